@@ -1,0 +1,146 @@
+//! The data folder on a real file system.
+
+use std::fs::{self, DirBuilder, OpenOptions, TryLockError};
+use std::io::{self, ErrorKind};
+use std::ops::Range;
+use std::os::unix::fs::{DirBuilderExt, FileExt, OpenOptionsExt};
+use std::path::{Path, PathBuf};
+use std::sync::Arc;
+
+use bytes::Bytes;
+use memmap2::{MmapOptions, MmapRaw};
+use parking_lot::Mutex;
+
+use super::runtime::Tokio;
+use crate::engine::env::{Disk, Durability, File, Io, Runtime};
+
+pub struct DataFolder {
+    root: PathBuf,
+    /// The folder itself is locked, so taking the lock leaves no trace in a folder that turns out not to be ours.
+    _lock: fs::File,
+}
+
+#[derive(Debug, thiserror::Error)]
+pub enum OpenError {
+    #[error("another process is using it; stop that one, or give this member its own --data-dir")]
+    Locked,
+    #[error("cannot open it: {0}; give --data-dir a folder that this user can write")]
+    Io(#[from] io::Error),
+}
+
+impl DataFolder {
+    pub fn open(root: &Path) -> Result<Self, OpenError> {
+        let root = std::path::absolute(root)?;
+        let missing = root.ancestors().take_while(|folder| !folder.exists()).count();
+        DirBuilder::new().recursive(true).mode(0o700).create(&root)?;
+        root.ancestors().skip(1).take(missing).try_for_each(|parent| fs::File::open(parent)?.sync_all())?;
+        let lock = fs::File::open(&root)?;
+        match lock.try_lock() {
+            Ok(()) => Ok(Self { root, _lock: lock }),
+            Err(TryLockError::WouldBlock) => Err(OpenError::Locked),
+            Err(TryLockError::Error(error)) => Err(error.into()),
+        }
+    }
+
+    fn at<T: Send + 'static>(
+        &self,
+        path: &str,
+        work: impl FnOnce(&Path) -> io::Result<T> + Send + 'static,
+    ) -> Io<'_, T> {
+        let path = self.root.join(path);
+        Box::pin(Tokio::blocking(move || work(&path)))
+    }
+}
+
+impl Disk for DataFolder {
+    fn list<'a>(&'a self, folder: &'a str) -> Io<'a, Vec<String>> {
+        self.at(folder, |folder| match fs::read_dir(folder) {
+            Err(error) if error.kind() == ErrorKind::NotFound => Ok(Vec::new()),
+            entries => entries?.map(|entry| Ok(entry?.file_name().to_string_lossy().into_owned())).collect(),
+        })
+    }
+
+    fn create_folder<'a>(&'a self, folder: &'a str) -> Io<'a, ()> {
+        self.at(folder, |folder| DirBuilder::new().recursive(true).mode(0o700).create(folder))
+    }
+
+    fn sync_folder<'a>(&'a self, folder: &'a str) -> Io<'a, ()> {
+        self.at(folder, |folder| fs::File::open(folder)?.sync_all())
+    }
+
+    fn create<'a>(&'a self, path: &'a str) -> Io<'a, Arc<dyn File>> {
+        self.at(path, |path| {
+            fs::remove_file(path)
+                .or_else(|error| if error.kind() == ErrorKind::NotFound { Ok(()) } else { Err(error) })?;
+            OpenOptions::new().read(true).write(true).create_new(true).mode(0o600).open(path).map(DiskFile::shared)
+        })
+    }
+
+    fn open<'a>(&'a self, path: &'a str) -> Io<'a, (Arc<dyn File>, usize)> {
+        self.at(path, |path| {
+            let file = OpenOptions::new().read(true).write(true).open(path)?;
+            let length = file.metadata()?.len() as usize;
+            Ok((DiskFile::shared(file), length))
+        })
+    }
+
+    fn rename<'a>(&'a self, from: &'a str, to: &'a str) -> Io<'a, ()> {
+        let to = self.root.join(to);
+        self.at(from, move |from| fs::rename(from, to))
+    }
+
+    fn remove<'a>(&'a self, path: &'a str) -> Io<'a, ()> {
+        self.at(path, |path| fs::remove_file(path))
+    }
+}
+
+struct DiskFile {
+    file: Arc<fs::File>,
+    /// The whole file, as long as it was when last mapped.
+    mapping: Mutex<Option<Arc<MmapRaw>>>,
+}
+
+impl DiskFile {
+    fn shared(file: fs::File) -> Arc<dyn File> {
+        Arc::new(Self { file: Arc::new(file), mapping: Mutex::new(None) })
+    }
+}
+
+impl File for DiskFile {
+    fn write(&self, offset: usize, data: Bytes, durability: Durability) -> Io<'_, ()> {
+        let file = self.file.clone();
+        Box::pin(Tokio::blocking(move || {
+            file.write_all_at(&data, offset as u64)?;
+            if durability == Durability::Synced { file.sync_data() } else { Ok(()) }
+        }))
+    }
+
+    fn view(&self, range: Range<usize>) -> io::Result<Bytes> {
+        if range.is_empty() {
+            return Ok(Bytes::new());
+        }
+        let mut latest = self.mapping.lock();
+        let mapping = match latest.take().filter(|mapping| mapping.len() >= range.end) {
+            Some(mapping) => mapping,
+            None => Arc::new(MmapOptions::new().map_raw_read_only(&*self.file)?),
+        };
+        if mapping.len() < range.end {
+            return Err(ErrorKind::UnexpectedEof.into());
+        }
+        Ok(Bytes::from_owner(Mapped { mapping: latest.insert(mapping).clone(), range }))
+    }
+}
+
+struct Mapped {
+    mapping: Arc<MmapRaw>,
+    range: Range<usize>,
+}
+
+impl AsRef<[u8]> for Mapped {
+    fn as_ref(&self) -> &[u8] {
+        // SAFETY: `view` checked that the range lies inside the mapping, which `self` keeps alive. The bytes do not
+        // change: `File::view` is only for ranges that are never written differently again, files are unlinked rather
+        // than shrunk, and the folder's lock keeps other members out.
+        unsafe { std::slice::from_raw_parts(self.mapping.as_ptr().add(self.range.start), self.range.len()) }
+    }
+}

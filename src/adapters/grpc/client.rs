@@ -1,0 +1,69 @@
+//! A plain connection to one member, or to any server of the etcd API. It does not retry.
+
+use std::time::Duration;
+
+use futures_util::Stream;
+use http::uri::PathAndQuery;
+use prost::Message;
+use tonic::client::Grpc;
+use tonic::metadata::{MetadataMap, MetadataValue};
+use tonic::transport::{Channel, Endpoint};
+use tonic::{Request, Status, Streaming};
+
+use super::codec::Codec;
+use super::methods::Method;
+use crate::adapters::url::Url;
+
+const CONNECT_TIMEOUT: Duration = Duration::from_secs(2);
+
+#[derive(Clone)]
+pub struct Connection {
+    grpc: Grpc<Channel>,
+    metadata: MetadataMap,
+}
+
+fn unreachable(error: tonic::transport::Error) -> Status {
+    let mut status = Status::unavailable(error.to_string());
+    status.set_source(std::sync::Arc::new(error));
+    status
+}
+
+impl Connection {
+    /// After a failure, the next call connects again.
+    pub async fn open(url: &Url) -> Result<Self, Status> {
+        let endpoint = Endpoint::from_shared(url.to_string()).map_err(unreachable)?.connect_timeout(CONNECT_TIMEOUT);
+        let channel = endpoint.connect().await.map_err(unreachable)?;
+        Ok(Self { grpc: Grpc::new(channel).max_decoding_message_size(usize::MAX), metadata: MetadataMap::new() })
+    }
+
+    /// Calls fail at once on a member that has no leader.
+    pub fn needing_leader(mut self) -> Self {
+        self.metadata.insert("hasleader", MetadataValue::from_static("true"));
+        self
+    }
+
+    pub async fn call<In, Out>(&self, method: Method<In, Out>, request: In) -> Result<Out, Status>
+    where
+        In: Message + 'static,
+        Out: Message + Default + 'static,
+    {
+        let mut responses = self.stream(method, futures_util::stream::iter([request])).await?;
+        let response = responses.message().await?.ok_or_else(|| Status::internal("the server sent no response"))?;
+        responses.trailers().await.map(|_| response)
+    }
+
+    pub async fn stream<In, Out>(
+        &self,
+        method: Method<In, Out>,
+        requests: impl Stream<Item = In> + Send + 'static,
+    ) -> Result<Streaming<Out>, Status>
+    where
+        In: Message + 'static,
+        Out: Message + Default + 'static,
+    {
+        let mut grpc = self.grpc.clone();
+        grpc.ready().await.map_err(unreachable)?;
+        let request = Request::from_parts(self.metadata.clone(), Default::default(), requests);
+        Ok(grpc.streaming(request, PathAndQuery::from_static(method.path), Codec::default()).await?.into_inner())
+    }
+}

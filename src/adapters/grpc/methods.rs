@@ -1,0 +1,45 @@
+//! The methods of the etcd v3 API: each one's path, its messages, and the function of a member that serves it.
+
+use std::marker::PhantomData;
+
+use crate::core::proto::etcd::*;
+
+pub struct Method<Request, Response> {
+    pub path: &'static str,
+    messages: PhantomData<fn(Request) -> Response>,
+}
+
+/// Calls `$with!` on the whole table.
+macro_rules! each_method {
+    ($with:ident) => {
+        $with! {
+            unary RANGE "KV/Range" range(RangeRequest) -> RangeResponse;
+            replies RANGE_STREAM "KV/RangeStream" range_stream(RangeRequest) -> RangeStreamResponse;
+            unary PUT "KV/Put" put(PutRequest) -> PutResponse;
+            unary DELETE_RANGE "KV/DeleteRange" delete_range(DeleteRangeRequest) -> DeleteRangeResponse;
+            unary TXN "KV/Txn" txn(TxnRequest) -> TxnResponse;
+            unary COMPACT "KV/Compact" compact(CompactionRequest) -> CompactionResponse;
+            duplex WATCH "Watch/Watch" watch(WatchRequest) -> WatchResponse;
+            unary LEASE_GRANT "Lease/LeaseGrant" lease_grant(LeaseGrantRequest) -> LeaseGrantResponse;
+            unary LEASE_REVOKE "Lease/LeaseRevoke" lease_revoke(LeaseRevokeRequest) -> LeaseRevokeResponse;
+            duplex LEASE_KEEP_ALIVE "Lease/LeaseKeepAlive"
+                lease_keep_alive(LeaseKeepAliveRequest) -> LeaseKeepAliveResponse;
+            unary LEASE_TIME_TO_LIVE "Lease/LeaseTimeToLive"
+                lease_time_to_live(LeaseTimeToLiveRequest) -> LeaseTimeToLiveResponse;
+            unary LEASE_LEASES "Lease/LeaseLeases" lease_leases(LeaseLeasesRequest) -> LeaseLeasesResponse;
+            unary MEMBER_LIST "Cluster/MemberList" member_list(MemberListRequest) -> MemberListResponse;
+            unary STATUS "Maintenance/Status" status(StatusRequest) -> StatusResponse;
+            unary HASH_KV "Maintenance/HashKV" hash_kv(HashKvRequest) -> HashKvResponse;
+            unary ALARM "Maintenance/Alarm" alarm(AlarmRequest) -> AlarmResponse;
+        }
+    };
+}
+pub(crate) use each_method;
+
+macro_rules! constants {
+    ($($shape:ident $name:ident $path:literal $function:ident($request:ty) -> $response:ty;)*) => {
+        $(pub const $name: Method<$request, $response> =
+            Method { path: concat!("/etcdserverpb.", $path), messages: PhantomData };)*
+    };
+}
+each_method!(constants);

@@ -1,0 +1,41 @@
+//! The etcd v3 API over gRPC.
+
+pub mod client;
+pub(super) mod codec;
+pub mod methods;
+pub mod server;
+
+use std::error::Error;
+
+use tonic::Status;
+
+use super::listener::{Request, Response};
+use crate::core::error::ApiError;
+
+impl From<ApiError> for Status {
+    fn from(error: ApiError) -> Self {
+        Status::new((error.code() as i32).into(), error.to_string())
+    }
+}
+
+/// The root cause, which tonic's own message often leaves out.
+pub fn describe(status: &Status) -> String {
+    let causes = std::iter::successors(status.source(), |&cause| cause.source());
+    causes.last().map_or_else(|| status.message().escape_debug().to_string(), ToString::to_string)
+}
+
+pub fn is_grpc(request: &Request) -> bool {
+    request
+        .headers()
+        .get(http::header::CONTENT_TYPE)
+        .is_some_and(|kind| kind.as_bytes().starts_with(b"application/grpc"))
+}
+
+pub fn not_found(request: &Request) -> Response {
+    if is_grpc(request) {
+        return Status::unimplemented(format!("unknown method {}", request.uri().path())).into_http();
+    }
+    let mut response = Response::default();
+    *response.status_mut() = http::StatusCode::NOT_FOUND;
+    response
+}

@@ -1,0 +1,9 @@
+//! tokio and tonic: the real clock, disk and network. They translate, and decide nothing.
+
+pub mod disk;
+mod gather;
+pub mod grpc;
+pub mod listener;
+pub mod peers;
+pub mod runtime;
+pub mod url;

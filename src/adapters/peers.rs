@@ -1,0 +1,169 @@
+//! Carries frames between members over gRPC: one long stream for each peer and lane.
+
+use std::collections::BTreeMap;
+use std::sync::Arc;
+use std::sync::atomic::{AtomicUsize, Ordering};
+use std::time::Duration;
+
+use bytes::Bytes;
+use futures_util::StreamExt;
+use http::uri::PathAndQuery;
+use parking_lot::Mutex;
+use tokio::sync::mpsc;
+use tonic::transport::Endpoint;
+use tonic::{Status, Streaming};
+
+use tracing::warn;
+
+use super::grpc::codec::Codec;
+use super::grpc::{describe, not_found};
+use super::listener::{Request, Response};
+use super::runtime::Tokio;
+use crate::core::MemberId;
+use crate::core::proto::peer::{Done, Packet};
+use crate::core::proto::raft::Seat;
+use crate::engine::Engine;
+use crate::engine::env::{Lane, Transport};
+use crate::engine::machine::StateMachine;
+
+const DELIVER: &str = "/quorate.peer.Peer/Deliver";
+pub const FRAME_BYTES_MAX: usize = 256 << 20;
+/// Frames beyond this are dropped, and the engine sends them again.
+const QUEUE_BYTES_MAX: usize = 64 << 20;
+const RECONNECT_PAUSE: Duration = Duration::from_millis(25);
+const PING_INTERVAL: Duration = Duration::from_secs(2);
+const SILENCE_MAX: Duration = Duration::from_secs(5);
+
+struct Outgoing {
+    peer_urls: Vec<String>,
+    frames: mpsc::UnboundedSender<Bytes>,
+    queued_bytes: Arc<AtomicUsize>,
+}
+
+pub struct PeerStreams {
+    runtime: tokio::runtime::Handle,
+    outgoing: Mutex<BTreeMap<(MemberId, Lane), Outgoing>>,
+    lost: mpsc::UnboundedSender<MemberId>,
+}
+
+/// Tells the engine of broken streams.
+pub struct LostLinks(mpsc::UnboundedReceiver<MemberId>);
+
+impl PeerStreams {
+    pub fn new() -> (Arc<Self>, LostLinks) {
+        let (lost, links) = mpsc::unbounded_channel();
+        (
+            Arc::new(Self { runtime: tokio::runtime::Handle::current(), outgoing: Mutex::default(), lost }),
+            LostLinks(links),
+        )
+    }
+
+    fn open(&self, seat: &Seat, lane: Lane) -> Outgoing {
+        let (frames, queue) = mpsc::unbounded_channel();
+        let queued_bytes = Arc::<AtomicUsize>::default();
+        let queue = Queue { frames: Arc::new(Mutex::new(queue)), bytes: queued_bytes.clone() };
+        self.runtime.spawn(keep_streaming(seat.clone(), lane, queue, self.lost.clone()));
+        Outgoing { peer_urls: seat.peer_urls.clone(), frames, queued_bytes }
+    }
+}
+
+impl LostLinks {
+    pub async fn report_to<M: StateMachine>(mut self, engine: Engine<Tokio, M>) {
+        while let Some(peer) = self.0.recv().await {
+            engine.handle_link_lost(peer);
+        }
+    }
+}
+
+impl Transport for PeerStreams {
+    fn send(&self, to: &Seat, lane: Lane, frame: Bytes) -> bool {
+        let mut all = self.outgoing.lock();
+        let outgoing = all.entry((to.id, lane)).or_insert_with(|| self.open(to, lane));
+        if outgoing.peer_urls != to.peer_urls {
+            *outgoing = self.open(to, lane);
+        }
+        if outgoing.queued_bytes.load(Ordering::Relaxed) >= QUEUE_BYTES_MAX {
+            return false;
+        }
+        outgoing.queued_bytes.fetch_add(frame.len(), Ordering::Relaxed);
+        outgoing.frames.send(frame).is_ok()
+    }
+}
+
+/// Shared, because each stream in turn must own a handle to it.
+#[derive(Clone)]
+struct Queue {
+    frames: Arc<Mutex<mpsc::UnboundedReceiver<Bytes>>>,
+    bytes: Arc<AtomicUsize>,
+}
+
+impl Queue {
+    fn taken(&self, frame: Bytes) -> Packet {
+        self.bytes.fetch_sub(frame.len(), Ordering::Relaxed);
+        Packet { frame }
+    }
+
+    fn packets(self) -> impl futures_util::Stream<Item = Packet> + Unpin {
+        futures_util::stream::poll_fn(move |context| {
+            self.frames.lock().poll_recv(context).map(|frame| frame.map(|frame| self.taken(frame)))
+        })
+    }
+
+    fn clear(&self) {
+        while let Ok(frame) = self.frames.lock().try_recv() {
+            self.taken(frame);
+        }
+    }
+}
+
+/// Connects whenever there is something to send, trying the peer's URLs in turn.
+async fn keep_streaming(seat: Seat, lane: Lane, queue: Queue, lost: mpsc::UnboundedSender<MemberId>) {
+    let mut last_complaint = String::new();
+    for url in seat.peer_urls.iter().cycle() {
+        let Some(first) = queue.clone().packets().next().await else { return };
+        // Dropping it ends this stream's reading, should its connection linger.
+        let (_current, superseded) = tokio::sync::oneshot::channel::<()>();
+        let packets = futures_util::stream::iter([first]).chain(queue.clone().packets()).take_until(superseded);
+        if let Err(status) = stream_to(url, packets).await {
+            let complaint = describe(&status);
+            if lane == Lane::Control && complaint != last_complaint {
+                warn!("cannot reach member {:x} at {url}: {complaint}", seat.id);
+            }
+            last_complaint = complaint;
+        }
+        queue.clear();
+        lost.send(seat.id).ok();
+        tokio::time::sleep(RECONNECT_PAUSE).await;
+    }
+}
+
+async fn stream_to(
+    url: &str,
+    packets: impl futures_util::Stream<Item = Packet> + Send + 'static,
+) -> Result<(), Status> {
+    let unreachable = |error: tonic::transport::Error| Status::from_error(error.into());
+    let endpoint = Endpoint::from_shared(url.to_owned()).map_err(unreachable)?.connect_timeout(PING_INTERVAL);
+    let endpoint = endpoint.http2_keep_alive_interval(PING_INTERVAL).keep_alive_timeout(SILENCE_MAX);
+    let mut client = tonic::client::Grpc::new(endpoint.connect().await.map_err(unreachable)?);
+    client.ready().await.map_err(unreachable)?;
+    let (path, codec) = (PathAndQuery::from_static(DELIVER), Codec::<Packet, Done>::default());
+    client.client_streaming(tonic::Request::new(packets), path, codec).await.map(drop)
+}
+
+/// Serves the peer port. A rejected frame ends its stream, which tells the sender why.
+pub async fn handle<M: StateMachine>(engine: Engine<Tokio, M>, request: Request) -> Response {
+    if request.uri().path() != DELIVER {
+        return not_found(&request);
+    }
+    let deliver = tower::service_fn(|packets: tonic::Request<Streaming<Packet>>| {
+        let (engine, mut packets) = (engine.clone(), packets.into_inner());
+        async move {
+            while let Some(Packet { frame }) = packets.message().await? {
+                engine.receive(frame).await.map_err(|rejected| Status::failed_precondition(rejected.to_string()))?;
+            }
+            Ok::<_, Status>(tonic::Response::new(Done {}))
+        }
+    });
+    let grpc = tonic::server::Grpc::new(Codec::<Done, Packet>::default());
+    grpc.max_decoding_message_size(FRAME_BYTES_MAX).client_streaming(deliver, request).await
+}

@@ -1,0 +1,147 @@
+//! A whole member on threads of its own, with its ports and its data folder.
+
+use std::io;
+use std::path::PathBuf;
+use std::sync::Arc;
+
+use tracing::info;
+
+use crate::adapters::disk::{DataFolder, OpenError};
+use crate::adapters::grpc;
+use crate::adapters::listener::{ListenError, Listeners, Port};
+use crate::adapters::peers::{self, PeerStreams};
+use crate::adapters::runtime::Tokio;
+use crate::adapters::url::Url;
+use crate::engine::fault::Fault;
+use crate::engine::signal::Signal;
+use crate::engine::task::unless;
+use crate::node::Node;
+use crate::{engine, node};
+
+#[derive(Clone, Debug)]
+pub struct ServerConfig {
+    pub data_dir: PathBuf,
+    pub listen_client_urls: Vec<Url>,
+    pub listen_peer_urls: Vec<Url>,
+    pub engine: engine::config::Config,
+    pub node: node::Config,
+}
+
+#[derive(Debug, thiserror::Error)]
+pub enum ServerError {
+    #[error(transparent)]
+    Listen(#[from] ListenError),
+    #[error("data folder {folder:?}: {error}")]
+    Folder { folder: PathBuf, error: OpenError },
+    #[error("data folder {folder:?}: {fault}")]
+    Fault { folder: PathBuf, fault: Fault },
+    #[error("cannot start the server's threads or sockets: {0}")]
+    System(#[from] io::Error),
+}
+
+#[derive(Default)]
+struct Control {
+    stop_requested: Signal<bool>,
+    ready: Signal<bool>,
+    outcome: Signal<Option<Result<(), Arc<ServerError>>>>,
+}
+
+/// A handle to a running member. Its futures work on any runtime.
+pub struct Server(Arc<Control>);
+
+struct Resources {
+    config: ServerConfig,
+    client_ports: Vec<Port>,
+    peer_ports: Vec<Port>,
+    folder: Arc<DataFolder>,
+}
+
+impl Server {
+    pub fn start(config: ServerConfig) -> io::Result<Self> {
+        let control = Arc::<Control>::default();
+        let server = Self(control.clone());
+        std::thread::Builder::new().name("quorate".to_owned()).spawn(move || {
+            let outcome = run(config, &control).map_err(Arc::new);
+            control.outcome.modify(|slot| slot.replace(outcome).is_none());
+        })?;
+        Ok(server)
+    }
+
+    /// Resolves once the member has caught up with a leader, or with the error that ended it first.
+    pub async fn ready(&self) -> Result<(), Arc<ServerError>> {
+        unless(self.0.ready.wait_until(|&ready| ready), self.stopped()).await.unwrap_or(Ok(()))
+    }
+
+    /// Has the member hand over leadership, finish the requests under way, and stop.
+    pub fn stop(&self) {
+        self.0.stop_requested.update(|requested| *requested = true);
+    }
+
+    /// By the time it resolves, the ports and the data folder are free.
+    pub async fn stopped(&self) -> Result<(), Arc<ServerError>> {
+        self.0.outcome.wait_for(Option::clone).await
+    }
+}
+
+fn new_runtime() -> io::Result<tokio::runtime::Runtime> {
+    tokio::runtime::Builder::new_multi_thread().thread_name("quorate").enable_all().build()
+}
+
+fn run(config: ServerConfig, control: &Control) -> Result<(), ServerError> {
+    let mut runtime = new_runtime()?;
+    let resources = runtime.block_on(async { Resources::take(config) })?;
+    loop {
+        let outcome = runtime.block_on(resources.serve(control));
+        // This waits for disk operations under way, so none of them can overlap a restart.
+        drop(runtime);
+        match outcome {
+            Err(ServerError::Fault { fault: Fault::Damaged(_), .. }) => runtime = new_runtime()?,
+            outcome => return outcome,
+        }
+    }
+}
+
+impl Resources {
+    /// Ports come first, so that a member that cannot have them leaves no folder behind.
+    fn take(config: ServerConfig) -> Result<Self, ServerError> {
+        let bind = |urls: &[Url]| urls.iter().map(Port::bind).collect::<Result<Vec<_>, _>>();
+        let (peer_ports, client_ports) = (bind(&config.listen_peer_urls)?, bind(&config.listen_client_urls)?);
+        let folder = DataFolder::open(&config.data_dir);
+        let folder = folder.map_err(|error| ServerError::Folder { folder: config.data_dir.clone(), error })?;
+        Ok(Self { config, client_ports, peer_ports, folder: Arc::new(folder) })
+    }
+
+    async fn serve(&self, control: &Control) -> Result<(), ServerError> {
+        let config = &self.config;
+        let failed = |fault| ServerError::Fault { folder: config.data_dir.clone(), fault };
+        let (transport, lost_links) = PeerStreams::new();
+        let started = Node::<Tokio>::start(config.node, config.engine.clone(), self.folder.clone(), transport);
+        let node = started.await.map_err(failed)?;
+        let engine = node.engine();
+        tokio::spawn(lost_links.report_to(engine.clone()));
+
+        let (clients, members) = (Listeners::default(), Listeners::default());
+        for port in &self.peer_ports {
+            let engine = engine.clone();
+            members.serve(port, move |request| peers::handle(engine.clone(), request))?;
+        }
+        for port in &self.client_ports {
+            let node = node.clone();
+            clients.serve(port, move |request| grpc::server::handle(node.clone(), request))?;
+        }
+        info!("member {:x} of cluster {:x} has started", engine.id(), engine.cluster_id());
+
+        let announce_ready = async {
+            engine.status().wait_until(|status| status.ready).await;
+            info!("ready to serve client requests at {}", config.engine.client_urls.join(", "));
+            control.ready.update(|ready| *ready = true);
+            std::future::pending::<()>().await;
+        };
+        let stop_on_request = async {
+            unless(announce_ready, control.stop_requested.wait_until(|&requested| requested)).await;
+            node.stop(clients.drain()).await;
+        };
+        unless(engine.halt().requested(), stop_on_request).await;
+        engine.stopped().await.map_err(failed)
+    }
+}

@@ -1,0 +1,88 @@
+//! `quorate dev`: three members in one process.
+
+use std::io::Write;
+use std::path::PathBuf;
+
+use clap::Args;
+use futures_util::future::{join_all, select_all, try_join_all};
+
+use super::{Failure, process};
+use crate::adapters::url::Url;
+use crate::api::{Server, ServerConfig};
+use crate::core::membership::InitialCluster;
+use crate::engine::config::{Config, Founding};
+use crate::engine::task::unless;
+
+const MEMBERS: u16 = 3;
+const DEFAULT_PORT: u16 = 2379;
+
+#[derive(Args)]
+pub struct Dev {
+    /// Where the members keep their data between runs
+    #[arg(long, value_name = "DIR", default_value = "quorate-dev")]
+    data_dir: PathBuf,
+    /// The first of six ports in a row: each member has one for clients and one for peers
+    #[arg(long, default_value_t = DEFAULT_PORT, value_parser = clap::value_parser!(u16).range(1..=65530))]
+    port: u16,
+}
+
+impl Dev {
+    pub async fn run(self) -> Result<(), Failure> {
+        process::log_to_stderr("error");
+        let stop_signal = process::stop_signal()?;
+        let servers = (0..MEMBERS).map(|member| Server::start(self.config(member))).collect::<Result<Vec<_>, _>>()?;
+        let running = async {
+            try_join_all(servers.iter().map(Server::ready)).await?;
+            self.greet()?;
+            Ok::<_, Failure>(select_all(servers.iter().map(|server| Box::pin(server.stopped()))).await.0?)
+        };
+        let outcome = unless(stop_signal, running).await;
+        servers.iter().for_each(Server::stop);
+        let stopped = join_all(servers.iter().map(Server::stopped)).await;
+        outcome.transpose()?;
+        Ok(stopped.into_iter().collect::<Result<(), _>>()?)
+    }
+
+    fn url(&self, offset: u16) -> Url {
+        Url { host: "127.0.0.1".to_owned(), port: self.port + offset }
+    }
+
+    fn config(&self, member: u16) -> ServerConfig {
+        let name = |member: u16| format!("dev{}", member + 1);
+        let founders = (0..MEMBERS).map(|member| (name(member), self.url(2 * member + 1).to_string()));
+        let cluster = InitialCluster::new("quorate-dev", founders).expect("the ports differ");
+        let seat = cluster.seat(&name(member)).expect("each member is a founder");
+        ServerConfig {
+            data_dir: self.data_dir.join(name(member)),
+            listen_client_urls: vec![self.url(2 * member)],
+            listen_peer_urls: vec![self.url(2 * member + 1)],
+            engine: Config {
+                name: name(member),
+                peer_urls: seat.peer_urls.clone(),
+                client_urls: vec![self.url(2 * member).to_string()],
+                founding: Ok(Founding { cluster_id: cluster.cluster_id(), seat, membership: cluster.membership() }),
+                timing: Default::default(),
+                limits: Default::default(),
+            },
+            node: Default::default(),
+        }
+    }
+
+    fn greet(&self) -> std::io::Result<()> {
+        let endpoints: Vec<_> = (0..MEMBERS).map(|member| self.url(2 * member).to_string()).collect();
+        let program = std::env::args().next().unwrap_or_else(|| "quorate".to_owned());
+        let flag = if self.port == DEFAULT_PORT { String::new() } else { format!(" --endpoints {}", endpoints[0]) };
+        writeln!(
+            std::io::stdout(),
+            "Three members are ready, with their data in {folder}.\n\n\
+             Endpoints: {endpoints}\n\n\
+             Try, in another terminal:\n  \
+             {program} put greeting hello{flag}\n  \
+             {program} get greeting{flag}\n  \
+             {program} watch greeting{flag}\n\n\
+             etcdctl and etcd's client libraries work too. Ctrl-C stops the cluster.",
+            folder = self.data_dir.display(),
+            endpoints = endpoints.join(","),
+        )
+    }
+}

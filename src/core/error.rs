@@ -1,0 +1,86 @@
+//! The refusals that clients see. Their codes and texts are protocol: clients match them literally.
+
+use super::damage::Damage;
+
+#[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
+pub enum ApiError {
+    #[error("etcdserver: key is not provided")]
+    EmptyKey,
+    #[error("etcdserver: key not found")]
+    KeyNotFound,
+    #[error("etcdserver: value is provided")]
+    ValueProvided,
+    #[error("etcdserver: lease is provided")]
+    LeaseProvided,
+    #[error("etcdserver: too many operations in txn request")]
+    TooManyOps,
+    #[error("etcdserver: duplicate key given in txn request")]
+    DuplicateKey,
+    #[error("etcdserver: invalid sort option")]
+    InvalidSortOption,
+    #[error("etcdserver: request is too large")]
+    RequestTooLarge,
+    #[error("etcdserver: mvcc: required revision has been compacted")]
+    Compacted,
+    #[error("etcdserver: mvcc: required revision is a future revision")]
+    FutureRevision,
+    #[error("etcdserver: mvcc: database space exceeded")]
+    NoSpace,
+    #[error("etcdserver: requested lease not found")]
+    LeaseNotFound,
+    #[error("etcdserver: lease already exists")]
+    LeaseExists,
+    #[error("etcdserver: too large lease TTL")]
+    LeaseTtlTooLarge,
+    #[error("etcdserver: too many requests")]
+    TooManyRequests,
+    #[error("etcdserver: no leader")]
+    NoLeader,
+    /// A write that ends this way may or may not have taken effect.
+    #[error("etcdserver: request timed out")]
+    Timeout,
+    /// So may one that ends this way.
+    #[error("etcdserver: server stopped")]
+    Stopped,
+    #[error("etcdserver: corrupt cluster")]
+    Corrupt,
+    #[error("quorate: {0}")]
+    Invalid(&'static str),
+}
+
+/// The gRPC status codes in use.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Code {
+    InvalidArgument = 3,
+    NotFound = 5,
+    ResourceExhausted = 8,
+    FailedPrecondition = 9,
+    OutOfRange = 11,
+    Unavailable = 14,
+    DataLoss = 15,
+}
+
+impl ApiError {
+    pub fn code(&self) -> Code {
+        use ApiError::*;
+        match self {
+            EmptyKey | KeyNotFound | ValueProvided | LeaseProvided | TooManyOps | DuplicateKey | InvalidSortOption
+            | RequestTooLarge | Invalid(_) => Code::InvalidArgument,
+            Compacted | FutureRevision | LeaseTtlTooLarge => Code::OutOfRange,
+            NoSpace | TooManyRequests => Code::ResourceExhausted,
+            LeaseNotFound => Code::NotFound,
+            LeaseExists => Code::FailedPrecondition,
+            NoLeader | Timeout | Stopped => Code::Unavailable,
+            Corrupt => Code::DataLoss,
+        }
+    }
+}
+
+/// Why the store gave no answer. Only a refusal is the same on every member.
+#[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
+pub enum StoreError {
+    #[error(transparent)]
+    Refused(#[from] ApiError),
+    #[error(transparent)]
+    Damaged(#[from] Damage),
+}

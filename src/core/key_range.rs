@@ -1,0 +1,107 @@
+//! The keys that a request names with `key` and `range_end`.
+
+use std::collections::BTreeMap;
+use std::ops::Bound;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct KeyRange<'a> {
+    pub start: &'a [u8],
+    pub end: End<'a>,
+}
+
+/// Where a range stops.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum End<'a> {
+    Through(&'a [u8]),
+    Before(&'a [u8]),
+    Open,
+}
+
+impl<'a> KeyRange<'a> {
+    pub const ALL: KeyRange<'static> = KeyRange { start: &[], end: End::Open };
+
+    /// An empty `range_end` means `key` alone, and a zero byte means every key from `key` on.
+    pub fn new(key: &'a [u8], range_end: &'a [u8]) -> Self {
+        let end = match range_end {
+            [] => End::Through(key),
+            [0] => End::Open,
+            end => End::Before(end),
+        };
+        Self { start: key, end }
+    }
+
+    pub fn contains(&self, key: &[u8]) -> bool {
+        self.start <= key && self.end.admits(key)
+    }
+
+    pub fn is_empty(&self) -> bool {
+        !self.end.admits(self.start)
+    }
+
+    pub fn single_key(&self) -> Option<&'a [u8]> {
+        matches!(self.end, End::Through(key) if key == self.start).then_some(self.start)
+    }
+}
+
+impl End<'_> {
+    pub fn admits(&self, key: &[u8]) -> bool {
+        match *self {
+            End::Through(last) => key <= last,
+            End::Before(end) => key < end,
+            End::Open => true,
+        }
+    }
+
+    /// Whichever of the two admits more keys.
+    pub fn later(self, other: Self) -> Self {
+        match other {
+            End::Through(key) | End::Before(key) if self.admits(key) => self,
+            End::Before(key) if self == End::Before(key) => self,
+            _ => other,
+        }
+    }
+}
+
+/// The `range_end` that selects every key beginning with `prefix`.
+pub fn prefix_end(prefix: &[u8]) -> Vec<u8> {
+    match prefix.iter().rposition(|&byte| byte < 0xff) {
+        Some(last) => [&prefix[..last], &[prefix[last] + 1]].concat(),
+        None => vec![0],
+    }
+}
+
+/// A union of ranges. A request can hold many thousands, too many to try one by one.
+#[derive(Default)]
+pub struct RangeSet<'a> {
+    disjoint: BTreeMap<&'a [u8], End<'a>>,
+}
+
+impl<'a> RangeSet<'a> {
+    pub fn insert(&mut self, range: KeyRange<'a>) {
+        if range.is_empty() {
+            return;
+        }
+        let start = self.covering(range.start).unwrap_or(range.start);
+        let mut end = range.end;
+        while let Some((&next, &next_end)) = self.disjoint.range::<&[u8], _>(start..).next()
+            && end.admits(next)
+        {
+            self.disjoint.remove(next);
+            end = end.later(next_end);
+        }
+        self.disjoint.insert(start, end);
+    }
+
+    pub fn extend(&mut self, other: Self) {
+        other.disjoint.into_iter().for_each(|(start, end)| self.insert(KeyRange { start, end }));
+    }
+
+    pub fn contains(&self, key: &[u8]) -> bool {
+        self.covering(key).is_some()
+    }
+
+    fn covering(&self, key: &[u8]) -> Option<&'a [u8]> {
+        let (&start, end) = self.disjoint.range::<[u8], _>((Bound::Unbounded, Bound::Included(key))).next_back()?;
+        end.admits(key).then_some(start)
+    }
+}

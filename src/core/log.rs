@@ -1,0 +1,175 @@
+//! The raft log: which entries exist, and where their bytes are.
+//!
+//! Each change returns the WAL record that makes it durable, and [`Log::replay`] turns records back into a log.
+
+use std::collections::VecDeque;
+use std::ops::Range;
+
+use bytes::Bytes;
+use prost::Message;
+
+use super::damage::{Damage, Problem};
+use super::proto::raft::{Entry, LogId, entry::Payload, wal_record::Record};
+use super::{LogIndex, checksum, membership, wal};
+
+/// The WAL write that holds an entry.
+#[derive(Clone, Copy, Debug, Default)]
+pub struct Place {
+    pub segment: u64,
+    pub offset: usize,
+}
+
+#[derive(Clone, Debug)]
+pub struct Slot {
+    id: LogId,
+    /// On the heap until the entry is written, and a view of the segment after that.
+    encoded: Bytes,
+    checksum: u32,
+    place: Place,
+    /// The size of all entries before this one, from an arbitrary origin.
+    bytes_before: u64,
+}
+
+impl Slot {
+    /// Checks the bytes at every read, since the disk can rot beneath a mapping.
+    pub fn entry(&self) -> Result<Entry, Damage> {
+        let sound = checksum(&[&self.encoded]) == self.checksum;
+        let entry = sound.then(|| Entry::decode(self.encoded.clone()).ok()).flatten();
+        entry.ok_or_else(|| Damage::new(wal::segment_path(self.place.segment), self.place.offset, Problem::Checksum))
+    }
+}
+
+#[derive(Debug, Default)]
+pub struct Log {
+    purged: Option<LogId>,
+    slots: VecDeque<Slot>,
+    bytes_appended: u64,
+}
+
+impl Entry {
+    pub fn id(&self) -> LogId {
+        LogId { term: self.term, index: self.index }
+    }
+
+    /// Whether raft can work with it. Entries from a peer or a disk are checked before raft sees them.
+    pub fn is_well_formed(&self) -> bool {
+        let payload_sound = match &self.payload {
+            Some(Payload::Membership(seats)) => membership::is_well_formed(seats),
+            _ => true,
+        };
+        payload_sound && self.id().is_plausible()
+    }
+}
+
+impl LogId {
+    /// No cluster lives to count this far, so arithmetic on plausible ids cannot overflow.
+    pub const COUNT_MAX: u64 = 1 << 62;
+
+    pub fn is_plausible(&self) -> bool {
+        self.term < Self::COUNT_MAX && self.index < Self::COUNT_MAX
+    }
+}
+
+impl Log {
+    pub fn purged(&self) -> Option<LogId> {
+        self.purged
+    }
+
+    pub fn last(&self) -> Option<LogId> {
+        self.slots.back().map(|slot| slot.id).or(self.purged)
+    }
+
+    pub fn first_index(&self) -> Option<LogIndex> {
+        self.slots.front().map(|slot| slot.id.index)
+    }
+
+    pub fn append(&mut self, entry: &Entry) -> Record {
+        let encoded = Bytes::from(entry.encode_to_vec());
+        assert!(self.follows(entry.index), "raft left a hole in the log before {}", entry.index);
+        self.push(entry.id(), encoded.clone(), Place::default());
+        Record::Entry(encoded)
+    }
+
+    pub fn truncate(&mut self, from: LogIndex) -> Record {
+        self.slots.truncate(self.position(from));
+        Record::Truncate(from)
+    }
+
+    pub fn purge(&mut self, through: LogId) -> Record {
+        self.slots.drain(..self.position(through.index + 1));
+        self.purged = Some(through);
+        Record::Purge(through)
+    }
+
+    /// Repeats a recorded change. Returns the index of the entry, if the record is one.
+    pub fn replay(&mut self, record: Record, place: Place) -> Result<Option<LogIndex>, Problem> {
+        match record {
+            Record::Entry(encoded) => {
+                let entry = Entry::decode(encoded.clone()).map_err(|_| Problem::Undecodable)?;
+                if !entry.is_well_formed() || !self.follows(entry.index) {
+                    return Err(Problem::Inconsistent);
+                }
+                self.push(entry.id(), encoded, place);
+                return Ok(Some(entry.index));
+            }
+            Record::Purge(through) if !through.is_plausible() => return Err(Problem::Inconsistent),
+            Record::Purge(through) => drop(self.purge(through)),
+            Record::Truncate(from) => drop(self.truncate(from)),
+            Record::Start(_) => {}
+        }
+        Ok(None)
+    }
+
+    /// Swaps an entry's heap copy for its view in a segment, unless it has been replaced since.
+    pub fn relocate(&mut self, id: LogId, mapped: Bytes, place: Place) {
+        let position = self.position(id.index);
+        if let Some(slot) = self.slots.get_mut(position).filter(|slot| slot.id == id) {
+            (slot.encoded, slot.place) = (mapped, place);
+        }
+    }
+
+    /// Makes the log continue from `snapshot`, which a crash between the two may have prevented.
+    /// Fails if entries are missing that the snapshot does not cover.
+    pub fn align_with(&mut self, snapshot: Option<LogId>) -> Result<Vec<Record>, Problem> {
+        let next = |id: Option<LogId>| id.map_or(0, |id| id.index + 1);
+        if next(self.purged) > next(snapshot) {
+            return Err(Problem::Missing);
+        }
+        if self.first_index().is_some_and(|first| first != next(self.purged)) {
+            return Err(Problem::Inconsistent);
+        }
+        let Some(last) = snapshot else { return Ok(Vec::new()) };
+        if self.purged == Some(last) || self.slots.get(self.position(last.index)).is_some_and(|slot| slot.id == last) {
+            return Ok(Vec::new());
+        }
+        Ok(vec![self.truncate(0), self.purge(last)])
+    }
+
+    /// The entries in `indexes`, stopping after the one that reaches `bytes_max`.
+    pub fn slots(&self, indexes: Range<LogIndex>, bytes_max: u64) -> Vec<Slot> {
+        let start = self.position(indexes.start);
+        let wanted = self.slots.range(start..self.position(indexes.end).max(start));
+        wanted.take_while(|slot| slot.bytes_before - self.slots[start].bytes_before < bytes_max).cloned().collect()
+    }
+
+    /// The size of the entries from `index` on.
+    pub fn bytes_from(&self, index: LogIndex) -> u64 {
+        self.slots.get(self.position(index)).map_or(0, |slot| self.bytes_appended - slot.bytes_before)
+    }
+
+    /// An empty log accepts any index: its first segments may be gone, with the purge recorded further on.
+    fn follows(&self, index: LogIndex) -> bool {
+        self.slots.back().is_none_or(|last| last.id.index + 1 == index)
+    }
+
+    fn push(&mut self, id: LogId, encoded: Bytes, place: Place) {
+        let bytes_before = self.bytes_appended;
+        self.bytes_appended += encoded.len() as u64;
+        self.slots.push_back(Slot { id, checksum: checksum(&[&encoded]), encoded, place, bytes_before });
+    }
+
+    /// How many entries lie before `index`.
+    fn position(&self, index: LogIndex) -> usize {
+        self.first_index().map_or(0, |first| index.saturating_sub(first).min(self.slots.len() as u64) as usize)
+    }
+}

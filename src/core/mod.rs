@@ -1,0 +1,37 @@
+//! Values in, values out. Nothing here touches a socket, a file, a clock or a thread.
+
+pub mod damage;
+pub mod error;
+pub mod frame;
+pub mod key_range;
+pub mod log;
+pub mod member_record;
+pub mod membership;
+pub mod proposals;
+pub mod proto;
+pub mod reads;
+pub mod snapshot;
+pub mod store;
+pub mod wal;
+pub mod watch;
+
+/// The version of every file in a data folder.
+pub const FORMAT_VERSION: u32 = 1;
+
+/// Counts the writes that changed keys. An empty store is at revision 1.
+pub type Revision = i64;
+pub type LeaseId = i64;
+pub type MemberId = u64;
+pub type Term = u64;
+pub type LogIndex = u64;
+
+/// Reads a little-endian field, or nothing if the bytes end before it does.
+fn u32_at(bytes: &[u8], offset: usize) -> Option<u32> {
+    bytes.get(offset..)?.first_chunk().copied().map(u32::from_le_bytes)
+}
+
+fn checksum(parts: &[&[u8]]) -> u32 {
+    let mut hasher = crc32fast::Hasher::new();
+    parts.iter().for_each(|part| hasher.update(part));
+    hasher.finalize()
+}

@@ -1,0 +1,145 @@
+//! Every retained change in the order it was made, each linked to the one before it on the same key.
+//!
+//! Changes up to the last snapshot are read from that file. Later ones hold views of the WAL. The index refers to
+//! changes by number, so a new snapshot replaces both without touching it.
+
+use std::ops::Range;
+use std::sync::Arc;
+
+use crate::core::damage::{Damage, Problem};
+use crate::core::proto::mvcc::KeyValue;
+use crate::core::proto::store::{Change, ChangeRow};
+use crate::core::snapshot::SnapshotFile;
+use crate::core::{Revision, checksum, wal};
+
+/// A frozen view shares whole chunks, and a write after it copies at most one.
+const CHUNK_CHANGES: usize = if cfg!(test) { 4 } else { 128 };
+
+/// The changes in a snapshot file.
+pub struct Archive {
+    pub file: SnapshotFile,
+    /// In order of number, with gaps where compaction dropped changes.
+    pub rows: Vec<ChangeRow>,
+    pub last_change: u64,
+}
+
+#[derive(Clone)]
+struct Recent {
+    kv: KeyValue,
+    obsolete_bytes: u64,
+    previous: u64,
+    checksum: u32,
+}
+
+#[derive(Clone, Copy)]
+pub struct Link {
+    pub revision: Revision,
+    pub previous: u64,
+}
+
+#[derive(Clone, Default)]
+pub struct History {
+    archive: Option<Arc<Archive>>,
+    /// The number of the change before the first in `full_chunks`.
+    origin: u64,
+    full_chunks: Arc<Vec<Arc<Vec<Recent>>>>,
+    open_chunk: Arc<Vec<Recent>>,
+}
+
+impl History {
+    pub fn from_archive(archive: Archive) -> Self {
+        Self { origin: archive.last_change, archive: Some(Arc::new(archive)), ..Self::default() }
+    }
+
+    /// The number that the next change will get.
+    pub fn end(&self) -> u64 {
+        self.origin + (self.full_chunks.len() * CHUNK_CHANGES + self.open_chunk.len()) as u64 + 1
+    }
+
+    pub fn push(&mut self, kv: KeyValue, previous: u64, obsolete_bytes: u64) {
+        let checksum = checksum(&[&kv.key, &kv.value]);
+        Arc::make_mut(&mut self.open_chunk).push(Recent { kv, obsolete_bytes, previous, checksum });
+        if self.open_chunk.len() == CHUNK_CHANGES {
+            Arc::make_mut(&mut self.full_chunks).push(std::mem::take(&mut self.open_chunk));
+        }
+    }
+
+    /// Serves from `archive` all that it holds, and lets go of the files that served it before.
+    pub fn rebase(&mut self, archive: Archive) {
+        let archived_chunks = (archive.last_change - self.origin) as usize / CHUNK_CHANGES;
+        self.full_chunks = Arc::new(self.full_chunks[archived_chunks..].to_vec());
+        self.origin += (archived_chunks * CHUNK_CHANGES) as u64;
+        self.archive = Some(Arc::new(archive));
+    }
+
+    /// Reads a change that the index or a link names, and checks its bytes.
+    pub fn get(&self, number: u64) -> Result<Change, Damage> {
+        if let Some(recent) = self.recent(number) {
+            if recent.checksum != checksum(&[&recent.kv.key, &recent.kv.value]) {
+                return Err(Damage::new(wal::FOLDER, 0, Problem::RecentValue));
+            }
+            return Ok(Change { kv: Some(recent.kv.clone()), obsolete_bytes: recent.obsolete_bytes });
+        }
+        let archive = self.archive.as_ref().expect("a change that is not recent is archived");
+        let row = archive.row(number).ok_or_else(|| archive.file.inconsistent())?;
+        archive.file.data_block(row.offset)
+    }
+
+    pub fn kv(&self, number: u64) -> Result<KeyValue, Damage> {
+        Ok(self.get(number)?.kv.unwrap_or_default())
+    }
+
+    /// Nothing, if compaction has dropped the change.
+    pub fn link(&self, number: u64) -> Option<Link> {
+        match self.recent(number) {
+            Some(recent) => Some(Link { revision: recent.kv.mod_revision, previous: recent.previous }),
+            None => {
+                self.archive.as_ref()?.row(number).map(|row| Link { revision: row.revision, previous: row.previous })
+            }
+        }
+    }
+
+    /// Follows a key's links back from `number` to the change in force at `revision`.
+    pub fn in_force_at(&self, mut number: u64, revision: Revision) -> Option<u64> {
+        loop {
+            match self.link(number)? {
+                link if link.revision <= revision => return Some(number),
+                link => number = link.previous,
+            }
+        }
+    }
+
+    /// The changes from `revision` on, which must not be compacted away.
+    pub fn since(&self, revision: Revision) -> Range<u64> {
+        // Only changes before the compaction point are ever dropped, so a missing one is too early.
+        let (mut low, mut high) = (1, self.end());
+        while low < high {
+            let middle = low + (high - low) / 2;
+            match self.link(middle) {
+                Some(link) if link.revision >= revision => high = middle,
+                _ => low = middle + 1,
+            }
+        }
+        low..self.end()
+    }
+
+    fn recent(&self, number: u64) -> Option<&Recent> {
+        if number <= self.archive.as_ref().map_or(0, |archive| archive.last_change) {
+            return None;
+        }
+        let position = (number - self.origin - 1) as usize;
+        match self.full_chunks.get(position / CHUNK_CHANGES) {
+            Some(chunk) => chunk.get(position % CHUNK_CHANGES),
+            None => self.open_chunk.get(position - self.full_chunks.len() * CHUNK_CHANGES),
+        }
+    }
+}
+
+impl Archive {
+    pub fn row(&self, number: u64) -> Option<&ChangeRow> {
+        // There are no gaps after the compaction point, so counting back from the end usually finds it.
+        let counted_back = (self.rows.len() as u64 + number).checked_sub(self.last_change + 1);
+        let guess = counted_back.and_then(|at| self.rows.get(at as usize)).filter(|row| row.number == number);
+        guess.or_else(|| self.rows.binary_search_by_key(&number, |row| row.number).ok().map(|at| &self.rows[at]))
+    }
+}

@@ -1,0 +1,350 @@
+//! The keys in order, each with its latest change: a copy-on-write B-tree.
+//!
+//! A clone is a frozen view that costs nothing until the original changes. Each subtree knows how many of its keys
+//! are alive and when one last came or went, so a range is counted without being walked, at past revisions too.
+
+use std::slice;
+use std::sync::Arc;
+
+use crate::core::key_range::{End, KeyRange};
+use crate::core::{LeaseId, Revision};
+
+const FANOUT: usize = if cfg!(test) { 4 } else { 32 };
+
+pub type Key = Arc<[u8]>;
+
+/// One change of a key, without its value.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct Version {
+    /// Its number in the history.
+    pub change: u64,
+    pub create_revision: Revision,
+    pub mod_revision: Revision,
+    /// Zero for a deletion.
+    pub count: i64,
+    pub lease: LeaseId,
+    pub value_bytes: u32,
+}
+
+impl Version {
+    pub fn is_alive(&self) -> bool {
+        self.count > 0
+    }
+
+    fn census(&self) -> Census {
+        let settled = if self.is_alive() { self.create_revision } else { self.mod_revision };
+        Census { alive: self.is_alive().into(), settled }
+    }
+}
+
+#[derive(Clone, Debug)]
+pub struct Entry {
+    pub key: Key,
+    pub latest: Version,
+}
+
+/// `alive` holds at every revision from `settled` on.
+#[derive(Clone, Copy, Default)]
+struct Census {
+    alive: u64,
+    settled: Revision,
+}
+
+#[derive(Clone)]
+enum Node {
+    Leaf(Vec<Entry>),
+    Branch(Vec<Subtree>),
+}
+
+#[derive(Clone)]
+struct Subtree {
+    /// No key in it is smaller, and every key in the subtrees before it is.
+    floor: Key,
+    census: Census,
+    node: Arc<Node>,
+}
+
+#[derive(Clone)]
+pub struct Index {
+    root: Subtree,
+}
+
+impl Default for Index {
+    fn default() -> Self {
+        Self { root: Subtree::new(Node::Leaf(Vec::new())) }
+    }
+}
+
+impl Index {
+    pub fn from_sorted(entries: Vec<Entry>) -> Self {
+        fn level<T>(items: Vec<T>, node: fn(Vec<T>) -> Node) -> Vec<Subtree> {
+            let mut items = items.into_iter().peekable();
+            let next_group = || items.peek().is_some().then(|| items.by_ref().take(FANOUT).collect());
+            std::iter::from_fn(next_group).map(|group| Subtree::new(node(group))).collect()
+        }
+        let mut subtrees = level(entries, Node::Leaf);
+        while subtrees.len() > 1 {
+            subtrees = level(subtrees, Node::Branch);
+        }
+        subtrees.pop().map_or_else(Self::default, |root| Self { root })
+    }
+
+    pub fn get(&self, key: &[u8]) -> Option<&Entry> {
+        let mut node = &*self.root.node;
+        loop {
+            match node {
+                Node::Branch(children) => node = &children[child_for(children, key)].node,
+                Node::Leaf(entries) => return find(entries, key).ok().map(|at| &entries[at]),
+            }
+        }
+    }
+
+    /// Sets a key's latest version, given the one before. Returns the key as stored.
+    pub fn update(&mut self, key: &[u8], next: impl FnOnce(Option<Version>) -> Version) -> Key {
+        let updated = self.root.update(key, next);
+        if let Some(sibling) = self.root.split_if_full(updated.appended) {
+            let first = Subtree { floor: Key::default(), ..self.root.clone() };
+            self.root = Subtree::new(Node::Branch(vec![first, sibling]));
+        }
+        updated.key
+    }
+
+    /// Drops a key whose deletion is compacted away, which changes no count that can still be asked for.
+    pub fn forget(&mut self, key: &[u8]) {
+        self.root.forget(key);
+        while let Node::Branch(children) = &*self.root.node
+            && children.len() <= 1
+        {
+            self.root = children.first().cloned().unwrap_or_else(|| Self::default().root);
+        }
+    }
+
+    /// The entries in `range` in key order. Some of those that are deleted as of `revision` are left out.
+    pub fn scan<'a>(&'a self, range: KeyRange<'a>, revision: Revision) -> Scan<'a> {
+        let mut scan = Scan { ancestors: Vec::new(), leaf: [].iter(), end: range.end, revision };
+        scan.descend(&self.root.node, range.start);
+        scan
+    }
+
+    /// Counts the keys alive at `revision`. `was_alive` is asked about those that came or went since.
+    pub fn count<E>(
+        &self,
+        range: KeyRange,
+        revision: Revision,
+        was_alive: &impl Fn(&Entry) -> Result<bool, E>,
+    ) -> Result<u64, E> {
+        self.root.count(range, revision, was_alive)
+    }
+}
+
+struct Updated {
+    key: Key,
+    before: Census,
+    after: Census,
+    /// The key is new and the greatest in the subtree.
+    appended: bool,
+}
+
+impl Subtree {
+    fn new(node: Node) -> Self {
+        let add = |a: Census, b: Census| Census { alive: a.alive + b.alive, settled: a.settled.max(b.settled) };
+        let (floor, census) = match &node {
+            Node::Leaf(entries) => {
+                (entries.first().map(|first| &first.key), entries.iter().map(|entry| entry.latest.census()).reduce(add))
+            }
+            Node::Branch(children) => {
+                (children.first().map(|first| &first.floor), children.iter().map(|child| child.census).reduce(add))
+            }
+        };
+        Self { floor: floor.cloned().unwrap_or_default(), census: census.unwrap_or_default(), node: Arc::new(node) }
+    }
+
+    fn len(&self) -> usize {
+        match &*self.node {
+            Node::Leaf(entries) => entries.len(),
+            Node::Branch(children) => children.len(),
+        }
+    }
+
+    fn update(&mut self, key: &[u8], next: impl FnOnce(Option<Version>) -> Version) -> Updated {
+        let updated = match Arc::make_mut(&mut self.node) {
+            Node::Leaf(entries) => match find(entries, key) {
+                Ok(at) => {
+                    let Entry { key, latest } = &mut entries[at];
+                    let before = latest.census();
+                    *latest = next(Some(*latest));
+                    Updated { key: key.clone(), before, after: latest.census(), appended: false }
+                }
+                Err(at) => {
+                    let (key, latest, appended) = (Key::from(key), next(None), at == entries.len());
+                    insert_tightly(entries, at, Entry { key: key.clone(), latest });
+                    Updated { key, before: Census::default(), after: latest.census(), appended }
+                }
+            },
+            Node::Branch(children) => {
+                let at = child_for(children, key);
+                let mut updated = children[at].update(key, next);
+                if at == 0 && key < &*children[0].floor {
+                    children[0].floor = updated.key.clone();
+                }
+                updated.appended &= at + 1 == children.len();
+                if let Some(sibling) = children[at].split_if_full(updated.appended) {
+                    insert_tightly(children, at + 1, sibling);
+                }
+                updated
+            }
+        };
+        self.census.alive = self.census.alive + updated.after.alive - updated.before.alive;
+        self.census.settled = self.census.settled.max(updated.after.settled);
+        updated
+    }
+
+    /// Keys that arrive in order leave full nodes behind them.
+    fn split_if_full(&mut self, appended: bool) -> Option<Subtree> {
+        if self.len() <= FANOUT {
+            return None;
+        }
+        let at = if appended { FANOUT - 1 } else { FANOUT / 2 };
+        let sibling = Subtree::new(match Arc::make_mut(&mut self.node) {
+            Node::Leaf(entries) => Node::Leaf(split_tightly(entries, at)),
+            Node::Branch(children) => Node::Branch(split_tightly(children, at)),
+        });
+        self.census.alive -= sibling.census.alive;
+        Some(sibling)
+    }
+
+    fn forget(&mut self, key: &[u8]) {
+        match Arc::make_mut(&mut self.node) {
+            Node::Leaf(entries) => {
+                if let Ok(at) = find(entries, key) {
+                    assert!(!entries.remove(at).latest.is_alive(), "a live key was dropped from the index");
+                }
+            }
+            Node::Branch(children) => {
+                let at = child_for(children, key);
+                children[at].forget(key);
+                if children[at].len() == 0 {
+                    children.remove(at);
+                } else if at > 0 && children[at - 1].len() + children[at].len() <= FANOUT / 2 {
+                    let right = children.remove(at);
+                    children[at - 1].absorb(&right);
+                }
+            }
+        }
+    }
+
+    fn absorb(&mut self, right: &Subtree) {
+        self.census.alive += right.census.alive;
+        self.census.settled = self.census.settled.max(right.census.settled);
+        match (Arc::make_mut(&mut self.node), &*right.node) {
+            (Node::Leaf(left), Node::Leaf(right)) => left.extend_from_slice(right),
+            (Node::Branch(left), Node::Branch(right)) => left.extend_from_slice(right),
+            _ => unreachable!("all leaves are at one depth"),
+        }
+    }
+
+    fn count<E>(
+        &self,
+        range: KeyRange,
+        revision: Revision,
+        was_alive: &impl Fn(&Entry) -> Result<bool, E>,
+    ) -> Result<u64, E> {
+        if range == KeyRange::ALL && self.census.settled <= revision {
+            return Ok(self.census.alive);
+        }
+        let mut total = 0;
+        match &*self.node {
+            Node::Leaf(entries) => {
+                let from_start = &entries[find(entries, range.start).unwrap_or_else(|at| at)..];
+                for entry in from_start.iter().take_while(|entry| range.end.admits(&entry.key)) {
+                    let census = entry.latest.census();
+                    total += if census.settled <= revision { census.alive } else { was_alive(entry)?.into() };
+                }
+            }
+            Node::Branch(children) => {
+                let first = child_for(children, range.start);
+                let end = children.partition_point(|child| range.end.admits(&child.floor)).max(first + 1);
+                for (at, child) in children.iter().enumerate().take(end).skip(first) {
+                    // Only the outer two can hold a bound of the range.
+                    let start = if at == first { range.start } else { &[] };
+                    let end = if at + 1 == end { range.end } else { End::Open };
+                    total += child.count(KeyRange { start, end }, revision, was_alive)?;
+                }
+            }
+        }
+        Ok(total)
+    }
+}
+
+fn find(entries: &[Entry], key: &[u8]) -> Result<usize, usize> {
+    entries.binary_search_by(|entry| (*entry.key).cmp(key))
+}
+
+fn child_for(children: &[Subtree], key: &[u8]) -> usize {
+    children.partition_point(|child| &*child.floor <= key).saturating_sub(1)
+}
+
+/// Doubling would leave much of the index's memory empty.
+fn insert_tightly<T>(items: &mut Vec<T>, at: usize, item: T) {
+    if items.len() == items.capacity() {
+        items.reserve_exact(4);
+    }
+    items.insert(at, item);
+}
+
+fn split_tightly<T>(items: &mut Vec<T>, at: usize) -> Vec<T> {
+    let right = items.split_off(at);
+    items.shrink_to_fit();
+    right
+}
+
+pub struct Scan<'a> {
+    ancestors: Vec<slice::Iter<'a, Subtree>>,
+    leaf: slice::Iter<'a, Entry>,
+    end: End<'a>,
+    revision: Revision,
+}
+
+impl<'a> Scan<'a> {
+    fn descend(&mut self, mut node: &'a Node, start: &[u8]) {
+        loop {
+            match node {
+                Node::Branch(children) => {
+                    let at = child_for(children, start);
+                    self.ancestors.push(children[at + 1..].iter());
+                    node = &children[at].node;
+                }
+                Node::Leaf(entries) => {
+                    self.leaf = entries[find(entries, start).unwrap_or_else(|at| at)..].iter();
+                    return;
+                }
+            }
+        }
+    }
+}
+
+impl<'a> Iterator for Scan<'a> {
+    type Item = &'a Entry;
+
+    fn next(&mut self) -> Option<&'a Entry> {
+        loop {
+            if let Some(entry) = self.leaf.next() {
+                return self.end.admits(&entry.key).then_some(entry);
+            }
+            let Some(subtree) = self.ancestors.last_mut()?.next() else {
+                self.ancestors.pop();
+                continue;
+            };
+            if !self.end.admits(&subtree.floor) {
+                return None;
+            }
+            // A queue leaves long runs of deleted keys at its head.
+            let all_deleted = subtree.census.alive == 0 && subtree.census.settled <= self.revision;
+            match &*subtree.node {
+                _ if all_deleted => {}
+                Node::Branch(children) => self.ancestors.push(children.iter()),
+                Node::Leaf(entries) => self.leaf = entries.iter(),
+            }
+        }
+    }
+}

@@ -1,0 +1,169 @@
+//! The replicated state: keys with their history, leases and alarms.
+//!
+//! [`Store::apply`] is a pure function of the state and the command, and all or nothing.
+
+mod alarms;
+mod history;
+mod image;
+mod index;
+pub mod leases;
+mod range;
+mod txn;
+pub mod validate;
+mod view;
+mod write;
+
+#[cfg(test)]
+mod tests;
+
+use std::collections::VecDeque;
+
+use prost::Message;
+
+use self::alarms::Alarms;
+pub use self::history::Archive;
+pub use self::image::ImageWriter;
+use self::index::Key;
+use self::leases::Leases;
+pub use self::range::RangePieces;
+pub use self::view::View;
+use self::write::Space;
+use super::error::{ApiError, StoreError};
+use super::proto::etcd::request_op::Request;
+use super::proto::etcd::{
+    AlarmResponse, AlarmType, CompactionResponse, DeleteRangeResponse, LeaseGrantResponse, LeaseKeepAliveResponse,
+    LeaseRevokeResponse, PutResponse, TxnResponse,
+};
+use super::proto::mvcc::KeyValue;
+use super::proto::store::{Command, command::Action};
+use super::{LeaseId, Revision};
+
+/// What a change or a lease costs in a snapshot beside its key and value, roughly.
+const CHANGE_OVERHEAD_BYTES: u64 = 64;
+/// Kubernetes takes a size of zero for a fault.
+const EMPTY_STORE_BYTES: u64 = 4096;
+
+#[derive(Clone, Debug, PartialEq)]
+pub enum Response {
+    Put(PutResponse),
+    DeleteRange(DeleteRangeResponse),
+    Txn(TxnResponse),
+    Compact(CompactionResponse),
+    LeaseGrant(LeaseGrantResponse),
+    LeaseRevoke(LeaseRevokeResponse),
+    LeaseRenew(LeaseKeepAliveResponse),
+    Alarm(AlarmResponse),
+    Done,
+}
+
+#[derive(Default)]
+pub struct Store {
+    view: View,
+    leases: Leases,
+    alarms: Alarms,
+    space: Space,
+    /// The deleted keys still in the index, oldest first.
+    deletions: VecDeque<(Revision, Key)>,
+}
+
+pub fn size_of(kv: &KeyValue) -> u64 {
+    (kv.key.len() + kv.value.len()) as u64 + CHANGE_OVERHEAD_BYTES
+}
+
+impl Store {
+    pub fn view(&self) -> &View {
+        &self.view
+    }
+
+    pub fn leases(&self) -> &Leases {
+        &self.leases
+    }
+
+    pub fn alarms(&self) -> &Alarms {
+        &self.alarms
+    }
+
+    /// The size held against the quota. It is the same on every member, whatever their files look like.
+    pub fn size_bytes(&self) -> u64 {
+        let history_bytes = self.space.written_bytes.saturating_sub(self.space.freed_bytes);
+        EMPTY_STORE_BYTES + history_bytes + self.leases.len() as u64 * CHANGE_OVERHEAD_BYTES
+    }
+
+    /// The bytes that compactions have freed, ever.
+    pub fn freed_bytes(&self) -> u64 {
+        self.space.freed_bytes
+    }
+
+    /// With `answered` false, no client waits for the response, and parts of it may be left out.
+    /// After damage the state may be half changed, and must not be used again.
+    pub fn apply(&mut self, command: &Command, answered: bool) -> Result<Response, StoreError> {
+        let action = command.action.as_ref().ok_or(ApiError::Invalid("unknown command"))?;
+        self.sweep_deletions();
+        self.admit(command, action)?;
+        let next_revision = self.view.revision + 1;
+        let response = match action {
+            Action::Put(put) => {
+                self.leases.check_exists(put.lease)?;
+                self.check_key_to_keep(put)?;
+                Response::Put(self.put(put, next_revision, answered)?)
+            }
+            Action::DeleteRange(delete) => Response::DeleteRange(self.delete_range(delete, next_revision, answered)?),
+            Action::Txn(txn) => Response::Txn(self.txn(txn, answered)?),
+            Action::Compact(compaction) => Response::Compact(self.compact(compaction.revision)?),
+            Action::LeaseGrant(grant) => {
+                let (id, ttl) = (grant.id, self.leases.grant(grant.id, grant.ttl)?);
+                Response::LeaseGrant(LeaseGrantResponse { header: self.view.header(), id, ttl, error: String::new() })
+            }
+            Action::LeaseRevoke(revoke) => {
+                self.revoke(revoke.id)?;
+                Response::LeaseRevoke(LeaseRevokeResponse { header: self.view.header() })
+            }
+            Action::LeaseRenew(renew) => {
+                let ttl = self.leases.renew(renew.id).unwrap_or(0);
+                Response::LeaseRenew(LeaseKeepAliveResponse { header: self.view.header(), id: renew.id, ttl })
+            }
+            Action::LeaseClockStep(step) => {
+                self.leases.step(*step).into_iter().try_for_each(|id| self.revoke(id))?;
+                Response::Done
+            }
+            Action::Alarm(request) => {
+                Response::Alarm(AlarmResponse { header: self.view.header(), alarms: self.alarms.handle(request) })
+            }
+        };
+        self.clear_alarm_with_room(command.quota_bytes);
+        Ok(response)
+    }
+
+    /// Holds the command against the alarms and the quota.
+    fn admit(&mut self, command: &Command, action: &Action) -> Result<(), ApiError> {
+        let grows = match action {
+            Action::Alarm(_) | Action::LeaseClockStep(_) | Action::LeaseRenew(_) => return Ok(()),
+            _ if self.alarms.is_raised(AlarmType::Corrupt) => return Err(ApiError::Corrupt),
+            Action::Put(_) | Action::LeaseGrant(_) => true,
+            Action::Txn(txn) => txn.any_operation(&|request| matches!(request, Request::RequestPut(_))),
+            Action::DeleteRange(_) | Action::Compact(_) | Action::LeaseRevoke(_) => false,
+        };
+        if !grows {
+            return Ok(());
+        }
+        // The quota may have been raised since the alarm was.
+        self.clear_alarm_with_room(command.quota_bytes);
+        if self.size_bytes() + command.encoded_len() as u64 > command.quota_bytes {
+            self.alarms.raise_over_quota(command.proposer);
+        }
+        if self.alarms.is_raised(AlarmType::Nospace) { Err(ApiError::NoSpace) } else { Ok(()) }
+    }
+
+    fn clear_alarm_with_room(&mut self, quota_bytes: u64) {
+        if self.size_bytes() < quota_bytes / 5 * 4 {
+            self.alarms.clear_over_quota();
+        }
+    }
+
+    fn revoke(&mut self, id: LeaseId) -> Result<(), ApiError> {
+        let lease = self.leases.remove(id).ok_or(ApiError::LeaseNotFound)?;
+        let revision = self.view.revision + 1;
+        lease.keys.into_iter().for_each(|key| self.delete(key, revision));
+        Ok(())
+    }
+}

@@ -1,0 +1,191 @@
+//! Range requests, whole or in pieces.
+
+use bytes::Bytes;
+
+use super::index::{Entry, Version};
+use super::view::View;
+use crate::core::Revision;
+use crate::core::damage::Damage;
+use crate::core::error::StoreError;
+use crate::core::key_range::KeyRange;
+use crate::core::proto::etcd::range_request::{SortOrder, SortTarget};
+use crate::core::proto::etcd::{RangeRequest, RangeResponse};
+use crate::core::proto::mvcc::KeyValue;
+
+impl RangeRequest {
+    pub fn keys(&self) -> KeyRange<'_> {
+        KeyRange::new(&self.key, &self.range_end)
+    }
+
+    fn limit(&self) -> usize {
+        usize::try_from(self.limit).ok().filter(|&limit| limit > 0).unwrap_or(usize::MAX - 1)
+    }
+
+    fn in_key_order(&self) -> bool {
+        self.sort_target() == SortTarget::Key && self.sort_order() != SortOrder::Descend
+    }
+
+    fn has_filter(&self) -> bool {
+        [self.min_mod_revision, self.max_mod_revision, self.min_create_revision, self.max_create_revision] != [0; 4]
+    }
+
+    fn admits(&self, version: &Version) -> bool {
+        let within = |revision, min, max| (min == 0 || revision >= min) && (max == 0 || revision <= max);
+        within(version.mod_revision, self.min_mod_revision, self.max_mod_revision)
+            && within(version.create_revision, self.min_create_revision, self.max_create_revision)
+    }
+
+    /// How many keys are looked at before sorting. With no order and no filter, etcd sorts only the first keys,
+    /// and clients can tell.
+    fn candidates_max(&self) -> usize {
+        let first_keys_only = self.in_key_order() || (self.sort_order() == SortOrder::None && !self.has_filter());
+        if first_keys_only { self.limit() + 1 } else { usize::MAX }
+    }
+}
+
+impl View {
+    pub fn range(&self, request: &RangeRequest) -> Result<RangeResponse, StoreError> {
+        let revision = self.check_readable(request.revision)?;
+        let mut response = RangeResponse { header: self.header(), ..RangeResponse::default() };
+        if request.count_only {
+            response.count = self.count(request.keys(), revision)?;
+            return Ok(response);
+        }
+        let candidates = self.matches(request, request.keys(), revision).take(request.candidates_max());
+        let mut found = candidates.collect::<Result<Vec<_>, _>>()?;
+        response.more = found.len() > request.limit();
+        let found_all = !response.more && !request.has_filter();
+        response.count = if found_all { found.len() as i64 } else { self.count(request.keys(), revision)? };
+        self.sort(request, &mut found)?;
+        found.truncate(request.limit());
+        response.kvs.reserve_exact(found.len());
+        for (entry, version) in found {
+            response.kvs.push(self.fetch(request, entry, version)?);
+        }
+        Ok(response)
+    }
+
+    /// About how many keys the request would visit. It is cheap to ask.
+    pub fn keys_visited(&self, request: &RangeRequest) -> usize {
+        if request.count_only || request.range_end.is_empty() {
+            return 1;
+        }
+        let in_range = self.count(request.keys(), self.revision).map_or(0, |count| count as usize);
+        if request.has_filter() { in_range } else { in_range.min(request.candidates_max()) }
+    }
+
+    fn count(&self, keys: KeyRange, revision: Revision) -> Result<i64, Damage> {
+        let was_alive = |entry: &Entry| self.version_at(entry, revision).map(|version| version.is_some());
+        self.index.count(keys, revision, &was_alive).map(|count| count as i64)
+    }
+
+    fn matches<'a>(
+        &'a self,
+        request: &'a RangeRequest,
+        keys: KeyRange<'a>,
+        revision: Revision,
+    ) -> impl Iterator<Item = Result<(&'a Entry, Version), Damage>> {
+        self.entries(keys, revision).filter_map(move |entry| match self.version_at(entry, revision) {
+            Ok(version) => version.filter(|version| request.admits(version)).map(|version| Ok((entry, version))),
+            Err(damage) => Some(Err(damage)),
+        })
+    }
+
+    /// Ties stay in key order.
+    fn sort(&self, request: &RangeRequest, found: &mut Vec<(&Entry, Version)>) -> Result<(), Damage> {
+        let descending = request.sort_order() == SortOrder::Descend;
+        let directed = |order: std::cmp::Ordering| if descending { order.reverse() } else { order };
+        match request.sort_target() {
+            SortTarget::Key if descending => found.reverse(),
+            SortTarget::Key => {}
+            SortTarget::Version => found.sort_by(|a, b| directed(a.1.count.cmp(&b.1.count))),
+            SortTarget::Create => found.sort_by(|a, b| directed(a.1.create_revision.cmp(&b.1.create_revision))),
+            SortTarget::Mod => found.sort_by(|a, b| directed(a.1.mod_revision.cmp(&b.1.mod_revision))),
+            SortTarget::Value => {
+                let valued = found.iter().map(|&item| Ok((self.history.kv(item.1.change)?.value, item)));
+                let mut valued = valued.collect::<Result<Vec<_>, Damage>>()?;
+                valued.sort_by(|a, b| directed(a.0.cmp(&b.0)));
+                *found = valued.into_iter().map(|(_, item)| item).collect();
+            }
+        }
+        Ok(())
+    }
+
+    fn fetch(&self, request: &RangeRequest, entry: &Entry, version: Version) -> Result<KeyValue, Damage> {
+        if request.keys_only {
+            return Ok(version.with(Bytes::copy_from_slice(&entry.key), Bytes::new()));
+        }
+        self.history.kv(version.change)
+    }
+}
+
+/// One range in pieces of about `piece_bytes`. Only the last piece has the header, `more` and `count`.
+pub struct RangePieces {
+    view: View,
+    request: RangeRequest,
+    revision: Revision,
+    piece_bytes: usize,
+    rest: Rest,
+}
+
+enum Rest {
+    /// Keys in key order are read as they are sent.
+    From {
+        key: Bytes,
+        wanted: usize,
+    },
+    Sorted {
+        kvs: std::vec::IntoIter<KeyValue>,
+        last: RangeResponse,
+    },
+    Nothing,
+}
+
+impl RangePieces {
+    pub fn new(view: View, request: RangeRequest, piece_bytes: usize) -> Result<Self, StoreError> {
+        let revision = view.check_readable(request.revision)?;
+        let rest = if request.in_key_order() && !request.count_only {
+            Rest::From { key: request.key.clone(), wanted: request.limit() }
+        } else {
+            let mut last = view.range(&request)?;
+            Rest::Sorted { kvs: std::mem::take(&mut last.kvs).into_iter(), last }
+        };
+        Ok(Self { view, request, revision, piece_bytes, rest })
+    }
+
+    pub fn next_piece(&mut self) -> Result<Option<RangeResponse>, Damage> {
+        let (mut piece, mut bytes) = (RangeResponse::default(), 0);
+        match std::mem::replace(&mut self.rest, Rest::Nothing) {
+            Rest::Nothing => return Ok(None),
+            Rest::Sorted { mut kvs, last } => {
+                while bytes < self.piece_bytes {
+                    let Some(kv) = kvs.next() else { return Ok(Some(RangeResponse { kvs: piece.kvs, ..last })) };
+                    bytes += super::size_of(&kv) as usize;
+                    piece.kvs.push(kv);
+                }
+                self.rest = Rest::Sorted { kvs, last };
+            }
+            Rest::From { key, wanted } => {
+                let keys = KeyRange { start: &key, end: self.request.keys().end };
+                for found in self.view.matches(&self.request, keys, self.revision) {
+                    let (entry, version) = found?;
+                    piece.more = piece.kvs.len() == wanted;
+                    if piece.more {
+                        break;
+                    }
+                    if bytes >= self.piece_bytes {
+                        let key = Bytes::copy_from_slice(&entry.key);
+                        self.rest = Rest::From { key, wanted: wanted - piece.kvs.len() };
+                        return Ok(Some(piece));
+                    }
+                    let kv = self.view.fetch(&self.request, entry, version)?;
+                    bytes += super::size_of(&kv) as usize;
+                    piece.kvs.push(kv);
+                }
+                piece.header = self.view.header();
+                piece.count = self.view.count(self.request.keys(), self.revision)?;
+            }
+        }
+        Ok(Some(piece))
+    }
+}

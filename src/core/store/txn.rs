@@ -1,0 +1,183 @@
+//! Transactions. Every comparison and every check comes before the first write, so one is all or nothing.
+
+use std::cmp::Ordering;
+
+use super::Store;
+use super::index::Version;
+use super::view::View;
+use crate::core::damage::Damage;
+use crate::core::error::{ApiError, StoreError};
+use crate::core::key_range::{KeyRange, RangeSet};
+use crate::core::proto::etcd::compare::{CompareResult, CompareTarget, TargetUnion};
+use crate::core::proto::etcd::request_op::Request;
+use crate::core::proto::etcd::response_op::Response;
+use crate::core::proto::etcd::{Compare, ResponseHeader, ResponseOp, TxnRequest, TxnResponse};
+
+/// The branches that a transaction takes.
+struct Path<'a> {
+    succeeded: bool,
+    steps: Vec<Step<'a>>,
+}
+
+enum Step<'a> {
+    Single(&'a Request),
+    Nested(Path<'a>),
+}
+
+impl TxnRequest {
+    /// Whether `test` holds for any operation, in any branch at any depth.
+    pub fn any_operation(&self, test: &impl Fn(&Request) -> bool) -> bool {
+        self.success.iter().chain(&self.failure).filter_map(|op| op.request.as_ref()).any(|request| match request {
+            Request::RequestTxn(nested) => nested.any_operation(test),
+            single => test(single),
+        })
+    }
+
+    pub fn is_read_only(&self) -> bool {
+        !self.any_operation(&|request| !matches!(request, Request::RequestRange(_)))
+    }
+
+    /// A transaction of comparisons alone has not asked for a stale answer.
+    pub fn is_serializable(&self) -> bool {
+        let reads = |serializable| {
+            self.any_operation(&|op| matches!(op, Request::RequestRange(range) if range.serializable == serializable))
+        };
+        reads(true) && !reads(false)
+    }
+}
+
+impl<'a> Path<'a> {
+    fn choose(view: &View, txn: &'a TxnRequest) -> Result<Self, Damage> {
+        let mut succeeded = true;
+        for compare in &txn.compare {
+            succeeded = succeeded && view.holds(compare)?;
+        }
+        let branch = if succeeded { &txn.success } else { &txn.failure };
+        let steps = branch.iter().filter_map(|op| op.request.as_ref()).map(|request| match request {
+            Request::RequestTxn(nested) => Self::choose(view, nested).map(Step::Nested),
+            single => Ok(Step::Single(single)),
+        });
+        Ok(Self { succeeded, steps: steps.collect::<Result<_, _>>()? })
+    }
+
+    fn check(&self, check: &mut impl FnMut(&'a Request) -> Result<(), ApiError>) -> Result<(), ApiError> {
+        self.steps.iter().try_for_each(|step| match step {
+            Step::Single(request) => check(request),
+            Step::Nested(path) => path.check(check),
+        })
+    }
+
+    fn check_revisions(&self, view: &View) -> Result<(), ApiError> {
+        self.check(&mut |request| match request {
+            // Unlike a plain range, etcd holds a negative revision against the compaction point here.
+            Request::RequestRange(range) if range.revision != 0 && range.revision < view.compacted => {
+                Err(ApiError::Compacted)
+            }
+            Request::RequestRange(range) => view.check_readable(range.revision).map(drop),
+            _ => Ok(()),
+        })
+    }
+
+    fn run(
+        &self,
+        perform: &mut impl FnMut(&Request) -> Result<Option<Response>, StoreError>,
+    ) -> Result<TxnResponse, StoreError> {
+        let responses = self.steps.iter().map(|step| {
+            let response = match step {
+                Step::Single(request) => perform(request)?,
+                Step::Nested(path) => Some(Response::ResponseTxn(path.run(perform)?)),
+            };
+            Ok(ResponseOp { response })
+        });
+        let responses = responses.collect::<Result<_, StoreError>>()?;
+        Ok(TxnResponse { header: Some(ResponseHeader::default()), succeeded: self.succeeded, responses })
+    }
+}
+
+impl View {
+    pub fn read_only_txn(&self, txn: &TxnRequest) -> Result<TxnResponse, StoreError> {
+        let path = Path::choose(self, txn)?;
+        path.check_revisions(self)?;
+        let response = path.run(&mut |request| match request {
+            Request::RequestRange(range) => Ok(Some(Response::ResponseRange(self.range(range)?))),
+            _ => Err(ApiError::Invalid("a write in a read-only transaction").into()),
+        })?;
+        Ok(TxnResponse { header: self.header(), ..response })
+    }
+
+    /// A comparison holds if it does for every key in its range. With no key there, numbers count as zero.
+    fn holds(&self, compare: &Compare) -> Result<bool, Damage> {
+        let mut alive = self.alive_in(KeyRange::new(&compare.key, &compare.range_end)).peekable();
+        if alive.peek().is_none() {
+            let of_value = compare.target == CompareTarget::Value as i32;
+            return Ok(!of_value && self.holds_for(compare, Version::default())?);
+        }
+        for entry in alive {
+            if !self.holds_for(compare, entry.latest)? {
+                return Ok(false);
+            }
+        }
+        Ok(true)
+    }
+
+    /// An operand of the wrong kind counts as zero, and unknown enum values as etcd takes them.
+    fn holds_for(&self, compare: &Compare, version: Version) -> Result<bool, Damage> {
+        use {CompareTarget as Target, TargetUnion as Operand};
+        let order = match (Target::try_from(compare.target), &compare.target_union) {
+            (Ok(Target::Version), Some(Operand::Version(operand))) => version.count.cmp(operand),
+            (Ok(Target::Version), _) => version.count.cmp(&0),
+            (Ok(Target::Create), Some(Operand::CreateRevision(operand))) => version.create_revision.cmp(operand),
+            (Ok(Target::Create), _) => version.create_revision.cmp(&0),
+            (Ok(Target::Mod), Some(Operand::ModRevision(operand))) => version.mod_revision.cmp(operand),
+            (Ok(Target::Mod), _) => version.mod_revision.cmp(&0),
+            (Ok(Target::Lease), Some(Operand::Lease(operand))) => version.lease.cmp(operand),
+            (Ok(Target::Lease), _) => version.lease.cmp(&0),
+            (Ok(Target::Value), Some(Operand::Value(operand))) => self.history.kv(version.change)?.value.cmp(operand),
+            (Ok(Target::Value), _) => self.history.kv(version.change)?.value.len().cmp(&0),
+            (Err(_), _) => Ordering::Equal,
+        };
+        Ok(match CompareResult::try_from(compare.result) {
+            Ok(CompareResult::Equal) => order.is_eq(),
+            Ok(CompareResult::Greater) => order.is_gt(),
+            Ok(CompareResult::Less) => order.is_lt(),
+            Ok(CompareResult::NotEqual) => order.is_ne(),
+            Err(_) => true,
+        })
+    }
+}
+
+impl Store {
+    /// Members that have no client to answer skip the reads.
+    pub(super) fn txn(&mut self, txn: &TxnRequest, answered: bool) -> Result<TxnResponse, StoreError> {
+        let path = Path::choose(&self.view, txn)?;
+        self.check_puts(&path)?;
+        path.check_revisions(&self.view)?;
+        let revision = self.view.revision + 1;
+        let response = path.run(&mut |request| {
+            Ok(match request {
+                Request::RequestRange(range) if answered => Some(Response::ResponseRange(self.view.range(range)?)),
+                Request::RequestPut(put) => Some(Response::ResponsePut(self.put(put, revision, answered)?)),
+                Request::RequestDeleteRange(delete) => {
+                    Some(Response::ResponseDeleteRange(self.delete_range(delete, revision, answered)?))
+                }
+                Request::RequestRange(_) | Request::RequestTxn(_) => None,
+            })
+        })?;
+        Ok(TxnResponse { header: self.view.header(), ..response })
+    }
+
+    fn check_puts(&self, path: &Path) -> Result<(), ApiError> {
+        let mut deleted = RangeSet::default();
+        path.check(&mut |request| match request {
+            Request::RequestDeleteRange(delete) => {
+                deleted.insert(KeyRange::new(&delete.key, &delete.range_end));
+                Ok(())
+            }
+            Request::RequestPut(put) if put.keeps_something() && deleted.contains(&put.key) => {
+                Err(ApiError::KeyNotFound)
+            }
+            Request::RequestPut(put) => self.check_key_to_keep(put).and_then(|()| self.leases.check_exists(put.lease)),
+            _ => Ok(()),
+        })
+    }
+}

@@ -1,0 +1,350 @@
+//! The watches of one member.
+//!
+//! A watch is *live* or *behind*. Changes are pushed to live ones as they are applied, while their stream's outbox
+//! has room. Any other reads from history when its client is ready, until it is live again or meets the compaction
+//! point. So a slow client is never skipped, and holds a bounded amount of memory.
+
+mod matcher;
+mod outbox;
+
+#[cfg(test)]
+mod tests;
+
+use std::collections::{BTreeMap, BTreeSet, VecDeque};
+use std::sync::Arc;
+
+use self::matcher::{Matcher, OwnedRange};
+use self::outbox::{Delivery, Notice, Outbox, response};
+use super::Revision;
+use super::damage::Damage;
+use super::proto::etcd::watch_create_request::FilterType;
+use super::proto::etcd::watch_request::RequestUnion;
+use super::proto::etcd::{WatchCreateRequest, WatchRequest, WatchResponse};
+use super::proto::mvcc::KeyValue;
+use super::store::View;
+
+pub type StreamId = u64;
+pub type WatchId = i64;
+
+/// The id on a refusal, and on progress that speaks for the whole stream.
+const NO_WATCH: WatchId = -1;
+
+#[derive(Clone, Copy, Debug)]
+pub struct Limits {
+    /// Beyond this, a stream's watches fall behind and its requests wait.
+    pub outbox_bytes: usize,
+    /// Events are split over several responses at this size.
+    pub response_bytes: usize,
+    /// How much history is searched in one go, since writes wait meanwhile.
+    pub catch_up_changes: usize,
+    pub watches_per_stream: usize,
+}
+
+impl Default for Limits {
+    fn default() -> Self {
+        Self { outbox_bytes: 32 << 20, response_bytes: 1 << 20, catch_up_changes: 2048, watches_per_stream: 1 << 20 }
+    }
+}
+
+#[derive(Debug, PartialEq)]
+pub enum Polled {
+    Response(WatchResponse),
+    /// History was searched and nothing found so far. Poll again after letting others run.
+    Busy,
+    Idle,
+}
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+enum Phase {
+    Live,
+    Behind,
+    /// Its id stays taken until the client cancels it.
+    Compacted,
+}
+
+struct Watch {
+    range: Arc<OwnedRange>,
+    phase: Phase,
+    /// Nothing before this revision is owed to the client.
+    next: Revision,
+    skips_puts: bool,
+    skips_deletes: bool,
+    with_previous: bool,
+    fragment: bool,
+    wants_progress: bool,
+    quiet: bool,
+}
+
+#[derive(Default)]
+struct Stream {
+    watches: BTreeMap<WatchId, Watch>,
+    next_id: WatchId,
+    /// Served in turn, so that none starves.
+    behind: VecDeque<WatchId>,
+    progress_requested: bool,
+    outbox: Outbox,
+}
+
+pub struct Watches {
+    limits: Limits,
+    streams: BTreeMap<StreamId, Stream>,
+    next_stream: StreamId,
+    live: Matcher<(StreamId, WatchId)>,
+    /// The first change, and the first revision, not yet pushed to live watches.
+    unpublished: (u64, Revision),
+}
+
+impl Watches {
+    pub fn new(limits: Limits, view: &View) -> Self {
+        Self { limits, streams: BTreeMap::new(), next_stream: 0, live: Matcher::default(), unpublished: end_of(view) }
+    }
+
+    pub fn open(&mut self) -> StreamId {
+        self.next_stream += 1;
+        self.streams.insert(self.next_stream, Stream::default());
+        self.next_stream
+    }
+
+    pub fn close(&mut self, stream_id: StreamId) {
+        let watches = self.streams.remove(&stream_id).into_iter().flat_map(|stream| stream.watches);
+        watches.for_each(|(id, watch)| self.live.remove(&watch.range, (stream_id, id)));
+    }
+
+    pub fn outbox_bytes(&self, stream_id: StreamId) -> usize {
+        self.streams.get(&stream_id).map_or(0, |stream| stream.outbox.bytes())
+    }
+
+    /// Whether to read the stream's next request now.
+    pub fn has_room(&self, stream_id: StreamId) -> bool {
+        self.outbox_bytes(stream_id) < self.limits.outbox_bytes
+    }
+
+    /// `view` must be the one last published, here and in [`poll`](Self::poll).
+    pub fn handle_request(&mut self, stream_id: StreamId, request: WatchRequest, view: &View) {
+        let Some(stream) = self.streams.get_mut(&stream_id) else { return };
+        match request.request_union {
+            Some(RequestUnion::CreateRequest(create)) => match stream.create(&create, view, &self.limits) {
+                Ok((id, watch)) if watch.phase == Phase::Live => self.live.insert(watch.range.clone(), (stream_id, id)),
+                Ok(_) => {}
+                Err(reason) => {
+                    let refusal =
+                        WatchResponse { created: true, canceled: true, ..response(NO_WATCH, view.revision()) };
+                    stream.outbox.reply(WatchResponse { cancel_reason: reason.to_owned(), ..refusal });
+                }
+            },
+            Some(RequestUnion::CancelRequest(cancel)) => {
+                let Some(watch) = stream.watches.remove(&cancel.watch_id) else { return };
+                if watch.phase == Phase::Behind {
+                    stream.behind.retain(|&id| id != cancel.watch_id);
+                }
+                self.live.remove(&watch.range, (stream_id, cancel.watch_id));
+                stream.outbox.reply(WatchResponse { canceled: true, ..response(cancel.watch_id, view.revision()) });
+            }
+            Some(RequestUnion::ProgressRequest(_)) => stream.progress_requested = true,
+            None => {}
+        }
+        stream.answer_progress_request(view);
+    }
+
+    /// Tells the watches that asked for it, and were quiet for a whole period, how far the store has come.
+    pub fn handle_progress_timer(&mut self, stream_id: StreamId, view: &View) {
+        let Some(stream) = self.streams.get_mut(&stream_id) else { return };
+        for (&id, watch) in &mut stream.watches {
+            let due = std::mem::replace(&mut watch.quiet, true) && watch.wants_progress;
+            let room = stream.outbox.bytes() < self.limits.outbox_bytes;
+            if due && room && watch.phase == Phase::Live && watch.has_begun(view) {
+                stream.outbox.reply(response(id, view.revision()));
+            }
+        }
+    }
+
+    /// Pushes the changes made since the last call. Returns the streams that have something new.
+    pub fn publish(&mut self, view: &View) -> Result<BTreeSet<StreamId>, Damage> {
+        let changes = std::mem::replace(&mut self.unpublished, end_of(view)).0..self.unpublished.0;
+        let mut deliveries = BTreeMap::<(StreamId, WatchId), Delivery>::new();
+        let mut matched = Vec::new();
+        for number in changes.take_while(|_| !self.live.is_empty()) {
+            let kv = view.history().kv(number)?;
+            self.live.find(&kv.key, &mut matched);
+            let watch = |(stream_id, id): &(StreamId, WatchId)| &self.streams[stream_id].watches[id];
+            matched.retain(|id| watch(id).wants(&kv));
+            if matched.is_empty() {
+                continue;
+            }
+            let notice = notice(view, number, kv, matched.iter().any(|id| watch(id).with_previous))?;
+            for id in matched.drain(..) {
+                deliveries.entry(id).or_insert_with(|| watch(&id).delivery(id.1)).push(notice.clone());
+            }
+        }
+        let woken = deliveries.keys().map(|&(stream_id, _)| stream_id).collect();
+        for ((stream_id, id), delivery) in deliveries {
+            let stream = self.streams.get_mut(&stream_id).expect("a live watch has a stream");
+            let watch = stream.watches.get_mut(&id).expect("a live watch exists");
+            watch.quiet = false;
+            if stream.outbox.bytes() < self.limits.outbox_bytes {
+                stream.outbox.deliver(view.revision(), delivery);
+            } else {
+                (watch.phase, watch.next) = (Phase::Behind, delivery.notices[0].kv.mod_revision);
+                stream.behind.push_back(id);
+                self.live.remove(&watch.range, (stream_id, id));
+            }
+        }
+        Ok(woken)
+    }
+
+    /// The store jumped to a snapshot. Every live watch reads what it missed from history.
+    pub fn handle_restore(&mut self, view: &View) {
+        let (_, first_missed) = std::mem::replace(&mut self.unpublished, end_of(view));
+        self.live = Matcher::default();
+        for stream in self.streams.values_mut() {
+            for (&id, watch) in stream.watches.iter_mut().filter(|(_, watch)| watch.phase == Phase::Live) {
+                (watch.phase, watch.next) = (Phase::Behind, watch.next.max(first_missed));
+                stream.behind.push_back(id);
+            }
+        }
+    }
+
+    /// The stream's next response. Call it only when the client can take one.
+    pub fn poll(&mut self, stream_id: StreamId, view: &View) -> Result<Polled, Damage> {
+        let Some(stream) = self.streams.get_mut(&stream_id) else { return Ok(Polled::Idle) };
+        // Catching up does not wait for an empty outbox, which a busy neighbour might never allow.
+        if stream.outbox.bytes() < self.limits.response_bytes.min(self.limits.outbox_bytes)
+            && let Some(id) = stream.behind.pop_front()
+        {
+            let watch = stream.watches.get_mut(&id).expect("a watch that is behind exists");
+            watch.catch_up(id, view, &self.limits, &mut stream.outbox)?;
+            match watch.phase {
+                Phase::Live => self.live.insert(watch.range.clone(), (stream_id, id)),
+                Phase::Behind => stream.behind.push_back(id),
+                Phase::Compacted => {}
+            }
+            stream.answer_progress_request(view);
+        }
+        Ok(match stream.outbox.pop(self.limits.response_bytes) {
+            Some(response) => Polled::Response(response),
+            None if stream.behind.is_empty() => Polled::Idle,
+            None => Polled::Busy,
+        })
+    }
+}
+
+fn end_of(view: &View) -> (u64, Revision) {
+    (view.history().end(), view.revision() + 1)
+}
+
+/// The previous value is the key's at the revision before, as long as history holds it.
+fn notice(view: &View, number: u64, kv: KeyValue, with_previous: bool) -> Result<Arc<Notice>, Damage> {
+    let replaces = with_previous && kv.create_revision != kv.mod_revision;
+    let previous = replaces.then(|| view.history().in_force_at(number, kv.mod_revision.saturating_sub(1))).flatten();
+    let previous = previous.map(|number| view.history().kv(number)).transpose()?;
+    Ok(Arc::new(Notice { kv, previous: previous.filter(|previous| previous.version > 0) }))
+}
+
+impl Stream {
+    /// The reasons are etcd's, where it has one.
+    fn create(
+        &mut self,
+        request: &WatchCreateRequest,
+        view: &View,
+        limits: &Limits,
+    ) -> Result<(WatchId, &Watch), &'static str> {
+        let range = OwnedRange::new(if request.key.is_empty() { &[0] } else { &request.key }, &request.range_end);
+        if request.start_revision < 0 {
+            return Err("etcdserver: mvcc: required revision has been compacted");
+        }
+        if range.keys().is_empty() {
+            return Err("mvcc: watcher range is empty");
+        }
+        if self.watches.len() >= limits.watches_per_stream {
+            return Err("quorate: too many watches on one stream");
+        }
+        let id = match request.watch_id {
+            0 => self.unused_id(),
+            NO_WATCH => return Err("quorate: watch ID -1 is reserved"),
+            id if self.watches.contains_key(&id) => return Err("mvcc: duplicate watch ID provided on the WatchStream"),
+            id => id,
+        };
+        let next = if request.start_revision == 0 { view.revision() + 1 } else { request.start_revision };
+        let phase = if next > view.revision() { Phase::Live } else { Phase::Behind };
+        if phase == Phase::Behind {
+            self.behind.push_back(id);
+        }
+        self.outbox.reply(WatchResponse { created: true, ..response(id, view.revision()) });
+        let watch = Watch {
+            range: Arc::new(range),
+            phase,
+            next,
+            skips_puts: request.filters().any(|filter| filter == FilterType::Noput),
+            skips_deletes: request.filters().any(|filter| filter == FilterType::Nodelete),
+            with_previous: request.prev_kv,
+            fragment: request.fragment,
+            wants_progress: request.progress_notify,
+            quiet: true,
+        };
+        Ok((id, self.watches.entry(id).or_insert(watch)))
+    }
+
+    fn unused_id(&mut self) -> WatchId {
+        while self.watches.contains_key(&self.next_id) {
+            self.next_id += 1;
+        }
+        self.next_id += 1;
+        self.next_id - 1
+    }
+
+    /// Progress promises that all events up to its revision came before it, so it waits for watches that are
+    /// behind. Clients resume from it, so there is none while a watch's start lies further ahead.
+    fn answer_progress_request(&mut self, view: &View) {
+        if self.behind.is_empty() && std::mem::take(&mut self.progress_requested) {
+            let mut live = self.watches.values().filter(|watch| watch.phase == Phase::Live).peekable();
+            if live.peek().is_some() && live.all(|watch| watch.has_begun(view)) {
+                self.outbox.reply(response(NO_WATCH, view.revision()));
+            }
+        }
+    }
+}
+
+impl Watch {
+    fn has_begun(&self, view: &View) -> bool {
+        self.next <= view.revision() + 1
+    }
+
+    fn wants(&self, kv: &KeyValue) -> bool {
+        kv.mod_revision >= self.next && !if kv.version == 0 { self.skips_deletes } else { self.skips_puts }
+    }
+
+    fn delivery(&self, watch_id: WatchId) -> Delivery {
+        let Self { with_previous, fragment, .. } = *self;
+        Delivery { watch_id, with_previous, fragment, notices: VecDeque::new(), bytes: 0 }
+    }
+
+    /// Reads a bounded run of whole revisions.
+    fn catch_up(&mut self, id: WatchId, view: &View, limits: &Limits, outbox: &mut Outbox) -> Result<(), Damage> {
+        if self.next < view.compacted() {
+            self.phase = Phase::Compacted;
+            outbox.reply(WatchResponse { canceled: true, compact_revision: view.compacted(), ..response(id, 0) });
+            return Ok(());
+        }
+        let mut delivery = self.delivery(id);
+        let mut changes = view.history().since(self.next).enumerate();
+        let mut revision = 0;
+        let stopped_at = loop {
+            let Some((searched, number)) = changes.next() else { break None };
+            let kv = view.history().kv(number)?;
+            let enough = searched >= limits.catch_up_changes || delivery.bytes >= limits.response_bytes;
+            if std::mem::replace(&mut revision, kv.mod_revision) != kv.mod_revision && enough {
+                break Some(revision);
+            }
+            if self.range.keys().contains(&kv.key) && self.wants(&kv) {
+                delivery.push(notice(view, number, kv, self.with_previous && revision > view.compacted())?);
+            }
+        };
+        self.quiet &= delivery.notices.is_empty();
+        outbox.deliver(view.revision(), delivery);
+        (self.phase, self.next) = match stopped_at {
+            Some(revision) => (Phase::Behind, revision),
+            None => (Phase::Live, self.next.max(view.revision() + 1)),
+        };
+        Ok(())
+    }
+}

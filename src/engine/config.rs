@@ -1,0 +1,105 @@
+//! What an engine is told at start.
+
+use std::time::Duration;
+
+use crate::core::proposals;
+use crate::core::proto::raft::{Membership, Seat};
+
+#[derive(Clone, Debug)]
+pub struct Config {
+    pub name: String,
+    pub peer_urls: Vec<String>,
+    pub client_urls: Vec<String>,
+    /// Used only if the data folder is new. The error says why this member cannot found a cluster.
+    pub founding: Result<Founding, String>,
+    pub timing: Timing,
+    pub limits: Limits,
+}
+
+/// How a member founds a cluster together with others.
+#[derive(Clone, Debug)]
+pub struct Founding {
+    pub cluster_id: u64,
+    pub seat: Seat,
+    pub membership: Membership,
+}
+
+#[derive(Clone, Copy, Debug)]
+pub struct Timing {
+    pub heartbeat: Duration,
+    /// At least five heartbeats.
+    pub election: Duration,
+    /// The pause between two passes that check all stored data.
+    pub scrub: Duration,
+}
+
+impl Default for Timing {
+    fn default() -> Self {
+        let (heartbeat, election) = (Duration::from_millis(100), Duration::from_secs(1));
+        Self { heartbeat, election, scrub: Duration::from_secs(6 * 3600) }
+    }
+}
+
+impl Timing {
+    /// As in etcd.
+    pub fn request(&self) -> Duration {
+        Duration::from_secs(5) + 2 * self.election
+    }
+
+    /// Until this has passed without a leader, clients see only a pause.
+    pub fn leaderless(&self) -> Duration {
+        3 * self.election
+    }
+
+    /// A leader that no quorum has answered for this long steps down.
+    pub fn quorum_lost(&self) -> Duration {
+        self.election * 3 / 2
+    }
+
+    /// How long a peer has to answer.
+    pub fn reply(&self) -> Duration {
+        2 * self.election
+    }
+}
+
+/// The simulator shrinks these, so that rare paths become common.
+#[derive(Clone, Copy, Debug)]
+pub struct Limits {
+    pub proposals: proposals::Limits,
+    /// Segments double from the first size to the second.
+    pub first_segment_bytes: usize,
+    pub segment_bytes: usize,
+    /// Raft waits while this much is not yet written.
+    pub unwritten_bytes: usize,
+    /// One message to a follower ends with the entry that reaches this size.
+    pub append_bytes: u64,
+    /// How many such messages may be unanswered.
+    pub appends_in_flight: usize,
+    /// A snapshot is due after this many commands, if the log has also grown by half the last snapshot's size.
+    pub snapshot_commands: u64,
+    /// One is due regardless once the log outgrows both this and the last snapshot.
+    pub snapshot_log_bytes: u64,
+    /// Snapshots are written, synced and sent in pieces of this size.
+    pub snapshot_piece_bytes: usize,
+    /// How much log stays behind a snapshot, for followers that lag a little. The smaller bound holds.
+    pub catch_up_entries: u64,
+    pub catch_up_bytes: u64,
+}
+
+impl Default for Limits {
+    fn default() -> Self {
+        Self {
+            proposals: proposals::Limits::default(),
+            first_segment_bytes: 128 << 10,
+            segment_bytes: 16 << 20,
+            unwritten_bytes: 64 << 20,
+            append_bytes: 1 << 20,
+            appends_in_flight: 8,
+            snapshot_commands: 100_000,
+            snapshot_log_bytes: 64 << 20,
+            snapshot_piece_bytes: 1 << 20,
+            catch_up_entries: 5000,
+            catch_up_bytes: 32 << 20,
+        }
+    }
+}

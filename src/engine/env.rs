@@ -1,0 +1,100 @@
+//! All that a member needs from the world. `adapters` provides it in production, and the simulator in tests.
+
+use std::fmt::Debug;
+use std::io;
+use std::ops::Range;
+use std::sync::Arc;
+use std::time::Duration;
+
+use bytes::Bytes;
+use futures_util::future::BoxFuture;
+
+use crate::core::proto::raft::{Entry, Seat};
+use crate::core::{LogIndex, Term};
+
+/// Tasks, time and randomness. A marker type: openraft reaches its runtime without a value to hold.
+pub trait Runtime: Copy + Debug + Default + Ord + Send + Sync + Unpin + 'static {
+    type Sleep: Future<Output = ()> + Send + 'static;
+
+    /// Never goes back, and starts at least a day above zero so that timeouts can be subtracted from it.
+    fn now() -> Duration;
+    fn sleep_until(deadline: Duration) -> Self::Sleep;
+    fn spawn(task: impl Future<Output = ()> + Send + 'static);
+    /// Runs work that would hold up other tasks.
+    fn blocking<T: Send + 'static>(work: impl FnOnce() -> T + Send + 'static) -> impl Future<Output = T> + Send;
+    /// Lets other tasks run.
+    fn yield_now() -> impl Future<Output = ()> + Send;
+    fn random() -> u64;
+
+    fn observe(_event: Event) {}
+
+    fn sleep(duration: Duration) -> Self::Sleep {
+        Self::sleep_until(Self::now() + duration)
+    }
+}
+
+/// What a member has just done. The simulator checks and counts these.
+#[derive(Clone, Copy, Debug)]
+pub enum Event<'a> {
+    Applied(&'a Entry),
+    Leading(Term),
+    SteppedDown,
+    /// A batch was lost with its term, and goes to the next leader.
+    ProposalRetried,
+    DuplicateProposalDropped,
+    LogTruncated,
+    SegmentDeleted,
+    TornTailCut,
+    SnapshotTaken,
+    SnapshotInstalled(LogIndex),
+    RepairBegun,
+    RepairFinished,
+}
+
+pub type Io<'a, T> = BoxFuture<'a, io::Result<T>>;
+
+/// A member's data folder. Paths are relative to it, and `""` is the folder itself.
+///
+/// A new name, a rename or a removal survives a power cut only once its folder is synced.
+pub trait Disk: Send + Sync {
+    /// The names in a folder, or none if it does not exist.
+    fn list<'a>(&'a self, folder: &'a str) -> Io<'a, Vec<String>>;
+    /// Succeeds if the folder exists.
+    fn create_folder<'a>(&'a self, folder: &'a str) -> Io<'a, ()>;
+    fn sync_folder<'a>(&'a self, folder: &'a str) -> Io<'a, ()>;
+    /// Makes a new, empty file. One of the same name is unlinked, never emptied, since it may be mapped.
+    fn create<'a>(&'a self, path: &'a str) -> Io<'a, Arc<dyn File>>;
+    /// Also returns the file's length.
+    fn open<'a>(&'a self, path: &'a str) -> Io<'a, (Arc<dyn File>, usize)>;
+    fn rename<'a>(&'a self, from: &'a str, to: &'a str) -> Io<'a, ()>;
+    fn remove<'a>(&'a self, path: &'a str) -> Io<'a, ()>;
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Durability {
+    Cached,
+    /// This write and all before it are on the disk when it returns.
+    Synced,
+}
+
+pub trait File: Send + Sync {
+    fn write(&self, offset: usize, data: Bytes, durability: Durability) -> Io<'_, ()>;
+    /// Borrows a written range without copying it. The caller never changes those bytes again.
+    fn view(&self, range: Range<usize>) -> io::Result<Bytes>;
+}
+
+/// Frames in one lane do not hold up those in another.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub enum Lane {
+    /// Heartbeats, votes and replies.
+    Control,
+    Entries,
+    Snapshot,
+}
+
+/// Carries frames to peers, who pass them to [`Engine::receive`](super::Engine::receive).
+/// It may lose, repeat and reorder them.
+pub trait Transport: Send + Sync {
+    /// Never waits. Returns false if the frame is known not to have left.
+    fn send(&self, to: &Seat, lane: Lane, frame: Bytes) -> bool;
+}

@@ -1,0 +1,54 @@
+//! Why a member stopped, or would not start. Each says what to do about it.
+
+use std::io;
+use std::sync::Arc;
+
+use crate::core::FORMAT_VERSION;
+use crate::core::damage::Damage;
+
+#[derive(Clone, Debug, thiserror::Error)]
+pub enum Fault {
+    /// Never retried: after a failed sync the kernel may have dropped the pages, and a second sync would succeed.
+    #[error("cannot {action} {path:?}: {error}; {}", remedy(.error))]
+    Io { action: &'static str, path: String, error: Arc<io::Error> },
+    /// The member has marked itself for repair, which begins when it is started again.
+    #[error("{0}")]
+    Damaged(Damage),
+    #[error("{0}; no other member has the data, so the files are left as they are: use `quorate snapshot restore`")]
+    DamagedAlone(Damage),
+    #[error("{0}, and so is its other copy; this member's identity and vote are lost, so replace it with a new member")]
+    IdentityLost(Damage),
+    #[error("it is etcd's folder, and is left untouched; give Quorate an empty one with --data-dir")]
+    EtcdFolder,
+    #[error(
+        "it has format {0} and this build reads format {FORMAT_VERSION}; run the Quorate that wrote it, or a later one"
+    )]
+    OtherFormat(u32),
+    #[error("it belongs to the member {0:?}; start that member on it, or give this one its own --data-dir")]
+    OtherMember(String),
+    #[error("it is empty, and {0}")]
+    CannotFound(String),
+    #[error(
+        "member {0:x} knows this member with another data folder, so its votes and log are lost; \
+         start it on its own folder, or replace it with a new member"
+    )]
+    Wiped(u64),
+    #[error("consensus stopped: {0}")]
+    Raft(String),
+}
+
+fn remedy(error: &io::Error) -> &'static str {
+    match error.kind() {
+        io::ErrorKind::StorageFull | io::ErrorKind::QuotaExceeded | io::ErrorKind::FileTooLarge => {
+            "free some space and start the member again"
+        }
+        io::ErrorKind::PermissionDenied | io::ErrorKind::ReadOnlyFilesystem => "make the folder writable by this user",
+        _ => "check the disk and start the member again",
+    }
+}
+
+impl From<Damage> for Fault {
+    fn from(damage: Damage) -> Self {
+        Self::Damaged(damage)
+    }
+}

@@ -1,0 +1,181 @@
+//! Frames from peers: who may send them, whether they make sense, and the answers.
+
+use bytes::Bytes;
+use futures_util::StreamExt;
+use openraft::raft::{AppendEntriesRequest, AppendEntriesResponse, TransferLeaderRequest, VoteRequest};
+use prost::Message;
+use tokio::sync::{mpsc, oneshot};
+
+use super::Engine;
+use super::env::{Lane, Runtime};
+use super::fault::Fault;
+use super::machine::StateMachine;
+use super::peers::PROTOCOL;
+use crate::core::MemberId;
+use crate::core::proto::peer::frame::Body;
+use crate::core::proto::peer::{
+    Append, Ballot, BallotResult, Conflict, Done, Frame, HandOver, Refusal, Reply, reply, request,
+};
+
+/// Beyond this many requests in progress, and as many waiting, peers are made to wait.
+pub const REQUESTS_MAX: usize = 256;
+
+pub struct Inbound {
+    from: MemberId,
+    call: u64,
+    request: request::Kind,
+}
+
+/// Why a frame was dropped. The transport reports it to the sender.
+#[derive(Debug, PartialEq, Eq, thiserror::Error)]
+pub enum Rejected {
+    #[error("the frame is malformed")]
+    Malformed,
+    #[error("the sender speaks peer protocol {0}, and the receiver {PROTOCOL}")]
+    OtherProtocol(u32),
+    #[error(
+        "cluster ID mismatch: the sender is in {sender:x} and the receiver in {receiver:x}; \
+         all founders need the same --initial-cluster and --initial-cluster-token"
+    )]
+    OtherCluster { sender: u64, receiver: u64 },
+    #[error("the frame is for member {0:x}, and another listens at that address")]
+    OtherMember(MemberId),
+    #[error("member {0:x} is not in the receiver's cluster")]
+    Stranger(MemberId),
+    #[error("member {0:x} has another data folder than it had before")]
+    OtherFolder(MemberId),
+    #[error("the receiver has stopped")]
+    Stopped,
+}
+
+impl<R: Runtime, M: StateMachine> Engine<R, M> {
+    /// Waits while the member is too busy for more.
+    pub async fn receive(&self, frame: Bytes) -> Result<(), Rejected> {
+        let frame = Frame::decode(frame).map_err(|_| Rejected::Malformed)?;
+        self.admit(&frame).await?;
+        let Frame { from, call, .. } = frame;
+        match frame.body.filter(Body::is_well_formed).ok_or(Rejected::Malformed)? {
+            Body::Request(request) => {
+                let request = request.kind.ok_or(Rejected::Malformed)?;
+                self.inbox.send(Inbound { from, call, request }).await.map_err(|_| Rejected::Stopped)?;
+            }
+            Body::Reply(reply) => self.shared.peers.handle_reply(from, call, reply),
+            Body::Proposal(proposal) => self.accept(proposal).await,
+            Body::Refusal(Refusal { refused_folder_id }) => {
+                if refused_folder_id == self.shared.storage.identity.record().folder_id {
+                    self.shared.fail(Fault::Wiped(from));
+                }
+            }
+        }
+        Ok(())
+    }
+
+    /// The transport has lost its connection to `peer`, and with it any frame on the way.
+    pub fn handle_link_lost(&self, peer: MemberId) {
+        self.shared.peers.handle_link_lost(peer);
+    }
+
+    async fn admit(&self, frame: &Frame) -> Result<(), Rejected> {
+        let (shared, from) = (&self.shared, frame.from);
+        if frame.protocol != PROTOCOL {
+            return Err(Rejected::OtherProtocol(frame.protocol));
+        } else if frame.cluster_id != shared.cluster_id {
+            return Err(Rejected::OtherCluster { sender: frame.cluster_id, receiver: shared.cluster_id });
+        } else if frame.to != shared.id {
+            return Err(Rejected::OtherMember(frame.to));
+        } else if from == shared.id || !shared.peers.knows(from) {
+            return Err(Rejected::Stranger(from));
+        } else if shared.halt.is_requested() {
+            return Err(Rejected::Stopped);
+        }
+        let known = || shared.storage.identity.record().peer_folders.get(&from).copied();
+        if known().is_none() {
+            self.meet(from, frame.folder_id).await?;
+        }
+        if known() == Some(frame.folder_id) {
+            return Ok(());
+        }
+        // A wiped member has forgotten its votes and its log, so it must not pass for its old self.
+        if !matches!(frame.body, Some(Body::Refusal(_))) {
+            shared.peers.send(from, Lane::Control, 0, Body::Refusal(Refusal { refused_folder_id: frame.folder_id }));
+        }
+        Err(Rejected::OtherFolder(from))
+    }
+
+    /// Records a peer's folder id before any of its frames counts. One that the cluster already knows comes first.
+    async fn meet(&self, peer: MemberId, claimed: u64) -> Result<(), Rejected> {
+        let replicated = {
+            let replica = self.shared.replica.read();
+            replica.meta.profiles.iter().find(|profile| profile.id == peer).map(|profile| profile.folder_id)
+        };
+        let (identity, (done, recorded)) = (self.shared.storage.identity.clone(), oneshot::channel());
+        // In a task of its own, because the caller goes away with its connection.
+        self.shared.halt.spawn::<R>(async move {
+            identity
+                .update(|record| _ = record.peer_folders.entry(peer).or_insert(replicated.unwrap_or(claimed)))
+                .await?;
+            done.send(()).ok();
+            Ok(())
+        });
+        recorded.await.map_err(|_| Rejected::Stopped)
+    }
+
+    /// Requests begin in the order they came, so pipelined appends reach raft in order.
+    pub(super) async fn run_server(self, mut inbox: mpsc::Receiver<Inbound>) -> Result<(), Fault> {
+        let requests = futures_util::stream::poll_fn(|context| inbox.poll_recv(context));
+        let answer = |Inbound { from, call, request }| {
+            let engine = &self;
+            async move {
+                let reply = Reply { kind: engine.answer(request).await };
+                engine.shared.peers.send(from, Lane::Control, call, Body::Reply(reply));
+            }
+        };
+        requests.for_each_concurrent(REQUESTS_MAX, answer).await;
+        Ok(())
+    }
+
+    async fn answer(&self, request: request::Kind) -> Option<reply::Kind> {
+        match request {
+            request::Kind::Append(append) => self.answer_append(append).await,
+            request::Kind::Ballot(_) | request::Kind::HandOver(_) if self.shared.is_repairing() => None,
+            request::Kind::Ballot(ballot) => self.answer_ballot(ballot).await,
+            request::Kind::HandOver(hand_over) => self.answer_hand_over(hand_over).await,
+            request::Kind::ReadIndex(_) => self.read_index().await.map(reply::Kind::ReadIndex),
+            request::Kind::SnapshotChunk(chunk) => Box::pin(self.receive_chunk(chunk)).await,
+            request::Kind::SnapshotInstall(install) => Box::pin(self.install_received(install)).await,
+        }
+    }
+
+    async fn answer_append(&self, append: Append) -> Option<reply::Kind> {
+        let request = AppendEntriesRequest {
+            vote: append.vote?.into(),
+            prev_log_id: append.previous.map(Into::into),
+            leader_commit: append.committed.map(Into::into),
+            entries: append.entries.into_iter().map(Into::into).collect(),
+        };
+        let reply = match self.raft.append_entries(request).await.ok()? {
+            AppendEntriesResponse::HigherVote(vote) => return Some(reply::Kind::Vote(vote.into())),
+            AppendEntriesResponse::Success => reply::Kind::Done(Done {}),
+            AppendEntriesResponse::Conflict => reply::Kind::Conflict(Conflict {}),
+            AppendEntriesResponse::PartialSuccess(_) => return None,
+        };
+        self.heard_from_leader();
+        Some(reply)
+    }
+
+    async fn answer_ballot(&self, ballot: Ballot) -> Option<reply::Kind> {
+        let (vote, last_log_id) = (ballot.vote?.into(), ballot.last.map(Into::into));
+        let request = VoteRequest { vote, last_log_id, leadership_transfer: ballot.hand_over };
+        let response = if ballot.trial { self.raft.pre_vote(request).await } else { self.raft.vote(request).await };
+        let response = response.ok()?;
+        let (vote, last) = (Some(response.vote.into()), response.last_log_id.map(Into::into));
+        Some(reply::Kind::Ballot(BallotResult { vote, last, granted: response.vote_granted }))
+    }
+
+    async fn answer_hand_over(&self, hand_over: HandOver) -> Option<reply::Kind> {
+        let HandOver { leader, successor, last } = hand_over;
+        let request = TransferLeaderRequest::new(leader?.into(), successor, last.map(Into::into));
+        self.raft.handle_transfer_leader(request).await.ok()?.ok()?;
+        Some(reply::Kind::Done(Done {}))
+    }
+}

@@ -1,0 +1,171 @@
+//! Who leads, as far as this member can tell: heartbeats, the quorum check, and handing over.
+
+use std::time::Duration;
+
+use openraft::async_runtime::WatchReceiver;
+use openraft::raft::VoteRequest;
+use tracing::{info, warn};
+
+use super::Engine;
+use super::env::{Event, Runtime};
+use super::fault::Fault;
+use super::machine::StateMachine;
+use super::replica::time_out;
+use super::task::within;
+use crate::core::proto::raft::{Repair, Vote};
+use crate::core::{MemberId, Term};
+
+impl<R: Runtime, M: StateMachine> Engine<R, M> {
+    pub fn leading_term(&self) -> Option<Term> {
+        let status = self.shared.status.borrow();
+        (status.leader == Some(self.shared.id)).then_some(status.term)
+    }
+
+    /// Follows raft's view of the term, the leader and the members.
+    pub(super) async fn run_observer(self) -> Result<(), Fault> {
+        let mut metrics = self.raft.server_metrics();
+        loop {
+            let membership = metrics.borrow_and_update().membership_config.clone();
+            membership.nodes().for_each(|(&id, urls)| self.shared.peers.locate(id, urls));
+            self.refresh_status();
+            if metrics.changed().await.is_err() {
+                return Err(self.raft_fault());
+            }
+        }
+    }
+
+    pub(super) async fn run_ticker(self) -> Result<(), Fault> {
+        let shared = &self.shared;
+        loop {
+            self.announce();
+            shared.proposals_due.notify_one();
+            R::sleep(shared.config.timing.heartbeat).await;
+            let now = R::now();
+            time_out(shared.proposals.lock().as_mut().map_or_else(Vec::new, |proposals| proposals.handle_timeout(now)));
+            time_out(shared.reads.lock().as_mut().map_or_else(Vec::new, |reads| reads.handle_timeout(now)));
+            shared.storage.wal.seal_if_idle(now, shared.config.timing.election);
+            self.note_quorum();
+            self.refresh_status();
+        }
+    }
+
+    /// Apart from the ticker, which must go on while raft waits for a stalled disk.
+    pub(super) async fn run_heartbeats(self) -> Result<(), Fault> {
+        loop {
+            let term =
+                self.shared.status.wait_for(|status| status.leader.eq(&Some(self.id())).then_some(status.term)).await;
+            self.note_quorum();
+            let silent_for = R::now().saturating_sub(*self.shared.last_contact.lock());
+            if silent_for > self.shared.config.timing.quorum_lost() {
+                self.step_down(term, silent_for).await;
+            } else {
+                self.raft.trigger().heartbeat().await.ok();
+            }
+            R::sleep(self.shared.config.timing.heartbeat).await;
+        }
+    }
+
+    fn note_quorum(&self) {
+        if self.leading_term().is_none() {
+            return;
+        }
+        let metrics = self.raft.metrics();
+        let metrics = metrics.borrow_watched();
+        let alone = metrics.membership_config.voter_ids().eq([self.shared.id]);
+        if let Some(at) = if alone { Some(R::now()) } else { metrics.last_quorum_acked.map(|at| at.into_inner().0) } {
+            self.shared.note_contact(at);
+        }
+    }
+
+    /// openraft's leaders never step down, and one that can send but not hear would keep its followers from
+    /// electing another for ever. A vote for nobody in the next term ends this one. It disturbs no successor,
+    /// whose won vote in that term ranks higher.
+    async fn step_down(&self, term: Term, silent_for: Duration) {
+        const NOBODY: MemberId = 0;
+        warn!(term, "stepping down: no quorum has answered for {silent_for:.1?}");
+        R::observe(Event::SteppedDown);
+        let vote = Vote { term: term + 1, member: NOBODY, won: false }.into();
+        let last_log_id = self.shared.storage.wal.log().last().map(Into::into);
+        self.raft.vote(VoteRequest { vote, last_log_id, leadership_transfer: true }).await.ok();
+    }
+
+    pub(super) fn heard_from_leader(&self) {
+        self.shared.note_contact(R::now());
+        if self.shared.status.borrow().leaderless {
+            self.refresh_status();
+        }
+    }
+
+    fn refresh_status(&self) {
+        let shared = &self.shared;
+        let (mut before, mut after) = Default::default();
+        let changed = shared.status.update(|status| {
+            before = *status;
+            let metrics = self.raft.server_metrics();
+            let metrics = metrics.borrow_watched();
+            // The stored vote of a member that led before a restart still names it.
+            let leader = metrics.current_leader.filter(|&leader| leader != shared.id || metrics.state.is_leader());
+            status.term = status.term.max(metrics.vote.leader_id.term);
+            if leader == Some(shared.id) && (before.term, before.leader) != (status.term, leader) {
+                // Winning an election is hearing from a quorum.
+                shared.note_contact(R::now());
+            }
+            status.leaderless = R::now() >= *shared.last_contact.lock() + shared.config.timing.leaderless();
+            status.leader = leader.filter(|&leader| leader == shared.id || !status.leaderless);
+            after = *status;
+        });
+        if !changed {
+            return;
+        }
+        shared.proposals_due.notify_one();
+        match after.leader.filter(|_| (before.term, before.leader) != (after.term, after.leader)) {
+            Some(leader) if leader == shared.id => {
+                info!(term = after.term, "this member is the leader");
+                R::observe(Event::Leading(after.term));
+            }
+            Some(leader) => info!(term = after.term, "following {leader:x}"),
+            None if after.leaderless && !before.leaderless && shared.is_repairing() => {
+                warn!(
+                    "no leader: this member lost data and cannot vote, so a quorum of the others must be up and sound"
+                );
+            }
+            None if after.leaderless && !before.leaderless => warn!("no leader: a quorum of members is not reachable"),
+            None => {}
+        }
+    }
+
+    /// Ends the repair once an entry proposed after the loss is applied and on this member's own disk. Reaching the
+    /// commit index is not enough: an entry that this member acknowledged may lie beyond it.
+    pub(super) async fn finish_repair(self) -> Result<(), Fault> {
+        self.shared.status.wait_until(|status| status.ready).await;
+        self.shared.storage.wal.flush().await;
+        self.shared.storage.identity.update(|record| record.set_repair(Repair::None)).await?;
+        self.raft.runtime_config().elect(true);
+        info!("repair finished: this member votes again");
+        R::observe(Event::RepairFinished);
+        Ok(())
+    }
+
+    /// If this member leads, passes that on to the follower that is furthest ahead, and waits for it to take over.
+    pub async fn hand_over(&self) {
+        let Some(successor) = self.leading_term().and_then(|_| self.best_successor()) else { return };
+        info!("handing leadership to {successor:x}");
+        let handed_over = async {
+            self.raft.trigger().transfer_leader(successor).await.ok();
+            self.shared.status.wait_until(|status| status.leader.is_some_and(|leader| leader != self.id())).await;
+        };
+        within::<R, _>(self.shared.config.timing.election, handed_over).await;
+    }
+
+    fn best_successor(&self) -> Option<MemberId> {
+        let metrics = self.raft.metrics();
+        let metrics = metrics.borrow_watched();
+        let (matched, heard) = (metrics.replication.as_ref()?, metrics.heartbeat.as_ref()?);
+        let recently = R::now().saturating_sub(self.shared.config.timing.election / 2);
+        let candidates = metrics.membership_config.voter_ids().filter(|&id| id != self.shared.id).filter_map(|id| {
+            let heard_at = heard.get(&id).copied()??.into_inner().0;
+            (heard_at >= recently).then_some((matched.get(&id).copied()?, heard_at, id))
+        });
+        candidates.max().map(|(.., id)| id)
+    }
+}

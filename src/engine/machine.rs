@@ -1,0 +1,46 @@
+//! What the engine replicates.
+
+use bytes::Bytes;
+
+use crate::core::damage::Damage;
+use crate::core::snapshot::{SnapshotFile, SnapshotWriter};
+
+/// Damage from any method stops the member, which then repairs itself from its peers.
+pub trait StateMachine: Send + Sync + 'static {
+    /// What the proposer of a command gets back.
+    type Outcome: Send + 'static;
+    type Frozen: Frozen;
+    /// The state as read from a snapshot.
+    type Loaded: Send + 'static;
+
+    /// Must depend on nothing but the state and `command`, and must not panic whatever the bytes.
+    /// With `answered` false the outcome is thrown away.
+    fn apply(&mut self, command: Bytes, answered: bool) -> Result<Self::Outcome, Damage>;
+
+    /// Follows each run of commands, before anyone can read the state.
+    fn finish_applying(&mut self) -> Result<(), Damage> {
+        Ok(())
+    }
+
+    /// Whether a snapshot would now give much space back.
+    fn wants_snapshot(&self) -> bool {
+        false
+    }
+
+    /// Must be quick, since commands wait meanwhile.
+    fn freeze(&mut self) -> Self::Frozen;
+
+    /// `frozen` is now durable in `file`. What is returned is dropped where that holds nobody up.
+    fn snapshot_written(&mut self, frozen: Self::Frozen, file: SnapshotFile) -> impl Send + 'static + use<Self>;
+
+    fn load(file: &SnapshotFile) -> Result<Self::Loaded, Damage>;
+
+    /// Replaces the state. What is returned is dropped where that holds nobody up.
+    fn restore(&mut self, loaded: Self::Loaded) -> impl Send + 'static + use<Self>;
+}
+
+/// A state as it was at one point, written out while commands go on.
+pub trait Frozen: Send + 'static {
+    /// Writes a little, and returns false once all is written.
+    fn write_more(&mut self, out: &mut SnapshotWriter) -> Result<bool, Damage>;
+}

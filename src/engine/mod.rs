@@ -1,0 +1,210 @@
+//! Consensus for any state machine. No other module names openraft.
+
+pub mod config;
+pub mod env;
+pub mod fault;
+mod inbound;
+mod leadership;
+pub mod machine;
+mod peers;
+mod proposing;
+mod raft;
+mod reading;
+mod replica;
+mod shared;
+pub mod signal;
+mod storage;
+pub mod task;
+mod transfer;
+mod upkeep;
+
+use std::sync::Arc;
+
+use openraft::async_runtime::WatchReceiver;
+use tokio::sync::mpsc;
+
+use self::config::Config;
+use self::env::{Disk, Runtime, Transport};
+use self::fault::Fault;
+pub use self::inbound::Rejected;
+use self::inbound::{Inbound, REQUESTS_MAX};
+use self::machine::StateMachine;
+use self::raft::{Applier, LogStore, Network, Raft};
+use self::shared::Shared;
+use self::signal::Signal;
+use self::storage::{Storage, mark_for_repair};
+use self::task::{Halt, unless, within};
+use self::transfer::Incoming;
+use crate::core::damage::Damage;
+use crate::core::proto::raft::SnapshotMeta;
+use crate::core::{LogIndex, MemberId, Term};
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct Status {
+    pub term: Term,
+    pub leader: Option<MemberId>,
+    /// The term of the last entry applied.
+    pub applied_term: Term,
+    /// There has been no leader for three election timeouts.
+    pub leaderless: bool,
+    /// This member has caught up with a leader since it started. Until then its state may be older than what it
+    /// has already shown to clients.
+    pub ready: bool,
+}
+
+/// Why a proposal or a read got no answer.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Unavailable {
+    /// It was refused, and had no effect.
+    Overloaded,
+    /// A proposal may or may not take effect.
+    Timeout,
+    /// The same holds here.
+    Stopped,
+}
+
+/// One member of a cluster that replicates `M`. Clones are handles to the same member.
+pub struct Engine<R: Runtime, M: StateMachine> {
+    shared: Arc<Shared<R, M>>,
+    raft: Raft<R, M>,
+    inbox: mpsc::Sender<Inbound>,
+    incoming: Arc<tokio::sync::Mutex<Incoming>>,
+}
+
+impl<R: Runtime, M: StateMachine> Clone for Engine<R, M> {
+    fn clone(&self) -> Self {
+        let Self { shared, raft, inbox, incoming } = self;
+        Self { shared: shared.clone(), raft: raft.clone(), inbox: inbox.clone(), incoming: incoming.clone() }
+    }
+}
+
+impl<R: Runtime, M: StateMachine> Engine<R, M> {
+    /// Recovers the data folder and starts the member's tasks. `machine` is the empty state.
+    pub async fn start(
+        config: Config,
+        disk: Arc<dyn Disk>,
+        transport: Arc<dyn Transport>,
+        machine: M,
+    ) -> Result<Self, Fault> {
+        let halt = Halt::default();
+        let (storage, loaded) = Storage::open::<R, M>(disk, &config, &halt).await?;
+        let shared = Arc::new(Shared::new(config, storage, transport, machine, halt.clone()));
+        if let (Some(file), Some(loaded)) = (shared.storage.snapshots.current(), loaded) {
+            shared.restore(file.meta().clone(), loaded);
+        }
+        let repairing = shared.is_repairing();
+        let (network, log, applier) = (Network(shared.clone()), LogStore(shared.clone()), Applier(shared.clone()));
+        let raft =
+            match Raft::new(shared.id, raft::config(&shared.config.timing, !repairing), network, log, applier).await {
+                Ok(raft) => raft,
+                Err(fatal) => {
+                    halt.request(Err(Fault::Raft(fatal.to_string())));
+                    return Err(halt.requested().await.expect_err("only a fault halts a member that has not started"));
+                }
+            };
+        let (inbox, requests) = mpsc::channel(REQUESTS_MAX);
+        let engine = Self { shared, raft, inbox, incoming: Arc::default() };
+        halt.spawn::<R>(engine.clone().run_server(requests));
+        halt.spawn::<R>(engine.clone().run_observer());
+        halt.spawn::<R>(engine.clone().run_ticker());
+        halt.spawn::<R>(engine.clone().run_heartbeats());
+        halt.spawn::<R>(engine.clone().run_proposer());
+        halt.spawn::<R>(engine.clone().run_reader());
+        halt.spawn::<R>(engine.clone().run_upkeep());
+        halt.spawn::<R>(engine.clone().run_scrubber());
+        if repairing {
+            halt.spawn::<R>(engine.clone().finish_repair());
+        } else if engine.raft.voter_ids().eq([engine.id()]) {
+            engine.raft.trigger().elect(false).await.ok();
+        }
+        Ok(engine)
+    }
+
+    pub fn id(&self) -> MemberId {
+        self.shared.id
+    }
+
+    pub fn cluster_id(&self) -> u64 {
+        self.shared.cluster_id
+    }
+
+    pub fn config(&self) -> &Config {
+        &self.shared.config
+    }
+
+    pub fn status(&self) -> &Signal<Status> {
+        &self.shared.status
+    }
+
+    pub fn halt(&self) -> &Halt {
+        &self.shared.halt
+    }
+
+    pub fn is_repairing(&self) -> bool {
+        self.shared.is_repairing()
+    }
+
+    /// The size of the proposals that wait here.
+    pub fn backlog_bytes(&self) -> usize {
+        self.shared.proposals.lock().as_ref().map_or(0, |proposals| proposals.backlog_bytes())
+    }
+
+    /// The last index known to be committed.
+    pub fn committed(&self) -> LogIndex {
+        self.raft.data_metrics().borrow_watched().local_committed.map_or(0, |id| id.index)
+    }
+
+    /// Reads the local state as it is. Commands wait meanwhile.
+    pub fn read<T>(&self, read: impl FnOnce(&M) -> T) -> Result<T, Unavailable> {
+        let replica = self.shared.replica.read();
+        if replica.broken { Err(Unavailable::Stopped) } else { Ok(read(&replica.machine)) }
+    }
+
+    /// How far the log is applied, and the members as of that point.
+    pub fn applied(&self) -> SnapshotMeta {
+        self.shared.replica.read().meta.clone()
+    }
+
+    /// Resolves once the local state may be shown to clients.
+    pub async fn ready(&self) -> Result<(), Unavailable> {
+        if self.shared.status.borrow().ready {
+            return Ok(());
+        }
+        let ready = unless(self.shared.halt.requested(), self.shared.status.wait_until(|status| status.ready));
+        let waited = Box::pin(within::<R, _>(self.shared.config.timing.request(), ready)).await;
+        waited.ok_or(Unavailable::Timeout)?.ok_or(Unavailable::Stopped)
+    }
+
+    /// A read of the state met damage. The member halts, and repairs itself when it starts again.
+    pub fn report(&self, damage: Damage) {
+        self.shared.fail(damage);
+    }
+
+    /// Stops at once, though not before the log is sealed. [`hand_over`](Self::hand_over) comes first.
+    pub async fn stop(&self) {
+        let wal = &self.shared.storage.wal;
+        let sealed = async {
+            wal.flush().await;
+            wal.seal_if_idle(R::now(), std::time::Duration::ZERO);
+            wal.flush().await;
+        };
+        unless(self.shared.halt.requested(), sealed).await;
+        self.shared.halt.request(Ok(()));
+    }
+
+    /// Resolves when the member has stopped, by request or by a fault. After [`Fault::Damaged`], start it again.
+    pub async fn stopped(&self) -> Result<(), Fault> {
+        let outcome = self.shared.halt.requested().await;
+        drop((self.shared.proposals.lock().take(), self.shared.reads.lock().take()));
+        self.raft.shutdown().await.ok();
+        if let Err(Fault::Damaged(damage)) = &outcome {
+            mark_for_repair(&self.shared.storage.identity, damage.clone()).await?;
+        }
+        outcome
+    }
+
+    fn raft_fault(&self) -> Fault {
+        let state = self.raft.metrics().borrow_watched().running_state.clone();
+        Fault::Raft(state.err().map_or_else(|| "its task ended".to_owned(), |fatal| fatal.to_string()))
+    }
+}

@@ -1,0 +1,107 @@
+//! Takes commands to the leader's log, from this member and from its followers.
+
+use bytes::Bytes;
+use tokio::sync::oneshot;
+
+use super::env::{Event, Lane, Runtime};
+use super::fault::Fault;
+use super::machine::StateMachine;
+use super::raft::types::{EncodedBatch, LeaderTerm, OnComplete};
+use super::{Engine, Unavailable};
+use crate::core::Term;
+use crate::core::proto::peer::{Proposal, frame::Body};
+use crate::core::proto::raft::Profile;
+
+impl<R: Runtime, M: StateMachine> Engine<R, M> {
+    /// Resolves once a quorum has the command on disk and this member has applied it. It takes effect at most once,
+    /// and commands are queued in the order of the calls, whether or not the futures are polled.
+    pub fn propose(&self, command: Bytes) -> impl Future<Output = Result<M::Outcome, Unavailable>> + use<R, M> {
+        let (waiter, outcome) = oneshot::channel();
+        let deadline = R::now() + self.shared.config.timing.request();
+        let sendable = self.shared.proposals.lock().as_mut().is_some_and(|proposals| {
+            if let Err(waiter) = proposals.push(command, waiter, deadline) {
+                waiter.send(Err(Unavailable::Overloaded)).ok();
+            }
+            proposals.has_room_in_flight()
+        });
+        if sendable {
+            self.shared.proposals_due.notify_one();
+        }
+        async move { outcome.await.unwrap_or(Err(Unavailable::Stopped)) }
+    }
+
+    /// Appends a command only if this member still leads `term`, and never tries again. Resolves when the command is
+    /// applied or given up on, and says which.
+    pub async fn propose_as_leader(&self, term: Term, command: Bytes) -> bool {
+        let Some(batch) = self.shared.proposals.lock().as_mut().map(|proposals| proposals.single_shot(command)) else {
+            return false;
+        };
+        let (done, applied) = oneshot::channel();
+        self.append(term, batch, |applied| done.send(applied).unwrap_or_default()).await;
+        applied.await.unwrap_or(false)
+    }
+
+    pub(super) async fn run_proposer(self) -> Result<(), Fault> {
+        let resend_after = self.shared.config.timing.election / 2;
+        loop {
+            self.shared.proposals_due.notified().await;
+            let status = self.shared.status.get();
+            // A leader takes no proposal until its first entry is committed.
+            let Some(leader) = status.leader.filter(|_| status.applied_term == status.term) else { continue };
+            let due =
+                self.shared.proposals.lock().as_mut().map(|due| due.poll_send(status.term, R::now(), resend_after));
+            for proposal in due.into_iter().flatten() {
+                if leader == self.shared.id {
+                    self.accept(proposal).await;
+                } else {
+                    self.shared.peers.send(leader, Lane::Entries, 0, Body::Proposal(proposal));
+                }
+            }
+        }
+    }
+
+    pub(super) async fn accept(&self, proposal: Proposal) {
+        if self.leading_term() != Some(proposal.term) {
+            return;
+        }
+        if !self.shared.accepted.lock().admit(&proposal) {
+            return R::observe(Event::DuplicateProposalDropped);
+        }
+        let Proposal { term, session, sequence, batch, .. } = proposal;
+        let accepted = self.shared.accepted.clone();
+        // An entry that was appended fails only once this member has lost the term, and then none can follow it.
+        let forget_if_refused = move |applied: bool| {
+            if !applied {
+                accepted.lock().forget(term, session, sequence);
+            }
+        };
+        self.append(term, batch, forget_if_refused).await;
+    }
+
+    async fn append(&self, term: Term, batch: Bytes, done: impl FnOnce(bool) + Send + 'static) {
+        let responder = OnComplete(Box::new(|result: Result<_, _>| done(result.is_ok())));
+        // It fails only if raft has stopped, which halts the member.
+        self.raft.write(EncodedBatch(batch)).with_leader(LeaderTerm::new(term)).responder(responder).await.ok();
+    }
+
+    /// Proposes this member's profile until it has been applied since the start.
+    pub(super) fn announce(&self) {
+        let folder_id = self.shared.storage.identity.record().folder_id;
+        let (name, client_urls) = (&self.shared.config.name, &self.shared.config.client_urls);
+        let is_ours = |profile: &Profile| {
+            (profile.id, profile.folder_id) == (self.shared.id, folder_id)
+                && (&profile.name, &profile.client_urls) == (name, client_urls)
+        };
+        if self.shared.status.borrow().ready && self.shared.replica.read().meta.profiles.iter().any(is_ours) {
+            return;
+        }
+        if let Some(proposals) = self.shared.proposals.lock().as_mut() {
+            proposals.announce(Profile {
+                id: self.shared.id,
+                name: name.clone(),
+                client_urls: client_urls.clone(),
+                folder_id,
+            });
+        }
+    }
+}

@@ -1,0 +1,109 @@
+//! The state that a member's tasks share. Locks are taken in the order in which they are declared.
+
+use std::collections::BTreeMap;
+use std::io;
+use std::marker::PhantomData;
+use std::sync::Arc;
+use std::time::Duration;
+
+use parking_lot::{Mutex, RwLock};
+use tokio::sync::{Notify, oneshot};
+
+use super::config::Config;
+use super::env::{Lane, Runtime, Transport};
+use super::fault::Fault;
+use super::machine::StateMachine;
+use super::peers::{NoReply, Peers};
+use super::replica::Replica;
+use super::signal::Signal;
+use super::storage::Storage;
+use super::task::{Halt, unless, within};
+use super::{Status, Unavailable};
+use crate::core::damage::Problem;
+use crate::core::proposals::{Accepted, Proposals};
+use crate::core::proto::peer::{reply, request};
+use crate::core::proto::raft::Repair;
+use crate::core::reads::Reads;
+use crate::core::{LogIndex, MemberId};
+
+/// One that is dropped tells its client that the member has stopped.
+pub type Waiter<T> = oneshot::Sender<Result<T, Unavailable>>;
+
+pub struct Shared<R: Runtime, M: StateMachine> {
+    pub config: Config,
+    pub id: MemberId,
+    pub cluster_id: u64,
+    pub halt: Halt,
+    pub storage: Storage,
+    pub peers: Peers,
+    pub replica: RwLock<Replica<M>>,
+    /// These two are `None` once the member has stopped.
+    pub proposals: Mutex<Option<Proposals<Waiter<M::Outcome>>>>,
+    pub reads: Mutex<Option<Reads<Waiter<()>>>>,
+    pub proposals_due: Notify,
+    pub reads_due: Notify,
+    pub accepted: Arc<Mutex<Accepted>>,
+    pub status: Signal<Status>,
+    /// When this member last heard from a leader, or as the leader from a quorum. At first, when it started.
+    pub last_contact: Mutex<Duration>,
+    /// For each member that is receiving a snapshot: the index it will go on from, and until when to keep it.
+    pub log_holds: Mutex<BTreeMap<MemberId, (LogIndex, Duration)>>,
+    runtime: PhantomData<R>,
+}
+
+impl<R: Runtime, M: StateMachine> Shared<R, M> {
+    pub fn new(config: Config, storage: Storage, transport: Arc<dyn Transport>, machine: M, halt: Halt) -> Self {
+        let record = storage.identity.record().clone();
+        Self {
+            id: record.member_id,
+            cluster_id: record.cluster_id,
+            halt,
+            storage,
+            peers: Peers::new(transport, &record, R::random()),
+            replica: RwLock::new(Replica::new(machine)),
+            proposals: Mutex::new(Some(Proposals::new(R::random(), config.limits.proposals))),
+            reads: Mutex::new(Some(Reads::default())),
+            proposals_due: Notify::new(),
+            reads_due: Notify::new(),
+            accepted: Arc::default(),
+            status: Signal::new(Status { term: record.vote.map_or(0, |vote| vote.term), ..Status::default() }),
+            last_contact: Mutex::new(R::now()),
+            log_holds: Mutex::default(),
+            config,
+            runtime: PhantomData,
+        }
+    }
+
+    /// Halts the member, and returns the error to give openraft.
+    pub fn fail(&self, fault: impl Into<Fault>) -> io::Error {
+        let fault = match fault.into() {
+            Fault::Damaged(damage) if damage.problem == Problem::RecentValue => {
+                let slots = self.storage.wal.log().slots(0..LogIndex::MAX, u64::MAX);
+                Fault::Damaged(slots.iter().find_map(|slot| slot.entry().err()).unwrap_or(damage))
+            }
+            fault => fault,
+        };
+        let error = io::Error::other(fault.to_string());
+        self.halt.request(Err(fault));
+        error
+    }
+
+    /// Waits for the WAL, and fails if the member halts first.
+    pub async fn flush(&self) -> io::Result<()> {
+        let flushed = unless(self.halt.requested(), self.storage.wal.flush()).await;
+        flushed.ok_or_else(|| io::Error::other("the member is stopping"))
+    }
+
+    pub async fn ask(&self, peer: MemberId, lane: Lane, request: request::Kind) -> Result<reply::Kind, NoReply> {
+        within::<R, _>(self.config.timing.reply(), self.peers.call(peer, lane, request)).await.unwrap_or(Err(NoReply))
+    }
+
+    pub fn is_repairing(&self) -> bool {
+        self.storage.identity.record().repair() != Repair::None
+    }
+
+    pub fn note_contact(&self, at: Duration) {
+        let mut last_contact = self.last_contact.lock();
+        *last_contact = at.max(*last_contact);
+    }
+}

@@ -1,0 +1,14 @@
+//! A member's data folder: its record, its WAL and its snapshots, and the order in which they reach the disk.
+
+mod folder;
+mod identity;
+mod open;
+mod segments;
+mod snapshots;
+mod wal;
+
+pub use self::folder::OpenFile;
+pub use self::identity::Identity;
+pub use self::open::{Storage, mark_for_repair};
+pub use self::snapshots::{INCOMING, Snapshots, Staged};
+pub use self::wal::Wal;

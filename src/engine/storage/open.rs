@@ -1,0 +1,178 @@
+//! Opens a data folder: founds it, recovers it, or sets its damaged files aside.
+
+use std::collections::BTreeMap;
+use std::sync::Arc;
+
+use bytes::Bytes;
+use tracing::warn;
+
+use super::folder::Folder;
+use super::segments::{Segments, do_chores};
+use super::{Identity, Snapshots, Wal};
+use crate::core::damage::{Damage, Problem};
+use crate::core::proto::raft::{Entry, MemberRecord, Repair, entry::Payload};
+use crate::core::{member_record, snapshot, wal};
+use crate::engine::config::Config;
+use crate::engine::env::{Disk, Durability, Event, Runtime};
+use crate::engine::fault::Fault;
+use crate::engine::machine::StateMachine;
+use crate::engine::task::Halt;
+
+const DATA_FOLDERS: [&str; 2] = [wal::FOLDER, snapshot::FOLDER];
+
+#[derive(Clone)]
+pub struct Storage {
+    pub identity: Identity,
+    pub wal: Wal,
+    pub snapshots: Snapshots,
+}
+
+impl Storage {
+    /// Also returns the state in the newest snapshot.
+    pub async fn open<R: Runtime, M: StateMachine>(
+        disk: Arc<dyn Disk>,
+        config: &Config,
+        halt: &Halt,
+    ) -> Result<(Self, Option<M::Loaded>), Fault> {
+        let folder = Folder(disk);
+        let identity = Identity::new(folder.clone(), identify::<R>(&folder, config).await?);
+        for name in DATA_FOLDERS {
+            folder.create_folder(name).await?;
+            // A killed process may have renamed a file without syncing its folder.
+            folder.sync(name).await?;
+        }
+        identity.rewrite().await?;
+
+        if identity.record().repair() != Repair::SetAside {
+            match Self::recover::<R, M>(&folder, &identity, config, halt).await {
+                Err(Fault::Damaged(damage)) => mark_for_repair(&identity, damage).await?,
+                opened => return opened,
+            }
+        }
+        R::observe(Event::RepairBegun);
+        set_aside(&folder, &identity).await?;
+        Self::recover::<R, M>(&folder, &identity, config, halt).await
+    }
+
+    /// Changes no file until all of them have been found sound.
+    async fn recover<R: Runtime, M: StateMachine>(
+        folder: &Folder,
+        identity: &Identity,
+        config: &Config,
+        halt: &Halt,
+    ) -> Result<(Self, Option<M::Loaded>), Fault> {
+        let record = identity.record().clone();
+        let snapshots = Snapshots::open(folder).await?;
+        let current = snapshots.current();
+        let covered = current.as_ref().and_then(|file| file.meta().last);
+
+        let (mut views, mut last_file) = (BTreeMap::new(), None);
+        for number in folder.list(wal::FOLDER).await?.iter().filter_map(|name| wal::segment_number(name)) {
+            let (file, bytes) = folder.open(&wal::segment_path(number)).await?;
+            views.insert(number, bytes.clone());
+            last_file = Some((file, bytes));
+        }
+        if views.keys().next_back().copied().unwrap_or(0) < record.newest_segment {
+            return Err(Damage::new(wal::segment_path(record.newest_segment), 0, Problem::Missing).into());
+        }
+        let (loaded, recovered) = futures_util::future::join(
+            R::blocking(move || current.as_ref().map(M::load).transpose()),
+            R::blocking(move || wal::recover(record.folder_id, &views)),
+        )
+        .await;
+        let (loaded, recovered) = (loaded?, recovered?);
+        let purged = recovered.log.purged().unwrap_or_default();
+        let log = Wal::new(recovered.log);
+        log.align_with(covered).map_err(|problem| Damage::new(snapshot::path(purged.index), 0, problem))?;
+
+        let mut previous_length = 0;
+        if let (Some(tail), Some((file, bytes))) = (recovered.tail, last_file) {
+            if tail.torn {
+                warn!(file = file.path, offset = tail.last_write.end, "cut off a write that was never finished");
+                R::observe(Event::TornTailCut);
+            }
+            // After a failed sync the kernel takes these pages for clean, so a sync alone would not write them.
+            let again = Bytes::copy_from_slice(&bytes[tail.last_write.clone()]);
+            file.write(tail.last_write.start, again, Durability::Synced).await?;
+            previous_length = tail.last_write.end;
+        }
+        snapshots.tidy().await?;
+        let (mut segments, chores) =
+            Segments::begin(folder, identity, config.limits, recovered.segments, previous_length).await?;
+        if record.newest_segment == 0 && record.repair() == Repair::None && log.log().last().is_none() {
+            // Every founder writes the same first entry, so none has to win an election to begin.
+            log.append([Entry { term: 0, index: 0, payload: record.membership.map(Payload::Membership) }], drop);
+        }
+        log.write_once(&mut segments).await?;
+        identity.update(|record| record.newest_segment = segments.newest()).await?;
+
+        halt.spawn::<R>(log.clone().run_writer(segments));
+        halt.spawn::<R>(do_chores::<R>(folder.clone(), identity.clone(), chores));
+        Ok((Self { identity: identity.clone(), wal: log, snapshots }, loaded))
+    }
+}
+
+/// Reads and changes nothing, so a folder that is not ours is refused untouched.
+async fn identify<R: Runtime>(folder: &Folder, config: &Config) -> Result<MemberRecord, Fault> {
+    let names = folder.list("").await?;
+    if let Some(mut record) = Identity::read(folder, &names).await? {
+        // A member may be renamed or moved, but one that is both is taken for another.
+        let seat = record.membership.as_ref().and_then(|membership| membership.seat(record.member_id));
+        let moved = seat.is_some_and(|seat| !seat.peer_urls.iter().any(|url| config.peer_urls.contains(url)));
+        if moved && record.name != config.name {
+            return Err(Fault::OtherMember(record.name));
+        }
+        record.name.clone_from(&config.name);
+        return Ok(record);
+    }
+    if names.iter().any(|name| name == "member") {
+        return Err(Fault::EtcdFolder);
+    }
+    for name in DATA_FOLDERS {
+        if !folder.list(name).await?.is_empty() {
+            return Err(Fault::IdentityLost(Damage::new(member_record::COPIES[0], 0, Problem::Missing)));
+        }
+    }
+    let founding = config.founding.clone().map_err(Fault::CannotFound)?;
+    Ok(MemberRecord {
+        cluster_id: founding.cluster_id,
+        member_id: founding.seat.id,
+        folder_id: R::random().max(1),
+        name: config.name.clone(),
+        membership: Some(founding.membership),
+        ..MemberRecord::default()
+    })
+}
+
+/// From here until it has caught up, the member takes no part in elections: it may have lost entries that it
+/// acknowledged, and its vote could elect a leader without them.
+pub async fn mark_for_repair(identity: &Identity, damage: Damage) -> Result<(), Fault> {
+    let has_company = {
+        let record = identity.record();
+        record.membership.iter().flat_map(|membership| membership.voters()).any(|voter| voter != record.member_id)
+    };
+    if !has_company {
+        return Err(Fault::DamagedAlone(damage));
+    }
+    warn!("{damage}; this member will set its data aside and fetch it again from the leader");
+    identity.update(|record| record.set_repair(Repair::SetAside)).await
+}
+
+async fn set_aside(folder: &Folder, identity: &Identity) -> Result<(), Fault> {
+    let aside = format!("damaged-{}", identity.record().generation);
+    folder.create_folder(&aside).await?;
+    folder.sync("").await?;
+    for source in DATA_FOLDERS {
+        for name in folder.list(source).await? {
+            folder.rename(&format!("{source}/{name}"), &format!("{aside}/{name}")).await?;
+        }
+        folder.sync(&aside).await?;
+        folder.sync(source).await?;
+    }
+    warn!("moved the damaged files to {aside}, which can be deleted once this member is healthy");
+    let refetch = |record: &mut MemberRecord| {
+        record.set_repair(Repair::Refetch);
+        record.newest_segment = 0;
+    };
+    identity.update(refetch).await
+}

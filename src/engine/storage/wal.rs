@@ -1,0 +1,147 @@
+//! The log in memory and its group commit: all that gathers during one sync goes out in the next.
+
+use std::ops::Deref;
+use std::sync::Arc;
+use std::time::Duration;
+
+use parking_lot::{Mutex, MutexGuard};
+use tokio::sync::{Notify, oneshot};
+
+use super::segments::Segments;
+use crate::core::LogIndex;
+use crate::core::damage::{Damage, Problem};
+use crate::core::log::Log;
+use crate::core::proto::raft::{Entry, LogId, wal_record::Record};
+use crate::core::wal::{self, Write};
+use crate::engine::fault::Fault;
+
+/// Only the WAL's writer can make one, after a sync.
+pub struct Durable(());
+
+type OnDurable = Box<dyn FnOnce(Durable) + Send>;
+
+#[derive(Default)]
+struct Unwritten {
+    records: Vec<Record>,
+    /// Of the entries among the records.
+    ids: Vec<LogId>,
+    bytes: usize,
+    waiters: Vec<OnDurable>,
+    /// Write even if there is no record.
+    seal: bool,
+}
+
+#[derive(Default)]
+struct State {
+    log: Log,
+    unwritten: Unwritten,
+    /// Since when the last write has held records and been the last.
+    unsealed_since: Option<Duration>,
+    unsealed: bool,
+}
+
+#[derive(Clone, Default)]
+pub struct Wal {
+    state: Arc<Mutex<State>>,
+    work: Arc<Notify>,
+}
+
+impl Wal {
+    pub(super) fn new(log: Log) -> Self {
+        Self { state: Arc::new(Mutex::new(State { log, ..State::default() })), work: Arc::default() }
+    }
+
+    pub fn log(&self) -> impl Deref<Target = Log> {
+        MutexGuard::map(self.state.lock(), |state| &mut state.log)
+    }
+
+    /// The entries can be read at once. Returns how many bytes now wait for the disk.
+    pub fn append(
+        &self,
+        entries: impl IntoIterator<Item = Entry>,
+        on_durable: impl FnOnce(Durable) + Send + 'static,
+    ) -> usize {
+        self.change(|log, unwritten| {
+            for entry in entries {
+                let record = log.append(&entry);
+                unwritten.bytes += record.encoded_len();
+                unwritten.records.push(record);
+                unwritten.ids.push(entry.id());
+            }
+            unwritten.waiters.push(Box::new(on_durable));
+            unwritten.bytes
+        })
+    }
+
+    pub fn truncate(&self, from: LogIndex) {
+        self.change(|log, unwritten| unwritten.records.push(log.truncate(from)));
+    }
+
+    pub fn purge(&self, through: LogId) {
+        self.change(|log, unwritten| unwritten.records.push(log.purge(through)));
+    }
+
+    pub(super) fn align_with(&self, snapshot: Option<LogId>) -> Result<(), Problem> {
+        self.change(|log, unwritten| log.align_with(snapshot).map(|records| unwritten.records.extend(records)))
+    }
+
+    /// Waits until every change so far is durable. It never returns if the disk fails, since the member then halts.
+    pub async fn flush(&self) {
+        let (done, flushed) = oneshot::channel();
+        self.append([], |durable| drop(done.send(durable)));
+        if flushed.await.is_err() {
+            std::future::pending().await
+        }
+    }
+
+    /// Rot in the very last write cannot be told from a tear. An empty write after it proves that it was synced.
+    pub fn seal_if_idle(&self, now: Duration, idle: Duration) {
+        let mut state = self.state.lock();
+        if state.unsealed && now >= *state.unsealed_since.get_or_insert(now) + idle {
+            state.unwritten.seal = true;
+            self.work.notify_one();
+        }
+    }
+
+    fn change<T>(&self, change: impl FnOnce(&mut Log, &mut Unwritten) -> T) -> T {
+        let mut state = self.state.lock();
+        let State { log, unwritten, .. } = &mut *state;
+        let result = change(log, unwritten);
+        drop(state);
+        self.work.notify_one();
+        result
+    }
+
+    pub(super) async fn run_writer(self, mut segments: Segments) -> Result<(), Fault> {
+        loop {
+            self.work.notified().await;
+            self.write_once(&mut segments).await?;
+        }
+    }
+
+    pub(super) async fn write_once(&self, segments: &mut Segments) -> Result<(), Fault> {
+        let (Unwritten { records, ids, waiters, seal, .. }, purged) = {
+            let mut state = self.state.lock();
+            (std::mem::take(&mut state.unwritten), state.log.purged())
+        };
+        if seal || !records.is_empty() {
+            let (unsealed, purges) =
+                (!records.is_empty(), records.iter().any(|record| matches!(record, Record::Purge(_))));
+            let (place, written) = segments.write(&Write::new(records), ids.iter().map(|id| id.index).max()).await?;
+            let records = wal::records_of(&written);
+            let records = records
+                .ok_or_else(|| Damage::new(wal::segment_path(place.segment), place.offset, Problem::Undecodable))?;
+            let entries =
+                records.filter_map(|record| if let Record::Entry(entry) = record { Some(entry) } else { None });
+
+            let mut state = self.state.lock();
+            ids.into_iter().zip(entries).for_each(|(id, mapped)| state.log.relocate(id, mapped, place));
+            (state.unsealed, state.unsealed_since) = (unsealed, None);
+            if let Some(purged) = purged.filter(|_| purges) {
+                segments.release(purged.index);
+            }
+        }
+        waiters.into_iter().for_each(|waiter| waiter(Durable(())));
+        Ok(())
+    }
+}

@@ -1,0 +1,171 @@
+//! Streams a snapshot to a member that the log can no longer reach.
+
+use std::time::Duration;
+
+use tracing::{info, warn};
+
+use super::Engine;
+use super::env::{Durability, Lane, Runtime};
+use super::fault::Fault;
+use super::machine::StateMachine;
+use super::peers::NoReply;
+use super::raft::SnapshotData;
+use super::shared::Shared;
+use super::storage::{INCOMING, OpenFile, Staged};
+use crate::core::MemberId;
+use crate::core::frame::could_have;
+use crate::core::proto::peer::{Done, SnapshotChunk, SnapshotDamaged, SnapshotInstall, reply, request};
+use crate::core::proto::raft::Vote;
+use crate::core::snapshot::SnapshotFile;
+
+/// Tries at one request before the transfer starts over.
+const ATTEMPTS: usize = 4;
+
+/// Returns the receiver's vote.
+pub async fn send<R: Runtime, M: StateMachine>(
+    shared: &Shared<R, M>,
+    peer: MemberId,
+    vote: Vote,
+    file: SnapshotFile,
+) -> Result<Vote, NoReply> {
+    let (transfer, vote, started) = (R::random(), Some(vote), R::now());
+    let (index, length) = (file.meta().last.unwrap_or_default().index, file.bytes().len());
+    // Catching up on what was written meanwhile should take no longer than the transfer did.
+    let hold_log = || {
+        let until = R::now() + (R::now() - started).max(5 * shared.config.timing.reply());
+        shared.log_holds.lock().insert(peer, (index, until));
+    };
+    let piece_bytes = shared.config.limits.snapshot_piece_bytes;
+    for offset in (0..length).step_by(piece_bytes) {
+        let data = file.bytes().slice(offset..length.min(offset + piece_bytes));
+        let chunk = request::Kind::SnapshotChunk(SnapshotChunk { transfer, offset: offset as u64, data, vote });
+        match insist(shared, peer, chunk, Duration::ZERO).await? {
+            reply::Kind::Done(_) => hold_log(),
+            reply::Kind::Vote(higher) => return Ok(higher),
+            _ => return Err(NoReply),
+        }
+    }
+    let install = request::Kind::SnapshotInstall(SnapshotInstall { transfer, length: length as u64, vote });
+    match insist(shared, peer, install, R::now() - started).await? {
+        reply::Kind::Vote(vote) => {
+            hold_log();
+            info!(peer = format_args!("{peer:x}"), index, bytes = length, "sent a snapshot");
+            Ok(vote)
+        }
+        reply::Kind::SnapshotDamaged(_) => {
+            if let Err(damage) = R::blocking(move || file.scrub(0, usize::MAX)).await {
+                shared.fail(damage);
+            }
+            Err(NoReply)
+        }
+        _ => Err(NoReply),
+    }
+}
+
+/// Repeats a request that times out, for at least `patience`. One that is refused is not repeated.
+async fn insist<R: Runtime, M: StateMachine>(
+    shared: &Shared<R, M>,
+    peer: MemberId,
+    request: request::Kind,
+    patience: Duration,
+) -> Result<reply::Kind, NoReply> {
+    let (give_up, mut attempts) = (R::now() + patience, 0);
+    while attempts < ATTEMPTS || R::now() < give_up {
+        attempts += 1;
+        let call = shared.peers.call(peer, Lane::Snapshot, request.clone());
+        if let Some(reply) = super::task::within::<R, _>(shared.config.timing.election, call).await {
+            return reply;
+        }
+    }
+    Err(NoReply)
+}
+
+/// The one snapshot that a member is receiving.
+#[derive(Default)]
+pub enum Incoming {
+    #[default]
+    None,
+    Arriving {
+        transfer: u64,
+        file: OpenFile,
+        length: usize,
+    },
+    /// Kept for a sender that missed the answer.
+    Finished {
+        transfer: u64,
+        reply: Option<reply::Kind>,
+    },
+}
+
+impl<R: Runtime, M: StateMachine> Engine<R, M> {
+    pub(super) async fn receive_chunk(&self, chunk: SnapshotChunk) -> Option<reply::Kind> {
+        let own_vote = self.shared.storage.identity.record().vote.unwrap_or_default();
+        if own_vote.term > chunk.vote?.term {
+            return Some(reply::Kind::Vote(own_vote));
+        }
+        self.heard_from_leader();
+        let stored = self.store_chunk(chunk).await.map_err(|fault| self.shared.fail(fault)).ok()?;
+        stored.then_some(reply::Kind::Done(Done {}))
+    }
+
+    async fn store_chunk(&self, chunk: SnapshotChunk) -> Result<bool, Fault> {
+        let mut incoming = self.incoming.lock().await;
+        let known = matches!(*incoming,
+            Incoming::Arriving { transfer, .. } | Incoming::Finished { transfer, .. } if transfer == chunk.transfer);
+        if !known && chunk.offset == 0 {
+            let file = self.shared.storage.snapshots.create(INCOMING).await?;
+            *incoming = Incoming::Arriving { transfer: chunk.transfer, file, length: 0 };
+        }
+        match &mut *incoming {
+            Incoming::Arriving { transfer, file, length } if *transfer == chunk.transfer => {
+                if chunk.offset == *length as u64 {
+                    let size = chunk.data.len();
+                    file.write(*length, chunk.data, Durability::Synced).await?;
+                    *length += size;
+                }
+                Ok(chunk.offset < *length as u64)
+            }
+            _ => Ok(false),
+        }
+    }
+
+    pub(super) async fn install_received(&self, install: SnapshotInstall) -> Option<reply::Kind> {
+        // Held to the end, so that no other transfer replaces the file before it has its name.
+        let mut incoming = self.incoming.lock().await;
+        let reply = match &*incoming {
+            Incoming::Finished { transfer, reply } if *transfer == install.transfer => return *reply,
+            Incoming::Arriving { transfer, file, length }
+                if (*transfer, *length as u64) == (install.transfer, install.length) =>
+            {
+                self.install(Staged::new(file, *length), install.vote?).await
+            }
+            _ => return None,
+        };
+        *incoming = Incoming::Finished { transfer: install.transfer, reply };
+        let tidied = self.shared.storage.snapshots.discard_incoming().await;
+        tidied.map_err(|fault| self.shared.fail(fault)).ok().and(reply)
+    }
+
+    async fn install(&self, staged: Result<Staged, Fault>, vote: Vote) -> Option<reply::Kind> {
+        let checked = R::blocking(move || {
+            let staged = staged?;
+            staged.file.scrub(0, usize::MAX)?;
+            let loaded = M::load(&staged.file)?;
+            Ok::<_, Fault>(SnapshotData::<M>::Received(staged, loaded))
+        });
+        let data = match checked.await {
+            Ok(data) => data,
+            Err(Fault::Damaged(damage)) => {
+                warn!("refused the leader's snapshot: {damage}");
+                return Some(reply::Kind::SnapshotDamaged(SnapshotDamaged {}));
+            }
+            Err(fault) => return Err(self.shared.fail(fault)).ok(),
+        };
+        let meta = data.file().meta();
+        if meta.last.is_none() || meta.membership.is_none() || !could_have(&vote, meta.last) {
+            return None;
+        }
+        let response = self.raft.install_full_snapshot(vote.into(), data.with_meta()).await.ok()?;
+        Some(reply::Kind::Vote(response.vote.into()))
+    }
+}

@@ -1,0 +1,92 @@
+//! Background care of the disk: when to take a snapshot, how much log to keep, and looking for rot.
+
+use std::time::Duration;
+
+use super::Engine;
+use super::env::Runtime;
+use super::fault::Fault;
+use super::machine::StateMachine;
+use crate::core::LogIndex;
+use crate::core::wal::SECTOR_BYTES;
+
+/// The scrubber rests this long after each piece, which holds it to about 20 MiB a second.
+const SCRUB_PAUSE: Duration = Duration::from_millis(50);
+
+impl<R: Runtime, M: StateMachine> Engine<R, M> {
+    pub(super) async fn run_upkeep(self) -> Result<(), Fault> {
+        let mut requested = None;
+        loop {
+            R::sleep(2 * self.shared.config.timing.heartbeat).await;
+            let current = self.shared.storage.snapshots.current();
+            let covered = current.as_ref().and_then(|file| file.meta().last).map(|last| last.index);
+            let snapshot_bytes = current.map_or(0, |file| file.bytes().len() as u64);
+            // openraft ignores a request while it is building one, so asking again does no harm.
+            if self.snapshot_due(covered, snapshot_bytes) {
+                self.raft.trigger().snapshot().await.ok();
+            }
+            let purgeable = covered.and_then(|covered| self.purgeable(covered));
+            if let Some(index) = purgeable.filter(|_| requested != purgeable) {
+                self.raft.trigger().purge_log(index).await.ok();
+                requested = self.shared.storage.wal.log().purged().map(|purged| purged.index);
+            }
+        }
+    }
+
+    /// The count alone would rewrite gigabytes every few seconds, so the log must have grown in proportion too.
+    fn snapshot_due(&self, covered: Option<LogIndex>, snapshot_bytes: u64) -> bool {
+        let limits = &self.shared.config.limits;
+        let replica = self.shared.replica.read();
+        let first = covered.map_or(0, |index| index + 1);
+        let Some(applied) = replica.meta.last.map(|last| last.index).filter(|&applied| applied >= first) else {
+            return false;
+        };
+        let log = self.shared.storage.wal.log();
+        let padding = (applied - first) * SECTOR_BYTES as u64 / 2;
+        let log_bytes = log.bytes_from(first) - log.bytes_from(applied + 1) + padding;
+        (replica.commands_since_snapshot >= limits.snapshot_commands && log_bytes >= snapshot_bytes / 2)
+            || log_bytes > limits.snapshot_log_bytes.max(snapshot_bytes)
+            || replica.machine.wants_snapshot()
+    }
+
+    /// The last index that neither a lagging follower nor one receiving a snapshot is likely to need.
+    fn purgeable(&self, covered: LogIndex) -> Option<LogIndex> {
+        let limits = &self.shared.config.limits;
+        let log = self.shared.storage.wal.log();
+        let mut kept = limits.catch_up_entries.min(covered + 1);
+        while kept > 0 && log.bytes_from(covered + 1 - kept) - log.bytes_from(covered + 1) > limits.catch_up_bytes {
+            kept -= kept.div_ceil(8);
+        }
+        let mut holds = self.shared.log_holds.lock();
+        holds.retain(|_, &mut (_, until)| until > R::now());
+        holds.values().map(|&(index, _)| index).chain([covered.checked_sub(kept)?]).min()
+    }
+
+    /// Finds rot while the other members still have sound copies.
+    pub(super) async fn run_scrubber(self) -> Result<(), Fault> {
+        let (storage, piece_bytes) = (&self.shared.storage, self.shared.config.limits.snapshot_piece_bytes);
+        let interval = self.shared.config.timing.scrub;
+        R::sleep(interval.min(Duration::from_secs(60))).await;
+        loop {
+            let mut next = storage.snapshots.current().map(|file| (file, 0));
+            while let Some((file, offset)) = next {
+                next =
+                    R::blocking(move || file.scrub(offset, piece_bytes).map(|more| more.map(|at| (file, at)))).await?;
+                // A snapshot that has been replaced is no longer worth its space.
+                next.take_if(|(file, _)| {
+                    storage.snapshots.current().is_none_or(|current| current.name() != file.name())
+                });
+                R::sleep(SCRUB_PAUSE).await;
+            }
+            let mut indexes = 0..storage.wal.log().last().map_or(0, |last| last.index + 1);
+            loop {
+                let slots = storage.wal.log().slots(indexes.clone(), piece_bytes as u64);
+                let checked = R::blocking(move || slots.iter().try_fold(None, |_, slot| slot.entry().map(Some)));
+                let Some(last) = checked.await? else { break };
+                indexes.start = last.index + 1;
+                R::sleep(SCRUB_PAUSE).await;
+            }
+            storage.identity.rewrite().await?;
+            R::sleep(interval).await;
+        }
+    }
+}

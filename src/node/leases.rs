@@ -1,0 +1,93 @@
+//! The Lease service.
+
+use bytes::Bytes;
+use futures_util::{FutureExt, Stream, StreamExt, stream};
+
+use super::{Caller, Node, propose};
+use crate::core::error::ApiError;
+use crate::core::proto::etcd::{
+    LeaseGrantRequest, LeaseGrantResponse, LeaseKeepAliveRequest, LeaseKeepAliveResponse, LeaseLeasesRequest,
+    LeaseLeasesResponse, LeaseRevokeRequest, LeaseRevokeResponse, LeaseStatus, LeaseTimeToLiveRequest,
+    LeaseTimeToLiveResponse,
+};
+use crate::core::proto::store::command::Action;
+use crate::core::store::Response;
+use crate::engine::env::Runtime;
+
+/// Beyond this, a stream's next renewal is not read until an earlier one is answered.
+const RENEWALS_IN_FLIGHT_MAX: usize = 1024;
+
+impl<R: Runtime> Node<R> {
+    pub async fn lease_grant(
+        &self,
+        caller: &Caller,
+        request: LeaseGrantRequest,
+    ) -> Result<LeaseGrantResponse, ApiError> {
+        self.admit(caller)?;
+        // As in etcd, a lease lasts long enough to be renewed across an election.
+        let ttl_min = (self.engine().config().timing.election.as_millis() * 3 / 2).div_ceil(1000) as i64;
+        let id = if request.id == 0 { ((R::random() >> 1) as i64).max(1) } else { request.id };
+        propose!(self, LeaseGrant(LeaseGrantRequest { id, ttl: request.ttl.max(ttl_min) }) -> LeaseGrant)
+    }
+
+    pub async fn lease_revoke(
+        &self,
+        caller: &Caller,
+        request: LeaseRevokeRequest,
+    ) -> Result<LeaseRevokeResponse, ApiError> {
+        self.admit(caller)?;
+        propose!(self, LeaseRevoke(request) -> LeaseRevoke)
+    }
+
+    /// Renewals go through the log, so a new leader knows of every one that was acknowledged.
+    pub async fn lease_keep_alive<S: Stream<Item = LeaseKeepAliveRequest> + Send + 'static>(
+        &self,
+        caller: &Caller,
+        requests: S,
+    ) -> Result<impl Stream<Item = Result<LeaseKeepAliveResponse, ApiError>> + Send + use<R, S>, ApiError> {
+        self.admit(caller)?;
+        let node = self.clone();
+        let renew = move |request| {
+            let node = node.clone();
+            async move { propose!(node, LeaseRenew(request) -> LeaseRenew) }
+        };
+        // `None` marks the end of the renewals, which ends the stream without an error.
+        let renewals = requests.map(renew).buffered(RENEWALS_IN_FLIGHT_MAX).map(Some).chain(stream::iter([None]));
+        let end = self.stream_end(caller).map(|error| Some(Err(error))).into_stream();
+        Ok(stream::select(renewals, end).scan(false, |failed, item| {
+            let item = item.filter(|_| !*failed);
+            *failed = matches!(item, Some(Err(_)));
+            std::future::ready(item)
+        }))
+    }
+
+    pub async fn lease_time_to_live(
+        &self,
+        caller: &Caller,
+        request: LeaseTimeToLiveRequest,
+    ) -> Result<LeaseTimeToLiveResponse, ApiError> {
+        self.admit(caller)?;
+        self.catch_up(false).await?;
+        let mut response = self.read(|store| {
+            let header = store.view().header();
+            let mut response = LeaseTimeToLiveResponse { header, id: request.id, ttl: -1, ..Default::default() };
+            if let Some(lease) = store.leases().get(request.id) {
+                (response.ttl, response.granted_ttl) = (store.leases().remaining_seconds(lease), lease.row.ttl_seconds);
+                let keys = lease.keys.iter().take_while(|_| request.keys);
+                response.keys = keys.map(|key| Bytes::copy_from_slice(key)).collect();
+            }
+            Ok(response)
+        })?;
+        response.header = self.sign(response.header);
+        Ok(response)
+    }
+
+    pub async fn lease_leases(&self, caller: &Caller, _: LeaseLeasesRequest) -> Result<LeaseLeasesResponse, ApiError> {
+        self.admit(caller)?;
+        self.catch_up(false).await?;
+        let (header, leases) = self.read(|store| {
+            Ok((store.view().header(), store.leases().rows().map(|row| LeaseStatus { id: row.id }).collect()))
+        })?;
+        Ok(LeaseLeasesResponse { header: self.sign(header), leases })
+    }
+}

@@ -1,0 +1,186 @@
+//! One member serving the etcd API: it validates, proposes, reads, times leases and feeds watches.
+
+mod keyspace;
+mod kv;
+mod lease_clock;
+mod leases;
+mod maintenance;
+mod watch;
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use prost::Message;
+
+use self::keyspace::Keyspace;
+use crate::core::error::{ApiError, StoreError};
+use crate::core::proto::etcd::{AlarmType, ResponseHeader};
+use crate::core::proto::store::{Command, command::Action};
+use crate::core::store::{Response, Store};
+use crate::engine::env::{Disk, Runtime, Transport};
+use crate::engine::fault::Fault;
+use crate::engine::signal::Signal;
+use crate::engine::task::unless;
+use crate::engine::{self, Engine, Unavailable};
+
+/// The level of etcd's API on offer. Clients parse it, so it is plain `x.y.z`.
+pub const ETCD_VERSION: &str = "3.7.0";
+
+#[derive(Clone, Copy, Debug)]
+pub struct Config {
+    pub txn_operations_max: usize,
+    pub request_bytes_max: usize,
+    pub quota_bytes: u64,
+    pub progress_interval: Duration,
+    /// The size of one piece of a streamed range.
+    pub range_piece_bytes: usize,
+    pub watch: crate::core::watch::Limits,
+}
+
+impl Default for Config {
+    fn default() -> Self {
+        Self {
+            txn_operations_max: 128,
+            request_bytes_max: 1536 << 10,
+            quota_bytes: 2 << 30,
+            progress_interval: Duration::from_secs(600),
+            range_piece_bytes: 1 << 20,
+            watch: Default::default(),
+        }
+    }
+}
+
+/// What a client said about itself beside its request.
+#[derive(Clone, Debug, Default)]
+pub struct Caller {
+    /// It would rather fail at once than wait on a member that has no leader.
+    pub needs_leader: bool,
+}
+
+/// Clones are handles to the same member.
+#[derive(Clone)]
+pub struct Node<R: Runtime>(Arc<Inner<R>>);
+
+struct Inner<R: Runtime> {
+    engine: Engine<R, Keyspace>,
+    config: Config,
+    streams_closed: Signal<bool>,
+}
+
+impl From<Unavailable> for ApiError {
+    fn from(unavailable: Unavailable) -> Self {
+        match unavailable {
+            Unavailable::Overloaded => ApiError::TooManyRequests,
+            Unavailable::Timeout => ApiError::Timeout,
+            Unavailable::Stopped => ApiError::Stopped,
+        }
+    }
+}
+
+impl<R: Runtime> Node<R> {
+    pub async fn start(
+        config: Config,
+        engine: engine::config::Config,
+        disk: Arc<dyn Disk>,
+        transport: Arc<dyn Transport>,
+    ) -> Result<Self, Fault> {
+        let engine = Engine::start(engine, disk, transport, Keyspace::new(config.watch)).await?;
+        let node = Self(Arc::new(Inner { engine, config, streams_closed: Signal::new(false) }));
+        node.engine().halt().spawn::<R>(node.clone().run_lease_clock());
+        Ok(node)
+    }
+
+    pub fn engine(&self) -> &Engine<R, Keyspace> {
+        &self.0.engine
+    }
+
+    pub fn config(&self) -> &Config {
+        &self.0.config
+    }
+
+    /// Stops without a client noticing more than a reconnection: hands leadership over, ends the streams, and gives
+    /// requests under way until `drained` resolves.
+    pub async fn stop(&self, drained: impl Future<Output = ()>) {
+        self.engine().hand_over().await;
+        self.0.streams_closed.update(|closed| *closed = true);
+        unless(R::sleep(self.engine().config().timing.leaderless()), drained).await;
+        self.engine().stop().await;
+    }
+
+    fn admit(&self, caller: &Caller) -> Result<(), ApiError> {
+        if caller.needs_leader && self.engine().status().borrow().leaderless { Err(ApiError::NoLeader) } else { Ok(()) }
+    }
+
+    /// Resolves when a stream has to end. An election alone ends none.
+    fn stream_end(&self, caller: &Caller) -> impl Future<Output = ApiError> + Send + use<R> {
+        let (node, needs_leader) = (self.clone(), caller.needs_leader);
+        async move {
+            let closed = unless(node.engine().halt().requested(), node.0.streams_closed.wait_until(|&closed| closed));
+            let leaderless = node.engine().status().wait_until(|status| needs_leader && status.leaderless);
+            unless(closed, leaderless).await.map_or(ApiError::Stopped, |()| ApiError::NoLeader)
+        }
+    }
+
+    /// Queues the command at once, so commands keep the order of the calls.
+    fn propose(&self, action: Action) -> impl Future<Output = Result<Response, ApiError>> + use<R> {
+        let too_large = action.encoded_len() > self.config().request_bytes_max;
+        let proposed = (!too_large).then(|| self.engine().propose(self.command(action)));
+        async move { proposed.ok_or(ApiError::RequestTooLarge)?.await? }
+    }
+
+    fn command(&self, action: Action) -> bytes::Bytes {
+        let (quota_bytes, proposer) = (self.config().quota_bytes, self.engine().id());
+        Command { action: Some(action), quota_bytes, proposer }.encode_to_vec().into()
+    }
+
+    /// Waits until the local state is recent enough to answer from.
+    async fn catch_up(&self, serializable: bool) -> Result<(), ApiError> {
+        if !serializable {
+            self.engine().linearize().await?;
+        }
+        Ok(self.engine().ready().await?)
+    }
+
+    fn read<T>(&self, read: impl FnOnce(&Store) -> Result<T, StoreError>) -> Result<T, ApiError> {
+        self.verdict(self.engine().read(|keyspace| read(keyspace.store()))?)
+    }
+
+    /// Like [`read`](Self::read), for keys: none is shown while members disagree about them.
+    fn read_keys<T>(&self, read: impl FnOnce(&Store) -> Result<T, StoreError>) -> Result<T, ApiError> {
+        self.read(|store| {
+            if store.alarms().is_raised(AlarmType::Corrupt) { Err(ApiError::Corrupt.into()) } else { read(store) }
+        })
+    }
+
+    /// Damage is this member's problem, and the client should try another.
+    fn verdict<T>(&self, result: Result<T, impl Into<StoreError>>) -> Result<T, ApiError> {
+        result.map_err(|error| match error.into() {
+            StoreError::Refused(refusal) => refusal,
+            StoreError::Damaged(damage) => {
+                self.engine().report(damage);
+                ApiError::Stopped
+            }
+        })
+    }
+
+    /// Completes a header that holds only the revision.
+    fn sign(&self, header: Option<ResponseHeader>) -> Option<ResponseHeader> {
+        let (engine, revision) = (self.engine(), header?.revision);
+        let raft_term = engine.status().borrow().term;
+        Some(ResponseHeader { cluster_id: engine.cluster_id(), member_id: engine.id(), revision, raft_term })
+    }
+}
+
+/// Proposes an action, and signs its response.
+macro_rules! propose {
+    ($node:expr, $action:ident($request:expr) -> $response:ident) => {
+        match $node.propose(Action::$action($request)).await? {
+            Response::$response(mut response) => {
+                response.header = $node.sign(response.header);
+                Ok(response)
+            }
+            _ => unreachable!("the store answers each action in kind"),
+        }
+    };
+}
+use propose;
