@@ -99,7 +99,7 @@ pub struct SnapshotFile {
 }
 
 impl SnapshotFile {
-    /// Reads the footer and nothing more.
+    /// Reads nothing but the footer, if that is sound.
     pub fn open(name: &str, bytes: Bytes) -> Result<Self, Damage> {
         let mut file = Self { name: name.into(), bytes, meta: Arc::default(), index_offset: 0, footer_offset: 0 };
         let (body, trailer) = file.bytes.split_last_chunk().ok_or_else(|| file.damage(0, Problem::CutShort))?;
@@ -110,10 +110,12 @@ impl SnapshotFile {
         if !(PREAMBLE_BYTES..body.len()).contains(&footer_offset) {
             return Err(file.damage(body.len(), Problem::CutShort));
         }
-        let (footer, end) = file.decode::<SnapshotFooter>(footer_offset)?;
+        if !file.payload(footer_offset).is_ok_and(|(_, end)| end == body.len()) {
+            return Err(file.first_damage());
+        }
+        let (footer, _) = file.decode::<SnapshotFooter>(footer_offset)?;
         let (meta, index_offset) = (footer.meta.unwrap_or_default(), footer.index_offset as usize);
-        let sound = end + TRAILER_BYTES == file.bytes.len()
-            && (PREAMBLE_BYTES..=footer_offset).contains(&index_offset)
+        let sound = (PREAMBLE_BYTES..=footer_offset).contains(&index_offset)
             && [meta.last, meta.membership_id].iter().flatten().all(|id| id.is_plausible())
             && meta.membership.as_ref().is_none_or(membership::is_well_formed);
         if !sound {
@@ -164,6 +166,17 @@ impl SnapshotFile {
     /// For an index whose blocks are sound, but which does not describe a state.
     pub fn inconsistent(&self) -> Damage {
         self.damage(self.index_offset, Problem::Inconsistent)
+    }
+
+    /// When the trailer leads to no footer, either may be at fault. Only a walk from the start tells which.
+    fn first_damage(&self) -> Damage {
+        let mut offset = PREAMBLE_BYTES;
+        while offset + TRAILER_BYTES < self.bytes.len()
+            && let Ok((_, next)) = self.payload(offset)
+        {
+            offset = next;
+        }
+        self.damage(offset, Problem::Checksum)
     }
 
     fn damage(&self, offset: usize, problem: Problem) -> Damage {

@@ -82,7 +82,9 @@ impl History {
         }
         let archive = self.archive.as_ref().expect("a change that is not recent is archived");
         let row = archive.row(number).ok_or_else(|| archive.file.inconsistent())?;
-        archive.file.data_block(row.offset)
+        let change: Change = archive.file.data_block(row.offset)?;
+        let as_indexed = change.kv.as_ref().is_some_and(|kv| kv.mod_revision == row.revision);
+        if as_indexed { Ok(change) } else { Err(archive.file.inconsistent()) }
     }
 
     pub fn kv(&self, number: u64) -> Result<KeyValue, Damage> {
