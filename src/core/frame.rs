@@ -53,3 +53,82 @@ fn continues_a_log(append: &Append, vote: &Vote) -> bool {
                     .map_or(entry.index == 0, |before| entry.index == before.index + 1 && entry.term >= before.term)
         })
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::core::proto::peer::{Ballot, BallotResult, HandOver, Reply, Request, SnapshotChunk, SnapshotInstall};
+    use crate::core::proto::raft::{Entry, Membership, entry::Payload};
+
+    const LEADER: Option<Vote> = Some(Vote { term: 5, member: 1, won: true });
+    const CANDIDATE: Option<Vote> = Some(Vote { term: 5, member: 1, won: false });
+    const ENDLESS: Vote = Vote { term: u64::MAX, member: 1, won: true };
+
+    fn id(term: u64, index: u64) -> Option<LogId> {
+        Some(LogId { term, index })
+    }
+
+    fn accepts(kind: request::Kind) -> bool {
+        Body::Request(Request { kind: Some(kind) }).is_well_formed()
+    }
+
+    fn accepts_append(change: impl FnOnce(&mut Append)) -> bool {
+        let entries = [(3, 8), (5, 9)].map(|(term, index)| Entry { term, index, payload: None }).into();
+        let mut append = Append { vote: LEADER, previous: id(3, 7), committed: id(5, 20), entries };
+        change(&mut append);
+        accepts(request::Kind::Append(append))
+    }
+
+    #[test]
+    fn an_append_comes_from_a_leader_and_continues_a_log() {
+        assert!(accepts_append(|_| {}));
+        assert!(accepts_append(|append| append.entries.clear()));
+        assert!(accepts_append(|append| (append.previous, append.entries) = (None, vec![Entry::default()])));
+        let faults: [fn(&mut Append); 12] = [
+            |append| append.vote = None,
+            |append| append.vote = CANDIDATE,
+            |append| append.vote = Some(ENDLESS),
+            |append| append.previous = None,
+            |append| append.previous = id(3, 6),
+            |append| append.previous = id(4, 7),
+            |append| append.previous = id(3, u64::MAX),
+            |append| append.committed = id(6, 1),
+            |append| append.entries[1].index = 8,
+            |append| append.entries[1].term = 2,
+            |append| append.entries[1].term = 6,
+            |append| append.entries[1].payload = Some(Payload::Membership(Membership::default())),
+        ];
+        for (at, fault) in faults.into_iter().enumerate() {
+            assert!(!accepts_append(fault), "fault {at} passed");
+        }
+    }
+
+    #[test]
+    fn only_candidates_ask_for_votes_and_only_leaders_send_the_rest() {
+        for vote in [None, CANDIDATE, LEADER, Some(ENDLESS), Some(Vote { won: false, ..ENDLESS })] {
+            assert_eq!(accepts(request::Kind::Ballot(Ballot { vote, ..Default::default() })), vote == CANDIDATE);
+            for kind in [
+                request::Kind::HandOver(HandOver { leader: vote, ..Default::default() }),
+                request::Kind::SnapshotChunk(SnapshotChunk { vote, ..Default::default() }),
+                request::Kind::SnapshotInstall(SnapshotInstall { vote, ..Default::default() }),
+            ] {
+                assert_eq!(accepts(kind), vote == LEADER);
+            }
+        }
+        assert!(!Body::Request(Request { kind: None }).is_well_formed());
+    }
+
+    #[test]
+    fn nobody_has_an_entry_from_beyond_their_term() {
+        let accepts_reply = |kind| Body::Reply(Reply { kind: Some(kind) }).is_well_formed();
+        for (last, possible) in [(None, true), (id(5, 9), true), (id(6, 9), false), (id(5, u64::MAX), false)] {
+            let ballot = Ballot { vote: CANDIDATE, last, ..Default::default() };
+            assert_eq!(accepts(request::Kind::Ballot(ballot)), possible);
+            assert_eq!(accepts(request::Kind::HandOver(HandOver { leader: LEADER, successor: 2, last })), possible);
+            let result = BallotResult { vote: CANDIDATE, last, granted: true };
+            assert_eq!(accepts_reply(reply::Kind::Ballot(result)), possible);
+        }
+        assert!(!accepts_reply(reply::Kind::Vote(ENDLESS)));
+        assert!(!accepts_reply(reply::Kind::Ballot(BallotResult::default())));
+    }
+}

@@ -105,3 +105,38 @@ impl<'a> RangeSet<'a> {
         end.admits(key).then_some(start)
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use proptest::collection::vec;
+    use proptest::prelude::*;
+
+    use super::*;
+    use crate::core::testing::cases;
+    use crate::core::testing::requests::{key, names, range_end};
+
+    proptest! {
+        #![proptest_config(cases(500))]
+
+        #[test]
+        fn a_set_holds_what_any_of_its_ranges_holds(ranges in vec((key(), range_end()), 0..10), probes in vec(key(), 40)) {
+            let mut halves = [RangeSet::default(), RangeSet::default()];
+            for (at, (key, end)) in ranges.iter().enumerate() {
+                halves[at % 2].insert(KeyRange::new(key, end));
+            }
+            let [mut set, other] = halves;
+            set.extend(other);
+            for probe in probes.iter().chain(ranges.iter().flat_map(|(key, end)| [key, end])) {
+                assert_eq!(set.contains(probe), ranges.iter().any(|(key, end)| names(key, end, probe)), "{probe:?}");
+            }
+        }
+
+        #[test]
+        fn a_prefix_range_holds_the_keys_that_begin_with_it(prefix in key(), suffix in key(), other in key()) {
+            let end = prefix_end(&prefix);
+            let range = KeyRange::new(&prefix, &end);
+            assert!(range.contains(&[&prefix[..], &suffix].concat()));
+            assert_eq!(range.contains(&other), other.starts_with(&prefix));
+        }
+    }
+}

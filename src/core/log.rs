@@ -106,7 +106,8 @@ impl Log {
         match record {
             Record::Entry(encoded) => {
                 let entry = Entry::decode(encoded.clone()).map_err(|_| Problem::Undecodable)?;
-                if !entry.is_well_formed() || !self.follows(entry.index) {
+                let term_falls = self.slots.back().is_some_and(|last| entry.term < last.id.term);
+                if !entry.is_well_formed() || !self.follows(entry.index) || term_falls {
                     return Err(Problem::Inconsistent);
                 }
                 self.push(entry.id(), encoded, place);
@@ -135,7 +136,8 @@ impl Log {
         if next(self.purged) > next(snapshot) {
             return Err(Problem::Missing);
         }
-        if self.first_index().is_some_and(|first| first != next(self.purged)) {
+        let purged_term = self.purged.map_or(0, |id| id.term);
+        if self.slots.front().is_some_and(|first| first.id.index != next(self.purged) || first.id.term < purged_term) {
             return Err(Problem::Inconsistent);
         }
         let Some(last) = snapshot else { return Ok(Vec::new()) };
@@ -171,5 +173,82 @@ impl Log {
     /// How many entries lie before `index`.
     fn position(&self, index: LogIndex) -> usize {
         self.first_index().map_or(0, |first| index.saturating_sub(first).min(self.slots.len() as u64) as usize)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn id(term: u64, index: LogIndex) -> LogId {
+        LogId { term, index }
+    }
+
+    fn entry(term: u64, index: LogIndex) -> Entry {
+        Entry { term, index, payload: Some(Payload::Batch(vec![1; 94].into())) }
+    }
+
+    /// Entries 5 to 9 of term 2, of 100 bytes each.
+    fn log() -> Log {
+        let mut log = Log::default();
+        log.purge(id(2, 4));
+        (5..10).for_each(|index| drop(log.append(&entry(2, index))));
+        log
+    }
+
+    #[test]
+    fn a_log_that_holds_the_snapshots_last_entry_is_kept() {
+        for index in 4..10 {
+            assert_eq!(log().align_with(Some(id(2, index))), Ok(Vec::new()));
+        }
+    }
+
+    #[test]
+    fn a_log_that_ends_before_the_snapshot_or_contradicts_it_is_replaced() {
+        for snapshot in [id(2, 10), id(3, 7)] {
+            let mut log = log();
+            assert_eq!(log.align_with(Some(snapshot)), Ok(vec![Record::Truncate(0), Record::Purge(snapshot)]));
+            assert_eq!((log.first_index(), log.last()), (None, Some(snapshot)));
+        }
+    }
+
+    #[test]
+    fn entries_that_are_in_neither_the_log_nor_the_snapshot_are_missed() {
+        assert_eq!(log().align_with(None), Err(Problem::Missing));
+        assert_eq!(log().align_with(Some(id(2, 3))), Err(Problem::Missing));
+        let mut headless = Log::default();
+        headless.append(&entry(2, 5));
+        assert_eq!(headless.align_with(None), Err(Problem::Inconsistent));
+    }
+
+    #[test]
+    fn a_read_ends_with_the_entry_that_reaches_the_size() {
+        let read = |indexes, bytes_max| -> Vec<_> {
+            log().slots(indexes, bytes_max).iter().map(|slot| slot.entry().unwrap().index).collect()
+        };
+        assert_eq!(read(0..100, 1), [5]);
+        assert_eq!(read(6..100, 200), [6, 7]);
+        assert_eq!(read(6..100, 201), [6, 7, 8]);
+        assert_eq!(read(6..7, 201), [6]);
+        assert!(read(10..100, 201).is_empty());
+        assert_eq!([0, 8, 10].map(|index| log().bytes_from(index)), [500, 200, 0]);
+    }
+
+    #[test]
+    fn rot_beneath_a_mapping_is_reported_with_its_place() {
+        let mut log = log();
+        let mut rotten = entry(2, 6).encode_to_vec();
+        rotten[50] ^= 1;
+        log.relocate(id(2, 6), rotten.into(), Place { segment: 3, offset: 512 });
+        assert_eq!(log.slots(6..7, 1)[0].entry(), Err(Damage::new(wal::segment_path(3), 512, Problem::Checksum)));
+    }
+
+    #[test]
+    fn an_entry_replaced_while_it_was_being_written_stays_replaced() {
+        let mut log = log();
+        log.truncate(9);
+        log.append(&entry(3, 9));
+        log.relocate(id(2, 9), entry(2, 9).encode_to_vec().into(), Place::default());
+        assert_eq!(log.slots(9..10, 1)[0].entry(), Ok(entry(3, 9)));
     }
 }

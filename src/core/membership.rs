@@ -72,3 +72,67 @@ impl Membership {
         self.seats.iter().filter(|seat| !seat.learner).map(|seat| seat.id)
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    const FOUNDERS: [(&str, &str); 4] =
+        [("a", "http://a:1"), ("b", "http://b:1"), ("b", "http://b:2"), ("c", "http://c:1")];
+
+    fn cluster(token: &str, members: &[(&str, &str)]) -> Result<InitialCluster, SharedUrl> {
+        InitialCluster::new(token, members.iter().map(|&(name, url)| (name.to_owned(), url.to_owned())))
+    }
+
+    fn ids(token: &str, members: &[(&str, &str)]) -> Vec<u64> {
+        let cluster = cluster(token, members).unwrap();
+        cluster.membership().voters().chain([cluster.cluster_id()]).collect()
+    }
+
+    #[test]
+    fn founders_agree_whatever_the_order_of_their_flags() {
+        let mut reordered = FOUNDERS;
+        for _ in 0..FOUNDERS.len() {
+            reordered.rotate_left(1);
+            assert_eq!(ids("token", &reordered), ids("token", &FOUNDERS));
+        }
+        let cluster = cluster("token", &reordered).unwrap();
+        assert!(is_well_formed(&cluster.membership()));
+        let seat = cluster.seat("b").unwrap();
+        assert_eq!(seat.peer_urls, ["http://b:1", "http://b:2"]);
+        assert_eq!(cluster.membership().seat(seat.id), Some(&seat));
+        assert_eq!(cluster.seat("d"), None);
+    }
+
+    /// Founders that run different releases must still agree.
+    #[test]
+    fn ids_never_change() {
+        assert_eq!(ids("token", &FOUNDERS[..1]), [0x0b15c3f2b86e1981, 0xb0d954772c53829f]);
+    }
+
+    #[test]
+    fn another_token_or_other_founders_make_another_cluster() {
+        let ours = ids("token", &FOUNDERS);
+        assert!(ids("other", &FOUNDERS).iter().all(|id| !ours.contains(id)));
+        assert_ne!(ids("token", &FOUNDERS[1..]).last(), ours.last());
+        assert_ne!(ids("1x", &[("a", "http://a:1")]), ids("x", &[("a", "http://a:11")]));
+    }
+
+    #[test]
+    fn two_members_cannot_share_a_url() {
+        let shared = cluster("token", &[("a", "http://a:1"), ("b", "http://a:1")]);
+        assert_eq!(shared.err(), Some(SharedUrl("http://a:1".into())));
+    }
+
+    #[test]
+    fn a_membership_needs_a_voter_and_ids_in_order() {
+        let holds = |seats: &[(u64, bool)]| {
+            let seats = seats.iter().map(|&(id, learner)| Seat { id, learner, peer_urls: Vec::new() }).collect();
+            is_well_formed(&Membership { seats })
+        };
+        assert!(holds(&[(1, true), (2, false)]));
+        for seats in [&[][..], &[(1, true)], &[(2, false), (1, false)], &[(1, false), (1, false)]] {
+            assert!(!holds(seats), "{seats:?}");
+        }
+    }
+}

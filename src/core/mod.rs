@@ -15,6 +15,9 @@ pub mod store;
 pub mod wal;
 pub mod watch;
 
+#[cfg(test)]
+mod testing;
+
 /// The version of every file in a data folder.
 pub const FORMAT_VERSION: u32 = 1;
 

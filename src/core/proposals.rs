@@ -4,6 +4,9 @@
 //! any number of times, because the leader remembers what it accepted ([`Accepted`]). Once its proposer has applied
 //! an entry of a later term without meeting the batch, the batch can never commit, and is sent afresh.
 
+#[cfg(test)]
+mod tests;
+
 use std::collections::{BTreeMap, BTreeSet, VecDeque};
 use std::time::Duration;
 

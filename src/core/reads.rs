@@ -63,3 +63,70 @@ impl<W> Reads<W> {
         expired
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use std::collections::BTreeMap;
+
+    use proptest::collection::vec;
+    use proptest::prelude::*;
+
+    use super::*;
+    use crate::core::testing::cases;
+
+    #[derive(Clone, Copy, Debug)]
+    enum Step {
+        Read,
+        Commit,
+        Apply,
+        BeginRound,
+        Answer,
+        Tick,
+    }
+
+    proptest! {
+        #![proptest_config(cases(300))]
+
+        #[test]
+        fn a_read_sees_all_that_was_committed_before_it_or_times_out(steps in vec(proptest::sample::select(
+            &[Step::Read, Step::Commit, Step::Apply, Step::BeginRound, Step::Answer, Step::Tick][..]
+        ), 0..200)) {
+            let (mut reads, mut waiting) = (Reads::default(), BTreeMap::new());
+            let (mut committed, mut applied, mut round, mut now) = (0, 0, None, Duration::ZERO);
+            let calm = [Step::BeginRound, Step::Answer].into_iter().chain([Step::Apply; 200]);
+            for (id, step) in steps.into_iter().chain(calm).enumerate() {
+                match step {
+                    Step::Read => {
+                        let deadline = now + Duration::from_secs(4);
+                        reads.push(id, deadline).unwrap();
+                        waiting.insert(id, (committed, deadline));
+                    }
+                    Step::Commit => committed += 1,
+                    Step::Apply => applied = committed.min(applied + 1),
+                    // The leader's answer is as old as it may be.
+                    Step::BeginRound => round = reads.begin_round().then_some(committed),
+                    Step::Answer => round.take().into_iter().for_each(|index| reads.handle_read_index(index)),
+                    Step::Tick => now += Duration::from_secs(1),
+                }
+                for id in reads.handle_applied(applied) {
+                    assert!(waiting.remove(&id).unwrap().0 <= applied, "a stale read");
+                }
+                let due = waiting.extract_if(.., |_, (_, deadline)| *deadline <= now).map(|(id, _)| id);
+                assert_eq!(reads.handle_timeout(now), due.collect::<Vec<_>>());
+            }
+            assert_eq!(waiting, BTreeMap::new());
+        }
+    }
+
+    #[test]
+    fn reads_at_every_stage_count_against_the_bound() {
+        let mut reads = Reads::default();
+        reads.push(0, Duration::MAX).unwrap();
+        reads.begin_round();
+        reads.handle_read_index(1);
+        reads.push(1, Duration::MAX).unwrap();
+        reads.begin_round();
+        let refused = (2..).find_map(|id| reads.push(id, Duration::MAX).err());
+        assert_eq!(refused, Some(WAITING_READS_MAX));
+    }
+}

@@ -5,6 +5,9 @@
 
 mod recovery;
 
+#[cfg(test)]
+mod tests;
+
 use bytes::Bytes;
 use prost::Message;
 

@@ -1,0 +1,4 @@
+mod client;
+mod guarantees;
+mod matcher;
+mod stories;

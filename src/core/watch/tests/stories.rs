@@ -1,0 +1,126 @@
+//! What a client may count on beyond the order of its events.
+
+use crate::core::proto::etcd::watch_request::RequestUnion;
+use crate::core::proto::etcd::{WatchCreateRequest, WatchProgressRequest, WatchRequest, WatchResponse};
+use crate::core::proto::store::Command;
+use crate::core::store::Store;
+use crate::core::testing::{compact, delete, put};
+use crate::core::watch::{Limits, Polled, StreamId, Watches};
+
+const SMALL: Limits = Limits { outbox_bytes: 1000, response_bytes: 300, catch_up_changes: 4, watches_per_stream: 8 };
+
+struct Member {
+    store: Store,
+    watches: Watches,
+    stream: StreamId,
+}
+
+impl Member {
+    fn after(commands: impl IntoIterator<Item = Command>) -> Self {
+        let store = Store::default();
+        let mut watches = Watches::new(SMALL, store.view());
+        let mut member = Self { stream: watches.open(), store, watches };
+        member.apply(commands);
+        member
+    }
+
+    fn apply(&mut self, commands: impl IntoIterator<Item = Command>) {
+        for command in commands {
+            self.store.apply(&command, false).unwrap();
+            self.watches.publish(self.store.view()).unwrap();
+        }
+    }
+
+    fn request(&mut self, request: RequestUnion) {
+        self.watches.handle_request(self.stream, WatchRequest { request_union: Some(request) }, self.store.view());
+    }
+
+    fn watch(&mut self, key: &'static str, start_revision: i64) {
+        let (key, prev_kv, progress_notify) = (key.into(), true, true);
+        let create = WatchCreateRequest { key, start_revision, prev_kv, progress_notify, ..Default::default() };
+        self.request(RequestUnion::CreateRequest(create));
+        assert!(matches!(self.poll(), Polled::Response(WatchResponse { created: true, canceled: false, .. })));
+    }
+
+    fn poll(&mut self) -> Polled {
+        self.watches.poll(self.stream, self.store.view()).unwrap()
+    }
+
+    fn drain(&mut self) -> Vec<WatchResponse> {
+        let polls = std::iter::repeat_with(|| self.poll()).take_while(|polled| *polled != Polled::Idle);
+        polls.filter_map(|polled| if let Polled::Response(response) = polled { Some(response) } else { None }).collect()
+    }
+}
+
+fn puts(key: &'static str, count: usize) -> impl Iterator<Item = Command> {
+    std::iter::repeat_n(put(key, "v"), count)
+}
+
+fn revisions(responses: &[WatchResponse]) -> Vec<i64> {
+    responses
+        .iter()
+        .flat_map(|response| &response.events)
+        .flat_map(|event| &event.kv)
+        .map(|kv| kv.mod_revision)
+        .collect()
+}
+
+#[test]
+fn a_client_that_stops_reading_holds_little_memory_and_misses_nothing() {
+    let mut member = Member::after([]);
+    member.watch("k", 0);
+    member.apply(puts("k", 500));
+    assert!(member.watches.outbox_bytes(member.stream) < SMALL.outbox_bytes + 200);
+    assert_eq!(revisions(&member.drain()), Vec::from_iter(2..=501));
+}
+
+#[test]
+fn a_client_that_falls_behind_the_compaction_point_is_told() {
+    let mut member = Member::after([]);
+    member.watch("k", 0);
+    member.apply(puts("k", 100).chain([compact(90)]));
+    let responses = member.drain();
+    assert_eq!(revisions(&responses), Vec::from_iter(2..=10));
+    assert!(matches!(responses.last(), Some(WatchResponse { canceled: true, compact_revision: 90, .. })));
+}
+
+#[test]
+fn a_quiet_watch_outlives_any_compaction() {
+    let mut member = Member::after([]);
+    member.watch("quiet", 0);
+    member.apply(puts("busy", 100).chain([compact(101), put("quiet", "")]));
+    assert_eq!(revisions(&member.drain()), [102]);
+}
+
+#[test]
+fn a_deletion_at_the_compaction_point_is_delivered_without_its_previous_value() {
+    let mut member = Member::after([put("k", "v"), delete("k", ""), compact(3), put("other", "")]);
+    member.watch("k", 3);
+    let responses = member.drain();
+    assert_eq!(revisions(&responses), [3]);
+    assert_eq!(responses[0].events[0].prev_kv, None);
+}
+
+#[test]
+fn progress_waits_for_a_long_search_that_gives_way_to_writes() {
+    let mut member = Member::after(puts("other", 40).chain([put("k", "")]));
+    member.watch("k", 1);
+    member.request(RequestUnion::ProgressRequest(WatchProgressRequest {}));
+    assert_eq!(member.poll(), Polled::Busy);
+    let responses = member.drain();
+    assert_eq!(revisions(&responses), [42]);
+    assert_eq!(responses.last().map(|last| (last.watch_id, last.header.unwrap().revision)), Some((-1, 42)));
+}
+
+#[test]
+fn periodic_progress_comes_only_after_a_period_without_events() {
+    let mut member = Member::after([]);
+    member.watch("k", 0);
+    member.apply([put("k", ""), put("other", "")]);
+    member.drain();
+    let periods = [(); 2].map(|()| {
+        member.watches.handle_progress_timer(member.stream, member.store.view());
+        member.drain().iter().map(|response| response.header.unwrap().revision).collect::<Vec<_>>()
+    });
+    assert_eq!(periods, [vec![], vec![3]]);
+}
