@@ -1,1 +1,110 @@
+//! openraft's own storage suite, over real files.
 
+use std::sync::Arc;
+
+use bytes::Bytes;
+use openraft::StorageError;
+use openraft::testing::log::{StoreBuilder, Suite};
+use tempfile::TempDir;
+
+use super::types::Types;
+use super::{Applier, LogStore};
+use crate::adapters::disk::DataFolder;
+use crate::adapters::runtime::Tokio;
+use crate::core::damage::Damage;
+use crate::core::membership::InitialCluster;
+use crate::core::proto::raft::Seat;
+use crate::core::snapshot::{SnapshotFile, SnapshotWriter};
+use crate::engine::config::{Config, Founding, Limits, Timing};
+use crate::engine::env::{Lane, Transport};
+use crate::engine::machine::{Frozen, StateMachine};
+use crate::engine::shared::Shared;
+use crate::engine::storage::Storage;
+use crate::engine::task::Halt;
+
+/// The suite applies only blank and membership entries, and those are the engine's own.
+struct Stateless;
+
+impl StateMachine for Stateless {
+    type Outcome = ();
+    type Frozen = Self;
+    type Loaded = ();
+
+    fn apply(&mut self, _: Bytes, _: bool) -> Result<(), Damage> {
+        Ok(())
+    }
+
+    fn freeze(&mut self) -> Self {
+        Self
+    }
+
+    fn snapshot_written(&mut self, _: Self, _: SnapshotFile) -> impl Send + 'static + use<> {}
+
+    fn load(_: &SnapshotFile) -> Result<(), Damage> {
+        Ok(())
+    }
+
+    fn restore(&mut self, (): ()) -> impl Send + 'static + use<> {}
+}
+
+impl Frozen for Stateless {
+    fn write_more(&mut self, _: &mut SnapshotWriter) -> Result<bool, Damage> {
+        Ok(false)
+    }
+}
+
+struct NoPeers;
+
+impl Transport for NoPeers {
+    fn send(&self, _: &Seat, _: Lane, _: Bytes) -> bool {
+        false
+    }
+}
+
+/// Halts the member's tasks before its folder goes.
+struct Running {
+    halt: Halt,
+    _folder: TempDir,
+}
+
+impl Drop for Running {
+    fn drop(&mut self) {
+        self.halt.request(Ok(()));
+    }
+}
+
+struct FreshFolder;
+
+type Parts = (Running, LogStore<Tokio, Stateless>, Applier<Tokio, Stateless>);
+
+impl StoreBuilder<Types<Tokio>, LogStore<Tokio, Stateless>, Applier<Tokio, Stateless>, Running> for FreshFolder {
+    async fn build(&self) -> Result<Parts, StorageError<Types<Tokio>>> {
+        let (folder, halt, config) = (TempDir::new().unwrap(), Halt::default(), config());
+        let disk = Arc::new(DataFolder::open(folder.path()).unwrap());
+        let (storage, _) = Storage::open::<Tokio, Stateless>(disk, &config, &halt).await.unwrap();
+        // The suite expects an empty log, and a founder's begins with its membership.
+        storage.wal.truncate(0);
+        let shared = Arc::new(Shared::new(config, storage, Arc::new(NoPeers), Stateless, halt.clone()));
+        Ok((Running { halt, _folder: folder }, LogStore(shared.clone()), Applier(shared)))
+    }
+}
+
+fn config() -> Config {
+    let (name, url) = ("only".to_owned(), "http://127.0.0.1:2380".to_owned());
+    let cluster = InitialCluster::new("token", [(name.clone(), url.clone())]).unwrap();
+    let (cluster_id, seat, membership) = (cluster.cluster_id(), cluster.seat(&name).unwrap(), cluster.membership());
+    Config {
+        name,
+        peer_urls: vec![url],
+        client_urls: Vec::new(),
+        founding: Ok(Founding { cluster_id, seat, membership }),
+        timing: Timing::default(),
+        // Small enough for the suite's logs to span segments.
+        limits: Limits { first_segment_bytes: 4096, segment_bytes: 8192, ..Limits::default() },
+    }
+}
+
+#[tokio::test]
+async fn passes_openrafts_storage_suite() {
+    Suite::test_all(FreshFolder).await.unwrap();
+}
