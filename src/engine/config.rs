@@ -56,6 +56,12 @@ impl Timing {
         self.election * 3 / 2
     }
 
+    /// So does one whose disk has hung for this long. It could be needed for a quorum while its heartbeats keep
+    /// the others from electing anyone.
+    pub fn disk_stalled(&self) -> Duration {
+        4 * self.election
+    }
+
     /// How long a peer has to answer.
     pub fn reply(&self) -> Duration {
         2 * self.election

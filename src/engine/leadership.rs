@@ -1,7 +1,5 @@
 //! Who leads, as far as this member can tell: heartbeats, the quorum check, and handing over.
 
-use std::time::Duration;
-
 use openraft::async_runtime::WatchReceiver;
 use openraft::raft::VoteRequest;
 use tracing::{info, warn};
@@ -56,8 +54,13 @@ impl<R: Runtime, M: StateMachine> Engine<R, M> {
                 self.shared.status.wait_for(|status| status.leader.eq(&Some(self.id())).then_some(status.term)).await;
             self.note_quorum();
             let silent_for = R::now().saturating_sub(*self.shared.last_contact.lock());
+            let stalled_for = self.shared.storage.wal.stalled_for(R::now());
             if silent_for > self.shared.config.timing.quorum_lost() {
-                self.step_down(term, silent_for).await;
+                warn!(term, "stepping down: no quorum has answered for {silent_for:.1?}");
+                self.step_down(term).await;
+            } else if stalled_for > self.shared.config.timing.disk_stalled() && self.raft.voter_ids().count() > 1 {
+                warn!(term, "stepping down: a write to the disk has taken {stalled_for:.1?} so far");
+                self.step_down(term).await;
             } else {
                 self.raft.trigger().heartbeat().await.ok();
             }
@@ -80,9 +83,8 @@ impl<R: Runtime, M: StateMachine> Engine<R, M> {
     /// openraft's leaders never step down, and one that can send but not hear would keep its followers from
     /// electing another for ever. A vote for nobody in the next term ends this one. It disturbs no successor,
     /// whose won vote in that term ranks higher.
-    async fn step_down(&self, term: Term, silent_for: Duration) {
+    async fn step_down(&self, term: Term) {
         const NOBODY: MemberId = 0;
-        warn!(term, "stepping down: no quorum has answered for {silent_for:.1?}");
         R::observe(Event::SteppedDown);
         let vote = Vote { term: term + 1, member: NOBODY, won: false }.into();
         let last_log_id = self.shared.storage.wal.log().last().map(Into::into);

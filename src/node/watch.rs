@@ -30,6 +30,11 @@ pub struct WatchStream<R: Runtime, S> {
 }
 
 impl<R: Runtime> Node<R> {
+    /// The most bytes that wait for any one watching client.
+    pub fn largest_watch_backlog(&self) -> usize {
+        self.engine().read(|keyspace| keyspace.watching().watches.largest_outbox_bytes()).unwrap_or(0)
+    }
+
     pub async fn watch<S>(&self, caller: &Caller, requests: S) -> Result<WatchStream<R, S>, ApiError> {
         self.admit(caller)?;
         // A watch from "now" on a member that is still replaying would deliver old events as new.

@@ -114,6 +114,10 @@ impl Watches {
         self.streams.get(&stream_id).map_or(0, |stream| stream.outbox.bytes())
     }
 
+    pub fn largest_outbox_bytes(&self) -> usize {
+        self.streams.values().map(|stream| stream.outbox.bytes()).max().unwrap_or(0)
+    }
+
     /// Whether to read the stream's next request now.
     pub fn has_room(&self, stream_id: StreamId) -> bool {
         self.outbox_bytes(stream_id) < self.limits.outbox_bytes

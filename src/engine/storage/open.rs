@@ -106,7 +106,7 @@ impl Storage {
         log.write_once(&mut segments).await?;
         identity.update(|record| record.newest_segment = segments.newest()).await?;
 
-        halt.spawn::<R>(log.clone().run_writer(segments));
+        halt.spawn::<R>(log.clone().run_writer::<R>(segments));
         halt.spawn::<R>(do_chores::<R>(folder.clone(), identity.clone(), chores));
         Ok((Self { identity: identity.clone(), wal: log, snapshots }, loaded))
     }

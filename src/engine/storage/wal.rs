@@ -13,6 +13,7 @@ use crate::core::damage::{Damage, Problem};
 use crate::core::log::Log;
 use crate::core::proto::raft::{Entry, LogId, wal_record::Record};
 use crate::core::wal::{self, Write};
+use crate::engine::env::Runtime;
 use crate::engine::fault::Fault;
 
 /// Only the WAL's writer can make one, after a sync.
@@ -38,6 +39,7 @@ struct State {
     /// Since when the last write has held records and been the last.
     unsealed_since: Option<Duration>,
     unsealed: bool,
+    writing_since: Option<Duration>,
 }
 
 #[derive(Clone, Default)]
@@ -103,6 +105,11 @@ impl Wal {
         }
     }
 
+    /// How long the write under way has taken so far.
+    pub fn stalled_for(&self, now: Duration) -> Duration {
+        self.state.lock().writing_since.map_or(Duration::ZERO, |since| now.saturating_sub(since))
+    }
+
     fn change<T>(&self, change: impl FnOnce(&mut Log, &mut Unwritten) -> T) -> T {
         let mut state = self.state.lock();
         let State { log, unwritten, .. } = &mut *state;
@@ -112,10 +119,12 @@ impl Wal {
         result
     }
 
-    pub(super) async fn run_writer(self, mut segments: Segments) -> Result<(), Fault> {
+    pub(super) async fn run_writer<R: Runtime>(self, mut segments: Segments) -> Result<(), Fault> {
         loop {
             self.work.notified().await;
+            self.state.lock().writing_since = Some(R::now());
             self.write_once(&mut segments).await?;
+            self.state.lock().writing_since = None;
         }
     }
 

@@ -1,0 +1,123 @@
+//! Raft's own promises, checked from what members apply and what they put on the wire.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::time::Duration;
+
+use bytes::Bytes;
+use quorate::core::proto::peer::{Frame, frame::Body, reply, request};
+use quorate::core::proto::raft::{Entry, MemberRecord, Vote, entry::Payload};
+use quorate::core::{LogIndex, MemberId, Term};
+use quorate::engine::env::Event;
+
+use crate::env::Host;
+
+type Verdict = Result<(), (&'static str, String)>;
+
+#[derive(Default)]
+pub struct Consensus {
+    /// Every entry, as the first member to apply it saw it, and when that was.
+    pub applied: Vec<(Entry, Duration)>,
+    /// For each running member, the index it must apply next. Unknown until it applies its first.
+    next_index: BTreeMap<Host, LogIndex>,
+    leaders: BTreeMap<Term, Host>,
+    /// The pre-votes asked for, which bind nobody.
+    trial_calls: BTreeSet<(MemberId, u64)>,
+    /// The hosts whose data has rotted. No other has reason to repair itself.
+    pub rotted: BTreeSet<Host>,
+}
+
+impl Consensus {
+    pub fn handle_start(&mut self, host: Host) {
+        self.next_index.remove(&host);
+    }
+
+    pub fn observe(&mut self, host: Host, event: Event, now: Duration) -> Verdict {
+        match event {
+            Event::Applied(entry) => return self.check_applied(host, entry, now),
+            Event::Leading(term) => return self.check_leader(host, term),
+            Event::SnapshotInstalled(index) => _ = self.next_index.insert(host, index + 1),
+            Event::RepairBegun if !self.rotted.contains(&host) => {
+                return Err(("no damage without cause", format!("member {host} found damage, and nothing had rotted")));
+            }
+            _ => {}
+        }
+        Ok(())
+    }
+
+    /// `stored` reads the sender's record as a power cut would leave it.
+    pub fn check_frame(&mut self, host: Host, frame: &Frame, stored: impl FnOnce() -> Option<MemberRecord>) -> Verdict {
+        match &frame.body {
+            Some(Body::Request(request)) => match &request.kind {
+                Some(request::Kind::Append(append)) => self.check_leader(host, append.vote.unwrap_or_default().term),
+                Some(request::Kind::Ballot(ballot)) if ballot.trial => {
+                    self.trial_calls.insert((frame.from, frame.call));
+                    check_vote(host, None, stored())
+                }
+                // A candidate may ask while its own vote is still on the way to its disk.
+                Some(request::Kind::Ballot(_)) => check_vote(host, None, stored()),
+                _ => Ok(()),
+            },
+            Some(Body::Reply(reply)) => match reply.kind {
+                Some(reply::Kind::Ballot(result)) if result.granted => {
+                    let binding = !self.trial_calls.contains(&(frame.to, frame.call));
+                    check_vote(host, result.vote.filter(|_| binding), stored())
+                }
+                _ => Ok(()),
+            },
+            _ => Ok(()),
+        }
+    }
+
+    fn check_leader(&mut self, host: Host, term: Term) -> Verdict {
+        match *self.leaders.entry(term).or_insert(host) {
+            first if first == host => Ok(()),
+            first => Err(("one leader per term", format!("members {first} and {host} both lead term {term}"))),
+        }
+    }
+
+    fn check_applied(&mut self, host: Host, entry: &Entry, now: Duration) -> Verdict {
+        let disagreement = |message| Err(("agreement", message));
+        if let Some(next) = self.next_index.insert(host, entry.index + 1).filter(|&next| next != entry.index) {
+            return disagreement(format!("member {host} applied entry {} in place of {next}", entry.index));
+        }
+        match self.applied.get(entry.index as usize) {
+            Some((first, _)) if first == entry => {}
+            Some((first, _)) => {
+                let (index, term, first_term) = (entry.index, entry.term, first.term);
+                return disagreement(format!(
+                    "member {host} applied another entry {index} (term {term}) than was applied before (term {first_term})"
+                ));
+            }
+            None if entry.index as usize == self.applied.len() => self.applied.push((detached(entry), now)),
+            None => return disagreement(format!("member {host} applied entry {} before any other", entry.index)),
+        }
+        Ok(())
+    }
+}
+
+/// A member in repair takes no part in elections, and a vote is on the disk before it is on the wire.
+fn check_vote(host: Host, cast: Option<Vote>, stored: Option<MemberRecord>) -> Verdict {
+    let stored = stored.unwrap_or_default();
+    if stored.repair != 0 {
+        return Err((
+            "abstention",
+            format!("member {host} took part in an election while its data was being repaired"),
+        ));
+    }
+    let kept = stored.vote.unwrap_or_default();
+    match cast {
+        Some(cast) if kept.term < cast.term || (kept.term == cast.term && !kept.won && kept.member != cast.member) => {
+            Err(("durable votes", format!("member {host} voted {cast:?} with only {kept:?} on its disk")))
+        }
+        _ => Ok(()),
+    }
+}
+
+/// A copy that rot in the member's mapping cannot reach.
+fn detached(entry: &Entry) -> Entry {
+    let mut entry = entry.clone();
+    if let Some(Payload::Batch(batch)) = &mut entry.payload {
+        *batch = Bytes::copy_from_slice(batch);
+    }
+    entry
+}

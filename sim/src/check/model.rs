@@ -1,0 +1,141 @@
+//! A plain store for the commands that the workloads send. Run over the agreed log, it gives the truth.
+
+use std::collections::BTreeMap;
+use std::time::Duration;
+
+use bytes::Bytes;
+use prost::Message;
+use quorate::core::proto::etcd::compare::TargetUnion;
+use quorate::core::proto::etcd::request_op::Request;
+use quorate::core::proto::etcd::{DeleteRangeRequest, PutRequest, TxnRequest};
+use quorate::core::proto::mvcc::KeyValue;
+use quorate::core::proto::raft::{Batch, Entry, entry::Payload};
+use quorate::core::proto::store::{Command, LeaseClockStep, command::Action};
+use quorate::core::{LeaseId, Revision};
+
+use super::truth::{Change, Truth, covers};
+
+/// The documented cap on one step of the lease clock.
+pub const LEASE_STEP_MAX: Duration = Duration::from_millis(500);
+
+struct Lease {
+    ttl_ms: u64,
+    renewal: u64,
+    deadline_ms: Option<u64>,
+}
+
+#[derive(Default)]
+struct Model {
+    truth: Truth,
+    keys: BTreeMap<Bytes, KeyValue>,
+    leases: BTreeMap<LeaseId, Lease>,
+    renewals: u64,
+    clock_ms: u64,
+    /// Of the revision being made.
+    written: Vec<KeyValue>,
+    now: Duration,
+}
+
+pub fn truth_of(log: &[(Entry, Duration)]) -> Truth {
+    let mut model = Model::default();
+    for (entry, applied_at) in log {
+        let Some(Payload::Batch(batch)) = &entry.payload else { continue };
+        model.now = *applied_at;
+        for command in Batch::decode(batch.clone()).expect("members propose sound batches").commands {
+            model.apply(Command::decode(command).ok().and_then(|command| command.action).expect("and sound commands"));
+            model.commit();
+        }
+    }
+    model.truth
+}
+
+impl Model {
+    fn apply(&mut self, action: Action) {
+        match action {
+            Action::Put(put) if put.lease == 0 || self.leases.contains_key(&put.lease) => self.put(&put),
+            Action::DeleteRange(delete) => self.delete_range(&delete),
+            Action::Txn(txn) => self.txn(&txn),
+            Action::LeaseGrant(grant) if !self.leases.contains_key(&grant.id) => {
+                self.leases.insert(grant.id, Lease { ttl_ms: grant.ttl as u64 * 1000, renewal: 0, deadline_ms: None });
+                self.renew(grant.id);
+            }
+            Action::LeaseRenew(renew) => self.renew(renew.id),
+            Action::LeaseRevoke(revoke) => self.revoke(revoke.id),
+            Action::LeaseClockStep(step) => self.step(step),
+            _ => {}
+        }
+    }
+
+    fn next_revision(&self) -> Revision {
+        self.truth.revision() + 1
+    }
+
+    fn commit(&mut self) {
+        if !self.written.is_empty() {
+            self.truth.push(Change { kvs: std::mem::take(&mut self.written), known_at: self.now });
+        }
+    }
+
+    fn put(&mut self, put: &PutRequest) {
+        let (old, revision) = (self.keys.get(&put.key), self.next_revision());
+        let kv = KeyValue {
+            key: put.key.clone(),
+            create_revision: old.map_or(revision, |old| old.create_revision),
+            mod_revision: revision,
+            version: old.map_or(1, |old| old.version + 1),
+            value: put.value.clone(),
+            lease: put.lease,
+        };
+        self.keys.insert(put.key.clone(), kv.clone());
+        self.written.push(kv);
+    }
+
+    fn delete_range(&mut self, delete: &DeleteRangeRequest) {
+        self.delete(|kv| covers(&delete.key, &delete.range_end, &kv.key));
+    }
+
+    fn delete(&mut self, doomed: impl Fn(&KeyValue) -> bool) {
+        let mod_revision = self.next_revision();
+        let deleted = self.keys.extract_if(.., |_, kv| doomed(kv));
+        self.written.extend(deleted.map(|(key, _)| KeyValue { key, mod_revision, ..KeyValue::default() }));
+    }
+
+    fn txn(&mut self, txn: &TxnRequest) {
+        let holds = txn.compare.iter().all(|compare| match (&compare.target_union, self.keys.get(&compare.key)) {
+            (Some(TargetUnion::Value(value)), current) => current.is_some_and(|kv| kv.value == value),
+            (Some(TargetUnion::Version(version)), current) => current.map_or(0, |kv| kv.version) == *version,
+            _ => unreachable!("the workloads compare only values and versions, for equality"),
+        });
+        for operation in if holds { &txn.success } else { &txn.failure } {
+            match &operation.request {
+                Some(Request::RequestPut(put)) => self.put(put),
+                Some(Request::RequestDeleteRange(delete)) => self.delete_range(delete),
+                _ => {}
+            }
+        }
+    }
+
+    fn renew(&mut self, id: LeaseId) {
+        if let Some(lease) = self.leases.get_mut(&id) {
+            self.renewals += 1;
+            (lease.renewal, lease.deadline_ms) = (self.renewals, None);
+        }
+    }
+
+    fn revoke(&mut self, id: LeaseId) {
+        self.leases.remove(&id);
+        self.delete(|kv| kv.lease == id);
+        self.commit();
+    }
+
+    fn step(&mut self, step: LeaseClockStep) {
+        self.clock_ms += step.elapsed_ms.min(LEASE_STEP_MAX.as_millis() as u64);
+        for lease in self.leases.values_mut().filter(|lease| lease.renewal <= step.renewals_seen) {
+            lease.deadline_ms.get_or_insert(self.clock_ms + lease.ttl_ms);
+        }
+        let deadlines = self.leases.iter().filter_map(|(&id, lease)| Some((lease.deadline_ms?, id)));
+        let mut overdue: Vec<_> = deadlines.filter(|&(deadline_ms, _)| deadline_ms < self.clock_ms).collect();
+        overdue.sort_unstable();
+        overdue.into_iter().for_each(|(_, id)| self.revoke(id));
+    }
+}

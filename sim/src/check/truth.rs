@@ -1,0 +1,69 @@
+//! What really happened to the keys, revision by revision.
+
+use std::collections::BTreeMap;
+use std::time::Duration;
+
+use bytes::Bytes;
+use quorate::core::Revision;
+use quorate::core::proto::mvcc::KeyValue;
+
+const FIRST_WRITE: Revision = 2;
+
+#[derive(Clone, Debug)]
+pub struct Change {
+    /// A deletion has version zero.
+    pub kvs: Vec<KeyValue>,
+    /// It had happened by this time.
+    pub known_at: Duration,
+}
+
+#[derive(Default)]
+pub struct Truth {
+    changes: Vec<Change>,
+    versions: BTreeMap<Bytes, Vec<KeyValue>>,
+}
+
+pub fn covers(key: &[u8], range_end: &[u8], candidate: &[u8]) -> bool {
+    match range_end {
+        [] => candidate == key,
+        [0] => candidate >= key,
+        end => candidate >= key && candidate < end,
+    }
+}
+
+impl Truth {
+    pub fn revision(&self) -> Revision {
+        FIRST_WRITE + self.changes.len() as Revision - 1
+    }
+
+    /// Adds the next revision.
+    pub fn push(&mut self, change: Change) {
+        change.kvs.iter().for_each(|kv| self.versions.entry(kv.key.clone()).or_default().push(kv.clone()));
+        self.changes.push(change);
+    }
+
+    pub fn change(&self, revision: Revision) -> Option<&Change> {
+        self.changes.get(usize::try_from(revision - FIRST_WRITE).ok()?)
+    }
+
+    pub fn changes(&self) -> impl Iterator<Item = (Revision, &Change)> {
+        (FIRST_WRITE..).zip(&self.changes)
+    }
+
+    pub fn versions(&self, key: &[u8]) -> &[KeyValue] {
+        self.versions.get(key).map_or(&[], Vec::as_slice)
+    }
+
+    pub fn get(&self, key: &[u8], revision: Revision) -> Option<&KeyValue> {
+        let versions = self.versions(key);
+        versions[..versions.partition_point(|kv| kv.mod_revision <= revision)].last().filter(|kv| kv.version > 0)
+    }
+
+    pub fn range(&self, key: &Bytes, range_end: &[u8], revision: Revision) -> Vec<KeyValue> {
+        let keys = self.versions.range(key.clone()..).map(|(key, _)| key);
+        keys.take_while(|candidate| covers(key, range_end, candidate))
+            .filter_map(|key| self.get(key, revision))
+            .cloned()
+            .collect()
+    }
+}

@@ -1,0 +1,300 @@
+//! The simulated hosts, and the life of the member processes on them.
+
+mod clients;
+mod transport;
+
+use std::cell::RefCell;
+use std::sync::Arc;
+use std::time::Duration;
+
+use madsim::runtime::{Handle, NodeHandle};
+use quorate::core::MemberId;
+use quorate::core::membership::InitialCluster;
+use quorate::engine::config::{Config, Founding};
+use quorate::engine::fault::Fault;
+use quorate::node::Node;
+
+pub use self::clients::Clients;
+use self::transport::SimTransport;
+use crate::env::Host;
+use crate::env::disk::{SimDisk, Tripwire};
+use crate::env::network::Network;
+use crate::env::runtime::{Sim, dice, elapsed, on_host, pause_for};
+use crate::journal::{self, Happening, Path, Role};
+use crate::plan::Setup;
+
+const SUPERVISOR_INTERVAL: Duration = Duration::from_millis(50);
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Death {
+    /// The page cache survives, and peers see their connections close.
+    Killed,
+    PowerCut,
+}
+
+struct Process {
+    tasks: NodeHandle,
+    /// Set once it has recovered its data.
+    node: Option<Node<Sim>>,
+}
+
+pub struct Machine {
+    pub disk: SimDisk,
+    pub member_id: MemberId,
+    config: Config,
+    process: Option<Process>,
+    /// Counts the processes started, so that a dead one is told from its successor.
+    incarnation: u64,
+    /// Its supervisor starts the member at this time if it is not running.
+    pub restart_at: Duration,
+    /// The next process dies at this step of its disk work.
+    pub crash_in_recovery: Option<(u32, Death)>,
+    /// While this is set, nothing tells peers that the member is gone.
+    powered_off: bool,
+    pauses: u32,
+    pub wiped: bool,
+    role: Role,
+}
+
+pub struct Cluster {
+    pub machines: Vec<Machine>,
+    pub network: Network,
+    setup: Setup,
+}
+
+thread_local! {
+    static CLUSTER: RefCell<Option<Cluster>> = const { RefCell::new(None) };
+}
+
+/// `action` must not run members' code that could come back here.
+pub fn with<T>(action: impl FnOnce(&mut Cluster) -> T) -> T {
+    CLUSTER.with_borrow_mut(|cluster| action(cluster.as_mut().expect("called inside a simulation")))
+}
+
+pub fn machine<T>(host: Host, action: impl FnOnce(&mut Machine) -> T) -> T {
+    with(|cluster| action(&mut cluster.machines[host]))
+}
+
+pub fn hosts() -> std::ops::Range<Host> {
+    0..with(|cluster| cluster.machines.len())
+}
+
+pub fn disk(host: Host) -> SimDisk {
+    machine(host, |machine| machine.disk.clone())
+}
+
+pub fn node(host: Host) -> Option<Node<Sim>> {
+    machine(host, |machine| machine.process.as_ref()?.node.clone())
+}
+
+/// The running member that leads the highest term.
+pub fn leader() -> Option<Host> {
+    hosts().filter_map(|host| Some((node(host)?.engine().leading_term()?, host))).max().map(|(_, host)| host)
+}
+
+/// Whether it has lost data, or may yet find that it has.
+pub fn is_damaged(host: Host) -> bool {
+    let marked = disk(host).stored_record().is_some_and(|record| record.repair != 0);
+    marked || machine(host, |machine| machine.wiped || machine.disk.holds_rotten_data())
+}
+
+fn peer_url(host: Host) -> String {
+    format!("http://host{host}:2380")
+}
+
+pub(crate) fn install(setup: &Setup) {
+    let name = |host: Host| format!("member{host}");
+    let founders = InitialCluster::new("sim", (0..setup.members).map(|host| (name(host), peer_url(host))));
+    let founders = founders.expect("hosts have URLs of their own");
+    let machines = (0..setup.members).map(|host| {
+        let seat = founders.seat(&name(host)).expect("each host is a founder");
+        Machine {
+            disk: SimDisk::new(setup.sync_latencies[host]),
+            member_id: seat.id,
+            config: Config {
+                name: name(host),
+                peer_urls: seat.peer_urls.clone(),
+                client_urls: vec![format!("http://host{host}:2379")],
+                founding: Ok(Founding { cluster_id: founders.cluster_id(), seat, membership: founders.membership() }),
+                timing: setup.timing,
+                limits: setup.limits,
+            },
+            process: None,
+            incarnation: 0,
+            restart_at: Duration::ZERO,
+            crash_in_recovery: None,
+            powered_off: false,
+            pauses: 0,
+            wiped: false,
+            role: Role::Down,
+        }
+    });
+    let cluster = Cluster { machines: machines.collect(), network: Network::new(setup.latency), setup: setup.clone() };
+    CLUSTER.set(Some(cluster));
+    madsim::task::spawn(supervise());
+}
+
+/// Restarts members that are down, as a service manager would, and keeps an eye on those that are up.
+async fn supervise() {
+    loop {
+        for host in hosts() {
+            if machine(host, |machine| machine.process.is_none() && machine.restart_at <= elapsed()) {
+                start(host);
+            }
+            note_role(host);
+            node(host).iter().for_each(|node| check_queues(host, node));
+        }
+        pause_for(SUPERVISOR_INTERVAL).await;
+    }
+}
+
+fn note_role(host: Host) {
+    let role = match (machine(host, |machine| (machine.process.is_some(), machine.pauses)), node(host)) {
+        ((false, _), _) => Role::Down,
+        ((true, 1..), _) => Role::Paused,
+        (_, Some(node)) if node.engine().is_repairing() => Role::Repairing,
+        (_, Some(node)) if node.engine().leading_term().is_some() => Role::Leader,
+        (_, Some(node)) if node.engine().status().get().leaderless => Role::Leaderless,
+        (_, Some(node)) if node.engine().status().get().ready => Role::Follower,
+        _ => Role::Starting,
+    };
+    if machine(host, |machine| std::mem::replace(&mut machine.role, role)) != role {
+        journal::record(Some(host), Happening::Role(role));
+    }
+}
+
+/// A queue takes one more item while it is below its bound, so it may exceed that by the largest item.
+fn check_queues(host: Host, node: &Node<Sim>) {
+    let (limits, largest_item) = with(|cluster| (cluster.setup.limits, cluster.setup.largest_item_bytes));
+    let watch = node.config().watch;
+    let queues = [
+        ("proposals", node.engine().backlog_bytes(), limits.proposals.backlog_bytes + largest_item),
+        ("watch responses", node.largest_watch_backlog(), watch.outbox_bytes + watch.response_bytes + 8 * largest_item),
+    ];
+    for (queue, bytes, bound) in queues.into_iter().filter(|(_, bytes, bound)| bytes > bound) {
+        journal::violate(
+            "bounded queues",
+            format!("member {host} holds {bytes} bytes of {queue}, and the bound is {bound}"),
+        );
+    }
+}
+
+/// Runs `task` inside the member's process, if there is one and it is up.
+pub fn spawn_on<F>(host: Host, task: impl FnOnce(Node<Sim>) -> F) -> bool
+where
+    F: Future<Output = ()> + Send + 'static,
+{
+    let up =
+        machine(host, |machine| machine.process.as_ref().and_then(|up| Some((up.tasks.clone(), up.node.clone()?))));
+    up.map(|(tasks, node)| tasks.spawn(on_host(Some(host), task(node)))).is_some()
+}
+
+fn start(host: Host) {
+    let tasks = Handle::current().create_node().build();
+    let node_config = with(|cluster| cluster.setup.node);
+    let (disk, config, incarnation, crash) = machine(host, |machine| {
+        machine.incarnation += 1;
+        (machine.process, machine.powered_off) = (Some(Process { tasks: tasks.clone(), node: None }), false);
+        (machine.disk.clone(), machine.config.clone(), machine.incarnation, machine.crash_in_recovery.take())
+    });
+    disk.condition(|condition| condition.failed = false);
+    if let Some((steps, death)) = crash {
+        crash_at_disk_step(host, steps, death, Duration::ZERO);
+    }
+    journal::with(|journal| journal.consensus.handle_start(host));
+    tasks.spawn(on_host(Some(host), async move {
+        let transport = Arc::new(SimTransport { host, incarnation });
+        let outcome = match Node::<Sim>::start(node_config, config, Arc::new(disk), transport).await {
+            Ok(node) => {
+                machine(host, |machine| {
+                    machine.process.iter_mut().for_each(|process| process.node = Some(node.clone()))
+                });
+                node.engine().stopped().await
+            }
+            Err(fault) => Err(fault),
+        };
+        handle_exit(host, outcome);
+    }));
+}
+
+/// A member may stop only for a reason that the faults have given it.
+fn handle_exit(host: Host, outcome: Result<(), Fault>) {
+    let (disk_failed, wiped) =
+        machine(host, |machine| (machine.disk.condition(|condition| condition.failed), machine.wiped));
+    let rotted = journal::with(|journal| journal.consensus.rotted.contains(&host));
+    let mut down_for = dice(|dice| dice.millis(0..1000));
+    if let Err(fault) = outcome {
+        journal::note(Some(host), format!("stopped: {fault}"));
+        match fault {
+            Fault::Io { .. } if disk_failed => journal::reach(Path::DiskFailureStop),
+            Fault::Damaged(_) if rotted => journal::reach(Path::DamageWhileRunning),
+            Fault::DamagedAlone(_) if rotted => down_for *= 10,
+            Fault::Wiped(_) if wiped => {
+                journal::reach(Path::WipedRefused);
+                down_for *= 10;
+            }
+            fault => journal::violate("no stop without cause", format!("member {host} stopped: {fault}")),
+        }
+    }
+    kill(host, Death::Killed, down_for);
+}
+
+pub fn kill(host: Host, death: Death, down_for: Duration) {
+    let (process, disk) = machine(host, |machine| {
+        machine.restart_at = machine.restart_at.max(elapsed().saturating_add(down_for));
+        machine.powered_off |= death == Death::PowerCut;
+        machine.pauses = 0;
+        (machine.process.take(), machine.disk.clone())
+    });
+    if let Some(process) = process {
+        Handle::current().kill(process.tasks.id());
+        if death == Death::Killed {
+            hosts().for_each(|peer| transport::report_closed(peer, host));
+        }
+    }
+    if death == Death::PowerCut {
+        disk.cut_power();
+    }
+    note_role(host);
+}
+
+pub fn crash_at_disk_step(host: Host, steps: u32, death: Death, down_for: Duration) {
+    let crash = move || {
+        if node(host).is_none() {
+            journal::reach(Path::CrashInRecovery);
+        }
+        journal::note(Some(host), format!("{death:?} between two disk operations"));
+        kill(host, death, down_for);
+    };
+    disk(host).condition(|condition| condition.tripwire = Some((steps, Tripwire::Crash(Box::new(crash)))));
+}
+
+/// As on SIGTERM.
+pub fn stop(host: Host, down_for: Duration) {
+    machine(host, |machine| machine.restart_at = machine.restart_at.max(elapsed() + down_for));
+    spawn_on(host, |node| async move { node.stop(pause_for(Duration::from_millis(20))).await });
+}
+
+pub fn pause(host: Host) {
+    if let Some(tasks) = machine(host, |machine| machine.process.as_ref().map(|process| process.tasks.id())) {
+        machine(host, |machine| machine.pauses += 1);
+        Handle::current().pause(tasks);
+    }
+}
+
+pub fn resume(host: Host) {
+    let tasks = machine(host, |machine| {
+        machine.pauses = machine.pauses.saturating_sub(1);
+        machine.process.as_ref().filter(|_| machine.pauses == 0).map(|process| process.tasks.id())
+    });
+    tasks.into_iter().for_each(|tasks| Handle::current().resume(tasks));
+}
+
+/// Ends every fault of this host's process and disk. Damage already done stays.
+pub fn heal(host: Host) {
+    machine(host, |machine| {
+        (machine.restart_at, machine.crash_in_recovery, machine.pauses) = (Duration::ZERO, None, 0);
+        machine.disk.condition(|condition| (condition.stalled, condition.full, condition.tripwire) = (0, 0, None));
+    });
+    resume(host);
+}

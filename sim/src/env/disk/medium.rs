@@ -1,0 +1,164 @@
+//! What a disk holds, what its page cache holds, and what a power cut leaves of the difference.
+
+use std::cell::UnsafeCell;
+use std::collections::{BTreeMap, BTreeSet};
+use std::ops::Range;
+use std::sync::{Arc, Weak};
+
+use bytes::Bytes;
+
+use crate::dice::Dice;
+
+pub const SECTOR_BYTES: usize = 512;
+
+pub type InodeId = usize;
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Name {
+    Folder,
+    File(InodeId),
+}
+
+/// An atomic change of names: a create has no `from`, and a removal no `to`.
+struct NameChange {
+    from: Option<String>,
+    to: Option<String>,
+    name: Name,
+}
+
+#[derive(Default)]
+pub struct Inode {
+    pub cached: Vec<u8>,
+    pub stored: Vec<u8>,
+    dirty_sectors: BTreeSet<usize>,
+    /// Where the last synced write began, leaving out writes of zeros.
+    pub last_synced_write: usize,
+    last_write: usize,
+    pub rotten: bool,
+    mappings: Vec<(usize, Weak<Mapping>)>,
+}
+
+#[derive(Default)]
+pub struct Medium {
+    pub inodes: Vec<Inode>,
+    pub names: BTreeMap<String, Name>,
+    pub stored_names: BTreeMap<String, Name>,
+    unsynced_changes: Vec<NameChange>,
+}
+
+pub fn parent(path: &str) -> &str {
+    path.rsplit_once('/').map_or("", |(parent, _)| parent)
+}
+
+impl NameChange {
+    fn apply(&self, names: &mut BTreeMap<String, Name>) {
+        if let Some(from) = self.from.as_ref().filter(|from| names.get(*from) == Some(&self.name)) {
+            names.remove(from);
+        }
+        if let Some(to) = &self.to {
+            names.insert(to.clone(), self.name);
+        }
+    }
+}
+
+impl Medium {
+    pub fn change_name(&mut self, from: Option<&str>, to: Option<&str>, name: Name) {
+        let change = NameChange { from: from.map(str::to_owned), to: to.map(str::to_owned), name };
+        change.apply(&mut self.names);
+        self.unsynced_changes.push(change);
+    }
+
+    pub fn sync_folder(&mut self, folder: &str) {
+        let touches = |change: &mut NameChange| change.from.iter().chain(&change.to).any(|path| parent(path) == folder);
+        self.unsynced_changes.extract_if(.., touches).for_each(|change| change.apply(&mut self.stored_names));
+    }
+
+    /// Each unsynced sector and each unsynced change of a name is kept or lost by itself.
+    pub fn cut_power(&mut self, dice: &mut Dice) {
+        let kept_percent = dice.pick(&[0, 30, 50, 80]);
+        for change in std::mem::take(&mut self.unsynced_changes) {
+            if dice.percent(kept_percent) {
+                change.apply(&mut self.stored_names);
+            }
+        }
+        let folders = self.stored_names.clone();
+        self.stored_names.retain(|path, _| parent(path).is_empty() || folders.contains_key(parent(path)));
+        self.names = self.stored_names.clone();
+        for inode in &mut self.inodes {
+            inode.write_back(|| dice.percent(kept_percent));
+            inode.cached.clone_from(&inode.stored);
+        }
+    }
+
+    pub fn stored_file(&self, path: &str) -> Option<&Inode> {
+        match self.stored_names.get(path)? {
+            Name::File(inode) => Some(&self.inodes[*inode]),
+            Name::Folder => None,
+        }
+    }
+}
+
+impl Inode {
+    pub fn write(&mut self, offset: usize, data: &[u8]) {
+        let end = offset + data.len();
+        self.cached.resize(self.cached.len().max(end), 0);
+        self.cached[offset..end].copy_from_slice(data);
+        self.dirty_sectors.extend(offset / SECTOR_BYTES..end.div_ceil(SECTOR_BYTES));
+        if data.iter().any(|&byte| byte != 0) {
+            self.last_write = offset;
+        }
+    }
+
+    pub fn sync(&mut self) {
+        self.write_back(|| true);
+        self.last_synced_write = self.last_write;
+    }
+
+    /// Sectors that do not land count as clean all the same, as in Linux after a failed sync.
+    pub fn write_back(&mut self, mut lands: impl FnMut() -> bool) {
+        for sector in std::mem::take(&mut self.dirty_sectors).into_iter().filter(|_| lands()) {
+            let bytes = sector * SECTOR_BYTES..self.cached.len().min((sector + 1) * SECTOR_BYTES);
+            self.stored.resize(self.stored.len().max(bytes.end), 0);
+            self.stored[bytes.clone()].copy_from_slice(&self.cached[bytes]);
+        }
+    }
+
+    pub fn map(&mut self, range: Range<usize>) -> Option<Bytes> {
+        let mapping = Arc::new(Mapping(UnsafeCell::new(self.cached.get(range.clone())?.into())));
+        self.mappings.push((range.start, Arc::downgrade(&mapping)));
+        Some(Bytes::from_owner(Mapped(mapping)))
+    }
+
+    pub fn is_mapped(&self) -> bool {
+        self.mappings.iter().any(|(_, mapping)| mapping.strong_count() > 0)
+    }
+
+    /// The flip shows in live mappings too, as it does once the kernel has read the page again.
+    pub fn flip_bit(&mut self, offset: usize, bit: u32) {
+        self.rotten = true;
+        self.stored[offset] ^= 1 << bit;
+        self.cached[offset] ^= 1 << bit;
+        for (start, mapping) in self.mappings.iter().filter_map(|(start, weak)| Some((*start, weak.upgrade()?))) {
+            // SAFETY: a simulation has one thread, and faults strike between the polls of members' tasks. The memory
+            // stays allocated and in place; a member only finds another value there, just as with a real mapping.
+            let bytes = unsafe { &mut *mapping.0.get() };
+            if let Some(byte) = offset.checked_sub(start).and_then(|at| bytes.get_mut(at)) {
+                *byte ^= 1 << bit;
+            }
+        }
+    }
+}
+
+struct Mapping(UnsafeCell<Box<[u8]>>);
+
+// SAFETY: a mapping never leaves the thread of its simulation.
+unsafe impl Sync for Mapping {}
+
+struct Mapped(Arc<Mapping>);
+
+impl AsRef<[u8]> for Mapped {
+    fn as_ref(&self) -> &[u8] {
+        // SAFETY: the only writer is `flip_bit`, which does not run while a member does.
+        unsafe { &*self.0.0.get() }
+    }
+}

@@ -1,0 +1,253 @@
+//! A host's disk: slow, and open to stalls, errors, rot and power cuts. madsim's own loses nothing.
+
+mod medium;
+
+use std::io::{self, ErrorKind};
+use std::ops::Range;
+use std::sync::Arc;
+use std::time::Duration;
+
+use bytes::Bytes;
+use futures_util::FutureExt;
+use parking_lot::Mutex;
+use quorate::core::proto::raft::MemberRecord;
+use quorate::core::{member_record, snapshot, wal};
+use quorate::engine::env::{Disk, Durability, File, Io};
+
+use self::medium::{InodeId, Medium, Name, SECTOR_BYTES, parent};
+use super::runtime::{dice, pause_for};
+
+const STALL_CHECK_INTERVAL: Duration = Duration::from_millis(20);
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum FileKind {
+    Wal,
+    Snapshot,
+    MemberRecord,
+}
+
+/// What happens at a chosen step. A write and its sync are two steps.
+pub enum Tripwire {
+    Error,
+    /// The process dies in this call, and the step never happens.
+    Crash(Box<dyn FnOnce() + Send>),
+}
+
+#[derive(Default)]
+pub struct Condition {
+    /// These count the faults in force.
+    pub stalled: u32,
+    pub full: u32,
+    /// With the number of steps to go.
+    pub tripwire: Option<(u32, Tripwire)>,
+    /// The running process has been given an error, so it has reason to stop.
+    pub failed: bool,
+}
+
+#[derive(Default)]
+struct State {
+    medium: Medium,
+    condition: Condition,
+}
+
+#[derive(Clone)]
+pub struct SimDisk {
+    state: Arc<Mutex<State>>,
+    sync_latency: Duration,
+}
+
+impl SimDisk {
+    pub fn new(sync_latency: Duration) -> Self {
+        Self { state: Arc::default(), sync_latency }
+    }
+
+    pub fn condition<T>(&self, change: impl FnOnce(&mut Condition) -> T) -> T {
+        change(&mut self.state.lock().condition)
+    }
+
+    pub fn cut_power(&self) {
+        dice(|dice| self.state.lock().medium.cut_power(dice));
+    }
+
+    pub fn wipe(&self) {
+        self.state.lock().medium = Medium::default();
+    }
+
+    /// The member's record as a power cut would leave it.
+    pub fn stored_record(&self) -> Option<MemberRecord> {
+        let state = self.state.lock();
+        let copies = member_record::COPIES.map(|path| state.medium.stored_file(path).map(|inode| &inode.stored[..]));
+        member_record::recover(copies).ok().flatten()
+    }
+
+    /// Whether the member may still come upon rot in its WAL or snapshot.
+    pub fn holds_rotten_data(&self) -> bool {
+        let medium = &self.state.lock().medium;
+        let in_use = |id: InodeId| {
+            let mut names = medium.names.iter().chain(&medium.stored_names);
+            names.any(|(path, name)| *name == Name::File(id) && [wal::FOLDER, snapshot::FOLDER].contains(&parent(path)))
+        };
+        medium.inodes.iter().enumerate().any(|(id, inode)| inode.rotten && (inode.is_mapped() || in_use(id)))
+    }
+
+    /// Flips one stored bit, and says where. Two places are outside the fault model and spared: the very last write
+    /// of the WAL, and the only sound copy of the member's record.
+    pub fn rot(&self, kind: FileKind) -> Option<String> {
+        let medium = &mut self.state.lock().medium;
+        let is_kind = |path: &str| match kind {
+            FileKind::Wal => parent(path) == wal::FOLDER && path.ends_with(".wal"),
+            FileKind::Snapshot => parent(path) == snapshot::FOLDER && path.ends_with(".snap"),
+            FileKind::MemberRecord => member_record::COPIES.contains(&path),
+        };
+        let mut files = Vec::new();
+        for (path, &name) in medium.stored_names.iter().filter(|(path, _)| is_kind(path)) {
+            let Name::File(id) = name else { continue };
+            let stored = &medium.inodes[id].stored;
+            files.push((path.clone(), id, stored.iter().rposition(|&byte| byte != 0).map_or(0, |last| last + 1)));
+        }
+        let sound_files = files.iter().filter(|(_, id, _)| !medium.inodes[*id].rotten).count();
+        match (kind, files.last_mut()) {
+            (FileKind::Wal, Some((_, id, length))) => *length = medium.inodes[*id].last_synced_write,
+            (FileKind::MemberRecord, _) if sound_files < 2 => return None,
+            _ => {}
+        }
+        files.retain(|&(.., length)| length > 0);
+        let (path, id, length) = (!files.is_empty()).then(|| dice(|dice| dice.pick(&files)))?;
+        // Most of a sector of the WAL is padding, where rot would test nothing.
+        let candidates = (0..8).map(|_| dice(|dice| dice.below(length))).collect::<Vec<_>>();
+        let offset = candidates.iter().find(|&&at| medium.inodes[id].stored[at] != 0).unwrap_or(&candidates[0]);
+        medium.inodes[id].flip_bit(*offset, dice(|dice| dice.below(8)) as u32);
+        Some(format!("{path} at {offset}"))
+    }
+
+    async fn step(&self, latency: Duration) -> io::Result<()> {
+        pause_for(dice(|dice| dice.around(latency))).await;
+        while self.condition(|condition| condition.stalled > 0) {
+            pause_for(STALL_CHECK_INTERVAL).await;
+        }
+        let tripped = self.condition(|condition| {
+            let tripped = condition.tripwire.take_if(|(steps, _)| *steps == 0);
+            condition.tripwire.iter_mut().for_each(|(steps, _)| *steps -= 1);
+            tripped
+        });
+        match tripped {
+            None => Ok(()),
+            Some((_, Tripwire::Error)) => Err(self.fail(io::Error::other("Input/output error"))),
+            Some((_, Tripwire::Crash(crash))) => {
+                crash();
+                std::future::pending().await
+            }
+        }
+    }
+
+    fn fail(&self, error: io::Error) -> io::Error {
+        self.condition(|condition| condition.failed = true);
+        error
+    }
+
+    fn quickly<'a, T>(&'a self, work: impl FnOnce(&mut Medium) -> io::Result<T> + Send + 'a) -> Io<'a, T> {
+        async move { self.step(self.sync_latency / 16).await.and_then(|()| work(&mut self.state.lock().medium)) }
+            .boxed()
+    }
+
+    fn file(&self, inode: InodeId) -> Arc<dyn File> {
+        Arc::new(SimFile { disk: self.clone(), inode })
+    }
+}
+
+fn find(medium: &Medium, path: &str) -> io::Result<Name> {
+    if path.is_empty() { Ok(Name::Folder) } else { medium.names.get(path).copied().ok_or(ErrorKind::NotFound.into()) }
+}
+
+impl Disk for SimDisk {
+    fn list<'a>(&'a self, folder: &'a str) -> Io<'a, Vec<String>> {
+        self.quickly(move |medium| {
+            let paths = medium.names.keys().filter(|path| parent(path) == folder);
+            Ok(paths.map(|path| path[folder.len()..].trim_start_matches('/').to_owned()).collect())
+        })
+    }
+
+    fn create_folder<'a>(&'a self, folder: &'a str) -> Io<'a, ()> {
+        self.quickly(move |medium| {
+            if find(medium, folder).is_err() {
+                medium.change_name(None, Some(folder), Name::Folder);
+            }
+            Ok(())
+        })
+    }
+
+    fn sync_folder<'a>(&'a self, folder: &'a str) -> Io<'a, ()> {
+        async move { self.step(self.sync_latency).await.map(|()| self.state.lock().medium.sync_folder(folder)) }.boxed()
+    }
+
+    fn create<'a>(&'a self, path: &'a str) -> Io<'a, Arc<dyn File>> {
+        self.quickly(move |medium| {
+            find(medium, parent(path))?;
+            let inode = medium.inodes.len();
+            medium.inodes.push(Default::default());
+            medium.change_name(None, Some(path), Name::File(inode));
+            Ok(self.file(inode))
+        })
+    }
+
+    fn open<'a>(&'a self, path: &'a str) -> Io<'a, (Arc<dyn File>, usize)> {
+        self.quickly(move |medium| match find(medium, path)? {
+            Name::File(inode) => Ok((self.file(inode), medium.inodes[inode].cached.len())),
+            Name::Folder => Err(ErrorKind::IsADirectory.into()),
+        })
+    }
+
+    fn rename<'a>(&'a self, from: &'a str, to: &'a str) -> Io<'a, ()> {
+        self.quickly(move |medium| {
+            find(medium, parent(to))?;
+            find(medium, from).map(|name| medium.change_name(Some(from), Some(to), name))
+        })
+    }
+
+    fn remove<'a>(&'a self, path: &'a str) -> Io<'a, ()> {
+        self.quickly(move |medium| find(medium, path).map(|name| medium.change_name(Some(path), None, name)))
+    }
+}
+
+struct SimFile {
+    disk: SimDisk,
+    inode: InodeId,
+}
+
+impl SimFile {
+    fn inode<T>(&self, action: impl FnOnce(&mut medium::Inode) -> T) -> T {
+        action(&mut self.disk.state.lock().medium.inodes[self.inode])
+    }
+}
+
+impl File for SimFile {
+    fn write(&self, offset: usize, data: Bytes, durability: Durability) -> Io<'_, ()> {
+        async move {
+            let grows = self.inode(|inode| offset + data.len() > inode.cached.len());
+            let mut written = self.disk.step(self.disk.sync_latency / 16).await;
+            if grows && self.disk.condition(|condition| condition.full > 0) {
+                written = Err(self.disk.fail(ErrorKind::StorageFull.into()));
+            }
+            if written.is_err() {
+                let whole_sectors = dice(|dice| dice.below(data.len() / SECTOR_BYTES + 1));
+                self.inode(|inode| inode.write(offset, &data[..whole_sectors * SECTOR_BYTES]));
+                return written;
+            }
+            self.inode(|inode| inode.write(offset, &data));
+            if durability == Durability::Synced {
+                let synced = self.disk.step(self.disk.sync_latency).await;
+                self.inode(|inode| match synced {
+                    Ok(()) => inode.sync(),
+                    Err(_) => inode.write_back(|| dice(|dice| dice.percent(30))),
+                });
+                return synced;
+            }
+            Ok(())
+        }
+        .boxed()
+    }
+
+    fn view(&self, range: Range<usize>) -> io::Result<Bytes> {
+        self.inode(|inode| inode.map(range)).ok_or(ErrorKind::UnexpectedEof.into())
+    }
+}

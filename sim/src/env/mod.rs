@@ -1,0 +1,8 @@
+//! The simulated world beneath a member. It stands where `quorate::adapters` stands in production.
+
+pub mod disk;
+pub mod network;
+pub mod runtime;
+
+/// A machine that runs one member, by its position in the cluster.
+pub type Host = usize;

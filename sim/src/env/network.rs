@@ -1,0 +1,83 @@
+//! The links between hosts, and between clients and hosts.
+
+use std::collections::BTreeMap;
+use std::time::Duration;
+
+use quorate::engine::env::Lane;
+
+use super::Host;
+use super::runtime::{dice, elapsed};
+
+/// Keeps frames that are meant to stay in order apart.
+const FRAME_SPACING: Duration = Duration::from_micros(20);
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub enum End {
+    Member(Host),
+    /// All clients, whose view of the hosts is cut independently of the hosts' view of each other.
+    Clients,
+}
+
+/// What a bad stretch does to every frame.
+#[derive(Clone, Copy, Debug, Default, PartialEq)]
+pub struct Noise {
+    pub loss_percent: u64,
+    pub duplicate_percent: u64,
+    /// Frames are held back by up to this, each by itself, so they overtake each other.
+    pub jitter: Duration,
+}
+
+pub struct Network {
+    latency: Duration,
+    /// How many faults block each direction. Frames there vanish, and the sender is not told.
+    blocked: BTreeMap<(End, End), u32>,
+    pub noise: Noise,
+    last_arrival: BTreeMap<(Host, Host, Lane), Duration>,
+}
+
+impl Network {
+    pub fn new(latency: Duration) -> Self {
+        Self { latency, blocked: BTreeMap::new(), noise: Noise::default(), last_arrival: BTreeMap::new() }
+    }
+
+    pub fn block(&mut self, from: End, to: End) {
+        *self.blocked.entry((from, to)).or_default() += 1;
+    }
+
+    pub fn unblock(&mut self, from: End, to: End) {
+        self.blocked.entry((from, to)).and_modify(|faults| *faults = faults.saturating_sub(1));
+    }
+
+    /// Heals the links whose two ends are both `healthy`.
+    pub fn heal(&mut self, healthy: impl Fn(End) -> bool) {
+        self.blocked.retain(|&(from, to), _| !(healthy(from) && healthy(to)));
+        self.noise = Noise::default();
+    }
+
+    pub fn is_open(&self, from: End, to: End) -> bool {
+        self.blocked.get(&(from, to)).is_none_or(|&faults| faults == 0)
+    }
+
+    /// How long a message between a client and a member takes, if it arrives. TCP never repeats one.
+    pub fn client_delay(&self, from: End, to: End) -> Option<Duration> {
+        dice(|dice| {
+            let arrives = self.is_open(from, to) && !dice.percent(self.noise.loss_percent / 8);
+            arrives.then(|| dice.around(self.latency) + dice.around(self.noise.jitter / 4))
+        })
+    }
+
+    /// The delay of each copy of a frame that arrives.
+    pub fn frame_delays(&mut self, from: Host, to: Host, lane: Lane) -> [Option<Duration>; 2] {
+        let Noise { loss_percent, duplicate_percent, jitter } = self.noise;
+        if !self.is_open(End::Member(from), End::Member(to)) || dice(|dice| dice.percent(loss_percent)) {
+            return [None, None];
+        }
+        let (now, last) = (elapsed(), self.last_arrival.entry((from, to, lane)).or_default());
+        dice(|dice| {
+            *last = (now + dice.around(self.latency)).max(*last + FRAME_SPACING);
+            let held = if dice.percent(50) { jitter * dice.within(0..100) as u32 / 100 } else { Duration::ZERO };
+            let echo = dice.percent(duplicate_percent).then(|| dice.millis(0..3000));
+            [Some(*last - now + held), echo]
+        })
+    }
+}

@@ -1,0 +1,157 @@
+//! Tasks and time from madsim, with a clock of its own for each host.
+
+use std::cell::{Cell, RefCell};
+use std::pin::Pin;
+use std::task::{Context, Poll, Waker};
+use std::time::Duration;
+
+use futures_util::FutureExt;
+use madsim::time::TimeHandle;
+use quorate::engine::env::{Event, Runtime};
+
+use super::Host;
+use crate::dice::Dice;
+use crate::journal;
+
+/// A run that polls this often is spinning without letting time pass.
+const POLLS_MAX: u64 = 40_000_000;
+const MILLION: u64 = 1_000_000;
+
+#[derive(Clone, Copy, Debug)]
+pub struct Clock {
+    pub offset: Duration,
+    /// A million is the true rate.
+    pub rate_ppm: u64,
+}
+
+impl Clock {
+    pub const TRUE: Self = Self { offset: Duration::from_secs(24 * 3600), rate_ppm: MILLION };
+}
+
+struct World {
+    time: TimeHandle,
+    dice: Dice,
+    clocks: Vec<Clock>,
+}
+
+thread_local! {
+    static WORLD: RefCell<Option<World>> = const { RefCell::new(None) };
+    /// The host whose task is running. Clients and faults run on none, with the true clock.
+    static CURRENT: Cell<Option<Host>> = const { Cell::new(None) };
+    static POLLS: Cell<u64> = const { Cell::new(0) };
+}
+
+fn with<T>(action: impl FnOnce(&mut World) -> T) -> T {
+    WORLD.with_borrow_mut(|world| action(world.as_mut().expect("called inside a simulation")))
+}
+
+pub(crate) fn install(seed: u64, clocks: Vec<Clock>) {
+    WORLD.set(Some(World { time: TimeHandle::current(), dice: Dice::new(!seed), clocks }));
+}
+
+/// The true time since the run began.
+pub fn elapsed() -> Duration {
+    WORLD.with_borrow(|world| world.as_ref().map_or(Duration::ZERO, |world| world.time.elapsed()))
+}
+
+pub fn dice<T>(throw: impl FnOnce(&mut Dice) -> T) -> T {
+    with(|world| throw(&mut world.dice))
+}
+
+pub fn current_host() -> Option<Host> {
+    CURRENT.get()
+}
+
+pub fn jump_clock(host: Host, by: Duration) {
+    with(|world| world.clocks[host].offset += by);
+}
+
+/// Sleeps for a true duration, which may be shorter than the millisecond that madsim's own sleeps last.
+pub fn pause_for(duration: Duration) -> madsim::time::Sleep {
+    with(|world| {
+        let mut sleep = world.time.sleep(duration);
+        Pin::new(&mut sleep).reset(world.time.now_instant() + duration);
+        sleep
+    })
+}
+
+/// Makes `task` see the clock of `host`.
+pub fn on_host<F: Future>(host: Option<Host>, task: F) -> impl Future<Output = F::Output> {
+    let mut task = Box::pin(task);
+    std::future::poll_fn(move |context| {
+        POLLS.set(POLLS.get() + 1);
+        assert!(POLLS.get() < POLLS_MAX, "tasks are spinning on host {host:?}");
+        let outer = CURRENT.replace(host);
+        let polled = task.as_mut().poll(context);
+        CURRENT.set(outer);
+        polled
+    })
+}
+
+impl World {
+    fn clock(&self) -> Clock {
+        CURRENT.get().map_or(Clock::TRUE, |host| self.clocks[host])
+    }
+}
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord)]
+pub struct Sim;
+
+impl Runtime for Sim {
+    type Sleep = Sleep;
+
+    fn now() -> Duration {
+        with(|world| {
+            let Clock { offset, rate_ppm } = world.clock();
+            offset + Duration::from_nanos(world.time.elapsed().as_nanos() as u64 * rate_ppm / MILLION)
+        })
+    }
+
+    fn sleep_until(deadline: Duration) -> Sleep {
+        Sleep { deadline, timer: None }
+    }
+
+    fn spawn(task: impl Future<Output = ()> + Send + 'static) {
+        madsim::task::spawn(on_host(CURRENT.get(), task));
+    }
+
+    async fn blocking<T: Send + 'static>(work: impl FnOnce() -> T + Send + 'static) -> T {
+        pause_for(dice(|dice| if dice.percent(2) { dice.millis(5..50) } else { dice.millis(0..1) })).await;
+        work()
+    }
+
+    fn yield_now() -> impl Future<Output = ()> + Send {
+        madsim::task::yield_now()
+    }
+
+    fn random() -> u64 {
+        dice(Dice::roll)
+    }
+
+    fn observe(event: Event) {
+        journal::observe(CURRENT.get().expect("only members report events"), event);
+    }
+}
+
+pub struct Sleep {
+    deadline: Duration,
+    /// madsim adds a timer at every poll, so its sleep is polled once for each waker.
+    timer: Option<(madsim::time::Sleep, Waker)>,
+}
+
+impl Future for Sleep {
+    type Output = ();
+
+    fn poll(mut self: Pin<&mut Self>, context: &mut Context<'_>) -> Poll<()> {
+        let Some(left) = self.deadline.checked_sub(Sim::now()).filter(|left| !left.is_zero()) else {
+            return Poll::Ready(());
+        };
+        if self.timer.as_ref().is_none_or(|(timer, waker)| timer.is_elapsed() || !waker.will_wake(context.waker())) {
+            let true_nanos = left.as_nanos() * u128::from(MILLION) / u128::from(with(|world| world.clock().rate_ppm));
+            let mut timer = pause_for(Duration::from_nanos(true_nanos as u64 + 10));
+            assert!(timer.poll_unpin(context).is_pending(), "a timer in the future has not fired");
+            self.timer = Some((timer, context.waker().clone()));
+        }
+        Poll::Pending
+    }
+}

@@ -1,0 +1,221 @@
+//! The faults, and what each does to the cluster.
+
+use std::time::Duration;
+
+use crate::cluster::{self, Death};
+use crate::env::Host;
+use crate::env::disk::{FileKind, Tripwire};
+use crate::env::network::{End, Noise};
+use crate::env::runtime::{jump_clock, pause_for};
+use crate::journal::{self, Happening};
+
+/// Whom a fault strikes. Roles are looked up when it does.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Victims {
+    /// Host `n` is struck if bit `n` is set.
+    Hosts(u8),
+    /// The same, counting round from the leader, which is bit 0.
+    FromLeader(u8),
+}
+
+impl Victims {
+    pub const LEADER: Self = Self::FromLeader(1);
+    pub const ALL: Self = Self::Hosts(u8::MAX);
+
+    pub fn host(host: Host) -> Self {
+        Self::Hosts(1 << host)
+    }
+
+    fn resolve(self) -> Vec<Host> {
+        let (bits, origin) = match self {
+            Self::Hosts(bits) => (bits, 0),
+            Self::FromLeader(bits) => (bits, cluster::leader().unwrap_or(0)),
+        };
+        cluster::hosts()
+            .filter(|step| bits >> step & 1 == 1)
+            .map(|step| (origin + step) % cluster::hosts().len())
+            .collect()
+    }
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Cut {
+    /// Between the victims and the rest, both ways.
+    Both,
+    /// The victims can send but not hear.
+    Deaf,
+    /// The victims can hear but not send.
+    Mute,
+    /// Both ways, but one other host still reaches everybody.
+    Bridged,
+    /// What each victim sends to the next host vanishes, as on a connection whose far end has forgotten it.
+    HalfOpen,
+    /// Between the victims and the clients.
+    Clients,
+    /// Clients reach the victims, but get no answers.
+    Answers,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum Kind {
+    /// With a number, it waits for that many steps of the disk, or of the next recovery.
+    Crash {
+        death: Death,
+        at_disk_step: Option<u32>,
+        again_in_recovery: Option<u32>,
+    },
+    Stop,
+    Pause,
+    Partition(Cut),
+    Flap {
+        cut: Cut,
+        period: Duration,
+    },
+    Noise(Noise),
+    ClockJump(Duration),
+    DiskStall,
+    DiskError {
+        at_disk_step: u32,
+    },
+    DiskFull,
+    /// Unless it is `reckless`, it spares the disks of a quorum.
+    Rot {
+        file: FileKind,
+        reckless: bool,
+    },
+    Wipe,
+}
+
+impl Kind {
+    pub const fn crash(death: Death) -> Self {
+        Self::Crash { death, at_disk_step: None, again_in_recovery: None }
+    }
+}
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub struct Fault {
+    pub at: Duration,
+    pub lasts: Duration,
+    pub victims: Victims,
+    pub kind: Kind,
+}
+
+impl Fault {
+    /// Strikes at once, and resolves when the fault is over. If the future is dropped, the fault stays.
+    pub async fn strike(self) {
+        let (victims, lasts) = (self.victims.resolve(), self.lasts);
+        let announce = |host| journal::record(host, Happening::Fault { kind: self.kind, lasts });
+        match self.kind {
+            Kind::Noise(_) => announce(None),
+            _ => victims.iter().for_each(|&host| announce(Some(host))),
+        }
+        match self.kind {
+            Kind::Partition(cut) => partition(cut, &victims, lasts).await,
+            Kind::Flap { cut, period } => {
+                for _ in 0..lasts.as_millis().div_ceil(2 * period.as_millis()) {
+                    partition(cut, &victims, period).await;
+                    pause_for(period).await;
+                }
+            }
+            Kind::Noise(noise) => {
+                cluster::with(|cluster| cluster.network.noise = noise);
+                pause_for(lasts).await;
+                cluster::with(|cluster| cluster.network.noise = Noise::default());
+            }
+            _ => {
+                victims.iter().for_each(|&host| self.begin(host));
+                pause_for(lasts).await;
+                victims.iter().for_each(|&host| self.end(host));
+            }
+        }
+    }
+
+    fn begin(&self, host: Host) {
+        let disk = cluster::disk(host);
+        match self.kind {
+            Kind::Crash { death, at_disk_step, again_in_recovery } => {
+                cluster::machine(host, |machine| {
+                    machine.crash_in_recovery = again_in_recovery.map(|steps| (steps, death))
+                });
+                match at_disk_step {
+                    Some(steps) => cluster::crash_at_disk_step(host, steps, death, self.lasts),
+                    None => cluster::kill(host, death, self.lasts),
+                }
+            }
+            Kind::Stop => cluster::stop(host, self.lasts),
+            Kind::Pause => cluster::pause(host),
+            Kind::ClockJump(by) => jump_clock(host, by),
+            Kind::DiskStall => disk.condition(|condition| condition.stalled += 1),
+            Kind::DiskFull => disk.condition(|condition| condition.full += 1),
+            Kind::DiskError { at_disk_step } => {
+                disk.condition(|condition| condition.tripwire = Some((at_disk_step, Tripwire::Error)));
+            }
+            Kind::Rot { file, reckless } if reckless || file == FileKind::MemberRecord || can_be_spared(host) => {
+                if let Some(place) = disk.rot(file) {
+                    journal::with(|journal| {
+                        journal.consensus.rotted.extend((file != FileKind::MemberRecord).then_some(host))
+                    });
+                    journal::note(Some(host), format!("a bit flips in {place}"));
+                }
+            }
+            Kind::Wipe if can_be_spared(host) && is_known_to_all(host) => {
+                cluster::kill(host, Death::PowerCut, self.lasts);
+                disk.wipe();
+                cluster::machine(host, |machine| machine.wiped = true);
+                journal::note(Some(host), "its folder is wiped");
+            }
+            _ => {}
+        }
+    }
+
+    fn end(&self, host: Host) {
+        let lift = |faults: &mut u32| *faults = faults.saturating_sub(1);
+        match self.kind {
+            Kind::Pause => cluster::resume(host),
+            Kind::DiskStall => cluster::disk(host).condition(|condition| lift(&mut condition.stalled)),
+            Kind::DiskFull => cluster::disk(host).condition(|condition| lift(&mut condition.full)),
+            _ => {}
+        }
+    }
+}
+
+/// Whether a quorum stays undamaged if this host is damaged too.
+fn can_be_spared(host: Host) -> bool {
+    let sound_others = cluster::hosts().filter(|&other| other != host && !cluster::is_damaged(other)).count();
+    sound_others > cluster::hosts().len() / 2
+}
+
+/// No member can notice a wipe of a folder that it has not met, so that lies outside the fault model.
+fn is_known_to_all(host: Host) -> bool {
+    let id = cluster::machine(host, |machine| machine.member_id);
+    let knows =
+        |other| cluster::disk(other).stored_record().is_some_and(|record| record.peer_folders.contains_key(&id));
+    cluster::hosts().all(|other| other == host || knows(other))
+}
+
+async fn partition(cut: Cut, victims: &[Host], lasts: Duration) {
+    let links = links(cut, victims);
+    cluster::with(|cluster| links.iter().for_each(|&(from, to)| cluster.network.block(from, to)));
+    pause_for(lasts).await;
+    cluster::with(|cluster| links.iter().for_each(|&(from, to)| cluster.network.unblock(from, to)));
+}
+
+fn links(cut: Cut, victims: &[Host]) -> Vec<(End, End)> {
+    let others = cluster::hosts().filter(|host| !victims.contains(host)).skip(usize::from(cut == Cut::Bridged));
+    let others: Vec<End> = others.map(End::Member).collect();
+    let mut links = Vec::new();
+    for &host in victims {
+        let (victim, next) = (End::Member(host), End::Member((host + 1) % cluster::hosts().len()));
+        match cut {
+            Cut::Both | Cut::Bridged => {
+                links.extend(others.iter().flat_map(|&other| [(victim, other), (other, victim)]))
+            }
+            Cut::Deaf => links.extend(others.iter().map(|&other| (other, victim))),
+            Cut::Mute => links.extend(others.iter().map(|&other| (victim, other))),
+            Cut::HalfOpen => links.push((victim, next)),
+            Cut::Clients => links.extend([(victim, End::Clients), (End::Clients, victim)]),
+            Cut::Answers => links.push((victim, End::Clients)),
+        }
+    }
+    links
+}

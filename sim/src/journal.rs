@@ -1,0 +1,162 @@
+//! What happened in a run: its trace hash, its timeline, the rare paths it reached, and what went wrong.
+
+use std::cell::RefCell;
+use std::collections::BTreeMap;
+use std::hash::{DefaultHasher, Hash, Hasher};
+use std::time::Duration;
+
+use quorate::engine::env::Event;
+
+use crate::check::Violation;
+use crate::check::consensus::Consensus;
+use crate::env::Host;
+use crate::env::runtime::elapsed;
+use crate::faults::Kind;
+
+macro_rules! paths {
+    ($($path:ident $name:literal,)*) => {
+        /// Paths that only faults or tiny limits lead to. A sweep that misses one has not tested it.
+        #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+        pub enum Path { $($path,)* }
+
+        impl Path {
+            pub const ALL: &[Path] = &[$(Path::$path,)*];
+
+            pub fn name(self) -> &'static str {
+                match self { $(Path::$path => $name,)* }
+            }
+        }
+    };
+}
+
+paths! {
+    SnapshotInstall "snapshot install",
+    SnapshotTaken "snapshot taken",
+    LogTruncation "log truncation",
+    SegmentDeleted "segment deleted",
+    TornTail "torn tail",
+    RepairBegun "repair begun",
+    RepairFinished "repair finished",
+    DamageWhileRunning "damage found while running",
+    ForwardedRetry "forwarded retry",
+    DuplicateProposal "duplicate proposal dropped",
+    StepDown "leader stepped down",
+    CrashInRecovery "crash during recovery",
+    DiskFailureStop "stop on a disk error",
+    WipedRefused "wiped member refused",
+    UnknownOutcomeApplied "write of unknown outcome applied",
+    WatchResumed "watch resumed",
+    WatchCompacted "watch told of compaction",
+    WatchFragment "watch fragment",
+    LeaseExpired "lease expired",
+    Overloaded "write refused as overload",
+    QuorumAloneServed "served by a bare quorum",
+}
+
+pub type Coverage = BTreeMap<Path, u64>;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub enum Role {
+    Down,
+    Paused,
+    Starting,
+    Repairing,
+    Leaderless,
+    Follower,
+    Leader,
+}
+
+#[derive(Clone, Debug)]
+pub enum Happening {
+    Role(Role),
+    Fault { kind: Kind, lasts: Duration },
+    Note(String),
+}
+
+#[derive(Clone, Debug)]
+pub struct Moment {
+    pub at: Duration,
+    /// `None` for the cluster as a whole.
+    pub host: Option<Host>,
+    pub happening: Happening,
+}
+
+#[derive(Default)]
+pub struct Journal {
+    pub trace: DefaultHasher,
+    pub timeline: Vec<Moment>,
+    pub coverage: Coverage,
+    pub violations: Vec<Violation>,
+    pub consensus: Consensus,
+}
+
+thread_local! {
+    static JOURNAL: RefCell<Journal> = RefCell::default();
+}
+
+pub fn with<T>(action: impl FnOnce(&mut Journal) -> T) -> T {
+    JOURNAL.with_borrow_mut(action)
+}
+
+/// Folds something that happened, and its time, into the trace hash.
+pub fn trace(what: impl Hash) {
+    let at = elapsed();
+    with(|journal| (at, what).hash(&mut journal.trace));
+}
+
+pub fn record(host: Option<Host>, happening: Happening) {
+    trace((host, format!("{happening:?}")));
+    tracing::info!(?host, "{happening:?}");
+    let at = elapsed();
+    with(|journal| journal.timeline.push(Moment { at, host, happening }));
+}
+
+pub fn note(host: Option<Host>, text: impl Into<String>) {
+    record(host, Happening::Note(text.into()));
+}
+
+pub fn reach(path: Path) {
+    with(|journal| *journal.coverage.entry(path).or_default() += 1);
+}
+
+pub fn reached(path: Path) -> u64 {
+    with(|journal| journal.coverage.get(&path).copied().unwrap_or(0))
+}
+
+pub fn violate(checker: &'static str, message: String) {
+    let violation = Violation { checker, message, at: elapsed(), operations: Vec::new() };
+    with(|journal| journal.violations.push(violation));
+}
+
+pub fn consensus<T>(check: impl FnOnce(&mut Consensus) -> Result<T, (&'static str, String)>) {
+    if let Err((checker, message)) = with(|journal| check(&mut journal.consensus)) {
+        violate(checker, message);
+    }
+}
+
+pub(crate) fn observe(host: Host, event: Event) {
+    let now = elapsed();
+    consensus(|consensus| consensus.observe(host, event, now));
+    let path = match event {
+        Event::Applied(entry) => return trace((host, entry.term, entry.index)),
+        Event::Leading(term) => return note(Some(host), format!("leads term {term}")),
+        Event::SnapshotTaken => return reach(Path::SnapshotTaken),
+        Event::SegmentDeleted => return reach(Path::SegmentDeleted),
+        Event::DuplicateProposalDropped => return reach(Path::DuplicateProposal),
+        Event::ProposalRetried => return reach(Path::ForwardedRetry),
+        Event::SteppedDown => Path::StepDown,
+        Event::LogTruncated => Path::LogTruncation,
+        Event::TornTailCut => Path::TornTail,
+        Event::SnapshotInstalled(_) => Path::SnapshotInstall,
+        Event::RepairBegun => Path::RepairBegun,
+        Event::RepairFinished => Path::RepairFinished,
+    };
+    reach(path);
+    note(Some(host), path.name());
+}
+
+impl Journal {
+    pub fn trace_hash(&self) -> u64 {
+        self.trace.finish()
+    }
+}

@@ -1,0 +1,152 @@
+//! One simulation, from an empty thread to a verdict.
+
+use std::cell::{Cell, RefCell};
+use std::panic::AssertUnwindSafe;
+use std::sync::{Arc, Once};
+use std::time::Duration;
+
+use crate::check::truth::Truth;
+use crate::check::{self, LeaseBounds, Violation, model};
+use crate::cluster::{self, Clients, Death};
+use crate::env::runtime::{self, elapsed, on_host, pause_for};
+use crate::faults::Kind;
+use crate::journal::{self, Coverage, Happening, Journal, Moment, Path};
+use crate::plan::Plan;
+use crate::workload::{Failure, History, Workload};
+
+const STACK_BYTES: usize = 16 << 20;
+/// No scenario lasts this long unless it is stuck.
+const TIME_LIMIT: Duration = Duration::from_secs(600);
+
+pub struct Outcome {
+    pub plan: Plan,
+    /// In order of time.
+    pub violations: Vec<Violation>,
+    pub trace_hash: u64,
+    pub simulated: Duration,
+    pub coverage: Coverage,
+    pub timeline: Vec<Moment>,
+    pub history: History,
+}
+
+impl Outcome {
+    /// For tests.
+    #[track_caller]
+    pub fn assert_clean(&self) -> &Self {
+        let violations: Vec<_> = self.violations.iter().map(Violation::to_string).collect();
+        assert!(violations.is_empty(), "seed {}: {violations:#?}", self.plan.seed);
+        self
+    }
+}
+
+thread_local! {
+    static SIMULATING: Cell<bool> = const { Cell::new(false) };
+    static PANIC: RefCell<Option<String>> = const { RefCell::new(None) };
+    static CALM: Cell<Option<(Duration, Duration)>> = const { Cell::new(None) };
+}
+
+/// Tells the lease checker that no fault was in force from `since` until now.
+pub fn declare_calm(since: Duration) {
+    CALM.set(Some((since, elapsed())));
+}
+
+/// Starts the plan's cluster and clients, runs `script`, and judges all that happened.
+/// The plan's faults are for the script to use.
+pub fn simulate<F: Future<Output = ()>>(
+    plan: Plan,
+    script: impl FnOnce(Plan, Workload<Clients>) -> F + Send,
+) -> Outcome {
+    capture_panics();
+    // A fresh thread has fresh thread-locals, and with them fresh seeds for the standard library's hash maps.
+    std::thread::scope(|scope| {
+        let thread = std::thread::Builder::new().stack_size(STACK_BYTES).spawn_scoped(scope, || run(plan, script));
+        thread.expect("a thread can be started").join().unwrap_or_else(|panic| std::panic::resume_unwind(panic))
+    })
+}
+
+fn run<F: Future<Output = ()>>(plan: Plan, script: impl FnOnce(Plan, Workload<Clients>) -> F) -> Outcome {
+    let mut world = madsim::runtime::Runtime::with_seed_and_config(plan.seed, madsim::Config::default());
+    world.set_time_limit(TIME_LIMIT);
+    let mut take_history: Arc<dyn Fn() -> History> = Arc::new(History::default);
+    let whole_run = async {
+        runtime::install(plan.seed, plan.setup.clocks.clone());
+        cluster::install(&plan.setup);
+        let workload = Workload::start(Clients, plan.mix.clone(), plan.seed);
+        take_history = workload.history();
+        quorate::engine::task::unless(first_violation(), script(plan.clone(), workload)).await;
+        // Killing the members frees their memory, which a sweep would otherwise run out of.
+        cluster::hosts().for_each(|host| cluster::kill(host, Death::Killed, TIME_LIMIT));
+        pause_for(Duration::from_micros(1)).await;
+    };
+    SIMULATING.set(true);
+    let panicked = std::panic::catch_unwind(AssertUnwindSafe(|| world.block_on(on_host(None, whole_run)))).is_err();
+    SIMULATING.set(false);
+    if panicked {
+        journal::violate("no panic", PANIC.take().unwrap_or_default());
+    }
+
+    let (history, mut journal) = (take_history(), journal::with(std::mem::take));
+    let truth = model::truth_of(&journal.consensus.applied);
+    let bounds = LeaseBounds { drift: plan.setup.drift(), clock_jumps: clock_jumps(&journal), calm: CALM.get() };
+    journal.violations.extend(check::judge(&history, &truth, &bounds));
+    journal.violations.sort_by_key(|violation| violation.at);
+    count_client_paths(&history, &truth, &mut journal.coverage);
+    let trace_hash = journal.trace_hash();
+    let Journal { violations, coverage, timeline, .. } = journal;
+    Outcome { plan, violations, trace_hash, simulated: elapsed(), coverage, timeline, history }
+}
+
+/// Once something has gone wrong, what follows only buries it.
+async fn first_violation() {
+    while journal::with(|journal| journal.violations.is_empty()) {
+        pause_for(Duration::from_millis(500)).await;
+    }
+}
+
+/// A panic inside a simulation becomes a violation with its message, and is not printed.
+fn capture_panics() {
+    static INSTALLED: Once = Once::new();
+    INSTALLED.call_once(|| {
+        let report = std::panic::take_hook();
+        std::panic::set_hook(Box::new(move |panic| match SIMULATING.get() {
+            true => PANIC.with_borrow_mut(|first| _ = first.get_or_insert_with(|| panic.to_string())),
+            false => report(panic),
+        }));
+    });
+}
+
+fn clock_jumps(journal: &Journal) -> Vec<Duration> {
+    let is_jump = |moment: &&Moment| matches!(moment.happening, Happening::Fault { kind: Kind::ClockJump(_), .. });
+    journal.timeline.iter().filter(is_jump).map(|moment| moment.at).collect()
+}
+
+fn count_client_paths(history: &History, truth: &Truth, coverage: &mut Coverage) {
+    let responses = || history.watches.iter().flat_map(|session| &session.responses).map(|(_, response)| response);
+    let kvs = || truth.changes().flat_map(|(_, change)| &change.kvs);
+    let values: std::collections::BTreeSet<_> = kvs().map(|kv| &kv.value).collect();
+    let failed =
+        |test: fn(&Failure) -> bool| history.operations.iter().filter(move |op| op.result.as_ref().is_err_and(test));
+    let unknown = failed(|failure| matches!(failure, Failure::Unknown(_)));
+    let revocations =
+        history.operations.iter().filter(|op| matches!(op.call, crate::workload::Call::Revoke(_))).count();
+    let leases_ended =
+        kvs().filter(|kv| kv.version == 0 && kv.key.starts_with(b"l/") && !kv.key.ends_with(b"spare")).count();
+    let counts = [
+        (
+            Path::WatchResumed,
+            history.watches.iter().filter(|session| session.resumed && session.responses.len() > 1).count(),
+        ),
+        (Path::WatchCompacted, responses().filter(|response| response.compact_revision > 0).count()),
+        (Path::WatchFragment, responses().filter(|response| response.fragment).count()),
+        (
+            Path::UnknownOutcomeApplied,
+            unknown.filter_map(|op| op.call.value_written()).filter(|v| values.contains(v)).count(),
+        ),
+        (
+            Path::Overloaded,
+            failed(|failure| *failure == Failure::Refused("etcdserver: too many requests".into())).count(),
+        ),
+        (Path::LeaseExpired, leases_ended.saturating_sub(revocations)),
+    ];
+    coverage.extend(counts.into_iter().filter(|&(_, count)| count > 0).map(|(path, count)| (path, count as u64)));
+}

@@ -1,0 +1,176 @@
+//! The record of what clients asked and were told.
+
+use std::fmt;
+use std::time::Duration;
+
+use bytes::Bytes;
+use quorate::core::Revision;
+use quorate::core::proto::etcd::request_op::Request;
+use quorate::core::proto::etcd::*;
+
+use super::registers::{Intent, Pair};
+
+macro_rules! calls {
+    ($($name:ident($request:ty) -> $response:ty;)*) => {
+        #[derive(Clone, Debug)]
+        pub enum Call { $($name($request),)* }
+
+        #[derive(Clone, Debug)]
+        pub enum Answer { $($name($response),)* }
+
+        impl Answer {
+            pub fn header(&self) -> ResponseHeader {
+                match self { $(Answer::$name(response) => response.header.unwrap_or_default(),)* }
+            }
+        }
+    };
+}
+
+calls! {
+    Range(RangeRequest) -> RangeResponse;
+    Put(PutRequest) -> PutResponse;
+    Delete(DeleteRangeRequest) -> DeleteRangeResponse;
+    Txn(TxnRequest) -> TxnResponse;
+    Compact(CompactionRequest) -> CompactionResponse;
+    Grant(LeaseGrantRequest) -> LeaseGrantResponse;
+    Revoke(LeaseRevokeRequest) -> LeaseRevokeResponse;
+    Renew(LeaseKeepAliveRequest) -> LeaseKeepAliveResponse;
+    Hash(HashKvRequest) -> HashKvResponse;
+}
+
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub enum Failure {
+    /// The client may take it that nothing happened.
+    Refused(String),
+    Unknown(String),
+}
+
+impl Failure {
+    /// Reads a gRPC status as clients do. "No leader" is given only before anything is proposed.
+    pub fn from_status(code: i32, message: String) -> Self {
+        const DEFINITE_CODES: [i32; 5] = [3, 5, 8, 9, 11];
+        let definite = DEFINITE_CODES.contains(&code) || message == "etcdserver: no leader";
+        if definite { Self::Refused(message) } else { Self::Unknown(message) }
+    }
+}
+
+impl Call {
+    /// The value that tells this write from all others.
+    pub fn value_written(&self) -> Option<&Bytes> {
+        match self {
+            Call::Put(put) => Some(&put.value),
+            Call::Txn(txn) => txn.success.iter().find_map(|operation| match &operation.request {
+                Some(Request::RequestPut(put)) => Some(&put.value),
+                _ => None,
+            }),
+            _ => None,
+        }
+    }
+
+    pub fn is_linearizable(&self) -> bool {
+        !matches!(self, Call::Range(RangeRequest { serializable: true, .. }) | Call::Hash(_))
+    }
+}
+
+#[derive(Clone, Debug)]
+pub struct Operation {
+    pub client: usize,
+    pub member: usize,
+    pub call: Call,
+    /// For the operations whose order is searched for.
+    pub intent: Option<(Pair, Intent)>,
+    pub began: Duration,
+    pub ended: Duration,
+    pub result: Result<Answer, Failure>,
+}
+
+impl Operation {
+    pub fn revision(&self) -> Option<Revision> {
+        self.result.as_ref().ok().map(|answer| answer.header().revision)
+    }
+
+    /// The revision that the client was told it made.
+    pub fn revision_written(&self) -> Option<Revision> {
+        self.revision().filter(|_| match &self.result {
+            Ok(Answer::Put(_)) => true,
+            Ok(Answer::Txn(txn)) => txn.succeeded && self.call.value_written().is_some(),
+            Ok(Answer::Delete(delete)) => delete.deleted > 0,
+            _ => false,
+        })
+    }
+}
+
+impl fmt::Display for Operation {
+    fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let text = |bytes: &Bytes| String::from_utf8_lossy(bytes).trim_end_matches('_').to_owned();
+        let call = match &self.call {
+            Call::Range(range) if range.serializable => format!("serializable get {}", text(&range.key)),
+            Call::Range(range) => format!("get {}", text(&range.key)),
+            Call::Put(put) => format!("put {}={}", text(&put.key), text(&put.value)),
+            Call::Delete(delete) => format!("delete {}", text(&delete.key)),
+            Call::Txn(_) => format!("txn writing {}", self.call.value_written().map(text).unwrap_or_default()),
+            other => format!("{other:?}"),
+        };
+        let result = match &self.result {
+            Ok(Answer::Hash(answer)) => format!("hash {:x}", answer.hash),
+            Ok(answer) => format!("revision {}", answer.header().revision),
+            Err(failure) => format!("{failure:?}"),
+        };
+        let Self { client, member, began, ended, .. } = self;
+        write!(formatter, "[client {client} on member {member}, {began:.3?} to {ended:.3?}: {call} → {result}]")
+    }
+}
+
+/// One watch on one connection.
+#[derive(Clone, Debug)]
+pub struct WatchSession {
+    pub member: usize,
+    pub request: WatchCreateRequest,
+    /// It goes on from where an earlier session broke off.
+    pub resumed: bool,
+    pub responses: Vec<(Duration, WatchResponse)>,
+}
+
+#[derive(Clone, Debug, Default)]
+pub struct History {
+    /// In the order in which they began.
+    pub operations: Vec<Operation>,
+    pub watches: Vec<WatchSession>,
+    /// When each compaction was asked for, and the highest revision asked for by then.
+    compactions: Vec<(Duration, Revision)>,
+    clients: usize,
+}
+
+impl History {
+    pub(super) fn new_client(&mut self) -> usize {
+        self.clients += 1;
+        self.clients
+    }
+
+    pub fn begin(
+        &mut self,
+        client: usize,
+        member: usize,
+        call: Call,
+        intent: Option<(Pair, Intent)>,
+        now: Duration,
+    ) -> usize {
+        if let Call::Compact(compaction) = &call {
+            self.compactions.push((now, compaction.revision.max(self.compaction_asked_by(now))));
+        }
+        let result = Err(Failure::Unknown("the run ended".to_owned()));
+        self.operations.push(Operation { client, member, call, intent, began: now, ended: now, result });
+        self.operations.len() - 1
+    }
+
+    pub fn end(&mut self, at: usize, result: Result<Answer, Failure>, now: Duration) -> &Operation {
+        let operation = &mut self.operations[at];
+        (operation.result, operation.ended) = (result, now);
+        operation
+    }
+
+    /// No member can have compacted further than this at `time`.
+    pub fn compaction_asked_by(&self, time: Duration) -> Revision {
+        self.compactions.iter().rev().find(|&&(at, _)| at <= time).map_or(0, |&(_, revision)| revision)
+    }
+}

@@ -1,0 +1,219 @@
+//! Clients that load a cluster and write down all they see. They run on simulated members and on real ones.
+
+mod history;
+pub mod leases;
+pub mod registers;
+mod watches;
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use bytes::Bytes;
+use futures_util::Stream;
+use futures_util::stream::BoxStream;
+use parking_lot::Mutex;
+use quorate::core::Revision;
+use quorate::core::proto::etcd::{CompactionRequest, HashKvRequest, WatchRequest, WatchResponse};
+use quorate::engine::env::Runtime;
+use quorate::engine::signal::Signal;
+use quorate::engine::task::{unless, within};
+
+pub use self::history::{Answer, Call, Failure, History, Operation, WatchSession};
+use self::registers::{Intent, Pair};
+use crate::dice::Dice;
+
+/// The way to a cluster's members, which are numbered from zero.
+pub trait Target: Clone + Send + Sync + 'static {
+    type Runtime: Runtime;
+
+    fn members(&self) -> usize;
+    /// The time since the run began.
+    fn now(&self) -> Duration;
+    /// May never resolve.
+    fn call(&self, member: usize, call: Call) -> impl Future<Output = Result<Answer, Failure>> + Send;
+    /// Ends when the connection does.
+    fn watch(
+        &self,
+        member: usize,
+        requests: impl Stream<Item = WatchRequest> + Send + Unpin + 'static,
+    ) -> BoxStream<'static, WatchResponse>;
+}
+
+/// How many clients of each kind there are, and how they behave.
+#[derive(Clone, Debug)]
+pub struct Mix {
+    pub register_clients: usize,
+    pub register_pairs: usize,
+    pub watch_clients: usize,
+    pub lease_clients: usize,
+    pub compacts: bool,
+    pub value_bytes_max: usize,
+    /// Clients work in bursts, with about this long between them.
+    pub rest: Duration,
+    pub patience: Duration,
+}
+
+impl Mix {
+    pub const NONE: Self = Self {
+        register_clients: 0,
+        register_pairs: 1,
+        watch_clients: 0,
+        lease_clients: 0,
+        compacts: false,
+        value_bytes_max: 16,
+        rest: Duration::from_millis(300),
+        patience: Duration::from_secs(8),
+    };
+}
+
+#[derive(Clone, Copy, Default, PartialEq, PartialOrd)]
+enum Phase {
+    #[default]
+    Working,
+    /// Only watches go on.
+    Quiet,
+    Over,
+}
+
+#[derive(Default)]
+struct Shared {
+    history: Mutex<History>,
+    phase: Signal<Phase>,
+    /// The highest revision that any client has been shown.
+    latest_revision: Mutex<Revision>,
+    /// How far each watching client has come.
+    watched_through: Signal<Vec<Revision>>,
+    working: Signal<usize>,
+}
+
+/// All the clients of a run.
+#[derive(Clone)]
+pub struct Workload<T> {
+    target: T,
+    mix: Arc<Mix>,
+    shared: Arc<Shared>,
+}
+
+impl<T: Target> Workload<T> {
+    pub fn start(target: T, mix: Mix, seed: u64) -> Self {
+        let workload = Self { target, mix: Arc::new(mix.clone()), shared: Arc::default() };
+        let mut dice = Dice::new(seed);
+        (0..mix.register_clients).for_each(|_| workload.spawn(registers::run(workload.client(dice.roll()))));
+        (0..mix.lease_clients).for_each(|_| workload.spawn(leases::run(workload.client(dice.roll()))));
+        if mix.register_clients > 0 {
+            workload.spawn(maintain(workload.client(dice.roll())));
+        }
+        for slot in 0..mix.watch_clients {
+            workload.shared.watched_through.update(|all| all.push(0));
+            let (shared, watching) = (workload.shared.clone(), watches::run(workload.client(dice.roll()), slot));
+            T::Runtime::spawn(async move {
+                _ = unless(shared.phase.wait_until(|&phase| phase == Phase::Over), watching).await
+            });
+        }
+        workload
+    }
+
+    pub fn client(&self, seed: u64) -> Client<T> {
+        let mut dice = Dice::new(seed);
+        let id = self.shared.history.lock().new_client();
+        Client { id, member: dice.below(self.target.members()), dice, writes: 0, workload: self.clone() }
+    }
+
+    /// Has clients start nothing new, and waits for what they have started. Watches go on.
+    pub async fn quieten(&self) {
+        self.shared.phase.update(|phase| *phase = Phase::Quiet);
+        self.shared.working.wait_until(|&clients| clients == 0).await;
+    }
+
+    /// Resolves once every watching client knows that it has seen all up to `revision`.
+    pub async fn watches_reach(&self, revision: Revision) {
+        self.shared.watched_through.wait_until(|all| all.iter().all(|&through| through >= revision)).await;
+    }
+
+    pub fn end_watches(&self) {
+        self.shared.phase.update(|phase| *phase = Phase::Over);
+    }
+
+    pub fn history(&self) -> Arc<impl Fn() -> History + Send + Sync + use<T>> {
+        let shared = self.shared.clone();
+        Arc::new(move || std::mem::take(&mut *shared.history.lock()))
+    }
+
+    fn spawn(&self, client: impl Future<Output = ()> + Send + 'static) {
+        let shared = self.shared.clone();
+        shared.working.update(|clients| *clients += 1);
+        T::Runtime::spawn(async move {
+            client.await;
+            shared.working.update(|clients| *clients -= 1);
+        });
+    }
+}
+
+pub struct Client<T> {
+    id: usize,
+    /// The member that it talks to.
+    pub member: usize,
+    dice: Dice,
+    writes: u64,
+    workload: Workload<T>,
+}
+
+impl<T: Target> Client<T> {
+    pub async fn call(&mut self, call: Call) -> Result<Answer, Failure> {
+        self.perform(call, None).await
+    }
+
+    /// A value that no other write has.
+    pub fn fresh_value(&mut self) -> Bytes {
+        self.writes += 1;
+        let padding = if self.dice.percent(30) { self.dice.below(self.workload.mix.value_bytes_max) } else { 0 };
+        format!("{}.{}{}", self.id, self.writes, "_".repeat(padding)).into()
+    }
+
+    /// The operation is in the history from its start, so one that a run cuts short counts as unknown.
+    async fn perform(&mut self, call: Call, intent: Option<(Pair, Intent)>) -> Result<Answer, Failure> {
+        let Workload { target, mix, shared } = &self.workload;
+        let at = shared.history.lock().begin(self.id, self.member, call.clone(), intent, target.now());
+        let answer = within::<T::Runtime, _>(mix.patience, target.call(self.member, call)).await;
+        let result = answer.unwrap_or_else(|| Err(Failure::Unknown("the client gave up".to_owned())));
+        let revision = shared.history.lock().end(at, result.clone(), target.now()).revision();
+        let mut latest = shared.latest_revision.lock();
+        *latest = revision.unwrap_or(0).max(*latest);
+        result
+    }
+
+    fn is_working(&self) -> bool {
+        self.workload.shared.phase.get() == Phase::Working
+    }
+
+    fn latest_revision(&self) -> Revision {
+        *self.workload.shared.latest_revision.lock()
+    }
+
+    fn switch_member(&mut self) {
+        self.member = self.dice.below(self.workload.target.members());
+    }
+
+    /// Cut short when the work ends.
+    async fn rest(&mut self, typical: Duration) {
+        let ended = self.workload.shared.phase.wait_until(|&phase| phase > Phase::Working);
+        within::<T::Runtime, _>(self.dice.around(typical), ended).await;
+    }
+}
+
+/// Compacts, and compares the members' hashes.
+async fn maintain<T: Target>(mut client: Client<T>) {
+    while client.is_working() {
+        client.rest(Duration::from_secs(2)).await;
+        let revision = (client.latest_revision() - client.dice.pick(&[0, 1, 5, 30])).max(1);
+        if client.workload.mix.compacts && client.dice.percent(50) {
+            client.switch_member();
+            client.call(Call::Compact(CompactionRequest { revision, physical: false })).await.ok();
+            continue;
+        }
+        for _ in 0..2 {
+            client.switch_member();
+            client.call(Call::Hash(HashKvRequest { revision })).await.ok();
+        }
+    }
+}

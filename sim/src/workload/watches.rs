@@ -1,0 +1,97 @@
+//! Watchers that resume where they left off, on any member, and sometimes read slowly.
+
+use std::time::Duration;
+
+use futures_util::StreamExt;
+use quorate::core::Revision;
+use quorate::core::proto::etcd::watch_request::RequestUnion;
+use quorate::core::proto::etcd::{RangeRequest, WatchCreateRequest, WatchProgressRequest, WatchRequest, WatchResponse};
+use quorate::engine::env::Runtime;
+use quorate::engine::task::within;
+use tokio::sync::mpsc;
+
+use super::registers::prefix;
+use super::{Client, Target, WatchSession};
+
+/// After this long without a response the client asks for progress, and after twice as long it reconnects.
+const SILENCE: Duration = Duration::from_millis(700);
+
+pub(super) async fn run<T: Target>(mut client: Client<T>, slot: usize) {
+    let dice = &mut client.dice;
+    let RangeRequest { key, range_end, .. } = prefix(dice.pick(&["", "r/", "r/0/", "l/"]));
+    let mut request = WatchCreateRequest {
+        range_end,
+        key: if key.is_empty() { vec![0].into() } else { key },
+        start_revision: dice.pick(&[0, 1]),
+        progress_notify: dice.percent(50),
+        filters: dice.pick(&[vec![], vec![], vec![], vec![0], vec![1]]),
+        prev_kv: dice.percent(60),
+        watch_id: dice.pick(&[0, 7]),
+        fragment: dice.percent(50),
+    };
+    let mut resumed = false;
+    loop {
+        resumed |= follow(&mut client, &mut request, resumed, slot).await;
+        T::Runtime::sleep(client.dice.millis(1..300)).await;
+        client.switch_member();
+    }
+}
+
+/// Moves the request's start along. Returns whether the watch was created.
+async fn follow<T: Target>(
+    client: &mut Client<T>,
+    request: &mut WatchCreateRequest,
+    resumed: bool,
+    slot: usize,
+) -> bool {
+    let (target, shared) = (client.workload.target.clone(), client.workload.shared.clone());
+    let (requests, mut queue) = mpsc::unbounded_channel();
+    let send = |request| requests.send(WatchRequest { request_union: Some(request) }).ok();
+    send(RequestUnion::CreateRequest(request.clone()));
+    let queued = futures_util::stream::poll_fn(move |context| queue.poll_recv(context));
+    let mut responses = target.watch(client.member, queued);
+    let session = {
+        let watches = &mut shared.history.lock().watches;
+        watches.push(WatchSession { member: client.member, request: request.clone(), resumed, responses: Vec::new() });
+        watches.len() - 1
+    };
+    let (mut created, mut silences) = (false, 0);
+    while silences < 2 {
+        let response = match within::<T::Runtime, _>(SILENCE, responses.next()).await {
+            Some(Some(response)) => response,
+            Some(None) => break,
+            None => {
+                silences += 1;
+                send(RequestUnion::ProgressRequest(WatchProgressRequest {}));
+                continue;
+            }
+        };
+        (created, silences) = (true, 0);
+        request.start_revision = next_start(&response, request.start_revision);
+        shared.watched_through.update(|all| all[slot] = request.start_revision - 1);
+        let ends = response.canceled || (client.is_working() && client.dice.percent(1));
+        shared.history.lock().watches[session].responses.push((target.now(), response));
+        if ends {
+            break;
+        }
+        if client.dice.percent(10) {
+            send(RequestUnion::ProgressRequest(WatchProgressRequest {}));
+        }
+        if client.is_working() && client.dice.percent(3) {
+            T::Runtime::sleep(client.dice.millis(100..2500)).await;
+        }
+    }
+    created
+}
+
+fn next_start(response: &WatchResponse, start: Revision) -> Revision {
+    let current = response.header.unwrap_or_default().revision;
+    match response.events.last().and_then(|event| event.kv.as_ref()) {
+        _ if response.canceled => response.compact_revision,
+        _ if response.created && start > 0 => start,
+        // The rest of the revision is still to come.
+        Some(kv) if response.fragment => kv.mod_revision,
+        Some(kv) => kv.mod_revision + 1,
+        None => current + 1,
+    }
+}
