@@ -4,6 +4,7 @@ use std::io;
 use std::path::PathBuf;
 use std::sync::Arc;
 
+use futures_util::future::join_all;
 use tracing::info;
 
 use crate::adapters::disk::{DataFolder, OpenError};
@@ -39,9 +40,19 @@ pub enum ServerError {
     System(#[from] io::Error),
 }
 
+#[derive(Clone, Copy, PartialEq, Eq)]
+enum Stop {
+    /// The cluster goes on without this member.
+    Alone,
+    /// Nobody is left to hand over to, and the others need this member's vote until they have drained too.
+    WithCluster,
+}
+
 #[derive(Default)]
 struct Control {
-    stop_requested: Signal<bool>,
+    stop_requested: Signal<Option<Stop>>,
+    drained: Signal<bool>,
+    cluster_drained: Signal<bool>,
     ready: Signal<bool>,
     outcome: Signal<Option<Result<(), Arc<ServerError>>>>,
 }
@@ -74,7 +85,21 @@ impl Server {
 
     /// Has the member hand over leadership, finish the requests under way, and stop.
     pub fn stop(&self) {
-        self.0.stop_requested.update(|requested| *requested = true);
+        self.request(Stop::Alone);
+    }
+
+    /// Stops all the members of a cluster, and returns the first error that any of them met.
+    pub async fn stop_cluster(members: &[Self]) -> Result<(), Arc<ServerError>> {
+        members.iter().for_each(|member| member.request(Stop::WithCluster));
+        for member in members {
+            unless(member.stopped(), member.0.drained.wait_until(|&drained| drained)).await;
+        }
+        members.iter().for_each(|member| _ = member.0.cluster_drained.update(|drained| *drained = true));
+        join_all(members.iter().map(Self::stopped)).await.into_iter().collect()
+    }
+
+    fn request(&self, stop: Stop) {
+        self.0.stop_requested.update(|requested| _ = requested.get_or_insert(stop));
     }
 
     /// By the time it resolves, the ports and the data folder are free.
@@ -138,8 +163,13 @@ impl Resources {
             std::future::pending::<()>().await;
         };
         let stop_on_request = async {
-            unless(announce_ready, control.stop_requested.wait_until(|&requested| requested)).await;
-            node.stop(clients.drain()).await;
+            if unless(announce_ready, control.stop_requested.wait_for(|&stop| stop)).await == Some(Stop::Alone) {
+                return node.stop(clients.drain()).await;
+            }
+            node.drain(clients.drain()).await;
+            control.drained.update(|drained| *drained = true);
+            control.cluster_drained.wait_until(|&drained| drained).await;
+            engine.stop().await;
         };
         unless(engine.halt().requested(), stop_on_request).await;
         engine.stopped().await.map_err(failed)

@@ -4,7 +4,7 @@ use std::io::Write;
 use std::path::PathBuf;
 
 use clap::Args;
-use futures_util::future::{join_all, select_all, try_join_all};
+use futures_util::future::{select_all, try_join_all};
 
 use super::{Failure, process};
 use crate::adapters::url::Url;
@@ -37,10 +37,9 @@ impl Dev {
             Ok::<_, Failure>(select_all(servers.iter().map(|server| Box::pin(server.stopped()))).await.0?)
         };
         let outcome = unless(stop_signal, running).await;
-        servers.iter().for_each(Server::stop);
-        let stopped = join_all(servers.iter().map(Server::stopped)).await;
+        let stopped = Server::stop_cluster(&servers).await;
         outcome.transpose()?;
-        Ok(stopped.into_iter().collect::<Result<(), _>>()?)
+        Ok(stopped?)
     }
 
     fn url(&self, offset: u16) -> Url {

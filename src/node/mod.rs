@@ -98,13 +98,17 @@ impl<R: Runtime> Node<R> {
         &self.0.config
     }
 
-    /// Stops without a client noticing more than a reconnection: hands leadership over, ends the streams, and gives
-    /// requests under way until `drained` resolves.
+    /// Stops without a client noticing more than a reconnection.
     pub async fn stop(&self, drained: impl Future<Output = ()>) {
         self.engine().hand_over().await;
+        self.drain(drained).await;
+        self.engine().stop().await;
+    }
+
+    /// Ends the streams, and gives requests under way until `drained` resolves.
+    pub async fn drain(&self, drained: impl Future<Output = ()>) {
         self.0.streams_closed.update(|closed| *closed = true);
         unless(R::sleep(self.engine().config().timing.leaderless()), drained).await;
-        self.engine().stop().await;
     }
 
     fn admit(&self, caller: &Caller) -> Result<(), ApiError> {
