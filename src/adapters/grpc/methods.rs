@@ -9,6 +9,12 @@ pub struct Method<Request, Response> {
     messages: PhantomData<fn(Request) -> Response>,
 }
 
+impl<Request, Response> Method<Request, Response> {
+    pub const fn at(path: &'static str) -> Self {
+        Self { path, messages: PhantomData }
+    }
+}
+
 /// Calls `$with!` on the whole table.
 macro_rules! each_method {
     ($with:ident) => {
@@ -38,8 +44,7 @@ pub(crate) use each_method;
 
 macro_rules! constants {
     ($($shape:ident $name:ident $path:literal $function:ident($request:ty) -> $response:ty;)*) => {
-        $(pub const $name: Method<$request, $response> =
-            Method { path: concat!("/etcdserverpb.", $path), messages: PhantomData };)*
+        $(pub const $name: Method<$request, $response> = Method::at(concat!("/etcdserverpb.", $path));)*
     };
 }
 each_method!(constants);

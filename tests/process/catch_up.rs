@@ -1,0 +1,44 @@
+//! A member that the log no longer reaches.
+
+use futures_util::{StreamExt, stream};
+
+use crate::support::cluster::Cluster;
+use crate::support::requests::{get, put};
+use crate::support::wait::eventually;
+
+/// More than the 32 MiB of log that stay behind a snapshot.
+const MEGABYTES_MISSED: u8 = 40;
+
+#[tokio::test]
+async fn a_lagging_member_catches_up_by_snapshot() {
+    let mut cluster = Cluster::start(3, &["--snapshot-count", "10"]).await;
+    let value = |number: u8| vec![number; 1 << 20];
+    let lagging = cluster.follower().await;
+
+    // Nothing outside a member tells when its log is purged, so the absence is repeated until it was long enough.
+    eventually("a snapshot to be installed", async || {
+        cluster[lagging].kill().await;
+        let leader = cluster.leader().await;
+        let client = &cluster[leader].client().await;
+        let write = async |number| _ = put(client, &format!("missed/{number}"), value(number)).await;
+        stream::iter(0..MEGABYTES_MISSED).for_each_concurrent(2, write).await;
+        // A snapshot waits for the log to grow by half of the last one, and a purge for the snapshot.
+        let snapshots = |log: String| log.matches("wrote a snapshot").count();
+        let before = snapshots(cluster[leader].process().stderr());
+        while snapshots(cluster[leader].process().stderr()) == before {
+            write(0).await;
+        }
+        tokio::time::sleep(std::time::Duration::from_millis(500)).await;
+        cluster.start_all().await;
+        cluster[lagging].process().stderr().contains("installed the leader's snapshot").then_some(())
+    })
+    .await;
+    cluster.assert_members_agree().await;
+
+    // What it received is on its disk, and the log goes on from there.
+    put(&cluster[lagging].client().await, "after", "the snapshot").await;
+    cluster[lagging].kill().await;
+    cluster.start_all().await;
+    assert!(get(&cluster[lagging].client().await, "missed/7").await.unwrap() == value(7));
+    cluster.assert_members_agree().await;
+}

@@ -1,0 +1,96 @@
+//! A newcomer's first minutes: `quorate dev`, with `put`, `get`, `del` and `watch`.
+
+use std::process::Command;
+
+use tempfile::TempDir;
+
+use crate::assert_mentions;
+use crate::support::ports::Port;
+use crate::support::process::{Process, output_of, quorate};
+
+struct Dev {
+    folder: TempDir,
+    ports: Vec<Port>,
+}
+
+impl Dev {
+    fn new() -> Self {
+        Self { folder: TempDir::new().unwrap(), ports: Port::reserve_in_a_row(6) }
+    }
+
+    fn spawn(&self) -> Process {
+        let mut command = quorate();
+        command.args(["dev", "--port", &self.ports[0].number.to_string()]).current_dir(&self.folder);
+        Process::spawn(command.env("QUORATE_LOG", "quorate=info"))
+    }
+
+    async fn start(&self) -> Process {
+        let process = self.spawn();
+        process.await_output("Ctrl-C stops the cluster").await;
+        process
+    }
+
+    fn endpoint(&self, member: usize) -> String {
+        self.ports[2 * member].url().to_string()
+    }
+
+    fn client(&self, member: usize, words: &str) -> Command {
+        let mut command = quorate();
+        command.args(words.split(' ')).args(["--endpoints", &self.endpoint(member)]);
+        command
+    }
+
+    async fn run(&self, member: usize, words: &str) -> String {
+        output_of(&mut self.client(member, words)).await
+    }
+}
+
+async fn press_ctrl_c(process: &mut Process) {
+    process.signal(libc::SIGINT);
+    assert_eq!(process.exit().await.code(), Some(0));
+}
+
+#[tokio::test]
+async fn the_dev_cluster_serves_the_subcommands_and_keeps_its_data() {
+    let dev = Dev::new();
+    let mut cluster = dev.start().await;
+    assert_mentions(&cluster.stdout(), &[&[0, 1, 2].map(|member| dev.endpoint(member)).join(","), "put greeting"]);
+    let mut watch = Process::spawn(&mut dev.client(2, "watch pet/ --prefix --rev 1"));
+
+    assert_eq!(dev.run(0, "put pet/cat meow").await, "OK\n");
+    assert_eq!(dev.run(1, "put pet/dog woof").await, "OK\n");
+    assert_eq!(dev.run(2, "get pet/ --prefix").await, "pet/cat\nmeow\npet/dog\nwoof\n");
+    assert_eq!(dev.run(0, "del pet/cat").await, "1\n");
+    assert_eq!(dev.run(1, "get pet/cat").await, "");
+    assert_eq!(dev.run(1, "get pet/cat --rev 2 --print-value-only").await, "meow\n");
+    watch.await_output("DELETE").await;
+    press_ctrl_c(&mut cluster).await;
+
+    let unserved = Process::spawn(&mut dev.client(0, "get pet/dog")).failure().await;
+    assert_mentions(&unserved, &["cannot reach", "start a cluster with `quorate dev`"]);
+
+    let mut cluster = dev.start().await;
+    assert_eq!(dev.run(0, "get pet/ --prefix").await, "pet/dog\nwoof\n");
+    assert_eq!(dev.run(0, "put pet/cow moo").await, "OK\n");
+    watch.await_output("moo\n").await;
+    press_ctrl_c(&mut watch).await;
+    assert_eq!(watch.stdout(), "PUT\npet/cat\nmeow\nPUT\npet/dog\nwoof\nDELETE\npet/cat\n\nPUT\npet/cow\nmoo\n");
+    press_ctrl_c(&mut cluster).await;
+}
+
+/// Ctrl-C once took seconds: the leader offered its role to a member that had stopped, and waited for the answer.
+#[tokio::test]
+async fn ctrl_c_waits_for_no_successor() {
+    let dev = Dev::new();
+    let mut cluster = dev.start().await;
+    press_ctrl_c(&mut cluster).await;
+    assert_mentions(&cluster.stderr(), &["this member is the leader"]);
+    assert!(!cluster.stderr().contains("handing leadership"));
+}
+
+#[tokio::test]
+async fn one_port_in_use_stops_the_whole_dev_cluster() {
+    let dev = Dev::new();
+    let _holder = std::net::TcpListener::bind(dev.ports[4].address()).unwrap();
+    assert_mentions(&dev.spawn().failure().await, &[&dev.endpoint(2), "stop the program that has the port"]);
+}

@@ -1,0 +1,96 @@
+//! Finds what a source file names. It reads tokens, so comments and strings do not count and macro bodies do.
+
+use proc_macro2::{Delimiter, TokenStream, TokenTree};
+
+/// A word or a path, with `crate`, `self` and `super` resolved to a path that begins with `crate`.
+pub type Name = Vec<String>;
+
+#[derive(Default)]
+pub struct Source {
+    pub names: Vec<Name>,
+    /// The modules that it declares and that have files of their own.
+    pub children: Vec<Name>,
+}
+
+impl Source {
+    /// Leaves out whatever is marked `#[cfg(test)]`.
+    pub fn parse(module: &[String], text: &str) -> Self {
+        let mut source = Self::default();
+        source.scan(module, text.parse().expect("the source is made of Rust's tokens"), &[]);
+        source
+    }
+
+    /// Inside the braces of an import, `prefix` is the path before them.
+    fn scan(&mut self, module: &[String], tokens: TokenStream, prefix: &[String]) {
+        let tokens = Vec::from_iter(tokens);
+        let mut rest = tokens.as_slice();
+        while let [first, after @ ..] = rest {
+            rest = match (first, after) {
+                (_, [TokenTree::Group(attribute), item @ ..])
+                    if is(first, "#") && attribute.to_string().replace(' ', "") == "[cfg(test)]" =>
+                {
+                    let ends_item = |token| is(token, ";") || braced(token).is_some();
+                    &item[item.iter().position(ends_item).map_or(item.len(), |end| end + 1)..]
+                }
+                (_, [TokenTree::Ident(name), body, after @ ..]) if is(first, "mod") => {
+                    let child = [module, &[name.to_string()]].concat();
+                    match braced(body) {
+                        Some(body) => self.scan(&child, body, &[]),
+                        None => self.children.push(child),
+                    }
+                    after
+                }
+                (TokenTree::Ident(_), _) => self.scan_path(module, rest, prefix.to_vec()),
+                (_, _) if is(first, "*") => self.scan_path(module, rest, prefix.to_vec()),
+                (TokenTree::Group(group), _) => {
+                    self.scan(module, group.stream(), prefix);
+                    after
+                }
+                _ => after,
+            };
+        }
+    }
+
+    /// Returns the tokens after the path.
+    fn scan_path<'a>(&mut self, module: &[String], mut tokens: &'a [TokenTree], mut path: Name) -> &'a [TokenTree] {
+        loop {
+            if let Some(branches) = braced(&tokens[0]) {
+                self.scan(module, branches, &path);
+                return &tokens[1..];
+            }
+            path.push(tokens[0].to_string());
+            match &tokens[1..] {
+                [first, second, next, ..] if is(first, ":") && is(second, ":") && !is(next, "<") => {
+                    tokens = &tokens[3..];
+                }
+                after => {
+                    self.names.push(resolve(module, path));
+                    return after;
+                }
+            }
+        }
+    }
+}
+
+fn is(token: &TokenTree, text: &str) -> bool {
+    matches!(token, TokenTree::Ident(_) | TokenTree::Punct(_)) && token.to_string() == text
+}
+
+fn braced(token: &TokenTree) -> Option<TokenStream> {
+    match token {
+        TokenTree::Group(group) if group.delimiter() == Delimiter::Brace => Some(group.stream()),
+        _ => None,
+    }
+}
+
+fn resolve(module: &[String], path: Name) -> Name {
+    let mut resolved = if matches!(path[0].as_str(), "self" | "super") { module.to_vec() } else { Vec::new() };
+    for segment in path {
+        match segment.as_str() {
+            "self" => {}
+            "super" => drop(resolved.pop()),
+            _ => resolved.push(segment),
+        }
+    }
+    resolved
+}

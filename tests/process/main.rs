@@ -1,0 +1,23 @@
+//! Tests of the `quorate` binary, with real sockets, files and signals. They need no other program.
+
+#[path = "../support/mod.rs"]
+mod support;
+
+mod bad_input;
+mod catch_up;
+mod crashes;
+mod dev;
+mod disk_faults;
+mod elections;
+mod identity;
+mod layers;
+mod range_stream;
+mod shutdown;
+mod start_up;
+
+#[track_caller]
+fn assert_mentions(text: &str, parts: &[&str]) {
+    for part in parts {
+        assert!(text.contains(part), "{part:?} is missing from {text:?}");
+    }
+}

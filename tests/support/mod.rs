@@ -1,0 +1,13 @@
+//! Runs real `quorate` processes on loopback.
+//!
+//! The machine may be heavily loaded, so tests wait for conditions and never assert that something was quick.
+
+#![allow(dead_code, reason = "each test binary uses its own part of the harness")]
+
+pub mod cluster;
+pub mod files;
+pub mod ports;
+pub mod process;
+pub mod requests;
+pub mod wait;
+pub mod writers;
