@@ -1,0 +1,32 @@
+# List the recipes
+default:
+    @just --list
+
+# Run three members on this machine
+dev *args:
+    cargo run --release -- dev {{args}}
+
+# Run every test that needs no other program
+test *args:
+    cargo test {{args}}
+
+# Check formatting, clippy's lints and the shell scripts
+lint:
+    cargo fmt --all --check
+    cargo clippy --workspace --all-targets -- -D warnings
+    @# --all-targets leaves out a test that runs only when named.
+    cargo clippy --workspace --test interop -- -D warnings
+    shellcheck .ci/run scripts/*
+
+# Run the simulator
+sim *args:
+    cargo run --release -p quorate-sim -- {{args}}
+
+# Install real etcd, and test against it and etcdctl; QUORATE_SEED picks the random requests
+interop *args:
+    scripts/install-peers
+    cargo test --test interop {{args}}
+
+# Run the benchmarks
+bench *args:
+    cargo bench {{args}}
