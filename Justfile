@@ -22,6 +22,10 @@ lint:
 sim *args:
     cargo run --release -p quorate-sim -- {{args}}
 
+# Plant known bugs in a copy of the sources, and see the simulator catch each
+mutants *args:
+    scripts/mutants {{args}}
+
 # Install real etcd, and test against it and etcdctl; QUORATE_SEED picks the random requests
 interop *args:
     scripts/install-peers

@@ -64,6 +64,8 @@ pub enum Kind {
         at_disk_step: Option<u32>,
         again_in_recovery: Option<u32>,
     },
+    /// The power goes in the middle of the next write of several sectors.
+    Tear,
     Stop,
     Pause,
     Partition(Cut),
@@ -141,6 +143,10 @@ impl Fault {
                     Some(steps) => cluster::crash_at_disk_step(host, steps, death, self.lasts),
                     None => cluster::kill(host, death, self.lasts),
                 }
+            }
+            Kind::Tear => {
+                cluster::crash_at_disk_step(host, 0, Death::PowerCut, self.lasts);
+                disk.condition(|condition| condition.tripwire_awaits_large_write = true);
             }
             Kind::Stop => cluster::stop(host, self.lasts),
             Kind::Pause => cluster::pause(host),

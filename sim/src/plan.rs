@@ -27,6 +27,8 @@ pub struct Setup {
     /// Of the network, one way.
     pub latency: Duration,
     pub sync_latencies: Vec<Duration>,
+    /// How many calls ask to fail at once on a member without a leader.
+    pub needs_leader_percent: u64,
     /// An upper bound on what one command, or the events of one, can cost a queue.
     pub largest_item_bytes: usize,
 }
@@ -42,6 +44,7 @@ impl Setup {
             clocks: vec![Clock::TRUE; members],
             latency: Duration::from_millis(1),
             sync_latencies: vec![Duration::from_millis(2); members],
+            needs_leader_percent: 0,
             largest_item_bytes: 8 << 10,
         }
     }
@@ -81,6 +84,7 @@ impl Setup {
             sync_latencies: (0..members)
                 .map(|_| Duration::from_micros(dice.pick(&[300, 2000, 5000, 15_000])))
                 .collect(),
+            needs_leader_percent: 30,
             ..Self::plain(members)
         }
     }
@@ -116,6 +120,11 @@ pub struct Plan {
 }
 
 impl Plan {
+    /// No clients and no faults, for a script that brings its own.
+    pub fn bare(seed: u64, setup: Setup) -> Self {
+        Self { seed, setup, mix: Mix::NONE, faults: Vec::new() }
+    }
+
     pub fn from_seed(seed: u64) -> Self {
         let dice = &mut Dice::new(seed);
         let setup = Setup::draw(dice);
@@ -205,6 +214,9 @@ impl Drawer<'_> {
     }
 
     fn crash(&mut self) -> Kind {
+        if self.dice.percent(15) {
+            return Kind::Tear;
+        }
         Kind::Crash {
             death: self.dice.pick(&[Death::Killed, Death::PowerCut, Death::PowerCut]),
             at_disk_step: self.dice.percent(50).then(|| self.dice.within(0..25) as u32),

@@ -2,7 +2,7 @@
 
 use std::cell::{Cell, RefCell};
 use std::panic::AssertUnwindSafe;
-use std::sync::{Arc, Once};
+use std::sync::Once;
 use std::time::Duration;
 
 use crate::check::truth::Truth;
@@ -27,6 +27,7 @@ pub struct Outcome {
     pub coverage: Coverage,
     pub timeline: Vec<Moment>,
     pub history: History,
+    pub truth: Truth,
 }
 
 impl Outcome {
@@ -67,12 +68,12 @@ pub fn simulate<F: Future<Output = ()>>(
 fn run<F: Future<Output = ()>>(plan: Plan, script: impl FnOnce(Plan, Workload<Clients>) -> F) -> Outcome {
     let mut world = madsim::runtime::Runtime::with_seed_and_config(plan.seed, madsim::Config::default());
     world.set_time_limit(TIME_LIMIT);
-    let mut take_history: Arc<dyn Fn() -> History> = Arc::new(History::default);
+    let mut clients = None;
     let whole_run = async {
         runtime::install(plan.seed, plan.setup.clocks.clone());
         cluster::install(&plan.setup);
         let workload = Workload::start(Clients, plan.mix.clone(), plan.seed);
-        take_history = workload.history();
+        clients = Some(workload.clone());
         quorate::engine::task::unless(first_violation(), script(plan.clone(), workload)).await;
         // Killing the members frees their memory, which a sweep would otherwise run out of.
         cluster::hosts().for_each(|host| cluster::kill(host, Death::Killed, TIME_LIMIT));
@@ -85,7 +86,8 @@ fn run<F: Future<Output = ()>>(plan: Plan, script: impl FnOnce(Plan, Workload<Cl
         journal::violate("no panic", PANIC.take().unwrap_or_default());
     }
 
-    let (history, mut journal) = (take_history(), journal::with(std::mem::take));
+    let (history, mut journal) =
+        (clients.map(|clients| clients.history()).unwrap_or_default(), journal::with(std::mem::take));
     let truth = model::truth_of(&journal.consensus.applied);
     let bounds = LeaseBounds { drift: plan.setup.drift(), clock_jumps: clock_jumps(&journal), calm: CALM.get() };
     journal.violations.extend(check::judge(&history, &truth, &bounds));
@@ -93,7 +95,7 @@ fn run<F: Future<Output = ()>>(plan: Plan, script: impl FnOnce(Plan, Workload<Cl
     count_client_paths(&history, &truth, &mut journal.coverage);
     let trace_hash = journal.trace_hash();
     let Journal { violations, coverage, timeline, .. } = journal;
-    Outcome { plan, violations, trace_hash, simulated: elapsed(), coverage, timeline, history }
+    Outcome { plan, violations, trace_hash, simulated: elapsed(), coverage, timeline, history, truth }
 }
 
 /// Once something has gone wrong, what follows only buries it.

@@ -102,18 +102,12 @@ impl<R: Runtime, M: StateMachine> Engine<R, M> {
         Err(Rejected::OtherFolder(from))
     }
 
-    /// Records a peer's folder id before any of its frames counts. One that the cluster already knows comes first.
-    async fn meet(&self, peer: MemberId, claimed: u64) -> Result<(), Rejected> {
-        let replicated = {
-            let replica = self.shared.replica.read();
-            replica.meta.profiles.iter().find(|profile| profile.id == peer).map(|profile| profile.folder_id)
-        };
+    /// Records a peer's folder id before any of its frames counts.
+    async fn meet(&self, peer: MemberId, folder_id: u64) -> Result<(), Rejected> {
         let (identity, (done, recorded)) = (self.shared.storage.identity.clone(), oneshot::channel());
         // In a task of its own, because the caller goes away with its connection.
         self.shared.halt.spawn::<R>(async move {
-            identity
-                .update(|record| _ = record.peer_folders.entry(peer).or_insert(replicated.unwrap_or(claimed)))
-                .await?;
+            identity.update(|record| _ = record.peer_folders.entry(peer).or_insert(folder_id)).await?;
             done.send(()).ok();
             Ok(())
         });

@@ -19,6 +19,11 @@ pub struct Replica<M> {
     pub broken: bool,
 }
 
+pub struct Applied {
+    pub commands: usize,
+    pub concerns_members: bool,
+}
+
 impl<M: StateMachine> Replica<M> {
     pub fn new(machine: M) -> Self {
         Self { machine, meta: SnapshotMeta::default(), commands_since_snapshot: 0, broken: false }
@@ -54,14 +59,14 @@ impl<M: StateMachine> Replica<M> {
 }
 
 impl<R: Runtime, M: StateMachine> Shared<R, M> {
-    /// Returns how many commands the entry held.
-    pub fn apply(&self, entry: &Entry) -> Result<usize, Damage> {
+    pub fn apply(&self, entry: &Entry) -> Result<Applied, Damage> {
         // No member can decode what one cannot, so all of them skip the same batches.
         let batch = match &entry.payload {
             Some(Payload::Batch(encoded)) => Batch::decode(encoded.clone()).unwrap_or_default(),
             _ => Batch::default(),
         };
-        let commands = batch.commands.len();
+        let concerns_members = batch.profile.is_some() || matches!(entry.payload, Some(Payload::Membership(_)));
+        let applied = Applied { commands: batch.commands.len(), concerns_members };
         let (own, waiters) = self.proposals.lock().as_mut().map_or_else(Default::default, |proposals| {
             (batch.session == proposals.session(), proposals.handle_applied(&batch))
         });
@@ -80,7 +85,7 @@ impl<R: Runtime, M: StateMachine> Shared<R, M> {
         }
         waiters.into_iter().zip(outcomes).for_each(|(waiter, outcome)| drop(waiter.send(Ok(outcome))));
         self.release_reads(entry.index);
-        Ok(commands)
+        Ok(applied)
     }
 
     /// Returns the state that was replaced.
@@ -105,11 +110,15 @@ impl<R: Runtime, M: StateMachine> Shared<R, M> {
         (replica.machine.freeze(), replica.meta.clone())
     }
 
-    /// Copies the applied membership to the member's record, which outlives a damaged log.
-    pub async fn remember_membership(&self) -> Result<(), Fault> {
-        let SnapshotMeta { membership_id, membership, .. } = self.replica.read().meta.clone();
+    /// Copies the applied membership and folder ids to the member's record, which outlives a damaged log. Followers
+    /// never talk to each other, so this is how they come to know each other's folders.
+    pub async fn remember_members(&self) -> Result<(), Fault> {
+        let SnapshotMeta { membership_id, membership, profiles, .. } = self.replica.read().meta.clone();
         let index = membership_id.unwrap_or_default().index;
         let remembered = self.storage.identity.update(|record| {
+            for profile in profiles.iter().filter(|profile| profile.id != self.id) {
+                record.peer_folders.entry(profile.id).or_insert(profile.folder_id);
+            }
             if index > record.membership_index {
                 (record.membership_index, record.membership) = (index, membership);
             }

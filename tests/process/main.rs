@@ -14,6 +14,7 @@ mod layers;
 mod range_stream;
 mod shutdown;
 mod start_up;
+mod storm;
 
 #[track_caller]
 fn assert_mentions(text: &str, parts: &[&str]) {

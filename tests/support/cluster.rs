@@ -26,7 +26,10 @@ pub struct Member {
     pub data_dir: PathBuf,
     pub client_port: Port,
     pub peer_port: Port,
-    founders: String,
+    /// Where peers are told to connect, if a relay stands in front of the peer port.
+    pub relay_port: Option<Port>,
+    /// The value of `--initial-cluster`.
+    pub founders: String,
     _home: TempDir,
 }
 
@@ -41,6 +44,7 @@ impl Member {
             data_dir: home.path().join("data"),
             client_port: Port::reserve(),
             peer_port: Port::reserve(),
+            relay_port: None,
             founders: String::new(),
             _home: home,
         }
@@ -57,10 +61,11 @@ impl Member {
 
     pub fn command(&self) -> Command {
         let (client_url, peer_url) = (self.client_port.url().to_string(), self.peer_port.url().to_string());
+        let advertised = self.relay_port.as_ref().unwrap_or(&self.peer_port).url().to_string();
         let mut command = process::command(&self.program);
         command.args(["--name", &self.name, "--initial-cluster", &self.founders]).arg("--data-dir").arg(&self.data_dir);
         command.args(["--listen-client-urls", &client_url, "--advertise-client-urls", &client_url]);
-        command.args(["--listen-peer-urls", &peer_url, "--initial-advertise-peer-urls", &peer_url]).args(&self.flags);
+        command.args(["--listen-peer-urls", &peer_url, "--initial-advertise-peer-urls", &advertised]).args(&self.flags);
         command
     }
 

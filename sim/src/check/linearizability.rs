@@ -59,7 +59,7 @@ impl Model for Registers {
 
 /// A write with an unknown outcome is left out if the truth lacks it, and otherwise must fall between its call and
 /// the time the truth has it. Either way the search only gets stricter.
-pub(super) fn check(history: &History, truth: &Truth) -> Result<(), Violation> {
+pub fn check(history: &History, truth: &Truth) -> Result<(), Violation> {
     let revisions = revisions_by_value(truth);
     let mut pairs = BTreeMap::<Pair, Vec<(usize, porcupine_rs::Operation<Registers>)>>::new();
     for (at, operation) in history.operations.iter().enumerate() {

@@ -6,13 +6,10 @@
 pub mod consensus;
 mod keys;
 mod leases;
-mod linearizability;
+pub mod linearizability;
 pub mod model;
 pub mod truth;
 mod watches;
-
-#[cfg(test)]
-mod tests;
 
 use std::fmt;
 use std::time::Duration;

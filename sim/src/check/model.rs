@@ -18,6 +18,14 @@ use super::truth::{Change, Truth, covers};
 /// The documented cap on one step of the lease clock.
 pub const LEASE_STEP_MAX: Duration = Duration::from_millis(500);
 
+/// The documented size of an empty store, and of a change or a lease beside its key and value.
+const EMPTY_BYTES: u64 = 4096;
+const OVERHEAD_BYTES: u64 = 64;
+
+fn size_of(kv: &KeyValue) -> u64 {
+    (kv.key.len() + kv.value.len()) as u64 + OVERHEAD_BYTES
+}
+
 struct Lease {
     ttl_ms: u64,
     renewal: u64,
@@ -31,6 +39,9 @@ struct Model {
     leases: BTreeMap<LeaseId, Lease>,
     renewals: u64,
     clock_ms: u64,
+    compacted: Revision,
+    history_bytes: u64,
+    out_of_space: bool,
     /// Of the revision being made.
     written: Vec<KeyValue>,
     now: Duration,
@@ -42,16 +53,38 @@ pub fn truth_of(log: &[(Entry, Duration)]) -> Truth {
         let Some(Payload::Batch(batch)) = &entry.payload else { continue };
         model.now = *applied_at;
         for command in Batch::decode(batch.clone()).expect("members propose sound batches").commands {
-            model.apply(Command::decode(command).ok().and_then(|command| command.action).expect("and sound commands"));
-            model.commit();
+            let (length, command) = (command.len() as u64, Command::decode(command).expect("and sound commands"));
+            let action = command.action.expect("with an action");
+            if model.has_room_for(&action, length, command.quota_bytes) {
+                model.apply(action);
+                model.commit();
+            }
         }
     }
     model.truth
 }
 
 impl Model {
+    /// The alarm goes up when a command would pass the quota, and comes down below four fifths of it.
+    fn has_room_for(&mut self, action: &Action, length: u64, quota_bytes: u64) -> bool {
+        let size = EMPTY_BYTES + self.history_bytes + self.leases.len() as u64 * OVERHEAD_BYTES;
+        let grows = matches!(action, Action::Put(_) | Action::Txn(_) | Action::LeaseGrant(_));
+        self.out_of_space &= size >= quota_bytes / 5 * 4;
+        self.out_of_space |= grows && size + length > quota_bytes;
+        !(grows && self.out_of_space)
+    }
+
+    fn compact(&mut self, revision: Revision) {
+        if revision > self.compacted && revision <= self.truth.revision() {
+            let kvs = self.truth.changes().flat_map(|(_, change)| &change.kvs);
+            let kept = kvs.filter(|&kv| kv.mod_revision > revision || self.truth.get(&kv.key, revision) == Some(kv));
+            (self.history_bytes, self.compacted) = (kept.map(size_of).sum(), revision);
+        }
+    }
+
     fn apply(&mut self, action: Action) {
         match action {
+            Action::Compact(compaction) => self.compact(compaction.revision),
             Action::Put(put) if put.lease == 0 || self.leases.contains_key(&put.lease) => self.put(&put),
             Action::DeleteRange(delete) => self.delete_range(&delete),
             Action::Txn(txn) => self.txn(&txn),
@@ -72,6 +105,7 @@ impl Model {
 
     fn commit(&mut self) {
         if !self.written.is_empty() {
+            self.history_bytes += self.written.iter().map(size_of).sum::<u64>();
             self.truth.push(Change { kvs: std::mem::take(&mut self.written), known_at: self.now });
         }
     }

@@ -29,7 +29,8 @@ async fn cross(from: End, to: End) {
 }
 
 fn caller() -> Caller {
-    Caller { needs_leader: dice(|dice| dice.percent(30)) }
+    let percent = with(|cluster| cluster.setup.needs_leader_percent);
+    Caller { needs_leader: dice(|dice| dice.percent(percent)) }
 }
 
 impl Target for Clients {

@@ -42,6 +42,8 @@ pub struct Machine {
     pub disk: SimDisk,
     pub member_id: MemberId,
     config: Config,
+    /// Takes effect at the next start.
+    pub node_config: quorate::node::Config,
     process: Option<Process>,
     /// Counts the processes started, so that a dead one is told from its successor.
     incarnation: u64,
@@ -119,6 +121,7 @@ pub(crate) fn install(setup: &Setup) {
                 timing: setup.timing,
                 limits: setup.limits,
             },
+            node_config: setup.node,
             process: None,
             incarnation: 0,
             restart_at: Duration::ZERO,
@@ -191,7 +194,7 @@ where
 
 fn start(host: Host) {
     let tasks = Handle::current().create_node().build();
-    let node_config = with(|cluster| cluster.setup.node);
+    let node_config = machine(host, |machine| machine.node_config);
     let (disk, config, incarnation, crash) = machine(host, |machine| {
         machine.incarnation += 1;
         (machine.process, machine.powered_off) = (Some(Process { tasks: tasks.clone(), node: None }), false);

@@ -30,6 +30,9 @@ impl Transport for SimTransport {
         tracing::debug!(from, to, "{:?}", decoded.body);
         journal::consensus(|consensus| consensus.check_frame(from, &decoded, || disk(from).stored_record()));
 
+        if with(|cluster| cluster.network.drops.as_ref().is_some_and(|drops| drops(from, &decoded))) {
+            return true;
+        }
         for delay in with(|cluster| cluster.network.frame_delays(from, to, lane)).into_iter().flatten() {
             let frame = frame.clone();
             let listening = spawn_on(to, |node| async move {

@@ -3,6 +3,7 @@
 use std::collections::BTreeMap;
 use std::time::Duration;
 
+use quorate::core::proto::peer::Frame;
 use quorate::engine::env::Lane;
 
 use super::Host;
@@ -27,17 +28,21 @@ pub struct Noise {
     pub jitter: Duration,
 }
 
+pub type FrameFilter = Box<dyn Fn(Host, &Frame) -> bool>;
+
 pub struct Network {
     latency: Duration,
     /// How many faults block each direction. Frames there vanish, and the sender is not told.
     blocked: BTreeMap<(End, End), u32>,
     pub noise: Noise,
+    /// Lets a directed test drop chosen frames. It is given the sender.
+    pub drops: Option<FrameFilter>,
     last_arrival: BTreeMap<(Host, Host, Lane), Duration>,
 }
 
 impl Network {
     pub fn new(latency: Duration) -> Self {
-        Self { latency, blocked: BTreeMap::new(), noise: Noise::default(), last_arrival: BTreeMap::new() }
+        Self { latency, blocked: BTreeMap::new(), noise: Noise::default(), drops: None, last_arrival: BTreeMap::new() }
     }
 
     pub fn block(&mut self, from: End, to: End) {

@@ -26,6 +26,10 @@ pub struct Clock {
 
 impl Clock {
     pub const TRUE: Self = Self { offset: Duration::from_secs(24 * 3600), rate_ppm: MILLION };
+
+    fn read(&self, elapsed: Duration) -> Duration {
+        self.offset + Duration::from_nanos(elapsed.as_nanos() as u64 * self.rate_ppm / MILLION)
+    }
 }
 
 struct World {
@@ -66,6 +70,16 @@ pub fn jump_clock(host: Host, by: Duration) {
     with(|world| world.clocks[host].offset += by);
 }
 
+/// Changes the rate from now on, without a jump.
+pub fn set_clock_rate(host: Host, rate_ppm: u64) {
+    with(|world| {
+        let (clock, elapsed) = (&mut world.clocks[host], world.time.elapsed());
+        let reading = clock.read(elapsed);
+        clock.rate_ppm = rate_ppm;
+        clock.offset = clock.offset + reading - clock.read(elapsed);
+    });
+}
+
 /// Sleeps for a true duration, which may be shorter than the millisecond that madsim's own sleeps last.
 pub fn pause_for(duration: Duration) -> madsim::time::Sleep {
     with(|world| {
@@ -101,10 +115,7 @@ impl Runtime for Sim {
     type Sleep = Sleep;
 
     fn now() -> Duration {
-        with(|world| {
-            let Clock { offset, rate_ppm } = world.clock();
-            offset + Duration::from_nanos(world.time.elapsed().as_nanos() as u64 * rate_ppm / MILLION)
-        })
+        with(|world| world.clock().read(world.time.elapsed()))
     }
 
     fn sleep_until(deadline: Duration) -> Sleep {

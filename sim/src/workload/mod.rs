@@ -134,9 +134,8 @@ impl<T: Target> Workload<T> {
         self.shared.phase.update(|phase| *phase = Phase::Over);
     }
 
-    pub fn history(&self) -> Arc<impl Fn() -> History + Send + Sync + use<T>> {
-        let shared = self.shared.clone();
-        Arc::new(move || std::mem::take(&mut *shared.history.lock()))
+    pub fn history(&self) -> History {
+        self.shared.history.lock().clone()
     }
 
     fn spawn(&self, client: impl Future<Output = ()> + Send + 'static) {

@@ -10,7 +10,7 @@ use tracing::info;
 
 use super::types::{LeaderTerm, RaftLogId, RaftSnapshotMeta, RaftStoredMembership, Types};
 use crate::core::MemberId;
-use crate::core::proto::raft::{Entry, SnapshotMeta, entry::Payload};
+use crate::core::proto::raft::SnapshotMeta;
 use crate::core::snapshot::SnapshotFile;
 use crate::engine::env::{Durability, Event, Runtime};
 use crate::engine::fault::Fault;
@@ -61,7 +61,7 @@ impl<R: Runtime, M: StateMachine> Applier<R, M> {
         snapshots.adopt::<R, _>(staged, |file| self.0.restore(file.meta().clone(), loaded)).await?;
         info!(index, "installed the leader's snapshot");
         R::observe(Event::SnapshotInstalled(index));
-        self.0.remember_membership().await
+        self.0.remember_members().await
     }
 }
 
@@ -80,10 +80,10 @@ impl<R: Runtime, M: StateMachine> RaftStateMachine<Types<R>> for Applier<R, M> {
     {
         let mut commands = 0;
         while let Some((entry, responder)) = entries.try_next().await? {
-            let entry = Entry::from(entry);
-            commands += self.0.apply(&entry).map_err(|damage| self.0.fail(damage))?;
-            if matches!(entry.payload, Some(Payload::Membership(_))) {
-                self.0.remember_membership().await.map_err(|fault| self.0.fail(fault))?;
+            let applied = self.0.apply(&entry.into()).map_err(|damage| self.0.fail(damage))?;
+            commands += applied.commands;
+            if applied.concerns_members {
+                self.0.remember_members().await.map_err(|fault| self.0.fail(fault))?;
             }
             if let Some(responder) = responder {
                 responder.send(());

@@ -40,6 +40,8 @@ pub struct Condition {
     pub full: u32,
     /// With the number of steps to go.
     pub tripwire: Option<(u32, Tripwire)>,
+    /// Only the sync of a write of several sectors counts as a step, so that a power cut there can tear it.
+    pub tripwire_awaits_large_write: bool,
     /// The running process has been given an error, so it has reason to stop.
     pub failed: bool,
 }
@@ -121,11 +123,19 @@ impl SimDisk {
     }
 
     async fn step(&self, latency: Duration) -> io::Result<()> {
+        self.step_syncing(latency, 0).await
+    }
+
+    async fn step_syncing(&self, latency: Duration, data_bytes: usize) -> io::Result<()> {
         pause_for(dice(|dice| dice.around(latency))).await;
         while self.condition(|condition| condition.stalled > 0) {
             pause_for(STALL_CHECK_INTERVAL).await;
         }
         let tripped = self.condition(|condition| {
+            if condition.tripwire_awaits_large_write && data_bytes <= SECTOR_BYTES {
+                return None;
+            }
+            condition.tripwire_awaits_large_write = false;
             let tripped = condition.tripwire.take_if(|(steps, _)| *steps == 0);
             condition.tripwire.iter_mut().for_each(|(steps, _)| *steps -= 1);
             tripped
@@ -235,7 +245,8 @@ impl File for SimFile {
             }
             self.inode(|inode| inode.write(offset, &data));
             if durability == Durability::Synced {
-                let synced = self.disk.step(self.disk.sync_latency).await;
+                let data_bytes = data.iter().rposition(|&byte| byte != 0).unwrap_or(0);
+                let synced = self.disk.step_syncing(self.disk.sync_latency, data_bytes).await;
                 self.inode(|inode| match synced {
                     Ok(()) => inode.sync(),
                     Err(_) => inode.write_back(|| dice(|dice| dice.percent(30))),

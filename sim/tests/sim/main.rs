@@ -1,0 +1,10 @@
+//! The simulator's tests: a fixed set of seeds, a directed story for each safety rule, and proof that the checkers
+//! can fail.
+
+mod checkers;
+mod elections;
+mod leases;
+mod repair;
+mod seeds;
+mod stage;
+mod writes;
