@@ -38,10 +38,6 @@ impl Runtime for Tokio {
         }
     }
 
-    fn yield_now() -> impl Future<Output = ()> + Send {
-        tokio::task::yield_now()
-    }
-
     fn random() -> u64 {
         rand::random()
     }

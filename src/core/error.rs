@@ -44,6 +44,11 @@ pub enum ApiError {
     Stopped,
     #[error("etcdserver: corrupt cluster")]
     Corrupt,
+    #[error("quorate: the reads of this transaction return too much; make them separately")]
+    ResponseTooLarge,
+    /// No refusal: the state has changed, on every member alike.
+    #[error("quorate: the transaction took effect, but its reads return too much to be sent")]
+    ResponseLost,
     #[error("quorate: {0}")]
     Invalid(&'static str),
 }
@@ -51,6 +56,7 @@ pub enum ApiError {
 /// The gRPC status codes in use.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Code {
+    Unknown = 2,
     InvalidArgument = 3,
     NotFound = 5,
     ResourceExhausted = 8,
@@ -67,7 +73,8 @@ impl ApiError {
             EmptyKey | KeyNotFound | ValueProvided | LeaseProvided | TooManyOps | DuplicateKey | InvalidSortOption
             | RequestTooLarge | Invalid(_) => Code::InvalidArgument,
             Compacted | FutureRevision | LeaseTtlTooLarge => Code::OutOfRange,
-            NoSpace | TooManyRequests => Code::ResourceExhausted,
+            ResponseLost => Code::Unknown,
+            NoSpace | TooManyRequests | ResponseTooLarge => Code::ResourceExhausted,
             LeaseNotFound => Code::NotFound,
             LeaseExists => Code::FailedPrecondition,
             NoLeader | Timeout | Stopped => Code::Unavailable,

@@ -1,8 +1,19 @@
-//! Whether a peer's frame makes sense. Raft asserts what it is given, so this comes first.
+//! Frames between members: how long one may take, and whether it makes sense. Raft asserts what it is given.
+
+use std::time::Duration;
 
 use super::proto::peer::frame::Body;
 use super::proto::peer::{Append, reply, request};
 use super::proto::raft::{LogId, Vote};
+
+/// The slowest link that members are patient with.
+const LINK_BYTES_PER_SECOND_MIN: u32 = 64 << 10;
+
+/// Added to every deadline for a frame. One that is given up on too early is sent again behind its own first copy,
+/// and then none ever arrives in time.
+pub fn transmission_time(bytes: usize) -> Duration {
+    Duration::from_secs(bytes as u64) / LINK_BYTES_PER_SECOND_MIN
+}
 
 impl Body {
     pub fn is_well_formed(&self) -> bool {

@@ -14,6 +14,7 @@ use bytes::Bytes;
 use prost::Message;
 
 use super::Term;
+use super::frame::transmission_time;
 use super::proto::peer::Proposal;
 use super::proto::raft::{Batch, Profile};
 
@@ -36,6 +37,20 @@ impl Default for Limits {
 /// What a waiting command costs beside its own bytes.
 const COMMAND_OVERHEAD_BYTES: usize = 1024;
 
+/// Each has a queue and bounds of its own, so that neither waits behind the other.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Priority {
+    /// Small commands with a deadline of their own, such as renewals.
+    Urgent,
+    Normal,
+}
+
+struct Queue<W> {
+    commands: VecDeque<Queued<W>>,
+    /// Of these and of those sent.
+    bytes: usize,
+}
+
 struct Queued<W> {
     command: Bytes,
     waiter: W,
@@ -45,6 +60,7 @@ struct Queued<W> {
 struct Sent<W> {
     encoded: Bytes,
     waiters: Vec<W>,
+    priority: Priority,
     cost: usize,
     deadline: Duration,
     /// The term whose leader may have it, and when it was last sent there.
@@ -55,38 +71,40 @@ struct Sent<W> {
 pub struct Proposals<W> {
     session: u64,
     limits: Limits,
-    queued: VecDeque<Queued<W>>,
+    queues: [Queue<W>; 2],
     profile: Option<Profile>,
     sent: BTreeMap<u64, Sent<W>>,
     next_sequence: u64,
-    backlog_bytes: usize,
+    applied_term: Term,
 }
 
 impl<W> Proposals<W> {
     pub fn new(session: u64, limits: Limits) -> Self {
-        let (queued, sent) = Default::default();
-        Self { session, limits, queued, profile: None, sent, next_sequence: 1, backlog_bytes: 0 }
+        let queues = [(); 2].map(|()| Queue { commands: VecDeque::new(), bytes: 0 });
+        Self { session, limits, queues, profile: None, sent: BTreeMap::new(), next_sequence: 1, applied_term: 0 }
     }
 
     pub fn session(&self) -> u64 {
         self.session
     }
 
+    /// Of the fuller queue.
     pub fn backlog_bytes(&self) -> usize {
-        self.backlog_bytes
+        self.queues[0].bytes.max(self.queues[1].bytes)
     }
 
-    pub fn has_room_in_flight(&self) -> bool {
-        self.sent.len() < self.limits.batches_in_flight
+    pub fn has_room_in_flight(&self, priority: Priority) -> bool {
+        self.sent.values().filter(|sent| sent.priority == priority).count() < self.limits.batches_in_flight
     }
 
     /// Hands the waiter back if the backlog is full.
-    pub fn push(&mut self, command: Bytes, waiter: W, deadline: Duration) -> Result<(), W> {
-        if self.backlog_bytes >= self.limits.backlog_bytes {
+    pub fn push(&mut self, priority: Priority, command: Bytes, waiter: W, deadline: Duration) -> Result<(), W> {
+        let queue = &mut self.queues[priority as usize];
+        if queue.bytes >= self.limits.backlog_bytes {
             return Err(waiter);
         }
-        self.backlog_bytes += cost(&command);
-        self.queued.push_back(Queued { command, waiter, deadline });
+        queue.bytes += cost(&command);
+        queue.commands.push_back(Queued { command, waiter, deadline });
         Ok(())
     }
 
@@ -104,12 +122,21 @@ impl<W> Proposals<W> {
 
     /// What to send to the leader of `term`: new batches, freed ones, and those unanswered for `resend_after`.
     pub fn poll_send(&mut self, term: Term, now: Duration, resend_after: Duration) -> Vec<Proposal> {
-        while self.has_room_in_flight() && (!self.queued.is_empty() || self.profile.is_some()) {
-            self.close_batch(now + 4 * resend_after);
+        // The caller may have read the term just before a later one was applied, and nothing would free these again.
+        if term < self.applied_term {
+            return Vec::new();
+        }
+        for priority in [Priority::Urgent, Priority::Normal] {
+            while self.has_room_in_flight(priority)
+                && (!self.queues[priority as usize].commands.is_empty() || self.profile.is_some())
+            {
+                self.close_batch(priority, now + 4 * resend_after);
+            }
         }
         let floor = self.sent.keys().next().copied().unwrap_or_default();
         let due = self.sent.iter_mut().filter(|(_, sent)| {
-            sent.attempt.is_none_or(|(tried_in, tried_at)| tried_in == term && now >= tried_at + resend_after)
+            let allowed = resend_after + transmission_time(sent.encoded.len());
+            sent.attempt.is_none_or(|(tried_in, tried_at)| tried_in == term && now >= tried_at + allowed)
         });
         due.map(|(&sequence, sent)| {
             sent.attempt = Some((term, now));
@@ -124,7 +151,7 @@ impl<W> Proposals<W> {
             return Vec::new();
         }
         self.sent.remove(&batch.sequence).map_or_else(Vec::new, |sent| {
-            self.backlog_bytes -= sent.cost;
+            self.queues[sent.priority as usize].bytes -= sent.cost;
             sent.waiters
         })
     }
@@ -132,6 +159,7 @@ impl<W> Proposals<W> {
     /// Every entry up to one of `term` is applied, so batches of earlier terms are lost for good.
     /// Returns how many that frees to be sent again.
     pub fn handle_term_applied(&mut self, term: Term) -> usize {
+        self.applied_term = term;
         self.sent.values_mut().filter_map(|sent| sent.attempt.take_if(|(tried_in, _)| *tried_in < term)).count()
     }
 
@@ -143,9 +171,11 @@ impl<W> Proposals<W> {
     /// Returns the waiters whose time is up.
     pub fn handle_timeout(&mut self, now: Duration) -> Vec<W> {
         let mut waiters = self.abandon(|sent| sent.deadline <= now);
-        while let Some(queued) = self.queued.pop_front_if(|queued| queued.deadline <= now) {
-            self.backlog_bytes -= cost(&queued.command);
-            waiters.push(queued.waiter);
+        for queue in &mut self.queues {
+            while let Some(queued) = queue.commands.pop_front_if(|queued| queued.deadline <= now) {
+                queue.bytes -= cost(&queued.command);
+                waiters.push(queued.waiter);
+            }
         }
         waiters
     }
@@ -154,28 +184,29 @@ impl<W> Proposals<W> {
         let abandoned = self.sent.extract_if(.., |_, sent| hopeless(sent));
         abandoned
             .flat_map(|(_, sent)| {
-                self.backlog_bytes -= sent.cost;
+                self.queues[sent.priority as usize].bytes -= sent.cost;
                 sent.waiters
             })
             .collect()
     }
 
     /// A batch expires with its oldest command, so it takes only commands of about the same age.
-    fn close_batch(&mut self, deadline_if_empty: Duration) {
+    fn close_batch(&mut self, priority: Priority, deadline_if_empty: Duration) {
         const AGE_SPREAD_MAX: Duration = Duration::from_millis(250);
-        let deadline = self.queued.front().map_or(deadline_if_empty, |oldest| oldest.deadline);
+        let queue = &mut self.queues[priority as usize].commands;
+        let deadline = queue.front().map_or(deadline_if_empty, |oldest| oldest.deadline);
         let (sequence, profile) = (self.next_sequence, self.profile.take());
         let mut batch = Batch { session: self.session, sequence, commands: Vec::new(), profile };
         let (mut waiters, mut bytes) = (Vec::new(), 0);
         while bytes < self.limits.batch_bytes
-            && let Some(queued) = self.queued.pop_front_if(|queued| queued.deadline <= deadline + AGE_SPREAD_MAX)
+            && let Some(queued) = queue.pop_front_if(|queued| queued.deadline <= deadline + AGE_SPREAD_MAX)
         {
             bytes += queued.command.len();
             batch.commands.push(queued.command);
             waiters.push(queued.waiter);
         }
         let (encoded, cost) = (batch.encode_to_vec().into(), batch.commands.iter().map(cost).sum());
-        self.sent.insert(sequence, Sent { encoded, waiters, cost, deadline, attempt: None });
+        self.sent.insert(sequence, Sent { encoded, waiters, priority, cost, deadline, attempt: None });
         self.next_sequence += 1;
     }
 }

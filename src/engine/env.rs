@@ -22,8 +22,6 @@ pub trait Runtime: Copy + Debug + Default + Ord + Send + Sync + Unpin + 'static 
     fn spawn(task: impl Future<Output = ()> + Send + 'static);
     /// Runs work that would hold up other tasks.
     fn blocking<T: Send + 'static>(work: impl FnOnce() -> T + Send + 'static) -> impl Future<Output = T> + Send;
-    /// Lets other tasks run.
-    fn yield_now() -> impl Future<Output = ()> + Send;
     fn random() -> u64;
 
     fn observe(_event: Event) {}

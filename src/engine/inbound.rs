@@ -14,16 +14,16 @@ use super::peers::PROTOCOL;
 use crate::core::MemberId;
 use crate::core::proto::peer::frame::Body;
 use crate::core::proto::peer::{
-    Append, Ballot, BallotResult, Conflict, Done, Frame, HandOver, Refusal, Reply, reply, request,
+    Append, Ballot, BallotResult, Conflict, Done, Frame, HandOver, Proposal, Refusal, Reply, reply, request,
 };
 
 /// Beyond this many requests in progress, and as many waiting, peers are made to wait.
 pub const REQUESTS_MAX: usize = 256;
 
-pub struct Inbound {
-    from: MemberId,
-    call: u64,
-    request: request::Kind,
+/// Work for the member's own task, where a connection that closes cannot cancel it halfway.
+pub enum Inbound {
+    Request { from: MemberId, call: u64, request: request::Kind },
+    Proposal(Proposal),
 }
 
 /// Why a frame was dropped. The transport reports it to the sender.
@@ -57,10 +57,12 @@ impl<R: Runtime, M: StateMachine> Engine<R, M> {
         match frame.body.filter(Body::is_well_formed).ok_or(Rejected::Malformed)? {
             Body::Request(request) => {
                 let request = request.kind.ok_or(Rejected::Malformed)?;
-                self.inbox.send(Inbound { from, call, request }).await.map_err(|_| Rejected::Stopped)?;
+                self.inbox.send(Inbound::Request { from, call, request }).await.map_err(|_| Rejected::Stopped)?;
             }
             Body::Reply(reply) => self.shared.peers.handle_reply(from, call, reply),
-            Body::Proposal(proposal) => self.accept(proposal).await,
+            Body::Proposal(proposal) => {
+                self.inbox.send(Inbound::Proposal(proposal)).await.map_err(|_| Rejected::Stopped)?
+            }
             Body::Refusal(Refusal { refused_folder_id }) => {
                 if refused_folder_id == self.shared.storage.identity.record().folder_id {
                     self.shared.fail(Fault::Wiped(from));
@@ -117,11 +119,11 @@ impl<R: Runtime, M: StateMachine> Engine<R, M> {
     /// Requests begin in the order they came, so pipelined appends reach raft in order.
     pub(super) async fn run_server(self, mut inbox: mpsc::Receiver<Inbound>) -> Result<(), Fault> {
         let requests = futures_util::stream::poll_fn(|context| inbox.poll_recv(context));
-        let answer = |Inbound { from, call, request }| {
-            let engine = &self;
-            async move {
-                let reply = Reply { kind: engine.answer(request).await };
-                engine.shared.peers.send(from, Lane::Control, call, Body::Reply(reply));
+        let answer = async |inbound| match inbound {
+            Inbound::Proposal(proposal) => self.accept(proposal).await,
+            Inbound::Request { from, call, request } => {
+                let reply = Reply { kind: self.answer(request).await };
+                self.shared.peers.send(from, Lane::Control, call, Body::Reply(reply));
             }
         };
         requests.for_each_concurrent(REQUESTS_MAX, answer).await;

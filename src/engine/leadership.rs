@@ -142,7 +142,6 @@ impl<R: Runtime, M: StateMachine> Engine<R, M> {
         self.shared.status.wait_until(|status| status.ready).await;
         self.shared.storage.wal.flush().await;
         self.shared.storage.identity.update(|record| record.set_repair(Repair::None)).await?;
-        self.raft.runtime_config().elect(true);
         info!("repair finished: this member votes again");
         R::observe(Event::RepairFinished);
         Ok(())

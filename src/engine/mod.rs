@@ -1,8 +1,10 @@
 //! Consensus for any state machine. No other module names openraft.
 
+mod campaign;
 pub mod config;
 pub mod env;
 pub mod fault;
+mod guarded;
 mod inbound;
 mod leadership;
 pub mod machine;
@@ -18,7 +20,9 @@ pub mod task;
 mod transfer;
 mod upkeep;
 
+use std::ops::Deref;
 use std::sync::Arc;
+use std::task::{Context, Poll};
 
 use openraft::async_runtime::WatchReceiver;
 use tokio::sync::mpsc;
@@ -94,28 +98,26 @@ impl<R: Runtime, M: StateMachine> Engine<R, M> {
         }
         let repairing = shared.is_repairing();
         let (network, log, applier) = (Network(shared.clone()), LogStore(shared.clone()), Applier(shared.clone()));
-        let raft =
-            match Raft::new(shared.id, raft::config(&shared.config.timing, !repairing), network, log, applier).await {
-                Ok(raft) => raft,
-                Err(fatal) => {
-                    halt.request(Err(Fault::Raft(fatal.to_string())));
-                    return Err(halt.requested().await.expect_err("only a fault halts a member that has not started"));
-                }
-            };
+        let raft = match Raft::new(shared.id, raft::config(&shared.config.timing), network, log, applier).await {
+            Ok(raft) => raft,
+            Err(fatal) => {
+                halt.request(Err(Fault::Raft(fatal.to_string())));
+                return Err(halt.requested().await.expect_err("only a fault halts a member that has not started"));
+            }
+        };
         let (inbox, requests) = mpsc::channel(REQUESTS_MAX);
         let engine = Self { shared, raft, inbox, incoming: Arc::default() };
         halt.spawn::<R>(engine.clone().run_server(requests));
         halt.spawn::<R>(engine.clone().run_observer());
         halt.spawn::<R>(engine.clone().run_ticker());
         halt.spawn::<R>(engine.clone().run_heartbeats());
+        halt.spawn::<R>(engine.clone().run_campaigns());
         halt.spawn::<R>(engine.clone().run_proposer());
         halt.spawn::<R>(engine.clone().run_reader());
         halt.spawn::<R>(engine.clone().run_upkeep());
         halt.spawn::<R>(engine.clone().run_scrubber());
         if repairing {
             halt.spawn::<R>(engine.clone().finish_repair());
-        } else if engine.raft.voter_ids().eq([engine.id()]) {
-            engine.raft.trigger().elect(false).await.ok();
         }
         Ok(engine)
     }
@@ -155,14 +157,22 @@ impl<R: Runtime, M: StateMachine> Engine<R, M> {
     }
 
     /// Reads the local state as it is. Commands wait meanwhile.
-    pub fn read<T>(&self, read: impl FnOnce(&M) -> T) -> Result<T, Unavailable> {
-        let replica = self.shared.replica.read();
-        if replica.broken { Err(Unavailable::Stopped) } else { Ok(read(&replica.machine)) }
+    pub async fn read<T>(&self, read: impl FnOnce(&M) -> T) -> Result<T, Unavailable> {
+        let machine = std::future::poll_fn(|context| self.poll_read(context)).await?;
+        Ok(read(&machine))
+    }
+
+    /// Pending while a command is being applied.
+    pub fn poll_read(
+        &self,
+        context: &Context<'_>,
+    ) -> Poll<Result<impl Deref<Target = M> + use<'_, R, M>, Unavailable>> {
+        self.shared.machine.poll_read(context)
     }
 
     /// How far the log is applied, and the members as of that point.
     pub fn applied(&self) -> SnapshotMeta {
-        self.shared.replica.read().meta.clone()
+        self.shared.progress.lock().meta.clone()
     }
 
     /// Resolves once the local state may be shown to clients.

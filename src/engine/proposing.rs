@@ -9,20 +9,25 @@ use super::machine::StateMachine;
 use super::raft::types::{EncodedBatch, LeaderTerm, OnComplete};
 use super::{Engine, Unavailable};
 use crate::core::Term;
+use crate::core::proposals::Priority;
 use crate::core::proto::peer::{Proposal, frame::Body};
 use crate::core::proto::raft::Profile;
 
 impl<R: Runtime, M: StateMachine> Engine<R, M> {
     /// Resolves once a quorum has the command on disk and this member has applied it. It takes effect at most once,
-    /// and commands are queued in the order of the calls, whether or not the futures are polled.
-    pub fn propose(&self, command: Bytes) -> impl Future<Output = Result<M::Outcome, Unavailable>> + use<R, M> {
+    /// and commands of one priority are queued in the order of the calls, whether or not the futures are polled.
+    pub fn propose(
+        &self,
+        priority: Priority,
+        command: Bytes,
+    ) -> impl Future<Output = Result<M::Outcome, Unavailable>> + use<R, M> {
         let (waiter, outcome) = oneshot::channel();
         let deadline = R::now() + self.shared.config.timing.request();
         let sendable = self.shared.proposals.lock().as_mut().is_some_and(|proposals| {
-            if let Err(waiter) = proposals.push(command, waiter, deadline) {
+            if let Err(waiter) = proposals.push(priority, command, waiter, deadline) {
                 waiter.send(Err(Unavailable::Overloaded)).ok();
             }
-            proposals.has_room_in_flight()
+            proposals.has_room_in_flight(priority)
         });
         if sendable {
             self.shared.proposals_due.notify_one();
@@ -92,7 +97,7 @@ impl<R: Runtime, M: StateMachine> Engine<R, M> {
             (profile.id, profile.folder_id) == (self.shared.id, folder_id)
                 && (&profile.name, &profile.client_urls) == (name, client_urls)
         };
-        if self.shared.status.borrow().ready && self.shared.replica.read().meta.profiles.iter().any(is_ours) {
+        if self.shared.status.borrow().ready && self.shared.progress.lock().meta.profiles.iter().any(is_ours) {
             return;
         }
         if let Some(proposals) = self.shared.proposals.lock().as_mut() {

@@ -37,7 +37,7 @@ impl<R: Runtime, M: StateMachine> Engine<R, M> {
             match unless(deposed(), self.ask_read_index(leader)).await.flatten() {
                 Some(index) => {
                     shared.reads.lock().iter_mut().for_each(|reads| reads.handle_read_index(index));
-                    let applied = shared.replica.read().meta.last;
+                    let applied = shared.progress.lock().meta.last;
                     applied.iter().for_each(|applied| shared.release_reads(applied.index));
                 }
                 None => drop(within::<R, _>(shared.config.timing.heartbeat / 2, deposed()).await),

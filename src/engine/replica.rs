@@ -7,47 +7,29 @@ use super::env::{Event, Runtime};
 use super::fault::Fault;
 use super::machine::StateMachine;
 use super::shared::{Shared, Waiter};
+use crate::core::Term;
 use crate::core::damage::Damage;
 use crate::core::proto::raft::{Batch, Entry, LogId, Profile, SnapshotMeta, entry::Payload};
 
-pub struct Replica<M> {
-    pub machine: M,
+#[derive(Default)]
+pub struct Progress {
     /// How far the log is applied, and the members as of that point.
     pub meta: SnapshotMeta,
     pub commands_since_snapshot: u64,
-    /// Damage stopped a command halfway, so nothing may be read.
-    pub broken: bool,
 }
 
-pub struct Applied {
-    pub commands: usize,
-    pub concerns_members: bool,
-}
-
-impl<M: StateMachine> Replica<M> {
-    pub fn new(machine: M) -> Self {
-        Self { machine, meta: SnapshotMeta::default(), commands_since_snapshot: 0, broken: false }
-    }
-
-    /// Returns the outcomes, if they are `answered`.
-    fn apply(&mut self, entry: &Entry, batch: Batch, answered: bool) -> Result<Vec<M::Outcome>, Damage> {
-        self.broken = true;
-        self.meta.last = Some(entry.id());
+impl Progress {
+    /// Returns the term that was applied before.
+    fn advance(&mut self, entry: &Entry, commands: usize, profile: Option<Profile>) -> Option<Term> {
         if let Some(Payload::Membership(membership)) = &entry.payload {
             (self.meta.membership_id, self.meta.membership) = (Some(entry.id()), Some(membership.clone()));
             self.meta.profiles.retain(|profile| membership.seat(profile.id).is_some());
         }
-        if let Some(profile) = batch.profile {
+        if let Some(profile) = profile {
             self.publish(profile);
         }
-        self.commands_since_snapshot += batch.commands.len() as u64;
-        let mut outcomes = Vec::with_capacity(if answered { batch.commands.len() } else { 0 });
-        for command in batch.commands {
-            outcomes.extend(Some(self.machine.apply(command, answered)?).filter(|_| answered));
-        }
-        self.machine.finish_applying()?;
-        self.broken = false;
-        Ok(outcomes)
+        self.commands_since_snapshot += commands as u64;
+        self.meta.last.replace(entry.id()).map(|last| last.term)
     }
 
     fn publish(&mut self, profile: Profile) {
@@ -59,21 +41,27 @@ impl<M: StateMachine> Replica<M> {
 }
 
 impl<R: Runtime, M: StateMachine> Shared<R, M> {
-    pub fn apply(&self, entry: &Entry) -> Result<Applied, Damage> {
+    /// Returns whether the entry says something about members. It can take long, so it belongs on a blocking thread.
+    pub fn apply(&self, entry: &Entry) -> Result<bool, Damage> {
+        self.check_entries(std::slice::from_ref(entry))?;
         // No member can decode what one cannot, so all of them skip the same batches.
         let batch = match &entry.payload {
             Some(Payload::Batch(encoded)) => Batch::decode(encoded.clone()).unwrap_or_default(),
             _ => Batch::default(),
         };
         let concerns_members = batch.profile.is_some() || matches!(entry.payload, Some(Payload::Membership(_)));
-        let applied = Applied { commands: batch.commands.len(), concerns_members };
         let (own, waiters) = self.proposals.lock().as_mut().map_or_else(Default::default, |proposals| {
             (batch.session == proposals.session(), proposals.handle_applied(&batch))
         });
-        let (term_before, outcomes) = {
-            let mut replica = self.replica.write();
-            (replica.meta.last.map(|last| last.term), replica.apply(entry, batch, !waiters.is_empty())?)
-        };
+        let (commands, answered) = (batch.commands.len(), !waiters.is_empty());
+        let mut outcomes = Vec::with_capacity(waiters.len());
+        self.machine.try_write(|machine| {
+            for command in batch.commands {
+                outcomes.extend(Some(machine.apply(command, answered)?).filter(|_| answered));
+            }
+            machine.finish_applying()
+        })?;
+        let term_before = self.progress.lock().advance(entry, commands, batch.profile);
         R::observe(Event::Applied(entry));
         if own {
             // This entry was proposed after the member started, so it now has all that was committed before.
@@ -85,7 +73,7 @@ impl<R: Runtime, M: StateMachine> Shared<R, M> {
         }
         waiters.into_iter().zip(outcomes).for_each(|(waiter, outcome)| drop(waiter.send(Ok(outcome))));
         self.release_reads(entry.index);
-        Ok(applied)
+        Ok(concerns_members)
     }
 
     /// Returns the state that was replaced.
@@ -94,26 +82,24 @@ impl<R: Runtime, M: StateMachine> Shared<R, M> {
         // Before the new term shows, or a batch that the snapshot holds could be sent again.
         let in_doubt = self.proposals.lock().as_mut().map(|proposals| proposals.handle_snapshot(last.term));
         time_out(in_doubt.unwrap_or_default());
-        let replaced = {
-            let mut replica = self.replica.write();
-            (replica.meta, replica.commands_since_snapshot) = (meta, 0);
-            replica.machine.restore(loaded)
-        };
+        let replaced = self.machine.write(|machine| machine.restore(loaded));
+        *self.progress.lock() = Progress { meta, commands_since_snapshot: 0 };
         self.enter_term(last);
         self.release_reads(last.index);
         replaced
     }
 
     pub fn freeze(&self) -> (M::Frozen, SnapshotMeta) {
-        let mut replica = self.replica.write();
-        replica.commands_since_snapshot = 0;
-        (replica.machine.freeze(), replica.meta.clone())
+        let frozen = self.machine.write(M::freeze);
+        let mut progress = self.progress.lock();
+        progress.commands_since_snapshot = 0;
+        (frozen, progress.meta.clone())
     }
 
     /// Copies the applied membership and folder ids to the member's record, which outlives a damaged log. Followers
     /// never talk to each other, so this is how they come to know each other's folders.
     pub async fn remember_members(&self) -> Result<(), Fault> {
-        let SnapshotMeta { membership_id, membership, profiles, .. } = self.replica.read().meta.clone();
+        let SnapshotMeta { membership_id, membership, profiles, .. } = self.progress.lock().meta.clone();
         let index = membership_id.unwrap_or_default().index;
         let remembered = self.storage.identity.update(|record| {
             for profile in profiles.iter().filter(|profile| profile.id != self.id) {

@@ -6,23 +6,24 @@ use std::marker::PhantomData;
 use std::sync::Arc;
 use std::time::Duration;
 
-use parking_lot::{Mutex, RwLock};
+use parking_lot::Mutex;
 use tokio::sync::{Notify, oneshot};
 
 use super::config::Config;
 use super::env::{Lane, Runtime, Transport};
 use super::fault::Fault;
+use super::guarded::Guarded;
 use super::machine::StateMachine;
 use super::peers::{NoReply, Peers};
-use super::replica::Replica;
+use super::replica::Progress;
 use super::signal::Signal;
 use super::storage::Storage;
 use super::task::{Halt, unless, within};
 use super::{Status, Unavailable};
-use crate::core::damage::Problem;
+use crate::core::damage::{Damage, Problem};
 use crate::core::proposals::{Accepted, Proposals};
 use crate::core::proto::peer::{reply, request};
-use crate::core::proto::raft::Repair;
+use crate::core::proto::raft::{Entry, Repair};
 use crate::core::reads::Reads;
 use crate::core::{LogIndex, MemberId};
 
@@ -36,7 +37,8 @@ pub struct Shared<R: Runtime, M: StateMachine> {
     pub halt: Halt,
     pub storage: Storage,
     pub peers: Peers,
-    pub replica: RwLock<Replica<M>>,
+    pub machine: Guarded<M>,
+    pub progress: Mutex<Progress>,
     /// These two are `None` once the member has stopped.
     pub proposals: Mutex<Option<Proposals<Waiter<M::Outcome>>>>,
     pub reads: Mutex<Option<Reads<Waiter<()>>>>,
@@ -46,6 +48,8 @@ pub struct Shared<R: Runtime, M: StateMachine> {
     pub status: Signal<Status>,
     /// When this member last heard from a leader, or as the leader from a quorum. At first, when it started.
     pub last_contact: Mutex<Duration>,
+    /// When it last began or finished saving a vote. An election under way is given its time.
+    pub last_vote: Mutex<Duration>,
     /// For each member that is receiving a snapshot: the index it will go on from, and until when to keep it.
     pub log_holds: Mutex<BTreeMap<MemberId, (LogIndex, Duration)>>,
     runtime: PhantomData<R>,
@@ -60,7 +64,8 @@ impl<R: Runtime, M: StateMachine> Shared<R, M> {
             halt,
             storage,
             peers: Peers::new(transport, &record, R::random()),
-            replica: RwLock::new(Replica::new(machine)),
+            machine: Guarded::new(machine),
+            progress: Mutex::default(),
             proposals: Mutex::new(Some(Proposals::new(R::random(), config.limits.proposals))),
             reads: Mutex::new(Some(Reads::default())),
             proposals_due: Notify::new(),
@@ -68,6 +73,7 @@ impl<R: Runtime, M: StateMachine> Shared<R, M> {
             accepted: Arc::default(),
             status: Signal::new(Status { term: record.vote.map_or(0, |vote| vote.term), ..Status::default() }),
             last_contact: Mutex::new(R::now()),
+            last_vote: Mutex::default(),
             log_holds: Mutex::default(),
             config,
             runtime: PhantomData,
@@ -86,6 +92,13 @@ impl<R: Runtime, M: StateMachine> Shared<R, M> {
         let error = io::Error::other(fault.to_string());
         self.halt.request(Err(fault));
         error
+    }
+
+    /// Entries borrow from mappings, so any that have waited since they were read are checked again before use.
+    pub fn check_entries(&self, entries: &[Entry]) -> Result<(), Damage> {
+        let (Some(first), Some(last)) = (entries.first(), entries.last()) else { return Ok(()) };
+        let slots = self.storage.wal.log().slots(first.index..last.index + 1, u64::MAX);
+        slots.iter().try_for_each(|slot| slot.entry().map(drop))
     }
 
     /// Waits for the WAL, and fails if the member halts first.

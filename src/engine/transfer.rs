@@ -2,6 +2,8 @@
 
 use std::time::Duration;
 
+use futures_util::StreamExt;
+use futures_util::stream::FuturesUnordered;
 use tracing::{info, warn};
 
 use super::Engine;
@@ -12,9 +14,10 @@ use super::peers::NoReply;
 use super::raft::SnapshotData;
 use super::shared::Shared;
 use super::storage::{INCOMING, OpenFile, Staged};
+use super::task::within;
 use crate::core::MemberId;
-use crate::core::frame::could_have;
-use crate::core::proto::peer::{Done, SnapshotChunk, SnapshotDamaged, SnapshotInstall, reply, request};
+use crate::core::frame::{could_have, transmission_time};
+use crate::core::proto::peer::{SnapshotChunk, SnapshotDamaged, SnapshotInstall, reply, request};
 use crate::core::proto::raft::Vote;
 use crate::core::snapshot::SnapshotFile;
 
@@ -28,22 +31,26 @@ pub async fn send<R: Runtime, M: StateMachine>(
     vote: Vote,
     file: SnapshotFile,
 ) -> Result<Vote, NoReply> {
-    let (transfer, vote, started) = (R::random(), Some(vote), R::now());
     let (index, length) = (file.meta().last.unwrap_or_default().index, file.bytes().len());
+    // The same for each try, so that one can go on where another broke off. No other leader has this term.
+    let transfer = vote.term.rotate_left(40) ^ index;
+    let (vote, started) = (Some(vote), R::now());
     // Catching up on what was written meanwhile should take no longer than the transfer did.
     let hold_log = || {
         let until = R::now() + (R::now() - started).max(5 * shared.config.timing.reply());
         shared.log_holds.lock().insert(peer, (index, until));
     };
     let piece_bytes = shared.config.limits.snapshot_piece_bytes;
-    for offset in (0..length).step_by(piece_bytes) {
+    let mut offset = 0;
+    while offset < length {
         let data = file.bytes().slice(offset..length.min(offset + piece_bytes));
         let chunk = request::Kind::SnapshotChunk(SnapshotChunk { transfer, offset: offset as u64, data, vote });
         match insist(shared, peer, chunk, Duration::ZERO).await? {
-            reply::Kind::Done(_) => hold_log(),
-            reply::Kind::Vote(higher) => return Ok(higher),
+            reply::Kind::SnapshotLength(received) if received as usize > offset => offset = received as usize,
+            reply::Kind::Vote(vote) => return Ok(vote),
             _ => return Err(NoReply),
         }
+        hold_log();
     }
     let install = request::Kind::SnapshotInstall(SnapshotInstall { transfer, length: length as u64, vote });
     match insist(shared, peer, install, R::now() - started).await? {
@@ -62,18 +69,19 @@ pub async fn send<R: Runtime, M: StateMachine>(
     }
 }
 
-/// Repeats a request that times out, for at least `patience`. One that is refused is not repeated.
+/// Repeats a request that times out, for at least `patience`, and takes a late reply to any try.
+/// One that is refused is not repeated.
 async fn insist<R: Runtime, M: StateMachine>(
     shared: &Shared<R, M>,
     peer: MemberId,
     request: request::Kind,
     patience: Duration,
 ) -> Result<reply::Kind, NoReply> {
-    let (give_up, mut attempts) = (R::now() + patience, 0);
-    while attempts < ATTEMPTS || R::now() < give_up {
-        attempts += 1;
-        let call = shared.peers.call(peer, Lane::Snapshot, request.clone());
-        if let Some(reply) = super::task::within::<R, _>(shared.config.timing.election, call).await {
+    let (give_up, mut calls) = (R::now() + patience, FuturesUnordered::new());
+    let allowed = (shared.config.timing.election + transmission_time(request.encoded_len())).max(patience / 8);
+    while calls.len() < ATTEMPTS || R::now() < give_up {
+        calls.push(shared.peers.call(peer, Lane::Snapshot, request.clone()));
+        if let Some(Some(reply)) = within::<R, _>(allowed, calls.next()).await {
             return reply;
         }
     }
@@ -104,29 +112,32 @@ impl<R: Runtime, M: StateMachine> Engine<R, M> {
             return Some(reply::Kind::Vote(own_vote));
         }
         self.heard_from_leader();
-        let stored = self.store_chunk(chunk).await.map_err(|fault| self.shared.fail(fault)).ok()?;
-        stored.then_some(reply::Kind::Done(Done {}))
+        self.store_chunk(chunk).await.map_err(|fault| self.shared.fail(fault)).ok()?
     }
 
-    async fn store_chunk(&self, chunk: SnapshotChunk) -> Result<bool, Fault> {
+    async fn store_chunk(&self, chunk: SnapshotChunk) -> Result<Option<reply::Kind>, Fault> {
         let mut incoming = self.incoming.lock().await;
-        let known = matches!(*incoming,
-            Incoming::Arriving { transfer, .. } | Incoming::Finished { transfer, .. } if transfer == chunk.transfer);
-        if !known && chunk.offset == 0 {
-            let file = self.shared.storage.snapshots.create(INCOMING).await?;
-            *incoming = Incoming::Arriving { transfer: chunk.transfer, file, length: 0 };
-        }
-        match &mut *incoming {
-            Incoming::Arriving { transfer, file, length } if *transfer == chunk.transfer => {
-                if chunk.offset == *length as u64 {
-                    let size = chunk.data.len();
-                    file.write(*length, chunk.data, Durability::Synced).await?;
-                    *length += size;
-                }
-                Ok(chunk.offset < *length as u64)
+        match &*incoming {
+            // The install outlasted its sender's patience.
+            Incoming::Finished { transfer, reply: reply @ Some(reply::Kind::Vote(_)) }
+                if *transfer == chunk.transfer =>
+            {
+                return Ok(*reply);
             }
-            _ => Ok(false),
+            Incoming::Arriving { transfer, .. } if *transfer == chunk.transfer => {}
+            _ if chunk.offset == 0 => {
+                let file = self.shared.storage.snapshots.create(INCOMING).await?;
+                *incoming = Incoming::Arriving { transfer: chunk.transfer, file, length: 0 };
+            }
+            _ => return Ok(None),
         }
+        let Incoming::Arriving { file, length, .. } = &mut *incoming else { return Ok(None) };
+        if chunk.offset == *length as u64 {
+            let size = chunk.data.len();
+            file.write(*length, chunk.data, Durability::Synced).await?;
+            *length += size;
+        }
+        Ok(Some(reply::Kind::SnapshotLength(*length as u64)))
     }
 
     pub(super) async fn install_received(&self, install: SnapshotInstall) -> Option<reply::Kind> {

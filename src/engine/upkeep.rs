@@ -21,7 +21,8 @@ impl<R: Runtime, M: StateMachine> Engine<R, M> {
             let covered = current.as_ref().and_then(|file| file.meta().last).map(|last| last.index);
             let snapshot_bytes = current.map_or(0, |file| file.bytes().len() as u64);
             // openraft ignores a request while it is building one, so asking again does no harm.
-            if self.snapshot_due(covered, snapshot_bytes) {
+            let wanted = self.read(M::wants_snapshot).await == Ok(true);
+            if self.snapshot_due(covered, snapshot_bytes, wanted) {
                 self.raft.trigger().snapshot().await.ok();
             }
             let purgeable = covered.and_then(|covered| self.purgeable(covered));
@@ -33,19 +34,19 @@ impl<R: Runtime, M: StateMachine> Engine<R, M> {
     }
 
     /// The count alone would rewrite gigabytes every few seconds, so the log must have grown in proportion too.
-    fn snapshot_due(&self, covered: Option<LogIndex>, snapshot_bytes: u64) -> bool {
+    fn snapshot_due(&self, covered: Option<LogIndex>, snapshot_bytes: u64, wanted: bool) -> bool {
         let limits = &self.shared.config.limits;
-        let replica = self.shared.replica.read();
+        let progress = self.shared.progress.lock();
         let first = covered.map_or(0, |index| index + 1);
-        let Some(applied) = replica.meta.last.map(|last| last.index).filter(|&applied| applied >= first) else {
+        let Some(applied) = progress.meta.last.map(|last| last.index).filter(|&applied| applied >= first) else {
             return false;
         };
         let log = self.shared.storage.wal.log();
         let padding = (applied - first) * SECTOR_BYTES as u64 / 2;
         let log_bytes = log.bytes_from(first) - log.bytes_from(applied + 1) + padding;
-        (replica.commands_since_snapshot >= limits.snapshot_commands && log_bytes >= snapshot_bytes / 2)
+        (progress.commands_since_snapshot >= limits.snapshot_commands && log_bytes >= snapshot_bytes / 2)
             || log_bytes > limits.snapshot_log_bytes.max(snapshot_bytes)
-            || replica.machine.wants_snapshot()
+            || wanted
     }
 
     /// The last index that neither a lagging follower nor one receiving a snapshot is likely to need.

@@ -1,12 +1,9 @@
 //! The KV service.
 
-use std::cell::Cell;
-
 use futures_util::Stream;
 
 use super::{Caller, Node, propose};
 use crate::core::error::{ApiError, StoreError};
-use crate::core::proto::etcd::request_op::Request;
 use crate::core::proto::etcd::{
     CompactionRequest, CompactionResponse, DeleteRangeRequest, DeleteRangeResponse, PutRequest, PutResponse,
     RangeRequest, RangeResponse, RangeStreamResponse, TxnRequest, TxnResponse,
@@ -36,7 +33,8 @@ impl<R: Runtime> Node<R> {
         self.admit(caller)?;
         validate::range(&request)?;
         self.catch_up(request.serializable).await?;
-        let (view, piece_bytes) = (self.read_keys(|store| Ok(store.view().clone()))?, self.config().range_piece_bytes);
+        let (view, piece_bytes) =
+            (self.read_keys(|store| Ok(store.view().clone())).await?, self.config().range_piece_bytes);
         let pieces = self.verdict(R::blocking(move || RangePieces::new(view, request, piece_bytes)).await)?;
         Ok(futures_util::stream::try_unfold((self.clone(), pieces), |(node, mut pieces)| async move {
             let (piece, pieces) = R::blocking(move || (pieces.next_piece(), pieces)).await;
@@ -69,7 +67,7 @@ impl<R: Runtime> Node<R> {
             return propose!(self, Txn(request) -> Txn);
         }
         self.catch_up(request.is_serializable()).await?;
-        let mut response = self.query(request, keys_visited_by_txn, View::read_only_txn).await?;
+        let mut response = self.query(request, View::keys_visited_by_txn, View::read_only_txn).await?;
         response.header = self.sign(response.header);
         Ok(response)
     }
@@ -79,30 +77,21 @@ impl<R: Runtime> Node<R> {
         propose!(self, Compact(request) -> Compact)
     }
 
-    async fn query<Q: Send + 'static, T: Send + 'static>(
+    async fn query<Q: Send + Sync + 'static, T: Send + 'static>(
         &self,
         request: Q,
         keys_visited: fn(&View, &Q) -> usize,
         answer: fn(&View, &Q) -> Result<T, StoreError>,
     ) -> Result<T, ApiError> {
-        let answer_or_view = self.read_keys(|store| match store.view() {
-            view if keys_visited(view, &request) <= INLINE_KEYS_MAX => answer(view, &request).map(Ok),
-            view => Ok(Err(view.clone())),
-        })?;
+        let answer_or_view = self
+            .read_keys(|store| match store.view() {
+                view if keys_visited(view, &request) <= INLINE_KEYS_MAX => answer(view, &request).map(Ok),
+                view => Ok(Err(view.clone())),
+            })
+            .await?;
         match answer_or_view {
             Ok(answer) => Ok(answer),
             Err(view) => self.verdict(Box::pin(R::blocking(move || answer(&view, &request))).await),
         }
     }
-}
-
-fn keys_visited_by_txn(view: &View, txn: &TxnRequest) -> usize {
-    let total = Cell::new(0);
-    txn.any_operation(&|request| {
-        if let Request::RequestRange(range) = request {
-            total.update(|total| total + view.keys_visited(range));
-        }
-        total.get() > INLINE_KEYS_MAX
-    });
-    total.get()
 }

@@ -28,11 +28,11 @@ impl<R: Runtime> Node<R> {
         let now_ms = || R::now().as_millis() as u64;
         let mut counted_to_ms = now_ms();
         loop {
-            if self.read(|store| Ok(store.leases().has_overdue())) != Ok(true) {
+            if self.read(|store| Ok(store.leases().has_overdue())).await != Ok(true) {
                 R::sleep_until(Duration::from_millis(counted_to_ms) + STEP_INTERVAL).await;
             }
             // The renewals are read before the time, so all of them were sent before it.
-            let renewals = self.read(|store| Ok((!store.leases().is_empty()).then(|| store.leases().renewals())));
+            let renewals = self.read(|store| Ok((!store.leases().is_empty()).then(|| store.leases().renewals()))).await;
             let since_ms = std::mem::replace(&mut counted_to_ms, now_ms());
             let Ok(Some(renewals_seen)) = renewals else { continue };
             let step = Action::LeaseClockStep(LeaseClockStep { elapsed_ms: counted_to_ms - since_ms, renewals_seen });

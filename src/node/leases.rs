@@ -68,16 +68,19 @@ impl<R: Runtime> Node<R> {
     ) -> Result<LeaseTimeToLiveResponse, ApiError> {
         self.admit(caller)?;
         self.catch_up(false).await?;
-        let mut response = self.read(|store| {
-            let header = store.view().header();
-            let mut response = LeaseTimeToLiveResponse { header, id: request.id, ttl: -1, ..Default::default() };
-            if let Some(lease) = store.leases().get(request.id) {
-                (response.ttl, response.granted_ttl) = (store.leases().remaining_seconds(lease), lease.row.ttl_seconds);
-                let keys = lease.keys.iter().take_while(|_| request.keys);
-                response.keys = keys.map(|key| Bytes::copy_from_slice(key)).collect();
-            }
-            Ok(response)
-        })?;
+        let mut response = self
+            .read(|store| {
+                let header = store.view().header();
+                let mut response = LeaseTimeToLiveResponse { header, id: request.id, ttl: -1, ..Default::default() };
+                if let Some(lease) = store.leases().get(request.id) {
+                    (response.ttl, response.granted_ttl) =
+                        (store.leases().remaining_seconds(lease), lease.row.ttl_seconds);
+                    let keys = lease.keys.iter().take_while(|_| request.keys);
+                    response.keys = keys.map(|key| Bytes::copy_from_slice(key)).collect();
+                }
+                Ok(response)
+            })
+            .await?;
         response.header = self.sign(response.header);
         Ok(response)
     }
@@ -85,9 +88,11 @@ impl<R: Runtime> Node<R> {
     pub async fn lease_leases(&self, caller: &Caller, _: LeaseLeasesRequest) -> Result<LeaseLeasesResponse, ApiError> {
         self.admit(caller)?;
         self.catch_up(false).await?;
-        let (header, leases) = self.read(|store| {
-            Ok((store.view().header(), store.leases().rows().map(|row| LeaseStatus { id: row.id }).collect()))
-        })?;
+        let (header, leases) = self
+            .read(|store| {
+                Ok((store.view().header(), store.leases().rows().map(|row| LeaseStatus { id: row.id }).collect()))
+            })
+            .await?;
         Ok(LeaseLeasesResponse { header: self.sign(header), leases })
     }
 }

@@ -20,9 +20,9 @@ impl<R: Runtime> Node<R> {
         let settled = engine.status().wait_until(|status| status.ready || status.leaderless);
         crate::engine::task::within::<R, _>(engine.config().timing.leaderless(), settled).await;
         let (status, applied) = (engine.status().get(), engine.applied());
-        let (header, size, alarms) = self.read(|store| {
-            Ok((store.view().header(), store.size_bytes() as i64, store.alarms().list(AlarmType::None)))
-        })?;
+        let (header, size, alarms) = self
+            .read(|store| Ok((store.view().header(), store.size_bytes() as i64, store.alarms().list(AlarmType::None))))
+            .await?;
         let mut errors = Vec::from_iter(status.leader.is_none().then(|| ApiError::NoLeader.to_string()));
         errors.extend(engine.is_repairing().then(|| "quorate: repairing damaged data, and not voting".to_owned()));
         errors.extend(
@@ -49,7 +49,7 @@ impl<R: Runtime> Node<R> {
     pub async fn hash_kv(&self, caller: &Caller, request: HashKvRequest) -> Result<HashKvResponse, ApiError> {
         self.admit(caller)?;
         self.catch_up(true).await?;
-        let view = self.read(|store| Ok(store.view().clone()))?;
+        let view = self.read(|store| Ok(store.view().clone())).await?;
         let response = self.verdict(R::blocking(move || view.hash(request.revision)).await)?;
         Ok(HashKvResponse { header: self.sign(response.header), ..response })
     }
@@ -63,7 +63,8 @@ impl<R: Runtime> Node<R> {
             return propose!(self, Alarm(request) -> Alarm);
         }
         self.catch_up(false).await?;
-        let (header, alarms) = self.read(|store| Ok((store.view().header(), store.alarms().list(request.alarm()))))?;
+        let (header, alarms) =
+            self.read(|store| Ok((store.view().header(), store.alarms().list(request.alarm())))).await?;
         Ok(AlarmResponse { header: self.sign(header), alarms })
     }
 

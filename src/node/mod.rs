@@ -14,6 +14,7 @@ use prost::Message;
 
 use self::keyspace::Keyspace;
 use crate::core::error::{ApiError, StoreError};
+use crate::core::proposals::Priority;
 use crate::core::proto::etcd::{AlarmType, ResponseHeader};
 use crate::core::proto::store::{Command, command::Action};
 use crate::core::store::{Response, Store};
@@ -128,7 +129,9 @@ impl<R: Runtime> Node<R> {
     /// Queues the command at once, so commands keep the order of the calls.
     fn propose(&self, action: Action) -> impl Future<Output = Result<Response, ApiError>> + use<R> {
         let too_large = action.encoded_len() > self.config().request_bytes_max;
-        let proposed = (!too_large).then(|| self.engine().propose(self.command(action)));
+        // Behind a backlog of puts, a renewal would come too late for a lease whose holder is well.
+        let priority = if matches!(action, Action::LeaseRenew(_)) { Priority::Urgent } else { Priority::Normal };
+        let proposed = (!too_large).then(|| self.engine().propose(priority, self.command(action)));
         async move { proposed.ok_or(ApiError::RequestTooLarge)?.await? }
     }
 
@@ -145,15 +148,14 @@ impl<R: Runtime> Node<R> {
         Ok(self.engine().ready().await?)
     }
 
-    fn read<T>(&self, read: impl FnOnce(&Store) -> Result<T, StoreError>) -> Result<T, ApiError> {
-        self.verdict(self.engine().read(|keyspace| read(keyspace.store()))?)
+    async fn read<T>(&self, read: impl FnOnce(&Store) -> Result<T, StoreError>) -> Result<T, ApiError> {
+        self.verdict(self.engine().read(|keyspace| read(keyspace.store())).await?)
     }
 
     /// Like [`read`](Self::read), for keys: none is shown while members disagree about them.
-    fn read_keys<T>(&self, read: impl FnOnce(&Store) -> Result<T, StoreError>) -> Result<T, ApiError> {
-        self.read(|store| {
-            if store.alarms().is_raised(AlarmType::Corrupt) { Err(ApiError::Corrupt.into()) } else { read(store) }
-        })
+    async fn read_keys<T>(&self, read: impl FnOnce(&Store) -> Result<T, StoreError>) -> Result<T, ApiError> {
+        let corrupt = |store: &Store| store.alarms().is_raised(AlarmType::Corrupt);
+        self.read(|store| if corrupt(store) { Err(ApiError::Corrupt.into()) } else { read(store) }).await
     }
 
     /// Damage is this member's problem, and the client should try another.

@@ -1,21 +1,22 @@
 //! The Watch service. A stream does work only when its client can take a response, which is its back-pressure.
 
 use std::pin::Pin;
-use std::task::{Context, Poll};
+use std::task::{Context, Poll, ready};
 
 use futures_util::future::BoxFuture;
 use futures_util::{FutureExt, Stream, StreamExt};
 
-use super::keyspace::{Keyspace, Watching};
+use super::keyspace::Keyspace;
 use super::{Caller, Node};
-use crate::core::damage::Damage;
 use crate::core::error::ApiError;
 use crate::core::proto::etcd::{WatchRequest, WatchResponse};
-use crate::core::watch::{Polled, StreamId};
+use crate::core::store::View;
+use crate::core::watch::{Polled, StreamId, Watches};
 use crate::engine::env::Runtime;
 
 /// How many requests are read before a response gets its turn.
 const REQUESTS_PER_POLL: usize = 64;
+const RESPONSES_PER_CHECK: u8 = 32;
 
 pub struct WatchStream<R: Runtime, S> {
     node: Node<R>,
@@ -31,8 +32,8 @@ pub struct WatchStream<R: Runtime, S> {
 
 impl<R: Runtime> Node<R> {
     /// The most bytes that wait for any one watching client.
-    pub fn largest_watch_backlog(&self) -> usize {
-        self.engine().read(|keyspace| keyspace.watching().watches.largest_outbox_bytes()).unwrap_or(0)
+    pub async fn largest_watch_backlog(&self) -> usize {
+        self.engine().read(|keyspace| keyspace.watching().watches.largest_outbox_bytes()).await.unwrap_or(0)
     }
 
     pub async fn watch<S>(&self, caller: &Caller, requests: S) -> Result<WatchStream<R, S>, ApiError> {
@@ -43,7 +44,7 @@ impl<R: Runtime> Node<R> {
         futures_util::future::select(std::pin::pin!(ready), (&mut end).map(Err)).await.factor_first().0?;
         Ok(WatchStream {
             node: self.clone(),
-            id: self.engine().read(|keyspace| keyspace.watching().watches.open())?,
+            id: self.engine().read(|keyspace| keyspace.watching().watches.open()).await?,
             requests: Some(requests),
             progress_timer: Box::pin(R::sleep(self.config().progress_interval)),
             end: Some(end),
@@ -53,47 +54,48 @@ impl<R: Runtime> Node<R> {
 }
 
 impl<R: Runtime, S: Stream<Item = WatchRequest> + Unpin> WatchStream<R, S> {
-    fn poll_response(&mut self, context: &mut Context<'_>) -> Result<Option<WatchResponse>, ApiError> {
-        if self.responses_since_check == 0 {
-            self.poll_surroundings(context)?;
-        }
-        let id = self.id;
-        let polled = self.node.engine().read(|keyspace| poll_watches(keyspace, id, context))?;
-        match self.node.verdict(polled)? {
-            Polled::Response(mut response) => {
-                self.responses_since_check = (self.responses_since_check + 1) % 32;
-                response.header = self.node.sign(response.header);
-                return Ok(Some(response));
+    fn poll_response(&mut self, context: &mut Context<'_>) -> Poll<Result<WatchResponse, ApiError>> {
+        let node = self.node.clone();
+        let keyspace = ready!(node.engine().poll_read(context))?;
+        let (view, watching) = (keyspace.store().view(), &mut *keyspace.watching());
+        loop {
+            if self.responses_since_check == 0 {
+                self.poll_surroundings(&mut watching.watches, view, context)?;
             }
-            Polled::Idle if self.responses_since_check == 0 => return Ok(None),
-            Polled::Idle => {
-                self.responses_since_check = 0;
-                return self.poll_response(context);
+            match node.verdict(watching.watches.poll(self.id, view))? {
+                Polled::Response(response) => {
+                    self.responses_since_check = (self.responses_since_check + 1) % RESPONSES_PER_CHECK;
+                    return Poll::Ready(Ok(WatchResponse { header: node.sign(response.header), ..response }));
+                }
+                _ if self.responses_since_check > 0 => {
+                    self.responses_since_check = 0;
+                    continue;
+                }
+                Polled::Idle => _ = watching.idle.insert(self.id, context.waker().clone()),
+                Polled::Busy => context.waker().wake_by_ref(),
             }
-            Polled::Busy => self.responses_since_check = 0,
+            return Poll::Pending;
         }
-        context.waker().wake_by_ref();
-        Ok(None)
     }
 
-    fn poll_surroundings(&mut self, context: &mut Context<'_>) -> Result<(), ApiError> {
+    fn poll_surroundings(
+        &mut self,
+        watches: &mut Watches,
+        view: &View,
+        context: &mut Context<'_>,
+    ) -> Result<(), ApiError> {
         if let Some(Poll::Ready(error)) = self.end.as_mut().map(|end| end.poll_unpin(context)) {
             return Err(error);
         }
-        let (engine, id) = (self.node.engine(), self.id);
         while self.progress_timer.poll_unpin(context).is_ready() {
             self.progress_timer.set(R::sleep(self.node.config().progress_interval));
-            engine.read(|keyspace| keyspace.watching().watches.handle_progress_timer(id, keyspace.store().view()))?;
+            watches.handle_progress_timer(self.id, view);
         }
         for _ in 0..REQUESTS_PER_POLL {
             // Without room there are responses to send, so this stream will be polled again.
-            if !engine.read(|keyspace| keyspace.watching().watches.has_room(id))? {
-                return Ok(());
-            }
-            match self.requests.as_mut().map(|requests| requests.poll_next_unpin(context)) {
-                Some(Poll::Ready(Some(request))) => engine.read(|keyspace| {
-                    keyspace.watching().watches.handle_request(id, request, keyspace.store().view())
-                })?,
+            let requests = self.requests.as_mut().filter(|_| watches.has_room(self.id));
+            match requests.map(|requests| requests.poll_next_unpin(context)) {
+                Some(Poll::Ready(Some(request))) => watches.handle_request(self.id, request, view),
                 Some(Poll::Ready(None)) => self.requests = None,
                 Some(Poll::Pending) | None => return Ok(()),
             }
@@ -103,15 +105,6 @@ impl<R: Runtime, S: Stream<Item = WatchRequest> + Unpin> WatchStream<R, S> {
     }
 }
 
-fn poll_watches(keyspace: &Keyspace, id: StreamId, context: &Context<'_>) -> Result<Polled, Damage> {
-    let Watching { watches, idle } = &mut *keyspace.watching();
-    let polled = watches.poll(id, keyspace.store().view())?;
-    if matches!(polled, Polled::Idle) {
-        idle.insert(id, context.waker().clone());
-    }
-    Ok(polled)
-}
-
 impl<R: Runtime, S: Stream<Item = WatchRequest> + Unpin> Stream for WatchStream<R, S> {
     type Item = Result<WatchResponse, ApiError>;
 
@@ -119,7 +112,7 @@ impl<R: Runtime, S: Stream<Item = WatchRequest> + Unpin> Stream for WatchStream<
         if self.end.is_none() {
             return Poll::Ready(None);
         }
-        let Some(item) = self.poll_response(context).transpose() else { return Poll::Pending };
+        let item = ready!(self.poll_response(context));
         if item.is_err() {
             self.end = None;
         }
@@ -129,11 +122,14 @@ impl<R: Runtime, S: Stream<Item = WatchRequest> + Unpin> Stream for WatchStream<
 
 impl<R: Runtime, S> Drop for WatchStream<R, S> {
     fn drop(&mut self) {
-        let close = |keyspace: &Keyspace| {
+        let (node, id) = (self.node.clone(), self.id);
+        let close = move |keyspace: &Keyspace| {
             let mut watching = keyspace.watching();
-            watching.watches.close(self.id);
-            watching.idle.remove(&self.id)
+            watching.watches.close(id);
+            watching.idle.remove(&id)
         };
-        self.node.engine().read(close).ok();
+        if !node.engine().halt().is_requested() && node.engine().read(close).now_or_never().is_none() {
+            R::spawn(async move { _ = node.engine().read(close).await });
+        }
     }
 }

@@ -32,6 +32,15 @@ fn check_session(session: &WatchSession, history: &History, truth: &Truth) -> Re
     } else {
         created.header.unwrap_or_default().revision + 1
     };
+    if request.start_revision == 0 {
+        let before = history
+            .operations
+            .iter()
+            .filter(|earlier| earlier.member == session.member && earlier.ended < session.began);
+        if let Some(shown) = before.filter_map(|earlier| earlier.revision()).find(|&shown| shown >= start) {
+            return Err((*created_at, format!("took {start} for the future, though that member had shown {shown}")));
+        }
+    }
     let wanted = |kv: &&KeyValue| {
         let filter = if kv.version == 0 { FilterType::Nodelete } else { FilterType::Noput };
         covers(&request.key, &request.range_end, &kv.key) && !request.filters().any(|skipped| skipped == filter)

@@ -7,6 +7,7 @@ use std::cell::RefCell;
 use std::sync::Arc;
 use std::time::Duration;
 
+use futures_util::FutureExt;
 use madsim::runtime::{Handle, NodeHandle};
 use quorate::core::MemberId;
 use quorate::core::membership::InitialCluster;
@@ -172,7 +173,11 @@ fn check_queues(host: Host, node: &Node<Sim>) {
     let watch = node.config().watch;
     let queues = [
         ("proposals", node.engine().backlog_bytes(), limits.proposals.backlog_bytes + largest_item),
-        ("watch responses", node.largest_watch_backlog(), watch.outbox_bytes + watch.response_bytes + 8 * largest_item),
+        (
+            "watch responses",
+            node.largest_watch_backlog().now_or_never().unwrap_or(0),
+            watch.outbox_bytes + watch.response_bytes + 8 * largest_item,
+        ),
     ];
     for (queue, bytes, bound) in queues.into_iter().filter(|(_, bytes, bound)| bytes > bound) {
         journal::violate(

@@ -33,7 +33,7 @@ impl Transport for SimTransport {
         if with(|cluster| cluster.network.drops.as_ref().is_some_and(|drops| drops(from, &decoded))) {
             return true;
         }
-        for delay in with(|cluster| cluster.network.frame_delays(from, to, lane)).into_iter().flatten() {
+        for delay in with(|cluster| cluster.network.frame_delays(from, to, lane, frame.len())).into_iter().flatten() {
             let frame = frame.clone();
             let listening = spawn_on(to, |node| async move {
                 pause_for(delay).await;

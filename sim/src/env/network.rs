@@ -35,6 +35,8 @@ pub struct Network {
     /// How many faults block each direction. Frames there vanish, and the sender is not told.
     blocked: BTreeMap<(End, End), u32>,
     pub noise: Noise,
+    /// Of each lane between two members.
+    pub bytes_per_second: u32,
     /// Lets a directed test drop chosen frames. It is given the sender.
     pub drops: Option<FrameFilter>,
     last_arrival: BTreeMap<(Host, Host, Lane), Duration>,
@@ -42,7 +44,14 @@ pub struct Network {
 
 impl Network {
     pub fn new(latency: Duration) -> Self {
-        Self { latency, blocked: BTreeMap::new(), noise: Noise::default(), drops: None, last_arrival: BTreeMap::new() }
+        Self {
+            latency,
+            blocked: BTreeMap::new(),
+            noise: Noise::default(),
+            drops: None,
+            bytes_per_second: 100 << 20,
+            last_arrival: BTreeMap::new(),
+        }
     }
 
     pub fn block(&mut self, from: End, to: End) {
@@ -72,14 +81,15 @@ impl Network {
     }
 
     /// The delay of each copy of a frame that arrives.
-    pub fn frame_delays(&mut self, from: Host, to: Host, lane: Lane) -> [Option<Duration>; 2] {
+    pub fn frame_delays(&mut self, from: Host, to: Host, lane: Lane, bytes: usize) -> [Option<Duration>; 2] {
         let Noise { loss_percent, duplicate_percent, jitter } = self.noise;
         if !self.is_open(End::Member(from), End::Member(to)) || dice(|dice| dice.percent(loss_percent)) {
             return [None, None];
         }
         let (now, last) = (elapsed(), self.last_arrival.entry((from, to, lane)).or_default());
         dice(|dice| {
-            *last = (now + dice.around(self.latency)).max(*last + FRAME_SPACING);
+            *last = (now + dice.around(self.latency)).max(*last + FRAME_SPACING)
+                + Duration::from_secs(bytes as u64) / self.bytes_per_second;
             let held = if dice.percent(50) { jitter * dice.within(0..100) as u32 / 100 } else { Duration::ZERO };
             let echo = dice.percent(duplicate_percent).then(|| dice.millis(0..3000));
             [Some(*last - now + held), echo]

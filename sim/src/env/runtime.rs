@@ -131,10 +131,6 @@ impl Runtime for Sim {
         work()
     }
 
-    fn yield_now() -> impl Future<Output = ()> + Send {
-        madsim::task::yield_now()
-    }
-
     fn random() -> u64 {
         dice(Dice::roll)
     }

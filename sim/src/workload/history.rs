@@ -125,6 +125,7 @@ impl fmt::Display for Operation {
 #[derive(Clone, Debug)]
 pub struct WatchSession {
     pub member: usize,
+    pub began: Duration,
     pub request: WatchCreateRequest,
     /// It goes on from where an earlier session broke off.
     pub resumed: bool,

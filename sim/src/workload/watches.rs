@@ -34,6 +34,9 @@ pub(super) async fn run<T: Target>(mut client: Client<T>, slot: usize) {
         resumed |= follow(&mut client, &mut request, resumed, slot).await;
         T::Runtime::sleep(client.dice.millis(1..300)).await;
         client.switch_member();
+        if client.is_working() && client.dice.percent(15) {
+            (request.start_revision, resumed) = (0, false);
+        }
     }
 }
 
@@ -52,7 +55,13 @@ async fn follow<T: Target>(
     let mut responses = target.watch(client.member, queued);
     let session = {
         let watches = &mut shared.history.lock().watches;
-        watches.push(WatchSession { member: client.member, request: request.clone(), resumed, responses: Vec::new() });
+        watches.push(WatchSession {
+            member: client.member,
+            began: target.now(),
+            request: request.clone(),
+            resumed,
+            responses: Vec::new(),
+        });
         watches.len() - 1
     };
     let (mut created, mut silences) = (false, 0);

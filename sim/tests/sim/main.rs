@@ -6,5 +6,6 @@ mod elections;
 mod leases;
 mod repair;
 mod seeds;
+mod slowness;
 mod stage;
 mod writes;

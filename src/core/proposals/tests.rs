@@ -89,7 +89,12 @@ impl World {
     fn take(&mut self, step: Step) {
         match step {
             Step::Propose => {
-                let pushed = self.proposals.push(vec![self.proposed].into(), self.proposed, self.now + self.patience);
+                let pushed = self.proposals.push(
+                    Priority::Normal,
+                    vec![self.proposed].into(),
+                    self.proposed,
+                    self.now + self.patience,
+                );
                 self.proposed += u8::from(pushed.is_ok());
             }
             Step::Send => self.frames.extend(self.proposals.poll_send(self.applied_term(), self.now, RESEND_AFTER)),
@@ -166,7 +171,7 @@ proptest! {
 #[test]
 fn another_members_batch_with_the_same_sequence_answers_nobody() {
     let mut proposals = Proposals::new(7, SMALL);
-    proposals.push("x".into(), 'x', Duration::MAX / 2).unwrap();
+    proposals.push(Priority::Normal, "x".into(), 'x', Duration::MAX / 2).unwrap();
     let ours = Batch::decode(proposals.poll_send(1, Duration::ZERO, RESEND_AFTER).remove(0).batch).unwrap();
     assert_eq!(proposals.handle_applied(&Batch { session: 8, ..ours.clone() }), []);
     assert_eq!(proposals.handle_applied(&ours), ['x']);
@@ -179,4 +184,26 @@ fn a_leader_remembers_only_the_batches_that_may_come_again() {
         assert!(accepted.admit(&Proposal { term: 1, session: 7, sequence, floor: sequence - 1, batch: Bytes::new() }));
     }
     assert_eq!(accepted.sessions[&7].sequences, BTreeSet::from([998, 999]));
+}
+
+/// Renewals once waited behind a backlog of puts, so that leases ran out though their holders were well.
+#[test]
+fn an_urgent_command_is_sent_though_the_normal_queue_is_full() {
+    let mut proposals = Proposals::new(7, SMALL);
+    while proposals.push(Priority::Normal, "put".into(), 'p', Duration::MAX / 2).is_ok() {}
+    proposals.poll_send(1, Duration::ZERO, RESEND_AFTER);
+    proposals.push(Priority::Urgent, "renewal".into(), 'r', Duration::MAX / 2).unwrap();
+    let sent = proposals.poll_send(1, Duration::ZERO, RESEND_AFTER);
+    assert_eq!(Batch::decode(sent[0].batch.clone()).unwrap().commands, ["renewal"]);
+}
+
+/// A proposer that had read the term just before the next was applied stamped its batch with the old one, where it
+/// stayed until it timed out.
+#[test]
+fn a_batch_is_never_sent_in_a_term_that_is_already_past() {
+    let mut proposals = Proposals::new(7, SMALL);
+    proposals.push(Priority::Normal, "put".into(), 'p', Duration::MAX / 2).unwrap();
+    proposals.handle_term_applied(2);
+    assert_eq!(proposals.poll_send(1, Duration::ZERO, RESEND_AFTER), []);
+    assert_eq!(proposals.poll_send(2, Duration::ZERO, RESEND_AFTER).len(), 1);
 }

@@ -67,11 +67,18 @@ impl View {
 
     /// About how many keys the request would visit. It is cheap to ask.
     pub fn keys_visited(&self, request: &RangeRequest) -> usize {
+        // What has changed since the revision asked for has to be looked up in history.
+        let past = (self.compacted.max(1)..self.revision).contains(&request.revision);
+        let changed_since = if past { self.history.since(request.revision + 1).count() } else { 0 };
         if request.count_only || request.range_end.is_empty() {
-            return 1;
+            return changed_since + 1;
         }
-        let in_range = self.count(request.keys(), self.revision).map_or(0, |count| count as usize);
-        if request.has_filter() { in_range } else { in_range.min(request.candidates_max()) }
+        let in_range = self.keys_alive(request.keys());
+        changed_since + if request.has_filter() { in_range } else { in_range.min(request.candidates_max()) }
+    }
+
+    pub(super) fn keys_alive(&self, keys: KeyRange) -> usize {
+        self.count(keys, self.revision).map_or(0, |count| count as usize)
     }
 
     fn count(&self, keys: KeyRange, revision: Revision) -> Result<i64, Damage> {

@@ -11,7 +11,16 @@ use crate::core::key_range::{KeyRange, RangeSet};
 use crate::core::proto::etcd::compare::{CompareResult, CompareTarget, TargetUnion};
 use crate::core::proto::etcd::request_op::Request;
 use crate::core::proto::etcd::response_op::Response;
-use crate::core::proto::etcd::{Compare, ResponseHeader, ResponseOp, TxnRequest, TxnResponse};
+use crate::core::proto::etcd::{Compare, RangeRequest, ResponseHeader, ResponseOp, TxnRequest, TxnResponse};
+
+/// A request of a few kilobytes can ask for the whole store thousands of times over.
+pub(super) const READ_BYTES_MAX: u64 = if cfg!(test) { 1 << 20 } else { 256 << 20 };
+
+#[derive(Default)]
+struct Budget {
+    spent_bytes: u64,
+    exceeded: bool,
+}
 
 /// The branches that a transaction takes.
 struct Path<'a> {
@@ -98,11 +107,35 @@ impl View {
     pub fn read_only_txn(&self, txn: &TxnRequest) -> Result<TxnResponse, StoreError> {
         let path = Path::choose(self, txn)?;
         path.check_revisions(self)?;
+        let mut budget = Budget::default();
         let response = path.run(&mut |request| match request {
-            Request::RequestRange(range) => Ok(Some(Response::ResponseRange(self.range(range)?))),
+            Request::RequestRange(range) => self.range_within(range, &mut budget),
             _ => Err(ApiError::Invalid("a write in a read-only transaction").into()),
         })?;
+        if budget.exceeded {
+            return Err(ApiError::ResponseTooLarge.into());
+        }
         Ok(TxnResponse { header: self.header(), ..response })
+    }
+
+    /// About how many keys its comparisons and reads could visit, in either branch.
+    pub fn keys_visited_by_txn(&self, txn: &TxnRequest) -> usize {
+        let compared =
+            txn.compare.iter().map(|compare| self.keys_alive(KeyRange::new(&compare.key, &compare.range_end)));
+        let read = txn.success.iter().chain(&txn.failure).map(|operation| match &operation.request {
+            Some(Request::RequestRange(range)) => self.keys_visited(range),
+            Some(Request::RequestTxn(nested)) => self.keys_visited_by_txn(nested),
+            _ => 0,
+        });
+        compared.chain(read).sum()
+    }
+
+    /// Leaves the read out if earlier ones have used up the budget.
+    fn range_within(&self, range: &RangeRequest, budget: &mut Budget) -> Result<Option<Response>, StoreError> {
+        budget.exceeded |= budget.spent_bytes > READ_BYTES_MAX;
+        let Some(response) = (!budget.exceeded).then(|| self.range(range)).transpose()? else { return Ok(None) };
+        budget.spent_bytes += response.kvs.iter().map(super::size_of).sum::<u64>();
+        Ok(Some(Response::ResponseRange(response)))
     }
 
     /// A comparison holds if it does for every key in its range. With no key there, numbers count as zero.
@@ -152,10 +185,10 @@ impl Store {
         let path = Path::choose(&self.view, txn)?;
         self.check_puts(&path)?;
         path.check_revisions(&self.view)?;
-        let revision = self.view.revision + 1;
+        let (revision, mut budget) = (self.view.revision + 1, Budget::default());
         let response = path.run(&mut |request| {
             Ok(match request {
-                Request::RequestRange(range) if answered => Some(Response::ResponseRange(self.view.range(range)?)),
+                Request::RequestRange(range) if answered => self.view.range_within(range, &mut budget)?,
                 Request::RequestPut(put) => Some(Response::ResponsePut(self.put(put, revision, answered)?)),
                 Request::RequestDeleteRange(delete) => {
                     Some(Response::ResponseDeleteRange(self.delete_range(delete, revision, answered)?))
@@ -163,6 +196,9 @@ impl Store {
                 Request::RequestRange(_) | Request::RequestTxn(_) => None,
             })
         })?;
+        if budget.exceeded {
+            return Err(ApiError::ResponseLost.into());
+        }
         Ok(TxnResponse { header: self.view.header(), ..response })
     }
 

@@ -13,6 +13,8 @@ mod tests;
 use std::collections::{BTreeMap, BTreeSet, VecDeque};
 use std::sync::Arc;
 
+use bytes::Bytes;
+
 use self::matcher::{Matcher, OwnedRange};
 use self::outbox::{Delivery, Notice, Outbox, response};
 use super::Revision;
@@ -241,7 +243,12 @@ fn notice(view: &View, number: u64, kv: KeyValue, with_previous: bool) -> Result
     let replaces = with_previous && kv.create_revision != kv.mod_revision;
     let previous = replaces.then(|| view.history().in_force_at(number, kv.mod_revision.saturating_sub(1))).flatten();
     let previous = previous.map(|number| view.history().kv(number)).transpose()?;
-    Ok(Arc::new(Notice { kv, previous: previous.filter(|previous| previous.version > 0) }))
+    Ok(Arc::new(Notice { kv: copied(kv), previous: previous.filter(|previous| previous.version > 0).map(copied) }))
+}
+
+/// An event may wait long for its client. Left in a mapping, it could rot unchecked, and keep a deleted file alive.
+fn copied(kv: KeyValue) -> KeyValue {
+    KeyValue { key: Bytes::copy_from_slice(&kv.key), value: Bytes::copy_from_slice(&kv.value), ..kv }
 }
 
 impl Stream {

@@ -10,7 +10,8 @@ use tracing::info;
 
 use super::types::{LeaderTerm, RaftLogId, RaftSnapshotMeta, RaftStoredMembership, Types};
 use crate::core::MemberId;
-use crate::core::proto::raft::SnapshotMeta;
+use crate::core::damage::Damage;
+use crate::core::proto::raft::{Entry, SnapshotMeta};
 use crate::core::snapshot::SnapshotFile;
 use crate::engine::env::{Durability, Event, Runtime};
 use crate::engine::fault::Fault;
@@ -18,8 +19,8 @@ use crate::engine::machine::StateMachine;
 use crate::engine::shared::Shared;
 use crate::engine::storage::{INCOMING, Staged};
 
-/// A long replay lets other tasks run after this many commands.
-const COMMANDS_PER_TURN: usize = 512;
+/// A long replay is applied this many entries at a time.
+const ENTRIES_PER_TURN: usize = 256;
 
 pub type Snapshot<M> = openraft::Snapshot<LeaderTerm, MemberId, Vec<String>, SnapshotData<M>>;
 
@@ -58,7 +59,8 @@ impl<R: Runtime, M: StateMachine> Applier<R, M> {
             }
         };
         let index = staged.file.meta().last.unwrap_or_default().index;
-        snapshots.adopt::<R, _>(staged, |file| self.0.restore(file.meta().clone(), loaded)).await?;
+        let shared = self.0.clone();
+        snapshots.adopt::<R, _>(staged, move |file| shared.restore(file.meta().clone(), loaded)).await?;
         info!(index, "installed the leader's snapshot");
         R::observe(Event::SnapshotInstalled(index));
         self.0.remember_members().await
@@ -70,28 +72,25 @@ impl<R: Runtime, M: StateMachine> RaftStateMachine<Types<R>> for Applier<R, M> {
     type SnapshotBuilder = Builder<R, M>;
 
     async fn applied_state(&mut self) -> io::Result<(Option<RaftLogId>, RaftStoredMembership)> {
-        let meta = RaftSnapshotMeta::from(&self.0.replica.read().meta);
+        let meta = RaftSnapshotMeta::from(&self.0.progress.lock().meta);
         Ok((meta.last_log_id, meta.last_membership))
     }
 
-    async fn apply<S>(&mut self, mut entries: S) -> io::Result<()>
+    async fn apply<S>(&mut self, entries: S) -> io::Result<()>
     where
         S: Stream<Item = io::Result<EntryResponder<Types<R>>>> + Unpin + Send,
     {
-        let mut commands = 0;
-        while let Some((entry, responder)) = entries.try_next().await? {
-            let applied = self.0.apply(&entry.into()).map_err(|damage| self.0.fail(damage))?;
-            commands += applied.commands;
-            if applied.concerns_members {
+        let mut turns = entries.try_ready_chunks(ENTRIES_PER_TURN);
+        while let Some(turn) = turns.try_next().await.map_err(|failed| failed.1)? {
+            let (entries, responders): (Vec<Entry>, Vec<_>) =
+                turn.into_iter().map(|(entry, responder)| (entry.into(), responder)).unzip();
+            let shared = self.0.clone();
+            let applied =
+                R::blocking(move || entries.iter().try_fold(false, |any, entry| Ok(shared.apply(entry)? | any)));
+            if applied.await.map_err(|damage: Damage| self.0.fail(damage))? {
                 self.0.remember_members().await.map_err(|fault| self.0.fail(fault))?;
             }
-            if let Some(responder) = responder {
-                responder.send(());
-            }
-            if commands >= COMMANDS_PER_TURN {
-                commands = 0;
-                R::yield_now().await;
-            }
+            responders.into_iter().flatten().for_each(|responder| responder.send(()));
         }
         Ok(())
     }
@@ -124,9 +123,9 @@ impl<R: Runtime, M: StateMachine> Builder<R, M> {
             let (frozen, staged) =
                 snapshots.write::<R, _>(frozen, meta, shared.config.limits.snapshot_piece_bytes).await?;
             let bytes = staged.file.bytes().len();
-            snapshots
-                .adopt::<R, _>(staged, |file| shared.replica.write().machine.snapshot_written(frozen, file))
-                .await?;
+            let owner = shared.clone();
+            let rebase = move |file| owner.machine.write(|machine| machine.snapshot_written(frozen, file));
+            snapshots.adopt::<R, _>(staged, rebase).await?;
             info!(index, bytes, took = ?R::now() - started, "wrote a snapshot");
             R::observe(Event::SnapshotTaken);
         }

@@ -65,8 +65,10 @@ impl<R: Runtime, M: StateMachine> RaftLogStorage<Types<R>> for LogStore<R, M> {
 
     async fn save_vote(&mut self, vote: &RaftVote) -> io::Result<()> {
         // openraft takes a durable vote to mean that all it wrote before is durable too.
+        *self.0.last_vote.lock() = R::now();
         self.0.flush().await?;
         let saved = self.0.storage.identity.update(|record| record.vote = Some((*vote).into())).await;
+        *self.0.last_vote.lock() = R::now();
         saved.map_err(|fault| self.0.fail(fault))
     }
 

@@ -20,18 +20,16 @@ use super::config::Timing;
 
 pub type Raft<R, M> = openraft::Raft<Types<R>, Applier<R, M>>;
 
-pub fn config(timing: &Timing, may_campaign: bool) -> Arc<openraft::Config> {
-    // A follower campaigns after the maximum plus a random time between the two: one election timeout, or a
-    // third more.
-    let third = (timing.election.as_millis() as u64 / 3).max(2);
+/// The engine triggers heartbeats and elections itself. To openraft these times mean only how long a follower stays
+/// loyal, and how long a vote or a heartbeat may take to be answered, so all are as long as allowed.
+pub fn config(timing: &Timing) -> Arc<openraft::Config> {
+    let election_ms = (timing.election.as_millis() as u64).max(3);
     Arc::new(openraft::Config {
-        election_timeout_min: third,
-        election_timeout_max: 2 * third,
-        // openraft gives up on a heartbeat's answer after this long, so it is as long as allowed, and the engine
-        // triggers heartbeats at the configured interval.
-        heartbeat_interval: third - 1,
+        election_timeout_max: election_ms,
+        election_timeout_min: election_ms - 1,
+        heartbeat_interval: election_ms - 2,
         enable_heartbeat: false,
-        enable_elect: may_campaign,
+        enable_elect: false,
         enable_pre_vote: Some(true),
         // A leader that crashed before its own sync would resume its term and give out the same log ids again.
         enable_leader_restore: Some(false),

@@ -4,6 +4,7 @@ use std::collections::VecDeque;
 use std::pin::Pin;
 use std::sync::Arc;
 use std::task::{Context, Poll, ready};
+use std::time::Duration;
 
 use futures_util::{FutureExt, Stream, StreamExt};
 use openraft::base::{BoxFuture, BoxStream};
@@ -15,10 +16,12 @@ use openraft::raft::{
     AppendEntriesRequest, SnapshotResponse, StreamAppendError, StreamAppendResult, TransferLeaderRequest,
     TransferLeaderResponse, VoteRequest, VoteResponse,
 };
+use prost::Message;
 
 use super::applier::{Snapshot, SnapshotData};
 use super::types::{RaftLogId, RaftVote, Types};
 use crate::core::MemberId;
+use crate::core::frame::transmission_time;
 use crate::core::proto::peer::{Append, Ballot, HandOver, reply, request};
 use crate::engine::env::{Lane, Runtime};
 use crate::engine::machine::StateMachine;
@@ -138,7 +141,8 @@ struct Unanswered {
     last: Option<RaftLogId>,
     /// It was sent before the one ahead of it was answered, so it may have overtaken that one.
     pipelined: bool,
-    deadline: std::time::Duration,
+    allowed: Duration,
+    deadline: Duration,
 }
 
 /// Sends appends without waiting for those before them, and yields the answers in order.
@@ -161,9 +165,14 @@ impl<R: Runtime, M: StateMachine, S> Pipeline<'_, R, M, S> {
             committed: request.leader_commit.map(Into::into),
             entries: request.entries.into_iter().map(Into::into).collect(),
         };
+        if let Err(damage) = shared.check_entries(&append.entries) {
+            shared.fail(damage);
+            return self.requests = None;
+        }
+        let allowed = shared.config.timing.reply() + transmission_time(append.encoded_len());
         let call = shared.peers.call(*peer, *lane, request::Kind::Append(append));
-        let (pipelined, deadline) = (!self.unanswered.is_empty(), R::now() + shared.config.timing.reply());
-        self.unanswered.push_back(Unanswered { call, previous, last, pipelined, deadline });
+        let (pipelined, deadline) = (!self.unanswered.is_empty(), R::now() + allowed);
+        self.unanswered.push_back(Unanswered { call, previous, last, pipelined, allowed, deadline });
     }
 
     fn poll_reply(&mut self, context: &mut Context<'_>) -> Poll<Result<reply::Kind, NoReply>> {
@@ -200,8 +209,11 @@ where
         let reply = ready!(self.poll_reply(context));
         let answered = self.unanswered.pop_front().expect("a reply is to the oldest append");
         // A slow link is not a dead one: each answer gives the next its full time.
-        let deadline = R::now() + self.link.shared.config.timing.reply();
-        self.unanswered.iter_mut().take(1).for_each(|next| next.deadline = deadline);
+        self.unanswered.iter_mut().take(1).for_each(|next| next.deadline = R::now() + next.allowed);
+        if answered.allowed > 2 * self.link.shared.config.timing.reply() {
+            // It may be set for that large append, and too late for the next.
+            self.watchdog = None;
+        }
 
         let result = match (reply, answered.previous) {
             (Ok(reply::Kind::Done(_)), _) => return Poll::Ready(Some(Ok(Ok(answered.last)))),

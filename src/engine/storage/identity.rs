@@ -17,7 +17,8 @@ pub struct Identity(Arc<Inner>);
 struct Inner {
     folder: Folder,
     durable: RwLock<MemberRecord>,
-    writing: tokio::sync::Mutex<()>,
+    /// Holds the generation of the last write begun.
+    writing: tokio::sync::Mutex<u64>,
 }
 
 impl Identity {
@@ -34,7 +35,7 @@ impl Identity {
 
     /// Nothing may rely on `record` before the first [`rewrite`](Self::rewrite).
     pub(super) fn new(folder: Folder, record: MemberRecord) -> Self {
-        Self(Arc::new(Inner { folder, durable: RwLock::new(record), writing: tokio::sync::Mutex::new(()) }))
+        Self(Arc::new(Inner { folder, durable: RwLock::new(record), writing: tokio::sync::Mutex::new(0) }))
     }
 
     /// Only what is on the disk is ever seen here.
@@ -42,21 +43,25 @@ impl Identity {
         self.0.durable.read()
     }
 
-    /// Must not be cancelled while the member goes on, or the next write could overlap this one.
     pub async fn update(&self, change: impl FnOnce(&mut MemberRecord)) -> Result<(), Fault> {
-        let _turn = self.0.writing.lock().await;
+        let mut begun = self.0.writing.lock().await;
         let mut record = self.record().clone();
         change(&mut record);
         if record == *self.record() {
             return Ok(());
         }
-        record.generation = record.generation.saturating_add(1);
+        // The operations of a write that a halt cancelled may still be running, so this one keeps out of their way.
+        let suffix = if *begun > self.record().generation { "next.tmp" } else { "tmp" };
+        record.generation = record.generation.max(*begun).saturating_add(1);
+        *begun = record.generation;
         let bytes = Bytes::from(member_record::encode(&record));
-        for name in COPIES {
-            let temporary = format!("{name}.tmp");
+        // Side by side, since an election waits for this.
+        let copies = COPIES.map(async |name| {
+            let temporary = format!("{name}.{suffix}");
             self.0.folder.create(&temporary).await?.write(0, bytes.clone(), Durability::Synced).await?;
-            self.0.folder.rename(&temporary, name).await?;
-        }
+            self.0.folder.rename(&temporary, name).await
+        });
+        futures_util::future::try_join_all(copies).await?;
         self.0.folder.sync("").await?;
         *self.0.durable.write() = record;
         Ok(())

@@ -106,7 +106,7 @@ impl Snapshots {
     pub async fn adopt<R: Runtime, T: Send + 'static>(
         &self,
         staged: Staged,
-        switch: impl FnOnce(SnapshotFile) -> T,
+        switch: impl FnOnce(SnapshotFile) -> T + Send + 'static,
     ) -> Result<(), Fault> {
         let _turn = self.adopting.lock().await;
         let index = |file: &SnapshotFile| file.meta().last.unwrap_or_default().index;
@@ -117,7 +117,7 @@ impl Snapshots {
         self.folder.rename(&staged.temporary, staged.file.name()).await?;
         self.folder.sync(snapshot::FOLDER).await?;
         *self.current.lock() = Some(staged.file.clone());
-        let replaced = switch(staged.file);
+        let replaced = R::blocking(move || switch(staged.file)).await;
         if let Some(previous) = &previous {
             self.folder.remove(previous.name()).await?;
         }

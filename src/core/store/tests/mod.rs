@@ -1,4 +1,5 @@
 mod agreement;
+mod budget;
 mod images;
 mod index;
 mod leases;
