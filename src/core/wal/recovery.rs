@@ -19,7 +19,7 @@ use super::{Position, SECTOR_BYTES, decode, header_at, segment_path, write_at};
 use crate::core::LogIndex;
 use crate::core::damage::{Damage, Problem};
 use crate::core::log::{Log, Place};
-use crate::core::proto::raft::{SegmentStart, wal_record::Record};
+use crate::core::proto::raft::{LogId, SegmentStart, wal_record::Record};
 
 #[derive(Debug, Default)]
 pub struct Recovered {
@@ -43,6 +43,9 @@ pub fn recover(folder_id: u64, segments: &BTreeMap<u64, Bytes>) -> Result<Recove
     let mut recovered = Recovered::default();
     let mut remaining = segments.iter().map(|(&number, bytes)| Segment { folder_id, number, bytes }).peekable();
     while let Some(segment) = remaining.next() {
+        if segment.number >= LogId::COUNT_MAX {
+            return Err(segment.damage(0, Problem::Inconsistent));
+        }
         let sealed_length = match remaining.peek() {
             Some(next) if next.number - 1 == segment.number => Some(next.start()?.previous_length),
             Some(_) => return Err(Damage::new(segment_path(segment.number + 1), 0, Problem::Missing)),

@@ -4,7 +4,7 @@ use prost::Message;
 
 use super::folder::{CAPACITY, Change, Contents, FOLDER_ID, Folder};
 use crate::core::damage::{Damage, Problem};
-use crate::core::proto::raft::{Entry, LogId, Membership, entry::Payload, wal_record::Record};
+use crate::core::proto::raft::{Entry, LogId, Membership, SegmentStart, entry::Payload, wal_record::Record};
 use crate::core::wal::{Tail, Write, recover, segment_number, segment_path};
 
 /// Each segment has its start, then one entry at offset 512 and one from 1024 to 2048.
@@ -134,4 +134,14 @@ fn a_term_that_falls_is_damage() {
     let purged = LogId { term: 5, index: 1 };
     let mut log = followed_by([entry(4, 2, None), Record::Purge(purged)]).recover().unwrap().log;
     assert_eq!(log.align_with(Some(purged)), Err(Problem::Inconsistent));
+}
+
+/// The fuzzer wrote a sound segment with the highest number there is. Recovery took it, and numbering the next one
+/// overflowed. Every other counter on the disk already had a bound.
+#[test]
+fn a_segment_number_that_cannot_be_counted_on_from_is_damage() {
+    let mut folder = Folder::default();
+    folder.files.insert(u64::MAX, Default::default());
+    folder.write_at(u64::MAX, 0, &Write::new([Record::Start(SegmentStart::default())]));
+    assert_damage(&folder, u64::MAX, 0, Problem::Inconsistent);
 }
