@@ -3,7 +3,7 @@
 use std::time::Duration;
 
 use super::proto::peer::frame::Body;
-use super::proto::peer::{Append, reply, request};
+use super::proto::peer::{Append, Frame, Request, reply, request};
 use super::proto::raft::{LogId, Vote};
 
 /// The slowest link that members are patient with.
@@ -13,6 +13,28 @@ const LINK_BYTES_PER_SECOND_MIN: u32 = 64 << 10;
 /// and then none ever arrives in time.
 pub fn transmission_time(bytes: usize) -> Duration {
     Duration::from_secs(bytes as u64) / LINK_BYTES_PER_SECOND_MIN
+}
+
+impl Frame {
+    /// A member leads or campaigns only in its own name.
+    pub fn is_well_formed(&self) -> bool {
+        let vote = match &self.body {
+            Some(Body::Request(Request { kind: Some(request) })) => vote_in(request),
+            _ => None,
+        };
+        self.body.as_ref().is_some_and(Body::is_well_formed) && vote.is_none_or(|vote| vote.member == self.from)
+    }
+}
+
+fn vote_in(request: &request::Kind) -> Option<Vote> {
+    match request {
+        request::Kind::Append(append) => append.vote,
+        request::Kind::Ballot(ballot) => ballot.vote,
+        request::Kind::HandOver(hand_over) => hand_over.leader,
+        request::Kind::SnapshotChunk(chunk) => chunk.vote,
+        request::Kind::SnapshotInstall(install) => install.vote,
+        request::Kind::ReadIndex(_) => None,
+    }
 }
 
 impl Body {
@@ -68,7 +90,7 @@ fn continues_a_log(append: &Append, vote: &Vote) -> bool {
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::core::proto::peer::{Ballot, BallotResult, HandOver, Reply, Request, SnapshotChunk, SnapshotInstall};
+    use crate::core::proto::peer::{Ballot, BallotResult, HandOver, Reply, SnapshotChunk, SnapshotInstall};
     use crate::core::proto::raft::{Entry, Membership, entry::Payload};
 
     const LEADER: Option<Vote> = Some(Vote { term: 5, member: 1, won: true });
@@ -127,6 +149,23 @@ mod tests {
             }
         }
         assert!(!Body::Request(Request { kind: None }).is_well_formed());
+    }
+
+    /// An append whose vote named its receiver as the leader made raft take the lead and then assert that it had not.
+    #[test]
+    fn a_request_carries_its_senders_own_vote() {
+        for kind in [
+            request::Kind::Append(Append { vote: LEADER, ..Default::default() }),
+            request::Kind::Ballot(Ballot { vote: CANDIDATE, ..Default::default() }),
+            request::Kind::HandOver(HandOver { leader: LEADER, ..Default::default() }),
+            request::Kind::SnapshotChunk(SnapshotChunk { vote: LEADER, ..Default::default() }),
+            request::Kind::SnapshotInstall(SnapshotInstall { vote: LEADER, ..Default::default() }),
+        ] {
+            let body = Some(Body::Request(Request { kind: Some(kind) }));
+            let accepted = [1, 2].map(|from| Frame { from, body: body.clone(), ..Frame::default() }.is_well_formed());
+            assert_eq!(accepted, [true, false], "{body:?}");
+        }
+        assert!(!Frame::default().is_well_formed());
     }
 
     #[test]
