@@ -1,0 +1,11 @@
+//! Any requests, through validation, `apply`, reads and watches. Two replicas must agree, and neither see damage.
+
+#![no_main]
+
+use quorate::core::store::Store;
+use quorate_fuzz::exercise::Exercise;
+use quorate_fuzz::input::Input;
+
+libfuzzer_sys::fuzz_target!(|bytes: &[u8]| {
+    Exercise::new(Store::default(), Some(Store::default())).run(&mut Input(bytes)).unwrap();
+});

@@ -1,0 +1,113 @@
+//! Any segments are either reported as damage or give a log that raft can go on from.
+
+#![no_main]
+
+use std::collections::BTreeMap;
+
+use bytes::Bytes;
+use prost::Message;
+use quorate::core::log::Log;
+use quorate::core::proto::raft::{Entry, LogId, SegmentStart, WalRecord, wal_record::Record};
+use quorate::core::wal::{self, Position, SECTOR_BYTES, Write};
+use quorate_fuzz::input::Input;
+
+const FOLDER_ID: u64 = 1;
+
+/// Writes records with sound checksums. Left to itself it writes a true log, so that the fuzzer gets far.
+#[derive(Default)]
+struct Writer {
+    next: LogId,
+    previous_length: u64,
+}
+
+impl Writer {
+    fn record(&mut self, input: &mut Input) -> Option<Record> {
+        Some(match input.below(10) {
+            0..4 => {
+                let entry = input.entry(self.next);
+                self.next.index = self.next.index.wrapping_add(1);
+                Record::Entry(entry.encode_to_vec().into())
+            }
+            4 => {
+                self.next = input.log_id();
+                Record::Truncate(self.next.index)
+            }
+            5 => Record::Purge(input.log_id()),
+            6 => Record::Entry(input.bytes(255)),
+            7 => {
+                self.next = input.log_id();
+                return None;
+            }
+            _ => input.message::<WalRecord>().record?,
+        })
+    }
+
+    fn segment(&mut self, segment: u64, input: &mut Input) -> Vec<u8> {
+        let capacity = input.below(6) * SECTOR_BYTES;
+        let start = match input.below(8) {
+            7 => [input.number(), input.number(), input.number()],
+            _ => [self.previous_length, capacity as u64, 0],
+        };
+        let start = SegmentStart { previous_length: start[0], capacity: start[1], earlier_entries_end: start[2] };
+        let writes = input.list(4, |input| Write::new(input.list(4, |input| self.record(input)).into_iter().flatten()));
+        let first = (input.byte() != 0xff).then(|| Write::new([Record::Start(start)]));
+        let mut bytes = Vec::new();
+        for write in first.into_iter().chain(writes) {
+            bytes.extend(write.encode(Position { folder_id: FOLDER_ID, segment, offset: bytes.len() }));
+        }
+        self.previous_length = bytes.len() as u64;
+        bytes.resize(bytes.len().max(capacity), 0);
+        bytes
+    }
+}
+
+fn segments(input: &mut Input) -> BTreeMap<u64, Bytes> {
+    let (mut writer, mut number) = (Writer::default(), input.number());
+    let segments = input.list(4, |input| {
+        number = number.wrapping_add(1 + u64::from(input.byte() == 0xff));
+        let mut bytes = writer.segment(number, input);
+        match input.below(8) {
+            6 => input.damage(&mut bytes),
+            7 => bytes = input.bytes(2000).into(),
+            _ => {}
+        }
+        (number, bytes.into())
+    });
+    segments.into_iter().collect()
+}
+
+fn assert_usable(mut log: Log, snapshot: Option<LogId>) {
+    let mut last = log.purged();
+    let mut meets_snapshot = last == snapshot || snapshot.is_none();
+    for slot in log.slots(0..u64::MAX, u64::MAX) {
+        let entry = slot.entry().unwrap();
+        assert!(entry.is_well_formed());
+        assert_eq!(entry.index, last.map_or(0, |last| last.index + 1));
+        assert!(last.is_none_or(|last| last.term <= entry.term));
+        last = Some(entry.id());
+        meets_snapshot |= last == snapshot;
+    }
+    assert!(meets_snapshot);
+    assert_eq!(log.last(), last);
+    log.append(&Entry { index: last.map_or(0, |last| last.index + 1), ..Entry::default() });
+}
+
+libfuzzer_sys::fuzz_target!(|bytes: &[u8]| {
+    let input = &mut Input(bytes);
+    let snapshot = input.maybe(Input::log_id).filter(LogId::is_plausible);
+    let segments = segments(input);
+    match wal::recover(FOLDER_ID, &segments) {
+        Err(damage) => assert!(damage.file.starts_with(wal::FOLDER)),
+        Ok(mut recovered) => {
+            assert!(recovered.segments.keys().eq(segments.keys()));
+            // The member writes this range again, and then numbers a segment after the last.
+            if let Some(tail) = recovered.tail {
+                assert!(wal::records_of(&segments[&tail.segment].slice(tail.last_write)).is_some());
+                assert!(tail.segment < u64::MAX);
+            }
+            if recovered.log.align_with(snapshot).is_ok() {
+                assert_usable(recovered.log, snapshot);
+            }
+        }
+    }
+});
