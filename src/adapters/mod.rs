@@ -1,5 +1,6 @@
 //! tokio and tonic: the real clock, disk and network. They translate, and decide nothing.
 
+pub mod caller;
 pub mod disk;
 mod gather;
 pub mod grpc;

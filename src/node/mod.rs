@@ -56,6 +56,19 @@ impl Default for Config {
 pub struct Caller {
     /// It would rather fail at once than wait on a member that has no leader.
     pub needs_leader: bool,
+    pub token: Option<Secret>,
+    /// From a client certificate that the listener has verified.
+    pub common_name: Option<Arc<str>>,
+}
+
+/// Never printed.
+#[derive(Clone)]
+pub struct Secret(pub String);
+
+impl std::fmt::Debug for Secret {
+    fn fmt(&self, formatter: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        formatter.write_str("<secret>")
+    }
 }
 
 /// Clones are handles to the same member.

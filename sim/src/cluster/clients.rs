@@ -30,7 +30,7 @@ async fn cross(from: End, to: End) {
 
 fn caller() -> Caller {
     let percent = with(|cluster| cluster.setup.needs_leader_percent);
-    Caller { needs_leader: dice(|dice| dice.percent(percent)) }
+    Caller { needs_leader: dice(|dice| dice.percent(percent)), ..Caller::default() }
 }
 
 impl Target for Clients {

@@ -12,10 +12,11 @@ use tonic::{Code, Status, Streaming};
 use super::codec::Codec;
 use super::methods::each_method;
 use super::not_found;
+use crate::adapters::caller::caller_of;
 use crate::adapters::listener::{Request, Response};
 use crate::adapters::runtime::Tokio;
 use crate::core::error::ApiError;
-use crate::node::{Caller, Node};
+use crate::node::Node;
 
 /// As in etcd, a message may exceed the request limit by this much before gRPC itself refuses it.
 const FRAMING_ALLOWANCE_BYTES: usize = 512 << 10;
@@ -25,7 +26,7 @@ macro_rules! route {
         /// Each arm is boxed, so that a call does not carry the state of the largest method.
         pub fn handle(node: Node<Tokio>, request: Request) -> futures_util::future::BoxFuture<'static, Response> {
             let call = Call::new(&node, request);
-            let caller = call.caller();
+            let caller = caller_of(&call.request);
             match call.request.uri().path() {
                 $(concat!("/etcdserverpb.", $path) => {
                     call.$shape(move |input| async move { node.$function(&caller, input).await }).boxed()
@@ -51,10 +52,6 @@ fn once<In, F>(handler: impl FnOnce(Streaming<In>) -> F) -> impl FnMut(tonic::Re
 impl Call {
     fn new(node: &Node<Tokio>, request: Request) -> Self {
         Self { request, message_bytes_max: node.config().request_bytes_max + FRAMING_ALLOWANCE_BYTES }
-    }
-
-    fn caller(&self) -> Caller {
-        Caller { needs_leader: self.request.headers().get("hasleader").is_some_and(|value| value == "true") }
     }
 
     fn grpc<Out: Message + 'static, In: Message + Default + 'static>(&self) -> Grpc<Codec<Out, In>> {
