@@ -51,8 +51,9 @@ pub enum Rejected {
 impl<R: Runtime, M: StateMachine> Engine<R, M> {
     /// Waits while the member is too busy for more.
     pub async fn receive(&self, frame: Bytes) -> Result<(), Rejected> {
-        let frame = Frame::decode(frame).map_err(|_| Rejected::Malformed)?;
+        let (bytes, frame) = (frame.len(), Frame::decode(frame).map_err(|_| Rejected::Malformed)?);
         self.admit(&frame).await?;
+        self.shared.peers.traffic.note_received(frame.from, bytes);
         let Frame { from, call, .. } = frame;
         match frame.body.filter(Body::is_well_formed).ok_or(Rejected::Malformed)? {
             Body::Request(request) => {

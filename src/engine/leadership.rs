@@ -120,6 +120,7 @@ impl<R: Runtime, M: StateMachine> Engine<R, M> {
             return;
         }
         shared.proposals_due.notify_one();
+        after.leader.iter().for_each(|_| shared.meters.note_leader(after.term));
         match after.leader.filter(|_| (before.term, before.leader) != (after.term, after.leader)) {
             Some(leader) if leader == shared.id => {
                 info!(term = after.term, "this member is the leader");

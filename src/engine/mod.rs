@@ -8,6 +8,7 @@ mod guarded;
 mod inbound;
 mod leadership;
 pub mod machine;
+pub mod meters;
 mod peers;
 mod proposing;
 mod raft;

@@ -11,6 +11,7 @@ use prost::Message;
 use tokio::sync::oneshot;
 
 use super::env::{Lane, Transport};
+use super::meters::Traffic;
 use crate::core::MemberId;
 use crate::core::proto::peer::{Frame, Reply, Request, frame::Body, reply, request};
 use crate::core::proto::raft::{MemberRecord, Seat};
@@ -29,6 +30,7 @@ struct Calls {
 }
 
 pub struct Peers {
+    pub traffic: Traffic,
     transport: Arc<dyn Transport>,
     /// The fields that every frame of ours has.
     letterhead: Frame,
@@ -48,6 +50,7 @@ impl Peers {
         let MemberRecord { cluster_id, member_id: from, folder_id, .. } = *record;
         let seats = record.membership.iter().flat_map(|membership| &membership.seats);
         Self {
+            traffic: Traffic::default(),
             transport,
             letterhead: Frame { protocol: PROTOCOL, cluster_id, from, folder_id, ..Frame::default() },
             seats: RwLock::new(seats.map(|seat| (seat.id, seat.clone())).collect()),
@@ -66,7 +69,9 @@ impl Peers {
     /// Returns false if the frame is known not to have left.
     pub fn send(&self, to: MemberId, lane: Lane, call: u64, body: Body) -> bool {
         let frame = Frame { to, call, body: Some(body), ..self.letterhead }.encode_to_vec();
-        self.seats.read().get(&to).is_some_and(|seat| self.transport.send(seat, lane, frame.into()))
+        let bytes = frame.len();
+        let left = self.seats.read().get(&to).map(|seat| self.transport.send(seat, lane, frame.into()));
+        left.inspect(|&left| self.traffic.note_sent(to, bytes, left)).unwrap_or(false)
     }
 
     pub fn call(&self, to: MemberId, lane: Lane, request: request::Kind) -> Call {

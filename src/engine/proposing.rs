@@ -32,7 +32,8 @@ impl<R: Runtime, M: StateMachine> Engine<R, M> {
         if sendable {
             self.shared.proposals_due.notify_one();
         }
-        async move { outcome.await.unwrap_or(Err(Unavailable::Stopped)) }
+        let pending = self.shared.meters.begin_proposal();
+        async move { outcome.await.unwrap_or(Err(Unavailable::Stopped)).inspect_err(|_| pending.fail()) }
     }
 
     /// Appends a command only if this member still leads `term`, and never tries again. Resolves when the command is

@@ -14,6 +14,7 @@ use super::env::{Lane, Runtime, Transport};
 use super::fault::Fault;
 use super::guarded::Guarded;
 use super::machine::StateMachine;
+use super::meters::Meters;
 use super::peers::{NoReply, Peers};
 use super::replica::Progress;
 use super::signal::Signal;
@@ -52,6 +53,7 @@ pub struct Shared<R: Runtime, M: StateMachine> {
     pub last_vote: Mutex<Duration>,
     /// For each member that is receiving a snapshot: the index it will go on from, and until when to keep it.
     pub log_holds: Mutex<BTreeMap<MemberId, (LogIndex, Duration)>>,
+    pub meters: Arc<Meters>,
     runtime: PhantomData<R>,
 }
 
@@ -75,6 +77,7 @@ impl<R: Runtime, M: StateMachine> Shared<R, M> {
             last_contact: Mutex::new(R::now()),
             last_vote: Mutex::default(),
             log_holds: Mutex::default(),
+            meters: Arc::default(),
             config,
             runtime: PhantomData,
         }

@@ -1,10 +1,12 @@
 //! One member serving the etcd API: it validates, proposes, reads, times leases and feeds watches.
 
+pub mod health;
 mod keyspace;
 mod kv;
 mod lease_clock;
 mod leases;
 mod maintenance;
+pub mod meters;
 mod watch;
 
 use std::sync::Arc;
@@ -79,6 +81,7 @@ struct Inner<R: Runtime> {
     engine: Engine<R, Keyspace>,
     config: Config,
     streams_closed: Signal<bool>,
+    calls: meters::Calls,
 }
 
 impl From<Unavailable> for ApiError {
@@ -99,7 +102,8 @@ impl<R: Runtime> Node<R> {
         transport: Arc<dyn Transport>,
     ) -> Result<Self, Fault> {
         let engine = Engine::start(engine, disk, transport, Keyspace::new(config.watch)).await?;
-        let node = Self(Arc::new(Inner { engine, config, streams_closed: Signal::new(false) }));
+        let node =
+            Self(Arc::new(Inner { engine, config, streams_closed: Signal::new(false), calls: Default::default() }));
         node.engine().halt().spawn::<R>(node.clone().run_lease_clock());
         Ok(node)
     }

@@ -158,6 +158,7 @@ impl Store {
             alarms: Alarms::from_rows(&summary.alarms),
             space: Space { written_bytes, obsolete_bytes, freed_bytes },
             deletions: deletions.into(),
+            ..Self::default()
         })
     }
 }

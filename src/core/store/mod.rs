@@ -64,6 +64,9 @@ pub struct Store {
     space: Space,
     /// The deleted keys still in the index, oldest first.
     deletions: VecDeque<(Revision, Key)>,
+    /// Keys written and deleted since this store was loaded. They serve metrics, and are not replicated.
+    pub puts_applied: u64,
+    pub deletes_applied: u64,
 }
 
 pub fn size_of(kv: &KeyValue) -> u64 {

@@ -90,6 +90,7 @@ impl Store {
         if !after.is_alive() {
             self.space.obsolete_bytes += size_of(&kv);
         }
+        *(if after.is_alive() { &mut self.puts_applied } else { &mut self.deletes_applied }) += 1;
         self.view.revision = after.mod_revision;
         self.view.history.push(kv, before.change, self.space.obsolete_bytes);
     }

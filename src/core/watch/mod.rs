@@ -116,6 +116,11 @@ impl Watches {
         self.streams.get(&stream_id).map_or(0, |stream| stream.outbox.bytes())
     }
 
+    /// For each stream: how many watches it has, and how many of them are catching up.
+    pub fn census(&self) -> impl Iterator<Item = (usize, usize)> {
+        self.streams.values().map(|stream| (stream.watches.len(), stream.behind.len()))
+    }
+
     pub fn largest_outbox_bytes(&self) -> usize {
         self.streams.values().map(|stream| stream.outbox.bytes()).max().unwrap_or(0)
     }

@@ -11,6 +11,7 @@ use crate::core::snapshot::{self, SnapshotFile, SnapshotWriter};
 use crate::engine::env::{Durability, Runtime};
 use crate::engine::fault::Fault;
 use crate::engine::machine::Frozen;
+use crate::engine::meters::Histogram;
 
 const OUTGOING: &str = "snap/own.tmp";
 pub const INCOMING: &str = "snap/received.tmp";
@@ -34,6 +35,7 @@ pub struct Snapshots {
     folder: Folder,
     current: Arc<Mutex<Option<SnapshotFile>>>,
     adopting: Arc<tokio::sync::Mutex<()>>,
+    pub piece_times: Arc<Histogram>,
 }
 
 impl Snapshots {
@@ -43,7 +45,12 @@ impl Snapshots {
             Some(path) => Some(SnapshotFile::open(&path, folder.open(&path).await?.1)?),
             None => None,
         };
-        Ok(Self { folder: folder.clone(), current: Arc::new(Mutex::new(current)), adopting: Arc::default() })
+        Ok(Self {
+            folder: folder.clone(),
+            current: Arc::new(Mutex::new(current)),
+            adopting: Arc::default(),
+            piece_times: Arc::default(),
+        })
     }
 
     pub fn current(&self) -> Option<SnapshotFile> {
@@ -97,7 +104,9 @@ impl Snapshots {
             let piece = writer.take();
             let offset = length;
             length += piece.len();
+            let began = R::now();
             file.write(offset, piece, Durability::Synced).await?;
+            self.piece_times.record(R::now() - began);
         }
         Ok((frozen, Staged::new(&file, length)?))
     }

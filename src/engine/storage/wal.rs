@@ -15,6 +15,7 @@ use crate::core::proto::raft::{Entry, LogId, wal_record::Record};
 use crate::core::wal::{self, Write};
 use crate::engine::env::Runtime;
 use crate::engine::fault::Fault;
+use crate::engine::meters::Histogram;
 
 /// Only the WAL's writer can make one, after a sync.
 pub struct Durable(());
@@ -46,11 +47,12 @@ struct State {
 pub struct Wal {
     state: Arc<Mutex<State>>,
     work: Arc<Notify>,
+    pub write_times: Arc<Histogram>,
 }
 
 impl Wal {
     pub(super) fn new(log: Log) -> Self {
-        Self { state: Arc::new(Mutex::new(State { log, ..State::default() })), work: Arc::default() }
+        Self { state: Arc::new(Mutex::new(State { log, ..State::default() })), ..Self::default() }
     }
 
     pub fn log(&self) -> impl Deref<Target = Log> {
@@ -122,18 +124,23 @@ impl Wal {
     pub(super) async fn run_writer<R: Runtime>(self, mut segments: Segments) -> Result<(), Fault> {
         loop {
             self.work.notified().await;
-            self.state.lock().writing_since = Some(R::now());
-            self.write_once(&mut segments).await?;
+            let began = R::now();
+            self.state.lock().writing_since = Some(began);
+            if self.write_once(&mut segments).await? {
+                self.write_times.record(R::now() - began);
+            }
             self.state.lock().writing_since = None;
         }
     }
 
-    pub(super) async fn write_once(&self, segments: &mut Segments) -> Result<(), Fault> {
+    /// Says whether there was anything to write.
+    pub(super) async fn write_once(&self, segments: &mut Segments) -> Result<bool, Fault> {
         let (Unwritten { records, ids, waiters, seal, .. }, purged) = {
             let mut state = self.state.lock();
             (std::mem::take(&mut state.unwritten), state.log.purged())
         };
-        if seal || !records.is_empty() {
+        let due = seal || !records.is_empty();
+        if due {
             let (unsealed, purges) =
                 (!records.is_empty(), records.iter().any(|record| matches!(record, Record::Purge(_))));
             let (place, written) = segments.write(&Write::new(records), ids.iter().map(|id| id.index).max()).await?;
@@ -151,6 +158,6 @@ impl Wal {
             }
         }
         waiters.into_iter().for_each(|waiter| waiter(Durable(())));
-        Ok(())
+        Ok(due)
     }
 }

@@ -1,0 +1,142 @@
+//! What one member has counted and timed since it started. Nothing that it decides depends on these.
+
+use std::collections::BTreeMap;
+use std::sync::Arc;
+use std::sync::atomic::AtomicU64;
+use std::sync::atomic::Ordering::Relaxed;
+use std::time::Duration;
+
+use parking_lot::Mutex;
+
+use super::Engine;
+use super::env::Runtime;
+use super::machine::StateMachine;
+use crate::core::{MemberId, Term};
+
+#[derive(Default)]
+pub struct Counter(AtomicU64);
+
+impl Counter {
+    pub fn add(&self, amount: u64) {
+        self.0.fetch_add(amount, Relaxed);
+    }
+
+    pub fn get(&self) -> u64 {
+        self.0.load(Relaxed)
+    }
+}
+
+/// Bounds double from 125 µs to about 8 s, so they include all of etcd's, which alerts may name.
+const BUCKETS: usize = 17;
+const FIRST_BOUND_MICROS: u64 = 125;
+
+#[derive(Default)]
+pub struct Histogram {
+    /// The last one has no bound.
+    counts: [Counter; BUCKETS + 1],
+    sum_nanos: Counter,
+}
+
+impl Histogram {
+    fn bound(bucket: usize) -> Option<Duration> {
+        (bucket < BUCKETS).then(|| Duration::from_micros(FIRST_BOUND_MICROS << bucket))
+    }
+
+    pub fn record(&self, taken: Duration) {
+        let bucket = (0..BUCKETS).find(|&bucket| Some(taken) <= Self::bound(bucket)).unwrap_or(BUCKETS);
+        self.counts[bucket].add(1);
+        self.sum_nanos.add(taken.as_nanos() as u64);
+    }
+
+    /// Each upper bound, with the number of samples that lie between it and the one before.
+    pub fn buckets(&self) -> impl Iterator<Item = (Option<Duration>, u64)> {
+        self.counts.iter().enumerate().map(|(bucket, count)| (Self::bound(bucket), count.get()))
+    }
+
+    pub fn sum(&self) -> Duration {
+        Duration::from_nanos(self.sum_nanos.get())
+    }
+}
+
+#[derive(Clone, Copy, Default)]
+pub struct PeerTraffic {
+    pub sent_bytes: u64,
+    pub received_bytes: u64,
+    pub frames_not_sent: u64,
+}
+
+#[derive(Default)]
+pub(super) struct Traffic(Mutex<BTreeMap<MemberId, PeerTraffic>>);
+
+impl Traffic {
+    pub fn note_sent(&self, to: MemberId, bytes: usize, left: bool) {
+        let mut all = self.0.lock();
+        let peer = all.entry(to).or_default();
+        if left { peer.sent_bytes += bytes as u64 } else { peer.frames_not_sent += 1 }
+    }
+
+    pub fn note_received(&self, from: MemberId, bytes: usize) {
+        self.0.lock().entry(from).or_default().received_bytes += bytes as u64;
+    }
+}
+
+#[derive(Default)]
+pub struct Meters {
+    /// One for each term whose leader this member has known.
+    pub leader_changes: Counter,
+    pub proposals_failed: Counter,
+    proposals_pending: AtomicU64,
+    last_led_term: AtomicU64,
+}
+
+/// Counts as pending until it is dropped.
+pub(super) struct PendingProposal(Arc<Meters>);
+
+impl Meters {
+    pub fn proposals_pending(&self) -> u64 {
+        self.proposals_pending.load(Relaxed)
+    }
+
+    pub(super) fn note_leader(&self, term: Term) {
+        if self.last_led_term.fetch_max(term, Relaxed) < term {
+            self.leader_changes.add(1);
+        }
+    }
+
+    pub(super) fn begin_proposal(self: &Arc<Self>) -> PendingProposal {
+        self.proposals_pending.fetch_add(1, Relaxed);
+        PendingProposal(self.clone())
+    }
+}
+
+impl PendingProposal {
+    pub fn fail(self) {
+        self.0.proposals_failed.add(1);
+    }
+}
+
+impl Drop for PendingProposal {
+    fn drop(&mut self) {
+        self.0.proposals_pending.fetch_sub(1, Relaxed);
+    }
+}
+
+impl<R: Runtime, M: StateMachine> Engine<R, M> {
+    pub fn meters(&self) -> &Meters {
+        &self.shared.meters
+    }
+
+    pub fn peer_traffic(&self) -> BTreeMap<MemberId, PeerTraffic> {
+        self.shared.peers.traffic.0.lock().clone()
+    }
+
+    /// How long it took to write and sync each batch of the WAL.
+    pub fn wal_write_times(&self) -> &Histogram {
+        &self.shared.storage.wal.write_times
+    }
+
+    /// The same for each piece of this member's own snapshots.
+    pub fn snapshot_write_times(&self) -> &Histogram {
+        &self.shared.storage.snapshots.piece_times
+    }
+}
