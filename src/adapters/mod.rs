@@ -4,6 +4,7 @@ pub mod caller;
 pub mod disk;
 mod gather;
 pub mod grpc;
+pub mod http;
 pub mod listener;
 pub mod peers;
 pub mod runtime;

@@ -8,7 +8,7 @@ use futures_util::future::join_all;
 use tracing::info;
 
 use crate::adapters::disk::{DataFolder, OpenError};
-use crate::adapters::grpc;
+use crate::adapters::http::{self, Settings, Surface};
 use crate::adapters::listener::{ListenError, Listeners, Port};
 use crate::adapters::peers::{self, PeerStreams};
 use crate::adapters::runtime::Tokio;
@@ -151,8 +151,9 @@ impl Resources {
             members.serve(port, move |request| peers::handle(engine.clone(), request))?;
         }
         for port in &self.client_ports {
-            let node = node.clone();
-            clients.serve(port, move |request| grpc::server::handle(node.clone(), request))?;
+            let (node, settings) = (node.clone(), Arc::new(Settings::default()));
+            let surface = Surface { tls: false, loopback: true, metrics_only: false };
+            clients.serve(port, move |request| http::handle(node.clone(), settings.clone(), surface, request))?;
         }
         info!("member {:x} of cluster {:x} has started", engine.id(), engine.cluster_id());
 

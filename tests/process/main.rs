@@ -9,6 +9,7 @@ mod crashes;
 mod dev;
 mod disk_faults;
 mod elections;
+mod http;
 mod identity;
 mod layers;
 mod range_stream;

@@ -6,6 +6,7 @@
 
 pub mod cluster;
 pub mod files;
+pub mod http;
 pub mod ports;
 pub mod process;
 pub mod requests;

@@ -1,7 +1,10 @@
 //! The etcd v3 API over gRPC.
 
+pub(super) mod catalog;
 pub mod client;
 pub(super) mod codec;
+mod health;
+mod metering;
 pub mod methods;
 pub mod server;
 
@@ -9,7 +12,7 @@ use std::error::Error;
 
 use tonic::Status;
 
-use super::listener::{Request, Response};
+use super::listener::Response;
 use crate::core::error::ApiError;
 
 impl From<ApiError> for Status {
@@ -24,14 +27,14 @@ pub fn describe(status: &Status) -> String {
     causes.last().map_or_else(|| status.message().escape_debug().to_string(), ToString::to_string)
 }
 
-pub fn is_grpc(request: &Request) -> bool {
+pub fn is_grpc<B>(request: &http::Request<B>) -> bool {
     request
         .headers()
         .get(http::header::CONTENT_TYPE)
         .is_some_and(|kind| kind.as_bytes().starts_with(b"application/grpc"))
 }
 
-pub fn not_found(request: &Request) -> Response {
+pub fn not_found<B>(request: &http::Request<B>) -> Response {
     if is_grpc(request) {
         return Status::unimplemented(format!("unknown method {}", request.uri().path())).into_http();
     }

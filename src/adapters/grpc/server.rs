@@ -2,18 +2,23 @@
 
 use std::sync::Arc;
 
+use bytes::Bytes;
+use futures_util::future::BoxFuture;
 use futures_util::stream::BoxStream;
 use futures_util::{FutureExt, Stream, StreamExt, TryStreamExt};
 use parking_lot::Mutex;
 use prost::Message;
+use tonic::body::Body;
 use tonic::server::Grpc;
 use tonic::{Code, Status, Streaming};
+use tower::BoxError;
 
+use super::catalog::{self, METHODS};
 use super::codec::Codec;
 use super::methods::each_method;
-use super::not_found;
+use super::{health, metering, not_found};
 use crate::adapters::caller::caller_of;
-use crate::adapters::listener::{Request, Response};
+use crate::adapters::listener::Response;
 use crate::adapters::runtime::Tokio;
 use crate::core::error::ApiError;
 use crate::node::Node;
@@ -21,24 +26,43 @@ use crate::node::Node;
 /// As in etcd, a message may exceed the request limit by this much before gRPC itself refuses it.
 const FRAMING_ALLOWANCE_BYTES: usize = 512 << 10;
 
+pub(super) type Request = http::Request<Body>;
+
+/// Serves a call, whether it came as gRPC or the JSON gateway made it.
+pub fn handle<B>(node: Node<Tokio>, request: http::Request<B>) -> BoxFuture<'static, Response>
+where
+    B: http_body::Body<Data = Bytes, Error: Into<BoxError>> + Send + Unpin + 'static,
+{
+    let Some(position) = catalog::position(request.uri().path()) else {
+        return match request.uri().path() {
+            health::CHECK => health::check(node, request.map(Body::new)).boxed(),
+            health::WATCH => health::watch(node, request.map(Body::new)).boxed(),
+            _ => std::future::ready(not_found(&request)).boxed(),
+        };
+    };
+    let meter = node.call_meters(METHODS.len())[position].clone();
+    metering::measure(meter, request, |request| HANDLERS[position](node, request))
+}
+
+type Handler = fn(Node<Tokio>, Request) -> BoxFuture<'static, Response>;
+
 macro_rules! route {
     ($($shape:ident $name:ident $path:literal $function:ident($request:ty) -> $response:ty;)*) => {
-        /// Each arm is boxed, so that a call does not carry the state of the largest method.
-        pub fn handle(node: Node<Tokio>, request: Request) -> futures_util::future::BoxFuture<'static, Response> {
+        /// In the order of [`METHODS`]. Each is boxed, so that a call does not carry the state of the largest method.
+        const HANDLERS: &[Handler] = &[$(|node, request| {
+            let caller = caller_of(&request);
             let call = Call::new(&node, request);
-            let caller = caller_of(&call.request);
-            match call.request.uri().path() {
-                $(concat!("/etcdserverpb.", $path) => {
-                    call.$shape(move |input| async move { node.$function(&caller, input).await }).boxed()
-                })*
-                _ => std::future::ready(not_found(&call.request)).boxed(),
-            }
-        }
+            call.$shape(move |input| async move { node.$function(&caller, input).await }).boxed()
+        }),*];
     };
 }
 each_method!(route);
 
-struct Call {
+pub(in crate::adapters) fn message_bytes_max(node: &Node<Tokio>) -> usize {
+    node.config().request_bytes_max + FRAMING_ALLOWANCE_BYTES
+}
+
+pub(super) struct Call {
     request: Request,
     message_bytes_max: usize,
 }
@@ -50,26 +74,29 @@ fn once<In, F>(handler: impl FnOnce(Streaming<In>) -> F) -> impl FnMut(tonic::Re
 }
 
 impl Call {
-    fn new(node: &Node<Tokio>, request: Request) -> Self {
-        Self { request, message_bytes_max: node.config().request_bytes_max + FRAMING_ALLOWANCE_BYTES }
+    pub(super) fn new(node: &Node<Tokio>, request: Request) -> Self {
+        Self { request, message_bytes_max: message_bytes_max(node) }
     }
 
     fn grpc<Out: Message + 'static, In: Message + Default + 'static>(&self) -> Grpc<Codec<Out, In>> {
         Grpc::new(Codec::default()).max_decoding_message_size(self.message_bytes_max)
     }
 
-    async fn unary<In, Out, F>(self, serve: impl FnOnce(In) -> F + Send) -> Response
+    pub(super) async fn unary<In, Out, E, F>(self, serve: impl FnOnce(In) -> F + Send) -> Response
     where
         In: Message + Default + 'static,
         Out: Message + 'static,
-        F: Future<Output = Result<Out, ApiError>> + Send,
+        E: Into<Status>,
+        F: Future<Output = Result<Out, E>> + Send,
     {
-        let handler =
-            once(|input| async move { Ok::<_, Status>(tonic::Response::new(serve(single(input).await?).await?)) });
+        let handler = once(|input| async move {
+            let request = single(input).await?;
+            serve(request).await.map(tonic::Response::new).map_err(Into::<Status>::into)
+        });
         self.grpc().client_streaming(tower::service_fn(handler), self.request).await
     }
 
-    async fn replies<In, Out, S, F>(self, serve: impl FnOnce(In) -> F + Send) -> Response
+    pub(super) async fn replies<In, Out, S, F>(self, serve: impl FnOnce(In) -> F + Send) -> Response
     where
         In: Message + Default + 'static,
         Out: Message + 'static,

@@ -1,0 +1,93 @@
+//! Counts a call as its bytes pass, with a few atomic additions and no lock.
+
+use std::pin::Pin;
+use std::sync::Arc;
+use std::task::{Context, Poll, ready};
+use std::time::Instant;
+
+use bytes::Bytes;
+use futures_util::FutureExt;
+use futures_util::future::BoxFuture;
+use http::HeaderMap;
+use http_body::Frame;
+use http_body_util::BodyExt;
+use tonic::body::Body;
+use tonic::{Code, Status};
+use tower::BoxError;
+
+use super::server::Request;
+use crate::adapters::listener::Response;
+use crate::node::meters::CallMeter;
+
+pub fn measure<B>(
+    meter: Arc<CallMeter>,
+    request: http::Request<B>,
+    serve: impl FnOnce(Request) -> BoxFuture<'static, Response>,
+) -> BoxFuture<'static, Response>
+where
+    B: http_body::Body<Data = Bytes, Error: Into<BoxError>> + Send + 'static,
+{
+    meter.started.add(1);
+    let mut call = OpenCall { meter: meter.clone(), began: Instant::now(), ended: false };
+    let count = move |frame: Frame<Bytes>| {
+        meter.received_bytes.add(frame.data_ref().map_or(0, Bytes::len) as u64);
+        frame
+    };
+    let responding = serve(request.map(|body| Body::new(body.map_frame(count))));
+    let measured = responding.map(|response| {
+        call.end_by(response.headers());
+        if call.ended { response } else { response.map(|body| Body::new(Measured { body, call })) }
+    });
+    measured.boxed()
+}
+
+struct OpenCall {
+    meter: Arc<CallMeter>,
+    began: Instant,
+    ended: bool,
+}
+
+impl OpenCall {
+    fn end_by(&mut self, headers: &HeaderMap) {
+        if let Some(code) = headers.get(Status::GRPC_STATUS) {
+            self.end(Code::from_bytes(code.as_bytes()));
+        }
+    }
+
+    fn end(&mut self, code: Code) {
+        if !std::mem::replace(&mut self.ended, true) {
+            self.meter.handled[code as usize].add(1);
+            self.meter.handling_times.record(self.began.elapsed());
+        }
+    }
+}
+
+/// A call without a status is one that its client left.
+impl Drop for OpenCall {
+    fn drop(&mut self) {
+        self.end(Code::Cancelled);
+    }
+}
+
+struct Measured {
+    body: Body,
+    call: OpenCall,
+}
+
+impl http_body::Body for Measured {
+    type Data = Bytes;
+    type Error = Status;
+
+    fn poll_frame(mut self: Pin<&mut Self>, context: &mut Context<'_>) -> Poll<Option<Result<Frame<Bytes>, Status>>> {
+        let polled = ready!(Pin::new(&mut self.body).poll_frame(context));
+        if let Some(Ok(frame)) = &polled {
+            frame.data_ref().inspect(|data| self.call.meter.sent_bytes.add(data.len() as u64));
+            frame.trailers_ref().inspect(|trailers| self.call.end_by(trailers));
+        }
+        Poll::Ready(polled)
+    }
+
+    fn is_end_stream(&self) -> bool {
+        self.body.is_end_stream()
+    }
+}

@@ -1,0 +1,105 @@
+//! Cuts a request body into JSON objects as it arrives, wherever its chunks happen to end.
+
+use bytes::{Buf, Bytes, BytesMut};
+use http_body_util::BodyExt;
+use hyper::body::Incoming;
+use tonic::Status;
+
+pub struct Objects {
+    body: Incoming,
+    unread: Bytes,
+    object_bytes_max: usize,
+}
+
+/// Finds where an object ends. Whether it is valid is for the parser to say.
+#[derive(Default)]
+struct Scanner {
+    depth: usize,
+    in_string: bool,
+    escaped: bool,
+}
+
+impl Scanner {
+    fn ends_at(&mut self, byte: u8) -> bool {
+        match byte {
+            _ if self.escaped => self.escaped = false,
+            b'"' => self.in_string = !self.in_string,
+            _ if self.in_string => self.escaped = byte == b'\\',
+            b'{' => self.depth += 1,
+            b'}' => self.depth -= 1,
+            _ => {}
+        }
+        self.depth == 0
+    }
+}
+
+impl Objects {
+    pub fn new(body: Incoming, object_bytes_max: usize) -> Self {
+        Self { body, unread: Bytes::new(), object_bytes_max }
+    }
+
+    /// The one object of a body. An empty body stands for an empty object.
+    pub async fn only(mut self) -> Result<Bytes, Status> {
+        let Some(object) = self.next().await? else { return Ok(Bytes::from_static(b"{}")) };
+        if self.skip_blanks().await? { Err(invalid("the body goes on after its JSON object")) } else { Ok(object) }
+    }
+
+    pub async fn next(&mut self) -> Result<Option<Bytes>, Status> {
+        if !self.skip_blanks().await? {
+            return Ok(None);
+        }
+        if self.unread[0] != b'{' {
+            return Err(invalid("a request must be a JSON object"));
+        }
+        let (mut object, mut scanner) = (BytesMut::new(), Scanner::default());
+        while self.fill().await? {
+            let end = self.unread.iter().position(|&byte| scanner.ends_at(byte));
+            let piece = self.unread.split_to(end.map_or(self.unread.len(), |end| end + 1));
+            if object.len() + piece.len() > self.object_bytes_max {
+                return Err(self.too_large());
+            }
+            object.extend_from_slice(&piece);
+            if end.is_some() {
+                return Ok(Some(object.freeze()));
+            }
+        }
+        Err(invalid("the body ends in the middle of a JSON object"))
+    }
+
+    /// Says whether anything follows them.
+    async fn skip_blanks(&mut self) -> Result<bool, Status> {
+        let mut skipped = 0;
+        while self.fill().await? {
+            let blanks = self.unread.len() - self.unread.trim_ascii_start().len();
+            self.unread.advance(blanks);
+            skipped += blanks;
+            if skipped > self.object_bytes_max {
+                return Err(self.too_large());
+            } else if !self.unread.is_empty() {
+                return Ok(true);
+            }
+        }
+        Ok(false)
+    }
+
+    /// Says whether there is anything left to read.
+    async fn fill(&mut self) -> Result<bool, Status> {
+        while self.unread.is_empty() {
+            let Some(frame) = self.body.frame().await else { return Ok(false) };
+            let frame = frame.map_err(|error| invalid(&format!("cannot read the body: {error}")))?;
+            self.unread = frame.into_data().unwrap_or_default();
+        }
+        Ok(true)
+    }
+
+    fn too_large(&self) -> Status {
+        let limit = self.object_bytes_max;
+        Status::resource_exhausted(format!(
+            "quorate: the request is over {limit} bytes of JSON; see --max-request-bytes"
+        ))
+    }
+}
+
+fn invalid(cause: &str) -> Status {
+    Status::invalid_argument(format!("quorate: {cause}"))
+}

@@ -1,0 +1,6 @@
+//! Everything that a client port serves beside etcd's gRPC API.
+
+mod browsers;
+mod gateway;
+mod metrics;
+mod probes;
