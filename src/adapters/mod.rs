@@ -1,6 +1,7 @@
 //! tokio and tonic: the real clock, disk and network. They translate, and decide nothing.
 
 pub mod caller;
+pub mod dial;
 pub mod disk;
 mod gather;
 pub mod grpc;
@@ -8,4 +9,5 @@ pub mod http;
 pub mod listener;
 pub mod peers;
 pub mod runtime;
+pub mod tls;
 pub mod url;

@@ -10,15 +10,18 @@ use futures_util::StreamExt;
 use http::uri::PathAndQuery;
 use parking_lot::Mutex;
 use tokio::sync::mpsc;
-use tonic::transport::Endpoint;
+use tonic::transport::{Channel, Endpoint};
 use tonic::{Status, Streaming};
 
 use tracing::warn;
 
+use super::dial;
 use super::grpc::codec::Codec;
 use super::grpc::{describe, not_found};
 use super::listener::{Request, Response};
 use super::runtime::Tokio;
+use super::tls::Connector;
+use super::url::Url;
 use crate::core::MemberId;
 use crate::core::proto::peer::{Done, Packet};
 use crate::core::proto::raft::Seat;
@@ -31,8 +34,29 @@ pub const FRAME_BYTES_MAX: usize = 256 << 20;
 /// Frames beyond this are dropped, and the engine sends them again.
 const QUEUE_BYTES_MAX: usize = 64 << 20;
 const RECONNECT_PAUSE: Duration = Duration::from_millis(25);
-const PING_INTERVAL: Duration = Duration::from_secs(2);
-const SILENCE_MAX: Duration = Duration::from_secs(5);
+pub const PING_INTERVAL: Duration = Duration::from_secs(2);
+/// The default wait for the answer to a ping.
+pub const SILENCE_MAX: Duration = Duration::from_secs(5);
+
+/// How this member connects to others.
+#[derive(Clone)]
+pub struct Dialing {
+    pub tls: Arc<Connector>,
+    pub silence_max: Duration,
+}
+
+impl Dialing {
+    pub async fn connect(&self, url: &str) -> Result<Channel, Status> {
+        let url = url.parse::<Url>().map_err(|bad| Status::invalid_argument(bad.to_string()))?;
+        let tune =
+            |endpoint: Endpoint| endpoint.http2_keep_alive_interval(PING_INTERVAL).keep_alive_timeout(self.silence_max);
+        dial::channel(&url, &self.tls, tune).await.map_err(unreachable)
+    }
+}
+
+fn unreachable(error: tonic::transport::Error) -> Status {
+    Status::from_error(error.into())
+}
 
 struct Outgoing {
     peer_urls: Vec<String>,
@@ -42,6 +66,7 @@ struct Outgoing {
 
 pub struct PeerStreams {
     runtime: tokio::runtime::Handle,
+    dialing: Dialing,
     outgoing: Mutex<BTreeMap<(MemberId, Lane), Outgoing>>,
     lost: mpsc::UnboundedSender<MemberId>,
 }
@@ -50,10 +75,10 @@ pub struct PeerStreams {
 pub struct LostLinks(mpsc::UnboundedReceiver<MemberId>);
 
 impl PeerStreams {
-    pub fn new() -> (Arc<Self>, LostLinks) {
+    pub fn new(dialing: Dialing) -> (Arc<Self>, LostLinks) {
         let (lost, links) = mpsc::unbounded_channel();
         (
-            Arc::new(Self { runtime: tokio::runtime::Handle::current(), outgoing: Mutex::default(), lost }),
+            Arc::new(Self { runtime: tokio::runtime::Handle::current(), dialing, outgoing: Mutex::default(), lost }),
             LostLinks(links),
         )
     }
@@ -62,7 +87,7 @@ impl PeerStreams {
         let (frames, queue) = mpsc::unbounded_channel();
         let queued_bytes = Arc::<AtomicUsize>::default();
         let queue = Queue { frames: Arc::new(Mutex::new(queue)), bytes: queued_bytes.clone() };
-        self.runtime.spawn(keep_streaming(seat.clone(), lane, queue, self.lost.clone()));
+        self.runtime.spawn(keep_streaming(self.dialing.clone(), seat.clone(), lane, queue, self.lost.clone()));
         Outgoing { peer_urls: seat.peer_urls.clone(), frames, queued_bytes }
     }
 }
@@ -117,14 +142,14 @@ impl Queue {
 }
 
 /// Connects whenever there is something to send, trying the peer's URLs in turn.
-async fn keep_streaming(seat: Seat, lane: Lane, queue: Queue, lost: mpsc::UnboundedSender<MemberId>) {
+async fn keep_streaming(dialing: Dialing, seat: Seat, lane: Lane, queue: Queue, lost: mpsc::UnboundedSender<MemberId>) {
     let mut last_complaint = String::new();
     for url in seat.peer_urls.iter().cycle() {
         let Some(first) = queue.clone().packets().next().await else { return };
         // Dropping it ends this stream's reading, should its connection linger.
         let (_current, superseded) = tokio::sync::oneshot::channel::<()>();
         let packets = futures_util::stream::iter([first]).chain(queue.clone().packets()).take_until(superseded);
-        if let Err(status) = stream_to(url, packets).await {
+        if let Err(status) = stream_to(&dialing, url, packets).await {
             let complaint = describe(&status);
             if lane == Lane::Control && complaint != last_complaint {
                 warn!("cannot reach member {:x} at {url}: {complaint}", seat.id);
@@ -138,13 +163,11 @@ async fn keep_streaming(seat: Seat, lane: Lane, queue: Queue, lost: mpsc::Unboun
 }
 
 async fn stream_to(
+    dialing: &Dialing,
     url: &str,
     packets: impl futures_util::Stream<Item = Packet> + Send + 'static,
 ) -> Result<(), Status> {
-    let unreachable = |error: tonic::transport::Error| Status::from_error(error.into());
-    let endpoint = Endpoint::from_shared(url.to_owned()).map_err(unreachable)?.connect_timeout(PING_INTERVAL);
-    let endpoint = endpoint.http2_keep_alive_interval(PING_INTERVAL).keep_alive_timeout(SILENCE_MAX);
-    let mut client = tonic::client::Grpc::new(endpoint.connect().await.map_err(unreachable)?);
+    let mut client = tonic::client::Grpc::new(dialing.connect(url).await?);
     client.ready().await.map_err(unreachable)?;
     let (path, codec) = (PathAndQuery::from_static(DELIVER), Codec::<Packet, Done>::default());
     client.client_streaming(tonic::Request::new(packets), path, codec).await.map(drop)

@@ -4,15 +4,18 @@ use std::io;
 use std::path::PathBuf;
 use std::sync::Arc;
 
-use futures_util::future::join_all;
+use futures_util::FutureExt;
+use futures_util::future::{join_all, ready};
 use tracing::info;
 
+use super::network::{Connections, Network, NetworkConfig};
 use crate::adapters::disk::{DataFolder, OpenError};
-use crate::adapters::http::{self, Settings, Surface};
-use crate::adapters::listener::{ListenError, Listeners, Port};
+use crate::adapters::grpc;
+use crate::adapters::http::{self, Surface};
+use crate::adapters::listener::{Arrival, BudgetError, ListenError};
 use crate::adapters::peers::{self, PeerStreams};
 use crate::adapters::runtime::Tokio;
-use crate::adapters::url::Url;
+use crate::adapters::tls::TlsError;
 use crate::engine::fault::Fault;
 use crate::engine::signal::Signal;
 use crate::engine::task::unless;
@@ -22,8 +25,7 @@ use crate::{engine, node};
 #[derive(Clone, Debug)]
 pub struct ServerConfig {
     pub data_dir: PathBuf,
-    pub listen_client_urls: Vec<Url>,
-    pub listen_peer_urls: Vec<Url>,
+    pub network: NetworkConfig,
     pub engine: engine::config::Config,
     pub node: node::Config,
 }
@@ -32,6 +34,10 @@ pub struct ServerConfig {
 pub enum ServerError {
     #[error(transparent)]
     Listen(#[from] ListenError),
+    #[error(transparent)]
+    Descriptors(#[from] BudgetError),
+    #[error(transparent)]
+    Tls(#[from] TlsError),
     #[error("data folder {folder:?}: {error}")]
     Folder { folder: PathBuf, error: OpenError },
     #[error("data folder {folder:?}: {fault}")]
@@ -62,8 +68,7 @@ pub struct Server(Arc<Control>);
 
 struct Resources {
     config: ServerConfig,
-    client_ports: Vec<Port>,
-    peer_ports: Vec<Port>,
+    network: Network,
     folder: Arc<DataFolder>,
 }
 
@@ -129,32 +134,29 @@ fn run(config: ServerConfig, control: &Control) -> Result<(), ServerError> {
 impl Resources {
     /// Ports come first, so that a member that cannot have them leaves no folder behind.
     fn take(config: ServerConfig) -> Result<Self, ServerError> {
-        let bind = |urls: &[Url]| urls.iter().map(Port::bind).collect::<Result<Vec<_>, _>>();
-        let (peer_ports, client_ports) = (bind(&config.listen_peer_urls)?, bind(&config.listen_client_urls)?);
+        let network = Network::take(&config.network)?;
         let folder = DataFolder::open(&config.data_dir);
         let folder = folder.map_err(|error| ServerError::Folder { folder: config.data_dir.clone(), error })?;
-        Ok(Self { config, client_ports, peer_ports, folder: Arc::new(folder) })
+        Ok(Self { config, network, folder: Arc::new(folder) })
     }
 
     async fn serve(&self, control: &Control) -> Result<(), ServerError> {
-        let config = &self.config;
+        let (config, network) = (&self.config, &self.network);
         let failed = |fault| ServerError::Fault { folder: config.data_dir.clone(), fault };
-        let (transport, lost_links) = PeerStreams::new();
+        let (transport, lost_links) = PeerStreams::new(network.dialing.clone());
         let started = Node::<Tokio>::start(config.node, config.engine.clone(), self.folder.clone(), transport);
         let node = started.await.map_err(failed)?;
         let engine = node.engine();
         tokio::spawn(lost_links.report_to(engine.clone()));
 
-        let (clients, members) = (Listeners::default(), Listeners::default());
-        for port in &self.peer_ports {
+        network.make_certificates()?;
+        let connections = network.connections();
+        let clients = &connections.clients;
+        for port in &network.peer_ports {
             let engine = engine.clone();
-            members.serve(port, move |request| peers::handle(engine.clone(), request))?;
+            connections.members.serve(port, move |_, request| peers::handle(engine.clone(), request))?;
         }
-        for port in &self.client_ports {
-            let (node, settings) = (node.clone(), Arc::new(Settings::default()));
-            let surface = Surface { tls: false, loopback: true, metrics_only: false };
-            clients.serve(port, move |request| http::handle(node.clone(), settings.clone(), surface, request))?;
-        }
+        self.serve_clients(&connections, &node)?;
         info!("member {:x} of cluster {:x} has started", engine.id(), engine.cluster_id());
 
         let announce_ready = async {
@@ -172,7 +174,42 @@ impl Resources {
             control.cluster_drained.wait_until(|&drained| drained).await;
             engine.stop().await;
         };
-        unless(engine.halt().requested(), stop_on_request).await;
+        let running = unless(engine.halt().requested(), stop_on_request);
+        if let Some(broken) = unless(running, connections.failed()).await {
+            engine.stop().await;
+            return Err(broken.into());
+        }
         engine.stopped().await.map_err(failed)
     }
+
+    fn serve_clients(&self, connections: &Connections, node: &Node<Tokio>) -> io::Result<()> {
+        let (network, settings) = (&self.network, Arc::new(self.config.network.http.clone()));
+        let offer = if network.client_http_ports.is_empty() { Offer::All } else { Offer::Grpc };
+        for (ports, listeners, offer) in [
+            (&network.client_ports, &connections.clients, offer),
+            (&network.client_http_ports, &connections.clients, Offer::Http),
+            (&network.metrics_ports, &connections.monitors, Offer::Metrics),
+        ] {
+            for port in ports {
+                let (node, settings) = (node.clone(), settings.clone());
+                listeners.serve(port, move |Arrival { tls, loopback }, request| {
+                    if matches!((offer, grpc::is_grpc(&request)), (Offer::Grpc, false) | (Offer::Http, true)) {
+                        return ready(grpc::not_found(&request)).boxed();
+                    }
+                    let surface = Surface { tls, loopback, metrics_only: offer == Offer::Metrics };
+                    http::handle(node.clone(), settings.clone(), surface, request)
+                })?;
+            }
+        }
+        Ok(())
+    }
+}
+
+/// What a port serves.
+#[derive(Clone, Copy, PartialEq, Eq)]
+enum Offer {
+    All,
+    Grpc,
+    Http,
+    Metrics,
 }

@@ -6,9 +6,10 @@ use std::path::PathBuf;
 use clap::Args;
 use futures_util::future::{select_all, try_join_all};
 
+use super::log::LogFlags;
 use super::{Failure, process};
 use crate::adapters::url::Url;
-use crate::api::{Server, ServerConfig};
+use crate::api::{NetworkConfig, Server, ServerConfig};
 use crate::core::membership::InitialCluster;
 use crate::engine::config::{Config, Founding};
 use crate::engine::task::unless;
@@ -28,7 +29,7 @@ pub struct Dev {
 
 impl Dev {
     pub async fn run(self) -> Result<(), Failure> {
-        process::log_to_stderr("error");
+        LogFlags::errors_only().start()?;
         let stop_signal = process::stop_signal()?;
         let servers = (0..MEMBERS).map(|member| Server::start(self.config(member))).collect::<Result<Vec<_>, _>>()?;
         let running = async {
@@ -43,7 +44,7 @@ impl Dev {
     }
 
     fn url(&self, offset: u16) -> Url {
-        Url { host: "127.0.0.1".to_owned(), port: self.port + offset }
+        Url::http("127.0.0.1", self.port + offset)
     }
 
     fn config(&self, member: u16) -> ServerConfig {
@@ -53,8 +54,7 @@ impl Dev {
         let seat = cluster.seat(&name(member)).expect("each member is a founder");
         ServerConfig {
             data_dir: self.data_dir.join(name(member)),
-            listen_client_urls: vec![self.url(2 * member)],
-            listen_peer_urls: vec![self.url(2 * member + 1)],
+            network: NetworkConfig::plain(vec![self.url(2 * member)], vec![self.url(2 * member + 1)]),
             engine: Config {
                 name: name(member),
                 peer_urls: seat.peer_urls.clone(),

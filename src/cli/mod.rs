@@ -1,22 +1,29 @@
 //! The command line.
 
 mod dev;
-mod flags;
+pub mod flags;
 mod keys;
+mod log;
 mod process;
+mod systemd;
 
+use std::ffi::OsString;
+use std::path::Path;
 use std::process::ExitCode;
 
-use clap::{Parser, Subcommand};
+use clap::{CommandFactory, FromArgMatches, Parser, Subcommand};
 
-use self::flags::ServerFlags;
+use self::flags::{Notes, ServerFlags};
+use crate::adapters::listener::raise_descriptor_limit;
 use crate::api::Server;
+use crate::engine::task::unless;
+use crate::node::ETCD_VERSION;
 
 type Failure = Box<dyn std::error::Error + Send + Sync>;
 
 /// A consensus engine and coordination server that speaks etcd's API.
 ///
-/// With no subcommand it runs one member, and takes etcd's flags.
+/// With no subcommand it runs one member, and takes etcd's flags, its ETCD_* variables and its --config-file.
 #[derive(Parser)]
 #[command(name = "quorate", version, args_conflicts_with_subcommands = true, args_override_self = true)]
 struct Arguments {
@@ -41,10 +48,9 @@ enum Command {
 }
 
 pub fn main() -> ExitCode {
-    let arguments = Arguments::parse();
     process::exit_on_panic();
     let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build();
-    match runtime.map_err(Failure::from).and_then(|runtime| runtime.block_on(run(arguments))) {
+    match runtime.map_err(Failure::from).and_then(|runtime| runtime.block_on(run())) {
         Ok(()) => ExitCode::SUCCESS,
         Err(failure) if process::is_closed_pipe(&*failure) => ExitCode::SUCCESS,
         Err(failure) => {
@@ -54,9 +60,29 @@ pub fn main() -> ExitCode {
     }
 }
 
-async fn run(arguments: Arguments) -> Result<(), Failure> {
+fn parse(notes: &mut Notes) -> Result<Arguments, Failure> {
+    let mut words = std::env::args_os();
+    let program = words.next().unwrap_or_default();
+    let mut words: Vec<OsString> = words.collect();
+    if words.first().is_none_or(|first| first.as_encoded_bytes().starts_with(b"-")) {
+        words = flags::gather(words, notes)?;
+    }
+    let mut command = Arguments::command().mut_args(flags::allow_value);
+    if Path::new(&program).file_name().is_some_and(|name| name == "etcd") {
+        // Installers read the first line of `etcd --version`.
+        command = command
+            .name("etcd")
+            .version(format!("Version: {ETCD_VERSION}\nQuorate Version: {}", env!("CARGO_PKG_VERSION")));
+    }
+    let matches = command.get_matches_from([program].into_iter().chain(words));
+    Ok(Arguments::from_arg_matches(&matches)?)
+}
+
+async fn run() -> Result<(), Failure> {
+    let mut notes = Notes::default();
+    let arguments = parse(&mut notes)?;
     match arguments.command {
-        None => serve(arguments.server).await,
+        None => serve(arguments.server, notes).await,
         Some(Command::Dev(dev)) => dev.run().await,
         Some(Command::Put(put)) => put.run().await,
         Some(Command::Get(get)) => get.run().await,
@@ -65,12 +91,21 @@ async fn run(arguments: Arguments) -> Result<(), Failure> {
     }
 }
 
-async fn serve(flags: ServerFlags) -> Result<(), Failure> {
-    let config = flags.into_config()?;
-    process::log_to_stderr("info");
+async fn serve(flags: ServerFlags, mut notes: Notes) -> Result<(), Failure> {
+    let log = flags.log.clone();
+    let config = flags.into_config(&mut notes)?;
+    log.start()?;
+    notes.log();
+    raise_descriptor_limit();
     let stop_signal = process::stop_signal()?;
     let server = Server::start(config)?;
-    crate::engine::task::unless(server.stopped(), stop_signal).await;
+    let running = async {
+        server.ready().await?;
+        systemd::notify("READY=1");
+        server.stopped().await
+    };
+    unless(running, stop_signal).await;
+    systemd::notify("STOPPING=1");
     server.stop();
     Ok(server.stopped().await?)
 }

@@ -1,10 +1,9 @@
-//! What belongs to the whole process: signals, panics and the log.
+//! What belongs to the whole process: signals and panics.
 
 use std::error::Error;
-use std::io::{self, IsTerminal};
+use std::io;
 
 use tokio::signal::unix::{SignalKind, signal};
-use tracing_subscriber::EnvFilter;
 
 use crate::engine::task::unless;
 
@@ -15,15 +14,6 @@ pub fn exit_on_panic() {
         report(panic);
         std::process::exit(101);
     }));
-}
-
-/// `QUORATE_LOG` overrides the level, in the syntax of `tracing`'s filters.
-pub fn log_to_stderr(level: &str) {
-    // openraft reports every failed call. The engine says what matters once.
-    let filter =
-        EnvFilter::try_from_env("QUORATE_LOG").unwrap_or_else(|_| EnvFilter::new(format!("off,quorate={level}")));
-    let logger = tracing_subscriber::fmt().with_env_filter(filter).with_target(false).with_writer(io::stderr);
-    logger.with_ansi(io::stderr().is_terminal()).log_internal_errors(false).init();
 }
 
 /// Listens from the call on, and resolves at the first SIGTERM or SIGINT.

@@ -35,7 +35,7 @@ impl Reply {
 impl Exchange {
     /// `line` is the method and the path. Without a `body`, chunks follow.
     pub async fn begin(port: &Port, line: &str, headers: &[&str], body: Option<&str>) -> Self {
-        let address = port.url().authority();
+        let address = port.address().to_string();
         let mut head = vec![format!("{line} HTTP/1.1")];
         head.extend(headers.iter().all(|header| !header.starts_with("Host:")).then(|| format!("Host: {address}")));
         head.extend(headers.iter().map(ToString::to_string));

@@ -38,6 +38,6 @@ impl Port {
     }
 
     pub fn url(&self) -> Url {
-        Url { host: Ipv4Addr::LOCALHOST.to_string(), port: self.number }
+        Url::http(Ipv4Addr::LOCALHOST.to_string(), self.number)
     }
 }

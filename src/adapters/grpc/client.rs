@@ -1,20 +1,20 @@
-//! A plain connection to one member, or to any server of the etcd API. It does not retry.
+//! A connection to one member, or to any server of the etcd API. It does not retry.
 
-use std::time::Duration;
+use std::sync::Arc;
 
 use futures_util::Stream;
 use http::uri::PathAndQuery;
 use prost::Message;
 use tonic::client::Grpc;
 use tonic::metadata::{MetadataMap, MetadataValue};
-use tonic::transport::{Channel, Endpoint};
+use tonic::transport::Channel;
 use tonic::{Request, Status, Streaming};
 
 use super::codec::Codec;
 use super::methods::Method;
+use crate::adapters::dial;
+use crate::adapters::tls::Connector;
 use crate::adapters::url::Url;
-
-const CONNECT_TIMEOUT: Duration = Duration::from_secs(2);
 
 #[derive(Clone)]
 pub struct Connection {
@@ -24,15 +24,19 @@ pub struct Connection {
 
 fn unreachable(error: tonic::transport::Error) -> Status {
     let mut status = Status::unavailable(error.to_string());
-    status.set_source(std::sync::Arc::new(error));
+    status.set_source(Arc::new(error));
     status
 }
 
 impl Connection {
     /// After a failure, the next call connects again.
     pub async fn open(url: &Url) -> Result<Self, Status> {
-        let endpoint = Endpoint::from_shared(url.to_string()).map_err(unreachable)?.connect_timeout(CONNECT_TIMEOUT);
-        let channel = endpoint.connect().await.map_err(unreachable)?;
+        Self::open_with(url, &Arc::default()).await
+    }
+
+    /// `tls` is used only if the URL asks for it.
+    pub async fn open_with(url: &Url, tls: &Arc<Connector>) -> Result<Self, Status> {
+        let channel = dial::channel(url, tls, |endpoint| endpoint).await.map_err(unreachable)?;
         Ok(Self { grpc: Grpc::new(channel).max_decoding_message_size(usize::MAX), metadata: MetadataMap::new() })
     }
 

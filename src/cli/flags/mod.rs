@@ -1,11 +1,28 @@
 //! The server's flags. Names and defaults are etcd's.
 
+mod file;
+mod foreign;
+mod listeners;
+mod policies;
+mod security;
+mod sources;
+mod values;
+
 use std::path::PathBuf;
 use std::time::Duration;
 
 use clap::{Args, ValueEnum};
+use tracing::{info, warn};
 
+use self::listeners::ListenerFlags;
+use self::policies::PolicyFlags;
+pub use self::policies::{AuthToken, AutoCompaction, Policies};
+use self::security::SecurityFlags;
+pub(super) use self::sources::{allow_value, gather};
+pub(super) use self::values::List;
+use self::values::duration;
 use super::Failure;
+use super::log::LogFlags;
 use crate::adapters::url::Url;
 use crate::api::ServerConfig;
 use crate::core::membership::InitialCluster;
@@ -15,28 +32,55 @@ use crate::{engine, node};
 const ELECTION_TIMEOUT_MS_MAX: u64 = 50_000;
 /// Well inside what a frame between members can carry.
 const REQUEST_BYTES_MAX: u64 = 64 << 20;
+const PROGRESS_INTERVAL_MIN: Duration = Duration::from_millis(100);
+
+/// Every flag's name, whether it works, has no meaning or is refused.
+pub fn names() -> Vec<String> {
+    let command = ServerFlags::augment_args(clap::Command::new("quorate"));
+    let own = command.get_arguments().filter_map(|arg| arg.get_long().map(str::to_owned));
+    own.chain(foreign::names().map(str::to_owned)).collect()
+}
+
+/// What there is to say about the settings. It is held back until they have set up the log.
+#[derive(Default)]
+pub struct Notes {
+    remarks: Vec<String>,
+    warnings: Vec<String>,
+}
+
+impl Notes {
+    fn inform(&mut self, remark: impl Into<String>) {
+        self.remarks.push(remark.into());
+    }
+
+    fn warn(&mut self, warning: String) {
+        self.warnings.push(warning);
+    }
+
+    pub(super) fn log(self) {
+        self.remarks.iter().for_each(|remark| info!("{remark}"));
+        self.warnings.iter().for_each(|warning| warn!("{warning}"));
+    }
+}
 
 #[derive(Args)]
 #[command(next_help_heading = "Member")]
 pub struct ServerFlags {
+    /// Take the settings from this YAML file, in place of flags and variables
+    #[arg(long = "config-file", value_name = "FILE")]
+    _config_file: Option<PathBuf>,
     /// This member's name
     #[arg(long, default_value = "default")]
     name: String,
     /// Where this member keeps its data [default: <name>.etcd]
     #[arg(long, value_name = "DIR")]
     data_dir: Option<PathBuf>,
-    /// Where to listen for clients
-    #[arg(long, value_name = "URLS", value_delimiter = ',', default_value = "http://localhost:2379")]
-    listen_client_urls: Vec<Url>,
     /// Where clients are told to find this member [default: where it listens]
-    #[arg(long, value_name = "URLS", value_delimiter = ',')]
-    advertise_client_urls: Vec<Url>,
-    /// Where to listen for other members
-    #[arg(long, value_name = "URLS", value_delimiter = ',', default_value = "http://localhost:2380")]
-    listen_peer_urls: Vec<Url>,
+    #[arg(long, value_name = "URLS")]
+    advertise_client_urls: Option<List<Url>>,
     /// Where other members find this one [default: where it listens]
-    #[arg(long, value_name = "URLS", value_delimiter = ',')]
-    initial_advertise_peer_urls: Vec<Url>,
+    #[arg(long, value_name = "URLS")]
+    initial_advertise_peer_urls: Option<List<Url>>,
     /// The founding members, as name=peer-url,... [default: this member alone]
     #[arg(long, value_name = "MEMBERS")]
     initial_cluster: Option<String>,
@@ -65,6 +109,20 @@ pub struct ServerFlags {
     /// The size at which puts are refused: 0 means 2 GiB, and a negative number no limit
     #[arg(long, value_name = "BYTES", default_value_t = 0, allow_negative_numbers = true)]
     quota_backend_bytes: i64,
+    /// How much of the log stays behind a snapshot, for followers that lag
+    #[arg(long, value_name = "COUNT", default_value_t = Limits::default().catch_up_entries)]
+    snapshot_catchup_entries: u64,
+    /// How often an idle watch that asked for it is told the current revision; at least 100ms
+    #[arg(long, value_name = "DURATION", default_value = "10m", value_parser = duration)]
+    watch_progress_notify_interval: Duration,
+    #[command(flatten)]
+    listeners: ListenerFlags,
+    #[command(flatten)]
+    security: SecurityFlags,
+    #[command(flatten)]
+    policies: PolicyFlags,
+    #[command(flatten)]
+    pub(super) log: LogFlags,
 }
 
 #[derive(Clone, Copy, PartialEq, Eq, ValueEnum)]
@@ -74,8 +132,12 @@ enum ClusterState {
 }
 
 impl ServerFlags {
-    pub fn into_config(self) -> Result<ServerConfig, Failure> {
-        let peer_urls = advertised(&self.initial_advertise_peer_urls, &self.listen_peer_urls);
+    pub fn into_config(self, notes: &mut Notes) -> Result<ServerConfig, Failure> {
+        let data_dir = self.data_dir.clone().unwrap_or_else(|| format!("{}.etcd", self.name).into());
+        let mut network = self.listeners.to_config()?;
+        self.security.clone().apply(&mut network, &data_dir, notes)?;
+        let _policies: Policies = self.policies.to_policies()?;
+        let peer_urls = advertised(self.initial_advertise_peer_urls.as_deref(), &network.peer_urls);
         let defaults = (node::Config::default(), Limits::default());
         let quota_bytes = match self.quota_backend_bytes {
             0 => defaults.0.quota_bytes,
@@ -83,24 +145,33 @@ impl ServerFlags {
         };
         let snapshot_commands =
             if self.snapshot_count == 0 { defaults.1.snapshot_commands } else { self.snapshot_count };
+        let catch_up_entries = if self.snapshot_catchup_entries == 0 {
+            defaults.1.catch_up_entries
+        } else {
+            self.snapshot_catchup_entries
+        };
+        let progress_interval = match self.watch_progress_notify_interval {
+            Duration::ZERO => defaults.0.progress_interval,
+            interval => interval.max(PROGRESS_INTERVAL_MIN),
+        };
         Ok(ServerConfig {
             engine: engine::config::Config {
                 name: self.name.clone(),
-                client_urls: advertised(&self.advertise_client_urls, &self.listen_client_urls),
+                client_urls: advertised(self.advertise_client_urls.as_deref(), &network.client_urls),
                 founding: self.founding(&peer_urls),
                 peer_urls,
                 timing: self.timing()?,
-                limits: Limits { snapshot_commands, ..defaults.1 },
+                limits: Limits { snapshot_commands, catch_up_entries, ..defaults.1 },
             },
             node: node::Config {
                 txn_operations_max: self.max_txn_ops,
                 request_bytes_max: self.max_request_bytes as usize,
                 quota_bytes,
+                progress_interval,
                 ..defaults.0
             },
-            data_dir: self.data_dir.unwrap_or_else(|| format!("{}.etcd", self.name).into()),
-            listen_client_urls: self.listen_client_urls,
-            listen_peer_urls: self.listen_peer_urls,
+            data_dir,
+            network,
         })
     }
 
@@ -137,7 +208,7 @@ impl ServerFlags {
         let seat = cluster.seat(&self.name);
         let seat =
             seat.ok_or_else(|| format!("--initial-cluster has no member named {:?}; check --name", self.name))?;
-        if !self.initial_advertise_peer_urls.is_empty() && !same_places(&seat.peer_urls, peer_urls) {
+        if self.initial_advertise_peer_urls.is_some() && !same_places(&seat.peer_urls, peer_urls) {
             return Err(format!(
                 "--initial-cluster gives this member {} but --initial-advertise-peer-urls gives {}; make them agree",
                 seat.peer_urls.join(","),
@@ -158,21 +229,16 @@ fn parse_member(pair: &str) -> Result<(String, String), String> {
 fn same_places(these: &[String], those: &[String]) -> bool {
     let same = |a: &String, b: &String| {
         let addresses = |url: &String| url.parse::<Url>().map(|url| url.resolve()).unwrap_or_default();
-        a == b || addresses(a).iter().any(|address| addresses(b).contains(address))
+        let same_scheme = a.split(':').next() == b.split(':').next();
+        a == b || (same_scheme && addresses(a).iter().any(|address| addresses(b).contains(address)))
     };
     let covers = |all: &[String], some: &[String]| some.iter().all(|url| all.iter().any(|other| same(url, other)));
     covers(these, those) && covers(those, these)
 }
 
-/// "Every address" is no place to connect to, so it is advertised as `localhost`.
-fn advertised(given: &[Url], listening: &[Url]) -> Vec<String> {
-    let reachable = |url: &Url| match url.host.as_str() {
-        "0.0.0.0" | "[::]" => Url { host: "localhost".to_owned(), ..url.clone() }.to_string(),
-        _ => url.to_string(),
-    };
-    if given.is_empty() {
-        listening.iter().map(reachable).collect()
-    } else {
-        given.iter().map(Url::to_string).collect()
+fn advertised(given: Option<&[Url]>, listening: &[Url]) -> Vec<String> {
+    match given {
+        Some(given @ [_, ..]) => given.iter().map(Url::to_string).collect(),
+        _ => listening.iter().map(|url| url.reachable().to_string()).collect(),
     }
 }

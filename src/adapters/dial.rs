@@ -1,0 +1,51 @@
+//! Opens gRPC channels to URLs of every scheme.
+
+use std::io;
+use std::sync::Arc;
+use std::time::Duration;
+
+use hyper_util::rt::TokioIo;
+use tokio::io::{AsyncRead, AsyncWrite};
+use tokio::net::{TcpStream, UnixStream};
+use tonic::transport::{Channel, Endpoint, Error};
+
+use super::tls::Connector;
+use super::url::{Place, Url};
+
+const CONNECT_TIMEOUT: Duration = Duration::from_secs(2);
+/// This one covers the handshake too.
+const TLS_CONNECT_TIMEOUT: Duration = Duration::from_secs(5);
+
+pub trait Duplex: AsyncRead + AsyncWrite + Send + Unpin {}
+impl<S: AsyncRead + AsyncWrite + Send + Unpin> Duplex for S {}
+
+/// A connection over TCP or a socket file, with or without TLS.
+pub type Socket = Box<dyn Duplex>;
+
+/// `tls` is used only if the URL asks for it. After a failure, the channel's next call connects again.
+pub async fn channel(
+    url: &Url,
+    tls: &Arc<Connector>,
+    tune: impl FnOnce(Endpoint) -> Endpoint,
+) -> Result<Channel, Error> {
+    let authority = match url.place {
+        Place::Tcp { .. } => url.place.to_string(),
+        Place::Unix(_) => "localhost".to_owned(),
+    };
+    let timeout = if url.tls { TLS_CONNECT_TIMEOUT } else { CONNECT_TIMEOUT };
+    let endpoint = tune(Endpoint::from_shared(format!("http://{authority}"))?.connect_timeout(timeout));
+    let (url, tls) = (url.clone(), tls.clone());
+    endpoint.connect_with_connector(tower::service_fn(move |_: http::Uri| connect(url.clone(), tls.clone()))).await
+}
+
+async fn connect(url: Url, tls: Arc<Connector>) -> io::Result<TokioIo<Socket>> {
+    let socket: Socket = match &url.place {
+        Place::Tcp { port, .. } => {
+            let socket = TcpStream::connect((url.host_name(), *port)).await?;
+            socket.set_nodelay(true)?;
+            Box::new(socket)
+        }
+        Place::Unix(path) => Box::new(UnixStream::connect(path).await?),
+    };
+    Ok(TokioIo::new(if url.tls { tls.connect(url.host_name(), socket).await? } else { socket }))
+}

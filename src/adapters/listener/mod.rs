@@ -1,0 +1,235 @@
+//! Accepts connections and serves HTTP on them.
+
+mod budget;
+mod opening;
+mod port;
+
+use std::convert::Infallible;
+use std::io;
+use std::pin::pin;
+use std::sync::Arc;
+use std::time::Duration;
+
+use hyper::body::Incoming;
+use hyper_util::rt::{TokioExecutor, TokioIo, TokioTimer};
+use hyper_util::server::conn::auto::Builder;
+use parking_lot::Mutex;
+use tokio::sync::{Notify, OwnedSemaphorePermit, Semaphore};
+use tokio::time::{Instant, timeout};
+use tracing::{debug, warn};
+
+pub use self::budget::{Budget, BudgetError, raise_descriptor_limit};
+use self::opening::{Door, Opened};
+use self::port::Accepted;
+pub use self::port::{ListenError, Port};
+use super::gather;
+use super::tls::Acceptor;
+use crate::engine::signal::Signal;
+use crate::engine::task::unless;
+
+/// Kubernetes holds a stream open for every watch, on few connections.
+pub const STREAMS_PER_CONNECTION_MAX: u32 = 1 << 16;
+const STREAM_WINDOW_BYTES: u32 = 4 << 20;
+const CONNECTION_WINDOW_BYTES: u32 = 16 << 20;
+/// How long an HTTP/1 connection may take over its next request's headers. It does not run during a response.
+const HEADERS_TIMEOUT: Duration = Duration::from_secs(120);
+const ACCEPT_PAUSE: Duration = Duration::from_millis(100);
+/// Strangers can cause warnings, and must not be able to fill the log with them.
+const WARNING_INTERVAL_MIN: Duration = Duration::from_secs(1);
+
+pub type Request = http::Request<Incoming>;
+pub type Response = http::Response<tonic::body::Body>;
+
+/// How a request reached the member.
+#[derive(Clone, Copy, Debug)]
+pub struct Arrival {
+    pub tls: bool,
+    /// At a loopback address or a socket file.
+    pub loopback: bool,
+}
+
+#[derive(Clone, Copy, Debug)]
+pub struct Tuning {
+    /// From the accept to the first bytes of HTTP, with the TLS handshake between.
+    pub opening_timeout: Duration,
+    /// The silence after which an HTTP/2 connection is pinged.
+    pub ping_interval: Option<Duration>,
+    pub ping_timeout: Duration,
+    pub streams_max: u32,
+}
+
+impl Default for Tuning {
+    fn default() -> Self {
+        Self {
+            opening_timeout: Duration::from_secs(30),
+            ping_interval: Some(Duration::from_secs(2 * 3600)),
+            ping_timeout: Duration::from_secs(20),
+            streams_max: STREAMS_PER_CONNECTION_MAX,
+        }
+    }
+}
+
+/// The connections of some ports, which share a cap and can be drained together.
+#[derive(Clone)]
+pub struct Listeners(Arc<Shared>);
+
+struct Shared {
+    tuning: Tuning,
+    tls: Option<Arc<Acceptor>>,
+    connections_max: usize,
+    vacancies: Arc<Semaphore>,
+    connections: Signal<usize>,
+    draining: Signal<bool>,
+    failure: Mutex<Option<ListenError>>,
+    failed: Notify,
+    last_warning: Mutex<Option<Instant>>,
+}
+
+impl Listeners {
+    pub fn new(tuning: Tuning, tls: Option<Arc<Acceptor>>, connections_max: usize) -> Self {
+        Self(Arc::new(Shared {
+            tuning,
+            tls,
+            connections_max,
+            vacancies: Arc::new(Semaphore::new(connections_max)),
+            connections: Signal::default(),
+            draining: Signal::default(),
+            failure: Mutex::default(),
+            failed: Notify::new(),
+            last_warning: Mutex::default(),
+        }))
+    }
+
+    pub fn serve<H, F>(&self, port: &Port, handle: H) -> io::Result<()>
+    where
+        H: Fn(Arrival, Request) -> F + Clone + Send + Sync + 'static,
+        F: Future<Output = Response> + Send + 'static,
+    {
+        let door = Door { takes_plain: port.takes_plain, tls: self.0.tls.clone().filter(|_| port.takes_tls) };
+        if port.takes_tls && door.tls.is_none() {
+            return Err(io::Error::other(format!("{} has no certificate", port.url)));
+        }
+        let (accepting, url, listeners) = (port.register()?, port.url.clone(), self.clone());
+        tokio::spawn(async move {
+            let accept_all = async {
+                loop {
+                    match accepting.accept().await {
+                        Ok(accepted) => {
+                            let seat = listeners.take_seat().await;
+                            tokio::spawn(listeners.clone().attend(seat, door.clone(), accepted, handle.clone()));
+                        }
+                        Err(error) if is_lasting(&error) => return error,
+                        Err(error) => {
+                            listeners.warn(format_args!("cannot accept a connection at {url}: {error}"));
+                            tokio::time::sleep(ACCEPT_PAUSE).await;
+                        }
+                    }
+                }
+            };
+            if let Some(error) = unless(listeners.drain_begun(), accept_all).await {
+                *listeners.0.failure.lock() = Some(ListenError { url, error });
+                listeners.0.failed.notify_one();
+            }
+        });
+        Ok(())
+    }
+
+    /// Resolves if one of the ports can accept no more, ever.
+    pub async fn failed(&self) -> ListenError {
+        loop {
+            self.0.failed.notified().await;
+            if let Some(failure) = self.0.failure.lock().take() {
+                return failure;
+            }
+        }
+    }
+
+    /// Takes no more requests, and waits for those under way.
+    pub async fn drain(&self) {
+        self.0.draining.update(|draining| *draining = true);
+        self.0.connections.wait_until(|&open| open == 0).await;
+    }
+
+    async fn drain_begun(&self) {
+        self.0.draining.wait_until(|&draining| draining).await;
+    }
+
+    /// At the cap, newcomers wait in the system's backlog until a connection ends.
+    async fn take_seat(&self) -> OwnedSemaphorePermit {
+        if self.0.vacancies.available_permits() == 0 {
+            let open = self.0.connections_max;
+            self.warn(format_args!("{open} connections are open, so new ones wait; raise the limit on open files"));
+        }
+        let seat = self.0.vacancies.clone().acquire_owned().await.expect("the semaphore is never closed");
+        self.0.connections.update(|open| *open += 1);
+        seat
+    }
+
+    fn warn(&self, message: std::fmt::Arguments<'_>) {
+        let mut last = self.0.last_warning.lock();
+        if last.is_some_and(|last| last.elapsed() < WARNING_INTERVAL_MIN) {
+            debug!("{message}");
+        } else {
+            *last = Some(Instant::now());
+            warn!("{message}");
+        }
+    }
+
+    async fn attend<H, F>(self, _seat: OwnedSemaphorePermit, door: Door, accepted: Accepted, handle: H)
+    where
+        H: Fn(Arrival, Request) -> F + Send + 'static,
+        F: Future<Output = Response> + Send + 'static,
+    {
+        let Accepted { socket, remote, loopback } = accepted;
+        match unless(self.drain_begun(), timeout(self.0.tuning.opening_timeout, door.open(socket, remote))).await {
+            Some(Ok(Ok(opened))) => self.serve_http(opened, loopback, handle).await,
+            Some(Ok(Err(error))) if error.kind() == io::ErrorKind::InvalidData => {
+                let remote = remote.map_or_else(|| "a socket file".to_owned(), |remote| remote.to_string());
+                self.warn(format_args!("refused a connection from {remote}: {error}"));
+            }
+            // Health probes connect and leave without a word.
+            _ => debug!("a connection ended before its first request"),
+        }
+        self.0.connections.update(|open| *open -= 1);
+    }
+
+    async fn serve_http<H, F>(&self, opened: Opened, loopback: bool, handle: H)
+    where
+        H: Fn(Arrival, Request) -> F + Send + 'static,
+        F: Future<Output = Response> + Send + 'static,
+    {
+        let (Opened { socket, tls, common_name }, tuning) = (opened, self.0.tuning);
+        let mut builder = Builder::new(TokioExecutor::new());
+        builder.http1().timer(TokioTimer::new()).header_read_timeout(HEADERS_TIMEOUT);
+        builder
+            .http2()
+            .timer(TokioTimer::new())
+            .keep_alive_interval(tuning.ping_interval)
+            .keep_alive_timeout(tuning.ping_timeout)
+            .max_concurrent_streams(tuning.streams_max)
+            .initial_stream_window_size(STREAM_WINDOW_BYTES)
+            .initial_connection_window_size(CONNECTION_WINDOW_BYTES);
+        let service = hyper::service::service_fn(move |mut request: Request| {
+            if let Some(name) = &common_name {
+                request.extensions_mut().insert(name.clone());
+            }
+            futures_util::FutureExt::map(handle(Arrival { tls, loopback }, request), Ok::<_, Infallible>)
+        });
+        let served = gather::drive(socket, async |socket| {
+            let mut connection = pin!(builder.serve_connection(TokioIo::new(socket), service));
+            if let Some(finished) = unless(self.drain_begun(), connection.as_mut()).await {
+                return finished;
+            }
+            connection.as_mut().graceful_shutdown();
+            connection.await
+        });
+        if let Ok(Err(error)) = served.await {
+            debug!("a connection failed: {error}");
+        }
+    }
+}
+
+/// Other errors of `accept` concern one connection, or a shortage that can pass.
+fn is_lasting(error: &io::Error) -> bool {
+    matches!(error.raw_os_error(), Some(libc::EBADF | libc::EINVAL | libc::ENOTSOCK))
+}

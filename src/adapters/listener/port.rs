@@ -1,0 +1,126 @@
+//! Bound sockets.
+
+use std::net::{IpAddr, SocketAddr, ToSocketAddrs};
+use std::os::unix::fs::FileTypeExt;
+use std::time::Duration;
+use std::{fs, io};
+
+use socket2::{Domain, SockAddr, SockRef, TcpKeepalive, Type};
+use tokio::net::{TcpListener, UnixListener};
+
+use crate::adapters::dial::Socket;
+use crate::adapters::url::{Place, Url};
+
+const BACKLOG: i32 = 4096;
+/// The silence before the first probe, and between probes.
+const TCP_KEEPALIVE: Duration = Duration::from_secs(30);
+
+#[derive(Debug, thiserror::Error)]
+#[error("cannot listen on {url}: {error}; {}", match (.error.kind(), &.url.place) {
+    (io::ErrorKind::AddrInUse, Place::Tcp { .. }) => "stop the program that has the port, or choose another",
+    (io::ErrorKind::AddrInUse, Place::Unix(_)) => "another program or file has that path, so choose another",
+    (_, Place::Tcp { .. }) => "give an address of this machine, and a port that this user may open",
+    (_, Place::Unix(_)) => "give a short path, in a folder that this user can write",
+})]
+pub struct ListenError {
+    pub(super) url: Url,
+    pub(super) error: io::Error,
+}
+
+/// A bound port or socket file. It outlives a member's restart, during which connections wait.
+pub struct Port {
+    socket: socket2::Socket,
+    pub(super) url: Url,
+    pub(super) takes_plain: bool,
+    pub(super) takes_tls: bool,
+}
+
+impl Port {
+    /// URLs that differ only in their use of TLS share a port.
+    pub fn bind_all(urls: &[Url], reuse_port: bool) -> Result<Vec<Self>, ListenError> {
+        let mut ports = Vec::<Self>::new();
+        for url in urls {
+            if ports.iter().any(|port| port.url.place == url.place) {
+                continue;
+            }
+            let socket = match &url.place {
+                Place::Tcp { .. } => bind_tcp(&url.place.to_string(), reuse_port),
+                Place::Unix(path) => bind_unix(path),
+            };
+            let takes = |tls| urls.iter().any(|other| other.place == url.place && other.tls == tls);
+            let socket = socket.map_err(|error| ListenError { url: url.clone(), error })?;
+            ports.push(Self { socket, url: url.clone(), takes_plain: takes(false), takes_tls: takes(true) });
+        }
+        Ok(ports)
+    }
+
+    pub(super) fn register(&self) -> io::Result<Accepting> {
+        let socket = self.socket.try_clone()?;
+        socket.set_nonblocking(true)?;
+        match self.url.place {
+            Place::Tcp { .. } => TcpListener::from_std(socket.into()).map(Accepting::Tcp),
+            Place::Unix(_) => UnixListener::from_std(std::os::fd::OwnedFd::from(socket).into()).map(Accepting::Unix),
+        }
+    }
+}
+
+impl Drop for Port {
+    fn drop(&mut self) {
+        if let Place::Unix(path) = &self.url.place {
+            fs::remove_file(path).ok();
+        }
+    }
+}
+
+/// A name's IPv4 address is preferred, since that is where `localhost` clients look first.
+fn bind_tcp(authority: &str, reuse_port: bool) -> io::Result<socket2::Socket> {
+    let address = authority.to_socket_addrs()?.min_by_key(SocketAddr::is_ipv6);
+    let address = address.ok_or(io::ErrorKind::AddrNotAvailable)?;
+    let socket = socket2::Socket::new(Domain::for_address(address), Type::STREAM, None)?;
+    socket.set_reuse_address(true)?;
+    socket.set_reuse_port(reuse_port)?;
+    socket.bind(&address.into())?;
+    socket.listen(BACKLOG).map(|()| socket)
+}
+
+/// Replaces the file that a killed process left, but neither a live socket nor a file of another kind.
+fn bind_unix(path: &str) -> io::Result<socket2::Socket> {
+    let is_socket = fs::symlink_metadata(path).is_ok_and(|file| file.file_type().is_socket());
+    let refused = |error: io::Error| error.kind() == io::ErrorKind::ConnectionRefused;
+    if is_socket && std::os::unix::net::UnixStream::connect(path).is_err_and(refused) {
+        fs::remove_file(path)?;
+    }
+    let socket = socket2::Socket::new(Domain::UNIX, Type::STREAM, None)?;
+    socket.bind(&SockAddr::unix(path)?)?;
+    socket.listen(BACKLOG).map(|()| socket)
+}
+
+/// A port as one runtime sees it.
+pub(super) enum Accepting {
+    Tcp(TcpListener),
+    Unix(UnixListener),
+}
+
+pub(super) struct Accepted {
+    pub socket: Socket,
+    /// A socket file's clients have no address.
+    pub remote: Option<IpAddr>,
+    pub loopback: bool,
+}
+
+impl Accepting {
+    pub async fn accept(&self) -> io::Result<Accepted> {
+        match self {
+            Self::Tcp(listener) => {
+                let (socket, remote) = listener.accept().await?;
+                let keepalive = TcpKeepalive::new().with_time(TCP_KEEPALIVE).with_interval(TCP_KEEPALIVE);
+                socket.set_nodelay(true).and_then(|()| SockRef::from(&socket).set_tcp_keepalive(&keepalive)).ok();
+                let loopback = socket.local_addr()?.ip().to_canonical().is_loopback();
+                Ok(Accepted { socket: Box::new(socket), remote: Some(remote.ip().to_canonical()), loopback })
+            }
+            Self::Unix(listener) => {
+                Ok(Accepted { socket: Box::new(listener.accept().await?.0), remote: None, loopback: true })
+            }
+        }
+    }
+}

@@ -1,0 +1,65 @@
+//! The client's half of a handshake.
+
+use std::io;
+use std::sync::Arc;
+
+use rustls::ClientConfig;
+use rustls::client::Resumption;
+use rustls::pki_types::ServerName;
+use tokio_rustls::TlsConnector;
+
+use super::files::{self, Reloading};
+use super::verify::{ServerVerifier, explain_handshake};
+use super::{Connecting, TlsError, Trust};
+use crate::adapters::dial::Socket;
+
+pub struct Connector {
+    settings: Connecting,
+    config: Reloading<ClientConfig>,
+}
+
+/// It believes the system's CAs, and shows no certificate.
+impl Default for Connector {
+    fn default() -> Self {
+        Self { settings: Connecting::default(), config: Reloading::new([]) }
+    }
+}
+
+impl Connector {
+    /// Given files are checked at once.
+    pub fn new(settings: Connecting) -> Result<Arc<Self>, TlsError> {
+        let identity = settings.identity.iter().flat_map(|pair| [pair.cert_file.clone(), pair.key_file.clone()]);
+        let mut paths: Vec<_> = identity.chain(settings.crl_file.clone()).collect();
+        if let Trust::CaFile(path) = &settings.trust {
+            paths.push(path.clone());
+        }
+        let has_files = !paths.is_empty();
+        let connector = Self { settings, config: Reloading::new(paths) };
+        if has_files {
+            connector.load()?;
+        }
+        Ok(Arc::new(connector))
+    }
+
+    fn load(&self) -> Result<Arc<ClientConfig>, TlsError> {
+        self.config.get(|| {
+            let Connecting { identity, protocols, .. } = &self.settings;
+            let builder = ClientConfig::builder_with_provider(protocols.provider.clone());
+            let builder = builder.with_protocol_versions(&protocols.versions).map_err(TlsError::setup)?;
+            let verifier = Arc::new(ServerVerifier::new(&self.settings)?);
+            let builder = builder.dangerous().with_custom_certificate_verifier(verifier);
+            let mut config = match identity {
+                Some(pair) => builder.with_client_cert_resolver(files::identity(pair, &protocols.provider)?),
+                None => builder.with_no_client_auth(),
+            };
+            (config.alpn_protocols, config.resumption) = (vec![b"h2".to_vec()], Resumption::disabled());
+            Ok(config)
+        })
+    }
+
+    pub async fn connect(self: &Arc<Self>, host: &str, socket: Socket) -> io::Result<Socket> {
+        let (name, connector) = (ServerName::try_from(host.to_owned()).map_err(io::Error::other)?, self.clone());
+        let config = tokio::task::spawn_blocking(move || connector.load()).await?.map_err(io::Error::other)?;
+        Ok(Box::new(TlsConnector::from(config).connect(name, socket).await.map_err(explain_handshake)?))
+    }
+}

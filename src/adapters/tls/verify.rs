@@ -1,0 +1,239 @@
+//! Judges the certificate at the other end. rustls checks the chain; this adds what etcd's flags ask for.
+
+use std::collections::BTreeSet;
+use std::path::Path;
+use std::sync::Arc;
+
+use rustls::client::danger::{HandshakeSignatureValid, ServerCertVerified, ServerCertVerifier};
+use rustls::client::{verify_server_cert_signed_by_trust_anchor, verify_server_name};
+use rustls::crypto::{CryptoProvider, verify_tls12_signature, verify_tls13_signature};
+use rustls::pki_types::{CertificateDer, ServerName, UnixTime};
+use rustls::server::danger::{ClientCertVerified, ClientCertVerifier};
+use rustls::server::{ParsedCertificate, WebPkiClientVerifier};
+use rustls::{CertificateError, DigitallySignedStruct, DistinguishedName, Error, RootCertStore, SignatureScheme};
+
+use super::x509::Certificate;
+use super::{ClientRules, Connecting, TlsError, Trust, files};
+
+const REISSUE: &str = "reissue it with `openssl x509 -req -in CSR -CA CA_CERT -CAkey CA_KEY -days 365 -extfile EXT`, \
+    where EXT holds the lines `basicConstraints=CA:FALSE`, `extendedKeyUsage=serverAuth,clientAuth` and \
+    `subjectAltName=DNS:HOST,IP:ADDRESS`";
+
+/// The cause in plain words, with the remedy if the certificate itself is at fault.
+pub fn explain(error: &Error) -> String {
+    let Error::InvalidCertificate(problem) = error else {
+        return match error {
+            Error::General(reason) => reason.clone(),
+            Error::InvalidMessage(_) => format!("the other end does not speak TLS ({error})"),
+            _ => error.to_string(),
+        };
+    };
+    // rustls passes these causes on only as opaque values.
+    let is = |name| format!("{problem:?}").contains(name);
+    if is("UnsupportedCertVersion") {
+        format!("the certificate is of X.509 version 1, and only version 3 is accepted; {REISSUE}")
+    } else if is("CaUsedAsEndEntity") {
+        format!("the certificate is marked as a CA, and is not itself in the trusted CA file; {REISSUE}")
+    } else if is("UnsupportedSignatureAlgorithm") {
+        format!("the certificate is signed with SHA-1, P-521 or another algorithm that is not accepted; {REISSUE}")
+    } else if *problem == CertificateError::UnknownIssuer {
+        "the certificate is not from a trusted CA".to_owned()
+    } else {
+        error.to_string()
+    }
+}
+
+fn parse(der: &[u8]) -> Result<Certificate, Error> {
+    Certificate::parse(der).map_err(|_| CertificateError::BadEncoding.into())
+}
+
+#[derive(Debug)]
+struct Authorities {
+    certificates: Vec<CertificateDer<'static>>,
+    roots: Arc<RootCertStore>,
+}
+
+impl Authorities {
+    fn from_file(path: &Path) -> Result<Self, TlsError> {
+        let (certificates, mut roots) = (files::certificates(path)?, RootCertStore::empty());
+        for certificate in &certificates {
+            roots.add(certificate.clone()).map_err(|error| TlsError::file(path, explain(&error)))?;
+        }
+        Ok(Self { certificates, roots: Arc::new(roots) })
+    }
+
+    fn of_system() -> Self {
+        let mut roots = RootCertStore::empty();
+        roots.add_parsable_certificates(rustls_native_certs::load_native_certs().certs);
+        Self { certificates: Vec::new(), roots: Arc::new(roots) }
+    }
+
+    /// A certificate that is itself in the CA file needs no chain. rustls refuses it for being a CA, which is how
+    /// `openssl req -x509` marks it.
+    fn excuse(&self, error: Error, leaf: &CertificateDer<'_>, now: UnixTime) -> Result<(), Error> {
+        let wrong_use = matches!(
+            error,
+            Error::InvalidCertificate(
+                CertificateError::InvalidPurpose | CertificateError::InvalidPurposeContext { .. }
+            )
+        );
+        if wrong_use || !self.certificates.iter().any(|trusted| trusted[..] == leaf[..]) {
+            return Err(error);
+        }
+        let leaf = parse(leaf)?;
+        if (leaf.not_before..=leaf.not_after).contains(&(now.as_secs() as i64)) { Ok(()) } else { Err(error) }
+    }
+}
+
+/// As in etcd, the serial number alone decides, and the list is believed as it stands.
+fn check_revocation(
+    revoked: &BTreeSet<Vec<u8>>,
+    leaf: &CertificateDer<'_>,
+    intermediates: &[CertificateDer<'_>],
+) -> Result<(), Error> {
+    if !revoked.is_empty() {
+        for der in intermediates.iter().map(|der| &der[..]).chain([&leaf[..]]) {
+            let certificate = parse(der)?;
+            if revoked.contains(&certificate.serial) {
+                return Err(Error::General(format!("the certificate of {:?} is revoked", certificate.common_name)));
+            }
+        }
+    }
+    Ok(())
+}
+
+/// Both kinds of verifier leave the handshake's signatures to rustls.
+macro_rules! verify_signatures {
+    () => {
+        fn verify_tls12_signature(
+            &self,
+            message: &[u8],
+            certificate: &CertificateDer<'_>,
+            signature: &DigitallySignedStruct,
+        ) -> Result<HandshakeSignatureValid, Error> {
+            verify_tls12_signature(message, certificate, signature, &self.provider.signature_verification_algorithms)
+        }
+
+        fn verify_tls13_signature(
+            &self,
+            message: &[u8],
+            certificate: &CertificateDer<'_>,
+            signature: &DigitallySignedStruct,
+        ) -> Result<HandshakeSignatureValid, Error> {
+            verify_tls13_signature(message, certificate, signature, &self.provider.signature_verification_algorithms)
+        }
+
+        fn supported_verify_schemes(&self) -> Vec<SignatureScheme> {
+            self.provider.signature_verification_algorithms.supported_schemes()
+        }
+    };
+}
+
+#[derive(Debug)]
+pub struct ClientVerifier {
+    chains: Arc<dyn ClientCertVerifier>,
+    authorities: Authorities,
+    revoked: BTreeSet<Vec<u8>>,
+    common_names: Vec<String>,
+    hostnames: Vec<ServerName<'static>>,
+    provider: Arc<CryptoProvider>,
+}
+
+impl ClientVerifier {
+    pub fn new(rules: &ClientRules, provider: &Arc<CryptoProvider>) -> Result<Self, TlsError> {
+        let authorities = Authorities::from_file(&rules.ca_file)?;
+        let chains = WebPkiClientVerifier::builder_with_provider(authorities.roots.clone(), provider.clone()).build();
+        let hostname = |name: &String| {
+            let bad = |_| TlsError::setup(format_args!("the allowed hostname {name:?} is no DNS name or IP address"));
+            ServerName::try_from(name.clone()).map_err(bad)
+        };
+        Ok(Self {
+            chains: chains.map_err(|error| TlsError::file(&rules.ca_file, error))?,
+            authorities,
+            revoked: files::revoked_serials(rules.crl_file.as_deref())?,
+            common_names: rules.allowed_common_names.clone(),
+            hostnames: rules.allowed_hostnames.iter().map(hostname).collect::<Result<_, _>>()?,
+            provider: provider.clone(),
+        })
+    }
+}
+
+impl ClientCertVerifier for ClientVerifier {
+    verify_signatures!();
+
+    fn root_hint_subjects(&self) -> &[DistinguishedName] {
+        self.chains.root_hint_subjects()
+    }
+
+    fn verify_client_cert(
+        &self,
+        leaf: &CertificateDer<'_>,
+        intermediates: &[CertificateDer<'_>],
+        now: UnixTime,
+    ) -> Result<ClientCertVerified, Error> {
+        let parsed = ParsedCertificate::try_from(leaf)?;
+        if let Err(error) = self.chains.verify_client_cert(leaf, intermediates, now) {
+            self.authorities.excuse(error, leaf, now)?;
+        }
+        check_revocation(&self.revoked, leaf, intermediates)?;
+        let name = parse(leaf)?.common_name;
+        if !self.common_names.is_empty() && !self.common_names.contains(&name) {
+            return Err(Error::General(format!("the certificate's common name {name:?} is not an allowed one")));
+        }
+        if !self.hostnames.is_empty() && !self.hostnames.iter().any(|host| verify_server_name(&parsed, host).is_ok()) {
+            return Err(Error::General(format!("the certificate of {name:?} is for none of the allowed hostnames")));
+        }
+        Ok(ClientCertVerified::assertion())
+    }
+}
+
+#[derive(Debug)]
+pub struct ServerVerifier {
+    /// Without them, any server is believed.
+    authorities: Option<Authorities>,
+    revoked: BTreeSet<Vec<u8>>,
+    provider: Arc<CryptoProvider>,
+}
+
+impl ServerVerifier {
+    pub fn new(settings: &Connecting) -> Result<Self, TlsError> {
+        let authorities = match &settings.trust {
+            Trust::SystemCas => Some(Authorities::of_system()),
+            Trust::CaFile(path) => Some(Authorities::from_file(path)?),
+            Trust::Anyone => None,
+        };
+        let revoked = files::revoked_serials(settings.crl_file.as_deref())?;
+        Ok(Self { authorities, revoked, provider: settings.protocols.provider.clone() })
+    }
+}
+
+impl ServerCertVerifier for ServerVerifier {
+    verify_signatures!();
+
+    fn verify_server_cert(
+        &self,
+        leaf: &CertificateDer<'_>,
+        intermediates: &[CertificateDer<'_>],
+        name: &ServerName<'_>,
+        _ocsp_response: &[u8],
+        now: UnixTime,
+    ) -> Result<ServerCertVerified, Error> {
+        if let Some(authorities) = &self.authorities {
+            let (parsed, algorithms) =
+                (ParsedCertificate::try_from(leaf)?, self.provider.signature_verification_algorithms.all);
+            verify_server_cert_signed_by_trust_anchor(&parsed, &authorities.roots, intermediates, now, algorithms)
+                .or_else(|error| authorities.excuse(error, leaf, now))?;
+            verify_server_name(&parsed, name)?;
+        }
+        check_revocation(&self.revoked, leaf, intermediates)?;
+        Ok(ServerCertVerified::assertion())
+    }
+}
+
+/// Keeps the error's kind, and puts its cause in plain words.
+pub fn explain_handshake(error: std::io::Error) -> std::io::Error {
+    match error.get_ref().and_then(|cause| cause.downcast_ref::<Error>()) {
+        Some(cause) => std::io::Error::new(error.kind(), explain(cause)),
+        None => error,
+    }
+}

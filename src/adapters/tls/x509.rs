@@ -1,0 +1,126 @@
+//! Reads the few fields of certificates and revocation lists that rustls does not show. It verifies nothing.
+
+use std::net::IpAddr;
+
+use yasna::models::TaggedDerValue;
+use yasna::tags::{TAG_INTEGER, TAG_SEQUENCE, TAG_UTCTIME};
+use yasna::{ASN1Result, BERReader, Tag};
+
+const COMMON_NAME: &[u64] = &[2, 5, 4, 3];
+const ALTERNATIVE_NAMES: &[u64] = &[2, 5, 29, 17];
+
+#[derive(Default)]
+pub struct Certificate {
+    pub serial: Vec<u8>,
+    pub common_name: String,
+    /// In seconds since 1970.
+    pub not_before: i64,
+    pub not_after: i64,
+    pub dns_names: Vec<String>,
+    pub addresses: Vec<IpAddr>,
+}
+
+impl Certificate {
+    pub fn parse(der: &[u8]) -> ASN1Result<Self> {
+        let mut found = Self::default();
+        yasna::parse_der(&signed_part(der)?, |reader| {
+            reader.read_sequence(|fields| {
+                fields.read_optional(|version| version.read_tagged(Tag::context(0), |number| number.read_u8()))?;
+                found.serial = fields.next().read_tagged_der()?.value().to_vec();
+                let (_algorithm, _issuer) = (fields.next().read_der()?, fields.next().read_der()?);
+                (found.not_before, found.not_after) =
+                    fields.next().read_sequence(|times| Ok((read_time(times.next())?, read_time(times.next())?)))?;
+                found.read_subject(fields.next())?;
+                while let Some(field) = fields.read_optional(|field| field.read_tagged_der())? {
+                    if field.tag() == Tag::context(3) {
+                        yasna::parse_der(field.value(), |list| {
+                            list.read_sequence_of(|each| found.read_extension(each))
+                        })?;
+                    }
+                }
+                Ok(())
+            })
+        })?;
+        Ok(found)
+    }
+
+    /// Of several common names the last one counts, as in etcd.
+    fn read_subject(&mut self, subject: BERReader<'_, '_>) -> ASN1Result<()> {
+        subject.read_sequence_of(|part| {
+            part.read_set_of(|attribute| {
+                attribute.read_sequence(|pair| {
+                    let (kind, value) = (pair.next().read_oid()?, pair.next().read_tagged_der()?);
+                    if kind.components().as_slice() == COMMON_NAME {
+                        // A lossy reading could make two names one.
+                        self.common_name = String::from_utf8(value.value().to_vec()).unwrap_or_default();
+                    }
+                    Ok(())
+                })
+            })
+        })
+    }
+
+    fn read_extension(&mut self, extension: BERReader<'_, '_>) -> ASN1Result<()> {
+        let (kind, value) = extension.read_sequence(|fields| {
+            let kind = fields.next().read_oid()?;
+            fields.read_optional(|critical| critical.read_bool())?;
+            Ok((kind, fields.next().read_bytes()?))
+        })?;
+        if kind.components().as_slice() == ALTERNATIVE_NAMES {
+            for name in items(&value)? {
+                if name.tag() == Tag::context(2) {
+                    self.dns_names.push(String::from_utf8_lossy(name.value()).to_ascii_lowercase());
+                } else if name.tag() == Tag::context(7) {
+                    let v4 = <[u8; 4]>::try_from(name.value()).map(IpAddr::from);
+                    let address = v4.or_else(|_| <[u8; 16]>::try_from(name.value()).map(IpAddr::from));
+                    self.addresses.extend(address.ok().map(|address| address.to_canonical()));
+                }
+            }
+        }
+        Ok(())
+    }
+}
+
+/// It reads lists of version 1 too, which `openssl ca -gencrl` can write and rustls refuses.
+pub fn revoked_serials(der: &[u8]) -> ASN1Result<Vec<Vec<u8>>> {
+    let mut serials = Vec::new();
+    yasna::parse_der(&signed_part(der)?, |reader| {
+        reader.read_sequence(|fields| {
+            fields.read_optional(|version| version.read_u8())?;
+            let (_algorithm, _issuer) = (fields.next().read_der()?, fields.next().read_der()?);
+            read_time(fields.next())?;
+            while let Some(field) = fields.read_optional(|field| field.read_der())? {
+                if yasna::parse_der(&field, |field| field.read_tagged_der())?.tag() == TAG_SEQUENCE {
+                    for entry in yasna::parse_der(&field, |list| list.collect_sequence_of(|entry| entry.read_der()))? {
+                        let serial = items(&entry)?.into_iter().find(|item| item.tag() == TAG_INTEGER);
+                        serials.extend(serial.map(|serial| serial.value().to_vec()));
+                    }
+                }
+            }
+            Ok(())
+        })
+    })?;
+    Ok(serials)
+}
+
+fn items(sequence: &[u8]) -> ASN1Result<Vec<TaggedDerValue>> {
+    yasna::parse_der(sequence, |reader| reader.collect_sequence_of(|item| item.read_tagged_der()))
+}
+
+fn signed_part(der: &[u8]) -> ASN1Result<Vec<u8>> {
+    yasna::parse_der(der, |reader| {
+        reader.read_sequence(|parts| {
+            let (signed, _algorithm, _signature) =
+                (parts.next().read_der()?, parts.next().read_der()?, parts.next().read_der()?);
+            Ok(signed)
+        })
+    })
+}
+
+fn read_time(reader: BERReader<'_, '_>) -> ASN1Result<i64> {
+    if reader.lookahead_tag()? == TAG_UTCTIME {
+        Ok(reader.read_utctime()?.datetime().unix_timestamp())
+    } else {
+        Ok(reader.read_generalized_time()?.datetime().unix_timestamp())
+    }
+}

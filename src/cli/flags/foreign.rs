@@ -1,0 +1,125 @@
+//! etcd's flags that control nothing here: each is accepted with a line in the log, or refused with the reason.
+
+use super::values;
+
+pub struct Foreign {
+    /// With spaces between.
+    flags: &'static str,
+    /// Flags that need no value.
+    switches: &'static str,
+    verdict: Verdict,
+    reason: &'static str,
+}
+
+enum Verdict {
+    NoMeaning,
+    /// Unless the value is this one, which asks for nothing.
+    RefusedUnless(&'static str),
+    Refused,
+}
+
+const fn no_meaning(flags: &'static str, switches: &'static str, reason: &'static str) -> Foreign {
+    Foreign { flags, switches, verdict: Verdict::NoMeaning, reason }
+}
+
+const fn refused_if_on(switches: &'static str, reason: &'static str) -> Foreign {
+    Foreign { flags: "", switches, verdict: Verdict::RefusedUnless("false"), reason }
+}
+
+const NO_V2: &str = "there is no v2 API, which etcd itself dropped in 3.6";
+const NO_DISCOVERY: &str = "Quorate has no discovery; list the founding members in --initial-cluster";
+const NO_TRACES: &str = "Quorate exports no traces";
+const NO_ROTATION: &str = "Quorate does not rotate logs; use the journal, or logrotate with copytruncate";
+
+const FOREIGN: &[Foreign] = &[
+    no_meaning(
+        "backend-bbolt-freelist-type backend-batch-interval backend-batch-limit bootstrap-defrag-threshold-megabytes",
+        "memory-mlock txn-mode-write-with-shared-buffer stop-grpc-service-on-defrag",
+        "there is no bbolt file to tune or defragment",
+    ),
+    no_meaning("max-wals max-snapshots", "", "one snapshot is kept, and only the log that it needs"),
+    no_meaning("compaction-batch-limit compaction-sleep-interval", "", "compaction needs no tuning"),
+    no_meaning(
+        "",
+        "pre-vote initial-election-tick-advance",
+        "elections always begin with a pre-vote, and need no tuning",
+    ),
+    no_meaning("", "enable-lease-checkpoint enable-lease-checkpoint-persist", "lease time is always replicated"),
+    no_meaning(
+        "compact-hash-check-time",
+        "initial-corrupt-check compact-hash-check-enabled",
+        "stored data is always checked against checksums, and --corrupt-check-time compares members",
+    ),
+    no_meaning("downgrade-check-time", "", "there is no downgrade to check on"),
+    no_meaning("warning-apply-duration warning-unary-request-duration", "", "slow requests are not logged"),
+    no_meaning("grpc-keepalive-min-time", "", "clients may ping as often as they like"),
+    no_meaning("", "socket-reuse-address", "SO_REUSEADDR is always set"),
+    no_meaning("", "set-member-localaddr", "the system chooses the address that connections to peers come from"),
+    no_meaning("", "unsafe-no-fsync", "writes are always synced"),
+    no_meaning("metrics", "", "there is one set of metrics"),
+    no_meaning("logger", "", "there is one logger"),
+    no_meaning("feature-gates", "", "etcd's gates switch parts that Quorate lacks, or always has on"),
+    no_meaning(
+        "v2-deprecation proxy-failure-wait proxy-refresh-interval proxy-dial-timeout proxy-write-timeout proxy-read-timeout",
+        "",
+        NO_V2,
+    ),
+    refused_if_on("enable-v2", NO_V2),
+    Foreign { flags: "proxy", switches: "", verdict: Verdict::RefusedUnless("off"), reason: NO_V2 },
+    Foreign { flags: "enable-v2v3", switches: "", verdict: Verdict::Refused, reason: NO_V2 },
+    Foreign {
+        flags: "discovery discovery-srv discovery-token discovery-endpoints",
+        switches: "",
+        verdict: Verdict::Refused,
+        reason: NO_DISCOVERY,
+    },
+    no_meaning(
+        "discovery-fallback discovery-proxy discovery-srv-name discovery-dial-timeout discovery-request-timeout \
+         discovery-keepalive-time discovery-keepalive-timeout discovery-cert discovery-key discovery-cacert \
+         discovery-user discovery-password",
+        "discovery-insecure-transport discovery-insecure-skip-tls-verify",
+        NO_DISCOVERY,
+    ),
+    refused_if_on("enable-distributed-tracing", NO_TRACES),
+    no_meaning(
+        "distributed-tracing-address distributed-tracing-service-name distributed-tracing-instance-id \
+         distributed-tracing-sampling-rate",
+        "",
+        NO_TRACES,
+    ),
+    refused_if_on("enable-log-rotation", NO_ROTATION),
+    no_meaning("log-rotation-config-json", "", NO_ROTATION),
+];
+
+pub fn names() -> impl Iterator<Item = &'static str> {
+    FOREIGN.iter().flat_map(Foreign::names)
+}
+
+pub fn find(name: &str) -> Option<&'static Foreign> {
+    FOREIGN.iter().find(|foreign| foreign.names().any(|own| own == name))
+}
+
+impl Foreign {
+    fn names(&self) -> impl Iterator<Item = &'static str> + use<> {
+        self.flags.split_whitespace().chain(self.switches.split_whitespace())
+    }
+
+    pub fn is_switch(&self, name: &str) -> bool {
+        self.switches.split_whitespace().any(|own| own == name)
+    }
+
+    /// The line for the log, or the refusal. Neither shows the value, which can be a password.
+    pub fn judge(&self, name: &str, value: &str) -> Result<String, String> {
+        let value = if self.is_switch(name) {
+            values::switch(value).map_err(|problem| format!("--{name}: {problem}"))?.to_string()
+        } else {
+            value.to_owned()
+        };
+        match self.verdict {
+            Verdict::RefusedUnless(harmless) if value != harmless => Err(()),
+            Verdict::Refused => Err(()),
+            _ => Ok(format!("--{name} has no meaning here: {}", self.reason)),
+        }
+        .map_err(|()| format!("--{name} is refused: {}", self.reason))
+    }
+}

@@ -1,0 +1,146 @@
+//! The flags for upkeep, membership and logins.
+
+use std::path::PathBuf;
+use std::time::Duration;
+
+use clap::{Args, ValueEnum};
+
+use super::values::duration;
+
+const SIGN_METHODS: &str = "HS256 HS384 HS512 RS256 RS384 RS512 PS256 PS384 PS512 ES256 ES384 ES512 EdDSA";
+const JWT_TTL_DEFAULT: Duration = Duration::from_secs(300);
+
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Policies {
+    pub wal_dir: Option<PathBuf>,
+    pub auto_compaction: Option<AutoCompaction>,
+    pub strict_reconfig_check: bool,
+    pub force_new_cluster: bool,
+    pub learners_max: usize,
+    pub auth_token: AuthToken,
+    /// For simple tokens. A JWT has its own.
+    pub auth_token_ttl: Duration,
+    pub bcrypt_cost: u32,
+    pub corrupt_check_interval: Option<Duration>,
+}
+
+/// How much history is kept. It is never zero.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum AutoCompaction {
+    Periodic(Duration),
+    Revisions(u64),
+}
+
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub enum AuthToken {
+    Simple,
+    /// At least one of the keys is given.
+    Jwt {
+        sign_method: String,
+        public_key: Option<PathBuf>,
+        private_key: Option<PathBuf>,
+        ttl: Duration,
+    },
+}
+
+#[derive(Args)]
+#[command(next_help_heading = "Upkeep, membership and logins")]
+pub struct PolicyFlags {
+    /// A folder for the write-ahead log, apart from the data folder
+    #[arg(long, value_name = "DIR")]
+    wal_dir: Option<PathBuf>,
+    /// Whether --auto-compaction-retention is a time or a number of revisions
+    #[arg(long, value_name = "MODE", default_value = "periodic")]
+    auto_compaction_mode: CompactionMode,
+    /// How much history to keep: a duration, a number of hours, or a number of revisions; 0 keeps all
+    #[arg(long, value_name = "AMOUNT", default_value = "0")]
+    auto_compaction_retention: String,
+    /// How often the leader compares the members' data; 0 for never
+    #[arg(long, value_name = "DURATION", default_value = "0", value_parser = duration)]
+    corrupt_check_time: Duration,
+    /// Refuse a change of membership that would leave no quorum
+    #[arg(long, default_value = "true")]
+    strict_reconfig_check: bool,
+    /// The most learners at a time
+    #[arg(long, value_name = "COUNT", default_value_t = 1)]
+    max_learners: usize,
+    /// Make this member's data a new cluster of one
+    #[arg(long)]
+    force_new_cluster: bool,
+    /// simple, or jwt,sign-method=RS256,pub-key=FILE,priv-key=FILE,ttl=5m
+    #[arg(long, value_name = "KIND", default_value = "simple")]
+    auth_token: String,
+    /// How long a simple token lasts
+    #[arg(long, value_name = "SECONDS", default_value_t = 300)]
+    auth_token_ttl: u32,
+    /// The cost of hashing a password, from 4 to 31
+    #[arg(long, value_name = "COST", default_value_t = 10, value_parser = clap::value_parser!(u32).range(4..=31))]
+    bcrypt_cost: u32,
+}
+
+#[derive(Clone, Copy, ValueEnum)]
+enum CompactionMode {
+    Periodic,
+    Revision,
+}
+
+impl PolicyFlags {
+    pub fn to_policies(&self) -> Result<Policies, String> {
+        Ok(Policies {
+            auto_compaction: self
+                .auto_compaction()
+                .map_err(|problem| format!("--auto-compaction-retention: {problem}"))?,
+            auth_token: auth_token(&self.auth_token).map_err(|problem| format!("--auth-token: {problem}"))?,
+            wal_dir: self.wal_dir.clone(),
+            strict_reconfig_check: self.strict_reconfig_check,
+            force_new_cluster: self.force_new_cluster,
+            learners_max: self.max_learners,
+            auth_token_ttl: Duration::from_secs(if self.auth_token_ttl == 0 {
+                300
+            } else {
+                self.auth_token_ttl.into()
+            }),
+            bcrypt_cost: self.bcrypt_cost,
+            corrupt_check_interval: Some(self.corrupt_check_time).filter(|interval| !interval.is_zero()),
+        })
+    }
+
+    fn auto_compaction(&self) -> Result<Option<AutoCompaction>, String> {
+        let retention = self.auto_compaction_retention.trim();
+        let kept = match (self.auto_compaction_mode, retention.parse::<u64>()) {
+            (CompactionMode::Revision, Ok(revisions)) => AutoCompaction::Revisions(revisions),
+            (CompactionMode::Revision, Err(_)) => return Err("in revision mode it has to be a whole number".to_owned()),
+            (CompactionMode::Periodic, Ok(hours)) => AutoCompaction::Periodic(duration(&format!("{hours}h"))?),
+            (CompactionMode::Periodic, Err(_)) => AutoCompaction::Periodic(duration(retention)?),
+        };
+        Ok(Some(kept)
+            .filter(|kept| ![AutoCompaction::Revisions(0), AutoCompaction::Periodic(Duration::ZERO)].contains(kept)))
+    }
+}
+
+/// Its errors quote nothing, in case a secret was pasted in place of a file's name.
+fn auth_token(text: &str) -> Result<AuthToken, String> {
+    let mut parts = text.split(',').map(str::trim).filter(|part| !part.is_empty());
+    match parts.next() {
+        Some("simple") if parts.clone().next().is_none() => return Ok(AuthToken::Simple),
+        Some("jwt") => {}
+        _ => return Err("it is neither `simple`, nor `jwt` with its options".to_owned()),
+    }
+    let (mut sign_method, mut public_key, mut private_key, mut ttl) = (None, None, None, JWT_TTL_DEFAULT);
+    for part in parts {
+        match part.split_once('=') {
+            Some(("sign-method", method)) => sign_method = SIGN_METHODS.split(' ').find(|known| *known == method),
+            Some(("pub-key", path)) => public_key = Some(path.into()),
+            Some(("priv-key", path)) => private_key = Some(path.into()),
+            Some(("ttl", time)) => ttl = duration(time).map_err(|problem| format!("ttl: {problem}"))?,
+            _ => return Err("the options of jwt are sign-method=, pub-key=, priv-key= and ttl=".to_owned()),
+        }
+    }
+    let sign_method = sign_method.ok_or_else(|| format!("jwt needs a sign-method, one of {SIGN_METHODS}"))?.to_owned();
+    if private_key.is_none() && (public_key.is_none() || sign_method.starts_with("HS")) {
+        return Err("jwt needs a priv-key, or a pub-key for a member that only verifies".to_owned());
+    } else if ttl.is_zero() {
+        return Err("ttl has to be above 0".to_owned());
+    }
+    Ok(AuthToken::Jwt { sign_method, public_key, private_key, ttl })
+}
