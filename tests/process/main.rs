@@ -5,6 +5,7 @@ mod support;
 
 mod bad_input;
 mod catch_up;
+mod configuration;
 mod crashes;
 mod dev;
 mod disk_faults;
@@ -12,10 +13,12 @@ mod elections;
 mod http;
 mod identity;
 mod layers;
+mod listeners;
 mod range_stream;
 mod shutdown;
 mod start_up;
 mod storm;
+mod tls;
 
 #[track_caller]
 fn assert_mentions(text: &str, parts: &[&str]) {

@@ -1,0 +1,41 @@
+//! Who gets through a TLS port, and who does not.
+
+mod clients;
+mod peers;
+mod pki;
+mod set_up;
+
+use quorate::adapters::grpc::client::Connection;
+use quorate::adapters::grpc::methods::RANGE;
+use quorate::adapters::tls::{Connecting, Connector};
+use quorate::adapters::url::Url;
+
+use crate::support::cluster::Member;
+use crate::support::ports::Port;
+use crate::support::requests::key;
+use crate::support::wait::in_time;
+
+fn https(port: &Port) -> Url {
+    Url { tls: true, ..port.url() }
+}
+
+/// A sole member with an https client URL, not yet started.
+fn secure_member(flags: impl IntoIterator<Item = String>) -> Member {
+    let mut member = Member::sole(&[]);
+    member.flags.push(format!("--listen-client-urls={}", https(&member.client_port)));
+    member.flags.extend(flags);
+    member
+}
+
+async fn start_secure(flags: impl IntoIterator<Item = String>) -> Member {
+    let mut member = secure_member(flags);
+    member.start().await_log("ready to serve").await;
+    member
+}
+
+/// Whether a read on a new connection succeeds.
+async fn admits(member: &Member, client: Connecting) -> bool {
+    let (url, connector) = (https(&member.client_port), Connector::new(client).unwrap());
+    let read = async { Connection::open_with(&url, &connector).await?.call(RANGE, key("any")).await };
+    in_time("a verdict", read).await.is_ok()
+}
