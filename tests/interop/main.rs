@@ -5,6 +5,7 @@ mod support;
 
 mod differential;
 mod etcdctl;
+mod gateway;
 
 use std::env::var_os;
 use std::path::PathBuf;
