@@ -4,6 +4,7 @@ mod gateway;
 mod guard;
 mod metrics;
 mod probes;
+mod profile;
 mod reply;
 
 use std::sync::Arc;
@@ -100,6 +101,13 @@ async fn route(node: Node<Tokio>, settings: &Settings, surface: Surface, request
         ("readyz", only) => probes::checks(&node, READINESS, only, query).await,
         ("version", None) => probes::version(),
         ("metrics", None) => metrics::page(node).await,
+        ("debug", Some("pprof/profile")) if settings.pprof && reads && !surface.metrics_only => {
+            profile::cpu(&node, query).await
+        }
+        ("debug", Some(rest)) if rest.starts_with("pprof") => reply::text(
+            StatusCode::NOT_FOUND,
+            "quorate: the only profile is GET /debug/pprof/profile, on a client port with --enable-pprof\n",
+        ),
         _ => not_found(),
     }
 }
