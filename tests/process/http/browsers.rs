@@ -30,3 +30,25 @@ async fn by_default_no_page_can_write_or_read() {
         assert_eq!(member.http("GET /version", &headers, "").await.status, status, "{headers:?}");
     }
 }
+
+#[tokio::test]
+async fn the_named_origins_and_hosts_get_in_and_no_others() {
+    let flags = ["--cors=http://app.test:8080,https://shop.test:443", "--host-whitelist=db.test"];
+    let member = Member::start_sole(&flags).await;
+    for (origin, allowed) in [
+        ("http://app.test:8080", true),
+        ("https://shop.test", true),
+        ("http://app.test", false),
+        ("http://app.test:8080.page.test", false),
+        ("http://shop.test", false),
+    ] {
+        for line in ["OPTIONS /v3/kv/put", "POST /v3/kv/put"] {
+            let reply = member.http(line, &["Host: db.test:2379", &format!("Origin: {origin}")], PUT).await;
+            let expected = if allowed { (200, Some(origin)) } else { (403, None) };
+            assert_eq!((reply.status, reply.header("access-control-allow-origin")), expected, "{line} from {origin}");
+        }
+    }
+    let unlisted = member.get("/version").await;
+    assert_eq!(unlisted.status, 421);
+    assert_mentions(&unlisted.text, &["127.0.0.1", "--host-whitelist"]);
+}

@@ -4,3 +4,4 @@ mod browsers;
 mod gateway;
 mod metrics;
 mod probes;
+mod switches;
