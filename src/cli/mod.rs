@@ -19,6 +19,9 @@ use crate::api::Server;
 use crate::engine::task::unless;
 use crate::node::ETCD_VERSION;
 
+/// Beyond the time for handing over and draining.
+const STOP_PATIENCE: std::time::Duration = std::time::Duration::from_secs(60);
+
 type Failure = Box<dyn std::error::Error + Send + Sync>;
 
 /// A consensus engine and coordination server that speaks etcd's API.
@@ -98,6 +101,7 @@ async fn serve(flags: ServerFlags, mut notes: Notes) -> Result<(), Failure> {
     notes.log();
     raise_descriptor_limit();
     let stop_signal = process::stop_signal()?;
+    let stop_limit = STOP_PATIENCE + 4 * config.engine.timing.election;
     let server = Server::start(config)?;
     let running = async {
         server.ready().await?;
@@ -107,5 +111,7 @@ async fn serve(flags: ServerFlags, mut notes: Notes) -> Result<(), Failure> {
     unless(running, stop_signal).await;
     systemd::notify("STOPPING=1");
     server.stop();
-    Ok(server.stopped().await?)
+    // A hung disk would keep the member from ever finishing. Nothing acknowledged depends on that.
+    let impatience = unless(tokio::time::sleep(stop_limit), process::stop_signal()?);
+    Ok(unless(impatience, server.stopped()).await.ok_or("gave up waiting for the member to stop; check its disk")??)
 }

@@ -1,5 +1,7 @@
 //! What it means for a member to be live, ready and healthy. No check needs a login or waits long for a quorum.
 
+use futures_util::FutureExt;
+
 use super::{Caller, Node};
 use crate::core::error::ApiError;
 use crate::core::proto::etcd::AlarmType;
@@ -47,9 +49,9 @@ impl<R: Runtime> Node<R> {
         let engine = self.engine();
         let unless = |ailing: bool, ailment| if ailing { Err(ailment) } else { Ok(()) };
         match check {
-            Check::Running => Ok(self.read(|_| Ok(()))?),
+            Check::Running => Ok(self.can_read()?),
             Check::SerializableRead => {
-                self.read(|_| Ok(()))?;
+                self.can_read()?;
                 unless(!engine.status().get().ready, Ailment::CatchingUp)
             }
             Check::LinearizableRead => {
@@ -58,15 +60,16 @@ impl<R: Runtime> Node<R> {
                 Ok(caught_up.unwrap_or(Err(ApiError::Timeout))?)
             }
             Check::NonLearner => unless(self.holds_learner_seat(), Ailment::Learner),
-            Check::NoCorruption => self.check_alarm(AlarmType::Corrupt),
+            Check::NoCorruption => self.check_alarm(AlarmType::Corrupt).await,
         }
     }
 
     /// A healthy member has no alarm but the `excused`, and can read. A `serializable` check serves as a liveness
     /// probe, so it asks for no quorum.
     pub async fn check_health(&self, serializable: bool, excused: &[AlarmType]) -> Result<(), Ailment> {
-        let mut alarms = [AlarmType::Corrupt, AlarmType::Nospace].into_iter().filter(|alarm| !excused.contains(alarm));
-        alarms.try_for_each(|alarm| self.check_alarm(alarm))?;
+        for alarm in [AlarmType::Corrupt, AlarmType::Nospace].into_iter().filter(|alarm| !excused.contains(alarm)) {
+            self.check_alarm(alarm).await?;
+        }
         self.check(if serializable { Check::Running } else { Check::LinearizableRead }).await
     }
 
@@ -80,7 +83,12 @@ impl<R: Runtime> Node<R> {
         engine.applied().membership.is_some_and(|all| all.seat(engine.id()).is_some_and(|seat| seat.learner))
     }
 
-    fn check_alarm(&self, alarm: AlarmType) -> Result<(), Ailment> {
-        if self.read(|store| Ok(store.alarms().is_raised(alarm)))? { Err(Ailment::Alarm(alarm)) } else { Ok(()) }
+    /// A member that is busy with a long command is alive, and a restart would only have it apply that again.
+    fn can_read(&self) -> Result<(), ApiError> {
+        self.read(|_| Ok(())).now_or_never().unwrap_or(Ok(()))
+    }
+
+    async fn check_alarm(&self, alarm: AlarmType) -> Result<(), Ailment> {
+        if self.read(|store| Ok(store.alarms().is_raised(alarm))).await? { Err(Ailment::Alarm(alarm)) } else { Ok(()) }
     }
 }

@@ -48,7 +48,7 @@ impl<R: Runtime> Node<R> {
     }
 
     /// Of the local state as it is, so it needs no quorum.
-    pub fn census(&self) -> Result<Census, ApiError> {
+    pub async fn census(&self) -> Result<Census, ApiError> {
         let everything = Bytes::from_static(&[0]);
         let count =
             RangeRequest { key: everything.clone(), range_end: everything, count_only: true, ..Default::default() };
@@ -67,7 +67,7 @@ impl<R: Runtime> Node<R> {
                 watches: streams.iter().map(|(watches, _)| watches).sum(),
                 watches_behind: streams.iter().map(|(_, behind)| behind).sum(),
             })
-        })?;
-        self.verdict(census)
+        });
+        self.verdict(census.await?)
     }
 }

@@ -136,7 +136,7 @@ impl ServerFlags {
         let data_dir = self.data_dir.clone().unwrap_or_else(|| format!("{}.etcd", self.name).into());
         let mut network = self.listeners.to_config()?;
         self.security.clone().apply(&mut network, &data_dir, notes)?;
-        let _policies: Policies = self.policies.to_policies()?;
+        self.policies.to_policies()?.refuse_unavailable()?;
         let peer_urls = advertised(self.initial_advertise_peer_urls.as_deref(), &network.peer_urls);
         let defaults = (node::Config::default(), Limits::default());
         let quota_bytes = match self.quota_backend_bytes {

@@ -24,6 +24,31 @@ pub struct Policies {
     pub corrupt_check_interval: Option<Duration>,
 }
 
+impl Policies {
+    /// To start without what these ask for would mislead the operator.
+    pub(super) fn refuse_unavailable(&self) -> Result<(), String> {
+        let asked = [
+            (self.wal_dir.is_some(), "--wal-dir", "the log is kept in the data folder"),
+            (
+                self.auto_compaction.is_some(),
+                "--auto-compaction-retention",
+                "have a client compact, as Kubernetes does",
+            ),
+            (self.force_new_cluster, "--force-new-cluster", "members are fixed when a cluster is founded"),
+            (
+                self.corrupt_check_interval.is_some(),
+                "--corrupt-check-time",
+                "compare members with `etcdctl endpoint hashkv`",
+            ),
+            (self.auth_token != AuthToken::Simple, "--auth-token", "there are no logins; use client certificates"),
+        ];
+        match asked.into_iter().find(|(asked, ..)| *asked) {
+            Some((_, flag, reason)) => Err(format!("{flag} is not supported: {reason}")),
+            None => Ok(()),
+        }
+    }
+}
+
 /// How much history is kept. It is never zero.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum AutoCompaction {

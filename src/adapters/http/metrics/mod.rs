@@ -16,11 +16,12 @@ use crate::node::meters::Census;
 use crate::node::{ETCD_VERSION, Node};
 
 pub async fn page(node: Node<Tokio>) -> Response {
+    let census = node.census().await;
     let text = Tokio::blocking(move || {
         let mut page = Page::default();
         write_server(&mut page, &node);
         write_disk_and_peers(&mut page, &node);
-        node.census().iter().for_each(|census| write_data(&mut page, census));
+        census.iter().for_each(|census| write_data(&mut page, census));
         calls::write(&mut page, node.call_meters(METHODS.len()));
         process::write(&mut page);
         page.text
