@@ -175,6 +175,12 @@ async fn stream_to(
 
 /// Serves the peer port. A rejected frame ends its stream, which tells the sender why.
 pub async fn handle<M: StateMachine>(engine: Engine<Tokio, M>, request: Request) -> Response {
+    // A web page can post any bytes to this port, but never without an origin.
+    if request.headers().contains_key(http::header::ORIGIN) {
+        let mut refusal = Response::default();
+        *refusal.status_mut() = http::StatusCode::FORBIDDEN;
+        return refusal;
+    }
     if request.uri().path() != DELIVER {
         return not_found(&request);
     }

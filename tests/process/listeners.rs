@@ -116,3 +116,14 @@ async fn a_client_that_answers_no_ping_is_dropped() {
     let ping_header = [0, 0, 8, 6, 0, 0, 0, 0, 0];
     assert!(frames.windows(ping_header.len()).any(|bytes| bytes == ping_header));
 }
+
+#[tokio::test]
+async fn a_web_page_cannot_post_to_the_peer_port() {
+    let member = Member::start_sole(&["--cors=*"]).await;
+    let mut page = TcpStream::connect(member.peer_port.address()).await.unwrap();
+    let request = "POST /quorate.peer.Peer/Deliver HTTP/1.0\r\nOrigin: http://page.test\r\nContent-Length: 0\r\n\r\n";
+    page.write_all(request.as_bytes()).await.unwrap();
+    let mut reply = String::new();
+    in_time("a reply", page.read_to_string(&mut reply)).await.unwrap();
+    assert_mentions(&reply, &["403 Forbidden"]);
+}

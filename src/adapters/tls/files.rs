@@ -74,7 +74,14 @@ pub fn revoked_serials(path: Option<&Path>) -> Result<BTreeSet<Vec<u8>>, TlsErro
 /// Something built from files, and built again when their contents change.
 pub struct Reloading<T> {
     paths: Vec<PathBuf>,
-    current: Mutex<Option<(Fingerprint, Arc<T>)>>,
+    current: Mutex<Option<Loaded<T>>>,
+}
+
+struct Loaded<T> {
+    built: Arc<T>,
+    from: Fingerprint,
+    /// A failed build is tried again, since its cause may have passed, but each cause is logged once.
+    complaint: Option<TlsError>,
 }
 
 /// Contents rather than times, which a quick rewrite or a swapped link can leave as they were.
@@ -90,19 +97,22 @@ impl<T> Reloading<T> {
     pub fn get(&self, build: impl FnOnce() -> Result<T, TlsError>) -> Result<Arc<T>, TlsError> {
         let mut current = self.current.lock();
         let now: Fingerprint = self.paths.iter().map(|path| Some(Sha256::digest(read(path).ok()?).into())).collect();
-        let Some((seen, built)) = &mut *current else {
-            return Ok(current.insert((now, Arc::new(build()?))).1.clone());
+        let Some(loaded) = &mut *current else {
+            return Ok(current.insert(Loaded { built: Arc::new(build()?), from: now, complaint: None }).built.clone());
         };
-        if *seen != now {
-            *seen = now;
+        if loaded.from != now {
             match build() {
-                Ok(rebuilt) => {
-                    *built = Arc::new(rebuilt);
+                Ok(built) => {
+                    *loaded = Loaded { built: Arc::new(built), from: now, complaint: None };
                     info!("reloaded the TLS files {:?}", self.paths);
                 }
-                Err(error) => warn!("the TLS files loaded earlier stay in use: {error}"),
+                Err(error) if loaded.complaint.as_ref() == Some(&error) => {}
+                Err(error) => {
+                    warn!("the TLS files loaded earlier stay in use: {error}");
+                    loaded.complaint = Some(error);
+                }
             }
         }
-        Ok(built.clone())
+        Ok(loaded.built.clone())
     }
 }

@@ -24,6 +24,9 @@ pub fn explain(error: &Error) -> String {
     let Error::InvalidCertificate(problem) = error else {
         return match error {
             Error::General(reason) => reason.clone(),
+            Error::NoCertificatesPresented => {
+                "it showed no certificate; a client holds back one from another CA, or with a P-521 key".to_owned()
+            }
             Error::InvalidMessage(_) => format!("the other end does not speak TLS ({error})"),
             _ => error.to_string(),
         };

@@ -1,6 +1,7 @@
 //! Who gets through a TLS port, and who does not.
 
 mod clients;
+mod common_name;
 mod peers;
 mod pki;
 mod set_up;

@@ -2,6 +2,10 @@
 
 use std::fs;
 
+use base64::prelude::{BASE64_STANDARD, Engine};
+use rustls::pki_types::CertificateDer;
+use rustls::pki_types::pem::PemObject;
+
 use super::pki::Pki;
 use super::secure_member;
 use crate::assert_mentions;
@@ -24,14 +28,29 @@ async fn flags_that_cannot_take_effect() {
     }
 }
 
+/// Drops the version and the extensions, as `openssl x509 -req` does, and returns PEM.
+fn as_version_1(certificate: &[u8]) -> String {
+    let split = |der: &[u8]| yasna::parse_der(der, |list| list.collect_sequence_of(|item| item.read_der())).unwrap();
+    let join = |items: &[Vec<u8>]| {
+        yasna::construct_der(|list| {
+            list.write_sequence(|list| items.iter().for_each(|item| list.next().write_der(item)))
+        })
+    };
+    let mut parts = split(certificate);
+    parts[0] = join(&split(&parts[0])[1..7]);
+    format!("-----BEGIN CERTIFICATE-----\n{}\n-----END CERTIFICATE-----\n", BASE64_STANDARD.encode(join(&parts)))
+}
+
 #[tokio::test]
 async fn files_that_cannot_be_used() {
     let pki = Pki::new();
     let (pair, other) = (pki.issue("server"), pki.issue("other"));
+    let old_style = pki.write("v1", as_version_1(&CertificateDer::from_pem_file(&pair.cert_file).unwrap()));
     let key = fs::read_to_string(&pair.key_file).unwrap();
     for (flag, path, cause) in [
         ("cert-file", pki.ca_file.with_extension("missing"), "cannot read it"),
         ("cert-file", pair.key_file.clone(), "no certificate in PEM form"),
+        ("cert-file", old_style, "version 1, and only version 3 is accepted; reissue it with `openssl x509 -req"),
         ("key-file", other.key_file, "it is not the key of"),
         ("key-file", pki.write("cut", &key[..key.len() - 30]), "no private key in PEM form"),
         ("key-file", pki.write("locked", key.replace("PRIVATE", "ENCRYPTED PRIVATE")), "has a passphrase"),
