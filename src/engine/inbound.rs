@@ -54,8 +54,8 @@ impl<R: Runtime, M: StateMachine> Engine<R, M> {
         let (bytes, frame) = (frame.len(), Frame::decode(frame).map_err(|_| Rejected::Malformed)?);
         self.admit(&frame).await?;
         self.shared.peers.traffic.note_received(frame.from, bytes);
-        let Frame { from, call, .. } = frame;
-        match frame.body.filter(Body::is_well_formed).ok_or(Rejected::Malformed)? {
+        let (from, call, well_formed) = (frame.from, frame.call, frame.is_well_formed());
+        match frame.body.filter(|_| well_formed).ok_or(Rejected::Malformed)? {
             Body::Request(request) => {
                 let request = request.kind.ok_or(Rejected::Malformed)?;
                 self.inbox.send(Inbound::Request { from, call, request }).await.map_err(|_| Rejected::Stopped)?;
