@@ -83,6 +83,10 @@ impl Log {
         self.slots.front().map(|slot| slot.id.index)
     }
 
+    pub fn holds(&self, id: LogId) -> bool {
+        self.slots.get(self.position(id.index)).is_some_and(|slot| slot.id == id)
+    }
+
     pub fn append(&mut self, entry: &Entry) -> Record {
         let encoded = Bytes::from(entry.encode_to_vec());
         assert!(self.follows(entry.index), "raft left a hole in the log before {}", entry.index);

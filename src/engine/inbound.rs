@@ -143,7 +143,7 @@ impl<R: Runtime, M: StateMachine> Engine<R, M> {
         }
     }
 
-    async fn answer_append(&self, append: Append) -> Option<reply::Kind> {
+    pub(super) async fn answer_append(&self, append: Append) -> Option<reply::Kind> {
         let request = AppendEntriesRequest {
             vote: append.vote?.into(),
             prev_log_id: append.previous.map(Into::into),

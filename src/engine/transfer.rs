@@ -17,7 +17,7 @@ use super::storage::{INCOMING, OpenFile, Staged};
 use super::task::within;
 use crate::core::MemberId;
 use crate::core::frame::{could_have, transmission_time};
-use crate::core::proto::peer::{SnapshotChunk, SnapshotDamaged, SnapshotInstall, reply, request};
+use crate::core::proto::peer::{Append, SnapshotChunk, SnapshotDamaged, SnapshotInstall, reply, request};
 use crate::core::proto::raft::Vote;
 use crate::core::snapshot::SnapshotFile;
 
@@ -175,6 +175,16 @@ impl<R: Runtime, M: StateMachine> Engine<R, M> {
         let meta = data.file().meta();
         if meta.last.is_none() || meta.membership.is_none() || !could_have(&vote, meta.last) {
             return None;
+        }
+        // Installing what the log already holds would take raft's account of its writes backwards, which it asserts
+        // against. Such a snapshot says only that the entry is committed.
+        if meta.last.is_some_and(|last| self.shared.storage.wal.log().holds(last)) {
+            let commit = Append { vote: Some(vote), previous: meta.last, committed: meta.last, entries: Vec::new() };
+            return match self.answer_append(commit).await? {
+                reply::Kind::Done(_) => Some(reply::Kind::Vote(vote)),
+                higher @ reply::Kind::Vote(_) => Some(higher),
+                _ => None,
+            };
         }
         let response = self.raft.install_full_snapshot(vote.into(), data.with_meta()).await.ok()?;
         Some(reply::Kind::Vote(response.vote.into()))

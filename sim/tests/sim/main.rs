@@ -7,5 +7,6 @@ mod leases;
 mod repair;
 mod seeds;
 mod slowness;
+mod snapshots;
 mod stage;
 mod writes;

@@ -1,0 +1,53 @@
+//! Snapshots that arrive when they are no longer needed.
+
+use prost::Message;
+use quorate::core::proto::peer::{Append, Frame, Request, SnapshotChunk, SnapshotInstall, frame::Body, request};
+use quorate::core::proto::raft::{Entry, SnapshotMeta};
+use quorate::core::snapshot::SnapshotWriter;
+use quorate::core::store::Store;
+use quorate_sim::cluster::{self, Death};
+use quorate_sim::faults::Kind;
+use quorate_sim::journal::{Path, reached};
+use quorate_sim::plan::Setup;
+
+use crate::stage::{strike, tell, wait};
+
+/// A follower whose log reached beyond a snapshot, but which did not know that far to be committed, installed it and
+/// tripped an assertion in raft. The story plays the leader's part itself.
+#[test]
+fn a_snapshot_that_the_log_already_covers_only_commits() {
+    tell(Setup::plain(3), async |stage| {
+        wait(500).await;
+        let (follower, leader) = (stage.followers[0], cluster::disk(stage.leader).stored_record().unwrap());
+        strike(&[stage.leader, stage.followers[1]], Kind::crash(Death::PowerCut)).await;
+        let applied = || cluster::node(follower).unwrap().engine().applied();
+        let (previous, vote) = (applied().last.unwrap(), leader.vote);
+        let entries = [1, 2].map(|step| Entry { term: previous.term, index: previous.index + step, payload: None });
+        let last = Some(entries[0].id());
+
+        let (mut frozen, mut writer) = (Store::default().freeze(), SnapshotWriter::default());
+        while frozen.write_more(&mut writer).unwrap() {}
+        writer.finish(SnapshotMeta { last, ..applied() });
+        let data = writer.take();
+        let length = data.len() as u64;
+        for kind in [
+            request::Kind::Append(Append { vote, previous: Some(previous), committed: None, entries: entries.into() }),
+            request::Kind::SnapshotChunk(SnapshotChunk { transfer: 1, offset: 0, data, vote }),
+            request::Kind::SnapshotInstall(SnapshotInstall { transfer: 1, length, vote }),
+        ] {
+            let frame = Frame {
+                protocol: 1,
+                cluster_id: leader.cluster_id,
+                from: leader.member_id,
+                to: cluster::machine(follower, |machine| machine.member_id),
+                folder_id: leader.folder_id,
+                call: 1,
+                body: Some(Body::Request(Request { kind: Some(kind) })),
+            };
+            let frame = frame.encode_to_vec().into();
+            cluster::spawn_on(follower, |node| async move { node.engine().receive(frame).await.unwrap() });
+            wait(200).await;
+        }
+        assert_eq!((applied().last, reached(Path::SnapshotInstall)), (last, 0));
+    });
+}
