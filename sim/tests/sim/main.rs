@@ -1,4 +1,4 @@
-//! The simulator's tests: a fixed set of seeds, a directed story for each safety rule, and proof that the checkers
+//! The simulator's tests: a fixed set of seeds, directed stories about the safety rules, and proof that the checkers
 //! can fail.
 
 mod checkers;
