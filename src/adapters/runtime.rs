@@ -1,7 +1,7 @@
 //! Tasks and time from tokio.
 
 use std::sync::LazyLock;
-use std::time::{Duration, Instant};
+use std::time::{Duration, Instant, UNIX_EPOCH};
 
 use crate::engine::env::Runtime;
 
@@ -16,6 +16,10 @@ impl Runtime for Tokio {
 
     fn now() -> Duration {
         HEAD_START + ORIGIN.elapsed()
+    }
+
+    fn wall_clock() -> Duration {
+        UNIX_EPOCH.elapsed().unwrap_or_default()
     }
 
     fn sleep_until(deadline: Duration) -> Self::Sleep {

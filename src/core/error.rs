@@ -44,6 +44,30 @@ pub enum ApiError {
     Stopped,
     #[error("etcdserver: corrupt cluster")]
     Corrupt,
+    #[error("etcdserver: member not found")]
+    MemberNotFound,
+    #[error("etcdserver: Peer URLs already exists")]
+    PeerUrlExists,
+    #[error("etcdserver: given member URLs are invalid")]
+    BadMemberUrls,
+    #[error("etcdserver: can only promote a learner member")]
+    NotLearner,
+    #[error("etcdserver: can only promote a learner member which is in sync with leader")]
+    LearnerBehind,
+    #[error("etcdserver: too many learner members in cluster")]
+    TooManyLearners,
+    #[error("etcdserver: re-configuration failed due to not enough started members")]
+    NotEnoughMembers,
+    #[error("etcdserver: unhealthy cluster")]
+    Unhealthy,
+    #[error("etcdserver: rpc not supported for learner")]
+    NotForLearner,
+    #[error("etcdserver: not leader")]
+    NotLeader,
+    #[error("etcdserver: bad leader transferee")]
+    BadSuccessor,
+    #[error("quorate: {0}")]
+    Unsupported(&'static str),
     #[error("quorate: the reads of this transaction return too much; make them separately")]
     ResponseTooLarge,
     /// No refusal: the state has changed, on every member alike.
@@ -62,6 +86,7 @@ pub enum Code {
     ResourceExhausted = 8,
     FailedPrecondition = 9,
     OutOfRange = 11,
+    Unimplemented = 12,
     Unavailable = 14,
     DataLoss = 15,
 }
@@ -71,13 +96,15 @@ impl ApiError {
         use ApiError::*;
         match self {
             EmptyKey | KeyNotFound | ValueProvided | LeaseProvided | TooManyOps | DuplicateKey | InvalidSortOption
-            | RequestTooLarge | Invalid(_) => Code::InvalidArgument,
+            | RequestTooLarge | BadMemberUrls | Invalid(_) => Code::InvalidArgument,
             Compacted | FutureRevision | LeaseTtlTooLarge => Code::OutOfRange,
             ResponseLost => Code::Unknown,
             NoSpace | TooManyRequests | ResponseTooLarge => Code::ResourceExhausted,
-            LeaseNotFound => Code::NotFound,
-            LeaseExists => Code::FailedPrecondition,
-            NoLeader | Timeout | Stopped => Code::Unavailable,
+            LeaseNotFound | MemberNotFound => Code::NotFound,
+            LeaseExists | PeerUrlExists | NotLearner | LearnerBehind | TooManyLearners | NotEnoughMembers
+            | NotLeader | BadSuccessor => Code::FailedPrecondition,
+            Unsupported(_) => Code::Unimplemented,
+            NoLeader | Timeout | Stopped | Unhealthy | NotForLearner => Code::Unavailable,
             Corrupt => Code::DataLoss,
         }
     }

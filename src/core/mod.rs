@@ -1,5 +1,6 @@
 //! Values in, values out. Nothing here touches a socket, a file, a clock or a thread.
 
+pub mod backup;
 pub mod damage;
 pub mod error;
 pub mod frame;

@@ -118,6 +118,11 @@ impl Runtime for Sim {
         with(|world| world.clock().read(world.time.elapsed()))
     }
 
+    fn wall_clock() -> Duration {
+        const START_OF_2030: Duration = Duration::from_secs(1_893_456_000);
+        START_OF_2030 + elapsed()
+    }
+
     fn sleep_until(deadline: Duration) -> Sleep {
         Sleep { deadline, timer: None }
     }

@@ -1,0 +1,56 @@
+//! A snapshot as clients save it. etcdctl wants whole sectors and then their SHA-256, so the snapshot is followed by
+//! zeros, by its own length in the last sector's last eight bytes, and by that digest.
+
+use bytes::Bytes;
+use sha2::{Digest, Sha256};
+
+pub const SECTOR_BYTES: usize = 512;
+pub const DIGEST_BYTES: usize = 32;
+const LENGTH_BYTES: usize = 8;
+
+/// Sees a snapshot go by, and makes what follows it.
+#[derive(Default)]
+pub struct Seal {
+    hasher: Sha256,
+    length: usize,
+}
+
+impl Seal {
+    pub fn update(&mut self, piece: &[u8]) {
+        self.hasher.update(piece);
+        self.length += piece.len();
+    }
+
+    pub fn finish(mut self) -> Bytes {
+        let padded = (self.length + LENGTH_BYTES).next_multiple_of(SECTOR_BYTES);
+        let mut end = vec![0; padded - self.length - LENGTH_BYTES];
+        end.extend((self.length as u64).to_le_bytes());
+        self.hasher.update(&end);
+        end.extend(self.hasher.finalize());
+        end.into()
+    }
+}
+
+/// The snapshot in a backup whose digest has been taken off.
+pub fn snapshot_in(sectors: &Bytes) -> Option<Bytes> {
+    let (padded, length) = sectors.split_last_chunk::<LENGTH_BYTES>()?;
+    padded.get(..usize::try_from(u64::from_le_bytes(*length)).ok()?).map(|snapshot| sectors.slice_ref(snapshot))
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_snapshot_of_any_length_becomes_whole_sectors_and_their_digest() {
+        for length in 1..3 * SECTOR_BYTES {
+            let (snapshot, mut seal) = (vec![7; length], Seal::default());
+            snapshot.chunks(100).for_each(|piece| seal.update(piece));
+            let mut sectors = Bytes::from([&snapshot[..], &seal.finish()].concat());
+            let digest = sectors.split_off(sectors.len() - DIGEST_BYTES);
+            assert_eq!((sectors.len() % SECTOR_BYTES, &digest[..]), (0, &Sha256::digest(&sectors)[..]));
+            assert_eq!(snapshot_in(&sectors), Some(snapshot.into()));
+        }
+        assert_eq!(snapshot_in(&vec![0xff; SECTOR_BYTES].into()), None);
+    }
+}
