@@ -5,7 +5,7 @@ use std::path::Path;
 
 use protox::prost::Message;
 
-const SCHEMAS: [&str; 5] = ["mvcc.proto", "etcd.proto", "raft.proto", "peer.proto", "store.proto"];
+const SCHEMAS: [&str; 6] = ["mvcc.proto", "auth.proto", "etcd.proto", "raft.proto", "peer.proto", "store.proto"];
 
 fn main() -> Result<(), Box<dyn Error>> {
     println!("cargo::rerun-if-changed=proto");

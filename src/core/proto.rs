@@ -5,6 +5,10 @@
 pub use self::quorate::{peer, raft, store};
 pub use self::{etcdserverpb as etcd, mvccpb as mvcc};
 
+pub mod authpb {
+    include!(concat!(env!("OUT_DIR"), "/authpb.rs"));
+}
+
 pub mod etcdserverpb {
     include!(concat!(env!("OUT_DIR"), "/etcdserverpb.rs"));
 }
