@@ -12,33 +12,62 @@ use memmap2::{MmapOptions, MmapRaw};
 use parking_lot::Mutex;
 
 use super::runtime::Tokio;
+use crate::core::wal;
 use crate::engine::env::{Disk, Durability, File, Io, Runtime};
 
 pub struct DataFolder {
-    root: PathBuf,
+    root: Locked,
+    /// Stands in for the subfolder of the log.
+    wal: Option<Locked>,
+}
+
+struct Locked {
+    path: PathBuf,
     /// The folder itself is locked, so taking the lock leaves no trace in a folder that turns out not to be ours.
     _lock: fs::File,
 }
 
 #[derive(Debug, thiserror::Error)]
 pub enum OpenError {
-    #[error("another process is using it; stop that one, or give this member its own --data-dir")]
-    Locked,
-    #[error("cannot open it: {0}; give --data-dir a folder that this user can write")]
-    Io(#[from] io::Error),
+    #[error("another process is using it; stop that one, or give this member its own {0}")]
+    Locked(&'static str),
+    #[error("cannot open it: {1}; give {0} a folder that this user can write")]
+    Io(&'static str, io::Error),
+}
+
+impl Locked {
+    fn take(path: &Path, flag: &'static str) -> Result<Self, OpenError> {
+        let open = || {
+            let path = std::path::absolute(path)?;
+            let missing = path.ancestors().take_while(|folder| !folder.exists()).count();
+            DirBuilder::new().recursive(true).mode(0o700).create(&path)?;
+            path.ancestors().skip(1).take(missing).try_for_each(|parent| fs::File::open(parent)?.sync_all())?;
+            Ok((fs::File::open(&path)?, path))
+        };
+        let (lock, path) = open().map_err(|error| OpenError::Io(flag, error))?;
+        match lock.try_lock() {
+            Ok(()) => Ok(Self { path, _lock: lock }),
+            Err(TryLockError::WouldBlock) => Err(OpenError::Locked(flag)),
+            Err(TryLockError::Error(error)) => Err(OpenError::Io(flag, error)),
+        }
+    }
 }
 
 impl DataFolder {
     pub fn open(root: &Path) -> Result<Self, OpenError> {
-        let root = std::path::absolute(root)?;
-        let missing = root.ancestors().take_while(|folder| !folder.exists()).count();
-        DirBuilder::new().recursive(true).mode(0o700).create(&root)?;
-        root.ancestors().skip(1).take(missing).try_for_each(|parent| fs::File::open(parent)?.sync_all())?;
-        let lock = fs::File::open(&root)?;
-        match lock.try_lock() {
-            Ok(()) => Ok(Self { root, _lock: lock }),
-            Err(TryLockError::WouldBlock) => Err(OpenError::Locked),
-            Err(TryLockError::Error(error)) => Err(error.into()),
+        Ok(Self { root: Locked::take(root, "--data-dir")?, wal: None })
+    }
+
+    pub fn with_wal_in(self, folder: &Path) -> Result<Self, OpenError> {
+        let is_root = folder.canonicalize().ok() == self.root.path.canonicalize().ok();
+        // The log's own subfolder serves as well, and leaves the two kinds of file apart.
+        Ok(Self { wal: (!is_root).then(|| Locked::take(folder, "--wal-dir")).transpose()?, ..self })
+    }
+
+    fn locate(&self, path: &str) -> PathBuf {
+        match (&self.wal, Path::new(path).strip_prefix(wal::FOLDER)) {
+            (Some(wal), Ok(inside)) => wal.path.join(inside),
+            _ => self.root.path.join(path),
         }
     }
 
@@ -47,7 +76,7 @@ impl DataFolder {
         path: &str,
         work: impl FnOnce(&Path) -> io::Result<T> + Send + 'static,
     ) -> Io<'_, T> {
-        let path = self.root.join(path);
+        let path = self.locate(path);
         Box::pin(Tokio::blocking(move || work(&path)))
     }
 }
@@ -85,8 +114,16 @@ impl Disk for DataFolder {
     }
 
     fn rename<'a>(&'a self, from: &'a str, to: &'a str) -> Io<'a, ()> {
-        let to = self.root.join(to);
-        self.at(from, move |from| fs::rename(from, to))
+        let to = self.locate(to);
+        self.at(from, move |from| match fs::rename(from, &to) {
+            // Only damaged files leave the log's folder, and nothing relies on that being atomic.
+            Err(error) if error.kind() == ErrorKind::CrossesDevices => {
+                fs::copy(from, &to)?;
+                fs::File::open(to)?.sync_all()?;
+                fs::remove_file(from)
+            }
+            renamed => renamed,
+        })
     }
 
     fn remove<'a>(&'a self, path: &'a str) -> Io<'a, ()> {

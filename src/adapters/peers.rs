@@ -1,8 +1,8 @@
 //! Carries frames between members over gRPC: one long stream for each peer and lane.
 
 use std::collections::BTreeMap;
-use std::sync::Arc;
 use std::sync::atomic::{AtomicUsize, Ordering};
+use std::sync::{Arc, OnceLock};
 use std::time::Duration;
 
 use bytes::Bytes;
@@ -25,9 +25,9 @@ use super::url::Url;
 use crate::core::MemberId;
 use crate::core::proto::peer::{Done, Packet};
 use crate::core::proto::raft::Seat;
-use crate::engine::Engine;
 use crate::engine::env::{Lane, Transport};
 use crate::engine::machine::StateMachine;
+use crate::engine::{Door, Engine, Rejected};
 
 const DELIVER: &str = "/quorate.peer.Peer/Deliver";
 pub const FRAME_BYTES_MAX: usize = 256 << 20;
@@ -173,8 +173,28 @@ async fn stream_to(
     client.client_streaming(tonic::Request::new(packets), path, codec).await.map(drop)
 }
 
+/// Whom the peer port hands its frames to.
+pub struct Reception<M: StateMachine> {
+    pub engine: OnceLock<Engine<Tokio, M>>,
+    /// Until there is an engine.
+    pub door: Door,
+}
+
+impl<M: StateMachine> Reception<M> {
+    async fn receive(&self, frame: Bytes) -> Result<(), Status> {
+        let Some(engine) = self.engine.get() else {
+            self.door.knock(frame);
+            return Ok(());
+        };
+        match engine.receive(frame).await {
+            Ok(()) | Err(Rejected::Stranger(_)) => Ok(()),
+            Err(rejected) => Err(Status::failed_precondition(rejected.to_string())),
+        }
+    }
+}
+
 /// Serves the peer port. A rejected frame ends its stream, which tells the sender why.
-pub async fn handle<M: StateMachine>(engine: Engine<Tokio, M>, request: Request) -> Response {
+pub async fn handle<M: StateMachine>(reception: Arc<Reception<M>>, request: Request) -> Response {
     // A web page can post any bytes to this port, but never without an origin.
     if request.headers().contains_key(http::header::ORIGIN) {
         let mut refusal = Response::default();
@@ -185,10 +205,10 @@ pub async fn handle<M: StateMachine>(engine: Engine<Tokio, M>, request: Request)
         return not_found(&request);
     }
     let deliver = tower::service_fn(|packets: tonic::Request<Streaming<Packet>>| {
-        let (engine, mut packets) = (engine.clone(), packets.into_inner());
+        let (reception, mut packets) = (reception.clone(), packets.into_inner());
         async move {
             while let Some(Packet { frame }) = packets.message().await? {
-                engine.receive(frame).await.map_err(|rejected| Status::failed_precondition(rejected.to_string()))?;
+                reception.receive(frame).await?;
             }
             Ok::<_, Status>(tonic::Response::new(Done {}))
         }

@@ -1,100 +1,15 @@
-//! The URLs that members listen on and advertise.
+//! The addresses that a URL stands for.
 
-use std::fmt;
 use std::net::{SocketAddr, ToSocketAddrs};
-use std::str::FromStr;
 
-#[derive(Clone, Debug, PartialEq, Eq)]
-pub struct Url {
-    pub tls: bool,
-    pub place: Place,
-}
-
-#[derive(Clone, Debug, PartialEq, Eq)]
-pub enum Place {
-    /// An IPv6 address keeps its brackets.
-    Tcp { host: String, port: u16 },
-    /// The socket file's path. As in etcd, `unix://host:port` is a file named `host:port`.
-    Unix(String),
-}
-
-#[derive(Debug, PartialEq, Eq, thiserror::Error)]
-#[error("{text:?} is not a URL of the form http://host:port: {reason}")]
-pub struct BadUrl {
-    text: String,
-    reason: &'static str,
-}
+pub use crate::core::url::{BadUrl, Place, Url};
 
 impl Url {
-    pub fn http(host: impl Into<String>, port: u16) -> Self {
-        Self { tls: false, place: Place::Tcp { host: host.into(), port } }
-    }
-
-    /// The name that a certificate for this URL has to carry.
-    pub fn host_name(&self) -> &str {
-        match &self.place {
-            Place::Tcp { host, .. } => host.trim_matches(['[', ']']),
-            Place::Unix(path) => {
-                path.split_once(':').map(|(host, _)| host).filter(|host| !host.contains('/')).unwrap_or("localhost")
-            }
-        }
-    }
-
-    /// "Every address" is no place to connect to, so it becomes `localhost`.
-    pub fn reachable(&self) -> Self {
-        match &self.place {
-            Place::Tcp { host, port } if host == "0.0.0.0" || host == "[::]" => {
-                Self { tls: self.tls, ..Self::http("localhost", *port) }
-            }
-            _ => self.clone(),
-        }
-    }
-
     /// Empty if the name is unknown, or names a socket file.
     pub fn resolve(&self) -> Vec<SocketAddr> {
         match &self.place {
             Place::Tcp { .. } => self.place.to_string().to_socket_addrs().map(Iterator::collect).unwrap_or_default(),
             Place::Unix(_) => Vec::new(),
         }
-    }
-}
-
-impl FromStr for Url {
-    type Err = BadUrl;
-
-    fn from_str(text: &str) -> Result<Self, BadUrl> {
-        let bad = |reason| BadUrl { text: text.to_owned(), reason };
-        let (scheme, rest) = text.trim().split_once("://").ok_or(bad("it has no scheme"))?;
-        let rest = rest.strip_suffix('/').unwrap_or(rest);
-        match scheme.to_ascii_lowercase().as_str() {
-            "unix" | "unixs" if rest.is_empty() => Err(bad("it names no socket file")),
-            scheme @ ("unix" | "unixs") => Ok(Self { tls: scheme == "unixs", place: Place::Unix(rest.to_owned()) }),
-            scheme @ ("http" | "https") => {
-                let authority: http::uri::Authority =
-                    rest.parse().map_err(|_| bad("it has a path, or its host is invalid"))?;
-                let port = authority.port_u16().ok_or(bad("it has no valid port"))?;
-                if authority.host().is_empty() || rest.contains('@') {
-                    return Err(bad("its host is invalid"));
-                }
-                Ok(Self { tls: scheme == "https", ..Self::http(authority.host(), port) })
-            }
-            _ => Err(bad("its scheme is none of http, https, unix and unixs")),
-        }
-    }
-}
-
-impl fmt::Display for Place {
-    fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
-        match self {
-            Self::Tcp { host, port } => write!(formatter, "{host}:{port}"),
-            Self::Unix(path) => formatter.write_str(path),
-        }
-    }
-}
-
-impl fmt::Display for Url {
-    fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let scheme = if matches!(self.place, Place::Unix(_)) { "unix" } else { "http" };
-        write!(formatter, "{scheme}{}://{}", if self.tls { "s" } else { "" }, self.place)
     }
 }

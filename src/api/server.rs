@@ -2,20 +2,23 @@
 
 use std::io;
 use std::path::PathBuf;
-use std::sync::Arc;
+use std::pin::pin;
+use std::sync::{Arc, OnceLock};
 
 use futures_util::FutureExt;
 use futures_util::future::{join_all, ready};
-use tracing::info;
+use tracing::{info, warn};
 
 use super::network::{Connections, Network, NetworkConfig};
 use crate::adapters::disk::{DataFolder, OpenError};
 use crate::adapters::grpc;
 use crate::adapters::http::{self, Surface};
 use crate::adapters::listener::{Arrival, BudgetError, ListenError};
-use crate::adapters::peers::{self, PeerStreams};
+use crate::adapters::peers::{self, PeerStreams, Reception};
 use crate::adapters::runtime::Tokio;
 use crate::adapters::tls::TlsError;
+use crate::engine::Door;
+use crate::engine::config::Bootstrap;
 use crate::engine::fault::Fault;
 use crate::engine::signal::Signal;
 use crate::engine::task::unless;
@@ -25,6 +28,7 @@ use crate::{engine, node};
 #[derive(Clone, Debug)]
 pub struct ServerConfig {
     pub data_dir: PathBuf,
+    pub wal_dir: Option<PathBuf>,
     pub network: NetworkConfig,
     pub engine: engine::config::Config,
     pub node: node::Config,
@@ -119,7 +123,7 @@ fn new_runtime() -> io::Result<tokio::runtime::Runtime> {
 
 fn run(config: ServerConfig, control: &Control) -> Result<(), ServerError> {
     let mut runtime = new_runtime()?;
-    let resources = runtime.block_on(async { Resources::take(config) })?;
+    let mut resources = runtime.block_on(async { Resources::take(config) })?;
     loop {
         let outcome = runtime.block_on(resources.serve(control));
         // This waits for disk operations under way, so none of them can overlap a restart.
@@ -128,6 +132,8 @@ fn run(config: ServerConfig, control: &Control) -> Result<(), ServerError> {
             Err(ServerError::Fault { fault: Fault::Damaged(_), .. }) => runtime = new_runtime()?,
             outcome => return outcome,
         }
+        // Members may have been added since.
+        resources.config.engine.force_new_cluster = false;
     }
 }
 
@@ -135,27 +141,18 @@ impl Resources {
     /// Ports come first, so that a member that cannot have them leaves no folder behind.
     fn take(config: ServerConfig) -> Result<Self, ServerError> {
         let network = Network::take(&config.network)?;
-        let folder = DataFolder::open(&config.data_dir);
-        let folder = folder.map_err(|error| ServerError::Folder { folder: config.data_dir.clone(), error })?;
+        let failed = |folder: &PathBuf, error| ServerError::Folder { folder: folder.clone(), error };
+        let mut folder = DataFolder::open(&config.data_dir).map_err(|error| failed(&config.data_dir, error))?;
+        if let Some(wal_dir) = &config.wal_dir {
+            folder = folder.with_wal_in(wal_dir).map_err(|error| failed(wal_dir, error))?;
+        }
         Ok(Self { config, network, folder: Arc::new(folder) })
     }
 
     async fn serve(&self, control: &Control) -> Result<(), ServerError> {
-        let (config, network) = (&self.config, &self.network);
-        let failed = |fault| ServerError::Fault { folder: config.data_dir.clone(), fault };
-        let (transport, lost_links) = PeerStreams::new(network.dialing.clone());
-        let started = Node::<Tokio>::start(config.node, config.engine.clone(), self.folder.clone(), transport);
-        let node = started.await.map_err(failed)?;
-        let engine = node.engine();
-        tokio::spawn(lost_links.report_to(engine.clone()));
-
-        network.make_certificates()?;
-        let connections = network.connections();
-        let clients = &connections.clients;
-        for port in &network.peer_ports {
-            let engine = engine.clone();
-            connections.members.serve(port, move |_, request| peers::handle(engine.clone(), request))?;
-        }
+        let (config, connections) = (&self.config, self.network.connections());
+        let Some(node) = self.start(&connections, control).await? else { return Ok(()) };
+        let (engine, clients) = (node.engine(), &connections.clients);
         self.serve_clients(&connections, &node)?;
         info!("member {:x} of cluster {:x} has started", engine.id(), engine.cluster_id());
 
@@ -179,7 +176,55 @@ impl Resources {
             engine.stop().await;
             return Err(broken.into());
         }
-        engine.stopped().await.map_err(failed)
+        match engine.stopped().await {
+            // It was asked for, so a service manager should not start the member again.
+            Err(removed @ Fault::Removed) if engine.status().get().ready => {
+                warn!("{removed}");
+                node.drain(clients.drain()).await;
+                Ok(())
+            }
+            outcome => outcome.map_err(|fault| self.failed(fault)),
+        }
+    }
+
+    /// Also opens the peer ports: at once for a member that waits to be invited, and otherwise after its recovery.
+    /// Gives nothing if it is told to stop while it waits.
+    async fn start(&self, connections: &Connections, control: &Control) -> Result<Option<Node<Tokio>>, ServerError> {
+        let (config, network) = (&self.config, &self.network);
+        let door =
+            if let Bootstrap::Join { door, .. } = &config.engine.bootstrap { door.clone() } else { Door::default() };
+        let reception = Arc::new(Reception { engine: OnceLock::new(), door });
+        let serve_peers = || {
+            network.make_certificates()?;
+            network.peer_ports.iter().try_for_each(|port| {
+                let reception = reception.clone();
+                Ok::<_, ServerError>(
+                    connections.members.serve(port, move |_, request| peers::handle(reception.clone(), request))?,
+                )
+            })
+        };
+        let (transport, lost_links) = PeerStreams::new(network.dialing.clone());
+        let mut starting =
+            pin!(Node::<Tokio>::start(config.node.clone(), config.engine.clone(), self.folder.clone(), transport));
+        let recovered = unless(reception.door.opened(), &mut starting).await;
+        let joins = recovered.is_none();
+        let started = if joins {
+            serve_peers()?;
+            unless(control.stop_requested.wait_for(|&stop| stop), starting).await
+        } else {
+            recovered
+        };
+        let Some(node) = started.transpose().map_err(|fault| self.failed(fault))? else { return Ok(None) };
+        reception.engine.get_or_init(|| node.engine().clone());
+        tokio::spawn(lost_links.report_to(node.engine().clone()));
+        if !joins {
+            serve_peers()?;
+        }
+        Ok(Some(node))
+    }
+
+    fn failed(&self, fault: Fault) -> ServerError {
+        ServerError::Fault { folder: self.config.data_dir.clone(), fault }
     }
 
     fn serve_clients(&self, connections: &Connections, node: &Node<Tokio>) -> io::Result<()> {

@@ -11,7 +11,7 @@ use super::{Failure, process};
 use crate::adapters::url::Url;
 use crate::api::{NetworkConfig, Server, ServerConfig};
 use crate::core::membership::InitialCluster;
-use crate::engine::config::{Config, Founding};
+use crate::engine::config::{Bootstrap, Config, Founding};
 use crate::engine::task::unless;
 
 const MEMBERS: u16 = 3;
@@ -54,12 +54,19 @@ impl Dev {
         let seat = cluster.seat(&name(member)).expect("each member is a founder");
         ServerConfig {
             data_dir: self.data_dir.join(name(member)),
+            wal_dir: None,
             network: NetworkConfig::plain(vec![self.url(2 * member)], vec![self.url(2 * member + 1)]),
             engine: Config {
                 name: name(member),
                 peer_urls: seat.peer_urls.clone(),
                 client_urls: vec![self.url(2 * member).to_string()],
-                founding: Ok(Founding { cluster_id: cluster.cluster_id(), seat, membership: cluster.membership() }),
+                bootstrap: Bootstrap::Found(Founding {
+                    cluster_id: cluster.cluster_id(),
+                    seat,
+                    membership: cluster.membership(),
+                }),
+                force_new_cluster: false,
+                member_rules: Default::default(),
                 timing: Default::default(),
                 limits: Default::default(),
             },

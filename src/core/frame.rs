@@ -2,8 +2,9 @@
 
 use std::time::Duration;
 
+use super::membership;
 use super::proto::peer::frame::Body;
-use super::proto::peer::{Append, Frame, Request, reply, request};
+use super::proto::peer::{Append, Frame, Refusal, Request, refusal, reply, request};
 use super::proto::raft::{LogId, Vote};
 
 /// The slowest link that members are patient with.
@@ -33,7 +34,13 @@ fn vote_in(request: &request::Kind) -> Option<Vote> {
         request::Kind::HandOver(hand_over) => hand_over.leader,
         request::Kind::SnapshotChunk(chunk) => chunk.vote,
         request::Kind::SnapshotInstall(install) => install.vote,
-        request::Kind::ReadIndex(_) => None,
+        request::Kind::ReadIndex(_) | request::Kind::MemberChange(_) | request::Kind::Question(_) => None,
+    }
+}
+
+impl From<refusal::Reason> for Body {
+    fn from(reason: refusal::Reason) -> Self {
+        Self::Refusal(Refusal { reason: Some(reason) })
     }
 }
 
@@ -46,6 +53,10 @@ impl Body {
                 Some(reply::Kind::Ballot(result)) => result.vote.is_some_and(|vote| could_have(&vote, result.last)),
                 _ => true,
             },
+            Body::Hello(hello) => {
+                hello.membership.as_ref().is_some_and(membership::is_well_formed)
+                    && hello.membership_index < LogId::COUNT_MAX
+            }
             Body::Proposal(_) | Body::Refusal(_) => true,
         }
     }
@@ -61,7 +72,8 @@ fn request_is_well_formed(request: &request::Kind) -> bool {
         }
         request::Kind::SnapshotChunk(chunk) => leads(chunk.vote).is_some(),
         request::Kind::SnapshotInstall(install) => leads(install.vote).is_some(),
-        request::Kind::ReadIndex(_) => true,
+        request::Kind::MemberChange(change) => change.base.is_some() && change.change.is_some(),
+        request::Kind::ReadIndex(_) | request::Kind::Question(_) => true,
     }
 }
 

@@ -3,7 +3,7 @@
 use prost::Message;
 
 use super::damage::{Damage, Problem};
-use super::proto::raft::{LogId, MemberRecord};
+use super::proto::raft::{LogId, MemberRecord, Seat};
 use super::{FORMAT_VERSION, checksum, membership, u32_at};
 
 pub const COPIES: [&str; 2] = ["member.0", "member.1"];
@@ -13,6 +13,12 @@ const MAGIC: &[u8; 8] = b"QRTMEMBR";
 pub enum Unreadable {
     Damaged(Damage),
     OtherFormat(u32),
+}
+
+impl MemberRecord {
+    pub fn seat(&self) -> Option<&Seat> {
+        self.membership.as_ref()?.seat(self.member_id)
+    }
 }
 
 pub fn encode(record: &MemberRecord) -> Vec<u8> {

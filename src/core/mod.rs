@@ -11,8 +11,10 @@ pub mod membership;
 pub mod proposals;
 pub mod proto;
 pub mod reads;
+pub mod retention;
 pub mod snapshot;
 pub mod store;
+pub mod url;
 pub mod wal;
 pub mod watch;
 

@@ -3,6 +3,8 @@
 //! openraft's own timer adds two timeouts together, and allows a vote only the shorter of them to be synced and
 //! answered. With this one, a vote has a whole election timeout, so a cluster on slow disks still elects a leader.
 
+use std::time::Duration;
+
 use super::Engine;
 use super::env::Runtime;
 use super::fault::Fault;
@@ -20,11 +22,17 @@ impl<R: Runtime, M: StateMachine> Engine<R, M> {
         loop {
             R::sleep_until(due).await;
             let disturbed = (*shared.last_contact.lock()).max(*shared.last_vote.lock());
-            if self.leading_term().is_some() || shared.is_repairing() {
+            if self.leading_term().is_some() {
+                due = R::now() + election;
+            } else if shared.is_repairing() {
+                if R::now() >= *shared.last_contact.lock() + election {
+                    self.greet_those_silent_for(Duration::ZERO);
+                }
                 due = R::now() + election;
             } else if disturbed > started && R::now() < disturbed + patience {
                 due = disturbed + patience;
             } else {
+                self.greet_those_silent_for(Duration::ZERO);
                 self.raft.trigger().elect(!is_sole_voter()).await.ok();
                 // A pre-vote changes nothing, so one that fails is soon repeated.
                 (due, patience) = (R::now() + election / 4 + jitter(), election + jitter());

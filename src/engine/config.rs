@@ -2,6 +2,8 @@
 
 use std::time::Duration;
 
+use super::Door;
+use crate::core::membership::changes::Rules;
 use crate::core::proposals;
 use crate::core::proto::raft::{Membership, Seat};
 
@@ -10,10 +12,26 @@ pub struct Config {
     pub name: String,
     pub peer_urls: Vec<String>,
     pub client_urls: Vec<String>,
-    /// Used only if the data folder is new. The error says why this member cannot found a cluster.
-    pub founding: Result<Founding, String>,
+    pub bootstrap: Bootstrap,
+    /// Leave the other members behind, and go on as a cluster of one.
+    pub force_new_cluster: bool,
+    pub member_rules: Rules,
     pub timing: Timing,
     pub limits: Limits,
+}
+
+/// What a member does if its data folder is new.
+#[derive(Clone, Debug)]
+pub enum Bootstrap {
+    Found(Founding),
+    /// Waits for the leader of a cluster to which it has been added.
+    Join {
+        /// Peer URLs of the other members. If there are any, that cluster has to have one of them.
+        others: Vec<String>,
+        door: Door,
+    },
+    /// With the reason.
+    Impossible(String),
 }
 
 /// How a member founds a cluster together with others.
@@ -60,6 +78,11 @@ impl Timing {
     /// the others from electing anyone.
     pub fn disk_stalled(&self) -> Duration {
         4 * self.election
+    }
+
+    /// How long a new member waits to be invited.
+    pub fn invitation(&self) -> Duration {
+        20 * self.election
     }
 
     /// How long a peer has to answer.

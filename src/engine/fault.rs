@@ -33,6 +33,24 @@ pub enum Fault {
          start it on its own folder, or replace it with a new member"
     )]
     Wiped(u64),
+    #[error(
+        "it is empty, and no leader of a cluster with a member from --initial-cluster has called at {0}; \
+         run `etcdctl member add` with that URL first, or point --data-dir at this member's data"
+    )]
+    NotInvited(String),
+    #[error(
+        "this member has been removed from its cluster; to join again, empty the folder and add it as a new member"
+    )]
+    Removed,
+    #[error("this member has not caught up, so --force-new-cluster would lose data; use another member, or a backup")]
+    NothingToForce,
+    #[error("the folder for its log holds another member's; give this member its own --wal-dir")]
+    OtherWal,
+    #[error(
+        "its log is not where it is looked for: check --wal-dir; \
+         if the log is lost, create an empty file {0} there, and the member will fetch the data from its peers"
+    )]
+    WalElsewhere(String),
     #[error("consensus stopped: {0}")]
     Raft(String),
 }

@@ -13,6 +13,7 @@ use super::machine::StateMachine;
 use super::peers::PROTOCOL;
 use crate::core::MemberId;
 use crate::core::proto::peer::frame::Body;
+use crate::core::proto::peer::refusal::Reason;
 use crate::core::proto::peer::{
     Append, Ballot, BallotResult, Conflict, Done, Frame, HandOver, Proposal, Refusal, Reply, reply, request,
 };
@@ -40,6 +41,7 @@ pub enum Rejected {
     OtherCluster { sender: u64, receiver: u64 },
     #[error("the frame is for member {0:x}, and another listens at that address")]
     OtherMember(MemberId),
+    /// No reason to end the stream, on which the sender may be about to introduce itself.
     #[error("member {0:x} is not in the receiver's cluster")]
     Stranger(MemberId),
     #[error("member {0:x} has another data folder than it had before")]
@@ -54,8 +56,9 @@ impl<R: Runtime, M: StateMachine> Engine<R, M> {
         let (bytes, frame) = (frame.len(), Frame::decode(frame).map_err(|_| Rejected::Malformed)?);
         self.admit(&frame).await?;
         self.shared.peers.traffic.note_received(frame.from, bytes);
-        let (from, call, well_formed) = (frame.from, frame.call, frame.is_well_formed());
-        match frame.body.filter(|_| well_formed).ok_or(Rejected::Malformed)? {
+        self.shared.peers.note_heard(&frame, R::now());
+        let (from, call) = (frame.from, frame.call);
+        match frame.body.ok_or(Rejected::Malformed)? {
             Body::Request(request) => {
                 let request = request.kind.ok_or(Rejected::Malformed)?;
                 self.inbox.send(Inbound::Request { from, call, request }).await.map_err(|_| Rejected::Stopped)?;
@@ -64,11 +67,13 @@ impl<R: Runtime, M: StateMachine> Engine<R, M> {
             Body::Proposal(proposal) => {
                 self.inbox.send(Inbound::Proposal(proposal)).await.map_err(|_| Rejected::Stopped)?
             }
-            Body::Refusal(Refusal { refused_folder_id }) => {
-                if refused_folder_id == self.shared.storage.identity.record().folder_id {
+            Body::Refusal(Refusal { reason: Some(Reason::Removed(_)) }) => drop(self.shared.fail(Fault::Removed)),
+            Body::Refusal(Refusal { reason: Some(Reason::FolderId(refused)) }) => {
+                if refused == self.shared.storage.identity.record().folder_id {
                     self.shared.fail(Fault::Wiped(from));
                 }
             }
+            Body::Refusal(Refusal { reason: None }) | Body::Hello(_) => {}
         }
         Ok(())
     }
@@ -86,10 +91,12 @@ impl<R: Runtime, M: StateMachine> Engine<R, M> {
             return Err(Rejected::OtherCluster { sender: frame.cluster_id, receiver: shared.cluster_id });
         } else if frame.to != shared.id {
             return Err(Rejected::OtherMember(frame.to));
-        } else if from == shared.id || !shared.peers.knows(from) {
-            return Err(Rejected::Stranger(from));
         } else if shared.halt.is_requested() {
             return Err(Rejected::Stopped);
+        } else if !frame.is_well_formed() {
+            return Err(Rejected::Malformed);
+        } else if !self.recognize(frame) {
+            return Err(Rejected::Stranger(from));
         }
         let known = || shared.storage.identity.record().peer_folders.get(&from).copied();
         if known().is_none() {
@@ -100,9 +107,24 @@ impl<R: Runtime, M: StateMachine> Engine<R, M> {
         }
         // A wiped member has forgotten its votes and its log, so it must not pass for its old self.
         if !matches!(frame.body, Some(Body::Refusal(_))) {
-            shared.peers.send(from, Lane::Control, 0, Body::Refusal(Refusal { refused_folder_id: frame.folder_id }));
+            shared.peers.send(from, Lane::Control, 0, Reason::FolderId(frame.folder_id).into());
         }
         Err(Rejected::OtherFolder(from))
+    }
+
+    /// Whether the sender can be answered, and is not known to have been removed.
+    fn recognize(&self, frame: &Frame) -> bool {
+        let peers = &self.shared.peers;
+        if let Some(Body::Hello(hello)) = &frame.body
+            && let Some(seat) = hello.membership.as_ref().and_then(|membership| membership.seat(frame.from))
+        {
+            if self.shared.storage.identity.record().removed.contains(&frame.from) {
+                peers.send_to(seat, Lane::Control, 0, Reason::Removed(Done {}).into());
+            } else {
+                peers.introduce(seat, hello.membership_index);
+            }
+        }
+        peers.knows(frame.from)
     }
 
     /// Records a peer's folder id before any of its frames counts.
@@ -138,6 +160,8 @@ impl<R: Runtime, M: StateMachine> Engine<R, M> {
             request::Kind::Ballot(ballot) => self.answer_ballot(ballot).await,
             request::Kind::HandOver(hand_over) => self.answer_hand_over(hand_over).await,
             request::Kind::ReadIndex(_) => self.read_index().await.map(reply::Kind::ReadIndex),
+            request::Kind::MemberChange(change) => Box::pin(self.answer_member_change(change)).await,
+            request::Kind::Question(question) => self.shared.questions.answer(question).await,
             request::Kind::SnapshotChunk(chunk) => Box::pin(self.receive_chunk(chunk)).await,
             request::Kind::SnapshotInstall(install) => Box::pin(self.install_received(install)).await,
         }

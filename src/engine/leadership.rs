@@ -1,16 +1,19 @@
 //! Who leads, as far as this member can tell: heartbeats, the quorum check, and handing over.
 
+use std::time::Duration;
+
 use openraft::async_runtime::WatchReceiver;
 use openraft::raft::VoteRequest;
 use tracing::{info, warn};
 
 use super::Engine;
-use super::env::{Event, Runtime};
+use super::env::{Event, Lane, Runtime};
 use super::fault::Fault;
 use super::machine::StateMachine;
 use super::replica::time_out;
 use super::task::within;
-use crate::core::proto::raft::{Repair, Vote};
+use crate::core::proto::peer::{Hello, frame::Body};
+use crate::core::proto::raft::{Membership, Repair, Vote};
 use crate::core::{MemberId, Term};
 
 impl<R: Runtime, M: StateMachine> Engine<R, M> {
@@ -24,7 +27,12 @@ impl<R: Runtime, M: StateMachine> Engine<R, M> {
         let mut metrics = self.raft.server_metrics();
         loop {
             let membership = metrics.borrow_and_update().membership_config.clone();
-            membership.nodes().for_each(|(&id, urls)| self.shared.peers.locate(id, urls));
+            let index = membership.log_id().map_or(0, |id| id.index);
+            // A member that replays an old log passes through memberships that it knows to be over.
+            if index >= self.shared.storage.identity.record().membership_index {
+                let seats = Membership::from(membership.membership()).seats;
+                seats.into_iter().for_each(|seat| self.shared.peers.locate(seat, index));
+            }
             self.refresh_status();
             if metrics.changed().await.is_err() {
                 return Err(self.raft_fault());
@@ -62,9 +70,23 @@ impl<R: Runtime, M: StateMachine> Engine<R, M> {
                 warn!(term, "stepping down: a write to the disk has taken {stalled_for:.1?} so far");
                 self.step_down(term).await;
             } else {
+                self.greet_those_silent_for(self.shared.config.timing.election / 2);
                 self.raft.trigger().heartbeat().await.ok();
             }
             R::sleep(self.shared.config.timing.heartbeat).await;
+        }
+    }
+
+    /// They may not know this member, or may know that it has been removed, or may be new and waiting for a leader.
+    pub(super) fn greet_those_silent_for(&self, silence: Duration) {
+        for peer in self.shared.peers.silent_since(R::now().saturating_sub(silence)) {
+            let leads = self.leading_term().is_some();
+            let hello = {
+                let record = self.shared.storage.identity.record();
+                let (membership, membership_index) = (record.membership.clone(), record.membership_index);
+                Hello { membership, membership_index, leads, met: record.peer_folders.contains_key(&peer) }
+            };
+            self.shared.peers.send(peer, Lane::Control, 0, Body::Hello(hello));
         }
     }
 
@@ -143,6 +165,7 @@ impl<R: Runtime, M: StateMachine> Engine<R, M> {
         self.shared.status.wait_until(|status| status.ready).await;
         self.shared.storage.wal.flush().await;
         self.shared.storage.identity.update(|record| record.set_repair(Repair::None)).await?;
+        self.shared.peers.handle_repaired();
         info!("repair finished: this member votes again");
         R::observe(Event::RepairFinished);
         Ok(())
@@ -150,24 +173,30 @@ impl<R: Runtime, M: StateMachine> Engine<R, M> {
 
     /// If this member leads, passes that on to the follower that is furthest ahead, and waits for it to take over.
     pub async fn hand_over(&self) {
-        let Some(successor) = self.leading_term().and_then(|_| self.best_successor()) else { return };
+        if let Some(successor) = self.successors().into_iter().next() {
+            self.hand_over_to(successor, self.shared.config.timing.election).await;
+        }
+    }
+
+    /// Returns the member that took over in time, if any did. That need not be `successor`.
+    pub async fn hand_over_to(&self, successor: MemberId, patience: Duration) -> Option<MemberId> {
         info!("handing leadership to {successor:x}");
         let handed_over = async {
             self.raft.trigger().transfer_leader(successor).await.ok();
-            self.shared.status.wait_until(|status| status.leader.is_some_and(|leader| leader != self.id())).await;
+            self.shared.status.wait_for(|status| status.leader.filter(|&leader| leader != self.id())).await
         };
-        within::<R, _>(self.shared.config.timing.election, handed_over).await;
+        within::<R, _>(patience, handed_over).await
     }
 
-    fn best_successor(&self) -> Option<MemberId> {
+    /// If this member leads, the voters that could take over, the furthest ahead first.
+    pub fn successors(&self) -> Vec<MemberId> {
+        let able = self.shared.peers.able_since(R::now().saturating_sub(self.shared.config.timing.election / 2));
         let metrics = self.raft.metrics();
         let metrics = metrics.borrow_watched();
-        let (matched, heard) = (metrics.replication.as_ref()?, metrics.heartbeat.as_ref()?);
-        let recently = R::now().saturating_sub(self.shared.config.timing.election / 2);
-        let candidates = metrics.membership_config.voter_ids().filter(|&id| id != self.shared.id).filter_map(|id| {
-            let heard_at = heard.get(&id).copied()??.into_inner().0;
-            (heard_at >= recently).then_some((matched.get(&id).copied()?, heard_at, id))
-        });
-        candidates.max().map(|(.., id)| id)
+        let voters = metrics.membership_config.voter_ids().filter(|id| able.contains(id));
+        let mut ranked: Vec<_> =
+            voters.filter_map(|id| Some((metrics.replication.as_ref()?.get(&id).copied()?, id))).collect();
+        ranked.sort_unstable();
+        ranked.into_iter().rev().map(|(_, id)| id).collect()
     }
 }

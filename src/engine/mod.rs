@@ -2,15 +2,18 @@
 
 mod campaign;
 pub mod config;
+mod door;
 pub mod env;
 pub mod fault;
 mod guarded;
 mod inbound;
 mod leadership;
 pub mod machine;
+mod members;
 pub mod meters;
 mod peers;
 mod proposing;
+mod questions;
 mod raft;
 mod reading;
 mod replica;
@@ -29,6 +32,7 @@ use openraft::async_runtime::WatchReceiver;
 use tokio::sync::mpsc;
 
 use self::config::Config;
+pub use self::door::Door;
 use self::env::{Disk, Runtime, Transport};
 use self::fault::Fault;
 pub use self::inbound::Rejected;
@@ -55,6 +59,8 @@ pub struct Status {
     /// This member has caught up with a leader since it started. Until then its state may be older than what it
     /// has already shown to clients.
     pub ready: bool,
+    /// It is a learner, and not merely waiting for its promotion.
+    pub plain_learner: bool,
 }
 
 /// Why a proposal or a read got no answer.
@@ -115,6 +121,7 @@ impl<R: Runtime, M: StateMachine> Engine<R, M> {
         halt.spawn::<R>(engine.clone().run_campaigns());
         halt.spawn::<R>(engine.clone().run_proposer());
         halt.spawn::<R>(engine.clone().run_reader());
+        halt.spawn::<R>(engine.clone().run_promotions());
         halt.spawn::<R>(engine.clone().run_upkeep());
         halt.spawn::<R>(engine.clone().run_scrubber());
         if repairing {

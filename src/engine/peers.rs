@@ -3,7 +3,9 @@
 use std::collections::BTreeMap;
 use std::pin::Pin;
 use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering};
 use std::task::{Context, Poll};
+use std::time::Duration;
 
 use futures_util::FutureExt;
 use parking_lot::{Mutex, RwLock};
@@ -12,9 +14,10 @@ use tokio::sync::oneshot;
 
 use super::env::{Lane, Transport};
 use super::meters::Traffic;
-use crate::core::MemberId;
+use crate::core::membership::changes::MEMBERS_MAX;
 use crate::core::proto::peer::{Frame, Reply, Request, frame::Body, reply, request};
-use crate::core::proto::raft::{MemberRecord, Seat};
+use crate::core::proto::raft::{MemberRecord, Repair, Seat};
+use crate::core::{LogIndex, MemberId};
 
 /// The version of what members say to each other.
 pub const PROTOCOL: u32 = 1;
@@ -29,12 +32,22 @@ struct Calls {
     open: BTreeMap<u64, (MemberId, oneshot::Sender<Reply>)>,
 }
 
+struct Contact {
+    seat: Seat,
+    /// The index of the membership that `seat` comes from.
+    as_of: LogIndex,
+    /// Nothing since its link was lost.
+    heard_at: Option<Duration>,
+    repairing: bool,
+}
+
 pub struct Peers {
     pub traffic: Traffic,
     transport: Arc<dyn Transport>,
     /// The fields that every frame of ours has.
     letterhead: Frame,
-    seats: RwLock<BTreeMap<MemberId, Seat>>,
+    repairing: AtomicBool,
+    contacts: RwLock<BTreeMap<MemberId, Contact>>,
     calls: Arc<Mutex<Calls>>,
 }
 
@@ -48,30 +61,82 @@ pub struct Call {
 impl Peers {
     pub fn new(transport: Arc<dyn Transport>, record: &MemberRecord, random: u64) -> Self {
         let MemberRecord { cluster_id, member_id: from, folder_id, .. } = *record;
-        let seats = record.membership.iter().flat_map(|membership| &membership.seats);
-        Self {
+        let peers = Self {
             traffic: Traffic::default(),
             transport,
             letterhead: Frame { protocol: PROTOCOL, cluster_id, from, folder_id, ..Frame::default() },
-            seats: RwLock::new(seats.map(|seat| (seat.id, seat.clone())).collect()),
+            repairing: AtomicBool::new(record.repair() != Repair::None),
+            contacts: RwLock::default(),
             calls: Arc::new(Mutex::new(Calls { last_id: random >> 1, open: BTreeMap::new() })),
+        };
+        let seats = record.membership.iter().flat_map(|membership| &membership.seats);
+        seats.for_each(|seat| peers.locate(seat.clone(), record.membership_index));
+        peers
+    }
+
+    /// By this member's own log, which can also take a move back.
+    pub fn locate(&self, seat: Seat, as_of: LogIndex) {
+        let mut contacts = self.contacts.write();
+        let (heard_at, repairing) = contacts.get(&seat.id).map_or((None, false), |old| (old.heard_at, old.repairing));
+        if seat.id != self.letterhead.from {
+            contacts.insert(seat.id, Contact { seat, as_of, heard_at, repairing });
         }
     }
 
-    pub fn locate(&self, id: MemberId, peer_urls: &[String]) {
-        self.seats.write().insert(id, Seat { id, peer_urls: peer_urls.to_vec(), learner: false });
+    /// By the peer's own word. A member that lags has to answer a leader that was added or has moved since.
+    pub fn introduce(&self, seat: &Seat, as_of: LogIndex) {
+        let is_news = {
+            let contacts = self.contacts.read();
+            contacts.get(&seat.id).map_or(contacts.len() < 4 * MEMBERS_MAX, |known| known.as_of < as_of)
+        };
+        if is_news {
+            self.locate(seat.clone(), as_of);
+        }
+    }
+
+    pub fn forget(&self, id: MemberId) {
+        self.contacts.write().remove(&id);
     }
 
     pub fn knows(&self, id: MemberId) -> bool {
-        self.seats.read().contains_key(&id)
+        self.contacts.read().contains_key(&id)
+    }
+
+    pub fn note_heard(&self, frame: &Frame, now: Duration) {
+        if let Some(contact) = self.contacts.write().get_mut(&frame.from) {
+            (contact.heard_at, contact.repairing) = (Some(now), frame.repairing);
+        }
+    }
+
+    /// Those that have been heard since then, and can vote.
+    pub fn able_since(&self, since: Duration) -> Vec<MemberId> {
+        self.those(|contact| contact.heard_at >= Some(since) && !contact.repairing)
+    }
+
+    pub fn silent_since(&self, since: Duration) -> Vec<MemberId> {
+        self.those(|contact| contact.heard_at < Some(since))
+    }
+
+    fn those(&self, test: impl Fn(&Contact) -> bool) -> Vec<MemberId> {
+        self.contacts.read().values().filter(|contact| test(contact)).map(|contact| contact.seat.id).collect()
+    }
+
+    pub fn handle_repaired(&self) {
+        self.repairing.store(false, Ordering::Relaxed);
     }
 
     /// Returns false if the frame is known not to have left.
     pub fn send(&self, to: MemberId, lane: Lane, call: u64, body: Body) -> bool {
-        let frame = Frame { to, call, body: Some(body), ..self.letterhead }.encode_to_vec();
+        self.contacts.read().get(&to).is_some_and(|contact| self.send_to(&contact.seat, lane, call, body))
+    }
+
+    pub fn send_to(&self, seat: &Seat, lane: Lane, call: u64, body: Body) -> bool {
+        let repairing = self.repairing.load(Ordering::Relaxed);
+        let frame = Frame { to: seat.id, call, body: Some(body), repairing, ..self.letterhead }.encode_to_vec();
         let bytes = frame.len();
-        let left = self.seats.read().get(&to).map(|seat| self.transport.send(seat, lane, frame.into()));
-        left.inspect(|&left| self.traffic.note_sent(to, bytes, left)).unwrap_or(false)
+        let left = self.transport.send(seat, lane, frame.into());
+        self.traffic.note_sent(seat.id, bytes, left);
+        left
     }
 
     pub fn call(&self, to: MemberId, lane: Lane, request: request::Kind) -> Call {
@@ -99,6 +164,7 @@ impl Peers {
     /// Fails the calls to `peer` now, rather than at their deadlines.
     pub fn handle_link_lost(&self, peer: MemberId) {
         self.calls.lock().open.retain(|_, (to, _)| *to != peer);
+        self.contacts.write().entry(peer).and_modify(|contact| contact.heard_at = None);
     }
 }
 

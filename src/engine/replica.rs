@@ -3,13 +3,14 @@
 use prost::Message;
 
 use super::Unavailable;
-use super::env::{Event, Runtime};
+use super::env::{Event, Lane, Runtime};
 use super::fault::Fault;
 use super::machine::StateMachine;
 use super::shared::{Shared, Waiter};
 use crate::core::Term;
 use crate::core::damage::Damage;
-use crate::core::proto::raft::{Batch, Entry, LogId, Profile, SnapshotMeta, entry::Payload};
+use crate::core::proto::peer::{Done, refusal::Reason};
+use crate::core::proto::raft::{Batch, Entry, LogId, Profile, Seat, SnapshotMeta, entry::Payload};
 
 #[derive(Default)]
 pub struct Progress {
@@ -22,7 +23,10 @@ impl Progress {
     /// Returns the term that was applied before.
     fn advance(&mut self, entry: &Entry, commands: usize, profile: Option<Profile>) -> Option<Term> {
         if let Some(Payload::Membership(membership)) = &entry.payload {
-            (self.meta.membership_id, self.meta.membership) = (Some(entry.id()), Some(membership.clone()));
+            let before = self.meta.membership.replace(membership.clone()).unwrap_or_default();
+            self.meta.membership_id = Some(entry.id());
+            self.meta.removed.extend(before.seats.iter().map(|seat| seat.id));
+            self.meta.removed.retain(|&id| membership.seat(id).is_none());
             self.meta.profiles.retain(|profile| membership.seat(profile.id).is_some());
         }
         if let Some(profile) = profile {
@@ -99,17 +103,27 @@ impl<R: Runtime, M: StateMachine> Shared<R, M> {
     /// Copies the applied membership and folder ids to the member's record, which outlives a damaged log. Followers
     /// never talk to each other, so this is how they come to know each other's folders.
     pub async fn remember_members(&self) -> Result<(), Fault> {
-        let SnapshotMeta { membership_id, membership, profiles, .. } = self.progress.lock().meta.clone();
+        let SnapshotMeta { membership_id, membership, profiles, removed, .. } = self.progress.lock().meta.clone();
         let index = membership_id.unwrap_or_default().index;
         let remembered = self.storage.identity.update(|record| {
             for profile in profiles.iter().filter(|profile| profile.id != self.id) {
                 record.peer_folders.entry(profile.id).or_insert(profile.folder_id);
             }
-            if index > record.membership_index {
-                (record.membership_index, record.membership) = (index, membership);
+            if index >= record.membership_index {
+                (record.membership_index, record.membership, record.removed) = (index, membership, removed);
             }
+            record.peer_folders.retain(|id, _| !record.removed.contains(id));
         });
-        remembered.await
+        remembered.await?;
+
+        let record = self.storage.identity.record().clone();
+        for &id in &record.removed {
+            // The leader stops replicating to it before it can learn that its removal is committed.
+            self.peers.send(id, Lane::Control, 0, Reason::Removed(Done {}).into());
+            self.peers.forget(id);
+        }
+        self.status.update(|status| status.plain_learner = record.seat().is_some_and(Seat::is_plain_learner));
+        if record.removed.contains(&self.id) { Err(Fault::Removed) } else { Ok(()) }
     }
 
     pub fn release_reads(&self, applied: u64) {

@@ -16,6 +16,7 @@ use super::guarded::Guarded;
 use super::machine::StateMachine;
 use super::meters::Meters;
 use super::peers::{NoReply, Peers};
+use super::questions::Questions;
 use super::replica::Progress;
 use super::signal::Signal;
 use super::storage::Storage;
@@ -24,7 +25,7 @@ use super::{Status, Unavailable};
 use crate::core::damage::{Damage, Problem};
 use crate::core::proposals::{Accepted, Proposals};
 use crate::core::proto::peer::{reply, request};
-use crate::core::proto::raft::{Entry, Repair};
+use crate::core::proto::raft::{Entry, Repair, Seat};
 use crate::core::reads::Reads;
 use crate::core::{LogIndex, MemberId};
 
@@ -53,6 +54,7 @@ pub struct Shared<R: Runtime, M: StateMachine> {
     pub last_vote: Mutex<Duration>,
     /// For each member that is receiving a snapshot: the index it will go on from, and until when to keep it.
     pub log_holds: Mutex<BTreeMap<MemberId, (LogIndex, Duration)>>,
+    pub questions: Questions,
     pub meters: Arc<Meters>,
     runtime: PhantomData<R>,
 }
@@ -60,6 +62,8 @@ pub struct Shared<R: Runtime, M: StateMachine> {
 impl<R: Runtime, M: StateMachine> Shared<R, M> {
     pub fn new(config: Config, storage: Storage, transport: Arc<dyn Transport>, machine: M, halt: Halt) -> Self {
         let record = storage.identity.record().clone();
+        let term = record.vote.map_or(0, |vote| vote.term);
+        let plain_learner = record.seat().is_some_and(Seat::is_plain_learner);
         Self {
             id: record.member_id,
             cluster_id: record.cluster_id,
@@ -73,10 +77,11 @@ impl<R: Runtime, M: StateMachine> Shared<R, M> {
             proposals_due: Notify::new(),
             reads_due: Notify::new(),
             accepted: Arc::default(),
-            status: Signal::new(Status { term: record.vote.map_or(0, |vote| vote.term), ..Status::default() }),
+            status: Signal::new(Status { term, plain_learner, ..Status::default() }),
             last_contact: Mutex::new(R::now()),
             last_vote: Mutex::default(),
             log_holds: Mutex::default(),
+            questions: Questions::default(),
             meters: Arc::default(),
             config,
             runtime: PhantomData,

@@ -54,6 +54,10 @@ impl Halt {
         self.0.borrow().is_some()
     }
 
+    pub fn reason(&self) -> Option<Result<(), Fault>> {
+        self.0.borrow().clone()
+    }
+
     pub async fn requested(&self) -> Result<(), Fault> {
         self.0.wait_for(Option::clone).await
     }

@@ -122,7 +122,7 @@ impl<R: Runtime, M: StateMachine> Engine<R, M> {
             Incoming::Finished { transfer, reply: reply @ Some(reply::Kind::Vote(_)) }
                 if *transfer == chunk.transfer =>
             {
-                return Ok(*reply);
+                return Ok(reply.clone());
             }
             Incoming::Arriving { transfer, .. } if *transfer == chunk.transfer => {}
             _ if chunk.offset == 0 => {
@@ -144,7 +144,7 @@ impl<R: Runtime, M: StateMachine> Engine<R, M> {
         // Held to the end, so that no other transfer replaces the file before it has its name.
         let mut incoming = self.incoming.lock().await;
         let reply = match &*incoming {
-            Incoming::Finished { transfer, reply } if *transfer == install.transfer => return *reply,
+            Incoming::Finished { transfer, reply } if *transfer == install.transfer => return reply.clone(),
             Incoming::Arriving { transfer, file, length }
                 if (*transfer, *length as u64) == (install.transfer, install.length) =>
             {
@@ -152,7 +152,7 @@ impl<R: Runtime, M: StateMachine> Engine<R, M> {
             }
             _ => return None,
         };
-        *incoming = Incoming::Finished { transfer: install.transfer, reply };
+        *incoming = Incoming::Finished { transfer: install.transfer, reply: reply.clone() };
         let tidied = self.shared.storage.snapshots.discard_incoming().await;
         tidied.map_err(|fault| self.shared.fail(fault)).ok().and(reply)
     }

@@ -17,7 +17,7 @@ const INLINE_KEYS_MAX: usize = 1024;
 
 impl<R: Runtime> Node<R> {
     pub async fn range(&self, caller: &Caller, request: RangeRequest) -> Result<RangeResponse, ApiError> {
-        self.admit(caller)?;
+        if request.serializable { self.admit_on_learner(caller) } else { self.admit(caller) }?;
         validate::range(&request)?;
         self.catch_up(request.serializable).await?;
         let mut response = self.query(request, View::keys_visited, View::range).await?;

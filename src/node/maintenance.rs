@@ -1,24 +1,28 @@
-//! What a member says about itself and its cluster.
+//! The Maintenance service.
 
+use futures_util::Stream;
+
+use super::backup::Backup;
 use super::{Caller, ETCD_VERSION, Node, propose};
 use crate::core::error::ApiError;
 use crate::core::proto::etcd::alarm_request::AlarmAction;
 use crate::core::proto::etcd::{
-    AlarmRequest, AlarmResponse, AlarmType, DowngradeInfo, HashKvRequest, HashKvResponse, Member, MemberListRequest,
-    MemberListResponse, ResponseHeader, StatusRequest, StatusResponse,
+    AlarmRequest, AlarmResponse, AlarmType, DefragmentRequest, DefragmentResponse, DowngradeInfo, DowngradeRequest,
+    DowngradeResponse, HashKvRequest, HashKvResponse, HashRequest, HashResponse, MoveLeaderRequest, MoveLeaderResponse,
+    ResponseHeader, SnapshotRequest, SnapshotResponse, StatusRequest, StatusResponse,
 };
-use crate::core::proto::raft::Seat;
 use crate::core::proto::store::command::Action;
 use crate::core::store::Response;
 use crate::engine::env::Runtime;
+use crate::engine::task::{unless, within};
 
 impl<R: Runtime> Node<R> {
     /// A member that cannot catch up still answers, since that is when operators ask. It gives no revision then.
     pub async fn status(&self, caller: &Caller, _: StatusRequest) -> Result<StatusResponse, ApiError> {
-        self.admit(caller)?;
+        self.admit_on_learner(caller)?;
         let engine = self.engine();
         let settled = engine.status().wait_until(|status| status.ready || status.leaderless);
-        crate::engine::task::within::<R, _>(engine.config().timing.leaderless(), settled).await;
+        within::<R, _>(engine.config().timing.leaderless(), settled).await;
         let (status, applied) = (engine.status().get(), engine.applied());
         let (header, size, alarms) = self
             .read(|store| Ok((store.view().header(), store.size_bytes() as i64, store.alarms().list(AlarmType::None))))
@@ -39,7 +43,7 @@ impl<R: Runtime> Node<R> {
             raft_applied_index,
             errors,
             db_size_in_use: size,
-            is_learner: applied.membership.is_some_and(|all| all.seat(engine.id()).is_some_and(|seat| seat.learner)),
+            is_learner: self.holds_learner_seat(),
             storage_version: ETCD_VERSION.to_owned(),
             db_size_quota: i64::try_from(self.config().quota_bytes).unwrap_or(-1),
             downgrade_info: Some(DowngradeInfo::default()),
@@ -68,29 +72,58 @@ impl<R: Runtime> Node<R> {
         Ok(AlarmResponse { header: self.sign(header), alarms })
     }
 
-    pub async fn member_list(
-        &self,
-        caller: &Caller,
-        request: MemberListRequest,
-    ) -> Result<MemberListResponse, ApiError> {
-        self.admit(caller)?;
-        self.catch_up(!request.linearizable).await?;
-        Ok(MemberListResponse { header: self.sign(Some(ResponseHeader::default())), members: self.members() })
+    pub async fn hash(&self, caller: &Caller, _: HashRequest) -> Result<HashResponse, ApiError> {
+        let HashKvResponse { header, hash, .. } = self.hash_kv(caller, HashKvRequest::default()).await?;
+        Ok(HashResponse { header, hash })
     }
 
-    /// One that has never started has no name and no client URLs.
-    fn members(&self) -> Vec<Member> {
-        let applied = self.engine().applied();
-        let member = |seat: Seat| {
-            let profile = applied.profiles.iter().find(|profile| profile.id == seat.id).cloned().unwrap_or_default();
-            Member {
-                id: seat.id,
-                name: profile.name,
-                peer_ur_ls: seat.peer_urls,
-                client_ur_ls: profile.client_urls,
-                is_learner: seat.learner,
+    /// Compaction frees space by itself.
+    pub async fn defragment(&self, caller: &Caller, _: DefragmentRequest) -> Result<DefragmentResponse, ApiError> {
+        self.admit(caller)?;
+        Ok(DefragmentResponse { header: self.bare_header() })
+    }
+
+    pub async fn downgrade(&self, caller: &Caller, _: DowngradeRequest) -> Result<DowngradeResponse, ApiError> {
+        self.admit(caller)?;
+        Err(ApiError::Unsupported("there is no earlier storage format to go back to"))
+    }
+
+    pub async fn move_leader(
+        &self,
+        caller: &Caller,
+        request: MoveLeaderRequest,
+    ) -> Result<MoveLeaderResponse, ApiError> {
+        self.admit(caller)?;
+        let (engine, successor) = (self.engine(), request.target_id);
+        engine.leading_term().ok_or(ApiError::NotLeader)?;
+        if successor != engine.id() {
+            // A leader that has begun to hand over takes no more writes, so it begins only if the other answers.
+            if !engine.successors().contains(&successor) {
+                return Err(ApiError::BadSuccessor);
             }
-        };
-        applied.membership.clone().unwrap_or_default().seats.into_iter().map(member).collect()
+            let leader = engine.hand_over_to(successor, engine.config().timing.request()).await;
+            leader.filter(|&leader| leader == successor).ok_or(ApiError::Timeout)?;
+        }
+        Ok(MoveLeaderResponse { header: self.bare_header() })
+    }
+
+    /// A member that has lost its quorum still gives what it has, since that is when a backup is needed most.
+    pub async fn snapshot(
+        &self,
+        caller: &Caller,
+        _: SnapshotRequest,
+    ) -> Result<impl Stream<Item = Result<SnapshotResponse, ApiError>> + Send + use<R>, ApiError> {
+        self.admit(caller)?;
+        let status = self.engine().status();
+        unless(status.wait_until(|status| status.leaderless), self.catch_up(false)).await.transpose()?;
+        self.catch_up(true).await?;
+        let (header, backup) = self.read(|store| Ok((store.view().header(), Backup::of(store)))).await?;
+        let header = self.sign(header);
+        Ok(futures_util::stream::try_unfold((self.clone(), backup), move |(node, mut backup)| async move {
+            let (blob, backup) = R::blocking(move || (backup.next_piece(), backup)).await;
+            let Some(blob) = node.verdict(blob)? else { return Ok(None) };
+            let (remaining_bytes, version) = (backup.remaining_bytes(), ETCD_VERSION.to_owned());
+            Ok(Some((SnapshotResponse { header, remaining_bytes, blob, version }, (node, backup))))
+        }))
     }
 }

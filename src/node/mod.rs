@@ -1,5 +1,9 @@
 //! One member serving the etcd API: it validates, proposes, reads, times leases and feeds watches.
 
+mod audit;
+mod backup;
+mod cluster;
+mod compactor;
 pub mod health;
 mod keyspace;
 mod kv;
@@ -19,6 +23,7 @@ use crate::core::error::{ApiError, StoreError};
 use crate::core::proposals::Priority;
 use crate::core::proto::etcd::{AlarmType, ResponseHeader};
 use crate::core::proto::store::{Command, command::Action};
+use crate::core::retention::Retention;
 use crate::core::store::{Response, Store};
 use crate::engine::env::{Disk, Runtime, Transport};
 use crate::engine::fault::Fault;
@@ -29,7 +34,7 @@ use crate::engine::{self, Engine, Unavailable};
 /// The level of etcd's API on offer. Clients parse it, so it is plain `x.y.z`.
 pub const ETCD_VERSION: &str = "3.7.0";
 
-#[derive(Clone, Copy, Debug)]
+#[derive(Clone, Debug)]
 pub struct Config {
     pub txn_operations_max: usize,
     pub request_bytes_max: usize,
@@ -38,6 +43,10 @@ pub struct Config {
     /// The size of one piece of a streamed range.
     pub range_piece_bytes: usize,
     pub watch: crate::core::watch::Limits,
+    /// Without one, history stays until a client compacts it.
+    pub retention: Option<Retention>,
+    /// How often the leader compares the members' data.
+    pub audit_interval: Option<Duration>,
 }
 
 impl Default for Config {
@@ -49,6 +58,8 @@ impl Default for Config {
             progress_interval: Duration::from_secs(600),
             range_piece_bytes: 1 << 20,
             watch: Default::default(),
+            retention: None,
+            audit_interval: None,
         }
     }
 }
@@ -104,7 +115,11 @@ impl<R: Runtime> Node<R> {
         let engine = Engine::start(engine, disk, transport, Keyspace::new(config.watch)).await?;
         let node =
             Self(Arc::new(Inner { engine, config, streams_closed: Signal::new(false), calls: Default::default() }));
-        node.engine().halt().spawn::<R>(node.clone().run_lease_clock());
+        let (halt, config) = (node.engine().halt(), node.config());
+        halt.spawn::<R>(node.clone().run_lease_clock());
+        halt.spawn::<R>(node.clone().answer_audits());
+        config.audit_interval.inspect(|&interval| halt.spawn::<R>(node.clone().run_audits(interval)));
+        config.retention.inspect(|&retention| halt.spawn::<R>(node.clone().run_compactor(retention)));
         Ok(node)
     }
 
@@ -129,7 +144,16 @@ impl<R: Runtime> Node<R> {
         unless(R::sleep(self.engine().config().timing.leaderless()), drained).await;
     }
 
+    /// As in etcd, a learner refuses nearly everything, and clients go on to another member.
     fn admit(&self, caller: &Caller) -> Result<(), ApiError> {
+        if self.engine().status().borrow().plain_learner {
+            Err(ApiError::NotForLearner)
+        } else {
+            self.admit_on_learner(caller)
+        }
+    }
+
+    fn admit_on_learner(&self, caller: &Caller) -> Result<(), ApiError> {
         if caller.needs_leader && self.engine().status().borrow().leaderless { Err(ApiError::NoLeader) } else { Ok(()) }
     }
 

@@ -123,8 +123,6 @@ async fn flags_that_are_refused_say_why() {
         ("--cert-file --client-cert-auth", "--cert-file needs a value"),
         ("--auto-compaction-retention=1d", "not a duration"),
         ("--auto-compaction-mode=revision --auto-compaction-retention=5m", "whole number"),
-        ("--force-new-cluster", "not supported"),
-        ("--wal-dir=elsewhere", "not supported"),
         ("--auth-token=jwt,priv-key=a", "needs a sign-method"),
     ] {
         let mut member = Member::sole(&flags.split(' ').collect::<Vec<_>>());

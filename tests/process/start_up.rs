@@ -79,7 +79,6 @@ async fn flags_that_make_no_sense() {
         ("--name=stranger", "no member named \"stranger\"; check --name"),
         ("--initial-cluster=m0", "is not name=url"),
         ("--initial-cluster=m0=http://127.0.0.1", "it has no valid port"),
-        ("--initial-cluster-state=existing", "point --data-dir at this member's data"),
     ] {
         assert_mentions(&refusal(&mut Member::sole(&[flag])).await, &[remedy]);
     }

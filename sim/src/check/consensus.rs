@@ -57,7 +57,7 @@ impl Consensus {
                 Some(request::Kind::Ballot(_)) => check_vote(host, None, stored()),
                 _ => Ok(()),
             },
-            Some(Body::Reply(reply)) => match reply.kind {
+            Some(Body::Reply(reply)) => match &reply.kind {
                 Some(reply::Kind::Ballot(result)) if result.granted => {
                     let binding = !self.trial_calls.contains(&(frame.to, frame.call));
                     check_vote(host, result.vote.filter(|_| binding), stored())

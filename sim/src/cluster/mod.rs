@@ -11,7 +11,7 @@ use futures_util::FutureExt;
 use madsim::runtime::{Handle, NodeHandle};
 use quorate::core::MemberId;
 use quorate::core::membership::InitialCluster;
-use quorate::engine::config::{Config, Founding};
+use quorate::engine::config::{Bootstrap, Config, Founding};
 use quorate::engine::fault::Fault;
 use quorate::node::Node;
 
@@ -118,11 +118,17 @@ pub(crate) fn install(setup: &Setup) {
                 name: name(host),
                 peer_urls: seat.peer_urls.clone(),
                 client_urls: vec![format!("http://host{host}:2379")],
-                founding: Ok(Founding { cluster_id: founders.cluster_id(), seat, membership: founders.membership() }),
+                bootstrap: Bootstrap::Found(Founding {
+                    cluster_id: founders.cluster_id(),
+                    seat,
+                    membership: founders.membership(),
+                }),
+                force_new_cluster: false,
+                member_rules: Default::default(),
                 timing: setup.timing,
                 limits: setup.limits,
             },
-            node_config: setup.node,
+            node_config: setup.node.clone(),
             process: None,
             incarnation: 0,
             restart_at: Duration::ZERO,
@@ -199,7 +205,7 @@ where
 
 fn start(host: Host) {
     let tasks = Handle::current().create_node().build();
-    let node_config = machine(host, |machine| machine.node_config);
+    let node_config = machine(host, |machine| machine.node_config.clone());
     let (disk, config, incarnation, crash) = machine(host, |machine| {
         machine.incarnation += 1;
         (machine.process, machine.powered_off) = (Some(Process { tasks: tasks.clone(), node: None }), false);

@@ -36,6 +36,7 @@ fn a_snapshot_that_the_log_already_covers_only_commits() {
             request::Kind::SnapshotInstall(SnapshotInstall { transfer: 1, length, vote }),
         ] {
             let frame = Frame {
+                repairing: false,
                 protocol: 1,
                 cluster_id: leader.cluster_id,
                 from: leader.member_id,

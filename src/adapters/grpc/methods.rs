@@ -34,9 +34,18 @@ macro_rules! each_method {
                 lease_time_to_live(LeaseTimeToLiveRequest) -> LeaseTimeToLiveResponse;
             unary LEASE_LEASES "Lease/LeaseLeases" lease_leases(LeaseLeasesRequest) -> LeaseLeasesResponse;
             unary MEMBER_LIST "Cluster/MemberList" member_list(MemberListRequest) -> MemberListResponse;
+            unary MEMBER_ADD "Cluster/MemberAdd" member_add(MemberAddRequest) -> MemberAddResponse;
+            unary MEMBER_REMOVE "Cluster/MemberRemove" member_remove(MemberRemoveRequest) -> MemberRemoveResponse;
+            unary MEMBER_UPDATE "Cluster/MemberUpdate" member_update(MemberUpdateRequest) -> MemberUpdateResponse;
+            unary MEMBER_PROMOTE "Cluster/MemberPromote" member_promote(MemberPromoteRequest) -> MemberPromoteResponse;
             unary STATUS "Maintenance/Status" status(StatusRequest) -> StatusResponse;
             unary HASH_KV "Maintenance/HashKV" hash_kv(HashKvRequest) -> HashKvResponse;
             unary ALARM "Maintenance/Alarm" alarm(AlarmRequest) -> AlarmResponse;
+            unary HASH "Maintenance/Hash" hash(HashRequest) -> HashResponse;
+            unary DEFRAGMENT "Maintenance/Defragment" defragment(DefragmentRequest) -> DefragmentResponse;
+            unary DOWNGRADE "Maintenance/Downgrade" downgrade(DowngradeRequest) -> DowngradeResponse;
+            unary MOVE_LEADER "Maintenance/MoveLeader" move_leader(MoveLeaderRequest) -> MoveLeaderResponse;
+            replies SNAPSHOT "Maintenance/Snapshot" snapshot(SnapshotRequest) -> SnapshotResponse;
         }
     };
 }

@@ -16,7 +16,6 @@ use tracing::{info, warn};
 
 use self::listeners::ListenerFlags;
 use self::policies::PolicyFlags;
-pub use self::policies::{AuthToken, AutoCompaction, Policies};
 use self::security::SecurityFlags;
 pub(super) use self::sources::{allow_value, gather};
 pub(super) use self::values::List;
@@ -26,7 +25,7 @@ use super::log::LogFlags;
 use crate::adapters::url::Url;
 use crate::api::ServerConfig;
 use crate::core::membership::InitialCluster;
-use crate::engine::config::{Founding, Limits, Timing};
+use crate::engine::config::{Bootstrap, Founding, Limits, Timing};
 use crate::{engine, node};
 
 const ELECTION_TIMEOUT_MS_MAX: u64 = 50_000;
@@ -84,7 +83,7 @@ pub struct ServerFlags {
     /// The founding members, as name=peer-url,... [default: this member alone]
     #[arg(long, value_name = "MEMBERS")]
     initial_cluster: Option<String>,
-    /// Whether an empty data folder founds the cluster
+    /// Whether an empty data folder founds the cluster, or joins one that has added this member
     #[arg(long, value_name = "STATE", default_value = "new")]
     initial_cluster_state: ClusterState,
     /// Tells apart clusters that are founded on the same URLs
@@ -136,7 +135,6 @@ impl ServerFlags {
         let data_dir = self.data_dir.clone().unwrap_or_else(|| format!("{}.etcd", self.name).into());
         let mut network = self.listeners.to_config()?;
         self.security.clone().apply(&mut network, &data_dir, notes)?;
-        self.policies.to_policies()?.refuse_unavailable()?;
         let peer_urls = advertised(self.initial_advertise_peer_urls.as_deref(), &network.peer_urls);
         let defaults = (node::Config::default(), Limits::default());
         let quota_bytes = match self.quota_backend_bytes {
@@ -154,11 +152,13 @@ impl ServerFlags {
             Duration::ZERO => defaults.0.progress_interval,
             interval => interval.max(PROGRESS_INTERVAL_MIN),
         };
-        Ok(ServerConfig {
+        let mut config = ServerConfig {
             engine: engine::config::Config {
                 name: self.name.clone(),
                 client_urls: advertised(self.advertise_client_urls.as_deref(), &network.client_urls),
-                founding: self.founding(&peer_urls),
+                bootstrap: self.bootstrap(&peer_urls).unwrap_or_else(Bootstrap::Impossible),
+                force_new_cluster: false,
+                member_rules: Default::default(),
                 peer_urls,
                 timing: self.timing()?,
                 limits: Limits { snapshot_commands, catch_up_entries, ..defaults.1 },
@@ -171,8 +171,11 @@ impl ServerFlags {
                 ..defaults.0
             },
             data_dir,
+            wal_dir: None,
             network,
-        })
+        };
+        self.policies.apply(&mut config)?;
+        Ok(config)
     }
 
     fn timing(&self) -> Result<Timing, Failure> {
@@ -195,14 +198,15 @@ impl ServerFlags {
     }
 
     /// The reason matters only if the data folder turns out to be empty: a member that has data ignores these flags.
-    fn founding(&self, peer_urls: &[String]) -> Result<Founding, String> {
-        if self.initial_cluster_state == ClusterState::Existing {
-            return Err("--initial-cluster-state is \"existing\"; point --data-dir at this member's data".to_owned());
-        }
+    fn bootstrap(&self, peer_urls: &[String]) -> Result<Bootstrap, String> {
         let members = match self.initial_cluster.as_deref().filter(|members| !members.trim().is_empty()) {
             Some(members) => members.split(',').filter(|pair| !pair.trim().is_empty()).map(parse_member).collect(),
             None => Ok(peer_urls.iter().map(|url| (self.name.clone(), url.clone())).collect::<Vec<_>>()),
         };
+        if self.initial_cluster_state == ClusterState::Existing {
+            let others = members?.into_iter().filter(|(name, url)| *name != self.name && !peer_urls.contains(url));
+            return Ok(Bootstrap::Join { others: others.map(|(_, url)| url).collect(), door: Default::default() });
+        }
         let cluster = InitialCluster::new(&self.initial_cluster_token, members?);
         let cluster = cluster.map_err(|shared| format!("in --initial-cluster, {shared}"))?;
         let seat = cluster.seat(&self.name);
@@ -215,7 +219,7 @@ impl ServerFlags {
                 peer_urls.join(","),
             ));
         }
-        Ok(Founding { cluster_id: cluster.cluster_id(), seat, membership: cluster.membership() })
+        Ok(Bootstrap::Found(Founding { cluster_id: cluster.cluster_id(), seat, membership: cluster.membership() }))
     }
 }
 

@@ -6,55 +6,12 @@ use std::time::Duration;
 use clap::{Args, ValueEnum};
 
 use super::values::duration;
+use crate::api::ServerConfig;
+use crate::core::membership::changes::Rules;
+use crate::core::retention::Retention;
 
 const SIGN_METHODS: &str = "HS256 HS384 HS512 RS256 RS384 RS512 PS256 PS384 PS512 ES256 ES384 ES512 EdDSA";
 const JWT_TTL_DEFAULT: Duration = Duration::from_secs(300);
-
-#[derive(Clone, Debug, PartialEq, Eq)]
-pub struct Policies {
-    pub wal_dir: Option<PathBuf>,
-    pub auto_compaction: Option<AutoCompaction>,
-    pub strict_reconfig_check: bool,
-    pub force_new_cluster: bool,
-    pub learners_max: usize,
-    pub auth_token: AuthToken,
-    /// For simple tokens. A JWT has its own.
-    pub auth_token_ttl: Duration,
-    pub bcrypt_cost: u32,
-    pub corrupt_check_interval: Option<Duration>,
-}
-
-impl Policies {
-    /// To start without what these ask for would mislead the operator.
-    pub(super) fn refuse_unavailable(&self) -> Result<(), String> {
-        let asked = [
-            (self.wal_dir.is_some(), "--wal-dir", "the log is kept in the data folder"),
-            (
-                self.auto_compaction.is_some(),
-                "--auto-compaction-retention",
-                "have a client compact, as Kubernetes does",
-            ),
-            (self.force_new_cluster, "--force-new-cluster", "members are fixed when a cluster is founded"),
-            (
-                self.corrupt_check_interval.is_some(),
-                "--corrupt-check-time",
-                "compare members with `etcdctl endpoint hashkv`",
-            ),
-            (self.auth_token != AuthToken::Simple, "--auth-token", "there are no logins; use client certificates"),
-        ];
-        match asked.into_iter().find(|(asked, ..)| *asked) {
-            Some((_, flag, reason)) => Err(format!("{flag} is not supported: {reason}")),
-            None => Ok(()),
-        }
-    }
-}
-
-/// How much history is kept. It is never zero.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum AutoCompaction {
-    Periodic(Duration),
-    Revisions(u64),
-}
 
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub enum AuthToken {
@@ -110,36 +67,30 @@ enum CompactionMode {
 }
 
 impl PolicyFlags {
-    pub fn to_policies(&self) -> Result<Policies, String> {
-        Ok(Policies {
-            auto_compaction: self
-                .auto_compaction()
-                .map_err(|problem| format!("--auto-compaction-retention: {problem}"))?,
-            auth_token: auth_token(&self.auth_token).map_err(|problem| format!("--auth-token: {problem}"))?,
-            wal_dir: self.wal_dir.clone(),
-            strict_reconfig_check: self.strict_reconfig_check,
-            force_new_cluster: self.force_new_cluster,
-            learners_max: self.max_learners,
-            auth_token_ttl: Duration::from_secs(if self.auth_token_ttl == 0 {
-                300
-            } else {
-                self.auth_token_ttl.into()
-            }),
-            bcrypt_cost: self.bcrypt_cost,
-            corrupt_check_interval: Some(self.corrupt_check_time).filter(|interval| !interval.is_zero()),
-        })
+    pub fn apply(&self, config: &mut ServerConfig) -> Result<(), String> {
+        config.wal_dir.clone_from(&self.wal_dir);
+        config.engine.force_new_cluster = self.force_new_cluster;
+        config.engine.member_rules = Rules { strict: self.strict_reconfig_check, learners_max: self.max_learners };
+        config.node.audit_interval = Some(self.corrupt_check_time).filter(|interval| !interval.is_zero());
+        config.node.retention =
+            self.retention().map_err(|problem| format!("--auto-compaction-retention: {problem}"))?;
+        match auth_token(&self.auth_token).map_err(|problem| format!("--auth-token: {problem}"))? {
+            AuthToken::Simple => Ok(()),
+            AuthToken::Jwt { .. } => {
+                Err("--auth-token is not supported: there are no logins; use client certificates".into())
+            }
+        }
     }
 
-    fn auto_compaction(&self) -> Result<Option<AutoCompaction>, String> {
+    fn retention(&self) -> Result<Option<Retention>, String> {
         let retention = self.auto_compaction_retention.trim();
         let kept = match (self.auto_compaction_mode, retention.parse::<u64>()) {
-            (CompactionMode::Revision, Ok(revisions)) => AutoCompaction::Revisions(revisions),
+            (CompactionMode::Revision, Ok(revisions)) => Retention::Revisions(revisions),
             (CompactionMode::Revision, Err(_)) => return Err("in revision mode it has to be a whole number".to_owned()),
-            (CompactionMode::Periodic, Ok(hours)) => AutoCompaction::Periodic(duration(&format!("{hours}h"))?),
-            (CompactionMode::Periodic, Err(_)) => AutoCompaction::Periodic(duration(retention)?),
+            (CompactionMode::Periodic, Ok(hours)) => Retention::Time(duration(&format!("{hours}h"))?),
+            (CompactionMode::Periodic, Err(_)) => Retention::Time(duration(retention)?),
         };
-        Ok(Some(kept)
-            .filter(|kept| ![AutoCompaction::Revisions(0), AutoCompaction::Periodic(Duration::ZERO)].contains(kept)))
+        Ok(Some(kept).filter(|kept| ![Retention::Revisions(0), Retention::Time(Duration::ZERO)].contains(kept)))
     }
 }
 

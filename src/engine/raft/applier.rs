@@ -8,7 +8,7 @@ use openraft::storage::{EntryResponder, RaftSnapshotBuilder, RaftStateMachine};
 use parking_lot::Mutex;
 use tracing::info;
 
-use super::types::{LeaderTerm, RaftLogId, RaftSnapshotMeta, RaftStoredMembership, Types};
+use super::types::{LeaderTerm, RaftLogId, RaftNode, RaftSnapshotMeta, RaftStoredMembership, Types};
 use crate::core::MemberId;
 use crate::core::damage::Damage;
 use crate::core::proto::raft::{Entry, SnapshotMeta};
@@ -22,7 +22,7 @@ use crate::engine::storage::{INCOMING, Staged};
 /// A long replay is applied this many entries at a time.
 const ENTRIES_PER_TURN: usize = 256;
 
-pub type Snapshot<M> = openraft::Snapshot<LeaderTerm, MemberId, Vec<String>, SnapshotData<M>>;
+pub type Snapshot<M> = openraft::Snapshot<LeaderTerm, MemberId, RaftNode, SnapshotData<M>>;
 
 pub enum SnapshotData<M: StateMachine> {
     /// A member's current snapshot.

@@ -19,7 +19,7 @@ use openraft::raft::{
 use prost::Message;
 
 use super::applier::{Snapshot, SnapshotData};
-use super::types::{RaftLogId, RaftVote, Types};
+use super::types::{RaftLogId, RaftNode, RaftVote, Types};
 use crate::core::MemberId;
 use crate::core::frame::transmission_time;
 use crate::core::proto::peer::{Append, Ballot, HandOver, reply, request};
@@ -41,13 +41,12 @@ pub struct Link<R: Runtime, M: StateMachine> {
 impl<R: Runtime, M: StateMachine> RaftNetworkFactory<Types<R>> for Network<R, M> {
     type Network = Link<R, M>;
 
-    async fn new_client(&mut self, peer: MemberId, urls: &Vec<String>) -> Link<R, M> {
-        self.0.peers.locate(peer, urls);
+    async fn new_client(&mut self, peer: MemberId, _: &RaftNode) -> Link<R, M> {
         Link { shared: self.0.clone(), peer, lane: Lane::Entries }
     }
 
-    async fn new_heartbeat_client(&mut self, peer: MemberId, urls: &Vec<String>) -> Link<R, M> {
-        Link { lane: Lane::Control, ..self.new_client(peer, urls).await }
+    async fn new_heartbeat_client(&mut self, peer: MemberId, node: &RaftNode) -> Link<R, M> {
+        Link { lane: Lane::Control, ..self.new_client(peer, node).await }
     }
 }
 

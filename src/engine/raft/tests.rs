@@ -15,7 +15,7 @@ use crate::core::damage::Damage;
 use crate::core::membership::InitialCluster;
 use crate::core::proto::raft::Seat;
 use crate::core::snapshot::{SnapshotFile, SnapshotWriter};
-use crate::engine::config::{Config, Founding, Limits, Timing};
+use crate::engine::config::{Bootstrap, Config, Founding, Limits, Timing};
 use crate::engine::env::{Lane, Transport};
 use crate::engine::machine::{Frozen, StateMachine};
 use crate::engine::shared::Shared;
@@ -97,7 +97,9 @@ fn config() -> Config {
         name,
         peer_urls: vec![url],
         client_urls: Vec::new(),
-        founding: Ok(Founding { cluster_id, seat, membership }),
+        bootstrap: Bootstrap::Found(Founding { cluster_id, seat, membership }),
+        force_new_cluster: false,
+        member_rules: Default::default(),
         timing: Timing::default(),
         // Small enough for the suite's logs to span segments.
         limits: Limits { first_segment_bytes: 4096, segment_bytes: 8192, ..Limits::default() },

@@ -19,11 +19,17 @@ use crate::engine::env::Runtime;
 pub type LeaderTerm = <LeaderId<Term, MemberId> as RaftLeaderId>::Committed;
 pub type RaftLogId = openraft::LogId<LeaderTerm>;
 pub type RaftVote = openraft::Vote<LeaderId<Term, MemberId>>;
-pub type RaftEntry = openraft::Entry<LeaderTerm, EntryPayload<EncodedBatch, MemberId, PeerUrls>>;
-pub type RaftMembership = openraft::Membership<MemberId, PeerUrls>;
-pub type RaftStoredMembership = openraft::StoredMembership<LeaderTerm, MemberId, PeerUrls>;
-pub type RaftSnapshotMeta = openraft::SnapshotMeta<LeaderTerm, MemberId, PeerUrls>;
-type PeerUrls = Vec<String>;
+pub type RaftEntry = openraft::Entry<LeaderTerm, EntryPayload<EncodedBatch, MemberId, RaftNode>>;
+pub type RaftMembership = openraft::Membership<MemberId, RaftNode>;
+pub type RaftStoredMembership = openraft::StoredMembership<LeaderTerm, MemberId, RaftNode>;
+pub type RaftSnapshotMeta = openraft::SnapshotMeta<LeaderTerm, MemberId, RaftNode>;
+
+/// What a seat says beside its id and whether it votes.
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+pub struct RaftNode {
+    peer_urls: Vec<String>,
+    to_promote: bool,
+}
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord)]
 pub struct Types<R>(PhantomData<R>);
@@ -32,11 +38,11 @@ impl<R: Runtime> RaftTypeConfig for Types<R> {
     type D = EncodedBatch;
     type R = ();
     type NodeId = MemberId;
-    type Node = PeerUrls;
+    type Node = RaftNode;
     type Term = Term;
     type LeaderId = LeaderId<Term, MemberId>;
     type Vote = RaftVote;
-    type Payload = EntryPayload<EncodedBatch, MemberId, PeerUrls>;
+    type Payload = EntryPayload<EncodedBatch, MemberId, RaftNode>;
     type Entry = RaftEntry;
     type AsyncRuntime = Glue<R>;
     type Responder<T: Send + 'static> = OnComplete<T>;
@@ -92,20 +98,27 @@ impl From<RaftVote> for Vote {
     }
 }
 
+impl From<Seat> for RaftNode {
+    fn from(seat: Seat) -> Self {
+        Self { peer_urls: seat.peer_urls, to_promote: seat.to_promote }
+    }
+}
+
 impl From<Membership> for RaftMembership {
     fn from(membership: Membership) -> Self {
         let voters = membership.voters().collect();
-        let urls: BTreeMap<_, _> = membership.seats.into_iter().map(|seat| (seat.id, seat.peer_urls)).collect();
-        Self::new(vec![voters], urls).expect("a membership is checked to have a voter where it enters")
+        let nodes: BTreeMap<_, RaftNode> = membership.seats.into_iter().map(|seat| (seat.id, seat.into())).collect();
+        Self::new(vec![voters], nodes).expect("a membership is checked to have a voter where it enters")
     }
 }
 
 impl From<&RaftMembership> for Membership {
     fn from(membership: &RaftMembership) -> Self {
         assert!(membership.get_joint_config().len() <= 1, "voters change one at a time, with no joint configuration");
-        let seat = |(&id, urls): (&MemberId, &PeerUrls)| Seat {
+        let seat = |(&id, node): (&MemberId, &RaftNode)| Seat {
             id,
-            peer_urls: urls.clone(),
+            peer_urls: node.peer_urls.clone(),
+            to_promote: node.to_promote,
             learner: !membership.voter_ids().any(|voter| voter == id),
         };
         Self { seats: membership.nodes().map(seat).collect() }

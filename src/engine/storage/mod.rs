@@ -3,6 +3,7 @@
 mod folder;
 mod identity;
 mod open;
+mod secession;
 mod segments;
 mod snapshots;
 mod wal;

@@ -7,17 +7,19 @@ use bytes::Bytes;
 use tracing::warn;
 
 use super::folder::Folder;
+use super::secession::secede;
 use super::segments::{Segments, do_chores};
 use super::{Identity, Snapshots, Wal};
 use crate::core::damage::{Damage, Problem};
 use crate::core::proto::raft::{Entry, MemberRecord, Repair, entry::Payload};
 use crate::core::{member_record, snapshot, wal};
-use crate::engine::config::Config;
+use crate::engine::config::{Bootstrap, Config};
 use crate::engine::env::{Disk, Durability, Event, Runtime};
 use crate::engine::fault::Fault;
 use crate::engine::machine::StateMachine;
 use crate::engine::task::Halt;
 
+const OWNER_SUFFIX: &str = ".owner";
 const DATA_FOLDERS: [&str; 2] = [wal::FOLDER, snapshot::FOLDER];
 
 #[derive(Clone)]
@@ -36,15 +38,24 @@ impl Storage {
     ) -> Result<(Self, Option<M::Loaded>), Fault> {
         let folder = Folder(disk);
         let identity = Identity::new(folder.clone(), identify::<R>(&folder, config).await?);
+        let wal_is_marked = check_wal_owner(&folder, &identity).await?;
+        if config.force_new_cluster && identity.record().repair() != Repair::None {
+            return Err(Fault::NothingToForce);
+        }
         for name in DATA_FOLDERS {
             folder.create_folder(name).await?;
             // A killed process may have renamed a file without syncing its folder.
             folder.sync(name).await?;
         }
         identity.rewrite().await?;
+        if !wal_is_marked {
+            folder.create(&format!("{}/{}", wal::FOLDER, owner_mark(&identity))).await?;
+            folder.sync(wal::FOLDER).await?;
+        }
 
         if identity.record().repair() != Repair::SetAside {
             match Self::recover::<R, M>(&folder, &identity, config, halt).await {
+                Err(Fault::Damaged(damage)) if config.force_new_cluster => return Err(Fault::DamagedAlone(damage)),
                 Err(Fault::Damaged(damage)) => mark_for_repair(&identity, damage).await?,
                 opened => return opened,
             }
@@ -99,9 +110,12 @@ impl Storage {
         snapshots.tidy().await?;
         let (mut segments, chores) =
             Segments::begin(folder, identity, config.limits, recovered.segments, previous_length).await?;
-        if record.newest_segment == 0 && record.repair() == Repair::None && log.log().last().is_none() {
+        let is_founder = record.newest_segment == 0 && record.membership_index == 0 && record.repair() == Repair::None;
+        if is_founder && log.log().last().is_none() {
             // Every founder writes the same first entry, so none has to win an election to begin.
             log.append([Entry { term: 0, index: 0, payload: record.membership.map(Payload::Membership) }], drop);
+        } else if config.force_new_cluster {
+            secede::<R>(identity, &log).await?;
         }
         log.write_once(&mut segments).await?;
         identity.update(|record| record.newest_segment = segments.newest()).await?;
@@ -112,15 +126,17 @@ impl Storage {
     }
 }
 
-/// Reads and changes nothing, so a folder that is not ours is refused untouched.
+/// Changes nothing, so a folder that is not ours is refused untouched.
 async fn identify<R: Runtime>(folder: &Folder, config: &Config) -> Result<MemberRecord, Fault> {
     let names = folder.list("").await?;
     if let Some(mut record) = Identity::read(folder, &names).await? {
         // A member may be renamed or moved, but one that is both is taken for another.
-        let seat = record.membership.as_ref().and_then(|membership| membership.seat(record.member_id));
-        let moved = seat.is_some_and(|seat| !seat.peer_urls.iter().any(|url| config.peer_urls.contains(url)));
+        let moved = record.seat().is_some_and(|seat| !seat.peer_urls.iter().any(|url| config.peer_urls.contains(url)));
         if moved && record.name != config.name {
             return Err(Fault::OtherMember(record.name));
+        }
+        if record.removed.contains(&record.member_id) {
+            return Err(Fault::Removed);
         }
         record.name.clone_from(&config.name);
         return Ok(record);
@@ -129,19 +145,48 @@ async fn identify<R: Runtime>(folder: &Folder, config: &Config) -> Result<Member
         return Err(Fault::EtcdFolder);
     }
     for name in DATA_FOLDERS {
-        if !folder.list(name).await?.is_empty() {
-            return Err(Fault::IdentityLost(Damage::new(member_record::COPIES[0], 0, Problem::Missing)));
+        if folder.list(name).await?.iter().any(|name| is_data(name)) {
+            let was_in_use = names.iter().any(|name| DATA_FOLDERS.contains(&name.as_str()));
+            let missing = Damage::new(member_record::COPIES[0], 0, Problem::Missing);
+            return Err(if was_in_use { Fault::IdentityLost(missing) } else { Fault::OtherWal });
         }
     }
-    let founding = config.founding.clone().map_err(Fault::CannotFound)?;
-    Ok(MemberRecord {
-        cluster_id: founding.cluster_id,
-        member_id: founding.seat.id,
-        folder_id: R::random().max(1),
-        name: config.name.clone(),
-        membership: Some(founding.membership),
-        ..MemberRecord::default()
-    })
+    check_wal_is_not_anothers(folder, None).await?;
+    let given = match &config.bootstrap {
+        Bootstrap::Found(founding) => MemberRecord {
+            cluster_id: founding.cluster_id,
+            member_id: founding.seat.id,
+            membership: Some(founding.membership.clone()),
+            ..MemberRecord::default()
+        },
+        Bootstrap::Join { .. } if config.force_new_cluster => return Err(Fault::NothingToForce),
+        Bootstrap::Join { others, door } => door.wait::<R>(others, config).await?,
+        Bootstrap::Impossible(reason) => return Err(Fault::CannotFound(reason.clone())),
+    };
+    Ok(MemberRecord { folder_id: R::random().max(1), name: config.name.clone(), ..given })
+}
+
+/// A folder for the log may be the root of a file system, with things of its own in it.
+fn is_data(name: &str) -> bool {
+    [".wal", ".snap", ".tmp"].iter().any(|suffix| name.ends_with(suffix))
+}
+
+fn owner_mark(identity: &Identity) -> String {
+    format!("{:016x}{OWNER_SUFFIX}", identity.record().folder_id)
+}
+
+/// The log can be kept elsewhere, and a wrong flag must not be taken for damage: given to all members, it would have
+/// them all set their data aside. Returns whether the mark is there.
+async fn check_wal_owner(folder: &Folder, identity: &Identity) -> Result<bool, Fault> {
+    let mark = owner_mark(identity);
+    let marked = check_wal_is_not_anothers(folder, Some(&mark)).await?;
+    if marked || identity.record().newest_segment == 0 { Ok(marked) } else { Err(Fault::WalElsewhere(mark)) }
+}
+
+async fn check_wal_is_not_anothers(folder: &Folder, own_mark: Option<&str>) -> Result<bool, Fault> {
+    let mut marks = folder.list(wal::FOLDER).await?;
+    marks.retain(|name| name.ends_with(OWNER_SUFFIX));
+    if marks.iter().all(|mark| Some(mark.as_str()) == own_mark) { Ok(!marks.is_empty()) } else { Err(Fault::OtherWal) }
 }
 
 /// From here until it has caught up, the member takes no part in elections: it may have lost entries that it
@@ -163,7 +208,7 @@ async fn set_aside(folder: &Folder, identity: &Identity) -> Result<(), Fault> {
     folder.create_folder(&aside).await?;
     folder.sync("").await?;
     for source in DATA_FOLDERS {
-        for name in folder.list(source).await? {
+        for name in folder.list(source).await?.iter().filter(|name| is_data(name)) {
             folder.rename(&format!("{source}/{name}"), &format!("{aside}/{name}")).await?;
         }
         folder.sync(&aside).await?;

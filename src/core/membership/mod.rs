@@ -1,5 +1,7 @@
 //! How members and clusters get their ids.
 
+pub mod changes;
+
 use std::collections::{BTreeMap, BTreeSet};
 
 use sha2::{Digest, Sha256};
@@ -34,7 +36,7 @@ impl InitialCluster {
     pub fn seat(&self, name: &str) -> Option<Seat> {
         let urls = self.peer_urls.get(name)?;
         let id = derive_id(urls.iter().chain([&self.token]));
-        Some(Seat { id, peer_urls: urls.iter().cloned().collect(), learner: false })
+        Some(Seat { id, peer_urls: urls.iter().cloned().collect(), ..Seat::default() })
     }
 
     pub fn membership(&self) -> Membership {
@@ -49,7 +51,7 @@ impl InitialCluster {
 }
 
 /// Never zero, which clients read as "none".
-fn derive_id(parts: impl Iterator<Item = impl AsRef<[u8]>>) -> u64 {
+pub fn derive_id(parts: impl Iterator<Item = impl AsRef<[u8]>>) -> u64 {
     let mut hasher = Sha256::new();
     for part in parts {
         hasher.update((part.as_ref().len() as u64).to_le_bytes());
@@ -127,7 +129,7 @@ mod tests {
     #[test]
     fn a_membership_needs_a_voter_and_ids_in_order() {
         let holds = |seats: &[(u64, bool)]| {
-            let seats = seats.iter().map(|&(id, learner)| Seat { id, learner, peer_urls: Vec::new() }).collect();
+            let seats = seats.iter().map(|&(id, learner)| Seat { id, learner, ..Seat::default() }).collect();
             is_well_formed(&Membership { seats })
         };
         assert!(holds(&[(1, true), (2, false)]));

@@ -1,0 +1,91 @@
+//! How a member with an empty folder learns who it is: the leader that has added it keeps calling.
+
+use std::sync::Arc;
+
+use bytes::Bytes;
+use prost::Message;
+use tracing::info;
+
+use super::config::Config;
+use super::env::Runtime;
+use super::fault::Fault;
+use super::peers::PROTOCOL;
+use super::signal::Signal;
+use super::task::within;
+use crate::core::proto::peer::{Frame, frame::Body};
+use crate::core::proto::raft::{MemberRecord, Seat};
+
+#[derive(Default)]
+enum State {
+    #[default]
+    Shut,
+    Open {
+        others: Vec<String>,
+    },
+    Answered(Result<MemberRecord, Fault>),
+}
+
+/// Takes the frames that come while there is no engine yet.
+#[derive(Clone, Default)]
+pub struct Door(Arc<Signal<State>>);
+
+impl std::fmt::Debug for Door {
+    fn fmt(&self, formatter: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        formatter.write_str("Door")
+    }
+}
+
+impl Door {
+    /// Resolves once the member has found its folder empty, and needs to hear from its peers.
+    pub async fn opened(&self) {
+        self.0.wait_until(|state| matches!(state, State::Open { .. })).await;
+    }
+
+    /// Drops any frame but an invitation.
+    pub fn knock(&self, frame: Bytes) {
+        self.0.modify(|state| {
+            let State::Open { others } = state else { return false };
+            invitation_in(frame, others).map(|answer| *state = State::Answered(answer)).is_some()
+        });
+    }
+
+    /// Returns all of the new member's record that the cluster decides.
+    pub(super) async fn wait<R: Runtime>(&self, others: &[String], config: &Config) -> Result<MemberRecord, Fault> {
+        let own_urls = config.peer_urls.join(",");
+        info!("waiting for the cluster's leader to call at {own_urls}");
+        self.set(State::Open { others: others.to_vec() });
+        let answer =
+            self.0.wait_for(|state| if let State::Answered(answer) = state { Some(answer.clone()) } else { None });
+        let answer = within::<R, _>(config.timing.invitation(), answer).await;
+        self.set(State::Shut);
+        answer.unwrap_or(Err(Fault::NotInvited(own_urls)))
+    }
+
+    fn set(&self, new: State) {
+        self.0.modify(|state| {
+            *state = new;
+            true
+        });
+    }
+}
+
+fn invitation_in(frame: Bytes, others: &[String]) -> Option<Result<MemberRecord, Fault>> {
+    let frame = Frame::decode(frame).ok().filter(|frame| frame.protocol == PROTOCOL && frame.is_well_formed())?;
+    // Any other member may still take this address for that of one since removed.
+    let Some(Body::Hello(hello)) = frame.body.filter(|body| matches!(body, Body::Hello(hello) if hello.leads)) else {
+        return None;
+    };
+    let membership = hello.membership.filter(|membership| membership.seat(frame.to).is_some())?;
+    let is_named = |seat: &Seat| seat.id != frame.to && seat.peer_urls.iter().any(|url| others.contains(url));
+    if !others.is_empty() && !membership.seats.iter().any(is_named) {
+        return None;
+    }
+    let record = MemberRecord {
+        cluster_id: frame.cluster_id,
+        member_id: frame.to,
+        membership: Some(membership),
+        membership_index: hello.membership_index,
+        ..MemberRecord::default()
+    };
+    Some(if hello.met { Err(Fault::Wiped(frame.from)) } else { Ok(record) })
+}

@@ -1,0 +1,48 @@
+//! Lets the layer above ask the same layer on another member, outside the log.
+
+use std::time::Duration;
+
+use bytes::Bytes;
+use tokio::sync::{Mutex, mpsc, oneshot};
+
+use super::Engine;
+use super::env::{Lane, Runtime};
+use super::machine::StateMachine;
+use super::task::within;
+use crate::core::MemberId;
+use crate::core::proto::peer::{reply, request};
+
+type Question = (Bytes, oneshot::Sender<Bytes>);
+
+/// One question waits while another is being answered, and any more are dropped.
+pub struct Questions {
+    asked: mpsc::Sender<Question>,
+    waiting: Mutex<mpsc::Receiver<Question>>,
+}
+
+impl Default for Questions {
+    fn default() -> Self {
+        let (asked, waiting) = mpsc::channel(1);
+        Self { asked, waiting: Mutex::new(waiting) }
+    }
+}
+
+impl Questions {
+    pub(super) async fn answer(&self, question: Bytes) -> Option<reply::Kind> {
+        let (answer, answered) = oneshot::channel();
+        self.asked.try_send((question, answer)).ok()?;
+        answered.await.ok().map(reply::Kind::Answer)
+    }
+}
+
+impl<R: Runtime, M: StateMachine> Engine<R, M> {
+    pub async fn ask(&self, peer: MemberId, question: Bytes, patience: Duration) -> Option<Bytes> {
+        let call = self.shared.peers.call(peer, Lane::Control, request::Kind::Question(question));
+        if let Ok(reply::Kind::Answer(answer)) = within::<R, _>(patience, call).await? { Some(answer) } else { None }
+    }
+
+    /// Dropping the sender declines the question.
+    pub async fn next_question(&self) -> Question {
+        self.shared.questions.waiting.lock().await.recv().await.expect("the sender lives as long as the receiver")
+    }
+}

@@ -1,0 +1,121 @@
+//! The Cluster service.
+
+use super::{Caller, Node};
+use crate::core::error::ApiError;
+use crate::core::membership::changes::Change;
+use crate::core::proto::etcd::{
+    Member, MemberAddRequest, MemberAddResponse, MemberListRequest, MemberListResponse, MemberPromoteRequest,
+    MemberPromoteResponse, MemberRemoveRequest, MemberRemoveResponse, MemberUpdateRequest, MemberUpdateResponse,
+    ResponseHeader,
+};
+use crate::core::proto::peer::Denial;
+use crate::core::proto::raft::Seat;
+use crate::core::url::Url;
+use crate::engine::env::Runtime;
+
+const PEER_URLS_MAX: usize = 16;
+const URL_BYTES_MAX: usize = 512;
+
+impl From<Denial> for ApiError {
+    fn from(denial: Denial) -> Self {
+        match denial {
+            Denial::Busy => Self::Timeout,
+            Denial::NoSuchMember => Self::MemberNotFound,
+            Denial::UrlTaken => Self::PeerUrlExists,
+            Denial::TooManyLearners => Self::TooManyLearners,
+            Denial::TooManyMembers => Self::Invalid("the cluster has as many members as it can have"),
+            Denial::NotALearner => Self::NotLearner,
+            Denial::LearnerBehind => Self::LearnerBehind,
+            Denial::LastVoter => Self::NotEnoughMembers,
+            Denial::NoQuorumLeft => Self::Unhealthy,
+        }
+    }
+}
+
+impl<R: Runtime> Node<R> {
+    pub async fn member_list(
+        &self,
+        caller: &Caller,
+        request: MemberListRequest,
+    ) -> Result<MemberListResponse, ApiError> {
+        self.admit(caller)?;
+        self.catch_up(!request.linearizable).await?;
+        Ok(MemberListResponse { header: self.bare_header(), members: self.members() })
+    }
+
+    /// A voter begins as a learner, so a mistyped URL costs the cluster nothing.
+    pub async fn member_add(&self, caller: &Caller, request: MemberAddRequest) -> Result<MemberAddResponse, ApiError> {
+        let (id, peer_urls) = (R::random().max(1), checked_urls(&request.peer_ur_ls));
+        let seat = peer_urls.map(|peer_urls| Seat { id, peer_urls, learner: true, to_promote: !request.is_learner });
+        let members = self.change_members(caller, seat.clone().map(Change::Add)).await?;
+        let member = Member { id, peer_ur_ls: seat?.peer_urls, is_learner: request.is_learner, ..Member::default() };
+        Ok(MemberAddResponse { header: self.bare_header(), member: Some(member), members })
+    }
+
+    pub async fn member_remove(
+        &self,
+        caller: &Caller,
+        request: MemberRemoveRequest,
+    ) -> Result<MemberRemoveResponse, ApiError> {
+        let mut members = self.change_members(caller, Ok(Change::Remove(request.id))).await?;
+        // A member is told of its own removal, and may never apply it.
+        members.retain(|member| member.id != request.id);
+        Ok(MemberRemoveResponse { header: self.bare_header(), members })
+    }
+
+    pub async fn member_update(
+        &self,
+        caller: &Caller,
+        request: MemberUpdateRequest,
+    ) -> Result<MemberUpdateResponse, ApiError> {
+        let seat =
+            checked_urls(&request.peer_ur_ls).map(|peer_urls| Seat { id: request.id, peer_urls, ..Seat::default() });
+        let members = self.change_members(caller, seat.map(Change::Update)).await?;
+        Ok(MemberUpdateResponse { header: self.bare_header(), members })
+    }
+
+    pub async fn member_promote(
+        &self,
+        caller: &Caller,
+        request: MemberPromoteRequest,
+    ) -> Result<MemberPromoteResponse, ApiError> {
+        let members = self.change_members(caller, Ok(Change::Promote(request.id))).await?;
+        Ok(MemberPromoteResponse { header: self.bare_header(), members })
+    }
+
+    async fn change_members(&self, caller: &Caller, change: Result<Change, ApiError>) -> Result<Vec<Member>, ApiError> {
+        self.admit(caller)?;
+        self.engine().change_members(change?).await??;
+        Ok(self.members())
+    }
+
+    /// With no revision.
+    pub(super) fn bare_header(&self) -> Option<ResponseHeader> {
+        self.sign(Some(ResponseHeader::default()))
+    }
+
+    /// One that has never started has no name and no client URLs.
+    fn members(&self) -> Vec<Member> {
+        let applied = self.engine().applied();
+        let member = |seat: Seat| {
+            let profile = applied.profiles.iter().find(|profile| profile.id == seat.id).cloned().unwrap_or_default();
+            Member {
+                id: seat.id,
+                name: profile.name,
+                peer_ur_ls: seat.peer_urls,
+                client_ur_ls: profile.client_urls,
+                is_learner: seat.learner,
+            }
+        };
+        applied.membership.clone().unwrap_or_default().seats.into_iter().map(member).collect()
+    }
+}
+
+fn checked_urls(texts: &[String]) -> Result<Vec<String>, ApiError> {
+    let parse = |text: &String| {
+        let plain = text.len() <= URL_BYTES_MAX && !text.contains(char::is_control);
+        text.parse::<Url>().ok().filter(|_| plain).map(|url| url.to_string())
+    };
+    let urls = texts.iter().map(parse).collect::<Option<std::collections::BTreeSet<_>>>();
+    urls.filter(|urls| (1..=PEER_URLS_MAX).contains(&urls.len())).map(Vec::from_iter).ok_or(ApiError::BadMemberUrls)
+}
