@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use crate::cluster::{self, Death};
+use crate::cluster::{self, Death, seating};
 use crate::env::Host;
 use crate::env::disk::{FileKind, Tripwire};
 use crate::env::network::{End, Noise};
@@ -187,8 +187,8 @@ impl Fault {
 
 /// Whether a quorum stays undamaged if this host is damaged too.
 fn can_be_spared(host: Host) -> bool {
-    let sound_others = cluster::hosts().filter(|&other| other != host && !cluster::is_damaged(other)).count();
-    sound_others > cluster::hosts().len() / 2
+    let voters = seating::voters();
+    voters.iter().filter(|&&other| other != host && !cluster::is_damaged(other)).count() > voters.len() / 2
 }
 
 /// No member can notice a wipe of a folder that it has not met, so that lies outside the fault model.
@@ -196,7 +196,8 @@ fn is_known_to_all(host: Host) -> bool {
     let id = cluster::machine(host, |machine| machine.member_id);
     let knows =
         |other| cluster::disk(other).stored_record().is_some_and(|record| record.peer_folders.contains_key(&id));
-    cluster::hosts().all(|other| other == host || knows(other))
+    let is_vacant = |host| cluster::machine(host, |machine| machine.vacant);
+    !is_vacant(host) && cluster::hosts().all(|other| other == host || is_vacant(other) || knows(other))
 }
 
 async fn partition(cut: Cut, victims: &[Host], lasts: Duration) {

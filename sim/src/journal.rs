@@ -50,6 +50,13 @@ paths! {
     WatchFragment "watch fragment",
     LeaseExpired "lease expired",
     Overloaded "write refused as overload",
+    RefusedUnderAlarm "write refused under an alarm",
+    MemberAdded "member added",
+    PromotedByLeader "member promoted by a leader",
+    PromotedOnRequest "learner promoted on request",
+    MemberMoved "member moved",
+    RemovedMemberStopped "removed member stopped",
+    LeaderMoved "leadership moved on request",
     QuorumAloneServed "served by a bare quorum",
 }
 

@@ -13,6 +13,7 @@ pub mod dice;
 pub mod env;
 pub mod faults;
 pub mod journal;
+pub mod operator;
 pub mod plan;
 pub mod report;
 pub mod run;

@@ -2,6 +2,7 @@
 
 use std::time::Duration;
 
+use quorate::core::retention::Retention;
 use quorate::core::{proposals, watch};
 use quorate::engine::config::{Limits, Timing};
 use quorate::node;
@@ -19,7 +20,10 @@ pub const STORM: Duration = Duration::from_secs(30);
 
 #[derive(Clone, Debug)]
 pub struct Setup {
+    /// The number of hosts.
     pub members: usize,
+    /// The last hosts begin with no member.
+    pub spares: usize,
     pub timing: Timing,
     pub limits: Limits,
     pub node: node::Config,
@@ -38,6 +42,7 @@ impl Setup {
     pub fn plain(members: usize) -> Self {
         Self {
             members,
+            spares: 0,
             timing: Timing::default(),
             limits: Limits { first_segment_bytes: 16 << 10, segment_bytes: 64 << 10, ..Limits::default() },
             node: node::Config::default(),
@@ -49,13 +54,17 @@ impl Setup {
         }
     }
 
+    pub fn founders(&self) -> usize {
+        self.members - self.spares
+    }
+
     /// How far any clock's rate is from the true one, as a fraction.
     pub fn drift(&self) -> f64 {
         self.clocks.iter().map(|clock| clock.rate_ppm.abs_diff(Clock::TRUE.rate_ppm)).max().unwrap_or(0) as f64 / 1e6
     }
 
-    fn draw(dice: &mut Dice) -> Self {
-        let members = dice.pick(&[1, 3, 3, 3, 3, 3, 3, 5, 5, 5]);
+    fn draw(dice: &mut Dice, spares: usize) -> Self {
+        let members = dice.pick(&[1, 3, 3, 3, 3, 3, 3, 5, 5, 5]) + spares;
         let drift_ppm = dice.pick(&[0, 1000, 20_000, 100_000]);
         let mut clock = || Clock {
             offset: Clock::TRUE.offset + Duration::from_millis(dice.within(0..1_000_000_000)),
@@ -77,6 +86,7 @@ impl Setup {
                     catch_up_changes: dice.pick(&[1, 8, 1000]),
                     ..watch::Limits::default()
                 },
+                audit_interval: dice.percent(30).then_some(Duration::from_secs(3)),
                 ..node::Config::default()
             },
             clocks,
@@ -85,6 +95,7 @@ impl Setup {
                 .map(|_| Duration::from_micros(dice.pick(&[300, 2000, 5000, 15_000])))
                 .collect(),
             needs_leader_percent: 30,
+            spares,
             ..Self::plain(members)
         }
     }
@@ -127,7 +138,8 @@ impl Plan {
 
     pub fn from_seed(seed: u64) -> Self {
         let dice = &mut Dice::new(seed);
-        let setup = Setup::draw(dice);
+        // With every odd seed, an operator changes the members.
+        let mut setup = Setup::draw(dice, if seed % 2 == 1 { 2 } else { 0 });
         let mix = Mix {
             register_clients: dice.pick(&[2, 3, 4, 6]),
             register_pairs: dice.pick(&[1, 2, 8]),
@@ -138,6 +150,7 @@ impl Plan {
             rest: Duration::from_millis(dice.pick(&[200, 400, 800])),
             patience: Duration::from_millis(dice.pick(&[700, 2500, 8000])),
         };
+        setup.node.retention = (mix.compacts && dice.percent(30)).then_some(Retention::Time(Duration::from_secs(2)));
         // With only some kinds on, those that are get a chance to go deep.
         let mut kinds: Vec<Draw> = DRAWS.into_iter().filter(|_| dice.percent(45)).collect();
         kinds.push(dice.pick(&DRAWS));

@@ -5,6 +5,9 @@ use std::panic::AssertUnwindSafe;
 use std::sync::Once;
 use std::time::Duration;
 
+use quorate::core::retention::Retention;
+
+use crate::check::members::Members;
 use crate::check::truth::Truth;
 use crate::check::{self, LeaseBounds, Violation, model};
 use crate::cluster::{self, Clients, Death};
@@ -12,7 +15,7 @@ use crate::env::runtime::{self, elapsed, on_host, pause_for};
 use crate::faults::Kind;
 use crate::journal::{self, Coverage, Happening, Journal, Moment, Path};
 use crate::plan::Plan;
-use crate::workload::{Failure, History, Workload};
+use crate::workload::{Answer, Failure, History, Workload};
 
 const STACK_BYTES: usize = 16 << 20;
 /// No scenario lasts this long unless it is stuck.
@@ -86,11 +89,22 @@ fn run<F: Future<Output = ()>>(plan: Plan, script: impl FnOnce(Plan, Workload<Cl
         journal::violate("no panic", PANIC.take().unwrap_or_default());
     }
 
-    let (history, mut journal) =
+    let (mut history, mut journal) =
         (clients.map(|clients| clients.history()).unwrap_or_default(), journal::with(std::mem::take));
     let truth = model::truth_of(&journal.consensus.applied);
     let bounds = LeaseBounds { drift: plan.setup.drift(), clock_jumps: clock_jumps(&journal), calm: CALM.get() };
+    if let Some(Retention::Time(kept)) = plan.setup.node.retention {
+        for (revision, change) in truth.changes() {
+            let jumps = bounds.clock_jumps.iter().copied().filter(|&jump| jump >= change.known_at);
+            history.allow_compaction(
+                jumps.fold(change.known_at + kept.div_f64(1.0 + bounds.drift), Duration::min),
+                revision,
+            );
+        }
+    }
     journal.violations.extend(check::judge(&history, &truth, &bounds));
+    journal.violations.extend(journal.consensus.members.judge(&history).err());
+    count_member_paths(&history, &journal.consensus.members, &mut journal.coverage);
     journal.violations.sort_by_key(|violation| violation.at);
     count_client_paths(&history, &truth, &mut journal.coverage);
     let trace_hash = journal.trace_hash();
@@ -120,6 +134,24 @@ fn capture_panics() {
 fn clock_jumps(journal: &Journal) -> Vec<Duration> {
     let is_jump = |moment: &&Moment| matches!(moment.happening, Happening::Fault { kind: Kind::ClockJump(_), .. });
     journal.timeline.iter().filter(is_jump).map(|moment| moment.at).collect()
+}
+
+fn count_member_paths(history: &History, members: &Members, coverage: &mut Coverage) {
+    for operation in &history.operations {
+        let path = match &operation.result {
+            Ok(Answer::Add(_)) => Path::MemberAdded,
+            Ok(Answer::Update(_)) => Path::MemberMoved,
+            Ok(Answer::Promote(_)) => Path::PromotedOnRequest,
+            Ok(Answer::MoveLeader(_)) => Path::LeaderMoved,
+            Err(Failure::Refused(reason)) if reason.ends_with("space exceeded") => Path::RefusedUnderAlarm,
+            _ => continue,
+        };
+        *coverage.entry(path).or_default() += 1;
+    }
+    let seats = members.past.iter().flat_map(|(membership, _)| &membership.seats);
+    let promoted: std::collections::BTreeSet<_> =
+        seats.filter(|seat| seat.to_promote && !seat.learner).map(|seat| seat.id).collect();
+    coverage.extend((!promoted.is_empty()).then_some((Path::PromotedByLeader, promoted.len() as u64)));
 }
 
 fn count_client_paths(history: &History, truth: &Truth, coverage: &mut Coverage) {

@@ -4,19 +4,22 @@ use std::time::Duration;
 
 use futures_util::future::join_all;
 use quorate::core::Revision;
+use quorate::core::proto::etcd::alarm_request::AlarmAction;
 use quorate::core::proto::etcd::{HashKvRequest, PutRequest, RangeRequest};
-use quorate::engine::task::within;
+use quorate::core::proto::raft::{MemberRecord, Seat};
+use quorate::engine::task::{unless, within};
 
-use crate::cluster::{self, Clients, Death};
+use crate::cluster::{self, Clients, Death, seating};
 use crate::env::Host;
 use crate::env::network::End;
 use crate::env::runtime::{Sim, dice, elapsed, pause_for};
 use crate::faults::{Cut, Fault, Kind, Victims};
 use crate::journal::{self, Path};
+use crate::operator::{self, Operator};
 use crate::plan::{Plan, STORM};
 use crate::run::{Outcome, declare_calm, simulate};
 use crate::workload::leases::TTL_SECONDS_MAX;
-use crate::workload::{Call, Client, Workload};
+use crate::workload::{Call, Client, Failure, Workload};
 
 /// Once a quorum is sound, the cluster serves within this time. It allows for a leader with a hung disk to give way,
 /// for a few split elections, and for a member to fetch a snapshot.
@@ -29,16 +32,22 @@ pub fn run(plan: Plan) -> Outcome {
             pause_for(fault.at.saturating_sub(elapsed())).await;
             fault.strike().await;
         });
+        let mut operator = Operator::default();
+        let work =
+            async { if plan.setup.spares > 0 { operator.work(&workload).await } else { std::future::pending().await } };
         // Faults that are in force when the storm ends stay in force.
-        within::<Sim, _>(STORM, futures_util::future::join(join_all(strikes), std::future::pending::<()>())).await;
+        within::<Sim, _>(STORM, futures_util::future::join(join_all(strikes), work)).await;
 
-        let mut sound: Vec<Host> = cluster::hosts().filter(|&host| !cluster::is_damaged(host)).collect();
-        let quorum = plan.setup.members / 2 + 1;
-        if sound.len() < quorum {
+        let is_sound = |&host: &Host| seating::seat_of(host).is_some() && !cluster::is_damaged(host);
+        let mut quorum: Vec<Host> = cluster::hosts().filter(is_sound).collect();
+        if !operator.is_quorum(&quorum) {
             return without_a_sound_quorum().await;
         }
-        dice(|dice| dice.shuffle(&mut sound));
-        bare_quorum(&workload, &sound[..quorum]).await;
+        dice(|dice| dice.shuffle(&mut quorum));
+        while operator.is_quorum(&quorum[1..]) {
+            quorum.remove(0);
+        }
+        bare_quorum(&workload, &quorum).await;
         calm(&workload, plan.mix.lease_clients > 0).await;
 
         journal::note(None, "the power goes everywhere");
@@ -89,8 +98,40 @@ async fn calm(workload: &Workload<Clients>, with_leases: bool) {
     if with_leases {
         pause_for((since + Duration::from_secs(TTL_SECONDS_MAX + 2)).saturating_sub(elapsed())).await;
     }
+    members_settle().await;
     declare_calm(since);
     workload.end_watches();
+}
+
+/// Every removed member stops, and every member that was added as a voter becomes one.
+pub async fn members_settle() {
+    let is_unsettled = |&host: &Host| match (
+        seating::seat_of(host),
+        cluster::machine(host, |machine| (machine.vacant, machine.wiped)),
+    ) {
+        (_, (_, true)) => false,
+        (Some(seat), _) => seat.learner && seat.to_promote,
+        // One that was removed before it got through has nobody to tell it.
+        (None, (vacant, _)) => {
+            !vacant && cluster::disk(host).stored_record().is_some_and(|record| knows_a_member(&record))
+        }
+    };
+    let deadline = elapsed() + RECOVERY_MAX;
+    while let Some(host) = cluster::hosts().find(is_unsettled) {
+        if elapsed() > deadline {
+            return journal::violate("liveness", format!("member {host} has been neither promoted nor stopped"));
+        }
+        pause_for(RETRY_PAUSE).await;
+    }
+}
+
+/// A removed member is told so only if it can reach one that is still there, and has its data.
+fn knows_a_member(record: &MemberRecord) -> bool {
+    let is_there = |known: &Seat| {
+        let host = seating::host_of(known).filter(|&host| !cluster::machine(host, |machine| machine.wiped));
+        host.and_then(seating::seat_of).is_some_and(|seat| (seat.id, &seat.peer_urls) == (known.id, &known.peer_urls))
+    };
+    record.membership.iter().flat_map(|membership| &membership.seats).any(is_there)
 }
 
 pub fn heal_everything() {
@@ -101,16 +142,29 @@ pub fn heal_everything() {
 /// Has each member that still has its folder take a write, and show all its keys and its hash for the checkers to
 /// judge. Returns the revision of the last write.
 pub async fn every_member_serves(workload: &Workload<Clients>) -> Revision {
-    let hosts: Vec<Host> = cluster::hosts().filter(|&host| !cluster::machine(host, |machine| machine.wiped)).collect();
+    let hosts: Vec<Host> = cluster::hosts().filter(|&host| should_serve(host)).collect();
     let all_served = within::<Sim, _>(RECOVERY_MAX, async {
-        let revision = join_all(hosts.iter().map(|&host| serves(workload, host))).await.into_iter().max().unwrap_or(0);
-        join_all(hosts.iter().map(|&host| shows_everything(workload, host, revision))).await;
+        let served = join_all(hosts.iter().map(|&host| unless(is_excused(host), serves(workload, host)))).await;
+        let revision = served.into_iter().flatten().max().unwrap_or(0);
+        join_all(hosts.iter().map(|&host| unless(is_excused(host), shows_everything(workload, host, revision)))).await;
         revision
     });
     all_served.await.unwrap_or_else(|| {
         journal::violate("liveness", format!("with no fault in force, a member did not serve within {RECOVERY_MAX:?}"));
         0
     })
+}
+
+fn should_serve(host: Host) -> bool {
+    seating::seat_of(host).is_some_and(|seat| !seat.is_plain_learner())
+        && !cluster::machine(host, |machine| machine.wiped)
+}
+
+/// A removal can take effect late.
+async fn is_excused(host: Host) {
+    while should_serve(host) {
+        pause_for(RETRY_PAUSE).await;
+    }
 }
 
 pub fn client_of(workload: &Workload<Clients>, host: Host) -> Client<Clients> {
@@ -129,10 +183,12 @@ pub async fn serves(workload: &Workload<Clients>, host: Host) -> Revision {
     loop {
         let put = PutRequest { key: "probe".into(), value: client.fresh_value(), ..PutRequest::default() };
         let read = RangeRequest { key: put.key.clone(), ..RangeRequest::default() };
-        if let Ok(written) = client.call(Call::Put(put)).await
-            && client.call(Call::Range(read)).await.is_ok()
-        {
-            return written.header().revision;
+        match client.call(Call::Put(put)).await {
+            Ok(written) if client.call(Call::Range(read)).await.is_ok() => return written.header().revision,
+            Err(Failure::Refused(reason)) if reason.ends_with("space exceeded") => {
+                client.call(operator::alarm(AlarmAction::Deactivate)).await.ok();
+            }
+            _ => {}
         }
         pause_for(RETRY_PAUSE).await;
     }

@@ -72,7 +72,8 @@ impl Door {
 fn invitation_in(frame: Bytes, others: &[String]) -> Option<Result<MemberRecord, Fault>> {
     let frame = Frame::decode(frame).ok().filter(|frame| frame.protocol == PROTOCOL && frame.is_well_formed())?;
     // Any other member may still take this address for that of one since removed.
-    let Some(Body::Hello(hello)) = frame.body.filter(|body| matches!(body, Body::Hello(hello) if hello.leads)) else {
+    let Some(Body::Hello(mut hello)) = frame.body.filter(|body| matches!(body, Body::Hello(hello) if hello.leads))
+    else {
         return None;
     };
     let membership = hello.membership.filter(|membership| membership.seat(frame.to).is_some())?;
@@ -80,12 +81,16 @@ fn invitation_in(frame: Bytes, others: &[String]) -> Option<Result<MemberRecord,
     if !others.is_empty() && !membership.seats.iter().any(is_named) {
         return None;
     }
-    let record = MemberRecord {
+    if hello.peer_folders.contains_key(&frame.to) {
+        return Some(Err(Fault::Wiped(frame.from)));
+    }
+    hello.peer_folders.insert(frame.from, frame.folder_id);
+    Some(Ok(MemberRecord {
         cluster_id: frame.cluster_id,
         member_id: frame.to,
         membership: Some(membership),
         membership_index: hello.membership_index,
+        peer_folders: hello.peer_folders,
         ..MemberRecord::default()
-    };
-    Some(if hello.met { Err(Fault::Wiped(frame.from)) } else { Ok(record) })
+    }))
 }

@@ -17,6 +17,7 @@ use crate::core::proto::peer::refusal::Reason;
 use crate::core::proto::peer::{
     Append, Ballot, BallotResult, Conflict, Done, Frame, HandOver, Proposal, Refusal, Reply, reply, request,
 };
+use crate::core::proto::raft::Seat;
 
 /// Beyond this many requests in progress, and as many waiting, peers are made to wait.
 pub const REQUESTS_MAX: usize = 256;
@@ -115,13 +116,12 @@ impl<R: Runtime, M: StateMachine> Engine<R, M> {
     /// Whether the sender can be answered, and is not known to have been removed.
     fn recognize(&self, frame: &Frame) -> bool {
         let peers = &self.shared.peers;
-        if let Some(Body::Hello(hello)) = &frame.body
-            && let Some(seat) = hello.membership.as_ref().and_then(|membership| membership.seat(frame.from))
-        {
+        if let Some(Body::Hello(hello)) = &frame.body {
             if self.shared.storage.identity.record().removed.contains(&frame.from) {
-                peers.send_to(seat, Lane::Control, 0, Reason::Removed(Done {}).into());
+                let seat = Seat { id: frame.from, peer_urls: hello.peer_urls.clone(), ..Seat::default() };
+                peers.send_to(&seat, Lane::Control, 0, Reason::Removed(Done {}).into());
             } else {
-                peers.introduce(seat, hello.membership_index);
+                peers.introduce(frame.from, &hello.peer_urls);
             }
         }
         peers.knows(frame.from)

@@ -10,11 +10,12 @@ use super::Engine;
 use super::env::{Event, Lane, Runtime};
 use super::fault::Fault;
 use super::machine::StateMachine;
+use super::peers::either;
 use super::replica::time_out;
 use super::task::within;
 use crate::core::proto::peer::{Hello, frame::Body};
-use crate::core::proto::raft::{Membership, Repair, Vote};
-use crate::core::{MemberId, Term};
+use crate::core::proto::raft::{MemberRecord, Membership, Repair, Vote};
+use crate::core::{LogIndex, MemberId, Term};
 
 impl<R: Runtime, M: StateMachine> Engine<R, M> {
     pub fn leading_term(&self) -> Option<Term> {
@@ -27,16 +28,20 @@ impl<R: Runtime, M: StateMachine> Engine<R, M> {
         let mut metrics = self.raft.server_metrics();
         loop {
             let membership = metrics.borrow_and_update().membership_config.clone();
-            let index = membership.log_id().map_or(0, |id| id.index);
-            // A member that replays an old log passes through memberships that it knows to be over.
-            if index >= self.shared.storage.identity.record().membership_index {
-                let seats = Membership::from(membership.membership()).seats;
-                seats.into_iter().for_each(|seat| self.shared.peers.locate(seat, index));
-            }
+            self.locate(membership.membership().into(), membership.log_id().map_or(0, |id| id.index));
             self.refresh_status();
             if metrics.changed().await.is_err() {
                 return Err(self.raft_fault());
             }
+        }
+    }
+
+    fn locate(&self, latest: Membership, index: LogIndex) {
+        let record = self.shared.storage.identity.record().clone();
+        // A member that replays an old log passes through memberships that it knows to be over.
+        for seat in latest.seats.into_iter().filter(|_| index >= record.membership_index) {
+            let applied = record.membership.as_ref().and_then(|applied| applied.seat(seat.id));
+            self.shared.peers.locate(seat.id, either(&seat.peer_urls, applied.map_or(&[], |seat| &seat.peer_urls)));
         }
     }
 
@@ -80,12 +85,10 @@ impl<R: Runtime, M: StateMachine> Engine<R, M> {
     /// They may not know this member, or may know that it has been removed, or may be new and waiting for a leader.
     pub(super) fn greet_those_silent_for(&self, silence: Duration) {
         for peer in self.shared.peers.silent_since(R::now().saturating_sub(silence)) {
-            let leads = self.leading_term().is_some();
-            let hello = {
-                let record = self.shared.storage.identity.record();
-                let (membership, membership_index) = (record.membership.clone(), record.membership_index);
-                Hello { membership, membership_index, leads, met: record.peer_folders.contains_key(&peer) }
-            };
+            let MemberRecord { membership, membership_index, peer_folders, .. } =
+                self.shared.storage.identity.record().clone();
+            let (leads, peer_urls) = (self.leading_term().is_some(), self.shared.peers.own_urls());
+            let hello = Hello { membership, membership_index, leads, peer_folders, peer_urls };
             self.shared.peers.send(peer, Lane::Control, 0, Body::Hello(hello));
         }
     }

@@ -14,10 +14,10 @@ use tokio::sync::oneshot;
 
 use super::env::{Lane, Transport};
 use super::meters::Traffic;
+use crate::core::MemberId;
 use crate::core::membership::changes::MEMBERS_MAX;
 use crate::core::proto::peer::{Frame, Reply, Request, frame::Body, reply, request};
 use crate::core::proto::raft::{MemberRecord, Repair, Seat};
-use crate::core::{LogIndex, MemberId};
 
 /// The version of what members say to each other.
 pub const PROTOCOL: u32 = 1;
@@ -32,10 +32,12 @@ struct Calls {
     open: BTreeMap<u64, (MemberId, oneshot::Sender<Reply>)>,
 }
 
+#[derive(Default)]
 struct Contact {
+    /// With the URLs of both lists. While a move is under way either side may be wrong, so all are tried.
     seat: Seat,
-    /// The index of the membership that `seat` comes from.
-    as_of: LogIndex,
+    logged_urls: Vec<String>,
+    claimed_urls: Vec<String>,
     /// Nothing since its link was lost.
     heard_at: Option<Duration>,
     repairing: bool,
@@ -46,6 +48,7 @@ pub struct Peers {
     transport: Arc<dyn Transport>,
     /// The fields that every frame of ours has.
     letterhead: Frame,
+    own_urls: Mutex<Vec<String>>,
     repairing: AtomicBool,
     contacts: RwLock<BTreeMap<MemberId, Contact>>,
     calls: Arc<Mutex<Calls>>,
@@ -66,32 +69,40 @@ impl Peers {
             transport,
             letterhead: Frame { protocol: PROTOCOL, cluster_id, from, folder_id, ..Frame::default() },
             repairing: AtomicBool::new(record.repair() != Repair::None),
+            own_urls: Mutex::default(),
             contacts: RwLock::default(),
             calls: Arc::new(Mutex::new(Calls { last_id: random >> 1, open: BTreeMap::new() })),
         };
         let seats = record.membership.iter().flat_map(|membership| &membership.seats);
-        seats.for_each(|seat| peers.locate(seat.clone(), record.membership_index));
+        seats.for_each(|seat| peers.locate(seat.id, seat.peer_urls.clone()));
         peers
     }
 
-    /// By this member's own log, which can also take a move back.
-    pub fn locate(&self, seat: Seat, as_of: LogIndex) {
-        let mut contacts = self.contacts.write();
-        let (heard_at, repairing) = contacts.get(&seat.id).map_or((None, false), |old| (old.heard_at, old.repairing));
-        if seat.id != self.letterhead.from {
-            contacts.insert(seat.id, Contact { seat, as_of, heard_at, repairing });
+    /// By this member's own log.
+    pub fn locate(&self, id: MemberId, urls: Vec<String>) {
+        if id == self.letterhead.from {
+            *self.own_urls.lock() = urls;
+        } else {
+            self.edit(id, |contact| contact.logged_urls = urls);
         }
     }
 
     /// By the peer's own word. A member that lags has to answer a leader that was added or has moved since.
-    pub fn introduce(&self, seat: &Seat, as_of: LogIndex) {
-        let is_news = {
-            let contacts = self.contacts.read();
-            contacts.get(&seat.id).map_or(contacts.len() < 4 * MEMBERS_MAX, |known| known.as_of < as_of)
-        };
-        if is_news {
-            self.locate(seat.clone(), as_of);
+    pub fn introduce(&self, id: MemberId, urls: &[String]) {
+        if id != self.letterhead.from && (self.knows(id) || self.contacts.read().len() < 4 * MEMBERS_MAX) {
+            self.edit(id, |contact| contact.claimed_urls = urls.to_vec());
         }
+    }
+
+    fn edit(&self, id: MemberId, change: impl FnOnce(&mut Contact)) {
+        let mut contacts = self.contacts.write();
+        let contact = contacts.entry(id).or_default();
+        change(contact);
+        contact.seat = Seat { id, peer_urls: either(&contact.logged_urls, &contact.claimed_urls), ..Seat::default() };
+    }
+
+    pub fn own_urls(&self) -> Vec<String> {
+        self.own_urls.lock().clone()
     }
 
     pub fn forget(&self, id: MemberId) {
@@ -166,6 +177,11 @@ impl Peers {
         self.calls.lock().open.retain(|_, (to, _)| *to != peer);
         self.contacts.write().entry(peer).and_modify(|contact| contact.heard_at = None);
     }
+}
+
+/// The URLs of both lists, each once.
+pub fn either(first: &[String], second: &[String]) -> Vec<String> {
+    first.iter().chain(second.iter().filter(|url| !first.contains(url))).cloned().collect()
 }
 
 impl Future for Call {

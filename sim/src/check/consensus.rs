@@ -9,6 +9,7 @@ use quorate::core::proto::raft::{Entry, MemberRecord, Vote, entry::Payload};
 use quorate::core::{LogIndex, MemberId, Term};
 use quorate::engine::env::Event;
 
+use super::members::Members;
 use crate::env::Host;
 
 type Verdict = Result<(), (&'static str, String)>;
@@ -24,6 +25,7 @@ pub struct Consensus {
     trial_calls: BTreeSet<(MemberId, u64)>,
     /// The hosts whose data has rotted. No other has reason to repair itself.
     pub rotted: BTreeSet<Host>,
+    pub members: Members,
 }
 
 impl Consensus {
@@ -88,7 +90,12 @@ impl Consensus {
                     "member {host} applied another entry {index} (term {term}) than was applied before (term {first_term})"
                 ));
             }
-            None if entry.index as usize == self.applied.len() => self.applied.push((detached(entry), now)),
+            None if entry.index as usize == self.applied.len() => {
+                self.applied.push((detached(entry), now));
+                if let Some(Payload::Membership(membership)) = &entry.payload {
+                    return self.members.handle_applied(membership, now);
+                }
+            }
             None => return disagreement(format!("member {host} applied entry {} before any other", entry.index)),
         }
         Ok(())

@@ -7,6 +7,7 @@ pub mod consensus;
 mod keys;
 mod leases;
 pub mod linearizability;
+pub mod members;
 pub mod model;
 pub mod truth;
 mod watches;

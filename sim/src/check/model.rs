@@ -5,6 +5,7 @@ use std::time::Duration;
 
 use bytes::Bytes;
 use prost::Message;
+use quorate::core::proto::etcd::alarm_request::AlarmAction;
 use quorate::core::proto::etcd::compare::TargetUnion;
 use quorate::core::proto::etcd::request_op::Request;
 use quorate::core::proto::etcd::{DeleteRangeRequest, PutRequest, TxnRequest};
@@ -42,6 +43,7 @@ struct Model {
     compacted: Revision,
     history_bytes: u64,
     out_of_space: bool,
+    alarm_raised_by_hand: bool,
     /// Of the revision being made.
     written: Vec<KeyValue>,
     now: Duration,
@@ -71,7 +73,7 @@ impl Model {
         let grows = matches!(action, Action::Put(_) | Action::Txn(_) | Action::LeaseGrant(_));
         self.out_of_space &= size >= quota_bytes / 5 * 4;
         self.out_of_space |= grows && size + length > quota_bytes;
-        !(grows && self.out_of_space)
+        !(grows && (self.out_of_space || self.alarm_raised_by_hand))
     }
 
     fn compact(&mut self, revision: Revision) {
@@ -92,6 +94,7 @@ impl Model {
                 self.leases.insert(grant.id, Lease { ttl_ms: grant.ttl as u64 * 1000, renewal: 0, deadline_ms: None });
                 self.renew(grant.id);
             }
+            Action::Alarm(alarm) => self.alarm_raised_by_hand = alarm.action() == AlarmAction::Activate,
             Action::LeaseRenew(renew) => self.renew(renew.id),
             Action::LeaseRevoke(revoke) => self.revoke(revoke.id),
             Action::LeaseClockStep(step) => self.step(step),

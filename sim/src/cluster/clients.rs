@@ -105,6 +105,13 @@ async fn serve(node: &Node<Sim>, call: Call) -> Result<Answer, ApiError> {
         Call::Grant(request) => Answer::Grant(node.lease_grant(caller, request).await?),
         Call::Revoke(request) => Answer::Revoke(node.lease_revoke(caller, request).await?),
         Call::Hash(request) => Answer::Hash(node.hash_kv(caller, request).await?),
+        Call::Alarm(request) => Answer::Alarm(node.alarm(caller, request).await?),
+        Call::Add(request) => Answer::Add(node.member_add(caller, request).await?),
+        Call::Remove(request) => Answer::Remove(node.member_remove(caller, request).await?),
+        Call::Update(request) => Answer::Update(node.member_update(caller, request).await?),
+        Call::Promote(request) => Answer::Promote(node.member_promote(caller, request).await?),
+        Call::Members(request) => Answer::Members(node.member_list(caller, request).await?),
+        Call::MoveLeader(request) => Answer::MoveLeader(node.move_leader(caller, request).await?),
         Call::Renew(request) => {
             let mut renewals = std::pin::pin!(node.lease_keep_alive(caller, stream::iter([request])).await?);
             Answer::Renew(renewals.next().await.ok_or(ApiError::Stopped)??)

@@ -1,6 +1,7 @@
 //! The simulated hosts, and the life of the member processes on them.
 
 mod clients;
+pub mod seating;
 mod transport;
 
 use std::cell::RefCell;
@@ -14,8 +15,10 @@ use quorate::core::membership::InitialCluster;
 use quorate::engine::config::{Bootstrap, Config, Founding};
 use quorate::engine::fault::Fault;
 use quorate::node::Node;
+use quorate::node::health::{Ailment, Check};
 
 pub use self::clients::Clients;
+use self::seating::peer_url;
 use self::transport::SimTransport;
 use crate::env::Host;
 use crate::env::disk::{SimDisk, Tripwire};
@@ -42,8 +45,8 @@ struct Process {
 pub struct Machine {
     pub disk: SimDisk,
     pub member_id: MemberId,
-    config: Config,
-    /// Takes effect at the next start.
+    /// These two take effect at the next start.
+    pub config: Config,
     pub node_config: quorate::node::Config,
     process: Option<Process>,
     /// Counts the processes started, so that a dead one is told from its successor.
@@ -56,6 +59,10 @@ pub struct Machine {
     powered_off: bool,
     pauses: u32,
     pub wiped: bool,
+    /// It has never had a member, or its member has been removed and has stopped.
+    pub vacant: bool,
+    /// Where it listens for peers.
+    url: String,
     role: Role,
 }
 
@@ -101,22 +108,18 @@ pub fn is_damaged(host: Host) -> bool {
     marked || machine(host, |machine| machine.wiped || machine.disk.holds_rotten_data())
 }
 
-fn peer_url(host: Host) -> String {
-    format!("http://host{host}:2380")
-}
-
 pub(crate) fn install(setup: &Setup) {
     let name = |host: Host| format!("member{host}");
-    let founders = InitialCluster::new("sim", (0..setup.members).map(|host| (name(host), peer_url(host))));
+    let founders = InitialCluster::new("sim", (0..setup.founders()).map(|host| (name(host), peer_url(host, 0))));
     let founders = founders.expect("hosts have URLs of their own");
     let machines = (0..setup.members).map(|host| {
-        let seat = founders.seat(&name(host)).expect("each host is a founder");
+        let seat = founders.seat(&name(host)).unwrap_or_default();
         Machine {
             disk: SimDisk::new(setup.sync_latencies[host]),
             member_id: seat.id,
             config: Config {
                 name: name(host),
-                peer_urls: seat.peer_urls.clone(),
+                peer_urls: vec![peer_url(host, 0)],
                 client_urls: vec![format!("http://host{host}:2379")],
                 bootstrap: Bootstrap::Found(Founding {
                     cluster_id: founders.cluster_id(),
@@ -136,11 +139,14 @@ pub(crate) fn install(setup: &Setup) {
             powered_off: false,
             pauses: 0,
             wiped: false,
+            vacant: host >= setup.founders(),
+            url: peer_url(host, 0),
             role: Role::Down,
         }
     });
     let cluster = Cluster { machines: machines.collect(), network: Network::new(setup.latency), setup: setup.clone() };
     CLUSTER.set(Some(cluster));
+    journal::with(|journal| journal.consensus.members.current = founders.membership());
     madsim::task::spawn(supervise());
 }
 
@@ -148,11 +154,18 @@ pub(crate) fn install(setup: &Setup) {
 async fn supervise() {
     loop {
         for host in hosts() {
-            if machine(host, |machine| machine.process.is_none() && machine.restart_at <= elapsed()) {
+            seating::provision(host);
+            if machine(host, |machine| !machine.vacant && machine.process.is_none() && machine.restart_at <= elapsed())
+            {
                 start(host);
             }
             note_role(host);
             node(host).iter().for_each(|node| check_queues(host, node));
+            if let Some(Some(Err(Ailment::Alarm(_)))) =
+                node(host).map(|node| node.check(Check::NoCorruption).now_or_never())
+            {
+                journal::violate("no false alarm", format!("member {host} has CORRUPT raised"));
+            }
         }
         pause_for(SUPERVISOR_INTERVAL).await;
     }
@@ -243,6 +256,10 @@ fn handle_exit(host: Host, outcome: Result<(), Fault>) {
             Fault::Io { .. } if disk_failed => journal::reach(Path::DiskFailureStop),
             Fault::Damaged(_) if rotted => journal::reach(Path::DamageWhileRunning),
             Fault::DamagedAlone(_) if rotted => down_for *= 10,
+            Fault::Removed if seating::handle_removed(host) => journal::reach(Path::RemovedMemberStopped),
+            // Its leader is cut off, or word meant for the host's last member was still on its way.
+            Fault::NotInvited(_) | Fault::Wiped(_) if !wiped && disk(host).stored_record().is_none() => {}
+            Fault::NotInvited(_) if wiped => {}
             Fault::Wiped(_) if wiped => {
                 journal::reach(Path::WipedRefused);
                 down_for *= 10;

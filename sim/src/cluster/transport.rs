@@ -3,16 +3,18 @@
 use std::time::Duration;
 
 use bytes::Bytes;
+use madsim::runtime::NodeHandle;
 use prost::Message;
 use quorate::core::proto::peer::Frame;
 use quorate::core::proto::raft::Seat;
-use quorate::engine::Rejected;
+use quorate::engine::config::Bootstrap;
 use quorate::engine::env::{Lane, Transport};
+use quorate::engine::{Door, Rejected};
 
-use super::{disk, hosts, machine, peer_url, spawn_on, with};
+use super::{disk, machine, spawn_on, with};
 use crate::env::Host;
 use crate::env::network::End;
-use crate::env::runtime::pause_for;
+use crate::env::runtime::{on_host, pause_for};
 use crate::journal;
 
 pub struct SimTransport {
@@ -34,7 +36,7 @@ impl Transport for SimTransport {
             return true;
         }
         for delay in with(|cluster| cluster.network.frame_delays(from, to, lane, frame.len())).into_iter().flatten() {
-            let frame = frame.clone();
+            let (frame, copy) = (frame.clone(), frame.clone());
             let listening = spawn_on(to, |node| async move {
                 pause_for(delay).await;
                 if node.engine().receive(frame).await == Err(Rejected::Malformed) {
@@ -44,7 +46,7 @@ impl Transport for SimTransport {
                     );
                 }
             });
-            if !listening && !machine(to, |machine| machine.powered_off) {
+            if !listening && !knock(to, copy, delay) && !machine(to, |machine| machine.powered_off) {
                 report_closed(from, to);
             }
         }
@@ -53,10 +55,22 @@ impl Transport for SimTransport {
 }
 
 fn host_at(urls: &[String]) -> Option<Host> {
-    thread_local! {
-        static URLS: Vec<String> = (0..16).map(peer_url).collect();
-    }
-    URLS.with(|all| hosts().find(|&host| urls.contains(&all[host])))
+    with(|cluster| cluster.machines.iter().position(|machine| urls.contains(&machine.url)))
+}
+
+/// A member that has yet to join has no engine, and waits at its door.
+fn knock(host: Host, frame: Bytes, delay: Duration) -> bool {
+    let waiting = machine(host, |machine| match (&machine.process, &machine.config.bootstrap) {
+        (Some(process), Bootstrap::Join { door, .. }) => Some((process.tasks.clone(), door.clone())),
+        _ => None,
+    });
+    let knock = |(tasks, door): (NodeHandle, Door)| {
+        tasks.spawn(on_host(Some(host), async move {
+            pause_for(delay).await;
+            door.knock(frame);
+        }))
+    };
+    waiting.map(knock).is_some()
 }
 
 /// Tells `host` that its connection to `peer` has closed, if word can reach it.

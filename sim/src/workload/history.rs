@@ -36,6 +36,13 @@ calls! {
     Revoke(LeaseRevokeRequest) -> LeaseRevokeResponse;
     Renew(LeaseKeepAliveRequest) -> LeaseKeepAliveResponse;
     Hash(HashKvRequest) -> HashKvResponse;
+    Alarm(AlarmRequest) -> AlarmResponse;
+    Add(MemberAddRequest) -> MemberAddResponse;
+    Remove(MemberRemoveRequest) -> MemberRemoveResponse;
+    Update(MemberUpdateRequest) -> MemberUpdateResponse;
+    Promote(MemberPromoteRequest) -> MemberPromoteResponse;
+    Members(MemberListRequest) -> MemberListResponse;
+    MoveLeader(MoveLeaderRequest) -> MoveLeaderResponse;
 }
 
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -49,7 +56,8 @@ impl Failure {
     /// Reads a gRPC status as clients do. "No leader" is given only before anything is proposed.
     pub fn from_status(code: i32, message: String) -> Self {
         const DEFINITE_CODES: [i32; 5] = [3, 5, 8, 9, 11];
-        let definite = DEFINITE_CODES.contains(&code) || message == "etcdserver: no leader";
+        let definite = DEFINITE_CODES.contains(&code)
+            || ["etcdserver: no leader", "etcdserver: rpc not supported for learner"].contains(&message.as_str());
         if definite { Self::Refused(message) } else { Self::Unknown(message) }
     }
 }
@@ -86,7 +94,17 @@ pub struct Operation {
 
 impl Operation {
     pub fn revision(&self) -> Option<Revision> {
-        self.result.as_ref().ok().map(|answer| answer.header().revision)
+        // Answers about members have none.
+        let has_one = !matches!(
+            self.call,
+            Call::Add(_)
+                | Call::Remove(_)
+                | Call::Update(_)
+                | Call::Promote(_)
+                | Call::Members(_)
+                | Call::MoveLeader(_)
+        );
+        self.result.as_ref().ok().filter(|_| has_one).map(|answer| answer.header().revision)
     }
 
     /// The revision that the client was told it made.
@@ -137,7 +155,7 @@ pub struct History {
     /// In the order in which they began.
     pub operations: Vec<Operation>,
     pub watches: Vec<WatchSession>,
-    /// When each compaction was asked for, and the highest revision asked for by then.
+    /// When each compaction was asked for, by a client or by the retention.
     compactions: Vec<(Duration, Revision)>,
     clients: usize,
 }
@@ -157,7 +175,7 @@ impl History {
         now: Duration,
     ) -> usize {
         if let Call::Compact(compaction) = &call {
-            self.compactions.push((now, compaction.revision.max(self.compaction_asked_by(now))));
+            self.allow_compaction(now, compaction.revision);
         }
         let result = Err(Failure::Unknown("the run ended".to_owned()));
         self.operations.push(Operation { client, member, call, intent, began: now, ended: now, result });
@@ -170,8 +188,12 @@ impl History {
         operation
     }
 
+    pub fn allow_compaction(&mut self, from: Duration, revision: Revision) {
+        self.compactions.push((from, revision));
+    }
+
     /// No member can have compacted further than this at `time`.
     pub fn compaction_asked_by(&self, time: Duration) -> Revision {
-        self.compactions.iter().rev().find(|&&(at, _)| at <= time).map_or(0, |&(_, revision)| revision)
+        self.compactions.iter().filter(|&&(at, _)| at <= time).map(|&(_, revision)| revision).max().unwrap_or(0)
     }
 }

@@ -4,6 +4,7 @@
 mod checkers;
 mod elections;
 mod leases;
+mod members;
 mod repair;
 mod seeds;
 mod slowness;

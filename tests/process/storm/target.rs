@@ -40,6 +40,13 @@ impl Target for RealMembers {
             Call::Revoke(request) => member.call(methods::LEASE_REVOKE, request).await.map(Answer::Revoke),
             Call::Renew(request) => member.call(methods::LEASE_KEEP_ALIVE, request).await.map(Answer::Renew),
             Call::Hash(request) => member.call(methods::HASH_KV, request).await.map(Answer::Hash),
+            Call::Alarm(request) => member.call(methods::ALARM, request).await.map(Answer::Alarm),
+            Call::Add(request) => member.call(methods::MEMBER_ADD, request).await.map(Answer::Add),
+            Call::Remove(request) => member.call(methods::MEMBER_REMOVE, request).await.map(Answer::Remove),
+            Call::Update(request) => member.call(methods::MEMBER_UPDATE, request).await.map(Answer::Update),
+            Call::Promote(request) => member.call(methods::MEMBER_PROMOTE, request).await.map(Answer::Promote),
+            Call::Members(request) => member.call(methods::MEMBER_LIST, request).await.map(Answer::Members),
+            Call::MoveLeader(request) => member.call(methods::MOVE_LEADER, request).await.map(Answer::MoveLeader),
         };
         answer.map_err(|status| Failure::from_status(status.code().into(), status.message().to_owned()))
     }

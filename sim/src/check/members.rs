@@ -1,0 +1,76 @@
+//! The membership as the agreed log has it, and what clients were told about it.
+
+use std::collections::BTreeSet;
+use std::time::Duration;
+
+use quorate::core::MemberId;
+use quorate::core::proto::etcd::Member;
+use quorate::core::proto::raft::Membership;
+
+use super::{Violation, violation};
+use crate::workload::{Answer, Call, History, Operation};
+
+const CHECKER: &str = "membership";
+
+#[derive(Default)]
+pub struct Members {
+    pub current: Membership,
+    pub removed: BTreeSet<MemberId>,
+    /// Each membership, and when it was first applied.
+    pub past: Vec<(Membership, Duration)>,
+    /// The next change is that of `--force-new-cluster`.
+    pub forced: bool,
+}
+
+impl Members {
+    pub fn handle_applied(&mut self, new: &Membership, now: Duration) -> Result<(), (&'static str, String)> {
+        let old = std::mem::replace(&mut self.current, new.clone());
+        self.past.push((new.clone(), now));
+        self.removed.extend(old.seats.iter().map(|seat| seat.id).filter(|&id| new.seat(id).is_none()));
+        let ids: BTreeSet<_> = old.seats.iter().chain(&new.seats).map(|seat| seat.id).collect();
+        let problem = if ids.iter().filter(|&&id| old.seat(id) != new.seat(id)).count() > 1
+            && !std::mem::take(&mut self.forced)
+        {
+            "several seats changed at once"
+        } else if new.voters().any(|id| old.seat(id).is_none()) {
+            "a voter was never a learner"
+        } else if new.seats.iter().any(|seat| self.removed.contains(&seat.id)) {
+            "a removed member came back"
+        } else {
+            return Ok(());
+        };
+        Err((CHECKER, format!("{problem}: {old:x?} became {new:x?}")))
+    }
+
+    /// Each acknowledged change, and each linearizable list, shows in a membership that was in force during the call.
+    pub fn judge(&self, history: &History) -> Result<(), Violation> {
+        for (at, operation) in history.operations.iter().enumerate() {
+            let first = self.past.partition_point(|&(_, since)| since < operation.began).saturating_sub(1);
+            let mut in_force = self.past[first..].iter().take_while(|&&(_, since)| since <= operation.ended);
+            if shows_in(operation, &self.current).is_some()
+                && !in_force.any(|(then, _)| shows_in(operation, then) == Some(true))
+            {
+                return violation(CHECKER, history, &[at], "no membership of that time fits the answer".to_owned());
+            }
+        }
+        Ok(())
+    }
+}
+
+/// Nothing, if the operation says nothing about members.
+fn shows_in(operation: &Operation, membership: &Membership) -> Option<bool> {
+    Some(match (&operation.call, operation.result.as_ref().ok()?) {
+        (_, Answer::Add(added)) => membership.seat(added.member.as_ref()?.id).is_some(),
+        (Call::Remove(request), _) => membership.seat(request.id).is_none(),
+        (Call::Promote(request), _) => membership.seat(request.id).is_some_and(|seat| !seat.learner),
+        (Call::Update(request), _) => {
+            membership.seat(request.id).is_some_and(|seat| seat.peer_urls == request.peer_ur_ls)
+        }
+        (Call::Members(request), Answer::Members(list)) if request.linearizable => {
+            let listed =
+                list.members.iter().map(|Member { id, peer_ur_ls, is_learner, .. }| (id, peer_ur_ls, is_learner));
+            listed.eq(membership.seats.iter().map(|seat| (&seat.id, &seat.peer_urls, &seat.learner)))
+        }
+        _ => return None,
+    })
+}

@@ -1,0 +1,65 @@
+//! Which host holds which seat. Hosts follow the committed membership, as an operator's scripts would.
+
+use std::time::Duration;
+
+use quorate::core::proto::raft::{Membership, Seat};
+use quorate::engine::config::Bootstrap;
+
+use super::{Death, disk, hosts, kill, machine};
+use crate::env::Host;
+use crate::journal;
+
+/// A member that moves gets another port.
+pub fn peer_url(host: Host, moves: u64) -> String {
+    format!("http://host{host}:{}", 2380 + moves)
+}
+
+pub fn host_of(seat: &Seat) -> Option<Host> {
+    seat.peer_urls.first()?.strip_prefix("http://host")?.split_once(':')?.0.parse().ok()
+}
+
+/// The latest that any member has applied.
+pub fn membership() -> Membership {
+    journal::with(|journal| journal.consensus.members.current.clone())
+}
+
+pub fn seat_of(host: Host) -> Option<Seat> {
+    journal::with(|journal| {
+        journal.consensus.members.current.seats.iter().find(|seat| host_of(seat) == Some(host)).cloned()
+    })
+}
+
+pub fn voters() -> Vec<Host> {
+    hosts().filter(|&host| seat_of(host).is_some_and(|seat| !seat.learner)).collect()
+}
+
+pub(super) fn provision(host: Host) {
+    let Some(seat) = seat_of(host) else { return };
+    if machine(host, |machine| machine.member_id != seat.id) {
+        journal::note(Some(host), format!("is set up for the new member {:x}", seat.id));
+        start_afresh(host);
+        machine(host, |machine| {
+            (machine.member_id, machine.wiped, machine.vacant) = (seat.id, false, false);
+            machine.config.bootstrap = Bootstrap::Join { others: Vec::new(), door: Default::default() };
+        });
+    }
+    machine(host, |machine| machine.url.clone_from(&seat.peer_urls[0]));
+}
+
+/// Returns whether the member that has stopped here was indeed removed.
+pub(super) fn handle_removed(host: Host) -> bool {
+    let id = disk(host).stored_record().unwrap_or_default().member_id;
+    match seat_of(host) {
+        None => machine(host, |machine| machine.vacant = true),
+        // It took an invitation that was meant for the host's last member.
+        Some(_) if machine(host, |machine| machine.member_id != id) => start_afresh(host),
+        Some(_) => {}
+    }
+    journal::with(|journal| journal.consensus.members.removed.contains(&id))
+}
+
+fn start_afresh(host: Host) {
+    kill(host, Death::Killed, Duration::ZERO);
+    disk(host).wipe();
+    journal::with(|journal| journal.consensus.rotted.remove(&host));
+}

@@ -1,0 +1,167 @@
+//! Membership changes one voter at a time, any leader completes what another began, and nobody comes back.
+
+use std::time::Duration;
+
+use quorate::core::MemberId;
+use quorate::core::proto::etcd::{MemberAddRequest, MemberRemoveRequest, MemberUpdateRequest, MoveLeaderRequest};
+use quorate_sim::cluster::seating::{self, peer_url};
+use quorate_sim::cluster::{self, Death};
+use quorate_sim::env::Host;
+use quorate_sim::faults::{Cut, Kind};
+use quorate_sim::journal::{self, Path, reached};
+use quorate_sim::plan::Setup;
+use quorate_sim::scenario::serves;
+use quorate_sim::workload::{Answer, Call, Failure};
+
+use crate::stage::{Stage, is_timeout, strike, tell, until, wait};
+
+const SPARE: Host = 3;
+
+fn three_and_a_spare() -> Setup {
+    Setup { spares: 1, ..Setup::plain(4) }
+}
+
+fn id_of(host: Host) -> MemberId {
+    cluster::machine(host, |machine| machine.member_id)
+}
+
+fn is_vacant(host: Host) -> bool {
+    cluster::machine(host, |machine| machine.vacant)
+}
+
+impl Stage {
+    async fn add(&self, through: Host, url: String) {
+        self.call(through, Call::Add(MemberAddRequest { peer_ur_ls: vec![url], is_learner: false })).await.unwrap();
+    }
+
+    async fn add_voter(&self, through: Host, host: Host) {
+        self.add(through, peer_url(host, 0)).await;
+        until("it is promoted", || seating::voters().contains(&host)).await;
+    }
+
+    async fn remove(&self, through: Host, host: Host) -> Result<Answer, Failure> {
+        self.call(through, Call::Remove(MemberRemoveRequest { id: id_of(host) })).await
+    }
+
+    async fn move_leader(&self, to: Host) -> Result<Answer, Failure> {
+        self.call(cluster::leader().unwrap(), Call::MoveLeader(MoveLeaderRequest { target_id: id_of(to) })).await
+    }
+}
+
+#[test]
+fn a_mistyped_url_costs_a_sole_member_nothing() {
+    tell(Setup::plain(1), async |stage| {
+        stage.add(0, "http://hots:2380".to_owned()).await;
+        wait(5000).await;
+        cluster::kill(0, Death::PowerCut, Duration::ZERO);
+        stage.heal().await;
+        assert_eq!((seating::membership().seats.len(), seating::membership().voters().count()), (2, 1));
+    });
+}
+
+#[test]
+fn the_next_leader_promotes_a_member_that_the_last_one_added() {
+    tell(three_and_a_spare(), async |stage| {
+        stage.put(stage.leader, "key", "older than the member").await.unwrap();
+        stage.add(stage.followers[0], peer_url(SPARE, 0)).await;
+        strike(&[stage.leader], Kind::crash(Death::PowerCut)).await;
+        until("it is promoted", || seating::voters().len() == 4).await;
+        assert_eq!(stage.read(SPARE, "key", false).await, Ok(Some("older than the member".into())));
+    });
+}
+
+#[test]
+fn a_member_that_slept_through_the_changes_follows_a_leader_that_it_has_never_heard_of() {
+    tell(three_and_a_spare(), async |stage| {
+        let (sleeper, other) = (stage.followers[0], stage.followers[1]);
+        strike(&[sleeper], Kind::crash(Death::Killed)).await;
+        stage.add_voter(stage.leader, SPARE).await;
+        stage.remove(SPARE, stage.leader).await.unwrap();
+        let moved = MemberUpdateRequest { id: id_of(SPARE), peer_ur_ls: vec![peer_url(SPARE, 1)] };
+        stage.call(other, Call::Update(moved)).await.unwrap();
+        stage.put(SPARE, "key", "missed").await.unwrap();
+        strike(&[other], Kind::crash(Death::PowerCut)).await;
+        cluster::kill(SPARE, Death::PowerCut, Duration::ZERO);
+        cluster::heal(sleeper);
+        serves(&stage.workload, sleeper).await;
+        assert_eq!(stage.read(sleeper, "key", true).await, Ok(Some("missed".into())));
+    });
+}
+
+#[test]
+fn a_leader_asked_to_remove_itself_says_that_it_has_and_stops() {
+    tell(Setup::plain(3), async |stage| {
+        stage.remove(stage.leader, stage.leader).await.unwrap();
+        until("it has stopped", || is_vacant(stage.leader)).await;
+        stage.put(stage.followers[0], "key", "after").await.unwrap();
+        stage.assert_everywhere("key", "after").await;
+    });
+}
+
+#[test]
+fn a_member_that_was_removed_while_away_stops_when_it_returns() {
+    tell(Setup::plain(3), async |stage| {
+        strike(&stage.followers[..1], Kind::crash(Death::PowerCut)).await;
+        stage.remove(stage.leader, stage.followers[0]).await.unwrap();
+        [stage.leader, stage.followers[1]]
+            .into_iter()
+            .for_each(|host| cluster::kill(host, Death::PowerCut, Duration::ZERO));
+        assert_eq!(reached(Path::RemovedMemberStopped), 0);
+        stage.heal().await;
+        until("it has stopped", || is_vacant(stage.followers[0])).await;
+    });
+}
+
+#[test]
+fn neither_a_seat_nor_the_lead_is_given_up_in_favour_of_a_member_that_is_down() {
+    tell(Setup::plain(3), async |stage| {
+        strike(&stage.followers[..1], Kind::Partition(Cut::Both)).await;
+        wait(1500).await;
+        let refused = stage.remove(stage.leader, stage.followers[1]).await;
+        assert_eq!(refused.unwrap_err(), Failure::Unknown("etcdserver: unhealthy cluster".into()));
+        let refused = stage.move_leader(stage.followers[0]).await;
+        assert_eq!(refused.unwrap_err(), Failure::Refused("etcdserver: bad leader transferee".into()));
+        stage.move_leader(stage.followers[1]).await.unwrap();
+        assert_eq!((cluster::leader(), seating::voters().len()), (Some(stage.followers[1]), 3));
+    });
+}
+
+#[test]
+fn a_wiped_member_is_replaced_at_its_own_address() {
+    tell(Setup::plain(3), async |stage| {
+        let wiped = stage.followers[0];
+        stage.put(stage.leader, "key", "kept").await.unwrap();
+        strike(&[wiped], Kind::Wipe).await;
+        cluster::heal(wiped);
+        until("it is refused", || reached(Path::WipedRefused) > 0).await;
+        stage.remove(stage.leader, wiped).await.unwrap();
+        stage.add_voter(stage.leader, wiped).await;
+        strike(&[stage.leader], Kind::crash(Death::PowerCut)).await;
+        serves(&stage.workload, wiped).await;
+        assert_eq!(stage.read(wiped, "key", false).await, Ok(Some("kept".into())));
+    });
+}
+
+#[test]
+fn a_forced_cluster_keeps_the_whole_log_grows_again_and_shuts_its_old_members_out() {
+    tell(three_and_a_spare(), async |stage| {
+        let (survivor, old) = (stage.followers[0], stage.followers[1]);
+        strike(&[old], Kind::crash(Death::PowerCut)).await;
+        // The survivor has it on its disk, and does not know yet that it is committed.
+        stage.put(stage.leader, "key", "last word").await.unwrap();
+        strike(&[stage.leader], Kind::crash(Death::PowerCut)).await;
+        journal::with(|journal| journal.consensus.members.forced = true);
+        cluster::machine(survivor, |machine| machine.config.force_new_cluster = true);
+        cluster::kill(survivor, Death::PowerCut, Duration::ZERO);
+        serves(&stage.workload, survivor).await;
+        cluster::machine(survivor, |machine| machine.config.force_new_cluster = false);
+        assert_eq!(seating::voters(), [survivor]);
+
+        cluster::heal(old);
+        stage.add_voter(survivor, SPARE).await;
+        cluster::kill(survivor, Death::PowerCut, Duration::ZERO);
+        serves(&stage.workload, survivor).await;
+        stage.assert_everywhere("key", "last word").await;
+        assert!(is_timeout(&stage.read(old, "key", true).await));
+    });
+}
