@@ -57,6 +57,9 @@ impl<R: Runtime, M: StateMachine> Engine<R, M> {
         let (bytes, frame) = (frame.len(), Frame::decode(frame).map_err(|_| Rejected::Malformed)?);
         self.admit(&frame).await?;
         self.shared.peers.traffic.note_received(frame.from, bytes);
+        if matches!(&frame.body, Some(Body::Hello(hello)) if hello.newly_met) {
+            self.handle_link_lost(frame.from);
+        }
         self.shared.peers.note_heard(&frame, R::now());
         let (from, call) = (frame.from, frame.call);
         match frame.body.ok_or(Rejected::Malformed)? {
@@ -121,7 +124,11 @@ impl<R: Runtime, M: StateMachine> Engine<R, M> {
                 let seat = Seat { id: frame.from, peer_urls: hello.peer_urls.clone(), ..Seat::default() };
                 peers.send_to(&seat, Lane::Control, 0, Reason::Removed(Done {}).into());
             } else {
+                let was_stranger = !peers.knows(frame.from);
                 peers.introduce(frame.from, &hello.peer_urls);
+                if was_stranger {
+                    self.greet(frame.from, true);
+                }
             }
         }
         peers.knows(frame.from)

@@ -84,13 +84,16 @@ impl<R: Runtime, M: StateMachine> Engine<R, M> {
 
     /// They may not know this member, or may know that it has been removed, or may be new and waiting for a leader.
     pub(super) fn greet_those_silent_for(&self, silence: Duration) {
-        for peer in self.shared.peers.silent_since(R::now().saturating_sub(silence)) {
-            let MemberRecord { membership, membership_index, peer_folders, .. } =
-                self.shared.storage.identity.record().clone();
-            let (leads, peer_urls) = (self.leading_term().is_some(), self.shared.peers.own_urls());
-            let hello = Hello { membership, membership_index, leads, peer_folders, peer_urls };
-            self.shared.peers.send(peer, Lane::Control, 0, Body::Hello(hello));
-        }
+        let silent = self.shared.peers.silent_since(R::now().saturating_sub(silence));
+        silent.into_iter().for_each(|peer| self.greet(peer, false));
+    }
+
+    pub(super) fn greet(&self, peer: MemberId, newly_met: bool) {
+        let MemberRecord { membership, membership_index, peer_folders, .. } =
+            self.shared.storage.identity.record().clone();
+        let (leads, peer_urls) = (self.leading_term().is_some(), self.shared.peers.own_urls());
+        let hello = Hello { membership, membership_index, leads, peer_folders, peer_urls, newly_met };
+        self.shared.peers.send(peer, Lane::Control, 0, Body::Hello(hello));
     }
 
     fn note_quorum(&self) {

@@ -124,6 +124,9 @@ impl<R: Runtime, M: StateMachine> Engine<R, M> {
         halt.spawn::<R>(engine.clone().run_promotions());
         halt.spawn::<R>(engine.clone().run_upkeep());
         halt.spawn::<R>(engine.clone().run_scrubber());
+        if engine.shared.storage.wal.log().last().is_none() {
+            engine.shared.peers.silent_since(R::now()).into_iter().for_each(|peer| engine.greet(peer, true));
+        }
         if repairing {
             halt.spawn::<R>(engine.clone().finish_repair());
         }

@@ -14,11 +14,14 @@ mod http;
 mod identity;
 mod layers;
 mod listeners;
+mod maintenance;
+mod members;
 mod range_stream;
 mod shutdown;
 mod start_up;
 mod storm;
 mod tls;
+mod wal_dir;
 
 #[track_caller]
 fn assert_mentions(text: &str, parts: &[&str]) {

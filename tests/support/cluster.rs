@@ -34,7 +34,7 @@ pub struct Member {
 }
 
 impl Member {
-    fn new(name: String, flags: &[&str]) -> Self {
+    pub fn new(name: String, flags: &[&str]) -> Self {
         let home = TempDir::new().unwrap();
         Self {
             runs: Vec::new(),

@@ -70,6 +70,17 @@ fn the_next_leader_promotes_a_member_that_the_last_one_added() {
     });
 }
 
+/// The leader once waited out the deadline of an append that the newcomer had dropped at its door.
+#[test]
+fn a_new_member_catches_up_at_once_however_large_the_first_append() {
+    tell(Setup { largest_item_bytes: 2 << 20, ..three_and_a_spare() }, async |stage| {
+        stage.put(stage.leader, "key", vec![b'x'; 1 << 20]).await.unwrap();
+        stage.add(stage.leader, peer_url(SPARE, 0)).await;
+        wait(2000).await;
+        assert_eq!(seating::voters().len(), 4);
+    });
+}
+
 #[test]
 fn a_member_that_slept_through_the_changes_follows_a_leader_that_it_has_never_heard_of() {
     tell(three_and_a_spare(), async |stage| {
