@@ -66,6 +66,52 @@ pub enum ApiError {
     NotLeader,
     #[error("etcdserver: bad leader transferee")]
     BadSuccessor,
+    #[error("etcdserver: user name is empty")]
+    UserEmpty,
+    #[error("etcdserver: user name already exists")]
+    UserExists,
+    #[error("etcdserver: user name not found")]
+    UserNotFound,
+    #[error("etcdserver: role name is empty")]
+    RoleEmpty,
+    #[error("etcdserver: role name already exists")]
+    RoleExists,
+    #[error("etcdserver: role name not found")]
+    RoleNotFound,
+    #[error("etcdserver: role is not granted to the user")]
+    RoleNotGranted,
+    #[error("etcdserver: permission not given")]
+    PermissionNotGiven,
+    #[error("etcdserver: permission is not granted to the role")]
+    PermissionNotGranted,
+    #[error("etcdserver: permission denied")]
+    PermissionDenied,
+    #[error("etcdserver: root user does not exist")]
+    NoRootUser,
+    #[error("etcdserver: root user does not have root role")]
+    NoRootRole,
+    #[error("etcdserver: invalid auth management")]
+    InvalidAuthChange,
+    #[error("etcdserver: authentication is not enabled")]
+    AuthNotEnabled,
+    #[error("etcdserver: authentication failed, invalid user ID or password")]
+    AuthFailed,
+    #[error("etcdserver: invalid auth token")]
+    InvalidToken,
+    #[error("auth: authentication failed, password was given for no password user")]
+    NoPasswordUser,
+    #[error("bcrypt: password length exceeds 72 bytes")]
+    PasswordTooLong,
+    #[error("quorate: users and roles take up all the 16 MiB allowed; delete some")]
+    AuthFull,
+    #[error("mutex: session is expired")]
+    SessionExpired,
+    #[error("election: no leader")]
+    NobodyElected,
+    #[error("election: not leader")]
+    NotElected,
+    #[error("\"leader\" field must be provided")]
+    LeaderKeyMissing,
     #[error("quorate: {0}")]
     Unsupported(&'static str),
     #[error("quorate: the reads of this transaction return too much; make them separately")]
@@ -83,12 +129,14 @@ pub enum Code {
     Unknown = 2,
     InvalidArgument = 3,
     NotFound = 5,
+    PermissionDenied = 7,
     ResourceExhausted = 8,
     FailedPrecondition = 9,
     OutOfRange = 11,
     Unimplemented = 12,
     Unavailable = 14,
     DataLoss = 15,
+    Unauthenticated = 16,
 }
 
 impl ApiError {
@@ -106,6 +154,13 @@ impl ApiError {
             Unsupported(_) => Code::Unimplemented,
             NoLeader | Timeout | Stopped | Unhealthy | NotForLearner => Code::Unavailable,
             Corrupt => Code::DataLoss,
+            UserEmpty | RoleEmpty | PermissionNotGiven | InvalidAuthChange | AuthFailed => Code::InvalidArgument,
+            UserExists | UserNotFound | RoleExists | RoleNotFound | RoleNotGranted | PermissionNotGranted
+            | NoRootUser | NoRootRole | AuthNotEnabled => Code::FailedPrecondition,
+            PermissionDenied => Code::PermissionDenied,
+            InvalidToken => Code::Unauthenticated,
+            AuthFull => Code::ResourceExhausted,
+            NoPasswordUser | PasswordTooLong | SessionExpired | NobodyElected | NotElected | LeaderKeyMissing => Code::Unknown,
         }
     }
 }

@@ -15,6 +15,7 @@ pub mod retention;
 pub mod snapshot;
 pub mod store;
 pub mod url;
+pub mod tokens;
 pub mod wal;
 pub mod watch;
 

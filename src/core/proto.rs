@@ -3,7 +3,7 @@
 #![allow(clippy::all)]
 
 pub use self::quorate::{peer, raft, store};
-pub use self::{etcdserverpb as etcd, mvccpb as mvcc};
+pub use self::{etcdserverpb as etcd, mvccpb as mvcc, v3electionpb as election, v3lockpb as lock};
 
 pub mod authpb {
     include!(concat!(env!("OUT_DIR"), "/authpb.rs"));
@@ -11,10 +11,29 @@ pub mod authpb {
 
 pub mod etcdserverpb {
     include!(concat!(env!("OUT_DIR"), "/etcdserverpb.rs"));
+
+    macro_rules! never_printed {
+        ($($message:ident),*) => {$(
+            impl std::fmt::Debug for $message {
+                fn fmt(&self, formatter: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+                    formatter.debug_struct(stringify!($message)).finish_non_exhaustive()
+                }
+            }
+        )*};
+    }
+    never_printed!(AuthenticateRequest, AuthenticateResponse, AuthUserAddRequest, AuthUserChangePasswordRequest);
 }
 
 pub mod mvccpb {
     include!(concat!(env!("OUT_DIR"), "/mvccpb.rs"));
+}
+
+pub mod v3electionpb {
+    include!(concat!(env!("OUT_DIR"), "/v3electionpb.rs"));
+}
+
+pub mod v3lockpb {
+    include!(concat!(env!("OUT_DIR"), "/v3lockpb.rs"));
 }
 
 mod quorate {

@@ -1,9 +1,13 @@
 //! The store in a snapshot: one data block for each retained change, then index blocks.
 
+use std::collections::VecDeque;
+
 use bytes::Bytes;
+use prost::Message;
 
 use super::Store;
 use super::alarms::Alarms;
+use super::auth::Auth;
 use super::history::{Archive, History};
 use super::index::{Entry, Index, Version};
 use super::leases::{Leases, TTL_SECONDS_MAX};
@@ -12,8 +16,9 @@ use super::write::Space;
 use crate::core::Revision;
 use crate::core::damage::Damage;
 use crate::core::key_range::{End, KeyRange};
+use crate::core::proto::authpb::Role;
 use crate::core::proto::raft::LogId;
-use crate::core::proto::store::{ChangeRow, IndexBlock, KeyRow, LeaseRow, Summary};
+use crate::core::proto::store::{ChangeRow, IndexBlock, KeyRow, LeaseRow, Summary, UserRow};
 use crate::core::snapshot::{SnapshotFile, SnapshotWriter};
 
 const ROWS_PER_BLOCK: usize = if cfg!(test) { 3 } else { 4096 };
@@ -24,6 +29,8 @@ const KEY_BYTES_PER_BLOCK: usize = 1 << 20;
 pub struct ImageWriter {
     view: View,
     leases: Vec<LeaseRow>,
+    users: VecDeque<UserRow>,
+    roles: VecDeque<Role>,
     summary: Summary,
     rows: Vec<ChangeRow>,
     stage: Stage,
@@ -35,6 +42,7 @@ enum Stage {
     ChangeRows { from: usize },
     Keys { from: Bytes },
     Leases { from: usize },
+    Auth,
     Summary,
     Finished,
 }
@@ -58,10 +66,15 @@ impl ImageWriter {
                 Some(from) => Stage::Keys { from },
                 None => Stage::Leases { from: 0 },
             },
-            Stage::Leases { from } if from >= self.leases.len() => Stage::Summary,
+            Stage::Leases { from } if from >= self.leases.len() => Stage::Auth,
             Stage::Leases { from } => {
                 block.leases.extend(self.leases[from..].iter().take(ROWS_PER_BLOCK));
                 Stage::Leases { from: from + ROWS_PER_BLOCK }
+            }
+            Stage::Auth if self.users.is_empty() && self.roles.is_empty() => Stage::Summary,
+            Stage::Auth => {
+                (block.users, block.roles) = (next_rows(&mut self.users), next_rows(&mut self.roles));
+                Stage::Auth
             }
             Stage::Summary => {
                 block.summary = Some(self.summary.clone());
@@ -106,6 +119,18 @@ impl ImageWriter {
     }
 }
 
+/// One block's worth of rows that vary in size.
+fn next_rows<T: Message>(rows: &mut VecDeque<T>) -> Vec<T> {
+    let mut bytes = 0;
+    let fits = |row: &&T| {
+        let before = bytes;
+        bytes += row.encoded_len();
+        before < KEY_BYTES_PER_BLOCK
+    };
+    let count = rows.iter().take(ROWS_PER_BLOCK).take_while(fits).count();
+    rows.drain(..count).collect()
+}
+
 impl Store {
     pub fn freeze(&self) -> ImageWriter {
         let Space { written_bytes, obsolete_bytes, freed_bytes } = self.space;
@@ -119,9 +144,11 @@ impl Store {
             lease_clock_ms: self.leases.clock_ms(),
             renewals: self.leases.renewals(),
             alarms: self.alarms.rows(),
+            auth: Some(self.auth.summary()),
         };
         let leases = self.leases.rows().collect();
-        ImageWriter { view: self.view.clone(), leases, summary, rows: Vec::new(), stage: Stage::Plan }
+        let (users, roles) = (self.auth.user_rows().collect(), self.auth.role_rows().collect());
+        ImageWriter { view: self.view.clone(), leases, users, roles, summary, rows: Vec::new(), stage: Stage::Plan }
     }
 
     /// Serves from a snapshot of this same store. Returns the view that it replaces, which can be slow to drop.
@@ -134,10 +161,13 @@ impl Store {
     /// Reads the index blocks. Changes stay in the file until they are asked for.
     pub fn load(file: &SnapshotFile) -> Result<Self, Damage> {
         let (mut rows, mut entries, mut leases, mut summary) = (Vec::new(), Vec::new(), Vec::new(), None);
+        let (mut users, mut roles) = (Vec::new(), Vec::new());
         file.read_index(|block: IndexBlock| {
             rows.extend(block.changes);
             entries.extend(block.keys.iter().map(entry_of));
             leases.extend(block.leases);
+            users.extend(block.users);
+            roles.extend(block.roles);
             summary = block.summary;
         })?;
         rows.shrink_to_fit();
@@ -156,6 +186,7 @@ impl Store {
             view: View { index: Index::from_sorted(entries), history, revision, compacted },
             leases,
             alarms: Alarms::from_rows(&summary.alarms),
+            auth: Auth::from_rows(summary.auth.unwrap_or_default(), &users, &roles),
             space: Space { written_bytes, obsolete_bytes, freed_bytes },
             deletions: deletions.into(),
             ..Self::default()

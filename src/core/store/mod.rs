@@ -1,8 +1,9 @@
-//! The replicated state: keys with their history, leases and alarms.
+//! The replicated state: keys with their history, leases, alarms, users and roles.
 //!
 //! [`Store::apply`] is a pure function of the state and the command, and all or nothing.
 
 mod alarms;
+pub mod auth;
 mod history;
 mod image;
 mod index;
@@ -21,6 +22,7 @@ use std::collections::VecDeque;
 use prost::Message;
 
 use self::alarms::Alarms;
+use self::auth::Auth;
 pub use self::history::Archive;
 pub use self::image::ImageWriter;
 use self::index::Key;
@@ -32,10 +34,10 @@ use super::error::{ApiError, StoreError};
 use super::proto::etcd::request_op::Request;
 use super::proto::etcd::{
     AlarmResponse, AlarmType, CompactionResponse, DeleteRangeResponse, LeaseGrantResponse, LeaseKeepAliveResponse,
-    LeaseRevokeResponse, PutResponse, TxnResponse,
+    LeaseRevokeResponse, PutResponse, ResponseHeader, TxnResponse,
 };
 use super::proto::mvcc::KeyValue;
-use super::proto::store::{Command, command::Action};
+use super::proto::store::{Command, Identity, command::Action};
 use super::{LeaseId, Revision};
 
 /// What a change or a lease costs in a snapshot beside its key and value, roughly.
@@ -53,6 +55,7 @@ pub enum Response {
     LeaseRevoke(LeaseRevokeResponse),
     LeaseRenew(LeaseKeepAliveResponse),
     Alarm(AlarmResponse),
+    Auth(Option<ResponseHeader>),
     Done,
 }
 
@@ -61,6 +64,7 @@ pub struct Store {
     view: View,
     leases: Leases,
     alarms: Alarms,
+    auth: Auth,
     space: Space,
     /// The deleted keys still in the index, oldest first.
     deletions: VecDeque<(Revision, Key)>,
@@ -102,6 +106,9 @@ impl Store {
     pub fn apply(&mut self, command: &Command, answered: bool) -> Result<Response, StoreError> {
         let action = command.action.as_ref().ok_or(ApiError::Invalid("unknown command"))?;
         self.sweep_deletions();
+        if self.auth.is_enabled() {
+            self.access(command.caller.as_ref().unwrap_or(&Identity::default()))?.check_action(action)?;
+        }
         self.admit(command, action)?;
         let next_revision = self.view.revision + 1;
         let response = match action {
@@ -132,6 +139,11 @@ impl Store {
             Action::Alarm(request) => {
                 Response::Alarm(AlarmResponse { header: self.view.header(), alarms: self.alarms.handle(request) })
             }
+            Action::Auth(auth) => {
+                self.auth.change(auth.change.as_ref().ok_or(ApiError::Invalid("unknown command"))?)?;
+                Response::Auth(self.view.header())
+            }
+            Action::Login(_) => Response::Done,
         };
         self.clear_alarm_with_room(command.quota_bytes);
         Ok(response)
@@ -141,6 +153,8 @@ impl Store {
     fn admit(&mut self, command: &Command, action: &Action) -> Result<(), ApiError> {
         let grows = match action {
             Action::Alarm(_) | Action::LeaseClockStep(_) | Action::LeaseRenew(_) => return Ok(()),
+            // Whoever is to disarm an alarm has to log in first.
+            Action::Auth(_) | Action::Login(_) => return Ok(()),
             _ if self.alarms.is_raised(AlarmType::Corrupt) => return Err(ApiError::Corrupt),
             Action::Put(_) | Action::LeaseGrant(_) => true,
             Action::Txn(txn) => txn.any_operation(&|request| matches!(request, Request::RequestPut(_))),

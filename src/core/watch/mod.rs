@@ -19,6 +19,8 @@ use self::matcher::{Matcher, OwnedRange};
 use self::outbox::{Delivery, Notice, Outbox, response};
 use super::Revision;
 use super::damage::Damage;
+use super::error::ApiError;
+use super::key_range::KeyRange;
 use super::proto::etcd::watch_create_request::FilterType;
 use super::proto::etcd::watch_request::RequestUnion;
 use super::proto::etcd::{WatchCreateRequest, WatchRequest, WatchResponse};
@@ -137,11 +139,7 @@ impl Watches {
             Some(RequestUnion::CreateRequest(create)) => match stream.create(&create, view, &self.limits) {
                 Ok((id, watch)) if watch.phase == Phase::Live => self.live.insert(watch.range.clone(), (stream_id, id)),
                 Ok(_) => {}
-                Err(reason) => {
-                    let refusal =
-                        WatchResponse { created: true, canceled: true, ..response(NO_WATCH, view.revision()) };
-                    stream.outbox.reply(WatchResponse { cancel_reason: reason.to_owned(), ..refusal });
-                }
+                Err(reason) => stream.refuse(reason.to_owned(), view),
             },
             Some(RequestUnion::CancelRequest(cancel)) => {
                 let Some(watch) = stream.watches.remove(&cancel.watch_id) else { return };
@@ -155,6 +153,37 @@ impl Watches {
             None => {}
         }
         stream.answer_progress_request(view);
+    }
+
+    /// Answers a request for a watch that its client has no right to.
+    pub fn refuse(&mut self, stream_id: StreamId, refusal: &ApiError, view: &View) {
+        if let Some(stream) = self.streams.get_mut(&stream_id) {
+            stream.refuse(reason_for(refusal), view);
+        }
+    }
+
+    /// Cancels the stream's watches that fail `check`. What is in the outbox was read while they passed, and still
+    /// goes out. Returns whether any was cancelled.
+    pub fn review(
+        &mut self,
+        stream_id: StreamId,
+        view: &View,
+        check: impl Fn(KeyRange) -> Result<(), ApiError>,
+    ) -> bool {
+        let Some(stream) = self.streams.get_mut(&stream_id) else { return false };
+        let Stream { watches, behind, outbox, .. } = stream;
+        let before = watches.len();
+        watches.retain(|&id, watch| match check(watch.range.keys()) {
+            Err(refusal) if watch.phase != Phase::Compacted => {
+                self.live.remove(&watch.range, (stream_id, id));
+                let cancel_reason = reason_for(&refusal);
+                outbox.reply(WatchResponse { canceled: true, cancel_reason, ..response(id, view.revision()) });
+                false
+            }
+            _ => true,
+        });
+        behind.retain(|id| watches.contains_key(id));
+        watches.len() < before
     }
 
     /// Tells the watches that asked for it, and were quiet for a whole period, how far the store has come.
@@ -239,6 +268,17 @@ impl Watches {
     }
 }
 
+/// The Go client knows this wording, and logs in again if it names a bad token.
+fn reason_for(refusal: &ApiError) -> String {
+    format!("rpc error: code = {:?} desc = {refusal}", refusal.code())
+}
+
+impl WatchCreateRequest {
+    pub fn keys(&self) -> KeyRange<'_> {
+        KeyRange::new(if self.key.is_empty() { &[0] } else { &self.key }, &self.range_end)
+    }
+}
+
 fn end_of(view: &View) -> (u64, Revision) {
     (view.history().end(), view.revision() + 1)
 }
@@ -264,7 +304,7 @@ impl Stream {
         view: &View,
         limits: &Limits,
     ) -> Result<(WatchId, &Watch), &'static str> {
-        let range = OwnedRange::new(if request.key.is_empty() { &[0] } else { &request.key }, &request.range_end);
+        let range = OwnedRange::new(request.keys().start, &request.range_end);
         if request.start_revision < 0 {
             return Err("etcdserver: mvcc: required revision has been compacted");
         }
@@ -298,6 +338,11 @@ impl Stream {
             quiet: true,
         };
         Ok((id, self.watches.entry(id).or_insert(watch)))
+    }
+
+    fn refuse(&mut self, cancel_reason: String, view: &View) {
+        let refusal = response(NO_WATCH, view.revision());
+        self.outbox.reply(WatchResponse { created: true, canceled: true, cancel_reason, ..refusal });
     }
 
     fn unused_id(&mut self) -> WatchId {

@@ -1,0 +1,175 @@
+//! Users, roles, and whether a request needs a login.
+
+mod access;
+mod changes;
+mod grants;
+
+use std::collections::{BTreeMap, BTreeSet};
+
+use bytes::Bytes;
+
+pub use self::access::{Access, Rank, Right};
+use self::grants::Grants;
+use super::Store;
+use crate::core::error::ApiError;
+use crate::core::key_range::KeyRange;
+use crate::core::proto::authpb::{self, Permission, UserAddOptions, permission};
+use crate::core::proto::raft::LogId;
+use crate::core::proto::store::{AuthSummary, UserRow};
+
+/// The name of the user that auth cannot be enabled without, and of the role that may do everything.
+pub const ROOT: &str = "root";
+
+pub struct Auth {
+    summary: AuthSummary,
+    users: BTreeMap<String, User>,
+    roles: BTreeMap<String, Role>,
+    /// Of all users and roles together.
+    size_bytes: usize,
+}
+
+#[derive(Clone)]
+pub struct User {
+    /// `None` for a user who only ever logs in by certificate.
+    pub password_hash: Option<Vec<u8>>,
+    pub roles: BTreeSet<String>,
+    /// Logins from before this auth revision were made with another password, or by an earlier user of this name.
+    logins_from: u64,
+}
+
+pub struct Role {
+    /// By key.
+    pub permissions: Vec<Permission>,
+    readable: Grants,
+    writable: Grants,
+}
+
+/// What a name, a user or a permission costs beside its own bytes, roughly.
+const OVERHEAD_BYTES: usize = 16;
+
+impl User {
+    fn new(user: &authpb::User, logins_from: u64) -> Self {
+        let has_password = !user.options.is_some_and(|options| options.no_password);
+        let password_hash = has_password.then(|| user.password.to_vec());
+        Self { password_hash, roles: user.roles.iter().cloned().collect(), logins_from }
+    }
+
+    fn size_bytes(&self, name: &str) -> usize {
+        let names = self.roles.iter().map(String::len).chain([name.len()]);
+        names.map(|bytes| bytes + OVERHEAD_BYTES).sum::<usize>() + self.password_hash.as_ref().map_or(0, Vec::len)
+    }
+}
+
+impl Role {
+    fn new(mut permissions: Vec<Permission>) -> Self {
+        use permission::Type::{Read, Readwrite, Write};
+        permissions.sort_by(|a, b| a.key.cmp(&b.key));
+        // The numbers are compared, since the getter takes an unknown type for `Read`.
+        let grants = |kind: permission::Type| {
+            let given = permissions.iter().filter(|given| [kind.into(), Readwrite.into()].contains(&given.perm_type));
+            given.map(|given| KeyRange::new(&given.key, &given.range_end)).collect()
+        };
+        Self { readable: grants(Read), writable: grants(Write), permissions }
+    }
+
+    fn size_bytes(&self, name: &str) -> usize {
+        let keys = self.permissions.iter().map(|given| given.key.len() + given.range_end.len());
+        keys.chain([name.len()]).map(|bytes| bytes + OVERHEAD_BYTES).sum()
+    }
+}
+
+/// A permission outlives the log or the snapshot that it came in, and must not keep that file mapped.
+fn copied(permission: &Permission) -> Permission {
+    let [key, range_end] = [&permission.key, &permission.range_end].map(|bytes| Bytes::copy_from_slice(bytes));
+    Permission { key, range_end, perm_type: permission.perm_type }
+}
+
+fn text(name: &[u8]) -> String {
+    String::from_utf8_lossy(name).into_owned()
+}
+
+impl Default for Auth {
+    fn default() -> Self {
+        Self::from_rows(AuthSummary::default(), &[], &[])
+    }
+}
+
+impl Auth {
+    pub fn is_enabled(&self) -> bool {
+        self.summary.enabled
+    }
+
+    /// Counts the changes to users and roles, from 1.
+    pub fn revision(&self) -> u64 {
+        self.summary.revision
+    }
+
+    /// Differs after any change that could take a right away.
+    pub fn edition(&self) -> (u64, bool) {
+        (self.revision(), self.is_enabled())
+    }
+
+    pub fn user(&self, name: &str) -> Result<&User, ApiError> {
+        self.users.get(name).ok_or(ApiError::UserNotFound)
+    }
+
+    pub fn role(&self, name: &str) -> Result<&Role, ApiError> {
+        self.roles.get(name).ok_or(ApiError::RoleNotFound)
+    }
+
+    pub fn user_names(&self) -> Vec<String> {
+        self.users.keys().cloned().collect()
+    }
+
+    pub fn role_names(&self) -> Vec<String> {
+        self.roles.keys().cloned().collect()
+    }
+
+    pub(super) fn from_rows(summary: AuthSummary, users: &[UserRow], roles: &[authpb::Role]) -> Self {
+        let user = |row: &UserRow| row.user.as_ref().map(|user| (text(&user.name), User::new(user, row.logins_from)));
+        let role = |role: &authpb::Role| (text(&role.name), Role::new(role.key_permission.iter().map(copied).collect()));
+        let users: BTreeMap<_, _> = users.iter().filter_map(user).collect();
+        let roles: BTreeMap<_, _> = roles.iter().map(role).collect();
+        let user_sizes = users.iter().map(|(name, user)| user.size_bytes(name));
+        let size_bytes = user_sizes.chain(roles.iter().map(|(name, role)| role.size_bytes(name))).sum();
+        let revision = summary.revision.clamp(1, LogId::COUNT_MAX);
+        Self { summary: AuthSummary { revision, ..summary }, users, roles, size_bytes }
+    }
+
+    pub(super) fn summary(&self) -> AuthSummary {
+        self.summary
+    }
+
+    pub(super) fn user_rows(&self) -> impl Iterator<Item = UserRow> {
+        self.users.iter().map(|(name, user)| UserRow {
+            logins_from: user.logins_from,
+            user: Some(authpb::User {
+                name: name.clone().into(),
+                password: user.password_hash.clone().unwrap_or_default().into(),
+                roles: user.roles.iter().cloned().collect(),
+                options: Some(UserAddOptions { no_password: user.password_hash.is_none() }),
+            }),
+        })
+    }
+
+    pub(super) fn role_rows(&self) -> impl Iterator<Item = authpb::Role> {
+        let row = |(name, role): (&String, &Role)| authpb::Role {
+            name: name.clone().into(),
+            key_permission: role.permissions.clone(),
+        };
+        self.roles.iter().map(row)
+    }
+}
+
+impl Store {
+    pub fn auth(&self) -> &Auth {
+        &self.auth
+    }
+
+    /// Replaces the users and roles with etcd's. As there, a JWT from before `revision` does not count.
+    pub fn import_auth(&mut self, enabled: bool, revision: u64, users: Vec<authpb::User>, roles: Vec<authpb::Role>) {
+        let revision = revision.min(LogId::COUNT_MAX);
+        let users: Vec<_> = users.into_iter().map(|user| UserRow { user: Some(user), logins_from: revision }).collect();
+        self.auth = Auth::from_rows(AuthSummary { enabled, revision, logins_from: 0 }, &users, &roles);
+    }
+}
