@@ -5,7 +5,17 @@ use std::path::Path;
 
 use protox::prost::Message;
 
-const SCHEMAS: [&str; 9] = ["mvcc.proto", "auth.proto", "etcd.proto", "etcd_auth.proto", "lock.proto", "election.proto", "raft.proto", "peer.proto", "store.proto"];
+const SCHEMAS: [&str; 9] = [
+    "mvcc.proto",
+    "auth.proto",
+    "etcd.proto",
+    "etcd_auth.proto",
+    "lock.proto",
+    "election.proto",
+    "raft.proto",
+    "peer.proto",
+    "store.proto",
+];
 
 /// These hold a password or a token, so `core::proto` gives them a `Debug` that shows no field.
 const SECRET_MESSAGES: [&str; 4] = [
@@ -18,7 +28,12 @@ const SECRET_MESSAGES: [&str; 4] = [
 fn main() -> Result<(), Box<dyn Error>> {
     println!("cargo::rerun-if-changed=proto");
     let mut descriptors = protox::compile(SCHEMAS, ["proto"])?;
-    prost_build::Config::new().bytes(["."]).btree_map(["."]).skip_debug(SECRET_MESSAGES).enable_type_names().compile_fds(descriptors.clone())?;
+    prost_build::Config::new()
+        .bytes(["."])
+        .btree_map(["."])
+        .skip_debug(SECRET_MESSAGES)
+        .enable_type_names()
+        .compile_fds(descriptors.clone())?;
 
     // The JSON gateway reads these at run time, which spares compiling a serializer for every message.
     descriptors.file.iter_mut().for_each(|file| file.source_code_info = None);

@@ -6,6 +6,7 @@ pub mod disk;
 mod gather;
 pub mod grpc;
 pub mod http;
+pub mod jwt_keys;
 pub mod listener;
 pub mod peers;
 pub mod runtime;

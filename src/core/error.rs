@@ -160,7 +160,9 @@ impl ApiError {
             PermissionDenied => Code::PermissionDenied,
             InvalidToken => Code::Unauthenticated,
             AuthFull => Code::ResourceExhausted,
-            NoPasswordUser | PasswordTooLong | SessionExpired | NobodyElected | NotElected | LeaderKeyMissing => Code::Unknown,
+            NoPasswordUser | PasswordTooLong | SessionExpired | NobodyElected | NotElected | LeaderKeyMissing => {
+                Code::Unknown
+            }
         }
     }
 }

@@ -14,8 +14,8 @@ pub mod reads;
 pub mod retention;
 pub mod snapshot;
 pub mod store;
-pub mod url;
 pub mod tokens;
+pub mod url;
 pub mod wal;
 pub mod watch;
 

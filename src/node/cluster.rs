@@ -10,6 +10,7 @@ use crate::core::proto::etcd::{
 };
 use crate::core::proto::peer::Denial;
 use crate::core::proto::raft::Seat;
+use crate::core::store::auth::Rank;
 use crate::core::url::Url;
 use crate::engine::env::Runtime;
 
@@ -38,8 +39,9 @@ impl<R: Runtime> Node<R> {
         caller: &Caller,
         request: MemberListRequest,
     ) -> Result<MemberListResponse, ApiError> {
-        self.admit(caller)?;
+        let identity = self.check_in(caller).await?;
         self.catch_up(!request.linearizable).await?;
+        self.check_rank(&identity, Rank::LoggedIn).await?;
         Ok(MemberListResponse { header: self.bare_header(), members: self.members() })
     }
 
@@ -84,7 +86,7 @@ impl<R: Runtime> Node<R> {
     }
 
     async fn change_members(&self, caller: &Caller, change: Result<Change, ApiError>) -> Result<Vec<Member>, ApiError> {
-        self.admit(caller)?;
+        self.check_in_root(caller).await?;
         self.engine().change_members(change?).await??;
         Ok(self.members())
     }

@@ -1,4 +1,4 @@
-//! The store and its watches, as the engine's state machine.
+//! The store, with its watches and the tokens of its logins, as the engine's state machine.
 
 use std::collections::BTreeMap;
 use std::task::Waker;
@@ -9,9 +9,12 @@ use prost::Message;
 
 use crate::core::damage::Damage;
 use crate::core::error::{ApiError, StoreError};
-use crate::core::proto::store::Command;
+use crate::core::proto::etcd::{WatchRequest, watch_request::RequestUnion};
+use crate::core::proto::store::{Command, Identity, command::Action};
 use crate::core::snapshot::{SnapshotFile, SnapshotWriter};
+use crate::core::store::auth::Right;
 use crate::core::store::{ImageWriter, Response, Store};
+use crate::core::tokens::Tokens;
 use crate::core::watch::{self, StreamId, Watches};
 use crate::engine::machine::{Frozen, StateMachine};
 
@@ -22,6 +25,7 @@ pub struct Keyspace {
     store: Store,
     /// Reached only through the state, so it has always seen exactly what the store has.
     watching: Mutex<Watching>,
+    tokens: Mutex<Tokens>,
     freed_bytes_at_snapshot: u64,
 }
 
@@ -29,13 +33,57 @@ pub struct Watching {
     pub watches: Watches,
     /// The streams that wait for events.
     pub idle: BTreeMap<StreamId, Waker>,
+    owners: BTreeMap<StreamId, Identity>,
+    /// The edition of the rights that every watch has been held against.
+    reviewed: (u64, bool),
+}
+
+impl Watching {
+    pub fn open(&mut self, owner: Identity) -> StreamId {
+        let id = self.watches.open();
+        self.owners.insert(id, owner);
+        id
+    }
+
+    pub fn close(&mut self, id: StreamId) -> Option<Waker> {
+        self.watches.close(id);
+        self.owners.remove(&id);
+        self.idle.remove(&id)
+    }
+
+    pub fn handle_request(&mut self, id: StreamId, request: WatchRequest, store: &Store) {
+        let Some(owner) = self.owners.get(&id) else { return };
+        if let Some(RequestUnion::CreateRequest(create)) = &request.request_union
+            && let Err(refusal) = store.access(owner).and_then(|access| access.check_keys(Right::Read, create.keys()))
+        {
+            return self.watches.refuse(id, &refusal, store.view());
+        }
+        self.watches.handle_request(id, request, store.view());
+    }
+
+    /// Cancels the watches that have lost their right. It comes before they are shown any newer state.
+    fn review(&mut self, store: &Store) {
+        if std::mem::replace(&mut self.reviewed, store.auth().edition()) == self.reviewed {
+            return;
+        }
+        for (&id, owner) in &self.owners {
+            let access = store.access(owner);
+            if self
+                .watches
+                .review(id, store.view(), |keys| access.as_ref().map_err(Clone::clone)?.check_keys(Right::Read, keys))
+            {
+                self.idle.remove(&id).into_iter().for_each(Waker::wake);
+            }
+        }
+    }
 }
 
 impl Keyspace {
     pub(super) fn new(limits: watch::Limits) -> Self {
         let store = Store::default();
-        let watching = Watching { watches: Watches::new(limits, store.view()), idle: BTreeMap::new() };
-        Self { store, watching: Mutex::new(watching), freed_bytes_at_snapshot: 0 }
+        let (watches, reviewed) = (Watches::new(limits, store.view()), store.auth().edition());
+        let watching = Watching { watches, idle: BTreeMap::new(), owners: BTreeMap::new(), reviewed };
+        Self { store, watching: Mutex::new(watching), tokens: Mutex::default(), freed_bytes_at_snapshot: 0 }
     }
 
     pub fn store(&self) -> &Store {
@@ -45,6 +93,10 @@ impl Keyspace {
     pub fn watching(&self) -> MutexGuard<'_, Watching> {
         self.watching.lock()
     }
+
+    pub fn tokens(&self) -> MutexGuard<'_, Tokens> {
+        self.tokens.lock()
+    }
 }
 
 impl StateMachine for Keyspace {
@@ -53,7 +105,12 @@ impl StateMachine for Keyspace {
     type Loaded = Store;
 
     fn apply(&mut self, command: Bytes, answered: bool) -> Result<Self::Outcome, Damage> {
-        match self.store.apply(&Command::decode(command).unwrap_or_default(), answered) {
+        let command = Command::decode(command).unwrap_or_default();
+        let outcome = self.store.apply(&command, answered);
+        if let (Some(Action::Login(login)), Ok(_)) = (&command.action, &outcome) {
+            self.tokens.get_mut().insert(login);
+        }
+        match outcome {
             Ok(response) => Ok(Ok(response)),
             Err(StoreError::Refused(refusal)) => Ok(Err(refusal)),
             Err(StoreError::Damaged(damage)) => Err(damage),
@@ -61,7 +118,8 @@ impl StateMachine for Keyspace {
     }
 
     fn finish_applying(&mut self) -> Result<(), Damage> {
-        let Watching { watches, idle } = self.watching.get_mut();
+        self.watching.get_mut().review(&self.store);
+        let Watching { watches, idle, .. } = self.watching.get_mut();
         watches.publish(self.store.view())?.iter().filter_map(|stream| idle.remove(stream)).for_each(Waker::wake);
         Ok(())
     }
@@ -87,7 +145,8 @@ impl StateMachine for Keyspace {
     }
 
     fn restore(&mut self, loaded: Store) -> impl Send + 'static + use<> {
-        let Watching { watches, idle } = self.watching.get_mut();
+        self.watching.get_mut().review(&loaded);
+        let Watching { watches, idle, .. } = self.watching.get_mut();
         watches.handle_restore(loaded.view());
         std::mem::take(idle).into_values().for_each(Waker::wake);
         self.freed_bytes_at_snapshot = loaded.freed_bytes();

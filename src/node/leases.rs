@@ -12,6 +12,7 @@ use crate::core::proto::etcd::{
 };
 use crate::core::proto::store::command::Action;
 use crate::core::store::Response;
+use crate::core::store::auth::Right;
 use crate::engine::env::Runtime;
 
 /// Beyond this, a stream's next renewal is not read until an earlier one is answered.
@@ -23,11 +24,11 @@ impl<R: Runtime> Node<R> {
         caller: &Caller,
         request: LeaseGrantRequest,
     ) -> Result<LeaseGrantResponse, ApiError> {
-        self.admit(caller)?;
+        let identity = self.check_in(caller).await?;
         // As in etcd, a lease lasts long enough to be renewed across an election.
         let ttl_min = (self.engine().config().timing.election.as_millis() * 3 / 2).div_ceil(1000) as i64;
         let id = if request.id == 0 { ((R::random() >> 1) as i64).max(1) } else { request.id };
-        propose!(self, LeaseGrant(LeaseGrantRequest { id, ttl: request.ttl.max(ttl_min) }) -> LeaseGrant)
+        propose!(self, identity, LeaseGrant(LeaseGrantRequest { id, ttl: request.ttl.max(ttl_min) }) -> LeaseGrant)
     }
 
     pub async fn lease_revoke(
@@ -35,8 +36,8 @@ impl<R: Runtime> Node<R> {
         caller: &Caller,
         request: LeaseRevokeRequest,
     ) -> Result<LeaseRevokeResponse, ApiError> {
-        self.admit(caller)?;
-        propose!(self, LeaseRevoke(request) -> LeaseRevoke)
+        let identity = self.check_in(caller).await?;
+        propose!(self, identity, LeaseRevoke(request) -> LeaseRevoke)
     }
 
     /// Renewals go through the log, so a new leader knows of every one that was acknowledged.
@@ -45,11 +46,11 @@ impl<R: Runtime> Node<R> {
         caller: &Caller,
         requests: S,
     ) -> Result<impl Stream<Item = Result<LeaseKeepAliveResponse, ApiError>> + Send + use<R, S>, ApiError> {
-        self.admit(caller)?;
+        let identity = self.check_in(caller).await?;
         let node = self.clone();
         let renew = move |request| {
-            let node = node.clone();
-            async move { propose!(node, LeaseRenew(request) -> LeaseRenew) }
+            let (node, identity) = (node.clone(), identity.clone());
+            async move { propose!(node, identity, LeaseRenew(request) -> LeaseRenew) }
         };
         // `None` marks the end of the renewals, which ends the stream without an error.
         let renewals = requests.map(renew).buffered(RENEWALS_IN_FLIGHT_MAX).map(Some).chain(stream::iter([None]));
@@ -66,11 +67,14 @@ impl<R: Runtime> Node<R> {
         caller: &Caller,
         request: LeaseTimeToLiveRequest,
     ) -> Result<LeaseTimeToLiveResponse, ApiError> {
-        self.admit(caller)?;
+        let identity = self.check_in(caller).await?;
         self.catch_up(false).await?;
         let mut response = self
             .read(|store| {
-                let header = store.view().header();
+                let (header, access) = (store.view().header(), store.access(&identity)?);
+                if request.keys {
+                    access.check_lease(Right::Read, request.id)?;
+                }
                 let mut response = LeaseTimeToLiveResponse { header, id: request.id, ttl: -1, ..Default::default() };
                 if let Some(lease) = store.leases().get(request.id) {
                     (response.ttl, response.granted_ttl) =
@@ -86,10 +90,12 @@ impl<R: Runtime> Node<R> {
     }
 
     pub async fn lease_leases(&self, caller: &Caller, _: LeaseLeasesRequest) -> Result<LeaseLeasesResponse, ApiError> {
-        self.admit(caller)?;
+        let identity = self.check_in(caller).await?;
         self.catch_up(false).await?;
         let (header, leases) = self
             .read(|store| {
+                let access = store.access(&identity)?;
+                store.leases().rows().try_for_each(|row| access.check_lease(Right::Read, row.id))?;
                 Ok((store.view().header(), store.leases().rows().map(|row| LeaseStatus { id: row.id }).collect()))
             })
             .await?;

@@ -13,6 +13,7 @@ use crate::core::proto::etcd::{
 };
 use crate::core::proto::store::command::Action;
 use crate::core::store::Response;
+use crate::core::store::auth::Rank;
 use crate::engine::env::Runtime;
 use crate::engine::task::{unless, within};
 
@@ -23,6 +24,7 @@ impl<R: Runtime> Node<R> {
         let engine = self.engine();
         let settled = engine.status().wait_until(|status| status.ready || status.leaderless);
         within::<R, _>(engine.config().timing.leaderless(), settled).await;
+        self.check_rank(&self.identify(caller).await?, Rank::Root).await?;
         let (status, applied) = (engine.status().get(), engine.applied());
         let (header, size, alarms) = self
             .read(|store| Ok((store.view().header(), store.size_bytes() as i64, store.alarms().list(AlarmType::None))))
@@ -51,24 +53,25 @@ impl<R: Runtime> Node<R> {
     }
 
     pub async fn hash_kv(&self, caller: &Caller, request: HashKvRequest) -> Result<HashKvResponse, ApiError> {
-        self.admit(caller)?;
+        let identity = self.check_in(caller).await?;
         self.catch_up(true).await?;
-        let view = self.read(|store| Ok(store.view().clone())).await?;
+        let view = self.read_as(&identity, Rank::Root, |store| store.view().clone()).await?;
         let response = self.verdict(R::blocking(move || view.hash(request.revision)).await)?;
         Ok(HashKvResponse { header: self.sign(response.header), ..response })
     }
 
     pub async fn alarm(&self, caller: &Caller, request: AlarmRequest) -> Result<AlarmResponse, ApiError> {
-        self.admit(caller)?;
+        let identity = self.check_in(caller).await?;
         if AlarmAction::try_from(request.action).is_err() || AlarmType::try_from(request.alarm).is_err() {
             return Err(ApiError::Invalid("unknown alarm or action"));
         }
         if request.action() != AlarmAction::Get {
-            return propose!(self, Alarm(request) -> Alarm);
+            return propose!(self, identity, Alarm(request) -> Alarm);
         }
         self.catch_up(false).await?;
-        let (header, alarms) =
-            self.read(|store| Ok((store.view().header(), store.alarms().list(request.alarm())))).await?;
+        let (header, alarms) = self
+            .read_as(&identity, Rank::LoggedIn, |store| (store.view().header(), store.alarms().list(request.alarm())))
+            .await?;
         Ok(AlarmResponse { header: self.sign(header), alarms })
     }
 
@@ -79,12 +82,12 @@ impl<R: Runtime> Node<R> {
 
     /// Compaction frees space by itself.
     pub async fn defragment(&self, caller: &Caller, _: DefragmentRequest) -> Result<DefragmentResponse, ApiError> {
-        self.admit(caller)?;
+        self.check_rank(&self.check_in(caller).await?, Rank::Root).await?;
         Ok(DefragmentResponse { header: self.bare_header() })
     }
 
     pub async fn downgrade(&self, caller: &Caller, _: DowngradeRequest) -> Result<DowngradeResponse, ApiError> {
-        self.admit(caller)?;
+        self.check_rank(&self.check_in(caller).await?, Rank::Root).await?;
         Err(ApiError::Unsupported("there is no earlier storage format to go back to"))
     }
 
@@ -93,7 +96,7 @@ impl<R: Runtime> Node<R> {
         caller: &Caller,
         request: MoveLeaderRequest,
     ) -> Result<MoveLeaderResponse, ApiError> {
-        self.admit(caller)?;
+        self.check_in_root(caller).await?;
         let (engine, successor) = (self.engine(), request.target_id);
         engine.leading_term().ok_or(ApiError::NotLeader)?;
         if successor != engine.id() {
@@ -113,11 +116,12 @@ impl<R: Runtime> Node<R> {
         caller: &Caller,
         _: SnapshotRequest,
     ) -> Result<impl Stream<Item = Result<SnapshotResponse, ApiError>> + Send + use<R>, ApiError> {
-        self.admit(caller)?;
+        let identity = self.check_in(caller).await?;
         let status = self.engine().status();
         unless(status.wait_until(|status| status.leaderless), self.catch_up(false)).await.transpose()?;
         self.catch_up(true).await?;
-        let (header, backup) = self.read(|store| Ok((store.view().header(), Backup::of(store)))).await?;
+        let (header, backup) =
+            self.read_as(&identity, Rank::Root, |store| (store.view().header(), Backup::of(store))).await?;
         let header = self.sign(header);
         Ok(futures_util::stream::try_unfold((self.clone(), backup), move |(node, mut backup)| async move {
             let (blob, backup) = R::blocking(move || (backup.next_piece(), backup)).await;

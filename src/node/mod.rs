@@ -1,6 +1,7 @@
 //! One member serving the etcd API: it validates, proposes, reads, times leases and feeds watches.
 
 mod audit;
+pub mod auth;
 mod backup;
 mod cluster;
 mod compactor;
@@ -9,6 +10,7 @@ mod keyspace;
 mod kv;
 mod lease_clock;
 mod leases;
+mod locks;
 mod maintenance;
 pub mod meters;
 mod watch;
@@ -22,7 +24,7 @@ use self::keyspace::Keyspace;
 use crate::core::error::{ApiError, StoreError};
 use crate::core::proposals::Priority;
 use crate::core::proto::etcd::{AlarmType, ResponseHeader};
-use crate::core::proto::store::{Command, command::Action};
+use crate::core::proto::store::{Command, Identity, command::Action};
 use crate::core::retention::Retention;
 use crate::core::store::{Response, Store};
 use crate::engine::env::{Disk, Runtime, Transport};
@@ -47,6 +49,7 @@ pub struct Config {
     pub retention: Option<Retention>,
     /// How often the leader compares the members' data.
     pub audit_interval: Option<Duration>,
+    pub auth: auth::Config,
 }
 
 impl Default for Config {
@@ -60,6 +63,7 @@ impl Default for Config {
             watch: Default::default(),
             retention: None,
             audit_interval: None,
+            auth: Default::default(),
         }
     }
 }
@@ -93,6 +97,7 @@ struct Inner<R: Runtime> {
     config: Config,
     streams_closed: Signal<bool>,
     calls: meters::Calls,
+    passwords: auth::Passwords,
 }
 
 impl From<Unavailable> for ApiError {
@@ -113,8 +118,9 @@ impl<R: Runtime> Node<R> {
         transport: Arc<dyn Transport>,
     ) -> Result<Self, Fault> {
         let engine = Engine::start(engine, disk, transport, Keyspace::new(config.watch)).await?;
-        let node =
-            Self(Arc::new(Inner { engine, config, streams_closed: Signal::new(false), calls: Default::default() }));
+        let passwords = auth::Passwords::new(config.auth.bcrypt_cost, config.auth.hashing_threads);
+        let (streams_closed, calls) = Default::default();
+        let node = Self(Arc::new(Inner { engine, config, streams_closed, calls, passwords }));
         let (halt, config) = (node.engine().halt(), node.config());
         halt.spawn::<R>(node.clone().run_lease_clock());
         halt.spawn::<R>(node.clone().answer_audits());
@@ -168,17 +174,23 @@ impl<R: Runtime> Node<R> {
     }
 
     /// Queues the command at once, so commands keep the order of the calls.
-    fn propose(&self, action: Action) -> impl Future<Output = Result<Response, ApiError>> + use<R> {
+    fn propose(&self, identity: Identity, action: Action) -> impl Future<Output = Result<Response, ApiError>> + use<R> {
         let too_large = action.encoded_len() > self.config().request_bytes_max;
         // Behind a backlog of puts, a renewal would come too late for a lease whose holder is well.
         let priority = if matches!(action, Action::LeaseRenew(_)) { Priority::Urgent } else { Priority::Normal };
-        let proposed = (!too_large).then(|| self.engine().propose(priority, self.command(action)));
+        let proposed = (!too_large).then(|| self.engine().propose(priority, self.command_of(identity, action)));
         async move { proposed.ok_or(ApiError::RequestTooLarge)?.await? }
     }
 
+    /// One of the member's own, which needs no right.
     fn command(&self, action: Action) -> bytes::Bytes {
+        self.command_of(Identity::member(), action)
+    }
+
+    fn command_of(&self, identity: Identity, action: Action) -> bytes::Bytes {
+        let caller = Some(identity).filter(|identity| *identity != Identity::default());
         let (quota_bytes, proposer) = (self.config().quota_bytes, self.engine().id());
-        Command { action: Some(action), quota_bytes, proposer }.encode_to_vec().into()
+        Command { action: Some(action), caller, quota_bytes, proposer }.encode_to_vec().into()
     }
 
     /// Waits until the local state is recent enough to answer from.
@@ -220,8 +232,8 @@ impl<R: Runtime> Node<R> {
 
 /// Proposes an action, and signs its response.
 macro_rules! propose {
-    ($node:expr, $action:ident($request:expr) -> $response:ident) => {
-        match $node.propose(Action::$action($request)).await? {
+    ($node:expr, $identity:expr, $action:ident($request:expr) -> $response:ident) => {
+        match $node.propose($identity, Action::$action($request)).await? {
             Response::$response(mut response) => {
                 response.header = $node.sign(response.header);
                 Ok(response)

@@ -6,12 +6,13 @@ use std::task::{Context, Poll, ready};
 use futures_util::future::BoxFuture;
 use futures_util::{FutureExt, Stream, StreamExt};
 
-use super::keyspace::Keyspace;
+use super::keyspace::{Keyspace, Watching};
 use super::{Caller, Node};
 use crate::core::error::ApiError;
 use crate::core::proto::etcd::{WatchRequest, WatchResponse};
-use crate::core::store::View;
-use crate::core::watch::{Polled, StreamId, Watches};
+use crate::core::proto::store::Identity;
+use crate::core::store::Store;
+use crate::core::watch::{Polled, StreamId};
 use crate::engine::env::Runtime;
 
 /// How many requests are read before a response gets its turn.
@@ -37,14 +38,23 @@ impl<R: Runtime> Node<R> {
     }
 
     pub async fn watch<S>(&self, caller: &Caller, requests: S) -> Result<WatchStream<R, S>, ApiError> {
-        self.admit(caller)?;
+        let identity = self.check_in(caller).await?;
+        self.watch_as(caller, identity, requests).await
+    }
+
+    pub(super) async fn watch_as<S>(
+        &self,
+        caller: &Caller,
+        identity: Identity,
+        requests: S,
+    ) -> Result<WatchStream<R, S>, ApiError> {
         // A watch from "now" on a member that is still replaying would deliver old events as new.
         let mut end = self.stream_end(caller).boxed();
         let ready = self.engine().status().wait_until(|status| status.ready).map(Ok);
         futures_util::future::select(std::pin::pin!(ready), (&mut end).map(Err)).await.factor_first().0?;
         Ok(WatchStream {
             node: self.clone(),
-            id: self.engine().read(|keyspace| keyspace.watching().watches.open()).await?,
+            id: self.engine().read(|keyspace| keyspace.watching().open(identity)).await?,
             requests: Some(requests),
             progress_timer: Box::pin(R::sleep(self.config().progress_interval)),
             end: Some(end),
@@ -60,7 +70,7 @@ impl<R: Runtime, S: Stream<Item = WatchRequest> + Unpin> WatchStream<R, S> {
         let (view, watching) = (keyspace.store().view(), &mut *keyspace.watching());
         loop {
             if self.responses_since_check == 0 {
-                self.poll_surroundings(&mut watching.watches, view, context)?;
+                self.poll_surroundings(watching, keyspace.store(), context)?;
             }
             match node.verdict(watching.watches.poll(self.id, view))? {
                 Polled::Response(response) => {
@@ -80,8 +90,8 @@ impl<R: Runtime, S: Stream<Item = WatchRequest> + Unpin> WatchStream<R, S> {
 
     fn poll_surroundings(
         &mut self,
-        watches: &mut Watches,
-        view: &View,
+        watching: &mut Watching,
+        store: &Store,
         context: &mut Context<'_>,
     ) -> Result<(), ApiError> {
         if let Some(Poll::Ready(error)) = self.end.as_mut().map(|end| end.poll_unpin(context)) {
@@ -89,13 +99,13 @@ impl<R: Runtime, S: Stream<Item = WatchRequest> + Unpin> WatchStream<R, S> {
         }
         while self.progress_timer.poll_unpin(context).is_ready() {
             self.progress_timer.set(R::sleep(self.node.config().progress_interval));
-            watches.handle_progress_timer(self.id, view);
+            watching.watches.handle_progress_timer(self.id, store.view());
         }
         for _ in 0..REQUESTS_PER_POLL {
             // Without room there are responses to send, so this stream will be polled again.
-            let requests = self.requests.as_mut().filter(|_| watches.has_room(self.id));
+            let requests = self.requests.as_mut().filter(|_| watching.watches.has_room(self.id));
             match requests.map(|requests| requests.poll_next_unpin(context)) {
-                Some(Poll::Ready(Some(request))) => watches.handle_request(self.id, request, view),
+                Some(Poll::Ready(Some(request))) => watching.handle_request(self.id, request, store),
                 Some(Poll::Ready(None)) => self.requests = None,
                 Some(Poll::Pending) | None => return Ok(()),
             }
@@ -123,11 +133,7 @@ impl<R: Runtime, S: Stream<Item = WatchRequest> + Unpin> Stream for WatchStream<
 impl<R: Runtime, S> Drop for WatchStream<R, S> {
     fn drop(&mut self) {
         let (node, id) = (self.node.clone(), self.id);
-        let close = move |keyspace: &Keyspace| {
-            let mut watching = keyspace.watching();
-            watching.watches.close(id);
-            watching.idle.remove(&id)
-        };
+        let close = move |keyspace: &Keyspace| keyspace.watching().close(id);
         if !node.engine().halt().is_requested() && node.engine().read(close).now_or_never().is_none() {
             R::spawn(async move { _ = node.engine().read(close).await });
         }

@@ -46,6 +46,14 @@ impl Connection {
         self
     }
 
+    /// Calls carry this token from now on.
+    pub fn with_token(mut self, token: &str) -> Result<Self, Status> {
+        let mut token = MetadataValue::try_from(token).map_err(|_| Status::internal("the token is not plain text"))?;
+        token.set_sensitive(true);
+        self.metadata.insert("token", token);
+        Ok(self)
+    }
+
     pub async fn call<In, Out>(&self, method: Method<In, Out>, request: In) -> Result<Out, Status>
     where
         In: Message + 'static,

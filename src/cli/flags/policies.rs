@@ -1,29 +1,20 @@
 //! The flags for upkeep, membership and logins.
 
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
+use std::sync::Arc;
 use std::time::Duration;
 
 use clap::{Args, ValueEnum};
 
 use super::values::duration;
+use crate::adapters::jwt_keys;
 use crate::api::ServerConfig;
 use crate::core::membership::changes::Rules;
 use crate::core::retention::Retention;
+use crate::node::auth::jwt::Jwt;
 
 const SIGN_METHODS: &str = "HS256 HS384 HS512 RS256 RS384 RS512 PS256 PS384 PS512 ES256 ES384 ES512 EdDSA";
 const JWT_TTL_DEFAULT: Duration = Duration::from_secs(300);
-
-#[derive(Clone, Debug, PartialEq, Eq)]
-pub enum AuthToken {
-    Simple,
-    /// At least one of the keys is given.
-    Jwt {
-        sign_method: String,
-        public_key: Option<PathBuf>,
-        private_key: Option<PathBuf>,
-        ttl: Duration,
-    },
-}
 
 #[derive(Args)]
 #[command(next_help_heading = "Upkeep, membership and logins")]
@@ -52,7 +43,7 @@ pub struct PolicyFlags {
     /// simple, or jwt,sign-method=RS256,pub-key=FILE,priv-key=FILE,ttl=5m
     #[arg(long, value_name = "KIND", default_value = "simple")]
     auth_token: String,
-    /// How long a simple token lasts
+    /// How long a simple token lasts after its last use
     #[arg(long, value_name = "SECONDS", default_value_t = 300)]
     auth_token_ttl: u32,
     /// The cost of hashing a password, from 4 to 31
@@ -74,12 +65,14 @@ impl PolicyFlags {
         config.node.audit_interval = Some(self.corrupt_check_time).filter(|interval| !interval.is_zero());
         config.node.retention =
             self.retention().map_err(|problem| format!("--auto-compaction-retention: {problem}"))?;
-        match auth_token(&self.auth_token).map_err(|problem| format!("--auth-token: {problem}"))? {
-            AuthToken::Simple => Ok(()),
-            AuthToken::Jwt { .. } => {
-                Err("--auth-token is not supported: there are no logins; use client certificates".into())
-            }
+        let auth = &mut config.node.auth;
+        auth.jwt = jwt(&self.auth_token).map_err(|problem| format!("--auth-token: {problem}"))?.map(Arc::new);
+        auth.bcrypt_cost = self.bcrypt_cost;
+        auth.hashing_threads = std::thread::available_parallelism().map_or(1, |cores| cores.get().div_ceil(2));
+        if self.auth_token_ttl > 0 {
+            auth.token_ttl = Duration::from_secs(self.auth_token_ttl.into());
         }
+        Ok(())
     }
 
     fn retention(&self) -> Result<Option<Retention>, String> {
@@ -95,10 +88,10 @@ impl PolicyFlags {
 }
 
 /// Its errors quote nothing, in case a secret was pasted in place of a file's name.
-fn auth_token(text: &str) -> Result<AuthToken, String> {
+fn jwt(text: &str) -> Result<Option<Jwt>, String> {
     let mut parts = text.split(',').map(str::trim).filter(|part| !part.is_empty());
     match parts.next() {
-        Some("simple") if parts.clone().next().is_none() => return Ok(AuthToken::Simple),
+        Some("simple") if parts.clone().next().is_none() => return Ok(None),
         Some("jwt") => {}
         _ => return Err("it is neither `simple`, nor `jwt` with its options".to_owned()),
     }
@@ -106,17 +99,17 @@ fn auth_token(text: &str) -> Result<AuthToken, String> {
     for part in parts {
         match part.split_once('=') {
             Some(("sign-method", method)) => sign_method = SIGN_METHODS.split(' ').find(|known| *known == method),
-            Some(("pub-key", path)) => public_key = Some(path.into()),
-            Some(("priv-key", path)) => private_key = Some(path.into()),
+            Some(("pub-key", path)) => public_key = Some(Path::new(path)),
+            Some(("priv-key", path)) => private_key = Some(Path::new(path)),
             Some(("ttl", time)) => ttl = duration(time).map_err(|problem| format!("ttl: {problem}"))?,
             _ => return Err("the options of jwt are sign-method=, pub-key=, priv-key= and ttl=".to_owned()),
         }
     }
-    let sign_method = sign_method.ok_or_else(|| format!("jwt needs a sign-method, one of {SIGN_METHODS}"))?.to_owned();
+    let sign_method = sign_method.ok_or_else(|| format!("jwt needs a sign-method, one of {SIGN_METHODS}"))?;
     if private_key.is_none() && (public_key.is_none() || sign_method.starts_with("HS")) {
         return Err("jwt needs a priv-key, or a pub-key for a member that only verifies".to_owned());
     } else if ttl.is_zero() {
         return Err("ttl has to be above 0".to_owned());
     }
-    Ok(AuthToken::Jwt { sign_method, public_key, private_key, ttl })
+    jwt_keys::load(sign_method, public_key, private_key, ttl).map(Some)
 }

@@ -127,7 +127,8 @@ impl Auth {
 
     pub(super) fn from_rows(summary: AuthSummary, users: &[UserRow], roles: &[authpb::Role]) -> Self {
         let user = |row: &UserRow| row.user.as_ref().map(|user| (text(&user.name), User::new(user, row.logins_from)));
-        let role = |role: &authpb::Role| (text(&role.name), Role::new(role.key_permission.iter().map(copied).collect()));
+        let role =
+            |role: &authpb::Role| (text(&role.name), Role::new(role.key_permission.iter().map(copied).collect()));
         let users: BTreeMap<_, _> = users.iter().filter_map(user).collect();
         let roles: BTreeMap<_, _> = roles.iter().map(role).collect();
         let user_sizes = users.iter().map(|(name, user)| user.size_bytes(name));

@@ -119,7 +119,13 @@ fn read_forged(forge: impl FnOnce(&mut Parts)) -> Result<Vec<KeyValue>, StoreErr
     let Parts { change, row, key, lease, summary } = parts;
     let mut out = SnapshotWriter::default();
     out.data_block(&change);
-    out.index_block(&IndexBlock { changes: vec![row], keys: vec![key], leases: vec![lease], summary: Some(summary), ..IndexBlock::default() });
+    out.index_block(&IndexBlock {
+        changes: vec![row],
+        keys: vec![key],
+        leases: vec![lease],
+        summary: Some(summary),
+        ..IndexBlock::default()
+    });
     out.finish(SnapshotMeta::default());
     let store = Store::load(&SnapshotFile::open(SNAPSHOT_NAME, out.take())?)?;
     Ok(store.view().range(&everything_at(0))?.kvs)

@@ -1,0 +1,79 @@
+//! Follows an election: each leader that it finds, and each value that this leader proclaims.
+
+use std::collections::VecDeque;
+
+use super::queue::Queue;
+use crate::core::Revision;
+use crate::core::error::ApiError;
+use crate::core::proto::election::LeaderResponse;
+use crate::core::proto::etcd::{ResponseHeader, WatchCreateRequest};
+use crate::core::proto::mvcc::KeyValue;
+use crate::core::proto::store::Identity;
+use crate::engine::env::Runtime;
+use crate::node::{Caller, Node};
+
+pub struct Observer<R: Runtime> {
+    node: Node<R>,
+    caller: Caller,
+    identity: Identity,
+    queue: Queue,
+    /// As of `seen`.
+    leader: Option<KeyValue>,
+    seen: Revision,
+    /// At most one watch response.
+    unsent: VecDeque<(Revision, KeyValue)>,
+}
+
+impl<R: Runtime> Observer<R> {
+    pub async fn start(node: Node<R>, caller: Caller, queue: Queue) -> Result<Self, ApiError> {
+        let identity = node.check_in(&caller).await?;
+        let mut observer = Self { node, caller, identity, queue, leader: None, seen: 0, unsent: VecDeque::new() };
+        observer.look().await?;
+        Ok(observer)
+    }
+
+    pub async fn next(&mut self) -> Result<LeaderResponse, ApiError> {
+        loop {
+            if let Some((revision, kv)) = self.unsent.pop_front() {
+                let header = self.node.sign(Some(ResponseHeader { revision, ..ResponseHeader::default() }));
+                return Ok(LeaderResponse { header, kv: Some(kv) });
+            }
+            self.follow().await?;
+        }
+    }
+
+    async fn look(&mut self) -> Result<(), ApiError> {
+        let mut response = self.node.range_as(&self.identity, self.queue.head()).await?;
+        self.note(response.header.unwrap_or_default().revision, response.kvs.pop());
+        Ok(())
+    }
+
+    /// Watches the leader's key, or with no leader the whole queue, whose first key then leads.
+    async fn follow(&mut self) -> Result<(), ApiError> {
+        let (key, range_end) = match &self.leader {
+            Some(leader) => (leader.key.clone(), Default::default()),
+            None => (self.queue.start.clone(), self.queue.end.clone()),
+        };
+        let watch = WatchCreateRequest { key, range_end, start_revision: self.seen + 1, ..Default::default() };
+        let events = self.node.next_events(&self.caller, &self.identity, [watch]).await?;
+        let mut lost_track = events.is_empty();
+        for kv in events.into_iter().filter_map(|event| event.kv) {
+            if self.leader.as_ref().is_some_and(|leader| leader.key != kv.key) {
+                continue;
+            }
+            lost_track = kv.version == 0;
+            if lost_track {
+                break;
+            }
+            self.note(kv.mod_revision, Some(kv));
+        }
+        if lost_track { self.look().await } else { Ok(()) }
+    }
+
+    fn note(&mut self, revision: Revision, leader: Option<KeyValue>) {
+        if leader != self.leader {
+            self.unsent.extend(leader.clone().map(|kv| (revision, kv)));
+        }
+        (self.seen, self.leader) = (revision, leader);
+    }
+}

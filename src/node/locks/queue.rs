@@ -1,0 +1,239 @@
+//! The queue behind a lock or an election: a key `<name>/<lease in hex>` for each contender, oldest first.
+//!
+//! Clients that lock by themselves, with etcd's `concurrency` package, use the same keys.
+
+use bytes::Bytes;
+use futures_util::future::select;
+use futures_util::{FutureExt, StreamExt, stream};
+use tokio::sync::oneshot;
+
+use crate::core::error::ApiError;
+use crate::core::key_range::prefix_end;
+use crate::core::proto::etcd::compare::{CompareResult, CompareTarget, TargetUnion};
+use crate::core::proto::etcd::range_request::{SortOrder, SortTarget};
+use crate::core::proto::etcd::request_op::Request;
+use crate::core::proto::etcd::response_op::Response;
+use crate::core::proto::etcd::watch_create_request::FilterType;
+use crate::core::proto::etcd::watch_request::RequestUnion;
+use crate::core::proto::etcd::{
+    Compare, DeleteRangeRequest, LeaseGrantRequest, PutRequest, RangeRequest, RequestOp, ResponseHeader, TxnRequest,
+    TxnResponse, WatchCreateRequest, WatchRequest,
+};
+use crate::core::proto::mvcc::{Event, KeyValue};
+use crate::core::proto::store::Identity;
+use crate::core::{LeaseId, Revision};
+use crate::engine::env::Runtime;
+use crate::node::{Caller, Node};
+
+/// As in etcd, for a contender that names no lease.
+const DEFAULT_TTL_SECONDS: i64 = 60;
+/// After these, an abandoned key stays until its lease ends.
+const WITHDRAWAL_TRIES_MAX: usize = 16;
+
+#[derive(Clone)]
+pub struct Queue {
+    pub start: Bytes,
+    pub end: Bytes,
+}
+
+impl Queue {
+    pub fn named(name: &[u8]) -> Self {
+        let start = [name, b"/"].concat();
+        Self { end: prefix_end(&start).into(), start: start.into() }
+    }
+
+    fn key_of(&self, lease: LeaseId) -> Bytes {
+        let sign = if lease < 0 { "-" } else { "" };
+        [&self.start, format!("{sign}{:x}", lease.unsigned_abs()).as_bytes()].concat().into()
+    }
+
+    pub fn head(&self) -> RangeRequest {
+        RangeRequest {
+            key: self.start.clone(),
+            range_end: self.end.clone(),
+            sort_target: SortTarget::Create.into(),
+            sort_order: SortOrder::Ascend.into(),
+            limit: 1,
+            ..RangeRequest::default()
+        }
+    }
+
+    /// Each waits for the one just ahead, so a release wakes one waiter.
+    fn last_before(&self, created: Revision) -> RangeRequest {
+        RangeRequest { sort_order: SortOrder::Descend.into(), max_create_revision: created - 1, ..self.head() }
+    }
+}
+
+pub fn operations<const N: usize>(requests: [Request; N]) -> Vec<RequestOp> {
+    requests.into_iter().map(|request| RequestOp { request: Some(request) }).collect()
+}
+
+pub fn created_at(key: Bytes, revision: Revision) -> Compare {
+    let (target, target_union) = (CompareTarget::Create.into(), Some(TargetUnion::CreateRevision(revision)));
+    Compare { key, target, target_union, ..Compare::default() }
+}
+
+pub fn delete(key: Bytes) -> Request {
+    Request::RequestDeleteRange(DeleteRangeRequest { key, ..DeleteRangeRequest::default() })
+}
+
+/// The first key that the step at `position` has read.
+fn found(response: &TxnResponse, position: usize) -> Option<&KeyValue> {
+    match &response.responses.get(position)?.response {
+        Some(Response::ResponseRange(range)) => range.kvs.first(),
+        _ => None,
+    }
+}
+
+/// A contender at the head of its queue.
+pub struct Turn {
+    pub header: Option<ResponseHeader>,
+    pub key: Bytes,
+    pub created: Revision,
+    pub lease: LeaseId,
+}
+
+/// A contender's key. Dropping this withdraws it.
+struct Place<R: Runtime> {
+    node: Node<R>,
+    own: KeyValue,
+    withdrawal: Option<TxnRequest>,
+}
+
+impl<R: Runtime> Place<R> {
+    /// A withdrawal can land late, after the client has asked again with the same lease and been given its turn.
+    /// So every call writes the key anew, and a withdrawal needs it unchanged. A call that found the key there also
+    /// leaves it once it heads the queue, where another call may have been given the turn.
+    fn new(node: Node<R>, queue: &Queue, own: KeyValue) -> Self {
+        let (target, target_union) = (CompareTarget::Mod.into(), Some(TargetUnion::ModRevision(own.mod_revision)));
+        let unchanged = Compare { key: own.key.clone(), target, target_union, ..Compare::default() };
+        let mut remove = delete(own.key.clone());
+        if own.create_revision != own.mod_revision {
+            let (result, range_end) = (CompareResult::Greater.into(), queue.end.clone());
+            let none_older = Compare { result, range_end, ..created_at(queue.start.clone(), own.create_revision - 1) };
+            let failure = operations([remove]);
+            remove = Request::RequestTxn(TxnRequest { compare: vec![none_older], success: Vec::new(), failure });
+        }
+        let withdrawal = TxnRequest { compare: vec![unchanged], success: operations([remove]), failure: Vec::new() };
+        Self { node, own, withdrawal: Some(withdrawal) }
+    }
+}
+
+impl<R: Runtime> Drop for Place<R> {
+    fn drop(&mut self) {
+        if let Some(withdrawal) = self.withdrawal.take().filter(|_| !self.node.engine().halt().is_requested()) {
+            R::spawn(self.node.clone().withdraw(withdrawal));
+        }
+    }
+}
+
+impl<R: Runtime> Node<R> {
+    pub(super) async fn take_turn(
+        &self,
+        caller: &Caller,
+        name: &[u8],
+        mut lease: LeaseId,
+        value: Bytes,
+    ) -> Result<Turn, ApiError> {
+        let (identity, queue) = (self.check_in(caller).await?, Queue::named(name));
+        if lease == 0 {
+            lease = self.lease_grant(caller, LeaseGrantRequest { id: 0, ttl: DEFAULT_TTL_SECONDS }).await?.id;
+        }
+        // On a task of its own, so that the key is withdrawn even if the caller leaves before it is written.
+        let (sender, joined) = oneshot::channel();
+        let put = PutRequest { key: queue.key_of(lease), value, lease, ..PutRequest::default() };
+        let joining = self.clone().join(identity.clone(), queue.clone(), put);
+        R::spawn(async move { _ = sender.send(joining.await) });
+        let (mut place, mut granted) = joined.await.map_err(|_| ApiError::Stopped)??;
+        if granted.is_none() {
+            let waiting = Box::pin(self.wait_for_head(caller, &identity, &queue, &place.own));
+            let waited = select(waiting, Box::pin(self.stream_end(caller).map(Err))).await.factor_first().0;
+            granted = match waited {
+                // A member that stops waits for its calls, but not for tasks.
+                Err(ApiError::Stopped) if let Some(withdrawal) = place.withdrawal.clone() => {
+                    self.txn_as(Identity::member(), withdrawal).await.ok();
+                    return Err(ApiError::Stopped);
+                }
+                waited => waited?,
+            };
+        }
+        place.withdrawal = None;
+        Ok(Turn { header: granted, key: place.own.key.clone(), created: place.own.create_revision, lease })
+    }
+
+    /// Also returns a header, if the key heads the queue at once.
+    async fn join(
+        self,
+        identity: Identity,
+        queue: Queue,
+        put: PutRequest,
+    ) -> Result<(Place<R>, Option<ResponseHeader>), ApiError> {
+        let own = Request::RequestRange(RangeRequest { key: put.key.clone(), keys_only: true, ..Default::default() });
+        let head = Request::RequestRange(RangeRequest { keys_only: true, ..queue.head() });
+        let success = operations([Request::RequestPut(put), own, head]);
+        let response = self.txn_as(identity, TxnRequest { success, ..TxnRequest::default() }).await?;
+        let own = found(&response, 1).ok_or(ApiError::SessionExpired)?;
+        let granted = response.header.filter(|_| found(&response, 2) == Some(own));
+        Ok((Place::new(self, &queue, own.clone()), granted))
+    }
+
+    /// The turn is given by one linearizable read, which finds the key still there and none ahead of it.
+    async fn wait_for_head(
+        &self,
+        caller: &Caller,
+        identity: &Identity,
+        queue: &Queue,
+        own: &KeyValue,
+    ) -> Result<Option<ResponseHeader>, ApiError> {
+        let ahead = Request::RequestRange(RangeRequest { keys_only: true, ..queue.last_before(own.create_revision) });
+        let compare = vec![created_at(own.key.clone(), own.create_revision)];
+        let look = TxnRequest { compare, success: operations([ahead]), failure: Vec::new() };
+        loop {
+            let response = match self.txn_as(identity.clone(), look.clone()).await {
+                // An outage costs nobody their place.
+                Err(ApiError::Timeout) => continue,
+                response => response?,
+            };
+            if !response.succeeded {
+                return Err(ApiError::SessionExpired);
+            }
+            let Some(ahead) = found(&response, 0) else { return Ok(response.header) };
+            let deletions = [&ahead.key, &own.key].map(|key| WatchCreateRequest {
+                key: key.clone(),
+                start_revision: response.header.unwrap_or_default().revision + 1,
+                filters: vec![FilterType::Noput.into()],
+                ..WatchCreateRequest::default()
+            });
+            self.next_events(caller, identity, deletions).await?;
+        }
+    }
+
+    /// The first events of any of the watches. There are none if one is cancelled, as by a compaction.
+    pub(super) async fn next_events<const N: usize>(
+        &self,
+        caller: &Caller,
+        identity: &Identity,
+        watches: [WatchCreateRequest; N],
+    ) -> Result<Vec<Event>, ApiError> {
+        let requests = watches.map(|create| WatchRequest { request_union: Some(RequestUnion::CreateRequest(create)) });
+        let mut responses = self.watch_as(caller, identity.clone(), stream::iter(requests)).await?;
+        loop {
+            let response = responses.next().await.ok_or(ApiError::Stopped)??;
+            if response.canceled || !response.events.is_empty() {
+                return Ok(response.events);
+            }
+        }
+    }
+
+    /// The member does it in its own name, since the caller may have lost the right to the key that it wrote.
+    async fn withdraw(self, withdrawal: TxnRequest) {
+        for _ in 0..WITHDRAWAL_TRIES_MAX {
+            match self.txn_as(Identity::member(), withdrawal.clone()).await {
+                Err(ApiError::Timeout | ApiError::TooManyRequests) => {
+                    R::sleep(self.engine().config().timing.election).await
+                }
+                _ => return,
+            }
+        }
+    }
+}
