@@ -3,6 +3,7 @@
 #[path = "../support/mod.rs"]
 mod support;
 
+mod auth;
 mod bad_input;
 mod catch_up;
 mod configuration;
@@ -14,6 +15,7 @@ mod http;
 mod identity;
 mod layers;
 mod listeners;
+mod locks;
 mod maintenance;
 mod members;
 mod range_stream;

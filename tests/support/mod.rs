@@ -7,6 +7,8 @@
 pub mod cluster;
 pub mod files;
 pub mod http;
+pub mod json;
+pub mod logins;
 pub mod ports;
 pub mod process;
 pub mod requests;

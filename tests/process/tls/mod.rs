@@ -5,6 +5,7 @@ mod common_name;
 mod peers;
 mod pki;
 mod set_up;
+mod users;
 
 use quorate::adapters::grpc::client::Connection;
 use quorate::adapters::grpc::methods::RANGE;

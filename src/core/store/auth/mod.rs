@@ -4,6 +4,9 @@ mod access;
 mod changes;
 mod grants;
 
+#[cfg(test)]
+mod tests;
+
 use std::collections::{BTreeMap, BTreeSet};
 
 use bytes::Bytes;
