@@ -55,7 +55,7 @@ async fn start_both() -> [Member; 2] {
     [etcd, Member::start_sole(&[]).await]
 }
 
-fn comparable(mut value: Value) -> Value {
+pub fn comparable(mut value: Value) -> Value {
     if let Some(fields) = value.as_object_mut() {
         fields.retain(|name, _| !UNCOMPARED.contains(&name.as_str()));
         fields.values_mut().for_each(|field| *field = comparable(field.take()));

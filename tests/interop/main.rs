@@ -6,6 +6,8 @@ mod support;
 mod differential;
 mod etcdctl;
 mod gateway;
+mod jwt;
+mod locks;
 
 use std::env::var_os;
 use std::path::PathBuf;

@@ -54,6 +54,23 @@ answers! {
     TxnResponse {}
     CompactionResponse {}
     WatchResponse {}
+    MemberListResponse {}
+    AuthEnableResponse {}
+    AuthDisableResponse {}
+    AuthStatusResponse {}
+    AuthUserAddResponse {}
+    AuthUserGetResponse {}
+    AuthUserListResponse {}
+    AuthUserDeleteResponse {}
+    AuthUserChangePasswordResponse {}
+    AuthUserGrantRoleResponse {}
+    AuthUserRevokeRoleResponse {}
+    AuthRoleAddResponse {}
+    AuthRoleGetResponse {}
+    AuthRoleListResponse {}
+    AuthRoleDeleteResponse {}
+    AuthRoleGrantPermissionResponse {}
+    AuthRoleRevokePermissionResponse {}
     LeaseGrantResponse {}
     LeaseRevokeResponse {}
     LeaseKeepAliveResponse {}

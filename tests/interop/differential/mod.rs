@@ -3,7 +3,9 @@
 //! `QUORATE_SEED` picks another run. `generate` lists what is never sent, and `answers` what is not compared.
 
 mod answers;
+mod auth;
 mod generate;
+mod json;
 mod twins;
 mod watcher;
 
@@ -75,11 +77,15 @@ const EXPECTED: &[&str] = &[
     "mvcc: duplicate watch ID provided on the WatchStream",
 ];
 
-#[tokio::test]
-async fn etcd_and_quorate_give_the_same_answers() {
+fn seed() -> u64 {
     let seed = std::env::var("QUORATE_SEED").map_or(DEFAULT_SEED, |seed| seed.parse().expect("a seed is a number"));
     println!("QUORATE_SEED={seed}");
-    let (mut twins, mut generate) = (Twins::start().await, Generator::new(seed));
+    seed
+}
+
+#[tokio::test]
+async fn etcd_and_quorate_give_the_same_answers() {
+    let (mut twins, mut generate) = (Twins::start().await, Generator::new(seed()));
     Run::begin(&mut twins, &mut generate).await.go_on_to(REQUESTS / 2).await;
     twins.restart().await;
     Run::begin(&mut twins, &mut generate).await.go_on_to(REQUESTS).await;

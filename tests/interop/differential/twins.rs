@@ -10,13 +10,14 @@ use quorate::adapters::grpc::methods::Method;
 use super::answers::{Answer, Outcome, outcome};
 use crate::peer;
 use crate::support::cluster::Member;
+use crate::support::logins::CHEAP_HASHES;
 use crate::support::wait::in_time;
 
 const SHOWN_CHARACTERS_MAX: usize = 6000;
 
 /// etcd is first in every pair.
 pub struct Twins {
-    members: [Member; 2],
+    pub members: [Member; 2],
     pub clients: [Connection; 2],
     pub requests: usize,
     /// How often each kind of request, answer and error has come up.
@@ -30,9 +31,9 @@ pub async fn both<T, U>([etcd, quorate]: [T; 2], act: impl AsyncFn(T) -> U) -> [
 impl Twins {
     pub async fn start() -> Self {
         // Both then restart from a snapshot and a log. etcd is only ever stopped cleanly, so it need not sync.
-        let mut etcd = Member::sole(&["--snapshot-count=700", "--unsafe-no-fsync", "--log-level=error"]);
+        let mut etcd = Member::sole(&["--snapshot-count=700", "--unsafe-no-fsync", "--log-level=error", CHEAP_HASHES]);
         etcd.program = peer("etcd");
-        let mut members = [etcd, Member::sole(&["--snapshot-count=700"])];
+        let mut members = [etcd, Member::sole(&["--snapshot-count=700", CHEAP_HASHES])];
         members.iter_mut().for_each(|member| _ = member.start());
         let clients = both(members.each_ref(), Member::client).await;
         Self { members, clients, requests: 0, seen: BTreeMap::new() }
