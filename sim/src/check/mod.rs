@@ -9,6 +9,7 @@ mod leases;
 pub mod linearizability;
 pub mod members;
 pub mod model;
+pub mod rights;
 pub mod truth;
 mod watches;
 

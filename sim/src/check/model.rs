@@ -6,14 +6,15 @@ use std::time::Duration;
 use bytes::Bytes;
 use prost::Message;
 use quorate::core::proto::etcd::alarm_request::AlarmAction;
-use quorate::core::proto::etcd::compare::TargetUnion;
+use quorate::core::proto::etcd::compare::{CompareResult, TargetUnion};
 use quorate::core::proto::etcd::request_op::Request;
-use quorate::core::proto::etcd::{DeleteRangeRequest, PutRequest, TxnRequest};
+use quorate::core::proto::etcd::{Compare, DeleteRangeRequest, PutRequest, TxnRequest};
 use quorate::core::proto::mvcc::KeyValue;
 use quorate::core::proto::raft::{Batch, Entry, entry::Payload};
 use quorate::core::proto::store::{Command, LeaseClockStep, command::Action};
 use quorate::core::{LeaseId, Revision};
 
+use super::rights::{Rights, Timeline};
 use super::truth::{Change, Truth, covers};
 
 /// The documented cap on one step of the lease clock.
@@ -36,6 +37,8 @@ struct Lease {
 #[derive(Default)]
 struct Model {
     truth: Truth,
+    rights: Rights,
+    timeline: Timeline,
     keys: BTreeMap<Bytes, KeyValue>,
     leases: BTreeMap<LeaseId, Lease>,
     renewals: u64,
@@ -50,6 +53,14 @@ struct Model {
 }
 
 pub fn truth_of(log: &[(Entry, Duration)]) -> Truth {
+    replay(log).truth
+}
+
+pub fn rights_of(log: &[(Entry, Duration)]) -> Timeline {
+    replay(log).timeline
+}
+
+fn replay(log: &[(Entry, Duration)]) -> Model {
     let mut model = Model::default();
     for (entry, applied_at) in log {
         let Some(Payload::Batch(batch)) = &entry.payload else { continue };
@@ -57,13 +68,15 @@ pub fn truth_of(log: &[(Entry, Duration)]) -> Truth {
         for command in Batch::decode(batch.clone()).expect("members propose sound batches").commands {
             let (length, command) = (command.len() as u64, Command::decode(command).expect("and sound commands"));
             let action = command.action.expect("with an action");
-            if model.has_room_for(&action, length, command.quota_bytes) {
+            if model.rights.allows(command.caller.as_ref(), &action)
+                && model.has_room_for(&action, length, command.quota_bytes)
+            {
                 model.apply(action);
                 model.commit();
             }
         }
     }
-    model.truth
+    model
 }
 
 impl Model {
@@ -95,6 +108,10 @@ impl Model {
                 self.renew(grant.id);
             }
             Action::Alarm(alarm) => self.alarm_raised_by_hand = alarm.action() == AlarmAction::Activate,
+            Action::Auth(auth) => {
+                self.rights.change(auth.change.expect("a change is named"));
+                self.timeline.0.push((self.truth.revision(), self.rights.clone()));
+            }
             Action::LeaseRenew(renew) => self.renew(renew.id),
             Action::LeaseRevoke(revoke) => self.revoke(revoke.id),
             Action::LeaseClockStep(step) => self.step(step),
@@ -138,18 +155,33 @@ impl Model {
     }
 
     fn txn(&mut self, txn: &TxnRequest) {
-        let holds = txn.compare.iter().all(|compare| match (&compare.target_union, self.keys.get(&compare.key)) {
-            (Some(TargetUnion::Value(value)), current) => current.is_some_and(|kv| kv.value == value),
-            (Some(TargetUnion::Version(version)), current) => current.map_or(0, |kv| kv.version) == *version,
-            _ => unreachable!("the workloads compare only values and versions, for equality"),
-        });
-        for operation in if holds { &txn.success } else { &txn.failure } {
+        let holds = txn.compare.iter().all(|compare| self.holds(compare));
+        let branch = if holds { &txn.success } else { &txn.failure };
+        let lacks_lease = |put: &PutRequest| put.lease != 0 && !self.leases.contains_key(&put.lease);
+        if branch.iter().any(|step| matches!(&step.request, Some(Request::RequestPut(put)) if lacks_lease(put))) {
+            return;
+        }
+        for operation in branch {
             match &operation.request {
                 Some(Request::RequestPut(put)) => self.put(put),
                 Some(Request::RequestDeleteRange(delete)) => self.delete_range(delete),
+                // Its comparisons see no earlier write, since the workloads nest it alone.
+                Some(Request::RequestTxn(nested)) => self.txn(nested),
                 _ => {}
             }
         }
+    }
+
+    fn holds(&self, compare: &Compare) -> bool {
+        let holds_for = |kv: &KeyValue| match (compare.result(), &compare.target_union) {
+            (CompareResult::Equal, Some(TargetUnion::Value(value))) => kv.version > 0 && kv.value == value,
+            (CompareResult::Equal, Some(TargetUnion::Version(version))) => kv.version == *version,
+            (CompareResult::Equal, Some(TargetUnion::ModRevision(revision))) => kv.mod_revision == *revision,
+            (CompareResult::Greater, Some(TargetUnion::CreateRevision(revision))) => kv.create_revision > *revision,
+            _ => unreachable!("no workload makes this comparison"),
+        };
+        let mut kvs = self.keys.values().filter(|kv| covers(&compare.key, &compare.range_end, &kv.key)).peekable();
+        if kvs.peek().is_some() { kvs.all(holds_for) } else { holds_for(&KeyValue::default()) }
     }
 
     fn renew(&mut self, id: LeaseId) {

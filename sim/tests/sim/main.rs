@@ -3,7 +3,10 @@
 
 mod checkers;
 mod elections;
+mod errands;
 mod leases;
+mod locks;
+mod logins;
 mod members;
 mod repair;
 mod seeds;

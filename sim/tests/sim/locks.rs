@@ -1,0 +1,117 @@
+//! Contenders lock and campaign on one name. They hang up, ask again elsewhere with the same lease, and let leases end.
+
+use std::sync::Mutex;
+use std::time::Duration;
+
+use bytes::Bytes;
+use futures_util::future::join_all;
+use quorate::core::Revision;
+use quorate::core::error::ApiError;
+use quorate::core::proto::election::CampaignRequest;
+use quorate::core::proto::etcd::{LeaseGrantRequest, LeaseRevokeRequest};
+use quorate::core::proto::lock::{LockRequest, UnlockRequest};
+use quorate::node::Caller;
+use quorate_sim::check::truth::Truth;
+use quorate_sim::env::runtime::{dice, elapsed};
+
+use crate::errands::{call, insist, rest, seeds, weather};
+
+const CONTENDERS: i64 = 4;
+/// It outlasts the story.
+const LONG_TTL: i64 = 600;
+
+#[derive(Clone, Debug)]
+struct Turn {
+    key: Bytes,
+    granted_at: Revision,
+    /// From the grant until the holder began to let go, unless its lease was short enough to end sooner.
+    held: Option<(Duration, Duration)>,
+}
+
+#[derive(Default)]
+struct Evidence {
+    turns: Vec<Turn>,
+    expired_in_the_queue: usize,
+}
+
+async fn acquire(lease: i64) -> Result<(Bytes, Revision), ApiError> {
+    let (anyone, name) = (Caller::default(), Bytes::from_static(b"l"));
+    let (key, header) = if lease % 2 == 0 {
+        let response = insist!(anyone, lock(LockRequest { name: name.clone(), lease }))?;
+        (response.key, response.header)
+    } else {
+        let response = insist!(anyone, campaign(CampaignRequest { name: name.clone(), lease, value: "v".into() }))?;
+        (response.leader.expect("a campaign that ends has won").key, response.header)
+    };
+    Ok((key, header.expect("every response has a header").revision))
+}
+
+/// Each round has a lease of its own, so a release that lands late cannot end a later turn.
+async fn contend(contender: i64, evidence: &Mutex<Evidence>) {
+    let anyone = Caller::default();
+    for id in contender * 1000.. {
+        let ttl = dice(|dice| dice.pick(&[LONG_TTL, LONG_TTL, 2]));
+        insist!(anyone, lease_grant(LeaseGrantRequest { id, ttl })).ok();
+        match acquire(id).await {
+            Ok((key, granted_at)) => {
+                let since = elapsed();
+                rest(1200).await;
+                let held = (ttl == LONG_TTL).then(|| (since, elapsed()));
+                evidence.lock().unwrap().turns.push(Turn { key: key.clone(), granted_at, held });
+                call!(anyone, unlock(UnlockRequest { key })).await.ok();
+            }
+            Err(ApiError::SessionExpired | ApiError::LeaseNotFound) => {
+                evidence.lock().unwrap().expired_in_the_queue += 1
+            }
+            Err(error) => panic!("a contender was refused: {error}"),
+        }
+        insist!(anyone, lease_revoke(LeaseRevokeRequest { id })).ok();
+    }
+}
+
+fn story(seed: u64) -> (Evidence, Truth) {
+    let evidence = Mutex::default();
+    let work = async || _ = join_all((1..=CONTENDERS).map(|contender| contend(contender, &evidence))).await;
+    let truth = weather(seed, async || {}, work, || {}).truth;
+    (evidence.into_inner().unwrap(), truth)
+}
+
+fn judge(turns: &[Turn], truth: &Truth) -> Result<(), String> {
+    for turn in turns {
+        let queue = truth.range(&"l/".into(), b"l0", turn.granted_at);
+        if queue.iter().min_by_key(|kv| kv.create_revision).is_none_or(|head| head.key != turn.key) {
+            return Err(format!("out of turn: {turn:?} in {queue:?}"));
+        }
+    }
+    let mut held: Vec<_> = turns.iter().filter_map(|turn| Some((turn.held?, &turn.key))).collect();
+    held.sort();
+    match held.windows(2).find(|pair| pair[1].0.0 < pair[0].0.1) {
+        Some(pair) => Err(format!("two holders: {pair:?}")),
+        None => Ok(()),
+    }
+}
+
+#[test]
+fn a_lock_has_one_holder_at_a_time() {
+    let (mut turns, mut expired) = (0, 0);
+    for seed in seeds(8) {
+        let (evidence, truth) = story(seed);
+        assert_eq!(judge(&evidence.turns, &truth), Ok(()), "seed {seed}");
+        turns += evidence.turns.len();
+        expired += evidence.expired_in_the_queue;
+    }
+    assert!(turns > 0 && expired > 0, "{turns} turns, and {expired} expired in the queue");
+}
+
+#[test]
+fn the_checker_sees_a_grant_out_of_turn_and_two_holders() {
+    let enough =
+        |(evidence, _): &(Evidence, Truth)| evidence.turns.iter().filter(|turn| turn.held.is_some()).count() > 1;
+    let (evidence, truth) = seeds(8).map(story).find(enough).unwrap();
+    let mut turns = evidence.turns.into_iter().filter(|turn| turn.held.is_some());
+    let (first, second) = (turns.next().unwrap(), turns.next().unwrap());
+    let early = Turn { granted_at: first.granted_at, ..second.clone() };
+    assert!(judge(&[early], &truth).unwrap_err().starts_with("out of turn"));
+    let overlapping = Turn { held: first.held, ..second };
+    assert!(judge(&[first, overlapping], &truth).unwrap_err().starts_with("two holders"));
+}
