@@ -31,6 +31,32 @@ impl Seal {
     }
 }
 
+/// Sees a backup go by, ours or etcd's, and tells whether all of it came.
+#[derive(Default)]
+pub struct SealCheck {
+    hasher: Sha256,
+    length: usize,
+    /// The latest bytes, which are the digest if no more follow.
+    held_back: Vec<u8>,
+}
+
+impl SealCheck {
+    pub fn update(&mut self, piece: &[u8]) {
+        self.length += piece.len();
+        self.held_back.extend(piece);
+        let content = self.held_back.drain(..self.held_back.len().saturating_sub(DIGEST_BYTES));
+        self.hasher.update(content.as_slice());
+    }
+
+    pub fn holds(self) -> bool {
+        has_room_for_digest(self.length) && self.hasher.finalize()[..] == self.held_back[..]
+    }
+}
+
+pub fn has_room_for_digest(length: usize) -> bool {
+    length > SECTOR_BYTES && length % SECTOR_BYTES == DIGEST_BYTES
+}
+
 /// The snapshot in a backup whose digest has been taken off.
 pub fn snapshot_in(sectors: &Bytes) -> Option<Bytes> {
     let (padded, length) = sectors.split_last_chunk::<LENGTH_BYTES>()?;
@@ -52,5 +78,21 @@ mod tests {
             assert_eq!(snapshot_in(&sectors), Some(snapshot.into()));
         }
         assert_eq!(snapshot_in(&vec![0xff; SECTOR_BYTES].into()), None);
+    }
+
+    #[test]
+    fn only_a_whole_backup_passes_the_check_however_it_is_cut_up() {
+        let holds = |backup: &[u8], piece_bytes| {
+            let mut check = SealCheck::default();
+            backup.chunks(piece_bytes).for_each(|piece| check.update(piece));
+            check.holds()
+        };
+        let (snapshot, mut seal) = ([7; 600], Seal::default());
+        seal.update(&snapshot);
+        let mut backup = [&snapshot[..], &seal.finish()].concat();
+        assert!((1..100).all(|piece_bytes| holds(&backup, piece_bytes)));
+        assert!((0..backup.len()).all(|length| !holds(&backup[..length], 100)));
+        backup[3] ^= 1;
+        assert!(!holds(&backup, 100));
     }
 }

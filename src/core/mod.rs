@@ -2,7 +2,9 @@
 
 pub mod backup;
 pub mod damage;
+pub mod discovery;
 pub mod error;
+pub mod etcd_file;
 pub mod frame;
 pub mod key_range;
 pub mod log;
@@ -11,6 +13,7 @@ pub mod membership;
 pub mod proposals;
 pub mod proto;
 pub mod reads;
+pub mod restore;
 pub mod retention;
 pub mod snapshot;
 pub mod store;

@@ -173,7 +173,7 @@ fn another_members_batch_with_the_same_sequence_answers_nobody() {
     let mut proposals = Proposals::new(7, SMALL);
     proposals.push(Priority::Normal, "x".into(), 'x', Duration::MAX / 2).unwrap();
     let ours = Batch::decode(proposals.poll_send(1, Duration::ZERO, RESEND_AFTER).remove(0).batch).unwrap();
-    assert_eq!(proposals.handle_applied(&Batch { session: 8, ..ours.clone() }), []);
+    assert_eq!(proposals.handle_applied(&Batch { session: 8, ..ours.clone() }), Vec::<char>::new());
     assert_eq!(proposals.handle_applied(&ours), ['x']);
 }
 

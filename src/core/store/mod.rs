@@ -6,6 +6,7 @@ mod alarms;
 pub mod auth;
 mod history;
 mod image;
+pub mod import;
 mod index;
 pub mod leases;
 mod range;

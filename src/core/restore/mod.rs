@@ -1,0 +1,97 @@
+//! From the bytes of a backup to the files of a member of a new cluster.
+
+mod source;
+
+#[cfg(test)]
+mod tests;
+
+use bytes::Bytes;
+use sha2::{Digest, Sha256};
+
+pub use self::source::{Backup, Status, Unusable};
+use super::membership::InitialCluster;
+use super::proto::raft::{LogId, MemberRecord, SnapshotMeta, Vote};
+use super::snapshot::{self, SnapshotWriter};
+use super::store::ImageWriter;
+use super::store::import::REVISION_MAX;
+use super::{MemberId, member_record};
+
+/// The new cluster's log begins after this entry, which no member ever holds.
+const ORIGIN: LogId = LogId { term: 1, index: 1 };
+const PIECE_BYTES: usize = 1 << 20;
+
+pub struct Plan {
+    pub cluster: InitialCluster,
+    pub member_id: MemberId,
+    pub name: String,
+    /// Unless zero, it is added to the revision, and all history is compacted.
+    pub revision_bump: u64,
+}
+
+/// The files of a data folder. The snapshot comes in pieces, so that little of it is ever in memory.
+pub struct Files {
+    image: ImageWriter,
+    out: SnapshotWriter,
+    /// Until the snapshot is finished.
+    meta: Option<SnapshotMeta>,
+    record: MemberRecord,
+    pub estimated_bytes: u64,
+}
+
+impl Files {
+    /// `folder_id` has to be random.
+    pub fn new(backup: Backup, plan: Plan, folder_id: u64) -> Result<Self, Unusable> {
+        let Backup { mut store, checksum, .. } = backup;
+        store.drop_alarms();
+        if plan.revision_bump > 0 {
+            let revision = store.view().revision();
+            let bumped = revision.checked_add_unsigned(plan.revision_bump).filter(|&bumped| bumped <= REVISION_MAX);
+            store.skip_to(bumped.ok_or(Unusable::BumpTooLarge(revision))?)?;
+        }
+        let membership = Some(plan.cluster.membership());
+        let record = MemberRecord {
+            generation: 1,
+            cluster_id: cluster_id(&plan, &checksum),
+            member_id: plan.member_id,
+            folder_id: folder_id.max(1),
+            name: plan.name,
+            vote: Some(Vote { term: ORIGIN.term, ..Vote::default() }),
+            membership: membership.clone(),
+            membership_index: ORIGIN.index,
+            ..MemberRecord::default()
+        };
+        let meta =
+            SnapshotMeta { last: Some(ORIGIN), membership_id: Some(ORIGIN), membership, ..SnapshotMeta::default() };
+        let (image, estimated_bytes) = (store.freeze(), store.size_bytes());
+        Ok(Self { image, out: SnapshotWriter::default(), meta: Some(meta), record, estimated_bytes })
+    }
+
+    pub fn cluster_id(&self) -> u64 {
+        self.record.cluster_id
+    }
+
+    pub fn snapshot_path() -> String {
+        snapshot::path(ORIGIN.index)
+    }
+
+    pub fn next_snapshot_piece(&mut self) -> Result<Option<Bytes>, Unusable> {
+        while self.meta.is_some() && self.out.buffered_bytes() < PIECE_BYTES {
+            if !self.image.write_more(&mut self.out)? {
+                self.out.finish(self.meta.take().unwrap_or_default());
+            }
+        }
+        Ok(Some(self.out.take()).filter(|piece| !piece.is_empty()))
+    }
+
+    /// The other files, by their paths.
+    pub fn records(&self) -> [(&'static str, Vec<u8>); 2] {
+        member_record::COPIES.map(|path| (path, member_record::encode(&self.record)))
+    }
+}
+
+/// Members that start from different states must refuse each other, since their logs would not show the difference.
+fn cluster_id(plan: &Plan, checksum: &[u8]) -> u64 {
+    let founders = plan.cluster.cluster_id().to_le_bytes();
+    let digest = Sha256::digest([&founders, checksum, &plan.revision_bump.to_le_bytes()].concat());
+    u64::from_be_bytes(*digest.first_chunk().expect("a digest has 32 bytes")).max(1)
+}
