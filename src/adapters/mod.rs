@@ -2,6 +2,7 @@
 
 pub mod caller;
 pub mod dial;
+pub mod discovery;
 pub mod disk;
 mod gather;
 pub mod grpc;
@@ -10,5 +11,6 @@ pub mod jwt_keys;
 pub mod listener;
 pub mod peers;
 pub mod runtime;
+pub mod staging;
 pub mod tls;
 pub mod url;

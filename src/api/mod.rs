@@ -1,5 +1,7 @@
 //! Puts the layers together.
 
+pub mod backup;
+pub mod discovery;
 mod network;
 mod server;
 

@@ -3,8 +3,6 @@
 use std::ffi::OsString;
 use std::io::{self, IsTerminal, Read, Write};
 use std::os::unix::ffi::OsStringExt;
-use std::path::PathBuf;
-use std::sync::Arc;
 use std::time::Duration;
 
 use bytes::Bytes;
@@ -12,11 +10,10 @@ use clap::Args;
 use futures_util::stream;
 use tonic::{Code, Status};
 
+use super::endpoints::Endpoints;
 use super::{Failure, process};
 use crate::adapters::grpc::client::Connection;
 use crate::adapters::grpc::{describe, methods};
-use crate::adapters::tls::{Connecting, Connector, KeyPair, Trust};
-use crate::adapters::url::{BadUrl, Url};
 use crate::core::key_range::prefix_end;
 use crate::core::proto::etcd::watch_request::RequestUnion;
 use crate::core::proto::etcd::{DeleteRangeRequest, PutRequest, RangeRequest, WatchCreateRequest, WatchRequest};
@@ -24,26 +21,6 @@ use crate::core::proto::mvcc::KeyValue;
 use crate::engine::task::unless;
 
 const RECONNECT_PAUSE: Duration = Duration::from_millis(250);
-
-#[derive(Args)]
-struct Endpoints {
-    /// The members to try, in order
-    #[arg(long, value_name = "URLS", env = "QUORATE_ENDPOINTS", value_delimiter = ',', value_parser = endpoint)]
-    #[arg(default_value = "127.0.0.1:2379")]
-    endpoints: Vec<Endpoint>,
-    /// The CAs that vouch for the members [default: the system's]
-    #[arg(long, value_name = "FILE", env = "QUORATE_CACERT")]
-    cacert: Option<PathBuf>,
-    /// The certificate to show
-    #[arg(long, value_name = "FILE", env = "QUORATE_CERT", requires = "key_file")]
-    cert: Option<PathBuf>,
-    /// Its private key
-    #[arg(long = "key", value_name = "FILE", env = "QUORATE_KEY", requires = "cert")]
-    key_file: Option<PathBuf>,
-    /// Believe any member's certificate
-    #[arg(long, conflicts_with = "cacert")]
-    insecure_skip_tls_verify: bool,
-}
 
 #[derive(Args)]
 struct Keys {
@@ -99,46 +76,8 @@ pub struct Watch {
     endpoints: Endpoints,
 }
 
-#[derive(Clone)]
-struct Endpoint {
-    url: Url,
-    has_scheme: bool,
-}
-
-fn endpoint(text: &str) -> Result<Endpoint, BadUrl> {
-    let has_scheme = text.contains("://");
-    Ok(Endpoint { url: if has_scheme { text.parse() } else { format!("http://{}", text.trim()).parse() }?, has_scheme })
-}
-
 fn failed(status: Status) -> Failure {
     describe(&status).into()
-}
-
-impl Endpoints {
-    fn connector(&self) -> Result<Arc<Connector>, Failure> {
-        let identity =
-            self.cert.clone().zip(self.key_file.clone()).map(|(cert_file, key_file)| KeyPair { cert_file, key_file });
-        let fallback = if self.insecure_skip_tls_verify { Trust::Anyone } else { Trust::SystemCas };
-        let trust = self.cacert.clone().map_or(fallback, Trust::CaFile);
-        Ok(Connector::new(Connecting { identity, trust, ..Connecting::default() })?)
-    }
-
-    async fn connect(&self) -> Result<Connection, Failure> {
-        let wants_tls = self.cacert.is_some() || self.cert.is_some() || self.insecure_skip_tls_verify;
-        let (connector, mut failures) = (self.connector()?, Vec::new());
-        for Endpoint { url, has_scheme } in &self.endpoints {
-            if wants_tls && *has_scheme && !url.tls {
-                return Err(format!("{url} has no TLS, so the TLS flags would have no effect; use https").into());
-            }
-            let url = Url { tls: url.tls || wants_tls, ..url.clone() };
-            match Connection::open_with(&url, &connector).await {
-                Ok(connection) => return Ok(connection.needing_leader()),
-                Err(status) => failures.push(format!("{url}: {}", describe(&status))),
-            }
-        }
-        Err(format!("cannot reach {}; start a cluster with `quorate dev`, or give --endpoints", failures.join(", "))
-            .into())
-    }
 }
 
 impl Keys {
@@ -201,7 +140,7 @@ impl Watch {
                 return Err(failed(status));
             }
             eprintln!("quorate: {}; reconnecting", describe(&status));
-            self.endpoints.endpoints.rotate_left(1);
+            self.endpoints.prefer_next();
             connection = loop {
                 tokio::time::sleep(RECONNECT_PAUSE).await;
                 if let Ok(connection) = self.endpoints.connect().await {

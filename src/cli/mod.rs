@@ -1,10 +1,12 @@
 //! The command line.
 
 mod dev;
+mod endpoints;
 pub mod flags;
 mod keys;
 mod log;
 mod process;
+mod snapshot;
 mod systemd;
 
 use std::ffi::OsString;
@@ -48,6 +50,8 @@ enum Command {
     Del(keys::Del),
     /// Print changes as they happen
     Watch(keys::Watch),
+    /// Save, check and restore backups, and import etcd's snapshots
+    Snapshot(snapshot::Snapshot),
 }
 
 pub fn main() -> ExitCode {
@@ -91,16 +95,23 @@ async fn run() -> Result<(), Failure> {
         Some(Command::Get(get)) => get.run().await,
         Some(Command::Del(del)) => del.run().await,
         Some(Command::Watch(watch)) => watch.run().await,
+        Some(Command::Snapshot(snapshot)) => snapshot.run().await,
     }
 }
 
 async fn serve(flags: ServerFlags, mut notes: Notes) -> Result<(), Failure> {
     let log = flags.log.clone();
-    let config = flags.into_config(&mut notes)?;
+    let (mut config, discovering) = flags.into_config(&mut notes)?;
     log.start()?;
     notes.log();
     raise_descriptor_limit();
-    let stop_signal = process::stop_signal()?;
+    let mut stop_signal = std::pin::pin!(process::stop_signal()?);
+    if let Some(discovering) = discovering {
+        match unless(&mut stop_signal, discovering.settle(&mut config)).await {
+            Some(outcome) => outcome.map_err(|problem| format!("discovery: {problem}"))?,
+            None => return Ok(()),
+        }
+    }
     let stop_limit = STOP_PATIENCE + 4 * config.engine.timing.election;
     let server = Server::start(config)?;
     let running = async {

@@ -4,11 +4,13 @@
 mod support;
 
 mod auth;
+mod backup;
 mod bad_input;
 mod catch_up;
 mod configuration;
 mod crashes;
 mod dev;
+mod discovery;
 mod disk_faults;
 mod elections;
 mod http;

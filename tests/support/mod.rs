@@ -4,6 +4,7 @@
 
 #![allow(dead_code, reason = "each test binary uses its own part of the harness")]
 
+pub mod backups;
 pub mod cluster;
 pub mod files;
 pub mod http;

@@ -1,13 +1,14 @@
 //! A connection to one member, or to any server of the etcd API. It does not retry.
 
 use std::sync::Arc;
+use std::time::Duration;
 
 use futures_util::Stream;
 use http::uri::PathAndQuery;
 use prost::Message;
 use tonic::client::Grpc;
 use tonic::metadata::{MetadataMap, MetadataValue};
-use tonic::transport::Channel;
+use tonic::transport::{Channel, Endpoint};
 use tonic::{Request, Status, Streaming};
 
 use super::codec::Codec;
@@ -36,7 +37,13 @@ impl Connection {
 
     /// `tls` is used only if the URL asks for it.
     pub async fn open_with(url: &Url, tls: &Arc<Connector>) -> Result<Self, Status> {
-        let channel = dial::channel(url, tls, |endpoint| endpoint).await.map_err(unreachable)?;
+        Self::open_within(url, tls, None).await
+    }
+
+    /// A `timeout` replaces the usual one for connecting.
+    pub async fn open_within(url: &Url, tls: &Arc<Connector>, timeout: Option<Duration>) -> Result<Self, Status> {
+        let tune = |endpoint| timeout.into_iter().fold(endpoint, Endpoint::connect_timeout);
+        let channel = dial::channel(url, tls, tune).await.map_err(unreachable)?;
         Ok(Self { grpc: Grpc::new(channel).max_decoding_message_size(usize::MAX), metadata: MetadataMap::new() })
     }
 

@@ -7,6 +7,7 @@ mod health;
 mod metering;
 pub mod methods;
 pub mod server;
+pub mod servers;
 
 use std::error::Error;
 

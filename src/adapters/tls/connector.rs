@@ -58,8 +58,26 @@ impl Connector {
     }
 
     pub async fn connect(self: &Arc<Self>, host: &str, socket: Socket) -> io::Result<Socket> {
+        self.handshake(host, socket, |config| config).await
+    }
+
+    pub async fn connect_for_http1(self: &Arc<Self>, host: &str, socket: Socket) -> io::Result<Socket> {
+        let alpn_protocols = vec![b"http/1.1".to_vec()];
+        self.handshake(host, socket, |mut config| {
+            Arc::make_mut(&mut config).alpn_protocols = alpn_protocols;
+            config
+        })
+        .await
+    }
+
+    async fn handshake(
+        self: &Arc<Self>,
+        host: &str,
+        socket: Socket,
+        adjust: impl FnOnce(Arc<ClientConfig>) -> Arc<ClientConfig>,
+    ) -> io::Result<Socket> {
         let (name, connector) = (ServerName::try_from(host.to_owned()).map_err(io::Error::other)?, self.clone());
         let config = tokio::task::spawn_blocking(move || connector.load()).await?.map_err(io::Error::other)?;
-        Ok(Box::new(TlsConnector::from(config).connect(name, socket).await.map_err(explain_handshake)?))
+        Ok(Box::new(TlsConnector::from(adjust(config)).connect(name, socket).await.map_err(explain_handshake)?))
     }
 }

@@ -27,7 +27,6 @@ const fn refused_if_on(switches: &'static str, reason: &'static str) -> Foreign 
 }
 
 const NO_V2: &str = "there is no v2 API, which etcd itself dropped in 3.6";
-const NO_DISCOVERY: &str = "Quorate has no discovery; list the founding members in --initial-cluster";
 const NO_TRACES: &str = "Quorate exports no traces";
 const NO_ROTATION: &str = "Quorate does not rotate logs; use the journal, or logrotate with copytruncate";
 
@@ -67,18 +66,11 @@ const FOREIGN: &[Foreign] = &[
     refused_if_on("enable-v2", NO_V2),
     Foreign { flags: "proxy", switches: "", verdict: Verdict::RefusedUnless("off"), reason: NO_V2 },
     Foreign { flags: "enable-v2v3", switches: "", verdict: Verdict::Refused, reason: NO_V2 },
-    Foreign {
-        flags: "discovery discovery-srv discovery-token discovery-endpoints",
-        switches: "",
-        verdict: Verdict::Refused,
-        reason: NO_DISCOVERY,
-    },
+    no_meaning("discovery-fallback", "", "there is no v2 proxy to fall back on, so a full cluster is an error"),
     no_meaning(
-        "discovery-fallback discovery-proxy discovery-srv-name discovery-dial-timeout discovery-request-timeout \
-         discovery-keepalive-time discovery-keepalive-timeout discovery-cert discovery-key discovery-cacert \
-         discovery-user discovery-password",
-        "discovery-insecure-transport discovery-insecure-skip-tls-verify",
-        NO_DISCOVERY,
+        "discovery-keepalive-time discovery-keepalive-timeout",
+        "",
+        "the registry is polled, and --discovery-request-timeout finds a dead connection",
     ),
     refused_if_on("enable-distributed-tracing", NO_TRACES),
     no_meaning(

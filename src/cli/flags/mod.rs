@@ -1,7 +1,9 @@
 //! The server's flags. Names and defaults are etcd's.
 
+mod discovery;
 mod file;
 mod foreign;
+pub(super) mod founders;
 mod listeners;
 mod policies;
 mod security;
@@ -14,18 +16,17 @@ use std::time::Duration;
 use clap::{Args, ValueEnum};
 use tracing::{info, warn};
 
+use self::discovery::{Discovering, DiscoveryFlags};
 use self::listeners::ListenerFlags;
 use self::policies::PolicyFlags;
 use self::security::SecurityFlags;
 pub(super) use self::sources::{allow_value, gather};
-pub(super) use self::values::List;
-use self::values::duration;
+pub(super) use self::values::{List, duration};
 use super::Failure;
 use super::log::LogFlags;
 use crate::adapters::url::Url;
 use crate::api::ServerConfig;
-use crate::core::membership::InitialCluster;
-use crate::engine::config::{Bootstrap, Founding, Limits, Timing};
+use crate::engine::config::{Bootstrap, Limits, Timing};
 use crate::{engine, node};
 
 const ELECTION_TIMEOUT_MS_MAX: u64 = 50_000;
@@ -115,6 +116,8 @@ pub struct ServerFlags {
     #[arg(long, value_name = "DURATION", default_value = "10m", value_parser = duration)]
     watch_progress_notify_interval: Duration,
     #[command(flatten)]
+    discovery: DiscoveryFlags,
+    #[command(flatten)]
     listeners: ListenerFlags,
     #[command(flatten)]
     security: SecurityFlags,
@@ -131,7 +134,8 @@ enum ClusterState {
 }
 
 impl ServerFlags {
-    pub fn into_config(self, notes: &mut Notes) -> Result<ServerConfig, Failure> {
+    /// A discovery has to run before the member starts.
+    pub(super) fn into_config(self, notes: &mut Notes) -> Result<(ServerConfig, Option<Discovering>), Failure> {
         let data_dir = self.data_dir.clone().unwrap_or_else(|| format!("{}.etcd", self.name).into());
         let mut network = self.listeners.to_config()?;
         self.security.clone().apply(&mut network, &data_dir, notes)?;
@@ -175,7 +179,8 @@ impl ServerFlags {
             network,
         };
         self.policies.apply(&mut config)?;
-        Ok(config)
+        let discovering = self.discovering(&config.network, notes)?;
+        Ok((config, discovering))
     }
 
     fn timing(&self) -> Result<Timing, Failure> {
@@ -199,45 +204,13 @@ impl ServerFlags {
 
     /// The reason matters only if the data folder turns out to be empty: a member that has data ignores these flags.
     fn bootstrap(&self, peer_urls: &[String]) -> Result<Bootstrap, String> {
-        let members = match self.initial_cluster.as_deref().filter(|members| !members.trim().is_empty()) {
-            Some(members) => members.split(',').filter(|pair| !pair.trim().is_empty()).map(parse_member).collect(),
-            None => Ok(peer_urls.iter().map(|url| (self.name.clone(), url.clone())).collect::<Vec<_>>()),
-        };
+        let members = founders::listed(self.initial_cluster.as_deref(), &self.name, peer_urls)?;
         if self.initial_cluster_state == ClusterState::Existing {
-            let others = members?.into_iter().filter(|(name, url)| *name != self.name && !peer_urls.contains(url));
-            return Ok(Bootstrap::Join { others: others.map(|(_, url)| url).collect(), door: Default::default() });
+            return Ok(founders::join(members, &self.name, peer_urls));
         }
-        let cluster = InitialCluster::new(&self.initial_cluster_token, members?);
-        let cluster = cluster.map_err(|shared| format!("in --initial-cluster, {shared}"))?;
-        let seat = cluster.seat(&self.name);
-        let seat =
-            seat.ok_or_else(|| format!("--initial-cluster has no member named {:?}; check --name", self.name))?;
-        if self.initial_advertise_peer_urls.is_some() && !same_places(&seat.peer_urls, peer_urls) {
-            return Err(format!(
-                "--initial-cluster gives this member {} but --initial-advertise-peer-urls gives {}; make them agree",
-                seat.peer_urls.join(","),
-                peer_urls.join(","),
-            ));
-        }
-        Ok(Bootstrap::Found(Founding { cluster_id: cluster.cluster_id(), seat, membership: cluster.membership() }))
+        let advertised = self.initial_advertise_peer_urls.as_ref().map(|_| peer_urls);
+        founders::seated(members, &self.initial_cluster_token, &self.name, advertised).map(founders::found)
     }
-}
-
-fn parse_member(pair: &str) -> Result<(String, String), String> {
-    let (name, url) = pair.split_once('=').ok_or_else(|| format!("in --initial-cluster, {pair:?} is not name=url"))?;
-    let url = url.parse::<Url>().map_err(|bad| format!("in --initial-cluster, {bad}"))?;
-    Ok((name.trim().to_owned(), url.to_string()))
-}
-
-/// Whether each URL of either list is in the other, as written or once resolved.
-fn same_places(these: &[String], those: &[String]) -> bool {
-    let same = |a: &String, b: &String| {
-        let addresses = |url: &String| url.parse::<Url>().map(|url| url.resolve()).unwrap_or_default();
-        let same_scheme = a.split(':').next() == b.split(':').next();
-        a == b || (same_scheme && addresses(a).iter().any(|address| addresses(b).contains(address)))
-    };
-    let covers = |all: &[String], some: &[String]| some.iter().all(|url| all.iter().any(|other| same(url, other)));
-    covers(these, those) && covers(those, these)
 }
 
 fn advertised(given: Option<&[Url]>, listening: &[Url]) -> Vec<String> {

@@ -7,6 +7,7 @@ use std::path::Path;
 
 use clap::{Arg, ArgAction, Args, Command};
 
+use super::discovery::RegistryGuards;
 use super::security::SecurityFlags;
 use super::{Notes, ServerFlags, file, foreign, values};
 
@@ -186,6 +187,6 @@ impl Sources<'_> {
 }
 
 fn is_about_security(name: &str) -> bool {
-    OTHER_SECURITY_FLAGS.contains(&name)
-        || SecurityFlags::augment_args(Command::new("tls")).get_arguments().any(|arg| arg.get_long() == Some(name))
+    let guards = RegistryGuards::augment_args(SecurityFlags::augment_args(Command::new("tls")));
+    OTHER_SECURITY_FLAGS.contains(&name) || guards.get_arguments().any(|arg| arg.get_long() == Some(name))
 }

@@ -3,7 +3,7 @@
 mod clients;
 mod common_name;
 mod peers;
-mod pki;
+pub mod pki;
 mod set_up;
 mod users;
 

@@ -1,0 +1,116 @@
+//! Saves a backup from a server, and restores a data folder from one.
+
+use std::io::{self, Write};
+use std::path::{Path, PathBuf};
+use std::time::Duration;
+
+use futures_util::stream;
+use tonic::Status;
+
+use crate::adapters::grpc::client::Connection;
+use crate::adapters::grpc::{describe, methods};
+use crate::adapters::staging::{self, StagedFile, StagedFolder};
+use crate::core::backup::SealCheck;
+use crate::core::proto::etcd::SnapshotRequest;
+use crate::core::restore::{Backup, Files, Plan, Unusable};
+
+/// A server that sends nothing for this long is given up on.
+const SILENCE_MAX: Duration = Duration::from_secs(120);
+
+#[derive(Debug, thiserror::Error)]
+pub enum BackupError {
+    #[error("cannot read {path:?}: {error}")]
+    Read { path: PathBuf, error: io::Error },
+    #[error("cannot write {path:?}: {error}")]
+    Write { path: PathBuf, error: io::Error },
+    #[error("cannot use {path:?}: {problem}")]
+    Unusable { path: PathBuf, problem: Unusable },
+    #[error("nothing was saved: {0}")]
+    Transfer(String),
+}
+
+/// Is told how far a long job has come.
+pub trait Progress {
+    /// Both count bytes, and the total may be an estimate.
+    fn report(&mut self, done: u64, total: u64);
+}
+
+fn cannot_write(path: &Path) -> impl Fn(io::Error) -> BackupError {
+    |error| BackupError::Write { path: path.to_owned(), error }
+}
+
+fn cannot_use(path: &Path) -> impl Fn(Unusable) -> BackupError {
+    |problem| BackupError::Unusable { path: path.to_owned(), problem }
+}
+
+async fn from_server<T>(answer: impl Future<Output = Result<T, Status>>) -> Result<T, BackupError> {
+    let silent = |_| BackupError::Transfer(format!("the server sent nothing for {SILENCE_MAX:?}"));
+    let answer = tokio::time::timeout(SILENCE_MAX, answer).await.map_err(silent)?;
+    answer.map_err(|status| BackupError::Transfer(describe(&status)))
+}
+
+/// A file at `path` is replaced only by a whole backup. Dropping the future leaves nothing behind.
+pub async fn save(server: &Connection, path: &Path, mut progress: impl Progress) -> Result<(), BackupError> {
+    let mut file = StagedFile::create(path).map_err(cannot_write(path))?;
+    let mut pieces = from_server(server.stream(methods::SNAPSHOT, stream::iter([SnapshotRequest {}]))).await?;
+    let (mut check, mut done) = (SealCheck::default(), 0);
+    while let Some(piece) = from_server(pieces.message()).await? {
+        check.update(&piece.blob);
+        file.write(&piece.blob).map_err(cannot_write(path))?;
+        done += piece.blob.len() as u64;
+        progress.report(done, done.saturating_add(piece.remaining_bytes));
+    }
+    if !check.holds() {
+        return Err(BackupError::Transfer("what the server sent does not end with its SHA-256".to_owned()));
+    }
+    file.commit().map_err(cannot_write(path))
+}
+
+/// A backup that has been read and found sound.
+pub struct BackupFile {
+    path: PathBuf,
+    backup: Backup,
+}
+
+/// Says early what [`BackupFile::restore`] would say after the backup has been read.
+pub fn check_empty(folder: &Path) -> Result<(), BackupError> {
+    staging::check_empty(folder).map_err(cannot_write(folder))
+}
+
+impl BackupFile {
+    pub fn read(path: &Path, skip_hash_check: bool, mut progress: impl Progress) -> Result<Self, BackupError> {
+        let file = staging::map(path).map_err(|error| BackupError::Read { path: path.to_owned(), error })?;
+        let (total, mut read) = (file.len() as u64, 0);
+        let backup = Backup::read(file, skip_hash_check, |bytes| {
+            read += bytes as u64;
+            progress.report(read / Backup::PASSES, total);
+        });
+        Ok(Self { path: path.to_owned(), backup: backup.map_err(cannot_use(path))? })
+    }
+
+    pub fn status(&self) -> Result<crate::core::restore::Status, BackupError> {
+        self.backup.status().map_err(cannot_use(&self.path))
+    }
+
+    /// Returns the new cluster's id. Dropping the future leaves nothing behind.
+    pub async fn restore(self, plan: Plan, data_dir: &Path, mut progress: impl Progress) -> Result<u64, BackupError> {
+        let (unusable, unwritable) = (cannot_use(&self.path), cannot_write(data_dir));
+        let mut files = Files::new(self.backup, plan, rand::random()).map_err(&unusable)?;
+        let mut folder = StagedFolder::create(data_dir).map_err(&unwritable)?;
+        let (mut snapshot, mut done) = (folder.create_file(&Files::snapshot_path()).map_err(&unwritable)?, 0);
+        while let Some(piece) = files.next_snapshot_piece().map_err(&unusable)? {
+            snapshot.write_all(&piece).map_err(&unwritable)?;
+            done += piece.len() as u64;
+            progress.report(done, files.estimated_bytes);
+            tokio::task::yield_now().await;
+        }
+        snapshot.sync_all().map_err(&unwritable)?;
+        // The records come last: a member refuses a snapshot without them, but would take them alone for a new folder.
+        for (path, bytes) in files.records() {
+            let mut file = folder.create_file(path).map_err(&unwritable)?;
+            file.write_all(&bytes).and_then(|()| file.sync_all()).map_err(&unwritable)?;
+        }
+        folder.commit().map_err(&unwritable)?;
+        Ok(files.cluster_id())
+    }
+}

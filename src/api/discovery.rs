@@ -1,0 +1,103 @@
+//! Finds the founders of a cluster, and keeps trying while that may help.
+
+use std::net::SocketAddr;
+use std::path::Path;
+use std::time::Duration;
+
+use tracing::{info, warn};
+
+use crate::adapters::discovery::{Dns, Registry, Setback, V2Registry, V3Registry};
+use crate::adapters::url::{Place, Url};
+use crate::core::discovery::Members;
+use crate::core::discovery::registry::{self, Registration, Step};
+use crate::core::discovery::srv::Service;
+use crate::core::membership::InitialCluster;
+use crate::core::{member_record, snapshot, wal};
+
+const POLL_PAUSE: Duration = Duration::from_millis(500);
+/// Pauses after setbacks double up to this.
+const RETRY_PAUSE_MAX: Duration = Duration::from_secs(16);
+
+pub enum Source {
+    Dns { service: Service, servers: Vec<SocketAddr> },
+    V2(V2Registry),
+    V3(V3Registry),
+}
+
+pub struct Discovery {
+    pub source: Source,
+    /// The cluster's ids are derived from it.
+    pub token: String,
+}
+
+/// Whether a member would found or join a cluster on this folder. One that it will refuse must take no seat.
+pub fn is_new(data_dir: &Path) -> bool {
+    let has = |name: &str| data_dir.join(name).exists();
+    let fills = |name: &str| data_dir.join(name).read_dir().is_ok_and(|mut entries| entries.next().is_some());
+    !(member_record::COPIES.into_iter().any(has) || has("member") || fills(wal::FOLDER) || fills(snapshot::FOLDER))
+}
+
+impl Discovery {
+    pub async fn members(&mut self, name: &str, peer_urls: &[String]) -> Result<Members, String> {
+        match &mut self.source {
+            Source::Dns { service, servers } => {
+                patiently(async || look_up(service, servers, name, peer_urls).await).await
+            }
+            Source::V2(registry) => gather(registry, &registration(&self.token, name, peer_urls)?).await,
+            Source::V3(registry) => gather(registry, &registration(&self.token, name, peer_urls)?).await,
+        }
+    }
+}
+
+/// Its id is the one that the member will have, which is the same at every try.
+fn registration(token: &str, name: &str, peer_urls: &[String]) -> Result<Registration, String> {
+    let alone = InitialCluster::new(token, peer_urls.iter().map(|url| (name.to_owned(), url.clone())));
+    let seat = alone.ok().and_then(|alone| alone.seat(name)).ok_or("this member has no peer URL")?;
+    Registration::new(seat.id, name, &seat.peer_urls).map_err(|refusal| refusal.to_string())
+}
+
+async fn gather(registry: &mut impl Registry, own: &Registration) -> Result<Members, String> {
+    let mut previous = None;
+    loop {
+        let listing = patiently(async || registry.list().await).await?;
+        let step = registry::next_step(listing, own).map_err(|refusal| refusal.to_string())?;
+        let repeated = previous.as_ref() == Some(&step);
+        match step {
+            Step::Found(members) => return Ok(members),
+            Step::Register => patiently(async || registry.register(own).await).await?,
+            Step::Wait { .. } if repeated => {}
+            Step::Wait { found, size } => info!("discovery: {found} of {size} founders have registered; waiting"),
+        }
+        if repeated {
+            tokio::time::sleep(POLL_PAUSE).await;
+        }
+        previous = Some(step);
+    }
+}
+
+/// Each try has a resolver of its own, which remembers no failure.
+async fn look_up(service: &Service, servers: &[SocketAddr], name: &str, urls: &[String]) -> Result<Members, Setback> {
+    let (dns, mut listed, mut advertised) = (Dns::new(servers).map_err(Setback::Final)?, Vec::new(), Vec::new());
+    for tls in [true, false] {
+        listed.extend(dns.peers(&service.record_name(tls), tls).await?);
+    }
+    for url in urls.iter().filter_map(|url| url.parse::<Url>().ok()) {
+        if let Place::Tcp { port, .. } = url.place {
+            advertised.push(dns.peer(url.host_name(), port, url.tls).await);
+        }
+    }
+    service.members(listed, name, &advertised).map_err(|refusal| Setback::Final(refusal.to_string()))
+}
+
+async fn patiently<T>(mut attempt: impl AsyncFnMut() -> Result<T, Setback>) -> Result<T, String> {
+    let mut pause = POLL_PAUSE;
+    loop {
+        match attempt().await {
+            Ok(answer) => return Ok(answer),
+            Err(Setback::Final(problem)) => return Err(problem),
+            Err(Setback::Passing(problem)) => warn!("discovery: {problem}; trying again in {pause:?}"),
+        }
+        tokio::time::sleep(pause).await;
+        pause = (2 * pause).min(RETRY_PAUSE_MAX);
+    }
+}

@@ -1,0 +1,151 @@
+//! `quorate snapshot save`, `status` and `restore`. The flags are etcdctl's and etcdutl's.
+
+mod bar;
+mod report;
+
+use std::io::{self, Write};
+use std::path::PathBuf;
+use std::time::Duration;
+
+use clap::{Args, Subcommand};
+
+use self::bar::Bar;
+use self::report::Format;
+use super::endpoints::Endpoints;
+use super::flags::{List, duration, founders};
+use super::{Failure, process};
+use crate::adapters::url::Url;
+use crate::api::backup::{self, BackupFile};
+use crate::core::restore::Plan;
+use crate::engine::task::unless;
+
+const DEFAULT_PEER_PORT: u16 = 2380;
+
+#[derive(Args)]
+pub struct Snapshot {
+    #[command(subcommand)]
+    action: Action,
+    /// How `status` prints its answer
+    #[arg(short, long, value_name = "FORMAT", default_value = "simple", global = true)]
+    write_out: Format,
+}
+
+#[derive(Subcommand)]
+enum Action {
+    /// Fetch a backup from a member of Quorate or etcd
+    Save(Save),
+    /// Check a backup, and print its hash, revision, keys and size
+    Status(Source),
+    /// Make the data folder of one member of a new cluster from a backup
+    Restore(Restore),
+}
+
+#[derive(Args)]
+struct Save {
+    /// Where to put it. A file there is replaced once the backup is whole
+    file: PathBuf,
+    /// Give up after this long [default: never, while data arrives]
+    #[arg(long, value_name = "DURATION", value_parser = duration)]
+    command_timeout: Option<Duration>,
+    #[command(flatten)]
+    endpoints: Endpoints,
+}
+
+#[derive(Args)]
+struct Source {
+    /// A backup of Quorate, or a snapshot of etcd 3.4 or later
+    file: PathBuf,
+    /// Take a file without a matching SHA-256, such as one copied from a data folder
+    #[arg(long)]
+    skip_hash_check: bool,
+}
+
+#[derive(Args)]
+struct Restore {
+    #[command(flatten)]
+    source: Source,
+    /// The folder to make, or an empty one to fill [default: <name>.etcd]
+    #[arg(long, value_name = "DIR")]
+    data_dir: Option<PathBuf>,
+    /// Where the member will keep its log. It is only checked to be empty
+    #[arg(long, value_name = "DIR")]
+    wal_dir: Option<PathBuf>,
+    /// This member's name
+    #[arg(long, default_value = "default")]
+    name: String,
+    /// The members of the new cluster, as name=peer-url,... [default: this member alone]
+    #[arg(long, value_name = "MEMBERS")]
+    initial_cluster: Option<String>,
+    /// Tells apart clusters that are restored from the same file on the same URLs
+    #[arg(long, value_name = "TOKEN", default_value = "etcd-cluster")]
+    initial_cluster_token: String,
+    /// Where other members find this one [default: as in --initial-cluster, or http://localhost:2380]
+    #[arg(long, value_name = "URLS")]
+    initial_advertise_peer_urls: Option<List<Url>>,
+    /// Add this to the revision, so that it does not go back for clients that saw later ones
+    #[arg(long, value_name = "COUNT", default_value_t = 0)]
+    bump_revision: u64,
+    /// Compact all history, so that watchers start afresh. It goes with --bump-revision
+    #[arg(long)]
+    mark_compacted: bool,
+    /// Has no meaning here
+    #[arg(long = "initial-memory-map-size", value_name = "BYTES")]
+    _initial_memory_map_size: Option<u64>,
+}
+
+impl Snapshot {
+    pub async fn run(self) -> Result<(), Failure> {
+        let output = match self.action {
+            Action::Save(save) => save.run().await?,
+            Action::Status(source) => self.write_out.render(&source.read()?.status()?),
+            Action::Restore(restore) => restore.run().await?,
+        };
+        Ok(writeln!(io::stdout(), "{output}")?)
+    }
+}
+
+impl Save {
+    async fn run(self) -> Result<String, Failure> {
+        let saving = async {
+            let server = self.endpoints.connect_even_if_leaderless().await?;
+            Ok::<_, Failure>(backup::save(&server, &self.file, Bar::new("Saving")).await?)
+        };
+        let limit = self.command_timeout.filter(|limit| !limit.is_zero()).unwrap_or(Duration::MAX);
+        let outcome = unless(process::stop_signal()?, tokio::time::timeout(limit, saving)).await;
+        outcome
+            .ok_or("interrupted; nothing was saved")?
+            .map_err(|_| "--command-timeout passed; nothing was saved")??;
+        Ok(format!("Snapshot saved at {}", self.file.display()))
+    }
+}
+
+impl Source {
+    fn read(&self) -> Result<BackupFile, Failure> {
+        Ok(BackupFile::read(&self.file, self.skip_hash_check, Bar::new("Checking"))?)
+    }
+}
+
+impl Restore {
+    async fn run(self) -> Result<String, Failure> {
+        let (plan, data_dir) = (self.plan()?, self.data_dir.unwrap_or_else(|| format!("{}.etcd", self.name).into()));
+        [&data_dir].into_iter().chain(&self.wal_dir).try_for_each(|folder| backup::check_empty(folder))?;
+        let (file, member_id) = (self.source.read()?, plan.member_id);
+        // Until here a signal may end the process, since there is nothing to clean up.
+        let outcome = unless(process::stop_signal()?, file.restore(plan, &data_dir, Bar::new("Restoring"))).await;
+        let cluster_id = outcome.ok_or("interrupted; nothing was restored")??;
+        Ok(format!("Restored member {member_id:x} of cluster {cluster_id:x} in {}", data_dir.display()))
+    }
+
+    fn plan(&self) -> Result<Plan, String> {
+        if self.mark_compacted != (self.bump_revision > 0) {
+            return Err("--bump-revision and --mark-compacted need each other".to_owned());
+        }
+        let given = self.initial_advertise_peer_urls.as_deref().filter(|urls| !urls.is_empty());
+        let default = [Url::http("localhost", DEFAULT_PEER_PORT)];
+        let peer_urls: Vec<_> = given.unwrap_or(&default).iter().map(Url::to_string).collect();
+        let members = founders::listed(self.initial_cluster.as_deref(), &self.name, &peer_urls)?;
+        let advertised = given.map(|_| &peer_urls[..]);
+        let (cluster, seat) = founders::seated(members, &self.initial_cluster_token, &self.name, advertised)?;
+        Ok(Plan { cluster, member_id: seat.id, name: self.name.clone(), revision_bump: self.bump_revision })
+    }
+}
