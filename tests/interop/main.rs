@@ -4,13 +4,19 @@
 mod support;
 
 mod differential;
+mod discovery;
 mod etcdctl;
 mod gateway;
+mod import;
 mod jwt;
+mod kubernetes;
 mod locks;
 
 use std::env::var_os;
 use std::path::PathBuf;
+
+use self::support::cluster::Member;
+use self::support::process::{command, output_of};
 
 /// Where `scripts/install-peers` puts a program. A missing one fails the test.
 fn peer(program: &str) -> PathBuf {
@@ -20,4 +26,18 @@ fn peer(program: &str) -> PathBuf {
     let path = folder.expect("set QUORATE_PEERS or HOME").join("bin").join(program);
     assert!(path.is_file(), "{} is missing; `just interop` installs it", path.display());
     path
+}
+
+/// A cluster of one real etcd, not yet started.
+fn real_etcd(flags: &[&str]) -> Member {
+    let mut etcd = Member::sole(&[&["--unsafe-no-fsync", "--log-level=error"], flags].concat());
+    etcd.program = peer("etcd");
+    etcd
+}
+
+/// Runs an etcdctl command that has to succeed.
+async fn ctl(member: &Member, words: &str) -> String {
+    let mut etcdctl = command(peer("etcdctl"));
+    etcdctl.args(["--endpoints", &member.client_port.url().to_string(), "--dial-timeout=60s", "--command-timeout=60s"]);
+    output_of(etcdctl.args(words.split(' '))).await
 }
