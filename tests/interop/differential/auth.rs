@@ -17,6 +17,7 @@ use quorate::core::proto::authpb::{Permission, UserAddOptions};
 use quorate::core::proto::etcd::request_op::Request;
 use quorate::core::proto::etcd::watch_request::RequestUnion;
 use quorate::core::proto::etcd::*;
+use tonic::Status;
 
 use super::answers::{Answer, outcome};
 use super::generate::Generator;
@@ -82,7 +83,11 @@ impl Run {
         }
         let password = if self.generate.one_in(10) { "wrong".to_owned() } else { password_of(name) };
         let logins = both(self.anonymous.each_ref(), async |client| authenticate(client, name, &password).await).await;
-        let refusals = logins.each_ref().map(|login| login.as_ref().err().map(|e| (e.code(), e.message().to_owned())));
+        // Just after a user without a password is deleted, etcd may still give the reason that was meant for it.
+        let reason = |status: &Status| {
+            (!status.message().contains("authentication failed")).then(|| (status.code(), status.message().to_owned()))
+        };
+        let refusals = logins.each_ref().map(|login| login.as_ref().err().map(reason));
         if self.twins.agreed(&name, refusals).is_none() {
             self.twins.note("login");
             self.tokens.insert(name, logins.map(Result::unwrap));
