@@ -74,6 +74,8 @@ pub enum Kind {
         period: Duration,
     },
     Noise(Noise),
+    /// Everyone is told that their connections to the victims have broken, though these are well.
+    Reset,
     ClockJump(Duration),
     DiskStall,
     DiskError {
@@ -149,6 +151,7 @@ impl Fault {
                 disk.condition(|condition| condition.tripwire_awaits_large_write = true);
             }
             Kind::Stop => cluster::stop(host, self.lasts),
+            Kind::Reset => cluster::reset_connections(host),
             Kind::Pause => cluster::pause(host),
             Kind::ClockJump(by) => jump_clock(host, by),
             Kind::DiskStall => disk.condition(|condition| condition.stalled += 1),

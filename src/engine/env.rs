@@ -39,6 +39,7 @@ pub enum Event<'a> {
     Applied(&'a Entry),
     Leading(Term),
     SteppedDown,
+    FastElection,
     /// A batch was lost with its term, and goes to the next leader.
     ProposalRetried,
     DuplicateProposalDropped,

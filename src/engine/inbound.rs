@@ -84,7 +84,8 @@ impl<R: Runtime, M: StateMachine> Engine<R, M> {
 
     /// The transport has lost its connection to `peer`, and with it any frame on the way.
     pub fn handle_link_lost(&self, peer: MemberId) {
-        self.shared.peers.handle_link_lost(peer);
+        self.shared.peers.handle_link_lost(peer, R::now());
+        self.shared.link_lost.notify_one();
     }
 
     async fn admit(&self, frame: &Frame) -> Result<(), Rejected> {
@@ -164,6 +165,7 @@ impl<R: Runtime, M: StateMachine> Engine<R, M> {
         match request {
             request::Kind::Append(append) => self.answer_append(append).await,
             request::Kind::Ballot(_) | request::Kind::HandOver(_) if self.shared.is_repairing() => None,
+            request::Kind::Ballot(ballot) if ballot.leader_gone => self.answer_leader_gone(ballot),
             request::Kind::Ballot(ballot) => self.answer_ballot(ballot).await,
             request::Kind::HandOver(hand_over) => self.answer_hand_over(hand_over).await,
             request::Kind::ReadIndex(_) => self.read_index().await.map(reply::Kind::ReadIndex),

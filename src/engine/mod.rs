@@ -4,6 +4,7 @@ mod campaign;
 pub mod config;
 mod door;
 pub mod env;
+mod failover;
 pub mod fault;
 mod guarded;
 mod inbound;
@@ -119,6 +120,7 @@ impl<R: Runtime, M: StateMachine> Engine<R, M> {
         halt.spawn::<R>(engine.clone().run_ticker());
         halt.spawn::<R>(engine.clone().run_heartbeats());
         halt.spawn::<R>(engine.clone().run_campaigns());
+        halt.spawn::<R>(engine.clone().run_failover());
         halt.spawn::<R>(engine.clone().run_proposer());
         halt.spawn::<R>(engine.clone().run_reader());
         halt.spawn::<R>(engine.clone().run_promotions());

@@ -40,6 +40,7 @@ struct Contact {
     claimed_urls: Vec<String>,
     /// Nothing since its link was lost.
     heard_at: Option<Duration>,
+    lost_at: Option<Duration>,
     repairing: bool,
 }
 
@@ -128,6 +129,15 @@ impl Peers {
         self.those(|contact| contact.heard_at < Some(since))
     }
 
+    pub fn was_lost_since(&self, id: MemberId, since: Duration) -> bool {
+        self.contacts.read().get(&id).is_some_and(|contact| contact.lost_at >= Some(since))
+    }
+
+    /// Its link has broken, and nothing has come from it since.
+    pub fn is_cut_off(&self, id: MemberId) -> bool {
+        self.contacts.read().get(&id).is_some_and(|contact| contact.lost_at.is_some() && contact.heard_at.is_none())
+    }
+
     fn those(&self, test: impl Fn(&Contact) -> bool) -> Vec<MemberId> {
         self.contacts.read().values().filter(|contact| test(contact)).map(|contact| contact.seat.id).collect()
     }
@@ -173,9 +183,9 @@ impl Peers {
     }
 
     /// Fails the calls to `peer` now, rather than at their deadlines.
-    pub fn handle_link_lost(&self, peer: MemberId) {
+    pub fn handle_link_lost(&self, peer: MemberId, now: Duration) {
         self.calls.lock().open.retain(|_, (to, _)| *to != peer);
-        self.contacts.write().entry(peer).and_modify(|contact| contact.heard_at = None);
+        self.contacts.write().entry(peer).and_modify(|contact| (contact.heard_at, contact.lost_at) = (None, Some(now)));
     }
 }
 

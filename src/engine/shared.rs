@@ -46,6 +46,7 @@ pub struct Shared<R: Runtime, M: StateMachine> {
     pub reads: Mutex<Option<Reads<Waiter<()>>>>,
     pub proposals_due: Notify,
     pub reads_due: Notify,
+    pub link_lost: Notify,
     pub accepted: Arc<Mutex<Accepted>>,
     pub status: Signal<Status>,
     /// When this member last heard from a leader, or as the leader from a quorum. At first, when it started.
@@ -76,6 +77,7 @@ impl<R: Runtime, M: StateMachine> Shared<R, M> {
             reads: Mutex::new(Some(Reads::default())),
             proposals_due: Notify::new(),
             reads_due: Notify::new(),
+            link_lost: Notify::new(),
             accepted: Arc::default(),
             status: Signal::new(Status { term, plain_learner, ..Status::default() }),
             last_contact: Mutex::new(R::now()),

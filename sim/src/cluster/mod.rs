@@ -280,13 +280,17 @@ pub fn kill(host: Host, death: Death, down_for: Duration) {
     if let Some(process) = process {
         Handle::current().kill(process.tasks.id());
         if death == Death::Killed {
-            hosts().for_each(|peer| transport::report_closed(peer, host));
+            reset_connections(host);
         }
     }
     if death == Death::PowerCut {
         disk.cut_power();
     }
     note_role(host);
+}
+
+pub fn reset_connections(host: Host) {
+    hosts().for_each(|peer| transport::report_closed(peer, host));
 }
 
 pub fn crash_at_disk_step(host: Host, steps: u32, death: Death, down_for: Duration) {

@@ -106,3 +106,36 @@ fn a_leader_that_is_stopped_hands_over_without_an_election_timeout() {
         assert_ne!(cluster::leader(), Some(stage.leader));
     });
 }
+
+#[test]
+fn a_killed_leader_is_replaced_well_within_an_election_timeout() {
+    for members in [3, 5] {
+        tell(Setup::plain(members), async |stage| {
+            // One follower lacks the last entry, so it cannot be the one to win.
+            strike(&stage.followers[..1], Kind::Partition(Cut::Deaf)).await;
+            stage.put(stage.leader, "key", "before").await.unwrap();
+            strike(&[stage.leader], Kind::crash(Death::Killed)).await;
+            cluster::with(|cluster| cluster.network.heal(|_| true));
+            let killed_at = elapsed();
+            stage.put(stage.followers[1], "key", "after").await.unwrap();
+            assert!(elapsed() - killed_at < Duration::from_millis(400), "{:?}", elapsed() - killed_at);
+        });
+    }
+}
+
+#[test]
+fn a_leader_that_a_quorum_hears_keeps_its_place_through_any_false_alarm() {
+    for (members, deaf) in [(3, 0), (3, 1), (5, 2)] {
+        tell(Setup::plain(members), async |stage| {
+            let term = || cluster::node(stage.leader).unwrap().engine().leading_term();
+            let (before, leader, deaf) = (term(), stage.leader, stage.followers[..deaf].to_vec());
+            let ids: Vec<_> = deaf.iter().map(|&host| cluster::machine(host, |machine| machine.member_id)).collect();
+            cluster::with(|cluster| cluster.network.drops = Some(Box::new(move |from, frame| from == leader && ids.contains(&frame.to))));
+            for pause in (0..100).map(|round| round * 7 % 300) {
+                cluster::reset_connections(leader);
+                wait(pause).await;
+            }
+            assert_eq!((term(), reached(Path::FastElection)), (before, 0));
+        });
+    }
+}

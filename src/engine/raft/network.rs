@@ -59,7 +59,7 @@ impl<R: Runtime> From<NoReply> for RPCError<Types<R>> {
 impl<R: Runtime, M: StateMachine> Link<R, M> {
     async fn ballot(&self, request: VoteRequest<Types<R>>, trial: bool) -> Result<VoteResponse<Types<R>>, NoReply> {
         let (vote, last) = (Some(request.vote.into()), request.last_log_id.map(Into::into));
-        let ballot = Ballot { vote, last, trial, hand_over: request.leadership_transfer };
+        let ballot = Ballot { vote, last, trial, hand_over: request.leadership_transfer, leader_gone: false };
         match self.shared.ask(self.peer, Lane::Control, request::Kind::Ballot(ballot)).await? {
             reply::Kind::Ballot(result) => {
                 let vote = RaftVote::from(result.vote.unwrap_or_default());
