@@ -19,7 +19,7 @@ use quorate_fuzz::input::Input;
 use quorate_fuzz::member::{CLUSTER_ID, MEMBER, PEERS, Paused, founders, with_member};
 
 fn frame(from: MemberId, body: Option<Body>) -> Bytes {
-    Frame { protocol: 1, cluster_id: CLUSTER_ID, from, to: MEMBER, folder_id: from, call: 1, body }
+    Frame { protocol: 1, cluster_id: CLUSTER_ID, from, to: MEMBER, folder_id: from, call: 1, body, repairing: false, eager: false }
         .encode_to_vec()
         .into()
 }
@@ -32,7 +32,9 @@ fn any_request(input: &mut Input) -> Kind {
     let vote = input.maybe(|input| Vote { term: input.number(), member: input.below(5) as u64, won: input.flag() });
     let last = input.maybe(Input::log_id);
     match input.below(4) {
-        0 => Kind::Ballot(Ballot { vote, last, trial: input.flag(), hand_over: input.flag() }),
+        0 => {
+            Kind::Ballot(Ballot { vote, last, trial: input.flag(), hand_over: input.flag(), leader_gone: input.flag() })
+        }
         1 => Kind::HandOver(HandOver { leader: vote, successor: input.number(), last }),
         2 => Kind::SnapshotChunk(SnapshotChunk { transfer: 0, offset: input.number(), data: input.bytes(9), vote }),
         _ => {
@@ -93,10 +95,16 @@ impl Reign {
             0 => {
                 let vote = Some(Vote { won: false, ..self.vote });
                 let last = self.last_of(self.log.partition_point(|entry| entry.term < self.vote.term));
-                Kind::Ballot(Ballot { vote, last, trial: input.flag(), hand_over: input.flag() })
+                Kind::Ballot(Ballot {
+                    vote,
+                    last,
+                    trial: input.flag(),
+                    hand_over: input.flag(),
+                    leader_gone: input.flag(),
+                })
             }
             1 => Kind::HandOver(HandOver { leader: vote, successor: input.number(), last }),
-            2 => Kind::ReadIndex(ReadIndex {}),
+            2 => Kind::ReadIndex(ReadIndex { term: input.number() }),
             3 => return self.snapshot(input),
             _ => {
                 let start = input.below(self.log.len() + 1);
@@ -118,7 +126,7 @@ impl Reign {
             _ => None,
         });
         let (membership_id, membership) = memberships.last().unzip();
-        let meta = SnapshotMeta { last: self.last_of(covered), membership_id, membership, profiles: Vec::new() };
+        let meta = SnapshotMeta { last: self.last_of(covered), membership_id, membership, ..SnapshotMeta::default() };
         let mut bytes = input.forged_snapshot(meta).to_vec();
         input.maybe(|input| input.damage(&mut bytes));
         let (transfer, vote, length) = (input.number(), Some(self.vote), bytes.len() as u64);
@@ -183,6 +191,6 @@ libfuzzer_sys::fuzz_target!(|bytes: &[u8]| {
         node.engine().halt().request(Ok(()));
         let outcome = node.engine().stopped().await;
         // A forged snapshot may prove damaged later, and a peer may disown the member's folder.
-        assert!(matches!(outcome, Ok(()) | Err(Fault::Damaged(_) | Fault::Wiped(_))), "{outcome:?}");
+        assert!(matches!(outcome, Ok(()) | Err(Fault::Damaged(_) | Fault::Wiped(_) | Fault::Removed)), "{outcome:?}");
     });
 });

@@ -11,7 +11,13 @@ use quorate::core::watch::{Limits, Polled, StreamId, Watches};
 use crate::input::Input;
 use crate::snapshots::write_out;
 
-const SMALL: Limits = Limits { outbox_bytes: 400, response_bytes: 200, catch_up_changes: 2, watches_per_stream: 6 };
+const SMALL: Limits = Limits {
+    outbox_bytes: 400,
+    all_outboxes_bytes: 400,
+    response_bytes: 200,
+    catch_up_changes: 2,
+    watches_per_stream: 6,
+};
 
 pub struct Exercise {
     store: Store,

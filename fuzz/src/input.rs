@@ -84,7 +84,7 @@ impl Input<'_> {
 
     pub fn membership(&mut self) -> Membership {
         Membership {
-            seats: self.list(4, |input| Seat { id: input.number(), peer_urls: Vec::new(), learner: input.flag() }),
+            seats: self.list(4, |input| Seat { id: input.number(), learner: input.flag(), ..Seat::default() }),
         }
     }
 

@@ -10,7 +10,7 @@ use std::time::Duration;
 use bytes::Bytes;
 use quorate::core::MemberId;
 use quorate::core::proto::raft::{Membership, Seat};
-use quorate::engine::config::{Config, Founding, Limits, Timing};
+use quorate::engine::config::{Bootstrap, Config, Founding, Limits, Timing};
 use quorate::engine::env::{Disk, Durability, File, Io, Lane, Runtime, Transport};
 use quorate::node::Node;
 use tokio::time::Instant;
@@ -33,7 +33,9 @@ pub fn with_member(play: impl AsyncFnOnce(Node<Paused>)) {
             name: "fuzzed".into(),
             peer_urls: Vec::new(),
             client_urls: Vec::new(),
-            founding: Ok(founding),
+            bootstrap: Bootstrap::Found(founding),
+            force_new_cluster: false,
+            member_rules: Default::default(),
             timing: Timing::default(),
             limits: Limits { first_segment_bytes: 4096, segment_bytes: 4096, ..Limits::default() },
         };
@@ -57,6 +59,10 @@ impl Runtime for Paused {
 
     fn now() -> Duration {
         DAY + ORIGIN.get().elapsed()
+    }
+
+    fn wall_clock() -> Duration {
+        Self::now()
     }
 
     fn sleep_until(deadline: Duration) -> Self::Sleep {

@@ -171,6 +171,7 @@ impl Fault {
                 cluster::kill(host, Death::PowerCut, self.lasts);
                 disk.wipe();
                 cluster::machine(host, |machine| machine.wiped = true);
+                seating::keep_founders_from_founding_again(host);
                 journal::note(Some(host), "its folder is wiped");
             }
             _ => {}

@@ -5,10 +5,10 @@ use std::io::{self, ErrorKind};
 use std::ops::Range;
 use std::os::unix::fs::{DirBuilderExt, FileExt, OpenOptionsExt};
 use std::path::{Path, PathBuf};
-use std::sync::Arc;
+use std::sync::{Arc, Weak};
 
 use bytes::Bytes;
-use memmap2::{MmapOptions, MmapRaw};
+use memmap2::{MmapOptions, MmapRaw, UncheckedAdvice};
 use parking_lot::Mutex;
 
 use super::runtime::Tokio;
@@ -19,7 +19,10 @@ pub struct DataFolder {
     root: Locked,
     /// Stands in for the subfolder of the log.
     wal: Option<Locked>,
+    log_mappings: Mappings,
 }
+
+type Mappings = Arc<Mutex<Vec<Weak<MmapRaw>>>>;
 
 struct Locked {
     path: PathBuf,
@@ -55,7 +58,7 @@ impl Locked {
 
 impl DataFolder {
     pub fn open(root: &Path) -> Result<Self, OpenError> {
-        Ok(Self { root: Locked::take(root, "--data-dir")?, wal: None })
+        Ok(Self { root: Locked::take(root, "--data-dir")?, wal: None, log_mappings: Arc::default() })
     }
 
     pub fn with_wal_in(self, folder: &Path) -> Result<Self, OpenError> {
@@ -69,6 +72,10 @@ impl DataFolder {
             (Some(wal), Ok(inside)) => wal.path.join(inside),
             _ => self.root.path.join(path),
         }
+    }
+
+    fn mappings_for(&self, path: &str) -> Option<Mappings> {
+        Path::new(path).starts_with(wal::FOLDER).then(|| self.log_mappings.clone())
     }
 
     fn at<T: Send + 'static>(
@@ -98,18 +105,23 @@ impl Disk for DataFolder {
     }
 
     fn create<'a>(&'a self, path: &'a str) -> Io<'a, Arc<dyn File>> {
+        let noted_in = self.mappings_for(path);
         self.at(path, |path| {
             fs::remove_file(path)
                 .or_else(|error| if error.kind() == ErrorKind::NotFound { Ok(()) } else { Err(error) })?;
-            OpenOptions::new().read(true).write(true).create_new(true).mode(0o600).open(path).map(DiskFile::shared)
+            Ok(DiskFile::shared(
+                OpenOptions::new().read(true).write(true).create_new(true).mode(0o600).open(path)?,
+                noted_in,
+            ))
         })
     }
 
     fn open<'a>(&'a self, path: &'a str) -> Io<'a, (Arc<dyn File>, usize)> {
+        let noted_in = self.mappings_for(path);
         self.at(path, |path| {
             let file = OpenOptions::new().read(true).write(true).open(path)?;
             let length = file.metadata()?.len() as usize;
-            Ok((DiskFile::shared(file), length))
+            Ok((DiskFile::shared(file, noted_in), length))
         })
     }
 
@@ -129,17 +141,35 @@ impl Disk for DataFolder {
     fn remove<'a>(&'a self, path: &'a str) -> Io<'a, ()> {
         self.at(path, |path| fs::remove_file(path))
     }
+
+    fn release_log_pages(&self) {
+        let live: Vec<_> = self.log_mappings.lock().iter().filter_map(Weak::upgrade).collect();
+        for mapping in live {
+            // SAFETY: the mapping is shared and read-only, so the next read finds the same bytes in the file.
+            unsafe { mapping.unchecked_advise(UncheckedAdvice::DontNeed) }.ok();
+        }
+    }
 }
 
 struct DiskFile {
     file: Arc<fs::File>,
     /// The whole file, as long as it was when last mapped.
     mapping: Mutex<Option<Arc<MmapRaw>>>,
+    noted_in: Option<Mappings>,
 }
 
 impl DiskFile {
-    fn shared(file: fs::File) -> Arc<dyn File> {
-        Arc::new(Self { file: Arc::new(file), mapping: Mutex::new(None) })
+    fn shared(file: fs::File, noted_in: Option<Mappings>) -> Arc<dyn File> {
+        Arc::new(Self { file: Arc::new(file), mapping: Mutex::new(None), noted_in })
+    }
+
+    fn map(&self) -> io::Result<Arc<MmapRaw>> {
+        let mapping = Arc::new(MmapOptions::new().map_raw_read_only(&*self.file)?);
+        if let Some(mut all) = self.noted_in.as_ref().map(|all| all.lock()) {
+            all.retain(|other| other.strong_count() > 0);
+            all.push(Arc::downgrade(&mapping));
+        }
+        Ok(mapping)
     }
 }
 
@@ -159,7 +189,7 @@ impl File for DiskFile {
         let mut latest = self.mapping.lock();
         let mapping = match latest.take().filter(|mapping| mapping.len() >= range.end) {
             Some(mapping) => mapping,
-            None => Arc::new(MmapOptions::new().map_raw_read_only(&*self.file)?),
+            None => self.map()?,
         };
         if mapping.len() < range.end {
             return Err(ErrorKind::UnexpectedEof.into());

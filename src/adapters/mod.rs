@@ -14,3 +14,4 @@ pub mod runtime;
 pub mod staging;
 pub mod tls;
 pub mod url;
+pub mod workers;

@@ -3,7 +3,7 @@
 use std::sync::LazyLock;
 use std::time::{Duration, Instant, UNIX_EPOCH};
 
-use crate::engine::env::Runtime;
+use crate::engine::env::{Courier, Runtime};
 
 static ORIGIN: LazyLock<Instant> = LazyLock::new(Instant::now);
 const HEAD_START: Duration = Duration::from_secs(24 * 3600);
@@ -40,6 +40,10 @@ impl Runtime for Tokio {
                 Err(Err(_)) => std::future::pending().await,
             }
         }
+    }
+
+    fn courier() -> Option<Courier> {
+        super::workers::courier()
     }
 
     fn random() -> u64 {

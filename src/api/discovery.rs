@@ -34,7 +34,7 @@ pub struct Discovery {
 pub fn is_new(data_dir: &Path) -> bool {
     let has = |name: &str| data_dir.join(name).exists();
     let fills = |name: &str| data_dir.join(name).read_dir().is_ok_and(|mut entries| entries.next().is_some());
-    !(member_record::COPIES.into_iter().any(has) || has("member") || fills(wal::FOLDER) || fills(snapshot::FOLDER))
+    !(member_record::COPIES.into_iter().any(has) || has("member/snap") || fills(wal::FOLDER) || fills(snapshot::FOLDER))
 }
 
 impl Discovery {

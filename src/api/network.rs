@@ -11,6 +11,7 @@ use crate::adapters::listener::{Budget, ListenError, Listeners, Port, Tuning};
 use crate::adapters::peers::{self, Dialing};
 use crate::adapters::tls::{Accepting, Acceptor, Connecting, Connector};
 use crate::adapters::url::Url;
+use crate::adapters::workers::Spawner;
 
 #[derive(Clone, Debug)]
 pub struct NetworkConfig {
@@ -103,11 +104,11 @@ impl Network {
         Ok(self.client_tls.iter().chain(&self.peer_tls).try_for_each(|acceptor| acceptor.load().map(drop))?)
     }
 
-    pub fn connections(&self) -> Connections {
+    pub fn connections(&self, workers: Spawner) -> Connections {
         Connections {
-            clients: Listeners::new(self.client_tuning, self.client_tls.clone(), self.budget.clients),
-            members: Listeners::new(self.peer_tuning, self.peer_tls.clone(), self.budget.peers),
-            monitors: Listeners::new(self.client_tuning, self.client_tls.clone(), self.budget.metrics),
+            clients: Listeners::new(self.client_tuning, self.client_tls.clone(), self.budget.clients, workers.clone()),
+            members: Listeners::new(self.peer_tuning, self.peer_tls.clone(), self.budget.peers, Spawner::here()),
+            monitors: Listeners::new(self.client_tuning, self.client_tls.clone(), self.budget.metrics, workers),
         }
     }
 }

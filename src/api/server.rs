@@ -17,6 +17,7 @@ use crate::adapters::listener::{Arrival, BudgetError, ListenError};
 use crate::adapters::peers::{self, PeerStreams, Reception};
 use crate::adapters::runtime::Tokio;
 use crate::adapters::tls::TlsError;
+use crate::adapters::workers::{Spawner, Workers, single_threaded};
 use crate::engine::Door;
 use crate::engine::config::Bootstrap;
 use crate::engine::fault::Fault;
@@ -117,19 +118,16 @@ impl Server {
     }
 }
 
-fn new_runtime() -> io::Result<tokio::runtime::Runtime> {
-    tokio::runtime::Builder::new_multi_thread().thread_name("quorate").enable_all().build()
-}
-
 fn run(config: ServerConfig, control: &Control) -> Result<(), ServerError> {
-    let mut runtime = new_runtime()?;
+    let mut runtime = single_threaded()?;
     let mut resources = runtime.block_on(async { Resources::take(config) })?;
     loop {
-        let outcome = runtime.block_on(resources.serve(control));
+        let workers = Workers::start()?;
+        let outcome = runtime.block_on(resources.serve(control, workers.spawner()));
         // This waits for disk operations under way, so none of them can overlap a restart.
-        drop(runtime);
+        drop((workers, runtime));
         match outcome {
-            Err(ServerError::Fault { fault: Fault::Damaged(_), .. }) => runtime = new_runtime()?,
+            Err(ServerError::Fault { fault: Fault::Damaged(_), .. }) => runtime = single_threaded()?,
             outcome => return outcome,
         }
         // Members may have been added since.
@@ -149,8 +147,8 @@ impl Resources {
         Ok(Self { config, network, folder: Arc::new(folder) })
     }
 
-    async fn serve(&self, control: &Control) -> Result<(), ServerError> {
-        let (config, connections) = (&self.config, self.network.connections());
+    async fn serve(&self, control: &Control, workers: Spawner) -> Result<(), ServerError> {
+        let (config, connections) = (&self.config, self.network.connections(workers));
         let Some(node) = self.start(&connections, control).await? else { return Ok(()) };
         let (engine, clients) = (node.engine(), &connections.clients);
         self.serve_clients(&connections, &node)?;
@@ -237,12 +235,12 @@ impl Resources {
         ] {
             for port in ports {
                 let (node, settings) = (node.clone(), settings.clone());
-                listeners.serve(port, move |Arrival { tls, loopback }, request| {
+                listeners.serve(port, move |Arrival { tls, loopback, usage }, request| {
                     if matches!((offer, grpc::is_grpc(&request)), (Offer::Grpc, false) | (Offer::Http, true)) {
                         return ready(grpc::not_found(&request)).boxed();
                     }
                     let surface = Surface { tls, loopback, metrics_only: offer == Offer::Metrics };
-                    http::handle(node.clone(), settings.clone(), surface, request)
+                    http::handle(node.for_connection(usage), settings.clone(), surface, request)
                 })?;
             }
         }

@@ -119,6 +119,11 @@ pub enum ApiError {
     /// No refusal: the state has changed, on every member alike.
     #[error("quorate: the transaction took effect, but its reads return too much to be sent")]
     ResponseLost,
+    #[error("quorate: the range is too large for one response; give it a limit, or use RangeStream")]
+    RangeTooLarge,
+    /// No refusal either.
+    #[error("quorate: the request took effect, but this member has no room for so large a response")]
+    ResponseDropped,
     #[error("quorate: {0}")]
     Invalid(&'static str),
 }
@@ -146,8 +151,8 @@ impl ApiError {
             EmptyKey | KeyNotFound | ValueProvided | LeaseProvided | TooManyOps | DuplicateKey | InvalidSortOption
             | RequestTooLarge | BadMemberUrls | Invalid(_) => Code::InvalidArgument,
             Compacted | FutureRevision | LeaseTtlTooLarge => Code::OutOfRange,
-            ResponseLost => Code::Unknown,
-            NoSpace | TooManyRequests | ResponseTooLarge => Code::ResourceExhausted,
+            ResponseLost | ResponseDropped => Code::Unknown,
+            NoSpace | TooManyRequests | ResponseTooLarge | RangeTooLarge => Code::ResourceExhausted,
             LeaseNotFound | MemberNotFound => Code::NotFound,
             LeaseExists | PeerUrlExists | NotLearner | LearnerBehind | TooManyLearners | NotEnoughMembers
             | NotLeader | BadSuccessor => Code::FailedPrecondition,

@@ -34,7 +34,10 @@ fn vote_in(request: &request::Kind) -> Option<Vote> {
         request::Kind::HandOver(hand_over) => hand_over.leader,
         request::Kind::SnapshotChunk(chunk) => chunk.vote,
         request::Kind::SnapshotInstall(install) => install.vote,
-        request::Kind::ReadIndex(_) | request::Kind::MemberChange(_) | request::Kind::Question(_) => None,
+        request::Kind::ReadIndex(_)
+        | request::Kind::TermCheck(_)
+        | request::Kind::MemberChange(_)
+        | request::Kind::Question(_) => None,
     }
 }
 
@@ -73,7 +76,7 @@ fn request_is_well_formed(request: &request::Kind) -> bool {
         request::Kind::SnapshotChunk(chunk) => leads(chunk.vote).is_some(),
         request::Kind::SnapshotInstall(install) => leads(install.vote).is_some(),
         request::Kind::MemberChange(change) => change.base.is_some() && change.change.is_some(),
-        request::Kind::ReadIndex(_) | request::Kind::Question(_) => true,
+        request::Kind::ReadIndex(_) | request::Kind::TermCheck(_) | request::Kind::Question(_) => true,
     }
 }
 

@@ -97,15 +97,15 @@ impl<W> Proposals<W> {
         self.sent.values().filter(|sent| sent.priority == priority).count() < self.limits.batches_in_flight
     }
 
-    /// Hands the waiter back if the backlog is full.
-    pub fn push(&mut self, priority: Priority, command: Bytes, waiter: W, deadline: Duration) -> Result<(), W> {
+    /// Says whether it is the first in its queue, or hands the waiter back if the backlog is full.
+    pub fn push(&mut self, priority: Priority, command: Bytes, waiter: W, deadline: Duration) -> Result<bool, W> {
         let queue = &mut self.queues[priority as usize];
         if queue.bytes >= self.limits.backlog_bytes {
             return Err(waiter);
         }
         queue.bytes += cost(&command);
         queue.commands.push_back(Queued { command, waiter, deadline });
-        Ok(())
+        Ok(queue.commands.len() == 1)
     }
 
     /// Has the profile ride with the next batch.

@@ -23,13 +23,13 @@ impl<W> Default for Reads<W> {
 }
 
 impl<W> Reads<W> {
-    /// Hands the waiter back if there are too many.
-    pub fn push(&mut self, waiter: W, deadline: Duration) -> Result<(), W> {
+    /// Says whether it is the first for the next round, or hands the waiter back if there are too many.
+    pub fn push(&mut self, waiter: W, deadline: Duration) -> Result<bool, W> {
         if self.arrived.len() + self.in_round.len() + self.confirmed.len() >= WAITING_READS_MAX {
             return Err(waiter);
         }
         self.arrived.push_back((deadline, waiter));
-        Ok(())
+        Ok(self.arrived.len() == 1)
     }
 
     /// Call it before asking the leader, and again before each retry. Returns false if nobody waits.

@@ -18,6 +18,10 @@ impl<R: Runtime, M: StateMachine> Engine<R, M> {
         let started = R::now();
         // Members that start together need not wait for a leader that never was. If there is one, pre-votes fail.
         let mut due = if is_sole_voter() { started } else { started + election / 8 + jitter() };
+        if is_sole_voter() && shared.storage.identity.record().vote.is_none() {
+            // It may be the wiped founder of a cluster that has grown since, whose members need time to say so.
+            due += 4 * shared.config.timing.heartbeat;
+        }
         let mut patience = election + jitter();
         loop {
             R::sleep_until(due).await;

@@ -26,12 +26,20 @@ pub trait Runtime: Copy + Debug + Default + Ord + Send + Sync + Unpin + 'static 
     fn blocking<T: Send + 'static>(work: impl FnOnce() -> T + Send + 'static) -> impl Future<Output = T> + Send;
     fn random() -> u64;
 
+    /// A way to the calling thread, if that is not the engine's own.
+    fn courier() -> Option<Courier> {
+        None
+    }
+
     fn observe(_event: Event) {}
 
     fn sleep(duration: Duration) -> Self::Sleep {
         Self::sleep_until(Self::now() + duration)
     }
 }
+
+/// Has a closure run on one particular thread.
+pub type Courier = Arc<dyn Fn(Box<dyn FnOnce() + Send>) + Send + Sync>;
 
 /// What a member has just done. The simulator checks and counts these.
 #[derive(Clone, Copy, Debug)]
@@ -69,6 +77,8 @@ pub trait Disk: Send + Sync {
     fn open<'a>(&'a self, path: &'a str) -> Io<'a, (Arc<dyn File>, usize)>;
     fn rename<'a>(&'a self, from: &'a str, to: &'a str) -> Io<'a, ()>;
     fn remove<'a>(&'a self, path: &'a str) -> Io<'a, ()>;
+    /// The log's pages were only passed through, and need not count as this process's memory. Views stay valid.
+    fn release_log_pages(&self) {}
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]

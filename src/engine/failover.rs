@@ -26,7 +26,11 @@ impl<R: Runtime, M: StateMachine> Engine<R, M> {
             shared.link_lost.notified().await;
             // Beyond an election timeout, the ordinary election takes over.
             let lost_at = R::now();
-            let is_in_doubt = |leader: &Vote| shared.peers.was_lost_since(leader.member, lost_at - timing.heartbeat) && R::now() < lost_at + timing.election && !self.heard_since(lost_at + timing.heartbeat);
+            let is_in_doubt = |leader: &Vote| {
+                shared.peers.was_lost_since(leader.member, lost_at - timing.heartbeat)
+                    && R::now() < lost_at + timing.election
+                    && !self.heard_since(lost_at + timing.heartbeat)
+            };
             while let Some(leader) = self.followed().filter(is_in_doubt) {
                 // If the process is gone, this breaks the link again, whatever frames of its were still on their way.
                 self.greet(leader.member, false);
@@ -62,10 +66,12 @@ impl<R: Runtime, M: StateMachine> Engine<R, M> {
             return;
         }
         let vote = Some(Vote { term: leader.term + 1, member: self.id(), won: false });
-        let ballot = Ballot { vote, last: shared.storage.wal.log().last(), trial: true, hand_over: false, leader_gone: true };
+        let ballot =
+            Ballot { vote, last: shared.storage.wal.log().last(), trial: true, hand_over: false, leader_gone: true };
         let ask = |peer| shared.peers.call(peer, Lane::Control, request::Kind::Ballot(ballot));
         let replies: FuturesUnordered<_> = survivors().filter(|&id| id != self.id()).map(ask).collect();
-        let grants = replies.filter(|reply| std::future::ready(matches!(reply, Ok(reply::Kind::Ballot(result)) if result.granted)));
+        let grants = replies
+            .filter(|reply| std::future::ready(matches!(reply, Ok(reply::Kind::Ballot(result)) if result.granted)));
         let needed = voters.len() / 2;
         if within::<R, _>(heartbeat, grants.take(needed).count()).await == Some(needed) && self.is_gone(leader) {
             info!("the leader {:x} is gone, so an election is called at once", leader.member);

@@ -44,7 +44,7 @@ pub enum Fault {
     Removed,
     #[error("this member has not caught up, so --force-new-cluster would lose data; use another member, or a backup")]
     NothingToForce,
-    #[error("the folder for its log holds another member's; give this member its own --wal-dir")]
+    #[error("the folder for its log holds another member's, or etcd's; give this member its own --wal-dir")]
     OtherWal,
     #[error(
         "its log is not where it is looked for: check --wal-dir; \

@@ -38,6 +38,11 @@ impl<M> Guarded<M> {
         }
     }
 
+    /// Nothing, while a writer is at work.
+    pub fn peek<T>(&self, look: impl FnOnce(&M) -> T) -> Option<T> {
+        self.state.try_read().map(|state| look(&state.machine))
+    }
+
     /// Holds its thread while another writer is at work.
     pub fn write<T>(&self, change: impl FnOnce(&mut M) -> T) -> T {
         self.locked(|state| change(&mut state.machine))

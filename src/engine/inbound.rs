@@ -153,7 +153,7 @@ impl<R: Runtime, M: StateMachine> Engine<R, M> {
         let answer = async |inbound| match inbound {
             Inbound::Proposal(proposal) => self.accept(proposal).await,
             Inbound::Request { from, call, request } => {
-                let reply = Reply { kind: self.answer(request).await };
+                let reply = Reply { kind: self.answer(from, request).await };
                 self.shared.peers.send(from, Lane::Control, call, Body::Reply(reply));
             }
         };
@@ -161,16 +161,19 @@ impl<R: Runtime, M: StateMachine> Engine<R, M> {
         Ok(())
     }
 
-    async fn answer(&self, request: request::Kind) -> Option<reply::Kind> {
+    async fn answer(&self, from: MemberId, request: request::Kind) -> Option<reply::Kind> {
         match request {
             request::Kind::Append(append) => self.answer_append(append).await,
             request::Kind::Ballot(_) | request::Kind::HandOver(_) if self.shared.is_repairing() => None,
             request::Kind::Ballot(ballot) if ballot.leader_gone => self.answer_leader_gone(ballot),
-            request::Kind::Ballot(ballot) => self.answer_ballot(ballot).await,
-            request::Kind::HandOver(hand_over) => self.answer_hand_over(hand_over).await,
-            request::Kind::ReadIndex(_) => self.read_index().await.map(reply::Kind::ReadIndex),
+            request::Kind::Ballot(ballot) => Box::pin(self.answer_ballot(ballot)).await,
+            request::Kind::HandOver(hand_over) => Box::pin(self.answer_hand_over(hand_over)).await,
+            request::Kind::ReadIndex(asked) => {
+                self.read_index(Some((from, asked.term))).await.map(reply::Kind::ReadIndex)
+            }
+            request::Kind::TermCheck(_) => Some(reply::Kind::Term(self.voted_term())),
             request::Kind::MemberChange(change) => Box::pin(self.answer_member_change(change)).await,
-            request::Kind::Question(question) => self.shared.questions.answer(question).await,
+            request::Kind::Question(question) => Box::pin(self.shared.questions.answer(question)).await,
             request::Kind::SnapshotChunk(chunk) => Box::pin(self.receive_chunk(chunk)).await,
             request::Kind::SnapshotInstall(install) => Box::pin(self.install_received(install)).await,
         }

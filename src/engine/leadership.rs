@@ -11,10 +11,10 @@ use super::env::{Event, Lane, Runtime};
 use super::fault::Fault;
 use super::machine::StateMachine;
 use super::peers::either;
-use super::replica::time_out;
 use super::task::within;
+use super::waiter::time_out;
 use crate::core::proto::peer::{Hello, frame::Body};
-use crate::core::proto::raft::{MemberRecord, Membership, Repair, Vote};
+use crate::core::proto::raft::{LogId, MemberRecord, Membership, Repair, Vote};
 use crate::core::{LogIndex, MemberId, Term};
 
 impl<R: Runtime, M: StateMachine> Engine<R, M> {
@@ -55,6 +55,10 @@ impl<R: Runtime, M: StateMachine> Engine<R, M> {
             time_out(shared.proposals.lock().as_mut().map_or_else(Vec::new, |proposals| proposals.handle_timeout(now)));
             time_out(shared.reads.lock().as_mut().map_or_else(Vec::new, |reads| reads.handle_timeout(now)));
             shared.storage.wal.seal_if_idle(now, shared.config.timing.election);
+            shared.peers.handle_heartbeat_passed();
+            if shared.machine.peek(M::is_watched) != Some(false) {
+                shared.peers.note_waiting();
+            }
             self.note_quorum();
             self.refresh_status();
         }
@@ -160,7 +164,10 @@ impl<R: Runtime, M: StateMachine> Engine<R, M> {
                     "no leader: this member lost data and cannot vote, so a quorum of the others must be up and sound"
                 );
             }
-            None if after.leaderless && !before.leaderless => warn!("no leader: a quorum of members is not reachable"),
+            None if after.leaderless && !before.leaderless => {
+                let LogId { term, index } = shared.storage.wal.log().last().unwrap_or_default();
+                warn!(last_term = term, last_index = index, "no leader: a quorum of members is not reachable");
+            }
             None => {}
         }
     }

@@ -17,6 +17,16 @@ pub trait StateMachine: Send + Sync + 'static {
     /// With `answered` false the outcome is thrown away.
     fn apply(&mut self, command: Bytes, answered: bool) -> Result<Self::Outcome, Damage>;
 
+    /// Whether a few dozen such commands surely take no more than milliseconds, so that heartbeats can wait for them.
+    fn is_quick(&self, _command: Bytes) -> bool {
+        false
+    }
+
+    /// Whether anyone here waits for changes that others propose.
+    fn is_watched(&self) -> bool {
+        false
+    }
+
     /// Follows each run of commands, before anyone can read the state.
     fn finish_applying(&mut self) -> Result<(), Damage> {
         Ok(())

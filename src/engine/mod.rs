@@ -24,6 +24,7 @@ mod storage;
 pub mod task;
 mod transfer;
 mod upkeep;
+mod waiter;
 
 use std::ops::Deref;
 use std::sync::Arc;
@@ -220,8 +221,11 @@ impl<R: Runtime, M: StateMachine> Engine<R, M> {
         let outcome = self.shared.halt.requested().await;
         drop((self.shared.proposals.lock().take(), self.shared.reads.lock().take()));
         self.raft.shutdown().await.ok();
-        if let Err(Fault::Damaged(damage)) = &outcome {
-            mark_for_repair(&self.shared.storage.identity, damage.clone()).await?;
+        let identity = &self.shared.storage.identity;
+        match &outcome {
+            Err(Fault::Damaged(damage)) => mark_for_repair(identity, damage.clone()).await?,
+            Err(Fault::Wiped(peer)) => identity.update(|record| record.refused_by = *peer).await?,
+            _ => {}
         }
         outcome
     }

@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 use std::pin::Pin;
 use std::sync::Arc;
-use std::sync::atomic::{AtomicBool, Ordering};
+use std::sync::atomic::{AtomicBool, AtomicU8, Ordering};
 use std::task::{Context, Poll};
 use std::time::Duration;
 
@@ -21,6 +21,7 @@ use crate::core::proto::raft::{MemberRecord, Repair, Seat};
 
 /// The version of what members say to each other.
 pub const PROTOCOL: u32 = 1;
+const EAGER_HEARTBEATS: u8 = 10;
 
 #[derive(Debug, thiserror::Error)]
 #[error("no reply")]
@@ -42,6 +43,7 @@ struct Contact {
     heard_at: Option<Duration>,
     lost_at: Option<Duration>,
     repairing: bool,
+    eager: bool,
 }
 
 pub struct Peers {
@@ -51,6 +53,8 @@ pub struct Peers {
     letterhead: Frame,
     own_urls: Mutex<Vec<String>>,
     repairing: AtomicBool,
+    /// Until this many more heartbeats have passed.
+    eager_for: AtomicU8,
     contacts: RwLock<BTreeMap<MemberId, Contact>>,
     calls: Arc<Mutex<Calls>>,
 }
@@ -70,6 +74,7 @@ impl Peers {
             transport,
             letterhead: Frame { protocol: PROTOCOL, cluster_id, from, folder_id, ..Frame::default() },
             repairing: AtomicBool::new(record.repair() != Repair::None),
+            eager_for: AtomicU8::new(0),
             own_urls: Mutex::default(),
             contacts: RwLock::default(),
             calls: Arc::new(Mutex::new(Calls { last_id: random >> 1, open: BTreeMap::new() })),
@@ -116,7 +121,7 @@ impl Peers {
 
     pub fn note_heard(&self, frame: &Frame, now: Duration) {
         if let Some(contact) = self.contacts.write().get_mut(&frame.from) {
-            (contact.heard_at, contact.repairing) = (Some(now), frame.repairing);
+            (contact.heard_at, contact.repairing, contact.eager) = (Some(now), frame.repairing, frame.eager);
         }
     }
 
@@ -142,6 +147,19 @@ impl Peers {
         self.contacts.read().values().filter(|contact| test(contact)).map(|contact| contact.seat.id).collect()
     }
 
+    pub fn is_eager(&self, id: MemberId) -> bool {
+        self.contacts.read().get(&id).is_some_and(|contact| contact.eager)
+    }
+
+    /// A client waits for this member to apply something.
+    pub fn note_waiting(&self) {
+        self.eager_for.store(EAGER_HEARTBEATS, Ordering::Relaxed);
+    }
+
+    pub fn handle_heartbeat_passed(&self) {
+        self.eager_for.fetch_update(Ordering::Relaxed, Ordering::Relaxed, |left| left.checked_sub(1)).ok();
+    }
+
     pub fn handle_repaired(&self) {
         self.repairing.store(false, Ordering::Relaxed);
     }
@@ -152,8 +170,8 @@ impl Peers {
     }
 
     pub fn send_to(&self, seat: &Seat, lane: Lane, call: u64, body: Body) -> bool {
-        let repairing = self.repairing.load(Ordering::Relaxed);
-        let frame = Frame { to: seat.id, call, body: Some(body), repairing, ..self.letterhead }.encode_to_vec();
+        let (repairing, eager) = (self.repairing.load(Ordering::Relaxed), self.eager_for.load(Ordering::Relaxed) > 0);
+        let frame = Frame { to: seat.id, call, body: Some(body), repairing, eager, ..self.letterhead }.encode_to_vec();
         let bytes = frame.len();
         let left = self.transport.send(seat, lane, frame.into());
         self.traffic.note_sent(seat.id, bytes, left);

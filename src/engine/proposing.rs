@@ -7,6 +7,7 @@ use super::env::{Event, Lane, Runtime};
 use super::fault::Fault;
 use super::machine::StateMachine;
 use super::raft::types::{EncodedBatch, LeaderTerm, OnComplete};
+use super::waiter::{Waiter, answer_all};
 use super::{Engine, Unavailable};
 use crate::core::Term;
 use crate::core::proposals::Priority;
@@ -21,16 +22,17 @@ impl<R: Runtime, M: StateMachine> Engine<R, M> {
         priority: Priority,
         command: Bytes,
     ) -> impl Future<Output = Result<M::Outcome, Unavailable>> + use<R, M> {
-        let (waiter, outcome) = oneshot::channel();
+        let (waiter, outcome) = Waiter::new::<R>();
         let deadline = R::now() + self.shared.config.timing.request();
-        let sendable = self.shared.proposals.lock().as_mut().is_some_and(|proposals| {
-            if let Err(waiter) = proposals.push(priority, command, waiter, deadline) {
-                waiter.send(Err(Unavailable::Overloaded)).ok();
-            }
-            proposals.has_room_in_flight(priority)
+        let queued = self.shared.proposals.lock().as_mut().map(|proposals| {
+            proposals
+                .push(priority, command, waiter, deadline)
+                .map(|first| first && proposals.has_room_in_flight(priority))
         });
-        if sendable {
-            self.shared.proposals_due.notify_one();
+        match queued {
+            Some(Ok(true)) => self.shared.wake_soon(|shared| &shared.proposals_due),
+            Some(Err(waiter)) => answer_all([(waiter, Err(Unavailable::Overloaded))]),
+            _ => {}
         }
         let pending = self.shared.meters.begin_proposal();
         async move { outcome.await.unwrap_or(Err(Unavailable::Stopped)).inspect_err(|_| pending.fail()) }
@@ -60,6 +62,7 @@ impl<R: Runtime, M: StateMachine> Engine<R, M> {
                 if leader == self.shared.id {
                     self.accept(proposal).await;
                 } else {
+                    self.shared.peers.note_waiting();
                     self.shared.peers.send(leader, Lane::Entries, 0, Body::Proposal(proposal));
                 }
             }

@@ -1,27 +1,34 @@
-//! Linearizable reads, by ReadIndex. No clock is trusted: the leader hears from a quorum after the read arrives.
+//! Linearizable reads, by ReadIndex. No clock is trusted: after a read has arrived, a quorum says that it has voted in
+//! no later term than the leader's. Then no other leader can have committed anything before the read.
+//!
+//! openraft would have the leader call every follower for each round. Here a follower's own request counts as its word,
+//! and the leader calls only as many as it lacks, so with three members a round is one message each way.
 
-use openraft::ReadPolicy;
-use tokio::sync::oneshot;
+use std::sync::atomic::Ordering;
+
+use futures_util::stream::FuturesUnordered;
+use futures_util::{FutureExt, StreamExt};
 
 use super::env::{Lane, Runtime};
 use super::fault::Fault;
 use super::machine::StateMachine;
 use super::task::{unless, within};
+use super::waiter::Waiter;
 use super::{Engine, Unavailable};
-use crate::core::proto::peer::{ReadIndex, reply, request};
+use crate::core::proto::peer::{ReadIndex, TermCheck, reply, request};
 use crate::core::reads::Reads;
-use crate::core::{LogIndex, MemberId};
+use crate::core::{LogIndex, MemberId, Term};
 
 impl<R: Runtime, M: StateMachine> Engine<R, M> {
     /// Once this resolves, the local state holds every write acknowledged anywhere before the call.
     pub async fn linearize(&self) -> Result<(), Unavailable> {
-        let (waiter, confirmed) = oneshot::channel();
+        let (waiter, confirmed) = Waiter::new::<R>();
         let deadline = R::now() + self.shared.config.timing.request();
-        let queued = self.shared.reads.lock().as_mut().map(|reads| reads.push(waiter, deadline).is_ok());
-        if queued == Some(false) {
-            return Err(Unavailable::Overloaded);
+        match self.shared.reads.lock().as_mut().map(|reads| reads.push(waiter, deadline).ok()) {
+            Some(None) => return Err(Unavailable::Overloaded),
+            Some(Some(true)) => self.shared.wake_soon(|shared| &shared.reads_due),
+            _ => {}
         }
-        self.shared.reads_due.notify_one();
         confirmed.await.unwrap_or(Err(Unavailable::Stopped))
     }
 
@@ -47,18 +54,71 @@ impl<R: Runtime, M: StateMachine> Engine<R, M> {
 
     async fn ask_read_index(&self, leader: MemberId) -> Option<LogIndex> {
         if leader == self.shared.id {
-            return self.read_index().await;
+            return self.read_index(None).await;
         }
-        let call = self.shared.peers.call(leader, Lane::Control, request::Kind::ReadIndex(ReadIndex {}));
+        self.shared.peers.note_waiting();
+        let call = self.shared.peers.call(
+            leader,
+            Lane::Control,
+            request::Kind::ReadIndex(ReadIndex { term: self.voted_term() }),
+        );
         match within::<R, _>(self.shared.config.timing.election, call).await? {
             Ok(reply::Kind::ReadIndex(index)) => Some(index),
             _ => None,
         }
     }
 
-    /// Nothing, unless this member leads and a quorum has just said so.
-    pub(super) async fn read_index(&self) -> Option<LogIndex> {
-        let linearizer = self.raft.get_read_linearizer(ReadPolicy::ReadIndex).await.ok()?;
-        Some(linearizer.read_log_id().index())
+    /// No vote in a later term has left this member, since each is on its disk first.
+    pub(super) fn voted_term(&self) -> Term {
+        self.shared.storage.identity.record().vote.map_or(0, |vote| vote.term)
+    }
+
+    /// Nothing, unless this member leads and a quorum has just said so. `witness` has said so already.
+    pub(super) async fn read_index(&self, witness: Option<(MemberId, Term)>) -> Option<LogIndex> {
+        let (shared, term) = (&self.shared, self.leading_term()?);
+        if shared.status.borrow().applied_term < term {
+            // Until then it does not know how far earlier leaders have committed.
+            let caught_up = shared.status.wait_until(|status| status.applied_term >= term);
+            Box::pin(within::<R, _>(shared.config.timing.election, caught_up)).await?;
+        }
+        let index = shared.disclosed.load(Ordering::SeqCst);
+        // The membership in force is this one or the next, and their quorums overlap.
+        let mut unheard: Vec<_> = shared.progress.lock().meta.membership.as_ref()?.voters().collect();
+        let may_stay_unheard = (unheard.len() - 1) / 2;
+        for (loyal, _) in
+            witness.into_iter().chain([(self.id(), self.voted_term())]).filter(|&(_, voted)| voted <= term)
+        {
+            unheard.retain(|&voter| voter != loyal);
+        }
+        match unheard.len().saturating_sub(may_stay_unheard) {
+            0 => Some(index),
+            lacking => Box::pin(self.hear_from(lacking, unheard, term)).await.then_some(index),
+        }
+    }
+
+    /// Asks those that were quickest last time, and the rest only if one of them fails or is slow.
+    async fn hear_from(&self, count: usize, mut voters: Vec<MemberId>, term: Term) -> bool {
+        let (shared, timing) = (&self.shared, self.shared.config.timing);
+        let mut loyal = std::mem::take(&mut *shared.quickest.lock());
+        voters.sort_by_key(|voter| !loyal.contains(voter));
+        loyal.clear();
+        let ask = |peer| {
+            shared
+                .peers
+                .call(peer, Lane::Control, request::Kind::TermCheck(TermCheck {}))
+                .map(move |reply| (peer, reply))
+        };
+        let mut calls: FuturesUnordered<_> = voters.drain(..count).map(ask).collect();
+        while loyal.len() < count {
+            let patience = if voters.is_empty() { timing.election } else { timing.heartbeat / 10 };
+            match within::<R, _>(patience, calls.next()).await.flatten() {
+                Some((peer, Ok(reply::Kind::Term(voted)))) if voted <= term => loyal.push(peer),
+                _ if !voters.is_empty() => calls.extend(voters.drain(..).map(ask)),
+                Some(_) => {}
+                None => return false,
+            }
+        }
+        *shared.quickest.lock() = loyal;
+        true
     }
 }

@@ -2,15 +2,18 @@
 
 use prost::Message;
 
-use super::Unavailable;
 use super::env::{Event, Lane, Runtime};
 use super::fault::Fault;
 use super::machine::StateMachine;
-use super::shared::{Shared, Waiter};
+use super::shared::Shared;
+use super::waiter::{answer_all, time_out};
 use crate::core::Term;
 use crate::core::damage::Damage;
 use crate::core::proto::peer::{Done, refusal::Reason};
 use crate::core::proto::raft::{Batch, Entry, LogId, Profile, Seat, SnapshotMeta, entry::Payload};
+
+const QUICK_ENTRIES_MAX: usize = 4;
+const QUICK_BATCH_BYTES_MAX: usize = 4 << 10;
 
 #[derive(Default)]
 pub struct Progress {
@@ -45,7 +48,19 @@ impl Progress {
 }
 
 impl<R: Runtime, M: StateMachine> Shared<R, M> {
-    /// Returns whether the entry says something about members. It can take long, so it belongs on a blocking thread.
+    /// Whether applying these takes less than passing them to another thread would.
+    pub fn are_quick(&self, entries: &[Entry]) -> bool {
+        let is_quick = |entry: &Entry| match &entry.payload {
+            Some(Payload::Batch(encoded)) if encoded.len() <= QUICK_BATCH_BYTES_MAX => {
+                let commands = Batch::decode(encoded.clone()).unwrap_or_default().commands;
+                self.machine.peek(|machine| commands.into_iter().all(|command| machine.is_quick(command))) == Some(true)
+            }
+            _ => false,
+        };
+        entries.len() <= QUICK_ENTRIES_MAX && entries.iter().all(is_quick)
+    }
+
+    /// Returns whether the entry says something about members. Unless it is quick, it belongs on a blocking thread.
     pub fn apply(&self, entry: &Entry) -> Result<bool, Damage> {
         self.check_entries(std::slice::from_ref(entry))?;
         // No member can decode what one cannot, so all of them skip the same batches.
@@ -59,6 +74,7 @@ impl<R: Runtime, M: StateMachine> Shared<R, M> {
         });
         let (commands, answered) = (batch.commands.len(), !waiters.is_empty());
         let mut outcomes = Vec::with_capacity(waiters.len());
+        self.disclose(entry.index);
         self.machine.try_write(|machine| {
             for command in batch.commands {
                 outcomes.extend(Some(machine.apply(command, answered)?).filter(|_| answered));
@@ -75,7 +91,7 @@ impl<R: Runtime, M: StateMachine> Shared<R, M> {
         if term_before != Some(entry.term) {
             self.enter_term(entry.id());
         }
-        waiters.into_iter().zip(outcomes).for_each(|(waiter, outcome)| drop(waiter.send(Ok(outcome))));
+        answer_all(waiters.into_iter().zip(outcomes.into_iter().map(Ok)));
         self.release_reads(entry.index);
         Ok(concerns_members)
     }
@@ -86,6 +102,7 @@ impl<R: Runtime, M: StateMachine> Shared<R, M> {
         // Before the new term shows, or a batch that the snapshot holds could be sent again.
         let in_doubt = self.proposals.lock().as_mut().map(|proposals| proposals.handle_snapshot(last.term));
         time_out(in_doubt.unwrap_or_default());
+        self.disclose(last.index);
         let replaced = self.machine.write(|machine| machine.restore(loaded));
         *self.progress.lock() = Progress { meta, commands_since_snapshot: 0 };
         self.enter_term(last);
@@ -128,7 +145,7 @@ impl<R: Runtime, M: StateMachine> Shared<R, M> {
 
     pub fn release_reads(&self, applied: u64) {
         let released = self.reads.lock().as_mut().map(|reads| reads.handle_applied(applied));
-        released.into_iter().flatten().for_each(|waiter| _ = waiter.send(Ok(())));
+        answer_all(released.into_iter().flatten().map(|waiter| (waiter, Ok(()))));
     }
 
     fn enter_term(&self, applied: LogId) {
@@ -137,8 +154,4 @@ impl<R: Runtime, M: StateMachine> Shared<R, M> {
         self.status.update(|status| status.applied_term = applied.term);
         self.proposals_due.notify_one();
     }
-}
-
-pub fn time_out<T>(waiters: Vec<Waiter<T>>) {
-    waiters.into_iter().for_each(|waiter| drop(waiter.send(Err(Unavailable::Timeout))));
 }

@@ -4,11 +4,13 @@ use std::collections::BTreeMap;
 use std::io;
 use std::marker::PhantomData;
 use std::sync::Arc;
+use std::sync::atomic::{AtomicU64, Ordering};
 use std::time::Duration;
 
 use parking_lot::Mutex;
-use tokio::sync::{Notify, oneshot};
+use tokio::sync::Notify;
 
+use super::Status;
 use super::config::Config;
 use super::env::{Lane, Runtime, Transport};
 use super::fault::Fault;
@@ -21,16 +23,13 @@ use super::replica::Progress;
 use super::signal::Signal;
 use super::storage::Storage;
 use super::task::{Halt, unless, within};
-use super::{Status, Unavailable};
+use super::waiter::Waiter;
 use crate::core::damage::{Damage, Problem};
 use crate::core::proposals::{Accepted, Proposals};
 use crate::core::proto::peer::{reply, request};
 use crate::core::proto::raft::{Entry, Repair, Seat};
 use crate::core::reads::Reads;
 use crate::core::{LogIndex, MemberId};
-
-/// One that is dropped tells its client that the member has stopped.
-pub type Waiter<T> = oneshot::Sender<Result<T, Unavailable>>;
 
 pub struct Shared<R: Runtime, M: StateMachine> {
     pub config: Config,
@@ -55,6 +54,10 @@ pub struct Shared<R: Runtime, M: StateMachine> {
     pub last_vote: Mutex<Duration>,
     /// For each member that is receiving a snapshot: the index it will go on from, and until when to keep it.
     pub log_holds: Mutex<BTreeMap<MemberId, (LogIndex, Duration)>>,
+    /// The highest commit index that this member has acted on, or told anyone of.
+    pub disclosed: AtomicU64,
+    /// The voters that answered the last round of reads.
+    pub quickest: Mutex<Vec<MemberId>>,
     pub questions: Questions,
     pub meters: Arc<Meters>,
     runtime: PhantomData<R>,
@@ -83,6 +86,8 @@ impl<R: Runtime, M: StateMachine> Shared<R, M> {
             last_contact: Mutex::new(R::now()),
             last_vote: Mutex::default(),
             log_holds: Mutex::default(),
+            disclosed: AtomicU64::new(0),
+            quickest: Mutex::default(),
             questions: Questions::default(),
             meters: Arc::default(),
             config,
@@ -119,6 +124,16 @@ impl<R: Runtime, M: StateMachine> Shared<R, M> {
 
     pub async fn ask(&self, peer: MemberId, lane: Lane, request: request::Kind) -> Result<reply::Kind, NoReply> {
         within::<R, _>(self.config.timing.reply(), self.peers.call(peer, lane, request)).await.unwrap_or(Err(NoReply))
+    }
+
+    pub fn disclose(&self, committed: LogIndex) {
+        self.disclosed.fetch_max(committed, Ordering::SeqCst);
+    }
+
+    /// Waits for the caller's thread to run the tasks that are ready, so that their requests make one batch.
+    pub fn wake_soon(self: &Arc<Self>, task: fn(&Self) -> &Notify) {
+        let shared = self.clone();
+        R::spawn(async move { task(&shared).notify_one() });
     }
 
     pub fn is_repairing(&self) -> bool {

@@ -11,10 +11,11 @@ use crate::core::wal::SECTOR_BYTES;
 
 /// The scrubber rests this long after each piece, which holds it to about 20 MiB a second.
 const SCRUB_PAUSE: Duration = Duration::from_millis(50);
+const RELEASED_BYTES_MIN: u64 = 4 << 20;
 
 impl<R: Runtime, M: StateMachine> Engine<R, M> {
     pub(super) async fn run_upkeep(self) -> Result<(), Fault> {
-        let mut requested = None;
+        let (mut requested, mut released) = (None, (None, 0));
         loop {
             R::sleep(2 * self.shared.config.timing.heartbeat).await;
             let current = self.shared.storage.snapshots.current();
@@ -25,12 +26,28 @@ impl<R: Runtime, M: StateMachine> Engine<R, M> {
             if self.snapshot_due(covered, snapshot_bytes, wanted) {
                 self.raft.trigger().snapshot().await.ok();
             }
+            if self.has_passed_much_log(released, covered) {
+                let (disk, last) = (self.shared.storage.disk.clone(), self.shared.progress.lock().meta.last);
+                released = (covered, last.map_or(0, |last| last.index));
+                R::blocking(move || disk.release_log_pages()).await;
+            }
             let purgeable = covered.and_then(|covered| self.purgeable(covered));
             if let Some(index) = purgeable.filter(|_| requested != purgeable) {
                 self.raft.trigger().purge_log(index).await.ok();
                 requested = self.shared.storage.wal.log().purged().map(|purged| purged.index);
             }
         }
+    }
+
+    /// Whether applying or a snapshot has read much of the log since then. Values that clients read are mapped in again
+    /// after each release, so a long log is released seldom.
+    fn has_passed_much_log(
+        &self,
+        (covered_then, applied_then): (Option<LogIndex>, LogIndex),
+        covered: Option<LogIndex>,
+    ) -> bool {
+        let log = self.shared.storage.wal.log();
+        covered != covered_then || log.bytes_from(applied_then + 1) >= (log.bytes_from(0) / 16).max(RELEASED_BYTES_MIN)
     }
 
     /// The count alone would rewrite gigabytes every few seconds, so the log must have grown in proportion too.

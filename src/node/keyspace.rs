@@ -20,6 +20,8 @@ use crate::engine::machine::{Frozen, StateMachine};
 
 /// Less than this is not worth a snapshot.
 const FREED_BYTES_MIN: u64 = 1 << 20;
+/// Any write might match them all.
+const QUICK_WATCHES_MAX: usize = 2048;
 
 pub struct Keyspace {
     store: Store,
@@ -115,6 +117,20 @@ impl StateMachine for Keyspace {
             Err(StoreError::Refused(refusal)) => Ok(Err(refusal)),
             Err(StoreError::Damaged(damage)) => Err(damage),
         }
+    }
+
+    fn is_quick(&self, command: Bytes) -> bool {
+        let touches_one_key_at_a_time = match Command::decode(command).unwrap_or_default().action {
+            Some(Action::Put(_) | Action::LeaseRenew(_)) => true,
+            Some(Action::DeleteRange(delete)) => delete.range_end.is_empty(),
+            Some(Action::Txn(txn)) => txn.names_single_keys(),
+            _ => false,
+        };
+        touches_one_key_at_a_time && self.watching().watches.live_count() <= QUICK_WATCHES_MAX
+    }
+
+    fn is_watched(&self) -> bool {
+        !self.watching().owners.is_empty()
     }
 
     fn finish_applying(&mut self) -> Result<(), Damage> {

@@ -116,8 +116,8 @@ impl<R: Runtime> Node<R> {
         caller: &Caller,
         _: SnapshotRequest,
     ) -> Result<impl Stream<Item = Result<SnapshotResponse, ApiError>> + Send + use<R>, ApiError> {
-        let identity = self.check_in(caller).await?;
-        let status = self.engine().status();
+        self.admit_on_learner(caller)?;
+        let (identity, status) = (self.identify(caller).await?, self.engine().status());
         unless(status.wait_until(|status| status.leaderless), self.catch_up(false)).await.transpose()?;
         self.catch_up(true).await?;
         let (header, backup) =

@@ -13,14 +13,18 @@ mod leases;
 mod locks;
 mod maintenance;
 pub mod meters;
+pub mod ranges;
+pub mod room;
 mod watch;
 
 use std::sync::Arc;
 use std::time::Duration;
 
 use prost::Message;
+use tokio::sync::Semaphore;
 
 use self::keyspace::Keyspace;
+use self::room::Usage;
 use crate::core::error::{ApiError, StoreError};
 use crate::core::proposals::Priority;
 use crate::core::proto::etcd::{AlarmType, ResponseHeader};
@@ -35,6 +39,7 @@ use crate::engine::{self, Engine, Unavailable};
 
 /// The level of etcd's API on offer. Clients parse it, so it is plain `x.y.z`.
 pub const ETCD_VERSION: &str = "3.7.0";
+const BULK_READS_MAX: usize = 4;
 
 #[derive(Clone, Debug)]
 pub struct Config {
@@ -44,6 +49,9 @@ pub struct Config {
     pub progress_interval: Duration,
     /// The size of one piece of a streamed range.
     pub range_piece_bytes: usize,
+    /// Of all requests that have come in part, and of all responses that wait for their clients.
+    pub arriving_bytes_max: usize,
+    pub unsent_bytes_max: usize,
     pub watch: crate::core::watch::Limits,
     /// Without one, history stays until a client compacts it.
     pub retention: Option<Retention>,
@@ -60,6 +68,8 @@ impl Default for Config {
             quota_bytes: 2 << 30,
             progress_interval: Duration::from_secs(600),
             range_piece_bytes: 1 << 20,
+            arriving_bytes_max: 256 << 20,
+            unsent_bytes_max: 512 << 20,
             watch: Default::default(),
             retention: None,
             audit_interval: None,
@@ -90,7 +100,7 @@ impl std::fmt::Debug for Secret {
 
 /// Clones are handles to the same member.
 #[derive(Clone)]
-pub struct Node<R: Runtime>(Arc<Inner<R>>);
+pub struct Node<R: Runtime>(Arc<Inner<R>>, Option<Usage>);
 
 struct Inner<R: Runtime> {
     engine: Engine<R, Keyspace>,
@@ -98,6 +108,8 @@ struct Inner<R: Runtime> {
     streams_closed: Signal<bool>,
     calls: meters::Calls,
     passwords: auth::Passwords,
+    usage: Usage,
+    bulk_turns: Arc<Semaphore>,
 }
 
 impl From<Unavailable> for ApiError {
@@ -120,7 +132,8 @@ impl<R: Runtime> Node<R> {
         let engine = Engine::start(engine, disk, transport, Keyspace::new(config.watch)).await?;
         let passwords = auth::Passwords::new(config.auth.bcrypt_cost, config.auth.hashing_threads);
         let (streams_closed, calls) = Default::default();
-        let node = Self(Arc::new(Inner { engine, config, streams_closed, calls, passwords }));
+        let (usage, bulk_turns) = (Usage::default(), Arc::new(Semaphore::new(BULK_READS_MAX)));
+        let node = Self(Arc::new(Inner { engine, config, streams_closed, calls, passwords, usage, bulk_turns }), None);
         let (halt, config) = (node.engine().halt(), node.config());
         halt.spawn::<R>(node.clone().run_lease_clock());
         halt.spawn::<R>(node.clone().answer_audits());

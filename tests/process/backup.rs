@@ -249,3 +249,27 @@ async fn only_a_new_or_empty_folder_is_filled() {
     mounted.start();
     assert_eq!(get(&mounted.client().await, "key").await.unwrap(), "new");
 }
+
+/// This is how Kubernetes' own guide has it done.
+#[tokio::test]
+async fn a_restore_with_no_flags_serves_a_member_of_any_name_and_address() {
+    let ((_old, file), mut member) = (member_and_backup().await, Member::sole(&[]));
+    output_of(snapshot("restore", &file, &["--data-dir"]).arg(&member.data_dir)).await;
+    for _ in 0..2 {
+        member.start().await_log("etcdctl member update").await;
+        assert_eq!(get(&member.client().await, "key").await.unwrap(), "new");
+        member.stop().await;
+    }
+}
+
+#[tokio::test]
+async fn a_restored_member_keeps_out_of_etcds_log() {
+    let ((_old, file), mut member) = (member_and_backup().await, Member::sole(&[]));
+    member.restore(&file, &[]).await;
+    let wal = member.data_dir.with_file_name("etcd-wal");
+    fs::create_dir(&wal).unwrap();
+    fs::write(wal.join("0000000000000000-0000000000000000.wal"), "the way back").unwrap();
+    member.flags.push(format!("--wal-dir={}", wal.display()));
+    assert_mentions(&member.start().failure().await, &["or etcd's", "--wal-dir"]);
+    assert_eq!(files::contents(&wal).len(), 1);
+}

@@ -7,6 +7,7 @@ use quorate::adapters::grpc::client::Connection;
 use quorate::adapters::grpc::methods::{self, HASH_KV, Method, PUT, RANGE, TXN};
 use quorate::core::proto::etcd::request_op::Request;
 use quorate::core::proto::etcd::{HashKvRequest, PutRequest, RangeRequest, RequestOp, TxnRequest};
+use quorate::core::proto::peer::refusal::Reason;
 use quorate::core::proto::peer::{Done, Frame, Packet};
 use rand::rngs::StdRng;
 use rand::{RngExt, SeedableRng};
@@ -155,10 +156,13 @@ async fn the_peer_port_takes_only_frames_from_peers() {
             (Frame { protocol: 99, ..addressed.clone() }, "peer protocol 99"),
             (Frame { cluster_id: 1, ..addressed.clone() }, "cluster ID mismatch"),
             (Frame { to: 6, ..addressed.clone() }, "the frame is for member 6"),
-            (addressed, "member 5 is not in the receiver's cluster"),
+            (addressed.clone(), "malformed"),
         ] {
             assert_mentions(&refusal(frame.encode_to_vec()).await, &[reason]);
         }
+        // A stranger's frame is dropped, and its stream stays open for it to introduce itself.
+        let dismissal = Frame { body: Some(Reason::Removed(Done {}).into()), ..addressed };
+        peer.call(DELIVER, Packet { frame: dismissal.encode_to_vec().into() }).await.unwrap();
 
         // Neither port serves the other's calls.
         assert_eq!(peer.call(PUT, pair("k", "wrong port")).await.unwrap_err().code(), Code::Unimplemented);

@@ -20,6 +20,7 @@ mod listeners;
 mod locks;
 mod maintenance;
 mod members;
+mod overload;
 mod range_stream;
 mod shutdown;
 mod start_up;

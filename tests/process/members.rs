@@ -80,6 +80,7 @@ async fn a_learner_serves_only_stale_reads_until_it_is_promoted() {
     let stale = RangeRequest { serializable: true, ..key("key") };
     let read = eventually("a read", async || learner.connect().await.call(RANGE, stale.clone()).await.ok()).await;
     assert_eq!(read.kvs[0].value, "value");
+    assert!(learner.save(&[]).await.exists());
     let write = learner.connect().await.call(PUT, pair("key", "other")).await;
     assert_fails(write, Code::Unavailable, "etcdserver: rpc not supported for learner");
     let to_learner = client.call(MOVE_LEADER, MoveLeaderRequest { target_id: id }).await;

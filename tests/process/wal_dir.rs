@@ -56,3 +56,11 @@ async fn a_damaged_or_lost_log_is_fetched_again() {
     cluster[0].start().await_log("repair finished").await;
     cluster.assert_members_agree().await;
 }
+
+#[tokio::test]
+async fn the_log_may_lie_where_etcd_would_keep_it() {
+    let mut member = Member::sole(&[]);
+    member.flags.push(flag(&member.data_dir.join("member/wal")));
+    member.start();
+    assert_eq!(put(&member.client().await, "key", "value").await, 2);
+}

@@ -58,6 +58,18 @@ pub(super) fn handle_removed(host: Host) -> bool {
     journal::with(|journal| journal.consensus.members.removed.contains(&id))
 }
 
+/// Wiped founders that make a quorum of the first membership cannot tell that they are not new. The manual says to take
+/// their founding flags away, and here that is done at the last moment.
+pub fn keep_founders_from_founding_again(wiped: Host) {
+    let founds =
+        |host| machine(host, |machine| machine.wiped && matches!(machine.config.bootstrap, Bootstrap::Found(_)));
+    if hosts().filter(|&host| founds(host)).count() > super::with(|cluster| cluster.setup.founders()) / 2 {
+        machine(wiped, |machine| {
+            machine.config.bootstrap = Bootstrap::Join { others: Vec::new(), door: Default::default() }
+        });
+    }
+}
+
 fn start_afresh(host: Host) {
     kill(host, Death::Killed, Duration::ZERO);
     disk(host).wipe();

@@ -4,9 +4,10 @@ use std::sync::LazyLock;
 use std::time::Duration;
 
 use quorate::core::proto::etcd::WatchResponse;
-use quorate::core::proto::raft::Entry;
+use quorate::core::proto::raft::{Entry, Membership, Seat};
 use quorate::engine::env::Event;
 use quorate_sim::check::consensus::Consensus;
+use quorate_sim::check::members::Members;
 use quorate_sim::check::{LeaseBounds, judge, linearizability};
 use quorate_sim::plan::Setup;
 use quorate_sim::workload::registers::Intent;
@@ -143,4 +144,20 @@ fn two_leaders_and_two_entries_at_one_index_are_caught() {
         [observe(0, Event::Applied(&entry(1))), observe(1, Event::Applied(&entry(2)))],
         [Ok(()), Err("agreement")]
     );
+}
+
+#[test]
+fn two_changes_at_once_a_voter_from_nowhere_and_a_return_are_caught() {
+    let membership = |voters: &[u64], learners: &[u64]| {
+        let seat = |learner| move |&id| Seat { id, learner, ..Seat::default() };
+        Membership { seats: voters.iter().map(seat(false)).chain(learners.iter().map(seat(true))).collect() }
+    };
+    let accepts = |steps: &[Membership]| {
+        let mut members = Members { current: membership(&[1, 2, 3], &[]), ..Members::default() };
+        steps.iter().all(|step| members.handle_applied(step, Duration::ZERO).is_ok())
+    };
+    assert!(accepts(&[membership(&[1, 2, 3], &[4]), membership(&[1, 2, 3, 4], &[]), membership(&[2, 3, 4], &[])]));
+    assert!(!accepts(&[membership(&[1], &[])]));
+    assert!(!accepts(&[membership(&[1, 2, 3, 4], &[])]));
+    assert!(!accepts(&[membership(&[1, 2], &[]), membership(&[1, 2], &[3])]));
 }

@@ -130,7 +130,9 @@ fn a_leader_that_a_quorum_hears_keeps_its_place_through_any_false_alarm() {
             let term = || cluster::node(stage.leader).unwrap().engine().leading_term();
             let (before, leader, deaf) = (term(), stage.leader, stage.followers[..deaf].to_vec());
             let ids: Vec<_> = deaf.iter().map(|&host| cluster::machine(host, |machine| machine.member_id)).collect();
-            cluster::with(|cluster| cluster.network.drops = Some(Box::new(move |from, frame| from == leader && ids.contains(&frame.to))));
+            cluster::with(|cluster| {
+                cluster.network.drops = Some(Box::new(move |from, frame| from == leader && ids.contains(&frame.to)))
+            });
             for pause in (0..100).map(|round| round * 7 % 300) {
                 cluster::reset_connections(leader);
                 wait(pause).await;

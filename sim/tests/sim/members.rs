@@ -153,6 +153,25 @@ fn a_wiped_member_is_replaced_at_its_own_address() {
     });
 }
 
+/// Its flags still say that it founds a cluster of one, which needs nobody's vote.
+#[test]
+fn the_wiped_founder_of_a_cluster_that_has_grown_never_serves() {
+    tell(Setup { spares: 2, ..Setup::plain(3) }, async |stage| {
+        stage.add_voter(0, 1).await;
+        stage.add_voter(0, 2).await;
+        stage.move_leader(1).await.unwrap();
+        let founding = cluster::machine(0, |machine| machine.config.clone());
+        strike(&[0], Kind::Wipe).await;
+        cluster::machine(0, |machine| machine.config = founding);
+        wait(2000).await;
+        cluster::heal(0);
+        until("it is refused", || reached(Path::WipedRefused) == 1).await;
+        strike(&[0], Kind::Partition(Cut::Both)).await;
+        until("it has remembered that", || reached(Path::WipedRefused) == 3).await;
+        assert_eq!(cluster::disk(0).stored_record().unwrap().vote, None);
+    });
+}
+
 #[test]
 fn a_forced_cluster_keeps_the_whole_log_grows_again_and_shuts_its_old_members_out() {
     tell(three_and_a_spare(), async |stage| {

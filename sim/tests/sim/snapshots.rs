@@ -37,6 +37,7 @@ fn a_snapshot_that_the_log_already_covers_only_commits() {
         ] {
             let frame = Frame {
                 repairing: false,
+                eager: false,
                 protocol: 1,
                 cluster_id: leader.cluster_id,
                 from: leader.member_id,

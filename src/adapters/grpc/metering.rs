@@ -13,22 +13,18 @@ use http_body::Frame;
 use http_body_util::BodyExt;
 use tonic::body::Body;
 use tonic::{Code, Status};
-use tower::BoxError;
 
 use super::server::Request;
 use crate::adapters::listener::Response;
 use crate::node::meters::CallMeter;
 
-pub fn measure<B>(
-    meter: Arc<CallMeter>,
-    request: http::Request<B>,
-    serve: impl FnOnce(Request) -> BoxFuture<'static, Response>,
-) -> BoxFuture<'static, Response>
-where
-    B: http_body::Body<Data = Bytes, Error: Into<BoxError>> + Send + 'static,
-{
-    meter.started.add(1);
-    let mut call = OpenCall { meter: meter.clone(), began: Instant::now(), ended: false };
+/// For a call that streams.
+pub(super) fn measure<F: Future<Output = Response> + Send + 'static>(
+    mut call: OpenCall,
+    request: Request,
+    serve: impl FnOnce(Request) -> F,
+) -> BoxFuture<'static, Response> {
+    let meter = call.meter.clone();
     let count = move |frame: Frame<Bytes>| {
         meter.received_bytes.add(frame.data_ref().map_or(0, Bytes::len) as u64);
         frame
@@ -41,20 +37,33 @@ where
     measured.boxed()
 }
 
-struct OpenCall {
+pub(super) struct OpenCall {
     meter: Arc<CallMeter>,
     began: Instant,
     ended: bool,
 }
 
 impl OpenCall {
+    pub fn begin(meter: Arc<CallMeter>) -> Self {
+        meter.started.add(1);
+        Self { meter, began: Instant::now(), ended: false }
+    }
+
+    pub fn received(&self, bytes: usize) {
+        self.meter.received_bytes.add(bytes as u64);
+    }
+
+    pub fn sent(&self, bytes: usize) {
+        self.meter.sent_bytes.add(bytes as u64);
+    }
+
     fn end_by(&mut self, headers: &HeaderMap) {
         if let Some(code) = headers.get(Status::GRPC_STATUS) {
             self.end(Code::from_bytes(code.as_bytes()));
         }
     }
 
-    fn end(&mut self, code: Code) {
+    pub fn end(&mut self, code: Code) {
         if !std::mem::replace(&mut self.ended, true) {
             self.meter.handled[code as usize].add(1);
             self.meter.handling_times.record(self.began.elapsed());
@@ -81,7 +90,7 @@ impl http_body::Body for Measured {
     fn poll_frame(mut self: Pin<&mut Self>, context: &mut Context<'_>) -> Poll<Option<Result<Frame<Bytes>, Status>>> {
         let polled = ready!(Pin::new(&mut self.body).poll_frame(context));
         if let Some(Ok(frame)) = &polled {
-            frame.data_ref().inspect(|data| self.call.meter.sent_bytes.add(data.len() as u64));
+            frame.data_ref().inspect(|data| self.call.sent(data.len()));
             frame.trailers_ref().inspect(|trailers| self.call.end_by(trailers));
         }
         Poll::Ready(polled)

@@ -23,7 +23,7 @@ impl<Request, Response> Method<Request, Response> {
 macro_rules! each_method {
     ($with:ident) => {
         $with! {
-            unary RANGE "/etcdserverpb.KV/Range" range(RangeRequest) -> RangeResponse;
+            unary RANGE "/etcdserverpb.KV/Range" range_to_send(RangeRequest) -> RangeResponse;
             replies RANGE_STREAM "/etcdserverpb.KV/RangeStream" range_stream(RangeRequest) -> RangeStreamResponse;
             unary PUT "/etcdserverpb.KV/Put" put(PutRequest) -> PutResponse;
             unary DELETE_RANGE "/etcdserverpb.KV/DeleteRange" delete_range(DeleteRangeRequest) -> DeleteRangeResponse;

@@ -3,11 +3,13 @@
 pub(super) mod catalog;
 pub mod client;
 pub(super) mod codec;
+pub(super) mod framing;
 mod health;
 mod metering;
 pub mod methods;
 pub mod server;
 pub mod servers;
+mod unary;
 
 use std::error::Error;
 

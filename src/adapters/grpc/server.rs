@@ -15,8 +15,9 @@ use tower::BoxError;
 
 use super::catalog::{self, METHODS};
 use super::codec::Codec;
+use super::metering::{self, OpenCall};
 use super::methods::each_method;
-use super::{health, metering, not_found};
+use super::{health, not_found, unary};
 use crate::adapters::caller::caller_of;
 use crate::adapters::listener::Response;
 use crate::adapters::runtime::Tokio;
@@ -40,20 +41,39 @@ where
             _ => std::future::ready(not_found(&request)).boxed(),
         };
     };
-    let meter = node.call_meters(METHODS.len())[position].clone();
-    metering::measure(meter, request, |request| HANDLERS[position](node, request))
+    let call = OpenCall::begin(node.call_meters(METHODS.len())[position].clone());
+    HANDLERS[position](node, request.map(Body::new), call)
 }
 
-type Handler = fn(Node<Tokio>, Request) -> BoxFuture<'static, Response>;
+type Handler = fn(Node<Tokio>, Request, OpenCall) -> BoxFuture<'static, Response>;
+
+macro_rules! handler {
+    (unary $function:ident) => {
+        |node, request, call| {
+            let (caller, body) = (caller_of(&request), request.into_body());
+            Box::pin(async move {
+                let outcome = match unary::read(&node, body, &call).await {
+                    Ok(input) => node.$function(&caller, input).await.map_err(Status::from),
+                    Err(status) => Err(status),
+                };
+                unary::respond(&node, outcome, call)
+            })
+        }
+    };
+    ($shape:ident $function:ident) => {
+        |node, request, call| {
+            let caller = caller_of(&request);
+            metering::measure(call, request, |request| {
+                Call::new(&node, request).$shape(move |input| async move { node.$function(&caller, input).await })
+            })
+        }
+    };
+}
 
 macro_rules! route {
     ($($shape:ident $name:ident $path:literal $function:ident($request:ty) -> $response:ty;)*) => {
         /// In the order of [`METHODS`]. Each is boxed, so that a call does not carry the state of the largest method.
-        const HANDLERS: &[Handler] = &[$(|node, request| {
-            let caller = caller_of(&request);
-            let call = Call::new(&node, request);
-            call.$shape(move |input| async move { node.$function(&caller, input).await }).boxed()
-        }),*];
+        const HANDLERS: &[Handler] = &[$(handler!($shape $function)),*];
     };
 }
 each_method!(route);
@@ -140,7 +160,7 @@ async fn single<In>(mut input: Streaming<In>) -> Result<In, Status> {
     // Reading to the end keeps HTTP/2 from resetting a stream that is merely unfinished.
     match (message, input.message().await.map_err(as_etcd_says)?) {
         (Some(message), None) => Ok(message),
-        _ => Err(Status::internal("grpc: a unary call takes exactly one request")),
+        _ => Err(unary::not_one_request()),
     }
 }
 
@@ -148,9 +168,7 @@ async fn single<In>(mut input: Streaming<In>) -> Result<In, Status> {
 fn as_etcd_says(status: Status) -> Status {
     let numbers: Vec<&str> = status.message().split(' ').filter(|word| word.parse::<usize>().is_ok()).collect();
     match (status.code(), numbers.as_slice()) {
-        (Code::OutOfRange, [size, limit]) => {
-            Status::resource_exhausted(format!("grpc: received message larger than max ({size} vs. {limit})"))
-        }
+        (Code::OutOfRange, [size, limit]) => unary::too_large(size, limit),
         _ => status,
     }
 }

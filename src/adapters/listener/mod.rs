@@ -24,8 +24,10 @@ use self::port::Accepted;
 pub use self::port::{ListenError, Port};
 use super::gather;
 use super::tls::Acceptor;
+use super::workers::Spawner;
 use crate::engine::signal::Signal;
 use crate::engine::task::unless;
+use crate::node::room::Usage;
 
 /// Kubernetes holds a stream open for every watch, on few connections.
 pub const STREAMS_PER_CONNECTION_MAX: u32 = 1 << 16;
@@ -41,11 +43,13 @@ pub type Request = http::Request<Incoming>;
 pub type Response = http::Response<tonic::body::Body>;
 
 /// How a request reached the member.
-#[derive(Clone, Copy, Debug)]
+#[derive(Clone, Debug)]
 pub struct Arrival {
     pub tls: bool,
     /// At a loopback address or a socket file.
     pub loopback: bool,
+    /// The same for all requests of a connection.
+    pub usage: Usage,
 }
 
 #[derive(Clone, Copy, Debug)]
@@ -76,6 +80,7 @@ pub struct Listeners(Arc<Shared>);
 struct Shared {
     tuning: Tuning,
     tls: Option<Arc<Acceptor>>,
+    spawner: Spawner,
     connections_max: usize,
     vacancies: Arc<Semaphore>,
     connections: Signal<usize>,
@@ -86,10 +91,11 @@ struct Shared {
 }
 
 impl Listeners {
-    pub fn new(tuning: Tuning, tls: Option<Arc<Acceptor>>, connections_max: usize) -> Self {
+    pub fn new(tuning: Tuning, tls: Option<Arc<Acceptor>>, connections_max: usize, spawner: Spawner) -> Self {
         Self(Arc::new(Shared {
             tuning,
             tls,
+            spawner,
             connections_max,
             vacancies: Arc::new(Semaphore::new(connections_max)),
             connections: Signal::default(),
@@ -116,7 +122,12 @@ impl Listeners {
                     match accepting.accept().await {
                         Ok(accepted) => {
                             let seat = listeners.take_seat().await;
-                            tokio::spawn(listeners.clone().attend(seat, door.clone(), accepted, handle.clone()));
+                            listeners.0.spawner.spawn(listeners.clone().attend(
+                                seat,
+                                door.clone(),
+                                accepted,
+                                handle.clone(),
+                            ));
                         }
                         Err(error) if is_lasting(&error) => return error,
                         Err(error) => {
@@ -181,7 +192,8 @@ impl Listeners {
         F: Future<Output = Response> + Send + 'static,
     {
         let Accepted { socket, remote, loopback } = accepted;
-        match unless(self.drain_begun(), timeout(self.0.tuning.opening_timeout, door.open(socket, remote))).await {
+        let opening = async { door.open(socket.register()?, remote).await };
+        match unless(self.drain_begun(), timeout(self.0.tuning.opening_timeout, opening)).await {
             Some(Ok(Ok(opened))) => self.serve_http(opened, loopback, handle).await,
             Some(Ok(Err(error))) if error.kind() == io::ErrorKind::InvalidData => {
                 let remote = remote.map_or_else(|| "a socket file".to_owned(), |remote| remote.to_string());
@@ -203,17 +215,19 @@ impl Listeners {
         builder.http1().timer(TokioTimer::new()).header_read_timeout(HEADERS_TIMEOUT);
         builder
             .http2()
+            .auto_date_header(false)
             .timer(TokioTimer::new())
             .keep_alive_interval(tuning.ping_interval)
             .keep_alive_timeout(tuning.ping_timeout)
             .max_concurrent_streams(tuning.streams_max)
             .initial_stream_window_size(STREAM_WINDOW_BYTES)
             .initial_connection_window_size(CONNECTION_WINDOW_BYTES);
+        let arrival = Arrival { tls, loopback, usage: Usage::default() };
         let service = hyper::service::service_fn(move |mut request: Request| {
             if let Some(name) = &common_name {
                 request.extensions_mut().insert(name.clone());
             }
-            futures_util::FutureExt::map(handle(Arrival { tls, loopback }, request), Ok::<_, Infallible>)
+            futures_util::FutureExt::map(handle(arrival.clone(), request), Ok::<_, Infallible>)
         });
         let served = gather::drive(socket, async |socket| {
             let mut connection = pin!(builder.serve_connection(TokioIo::new(socket), service));

@@ -1,12 +1,12 @@
 //! Bound sockets.
 
-use std::net::{IpAddr, SocketAddr, ToSocketAddrs};
+use std::net::{IpAddr, Ipv6Addr, SocketAddr, ToSocketAddrs};
 use std::os::unix::fs::FileTypeExt;
 use std::time::Duration;
 use std::{fs, io};
 
 use socket2::{Domain, SockAddr, SockRef, TcpKeepalive, Type};
-use tokio::net::{TcpListener, UnixListener};
+use tokio::net::{TcpListener, TcpStream, UnixListener, UnixStream};
 
 use crate::adapters::dial::Socket;
 use crate::adapters::url::{Place, Url};
@@ -76,7 +76,21 @@ impl Drop for Port {
 fn bind_tcp(authority: &str, reuse_port: bool) -> io::Result<socket2::Socket> {
     let address = authority.to_socket_addrs()?.min_by_key(SocketAddr::is_ipv6);
     let address = address.ok_or(io::ErrorKind::AddrNotAvailable)?;
+    if !address.ip().is_unspecified() {
+        return listen_at(address, reuse_port);
+    }
+    // As in etcd, either way of saying "every address" takes both families, where the system has both.
+    match listen_at((Ipv6Addr::UNSPECIFIED, address.port()).into(), reuse_port) {
+        Err(error) if error.kind() != io::ErrorKind::AddrInUse => listen_at(address, reuse_port),
+        both => both,
+    }
+}
+
+fn listen_at(address: SocketAddr, reuse_port: bool) -> io::Result<socket2::Socket> {
     let socket = socket2::Socket::new(Domain::for_address(address), Type::STREAM, None)?;
+    if address.is_ipv6() {
+        socket.set_only_v6(false)?;
+    }
     socket.set_reuse_address(true)?;
     socket.set_reuse_port(reuse_port)?;
     socket.bind(&address.into())?;
@@ -101,8 +115,23 @@ pub(super) enum Accepting {
     Unix(UnixListener),
 }
 
+/// A connection that belongs to no runtime yet.
+pub(super) enum Loose {
+    Tcp(std::net::TcpStream),
+    Unix(std::os::unix::net::UnixStream),
+}
+
+impl Loose {
+    pub fn register(self) -> io::Result<Socket> {
+        Ok(match self {
+            Self::Tcp(socket) => Box::new(TcpStream::from_std(socket)?),
+            Self::Unix(socket) => Box::new(UnixStream::from_std(socket)?),
+        })
+    }
+}
+
 pub(super) struct Accepted {
-    pub socket: Socket,
+    pub socket: Loose,
     /// A socket file's clients have no address.
     pub remote: Option<IpAddr>,
     pub loopback: bool,
@@ -116,11 +145,17 @@ impl Accepting {
                 let keepalive = TcpKeepalive::new().with_time(TCP_KEEPALIVE).with_interval(TCP_KEEPALIVE);
                 socket.set_nodelay(true).and_then(|()| SockRef::from(&socket).set_tcp_keepalive(&keepalive)).ok();
                 let loopback = socket.local_addr()?.ip().to_canonical().is_loopback();
-                Ok(Accepted { socket: Box::new(socket), remote: Some(remote.ip().to_canonical()), loopback })
+                Ok(Accepted {
+                    socket: Loose::Tcp(socket.into_std()?),
+                    remote: Some(remote.ip().to_canonical()),
+                    loopback,
+                })
             }
-            Self::Unix(listener) => {
-                Ok(Accepted { socket: Box::new(listener.accept().await?.0), remote: None, loopback: true })
-            }
+            Self::Unix(listener) => Ok(Accepted {
+                socket: Loose::Unix(listener.accept().await?.0.into_std()?),
+                remote: None,
+                loopback: true,
+            }),
         }
     }
 }

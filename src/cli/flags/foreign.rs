@@ -45,8 +45,8 @@ const FOREIGN: &[Foreign] = &[
     ),
     no_meaning("", "enable-lease-checkpoint enable-lease-checkpoint-persist", "lease time is always replicated"),
     no_meaning(
-        "compact-hash-check-time",
-        "initial-corrupt-check compact-hash-check-enabled",
+        "",
+        "initial-corrupt-check",
         "stored data is always checked against checksums, and --corrupt-check-time compares members",
     ),
     no_meaning("downgrade-check-time", "", "there is no downgrade to check on"),

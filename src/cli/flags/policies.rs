@@ -31,6 +31,12 @@ pub struct PolicyFlags {
     /// How often the leader compares the members' data; 0 for never
     #[arg(long, value_name = "DURATION", default_value = "0", value_parser = duration)]
     corrupt_check_time: Duration,
+    /// Compare the members' data, if --corrupt-check-time does not
+    #[arg(long)]
+    compact_hash_check_enabled: bool,
+    /// How often that is
+    #[arg(long, value_name = "DURATION", default_value = "1m", value_parser = duration)]
+    compact_hash_check_time: Duration,
     /// Refuse a change of membership that would leave no quorum
     #[arg(long, default_value = "true")]
     strict_reconfig_check: bool,
@@ -62,7 +68,11 @@ impl PolicyFlags {
         config.wal_dir.clone_from(&self.wal_dir);
         config.engine.force_new_cluster = self.force_new_cluster;
         config.engine.member_rules = Rules { strict: self.strict_reconfig_check, learners_max: self.max_learners };
-        config.node.audit_interval = Some(self.corrupt_check_time).filter(|interval| !interval.is_zero());
+        config.node.audit_interval =
+            [Some(self.corrupt_check_time), self.compact_hash_check_enabled.then_some(self.compact_hash_check_time)]
+                .into_iter()
+                .flatten()
+                .find(|interval| !interval.is_zero());
         config.node.retention =
             self.retention().map_err(|problem| format!("--auto-compaction-retention: {problem}"))?;
         let auth = &mut config.node.auth;

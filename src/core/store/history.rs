@@ -58,7 +58,9 @@ impl History {
 
     pub fn push(&mut self, kv: KeyValue, previous: u64, obsolete_bytes: u64) {
         let checksum = checksum(&[&kv.key, &kv.value]);
-        Arc::make_mut(&mut self.open_chunk).push(Recent { kv, obsolete_bytes, previous, checksum });
+        let chunk = Arc::make_mut(&mut self.open_chunk);
+        chunk.reserve_exact(CHUNK_CHANGES - chunk.len());
+        chunk.push(Recent { kv, obsolete_bytes, previous, checksum });
         if self.open_chunk.len() == CHUNK_CHANGES {
             Arc::make_mut(&mut self.full_chunks).push(std::mem::take(&mut self.open_chunk));
         }

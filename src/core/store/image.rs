@@ -52,7 +52,11 @@ impl ImageWriter {
     pub fn write_more(&mut self, out: &mut SnapshotWriter) -> Result<bool, Damage> {
         let mut block = IndexBlock::default();
         self.stage = match std::mem::replace(&mut self.stage, Stage::Finished) {
-            Stage::Plan => Stage::Changes(Box::new(self.view.retained_changes()?)),
+            Stage::Plan => {
+                let numbers = self.view.retained_changes()?;
+                self.rows.reserve_exact(numbers.size_hint().0);
+                Stage::Changes(Box::new(numbers))
+            }
             Stage::Changes(mut numbers) => match numbers.next() {
                 Some(number) => self.write_change(number, out).map(|()| Stage::Changes(numbers))?,
                 None => Stage::ChangeRows { from: 0 },

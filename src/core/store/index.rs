@@ -3,9 +3,11 @@
 //! A clone is a frozen view that costs nothing until the original changes. Each subtree knows how many of its keys
 //! are alive and when one last came or went, so a range is counted without being walked, at past revisions too.
 
+use std::ops::Deref;
 use std::slice;
 use std::sync::Arc;
 
+use super::guide::Guide;
 use crate::core::key_range::{End, KeyRange};
 use crate::core::{LeaseId, Revision};
 
@@ -52,8 +54,87 @@ struct Census {
 
 #[derive(Clone)]
 enum Node {
-    Leaf(Vec<Entry>),
-    Branch(Vec<Subtree>),
+    Leaf(Row<Entry>),
+    Branch(Row<Subtree>),
+}
+
+/// A node's items in order. It holds one too many just before it is split.
+#[derive(Clone)]
+struct Row<T> {
+    items: Vec<T>,
+    guide: Guide<{ FANOUT + 1 }>,
+}
+
+trait Keyed {
+    /// So many of a row's first items are found without their keys.
+    const UNGUIDED: usize;
+
+    fn key(&self) -> &[u8];
+}
+
+impl Keyed for Entry {
+    const UNGUIDED: usize = 0;
+
+    fn key(&self) -> &[u8] {
+        &self.key
+    }
+}
+
+impl Keyed for Subtree {
+    /// The first child takes all that is smaller than the second.
+    const UNGUIDED: usize = 1;
+
+    fn key(&self) -> &[u8] {
+        &self.floor
+    }
+}
+
+impl<T> Deref for Row<T> {
+    type Target = [T];
+
+    fn deref(&self) -> &[T] {
+        &self.items
+    }
+}
+
+impl<T: Keyed> Row<T> {
+    fn new(items: Vec<T>) -> Self {
+        let guided = items.get(T::UNGUIDED..).unwrap_or_default();
+        Self { guide: Guide::of(guided.len(), |at| guided[at].key()), items }
+    }
+
+    fn search(&self, key: &[u8]) -> Result<usize, usize> {
+        self.guide.search(key, |at| self.items[at + T::UNGUIDED].key())
+    }
+
+    fn insert(&mut self, at: usize, item: T) {
+        // Doubling would leave much of the index's memory empty.
+        if self.items.len() == self.items.capacity() {
+            self.items.reserve_exact(4);
+        }
+        self.items.insert(at, item);
+        self.guide.handle_insert(at - T::UNGUIDED, |at| self.items[at + T::UNGUIDED].key());
+    }
+
+    fn rearrange<U>(&mut self, change: impl FnOnce(&mut Vec<T>) -> U) -> U {
+        let result = change(&mut self.items);
+        *self = Self::new(std::mem::take(&mut self.items));
+        result
+    }
+
+    fn split_off(&mut self, at: usize) -> Self {
+        Self::new(self.rearrange(|items| {
+            let right = items.split_off(at);
+            items.shrink_to_fit();
+            right
+        }))
+    }
+}
+
+impl Row<Subtree> {
+    fn child_for(&self, key: &[u8]) -> usize {
+        self.search(key).map_or_else(|smaller| smaller, |equal| equal + 1)
+    }
 }
 
 #[derive(Clone)]
@@ -71,16 +152,16 @@ pub struct Index {
 
 impl Default for Index {
     fn default() -> Self {
-        Self { root: Subtree::new(Node::Leaf(Vec::new())) }
+        Self { root: Subtree::new(Node::Leaf(Row::new(Vec::new()))) }
     }
 }
 
 impl Index {
     pub fn from_sorted(entries: Vec<Entry>) -> Self {
-        fn level<T>(items: Vec<T>, node: fn(Vec<T>) -> Node) -> Vec<Subtree> {
+        fn level<T: Keyed>(items: Vec<T>, node: fn(Row<T>) -> Node) -> Vec<Subtree> {
             let mut items = items.into_iter().peekable();
             let next_group = || items.peek().is_some().then(|| items.by_ref().take(FANOUT).collect());
-            std::iter::from_fn(next_group).map(|group| Subtree::new(node(group))).collect()
+            std::iter::from_fn(next_group).map(|group| Subtree::new(node(Row::new(group)))).collect()
         }
         let mut subtrees = level(entries, Node::Leaf);
         while subtrees.len() > 1 {
@@ -93,8 +174,8 @@ impl Index {
         let mut node = &*self.root.node;
         loop {
             match node {
-                Node::Branch(children) => node = &children[child_for(children, key)].node,
-                Node::Leaf(entries) => return find(entries, key).ok().map(|at| &entries[at]),
+                Node::Branch(children) => node = &children[children.child_for(key)].node,
+                Node::Leaf(entries) => return entries.search(key).ok().map(|at| &entries[at]),
             }
         }
     }
@@ -104,7 +185,7 @@ impl Index {
         let updated = self.root.update(key, next);
         if let Some(sibling) = self.root.split_if_full(updated.appended) {
             let first = Subtree { floor: Key::default(), ..self.root.clone() };
-            self.root = Subtree::new(Node::Branch(vec![first, sibling]));
+            self.root = Subtree::new(Node::Branch(Row::new(vec![first, sibling])));
         }
         updated.key
     }
@@ -168,28 +249,28 @@ impl Subtree {
 
     fn update(&mut self, key: &[u8], next: impl FnOnce(Option<Version>) -> Version) -> Updated {
         let updated = match Arc::make_mut(&mut self.node) {
-            Node::Leaf(entries) => match find(entries, key) {
+            Node::Leaf(entries) => match entries.search(key) {
                 Ok(at) => {
-                    let Entry { key, latest } = &mut entries[at];
+                    let Entry { key, latest } = &mut entries.items[at];
                     let before = latest.census();
                     *latest = next(Some(*latest));
                     Updated { key: key.clone(), before, after: latest.census(), appended: false }
                 }
                 Err(at) => {
                     let (key, latest, appended) = (Key::from(key), next(None), at == entries.len());
-                    insert_tightly(entries, at, Entry { key: key.clone(), latest });
+                    entries.insert(at, Entry { key: key.clone(), latest });
                     Updated { key, before: Census::default(), after: latest.census(), appended }
                 }
             },
             Node::Branch(children) => {
-                let at = child_for(children, key);
-                let mut updated = children[at].update(key, next);
+                let at = children.child_for(key);
+                let mut updated = children.items[at].update(key, next);
                 if at == 0 && key < &*children[0].floor {
-                    children[0].floor = updated.key.clone();
+                    children.items[0].floor = updated.key.clone();
                 }
                 updated.appended &= at + 1 == children.len();
-                if let Some(sibling) = children[at].split_if_full(updated.appended) {
-                    insert_tightly(children, at + 1, sibling);
+                if let Some(sibling) = children.items[at].split_if_full(updated.appended) {
+                    children.insert(at + 1, sibling);
                 }
                 updated
             }
@@ -206,8 +287,8 @@ impl Subtree {
         }
         let at = if appended { FANOUT - 1 } else { FANOUT / 2 };
         let sibling = Subtree::new(match Arc::make_mut(&mut self.node) {
-            Node::Leaf(entries) => Node::Leaf(split_tightly(entries, at)),
-            Node::Branch(children) => Node::Branch(split_tightly(children, at)),
+            Node::Leaf(entries) => Node::Leaf(entries.split_off(at)),
+            Node::Branch(children) => Node::Branch(children.split_off(at)),
         });
         self.census.alive -= sibling.census.alive;
         Some(sibling)
@@ -216,18 +297,21 @@ impl Subtree {
     fn forget(&mut self, key: &[u8]) {
         match Arc::make_mut(&mut self.node) {
             Node::Leaf(entries) => {
-                if let Ok(at) = find(entries, key) {
-                    assert!(!entries.remove(at).latest.is_alive(), "a live key was dropped from the index");
+                if let Ok(at) = entries.search(key) {
+                    assert!(
+                        !entries.rearrange(|items| items.remove(at)).latest.is_alive(),
+                        "a live key was dropped from the index"
+                    );
                 }
             }
             Node::Branch(children) => {
-                let at = child_for(children, key);
-                children[at].forget(key);
+                let at = children.child_for(key);
+                children.items[at].forget(key);
                 if children[at].len() == 0 {
-                    children.remove(at);
+                    children.rearrange(|items| items.remove(at));
                 } else if at > 0 && children[at - 1].len() + children[at].len() <= FANOUT / 2 {
-                    let right = children.remove(at);
-                    children[at - 1].absorb(&right);
+                    let right = children.rearrange(|items| items.remove(at));
+                    children.items[at - 1].absorb(&right);
                 }
             }
         }
@@ -237,8 +321,8 @@ impl Subtree {
         self.census.alive += right.census.alive;
         self.census.settled = self.census.settled.max(right.census.settled);
         match (Arc::make_mut(&mut self.node), &*right.node) {
-            (Node::Leaf(left), Node::Leaf(right)) => left.extend_from_slice(right),
-            (Node::Branch(left), Node::Branch(right)) => left.extend_from_slice(right),
+            (Node::Leaf(left), Node::Leaf(right)) => left.rearrange(|items| items.extend_from_slice(right)),
+            (Node::Branch(left), Node::Branch(right)) => left.rearrange(|items| items.extend_from_slice(right)),
             _ => unreachable!("all leaves are at one depth"),
         }
     }
@@ -255,14 +339,14 @@ impl Subtree {
         let mut total = 0;
         match &*self.node {
             Node::Leaf(entries) => {
-                let from_start = &entries[find(entries, range.start).unwrap_or_else(|at| at)..];
+                let from_start = &entries[entries.search(range.start).unwrap_or_else(|at| at)..];
                 for entry in from_start.iter().take_while(|entry| range.end.admits(&entry.key)) {
                     let census = entry.latest.census();
                     total += if census.settled <= revision { census.alive } else { was_alive(entry)?.into() };
                 }
             }
             Node::Branch(children) => {
-                let first = child_for(children, range.start);
+                let first = children.child_for(range.start);
                 let end = children.partition_point(|child| range.end.admits(&child.floor)).max(first + 1);
                 for (at, child) in children.iter().enumerate().take(end).skip(first) {
                     // Only the outer two can hold a bound of the range.
@@ -274,28 +358,6 @@ impl Subtree {
         }
         Ok(total)
     }
-}
-
-fn find(entries: &[Entry], key: &[u8]) -> Result<usize, usize> {
-    entries.binary_search_by(|entry| (*entry.key).cmp(key))
-}
-
-fn child_for(children: &[Subtree], key: &[u8]) -> usize {
-    children.partition_point(|child| &*child.floor <= key).saturating_sub(1)
-}
-
-/// Doubling would leave much of the index's memory empty.
-fn insert_tightly<T>(items: &mut Vec<T>, at: usize, item: T) {
-    if items.len() == items.capacity() {
-        items.reserve_exact(4);
-    }
-    items.insert(at, item);
-}
-
-fn split_tightly<T>(items: &mut Vec<T>, at: usize) -> Vec<T> {
-    let right = items.split_off(at);
-    items.shrink_to_fit();
-    right
 }
 
 pub struct Scan<'a> {
@@ -310,12 +372,12 @@ impl<'a> Scan<'a> {
         loop {
             match node {
                 Node::Branch(children) => {
-                    let at = child_for(children, start);
+                    let at = children.child_for(start);
                     self.ancestors.push(children[at + 1..].iter());
                     node = &children[at].node;
                 }
                 Node::Leaf(entries) => {
-                    self.leaf = entries[find(entries, start).unwrap_or_else(|at| at)..].iter();
+                    self.leaf = entries[entries.search(start).unwrap_or_else(|at| at)..].iter();
                     return;
                 }
             }

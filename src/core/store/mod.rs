@@ -4,6 +4,7 @@
 
 mod alarms;
 pub mod auth;
+mod guide;
 mod history;
 mod image;
 pub mod import;

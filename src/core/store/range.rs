@@ -2,6 +2,7 @@
 
 use bytes::Bytes;
 
+use super::CHANGE_OVERHEAD_BYTES;
 use super::index::{Entry, Version};
 use super::view::View;
 use crate::core::Revision;
@@ -43,26 +44,53 @@ impl RangeRequest {
     }
 }
 
+type Found<'a> = Vec<(&'a Entry, Version)>;
+
 impl View {
     pub fn range(&self, request: &RangeRequest) -> Result<RangeResponse, StoreError> {
+        Ok(self.range_up_to(request, u64::MAX)?.expect("no range is that large"))
+    }
+
+    /// Gives nothing, having read no value, if the keys and values come to more than `bytes_max`.
+    pub fn range_up_to(&self, request: &RangeRequest, bytes_max: u64) -> Result<Option<RangeResponse>, StoreError> {
+        let Some((found, mut response)) = self.select(request, bytes_max)? else { return Ok(None) };
+        response.kvs.reserve_exact(found.len());
+        for (entry, version) in found {
+            response.kvs.push(self.fetch(request, entry, version)?);
+        }
+        Ok(Some(response))
+    }
+
+    /// The keys to return in their order, and the rest of the response.
+    fn select<'a>(
+        &'a self,
+        request: &'a RangeRequest,
+        bytes_max: u64,
+    ) -> Result<Option<(Found<'a>, RangeResponse)>, StoreError> {
         let revision = self.check_readable(request.revision)?;
         let mut response = RangeResponse { header: self.header(), ..RangeResponse::default() };
         if request.count_only {
             response.count = self.count(request.keys(), revision)?;
-            return Ok(response);
+            return Ok(Some((Vec::new(), response)));
         }
-        let candidates = self.matches(request, request.keys(), revision).take(request.candidates_max());
-        let mut found = candidates.collect::<Result<Vec<_>, _>>()?;
+        let size = |(entry, version): &(&Entry, Version)| {
+            entry.key.len() as u64
+                + if request.keys_only { 0 } else { version.value_bytes.into() }
+                + CHANGE_OVERHEAD_BYTES
+        };
+        let (mut found, mut bytes) = (Vec::new(), 0);
+        for candidate in self.matches(request, request.keys(), revision).take(request.candidates_max()) {
+            if bytes > bytes_max && request.in_key_order() {
+                return Ok(None);
+            }
+            found.push(candidate.inspect(|candidate| bytes += size(candidate))?);
+        }
         response.more = found.len() > request.limit();
         let found_all = !response.more && !request.has_filter();
         response.count = if found_all { found.len() as i64 } else { self.count(request.keys(), revision)? };
         self.sort(request, &mut found)?;
         found.truncate(request.limit());
-        response.kvs.reserve_exact(found.len());
-        for (entry, version) in found {
-            response.kvs.push(self.fetch(request, entry, version)?);
-        }
-        Ok(response)
+        Ok((found.iter().map(size).sum::<u64>() <= bytes_max).then_some((found, response)))
     }
 
     /// About how many keys the request would visit. It is cheap to ask.
@@ -99,7 +127,7 @@ impl View {
     }
 
     /// Ties stay in key order.
-    fn sort(&self, request: &RangeRequest, found: &mut Vec<(&Entry, Version)>) -> Result<(), Damage> {
+    fn sort(&self, request: &RangeRequest, found: &mut Found) -> Result<(), Damage> {
         let descending = request.sort_order() == SortOrder::Descend;
         let directed = |order: std::cmp::Ordering| if descending { order.reverse() } else { order };
         match request.sort_target() {
@@ -127,6 +155,7 @@ impl View {
 }
 
 /// One range in pieces of about `piece_bytes`. Only the last piece has the header, `more` and `count`.
+#[derive(Clone)]
 pub struct RangePieces {
     view: View,
     request: RangeRequest,
@@ -135,6 +164,7 @@ pub struct RangePieces {
     rest: Rest,
 }
 
+#[derive(Clone)]
 enum Rest {
     /// Keys in key order are read as they are sent.
     From {
@@ -142,7 +172,7 @@ enum Rest {
         wanted: usize,
     },
     Sorted {
-        kvs: std::vec::IntoIter<KeyValue>,
+        changes: std::vec::IntoIter<u64>,
         last: RangeResponse,
     },
     Nothing,
@@ -154,23 +184,35 @@ impl RangePieces {
         let rest = if request.in_key_order() && !request.count_only {
             Rest::From { key: request.key.clone(), wanted: request.limit() }
         } else {
-            let mut last = view.range(&request)?;
-            Rest::Sorted { kvs: std::mem::take(&mut last.kvs).into_iter(), last }
+            let (found, last) = view.select(&request, u64::MAX)?.expect("no range is that large");
+            let mut changes: Vec<_> = found.into_iter().map(|(_, version)| version.change).collect();
+            changes.shrink_to_fit();
+            Rest::Sorted { changes: changes.into_iter(), last }
         };
         Ok(Self { view, request, revision, piece_bytes, rest })
+    }
+
+    /// About what it holds while it is being sent.
+    pub fn memory_bytes(&self) -> usize {
+        let order_bytes = if let Rest::Sorted { changes, .. } = &self.rest { 8 * changes.len() } else { 0 };
+        2 * self.piece_bytes + order_bytes
     }
 
     pub fn next_piece(&mut self) -> Result<Option<RangeResponse>, Damage> {
         let (mut piece, mut bytes) = (RangeResponse::default(), 0);
         match std::mem::replace(&mut self.rest, Rest::Nothing) {
             Rest::Nothing => return Ok(None),
-            Rest::Sorted { mut kvs, last } => {
+            Rest::Sorted { mut changes, last } => {
                 while bytes < self.piece_bytes {
-                    let Some(kv) = kvs.next() else { return Ok(Some(RangeResponse { kvs: piece.kvs, ..last })) };
+                    let Some(change) = changes.next() else {
+                        return Ok(Some(RangeResponse { kvs: piece.kvs, ..last }));
+                    };
+                    let kv = self.view.history.kv(change)?;
+                    let kv = if self.request.keys_only { KeyValue { value: Bytes::new(), ..kv } } else { kv };
                     bytes += super::size_of(&kv) as usize;
                     piece.kvs.push(kv);
                 }
-                self.rest = Rest::Sorted { kvs, last };
+                self.rest = Rest::Sorted { changes, last };
             }
             Rest::From { key, wanted } => {
                 let keys = KeyRange { start: &key, end: self.request.keys().end };

@@ -11,7 +11,7 @@ use crate::core::key_range::{KeyRange, RangeSet};
 use crate::core::proto::etcd::compare::{CompareResult, CompareTarget, TargetUnion};
 use crate::core::proto::etcd::request_op::Request;
 use crate::core::proto::etcd::response_op::Response;
-use crate::core::proto::etcd::{Compare, RangeRequest, ResponseHeader, ResponseOp, TxnRequest, TxnResponse};
+use crate::core::proto::etcd::{Compare, RangeRequest, RequestOp, ResponseHeader, ResponseOp, TxnRequest, TxnResponse};
 
 /// A request of a few kilobytes can ask for the whole store thousands of times over.
 pub(super) const READ_BYTES_MAX: u64 = if cfg!(test) { 1 << 20 } else { 256 << 20 };
@@ -40,6 +40,18 @@ impl TxnRequest {
             Request::RequestTxn(nested) => nested.any_operation(test),
             single => test(single),
         })
+    }
+
+    /// With no range and no nesting.
+    pub fn names_single_keys(&self) -> bool {
+        let is_single = |operation: &RequestOp| match &operation.request {
+            Some(Request::RequestPut(_)) => true,
+            Some(Request::RequestRange(range)) => range.range_end.is_empty() && range.revision == 0,
+            Some(Request::RequestDeleteRange(delete)) => delete.range_end.is_empty(),
+            _ => false,
+        };
+        self.compare.iter().all(|compare| compare.range_end.is_empty())
+            && self.success.iter().chain(&self.failure).all(is_single)
     }
 
     pub fn is_read_only(&self) -> bool {
@@ -130,10 +142,14 @@ impl View {
         compared.chain(read).sum()
     }
 
-    /// Leaves the read out if earlier ones have used up the budget.
+    /// Leaves the read out if it would go beyond the budget, or an earlier one has.
     fn range_within(&self, range: &RangeRequest, budget: &mut Budget) -> Result<Option<Response>, StoreError> {
-        budget.exceeded |= budget.spent_bytes > READ_BYTES_MAX;
-        let Some(response) = (!budget.exceeded).then(|| self.range(range)).transpose()? else { return Ok(None) };
+        let response =
+            (!budget.exceeded).then(|| self.range_up_to(range, READ_BYTES_MAX.saturating_sub(budget.spent_bytes)));
+        let Some(response) = response.transpose()?.flatten() else {
+            budget.exceeded = true;
+            return Ok(None);
+        };
         budget.spent_bytes += response.kvs.iter().map(super::size_of).sum::<u64>();
         Ok(Some(Response::ResponseRange(response)))
     }

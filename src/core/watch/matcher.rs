@@ -37,17 +37,22 @@ struct Node<T> {
 pub struct Matcher<T> {
     root: Tree<T>,
     inserted: u64,
+    removed: u64,
 }
 
 impl<T> Default for Matcher<T> {
     fn default() -> Self {
-        Self { root: None, inserted: 0 }
+        Self { root: None, inserted: 0, removed: 0 }
     }
 }
 
 impl<T: Ord + Copy> Matcher<T> {
     pub fn is_empty(&self) -> bool {
         self.root.is_none()
+    }
+
+    pub fn count(&self) -> usize {
+        (self.inserted - self.removed) as usize
     }
 
     pub fn insert(&mut self, range: Arc<OwnedRange>, watch: T) {
@@ -61,7 +66,8 @@ impl<T: Ord + Copy> Matcher<T> {
 
     pub fn remove(&mut self, range: &OwnedRange, watch: T) {
         let (before, rest) = split(self.root.take(), &|node| node.order() < (&range.key, watch));
-        let (_, after) = split(rest, &|node| node.order() == (&range.key, watch));
+        let (found, after) = split(rest, &|node| node.order() == (&range.key, watch));
+        self.removed += u64::from(found.is_some());
         self.root = join(before, after);
     }
 

@@ -32,11 +32,14 @@ pub type WatchId = i64;
 
 /// The id on a refusal, and on progress that speaks for the whole stream.
 const NO_WATCH: WatchId = -1;
+const OUTBOX_BYTES_MIN: usize = 32 << 10;
 
 #[derive(Clone, Copy, Debug)]
 pub struct Limits {
     /// Beyond this, a stream's watches fall behind and its requests wait.
     pub outbox_bytes: usize,
+    /// Many streams share this, so that each has less.
+    pub all_outboxes_bytes: usize,
     /// Events are split over several responses at this size.
     pub response_bytes: usize,
     /// How much history is searched in one go, since writes wait meanwhile.
@@ -46,7 +49,13 @@ pub struct Limits {
 
 impl Default for Limits {
     fn default() -> Self {
-        Self { outbox_bytes: 32 << 20, response_bytes: 1 << 20, catch_up_changes: 2048, watches_per_stream: 1 << 20 }
+        Self {
+            outbox_bytes: 32 << 20,
+            all_outboxes_bytes: 128 << 20,
+            response_bytes: 1 << 20,
+            catch_up_changes: 2048,
+            watches_per_stream: 1 << 20,
+        }
     }
 }
 
@@ -90,6 +99,8 @@ struct Stream {
 }
 
 pub struct Watches {
+    given: Limits,
+    /// With each stream's share as they are now.
     limits: Limits,
     streams: BTreeMap<StreamId, Stream>,
     next_stream: StreamId,
@@ -100,18 +111,32 @@ pub struct Watches {
 
 impl Watches {
     pub fn new(limits: Limits, view: &View) -> Self {
-        Self { limits, streams: BTreeMap::new(), next_stream: 0, live: Matcher::default(), unpublished: end_of(view) }
+        Self {
+            given: limits,
+            limits,
+            streams: BTreeMap::new(),
+            next_stream: 0,
+            live: Matcher::default(),
+            unpublished: end_of(view),
+        }
     }
 
     pub fn open(&mut self) -> StreamId {
         self.next_stream += 1;
         self.streams.insert(self.next_stream, Stream::default());
+        self.share_out();
         self.next_stream
     }
 
     pub fn close(&mut self, stream_id: StreamId) {
         let watches = self.streams.remove(&stream_id).into_iter().flat_map(|stream| stream.watches);
         watches.for_each(|(id, watch)| self.live.remove(&watch.range, (stream_id, id)));
+        self.share_out();
+    }
+
+    fn share_out(&mut self) {
+        let share = (self.given.all_outboxes_bytes / self.streams.len().max(1)).max(OUTBOX_BYTES_MIN);
+        self.limits.outbox_bytes = self.given.outbox_bytes.min(share);
     }
 
     pub fn outbox_bytes(&self, stream_id: StreamId) -> usize {
@@ -121,6 +146,10 @@ impl Watches {
     /// For each stream: how many watches it has, and how many of them are catching up.
     pub fn census(&self) -> impl Iterator<Item = (usize, usize)> {
         self.streams.values().map(|stream| (stream.watches.len(), stream.behind.len()))
+    }
+
+    pub fn live_count(&self) -> usize {
+        self.live.count()
     }
 
     pub fn largest_outbox_bytes(&self) -> usize {
@@ -201,25 +230,31 @@ impl Watches {
     /// Pushes the changes made since the last call. Returns the streams that have something new.
     pub fn publish(&mut self, view: &View) -> Result<BTreeSet<StreamId>, Damage> {
         let changes = std::mem::replace(&mut self.unpublished, end_of(view)).0..self.unpublished.0;
-        let mut deliveries = BTreeMap::<(StreamId, WatchId), Delivery>::new();
-        let mut matched = Vec::new();
+        let (mut matched_changes, mut hits, mut matched) = (Vec::new(), Vec::new(), Vec::new());
         for number in changes.take_while(|_| !self.live.is_empty()) {
             let kv = view.history().kv(number)?;
             self.live.find(&kv.key, &mut matched);
-            let watch = |(stream_id, id): &(StreamId, WatchId)| &self.streams[stream_id].watches[id];
-            matched.retain(|id| watch(id).wants(&kv));
-            if matched.is_empty() {
-                continue;
-            }
-            let notice = notice(view, number, kv, matched.iter().any(|id| watch(id).with_previous))?;
-            for id in matched.drain(..) {
-                deliveries.entry(id).or_insert_with(|| watch(&id).delivery(id.1)).push(notice.clone());
+            if !matched.is_empty() {
+                hits.extend(matched.drain(..).map(|watch| (watch, matched_changes.len())));
+                matched_changes.push(Matched { number, kv, notices: [None, None] });
             }
         }
-        let woken = deliveries.keys().map(|&(stream_id, _)| stream_id).collect();
-        for ((stream_id, id), delivery) in deliveries {
+        hits.sort();
+        let mut woken = BTreeSet::new();
+        for own_hits in hits.chunk_by(|a, b| a.0 == b.0) {
+            let (stream_id, id) = own_hits[0].0;
             let stream = self.streams.get_mut(&stream_id).expect("a live watch has a stream");
             let watch = stream.watches.get_mut(&id).expect("a live watch exists");
+            let mut delivery = watch.delivery(id);
+            for &(_, at) in own_hits {
+                if watch.wants(&matched_changes[at].kv) {
+                    delivery.push(matched_changes[at].notice(view, watch.with_previous)?);
+                }
+            }
+            if delivery.notices.is_empty() {
+                continue;
+            }
+            woken.insert(stream_id);
             watch.quiet = false;
             if stream.outbox.bytes() < self.limits.outbox_bytes {
                 stream.outbox.deliver(view.revision(), delivery);
@@ -276,6 +311,23 @@ fn reason_for(refusal: &ApiError) -> String {
 impl WatchCreateRequest {
     pub fn keys(&self) -> KeyRange<'_> {
         KeyRange::new(if self.key.is_empty() { &[0] } else { &self.key }, &self.range_end)
+    }
+}
+
+/// A change that some live watch's range holds.
+struct Matched {
+    number: u64,
+    kv: KeyValue,
+    /// Without the previous value and with it. Each is made once, for all the watches that want it.
+    notices: [Option<Arc<Notice>>; 2],
+}
+
+impl Matched {
+    fn notice(&mut self, view: &View, with_previous: bool) -> Result<Arc<Notice>, Damage> {
+        match &mut self.notices[usize::from(with_previous)] {
+            Some(made) => Ok(made.clone()),
+            unmade => Ok(unmade.insert(notice(view, self.number, self.kv.clone(), with_previous)?).clone()),
+        }
     }
 }
 
@@ -392,7 +444,8 @@ impl Watch {
         let stopped_at = loop {
             let Some((searched, number)) = changes.next() else { break None };
             let kv = view.history().kv(number)?;
-            let enough = searched >= limits.catch_up_changes || delivery.bytes >= limits.response_bytes;
+            let enough =
+                searched >= limits.catch_up_changes || delivery.bytes >= limits.response_bytes.min(limits.outbox_bytes);
             if std::mem::replace(&mut revision, kv.mod_revision) != kv.mod_revision && enough {
                 break Some(revision);
             }

@@ -84,10 +84,10 @@ impl<R: Runtime, M: StateMachine> RaftStateMachine<Types<R>> for Applier<R, M> {
         while let Some(turn) = turns.try_next().await.map_err(|failed| failed.1)? {
             let (entries, responders): (Vec<Entry>, Vec<_>) =
                 turn.into_iter().map(|(entry, responder)| (entry.into(), responder)).unzip();
-            let shared = self.0.clone();
-            let applied =
-                R::blocking(move || entries.iter().try_fold(false, |any, entry| Ok(shared.apply(entry)? | any)));
-            if applied.await.map_err(|damage: Damage| self.0.fail(damage))? {
+            let (shared, quick) = (self.0.clone(), self.0.are_quick(&entries));
+            let apply = move || entries.iter().try_fold(false, |any, entry| Ok(shared.apply(entry)? | any));
+            let applied = if quick { apply() } else { R::blocking(apply).await };
+            if applied.map_err(|damage: Damage| self.0.fail(damage))? {
                 self.0.remember_members().await.map_err(|fault| self.0.fail(fault))?;
             }
             responders.into_iter().flatten().for_each(|responder| responder.send(()));

@@ -4,6 +4,7 @@ mod applier;
 mod channels;
 mod log_store;
 mod network;
+mod pipeline;
 mod runtime;
 pub mod types;
 

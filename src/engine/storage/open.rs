@@ -24,6 +24,7 @@ const DATA_FOLDERS: [&str; 2] = [wal::FOLDER, snapshot::FOLDER];
 
 #[derive(Clone)]
 pub struct Storage {
+    pub disk: Arc<dyn Disk>,
     pub identity: Identity,
     pub wal: Wal,
     pub snapshots: Snapshots,
@@ -122,7 +123,7 @@ impl Storage {
 
         halt.spawn::<R>(log.clone().run_writer::<R>(segments));
         halt.spawn::<R>(do_chores::<R>(folder.clone(), identity.clone(), chores));
-        Ok((Self { identity: identity.clone(), wal: log, snapshots }, loaded))
+        Ok((Self { disk: folder.0.clone(), identity: identity.clone(), wal: log, snapshots }, loaded))
     }
 }
 
@@ -130,10 +131,18 @@ impl Storage {
 async fn identify<R: Runtime>(folder: &Folder, config: &Config) -> Result<MemberRecord, Fault> {
     let names = folder.list("").await?;
     if let Some(mut record) = Identity::read(folder, &names).await? {
-        // A member may be renamed or moved, but one that is both is taken for another.
+        // A member may be renamed or moved, but one that is both is taken for another, unless it is starting a
+        // cluster of its own: restores are often made without the member's flags.
+        let is_alone = record.membership.as_ref().is_some_and(|membership| membership.seats.len() == 1);
+        let starts_afresh = config.force_new_cluster || (is_alone && record.newest_segment == 0);
         let moved = record.seat().is_some_and(|seat| !seat.peer_urls.iter().any(|url| config.peer_urls.contains(url)));
-        if moved && record.name != config.name {
+        if moved && record.name != config.name && !starts_afresh {
             return Err(Fault::OtherMember(record.name));
+        } else if moved && is_alone {
+            warn!("the cluster has another peer URL for this member; run `etcdctl member update` before adding others");
+        }
+        if record.refused_by != 0 {
+            return Err(Fault::Wiped(record.refused_by));
         }
         if record.removed.contains(&record.member_id) {
             return Err(Fault::Removed);
@@ -141,7 +150,7 @@ async fn identify<R: Runtime>(folder: &Folder, config: &Config) -> Result<Member
         record.name.clone_from(&config.name);
         return Ok(record);
     }
-    if names.iter().any(|name| name == "member") {
+    if names.iter().any(|name| name == "member") && folder.list("member").await?.iter().any(|name| name == "snap") {
         return Err(Fault::EtcdFolder);
     }
     for name in DATA_FOLDERS {
@@ -185,7 +194,9 @@ async fn check_wal_owner(folder: &Folder, identity: &Identity) -> Result<bool, F
 
 async fn check_wal_is_not_anothers(folder: &Folder, own_mark: Option<&str>) -> Result<bool, Fault> {
     let mut marks = folder.list(wal::FOLDER).await?;
-    marks.retain(|name| name.ends_with(OWNER_SUFFIX));
+    // etcd's segments have other names.
+    marks
+        .retain(|name| name.ends_with(OWNER_SUFFIX) || (name.ends_with(".wal") && wal::segment_number(name).is_none()));
     if marks.iter().all(|mark| Some(mark.as_str()) == own_mark) { Ok(!marks.is_empty()) } else { Err(Fault::OtherWal) }
 }
 

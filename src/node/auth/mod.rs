@@ -19,6 +19,7 @@ use crate::core::tokens;
 use crate::engine::env::Runtime;
 
 /// In hex.
+const LOGIN_BYTES_MAX: usize = 64 << 10;
 const SIMPLE_TOKEN_DIGITS: usize = 32;
 
 #[derive(Clone, Debug)]
@@ -50,7 +51,11 @@ impl<R: Runtime> Node<R> {
         caller: &Caller,
         request: AuthenticateRequest,
     ) -> Result<AuthenticateResponse, ApiError> {
-        self.admit(caller)?;
+        self.admit_on_learner(caller)?;
+        // A login may wait long for its turn, and nobody has been let in yet.
+        if request.name.len() + request.password.len() > LOGIN_BYTES_MAX {
+            return Err(ApiError::AuthFailed);
+        }
         self.catch_up(false).await?;
         let (header, auth_revision, hash) = self
             .read(|store| {
@@ -99,8 +104,13 @@ impl<R: Runtime> Node<R> {
         let config = &self.config().auth;
         if let Some(jwt) = &config.jwt {
             let Some(identity) = jwt.verify(token, R::wall_clock()) else { return Ok(None) };
-            if identity.auth_revision > self.read(|store| Ok(store.auth().revision())).await? {
+            let is_ahead = async || self.read(|store| Ok(identity.auth_revision > store.auth().revision())).await;
+            if is_ahead().await? {
                 self.catch_up(false).await?;
+                // It is from a history that a restore has undone, and no change of password would end it.
+                if is_ahead().await? {
+                    return Ok(None);
+                }
             }
             return Ok(Some(identity));
         }

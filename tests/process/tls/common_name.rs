@@ -5,6 +5,7 @@ use quorate::adapters::grpc::client::Connection;
 use quorate::adapters::grpc::methods::RANGE;
 use quorate::adapters::listener::{Listeners, Port, Tuning};
 use quorate::adapters::tls::{Accepting, Acceptor, ClientRules, Connector, Identity, Protocols};
+use quorate::adapters::workers::Spawner;
 use tonic::Status;
 
 use super::https;
@@ -28,7 +29,8 @@ async fn requests_carry_the_common_name_only_under_certificate_auth() {
         let identity = Identity::Given(pki.issue("server"));
         let acceptor = Acceptor::new(Accepting { identity, clients: Some(rules), protocols: Protocols::default() });
         let reserved = ports::Port::reserve();
-        let (url, listeners) = (https(&reserved), Listeners::new(Tuning::default(), Some(acceptor.unwrap()), 1));
+        let (url, listeners) =
+            (https(&reserved), Listeners::new(Tuning::default(), Some(acceptor.unwrap()), 1, Spawner::here()));
         let port = Port::bind_all(std::slice::from_ref(&url), false).unwrap().remove(0);
         let echo = |_, request| {
             let name = caller_of(&request).common_name;

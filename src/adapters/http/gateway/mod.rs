@@ -30,6 +30,9 @@ use crate::node::Node;
 /// Base64 takes four bytes for three, and names and spaces need some room too.
 const JSON_BYTES_PER_MESSAGE_BYTE: usize = 2;
 
+/// JSON is made whole in memory, and takes several times this on the way.
+const RESPONSE_BYTES_MAX: usize = 128 << 20;
+
 /// The HTTP headers that reach the call, and the metadata that each becomes.
 const CARRIED_HEADERS: [(&str, &str); 4] = [
     ("grpc-metadata-authorization", "authorization"),
@@ -72,8 +75,11 @@ pub async fn serve(node: Node<Tokio>, route: &str, request: Request) -> Response
 impl Target {
     async fn answer(&'static self, node: Node<Tokio>, request: Request) -> Result<Response, Status> {
         let mut responses = self.call(node, request).await?;
-        let response =
-            responses.message().await?.ok_or_else(|| Status::internal("quorate: the call gave no answer"))?;
+        let response = responses
+            .message()
+            .await
+            .map_err(explain_size)?
+            .ok_or_else(|| Status::internal("quorate: the call gave no answer"))?;
         // A call that is left before its status counts as cancelled.
         responses.trailers().await?;
         Ok(reply::whole(StatusCode::OK, reply::JSON, json::render(self.response.clone(), response, ["", ""]).await?))
@@ -93,7 +99,11 @@ impl Target {
 
     async fn call(&'static self, node: Node<Tokio>, request: Request) -> Result<Streaming<Bytes>, Status> {
         let (head, body) = request.into_parts();
-        let objects = Objects::new(body, server::message_bytes_max(&node).saturating_mul(JSON_BYTES_PER_MESSAGE_BYTE));
+        let objects = Objects::new(
+            body,
+            server::message_bytes_max(&node).saturating_mul(JSON_BYTES_PER_MESSAGE_BYTE),
+            node.clone(),
+        );
         // The request is a new one, so it lacks the certificate's name: a browser presents a certificate unasked.
         let mut call = http::Request::new(self.requests(objects).await?);
         *call.uri_mut() = Uri::from_static(self.path);
@@ -102,7 +112,7 @@ impl Target {
         let (head, body) = server::handle(node, call).await.into_parts();
         match Status::from_header_map(&head.headers) {
             Some(refusal) if refusal.code() != Code::Ok => Err(refusal),
-            _ => Ok(Streaming::new_response(json::Unframe, body, head.status, None, Some(usize::MAX))),
+            _ => Ok(Streaming::new_response(json::Unframe, body, head.status, None, Some(RESPONSE_BYTES_MAX))),
         }
     }
 
@@ -116,6 +126,15 @@ impl Target {
         });
         Ok(Body::new(StreamBody::new(frames)))
     }
+}
+
+fn explain_size(status: Status) -> Status {
+    if status.code() != Code::OutOfRange {
+        return status;
+    }
+    Status::unknown(
+        "quorate: the request was carried out, but its response is too large for JSON; use a limit, or gRPC",
+    )
 }
 
 fn metadata(headers: &HeaderMap) -> HeaderMap {

@@ -5,10 +5,15 @@ use http_body_util::BodyExt;
 use hyper::body::Incoming;
 use tonic::Status;
 
+use crate::adapters::runtime::Tokio;
+use crate::node::Node;
+use crate::node::room::Direction;
+
 pub struct Objects {
     body: Incoming,
     unread: Bytes,
     object_bytes_max: usize,
+    node: Node<Tokio>,
 }
 
 /// Finds where an object ends. Whether it is valid is for the parser to say.
@@ -34,8 +39,8 @@ impl Scanner {
 }
 
 impl Objects {
-    pub fn new(body: Incoming, object_bytes_max: usize) -> Self {
-        Self { body, unread: Bytes::new(), object_bytes_max }
+    pub fn new(body: Incoming, object_bytes_max: usize, node: Node<Tokio>) -> Self {
+        Self { body, unread: Bytes::new(), object_bytes_max, node }
     }
 
     /// The one object of a body. An empty body stands for an empty object.
@@ -52,6 +57,7 @@ impl Objects {
             return Err(invalid("a request must be a JSON object"));
         }
         let (mut object, mut scanner) = (BytesMut::new(), Scanner::default());
+        let mut room = self.node.room(Direction::Arriving);
         while self.fill().await? {
             let end = self.unread.iter().position(|&byte| scanner.ends_at(byte));
             let piece = self.unread.split_to(end.map_or(self.unread.len(), |end| end + 1));
@@ -62,6 +68,7 @@ impl Objects {
             if end.is_some() {
                 return Ok(Some(object.freeze()));
             }
+            room.grow_to(object.capacity())?;
         }
         Err(invalid("the body ends in the middle of a JSON object"))
     }

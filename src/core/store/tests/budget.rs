@@ -10,7 +10,8 @@ use crate::core::store::txn::READ_BYTES_MAX;
 #[test]
 fn reads_beyond_the_budget_fail_the_answer_and_change_no_verdict() {
     let command = |action| Command { action: Some(action), quota_bytes: u64::MAX, proposer: 1, caller: None };
-    let put = PutRequest { key: "k".into(), value: vec![0; READ_BYTES_MAX as usize].into(), ..PutRequest::default() };
+    let put =
+        PutRequest { key: "k".into(), value: vec![0; READ_BYTES_MAX as usize * 2 / 3].into(), ..PutRequest::default() };
     let txn = |requests: Vec<Request>| TxnRequest {
         success: requests.into_iter().map(|request| RequestOp { request: Some(request) }).collect(),
         ..TxnRequest::default()

@@ -59,6 +59,7 @@ fn limits() -> impl Strategy<Value = Limits> {
     let sizes = || select(&[1, 150, 400, 2000, 1 << 20][..]);
     (sizes(), sizes(), select(&[1, 3, 1000][..]), 3..12usize).prop_map(
         |(outbox_bytes, response_bytes, catch_up_changes, watches_per_stream)| Limits {
+            all_outboxes_bytes: usize::MAX,
             outbox_bytes,
             response_bytes,
             catch_up_changes,

@@ -7,7 +7,13 @@ use crate::core::store::Store;
 use crate::core::testing::{compact, delete, put};
 use crate::core::watch::{Limits, Polled, StreamId, Watches};
 
-const SMALL: Limits = Limits { outbox_bytes: 1000, response_bytes: 300, catch_up_changes: 4, watches_per_stream: 8 };
+const SMALL: Limits = Limits {
+    outbox_bytes: 1000,
+    response_bytes: 300,
+    catch_up_changes: 4,
+    watches_per_stream: 8,
+    all_outboxes_bytes: 1 << 20,
+};
 
 struct Member {
     store: Store,

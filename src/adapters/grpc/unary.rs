@@ -1,0 +1,166 @@
+//! Calls with one request and one response. They are nearly all calls, and take a shorter way than tonic's.
+
+use std::pin::Pin;
+use std::task::{Context, Poll};
+
+use bytes::{Buf, Bytes, BytesMut};
+use futures_util::{StreamExt, TryStreamExt, stream};
+use http::header::CONTENT_TYPE;
+use http::{HeaderMap, HeaderValue};
+use http_body::Frame;
+use http_body_util::{BodyExt, StreamBody};
+use prost::Message;
+use tonic::body::Body;
+use tonic::{Code, Status};
+
+use super::framing::{PREFIX_BYTES, framed_with_length, prefix};
+use super::metering::OpenCall;
+use super::server::message_bytes_max;
+use crate::adapters::listener::Response;
+use crate::adapters::runtime::Tokio;
+use crate::core::error::ApiError;
+use crate::node::Node;
+use crate::node::ranges::Ranged;
+use crate::node::room::{Direction, Room, UNCOUNTED_BYTES};
+
+pub(super) async fn read<In: Message + Default>(
+    node: &Node<Tokio>,
+    mut body: Body,
+    call: &OpenCall,
+) -> Result<In, Status> {
+    // Reading to the end keeps HTTP/2 from resetting a stream that is merely unfinished.
+    let (mut first, mut joined, mut room) = (Bytes::new(), BytesMut::new(), None::<Room>);
+    while !http_body::Body::is_end_stream(&body)
+        && let Some(frame) = body.frame().await
+    {
+        let chunk = frame?.into_data().unwrap_or_default();
+        call.received(chunk.len());
+        if first.is_empty() && joined.is_empty() {
+            first = chunk;
+        } else if !chunk.is_empty() {
+            joined.extend_from_slice(&std::mem::take(&mut first));
+            joined.extend_from_slice(&chunk);
+        }
+        if first.len() + joined.len() > UNCOUNTED_BYTES && !http_body::Body::is_end_stream(&body) {
+            room.get_or_insert_with(|| node.room(Direction::Arriving)).grow_to(first.len() + joined.capacity())?;
+        }
+        check_prefix(if joined.is_empty() { &first } else { &joined }, message_bytes_max(node))?;
+    }
+    let mut message = if joined.is_empty() { first } else { joined.freeze() };
+    if check_prefix(&message, usize::MAX)? != Some(message.len()) {
+        return Err(not_one_request());
+    }
+    message.advance(PREFIX_BYTES);
+    In::decode(message).map_err(|error| Status::internal(format!("grpc: error unmarshalling request: {error}")))
+}
+
+/// Returns how long the whole will be, once that is known.
+fn check_prefix(received: &[u8], message_bytes_max: usize) -> Result<Option<usize>, Status> {
+    let Some(&[compressed, a, b, c, d]) = received.first_chunk::<PREFIX_BYTES>() else { return Ok(None) };
+    match u32::from_be_bytes([a, b, c, d]) as usize {
+        _ if compressed != 0 => Err(Status::unimplemented("grpc: compressed requests are not supported")),
+        length if length > message_bytes_max => Err(too_large(length, message_bytes_max)),
+        length if received.len() > PREFIX_BYTES + length => Err(not_one_request()),
+        length => Ok(Some(PREFIX_BYTES + length)),
+    }
+}
+
+pub(super) fn not_one_request() -> Status {
+    Status::internal("grpc: a unary call takes exactly one request")
+}
+
+/// In the words that clients know.
+pub(super) fn too_large(size: impl std::fmt::Display, limit: impl std::fmt::Display) -> Status {
+    Status::resource_exhausted(format!("grpc: received message larger than max ({size} vs. {limit})"))
+}
+
+pub(super) fn respond(node: &Node<Tokio>, outcome: Result<impl Answer, Status>, mut call: OpenCall) -> Response {
+    match outcome.and_then(|answer| Ok(answer.into_body(node, &call)?)) {
+        Ok(body) => {
+            call.end(Code::Ok);
+            let mut response = Response::new(body);
+            response.headers_mut().insert(CONTENT_TYPE, const { HeaderValue::from_static("application/grpc") });
+            response
+        }
+        Err(status) => {
+            call.end(status.code());
+            status.into_http()
+        }
+    }
+}
+
+pub(super) trait Answer {
+    fn into_body(self, node: &Node<Tokio>, call: &OpenCall) -> Result<Body, ApiError>;
+}
+
+impl<M: Message> Answer for M {
+    /// The request may have changed something, so a lack of room must not read as a refusal.
+    fn into_body(self, node: &Node<Tokio>, call: &OpenCall) -> Result<Body, ApiError> {
+        whole(&self, node, call).or(Err(ApiError::ResponseDropped))
+    }
+}
+
+impl Answer for Ranged {
+    fn into_body(self, node: &Node<Tokio>, call: &OpenCall) -> Result<Body, ApiError> {
+        let (encoded_bytes, pieces) = match self {
+            Self::Whole(response) => return whole(&response, node, call),
+            Self::InPieces { encoded_bytes, pieces } => (encoded_bytes, pieces),
+        };
+        call.sent(PREFIX_BYTES + encoded_bytes);
+        let prefix = stream::iter([Ok(prefix(encoded_bytes as u32).to_vec())]);
+        let data =
+            prefix.chain(pieces.map_ok(|piece| piece.encode_to_vec())).map_ok(|bytes| Frame::data(Bytes::from(bytes)));
+        // A failure in the middle of a message can only reset the stream.
+        let frames = data.map_err(Status::from).chain(stream::iter([Ok(Frame::trailers(success()))]));
+        Ok(Body::new(StreamBody::new(frames)))
+    }
+}
+
+fn whole(message: &impl Message, node: &Node<Tokio>, call: &OpenCall) -> Result<Body, ApiError> {
+    let length = message.encoded_len();
+    let room = (length > UNCOUNTED_BYTES).then(|| node.room_to_send(length)).transpose()?;
+    call.sent(PREFIX_BYTES + length);
+    let bytes = framed_with_length(message, length);
+    let data = match room {
+        Some(_room) => Bytes::from_owner(Counted { bytes, _room }),
+        None => bytes.into(),
+    };
+    Ok(Body::new(OneMessage { data: Some(data), finished: false }))
+}
+
+/// Keeps its room until HTTP/2 has sent the last of it.
+struct Counted {
+    bytes: Vec<u8>,
+    _room: Room,
+}
+
+impl AsRef<[u8]> for Counted {
+    fn as_ref(&self) -> &[u8] {
+        &self.bytes
+    }
+}
+
+fn success() -> HeaderMap {
+    HeaderMap::from_iter([(Status::GRPC_STATUS, const { HeaderValue::from_static("0") })])
+}
+
+struct OneMessage {
+    data: Option<Bytes>,
+    finished: bool,
+}
+
+impl http_body::Body for OneMessage {
+    type Data = Bytes;
+    type Error = Status;
+
+    fn poll_frame(mut self: Pin<&mut Self>, _: &mut Context<'_>) -> Poll<Option<Result<Frame<Bytes>, Status>>> {
+        Poll::Ready(match self.data.take() {
+            Some(data) => Some(Ok(Frame::data(data))),
+            None => (!std::mem::replace(&mut self.finished, true)).then(|| Ok(Frame::trailers(success()))),
+        })
+    }
+
+    fn is_end_stream(&self) -> bool {
+        self.finished
+    }
+}

@@ -1,0 +1,45 @@
+//! Whoever waits for a proposal or a read. Waking a task from another thread costs a system call, so all the answers
+//! for one thread go there together.
+
+use std::sync::Arc;
+
+use tokio::sync::oneshot;
+
+use super::Unavailable;
+use super::env::{Courier, Runtime};
+
+type Answer<T> = Result<T, Unavailable>;
+
+/// One that is dropped tells its client that the member has stopped.
+pub struct Waiter<T> {
+    answer: oneshot::Sender<Answer<T>>,
+    courier: Option<Courier>,
+}
+
+impl<T: Send + 'static> Waiter<T> {
+    pub fn new<R: Runtime>() -> (Self, oneshot::Receiver<Answer<T>>) {
+        let (answer, answered) = oneshot::channel();
+        (Self { answer, courier: R::courier() }, answered)
+    }
+}
+
+pub fn answer_all<T: Send + 'static>(answers: impl IntoIterator<Item = (Waiter<T>, Answer<T>)>) {
+    let mut parcels = Vec::<(Courier, Vec<_>)>::new();
+    for (Waiter { answer: to, courier }, answer) in answers {
+        let Some(courier) = courier else {
+            to.send(answer).ok();
+            continue;
+        };
+        match parcels.iter_mut().find(|(known, _)| Arc::ptr_eq(known, &courier)) {
+            Some((_, parcel)) => parcel.push((to, answer)),
+            None => parcels.push((courier, vec![(to, answer)])),
+        }
+    }
+    for (courier, parcel) in parcels {
+        courier(Box::new(|| parcel.into_iter().for_each(|(to, answer)| drop(to.send(answer)))));
+    }
+}
+
+pub fn time_out<T: Send + 'static>(waiters: Vec<Waiter<T>>) {
+    answer_all(waiters.into_iter().map(|waiter| (waiter, Err(Unavailable::Timeout))));
+}
