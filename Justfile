@@ -10,13 +10,16 @@ dev *args:
 test *args:
     cargo test {{args}}
 
-# Check formatting, clippy's lints and the shell scripts
+# Check formatting, clippy's lints and the scripts
 lint:
     cargo fmt --all --check
     cargo clippy --workspace --all-targets -- -D warnings
     @# --all-targets leaves out a test that runs only when named.
     cargo clippy --workspace --test interop -- -D warnings
     shellcheck .ci/run scripts/*
+    ruff check benches
+    ruff format --check benches
+    mypy --strict benches
 
 # Run the simulator
 sim *args:
@@ -31,6 +34,16 @@ interop *args:
     scripts/install-peers
     cargo test --test interop {{args}}
 
-# Run the benchmarks
+# Run the benchmarks of the core
 bench *args:
     cargo bench {{args}}
+
+# Measure real etcd and Quorate in turn, and print the table
+bench-etcd *args:
+    cargo build --release --bin quorate
+    python3 benches/versus.py --etcd "$(scripts/install-peers etcd)/etcd" {{args}}
+
+# Measure growth, background work and overload
+bench-scale *args:
+    cargo build --release --bin quorate
+    python3 benches/scale.py {{args}}

@@ -14,7 +14,7 @@ use super::url::{Place, Url};
 
 const CONNECT_TIMEOUT: Duration = Duration::from_secs(2);
 /// This one covers the handshake too.
-const TLS_CONNECT_TIMEOUT: Duration = Duration::from_secs(5);
+pub(super) const TLS_CONNECT_TIMEOUT: Duration = Duration::from_secs(5);
 
 pub trait Duplex: AsyncRead + AsyncWrite + Send + Unpin {}
 impl<S: AsyncRead + AsyncWrite + Send + Unpin> Duplex for S {}
@@ -28,17 +28,21 @@ pub async fn channel(
     tls: &Arc<Connector>,
     tune: impl FnOnce(Endpoint) -> Endpoint,
 ) -> Result<Channel, Error> {
-    let authority = match url.place {
-        Place::Tcp { .. } => url.place.to_string(),
-        Place::Unix(_) => "localhost".to_owned(),
-    };
+    let authority = authority(url);
     let timeout = if url.tls { TLS_CONNECT_TIMEOUT } else { CONNECT_TIMEOUT };
     let endpoint = tune(Endpoint::from_shared(format!("http://{authority}"))?.connect_timeout(timeout));
     let (url, tls) = (url.clone(), tls.clone());
     endpoint.connect_with_connector(tower::service_fn(move |_: http::Uri| connect(url.clone(), tls.clone()))).await
 }
 
-async fn connect(url: Url, tls: Arc<Connector>) -> io::Result<TokioIo<Socket>> {
+pub(super) fn authority(url: &Url) -> String {
+    match url.place {
+        Place::Tcp { .. } => url.place.to_string(),
+        Place::Unix(_) => "localhost".to_owned(),
+    }
+}
+
+pub(super) async fn connect(url: Url, tls: Arc<Connector>) -> io::Result<TokioIo<Socket>> {
     let socket: Socket = match &url.place {
         Place::Tcp { port, .. } => {
             let socket = TcpStream::connect((url.host_name(), *port)).await?;

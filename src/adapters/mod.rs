@@ -1,5 +1,6 @@
 //! tokio and tonic: the real clock, disk and network. They translate, and decide nothing.
 
+pub mod bench;
 pub mod caller;
 pub mod dial;
 pub mod discovery;

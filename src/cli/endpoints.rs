@@ -7,6 +7,7 @@ use clap::Args;
 
 use super::Failure;
 use super::flags::duration;
+use crate::adapters::bench::Wire;
 use crate::adapters::grpc::client::Connection;
 use crate::adapters::grpc::servers::{Endpoint, Login, NoConnection, Servers};
 use crate::adapters::tls::{Connecting, Connector, KeyPair, Trust};
@@ -69,6 +70,12 @@ impl Endpoints {
             }
             NoConnection::Refused(_) => failure.into(),
         })
+    }
+
+    /// With one login for all.
+    pub async fn wires(&self, count: usize) -> Result<Vec<Wire>, Failure> {
+        let token = self.connect().await?.token();
+        Ok(Wire::to_each(&self.servers()?, count, token).await?)
     }
 
     pub fn prefer_next(&mut self) {

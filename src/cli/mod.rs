@@ -1,5 +1,6 @@
 //! The command line.
 
+mod bench;
 mod dev;
 mod endpoints;
 pub mod flags;
@@ -52,6 +53,8 @@ enum Command {
     Watch(keys::Watch),
     /// Save, check and restore backups, and import etcd's snapshots
     Snapshot(snapshot::Snapshot),
+    /// Load any server of the etcd API, and print its rate and latencies
+    Bench(bench::Bench),
 }
 
 pub fn main() -> ExitCode {
@@ -90,6 +93,7 @@ async fn run() -> Result<(), Failure> {
     let arguments = parse(&mut notes)?;
     match arguments.command {
         None => serve(arguments.server, notes).await,
+        Some(Command::Bench(bench)) => bench.run().await,
         Some(Command::Dev(dev)) => dev.run().await,
         Some(Command::Put(put)) => put.run().await,
         Some(Command::Get(get)) => get.run().await,

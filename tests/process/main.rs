@@ -6,6 +6,7 @@ mod support;
 mod auth;
 mod backup;
 mod bad_input;
+mod bench;
 mod catch_up;
 mod configuration;
 mod crashes;

@@ -61,6 +61,10 @@ impl Connection {
         Ok(self)
     }
 
+    pub fn token(&self) -> Option<http::HeaderValue> {
+        self.metadata.as_ref().get("token").cloned()
+    }
+
     pub async fn call<In, Out>(&self, method: Method<In, Out>, request: In) -> Result<Out, Status>
     where
         In: Message + 'static,
