@@ -4,7 +4,7 @@ use std::pin::Pin;
 use std::task::{Context, Poll, ready};
 
 use futures_util::future::BoxFuture;
-use futures_util::{FutureExt, Stream, StreamExt};
+use futures_util::{FutureExt, Stream, StreamExt, TryStreamExt};
 
 use super::keyspace::{Keyspace, Watching};
 use super::{Caller, Node};
@@ -12,7 +12,7 @@ use crate::core::error::ApiError;
 use crate::core::proto::etcd::{WatchRequest, WatchResponse};
 use crate::core::proto::store::Identity;
 use crate::core::store::Store;
-use crate::core::watch::{Polled, StreamId};
+use crate::core::watch::{Outgoing, Polled, StreamId};
 use crate::engine::env::Runtime;
 
 /// How many requests are read before a response gets its turn.
@@ -37,7 +37,15 @@ impl<R: Runtime> Node<R> {
         self.engine().read(|keyspace| keyspace.watching().watches.largest_outbox_bytes()).await.unwrap_or(0)
     }
 
-    pub async fn watch<S>(&self, caller: &Caller, requests: S) -> Result<WatchStream<R, S>, ApiError> {
+    pub async fn watch<S: Stream<Item = WatchRequest> + Unpin>(
+        &self,
+        caller: &Caller,
+        requests: S,
+    ) -> Result<impl Stream<Item = Result<WatchResponse, ApiError>> + Unpin + use<R, S>, ApiError> {
+        Ok(self.watch_to_send(caller, requests).await?.map_ok(Outgoing::decoded))
+    }
+
+    pub async fn watch_to_send<S>(&self, caller: &Caller, requests: S) -> Result<WatchStream<R, S>, ApiError> {
         let identity = self.check_in(caller).await?;
         self.watch_as(caller, identity, requests).await
     }
@@ -64,7 +72,7 @@ impl<R: Runtime> Node<R> {
 }
 
 impl<R: Runtime, S: Stream<Item = WatchRequest> + Unpin> WatchStream<R, S> {
-    fn poll_response(&mut self, context: &mut Context<'_>) -> Poll<Result<WatchResponse, ApiError>> {
+    fn poll_response(&mut self, context: &mut Context<'_>) -> Poll<Result<Outgoing, ApiError>> {
         let node = self.node.clone();
         let keyspace = ready!(node.engine().poll_read(context))?;
         let (view, watching) = (keyspace.store().view(), &mut *keyspace.watching());
@@ -72,10 +80,11 @@ impl<R: Runtime, S: Stream<Item = WatchRequest> + Unpin> WatchStream<R, S> {
             if self.responses_since_check == 0 {
                 self.poll_surroundings(watching, keyspace.store(), context)?;
             }
-            match node.verdict(watching.watches.poll(self.id, view))? {
-                Polled::Response(response) => {
+            match node.verdict(watching.watches.poll_to_send(self.id, view))? {
+                Polled::Response(mut response) => {
                     self.responses_since_check = (self.responses_since_check + 1) % RESPONSES_PER_CHECK;
-                    return Poll::Ready(Ok(WatchResponse { header: node.sign(response.header), ..response }));
+                    response.head.header = node.sign(response.head.header);
+                    return Poll::Ready(Ok(response));
                 }
                 _ if self.responses_since_check > 0 => {
                     self.responses_since_check = 0;
@@ -116,7 +125,7 @@ impl<R: Runtime, S: Stream<Item = WatchRequest> + Unpin> WatchStream<R, S> {
 }
 
 impl<R: Runtime, S: Stream<Item = WatchRequest> + Unpin> Stream for WatchStream<R, S> {
-    type Item = Result<WatchResponse, ApiError>;
+    type Item = Result<Outgoing, ApiError>;
 
     fn poll_next(mut self: Pin<&mut Self>, context: &mut Context<'_>) -> Poll<Option<Self::Item>> {
         if self.end.is_none() {

@@ -29,7 +29,7 @@ macro_rules! each_method {
             unary DELETE_RANGE "/etcdserverpb.KV/DeleteRange" delete_range(DeleteRangeRequest) -> DeleteRangeResponse;
             unary TXN "/etcdserverpb.KV/Txn" txn(TxnRequest) -> TxnResponse;
             unary COMPACT "/etcdserverpb.KV/Compact" compact(CompactionRequest) -> CompactionResponse;
-            duplex WATCH "/etcdserverpb.Watch/Watch" watch(WatchRequest) -> WatchResponse;
+            duplex WATCH "/etcdserverpb.Watch/Watch" watch_to_send(WatchRequest) -> WatchResponse;
             unary LEASE_GRANT "/etcdserverpb.Lease/LeaseGrant" lease_grant(LeaseGrantRequest) -> LeaseGrantResponse;
             unary LEASE_REVOKE "/etcdserverpb.Lease/LeaseRevoke"
                 lease_revoke(LeaseRevokeRequest) -> LeaseRevokeResponse;

@@ -13,9 +13,8 @@ mod tests;
 use std::collections::{BTreeMap, BTreeSet, VecDeque};
 use std::sync::Arc;
 
-use bytes::Bytes;
-
 use self::matcher::{Matcher, OwnedRange};
+pub use self::outbox::Outgoing;
 use self::outbox::{Delivery, Notice, Outbox, response};
 use super::Revision;
 use super::damage::Damage;
@@ -60,8 +59,8 @@ impl Default for Limits {
 }
 
 #[derive(Debug, PartialEq)]
-pub enum Polled {
-    Response(WatchResponse),
+pub enum Polled<T = WatchResponse> {
+    Response(T),
     /// History was searched and nothing found so far. Poll again after letting others run.
     Busy,
     Idle,
@@ -259,7 +258,7 @@ impl Watches {
             if stream.outbox.bytes() < self.limits.outbox_bytes {
                 stream.outbox.deliver(view.revision(), delivery);
             } else {
-                (watch.phase, watch.next) = (Phase::Behind, delivery.notices[0].kv.mod_revision);
+                (watch.phase, watch.next) = (Phase::Behind, delivery.notices[0].revision);
                 stream.behind.push_back(id);
                 self.live.remove(&watch.range, (stream_id, id));
             }
@@ -279,8 +278,16 @@ impl Watches {
         }
     }
 
-    /// The stream's next response. Call it only when the client can take one.
     pub fn poll(&mut self, stream_id: StreamId, view: &View) -> Result<Polled, Damage> {
+        Ok(match self.poll_to_send(stream_id, view)? {
+            Polled::Response(response) => Polled::Response(response.decoded()),
+            Polled::Busy => Polled::Busy,
+            Polled::Idle => Polled::Idle,
+        })
+    }
+
+    /// The stream's next response. Call it only when the client can take one.
+    pub fn poll_to_send(&mut self, stream_id: StreamId, view: &View) -> Result<Polled<Outgoing>, Damage> {
         let Some(stream) = self.streams.get_mut(&stream_id) else { return Ok(Polled::Idle) };
         // Catching up does not wait for an empty outbox, which a busy neighbour might never allow.
         if stream.outbox.bytes() < self.limits.response_bytes.min(self.limits.outbox_bytes)
@@ -340,12 +347,7 @@ fn notice(view: &View, number: u64, kv: KeyValue, with_previous: bool) -> Result
     let replaces = with_previous && kv.create_revision != kv.mod_revision;
     let previous = replaces.then(|| view.history().in_force_at(number, kv.mod_revision.saturating_sub(1))).flatten();
     let previous = previous.map(|number| view.history().kv(number)).transpose()?;
-    Ok(Arc::new(Notice { kv: copied(kv), previous: previous.filter(|previous| previous.version > 0).map(copied) }))
-}
-
-/// An event may wait long for its client. Left in a mapping, it could rot unchecked, and keep a deleted file alive.
-fn copied(kv: KeyValue) -> KeyValue {
-    KeyValue { key: Bytes::copy_from_slice(&kv.key), value: Bytes::copy_from_slice(&kv.value), ..kv }
+    Ok(Arc::new(Notice::new(kv, previous.filter(|previous| previous.version > 0))))
 }
 
 impl Stream {
@@ -427,8 +429,7 @@ impl Watch {
     }
 
     fn delivery(&self, watch_id: WatchId) -> Delivery {
-        let Self { with_previous, fragment, .. } = *self;
-        Delivery { watch_id, with_previous, fragment, notices: VecDeque::new(), bytes: 0 }
+        Delivery { watch_id, fragment: self.fragment, notices: VecDeque::new(), bytes: 0 }
     }
 
     /// Reads a bounded run of whole revisions.

@@ -3,37 +3,85 @@
 use std::collections::VecDeque;
 use std::sync::Arc;
 
+use bytes::{Buf, BufMut};
+use prost::encoding::{DecodeContext, WireType, message};
+use prost::{DecodeError, Message};
+
 use super::WatchId;
 use crate::core::proto::etcd::{ResponseHeader, WatchResponse};
 use crate::core::proto::mvcc::{Event, KeyValue, event::EventType};
 use crate::core::{Revision, store};
 
 const REPLY_BYTES: usize = 128;
+const EVENTS_FIELD: u32 = 11;
 
-/// A change as watches see it, shared by all that match it.
+/// A change as watches see it, encoded once for all that match it. That also copies it: it may wait long for its
+/// client, and in a mapping it could rot unchecked, and keep a deleted file alive.
 pub struct Notice {
-    pub kv: KeyValue,
-    /// Read only if some watch asks for it.
-    pub previous: Option<KeyValue>,
+    pub revision: Revision,
+    /// What it counts for in an outbox.
+    bytes: usize,
+    /// As a field of a response.
+    encoded: Box<[u8]>,
 }
 
 impl Notice {
-    fn bytes(&self, with_previous: bool) -> usize {
-        let previous = self.previous.iter().filter(|_| with_previous);
-        previous.chain([&self.kv]).map(store::size_of).sum::<u64>() as usize
+    pub fn new(kv: KeyValue, prev_kv: Option<KeyValue>) -> Self {
+        let bytes = prev_kv.iter().chain([&kv]).map(store::size_of).sum::<u64>() as usize;
+        let (revision, kind) = (kv.mod_revision, if kv.version == 0 { EventType::Delete } else { EventType::Put });
+        let event = Event { r#type: kind.into(), kv: Some(kv), prev_kv };
+        let mut encoded = Vec::with_capacity(message::encoded_len(EVENTS_FIELD, &event));
+        message::encode(EVENTS_FIELD, &event, &mut encoded);
+        Self { revision, bytes, encoded: encoded.into() }
+    }
+}
+
+/// A response whose events are encoded already.
+pub struct Outgoing {
+    /// All but the events.
+    pub head: WatchResponse,
+    events: VecDeque<Arc<Notice>>,
+}
+
+impl Outgoing {
+    pub fn decoded(mut self) -> WatchResponse {
+        for event in &self.events {
+            self.head.merge(&*event.encoded).expect("an event decodes as it was encoded");
+        }
+        self.head
+    }
+}
+
+/// What is merged into one goes before its own events.
+impl Message for Outgoing {
+    fn encode_raw(&self, buffer: &mut impl BufMut) {
+        self.head.encode_raw(buffer);
+        self.events.iter().for_each(|event| buffer.put_slice(&event.encoded));
     }
 
-    fn event(&self, with_previous: bool) -> Event {
-        let kind = if self.kv.version == 0 { EventType::Delete } else { EventType::Put };
-        let prev_kv = self.previous.as_ref().filter(|_| with_previous).cloned();
-        Event { r#type: kind.into(), kv: Some(self.kv.clone()), prev_kv }
+    fn encoded_len(&self) -> usize {
+        self.head.encoded_len() + self.events.iter().map(|event| event.encoded.len()).sum::<usize>()
+    }
+
+    fn merge_field(
+        &mut self,
+        tag: u32,
+        wire_type: WireType,
+        buffer: &mut impl Buf,
+        context: DecodeContext,
+    ) -> Result<(), DecodeError> {
+        self.head.merge_field(tag, wire_type, buffer, context)
+    }
+
+    fn clear(&mut self) {
+        self.head.clear();
+        self.events.clear();
     }
 }
 
 /// Whole revisions for one watch.
 pub struct Delivery {
     pub watch_id: WatchId,
-    pub with_previous: bool,
     pub fragment: bool,
     pub notices: VecDeque<Arc<Notice>>,
     pub bytes: usize,
@@ -41,7 +89,7 @@ pub struct Delivery {
 
 impl Delivery {
     pub fn push(&mut self, notice: Arc<Notice>) {
-        self.bytes += notice.bytes(self.with_previous);
+        self.bytes += notice.bytes;
         self.notices.push_back(notice);
     }
 }
@@ -81,32 +129,31 @@ impl Outbox {
 
     /// A response ends at the first revision that would take it past `response_bytes`. Only for a watch that asked
     /// for fragments does it end inside a revision.
-    pub fn pop(&mut self, response_bytes: usize) -> Option<WatchResponse> {
+    pub fn pop(&mut self, response_bytes: usize) -> Option<Outgoing> {
         let (revision, mut delivery) = match self.items.pop_front()? {
             Item::Events(revision, delivery) => (revision, delivery),
             Item::Reply(response) => {
                 self.bytes -= REPLY_BYTES;
-                return Some(response);
+                return Some(Outgoing { head: response, events: VecDeque::new() });
             }
         };
         let mut response = response(delivery.watch_id, revision);
         let count = delivery.next_response_length(response_bytes);
         response.fragment = delivery.splits_a_revision(count);
-        response.events.reserve_exact(count);
-        for notice in delivery.notices.drain(..count) {
-            self.bytes -= notice.bytes(delivery.with_previous);
-            response.events.push(notice.event(delivery.with_previous));
-        }
+        let is_all = count == delivery.notices.len();
+        let events =
+            if is_all { std::mem::take(&mut delivery.notices) } else { delivery.notices.drain(..count).collect() };
+        self.bytes -= events.iter().map(|notice| notice.bytes).sum::<usize>();
         if !delivery.notices.is_empty() {
             self.items.push_front(Item::Events(revision, delivery));
         }
-        Some(response)
+        Some(Outgoing { head: response, events })
     }
 }
 
 impl Delivery {
     fn splits_a_revision(&self, at: usize) -> bool {
-        self.notices.get(at).is_some_and(|next| next.kv.mod_revision == self.notices[at - 1].kv.mod_revision)
+        self.notices.get(at).is_some_and(|next| next.revision == self.notices[at - 1].revision)
     }
 
     fn next_response_length(&self, response_bytes: usize) -> usize {
@@ -115,7 +162,7 @@ impl Delivery {
             if at > 0 && (self.fragment || !self.splits_a_revision(at)) {
                 last_cut = Some(at);
             }
-            bytes += notice.bytes(self.with_previous);
+            bytes += notice.bytes;
             if let Some(cut) = last_cut.filter(|_| bytes > response_bytes) {
                 return cut;
             }

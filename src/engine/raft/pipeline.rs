@@ -22,6 +22,8 @@ use crate::engine::peers::{Call, NoReply};
 /// That halves the messages of writes that come one after another.
 const COMMIT_NEWS_DELAY: Duration = Duration::from_millis(3);
 
+type Timer<R> = Pin<Box<<R as Runtime>::Sleep>>;
+
 struct Unanswered {
     call: Call,
     previous: Option<RaftLogId>,
@@ -40,11 +42,11 @@ pub struct Pipeline<'a, R: Runtime, M: StateMachine, S> {
     requests: Option<S>,
     unanswered: VecDeque<Unanswered>,
     /// An append without entries, and when it has to go.
-    news: Option<(AppendEntriesRequest<Types<R>>, Pin<Box<R::Sleep>>)>,
+    news: Option<(AppendEntriesRequest<Types<R>>, Timer<R>)>,
     /// The second of two answers to one reply.
     owed: Option<Option<RaftLogId>>,
     /// One timer serves many appends: it is set again only when it fires.
-    watchdog: Option<Pin<Box<R::Sleep>>>,
+    watchdog: Option<Timer<R>>,
 }
 
 impl<'a, R: Runtime, M: StateMachine, S> Pipeline<'a, R, M, S> {
