@@ -125,7 +125,7 @@ pub async fn members_settle() {
     }
 }
 
-/// A removed member is told so only if it can reach one that is still there, and has its data.
+/// A removed member can be told so only by one that it knows of, and that is still there with its data.
 fn knows_a_member(record: &MemberRecord) -> bool {
     let is_there = |known: &Seat| {
         let host = seating::host_of(known).filter(|&host| !cluster::machine(host, |machine| machine.wiped));

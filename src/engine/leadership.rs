@@ -96,6 +96,9 @@ impl<R: Runtime, M: StateMachine> Engine<R, M> {
         let MemberRecord { membership, membership_index, peer_folders, .. } =
             self.shared.storage.identity.record().clone();
         let (leads, peer_urls) = (self.leading_term().is_some(), self.shared.peers.own_urls());
+        // It may have been moved while it was away, and then only its flags know where it is.
+        let is_lost = self.shared.status.borrow().leaderless;
+        let peer_urls = either(&peer_urls, if is_lost { &self.shared.config.peer_urls } else { &[] });
         let hello = Hello { membership, membership_index, leads, peer_folders, peer_urls, newly_met };
         self.shared.peers.send(peer, Lane::Control, 0, Body::Hello(hello));
     }

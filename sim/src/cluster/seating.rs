@@ -43,7 +43,7 @@ pub(super) fn provision(host: Host) {
             machine.config.bootstrap = Bootstrap::Join { others: Vec::new(), door: Default::default() };
         });
     }
-    machine(host, |machine| machine.url.clone_from(&seat.peer_urls[0]));
+    machine(host, |machine| (machine.url, machine.config.peer_urls) = (seat.peer_urls[0].clone(), seat.peer_urls));
 }
 
 /// Returns whether the member that has stopped here was indeed removed.

@@ -113,6 +113,11 @@ fn a_leader_asked_to_remove_itself_says_that_it_has_and_stops() {
 fn a_member_that_was_removed_while_away_stops_when_it_returns() {
     tell(Setup::plain(3), async |stage| {
         strike(&stage.followers[..1], Kind::crash(Death::PowerCut)).await;
+        // It has been moved too, so its log does not know where it can be answered.
+        let moved =
+            MemberUpdateRequest { id: id_of(stage.followers[0]), peer_ur_ls: vec![peer_url(stage.followers[0], 1)] };
+        stage.call(stage.leader, Call::Update(moved)).await.unwrap();
+        wait(100).await;
         stage.remove(stage.leader, stage.followers[0]).await.unwrap();
         [stage.leader, stage.followers[1]]
             .into_iter()
