@@ -38,9 +38,9 @@ impl<M> Guarded<M> {
         }
     }
 
-    /// Nothing, while a writer is at work.
+    /// Nothing while anyone else is at work, so that the caller need not fear waiting for them.
     pub fn peek<T>(&self, look: impl FnOnce(&M) -> T) -> Option<T> {
-        self.state.try_read().map(|state| look(&state.machine))
+        (!self.state.is_locked()).then(|| self.state.try_read()).flatten().map(|state| look(&state.machine))
     }
 
     /// Holds its thread while another writer is at work.

@@ -126,11 +126,12 @@ impl StateMachine for Keyspace {
             Some(Action::Txn(txn)) => txn.names_single_keys(),
             _ => false,
         };
-        touches_one_key_at_a_time && self.watching().watches.live_count() <= QUICK_WATCHES_MAX
+        touches_one_key_at_a_time
+            && self.watching.try_lock().is_some_and(|watching| watching.watches.live_count() <= QUICK_WATCHES_MAX)
     }
 
     fn is_watched(&self) -> bool {
-        !self.watching().owners.is_empty()
+        self.watching.try_lock().is_none_or(|watching| !watching.owners.is_empty())
     }
 
     fn finish_applying(&mut self) -> Result<(), Damage> {

@@ -31,6 +31,8 @@ pub type WatchId = i64;
 
 /// The id on a refusal, and on progress that speaks for the whole stream.
 const NO_WATCH: WatchId = -1;
+/// Each value that catching up passes is checked, whether or not it matches.
+const SEARCHED_BYTES_MAX: usize = 8 << 20;
 const OUTBOX_BYTES_MIN: usize = 32 << 10;
 
 #[derive(Clone, Copy, Debug)]
@@ -441,7 +443,7 @@ impl Watch {
         }
         let mut delivery = self.delivery(id);
         let mut changes = view.history().since(self.next).enumerate();
-        let mut revision = 0;
+        let (mut revision, mut searched_bytes) = (0, 0);
         let stopped_at = loop {
             let Some((searched, number)) = changes.next() else { break None };
             let kv = view.history().kv(number)?;
@@ -450,6 +452,7 @@ impl Watch {
             if std::mem::replace(&mut revision, kv.mod_revision) != kv.mod_revision && enough {
                 break Some(revision);
             }
+            searched_bytes += kv.value.len();
             if self.range.keys().contains(&kv.key) && self.wants(&kv) {
                 delivery.push(notice(view, number, kv, self.with_previous && revision > view.compacted())?);
             }
