@@ -447,8 +447,9 @@ impl Watch {
         let stopped_at = loop {
             let Some((searched, number)) = changes.next() else { break None };
             let kv = view.history().kv(number)?;
-            let enough =
-                searched >= limits.catch_up_changes || delivery.bytes >= limits.response_bytes.min(limits.outbox_bytes);
+            let enough = searched_bytes >= SEARCHED_BYTES_MAX
+                || searched >= limits.catch_up_changes
+                || delivery.bytes >= limits.response_bytes.min(limits.outbox_bytes);
             if std::mem::replace(&mut revision, kv.mod_revision) != kv.mod_revision && enough {
                 break Some(revision);
             }

@@ -1,11 +1,11 @@
 //! What a client may count on beyond the order of its events.
 
 use crate::core::proto::etcd::watch_request::RequestUnion;
-use crate::core::proto::etcd::{WatchCreateRequest, WatchProgressRequest, WatchRequest, WatchResponse};
-use crate::core::proto::store::Command;
+use crate::core::proto::etcd::{PutRequest, WatchCreateRequest, WatchProgressRequest, WatchRequest, WatchResponse};
+use crate::core::proto::store::{Command, command::Action};
 use crate::core::store::Store;
 use crate::core::testing::{compact, delete, put};
-use crate::core::watch::{Limits, Polled, StreamId, Watches};
+use crate::core::watch::{Limits, Polled, SEARCHED_BYTES_MAX, StreamId, Watches};
 
 const SMALL: Limits = Limits {
     outbox_bytes: 1000,
@@ -129,4 +129,15 @@ fn periodic_progress_comes_only_after_a_period_without_events() {
         member.drain().iter().map(|response| response.header.unwrap().revision).collect::<Vec<_>>()
     });
     assert_eq!(periods, [vec![], vec![3]]);
+}
+
+#[test]
+fn a_search_through_few_but_large_values_gives_way_too() {
+    let large = PutRequest { key: "other".into(), value: vec![0; SEARCHED_BYTES_MAX].into(), ..Default::default() };
+    let mut member = Member::after([Command { action: Some(Action::Put(large)), ..put("", "") }, put("k", "")]);
+    let create = WatchCreateRequest { key: "k".into(), start_revision: 1, ..Default::default() };
+    member.request(RequestUnion::CreateRequest(create));
+    assert!(matches!(member.poll(), Polled::Response(WatchResponse { created: true, .. })));
+    assert_eq!(member.watches.census().collect::<Vec<_>>(), [(1, 1)]);
+    assert_eq!(revisions(&member.drain()), [3]);
 }
