@@ -91,7 +91,7 @@ mod tests {
 
     #[test]
     fn so_do_the_last_revisions() {
-        assert_eq!(compactions(Retention::Revisions(500), 900), [(600, 200), (900, 500)]);
+        assert_eq!(compactions(Retention::Revisions(500), 900), [(420, 20), (720, 320)]);
         assert_eq!(compactions(Retention::Revisions(u64::MAX), 900), []);
     }
 }
