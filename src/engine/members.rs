@@ -40,16 +40,20 @@ impl<R: Runtime, M: StateMachine> Engine<R, M> {
 
     async fn press_for(&self, change: &Change) -> Result<Result<(), Denial>, Unavailable> {
         // The membership on which a try was made whose outcome is unknown.
-        let mut in_doubt = None;
+        let (mut in_doubt, mut was_wanting) = (None, false);
         loop {
             self.linearize().await?;
             let applied = self.applied();
             let base = applied.membership_id;
-            if in_doubt.is_some_and(|tried_on| tried_on != base) {
-                // If it is not in force, it may yet have been made and undone.
-                let made = applied.membership.is_some_and(|membership| change.is_made_in(&membership));
+            let made = applied.membership.is_some_and(|membership| change.is_made_in(&membership));
+            // Even a try that was denied may have been made, if its frame came twice.
+            if made && was_wanting {
+                return Ok(Ok(()));
+            } else if in_doubt.is_some_and(|tried_on| tried_on != base) {
+                // It may have been made and undone.
                 return if made { Ok(Ok(())) } else { Err(Unavailable::Timeout) };
             }
+            was_wanting |= !made;
             let asked = MemberChange { base, change: Some(change.clone()) };
             let reply = match self.shared.status.wait_for(|status| status.leader).await {
                 leader if leader == self.id() => self.answer_member_change(asked).await,
@@ -76,6 +80,9 @@ impl<R: Runtime, M: StateMachine> Engine<R, M> {
 
     async fn make(&self, base: LogId, change: &Change) -> Option<Result<(), Denial>> {
         let applied = self.applied();
+        if matches!(change, Change::Add(seat) if applied.removed.contains(&seat.id)) {
+            return None;
+        }
         let current =
             applied.membership.filter(|_| applied.membership_id == Some(base) && self.leading_term().is_some());
         let rules = self.shared.config.member_rules;

@@ -236,7 +236,12 @@ fn start(host: Host) {
                 machine(host, |machine| {
                     machine.process.iter_mut().for_each(|process| process.node = Some(node.clone()))
                 });
-                node.engine().stopped().await
+                let outcome = node.engine().stopped().await;
+                if node.engine().is_removed() {
+                    // As the server does, so that a member can answer the call that removed it.
+                    node.drain(pause_for(Duration::from_millis(20))).await;
+                }
+                outcome
             }
             Err(fault) => Err(fault),
         };

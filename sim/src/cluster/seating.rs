@@ -36,8 +36,13 @@ pub fn voters() -> Vec<Host> {
 pub(super) fn provision(host: Host) {
     let Some(seat) = seat_of(host) else { return };
     if machine(host, |machine| machine.member_id != seat.id) {
-        journal::note(Some(host), format!("is set up for the new member {:x}", seat.id));
-        start_afresh(host);
+        // A process that was waiting here for an earlier seat may have taken the invitation already.
+        if disk(host).stored_record().is_some_and(|record| record.member_id == seat.id) {
+            journal::note(Some(host), format!("has the new member {:x} already", seat.id));
+        } else {
+            journal::note(Some(host), format!("is set up for the new member {:x}", seat.id));
+            start_afresh(host);
+        }
         machine(host, |machine| {
             (machine.member_id, machine.wiped, machine.vacant) = (seat.id, false, false);
             machine.config.bootstrap = Bootstrap::Join { others: Vec::new(), door: Default::default() };

@@ -114,8 +114,8 @@ fn a_killed_leader_is_replaced_well_within_an_election_timeout() {
             // One follower lacks the last entry, so it cannot be the one to win.
             strike(&stage.followers[..1], Kind::Partition(Cut::Deaf)).await;
             stage.put(stage.leader, "key", "before").await.unwrap();
-            strike(&[stage.leader], Kind::crash(Death::Killed)).await;
             cluster::with(|cluster| cluster.network.heal(|_| true));
+            strike(&[stage.leader], Kind::crash(Death::Killed)).await;
             let killed_at = elapsed();
             stage.put(stage.followers[1], "key", "after").await.unwrap();
             assert!(elapsed() - killed_at < Duration::from_millis(400), "{:?}", elapsed() - killed_at);
