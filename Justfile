@@ -14,8 +14,8 @@ test *args:
 lint:
     cargo fmt --all --check
     cargo clippy --workspace --all-targets -- -D warnings
-    @# --all-targets leaves out a test that runs only when named.
-    cargo clippy --workspace --test interop -- -D warnings
+    @# --all-targets leaves out what runs only when named.
+    cargo clippy --workspace --test interop --bench discovery -- -D warnings
     shellcheck .ci/run scripts/*
     ruff check benches
     ruff format --check benches
@@ -42,6 +42,10 @@ bench *args:
 bench-etcd *args:
     cargo build --release --bin quorate
     python3 benches/versus.py --etcd "$(scripts/install-peers etcd)/etcd" {{args}}
+
+# Measure how changes reach subscribers, and how clients spread
+bench-discovery:
+    cargo bench --bench discovery
 
 # Measure growth, background work and overload
 bench-scale *args:

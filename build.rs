@@ -5,13 +5,14 @@ use std::path::Path;
 
 use protox::prost::Message;
 
-const SCHEMAS: [&str; 9] = [
+const SCHEMAS: [&str; 10] = [
     "mvcc.proto",
     "auth.proto",
     "etcd.proto",
     "etcd_auth.proto",
     "lock.proto",
     "election.proto",
+    "quorate.proto",
     "raft.proto",
     "peer.proto",
     "store.proto",

@@ -31,6 +31,7 @@ pub fn with_member(play: impl AsyncFnOnce(Node<Paused>)) {
         let founding = Founding { cluster_id: CLUSTER_ID, seat: founders().seats.remove(0), membership: founders() };
         let config = Config {
             name: "fuzzed".into(),
+            datacenter: "dc1".into(),
             peer_urls: Vec::new(),
             client_urls: Vec::new(),
             bootstrap: Bootstrap::Found(founding),

@@ -7,8 +7,8 @@ use std::time::Duration;
 
 use quorate::engine::env::Event;
 
-use crate::check::Violation;
 use crate::check::consensus::Consensus;
+use crate::check::{Violation, discovery};
 use crate::env::Host;
 use crate::env::runtime::elapsed;
 use crate::faults::Kind;
@@ -58,6 +58,12 @@ paths! {
     MemberMoved "member moved",
     RemovedMemberStopped "removed member stopped",
     LeaderMoved "leadership moved on request",
+    RegisteredAgain "registration put back",
+    DeposedInDoubt "leader stopped its job in doubt",
+    LeaderLostFromSight "detector lost its watch",
+    FellBack "resolver fell back to another datacenter",
+    ClientWriteInDoubt "client left a write in doubt",
+    ProgramsConverged "resolvers and detectors converged",
     QuorumAloneServed "served by a bare quorum",
 }
 
@@ -96,6 +102,7 @@ pub struct Journal {
     pub coverage: Coverage,
     pub violations: Vec<Violation>,
     pub consensus: Consensus,
+    pub discovery: discovery::Record,
 }
 
 thread_local! {

@@ -10,6 +10,7 @@ compile_error!(
 pub mod check;
 pub mod cluster;
 pub mod dice;
+pub mod discovery;
 pub mod env;
 pub mod faults;
 pub mod journal;

@@ -126,6 +126,8 @@ pub struct Plan {
     pub seed: u64,
     pub setup: Setup,
     pub mix: Mix,
+    /// Whether programs on the real client run too.
+    pub has_programs: bool,
     /// In order of time, each with its number, which stays when others are left out.
     pub faults: Vec<(usize, Fault)>,
 }
@@ -133,7 +135,7 @@ pub struct Plan {
 impl Plan {
     /// No clients and no faults, for a script that brings its own.
     pub fn bare(seed: u64, setup: Setup) -> Self {
-        Self { seed, setup, mix: Mix::NONE, faults: Vec::new() }
+        Self { seed, setup, mix: Mix::NONE, has_programs: false, faults: Vec::new() }
     }
 
     pub fn from_seed(seed: u64) -> Self {
@@ -168,7 +170,7 @@ impl Plan {
         }
         drawer.faults.retain(|fault| fault.at < STORM);
         drawer.faults.sort_by_key(|fault| fault.at);
-        Self { seed, setup, mix, faults: drawer.faults.into_iter().enumerate().collect() }
+        Self { seed, setup, mix, has_programs: seed % 4 < 2, faults: drawer.faults.into_iter().enumerate().collect() }
     }
 
     pub fn keeping_faults(mut self, numbers: &[usize]) -> Self {

@@ -31,6 +31,7 @@ pub struct Outcome {
     pub timeline: Vec<Moment>,
     pub history: History,
     pub truth: Truth,
+    pub discovery: check::discovery::Record,
 }
 
 impl Outcome {
@@ -104,12 +105,13 @@ fn run<F: Future<Output = ()>>(plan: Plan, script: impl FnOnce(Plan, Workload<Cl
     }
     journal.violations.extend(check::judge(&history, &truth, &bounds));
     journal.violations.extend(journal.consensus.members.judge(&history).err());
+    journal.violations.extend(check::discovery::judge(&journal.discovery, &truth, &bounds.clock_jumps));
     count_member_paths(&history, &journal.consensus.members, &mut journal.coverage);
     journal.violations.sort_by_key(|violation| violation.at);
     count_client_paths(&history, &truth, &mut journal.coverage);
     let trace_hash = journal.trace_hash();
-    let Journal { violations, coverage, timeline, .. } = journal;
-    Outcome { plan, violations, trace_hash, simulated: elapsed(), coverage, timeline, history, truth }
+    let Journal { violations, coverage, timeline, discovery, .. } = journal;
+    Outcome { plan, violations, trace_hash, simulated: elapsed(), coverage, timeline, history, truth, discovery }
 }
 
 /// Once something has gone wrong, what follows only buries it.
@@ -165,7 +167,9 @@ fn count_client_paths(history: &History, truth: &Truth, coverage: &mut Coverage)
         history.operations.iter().filter(|op| matches!(op.call, crate::workload::Call::Revoke(_))).count();
     let leases_ended =
         kvs().filter(|kv| kv.version == 0 && kv.key.starts_with(b"l/") && !kv.key.ends_with(b"spare")).count();
+    let entries = || kvs().filter(|kv| kv.version == 1 && kv.key.starts_with(b"/quorate/registry/")).map(|kv| &kv.key);
     let counts = [
+        (Path::RegisteredAgain, entries().count() - entries().collect::<std::collections::BTreeSet<_>>().len()),
         (
             Path::WatchResumed,
             history.watches.iter().filter(|session| session.resumed && session.responses.len() > 1).count(),

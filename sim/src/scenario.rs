@@ -10,6 +10,7 @@ use quorate::core::proto::raft::{MemberRecord, Seat};
 use quorate::engine::task::{unless, within};
 
 use crate::cluster::{self, Clients, Death, seating};
+use crate::discovery::Programs;
 use crate::env::Host;
 use crate::env::network::End;
 use crate::env::runtime::{Sim, dice, elapsed, pause_for};
@@ -32,7 +33,7 @@ pub fn run(plan: Plan) -> Outcome {
             pause_for(fault.at.saturating_sub(elapsed())).await;
             fault.strike().await;
         });
-        let mut operator = Operator::default();
+        let (mut operator, programs) = (Operator::default(), plan.has_programs.then(Programs::start));
         let work =
             async { if plan.setup.spares > 0 { operator.work(&workload).await } else { std::future::pending().await } };
         // Faults that are in force when the storm ends stay in force.
@@ -48,7 +49,7 @@ pub fn run(plan: Plan) -> Outcome {
             quorum.remove(0);
         }
         bare_quorum(&workload, &quorum).await;
-        calm(&workload, plan.mix.lease_clients > 0).await;
+        calm(&workload, plan.mix.lease_clients > 0, programs).await;
 
         journal::note(None, "the power goes everywhere");
         cluster::hosts().for_each(|host| cluster::kill(host, Death::PowerCut, Duration::ZERO));
@@ -87,8 +88,9 @@ async fn bare_quorum(workload: &Workload<Clients>, quorum: &[Host]) {
     }
 }
 
-async fn calm(workload: &Workload<Clients>, with_leases: bool) {
+async fn calm(workload: &Workload<Clients>, with_leases: bool, programs: Option<Programs>) {
     journal::note(None, "all faults heal");
+    programs.iter().for_each(Programs::calm_down);
     heal_everything();
     let ((), revision) = futures_util::future::join(workload.quieten(), every_member_serves(workload)).await;
     let since = elapsed();
@@ -99,6 +101,9 @@ async fn calm(workload: &Workload<Clients>, with_leases: bool) {
         pause_for((since + Duration::from_secs(TTL_SECONDS_MAX + 2)).saturating_sub(elapsed())).await;
     }
     members_settle().await;
+    if let Some(programs) = programs {
+        programs.converge(workload).await;
+    }
     declare_calm(since);
     workload.end_watches();
 }
@@ -121,6 +126,7 @@ pub async fn members_settle() {
         if elapsed() > deadline {
             return journal::violate("liveness", format!("member {host} has been neither promoted nor stopped"));
         }
+        seating::finish_move(host);
         pause_for(RETRY_PAUSE).await;
     }
 }
@@ -155,7 +161,7 @@ pub async fn every_member_serves(workload: &Workload<Clients>) -> Revision {
     })
 }
 
-fn should_serve(host: Host) -> bool {
+pub fn should_serve(host: Host) -> bool {
     seating::seat_of(host).is_some_and(|seat| !seat.is_plain_learner())
         && !cluster::machine(host, |machine| machine.wiped)
 }

@@ -5,6 +5,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use hyper_util::rt::TokioIo;
+use socket2::{SockRef, TcpKeepalive};
 use tokio::io::{AsyncRead, AsyncWrite};
 use tokio::net::{TcpStream, UnixStream};
 use tonic::transport::{Channel, Endpoint, Error};
@@ -13,6 +14,7 @@ use super::tls::Connector;
 use super::url::{Place, Url};
 
 const CONNECT_TIMEOUT: Duration = Duration::from_secs(2);
+const KEEPALIVE: Duration = Duration::from_secs(15);
 /// This one covers the handshake too.
 pub(super) const TLS_CONNECT_TIMEOUT: Duration = Duration::from_secs(5);
 
@@ -42,14 +44,21 @@ pub(super) fn authority(url: &Url) -> String {
     }
 }
 
-pub(super) async fn connect(url: Url, tls: Arc<Connector>) -> io::Result<TokioIo<Socket>> {
-    let socket: Socket = match &url.place {
+/// Up to where TLS would begin.
+pub(super) async fn plain(url: &Url) -> io::Result<Socket> {
+    Ok(match &url.place {
         Place::Tcp { port, .. } => {
             let socket = TcpStream::connect((url.host_name(), *port)).await?;
             socket.set_nodelay(true)?;
+            SockRef::from(&socket)
+                .set_tcp_keepalive(&TcpKeepalive::new().with_time(KEEPALIVE).with_interval(KEEPALIVE / 3))?;
             Box::new(socket)
         }
         Place::Unix(path) => Box::new(UnixStream::connect(path).await?),
-    };
+    })
+}
+
+pub(super) async fn connect(url: Url, tls: Arc<Connector>) -> io::Result<TokioIo<Socket>> {
+    let socket = plain(&url).await?;
     Ok(TokioIo::new(if url.tls { tls.connect(url.host_name(), socket).await? } else { socket }))
 }

@@ -2,9 +2,11 @@
 
 pub mod bench;
 pub mod caller;
+pub mod checks;
 pub mod dial;
 pub mod discovery;
 pub mod disk;
+pub mod dns;
 mod gather;
 pub mod grpc;
 pub mod http;
@@ -15,4 +17,5 @@ pub mod runtime;
 pub mod staging;
 pub mod tls;
 pub mod url;
+pub mod watchdog;
 pub mod workers;

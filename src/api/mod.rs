@@ -1,6 +1,7 @@
 //! Puts the layers together.
 
 pub mod backup;
+pub mod client;
 pub mod discovery;
 mod network;
 mod server;

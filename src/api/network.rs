@@ -1,17 +1,20 @@
 //! A member's ports, with their TLS and their share of the connections.
 
+use std::net::SocketAddr;
 use std::sync::Arc;
 use std::time::Duration;
 
 use futures_util::future::select_all;
 
 use super::ServerError;
+use crate::adapters::dns::DnsPort;
 use crate::adapters::http;
 use crate::adapters::listener::{Budget, ListenError, Listeners, Port, Tuning};
 use crate::adapters::peers::{self, Dialing};
 use crate::adapters::tls::{Accepting, Acceptor, Connecting, Connector};
 use crate::adapters::url::Url;
 use crate::adapters::workers::Spawner;
+use crate::core::dns::Domain;
 
 #[derive(Clone, Debug)]
 pub struct NetworkConfig {
@@ -20,6 +23,7 @@ pub struct NetworkConfig {
     pub client_http_urls: Vec<Url>,
     pub metrics_urls: Vec<Url>,
     pub peer_urls: Vec<Url>,
+    pub dns: Option<(SocketAddr, Domain)>,
     /// It covers the metrics ports too.
     pub client_tls: Option<Accepting>,
     pub peer_tls: Option<Accepting>,
@@ -41,6 +45,7 @@ impl NetworkConfig {
             client_http_urls: Vec::new(),
             metrics_urls: Vec::new(),
             peer_urls,
+            dns: None,
             client_tls: None,
             peer_tls: None,
             tls_to_peers: Connecting::default(),
@@ -58,6 +63,7 @@ pub(super) struct Network {
     pub client_http_ports: Vec<Port>,
     pub metrics_ports: Vec<Port>,
     pub peer_ports: Vec<Port>,
+    pub dns: Option<(DnsPort, Domain)>,
     pub dialing: Dialing,
     client_tls: Option<Arc<Acceptor>>,
     peer_tls: Option<Arc<Acceptor>>,
@@ -89,6 +95,11 @@ impl Network {
             client_ports: bind(&config.client_urls)?,
             client_http_ports: bind(&config.client_http_urls)?,
             metrics_ports: bind(&config.metrics_urls)?,
+            dns: config
+                .dns
+                .clone()
+                .map(|(address, domain)| DnsPort::bind(address).map(|port| (port, domain)))
+                .transpose()?,
             client_tuning: config.client_tuning,
             peer_tuning: Tuning {
                 opening_timeout: config.peer_read_timeout,

@@ -11,6 +11,7 @@ use tracing::{info, warn};
 
 use super::network::{Connections, Network, NetworkConfig};
 use crate::adapters::disk::{DataFolder, OpenError};
+use crate::adapters::dns::DnsPortError;
 use crate::adapters::grpc;
 use crate::adapters::http::{self, Surface};
 use crate::adapters::listener::{Arrival, BudgetError, ListenError};
@@ -24,6 +25,7 @@ use crate::engine::fault::Fault;
 use crate::engine::signal::Signal;
 use crate::engine::task::unless;
 use crate::node::Node;
+use crate::node::dns::Dns;
 use crate::{engine, node};
 
 #[derive(Clone, Debug)]
@@ -39,6 +41,8 @@ pub struct ServerConfig {
 pub enum ServerError {
     #[error(transparent)]
     Listen(#[from] ListenError),
+    #[error(transparent)]
+    Dns(#[from] DnsPortError),
     #[error(transparent)]
     Descriptors(#[from] BudgetError),
     #[error(transparent)]
@@ -148,10 +152,13 @@ impl Resources {
     }
 
     async fn serve(&self, control: &Control, workers: Spawner) -> Result<(), ServerError> {
-        let (config, connections) = (&self.config, self.network.connections(workers));
+        let (config, connections) = (&self.config, self.network.connections(workers.clone()));
         let Some(node) = self.start(&connections, control).await? else { return Ok(()) };
         let (engine, clients) = (node.engine(), &connections.clients);
         self.serve_clients(&connections, &node)?;
+        if let Some((port, domain)) = &self.network.dns {
+            port.serve(Dns::new(node.clone(), domain.clone()), &workers)?;
+        }
         info!("member {:x} of cluster {:x} has started", engine.id(), engine.cluster_id());
 
         let announce_ready = async {

@@ -1,16 +1,20 @@
 //! `quorate dev`: three members in one process.
 
 use std::io::Write;
+use std::net::{Ipv4Addr, SocketAddr};
 use std::path::PathBuf;
 
 use clap::Args;
 use futures_util::future::{select_all, try_join_all};
 
+use super::flags::socket_address;
 use super::log::LogFlags;
 use super::{Failure, process};
 use crate::adapters::url::Url;
 use crate::api::{NetworkConfig, Server, ServerConfig};
+use crate::core::dns::DEFAULT_DOMAIN;
 use crate::core::membership::InitialCluster;
+use crate::core::registry::DEFAULT_DATACENTER;
 use crate::engine::config::{Bootstrap, Config, Founding};
 use crate::engine::task::unless;
 
@@ -22,9 +26,12 @@ pub struct Dev {
     /// Where the members keep their data between runs
     #[arg(long, value_name = "DIR", default_value = "quorate-dev")]
     data_dir: PathBuf,
-    /// The first of six ports in a row: each member has one for clients and one for peers
-    #[arg(long, default_value_t = DEFAULT_PORT, value_parser = clap::value_parser!(u16).range(1..=65530))]
+    /// The first of seven ports in a row: each member has one for clients and one for peers, and the last is for DNS
+    #[arg(long, default_value_t = DEFAULT_PORT, value_parser = clap::value_parser!(u16).range(1..=65529))]
     port: u16,
+    /// Answer DNS queries here instead
+    #[arg(long, value_name = "HOST:PORT", value_parser = socket_address)]
+    listen_dns: Option<SocketAddr>,
 }
 
 impl Dev {
@@ -47,6 +54,10 @@ impl Dev {
         Url::http("127.0.0.1", self.port + offset)
     }
 
+    fn dns(&self) -> SocketAddr {
+        self.listen_dns.unwrap_or((Ipv4Addr::LOCALHOST, self.port + 2 * MEMBERS).into())
+    }
+
     fn config(&self, member: u16) -> ServerConfig {
         let name = |member: u16| format!("dev{}", member + 1);
         let founders = (0..MEMBERS).map(|member| (name(member), self.url(2 * member + 1).to_string()));
@@ -55,9 +66,13 @@ impl Dev {
         ServerConfig {
             data_dir: self.data_dir.join(name(member)),
             wal_dir: None,
-            network: NetworkConfig::plain(vec![self.url(2 * member)], vec![self.url(2 * member + 1)]),
+            network: NetworkConfig {
+                dns: (member == 0).then(|| (self.dns(), DEFAULT_DOMAIN.parse().expect("it is a DNS name"))),
+                ..NetworkConfig::plain(vec![self.url(2 * member)], vec![self.url(2 * member + 1)])
+            },
             engine: Config {
                 name: name(member),
+                datacenter: DEFAULT_DATACENTER.to_owned(),
                 peer_urls: seat.peer_urls.clone(),
                 client_urls: vec![self.url(2 * member).to_string()],
                 bootstrap: Bootstrap::Found(Founding {
@@ -85,8 +100,11 @@ impl Dev {
              Try, in another terminal:\n  \
              {program} put greeting hello{flag}\n  \
              {program} get greeting{flag}\n  \
-             {program} watch greeting{flag}\n\n\
+             {program} watch greeting{flag}\n  \
+             dig @{dns_host} -p {dns_port} quorate.service.quorate SRV\n\n\
              etcdctl and etcd's client libraries work too. Ctrl-C stops the cluster.",
+            dns_host = self.dns().ip(),
+            dns_port = self.dns().port(),
             folder = self.data_dir.display(),
             endpoints = endpoints.join(","),
         )

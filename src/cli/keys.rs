@@ -1,26 +1,17 @@
 //! `quorate put`, `get`, `del` and `watch`. They print what etcdctl prints.
 
 use std::ffi::OsString;
-use std::io::{self, IsTerminal, Read, Write};
-use std::os::unix::ffi::OsStringExt;
-use std::time::Duration;
+use std::io::{self, Read};
+use std::os::unix::ffi::{OsStrExt, OsStringExt};
 
-use bytes::Bytes;
 use clap::Args;
-use futures_util::stream;
-use tonic::{Code, Status};
+use serde_json::{Value, json};
 
 use super::endpoints::Endpoints;
+use super::output::{Output, with_bytes};
 use super::{Failure, process};
-use crate::adapters::grpc::client::Connection;
-use crate::adapters::grpc::{describe, methods};
-use crate::core::key_range::prefix_end;
-use crate::core::proto::etcd::watch_request::RequestUnion;
-use crate::core::proto::etcd::{DeleteRangeRequest, PutRequest, RangeRequest, WatchCreateRequest, WatchRequest};
-use crate::core::proto::mvcc::KeyValue;
+use crate::api::client::{self, Event, KeyValue, Query};
 use crate::engine::task::unless;
-
-const RECONNECT_PAUSE: Duration = Duration::from_millis(250);
 
 #[derive(Args)]
 struct Keys {
@@ -36,6 +27,8 @@ pub struct Put {
     /// Read from standard input if left out
     #[arg(allow_negative_numbers = true)]
     value: Option<OsString>,
+    #[command(flatten)]
+    output: Output,
     #[command(flatten)]
     endpoints: Endpoints,
 }
@@ -54,6 +47,8 @@ pub struct Get {
     #[arg(long, conflicts_with = "keys_only")]
     print_value_only: bool,
     #[command(flatten)]
+    output: Output,
+    #[command(flatten)]
     endpoints: Endpoints,
 }
 
@@ -61,6 +56,8 @@ pub struct Get {
 pub struct Del {
     #[command(flatten)]
     keys: Keys,
+    #[command(flatten)]
+    output: Output,
     #[command(flatten)]
     endpoints: Endpoints,
 }
@@ -73,22 +70,23 @@ pub struct Watch {
     #[arg(long, value_name = "REVISION")]
     rev: Option<i64>,
     #[command(flatten)]
+    output: Output,
+    #[command(flatten)]
     endpoints: Endpoints,
 }
 
-fn failed(status: Status) -> Failure {
-    describe(&status).into()
+impl Keys {
+    fn range(&self) -> client::Keys {
+        if self.prefix { client::Keys::prefix(self.key.as_bytes()) } else { self.key.as_bytes().into() }
+    }
 }
 
-impl Keys {
-    fn range(&self) -> (Bytes, Bytes) {
-        let key = self.key.clone().into_vec();
-        match self.prefix {
-            true if key.is_empty() => (vec![0].into(), vec![0].into()),
-            true => (key.clone().into(), prefix_end(&key).into()),
-            false => (key.into(), Bytes::new()),
-        }
-    }
+fn describe(KeyValue { key, value, create_revision, mod_revision, version, lease, .. }: &KeyValue) -> Value {
+    // A lease's id has more digits than many readers of JSON keep, so it is in hex, as etcdctl takes it.
+    let lease = (*lease != 0).then(|| format!("{lease:x}"));
+    let numbers =
+        json!({ "create_revision": create_revision, "mod_revision": mod_revision, "version": version, "lease": lease });
+    with_bytes(numbers, [("key", key), ("value", value)])
 }
 
 impl Put {
@@ -97,32 +95,25 @@ impl Put {
         if self.value.is_none() {
             io::stdin().read_to_end(&mut value)?;
         }
-        let request = PutRequest { key: self.key.into_vec().into(), value: value.into(), ..PutRequest::default() };
-        self.endpoints.connect().await?.call(methods::PUT, request).await.map_err(failed)?;
-        Ok(print_line(b"OK")?)
+        let revision = self.endpoints.client().await?.put(self.key.as_bytes(), value).await?;
+        Ok(self.output.print(|| json!({ "revision": revision }), ["OK"])?)
     }
 }
 
 impl Get {
     pub async fn run(self) -> Result<(), Failure> {
-        let ((key, range_end), revision) = (self.keys.range(), self.rev.unwrap_or(0));
-        let request = RangeRequest { key, range_end, revision, keys_only: self.keys_only, ..RangeRequest::default() };
-        for kv in self.endpoints.connect().await?.call(methods::RANGE, request).await.map_err(failed)?.kvs {
-            if !self.print_value_only {
-                print_line(&kv.key)?;
-            }
-            print_line(&kv.value)?;
-        }
-        Ok(())
+        let query = Query::new(self.keys.range()).at(self.rev.unwrap_or(0));
+        let found = self.endpoints.client().await?.list(if self.keys_only { query.keys_only() } else { query }).await?;
+        let lines = found.kvs.iter().flat_map(|kv| [&kv.key, &kv.value].into_iter().skip(self.print_value_only.into()));
+        let json = || json!({ "revision": found.revision, "kvs": Value::from_iter(found.kvs.iter().map(describe)) });
+        Ok(self.output.print(json, lines)?)
     }
 }
 
 impl Del {
     pub async fn run(self) -> Result<(), Failure> {
-        let (key, range_end) = self.keys.range();
-        let request = DeleteRangeRequest { key, range_end, prev_kv: false };
-        let response = self.endpoints.connect().await?.call(methods::DELETE_RANGE, request).await.map_err(failed)?;
-        Ok(print_line(response.deleted.to_string().as_bytes())?)
+        let deleted = self.endpoints.client().await?.delete(self.keys.range()).await?;
+        Ok(self.output.print(|| json!({ "deleted": deleted }), [deleted.to_string()])?)
     }
 }
 
@@ -131,83 +122,14 @@ impl Watch {
         unless(process::stop_signal()?, self.follow()).await.unwrap_or(Ok(()))
     }
 
-    /// When its member goes away, it goes on from the next revision with whichever answers.
-    async fn follow(mut self) -> Result<(), Failure> {
-        let mut connection = self.endpoints.connect().await?;
+    async fn follow(self) -> Result<(), Failure> {
+        let mut watch = self.endpoints.client().await?.watch_from(self.keys.range(), self.rev.unwrap_or(0)).await?;
         loop {
-            let status = self.print_events(&connection).await?;
-            if !matches!(status.code(), Code::Unavailable | Code::Unknown | Code::Cancelled | Code::Internal) {
-                return Err(failed(status));
-            }
-            eprintln!("quorate: {}; reconnecting", describe(&status));
-            self.endpoints.prefer_next();
-            connection = loop {
-                tokio::time::sleep(RECONNECT_PAUSE).await;
-                if let Ok(connection) = self.endpoints.connect().await {
-                    break connection;
-                }
-            };
-        }
-    }
-
-    /// Returns the status that ended the stream.
-    async fn print_events(&mut self, connection: &Connection) -> Result<Status, Failure> {
-        let ((key, range_end), start_revision) = (self.keys.range(), self.rev.unwrap_or(0));
-        let create = WatchCreateRequest { key, range_end, start_revision, ..WatchCreateRequest::default() };
-        let request = WatchRequest { request_union: Some(RequestUnion::CreateRequest(create)) };
-        let mut responses = match connection.stream(methods::WATCH, stream::iter([request])).await {
-            Ok(responses) => responses,
-            Err(status) => return Ok(status),
-        };
-        loop {
-            let response = match responses.message().await {
-                Ok(Some(response)) => response,
-                Ok(None) => return Ok(Status::unavailable("the server ended the stream")),
-                Err(status) => return Ok(status),
-            };
-            if response.compact_revision > 0 {
-                return Err(format!("history before revision {} is compacted", response.compact_revision).into());
-            } else if response.canceled {
-                return Err(response.cancel_reason.escape_debug().to_string().into());
-            } else if response.created && start_revision == 0 {
-                self.rev = response.header.map(|header| header.revision + 1);
-            }
-            for event in response.events {
-                print_line(event.r#type().as_str_name().as_bytes())?;
-                let KeyValue { key, value, mod_revision, .. } = event.kv.unwrap_or_default();
-                print_line(&key).and_then(|()| print_line(&value))?;
-                self.rev = Some(mod_revision + 1);
+            for Event { kv, deleted, .. } in watch.next().await? {
+                let kind = if deleted { "DELETE" } else { "PUT" };
+                self.output
+                    .print(|| json!({ "type": kind, "kv": describe(&kv) }), [kind.as_bytes(), &kv.key, &kv.value])?;
             }
         }
-    }
-}
-
-/// A pipe gets the exact bytes. A terminal gets text, so that a stored value cannot drive it.
-fn print_line(bytes: &[u8]) -> io::Result<()> {
-    let mut out = io::stdout().lock();
-    if out.is_terminal() { out.write_all(as_text(bytes).as_bytes()) } else { out.write_all(bytes) }?;
-    out.write_all(b"\n")
-}
-
-fn as_text(bytes: &[u8]) -> String {
-    let mut text = String::new();
-    for chunk in bytes.utf8_chunks() {
-        for character in chunk.valid().chars() {
-            if character.is_control() && !matches!(character, '\n' | '\t') {
-                text.extend(character.escape_default());
-            } else {
-                text.push(character);
-            }
-        }
-        text.extend(chunk.invalid().escape_ascii().map(char::from));
-    }
-    text
-}
-
-#[cfg(test)]
-mod tests {
-    #[test]
-    fn control_bytes_never_reach_a_terminal() {
-        assert_eq!(super::as_text(b"caf\xc3\xa9\n\x1b[2J\xff"), "café\n\\u{1b}[2J\\xff");
     }
 }

@@ -46,6 +46,10 @@ impl LogFlags {
         Self { log_level: Level::Error, log_format: Format::Text, log_outputs: List(Vec::new()) }
     }
 
+    pub fn for_commands() -> Self {
+        Self { log_level: Level::Info, ..Self::errors_only() }
+    }
+
     /// `QUORATE_LOG` overrides the level, in the syntax of `tracing`'s filters.
     pub fn start(&self) -> Result<(), String> {
         let level = match self.log_level {

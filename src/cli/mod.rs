@@ -2,10 +2,13 @@
 
 mod bench;
 mod dev;
+mod discovery;
 mod endpoints;
 pub mod flags;
 mod keys;
+mod leader;
 mod log;
+mod output;
 mod process;
 mod snapshot;
 mod systemd;
@@ -51,10 +54,18 @@ enum Command {
     Del(keys::Del),
     /// Print changes as they happen
     Watch(keys::Watch),
+    /// Keep an instance of a service in the registry, until stopped
+    Register(Box<discovery::Register>),
+    /// Print the addresses of a service's healthy instances
+    Resolve(discovery::Resolve),
+    /// Show or follow the leader of an election, or run a command as its leader
+    Leader(leader::Leader),
     /// Save, check and restore backups, and import etcd's snapshots
     Snapshot(snapshot::Snapshot),
     /// Load any server of the etcd API, and print its rate and latencies
     Bench(bench::Bench),
+    #[command(name = crate::adapters::watchdog::SUBCOMMAND, hide = true)]
+    Watchdog(leader::Watchdog),
 }
 
 pub fn main() -> ExitCode {
@@ -63,10 +74,13 @@ pub fn main() -> ExitCode {
     match runtime.map_err(Failure::from).and_then(|runtime| runtime.block_on(run())) {
         Ok(()) => ExitCode::SUCCESS,
         Err(failure) if process::is_closed_pipe(&*failure) => ExitCode::SUCCESS,
-        Err(failure) => {
-            eprintln!("quorate: {failure}");
-            ExitCode::FAILURE
-        }
+        Err(failure) => match failure.downcast_ref() {
+            Some(&process::Exit(code)) => code.into(),
+            None => {
+                eprintln!("quorate: {failure}");
+                ExitCode::FAILURE
+            }
+        },
     }
 }
 
@@ -99,6 +113,10 @@ async fn run() -> Result<(), Failure> {
         Some(Command::Get(get)) => get.run().await,
         Some(Command::Del(del)) => del.run().await,
         Some(Command::Watch(watch)) => watch.run().await,
+        Some(Command::Register(register)) => register.run().await,
+        Some(Command::Resolve(resolve)) => resolve.run().await,
+        Some(Command::Leader(leader)) => leader.run().await,
+        Some(Command::Watchdog(watchdog)) => watchdog.run(),
         Some(Command::Snapshot(snapshot)) => snapshot.run().await,
     }
 }

@@ -28,3 +28,8 @@ pub fn stop_signal() -> io::Result<impl Future<Output = ()>> {
 pub fn is_closed_pipe(failure: &(dyn Error + 'static)) -> bool {
     failure.downcast_ref::<io::Error>().is_some_and(|error| error.kind() == io::ErrorKind::BrokenPipe)
 }
+
+/// Ends the process with another program's exit code, and no message.
+#[derive(Debug, thiserror::Error)]
+#[error("exit code {0}")]
+pub struct Exit(pub u8);

@@ -1,8 +1,12 @@
 //! Values in, values out. Nothing here touches a socket, a file, a clock or a thread.
 
 pub mod backup;
+pub mod chance;
 pub mod damage;
+pub mod detector;
 pub mod discovery;
+pub mod dns;
+pub mod election;
 pub mod error;
 pub mod etcd_file;
 pub mod frame;
@@ -10,11 +14,16 @@ pub mod key_range;
 pub mod log;
 pub mod member_record;
 pub mod membership;
+pub mod methods;
 pub mod proposals;
 pub mod proto;
 pub mod reads;
+pub mod registry;
+pub mod requests;
+pub mod resolver;
 pub mod restore;
 pub mod retention;
+pub mod roster;
 pub mod snapshot;
 pub mod store;
 pub mod tokens;

@@ -2,7 +2,7 @@
 
 #![allow(clippy::all)]
 
-pub use self::quorate::{peer, raft, store};
+pub use self::quorate::{peer, raft, store, v1 as own};
 pub use self::{etcdserverpb as etcd, mvccpb as mvcc, v3electionpb as election, v3lockpb as lock};
 
 pub mod authpb {
@@ -43,6 +43,10 @@ mod quorate {
 
     pub mod raft {
         include!(concat!(env!("OUT_DIR"), "/quorate.raft.rs"));
+    }
+
+    pub mod v1 {
+        include!(concat!(env!("OUT_DIR"), "/quorate.v1.rs"));
     }
 
     pub mod store {

@@ -10,6 +10,7 @@ use crate::core::proto::raft::{Membership, Seat};
 #[derive(Clone, Debug)]
 pub struct Config {
     pub name: String,
+    pub datacenter: String,
     pub peer_urls: Vec<String>,
     pub client_urls: Vec<String>,
     pub bootstrap: Bootstrap,

@@ -3,6 +3,7 @@
 use bytes::Bytes;
 use tokio::sync::oneshot;
 
+use super::config::Config;
 use super::env::{Event, Lane, Runtime};
 use super::fault::Fault;
 use super::machine::StateMachine;
@@ -95,22 +96,19 @@ impl<R: Runtime, M: StateMachine> Engine<R, M> {
 
     /// Proposes this member's profile until it has been applied since the start.
     pub(super) fn announce(&self) {
-        let folder_id = self.shared.storage.identity.record().folder_id;
-        let (name, client_urls) = (&self.shared.config.name, &self.shared.config.client_urls);
-        let is_ours = |profile: &Profile| {
-            (profile.id, profile.folder_id) == (self.shared.id, folder_id)
-                && (&profile.name, &profile.client_urls) == (name, client_urls)
+        let Config { name, client_urls, datacenter, .. } = &self.shared.config;
+        let profile = Profile {
+            id: self.shared.id,
+            name: name.clone(),
+            client_urls: client_urls.clone(),
+            folder_id: self.shared.storage.identity.record().folder_id,
+            datacenter: datacenter.clone(),
         };
-        if self.shared.status.borrow().ready && self.shared.progress.lock().meta.profiles.iter().any(is_ours) {
+        if self.shared.status.borrow().ready && self.shared.progress.lock().meta.profiles.contains(&profile) {
             return;
         }
         if let Some(proposals) = self.shared.proposals.lock().as_mut() {
-            proposals.announce(Profile {
-                id: self.shared.id,
-                name: name.clone(),
-                client_urls: client_urls.clone(),
-                folder_id,
-            });
+            proposals.announce(profile);
         }
     }
 }

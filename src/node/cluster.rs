@@ -8,8 +8,9 @@ use crate::core::proto::etcd::{
     MemberPromoteResponse, MemberRemoveRequest, MemberRemoveResponse, MemberUpdateRequest, MemberUpdateResponse,
     ResponseHeader,
 };
+use crate::core::proto::own::{self, MembersRequest, MembersResponse};
 use crate::core::proto::peer::Denial;
-use crate::core::proto::raft::Seat;
+use crate::core::proto::raft::{Profile, Seat};
 use crate::core::store::auth::Rank;
 use crate::core::url::Url;
 use crate::engine::env::Runtime;
@@ -43,6 +44,11 @@ impl<R: Runtime> Node<R> {
         self.catch_up(!request.linearizable).await?;
         self.check_rank(&identity, Rank::LoggedIn).await?;
         Ok(MemberListResponse { header: self.bare_header(), members: self.members() })
+    }
+
+    pub async fn list_members(&self, caller: &Caller, request: MembersRequest) -> Result<MembersResponse, ApiError> {
+        let header = self.member_list(caller, MemberListRequest { linearizable: !request.serializable }).await?.header;
+        Ok(MembersResponse { header, members: self.members_with_datacenters() })
     }
 
     /// A voter begins as a learner, so a mistyped URL costs the cluster nothing.
@@ -96,20 +102,35 @@ impl<R: Runtime> Node<R> {
         self.sign(Some(ResponseHeader::default()))
     }
 
-    /// One that has never started has no name and no client URLs.
-    fn members(&self) -> Vec<Member> {
+    /// One that has never started has an empty profile.
+    fn seats(&self) -> impl Iterator<Item = (Seat, Profile)> {
         let applied = self.engine().applied();
-        let member = |seat: Seat| {
+        applied.membership.clone().unwrap_or_default().seats.into_iter().map(move |seat| {
             let profile = applied.profiles.iter().find(|profile| profile.id == seat.id).cloned().unwrap_or_default();
-            Member {
-                id: seat.id,
-                name: profile.name,
-                peer_ur_ls: seat.peer_urls,
-                client_ur_ls: profile.client_urls,
-                is_learner: seat.learner,
-            }
+            (seat, profile)
+        })
+    }
+
+    fn members(&self) -> Vec<Member> {
+        let member = |(Seat { id, peer_urls, learner, .. }, Profile { name, client_urls, .. })| Member {
+            id,
+            name,
+            peer_ur_ls: peer_urls,
+            client_ur_ls: client_urls,
+            is_learner: learner,
         };
-        applied.membership.clone().unwrap_or_default().seats.into_iter().map(member).collect()
+        self.seats().map(member).collect()
+    }
+
+    pub(super) fn members_with_datacenters(&self) -> Vec<own::Member> {
+        let member = |(Seat { id, learner, .. }, Profile { name, datacenter, client_urls, .. })| own::Member {
+            id,
+            name,
+            datacenter,
+            client_urls,
+            is_learner: learner,
+        };
+        self.seats().map(member).collect()
     }
 }
 

@@ -5,6 +5,7 @@ pub mod auth;
 mod backup;
 mod cluster;
 mod compactor;
+pub mod dns;
 pub mod health;
 mod keyspace;
 mod kv;

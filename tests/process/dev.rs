@@ -21,6 +21,7 @@ impl Dev {
     fn spawn(&self) -> Process {
         let mut command = quorate();
         command.args(["dev", "--port", &self.ports[0].number.to_string()]).current_dir(&self.folder);
+        command.arg(format!("--listen-dns={}", self.ports[0].for_dns()));
         Process::spawn(command.env("QUORATE_LOG", "quorate=info"))
     }
 
@@ -54,7 +55,10 @@ async fn press_ctrl_c(process: &mut Process) {
 async fn the_dev_cluster_serves_the_subcommands_and_keeps_its_data() {
     let dev = Dev::new();
     let mut cluster = dev.start().await;
-    assert_mentions(&cluster.stdout(), &[&[0, 1, 2].map(|member| dev.endpoint(member)).join(","), "put greeting"]);
+    assert_mentions(
+        &cluster.stdout(),
+        &[&[0, 1, 2].map(|member| dev.endpoint(member)).join(","), "put greeting", "dig @127.0.0.2"],
+    );
     let mut watch = Process::spawn(&mut dev.client(2, "watch pet/ --prefix --rev 1"));
 
     assert_eq!(dev.run(0, "put pet/cat meow").await, "OK\n");

@@ -23,6 +23,7 @@ mod maintenance;
 mod members;
 mod overload;
 mod range_stream;
+mod services;
 mod shutdown;
 mod start_up;
 mod storm;

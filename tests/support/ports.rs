@@ -37,6 +37,11 @@ impl Port {
         (Ipv4Addr::LOCALHOST, self.number).into()
     }
 
+    /// On another loopback address, since the lock has this one's UDP port.
+    pub fn for_dns(&self) -> SocketAddr {
+        (Ipv4Addr::new(127, 0, 0, 2), self.number).into()
+    }
+
     pub fn url(&self) -> Url {
         Url::http(Ipv4Addr::LOCALHOST.to_string(), self.number)
     }

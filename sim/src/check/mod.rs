@@ -4,6 +4,7 @@
 //! real processes too.
 
 pub mod consensus;
+pub mod discovery;
 mod keys;
 mod leases;
 pub mod linearizability;

@@ -1,6 +1,7 @@
 //! The simulated hosts, and the life of the member processes on them.
 
 mod clients;
+pub mod link;
 pub mod seating;
 mod transport;
 
@@ -89,6 +90,10 @@ pub fn hosts() -> std::ops::Range<Host> {
     0..with(|cluster| cluster.machines.len())
 }
 
+pub fn datacenter(host: Host) -> &'static str {
+    ["east", "west"][host % 2]
+}
+
 pub fn disk(host: Host) -> SimDisk {
     machine(host, |machine| machine.disk.clone())
 }
@@ -119,8 +124,9 @@ pub(crate) fn install(setup: &Setup) {
             member_id: seat.id,
             config: Config {
                 name: name(host),
+                datacenter: datacenter(host).to_owned(),
                 peer_urls: vec![peer_url(host, 0)],
-                client_urls: vec![format!("http://host{host}:2379")],
+                client_urls: vec![link::client_url(host).to_string()],
                 bootstrap: Bootstrap::Found(Founding {
                     cluster_id: founders.cluster_id(),
                     seat,

@@ -4,9 +4,11 @@ use std::time::Duration;
 
 use quorate::core::proto::raft::{Membership, Seat};
 use quorate::engine::config::Bootstrap;
+use quorate::node::Node;
 
 use super::{Death, disk, hosts, kill, machine};
 use crate::env::Host;
+use crate::env::runtime::Sim;
 use crate::journal;
 
 /// A member that moves gets another port.
@@ -49,6 +51,17 @@ pub(super) fn provision(host: Host) {
         });
     }
     machine(host, |machine| (machine.url, machine.config.peer_urls) = (seat.peer_urls[0].clone(), seat.peer_urls));
+}
+
+/// A move changes a member's address at once, and its flags at the next start. One that was removed before it heard of
+/// the move asks to be answered at the old address, so it needs that start to learn that it is out.
+pub fn finish_move(host: Host) {
+    let has_old_flags =
+        |node: Node<Sim>| machine(host, |machine| machine.config.peer_urls != node.engine().config().peer_urls);
+    if seat_of(host).is_none() && super::node(host).is_some_and(has_old_flags) {
+        journal::note(Some(host), "is restarted with the flags of its new address");
+        kill(host, Death::Killed, Duration::ZERO);
+    }
 }
 
 /// Returns whether the member that has stopped here was indeed removed.

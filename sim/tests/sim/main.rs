@@ -8,6 +8,7 @@ mod leases;
 mod locks;
 mod logins;
 mod members;
+mod programs;
 mod repair;
 mod seeds;
 mod slowness;

@@ -129,6 +129,21 @@ fn a_member_that_was_removed_while_away_stops_when_it_returns() {
 }
 
 #[test]
+fn a_member_that_was_moved_and_removed_while_cut_off_stops_once_it_has_its_new_flags() {
+    tell(Setup::plain(3), async |stage| {
+        let host = stage.followers[0];
+        strike(&[host], Kind::Partition(Cut::Both)).await;
+        let moved = MemberUpdateRequest { id: id_of(host), peer_ur_ls: vec![peer_url(host, 1)] };
+        stage.call(stage.leader, Call::Update(moved)).await.unwrap();
+        wait(100).await;
+        stage.remove(stage.leader, host).await.unwrap();
+        stage.heal().await;
+        seating::finish_move(host);
+        until("it has stopped", || is_vacant(host)).await;
+    });
+}
+
+#[test]
 fn neither_a_seat_nor_the_lead_is_given_up_in_favour_of_a_member_that_is_down() {
     tell(Setup::plain(3), async |stage| {
         strike(&stage.followers[..1], Kind::Partition(Cut::Both)).await;

@@ -1,12 +1,15 @@
 //! The etcd v3 API over gRPC.
 
 pub(super) mod catalog;
+pub mod channel;
 pub mod client;
 pub(super) mod codec;
 pub(super) mod framing;
 mod health;
+pub mod link;
 mod metering;
-pub mod methods;
+pub mod pipe;
+mod replay;
 pub mod server;
 pub mod servers;
 mod unary;
@@ -17,6 +20,7 @@ use tonic::Status;
 
 use super::listener::Response;
 use crate::core::error::ApiError;
+pub use crate::core::methods;
 
 impl From<ApiError> for Status {
     fn from(error: ApiError) -> Self {

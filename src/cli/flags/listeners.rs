@@ -1,14 +1,16 @@
 //! The flags that say where a member listens, and how it treats connections.
 
+use std::net::SocketAddr;
 use std::time::Duration;
 
 use clap::Args;
 
-use super::values::{List, duration};
+use super::values::{List, duration, socket_address};
 use crate::adapters::listener::{STREAMS_PER_CONNECTION_MAX, Tuning};
 use crate::adapters::url::Url;
 use crate::adapters::{http, peers};
 use crate::api::NetworkConfig;
+use crate::core::dns::{DEFAULT_DOMAIN, Domain};
 
 #[derive(Args)]
 #[command(next_help_heading = "Listeners")]
@@ -25,6 +27,12 @@ pub struct ListenerFlags {
     /// Further places that serve only metrics and health checks
     #[arg(long, value_name = "URLS")]
     listen_metrics_urls: Option<List<Url>>,
+    /// Answer DNS queries for services here, over UDP and TCP. Whoever reaches the port can read the registry
+    #[arg(long, value_name = "HOST:PORT", value_parser = socket_address)]
+    listen_dns: Option<SocketAddr>,
+    /// The domain of those names
+    #[arg(long, value_name = "DOMAIN", default_value = DEFAULT_DOMAIN)]
+    dns_domain: Domain,
     /// The most calls under way on one connection; larger numbers count as the default
     #[arg(long, value_name = "COUNT", default_value_t = STREAMS_PER_CONNECTION_MAX)]
     max_concurrent_streams: u32,
@@ -75,6 +83,7 @@ impl ListenerFlags {
         Ok(NetworkConfig {
             client_http_urls: self.listen_client_http_urls.as_deref().unwrap_or_default().to_vec(),
             metrics_urls: self.listen_metrics_urls.as_deref().unwrap_or_default().to_vec(),
+            dns: self.listen_dns.map(|address| (address, self.dns_domain.clone())),
             client_tuning: Tuning {
                 ping_interval: pings.then_some(self.grpc_keepalive_interval),
                 ping_timeout: self.grpc_keepalive_timeout,

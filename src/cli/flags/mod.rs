@@ -21,11 +21,12 @@ use self::listeners::ListenerFlags;
 use self::policies::PolicyFlags;
 use self::security::SecurityFlags;
 pub(super) use self::sources::{allow_value, gather};
-pub(super) use self::values::{List, duration};
+pub(super) use self::values::{List, datacenter, duration, seconds, socket_address, switch};
 use super::Failure;
 use super::log::LogFlags;
 use crate::adapters::url::Url;
 use crate::api::ServerConfig;
+use crate::core::registry::DEFAULT_DATACENTER;
 use crate::engine::config::{Bootstrap, Limits, Timing};
 use crate::{engine, node};
 
@@ -72,6 +73,9 @@ pub struct ServerFlags {
     /// This member's name
     #[arg(long, default_value = "default")]
     name: String,
+    /// The datacenter that it stands in
+    #[arg(long, value_name = "NAME", default_value = DEFAULT_DATACENTER, value_parser = datacenter)]
+    datacenter: String,
     /// Where this member keeps its data [default: <name>.etcd]
     #[arg(long, value_name = "DIR")]
     data_dir: Option<PathBuf>,
@@ -159,6 +163,7 @@ impl ServerFlags {
         let mut config = ServerConfig {
             engine: engine::config::Config {
                 name: self.name.clone(),
+                datacenter: self.datacenter.clone(),
                 client_urls: advertised(self.advertise_client_urls.as_deref(), &network.client_urls),
                 bootstrap: self.bootstrap(&peer_urls).unwrap_or_else(Bootstrap::Impossible),
                 force_new_cluster: false,

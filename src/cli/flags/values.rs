@@ -1,8 +1,11 @@
-//! Lists and durations, written as etcd takes them.
+//! Lists, durations and other values, written as etcd takes them.
 
+use std::net::{SocketAddr, ToSocketAddrs};
 use std::ops::Deref;
 use std::str::FromStr;
 use std::time::Duration;
+
+use crate::core::registry::{BadInput, names};
 
 /// Items between commas. Spaces around them and empty ones do not count.
 #[derive(Clone, Debug)]
@@ -60,10 +63,29 @@ pub fn duration(text: &str) -> Result<Duration, String> {
     }
 }
 
+/// A plain number, or a duration.
+pub fn seconds(text: &str) -> Result<Duration, String> {
+    let time = duration(text).or_else(|_| duration(&format!("{}s", text.trim())));
+    time.ok().filter(|time| !time.is_zero()).ok_or_else(|| "it is not a number of seconds above zero".to_owned())
+}
+
 pub fn switch(text: &str) -> Result<bool, String> {
     match text.trim().to_ascii_lowercase().as_str() {
         "true" | "t" | "1" | "yes" | "on" => Ok(true),
         "false" | "f" | "0" | "no" | "off" => Ok(false),
         _ => Err("it is neither true nor false".to_owned()),
     }
+}
+
+pub fn datacenter(text: &str) -> Result<String, BadInput> {
+    names::datacenter(text.trim()).map(|()| text.trim().to_owned())
+}
+
+/// A name's IPv4 address is preferred, and no host at all means every address.
+pub fn socket_address(text: &str) -> Result<SocketAddr, String> {
+    let (host, port) = text.trim().rsplit_once(':').ok_or("it has no port; write host:port")?;
+    let port = port.parse().map_err(|_| format!("the port {port:?} is not a number up to 65535"))?;
+    let host = if host.is_empty() { "0.0.0.0" } else { host.trim_matches(['[', ']']) };
+    let found = (host, port).to_socket_addrs().ok().and_then(|all| all.min_by_key(SocketAddr::is_ipv6));
+    found.ok_or_else(|| format!("the host {host:?} has no address"))
 }

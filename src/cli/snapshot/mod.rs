@@ -3,16 +3,18 @@
 mod bar;
 mod report;
 
-use std::io::{self, Write};
 use std::path::PathBuf;
 use std::time::Duration;
 
 use clap::{Args, Subcommand};
 
+use serde_json::{Value, json};
+
 use self::bar::Bar;
 use self::report::Format;
 use super::endpoints::Endpoints;
-use super::flags::{List, duration, founders};
+use super::flags::{List, founders};
+use super::output::Output;
 use super::{Failure, process};
 use crate::adapters::url::Url;
 use crate::api::backup::{self, BackupFile};
@@ -28,6 +30,8 @@ pub struct Snapshot {
     /// How `status` prints its answer
     #[arg(short, long, value_name = "FORMAT", default_value = "simple", global = true)]
     write_out: Format,
+    #[command(flatten)]
+    output: Output,
 }
 
 #[derive(Subcommand)]
@@ -44,9 +48,6 @@ enum Action {
 struct Save {
     /// Where to put it. A file there is replaced once the backup is whole
     file: PathBuf,
-    /// Give up after this long [default: never, while data arrives]
-    #[arg(long, value_name = "DURATION", value_parser = duration)]
-    command_timeout: Option<Duration>,
     #[command(flatten)]
     endpoints: Endpoints,
 }
@@ -95,27 +96,31 @@ struct Restore {
 
 impl Snapshot {
     pub async fn run(self) -> Result<(), Failure> {
-        let output = match self.action {
+        let format = if self.output.json { Format::Json } else { self.write_out };
+        let (json, text) = match self.action {
             Action::Save(save) => save.run().await?,
-            Action::Status(source) => self.write_out.render(&source.read()?.status()?),
+            Action::Status(source) => {
+                let text = format.render(&source.read()?.status()?);
+                (serde_json::from_str(&text).unwrap_or_default(), text)
+            }
             Action::Restore(restore) => restore.run().await?,
         };
-        Ok(writeln!(io::stdout(), "{output}")?)
+        Ok(self.output.print(|| json, [text])?)
     }
 }
 
 impl Save {
-    async fn run(self) -> Result<String, Failure> {
+    async fn run(self) -> Result<(Value, String), Failure> {
         let saving = async {
-            let server = self.endpoints.connect_even_if_leaderless().await?;
+            let server = self.endpoints.connect().await?;
             Ok::<_, Failure>(backup::save(&server, &self.file, Bar::new("Saving")).await?)
         };
-        let limit = self.command_timeout.filter(|limit| !limit.is_zero()).unwrap_or(Duration::MAX);
+        let limit = self.endpoints.command_timeout().unwrap_or(Duration::MAX);
         let outcome = unless(process::stop_signal()?, tokio::time::timeout(limit, saving)).await;
         outcome
             .ok_or("interrupted; nothing was saved")?
             .map_err(|_| "--command-timeout passed; nothing was saved")??;
-        Ok(format!("Snapshot saved at {}", self.file.display()))
+        Ok((json!({ "file": self.file.to_string_lossy() }), format!("Snapshot saved at {}", self.file.display())))
     }
 }
 
@@ -126,14 +131,17 @@ impl Source {
 }
 
 impl Restore {
-    async fn run(self) -> Result<String, Failure> {
+    async fn run(self) -> Result<(Value, String), Failure> {
         let (plan, data_dir) = (self.plan()?, self.data_dir.unwrap_or_else(|| format!("{}.etcd", self.name).into()));
         [&data_dir].into_iter().chain(&self.wal_dir).try_for_each(|folder| backup::check_empty(folder))?;
         let (file, member_id) = (self.source.read()?, plan.member_id);
         // Until here a signal may end the process, since there is nothing to clean up.
         let outcome = unless(process::stop_signal()?, file.restore(plan, &data_dir, Bar::new("Restoring"))).await;
         let cluster_id = outcome.ok_or("interrupted; nothing was restored")??;
-        Ok(format!("Restored member {member_id:x} of cluster {cluster_id:x} in {}", data_dir.display()))
+        let (member, cluster, folder) =
+            (format!("{member_id:x}"), format!("{cluster_id:x}"), data_dir.to_string_lossy());
+        let text = format!("Restored member {member} of cluster {cluster} in {folder}");
+        Ok((json!({ "member": member, "cluster": cluster, "data_dir": folder }), text))
     }
 
     fn plan(&self) -> Result<Plan, String> {

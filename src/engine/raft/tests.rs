@@ -94,6 +94,7 @@ fn config() -> Config {
     let cluster = InitialCluster::new("token", [(name.clone(), url.clone())]).unwrap();
     let (cluster_id, seat, membership) = (cluster.cluster_id(), cluster.seat(&name).unwrap(), cluster.membership());
     Config {
+        datacenter: "dc1".to_owned(),
         name,
         peer_urls: vec![url],
         client_urls: Vec::new(),

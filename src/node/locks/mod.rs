@@ -7,8 +7,9 @@ use bytes::Bytes;
 use futures_util::Stream;
 
 use self::observer::Observer;
-use self::queue::{Queue, Turn, created_at, delete, operations};
+use self::queue::Turn;
 use super::{Caller, Node};
+use crate::core::election::Queue;
 use crate::core::error::ApiError;
 use crate::core::proto::election::{
     CampaignRequest, CampaignResponse, LeaderKey, LeaderRequest, LeaderResponse, ProclaimRequest, ProclaimResponse,
@@ -17,6 +18,7 @@ use crate::core::proto::election::{
 use crate::core::proto::etcd::request_op::Request;
 use crate::core::proto::etcd::{DeleteRangeRequest, PutRequest, TxnRequest, TxnResponse};
 use crate::core::proto::lock::{LockRequest, LockResponse, UnlockRequest, UnlockResponse};
+use crate::core::requests::{created_at, delete, operations};
 use crate::engine::env::Runtime;
 
 impl<R: Runtime> Node<R> {

@@ -2,8 +2,8 @@
 
 use std::collections::VecDeque;
 
-use super::queue::Queue;
 use crate::core::Revision;
+use crate::core::election::Queue;
 use crate::core::error::ApiError;
 use crate::core::proto::election::LeaderResponse;
 use crate::core::proto::etcd::{ResponseHeader, WatchCreateRequest};

@@ -1,26 +1,24 @@
-//! The queue behind a lock or an election: a key `<name>/<lease in hex>` for each contender, oldest first.
-//!
-//! Clients that lock by themselves, with etcd's `concurrency` package, use the same keys.
+//! A contender's wait for the head of a queue.
 
 use bytes::Bytes;
 use futures_util::future::select;
 use futures_util::{FutureExt, StreamExt, stream};
 use tokio::sync::oneshot;
 
+use crate::core::election::Queue;
 use crate::core::error::ApiError;
-use crate::core::key_range::prefix_end;
-use crate::core::proto::etcd::compare::{CompareResult, CompareTarget, TargetUnion};
-use crate::core::proto::etcd::range_request::{SortOrder, SortTarget};
+use crate::core::proto::etcd::compare::CompareResult;
 use crate::core::proto::etcd::request_op::Request;
 use crate::core::proto::etcd::response_op::Response;
 use crate::core::proto::etcd::watch_create_request::FilterType;
 use crate::core::proto::etcd::watch_request::RequestUnion;
 use crate::core::proto::etcd::{
-    Compare, DeleteRangeRequest, LeaseGrantRequest, PutRequest, RangeRequest, RequestOp, ResponseHeader, TxnRequest,
-    TxnResponse, WatchCreateRequest, WatchRequest,
+    Compare, LeaseGrantRequest, PutRequest, RangeRequest, ResponseHeader, TxnRequest, TxnResponse, WatchCreateRequest,
+    WatchRequest,
 };
 use crate::core::proto::mvcc::{Event, KeyValue};
 use crate::core::proto::store::Identity;
+use crate::core::requests::{created_at, delete, modified_at, operations};
 use crate::core::{LeaseId, Revision};
 use crate::engine::env::Runtime;
 use crate::node::{Caller, Node};
@@ -29,53 +27,6 @@ use crate::node::{Caller, Node};
 const DEFAULT_TTL_SECONDS: i64 = 60;
 /// After these, an abandoned key stays until its lease ends.
 const WITHDRAWAL_TRIES_MAX: usize = 16;
-
-#[derive(Clone)]
-pub struct Queue {
-    pub start: Bytes,
-    pub end: Bytes,
-}
-
-impl Queue {
-    pub fn named(name: &[u8]) -> Self {
-        let start = [name, b"/"].concat();
-        Self { end: prefix_end(&start).into(), start: start.into() }
-    }
-
-    fn key_of(&self, lease: LeaseId) -> Bytes {
-        let sign = if lease < 0 { "-" } else { "" };
-        [&self.start, format!("{sign}{:x}", lease.unsigned_abs()).as_bytes()].concat().into()
-    }
-
-    pub fn head(&self) -> RangeRequest {
-        RangeRequest {
-            key: self.start.clone(),
-            range_end: self.end.clone(),
-            sort_target: SortTarget::Create.into(),
-            sort_order: SortOrder::Ascend.into(),
-            limit: 1,
-            ..RangeRequest::default()
-        }
-    }
-
-    /// Each waits for the one just ahead, so a release wakes one waiter.
-    fn last_before(&self, created: Revision) -> RangeRequest {
-        RangeRequest { sort_order: SortOrder::Descend.into(), max_create_revision: created - 1, ..self.head() }
-    }
-}
-
-pub fn operations<const N: usize>(requests: [Request; N]) -> Vec<RequestOp> {
-    requests.into_iter().map(|request| RequestOp { request: Some(request) }).collect()
-}
-
-pub fn created_at(key: Bytes, revision: Revision) -> Compare {
-    let (target, target_union) = (CompareTarget::Create.into(), Some(TargetUnion::CreateRevision(revision)));
-    Compare { key, target, target_union, ..Compare::default() }
-}
-
-pub fn delete(key: Bytes) -> Request {
-    Request::RequestDeleteRange(DeleteRangeRequest { key, ..DeleteRangeRequest::default() })
-}
 
 /// The first key that the step at `position` has read.
 fn found(response: &TxnResponse, position: usize) -> Option<&KeyValue> {
@@ -105,8 +56,7 @@ impl<R: Runtime> Place<R> {
     /// So every call writes the key anew, and a withdrawal needs it unchanged. A call that found the key there also
     /// leaves it once it heads the queue, where another call may have been given the turn.
     fn new(node: Node<R>, queue: &Queue, own: KeyValue) -> Self {
-        let (target, target_union) = (CompareTarget::Mod.into(), Some(TargetUnion::ModRevision(own.mod_revision)));
-        let unchanged = Compare { key: own.key.clone(), target, target_union, ..Compare::default() };
+        let unchanged = modified_at(own.key.clone(), own.mod_revision);
         let mut remove = delete(own.key.clone());
         if own.create_revision != own.mod_revision {
             let (result, range_end) = (CompareResult::Greater.into(), queue.end.clone());

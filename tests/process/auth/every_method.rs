@@ -41,9 +41,9 @@ const SAMPLES: &str = r#"
     Resign {"leader": {"key": "aw==", "rev": 2}}
 "#;
 
-/// As in etcd 3.5.30.
-const OPEN_TO_ANY_LOGIN: [&str; 4] =
-    [r#"LeaseGrant {"TTL": 600}"#, r#"LeaseTimeToLive {"ID": 1}"#, "MemberList {}", "Alarm {}"];
+/// As in etcd 3.5.30, and Members as MemberList.
+const OPEN_TO_ANY_LOGIN: [&str; 5] =
+    [r#"LeaseGrant {"TTL": 600}"#, r#"LeaseTimeToLive {"ID": 1}"#, "MemberList {}", "Members {}", "Alarm {}"];
 
 struct Visitor {
     token: Option<String>,

@@ -9,7 +9,7 @@ use self::source::Source;
 
 /// A layer may use itself and those of a lower rank.
 const RANKS: [(&str, u8); 7] =
-    [("cli", 5), ("api", 4), ("adapters", 3), ("client", 2), ("node", 2), ("engine", 1), ("core", 0)];
+    [("cli", 5), ("api", 4), ("adapters", 3), ("remote", 2), ("node", 2), ("engine", 1), ("core", 0)];
 
 /// The rest of `std` reaches the world, or holds locks and tasks.
 const PURE_STD: &[&str] = &[
@@ -140,14 +140,14 @@ fn each_kind_of_violation_is_caught() {
         ("core::log", "use crate::engine::Engine;", "crate::engine::Engine"),
         ("engine", "use crate::{core::Term, node::{self}};", "crate::node"),
         ("node::kv", "fn f() { super::super::adapters::disk::open() }", "crate::adapters::disk::open"),
-        ("node", "mod inner { use super::super::client::Retry; }", "crate::client::Retry"),
+        ("node", "mod inner { use super::super::remote::Retry; }", "crate::remote::Retry"),
         ("api", "macro_rules! m { () => { $crate::cli::main() } }", "crate::cli::main"),
         ("engine", "use crate::*;", "crate::*"),
         ("node", "use openraft as raft;", "openraft"),
         ("cli", "fn f(_: ::openraft::Vote) {}", "openraft::Vote"),
         ("adapters", "#[cfg(madsim)] fn f() {}", "madsim"),
         ("node", "use tonic::Status;", "tonic::Status"),
-        ("client", "use hyper::Body;", "hyper::Body"),
+        ("remote", "use hyper::Body;", "hyper::Body"),
         ("engine", "use tokio::{sync::Notify, time::sleep};", "tokio::time::sleep"),
         ("core", "use tokio::sync::Notify;", "tokio::sync::Notify"),
         ("core", "use std::net::TcpStream;", "std::net::TcpStream"),

@@ -1,10 +1,11 @@
-//! The methods of the etcd v3 API: each one's path, its messages, and the function of a member that serves it.
+//! The methods that a member serves: each one's path, its messages, and the function of a member that serves it.
 
 use std::marker::PhantomData;
 
 use crate::core::proto::election::*;
 use crate::core::proto::etcd::*;
 use crate::core::proto::lock::*;
+use crate::core::proto::own::{MembersRequest, MembersResponse};
 
 pub struct Method<Request, Response> {
     pub path: &'static str,
@@ -88,6 +89,7 @@ macro_rules! each_method {
             unary LEADER "/v3electionpb.Election/Leader" leader(LeaderRequest) -> LeaderResponse;
             unary RESIGN "/v3electionpb.Election/Resign" resign(ResignRequest) -> ResignResponse;
             replies OBSERVE "/v3electionpb.Election/Observe" observe(LeaderRequest) -> LeaderResponse;
+            unary MEMBERS "/quorate.v1.Cluster/Members" list_members(MembersRequest) -> MembersResponse;
         }
     };
 }

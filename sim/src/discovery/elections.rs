@@ -1,0 +1,105 @@
+//! Contenders that run a job while they lead, and detectors that follow them.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use futures_util::future::join;
+use quorate::engine::env::Runtime;
+use quorate::engine::signal::Signal;
+use quorate::remote::detector::Detector;
+use quorate::remote::office::{Job, Office};
+use quorate::remote::{Error, RETRY_INTERVAL};
+
+use super::line::Line;
+use super::{Shared, record};
+use crate::check::discovery::{ELECTION, Heard, Term};
+use crate::env::runtime::{Sim, dice, elapsed, pause_for};
+use crate::journal::{self, Path};
+
+/// Its term in the record says when it ends, whether or not anyone is looking.
+struct FakeJob {
+    term: usize,
+    /// When it would end with no deadline.
+    finishes: Duration,
+}
+
+impl FakeJob {
+    fn start(token: i64, deadline: Duration, lasts: Duration) -> Self {
+        let term = record(|record| {
+            record.terms.push(Term { token, began: elapsed(), ends: Duration::MAX });
+            record.terms.len() - 1
+        });
+        let mut job = Self { term, finishes: elapsed().saturating_add(lasts) };
+        job.set_deadline(deadline);
+        job
+    }
+
+    fn ends(&self) -> Duration {
+        record(|record| record.terms[self.term].ends)
+    }
+
+    fn end_at(&self, time: Duration) {
+        if self.ends() > elapsed() {
+            record(|record| record.terms[self.term].ends = time.min(self.finishes));
+        }
+    }
+}
+
+impl Job for FakeJob {
+    type Exit = ();
+
+    fn set_deadline(&mut self, deadline: Duration) {
+        self.end_at(elapsed() + deadline.saturating_sub(Sim::now()));
+    }
+
+    /// Half of them take no notice.
+    fn ask_to_stop(&mut self) {
+        journal::reach(Path::DeposedInDoubt);
+        if dice(|dice| dice.percent(50)) {
+            self.finishes = elapsed();
+            self.end_at(elapsed());
+        }
+    }
+
+    async fn ended(&mut self) {
+        pause_for(self.ends().saturating_sub(elapsed())).await;
+    }
+}
+
+pub async fn contend(shared: Arc<Shared>, number: usize) {
+    let (line, never) = (Line::open(&shared), Signal::default());
+    let ttl = Duration::from_secs(dice(|dice| dice.within(2..5)));
+    let office = Office { name: ELECTION.to_owned(), value: format!("contender {number}").into(), ttl };
+    let start = |token, deadline| {
+        let lasts = if shared.is_calm.get() { Duration::MAX } else { dice(|dice| dice.millis(1..5000)) };
+        Ok::<_, Error>(FakeJob::start(token, deadline, lasts))
+    };
+    loop {
+        line.client.hold_office(&office, &never, start).await.ok();
+        pause_for(dice(|dice| dice.around(RETRY_INTERVAL))).await;
+    }
+}
+
+pub async fn detect(shared: Arc<Shared>) {
+    let line = Line::open(&shared);
+    let detector = Detector::new(&line.client, ELECTION).expect("the name is sound");
+    join(listen(&detector, false), listen(&detector, true)).await;
+}
+
+async fn listen(detector: &Detector<Sim>, wants_all: bool) {
+    let slot = record(|record| {
+        record.listeners.push(Heard { wants_all, told: Vec::new() });
+        record.listeners.len() - 1
+    });
+    let mut listener = detector.listen(wants_all);
+    while let Some(standing) = listener.next().await {
+        let tokens = standing.contenders().iter().map(|contender| (contender.token, contender.value.clone())).collect();
+        record(|record| record.listeners[slot].told.push(tokens));
+        if detector.standing().await.is_err() {
+            journal::reach(Path::LeaderLostFromSight);
+        }
+        if dice(|dice| dice.percent(10)) {
+            pause_for(dice(|dice| dice.millis(0..2000))).await;
+        }
+    }
+}

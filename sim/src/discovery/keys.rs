@@ -1,0 +1,51 @@
+//! A writer and a watcher that leave all retrying to the client.
+
+use std::sync::Arc;
+
+use bytes::Bytes;
+use futures_util::StreamExt;
+use quorate::core::methods;
+use quorate::core::proto::etcd::{PutRequest, WatchCreateRequest};
+use quorate::remote::{Error, RETRY_INTERVAL};
+
+use super::line::Line;
+use super::{Shared, record};
+use crate::check::discovery::{SCRIBE_KEY, Watched, Written};
+use crate::env::runtime::pause_for;
+use crate::journal::{self, Path};
+
+pub async fn write(shared: Arc<Shared>) {
+    let line = Line::open(&shared);
+    for number in 0.. {
+        shared.rest(400).await;
+        let value = Bytes::from(format!("scribe {number}"));
+        record(|record| record.writes.push((value.clone(), Written::InDoubt)));
+        let put = PutRequest { key: SCRIBE_KEY.into(), value, ..PutRequest::default() };
+        let written = match line.client.write(methods::PUT, put).await {
+            Ok(response) => Written::At(response.header.unwrap_or_default().revision),
+            Err(Error::OutcomeUnknown(_)) => {
+                journal::reach(Path::ClientWriteInDoubt);
+                Written::InDoubt
+            }
+            Err(_) => Written::Not,
+        };
+        record(|record| record.writes[number].1 = written);
+    }
+}
+
+pub async fn watch(shared: Arc<Shared>) {
+    let line = Line::open(&shared);
+    loop {
+        let create = WatchCreateRequest { key: SCRIBE_KEY.into(), ..WatchCreateRequest::default() };
+        if let Ok((start, mut responses)) = line.client.watch(create).await {
+            record(|record| record.watches.push(Watched { start, events: Vec::new() }));
+            while let Some(Ok(response)) = responses.next().await {
+                let kvs = response.events.into_iter().filter_map(|event| event.kv);
+                record(|record| record.watches.last_mut().expect("it has just been added").events.extend(kvs));
+            }
+            // Until the next one is in place, nothing is owed.
+            record(|record| record.watches.push(Watched { start: i64::MAX, events: Vec::new() }));
+        }
+        pause_for(RETRY_INTERVAL).await;
+    }
+}

@@ -1,0 +1,115 @@
+//! Programs on the real client: registrants, resolvers, contenders, detectors, and a writer with its watcher.
+
+mod elections;
+mod keys;
+mod line;
+mod registry;
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use parking_lot::Mutex;
+use quorate::engine::env::Runtime;
+use quorate::engine::signal::Signal;
+use quorate::engine::task::{unless, within};
+use quorate::remote::Owned;
+
+use self::registry::Subscriber;
+use crate::check::discovery::{self, Record, Views, Voter};
+use crate::cluster::link::client_url;
+use crate::cluster::{self, Clients, seating};
+use crate::env::runtime::{Sim, dice, elapsed, pause_for};
+use crate::journal::{self, Path};
+use crate::scenario::{RECOVERY_MAX, client_of, everything, should_serve};
+use crate::workload::{Answer, Call, Workload};
+
+const LOOK_INTERVAL: Duration = Duration::from_millis(500);
+
+/// Dropping it ends them all.
+pub struct Programs {
+    shared: Arc<Shared>,
+    _tasks: Vec<Owned>,
+}
+
+#[derive(Default)]
+struct Shared {
+    /// From then on, each program keeps what it has.
+    is_calm: Signal<bool>,
+    /// By registrant, what it wants in the registry.
+    wishes: Mutex<[Option<discovery::Wish>; registry::REGISTRANTS]>,
+    subscribers: Mutex<Vec<Subscriber>>,
+}
+
+fn record<T>(action: impl FnOnce(&mut Record) -> T) -> T {
+    journal::with(|journal| action(&mut journal.discovery))
+}
+
+impl Shared {
+    /// Never resolves once all is calm.
+    async fn rest(&self, typical_ms: u64) {
+        let rested =
+            within::<Sim, _>(dice(|dice| dice.millis(1..2 * typical_ms)), self.is_calm.wait_until(|&calm| calm));
+        if rested.await.is_some() {
+            std::future::pending().await
+        }
+    }
+}
+
+impl Programs {
+    pub fn start() -> Self {
+        let shared = Arc::<Shared>::default();
+        let mut tasks =
+            vec![Owned::spawn::<Sim>(keys::write(shared.clone())), Owned::spawn::<Sim>(keys::watch(shared.clone()))];
+        tasks.extend(
+            (0..registry::REGISTRANTS).map(|slot| Owned::spawn::<Sim>(registry::register(shared.clone(), slot))),
+        );
+        tasks.extend((0..2).map(|_| Owned::spawn::<Sim>(registry::resolve(shared.clone()))));
+        tasks.extend((0..3).map(|number| Owned::spawn::<Sim>(elections::contend(shared.clone(), number))));
+        tasks.extend((0..2).map(|_| Owned::spawn::<Sim>(elections::detect(shared.clone()))));
+        Self { shared, _tasks: tasks }
+    }
+
+    pub fn calm_down(&self) {
+        self.shared.is_calm.update(|calm| *calm = true);
+    }
+
+    /// Waits until all agree with a read of the keys, which the other checkers hold to the truth.
+    pub async fn converge(self, workload: &Workload<Clients>) {
+        let mut complaint = "no member could be read".to_owned();
+        let agreement = async {
+            loop {
+                let servers: Vec<_> = cluster::hosts().filter(|&host| should_serve(host)).collect();
+                let mut reader = client_of(workload, dice(|dice| dice.pick(&servers)));
+                if let Ok(Answer::Range(state)) = reader.call(Call::Range(everything())).await {
+                    let views = self.views();
+                    match discovery::converged(&state.kvs, &views) {
+                        Ok(()) => return record(|record| record.converged = Some((state.kvs, views))),
+                        Err(disagreement) => complaint = disagreement,
+                    }
+                }
+                pause_for(LOOK_INTERVAL).await;
+            }
+        };
+        match unless(Sim::sleep(RECOVERY_MAX), agreement).await {
+            Some(()) => journal::reach(Path::ProgramsConverged),
+            None => journal::violate("convergence", format!("after {RECOVERY_MAX:?} of calm, {complaint}")),
+        }
+    }
+
+    fn views(&self) -> Views {
+        let voter = |host| Voter {
+            address: client_url(host).place.to_string(),
+            datacenter: cluster::datacenter(host),
+            serves: should_serve(host),
+        };
+        let voters = seating::voters().into_iter().map(voter).collect();
+        record(|record| Views {
+            voters,
+            wishes: self.shared.wishes.lock().iter().flatten().cloned().collect(),
+            subscribers: self.shared.subscribers.lock().iter().map(Subscriber::view).collect(),
+            listeners: record.listeners.clone(),
+            running: record.terms.iter().filter(|term| term.ends > elapsed()).map(|term| term.token).collect(),
+            watch: record.watches.last().cloned().unwrap_or_default(),
+        })
+    }
+}

@@ -1,0 +1,78 @@
+//! A client's calls, over gRPC.
+
+use std::collections::BTreeMap;
+use std::error::Error;
+use std::sync::Arc;
+
+use bytes::Bytes;
+use futures_util::stream::BoxStream;
+use futures_util::{StreamExt, TryFutureExt, TryStreamExt};
+use http::uri::PathAndQuery;
+use parking_lot::Mutex;
+use tonic::Status;
+use tonic::client::Grpc;
+use tonic::metadata::MetadataValue;
+
+use super::codec::Raw;
+use super::pipe::{Dialer, Pipe, root_cause};
+use crate::adapters::url::Url;
+use crate::remote::link::{Failure, Head, Link, Responses};
+
+const PIPES_MAX: usize = 128;
+
+/// It keeps a connection to each server that it has called.
+pub struct GrpcLink {
+    dialer: Dialer,
+    pipes: Mutex<BTreeMap<String, Arc<Pipe>>>,
+}
+
+impl GrpcLink {
+    pub fn new(dialer: Dialer) -> Arc<Self> {
+        Arc::new(Self { dialer, pipes: Mutex::default() })
+    }
+}
+
+impl Link for GrpcLink {
+    fn call(&self, server: &Url, head: Head, requests: BoxStream<'static, Bytes>) -> Responses {
+        let mut pipes = self.pipes.lock();
+        if pipes.len() > PIPES_MAX {
+            pipes.clear();
+        }
+        let new_pipe = || Arc::new(Pipe::new(server.clone(), None, self.dialer.clone()));
+        let pipe = pipes.entry(server.to_string()).or_insert_with(new_pipe).clone();
+        open(pipe, head, requests).try_flatten_stream().map_err(failure_of).boxed()
+    }
+}
+
+async fn open(
+    pipe: Arc<Pipe>,
+    head: Head,
+    requests: BoxStream<'static, Bytes>,
+) -> Result<tonic::Streaming<Bytes>, Status> {
+    let mut request = tonic::Request::new(requests);
+    if head.needs_leader {
+        request.metadata_mut().insert("hasleader", MetadataValue::from_static("true"));
+    }
+    if let Some(token) = head.token {
+        let token = MetadataValue::try_from(&*token);
+        let mut token = token.map_err(|_| Status::from(crate::core::error::ApiError::InvalidToken))?;
+        token.set_sensitive(true);
+        request.metadata_mut().insert("token", token);
+    }
+    let service = tower::service_fn(move |request| {
+        let pipe = pipe.clone();
+        async move { pipe.send(request).await }
+    });
+    let mut grpc = Grpc::new(service).max_decoding_message_size(usize::MAX);
+    Ok(grpc.streaming(request, PathAndQuery::from_static(head.path), Raw).await?.into_inner())
+}
+
+/// Only a status that was made on this side has a source.
+fn failure_of(status: Status) -> Failure {
+    let ours = std::iter::successors(status.source(), |&cause| cause.source()).find_map(|cause| cause.downcast_ref());
+    match (ours, status.source()) {
+        (Some(failure), _) => Failure::clone(failure),
+        (None, Some(cause)) => Failure::Broken(root_cause(cause)),
+        (None, None) => Failure::Status { code: status.code().into(), message: status.message().to_owned() },
+    }
+}

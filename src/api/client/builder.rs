@@ -1,0 +1,105 @@
+//! How a client reaches its cluster.
+
+use std::path::PathBuf;
+use std::time::Duration;
+
+use super::{Client, Error};
+use crate::adapters::grpc::link::GrpcLink;
+use crate::adapters::grpc::pipe::Dialer;
+use crate::adapters::grpc::servers::{Endpoint, Login, Servers};
+use crate::adapters::tls::{Connecting, Connector, KeyPair, Trust};
+use crate::core::proto::etcd::AuthenticateRequest;
+use crate::remote::{self, Settings};
+
+const DIAL_TIMEOUT: Duration = Duration::from_secs(2);
+const TLS_DIAL_TIMEOUT: Duration = Duration::from_secs(5);
+/// etcd drops a client that pings more often than every five seconds.
+const PING_INTERVAL_MIN: Duration = Duration::from_secs(6);
+const PING_TIMEOUT: Duration = Duration::from_secs(5);
+
+/// The settings of a [`Client`]. Any of those for TLS turns it on for endpoints that have no scheme.
+#[derive(Clone)]
+#[must_use]
+pub struct ClientBuilder {
+    endpoints: Vec<String>,
+    tls: Option<Connecting>,
+    dial_timeout: Option<Duration>,
+    ping: (Duration, Duration),
+    settings: Settings,
+}
+
+impl ClientBuilder {
+    pub(super) fn new(endpoints: Vec<String>) -> Self {
+        let ping = (PING_INTERVAL_MIN, PING_TIMEOUT);
+        Self { endpoints, tls: None, dial_timeout: None, ping, settings: Settings::default() }
+    }
+
+    pub(crate) fn tls(mut self, change: impl FnOnce(&mut Connecting)) -> Self {
+        change(self.tls.get_or_insert_default());
+        self
+    }
+
+    /// The CAs that vouch for the members, as PEM, in place of the system's. The file is read again when it changes.
+    pub fn ca_file(self, path: impl Into<PathBuf>) -> Self {
+        self.tls(|tls| tls.trust = Trust::CaFile(path.into()))
+    }
+
+    /// The certificate to show, and its key, as PEM. They are read again when they change.
+    pub fn identity(self, cert_file: impl Into<PathBuf>, key_file: impl Into<PathBuf>) -> Self {
+        self.tls(|tls| tls.identity = Some(KeyPair { cert_file: cert_file.into(), key_file: key_file.into() }))
+    }
+
+    /// The client logs in when it has to, and again when its token has expired.
+    pub fn login(mut self, user: impl Into<String>, password: impl Into<String>) -> Self {
+        self.settings.login = Some(AuthenticateRequest { name: user.into(), password: password.into() });
+        self
+    }
+
+    /// For one call with all its tries. The default is 30 s.
+    pub fn timeout(mut self, timeout: Duration) -> Self {
+        self.settings.timeout = timeout;
+        self
+    }
+
+    /// For connecting to one member. The default is 2 s, or 5 s with TLS.
+    pub fn dial_timeout(self, timeout: Duration) -> Self {
+        Self { dial_timeout: Some(timeout), ..self }
+    }
+
+    /// A member that is silent for `interval`, at least 6 s, is pinged, and given up after `timeout`, by default 5 s.
+    pub fn keepalive(self, interval: Duration, timeout: Duration) -> Self {
+        Self { ping: (interval.max(PING_INTERVAL_MIN), timeout), ..self }
+    }
+
+    /// Whether to fail over to members that are not among the endpoints. It does by default.
+    pub fn learn_members(mut self, learns: bool) -> Self {
+        self.settings.learns_members = learns;
+        self
+    }
+
+    /// Returns once a member has answered and taken the login.
+    pub async fn connect(self) -> Result<Client, Error> {
+        let client = self.build()?;
+        client.0.reach().await.map(|()| client)
+    }
+
+    /// The client connects on first use.
+    pub fn build(self) -> Result<Client, Error> {
+        let Servers { urls, connector, dial_timeout, .. } = self.servers()?;
+        let usual = if urls.iter().any(|url| url.tls) { TLS_DIAL_TIMEOUT } else { DIAL_TIMEOUT };
+        let dialer = Dialer { tls: connector, timeout: dial_timeout.unwrap_or(usual), ping: Some(self.ping) };
+        let settings = Settings { greeting_timeout: dialer.timeout, ..self.settings };
+        remote::Client::new(GrpcLink::new(dialer), urls, settings).map(Client)
+    }
+
+    pub(crate) fn servers(&self) -> Result<Servers, Error> {
+        let url = |text: &String| text.parse::<Endpoint>().map_err(|bad| bad.to_string())?.url(self.tls.is_some());
+        Ok(Servers {
+            connector: Connector::new(self.tls.clone().unwrap_or_default())
+                .map_err(|bad| Error::Invalid(bad.to_string()))?,
+            urls: self.endpoints.iter().map(url).collect::<Result<_, _>>().map_err(Error::Invalid)?,
+            login: self.settings.login.as_ref().and_then(|login| Login::new(&login.name, Some(&login.password))),
+            dial_timeout: self.dial_timeout,
+        })
+    }
+}

@@ -1,0 +1,174 @@
+//! `quorate register` and `resolve`.
+
+use std::collections::BTreeSet;
+use std::sync::Arc;
+use std::time::Duration;
+
+use clap::Args;
+use serde_json::{Value, json};
+use tracing::info;
+
+use super::endpoints::Endpoints;
+use super::flags::{List, datacenter, duration, seconds};
+use super::output::Output;
+use super::{Failure, process};
+use crate::adapters::checks::Check;
+use crate::adapters::runtime::Tokio;
+use crate::api::client::{Client, Instance, Resolver};
+use crate::core::registry::{self, names};
+use crate::engine::task::unless;
+
+/// After this, the TTL is left to do the job.
+pub const FAREWELL_PATIENCE: Duration = Duration::from_secs(5);
+
+#[derive(Args)]
+struct Place {
+    /// [default: that of the member which answers]
+    #[arg(long, value_name = "NAME", env = "QUORATE_DATACENTER", value_parser = datacenter)]
+    datacenter: Option<String>,
+}
+
+impl Place {
+    async fn settle(&self, client: &Client) -> Result<String, Failure> {
+        Ok(if let Some(given) = &self.datacenter { given.clone() } else { client.datacenter().await? })
+    }
+}
+
+#[derive(Args)]
+pub struct Register {
+    /// The service
+    name: String,
+    /// Where this instance serves
+    #[arg(value_name = "HOST:PORT")]
+    address: String,
+    #[command(flatten)]
+    place: Place,
+    /// Tells it from the others in its datacenter [default: its address]
+    #[arg(long)]
+    id: Option<String>,
+    /// A word by which DNS can pick it; may be repeated
+    #[arg(long, value_name = "WORD")]
+    tag: Vec<String>,
+    /// The name in its certificate [default: its host]
+    #[arg(long, value_name = "NAME")]
+    tls_name: Option<String>,
+    /// How long it stays registered if this process dies
+    #[arg(long, value_name = "SECONDS", default_value = "10", value_parser = seconds)]
+    ttl: Duration,
+    /// It is healthy while this URL answers with a status from 200 to 399
+    #[arg(long, value_name = "URL", conflicts_with = "check_tcp")]
+    check_http: Option<Check>,
+    /// It is healthy while its address takes connections
+    #[arg(long)]
+    check_tcp: bool,
+    /// The time between checks
+    #[arg(long, value_name = "DURATION", default_value = "1s", value_parser = duration)]
+    check_interval: Duration,
+    /// How long one may take
+    #[arg(long, value_name = "DURATION", default_value = "2s", value_parser = duration)]
+    check_timeout: Duration,
+    #[command(flatten)]
+    output: Output,
+    #[command(flatten)]
+    endpoints: Endpoints,
+}
+
+fn describe(Instance { service, datacenter, id, address, tags, tls_name, healthy, .. }: &Instance) -> Value {
+    json!({
+        "service": service, "datacenter": datacenter, "id": id, "address": address,
+        "tags": tags, "tls_name": tls_name, "healthy": healthy,
+    })
+}
+
+impl Register {
+    pub async fn run(self) -> Result<(), Failure> {
+        let mut instance = Instance::new(&self.name, &self.address).with_id(self.id.as_ref().unwrap_or(&self.address));
+        (instance.tags, instance.tls_name) = (self.tag.clone(), self.tls_name.clone());
+        registry::check(&instance)?;
+        if self.check_interval.is_zero() || self.check_timeout.is_zero() {
+            return Err("--check-interval and --check-timeout have to be above zero".into());
+        }
+        let check = if self.check_tcp { Some(Check::tcp(&self.address)?) } else { self.check_http.clone() };
+        let health = async || if let Some(check) = &check { check.run(self.check_timeout).await } else { Ok(()) };
+
+        let mut stop_signal = std::pin::pin!(process::stop_signal()?);
+        let registering = async {
+            let (client, first) = (self.endpoints.client().await?, health().await);
+            (instance.datacenter, instance.healthy) = (self.place.settle(&client).await?, first.is_ok());
+            Ok::<_, Failure>((client.register(instance.clone(), self.ttl).await?, first))
+        };
+        let Some((registration, first)) = unless(&mut stop_signal, registering).await.transpose()? else {
+            return Ok(());
+        };
+        let Instance { service, address, datacenter, .. } = &instance;
+        self.output.print(|| describe(&instance), [format!("registered {address} as {service} in {datacenter}")]).ok();
+        unless(stop_signal, registration.0.follow_checks::<Tokio>(first, self.check_interval, health)).await;
+        let left = tokio::time::timeout(FAREWELL_PATIENCE, registration.deregister()).await;
+        let left = left.map_err(Failure::from).and_then(|outcome| Ok(outcome?));
+        left.map_err(|error| {
+            format!("cannot deregister, so the instance stays until its TTL has passed: {error}").into()
+        })
+    }
+}
+
+#[derive(Args)]
+pub struct Resolve {
+    /// The service. The members are the service `quorate`
+    name: String,
+    #[command(flatten)]
+    place: Place,
+    /// The datacenters to use, in this order, if that one has no healthy instance
+    #[arg(long, value_name = "NAMES", default_value = "", hide_default_value = true)]
+    fallback: List<String>,
+    /// Print the addresses again whenever they change, with an empty line after each answer
+    #[arg(long)]
+    watch: bool,
+    #[command(flatten)]
+    output: Output,
+    #[command(flatten)]
+    endpoints: Endpoints,
+}
+
+impl Resolve {
+    pub async fn run(self) -> Result<(), Failure> {
+        names::service(&self.name)?;
+        let builder = Resolver::builder().fallback(self.fallback.iter()).rebalance_interval(None);
+        self.fallback.iter().try_for_each(|name| names::datacenter(name))?;
+        let client = self.endpoints.client().await?;
+        let (resolver, datacenter) = (builder.registry(&client).build()?, self.place.settle(&client).await?);
+        let mut subscription = resolver.subscribe(&self.name, &datacenter).await?;
+        if subscription.preferred().is_none() {
+            let vacancy = self.vacancy(&datacenter, &resolver.instances(&self.name));
+            if self.watch { info!("{vacancy}; waiting") } else { return Err(vacancy.into()) }
+        }
+        let following = async {
+            loop {
+                self.print(subscription.servers())?;
+                if !self.watch {
+                    return Ok(());
+                }
+                subscription.changed().await;
+            }
+        };
+        unless(process::stop_signal()?, following).await.unwrap_or(Ok(()))
+    }
+
+    fn vacancy(&self, datacenter: &str, known: &[Arc<Instance>]) -> String {
+        let elsewhere: BTreeSet<_> =
+            known.iter().filter(|each| each.healthy).map(|each| &each.datacenter[..]).collect();
+        let vacancy = format!("{} has no healthy instance in {datacenter}", self.name);
+        match Vec::from_iter(elsewhere).join(", ") {
+            _ if known.is_empty() => format!("unknown service {}: it has no instance in the registry", self.name),
+            elsewhere if elsewhere.is_empty() => vacancy,
+            elsewhere => format!("{vacancy}; --datacenter or --fallback can reach those in {elsewhere}"),
+        }
+    }
+
+    fn print(&self, mut servers: Vec<Arc<Instance>>) -> std::io::Result<()> {
+        servers.sort_by(|one, other| (&one.address, &one.id).cmp(&(&other.address, &other.id)));
+        let mut lines: Vec<_> = servers.iter().map(|server| &server.address[..]).collect();
+        lines.dedup();
+        lines.extend(self.watch.then_some(""));
+        self.output.print(|| servers.iter().map(|server| describe(server)).collect(), lines)
+    }
+}

@@ -1,0 +1,162 @@
+//! `quorate leader show`, `watch` and `run`.
+
+use std::ffi::OsString;
+use std::os::unix::ffi::OsStringExt;
+use std::time::Duration;
+
+use clap::{Args, Subcommand};
+use serde_json::{Value, json};
+
+use super::Failure;
+use super::endpoints::Endpoints;
+use super::flags::seconds;
+use super::output::{Output, with_bytes};
+use super::process::{self, Exit};
+use crate::adapters::watchdog::{self, Guarded};
+use crate::api::client::{Client, Contender, Standing};
+use crate::engine::signal::Signal;
+use crate::engine::task::unless;
+use crate::remote::office::Office;
+
+const TOKEN_VARIABLE: &str = "QUORATE_FENCING_TOKEN";
+/// As in a shell.
+const CANNOT_RUN: u8 = 127;
+
+#[derive(Args)]
+pub struct Leader {
+    #[command(subcommand)]
+    action: Action,
+    #[command(flatten)]
+    endpoints: Endpoints,
+}
+
+#[derive(Subcommand)]
+enum Action {
+    /// Print the leader's value, or fail if there is no leader
+    Show(Election),
+    /// Print it now and whenever it changes, or "no leader"
+    Watch(Election),
+    /// Run a command only while leading, with the term's token in QUORATE_FENCING_TOKEN
+    Run(Run),
+}
+
+#[derive(Args)]
+struct Election {
+    /// The election, as `etcdctl elect` names it
+    name: String,
+    /// Print every contender with its token, the leader first
+    #[arg(long)]
+    all: bool,
+    #[command(flatten)]
+    output: Output,
+}
+
+#[derive(Args)]
+struct Run {
+    /// The election
+    name: String,
+    /// What others see while this one leads, such as its address
+    value: OsString,
+    /// How long the next leader waits if this one dies
+    #[arg(long, value_name = "SECONDS", default_value = "10", value_parser = seconds)]
+    ttl: Duration,
+    /// It is stopped if leadership is in doubt, and started again with the next term
+    #[arg(last = true, required = true)]
+    command: Vec<OsString>,
+}
+
+impl Leader {
+    pub async fn run(self) -> Result<(), Failure> {
+        let client = self.endpoints.client().await?;
+        match self.action {
+            Action::Show(election) => election.show(&client).await,
+            Action::Watch(election) => unless(process::stop_signal()?, election.watch(&client)).await.unwrap_or(Ok(())),
+            Action::Run(run) => run.hold_office(&client).await,
+        }
+    }
+}
+
+fn describe(Contender { key, value, token, .. }: &Contender) -> Value {
+    with_bytes(json!({ "token": token }), [("key", key), ("value", value)])
+}
+
+impl Election {
+    async fn show(&self, client: &Client) -> Result<(), Failure> {
+        let standing = client.detector(&self.name)?.standing().await?;
+        standing.leader().ok_or_else(|| format!("the election {:?} has no leader", self.name))?;
+        Ok(self.print(&standing, false)?)
+    }
+
+    async fn watch(&self, client: &Client) -> Result<(), Failure> {
+        let detector = client.detector(&self.name)?;
+        detector.standing().await?;
+        let mut listener = if self.all { detector.listen_to_contenders() } else { detector.listen() };
+        while let Some(standing) = listener.next().await {
+            self.print(&standing, true)?;
+        }
+        Ok(())
+    }
+
+    fn print(&self, standing: &Standing, is_one_of_many: bool) -> std::io::Result<()> {
+        let with_token = |each: &Contender| [format!("{} ", each.token).as_bytes(), &each.value].concat();
+        let mut lines = match standing.leader() {
+            None => vec![b"no leader".to_vec()],
+            Some(_) if self.all => standing.contenders().iter().map(with_token).collect(),
+            Some(leader) => vec![leader.value.to_vec()],
+        };
+        lines.extend((self.all && is_one_of_many).then(Vec::new));
+        let json = || {
+            let mut object = json!({ "leader": standing.leader().map(describe) });
+            if self.all {
+                object["contenders"] = standing.contenders().iter().map(describe).collect();
+            }
+            object
+        };
+        self.output.print(json, lines)
+    }
+}
+
+impl Run {
+    async fn hold_office(self, client: &Client) -> Result<(), Failure> {
+        let (office, stop) =
+            (Office { name: self.name, value: self.value.into_vec().into(), ttl: self.ttl }, Signal::default());
+        let first_signal = process::stop_signal()?;
+        // At a second signal this process exits, and so the watchdog kills the command.
+        let second_signal = async {
+            first_signal.await;
+            let second = process::stop_signal()?;
+            stop.update(|stop| *stop = true);
+            second.await;
+            Ok::<_, std::io::Error>(())
+        };
+        let start = |token: i64, deadline| {
+            let started = Guarded::start(&self.command, &[(TOKEN_VARIABLE, token.to_string())], deadline);
+            started.map_err(|error| Failure::from(format!("cannot start the watchdog: {error}")))
+        };
+        let holding = client.0.hold_office(&office, &stop, start);
+        match unless(second_signal, holding).await.ok_or("killed the command at the second signal")?? {
+            None | Some(0) => Ok(()),
+            Some(code) => Err(Exit(code).into()),
+        }
+    }
+}
+
+#[derive(Args)]
+pub struct Watchdog {
+    descriptor: i32,
+    #[arg(last = true, required = true)]
+    command: Vec<OsString>,
+}
+
+impl Watchdog {
+    pub fn run(self) -> Result<(), Failure> {
+        // A service manager signals every process. This one has to outlast the command.
+        let _caught = process::stop_signal()?;
+        let (program, arguments) = self.command.split_first().ok_or("no command is given")?;
+        let code = watchdog::guard(self.descriptor, program, arguments).unwrap_or_else(|error| {
+            eprintln!("quorate: cannot run {program:?}: {error}");
+            CANNOT_RUN
+        });
+        Err(Exit(code).into())
+    }
+}

@@ -1,0 +1,107 @@
+//! What may be a name or an address. Names end up in keys, DNS and terminals, so they are narrow.
+
+use core::net::{IpAddr, Ipv4Addr, Ipv6Addr};
+
+const LABEL_BYTES_MAX: usize = 63;
+const NAME_BYTES_MAX: usize = 253;
+/// In a DNS name, these stand where a datacenter would.
+pub const DNS_KINDS: [&str; 3] = ["service", "node", "addr"];
+
+#[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
+#[error("bad {part} {text:?}: {reason}")]
+pub struct BadInput {
+    part: &'static str,
+    text: String,
+    reason: String,
+}
+
+impl BadInput {
+    pub fn new(part: &'static str, text: &str, reason: impl Into<String>) -> Self {
+        Self { part, text: text.chars().take(2 * NAME_BYTES_MAX).collect(), reason: reason.into() }
+    }
+}
+
+fn word(text: &str, bytes_max: usize, allowed: fn(char) -> bool, advice: &str) -> Result<(), String> {
+    match text.chars().find(|&character| !allowed(character)) {
+        Some(character) => Err(format!("it has {character:?}; use {advice}")),
+        None if text.is_empty() => Err("it is empty".to_owned()),
+        None if text.len() > bytes_max => Err(format!("it is longer than {bytes_max} bytes")),
+        None => Ok(()),
+    }
+}
+
+fn label(part: &'static str, text: &str) -> Result<(), BadInput> {
+    let allowed = |character| matches!(character, 'a'..='z' | '0'..='9' | '-' | '_');
+    let checked = match text.chars().next() {
+        Some(first @ ('-' | '_')) => Err(format!("it begins with {first:?}")),
+        _ => word(text, LABEL_BYTES_MAX, allowed, "lower-case letters, digits, - and _"),
+    };
+    checked.map_err(|reason| BadInput::new(part, text, reason))
+}
+
+pub fn service(text: &str) -> Result<(), BadInput> {
+    label("service name", text)
+}
+
+pub fn datacenter(text: &str) -> Result<(), BadInput> {
+    if DNS_KINDS.contains(&text) {
+        return Err(BadInput::new("datacenter", text, "DNS names use that word for something else"));
+    }
+    label("datacenter", text)
+}
+
+pub fn id(text: &str) -> Result<(), BadInput> {
+    let allowed = |character: char| character.is_ascii_graphic() && character != '/';
+    word(text, 2 * NAME_BYTES_MAX, allowed, "ASCII without spaces and /").map_err(|why| BadInput::new("id", text, why))
+}
+
+pub fn tag(text: &str) -> Result<(), BadInput> {
+    let checked = word(text, LABEL_BYTES_MAX, |character| character.is_ascii_graphic(), "ASCII without spaces");
+    checked.map_err(|reason| BadInput::new("tag", text, reason))
+}
+
+pub fn host_name(text: &str) -> Result<(), String> {
+    let allowed = |character: char| character.is_ascii_alphanumeric() || matches!(character, '-' | '_' | '.');
+    word(text, NAME_BYTES_MAX, allowed, "letters, digits, dots, - and _")?;
+    let labels = || text.strip_suffix('.').unwrap_or(text).split('.');
+    if labels().any(|label| label.is_empty() || label.len() > LABEL_BYTES_MAX) {
+        return Err(format!("it has a label that is empty or longer than {LABEL_BYTES_MAX} bytes"));
+    } else if labels().all(|label| label.bytes().all(|byte| byte.is_ascii_digit())) {
+        return Err("it is not an IPv4 address".to_owned());
+    }
+    Ok(())
+}
+
+pub fn tls_name(text: &str) -> Result<(), BadInput> {
+    let checked = if text.parse::<IpAddr>().is_ok() { Ok(()) } else { host_name(text) };
+    checked.map_err(|reason| BadInput::new("TLS name", text, reason))
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Host<'a> {
+    Ip(IpAddr),
+    Name(&'a str),
+}
+
+pub fn address(text: &str) -> Result<(Host<'_>, u16), BadInput> {
+    let bad = |reason: String| BadInput::new("address", text, reason);
+    if text.contains("://") {
+        return Err(bad("it has a scheme; write host:port".to_owned()));
+    }
+    let parts = text.rsplit_once(':').filter(|_| !text.ends_with(']'));
+    let (host, port) = parts.ok_or_else(|| bad("it has no port; write host:port".to_owned()))?;
+    let number = port.parse().ok().filter(|&number| number > 0 && !port.starts_with('+'));
+    let number = number.ok_or_else(|| bad(format!("the port {port:?} is not a number from 1 to 65535")))?;
+    let parsed = match host.strip_prefix('[').and_then(|host| host.strip_suffix(']')) {
+        Some(inner) => inner.parse::<Ipv6Addr>().map(|ip| Host::Ip(ip.into())).or(Err("it is not IPv6".to_owned())),
+        None if host.parse::<Ipv6Addr>().is_ok() => Err("an IPv6 address needs brackets".to_owned()),
+        None => host
+            .parse::<Ipv4Addr>()
+            .map(|ip| Host::Ip(ip.into()))
+            .or_else(|_| host_name(host).map(|()| Host::Name(host))),
+    };
+    match parsed.map_err(|reason| bad(format!("the host {host:?} will not do: {reason}")))? {
+        Host::Ip(ip) if ip.is_unspecified() => Err(bad(format!("the host {host:?} is no place to connect to"))),
+        host => Ok((host, number)),
+    }
+}

@@ -1,0 +1,120 @@
+//! Follows an election, and tells listeners of it.
+
+use std::sync::Arc;
+
+use parking_lot::Mutex;
+use tracing::warn;
+
+use super::mirror::Update;
+use super::tenure::queue_of;
+use super::{Client, Error};
+use crate::core::detector::{Bulletins, Cursor, Field, Standing};
+use crate::core::election::Queue;
+use crate::engine::env::Runtime;
+use crate::engine::signal::Signal;
+use crate::engine::task::unless;
+
+#[derive(Default)]
+struct Board {
+    bulletins: Bulletins,
+    /// Why the election is out of sight, if it is.
+    loss: Option<Error>,
+    cancelled: bool,
+    done: bool,
+}
+
+/// Clones and listeners share one watch, which ends with the last of them.
+#[derive(Clone)]
+pub struct Detector<R>(Arc<Shared<R>>);
+
+struct Shared<R> {
+    board: Arc<Signal<Board>>,
+    unstarted: Mutex<Option<(Client<R>, Queue)>>,
+}
+
+impl<R> Drop for Shared<R> {
+    fn drop(&mut self) {
+        self.board.modify(|board| !std::mem::replace(&mut board.cancelled, true));
+    }
+}
+
+pub struct Listener<R> {
+    detector: Detector<R>,
+    cursor: Cursor,
+}
+
+impl<R: Runtime> Detector<R> {
+    /// It connects on first use.
+    pub fn new(client: &Client<R>, name: &str) -> Result<Self, Error> {
+        let unstarted = Mutex::new(Some((client.clone(), queue_of(name)?)));
+        Ok(Self(Arc::new(Shared { board: Arc::default(), unstarted })))
+    }
+
+    fn start(&self) {
+        let Some((client, queue)) = self.0.unstarted.lock().take() else { return };
+        let board = self.0.board.clone();
+        R::spawn(async move {
+            unless(follow(client, queue, &board), board.wait_until(|board| board.cancelled)).await;
+            board.modify(|board| !std::mem::replace(&mut board.done, true));
+        });
+    }
+
+    /// Waits only for the first answer.
+    pub async fn standing(&self) -> Result<Standing, Error> {
+        self.start();
+        let known = |board: &Board| match &board.loss {
+            _ if board.cancelled => Some(Err(Error::Invalid("the detector has been cancelled".to_owned()))),
+            Some(error) => Some(Err(error.clone())),
+            None => board.bulletins.latest().cloned().map(Ok),
+        };
+        self.0.board.wait_for(known).await
+    }
+
+    pub fn listen(&self, wants_contenders: bool) -> Listener<R> {
+        self.start();
+        Listener { cursor: self.0.board.borrow().bulletins.cursor(wants_contenders), detector: self.clone() }
+    }
+
+    pub fn cancel(&self) {
+        let never_started = self.0.unstarted.lock().take().is_some();
+        self.0.board.modify(|board| {
+            (board.cancelled, board.done) = (true, board.done || never_started);
+            true
+        });
+    }
+
+    /// Resolves once it has been cancelled and its watch is closed.
+    pub async fn done(&self) {
+        self.0.board.wait_until(|board| board.done).await;
+    }
+}
+
+impl<R: Runtime> Listener<R> {
+    /// Gives nothing once the detector is cancelled.
+    pub async fn next(&mut self) -> Option<Standing> {
+        let news =
+            |board: &Board| if board.cancelled { Some(None) } else { board.bulletins.poll(&mut self.cursor).map(Some) };
+        self.detector.0.board.wait_for(news).await
+    }
+}
+
+async fn follow<R: Runtime>(client: Client<R>, queue: Queue, board: &Signal<Board>) {
+    let (mut mirror, mut field) = (client.mirror(queue.start.clone(), queue.end.clone()), Field::new(queue));
+    loop {
+        let (unreadable, loss) = match mirror.next().await {
+            Update::Listed(kvs) => (field.handle_list(&kvs), None),
+            Update::Changed(kvs) => (field.handle_changes(&kvs), None),
+            Update::Lost(error) => (Vec::new(), Some(error)),
+        };
+        unreadable.iter().for_each(|record| warn!("{record}"));
+        let standing = if loss.is_some() { Standing::default() } else { field.standing() };
+        board.modify(|board| {
+            if let Some(error) = loss.as_ref().filter(|_| board.loss.is_none() && board.bulletins.latest().is_some()) {
+                warn!("the leader is unknown: {error}");
+            }
+            board.loss = loss;
+            board.bulletins.publish(standing);
+            true
+        });
+    }
+}

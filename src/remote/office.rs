@@ -1,0 +1,102 @@
+//! Runs a job only while leading.
+
+use std::time::Duration;
+
+use bytes::Bytes;
+use futures_util::FutureExt;
+use futures_util::future::select_all;
+use tracing::{info, warn};
+
+use super::tenure::Tenure;
+use super::{Client, Error};
+use crate::core::Revision;
+use crate::engine::env::Runtime;
+use crate::engine::signal::Signal;
+use crate::engine::task::unless;
+
+/// A job is asked to stop this share of the TTL before it is killed.
+const GRACE_PER_TTL: u32 = 5;
+
+/// Something that runs until a deadline by the runtime's clock, and is killed then even if its holder has frozen or died.
+pub trait Job: Send {
+    type Exit: Send;
+
+    fn set_deadline(&mut self, deadline: Duration);
+    fn ask_to_stop(&mut self);
+    /// Resolves when all of it has ended. The call may be dropped and made again.
+    fn ended(&mut self) -> impl Future<Output = Self::Exit> + Send;
+}
+
+pub struct Office {
+    pub name: String,
+    pub value: Bytes,
+    pub ttl: Duration,
+}
+
+impl<R: Runtime> Client<R> {
+    /// Stands again whenever leadership is lost. Returns when the job ends by itself, or after `stop` is set.
+    /// `start` is given the token and the first deadline.
+    pub async fn hold_office<J: Job, E: From<Error>>(
+        &self,
+        office: &Office,
+        stop: &Signal<bool>,
+        mut start: impl FnMut(Revision, Duration) -> Result<J, E>,
+    ) -> Result<Option<J::Exit>, E> {
+        loop {
+            let campaign = self.campaign(&office.name, office.value.clone(), office.ttl);
+            let Some(tenure) = unless(stop.wait_until(|&stop| stop), campaign).await.transpose()? else {
+                return Ok(None);
+            };
+            info!("leading {:?} with token {}", office.name, tenure.token);
+            let outcome = match start(tenure.token, tenure.lease.safety.until()) {
+                Ok(job) => Ok(supervise(&tenure, job, stop).await),
+                Err(failure) => Err(failure),
+            };
+            if matches!(outcome, Ok(None)) && !stop.get() {
+                warn!("no longer sure to lead {:?}, so the command has been stopped; standing again", office.name);
+                continue;
+            }
+            if let Err(error) = tenure.resign().await {
+                warn!("cannot resign, so the next leader has to wait for the TTL: {error}");
+            }
+            return outcome;
+        }
+    }
+}
+
+enum Turn<Exit> {
+    Doubt,
+    Stop,
+    Ended(Exit),
+    Renewed(Duration),
+}
+
+/// Returns once the job has ended, with its exit if that was its own doing.
+async fn supervise<R: Runtime, J: Job>(tenure: &Tenure<R>, mut job: J, stop: &Signal<bool>) -> Option<J::Exit> {
+    let (safety, grace) = (&tenure.lease.safety, tenure.lease.ttl / GRACE_PER_TTL);
+    let mut deadline = safety.until();
+    loop {
+        let turns = [
+            unless(tenure.lost(), safety.running_out::<R>(grace)).map(|_| Turn::Doubt).boxed(),
+            stop.wait_until(|&stop| stop).map(|()| Turn::Stop).boxed(),
+            job.ended().map(Turn::Ended).boxed(),
+            safety.moved_from(deadline).map(Turn::Renewed).boxed(),
+        ];
+        let (turn, ..) = select_all(turns).await;
+        match turn {
+            Turn::Doubt | Turn::Stop => break,
+            // Past its deadline, it was killed while this task was frozen.
+            Turn::Ended(exit) => return (R::now() < deadline).then_some(exit),
+            Turn::Renewed(_) if R::now() >= deadline => break,
+            Turn::Renewed(until) => deadline = until,
+        }
+        job.set_deadline(deadline);
+    }
+    job.ask_to_stop();
+    // Once the key is gone, another may be leading already.
+    if unless(job.ended(), tenure.lost()).await.is_some() {
+        job.set_deadline(Duration::ZERO);
+        job.ended().await;
+    }
+    None
+}
