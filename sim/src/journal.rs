@@ -63,6 +63,8 @@ paths! {
     LeaderLostFromSight "detector lost its watch",
     FellBack "resolver fell back to another datacenter",
     ClientWriteInDoubt "client left a write in doubt",
+    WatchesShared "proxy shared a watch",
+    WatchParked "proxy parked a slow watch",
     ProgramsConverged "resolvers and detectors converged",
     QuorumAloneServed "served by a bare quorum",
 }

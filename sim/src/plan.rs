@@ -142,10 +142,12 @@ impl Plan {
         let dice = &mut Dice::new(seed);
         // With every odd seed, an operator changes the members.
         let mut setup = Setup::draw(dice, if seed % 2 == 1 { 2 } else { 0 });
+        let has_programs = seed % 4 < 2;
         let mix = Mix {
             register_clients: dice.pick(&[2, 3, 4, 6]),
             register_pairs: dice.pick(&[1, 2, 8]),
             watch_clients: dice.below(3),
+            proxied_watch_clients: if has_programs { 3 } else { 0 },
             lease_clients: dice.below(3),
             compacts: dice.percent(70),
             value_bytes_max: dice.pick(&[16, 600, 1500]),
@@ -170,7 +172,7 @@ impl Plan {
         }
         drawer.faults.retain(|fault| fault.at < STORM);
         drawer.faults.sort_by_key(|fault| fault.at);
-        Self { seed, setup, mix, has_programs: seed % 4 < 2, faults: drawer.faults.into_iter().enumerate().collect() }
+        Self { seed, setup, mix, has_programs, faults: drawer.faults.into_iter().enumerate().collect() }
     }
 
     pub fn keeping_faults(mut self, numbers: &[usize]) -> Self {

@@ -89,6 +89,16 @@ async fn look_up(service: &Service, servers: &[SocketAddr], name: &str, urls: &[
     service.members(listed, name, &advertised).map_err(|refusal| Setback::Final(refusal.to_string()))
 }
 
+/// Where the clients of a domain find their cluster.
+pub async fn endpoints(service: &Service, servers: &[SocketAddr], allows_plain: bool) -> Result<Vec<String>, String> {
+    let (dns, mut listed) = (Dns::new(servers)?, Vec::new());
+    for tls in [true, false] {
+        let peers = dns.peers(&service.client_record_name(tls), tls).await;
+        listed.extend(peers.map_err(|(Setback::Passing(problem) | Setback::Final(problem))| problem)?);
+    }
+    service.endpoints(listed, allows_plain).map_err(|refusal| refusal.to_string())
+}
+
 async fn patiently<T>(mut attempt: impl AsyncFnMut() -> Result<T, Setback>) -> Result<T, String> {
     let mut pause = POLL_PAUSE;
     loop {

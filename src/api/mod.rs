@@ -4,6 +4,7 @@ pub mod backup;
 pub mod client;
 pub mod discovery;
 mod network;
+pub mod proxy;
 mod server;
 
 pub use self::network::NetworkConfig;

@@ -1,17 +1,17 @@
 //! The flags with which the client commands reach a cluster. They are etcdctl's.
 
-use std::path::PathBuf;
 use std::time::Duration;
 
 use clap::{ArgAction, Args};
 
 use super::Failure;
+use super::client_tls::ClientTlsFlags;
 use super::flags::{List, duration, switch};
 use super::log::LogFlags;
+use super::srv::SrvFlags;
 use crate::adapters::bench::Wire;
 use crate::adapters::grpc::client::Connection;
 use crate::adapters::grpc::servers::NoConnection;
-use crate::adapters::tls::Trust;
 use crate::api::client::{Client, ClientBuilder, Error};
 
 const ADVICE: &str = "start a cluster with `quorate dev`, or give --endpoints";
@@ -34,29 +34,48 @@ pub struct Endpoints {
     /// Leave a member that does not answer a ping in this time
     #[arg(long, value_name = "DURATION", default_value = "5s", value_parser = duration, global = true)]
     keepalive_timeout: Duration,
-    /// The CAs that vouch for the members [default: the system's]
-    #[arg(long, value_name = "FILE", env = "QUORATE_CACERT", global = true)]
-    cacert: Option<PathBuf>,
-    /// The certificate to show
-    #[arg(long, value_name = "FILE", env = "QUORATE_CERT", global = true)]
-    cert: Option<PathBuf>,
-    /// Its private key
-    #[arg(long = "key", value_name = "FILE", env = "QUORATE_KEY", global = true)]
-    key_file: Option<PathBuf>,
-    /// Believe any member's certificate
+    #[command(flatten)]
+    srv: SrvFlags,
+    /// With false, SRV records that lead to a port without TLS are refused
     #[arg(long, global = true, action = ArgAction::Set, value_parser = switch, value_name = "BOOL")]
-    #[arg(num_args = 0..=1, require_equals = true, default_value = "false", default_missing_value = "true")]
-    insecure_skip_tls_verify: bool,
+    #[arg(num_args = 0..=1, require_equals = true, default_value = "true", default_missing_value = "true")]
+    insecure_discovery: bool,
+    #[command(flatten)]
+    tls: ClientTlsFlags,
     /// With false, endpoints that have no scheme use TLS
     #[arg(long, global = true, action = ArgAction::Set, value_parser = switch, value_name = "BOOL")]
     #[arg(num_args = 0..=1, require_equals = true, default_value = "true", default_missing_value = "true")]
     insecure_transport: bool,
+    #[command(flatten)]
+    login: LoginFlags,
+}
+
+#[derive(Args)]
+pub struct LoginFlags {
     /// Log in as this user
     #[arg(long, value_name = "NAME[:PASSWORD]", env = "QUORATE_USER", hide_env_values = true, global = true)]
     user: Option<String>,
     /// That user's password. Other users of this machine can see flags, but not variables
     #[arg(long, env = "QUORATE_PASSWORD", hide_env_values = true, allow_hyphen_values = true, global = true)]
     password: Option<String>,
+}
+
+impl LoginFlags {
+    pub fn is_given(&self) -> bool {
+        self.user.is_some() || self.password.is_some()
+    }
+
+    pub fn apply(&self, builder: ClientBuilder) -> Result<ClientBuilder, &'static str> {
+        let no_password = "--user needs a password: give --password, QUORATE_PASSWORD or name:password";
+        match (&self.user, &self.password) {
+            (Some(user), Some(password)) => Ok(builder.login(user, password)),
+            (Some(user), None) => {
+                user.split_once(':').map(|(user, password)| builder.login(user, password)).ok_or(no_password)
+            }
+            (None, Some(_)) => Err("--password needs --user"),
+            (None, None) => Ok(builder),
+        }
+    }
 }
 
 impl Endpoints {
@@ -66,39 +85,23 @@ impl Endpoints {
             .map(|timeout| if timeout.is_zero() { Duration::from_secs(u32::MAX.into()) } else { timeout })
     }
 
-    fn builder(&self) -> Result<ClientBuilder, Failure> {
-        let mut builder = Client::builder(self.endpoints.iter().flat_map(|list| list.iter()));
+    async fn builder(&self) -> Result<ClientBuilder, Failure> {
+        let endpoints = self.srv.endpoints(&self.endpoints, self.tls.has_own_trust(), self.insecure_discovery).await?;
+        let mut builder = Client::builder(endpoints);
         builder = builder.keepalive(self.keepalive_time, self.keepalive_timeout.max(Duration::from_secs(1)));
         builder =
             self.dial_timeout.filter(|time| !time.is_zero()).into_iter().fold(builder, ClientBuilder::dial_timeout);
         builder = self.command_timeout().into_iter().fold(builder, ClientBuilder::timeout);
-        builder = match (&self.cacert, self.insecure_skip_tls_verify) {
-            (Some(_), true) => return Err("--cacert and --insecure-skip-tls-verify contradict each other".into()),
-            (Some(path), false) => builder.ca_file(path),
-            (None, true) => builder.tls(|tls| tls.trust = Trust::Anyone),
-            (None, false) if self.insecure_transport => builder,
-            (None, false) => builder.tls(|_| {}),
-        };
-        builder = match (&self.cert, &self.key_file) {
-            (Some(cert_file), Some(key_file)) => builder.identity(cert_file, key_file),
-            (None, None) => builder,
-            _ => return Err("--cert and --key need each other".into()),
-        };
-        let no_password = "--user needs a password: give --password, QUORATE_PASSWORD or name:password";
-        Ok(match (&self.user, &self.password) {
-            (Some(user), Some(password)) => builder.login(user, password),
-            (Some(user), None) => {
-                user.split_once(':').map(|(user, password)| builder.login(user, password)).ok_or(no_password)?
-            }
-            (None, Some(_)) => return Err("--password needs --user".into()),
-            (None, None) => builder,
-        })
+        if !self.insecure_transport {
+            builder = builder.tls(|_| {});
+        }
+        Ok(self.login.apply(self.tls.apply(builder)?)?)
     }
 
     /// It also starts the log, where the client's loops say what goes wrong.
     pub async fn client(&self) -> Result<Client, Failure> {
         LogFlags::for_commands().start()?;
-        self.builder()?.connect().await.map_err(|error| match error {
+        self.builder().await?.connect().await.map_err(|error| match error {
             Error::Unavailable(_) => format!("{error}; {ADVICE}").into(),
             Error::Refused { .. } => format!("cannot log in: {error}").into(),
             error => error.into(),
@@ -107,7 +110,7 @@ impl Endpoints {
 
     /// To one member, with no retries.
     pub async fn connect(&self) -> Result<Connection, Failure> {
-        self.builder()?.servers()?.connect().await.map_err(|failure| match failure {
+        self.builder().await?.servers()?.connect().await.map_err(|failure| match failure {
             NoConnection::Unreachable(_) => format!("{failure}; {ADVICE}").into(),
             NoConnection::Refused(_) => failure.into(),
         })
@@ -116,6 +119,6 @@ impl Endpoints {
     /// With one login for all.
     pub async fn wires(&self, count: usize) -> Result<Vec<Wire>, Failure> {
         let token = self.connect().await?.token();
-        Ok(Wire::to_each(&self.builder()?.servers()?, count, token).await?)
+        Ok(Wire::to_each(&self.builder().await?.servers()?, count, token).await?)
     }
 }

@@ -50,6 +50,10 @@ impl LogFlags {
         Self { log_level: Level::Info, ..Self::errors_only() }
     }
 
+    pub fn with_debug(self, is_on: bool) -> Self {
+        if is_on { Self { log_level: Level::Debug, ..self } } else { self }
+    }
+
     /// `QUORATE_LOG` overrides the level, in the syntax of `tracing`'s filters.
     pub fn start(&self) -> Result<(), String> {
         let level = match self.log_level {

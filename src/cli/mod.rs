@@ -1,6 +1,7 @@
 //! The command line.
 
 mod bench;
+mod client_tls;
 mod dev;
 mod discovery;
 mod endpoints;
@@ -10,7 +11,9 @@ mod leader;
 mod log;
 mod output;
 mod process;
+mod proxy;
 mod snapshot;
+mod srv;
 mod systemd;
 
 use std::ffi::OsString;
@@ -60,6 +63,9 @@ enum Command {
     Resolve(discovery::Resolve),
     /// Show or follow the leader of an election, or run a command as its leader
     Leader(leader::Leader),
+    /// Stand between clients and a cluster, and share their watches
+    #[command(subcommand)]
+    GrpcProxy(Box<proxy::GrpcProxy>),
     /// Save, check and restore backups, and import etcd's snapshots
     Snapshot(snapshot::Snapshot),
     /// Load any server of the etcd API, and print its rate and latencies
@@ -98,6 +104,9 @@ fn parse(notes: &mut Notes) -> Result<Arguments, Failure> {
             .name("etcd")
             .version(format!("Version: {ETCD_VERSION}\nQuorate Version: {}", env!("CARGO_PKG_VERSION")));
     }
+    let command = command.mut_subcommand("grpc-proxy", |proxy| {
+        proxy.mut_subcommand("start", |start| start.mut_args(flags::allow_value))
+    });
     let matches = command.get_matches_from([program].into_iter().chain(words));
     Ok(Arguments::from_arg_matches(&matches)?)
 }
@@ -116,6 +125,7 @@ async fn run() -> Result<(), Failure> {
         Some(Command::Register(register)) => register.run().await,
         Some(Command::Resolve(resolve)) => resolve.run().await,
         Some(Command::Leader(leader)) => leader.run().await,
+        Some(Command::GrpcProxy(proxy)) => proxy.run().await,
         Some(Command::Watchdog(watchdog)) => watchdog.run(),
         Some(Command::Snapshot(snapshot)) => snapshot.run().await,
     }

@@ -33,3 +33,10 @@ pub fn is_closed_pipe(failure: &(dyn Error + 'static)) -> bool {
 #[derive(Debug, thiserror::Error)]
 #[error("exit code {0}")]
 pub struct Exit(pub u8);
+
+pub fn host_name() -> String {
+    let mut name = [0_u8; 256];
+    // SAFETY: the call writes no more than the given length, which leaves the last byte zero.
+    unsafe { libc::gethostname(name.as_mut_ptr().cast(), name.len() - 1) };
+    std::ffi::CStr::from_bytes_until_nul(&name).unwrap_or_default().to_string_lossy().into_owned()
+}

@@ -126,6 +126,8 @@ pub enum ApiError {
     ResponseDropped,
     #[error("quorate: {0}")]
     Invalid(&'static str),
+    #[error("quorate: {0}")]
+    Unavailable(&'static str),
 }
 
 /// The gRPC status codes in use.
@@ -157,7 +159,7 @@ impl ApiError {
             LeaseExists | PeerUrlExists | NotLearner | LearnerBehind | TooManyLearners | NotEnoughMembers
             | NotLeader | BadSuccessor => Code::FailedPrecondition,
             Unsupported(_) => Code::Unimplemented,
-            NoLeader | Timeout | Stopped | Unhealthy | NotForLearner => Code::Unavailable,
+            NoLeader | Timeout | Stopped | Unhealthy | NotForLearner | Unavailable(_) => Code::Unavailable,
             Corrupt => Code::DataLoss,
             UserEmpty | RoleEmpty | PermissionNotGiven | InvalidAuthChange | AuthFailed => Code::InvalidArgument,
             UserExists | UserNotFound | RoleExists | RoleNotFound | RoleNotGranted | PermissionNotGranted

@@ -17,6 +17,7 @@ pub mod membership;
 pub mod methods;
 pub mod proposals;
 pub mod proto;
+pub mod proxy;
 pub mod reads;
 pub mod registry;
 pub mod requests;

@@ -49,7 +49,10 @@ impl Roster {
         // A proxy that has a namespace leaves itself out, so that nobody goes round it.
         if list.members.iter().any(|member| member.id == header.member_id) {
             let urls = list.members.iter().filter(|member| !member.is_learner).flat_map(|member| &member.client_ur_ls);
-            let urls = urls.filter_map(|text| text.parse().ok()).filter(|url| self.may_use(url));
+            // Proxies list themselves without a scheme.
+            let bare = |text| format!("http://{text}").parse().map(|url| Url { tls: server.tls, ..url });
+            let urls =
+                urls.filter_map(|text| text.parse().or_else(|_| bare(text)).ok()).filter(|url| self.may_use(url));
             let learnt: Vec<Url> = urls.take(LEARNT_MAX).collect();
             self.order.retain(|url| url == server || self.given.contains(url) || learnt.contains(url));
             for url in learnt {

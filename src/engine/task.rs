@@ -41,6 +41,19 @@ pub fn within<R: Runtime, F: Future>(limit: Duration, future: F) -> Unless<F, R:
     unless(R::sleep(limit), future)
 }
 
+/// Lets the tasks that are ready have their turn first.
+pub async fn yield_now() {
+    let mut has_yielded = false;
+    let turn = std::future::poll_fn(|context| {
+        if std::mem::replace(&mut has_yielded, true) {
+            return Poll::Ready(());
+        }
+        context.waker().wake_by_ref();
+        Poll::Pending
+    });
+    turn.await;
+}
+
 /// Ends all of a member's tasks, and keeps the first reason given.
 #[derive(Clone, Default)]
 pub struct Halt(Arc<Signal<Option<Result<(), Fault>>>>);

@@ -19,7 +19,6 @@ use crate::core::url::Url;
 use crate::engine::env::Runtime;
 use crate::engine::task::{unless, within};
 
-const MEMBERS_REFRESH: Duration = Duration::from_secs(60);
 const ROUND_PAUSE: Duration = Duration::from_millis(50);
 const ROUND_PAUSE_MAX: Duration = Duration::from_millis(500);
 /// A token that is refused more often than this is not merely old.
@@ -46,6 +45,11 @@ pub fn decode<M: Message + Default>(bytes: Bytes) -> Result<M, Failure> {
 }
 
 impl Route {
+    /// Without a token of the caller's, it keeps the client's own.
+    pub fn as_caller(self, token: Option<Arc<str>>) -> Self {
+        Self { token: token.or(self.token), ..self }
+    }
+
     pub fn open(&self, path: &'static str, requests: BoxStream<'static, Bytes>) -> Responses {
         self.link.call(
             &self.server,
@@ -113,7 +117,7 @@ impl<R: Runtime> Client<R> {
             let server = self.0.state.lock().roster.order()[0].clone();
             let patience =
                 self.settings().greeting_timeout.saturating_mul(round).min(deadline.saturating_sub(R::now()));
-            let entered = within::<R, _>(patience, self.enter(&server)).await;
+            let entered = within::<R, _>(patience, self.enter(&server, round == 1)).await;
             let (failure, route) = match entered.unwrap_or_else(|| Err(silence())) {
                 Err(failure) => (failure, None),
                 Ok(route) => match unless(R::sleep_until(deadline), call(route.clone())).await {
@@ -164,7 +168,8 @@ impl<R: Runtime> Client<R> {
     }
 
     /// A server gets no write until it has answered a greeting, so a dead one leaves no outcome in doubt.
-    async fn enter(&self, server: &Url) -> Result<Route, Failure> {
+    /// After one round a member without a leader will do, since it can still answer some calls that a proxy passes on.
+    async fn enter(&self, server: &Url, prefers_leader: bool) -> Result<Route, Failure> {
         let _turn = self.0.entrance.lock().await;
         let mut route = Route { link: self.0.link.clone(), server: server.clone(), token: None, needs_leader: true };
         let known = self.0.state.lock().token.clone();
@@ -172,8 +177,10 @@ impl<R: Runtime> Client<R> {
             Some(token) => token,
             None => self.log_in(&route).await?,
         };
-        let is_fresh = |(greeted, at): &(Url, Duration)| greeted == server && R::now() < *at + MEMBERS_REFRESH;
+        let is_fresh =
+            |(greeted, at): &(Url, Duration)| greeted == server && R::now() < *at + self.settings().greeting_interval;
         if !self.0.state.lock().greeted.as_ref().is_some_and(is_fresh) {
+            route.needs_leader = prefers_leader;
             let mut greeted = self.greet(&route).await;
             if greeted.as_ref().is_err_and(|failure| failure.verdict() == Verdict::LogIn) {
                 route.token = self.log_in(&route).await?;
@@ -187,7 +194,7 @@ impl<R: Runtime> Client<R> {
             let mut state = self.0.state.lock();
             (state.greeted, state.has_reached_any) = (Some((server.clone(), R::now())), true);
         }
-        Ok(route)
+        Ok(Route { needs_leader: true, ..route })
     }
 
     async fn greet(&self, route: &Route) -> Result<(), Failure> {

@@ -93,6 +93,15 @@ impl Failure {
     }
 }
 
+impl From<Error> for Failure {
+    fn from(error: Error) -> Self {
+        match error {
+            Error::Refused { code, message } => Self::Status { code, message },
+            error => Self::NotSent(error.to_string()),
+        }
+    }
+}
+
 impl From<ApiError> for Failure {
     fn from(refusal: ApiError) -> Self {
         Self::Status { code: refusal.code() as i32, message: refusal.to_string() }

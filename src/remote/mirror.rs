@@ -78,7 +78,7 @@ impl<R: Runtime> Follower<R> {
         let RangeRequest { key, range_end, .. } = self.range.clone();
         let start_revision = listed.header.unwrap_or_default().revision + 1;
         let create = WatchCreateRequest { key, range_end, start_revision, ..WatchCreateRequest::default() };
-        self.session = Some(Session::open(&self.client, &create).await?);
+        self.session = Some(Session::open_once(&self.client, None, &create).await?);
         Ok(Update::Listed(listed.kvs))
     }
 }

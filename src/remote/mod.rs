@@ -7,6 +7,7 @@ pub mod lease;
 pub mod link;
 pub mod mirror;
 pub mod office;
+pub mod proxy;
 pub mod registration;
 pub mod resolver;
 pub mod tenure;
@@ -39,12 +40,20 @@ pub struct Settings {
     /// For a server's first answer. It grows with each round of the servers.
     pub greeting_timeout: Duration,
     pub learns_members: bool,
+    /// How long a greeting, with the members that it gave, stays good.
+    pub greeting_interval: Duration,
 }
 
 impl Default for Settings {
     fn default() -> Self {
         let (timeout, greeting_timeout) = (Duration::from_secs(30), Duration::from_secs(2));
-        Self { login: None, timeout, greeting_timeout, learns_members: true }
+        Self {
+            login: None,
+            timeout,
+            greeting_timeout,
+            learns_members: true,
+            greeting_interval: Duration::from_secs(60),
+        }
     }
 }
 

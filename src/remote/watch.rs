@@ -1,5 +1,6 @@
 //! Watches: one on a single server, and one that goes on wherever it can, with no gap.
 
+use std::sync::Arc;
 use std::time::Duration;
 
 use futures_util::stream::{self, BoxStream};
@@ -10,11 +11,12 @@ use tracing::info;
 
 use super::calls::decode;
 use super::link::{Failure, Responses};
-use super::{Client, Error, Pace, Repeat, Route};
+use super::{Client, Error, Pace, Repeat, Route, Verdict};
 use crate::core::error::{ApiError, Code};
 use crate::core::proto::etcd::watch_request::RequestUnion;
 use crate::core::proto::etcd::{ResponseHeader, WatchCreateRequest, WatchProgressRequest, WatchRequest, WatchResponse};
 use crate::core::url::Url;
+use crate::core::watch::reason_for;
 use crate::core::{Revision, methods};
 use crate::engine::env::Runtime;
 use crate::engine::task::within;
@@ -37,6 +39,23 @@ impl<R: Runtime> Session<R> {
         client.attempt(Repeat::Freely, client.settings().timeout, |route| Self::open_on(client, route, create)).await
     }
 
+    /// For a loop that keeps its own pace. It gives up once a server may have seen the watch.
+    pub async fn open_once(
+        client: &Client<R>,
+        token: Option<Arc<str>>,
+        create: &WatchCreateRequest,
+    ) -> Result<Self, Error> {
+        let open = |route: Route| Self::open_on(client, route.as_caller(token.clone()), create);
+        client.attempt(Repeat::OnlyIfUntouched, client.settings().timeout, open).await.map_err(|error| match error {
+            Error::OutcomeUnknown(cause) => Error::Unavailable(format!("cannot watch on {cause}")),
+            error => error,
+        })
+    }
+
+    pub fn ask_progress(&self) {
+        self.requests.try_send(RequestUnion::ProgressRequest(WatchProgressRequest {})).ok();
+    }
+
     async fn open_on(client: &Client<R>, route: Route, create: &WatchCreateRequest) -> Result<Self, Failure> {
         let (requests, mut queue) = mpsc::channel(1);
         let all = stream::iter([RequestUnion::CreateRequest(create.clone())]);
@@ -56,17 +75,19 @@ impl<R: Runtime> Session<R> {
     pub async fn next(&mut self) -> Result<WatchResponse, Error> {
         let failure = loop {
             match within::<R, _>(PROGRESS_INTERVAL, next_response(&mut self.responses)).await {
-                None => _ = self.requests.try_send(RequestUnion::ProgressRequest(WatchProgressRequest {})),
+                None => self.ask_progress(),
                 Some(Ok(WatchResponse { compact_revision: oldest @ 1.., .. })) => {
                     return Err(Error::Compacted { oldest });
                 }
                 // If the reason lasts, the next session is refused with it.
                 Some(Ok(WatchResponse { canceled: true, cancel_reason, .. })) => break refusal(&cancel_reason),
                 Some(Ok(response)) => return Ok(response),
-                Some(Err(failure)) => break failure,
+                Some(Err(failure)) => {
+                    self.client.leave(&self.server);
+                    break failure;
+                }
             }
         };
-        self.client.leave(&self.server);
         Err(Error::Unavailable(format!("the watch on {} is lost: {failure}", self.server)))
     }
 }
@@ -81,6 +102,16 @@ fn refusal(reason: &str) -> Failure {
     let known = [ApiError::InvalidToken, ApiError::UserEmpty, ApiError::PermissionDenied];
     let code = known.into_iter().find(|known| known.to_string() == message).map(|known| known.code());
     Failure::Status { code: code.unwrap_or(Code::InvalidArgument) as i32, message }
+}
+
+/// The reverse. Go's client goes by this wording to log in again.
+pub fn cancel_reason(code: i32, message: String) -> String {
+    let is_stale = Failure::Status { code, message: message.clone() }.verdict() == Verdict::LogIn;
+    match [Code::Unauthenticated, Code::PermissionDenied].into_iter().find(|&known| known as i32 == code) {
+        Some(code) => reason_for(code, message),
+        None if is_stale => reason_for(Code::InvalidArgument, message),
+        None => message,
+    }
 }
 
 pub type Watch = BoxStream<'static, Result<WatchResponse, Error>>;
@@ -133,7 +164,7 @@ impl<R: Runtime> Resuming<R> {
     async fn resume(&mut self) -> Result<(), Error> {
         let session = loop {
             self.pace.wait::<R>().await;
-            match Session::open(&self.session.client, &self.create).await {
+            match Session::open_once(&self.session.client, None, &self.create).await {
                 Err(error) if error.is_passing() => {}
                 outcome => break outcome?,
             }

@@ -11,6 +11,7 @@ mod import;
 mod jwt;
 mod kubernetes;
 mod locks;
+mod proxy;
 mod services;
 
 use std::env::var_os;

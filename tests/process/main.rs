@@ -22,6 +22,7 @@ mod locks;
 mod maintenance;
 mod members;
 mod overload;
+mod proxy;
 mod range_stream;
 mod services;
 mod shutdown;

@@ -12,6 +12,7 @@ pub mod json;
 pub mod logins;
 pub mod ports;
 pub mod process;
+pub mod proxy;
 pub mod requests;
 pub mod wait;
 pub mod writers;

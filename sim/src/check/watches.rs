@@ -15,8 +15,10 @@ pub(super) fn check(history: &History, truth: &Truth) -> Result<(), Violation> {
     history.watches.iter().try_for_each(|session| {
         check_session(session, history, truth).map_err(|(at, problem)| {
             let WatchSession { member, request: WatchCreateRequest { key, start_revision, .. }, .. } = session;
-            let message = format!("the watch of {key:?} from revision {start_revision} on member {member} {problem}");
-            Violation { checker: "watch", message, at, operations: Vec::new() }
+            let (checker, server) = member
+                .map_or(("proxied watch", "the proxy".to_owned()), |member| ("watch", format!("member {member}")));
+            let message = format!("the watch of {key:?} from revision {start_revision} on {server} {problem}");
+            Violation { checker, message, at, operations: Vec::new() }
         })
     })
 }
@@ -36,7 +38,7 @@ fn check_session(session: &WatchSession, history: &History, truth: &Truth) -> Re
         let before = history
             .operations
             .iter()
-            .filter(|earlier| earlier.member == session.member && earlier.ended < session.began);
+            .filter(|earlier| Some(earlier.member) == session.member && earlier.ended < session.began);
         if let Some(shown) = before.filter_map(|earlier| earlier.revision()).find(|&shown| shown >= start) {
             return Err((*created_at, format!("took {start} for the future, though that member had shown {shown}")));
         }

@@ -10,12 +10,12 @@ use quorate::engine::task::unless;
 use quorate::node::{Caller, Node};
 use tokio::sync::{mpsc, oneshot};
 
-use super::{hosts, spawn_on, with};
+use super::{hosts, proxy, spawn_on, with};
 use crate::env::Host;
 use crate::env::network::End;
 use crate::env::runtime::{Sim, dice, elapsed, pause_for};
 use crate::journal;
-use crate::workload::{Answer, Call, Failure, Target};
+use crate::workload::{Answer, Call, Failure, ProxyWatch, Target};
 
 #[derive(Clone, Copy)]
 pub struct Clients;
@@ -79,6 +79,10 @@ impl Target for Clients {
             let _: Option<Option<()>> = unless(window.closed(), forward).await;
         });
         stream::poll_fn(move |context| responses.poll_recv(context)).boxed()
+    }
+
+    fn proxy(&self) -> Option<ProxyWatch> {
+        Some(proxy::start())
     }
 }
 

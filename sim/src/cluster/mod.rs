@@ -2,6 +2,7 @@
 
 mod clients;
 pub mod link;
+mod proxy;
 pub mod seating;
 mod transport;
 

@@ -142,7 +142,8 @@ impl fmt::Display for Operation {
 /// One watch on one connection.
 #[derive(Clone, Debug)]
 pub struct WatchSession {
-    pub member: usize,
+    /// `None` for the proxy.
+    pub member: Option<usize>,
     pub began: Duration,
     pub request: WatchCreateRequest,
     /// It goes on from where an earlier session broke off.

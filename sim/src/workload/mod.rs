@@ -37,7 +37,14 @@ pub trait Target: Clone + Send + Sync + 'static {
         member: usize,
         requests: impl Stream<Item = WatchRequest> + Send + Unpin + 'static,
     ) -> BoxStream<'static, WatchResponse>;
+    /// Starts a proxy in front of all the members, if there is a way to.
+    fn proxy(&self) -> Option<ProxyWatch> {
+        None
+    }
 }
+
+/// Opens a watch stream on a proxy.
+pub type ProxyWatch = Arc<dyn Fn(BoxStream<'static, WatchRequest>) -> BoxStream<'static, WatchResponse> + Send + Sync>;
 
 /// How many clients of each kind there are, and how they behave.
 #[derive(Clone, Debug)]
@@ -45,6 +52,8 @@ pub struct Mix {
     pub register_clients: usize,
     pub register_pairs: usize,
     pub watch_clients: usize,
+    /// They watch the same keys through one proxy.
+    pub proxied_watch_clients: usize,
     pub lease_clients: usize,
     pub compacts: bool,
     pub value_bytes_max: usize,
@@ -58,6 +67,7 @@ impl Mix {
         register_clients: 0,
         register_pairs: 1,
         watch_clients: 0,
+        proxied_watch_clients: 0,
         lease_clients: 0,
         compacts: false,
         value_bytes_max: 16,
@@ -103,9 +113,13 @@ impl<T: Target> Workload<T> {
         if mix.register_clients > 0 {
             workload.spawn(maintain(workload.client(dice.roll())));
         }
-        for slot in 0..mix.watch_clients {
+        let proxy = (mix.proxied_watch_clients > 0).then(|| workload.target.proxy().expect("the target has a proxy"));
+        for slot in 0..mix.watch_clients + mix.proxied_watch_clients {
+            let proxy = proxy.clone().filter(|_| slot >= mix.watch_clients);
+            let topic = watches::topic(&mut Dice::new(if proxy.is_some() { seed } else { dice.roll() }));
             workload.shared.watched_through.update(|all| all.push(0));
-            let (shared, watching) = (workload.shared.clone(), watches::run(workload.client(dice.roll()), slot));
+            let (shared, watching) =
+                (workload.shared.clone(), watches::run(workload.client(dice.roll()), slot, topic, proxy));
             T::Runtime::spawn(async move {
                 _ = unless(shared.phase.wait_until(|&phase| phase == Phase::Over), watching).await
             });

@@ -11,27 +11,43 @@ use quorate::engine::task::within;
 use tokio::sync::mpsc;
 
 use super::registers::prefix;
-use super::{Client, Target, WatchSession};
+use super::{Client, ProxyWatch, Target, WatchSession};
+use crate::dice::Dice;
 
 /// After this long without a response the client asks for progress, and after twice as long it reconnects.
 const SILENCE: Duration = Duration::from_millis(700);
+/// A proxy's client stays for longer, so that the proxy has to resume for it.
+const PROXY_SILENCES: usize = 12;
 
-pub(super) async fn run<T: Target>(mut client: Client<T>, slot: usize) {
-    let dice = &mut client.dice;
+/// What watches must agree on to be shared.
+pub(super) fn topic(dice: &mut Dice) -> WatchCreateRequest {
     let RangeRequest { key, range_end, .. } = prefix(dice.pick(&["", "r/", "r/0/", "l/"]));
-    let mut request = WatchCreateRequest {
+    WatchCreateRequest {
         range_end,
         key: if key.is_empty() { vec![0].into() } else { key },
-        start_revision: dice.pick(&[0, 1]),
-        progress_notify: dice.percent(50),
         filters: dice.pick(&[vec![], vec![], vec![], vec![0], vec![1]]),
         prev_kv: dice.percent(60),
+        ..WatchCreateRequest::default()
+    }
+}
+
+pub(super) async fn run<T: Target>(
+    mut client: Client<T>,
+    slot: usize,
+    topic: WatchCreateRequest,
+    proxy: Option<ProxyWatch>,
+) {
+    let dice = &mut client.dice;
+    let mut request = WatchCreateRequest {
+        start_revision: dice.pick(&[0, 1]),
+        progress_notify: dice.percent(50),
         watch_id: dice.pick(&[0, 7]),
         fragment: dice.percent(50),
+        ..topic
     };
     let mut resumed = false;
     loop {
-        resumed |= follow(&mut client, &mut request, resumed, slot).await;
+        resumed |= follow(&mut client, &mut request, resumed, slot, proxy.as_ref()).await;
         T::Runtime::sleep(client.dice.millis(1..300)).await;
         client.switch_member();
         if client.is_working() && client.dice.percent(15) {
@@ -46,17 +62,21 @@ async fn follow<T: Target>(
     request: &mut WatchCreateRequest,
     resumed: bool,
     slot: usize,
+    proxy: Option<&ProxyWatch>,
 ) -> bool {
     let (target, shared) = (client.workload.target.clone(), client.workload.shared.clone());
     let (requests, mut queue) = mpsc::unbounded_channel();
     let send = |request| requests.send(WatchRequest { request_union: Some(request) }).ok();
     send(RequestUnion::CreateRequest(request.clone()));
     let queued = futures_util::stream::poll_fn(move |context| queue.poll_recv(context));
-    let mut responses = target.watch(client.member, queued);
+    let (mut responses, silences_max) = match proxy {
+        Some(proxy) => (proxy(queued.boxed()), PROXY_SILENCES),
+        None => (target.watch(client.member, queued), 2),
+    };
     let session = {
         let watches = &mut shared.history.lock().watches;
         watches.push(WatchSession {
-            member: client.member,
+            member: proxy.is_none().then_some(client.member),
             began: target.now(),
             request: request.clone(),
             resumed,
@@ -65,7 +85,7 @@ async fn follow<T: Target>(
         watches.len() - 1
     };
     let (mut created, mut silences) = (false, 0);
-    while silences < 2 {
+    while silences < silences_max {
         let response = match within::<T::Runtime, _>(SILENCE, responses.next()).await {
             Some(Some(response)) => response,
             Some(None) => break,

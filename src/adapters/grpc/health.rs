@@ -6,8 +6,10 @@ use tonic::Status;
 use super::server::{Call, Request};
 use crate::adapters::listener::Response;
 use crate::adapters::runtime::Tokio;
+use crate::core::error::ApiError;
 use crate::node::Node;
 use crate::node::health::Check;
+use crate::remote::proxy::Proxy;
 
 pub const CHECK: &str = "/grpc.health.v1.Health/Check";
 pub const WATCH: &str = "/grpc.health.v1.Health/Watch";
@@ -20,25 +22,53 @@ const SERVING: ServingStatus = 1;
 const NOT_SERVING: ServingStatus = 2;
 const SERVICE_UNKNOWN: ServingStatus = 3;
 
-async fn status(node: &Node<Tokio>) -> ServingStatus {
-    let live = node.check(Check::Running).await.is_ok();
-    if live && node.stopping().now_or_never().is_none() { SERVING } else { NOT_SERVING }
+const REQUEST_BYTES_MAX: usize = 4 << 10;
+
+/// A member or a proxy.
+pub trait Subject: Send + Sync + 'static {
+    fn is_live(&self) -> impl Future<Output = bool> + Send;
+    fn stopped(&self) -> impl Future<Output = ApiError> + Send;
 }
 
-pub async fn check(node: Node<Tokio>, request: Request) -> Response {
-    let call = Call::new(&node, request);
+impl Subject for Node<Tokio> {
+    async fn is_live(&self) -> bool {
+        self.check(Check::Running).await.is_ok()
+    }
+
+    async fn stopped(&self) -> ApiError {
+        self.stopping().await
+    }
+}
+
+impl Subject for Proxy<Tokio> {
+    async fn is_live(&self) -> bool {
+        true
+    }
+
+    async fn stopped(&self) -> ApiError {
+        self.stopping().await;
+        ApiError::Stopped
+    }
+}
+
+async fn status(subject: &impl Subject) -> ServingStatus {
+    if subject.is_live().await && subject.stopped().now_or_never().is_none() { SERVING } else { NOT_SERVING }
+}
+
+pub async fn check(subject: impl Subject, request: Request) -> Response {
+    let call = Call::new(request, REQUEST_BYTES_MAX);
     call.unary(move |service: Service| async move {
-        if service.is_empty() { Ok(status(&node).await) } else { Err(Status::not_found("unknown service")) }
+        if service.is_empty() { Ok(status(&subject).await) } else { Err(Status::not_found("unknown service")) }
     })
     .await
 }
 
-pub async fn watch(node: Node<Tokio>, request: Request) -> Response {
-    let call = Call::new(&node, request);
+pub async fn watch(subject: impl Subject, request: Request) -> Response {
+    let call = Call::new(request, REQUEST_BYTES_MAX);
     call.replies(move |service: Service| async move {
-        let first = if service.is_empty() { status(&node).await } else { SERVICE_UNKNOWN };
+        let first = if service.is_empty() { status(&subject).await } else { SERVICE_UNKNOWN };
         let last = (first == SERVING).then_some(Ok(NOT_SERVING));
-        let end = node.stopping().map(move |stopped| stream::iter(last.into_iter().chain([Err(stopped)])));
+        let end = async move { stream::iter(last.into_iter().chain([Err(subject.stopped().await)])) };
         Ok(stream::iter([Ok(first)]).chain(end.flatten_stream()))
     })
     .await

@@ -9,6 +9,7 @@ mod health;
 pub mod link;
 mod metering;
 pub mod pipe;
+pub mod proxy;
 mod replay;
 pub mod server;
 pub mod servers;

@@ -80,6 +80,8 @@ impl Pipe {
             socket = self.dialer.tls.connect(&self.tls_name, socket).await?;
         }
         let mut builder = Builder::new(TokioExecutor::new());
+        // Calls whose responses nobody reads must not use up the window of the others.
+        builder.initial_connection_window_size(i32::MAX as u32);
         if let Some((interval, timeout)) = self.dialer.ping {
             builder.timer(TokioTimer::new()).keep_alive_interval(interval).keep_alive_timeout(timeout);
         }

@@ -64,7 +64,8 @@ macro_rules! handler {
         |node, request, call| {
             let caller = caller_of(&request);
             metering::measure(call, request, |request| {
-                Call::new(&node, request).$shape(move |input| async move { node.$function(&caller, input).await })
+                Call::new(request, message_bytes_max(&node))
+                    .$shape(move |input| async move { node.$function(&caller, input).await })
             })
         }
     };
@@ -88,14 +89,14 @@ pub(super) struct Call {
 }
 
 /// Lets a handler that runs once stand in for tonic's reusable services.
-fn once<In, F>(handler: impl FnOnce(Streaming<In>) -> F) -> impl FnMut(tonic::Request<Streaming<In>>) -> F {
+pub(super) fn once<In, F>(handler: impl FnOnce(Streaming<In>) -> F) -> impl FnMut(tonic::Request<Streaming<In>>) -> F {
     let mut handler = Some(handler);
     move |request| handler.take().expect("tonic calls a service once for a request")(request.into_inner())
 }
 
 impl Call {
-    pub(super) fn new(node: &Node<Tokio>, request: Request) -> Self {
-        Self { request, message_bytes_max: message_bytes_max(node) }
+    pub(super) fn new(request: Request, message_bytes_max: usize) -> Self {
+        Self { request, message_bytes_max }
     }
 
     fn grpc<Out: Message + 'static, In: Message + Default + 'static>(&self) -> Grpc<Codec<Out, In>> {
@@ -129,7 +130,6 @@ impl Call {
         self.grpc().streaming(tower::service_fn(handler), self.request).await
     }
 
-    /// A request that cannot be read ends the call with the reason.
     async fn duplex<In, Out, S, F>(self, serve: impl FnOnce(BoxStream<'static, In>) -> F + Send) -> Response
     where
         In: Message + Default + 'static,
@@ -138,20 +138,37 @@ impl Call {
         F: Future<Output = Result<S, ApiError>> + Send,
     {
         let handler = once(|input: Streaming<In>| async move {
-            let failure = Arc::new(Mutex::new(None));
-            let noted = failure.clone();
-            let requests = input.scan((), move |(), message| {
-                std::future::ready(message.map_err(|status| *noted.lock() = Some(as_etcd_says(status))).ok())
-            });
-            let mut responses = Box::pin(serve(requests.boxed()).await?.map_err(Status::from));
-            Ok::<_, Status>(tonic::Response::new(futures_util::stream::poll_fn(move |context| {
-                match responses.poll_next_unpin(context) {
-                    response @ std::task::Poll::Ready(Some(_)) => response,
-                    waiting => failure.lock().take().map_or(waiting, |status| Some(Err(status)).into()),
-                }
-            })))
+            let (requests, guard) = ending_on_bad_request(input);
+            let responses = Box::pin(serve(requests).await?.map_err(Status::from));
+            Ok::<_, Status>(tonic::Response::new(guard.around(responses)))
         });
         self.grpc().streaming(tower::service_fn(handler), self.request).await
+    }
+}
+
+/// Why a call's requests have ended early.
+#[derive(Clone, Default)]
+pub(super) struct BadRequest(Arc<Mutex<Option<Status>>>);
+
+pub(super) fn ending_on_bad_request<In: Send + 'static>(input: Streaming<In>) -> (BoxStream<'static, In>, BadRequest) {
+    let failure = BadRequest::default();
+    let noted = failure.clone();
+    let requests = input.scan((), move |(), message| {
+        std::future::ready(message.map_err(|status| *noted.0.lock() = Some(as_etcd_says(status))).ok())
+    });
+    (requests.boxed(), failure)
+}
+
+impl BadRequest {
+    /// Ends the call with the reason, after the responses that are ready.
+    pub(super) fn around<Out>(
+        self,
+        mut responses: impl Stream<Item = Result<Out, Status>> + Unpin,
+    ) -> impl Stream<Item = Result<Out, Status>> + Unpin {
+        futures_util::stream::poll_fn(move |context| match responses.poll_next_unpin(context) {
+            response @ std::task::Poll::Ready(Some(Ok(_))) => response,
+            other => self.0.lock().take().map_or(other, |status| Some(Err(status)).into()),
+        })
     }
 }
 

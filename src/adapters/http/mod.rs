@@ -5,6 +5,7 @@ mod guard;
 mod metrics;
 mod probes;
 mod profile;
+pub mod proxy;
 mod reply;
 
 use std::sync::Arc;
@@ -102,7 +103,7 @@ async fn route(node: Node<Tokio>, settings: &Settings, surface: Surface, request
         ("version", None) => probes::version(),
         ("metrics", None) => metrics::page(node).await,
         ("debug", Some("pprof/profile")) if settings.pprof && reads && !surface.metrics_only => {
-            profile::cpu(&node, query).await
+            profile::cpu(node.stopping(), query).await
         }
         ("debug", Some(rest)) if rest.starts_with("pprof") => reply::text(
             StatusCode::NOT_FOUND,

@@ -13,7 +13,11 @@ use crate::node::{ETCD_VERSION, Node};
 pub async fn health(node: &Node<Tokio>, query: Query<'_>) -> Response {
     let serializable = query.values("serializable").any(|value| value == "true");
     let excused: Vec<_> = query.values("exclude").filter_map(AlarmType::from_str_name).collect();
-    let (status, health, reason) = match node.check_health(serializable, &excused).await {
+    verdict(node.check_health(serializable, &excused).await)
+}
+
+pub fn verdict(outcome: Result<(), impl ToString>) -> Response {
+    let (status, health, reason) = match outcome {
         Ok(()) => (StatusCode::OK, "true", String::new()),
         Err(ailment) => (StatusCode::SERVICE_UNAVAILABLE, "false", ailment.to_string()),
     };

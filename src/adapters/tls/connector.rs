@@ -1,6 +1,7 @@
 //! The client's half of a handshake.
 
 use std::io;
+use std::path::Path;
 use std::sync::Arc;
 
 use rustls::ClientConfig;
@@ -10,6 +11,7 @@ use tokio_rustls::TlsConnector;
 
 use super::files::{self, Reloading};
 use super::verify::{ServerVerifier, explain_handshake};
+use super::x509::Certificate;
 use super::{Connecting, TlsError, Trust};
 use crate::adapters::dial::Socket;
 
@@ -48,6 +50,10 @@ impl Connector {
             let builder = builder.with_protocol_versions(&protocols.versions).map_err(TlsError::setup)?;
             let verifier = Arc::new(ServerVerifier::new(&self.settings)?);
             let builder = builder.dangerous().with_custom_certificate_verifier(verifier);
+            identity
+                .iter()
+                .filter(|_| self.settings.is_nameless)
+                .try_for_each(|pair| check_nameless(&pair.cert_file))?;
             let mut config = match identity {
                 Some(pair) => builder.with_client_cert_resolver(files::identity(pair, &protocols.provider)?),
                 None => builder.with_no_client_auth(),
@@ -79,5 +85,17 @@ impl Connector {
         let (name, connector) = (ServerName::try_from(host.to_owned()).map_err(io::Error::other)?, self.clone());
         let config = tokio::task::spawn_blocking(move || connector.load()).await?.map_err(io::Error::other)?;
         Ok(Box::new(TlsConnector::from(adjust(config)).connect(name, socket).await.map_err(explain_handshake)?))
+    }
+}
+
+fn check_nameless(cert_file: &Path) -> Result<(), TlsError> {
+    let chain = files::certificates(cert_file)?;
+    let own = chain.first().and_then(|der| Certificate::parse(der).ok());
+    match own.ok_or_else(|| TlsError::file(cert_file, "it is no certificate"))?.common_name {
+        name if name.is_empty() => Ok(()),
+        name => Err(TlsError::file(
+            cert_file,
+            format!("it has the common name {name:?}, and every caller would be that user; reissue it without one"),
+        )),
     }
 }

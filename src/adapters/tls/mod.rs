@@ -57,6 +57,8 @@ pub struct ClientRules {
 #[derive(Clone, Debug, Default)]
 pub struct Connecting {
     pub identity: Option<KeyPair>,
+    /// The identity may have no common name, which a server would take for a user.
+    pub is_nameless: bool,
     pub trust: Trust,
     pub crl_file: Option<PathBuf>,
     pub protocols: Protocols,

@@ -77,6 +77,11 @@ impl ClientBuilder {
         self
     }
 
+    pub(crate) fn learn_members_every(mut self, interval: Duration) -> Self {
+        self.settings.greeting_interval = interval;
+        self.learn_members(true)
+    }
+
     /// Returns once a member has answered and taken the login.
     pub async fn connect(self) -> Result<Client, Error> {
         let client = self.build()?;

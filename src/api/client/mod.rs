@@ -47,6 +47,10 @@ pub use crate::remote::Error;
 pub struct Client(pub(crate) remote::Client<Tokio>);
 
 impl Client {
+    pub(super) fn into_remote(self) -> crate::remote::Client<Tokio> {
+        self.0
+    }
+
     /// Connects without TLS or a login. An endpoint is a URL, or `host:port`.
     pub async fn connect(endpoints: impl IntoIterator<Item: Into<String>>) -> Result<Self, Error> {
         Self::builder(endpoints).connect().await

@@ -82,7 +82,7 @@ pub struct RegistryGuards {
 }
 
 #[derive(Clone)]
-struct DnsServer(SocketAddr);
+pub struct DnsServer(pub SocketAddr);
 
 impl FromStr for DnsServer {
     type Err = AddrParseError;

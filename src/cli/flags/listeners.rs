@@ -33,15 +33,8 @@ pub struct ListenerFlags {
     /// The domain of those names
     #[arg(long, value_name = "DOMAIN", default_value = DEFAULT_DOMAIN)]
     dns_domain: Domain,
-    /// The most calls under way on one connection; larger numbers count as the default
-    #[arg(long, value_name = "COUNT", default_value_t = STREAMS_PER_CONNECTION_MAX)]
-    max_concurrent_streams: u32,
-    /// Ping a client that has been silent for this long; 0 for never
-    #[arg(long, value_name = "DURATION", default_value = "2h", value_parser = duration)]
-    grpc_keepalive_interval: Duration,
-    /// Drop a client that leaves a ping unanswered for this long; 0 for no pings
-    #[arg(long, value_name = "DURATION", default_value = "20s", value_parser = duration)]
-    grpc_keepalive_timeout: Duration,
+    #[command(flatten)]
+    connections: ConnectionFlags,
     /// Drop a connection from a member that stalls for this long; at least 5s
     #[arg(long, value_name = "DURATION", default_value = "5s", value_parser = duration)]
     raft_read_timeout: Duration,
@@ -75,21 +68,11 @@ impl ListenerFlags {
         if let Some(origin) = cors.iter().find(|origin| *origin != "*" && !origin.contains("://")) {
             return Err(format!("in --cors, {origin:?} is not an origin such as https://host:port"));
         }
-        let pings = !self.grpc_keepalive_interval.is_zero() && !self.grpc_keepalive_timeout.is_zero();
-        let streams_max = match self.max_concurrent_streams {
-            0 => STREAMS_PER_CONNECTION_MAX,
-            count => count.min(STREAMS_PER_CONNECTION_MAX),
-        };
         Ok(NetworkConfig {
             client_http_urls: self.listen_client_http_urls.as_deref().unwrap_or_default().to_vec(),
             metrics_urls: self.listen_metrics_urls.as_deref().unwrap_or_default().to_vec(),
             dns: self.listen_dns.map(|address| (address, self.dns_domain.clone())),
-            client_tuning: Tuning {
-                ping_interval: pings.then_some(self.grpc_keepalive_interval),
-                ping_timeout: self.grpc_keepalive_timeout,
-                streams_max,
-                ..Tuning::default()
-            },
+            client_tuning: self.connections.to_tuning(),
             peer_read_timeout: self.raft_read_timeout.max(peers::SILENCE_MAX),
             peer_write_timeout: self.raft_write_timeout.max(peers::SILENCE_MAX),
             reuse_port: self.socket_reuse_port,
@@ -101,5 +84,33 @@ impl ListenerFlags {
             },
             ..NetworkConfig::plain(self.listen_client_urls.to_vec(), self.listen_peer_urls.to_vec())
         })
+    }
+}
+
+#[derive(Args)]
+pub struct ConnectionFlags {
+    /// The most calls under way on one connection; larger numbers count as the default
+    #[arg(long, value_name = "COUNT", default_value_t = STREAMS_PER_CONNECTION_MAX)]
+    max_concurrent_streams: u32,
+    /// Ping a client that has been silent for this long; 0 for never
+    #[arg(long, value_name = "DURATION", default_value = "2h", value_parser = duration)]
+    grpc_keepalive_interval: Duration,
+    /// Drop a client that leaves a ping unanswered for this long; 0 for no pings
+    #[arg(long, value_name = "DURATION", default_value = "20s", value_parser = duration)]
+    grpc_keepalive_timeout: Duration,
+}
+
+impl ConnectionFlags {
+    pub fn to_tuning(&self) -> Tuning {
+        let pings = !self.grpc_keepalive_interval.is_zero() && !self.grpc_keepalive_timeout.is_zero();
+        Tuning {
+            ping_interval: pings.then_some(self.grpc_keepalive_interval),
+            ping_timeout: self.grpc_keepalive_timeout,
+            streams_max: match self.max_concurrent_streams {
+                0 => STREAMS_PER_CONNECTION_MAX,
+                count => count.min(STREAMS_PER_CONNECTION_MAX),
+            },
+            ..Tuning::default()
+        }
     }
 }

@@ -16,10 +16,13 @@ use std::time::Duration;
 use clap::{Args, ValueEnum};
 use tracing::{info, warn};
 
+pub(super) use self::discovery::DnsServer;
 use self::discovery::{Discovering, DiscoveryFlags};
+pub(super) use self::listeners::ConnectionFlags;
 use self::listeners::ListenerFlags;
 use self::policies::PolicyFlags;
 use self::security::SecurityFlags;
+pub(super) use self::security::{ProtocolFlags, key_pair};
 pub(super) use self::sources::{allow_value, gather};
 pub(super) use self::values::{List, datacenter, duration, seconds, socket_address, switch};
 use super::Failure;
@@ -50,12 +53,12 @@ pub struct Notes {
 }
 
 impl Notes {
-    fn inform(&mut self, remark: impl Into<String>) {
+    pub(super) fn inform(&mut self, remark: impl Into<String>) {
         self.remarks.push(remark.into());
     }
 
-    fn warn(&mut self, warning: String) {
-        self.warnings.push(warning);
+    pub(super) fn warn(&mut self, warning: impl Into<String>) {
+        self.warnings.push(warning.into());
     }
 
     pub(super) fn log(self) {

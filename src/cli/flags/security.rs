@@ -82,12 +82,28 @@ pub struct SecurityFlags {
     /// The cipher suites to allow, by their IANA names [default: all on offer]
     #[arg(long, value_name = "SUITES")]
     cipher_suites: Option<List<String>>,
+    #[command(flatten)]
+    protocols: ProtocolFlags,
+}
+
+#[derive(Args, Clone)]
+pub struct ProtocolFlags {
     /// TLS1.2 or TLS1.3
     #[arg(long, value_name = "VERSION", default_value = "TLS1.2", value_parser = version)]
     tls_min_version: Version,
     /// TLS1.2 or TLS1.3
     #[arg(long, value_name = "VERSION", default_value = "TLS1.3", value_parser = version)]
     tls_max_version: Version,
+}
+
+impl ProtocolFlags {
+    pub fn with_suites(&self, suites: &[String], notes: &mut Notes) -> Result<Protocols, String> {
+        let (protocols, lacking) = Protocols::new(self.tls_min_version, self.tls_max_version, suites)?;
+        if !lacking.is_empty() {
+            notes.warn(format!("these cipher suites are not on offer, and are left out: {}", lacking.join(", ")));
+        }
+        Ok(protocols)
+    }
 }
 
 fn version(text: &str) -> Result<Version, &'static str> {
@@ -98,7 +114,11 @@ fn version(text: &str) -> Result<Version, &'static str> {
     }
 }
 
-fn key_pair(prefix: &str, cert_file: Option<PathBuf>, key_file: Option<PathBuf>) -> Result<Option<KeyPair>, String> {
+pub fn key_pair(
+    prefix: &str,
+    cert_file: Option<PathBuf>,
+    key_file: Option<PathBuf>,
+) -> Result<Option<KeyPair>, String> {
     match (cert_file, key_file) {
         (Some(cert_file), Some(key_file)) => Ok(Some(KeyPair { cert_file, key_file })),
         (None, None) => Ok(None),
@@ -109,11 +129,7 @@ fn key_pair(prefix: &str, cert_file: Option<PathBuf>, key_file: Option<PathBuf>)
 impl SecurityFlags {
     pub fn apply(self, network: &mut NetworkConfig, data_dir: &Path, notes: &mut Notes) -> Result<(), String> {
         let items = |list: Option<List<String>>| list.map(|list| list.0).unwrap_or_default();
-        let (protocols, lacking) =
-            Protocols::new(self.tls_min_version, self.tls_max_version, &items(self.cipher_suites))?;
-        if !lacking.is_empty() {
-            notes.warn(format!("these --cipher-suites are not on offer, and are left out: {}", lacking.join(", ")));
-        }
+        let protocols = self.protocols.with_suites(&items(self.cipher_suites), notes)?;
         if self.client_cert_file.is_some() || self.client_key_file.is_some() {
             notes.inform("--client-cert-file and --client-key-file have no meaning here: a member never dials its own client port");
         }
@@ -150,6 +166,7 @@ impl SecurityFlags {
         network.tls_to_peers = Connecting {
             identity: key_pair("peer-client-", self.peer_client_cert_file, self.peer_client_key_file)?
                 .or(peers.given.clone()),
+            is_nameless: false,
             trust: if peers_self_signed {
                 Trust::Anyone
             } else {

@@ -24,9 +24,11 @@ pub enum Refusal {
     Twice(String, String),
     #[error(
         "the SRV record for {0} leads out of the domain, so the system's CAs cannot vouch that it is a member; \
-         give --peer-trusted-ca-file"
+         give {1}"
     )]
-    OutsideDomain(String),
+    OutsideDomain(String, &'static str),
+    #[error("the SRV records give {0}, which has no TLS; allow that with --insecure-discovery")]
+    Plain(String),
 }
 
 pub struct Service {
@@ -50,8 +52,37 @@ impl Peer {
 
 impl Service {
     pub fn record_name(&self, tls: bool) -> String {
+        self.record_name_of("server", tls)
+    }
+
+    pub fn client_record_name(&self, tls: bool) -> String {
+        self.record_name_of("client", tls)
+    }
+
+    fn record_name_of(&self, role: &str, tls: bool) -> String {
         let suffix = self.suffix.as_ref().map(|suffix| format!("-{suffix}")).unwrap_or_default();
-        format!("_etcd-server{}{suffix}._tcp.{}", if tls { "-ssl" } else { "" }, self.domain)
+        format!("_etcd-{role}{}{suffix}._tcp.{}", if tls { "-ssl" } else { "" }, self.domain)
+    }
+
+    fn check_domain(&self, listed: &[Peer], ca_flag: &'static str) -> Result<(), Refusal> {
+        let domain = format!(".{}", self.domain.trim_end_matches('.').to_ascii_lowercase());
+        let is_outside = |peer: &&Peer| peer.tls && !format!(".{}", peer.host.to_ascii_lowercase()).ends_with(&domain);
+        let outside = listed.iter().find(is_outside).filter(|_| self.trusts_public_cas);
+        outside.map_or(Ok(()), |outside| Err(Refusal::OutsideDomain(outside.url(), ca_flag)))
+    }
+
+    /// The URLs that a client may use. Those with TLS push the others out.
+    pub fn endpoints(&self, mut listed: Vec<Peer>, allows_plain: bool) -> Result<Vec<String>, Refusal> {
+        self.check_domain(&listed, "--cacert")?;
+        match (listed.iter().any(|peer| peer.tls), listed.first()) {
+            (true, _) => listed.retain(|peer| peer.tls),
+            (false, None) => {
+                return Err(Refusal::NoRecords(self.client_record_name(true), self.client_record_name(false)));
+            }
+            (false, Some(plain)) if !allows_plain => return Err(Refusal::Plain(plain.url())),
+            (false, Some(_)) => {}
+        }
+        Ok(listed.iter().map(Peer::url).collect())
     }
 
     /// DNS has no names for members, so the others get their URLs as names. Ids do not depend on names.
@@ -61,11 +92,7 @@ impl Service {
         listed.sort_by_key(|peer| (peer.host.clone(), peer.port, !peer.tls));
         listed.dedup_by_key(|peer| (peer.host.clone(), peer.port));
 
-        let domain = format!(".{}", self.domain.trim_end_matches('.').to_ascii_lowercase());
-        let is_outside = |peer: &&Peer| peer.tls && !format!(".{}", peer.host).ends_with(&domain);
-        if let Some(outside) = listed.iter().find(is_outside).filter(|_| self.trusts_public_cas) {
-            return Err(Refusal::OutsideDomain(outside.url()));
-        }
+        self.check_domain(&listed, "--peer-trusted-ca-file")?;
         let own: Vec<_> = listed.iter().filter(|peer| advertised.iter().any(|own| own.is_at(peer))).collect();
         let own = match own[..] {
             [] if listed.is_empty() => return Err(Refusal::NoRecords(self.record_name(true), self.record_name(false))),
@@ -122,7 +149,7 @@ mod tests {
     fn public_cas_vouch_only_for_hosts_in_the_domain() {
         let listed = vec![peer("a.x.test", true), peer("notx.test", true)];
         let members = |public| service(public).members(listed.clone(), "one", &listed[..1]);
-        assert_eq!(members(true), Err(Refusal::OutsideDomain("https://notx.test:1".into())));
+        assert_eq!(members(true), Err(Refusal::OutsideDomain("https://notx.test:1".into(), "--peer-trusted-ca-file")));
         assert_eq!(members(false).unwrap().len(), 2);
     }
 }

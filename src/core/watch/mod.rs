@@ -15,10 +15,10 @@ use std::sync::Arc;
 
 use self::matcher::{Matcher, OwnedRange};
 pub use self::outbox::Outgoing;
-use self::outbox::{Delivery, Notice, Outbox, response};
+pub(super) use self::outbox::{Delivery, Notice, Outbox, response};
 use super::Revision;
 use super::damage::Damage;
-use super::error::ApiError;
+use super::error::{ApiError, Code};
 use super::key_range::KeyRange;
 use super::proto::etcd::watch_create_request::FilterType;
 use super::proto::etcd::watch_request::RequestUnion;
@@ -30,7 +30,7 @@ pub type StreamId = u64;
 pub type WatchId = i64;
 
 /// The id on a refusal, and on progress that speaks for the whole stream.
-const NO_WATCH: WatchId = -1;
+pub const NO_WATCH: WatchId = -1;
 /// Each value that catching up passes is checked, whether or not it matches.
 const SEARCHED_BYTES_MAX: usize = 8 << 20;
 const OUTBOX_BYTES_MIN: usize = 32 << 10;
@@ -56,6 +56,36 @@ impl Default for Limits {
             response_bytes: 1 << 20,
             catch_up_changes: 2048,
             watches_per_stream: 1 << 20,
+        }
+    }
+}
+
+impl Limits {
+    pub fn outbox_bytes_among(&self, streams: usize) -> usize {
+        self.outbox_bytes.min((self.all_outboxes_bytes / streams.max(1)).max(OUTBOX_BYTES_MIN))
+    }
+}
+
+/// The ids of one stream.
+#[derive(Default)]
+pub(super) struct WatchIds {
+    next: WatchId,
+}
+
+impl WatchIds {
+    /// A client that asks for zero leaves the choice to us.
+    pub fn assign<T>(&mut self, asked: WatchId, taken: &BTreeMap<WatchId, T>) -> Result<WatchId, &'static str> {
+        match asked {
+            0 => {
+                while taken.contains_key(&self.next) {
+                    self.next += 1;
+                }
+                self.next += 1;
+                Ok(self.next - 1)
+            }
+            NO_WATCH => Err("quorate: watch ID -1 is reserved"),
+            id if taken.contains_key(&id) => Err("mvcc: duplicate watch ID provided on the WatchStream"),
+            id => Ok(id),
         }
     }
 }
@@ -92,7 +122,7 @@ struct Watch {
 #[derive(Default)]
 struct Stream {
     watches: BTreeMap<WatchId, Watch>,
-    next_id: WatchId,
+    ids: WatchIds,
     /// Served in turn, so that none starves.
     behind: VecDeque<WatchId>,
     progress_requested: bool,
@@ -136,8 +166,7 @@ impl Watches {
     }
 
     fn share_out(&mut self) {
-        let share = (self.given.all_outboxes_bytes / self.streams.len().max(1)).max(OUTBOX_BYTES_MIN);
-        self.limits.outbox_bytes = self.given.outbox_bytes.min(share);
+        self.limits.outbox_bytes = self.given.outbox_bytes_among(self.streams.len());
     }
 
     pub fn outbox_bytes(&self, stream_id: StreamId) -> usize {
@@ -188,7 +217,7 @@ impl Watches {
     /// Answers a request for a watch that its client has no right to.
     pub fn refuse(&mut self, stream_id: StreamId, refusal: &ApiError, view: &View) {
         if let Some(stream) = self.streams.get_mut(&stream_id) {
-            stream.refuse(reason_for(refusal), view);
+            stream.refuse(reason_for(refusal.code(), refusal), view);
         }
     }
 
@@ -206,7 +235,7 @@ impl Watches {
         watches.retain(|&id, watch| match check(watch.range.keys()) {
             Err(refusal) if watch.phase != Phase::Compacted => {
                 self.live.remove(&watch.range, (stream_id, id));
-                let cancel_reason = reason_for(&refusal);
+                let cancel_reason = reason_for(refusal.code(), refusal);
                 outbox.reply(WatchResponse { canceled: true, cancel_reason, ..response(id, view.revision()) });
                 false
             }
@@ -313,8 +342,8 @@ impl Watches {
 }
 
 /// The Go client knows this wording, and logs in again if it names a bad token.
-fn reason_for(refusal: &ApiError) -> String {
-    format!("rpc error: code = {:?} desc = {refusal}", refusal.code())
+pub fn reason_for(code: Code, message: impl std::fmt::Display) -> String {
+    format!("rpc error: code = {code:?} desc = {message}")
 }
 
 impl WatchCreateRequest {
@@ -370,12 +399,7 @@ impl Stream {
         if self.watches.len() >= limits.watches_per_stream {
             return Err("quorate: too many watches on one stream");
         }
-        let id = match request.watch_id {
-            0 => self.unused_id(),
-            NO_WATCH => return Err("quorate: watch ID -1 is reserved"),
-            id if self.watches.contains_key(&id) => return Err("mvcc: duplicate watch ID provided on the WatchStream"),
-            id => id,
-        };
+        let id = self.ids.assign(request.watch_id, &self.watches)?;
         let next = if request.start_revision == 0 { view.revision() + 1 } else { request.start_revision };
         let phase = if next > view.revision() { Phase::Live } else { Phase::Behind };
         if phase == Phase::Behind {
@@ -399,14 +423,6 @@ impl Stream {
     fn refuse(&mut self, cancel_reason: String, view: &View) {
         let refusal = response(NO_WATCH, view.revision());
         self.outbox.reply(WatchResponse { created: true, canceled: true, cancel_reason, ..refusal });
-    }
-
-    fn unused_id(&mut self) -> WatchId {
-        while self.watches.contains_key(&self.next_id) {
-            self.next_id += 1;
-        }
-        self.next_id += 1;
-        self.next_id - 1
     }
 
     /// Progress promises that all events up to its revision came before it, so it waits for watches that are

@@ -1,6 +1,6 @@
 //! Founders that find each other by DNS, or through another Quorate. The interop suite has the v2 API.
 
-mod dns_server;
+pub mod dns_server;
 
 use quorate::adapters::grpc::methods::{MEMBER_ADD, MEMBER_LIST, RANGE};
 use quorate::adapters::url::Url;

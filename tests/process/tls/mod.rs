@@ -17,7 +17,7 @@ use crate::support::ports::Port;
 use crate::support::requests::key;
 use crate::support::wait::in_time;
 
-fn https(port: &Port) -> Url {
+pub fn https(port: &Port) -> Url {
     Url { tls: true, ..port.url() }
 }
 
@@ -29,14 +29,14 @@ fn secure_member(flags: impl IntoIterator<Item = String>) -> Member {
     member
 }
 
-async fn start_secure(flags: impl IntoIterator<Item = String>) -> Member {
+pub async fn start_secure(flags: impl IntoIterator<Item = String>) -> Member {
     let mut member = secure_member(flags);
     member.start().await_log("ready to serve").await;
     member
 }
 
 /// Whether a read on a new connection succeeds.
-async fn admits(member: &Member, client: Connecting) -> bool {
+pub async fn admits(member: &Member, client: Connecting) -> bool {
     let (url, connector) = (https(&member.client_port), Connector::new(client).unwrap());
     let read = async { Connection::open_with(&url, &connector).await?.call(RANGE, key("any")).await };
     in_time("a verdict", read).await.is_ok()

@@ -1,4 +1,4 @@
-//! `/metrics`: one member's figures, under the names that etcd's dashboards and alerts query.
+//! `/metrics`: the figures of one member or proxy, under the names that etcd's dashboards and alerts query.
 
 mod calls;
 mod page;
@@ -9,11 +9,14 @@ use http::StatusCode;
 use self::page::Page;
 use super::reply;
 use crate::adapters::grpc::catalog::METHODS;
+use crate::adapters::grpc::proxy::Front;
 use crate::adapters::listener::Response;
 use crate::adapters::runtime::Tokio;
 use crate::engine::env::Runtime;
 use crate::node::meters::Census;
 use crate::node::{ETCD_VERSION, Node};
+
+const CONTENT_TYPE: &str = "text/plain; version=0.0.4; charset=utf-8";
 
 pub async fn page(node: Node<Tokio>) -> Response {
     let census = node.census().await;
@@ -26,7 +29,23 @@ pub async fn page(node: Node<Tokio>) -> Response {
         process::write(&mut page);
         page.text
     });
-    reply::whole(StatusCode::OK, "text/plain; version=0.0.4; charset=utf-8", text.await)
+    reply::whole(StatusCode::OK, CONTENT_TYPE, text.await)
+}
+
+pub fn proxy_page(front: &Front) -> Response {
+    let (mut page, census) = (Page::default(), front.proxy.census());
+    let coalescing = census.watches - census.parked - census.feeds;
+    page.gauge("etcd_grpc_proxy_watchers_coalescing_total", "Watches that use another's watch on the cluster.")
+        .value(coalescing);
+    page.counter("etcd_grpc_proxy_events_coalescing_total", "Events sent that the cluster did not have to send again.")
+        .value(census.events_shared);
+    page.gauge("quorate_proxy_watch_streams", "Clients' watch streams.").value(census.streams);
+    page.gauge("quorate_proxy_watches", "Clients' watches.").value(census.watches);
+    page.gauge("quorate_proxy_slow_watches", "Watches that wait for their client to read.").value(census.parked);
+    page.gauge("quorate_proxy_cluster_watches", "The proxy's own watches on the cluster.").value(census.feeds);
+    calls::write(&mut page, &front.meters);
+    process::write(&mut page);
+    reply::whole(StatusCode::OK, CONTENT_TYPE, page.text)
 }
 
 fn write_server(page: &mut Page, node: &Node<Tokio>) {

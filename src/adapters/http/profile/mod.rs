@@ -13,13 +13,12 @@ use crate::adapters::listener::Response;
 use crate::adapters::runtime::Tokio;
 use crate::engine::env::Runtime;
 use crate::engine::task::unless;
-use crate::node::Node;
 
 const SECONDS_DEFAULT: u64 = 30;
 const SECONDS_MAX: u64 = 300;
 const COLLECTION_INTERVAL: Duration = Duration::from_millis(100);
 
-pub async fn cpu(node: &Node<Tokio>, query: Query<'_>) -> Response {
+pub async fn cpu(stopping: impl Future, query: Query<'_>) -> Response {
     let seconds = query.values("seconds").next().map_or(Ok(SECONDS_DEFAULT), str::parse);
     let Ok(seconds @ 1..=SECONDS_MAX) = seconds else {
         return reply::text(StatusCode::BAD_REQUEST, format!("quorate: seconds must be from 1 to {SECONDS_MAX}\n"));
@@ -35,7 +34,7 @@ pub async fn cpu(node: &Node<Tokio>, query: Query<'_>) -> Response {
             sampler.collect(&mut stacks);
         }
     };
-    unless(node.stopping(), collect).await;
+    unless(stopping, collect).await;
     drop(sampler);
     let duration = began.elapsed();
     let profile = Tokio::blocking(move || format::encode(&stacks, sampler::PERIOD, duration)).await;

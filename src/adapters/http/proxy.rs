@@ -1,0 +1,31 @@
+//! Everything on a proxy's ports: gRPC is passed on, and health and metrics are served here.
+
+use std::sync::Arc;
+
+use http::{Method, StatusCode, Version};
+
+use super::{Query, Settings, Surface, guard, metrics, not_found, probes, profile, reply};
+use crate::adapters::grpc;
+use crate::adapters::grpc::proxy::Front;
+use crate::adapters::listener::{Request, Response};
+
+pub async fn handle(front: Arc<Front>, settings: Arc<Settings>, surface: Surface, request: Request) -> Response {
+    if let Err(refusal) = guard::admit(&settings, surface, &request) {
+        return reply::text(refusal.status(), "quorate: the proxy takes no requests from web pages\n");
+    }
+    if grpc::is_grpc(&request) {
+        let is_served = request.version() == Version::HTTP_2 && !surface.metrics_only;
+        return if is_served { front.handle_grpc(request).await } else { grpc::not_found(&request) };
+    }
+    let (uri, proxy) = (request.uri().clone(), &front.proxy);
+    match uri.path() {
+        _ if !matches!(*request.method(), Method::GET | Method::HEAD) => not_found(),
+        "/health" => probes::verdict(proxy.check_health().await),
+        "/proxy/health" => probes::verdict(if proxy.is_stopping() { Err("the proxy is stopping") } else { Ok(()) }),
+        "/metrics" | "/proxy/metrics" => metrics::proxy_page(&front),
+        "/debug/pprof/profile" if settings.pprof && !surface.metrics_only => {
+            profile::cpu(proxy.stopping(), Query(uri.query().unwrap_or_default())).await
+        }
+        _ => not_found(),
+    }
+}

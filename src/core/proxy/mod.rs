@@ -1,0 +1,5 @@
+//! The decisions of the gRPC proxy.
+
+pub mod fellows;
+pub mod hub;
+pub mod rewrite;

@@ -1,0 +1,215 @@
+//! The gRPC proxy: passes calls on under their callers' tokens, and shares their watches.
+
+mod watches;
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use bytes::Bytes;
+use futures_util::stream::{self, BoxStream};
+use futures_util::{StreamExt, TryFutureExt, TryStreamExt};
+use parking_lot::Mutex;
+use prost::Message;
+use tracing::{info, warn};
+
+use self::watches::Relay;
+use super::link::{Failure, Head, Responses};
+use super::mirror::Update;
+use super::registration::Presence;
+use super::{Client, Pace, Repeat, Verdict};
+use crate::core::error::{ApiError, Code};
+use crate::core::methods;
+use crate::core::proto::etcd::{MemberListResponse, RangeRequest, ResponseHeader};
+use crate::core::proxy::fellows::{Fellow, Fellows, keys_under};
+use crate::core::proxy::hub::Census;
+use crate::core::proxy::rewrite::Rewrite;
+use crate::core::watch::Limits;
+use crate::engine::env::Runtime;
+use crate::engine::signal::Signal;
+use crate::engine::task::unless;
+
+/// How many of one stream's renewals are under way at once.
+const RENEWALS_MAX: usize = 256;
+const HEALTH_TIMEOUT: Duration = Duration::from_secs(3);
+
+#[derive(Clone)]
+pub struct Config {
+    pub rewrite: Rewrite,
+    /// Without it, the list of members is the cluster's own.
+    pub advertised: Option<Fellow>,
+    pub watch_limits: Limits,
+    pub response_bytes_max: usize,
+}
+
+impl Default for Config {
+    fn default() -> Self {
+        // The outboxes of one feed share their events, so the real sum is mostly far lower.
+        let watch_limits = Limits { outbox_bytes: 8 << 20, all_outboxes_bytes: 512 << 20, ..Limits::default() };
+        Self { rewrite: Rewrite::default(), advertised: None, watch_limits, response_bytes_max: usize::MAX }
+    }
+}
+
+#[derive(Clone)]
+pub struct Proxy<R> {
+    /// It has no login, so no caller can gain one.
+    client: Client<R>,
+    shared: Arc<Shared>,
+}
+
+struct Shared {
+    config: Config,
+    relay: Mutex<Relay>,
+    fellows: Mutex<Fellows>,
+    is_stopping: Signal<bool>,
+}
+
+impl<R: Runtime> Proxy<R> {
+    pub fn new(client: Client<R>, config: Config) -> Self {
+        assert!(client.settings().login.is_none(), "callers would inherit the proxy's login");
+        let relay = Mutex::new(Relay::new(config.watch_limits));
+        let shared = Shared { config, relay, fellows: Mutex::default(), is_stopping: Signal::default() };
+        Self { client, shared: Arc::new(shared) }
+    }
+
+    /// Takes and gives encoded messages.
+    pub fn call(&self, head: Head, requests: BoxStream<'static, Bytes>) -> Responses {
+        let proxy = self.clone();
+        if head.path == methods::WATCH.path {
+            return self.until_stopped(proxy.watch(head, requests));
+        }
+        if head.path == methods::LEASE_KEEP_ALIVE.path {
+            let renew = move |request| proxy.clone().pass(head.clone(), request).and_then(TryStreamExt::try_collect);
+            let renewals = requests.map(renew).buffered(RENEWALS_MAX);
+            let responses = renewals.map_ok(|responses: Vec<Bytes>| stream::iter(responses).map(Ok)).try_flatten();
+            return self.until_stopped(responses.boxed());
+        }
+        let may_wait = [methods::LOCK.path, methods::CAMPAIGN.path, methods::OBSERVE.path].contains(&head.path);
+        let responses = async move {
+            match <[Bytes; 1]>::try_from(requests.take(2).collect::<Vec<_>>().await) {
+                Ok([request]) => proxy.pass(head, request).await,
+                Err(_) => Err(ApiError::Invalid("this call takes exactly one request").into()),
+            }
+        };
+        let responses = responses.try_flatten_stream().boxed();
+        if may_wait { self.until_stopped(responses) } else { responses }
+    }
+
+    async fn pass(self, head: Head, request: Bytes) -> Result<Responses, Failure> {
+        let Config { rewrite, advertised, .. } = &self.shared.config;
+        if let Some(own) = advertised.as_ref().filter(|_| head.path == methods::MEMBER_LIST.path) {
+            let members = self.shared.fellows.lock().members(own);
+            let list = MemberListResponse { header: Some(ResponseHeader::default()), members };
+            return Ok(stream::iter([Ok(list.encode_to_vec().into())]).boxed());
+        }
+        let responses = self.forward(&head, rewrite.request(head.path, request)?).await?;
+        let rewritten = responses.map(move |response| match (response?, &self.shared.config) {
+            (response, config) if response.len() > config.response_bytes_max => Err(ApiError::ResponseDropped.into()),
+            (response, config) => Ok(config.rewrite.response(head.path, response)?),
+        });
+        Ok(rewritten.boxed())
+    }
+
+    /// A call goes to another member only if the last cannot have acted on it. How long it may take is up to its caller.
+    async fn forward(&self, head: &Head, request: Bytes) -> Result<Responses, Failure> {
+        let mut tries_left = self.client.servers().len();
+        loop {
+            let routed =
+                self.client.attempt(Repeat::Freely, self.client.settings().timeout, |route| async { Ok(route) });
+            let mut route = routed.await?.as_caller(head.token.clone());
+            route.needs_leader = head.needs_leader;
+            let mut responses = route.open(head.path, stream::iter([request.clone()]).boxed());
+            let failure = match responses.try_next().await {
+                Ok(first) => return Ok(stream::iter(first.map(Ok)).chain(responses).boxed()),
+                Err(failure) => failure,
+            };
+            if matches!(failure, Failure::Status { code, .. } if code != Code::Unavailable as i32) {
+                return Err(failure);
+            }
+            self.client.leave(&route.server);
+            if failure.verdict() != Verdict::Untouched || tries_left == 0 {
+                return Err(failure);
+            }
+            tries_left -= 1;
+        }
+    }
+
+    fn until_stopped(&self, responses: Responses) -> Responses {
+        let next = |(mut responses, proxy): (Responses, Self)| async move {
+            let next = if proxy.is_stopping() { None } else { unless(proxy.stopping(), responses.try_next()).await };
+            Ok(next.ok_or(ApiError::Stopped)??.map(|response| (response, (responses, proxy))))
+        };
+        stream::try_unfold((responses, self.clone()), next).boxed()
+    }
+
+    /// Ends the calls that would not end by themselves.
+    pub fn stop(&self) {
+        self.shared.is_stopping.update(|is_stopping| *is_stopping = true);
+    }
+
+    pub fn is_stopping(&self) -> bool {
+        self.shared.is_stopping.get()
+    }
+
+    pub async fn stopping(&self) {
+        self.shared.is_stopping.wait_until(|&is_stopping| is_stopping).await;
+    }
+
+    pub fn census(&self) -> Census {
+        self.shared.relay.lock().hub.census()
+    }
+
+    /// A member that has a leader and asks for a login counts as well.
+    pub async fn check_health(&self) -> Result<(), Failure> {
+        let key = self.shared.config.rewrite.inside(b"health");
+        let probe = RangeRequest { key, count_only: true, ..RangeRequest::default() };
+        match self.client.call(Repeat::Freely, HEALTH_TIMEOUT, methods::RANGE, probe).await.map_err(Failure::from) {
+            Err(failure) if failure.verdict() != Verdict::LogIn && failure != ApiError::PermissionDenied.into() => {
+                Err(failure)
+            }
+            _ => Ok(()),
+        }
+    }
+
+    /// Keeps the proxy registered and follows its fellows, through a client that may have a login.
+    /// Returns once the proxy is stopping, and has withdrawn.
+    pub async fn enlist(&self, client: &Client<R>, prefix: &str, ttl: Duration) {
+        let Config { rewrite, advertised: Some(own), .. } = &self.shared.config else { return };
+        let prefix = rewrite.inside(prefix.as_bytes());
+        let registering = async {
+            let presence = register(client, own, &prefix, ttl).await;
+            info!("registered as {}", own.url.escape_debug());
+            presence
+        };
+        let Some(presence) = unless(self.stopping(), registering).await else { return };
+        unless(self.stopping(), self.follow_fellows(client, &prefix)).await;
+        if let Err(error) = presence.withdraw().await {
+            warn!("cannot withdraw, so the proxy stays listed for its TTL: {error}");
+        }
+    }
+
+    /// While the cluster is away, the last list stands.
+    async fn follow_fellows(&self, client: &Client<R>, prefix: &[u8]) {
+        let (key, range_end) = keys_under(prefix);
+        let mut mirror = client.mirror(key, range_end);
+        loop {
+            let unreadable = match mirror.next().await {
+                Update::Listed(kvs) => self.shared.fellows.lock().handle_list(&kvs),
+                Update::Changed(kvs) => self.shared.fellows.lock().handle_changes(&kvs),
+                Update::Lost(_) => Vec::new(),
+            };
+            unreadable.iter().for_each(|record| warn!("{record}"));
+        }
+    }
+}
+
+async fn register<R: Runtime>(client: &Client<R>, own: &Fellow, prefix: &[u8], ttl: Duration) -> Presence {
+    let (mut pace, mut complaint) = (Pace::default(), None);
+    loop {
+        pace.wait::<R>().await;
+        match client.maintain(own.key_under(prefix), own.value(), ttl).await {
+            Ok(presence) => return presence,
+            Err(error) if complaint.as_ref() == Some(&error) => {}
+            Err(error) => warn!("cannot register yet: {}", complaint.insert(error)),
+        }
+    }
+}

@@ -1,0 +1,86 @@
+//! A namespace looks like a whole cluster.
+
+use std::time::Duration;
+
+use quorate::adapters::grpc::methods::*;
+use quorate::client::Client;
+use quorate::core::proto::election::{CampaignRequest, LeaderRequest, ProclaimRequest, ResignRequest};
+use quorate::core::proto::etcd::request_op::Request;
+use quorate::core::proto::etcd::response_op::Response;
+use quorate::core::proto::etcd::*;
+use quorate::core::proto::lock::{LockRequest, UnlockRequest};
+use quorate::core::proto::mvcc::KeyValue;
+use quorate::core::requests::{modified_at, operations};
+use tonic::Code;
+
+use crate::support::cluster::Member;
+use crate::support::proxy::spawn_proxy;
+use crate::support::requests::{WatchStream, assert_fails, get, key, pair, put};
+use crate::support::wait::eventually;
+
+fn keys(kvs: &[KeyValue]) -> Vec<&str> {
+    kvs.iter().map(|kv| str::from_utf8(&kv.key).unwrap()).collect()
+}
+
+#[tokio::test]
+async fn keys_transactions_watches_and_leases_stay_inside() {
+    let member = Member::start_sole(&[]).await;
+    let proxy = spawn_proxy(&[&member], &["--namespace=t/"]);
+    let (direct, tenant) = (member.client().await, proxy.client().await);
+    let everything = RangeRequest { range_end: "\0".into(), ..key("\0") };
+    let mut watch = WatchStream::of_prefix(&tenant, "").await.unwrap();
+    direct.call(LEASE_GRANT, LeaseGrantRequest { id: 1, ttl: 600 }).await.unwrap();
+    for outside in ["a", "t.", "t0"] {
+        direct.call(PUT, PutRequest { lease: 1, ..pair(outside, "") }).await.unwrap();
+    }
+    let written = tenant.call(PUT, PutRequest { lease: 1, ..pair("a", "1") }).await.unwrap().header.unwrap().revision;
+    assert_eq!(keys(&watch.changes_through(written).await), ["a"]);
+    assert_eq!(get(&direct, "t/a").await.unwrap(), "1");
+    let lease = tenant.call(LEASE_TIME_TO_LIVE, LeaseTimeToLiveRequest { id: 1, keys: true }).await.unwrap();
+    assert_eq!(lease.keys, ["a"]);
+    assert_fails(tenant.call(PUT, pair("", "")).await, Code::InvalidArgument, "etcdserver: key is not provided");
+
+    let success = operations([Request::RequestPut(pair("b", "")), Request::RequestRange(everything.clone())]);
+    let inner = TxnRequest { compare: vec![modified_at("a".into(), written)], success, failure: Vec::new() };
+    let outer = TxnRequest { success: operations([Request::RequestTxn(inner)]), ..TxnRequest::default() };
+    let Some(Response::ResponseTxn(inner)) = tenant.call(TXN, outer).await.unwrap().responses.remove(0).response else {
+        panic!()
+    };
+    assert!(matches!(&inner.responses[1].response, Some(Response::ResponseRange(all)) if keys(&all.kvs) == ["a", "b"]));
+
+    let delete = DeleteRangeRequest { key: "\0".into(), range_end: "\0".into(), prev_kv: true };
+    assert_eq!(keys(&tenant.call(DELETE_RANGE, delete).await.unwrap().prev_kvs), ["a", "b"]);
+    assert_eq!(keys(&direct.call(RANGE, everything).await.unwrap().kvs), ["a", "t.", "t0"]);
+}
+
+#[tokio::test]
+async fn locks_and_elections_stay_inside() {
+    let member = Member::start_sole(&[]).await;
+    let proxy = spawn_proxy(&[&member], &["--namespace=t/"]);
+    let (direct, tenant) = (member.client().await, proxy.client().await);
+    tenant.call(LEASE_GRANT, LeaseGrantRequest { id: 1, ttl: 600 }).await.unwrap();
+    let key = tenant.call(LOCK, LockRequest { name: "l".into(), lease: 1 }).await.unwrap().key;
+    assert!(key == "l/1" && get(&direct, "t/l/1").await.is_some());
+    tenant.call(UNLOCK, UnlockRequest { key }).await.unwrap();
+
+    let campaign = CampaignRequest { name: "e".into(), lease: 1, value: "first".into() };
+    let leader = tenant.call(CAMPAIGN, campaign).await.unwrap().leader;
+    tenant.call(PROCLAIM, ProclaimRequest { leader: leader.clone(), value: "second".into() }).await.unwrap();
+    assert_eq!(get(&direct, "t/e/1").await.unwrap(), "second");
+    assert_eq!(tenant.call(LEADER, LeaderRequest { name: "e".into() }).await.unwrap().kv.unwrap().key, "e/1");
+    tenant.call(RESIGN, ResignRequest { leader }).await.unwrap();
+    assert_eq!((get(&direct, "t/l/1").await, get(&direct, "t/e/1").await), (None, None));
+}
+
+#[tokio::test]
+async fn our_client_does_not_go_round_it_to_the_members_that_it_lists() {
+    let member = Member::start_sole(&[]).await;
+    let mut proxy = spawn_proxy(&[&member], &["--namespace=t/", "--advertise-client-url="]);
+    put(&proxy.client().await, "k", "inside").await;
+    put(&member.client().await, "k", "outside").await;
+    let client =
+        Client::builder([proxy.client_port.url().to_string()]).timeout(Duration::from_secs(2)).build().unwrap();
+    eventually("a read", async || client.get("k").await.ok()).await;
+    proxy.kill().await;
+    assert!(client.get("k").await.is_err());
+}
