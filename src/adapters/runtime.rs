@@ -7,6 +7,8 @@ use crate::engine::env::{Courier, Runtime};
 
 static ORIGIN: LazyLock<Instant> = LazyLock::new(Instant::now);
 const HEAD_START: Duration = Duration::from_secs(24 * 3600);
+/// A later time might not fit an `Instant`.
+const NEVER: Duration = Duration::from_secs(1 << 40);
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord)]
 pub struct Tokio;
@@ -23,7 +25,7 @@ impl Runtime for Tokio {
     }
 
     fn sleep_until(deadline: Duration) -> Self::Sleep {
-        tokio::time::sleep_until((*ORIGIN + deadline.saturating_sub(HEAD_START)).into())
+        tokio::time::sleep_until((*ORIGIN + deadline.saturating_sub(HEAD_START).min(NEVER)).into())
     }
 
     fn spawn(task: impl Future<Output = ()> + Send + 'static) {

@@ -1,6 +1,7 @@
 //! Runs a command under a process of its own that kills it at a deadline, even if we have frozen or died.
 //!
-//! Orders travel over a socket, as 8 bytes each: a deadline in nanoseconds since boot, or [`ASK_TO_STOP`].
+//! Orders travel over a socket, as 8 bytes each: a deadline in nanoseconds since boot, or [`ASK_TO_STOP`]. The one
+//! answer is the id of the command's process group.
 
 use std::ffi::OsString;
 use std::io::{self, IsTerminal, Read, Write};
@@ -82,7 +83,13 @@ impl Job for Guarded {
     }
 
     async fn ended(&mut self) -> u8 {
-        self.watchdog.wait().await.map_or(1, code_of)
+        let (status, mut group) = (self.watchdog.wait().await, [0; 4]);
+        // A watchdog that is killed takes only the command's first process with it.
+        if status.as_ref().is_ok_and(|status| status.signal().is_some()) && self.orders.read_exact(&mut group).is_ok() {
+            // SAFETY: no memory is involved. The id was the group's a moment ago, and stays so while it has a member.
+            unsafe { libc::kill(-libc::pid_t::from_le_bytes(group), libc::SIGKILL) };
+        }
+        status.map_or(1, code_of)
     }
 }
 
@@ -103,6 +110,7 @@ pub fn guard(descriptor: RawFd, program: &OsString, arguments: &[OsString]) -> i
         libc::prctl(libc::PR_SET_CHILD_SUBREAPER, 1 as libc::c_ulong);
         UnixStream::from_raw_fd(copy)
     };
+    let mut answers = orders.try_clone()?;
     let mut next_order = move || {
         let mut order = [0; 8];
         orders.read_exact(&mut order).map(|()| u64::from_le_bytes(order))
@@ -115,6 +123,7 @@ pub fn guard(descriptor: RawFd, program: &OsString, arguments: &[OsString]) -> i
     // SAFETY: the closure makes one system call with numbers only, and neither allocates nor locks.
     unsafe { command.pre_exec(|| succeeded(libc::prctl(libc::PR_SET_PDEATHSIG, libc::SIGKILL as libc::c_ulong))) };
     let group = command.args(arguments).process_group(0).spawn()?.id() as libc::pid_t;
+    answers.write_all(&group.to_le_bytes()).ok();
 
     let (sender, news) = mpsc::channel();
     let other_sender = sender.clone();

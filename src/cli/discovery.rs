@@ -142,8 +142,13 @@ impl Resolve {
             if self.watch { info!("{vacancy}; waiting") } else { return Err(vacancy.into()) }
         }
         let following = async {
+            let mut printed = None;
             loop {
-                self.print(subscription.servers())?;
+                let addresses =
+                    Some(BTreeSet::from_iter(subscription.servers().iter().map(|each| each.address.clone())));
+                if std::mem::replace(&mut printed, addresses) != printed || self.output.json {
+                    self.print(subscription.servers())?;
+                }
                 if !self.watch {
                     return Ok(());
                 }

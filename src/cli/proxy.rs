@@ -162,11 +162,16 @@ impl Start {
         if self.grpc_keepalive_min_time.is_some() {
             notes.inform("--grpc-keepalive-min-time has no meaning here: clients may ping as often as they like");
         }
-        let every_address = self.listen_addr.starts_with(':').then_some("0.0.0.0").unwrap_or_default();
+        let every_address = if self.listen_addr.starts_with(':') { "0.0.0.0" } else { "" };
         let listen = format!("{every_address}{}", self.listen_addr).parse::<Endpoint>();
         let listen = listen.map_err(|bad| format!("--listen-addr: {bad}"))?;
         let tls = self.tls.accepting(&listen.url(false)?, notes)?;
         let (url, metrics_url) = (listen.url(tls.is_some())?, self.metrics_addr.map(|at| at.url(false)).transpose()?);
+        if self.advertise_client_url.is_none() && !self.resolver_prefix.is_empty() && url != url.reachable() {
+            return Err(
+                "--listen-addr names every address, so --advertise-client-url has to say which to register".into()
+            );
+        }
         let advertised = self.advertise_client_url.unwrap_or_else(|| url.reachable().place.to_string());
         let advertised = Some(advertised.trim()).filter(|url| !url.is_empty());
         advertised.map(str::parse::<Endpoint>).transpose().map_err(|bad| format!("--advertise-client-url: {bad}"))?;

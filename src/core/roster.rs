@@ -54,6 +54,10 @@ impl Roster {
             let urls =
                 urls.filter_map(|text| text.parse().or_else(|_| bare(text)).ok()).filter(|url| self.may_use(url));
             let learnt: Vec<Url> = urls.take(LEARNT_MAX).collect();
+            // Proxies have no cluster id to check, and one that is reached through a mapped port may name a stranger.
+            if header.cluster_id == 0 && !learnt.contains(server) {
+                return true;
+            }
             self.order.retain(|url| url == server || self.given.contains(url) || learnt.contains(url));
             for url in learnt {
                 if !self.order.contains(&url) {
@@ -94,6 +98,15 @@ mod tests {
         assert_eq!(roster.order(), ["https://b:1", "https://a:1"].map(url));
         roster.handle_members(&given, &list(7, 1, &["https://d:1"]));
         assert_eq!(roster.order(), ["https://a:1", "https://d:1"].map(url));
+    }
+
+    #[test]
+    fn proxies_are_learnt_only_from_one_that_knows_where_it_is() {
+        let (given, mut roster) = (url("http://a:1"), Roster::new(vec![url("http://a:1")]).unwrap());
+        roster.handle_members(&given, &list(0, 1, &["b:1"]));
+        assert_eq!(roster.order(), std::slice::from_ref(&given));
+        roster.handle_members(&given, &list(0, 1, &["a:1", "b:1"]));
+        assert_eq!(roster.order(), ["http://a:1", "http://b:1"].map(url));
     }
 
     #[test]

@@ -34,7 +34,7 @@ pub trait Runtime: Copy + Debug + Default + Ord + Send + Sync + Unpin + 'static 
     fn observe(_event: Event) {}
 
     fn sleep(duration: Duration) -> Self::Sleep {
-        Self::sleep_until(Self::now() + duration)
+        Self::sleep_until(Self::now().saturating_add(duration))
     }
 }
 

@@ -4,6 +4,8 @@ use std::sync::Arc;
 use std::sync::atomic::AtomicUsize;
 use std::sync::atomic::Ordering::Relaxed;
 
+use bytes::Bytes;
+
 use super::Node;
 use crate::core::error::ApiError;
 use crate::engine::env::Runtime;
@@ -21,7 +23,7 @@ pub enum Direction {
     Unsent,
 }
 
-/// The bytes held in each direction, by a member or by one connection.
+/// The bytes held in each direction, by a server or by one connection.
 #[derive(Clone, Debug, Default)]
 pub struct Usage(Arc<[AtomicUsize; 2]>);
 
@@ -46,13 +48,7 @@ impl<R: Runtime> Node<R> {
             Direction::Arriving => self.config().arriving_bytes_max,
             Direction::Unsent => self.config().unsent_bytes_max,
         };
-        Room {
-            bytes: 0,
-            direction,
-            bytes_max,
-            all: self.0.usage.clone(),
-            connection: self.1.clone().unwrap_or_default(),
-        }
+        Room::new(direction, bytes_max, self.0.usage.clone(), self.1.clone().unwrap_or_default())
     }
 
     pub fn room_to_send(&self, bytes: usize) -> Result<Room, ApiError> {
@@ -62,6 +58,15 @@ impl<R: Runtime> Node<R> {
 }
 
 impl Room {
+    pub fn new(direction: Direction, bytes_max: usize, all: Usage, connection: Usage) -> Self {
+        Self { bytes: 0, direction, bytes_max, all, connection }
+    }
+
+    /// The room is given back with the last view of the bytes.
+    pub fn around(self, bytes: impl AsRef<[u8]> + Send + 'static) -> Bytes {
+        Bytes::from_owner(Counted { bytes, _room: self })
+    }
+
     pub fn grow_to(&mut self, bytes: usize) -> Result<(), ApiError> {
         let more = bytes.saturating_sub(self.bytes);
         let [all, own] = self.counters().map(|used| used.fetch_add(more, Relaxed));
@@ -73,6 +78,17 @@ impl Room {
 
     fn counters(&self) -> [&AtomicUsize; 2] {
         [&self.all, &self.connection].map(|usage| &usage.0[self.direction as usize])
+    }
+}
+
+struct Counted<T> {
+    bytes: T,
+    _room: Room,
+}
+
+impl<T: AsRef<[u8]>> AsRef<[u8]> for Counted<T> {
+    fn as_ref(&self) -> &[u8] {
+        self.bytes.as_ref()
     }
 }
 

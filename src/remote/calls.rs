@@ -29,6 +29,8 @@ pub enum Repeat {
     /// A second effect would be no different from one.
     Freely,
     OnlyIfUntouched,
+    /// Freely, but once on each server.
+    ForOneRound,
 }
 
 /// The server and the token for one try.
@@ -145,7 +147,8 @@ impl<R: Runtime> Client<R> {
             if untried == 0 {
                 // Most likely the endpoints are wrong, and waiting would only hide that.
                 let is_closed = |failure: &Failure| matches!(failure, Failure::NotSent(_));
-                if !self.0.state.lock().has_reached_any && setbacks.values().all(is_closed) {
+                let is_hopeless = !self.0.state.lock().has_reached_any && setbacks.values().all(is_closed);
+                if is_hopeless || repeat == Repeat::ForOneRound {
                     break;
                 }
                 let pause = ROUND_PAUSE.saturating_mul(round).min(ROUND_PAUSE_MAX);

@@ -64,6 +64,8 @@ pub enum Verdict {
     Refused,
 }
 
+/// How a proxy begins to say that it has reached no member.
+pub const NOT_PASSED_ON: &str = "quorate: the proxy has sent nothing: ";
 const CANCELLED: i32 = 1;
 const DEADLINE_EXCEEDED: i32 = 4;
 const INTERNAL: i32 = 13;
@@ -77,7 +79,9 @@ impl Failure {
             Self::Status { code, message } => (*code, message),
         };
         let is_any = |refusals: &[ApiError]| refusals.iter().any(|refusal| *message == refusal.to_string());
-        if is_any(&[ApiError::NoLeader, ApiError::NotForLearner, ApiError::TooManyRequests]) {
+        if is_any(&[ApiError::NoLeader, ApiError::NotForLearner, ApiError::TooManyRequests])
+            || message.starts_with(NOT_PASSED_ON)
+        {
             Verdict::Untouched
         } else if is_any(&[ApiError::InvalidToken, ApiError::UserEmpty]) || message == STALE_RIGHTS {
             Verdict::LogIn

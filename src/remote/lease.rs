@@ -24,6 +24,8 @@ pub struct Lease<R> {
     /// As granted, which can be more than was asked for.
     pub ttl: Duration,
     pub safety: Safety,
+    /// Once this is set, the lease is left to expire.
+    pub is_abandoned: Arc<Signal<bool>>,
     _renewing: Owned,
 }
 
@@ -76,13 +78,21 @@ impl<R: Runtime> Client<R> {
         let granted = self.call(Repeat::Freely, self.settings().timeout, methods::LEASE_GRANT, request).await?;
         let (id, ttl, client) = (granted.id, seconds(granted.ttl), self.clone());
         let safety = Safety(Arc::new(Signal::new(safe_until(sent, ttl))));
-        let (renewed, watched) = (self.clone().renew(id, ttl, sent, safety.clone()), safety.clone());
+        let (renewals, watched) = (self.clone().renew(id, ttl, sent, safety.clone()), safety.clone());
+        let is_abandoned = Arc::<Signal<bool>>::default();
+        let abandoned = is_abandoned.clone();
+        let renewed = async move {
+            if unless(abandoned.wait_until(|&abandoned| abandoned), renewals).await.is_none() {
+                // Its holder may still be acting on it, so only the holder revokes it.
+                std::future::pending().await
+            }
+        };
         let renewing = Owned::spawn_with_end::<R>(renewed, async move {
             if watched.0.update(|until| *until = Duration::ZERO) {
                 client.revoke(id).await.ok();
             }
         });
-        Ok(Lease { client: self.clone(), id, ttl, safety, _renewing: renewing })
+        Ok(Lease { client: self.clone(), id, ttl, safety, is_abandoned, _renewing: renewing })
     }
 
     /// It goes on past the safe time, since the cluster does not count time without a leader.

@@ -21,7 +21,7 @@ use parking_lot::Mutex;
 use tokio::sync::oneshot;
 
 pub use self::calls::{Repeat, Route};
-pub use self::error::{Error, Verdict};
+pub use self::error::{Error, NOT_PASSED_ON, Verdict};
 use self::link::Link;
 use crate::core::proto::etcd::AuthenticateRequest;
 use crate::core::roster::Roster;

@@ -12,12 +12,14 @@ use super::{Client, Error};
 use crate::core::Revision;
 use crate::engine::env::Runtime;
 use crate::engine::signal::Signal;
-use crate::engine::task::unless;
+use crate::engine::task::{unless, within};
 
 /// A job is asked to stop this share of the TTL before it is killed.
 const GRACE_PER_TTL: u32 = 5;
+const RESIGNING_PATIENCE: Duration = Duration::from_secs(5);
 
 /// Something that runs until a deadline by the runtime's clock, and is killed then even if its holder has frozen or died.
+/// Dropping it kills it too.
 pub trait Job: Send {
     type Exit: Send;
 
@@ -56,7 +58,8 @@ impl<R: Runtime> Client<R> {
                 warn!("no longer sure to lead {:?}, so the command has been stopped; standing again", office.name);
                 continue;
             }
-            if let Err(error) = tenure.resign().await {
+            let resigned = within::<R, _>(RESIGNING_PATIENCE, tenure.resign()).await;
+            if let Err(error) = resigned.unwrap_or_else(|| Err(Error::Unavailable("no answer in time".to_owned()))) {
                 warn!("cannot resign, so the next leader has to wait for the TTL: {error}");
             }
             return outcome;

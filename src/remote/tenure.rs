@@ -1,6 +1,5 @@
 //! Waits for a lock or for leadership, and holds it.
 
-use std::sync::Arc;
 use std::time::Duration;
 
 use bytes::Bytes;
@@ -17,7 +16,6 @@ use crate::core::registry::BadInput;
 use crate::core::requests::{created_at, operations};
 use crate::core::{Revision, methods};
 use crate::engine::env::Runtime;
-use crate::engine::signal::Signal;
 use crate::engine::task::unless;
 
 /// Dropping it gives the place up in the background.
@@ -27,7 +25,6 @@ pub struct Tenure<R> {
     pub key: Bytes,
     /// Higher than that of any earlier holder.
     pub token: Revision,
-    ended: Arc<Signal<bool>>,
     _watching: Owned,
 }
 
@@ -114,24 +111,24 @@ impl<R: Runtime> Client<R> {
                 return Ok(None);
             }
         }
-        let ended = Arc::<Signal<bool>>::default();
-        let noted = ended.clone();
+        // A lease that outlasts its tenure would keep the next in line waiting for as long as it was renewed.
+        let noted = lease.is_abandoned.clone();
         let watching = Owned::spawn::<R>(async move {
             unless(place.lose_head(token), safety.running_out::<R>(Duration::ZERO)).await;
             noted.update(|ended| *ended = true);
         });
-        Ok(Some(Tenure { client: self.clone(), lease, key, token, ended, _watching: watching }))
+        Ok(Some(Tenure { client: self.clone(), lease, key, token, _watching: watching }))
     }
 }
 
 impl<R: Runtime> Tenure<R> {
     pub fn is_held(&self) -> bool {
-        !self.ended.get() && self.lease.safety.lasts::<R>(Duration::ZERO)
+        !self.lease.is_abandoned.get() && self.lease.safety.lasts::<R>(Duration::ZERO)
     }
 
     /// Resolves before the lease can have expired, or on hearing that someone has deleted the key.
     pub async fn lost(&self) {
-        self.ended.wait_until(|&ended| ended).await;
+        self.lease.is_abandoned.wait_until(|&ended| ended).await;
     }
 
     /// A transaction with this comparison succeeds only while the tenure lasts.

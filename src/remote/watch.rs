@@ -39,17 +39,14 @@ impl<R: Runtime> Session<R> {
         client.attempt(Repeat::Freely, client.settings().timeout, |route| Self::open_on(client, route, create)).await
     }
 
-    /// For a loop that keeps its own pace. It gives up once a server may have seen the watch.
+    /// For a loop that keeps its own pace.
     pub async fn open_once(
         client: &Client<R>,
         token: Option<Arc<str>>,
         create: &WatchCreateRequest,
     ) -> Result<Self, Error> {
         let open = |route: Route| Self::open_on(client, route.as_caller(token.clone()), create);
-        client.attempt(Repeat::OnlyIfUntouched, client.settings().timeout, open).await.map_err(|error| match error {
-            Error::OutcomeUnknown(cause) => Error::Unavailable(format!("cannot watch on {cause}")),
-            error => error,
-        })
+        client.attempt(Repeat::ForOneRound, client.settings().timeout, open).await
     }
 
     pub fn ask_progress(&self) {

@@ -102,6 +102,13 @@ impl Member {
         self.process().signal(libc::SIGSTOP);
     }
 
+    /// Returns once the signal has taken effect.
+    pub async fn freeze(&mut self) {
+        self.pause();
+        let status = format!("/proc/{}/status", self.process().id());
+        eventually("a freeze", async || std::fs::read_to_string(&status).ok()?.find("(stopped)")).await;
+    }
+
     pub fn resume(&mut self) {
         self.process().signal(libc::SIGCONT);
     }

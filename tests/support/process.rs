@@ -72,6 +72,10 @@ impl Process {
         self.child.try_wait().unwrap().is_none()
     }
 
+    pub fn id(&self) -> u32 {
+        self.child.id()
+    }
+
     pub fn signal(&mut self, signal: libc::c_int) {
         assert!(self.is_running(), "{} has already ended", self.description);
         // SAFETY: no memory is involved. The child is not reaped, so the id is still its own.

@@ -16,7 +16,7 @@ pub fn spawn_proxy(members: &[&Member], flags: &[&str]) -> Member {
 
 impl Member {
     pub async fn gauge(&self, name: &str) -> u64 {
-        let page = self.get("/metrics").await.body;
+        let page = self.get("/metrics").await.text;
         let sample = page.lines().find_map(|line| line.strip_prefix(name)?.strip_prefix(' '));
         sample.unwrap_or_else(|| panic!("there is no {name}")).parse().unwrap()
     }

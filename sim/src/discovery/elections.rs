@@ -45,6 +45,13 @@ impl FakeJob {
     }
 }
 
+impl Drop for FakeJob {
+    fn drop(&mut self) {
+        // A run that was cut short has given up its record by now.
+        record(|record| record.terms.get_mut(self.term).map(|term| term.ends = term.ends.min(elapsed())));
+    }
+}
+
 impl Job for FakeJob {
     type Exit = ();
 

@@ -22,6 +22,7 @@ use crate::adapters::tls::Connector;
 use crate::adapters::url::Url;
 use crate::core::registry::Instance;
 use crate::core::resolver::blames_server;
+use crate::engine::task::within;
 use crate::remote::link::Failure;
 use crate::remote::resolver::Subscription;
 
@@ -65,11 +66,12 @@ impl Channel {
 
     async fn send(self, request: http::Request<Body>) -> Result<http::Response<ResponseBody>, BoxError> {
         let (head, body) = request.into_parts();
-        let (channel, head, recording) = (&self, &head, &Recording::of(body));
+        let (channel, head, recording, called) = (&self, &head, &Recording::of(body), &Mutex::new(None));
         let sent = self.0.subscription.fail_over(VACANCY_PATIENCE, |server| async move {
             let Some(body) = recording.replay() else {
                 return Ok(Err("its request is too large to send again".to_owned()));
             };
+            *called.lock() = Some(server.clone());
             match channel.pipe_to(&server)?.send(http::Request::from_parts(head.clone(), body)).await {
                 Ok(response) => Ok(Ok((server, response))),
                 Err(Failure::NotSent(reason)) => Err(reason),
@@ -79,7 +81,11 @@ impl Channel {
                 }
             }
         });
-        let sent = sent.await.map_err(|error| error.to_string()).flatten();
+        let Some(sent) = within::<Tokio, _>(timeout_in(&head.headers).unwrap_or(Duration::MAX), sent).await else {
+            called.lock().iter().for_each(|server| self.0.subscription.report_failure(server));
+            return Err(Status::deadline_exceeded("no answer within the call's timeout").into());
+        };
+        let sent = sent.map_err(|error| error.to_string()).flatten();
         let (server, response) = sent.map_err(Status::unavailable)?;
         let (head, incoming) = response.into_parts();
         let body = ResponseBody { incoming, channel: self.clone(), server };
@@ -103,6 +109,22 @@ where
     fn call(&mut self, request: http::Request<B>) -> Self::Future {
         Box::pin(self.clone().send(request.map(Body::new)))
     }
+}
+
+/// tonic leaves it to the channel to keep `Request::set_timeout`.
+fn timeout_in(headers: &HeaderMap) -> Option<Duration> {
+    let text = headers.get("grpc-timeout")?.to_str().ok()?;
+    let (count, unit) = text.split_at_checked(text.len().checked_sub(1)?)?;
+    let nanos = match unit {
+        "H" => 3_600_000_000_000,
+        "M" => 60_000_000_000,
+        "S" => 1_000_000_000,
+        "m" => 1_000_000,
+        "u" => 1000,
+        "n" => 1,
+        _ => return None,
+    };
+    Duration::from_nanos(nanos).checked_mul(count.parse().ok()?)
 }
 
 fn code_in(headers: &HeaderMap) -> i32 {

@@ -5,6 +5,8 @@ use std::sync::Arc;
 use bytes::Bytes;
 use futures_util::future::{BoxFuture, ready};
 use futures_util::{FutureExt, StreamExt, TryStreamExt};
+use http_body::Frame;
+use http_body_util::{BodyExt, BodyStream, StreamBody};
 use tonic::body::Body;
 use tonic::server::Grpc;
 use tonic::{Status, Streaming};
@@ -17,23 +19,35 @@ use super::{health, not_found};
 use crate::adapters::caller::caller_of;
 use crate::adapters::listener::{Request, Response};
 use crate::adapters::runtime::Tokio;
+use crate::core::error::ApiError;
 use crate::node::meters::CallMeter;
+use crate::node::room::{Direction, Room, UNCOUNTED_BYTES, Usage};
+use crate::remote::NOT_PASSED_ON;
 use crate::remote::link::{Failure, Head};
 use crate::remote::proxy::Proxy;
+
+/// Of requests under way, and as much of responses that wait for their clients.
+const HELD_BYTES_MAX: usize = 512 << 20;
 
 /// What all of a proxy's connections share.
 pub struct Front {
     pub proxy: Proxy<Tokio>,
     pub meters: Vec<Arc<CallMeter>>,
     request_bytes_max: usize,
+    usage: Usage,
 }
 
 impl Front {
     pub fn new(proxy: Proxy<Tokio>, request_bytes_max: usize) -> Arc<Self> {
-        Arc::new(Self { proxy, meters: METHODS.iter().map(|_| Arc::default()).collect(), request_bytes_max })
+        Arc::new(Self {
+            proxy,
+            meters: METHODS.iter().map(|_| Arc::default()).collect(),
+            request_bytes_max,
+            usage: Usage::default(),
+        })
     }
 
-    pub fn handle_grpc(&self, request: Request) -> BoxFuture<'static, Response> {
+    pub fn handle_grpc(&self, connection: Usage, request: Request) -> BoxFuture<'static, Response> {
         let (proxy, request) = (self.proxy.clone(), request.map(Body::new));
         let Some(position) = catalog::position(request.uri().path()) else {
             return match request.uri().path() {
@@ -53,15 +67,53 @@ impl Front {
             let first = if METHODS[position].shape == Shape::Duplex { None } else { responses.try_next().await? };
             Ok::<_, Status>(tonic::Response::new(futures_util::stream::iter(first.map(Ok)).chain(responses)))
         });
-        let serve = |request| async move { grpc.streaming(tower::service_fn(handler), request).await };
+        let all = self.usage.clone();
+        let room = move |direction| Room::new(direction, HELD_BYTES_MAX, all.clone(), connection.clone());
+        let serve = move |request: http::Request<Body>| async move {
+            // The hub bounds what watches hold, and renewals are small.
+            if METHODS[position].shape == Shape::Duplex {
+                return grpc.streaming(tower::service_fn(handler), request).await;
+            }
+            let request = request.map(|body| arriving(body, room(Direction::Arriving)));
+            let response = grpc.streaming(tower::service_fn(handler), request).await;
+            response.map(|body| unsent(body, move || room(Direction::Unsent)))
+        };
         metering::measure(OpenCall::begin(self.meters[position].clone()), request, serve)
     }
+}
+
+fn arriving(body: Body, mut room: Room) -> Body {
+    let mut bytes = 0;
+    Body::new(StreamBody::new(BodyStream::new(body).map(move |frame| {
+        bytes += frame.as_ref().ok().and_then(Frame::data_ref).map_or(0, Bytes::len);
+        if bytes > UNCOUNTED_BYTES { room.grow_to(bytes).map_err(Status::from).and(frame) } else { frame }
+    })))
+}
+
+/// A response that finds no room gives way to trailers that say so.
+fn unsent(body: Body, room: impl Fn() -> Room + Send + 'static) -> Body {
+    if http_body::Body::is_end_stream(&body) {
+        return body;
+    }
+    Body::new(body.map_frame(move |frame| match frame.into_data() {
+        Ok(data) if data.len() > UNCOUNTED_BYTES => {
+            let mut room = room();
+            match room.grow_to(data.len()) {
+                Ok(()) => Frame::data(room.around(data)),
+                Err(_) => {
+                    Frame::trailers(Status::from(ApiError::ResponseDropped).into_http::<()>().into_parts().0.headers)
+                }
+            }
+        }
+        Ok(data) => Frame::data(data),
+        Err(trailers) => trailers,
+    }))
 }
 
 fn status_of(failure: Failure) -> Status {
     match failure {
         Failure::Status { code, message } => Status::new(code.into(), message),
-        Failure::NotSent(cause) => Status::unavailable(format!("quorate: the proxy has sent nothing: {cause}")),
+        Failure::NotSent(cause) => Status::unavailable(format!("{NOT_PASSED_ON}{cause}")),
         Failure::Broken(cause) => Status::unavailable(format!("quorate: the proxy has lost its member: {cause}")),
     }
 }

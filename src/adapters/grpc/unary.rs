@@ -122,22 +122,10 @@ fn whole(message: &impl Message, node: &Node<Tokio>, call: &OpenCall) -> Result<
     call.sent(PREFIX_BYTES + length);
     let bytes = framed_with_length(message, length);
     let data = match room {
-        Some(_room) => Bytes::from_owner(Counted { bytes, _room }),
+        Some(room) => room.around(bytes),
         None => bytes.into(),
     };
     Ok(Body::new(OneMessage { data: Some(data), finished: false }))
-}
-
-/// Keeps its room until HTTP/2 has sent the last of it.
-struct Counted {
-    bytes: Vec<u8>,
-    _room: Room,
-}
-
-impl AsRef<[u8]> for Counted {
-    fn as_ref(&self) -> &[u8] {
-        &self.bytes
-    }
 }
 
 fn success() -> HeaderMap {

@@ -2,20 +2,27 @@
 
 use std::sync::Arc;
 
-use http::{Method, StatusCode, Version};
+use http::{Method, Version};
 
 use super::{Query, Settings, Surface, guard, metrics, not_found, probes, profile, reply};
 use crate::adapters::grpc;
 use crate::adapters::grpc::proxy::Front;
 use crate::adapters::listener::{Request, Response};
+use crate::node::room::Usage;
 
-pub async fn handle(front: Arc<Front>, settings: Arc<Settings>, surface: Surface, request: Request) -> Response {
+pub async fn handle(
+    front: Arc<Front>,
+    settings: Arc<Settings>,
+    surface: Surface,
+    usage: Usage,
+    request: Request,
+) -> Response {
     if let Err(refusal) = guard::admit(&settings, surface, &request) {
         return reply::text(refusal.status(), "quorate: the proxy takes no requests from web pages\n");
     }
     if grpc::is_grpc(&request) {
         let is_served = request.version() == Version::HTTP_2 && !surface.metrics_only;
-        return if is_served { front.handle_grpc(request).await } else { grpc::not_found(&request) };
+        return if is_served { front.handle_grpc(usage, request).await } else { grpc::not_found(&request) };
     }
     let (uri, proxy) = (request.uri().clone(), &front.proxy);
     match uri.path() {

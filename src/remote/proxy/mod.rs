@@ -103,7 +103,7 @@ impl<R: Runtime> Proxy<R> {
         }
         let responses = self.forward(&head, rewrite.request(head.path, request)?).await?;
         let rewritten = responses.map(move |response| match (response?, &self.shared.config) {
-            (response, config) if response.len() > config.response_bytes_max => Err(ApiError::ResponseDropped.into()),
+            (response, config) if response.len() > config.response_bytes_max => Err(too_large(head.path)),
             (response, config) => Ok(config.rewrite.response(head.path, response)?),
         });
         Ok(rewritten.boxed())
@@ -199,6 +199,16 @@ impl<R: Runtime> Proxy<R> {
             };
             unreadable.iter().for_each(|record| warn!("{record}"));
         }
+    }
+}
+
+/// To a write, it must not read as a refusal.
+fn too_large(path: &str) -> Failure {
+    let is_read = [methods::RANGE.path, methods::RANGE_STREAM.path].contains(&path);
+    let code = if is_read { Code::ResourceExhausted } else { Code::Unknown } as i32;
+    Failure::Status {
+        code,
+        message: "quorate: the request was carried out, but its response exceeds --max-recv-bytes".to_owned(),
     }
 }
 

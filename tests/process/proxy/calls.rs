@@ -45,7 +45,7 @@ async fn renewals_keep_their_order_and_limits_hold_both_ways() {
 
     assert_eq!(client.call(PUT, pair("k", [0; 1000])).await.unwrap_err().code(), Code::ResourceExhausted);
     put(&client, "k", [0; 900]).await;
-    assert!(client.call(RANGE, key("k")).await.unwrap_err().message().contains("so large a response"));
+    assert!(client.call(RANGE, key("k")).await.unwrap_err().message().contains("--max-recv-bytes"));
     let puts = r#"grpc_server_started_total{grpc_method="Put",grpc_service="etcdserverpb.KV",grpc_type="unary"}"#;
     assert_eq!((proxy.gauge(puts).await, member.gauge(puts).await), (2, 1));
 }

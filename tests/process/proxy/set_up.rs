@@ -23,6 +23,7 @@ async fn a_bad_flag_is_named() {
         ("--resolver-prefix=p", "--resolver-ttl above zero"),
         ("--resolver-ttl=5", "needs --resolver-prefix"),
         ("--resolver-prefix=p --resolver-ttl=5 --advertise-client-url=", "needs an --advertise-client-url"),
+        ("--resolver-prefix=p --resolver-ttl=5 --listen-addr=:1 --endpoints=no", "which to register"),
         ("--advertise-client-url=host", "no valid port"),
         ("--listen-addr=host:port", "--listen-addr"),
         ("--endpoints=ftp://a:1", "its scheme"),

@@ -2,6 +2,8 @@
 #[allow(dead_code, reason = "its main is for people")]
 mod example;
 
+use std::time::Duration;
+
 use quorate::client::{Channel, Client, Instance, Resolver};
 use tonic::Code;
 use tonic_health::pb::HealthCheckRequest;
@@ -47,4 +49,20 @@ async fn a_call_passes_over_servers_that_are_down_or_have_another_tls_name() {
     let misnamed =
         Client::builder([address]).ca_file(&pki.ca_file).identity(own.cert_file, own.key_file).connect().await;
     assert!(misnamed.unwrap_err().to_string().contains("certificate"));
+}
+
+#[tokio::test]
+async fn a_call_keeps_its_timeout_and_later_ones_leave_the_frozen_server() {
+    let (mut frozen, sound) = (Member::start_sole(&[]).await, Member::start_sole(&[]).await);
+    let resolver = Resolver::builder().rebalance_interval(Some(Duration::MAX)).build().unwrap();
+    resolver.add(Instance::new("web", frozen.client_port.address().to_string())).unwrap();
+    let channel = resolver.channel("quorate://web.dc1").await.unwrap();
+    check(&channel).await.unwrap();
+    resolver.add(Instance::new("web", sound.client_port.address().to_string())).unwrap();
+    frozen.freeze().await;
+    let mut request = tonic::Request::new(HealthCheckRequest::default());
+    request.set_timeout(Duration::from_millis(200));
+    let late = in_time("the timeout", HealthClient::new(channel.clone()).check(request)).await.unwrap_err();
+    assert_eq!(late.code(), Code::DeadlineExceeded);
+    in_time("the other server", check(&channel)).await.unwrap();
 }

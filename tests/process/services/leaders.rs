@@ -139,3 +139,30 @@ async fn the_runner_passes_on_signals_and_exit_codes_and_resigns() {
     assert_mentions(&missing.stderr(), &["cannot run \"/no/such;program\""]);
     assert_mentions(&Process::spawn(&mut command(&member, "leader show db")).failure().await, &["has no leader"]);
 }
+
+#[tokio::test]
+async fn the_whole_command_ends_when_its_watchdog_is_killed() {
+    let member = Member::start_sole(&[]).await;
+    let mut runner = run_stubborn(&member, "a", 600);
+    let stat = |folder: &str| std::fs::read_to_string(format!("{folder}/stat")).unwrap_or_default();
+    let parent = |folder: &str| stat(folder).split(' ').nth(3).unwrap().to_owned();
+    let (_, grandchild) = term(&runner, 0).await;
+    let watchdog = parent(&format!("/proc/{}", parent(&grandchild)));
+    assert_eq!(parent(&format!("/proc/{watchdog}")), runner.id().to_string());
+    // SAFETY: no memory is involved, and the process has just been seen to be our child's.
+    unsafe { libc::kill(watchdog.parse().unwrap(), libc::SIGKILL) };
+    assert_eq!(runner.exit().await.code(), Some(137));
+    until("the command to be killed", || stat(&grandchild).split(' ').nth(2).is_none_or(|state| state == "Z")).await;
+}
+
+/// The cluster does not count time without a leader, so the lease used to live on, and its key with it.
+#[tokio::test]
+async fn a_tenure_that_was_lost_in_an_outage_makes_way_though_it_is_kept() {
+    let mut member = Member::start_sole(&[]).await;
+    let client = client_of(&member).await;
+    let old = client.lock("db", std::time::Duration::from_secs(3)).await.unwrap();
+    member.kill().await;
+    in_time("the loss", old.lost()).await;
+    member.start();
+    assert!(in_time("the next turn", client.lock("db", LONG)).await.unwrap().token() > old.token());
+}

@@ -13,13 +13,15 @@ use quorate::client::Client;
 
 use crate::support::cluster::Member;
 use crate::support::process::{Process, quorate};
-use crate::support::wait::PATIENCE;
+use crate::support::wait::in_time;
 
 /// Long enough that no loaded machine loses a lease by it.
 const LONG: Duration = Duration::from_secs(600);
 
 async fn client_of(member: &Member) -> Client {
-    Client::builder([member.client_port.url().to_string()]).timeout(PATIENCE).connect().await.unwrap()
+    in_time("a client", Client::builder([member.client_port.url().to_string()]).timeout(Duration::MAX).connect())
+        .await
+        .unwrap()
 }
 
 fn command(member: &Member, words: &str) -> Command {
