@@ -121,7 +121,9 @@ impl<R: Runtime> Proxy<R> {
                 Err(Error::Refused { code, message }) => {
                     return self.with_hub(|hub| hub.refuse(id, cancel_reason(code, message)));
                 }
-                Err(_) if head.needs_leader => return self.with_hub(|hub| hub.end(id, ApiError::NoLeader)),
+                Err(error) if head.needs_leader && has_met_no_leader(&error) => {
+                    return self.with_hub(|hub| hub.end(id, ApiError::NoLeader));
+                }
                 Err(error) => debug!("{error}"),
             }
         };
@@ -157,7 +159,8 @@ impl<R: Runtime> Proxy<R> {
             Ok(session) => hub.handle_opened(id, session.header),
             Err(failure) if failure.verdict() == Verdict::LogIn => hub.handle_stale_token(id),
             Err(Failure::Status { code, message }) => hub.handle_refusal(id, &cancel_reason(*code, message.clone())),
-            Err(_) => hub.handle_outage(id),
+            Err(failure) if has_met_no_leader(failure) => hub.handle_outage(id),
+            Err(failure) => debug!("{failure}"),
         });
         opened.ok()
     }
@@ -182,4 +185,9 @@ impl<R: Runtime> Proxy<R> {
             }
         }
     }
+}
+
+/// A client that requires a leader waits for members that are down, and gives up only on one that says it has none.
+fn has_met_no_leader(setbacks: &impl ToString) -> bool {
+    setbacks.to_string().contains(&ApiError::NoLeader.to_string())
 }

@@ -86,3 +86,16 @@ async fn a_token_that_is_no_longer_good_ends_the_stream_so_that_its_client_logs_
         (Code::Unavailable, "quorate: the watch's token has expired; log in and resume")
     );
 }
+
+/// etcdctl requires a leader, and was once told that there is none when the member was merely down.
+#[tokio::test]
+async fn a_watch_that_requires_a_leader_outlasts_its_members_restart() {
+    let mut member = Member::start_sole(&["--election-timeout=5000"]).await;
+    let mut proxy = spawn_proxy(&[&member], &["--debug"]);
+    let mut watch = WatchStream::of_prefix(&proxy.client().await.needing_leader(), "k").await.unwrap();
+    member.kill().await;
+    proxy.process().await_log("cannot reach").await;
+    member.start();
+    let revision = put(&member.client().await, "k", "").await;
+    assert_eq!(watch.changes_through(revision).await.len(), 1);
+}

@@ -238,7 +238,7 @@ impl Hub {
         }
     }
 
-    /// No member with a leader can be reached.
+    /// The members that can be reached have no leader.
     pub fn handle_outage(&mut self, id: FeedId) {
         for (stream_id, _) in self.feeds.watches_of(id) {
             if self.streams[&stream_id].needs_leader {
