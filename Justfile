@@ -11,12 +11,15 @@ test *args:
     cargo test {{args}}
 
 # Check formatting, clippy's lints and the scripts
-lint:
-    cargo fmt --all --check
+lint: lint-text
     cargo clippy --workspace --all-targets -- -D warnings
     @# --all-targets leaves out what runs only when named.
     cargo clippy --workspace --test interop --bench discovery -- -D warnings
-    shellcheck .ci/run scripts/*
+
+# The part of that which compiles nothing
+lint-text:
+    cargo fmt --all --check
+    shellcheck .ci/run .ci/rustc scripts/*
     ruff check benches
     ruff format --check benches
     mypy --strict benches
@@ -51,3 +54,8 @@ bench-discovery:
 bench-scale *args:
     cargo build --release --bin quorate
     python3 benches/scale.py {{args}}
+
+# Measure how fast the scheduler places instances
+bench-placement:
+    cargo build --release --bin quorate
+    python3 benches/placement.py

@@ -5,7 +5,7 @@ use std::path::Path;
 
 use protox::prost::Message;
 
-const SCHEMAS: [&str; 10] = [
+const SCHEMAS: [&str; 11] = [
     "mvcc.proto",
     "auth.proto",
     "etcd.proto",
@@ -13,6 +13,7 @@ const SCHEMAS: [&str; 10] = [
     "lock.proto",
     "election.proto",
     "quorate.proto",
+    "services.proto",
     "raft.proto",
     "peer.proto",
     "store.proto",

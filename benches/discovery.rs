@@ -89,7 +89,11 @@ fn busiest_over_mean(subscriptions: &[(Resolver, Subscription)]) -> f64 {
 async fn main() -> Result<(), Failure> {
     let folder = tempfile::tempdir_in(env!("CARGO_TARGET_TMPDIR"))?;
     let mut cluster = tokio::process::Command::new(env!("CARGO_BIN_EXE_quorate"));
-    cluster.args(["dev", "--port", &PORT.to_string()]).current_dir(&folder).stdout(Stdio::piped()).kill_on_drop(true);
+    cluster
+        .args(["dev", "--no-agent", "--port", &PORT.to_string()])
+        .current_dir(&folder)
+        .stdout(Stdio::piped())
+        .kill_on_drop(true);
     let mut cluster = cluster.spawn()?;
     let mut greeting = BufReader::new(cluster.stdout.take().ok_or("no output")?).lines();
     greeting.next_line().await?.ok_or("the cluster did not start")?;

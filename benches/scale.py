@@ -105,7 +105,14 @@ def overload() -> None:
     with cluster(QUORATE, 3) as members:
         load(members, "fill --keys 500000 --value-bytes 1024")
         flood("None", PUT)
-        command = [str(QUORATE), "get", "--prefix", "/", "--command-timeout=0", f"--endpoints=127.0.0.1:{members[0].port}"]
+        command = [
+            str(QUORATE),
+            "get",
+            "--prefix",
+            "/",
+            "--command-timeout=0",
+            f"--endpoints=127.0.0.1:{members[0].port}",
+        ]
         readers = [subprocess.Popen(command, stdout=subprocess.DEVNULL) for _ in range(8)]
         observe("8 ranges of 600 MB", readers, lambda: f"{sum(not each.returncode for each in readers)} succeeded")
     with cluster(QUORATE, 3) as members:

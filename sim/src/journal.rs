@@ -8,7 +8,7 @@ use std::time::Duration;
 use quorate::engine::env::Event;
 
 use crate::check::consensus::Consensus;
-use crate::check::{Violation, discovery};
+use crate::check::{Violation, discovery, services};
 use crate::env::Host;
 use crate::env::runtime::elapsed;
 use crate::faults::Kind;
@@ -65,6 +65,10 @@ paths! {
     ClientWriteInDoubt "client left a write in doubt",
     WatchesShared "proxy shared a watch",
     WatchParked "proxy parked a slow watch",
+    InstanceFound "agent found a survivor",
+    InstanceKilledAtDeadline "only instance killed at its deadline",
+    VersionReverted "version reverted",
+    ServicesConverged "services converged",
     ProgramsConverged "resolvers and detectors converged",
     QuorumAloneServed "served by a bare quorum",
 }
@@ -105,6 +109,7 @@ pub struct Journal {
     pub violations: Vec<Violation>,
     pub consensus: Consensus,
     pub discovery: discovery::Record,
+    pub services: services::Record,
 }
 
 thread_local! {

@@ -14,11 +14,13 @@ pub mod discovery;
 pub mod env;
 pub mod faults;
 pub mod journal;
+mod line;
 pub mod operator;
 pub mod plan;
 pub mod report;
 pub mod run;
 pub mod scenario;
+pub mod services;
 pub mod sweep;
 pub mod workload;
 

@@ -128,6 +128,8 @@ pub struct Plan {
     pub mix: Mix,
     /// Whether programs on the real client run too.
     pub has_programs: bool,
+    /// Whether agents run services, which an owner keeps changing.
+    pub has_services: bool,
     /// In order of time, each with its number, which stays when others are left out.
     pub faults: Vec<(usize, Fault)>,
 }
@@ -135,7 +137,7 @@ pub struct Plan {
 impl Plan {
     /// No clients and no faults, for a script that brings its own.
     pub fn bare(seed: u64, setup: Setup) -> Self {
-        Self { seed, setup, mix: Mix::NONE, has_programs: false, faults: Vec::new() }
+        Self { seed, setup, mix: Mix::NONE, has_programs: false, has_services: false, faults: Vec::new() }
     }
 
     pub fn from_seed(seed: u64) -> Self {
@@ -155,6 +157,7 @@ impl Plan {
             patience: Duration::from_millis(dice.pick(&[700, 2500, 8000])),
         };
         setup.node.retention = (mix.compacts && dice.percent(30)).then_some(Retention::Time(Duration::from_secs(2)));
+        setup.node.retention_with_hosts = (mix.compacts && seed % 8 >= 6).then_some(Duration::from_secs(2));
         // With only some kinds on, those that are get a chance to go deep.
         let mut kinds: Vec<Draw> = DRAWS.into_iter().filter(|_| dice.percent(45)).collect();
         kinds.push(dice.pick(&DRAWS));
@@ -172,7 +175,14 @@ impl Plan {
         }
         drawer.faults.retain(|fault| fault.at < STORM);
         drawer.faults.sort_by_key(|fault| fault.at);
-        Self { seed, setup, mix, has_programs, faults: drawer.faults.into_iter().enumerate().collect() }
+        Self {
+            seed,
+            setup,
+            mix,
+            has_programs,
+            has_services: !has_programs,
+            faults: drawer.faults.into_iter().enumerate().collect(),
+        }
     }
 
     pub fn keeping_faults(mut self, numbers: &[usize]) -> Self {

@@ -32,6 +32,7 @@ pub struct Outcome {
     pub history: History,
     pub truth: Truth,
     pub discovery: check::discovery::Record,
+    pub services: check::services::Record,
 }
 
 impl Outcome {
@@ -94,7 +95,8 @@ fn run<F: Future<Output = ()>>(plan: Plan, script: impl FnOnce(Plan, Workload<Cl
         (clients.map(|clients| clients.history()).unwrap_or_default(), journal::with(std::mem::take));
     let truth = model::truth_of(&journal.consensus.applied);
     let bounds = LeaseBounds { drift: plan.setup.drift(), clock_jumps: clock_jumps(&journal), calm: CALM.get() };
-    if let Some(Retention::Time(kept)) = plan.setup.node.retention {
+    let with_hosts = plan.setup.node.retention_with_hosts.filter(|_| plan.has_services).map(Retention::Time);
+    if let Some(Retention::Time(kept)) = plan.setup.node.retention.or(with_hosts) {
         for (revision, change) in truth.changes() {
             let jumps = bounds.clock_jumps.iter().copied().filter(|&jump| jump >= change.known_at);
             history.allow_compaction(
@@ -106,12 +108,30 @@ fn run<F: Future<Output = ()>>(plan: Plan, script: impl FnOnce(Plan, Workload<Cl
     journal.violations.extend(check::judge(&history, &truth, &bounds));
     journal.violations.extend(journal.consensus.members.judge(&history).err());
     journal.violations.extend(check::discovery::judge(&journal.discovery, &truth, &bounds.clock_jumps));
+    journal.violations.extend(check::services::judge(&journal.services, &truth, &bounds.clock_jumps));
+    let is_cut_off =
+        |each: &&check::services::Process| each.ends < each.finishes.min(elapsed()) && each.service == "solo";
+    journal
+        .coverage
+        .insert(Path::InstanceKilledAtDeadline, journal.services.processes.iter().filter(is_cut_off).count() as u64);
+    journal.coverage.retain(|_, count| *count > 0);
     count_member_paths(&history, &journal.consensus.members, &mut journal.coverage);
     journal.violations.sort_by_key(|violation| violation.at);
     count_client_paths(&history, &truth, &mut journal.coverage);
     let trace_hash = journal.trace_hash();
-    let Journal { violations, coverage, timeline, discovery, .. } = journal;
-    Outcome { plan, violations, trace_hash, simulated: elapsed(), coverage, timeline, history, truth, discovery }
+    let Journal { violations, coverage, timeline, discovery, services, .. } = journal;
+    Outcome {
+        plan,
+        violations,
+        trace_hash,
+        simulated: elapsed(),
+        coverage,
+        timeline,
+        history,
+        truth,
+        discovery,
+        services,
+    }
 }
 
 /// Once something has gone wrong, what follows only buries it.
@@ -168,7 +188,12 @@ fn count_client_paths(history: &History, truth: &Truth, coverage: &mut Coverage)
     let leases_ended =
         kvs().filter(|kv| kv.version == 0 && kv.key.starts_with(b"l/") && !kv.key.ends_with(b"spare")).count();
     let entries = || kvs().filter(|kv| kv.version == 1 && kv.key.starts_with(b"/quorate/registry/")).map(|kv| &kv.key);
+    let is_reverted = |value: &[u8]| String::from_utf8_lossy(value).contains(r#""rejected":{"#);
     let counts = [
+        (
+            Path::VersionReverted,
+            kvs().filter(|kv| kv.key.starts_with(b"/quorate/rollouts/") && is_reverted(&kv.value)).count(),
+        ),
         (Path::RegisteredAgain, entries().count() - entries().collect::<std::collections::BTreeSet<_>>().len()),
         (
             Path::WatchResumed,

@@ -6,6 +6,7 @@ use futures_util::future::join_all;
 use quorate::core::Revision;
 use quorate::core::proto::etcd::alarm_request::AlarmAction;
 use quorate::core::proto::etcd::{HashKvRequest, PutRequest, RangeRequest};
+use quorate::core::proto::mvcc::KeyValue;
 use quorate::core::proto::raft::{MemberRecord, Seat};
 use quorate::engine::task::{unless, within};
 
@@ -19,8 +20,9 @@ use crate::journal::{self, Path};
 use crate::operator::{self, Operator};
 use crate::plan::{Plan, STORM};
 use crate::run::{Outcome, declare_calm, simulate};
+use crate::services::Fleet;
 use crate::workload::leases::TTL_SECONDS_MAX;
-use crate::workload::{Call, Client, Failure, Workload};
+use crate::workload::{Answer, Call, Client, Failure, Workload};
 
 /// Once a quorum is sound, the cluster serves within this time. It allows for a leader with a hung disk to give way,
 /// for a few split elections, and for a member to fetch a snapshot.
@@ -34,6 +36,7 @@ pub fn run(plan: Plan) -> Outcome {
             fault.strike().await;
         });
         let (mut operator, programs) = (Operator::default(), plan.has_programs.then(Programs::start));
+        let fleet = plan.has_services.then(Fleet::start);
         let work =
             async { if plan.setup.spares > 0 { operator.work(&workload).await } else { std::future::pending().await } };
         // Faults that are in force when the storm ends stay in force.
@@ -49,7 +52,7 @@ pub fn run(plan: Plan) -> Outcome {
             quorum.remove(0);
         }
         bare_quorum(&workload, &quorum).await;
-        calm(&workload, plan.mix.lease_clients > 0, programs).await;
+        calm(&workload, plan.mix.lease_clients > 0, programs, fleet).await;
 
         journal::note(None, "the power goes everywhere");
         cluster::hosts().for_each(|host| cluster::kill(host, Death::PowerCut, Duration::ZERO));
@@ -88,9 +91,10 @@ async fn bare_quorum(workload: &Workload<Clients>, quorum: &[Host]) {
     }
 }
 
-async fn calm(workload: &Workload<Clients>, with_leases: bool, programs: Option<Programs>) {
+async fn calm(workload: &Workload<Clients>, with_leases: bool, programs: Option<Programs>, fleet: Option<Fleet>) {
     journal::note(None, "all faults heal");
     programs.iter().for_each(Programs::calm_down);
+    fleet.iter().for_each(Fleet::calm_down);
     heal_everything();
     let ((), revision) = futures_util::future::join(workload.quieten(), every_member_serves(workload)).await;
     let since = elapsed();
@@ -103,6 +107,9 @@ async fn calm(workload: &Workload<Clients>, with_leases: bool, programs: Option<
     members_settle().await;
     if let Some(programs) = programs {
         programs.converge(workload).await;
+    }
+    if let Some(fleet) = fleet {
+        fleet.converge(workload).await;
     }
     declare_calm(since);
     workload.end_watches();
@@ -177,6 +184,13 @@ pub fn client_of(workload: &Workload<Clients>, host: Host) -> Client<Clients> {
     let mut client = workload.client(dice(|dice| dice.roll()));
     client.member = host;
     client
+}
+
+/// From some member that should have them. The other checkers hold that read to the truth.
+pub async fn all_keys(workload: &Workload<Clients>) -> Option<Vec<KeyValue>> {
+    let servers: Vec<_> = cluster::hosts().filter(|&host| should_serve(host)).collect();
+    let answer = client_of(workload, dice(|dice| dice.pick(&servers))).call(Call::Range(everything())).await;
+    if let Ok(Answer::Range(state)) = answer { Some(state.kvs) } else { None }
 }
 
 pub fn everything() -> RangeRequest {

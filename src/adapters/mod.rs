@@ -9,6 +9,7 @@ pub mod disk;
 pub mod dns;
 mod gather;
 pub mod grpc;
+pub mod host;
 pub mod http;
 pub mod jwt_keys;
 pub mod listener;

@@ -1,5 +1,6 @@
 //! Puts the layers together.
 
+pub mod agent;
 pub mod backup;
 pub mod client;
 pub mod discovery;

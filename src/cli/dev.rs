@@ -1,4 +1,4 @@
-//! `quorate dev`: three members in one process.
+//! `quorate dev`: three members and an agent in one process.
 
 use std::io::Write;
 use std::net::{Ipv4Addr, SocketAddr};
@@ -10,15 +10,23 @@ use futures_util::future::{select_all, try_join_all};
 use super::flags::socket_address;
 use super::log::LogFlags;
 use super::{Failure, process};
+use crate::adapters::host::facts;
+use crate::adapters::runtime::Tokio;
 use crate::adapters::url::Url;
+use crate::api::agent::{self, AgentConfig, TTL_SECONDS_DEFAULT};
+use crate::api::client::Client;
 use crate::api::{NetworkConfig, Server, ServerConfig};
 use crate::core::dns::DEFAULT_DOMAIN;
 use crate::core::membership::InitialCluster;
 use crate::core::registry::DEFAULT_DATACENTER;
+use crate::core::services::spec::Resources;
 use crate::engine::config::{Bootstrap, Config, Founding};
 use crate::engine::task::unless;
+use crate::remote::Owned;
+use crate::remote::agent::Agent;
 
 const MEMBERS: u16 = 3;
+const MILLICORES_MIN: u64 = 4000;
 const DEFAULT_PORT: u16 = 2379;
 
 #[derive(Args)]
@@ -32,6 +40,9 @@ pub struct Dev {
     /// Answer DNS queries here instead
     #[arg(long, value_name = "HOST:PORT", value_parser = socket_address)]
     listen_dns: Option<SocketAddr>,
+    /// Run no agent, and so no services
+    #[arg(long)]
+    no_agent: bool,
 }
 
 impl Dev {
@@ -39,15 +50,40 @@ impl Dev {
         LogFlags::errors_only().start()?;
         let stop_signal = process::stop_signal()?;
         let servers = (0..MEMBERS).map(|member| Server::start(self.config(member))).collect::<Result<Vec<_>, _>>()?;
+        let mut agent = None;
         let running = async {
             try_join_all(servers.iter().map(Server::ready)).await?;
+            if !self.no_agent {
+                let prepared = self.agent().await?;
+                let own = prepared.clone();
+                agent.insert((prepared, Owned::spawn::<Tokio>(async move { own.run().await }))).0.registered().await;
+            }
             self.greet()?;
             Ok::<_, Failure>(select_all(servers.iter().map(|server| Box::pin(server.stopped()))).await.0?)
         };
         let outcome = unless(stop_signal, running).await;
+        if let Some((agent, _running)) = agent {
+            unless(process::stop_signal()?, agent.stop_instances()).await;
+        }
         let stopped = Server::stop_cluster(&servers).await;
         outcome.transpose()?;
         Ok(stopped?)
+    }
+
+    async fn agent(&self) -> Result<Agent<Tokio>, Failure> {
+        let config = AgentConfig {
+            name: "dev".to_owned(),
+            data_dir: self.data_dir.join("agent"),
+            datacenter: None,
+            address: Some(Ipv4Addr::LOCALHOST.into()),
+            // It stands for a whole fleet, so examples fit on the smallest machine.
+            capacity: Resources { millicores: facts::capacity().millicores.max(MILLICORES_MIN), ..facts::capacity() },
+            labels: Default::default(),
+            ttl_seconds: TTL_SECONDS_DEFAULT,
+            cgroups: Err("`quorate dev` leaves cgroups alone".to_owned()),
+            allows_open_cluster: false,
+        };
+        Ok(agent::prepare(config, Client::builder((0..MEMBERS).map(|member| self.url(2 * member).to_string()))).await?)
     }
 
     fn url(&self, offset: u16) -> Url {
@@ -101,6 +137,7 @@ impl Dev {
              {program} put greeting hello{flag}\n  \
              {program} get greeting{flag}\n  \
              {program} watch greeting{flag}\n  \
+             {program} host list{flag}\n  \
              dig @{dns_host} -p {dns_port} quorate.service.quorate SRV\n\n\
              etcdctl and etcd's client libraries work too. Ctrl-C stops the cluster.",
             dns_host = self.dns().ip(),

@@ -85,7 +85,7 @@ impl Endpoints {
             .map(|timeout| if timeout.is_zero() { Duration::from_secs(u32::MAX.into()) } else { timeout })
     }
 
-    async fn builder(&self) -> Result<ClientBuilder, Failure> {
+    pub async fn builder(&self) -> Result<ClientBuilder, Failure> {
         let endpoints = self.srv.endpoints(&self.endpoints, self.tls.has_own_trust(), self.insecure_discovery).await?;
         let mut builder = Client::builder(endpoints);
         builder = builder.keepalive(self.keepalive_time, self.keepalive_timeout.max(Duration::from_secs(1)));

@@ -153,7 +153,7 @@ impl Watchdog {
         // A service manager signals every process. This one has to outlast the command.
         let _caught = process::stop_signal()?;
         let (program, arguments) = self.command.split_first().ok_or("no command is given")?;
-        let code = watchdog::guard(self.descriptor, program, arguments).unwrap_or_else(|error| {
+        let code = watchdog::guard_job(self.descriptor, program, arguments).unwrap_or_else(|error| {
             eprintln!("quorate: cannot run {program:?}: {error}");
             CANNOT_RUN
         });

@@ -1,5 +1,6 @@
 //! The command line.
 
+mod agent;
 mod bench;
 mod client_tls;
 mod dev;
@@ -12,6 +13,7 @@ mod log;
 mod output;
 mod process;
 mod proxy;
+mod services;
 mod snapshot;
 mod srv;
 mod systemd;
@@ -63,6 +65,12 @@ enum Command {
     Resolve(discovery::Resolve),
     /// Show or follow the leader of an election, or run a command as its leader
     Leader(leader::Leader),
+    /// Declare services, and have the cluster keep them running
+    Service(services::Service),
+    /// List the hosts that services run on, or drain one
+    Host(services::Host),
+    /// Run this machine's share of the services
+    Agent(Box<agent::Agent>),
     /// Stand between clients and a cluster, and share their watches
     #[command(subcommand)]
     GrpcProxy(Box<proxy::GrpcProxy>),
@@ -72,6 +80,8 @@ enum Command {
     Bench(bench::Bench),
     #[command(name = crate::adapters::watchdog::SUBCOMMAND, hide = true)]
     Watchdog(leader::Watchdog),
+    #[command(name = crate::adapters::host::runner::SUBCOMMAND, hide = true)]
+    Runner(agent::Runner),
 }
 
 pub fn main() -> ExitCode {
@@ -126,6 +136,10 @@ async fn run() -> Result<(), Failure> {
         Some(Command::Resolve(resolve)) => resolve.run().await,
         Some(Command::Leader(leader)) => leader.run().await,
         Some(Command::GrpcProxy(proxy)) => proxy.run().await,
+        Some(Command::Service(service)) => service.run().await,
+        Some(Command::Host(host)) => host.run().await,
+        Some(Command::Agent(agent)) => agent.run().await,
+        Some(Command::Runner(runner)) => runner.run(),
         Some(Command::Watchdog(watchdog)) => watchdog.run(),
         Some(Command::Snapshot(snapshot)) => snapshot.run().await,
     }

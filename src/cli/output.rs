@@ -29,6 +29,17 @@ impl Output {
     }
 }
 
+/// The first row is the headings. No cell can break its line.
+pub fn table<const N: usize>(rows: impl IntoIterator<Item = [String; N]>) -> Vec<String> {
+    let rows: Vec<_> = rows.into_iter().map(|row| row.map(|cell| cell.replace(char::is_control, " "))).collect();
+    let widths: [usize; N] =
+        std::array::from_fn(|column| rows.iter().map(|row| row[column].chars().count()).max().unwrap_or(0));
+    let line = |row: &[String; N]| {
+        String::from_iter(row.iter().zip(widths).map(|(cell, width)| format!("{cell:0$}  ", width.min(1000))))
+    };
+    rows.iter().map(|row| line(row).trim_end().to_owned()).collect()
+}
+
 /// Bytes that are not UTF-8 go in a field `<name>_base64`.
 pub fn with_bytes<const N: usize>(mut object: Value, fields: [(&str, &[u8]); N]) -> Value {
     for (name, bytes) in fields {

@@ -128,6 +128,8 @@ pub enum ApiError {
     Invalid(&'static str),
     #[error("quorate: {0}")]
     Unavailable(&'static str),
+    #[error("quorate: {1}")]
+    Explained(Code, Box<str>),
 }
 
 /// The gRPC status codes in use.
@@ -147,6 +149,10 @@ pub enum Code {
 }
 
 impl ApiError {
+    pub fn explained(code: Code, text: impl ToString) -> Self {
+        Self::Explained(code, text.to_string().into())
+    }
+
     pub fn code(&self) -> Code {
         use ApiError::*;
         match self {
@@ -158,6 +164,7 @@ impl ApiError {
             LeaseNotFound | MemberNotFound => Code::NotFound,
             LeaseExists | PeerUrlExists | NotLearner | LearnerBehind | TooManyLearners | NotEnoughMembers
             | NotLeader | BadSuccessor => Code::FailedPrecondition,
+            Explained(code, _) => *code,
             Unsupported(_) => Code::Unimplemented,
             NoLeader | Timeout | Stopped | Unhealthy | NotForLearner | Unavailable(_) => Code::Unavailable,
             Corrupt => Code::DataLoss,

@@ -5,7 +5,7 @@ use std::marker::PhantomData;
 use crate::core::proto::election::*;
 use crate::core::proto::etcd::*;
 use crate::core::proto::lock::*;
-use crate::core::proto::own::{MembersRequest, MembersResponse};
+use crate::core::proto::own::*;
 
 pub struct Method<Request, Response> {
     pub path: &'static str,
@@ -90,6 +90,15 @@ macro_rules! each_method {
             unary RESIGN "/v3electionpb.Election/Resign" resign(ResignRequest) -> ResignResponse;
             replies OBSERVE "/v3electionpb.Election/Observe" observe(LeaderRequest) -> LeaderResponse;
             unary MEMBERS "/quorate.v1.Cluster/Members" list_members(MembersRequest) -> MembersResponse;
+            unary APPLY "/quorate.v1.Services/Apply" apply_specs(ApplyRequest) -> ChangesResponse;
+            unary CONTROL "/quorate.v1.Services/Control" control_service(ControlRequest) -> ChangesResponse;
+            unary SET_LOCK "/quorate.v1.Services/SetLock" set_service_lock(SetLockRequest) -> ChangesResponse;
+            unary DRAIN "/quorate.v1.Services/Drain" drain_host(DrainRequest) -> ChangesResponse;
+            unary SERVICES "/quorate.v1.Services/Services" list_services(ServicesRequest) -> ServicesResponse;
+            unary WAIT "/quorate.v1.Services/Wait" wait_for_service(WaitRequest) -> WaitResponse;
+            unary HOSTS "/quorate.v1.Services/Hosts" list_hosts(HostsRequest) -> HostsResponse;
+            replies LOGS "/quorate.v1.Services/Logs" service_logs(LogsRequest) -> LogsResponse;
+            duplex ATTEND "/quorate.v1.Services/Attend" attend(LogPiece) -> LogOrder;
         }
     };
 }

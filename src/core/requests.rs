@@ -2,10 +2,11 @@
 
 use bytes::Bytes;
 
-use super::Revision;
+use super::key_range::prefix_end;
 use super::proto::etcd::compare::{CompareTarget, TargetUnion};
 use super::proto::etcd::request_op::Request;
-use super::proto::etcd::{Compare, DeleteRangeRequest, RequestOp};
+use super::proto::etcd::{Compare, DeleteRangeRequest, PutRequest, RangeRequest, RequestOp};
+use super::{LeaseId, Revision};
 
 pub fn operations<const N: usize>(requests: [Request; N]) -> Vec<RequestOp> {
     requests.into_iter().map(|request| RequestOp { request: Some(request) }).collect()
@@ -24,4 +25,19 @@ pub fn modified_at(key: Bytes, revision: Revision) -> Compare {
 
 pub fn delete(key: Bytes) -> Request {
     Request::RequestDeleteRange(DeleteRangeRequest { key, ..DeleteRangeRequest::default() })
+}
+
+/// Puts the value, or deletes the key.
+pub fn write(key: Bytes, value: Option<Bytes>, lease: LeaseId) -> RequestOp {
+    let put = |value| Request::RequestPut(PutRequest { key: key.clone(), value, lease, ..PutRequest::default() });
+    RequestOp { request: Some(value.map_or_else(|| delete(key.clone()), put)) }
+}
+
+pub fn one_key(key: Bytes) -> RangeRequest {
+    RangeRequest { key, ..RangeRequest::default() }
+}
+
+pub fn with_prefix(prefix: impl Into<Bytes>) -> RangeRequest {
+    let key = prefix.into();
+    RangeRequest { range_end: prefix_end(&key).into(), key, ..RangeRequest::default() }
 }

@@ -14,7 +14,7 @@ pub struct Roster {
     cluster_id: Option<u64>,
 }
 
-fn is_local(url: &Url) -> bool {
+pub fn is_local(url: &Url) -> bool {
     let host = url.host_name();
     matches!(url.place, Place::Unix(_))
         || host == "localhost"

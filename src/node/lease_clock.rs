@@ -8,19 +8,12 @@ use crate::core::proto::store::{LeaseClockStep, command::Action};
 use crate::core::store::leases::STEP_MS_MAX;
 use crate::engine::env::Runtime;
 use crate::engine::fault::Fault;
-use crate::engine::task::unless;
 
 const STEP_INTERVAL: Duration = Duration::from_millis(STEP_MS_MAX / 2);
 
 impl<R: Runtime> Node<R> {
     pub(super) async fn run_lease_clock(self) -> Result<(), Fault> {
-        let (status, id) = (self.engine().status(), Some(self.engine().id()));
-        loop {
-            // With an entry of its own term applied, every earlier leader's step is in the past.
-            let leading = |status: &crate::engine::Status| status.leader == id && status.applied_term == status.term;
-            let term = status.wait_for(|status| leading(status).then_some(status.term)).await;
-            unless(status.wait_until(|status| !leading(status) || status.term != term), self.step_through(term)).await;
-        }
+        self.while_leading(|term| self.step_through(term)).await
     }
 
     /// One step is on its way at a time, so a leader without a quorum counts nothing.

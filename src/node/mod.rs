@@ -16,6 +16,8 @@ mod maintenance;
 pub mod meters;
 pub mod ranges;
 pub mod room;
+mod scheduler;
+mod services;
 mod watch;
 
 use std::sync::Arc;
@@ -26,6 +28,7 @@ use tokio::sync::Semaphore;
 
 use self::keyspace::Keyspace;
 use self::room::Usage;
+use crate::core::Term;
 use crate::core::error::{ApiError, StoreError};
 use crate::core::proposals::Priority;
 use crate::core::proto::etcd::{AlarmType, ResponseHeader};
@@ -56,6 +59,8 @@ pub struct Config {
     pub watch: crate::core::watch::Limits,
     /// Without one, history stays until a client compacts it.
     pub retention: Option<Retention>,
+    /// It stands in for that while there is a host, whose churn would otherwise fill the quota.
+    pub retention_with_hosts: Option<Duration>,
     /// How often the leader compares the members' data.
     pub audit_interval: Option<Duration>,
     pub auth: auth::Config,
@@ -73,6 +78,7 @@ impl Default for Config {
             unsent_bytes_max: 512 << 20,
             watch: Default::default(),
             retention: None,
+            retention_with_hosts: Some(Duration::from_secs(3600)),
             audit_interval: None,
             auth: Default::default(),
         }
@@ -111,6 +117,7 @@ struct Inner<R: Runtime> {
     passwords: auth::Passwords,
     usage: Usage,
     bulk_turns: Arc<Semaphore>,
+    agents: services::Agents,
 }
 
 impl From<Unavailable> for ApiError {
@@ -132,14 +139,16 @@ impl<R: Runtime> Node<R> {
     ) -> Result<Self, Fault> {
         let engine = Engine::start(engine, disk, transport, Keyspace::new(config.watch)).await?;
         let passwords = auth::Passwords::new(config.auth.bcrypt_cost, config.auth.hashing_threads);
-        let (streams_closed, calls) = Default::default();
+        let (streams_closed, calls, agents) = Default::default();
         let (usage, bulk_turns) = (Usage::default(), Arc::new(Semaphore::new(BULK_READS_MAX)));
-        let node = Self(Arc::new(Inner { engine, config, streams_closed, calls, passwords, usage, bulk_turns }), None);
+        let node =
+            Self(Arc::new(Inner { engine, config, streams_closed, calls, passwords, usage, bulk_turns, agents }), None);
         let (halt, config) = (node.engine().halt(), node.config());
         halt.spawn::<R>(node.clone().run_lease_clock());
         halt.spawn::<R>(node.clone().answer_audits());
         config.audit_interval.inspect(|&interval| halt.spawn::<R>(node.clone().run_audits(interval)));
-        config.retention.inspect(|&retention| halt.spawn::<R>(node.clone().run_compactor(retention)));
+        halt.spawn::<R>(node.clone().run_compactor());
+        halt.spawn::<R>(node.clone().run_scheduler());
         Ok(node)
     }
 
@@ -175,6 +184,16 @@ impl<R: Runtime> Node<R> {
 
     fn admit_on_learner(&self, caller: &Caller) -> Result<(), ApiError> {
         if caller.needs_leader && self.engine().status().borrow().leaderless { Err(ApiError::NoLeader) } else { Ok(()) }
+    }
+
+    /// Runs `work` through each of this member's terms as leader, from when every earlier leader's entries are applied.
+    async fn while_leading<F: Future>(&self, work: impl Fn(Term) -> F) -> Result<(), Fault> {
+        let (status, id) = (self.engine().status(), Some(self.engine().id()));
+        let leading = |status: &engine::Status| status.leader == id && status.applied_term == status.term;
+        loop {
+            let term = status.wait_for(|status| leading(status).then_some(status.term)).await;
+            unless(status.wait_until(|status| !leading(status) || status.term != term), work(term)).await;
+        }
     }
 
     /// Resolves when a stream has to end. An election alone ends none.

@@ -52,6 +52,10 @@ impl Route {
         Self { token: token.or(self.token), ..self }
     }
 
+    pub fn to(self, server: Url) -> Self {
+        Self { server, needs_leader: false, ..self }
+    }
+
     pub fn open(&self, path: &'static str, requests: BoxStream<'static, Bytes>) -> Responses {
         self.link.call(
             &self.server,
@@ -103,7 +107,12 @@ impl<R: Runtime> Client<R> {
 
     /// Resolves once some server has answered, and has taken the login.
     pub async fn reach(&self) -> Result<(), Error> {
-        self.attempt(Repeat::Freely, self.settings().timeout, |_| async { Ok(()) }).await
+        self.route().await.map(drop)
+    }
+
+    /// For a call that has no place in the usual retries.
+    pub async fn route(&self) -> Result<Route, Error> {
+        self.attempt(Repeat::Freely, self.settings().timeout, |route| async { Ok(route) }).await
     }
 
     pub async fn attempt<T, F: Future<Output = Result<T, Failure>>>(

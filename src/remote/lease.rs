@@ -123,9 +123,14 @@ impl<R: Runtime> Client<R> {
 }
 
 impl<R: Runtime> Lease<R> {
+    /// From now on, it is neither renewed nor revoked.
+    pub fn leave_to_expire(&self) {
+        self.safety.0.update(|until| *until = Duration::ZERO);
+    }
+
     /// Deletes its keys too. If that fails, they go when the TTL has passed.
     pub async fn revoke(self) -> Result<(), Error> {
-        self.safety.0.update(|until| *until = Duration::ZERO);
+        self.leave_to_expire();
         self.client.revoke(self.id).await
     }
 }

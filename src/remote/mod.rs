@@ -1,5 +1,6 @@
 //! What runs away from the members: a client's calls, and the loops that are built on them.
 
+pub mod agent;
 mod calls;
 pub mod detector;
 mod error;
@@ -128,6 +129,11 @@ pub struct Pace {
 }
 
 impl Pace {
+    pub async fn after<R: Runtime, F: Future>(&mut self, round: F) -> F::Output {
+        self.wait::<R>().await;
+        round.await
+    }
+
     pub async fn wait<R: Runtime>(&mut self) {
         if self.next > R::now() {
             R::sleep_until(self.next).await;

@@ -95,7 +95,7 @@ async fn the_gateway_and_the_probes_answer_as_etcds_do() {
     }
 
     // A route that exists refuses the method, and any other is not found.
-    for (route, _) in gateway_routes() {
+    for (route, _) in gateway_routes().filter(|(_, method)| !method.starts_with("/quorate.")) {
         for member in [&etcd, &quorate] {
             assert_eq!(member.get(&format!("/v3/{route}")).await.status, 501, "{route} of {:?}", member.program);
         }

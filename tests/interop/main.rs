@@ -6,6 +6,7 @@ mod support;
 mod differential;
 mod discovery;
 mod etcdctl;
+mod fleet;
 mod gateway;
 mod import;
 mod jwt;

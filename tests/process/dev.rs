@@ -5,6 +5,7 @@ use std::process::Command;
 use tempfile::TempDir;
 
 use crate::assert_mentions;
+use crate::support::fleet::{Desk, is_alive, pid_of};
 use crate::support::ports::Port;
 use crate::support::process::{Process, output_of, quorate};
 
@@ -66,7 +67,7 @@ async fn the_dev_cluster_serves_the_subcommands_and_keeps_its_data() {
     assert_eq!(dev.run(2, "get pet/ --prefix").await, "pet/cat\nmeow\npet/dog\nwoof\n");
     assert_eq!(dev.run(0, "del pet/cat").await, "1\n");
     assert_eq!(dev.run(1, "get pet/cat").await, "");
-    assert_eq!(dev.run(1, "get pet/cat --rev 2 --print-value-only").await, "meow\n");
+    assert_eq!(dev.run(1, "get pet/cat --rev 3 --print-value-only").await, "meow\n");
     watch.await_output("DELETE").await;
     press_ctrl_c(&mut cluster).await;
 
@@ -97,4 +98,18 @@ async fn one_port_in_use_stops_the_whole_dev_cluster() {
     let dev = Dev::new();
     let _holder = std::net::TcpListener::bind(dev.ports[4].address()).unwrap();
     assert_mentions(&dev.spawn().failure().await, &[&dev.endpoint(2), "stop the program that has the port"]);
+}
+
+#[tokio::test]
+async fn the_dev_cluster_runs_services_and_takes_them_down_with_it() {
+    let dev = Dev::new();
+    let (mut cluster, desk) = (dev.start().await, Desk::for_endpoints(dev.endpoint(0)));
+    desk.apply("name = 'web'\ncommand = ['/bin/sleep', '600']").await;
+    let pid = pid_of(&desk.await_state("running").await, 0);
+    press_ctrl_c(&mut cluster).await;
+    assert!(!is_alive(pid));
+
+    let mut cluster = dev.start().await;
+    desk.await_status("a new process", |status| status["healthy"] == 1 && pid_of(status, 0) != pid).await;
+    press_ctrl_c(&mut cluster).await;
 }

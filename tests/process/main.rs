@@ -14,6 +14,7 @@ mod dev;
 mod discovery;
 mod disk_faults;
 mod elections;
+mod fleet;
 mod http;
 mod identity;
 mod layers;

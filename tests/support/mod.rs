@@ -7,6 +7,7 @@
 pub mod backups;
 pub mod cluster;
 pub mod files;
+pub mod fleet;
 pub mod http;
 pub mod json;
 pub mod logins;

@@ -76,6 +76,11 @@ impl Process {
         self.child.id()
     }
 
+    pub fn end(&mut self) {
+        self.child.kill().ok();
+        self.child.wait().ok();
+    }
+
     pub fn signal(&mut self, signal: libc::c_int) {
         assert!(self.is_running(), "{} has already ended", self.description);
         // SAFETY: no memory is involved. The child is not reaped, so the id is still its own.

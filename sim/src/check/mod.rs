@@ -11,6 +11,7 @@ pub mod linearizability;
 pub mod members;
 pub mod model;
 pub mod rights;
+pub mod services;
 pub mod truth;
 mod watches;
 

@@ -28,6 +28,14 @@ fn size_of(kv: &KeyValue) -> u64 {
     (kv.key.len() + kv.value.len()) as u64 + OVERHEAD_BYTES
 }
 
+/// In any branch.
+fn puts(txn: &TxnRequest) -> bool {
+    txn.success.iter().chain(&txn.failure).any(|operation| match &operation.request {
+        Some(Request::RequestTxn(nested)) => puts(nested),
+        request => matches!(request, Some(Request::RequestPut(_))),
+    })
+}
+
 struct Lease {
     ttl_ms: u64,
     renewal: u64,
@@ -83,7 +91,8 @@ impl Model {
     /// The alarm goes up when a command would pass the quota, and comes down below four fifths of it.
     fn has_room_for(&mut self, action: &Action, length: u64, quota_bytes: u64) -> bool {
         let size = EMPTY_BYTES + self.history_bytes + self.leases.len() as u64 * OVERHEAD_BYTES;
-        let grows = matches!(action, Action::Put(_) | Action::Txn(_) | Action::LeaseGrant(_));
+        let grows =
+            matches!(action, Action::Put(_) | Action::LeaseGrant(_)) || matches!(action, Action::Txn(txn) if puts(txn));
         self.out_of_space &= size >= quota_bytes / 5 * 4;
         self.out_of_space |= grows && size + length > quota_bytes;
         !(grows && (self.out_of_space || self.alarm_raised_by_hand))

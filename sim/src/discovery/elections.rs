@@ -10,11 +10,11 @@ use quorate::remote::detector::Detector;
 use quorate::remote::office::{Job, Office};
 use quorate::remote::{Error, RETRY_INTERVAL};
 
-use super::line::Line;
 use super::{Shared, record};
 use crate::check::discovery::{ELECTION, Heard, Term};
 use crate::env::runtime::{Sim, dice, elapsed, pause_for};
 use crate::journal::{self, Path};
+use crate::line::Line;
 
 /// Its term in the record says when it ends, whether or not anyone is looking.
 struct FakeJob {
@@ -74,7 +74,7 @@ impl Job for FakeJob {
 }
 
 pub async fn contend(shared: Arc<Shared>, number: usize) {
-    let (line, never) = (Line::open(&shared), Signal::default());
+    let (line, never) = (Line::open(&shared.is_calm), Signal::default());
     let ttl = Duration::from_secs(dice(|dice| dice.within(2..5)));
     let office = Office { name: ELECTION.to_owned(), value: format!("contender {number}").into(), ttl };
     let start = |token, deadline| {
@@ -88,7 +88,7 @@ pub async fn contend(shared: Arc<Shared>, number: usize) {
 }
 
 pub async fn detect(shared: Arc<Shared>) {
-    let line = Line::open(&shared);
+    let line = Line::open(&shared.is_calm);
     let detector = Detector::new(&line.client, ELECTION).expect("the name is sound");
     join(listen(&detector, false), listen(&detector, true)).await;
 }

@@ -8,16 +8,16 @@ use quorate::core::methods;
 use quorate::core::proto::etcd::{PutRequest, WatchCreateRequest};
 use quorate::remote::{Error, RETRY_INTERVAL};
 
-use super::line::Line;
 use super::{Shared, record};
 use crate::check::discovery::{SCRIBE_KEY, Watched, Written};
 use crate::env::runtime::pause_for;
 use crate::journal::{self, Path};
+use crate::line::{Line, rest};
 
 pub async fn write(shared: Arc<Shared>) {
-    let line = Line::open(&shared);
+    let line = Line::open(&shared.is_calm);
     for number in 0.. {
-        shared.rest(400).await;
+        rest(&shared.is_calm, 400).await;
         let value = Bytes::from(format!("scribe {number}"));
         record(|record| record.writes.push((value.clone(), Written::InDoubt)));
         let put = PutRequest { key: SCRIBE_KEY.into(), value, ..PutRequest::default() };
@@ -34,7 +34,7 @@ pub async fn write(shared: Arc<Shared>) {
 }
 
 pub async fn watch(shared: Arc<Shared>) {
-    let line = Line::open(&shared);
+    let line = Line::open(&shared.is_calm);
     loop {
         let create = WatchCreateRequest { key: SCRIBE_KEY.into(), ..WatchCreateRequest::default() };
         if let Ok((start, mut responses)) = line.client.watch(create).await {

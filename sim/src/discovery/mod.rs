@@ -2,7 +2,6 @@
 
 mod elections;
 mod keys;
-mod line;
 mod registry;
 
 use std::sync::Arc;
@@ -10,18 +9,18 @@ use std::time::Duration;
 
 use parking_lot::Mutex;
 use quorate::engine::env::Runtime;
-use quorate::engine::signal::Signal;
-use quorate::engine::task::{unless, within};
+use quorate::engine::task::unless;
 use quorate::remote::Owned;
 
 use self::registry::Subscriber;
 use crate::check::discovery::{self, Record, Views, Voter};
 use crate::cluster::link::client_url;
 use crate::cluster::{self, Clients, seating};
-use crate::env::runtime::{Sim, dice, elapsed, pause_for};
+use crate::env::runtime::{Sim, elapsed, pause_for};
 use crate::journal::{self, Path};
-use crate::scenario::{RECOVERY_MAX, client_of, everything, should_serve};
-use crate::workload::{Answer, Call, Workload};
+use crate::line::Calm;
+use crate::scenario::{RECOVERY_MAX, all_keys, should_serve};
+use crate::workload::Workload;
 
 const LOOK_INTERVAL: Duration = Duration::from_millis(500);
 
@@ -33,8 +32,7 @@ pub struct Programs {
 
 #[derive(Default)]
 struct Shared {
-    /// From then on, each program keeps what it has.
-    is_calm: Signal<bool>,
+    is_calm: Calm,
     /// By registrant, what it wants in the registry.
     wishes: Mutex<[Option<discovery::Wish>; registry::REGISTRANTS]>,
     subscribers: Mutex<Vec<Subscriber>>,
@@ -42,17 +40,6 @@ struct Shared {
 
 fn record<T>(action: impl FnOnce(&mut Record) -> T) -> T {
     journal::with(|journal| action(&mut journal.discovery))
-}
-
-impl Shared {
-    /// Never resolves once all is calm.
-    async fn rest(&self, typical_ms: u64) {
-        let rested =
-            within::<Sim, _>(dice(|dice| dice.millis(1..2 * typical_ms)), self.is_calm.wait_until(|&calm| calm));
-        if rested.await.is_some() {
-            std::future::pending().await
-        }
-    }
 }
 
 impl Programs {
@@ -73,17 +60,15 @@ impl Programs {
         self.shared.is_calm.update(|calm| *calm = true);
     }
 
-    /// Waits until all agree with a read of the keys, which the other checkers hold to the truth.
+    /// Waits until all agree with a read of the keys.
     pub async fn converge(self, workload: &Workload<Clients>) {
         let mut complaint = "no member could be read".to_owned();
         let agreement = async {
             loop {
-                let servers: Vec<_> = cluster::hosts().filter(|&host| should_serve(host)).collect();
-                let mut reader = client_of(workload, dice(|dice| dice.pick(&servers)));
-                if let Ok(Answer::Range(state)) = reader.call(Call::Range(everything())).await {
+                if let Some(state) = all_keys(workload).await {
                     let views = self.views();
-                    match discovery::converged(&state.kvs, &views) {
-                        Ok(()) => return record(|record| record.converged = Some((state.kvs, views))),
+                    match discovery::converged(&state, &views) {
+                        Ok(()) => return record(|record| record.converged = Some((state, views))),
                         Err(disagreement) => complaint = disagreement,
                     }
                 }

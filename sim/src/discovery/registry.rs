@@ -9,10 +9,10 @@ use quorate::remote::resolver::{Policy, Resolver, Subscription};
 use quorate::remote::{Owned, RETRY_INTERVAL};
 
 use super::Shared;
-use super::line::Line;
 use crate::check::discovery::{SubscriberView, Wish};
 use crate::env::runtime::{Sim, dice, pause_for};
 use crate::journal::{self, Path};
+use crate::line::{Line, rest};
 
 pub const REGISTRANTS: usize = 3;
 const SERVICES: [&str; 3] = ["web", "web", "web2"];
@@ -22,7 +22,7 @@ pub async fn register(shared: Arc<Shared>, slot: usize) {
     for life in 1.. {
         let (service, datacenter, ttl) =
             dice(|dice| (dice.pick(&SERVICES), dice.pick(&DATACENTERS), dice.within(2..4)));
-        let (line, address) = (Line::open(&shared), format!("10.0.{slot}.{life}:80"));
+        let (line, address) = (Line::open(&shared.is_calm), format!("10.0.{slot}.{life}:80"));
         let wish = |healthy| Some(Wish { service, datacenter, address: address.clone(), healthy });
         shared.wishes.lock()[slot] = wish(true);
         let instance = Instance::new(service, &address).in_datacenter(datacenter);
@@ -33,18 +33,18 @@ pub async fn register(shared: Arc<Shared>, slot: usize) {
             }
         };
         for _ in 0..dice(|dice| dice.below(5)) {
-            shared.rest(2000).await;
+            rest(&shared.is_calm, 2000).await;
             let healthy = dice(|dice| dice.percent(60));
             registration.set_healthy(healthy);
             shared.wishes.lock()[slot] = wish(healthy);
         }
-        shared.rest(2000).await;
+        rest(&shared.is_calm, 2000).await;
         shared.wishes.lock()[slot] = None;
         if dice(|dice| dice.percent(50)) {
             registration.presence.withdraw().await.ok();
         }
         line.cut_for_good();
-        shared.rest(500).await;
+        rest(&shared.is_calm, 500).await;
     }
 }
 
@@ -61,7 +61,7 @@ impl Subscriber {
 }
 
 pub async fn resolve(shared: Arc<Shared>) {
-    let (line, fallback) = (Line::open(&shared), dice(|dice| dice.pick(&[None, Some("west")])));
+    let (line, fallback) = (Line::open(&shared.is_calm), dice(|dice| dice.pick(&[None, Some("west")])));
     let policy = Policy {
         fallback: fallback.map(str::to_owned).into_iter().collect(),
         rebalance_interval: Some(Duration::from_secs(3)),
@@ -78,7 +78,7 @@ pub async fn resolve(shared: Arc<Shared>) {
         if round < 2 {
             shared.subscribers.lock().push(subscriber);
         } else {
-            shared.rest(8000).await;
+            rest(&shared.is_calm, 8000).await;
             let mut all = shared.subscribers.lock();
             let replaced = dice(|dice| dice.below(all.len()));
             all[replaced] = subscriber;

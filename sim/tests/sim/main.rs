@@ -11,6 +11,7 @@ mod members;
 mod programs;
 mod repair;
 mod seeds;
+mod services;
 mod slowness;
 mod snapshots;
 mod stage;

@@ -15,7 +15,7 @@ use futures_util::future::BoxFuture;
 use http::header::{ALLOW, ORIGIN};
 use http::{HeaderValue, Method, StatusCode, Version};
 
-pub use self::gateway::routes as gateway_routes;
+pub use self::gateway::{routes as gateway_routes, to_json};
 use super::grpc;
 use super::listener::{Request, Response};
 use super::runtime::Tokio;

@@ -77,6 +77,17 @@ impl ClientBuilder {
         self
     }
 
+    pub(crate) fn has_credentials(&self) -> bool {
+        self.settings.login.is_some() || self.tls.as_ref().is_some_and(|tls| tls.identity.is_some())
+    }
+
+    /// With neither a login nor a certificate.
+    pub(crate) fn anonymous(mut self) -> Self {
+        self.settings.login = None;
+        self.tls.iter_mut().for_each(|tls| tls.identity = None);
+        self
+    }
+
     pub(crate) fn learn_members_every(mut self, interval: Duration) -> Self {
         self.settings.greeting_interval = interval;
         self.learn_members(true)

@@ -55,7 +55,7 @@ pub fn read(path: &Path) -> Result<Vec<(String, String)>, String> {
     Ok(settings)
 }
 
-fn text_of(path: &Path) -> Result<String, String> {
+pub fn text_of(path: &Path) -> Result<String, String> {
     let mut bytes = Vec::new();
     let read = File::open(path).and_then(|file| file.take(FILE_BYTES_MAX + 1).read_to_end(&mut bytes));
     if read.map_err(|error| format!("cannot read it: {error}"))? as u64 > FILE_BYTES_MAX {

@@ -18,6 +18,7 @@ use tracing::{info, warn};
 
 pub(super) use self::discovery::DnsServer;
 use self::discovery::{Discovering, DiscoveryFlags};
+pub(super) use self::file::text_of;
 pub(super) use self::listeners::ConnectionFlags;
 use self::listeners::ListenerFlags;
 use self::policies::PolicyFlags;

@@ -25,9 +25,9 @@ pub struct PolicyFlags {
     /// Whether --auto-compaction-retention is a time or a number of revisions
     #[arg(long, value_name = "MODE", default_value = "periodic")]
     auto_compaction_mode: CompactionMode,
-    /// How much history to keep: a duration, a number of hours, or a number of revisions; 0 keeps all
-    #[arg(long, value_name = "AMOUNT", default_value = "0")]
-    auto_compaction_retention: String,
+    /// How much history to keep: a duration, a number of hours, or a number of revisions; 0 keeps all [default: all, or an hour if there is a host]
+    #[arg(long, value_name = "AMOUNT")]
+    auto_compaction_retention: Option<String>,
     /// How often the leader compares the members' data; 0 for never
     #[arg(long, value_name = "DURATION", default_value = "0", value_parser = duration)]
     corrupt_check_time: Duration,
@@ -75,6 +75,7 @@ impl PolicyFlags {
                 .find(|interval| !interval.is_zero());
         config.node.retention =
             self.retention().map_err(|problem| format!("--auto-compaction-retention: {problem}"))?;
+        config.node.retention_with_hosts.take_if(|_| self.auto_compaction_retention.is_some());
         let auth = &mut config.node.auth;
         auth.jwt = jwt(&self.auth_token).map_err(|problem| format!("--auth-token: {problem}"))?.map(Arc::new);
         auth.bcrypt_cost = self.bcrypt_cost;
@@ -86,7 +87,7 @@ impl PolicyFlags {
     }
 
     fn retention(&self) -> Result<Option<Retention>, String> {
-        let retention = self.auto_compaction_retention.trim();
+        let retention = self.auto_compaction_retention.as_deref().unwrap_or("0").trim();
         let kept = match (self.auto_compaction_mode, retention.parse::<u64>()) {
             (CompactionMode::Revision, Ok(revisions)) => Retention::Revisions(revisions),
             (CompactionMode::Revision, Err(_)) => return Err("in revision mode it has to be a whole number".to_owned()),

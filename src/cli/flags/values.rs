@@ -6,6 +6,7 @@ use std::str::FromStr;
 use std::time::Duration;
 
 use crate::core::registry::{BadInput, names};
+pub use crate::core::units::duration;
 
 /// Items between commas. Spaces around them and empty ones do not count.
 #[derive(Clone, Debug)]
@@ -29,37 +30,6 @@ impl<T> Deref for List<T> {
 
     fn deref(&self) -> &[T] {
         &self.0
-    }
-}
-
-const DURATION_MAX: Duration = Duration::from_secs(290 * 365 * 24 * 3600);
-
-/// Go's notation, such as `1h30m` or `0.5s`.
-pub fn duration(text: &str) -> Result<Duration, String> {
-    let bad = || "it is not a duration such as 500ms, 10s or 1h30m".to_owned();
-    let is_numeral = |character: char| character.is_ascii_digit() || character == '.';
-    let (mut rest, mut seconds) = (text.trim(), 0.0);
-    if rest == "0" {
-        return Ok(Duration::ZERO);
-    }
-    loop {
-        let (number, tail) = rest.split_at(rest.find(|character| !is_numeral(character)).ok_or_else(bad)?);
-        let (unit, tail) = tail.split_at(tail.find(is_numeral).unwrap_or(tail.len()));
-        let unit = match unit {
-            "ns" => 1e-9,
-            "us" | "µs" | "μs" => 1e-6,
-            "ms" => 1e-3,
-            "s" => 1.0,
-            "m" => 60.0,
-            "h" => 3600.0,
-            _ => return Err(bad()),
-        };
-        seconds += number.parse::<f64>().map_err(|_| bad())? * unit;
-        rest = tail;
-        if rest.is_empty() {
-            let total = Duration::try_from_secs_f64(seconds).ok().filter(|total| *total <= DURATION_MAX);
-            return total.ok_or_else(|| "it is too long a time".to_owned());
-        }
     }
 }
 

@@ -15,7 +15,7 @@ use super::url::{Place, Url};
 pub const DEFAULT_DATACENTER: &str = "dc1";
 /// The members resolve under this name, and nothing else can.
 pub const MEMBERS_SERVICE: &str = "quorate";
-const TAGS_MAX: usize = 64;
+pub const TAGS_MAX: usize = 64;
 
 /// One server of a service.
 #[derive(Clone, Debug, PartialEq, Eq)]

@@ -50,6 +50,13 @@ pub fn datacenter(text: &str) -> Result<(), BadInput> {
     label("datacenter", text)
 }
 
+/// What an agent calls its machine.
+pub fn host(text: &str) -> Result<(), BadInput> {
+    let allowed = |character: char| character.is_ascii_alphanumeric() || matches!(character, '-' | '_' | '.');
+    word(text, NAME_BYTES_MAX, allowed, "letters, digits, dots, - and _")
+        .map_err(|why| BadInput::new("host name", text, why))
+}
+
 pub fn id(text: &str) -> Result<(), BadInput> {
     let allowed = |character: char| character.is_ascii_graphic() && character != '/';
     word(text, 2 * NAME_BYTES_MAX, allowed, "ASCII without spaces and /").map_err(|why| BadInput::new("id", text, why))

@@ -83,7 +83,14 @@ impl<R: Runtime> Proxy<R> {
             let responses = renewals.map_ok(|responses: Vec<Bytes>| stream::iter(responses).map(Ok)).try_flatten();
             return self.until_stopped(responses.boxed());
         }
-        let may_wait = [methods::LOCK.path, methods::CAMPAIGN.path, methods::OBSERVE.path].contains(&head.path);
+        let is_outside =
+            head.path.starts_with("/quorate.v1.Services/") && !self.shared.config.rewrite.namespace.is_empty();
+        if is_outside || head.path == methods::ATTEND.path {
+            return stream::iter([Err(ApiError::Unsupported("this proxy does not pass that call on").into())]).boxed();
+        }
+        let waiting =
+            [methods::LOCK.path, methods::CAMPAIGN.path, methods::OBSERVE.path, methods::WAIT.path, methods::LOGS.path];
+        let may_wait = waiting.contains(&head.path);
         let responses = async move {
             match <[Bytes; 1]>::try_from(requests.take(2).collect::<Vec<_>>().await) {
                 Ok([request]) => proxy.pass(head, request).await,
@@ -113,9 +120,7 @@ impl<R: Runtime> Proxy<R> {
     async fn forward(&self, head: &Head, request: Bytes) -> Result<Responses, Failure> {
         let mut tries_left = self.client.servers().len();
         loop {
-            let routed =
-                self.client.attempt(Repeat::Freely, self.client.settings().timeout, |route| async { Ok(route) });
-            let mut route = routed.await?.as_caller(head.token.clone());
+            let mut route = self.client.route().await?.as_caller(head.token.clone());
             route.needs_leader = head.needs_leader;
             let mut responses = route.open(head.path, stream::iter([request.clone()]).boxed());
             let failure = match responses.try_next().await {

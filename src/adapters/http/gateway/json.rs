@@ -23,6 +23,16 @@ pub fn descriptor(full_name: &str) -> MessageDescriptor {
     SCHEMA.get_message_by_name(full_name).expect("every message type was generated from the schema")
 }
 
+/// For scripts: with every field, and with numbers as numbers.
+pub fn to_json<M: prost::Name>(message: &M) -> serde_json::Value {
+    let dynamic = DynamicMessage::decode(descriptor(&M::full_name()), &message.encode_to_vec()[..]);
+    let options =
+        SerializeOptions::new().use_proto_field_name(true).skip_default_fields(false).stringify_64_bit_integers(false);
+    let json =
+        dynamic.ok().and_then(|dynamic| dynamic.serialize_with_options(serde_json::value::Serializer, &options).ok());
+    json.unwrap_or_default()
+}
+
 /// Returns the message with gRPC's framing.
 pub async fn parse(kind: MessageDescriptor, json: Bytes) -> Result<Bytes, Status> {
     convert(json, move |json| {

@@ -18,6 +18,7 @@ use prost_reflect::MessageDescriptor;
 use tonic::body::Body;
 use tonic::{Code, Status, Streaming};
 
+pub use self::json::to_json;
 use self::objects::Objects;
 pub use self::routes::routes;
 use super::reply;

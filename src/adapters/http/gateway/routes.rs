@@ -1,4 +1,4 @@
-//! Which gRPC method each of etcd's REST routes stands for.
+//! Which gRPC method each REST route stands for.
 
 /// Each service, with its routes below `/v3/` and their methods.
 const SERVICES: &[(&str, &[(&str, &str)])] = &[
@@ -80,6 +80,19 @@ const SERVICES: &[(&str, &[(&str, &str)])] = &[
             ("election/leader", "Leader"),
             ("election/observe", "Observe"),
             ("election/resign", "Resign"),
+        ],
+    ),
+    (
+        "quorate.v1.Services",
+        &[
+            ("service/apply", "Apply"),
+            ("service/control", "Control"),
+            ("service/lock", "SetLock"),
+            ("service/status", "Services"),
+            ("service/wait", "Wait"),
+            ("service/logs", "Logs"),
+            ("host/list", "Hosts"),
+            ("host/drain", "Drain"),
         ],
     ),
 ];

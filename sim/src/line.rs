@@ -12,10 +12,19 @@ use quorate::engine::task::{unless, within};
 use quorate::remote::link::{Failure, Head, Link, Responses};
 use quorate::remote::{Client, Owned, Settings};
 
-use super::Shared;
 use crate::cluster::hosts;
 use crate::cluster::link::{SimLink, client_url};
 use crate::env::runtime::{Sim, dice};
+
+/// Once it is set, each program keeps what it has.
+pub type Calm = Arc<Signal<bool>>;
+
+/// Never resolves once all is calm.
+pub async fn rest(is_calm: &Calm, typical_ms: u64) {
+    if within::<Sim, _>(dice(|dice| dice.millis(1..2 * typical_ms)), is_calm.wait_until(|&calm| calm)).await.is_some() {
+        std::future::pending().await
+    }
+}
 
 pub struct Line {
     pub client: Client<Sim>,
@@ -25,18 +34,18 @@ pub struct Line {
 
 impl Line {
     /// It fails now and then, until all is calm.
-    pub fn open(shared: &Arc<Shared>) -> Self {
+    pub fn open(is_calm: &Calm) -> Self {
         let (mut servers, is_cut) = (Vec::from_iter(hosts().map(client_url)), Arc::<Signal<bool>>::default());
         dice(|dice| dice.shuffle(&mut servers));
         let settings =
             Settings { timeout: Duration::from_secs(dice(|dice| dice.pick(&[2, 6]))), ..Settings::default() };
         let client = Client::new(Arc::new(Cuttable(is_cut.clone())), servers, settings).expect("there are hosts");
-        let (shared, cut) = (shared.clone(), is_cut.clone());
+        let (is_calm, cut) = (is_calm.clone(), is_cut.clone());
         let failing = Owned::spawn::<Sim>(async move {
             loop {
-                shared.rest(10_000).await;
+                rest(&is_calm, 10_000).await;
                 cut.update(|cut| *cut = true);
-                within::<Sim, _>(dice(|dice| dice.millis(1..5000)), shared.is_calm.wait_until(|&calm| calm)).await;
+                within::<Sim, _>(dice(|dice| dice.millis(1..5000)), is_calm.wait_until(|&calm| calm)).await;
                 cut.update(|cut| *cut = false);
             }
         });

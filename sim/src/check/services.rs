@@ -1,0 +1,155 @@
+//! What ran on the hosts, against what was placed there and what was allowed.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::ops::Range;
+use std::time::Duration;
+
+use quorate::core::proto::mvcc::KeyValue;
+use quorate::remote::agent::PERMIT_TIME;
+use serde_json::Value;
+
+use super::Violation;
+use super::truth::Truth;
+
+pub const HOSTS: usize = 3;
+pub const HOST_MILLICORES: u64 = 2000;
+pub const TTL: Duration = Duration::from_secs(3);
+const LOCK: &[u8] = b"/quorate/service-lock";
+
+#[derive(Clone, Debug)]
+pub struct Process {
+    pub host: usize,
+    pub service: String,
+    pub id: i64,
+    pub token: i64,
+    pub port: i64,
+    pub command: String,
+    pub millicores: u64,
+    /// Of its placement.
+    pub is_first: bool,
+    pub began: Duration,
+    pub ends: Duration,
+    /// When it would end with no deadline.
+    pub finishes: Duration,
+    pub is_frozen: bool,
+}
+
+#[derive(Clone, Debug)]
+pub struct Wanted {
+    pub service: &'static str,
+    pub command: String,
+    pub instances: i64,
+}
+
+#[derive(Clone, Debug, Default)]
+pub struct Record {
+    /// In order of their starts.
+    pub processes: Vec<Process>,
+    /// A time for which every agent has had the chance to know of the lock.
+    pub known_lock: Option<Range<Duration>>,
+    pub converged: Option<(Vec<KeyValue>, Vec<Process>, Vec<Wanted>)>,
+}
+
+fn json(kv: &KeyValue) -> Value {
+    serde_json::from_slice(&kv.value).unwrap_or_default()
+}
+
+/// Exactly the ids from 0 run, once each, and the registry has just those.
+pub fn converged(state: &[KeyValue], running: &[Process], wanted: &[Wanted]) -> Result<(), String> {
+    let owed =
+        wanted.iter().flat_map(|each| (0..each.instances).map(|id| (each.service, id, &each.command[..], false)));
+    let (mut owed, mut found) = (
+        Vec::from_iter(owed),
+        Vec::from_iter(running.iter().map(|each| (&each.service[..], each.id, &each.command[..], each.is_frozen))),
+    );
+    owed.sort_unstable();
+    found.sort_unstable();
+    if owed != found {
+        let rollouts = state.iter().filter(|kv| kv.key.starts_with(b"/quorate/rollouts/")).map(json);
+        let causes = Vec::from_iter(rollouts.map(|rollout| {
+            format!("{} {} {}", rollout["desired"], rollout["shortage"], rollout["rejected"]["reason"])
+        }));
+        let keys = Vec::from_iter(state.iter().map(|kv| &kv.key));
+        return Err(format!("{found:?} run in place of {owed:?}: {causes:?}, with the keys {keys:?}"));
+    }
+    let entries = state.iter().filter(|kv| kv.key.starts_with(b"/quorate/registry/"));
+    let listed = BTreeSet::from_iter(entries.map(|kv| format!("{} {}", kv.key.escape_ascii(), json(kv)["Addr"])));
+    let entry = |Process { host, service, id, port, .. }: &Process| {
+        format!("/quorate/registry/{service}/dc1/{id}@h{host} \"10.0.0.{host}:{port}\"")
+    };
+    let placements = state.iter().filter(|kv| kv.key.starts_with(b"/quorate/placements/")).count();
+    if listed != running.iter().map(entry).collect() || placements != running.len() {
+        return Err(format!("the registry has {listed:?}, and there are {placements} placements, for {running:?}"));
+    }
+    Ok(())
+}
+
+pub fn judge(record: &Record, truth: &Truth, clock_jumps: &[Duration]) -> Vec<Violation> {
+    let starts = || record.processes.iter().enumerate().map(|(at, new)| (new, &record.processes[..at]));
+    let verdicts = [
+        ("no overcommit", placements_fit(truth).or_else(|| starts().find_map(overcommits))),
+        ("service lock", placed_under_lock(truth).or_else(|| started_under_lock(record, truth))),
+        ("at most one", starts().find_map(|start| doubles(start, clock_jumps))),
+    ];
+    let violation = |(checker, verdict): (_, Option<_>)| {
+        verdict.map(|(at, message)| Violation { checker, message, at, operations: Vec::new() })
+    };
+    verdicts.into_iter().filter_map(violation).collect()
+}
+
+type Complaint = Option<(Duration, String)>;
+
+fn placements_fit(truth: &Truth) -> Complaint {
+    let mut placed = BTreeMap::<&[u8], BTreeMap<&[u8], f64>>::new();
+    truth.changes().find_map(|(revision, change)| {
+        for kv in &change.kvs {
+            let Some(place) = kv.key.strip_prefix(b"/quorate/placements/") else { continue };
+            placed.entry(&place[..2]).or_default().insert(place, json(kv)["resources"]["cpu"].as_f64().unwrap_or(0.0));
+        }
+        let (host, _) =
+            placed.iter().find(|(_, shares)| shares.values().sum::<f64>() * 1000.0 > HOST_MILLICORES as f64)?;
+        Some((change.known_at, format!("revision {revision} places too much on {}", host.escape_ascii())))
+    })
+}
+
+fn overcommits((new, earlier): (&Process, &[Process])) -> Complaint {
+    let beside = Vec::from_iter(earlier.iter().filter(|other| other.host == new.host && other.ends > new.began));
+    let millicores = beside.iter().map(|other| other.millicores).sum::<u64>() + new.millicores;
+    let clashes = millicores > HOST_MILLICORES || beside.iter().any(|other| other.port == new.port);
+    clashes.then(|| (new.began, format!("{new:?} started beside {beside:?}")))
+}
+
+fn placed_under_lock(truth: &Truth) -> Complaint {
+    truth.changes().filter(|&(revision, _)| truth.get(LOCK, revision).is_some()).find_map(|(revision, change)| {
+        let new = change.kvs.iter().find(|kv| kv.version == 1 && kv.key.starts_with(b"/quorate/placements/"))?;
+        Some((change.known_at, format!("revision {revision} makes {}", new.key.escape_ascii())))
+    })
+}
+
+/// A host that is cut off cannot know of the lock, and may restart what it has been running.
+fn started_under_lock(record: &Record, truth: &Truth) -> Complaint {
+    let known_at = |kv: &KeyValue| truth.change(kv.mod_revision).map_or(Duration::MAX, |change| change.known_at);
+    let has_long_been_on = |now: Duration| {
+        let latest = truth.versions(LOCK).iter().rfind(|kv| kv.version <= 1 && known_at(kv) <= now);
+        latest.is_some_and(|kv| kv.version == 1 && known_at(kv) + PERMIT_TIME < now)
+    };
+    let is_known = |now| record.known_lock.as_ref().is_some_and(|time| time.contains(&now));
+    let start =
+        record.processes.iter().find(|each| is_known(each.began) || (each.is_first && has_long_been_on(each.began)))?;
+    Some((start.began, format!("{start:?} started")))
+}
+
+/// A forward jump of the leader's clock can cut its wait short. The token has to rise even then.
+fn doubles((new, earlier): (&Process, &[Process]), clock_jumps: &[Duration]) -> Complaint {
+    let is_excused = clock_jumps.iter().any(|&jump| jump <= new.began && new.began <= jump + 2 * TTL);
+    let mut same =
+        earlier.iter().filter(|other| new.service == "solo" && (&other.service, other.id) == (&new.service, new.id));
+    let other = same.find(|other| {
+        if other.ends > new.began {
+            !is_excused || other.token >= new.token
+        } else {
+            !is_excused && other.token > new.token
+        }
+    })?;
+    Some((new.began, format!("{new:?} started after or beside {other:?}")))
+}

@@ -1,0 +1,131 @@
+//! Someone who applies, scales, stops, drains and locks at random, and now and then reaches for etcdctl.
+
+use futures_util::future::join;
+use prost::Message;
+use quorate::core::methods::{self, Method};
+use quorate::core::proto::etcd::{DeleteRangeRequest, LeaseRevokeRequest, PutRequest};
+use quorate::core::proto::own::{ApplyRequest, ControlRequest, DrainRequest, SetLockRequest, SpecFile};
+use quorate::core::requests::one_key;
+use quorate::engine::task::unless;
+use quorate::remote::RETRY_INTERVAL;
+
+use crate::check::services::{HOSTS, Wanted};
+use crate::env::runtime::{dice, pause_for};
+use crate::line::{Calm, Line, rest};
+
+const SERVICES: [&str; 2] = ["web", "solo"];
+
+pub struct Owner {
+    line: Line,
+    is_calm: Calm,
+}
+
+fn spec(Wanted { service, command, instances }: &Wanted, deadline_seconds: u64) -> SpecFile {
+    let (policy, restarts_all, has_check, parallel) = dice(|dice| {
+        let policy = dice.pick(&["balance", "pack", "prefer-separate", "require-separate"]);
+        (policy, dice.percent(30), command.starts_with("sick") || dice.percent(50), dice.within(1..3))
+    });
+    let own =
+        if *service == "solo" { "at_most_one = true\nresources.cpu = 0.5\nport = 80" } else { "resources.cpu = 1" };
+    let check = if has_check { "health = { tcp = true, interval = 1 }" } else { "" };
+    let text = format!(
+        "name = '{service}'\ncommand = ['{command}']\ninstances = {instances}\n{own}\n{check}\nstop_timeout = 2\n\
+         restart_all_on_instance_change = {restarts_all}\nplacement.policy = '{policy}'\n\
+         update = {{ parallel = {parallel}, min_healthy = 0.3, deadline = {deadline_seconds} }}"
+    );
+    SpecFile { file: String::new(), text }
+}
+
+fn control(service: &str, action: &str) -> ControlRequest {
+    let instances = (action == "scale").then(|| dice(|dice| dice.within(0..7)) as u32);
+    ControlRequest { name: service.to_owned(), action: action.to_owned(), instances }
+}
+
+impl Owner {
+    pub fn new(is_calm: &Calm) -> Self {
+        Self { line: Line::open(is_calm), is_calm: is_calm.clone() }
+    }
+
+    async fn attempt<In: Message, Out: Message + Default>(&self, method: Method<In, Out>, request: In) {
+        self.line.client.write(method, request).await.ok();
+    }
+
+    async fn insist<In: Message + Clone, Out: Message + Default>(&self, method: Method<In, Out>, request: In) {
+        while self.line.client.write(Method::<In, Out>::at(method.path), request.clone()).await.is_err() {
+            pause_for(RETRY_INTERVAL).await;
+        }
+    }
+
+    /// Returns once all is calm, and its last call has ended.
+    pub async fn meddle(self) {
+        for service in SERVICES {
+            self.apply(service, "good").await;
+        }
+        while unless(self.is_calm.wait_until(|&calm| calm), rest(&self.is_calm, 1200)).await.is_some() {
+            let (service, host) = dice(|dice| (dice.pick(&SERVICES), format!("h{}", dice.below(HOSTS))));
+            let (key, is_off) = (format!("/quorate/services/{service}").into(), dice(|dice| dice.percent(65)));
+            match dice(|dice| dice.below(24)) {
+                0..5 => self.apply(service, dice(|dice| dice.pick(&["good", "good", "sick", "crash"]))).await,
+                5..12 => {
+                    let action = dice(|dice| {
+                        dice.pick(&["start", "start", "start", "stop", "pause", "restart", "scale", "scale", "remove"])
+                    });
+                    self.attempt(methods::CONTROL, control(service, action)).await;
+                }
+                12..15 => self.attempt(methods::SET_LOCK, SetLockRequest { unlock: true }).await,
+                // So that the lock lands while the scheduler is at work.
+                15 | 16 => {
+                    let lock = async {
+                        pause_for(dice(|dice| dice.millis(0..40))).await;
+                        self.attempt(methods::SET_LOCK, SetLockRequest { unlock: false }).await;
+                    };
+                    join(self.attempt(methods::CONTROL, control(service, "scale")), lock).await;
+                }
+                17..20 => self.attempt(methods::DRAIN, DrainRequest { name: host, undrain: is_off }).await,
+                20 | 21 => self.revoke(&host).await,
+                22 => {
+                    self.attempt(methods::PUT, PutRequest { key, value: "garbage".into(), ..Default::default() }).await
+                }
+                _ => self.attempt(methods::DELETE_RANGE, DeleteRangeRequest { key, ..Default::default() }).await,
+            }
+        }
+    }
+
+    async fn apply(&self, service: &'static str, kind: &str) {
+        let (command, instances) =
+            dice(|dice| (format!("{kind}{}", dice.below(1000)), dice.within(1..if service == "solo" { 3 } else { 6 })));
+        let specs = vec![spec(&Wanted { service, command, instances: instances as i64 }, 3)];
+        self.attempt(methods::APPLY, ApplyRequest { specs, ..ApplyRequest::default() }).await;
+    }
+
+    async fn revoke(&self, host: &str) {
+        let read = self.line.client.read(methods::RANGE, one_key(format!("/quorate/hosts/{host}").into())).await;
+        if let Some(kv) = read.ok().and_then(|mut read| read.kvs.pop()) {
+            self.attempt(methods::LEASE_REVOKE, LeaseRevokeRequest { id: kv.lease }).await;
+        }
+    }
+
+    pub async fn set_lock(&self, is_on: bool) {
+        self.insist(methods::SET_LOCK, SetLockRequest { unlock: !is_on }).await;
+    }
+
+    /// Takes back all that holds anything up, and declares what is to run in the end.
+    pub async fn make_peace(&self) -> Vec<Wanted> {
+        self.set_lock(false).await;
+        let drains =
+            DeleteRangeRequest { key: "/quorate/drains/".into(), range_end: "/quorate/drains0".into(), prev_kv: false };
+        self.insist(methods::DELETE_RANGE, drains).await;
+        let wanted = SERVICES.into_iter().zip([4, 3]).map(|(service, end)| Wanted {
+            service,
+            command: "good at last".to_owned(),
+            instances: dice(|dice| dice.within(1..end)) as i64,
+        });
+        let wanted: Vec<_> = wanted.collect();
+        let specs = wanted.iter().map(|wanted| spec(wanted, 40)).collect();
+        self.insist(methods::APPLY, ApplyRequest { specs, ..ApplyRequest::default() }).await;
+        for service in SERVICES {
+            self.insist(methods::CONTROL, control(service, "start")).await;
+        }
+        wanted
+    }
+}

@@ -1,0 +1,76 @@
+//! The checkers of services are shown a true record with one lie put in.
+
+use std::sync::LazyLock;
+use std::time::Duration;
+
+use quorate::core::proto::mvcc::KeyValue;
+use quorate_sim::check::services::{Process, Record, converged, judge};
+use quorate_sim::check::truth::{Change, Truth};
+use quorate_sim::plan::Setup;
+use quorate_sim::{Outcome, Plan, scenario};
+
+static CLEAN: LazyLock<Outcome> =
+    LazyLock::new(|| scenario::run(Plan { has_services: true, ..Plan::bare(0, Setup::plain(3)) }));
+
+fn caught(record: &Record, truth: &Truth) -> Vec<&'static str> {
+    judge(record, truth, &[]).iter().map(|violation| violation.checker).collect()
+}
+
+#[test]
+fn a_process_that_should_not_have_started_is_caught() {
+    let record = &CLEAN.assert_clean().services;
+    let last = record.processes.iter().rfind(|each| each.service == "solo").unwrap();
+    let with =
+        |extra: Process| Record { processes: [record.processes.clone(), vec![extra]].concat(), ..record.clone() };
+    let twin = Process { host: 9, token: last.token + 1, ..last.clone() };
+    assert_eq!(caught(&with(twin.clone()), &CLEAN.truth), ["at most one"]);
+    assert_eq!(caught(&with(Process { began: Duration::MAX, token: 0, ..twin }), &CLEAN.truth), ["at most one"]);
+    for (port, millicores) in [(last.port, 0), (1, 2000)] {
+        assert_eq!(
+            caught(&with(Process { id: 99, port, millicores, ..last.clone() }), &CLEAN.truth),
+            ["no overcommit"]
+        );
+    }
+    let locked = Record { known_lock: Some(last.began..last.ends), ..record.clone() };
+    assert_eq!(caught(&locked, &CLEAN.truth), ["service lock"]);
+}
+
+#[test]
+fn a_placement_that_should_not_have_been_made_is_caught() {
+    let history = |writes: &[(&'static str, &'static str)]| {
+        let mut truth = Truth::default();
+        for (mod_revision, &(key, value)) in (2..).zip(writes) {
+            let kv = KeyValue { key: key.into(), value: value.into(), version: 1, mod_revision, ..Default::default() };
+            truth.push(Change { kvs: vec![kv], known_at: Duration::ZERO });
+        }
+        truth
+    };
+    let (lock, placement) =
+        (("/quorate/service-lock", ""), ("/quorate/placements/h0/web/0/1", r#"{"resources":{"cpu":2}}"#));
+    assert_eq!(caught(&Record::default(), &history(&[placement, lock])), [""; 0]);
+    assert_eq!(caught(&Record::default(), &history(&[lock, placement])), ["service lock"]);
+    assert_eq!(
+        caught(&Record::default(), &history(&[placement, ("/quorate/placements/h0/web/1/1", placement.1)])),
+        ["no overcommit"]
+    );
+    let late = Process { began: Duration::from_secs(5), is_first: true, ..CLEAN.services.processes[0].clone() };
+    assert_eq!(caught(&Record { processes: vec![late], ..Record::default() }, &history(&[lock])), ["service lock"]);
+}
+
+#[test]
+fn each_way_of_not_converging_is_caught() {
+    let lies: [fn(&mut Vec<Process>); 5] = [
+        |running| running[0].id += 1,
+        |running| running[0].is_frozen = true,
+        |running| running[0].command.clear(),
+        |running| running[0].port += 1,
+        |running| running.push(running[0].clone()),
+    ];
+    let (state, running, wanted) = CLEAN.assert_clean().services.converged.as_ref().unwrap();
+    assert_eq!(converged(state, running, wanted), Ok(()));
+    for (number, lie) in lies.into_iter().enumerate() {
+        let mut running = running.clone();
+        lie(&mut running);
+        assert!(converged(state, &running, wanted).is_err(), "lie {number}");
+    }
+}

@@ -1,0 +1,81 @@
+//! A leader's command. Orders travel over a socket, so it dies with its holder. The one answer is its process group.
+
+use std::ffi::OsString;
+use std::io::{self, IsTerminal, Read, Write};
+use std::os::fd::{AsRawFd, FromRawFd, RawFd};
+use std::os::unix::net::UnixStream;
+use std::os::unix::process::ExitStatusExt;
+use std::process::{Command, ExitStatus, Stdio};
+use std::time::Duration;
+
+use super::{encode, guard, own_program, signal_group, succeeded};
+use crate::remote::agent::machine::Order;
+use crate::remote::office::Job;
+
+/// The hidden subcommand that calls [`guard_job`].
+pub const SUBCOMMAND: &str = "watchdog";
+
+/// As a shell reports it.
+fn code_of(status: ExitStatus) -> u8 {
+    status.code().or(status.signal().map(|signal| 128 + signal)).unwrap_or(1) as u8
+}
+
+pub struct Guarded {
+    watchdog: tokio::process::Child,
+    orders: UnixStream,
+}
+
+impl Guarded {
+    pub fn start(command: &[OsString], variables: &[(&str, String)], deadline: Duration) -> io::Result<Self> {
+        let (mut orders, theirs) = UnixStream::pair()?;
+        orders.set_nonblocking(true)?;
+        orders.write_all(&encode(Order::LiveUntil(deadline)))?;
+        let (mut watchdog, descriptor) = (tokio::process::Command::from(own_program(SUBCOMMAND)), theirs.as_raw_fd());
+        watchdog.args([&descriptor.to_string(), "--"]).args(command);
+        // In a group of its own, so that Ctrl-Z does not stop it. Such a group cannot read the terminal.
+        watchdog.envs(variables.iter().cloned()).process_group(0);
+        if io::stdin().is_terminal() {
+            watchdog.stdin(Stdio::null());
+        }
+        // SAFETY: the closure makes one system call on an open descriptor, and neither allocates nor locks.
+        unsafe { watchdog.pre_exec(move || succeeded(libc::fcntl(descriptor, libc::F_SETFD, 0))) };
+        Ok(Self { watchdog: watchdog.spawn()?, orders })
+    }
+}
+
+/// An order that cannot be sent leaves the last deadline in force.
+impl Job for Guarded {
+    type Exit = u8;
+
+    fn set_deadline(&mut self, deadline: Duration) {
+        self.orders.write_all(&encode(Order::LiveUntil(deadline))).ok();
+    }
+
+    fn ask_to_stop(&mut self) {
+        self.orders.write_all(&encode(Order::StopBy(Duration::MAX))).ok();
+    }
+
+    async fn ended(&mut self) -> u8 {
+        let (status, mut group) = (self.watchdog.wait().await, [0; 4]);
+        // A watchdog that is killed takes only the command's first process with it.
+        if status.as_ref().is_ok_and(|status| status.signal().is_some()) && self.orders.read_exact(&mut group).is_ok() {
+            signal_group(u32::from_le_bytes(group), libc::SIGKILL);
+        }
+        status.map_or(1, code_of)
+    }
+}
+
+/// The watchdog's side. Returns the command's exit code.
+pub fn guard_job(descriptor: RawFd, program: &OsString, arguments: &[OsString]) -> io::Result<u8> {
+    // SAFETY: the call takes numbers only, and fails for a descriptor that is not open.
+    let copy = unsafe { libc::fcntl(descriptor, libc::F_DUPFD_CLOEXEC, 0) };
+    succeeded(copy)?;
+    // SAFETY: the copy has just been made, so nothing else owns it. The other call takes numbers only.
+    let mut socket = unsafe {
+        libc::fcntl(descriptor, libc::F_SETFD, libc::FD_CLOEXEC);
+        UnixStream::from_raw_fd(copy)
+    };
+    let mut command = Command::new(program);
+    command.args(arguments);
+    guard(socket.try_clone()?, command, |group| _ = socket.write_all(&group.to_le_bytes())).map(code_of)
+}

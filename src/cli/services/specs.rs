@@ -1,0 +1,39 @@
+//! Reads the files of specs. A member judges what is in them.
+
+use std::collections::BTreeSet;
+use std::fs;
+use std::path::{Path, PathBuf};
+
+use crate::cli::flags::text_of;
+use crate::core::proto::own::SpecFile;
+
+pub fn from_files(paths: &[PathBuf]) -> Result<Vec<SpecFile>, String> {
+    let read = |path: &PathBuf| {
+        let source = if path == Path::new("-") { Path::new("/dev/stdin") } else { path };
+        let text = text_of(source).map_err(|problem| format!("{path:?}: {problem}"))?;
+        Ok(SpecFile { file: path.display().to_string(), text })
+    };
+    paths.iter().map(read).collect()
+}
+
+/// Subfolders count too. Hidden names do not, since editors and Git keep their own files under them.
+pub fn from_folder(folder: &Path) -> Result<Vec<SpecFile>, String> {
+    let is_spec = |path: &Path| path.extension().is_some_and(|end| end.eq_ignore_ascii_case("toml"));
+    let (mut folders, mut visited, mut files) = (vec![folder.to_owned()], BTreeSet::new(), Vec::new());
+    while let Some(folder) = folders.pop() {
+        let unreadable = |error| format!("cannot read the folder {folder:?}: {error}");
+        // Links are followed, or their services would be pruned. They can lead in a circle.
+        if !visited.insert(folder.canonicalize().map_err(unreadable)?) {
+            continue;
+        }
+        for entry in fs::read_dir(&folder).map_err(unreadable)? {
+            match entry.map_err(unreadable)?.path() {
+                path if path.file_name().is_some_and(|name| name.as_encoded_bytes().starts_with(b".")) => {}
+                path if path.is_dir() => folders.push(path),
+                path => files.extend(is_spec(&path).then_some(path)),
+            }
+        }
+    }
+    files.sort();
+    from_files(&files)
+}

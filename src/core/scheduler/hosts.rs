@@ -1,0 +1,121 @@
+//! The hosts, what is placed on each, and their order by load.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::ops::Bound;
+
+use crate::core::Revision;
+use crate::core::services::keys::{Name, Place};
+use crate::core::services::records::{Host, Placement};
+use crate::core::services::spec::Resources;
+
+/// The shares of its processors and memory that are taken, and then its instances. It rises with every placement.
+pub type Rank = (u64, usize, Name);
+
+#[derive(Default)]
+pub struct HostState {
+    /// A host whose record cannot be read keeps its instances, and gets no more.
+    pub record: Option<Host>,
+    /// Zero once its key has gone.
+    pub revision: Revision,
+    pub is_drained: bool,
+    pub used: Resources,
+    /// With their fixed ports.
+    tenants: BTreeMap<Place, Option<u16>>,
+}
+
+impl HostState {
+    pub fn has_taken(&self, port: u16) -> bool {
+        self.tenants.values().any(|&taken| taken == Some(port))
+    }
+
+    pub fn places_of(&self, service: &Name) -> impl Iterator<Item = &Place> {
+        self.tenants
+            .range(Place::before(service, 0)..)
+            .map(|tenant| tenant.0)
+            .take_while(move |place| place.service == *service)
+    }
+
+    pub fn instances_of(&self, service: &Name) -> usize {
+        self.places_of(service).count()
+    }
+
+    fn rank(&self, name: &Name) -> Option<Rank> {
+        let capacity = self.record.as_ref()?.capacity;
+        let share = |used: u64, all: u64| (used.min(all) as f64 / all.max(1) as f64 * 1e9) as u64;
+        let load =
+            share(self.used.millicores, capacity.millicores) + share(self.used.memory_bytes, capacity.memory_bytes);
+        Some((load, self.tenants.len(), name.clone()))
+    }
+}
+
+#[derive(Default)]
+pub struct Hosts {
+    by_name: BTreeMap<Name, HostState>,
+    by_rank: BTreeSet<Rank>,
+    may_have_room: bool,
+}
+
+impl Hosts {
+    pub fn get(&self, name: &Name) -> Option<&HostState> {
+        self.by_name.get(name)
+    }
+
+    /// Those that have a record, the least loaded first.
+    pub fn ranked(&self, bounds: (Bound<&Rank>, Bound<&Rank>)) -> impl DoubleEndedIterator<Item = (&Rank, &HostState)> {
+        self.by_rank.range::<Rank, _>(bounds).map(|rank| (rank, &self.by_name[&rank.2]))
+    }
+
+    pub fn all(&self) -> impl Iterator<Item = &HostState> {
+        self.by_name.values().filter(|host| host.record.is_some())
+    }
+
+    pub fn has_lost(&self, name: &Name, placement: &Placement) -> bool {
+        let is_another = |host: &HostState| host.record.as_ref().is_some_and(|record| record.agent != placement.agent);
+        self.get(name).is_none_or(|host| host.revision == 0 || is_another(host))
+    }
+
+    /// Whether anything has happened since the last call that could change what fits.
+    pub fn take_news_of_room(&mut self) -> bool {
+        std::mem::take(&mut self.may_have_room)
+    }
+
+    /// Returns the places that this concerns.
+    pub fn set_record(&mut self, name: &Name, record: Option<Host>, revision: Revision) -> Vec<Place> {
+        self.may_have_room = true;
+        self.change(name, |host| {
+            (host.record, host.revision) = (record, revision);
+            host.tenants.keys().cloned().collect()
+        })
+    }
+
+    pub fn set_drained(&mut self, name: &Name, is_drained: bool) -> Vec<Place> {
+        self.may_have_room = true;
+        self.change(name, |host| {
+            host.is_drained = is_drained;
+            host.tenants.keys().cloned().collect()
+        })
+    }
+
+    pub fn replace_tenant(&mut self, place: &Place, old: Option<&Placement>, new: Option<&Placement>) {
+        self.may_have_room |= new.is_none();
+        self.change(&place.host, |host| {
+            let [old_share, new_share] = [old, new].map(|each| each.map(|each| each.resources).unwrap_or_default());
+            host.used = host.used.minus(old_share).plus(new_share);
+            match new {
+                Some(new) => host.tenants.insert(place.clone(), new.port),
+                None => host.tenants.remove(place),
+            }
+        });
+    }
+
+    fn change<T>(&mut self, name: &Name, change: impl FnOnce(&mut HostState) -> T) -> T {
+        let host = self.by_name.entry(name.clone()).or_default();
+        host.rank(name).map(|rank| self.by_rank.remove(&rank));
+        let outcome = change(host);
+        self.by_rank.extend(host.rank(name));
+        if host.revision == 0 && !host.is_drained && host.tenants.is_empty() {
+            self.by_name.remove(name);
+        }
+        outcome
+    }
+}

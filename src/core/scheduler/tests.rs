@@ -1,0 +1,387 @@
+//! Stories on a real store, with agents that obey at once.
+
+use std::collections::BTreeMap;
+
+use super::*;
+use crate::core::proto::own::{ControlRequest, ServiceStatus, SpecFile};
+use crate::core::proto::store::command::Action;
+use crate::core::requests::{one_key, with_prefix, write};
+use crate::core::services::edits::{Edit, read_specs};
+use crate::core::services::keys::{DRAINS, HOSTS, LOCK, PLACEMENTS, REPORTS, ROLLOUTS, SERVICES, named};
+use crate::core::services::records::{Fitness, State, Want};
+use crate::core::services::spec::Resources;
+use crate::core::services::status;
+use crate::core::store::{Response, Store};
+use crate::core::testing::{command, put};
+
+#[derive(Default)]
+struct World {
+    store: Store,
+    scheduler: Scheduler,
+    told: Revision,
+    now: Duration,
+    /// Instances of this edition never get healthy.
+    sick: Option<String>,
+    fewest_healthy: u32,
+}
+
+impl World {
+    /// Each has 4 processors and 4 GiB.
+    fn with_hosts(count: usize) -> Self {
+        let mut world = Self::default();
+        (0..count).for_each(|number| world.add_host(&format!("h{number}"), 4));
+        world
+    }
+
+    fn add_host(&mut self, name: &str, cores: u64) {
+        let host = Host {
+            agent: name.into(),
+            datacenter: "dc1".into(),
+            address: [10, 0, 0, 1].into(),
+            capacity: Resources { millicores: cores * 1000, memory_bytes: 4 << 30 },
+            labels: [("name".to_owned(), name.to_owned())].into(),
+            ttl_seconds: 8,
+            unenforced: None,
+        };
+        self.set(named(HOSTS, name), Some(host.encode()));
+    }
+
+    fn set(&mut self, key: impl Into<Bytes>, value: Option<Bytes>) {
+        self.commit(TxnRequest { success: vec![write(key.into(), value, 0)], ..Default::default() });
+    }
+
+    fn commit(&mut self, txn: TxnRequest) -> bool {
+        matches!(self.store.apply(&command(Action::Txn(txn)), true), Ok(Response::Txn(txn)) if txn.succeeded)
+    }
+
+    fn lose(&mut self, host: &str) {
+        self.set(named(HOSTS, host), None);
+        let reports = self.store.view().range(&with_prefix(format!("{REPORTS}{host}/"))).unwrap().kvs;
+        reports.into_iter().for_each(|kv| self.set(kv.key, None));
+    }
+
+    /// Lines are parted by semicolons. The service is `web`, and its command `v1`, unless they say otherwise.
+    fn declare(&mut self, lines: &str) {
+        let mut text = lines.replace("; ", "\n");
+        for (key, default) in [("name =", "name = 'web'\n"), ("command =", "command = ['v1']\n")] {
+            text.insert_str(0, if lines.starts_with(key) { "" } else { default });
+        }
+        let specs = read_specs(&[SpecFile { file: String::new(), text }]).unwrap();
+        self.commit(Edit::apply(self.store.view(), &specs, false).unwrap().txn);
+    }
+
+    fn apply(&mut self, lines: &str) {
+        self.declare(lines);
+        self.settle();
+    }
+
+    fn control(&mut self, action: &str, instances: Option<u32>) {
+        let request = ControlRequest { name: "web".into(), action: action.into(), instances };
+        self.commit(Edit::control(self.store.view(), &request).unwrap().txn);
+    }
+
+    fn plan(&mut self) -> Option<TxnRequest> {
+        let view = self.store.view();
+        let kvs: Vec<_> =
+            view.history().since(self.told + 1).map(|number| view.history().kv(number).unwrap()).collect();
+        self.told = view.revision();
+        self.scheduler.handle_changes(&kvs, self.now);
+        self.scheduler.plan(self.now)
+    }
+
+    fn schedule(&mut self) {
+        while let Some(txn) = self.plan() {
+            assert!(self.commit(txn));
+            self.fewest_healthy = self.fewest_healthy.min(self.web().healthy);
+        }
+    }
+
+    fn settle(&mut self) {
+        loop {
+            self.schedule();
+            let (before, view) = (self.store.view().revision(), self.store.view().clone());
+            for (place, placement) in status::placements(&view, None).unwrap() {
+                let (state, fitness) = match placement.want {
+                    Want::Run if self.sick.as_deref() == Some(&placement.edition) => {
+                        (State::Running, Fitness::Unhealthy)
+                    }
+                    Want::Run => (State::Running, Fitness::Proven),
+                    Want::Pause => (State::Paused, Fitness::Unhealthy),
+                    Want::Stop => (State::Stopped, Fitness::Unhealthy),
+                };
+                let get = |key| view.range(&one_key(key)).unwrap().kvs.pop().map(|kv| kv.value);
+                let report = Some(Report { state, fitness, ..Report::default() }.encode());
+                if get(named(HOSTS, &place.host)).is_some() && get(place.key(REPORTS)) != report {
+                    self.set(place.key(REPORTS), report);
+                }
+            }
+            if self.store.view().revision() == before {
+                return;
+            }
+        }
+    }
+
+    fn wait(&mut self, seconds: u64) {
+        self.now += Duration::from_secs(seconds);
+        self.settle();
+    }
+
+    fn web(&self) -> ServiceStatus {
+        status::services(self.store.view(), Some("web")).unwrap().pop().unwrap_or_default()
+    }
+
+    /// Each instance's host, or a dash if it is pending.
+    fn layout(&self) -> String {
+        Vec::from_iter(self.web().instances.iter().map(|each| if each.host.is_empty() { "-" } else { &each.host }))
+            .join(" ")
+    }
+
+    fn tokens(&self) -> Vec<Revision> {
+        self.web().instances.iter().map(|each| each.token).collect()
+    }
+
+    fn versions(&self) -> BTreeMap<String, usize> {
+        let mut counts = BTreeMap::new();
+        self.web().instances.into_iter().for_each(|each| *counts.entry(each.version).or_default() += 1);
+        counts
+    }
+}
+
+#[test]
+fn each_policy_picks_its_hosts() {
+    for (policy, expected) in [
+        ("balance", "h1 h2 h1 h2 h1"),
+        ("pack", "h0 h2 h2 h2 h2"),
+        ("prefer-separate", "h1 h2 h0 h1 h2"),
+        ("require-separate", "h1 h2 h0 - -"),
+    ] {
+        let mut world = World::with_hosts(3);
+        world.apply("name = 'other'; resources.cpu = 3; placement.labels.name = 'h0'");
+        world.apply(&format!("instances = 5; resources.cpu = 1; placement.policy = '{policy}'"));
+        assert_eq!(world.layout(), expected, "{policy}");
+    }
+}
+
+#[test]
+fn what_does_not_fit_says_why_and_is_placed_when_it_does() {
+    let mut world = World::default();
+    for (lines, hosts, cause) in [
+        ("", 0, "there is no host; start `quorate agent` on one"),
+        ("resources.memory = '5G'", 2, "no host fits: 2 short of memory"),
+        ("placement.datacenter = 'west'", 2, "no host fits: 2 in another datacenter"),
+        ("resources.cpu = 5; placement.labels.name = 'h1'", 2, "no host fits: 1 short of cpu; 1 without the labels"),
+        ("instances = 3; port = 80", 2, "no host fits: 2 with the port taken"),
+    ] {
+        world = World::with_hosts(hosts);
+        world.apply(lines);
+        assert_eq!((world.web().state, world.web().notes), ("pending".into(), vec![cause.into()]));
+    }
+    world.add_host("late", 1);
+    world.settle();
+    assert_eq!((world.layout(), world.web().notes), ("h0 h1 late".into(), vec![]));
+}
+
+#[test]
+fn instance_zero_comes_back_and_the_highest_go() {
+    let mut world = World::with_hosts(3);
+    world.apply("instances = 3");
+    world.lose("h0");
+    world.control("scale", Some(2));
+    world.settle();
+    assert_eq!(world.layout(), "h1 h1");
+    for (action, state) in [("pause", "paused"), ("start", "running"), ("stop", "stopped")] {
+        world.control(action, None);
+        world.apply("instances = 2");
+        assert_eq!(world.web().state, state);
+    }
+}
+
+#[test]
+fn a_change_of_count_can_restart_all_even_if_some_never_fit() {
+    let mut world = World::with_hosts(1);
+    world.apply("instances = 2; restart_all_on_instance_change = true; resources.cpu = 1");
+    let before = world.tokens();
+    world.control("scale", Some(5));
+    world.schedule();
+    assert_eq!(
+        Vec::from_iter(world.web().instances.iter().map(|each| &each.state[..4])),
+        ["stop", "stop", "pend", "pend", "pend"]
+    );
+    world.settle();
+    assert!(world.layout() == "h0 h0 h0 h0 -" && world.tokens()[0] > before[1]);
+}
+
+#[test]
+fn the_lock_holds_back_all_that_needs_a_start_and_nothing_else() {
+    let mut world = World::with_hosts(3);
+    world.apply("instances = 3");
+    let before = world.tokens();
+    world.control("scale", Some(4));
+    let too_late = world.plan().unwrap();
+    world.set(LOCK, Some("".into()));
+    assert!(!world.commit(too_late));
+    world.set(named(DRAINS, "h0"), Some("".into()));
+    world.apply("command = ['v2']; instances = 4");
+    assert_eq!((world.layout(), &world.tokens()[..3]), ("h0 h1 h2 -".into(), &before[..]));
+    world.apply("command = ['v2']; instances = 2");
+    assert_eq!(world.tokens(), before[..2]);
+    world.set(LOCK, None);
+    world.settle();
+    assert!(world.web().state == "running" && !world.layout().contains("h0") && world.tokens()[1] > before[1]);
+}
+
+#[test]
+fn a_rollout_goes_a_few_at_a_time_and_a_sick_one_is_reverted() {
+    let mut world = World::with_hosts(2);
+    world.apply("instances = 6");
+    world.fewest_healthy = 6;
+    world.apply("command = ['v2']; instances = 6; update.parallel = 2");
+    let good = world.versions();
+    assert_eq!((world.fewest_healthy, &good), (4, &[(world.web().version, 6)].into()));
+
+    world.fewest_healthy = 6;
+    world.declare("command = ['v3']; instances = 6");
+    world.sick = Some(world.web().version);
+    world.settle();
+    world.wait(29);
+    assert_eq!((&world.web().state[..], world.versions().len()), ("updating", 2));
+    world.wait(1);
+    assert_eq!((&world.web().state[..], world.versions(), world.fewest_healthy), ("reverted", good.clone(), 5));
+    assert!(world.web().notes[0].ends_with("instance 0 did not get healthy within 30s"));
+
+    world.apply("command = ['v4']; instances = 6; resources.cpu = 5");
+    world.wait(30);
+    assert!(world.versions() == good && world.web().notes[0].ends_with("2 short of cpu"));
+}
+
+#[test]
+fn a_drain_keeps_the_healthy_count_and_waits_for_room() {
+    let mut world = World::with_hosts(1);
+    world.apply("instances = 3; resources.cpu = 1");
+    world.fewest_healthy = 3;
+    world.set(named(DRAINS, "h0"), Some("".into()));
+    world.settle();
+    assert_eq!((world.layout(), world.web().notes), ("h0 h0 h0".into(), vec!["no host fits: 1 drained".into()]));
+    world.add_host("h1", 4);
+    world.settle();
+    assert_eq!((world.layout(), world.fewest_healthy), ("h1 h1 h1".into(), 3));
+
+    world.set(named(DRAINS, "h0"), None);
+    world.add_host("h1", 2);
+    world.settle();
+    assert_eq!(world.layout(), "h0 h1 h1", "a host that has shrunk sheds what it has to");
+}
+
+#[test]
+fn an_only_one_is_replaced_after_its_exit_or_its_term_even_across_a_change_of_leader() {
+    let mut world = World::with_hosts(3);
+    world.apply("at_most_one = true");
+    world.set(named(DRAINS, "h0"), Some("".into()));
+    world.schedule();
+    assert_eq!(world.layout(), "h0");
+    world.settle();
+    world.lose("h1");
+    world.settle();
+    world.wait(9);
+    assert_eq!((world.layout(), &world.web().instances[0].state[..]), ("h1".into(), "lost"));
+
+    let mut deposed = std::mem::take(&mut world.scheduler);
+    world.told = 0;
+    world.settle();
+    world.wait(9);
+    assert_eq!(world.layout(), "h1");
+    world.wait(1);
+    assert_eq!(world.layout(), "h2");
+    assert!(!world.commit(deposed.plan(world.now).unwrap()));
+}
+
+#[test]
+fn garbage_stops_nothing_and_a_deleted_spec_stops_all() {
+    let mut world = World::with_hosts(2);
+    world.apply("instances = 2");
+    let before = world.tokens();
+    let placed = world.store.view().range(&with_prefix(PLACEMENTS)).unwrap().kvs.remove(0).key;
+    for key in
+        [named(SERVICES, "web"), named(ROLLOUTS, "web"), named(HOSTS, "h1"), placed, named(PLACEMENTS, "h0/x/0/1")]
+    {
+        world.store.apply(&put(key, "{"), true).unwrap();
+    }
+    world.settle();
+    assert_eq!((&world.web().state[..], world.tokens()), ("invalid", before));
+    world.lose("h1");
+    world.settle();
+    assert_eq!(world.layout(), "h0 h0");
+
+    world.set(named(SERVICES, "web"), None);
+    world.settle();
+    assert!([PLACEMENTS, ROLLOUTS].iter().all(|prefix| !status::has_any(world.store.view(), prefix).unwrap()));
+}
+
+#[test]
+fn losing_a_host_costs_as_much_among_many_instances_as_among_few() {
+    let visits = [10, 200].map(|hosts| {
+        let mut world = World::with_hosts(hosts);
+        world.apply(&format!("instances = {}", hosts * 20));
+        let before = world.scheduler.visits;
+        world.lose("h3");
+        world.settle();
+        assert_eq!(world.web().healthy as usize, hosts * 20);
+        world.scheduler.visits - before
+    });
+    assert_eq!(visits[0], visits[1]);
+}
+
+#[test]
+fn a_host_that_is_back_before_the_unlock_keeps_its_instances() {
+    let mut world = World::with_hosts(2);
+    world.apply("instances = 2");
+    let before = world.tokens();
+    world.set(LOCK, Some("".into()));
+    ["h0", "h1"].into_iter().for_each(|host| world.lose(host));
+    world.settle();
+    world.add_host("h0", 4);
+    world.set(LOCK, None);
+    world.settle();
+    assert_eq!((world.layout(), world.tokens()[0]), ("h0 h0".into(), before[0]));
+}
+
+#[test]
+fn a_version_that_has_only_just_got_healthy_is_gone_back_to_and_a_mended_deadline_is_tried() {
+    let mut world = World::with_hosts(1);
+    world.declare("");
+    world.schedule();
+    let (place, first) =
+        (status::placements(world.store.view(), None).unwrap().pop_first().unwrap().0, world.versions());
+    world.set(
+        place.key(REPORTS),
+        Some(Report { state: State::Running, fitness: Fitness::Healthy, ..Report::default() }.encode()),
+    );
+    world.declare("command = ['v2']");
+    world.sick = Some(world.web().version);
+    world.settle();
+    world.wait(30);
+    assert_eq!(world.versions(), first);
+    world.sick = None;
+    world.apply("command = ['v2']; update.deadline = 60");
+    assert!(world.web().state == "running" && world.versions() != first);
+}
+
+#[test]
+fn an_instance_that_a_rollout_waits_for_can_be_drained_and_a_new_policy_parts_the_rest() {
+    let mut world = World::with_hosts(1);
+    world.apply("instances = 2");
+    world.declare("command = ['v2']; instances = 2");
+    world.sick = Some(world.web().version);
+    world.settle();
+    world.add_host("h1", 4);
+    world.set(named(DRAINS, "h0"), Some("".into()));
+    world.settle();
+    assert_eq!(world.layout(), "h1 h0");
+
+    world.apply("instances = 2");
+    world.set(named(DRAINS, "h0"), None);
+    world.settle();
+    assert_eq!(world.layout(), "h1 h1");
+    world.apply("instances = 2; placement.policy = 'require-separate'");
+    assert_eq!(world.layout(), "h1 h0");
+}

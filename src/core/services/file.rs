@@ -1,0 +1,122 @@
+//! Reads a spec from TOML, and says where it is wrong.
+
+use toml::de::DeTable;
+
+use super::spec::{SPEC_BYTES_MAX, Spec};
+
+/// Comments and spaces may take this much more.
+const FILE_BYTES_MAX: usize = 4 * SPEC_BYTES_MAX;
+const LIKENESS_MIN: f64 = 0.7;
+
+#[derive(Debug, PartialEq, thiserror::Error)]
+#[error("{}:{line}: {}", .file.escape_debug(), .cause.replace(char::is_control, " "))]
+pub struct BadSpec {
+    file: String,
+    line: usize,
+    cause: String,
+}
+
+pub fn read_spec(file: &str, text: &str) -> Result<Spec, BadSpec> {
+    let text = text.trim_start_matches('\u{feff}');
+    let bad = |offset: usize, cause: String| {
+        let line = text.bytes().take(offset).filter(|&byte| byte == b'\n').count() + 1;
+        BadSpec { file: file.to_owned(), line, cause }
+    };
+    if text.len() > FILE_BYTES_MAX {
+        return Err(bad(0, format!("it is longer than {FILE_BYTES_MAX} bytes")));
+    }
+    let spec: Spec = toml::from_str(text)
+        .map_err(|error: toml::de::Error| bad(error.span().map_or(0, |span| span.start), explain(error.message())))?;
+    spec.check().map_err(|flaw| bad(offset_of(text, &flaw.key).unwrap_or(0), flaw.to_string()))?;
+    Ok(spec)
+}
+
+/// That of the key, or of as much of it as the file has.
+fn offset_of(text: &str, dotted: &str) -> Option<usize> {
+    let root = DeTable::parse(text).ok()?;
+    let (mut table, mut offset) = (Some(root.get_ref()), None);
+    for part in dotted.splitn(2, '.') {
+        let Some((key, value)) = table.and_then(|table| table.iter().find(|(key, _)| key.get_ref() == part)) else {
+            break;
+        };
+        (table, offset) = (value.get_ref().as_table(), Some(key.span().start));
+    }
+    offset
+}
+
+/// serde names an unknown word, and then the known ones, between backticks.
+fn explain(message: &str) -> String {
+    let mut quoted = message.split('`').skip(1).step_by(2);
+    let (kind, unknown) = match (message.split(' ').take(2).collect::<Vec<_>>().as_slice(), quoted.next()) {
+        (["unknown", "field"], Some(unknown)) => ("key", unknown),
+        (["unknown", "variant"], Some(unknown)) => ("value", unknown),
+        (["missing", "field"], Some(missing)) => return format!("the key `{missing}` is missing"),
+        _ => {
+            return message
+                .replace("expected u32", "expected a whole number")
+                .replace("expected u16", "expected a port number")
+                .replace("expected a sequence", "expected a list, such as [\"program\", \"argument\"]");
+        }
+    };
+    let (known, likeness): (Vec<_>, _) =
+        (quoted.collect(), |known: &str| strsim::jaro_winkler(known, &unknown.to_lowercase()));
+    match known.iter().max_by(|one, other| likeness(one).total_cmp(&likeness(other))) {
+        Some(nearest) if likeness(nearest) >= LIKENESS_MIN => {
+            format!("unknown {kind} `{unknown}`; did you mean `{nearest}`?")
+        }
+        _ => format!("unknown {kind} `{unknown}`; here it can be {}", known.join(", ")),
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    const WEB: &str = "name = \"web\"\ncommand = [\"serve\", \"${PORT}\"]\ninstances = 3\n[resources]\ncpu = 0.5\nmemory = \"128MiB\"\n";
+
+    #[test]
+    fn a_spec_is_the_same_however_it_was_saved_and_after_being_stored() {
+        let spec = read_spec("web.toml", WEB).unwrap();
+        let saved =
+            format!("\u{feff}{}", WEB.replace('\n', "\r\n").replace("128MiB", "128 M").replace("0.5", "'500m'"));
+        assert_eq!(read_spec("web.toml", &saved).unwrap(), spec);
+        assert_eq!(serde_json::from_value::<Spec>(serde_json::to_value(&spec).unwrap()).unwrap(), spec);
+    }
+
+    /// If it changes, an upgrade restarts every instance of every service.
+    #[test]
+    fn the_id_stays_and_follows_only_what_a_process_sees() {
+        let id = |text: &str, restarts| read_spec("", text).unwrap().id(restarts);
+        assert_eq!(id(WEB, 0), "0e53cd90ad4f");
+        assert_eq!(id(&format!("{}[update]\nparallel = 2", WEB.replace("= 3", "= 9")), 0), id(WEB, 0));
+        assert!(id(WEB, 1) != id(WEB, 0) && id(&WEB.replace("serve", "other"), 0) != id(WEB, 0));
+    }
+
+    #[test]
+    fn a_bad_spec_is_refused_with_its_file_line_and_cause() {
+        for (old, new, expected) in [
+            ("instances", "instanses", "w:3: unknown key `instanses`; did you mean `instances`?"),
+            ("memory", "zzz", "w:6: unknown key `zzz`; here it can be cpu, memory"),
+            ("= 3", "= -1", "w:3: invalid value: integer `-1`"),
+            ("= 3", "= 1000001", "w:3: instances: a service can have 1000000 instances"),
+            ("= 3", "= ", "w:3: "),
+            ("128MiB", "lots", "w:6: \"lots\" is not a size"),
+            ("\"128MiB\"", "128", "w:6: resources.memory: it is under 1MiB"),
+            ("\"web\"", "\"Web\"", "w:1: name: bad service name"),
+            ("name = \"web\"", "", "w:1: the key `name` is missing"),
+            ("${PORT}", "${PROT}", "w:2: command: there is no variable \"PROT\""),
+            ("[\"serve\", \"${PORT}\"]", "\"serve\"", "w:2: invalid type: string \"serve\", expected a list"),
+            ("[\"serve\", \"${PORT}\"]", "[]", "w:2: command: it needs a program"),
+            ("[resources]", "[health]\n[resources]", "w:4: health: give one of"),
+            ("[resources]", "[env]\nPORT = '1'\n[resources]", "w:5: env.PORT: the agent sets it"),
+            (
+                "[resources]",
+                "placement.policy = 'packed'\n[resources]",
+                "w:4: unknown value `packed`; did you mean `pack`?",
+            ),
+        ] {
+            let refusal = read_spec("w", &WEB.replace(old, new)).unwrap_err().to_string();
+            assert!(refusal.starts_with(expected), "{refusal}");
+        }
+    }
+}

@@ -1,0 +1,129 @@
+//! Turns a spec's command into the exact arguments and variables of one instance.
+
+use std::collections::BTreeMap;
+use std::sync::Arc;
+use std::time::Duration;
+
+use serde::{Deserialize, Serialize};
+
+use super::keys::Place;
+use super::records::{Host, Placement, Record};
+use super::spec::Spec;
+use crate::core::chance::Chance;
+
+const VARIABLES: [&str; 8] = [
+    "PORT",
+    "QUORATE_INSTANCE",
+    "QUORATE_INSTANCE_COUNT",
+    "QUORATE_SERVICE",
+    "QUORATE_FENCING_TOKEN",
+    "QUORATE_HOST",
+    "QUORATE_ADDRESS",
+    "QUORATE_DATACENTER",
+];
+/// Only a command beside a running instance has it.
+pub const PID_VARIABLE: &str = "QUORATE_PID";
+const BACKOFF_MIN: Duration = Duration::from_millis(250);
+const BACKOFF_MAX: Duration = Duration::from_secs(40);
+
+/// What an agent keeps about an instance, so that it can go on after its own restart.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Run {
+    pub place: Place,
+    pub placement: Placement,
+    pub spec: Arc<Spec>,
+    pub port: u16,
+    pub crashes: u32,
+    pub is_paused: bool,
+}
+
+impl Record for Run {}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Launch {
+    /// The program, then its arguments.
+    pub words: Vec<String>,
+    pub variables: BTreeMap<String, String>,
+}
+
+impl Run {
+    pub fn launch(&self, command: &[String], host: &Host) -> Launch {
+        let Place { service, id, token, host: host_name } = &self.place;
+        let values: [&dyn ToString; VARIABLES.len()] =
+            [&self.port, id, &self.placement.instances, service, token, host_name, &host.address, &host.datacenter];
+        let mut variables = self.spec.env.clone();
+        variables.extend(VARIABLES.map(str::to_owned).into_iter().zip(values.map(ToString::to_string)));
+        let value = |name: &str| Some(variables.get(name)?.as_str());
+        let words = command.iter().map(|word| expand(word, value).unwrap_or_else(|_| word.clone())).collect();
+        Launch { words, variables }
+    }
+}
+
+/// Any other dollar stays as it is, and no value is expanded again.
+fn expand<'a>(mut word: &str, value: impl Fn(&str) -> Option<&'a str>) -> Result<String, String> {
+    let mut expanded = String::new();
+    while let Some((before, after)) = word.split_once('$') {
+        let (piece, rest) = match after.strip_prefix('{') {
+            Some(inner) => {
+                let (name, rest) = inner.split_once('}').ok_or("a ${ is not closed; write $$ for a dollar")?;
+                (
+                    value(name).ok_or_else(|| {
+                        format!("there is no variable {name:?}; set it in [env], or write $$ for a dollar")
+                    })?,
+                    rest,
+                )
+            }
+            None => ("$", after.strip_prefix('$').unwrap_or(after)),
+        };
+        expanded.extend([before, piece]);
+        word = rest;
+    }
+    Ok(expanded + word)
+}
+
+pub(super) fn check_command(command: &[String], env: &BTreeMap<String, String>) -> Result<(), String> {
+    if command.first().is_none_or(|program| program.is_empty()) {
+        return Err("it needs a program".to_owned());
+    } else if command.iter().any(|word| word.contains('\0')) {
+        return Err("it has a zero byte".to_owned());
+    }
+    let value = |name: &str| (VARIABLES.contains(&name) || env.contains_key(name)).then_some("");
+    command.iter().try_for_each(|word| expand(word, value).map(drop))
+}
+
+pub(super) fn check_variable(name: &str, value: &str) -> Result<(), &'static str> {
+    if VARIABLES.contains(&name) || name == PID_VARIABLE {
+        Err("the agent sets it")
+    } else if name.is_empty() || name.contains(['=', '\0']) || value.contains('\0') {
+        Err("no variable can have that name or value")
+    } else {
+        Ok(())
+    }
+}
+
+/// The pause after so many crashes in a row.
+pub fn backoff(crashes: u32, chance: &mut impl Chance) -> Duration {
+    let least = BACKOFF_MIN.saturating_mul(2_u32.saturating_pow(crashes)).min(BACKOFF_MAX);
+    least + chance.up_to(least / 2)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn only_braces_expand_and_only_once() {
+        let value = |name: &str| (name == "A").then_some("${A}");
+        let words = ["x${A}y${A}", "$$", "$${A}", "$$${A}", "$A $", "é"].map(|word| expand(word, value).unwrap());
+        assert_eq!(words, ["x${A}y${A}", "$", "${A}", "$${A}", "$A $", "é"]);
+        assert!(["${B}", "${A", "${}"].iter().all(|word| expand(word, value).is_err()));
+    }
+
+    #[test]
+    fn the_pause_doubles_up_to_a_bound() {
+        assert_eq!(
+            [1, 2, 3, 8, u32::MAX].map(|crashes| backoff(crashes, &mut || 0).as_millis()),
+            [500, 1000, 2000, 40_000, 40_000]
+        );
+    }
+}

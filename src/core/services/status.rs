@@ -1,0 +1,222 @@
+//! How services and hosts are doing, read from their keys.
+
+use std::collections::{BTreeMap, BTreeSet};
+
+use super::edits::invalid;
+use super::keys::{self, DRAINS, HOSTS, Key, LOCK, PLACEMENTS, Place, REPORTS, ROLLOUTS, SERVICES};
+use super::records::{Fitness, Host, Placement, Record, Report, Rollout, Service, State, Want};
+use super::spec::Resources;
+use crate::core::error::{ApiError, StoreError};
+use crate::core::proto::etcd::RangeRequest;
+use crate::core::proto::mvcc::KeyValue;
+use crate::core::proto::own::{HostStatus, InstanceStatus, ServiceStatus};
+use crate::core::requests::{one_key, with_prefix};
+use crate::core::store::View;
+
+/// Beyond this many, pending instances are only counted.
+const PENDING_LISTED_MAX: usize = 1000;
+const PENDING: &str = "pending";
+
+fn get(view: &View, key: impl Into<bytes::Bytes>) -> Result<Option<KeyValue>, StoreError> {
+    Ok(view.range(&one_key(key.into()))?.kvs.pop())
+}
+
+pub fn has_any(view: &View, prefix: &'static str) -> Result<bool, StoreError> {
+    Ok(view.range(&RangeRequest { count_only: true, ..with_prefix(prefix) })?.count > 0)
+}
+
+pub fn is_locked(view: &View) -> Result<bool, StoreError> {
+    Ok(get(view, LOCK)?.is_some())
+}
+
+pub(super) fn rollout(view: &View, name: &str) -> Result<Option<Rollout>, StoreError> {
+    Ok(get(view, keys::named(ROLLOUTS, name))?.and_then(|kv| Rollout::decode(&kv.value).ok()))
+}
+
+/// The keys are ordered by host, for the agents' sake, so this goes through them all.
+pub fn placements(view: &View, service: Option<&str>) -> Result<BTreeMap<Place, Placement>, StoreError> {
+    let read = |kv: &KeyValue| match Key::read(&kv.key)? {
+        Key::Placement(place) if service.is_none_or(|service| *place.service == *service) => {
+            Some((place, Placement::decode(&kv.value).ok()?))
+        }
+        _ => None,
+    };
+    Ok(view.range(&with_prefix(PLACEMENTS))?.kvs.iter().filter_map(read).collect())
+}
+
+pub(super) fn count_placed(view: &View, name: &str) -> Result<usize, StoreError> {
+    Ok(placements(view, Some(name))?.len())
+}
+
+fn word(value: impl std::fmt::Debug) -> String {
+    format!("{value:?}").to_lowercase()
+}
+
+/// All of them, or the named one if it exists. One that has been removed is there while it has instances.
+pub fn services(view: &View, only: Option<&str>) -> Result<Vec<ServiceStatus>, StoreError> {
+    let mut instances = BTreeMap::<String, Vec<_>>::new();
+    for (place, placement) in placements(view, only)? {
+        let report = get(view, place.key(REPORTS))?.and_then(|kv| Report::decode(&kv.value).ok());
+        let is_lost = report.is_none() && get(view, keys::named(HOSTS, &place.host))?.is_none();
+        instances.entry(place.service.to_string()).or_default().push(instance(&place, placement, report, is_lost));
+    }
+    let request = only.map_or_else(|| with_prefix(SERVICES), |name| one_key(keys::named(SERVICES, name)));
+    let (mut all, is_locked) = (Vec::new(), is_locked(view)?);
+    for kv in view.range(&request)?.kvs {
+        if let Some(Key::Service(name)) = Key::read(&kv.key) {
+            let (record, rollout) = (Service::decode_as(name, &kv.value), rollout(view, name)?);
+            let status = ServiceStatus { name: name.to_owned(), ..counted(instances.remove(name).unwrap_or_default()) };
+            all.push(described(status, record, rollout, is_locked));
+        }
+    }
+    let removed =
+        |(name, left)| ServiceStatus { name, state: "removed".into(), desired: word(Want::Stop), ..counted(left) };
+    all.extend(instances.into_iter().map(removed));
+    Ok(all)
+}
+
+fn instance(place: &Place, placement: Placement, report: Option<Report>, is_lost: bool) -> InstanceStatus {
+    let Report { state, fitness, address, pid, crashes, note } = report.unwrap_or_default();
+    let state = if placement.want == Want::Stop { State::Stopping } else { state };
+    InstanceStatus {
+        id: place.id,
+        host: place.host.to_string(),
+        state: if is_lost { "lost".to_owned() } else { word(state) },
+        healthy: state == State::Running && fitness >= Fitness::Healthy,
+        address: address.unwrap_or_default(),
+        pid: pid.unwrap_or(0),
+        crashes,
+        version: placement.edition.to_string(),
+        token: place.token,
+        note: note.unwrap_or_default(),
+    }
+}
+
+fn counted(instances: Vec<InstanceStatus>) -> ServiceStatus {
+    let count = |holds: fn(&InstanceStatus) -> bool| {
+        instances.iter().filter(|each| holds(each)).map(|each| each.id).collect::<BTreeSet<_>>().len() as u32
+    };
+    let (running, healthy) = (count(|each| each.state == word(State::Running)), count(|each| each.healthy));
+    ServiceStatus { running, healthy, instances, ..ServiceStatus::default() }
+}
+
+fn described(
+    mut status: ServiceStatus,
+    record: Result<Service, String>,
+    rollout: Option<Rollout>,
+    is_locked: bool,
+) -> ServiceStatus {
+    let (desired, wanted, version) = match (&record, &rollout) {
+        (Ok(service), _) => (service.desired, service.spec.instances, service.spec.id(service.restarts)),
+        (Err(_), Some(rollout)) => (rollout.desired, rollout.instances, rollout.target.id.to_string()),
+        (Err(_), None) => (Want::Run, 0, String::new()),
+    };
+    (status.desired, status.wanted, status.version) = (word(desired), wanted, version);
+    status
+        .notes
+        .extend(record.as_ref().err().map(|reason| format!("its record is invalid, so nothing changes: {reason}")));
+    let rejection = rollout.as_ref().and_then(|rollout| Some((rollout.rejected.as_ref()?, &rollout.target.id)));
+    let rejection = rejection.filter(|(rejected, _)| *rejected.edition.id == *status.version);
+    if let Some((rejected, target)) = rejection {
+        status.notes.push(format!("version {} has been reverted: {}", rejected.edition.id, rejected.reason));
+        status.version = target.to_string();
+    }
+
+    let placed: BTreeSet<_> = status.instances.iter().map(|each| each.id).collect();
+    status.pending = if desired == Want::Run { wanted - placed.range(..wanted).count() as u32 } else { 0 };
+    let is_outdated = status.instances.iter().any(|each| each.version != status.version);
+    let is_updating =
+        is_outdated || rollout.as_ref().is_some_and(|rollout| !rollout.updating.is_empty() || rollout.is_regrouping);
+    let obstacle = match rollout.as_ref().and_then(|rollout| rollout.shortage.clone()) {
+        _ if desired != Want::Run => None,
+        _ if is_locked => Some("the service lock holds back starts".to_owned()),
+        shortage => shortage,
+    };
+    let state = match desired {
+        _ if record.is_err() => "invalid",
+        Want::Stop if status.instances.is_empty() => "stopped",
+        Want::Stop => "stopping",
+        Want::Pause if status.instances.iter().all(|each| each.state == word(State::Paused)) => "paused",
+        Want::Pause => "pausing",
+        Want::Run if is_updating => "updating",
+        Want::Run if status.pending > 0 => "pending",
+        Want::Run if status.healthy < wanted => "unhealthy",
+        Want::Run if rejection.is_some() => "reverted",
+        Want::Run => "running",
+    };
+    let missing = (0..wanted).filter(|id| !placed.contains(id)).take(PENDING_LISTED_MAX.min(status.pending as usize));
+    status.instances.extend(missing.map(|id| InstanceStatus {
+        id,
+        state: PENDING.into(),
+        ..InstanceStatus::default()
+    }));
+    status.instances.sort_by_key(|each| each.id);
+    status.notes.extend(obstacle);
+    ServiceStatus { state: state.to_owned(), ..status }
+}
+
+/// What `wait` waits for.
+pub fn condition(name: &str) -> Result<fn(&ServiceStatus) -> bool, ApiError> {
+    match name {
+        "running" | "" => Ok(|status| {
+            status
+                .instances
+                .iter()
+                .filter(|each| each.healthy && each.id < status.wanted)
+                .map(|each| each.id)
+                .collect::<BTreeSet<_>>()
+                .len()
+                == status.wanted as usize
+        }),
+        "stopped" => Ok(|status| status.instances.iter().all(|each| each.state == PENDING)),
+        "paused" => {
+            Ok(|status| status.instances.iter().all(|each| each.state == PENDING || each.state == word(State::Paused)))
+        }
+        _ => Err(invalid("the state to wait for is running, stopped or paused")),
+    }
+}
+
+/// One that is away is there while it is drained, or has instances.
+pub fn hosts(view: &View) -> Result<Vec<HostStatus>, StoreError> {
+    let mut all = BTreeMap::<String, (Option<Host>, bool, Resources, u32)>::new();
+    for kv in [HOSTS, DRAINS]
+        .iter()
+        .map(|&prefix| Ok(view.range(&with_prefix(prefix))?.kvs))
+        .collect::<Result<Vec<_>, StoreError>>()?
+        .concat()
+    {
+        match Key::read(&kv.key) {
+            Some(Key::Host(name)) => all.entry(name.to_owned()).or_default().0 = Host::decode(&kv.value).ok(),
+            Some(Key::Drain(name)) => all.entry(name.to_owned()).or_default().1 = true,
+            _ => {}
+        }
+    }
+    for (place, placement) in placements(view, None)? {
+        let (.., used, instances) = all.entry(place.host.to_string()).or_default();
+        (*used, *instances) = (used.plus(placement.resources), *instances + 1);
+    }
+    let cores = |resources: Resources| resources.millicores as f64 / 1000.0;
+    let status = |(name, (host, is_drained, used, instances)): (String, (Option<Host>, bool, Resources, u32))| {
+        let state = match (&host, is_drained, instances) {
+            (_, true, 0) => "drained",
+            (None, ..) => "lost",
+            (_, true, _) => "draining",
+            (_, false, _) => "ready",
+        };
+        let (cpu_used, memory_used) = (cores(used), used.memory_bytes);
+        let status =
+            HostStatus { name, state: state.to_owned(), instances, cpu_used, memory_used, ..HostStatus::default() };
+        let Some(Host { datacenter, address, capacity, labels, unenforced, .. }) = host else { return status };
+        let (address, unenforced) = (address.to_string(), unenforced.unwrap_or_default());
+        HostStatus {
+            datacenter,
+            address,
+            cpu: cores(capacity),
+            memory: capacity.memory_bytes,
+            labels,
+            unenforced,
+            ..status
+        }
+    };
+    Ok(all.into_iter().map(status).collect())
+}

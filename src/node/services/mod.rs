@@ -1,0 +1,190 @@
+//! What users do with services and hosts. Each call needs the right to the key that it is about.
+
+mod logs;
+
+use std::time::Duration;
+
+use bytes::Bytes;
+use futures_util::FutureExt;
+
+pub(super) use self::logs::Agents;
+use super::{Caller, Node};
+use crate::core::error::{ApiError, Code, StoreError};
+use crate::core::key_range::KeyRange;
+use crate::core::proto::etcd::{RangeRequest, ResponseHeader, TxnRequest};
+use crate::core::proto::own::*;
+use crate::core::proto::store::{Identity, command::Action};
+use crate::core::registry::names;
+use crate::core::requests::{one_key, with_prefix, write};
+use crate::core::services::edits::{self, Edit, invalid};
+use crate::core::services::keys::{self, DRAINS, HOSTS, LOCK, SERVICES};
+use crate::core::services::{records, status};
+use crate::core::store::auth::Right;
+use crate::core::store::{Response, View};
+use crate::engine::env::Runtime;
+use crate::engine::task::unless;
+
+/// An edit that loses to others this often gives up.
+const EDIT_TRIES_MAX: usize = 16;
+const WAIT_SECONDS_DEFAULT: f64 = 30.0;
+const WAIT_SECONDS_MAX: f64 = 600.0;
+const LOOK_INTERVAL: Duration = Duration::from_millis(100);
+
+/// With no name, that is all of them.
+fn service_keys(name: &str) -> RangeRequest {
+    if name.is_empty() { with_prefix(SERVICES) } else { one_key(keys::named(SERVICES, name)) }
+}
+
+impl<R: Runtime> Node<R> {
+    /// The state after all that has been acknowledged, for one who has that right to those keys.
+    async fn view_for(&self, identity: &Identity, right: Right, keys: &[RangeRequest]) -> Result<View, ApiError> {
+        self.catch_up(false).await?;
+        self.read_keys(|store| {
+            let access = store.access(identity)?;
+            keys.iter().try_for_each(|keys| access.check_keys(right, KeyRange::new(&keys.key, &keys.range_end)))?;
+            Ok(store.view().clone())
+        })
+        .await
+    }
+
+    async fn look<T: Send + 'static>(
+        &self,
+        view: View,
+        look: impl FnOnce(&View) -> Result<T, StoreError> + Send + 'static,
+    ) -> Result<(Option<ResponseHeader>, T), ApiError> {
+        Ok((self.sign(view.header()), self.in_bulk(move || look(&view)).await?))
+    }
+
+    /// Plans again until no other edit has come between. It may have more operations than a client's transaction.
+    async fn edit(
+        &self,
+        identity: Identity,
+        keys: Vec<RangeRequest>,
+        plan: impl Fn(&View) -> Result<Edit, StoreError> + Clone + Send + 'static,
+    ) -> Result<ChangesResponse, ApiError> {
+        for _ in 0..EDIT_TRIES_MAX {
+            let view = self.view_for(&identity, Right::Write, &keys).await?;
+            let (header, Edit { txn, changes }) = self.look(view, plan.clone()).await?;
+            if txn.success.is_empty() {
+                return Ok(ChangesResponse { header, changes });
+            } else if let Response::Txn(done) = self.propose(identity.clone(), Action::Txn(txn)).await?
+                && done.succeeded
+            {
+                return Ok(ChangesResponse { header: self.sign(done.header), changes });
+            }
+        }
+        Err(ApiError::TooManyRequests)
+    }
+
+    pub async fn apply_specs(&self, caller: &Caller, request: ApplyRequest) -> Result<ChangesResponse, ApiError> {
+        let (identity, ApplyRequest { specs, prune, dry_run }) = (self.check_in(caller).await?, request);
+        self.view_for(&identity, Right::Write, &[]).await?;
+        let specs = self.in_bulk(move || edits::read_specs(&specs)).await?;
+        let mut keys: Vec<_> = specs.keys().map(|name| service_keys(name)).collect();
+        keys.extend((prune || specs.is_empty()).then(|| service_keys("")));
+        let plan = move |view: &View| {
+            let edit = Edit::apply(view, &specs, prune)?;
+            Ok(if dry_run { Edit { txn: TxnRequest::default(), ..edit } } else { edit })
+        };
+        self.edit(identity, keys, plan).boxed().await
+    }
+
+    pub async fn control_service(&self, caller: &Caller, request: ControlRequest) -> Result<ChangesResponse, ApiError> {
+        let (identity, keys) = (self.check_in(caller).await?, vec![service_keys(&request.name)]);
+        self.edit(identity, keys, move |view| Edit::control(view, &request)).boxed().await
+    }
+
+    pub async fn set_service_lock(
+        &self,
+        caller: &Caller,
+        request: SetLockRequest,
+    ) -> Result<ChangesResponse, ApiError> {
+        let change = Change { name: String::new(), change: if request.unlock { "unlocked" } else { "locked" }.into() };
+        self.set_mark(self.check_in(caller).await?, LOCK.into(), !request.unlock, change).await
+    }
+
+    pub async fn drain_host(&self, caller: &Caller, request: DrainRequest) -> Result<ChangesResponse, ApiError> {
+        let (identity, DrainRequest { name, undrain }) = (self.check_in(caller).await?, request);
+        let key = keys::named(DRAINS, &name);
+        let view = self.view_for(&identity, Right::Write, &[one_key(key.clone())]).await?;
+        names::host(&name).map_err(invalid)?;
+        if !self.look(view, status::hosts).await?.1.iter().any(|host| host.name == name) {
+            return Err(ApiError::explained(Code::NotFound, format!("unknown host {name:?}")));
+        }
+        self.set_mark(
+            identity,
+            key,
+            !undrain,
+            Change { name, change: if undrain { "undrained" } else { "draining" }.into() },
+        )
+        .await
+    }
+
+    async fn set_mark(
+        &self,
+        identity: Identity,
+        key: Bytes,
+        is_set: bool,
+        change: Change,
+    ) -> Result<ChangesResponse, ApiError> {
+        let txn = TxnRequest { success: vec![write(key, is_set.then(records::mark), 0)], ..TxnRequest::default() };
+        Ok(ChangesResponse { header: self.txn_as(identity, txn).await?.header, changes: vec![change] })
+    }
+
+    pub async fn list_services(&self, caller: &Caller, request: ServicesRequest) -> Result<ServicesResponse, ApiError> {
+        self.services_as(&self.check_in(caller).await?, request.name).await
+    }
+
+    async fn services_as(&self, identity: &Identity, name: String) -> Result<ServicesResponse, ApiError> {
+        let view = self.view_for(identity, Right::Read, &[service_keys(&name)]).await?;
+        let read = move |view: &View| {
+            let mut services = status::services(view, Some(&name[..]).filter(|name| !name.is_empty()))?;
+            if name.is_empty() {
+                services.iter_mut().for_each(|service| service.instances = Vec::new());
+            } else if services.is_empty() {
+                return Err(edits::unknown(&name).into());
+            }
+            Ok((services, status::is_locked(view)?))
+        };
+        let (header, (services, locked)) = self.look(view, read).await?;
+        Ok(ServicesResponse { header, services, locked })
+    }
+
+    async fn service_as(
+        &self,
+        identity: &Identity,
+        name: &str,
+    ) -> Result<(Option<ResponseHeader>, ServiceStatus), ApiError> {
+        let ServicesResponse { header, mut services, .. } = self.services_as(identity, name.to_owned()).await?;
+        Ok((header, services.pop().filter(|service| service.name == name).ok_or_else(|| edits::unknown(name))?))
+    }
+
+    pub async fn wait_for_service(&self, caller: &Caller, request: WaitRequest) -> Result<WaitResponse, ApiError> {
+        let (identity, holds) = (self.check_in(caller).await?, status::condition(&request.state)?);
+        let seconds = if request.timeout_seconds > 0.0 { request.timeout_seconds } else { WAIT_SECONDS_DEFAULT };
+        let deadline = R::now() + Duration::from_secs_f64(seconds.min(WAIT_SECONDS_MAX));
+        loop {
+            let began = R::now();
+            let (header, service) = self.service_as(&identity, &request.name).await?;
+            if holds(&service) || R::now() >= deadline {
+                return Ok(WaitResponse { header, reached: holds(&service), service: Some(service) });
+            }
+            if let Some(end) =
+                unless(R::sleep_until(deadline.min(next_look::<R>(began))), self.stream_end(caller)).await
+            {
+                return Err(end);
+            }
+        }
+    }
+
+    pub async fn list_hosts(&self, caller: &Caller, _: HostsRequest) -> Result<HostsResponse, ApiError> {
+        let view = self.view_for(&self.check_in(caller).await?, Right::Read, &[with_prefix(HOSTS)]).await?;
+        let (header, hosts) = self.look(view, status::hosts).await?;
+        Ok(HostsResponse { header, hosts })
+    }
+}
+
+/// A look goes through all placements, so in a large cluster one who waits looks less often.
+fn next_look<R: Runtime>(began: Duration) -> Duration {
+    R::now() + LOOK_INTERVAL + (R::now() - began)
+}

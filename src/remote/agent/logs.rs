@@ -1,0 +1,55 @@
+//! Keeps a stream open to every member, over which that member can ask for logs.
+
+use std::collections::BTreeMap;
+
+use futures_util::{StreamExt, TryStreamExt, stream};
+use prost::Message;
+use tokio::sync::mpsc;
+use tracing::debug;
+
+use super::Agent;
+use crate::core::methods;
+use crate::core::proto::own::{LogOrder, LogPiece};
+use crate::core::url::Url;
+use crate::engine::env::Runtime;
+use crate::remote::calls::decode;
+use crate::remote::link::Failure;
+use crate::remote::{Owned, Pace};
+
+impl<R: Runtime> Agent<R> {
+    pub(super) async fn serve_logs(&self) {
+        let (mut pace, mut streams) = (Pace::default(), BTreeMap::new());
+        loop {
+            pace.wait::<R>().await;
+            self.client.reach().await.ok();
+            let servers = BTreeMap::from_iter(self.client.servers().into_iter().map(|url| (url.to_string(), url)));
+            streams.retain(|server, _| servers.contains_key(server));
+            for (name, url) in servers {
+                streams.entry(name).or_insert_with(|| Owned::spawn::<R>(self.clone().keep_attending(url)));
+            }
+        }
+    }
+
+    async fn keep_attending(self, server: Url) {
+        let mut pace = Pace::default();
+        loop {
+            pace.wait::<R>().await;
+            self.attend(&server).await.unwrap_or_else(|failure| debug!("{server} cannot ask for logs: {failure}"));
+        }
+    }
+
+    async fn attend(&self, server: &Url) -> Result<(), Failure> {
+        let (pieces, mut queue) = mpsc::channel(1);
+        let greeting = LogPiece { host: self.shared.name.to_string(), ..LogPiece::default() };
+        let all = stream::iter([greeting]).chain(stream::poll_fn(move |context| queue.poll_recv(context)));
+        let route = self.client.route().await?.to(server.clone());
+        let mut orders = route.open(methods::ATTEND.path, all.map(|piece| piece.encode_to_vec().into()).boxed());
+        while let Some(order) = orders.try_next().await? {
+            let (order, machine): (LogOrder, _) = (decode(order)?, self.shared.machine.clone());
+            if !order.service.is_empty() {
+                pieces.send(R::blocking(move || machine.read_log(&order)).await).await.ok();
+            }
+        }
+        Ok(())
+    }
+}

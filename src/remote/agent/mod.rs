@@ -1,0 +1,149 @@
+//! The agent: runs on one host what the scheduler has placed there, and reports how it goes.
+
+mod instance;
+mod logs;
+pub mod machine;
+mod presence;
+mod serving;
+mod vetting;
+
+use std::collections::BTreeMap;
+use std::sync::Arc;
+
+use futures_util::future::{join, join3};
+use parking_lot::Mutex;
+use tracing::warn;
+
+use self::instance::Instance;
+pub use self::instance::PERMIT_TIME;
+use self::machine::Machine;
+use self::presence::Board;
+use super::mirror::Update;
+use super::{Client, Owned};
+use crate::core::proto::mvcc::KeyValue;
+use crate::core::requests::with_prefix;
+use crate::core::services::keys::{Key, LOCK, Name, PLACEMENTS, Place};
+use crate::core::services::launch::Run;
+use crate::core::services::records::{Host, Placement, Record, Want};
+use crate::engine::env::Runtime;
+use crate::engine::signal::Signal;
+use crate::engine::task::unless;
+
+/// What the scheduler wants of a place. It is `None` once the placement has gone.
+type Wish = Arc<Signal<Option<Want>>>;
+
+#[derive(Clone)]
+pub struct Agent<R> {
+    client: Client<R>,
+    shared: Arc<Shared>,
+}
+
+struct Shared {
+    name: Name,
+    host: Host,
+    machine: Arc<dyn Machine>,
+    board: Signal<Board>,
+    /// As far as it knows.
+    is_locked: Signal<bool>,
+    is_closing: Signal<bool>,
+    /// What may have a process, with its port if it has one yet. It can differ from what is placed.
+    seats: Signal<BTreeMap<Place, (Placement, u16)>>,
+    wishes: Mutex<BTreeMap<Place, Wish>>,
+}
+
+impl<R: Runtime> Agent<R> {
+    pub fn new(client: Client<R>, name: Name, host: Host, machine: Arc<dyn Machine>) -> Self {
+        let (board, is_locked, is_closing, seats, wishes) = Default::default();
+        Self { client, shared: Arc::new(Shared { name, host, machine, board, is_locked, is_closing, seats, wishes }) }
+    }
+
+    /// Never returns. If it is dropped, the instances go on, and the host counts as alive for its TTL.
+    pub async fn run(&self) {
+        join(self.follow_placements(), join3(self.keep_presence(), self.follow_lock(), self.serve_logs())).await;
+    }
+
+    /// Resolves once the host has been registered, or the first try has failed.
+    pub async fn registered(&self) {
+        self.shared.board.wait_until(|board| board.has_tried).await;
+    }
+
+    /// Has [`run`](Self::run) stop all instances, and waits for that. They stay placed here.
+    pub async fn stop_instances(&self) {
+        self.shared.is_closing.update(|is_closing| *is_closing = true);
+        self.shared.seats.wait_until(BTreeMap::is_empty).await;
+    }
+
+    async fn follow_lock(&self) {
+        let mut mirror = self.client.mirror(LOCK.into(), Default::default());
+        loop {
+            if let Update::Listed(kvs) | Update::Changed(kvs) = mirror.next().await {
+                self.shared.is_locked.update(|is_locked| *is_locked = kvs.last().is_some_and(|kv| kv.version > 0));
+            }
+        }
+    }
+
+    /// While the cluster is away, all stays as it was last wanted.
+    async fn follow_placements(&self) {
+        let range = with_prefix(format!("{PLACEMENTS}{}/", self.shared.name));
+        let (mut mirror, mut tasks) = (self.client.mirror(range.key, range.range_end), BTreeMap::new());
+        for run in self.shared.machine.remembered().into_iter().filter(|run| run.place.host == self.shared.name) {
+            self.shared
+                .seats
+                .modify(|seats| seats.insert(run.place.clone(), (run.placement.clone(), run.port)).is_none());
+            tasks.insert(run.place.clone(), self.tend(run.place.clone(), run.placement.clone(), Some(run)));
+        }
+        let mut was_lost = false;
+        loop {
+            let update = mirror.next().await;
+            tasks.retain(|place, _| self.shared.wishes.lock().contains_key(place));
+            let was_lost = std::mem::replace(&mut was_lost, matches!(update, Update::Lost(_)));
+            let kvs = match update {
+                Update::Listed(kvs) => {
+                    let is_listed =
+                        |place: &Place| kvs.binary_search_by(|kv| kv.key.cmp(&place.key(PLACEMENTS))).is_ok();
+                    let wishes = self.shared.wishes.lock();
+                    wishes
+                        .iter()
+                        .filter(|(place, _)| !is_listed(place))
+                        .for_each(|(_, wish)| _ = wish.update(|wish| *wish = None));
+                    kvs
+                }
+                Update::Changed(kvs) => kvs,
+                Update::Lost(_) if was_lost => continue,
+                Update::Lost(error) => {
+                    warn!("out of touch with the cluster, so the instances stay as they are: {error}");
+                    continue;
+                }
+            };
+            tasks.extend(kvs.iter().filter_map(|kv| self.handle_placement(kv)));
+        }
+    }
+
+    /// Returns the task for a place that is new. One that cannot be read changes nothing.
+    fn handle_placement(&self, kv: &KeyValue) -> Option<(Place, Owned)> {
+        let Key::Placement(place) = Key::read(&kv.key)? else { return None };
+        let placement = (kv.version > 0).then(|| Placement::decode(&kv.value)).transpose().ok()?;
+        let placement = placement.filter(|placement| placement.agent == self.shared.host.agent);
+        if let Some(wish) = self.shared.wishes.lock().get(&place) {
+            wish.update(|wish| *wish = placement.map(|placement| placement.want));
+            return None;
+        }
+        Some((place.clone(), self.tend(place, placement?, None)))
+    }
+
+    fn tend(&self, place: Place, placement: Placement, run: Option<Run>) -> Owned {
+        // Until the cluster has been heard, a survivor stays as it is.
+        let want = run.as_ref().map_or(placement.want, |run| if run.is_paused { Want::Pause } else { Want::Run });
+        let (agent, wish) = (self.clone(), Arc::new(Signal::new(Some(want))));
+        self.shared.wishes.lock().insert(place.clone(), wish.clone());
+        Owned::spawn::<R>(async move {
+            Instance::new(agent.clone(), place.clone(), placement, run, wish).tend().await;
+            agent.shared.wishes.lock().remove(&place);
+        })
+    }
+
+    async fn told_to_stop(&self, wish: &Wish) {
+        let closing = self.shared.is_closing.wait_until(|&is_closing| is_closing);
+        unless(closing, wish.wait_until(|wish| matches!(wish, None | Some(Want::Stop)))).await;
+    }
+}

@@ -1,0 +1,155 @@
+//! Keeps the host's key, and under the same lease its reports and its entries in the registry.
+
+use std::collections::BTreeMap;
+use std::convert::Infallible;
+use std::time::Duration;
+
+use bytes::Bytes;
+use tracing::{info, warn};
+
+use super::Agent;
+use crate::core::proto::etcd::{RequestOp, TxnRequest};
+use crate::core::requests::{modified_at, one_key, write};
+use crate::core::services::keys::{self, HOSTS};
+use crate::core::services::records::{Host, Record};
+use crate::core::{LeaseId, Revision, methods};
+use crate::engine::env::Runtime;
+use crate::engine::task::unless;
+use crate::remote::lease::Lease;
+use crate::remote::mirror::Update;
+use crate::remote::{Error, Pace};
+
+/// Half of what a member takes by default.
+const WRITES_PER_TXN_MAX: usize = 64;
+
+/// What the agent wants the cluster to have.
+#[derive(Default)]
+pub struct Board {
+    values: BTreeMap<Bytes, Bytes>,
+    /// Each with the number of its latest change.
+    unsent: BTreeMap<Bytes, u64>,
+    changes: u64,
+    /// To register the host.
+    pub has_tried: bool,
+}
+
+impl Board {
+    /// A deletion is always sent, since an earlier run of the agent may have left the key.
+    pub fn set(&mut self, key: Bytes, value: Option<Bytes>) {
+        if value.is_none() || self.values.get(&key) != value.as_ref() {
+            self.changes += 1;
+            self.values.remove(&key);
+            self.values.extend(value.map(|value| (key.clone(), value)));
+            self.unsent.insert(key, self.changes);
+        }
+    }
+
+    pub fn has_sent(&self, key: &Bytes) -> bool {
+        !self.unsent.contains_key(key)
+    }
+}
+
+/// An agent that exits leaves its lease, so that the next one finds its instances still placed.
+struct Kept<R: Runtime>(Lease<R>);
+
+impl<R: Runtime> Drop for Kept<R> {
+    fn drop(&mut self) {
+        self.0.leave_to_expire();
+    }
+}
+
+impl<R: Runtime> Agent<R> {
+    pub(super) async fn keep_presence(&self) {
+        let (mut pace, mut lease, mut complaint) = (Pace::default(), None, None);
+        loop {
+            pace.wait::<R>().await;
+            let Err(error) = self.stay_present(&mut lease, &mut complaint).await;
+            self.note_try();
+            if complaint.as_ref() != Some(&error) {
+                warn!("registering the host again: {}", complaint.insert(error));
+            }
+        }
+    }
+
+    /// Every write is guarded by the host's key, and after any failure that key is written anew. So a write whose
+    /// outcome was unknown cannot land after a newer one.
+    async fn stay_present(
+        &self,
+        kept: &mut Option<Kept<R>>,
+        complaint: &mut Option<Error>,
+    ) -> Result<Infallible, Error> {
+        let (key, host) = (keys::named(HOSTS, &self.shared.name), &self.shared.host);
+        let stored = self.client.read(methods::RANGE, one_key(key.clone())).await?.kvs.pop().unwrap_or_default();
+        if stored.lease != 0 && Host::decode(&stored.value).is_ok_and(|other| other.agent != host.agent) {
+            let name = &self.shared.name;
+            return Err(Error::Invalid(format!(
+                "an agent with another data folder is {name} until its TTL has passed"
+            )));
+        }
+        let lease = match kept.take().filter(|kept| !kept.0.safety.until().is_zero()) {
+            Some(lease) => &kept.insert(lease).0,
+            None => {
+                let lease = Kept(self.client.grant(Duration::from_secs(host.ttl_seconds.into())).await?);
+                self.shared.board.modify(|board| {
+                    board.unsent.extend(board.values.keys().map(|key| (key.clone(), board.changes)));
+                    true
+                });
+                &kept.insert(lease).0
+            }
+        };
+        let revision =
+            self.write_if(&key, stored.mod_revision, vec![write(key.clone(), Some(host.encode()), lease.id)]).await?;
+        info!("host {} is registered in {}", self.shared.name, host.datacenter);
+        *complaint = None;
+        self.note_try();
+        let lost = unless(lease.safety.gone(), self.overwritten(&key, revision));
+        unless(lost, self.publish(&key, revision, lease.id)).await.unwrap_or_else(|| Err(key_changed()))
+    }
+
+    fn note_try(&self) {
+        self.shared.board.modify(|board| !std::mem::replace(&mut board.has_tried, true));
+    }
+
+    async fn write_if(&self, key: &Bytes, revision: Revision, success: Vec<RequestOp>) -> Result<Revision, Error> {
+        let txn = TxnRequest { compare: vec![modified_at(key.clone(), revision)], success, failure: Vec::new() };
+        let response = self.client.write(methods::TXN, txn).await?;
+        response.succeeded.then(|| response.header.unwrap_or_default().revision).ok_or_else(key_changed)
+    }
+
+    async fn overwritten(&self, key: &Bytes, revision: Revision) {
+        let mut mirror = self.client.mirror(key.clone(), Bytes::new());
+        loop {
+            match mirror.next().await {
+                Update::Listed(kvs) | Update::Changed(kvs)
+                    if kvs.last().is_none_or(|kv| kv.mod_revision != revision) =>
+                {
+                    return;
+                }
+                _ => {}
+            }
+        }
+    }
+
+    /// The registry's keys sort first, so an instance that is reported healthy can be resolved.
+    async fn publish(&self, host_key: &Bytes, revision: Revision, lease: LeaseId) -> Result<Infallible, Error> {
+        let due = |board: &Board| {
+            let due = board.unsent.iter().take(WRITES_PER_TXN_MAX);
+            let due = due.map(|(key, &change)| {
+                ((key.clone(), change), write(key.clone(), board.values.get(key).cloned(), lease))
+            });
+            (!board.unsent.is_empty()).then(|| due.unzip())
+        };
+        loop {
+            let (sent, writes): (Vec<_>, _) = self.shared.board.wait_for(due).await;
+            self.write_if(host_key, revision, writes).await?;
+            self.shared.board.modify(|board| {
+                board.unsent.retain(|key, change| sent.binary_search(&(key.clone(), *change)).is_err());
+                true
+            });
+        }
+    }
+}
+
+fn key_changed() -> Error {
+    Error::Unavailable("its key has expired, or someone has changed it".to_owned())
+}
