@@ -78,6 +78,11 @@ impl<R: Runtime, M: StateMachine> Engine<R, M> {
             } else if stalled_for > self.shared.config.timing.disk_stalled() && self.raft.voter_ids().count() > 1 {
                 warn!(term, "stepping down: a write to the disk has taken {stalled_for:.1?} so far");
                 self.step_down(term).await;
+            } else if self.shared.hand_over_due.lock().is_some_and(|(begun_in, due)| begun_in == term && R::now() > due)
+            {
+                // openraft never calls one off, and a voter that is left alone would go on refusing writes.
+                warn!(term, "stepping down: nobody has taken over");
+                self.step_down(term).await;
             } else {
                 self.greet_those_silent_for(self.shared.config.timing.election / 2);
                 self.raft.trigger().heartbeat().await.ok();
@@ -197,6 +202,11 @@ impl<R: Runtime, M: StateMachine> Engine<R, M> {
     /// Returns the member that took over in time, if any did. That need not be `successor`.
     pub async fn hand_over_to(&self, successor: MemberId, patience: Duration) -> Option<MemberId> {
         info!("handing leadership to {successor:x}");
+        let due = R::now() + self.shared.config.timing.leaderless();
+        if let Some(term) = self.leading_term() {
+            let mut known = self.shared.hand_over_due.lock();
+            *known = known.filter(|&(begun_in, _)| begun_in == term).or(Some((term, due)));
+        }
         let handed_over = async {
             self.raft.trigger().transfer_leader(successor).await.ok();
             self.shared.status.wait_for(|status| status.leader.filter(|&leader| leader != self.id())).await

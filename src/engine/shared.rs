@@ -29,7 +29,7 @@ use crate::core::proposals::{Accepted, Proposals};
 use crate::core::proto::peer::{reply, request};
 use crate::core::proto::raft::{Entry, Repair, Seat};
 use crate::core::reads::Reads;
-use crate::core::{LogIndex, MemberId};
+use crate::core::{LogIndex, MemberId, Term};
 
 pub struct Shared<R: Runtime, M: StateMachine> {
     pub config: Config,
@@ -52,6 +52,8 @@ pub struct Shared<R: Runtime, M: StateMachine> {
     pub last_contact: Mutex<Duration>,
     /// When it last began or finished saving a vote. An election under way is given its time.
     pub last_vote: Mutex<Duration>,
+    /// The term in which this member began to hand over, and by when that has to be done.
+    pub hand_over_due: Mutex<Option<(Term, Duration)>>,
     /// For each member that is receiving a snapshot: the index it will go on from, and until when to keep it.
     pub log_holds: Mutex<BTreeMap<MemberId, (LogIndex, Duration)>>,
     /// The highest commit index that this member has acted on, or told anyone of.
@@ -85,6 +87,7 @@ impl<R: Runtime, M: StateMachine> Shared<R, M> {
             status: Signal::new(Status { term, plain_learner, ..Status::default() }),
             last_contact: Mutex::new(R::now()),
             last_vote: Mutex::default(),
+            hand_over_due: Mutex::default(),
             log_holds: Mutex::default(),
             disclosed: AtomicU64::new(0),
             quickest: Mutex::default(),

@@ -215,3 +215,17 @@ fn a_forced_cluster_keeps_the_whole_log_grows_again_and_shuts_its_old_members_ou
         assert!(is_timeout(&stage.read(old, "key", true).await));
     });
 }
+
+/// A removal and a hand-over once crossed. The one voter that was left had its quorum, and so handed over for ever.
+#[test]
+fn a_leader_whose_successor_has_been_removed_serves_again() {
+    tell(Setup::plain(3), async |stage| {
+        let successor = id_of(stage.followers[1]);
+        for &host in &stage.followers {
+            stage.remove(stage.leader, host).await.unwrap();
+        }
+        let node = cluster::node(stage.leader).unwrap();
+        assert_eq!(node.engine().hand_over_to(successor, Duration::from_secs(1)).await, None);
+        stage.put(stage.leader, "k", "after").await.unwrap();
+    });
+}
