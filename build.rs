@@ -5,13 +5,14 @@ use std::path::Path;
 
 use protox::prost::Message;
 
-const SCHEMAS: [&str; 11] = [
+const SCHEMAS: [&str; 12] = [
     "mvcc.proto",
     "auth.proto",
     "etcd.proto",
     "etcd_auth.proto",
     "lock.proto",
     "election.proto",
+    "znode.proto",
     "quorate.proto",
     "services.proto",
     "raft.proto",

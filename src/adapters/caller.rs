@@ -8,6 +8,14 @@ use crate::node::{Caller, Secret};
 #[derive(Clone)]
 pub struct CommonName(pub Arc<str>);
 
+/// What a verified client certificate says, if there is one.
+#[derive(Default)]
+pub struct Certified {
+    /// Only where it stands for a user.
+    pub common_name: Option<CommonName>,
+    pub subject: Option<String>,
+}
+
 pub fn caller_of<B>(request: &http::Request<B>) -> Caller {
     let header = |name| request.headers().get(name).map(|value| String::from_utf8_lossy(value.as_bytes()));
     let token = header("token").or_else(|| header("authorization"));

@@ -64,7 +64,7 @@ impl Check {
         let mut socket = dial::plain(&self.server).await?;
         let Some(path) = &self.path else { return Ok(()) };
         if self.server.tls {
-            socket = self.tls.connect_for_http1(self.server.host_name(), socket).await?;
+            socket = self.tls.connect_for(&["http/1.1"], self.server.host_name(), socket).await?;
         }
         let (mut sender, connection) = hyper::client::conn::http1::handshake(TokioIo::new(socket)).await?;
         // It ends when the response is dropped.

@@ -1,4 +1,4 @@
-//! Opens gRPC channels to URLs of every scheme.
+//! Opens connections and gRPC channels to URLs of every scheme.
 
 use std::io;
 use std::sync::Arc;
@@ -6,23 +6,19 @@ use std::time::Duration;
 
 use hyper_util::rt::TokioIo;
 use socket2::{SockRef, TcpKeepalive};
-use tokio::io::{AsyncRead, AsyncWrite};
 use tokio::net::{TcpStream, UnixStream};
 use tonic::transport::{Channel, Endpoint, Error};
 
 use super::tls::Connector;
 use super::url::{Place, Url};
+use crate::engine::env::Io;
+pub use crate::engine::env::Socket;
+use crate::remote::zookeeper::Dial;
 
 const CONNECT_TIMEOUT: Duration = Duration::from_secs(2);
 const KEEPALIVE: Duration = Duration::from_secs(15);
 /// This one covers the handshake too.
 pub(super) const TLS_CONNECT_TIMEOUT: Duration = Duration::from_secs(5);
-
-pub trait Duplex: AsyncRead + AsyncWrite + Send + Unpin {}
-impl<S: AsyncRead + AsyncWrite + Send + Unpin> Duplex for S {}
-
-/// A connection over TCP or a socket file, with or without TLS.
-pub type Socket = Box<dyn Duplex>;
 
 /// `tls` is used only if the URL asks for it. After a failure, the channel's next call connects again.
 pub async fn channel(
@@ -61,4 +57,13 @@ pub(super) async fn plain(url: &Url) -> io::Result<Socket> {
 pub(super) async fn connect(url: Url, tls: Arc<Connector>) -> io::Result<TokioIo<Socket>> {
     let socket = plain(&url).await?;
     Ok(TokioIo::new(if url.tls { tls.connect(url.host_name(), socket).await? } else { socket }))
+}
+
+impl Dial for Connector {
+    fn dial(self: Arc<Self>, url: Url) -> Io<'static, Socket> {
+        Box::pin(async move {
+            let socket = plain(&url).await?;
+            if url.tls { self.connect_for(&[], url.host_name(), socket).await } else { Ok(socket) }
+        })
+    }
 }

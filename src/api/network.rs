@@ -22,9 +22,10 @@ pub struct NetworkConfig {
     /// If there are any, these serve clients all but gRPC, and `client_urls` serve only gRPC.
     pub client_http_urls: Vec<Url>,
     pub metrics_urls: Vec<Url>,
+    pub zookeeper_urls: Vec<Url>,
     pub peer_urls: Vec<Url>,
     pub dns: Option<(SocketAddr, Domain)>,
-    /// It covers the metrics ports too.
+    /// It covers the ports for metrics and for ZooKeeper too.
     pub client_tls: Option<Accepting>,
     pub peer_tls: Option<Accepting>,
     pub tls_to_peers: Connecting,
@@ -44,6 +45,7 @@ impl NetworkConfig {
             client_urls,
             client_http_urls: Vec::new(),
             metrics_urls: Vec::new(),
+            zookeeper_urls: Vec::new(),
             peer_urls,
             dns: None,
             client_tls: None,
@@ -62,6 +64,7 @@ pub(super) struct Network {
     pub client_ports: Vec<Port>,
     pub client_http_ports: Vec<Port>,
     pub metrics_ports: Vec<Port>,
+    pub zookeeper_ports: Vec<Port>,
     pub peer_ports: Vec<Port>,
     pub dns: Option<(DnsPort, Domain)>,
     pub dialing: Dialing,
@@ -95,6 +98,7 @@ impl Network {
             client_ports: bind(&config.client_urls)?,
             client_http_ports: bind(&config.client_http_urls)?,
             metrics_ports: bind(&config.metrics_urls)?,
+            zookeeper_ports: bind(&config.zookeeper_urls)?,
             dns: config
                 .dns
                 .clone()

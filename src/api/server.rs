@@ -251,7 +251,7 @@ impl Resources {
                 })?;
             }
         }
-        Ok(())
+        network.zookeeper_ports.iter().try_for_each(|port| connections.clients.serve_zookeeper(port, node.clone()))
     }
 }
 

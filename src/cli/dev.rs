@@ -1,13 +1,13 @@
 //! `quorate dev`: three members and an agent in one process.
 
 use std::io::Write;
-use std::net::{Ipv4Addr, SocketAddr};
+use std::net::{Ipv4Addr, SocketAddr, TcpListener};
 use std::path::PathBuf;
 
 use clap::Args;
 use futures_util::future::{select_all, try_join_all};
 
-use super::flags::socket_address;
+use super::flags::{List, ZkUrl, socket_address};
 use super::log::LogFlags;
 use super::{Failure, process};
 use crate::adapters::host::facts;
@@ -20,6 +20,7 @@ use crate::core::dns::DEFAULT_DOMAIN;
 use crate::core::membership::InitialCluster;
 use crate::core::registry::DEFAULT_DATACENTER;
 use crate::core::services::spec::Resources;
+use crate::core::znode::ensemble;
 use crate::engine::config::{Bootstrap, Config, Founding};
 use crate::engine::task::unless;
 use crate::remote::Owned;
@@ -34,12 +35,15 @@ pub struct Dev {
     /// Where the members keep their data between runs
     #[arg(long, value_name = "DIR", default_value = "quorate-dev")]
     data_dir: PathBuf,
-    /// The first of seven ports in a row: each member has one for clients and one for peers, and the last is for DNS
-    #[arg(long, default_value_t = DEFAULT_PORT, value_parser = clap::value_parser!(u16).range(1..=65529))]
+    /// The first of eight ports in a row: each member has one for clients and one for peers, then come DNS and ZooKeeper
+    #[arg(long, default_value_t = DEFAULT_PORT, value_parser = clap::value_parser!(u16).range(1..=65528))]
     port: u16,
     /// Answer DNS queries here instead
     #[arg(long, value_name = "HOST:PORT", value_parser = socket_address)]
     listen_dns: Option<SocketAddr>,
+    /// Serve ZooKeeper's clients here instead [default: port 2181, if that is free and --port is not changed]
+    #[arg(long, value_name = "URLS")]
+    listen_zk_urls: Option<List<ZkUrl>>,
     /// Run no agent, and so no services
     #[arg(long)]
     no_agent: bool,
@@ -49,7 +53,9 @@ impl Dev {
     pub async fn run(self) -> Result<(), Failure> {
         LogFlags::errors_only().start()?;
         let stop_signal = process::stop_signal()?;
-        let servers = (0..MEMBERS).map(|member| Server::start(self.config(member))).collect::<Result<Vec<_>, _>>()?;
+        let zookeeper = self.zookeeper_urls();
+        let servers =
+            (0..MEMBERS).map(|member| Server::start(self.config(member, &zookeeper))).collect::<Result<Vec<_>, _>>()?;
         let mut agent = None;
         let running = async {
             try_join_all(servers.iter().map(Server::ready)).await?;
@@ -58,7 +64,7 @@ impl Dev {
                 let own = prepared.clone();
                 agent.insert((prepared, Owned::spawn::<Tokio>(async move { own.run().await }))).0.registered().await;
             }
-            self.greet()?;
+            self.greet(&zookeeper)?;
             Ok::<_, Failure>(select_all(servers.iter().map(|server| Box::pin(server.stopped()))).await.0?)
         };
         let outcome = unless(stop_signal, running).await;
@@ -94,7 +100,18 @@ impl Dev {
         self.listen_dns.unwrap_or((Ipv4Addr::LOCALHOST, self.port + 2 * MEMBERS).into())
     }
 
-    fn config(&self, member: u16) -> ServerConfig {
+    fn zookeeper_urls(&self) -> Vec<Url> {
+        let is_usual_free = || TcpListener::bind((Ipv4Addr::LOCALHOST, ensemble::DEFAULT_PORT)).is_ok();
+        match &self.listen_zk_urls {
+            Some(urls) => urls.iter().map(|url| url.0.clone()).collect(),
+            None if self.port == DEFAULT_PORT && is_usual_free() => {
+                vec![Url::http("127.0.0.1", ensemble::DEFAULT_PORT)]
+            }
+            None => vec![self.url(2 * MEMBERS + 1)],
+        }
+    }
+
+    fn config(&self, member: u16, zookeeper: &[Url]) -> ServerConfig {
         let name = |member: u16| format!("dev{}", member + 1);
         let founders = (0..MEMBERS).map(|member| (name(member), self.url(2 * member + 1).to_string()));
         let cluster = InitialCluster::new("quorate-dev", founders).expect("the ports differ");
@@ -104,6 +121,7 @@ impl Dev {
             wal_dir: None,
             network: NetworkConfig {
                 dns: (member == 0).then(|| (self.dns(), DEFAULT_DOMAIN.parse().expect("it is a DNS name"))),
+                zookeeper_urls: if member == 0 { zookeeper.to_vec() } else { Vec::new() },
                 ..NetworkConfig::plain(vec![self.url(2 * member)], vec![self.url(2 * member + 1)])
             },
             engine: Config {
@@ -125,14 +143,15 @@ impl Dev {
         }
     }
 
-    fn greet(&self) -> std::io::Result<()> {
+    fn greet(&self, zookeeper: &[Url]) -> std::io::Result<()> {
         let endpoints: Vec<_> = (0..MEMBERS).map(|member| self.url(2 * member).to_string()).collect();
         let program = std::env::args().next().unwrap_or_else(|| "quorate".to_owned());
         let flag = if self.port == DEFAULT_PORT { String::new() } else { format!(" --endpoints {}", endpoints[0]) };
         writeln!(
             std::io::stdout(),
             "Three members are ready, with their data in {folder}.\n\n\
-             Endpoints: {endpoints}\n\n\
+             Endpoints: {endpoints}\n\
+             ZooKeeper: {zookeeper}\n\n\
              Try, in another terminal:\n  \
              {program} put greeting hello{flag}\n  \
              {program} get greeting{flag}\n  \
@@ -142,6 +161,7 @@ impl Dev {
              etcdctl and etcd's client libraries work too. Ctrl-C stops the cluster.",
             dns_host = self.dns().ip(),
             dns_port = self.dns().port(),
+            zookeeper = Vec::from_iter(zookeeper.iter().map(|url| url.place.to_string())).join(","),
             folder = self.data_dir.display(),
             endpoints = endpoints.join(","),
         )

@@ -12,7 +12,7 @@ use super::srv::SrvFlags;
 use crate::adapters::bench::Wire;
 use crate::adapters::grpc::client::Connection;
 use crate::adapters::grpc::servers::NoConnection;
-use crate::api::client::{Client, ClientBuilder, Error};
+use crate::api::client::{Client, ClientBuilder, Detector, Error};
 
 const ADVICE: &str = "start a cluster with `quorate dev`, or give --endpoints";
 
@@ -96,6 +96,16 @@ impl Endpoints {
             builder = builder.tls(|_| {});
         }
         Ok(self.login.apply(self.tls.apply(builder)?)?)
+    }
+
+    /// It takes only the flags for TLS, and starts the log.
+    pub fn mesos_detector(&self, url: &str) -> Result<Detector, Failure> {
+        LogFlags::for_commands().start()?;
+        if self.login.is_given() {
+            eprintln!("quorate: --user does not apply to ZooKeeper; give zk://user:password@host/path");
+        }
+        let tls = self.tls.apply(Client::builder([url]))?.connecting();
+        Ok(Detector::mesos(url).connecting(tls).build()?)
     }
 
     /// It also starts the log, where the client's loops say what goes wrong.

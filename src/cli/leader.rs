@@ -13,7 +13,8 @@ use super::flags::seconds;
 use super::output::{Output, with_bytes};
 use super::process::{self, Exit};
 use crate::adapters::watchdog::{self, Guarded};
-use crate::api::client::{Client, Contender, Standing};
+use crate::api::client::{Client, Contender, Detector, Error, Master, Standing};
+use crate::core::znode::ensemble::Ensemble;
 use crate::engine::signal::Signal;
 use crate::engine::task::unless;
 use crate::remote::office::Office;
@@ -42,7 +43,7 @@ enum Action {
 
 #[derive(Args)]
 struct Election {
-    /// The election, as `etcdctl elect` names it
+    /// The election, as `etcdctl elect` names it, or that of Mesos masters at zk://host1,host2/path
     name: String,
     /// Print every contender with its token, the leader first
     #[arg(long)]
@@ -67,29 +68,68 @@ struct Run {
 
 impl Leader {
     pub async fn run(self) -> Result<(), Failure> {
-        let client = self.endpoints.client().await?;
         match self.action {
-            Action::Show(election) => election.show(&client).await,
-            Action::Watch(election) => unless(process::stop_signal()?, election.watch(&client)).await.unwrap_or(Ok(())),
-            Action::Run(run) => run.hold_office(&client).await,
+            Action::Show(election) => election.show(election.detector(&self.endpoints).await?).await,
+            Action::Watch(election) => {
+                let detector = election.detector(&self.endpoints).await?;
+                unless(process::stop_signal()?, election.watch(detector)).await.unwrap_or(Ok(()))
+            }
+            Action::Run(run) if Ensemble::is_meant_by(&run.name) => {
+                Err("an election on ZooKeeper can be shown and watched, but not joined".into())
+            }
+            Action::Run(run) => run.hold_office(&self.endpoints.client().await?).await,
         }
     }
 }
 
-fn describe(Contender { key, value, token, .. }: &Contender) -> Value {
-    with_bytes(json!({ "token": token }), [("key", key), ("value", value)])
+fn describe(Contender { key, value, token, master, .. }: &Contender) -> Value {
+    let mut object = with_bytes(json!({ "token": token }), [("key", key), ("value", value)]);
+    if let Some(master @ Master { id, hostname, ip, port, pid, version, .. }) = master {
+        object["master"] = json!({
+            "address": master.address(), "id": id, "hostname": hostname, "ip": ip, "port": port, "pid": pid, "version": version,
+        });
+    }
+    object
 }
 
 impl Election {
-    async fn show(&self, client: &Client) -> Result<(), Failure> {
-        let standing = client.detector(&self.name)?.standing().await?;
-        standing.leader().ok_or_else(|| format!("the election {:?} has no leader", self.name))?;
+    fn is_of_masters(&self) -> bool {
+        self.name.contains("://") && self.name.get(..2).is_some_and(|start| start.eq_ignore_ascii_case("zk"))
+    }
+
+    async fn detector(&self, endpoints: &Endpoints) -> Result<Detector, Failure> {
+        if self.is_of_masters() {
+            return endpoints.mesos_detector(&self.name);
+        }
+        Ok(endpoints.client().await?.detector(&self.name)?)
+    }
+
+    /// What stands for a contender in a line of text.
+    fn label(&self, contender: &Contender) -> Vec<u8> {
+        match &contender.master {
+            Some(master) => master.address().into(),
+            None if self.is_of_masters() => b"unreadable master".to_vec(),
+            None => contender.value.to_vec(),
+        }
+    }
+
+    async fn show(&self, detector: Detector) -> Result<(), Failure> {
+        let standing = detector.standing().await?;
+        // A URL can hold a password.
+        let name = self.name.parse::<Ensemble>().map_or_else(|_| self.name.clone(), |ensemble| ensemble.to_string());
+        let leader = standing.leader().ok_or_else(|| format!("the election {name:?} has no leader"))?;
+        if self.is_of_masters() && leader.master.is_none() {
+            return Err(format!("the leader of the election {name:?} cannot be read").into());
+        }
         Ok(self.print(&standing, false)?)
     }
 
-    async fn watch(&self, client: &Client) -> Result<(), Failure> {
-        let detector = client.detector(&self.name)?;
-        detector.standing().await?;
+    async fn watch(&self, detector: Detector) -> Result<(), Failure> {
+        match detector.standing().await {
+            // The ensemble may be down for a while, and then there is no leader to report.
+            Err(unavailable @ Error::Unavailable(_)) if self.is_of_masters() => eprintln!("quorate: {unavailable}"),
+            known => drop(known?),
+        }
         let mut listener = if self.all { detector.listen_to_contenders() } else { detector.listen() };
         while let Some(standing) = listener.next().await {
             self.print(&standing, true)?;
@@ -98,11 +138,11 @@ impl Election {
     }
 
     fn print(&self, standing: &Standing, is_one_of_many: bool) -> std::io::Result<()> {
-        let with_token = |each: &Contender| [format!("{} ", each.token).as_bytes(), &each.value].concat();
+        let with_token = |each: &Contender| [format!("{} ", each.token).into_bytes(), self.label(each)].concat();
         let mut lines = match standing.leader() {
             None => vec![b"no leader".to_vec()],
             Some(_) if self.all => standing.contenders().iter().map(with_token).collect(),
-            Some(leader) => vec![leader.value.to_vec()],
+            Some(leader) => vec![self.label(leader)],
         };
         lines.extend((self.all && is_one_of_many).then(Vec::new));
         let json = || {

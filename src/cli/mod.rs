@@ -17,6 +17,7 @@ mod services;
 mod snapshot;
 mod srv;
 mod systemd;
+mod zookeeper;
 
 use std::ffi::OsString;
 use std::path::Path;
@@ -76,6 +77,9 @@ enum Command {
     GrpcProxy(Box<proxy::GrpcProxy>),
     /// Save, check and restore backups, and import etcd's snapshots
     Snapshot(snapshot::Snapshot),
+    /// Move in from ZooKeeper, or measure a server of its protocol
+    #[command(subcommand)]
+    Zk(Box<zookeeper::Zk>),
     /// Load any server of the etcd API, and print its rate and latencies
     Bench(bench::Bench),
     #[command(name = crate::adapters::watchdog::SUBCOMMAND, hide = true)]
@@ -142,6 +146,7 @@ async fn run() -> Result<(), Failure> {
         Some(Command::Runner(runner)) => runner.run(),
         Some(Command::Watchdog(watchdog)) => watchdog.run(),
         Some(Command::Snapshot(snapshot)) => snapshot.run().await,
+        Some(Command::Zk(zk)) => zk.run().await,
     }
 }
 

@@ -8,6 +8,7 @@ use bytes::Bytes;
 use super::election::Queue;
 use super::proto::mvcc::KeyValue;
 use super::registry::Unreadable;
+use super::znode::mesos::Master;
 
 /// A listener that is further behind than this misses the oldest changes, and never the latest.
 pub const STANDINGS_KEPT: usize = 64;
@@ -16,12 +17,14 @@ pub const STANDINGS_KEPT: usize = 64;
 #[derive(Clone, Debug, PartialEq, Eq)]
 #[non_exhaustive]
 pub struct Contender {
-    /// The key that holds its place.
+    /// The key that holds its place, or the name of its znode.
     pub key: Bytes,
     /// What it says about itself, such as its address.
     pub value: Bytes,
     /// Its sequence number. The lowest leads, and each leader's is higher than the last one's.
     pub token: i64,
+    /// In an election of Mesos masters, its value as read, unless that is malformed.
+    pub master: Option<Master>,
 }
 
 /// An election at one moment.
@@ -29,6 +32,10 @@ pub struct Contender {
 pub struct Standing(Arc<[Contender]>);
 
 impl Standing {
+    pub(crate) fn in_order(contenders: Vec<Contender>) -> Self {
+        Self(contenders.into())
+    }
+
     /// Nobody, if nobody stands or the cluster is out of sight.
     pub fn leader(&self) -> Option<&Contender> {
         self.0.first()
@@ -69,7 +76,7 @@ impl Field {
                 self.strays.remove(&key);
             } else if self.queue.is_contender(&key) {
                 let value = Bytes::copy_from_slice(&kv.value);
-                self.contenders.insert(key.clone(), Contender { key, value, token: kv.create_revision });
+                self.contenders.insert(key.clone(), Contender { key, value, token: kv.create_revision, master: None });
             } else if self.strays.insert(key) {
                 unreadable.push(Unreadable { key: kv.key.to_vec(), reason: "it does not end in a lease's id".into() });
             }
@@ -145,7 +152,12 @@ mod tests {
     }
 
     fn standing(tokens: &[i64]) -> Standing {
-        Standing(tokens.iter().map(|&token| Contender { key: Bytes::new(), value: Bytes::new(), token }).collect())
+        Standing(
+            tokens
+                .iter()
+                .map(|&token| Contender { key: Bytes::new(), value: Bytes::new(), token, master: None })
+                .collect(),
+        )
     }
 
     fn tokens(standing: Standing) -> Vec<i64> {

@@ -6,6 +6,7 @@ use crate::core::proto::election::*;
 use crate::core::proto::etcd::*;
 use crate::core::proto::lock::*;
 use crate::core::proto::own::*;
+use crate::core::proto::znode::Import;
 
 pub struct Method<Request, Response> {
     pub path: &'static str,
@@ -90,6 +91,8 @@ macro_rules! each_method {
             unary RESIGN "/v3electionpb.Election/Resign" resign(ResignRequest) -> ResignResponse;
             replies OBSERVE "/v3electionpb.Election/Observe" observe(LeaderRequest) -> LeaderResponse;
             unary MEMBERS "/quorate.v1.Cluster/Members" list_members(MembersRequest) -> MembersResponse;
+            unary LIST_ZNODES "/quorate.v1.Znodes/List" list_znodes(ListZnodesRequest) -> ListZnodesResponse;
+            unary IMPORT_ZNODES "/quorate.v1.Znodes/Import" import_znodes(Import) -> ImportZnodesResponse;
             unary APPLY "/quorate.v1.Services/Apply" apply_specs(ApplyRequest) -> ChangesResponse;
             unary CONTROL "/quorate.v1.Services/Control" control_service(ControlRequest) -> ChangesResponse;
             unary SET_LOCK "/quorate.v1.Services/SetLock" set_service_lock(SetLockRequest) -> ChangesResponse;

@@ -29,11 +29,13 @@ pub mod scheduler;
 pub mod services;
 pub mod snapshot;
 pub mod store;
+pub mod timers;
 pub mod tokens;
 pub mod units;
 pub mod url;
 pub mod wal;
 pub mod watch;
+pub mod znode;
 
 #[cfg(test)]
 mod testing;

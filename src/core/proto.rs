@@ -2,7 +2,7 @@
 
 #![allow(clippy::all)]
 
-pub use self::quorate::{peer, raft, store, v1 as own};
+pub use self::quorate::{peer, raft, store, v1 as own, znode};
 pub use self::{etcdserverpb as etcd, mvccpb as mvcc, v3electionpb as election, v3lockpb as lock};
 
 pub mod authpb {
@@ -47,6 +47,10 @@ mod quorate {
 
     pub mod v1 {
         include!(concat!(env!("OUT_DIR"), "/quorate.v1.rs"));
+    }
+
+    pub mod znode {
+        include!(concat!(env!("OUT_DIR"), "/quorate.znode.rs"));
     }
 
     pub mod store {

@@ -17,6 +17,22 @@ const MAGIC: &[u8; 8] = b"QRTSNAPS";
 const PREAMBLE_BYTES: usize = 12;
 const BLOCK_HEADER_BYTES: usize = 8;
 const TRAILER_BYTES: usize = 8;
+pub const ROWS_PER_BLOCK: usize = if cfg!(test) { 3 } else { 4096 };
+/// A row can be as large as a request.
+pub const BLOCK_BYTES_ENOUGH: usize = 1 << 20;
+
+/// One block's worth of rows that vary in size.
+pub fn next_rows<T: Message>(mut next: impl FnMut() -> Option<T>) -> Vec<T> {
+    let (mut rows, mut bytes) = (Vec::new(), 0);
+    while rows.len() < ROWS_PER_BLOCK
+        && bytes < BLOCK_BYTES_ENOUGH
+        && let Some(row) = next()
+    {
+        bytes += row.encoded_len();
+        rows.push(row);
+    }
+    rows
+}
 
 pub fn path(last: LogIndex) -> String {
     format!("{FOLDER}/{last:016x}.snap")

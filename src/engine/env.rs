@@ -8,6 +8,7 @@ use std::time::Duration;
 
 use bytes::Bytes;
 use futures_util::future::BoxFuture;
+use tokio::io::{AsyncRead, AsyncWrite};
 
 use crate::core::proto::raft::{Entry, Seat};
 use crate::core::{LogIndex, Term};
@@ -109,3 +110,9 @@ pub trait Transport: Send + Sync {
     /// Never waits. Returns false if the frame is known not to have left.
     fn send(&self, to: &Seat, lane: Lane, frame: Bytes) -> bool;
 }
+
+/// Bytes in both directions, as on a TCP connection.
+pub trait Duplex: AsyncRead + AsyncWrite + Send + Unpin {}
+impl<S: AsyncRead + AsyncWrite + Send + Unpin> Duplex for S {}
+
+pub type Socket = Box<dyn Duplex>;

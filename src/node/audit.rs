@@ -9,10 +9,11 @@ use tracing::{error, info};
 
 use super::Node;
 use crate::core::proto::etcd::alarm_request::AlarmAction;
-use crate::core::proto::etcd::{AlarmRequest, AlarmType, HashKvRequest, HashKvResponse};
-use crate::core::proto::store::command::Action;
+use crate::core::proto::etcd::{AlarmRequest, AlarmType};
+use crate::core::proto::store::{AuditAnswer, AuditQuestion, command::Action};
+use crate::core::proto::znode::command::Kind;
 use crate::core::store::View;
-use crate::core::{MemberId, Revision, Term};
+use crate::core::{MemberId, Term};
 use crate::engine::env::Runtime;
 use crate::engine::fault::Fault;
 
@@ -40,30 +41,47 @@ impl<R: Runtime> Node<R> {
         }
     }
 
-    async fn hash_for_leader(&self, question: Bytes) -> Option<HashKvResponse> {
-        let request = HashKvRequest::decode(question).ok()?;
+    async fn hash_for_leader(&self, question: Bytes) -> Option<AuditAnswer> {
+        let question = AuditQuestion::decode(question).ok()?;
         self.catch_up(false).await.ok()?;
-        self.hash_of(self.read(|store| Ok(store.view().clone())).await.ok()?, request.revision).await
+        self.hash_of(self.read(|store| Ok(store.view().clone())).await.ok()?, question).await
     }
 
-    async fn hash_of(&self, view: View, revision: Revision) -> Option<HashKvResponse> {
-        self.verdict(R::blocking(move || view.hash(revision)).await).ok()
+    async fn hash_of(&self, view: View, question: AuditQuestion) -> Option<AuditAnswer> {
+        let tree = match question.znode_mark {
+            0 => None,
+            mark => Some(self.engine().read(|keyspace| keyspace.take_marked(mark)).await.ok()??),
+        };
+        let (keys, znode_hash) =
+            R::blocking(move || (view.hash(question.revision), tree.map_or(0, |tree| tree.hash()))).await;
+        let keys = self.verdict(keys).ok()?;
+        Some(AuditAnswer { key_hash: keys.hash, compacted: keys.compact_revision, znode_hash })
+    }
+
+    /// Znodes have no history, so all members set their tree aside at one point of the log.
+    async fn mark_znodes(&self, term: Term) -> Option<u64> {
+        if self.read(|store| Ok(store.znodes().zxid())).await.ok()? == 0 {
+            return Some(0);
+        }
+        let mark = R::random().max(1);
+        self.engine().propose_as_leader(term, self.command(Kind::AuditMark(mark).into())).await.then_some(mark)
     }
 
     /// Members that do not answer, or have compacted meanwhile, are left for the next time.
     async fn audit(&self, term: Term) -> Option<()> {
-        let engine = self.engine();
+        let (engine, znode_mark) = (self.engine(), self.mark_znodes(term).await?);
         let (view, size_bytes) = self.read(|store| Ok((store.view().clone(), store.size_bytes()))).await.ok()?;
         let (revision, compacted) = (view.revision(), view.compacted());
+        let question = AuditQuestion { revision, znode_mark };
         let patience = engine.config().timing.request() + Duration::from_secs(size_bytes / HASHED_BYTES_PER_SECOND_MIN);
         let peers = engine.applied().membership?.seats.into_iter().map(|seat| seat.id).filter(|&id| id != engine.id());
         let theirs = join_all(peers.map(async |peer| {
-            let answer = engine.ask(peer, HashKvRequest { revision }.encode_to_vec().into(), patience).await?;
-            let answer = HashKvResponse::decode(answer).ok().filter(|answer| answer.compact_revision == compacted)?;
-            Some((peer, answer.hash))
+            let answer = engine.ask(peer, question.encode_to_vec().into(), patience).await?;
+            Some((peer, AuditAnswer::decode(answer).ok().filter(|answer| answer.compacted == compacted)?))
         }));
-        let (theirs, own) = join(theirs, self.hash_of(view, revision)).await;
-        let hashes: Vec<_> = theirs.into_iter().flatten().chain([(engine.id(), own?.hash)]).collect();
+        let (theirs, own) = join(theirs, self.hash_of(view, question)).await;
+        let answers = theirs.into_iter().flatten().chain([(engine.id(), own?)]);
+        let hashes: Vec<_> = answers.map(|(id, answer)| (id, (answer.key_hash, answer.znode_hash))).collect();
 
         let dissenters = dissenters(&hashes);
         if dissenters.is_empty() {
@@ -80,8 +98,8 @@ impl<R: Runtime> Node<R> {
     }
 }
 
-fn dissenters(hashes: &[(MemberId, u32)]) -> Vec<MemberId> {
-    let holders = |wanted: u32| hashes.iter().filter(|&&(_, hash)| hash == wanted).count();
+fn dissenters<H: Copy + Eq>(hashes: &[(MemberId, H)]) -> Vec<MemberId> {
+    let holders = |wanted: H| hashes.iter().filter(|&&(_, hash)| hash == wanted).count();
     match hashes.iter().find(|&&(_, hash)| holders(hash) > hashes.len() / 2) {
         Some(&(_, usual)) => hashes.iter().filter(|&&(_, hash)| hash != usual).map(|&(id, _)| id).collect(),
         None => vec![UNKNOWN_MEMBER],

@@ -1,4 +1,4 @@
-//! The store, with its watches and the tokens of its logins, as the engine's state machine.
+//! The store, with its watches, its ZooKeeper connections and the tokens of its logins, as the engine's state machine.
 
 use std::collections::BTreeMap;
 use std::task::Waker;
@@ -7,15 +7,18 @@ use bytes::Bytes;
 use parking_lot::{Mutex, MutexGuard};
 use prost::Message;
 
+use super::zookeeper::Lobby;
 use crate::core::damage::Damage;
 use crate::core::error::{ApiError, StoreError};
-use crate::core::proto::etcd::{WatchRequest, watch_request::RequestUnion};
+use crate::core::proto::etcd::{AlarmType, WatchRequest, watch_request::RequestUnion};
 use crate::core::proto::store::{Command, Identity, command::Action};
+use crate::core::proto::znode::command::Kind;
 use crate::core::snapshot::{SnapshotFile, SnapshotWriter};
 use crate::core::store::auth::Right;
 use crate::core::store::{ImageWriter, Response, Store};
 use crate::core::tokens::Tokens;
 use crate::core::watch::{self, StreamId, Watches};
+use crate::core::znode::tree::Tree;
 use crate::engine::machine::{Frozen, StateMachine};
 
 /// Less than this is not worth a snapshot.
@@ -27,7 +30,11 @@ pub struct Keyspace {
     store: Store,
     /// Reached only through the state, so it has always seen exactly what the store has.
     watching: Mutex<Watching>,
+    /// So is this.
+    lobby: Mutex<Lobby>,
     tokens: Mutex<Tokens>,
+    /// The tree as of the last mark for a comparison.
+    marked: Mutex<Option<(u64, Tree)>>,
     freed_bytes_at_snapshot: u64,
 }
 
@@ -85,7 +92,8 @@ impl Keyspace {
         let store = Store::default();
         let (watches, reviewed) = (Watches::new(limits, store.view()), store.auth().edition());
         let watching = Watching { watches, idle: BTreeMap::new(), owners: BTreeMap::new(), reviewed };
-        Self { store, watching: Mutex::new(watching), tokens: Mutex::default(), freed_bytes_at_snapshot: 0 }
+        let (lobby, tokens, marked) = Default::default();
+        Self { store, watching: Mutex::new(watching), lobby, tokens, marked, freed_bytes_at_snapshot: 0 }
     }
 
     pub fn store(&self) -> &Store {
@@ -94,6 +102,14 @@ impl Keyspace {
 
     pub fn watching(&self) -> MutexGuard<'_, Watching> {
         self.watching.lock()
+    }
+
+    pub(super) fn lobby(&self) -> MutexGuard<'_, Lobby> {
+        self.lobby.lock()
+    }
+
+    pub(super) fn take_marked(&self, mark: u64) -> Option<Tree> {
+        self.marked.lock().take_if(|(held, _)| *held == mark).map(|(_, tree)| tree)
     }
 
     pub fn tokens(&self) -> MutexGuard<'_, Tokens> {
@@ -109,9 +125,17 @@ impl StateMachine for Keyspace {
     fn apply(&mut self, command: Bytes, answered: bool) -> Result<Self::Outcome, Damage> {
         let command = Command::decode(command).unwrap_or_default();
         let outcome = self.store.apply(&command, answered);
-        if let (Some(Action::Login(login)), Ok(_)) = (&command.action, &outcome) {
-            self.tokens.get_mut().insert(login);
+        match (&command.action, &outcome) {
+            (Some(Action::Login(login)), Ok(_)) => self.tokens.get_mut().insert(login),
+            (Some(Action::Alarm(_)), _) if self.store.alarms().is_raised(AlarmType::Corrupt) => {
+                self.lobby.get_mut().clients.close_all();
+            }
+            (Some(Action::Znodes(znodes)), Ok(_)) if let Some(Kind::AuditMark(mark)) = znodes.kind => {
+                *self.marked.get_mut() = Some((mark, self.store.znodes().tree().clone()));
+            }
+            _ => {}
         }
+        self.lobby.get_mut().clients.handle_news(self.store.take_znode_news(), self.store.znodes());
         match outcome {
             Ok(response) => Ok(Ok(response)),
             Err(StoreError::Refused(refusal)) => Ok(Err(refusal)),
@@ -124,6 +148,7 @@ impl StateMachine for Keyspace {
             Some(Action::Put(_) | Action::LeaseRenew(_)) => true,
             Some(Action::DeleteRange(delete)) => delete.range_end.is_empty(),
             Some(Action::Txn(txn)) => txn.names_single_keys(),
+            Some(Action::Znodes(znodes)) => self.lobby.try_lock().is_some_and(|lobby| lobby.clients.is_quick(&znodes)),
             _ => false,
         };
         touches_one_key_at_a_time
@@ -132,9 +157,11 @@ impl StateMachine for Keyspace {
 
     fn is_watched(&self) -> bool {
         self.watching.try_lock().is_none_or(|watching| !watching.owners.is_empty())
+            || self.lobby.try_lock().is_none_or(|lobby| !lobby.clients.connections().is_empty())
     }
 
     fn finish_applying(&mut self) -> Result<(), Damage> {
+        self.lobby.get_mut().wake_due();
         self.watching.get_mut().review(&self.store);
         let Watching { watches, idle, .. } = self.watching.get_mut();
         watches.publish(self.store.view())?.iter().filter_map(|stream| idle.remove(stream)).for_each(Waker::wake);
@@ -162,6 +189,8 @@ impl StateMachine for Keyspace {
     }
 
     fn restore(&mut self, loaded: Store) -> impl Send + 'static + use<> {
+        self.lobby.get_mut().clients.close_all();
+        self.lobby.get_mut().wake_due();
         self.watching.get_mut().review(&loaded);
         let Watching { watches, idle, .. } = self.watching.get_mut();
         watches.handle_restore(loaded.view());

@@ -77,8 +77,7 @@ impl<R: Runtime> Node<R> {
                 }
                 let mut response = LeaseTimeToLiveResponse { header, id: request.id, ttl: -1, ..Default::default() };
                 if let Some(lease) = store.leases().get(request.id) {
-                    (response.ttl, response.granted_ttl) =
-                        (store.leases().remaining_seconds(lease), lease.row.ttl_seconds);
+                    (response.ttl, response.granted_ttl) = (store.leases().remaining_seconds(lease), lease.ttl_seconds);
                     let keys = lease.keys.iter().take_while(|_| request.keys);
                     response.keys = keys.map(|key| Bytes::copy_from_slice(key)).collect();
                 }

@@ -75,9 +75,11 @@ impl<R: Runtime> Node<R> {
         Ok(AlarmResponse { header: self.sign(header), alarms })
     }
 
+    /// Unlike HashKV, it covers the znodes.
     pub async fn hash(&self, caller: &Caller, _: HashRequest) -> Result<HashResponse, ApiError> {
         let HashKvResponse { header, hash, .. } = self.hash_kv(caller, HashKvRequest::default()).await?;
-        Ok(HashResponse { header, hash })
+        let tree = self.read(|store| Ok((store.znodes().zxid() > 0).then(|| store.znodes().tree().clone()))).await?;
+        Ok(HashResponse { header, hash: hash ^ R::blocking(move || tree.map_or(0, |tree| tree.hash())).await })
     }
 
     /// Compaction frees space by itself.

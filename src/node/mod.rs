@@ -1,4 +1,4 @@
-//! One member serving the etcd API: it validates, proposes, reads, times leases and feeds watches.
+//! One member serving etcd's API and ZooKeeper's: it validates, proposes, reads, times leases and feeds watches.
 
 mod audit;
 pub mod auth;
@@ -19,6 +19,7 @@ pub mod room;
 mod scheduler;
 mod services;
 mod watch;
+pub mod zookeeper;
 
 use std::sync::Arc;
 use std::time::Duration;
@@ -64,6 +65,7 @@ pub struct Config {
     /// How often the leader compares the members' data.
     pub audit_interval: Option<Duration>,
     pub auth: auth::Config,
+    pub zookeeper: zookeeper::Config,
 }
 
 impl Default for Config {
@@ -81,6 +83,7 @@ impl Default for Config {
             retention_with_hosts: Some(Duration::from_secs(3600)),
             audit_interval: None,
             auth: Default::default(),
+            zookeeper: Default::default(),
         }
     }
 }
@@ -118,6 +121,7 @@ struct Inner<R: Runtime> {
     usage: Usage,
     bulk_turns: Arc<Semaphore>,
     agents: services::Agents,
+    started: Duration,
 }
 
 impl From<Unavailable> for ApiError {
@@ -141,8 +145,9 @@ impl<R: Runtime> Node<R> {
         let passwords = auth::Passwords::new(config.auth.bcrypt_cost, config.auth.hashing_threads);
         let (streams_closed, calls, agents) = Default::default();
         let (usage, bulk_turns) = (Usage::default(), Arc::new(Semaphore::new(BULK_READS_MAX)));
-        let node =
-            Self(Arc::new(Inner { engine, config, streams_closed, calls, passwords, usage, bulk_turns, agents }), None);
+        let started = R::now();
+        let inner = Inner { engine, config, streams_closed, calls, passwords, usage, bulk_turns, agents, started };
+        let node = Self(Arc::new(inner), None);
         let (halt, config) = (node.engine().halt(), node.config());
         halt.spawn::<R>(node.clone().run_lease_clock());
         halt.spawn::<R>(node.clone().answer_audits());

@@ -1,7 +1,10 @@
 //! Follows an election, and tells listeners of it.
 
+use std::marker::PhantomData;
 use std::sync::Arc;
 
+use futures_util::stream::{self, BoxStream};
+use futures_util::{Stream, StreamExt};
 use parking_lot::Mutex;
 use tracing::warn;
 
@@ -29,7 +32,8 @@ pub struct Detector<R>(Arc<Shared<R>>);
 
 struct Shared<R> {
     board: Arc<Signal<Board>>,
-    unstarted: Mutex<Option<(Client<R>, Queue)>>,
+    unstarted: Mutex<Option<BoxStream<'static, Result<Standing, Error>>>>,
+    runtime: PhantomData<R>,
 }
 
 impl<R> Drop for Shared<R> {
@@ -46,15 +50,20 @@ pub struct Listener<R> {
 impl<R: Runtime> Detector<R> {
     /// It connects on first use.
     pub fn new(client: &Client<R>, name: &str) -> Result<Self, Error> {
-        let unstarted = Mutex::new(Some((client.clone(), queue_of(name)?)));
-        Ok(Self(Arc::new(Shared { board: Arc::default(), unstarted })))
+        Ok(Self::of(sightings(client, queue_of(name)?)))
+    }
+
+    /// An error says that the election is out of sight until the next item.
+    pub fn of(sightings: impl Stream<Item = Result<Standing, Error>> + Send + 'static) -> Self {
+        let unstarted = Mutex::new(Some(sightings.boxed()));
+        Self(Arc::new(Shared { board: Arc::default(), unstarted, runtime: PhantomData }))
     }
 
     fn start(&self) {
-        let Some((client, queue)) = self.0.unstarted.lock().take() else { return };
+        let Some(sightings) = self.0.unstarted.lock().take() else { return };
         let board = self.0.board.clone();
         R::spawn(async move {
-            unless(follow(client, queue, &board), board.wait_until(|board| board.cancelled)).await;
+            unless(follow(sightings, &board), board.wait_until(|board| board.cancelled)).await;
             board.modify(|board| !std::mem::replace(&mut board.done, true));
         });
     }
@@ -98,16 +107,22 @@ impl<R: Runtime> Listener<R> {
     }
 }
 
-async fn follow<R: Runtime>(client: Client<R>, queue: Queue, board: &Signal<Board>) {
-    let (mut mirror, mut field) = (client.mirror(queue.start.clone(), queue.end.clone()), Field::new(queue));
-    loop {
-        let (unreadable, loss) = match mirror.next().await {
-            Update::Listed(kvs) => (field.handle_list(&kvs), None),
-            Update::Changed(kvs) => (field.handle_changes(&kvs), None),
-            Update::Lost(error) => (Vec::new(), Some(error)),
+fn sightings<R: Runtime>(client: &Client<R>, queue: Queue) -> impl Stream<Item = Result<Standing, Error>> + use<R> {
+    let state = (client.mirror(queue.start.clone(), queue.end.clone()), Field::new(queue));
+    stream::unfold(state, |(mut mirror, mut field)| async move {
+        let unreadable = match mirror.next().await {
+            Update::Listed(kvs) => field.handle_list(&kvs),
+            Update::Changed(kvs) => field.handle_changes(&kvs),
+            Update::Lost(error) => return Some((Err(error), (mirror, field))),
         };
         unreadable.iter().for_each(|record| warn!("{record}"));
-        let standing = if loss.is_some() { Standing::default() } else { field.standing() };
+        Some((Ok(field.standing()), (mirror, field)))
+    })
+}
+
+async fn follow(mut sightings: BoxStream<'static, Result<Standing, Error>>, board: &Signal<Board>) {
+    while let Some(sighting) = sightings.next().await {
+        let (loss, standing) = (sighting.as_ref().err().cloned(), sighting.unwrap_or_default());
         board.modify(|board| {
             if let Some(error) = loss.as_ref().filter(|_| board.loss.is_none() && board.bulletins.latest().is_some()) {
                 warn!("the leader is unknown: {error}");

@@ -13,6 +13,7 @@ pub mod registration;
 pub mod resolver;
 pub mod tenure;
 pub mod watch;
+pub mod zookeeper;
 
 use std::marker::PhantomData;
 use std::sync::Arc;

@@ -3,6 +3,7 @@
 mod tally;
 mod watchers;
 mod wire;
+pub mod zookeeper;
 
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering};

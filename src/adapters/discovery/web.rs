@@ -74,7 +74,7 @@ impl WebAddress {
     }
 
     async fn secure(&self, socket: Socket, tls: &Arc<Connector>) -> Result<Socket, Failure> {
-        Ok(if self.tls { tls.connect_for_http1(self.host_name(), socket).await? } else { socket })
+        Ok(if self.tls { tls.connect_for(&["http/1.1"], self.host_name(), socket).await? } else { socket })
     }
 
     async fn connect(&self, tls: &Arc<Connector>) -> Result<Socket, Failure> {

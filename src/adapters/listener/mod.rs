@@ -1,4 +1,4 @@
-//! Accepts connections and serves HTTP on them.
+//! Accepts connections and serves HTTP or ZooKeeper's protocol on them.
 
 mod budget;
 mod opening;
@@ -6,6 +6,7 @@ mod port;
 
 use std::convert::Infallible;
 use std::io;
+use std::net::SocketAddr;
 use std::pin::pin;
 use std::sync::Arc;
 use std::time::Duration;
@@ -23,11 +24,13 @@ use self::opening::{Door, Opened};
 use self::port::Accepted;
 pub use self::port::{ListenError, Port};
 use super::gather;
+use super::runtime::Tokio;
 use super::tls::Acceptor;
 use super::workers::Spawner;
 use crate::engine::signal::Signal;
 use crate::engine::task::unless;
 use crate::node::room::Usage;
+use crate::node::{Node, zookeeper};
 
 /// Kubernetes holds a stream open for every watch, on few connections.
 pub const STREAMS_PER_CONNECTION_MAX: u32 = 1 << 16;
@@ -111,6 +114,32 @@ impl Listeners {
         H: Fn(Arrival, Request) -> F + Clone + Send + Sync + 'static,
         F: Future<Output = Response> + Send + 'static,
     {
+        let listeners = self.clone();
+        self.accept(port, move |opened, _, loopback| {
+            let (listeners, handle) = (listeners.clone(), handle.clone());
+            async move { listeners.serve_http(opened, loopback, handle).await }
+        })
+    }
+
+    pub fn serve_zookeeper(&self, port: &Port, node: Node<Tokio>) -> io::Result<()> {
+        let (listeners, number) = (self.clone(), port.number());
+        self.accept(port, move |opened, address, _| {
+            let (listeners, node) = (listeners.clone(), node.for_connection(Usage::default()));
+            let visitor = zookeeper::Visitor { address, port: number, subject: opened.certified.subject };
+            async move {
+                if let Err(fault) = node.serve_zookeeper(Box::new(opened.socket), visitor).await {
+                    listeners.warn(format_args!("closed a ZooKeeper connection from {}: {fault}", describe(address)));
+                }
+            }
+        })
+    }
+
+    /// `serve` is given the client's address, and whether it came to a loopback address.
+    fn accept<S, F>(&self, port: &Port, serve: S) -> io::Result<()>
+    where
+        S: Fn(Opened, Option<SocketAddr>, bool) -> F + Clone + Send + Sync + 'static,
+        F: Future<Output = ()> + Send + 'static,
+    {
         let door = Door { takes_plain: port.takes_plain, tls: self.0.tls.clone().filter(|_| port.takes_tls) };
         if port.takes_tls && door.tls.is_none() {
             return Err(io::Error::other(format!("{} has no certificate", port.url)));
@@ -126,7 +155,7 @@ impl Listeners {
                                 seat,
                                 door.clone(),
                                 accepted,
-                                handle.clone(),
+                                serve.clone(),
                             ));
                         }
                         Err(error) if is_lasting(&error) => return error,
@@ -186,18 +215,19 @@ impl Listeners {
         }
     }
 
-    async fn attend<H, F>(self, _seat: OwnedSemaphorePermit, door: Door, accepted: Accepted, handle: H)
-    where
-        H: Fn(Arrival, Request) -> F + Send + 'static,
-        F: Future<Output = Response> + Send + 'static,
-    {
+    async fn attend<F: Future<Output = ()>>(
+        self,
+        _seat: OwnedSemaphorePermit,
+        door: Door,
+        accepted: Accepted,
+        serve: impl FnOnce(Opened, Option<SocketAddr>, bool) -> F,
+    ) {
         let Accepted { socket, remote, loopback } = accepted;
-        let opening = async { door.open(socket.register()?, remote).await };
+        let opening = async { door.open(socket.register()?, remote.map(|remote| remote.ip())).await };
         match unless(self.drain_begun(), timeout(self.0.tuning.opening_timeout, opening)).await {
-            Some(Ok(Ok(opened))) => self.serve_http(opened, loopback, handle).await,
+            Some(Ok(Ok(opened))) => serve(opened, remote, loopback).await,
             Some(Ok(Err(error))) if error.kind() == io::ErrorKind::InvalidData => {
-                let remote = remote.map_or_else(|| "a socket file".to_owned(), |remote| remote.to_string());
-                self.warn(format_args!("refused a connection from {remote}: {error}"));
+                self.warn(format_args!("refused a connection from {}: {error}", describe(remote)));
             }
             // Health probes connect and leave without a word.
             _ => debug!("a connection ended before its first request"),
@@ -210,7 +240,7 @@ impl Listeners {
         H: Fn(Arrival, Request) -> F + Send + 'static,
         F: Future<Output = Response> + Send + 'static,
     {
-        let (Opened { socket, tls, common_name }, tuning) = (opened, self.0.tuning);
+        let (Opened { socket, tls, certified }, tuning) = (opened, self.0.tuning);
         let mut builder = Builder::new(TokioExecutor::new());
         builder.http1().timer(TokioTimer::new()).header_read_timeout(HEADERS_TIMEOUT);
         builder
@@ -224,7 +254,7 @@ impl Listeners {
             .initial_connection_window_size(CONNECTION_WINDOW_BYTES);
         let arrival = Arrival { tls, loopback, usage: Usage::default() };
         let service = hyper::service::service_fn(move |mut request: Request| {
-            if let Some(name) = &common_name {
+            if let Some(name) = &certified.common_name {
                 request.extensions_mut().insert(name.clone());
             }
             futures_util::FutureExt::map(handle(arrival.clone(), request), Ok::<_, Infallible>)
@@ -241,6 +271,10 @@ impl Listeners {
             debug!("a connection failed: {error}");
         }
     }
+}
+
+fn describe(remote: Option<SocketAddr>) -> String {
+    remote.map_or_else(|| "a socket file".to_owned(), |remote| remote.ip().to_string())
 }
 
 /// Other errors of `accept` concern one connection, or a shortage that can pass.

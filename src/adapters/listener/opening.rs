@@ -8,7 +8,7 @@ use std::task::{Context, Poll};
 
 use tokio::io::{AsyncRead, AsyncReadExt, AsyncWrite, ReadBuf};
 
-use crate::adapters::caller::CommonName;
+use crate::adapters::caller::Certified;
 use crate::adapters::dial::Socket;
 use crate::adapters::tls::Acceptor;
 
@@ -25,20 +25,21 @@ pub struct Door {
 pub struct Opened {
     pub socket: Peeked,
     pub tls: bool,
-    pub common_name: Option<CommonName>,
+    pub certified: Certified,
 }
 
 impl Door {
-    /// It reads until the version of HTTP is plain to see, since hyper would wait for that without a time limit.
+    /// It reads until the version of HTTP is plain to see, since hyper would wait for that without a time limit. No
+    /// other protocol that is served begins like HTTP/2, or like TLS.
     pub async fn open(&self, socket: Socket, remote: Option<IpAddr>) -> io::Result<Opened> {
         let mut socket = Peeked { socket, seen: Vec::new() };
         socket.peek_more().await?;
         let mut opened = match &self.tls {
             Some(acceptor) if socket.seen.starts_with(&[TLS_HANDSHAKE_RECORD]) || !self.takes_plain => {
-                let (socket, common_name) = acceptor.accept(Box::new(socket), remote).await?;
-                Opened { socket: Peeked { socket, seen: Vec::new() }, tls: true, common_name }
+                let (socket, certified) = acceptor.accept(Box::new(socket), remote).await?;
+                Opened { socket: Peeked { socket, seen: Vec::new() }, tls: true, certified }
             }
-            _ => Opened { socket, tls: false, common_name: None },
+            _ => Opened { socket, tls: false, certified: Certified::default() },
         };
         while opened.socket.seen.len() < HTTP2_PREFACE.len() && HTTP2_PREFACE.starts_with(&opened.socket.seen) {
             opened.socket.peek_more().await?;

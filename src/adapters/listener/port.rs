@@ -1,6 +1,6 @@
 //! Bound sockets.
 
-use std::net::{IpAddr, Ipv6Addr, SocketAddr, ToSocketAddrs};
+use std::net::{Ipv6Addr, SocketAddr, ToSocketAddrs};
 use std::os::unix::fs::FileTypeExt;
 use std::time::Duration;
 use std::{fs, io};
@@ -52,6 +52,11 @@ impl Port {
             ports.push(Self { socket, url: url.clone(), takes_plain: takes(false), takes_tls: takes(true) });
         }
         Ok(ports)
+    }
+
+    /// Zero for a socket file.
+    pub fn number(&self) -> u16 {
+        self.socket.local_addr().ok().and_then(|address| address.as_socket()).map_or(0, |address| address.port())
     }
 
     pub(super) fn register(&self) -> io::Result<Accepting> {
@@ -133,7 +138,7 @@ impl Loose {
 pub(super) struct Accepted {
     pub socket: Loose,
     /// A socket file's clients have no address.
-    pub remote: Option<IpAddr>,
+    pub remote: Option<SocketAddr>,
     pub loopback: bool,
 }
 
@@ -147,7 +152,7 @@ impl Accepting {
                 let loopback = socket.local_addr()?.ip().to_canonical().is_loopback();
                 Ok(Accepted {
                     socket: Loose::Tcp(socket.into_std()?),
-                    remote: Some(remote.ip().to_canonical()),
+                    remote: Some((remote.ip().to_canonical(), remote.port()).into()),
                     loopback,
                 })
             }

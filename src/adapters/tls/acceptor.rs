@@ -15,7 +15,7 @@ use super::files::{self, Reloading};
 use super::verify::{ClientVerifier, explain_handshake};
 use super::x509::Certificate;
 use super::{Accepting, Identity, KeyPair, TlsError, origin};
-use crate::adapters::caller::CommonName;
+use crate::adapters::caller::{Certified, CommonName};
 use crate::adapters::dial::Socket;
 
 pub struct Acceptor {
@@ -75,20 +75,16 @@ impl Acceptor {
     }
 
     /// A refusal is an error of the kind `InvalidData`.
-    pub async fn accept(
-        self: &Arc<Self>,
-        socket: Socket,
-        remote: Option<IpAddr>,
-    ) -> io::Result<(Socket, Option<CommonName>)> {
+    pub async fn accept(self: &Arc<Self>, socket: Socket, remote: Option<IpAddr>) -> io::Result<(Socket, Certified)> {
         let refusal = |reason: String| io::Error::new(io::ErrorKind::InvalidData, reason);
         let acceptor = self.clone();
         let config = spawn_blocking(move || acceptor.load()).await?.map_err(|error| refusal(error.to_string()))?;
         let stream = TlsAcceptor::from(config).accept(socket).await.map_err(explain_handshake)?;
-        let Some(rules) = &self.settings.clients else { return Ok((Box::new(stream), None)) };
+        let Some(rules) = &self.settings.clients else { return Ok((Box::new(stream), Certified::default())) };
 
         let leaf = stream.get_ref().1.peer_certificates().and_then(|chain| Certificate::parse(chain.first()?).ok());
         let leaf = leaf.ok_or_else(|| refusal("it showed no certificate".to_owned()))?;
-        let name = leaf.common_name.clone();
+        let (name, subject) = (leaf.common_name.clone(), Some(leaf.subject.clone()));
         if let Some(remote) = remote.filter(|_| rules.check_origin)
             && !spawn_blocking(move || origin::is_named(&leaf, remote)).await?
         {
@@ -97,6 +93,7 @@ impl Acceptor {
                  or set --peer-skip-client-san-verification"
             )));
         }
-        Ok((Box::new(stream), (rules.name_is_user && !name.is_empty()).then(|| CommonName(name.into()))))
+        let common_name = (rules.name_is_user && !name.is_empty()).then(|| CommonName(name.into()));
+        Ok((Box::new(stream), Certified { common_name, subject }))
     }
 }

@@ -67,8 +67,9 @@ impl Connector {
         self.handshake(host, socket, |config| config).await
     }
 
-    pub async fn connect_for_http1(self: &Arc<Self>, host: &str, socket: Socket) -> io::Result<Socket> {
-        let alpn_protocols = vec![b"http/1.1".to_vec()];
+    /// It offers these protocols in place of HTTP/2.
+    pub async fn connect_for(self: &Arc<Self>, protocols: &[&str], host: &str, socket: Socket) -> io::Result<Socket> {
+        let alpn_protocols = protocols.iter().map(|name| name.as_bytes().to_vec()).collect();
         self.handshake(host, socket, |mut config| {
             Arc::make_mut(&mut config).alpn_protocols = alpn_protocols;
             config

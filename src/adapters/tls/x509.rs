@@ -2,17 +2,31 @@
 
 use std::net::IpAddr;
 
-use yasna::models::TaggedDerValue;
-use yasna::tags::{TAG_INTEGER, TAG_SEQUENCE, TAG_UTCTIME};
+use yasna::models::{ObjectIdentifier, TaggedDerValue};
+use yasna::tags::{TAG_BMPSTRING, TAG_INTEGER, TAG_SEQUENCE, TAG_UTCTIME};
 use yasna::{ASN1Result, BERReader, Tag};
 
 const COMMON_NAME: &[u64] = &[2, 5, 4, 3];
 const ALTERNATIVE_NAMES: &[u64] = &[2, 5, 29, 17];
 
+const KEYWORDS: [(&[u64], &str); 9] = [
+    (COMMON_NAME, "CN"),
+    (&[2, 5, 4, 6], "C"),
+    (&[2, 5, 4, 7], "L"),
+    (&[2, 5, 4, 8], "ST"),
+    (&[2, 5, 4, 9], "STREET"),
+    (&[2, 5, 4, 10], "O"),
+    (&[2, 5, 4, 11], "OU"),
+    (&[0, 9, 2342, 19_200_300, 100, 1, 1], "UID"),
+    (&[0, 9, 2342, 19_200_300, 100, 1, 25], "DC"),
+];
+
 #[derive(Default)]
 pub struct Certificate {
     pub serial: Vec<u8>,
     pub common_name: String,
+    /// As RFC 2253 writes it, which is how ZooKeeper's ACLs name it.
+    pub subject: String,
     /// In seconds since 1970.
     pub not_before: i64,
     pub not_after: i64,
@@ -46,18 +60,22 @@ impl Certificate {
 
     /// Of several common names the last one counts, as in etcd.
     fn read_subject(&mut self, subject: BERReader<'_, '_>) -> ASN1Result<()> {
+        let mut parts = Vec::new();
         subject.read_sequence_of(|part| {
-            part.read_set_of(|attribute| {
+            let attributes = part.collect_set_of(|attribute| {
                 attribute.read_sequence(|pair| {
                     let (kind, value) = (pair.next().read_oid()?, pair.next().read_tagged_der()?);
                     if kind.components().as_slice() == COMMON_NAME {
                         // A lossy reading could make two names one.
                         self.common_name = String::from_utf8(value.value().to_vec()).unwrap_or_default();
                     }
-                    Ok(())
+                    Ok(attribute_text(&kind, &value))
                 })
-            })
-        })
+            });
+            attributes.map(|attributes| parts.insert(0, attributes.join("+")))
+        })?;
+        self.subject = parts.join(",");
+        Ok(())
     }
 
     fn read_extension(&mut self, extension: BERReader<'_, '_>) -> ASN1Result<()> {
@@ -79,6 +97,22 @@ impl Certificate {
         }
         Ok(())
     }
+}
+
+/// What has no keyword, or is no text, is given in hex.
+fn attribute_text(kind: &ObjectIdentifier, value: &TaggedDerValue) -> String {
+    let keyword = KEYWORDS.iter().find(|(known, _)| kind.components() == known).map(|&(_, keyword)| keyword);
+    let text = str::from_utf8(value.value()).ok().filter(|_| value.tag() != TAG_BMPSTRING);
+    let Some((keyword, text)) = keyword.zip(text) else {
+        let der = yasna::construct_der(|writer| writer.write_tagged_der(value));
+        let hex: String = der.iter().map(|byte| format!("{byte:02x}")).collect();
+        return format!("{}=#{hex}", keyword.map_or_else(|| kind.to_string(), str::to_owned));
+    };
+    let inner = text.len() - text.trim_start_matches(' ').len()..text.trim_end_matches(' ').len();
+    let escaped = text.char_indices().flat_map(|(at, character)| {
+        (",=+<>#;\"\\".contains(character) || !inner.contains(&at)).then_some('\\').into_iter().chain([character])
+    });
+    format!("{keyword}={}", String::from_iter(escaped))
 }
 
 /// It reads lists of version 1 too, which `openssl ca -gencrl` can write and rustls refuses.

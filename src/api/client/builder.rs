@@ -77,6 +77,10 @@ impl ClientBuilder {
         self
     }
 
+    pub(crate) fn connecting(&self) -> Connecting {
+        self.tls.clone().unwrap_or_default()
+    }
+
     pub(crate) fn has_credentials(&self) -> bool {
         self.settings.login.is_some() || self.tls.as_ref().is_some_and(|tls| tls.identity.is_some())
     }
@@ -111,8 +115,7 @@ impl ClientBuilder {
     pub(crate) fn servers(&self) -> Result<Servers, Error> {
         let url = |text: &String| text.parse::<Endpoint>().map_err(|bad| bad.to_string())?.url(self.tls.is_some());
         Ok(Servers {
-            connector: Connector::new(self.tls.clone().unwrap_or_default())
-                .map_err(|bad| Error::Invalid(bad.to_string()))?,
+            connector: Connector::new(self.connecting()).map_err(|bad| Error::Invalid(bad.to_string()))?,
             urls: self.endpoints.iter().map(url).collect::<Result<_, _>>().map_err(Error::Invalid)?,
             login: self.settings.login.as_ref().and_then(|login| Login::new(&login.name, Some(&login.password))),
             dial_timeout: self.dial_timeout,

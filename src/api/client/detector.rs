@@ -6,7 +6,7 @@ use crate::remote::detector;
 
 /// Tracks who leads an election, from its first use until it is cancelled, or dropped with all its clones and listeners.
 #[derive(Clone)]
-pub struct Detector(detector::Detector<Tokio>);
+pub struct Detector(pub(super) detector::Detector<Tokio>);
 
 /// Hears the present standing first, and then each change. It reads at its own pace, so it holds up no other listener.
 pub struct Listener(detector::Listener<Tokio>);

@@ -22,6 +22,7 @@ mod builder;
 mod detector;
 mod keys;
 mod leases;
+mod mesos;
 mod resolver;
 mod txn;
 
@@ -29,6 +30,7 @@ pub use self::builder::ClientBuilder;
 pub use self::detector::{Detector, Listener};
 pub use self::keys::{Event, KeyValue, Keys, Listing, Query, Watch};
 pub use self::leases::{Lease, Registration, Tenure};
+pub use self::mesos::MesosBuilder;
 pub use self::resolver::{Resolver, ResolverBuilder, Subscription};
 pub use self::txn::{Condition, Operation, Txn, TxnOutcome};
 #[doc(inline)]
@@ -38,6 +40,8 @@ use crate::adapters::runtime::Tokio;
 pub use crate::core::detector::{Contender, Standing};
 #[doc(inline)]
 pub use crate::core::registry::Instance;
+#[doc(inline)]
+pub use crate::core::znode::mesos::Master;
 use crate::remote;
 #[doc(inline)]
 pub use crate::remote::Error;
@@ -81,5 +85,5 @@ macro_rules! opaque_debug {
         }
     )*};
 }
-opaque_debug!(Client, ClientBuilder, Watch, Lease, Tenure, Registration, Detector, Listener);
+opaque_debug!(Client, ClientBuilder, Watch, Lease, Tenure, Registration, Detector, Listener, MesosBuilder);
 opaque_debug!(Resolver, ResolverBuilder, Subscription, Channel, ResponseBody);

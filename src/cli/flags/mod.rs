@@ -9,6 +9,7 @@ mod policies;
 mod security;
 mod sources;
 mod values;
+mod zookeeper;
 
 use std::path::PathBuf;
 use std::time::Duration;
@@ -26,6 +27,8 @@ use self::security::SecurityFlags;
 pub(super) use self::security::{ProtocolFlags, key_pair};
 pub(super) use self::sources::{allow_value, gather};
 pub(super) use self::values::{List, datacenter, duration, seconds, socket_address, switch};
+pub(super) use self::zookeeper::ZkUrl;
+use self::zookeeper::ZooKeeperFlags;
 use super::Failure;
 use super::log::LogFlags;
 use crate::adapters::url::Url;
@@ -132,6 +135,8 @@ pub struct ServerFlags {
     #[command(flatten)]
     policies: PolicyFlags,
     #[command(flatten)]
+    zookeeper: ZooKeeperFlags,
+    #[command(flatten)]
     pub(super) log: LogFlags,
 }
 
@@ -146,6 +151,7 @@ impl ServerFlags {
     pub(super) fn into_config(self, notes: &mut Notes) -> Result<(ServerConfig, Option<Discovering>), Failure> {
         let data_dir = self.data_dir.clone().unwrap_or_else(|| format!("{}.etcd", self.name).into());
         let mut network = self.listeners.to_config()?;
+        let zookeeper = self.zookeeper.apply(&mut network)?;
         self.security.clone().apply(&mut network, &data_dir, notes)?;
         let peer_urls = advertised(self.initial_advertise_peer_urls.as_deref(), &network.peer_urls);
         let defaults = (node::Config::default(), Limits::default());
@@ -181,6 +187,7 @@ impl ServerFlags {
                 request_bytes_max: self.max_request_bytes as usize,
                 quota_bytes,
                 progress_interval,
+                zookeeper,
                 ..defaults.0
             },
             data_dir,

@@ -177,7 +177,7 @@ impl SecurityFlags {
         };
 
         let common = Common { data_dir, protocols, validity_years: self.self_signed_cert_validity };
-        let client_urls = [&network.client_urls[..], &network.client_http_urls].concat();
+        let client_urls = [&network.client_urls[..], &network.client_http_urls, &network.zookeeper_urls].concat();
         clients.warn_of_plain(&client_urls, notes);
         peers.warn_of_plain(&network.peer_urls, notes);
         network.client_tls = clients.accepting(&[&client_urls[..], &network.metrics_urls].concat(), &common, notes)?;

@@ -24,7 +24,7 @@ pub struct Plan {
     pub cluster: InitialCluster,
     pub member_id: MemberId,
     pub name: String,
-    /// Unless zero, it is added to the revision, and all history is compacted.
+    /// Unless zero, it is added to the revision and the zxid, and all history is compacted.
     pub revision_bump: u64,
 }
 
@@ -46,6 +46,7 @@ impl Files {
         if plan.revision_bump > 0 {
             let revision = store.view().revision();
             let bumped = revision.checked_add_unsigned(plan.revision_bump).filter(|&bumped| bumped <= REVISION_MAX);
+            let bumped = bumped.filter(|_| store.skip_zxids(plan.revision_bump));
             store.skip_to(bumped.ok_or(Unusable::BumpTooLarge(revision))?)?;
         }
         let membership = Some(plan.cluster.membership());

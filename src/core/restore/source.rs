@@ -37,7 +37,7 @@ pub enum Unusable {
     Store(#[from] StoreError),
     #[error(transparent)]
     Etcd(#[from] etcd_file::Unreadable),
-    #[error("--bump-revision would take its revision, {0}, out of range")]
+    #[error("--bump-revision would take its revision, {0}, or its zxid out of range")]
     BumpTooLarge(Revision),
 }
 

@@ -3,7 +3,6 @@
 use std::collections::VecDeque;
 
 use bytes::Bytes;
-use prost::Message;
 
 use super::Store;
 use super::alarms::Alarms;
@@ -19,11 +18,8 @@ use crate::core::key_range::{End, KeyRange};
 use crate::core::proto::authpb::Role;
 use crate::core::proto::raft::LogId;
 use crate::core::proto::store::{ChangeRow, IndexBlock, KeyRow, LeaseRow, Summary, UserRow};
-use crate::core::snapshot::{SnapshotFile, SnapshotWriter};
-
-const ROWS_PER_BLOCK: usize = if cfg!(test) { 3 } else { 4096 };
-/// Keys can be as large as requests.
-const KEY_BYTES_PER_BLOCK: usize = 1 << 20;
+use crate::core::snapshot::{BLOCK_BYTES_ENOUGH, ROWS_PER_BLOCK, SnapshotFile, SnapshotWriter, next_rows};
+use crate::core::znode::image::{Image, Loader};
 
 /// Writes a frozen store, one block at a time.
 pub struct ImageWriter {
@@ -31,6 +27,7 @@ pub struct ImageWriter {
     leases: Vec<LeaseRow>,
     users: VecDeque<UserRow>,
     roles: VecDeque<Role>,
+    znodes: Image,
     summary: Summary,
     rows: Vec<ChangeRow>,
     stage: Stage,
@@ -43,6 +40,7 @@ enum Stage {
     Keys { from: Bytes },
     Leases { from: usize },
     Auth,
+    Znodes,
     Summary,
     Finished,
 }
@@ -75,10 +73,15 @@ impl ImageWriter {
                 block.leases.extend(self.leases[from..].iter().take(ROWS_PER_BLOCK));
                 Stage::Leases { from: from + ROWS_PER_BLOCK }
             }
-            Stage::Auth if self.users.is_empty() && self.roles.is_empty() => Stage::Summary,
+            Stage::Auth if self.users.is_empty() && self.roles.is_empty() => Stage::Znodes,
             Stage::Auth => {
-                (block.users, block.roles) = (next_rows(&mut self.users), next_rows(&mut self.roles));
+                (block.users, block.roles) =
+                    (next_rows(|| self.users.pop_front()), next_rows(|| self.roles.pop_front()));
                 Stage::Auth
+            }
+            Stage::Znodes => {
+                block.znodes = self.znodes.next_rows();
+                if block.znodes.is_some() { Stage::Znodes } else { Stage::Summary }
             }
             Stage::Summary => {
                 block.summary = Some(self.summary.clone());
@@ -112,7 +115,7 @@ impl ImageWriter {
         let mut key_bytes = 0;
         for entry in entries.filter(|entry| entry.latest.is_alive() || entry.latest.mod_revision > compacted) {
             let key = Bytes::copy_from_slice(&entry.key);
-            if rows.len() == ROWS_PER_BLOCK || key_bytes >= KEY_BYTES_PER_BLOCK {
+            if rows.len() == ROWS_PER_BLOCK || key_bytes >= BLOCK_BYTES_ENOUGH {
                 return Some(key);
             }
             key_bytes += key.len();
@@ -121,18 +124,6 @@ impl ImageWriter {
         }
         None
     }
-}
-
-/// One block's worth of rows that vary in size.
-fn next_rows<T: Message>(rows: &mut VecDeque<T>) -> Vec<T> {
-    let mut bytes = 0;
-    let fits = |row: &&T| {
-        let before = bytes;
-        bytes += row.encoded_len();
-        before < KEY_BYTES_PER_BLOCK
-    };
-    let count = rows.iter().take(ROWS_PER_BLOCK).take_while(fits).count();
-    rows.drain(..count).collect()
 }
 
 impl Store {
@@ -145,14 +136,15 @@ impl Store {
             written_bytes,
             obsolete_bytes,
             freed_bytes,
-            lease_clock_ms: self.leases.clock_ms(),
-            renewals: self.leases.renewals(),
+            lease_clock_ms: self.leases.timers().clock_ms(),
+            renewals: self.leases.timers().renewals(),
             alarms: self.alarms.rows(),
             auth: Some(self.auth.summary()),
         };
         let leases = self.leases.rows().collect();
         let (users, roles) = (self.auth.user_rows().collect(), self.auth.role_rows().collect());
-        ImageWriter { view: self.view.clone(), leases, users, roles, summary, rows: Vec::new(), stage: Stage::Plan }
+        let (view, znodes) = (self.view.clone(), self.znodes.freeze());
+        ImageWriter { view, leases, users, roles, znodes, summary, rows: Vec::new(), stage: Stage::Plan }
     }
 
     /// Serves from a snapshot of this same store. Returns the view that it replaces, which can be slow to drop.
@@ -165,13 +157,14 @@ impl Store {
     /// Reads the index blocks. Changes stay in the file until they are asked for.
     pub fn load(file: &SnapshotFile) -> Result<Self, Damage> {
         let (mut rows, mut entries, mut leases, mut summary) = (Vec::new(), Vec::new(), Vec::new(), None);
-        let (mut users, mut roles) = (Vec::new(), Vec::new());
+        let (mut users, mut roles, mut znodes) = (Vec::new(), Vec::new(), Loader::default());
         file.read_index(|block: IndexBlock| {
             rows.extend(block.changes);
             entries.extend(block.keys.iter().map(entry_of));
             leases.extend(block.leases);
             users.extend(block.users);
             roles.extend(block.roles);
+            block.znodes.into_iter().for_each(|rows| znodes.take(rows));
             summary = block.summary;
         })?;
         rows.shrink_to_fit();
@@ -191,6 +184,7 @@ impl Store {
             leases,
             alarms: Alarms::from_rows(&summary.alarms),
             auth: Auth::from_rows(summary.auth.unwrap_or_default(), &users, &roles),
+            znodes: znodes.finish().ok_or_else(|| file.inconsistent())?,
             space: Space { written_bytes, obsolete_bytes, freed_bytes },
             deletions: deletions.into(),
             ..Self::default()

@@ -115,6 +115,11 @@ impl Store {
         self.alarms = Alarms::default();
     }
 
+    /// Returns false if that would be too far.
+    pub fn skip_zxids(&mut self, count: u64) -> bool {
+        self.znodes.zxid().checked_add_unsigned(count).is_some_and(|zxid| self.znodes.raise_zxid(zxid))
+    }
+
     /// Jumps to a later revision, and compacts all before it.
     pub fn skip_to(&mut self, revision: Revision) -> Result<(), StoreError> {
         self.view.revision = self.view.revision.max(revision);

@@ -1,4 +1,4 @@
-//! The replicated state: keys with their history, leases, alarms, users and roles.
+//! The replicated state: keys with their history, leases, alarms, users, roles and znodes.
 //!
 //! [`Store::apply`] is a pure function of the state and the command, and all or nothing.
 
@@ -40,6 +40,8 @@ use super::proto::etcd::{
 };
 use super::proto::mvcc::KeyValue;
 use super::proto::store::{Command, Identity, command::Action};
+use super::proto::znode::Link;
+use super::znode::{News, Znodes};
 use super::{LeaseId, Revision};
 
 /// What a change or a lease costs in a snapshot beside its key and value, roughly.
@@ -58,6 +60,8 @@ pub enum Response {
     LeaseRenew(LeaseKeepAliveResponse),
     Alarm(AlarmResponse),
     Auth(Option<ResponseHeader>),
+    /// A ZooKeeper session has a new connection.
+    Linked(Link),
     Done,
 }
 
@@ -67,6 +71,7 @@ pub struct Store {
     leases: Leases,
     alarms: Alarms,
     auth: Auth,
+    znodes: Znodes,
     space: Space,
     /// The deleted keys still in the index, oldest first.
     deletions: VecDeque<(Revision, Key)>,
@@ -92,10 +97,19 @@ impl Store {
         &self.alarms
     }
 
+    pub fn znodes(&self) -> &Znodes {
+        &self.znodes
+    }
+
+    /// What has happened to znodes and sessions since the last call.
+    pub fn take_znode_news(&mut self) -> impl Iterator<Item = News> + use<> {
+        self.znodes.take_news()
+    }
+
     /// The size held against the quota. It is the same on every member, whatever their files look like.
     pub fn size_bytes(&self) -> u64 {
         let history_bytes = self.space.written_bytes.saturating_sub(self.space.freed_bytes);
-        EMPTY_STORE_BYTES + history_bytes + self.leases.len() as u64 * CHANGE_OVERHEAD_BYTES
+        EMPTY_STORE_BYTES + history_bytes + self.leases.len() as u64 * CHANGE_OVERHEAD_BYTES + self.znodes.size_bytes()
     }
 
     /// The bytes that compactions have freed, ever.
@@ -111,7 +125,11 @@ impl Store {
         if self.auth.is_enabled() {
             self.access(command.caller.as_ref().unwrap_or(&Identity::default()))?.check_action(action)?;
         }
-        self.admit(command, action)?;
+        let has_room = match (self.admit(command, action), action) {
+            // Each of its writes gets a verdict of its own.
+            (Err(ApiError::NoSpace), Action::Znodes(_)) => false,
+            (admitted, _) => admitted.map(|()| true)?,
+        };
         let next_revision = self.view.revision + 1;
         let response = match action {
             Action::Put(put) => {
@@ -136,6 +154,7 @@ impl Store {
             }
             Action::LeaseClockStep(step) => {
                 self.leases.step(*step).into_iter().try_for_each(|id| self.revoke(id))?;
+                self.znodes.step(step.elapsed_ms, step.znode_renewals_seen);
                 Response::Done
             }
             Action::Alarm(request) => {
@@ -146,6 +165,7 @@ impl Store {
                 Response::Auth(self.view.header())
             }
             Action::Login(_) => Response::Done,
+            Action::Znodes(znodes) => self.znodes.apply(znodes, has_room)?.map_or(Response::Done, Response::Linked),
         };
         self.clear_alarm_with_room(command.quota_bytes);
         Ok(response)
@@ -159,6 +179,7 @@ impl Store {
             Action::Auth(_) | Action::Login(_) => return Ok(()),
             _ if self.alarms.is_raised(AlarmType::Corrupt) => return Err(ApiError::Corrupt),
             Action::Put(_) | Action::LeaseGrant(_) => true,
+            Action::Znodes(znodes) => znodes.grows(),
             Action::Txn(txn) => txn.any_operation(&|request| matches!(request, Request::RequestPut(_))),
             Action::DeleteRange(_) | Action::Compact(_) | Action::LeaseRevoke(_) => false,
         };

@@ -192,7 +192,7 @@ impl Model {
                 Response::Done
             }
             Action::Alarm(alarm) => Response::Alarm(AlarmResponse { header: self.header(), alarms: self.alarm(alarm) }),
-            Action::Auth(_) | Action::Login(_) => unreachable!("auth has a model of its own"),
+            Action::Auth(_) | Action::Login(_) | Action::Znodes(_) => unreachable!("these have models of their own"),
         })
     }
 

@@ -149,8 +149,9 @@ impl Numbers {
     /// Any command but an alarm.
     pub fn action(self) -> BoxedStrategy<Action> {
         let allowed = move |txn: &TxnRequest| self == Self::Wild || validate::txn(txn, 128).is_ok();
-        let step = (self.or_extreme(100..700i64), self.or_extreme(0..20i64))
-            .prop_map(|(elapsed, seen)| LeaseClockStep { elapsed_ms: elapsed as u64, renewals_seen: seen as u64 });
+        let step = (self.or_extreme(100..700i64), self.or_extreme(0..20i64)).prop_map(|(elapsed, seen)| {
+            LeaseClockStep { elapsed_ms: elapsed as u64, renewals_seen: seen as u64, znode_renewals_seen: 0 }
+        });
         let ttl = self.or_extreme(prop_oneof![9 => 0..3i64, 1 => 9_000_000_000..9_000_000_002i64]);
         prop_oneof![
             16 => self.put().prop_map(Action::Put),

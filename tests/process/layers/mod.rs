@@ -79,6 +79,8 @@ fn broken_rule(layer: &str, name: &[&str]) -> Option<&'static str> {
         }
         _ if layer == "core" && is_impure(name) => Some("the core is pure"),
         ["tokio", "sync", ..] => None,
+        // These are traits and buffers, and reach nothing by themselves.
+        ["tokio", "io", "AsyncRead" | "AsyncReadExt" | "AsyncWrite" | "AsyncWriteExt", ..] => None,
         ["tokio" | "tonic" | "hyper" | "hyper_util", ..] if below_adapters => Some("real I/O belongs to the adapters"),
         _ => None,
     }
@@ -86,7 +88,7 @@ fn broken_rule(layer: &str, name: &[&str]) -> Option<&'static str> {
 
 fn is_impure(name: &[&str]) -> bool {
     match name {
-        ["std", "sync", "Arc" | "Weak", ..] => false,
+        ["std", "sync", "Arc" | "Weak", ..] | ["std", "net", "IpAddr" | "Ipv4Addr" | "SocketAddr", ..] => false,
         ["std", module, ..] if !PURE_STD.contains(module) => true,
         _ => name.iter().any(|word| IMPURE_WORDS.contains(word)),
     }

@@ -95,6 +95,7 @@ const SERVICES: &[(&str, &[(&str, &str)])] = &[
             ("host/drain", "Drain"),
         ],
     ),
+    ("quorate.v1.Znodes", &[("znode/list", "List")]),
 ];
 
 /// Every route below `/v3/`, with the path of its gRPC method.

@@ -131,9 +131,12 @@ impl Access<'_> {
             Action::LeaseGrant(_) => Ok(()),
             Action::LeaseRevoke(revoke) => self.check_lease(Right::Write, revoke.id),
             Action::LeaseRenew(renew) => self.check_lease(Right::Write, renew.id),
-            Action::Compact(_) | Action::Alarm(_) | Action::Auth(_) | Action::LeaseClockStep(_) | Action::Login(_) => {
-                self.check_rank(Rank::Root)
-            }
+            Action::Compact(_)
+            | Action::Alarm(_)
+            | Action::Auth(_)
+            | Action::LeaseClockStep(_)
+            | Action::Login(_)
+            | Action::Znodes(_) => self.check_rank(Rank::Root),
         }
     }
 

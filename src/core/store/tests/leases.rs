@@ -12,9 +12,9 @@ fn many_leases_that_run_out_together_end_over_several_steps() {
         store.apply(&command(Action::LeaseGrant(LeaseGrantRequest { id, ttl: 1 })), false).unwrap();
     }
     let after_steps = [0, 500, 500, 1, 0, 0].map(|elapsed_ms| {
-        let step = LeaseClockStep { elapsed_ms, renewals_seen: 2500 };
+        let step = LeaseClockStep { elapsed_ms, renewals_seen: 2500, znode_renewals_seen: 0 };
         store.apply(&command(Action::LeaseClockStep(step)), false).unwrap();
-        (store.leases().len(), store.leases().has_overdue())
+        (store.leases().len(), store.leases().timers().has_overdue())
     });
     assert_eq!(after_steps, [(2500, false), (2500, false), (2500, false), (1500, true), (500, true), (0, false)]);
 }

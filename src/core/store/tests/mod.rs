@@ -33,7 +33,7 @@ impl Fingerprint {
             keys: store.view().range(&everything_at(0))?,
             size_bytes: store.size_bytes(),
             leases: leases.rows().map(with_keys).collect(),
-            lease_clock: (leases.clock_ms(), leases.renewals()),
+            lease_clock: (leases.timers().clock_ms(), leases.timers().renewals()),
         })
     }
 }

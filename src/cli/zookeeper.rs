@@ -1,0 +1,181 @@
+//! `quorate zk import` and `bench`.
+
+use std::io::Write;
+use std::num::{NonZeroU16, NonZeroU32};
+use std::path::PathBuf;
+use std::time::{Duration, Instant};
+
+use clap::{Args, Subcommand};
+use indicatif::{ProgressBar, ProgressFinish, ProgressStyle};
+use parking_lot::Mutex;
+
+use super::Failure;
+use super::endpoints::Endpoints;
+use super::flags::{duration, key_pair};
+use super::output::Output;
+use crate::adapters::bench::zookeeper::Load;
+use crate::adapters::tls::{Connecting, Trust};
+use crate::api::client::Detector;
+use crate::remote::zookeeper::Client;
+use crate::remote::zookeeper::import::{Imported, Importer, Stage};
+
+const SESSION_TIMEOUT: Duration = Duration::from_secs(40);
+const TEMPLATE: &str = "{msg:9} {wide_bar} {pos}/{len} znodes";
+/// Between two lines of progress, where there is no terminal for a bar.
+const LINE_INTERVAL: Duration = Duration::from_secs(5);
+
+#[derive(Subcommand)]
+pub enum Zk {
+    /// Copy a live ensemble's persistent znodes into the cluster, and verify the copy
+    Import(Import),
+    /// Load any server of ZooKeeper's protocol with pipelined requests, and print its rate
+    Bench(Bench),
+}
+
+#[derive(Args)]
+struct Source {
+    /// The ensemble and a path: zk://[user:password@]host1,host2[/path], or zks:// for TLS
+    url: String,
+    /// A digest login there; give it once for each. Other users of this machine can see flags, but not variables
+    #[arg(long, value_name = "USER:PASSWORD", env = "QUORATE_SOURCE_AUTH", hide_env_values = true)]
+    source_auth: Vec<String>,
+    /// The CAs that vouch for it [default: the system's]
+    #[arg(long, value_name = "FILE")]
+    source_cacert: Option<PathBuf>,
+    /// The certificate to show to it
+    #[arg(long, value_name = "FILE")]
+    source_cert_file: Option<PathBuf>,
+    /// Its private key
+    #[arg(long, value_name = "FILE")]
+    source_key_file: Option<PathBuf>,
+}
+
+#[derive(Args)]
+pub struct Import {
+    #[command(flatten)]
+    source: Source,
+    /// Replace or delete the znodes under that path that differ from the source's
+    #[arg(long)]
+    overwrite: bool,
+    #[command(flatten)]
+    endpoints: Endpoints,
+}
+
+#[derive(Args)]
+pub struct Bench {
+    #[command(flatten)]
+    source: Source,
+    /// Of the requests, which set a znode; the others get one
+    #[arg(long, value_name = "PERCENT", default_value_t = 100, value_parser = clap::value_parser!(u8).range(..=100))]
+    writes: u8,
+    /// They are spread over the hosts
+    #[arg(long, value_name = "COUNT", default_value = "6")]
+    connections: NonZeroU16,
+    /// Requests under way on each connection
+    #[arg(long, value_name = "COUNT", default_value = "100")]
+    in_flight: NonZeroU16,
+    /// How many to create, work on and delete again
+    #[arg(long, value_name = "COUNT", default_value = "10000")]
+    znodes: NonZeroU32,
+    /// The size of each one's data
+    #[arg(long, value_name = "BYTES", default_value_t = 256, value_parser = clap::value_parser!(u32).range(..=1 << 25))]
+    value_bytes: u32,
+    /// How long it runs before it counts
+    #[arg(long, value_name = "DURATION", default_value = "2s", value_parser = duration)]
+    warm_up: Duration,
+    /// How long it counts
+    #[arg(long, value_name = "DURATION", default_value = "10s", value_parser = duration)]
+    duration: Duration,
+    #[command(flatten)]
+    output: Output,
+}
+
+impl Zk {
+    pub async fn run(self) -> Result<(), Failure> {
+        match self {
+            Self::Import(import) => import.run().await,
+            Self::Bench(bench) => bench.run().await,
+        }
+    }
+}
+
+impl Source {
+    fn client(self) -> Result<Client, Failure> {
+        let tls = Connecting {
+            identity: key_pair("source-", self.source_cert_file, self.source_key_file)?,
+            trust: self.source_cacert.map_or(Trust::SystemCas, Trust::CaFile),
+            ..Connecting::default()
+        };
+        let mut client = Detector::mesos(self.url).connecting(tls).session_timeout(SESSION_TIMEOUT).client()?;
+        if self.source_auth.iter().any(|login| !login.contains(':')) {
+            return Err("--source-auth is not of the form user:password".into());
+        }
+        client.ensemble.logins.extend(self.source_auth);
+        Ok(client)
+    }
+}
+
+impl Import {
+    async fn run(self) -> Result<(), Failure> {
+        let (source, target, meter) = (self.source.client()?, self.endpoints.client().await?, Meter::new());
+        let progress = |stage, done, total| meter.show(stage, done, total);
+        let importer = Importer { source: &source, target: &target.0, overwrites: self.overwrite, progress: &progress };
+        let Imported { znodes, zxid } = importer.run().await?;
+        drop(meter);
+        Ok(writeln!(
+            std::io::stdout(),
+            "Copied and verified {znodes} znodes from {}. The zxid is now {zxid:#x}.",
+            source.ensemble
+        )?)
+    }
+}
+
+impl Bench {
+    async fn run(self) -> Result<(), Failure> {
+        let load = Load {
+            connections: self.connections.get().into(),
+            in_flight: self.in_flight.get().into(),
+            znodes: self.znodes.get() as usize,
+            value_bytes: self.value_bytes as usize,
+            write_percent: self.writes.into(),
+            warm_up: self.warm_up,
+            duration: self.duration.max(Duration::from_millis(1)),
+        };
+        let rate = load.run(&self.source.client()?).await?;
+        Ok(self.output.print(|| serde_json::json!({ "per_second": rate }), [format!("{rate:.0} requests a second")])?)
+    }
+}
+
+struct Meter {
+    bar: ProgressBar,
+    last_line: Mutex<Option<(Stage, Instant)>>,
+}
+
+impl Meter {
+    fn new() -> Self {
+        let style = ProgressStyle::with_template(TEMPLATE).expect("the template is valid");
+        Self {
+            bar: ProgressBar::new(0).with_style(style).with_finish(ProgressFinish::AndClear),
+            last_line: Mutex::default(),
+        }
+    }
+
+    fn show(&self, stage: Stage, done: usize, total: usize) {
+        let activity = match stage {
+            Stage::Reading => "reading",
+            Stage::Writing => "writing",
+            Stage::Verifying => "checking",
+        };
+        self.bar.set_message(activity);
+        self.bar.set_length(total as u64);
+        self.bar.set_position(done as u64);
+        let mut last = self.last_line.lock();
+        if self.bar.is_hidden()
+            && total > 0
+            && last.is_none_or(|(was, at)| was != stage || at.elapsed() > LINE_INTERVAL)
+        {
+            eprintln!("{activity} {done}/{total} znodes");
+            *last = Some((stage, Instant::now()));
+        }
+    }
+}

@@ -1,0 +1,45 @@
+//! The frames that a member has received and sent, and how long its replies took.
+
+use std::time::Duration;
+
+/// The frames in one connection's output. Replies are made where there is no clock, and are timed when they are taken.
+#[derive(Default)]
+pub struct Unsent {
+    frames: u64,
+    replies: u32,
+    arrival_sum: Duration,
+    /// The first request's arrival, and the last one's.
+    arrivals: Option<(Duration, Duration)>,
+}
+
+impl Unsent {
+    /// An event was never asked for.
+    pub fn add(&mut self, asked_at: Option<Duration>) {
+        self.frames += 1;
+        if let Some(at) = asked_at {
+            (self.replies, self.arrival_sum) = (self.replies + 1, self.arrival_sum + at);
+            self.arrivals.get_or_insert((at, at)).1 = at;
+        }
+    }
+}
+
+#[derive(Clone, Copy, Default)]
+pub struct Tally {
+    pub received: u64,
+    pub sent: u64,
+    pub replies: u64,
+    pub latency_min: Option<Duration>,
+    pub latency_max: Duration,
+    pub latency_sum: Duration,
+}
+
+impl Tally {
+    pub fn add(&mut self, unsent: Unsent, now: Duration) {
+        self.sent += unsent.frames;
+        let Some((first, last)) = unsent.arrivals else { return };
+        self.replies += u64::from(unsent.replies);
+        self.latency_sum += (now * unsent.replies).saturating_sub(unsent.arrival_sum);
+        self.latency_max = self.latency_max.max(now.saturating_sub(first));
+        self.latency_min = Some(self.latency_min.unwrap_or(Duration::MAX).min(now.saturating_sub(last)));
+    }
+}

@@ -1,0 +1,91 @@
+//! The paths of znodes, and the order in which the tree keeps them.
+
+use std::borrow::Borrow;
+use std::sync::Arc;
+
+pub const ROOT: &str = "/";
+/// It and these two exist from the start, and cannot be deleted.
+pub const SYSTEM: &str = "/zookeeper";
+pub const CONFIG: &str = "/zookeeper/config";
+pub const QUOTA: &str = "/zookeeper/quota";
+const DEPTH_MAX: usize = 10_000;
+
+/// A path behind one character that stands for its depth. In that order, parents come before their children, and a
+/// znode's children lie side by side.
+#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub struct Key(Arc<str>);
+
+impl Key {
+    pub fn of(path: &str) -> Self {
+        Self(sort_key(path).into())
+    }
+
+    pub fn path(&self) -> &str {
+        let mut characters = self.0.chars();
+        characters.next();
+        characters.as_str()
+    }
+}
+
+impl Borrow<str> for Key {
+    fn borrow(&self) -> &str {
+        &self.0
+    }
+}
+
+pub fn depth(path: &str) -> usize {
+    if path == ROOT { 0 } else { path.bytes().filter(|&byte| byte == b'/').count() }
+}
+
+fn at_depth(depth: usize, path: &str) -> String {
+    let mut key = String::with_capacity(path.len() + 4);
+    key.push(u32::try_from(depth).ok().and_then(char::from_u32).unwrap_or(char::MAX));
+    key + path
+}
+
+/// As in ZooKeeper, the empty path names the root too.
+pub fn sort_key(path: &str) -> String {
+    at_depth(depth(path), if path.is_empty() { ROOT } else { path })
+}
+
+/// How the keys of all descendants at that depth begin.
+pub fn level_prefix(path: &str, depth: usize) -> String {
+    at_depth(depth, path.strip_suffix('/').unwrap_or(path)) + "/"
+}
+
+/// The text before the last slash, whether or not the path is valid.
+pub fn parent(path: &str) -> Option<&str> {
+    path.rsplit_once('/').map(|(parent, _)| if parent.is_empty() { ROOT } else { parent })
+}
+
+/// From the parent up to the root.
+pub fn ancestors(path: &str) -> impl Iterator<Item = &str> {
+    std::iter::successors(Some(path), |&path| parent(path).filter(|_| path != ROOT)).skip(1)
+}
+
+pub fn name(path: &str) -> &str {
+    path.rsplit_once('/').map_or(path, |(_, name)| name)
+}
+
+pub fn child(parent: &str, name: &str) -> String {
+    format!("{}/{name}", parent.strip_suffix('/').unwrap_or(parent))
+}
+
+pub fn is_built_in(path: &str) -> bool {
+    [ROOT, SYSTEM, CONFIG, QUOTA].contains(&path)
+}
+
+/// ZooKeeper judges UTF-16 code units, so it refuses all that needs two.
+pub fn check(path: &str) -> Result<(), &'static str> {
+    let is_barred =
+        |character: char| character.is_control() || matches!(character, '\u{e000}'..='\u{f8ff}' | '\u{fff0}'..);
+    match path.strip_prefix('/') {
+        None => Err("it does not begin with a slash"),
+        Some("") => Ok(()),
+        Some(rest) if rest.split('/').any(str::is_empty) => Err("it has an empty part"),
+        Some(rest) if rest.split('/').any(|part| part == "." || part == "..") => Err("it has a part . or .."),
+        Some(rest) if rest.contains(is_barred) => Err("it has a character that ZooKeeper does not allow"),
+        Some(_) if depth(path) > DEPTH_MAX => Err("it is too deep"),
+        Some(_) => Ok(()),
+    }
+}

@@ -1,0 +1,235 @@
+//! The task of one connection that has a session: it reads, takes turns, proposes and writes.
+
+use std::pin::{Pin, pin};
+use std::sync::Arc;
+use std::task::{Context, Poll};
+use std::time::Duration;
+
+use futures_util::future::BoxFuture;
+use futures_util::stream::FuturesUnordered;
+use futures_util::{FutureExt, StreamExt};
+use tokio::sync::Notify;
+
+use super::greeting::{Admitted, impatient};
+use super::line::Line;
+use super::{Dismissal, Visitor};
+use crate::core::proposals::Priority;
+use crate::core::proto::etcd::AlarmType;
+use crate::core::proto::znode::{Link, command::Kind};
+use crate::core::znode::acl::{self, Principal};
+use crate::core::znode::clients::{Arrival, Input, Turn, id_of};
+use crate::core::znode::pulse::Pulse;
+use crate::core::znode::wire::{Request, take_frame};
+use crate::engine::env::Runtime;
+use crate::engine::task::yield_now;
+use crate::node::Node;
+use crate::node::room::{Direction, Room};
+
+/// Beyond this, nothing more is read from a connection until some of its requests are answered.
+const QUEUED_BYTES_ENOUGH: usize = 2 << 20;
+/// Beyond this, nothing more is answered until the client has taken some.
+const UNSENT_BYTES_ENOUGH: usize = 256 << 10;
+/// What a piece of output costs beside its buffer.
+const PIECE_OVERHEAD_BYTES: usize = 128;
+
+/// How something ended that was asked of the cluster.
+enum Errand {
+    Written,
+    Renewed,
+    Synced,
+    /// A write may or may not have taken effect, and the protocol can say that only by closing.
+    Failed,
+}
+
+struct Attendant<'a, R: Runtime> {
+    node: &'a Node<R>,
+    line: &'a mut Line,
+    link: Link,
+    pulse: Pulse,
+    alarm_clock: Option<(Duration, Pin<Box<R::Sleep>>)>,
+    errands: FuturesUnordered<BoxFuture<'static, Errand>>,
+    /// They wait here while the session's renewal is overdue.
+    arrivals: Vec<Arrival>,
+    queued_bytes: usize,
+    held: Option<Room>,
+    has_synced: bool,
+    has_failed: bool,
+    /// Once it is set, no more is read, and the connection ends when all is answered.
+    ending: Option<Result<(), Dismissal>>,
+}
+
+impl<R: Runtime> Node<R> {
+    pub(super) async fn attend_session(
+        &self,
+        line: &mut Line,
+        Admitted { link, pulse }: Admitted,
+        visitor: Visitor,
+    ) -> Result<(), Dismissal> {
+        let by_address = visitor.address.map(|address| Principal::new(acl::IP, address.ip().to_string()));
+        let principals = by_address.into_iter().chain(visitor.subject.map(|name| Principal::new(acl::X509, name)));
+        let (bell, id) = (Arc::new(Notify::new()), id_of(link));
+        let entered = self.engine().read(|keyspace| {
+            let (mut lobby, store) = (keyspace.lobby(), keyspace.store());
+            if !store.alarms().is_raised(AlarmType::Corrupt) {
+                lobby.clients.open(link, visitor.address, principals.collect(), store.znodes());
+                lobby.bells.insert(id, bell.clone());
+            }
+        });
+        entered.await.ok();
+        let mut attendant = Attendant {
+            node: self,
+            line,
+            link,
+            pulse,
+            alarm_clock: None,
+            errands: FuturesUnordered::new(),
+            arrivals: Vec::new(),
+            queued_bytes: 0,
+            held: None,
+            has_synced: false,
+            has_failed: false,
+            ending: None,
+        };
+        let outcome = attendant.run(&bell).await;
+        let left = self.engine().read(|keyspace| {
+            let mut lobby = keyspace.lobby();
+            lobby.clients.remove(id);
+            lobby.bells.remove(&id);
+        });
+        left.await.ok();
+        outcome
+    }
+}
+
+impl<R: Runtime> Attendant<'_, R> {
+    async fn run(&mut self, bell: &Notify) -> Result<(), Dismissal> {
+        let mut stopping = pin!(self.node.stream_end(&impatient()).fuse());
+        loop {
+            self.take_frames();
+            let had_room = self.has_room();
+            let Some(turn) = self.take_turn().await else { return Ok(()) };
+            let (has_more, is_closed) = (turn.has_more, turn.is_closed);
+            self.carry_out(turn)?;
+            let is_done = self.ending.is_some() && self.queued_bytes == 0 && self.arrivals.is_empty();
+            if is_closed || is_done || self.has_failed || self.pulse.is_lost(R::now()) {
+                return self.ending.take().unwrap_or(Ok(()));
+            }
+            let mut rung = pin!(bell.notified());
+            let news = std::future::poll_fn(|context| {
+                let is_stopping = stopping.as_mut().poll(context).is_ready();
+                if is_stopping {
+                    self.ending.get_or_insert(Ok(()));
+                }
+                let has_news = self.poll_world(context) | rung.as_mut().poll(context).is_ready() | is_stopping;
+                let can_go_on = (has_more || !had_room) && self.has_room();
+                if has_news || can_go_on { Poll::Ready(()) } else { Poll::Pending }
+            });
+            news.await;
+            if has_more {
+                yield_now().await;
+            }
+        }
+    }
+
+    fn has_room(&self) -> bool {
+        self.line.unsent_bytes() < UNSENT_BYTES_ENOUGH
+    }
+
+    fn take_frames(&mut self) {
+        let (at, bytes_max) = (R::now(), self.node.config().zookeeper.frame_bytes_max);
+        while let Some(frame) = take_frame(&mut self.line.input, bytes_max).transpose() {
+            match frame.and_then(|frame| Ok((frame.len(), Request::decode(frame)?))) {
+                Ok((bytes, (xid, request))) => self.arrivals.push(Arrival { xid, request, bytes, at }),
+                Err(malformed) => {
+                    self.line.input.clear();
+                    self.ending = Some(Err(malformed.into()));
+                }
+            }
+            self.pulse.handle_request();
+        }
+    }
+
+    async fn take_turn(&mut self) -> Option<Turn> {
+        let node = self.node;
+        let turn = node.engine().read(|keyspace| {
+            let now = R::now();
+            let input = Input {
+                arrivals: if self.pulse.may_serve(now) { std::mem::take(&mut self.arrivals) } else { Vec::new() },
+                has_synced: std::mem::take(&mut self.has_synced),
+                has_room: self.has_room() && !self.has_failed,
+                super_digest: node.config().zookeeper.super_digest.as_deref(),
+                now,
+                wall_clock: R::wall_clock(),
+            };
+            keyspace.lobby().clients.take_turn(id_of(self.link), input, keyspace.store().znodes())
+        });
+        turn.await.ok()
+    }
+
+    fn carry_out(&mut self, turn: Turn) -> Result<(), Dismissal> {
+        for writes in turn.proposals {
+            self.propose(Priority::Normal, Kind::Writes(writes), Errand::Written);
+        }
+        if turn.wants_sync {
+            let node = self.node.clone();
+            self.errands
+                .push(async move { node.catch_up(false).await.map_or(Errand::Failed, |()| Errand::Synced) }.boxed());
+        }
+        // Those that wait have been heard, but a slow renewal may have left them none to go by.
+        if !self.arrivals.is_empty() {
+            self.pulse.handle_request();
+        }
+        if self.pulse.poll_renew(R::now()) {
+            self.propose(Priority::Urgent, Kind::Renew(self.link), Errand::Renewed);
+        }
+        if !turn.output.is_empty() {
+            let room = self.node.room_to_send(turn.output.capacity() + PIECE_OVERHEAD_BYTES);
+            self.line.send(room.map_err(|_| Dismissal::NoRoom)?.around(turn.output));
+        }
+        self.queued_bytes = turn.queued_bytes;
+        let waiting_bytes: usize = self.arrivals.iter().map(|arrival| arrival.bytes).sum();
+        self.held = None;
+        let held = self.held.insert(self.node.room(Direction::Arriving));
+        held.grow_to(self.line.input.len() + waiting_bytes + self.queued_bytes).map_err(|_| Dismissal::NoRoom)
+    }
+
+    fn propose(&mut self, priority: Priority, kind: Kind, success: Errand) {
+        let proposed = self.node.engine().propose(priority, self.node.command(kind.into()));
+        self.errands
+            .push(proposed.map(|outcome| if matches!(outcome, Ok(Ok(_))) { success } else { Errand::Failed }).boxed());
+    }
+
+    /// Says whether anything has happened that calls for a turn.
+    fn poll_world(&mut self, context: &mut Context<'_>) -> bool {
+        self.has_failed |= matches!(self.line.poll_send(context), Poll::Ready(Err(_)));
+        let mut has_news = false;
+        while let Poll::Ready(Some(errand)) = self.errands.poll_next_unpin(context) {
+            match errand {
+                // The bell has told of it.
+                Errand::Written => continue,
+                Errand::Renewed => self.pulse.handle_renewed(),
+                Errand::Synced => self.has_synced = true,
+                Errand::Failed => self.has_failed = true,
+            }
+            has_news = true;
+        }
+        if self.ending.is_none()
+            && self.arrivals.is_empty()
+            && self.queued_bytes < QUEUED_BYTES_ENOUGH
+            && let Poll::Ready(is_open) = self.line.poll_read(context)
+        {
+            self.ending = (!is_open).then_some(Ok(()));
+            has_news = true;
+        }
+        has_news | self.poll_alarm_clock(context) | self.has_failed
+    }
+
+    fn poll_alarm_clock(&mut self, context: &mut Context<'_>) -> bool {
+        let Some(due) = self.pulse.next_timeout() else { return false };
+        self.alarm_clock.take_if(|(set_for, _)| *set_for != due);
+        let (_, sleep) = self.alarm_clock.get_or_insert_with(|| (due, Box::pin(R::sleep_until(due))));
+        let has_rung = sleep.as_mut().poll(context).is_ready();
+        self.alarm_clock.take_if(|_| has_rung);
+        has_rung
+    }
+}

@@ -1,0 +1,125 @@
+//! A connection's first frame: a four-letter word, or a session to open or take over.
+
+use std::time::Duration;
+
+use bytes::Bytes;
+use sha2::{Digest, Sha256};
+
+use super::line::Line;
+use super::{Dismissal, Visitor};
+use crate::core::error::ApiError;
+use crate::core::proposals::Priority;
+use crate::core::proto::etcd::AlarmType;
+use crate::core::proto::znode::{Connect, Link, command::Kind};
+use crate::core::store::Response;
+use crate::core::znode::pulse::Pulse;
+use crate::core::znode::wire::{Hello, Malformed, PASSWORD_BYTES, Welcome, take_frame};
+use crate::core::znode::words::{Facts, Mode, Word};
+use crate::engine::env::Runtime;
+use crate::engine::task::{unless, within};
+use crate::node::{Caller, Node};
+
+const HELLO_BYTES_MAX: usize = 1024;
+const HELLO_PATIENCE: Duration = Duration::from_secs(10);
+
+enum Opening {
+    Word(Word),
+    Hello(Hello),
+}
+
+pub struct Admitted {
+    pub link: Link,
+    pub pulse: Pulse,
+}
+
+/// A client of ZooKeeper would rather try another member than wait on one that has no leader.
+pub(super) fn impatient() -> Caller {
+    Caller { needs_leader: true, ..Caller::default() }
+}
+
+async fn read_opening(line: &mut Line) -> Result<Option<Opening>, Malformed> {
+    loop {
+        if let Some(word) = Word::parse(&line.input) {
+            return Ok(Some(Opening::Word(word)));
+        } else if let Some(frame) = take_frame(&mut line.input, HELLO_BYTES_MAX)? {
+            return Hello::decode(frame).map(|hello| Some(Opening::Hello(hello)));
+        } else if !std::future::poll_fn(|context| line.poll_read(context)).await {
+            return Ok(None);
+        }
+    }
+}
+
+impl<R: Runtime> Node<R> {
+    /// Without an answer, a client tries another member.
+    pub(super) async fn greet(&self, line: &mut Line, visitor: &Visitor) -> Result<Option<Admitted>, Dismissal> {
+        let opening = unless(self.stopping(), within::<R, _>(HELLO_PATIENCE, read_opening(line))).await;
+        let hello = match opening.flatten().transpose()?.flatten() {
+            None => return Ok(None),
+            Some(Opening::Word(word)) => {
+                line.send(self.answer_word(word, visitor.port).await.unwrap_or_default().into());
+                return Ok(None);
+            }
+            Some(Opening::Hello(hello)) => hello,
+        };
+        let outcome = unless(self.stream_end(&impatient()), self.connect(&hello)).await;
+        let Some((welcome, admitted)) = outcome.and_then(Result::ok).transpose()? else { return Ok(None) };
+        let mut frame = Vec::new();
+        welcome.encode(&mut frame);
+        line.send(frame.into());
+        Ok(admitted)
+    }
+
+    /// It goes through the log, so afterwards this member has all that the client has ever seen.
+    async fn connect(&self, hello: &Hello) -> Result<Result<(Welcome, Option<Admitted>), Dismissal>, ApiError> {
+        self.admit(&impatient())?;
+        let zxid = async || self.read(|store| Ok(store.znodes().zxid())).await;
+        if hello.last_zxid_seen > zxid().await? {
+            self.catch_up(false).await?;
+            let (seen, own) = (hello.last_zxid_seen, zxid().await?);
+            if seen > own {
+                return Ok(Err(Dismissal::Ahead { seen, own }));
+            }
+        }
+        let config = &self.config().zookeeper;
+        let asked = Duration::from_millis(hello.timeout_ms.max(0) as u64);
+        let (timeout, is_new) = (asked.max(config.timeout_min).min(config.timeout_max), hello.session == 0);
+        let (session, password) = if is_new {
+            let password: Bytes = (0..PASSWORD_BYTES / 8).flat_map(|_| R::random().to_le_bytes()).collect();
+            (((R::random() >> 1) as i64).max(1), password)
+        } else {
+            (hello.session, hello.password.clone())
+        };
+        let (timeout_ms, password_digest) = (timeout.as_millis() as u32, Sha256::digest(&password).to_vec().into());
+        let pulse = Pulse::new(timeout, R::now());
+        let command = self.command(Kind::Connect(Connect { session, is_new, password_digest, timeout_ms }).into());
+        Ok(Ok(match self.engine().propose(Priority::Urgent, command).await?? {
+            Response::Linked(link) => {
+                let welcome = Welcome { timeout_ms: timeout_ms as i32, session, password, ..hello.refusal() };
+                (welcome, Some(Admitted { link, pulse }))
+            }
+            _ => (hello.refusal(), None),
+        }))
+    }
+
+    async fn answer_word(&self, word: Word, port: u16) -> Result<String, ApiError> {
+        let (engine, config) = (self.engine(), &self.config().zookeeper);
+        let (status, seats) = (engine.status().get(), engine.applied().membership.map_or(0, |all| all.seats.len()));
+        let mode = match status.leader.filter(|_| status.ready && self.admit(&impatient()).is_ok()) {
+            Some(_) if seats == 1 => Some(Mode::Standalone),
+            leader => leader.map(|leader| if leader == engine.id() { Mode::Leader } else { Mode::Follower }),
+        };
+        let answer = engine.read(|keyspace| {
+            let facts = Facts {
+                id: engine.id(),
+                name: &engine.config().name,
+                mode: mode.filter(|_| !keyspace.store().alarms().is_raised(AlarmType::Corrupt)),
+                port,
+                timeout_min: config.timeout_min,
+                timeout_max: config.timeout_max,
+                uptime: R::now() - self.0.started,
+            };
+            word.answer(&facts, keyspace.store().znodes(), &keyspace.lobby().clients)
+        });
+        Ok(answer.await?)
+    }
+}
