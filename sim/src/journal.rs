@@ -8,7 +8,7 @@ use std::time::Duration;
 use quorate::engine::env::Event;
 
 use crate::check::consensus::Consensus;
-use crate::check::{Violation, discovery, services};
+use crate::check::{Violation, discovery, services, znodes};
 use crate::env::Host;
 use crate::env::runtime::elapsed;
 use crate::faults::Kind;
@@ -70,6 +70,12 @@ paths! {
     VersionReverted "version reverted",
     ServicesConverged "services converged",
     ProgramsConverged "resolvers and detectors converged",
+    SessionMoved "session moved to a new connection",
+    SessionExpired "client told that its session has expired",
+    WriteOutOfOrder "session's write refused as out of order",
+    MissedEventReplayed "setWatches replayed a missed event",
+    ZnodeReaped "container or TTL znode deleted",
+    MasterDetected "master detected",
     QuorumAloneServed "served by a bare quorum",
 }
 
@@ -110,6 +116,7 @@ pub struct Journal {
     pub consensus: Consensus,
     pub discovery: discovery::Record,
     pub services: services::Record,
+    pub znodes: znodes::Record,
 }
 
 thread_local! {

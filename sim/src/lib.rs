@@ -23,6 +23,7 @@ pub mod scenario;
 pub mod services;
 pub mod sweep;
 pub mod workload;
+pub mod zookeeper;
 
 pub use self::plan::Plan;
 pub use self::run::{Outcome, simulate};

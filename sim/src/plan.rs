@@ -45,7 +45,7 @@ impl Setup {
             spares: 0,
             timing: Timing::default(),
             limits: Limits { first_segment_bytes: 16 << 10, segment_bytes: 64 << 10, ..Limits::default() },
-            node: node::Config::default(),
+            node: node::Config { zookeeper: brisk_sessions(), ..node::Config::default() },
             clocks: vec![Clock::TRUE; members],
             latency: Duration::from_millis(1),
             sync_latencies: vec![Duration::from_millis(2); members],
@@ -86,6 +86,7 @@ impl Setup {
                     catch_up_changes: dice.pick(&[1, 8, 1000]),
                     ..watch::Limits::default()
                 },
+                zookeeper: brisk_sessions(),
                 audit_interval: dice.percent(30).then_some(Duration::from_secs(3)),
                 ..node::Config::default()
             },
@@ -99,6 +100,10 @@ impl Setup {
             ..Self::plain(members)
         }
     }
+}
+
+fn brisk_sessions() -> node::zookeeper::Config {
+    node::zookeeper::Config { timeout_min: Duration::from_secs(1), ..node::zookeeper::Config::default() }
 }
 
 fn draw_limits(dice: &mut Dice) -> Limits {
@@ -130,6 +135,8 @@ pub struct Plan {
     pub has_programs: bool,
     /// Whether agents run services, which an owner keeps changing.
     pub has_services: bool,
+    /// Whether clients of ZooKeeper's protocol run.
+    pub has_znodes: bool,
     /// In order of time, each with its number, which stays when others are left out.
     pub faults: Vec<(usize, Fault)>,
 }
@@ -137,7 +144,15 @@ pub struct Plan {
 impl Plan {
     /// No clients and no faults, for a script that brings its own.
     pub fn bare(seed: u64, setup: Setup) -> Self {
-        Self { seed, setup, mix: Mix::NONE, has_programs: false, has_services: false, faults: Vec::new() }
+        Self {
+            seed,
+            setup,
+            mix: Mix::NONE,
+            has_programs: false,
+            has_services: false,
+            has_znodes: false,
+            faults: Vec::new(),
+        }
     }
 
     pub fn from_seed(seed: u64) -> Self {
@@ -181,6 +196,7 @@ impl Plan {
             mix,
             has_programs,
             has_services: !has_programs,
+            has_znodes: seed % 16 < 8,
             faults: drawer.faults.into_iter().enumerate().collect(),
         }
     }

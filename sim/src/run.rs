@@ -6,6 +6,7 @@ use std::sync::Once;
 use std::time::Duration;
 
 use quorate::core::retention::Retention;
+use quorate::remote::zookeeper::Incoming;
 
 use crate::check::members::Members;
 use crate::check::truth::Truth;
@@ -33,6 +34,7 @@ pub struct Outcome {
     pub truth: Truth,
     pub discovery: check::discovery::Record,
     pub services: check::services::Record,
+    pub znodes: (check::znodes::Record, check::znodes::model::Timeline),
 }
 
 impl Outcome {
@@ -93,7 +95,7 @@ fn run<F: Future<Output = ()>>(plan: Plan, script: impl FnOnce(Plan, Workload<Cl
 
     let (mut history, mut journal) =
         (clients.map(|clients| clients.history()).unwrap_or_default(), journal::with(std::mem::take));
-    let truth = model::truth_of(&journal.consensus.applied);
+    let (truth, znode_timeline) = model::truth_of(&journal.consensus.applied);
     let bounds = LeaseBounds { drift: plan.setup.drift(), clock_jumps: clock_jumps(&journal), calm: CALM.get() };
     let with_hosts = plan.setup.node.retention_with_hosts.filter(|_| plan.has_services).map(Retention::Time);
     if let Some(Retention::Time(kept)) = plan.setup.node.retention.or(with_hosts) {
@@ -109,6 +111,8 @@ fn run<F: Future<Output = ()>>(plan: Plan, script: impl FnOnce(Plan, Workload<Cl
     journal.violations.extend(journal.consensus.members.judge(&history).err());
     journal.violations.extend(check::discovery::judge(&journal.discovery, &truth, &bounds.clock_jumps));
     journal.violations.extend(check::services::judge(&journal.services, &truth, &bounds.clock_jumps));
+    journal.violations.extend(check::znodes::judge(&journal.znodes, &znode_timeline, &bounds));
+    count_znode_paths(&journal.znodes, &znode_timeline, &mut journal.coverage);
     let is_cut_off =
         |each: &&check::services::Process| each.ends < each.finishes.min(elapsed()) && each.service == "solo";
     journal
@@ -119,7 +123,7 @@ fn run<F: Future<Output = ()>>(plan: Plan, script: impl FnOnce(Plan, Workload<Cl
     journal.violations.sort_by_key(|violation| violation.at);
     count_client_paths(&history, &truth, &mut journal.coverage);
     let trace_hash = journal.trace_hash();
-    let Journal { violations, coverage, timeline, discovery, services, .. } = journal;
+    let Journal { violations, coverage, timeline, discovery, services, znodes, .. } = journal;
     Outcome {
         plan,
         violations,
@@ -131,6 +135,7 @@ fn run<F: Future<Output = ()>>(plan: Plan, script: impl FnOnce(Plan, Workload<Cl
         truth,
         discovery,
         services,
+        znodes: (znodes, znode_timeline),
     }
 }
 
@@ -174,6 +179,24 @@ fn count_member_paths(history: &History, members: &Members, coverage: &mut Cover
     let promoted: std::collections::BTreeSet<_> =
         seats.filter(|seat| seat.to_promote && !seat.learner).map(|seat| seat.id).collect();
     coverage.extend((!promoted.is_empty()).then_some((Path::PromotedByLeader, promoted.len() as u64)));
+}
+
+fn count_znode_paths(
+    record: &check::znodes::Record,
+    timeline: &check::znodes::model::Timeline,
+    coverage: &mut Coverage,
+) {
+    let sessions: std::collections::BTreeSet<_> = record.visits.iter().map(|visit| visit.session).collect();
+    let replays = record.visits.iter().filter(|visit| matches!(visit.heard.first(), Some((_, Incoming::Event(_)))));
+    let leaders = record.sightings.iter().filter(|(_, masters)| masters.as_ref().is_some_and(|all| !all.is_empty()));
+    coverage.extend([
+        (Path::SessionMoved, (record.visits.len() - sessions.len()) as u64),
+        (Path::SessionExpired, record.told_expired.len() as u64),
+        (Path::WriteOutOfOrder, timeline.writes_out_of_order),
+        (Path::MissedEventReplayed, replays.count() as u64),
+        (Path::ZnodeReaped, timeline.nodes_reaped),
+        (Path::MasterDetected, leaders.count() as u64),
+    ]);
 }
 
 fn count_client_paths(history: &History, truth: &Truth, coverage: &mut Coverage) {

@@ -23,6 +23,7 @@ use crate::run::{Outcome, declare_calm, simulate};
 use crate::services::Fleet;
 use crate::workload::leases::TTL_SECONDS_MAX;
 use crate::workload::{Answer, Call, Client, Failure, Workload};
+use crate::zookeeper::Keepers;
 
 /// Once a quorum is sound, the cluster serves within this time. It allows for a leader with a hung disk to give way,
 /// for a few split elections, and for a member to fetch a snapshot.
@@ -36,7 +37,7 @@ pub fn run(plan: Plan) -> Outcome {
             fault.strike().await;
         });
         let (mut operator, programs) = (Operator::default(), plan.has_programs.then(Programs::start));
-        let fleet = plan.has_services.then(Fleet::start);
+        let (fleet, keepers) = (plan.has_services.then(Fleet::start), plan.has_znodes.then(Keepers::start));
         let work =
             async { if plan.setup.spares > 0 { operator.work(&workload).await } else { std::future::pending().await } };
         // Faults that are in force when the storm ends stay in force.
@@ -52,7 +53,7 @@ pub fn run(plan: Plan) -> Outcome {
             quorum.remove(0);
         }
         bare_quorum(&workload, &quorum).await;
-        calm(&workload, plan.mix.lease_clients > 0, programs, fleet).await;
+        calm(&workload, plan.mix.lease_clients > 0, programs, fleet, keepers).await;
 
         journal::note(None, "the power goes everywhere");
         cluster::hosts().for_each(|host| cluster::kill(host, Death::PowerCut, Duration::ZERO));
@@ -91,17 +92,27 @@ async fn bare_quorum(workload: &Workload<Clients>, quorum: &[Host]) {
     }
 }
 
-async fn calm(workload: &Workload<Clients>, with_leases: bool, programs: Option<Programs>, fleet: Option<Fleet>) {
+async fn calm(
+    workload: &Workload<Clients>,
+    with_leases: bool,
+    programs: Option<Programs>,
+    fleet: Option<Fleet>,
+    keepers: Option<Keepers>,
+) {
     journal::note(None, "all faults heal");
     programs.iter().for_each(Programs::calm_down);
     fleet.iter().for_each(Fleet::calm_down);
+    keepers.iter().for_each(Keepers::calm_down);
     heal_everything();
     let ((), revision) = futures_util::future::join(workload.quieten(), every_member_serves(workload)).await;
     let since = elapsed();
     if within::<Sim, _>(RECOVERY_MAX, workload.watches_reach(revision)).await.is_none() {
         journal::violate("liveness", format!("a watch did not reach revision {revision} within {RECOVERY_MAX:?}"));
     }
-    if with_leases {
+    if let Some(keepers) = &keepers {
+        keepers.finish().await;
+    }
+    if with_leases || keepers.is_some() {
         pause_for((since + Duration::from_secs(TTL_SECONDS_MAX + 2)).saturating_sub(elapsed())).await;
     }
     members_settle().await;

@@ -14,6 +14,7 @@ pub mod rights;
 pub mod services;
 pub mod truth;
 mod watches;
+pub mod znodes;
 
 use std::fmt;
 use std::time::Duration;

@@ -16,6 +16,7 @@ use quorate::core::{LeaseId, Revision};
 
 use super::rights::{Rights, Timeline};
 use super::truth::{Change, Truth, covers};
+use super::znodes;
 
 /// The documented cap on one step of the lease clock.
 pub const LEASE_STEP_MAX: Duration = Duration::from_millis(500);
@@ -47,6 +48,7 @@ struct Model {
     truth: Truth,
     rights: Rights,
     timeline: Timeline,
+    znodes: znodes::model::Timeline,
     keys: BTreeMap<Bytes, KeyValue>,
     leases: BTreeMap<LeaseId, Lease>,
     renewals: u64,
@@ -60,8 +62,9 @@ struct Model {
     now: Duration,
 }
 
-pub fn truth_of(log: &[(Entry, Duration)]) -> Truth {
-    replay(log).truth
+pub fn truth_of(log: &[(Entry, Duration)]) -> (Truth, znodes::model::Timeline) {
+    let model = replay(log);
+    (model.truth, model.znodes)
 }
 
 pub fn rights_of(log: &[(Entry, Duration)]) -> Timeline {
@@ -123,7 +126,12 @@ impl Model {
             }
             Action::LeaseRenew(renew) => self.renew(renew.id),
             Action::LeaseRevoke(revoke) => self.revoke(revoke.id),
-            Action::LeaseClockStep(step) => self.step(step),
+            Action::LeaseClockStep(step) => {
+                self.step(step);
+                self.znodes.step(step, self.now);
+            }
+            // No plan has both znodes and a quota that can be reached.
+            Action::Znodes(command) => self.znodes.apply(command, !self.alarm_raised_by_hand, self.now),
             _ => {}
         }
     }

@@ -68,6 +68,12 @@ pub struct Machine {
     role: Role,
 }
 
+impl Machine {
+    pub fn is_powered_off(&self) -> bool {
+        self.powered_off
+    }
+}
+
 pub struct Cluster {
     pub machines: Vec<Machine>,
     pub network: Network,

@@ -1,0 +1,204 @@
+//! A client that pipelines requests, keeps its watches, and takes its session from member to member.
+
+use std::collections::{BTreeSet, VecDeque};
+use std::sync::Arc;
+use std::time::Duration;
+
+use bytes::Bytes;
+use quorate::core::proto::znode::{Create, SetData, Versioned, step::Kind};
+use quorate::core::znode::Code;
+use quorate::core::znode::acl::{self, Acl};
+use quorate::core::znode::wire::{EventKind, Hello, Read, Request, SetWatches, flags, watch};
+use quorate::engine::task::within;
+use quorate::remote::zookeeper::{Answer, Connection, Dial, Incoming, Loss};
+
+use super::{ELECTION, SimDial, record};
+use crate::check::znodes::Visit;
+use crate::cluster::hosts;
+use crate::cluster::link::client_url;
+use crate::env::runtime::{Sim, dice, elapsed, pause_for};
+use crate::line::Calm;
+
+const PATHS: [&str; 6] = ["/a", "/a", "/b", "/a/x", "/a/y", "/b/x"];
+const TIMEOUTS_MS: [i32; 2] = [1500, 3000];
+
+#[derive(Default)]
+struct Session {
+    hello: Hello,
+    /// The one-shot watches that have not fired, by the event that each waits for.
+    watches: BTreeSet<(EventKind, String)>,
+    lasting: BTreeSet<(i32, String)>,
+}
+
+struct Client {
+    number: usize,
+    write_percent: u64,
+    writes: usize,
+    session: Session,
+    is_calm: Calm,
+}
+
+/// Once all is calm, it syncs one last time and abandons its session.
+pub async fn run(number: usize, write_percent: u64, is_calm: Calm) {
+    let mut client = Client { number, write_percent, writes: 0, session: Session::default(), is_calm };
+    loop {
+        if let Some(connection) = client.connect().await {
+            let (visit, is_last) = (record(|record| record.visits.len() - 1), client.is_calm.get());
+            let outcome = client.visit(connection, visit).await;
+            record(|record| record.visits[visit].ended = Some(elapsed()));
+            if is_last && outcome.is_ok() {
+                return;
+            }
+        }
+        // Now and then it stays away until about when the session runs out.
+        let is_stormy = !client.is_calm.get();
+        pause_for(dice(
+            |dice| if is_stormy && dice.percent(8) { dice.millis(1000..3500) } else { dice.millis(1..150) },
+        ))
+        .await;
+    }
+}
+
+impl Client {
+    async fn connect(&mut self) -> Option<Connection<Sim>> {
+        let (hello, began) = (&mut self.session.hello, elapsed());
+        hello.timeout_ms = TIMEOUTS_MS[self.number % 2];
+        let server = client_url(dice(|dice| dice.below(hosts().len())));
+        let opening = async { Connection::open(Arc::new(SimDial).dial(server).await?, hello).await };
+        match within::<Sim, _>(Duration::from_secs(1), opening).await? {
+            Ok(connection) => {
+                let welcome = connection.welcome();
+                (hello.session, hello.password) = (welcome.session, welcome.password.clone());
+                let timeout = Duration::from_millis(welcome.timeout_ms as u64);
+                let visit = Visit { session: hello.session, timeout, began, welcomed: elapsed(), ..Visit::default() };
+                record(|record| record.visits.push(visit));
+                Some(connection)
+            }
+            Err(Loss::Refused(Code::SESSION_EXPIRED)) => {
+                record(|record| record.told_expired.push((hello.session, elapsed())));
+                self.forget_session();
+                None
+            }
+            Err(_) => None,
+        }
+    }
+
+    fn forget_session(&mut self) {
+        let hello = Hello { last_zxid_seen: self.session.hello.last_zxid_seen, ..Hello::default() };
+        self.session = Session { hello, ..Session::default() };
+    }
+
+    async fn visit(&mut self, mut connection: Connection<Sim>, visit: usize) -> Result<(), Loss> {
+        let (mut unanswered, mut burst) = (VecDeque::new(), vec![self.old_watches().into()]);
+        let is_last = self.is_calm.get();
+        burst.extend(is_last.then(|| Request::Sync("/".to_owned())));
+        loop {
+            for request in burst {
+                connection.send(&request);
+                record(|record| record.visits[visit].sent.push((elapsed(), request.clone())));
+                unanswered.push_back(request);
+            }
+            let rest_until =
+                elapsed() + dice(|dice| if dice.percent(25) { dice.millis(0..5) } else { dice.millis(0..700) });
+            while let Some(incoming) = within::<Sim, _>(rest_until.saturating_sub(elapsed()), connection.next()).await {
+                let incoming = incoming?;
+                record(|record| record.visits[visit].heard.push((elapsed(), incoming.clone())));
+                match incoming {
+                    Incoming::Event(event) => self.session.watches.retain(|(kind, path)| {
+                        let is_spent = *kind == event.kind
+                            || event.kind == EventKind::Deleted
+                            || (*kind != EventKind::ChildrenChanged && event.kind != EventKind::ChildrenChanged);
+                        *path != event.path || !is_spent
+                    }),
+                    Incoming::Answer(answer) => self.learn(&unanswered.pop_front().expect("it was asked"), &answer),
+                }
+            }
+            burst = Vec::new();
+            if self.session.hello.session == 0 || (unanswered.is_empty() && is_last) {
+                return Ok(());
+            } else if !is_last && (self.is_calm.get() || dice(|dice| dice.percent(4))) {
+                return Err(Loss::Closed);
+            } else if !is_last && unanswered.len() < 20 && !unanswered.contains(&Request::CloseSession) {
+                burst = (0..dice(|dice| dice.pick(&[1, 2, 6]))).map(|_| self.request()).collect();
+            }
+        }
+    }
+
+    fn old_watches(&self) -> Read {
+        let Session { hello, watches, lasting } = &self.session;
+        let one_shot =
+            |wanted| watches.iter().filter(|(kind, _)| *kind == wanted).map(|(_, path)| path.clone()).collect();
+        let by_mode =
+            |wanted| lasting.iter().filter(|(mode, _)| *mode == wanted).map(|(_, path)| path.clone()).collect();
+        Read::SetWatches(Box::new(SetWatches {
+            seen: hello.last_zxid_seen,
+            data: one_shot(EventKind::DataChanged),
+            exists: one_shot(EventKind::Created),
+            children: one_shot(EventKind::ChildrenChanged),
+            persistent: by_mode(watch::MODE_PERSISTENT),
+            recursive: by_mode(watch::MODE_RECURSIVE),
+        }))
+    }
+
+    fn learn(&mut self, request: &Request, answer: &Answer) {
+        let Session { hello, watches, lasting } = &mut self.session;
+        hello.last_zxid_seen = answer.zxid;
+        match (request, answer.outcome.is_ok()) {
+            (Request::Read(Read::Exists(path, true)), false) => watches.insert((EventKind::Created, path.clone())),
+            (Request::Read(Read::Exists(path, true) | Read::Data(path, true)), true) => {
+                watches.insert((EventKind::DataChanged, path.clone()))
+            }
+            (Request::Read(Read::Children { path, watch: true, .. }), true) => {
+                watches.insert((EventKind::ChildrenChanged, path.clone()))
+            }
+            (Request::Read(Read::AddWatch { path, mode }), _) => lasting.insert((*mode, path.clone())),
+            (Request::CloseSession, _) => return self.forget_session(),
+            _ => false,
+        };
+    }
+
+    fn request(&mut self) -> Request {
+        let (path, watch) = dice(|dice| (dice.pick(&PATHS).to_owned(), dice.percent(60)));
+        match dice(|dice| (dice.percent(self.write_percent), dice.below(40))) {
+            (true, 0) if dice(|dice| dice.percent(40)) => Request::CloseSession,
+            (true, 0..3) => {
+                let data = format!(r#"{{"id": "{}-{}", "hostname": "master"}}"#, self.number, self.writes).into();
+                Request::Step(self.create(format!("{ELECTION}/json.info_"), Some(data), flags::EPHEMERAL_SEQUENTIAL))
+            }
+            (true, 3) => Request::Step(self.create(ELECTION.to_owned(), None, flags::PERSISTENT)),
+            (true, 4..10) => Request::Multi((0..3).map(|_| self.step(true)).collect()),
+            (true, _) => Request::Step(self.step(false)),
+            (false, 0) => Read::AddWatch { path, mode: watch.into() }.into(),
+            (false, 1..7) => Request::Sync(path),
+            (false, 7..10) => Read::Ephemerals(String::new()).into(),
+            (false, 10..20) => Read::Exists(path, watch).into(),
+            (false, 20..30) => Read::Data(path, watch).into(),
+            (false, _) => Read::Children { path, watch, with_stat: true }.into(),
+        }
+    }
+
+    fn step(&mut self, is_in_multi: bool) -> Kind {
+        let (path, version) = dice(|dice| (dice.pick(&PATHS).to_owned(), dice.pick(&[-1, -1, -1, 0, 1])));
+        match dice(|dice| dice.below(10)) {
+            0 if is_in_multi => Kind::Check(Versioned { path, version }),
+            0..4 => {
+                let kinds =
+                    [flags::PERSISTENT, flags::CONTAINER, flags::TTL, flags::EPHEMERAL, flags::EPHEMERAL_SEQUENTIAL];
+                let kind = dice(|dice| dice.pick(&kinds[..if path.len() > 2 { 5 } else { 3 }]));
+                self.create(path, None, kind)
+            }
+            4..6 => Kind::Delete(Versioned { path, version }),
+            _ => Kind::SetData(SetData { path, data: Some(self.fresh_data()), version }),
+        }
+    }
+
+    fn create(&mut self, path: String, data: Option<Bytes>, flags: i32) -> Kind {
+        let (fresh, ttl_ms) = (self.fresh_data(), (flags == flags::TTL).then_some(800));
+        Kind::Create(Create { path, data: data.or(Some(fresh)), acl: vec![Acl::for_anyone(acl::ALL)], flags, ttl_ms })
+    }
+
+    fn fresh_data(&mut self) -> Bytes {
+        self.writes += 1;
+        format!("{}:{}", self.number, self.writes).into()
+    }
+}

@@ -1,0 +1,75 @@
+//! Clients of ZooKeeper's protocol, and a detector of the masters that they stand for.
+
+mod client;
+mod socket;
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use futures_util::StreamExt;
+use futures_util::future::join_all;
+use quorate::core::znode::ensemble::Ensemble;
+use quorate::engine::signal::Signal;
+use quorate::engine::task::within;
+use quorate::remote::Owned;
+use quorate::remote::zookeeper::{Client, mesos};
+
+pub use self::socket::SimDial;
+use crate::check::znodes::Record;
+use crate::cluster::hosts;
+use crate::cluster::link::client_url;
+use crate::env::runtime::{Sim, elapsed};
+use crate::journal;
+use crate::line::Calm;
+use crate::scenario::RECOVERY_MAX;
+
+pub const ELECTION: &str = "/masters";
+/// Of each client's requests. One that never writes is never held up by a write.
+const WRITE_PERCENTS: [u64; 3] = [0, 50, 70];
+
+fn record<T>(action: impl FnOnce(&mut Record) -> T) -> T {
+    journal::with(|journal| action(&mut journal.znodes))
+}
+
+/// Dropping it ends them all.
+pub struct Keepers {
+    is_calm: Calm,
+    have_finished: Arc<Signal<bool>>,
+    _tasks: [Owned; 2],
+}
+
+impl Keepers {
+    pub fn start() -> Self {
+        let (is_calm, have_finished): (Calm, Arc<Signal<bool>>) = Default::default();
+        let clients =
+            join_all(WRITE_PERCENTS.into_iter().enumerate().map(|(at, share)| client::run(at, share, is_calm.clone())));
+        let finished = have_finished.clone();
+        let clients = Owned::spawn::<Sim>(async move {
+            clients.await;
+            finished.update(|finished| *finished = true);
+        });
+        Self { is_calm, have_finished, _tasks: [clients, Owned::spawn::<Sim>(detect())] }
+    }
+
+    pub fn calm_down(&self) {
+        self.is_calm.update(|calm| *calm = true);
+    }
+
+    pub async fn finish(&self) {
+        if within::<Sim, _>(RECOVERY_MAX, self.have_finished.wait_until(|&finished| finished)).await.is_none() {
+            journal::violate("liveness", format!("a client of ZooKeeper was not served within {RECOVERY_MAX:?}"));
+        }
+    }
+}
+
+async fn detect() {
+    let ensemble =
+        Ensemble { servers: hosts().map(client_url).collect(), logins: Vec::new(), path: ELECTION.to_owned() };
+    let client = Client { ensemble, dial: Arc::new(SimDial), timeout: Duration::from_secs(3) };
+    let mut sightings = std::pin::pin!(mesos::sightings::<Sim>(client));
+    while let Some(sighting) = sightings.next().await {
+        let masters =
+            sighting.ok().map(|standing| standing.contenders().iter().map(|each| each.value.clone()).collect());
+        record(|record| record.sightings.push((elapsed(), masters)));
+    }
+}

@@ -1,0 +1,80 @@
+//! Connections to the simulated members' ZooKeeper ports.
+
+use std::io;
+use std::sync::Arc;
+use std::time::Duration;
+
+use quorate::core::url::Url;
+use quorate::engine::env::{Io, Runtime, Socket};
+use quorate::node::zookeeper::Visitor;
+use quorate::remote::zookeeper::Dial;
+use tokio::io::{AsyncReadExt, AsyncWriteExt, DuplexStream, ReadHalf, WriteHalf, duplex, split};
+
+use crate::cluster::link::client_url;
+use crate::cluster::{hosts, machine, spawn_on, with};
+use crate::env::Host;
+use crate::env::network::End;
+use crate::env::runtime::{Sim, dice, pause_for};
+use crate::journal;
+
+/// How soon lost bytes are sent again.
+const RETRANSMISSION: Duration = Duration::from_millis(300);
+const WINDOW_BYTES: usize = 2048;
+
+pub struct SimDial;
+
+impl Dial for SimDial {
+    fn dial(self: Arc<Self>, server: Url) -> Io<'static, Socket> {
+        let host = hosts().find(|&host| client_url(host) == server).expect("clients know only of hosts");
+        Box::pin(async move {
+            cross(End::Clients, End::Member(host)).await;
+            let ((client, near), (far, member)) = (duplex(WINDOW_BYTES), duplex(WINDOW_BYTES));
+            let is_up = spawn_on(host, |node| async move {
+                if let Err(dismissal) = node.serve_zookeeper(Box::new(member), Visitor::default()).await {
+                    journal::violate(
+                        "no dismissal without cause",
+                        format!("member {host} sent a client away: {dismissal}"),
+                    );
+                }
+            });
+            if !is_up {
+                return Err(io::ErrorKind::ConnectionRefused.into());
+            }
+            let ((from_client, to_client), (from_member, to_member)) = (split(near), split(far));
+            Sim::spawn(carry(from_client, to_member, host, [End::Clients, End::Member(host)]));
+            Sim::spawn(carry(from_member, to_client, host, [End::Member(host), End::Clients]));
+            Ok(Box::new(client) as Socket)
+        })
+    }
+}
+
+async fn cross(from: End, to: End) {
+    loop {
+        match with(|cluster| cluster.network.client_delay(from, to)) {
+            Some(delay) => return pause_for(delay).await,
+            None => pause_for(RETRANSMISSION).await,
+        }
+    }
+}
+
+/// Bytes arrive in order, late, and cut anywhere.
+async fn carry(
+    mut source: ReadHalf<DuplexStream>,
+    mut sink: WriteHalf<DuplexStream>,
+    host: Host,
+    [from, to]: [End; 2],
+) {
+    let mut buffer = vec![0; WINDOW_BYTES];
+    loop {
+        let wanted = dice(|dice| if dice.percent(5) { 1 + dice.below(40) } else { WINDOW_BYTES });
+        let length = source.read(&mut buffer[..wanted]).await.unwrap_or(0);
+        cross(from, to).await;
+        // Nothing comes from a machine that has no power, not even word that the connection is gone.
+        while machine(host, |machine| machine.is_powered_off()) {
+            pause_for(RETRANSMISSION).await;
+        }
+        if length == 0 || sink.write_all(&buffer[..length]).await.is_err() {
+            return drop(sink.shutdown().await);
+        }
+    }
+}
