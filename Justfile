@@ -20,8 +20,8 @@ lint: lint-text
 lint-text:
     cargo fmt --all --check
     shellcheck .ci/run .ci/rustc scripts/*
-    ruff check benches
-    ruff format --check benches
+    ruff check benches tests
+    ruff format --check benches tests
     mypy --strict benches
 
 # Run the simulator
@@ -32,7 +32,7 @@ sim *args:
 mutants *args:
     scripts/mutants {{args}}
 
-# Install real etcd, and test against it and etcdctl; QUORATE_SEED picks the random requests
+# Install real etcd, ZooKeeper and their clients, and test against them; QUORATE_SEED picks the random requests
 interop *args:
     scripts/install-peers
     cargo test --test interop {{args}}
@@ -45,6 +45,11 @@ bench *args:
 bench-etcd *args:
     cargo build --release --bin quorate
     python3 benches/versus.py --etcd "$(scripts/install-peers etcd)/etcd" {{args}}
+
+# Measure real ZooKeeper and Quorate in turn, and print the table
+bench-zookeeper *args:
+    cargo build --release --bin quorate
+    python3 benches/zookeeper.py --zookeeper "$(scripts/install-peers zookeeper)/zookeeper" {{args}}
 
 # Measure how changes reach subscribers, and how clients spread
 bench-discovery:

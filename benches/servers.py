@@ -93,8 +93,11 @@ class Member:
 
 
 @contextlib.contextmanager
-def cluster(program: Path, size: int, flags: Sequence[str] = ()) -> Iterator[list[Member]]:
-    """The leader comes first. The data lies under target/, since /tmp may be in memory, where a sync is free."""
+def cluster(program: Path, size: int, flags: Sequence[str] = (), own_flags: Sequence[str] = ()) -> Iterator[list[Member]]:
+    """The leader comes first. Each member gets one of `own_flags`.
+
+    The data lies under target/, since /tmp may be in memory, where a sync is free.
+    """
     ports = free_ports(2 * size)
     urls = [f"http://127.0.0.1:{port}" for port in ports]
     founders = ",".join(f"m{number}={urls[size + number]}" for number in range(size))
@@ -113,6 +116,7 @@ def cluster(program: Path, size: int, flags: Sequence[str] = ()) -> Iterator[lis
                 "quota-backend-bytes": 32 << 30,
             }
             command = [str(program), *(f"--{name}={value}" for name, value in settings.items()), *flags]
+            command += own_flags[number : number + 1]
             members.append(Member(ports[number], folder, command))
             members[-1].start()
             running.callback(members[-1].kill)

@@ -83,6 +83,14 @@ def figure(value: float) -> str:
     return f"{value:,.0f}" if value >= 100 else f"{value:.1f}"
 
 
+def row(name: str, pairs: list[tuple[float, float]]) -> tuple[float, str]:
+    """The ratio of the medians, and the table's line. Each pair is the other program's figure, and Quorate's."""
+    medians = tuple(statistics.median(side) for side in zip(*pairs))
+    ratio, *each = ((b / a if name.endswith("per second") else a / b) for a, b in [medians, *pairs])
+    cells = [name, *map(figure, medians), f"{ratio:.1f}", f"{min(each):.1f} to {max(each):.1f}"]
+    return ratio, f"| {' | '.join(cells)} |"
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("workloads", nargs="*", help=f"of {', '.join(WORKLOADS)}; all by default")
@@ -100,11 +108,8 @@ def main() -> None:
     for workload in options.workloads or WORKLOADS:
         rounds = [[WORKLOADS[workload](each) for each in (options.etcd, QUORATE)] for _ in range(options.rounds)]
         for name in rounds[0][0]:
-            pairs = [(theirs[name], ours[name]) for theirs, ours in rounds]
-            medians = tuple(statistics.median(side) for side in zip(*pairs))
-            ratios[name], *each = ((b / a if name.endswith("per second") else a / b) for a, b in [medians, *pairs])
-            cells = [name, *map(figure, medians), f"{ratios[name]:.1f}", f"{min(each):.1f} to {max(each):.1f}"]
-            print(f"| {' | '.join(cells)} |", flush=True)
+            ratios[name], line = row(name, [(theirs[name], ours[name]) for theirs, ours in rounds])
+            print(line, flush=True)
     if options.chart:
         options.chart.write_text(chart(ratios))
 

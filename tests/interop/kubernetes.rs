@@ -69,7 +69,7 @@ impl ApiServer {
     async fn send(&self, method: &str, path: &str, body: &Value) -> Option<(u16, Value)> {
         let connector = Connector::new(Connecting { trust: Trust::Anyone, ..Connecting::default() }).unwrap();
         let socket = Box::new(TcpStream::connect(self.port.address()).await.ok()?);
-        let socket = TokioIo::new(connector.connect_for_http1("127.0.0.1", socket).await.ok()?);
+        let socket = TokioIo::new(connector.connect_for(&["http/1.1"], "127.0.0.1", socket).await.ok()?);
         let (mut sender, connection) = hyper::client::conn::http1::handshake(socket).await.ok()?;
         tokio::spawn(connection);
         let request = http::Request::builder().method(method).uri(path).header("host", "127.0.0.1");

@@ -14,6 +14,7 @@ mod kubernetes;
 mod locks;
 mod proxy;
 mod services;
+mod zookeeper;
 
 use std::env::var_os;
 use std::path::PathBuf;

@@ -8,6 +8,7 @@ use crate::assert_mentions;
 use crate::support::fleet::{Desk, is_alive, pid_of};
 use crate::support::ports::Port;
 use crate::support::process::{Process, output_of, quorate};
+use crate::support::zookeeper::word;
 
 struct Dev {
     folder: TempDir,
@@ -16,7 +17,7 @@ struct Dev {
 
 impl Dev {
     fn new() -> Self {
-        Self { folder: TempDir::new().unwrap(), ports: Port::reserve_in_a_row(6) }
+        Self { folder: TempDir::new().unwrap(), ports: Port::reserve_in_a_row(8) }
     }
 
     fn spawn(&self) -> Process {
@@ -60,6 +61,7 @@ async fn the_dev_cluster_serves_the_subcommands_and_keeps_its_data() {
         &cluster.stdout(),
         &[&[0, 1, 2].map(|member| dev.endpoint(member)).join(","), "put greeting", "dig @127.0.0.2"],
     );
+    assert_eq!(word(&dev.ports[7], "isro").await, "rw");
     let mut watch = Process::spawn(&mut dev.client(2, "watch pet/ --prefix --rev 1"));
 
     assert_eq!(dev.run(0, "put pet/cat meow").await, "OK\n");

@@ -31,6 +31,7 @@ mod start_up;
 mod storm;
 mod tls;
 mod wal_dir;
+mod zookeeper;
 
 #[track_caller]
 fn assert_mentions(text: &str, parts: &[&str]) {

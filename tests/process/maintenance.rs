@@ -11,6 +11,7 @@ use crate::support::cluster::{Cluster, Member};
 use crate::support::files;
 use crate::support::requests::{assert_fails, get, key, pair, put};
 use crate::support::wait::eventually;
+use crate::support::zookeeper::{NOT_SERVING, create, word};
 
 #[tokio::test]
 async fn old_history_is_compacted_unasked() {
@@ -50,10 +51,19 @@ fn forge(member: &Member, marker: &str) {
 }
 
 #[tokio::test]
-async fn a_member_whose_data_differs_is_named_in_an_alarm() {
-    let mut cluster = Cluster::start(3, &["--corrupt-check-time=300ms", "--snapshot-count=1"]).await;
+async fn a_member_whose_keys_differ_is_named_in_an_alarm() {
+    assert_forgery_is_found(async |member| _ = put(&member.client().await, "key", "marker").await).await;
+}
+
+#[tokio::test]
+async fn so_is_one_whose_znodes_differ() {
+    assert_forgery_is_found(async |member| _ = member.session().await.ok(create("/znode", "marker")).await).await;
+}
+
+async fn assert_forgery_is_found(write_marker: impl AsyncFnOnce(&Member)) {
+    let mut cluster = Cluster::start_with_zookeeper(3, &["--corrupt-check-time=300ms", "--snapshot-count=1"]).await;
     let (client, leader) = (cluster[1].client().await, cluster.leader().await);
-    put(&client, "key", "marker").await;
+    write_marker(&cluster[1]).await;
     let is_in_snapshot = |member: &Member| {
         let snapshots = fs::read_dir(member.data_dir.join("snap")).unwrap().map(|entry| entry.unwrap().path());
         let mut whole = snapshots.filter(|path| path.extension().is_some_and(|kind| kind == "snap")).flat_map(fs::read);
@@ -81,4 +91,5 @@ async fn a_member_whose_data_differs_is_named_in_an_alarm() {
         [AlarmMember { member_id, alarm: AlarmType::Corrupt.into() }]
     );
     assert_fails(client.call(PUT, pair("key", "other")).await, Code::DataLoss, "etcdserver: corrupt cluster");
+    assert_eq!(word(&cluster[1].zookeeper_port, "srvr").await, NOT_SERVING);
 }

@@ -26,6 +26,8 @@ pub struct Member {
     pub data_dir: PathBuf,
     pub client_port: Port,
     pub peer_port: Port,
+    /// It is opened only on request.
+    pub zookeeper_port: Port,
     /// Where peers are told to connect, if a relay stands in front of the peer port.
     pub relay_port: Option<Port>,
     /// The value of `--initial-cluster`.
@@ -44,6 +46,7 @@ impl Member {
             data_dir: home.path().join("data"),
             client_port: Port::reserve(),
             peer_port: Port::reserve(),
+            zookeeper_port: Port::reserve(),
             relay_port: None,
             founders: String::new(),
             _home: home,

@@ -17,3 +17,4 @@ pub mod proxy;
 pub mod requests;
 pub mod wait;
 pub mod writers;
+pub mod zookeeper;

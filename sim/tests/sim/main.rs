@@ -16,3 +16,4 @@ mod slowness;
 mod snapshots;
 mod stage;
 mod writes;
+mod znodes;

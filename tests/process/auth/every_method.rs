@@ -38,6 +38,7 @@ const SAMPLES: &str = r#"
     Unlock {"key": "aw=="}
     Campaign {"name": "aw==", "lease": 1}
     Proclaim {"leader": {"key": "aw==", "rev": 2}}
+    Import {"zxid_min": 9}
     Resign {"leader": {"key": "aw==", "rev": 2}}
 "#;
 

@@ -6,6 +6,7 @@ mod peers;
 pub mod pki;
 mod set_up;
 mod users;
+mod zookeeper;
 
 use quorate::adapters::grpc::client::Connection;
 use quorate::adapters::grpc::methods::RANGE;

@@ -1,1 +1,5 @@
+//! What neither the simulator nor the comparison with ZooKeeper reaches.
 
+mod codec;
+mod names;
+mod state;

@@ -1,0 +1,42 @@
+//! Any bytes as frames in either direction. Requests go on through a connection and `apply`, and the tree that they
+//! leave has to survive a snapshot.
+
+#![no_main]
+
+use std::time::Duration;
+
+use bytes::BytesMut;
+use quorate::core::proto::znode::{Command, Connect, command::Kind};
+use quorate::core::znode::Znodes;
+use quorate::core::znode::clients::{Arrival, Clients, Input, id_of};
+use quorate::core::znode::image::Loader;
+use quorate::core::znode::wire::{Event, Hello, Reply, Request, Welcome, take_frame};
+
+libfuzzer_sys::fuzz_target!(|bytes: &[u8]| {
+    let (mut znodes, mut clients) = (Znodes::default(), Clients::default());
+    let connect = Connect { session: 1, is_new: true, timeout_ms: 60_000, ..Connect::default() };
+    let link = znodes.apply(&Command { kind: Some(Kind::Connect(connect)) }, true).unwrap().unwrap();
+    clients.open(link, None, Vec::new(), &znodes);
+    take_frame(&mut BytesMut::from(bytes), 1 << 20).ok();
+
+    // A length of one byte is much easier to stumble on.
+    let mut rest = bytes::Bytes::copy_from_slice(bytes);
+    while let Some(&length) = rest.first() {
+        let frame = rest.split_to(rest.len().min(usize::from(length) + 1)).slice(1..);
+        drop((Hello::decode(frame.clone()), Welcome::decode(frame.clone()), Event::decode(frame.clone())));
+        Reply::decode(length.into(), frame.clone()).ok();
+        let Ok((xid, request)) = Request::decode(frame) else { continue };
+        let arrivals = vec![Arrival { xid, request, bytes: length.into(), at: Duration::ZERO }];
+        let (now, wall_clock) = (Duration::ZERO, Duration::ZERO);
+        let input = Input { arrivals, has_synced: true, has_room: true, super_digest: None, now, wall_clock };
+        for writes in clients.take_turn(id_of(link), input, &znodes).proposals {
+            znodes.apply(&Command { kind: Some(Kind::Writes(writes)) }, true).ok();
+            znodes.step(500, u64::MAX);
+            clients.handle_news(znodes.take_news(), &znodes);
+        }
+    }
+    let (mut image, mut loader) = (znodes.freeze(), Loader::default());
+    std::iter::from_fn(|| image.next_rows()).for_each(|rows| loader.take(rows));
+    let loaded = loader.finish().unwrap();
+    assert_eq!((loaded.tree().hash(), loaded.size_bytes()), (znodes.tree().hash(), znodes.size_bytes()));
+});

@@ -1,0 +1,76 @@
+//! The checkers of ZooKeeper's clients are shown a true record with one lie put in.
+
+use std::sync::LazyLock;
+use std::time::Duration;
+
+use quorate::core::znode::wire::{Read, Reply, Request};
+use quorate::remote::zookeeper::{Answer, Incoming};
+use quorate_sim::check::LeaseBounds;
+use quorate_sim::check::znodes::{Record, judge};
+use quorate_sim::plan::Setup;
+use quorate_sim::{Outcome, Plan, scenario};
+
+static CLEAN: LazyLock<Outcome> = LazyLock::new(|| {
+    let outcome = scenario::run(Plan { has_znodes: true, ..Plan::bare(1, Setup::plain(3)) });
+    outcome.assert_clean();
+    outcome
+});
+
+#[track_caller]
+fn assert_caught(checker: &str, lie: impl FnOnce(&mut Record)) {
+    let (mut record, timeline) = (CLEAN.znodes.0.clone(), &CLEAN.znodes.1);
+    lie(&mut record);
+    let calm = LeaseBounds { calm: Some((Duration::ZERO, Duration::from_secs(30))), ..LeaseBounds::default() };
+    let caught: Vec<_> = judge(&record, timeline, &calm).iter().map(|violation| violation.checker).collect();
+    assert!(caught.contains(&checker), "caught by {caught:?}");
+}
+
+/// The last answer to a request of that kind.
+fn last_answer(record: &mut Record, wanted: impl Fn(&Request, &Answer) -> bool) -> (&mut Duration, &mut Answer) {
+    let pairs = record.visits.iter_mut().flat_map(|visit| {
+        let answers =
+            visit.heard.iter_mut().filter_map(|(_, it)| if let Incoming::Answer(it) = it { Some(it) } else { None });
+        visit.sent.iter_mut().zip(answers)
+    });
+    let ((sent, _), answer) = pairs.filter(|((_, request), answer)| wanted(request, answer)).last().unwrap();
+    (sent, answer)
+}
+
+#[test]
+fn wrong_answers_are_caught() {
+    assert_caught("znode reads", |record| {
+        last_answer(record, |request, _| matches!(request, Request::Read(Read::Data(..)))).1.outcome = Ok(Reply::Empty);
+    });
+    assert_caught("linearizable znodes", |record| {
+        *last_answer(record, |request, _| matches!(request, Request::Step(_))).0 += Duration::from_secs(1);
+    });
+    assert_caught("linearizable znodes", |record| {
+        let is_early = |request: &Request, answer: &Answer| matches!(request, Request::Sync(_)) && answer.zxid < 50;
+        *last_answer(record, is_early).0 += Duration::from_secs(20);
+    });
+    assert_caught("session order", |record| {
+        last_answer(record, |request, _| matches!(request, Request::Step(_))).1.zxid = 1
+    });
+}
+
+#[test]
+fn a_missed_event_is_caught() {
+    assert_caught("no missed watch", |record| {
+        record.visits.iter_mut().for_each(|visit| visit.heard.retain(|(_, it)| matches!(it, Incoming::Answer(_))));
+    });
+}
+
+#[test]
+fn sessions_that_end_early_or_late_are_caught() {
+    assert_caught("session never early", |record| record.visits.iter_mut().for_each(|visit| visit.timeout *= 3));
+    assert_caught("session not late", |record| {
+        record.visits.iter_mut().for_each(|visit| visit.ended = Some(Duration::ZERO))
+    });
+    assert_caught("session never early", |record| record.told_expired.push((record.visits[0].session, Duration::ZERO)));
+}
+
+#[test]
+fn a_master_that_never_stood_is_caught() {
+    assert_caught("masters detected", |record| record.sightings.push((Duration::ZERO, Some(vec!["stranger".into()]))));
+    assert_caught("masters detected", |record| record.sightings.clear());
+}

@@ -1,0 +1,55 @@
+//! Quorate beside real ZooKeeper, and under its real clients.
+
+mod differential;
+mod generate;
+mod import;
+mod kazoo;
+mod masters;
+mod patroni;
+mod shell;
+
+use tempfile::TempDir;
+
+use crate::peer;
+use crate::support::ports::Port;
+use crate::support::process::{Process, command};
+use crate::support::zookeeper::{Session, TIMEOUT_MS};
+
+const SUPER_LOGIN: &str = "super:test";
+const SUPER_DIGEST: &str = "super:D/InIHSb7yEEbrWz8b9l71RjZJU=";
+/// The virtual machine starts sooner with these.
+const QUICK_JAVA: [&str; 2] = ["-XX:TieredStopAtLevel=1", "-XX:+UseSerialGC"];
+
+/// One real server.
+struct ZooKeeper {
+    process: Process,
+    port: Port,
+    home: TempDir,
+}
+
+impl ZooKeeper {
+    async fn start() -> Self {
+        let (port, home) = (Port::reserve(), TempDir::new().unwrap());
+        let settings = format!(
+            "dataDir={}\nclientPortAddress=127.0.0.1\nclientPort={}\nmaxSessionTimeout={TIMEOUT_MS}\n\
+             admin.enableServer=false\nforceSync=no\nextendedTypesEnabled=true\npreAllocSize=1024\n\
+             DigestAuthenticationProvider.superDigest={SUPER_DIGEST}\n",
+            home.path().display(),
+            port.number,
+        );
+        std::fs::write(home.path().join("zoo.cfg"), settings).unwrap();
+        let server = Self { process: Self::spawn(&home), port, home };
+        server.session().await;
+        server
+    }
+
+    fn spawn(home: &TempDir) -> Process {
+        let mut java = command(peer("zookeeper"));
+        java.args(QUICK_JAVA).args(["-Dznode.container.checkIntervalMs=3600000", "-Dzookeeper.jmx.log4j.disable=true"]);
+        Process::spawn(java.arg("org.apache.zookeeper.server.ZooKeeperServerMain").arg(home.path().join("zoo.cfg")))
+    }
+
+    async fn session(&self) -> Session {
+        Session::open(&self.port).await
+    }
+}
