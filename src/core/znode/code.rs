@@ -26,6 +26,7 @@ macro_rules! codes {
 codes! {
     ROLLED_BACK 0 "a later step has failed",
     NOT_TRIED -2 "an earlier step has failed",
+    MARSHALLING -5 "a request is malformed",
     UNIMPLEMENTED -6 "the operation is unknown",
     BAD_ARGUMENTS -8 "an argument is invalid",
     NO_NODE -101 "there is no such znode",

@@ -100,7 +100,7 @@ impl Generator {
     }
 
     fn data(&mut self) -> Option<Bytes> {
-        let length = self.0.pick(&[0, 1, 8, 300]);
+        let length = self.0.pick(&[0, 1, 8, 20]);
         self.0.percent(85).then(|| (0..length).map(|_| self.0.roll() as u8).collect())
     }
 

@@ -54,7 +54,7 @@ async fn an_ensemble_moves_in_with_its_numbers_and_acls() {
     assert!(refusal(import(&real, "", &cluster[0], &[login])).await.contains(r#""/mine" that differs"#));
     target.ok(delete("/mine")).await;
 
-    add_user(&cluster[0].client().await, "guest", &[""]).await;
+    add_user(&cluster[0].client().await, "guest", &["/"]).await;
     enable_auth(&cluster[0].client().await).await;
     let [guest, root] = ["guest", "root"].map(|user| format!("--user={user}:{}", password_of(user)));
     assert!(refusal(import(&real, "", &cluster[0], &[login, &guest])).await.contains("permission denied"));

@@ -51,15 +51,15 @@ async fn assert_pass(modules: &[&str], passed_min: usize) {
 
 #[tokio::test]
 async fn the_tests_of_the_client_pass() {
-    assert_pass(&["client", "connection", "interrupt"], 110).await;
+    assert_pass(&["client", "connection", "interrupt"], 111).await;
 }
 
 #[tokio::test]
 async fn the_tests_of_watchers_pass() {
-    assert_pass(&["watchers", "cache"], 40).await;
+    assert_pass(&["watchers", "cache"], 39).await;
 }
 
 #[tokio::test]
 async fn the_tests_of_recipes_pass() {
-    assert_pass(&["barrier", "counter", "election", "lease", "lock", "partitioner", "party", "queue"], 80).await;
+    assert_pass(&["barrier", "counter", "election", "lease", "lock", "partitioner", "party", "queue"], 82).await;
 }

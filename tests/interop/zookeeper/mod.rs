@@ -8,12 +8,16 @@ mod masters;
 mod patroni;
 mod shell;
 
+use std::time::Duration;
+
 use tempfile::TempDir;
+use tokio::time::timeout;
 
 use crate::peer;
 use crate::support::ports::Port;
 use crate::support::process::{Process, command};
-use crate::support::zookeeper::{Session, TIMEOUT_MS};
+use crate::support::wait::eventually;
+use crate::support::zookeeper::{Session, TIMEOUT_MS, word};
 
 const SUPER_LOGIN: &str = "super:test";
 const SUPER_DIGEST: &str = "super:D/InIHSb7yEEbrWz8b9l71RjZJU=";
@@ -31,7 +35,7 @@ impl ZooKeeper {
     async fn start() -> Self {
         let (port, home) = (Port::reserve(), TempDir::new().unwrap());
         let settings = format!(
-            "dataDir={}\nclientPortAddress=127.0.0.1\nclientPort={}\nmaxSessionTimeout={TIMEOUT_MS}\n\
+            "tickTime=2000\ndataDir={}\nclientPortAddress=127.0.0.1\nclientPort={}\nmaxSessionTimeout={TIMEOUT_MS}\n\
              admin.enableServer=false\nforceSync=no\nextendedTypesEnabled=true\npreAllocSize=1024\n\
              DigestAuthenticationProvider.superDigest={SUPER_DIGEST}\n",
             home.path().display(),
@@ -39,7 +43,9 @@ impl ZooKeeper {
         );
         std::fs::write(home.path().join("zoo.cfg"), settings).unwrap();
         let server = Self { process: Self::spawn(&home), port, home };
-        server.session().await;
+        // It never answers a connection that it has accepted while it was starting.
+        let ask = async || timeout(Duration::from_secs(1), word(&server.port, "srvr")).await.ok()?.find("Mode:");
+        eventually("ZooKeeper to serve", ask).await;
         server
     }
 

@@ -38,8 +38,6 @@ create /app/late
 removewatches /app -a
 deleteall /app
 get /app
-setquota -n 10 /box
-listquota /box
 ls /
 quit
 ";

@@ -11,9 +11,9 @@ use super::reads::Reader;
 use super::tally::Unsent;
 use super::watches::Watches;
 use super::{Arrival, Turn};
-use crate::core::proto::znode::{Link, Write, Writes, step::Kind};
+use crate::core::proto::znode::{Create, Link, Write, Writes, step::Kind};
 use crate::core::znode::acl::{self, Principal};
-use crate::core::znode::wire::{Event, Read, Reply, Request, op};
+use crate::core::znode::wire::{Event, Read, Reply, Request, flags, op};
 use crate::core::znode::{Code, Done, Outcome, Znodes, Zxid};
 
 /// Once the output holds this much, further reads wait until it has been taken.
@@ -74,7 +74,11 @@ fn into_write(request: Request) -> (Write, InFlight) {
         Request::Step(step) => (vec![step], None),
         Request::CreateWithStat(create) => (vec![Kind::Create(create)], None),
         Request::Multi(steps) => {
-            let ops = steps.iter().map(Kind::op).collect();
+            let op_of = |step: &Kind| match step {
+                Kind::Create(Create { flags: flags::TTL | flags::TTL_SEQUENTIAL, ttl_ms: None, .. }) => op::ERROR,
+                step => step.op(),
+            };
+            let ops = steps.iter().map(op_of).collect();
             (steps, Some(InFlight::Write(ops, true)))
         }
         _ => (Vec::new(), None),
@@ -105,6 +109,8 @@ fn reply_to_write(ops: Vec<i32>, is_multi: bool, outcome: Outcome) -> Result<Rep
                 replies.next().map_or(Reply::Empty, |one| one.1)
             })
         }
+        // ZooKeeper answers a missing TTL for the multi as a whole.
+        Err((culprit, _)) if ops.get(culprit) == Some(&op::ERROR) => Err(Code::MARSHALLING),
         Err((culprit, code)) if is_multi => {
             let code_of = |at: usize| match at.cmp(&culprit) {
                 std::cmp::Ordering::Less => Code::ROLLED_BACK,
