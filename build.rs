@@ -1,4 +1,4 @@
-//! Generates the message types from `proto/`, with no need for `protoc`.
+//! Generates the message types from `proto/`, with no need for `protoc`, and lists the console's files.
 
 use std::error::Error;
 use std::path::Path;
@@ -19,6 +19,8 @@ const SCHEMAS: [&str; 12] = [
     "peer.proto",
     "store.proto",
 ];
+
+const CONSOLE: &str = "src/adapters/http/console/assets";
 
 /// These hold a password or a token, so `core::proto` gives them a `Debug` that shows no field.
 const SECRET_MESSAGES: [&str; 4] = [
@@ -41,5 +43,16 @@ fn main() -> Result<(), Box<dyn Error>> {
     // The JSON gateway reads these at run time, which spares compiling a serializer for every message.
     descriptors.file.iter_mut().for_each(|file| file.source_code_info = None);
     std::fs::write(Path::new(&std::env::var("OUT_DIR")?).join("descriptors.bin"), descriptors.encode_to_vec())?;
-    Ok(())
+    list_console_files()
+}
+
+fn list_console_files() -> Result<(), Box<dyn Error>> {
+    println!("cargo::rerun-if-changed={CONSOLE}");
+    let mut names =
+        std::fs::read_dir(CONSOLE)?.map(|entry| entry.map(|entry| entry.file_name())).collect::<Result<Vec<_>, _>>()?;
+    names.sort();
+    let entry =
+        |name| format!(r#"({name:?}, include_str!(concat!(env!("CARGO_MANIFEST_DIR"), "/{CONSOLE}/", {name:?}))),"#);
+    let list = format!("&[{}]", String::from_iter(names.iter().map(entry)));
+    Ok(std::fs::write(Path::new(&std::env::var("OUT_DIR")?).join("console.rs"), list)?)
 }

@@ -28,7 +28,7 @@ libfuzzer_sys::fuzz_target!(|bytes: &[u8]| {
         let Ok((xid, request)) = Request::decode(frame) else { continue };
         let arrivals = vec![Arrival { xid, request, bytes: length.into(), at: Duration::ZERO }];
         let (now, wall_clock) = (Duration::ZERO, Duration::ZERO);
-        let input = Input { arrivals, has_synced: true, has_room: true, super_digest: None, now, wall_clock };
+        let input = Input { arrivals, has_synced: true, may_answer: true, super_digest: None, now, wall_clock };
         for writes in clients.take_turn(id_of(link), input, &znodes).proposals {
             znodes.apply(&Command { kind: Some(Kind::Writes(writes)) }, true).ok();
             znodes.step(500, u64::MAX);

@@ -156,9 +156,13 @@ impl Plan {
     }
 
     pub fn from_seed(seed: u64) -> Self {
-        let dice = &mut Dice::new(seed);
         // With every odd seed, an operator changes the members.
-        let mut setup = Setup::draw(dice, if seed % 2 == 1 { 2 } else { 0 });
+        Self::with_spares(seed, if seed % 2 == 1 { 2 } else { 0 })
+    }
+
+    pub(crate) fn with_spares(seed: u64, spares: usize) -> Self {
+        let dice = &mut Dice::new(seed);
+        let mut setup = Setup::draw(dice, spares);
         let has_programs = seed % 4 < 2;
         let mix = Mix {
             register_clients: dice.pick(&[2, 3, 4, 6]),

@@ -11,7 +11,7 @@ use quorate::remote::zookeeper::Incoming;
 use crate::check::members::Members;
 use crate::check::truth::Truth;
 use crate::check::{self, LeaseBounds, Violation, model};
-use crate::cluster::{self, Clients, Death};
+use crate::cluster::{self, Clients, Death, Launcher};
 use crate::env::runtime::{self, elapsed, on_host, pause_for};
 use crate::faults::Kind;
 use crate::journal::{self, Coverage, Happening, Journal, Moment, Path};
@@ -64,24 +64,34 @@ pub fn simulate<F: Future<Output = ()>>(
     plan: Plan,
     script: impl FnOnce(Plan, Workload<Clients>) -> F + Send,
 ) -> Outcome {
+    on_fresh_thread(|| {
+        let mut clients = None;
+        let journal = play(&plan, cluster::launch_member, async {
+            let workload = Workload::start(Clients, plan.mix.clone(), plan.seed);
+            clients = Some(workload.clone());
+            script(plan.clone(), workload).await;
+        });
+        judge(plan, clients.map(|clients| clients.history()).unwrap_or_default(), journal)
+    })
+}
+
+/// A fresh thread has fresh thread-locals, and with them fresh seeds for the standard library's hash maps.
+pub(crate) fn on_fresh_thread<T: Send>(run: impl FnOnce() -> T + Send) -> T {
     capture_panics();
-    // A fresh thread has fresh thread-locals, and with them fresh seeds for the standard library's hash maps.
     std::thread::scope(|scope| {
-        let thread = std::thread::Builder::new().stack_size(STACK_BYTES).spawn_scoped(scope, || run(plan, script));
+        let thread = std::thread::Builder::new().stack_size(STACK_BYTES).spawn_scoped(scope, run);
         thread.expect("a thread can be started").join().unwrap_or_else(|panic| std::panic::resume_unwind(panic))
     })
 }
 
-fn run<F: Future<Output = ()>>(plan: Plan, script: impl FnOnce(Plan, Workload<Clients>) -> F) -> Outcome {
+/// Starts the plan's hosts, and runs `script` until it ends or something goes wrong.
+pub(crate) fn play(plan: &Plan, launcher: Launcher, script: impl Future<Output = ()>) -> Journal {
     let mut world = madsim::runtime::Runtime::with_seed_and_config(plan.seed, madsim::Config::default());
     world.set_time_limit(TIME_LIMIT);
-    let mut clients = None;
     let whole_run = async {
         runtime::install(plan.seed, plan.setup.clocks.clone());
-        cluster::install(&plan.setup);
-        let workload = Workload::start(Clients, plan.mix.clone(), plan.seed);
-        clients = Some(workload.clone());
-        quorate::engine::task::unless(first_violation(), script(plan.clone(), workload)).await;
+        cluster::install(&plan.setup, launcher);
+        quorate::engine::task::unless(first_violation(), script).await;
         // Killing the members frees their memory, which a sweep would otherwise run out of.
         cluster::hosts().for_each(|host| cluster::kill(host, Death::Killed, TIME_LIMIT));
         pause_for(Duration::from_micros(1)).await;
@@ -92,9 +102,10 @@ fn run<F: Future<Output = ()>>(plan: Plan, script: impl FnOnce(Plan, Workload<Cl
     if panicked {
         journal::violate("no panic", PANIC.take().unwrap_or_default());
     }
+    journal::with(std::mem::take)
+}
 
-    let (mut history, mut journal) =
-        (clients.map(|clients| clients.history()).unwrap_or_default(), journal::with(std::mem::take));
+fn judge(plan: Plan, mut history: History, mut journal: Journal) -> Outcome {
     let (truth, znode_timeline) = model::truth_of(&journal.consensus.applied);
     let bounds = LeaseBounds { drift: plan.setup.drift(), clock_jumps: clock_jumps(&journal), calm: CALM.get() };
     let with_hosts = plan.setup.node.retention_with_hosts.filter(|_| plan.has_services).map(Retention::Time);

@@ -27,7 +27,7 @@ type Mappings = Arc<Mutex<Vec<Weak<MmapRaw>>>>;
 struct Locked {
     path: PathBuf,
     /// The folder itself is locked, so taking the lock leaves no trace in a folder that turns out not to be ours.
-    _lock: fs::File,
+    lock: fs::File,
 }
 
 #[derive(Debug, thiserror::Error)]
@@ -49,7 +49,7 @@ impl Locked {
         };
         let (lock, path) = open().map_err(|error| OpenError::Io(flag, error))?;
         match lock.try_lock() {
-            Ok(()) => Ok(Self { path, _lock: lock }),
+            Ok(()) => Ok(Self { path, lock }),
             Err(TryLockError::WouldBlock) => Err(OpenError::Locked(flag)),
             Err(TryLockError::Error(error)) => Err(OpenError::Io(flag, error)),
         }
@@ -65,6 +65,11 @@ impl DataFolder {
         let is_root = folder.canonicalize().ok() == self.root.path.canonicalize().ok();
         // The log's own subfolder serves as well, and leaves the two kinds of file apart.
         Ok(Self { wal: (!is_root).then(|| Locked::take(folder, "--wal-dir")).transpose()?, ..self })
+    }
+
+    /// Handles to a stopped member may live on, and so may a forked copy of the lock. Nothing may be written after this.
+    pub fn unlock(&self) {
+        self.wal.iter().chain([&self.root]).for_each(|folder| drop(folder.lock.unlock()));
     }
 
     fn locate(&self, path: &str) -> PathBuf {

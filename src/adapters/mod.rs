@@ -16,6 +16,7 @@ pub mod listener;
 pub mod peers;
 pub mod runtime;
 pub mod staging;
+pub mod survey;
 pub mod tls;
 pub mod url;
 pub mod watchdog;

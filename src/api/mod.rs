@@ -4,9 +4,11 @@ pub mod agent;
 pub mod backup;
 pub mod client;
 pub mod discovery;
+pub mod embed;
 mod network;
 pub mod proxy;
 mod server;
+mod tenant;
 
 pub use self::network::NetworkConfig;
 pub use self::server::{Server, ServerConfig, ServerError};

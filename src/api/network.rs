@@ -1,5 +1,6 @@
 //! A member's ports, with their TLS and their share of the connections.
 
+use std::collections::BTreeSet;
 use std::net::SocketAddr;
 use std::sync::Arc;
 use std::time::Duration;
@@ -11,7 +12,7 @@ use crate::adapters::dns::DnsPort;
 use crate::adapters::http;
 use crate::adapters::listener::{Budget, ListenError, Listeners, Port, Tuning};
 use crate::adapters::peers::{self, Dialing};
-use crate::adapters::tls::{Accepting, Acceptor, Connecting, Connector};
+use crate::adapters::tls::{Accepting, Acceptor, CertificateFiles, Connecting, Connector, Identity};
 use crate::adapters::url::Url;
 use crate::adapters::workers::Spawner;
 use crate::core::dns::Domain;
@@ -57,6 +58,16 @@ impl NetworkConfig {
             reuse_port: false,
             http: http::Settings::default(),
         }
+    }
+
+    /// Self-signed ones are left out, since they are renewed unasked.
+    pub(super) fn certificates(&self) -> CertificateFiles {
+        let shown = self.client_tls.iter().chain(&self.peer_tls).filter_map(|tls| match &tls.identity {
+            Identity::Given(pair) => Some(pair),
+            Identity::SelfSigned(_) => None,
+        });
+        let files: BTreeSet<_> = shown.chain(&self.tls_to_peers.identity).map(|pair| pair.cert_file.clone()).collect();
+        CertificateFiles(files.into_iter().collect())
     }
 }
 

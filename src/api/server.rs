@@ -1,22 +1,20 @@
 //! A whole member on threads of its own, with its ports and its data folder.
 
 use std::io;
+use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::path::PathBuf;
 use std::pin::pin;
 use std::sync::{Arc, OnceLock};
 
-use futures_util::FutureExt;
-use futures_util::future::{join_all, ready};
+use futures_util::future::join_all;
 use tracing::{info, warn};
 
 use super::network::{Connections, Network, NetworkConfig};
+use super::tenant::{Premises, Services, Tenant};
 use crate::adapters::disk::{DataFolder, OpenError};
 use crate::adapters::dns::DnsPortError;
-use crate::adapters::grpc;
-use crate::adapters::http::{self, Surface};
-use crate::adapters::listener::{Arrival, BudgetError, ListenError};
+use crate::adapters::listener::{BudgetError, ListenError};
 use crate::adapters::peers::{self, PeerStreams, Reception};
-use crate::adapters::runtime::Tokio;
 use crate::adapters::tls::TlsError;
 use crate::adapters::workers::{Spawner, Workers, single_threaded};
 use crate::engine::Door;
@@ -24,8 +22,6 @@ use crate::engine::config::Bootstrap;
 use crate::engine::fault::Fault;
 use crate::engine::signal::Signal;
 use crate::engine::task::unless;
-use crate::node::Node;
-use crate::node::dns::Dns;
 use crate::{engine, node};
 
 #[derive(Clone, Debug)]
@@ -53,6 +49,8 @@ pub enum ServerError {
     Fault { folder: PathBuf, fault: Fault },
     #[error("cannot start the server's threads or sockets: {0}")]
     System(#[from] io::Error),
+    #[error("the server's thread has panicked")]
+    Panicked,
 }
 
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -83,10 +81,16 @@ struct Resources {
 
 impl Server {
     pub fn start(config: ServerConfig) -> io::Result<Self> {
+        Self::start_for(config, Services)
+    }
+
+    pub(super) fn start_for(config: ServerConfig, tenant: impl Tenant) -> io::Result<Self> {
         let control = Arc::<Control>::default();
         let server = Self(control.clone());
         std::thread::Builder::new().name("quorate".to_owned()).spawn(move || {
-            let outcome = run(config, &control).map_err(Arc::new);
+            // An embedder's state machine may panic, and its program has to hear of that.
+            let outcome = catch_unwind(AssertUnwindSafe(|| run(config, &tenant, &control)));
+            let outcome = outcome.unwrap_or(Err(ServerError::Panicked)).map_err(Arc::new);
             control.outcome.modify(|slot| slot.replace(outcome).is_none());
         })?;
         Ok(server)
@@ -122,12 +126,12 @@ impl Server {
     }
 }
 
-fn run(config: ServerConfig, control: &Control) -> Result<(), ServerError> {
+fn run(config: ServerConfig, tenant: &impl Tenant, control: &Control) -> Result<(), ServerError> {
     let mut runtime = single_threaded()?;
     let mut resources = runtime.block_on(async { Resources::take(config) })?;
     loop {
         let workers = Workers::start()?;
-        let outcome = runtime.block_on(resources.serve(control, workers.spawner()));
+        let outcome = runtime.block_on(resources.serve(tenant, control, workers.spawner()));
         // This waits for disk operations under way, so none of them can overlap a restart.
         drop((workers, runtime));
         match outcome {
@@ -136,6 +140,12 @@ fn run(config: ServerConfig, control: &Control) -> Result<(), ServerError> {
         }
         // Members may have been added since.
         resources.config.engine.force_new_cluster = false;
+    }
+}
+
+impl Drop for Resources {
+    fn drop(&mut self) {
+        self.folder.unlock();
     }
 }
 
@@ -151,14 +161,14 @@ impl Resources {
         Ok(Self { config, network, folder: Arc::new(folder) })
     }
 
-    async fn serve(&self, control: &Control, workers: Spawner) -> Result<(), ServerError> {
+    async fn serve<T: Tenant>(&self, tenant: &T, control: &Control, workers: Spawner) -> Result<(), ServerError> {
         let (config, connections) = (&self.config, self.network.connections(workers.clone()));
-        let Some(node) = self.start(&connections, control).await? else { return Ok(()) };
-        let (engine, clients) = (node.engine(), &connections.clients);
-        self.serve_clients(&connections, &node)?;
-        if let Some((port, domain)) = &self.network.dns {
-            port.serve(Dns::new(node.clone(), domain.clone()), &workers)?;
-        }
+        let Some(running) = self.start::<T>(&connections, control).await? else { return Ok(()) };
+        let (engine, drain) = (T::engine(&running), || T::drain(&running, &connections));
+        tenant.open(
+            &running,
+            Premises { config, network: &self.network, connections: &connections, workers: &workers },
+        )?;
         info!("member {:x} of cluster {:x} has started", engine.id(), engine.cluster_id());
 
         let announce_ready = async {
@@ -169,15 +179,17 @@ impl Resources {
         };
         let stop_on_request = async {
             if unless(announce_ready, control.stop_requested.wait_for(|&stop| stop)).await == Some(Stop::Alone) {
-                return node.stop(clients.drain()).await;
+                engine.hand_over().await;
+                drain().await;
+                return engine.stop().await;
             }
-            node.drain(clients.drain()).await;
+            drain().await;
             control.drained.update(|drained| *drained = true);
             control.cluster_drained.wait_until(|&drained| drained).await;
             engine.stop().await;
         };
-        let running = unless(engine.halt().requested(), stop_on_request);
-        if let Some(broken) = unless(running, connections.failed()).await {
+        let serving = unless(engine.halt().requested(), stop_on_request);
+        if let Some(broken) = unless(serving, connections.failed()).await {
             engine.stop().await;
             return Err(broken.into());
         }
@@ -185,7 +197,7 @@ impl Resources {
             // It was asked for, so a service manager should not start the member again.
             Err(removed @ Fault::Removed) if engine.status().get().ready => {
                 warn!("{removed}");
-                node.drain(clients.drain()).await;
+                drain().await;
                 Ok(())
             }
             outcome => outcome.map_err(|fault| self.failed(fault)),
@@ -194,7 +206,11 @@ impl Resources {
 
     /// Also opens the peer ports: at once for a member that waits to be invited, and otherwise after its recovery.
     /// Gives nothing if it is told to stop while it waits.
-    async fn start(&self, connections: &Connections, control: &Control) -> Result<Option<Node<Tokio>>, ServerError> {
+    async fn start<T: Tenant>(
+        &self,
+        connections: &Connections,
+        control: &Control,
+    ) -> Result<Option<T::Running>, ServerError> {
         let (config, network) = (&self.config, &self.network);
         let door =
             if let Bootstrap::Join { door, .. } = &config.engine.bootstrap { door.clone() } else { Door::default() };
@@ -209,8 +225,7 @@ impl Resources {
             })
         };
         let (transport, lost_links) = PeerStreams::new(network.dialing.clone());
-        let mut starting =
-            pin!(Node::<Tokio>::start(config.node.clone(), config.engine.clone(), self.folder.clone(), transport));
+        let mut starting = pin!(T::start(config, self.folder.clone(), transport));
         let recovered = unless(reception.door.opened(), &mut starting).await;
         let joins = recovered.is_none();
         let started = if joins {
@@ -219,47 +234,16 @@ impl Resources {
         } else {
             recovered
         };
-        let Some(node) = started.transpose().map_err(|fault| self.failed(fault))? else { return Ok(None) };
-        reception.engine.get_or_init(|| node.engine().clone());
-        tokio::spawn(lost_links.report_to(node.engine().clone()));
+        let Some(running) = started.transpose().map_err(|fault| self.failed(fault))? else { return Ok(None) };
+        reception.engine.get_or_init(|| T::engine(&running).clone());
+        tokio::spawn(lost_links.report_to(T::engine(&running).clone()));
         if !joins {
             serve_peers()?;
         }
-        Ok(Some(node))
+        Ok(Some(running))
     }
 
     fn failed(&self, fault: Fault) -> ServerError {
         ServerError::Fault { folder: self.config.data_dir.clone(), fault }
     }
-
-    fn serve_clients(&self, connections: &Connections, node: &Node<Tokio>) -> io::Result<()> {
-        let (network, settings) = (&self.network, Arc::new(self.config.network.http.clone()));
-        let offer = if network.client_http_ports.is_empty() { Offer::All } else { Offer::Grpc };
-        for (ports, listeners, offer) in [
-            (&network.client_ports, &connections.clients, offer),
-            (&network.client_http_ports, &connections.clients, Offer::Http),
-            (&network.metrics_ports, &connections.monitors, Offer::Metrics),
-        ] {
-            for port in ports {
-                let (node, settings) = (node.clone(), settings.clone());
-                listeners.serve(port, move |Arrival { tls, loopback, usage }, request| {
-                    if matches!((offer, grpc::is_grpc(&request)), (Offer::Grpc, false) | (Offer::Http, true)) {
-                        return ready(grpc::not_found(&request)).boxed();
-                    }
-                    let surface = Surface { tls, loopback, metrics_only: offer == Offer::Metrics };
-                    http::handle(node.for_connection(usage), settings.clone(), surface, request)
-                })?;
-            }
-        }
-        network.zookeeper_ports.iter().try_for_each(|port| connections.clients.serve_zookeeper(port, node.clone()))
-    }
-}
-
-/// What a port serves.
-#[derive(Clone, Copy, PartialEq, Eq)]
-enum Offer {
-    All,
-    Grpc,
-    Http,
-    Metrics,
 }

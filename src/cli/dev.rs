@@ -18,10 +18,9 @@ use crate::api::client::Client;
 use crate::api::{NetworkConfig, Server, ServerConfig};
 use crate::core::dns::DEFAULT_DOMAIN;
 use crate::core::membership::InitialCluster;
-use crate::core::registry::DEFAULT_DATACENTER;
 use crate::core::services::spec::Resources;
 use crate::core::znode::ensemble;
-use crate::engine::config::{Bootstrap, Config, Founding};
+use crate::engine::config::{Bootstrap, Config};
 use crate::engine::task::unless;
 use crate::remote::Owned;
 use crate::remote::agent::Agent;
@@ -125,19 +124,8 @@ impl Dev {
                 ..NetworkConfig::plain(vec![self.url(2 * member)], vec![self.url(2 * member + 1)])
             },
             engine: Config {
-                name: name(member),
-                datacenter: DEFAULT_DATACENTER.to_owned(),
-                peer_urls: seat.peer_urls.clone(),
                 client_urls: vec![self.url(2 * member).to_string()],
-                bootstrap: Bootstrap::Found(Founding {
-                    cluster_id: cluster.cluster_id(),
-                    seat,
-                    membership: cluster.membership(),
-                }),
-                force_new_cluster: false,
-                member_rules: Default::default(),
-                timing: Default::default(),
-                limits: Default::default(),
+                ..Config::new(name(member), seat.peer_urls.clone(), Bootstrap::found(&cluster, seat))
             },
             node: Default::default(),
         }
@@ -151,17 +139,19 @@ impl Dev {
             std::io::stdout(),
             "Three members are ready, with their data in {folder}.\n\n\
              Endpoints: {endpoints}\n\
-             ZooKeeper: {zookeeper}\n\n\
+             ZooKeeper: {zookeeper}\n\
+             Console:   {console}/ui\n\n\
              Try, in another terminal:\n  \
              {program} put greeting hello{flag}\n  \
              {program} get greeting{flag}\n  \
              {program} watch greeting{flag}\n  \
-             {program} host list{flag}\n  \
+             {program} status{flag}\n  \
              dig @{dns_host} -p {dns_port} quorate.service.quorate SRV\n\n\
              etcdctl and etcd's client libraries work too. Ctrl-C stops the cluster.",
             dns_host = self.dns().ip(),
             dns_port = self.dns().port(),
             zookeeper = Vec::from_iter(zookeeper.iter().map(|url| url.place.to_string())).join(","),
+            console = endpoints[0],
             folder = self.data_dir.display(),
             endpoints = endpoints.join(","),
         )

@@ -7,15 +7,19 @@ mod dev;
 mod discovery;
 mod endpoints;
 pub mod flags;
+mod help;
+mod inspect;
 mod keys;
 mod leader;
 mod log;
+pub mod member;
 mod output;
 mod process;
 mod proxy;
 mod services;
 mod snapshot;
 mod srv;
+mod status;
 mod systemd;
 mod zookeeper;
 
@@ -36,7 +40,7 @@ const STOP_PATIENCE: std::time::Duration = std::time::Duration::from_secs(60);
 
 type Failure = Box<dyn std::error::Error + Send + Sync>;
 
-/// A consensus engine and coordination server that speaks etcd's API.
+/// A consensus engine and coordination server that speaks etcd's API and ZooKeeper's protocol.
 ///
 /// With no subcommand it runs one member, and takes etcd's flags, its ETCD_* variables and its --config-file.
 #[derive(Parser)]
@@ -52,6 +56,8 @@ struct Arguments {
 enum Command {
     /// Run three members on this machine, with no set-up
     Dev(dev::Dev),
+    /// Show the cluster, what is wrong with it, and what to do
+    Status(status::Status),
     /// Set a key
     Put(keys::Put),
     /// Print a key, or the keys with a prefix
@@ -77,11 +83,15 @@ enum Command {
     GrpcProxy(Box<proxy::GrpcProxy>),
     /// Save, check and restore backups, and import etcd's snapshots
     Snapshot(snapshot::Snapshot),
+    /// Verify a stopped member's files, and say what they hold
+    Inspect(inspect::Inspect),
     /// Move in from ZooKeeper, or measure a server of its protocol
     #[command(subcommand)]
     Zk(Box<zookeeper::Zk>),
     /// Load any server of the etcd API, and print its rate and latencies
     Bench(bench::Bench),
+    /// Print a script that completes these commands in a shell
+    Completions(help::Completions),
     #[command(name = crate::adapters::watchdog::SUBCOMMAND, hide = true)]
     Watchdog(leader::Watchdog),
     #[command(name = crate::adapters::host::runner::SUBCOMMAND, hide = true)]
@@ -111,7 +121,7 @@ fn parse(notes: &mut Notes) -> Result<Arguments, Failure> {
     if words.first().is_none_or(|first| first.as_encoded_bytes().starts_with(b"-")) {
         words = flags::gather(words, notes)?;
     }
-    let mut command = Arguments::command().mut_args(flags::allow_value);
+    let mut command = help::with_examples(Arguments::command().mut_args(flags::allow_value));
     if Path::new(&program).file_name().is_some_and(|name| name == "etcd") {
         // Installers read the first line of `etcd --version`.
         command = command
@@ -146,6 +156,9 @@ async fn run() -> Result<(), Failure> {
         Some(Command::Runner(runner)) => runner.run(),
         Some(Command::Watchdog(watchdog)) => watchdog.run(),
         Some(Command::Snapshot(snapshot)) => snapshot.run().await,
+        Some(Command::Status(status)) => status.run().await,
+        Some(Command::Inspect(inspect)) => inspect.run(),
+        Some(Command::Completions(completions)) => completions.run(Arguments::command()),
         Some(Command::Zk(zk)) => zk.run().await,
     }
 }

@@ -120,8 +120,17 @@ impl Import {
         let (source, target, meter) = (self.source.client()?, self.endpoints.client().await?, Meter::new());
         let progress = |stage, done, total| meter.show(stage, done, total);
         let importer = Importer { source: &source, target: &target.0, overwrites: self.overwrite, progress: &progress };
-        let Imported { znodes, zxid } = importer.run().await?;
+        let Imported { znodes, zxid, still_counting } = importer.run().await?;
         drop(meter);
+        eprintln!(
+            "note: ZooKeeper does not tell which znodes are containers or have a TTL, so those are now persistent"
+        );
+        if let Some(path) = still_counting {
+            eprintln!(
+                "warning: clients are still creating children of {path:?} at the source; once they have stopped, \
+                 import again, or sequence numbers will be given out twice"
+            );
+        }
         Ok(writeln!(
             std::io::stdout(),
             "Copied and verified {znodes} znodes from {}. The zxid is now {zxid:#x}.",

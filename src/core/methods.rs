@@ -91,6 +91,7 @@ macro_rules! each_method {
             unary RESIGN "/v3electionpb.Election/Resign" resign(ResignRequest) -> ResignResponse;
             replies OBSERVE "/v3electionpb.Election/Observe" observe(LeaderRequest) -> LeaderResponse;
             unary MEMBERS "/quorate.v1.Cluster/Members" list_members(MembersRequest) -> MembersResponse;
+            unary OVERVIEW "/quorate.v1.Cluster/Overview" overview(OverviewRequest) -> OverviewResponse;
             unary LIST_ZNODES "/quorate.v1.Znodes/List" list_znodes(ListZnodesRequest) -> ListZnodesResponse;
             unary IMPORT_ZNODES "/quorate.v1.Znodes/Import" import_znodes(Import) -> ImportZnodesResponse;
             unary APPLY "/quorate.v1.Services/Apply" apply_specs(ApplyRequest) -> ChangesResponse;

@@ -3,9 +3,11 @@
 use std::time::Duration;
 
 use super::Door;
+use crate::core::membership::InitialCluster;
 use crate::core::membership::changes::Rules;
 use crate::core::proposals;
 use crate::core::proto::raft::{Membership, Seat};
+use crate::core::registry::DEFAULT_DATACENTER;
 
 #[derive(Clone, Debug)]
 pub struct Config {
@@ -21,6 +23,15 @@ pub struct Config {
     pub limits: Limits,
 }
 
+impl Config {
+    /// With the usual settings, and no clients.
+    pub fn new(name: String, peer_urls: Vec<String>, bootstrap: Bootstrap) -> Self {
+        let (client_urls, force_new_cluster, member_rules, timing, limits) = Default::default();
+        let datacenter = DEFAULT_DATACENTER.to_owned();
+        Self { name, datacenter, peer_urls, client_urls, bootstrap, force_new_cluster, member_rules, timing, limits }
+    }
+}
+
 /// What a member does if its data folder is new.
 #[derive(Clone, Debug)]
 pub enum Bootstrap {
@@ -33,6 +44,12 @@ pub enum Bootstrap {
     },
     /// With the reason.
     Impossible(String),
+}
+
+impl Bootstrap {
+    pub fn found(cluster: &InitialCluster, seat: Seat) -> Self {
+        Self::Found(Founding { cluster_id: cluster.cluster_id(), seat, membership: cluster.membership() })
+    }
 }
 
 /// How a member founds a cluster together with others.

@@ -9,7 +9,6 @@ use tracing::info;
 use super::config::Config;
 use super::env::Runtime;
 use super::fault::Fault;
-use super::peers::PROTOCOL;
 use super::signal::Signal;
 use super::task::within;
 use crate::core::proto::peer::{Frame, frame::Body};
@@ -70,7 +69,7 @@ impl Door {
 }
 
 fn invitation_in(frame: Bytes, others: &[String]) -> Option<Result<MemberRecord, Fault>> {
-    let frame = Frame::decode(frame).ok().filter(|frame| frame.protocol == PROTOCOL && frame.is_well_formed())?;
+    let frame = Frame::decode(frame).ok().filter(|frame| frame.is_compatible() && frame.is_well_formed())?;
     // Any other member may still take this address for that of one since removed.
     let Some(Body::Hello(mut hello)) = frame.body.filter(|body| matches!(body, Body::Hello(hello) if hello.leads))
     else {

@@ -26,6 +26,10 @@ pub enum Fault {
     OtherFormat(u32),
     #[error("it belongs to the member {0:?}; start that member on it, or give this one its own --data-dir")]
     OtherMember(String),
+    #[error("it holds another program's state machine, and is left untouched; give this one an empty folder")]
+    OtherMachine,
+    #[error("the state machine cannot restore its snapshot: {0}; the files are left as they are")]
+    Unrestorable(String),
     #[error("it is empty, and {0}")]
     CannotFound(String),
     #[error(

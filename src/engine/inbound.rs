@@ -10,7 +10,6 @@ use super::Engine;
 use super::env::{Lane, Runtime};
 use super::fault::Fault;
 use super::machine::StateMachine;
-use super::peers::PROTOCOL;
 use crate::core::MemberId;
 use crate::core::proto::peer::frame::Body;
 use crate::core::proto::peer::refusal::Reason;
@@ -18,6 +17,7 @@ use crate::core::proto::peer::{
     Append, Ballot, BallotResult, Conflict, Done, Frame, HandOver, Proposal, Refusal, Reply, reply, request,
 };
 use crate::core::proto::raft::Seat;
+use crate::core::versions::{PROTOCOL, PROTOCOL_MIN};
 
 /// Beyond this many requests in progress, and as many waiting, peers are made to wait.
 pub const REQUESTS_MAX: usize = 256;
@@ -33,7 +33,9 @@ pub enum Inbound {
 pub enum Rejected {
     #[error("the frame is malformed")]
     Malformed,
-    #[error("the sender speaks peer protocol {0}, and the receiver {PROTOCOL}")]
+    #[error(
+        "the sender speaks peer protocol {0}, and the receiver {PROTOCOL_MIN} to {PROTOCOL}; upgrade by one release at a time"
+    )]
     OtherProtocol(u32),
     #[error(
         "cluster ID mismatch: the sender is in {sender:x} and the receiver in {receiver:x}; \
@@ -90,7 +92,7 @@ impl<R: Runtime, M: StateMachine> Engine<R, M> {
 
     async fn admit(&self, frame: &Frame) -> Result<(), Rejected> {
         let (shared, from) = (&self.shared, frame.from);
-        if frame.protocol != PROTOCOL {
+        if !frame.is_compatible() {
             return Err(Rejected::OtherProtocol(frame.protocol));
         } else if frame.cluster_id != shared.cluster_id {
             return Err(Rejected::OtherCluster { sender: frame.cluster_id, receiver: shared.cluster_id });

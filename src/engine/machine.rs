@@ -2,11 +2,15 @@
 
 use bytes::Bytes;
 
+use super::fault::Fault;
 use crate::core::damage::Damage;
 use crate::core::snapshot::{SnapshotFile, SnapshotWriter};
 
 /// Damage from any method stops the member, which then repairs itself from its peers.
 pub trait StateMachine: Send + Sync + 'static {
+    /// A data folder keeps it, so that no other kind of machine takes the folder for a damaged one of its own.
+    const KIND: &'static str = "";
+
     /// What the proposer of a command gets back.
     type Outcome: Send + 'static;
     type Frozen: Frozen;
@@ -43,7 +47,7 @@ pub trait StateMachine: Send + Sync + 'static {
     /// `frozen` is now durable in `file`. What is returned is dropped where that holds nobody up.
     fn snapshot_written(&mut self, frozen: Self::Frozen, file: SnapshotFile) -> impl Send + 'static + use<Self>;
 
-    fn load(file: &SnapshotFile) -> Result<Self::Loaded, Damage>;
+    fn load(file: &SnapshotFile) -> Result<Self::Loaded, Fault>;
 
     /// Replaces the state. What is returned is dropped where that holds nobody up.
     fn restore(&mut self, loaded: Self::Loaded) -> impl Send + 'static + use<Self>;

@@ -2,7 +2,6 @@
 
 use std::collections::BTreeMap;
 
-use openraft::async_runtime::WatchReceiver;
 use openraft::errors::{ClientWriteError, RaftError};
 use openraft::raft::Precondition;
 use openraft::{ChangeMembers, EntryPayload};
@@ -128,12 +127,11 @@ impl<R: Runtime, M: StateMachine> Engine<R, M> {
     pub(super) fn standing(&self) -> Standing {
         let recently = R::now().saturating_sub(self.shared.config.timing.election);
         let able = self.shared.peers.able_since(recently).into_iter().chain([self.id()]).collect();
-        let (applied, matched) = (self.applied(), self.raft.metrics().borrow_watched().replication.clone());
+        let (applied, matched) = (self.applied(), self.matched());
         let log = self.shared.storage.wal.log();
         let needed = [applied.membership_id, log.purged()].into_iter().flatten().map(|id| id.index).max();
         let has_caught_up = |id: &MemberId| {
-            let matched = matched.as_ref().and_then(|all| all.get(id).copied()?).map(|matched| matched.index);
-            matched.is_some_and(|index| Some(index) >= needed && log.bytes_from(index + 1) <= LAG_BYTES_MAX)
+            matched.get(id).is_some_and(|&index| Some(index) >= needed && log.bytes_from(index + 1) <= LAG_BYTES_MAX)
         };
         Standing { able, caught_up: applied.profiles.iter().map(|profile| profile.id).filter(has_caught_up).collect() }
     }

@@ -35,6 +35,8 @@ pub struct Histogram {
     /// The last one has no bound.
     counts: [Counter; BUCKETS + 1],
     sum_nanos: Counter,
+    /// A mean in which each sample counts for an eighth.
+    recent_nanos: AtomicU64,
 }
 
 impl Histogram {
@@ -46,6 +48,7 @@ impl Histogram {
         let bucket = (0..BUCKETS).find(|&bucket| Some(taken) <= Self::bound(bucket)).unwrap_or(BUCKETS);
         self.counts[bucket].add(1);
         self.sum_nanos.add(taken.as_nanos() as u64);
+        self.recent_nanos.store(self.recent_nanos.load(Relaxed) / 8 * 7 + taken.as_nanos() as u64 / 8, Relaxed);
     }
 
     /// Each upper bound, with the number of samples that lie between it and the one before.
@@ -135,7 +138,13 @@ impl<R: Runtime, M: StateMachine> Engine<R, M> {
         &self.shared.storage.wal.write_times
     }
 
-    /// The same for each piece of this member's own snapshots.
+    /// Or how long the one under way has taken, if that is more.
+    pub fn recent_sync_time(&self) -> Duration {
+        let wal = &self.shared.storage.wal;
+        Duration::from_nanos(wal.write_times.recent_nanos.load(Relaxed)).max(wal.stalled_for(R::now()))
+    }
+
+    /// How long it took for each piece of this member's own snapshots.
     pub fn snapshot_write_times(&self) -> &Histogram {
         &self.shared.storage.snapshots.piece_times
     }

@@ -3,6 +3,7 @@
 mod campaign;
 pub mod config;
 mod door;
+pub mod embedded;
 pub mod env;
 mod failover;
 pub mod fault;
@@ -168,6 +169,12 @@ impl<R: Runtime, M: StateMachine> Engine<R, M> {
     /// The last index known to be committed.
     pub fn committed(&self) -> LogIndex {
         self.raft.data_metrics().borrow_watched().local_committed.map_or(0, |id| id.index)
+    }
+
+    /// How far each member's log reaches. Only a leader knows.
+    pub fn matched(&self) -> std::collections::BTreeMap<MemberId, LogIndex> {
+        let matched = self.raft.metrics().borrow_watched().replication.clone().unwrap_or_default();
+        matched.into_iter().filter_map(|(id, last)| Some((id, last?.index))).collect()
     }
 
     /// Reads the local state as it is. Commands wait meanwhile.

@@ -18,9 +18,8 @@ use crate::core::MemberId;
 use crate::core::membership::changes::MEMBERS_MAX;
 use crate::core::proto::peer::{Frame, Reply, Request, frame::Body, reply, request};
 use crate::core::proto::raft::{MemberRecord, Repair, Seat};
+use crate::core::versions::{PROTOCOL, PROTOCOL_MIN};
 
-/// The version of what members say to each other.
-pub const PROTOCOL: u32 = 1;
 const EAGER_HEARTBEATS: u8 = 10;
 
 #[derive(Debug, thiserror::Error)]
@@ -72,7 +71,14 @@ impl Peers {
         let peers = Self {
             traffic: Traffic::default(),
             transport,
-            letterhead: Frame { protocol: PROTOCOL, cluster_id, from, folder_id, ..Frame::default() },
+            letterhead: Frame {
+                protocol: PROTOCOL,
+                protocol_min: PROTOCOL_MIN,
+                cluster_id,
+                from,
+                folder_id,
+                ..Frame::default()
+            },
             repairing: AtomicBool::new(record.repair() != Repair::None),
             eager_for: AtomicU8::new(0),
             own_urls: Mutex::default(),

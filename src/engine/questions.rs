@@ -14,7 +14,9 @@ use crate::core::proto::peer::{reply, request};
 
 type Question = (Bytes, oneshot::Sender<Bytes>);
 
-/// One question waits while another is being answered, and any more are dropped.
+/// Any more are dropped.
+const WAITING_MAX: usize = 64;
+
 pub struct Questions {
     asked: mpsc::Sender<Question>,
     waiting: Mutex<mpsc::Receiver<Question>>,
@@ -22,7 +24,7 @@ pub struct Questions {
 
 impl Default for Questions {
     fn default() -> Self {
-        let (asked, waiting) = mpsc::channel(1);
+        let (asked, waiting) = mpsc::channel(WAITING_MAX);
         Self { asked, waiting: Mutex::new(waiting) }
     }
 }

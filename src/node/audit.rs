@@ -2,7 +2,6 @@
 
 use std::time::Duration;
 
-use bytes::Bytes;
 use futures_util::future::{join, join_all};
 use prost::Message;
 use tracing::{error, info};
@@ -10,7 +9,7 @@ use tracing::{error, info};
 use super::Node;
 use crate::core::proto::etcd::alarm_request::AlarmAction;
 use crate::core::proto::etcd::{AlarmRequest, AlarmType};
-use crate::core::proto::store::{AuditAnswer, AuditQuestion, command::Action};
+use crate::core::proto::store::{AuditAnswer, AuditQuestion, Question, command::Action, question};
 use crate::core::proto::znode::command::Kind;
 use crate::core::store::View;
 use crate::core::{MemberId, Term};
@@ -32,33 +31,23 @@ impl<R: Runtime> Node<R> {
         }
     }
 
-    pub(super) async fn answer_audits(self) -> Result<(), Fault> {
-        loop {
-            let (question, answer) = self.engine().next_question().await;
-            if let Some(hash) = self.hash_for_leader(question).await {
-                answer.send(hash.encode_to_vec().into()).ok();
-            }
-        }
-    }
-
-    async fn hash_for_leader(&self, question: Bytes) -> Option<AuditAnswer> {
-        let question = AuditQuestion::decode(question).ok()?;
+    pub(super) async fn hash_for_leader(&self, question: AuditQuestion) -> Option<AuditAnswer> {
         self.catch_up(false).await.ok()?;
         self.hash_of(self.read(|store| Ok(store.view().clone())).await.ok()?, question).await
     }
 
     async fn hash_of(&self, view: View, question: AuditQuestion) -> Option<AuditAnswer> {
-        let tree = match question.znode_mark {
+        let znodes = match question.znode_mark {
             0 => None,
             mark => Some(self.engine().read(|keyspace| keyspace.take_marked(mark)).await.ok()??),
         };
         let (keys, znode_hash) =
-            R::blocking(move || (view.hash(question.revision), tree.map_or(0, |tree| tree.hash()))).await;
+            R::blocking(move || (view.hash(question.revision), znodes.map_or(0, |image| image.hash()))).await;
         let keys = self.verdict(keys).ok()?;
         Some(AuditAnswer { key_hash: keys.hash, compacted: keys.compact_revision, znode_hash })
     }
 
-    /// Znodes have no history, so all members set their tree aside at one point of the log.
+    /// Znodes have no history, so all members set theirs aside at one point of the log.
     async fn mark_znodes(&self, term: Term) -> Option<u64> {
         if self.read(|store| Ok(store.znodes().zxid())).await.ok()? == 0 {
             return Some(0);
@@ -73,10 +62,11 @@ impl<R: Runtime> Node<R> {
         let (view, size_bytes) = self.read(|store| Ok((store.view().clone(), store.size_bytes()))).await.ok()?;
         let (revision, compacted) = (view.revision(), view.compacted());
         let question = AuditQuestion { revision, znode_mark };
+        let asked = Question { kind: Some(question::Kind::Audit(question)) };
         let patience = engine.config().timing.request() + Duration::from_secs(size_bytes / HASHED_BYTES_PER_SECOND_MIN);
         let peers = engine.applied().membership?.seats.into_iter().map(|seat| seat.id).filter(|&id| id != engine.id());
         let theirs = join_all(peers.map(async |peer| {
-            let answer = engine.ask(peer, question.encode_to_vec().into(), patience).await?;
+            let answer = engine.ask(peer, asked.encode_to_vec().into(), patience).await?;
             Some((peer, AuditAnswer::decode(answer).ok().filter(|answer| answer.compacted == compacted)?))
         }));
         let (theirs, own) = join(theirs, self.hash_of(view, question)).await;

@@ -18,7 +18,8 @@ use crate::core::store::auth::Right;
 use crate::core::store::{ImageWriter, Response, Store};
 use crate::core::tokens::Tokens;
 use crate::core::watch::{self, StreamId, Watches};
-use crate::core::znode::tree::Tree;
+use crate::core::znode::image::Image;
+use crate::engine::fault::Fault;
 use crate::engine::machine::{Frozen, StateMachine};
 
 /// Less than this is not worth a snapshot.
@@ -33,8 +34,8 @@ pub struct Keyspace {
     /// So is this.
     lobby: Mutex<Lobby>,
     tokens: Mutex<Tokens>,
-    /// The tree as of the last mark for a comparison.
-    marked: Mutex<Option<(u64, Tree)>>,
+    /// The znodes and sessions as of the last mark for a comparison.
+    marked: Mutex<Option<(u64, Image)>>,
     freed_bytes_at_snapshot: u64,
 }
 
@@ -108,8 +109,8 @@ impl Keyspace {
         self.lobby.lock()
     }
 
-    pub(super) fn take_marked(&self, mark: u64) -> Option<Tree> {
-        self.marked.lock().take_if(|(held, _)| *held == mark).map(|(_, tree)| tree)
+    pub(super) fn take_marked(&self, mark: u64) -> Option<Image> {
+        self.marked.lock().take_if(|(held, _)| *held == mark).map(|(_, image)| image)
     }
 
     pub fn tokens(&self) -> MutexGuard<'_, Tokens> {
@@ -131,7 +132,7 @@ impl StateMachine for Keyspace {
                 self.lobby.get_mut().clients.close_all();
             }
             (Some(Action::Znodes(znodes)), Ok(_)) if let Some(Kind::AuditMark(mark)) = znodes.kind => {
-                *self.marked.get_mut() = Some((mark, self.store.znodes().tree().clone()));
+                *self.marked.get_mut() = Some((mark, self.store.znodes().freeze()));
             }
             _ => {}
         }
@@ -184,8 +185,8 @@ impl StateMachine for Keyspace {
         (self.store.rebase(archive), frozen_view)
     }
 
-    fn load(file: &SnapshotFile) -> Result<Store, Damage> {
-        Store::load(file)
+    fn load(file: &SnapshotFile) -> Result<Store, Fault> {
+        Ok(Store::load(file)?)
     }
 
     fn restore(&mut self, loaded: Store) -> impl Send + 'static + use<> {

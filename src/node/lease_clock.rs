@@ -39,7 +39,7 @@ impl<R: Runtime> Node<R> {
 }
 
 fn has_overdue(store: &Store) -> bool {
-    store.leases().timers().has_overdue() || store.znodes().timers().has_overdue()
+    store.leases().timers().has_overdue() || (store.times_znodes() && store.znodes().timers().has_overdue())
 }
 
 /// A step of no length, unless there is nothing to time.

@@ -1,13 +1,12 @@
 //! The figures that a member reports about its clients' calls and its data.
 
-use std::sync::{Arc, OnceLock};
-
-use bytes::Bytes;
+use std::sync::Arc;
+use std::time::Duration;
 
 use super::Node;
 use crate::core::Revision;
 use crate::core::error::ApiError;
-use crate::core::proto::etcd::RangeRequest;
+use crate::core::methods;
 use crate::engine::env::Runtime;
 use crate::engine::meters::{Counter, Histogram};
 
@@ -17,6 +16,8 @@ pub const STATUS_CODES: usize = 17;
 /// The calls of one method.
 #[derive(Default)]
 pub struct CallMeter {
+    /// It has one answer, which waits for no other client.
+    pub is_prompt: bool,
     pub started: Counter,
     /// By status code.
     pub handled: [Counter; STATUS_CODES],
@@ -26,11 +27,31 @@ pub struct CallMeter {
 }
 
 /// They live here because several members may share a process.
-pub(super) type Calls = OnceLock<Box<[Arc<CallMeter>]>>;
+pub(super) struct Calls(Vec<Arc<CallMeter>>);
+
+impl Default for Calls {
+    fn default() -> Self {
+        let waiting = [methods::LOCK.path, methods::CAMPAIGN.path, methods::WAIT.path, methods::OVERVIEW.path];
+        let meter = |shape, path| {
+            Arc::new(CallMeter { is_prompt: shape == "unary" && !waiting.contains(&path), ..CallMeter::default() })
+        };
+        macro_rules! meters {
+            ($($shape:ident $name:ident $path:literal $function:ident($request:ty) -> $response:ty;)*) => {
+                Self(vec![$(meter(stringify!($shape), $path)),*])
+            };
+        }
+        methods::each_method!(meters)
+    }
+}
 
 pub struct Census {
     pub keys: i64,
     pub leases: usize,
+    pub znodes: usize,
+    pub sessions: usize,
+    /// Of both protocols, that have one answer and get it without waiting for others.
+    pub requests: u64,
+    pub request_time: Duration,
     pub size_bytes: u64,
     pub revision: Revision,
     pub compacted: Revision,
@@ -42,21 +63,27 @@ pub struct Census {
 }
 
 impl<R: Runtime> Node<R> {
-    /// One for each of the server's `methods`, whose number never changes.
-    pub fn call_meters(&self, methods: usize) -> &[Arc<CallMeter>] {
-        self.0.calls.get_or_init(|| (0..methods).map(|_| Arc::default()).collect())
+    /// One for each method, in the order of their table.
+    pub fn call_meters(&self) -> &[Arc<CallMeter>] {
+        &self.0.calls.0
     }
 
     /// Of the local state as it is, so it needs no quorum.
     pub async fn census(&self) -> Result<Census, ApiError> {
-        let everything = Bytes::from_static(&[0]);
-        let count =
-            RangeRequest { key: everything.clone(), range_end: everything, count_only: true, ..Default::default() };
+        let prompt = self.call_meters().iter().filter(|meter| meter.is_prompt).map(|meter| &meter.handling_times);
+        let (calls, call_time) = prompt.fold((0, Duration::ZERO), |(calls, time), each| {
+            (calls + each.buckets().map(|(_, count)| count).sum::<u64>(), time + each.sum())
+        });
         let census = self.engine().read(|keyspace| {
             let (store, view) = (keyspace.store(), keyspace.store().view());
             let streams: Vec<_> = keyspace.watching().watches.census().collect();
-            view.range(&count).map(|counted| Census {
-                keys: counted.count,
+            let tally = keyspace.lobby().clients.tally();
+            view.key_count().map(|keys| Census {
+                keys,
+                znodes: store.znodes().tree().count(),
+                sessions: store.znodes().sessions().len(),
+                requests: calls + tally.replies,
+                request_time: call_time + tally.latency_sum,
                 leases: store.leases().len(),
                 size_bytes: store.size_bytes(),
                 revision: view.revision(),

@@ -14,6 +14,7 @@ mod leases;
 mod locks;
 mod maintenance;
 pub mod meters;
+pub mod overview;
 pub mod ranges;
 pub mod room;
 mod scheduler;
@@ -27,7 +28,7 @@ use std::time::Duration;
 use prost::Message;
 use tokio::sync::Semaphore;
 
-use self::keyspace::Keyspace;
+pub use self::keyspace::Keyspace;
 use self::room::Usage;
 use crate::core::Term;
 use crate::core::error::{ApiError, StoreError};
@@ -66,6 +67,7 @@ pub struct Config {
     pub audit_interval: Option<Duration>,
     pub auth: auth::Config,
     pub zookeeper: zookeeper::Config,
+    pub certificates: Option<Arc<dyn overview::Certificates>>,
 }
 
 impl Default for Config {
@@ -84,6 +86,7 @@ impl Default for Config {
             audit_interval: None,
             auth: Default::default(),
             zookeeper: Default::default(),
+            certificates: None,
         }
     }
 }
@@ -150,7 +153,7 @@ impl<R: Runtime> Node<R> {
         let node = Self(Arc::new(inner), None);
         let (halt, config) = (node.engine().halt(), node.config());
         halt.spawn::<R>(node.clone().run_lease_clock());
-        halt.spawn::<R>(node.clone().answer_audits());
+        halt.spawn::<R>(node.clone().answer_questions());
         config.audit_interval.inspect(|&interval| halt.spawn::<R>(node.clone().run_audits(interval)));
         halt.spawn::<R>(node.clone().run_compactor());
         halt.spawn::<R>(node.clone().run_scheduler());
@@ -163,13 +166,6 @@ impl<R: Runtime> Node<R> {
 
     pub fn config(&self) -> &Config {
         &self.0.config
-    }
-
-    /// Stops without a client noticing more than a reconnection.
-    pub async fn stop(&self, drained: impl Future<Output = ()>) {
-        self.engine().hand_over().await;
-        self.drain(drained).await;
-        self.engine().stop().await;
     }
 
     /// Ends the streams, and gives requests under way until `drained` resolves.

@@ -3,6 +3,7 @@
 #[path = "../support/mod.rs"]
 mod support;
 
+mod console;
 mod differential;
 mod discovery;
 mod etcdctl;

@@ -4,6 +4,7 @@ use std::fs::{self, File};
 use std::os::unix::process::CommandExt;
 use std::path::Path;
 use std::process::{Child, Command, ExitStatus, Stdio};
+use std::time::Duration;
 
 use tempfile::TempDir;
 
@@ -89,6 +90,19 @@ impl Process {
 
     pub async fn exit(&mut self) -> ExitStatus {
         eventually("a process to end", async || self.child.try_wait().unwrap()).await
+    }
+
+    /// For a whole suite of another program's.
+    pub async fn exit_within(&mut self, patience: Duration) -> ExitStatus {
+        let ended = async {
+            while self.is_running() {
+                tokio::time::sleep(Duration::from_millis(200)).await;
+            }
+        };
+        tokio::time::timeout(patience, ended)
+            .await
+            .unwrap_or_else(|_| panic!("waited {patience:?} for a process to end"));
+        self.exit().await
     }
 
     /// Waits for the process to give up, and returns the one line in which it says why.

@@ -3,9 +3,11 @@
 mod clients;
 pub mod link;
 mod proxy;
+mod resident;
 pub mod seating;
 mod transport;
 
+use std::any::Any;
 use std::cell::RefCell;
 use std::sync::Arc;
 use std::time::Duration;
@@ -14,12 +16,13 @@ use futures_util::FutureExt;
 use madsim::runtime::{Handle, NodeHandle};
 use quorate::core::MemberId;
 use quorate::core::membership::InitialCluster;
-use quorate::engine::config::{Bootstrap, Config, Founding};
+use quorate::engine::config::{Bootstrap, Config};
 use quorate::engine::fault::Fault;
 use quorate::node::Node;
 use quorate::node::health::{Ailment, Check};
 
 pub use self::clients::Clients;
+pub use self::resident::{Launched, Launcher, Resident, launch_member};
 use self::seating::peer_url;
 use self::transport::SimTransport;
 use crate::env::Host;
@@ -41,7 +44,7 @@ pub enum Death {
 struct Process {
     tasks: NodeHandle,
     /// Set once it has recovered its data.
-    node: Option<Node<Sim>>,
+    resident: Option<Arc<dyn Resident>>,
 }
 
 pub struct Machine {
@@ -78,6 +81,7 @@ pub struct Cluster {
     pub machines: Vec<Machine>,
     pub network: Network,
     setup: Setup,
+    launcher: Launcher,
 }
 
 thread_local! {
@@ -105,13 +109,22 @@ pub fn disk(host: Host) -> SimDisk {
     machine(host, |machine| machine.disk.clone())
 }
 
+pub fn resident(host: Host) -> Option<Arc<dyn Resident>> {
+    machine(host, |machine| machine.process.as_ref()?.resident.clone())
+}
+
+/// The resident, if it is a `T`.
+pub fn running<T: Clone + 'static>(host: Host) -> Option<T> {
+    (resident(host)? as Arc<dyn Any + Send + Sync>).downcast_ref().cloned()
+}
+
 pub fn node(host: Host) -> Option<Node<Sim>> {
-    machine(host, |machine| machine.process.as_ref()?.node.clone())
+    running(host)
 }
 
 /// The running member that leads the highest term.
 pub fn leader() -> Option<Host> {
-    hosts().filter_map(|host| Some((node(host)?.engine().leading_term()?, host))).max().map(|(_, host)| host)
+    hosts().filter_map(|host| Some((resident(host)?.leading_term()?, host))).max().map(|(_, host)| host)
 }
 
 /// Whether it has lost data, or may yet find that it has.
@@ -120,7 +133,7 @@ pub fn is_damaged(host: Host) -> bool {
     marked || machine(host, |machine| machine.wiped || machine.disk.holds_rotten_data())
 }
 
-pub(crate) fn install(setup: &Setup) {
+pub(crate) fn install(setup: &Setup, launcher: Launcher) {
     let name = |host: Host| format!("member{host}");
     let founders = InitialCluster::new("sim", (0..setup.founders()).map(|host| (name(host), peer_url(host, 0))));
     let founders = founders.expect("hosts have URLs of their own");
@@ -134,11 +147,7 @@ pub(crate) fn install(setup: &Setup) {
                 datacenter: datacenter(host).to_owned(),
                 peer_urls: vec![peer_url(host, 0)],
                 client_urls: vec![link::client_url(host).to_string()],
-                bootstrap: Bootstrap::Found(Founding {
-                    cluster_id: founders.cluster_id(),
-                    seat,
-                    membership: founders.membership(),
-                }),
+                bootstrap: Bootstrap::found(&founders, seat),
                 force_new_cluster: false,
                 member_rules: Default::default(),
                 timing: setup.timing,
@@ -157,7 +166,8 @@ pub(crate) fn install(setup: &Setup) {
             role: Role::Down,
         }
     });
-    let cluster = Cluster { machines: machines.collect(), network: Network::new(setup.latency), setup: setup.clone() };
+    let cluster =
+        Cluster { machines: machines.collect(), network: Network::new(setup.latency), setup: setup.clone(), launcher };
     CLUSTER.set(Some(cluster));
     journal::with(|journal| journal.consensus.members.current = founders.membership());
     madsim::task::spawn(supervise());
@@ -185,14 +195,10 @@ async fn supervise() {
 }
 
 fn note_role(host: Host) {
-    let role = match (machine(host, |machine| (machine.process.is_some(), machine.pauses)), node(host)) {
+    let role = match (machine(host, |machine| (machine.process.is_some(), machine.pauses)), resident(host)) {
         ((false, _), _) => Role::Down,
         ((true, 1..), _) => Role::Paused,
-        (_, Some(node)) if node.engine().is_repairing() => Role::Repairing,
-        (_, Some(node)) if node.engine().leading_term().is_some() => Role::Leader,
-        (_, Some(node)) if node.engine().status().get().leaderless => Role::Leaderless,
-        (_, Some(node)) if node.engine().status().get().ready => Role::Follower,
-        _ => Role::Starting,
+        (_, resident) => resident.map_or(Role::Starting, |resident| resident.role()),
     };
     if machine(host, |machine| std::mem::replace(&mut machine.role, role)) != role {
         journal::record(Some(host), Happening::Role(role));
@@ -220,21 +226,30 @@ fn check_queues(host: Host, node: &Node<Sim>) {
 }
 
 /// Runs `task` inside the member's process, if there is one and it is up.
-pub fn spawn_on<F>(host: Host, task: impl FnOnce(Node<Sim>) -> F) -> bool
+pub fn spawn_in<F>(host: Host, task: impl FnOnce(Arc<dyn Resident>) -> F) -> bool
 where
     F: Future<Output = ()> + Send + 'static,
 {
     let up =
-        machine(host, |machine| machine.process.as_ref().and_then(|up| Some((up.tasks.clone(), up.node.clone()?))));
-    up.map(|(tasks, node)| tasks.spawn(on_host(Some(host), task(node)))).is_some()
+        machine(host, |machine| machine.process.as_ref().and_then(|up| Some((up.tasks.clone(), up.resident.clone()?))));
+    up.map(|(tasks, resident)| tasks.spawn(on_host(Some(host), task(resident)))).is_some()
+}
+
+/// The same, where that is a member of Quorate's own.
+pub fn spawn_on<F>(host: Host, task: impl FnOnce(Node<Sim>) -> F) -> bool
+where
+    F: Future<Output = ()> + Send + 'static,
+{
+    node(host).is_some_and(|node| spawn_in(host, |_| task(node)))
 }
 
 fn start(host: Host) {
     let tasks = Handle::current().create_node().build();
-    let node_config = machine(host, |machine| machine.node_config.clone());
+    let (node_config, launcher) =
+        (machine(host, |machine| machine.node_config.clone()), with(|cluster| cluster.launcher));
     let (disk, config, incarnation, crash) = machine(host, |machine| {
         machine.incarnation += 1;
-        (machine.process, machine.powered_off) = (Some(Process { tasks: tasks.clone(), node: None }), false);
+        (machine.process, machine.powered_off) = (Some(Process { tasks: tasks.clone(), resident: None }), false);
         (machine.disk.clone(), machine.config.clone(), machine.incarnation, machine.crash_in_recovery.take())
     });
     disk.condition(|condition| condition.failed = false);
@@ -244,17 +259,12 @@ fn start(host: Host) {
     journal::with(|journal| journal.consensus.handle_start(host));
     tasks.spawn(on_host(Some(host), async move {
         let transport = Arc::new(SimTransport { host, incarnation });
-        let outcome = match Node::<Sim>::start(node_config, config, Arc::new(disk), transport).await {
-            Ok(node) => {
+        let outcome = match launcher(node_config, config, Arc::new(disk), transport).await {
+            Ok(resident) => {
                 machine(host, |machine| {
-                    machine.process.iter_mut().for_each(|process| process.node = Some(node.clone()))
+                    machine.process.iter_mut().for_each(|process| process.resident = Some(resident.clone()))
                 });
-                let outcome = node.engine().stopped().await;
-                if node.engine().is_removed() {
-                    // As the server does, so that a member can answer the call that removed it.
-                    node.drain(pause_for(Duration::from_millis(20))).await;
-                }
-                outcome
+                resident.stopped().await
             }
             Err(fault) => Err(fault),
         };
@@ -313,7 +323,7 @@ pub fn reset_connections(host: Host) {
 
 pub fn crash_at_disk_step(host: Host, steps: u32, death: Death, down_for: Duration) {
     let crash = move || {
-        if node(host).is_none() {
+        if resident(host).is_none() {
             journal::reach(Path::CrashInRecovery);
         }
         journal::note(Some(host), format!("{death:?} between two disk operations"));
@@ -325,7 +335,7 @@ pub fn crash_at_disk_step(host: Host, steps: u32, death: Death, down_for: Durati
 /// As on SIGTERM.
 pub fn stop(host: Host, down_for: Duration) {
     machine(host, |machine| machine.restart_at = machine.restart_at.max(elapsed() + down_for));
-    spawn_on(host, |node| async move { node.stop(pause_for(Duration::from_millis(20))).await });
+    spawn_in(host, |resident| async move { resident.stop().await });
 }
 
 pub fn pause(host: Host) {

@@ -11,7 +11,7 @@ use quorate::engine::config::Bootstrap;
 use quorate::engine::env::{Lane, Transport};
 use quorate::engine::{Door, Rejected};
 
-use super::{disk, machine, spawn_on, with};
+use super::{disk, machine, spawn_in, with};
 use crate::env::Host;
 use crate::env::network::End;
 use crate::env::runtime::{on_host, pause_for};
@@ -37,9 +37,9 @@ impl Transport for SimTransport {
         }
         for delay in with(|cluster| cluster.network.frame_delays(from, to, lane, frame.len())).into_iter().flatten() {
             let (frame, copy) = (frame.clone(), frame.clone());
-            let listening = spawn_on(to, |node| async move {
+            let listening = spawn_in(to, |resident| async move {
                 pause_for(delay).await;
-                if node.engine().receive(frame).await == Err(Rejected::Malformed) {
+                if resident.receive(frame).await == Err(Rejected::Malformed) {
                     journal::violate(
                         "sound frames",
                         format!("member {to} took a frame of member {from} for malformed"),
@@ -77,9 +77,9 @@ fn knock(host: Host, frame: Bytes, delay: Duration) -> bool {
 pub(super) fn report_closed(host: Host, peer: Host) {
     if with(|cluster| cluster.network.is_open(End::Member(peer), End::Member(host))) {
         let peer = machine(peer, |machine| machine.member_id);
-        spawn_on(host, |node| async move {
+        spawn_in(host, |resident| async move {
             pause_for(Duration::from_millis(1)).await;
-            node.engine().handle_link_lost(peer);
+            resident.handle_link_lost(peer);
         });
     }
 }

@@ -3,6 +3,7 @@
 
 mod checkers;
 mod elections;
+mod embedding;
 mod errands;
 mod leases;
 mod locks;

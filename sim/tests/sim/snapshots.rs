@@ -39,6 +39,7 @@ fn a_snapshot_that_the_log_already_covers_only_commits() {
                 repairing: false,
                 eager: false,
                 protocol: 1,
+                protocol_min: 1,
                 cluster_id: leader.cluster_id,
                 from: leader.member_id,
                 to: cluster::machine(follower, |machine| machine.member_id),

@@ -1,14 +1,20 @@
-//! The checkers of ZooKeeper's clients are shown a true record with one lie put in.
+//! The checkers of ZooKeeper's clients are shown a true record with one lie put in, and a story about sessions.
 
-use std::sync::LazyLock;
+use std::sync::{Arc, LazyLock};
 use std::time::Duration;
 
-use quorate::core::znode::wire::{Read, Reply, Request};
-use quorate::remote::zookeeper::{Answer, Incoming};
+use quorate::core::proto::znode::{SetData, step::Kind};
+use quorate::core::znode::wire::{Hello, Read, Reply, Request};
+use quorate::remote::zookeeper::{Answer, Connection, Dial, Incoming};
 use quorate_sim::check::LeaseBounds;
 use quorate_sim::check::znodes::{Record, judge};
+use quorate_sim::cluster::link::client_url;
+use quorate_sim::env::runtime::Sim;
 use quorate_sim::plan::Setup;
+use quorate_sim::zookeeper::SimDial;
 use quorate_sim::{Outcome, Plan, scenario};
+
+use crate::stage::{tell, wait};
 
 static CLEAN: LazyLock<Outcome> = LazyLock::new(|| {
     let outcome = scenario::run(Plan { has_znodes: true, ..Plan::bare(1, Setup::plain(3)) });
@@ -73,4 +79,22 @@ fn sessions_that_end_early_or_late_are_caught() {
 fn a_master_that_never_stood_is_caught() {
     assert_caught("masters detected", |record| record.sightings.push((Duration::ZERO, Some(vec!["stranger".into()]))));
     assert_caught("masters detected", |record| record.sightings.clear());
+}
+
+/// A member stops reading from a client with many requests waiting. It then missed its pings, and let its session expire.
+#[test]
+fn a_session_lasts_while_its_client_takes_replies() {
+    tell(Setup::plain(1), |stage| async move {
+        let socket = Arc::new(SimDial).dial(client_url(stage.leader)).await.unwrap();
+        let mut connection = Connection::<Sim>::open(socket, &Hello::default()).await.unwrap();
+        let set = SetData { path: "/".to_owned(), data: Some(vec![0; 200].into()), version: -1 };
+        connection.call(&Request::Step(Kind::SetData(set))).await.unwrap();
+        (0..10_000).for_each(|_| connection.send(&Read::Data("/".to_owned(), false).into()));
+        for answered in 0..10_000 {
+            assert!(connection.next_answer().await.is_ok(), "after {answered} answers");
+            if answered % 10 == 0 {
+                wait(3).await;
+            }
+        }
+    });
 }

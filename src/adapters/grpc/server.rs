@@ -13,7 +13,7 @@ use tonic::server::Grpc;
 use tonic::{Code, Status, Streaming};
 use tower::BoxError;
 
-use super::catalog::{self, METHODS};
+use super::catalog::{self};
 use super::codec::Codec;
 use super::metering::{self, OpenCall};
 use super::methods::each_method;
@@ -41,7 +41,7 @@ where
             _ => std::future::ready(not_found(&request)).boxed(),
         };
     };
-    let call = OpenCall::begin(node.call_meters(METHODS.len())[position].clone());
+    let call = OpenCall::begin(node.call_meters()[position].clone());
     HANDLERS[position](node, request.map(Body::new), call)
 }
 

@@ -41,11 +41,23 @@ pub fn admit(settings: &Settings, surface: Surface, request: &Request) -> Result
         return Err(Refusal::Host(host));
     }
     match request.headers().get(ORIGIN).cloned() {
+        Some(origin) if is_own_page(settings, surface, request, &origin) => Ok(None),
         Some(origin) if !settings.cors.iter().any(|allowed| names_origin(allowed, &origin)) => {
             Err(Refusal::Origin(origin))
         }
         origin => Ok(origin),
     }
+}
+
+/// Whether the page came from this port, as the console does. A stranger's page can pass for that by pointing its own
+/// name here, so a name counts only under TLS or on the list.
+fn is_own_page(settings: &Settings, surface: Surface, request: &Request, origin: &HeaderValue) -> bool {
+    let Some(authority) = authority_of(request) else { return false };
+    let (host, scheme) = (unbracketed(authority.host()), if surface.tls { "https" } else { "http" });
+    let is_listed = settings.host_whitelist.iter().any(|name| unbracketed(name).eq_ignore_ascii_case(host));
+    let is_genuine =
+        surface.tls || is_listed || host.eq_ignore_ascii_case("localhost") || host.parse::<IpAddr>().is_ok();
+    is_genuine && origin.as_bytes().eq_ignore_ascii_case(format!("{scheme}://{authority}").as_bytes())
 }
 
 pub fn share_with(origin: Option<HeaderValue>, headers: &mut HeaderMap) {
@@ -87,9 +99,12 @@ fn is_from_browser(headers: &HeaderMap) -> bool {
 
 /// Without the port. It is empty if the request names none that can be read.
 fn host_of(request: &Request) -> String {
+    authority_of(request).map(|authority| unbracketed(authority.host()).to_owned()).unwrap_or_default()
+}
+
+fn authority_of(request: &Request) -> Option<Authority> {
     let from_header = || Authority::try_from(request.headers().get(HOST)?.as_bytes()).ok();
-    let authority = request.uri().authority().cloned().or_else(from_header);
-    authority.map(|authority| unbracketed(authority.host()).to_owned()).unwrap_or_default()
+    request.uri().authority().cloned().or_else(from_header)
 }
 
 fn unbracketed(host: &str) -> &str {

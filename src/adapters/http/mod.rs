@@ -1,7 +1,9 @@
 //! Everything on a client or metrics port: gRPC is passed on, and the rest is served here.
 
+mod console;
 mod gateway;
 mod guard;
+pub mod guests;
 mod metrics;
 mod probes;
 mod profile;
@@ -29,12 +31,21 @@ pub struct Settings {
     /// The names by which a plaintext port may be addressed, or `*`.
     pub host_whitelist: Vec<String>,
     pub gateway: bool,
+    pub console: bool,
     pub pprof: bool,
+    pub guests: Vec<guests::GuestRoute>,
 }
 
 impl Default for Settings {
     fn default() -> Self {
-        Self { cors: Vec::new(), host_whitelist: Vec::new(), gateway: true, pprof: false }
+        Self {
+            cors: Vec::new(),
+            host_whitelist: Vec::new(),
+            gateway: true,
+            console: true,
+            pprof: false,
+            guests: Vec::new(),
+        }
     }
 }
 
@@ -87,16 +98,21 @@ async fn route(node: Node<Tokio>, settings: &Settings, surface: Surface, request
     let query = Query(uri.query().unwrap_or_default());
     let reads = matches!(*request.method(), Method::GET | Method::HEAD);
     match (first, rest) {
-        ("v3" | "v3beta", Some(_)) if surface.metrics_only => not_found(),
+        ("v3" | "v3beta" | "ui", _) if surface.metrics_only => not_found(),
         ("v3" | "v3beta", Some(route)) if settings.gateway => gateway::serve(node, route, request).await,
         ("v3" | "v3beta", Some(_)) => {
             reply::text(StatusCode::NOT_FOUND, "quorate: the JSON gateway is off; see --enable-grpc-gateway\n")
         }
-        ("health" | "version" | "metrics", None) | ("livez" | "readyz", _) if !reads => {
+        ("health" | "version" | "metrics", None) | ("livez" | "readyz" | "ui", _) if !reads => {
             let mut response = reply::text(StatusCode::METHOD_NOT_ALLOWED, "Method Not Allowed\n");
             response.headers_mut().insert(ALLOW, HeaderValue::from_static("GET, HEAD"));
             response
         }
+        ("ui", name) if settings.console && settings.gateway => console::serve(name),
+        ("ui", _) => reply::text(
+            StatusCode::NOT_FOUND,
+            "quorate: the console is off; it needs --enable-console and --enable-grpc-gateway\n",
+        ),
         ("health", None) => probes::health(&node, query).await,
         ("livez", only) => probes::checks(&node, LIVENESS, only, query).await,
         ("readyz", only) => probes::checks(&node, READINESS, only, query).await,
@@ -109,7 +125,11 @@ async fn route(node: Node<Tokio>, settings: &Settings, surface: Surface, request
             StatusCode::NOT_FOUND,
             "quorate: the only profile is GET /debug/pprof/profile, on a client port with --enable-pprof\n",
         ),
-        _ => not_found(),
+        _ => match settings.guests.iter().filter(|guest| guest.covers(uri.path())).max_by_key(|guest| guest.path.len())
+        {
+            Some(guest) if !surface.metrics_only => guest.serve(request, node.config().request_bytes_max).await,
+            _ => not_found(),
+        },
     }
 }
 

@@ -71,6 +71,8 @@ impl Port {
 
 impl Drop for Port {
     fn drop(&mut self) {
+        // A child that an embedder has just forked holds the socket too.
+        self.socket.shutdown(std::net::Shutdown::Both).ok();
         if let Place::Unix(path) = &self.url.place {
             fs::remove_file(path).ok();
         }

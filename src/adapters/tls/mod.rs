@@ -3,6 +3,7 @@
 
 mod acceptor;
 mod connector;
+mod expiry;
 mod files;
 mod origin;
 mod protocols;
@@ -14,6 +15,7 @@ use std::path::PathBuf;
 
 pub use self::acceptor::Acceptor;
 pub use self::connector::Connector;
+pub use self::expiry::CertificateFiles;
 pub use self::protocols::{Protocols, Version};
 pub use self::self_signed::SelfSigned;
 
@@ -39,7 +41,7 @@ pub struct Accepting {
     pub protocols: Protocols,
 }
 
-#[derive(Clone, Debug)]
+#[derive(Clone, Debug, Default)]
 pub struct ClientRules {
     pub ca_file: PathBuf,
     pub crl_file: Option<PathBuf>,

@@ -4,7 +4,7 @@ use crate::adapters::url::Url;
 use crate::core::discovery::Members;
 use crate::core::membership::InitialCluster;
 use crate::core::proto::raft::Seat;
-use crate::engine::config::{Bootstrap, Founding};
+use crate::engine::config::Bootstrap;
 
 /// Those of `--initial-cluster`, or else this member alone.
 pub fn listed(initial_cluster: Option<&str>, name: &str, peer_urls: &[String]) -> Result<Members, String> {
@@ -35,7 +35,7 @@ pub fn seated(
 }
 
 pub fn found((cluster, seat): (InitialCluster, Seat)) -> Bootstrap {
-    Bootstrap::Found(Founding { cluster_id: cluster.cluster_id(), seat, membership: cluster.membership() })
+    Bootstrap::found(&cluster, seat)
 }
 
 pub fn join(members: Members, name: &str, peer_urls: &[String]) -> Bootstrap {

@@ -53,6 +53,9 @@ pub struct ListenerFlags {
     /// Serve the API as JSON under /v3/
     #[arg(long, default_value = "true")]
     enable_grpc_gateway: bool,
+    /// Serve the web console under /ui, if the API is served as JSON
+    #[arg(long, default_value = "true")]
+    enable_console: bool,
     /// Serve a CPU profile under /debug/pprof/
     #[arg(long)]
     enable_pprof: bool,
@@ -80,7 +83,9 @@ impl ListenerFlags {
                 cors: cors.to_vec(),
                 host_whitelist: self.host_whitelist.as_deref().unwrap_or_default().to_vec(),
                 gateway: self.enable_grpc_gateway,
+                console: self.enable_console,
                 pprof: self.enable_pprof,
+                guests: Vec::new(),
             },
             ..NetworkConfig::plain(self.listen_client_urls.to_vec(), self.listen_peer_urls.to_vec())
         })

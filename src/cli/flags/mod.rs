@@ -25,7 +25,7 @@ use self::listeners::ListenerFlags;
 use self::policies::PolicyFlags;
 use self::security::SecurityFlags;
 pub(super) use self::security::{ProtocolFlags, key_pair};
-pub(super) use self::sources::{allow_value, gather};
+pub(super) use self::sources::{allow_value, gather, gather_given};
 pub(super) use self::values::{List, datacenter, duration, seconds, socket_address, switch};
 pub(super) use self::zookeeper::ZkUrl;
 use self::zookeeper::ZooKeeperFlags;

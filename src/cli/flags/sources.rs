@@ -41,13 +41,24 @@ struct Sources<'a> {
 
 /// What is not a known flag is passed on, for clap to answer or refuse.
 pub fn gather(arguments: Vec<OsString>, notes: &mut Notes) -> Result<Vec<OsString>, String> {
+    gather_from(arguments, true, notes)
+}
+
+/// The same without the variables, which belong to the program that embeds a member.
+pub fn gather_given(arguments: Vec<OsString>, notes: &mut Notes) -> Result<Vec<OsString>, String> {
+    gather_from(arguments, false, notes)
+}
+
+fn gather_from(arguments: Vec<OsString>, reads_variables: bool, notes: &mut Notes) -> Result<Vec<OsString>, String> {
     let command = ServerFlags::augment_args(Command::new("quorate")).mut_args(allow_value).no_binary_name(true);
     let mut sources = Sources { command, notes };
     let (mut settings, others) = sources.command_line(arguments)?;
     if !others.is_empty() {
         return Ok(others);
     }
-    sources.add_environment(&mut settings)?;
+    if reads_variables {
+        sources.add_environment(&mut settings)?;
+    }
     settings.retain(|_, setting| !setting.value.is_empty());
     if let Some(path) = settings.remove(CONFIG_FILE) {
         let from_file = sources.file(&path.value).map_err(|problem| format!("in {:?}, {problem}", path.value))?;

@@ -6,7 +6,6 @@ use sha2::{Digest, Sha256};
 use crate::core::backup::{DIGEST_BYTES, has_room_for_digest, snapshot_in};
 use crate::core::damage::Damage;
 use crate::core::error::StoreError;
-use crate::core::proto::etcd::RangeRequest;
 use crate::core::snapshot::SnapshotFile;
 use crate::core::store::Store;
 use crate::core::{FORMAT_VERSION, Revision, etcd_file, u32_at};
@@ -93,8 +92,7 @@ impl Backup {
 
     pub fn status(&self) -> Result<Status, Unusable> {
         let view = self.store.view();
-        let everything = RangeRequest { range_end: vec![0].into(), count_only: true, ..RangeRequest::default() };
-        let (hash, keys) = (view.hash(0)?.hash, view.range(&everything)?.count);
+        let (hash, keys) = (view.hash(0)?.hash, view.key_count()?);
         Ok(Status { hash, revision: view.revision(), keys, file_bytes: self.file_bytes })
     }
 }

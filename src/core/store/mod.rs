@@ -101,6 +101,11 @@ impl Store {
         &self.znodes
     }
 
+    /// While members disagree no session can be renewed, so that time does not count.
+    pub fn times_znodes(&self) -> bool {
+        !self.alarms.is_raised(AlarmType::Corrupt)
+    }
+
     /// What has happened to znodes and sessions since the last call.
     pub fn take_znode_news(&mut self) -> impl Iterator<Item = News> + use<> {
         self.znodes.take_news()
@@ -154,7 +159,9 @@ impl Store {
             }
             Action::LeaseClockStep(step) => {
                 self.leases.step(*step).into_iter().try_for_each(|id| self.revoke(id))?;
-                self.znodes.step(step.elapsed_ms, step.znode_renewals_seen);
+                if self.times_znodes() {
+                    self.znodes.step(step.elapsed_ms, step.znode_renewals_seen);
+                }
                 Response::Done
             }
             Action::Alarm(request) => {

@@ -8,7 +8,7 @@ use crate::core::Revision;
 use crate::core::damage::Damage;
 use crate::core::error::{ApiError, StoreError};
 use crate::core::key_range::KeyRange;
-use crate::core::proto::etcd::{HashKvResponse, ResponseHeader};
+use crate::core::proto::etcd::{HashKvResponse, RangeRequest, ResponseHeader};
 use crate::core::proto::mvcc::KeyValue;
 
 #[derive(Clone)]
@@ -37,6 +37,10 @@ impl View {
 
     pub fn history(&self) -> &History {
         &self.history
+    }
+
+    pub fn key_count(&self) -> Result<i64, StoreError> {
+        Ok(self.range(&RangeRequest { range_end: vec![0].into(), count_only: true, ..RangeRequest::default() })?.count)
     }
 
     /// The member that answers fills in the rest.

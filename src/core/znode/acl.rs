@@ -26,6 +26,8 @@ const AUTH: &str = "auth";
 /// What a caller without ADMIN is shown in place of a digest.
 const MASK: &str = "x";
 const ENTRIES_MAX: usize = 1024;
+/// Of all the checks of one multi.
+pub const COST_MAX: usize = 1 << 20;
 
 impl Acl {
     pub fn new(permissions: i32, scheme: &str, id: &str) -> Self {
@@ -83,6 +85,11 @@ impl Principal {
         let user = self.id.split(':').next().filter(|_| self.scheme == DIGEST);
         Self::new(&self.scheme, user.unwrap_or(&self.id))
     }
+}
+
+/// The most comparisons that a check makes.
+pub fn cost(acl: &[Acl], principals: &[Principal]) -> usize {
+    acl.len() * principals.len().max(1)
 }
 
 /// Any one of the `wanted` permissions is enough.

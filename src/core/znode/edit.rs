@@ -1,6 +1,7 @@
 //! Changes to the tree. Each is checked before it touches anything, and in ZooKeeper's order, since that decides
 //! which of two faults a client is told of.
 
+use std::cell::Cell;
 use std::sync::Arc;
 
 use bytes::Bytes;
@@ -44,6 +45,7 @@ pub(super) struct Edit<'a> {
     pub tree: &'a mut Tree,
     pub zxid: Zxid,
     pub changes: Vec<Change>,
+    pub acl_cost: Cell<usize>,
 }
 
 impl Step {
@@ -102,6 +104,7 @@ impl Edit<'_> {
 
     fn permitted(&self, path: &str, wanted: i32, writer: &Writer) -> Result<(Key, &Znode), Code> {
         let (key, node) = self.tree.entry(path).ok_or(Code::NO_NODE)?;
+        self.acl_cost.update(|cost| cost + acl::cost(&node.acl, writer.principals));
         acl::check(&node.acl, wanted, writer.principals).map(|()| (key.clone(), node))
     }
 

@@ -53,7 +53,10 @@ impl FromStr for Ensemble {
         let (authority, path) = rest.find('/').map_or((rest, path::ROOT), |slash| rest.split_at(slash));
         let (login, hosts) =
             authority.rsplit_once('@').map_or((None, authority), |(login, hosts)| (Some(login), hosts));
-        if login.is_some_and(|login| !login.contains(':')) {
+        // The rest would be quoted, and may be part of a password.
+        if path.contains('@') {
+            return Err(bad("an @ follows its first slash; a password here can have no slash, and the path no @"));
+        } else if login.is_some_and(|login| !login.contains(':')) {
             return Err(bad("what stands before the @ is not user:password"));
         }
         let servers = hosts.split(',').map(|host| server(host, scheme.len() == "zks".len()));

@@ -25,6 +25,13 @@ pub struct Image {
 }
 
 impl Image {
+    /// A checksum of all that is replicated.
+    pub fn hash(mut self) -> u32 {
+        let mut hasher = crc32fast::Hasher::new();
+        std::iter::from_fn(|| self.next_rows()).for_each(|rows| hasher.update(&rows.encode_to_vec()));
+        hasher.finalize()
+    }
+
     /// A tree that was never used gives none.
     pub fn next_rows(&mut self) -> Option<Rows> {
         let summary = self.summary.filter(|summary| summary.zxid > 0)?;

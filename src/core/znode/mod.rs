@@ -224,7 +224,12 @@ impl Znodes {
         self.edit(write.steps.len() > 1, |edit| {
             let steps = write.steps.iter().enumerate().map(|(at, step)| {
                 let fits = !step.grows() || (has_room && edit.tree.size_bytes() < size_bytes_max);
-                if fits { edit.step(step, writer) } else { Err(Code::QUOTA_EXCEEDED) }.map_err(|code| (at, code))
+                if fits && edit.acl_cost.get() < acl::COST_MAX {
+                    edit.step(step, writer)
+                } else {
+                    Err(Code::QUOTA_EXCEEDED)
+                }
+                .map_err(|code| (at, code))
             });
             steps.collect()
         })
@@ -269,7 +274,8 @@ impl Znodes {
     fn edit<T, E>(&mut self, has_steps: bool, change: impl FnOnce(&mut Edit) -> Result<T, E>) -> Result<T, E> {
         self.zxid += 1;
         let before = has_steps.then(|| self.tree.clone());
-        let mut edit = Edit { tree: &mut self.tree, zxid: self.zxid, changes: Vec::new() };
+        let mut edit =
+            Edit { tree: &mut self.tree, zxid: self.zxid, changes: Vec::new(), acl_cost: Default::default() };
         let (outcome, changes) = (change(&mut edit), edit.changes);
         match (&outcome, before) {
             (Ok(_), _) => changes.into_iter().for_each(|change| self.follow(change)),

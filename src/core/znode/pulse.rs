@@ -1,6 +1,6 @@
 //! When a connection has its session renewed, and how long it may go on serving on the strength of that.
 //!
-//! A client gives up on a server that is silent for two thirds of the timeout. Requests are taken only in the first
+//! A client gives up on a server that is silent for two thirds of the timeout. Requests are served only in the first
 //! third after a logged renewal was proposed, so the client knows of a loss before its session can end.
 
 use std::time::Duration;

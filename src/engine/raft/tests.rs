@@ -17,6 +17,7 @@ use crate::core::proto::raft::Seat;
 use crate::core::snapshot::{SnapshotFile, SnapshotWriter};
 use crate::engine::config::{Bootstrap, Config, Founding, Limits, Timing};
 use crate::engine::env::{Lane, Transport};
+use crate::engine::fault::Fault;
 use crate::engine::machine::{Frozen, StateMachine};
 use crate::engine::shared::Shared;
 use crate::engine::storage::Storage;
@@ -40,7 +41,7 @@ impl StateMachine for Stateless {
 
     fn snapshot_written(&mut self, _: Self, _: SnapshotFile) -> impl Send + 'static + use<> {}
 
-    fn load(_: &SnapshotFile) -> Result<(), Damage> {
+    fn load(_: &SnapshotFile) -> Result<(), Fault> {
         Ok(())
     }
 

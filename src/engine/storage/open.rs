@@ -38,7 +38,7 @@ impl Storage {
         halt: &Halt,
     ) -> Result<(Self, Option<M::Loaded>), Fault> {
         let folder = Folder(disk);
-        let identity = Identity::new(folder.clone(), identify::<R>(&folder, config).await?);
+        let identity = Identity::new(folder.clone(), identify::<R>(&folder, config, M::KIND).await?);
         let wal_is_marked = check_wal_owner(&folder, &identity).await?;
         if config.force_new_cluster && identity.record().repair() != Repair::None {
             return Err(Fault::NothingToForce);
@@ -128,9 +128,12 @@ impl Storage {
 }
 
 /// Changes nothing, so a folder that is not ours is refused untouched.
-async fn identify<R: Runtime>(folder: &Folder, config: &Config) -> Result<MemberRecord, Fault> {
+async fn identify<R: Runtime>(folder: &Folder, config: &Config, machine: &str) -> Result<MemberRecord, Fault> {
     let names = folder.list("").await?;
     if let Some(mut record) = Identity::read(folder, &names).await? {
+        if record.machine != machine {
+            return Err(Fault::OtherMachine);
+        }
         // A member may be renamed or moved, but one that is both is taken for another, unless it is starting a
         // cluster of its own: restores are often made without the member's flags.
         let is_alone = record.membership.as_ref().is_some_and(|membership| membership.seats.len() == 1);
@@ -172,7 +175,7 @@ async fn identify<R: Runtime>(folder: &Folder, config: &Config) -> Result<Member
         Bootstrap::Join { others, door } => door.wait::<R>(others, config).await?,
         Bootstrap::Impossible(reason) => return Err(Fault::CannotFound(reason.clone())),
     };
-    Ok(MemberRecord { folder_id: R::random().max(1), name: config.name.clone(), ..given })
+    Ok(MemberRecord { folder_id: R::random().max(1), name: config.name.clone(), machine: machine.to_owned(), ..given })
 }
 
 /// A folder for the log may be the root of a file system, with things of its own in it.

@@ -48,8 +48,6 @@ struct Attendant<'a, R: Runtime> {
     pulse: Pulse,
     alarm_clock: Option<(Duration, Pin<Box<R::Sleep>>)>,
     errands: FuturesUnordered<BoxFuture<'static, Errand>>,
-    /// They wait here while the session's renewal is overdue.
-    arrivals: Vec<Arrival>,
     queued_bytes: usize,
     held: Option<Room>,
     has_synced: bool,
@@ -83,7 +81,6 @@ impl<R: Runtime> Node<R> {
             pulse,
             alarm_clock: None,
             errands: FuturesUnordered::new(),
-            arrivals: Vec::new(),
             queued_bytes: 0,
             held: None,
             has_synced: false,
@@ -105,12 +102,11 @@ impl<R: Runtime> Attendant<'_, R> {
     async fn run(&mut self, bell: &Notify) -> Result<(), Dismissal> {
         let mut stopping = pin!(self.node.stream_end(&impatient()).fuse());
         loop {
-            self.take_frames();
-            let had_room = self.has_room();
-            let Some(turn) = self.take_turn().await else { return Ok(()) };
+            let (arrivals, had_room) = (self.take_frames(), self.has_room());
+            let Some(turn) = self.take_turn(arrivals).await else { return Ok(()) };
             let (has_more, is_closed) = (turn.has_more, turn.is_closed);
             self.carry_out(turn)?;
-            let is_done = self.ending.is_some() && self.queued_bytes == 0 && self.arrivals.is_empty();
+            let is_done = self.ending.is_some() && self.queued_bytes == 0;
             if is_closed || is_done || self.has_failed || self.pulse.is_lost(R::now()) {
                 return self.ending.take().unwrap_or(Ok(()));
             }
@@ -135,11 +131,12 @@ impl<R: Runtime> Attendant<'_, R> {
         self.line.unsent_bytes() < UNSENT_BYTES_ENOUGH
     }
 
-    fn take_frames(&mut self) {
+    fn take_frames(&mut self) -> Vec<Arrival> {
+        let mut arrivals = Vec::new();
         let (at, bytes_max) = (R::now(), self.node.config().zookeeper.frame_bytes_max);
         while let Some(frame) = take_frame(&mut self.line.input, bytes_max).transpose() {
             match frame.and_then(|frame| Ok((frame.len(), Request::decode(frame)?))) {
-                Ok((bytes, (xid, request))) => self.arrivals.push(Arrival { xid, request, bytes, at }),
+                Ok((bytes, (xid, request))) => arrivals.push(Arrival { xid, request, bytes, at }),
                 Err(malformed) => {
                     self.line.input.clear();
                     self.ending = Some(Err(malformed.into()));
@@ -147,16 +144,17 @@ impl<R: Runtime> Attendant<'_, R> {
             }
             self.pulse.handle_request();
         }
+        arrivals
     }
 
-    async fn take_turn(&mut self) -> Option<Turn> {
+    async fn take_turn(&mut self, arrivals: Vec<Arrival>) -> Option<Turn> {
         let node = self.node;
         let turn = node.engine().read(|keyspace| {
             let now = R::now();
             let input = Input {
-                arrivals: if self.pulse.may_serve(now) { std::mem::take(&mut self.arrivals) } else { Vec::new() },
+                arrivals,
                 has_synced: std::mem::take(&mut self.has_synced),
-                has_room: self.has_room() && !self.has_failed,
+                may_answer: self.has_room() && self.pulse.may_serve(now) && !self.has_failed,
                 super_digest: node.config().zookeeper.super_digest.as_deref(),
                 now,
                 wall_clock: R::wall_clock(),
@@ -175,8 +173,8 @@ impl<R: Runtime> Attendant<'_, R> {
             self.errands
                 .push(async move { node.catch_up(false).await.map_or(Errand::Failed, |()| Errand::Synced) }.boxed());
         }
-        // Those that wait have been heard, but a slow renewal may have left them none to go by.
-        if !self.arrivals.is_empty() {
+        // A client that takes its replies is alive, though its pings may be stuck behind its other requests.
+        if turn.queued_bytes > 0 && self.has_room() {
             self.pulse.handle_request();
         }
         if self.pulse.poll_renew(R::now()) {
@@ -187,10 +185,9 @@ impl<R: Runtime> Attendant<'_, R> {
             self.line.send(room.map_err(|_| Dismissal::NoRoom)?.around(turn.output));
         }
         self.queued_bytes = turn.queued_bytes;
-        let waiting_bytes: usize = self.arrivals.iter().map(|arrival| arrival.bytes).sum();
         self.held = None;
         let held = self.held.insert(self.node.room(Direction::Arriving));
-        held.grow_to(self.line.input.len() + waiting_bytes + self.queued_bytes).map_err(|_| Dismissal::NoRoom)
+        held.grow_to(self.line.input.len() + self.queued_bytes).map_err(|_| Dismissal::NoRoom)
     }
 
     fn propose(&mut self, priority: Priority, kind: Kind, success: Errand) {
@@ -214,7 +211,6 @@ impl<R: Runtime> Attendant<'_, R> {
             has_news = true;
         }
         if self.ending.is_none()
-            && self.arrivals.is_empty()
             && self.queued_bytes < QUEUED_BYTES_ENOUGH
             && let Poll::Ready(is_open) = self.line.poll_read(context)
         {

@@ -29,6 +29,8 @@ pub enum Stage {
 pub struct Imported {
     pub znodes: usize,
     pub zxid: Zxid,
+    /// A znode under which the source has gone on giving out sequence numbers, if there is one.
+    pub still_counting: Option<String>,
 }
 
 pub struct Importer<'a, R> {
@@ -61,7 +63,10 @@ impl<R: Runtime> Importer<'_, R> {
             // Sessions that come and go keep changing their parents' counters, and that alone is no failure.
             match wanted.first_not_in(&present).or_else(|| present.first_not_in(&wanted)) {
                 _ if round < ROUNDS_MAX && wanted != present => round += 1,
-                None => return Ok(Imported { znodes: wanted.0.len(), zxid: own_zxid }),
+                None => {
+                    let still_counting = wanted.first_difference(&present).map(str::to_owned);
+                    return Ok(Imported { znodes: wanted.0.len(), zxid: own_zxid, still_counting });
+                }
                 Some(path) => {
                     return Err(Error::Invalid(format!(
                         "the copy is behind, since the source keeps changing, at {path:?} for one; \

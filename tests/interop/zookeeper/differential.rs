@@ -206,7 +206,10 @@ impl Twins<'_> {
                 _ => {
                     let count = generator.0.pick(&[1, 1, 2, 8]).min(left);
                     let requests: Vec<_> = (0..count).map(|_| generator.request(roles[at])).collect();
-                    self.compare(&mut pairs[at], [&requests, &requests], false).await.ok();
+                    // ZooKeeper holds a write against the old ACL for as long as a setACL is uncommitted.
+                    for run in requests.split_inclusive(|request| request.op() == op::SET_ACL) {
+                        self.compare(&mut pairs[at], [run, run], false).await.ok();
+                    }
                     left -= count;
                 }
             }

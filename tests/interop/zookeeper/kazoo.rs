@@ -36,13 +36,7 @@ async fn assert_pass(modules: &[&str], passed_min: usize) {
     ]);
     let mut run =
         Process::spawn(pytest.args(["-k", LEFT_OUT]).args(modules.iter().map(|name| format!("test_{name}.py"))));
-    let ended = async {
-        while run.is_running() {
-            tokio::time::sleep(Duration::from_millis(200)).await;
-        }
-    };
-    tokio::time::timeout(PATIENCE, ended).await.unwrap();
-    assert!(run.exit().await.success());
+    assert!(run.exit_within(PATIENCE).await.success());
     let output = run.stdout();
     let summary = output.lines().last().unwrap();
     println!("{summary}");

@@ -2,6 +2,7 @@
 
 mod clients;
 mod common_name;
+mod expiry;
 mod peers;
 pub mod pki;
 mod set_up;

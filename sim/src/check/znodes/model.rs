@@ -73,7 +73,11 @@ fn timed(path: &str) -> Timed {
 
 impl Default for Timeline {
     fn default() -> Self {
-        let root = Node { stat: Stat { children: 1, child_version: -1, ..Stat::default() }, ..Node::default() };
+        let root = Node {
+            data: Some(Bytes::new()),
+            stat: Stat { children: 1, child_version: -1, ..Stat::default() },
+            ..Node::default()
+        };
         let first = Moment { tree: Arc::new([("/".to_owned(), root)].into()), ..Moment::default() };
         let (ends, sessions, timers) = Default::default();
         Self {

@@ -95,6 +95,7 @@ const SERVICES: &[(&str, &[(&str, &str)])] = &[
             ("host/drain", "Drain"),
         ],
     ),
+    ("quorate.v1.Cluster", &[("cluster/overview", "Overview")]),
     ("quorate.v1.Znodes", &[("znode/list", "List")]),
 ];
 

@@ -8,7 +8,6 @@ use http::StatusCode;
 
 use self::page::Page;
 use super::reply;
-use crate::adapters::grpc::catalog::METHODS;
 use crate::adapters::grpc::proxy::Front;
 use crate::adapters::listener::Response;
 use crate::adapters::runtime::Tokio;
@@ -25,7 +24,7 @@ pub async fn page(node: Node<Tokio>) -> Response {
         write_server(&mut page, &node);
         write_disk_and_peers(&mut page, &node);
         census.iter().for_each(|census| write_data(&mut page, census));
-        calls::write(&mut page, node.call_meters(METHODS.len()));
+        calls::write(&mut page, node.call_meters());
         process::write(&mut page);
         page.text
     });
@@ -105,4 +104,6 @@ fn write_data(page: &mut Page, census: &Census) {
     page.gauge("etcd_debugging_mvcc_watcher_total", "Open watches.").value(census.watches);
     page.gauge("etcd_debugging_mvcc_slow_watcher_total", "Watches that are catching up.").value(census.watches_behind);
     page.gauge("quorate_leases", "Leases that exist now.").value(census.leases);
+    page.gauge("quorate_znodes", "Znodes that exist now.").value(census.znodes);
+    page.gauge("quorate_zookeeper_sessions", "Sessions of ZooKeeper's clients, on any member.").value(census.sessions);
 }

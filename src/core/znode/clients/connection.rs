@@ -13,14 +13,16 @@ use super::watches::Watches;
 use super::{Arrival, Turn};
 use crate::core::proto::znode::{Create, Link, Write, Writes, step::Kind};
 use crate::core::znode::acl::{self, Principal};
-use crate::core::znode::wire::{Event, Read, Reply, Request, flags, op};
+use crate::core::znode::wire::{Read, Reply, Request, flags, op};
 use crate::core::znode::{Code, Done, Outcome, Znodes, Zxid};
 
 /// Once the output holds this much, further reads wait until it has been taken.
 const OUTPUT_BYTES_ENOUGH: usize = 256 << 10;
-/// Events cannot wait, so beyond this the connection is closed.
+/// Or once they have looked at so much, since commands wait meanwhile.
+const WORK_ENOUGH: usize = 20_000;
+/// Beyond this the connection is closed.
 const OUTPUT_BYTES_MAX: usize = 128 << 20;
-/// Nor can the reads between writes that have been proposed, so there are only so many.
+/// The reads between writes that have been proposed cannot wait for room, so there are only so many.
 const READS_IN_FLIGHT_MAX: usize = 64;
 const COMMAND_BYTES_ENOUGH: usize = 256 << 10;
 /// Of all that a connection has logged in as, which goes into the log with its writes.
@@ -60,12 +62,20 @@ pub struct Connection {
     sync_begun: u64,
     synced: u64,
     output: Vec<u8>,
+    /// Of the events in it.
+    pub event_bytes: usize,
+    /// What its reads have cost since its last turn, in znodes and entries of ACLs looked at.
+    work: usize,
     unsent: Unsent,
     is_closed: bool,
 }
 
 fn is_write(request: &Request) -> bool {
     matches!(request, Request::Step(_) | Request::CreateWithStat(_) | Request::Multi(_) | Request::CloseSession)
+}
+
+fn may_take_long(read: &Read) -> bool {
+    matches!(read, Read::CountDescendants(_) | Read::Ephemerals(_) | Read::Multi(_) | Read::SetWatches(_))
 }
 
 fn into_write(request: Request) -> (Write, InFlight) {
@@ -140,6 +150,8 @@ impl Connection {
             sync_begun: 0,
             synced: 0,
             output: Vec::new(),
+            event_bytes: 0,
+            work: 0,
             unsent: Unsent::default(),
             is_closed: false,
         }
@@ -172,8 +184,9 @@ impl Connection {
         self.synced = self.sync_begun;
     }
 
-    pub fn handle_event(&mut self, event: &Event) {
-        self.send(None, |out| event.encode(out));
+    pub fn handle_event(&mut self, frame: &[u8]) {
+        self.event_bytes += frame.len();
+        self.send(None, |out| out.extend_from_slice(frame));
     }
 
     pub fn handle_answer(&mut self, sequence: u64, zxid: Zxid, outcome: Outcome) {
@@ -196,11 +209,12 @@ impl Connection {
         }
     }
 
-    /// Does all that can be done now. Without `has_room`, that is nothing that adds to the output.
-    pub fn take_turn(&mut self, context: &mut Context, has_room: bool) -> (Turn, Unsent) {
+    /// Does all that can be done now. Without `may_answer`, that is nothing that adds to the output.
+    pub fn take_turn(&mut self, context: &mut Context, may_answer: bool) -> (Turn, Unsent) {
         let mut turn = Turn::default();
-        while has_room && !self.is_closed {
-            if self.output.len() >= OUTPUT_BYTES_ENOUGH {
+        self.work = 0;
+        while may_answer && !self.is_closed {
+            if self.output.len() >= OUTPUT_BYTES_ENOUGH || self.work >= WORK_ENOUGH {
                 turn.has_more = true;
                 break;
             } else if self.in_flight.is_empty() && self.answer_first(context, &mut turn) {
@@ -263,7 +277,8 @@ impl Connection {
     /// The next writes that follow each other, if only a few reads stand before them.
     fn next_writes(&mut self, time_ms: i64) -> Option<Writes> {
         let ahead = self.waiting.iter().take(READS_IN_FLIGHT_MAX - self.reads_in_flight);
-        let reads = ahead.take_while(|(_, request)| matches!(request, Request::Read(_))).count();
+        let reads =
+            ahead.take_while(|(_, request)| matches!(request, Request::Read(read) if !may_take_long(read))).count();
         self.waiting.get(reads).filter(|(_, request)| is_write(request))?;
         self.reads_in_flight += reads;
         for (ticket, request) in self.waiting.drain(..reads) {
@@ -290,9 +305,10 @@ impl Connection {
             return;
         }
         let id = super::id_of(self.link);
-        let mut reader = Reader { id, principals: &self.principals, znodes, watches, events: Vec::new() };
+        let mut reader = Reader { id, principals: &self.principals, znodes, watches, events: Vec::new(), work: 0 };
         let (outcome, missed) = (reader.read(read), reader.events);
-        missed.iter().for_each(|event| self.handle_event(event));
+        self.work += reader.work;
+        missed.iter().for_each(|event| self.send(None, |out| event.encode(out)));
         // Clients ignore this reply, and would wait for ever on watches that were not set.
         self.is_closed |= outcome.is_err() && matches!(read, Read::SetWatches(_));
         self.reply(ticket, znodes.zxid(), &outcome);

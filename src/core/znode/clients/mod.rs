@@ -23,6 +23,9 @@ use crate::core::proto::znode::{Command, Link, Writes, command::Kind};
 
 /// Any write might fire them all.
 const QUICK_WATCHES_MAX: usize = 2048;
+/// Events cannot wait for a turn. Once all of them take this much, a connection with more than its share is closed.
+const EVENT_BYTES_MAX: usize = 256 << 20;
+const EVENT_BYTES_ASSURED: usize = 16 << 10;
 
 /// The session and the epoch.
 pub type ConnectionId = (SessionId, u64);
@@ -44,8 +47,8 @@ pub struct Input<'a> {
     pub arrivals: Vec<Arrival>,
     /// The sync that the last turn to ask for one asked for has ended.
     pub has_synced: bool,
-    /// The client has taken most of the earlier output.
-    pub has_room: bool,
+    /// The client has taken most of the earlier output, and its session has been renewed of late.
+    pub may_answer: bool,
     pub super_digest: Option<&'a str>,
     pub now: Duration,
     pub wall_clock: Duration,
@@ -72,6 +75,7 @@ pub struct Clients {
     connections: BTreeMap<ConnectionId, Connection>,
     watches: Watches,
     due: BTreeSet<ConnectionId>,
+    event_bytes: usize,
     tally: Tally,
 }
 
@@ -111,7 +115,7 @@ impl Clients {
     }
 
     pub fn remove(&mut self, id: ConnectionId) {
-        self.connections.remove(&id);
+        self.event_bytes -= self.connections.remove(&id).map_or(0, |connection| connection.event_bytes);
         self.watches.remove_all(id);
     }
 
@@ -126,8 +130,9 @@ impl Clients {
         }
         let (super_digest, time_ms) = (input.super_digest, input.wall_clock.as_millis() as i64);
         let mut context = Context { znodes, watches: &mut self.watches, super_digest, time_ms };
-        let (turn, unsent) = connection.take_turn(&mut context, input.has_room);
+        let (turn, unsent) = connection.take_turn(&mut context, input.may_answer);
         self.tally.add(unsent, input.now);
+        self.event_bytes -= std::mem::take(&mut connection.event_bytes);
         turn
     }
 
@@ -165,13 +170,18 @@ impl Clients {
         if told.is_empty() {
             return;
         }
-        let event = Event { kind: change.kind, path: change.key.path().to_owned() };
+        let mut frame = Vec::new();
+        Event { kind: change.kind, path: change.key.path().to_owned() }.encode(&mut frame);
         for id in told {
-            self.with(id, |connection| {
-                if connection.may_read(&change.acl) {
-                    connection.handle_event(&event);
-                }
-            });
+            let Some(connection) = self.connections.get_mut(&id) else { continue };
+            if self.event_bytes >= EVENT_BYTES_MAX && connection.event_bytes + frame.len() > EVENT_BYTES_ASSURED {
+                connection.close();
+                self.watches.remove_all(id);
+            } else if connection.may_read(&change.acl) {
+                connection.handle_event(&frame);
+                self.event_bytes += frame.len();
+            }
+            self.due.insert(id);
         }
     }
 

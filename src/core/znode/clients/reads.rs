@@ -19,6 +19,8 @@ pub struct Reader<'a> {
     pub watches: &'a mut Watches,
     /// Those that the client has missed, which go before the reply.
     pub events: Vec<Event>,
+    /// The znodes and the entries of ACLs that it has looked at.
+    pub work: usize,
 }
 
 fn modes_of_kind(kind: i32) -> Result<Modes, Code> {
@@ -60,10 +62,12 @@ impl<'a> Reader<'a> {
             Read::CountDescendants(path) => {
                 self.permitted(path, acl::READ)?;
                 let count = if path == path::ROOT { tree.count() - 1 } else { tree.descendants(path, "").count() };
+                self.work += count;
                 Ok(Reply::Number(count as i32))
             }
             Read::Ephemerals(prefix) => {
                 let own = self.znodes.sessions().get(&self.id.0).into_iter().flat_map(|session| &session.ephemerals);
+                self.work += own.clone().count();
                 let prefix = if matches!(prefix.trim(), "" | path::ROOT) { "" } else { prefix };
                 Ok(Reply::Names(
                     own.map(|key| key.path()).filter(|path| path.starts_with(prefix)).map(Into::into).collect(),
@@ -92,8 +96,9 @@ impl<'a> Reader<'a> {
         }
     }
 
-    fn permitted(&self, path: &str, wanted: i32) -> Result<&'a Znode, Code> {
+    fn permitted(&mut self, path: &str, wanted: i32) -> Result<&'a Znode, Code> {
         let node = self.znodes.tree().get(path).ok_or(Code::NO_NODE)?;
+        self.work += acl::cost(&node.acl, self.principals);
         acl::check(&node.acl, wanted, self.principals).map(|()| node)
     }
 
@@ -104,7 +109,11 @@ impl<'a> Reader<'a> {
     fn read_all(&mut self, reads: &[Read]) -> Reply {
         let mut bytes = 0;
         let steps = reads.iter().map(|read| {
-            let reply = if bytes < MULTI_BYTES_MAX { self.read(read) } else { Err(Code::QUOTA_EXCEEDED) }?;
+            let reply = if bytes < MULTI_BYTES_MAX && self.work < acl::COST_MAX {
+                self.read(read)
+            } else {
+                Err(Code::QUOTA_EXCEEDED)
+            }?;
             bytes += match &reply {
                 Reply::Data(data, _) => data.as_ref().map_or(0, |data| data.len()),
                 Reply::Names(names) => names.iter().map(|name| name.len() + NAME_OVERHEAD_BYTES).sum(),

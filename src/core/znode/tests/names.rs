@@ -9,7 +9,9 @@ fn a_url_gives_its_hosts_and_never_shows_its_password() {
     let ensemble: Ensemble = "zks://ann:p@ss@one,[::1],[::2]:7,two:8/mesos/".parse().unwrap();
     assert_eq!(ensemble.to_string(), "zks://one:2181,[::1]:2181,[::2]:7,two:8/mesos");
     assert_eq!(ensemble.logins, ["ann:p@ss"]);
-    for text in ["zk://ann:sec/ret@one/mesos", "zk://ann:sec,ret", "zk://ann:1/secret@one//"] {
+    for text in
+        ["zk://ann:sec/ret@one/mesos", "zk://ann:sec,ret", "zk://ann:1/secret@one/mesos", "zk://ann:sec:x/y@one"]
+    {
         assert!(!text.parse::<Ensemble>().err().unwrap().to_string().contains("sec"), "{text}");
     }
 }

@@ -1,10 +1,14 @@
 //! The replicated state: order, timers, imports and snapshots.
 
+use crate::core::proto::etcd::{AlarmRequest, AlarmType, alarm_request::AlarmAction};
+use crate::core::proto::store::{LeaseClockStep, command::Action};
 use crate::core::proto::znode::{self as proto, command::Kind, *};
+use crate::core::store::Store;
+use crate::core::testing::command;
 use crate::core::znode::acl::ALL;
 use crate::core::znode::image::Loader;
 use crate::core::znode::wire::flags;
-use crate::core::znode::{CONTAINER_GRACE_MS, Znodes};
+use crate::core::znode::{CONTAINER_GRACE_MS, Code, News, Znodes};
 
 const LINK: Link = Link { session: 7, epoch: 1 };
 
@@ -110,4 +114,41 @@ fn an_import_is_all_or_nothing() {
     }
     assert!(!apply(&mut znodes, Kind::Import(Import { removals: vec![String::new()], ..Import::default() })));
     assert!(!apply(&mut znodes, Kind::Import(Import { zxid_min: i64::MAX, ..Import::default() })));
+}
+
+/// A multi of checks against a long ACL once held up every member for seconds.
+#[test]
+fn a_multi_may_spend_only_so_much_on_acls() {
+    let mut znodes = varied();
+    let acl = (1..1000)
+        .map(|host| Acl::new(ALL, "digest", &format!("{host}:digest")))
+        .chain([Acl::for_anyone(ALL)])
+        .collect();
+    assert!(apply(
+        &mut znodes,
+        writes(LINK, 4, [step::Kind::SetAcl(SetAcl { path: "/plain".into(), acl, version: -1 })])
+    ));
+    let steps = vec![step::Kind::Check(Versioned { path: "/plain".into(), version: -1 }).into(); 2000];
+    let writes = vec![Write { steps, closes_session: false }];
+    assert!(apply(&mut znodes, Kind::Writes(Writes { link: Some(LINK), sequence: 5, writes, ..Writes::default() })));
+    let last = znodes.take_news().last();
+    assert!(matches!(last, Some(News::Answered { outcome: Err((1049, Code::QUOTA_EXCEEDED)), .. })), "{last:?}");
+}
+
+/// Nobody can renew under that alarm, and all sessions once ended with it.
+#[test]
+fn no_session_ends_while_members_disagree() {
+    let mut store = Store::default();
+    let alarm = |action: AlarmAction| {
+        Action::Alarm(AlarmRequest { action: action.into(), member_id: 1, alarm: AlarmType::Corrupt.into() })
+    };
+    store.apply(&command(connect(true).into()), false).unwrap();
+    for (action, sessions_left) in [(AlarmAction::Activate, 1), (AlarmAction::Deactivate, 0)] {
+        let step = Action::LeaseClockStep(LeaseClockStep { elapsed_ms: 500, renewals_seen: 0, znode_renewals_seen: 1 });
+        [alarm(action)]
+            .into_iter()
+            .chain(vec![step; 200])
+            .for_each(|action| drop(store.apply(&command(action), false).unwrap()));
+        assert_eq!(store.znodes().sessions().len(), sessions_left);
+    }
 }

@@ -6,7 +6,7 @@ import { h } from "./dom.js";
 import { rounded, size } from "./format.js";
 import { confirmed } from "./question.js";
 import { Actions, Live } from "./state.js";
-import { badge, button, card, code, loaded, outcomeOf, table } from "./widgets.js";
+import { advice, badge, button, card, code, loaded, outcomeOf, table } from "./widgets.js";
 
 const HEADINGS = ["Host", "State", "Address", "Instances", "CPU", "Memory", "Labels", "Limits", "Action"];
 
@@ -47,7 +47,7 @@ export function hostsView() {
           .sort()
           .join(" ") || "–",
       ),
-      host.unenforced ? ["only counted", h("small", {}, host.unenforced)] : state === "lost" ? "–" : "enforced",
+      host.unenforced ? ["only counted", h("small", {}, advice(host.unenforced))] : state === "lost" ? "–" : "enforced",
       undrains.map((undrain) => button(undrain ? "Undrain" : "Drain", () => drain(name, undrain))),
     ];
     return { key: name, cells };

@@ -5,7 +5,7 @@
 import { chart } from "./chart.js";
 import { h } from "./dom.js";
 import { count, duration, hexId, latency, rounded, size } from "./format.js";
-import { badge, card, code, facts, hint, loaded, table } from "./widgets.js";
+import { advice, badge, card, code, facts, hint, loaded, table } from "./widgets.js";
 
 /**
  * @param {Cluster} cluster
@@ -49,7 +49,7 @@ export function verdict({ live: { value, error } }) {
 function findings(all) {
   const notice = (/** @type {Finding} */ { severity, problem, remedy }) => {
     const [tone, word] = severity === "CRITICAL" ? ["bad", "Critical"] : ["warn", "Warning"];
-    return h("p", { class: `notice ${tone}` }, h("strong", {}, `${word}: `, problem), h("br"), remedy);
+    return h("p", { class: `notice ${tone}` }, h("strong", {}, `${word}: `, problem), h("br"), advice(remedy));
   };
   return all.length > 0 && h("div", { id: "findings", class: "stack" }, all.map(notice));
 }

@@ -89,6 +89,14 @@ export function code(content) {
   return h("code", {}, content);
 }
 
+/**
+ * The server's advice, which puts commands in backticks.
+ * @param {string | undefined} text
+ */
+export function advice(text = "") {
+  return text.split(/`([^`]+)`/).map((part, index) => (index % 2 ? code(part) : part));
+}
+
 /** @param {string} state */
 export function badge(state, tone = TONES.find(([, states]) => states.includes(state))?.[0] ?? "") {
   return h("span", { class: `badge ${tone}` }, state);

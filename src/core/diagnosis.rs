@@ -1,0 +1,181 @@
+//! From what the members say about themselves to what is wrong, and what to do about it.
+
+use std::cmp::Reverse;
+
+use super::proto::etcd::AlarmType;
+use super::proto::own::finding::Severity;
+use super::proto::own::member_overview::Role;
+use super::proto::own::{Finding, Member, MemberOverview, OverviewResponse, Vitals};
+use super::units::show_size;
+
+/// More than is under way at any load.
+const LAG_ENTRIES_MAX: u64 = 1000;
+/// A heartbeat, by default.
+const SYNC_MICROS_MAX: u64 = 100_000;
+const QUOTA_PERCENT_MAX: u64 = 80;
+const DAY_SECONDS: i64 = 24 * 3600;
+const CERTIFICATE_DAYS_MIN: i64 = 30;
+
+impl Member {
+    /// One that has never started has no name.
+    pub fn label(&self) -> String {
+        if self.name.is_empty() { format!("{:x}", self.id) } else { self.name.escape_debug().to_string() }
+    }
+}
+
+fn finding(severity: Severity, problem: String, remedy: &str) -> Finding {
+    Finding { severity: severity.into(), problem, remedy: remedy.to_owned() }
+}
+
+/// Gives each member its role and lag. A member has no vitals if it did not answer.
+pub fn place(members: Vec<(Member, Option<Vitals>)>) -> Vec<MemberOverview> {
+    let leaders = members.iter().filter_map(|(member, vitals)| vitals.clone().filter(|own| own.leader == member.id));
+    let leader = leaders.max_by_key(|vitals| vitals.term);
+    let overview = |(member, vitals): (Member, Option<Vitals>)| {
+        let role = match &vitals {
+            None => Role::Unreachable,
+            Some(own) if own.is_repairing => Role::Repairing,
+            Some(own) if Some(own) == leader.as_ref() => Role::Leader,
+            Some(own) if own.leader == 0 || own.leader == member.id => Role::Leaderless,
+            Some(_) if member.is_learner => Role::Learner,
+            Some(_) => Role::Follower,
+        };
+        let lag = leader.as_ref().and_then(|leader| {
+            let reached = vitals.as_ref().map(|own| own.applied).or(leader.matched.get(&member.id).copied())?;
+            Some(leader.committed.saturating_sub(reached))
+        });
+        MemberOverview { member: Some(member), role: role.into(), lag, vitals }
+    };
+    members.into_iter().map(overview).collect()
+}
+
+/// The gravest come first.
+pub fn findings(overview: &OverviewResponse) -> Vec<Finding> {
+    let mut findings = Vec::from_iter((!overview.has_quorum).then(|| no_quorum(&overview.members)));
+    let is_raised = |kind| overview.alarms.iter().any(|alarm| alarm.alarm() == kind);
+    if is_raised(AlarmType::Corrupt) {
+        let remedy = "Replace the member that `etcdctl alarm list` names, then run `etcdctl alarm disarm`.";
+        findings.push(finding(Severity::Critical, "The members' data differs, so none is served.".to_owned(), remedy));
+    }
+    let vitals = || overview.members.iter().flat_map(|member| &member.vitals);
+    let free_space = "Delete data, compact with `etcdctl compact`, or raise --quota-backend-bytes.";
+    if is_raised(AlarmType::Nospace) {
+        let problem = "The alarm NOSPACE is raised, so nothing can be added.".to_owned();
+        findings.push(finding(
+            Severity::Critical,
+            problem,
+            &format!("{free_space} If it stays, run `etcdctl alarm disarm`."),
+        ));
+    } else if let Some((size, quota)) =
+        vitals().map(|own| own.size_bytes).max().zip(vitals().map(|own| own.quota_bytes).min())
+        && size >= quota / 100 * QUOTA_PERCENT_MAX
+    {
+        let problem = format!("The data takes {} of a quota of {}.", show_size(size), show_size(quota));
+        findings.push(finding(Severity::Warning, problem, free_space));
+    }
+    findings.extend(overview.members.iter().flat_map(findings_of));
+    if vitals().zip(vitals().skip(1)).any(|(one, next)| one.release != next.release) {
+        let remedy = "Finish the upgrade, one member at a time.";
+        findings.push(finding(Severity::Warning, "The members run different releases.".to_owned(), remedy));
+    }
+    findings.sort_by_key(|finding| Reverse(finding.severity));
+    findings
+}
+
+fn no_quorum(members: &[MemberOverview]) -> Finding {
+    let voters: Vec<_> = members.iter().filter(|each| each.member.as_ref().is_some_and(|it| !it.is_learner)).collect();
+    let able = voters.iter().filter(|each| !matches!(each.role(), Role::Unreachable | Role::Repairing)).count();
+    let (count, needed) = (voters.len(), voters.len() / 2 + 1);
+    let problem =
+        format!("There is no quorum: {able} of {count} voters can be reached from here, and {needed} are needed.");
+    if able >= needed {
+        let remedy = "An election may be under way. If this lasts, check the members' disks, logs and peer ports.";
+        return finding(
+            Severity::Critical,
+            "There is no quorum: enough voters run, but no leader answers.".to_owned(),
+            remedy,
+        );
+    }
+    let remedy = "Start or reconnect the others. If they are lost for good, start one survivor with \
+                  --force-new-cluster, or use `quorate snapshot restore`.";
+    finding(Severity::Critical, problem, remedy)
+}
+
+fn findings_of(overview: &MemberOverview) -> Vec<Finding> {
+    let (name, mut findings) = (overview.member.clone().unwrap_or_default().label(), Vec::new());
+    let mut warn = |problem, remedy| findings.push(finding(Severity::Warning, problem, remedy));
+    match (overview.role(), overview.lag) {
+        (Role::Unreachable, _) => warn(
+            format!("Member {name} does not answer."),
+            "Start it, or check its peer URL. If it is gone for good, run `etcdctl member remove`.",
+        ),
+        (Role::Repairing, _) => warn(
+            format!("Member {name} has found its files damaged, and cannot vote until it has fetched them again."),
+            "Wait for it, check its disk, and stop no other member meanwhile.",
+        ),
+        (Role::Leaderless, Some(_)) => {
+            warn(
+                format!("Member {name} does not hear the leader."),
+                "Check the network between the two, in both directions.",
+            );
+        }
+        (_, Some(lag @ LAG_ENTRIES_MAX..)) => warn(
+            format!("Member {name} lags {lag} entries behind the leader."),
+            "If that does not shrink, check its disk, its processor and its network.",
+        ),
+        _ => {}
+    }
+    let Some(vitals) = &overview.vitals else { return findings };
+    if vitals.sync_micros > SYNC_MICROS_MAX {
+        let problem = format!("Member {name} has a slow disk: a sync takes {} ms.", vitals.sync_micros / 1000);
+        warn(problem, "Move other work off that disk, or give the log a faster one with --wal-dir.");
+    }
+    for certificate in vitals.certificates.iter().filter(|each| each.seconds_left < CERTIFICATE_DAYS_MIN * DAY_SECONDS)
+    {
+        let (severity, state) = match certificate.seconds_left {
+            ..0 => (Severity::Critical, "has expired".to_owned()),
+            0..DAY_SECONDS => (Severity::Warning, "expires within a day".to_owned()),
+            left => (Severity::Warning, format!("expires in {} days", left / DAY_SECONDS)),
+        };
+        let problem = format!("Member {name}'s certificate {:?} {state}.", certificate.file);
+        findings.push(finding(severity, problem, "Replace the file and its key. The member needs no restart."));
+    }
+    findings
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::core::proto::own::Certificate;
+
+    /// Member 1 leads, and `change` is made to member 3.
+    fn problems(change: impl FnOnce(&mut Option<Vitals>)) -> Vec<String> {
+        let sound = Vitals { leader: 1, committed: 5000, applied: 5000, quota_bytes: 1000, ..Vitals::default() };
+        let leading = Vitals { matched: [(3, 4000)].into(), ..sound.clone() };
+        let mut vitals = [Some(leading), Some(sound.clone()), Some(sound)];
+        change(&mut vitals[2]);
+        let members =
+            place((1..).zip(vitals).map(|(id, vitals)| (Member { id, ..Member::default() }, vitals)).collect());
+        let overview = OverviewResponse { has_quorum: true, members, ..OverviewResponse::default() };
+        findings(&overview).into_iter().map(|finding| finding.problem).collect()
+    }
+
+    #[test]
+    fn each_ailment_is_named_once() {
+        assert_eq!(problems(|_| {}), [""; 0]);
+        assert_eq!(problems(|vitals| *vitals = None), ["Member 3 does not answer."]);
+        let expiring =
+            |own: &mut Vitals| own.certificates.push(Certificate { file: "a.pem".into(), seconds_left: 700_000 });
+        let cases: [(fn(&mut Vitals), &str); 6] = [
+            (|own| own.applied = 3000, "Member 3 lags 2000 entries behind the leader."),
+            (|own| own.leader = 0, "Member 3 does not hear the leader."),
+            (|own| own.sync_micros = 250_000, "Member 3 has a slow disk: a sync takes 250 ms."),
+            (|own| own.size_bytes = 800, "The data takes 800B of a quota of 1000B."),
+            (|own| own.release = "9".into(), "The members run different releases."),
+            (expiring, "Member 3's certificate \"a.pem\" expires in 8 days."),
+        ];
+        for (change, problem) in cases {
+            assert_eq!(problems(|vitals| vitals.iter_mut().for_each(change)), [problem]);
+        }
+    }
+}

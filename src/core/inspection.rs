@@ -1,0 +1,107 @@
+//! Verifies the files of a stopped member, and says what they hold.
+
+use std::collections::BTreeMap;
+
+use bytes::Bytes;
+use prost::Message;
+
+use super::damage::{Damage, Problem};
+use super::error::StoreError;
+use super::member_record::{self, COPIES, Unreadable};
+use super::proto::raft::{Batch, LogId, MemberRecord, entry::Payload};
+use super::proto::store::Command;
+use super::snapshot::{self, SnapshotFile};
+use super::store::Store;
+use super::{FORMAT_VERSION, LogIndex, wal};
+
+#[derive(Debug, thiserror::Error)]
+pub enum Unfit {
+    #[error("it is no data folder of Quorate's, since it has neither {} nor {}", COPIES[0], COPIES[1])]
+    NoRecord,
+    #[error("it has format {0}, and this release reads format {FORMAT_VERSION}")]
+    OtherFormat(u32),
+    #[error("it has no log; if the member keeps that elsewhere, give --wal-dir")]
+    NoLog,
+    #[error(transparent)]
+    Damaged(#[from] Damage),
+}
+
+#[derive(Default)]
+pub struct Inspection {
+    pub record: MemberRecord,
+    /// Its last entry, and its size.
+    pub snapshot: Option<(LogId, usize)>,
+    /// The first entry, if it has any, and the last that it or the snapshot has.
+    pub log: (Option<LogIndex>, Option<LogId>),
+    pub segments: usize,
+    /// What the next start mends by itself.
+    pub blemishes: Vec<String>,
+    /// After the whole log, whose last entries may never have been committed. An embedder's state is not read.
+    pub store: Option<Store>,
+}
+
+/// `files` are by their paths in the folder. Every checksum is verified.
+pub fn inspect(files: &BTreeMap<String, Bytes>) -> Result<Inspection, Unfit> {
+    let mut found = Inspection::default();
+    found.record = read_record(files, &mut found.blemishes)?;
+    let numbered = |folder: &str, number: fn(&str) -> Option<u64>| -> BTreeMap<u64, Bytes> {
+        let inside = |path: &str| number(path.strip_prefix(folder)?.strip_prefix('/')?);
+        files.iter().filter_map(|(path, bytes)| Some((inside(path)?, bytes.clone()))).collect()
+    };
+    let newest = numbered(snapshot::FOLDER, snapshot::last_index).pop_last();
+    let file = newest.map(|(index, bytes)| SnapshotFile::open(&snapshot::path(index), bytes)).transpose()?;
+    file.iter().try_for_each(|file| file.scrub(0, usize::MAX).map(drop))?;
+    found.snapshot = file.as_ref().map(|file| (file.meta().last.unwrap_or_default(), file.bytes().len()));
+
+    let segments = numbered(wal::FOLDER, wal::segment_number);
+    match segments.keys().next_back() {
+        None if found.record.newest_segment > 0 => return Err(Unfit::NoLog),
+        Some(&last) if last < found.record.newest_segment => {
+            return Err(Damage::new(wal::segment_path(found.record.newest_segment), 0, Problem::Missing).into());
+        }
+        _ => found.segments = segments.len(),
+    }
+    let wal::Recovered { mut log, tail, .. } = wal::recover(found.record.folder_id, &segments)?;
+    let torn = tail.filter(|tail| tail.torn).map(|tail| wal::segment_path(tail.segment));
+    found
+        .blemishes
+        .extend(torn.map(|path| format!("{path} ends in a write that was never finished, which will be cut off")));
+    let (purged, covered) = (log.purged().unwrap_or_default(), found.snapshot.map(|(last, _)| last));
+    log.align_with(covered).map_err(|problem| Damage::new(snapshot::path(purged.index), 0, problem))?;
+    found.log = (log.first_index(), log.last());
+
+    if found.record.machine.is_empty() {
+        let mut store = file.as_ref().map(Store::load).transpose()?.unwrap_or_default();
+        for slot in log.slots(covered.map_or(0, |last| last.index + 1)..LogIndex::MAX, u64::MAX) {
+            if let Some(Payload::Batch(batch)) = slot.entry()?.payload {
+                replay(batch, &mut store)?;
+            }
+        }
+        found.store = Some(store);
+    }
+    Ok(found)
+}
+
+fn read_record(files: &BTreeMap<String, Bytes>, blemishes: &mut Vec<String>) -> Result<MemberRecord, Unfit> {
+    let [first, second] = COPIES.map(|name| files.get(name).map(|bytes| &bytes[..]));
+    for (name, alone) in COPIES.into_iter().zip([[first, None], [None, second]]) {
+        if !matches!(member_record::recover(alone), Ok(Some(_))) {
+            blemishes.push(format!("{name} is missing or damaged, and will be written again from its copy"));
+        }
+    }
+    match member_record::recover([first, second]) {
+        Ok(record) => record.ok_or(Unfit::NoRecord),
+        Err(Unreadable::Damaged(damage)) => Err(damage.into()),
+        Err(Unreadable::OtherFormat(format)) => Err(Unfit::OtherFormat(format)),
+    }
+}
+
+fn replay(batch: Bytes, store: &mut Store) -> Result<(), Damage> {
+    for command in Batch::decode(batch).unwrap_or_default().commands {
+        if let Err(StoreError::Damaged(damage)) = store.apply(&Command::decode(command).unwrap_or_default(), false) {
+            return Err(damage);
+        }
+        drop(store.take_znode_news());
+    }
+    Ok(())
+}

@@ -1,0 +1,52 @@
+//! Which releases can be members of one cluster.
+
+use super::proto::peer::Frame;
+use super::proto::raft::SnapshotMeta;
+
+/// Counts the changes to what members say to each other, new kinds of command included.
+pub const PROTOCOL: u32 = 1;
+/// The oldest that this release still works with.
+pub const PROTOCOL_MIN: u32 = 1;
+pub const RELEASE: &str = env!("CARGO_PKG_VERSION");
+
+impl Frame {
+    /// A sender that names no oldest version works only with its own.
+    pub fn is_compatible(&self) -> bool {
+        let oldest = if self.protocol_min == 0 { self.protocol } else { self.protocol_min };
+        oldest <= PROTOCOL && PROTOCOL_MIN <= self.protocol
+    }
+}
+
+impl SnapshotMeta {
+    /// The newest version that every member has announced through the log. Nothing newer may be proposed.
+    pub fn cluster_version(&self) -> u32 {
+        let announced =
+            |id| self.profiles.iter().find(|profile| profile.id == id).map_or(0, |profile| profile.protocol);
+        let seats = self.membership.iter().flat_map(|membership| &membership.seats);
+        seats.map(|seat| announced(seat.id)).min().unwrap_or(0).max(PROTOCOL_MIN)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::core::proto::raft::{Membership, Profile, Seat};
+
+    #[test]
+    fn a_later_release_is_accepted_while_it_still_speaks_this_one() {
+        let accepts = |protocol, protocol_min| Frame { protocol, protocol_min, ..Frame::default() }.is_compatible();
+        assert!(accepts(PROTOCOL, 0) && accepts(PROTOCOL + 1, PROTOCOL));
+        assert!(!accepts(PROTOCOL + 1, PROTOCOL + 1) && !accepts(PROTOCOL + 1, 0) && !accepts(PROTOCOL_MIN - 1, 0));
+    }
+
+    #[test]
+    fn the_cluster_is_as_old_as_its_oldest_member() {
+        let membership = Some(Membership { seats: [1, 2].map(|id| Seat { id, ..Seat::default() }).into() });
+        let version = |announced: &[u32]| {
+            let profiles = (1..).zip(announced).map(|(id, &protocol)| Profile { id, protocol, ..Profile::default() });
+            SnapshotMeta { membership: membership.clone(), profiles: profiles.collect(), ..Default::default() }
+                .cluster_version()
+        };
+        assert_eq!([version(&[5, 4]), version(&[5, 5]), version(&[5])], [4, 5, PROTOCOL_MIN]);
+    }
+}

@@ -1,0 +1,114 @@
+//! The whole cluster at a glance, as far as this member can see it.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use futures_util::FutureExt;
+use futures_util::future::{BoxFuture, join, join_all};
+use prost::Message;
+
+use super::{Caller, Node};
+use crate::core::diagnosis;
+use crate::core::error::ApiError;
+use crate::core::proto::etcd::AlarmType;
+use crate::core::proto::own::{Certificate, OverviewRequest, OverviewResponse, Vitals};
+use crate::core::proto::store::{Question, VitalsQuestion, question::Kind};
+use crate::core::store::auth::Rank;
+use crate::core::versions::RELEASE;
+use crate::engine::env::Runtime;
+use crate::engine::fault::Fault;
+use crate::engine::task::within;
+
+/// The certificates that this member has been given to show.
+pub trait Certificates: std::fmt::Debug + Send + Sync {
+    /// Each one's file, and its end in seconds since 1970. It blocks.
+    fn expiries(&self) -> Vec<(String, i64)>;
+}
+
+impl<R: Runtime> Node<R> {
+    pub async fn overview(&self, caller: &Caller, _: OverviewRequest) -> Result<OverviewResponse, ApiError> {
+        let (engine, identity) = (self.engine(), self.identify(caller).await?);
+        self.check_rank(&identity, Rank::Root).await?;
+        let patience = 2 * engine.config().timing.election;
+        let members = join_all(
+            self.members_with_datacenters()
+                .into_iter()
+                .map(|member| self.vitals_of(member.id, patience).map(|vitals| (member, vitals))),
+        );
+        let (members, caught_up) = join(members, within::<R, _>(patience, self.catch_up(false))).await;
+        // A member that has just started learns only now whether auth is on.
+        let alarms = self.read_as(&identity, Rank::Root, |store| store.alarms().list(AlarmType::None)).await?;
+        let overview = OverviewResponse {
+            header: self.bare_header(),
+            has_quorum: caught_up == Some(Ok(())),
+            members: diagnosis::place(members),
+            alarms,
+            findings: Vec::new(),
+            cluster_version: engine.applied().cluster_version(),
+        };
+        Ok(OverviewResponse { findings: diagnosis::findings(&overview), ..overview })
+    }
+
+    async fn vitals_of(&self, member: u64, patience: Duration) -> Option<Vitals> {
+        if member == self.engine().id() {
+            return self.vitals().await.ok();
+        }
+        let question = Question { kind: Some(Kind::Vitals(VitalsQuestion {})) }.encode_to_vec().into();
+        Vitals::decode(self.engine().ask(member, question, patience).await?).ok()
+    }
+
+    /// Other members' questions. An audit takes long, so it runs beside the rest, and one at a time.
+    pub(super) async fn answer_questions(self) -> Result<(), Fault> {
+        let auditing = Arc::new(tokio::sync::Semaphore::new(1));
+        loop {
+            let (question, answer) = self.engine().next_question().await;
+            match (Question::decode(question).unwrap_or_default().kind, auditing.clone().try_acquire_owned()) {
+                (Some(Kind::Vitals(_)), _) => {
+                    self.vitals().await.map(|vitals| answer.send(vitals.encode_to_vec().into())).ok();
+                }
+                (Some(Kind::Audit(question)), Ok(turn)) => {
+                    let node = self.clone();
+                    self.engine().halt().spawn::<R>(async move {
+                        node.hash_for_leader(question).await.map(|hash| answer.send(hash.encode_to_vec().into()));
+                        drop(turn);
+                        Ok(())
+                    });
+                }
+                _ => {}
+            }
+        }
+    }
+
+    fn expiries(self) -> BoxFuture<'static, Vec<(String, i64)>> {
+        R::blocking(move || self.config().certificates.as_ref().map(|all| all.expiries()).unwrap_or_default()).boxed()
+    }
+
+    async fn vitals(&self) -> Result<Vitals, ApiError> {
+        let (engine, expiries) = (self.engine(), self.clone().expiries().await);
+        let (census, now) = (self.census().await?, R::wall_clock().as_secs() as i64);
+        let (status, applied) = (engine.status().get(), engine.applied().last.unwrap_or_default().index);
+        Ok(Vitals {
+            release: RELEASE.to_owned(),
+            uptime_ms: (R::now() - self.0.started).as_millis() as u64,
+            term: status.term,
+            leader: status.leader.unwrap_or(0),
+            is_repairing: engine.is_repairing(),
+            committed: engine.committed().max(applied),
+            applied,
+            matched: engine.matched(),
+            revision: census.revision,
+            keys: census.keys as u64,
+            leases: census.leases as u64,
+            znodes: census.znodes as u64,
+            size_bytes: census.size_bytes,
+            quota_bytes: self.config().quota_bytes,
+            requests: census.requests,
+            request_micros: census.request_time.as_micros() as u64,
+            sync_micros: engine.recent_sync_time().as_micros() as u64,
+            certificates: expiries
+                .into_iter()
+                .map(|(file, end)| Certificate { file, seconds_left: end - now })
+                .collect(),
+        })
+    }
+}
