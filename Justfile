@@ -10,7 +10,7 @@ dev *args:
 test *args:
     cargo test {{args}}
 
-# Check formatting, clippy's lints and the scripts
+# Check formatting, clippy's lints, the scripts, the console and the licences
 lint: lint-text
     cargo clippy --workspace --all-targets -- -D warnings
     @# --all-targets leaves out what runs only when named.
@@ -19,10 +19,22 @@ lint: lint-text
 # The part of that which compiles nothing
 lint-text:
     cargo fmt --all --check
-    shellcheck .ci/run .ci/rustc scripts/*
-    ruff check benches tests
-    ruff format --check benches tests
-    mypy --strict benches
+    shellcheck .ci/run .ci/rustc packaging/p* $(grep -l '^#!.*bash' scripts/*)
+    ruff check benches scripts tests
+    ruff format --check benches scripts tests
+    mypy --strict benches scripts
+    scripts/lint-console
+    python3 -B -m doctest scripts/licences.py
+    python3 scripts/licences.py
+
+# Build a Debian package
+deb:
+    cargo build --release --bin quorate
+    scripts/deb "${CARGO_TARGET_DIR:-target}/release/quorate"
+
+# Install from git and from the packaged crate, and embed from a crate outside the workspace
+packages *args:
+    scripts/check-packages {{args}}
 
 # Run the simulator
 sim *args:
