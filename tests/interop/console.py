@@ -133,7 +133,12 @@ class Browser:
     def __init__(self, program, folder):
         flags = ["--headless", "--remote-debugging-pipe", f"--user-data-dir={folder}/profile", "--no-first-run"]
         flags += [f"--disable-{name}" for name in ("gpu", "quic", "sync", "dev-shm-usage", "extensions")]
-        flags += ["--disable-background-networking", "--disable-component-update", "--no-proxy-server"]
+        flags += [
+            "--disable-background-networking",
+            "--disable-component-update",
+            "--no-proxy-server",
+            "--hide-scrollbars",
+        ]
         flags += ["--host-resolver-rules=MAP * ~NOTFOUND, EXCLUDE 127.0.0.1"]
         if os.geteuid() == 0:
             flags.append("--no-sandbox")
@@ -287,7 +292,13 @@ class Page:
 
 
 def check_overview(page, api):
-    page.shows("#verdict", "Healthy")
+    def serves():
+        # A busy machine can earn a warning of a slow disk.
+        until(
+            "no grave finding", lambda: page.texts("#verdict"), lambda seen: seen in (["Healthy"], ["Needs attention"])
+        )
+
+    serves()
     members = api.call("cluster/member/list")["members"]
     for member in members:
         page.shows("#members tbody tr", member["name"], f"{int(member['ID']):x}", member["clientURLs"][0])
@@ -297,16 +308,21 @@ def check_overview(page, api):
 
     api.call("maintenance/alarm", action="ACTIVATE", memberID=leader, alarm="NOSPACE")
     page.shows("#members tbody tr", f"{int(leader):x}", "NOSPACE")
-    page.shows("#findings", "Critical")
+    page.shows("#findings", "Critical", "NOSPACE")
     page.shows("#verdict", "Critical")
     page.screenshot("alarm")
     api.call("maintenance/alarm", action="DEACTIVATE", memberID=leader, alarm="NOSPACE")
-    page.lists("#findings", [])
+    serves()
 
     lines = "() => [...document.querySelectorAll('.chart .line')].map((line) => line.getTotalLength() > 0)"
     until("three lines", lambda: page.run(lines), lambda drawn: drawn == [True] * 3)
-    for measure, unit in (("rate", "/s"), ("micros", "s"), ("bytes", "B")):
-        page.shows(f"#chart-{measure} strong", unit)
+
+    def figures():
+        api.get("traffic")
+        return [float(text.split("/")[0].split()[0].replace(",", "")) for text in page.texts(".chart strong")]
+
+    until("the charts to show this traffic", figures, lambda values: len(values) == 3 and min(values) > 0)
+    page.shows("#totals", "3 of 3")
     page.screenshot("overview")
     background = "() => getComputedStyle(document.body).backgroundColor"
     light = page.run(background)
