@@ -12,6 +12,7 @@ compile_error!(
 pub mod check;
 #[doc(hidden)]
 pub mod cluster;
+mod coverage;
 #[doc(hidden)]
 pub mod dice;
 #[doc(hidden)]

@@ -10,11 +10,12 @@ use std::time::Duration;
 use super::reads::Reader;
 use super::tally::Unsent;
 use super::watches::Watches;
+use super::writes::{Shape, into_write, is_write};
 use super::{Arrival, Turn};
-use crate::core::proto::znode::{Create, Link, Write, Writes, step::Kind};
+use crate::core::proto::znode::{Link, Writes};
 use crate::core::znode::acl::{self, Principal};
-use crate::core::znode::wire::{Read, Reply, Request, flags, op};
-use crate::core::znode::{Code, Done, Outcome, Znodes, Zxid};
+use crate::core::znode::wire::{Read, Reply, Request};
+use crate::core::znode::{Code, Outcome, Znodes, Zxid};
 
 /// Once the output holds this much, further reads wait until it has been taken.
 const OUTPUT_BYTES_ENOUGH: usize = 256 << 10;
@@ -39,8 +40,7 @@ struct Ticket {
 }
 
 enum InFlight {
-    /// With the operation of each step, and whether it is a multi.
-    Write(Vec<i32>, bool),
+    Write(Shape),
     Read(Read),
 }
 
@@ -70,67 +70,8 @@ pub struct Connection {
     is_closed: bool,
 }
 
-fn is_write(request: &Request) -> bool {
-    matches!(request, Request::Step(_) | Request::CreateWithStat(_) | Request::Multi(_) | Request::CloseSession)
-}
-
 fn may_take_long(read: &Read) -> bool {
     matches!(read, Read::CountDescendants(_) | Read::Ephemerals(_) | Read::Multi(_) | Read::SetWatches(_))
-}
-
-fn into_write(request: Request) -> (Write, InFlight) {
-    let (op, closes_session) = (request.op(), request == Request::CloseSession);
-    let (steps, shape) = match request {
-        Request::Step(step) => (vec![step], None),
-        Request::CreateWithStat(create) => (vec![Kind::Create(create)], None),
-        Request::Multi(steps) => {
-            let op_of = |step: &Kind| match step {
-                Kind::Create(Create { flags: flags::TTL | flags::TTL_SEQUENTIAL, ttl_ms: None, .. }) => op::ERROR,
-                step => step.op(),
-            };
-            let ops = steps.iter().map(op_of).collect();
-            (steps, Some(InFlight::Write(ops, true)))
-        }
-        _ => (Vec::new(), None),
-    };
-    let write = Write { steps: steps.into_iter().map(Into::into).collect(), closes_session };
-    (write, shape.unwrap_or_else(|| InFlight::Write(vec![op], false)))
-}
-
-/// With the operation that a multi gives for it.
-fn reply_to_step(op: i32, Done { key, stat }: Done) -> (i32, Reply) {
-    match op {
-        op::CREATE => (op, Reply::Path(key.path().to_owned())),
-        op::CREATE_WITH_STAT | op::CREATE_CONTAINER | op::CREATE_TTL => {
-            (op::CREATE_WITH_STAT, Reply::Created(key.path().to_owned(), stat))
-        }
-        op::SET_DATA | op::SET_ACL => (op, Reply::Stat(stat)),
-        _ => (op, Reply::Empty),
-    }
-}
-
-fn reply_to_write(ops: Vec<i32>, is_multi: bool, outcome: Outcome) -> Result<Reply, Code> {
-    match outcome {
-        Ok(steps) => {
-            let mut replies = ops.into_iter().zip(steps).map(|(op, done)| reply_to_step(op, done));
-            Ok(if is_multi {
-                Reply::Multi(replies.map(Ok).collect())
-            } else {
-                replies.next().map_or(Reply::Empty, |one| one.1)
-            })
-        }
-        // ZooKeeper answers a missing TTL for the multi as a whole.
-        Err((culprit, _)) if ops.get(culprit) == Some(&op::ERROR) => Err(Code::MARSHALLING),
-        Err((culprit, code)) if is_multi => {
-            let code_of = |at: usize| match at.cmp(&culprit) {
-                std::cmp::Ordering::Less => Code::ROLLED_BACK,
-                std::cmp::Ordering::Equal => code,
-                std::cmp::Ordering::Greater => Code::NOT_TRIED,
-            };
-            Ok(Reply::Multi((0..ops.len()).map(|at| Err(code_of(at))).collect()))
-        }
-        Err((_, code)) => Err(code),
-    }
 }
 
 impl Connection {
@@ -191,9 +132,9 @@ impl Connection {
 
     pub fn handle_answer(&mut self, sequence: u64, zxid: Zxid, outcome: Outcome) {
         match self.in_flight.pop_front() {
-            Some((ticket, InFlight::Write(ops, is_multi))) if sequence == self.awaited_sequence => {
+            Some((ticket, InFlight::Write(shape))) if sequence == self.awaited_sequence => {
                 self.awaited_sequence += 1;
-                self.reply(ticket, zxid, &reply_to_write(ops, is_multi, outcome));
+                self.reply(ticket, zxid, &shape.reply(outcome));
             }
             _ => self.close(),
         }
@@ -293,7 +234,7 @@ impl Connection {
             let (write, shape) = into_write(request);
             bytes += ticket.bytes;
             writes.push(write);
-            self.in_flight.push_back((ticket, shape));
+            self.in_flight.push_back((ticket, InFlight::Write(shape)));
         }
         let (sequence, principals) = (self.next_sequence, self.principals.clone());
         self.next_sequence += writes.len() as u64;

@@ -7,6 +7,7 @@ mod connection;
 mod reads;
 mod tally;
 mod watches;
+mod writes;
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::net::SocketAddr;
