@@ -31,6 +31,8 @@ fn transfer(from: u8, to: u8, amount: u8) -> Vec<u8> {
 }
 
 impl StateMachine for Bank {
+    const NAME: &'static str = "bank";
+
     /// What the payer has left.
     type Output = Result<u64, &'static str>;
 

@@ -1,7 +1,6 @@
 //! A whole member on threads of its own, with its ports and its data folder.
 
 use std::io;
-use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::path::PathBuf;
 use std::pin::pin;
 use std::sync::{Arc, OnceLock};
@@ -49,8 +48,6 @@ pub enum ServerError {
     Fault { folder: PathBuf, fault: Fault },
     #[error("cannot start the server's threads or sockets: {0}")]
     System(#[from] io::Error),
-    #[error("the server's thread has panicked")]
-    Panicked,
 }
 
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -88,9 +85,9 @@ impl Server {
         let control = Arc::<Control>::default();
         let server = Self(control.clone());
         std::thread::Builder::new().name("quorate".to_owned()).spawn(move || {
-            // An embedder's state machine may panic, and its program has to hear of that.
-            let outcome = catch_unwind(AssertUnwindSafe(|| run(config, &tenant, &control)));
-            let outcome = outcome.unwrap_or(Err(ServerError::Panicked)).map_err(Arc::new);
+            let folder = config.data_dir.clone();
+            let outcome = Fault::catch(|| run(config, &tenant, &control));
+            let outcome = outcome.map_err(|fault| ServerError::Fault { folder, fault }).flatten().map_err(Arc::new);
             control.outcome.modify(|slot| slot.replace(outcome).is_none());
         })?;
         Ok(server)
@@ -99,6 +96,12 @@ impl Server {
     /// Resolves once the member has caught up with a leader, or with the error that ended it first.
     pub async fn ready(&self) -> Result<(), Arc<ServerError>> {
         unless(self.0.ready.wait_until(|&ready| ready), self.stopped()).await.unwrap_or(Ok(()))
+    }
+
+    /// The same, but a stop that comes first is an error too.
+    pub(crate) async fn serving(&self) -> Result<(), String> {
+        self.ready().await.map_err(|error| error.to_string())?;
+        if self.0.ready.get() { Ok(()) } else { Err("it was stopped before it was ready".to_owned()) }
     }
 
     /// Has the member hand over leadership, finish the requests under way, and stop.

@@ -13,7 +13,7 @@ quorate dev
 quorate dev --port 12379 --data-dir /tmp/try
 quorate status
 quorate status --endpoints 10.0.0.1:2379,10.0.0.2:2379 --json
-quorate inspect /var/lib/quorate
+quorate inspect quorate-dev/dev1
 quorate put greeting hello
 quorate get greeting
 quorate get pets/ --prefix

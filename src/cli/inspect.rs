@@ -11,8 +11,8 @@ use crate::adapters::survey::Survey;
 use crate::core::FORMAT_VERSION;
 use crate::core::inspection::{Inspection, Unfit, inspect};
 use crate::core::proto::etcd::AlarmType;
-use crate::core::proto::raft::Repair;
 use crate::core::store::Store;
+use crate::engine::check_standing;
 
 #[derive(Args)]
 pub struct Inspect {
@@ -49,16 +49,16 @@ impl Inspect {
             Value::Null => [name.replace('_', " "), "none".to_owned()],
             value => [name.replace('_', " "), text(value)],
         }));
-        lines.push("\nAll that the member needs is sound.".to_owned());
-        Ok(self.output.print(|| facts.into_iter().collect(), lines)?)
+        let standing = check_standing(&inspection.record);
+        lines.extend(standing.is_ok().then(|| "\nAll that the member needs is sound.".to_owned()));
+        self.output.print(|| facts.into_iter().collect(), lines)?;
+        Ok(standing.map_err(|fault| format!("{folder:?}: {fault}"))?)
     }
 }
 
 fn facts_of_files(Inspection { record, snapshot, log: (first, last), segments, blemishes, .. }: &Inspection) -> Facts {
     let seats = record.membership.iter().flat_map(|membership| &membership.seats);
     let members = seats.map(|seat| format!("{:x} at {}", seat.id, seat.peer_urls.join(" ")));
-    let repair =
-        (record.repair() != Repair::None).then(|| "it is in the middle of a repair, and lacks data".to_owned());
     vec![
         ("format", json!(FORMAT_VERSION)),
         ("state_machine", json!(if record.machine.is_empty() { "quorate" } else { &record.machine })),
@@ -72,7 +72,7 @@ fn facts_of_files(Inspection { record, snapshot, log: (first, last), segments, b
         ("log_segments", json!(segments)),
         ("first_index", json!(first)),
         ("last_index", json!(last.map(|last| last.index))),
-        ("blemishes", blemishes.iter().cloned().chain(repair).collect()),
+        ("blemishes", json!(blemishes)),
     ]
 }
 

@@ -35,7 +35,7 @@ impl Member {
 
     /// Resolves once it has caught up with a leader and serves clients, or with the error that stopped it first.
     pub async fn ready(&self) -> Result<(), Error> {
-        self.0.ready().await.map_err(Error::stopped)
+        self.0.serving().await.map_err(Error::Stopped)
     }
 
     /// Has it hand over its leadership, finish the requests under way, and stop. Any thread may call it.

@@ -1,6 +1,7 @@
 //! `quorate status`.
 
 use clap::Args;
+use serde_json::Value;
 
 use super::Failure;
 use super::endpoints::Endpoints;
@@ -32,7 +33,7 @@ pub struct Status {
 impl Status {
     pub async fn run(self) -> Result<(), Failure> {
         let overview = self.fetch().await?;
-        self.output.print(|| to_json(&overview), lines(&overview))?;
+        self.output.print(|| with_ids_in_hex(to_json(&overview)), lines(&overview))?;
         match overview.findings.first().map(Finding::severity) {
             None => Ok(()),
             Some(Severity::Warning) => Err(Exit(EXIT_WARNING).into()),
@@ -62,6 +63,24 @@ impl Status {
         let findings = vec![Finding { severity: Severity::Critical.into(), problem, remedy: remedy.to_owned() }];
         Ok(first.unwrap_or(OverviewResponse { findings, ..OverviewResponse::default() }))
     }
+}
+
+/// Many readers of JSON round a number of 64 bits.
+fn with_ids_in_hex(mut value: Value) -> Value {
+    match &mut value {
+        Value::Array(items) => items.iter_mut().for_each(|item| *item = with_ids_in_hex(item.take())),
+        Value::Object(fields) => {
+            fields.remove("matched");
+            for (name, field) in fields {
+                let id = field
+                    .as_u64()
+                    .filter(|_| ["id", "cluster_id", "member_id", "memberID", "leader"].contains(&name.as_str()));
+                *field = id.map_or_else(|| with_ids_in_hex(field.take()), |id| format!("{id:x}").into());
+            }
+        }
+        _ => {}
+    }
+    value
 }
 
 fn lines(overview: &OverviewResponse) -> Vec<String> {

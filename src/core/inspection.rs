@@ -8,7 +8,7 @@ use prost::Message;
 use super::damage::{Damage, Problem};
 use super::error::StoreError;
 use super::member_record::{self, COPIES, Unreadable};
-use super::proto::raft::{Batch, LogId, MemberRecord, entry::Payload};
+use super::proto::raft::{Batch, LogId, MemberRecord, Repair, entry::Payload};
 use super::proto::store::Command;
 use super::snapshot::{self, SnapshotFile};
 use super::store::Store;
@@ -16,12 +16,14 @@ use super::{FORMAT_VERSION, LogIndex, wal};
 
 #[derive(Debug, thiserror::Error)]
 pub enum Unfit {
-    #[error("it is no data folder of Quorate's, since it has neither {} nor {}", COPIES[0], COPIES[1])]
+    #[error("it is no data folder of Quorate's, since it has neither {} nor {}; a member's may lie inside it", COPIES[0], COPIES[1])]
     NoRecord,
     #[error("it has format {0}, and this release reads format {FORMAT_VERSION}")]
     OtherFormat(u32),
-    #[error("it has no log; if the member keeps that elsewhere, give --wal-dir")]
+    #[error("its own log is not where it is looked for; check --wal-dir")]
     NoLog,
+    #[error("it is in the middle of a repair, and lacks data; start it beside a quorum of the others")]
+    Repairing,
     #[error(transparent)]
     Damaged(#[from] Damage),
 }
@@ -44,6 +46,9 @@ pub struct Inspection {
 pub fn inspect(files: &BTreeMap<String, Bytes>) -> Result<Inspection, Unfit> {
     let mut found = Inspection::default();
     found.record = read_record(files, &mut found.blemishes)?;
+    if found.record.repair() != Repair::None {
+        return Err(Unfit::Repairing);
+    }
     let numbered = |folder: &str, number: fn(&str) -> Option<u64>| -> BTreeMap<u64, Bytes> {
         let inside = |path: &str| number(path.strip_prefix(folder)?.strip_prefix('/')?);
         files.iter().filter_map(|(path, bytes)| Some((inside(path)?, bytes.clone()))).collect()
@@ -54,14 +59,14 @@ pub fn inspect(files: &BTreeMap<String, Bytes>) -> Result<Inspection, Unfit> {
     found.snapshot = file.as_ref().map(|file| (file.meta().last.unwrap_or_default(), file.bytes().len()));
 
     let segments = numbered(wal::FOLDER, wal::segment_number);
-    match segments.keys().next_back() {
-        None if found.record.newest_segment > 0 => return Err(Unfit::NoLog),
-        Some(&last) if last < found.record.newest_segment => {
-            return Err(Damage::new(wal::segment_path(found.record.newest_segment), 0, Problem::Missing).into());
-        }
-        _ => found.segments = segments.len(),
+    let MemberRecord { newest_segment, folder_id, .. } = found.record;
+    if newest_segment > 0 && !files.contains_key(&format!("{}/{}", wal::FOLDER, wal::owner_mark(folder_id))) {
+        return Err(Unfit::NoLog);
+    } else if segments.keys().next_back().copied().unwrap_or(0) < newest_segment {
+        return Err(Damage::new(wal::segment_path(newest_segment), 0, Problem::Missing).into());
     }
-    let wal::Recovered { mut log, tail, .. } = wal::recover(found.record.folder_id, &segments)?;
+    found.segments = segments.len();
+    let wal::Recovered { mut log, tail, .. } = wal::recover(folder_id, &segments)?;
     let torn = tail.filter(|tail| tail.torn).map(|tail| wal::segment_path(tail.segment));
     found
         .blemishes

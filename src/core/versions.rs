@@ -18,12 +18,12 @@ impl Frame {
 }
 
 impl SnapshotMeta {
-    /// The newest version that every member has announced through the log. Nothing newer may be proposed.
-    pub fn cluster_version(&self) -> u32 {
+    /// To the newest that every member has announced through the log. It never falls.
+    pub fn raise_cluster_version(&mut self) {
         let announced =
             |id| self.profiles.iter().find(|profile| profile.id == id).map_or(0, |profile| profile.protocol);
         let seats = self.membership.iter().flat_map(|membership| &membership.seats);
-        seats.map(|seat| announced(seat.id)).min().unwrap_or(0).max(PROTOCOL_MIN)
+        self.cluster_version = seats.map(|seat| announced(seat.id)).min().unwrap_or(0).max(self.cluster_version);
     }
 }
 
@@ -42,11 +42,13 @@ mod tests {
     #[test]
     fn the_cluster_is_as_old_as_its_oldest_member() {
         let membership = Some(Membership { seats: [1, 2].map(|id| Seat { id, ..Seat::default() }).into() });
-        let version = |announced: &[u32]| {
-            let profiles = (1..).zip(announced).map(|(id, &protocol)| Profile { id, protocol, ..Profile::default() });
-            SnapshotMeta { membership: membership.clone(), profiles: profiles.collect(), ..Default::default() }
-                .cluster_version()
-        };
-        assert_eq!([version(&[5, 4]), version(&[5, 5]), version(&[5])], [4, 5, PROTOCOL_MIN]);
+        let mut meta = SnapshotMeta { membership, ..SnapshotMeta::default() };
+        let versions = [&[5][..], &[5, 4], &[5, 5], &[5]].map(|announced| {
+            meta.profiles =
+                (1..).zip(announced).map(|(id, &protocol)| Profile { id, protocol, ..Profile::default() }).collect();
+            meta.raise_cluster_version();
+            meta.cluster_version
+        });
+        assert_eq!(versions, [0, 4, 5, 5]);
     }
 }

@@ -90,6 +90,7 @@ fn invitation_in(frame: Bytes, others: &[String]) -> Option<Result<MemberRecord,
         membership: Some(membership),
         membership_index: hello.membership_index,
         peer_folders: hello.peer_folders,
+        machine: hello.machine,
         ..MemberRecord::default()
     }))
 }

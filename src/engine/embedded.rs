@@ -19,6 +19,9 @@ pub const COMMAND_BYTES_MAX: usize = 16 << 20;
 /// A state that changes only by commands. Every replica begins with the default, and applies the same commands in the
 /// same order.
 pub trait StateMachine: Default + Send + Sync + 'static {
+    /// Names the machine for good, and is not empty. A replica refuses the folders and clusters of any other.
+    const NAME: &'static str;
+
     /// What the proposer of a command gets back.
     type Output: Send + 'static;
 
@@ -48,7 +51,7 @@ impl Frozen for Image {
 }
 
 impl<M: StateMachine> machine::StateMachine for Embedded<M> {
-    const KIND: &'static str = "embedded";
+    const KIND: &'static str = M::NAME;
 
     type Outcome = M::Output;
     type Frozen = Image;

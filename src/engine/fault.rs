@@ -1,10 +1,13 @@
 //! Why a member stopped, or would not start. Each says what to do about it.
 
+use std::any::Any;
 use std::io;
+use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::sync::Arc;
 
 use crate::core::FORMAT_VERSION;
 use crate::core::damage::Damage;
+use crate::core::versions::PROTOCOL;
 
 #[derive(Clone, Debug, thiserror::Error)]
 pub enum Fault {
@@ -26,7 +29,7 @@ pub enum Fault {
     OtherFormat(u32),
     #[error("it belongs to the member {0:?}; start that member on it, or give this one its own --data-dir")]
     OtherMember(String),
-    #[error("it holds another program's state machine, and is left untouched; give this one an empty folder")]
+    #[error("it, or the cluster that calls, belongs to another program's state machine; nothing is changed")]
     OtherMachine,
     #[error("the state machine cannot restore its snapshot: {0}; the files are left as they are")]
     Unrestorable(String),
@@ -55,8 +58,26 @@ pub enum Fault {
          if the log is lost, create an empty file {0} there, and the member will fetch the data from its peers"
     )]
     WalElsewhere(String),
+    #[error(
+        "its cluster has moved on to version {0} of the protocol, and this release knows {PROTOCOL}; run a later one"
+    )]
+    Outdated(u32),
+    #[error("it has panicked: {0}")]
+    Panicked(String),
     #[error("consensus stopped: {0}")]
     Raft(String),
+}
+
+impl Fault {
+    /// The binary exits at any panic. An embedder's program goes on, and has to hear of it.
+    pub fn of_panic(panic: Box<dyn Any + Send>) -> Self {
+        let text = panic.downcast_ref::<String>().map(String::as_str).or(panic.downcast_ref::<&str>().copied());
+        Self::Panicked(text.unwrap_or_default().to_owned())
+    }
+
+    pub fn catch<T>(work: impl FnOnce() -> T) -> Result<T, Self> {
+        catch_unwind(AssertUnwindSafe(work)).map_err(Self::of_panic)
+    }
 }
 
 fn remedy(error: &io::Error) -> &'static str {

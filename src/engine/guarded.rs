@@ -7,11 +7,12 @@ use std::task::{Context, Poll, Waker};
 use parking_lot::{Mutex, RwLock, RwLockReadGuard};
 
 use super::Unavailable;
+use super::fault::Fault;
 use crate::core::damage::Damage;
 
 struct State<M> {
     machine: M,
-    /// Damage stopped a command halfway, so nothing may be read.
+    /// Damage or a panic stopped a command halfway, so nothing may be read.
     broken: bool,
 }
 
@@ -48,8 +49,10 @@ impl<M> Guarded<M> {
         self.locked(|state| change(&mut state.machine))
     }
 
-    pub fn try_write<T>(&self, change: impl FnOnce(&mut M) -> Result<T, Damage>) -> Result<T, Damage> {
-        self.locked(|state| change(&mut state.machine).inspect_err(|_| state.broken = true))
+    pub fn try_write<T>(&self, change: impl FnOnce(&mut M) -> Result<T, Damage>) -> Result<T, Fault> {
+        self.locked(|state| {
+            Fault::catch(|| Ok(change(&mut state.machine)?)).flatten().inspect_err(|_| state.broken = true)
+        })
     }
 
     fn locked<T>(&self, change: impl FnOnce(&mut State<M>) -> T) -> T {

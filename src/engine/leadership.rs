@@ -104,7 +104,15 @@ impl<R: Runtime, M: StateMachine> Engine<R, M> {
         // It may have been moved while it was away, and then only its flags know where it is.
         let is_lost = self.shared.status.borrow().leaderless;
         let peer_urls = either(&peer_urls, if is_lost { &self.shared.config.peer_urls } else { &[] });
-        let hello = Hello { membership, membership_index, leads, peer_folders, peer_urls, newly_met };
+        let hello = Hello {
+            membership,
+            membership_index,
+            leads,
+            peer_folders,
+            peer_urls,
+            newly_met,
+            machine: M::KIND.to_owned(),
+        };
         self.shared.peers.send(peer, Lane::Control, 0, Body::Hello(hello));
     }
 

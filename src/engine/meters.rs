@@ -26,6 +26,9 @@ impl Counter {
     }
 }
 
+/// After so long without a write, a disk is no longer judged by its last.
+const SYNC_MEMORY: Duration = Duration::from_secs(60);
+
 /// Bounds double from 125 µs to about 8 s, so they include all of etcd's, which alerts may name.
 const BUCKETS: usize = 17;
 const FIRST_BOUND_MICROS: u64 = 125;
@@ -141,7 +144,8 @@ impl<R: Runtime, M: StateMachine> Engine<R, M> {
     /// Or how long the one under way has taken, if that is more.
     pub fn recent_sync_time(&self) -> Duration {
         let wal = &self.shared.storage.wal;
-        Duration::from_nanos(wal.write_times.recent_nanos.load(Relaxed)).max(wal.stalled_for(R::now()))
+        let mean = Duration::from_nanos(wal.write_times.recent_nanos.load(Relaxed));
+        wal.stalled_for(R::now()).max(if wal.idle_for(R::now()) < SYNC_MEMORY { mean } else { Duration::ZERO })
     }
 
     /// How long it took for each piece of this member's own snapshots.

@@ -44,11 +44,12 @@ use self::machine::StateMachine;
 use self::raft::{Applier, LogStore, Network, Raft};
 use self::shared::Shared;
 use self::signal::Signal;
+pub use self::storage::check_standing;
 use self::storage::{Storage, mark_for_repair};
 use self::task::{Halt, unless, within};
 use self::transfer::Incoming;
 use crate::core::damage::Damage;
-use crate::core::proto::raft::SnapshotMeta;
+use crate::core::proto::raft::{Seat, SnapshotMeta};
 use crate::core::{LogIndex, MemberId, Term};
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
@@ -194,6 +195,11 @@ impl<R: Runtime, M: StateMachine> Engine<R, M> {
     /// How far the log is applied, and the members as of that point.
     pub fn applied(&self) -> SnapshotMeta {
         self.shared.progress.lock().meta.clone()
+    }
+
+    /// The last members that it has ever applied. Until it is ready, that can be later than [`applied`](Self::applied).
+    pub fn recorded_seats(&self) -> Vec<Seat> {
+        self.shared.storage.identity.record().membership.clone().unwrap_or_default().seats
     }
 
     /// Resolves once the local state may be shown to clients.

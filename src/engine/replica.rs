@@ -6,9 +6,9 @@ use super::env::{Event, Lane, Runtime};
 use super::fault::Fault;
 use super::machine::StateMachine;
 use super::shared::Shared;
+use super::storage::check_standing;
 use super::waiter::{answer_all, time_out};
 use crate::core::Term;
-use crate::core::damage::Damage;
 use crate::core::proto::peer::{Done, refusal::Reason};
 use crate::core::proto::raft::{Batch, Entry, LogId, Profile, Seat, SnapshotMeta, entry::Payload};
 
@@ -25,6 +25,7 @@ pub struct Progress {
 impl Progress {
     /// Returns the term that was applied before.
     fn advance(&mut self, entry: &Entry, commands: usize, profile: Option<Profile>) -> Option<Term> {
+        let concerns_members = profile.is_some() || matches!(entry.payload, Some(Payload::Membership(_)));
         if let Some(Payload::Membership(membership)) = &entry.payload {
             let before = self.meta.membership.replace(membership.clone()).unwrap_or_default();
             self.meta.membership_id = Some(entry.id());
@@ -34,6 +35,9 @@ impl Progress {
         }
         if let Some(profile) = profile {
             self.publish(profile);
+        }
+        if concerns_members {
+            self.meta.raise_cluster_version();
         }
         self.commands_since_snapshot += commands as u64;
         self.meta.last.replace(entry.id()).map(|last| last.term)
@@ -61,7 +65,7 @@ impl<R: Runtime, M: StateMachine> Shared<R, M> {
     }
 
     /// Returns whether the entry says something about members. Unless it is quick, it belongs on a blocking thread.
-    pub fn apply(&self, entry: &Entry) -> Result<bool, Damage> {
+    pub fn apply(&self, entry: &Entry) -> Result<bool, Fault> {
         self.check_entries(std::slice::from_ref(entry))?;
         // No member can decode what one cannot, so all of them skip the same batches.
         let batch = match &entry.payload {
@@ -110,22 +114,24 @@ impl<R: Runtime, M: StateMachine> Shared<R, M> {
         replaced
     }
 
-    pub fn freeze(&self) -> (M::Frozen, SnapshotMeta) {
-        let frozen = self.machine.write(M::freeze);
+    pub fn freeze(&self) -> Result<(M::Frozen, SnapshotMeta), Fault> {
+        let frozen = self.machine.try_write(|machine| Ok(machine.freeze()))?;
         let mut progress = self.progress.lock();
         progress.commands_since_snapshot = 0;
-        (frozen, progress.meta.clone())
+        Ok((frozen, progress.meta.clone()))
     }
 
     /// Copies the applied membership and folder ids to the member's record, which outlives a damaged log. Followers
     /// never talk to each other, so this is how they come to know each other's folders.
     pub async fn remember_members(&self) -> Result<(), Fault> {
-        let SnapshotMeta { membership_id, membership, profiles, removed, .. } = self.progress.lock().meta.clone();
+        let SnapshotMeta { membership_id, membership, profiles, removed, cluster_version, .. } =
+            self.progress.lock().meta.clone();
         let index = membership_id.unwrap_or_default().index;
         let remembered = self.storage.identity.update(|record| {
             for profile in profiles.iter().filter(|profile| profile.id != self.id) {
                 record.peer_folders.entry(profile.id).or_insert(profile.folder_id);
             }
+            record.cluster_version = record.cluster_version.max(cluster_version);
             if index >= record.membership_index {
                 (record.membership_index, record.membership, record.removed) = (index, membership, removed);
             }
@@ -140,7 +146,7 @@ impl<R: Runtime, M: StateMachine> Shared<R, M> {
             self.peers.forget(id);
         }
         self.status.update(|status| status.plain_learner = record.seat().is_some_and(Seat::is_plain_learner));
-        if record.removed.contains(&self.id) { Err(Fault::Removed) } else { Ok(()) }
+        check_standing(&record)
     }
 
     pub fn release_reads(&self, applied: u64) {

@@ -1,10 +1,12 @@
 //! Timeouts, races and the end of a member's tasks.
 
+use std::panic::AssertUnwindSafe;
 use std::pin::Pin;
 use std::sync::Arc;
 use std::task::{Context, Poll};
 use std::time::Duration;
 
+use futures_util::FutureExt;
 use pin_project_lite::pin_project;
 
 use super::env::Runtime;
@@ -79,7 +81,8 @@ impl Halt {
     pub fn spawn<R: Runtime>(&self, task: impl Future<Output = Result<(), Fault>> + Send + 'static) {
         let halt = self.clone();
         R::spawn(async move {
-            if let Some(Err(fault)) = unless(halt.requested(), task).await {
+            let outcome = unless(halt.requested(), AssertUnwindSafe(task).catch_unwind()).await;
+            if let Some(Err(fault)) = outcome.map(|ended| ended.map_err(Fault::of_panic).flatten()) {
                 halt.request(Err(fault));
             }
         });

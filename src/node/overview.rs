@@ -11,7 +11,8 @@ use super::{Caller, Node};
 use crate::core::diagnosis;
 use crate::core::error::ApiError;
 use crate::core::proto::etcd::AlarmType;
-use crate::core::proto::own::{Certificate, OverviewRequest, OverviewResponse, Vitals};
+use crate::core::proto::own::{Certificate, Member, OverviewRequest, OverviewResponse, Vitals};
+use crate::core::proto::raft::Seat;
 use crate::core::proto::store::{Question, VitalsQuestion, question::Kind};
 use crate::core::store::auth::Rank;
 use crate::core::versions::RELEASE;
@@ -31,7 +32,7 @@ impl<R: Runtime> Node<R> {
         self.check_rank(&identity, Rank::Root).await?;
         let patience = 2 * engine.config().timing.election;
         let members = join_all(
-            self.members_with_datacenters()
+            self.known_members()
                 .into_iter()
                 .map(|member| self.vitals_of(member.id, patience).map(|vitals| (member, vitals))),
         );
@@ -44,9 +45,26 @@ impl<R: Runtime> Node<R> {
             members: diagnosis::place(members),
             alarms,
             findings: Vec::new(),
-            cluster_version: engine.applied().cluster_version(),
+            cluster_version: engine.applied().cluster_version,
         };
-        Ok(OverviewResponse { findings: diagnosis::findings(&overview), ..overview })
+        let mut findings = diagnosis::findings(&overview);
+        if engine.status().get().ready {
+            return Ok(OverviewResponse { findings, ..overview });
+        }
+        // Its state may be from before auth was turned on, so it tells no more than its health checks do.
+        findings.truncate(1);
+        Ok(OverviewResponse { findings, ..OverviewResponse::default() })
+    }
+
+    fn known_members(&self) -> Vec<Member> {
+        let named = self.members_with_datacenters();
+        let member = |Seat { id, learner, .. }| {
+            let profile = named.iter().find(|member| member.id == id).cloned();
+            Member { id, is_learner: learner, ..profile.unwrap_or_default() }
+        };
+        let mut members: Vec<_> = self.engine().recorded_seats().into_iter().map(member).collect();
+        members.sort_by_key(Member::label);
+        members
     }
 
     async fn vitals_of(&self, member: u64, patience: Duration) -> Option<Vitals> {

@@ -17,6 +17,8 @@ use crate::support::wait::{eventually, in_time};
 struct Scroll<const RESTORES: bool = true>(Vec<u8>);
 
 impl<const RESTORES: bool> StateMachine for Scroll<RESTORES> {
+    const NAME: &'static str = "scroll";
+
     type Output = usize;
 
     fn apply(&mut self, command: &[u8]) -> usize {
@@ -121,11 +123,28 @@ async fn a_folder_is_left_whole_by_a_machine_that_cannot_read_it() {
     let [client, peer] = [1, 2].map(|at| site.ports[at].url().to_string());
     let flags = ["--name=0", "--listen-client-urls", &client, "--listen-peer-urls", &peer, "--data-dir"];
     assert_mentions(&Process::spawn(quorate().args(flags).arg(site.folder(0))).failure().await, &["another program's"]);
-    assert_mentions(&output_of(quorate().arg("inspect").arg(site.folder(0))).await, &["embedded", "is sound"]);
+    assert_mentions(&output_of(quorate().arg("inspect").arg(site.folder(0))).await, &["scroll", "is sound"]);
 
     let replica = site.founder(0, 1);
     assert_eq!(text_of(&replica).await, "kept");
-    assert!(replica.propose("poison").await.is_err() && in_time("a stop", replica.stopped()).await.is_err());
+    assert!(replica.propose("poison").await.is_err() && replica.read_local(|_| ()).await.is_err());
+    assert!(matches!(in_time("a stop", replica.stopped()).await, Err(Error::Stopped(why)) if why.contains("panicked")));
+}
+
+#[tokio::test]
+async fn a_lone_survivor_can_be_made_a_new_cluster() {
+    let site = Site::new();
+    let replicas: Vec<Replica<Scroll>> = (0..2).map(|number| site.founder(number, 2)).collect();
+    replicas[0].ready().await.unwrap();
+    replicas[0].propose("kept").await.unwrap();
+    stop(&replicas[1]).await;
+    stop(&replicas[0]).await;
+
+    let waiting: Replica<Scroll> = site.founder(0, 2);
+    stop(&waiting).await;
+    assert!(matches!(waiting.ready().await, Err(Error::Stopped(_))));
+    let alone = site.builder(0).join(site.ports[0].url().to_string()).force_new_cluster().start().unwrap();
+    assert_eq!((text_of(&alone).await.as_str(), alone.peers().await.unwrap().len()), ("kept", 1));
 }
 
 #[tokio::test]

@@ -5,15 +5,16 @@ use std::path::{Path, PathBuf};
 
 use quorate::adapters::grpc::client::Connection;
 use quorate::adapters::grpc::methods::*;
-use quorate::core::FORMAT_VERSION;
 use quorate::core::proto::etcd::alarm_request::AlarmAction;
 use quorate::core::proto::etcd::request_op::Request as Operation;
 use quorate::core::proto::etcd::*;
 use quorate::core::proto::own::{ApplyRequest, ListZnodesRequest, ServicesRequest, SpecFile};
 use quorate::core::proto::znode::{Create, Import, SetAcl, Versioned, Znode, step::Kind, znode::Life};
 use quorate::core::requests::operations;
+use quorate::core::versions::PROTOCOL;
 use quorate::core::znode::acl::{self, Acl};
 use quorate::core::znode::wire::{Hello, Read, Reply, Request, flags};
+use quorate::core::{FORMAT_VERSION, member_record};
 
 use crate::support::cluster::{Cluster, Member};
 use crate::support::files;
@@ -192,4 +193,18 @@ async fn a_backup_of_each_format_restores_whole() {
         cluster[0].restore(&folder.join("backup.db"), &[]).await;
         put(&assert_whole(&mut cluster[0], &folder).await, "key", "value").await;
     }
+}
+
+#[tokio::test]
+async fn a_folder_whose_cluster_has_moved_on_is_refused_untouched() {
+    let mut member = Member::start_sole(&[]).await;
+    member.stop().await;
+    let [first, second] = member_record::COPIES.map(|name| member.data_dir.join(name));
+    let mut record = member_record::recover([Some(&fs::read(&first).unwrap()), None]).unwrap().unwrap();
+    assert_eq!(record.cluster_version, PROTOCOL);
+    record.cluster_version += 1;
+    [first, second].iter().for_each(|path| fs::write(path, member_record::encode(&record)).unwrap());
+    let before = files::contents(&member.data_dir);
+    assert!(member.start().failure().await.contains("has moved on to version"));
+    assert_eq!(files::contents(&member.data_dir), before);
 }

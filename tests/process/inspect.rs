@@ -31,6 +31,10 @@ async fn it_verifies_a_stopped_members_files_and_changes_none() {
     assert_mentions(facts["blemishes"][0].as_str().unwrap(), &["member.1"]);
     assert_eq!(files::contents(&folder), before);
 
+    let elsewhere =
+        Process::spawn(quorate().arg("inspect").arg(&folder).arg("--wal-dir").arg(folder.join("snap"))).failure().await;
+    assert_mentions(&elsewhere, &["check --wal-dir"]);
+
     let (file, _) = files::damage(&folder, "wal", "marker");
     assert_mentions(&failure(folder).await, &[&format!("{} is damaged at offset", file.display())]);
 }

@@ -36,6 +36,8 @@ pub struct Counted<M> {
 }
 
 impl<M: StateMachine> StateMachine for Counted<M> {
+    const NAME: &'static str = M::NAME;
+
     type Output = M::Output;
 
     fn apply(&mut self, command: &[u8]) -> M::Output {

@@ -14,6 +14,8 @@ const PANICKY: u8 = 3;
 struct Sum<const FLAW: u8>(u64);
 
 impl<const FLAW: u8> StateMachine for Sum<FLAW> {
+    const NAME: &'static str = "sum";
+
     type Output = u64;
 
     fn apply(&mut self, command: &[u8]) -> u64 {

@@ -9,9 +9,6 @@ use crate::api::{NetworkConfig, ServerConfig};
 use crate::core::membership::InitialCluster;
 use crate::engine::config::{Bootstrap, Config};
 
-/// Keeps these clusters' ids apart from those of Quorate's own on the same URLs.
-const TOKEN: &str = "quorate-embedded";
-
 /// The settings of a [`Replica`]. It needs either [`founders`](Self::founders) or [`join`](Self::join), which count only
 /// while the data folder is empty.
 #[derive(Clone, Debug)]
@@ -24,6 +21,7 @@ pub struct ReplicaBuilder {
     listen: Option<String>,
     tls: Option<(KeyPair, PathBuf)>,
     snapshot_every: Option<u64>,
+    force_new_cluster: bool,
 }
 
 fn url(text: &str) -> Result<Url, Error> {
@@ -33,8 +31,17 @@ fn url(text: &str) -> Result<Url, Error> {
 impl ReplicaBuilder {
     /// `data_dir` is created if need be, and is locked while the replica runs.
     pub fn new(name: impl Into<String>, data_dir: impl Into<PathBuf>) -> Self {
-        let (founders, joins_at, listen, tls, snapshot_every) = Default::default();
-        Self { name: name.into(), data_dir: data_dir.into(), founders, joins_at, listen, tls, snapshot_every }
+        let (founders, joins_at, listen, tls, snapshot_every, force_new_cluster) = Default::default();
+        Self {
+            name: name.into(),
+            data_dir: data_dir.into(),
+            founders,
+            joins_at,
+            listen,
+            tls,
+            snapshot_every,
+            force_new_cluster,
+        }
     }
 
     /// The name and the URL, such as `http://10.0.0.1:7000`, of each replica that begins the cluster, this one among them.
@@ -65,9 +72,15 @@ impl ReplicaBuilder {
         Self { snapshot_every: Some(commands.max(1)), ..self }
     }
 
+    /// For when a quorum is gone for good: this replica's whole log becomes a new cluster of one, which shuts the old
+    /// replicas out. Commands that never reached it are lost. Stop all survivors first, and use it for one start only.
+    pub fn force_new_cluster(self) -> Self {
+        Self { force_new_cluster: true, ..self }
+    }
+
     /// Returns at once. The replica runs on threads of its own.
     pub fn start<M: StateMachine>(self) -> Result<Replica<M>, Error> {
-        let (bootstrap, own) = self.bootstrap()?;
+        let (bootstrap, own) = self.bootstrap(M::NAME)?;
         let listen = self.listen.as_deref().map_or(Ok(own.clone()), url)?;
         if [own.tls, listen.tls] != [self.tls.is_some(); 2] {
             return Err(Error::Invalid("https URLs and a call of `tls` need each other".to_owned()));
@@ -81,6 +94,7 @@ impl ReplicaBuilder {
                 Some(Accepting { identity: Identity::Given(pair), clients, protocols: Protocols::default() });
         }
         let mut engine = Config::new(self.name, vec![own.to_string()], bootstrap);
+        engine.force_new_cluster = self.force_new_cluster;
         engine.limits.snapshot_commands = self.snapshot_every.unwrap_or(engine.limits.snapshot_commands);
         Replica::start(ServerConfig {
             data_dir: self.data_dir,
@@ -92,7 +106,10 @@ impl ReplicaBuilder {
     }
 
     /// Also returns this replica's URL.
-    fn bootstrap(&self) -> Result<(Bootstrap, Url), Error> {
+    fn bootstrap(&self, machine: &str) -> Result<(Bootstrap, Url), Error> {
+        if machine.is_empty() {
+            return Err(Error::Invalid("the state machine's NAME is empty".to_owned()));
+        }
         match (&self.joins_at, self.founders.is_empty()) {
             (Some(own), true) => {
                 return Ok((Bootstrap::Join { others: Vec::new(), door: Default::default() }, url(own)?));
@@ -101,7 +118,7 @@ impl ReplicaBuilder {
             _ => return Err(Error::Invalid("a replica needs either `founders` or `join`".to_owned())),
         }
         let founders = self.founders.iter().map(|(name, text)| Ok((name.clone(), url(text)?.to_string())));
-        let cluster = InitialCluster::new(TOKEN, founders.collect::<Result<Vec<_>, Error>>()?);
+        let cluster = InitialCluster::new(&format!("machine {machine}"), founders.collect::<Result<Vec<_>, Error>>()?);
         let cluster = cluster.map_err(|shared| Error::Invalid(shared.to_string()))?;
         let seat =
             cluster.seat(&self.name).ok_or_else(|| Error::Invalid(format!("no founder is named {:?}", self.name)))?;

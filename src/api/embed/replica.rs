@@ -83,7 +83,7 @@ impl<M: StateMachine> Replica<M> {
 
     /// Resolves once it has caught up with a leader, or with the error that stopped it first.
     pub async fn ready(&self) -> Result<(), Error> {
-        self.server.ready().await.map_err(Error::stopped)
+        self.server.serving().await.map_err(Error::Stopped)
     }
 
     /// Resolves once a quorum has the command on disk and this replica has applied it. It takes effect at most once, and

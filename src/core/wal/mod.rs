@@ -19,6 +19,13 @@ pub const SECTOR_BYTES: usize = 512;
 pub const FOLDER: &str = "wal";
 const HEADER_BYTES: usize = 16;
 
+pub const OWNER_SUFFIX: &str = ".owner";
+
+/// The name of the empty file that says whose log this is.
+pub fn owner_mark(folder_id: u64) -> String {
+    format!("{folder_id:016x}{OWNER_SUFFIX}")
+}
+
 pub fn segment_path(number: u64) -> String {
     format!("{FOLDER}/{number:016x}.wal")
 }

@@ -10,7 +10,6 @@ use tracing::info;
 
 use super::types::{LeaderTerm, RaftLogId, RaftNode, RaftSnapshotMeta, RaftStoredMembership, Types};
 use crate::core::MemberId;
-use crate::core::damage::Damage;
 use crate::core::proto::raft::{Entry, SnapshotMeta};
 use crate::core::snapshot::SnapshotFile;
 use crate::engine::env::{Durability, Event, Runtime};
@@ -87,7 +86,7 @@ impl<R: Runtime, M: StateMachine> RaftStateMachine<Types<R>> for Applier<R, M> {
             let (shared, quick) = (self.0.clone(), self.0.are_quick(&entries));
             let apply = move || entries.iter().try_fold(false, |any, entry| Ok(shared.apply(entry)? | any));
             let applied = if quick { apply() } else { R::blocking(apply).await };
-            if applied.map_err(|damage: Damage| self.0.fail(damage))? {
+            if applied.map_err(|fault: Fault| self.0.fail(fault))? {
                 self.0.remember_members().await.map_err(|fault| self.0.fail(fault))?;
             }
             responders.into_iter().flatten().for_each(|responder| responder.send(()));
@@ -96,7 +95,7 @@ impl<R: Runtime, M: StateMachine> RaftStateMachine<Types<R>> for Applier<R, M> {
     }
 
     async fn get_snapshot_builder(&mut self) -> Builder<R, M> {
-        Builder { shared: self.0.clone(), frozen: Mutex::new(Some(self.0.freeze())) }
+        Builder { shared: self.0.clone(), frozen: Mutex::new(self.0.freeze().map_err(|fault| self.0.fail(fault)).ok()) }
     }
 
     async fn install_snapshot(&mut self, _: &RaftSnapshotMeta, data: SnapshotData<M>) -> io::Result<()> {
@@ -129,7 +128,7 @@ impl<R: Runtime, M: StateMachine> Builder<R, M> {
             info!(index, bytes, took = ?R::now() - started, "wrote a snapshot");
             R::observe(Event::SnapshotTaken);
         }
-        Ok(snapshots.current().expect("this snapshot or a later one was adopted"))
+        snapshots.current().ok_or_else(|| Fault::Raft("the state could not be frozen".to_owned()))
     }
 }
 

@@ -10,6 +10,6 @@ mod wal;
 
 pub use self::folder::OpenFile;
 pub use self::identity::Identity;
-pub use self::open::{Storage, mark_for_repair};
+pub use self::open::{Storage, check_standing, mark_for_repair};
 pub use self::snapshots::{INCOMING, Snapshots, Staged};
 pub use self::wal::Wal;

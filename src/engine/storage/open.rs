@@ -12,6 +12,7 @@ use super::segments::{Segments, do_chores};
 use super::{Identity, Snapshots, Wal};
 use crate::core::damage::{Damage, Problem};
 use crate::core::proto::raft::{Entry, MemberRecord, Repair, entry::Payload};
+use crate::core::versions::PROTOCOL;
 use crate::core::{member_record, snapshot, wal};
 use crate::engine::config::{Bootstrap, Config};
 use crate::engine::env::{Disk, Durability, Event, Runtime};
@@ -19,7 +20,6 @@ use crate::engine::fault::Fault;
 use crate::engine::machine::StateMachine;
 use crate::engine::task::Halt;
 
-const OWNER_SUFFIX: &str = ".owner";
 const DATA_FOLDERS: [&str; 2] = [wal::FOLDER, snapshot::FOLDER];
 
 #[derive(Clone)]
@@ -144,12 +144,7 @@ async fn identify<R: Runtime>(folder: &Folder, config: &Config, machine: &str) -
         } else if moved && is_alone {
             warn!("the cluster has another peer URL for this member; run `etcdctl member update` before adding others");
         }
-        if record.refused_by != 0 {
-            return Err(Fault::Wiped(record.refused_by));
-        }
-        if record.removed.contains(&record.member_id) {
-            return Err(Fault::Removed);
-        }
+        check_standing(&record)?;
         record.name.clone_from(&config.name);
         return Ok(record);
     }
@@ -169,13 +164,27 @@ async fn identify<R: Runtime>(folder: &Folder, config: &Config, machine: &str) -
             cluster_id: founding.cluster_id,
             member_id: founding.seat.id,
             membership: Some(founding.membership.clone()),
+            machine: machine.to_owned(),
             ..MemberRecord::default()
         },
         Bootstrap::Join { .. } if config.force_new_cluster => return Err(Fault::NothingToForce),
         Bootstrap::Join { others, door } => door.wait::<R>(others, config).await?,
         Bootstrap::Impossible(reason) => return Err(Fault::CannotFound(reason.clone())),
     };
-    Ok(MemberRecord { folder_id: R::random().max(1), name: config.name.clone(), machine: machine.to_owned(), ..given })
+    if given.machine != machine {
+        return Err(Fault::OtherMachine);
+    }
+    Ok(MemberRecord { folder_id: R::random().max(1), name: config.name.clone(), ..given })
+}
+
+/// Whether the member may still take part in its cluster.
+pub fn check_standing(record: &MemberRecord) -> Result<(), Fault> {
+    match record {
+        MemberRecord { refused_by: peer @ 1.., .. } => Err(Fault::Wiped(*peer)),
+        _ if record.removed.contains(&record.member_id) => Err(Fault::Removed),
+        _ if record.cluster_version > PROTOCOL => Err(Fault::Outdated(record.cluster_version)),
+        _ => Ok(()),
+    }
 }
 
 /// A folder for the log may be the root of a file system, with things of its own in it.
@@ -184,7 +193,7 @@ fn is_data(name: &str) -> bool {
 }
 
 fn owner_mark(identity: &Identity) -> String {
-    format!("{:016x}{OWNER_SUFFIX}", identity.record().folder_id)
+    wal::owner_mark(identity.record().folder_id)
 }
 
 /// The log can be kept elsewhere, and a wrong flag must not be taken for damage: given to all members, it would have
@@ -198,8 +207,9 @@ async fn check_wal_owner(folder: &Folder, identity: &Identity) -> Result<bool, F
 async fn check_wal_is_not_anothers(folder: &Folder, own_mark: Option<&str>) -> Result<bool, Fault> {
     let mut marks = folder.list(wal::FOLDER).await?;
     // etcd's segments have other names.
-    marks
-        .retain(|name| name.ends_with(OWNER_SUFFIX) || (name.ends_with(".wal") && wal::segment_number(name).is_none()));
+    marks.retain(|name| {
+        name.ends_with(wal::OWNER_SUFFIX) || (name.ends_with(".wal") && wal::segment_number(name).is_none())
+    });
     if marks.iter().all(|mark| Some(mark.as_str()) == own_mark) { Ok(!marks.is_empty()) } else { Err(Fault::OtherWal) }
 }
 

@@ -41,6 +41,7 @@ struct State {
     unsealed_since: Option<Duration>,
     unsealed: bool,
     writing_since: Option<Duration>,
+    last_written: Duration,
 }
 
 #[derive(Clone, Default)]
@@ -48,6 +49,12 @@ pub struct Wal {
     state: Arc<Mutex<State>>,
     work: Arc<Notify>,
     pub write_times: Arc<Histogram>,
+}
+
+impl State {
+    fn note_written(&mut self, now: Duration) {
+        (self.writing_since, self.last_written) = (None, now);
+    }
 }
 
 impl Wal {
@@ -107,6 +114,10 @@ impl Wal {
         }
     }
 
+    pub fn idle_for(&self, now: Duration) -> Duration {
+        now.saturating_sub(self.state.lock().last_written)
+    }
+
     /// How long the write under way has taken so far.
     pub fn stalled_for(&self, now: Duration) -> Duration {
         self.state.lock().writing_since.map_or(Duration::ZERO, |since| now.saturating_sub(since))
@@ -129,7 +140,7 @@ impl Wal {
             if self.write_once(&mut segments).await? {
                 self.write_times.record(R::now() - began);
             }
-            self.state.lock().writing_since = None;
+            self.state.lock().note_written(R::now());
         }
     }
 
