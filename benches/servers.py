@@ -93,7 +93,9 @@ class Member:
 
 
 @contextlib.contextmanager
-def cluster(program: Path, size: int, flags: Sequence[str] = (), own_flags: Sequence[str] = ()) -> Iterator[list[Member]]:
+def cluster(
+    program: Path, size: int, flags: Sequence[str] = (), own_flags: Sequence[str] = ()
+) -> Iterator[list[Member]]:
     """The leader comes first. Each member gets one of `own_flags`.
 
     The data lies under target/, since /tmp may be in memory, where a sync is free.
