@@ -1,4 +1,4 @@
-//! One program's own way to the cluster, which can be cut while others go on.
+//! One program's own way to the cluster, which can lag and be cut while others go on.
 
 use std::sync::Arc;
 use std::time::Duration;
@@ -14,7 +14,7 @@ use quorate::remote::{Client, Owned, Settings};
 
 use crate::cluster::hosts;
 use crate::cluster::link::{SimLink, client_url};
-use crate::env::runtime::{Sim, dice};
+use crate::env::runtime::{Sim, dice, pause_for};
 
 /// Once it is set, each program keeps what it has.
 pub type Calm = Arc<Signal<bool>>;
@@ -26,50 +26,73 @@ pub async fn rest(is_calm: &Calm, typical_ms: u64) {
     }
 }
 
+#[derive(Clone, Copy, Default, PartialEq)]
+enum State {
+    #[default]
+    Sound,
+    /// Each answer is so late, as when a line is about to fail.
+    Lagging(Duration),
+    Cut,
+}
+
 pub struct Line {
     pub client: Client<Sim>,
-    is_cut: Arc<Signal<bool>>,
+    state: Arc<Signal<State>>,
     _failing: Owned,
 }
 
 impl Line {
     /// It fails now and then, until all is calm.
     pub fn open(is_calm: &Calm) -> Self {
-        let (mut servers, is_cut) = (Vec::from_iter(hosts().map(client_url)), Arc::<Signal<bool>>::default());
+        let (mut servers, state) = (Vec::from_iter(hosts().map(client_url)), Arc::<Signal<State>>::default());
         dice(|dice| dice.shuffle(&mut servers));
         let settings =
             Settings { timeout: Duration::from_secs(dice(|dice| dice.pick(&[2, 6]))), ..Settings::default() };
-        let client = Client::new(Arc::new(Cuttable(is_cut.clone())), servers, settings).expect("there are hosts");
-        let (is_calm, cut) = (is_calm.clone(), is_cut.clone());
-        let failing = Owned::spawn::<Sim>(async move {
-            loop {
-                rest(&is_calm, 10_000).await;
-                cut.update(|cut| *cut = true);
-                within::<Sim, _>(dice(|dice| dice.millis(1..5000)), is_calm.wait_until(|&calm| calm)).await;
-                cut.update(|cut| *cut = false);
-            }
-        });
-        Self { client, is_cut, _failing: failing }
+        let client = Client::new(Arc::new(Faulty(state.clone())), servers, settings).expect("there are hosts");
+        let failing = Owned::spawn::<Sim>(fail_now_and_then(state.clone(), is_calm.clone()));
+        Self { client, state, _failing: failing }
     }
 
     /// To the cluster, the program has died.
     pub fn cut_for_good(self) {
-        self.is_cut.update(|cut| *cut = true);
+        self.state.update(|state| *state = State::Cut);
     }
 }
 
-struct Cuttable(Arc<Signal<bool>>);
+async fn fail_now_and_then(state: Arc<Signal<State>>, is_calm: Calm) {
+    let suffer = async |trouble, longest_ms| {
+        state.update(|state| *state = trouble);
+        within::<Sim, _>(dice(|dice| dice.millis(1..longest_ms)), is_calm.wait_until(|&calm| calm)).await;
+    };
+    loop {
+        rest(&is_calm, 10_000).await;
+        if dice(|dice| dice.percent(50)) {
+            suffer(State::Lagging(dice(|dice| dice.millis(200..1000))), 3000).await;
+        }
+        suffer(State::Cut, 5000).await;
+        state.update(|state| *state = State::Sound);
+    }
+}
 
-impl Link for Cuttable {
+struct Faulty(Arc<Signal<State>>);
+
+impl Link for Faulty {
     fn call(&self, server: &Url, head: Head, requests: BoxStream<'static, Bytes>) -> Responses {
-        if self.0.get() {
+        if self.0.get() == State::Cut {
             return stream::iter([Err(Failure::NotSent("the network is unreachable".to_owned()))]).boxed();
         }
         let call = (SimLink.call(server, head, requests), self.0.clone());
-        let responses = stream::try_unfold(call, |(mut responses, is_cut)| async move {
-            let next = unless(is_cut.wait_until(|&cut| cut), responses.next()).await;
+        let responses = stream::try_unfold(call, |(mut responses, state)| async move {
+            let arrival = async {
+                let next = responses.next().await;
+                if let (State::Lagging(lag), Some(_)) = (state.get(), &next) {
+                    pause_for(lag).await;
+                }
+                next
+            };
+            let next = unless(state.wait_until(|&state| state == State::Cut), arrival).await;
             let response = next.ok_or_else(|| Failure::Broken("the network is unreachable".to_owned()))?.transpose()?;
-            Ok(response.map(|response| (response, (responses, is_cut))))
+            Ok(response.map(|response| (response, (responses, state))))
         });
         responses.boxed()
     }

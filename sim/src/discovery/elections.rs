@@ -78,7 +78,9 @@ pub async fn contend(shared: Arc<Shared>, number: usize) {
     let ttl = Duration::from_secs(dice(|dice| dice.within(2..5)));
     let office = Office { name: ELECTION.to_owned(), value: format!("contender {number}").into(), ttl };
     let start = |token, deadline| {
-        let lasts = if shared.is_calm.get() { Duration::MAX } else { dice(|dice| dice.millis(1..5000)) };
+        // Some outlast the failing of a line.
+        let longest_ms = dice(|dice| dice.pick(&[3000, 3000, 15_000]));
+        let lasts = if shared.is_calm.get() { Duration::MAX } else { dice(|dice| dice.millis(1..longest_ms)) };
         Ok::<_, Error>(FakeJob::start(token, deadline, lasts))
     };
     loop {
