@@ -1,6 +1,5 @@
 //! `quorate zk import` and `bench`.
 
-use std::io::Write;
 use std::num::{NonZeroU16, NonZeroU32};
 use std::path::PathBuf;
 use std::time::{Duration, Instant};
@@ -59,6 +58,8 @@ pub struct Import {
     overwrite: bool,
     #[command(flatten)]
     endpoints: Endpoints,
+    #[command(flatten)]
+    output: Output,
 }
 
 #[derive(Args)]
@@ -125,17 +126,15 @@ impl Import {
         eprintln!(
             "note: ZooKeeper does not tell which znodes are containers or have a TTL, so those are now persistent"
         );
-        if let Some(path) = still_counting {
+        if let Some(path) = &still_counting {
             eprintln!(
                 "warning: clients are still creating children of {path:?} at the source; once they have stopped, \
                  import again, or sequence numbers will be given out twice"
             );
         }
-        Ok(writeln!(
-            std::io::stdout(),
-            "Copied and verified {znodes} znodes from {}. The zxid is now {zxid:#x}.",
-            source.ensemble
-        )?)
+        let line = format!("Copied and verified {znodes} znodes from {}. The zxid is now {zxid:#x}.", source.ensemble);
+        let json = || serde_json::json!({ "znodes": znodes, "zxid": zxid, "still_counting": still_counting });
+        Ok(self.output.print(json, [line])?)
     }
 }
 

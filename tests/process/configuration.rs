@@ -92,6 +92,7 @@ async fn a_file_never_drops_a_guard_in_silence() {
         ("client-transport-security: {client-cert-auht: true}", None, "client-cert-auht is no setting"),
         ("client-transport-securty: {client-cert-auth: true}", None, "securty.client-cert-auth is no setting"),
         ("", Some("--client-cert-auth"), "move it into the file"),
+        ("", Some("--zk-super-digest=super:AAAAAAAAAAAAAAAAAAAAAAAAAAA="), "move it into the file"),
         ("auto-tls: perhaps", None, "neither true nor false"),
         ("name: a: b", None, "line 4 is not valid YAML"),
     ] {

@@ -36,6 +36,25 @@ impl<const RESTORES: bool> StateMachine for Scroll<RESTORES> {
     }
 }
 
+#[derive(Default)]
+struct Void;
+
+impl StateMachine for Void {
+    const NAME: &'static str = "void";
+
+    type Output = ();
+
+    fn apply(&mut self, _: &[u8]) {}
+
+    fn snapshot(&self) -> Vec<u8> {
+        Vec::new()
+    }
+
+    fn restore(_: &[u8]) -> Result<Self, Box<dyn StdError + Send + Sync>> {
+        Ok(Self)
+    }
+}
+
 struct Site {
     home: TempDir,
     ports: Vec<Port>,
@@ -129,6 +148,18 @@ async fn a_folder_is_left_whole_by_a_machine_that_cannot_read_it() {
     assert_eq!(text_of(&replica).await, "kept");
     assert!(replica.propose("poison").await.is_err() && replica.read_local(|_| ()).await.is_err());
     assert!(matches!(in_time("a stop", replica.stopped()).await, Err(Error::Stopped(why)) if why.contains("panicked")));
+}
+
+#[tokio::test]
+async fn another_machine_refuses_to_join() {
+    let site = Site::new();
+    let (replica, url) = (site.founder::<Scroll>(0, 1), site.ports[1].url().to_string());
+    replica.ready().await.unwrap();
+    replica.add_peer(&url).await.unwrap();
+    let stranger: Replica<Void> = site.builder(1).join(url).start().unwrap();
+    let Err(Error::Stopped(why)) = in_time("a stop", stranger.stopped()).await else { panic!("it joined") };
+    assert_mentions(&why, &["another program's"]);
+    assert_eq!(replica.propose("on").await, Ok(2));
 }
 
 #[tokio::test]

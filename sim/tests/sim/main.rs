@@ -9,6 +9,7 @@ mod leases;
 mod locks;
 mod logins;
 mod members;
+mod moving_in;
 mod programs;
 mod repair;
 mod seeds;

@@ -13,7 +13,8 @@ use super::{Notes, ServerFlags, file, foreign, values};
 
 const CONFIG_FILE: &str = "config-file";
 /// These guard something, as all the TLS flags do.
-const OTHER_SECURITY_FLAGS: [&str; 5] = ["cors", "host-whitelist", "auth-token", "auth-token-ttl", "bcrypt-cost"];
+const OTHER_SECURITY_FLAGS: [&str; 6] =
+    ["cors", "host-whitelist", "auth-token", "auth-token-ttl", "bcrypt-cost", "zk-super-digest"];
 
 struct Setting {
     value: String,

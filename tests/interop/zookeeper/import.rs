@@ -78,7 +78,8 @@ async fn an_ensemble_moves_in_with_its_numbers_and_acls() {
     assert_eq!(moved.ok(next).await, Reply::Path("/app/job-0000003002".to_owned()));
 
     source.ok(delete("/app/null")).await;
-    output_of(&mut import(&real, "/app", &cluster[0], &[login, &root, "--overwrite"])).await;
+    let printed = output_of(&mut import(&real, "/app", &cluster[0], &[login, &root, "--overwrite", "--json"])).await;
+    assert_eq!(serde_json::from_str::<serde_json::Value>(&printed).unwrap()["znodes"], 3001);
     assert_eq!(target.get("/app").await, source.get("/app").await);
     assert!(matches!(target.get("/app").await, Ok((_, Stat { children: 3000, .. }))));
 

@@ -71,6 +71,26 @@ async fn a_client_that_does_not_read_is_held_back_and_a_watcher_that_does_not_is
 }
 
 #[tokio::test]
+async fn watchers_beyond_what_one_write_may_send_are_closed() {
+    let cluster = Cluster::start_with_zookeeper(1, &[]).await;
+    let watchers = futures_util::future::join_all((0..280).map(async |_| {
+        let mut watcher = cluster[0].session().await;
+        watcher.ok(Read::AddWatch { path: "/".into(), mode: watch::MODE_RECURSIVE }).await;
+        watcher
+    }));
+    let (watchers, mut writer) = (watchers.await, cluster[0].session().await);
+    writer.ok(create(&format!("/{}", "x".repeat(1_000_000)), "")).await;
+    let mut told = 0;
+    for mut watcher in watchers {
+        if watcher.call(&Read::Ping.into()).await.is_ok() {
+            assert_eq!(watcher.events.len(), 1, "one that stays connected misses nothing");
+            told += 1;
+        }
+    }
+    assert!((1..270).contains(&told), "{told} were told");
+}
+
+#[tokio::test]
 async fn a_bad_url_or_flag_names_its_fault() {
     for (url, fault) in [
         ("zk://", "a host is empty"),

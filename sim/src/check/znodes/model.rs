@@ -26,6 +26,9 @@ pub struct Node {
 
 pub type Tree = BTreeMap<String, Node>;
 
+/// The reply of each step of a write, or the step that failed.
+pub type Verdict = Result<Vec<(i32, Reply)>, (usize, Code)>;
+
 /// What one zxid did.
 #[derive(Clone, Default)]
 pub struct Moment {
@@ -33,8 +36,7 @@ pub struct Moment {
     pub at: Duration,
     pub tree: Arc<Tree>,
     pub events: Vec<Event>,
-    /// With the reply of each step, or the step that failed.
-    pub write: Option<(SessionId, Write, Result<Vec<(i32, Reply)>, (usize, Code)>)>,
+    pub write: Option<(SessionId, Write, Verdict)>,
 }
 
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]

@@ -1,4 +1,6 @@
 //! Prometheus's text format. Names, help and labels are all ours, so nothing needs escaping.
+//!
+//! The figures live below the adapters and are only read here, so a metrics crate would add nothing but a second copy.
 
 use std::fmt::{Display, Write};
 

@@ -1,4 +1,6 @@
 //! Records the running thread's stack whenever the process has used another period of processor time.
+//!
+//! The pprof crate would do this, but its safe setting drops every sample in libc, where a member spends much of its time.
 
 use std::collections::HashMap;
 use std::io;
