@@ -13,6 +13,11 @@ use crate::core::wal::SECTOR_BYTES;
 const SCRUB_PAUSE: Duration = Duration::from_millis(50);
 const RELEASED_BYTES_MIN: u64 = 4 << 20;
 
+/// Values that clients read are mapped in again after each release, so a long log is released seldom.
+fn release_interval_bytes(log_bytes: u64) -> u64 {
+    (log_bytes / 16).max(RELEASED_BYTES_MIN)
+}
+
 impl<R: Runtime, M: StateMachine> Engine<R, M> {
     pub(super) async fn run_upkeep(self) -> Result<(), Fault> {
         let (mut requested, mut released) = (None, (None, 0));
@@ -39,15 +44,14 @@ impl<R: Runtime, M: StateMachine> Engine<R, M> {
         }
     }
 
-    /// Whether applying or a snapshot has read much of the log since then. Values that clients read are mapped in again
-    /// after each release, so a long log is released seldom.
+    /// Whether applying or a snapshot has read much of the log since then.
     fn has_passed_much_log(
         &self,
         (covered_then, applied_then): (Option<LogIndex>, LogIndex),
         covered: Option<LogIndex>,
     ) -> bool {
         let log = self.shared.storage.wal.log();
-        covered != covered_then || log.bytes_from(applied_then + 1) >= (log.bytes_from(0) / 16).max(RELEASED_BYTES_MIN)
+        covered != covered_then || log.bytes_from(applied_then + 1) >= release_interval_bytes(log.bytes_from(0))
     }
 
     /// The count alone would rewrite gigabytes every few seconds, so the log must have grown in proportion too.
@@ -95,16 +99,27 @@ impl<R: Runtime, M: StateMachine> Engine<R, M> {
                 });
                 R::sleep(SCRUB_PAUSE).await;
             }
-            let mut indexes = 0..storage.wal.log().last().map_or(0, |last| last.index + 1);
-            loop {
-                let slots = storage.wal.log().slots(indexes.clone(), piece_bytes as u64);
-                let checked = R::blocking(move || slots.iter().try_fold(None, |_, slot| slot.entry().map(Some)));
-                let Some(last) = checked.await? else { break };
-                indexes.start = last.index + 1;
-                R::sleep(SCRUB_PAUSE).await;
-            }
+            self.scrub_log(piece_bytes as u64).await?;
             storage.identity.rewrite().await?;
             R::sleep(interval).await;
+        }
+    }
+
+    /// It gives the pages back as it goes, or the whole log would count as the member's memory.
+    async fn scrub_log(&self, piece_bytes: u64) -> Result<(), Fault> {
+        let storage = &self.shared.storage;
+        let (mut indexes, mut held_bytes) = (0..storage.wal.log().last().map_or(0, |last| last.index + 1), 0);
+        loop {
+            let slots = storage.wal.log().slots(indexes.clone(), piece_bytes);
+            let checked = R::blocking(move || slots.iter().try_fold(None, |_, slot| slot.entry().map(Some)));
+            let Some(last) = checked.await? else { return Ok(()) };
+            (indexes.start, held_bytes) = (last.index + 1, held_bytes + piece_bytes);
+            if held_bytes >= release_interval_bytes(storage.wal.log().bytes_from(0)) {
+                let disk = storage.disk.clone();
+                R::blocking(move || disk.release_log_pages()).await;
+                held_bytes = 0;
+            }
+            R::sleep(SCRUB_PAUSE).await;
         }
     }
 }
