@@ -116,6 +116,8 @@ pub enum ApiError {
     Unsupported(&'static str),
     #[error("quorate: the reads of this transaction return too much; make them separately")]
     ResponseTooLarge,
+    #[error("quorate: this transaction compares too many keys or values; give it narrower ranges")]
+    ComparesTooMuch,
     /// No refusal: the state has changed, on every member alike.
     #[error("quorate: the transaction took effect, but its reads return too much to be sent")]
     ResponseLost,
@@ -160,7 +162,7 @@ impl ApiError {
             | RequestTooLarge | BadMemberUrls | Invalid(_) => Code::InvalidArgument,
             Compacted | FutureRevision | LeaseTtlTooLarge => Code::OutOfRange,
             ResponseLost | ResponseDropped => Code::Unknown,
-            NoSpace | TooManyRequests | ResponseTooLarge | RangeTooLarge => Code::ResourceExhausted,
+            NoSpace | TooManyRequests | ResponseTooLarge | ComparesTooMuch | RangeTooLarge => Code::ResourceExhausted,
             LeaseNotFound | MemberNotFound => Code::NotFound,
             LeaseExists | PeerUrlExists | NotLearner | LearnerBehind | TooManyLearners | NotEnoughMembers
             | NotLeader | BadSuccessor => Code::FailedPrecondition,

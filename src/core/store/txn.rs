@@ -15,10 +15,15 @@ use crate::core::proto::etcd::{Compare, RangeRequest, RequestOp, ResponseHeader,
 
 /// A request of a few kilobytes can ask for the whole store thousands of times over.
 pub(super) const READ_BYTES_MAX: u64 = if cfg!(test) { 1 << 20 } else { 256 << 20 };
+/// It can also have each of them visited, for nothing, while all writes wait.
+pub(super) const KEYS_VISITED_MAX: usize = if cfg!(test) { 1 << 14 } else { 1 << 24 };
+/// Comparing so much of a value takes about as long as visiting a key.
+const VALUE_BYTES_PER_VISIT: usize = 64;
 
 #[derive(Default)]
 struct Budget {
     spent_bytes: u64,
+    keys_visited: usize,
     exceeded: bool,
 }
 
@@ -68,14 +73,14 @@ impl TxnRequest {
 }
 
 impl<'a> Path<'a> {
-    fn choose(view: &View, txn: &'a TxnRequest) -> Result<Self, Damage> {
+    fn choose(view: &View, txn: &'a TxnRequest, visited: &mut usize) -> Result<Self, StoreError> {
         let mut succeeded = true;
         for compare in &txn.compare {
-            succeeded = succeeded && view.holds(compare)?;
+            succeeded = succeeded && view.holds(compare, visited)?;
         }
         let branch = if succeeded { &txn.success } else { &txn.failure };
         let steps = branch.iter().filter_map(|op| op.request.as_ref()).map(|request| match request {
-            Request::RequestTxn(nested) => Self::choose(view, nested).map(Step::Nested),
+            Request::RequestTxn(nested) => Self::choose(view, nested, visited).map(Step::Nested),
             single => Ok(Step::Single(single)),
         });
         Ok(Self { succeeded, steps: steps.collect::<Result<_, _>>()? })
@@ -117,7 +122,7 @@ impl<'a> Path<'a> {
 
 impl View {
     pub fn read_only_txn(&self, txn: &TxnRequest) -> Result<TxnResponse, StoreError> {
-        let path = Path::choose(self, txn)?;
+        let path = Path::choose(self, txn, &mut 0)?;
         path.check_revisions(self)?;
         let mut budget = Budget::default();
         let response = path.run(&mut |request| match request {
@@ -144,6 +149,8 @@ impl View {
 
     /// Leaves the read out if it would go beyond the budget, or an earlier one has.
     fn range_within(&self, range: &RangeRequest, budget: &mut Budget) -> Result<Option<Response>, StoreError> {
+        budget.keys_visited += self.keys_visited(range);
+        budget.exceeded |= budget.keys_visited > KEYS_VISITED_MAX;
         let response =
             (!budget.exceeded).then(|| self.range_up_to(range, READ_BYTES_MAX.saturating_sub(budget.spent_bytes)));
         let Some(response) = response.transpose()?.flatten() else {
@@ -155,14 +162,17 @@ impl View {
     }
 
     /// A comparison holds if it does for every key in its range. With no key there, numbers count as zero.
-    fn holds(&self, compare: &Compare) -> Result<bool, Damage> {
+    fn holds(&self, compare: &Compare, visited: &mut usize) -> Result<bool, StoreError> {
         let mut alive = self.alive_in(KeyRange::new(&compare.key, &compare.range_end)).peekable();
         if alive.peek().is_none() {
             let of_value = compare.target == CompareTarget::Value as i32;
-            return Ok(!of_value && self.holds_for(compare, Version::default())?);
+            return Ok(!of_value && self.holds_for(compare, Version::default(), visited)?);
         }
         for entry in alive {
-            if !self.holds_for(compare, entry.latest)? {
+            *visited += 1;
+            if *visited > KEYS_VISITED_MAX {
+                return Err(ApiError::ComparesTooMuch.into());
+            } else if !self.holds_for(compare, entry.latest, visited)? {
                 return Ok(false);
             }
         }
@@ -170,8 +180,13 @@ impl View {
     }
 
     /// An operand of the wrong kind counts as zero, and unknown enum values as etcd takes them.
-    fn holds_for(&self, compare: &Compare, version: Version) -> Result<bool, Damage> {
+    fn holds_for(&self, compare: &Compare, version: Version, visited: &mut usize) -> Result<bool, Damage> {
         use {CompareTarget as Target, TargetUnion as Operand};
+        let mut value = || {
+            let value = self.history.kv(version.change)?.value;
+            *visited += value.len() / VALUE_BYTES_PER_VISIT;
+            Ok::<_, Damage>(value)
+        };
         let order = match (Target::try_from(compare.target), &compare.target_union) {
             (Ok(Target::Version), Some(Operand::Version(operand))) => version.count.cmp(operand),
             (Ok(Target::Version), _) => version.count.cmp(&0),
@@ -181,8 +196,8 @@ impl View {
             (Ok(Target::Mod), _) => version.mod_revision.cmp(&0),
             (Ok(Target::Lease), Some(Operand::Lease(operand))) => version.lease.cmp(operand),
             (Ok(Target::Lease), _) => version.lease.cmp(&0),
-            (Ok(Target::Value), Some(Operand::Value(operand))) => self.history.kv(version.change)?.value.cmp(operand),
-            (Ok(Target::Value), _) => self.history.kv(version.change)?.value.len().cmp(&0),
+            (Ok(Target::Value), Some(Operand::Value(operand))) => value()?.cmp(operand),
+            (Ok(Target::Value), _) => value()?.len().cmp(&0),
             (Err(_), _) => Ordering::Equal,
         };
         Ok(match CompareResult::try_from(compare.result) {
@@ -198,7 +213,7 @@ impl View {
 impl Store {
     /// Members that have no client to answer skip the reads.
     pub(super) fn txn(&mut self, txn: &TxnRequest, answered: bool) -> Result<TxnResponse, StoreError> {
-        let path = Path::choose(&self.view, txn)?;
+        let path = Path::choose(&self.view, txn, &mut 0)?;
         self.check_puts(&path)?;
         path.check_revisions(&self.view)?;
         let (revision, mut budget) = (self.view.revision + 1, Budget::default());

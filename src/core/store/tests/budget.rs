@@ -1,11 +1,14 @@
 //! A transaction of two kilobytes could ask for the whole store a hundred times over, and exhaust a member's memory.
 
 use crate::core::error::ApiError;
+use crate::core::proto::etcd::compare::CompareResult;
 use crate::core::proto::etcd::request_op::Request;
-use crate::core::proto::etcd::{PutRequest, RequestOp, TxnRequest};
+use crate::core::proto::etcd::{Compare, PutRequest, RangeRequest, RequestOp, TxnRequest};
 use crate::core::proto::store::{Command, command::Action};
+use crate::core::requests::write;
 use crate::core::store::Store;
-use crate::core::store::txn::READ_BYTES_MAX;
+use crate::core::store::txn::{KEYS_VISITED_MAX, READ_BYTES_MAX};
+use crate::core::testing::put;
 
 #[test]
 fn reads_beyond_the_budget_fail_the_answer_and_change_no_verdict() {
@@ -29,4 +32,26 @@ fn reads_beyond_the_budget_fail_the_answer_and_change_no_verdict() {
     assert_eq!(answering.apply(&writing, true), Err(ApiError::ResponseLost.into()));
     silent.apply(&writing, false).unwrap();
     assert_eq!((answering.view().revision(), answering.view().hash(0)), (3, silent.view().hash(0)));
+}
+
+/// One legal transaction could go through all keys 77,000 times, on every member, while nothing else was applied.
+#[test]
+fn comparisons_and_filters_that_visit_too_many_keys_are_refused() {
+    let mut store = Store::default();
+    (0..128).for_each(|key| _ = store.apply(&put(format!("k{key}"), "v"), false).unwrap());
+    let result = CompareResult::Greater.into();
+    let all_exist = Compare { key: "k".into(), range_end: "l".into(), result, ..Compare::default() };
+    let mut compare_so_often = |count| {
+        let success = vec![write("done".into(), Some("".into()), 0)];
+        let txn = TxnRequest { compare: vec![all_exist.clone(); count], success, failure: Vec::new() };
+        let verdict = store.apply(&Command { action: Some(Action::Txn(txn)), ..put("", "") }, false);
+        (verdict.map(drop), store.view().revision())
+    };
+    assert_eq!(compare_so_often(KEYS_VISITED_MAX / 128 + 1), (Err(ApiError::ComparesTooMuch.into()), 129));
+    assert_eq!(compare_so_often(KEYS_VISITED_MAX / 128), (Ok(()), 130));
+
+    let finds_none = RangeRequest { min_mod_revision: 1000, ..super::everything_at(0) };
+    let success = vec![RequestOp { request: Some(Request::RequestRange(finds_none)) }; KEYS_VISITED_MAX / 128];
+    let verdict = store.view().read_only_txn(&TxnRequest { success, ..TxnRequest::default() });
+    assert_eq!(verdict, Err(ApiError::ResponseTooLarge.into()));
 }
