@@ -17,6 +17,10 @@ impl OwnedRange {
         Self { key: key.into(), range_end: range_end.into() }
     }
 
+    pub fn bytes(&self) -> usize {
+        self.key.len() + self.range_end.len()
+    }
+
     pub fn keys(&self) -> KeyRange<'_> {
         KeyRange::new(&self.key, &self.range_end)
     }

@@ -6,21 +6,22 @@
 
 mod matcher;
 mod outbox;
+mod stream;
 
 #[cfg(test)]
 mod tests;
 
-use std::collections::{BTreeMap, BTreeSet, VecDeque};
+use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 
-use self::matcher::{Matcher, OwnedRange};
+use self::matcher::Matcher;
 pub use self::outbox::Outgoing;
 pub(super) use self::outbox::{Delivery, Notice, Outbox, response};
+use self::stream::{Phase, Stream, cost, notice};
 use super::Revision;
 use super::damage::Damage;
 use super::error::{ApiError, Code};
 use super::key_range::KeyRange;
-use super::proto::etcd::watch_create_request::FilterType;
 use super::proto::etcd::watch_request::RequestUnion;
 use super::proto::etcd::{WatchCreateRequest, WatchRequest, WatchResponse};
 use super::proto::mvcc::KeyValue;
@@ -31,8 +32,6 @@ pub type WatchId = i64;
 
 /// The id on a refusal, and on progress that speaks for the whole stream.
 pub const NO_WATCH: WatchId = -1;
-/// Each value that catching up passes is checked, whether or not it matches.
-const SEARCHED_BYTES_MAX: usize = 8 << 20;
 const OUTBOX_BYTES_MIN: usize = 32 << 10;
 
 #[derive(Clone, Copy, Debug)]
@@ -46,6 +45,8 @@ pub struct Limits {
     /// How much history is searched in one go, since writes wait meanwhile.
     pub catch_up_changes: usize,
     pub watches_per_stream: usize,
+    /// What the watches themselves take, with their keys. One stream may have a quarter of it.
+    pub all_watches_bytes: usize,
 }
 
 impl Default for Limits {
@@ -56,6 +57,7 @@ impl Default for Limits {
             response_bytes: 1 << 20,
             catch_up_changes: 2048,
             watches_per_stream: 1 << 20,
+            all_watches_bytes: 2 << 30,
         }
     }
 }
@@ -98,43 +100,13 @@ pub enum Polled<T = WatchResponse> {
     Idle,
 }
 
-#[derive(Clone, Copy, PartialEq, Eq)]
-enum Phase {
-    Live,
-    Behind,
-    /// Its id stays taken until the client cancels it.
-    Compacted,
-}
-
-struct Watch {
-    range: Arc<OwnedRange>,
-    phase: Phase,
-    /// Nothing before this revision is owed to the client.
-    next: Revision,
-    skips_puts: bool,
-    skips_deletes: bool,
-    with_previous: bool,
-    fragment: bool,
-    wants_progress: bool,
-    quiet: bool,
-}
-
-#[derive(Default)]
-struct Stream {
-    watches: BTreeMap<WatchId, Watch>,
-    ids: WatchIds,
-    /// Served in turn, so that none starves.
-    behind: VecDeque<WatchId>,
-    progress_requested: bool,
-    outbox: Outbox,
-}
-
 pub struct Watches {
     given: Limits,
     /// With each stream's share as they are now.
     limits: Limits,
     streams: BTreeMap<StreamId, Stream>,
     next_stream: StreamId,
+    watches_bytes: usize,
     live: Matcher<(StreamId, WatchId)>,
     /// The first change, and the first revision, not yet pushed to live watches.
     unpublished: (u64, Revision),
@@ -147,6 +119,7 @@ impl Watches {
             limits,
             streams: BTreeMap::new(),
             next_stream: 0,
+            watches_bytes: 0,
             live: Matcher::default(),
             unpublished: end_of(view),
         }
@@ -160,8 +133,9 @@ impl Watches {
     }
 
     pub fn close(&mut self, stream_id: StreamId) {
-        let watches = self.streams.remove(&stream_id).into_iter().flat_map(|stream| stream.watches);
-        watches.for_each(|(id, watch)| self.live.remove(&watch.range, (stream_id, id)));
+        let Some(stream) = self.streams.remove(&stream_id) else { return };
+        self.watches_bytes -= stream.watches_bytes;
+        stream.watches.into_iter().for_each(|(id, watch)| self.live.remove(&watch.range, (stream_id, id)));
         self.share_out();
     }
 
@@ -194,14 +168,17 @@ impl Watches {
     /// `view` must be the one last published, here and in [`poll`](Self::poll).
     pub fn handle_request(&mut self, stream_id: StreamId, request: WatchRequest, view: &View) {
         let Some(stream) = self.streams.get_mut(&stream_id) else { return };
+        let others_bytes = self.watches_bytes - stream.watches_bytes;
         match request.request_union {
-            Some(RequestUnion::CreateRequest(create)) => match stream.create(&create, view, &self.limits) {
+            Some(RequestUnion::CreateRequest(create)) => match stream.create(&create, view, &self.limits, others_bytes)
+            {
                 Ok((id, watch)) if watch.phase == Phase::Live => self.live.insert(watch.range.clone(), (stream_id, id)),
                 Ok(_) => {}
                 Err(reason) => stream.refuse(reason.to_owned(), view),
             },
             Some(RequestUnion::CancelRequest(cancel)) => {
                 let Some(watch) = stream.watches.remove(&cancel.watch_id) else { return };
+                stream.watches_bytes -= cost(&watch.range);
                 if watch.phase == Phase::Behind {
                     stream.behind.retain(|&id| id != cancel.watch_id);
                 }
@@ -211,6 +188,7 @@ impl Watches {
             Some(RequestUnion::ProgressRequest(_)) => stream.progress_requested = true,
             None => {}
         }
+        self.watches_bytes = others_bytes + stream.watches_bytes;
         stream.answer_progress_request(view);
     }
 
@@ -230,11 +208,13 @@ impl Watches {
         check: impl Fn(KeyRange) -> Result<(), ApiError>,
     ) -> bool {
         let Some(stream) = self.streams.get_mut(&stream_id) else { return false };
-        let Stream { watches, behind, outbox, .. } = stream;
+        let Stream { watches, behind, outbox, watches_bytes, .. } = stream;
         let before = watches.len();
         watches.retain(|&id, watch| match check(watch.range.keys()) {
             Err(refusal) if watch.phase != Phase::Compacted => {
                 self.live.remove(&watch.range, (stream_id, id));
+                *watches_bytes -= cost(&watch.range);
+                self.watches_bytes -= cost(&watch.range);
                 let cancel_reason = reason_for(refusal.code(), refusal);
                 outbox.reply(WatchResponse { canceled: true, cancel_reason, ..response(id, view.revision()) });
                 false
@@ -371,115 +351,4 @@ impl Matched {
 
 fn end_of(view: &View) -> (u64, Revision) {
     (view.history().end(), view.revision() + 1)
-}
-
-/// The previous value is the key's at the revision before, as long as history holds it.
-fn notice(view: &View, number: u64, kv: KeyValue, with_previous: bool) -> Result<Arc<Notice>, Damage> {
-    let replaces = with_previous && kv.create_revision != kv.mod_revision;
-    let previous = replaces.then(|| view.history().in_force_at(number, kv.mod_revision.saturating_sub(1))).flatten();
-    let previous = previous.map(|number| view.history().kv(number)).transpose()?;
-    Ok(Arc::new(Notice::new(kv, previous.filter(|previous| previous.version > 0))))
-}
-
-impl Stream {
-    /// The reasons are etcd's, where it has one.
-    fn create(
-        &mut self,
-        request: &WatchCreateRequest,
-        view: &View,
-        limits: &Limits,
-    ) -> Result<(WatchId, &Watch), &'static str> {
-        let range = OwnedRange::new(request.keys().start, &request.range_end);
-        if request.start_revision < 0 {
-            return Err("etcdserver: mvcc: required revision has been compacted");
-        }
-        if range.keys().is_empty() {
-            return Err("mvcc: watcher range is empty");
-        }
-        if self.watches.len() >= limits.watches_per_stream {
-            return Err("quorate: too many watches on one stream");
-        }
-        let id = self.ids.assign(request.watch_id, &self.watches)?;
-        let next = if request.start_revision == 0 { view.revision() + 1 } else { request.start_revision };
-        let phase = if next > view.revision() { Phase::Live } else { Phase::Behind };
-        if phase == Phase::Behind {
-            self.behind.push_back(id);
-        }
-        self.outbox.reply(WatchResponse { created: true, ..response(id, view.revision()) });
-        let watch = Watch {
-            range: Arc::new(range),
-            phase,
-            next,
-            skips_puts: request.filters().any(|filter| filter == FilterType::Noput),
-            skips_deletes: request.filters().any(|filter| filter == FilterType::Nodelete),
-            with_previous: request.prev_kv,
-            fragment: request.fragment,
-            wants_progress: request.progress_notify,
-            quiet: true,
-        };
-        Ok((id, self.watches.entry(id).or_insert(watch)))
-    }
-
-    fn refuse(&mut self, cancel_reason: String, view: &View) {
-        let refusal = response(NO_WATCH, view.revision());
-        self.outbox.reply(WatchResponse { created: true, canceled: true, cancel_reason, ..refusal });
-    }
-
-    /// Progress promises that all events up to its revision came before it, so it waits for watches that are
-    /// behind. Clients resume from it, so there is none while a watch's start lies further ahead.
-    fn answer_progress_request(&mut self, view: &View) {
-        if self.behind.is_empty() && std::mem::take(&mut self.progress_requested) {
-            let mut live = self.watches.values().filter(|watch| watch.phase == Phase::Live).peekable();
-            if live.peek().is_some() && live.all(|watch| watch.has_begun(view)) {
-                self.outbox.reply(response(NO_WATCH, view.revision()));
-            }
-        }
-    }
-}
-
-impl Watch {
-    fn has_begun(&self, view: &View) -> bool {
-        self.next <= view.revision() + 1
-    }
-
-    fn wants(&self, kv: &KeyValue) -> bool {
-        kv.mod_revision >= self.next && !if kv.version == 0 { self.skips_deletes } else { self.skips_puts }
-    }
-
-    fn delivery(&self, watch_id: WatchId) -> Delivery {
-        Delivery { watch_id, fragment: self.fragment, notices: VecDeque::new(), bytes: 0 }
-    }
-
-    /// Reads a bounded run of whole revisions.
-    fn catch_up(&mut self, id: WatchId, view: &View, limits: &Limits, outbox: &mut Outbox) -> Result<(), Damage> {
-        if self.next < view.compacted() {
-            self.phase = Phase::Compacted;
-            outbox.reply(WatchResponse { canceled: true, compact_revision: view.compacted(), ..response(id, 0) });
-            return Ok(());
-        }
-        let mut delivery = self.delivery(id);
-        let mut changes = view.history().since(self.next).enumerate();
-        let (mut revision, mut searched_bytes) = (0, 0);
-        let stopped_at = loop {
-            let Some((searched, number)) = changes.next() else { break None };
-            let kv = view.history().kv(number)?;
-            let enough = searched_bytes >= SEARCHED_BYTES_MAX
-                || searched >= limits.catch_up_changes
-                || delivery.bytes >= limits.response_bytes.min(limits.outbox_bytes);
-            if std::mem::replace(&mut revision, kv.mod_revision) != kv.mod_revision && enough {
-                break Some(revision);
-            }
-            searched_bytes += kv.value.len();
-            if self.range.keys().contains(&kv.key) && self.wants(&kv) {
-                delivery.push(notice(view, number, kv, self.with_previous && revision > view.compacted())?);
-            }
-        };
-        self.quiet &= delivery.notices.is_empty();
-        outbox.deliver(view.revision(), delivery);
-        (self.phase, self.next) = match stopped_at {
-            Some(revision) => (Phase::Behind, revision),
-            None => (Phase::Live, self.next.max(view.revision() + 1)),
-        };
-        Ok(())
-    }
 }

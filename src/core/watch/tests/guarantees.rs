@@ -60,6 +60,7 @@ fn limits() -> impl Strategy<Value = Limits> {
     (sizes(), sizes(), select(&[1, 3, 1000][..]), 3..12usize).prop_map(
         |(outbox_bytes, response_bytes, catch_up_changes, watches_per_stream)| Limits {
             all_outboxes_bytes: usize::MAX,
+            all_watches_bytes: usize::MAX,
             outbox_bytes,
             response_bytes,
             catch_up_changes,

@@ -1,11 +1,14 @@
 //! What a client may count on beyond the order of its events.
 
 use crate::core::proto::etcd::watch_request::RequestUnion;
-use crate::core::proto::etcd::{PutRequest, WatchCreateRequest, WatchProgressRequest, WatchRequest, WatchResponse};
+use crate::core::proto::etcd::{
+    PutRequest, WatchCancelRequest, WatchCreateRequest, WatchProgressRequest, WatchRequest, WatchResponse,
+};
 use crate::core::proto::store::{Command, command::Action};
 use crate::core::store::Store;
 use crate::core::testing::{compact, delete, put};
-use crate::core::watch::{Limits, Polled, SEARCHED_BYTES_MAX, StreamId, Watches};
+use crate::core::watch::stream::SEARCHED_BYTES_MAX;
+use crate::core::watch::{Limits, Polled, StreamId, Watches};
 
 const SMALL: Limits = Limits {
     outbox_bytes: 1000,
@@ -13,6 +16,7 @@ const SMALL: Limits = Limits {
     catch_up_changes: 4,
     watches_per_stream: 8,
     all_outboxes_bytes: 1 << 20,
+    all_watches_bytes: 1 << 20,
 };
 
 struct Member {
@@ -140,4 +144,25 @@ fn a_search_through_few_but_large_values_gives_way_too() {
     assert!(matches!(member.poll(), Polled::Response(WatchResponse { created: true, .. })));
     assert_eq!(member.watches.census().collect::<Vec<_>>(), [(1, 1)]);
     assert_eq!(revisions(&member.drain()), [3]);
+}
+
+/// A few thousand watches on long keys could take all of a member's memory.
+#[test]
+fn watches_take_a_bounded_amount_of_memory_and_give_it_back() {
+    let store = Store::default();
+    let mut watches = Watches::new(SMALL, store.view());
+    let ask = |watches: &mut Watches, stream, request| {
+        watches.handle_request(stream, WatchRequest { request_union: Some(request) }, store.view());
+        matches!(watches.poll(stream, store.view()), Ok(Polled::Response(response)) if response.cancel_reason.is_empty())
+    };
+    let long =
+        || RequestUnion::CreateRequest(WatchCreateRequest { key: vec![1; 250_000].into(), ..Default::default() });
+    let streams = [(); 6].map(|()| watches.open());
+    assert_eq!(streams.map(|stream| ask(&mut watches, stream, long())), [true, true, true, true, false, false]);
+
+    ask(&mut watches, streams[0], RequestUnion::CancelRequest(WatchCancelRequest { watch_id: 0 }));
+    watches.close(streams[1]);
+    assert!(!ask(&mut watches, streams[2], long()), "one stream has only its share");
+    watches.review(streams[2], store.view(), |_| Err(crate::core::error::ApiError::PermissionDenied));
+    assert_eq!([0, 4, 5].map(|at| ask(&mut watches, streams[at], long())), [true; 3]);
 }
