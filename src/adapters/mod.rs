@@ -15,6 +15,7 @@ pub mod jwt_keys;
 pub mod listener;
 pub mod peers;
 pub mod runtime;
+pub mod schema;
 pub mod staging;
 pub mod survey;
 pub mod tls;

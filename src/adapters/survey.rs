@@ -28,8 +28,9 @@ impl Survey {
             TryLockError::Error(error) => error,
         })?;
         let mut paths: Vec<_> = COPIES.iter().map(|&name| (name.to_owned(), data_dir.join(name))).collect();
-        let log =
-            wal_dir.filter(|&folder| folder != data_dir).map_or_else(|| data_dir.join(wal::FOLDER), Path::to_owned);
+        let log = wal_dir
+            .filter(|&folder| folder.canonicalize().ok() != data_dir.canonicalize().ok())
+            .map_or_else(|| data_dir.join(wal::FOLDER), Path::to_owned);
         for (name, folder) in [(wal::FOLDER, log), (snapshot::FOLDER, data_dir.join(snapshot::FOLDER))] {
             for entry in folder.is_dir().then(|| fs::read_dir(&folder)).transpose()?.into_iter().flatten() {
                 let entry = entry?;

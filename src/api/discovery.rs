@@ -31,10 +31,15 @@ pub struct Discovery {
 }
 
 /// Whether a member would found or join a cluster on this folder. One that it will refuse must take no seat.
-pub fn is_new(data_dir: &Path) -> bool {
+pub fn is_new(data_dir: &Path, wal_dir: Option<&Path>) -> bool {
     let has = |name: &str| data_dir.join(name).exists();
-    let fills = |name: &str| data_dir.join(name).read_dir().is_ok_and(|mut entries| entries.next().is_some());
-    !(member_record::COPIES.into_iter().any(has) || has("member/snap") || fills(wal::FOLDER) || fills(snapshot::FOLDER))
+    let names = |folder: &Path| folder.read_dir().into_iter().flatten().flatten().map(|entry| entry.file_name());
+    let fills = |name: &str| names(&data_dir.join(name)).next().is_some();
+    // A folder for the log may have things of its own in it.
+    let is_of_a_log = |name: &str| [".wal", wal::OWNER_SUFFIX].iter().any(|suffix| name.ends_with(suffix));
+    let has_a_log = wal_dir.into_iter().flat_map(names).any(|name| is_of_a_log(&name.to_string_lossy()));
+    let has_data = has_a_log || fills(wal::FOLDER) || fills(snapshot::FOLDER);
+    !(has_data || member_record::COPIES.into_iter().any(has) || has("member/snap"))
 }
 
 impl Discovery {

@@ -118,9 +118,9 @@ impl Network {
             client_tuning: config.client_tuning,
             peer_tuning: Tuning {
                 opening_timeout: config.peer_read_timeout,
+                streams_max: peers::STREAMS_PER_CONNECTION_MAX,
                 ping_interval: Some(peers::PING_INTERVAL),
                 ping_timeout: config.peer_read_timeout,
-                ..Tuning::default()
             },
         })
     }

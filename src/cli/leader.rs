@@ -93,12 +93,8 @@ fn describe(Contender { key, value, token, master, .. }: &Contender) -> Value {
 }
 
 impl Election {
-    fn is_of_masters(&self) -> bool {
-        self.name.contains("://") && self.name.get(..2).is_some_and(|start| start.eq_ignore_ascii_case("zk"))
-    }
-
     async fn detector(&self, endpoints: &Endpoints) -> Result<Detector, Failure> {
-        if self.is_of_masters() {
+        if Ensemble::is_meant_by(&self.name) {
             return endpoints.mesos_detector(&self.name);
         }
         Ok(endpoints.client().await?.detector(&self.name)?)
@@ -108,7 +104,7 @@ impl Election {
     fn label(&self, contender: &Contender) -> Vec<u8> {
         match &contender.master {
             Some(master) => master.address().into(),
-            None if self.is_of_masters() => b"unreadable master".to_vec(),
+            None if Ensemble::is_meant_by(&self.name) => b"unreadable master".to_vec(),
             None => contender.value.to_vec(),
         }
     }
@@ -118,7 +114,7 @@ impl Election {
         // A URL can hold a password.
         let name = self.name.parse::<Ensemble>().map_or_else(|_| self.name.clone(), |ensemble| ensemble.to_string());
         let leader = standing.leader().ok_or_else(|| format!("the election {name:?} has no leader"))?;
-        if self.is_of_masters() && leader.master.is_none() {
+        if Ensemble::is_meant_by(&self.name) && leader.master.is_none() {
             return Err(format!("the leader of the election {name:?} cannot be read").into());
         }
         Ok(self.print(&standing, false)?)
@@ -127,7 +123,9 @@ impl Election {
     async fn watch(&self, detector: Detector) -> Result<(), Failure> {
         match detector.standing().await {
             // The ensemble may be down for a while, and then there is no leader to report.
-            Err(unavailable @ Error::Unavailable(_)) if self.is_of_masters() => eprintln!("quorate: {unavailable}"),
+            Err(unavailable @ Error::Unavailable(_)) if Ensemble::is_meant_by(&self.name) => {
+                eprintln!("quorate: {unavailable}")
+            }
             known => drop(known?),
         }
         let mut listener = if self.all { detector.listen_to_contenders() } else { detector.listen() };

@@ -9,7 +9,7 @@ use super::output::{Output, table};
 use super::process::Exit;
 use crate::adapters::grpc::describe;
 use crate::adapters::grpc::servers::NoConnection;
-use crate::adapters::http::to_json;
+use crate::adapters::schema::to_json;
 use crate::core::methods::OVERVIEW;
 use crate::core::proto::own::finding::Severity;
 use crate::core::proto::own::{Finding, MemberOverview, OverviewRequest, OverviewResponse, Vitals};

@@ -26,7 +26,7 @@ const LINE_INTERVAL: Duration = Duration::from_secs(5);
 #[derive(Subcommand)]
 pub enum Zk {
     /// Copy a live ensemble's persistent znodes into the cluster, and verify the copy
-    Import(Import),
+    Import(Box<Import>),
     /// Load any server of ZooKeeper's protocol with pipelined requests, and print its rate
     Bench(Bench),
 }

@@ -166,7 +166,8 @@ mod tests {
         assert_eq!(problems(|vitals| *vitals = None), ["Member 3 does not answer."]);
         let expiring =
             |own: &mut Vitals| own.certificates.push(Certificate { file: "a.pem".into(), seconds_left: 700_000 });
-        let cases: [(fn(&mut Vitals), &str); 6] = [
+        type Harm = fn(&mut Vitals);
+        let cases: [(Harm, &str); 6] = [
             (|own| own.applied = 3000, "Member 3 lags 2000 entries behind the leader."),
             (|own| own.leader = 0, "Member 3 does not hear the leader."),
             (|own| own.sync_micros = 250_000, "Member 3 has a slow disk: a sync takes 250 ms."),

@@ -2,7 +2,7 @@
 
 use super::{Caller, Node};
 use crate::core::error::ApiError;
-use crate::core::membership::changes::Change;
+use crate::core::membership::changes::{Change, checked_urls};
 use crate::core::proto::etcd::{
     Member, MemberAddRequest, MemberAddResponse, MemberListRequest, MemberListResponse, MemberPromoteRequest,
     MemberPromoteResponse, MemberRemoveRequest, MemberRemoveResponse, MemberUpdateRequest, MemberUpdateResponse,
@@ -12,11 +12,7 @@ use crate::core::proto::own::{self, MembersRequest, MembersResponse};
 use crate::core::proto::peer::Denial;
 use crate::core::proto::raft::{Profile, Seat};
 use crate::core::store::auth::Rank;
-use crate::core::url::Url;
 use crate::engine::env::Runtime;
-
-const PEER_URLS_MAX: usize = 16;
-const URL_BYTES_MAX: usize = 512;
 
 impl From<Denial> for ApiError {
     fn from(denial: Denial) -> Self {
@@ -132,13 +128,4 @@ impl<R: Runtime> Node<R> {
         };
         self.seats().map(member).collect()
     }
-}
-
-fn checked_urls(texts: &[String]) -> Result<Vec<String>, ApiError> {
-    let parse = |text: &String| {
-        let plain = text.len() <= URL_BYTES_MAX && !text.contains(char::is_control);
-        text.parse::<Url>().ok().filter(|_| plain).map(|url| url.to_string())
-    };
-    let urls = texts.iter().map(parse).collect::<Option<std::collections::BTreeSet<_>>>();
-    urls.filter(|urls| (1..=PEER_URLS_MAX).contains(&urls.len())).map(Vec::from_iter).ok_or(ApiError::BadMemberUrls)
 }

@@ -12,8 +12,8 @@ use crate::core::proto::etcd::{
     ResponseHeader, SnapshotRequest, SnapshotResponse, StatusRequest, StatusResponse,
 };
 use crate::core::proto::store::command::Action;
-use crate::core::store::Response;
 use crate::core::store::auth::Rank;
+use crate::core::store::{Response, Store};
 use crate::engine::env::Runtime;
 use crate::engine::task::{unless, within};
 
@@ -56,7 +56,7 @@ impl<R: Runtime> Node<R> {
         let identity = self.check_in(caller).await?;
         self.catch_up(true).await?;
         let view = self.read_as(&identity, Rank::Root, |store| store.view().clone()).await?;
-        let response = self.verdict(R::blocking(move || view.hash(request.revision)).await)?;
+        let response = self.in_bulk(move || view.hash(request.revision)).await?;
         Ok(HashKvResponse { header: self.sign(response.header), ..response })
     }
 
@@ -77,9 +77,14 @@ impl<R: Runtime> Node<R> {
 
     /// Unlike HashKV, it covers the znodes.
     pub async fn hash(&self, caller: &Caller, _: HashRequest) -> Result<HashResponse, ApiError> {
-        let HashKvResponse { header, hash, .. } = self.hash_kv(caller, HashKvRequest::default()).await?;
-        let tree = self.read(|store| Ok((store.znodes().zxid() > 0).then(|| store.znodes().tree().clone()))).await?;
-        Ok(HashResponse { header, hash: hash ^ R::blocking(move || tree.map_or(0, |tree| tree.hash())).await })
+        let identity = self.check_in(caller).await?;
+        self.catch_up(true).await?;
+        let both =
+            |store: &Store| (store.view().clone(), (store.znodes().zxid() > 0).then(|| store.znodes().tree().clone()));
+        let (view, tree) = self.read_as(&identity, Rank::Root, both).await?;
+        let hashes = move || view.hash(0).map(|keys| (keys, tree.map_or(0, |tree| tree.hash())));
+        let (keys, znodes) = self.in_bulk(hashes).await?;
+        Ok(HashResponse { header: self.sign(keys.header), hash: keys.hash ^ znodes })
     }
 
     /// Compaction frees space by itself.

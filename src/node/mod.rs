@@ -15,6 +15,7 @@ mod locks;
 mod maintenance;
 pub mod meters;
 pub mod overview;
+mod questions;
 pub mod ranges;
 pub mod room;
 mod scheduler;
@@ -23,6 +24,7 @@ mod watch;
 pub mod zookeeper;
 
 use std::sync::Arc;
+use std::sync::atomic::AtomicBool;
 use std::time::Duration;
 
 use prost::Message;
@@ -121,6 +123,8 @@ struct Inner<R: Runtime> {
     streams_closed: Signal<bool>,
     calls: meters::Calls,
     passwords: auth::Passwords,
+    /// Whether a command of a caller with no login has been through the log.
+    has_met_a_stranger: AtomicBool,
     usage: Usage,
     bulk_turns: Arc<Semaphore>,
     agents: services::Agents,
@@ -146,10 +150,21 @@ impl<R: Runtime> Node<R> {
     ) -> Result<Self, Fault> {
         let engine = Engine::start(engine, disk, transport, Keyspace::new(config.watch)).await?;
         let passwords = auth::Passwords::new(config.auth.bcrypt_cost, config.auth.hashing_threads);
-        let (streams_closed, calls, agents) = Default::default();
+        let (streams_closed, calls, agents, has_met_a_stranger) = Default::default();
         let (usage, bulk_turns) = (Usage::default(), Arc::new(Semaphore::new(BULK_READS_MAX)));
         let started = R::now();
-        let inner = Inner { engine, config, streams_closed, calls, passwords, usage, bulk_turns, agents, started };
+        let inner = Inner {
+            engine,
+            config,
+            streams_closed,
+            calls,
+            passwords,
+            has_met_a_stranger,
+            usage,
+            bulk_turns,
+            agents,
+            started,
+        };
         let node = Self(Arc::new(inner), None);
         let (halt, config) = (node.engine().halt(), node.config());
         halt.spawn::<R>(node.clone().run_lease_clock());
@@ -267,7 +282,7 @@ impl<R: Runtime> Node<R> {
 /// Proposes an action, and signs its response.
 macro_rules! propose {
     ($node:expr, $identity:expr, $action:ident($request:expr) -> $response:ident) => {
-        match $node.propose($identity, Action::$action($request)).await? {
+        match $node.propose_for($identity, Action::$action($request)).await? {
             Response::$response(mut response) => {
                 response.header = $node.sign(response.header);
                 Ok(response)

@@ -1,6 +1,5 @@
 //! The whole cluster at a glance, as far as this member can see it.
 
-use std::sync::Arc;
 use std::time::Duration;
 
 use futures_util::FutureExt;
@@ -17,7 +16,6 @@ use crate::core::proto::store::{Question, VitalsQuestion, question::Kind};
 use crate::core::store::auth::Rank;
 use crate::core::versions::RELEASE;
 use crate::engine::env::Runtime;
-use crate::engine::fault::Fault;
 use crate::engine::task::within;
 
 /// The certificates that this member has been given to show.
@@ -75,33 +73,11 @@ impl<R: Runtime> Node<R> {
         Vitals::decode(self.engine().ask(member, question, patience).await?).ok()
     }
 
-    /// Other members' questions. An audit takes long, so it runs beside the rest, and one at a time.
-    pub(super) async fn answer_questions(self) -> Result<(), Fault> {
-        let auditing = Arc::new(tokio::sync::Semaphore::new(1));
-        loop {
-            let (question, answer) = self.engine().next_question().await;
-            match (Question::decode(question).unwrap_or_default().kind, auditing.clone().try_acquire_owned()) {
-                (Some(Kind::Vitals(_)), _) => {
-                    self.vitals().await.map(|vitals| answer.send(vitals.encode_to_vec().into())).ok();
-                }
-                (Some(Kind::Audit(question)), Ok(turn)) => {
-                    let node = self.clone();
-                    self.engine().halt().spawn::<R>(async move {
-                        node.hash_for_leader(question).await.map(|hash| answer.send(hash.encode_to_vec().into()));
-                        drop(turn);
-                        Ok(())
-                    });
-                }
-                _ => {}
-            }
-        }
-    }
-
     fn expiries(self) -> BoxFuture<'static, Vec<(String, i64)>> {
         R::blocking(move || self.config().certificates.as_ref().map(|all| all.expiries()).unwrap_or_default()).boxed()
     }
 
-    async fn vitals(&self) -> Result<Vitals, ApiError> {
+    pub(super) async fn vitals(&self) -> Result<Vitals, ApiError> {
         let (engine, expiries) = (self.engine(), self.clone().expiries().await);
         let (census, now) = (self.census().await?, R::wall_clock().as_secs() as i64);
         let (status, applied) = (engine.status().get(), engine.applied().last.unwrap_or_default().index);

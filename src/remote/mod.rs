@@ -12,6 +12,7 @@ pub mod proxy;
 pub mod registration;
 pub mod resolver;
 pub mod tenure;
+pub mod waiting;
 pub mod watch;
 pub mod zookeeper;
 

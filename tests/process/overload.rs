@@ -1,9 +1,10 @@
 //! Clients that ask for much and take nothing.
 
-use futures_util::stream;
-use quorate::adapters::grpc::methods::RANGE;
-use quorate::core::proto::etcd::RangeRequest;
+use futures_util::{StreamExt, stream};
+use quorate::adapters::grpc::methods::{RANGE, WATCH};
 use quorate::core::proto::etcd::range_request::SortOrder;
+use quorate::core::proto::etcd::watch_request::RequestUnion;
+use quorate::core::proto::etcd::{RangeRequest, WatchCreateRequest, WatchRequest};
 use tonic::Code;
 
 use crate::support::cluster::Member;
@@ -54,4 +55,24 @@ async fn a_connection_that_reads_nothing_is_refused_and_costs_the_others_nothing
         drop(unread);
         eventually("room again", async || stalled.call(RANGE, request.clone()).await.ok()).await;
     }
+}
+
+/// Each stream kept a buffer as large as its longest request, and a connection may have 65,536 streams.
+#[tokio::test]
+async fn the_buffers_of_a_connections_streams_are_bounded() {
+    let member = Member::start_sole(&[]).await;
+    let create = WatchCreateRequest { key: vec![1; VALUE_BYTES].into(), ..WatchCreateRequest::default() };
+    let request = WatchRequest { request_union: Some(RequestUnion::CreateRequest(create)) };
+    let (greedy, other, mut open) = (member.client().await, member.client().await, Vec::new());
+    let requests = || stream::iter([request.clone()]).chain(stream::pending());
+    let refusal = loop {
+        let mut responses = greedy.stream(WATCH, requests()).await.unwrap();
+        match responses.message().await {
+            Ok(_) => open.push(responses),
+            Err(refusal) => break refusal,
+        }
+        assert!(open.len() < 100, "100 MiB are held for one connection");
+    };
+    assert_eq!(refusal.message(), "etcdserver: too many requests");
+    assert!(other.stream(WATCH, requests()).await.unwrap().message().await.unwrap().unwrap().created);
 }

@@ -152,7 +152,10 @@ impl Client {
                 watches.insert((EventKind::ChildrenChanged, path.clone()))
             }
             (Request::Read(Read::AddWatch { path, mode }), _) => lasting.insert((*mode, path.clone())),
-            (Request::CloseSession, _) => return self.forget_session(),
+            (Request::CloseSession, _) => {
+                self.forget_session();
+                false
+            }
             _ => false,
         };
     }

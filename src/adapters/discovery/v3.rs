@@ -11,11 +11,9 @@ use crate::adapters::grpc::describe;
 use crate::adapters::grpc::methods::{Method, RANGE, TXN};
 use crate::adapters::grpc::servers::{NoConnection, Servers};
 use crate::core::discovery::registry::{Listing, Registration};
-use crate::core::key_range::prefix_end;
-use crate::core::proto::etcd::compare::{CompareTarget, TargetUnion};
-use crate::core::proto::etcd::request_op::Request;
-use crate::core::proto::etcd::{Compare, PutRequest, RangeRequest, RequestOp, TxnRequest};
+use crate::core::proto::etcd::TxnRequest;
 use crate::core::proto::mvcc::KeyValue;
+use crate::core::requests::{created_at, one_key, with_prefix, write};
 
 pub struct V3Registry {
     servers: Servers,
@@ -66,11 +64,10 @@ impl V3Registry {
 impl Registry for V3Registry {
     async fn list(&mut self) -> Result<Listing, Setback> {
         let text = |bytes: &[u8]| String::from_utf8_lossy(bytes).into_owned();
-        let size = RangeRequest { key: format!("{}/_config/size", self.prefix).into(), ..RangeRequest::default() };
+        let size = one_key(format!("{}/_config/size", self.prefix).into());
         let size = self.call(RANGE, size).await?.kvs.pop().map(|kv| text(&kv.value));
         let folder = format!("{}/members/", self.prefix);
-        let range_end = prefix_end(folder.as_bytes()).into();
-        let members = RangeRequest { key: folder.clone().into(), range_end, ..RangeRequest::default() };
+        let members = with_prefix(folder.clone());
         let registration = |kv: &KeyValue| {
             let id = text(kv.key.get(folder.len()..).unwrap_or_default());
             (kv.create_revision as u64, Registration { id, value: text(&kv.value) })
@@ -79,15 +76,8 @@ impl Registry for V3Registry {
     }
 
     async fn register(&mut self, own: &Registration) -> Result<(), Setback> {
-        let key = format!("{}/members/{}", self.prefix, own.id).into();
-        let put = PutRequest { key, value: own.value.clone().into(), ..PutRequest::default() };
-        let absent = Compare {
-            key: put.key.clone(),
-            target: CompareTarget::Create.into(),
-            target_union: Some(TargetUnion::CreateRevision(0)),
-            ..Compare::default()
-        };
-        let success = vec![RequestOp { request: Some(Request::RequestPut(put)) }];
+        let key = bytes::Bytes::from(format!("{}/members/{}", self.prefix, own.id));
+        let (absent, success) = (created_at(key.clone(), 0), vec![write(key, Some(own.value.clone().into()), 0)]);
         self.call(TXN, TxnRequest { compare: vec![absent], success, failure: Vec::new() }).await.map(drop)
     }
 }

@@ -16,6 +16,7 @@ use tokio::net::TcpStream;
 
 use super::Setback;
 use crate::adapters::dial::Socket;
+use crate::adapters::grpc::pipe::root_cause;
 use crate::adapters::tls::Connector;
 
 const ANSWER_BYTES_MAX: usize = 1 << 20;
@@ -105,8 +106,7 @@ impl Web {
     ) -> Result<(StatusCode, Bytes), Setback> {
         self.exchange(method, path, form).await.map_err(|failure| {
             let through = self.proxy.as_ref().map(|proxy| format!(" through {}", proxy.authority()));
-            let cause = std::iter::successors(Some(&*failure as &dyn Error), |&cause| cause.source()).last();
-            let cause = cause.map(ToString::to_string).unwrap_or_default();
+            let cause = root_cause(&*failure);
             Setback::Passing(format!("cannot reach {}{}: {cause}", self.base.authority(), through.unwrap_or_default()))
         })
     }

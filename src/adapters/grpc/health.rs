@@ -3,7 +3,7 @@
 use futures_util::{FutureExt, StreamExt, stream};
 use tonic::Status;
 
-use super::server::{Call, Request};
+use super::call::{Call, Request};
 use crate::adapters::listener::Response;
 use crate::adapters::runtime::Tokio;
 use crate::core::error::ApiError;

@@ -14,7 +14,7 @@ use http_body_util::BodyExt;
 use tonic::body::Body;
 use tonic::{Code, Status};
 
-use super::server::Request;
+use super::call::Request;
 use crate::adapters::listener::Response;
 use crate::node::meters::CallMeter;
 

@@ -1,5 +1,7 @@
 //! The etcd v3 API over gRPC.
 
+mod arriving;
+mod call;
 pub(super) mod catalog;
 pub mod channel;
 pub mod client;
@@ -31,8 +33,7 @@ impl From<ApiError> for Status {
 
 /// The root cause, which tonic's own message often leaves out.
 pub fn describe(status: &Status) -> String {
-    let causes = std::iter::successors(status.source(), |&cause| cause.source());
-    causes.last().map_or_else(|| status.message().escape_debug().to_string(), ToString::to_string)
+    status.source().map_or_else(|| status.message().escape_debug().to_string(), pipe::root_cause)
 }
 
 pub fn is_grpc<B>(request: &http::Request<B>) -> bool {

@@ -6,16 +6,16 @@ use bytes::Bytes;
 use futures_util::future::{BoxFuture, ready};
 use futures_util::{FutureExt, StreamExt, TryStreamExt};
 use http_body::Frame;
-use http_body_util::{BodyExt, BodyStream, StreamBody};
+use http_body_util::BodyExt;
 use tonic::body::Body;
 use tonic::server::Grpc;
 use tonic::{Status, Streaming};
 
+use super::call::{ending_on_bad_request, once};
 use super::catalog::{self, METHODS, Shape};
 use super::codec::Raw;
 use super::metering::{self, OpenCall};
-use super::server::{ending_on_bad_request, once};
-use super::{health, not_found};
+use super::{arriving, health, not_found};
 use crate::adapters::caller::caller_of;
 use crate::adapters::listener::{Request, Response};
 use crate::adapters::runtime::Tokio;
@@ -70,24 +70,16 @@ impl Front {
         let all = self.usage.clone();
         let room = move |direction| Room::new(direction, HELD_BYTES_MAX, all.clone(), connection.clone());
         let serve = move |request: http::Request<Body>| async move {
+            let request = request.map(|body| arriving::counted(body, room(Direction::Arriving)));
             // The hub bounds what watches hold, and renewals are small.
             if METHODS[position].shape == Shape::Duplex {
                 return grpc.streaming(tower::service_fn(handler), request).await;
             }
-            let request = request.map(|body| arriving(body, room(Direction::Arriving)));
             let response = grpc.streaming(tower::service_fn(handler), request).await;
             response.map(|body| unsent(body, move || room(Direction::Unsent)))
         };
         metering::measure(OpenCall::begin(self.meters[position].clone()), request, serve)
     }
-}
-
-fn arriving(body: Body, mut room: Room) -> Body {
-    let mut bytes = 0;
-    Body::new(StreamBody::new(BodyStream::new(body).map(move |frame| {
-        bytes += frame.as_ref().ok().and_then(Frame::data_ref).map_or(0, Bytes::len);
-        if bytes > UNCOUNTED_BYTES { room.grow_to(bytes).map_err(Status::from).and(frame) } else { frame }
-    })))
 }
 
 /// A response that finds no room gives way to trailers that say so.

@@ -23,11 +23,12 @@ use crate::node::Node;
 use crate::node::ranges::Ranged;
 use crate::node::room::{Direction, Room, UNCOUNTED_BYTES};
 
+/// A long request comes with its room, to be held while it waits for its answer.
 pub(super) async fn read<In: Message + Default>(
     node: &Node<Tokio>,
     mut body: Body,
     call: &OpenCall,
-) -> Result<In, Status> {
+) -> Result<(In, Option<Room>), Status> {
     // Reading to the end keeps HTTP/2 from resetting a stream that is merely unfinished.
     let (mut first, mut joined, mut room) = (Bytes::new(), BytesMut::new(), None::<Room>);
     while !http_body::Body::is_end_stream(&body)
@@ -51,7 +52,9 @@ pub(super) async fn read<In: Message + Default>(
         return Err(not_one_request());
     }
     message.advance(PREFIX_BYTES);
-    In::decode(message).map_err(|error| Status::internal(format!("grpc: error unmarshalling request: {error}")))
+    In::decode(message)
+        .map(|request| (request, room))
+        .map_err(|error| Status::internal(format!("grpc: error unmarshalling request: {error}")))
 }
 
 /// Returns how long the whole will be, once that is known.

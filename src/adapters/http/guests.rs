@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use bytes::Bytes;
+use bytes::{Bytes, BytesMut};
 use futures_util::future::BoxFuture;
 use http::StatusCode;
 use http_body_util::{BodyExt, Full, Limited};
@@ -10,6 +10,9 @@ use tonic::body::Body;
 
 use super::reply;
 use crate::adapters::listener::{Request, Response};
+use crate::adapters::runtime::Tokio;
+use crate::node::Node;
+use crate::node::room::Direction;
 
 /// The first parts of the paths that a member serves, or may come to.
 pub const RESERVED: [&str; 10] =
@@ -35,14 +38,20 @@ impl GuestRoute {
         path.strip_prefix(self.path.trim_end_matches('/')).is_some_and(|rest| rest.is_empty() || rest.starts_with('/'))
     }
 
-    pub async fn serve(&self, request: Request, body_bytes_max: usize) -> Response {
+    pub async fn serve(&self, node: &Node<Tokio>, request: Request) -> Response {
         let (head, body) = request.into_parts();
-        let Ok(body) = Limited::new(body, body_bytes_max).collect().await else {
-            return reply::text(
-                StatusCode::PAYLOAD_TOO_LARGE,
-                "quorate: the body is cut short, or beyond --max-request-bytes\n",
-            );
-        };
-        (self.handler)(http::Request::from_parts(head, body.to_bytes())).await.map(|body| Body::new(Full::new(body)))
+        let (mut body, mut bytes) = (Limited::new(body, node.config().request_bytes_max), BytesMut::new());
+        let mut room = node.room(Direction::Arriving);
+        while let Some(frame) = body.frame().await {
+            let Ok(frame) = frame else {
+                let reason = "quorate: the body is cut short, or beyond --max-request-bytes\n";
+                return reply::text(StatusCode::PAYLOAD_TOO_LARGE, reason);
+            };
+            bytes.extend_from_slice(&frame.into_data().unwrap_or_default());
+            if let Err(refusal) = room.grow_to(bytes.capacity()) {
+                return reply::text(StatusCode::TOO_MANY_REQUESTS, format!("{refusal}\n"));
+            }
+        }
+        (self.handler)(http::Request::from_parts(head, bytes.freeze())).await.map(|body| Body::new(Full::new(body)))
     }
 }

@@ -17,7 +17,7 @@ use futures_util::future::BoxFuture;
 use http::header::{ALLOW, ORIGIN};
 use http::{HeaderValue, Method, StatusCode, Version};
 
-pub use self::gateway::{routes as gateway_routes, to_json};
+pub use self::gateway::routes as gateway_routes;
 use super::grpc;
 use super::listener::{Request, Response};
 use super::runtime::Tokio;
@@ -127,7 +127,7 @@ async fn route(node: Node<Tokio>, settings: &Settings, surface: Surface, request
         ),
         _ => match settings.guests.iter().filter(|guest| guest.covers(uri.path())).max_by_key(|guest| guest.path.len())
         {
-            Some(guest) if !surface.metrics_only => guest.serve(request, node.config().request_bytes_max).await,
+            Some(guest) if !surface.metrics_only => guest.serve(&node, request).await,
             _ => not_found(),
         },
     }

@@ -10,7 +10,7 @@ use crate::adapters::runtime::Tokio;
 use crate::api::tenant::{Premises, Tenant};
 use crate::api::{Server, ServerConfig};
 use crate::core::error::ApiError;
-use crate::core::membership::changes::Change;
+use crate::core::membership::changes::{Change, checked_urls};
 use crate::core::proto::raft::Seat;
 use crate::core::url::Url;
 use crate::engine::Engine;
@@ -130,9 +130,9 @@ impl<M: StateMachine> Replica<M> {
     /// time.
     pub async fn add_peer(&self, url: &str) -> Result<u64, Error> {
         let url = url.parse::<Url>().map_err(|bad| Error::Invalid(bad.to_string()))?;
+        let peer_urls = checked_urls(&[url.to_string()]).map_err(|bad| Error::Invalid(bad.to_string()))?;
         let id = Tokio::random().max(1);
-        self.change(Change::Add(Seat { id, peer_urls: vec![url.to_string()], learner: true, to_promote: true }))
-            .await?;
+        self.change(Change::Add(Seat { id, peer_urls, learner: true, to_promote: true })).await?;
         Ok(id)
     }
 

@@ -102,7 +102,7 @@ impl Discovering {
     /// Replaces the bootstrap of `config`. Nothing is asked of anyone unless the data folder is new.
     pub async fn settle(mut self, config: &mut ServerConfig) -> Result<(), String> {
         let engine = &mut config.engine;
-        if !discovery::is_new(&config.data_dir) {
+        if !discovery::is_new(&config.data_dir, config.wal_dir.as_deref()) {
             engine.bootstrap = Bootstrap::Impossible("it was emptied while the member was starting".to_owned());
             return Ok(());
         } else if self.joins && !matches!(self.discovery.source, Source::Dns { .. }) {

@@ -4,7 +4,7 @@ use futures_util::{StreamExt, TryStreamExt, stream};
 use prost::Message;
 
 use super::{Client, plain};
-use crate::adapters::http::to_json;
+use crate::adapters::schema::to_json;
 use crate::cli::output::Output;
 use crate::cli::{Failure, process};
 use crate::core::methods;

@@ -5,7 +5,7 @@ mod specs;
 mod tables;
 
 use std::path::PathBuf;
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
 use clap::{Args, Subcommand};
 
@@ -13,17 +13,16 @@ use super::Failure;
 use super::endpoints::Endpoints;
 use super::flags::seconds;
 use super::output::Output;
-use crate::adapters::http::to_json;
 use crate::adapters::runtime::Tokio;
+use crate::adapters::schema::to_json;
 use crate::core::error::Code;
 use crate::core::methods;
 use crate::core::proto::own::*;
+use crate::remote::waiting::Waited;
 use crate::remote::{self, Error};
 
 type Client = remote::Client<Tokio>;
 
-/// One call of a wait lasts at most this long, so that a dead member is left in time.
-const WAIT_SLICE: Duration = Duration::from_secs(10);
 const PRUNING_PATIENCE: Duration = Duration::from_secs(60);
 
 #[derive(Args)]
@@ -174,26 +173,18 @@ async fn show(client: &Client, output: Output, name: Option<String>) -> Result<(
     }?)
 }
 
-/// It outlasts outages. The inner error says how things stood when the time was up.
+/// The inner error says how things stood when the time was up.
 async fn wait(
     client: &Client,
     name: &str,
     state: &str,
     timeout: Option<Duration>,
 ) -> Result<Result<ServiceStatus, String>, Error> {
-    let (began, mut standing) = (Instant::now(), "the cluster did not answer".to_owned());
-    while let Some(left) = timeout.unwrap_or(Duration::MAX).checked_sub(began.elapsed()).filter(|left| !left.is_zero())
-    {
-        let slice = left.min(WAIT_SLICE);
-        let request =
-            WaitRequest { name: name.to_owned(), state: state.to_owned(), timeout_seconds: slice.as_secs_f64() };
-        match client.call(remote::Repeat::Freely, slice + Duration::from_secs(2), methods::WAIT, request).await {
-            Ok(WaitResponse { reached: true, service, .. }) => return Ok(Ok(service.unwrap_or_default())),
-            Ok(WaitResponse { service, .. }) => standing = tables::summary(&service.unwrap_or_default()).join("; "),
-            Err(Error::Unavailable(cause)) => standing = cause,
-            Err(error) => return Err(error),
-        }
-    }
+    let standing = match client.wait_for_service(name, state, timeout).await? {
+        Waited::Reached(service) => return Ok(Ok(service)),
+        Waited::Short(service) => tables::summary(&service).join("; "),
+        Waited::Unanswered(cause) => cause,
+    };
     Ok(Err(format!("timed out waiting for {name} to be {state}: {standing}")))
 }
 

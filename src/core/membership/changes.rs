@@ -3,9 +3,14 @@
 use std::collections::BTreeSet;
 
 use crate::core::MemberId;
+use crate::core::error::ApiError;
 use crate::core::proto::peer::Denial;
 pub use crate::core::proto::peer::member_change::Change;
 use crate::core::proto::raft::{Membership, Seat};
+use crate::core::url::Url;
+
+const PEER_URLS_MAX: usize = 16;
+const URL_BYTES_MAX: usize = 512;
 
 pub const MEMBERS_MAX: usize = 32;
 
@@ -29,6 +34,15 @@ pub struct Standing {
     /// They answer, and could vote.
     pub able: BTreeSet<MemberId>,
     pub caught_up: BTreeSet<MemberId>,
+}
+
+pub fn checked_urls(texts: &[String]) -> Result<Vec<String>, ApiError> {
+    let parse = |text: &String| {
+        let plain = text.len() <= URL_BYTES_MAX && !text.contains(char::is_control);
+        text.parse::<Url>().ok().filter(|_| plain).map(|url| url.to_string())
+    };
+    let urls = texts.iter().map(parse).collect::<Option<BTreeSet<_>>>();
+    urls.filter(|urls| (1..=PEER_URLS_MAX).contains(&urls.len())).map(Vec::from_iter).ok_or(ApiError::BadMemberUrls)
 }
 
 impl Seat {

@@ -22,9 +22,9 @@ pub struct Ensemble {
 pub struct BadEnsemble(String);
 
 impl Ensemble {
+    /// A mistyped scheme counts too, so that it is named as the fault.
     pub fn is_meant_by(text: &str) -> bool {
-        text.split_once("://")
-            .is_some_and(|(scheme, _)| ["zk", "zks"].iter().any(|own| scheme.eq_ignore_ascii_case(own)))
+        text.contains("://") && text.get(..2).is_some_and(|start| start.eq_ignore_ascii_case("zk"))
     }
 }
 
@@ -47,7 +47,8 @@ impl FromStr for Ensemble {
     fn from_str(text: &str) -> Result<Self, BadEnsemble> {
         let bad = |reason: &str| BadEnsemble(reason.to_owned());
         let (scheme, rest) = text.trim().split_once("://").ok_or_else(|| bad("it has no scheme"))?;
-        if !Self::is_meant_by(text.trim()) {
+        let is_own = |(scheme, _): (&str, _)| ["zk", "zks"].iter().any(|own| scheme.eq_ignore_ascii_case(own));
+        if !text.trim().split_once("://").is_some_and(is_own) {
             return Err(bad("its scheme is neither zk nor zks"));
         }
         let (authority, path) = rest.find('/').map_or((rest, path::ROOT), |slash| rest.split_at(slash));

@@ -3,6 +3,7 @@
 use std::collections::{BTreeMap, VecDeque};
 use std::time::Duration;
 
+use futures_util::future::{Either, select};
 use futures_util::{Stream, StreamExt, stream};
 use parking_lot::Mutex;
 use tokio::sync::{mpsc, oneshot};
@@ -116,7 +117,10 @@ impl<R: Runtime> Node<R> {
         items: impl Stream<Item = Result<T, ApiError>> + Send + 'static,
     ) -> stream::BoxStream<'static, Result<T, ApiError>> {
         let next = |(mut items, mut end): (stream::BoxStream<'static, _>, std::pin::Pin<Box<_>>)| async move {
-            let item: Option<Result<T, ApiError>> = unless(&mut end, items.next()).await.ok_or(ApiError::Stopped)?;
+            let item: Option<Result<T, ApiError>> = match select(&mut end, items.next()).await {
+                Either::Left((reason, _)) => return Err(reason),
+                Either::Right((item, _)) => item,
+            };
             Ok(item.transpose()?.map(|item| (item, (items, end))))
         };
         stream::try_unfold((items.boxed(), Box::pin(self.stream_end(caller))), next).boxed()

@@ -26,7 +26,7 @@ impl<R: Runtime> Node<R> {
     }
 
     pub async fn import_znodes(&self, caller: &Caller, import: Import) -> Result<ImportZnodesResponse, ApiError> {
-        self.propose(self.check_in(caller).await?, Kind::Import(import).into()).await?;
+        self.propose_for(self.check_in(caller).await?, Kind::Import(import).into()).await?;
         Ok(ImportZnodesResponse {
             header: self.bare_header(),
             zxid: self.read(|store| Ok(store.znodes().zxid())).await?,

@@ -105,3 +105,19 @@ async fn the_member_needs_no_login_to_end_leases_and_compact() {
     let compacted = async || root.call(RANGE, RangeRequest { revision: first, ..key("k") }).await.err();
     assert_eq!(eventually("a compaction", compacted).await.code(), Code::OutOfRange);
 }
+
+/// They were refused only when applied, so anyone could fill every member's log.
+#[tokio::test]
+async fn writes_with_no_login_stay_out_of_the_log() {
+    let member = Member::start_sole(&[CHEAP_HASHES]).await;
+    let stranger = member.client().await;
+    let root = enable_auth(&stranger).await;
+    let last_index = async || root.call(STATUS, StatusRequest {}).await.unwrap().raft_index;
+    let before = last_index().await;
+    for _ in 0..20 {
+        assert_fails(stranger.call(PUT, pair("k", "v")).await, Code::InvalidArgument, "etcdserver: user name is empty");
+    }
+    assert!(last_index().await < before + 5);
+    root.call(AUTH_DISABLE, AuthDisableRequest {}).await.unwrap();
+    put(&stranger, "k", "v").await;
+}

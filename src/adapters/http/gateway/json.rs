@@ -1,37 +1,18 @@
 //! Turns JSON into gRPC messages and back, guided by the schema at run time.
 
-use std::sync::LazyLock;
-
-use bytes::{Buf, BufMut, Bytes};
-use prost::Message;
-use prost_reflect::{DescriptorPool, DeserializeOptions, DynamicMessage, MessageDescriptor, SerializeOptions};
+use bytes::Bytes;
+use prost_reflect::{DeserializeOptions, DynamicMessage, MessageDescriptor, SerializeOptions};
+use tokio::sync::Semaphore;
 use tonic::Status;
-use tonic::codec::{DecodeBuf, Decoder};
 
+use crate::adapters::grpc::framing::framed;
 use crate::adapters::runtime::Tokio;
 use crate::engine::env::Runtime;
 
 /// A larger message is converted away from the tasks that keep the cluster going.
 const INLINE_BYTES_MAX: usize = 64 << 10;
-
-static SCHEMA: LazyLock<DescriptorPool> = LazyLock::new(|| {
-    let encoded = include_bytes!(concat!(env!("OUT_DIR"), "/descriptors.bin"));
-    DescriptorPool::decode(encoded.as_slice()).expect("the build has checked the schema")
-});
-
-pub fn descriptor(full_name: &str) -> MessageDescriptor {
-    SCHEMA.get_message_by_name(full_name).expect("every message type was generated from the schema")
-}
-
-/// For scripts: with every field, and with numbers as numbers.
-pub fn to_json<M: prost::Name>(message: &M) -> serde_json::Value {
-    let dynamic = DynamicMessage::decode(descriptor(&M::full_name()), &message.encode_to_vec()[..]);
-    let options =
-        SerializeOptions::new().use_proto_field_name(true).skip_default_fields(false).stringify_64_bit_integers(false);
-    let json =
-        dynamic.ok().and_then(|dynamic| dynamic.serialize_with_options(serde_json::value::Serializer, &options).ok());
-    json.unwrap_or_default()
-}
+/// Converting takes many times a message's size, so only a few large ones have their turn at once.
+static TURNS: Semaphore = Semaphore::const_new(4);
 
 /// Returns the message with gRPC's framing.
 pub async fn parse(kind: MessageDescriptor, json: Bytes) -> Result<Bytes, Status> {
@@ -40,12 +21,7 @@ pub async fn parse(kind: MessageDescriptor, json: Bytes) -> Result<Bytes, Status
         let mut reader = serde_json::Deserializer::from_slice(&json);
         let message = DynamicMessage::deserialize_with_options(kind.clone(), &mut reader, &options)
             .map_err(|error| Status::invalid_argument(format!("quorate: not a valid {}: {error}", kind.name())))?;
-        let length = message.encoded_len();
-        let mut framed = Vec::with_capacity(5 + length);
-        framed.put_u8(0);
-        framed.put_u32(u32::try_from(length).unwrap_or(u32::MAX));
-        message.encode_raw(&mut framed);
-        Ok(framed.into())
+        Ok(framed(&message))
     })
     .await
 }
@@ -69,17 +45,10 @@ async fn convert(
     input: Bytes,
     work: impl FnOnce(Bytes) -> Result<Bytes, Status> + Send + 'static,
 ) -> Result<Bytes, Status> {
-    if input.len() <= INLINE_BYTES_MAX { work(input) } else { Tokio::blocking(move || work(input)).await }
-}
-
-/// Takes gRPC's framing off, and leaves each message encoded.
-pub struct Unframe;
-
-impl Decoder for Unframe {
-    type Item = Bytes;
-    type Error = Status;
-
-    fn decode(&mut self, buffer: &mut DecodeBuf<'_>) -> Result<Option<Bytes>, Status> {
-        Ok(Some(buffer.copy_to_bytes(buffer.remaining())))
+    if input.len() <= INLINE_BYTES_MAX {
+        return work(input);
     }
+    // The turn goes with the work, which a client that leaves does not stop.
+    let turn = TURNS.acquire().await;
+    Tokio::blocking(move || (work(input), drop(turn)).0).await
 }

@@ -18,15 +18,18 @@ use prost_reflect::MessageDescriptor;
 use tonic::body::Body;
 use tonic::{Code, Status, Streaming};
 
-pub use self::json::to_json;
 use self::objects::Objects;
 pub use self::routes::routes;
 use super::reply;
 use crate::adapters::grpc::catalog::{self, METHODS, Shape};
+use crate::adapters::grpc::codec::Raw;
 use crate::adapters::grpc::server;
 use crate::adapters::listener::{Request, Response};
 use crate::adapters::runtime::Tokio;
+use crate::adapters::schema;
+use crate::core::error::ApiError;
 use crate::node::Node;
+use crate::node::room::UNCOUNTED_BYTES;
 
 /// Base64 takes four bytes for three, and names and spaces need some room too.
 const JSON_BYTES_PER_MESSAGE_BYTE: usize = 2;
@@ -53,7 +56,7 @@ struct Target {
 static TARGETS: LazyLock<HashMap<&str, Option<Target>>> = LazyLock::new(|| {
     let target = |position: usize| {
         let method = &METHODS[position];
-        let [request, response] = [method.request, method.response].map(|name| json::descriptor(&name()));
+        let [request, response] = [method.request, method.response].map(|name| schema::descriptor(&name()));
         Target { path: method.path, shape: method.shape, request, response }
     };
     routes().map(|(route, path)| (route, catalog::position(&path).map(target))).collect()
@@ -75,7 +78,7 @@ pub async fn serve(node: Node<Tokio>, route: &str, request: Request) -> Response
 
 impl Target {
     async fn answer(&'static self, node: Node<Tokio>, request: Request) -> Result<Response, Status> {
-        let mut responses = self.call(node, request).await?;
+        let mut responses = self.call(node.clone(), request).await?;
         let response = responses
             .message()
             .await
@@ -83,19 +86,28 @@ impl Target {
             .ok_or_else(|| Status::internal("quorate: the call gave no answer"))?;
         // A call that is left before its status counts as cancelled.
         responses.trailers().await?;
-        Ok(reply::whole(StatusCode::OK, reply::JSON, json::render(self.response.clone(), response, ["", ""]).await?))
+        Ok(reply::whole(StatusCode::OK, reply::JSON, self.render(node, response, ["", ""]).await?))
     }
 
     /// Each response is one line and one HTTP chunk, because some clients parse chunk by chunk.
     async fn stream(&'static self, node: Node<Tokio>, request: Request) -> Result<Response, Status> {
-        let responses = self.call(node, request).await?;
-        let render = |response| json::render(self.response.clone(), response, ["{\"result\":", "}\n"]);
+        let responses = self.call(node.clone(), request).await?;
+        let render = move |response| self.render(node.clone(), response, ["{\"result\":", "}\n"]);
         let mut lines = responses.and_then(render).boxed().fuse();
         // The headers wait for the first response, so that an early refusal has an HTTP status to match.
         let first = lines.try_next().await?;
         let lines = stream::iter(first).chain(lines.map(|line| line.unwrap_or_else(|end| errors::line(&end).into())));
         let chunks = lines.map(|line| Ok::<_, Infallible>(Frame::data(line)));
         Ok(reply::streamed(StatusCode::OK, reply::JSON, Body::new(StreamBody::new(chunks))))
+    }
+
+    /// The response is counted while it waits for its turn, and then its JSON until the client has taken it.
+    async fn render(&self, node: Node<Tokio>, response: Bytes, envelope: [&'static str; 2]) -> Result<Bytes, Status> {
+        let counted = |bytes: Bytes| match bytes.len() {
+            ..=UNCOUNTED_BYTES => Ok(bytes),
+            length => node.room_to_send(length).map(|room| room.around(bytes)).or(Err(ApiError::ResponseDropped)),
+        };
+        Ok(counted(json::render(self.response.clone(), counted(response)?, envelope).await?)?)
     }
 
     async fn call(&'static self, node: Node<Tokio>, request: Request) -> Result<Streaming<Bytes>, Status> {
@@ -113,7 +125,7 @@ impl Target {
         let (head, body) = server::handle(node, call).await.into_parts();
         match Status::from_header_map(&head.headers) {
             Some(refusal) if refusal.code() != Code::Ok => Err(refusal),
-            _ => Ok(Streaming::new_response(json::Unframe, body, head.status, None, Some(RESPONSE_BYTES_MAX))),
+            _ => Ok(Streaming::new_response(Raw, body, head.status, None, Some(RESPONSE_BYTES_MAX))),
         }
     }
 

@@ -66,7 +66,7 @@ impl Objects {
             }
             object.extend_from_slice(&piece);
             if end.is_some() {
-                return Ok(Some(object.freeze()));
+                return Ok(Some(room.around(object)));
             }
             room.grow_to(object.capacity())?;
         }

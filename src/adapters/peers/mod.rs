@@ -1,8 +1,10 @@
 //! Carries frames between members over gRPC: one long stream for each peer and lane.
 
+mod reception;
+
 use std::collections::BTreeMap;
+use std::sync::Arc;
 use std::sync::atomic::{AtomicUsize, Ordering};
-use std::sync::{Arc, OnceLock};
 use std::time::Duration;
 
 use bytes::Bytes;
@@ -10,27 +12,28 @@ use futures_util::StreamExt;
 use http::uri::PathAndQuery;
 use parking_lot::Mutex;
 use tokio::sync::mpsc;
+use tonic::Status;
 use tonic::transport::{Channel, Endpoint};
-use tonic::{Status, Streaming};
-
 use tracing::warn;
 
+pub use self::reception::{Reception, handle};
 use super::dial;
 use super::grpc::codec::Codec;
-use super::grpc::{describe, not_found};
-use super::listener::{Request, Response};
+use super::grpc::describe;
 use super::runtime::Tokio;
 use super::tls::Connector;
 use super::url::Url;
 use crate::core::MemberId;
 use crate::core::proto::peer::{Done, Packet};
 use crate::core::proto::raft::Seat;
+use crate::engine::Engine;
 use crate::engine::env::{Lane, Transport};
 use crate::engine::machine::StateMachine;
-use crate::engine::{Door, Engine, Rejected};
 
 const DELIVER: &str = "/quorate.peer.Peer/Deliver";
 pub const FRAME_BYTES_MAX: usize = 256 << 20;
+/// A member opens one, and each can have a whole frame waiting.
+pub const STREAMS_PER_CONNECTION_MAX: u32 = 4;
 /// Frames beyond this are dropped, and the engine sends them again.
 const QUEUE_BYTES_MAX: usize = 64 << 20;
 const RECONNECT_PAUSE: Duration = Duration::from_millis(25);
@@ -171,48 +174,4 @@ async fn stream_to(
     client.ready().await.map_err(unreachable)?;
     let (path, codec) = (PathAndQuery::from_static(DELIVER), Codec::<Packet, Done>::default());
     client.client_streaming(tonic::Request::new(packets), path, codec).await.map(drop)
-}
-
-/// Whom the peer port hands its frames to.
-pub struct Reception<M: StateMachine> {
-    pub engine: OnceLock<Engine<Tokio, M>>,
-    /// Until there is an engine.
-    pub door: Door,
-}
-
-impl<M: StateMachine> Reception<M> {
-    async fn receive(&self, frame: Bytes) -> Result<(), Status> {
-        let Some(engine) = self.engine.get() else {
-            self.door.knock(frame);
-            return Ok(());
-        };
-        match engine.receive(frame).await {
-            Ok(()) | Err(Rejected::Stranger(_)) => Ok(()),
-            Err(rejected) => Err(Status::failed_precondition(rejected.to_string())),
-        }
-    }
-}
-
-/// Serves the peer port. A rejected frame ends its stream, which tells the sender why.
-pub async fn handle<M: StateMachine>(reception: Arc<Reception<M>>, request: Request) -> Response {
-    // A web page can post any bytes to this port, but never without an origin.
-    if request.headers().contains_key(http::header::ORIGIN) {
-        let mut refusal = Response::default();
-        *refusal.status_mut() = http::StatusCode::FORBIDDEN;
-        return refusal;
-    }
-    if request.uri().path() != DELIVER {
-        return not_found(&request);
-    }
-    let deliver = tower::service_fn(|packets: tonic::Request<Streaming<Packet>>| {
-        let (reception, mut packets) = (reception.clone(), packets.into_inner());
-        async move {
-            while let Some(Packet { frame }) = packets.message().await? {
-                reception.receive(frame).await?;
-            }
-            Ok::<_, Status>(tonic::Response::new(Done {}))
-        }
-    });
-    let grpc = tonic::server::Grpc::new(Codec::<Done, Packet>::default());
-    grpc.max_decoding_message_size(FRAME_BYTES_MAX).client_streaming(deliver, request).await
 }

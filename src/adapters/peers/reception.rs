@@ -1,0 +1,59 @@
+//! The peer port.
+
+use std::sync::{Arc, OnceLock};
+
+use bytes::Bytes;
+use tonic::{Status, Streaming};
+
+use super::{DELIVER, FRAME_BYTES_MAX};
+use crate::adapters::grpc::codec::Codec;
+use crate::adapters::grpc::not_found;
+use crate::adapters::listener::{Request, Response};
+use crate::adapters::runtime::Tokio;
+use crate::core::proto::peer::{Done, Packet};
+use crate::engine::machine::StateMachine;
+use crate::engine::{Door, Engine, Rejected};
+
+/// Whom the peer port hands its frames to.
+pub struct Reception<M: StateMachine> {
+    pub engine: OnceLock<Engine<Tokio, M>>,
+    /// Until there is an engine.
+    pub door: Door,
+}
+
+impl<M: StateMachine> Reception<M> {
+    async fn receive(&self, frame: Bytes) -> Result<(), Status> {
+        let Some(engine) = self.engine.get() else {
+            self.door.knock(frame);
+            return Ok(());
+        };
+        match engine.receive(frame).await {
+            Ok(()) | Err(Rejected::Stranger(_)) => Ok(()),
+            Err(rejected) => Err(Status::failed_precondition(rejected.to_string())),
+        }
+    }
+}
+
+/// Serves the peer port. A rejected frame ends its stream, which tells the sender why.
+pub async fn handle<M: StateMachine>(reception: Arc<Reception<M>>, request: Request) -> Response {
+    // A web page can post any bytes to this port, but never without an origin.
+    if request.headers().contains_key(http::header::ORIGIN) {
+        let mut refusal = Response::default();
+        *refusal.status_mut() = http::StatusCode::FORBIDDEN;
+        return refusal;
+    }
+    if request.uri().path() != DELIVER {
+        return not_found(&request);
+    }
+    let deliver = tower::service_fn(|packets: tonic::Request<Streaming<Packet>>| {
+        let (reception, mut packets) = (reception.clone(), packets.into_inner());
+        async move {
+            while let Some(Packet { frame }) = packets.message().await? {
+                reception.receive(frame).await?;
+            }
+            Ok::<_, Status>(tonic::Response::new(Done {}))
+        }
+    });
+    let grpc = tonic::server::Grpc::new(Codec::<Done, Packet>::default());
+    grpc.max_decoding_message_size(FRAME_BYTES_MAX).client_streaming(deliver, request).await
+}
