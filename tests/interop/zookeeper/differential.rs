@@ -239,7 +239,7 @@ async fn random_requests_get_the_same_answers_and_events() {
         twins.play_round(&mut janitor, &mut generator, roles).await;
     }
     let codes: BTreeSet<_> = twins.outcomes.iter().map(|&(_, code)| code).collect();
-    assert_eq!(codes, [-121, -114, -111, -110, -108, -103, -102, -101, -8, 0].into());
+    assert_eq!(codes, [-121, -114, -111, -110, -108, -103, -102, -101, -8, -5, 0].into());
     let succeeded = twins.outcomes.iter().filter(|&&(_, code)| code == 0).count();
     assert!(succeeded >= 26 && twins.events > 1000, "{} events, and {:?}", twins.events, twins.outcomes);
 }
