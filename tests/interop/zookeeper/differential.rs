@@ -115,7 +115,7 @@ impl Twins<'_> {
             self.outcomes.insert((request.op(), outcome.as_ref().err().map_or(0, |code| code.0)));
             outcome
         });
-        outcomes.fold(Ok(Reply::Empty), |_, last| last)
+        outcomes.collect::<Vec<_>>().pop().unwrap_or(Ok(Reply::Empty))
     }
 
     async fn ask(&mut self, pair: &mut Pair, request: impl Into<Request>) -> Result<Reply, Code> {
