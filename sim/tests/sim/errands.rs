@@ -20,12 +20,12 @@ pub fn seeds(usual: u64) -> impl Iterator<Item = u64> {
 
 /// Runs `prepare` in peace, and then `work` until the storm is over. `conclude` has the last word.
 pub fn weather(
-    seed: u64,
+    plan: Plan,
     prepare: impl AsyncFnOnce() + Send,
     work: impl AsyncFnOnce() + Send,
     conclude: impl FnOnce() + Send,
 ) -> Outcome {
-    let mut plan = Plan { mix: Mix::NONE, ..Plan::from_seed(seed) };
+    let mut plan = Plan { mix: Mix::NONE, ..plan };
     plan.setup.node.auth.bcrypt_cost = 4;
     let outcome = simulate(plan, |plan, _| async move {
         prepare().await;

@@ -11,6 +11,7 @@ use quorate::core::proto::election::CampaignRequest;
 use quorate::core::proto::etcd::{LeaseGrantRequest, LeaseRevokeRequest};
 use quorate::core::proto::lock::{LockRequest, UnlockRequest};
 use quorate::node::Caller;
+use quorate_sim::Plan;
 use quorate_sim::check::truth::Truth;
 use quorate_sim::env::runtime::{dice, elapsed};
 
@@ -72,7 +73,7 @@ async fn contend(contender: i64, evidence: &Mutex<Evidence>) {
 fn story(seed: u64) -> (Evidence, Truth) {
     let evidence = Mutex::default();
     let work = async || _ = join_all((1..=CONTENDERS).map(|contender| contend(contender, &evidence))).await;
-    let truth = weather(seed, async || {}, work, || {}).truth;
+    let truth = weather(Plan::from_seed(seed), async || {}, work, || {}).truth;
     (evidence.into_inner().unwrap(), truth)
 }
 

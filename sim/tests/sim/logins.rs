@@ -195,7 +195,7 @@ fn story(seed: u64) -> Evidence {
     let conclude = || {
         evidence.lock().unwrap().timeline = journal::with(|journal| model::rights_of(&journal.consensus.applied));
     };
-    let truth = weather(seed, enable_auth, work, conclude).truth;
+    let truth = weather(Plan::from_seed(seed), enable_auth, work, conclude).truth;
     let evidence = std::mem::take(&mut *evidence.lock().unwrap());
     for (key, value, written_at) in &evidence.puts {
         let stored = truth.versions(key).iter().find(|kv| kv.value == value);

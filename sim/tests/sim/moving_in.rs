@@ -157,7 +157,9 @@ fn an_import_that_says_it_is_done_has_left_an_exact_copy() {
                 rest(6000).await;
             }
         };
-        weather(seed, async || _ = import(&draw_tree()).await, work, || {});
+        let mut plan = Plan::from_seed(seed);
+        plan.setup.largest_item_bytes = 300 << 10;
+        weather(plan, async || _ = import(&draw_tree()).await, work, || {});
     }
     let [failures, looks] = [failures, looks].map(|count| count.into_inner().unwrap());
     assert!(failures > 0 && looks > 0, "{failures} tries failed, and the copy was seen {looks} times");

@@ -192,8 +192,9 @@ fn check_lifetime(visits: &[&Visit], timeline: &Timeline, bounds: &LeaseBounds) 
     let whole = last.timeout.div_f64(1.0 + bounds.drift);
     if let Some((ended, true)) = end {
         let answers = last.heard.iter().filter(|(_, incoming)| matches!(incoming, Incoming::Answer(_))).count();
-        let served =
-            last.sent[..answers].last().map(|&(sent, _)| sent - (last.timeout / 3).div_f64(1.0 - bounds.drift));
+        let served = last.sent[..answers]
+            .last()
+            .map(|&(sent, _)| sent.saturating_sub((last.timeout / 3).div_f64(1.0 - bounds.drift)));
         let renewed = served.unwrap_or_default().max(last.began);
         let jumps = bounds.clock_jumps.iter().filter(|&&at| at + 2 * LEASE_STEP_MAX >= renewed && at <= ended).count();
         ensure(ended + LEASE_STEP_MAX * jumps as u32 >= renewed + whole, "session never early", ended, || {
