@@ -6,7 +6,9 @@ use std::time::Duration;
 use bytes::Bytes;
 use futures_util::StreamExt;
 use futures_util::stream::{self, BoxStream};
+use quorate::core::methods;
 use quorate::core::url::Url;
+use quorate::engine::env::Runtime;
 use quorate::engine::signal::Signal;
 use quorate::engine::task::{unless, within};
 use quorate::remote::link::{Failure, Head, Link, Responses};
@@ -35,31 +37,43 @@ enum State {
     Cut,
 }
 
+#[derive(Default)]
+struct Wire {
+    state: Signal<State>,
+    /// When a lease was last asked for or renewed, by the program's clock.
+    lease_asked_at: Signal<Duration>,
+}
+
 pub struct Line {
     pub client: Client<Sim>,
-    state: Arc<Signal<State>>,
+    wire: Arc<Wire>,
     _failing: Owned,
 }
 
 impl Line {
     /// It fails now and then, until all is calm.
     pub fn open(is_calm: &Calm) -> Self {
-        let (mut servers, state) = (Vec::from_iter(hosts().map(client_url)), Arc::<Signal<State>>::default());
+        let (mut servers, wire) = (Vec::from_iter(hosts().map(client_url)), Arc::<Wire>::default());
         dice(|dice| dice.shuffle(&mut servers));
         let settings =
             Settings { timeout: Duration::from_secs(dice(|dice| dice.pick(&[2, 6]))), ..Settings::default() };
-        let client = Client::new(Arc::new(Faulty(state.clone())), servers, settings).expect("there are hosts");
-        let failing = Owned::spawn::<Sim>(fail_now_and_then(state.clone(), is_calm.clone()));
-        Self { client, state, _failing: failing }
+        let client = Client::new(Arc::new(Faulty(wire.clone())), servers, settings).expect("there are hosts");
+        let failing = Owned::spawn::<Sim>(fail_now_and_then(wire.clone(), is_calm.clone()));
+        Self { client, wire, _failing: failing }
+    }
+
+    pub fn lease_asked_at(&self) -> Duration {
+        self.wire.lease_asked_at.get()
     }
 
     /// To the cluster, the program has died.
     pub fn cut_for_good(self) {
-        self.state.update(|state| *state = State::Cut);
+        self.wire.state.update(|state| *state = State::Cut);
     }
 }
 
-async fn fail_now_and_then(state: Arc<Signal<State>>, is_calm: Calm) {
+async fn fail_now_and_then(wire: Arc<Wire>, is_calm: Calm) {
+    let state = &wire.state;
     let suffer = async |trouble, longest_ms| {
         state.update(|state| *state = trouble);
         within::<Sim, _>(dice(|dice| dice.millis(1..longest_ms)), is_calm.wait_until(|&calm| calm)).await;
@@ -74,25 +88,28 @@ async fn fail_now_and_then(state: Arc<Signal<State>>, is_calm: Calm) {
     }
 }
 
-struct Faulty(Arc<Signal<State>>);
+struct Faulty(Arc<Wire>);
 
 impl Link for Faulty {
     fn call(&self, server: &Url, head: Head, requests: BoxStream<'static, Bytes>) -> Responses {
-        if self.0.get() == State::Cut {
+        if self.0.state.get() == State::Cut {
             return stream::iter([Err(Failure::NotSent("the network is unreachable".to_owned()))]).boxed();
         }
+        if [methods::LEASE_GRANT.path, methods::LEASE_KEEP_ALIVE.path].contains(&head.path) {
+            self.0.lease_asked_at.update(|at| *at = Sim::now());
+        }
         let call = (SimLink.call(server, head, requests), self.0.clone());
-        let responses = stream::try_unfold(call, |(mut responses, state)| async move {
+        let responses = stream::try_unfold(call, |(mut responses, wire)| async move {
             let arrival = async {
                 let next = responses.next().await;
-                if let (State::Lagging(lag), Some(_)) = (state.get(), &next) {
+                if let (State::Lagging(lag), Some(_)) = (wire.state.get(), &next) {
                     pause_for(lag).await;
                 }
                 next
             };
-            let next = unless(state.wait_until(|&state| state == State::Cut), arrival).await;
+            let next = unless(wire.state.wait_until(|&state| state == State::Cut), arrival).await;
             let response = next.ok_or_else(|| Failure::Broken("the network is unreachable".to_owned()))?.transpose()?;
-            Ok(response.map(|response| (response, (responses, state))))
+            Ok(response.map(|response| (response, (responses, wire))))
         });
         responses.boxed()
     }

@@ -17,19 +17,21 @@ use crate::journal::{self, Path};
 use crate::line::Line;
 
 /// Its term in the record says when it ends, whether or not anyone is looking.
-struct FakeJob {
+struct FakeJob<'a> {
+    line: &'a Line,
+    ttl: Duration,
     term: usize,
     /// When it would end with no deadline.
     finishes: Duration,
 }
 
-impl FakeJob {
-    fn start(token: i64, deadline: Duration, lasts: Duration) -> Self {
+impl<'a> FakeJob<'a> {
+    fn start(line: &'a Line, ttl: Duration, token: i64, deadline: Duration, lasts: Duration) -> Self {
         let term = record(|record| {
             record.terms.push(Term { token, began: elapsed(), ends: Duration::MAX });
             record.terms.len() - 1
         });
-        let mut job = Self { term, finishes: elapsed().saturating_add(lasts) };
+        let mut job = Self { line, ttl, term, finishes: elapsed().saturating_add(lasts) };
         job.set_deadline(deadline);
         job
     }
@@ -45,17 +47,21 @@ impl FakeJob {
     }
 }
 
-impl Drop for FakeJob {
+impl Drop for FakeJob<'_> {
     fn drop(&mut self) {
         // A run that was cut short has given up its record by now.
         record(|record| record.terms.get_mut(self.term).map(|term| term.ends = term.ends.min(elapsed())));
     }
 }
 
-impl Job for FakeJob {
+impl Job for FakeJob<'_> {
     type Exit = ();
 
     fn set_deadline(&mut self, deadline: Duration) {
+        let promised = self.line.lease_asked_at() + self.ttl;
+        if deadline > promised {
+            journal::violate("safe time", format!("a leader counts on its lease until {deadline:?}, not {promised:?}"));
+        }
         self.end_at(elapsed() + deadline.saturating_sub(Sim::now()));
     }
 
@@ -81,7 +87,7 @@ pub async fn contend(shared: Arc<Shared>, number: usize) {
         // Some outlast the failing of a line.
         let longest_ms = dice(|dice| dice.pick(&[3000, 3000, 15_000]));
         let lasts = if shared.is_calm.get() { Duration::MAX } else { dice(|dice| dice.millis(1..longest_ms)) };
-        Ok::<_, Error>(FakeJob::start(token, deadline, lasts))
+        Ok::<_, Error>(FakeJob::start(&line, ttl, token, deadline, lasts))
     };
     loop {
         line.client.hold_office(&office, &never, start).await.ok();

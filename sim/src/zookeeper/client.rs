@@ -20,7 +20,15 @@ use crate::env::runtime::{Sim, dice, elapsed, pause_for};
 use crate::line::Calm;
 
 const PATHS: [&str; 6] = ["/a", "/a", "/b", "/a/x", "/a/y", "/b/x"];
-const TIMEOUTS_MS: [i32; 2] = [1500, 3000];
+pub const BUSY_REST_MS_MAX: u64 = 700;
+
+#[derive(Clone, Copy)]
+pub struct Habits {
+    pub timeout_ms: i32,
+    pub write_percent: u64,
+    /// Between two bursts of requests, during the storm.
+    pub rest_ms_max: u64,
+}
 
 #[derive(Default)]
 struct Session {
@@ -32,15 +40,15 @@ struct Session {
 
 struct Client {
     number: usize,
-    write_percent: u64,
+    habits: Habits,
     writes: usize,
     session: Session,
     is_calm: Calm,
 }
 
 /// Once all is calm, it syncs one last time and abandons its session.
-pub async fn run(number: usize, write_percent: u64, is_calm: Calm) {
-    let mut client = Client { number, write_percent, writes: 0, session: Session::default(), is_calm };
+pub async fn run(number: usize, habits: Habits, is_calm: Calm) {
+    let mut client = Client { number, habits, writes: 0, session: Session::default(), is_calm };
     loop {
         if let Some(connection) = client.connect().await {
             let (visit, is_last) = (record(|record| record.visits.len() - 1), client.is_calm.get());
@@ -62,7 +70,7 @@ pub async fn run(number: usize, write_percent: u64, is_calm: Calm) {
 impl Client {
     async fn connect(&mut self) -> Option<Connection<Sim>> {
         let (hello, began) = (&mut self.session.hello, elapsed());
-        hello.timeout_ms = TIMEOUTS_MS[self.number % 2];
+        hello.timeout_ms = self.habits.timeout_ms;
         let server = client_url(dice(|dice| dice.below(hosts().len())));
         let opening = async { Connection::open(Arc::new(SimDial).dial(server).await?, hello).await };
         match within::<Sim, _>(Duration::from_secs(1), opening).await? {
@@ -91,6 +99,9 @@ impl Client {
     async fn visit(&mut self, mut connection: Connection<Sim>, visit: usize) -> Result<(), Loss> {
         let (mut unanswered, mut burst) = (VecDeque::new(), vec![self.old_watches().into()]);
         let is_last = self.is_calm.get();
+        // One that seldom asks has its news from a watch on everything.
+        let everything = Read::AddWatch { path: "/".to_owned(), mode: watch::MODE_RECURSIVE };
+        burst.extend((self.habits.rest_ms_max > BUSY_REST_MS_MAX).then(|| everything.into()));
         burst.extend(is_last.then(|| Request::Sync("/".to_owned())));
         loop {
             for request in burst {
@@ -98,8 +109,9 @@ impl Client {
                 record(|record| record.visits[visit].sent.push((elapsed(), request.clone())));
                 unanswered.push_back(request);
             }
+            let rest_ms_max = if is_last { BUSY_REST_MS_MAX } else { self.habits.rest_ms_max };
             let rest_until =
-                elapsed() + dice(|dice| if dice.percent(25) { dice.millis(0..5) } else { dice.millis(0..700) });
+                elapsed() + dice(|dice| if dice.percent(25) { dice.millis(0..5) } else { dice.millis(0..rest_ms_max) });
             while let Some(incoming) = within::<Sim, _>(rest_until.saturating_sub(elapsed()), connection.next()).await {
                 let incoming = incoming?;
                 record(|record| record.visits[visit].heard.push((elapsed(), incoming.clone())));
@@ -162,7 +174,7 @@ impl Client {
 
     fn request(&mut self) -> Request {
         let (path, watch) = dice(|dice| (dice.pick(&PATHS).to_owned(), dice.percent(60)));
-        match dice(|dice| (dice.percent(self.write_percent), dice.below(40))) {
+        match dice(|dice| (dice.percent(self.habits.write_percent), dice.below(40))) {
             (true, 0) if dice(|dice| dice.percent(40)) => Request::CloseSession,
             (true, 0..3) => {
                 let data = format!(r#"{{"id": "{}-{}", "hostname": "master"}}"#, self.number, self.writes).into();

@@ -14,6 +14,7 @@ use quorate::engine::task::within;
 use quorate::remote::Owned;
 use quorate::remote::zookeeper::{Client, mesos};
 
+use self::client::{BUSY_REST_MS_MAX, Habits};
 pub use self::socket::SimDial;
 use crate::check::znodes::Record;
 use crate::cluster::hosts;
@@ -24,8 +25,14 @@ use crate::line::Calm;
 use crate::scenario::RECOVERY_MAX;
 
 pub const ELECTION: &str = "/masters";
-/// Of each client's requests. One that never writes is never held up by a write.
-const WRITE_PERCENTS: [u64; 3] = [0, 50, 70];
+const CLIENTS: [Habits; 4] = [
+    // One that never writes is never held up by a write.
+    Habits { timeout_ms: 1500, write_percent: 0, rest_ms_max: BUSY_REST_MS_MAX },
+    Habits { timeout_ms: 3000, write_percent: 50, rest_ms_max: BUSY_REST_MS_MAX },
+    Habits { timeout_ms: 1500, write_percent: 70, rest_ms_max: BUSY_REST_MS_MAX },
+    // This one stays connected while its member is cut off, and then sent a snapshot.
+    Habits { timeout_ms: 40_000, write_percent: 0, rest_ms_max: 8000 },
+];
 
 fn record<T>(action: impl FnOnce(&mut Record) -> T) -> T {
     journal::with(|journal| action(&mut journal.znodes))
@@ -42,7 +49,7 @@ impl Keepers {
     pub fn start() -> Self {
         let (is_calm, have_finished): (Calm, Arc<Signal<bool>>) = Default::default();
         let clients =
-            join_all(WRITE_PERCENTS.into_iter().enumerate().map(|(at, share)| client::run(at, share, is_calm.clone())));
+            join_all(CLIENTS.into_iter().enumerate().map(|(at, habits)| client::run(at, habits, is_calm.clone())));
         let finished = have_finished.clone();
         let clients = Owned::spawn::<Sim>(async move {
             clients.await;
