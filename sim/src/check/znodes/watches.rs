@@ -20,7 +20,7 @@ impl Armed {
         let is_about_children = *kind == EventKind::ChildrenChanged;
         let by_data = !is_about_children && self.data.remove(path);
         let by_children = (is_about_children || *kind == EventKind::Deleted) && self.children.remove(path);
-        let is_below = |top: &String| path == top || path.starts_with(&format!("{top}/"));
+        let is_below = |top: &String| top == "/" || path == top || path.starts_with(&format!("{top}/"));
         by_data
             || by_children
             || self.persistent.contains(path)
