@@ -125,7 +125,7 @@ impl<R: Runtime> Connection<R> {
         let xid = match request.op() {
             op::PING => xid::PING,
             op::AUTH => xid::AUTH,
-            op::SET_ALL_WATCHES => xid::SET_WATCHES,
+            op::SET_WATCHES | op::SET_ALL_WATCHES => xid::SET_WATCHES,
             _ => self.next_xid,
         };
         (self.next_xid, self.last_sent) = (self.next_xid.checked_add(1).unwrap_or(1), R::now());

@@ -240,8 +240,11 @@ async fn random_requests_get_the_same_answers_and_events() {
     }
     let codes: BTreeSet<_> = twins.outcomes.iter().map(|&(_, code)| code).collect();
     assert_eq!(codes, [-121, -114, -111, -110, -108, -103, -102, -101, -8, -5, 0].into());
-    let succeeded = twins.outcomes.iter().filter(|&&(_, code)| code == 0).count();
-    assert!(succeeded >= 26 && twins.events > 1000, "{} events, and {:?}", twins.events, twins.outcomes);
+    let succeeded: BTreeSet<_> = twins.outcomes.iter().filter(|&&(_, code)| code == 0).map(|&(op, _)| op).collect();
+    // A check stands only in a multi, 10 and 20 are not for clients, and reconfig and SASL always fail.
+    let served = (1..=22).chain(100..=107).filter(|op| ![op::CHECK, 10, 20, op::RECONFIG, op::SASL].contains(op));
+    assert_eq!(succeeded, served.chain([op::CLOSE_SESSION]).collect());
+    assert!(twins.events > 1000, "only {} events", twins.events);
 }
 
 #[tokio::test]

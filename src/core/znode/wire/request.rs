@@ -52,6 +52,13 @@ pub struct SetWatches {
     pub recursive: Vec<String>,
 }
 
+impl SetWatches {
+    /// Those fit the older request, which every server knows.
+    fn are_all_one_shot(&self) -> bool {
+        self.persistent.is_empty() && self.recursive.is_empty()
+    }
+}
+
 #[derive(Clone, Debug, PartialEq)]
 pub enum Request {
     Read(Read),
@@ -169,6 +176,7 @@ impl Read {
             Self::WhoAmI => op::WHO_AM_I,
             Self::Multi(_) => op::MULTI_READ,
             Self::Ping => op::PING,
+            Self::SetWatches(old) if old.are_all_one_shot() => op::SET_WATCHES,
             Self::SetWatches(_) => op::SET_ALL_WATCHES,
             Self::AddWatch { .. } => op::ADD_WATCH,
             Self::CheckWatches { .. } => op::CHECK_WATCHES,
@@ -184,7 +192,8 @@ impl Read {
             }
             Self::Acl(path) | Self::CountDescendants(path) | Self::Ephemerals(path) => path.put(out),
             Self::Multi(reads) => put_items(reads, out, |read| (read.op(), -1), Self::put),
-            Self::SetWatches(watches) => watches.put(out),
+            Self::SetWatches(old) if old.are_all_one_shot() => put!(out, old.seen, old.data, old.exists, old.children),
+            Self::SetWatches(old) => old.put(out),
             Self::AddWatch { path, mode: number }
             | Self::CheckWatches { path, kind: number }
             | Self::RemoveWatches { path, kind: number } => put!(out, *path, *number),
