@@ -41,10 +41,10 @@ impl<R: Runtime> Node<R> {
         self.catch_up(request.is_serializable()).await?;
         let attempt = self.read_keys(|store| {
             store.access(&identity)?.check_txn(&request)?;
-            match store.view() {
-                view if view.keys_visited_by_txn(&request) <= INLINE_KEYS_MAX => view.read_only_txn(&request).map(Ok),
-                view => Ok(Err(view.clone())),
-            }
+            let view = store.view();
+            let is_quick = view.keys_visited_by_txn(&request) <= INLINE_KEYS_MAX;
+            let whole = is_quick.then(|| view.read_only_txn_up_to(&request, self.whole_bytes_max())).transpose()?;
+            Ok(whole.flatten().ok_or_else(|| view.clone()))
         });
         let mut response = match attempt.await? {
             Ok(response) => response,

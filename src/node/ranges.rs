@@ -112,7 +112,7 @@ impl<R: Runtime> Node<R> {
         .await
     }
 
-    fn whole_bytes_max(&self) -> u64 {
+    pub(super) fn whole_bytes_max(&self) -> u64 {
         WHOLE_PIECES_MAX * self.config().range_piece_bytes as u64
     }
 

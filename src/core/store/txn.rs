@@ -20,11 +20,16 @@ pub(super) const KEYS_VISITED_MAX: usize = if cfg!(test) { 1 << 14 } else { 1 <<
 /// Comparing so much of a value takes about as long as visiting a key.
 const VALUE_BYTES_PER_VISIT: usize = 64;
 
-#[derive(Default)]
 struct Budget {
-    spent_bytes: u64,
+    bytes_left: u64,
     keys_visited: usize,
     exceeded: bool,
+}
+
+impl Budget {
+    fn of(bytes_left: u64) -> Self {
+        Self { bytes_left, keys_visited: 0, exceeded: false }
+    }
 }
 
 /// The branches that a transaction takes.
@@ -122,17 +127,19 @@ impl<'a> Path<'a> {
 
 impl View {
     pub fn read_only_txn(&self, txn: &TxnRequest) -> Result<TxnResponse, StoreError> {
+        self.read_only_txn_up_to(txn, READ_BYTES_MAX)?.ok_or(ApiError::ResponseTooLarge.into())
+    }
+
+    /// Gives up before it has read more than `bytes_max`.
+    pub fn read_only_txn_up_to(&self, txn: &TxnRequest, bytes_max: u64) -> Result<Option<TxnResponse>, StoreError> {
         let path = Path::choose(self, txn, &mut 0)?;
         path.check_revisions(self)?;
-        let mut budget = Budget::default();
+        let mut budget = Budget::of(bytes_max.min(READ_BYTES_MAX));
         let response = path.run(&mut |request| match request {
             Request::RequestRange(range) => self.range_within(range, &mut budget),
             _ => Err(ApiError::Invalid("a write in a read-only transaction").into()),
         })?;
-        if budget.exceeded {
-            return Err(ApiError::ResponseTooLarge.into());
-        }
-        Ok(TxnResponse { header: self.header(), ..response })
+        Ok((!budget.exceeded).then(|| TxnResponse { header: self.header(), ..response }))
     }
 
     /// About how many keys its comparisons and reads could visit, in either branch.
@@ -151,13 +158,12 @@ impl View {
     fn range_within(&self, range: &RangeRequest, budget: &mut Budget) -> Result<Option<Response>, StoreError> {
         budget.keys_visited += self.keys_visited(range);
         budget.exceeded |= budget.keys_visited > KEYS_VISITED_MAX;
-        let response =
-            (!budget.exceeded).then(|| self.range_up_to(range, READ_BYTES_MAX.saturating_sub(budget.spent_bytes)));
+        let response = (!budget.exceeded).then(|| self.range_up_to(range, budget.bytes_left));
         let Some(response) = response.transpose()?.flatten() else {
             budget.exceeded = true;
             return Ok(None);
         };
-        budget.spent_bytes += response.kvs.iter().map(super::size_of).sum::<u64>();
+        budget.bytes_left = budget.bytes_left.saturating_sub(response.kvs.iter().map(super::size_of).sum());
         Ok(Some(Response::ResponseRange(response)))
     }
 
@@ -216,7 +222,7 @@ impl Store {
         let path = Path::choose(&self.view, txn, &mut 0)?;
         self.check_puts(&path)?;
         path.check_revisions(&self.view)?;
-        let (revision, mut budget) = (self.view.revision + 1, Budget::default());
+        let (revision, mut budget) = (self.view.revision + 1, Budget::of(READ_BYTES_MAX));
         let response = path.run(&mut |request| {
             Ok(match request {
                 Request::RequestRange(range) if answered => self.view.range_within(range, &mut budget)?,

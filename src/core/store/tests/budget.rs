@@ -26,6 +26,7 @@ fn reads_beyond_the_budget_fail_the_answer_and_change_no_verdict() {
     }
 
     assert!(answering.view().read_only_txn(&txn(vec![read.clone()])).is_ok());
+    assert_eq!(answering.view().read_only_txn_up_to(&txn(vec![read.clone()]), 1024), Ok(None));
     assert_eq!(answering.view().read_only_txn(&txn(vec![read.clone(); 2])), Err(ApiError::ResponseTooLarge.into()));
 
     let writing = command(Action::Txn(txn(vec![read.clone(), read, Request::RequestPut(put)])));
