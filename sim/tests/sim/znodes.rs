@@ -76,6 +76,11 @@ fn sessions_that_end_early_or_late_are_caught() {
 }
 
 #[test]
+fn an_answer_with_no_recent_renewal_is_caught() {
+    assert_caught("served while renewed", |record| record.visits.iter_mut().for_each(|visit| visit.timeout /= 4));
+}
+
+#[test]
 fn a_session_that_is_last_served_as_the_run_begins_can_be_judged() {
     assert_caught("session never early", |record| record.visits.iter_mut().for_each(|visit| visit.timeout *= 1000));
 }

@@ -58,6 +58,7 @@ pub fn judge(record: &Record, timeline: &Timeline, bounds: &LeaseBounds) -> Vec<
         sessions.values().try_for_each(|visits| check_answers(visits, timeline)),
         sessions.values().try_for_each(|visits| check_order(visits, timeline)),
         sessions.values().try_for_each(|visits| check_lifetime(visits, timeline, bounds)),
+        record.visits.iter().try_for_each(|visit| check_renewals(visit, timeline, bounds)),
         record.told_expired.iter().try_for_each(|&(session, at)| {
             let has_ended = timeline.ends.get(&session).is_some_and(|&(ended, _)| ended <= at);
             ensure(has_ended, "session never early", at, || {
@@ -183,6 +184,20 @@ fn check_order(visits: &[&Visit], timeline: &Timeline) -> Verdict {
         })?;
     }
     Ok(())
+}
+
+/// An answer tells the client that it has two thirds of its timeout left, so a logged renewal has to stand behind it.
+fn check_renewals(visit: &Visit, timeline: &Timeline, bounds: &LeaseBounds) -> Verdict {
+    let third = (visit.timeout / 3).div_f64(1.0 - bounds.drift);
+    let renewals = timeline.renewed.get(&visit.session).map_or(&[][..], Vec::as_slice);
+    let answers = visit.heard.iter().filter(|(_, incoming)| matches!(incoming, Incoming::Answer(_)));
+    visit.sent.iter().zip(answers).try_for_each(|(&(asked, _), &(answered, _))| {
+        let renewed = renewals.iter().rfind(|&&at| at <= answered);
+        ensure(renewed.is_some_and(|&at| at + third >= asked), "served while renewed", answered, || {
+            let Visit { session, timeout, .. } = visit;
+            format!("session {session:x} of {timeout:?} was served at {asked:.3?}, and last renewed at {renewed:.3?}")
+        })
+    })
 }
 
 /// Its ephemerals go with it in the model, to which all reads and events are held.

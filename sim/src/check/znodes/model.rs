@@ -56,6 +56,8 @@ pub struct Timeline {
     pub moments: Vec<Moment>,
     /// When each session ended, and whether by its timeout.
     pub ends: BTreeMap<SessionId, (Duration, bool)>,
+    /// When each session's connections and renewals were logged.
+    pub renewed: BTreeMap<SessionId, Vec<Duration>>,
     pub writes_out_of_order: u64,
     pub nodes_reaped: u64,
     /// The epoch and the next sequence number of each.
@@ -81,10 +83,11 @@ impl Default for Timeline {
             ..Node::default()
         };
         let first = Moment { tree: Arc::new([("/".to_owned(), root)].into()), ..Moment::default() };
-        let (ends, sessions, timers) = Default::default();
+        let (ends, renewed, sessions, timers) = Default::default();
         Self {
             moments: vec![first],
             ends,
+            renewed,
             writes_out_of_order: 0,
             nodes_reaped: 0,
             sessions,
@@ -192,11 +195,13 @@ impl Timeline {
                 if let Some((epoch, sequence)) = self.sessions.get_mut(&connect.session) {
                     (*epoch, *sequence) = (*epoch + 1, 0);
                     self.start(Timed::Session(connect.session), connect.timeout_ms.into());
+                    self.renewed.entry(connect.session).or_default().push(now);
                 }
             }
             command::Kind::Renew(link) if self.sessions.get(&link.session).is_some_and(|it| it.0 == link.epoch) => {
                 let timed = Timed::Session(link.session);
                 self.start(timed.clone(), self.timers[&timed].duration_ms);
+                self.renewed.entry(link.session).or_default().push(now);
             }
             command::Kind::Writes(writes) => self.write(writes, has_room, now),
             _ => {}
