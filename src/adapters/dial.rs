@@ -18,7 +18,7 @@ use crate::remote::zookeeper::Dial;
 const CONNECT_TIMEOUT: Duration = Duration::from_secs(2);
 const KEEPALIVE: Duration = Duration::from_secs(15);
 /// This one covers the handshake too.
-pub(super) const TLS_CONNECT_TIMEOUT: Duration = Duration::from_secs(5);
+const TLS_CONNECT_TIMEOUT: Duration = Duration::from_secs(5);
 
 /// `tls` is used only if the URL asks for it. After a failure, the channel's next call connects again.
 pub async fn channel(

@@ -2,7 +2,7 @@
 
 use std::net::{SocketAddr, ToSocketAddrs};
 
-pub use crate::core::url::{BadUrl, Place, Url};
+pub use crate::core::url::{BadUrl, Endpoint, Place, Url};
 
 impl Url {
     /// Empty if the name is unknown, or names a socket file.

@@ -4,15 +4,13 @@ use std::io::{self, Write};
 use std::path::{Path, PathBuf};
 use std::time::Duration;
 
-use futures_util::stream;
-use tonic::Status;
+use futures_util::TryStreamExt;
 
-use crate::adapters::grpc::client::Connection;
-use crate::adapters::grpc::{describe, methods};
+use super::client::{ClientBuilder, Error};
 use crate::adapters::staging::{self, StagedFile, StagedFolder};
 use crate::core::backup::SealCheck;
-use crate::core::proto::etcd::SnapshotRequest;
 use crate::core::restore::{Backup, Files, Plan, Unusable};
+use crate::remote::link::Failure;
 
 /// A server that sends nothing for this long is given up on.
 const SILENCE_MAX: Duration = Duration::from_secs(120);
@@ -27,6 +25,8 @@ pub enum BackupError {
     Unusable { path: PathBuf, problem: Unusable },
     #[error("nothing was saved: {0}")]
     Transfer(String),
+    #[error("nothing was saved: {0}")]
+    NotBegun(#[from] Error),
 }
 
 /// Is told how far a long job has come.
@@ -43,18 +43,20 @@ fn cannot_use(path: &Path) -> impl Fn(Unusable) -> BackupError {
     |problem| BackupError::Unusable { path: path.to_owned(), problem }
 }
 
-async fn from_server<T>(answer: impl Future<Output = Result<T, Status>>) -> Result<T, BackupError> {
+async fn from_server<T>(answer: impl Future<Output = T>) -> Result<T, BackupError> {
     let silent = |_| BackupError::Transfer(format!("the server sent nothing for {SILENCE_MAX:?}"));
-    let answer = tokio::time::timeout(SILENCE_MAX, answer).await.map_err(silent)?;
-    answer.map_err(|status| BackupError::Transfer(describe(&status)))
+    tokio::time::timeout(SILENCE_MAX, answer).await.map_err(silent)
 }
 
 /// A file at `path` is replaced only by a whole backup. Dropping the future leaves nothing behind.
-pub async fn save(server: &Connection, path: &Path, mut progress: impl Progress) -> Result<(), BackupError> {
+pub async fn save(cluster: ClientBuilder, path: &Path, mut progress: impl Progress) -> Result<(), BackupError> {
+    // A slow disk on this side holds up the answers to pings too.
+    let client = cluster.keepalive(SILENCE_MAX, SILENCE_MAX).build()?;
     let mut file = StagedFile::create(path).map_err(cannot_write(path))?;
-    let mut pieces = from_server(server.stream(methods::SNAPSHOT, stream::iter([SnapshotRequest {}]))).await?;
+    let mut pieces = from_server(client.0.backup()).await??;
     let (mut check, mut done) = (SealCheck::default(), 0);
-    while let Some(piece) = from_server(pieces.message()).await? {
+    let broken = |failure: Failure| BackupError::Transfer(failure.to_string());
+    while let Some(piece) = from_server(pieces.try_next()).await?.map_err(broken)? {
         check.update(&piece.blob);
         file.write(&piece.blob).map_err(cannot_write(path))?;
         done += piece.blob.len() as u64;

@@ -10,11 +10,9 @@ use super::flags::{List, duration, switch};
 use super::log::LogFlags;
 use super::srv::SrvFlags;
 use crate::adapters::bench::Wire;
-use crate::adapters::grpc::client::Connection;
-use crate::adapters::grpc::servers::NoConnection;
 use crate::api::client::{Client, ClientBuilder, Detector, Error};
 
-const ADVICE: &str = "start a cluster with `quorate dev`, or give --endpoints";
+pub const ADVICE: &str = "start a cluster with `quorate dev`, or give --endpoints";
 
 #[derive(Args)]
 #[command(next_help_heading = "Connection")]
@@ -111,24 +109,22 @@ impl Endpoints {
     /// It also starts the log, where the client's loops say what goes wrong.
     pub async fn client(&self) -> Result<Client, Failure> {
         LogFlags::for_commands().start()?;
-        self.builder().await?.connect().await.map_err(|error| match error {
-            Error::Unavailable(_) => format!("{error}; {ADVICE}").into(),
-            Error::Refused { .. } => format!("cannot log in: {error}").into(),
-            error => error.into(),
-        })
-    }
-
-    /// To one member, with no retries.
-    pub async fn connect(&self) -> Result<Connection, Failure> {
-        self.builder().await?.servers()?.connect().await.map_err(|failure| match failure {
-            NoConnection::Unreachable(_) => format!("{failure}; {ADVICE}").into(),
-            NoConnection::Refused(_) => failure.into(),
-        })
+        self.builder().await?.connect().await.map_err(explained)
     }
 
     /// With one login for all.
     pub async fn wires(&self, count: usize) -> Result<Vec<Wire>, Failure> {
-        let token = self.connect().await?.token();
-        Ok(Wire::to_each(&self.builder().await?.servers()?, count, token).await?)
+        let builder = self.builder().await?;
+        let token = builder.clone().build()?.0.route().await.map_err(explained)?.token;
+        let (urls, dialer) = builder.way()?;
+        Ok(Wire::to_each(&urls, &dialer, count, token.as_deref()).await?)
+    }
+}
+
+fn explained(first_failure: Error) -> Failure {
+    match first_failure {
+        Error::Unavailable(_) => format!("{first_failure}; {ADVICE}").into(),
+        Error::Refused { .. } => format!("cannot log in: {first_failure}").into(),
+        _ => first_failure.into(),
     }
 }

@@ -11,10 +11,9 @@ use super::flags::{ConnectionFlags, List, Notes, ProtocolFlags, duration, key_pa
 use super::log::LogFlags;
 use super::srv::SrvFlags;
 use super::{Failure, process, systemd};
-use crate::adapters::grpc::servers::Endpoint;
 use crate::adapters::listener::raise_descriptor_limit;
 use crate::adapters::tls::{Accepting, ClientRules, Identity, SelfSigned};
-use crate::adapters::url::Url;
+use crate::adapters::url::{Endpoint, Url};
 use crate::api::client::{Client, ClientBuilder};
 use crate::api::proxy::{Enlistment, ProxyConfig, serve};
 use crate::core::proxy::fellows::Fellow;

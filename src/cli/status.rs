@@ -7,14 +7,10 @@ use super::Failure;
 use super::endpoints::Endpoints;
 use super::output::{Output, table};
 use super::process::Exit;
-use crate::adapters::grpc::describe;
-use crate::adapters::grpc::servers::NoConnection;
 use crate::adapters::schema::to_json;
-use crate::core::methods::OVERVIEW;
 use crate::core::proto::own::finding::Severity;
-use crate::core::proto::own::{Finding, MemberOverview, OverviewRequest, OverviewResponse, Vitals};
+use crate::core::proto::own::{Finding, MemberOverview, OverviewResponse, Vitals};
 use crate::core::units::show_size;
-use crate::engine::task::unless;
 
 /// Beyond the two election timeouts that a member gives the others.
 const PATIENCE: std::time::Duration = std::time::Duration::from_secs(15);
@@ -41,27 +37,15 @@ impl Status {
         }
     }
 
-    /// From the first endpoint that has a quorum, or else from the first that answers.
     async fn fetch(&self) -> Result<OverviewResponse, Failure> {
-        let (mut servers, mut first, mut failures) = (self.endpoints.builder().await?.servers()?, None, Vec::new());
-        for url in std::mem::take(&mut servers.urls) {
-            servers.urls = vec![url.clone()];
-            let asked = async {
-                let answer = servers.connect().await?.call(OVERVIEW, OverviewRequest {}).await;
-                answer.map_err(|status| NoConnection::Refused(describe(&status)))
-            };
-            match unless(tokio::time::sleep(self.endpoints.command_timeout().unwrap_or(PATIENCE)), asked).await {
-                Some(Ok(overview)) if overview.has_quorum => return Ok(overview),
-                Some(Ok(overview)) => _ = first.get_or_insert(overview),
-                Some(Err(NoConnection::Unreachable(why))) => failures.push(why),
-                Some(Err(NoConnection::Refused(why))) => failures.push(format!("{url}: {why}")),
-                None => failures.push(format!("{url}: it does not answer")),
-            }
-        }
-        let remedy = "Check that the members run, and --endpoints. With auth on, this needs root, and a password needs a quorum.";
-        let problem = format!("No member has said how the cluster is ({}).", failures.join("; "));
-        let findings = vec![Finding { severity: Severity::Critical.into(), problem, remedy: remedy.to_owned() }];
-        Ok(first.unwrap_or(OverviewResponse { findings, ..OverviewResponse::default() }))
+        let client = self.endpoints.builder().await?.build()?;
+        let overview = client.0.overview(self.endpoints.command_timeout().unwrap_or(PATIENCE)).await;
+        Ok(overview.unwrap_or_else(|why| {
+            let remedy = "Check that the members run, and --endpoints. With auth on, this needs root, and a password needs a quorum.";
+            let problem = format!("No member has said how the cluster is ({why}).");
+            let findings = vec![Finding { severity: Severity::Critical.into(), problem, remedy: remedy.to_owned() }];
+            OverviewResponse { findings, ..OverviewResponse::default() }
+        }))
     }
 }
 

@@ -89,3 +89,28 @@ impl fmt::Display for Url {
         write!(formatter, "{scheme}{}://{}", if self.tls { "s" } else { "" }, self.place)
     }
 }
+
+/// A URL, or a host and port that have TLS if other flags ask for it.
+#[derive(Clone)]
+pub struct Endpoint {
+    url: Url,
+    has_scheme: bool,
+}
+
+impl FromStr for Endpoint {
+    type Err = BadUrl;
+
+    fn from_str(text: &str) -> Result<Self, BadUrl> {
+        let has_scheme = text.contains("://");
+        Ok(Self { url: if has_scheme { text.parse() } else { format!("http://{}", text.trim()).parse() }?, has_scheme })
+    }
+}
+
+impl Endpoint {
+    pub fn url(&self, wants_tls: bool) -> Result<Url, String> {
+        if wants_tls && self.has_scheme && !self.url.tls {
+            return Err(format!("{} has no TLS, so the TLS flags would have no effect; use https", self.url));
+        }
+        Ok(Url { tls: self.url.tls || wants_tls, ..self.url.clone() })
+    }
+}

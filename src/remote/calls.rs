@@ -115,6 +115,12 @@ impl<R: Runtime> Client<R> {
         self.attempt(Repeat::Freely, self.settings().timeout, |route| async { Ok(route) }).await
     }
 
+    /// With no greeting, which a member without a quorum may not answer.
+    pub(super) async fn route_to(&self, server: &Url) -> Result<Route, Failure> {
+        let route = Route { link: self.0.link.clone(), server: server.clone(), token: None, needs_leader: false };
+        Ok(Route { token: self.log_in(&route).await?, ..route })
+    }
+
     pub async fn attempt<T, F: Future<Output = Result<T, Failure>>>(
         &self,
         repeat: Repeat,

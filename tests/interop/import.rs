@@ -2,7 +2,6 @@
 
 use std::fs;
 
-use quorate::adapters::grpc::client::Connection;
 use quorate::adapters::grpc::methods::{
     ALARM, COMPACT, DELETE_RANGE, LEASE_GRANT, LEASE_TIME_TO_LIVE, PUT, RANGE, TXN, WATCH,
 };
@@ -12,6 +11,7 @@ use quorate::core::proto::etcd::*;
 use quorate::core::proto::mvcc::KeyValue;
 
 use crate::support::cluster::{Cluster, Member};
+use crate::support::connection::Connection;
 use crate::support::process::{Process, command, output_of, quorate};
 use crate::support::requests::{WatchStream, bytes, get, key, pair, prefix, put};
 use crate::support::wait::eventually;

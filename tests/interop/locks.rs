@@ -1,6 +1,5 @@
 //! `etcdctl lock` and `etcdctl elect` lock by themselves. They share their queues with the Lock and Election services.
 
-use quorate::adapters::grpc::client::Connection;
 use quorate::adapters::grpc::methods::*;
 use quorate::core::proto::election::{CampaignRequest, LeaderRequest};
 use quorate::core::proto::etcd::LeaseGrantRequest;
@@ -8,6 +7,7 @@ use quorate::core::proto::lock::{LockRequest, UnlockRequest};
 
 use crate::peer;
 use crate::support::cluster::Member;
+use crate::support::connection::Connection;
 use crate::support::logins::{CHEAP_HASHES, add_user, enable_auth, log_in, password_of};
 use crate::support::process::{Process, command};
 use crate::support::requests::prefix;

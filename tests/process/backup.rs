@@ -94,6 +94,22 @@ async fn an_interrupted_save_keeps_the_previous_backup() {
 }
 
 #[tokio::test]
+async fn the_last_member_of_a_cluster_gives_a_backup() {
+    let mut cluster = Cluster::start(3, &[]).await;
+    fill(&cluster[2]).await;
+    cluster[0].kill().await;
+    cluster[1].kill().await;
+    let endpoints: Vec<_> = cluster.iter().map(|member| member.client_port.url().to_string()).collect();
+    let (file, endpoints) = (cluster[2].data_dir.with_file_name("backup.db"), endpoints.join(","));
+    let save = || snapshot("save", &file, &["--dial-timeout=60s", "--endpoints", &endpoints]);
+    output_of(&mut save()).await;
+    assert_mentions(&output_of(&mut snapshot("status", &file, &[])).await, &[", 5, 3, 1.4 MB"]);
+
+    cluster[2].kill().await;
+    assert_mentions(&failure_of(save()).await, &["nothing was saved", "cannot reach", "--endpoints"]);
+}
+
+#[tokio::test]
 async fn members_restored_apart_form_a_cluster_that_can_grow() {
     let (old, file) = member_and_backup().await;
     let mut cluster = Cluster::start_from(&file, 3, &[]).await;

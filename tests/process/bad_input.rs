@@ -3,7 +3,6 @@
 use bytes::{Buf, BufMut};
 use prost::encoding::{DecodeContext, WireType};
 use prost::{DecodeError, Message};
-use quorate::adapters::grpc::client::Connection;
 use quorate::adapters::grpc::methods::{self, HASH_KV, Method, PUT, RANGE, TXN};
 use quorate::core::proto::etcd::request_op::Request;
 use quorate::core::proto::etcd::{HashKvRequest, PutRequest, RangeRequest, RequestOp, TxnRequest};
@@ -16,6 +15,7 @@ use tonic::Code;
 
 use crate::assert_mentions;
 use crate::support::cluster::Member;
+use crate::support::connection::Connection;
 use crate::support::ports::Port;
 use crate::support::requests::{assert_fails, key, pair, put};
 use crate::support::wait::in_time;

@@ -3,11 +3,11 @@
 use std::os::unix::process::CommandExt;
 use std::path::{Path, PathBuf};
 
-use quorate::adapters::grpc::client::Connection;
 use quorate::adapters::grpc::methods::RANGE;
 
 use crate::assert_mentions;
 use crate::support::cluster::{Cluster, Member};
+use crate::support::connection::Connection;
 use crate::support::files;
 use crate::support::requests::{get, key, put};
 use crate::support::wait::eventually;

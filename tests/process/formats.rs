@@ -3,7 +3,6 @@
 use std::fs;
 use std::path::{Path, PathBuf};
 
-use quorate::adapters::grpc::client::Connection;
 use quorate::adapters::grpc::methods::*;
 use quorate::core::proto::etcd::alarm_request::AlarmAction;
 use quorate::core::proto::etcd::request_op::Request as Operation;
@@ -17,6 +16,7 @@ use quorate::core::znode::wire::{Hello, Read, Reply, Request, flags};
 use quorate::core::{FORMAT_VERSION, member_record};
 
 use crate::support::cluster::{Cluster, Member};
+use crate::support::connection::Connection;
 use crate::support::files;
 use crate::support::logins::{CHEAP_HASHES, add_user, enable_auth, log_in};
 use crate::support::process::{output_of, quorate};

@@ -4,7 +4,6 @@ use std::fs;
 use std::os::unix::process::CommandExt;
 use std::process::Command;
 
-use quorate::adapters::grpc::client::Connection;
 use quorate::adapters::grpc::methods::RANGE;
 use quorate::adapters::tls::{Connecting, Connector, Trust};
 use tokio::io::{AsyncReadExt, AsyncWriteExt};
@@ -12,6 +11,7 @@ use tokio::net::TcpStream;
 
 use crate::assert_mentions;
 use crate::support::cluster::Member;
+use crate::support::connection::Connection;
 use crate::support::ports::Port;
 use crate::support::requests::{get, key, put};
 use crate::support::wait::in_time;

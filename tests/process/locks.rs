@@ -1,7 +1,6 @@
 //! The Lock and Election services.
 
 use futures_util::stream;
-use quorate::adapters::grpc::client::Connection;
 use quorate::adapters::grpc::methods::*;
 use quorate::core::proto::election::{CampaignRequest, LeaderRequest, ProclaimRequest, ResignRequest};
 use quorate::core::proto::etcd::{LeaseGrantRequest, LeaseRevokeRequest};
@@ -10,6 +9,7 @@ use tokio::task::JoinHandle;
 use tonic::{Code, Status};
 
 use crate::support::cluster::{Cluster, Member};
+use crate::support::connection::Connection;
 use crate::support::logins::{CHEAP_HASHES, add_user, enable_auth, log_in, revoke_prefix};
 use crate::support::requests::{assert_fails, get, prefix};
 use crate::support::wait::{eventually, in_time};

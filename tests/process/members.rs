@@ -1,12 +1,12 @@
 //! Adding, moving and removing members, and going on without a quorum.
 
-use quorate::adapters::grpc::client::Connection;
 use quorate::adapters::grpc::methods::*;
 use quorate::core::proto::etcd::{self, *};
 use tonic::Code;
 
 use crate::assert_mentions;
 use crate::support::cluster::{Cluster, Member};
+use crate::support::connection::Connection;
 use crate::support::ports::Port;
 use crate::support::requests::{assert_fails, get, key, pair, put};
 use crate::support::wait::eventually;

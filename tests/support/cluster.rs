@@ -5,11 +5,11 @@ use std::path::PathBuf;
 use std::process::Command;
 
 use futures_util::future::join_all;
-use quorate::adapters::grpc::client::Connection;
 use quorate::adapters::grpc::methods::{HASH_KV, RANGE, STATUS};
 use quorate::core::proto::etcd::{HashKvRequest, StatusRequest, StatusResponse};
 use tempfile::TempDir;
 
+use super::connection::Connection;
 use super::ports::Port;
 use super::process::{self, Process};
 use super::requests::key;

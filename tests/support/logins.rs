@@ -1,11 +1,11 @@
 //! Short ways to set up users and to log in.
 
-use quorate::adapters::grpc::client::Connection;
 use quorate::adapters::grpc::methods::*;
 use quorate::core::proto::authpb::{Permission, permission};
 use quorate::core::proto::etcd::*;
 use tonic::Status;
 
+use super::connection::Connection;
 use super::requests::prefix;
 
 pub const CHEAP_HASHES: &str = "--bcrypt-cost=4";

@@ -6,6 +6,7 @@
 
 pub mod backups;
 pub mod cluster;
+pub mod connection;
 pub mod files;
 pub mod fleet;
 pub mod http;

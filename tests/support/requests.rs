@@ -1,7 +1,6 @@
 //! Short ways to make common requests.
 
 use bytes::Bytes;
-use quorate::adapters::grpc::client::Connection;
 use quorate::adapters::grpc::methods::{Method, PUT, RANGE, WATCH};
 use quorate::core::key_range::prefix_end;
 use quorate::core::proto::etcd::watch_request::RequestUnion;
@@ -10,6 +9,7 @@ use quorate::core::proto::mvcc::KeyValue;
 use tokio::sync::mpsc;
 use tonic::{Code, Status, Streaming};
 
+use super::connection::Connection;
 use super::wait::in_time;
 
 pub fn bytes(text: impl AsRef<[u8]>) -> Bytes {

@@ -4,12 +4,12 @@ use std::collections::BTreeMap;
 use std::sync::Arc;
 
 use parking_lot::Mutex;
-use quorate::adapters::grpc::client::Connection;
 use quorate::adapters::grpc::methods::{PUT, RANGE};
 use quorate::adapters::url::Url;
 use tokio::task::JoinSet;
 
 use super::cluster::Member;
+use super::connection::Connection;
 use super::requests::{pair, prefix};
 use super::wait::{POLL_INTERVAL, until};
 

@@ -14,7 +14,7 @@ use tonic::{Code, Status};
 
 use crate::adapters::grpc::framing::{PREFIX_BYTES, framed};
 use crate::adapters::grpc::methods::Method;
-use crate::adapters::grpc::servers::Servers;
+use crate::adapters::grpc::pipe::Dialer;
 use crate::adapters::url::Url;
 use crate::adapters::{dial, gather};
 
@@ -34,21 +34,25 @@ fn broken(error: impl ToString) -> Status {
 
 impl Wire {
     /// They go to the servers in turn.
-    pub async fn to_each(servers: &Servers, count: usize, token: Option<HeaderValue>) -> Result<Vec<Self>, String> {
+    pub async fn to_each(
+        urls: &[Url],
+        dialer: &Dialer,
+        count: usize,
+        token: Option<&str>,
+    ) -> Result<Vec<Self>, String> {
+        let mut token = token.map(HeaderValue::from_str).transpose().map_err(|_| "the token is not plain text")?;
+        token.iter_mut().for_each(|token| token.set_sensitive(true));
         let mut wires = Vec::new();
-        for url in servers.urls.iter().cycle().take(count) {
-            let opening = timeout(
-                servers.dial_timeout.unwrap_or(dial::TLS_CONNECT_TIMEOUT),
-                Self::to(url, servers, token.clone()),
-            );
+        for url in urls.iter().cycle().take(count) {
+            let opening = timeout(dialer.timeout, Self::to(url, dialer, token.clone()));
             let opened = opening.await.unwrap_or_else(|elapsed| Err(broken(elapsed)));
             wires.push(opened.map_err(|status| format!("cannot reach {url}: {}", status.message()))?);
         }
         Ok(wires)
     }
 
-    async fn to(url: &Url, servers: &Servers, token: Option<HeaderValue>) -> Result<Self, Status> {
-        let socket = dial::connect(url.clone(), servers.connector.clone()).await.map_err(broken)?.into_inner();
+    async fn to(url: &Url, dialer: &Dialer, token: Option<HeaderValue>) -> Result<Self, Status> {
+        let socket = dial::connect(url.clone(), dialer.tls.clone()).await.map_err(broken)?.into_inner();
         let authority = dial::authority(url).parse().map_err(broken)?;
         let (opened, streams) = oneshot::channel();
         tokio::spawn(gather::drive(socket, async |socket| {

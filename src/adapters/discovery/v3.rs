@@ -1,62 +1,40 @@
 //! A registry in any server of the v3 API, with the keys that etcd 3.6 uses.
 
-use std::time::Duration;
-
 use prost::Message;
 use tonic::Code;
 
-use super::{Registry, Setback, within};
-use crate::adapters::grpc::client::Connection;
-use crate::adapters::grpc::describe;
-use crate::adapters::grpc::methods::{Method, RANGE, TXN};
-use crate::adapters::grpc::servers::{NoConnection, Servers};
+use super::{Registry, Setback};
+use crate::adapters::runtime::Tokio;
 use crate::core::discovery::registry::{Listing, Registration};
+use crate::core::methods::{Method, RANGE, TXN};
 use crate::core::proto::etcd::TxnRequest;
 use crate::core::proto::mvcc::KeyValue;
 use crate::core::requests::{created_at, one_key, with_prefix, write};
+use crate::remote::{Client, Error, Repeat};
 
 pub struct V3Registry {
-    servers: Servers,
+    client: Client<Tokio>,
     prefix: String,
-    request_timeout: Duration,
-    connection: Option<Connection>,
 }
 
 impl V3Registry {
-    pub fn new(servers: Servers, token: &str, request_timeout: Duration) -> Self {
-        let prefix = format!("/_etcd/registry/{}", token.trim_matches('/'));
-        Self { servers, prefix, request_timeout, connection: None }
+    pub fn new(client: Client<Tokio>, token: &str) -> Self {
+        Self { client, prefix: format!("/_etcd/registry/{}", token.trim_matches('/')) }
     }
 
-    /// After a failure the next call goes to the next server, and logs in again.
-    async fn call<In, Out>(&mut self, method: Method<In, Out>, request: In) -> Result<Out, Setback>
-    where
-        In: Message + 'static,
-        Out: Message + Default + 'static,
-    {
-        let connection = match self.connection.take() {
-            Some(connection) => connection,
-            None => self.connect().await?,
-        };
-        let response = within(self.request_timeout, connection.call(method, request)).await?;
-        let response = response.map_err(|status| match status.code() {
-            Code::PermissionDenied | Code::Unimplemented => Setback::Final(describe(&status)),
-            Code::InvalidArgument if self.servers.login.is_none() => {
-                Setback::Final(format!("{}; check --discovery-user", describe(&status)))
+    async fn call<In: Message, Out: Message + Default>(
+        &self,
+        method: Method<In, Out>,
+        request: In,
+    ) -> Result<Out, Setback> {
+        let outcome = self.client.call(Repeat::ForOneRound, self.client.settings().timeout, method, request).await;
+        outcome.map_err(|error| {
+            let Error::Refused { code, .. } = error else { return Setback::Passing(error.to_string()) };
+            match Code::from(code) {
+                Code::PermissionDenied | Code::Unimplemented => Setback::Final(error.to_string()),
+                Code::InvalidArgument => Setback::Final(format!("{error}; check --discovery-user")),
+                _ => Setback::Passing(error.to_string()),
             }
-            _ => Setback::Passing(describe(&status)),
-        })?;
-        self.connection = Some(connection);
-        Ok(response)
-    }
-
-    async fn connect(&mut self) -> Result<Connection, Setback> {
-        let each = self.request_timeout + self.servers.dial_timeout.unwrap_or_default();
-        let connected = within(each.saturating_mul(self.servers.urls.len() as u32), self.servers.connect()).await;
-        self.servers.urls.rotate_left(1);
-        connected?.map_err(|failure| match failure {
-            NoConnection::Unreachable(_) => Setback::Passing(failure.to_string()),
-            NoConnection::Refused(_) => Setback::Final(failure.to_string()),
         })
     }
 }

@@ -4,8 +4,7 @@ mod arriving;
 mod call;
 pub(super) mod catalog;
 pub mod channel;
-pub mod client;
-pub(super) mod codec;
+pub mod codec;
 pub(super) mod framing;
 mod health;
 pub mod link;
@@ -14,7 +13,6 @@ pub mod pipe;
 pub mod proxy;
 mod replay;
 pub mod server;
-pub mod servers;
 mod unary;
 
 use std::error::Error;

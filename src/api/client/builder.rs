@@ -6,8 +6,8 @@ use std::time::Duration;
 use super::{Client, Error};
 use crate::adapters::grpc::link::GrpcLink;
 use crate::adapters::grpc::pipe::Dialer;
-use crate::adapters::grpc::servers::{Endpoint, Login, Servers};
 use crate::adapters::tls::{Connecting, Connector, KeyPair, Trust};
+use crate::adapters::url::{Endpoint, Url};
 use crate::core::proto::etcd::AuthenticateRequest;
 use crate::remote::{self, Settings};
 
@@ -105,20 +105,16 @@ impl ClientBuilder {
 
     /// The client connects on first use.
     pub fn build(self) -> Result<Client, Error> {
-        let Servers { urls, connector, dial_timeout, .. } = self.servers()?;
-        let usual = if urls.iter().any(|url| url.tls) { TLS_DIAL_TIMEOUT } else { DIAL_TIMEOUT };
-        let dialer = Dialer { tls: connector, timeout: dial_timeout.unwrap_or(usual), ping: Some(self.ping) };
+        let (urls, dialer) = self.way()?;
         let settings = Settings { greeting_timeout: dialer.timeout, ..self.settings };
         remote::Client::new(GrpcLink::new(dialer), urls, settings).map(Client)
     }
 
-    pub(crate) fn servers(&self) -> Result<Servers, Error> {
+    pub(crate) fn way(&self) -> Result<(Vec<Url>, Dialer), Error> {
+        let tls = Connector::new(self.connecting()).map_err(|bad| Error::Invalid(bad.to_string()))?;
         let url = |text: &String| text.parse::<Endpoint>().map_err(|bad| bad.to_string())?.url(self.tls.is_some());
-        Ok(Servers {
-            connector: Connector::new(self.connecting()).map_err(|bad| Error::Invalid(bad.to_string()))?,
-            urls: self.endpoints.iter().map(url).collect::<Result<_, _>>().map_err(Error::Invalid)?,
-            login: self.settings.login.as_ref().and_then(|login| Login::new(&login.name, Some(&login.password))),
-            dial_timeout: self.dial_timeout,
-        })
+        let urls: Vec<_> = self.endpoints.iter().map(url).collect::<Result<_, _>>().map_err(Error::Invalid)?;
+        let usual = if urls.iter().any(|url| url.tls) { TLS_DIAL_TIMEOUT } else { DIAL_TIMEOUT };
+        Ok((urls, Dialer { tls, timeout: self.dial_timeout.unwrap_or(usual), ping: Some(self.ping) }))
     }
 }

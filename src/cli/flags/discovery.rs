@@ -3,7 +3,6 @@
 use std::net::{AddrParseError, IpAddr, SocketAddr};
 use std::path::PathBuf;
 use std::str::FromStr;
-use std::sync::Arc;
 use std::time::Duration;
 
 use clap::Args;
@@ -12,9 +11,9 @@ use tracing::info;
 use super::values::{List, duration};
 use super::{ClusterState, Notes, ServerFlags, founders};
 use crate::adapters::discovery::{V2Registry, V3Registry, Web, WebAddress};
-use crate::adapters::grpc::servers::{Endpoint, Login, Servers};
 use crate::adapters::tls::{Connecting, Connector, KeyPair, Trust};
-use crate::adapters::url::Url;
+use crate::adapters::url::{Endpoint, Url};
+use crate::api::client::{Client, ClientBuilder};
 use crate::api::discovery::{self, Discovery, Source};
 use crate::api::{NetworkConfig, ServerConfig};
 use crate::core::discovery::srv::Service;
@@ -188,11 +187,16 @@ impl DiscoveryFlags {
 
     fn v3(&self, token: &str) -> Result<Source, String> {
         let (endpoints, guards) = (self.discovery_endpoints.as_deref().unwrap_or_default(), &self.guards);
-        let urls = endpoints.iter().map(|endpoint| endpoint.url(!guards.of_tls().is_empty()));
-        let urls = urls.collect::<Result<_, _>>().map_err(|problem| format!("in --discovery-endpoints, {problem}"))?;
-        let dial_timeout = Some(self.discovery_dial_timeout);
-        let servers = Servers { urls, connector: guards.connector()?, login: guards.login()?, dial_timeout };
-        Ok(Source::V3(V3Registry::new(servers, token, self.discovery_request_timeout)))
+        let (wants_tls, connecting) = (!guards.of_tls().is_empty(), guards.connecting()?);
+        let urls = endpoints.iter().map(|endpoint| endpoint.url(wants_tls).map(|url| url.to_string()));
+        let urls = urls.collect::<Result<Vec<_>, _>>().map_err(|bad| format!("in --discovery-endpoints, {bad}"))?;
+        let mut builder = Client::builder(urls).learn_members(false).dial_timeout(self.discovery_dial_timeout);
+        builder = builder.timeout(self.discovery_request_timeout.saturating_add(self.discovery_dial_timeout));
+        if wants_tls {
+            builder = builder.tls(|tls| *tls = connecting);
+        }
+        let client = guards.log_in(builder)?.build().map_err(|error| error.to_string())?;
+        Ok(Source::V3(V3Registry::new(client.0, token)))
     }
 
     fn v2(&self, url: &str) -> Result<Source, String> {
@@ -206,7 +210,8 @@ impl DiscoveryFlags {
             |text: &String| if text.contains("://") { text.parse() } else { format!("http://{text}").parse() };
         let proxy = self.discovery_proxy.as_ref().map(with_scheme).transpose();
         let proxy = proxy.map_err(|problem| format!("--discovery-proxy: {problem}"))?;
-        let web = Web { base, proxy, tls: self.guards.connector()? };
+        let tls = Connector::new(self.guards.connecting()?).map_err(|error| error.to_string())?;
+        let web = Web { base, proxy, tls };
         Ok(Source::V2(V2Registry { web, request_timeout: self.discovery_request_timeout }))
     }
 }
@@ -229,7 +234,7 @@ impl RegistryGuards {
         ])
     }
 
-    fn connector(&self) -> Result<Arc<Connector>, String> {
+    fn connecting(&self) -> Result<Connecting, String> {
         let identity = match (self.discovery_cert.clone(), self.discovery_key.clone()) {
             (Some(cert_file), Some(key_file)) => Some(KeyPair { cert_file, key_file }),
             (None, None) => None,
@@ -241,14 +246,16 @@ impl RegistryGuards {
             (None, true) => Trust::Anyone,
             _ => return Err("--discovery-cacert would have no effect with --discovery-insecure-skip-tls-verify".into()),
         };
-        Connector::new(Connecting { identity, trust, ..Connecting::default() }).map_err(|error| error.to_string())
+        Ok(Connecting { identity, trust, ..Connecting::default() })
     }
 
-    fn login(&self) -> Result<Option<Login>, &'static str> {
-        let incomplete = "--discovery-user and --discovery-password need each other";
-        match (&self.discovery_user, self.discovery_password.as_deref()) {
-            (None, None) => Ok(None),
-            (user, password) => user.as_ref().and_then(|user| Login::new(user, password)).map(Some).ok_or(incomplete),
-        }
+    fn log_in(&self, builder: ClientBuilder) -> Result<ClientBuilder, &'static str> {
+        let login = match (self.discovery_user.as_deref(), self.discovery_password.as_deref()) {
+            (None, None) => return Ok(builder),
+            (user, None) => user.and_then(|user| user.split_once(':')),
+            (user, password) => user.zip(password),
+        };
+        let (user, password) = login.ok_or("--discovery-user and --discovery-password need each other")?;
+        Ok(builder.login(user, password))
     }
 }

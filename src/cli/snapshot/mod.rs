@@ -12,12 +12,13 @@ use serde_json::{Value, json};
 
 use self::bar::Bar;
 use self::report::Format;
-use super::endpoints::Endpoints;
+use super::endpoints::{ADVICE, Endpoints};
 use super::flags::{List, founders};
 use super::output::Output;
 use super::{Failure, process};
 use crate::adapters::url::Url;
-use crate::api::backup::{self, BackupFile};
+use crate::api::backup::{self, BackupError, BackupFile};
+use crate::api::client::Error;
 use crate::core::restore::Plan;
 use crate::engine::task::unless;
 
@@ -112,8 +113,11 @@ impl Snapshot {
 impl Save {
     async fn run(self) -> Result<(Value, String), Failure> {
         let saving = async {
-            let server = self.endpoints.connect().await?;
-            Ok::<_, Failure>(backup::save(&server, &self.file, Bar::new("Saving")).await?)
+            let saved = backup::save(self.endpoints.builder().await?, &self.file, Bar::new("Saving")).await;
+            saved.map_err(|error| match error {
+                BackupError::NotBegun(Error::Unavailable(_)) => Failure::from(format!("{error}; {ADVICE}")),
+                error => error.into(),
+            })
         };
         let limit = self.endpoints.command_timeout().unwrap_or(Duration::MAX);
         let outcome = unless(process::stop_signal()?, tokio::time::timeout(limit, saving)).await;

@@ -10,7 +10,6 @@
 use std::collections::BTreeMap;
 
 use bytes::Bytes;
-use quorate::adapters::grpc::client::Connection;
 use quorate::adapters::grpc::methods::*;
 use quorate::core::key_range::{End, KeyRange};
 use quorate::core::proto::authpb::{Permission, UserAddOptions};
@@ -22,6 +21,7 @@ use tonic::Status;
 use super::answers::{Answer, outcome};
 use super::generate::Generator;
 use super::twins::{Twins, both};
+use crate::support::connection::Connection;
 use crate::support::logins::{authenticate, password_of};
 use crate::support::requests::Duplex;
 

@@ -12,7 +12,6 @@ mod watcher;
 use std::collections::BTreeSet;
 
 use bytes::Bytes;
-use quorate::adapters::grpc::client::Connection;
 use quorate::adapters::grpc::methods::*;
 use quorate::core::proto::etcd::response_op::Response;
 use quorate::core::proto::etcd::watch_request::RequestUnion;
@@ -23,6 +22,8 @@ use self::answers::Answer;
 use self::generate::Generator;
 use self::twins::{Twins, both};
 use self::watcher::Watcher;
+
+use crate::support::connection::Connection;
 
 const REQUESTS: usize = 10_000;
 const DEFAULT_SEED: u64 = 1;

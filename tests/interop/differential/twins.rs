@@ -4,12 +4,12 @@ use std::collections::BTreeMap;
 use std::fmt::Debug;
 
 use futures_util::future::join;
-use quorate::adapters::grpc::client::Connection;
 use quorate::adapters::grpc::methods::Method;
 
 use super::answers::{Answer, Outcome, outcome};
 use crate::peer;
 use crate::support::cluster::Member;
+use crate::support::connection::Connection;
 use crate::support::logins::CHEAP_HASHES;
 use crate::support::wait::in_time;
 

@@ -3,13 +3,13 @@
 use std::collections::{BTreeMap, BTreeSet, VecDeque};
 use std::time::Duration;
 
-use quorate::adapters::grpc::client::Connection;
 use quorate::adapters::grpc::methods::WATCH;
 use quorate::core::proto::etcd::watch_request::RequestUnion;
 use quorate::core::proto::etcd::{WatchProgressRequest, WatchRequest, WatchResponse};
 use quorate::core::proto::mvcc::Event;
 
 use super::answers::Answer;
+use crate::support::connection::Connection;
 use crate::support::requests::WatchStream;
 use crate::support::wait::in_time;
 

@@ -1,12 +1,12 @@
 //! Calls every method and route with auth on. One that is added later is called too, and has to refuse.
 
 use futures_util::stream;
-use quorate::adapters::grpc::client::Connection;
 use quorate::adapters::grpc::methods::{self, *};
 use quorate::adapters::http::gateway_routes;
 use quorate::core::proto::etcd::*;
 
 use crate::support::cluster::Member;
+use crate::support::connection::Connection;
 use crate::support::http::Exchange;
 use crate::support::json::{from_json, to_json};
 use crate::support::logins::{CHEAP_HASHES, add_user, enable_auth, token_of};

@@ -133,6 +133,20 @@ async fn the_first_to_register_found_a_cluster_even_if_they_crash_meanwhile() {
 }
 
 #[tokio::test]
+async fn a_member_that_finds_anothers_log_takes_no_seat() {
+    let log = tempfile::tempdir().unwrap();
+    let flag = format!("--wal-dir={}", log.path().display());
+    Member::start_sole(&[&flag]).await.stop().await;
+    let registry = Member::start_sole(&[]).await;
+    let client = registry.client().await;
+    let revision = put(&client, SIZE_KEY, "1").await;
+    let mut cluster = by_registry(1, &registry.client_port.url().to_string());
+    cluster[0].flags.push(flag);
+    assert_mentions(&cluster[0].start().failure().await, &["its own --wal-dir"]);
+    assert_eq!(put(&client, "next", "").await, revision + 1);
+}
+
+#[tokio::test]
 async fn a_registry_with_tls_is_verified_and_shown_a_certificate() {
     let (pki, mut registry) = (Pki::new(), Member::sole(&[]));
     let (url, pair) = (Url { tls: true, ..registry.client_port.url() }, pki.issue("client"));

@@ -1,11 +1,11 @@
 //! What the flags turn on and off.
 
-use quorate::adapters::grpc::client::Connection;
 use quorate::adapters::grpc::methods::PUT;
 use tonic::Code;
 
 use crate::assert_mentions;
 use crate::support::cluster::Member;
+use crate::support::connection::Connection;
 use crate::support::http::Exchange;
 use crate::support::ports::Port;
 use crate::support::requests::pair;

@@ -1,6 +1,5 @@
 //! The proxy's flags, and TLS on both of its sides.
 
-use quorate::adapters::grpc::client::Connection;
 use quorate::adapters::grpc::methods::RANGE;
 use quorate::adapters::tls::{Connecting, Connector, KeyPair, Trust};
 use rcgen::DnType;
@@ -8,6 +7,7 @@ use rcgen::DnType;
 use crate::assert_mentions;
 use crate::discovery::dns_server::DnsServer;
 use crate::support::cluster::Member;
+use crate::support::connection::Connection;
 use crate::support::http::Exchange;
 use crate::support::ports::Port;
 use crate::support::process::{output_of, quorate};

@@ -5,11 +5,12 @@ use std::time::{Duration, Instant};
 
 use futures_util::stream::{self, BoxStream};
 use futures_util::{FutureExt, Stream, StreamExt};
-use quorate::adapters::grpc::client::Connection;
 use quorate::adapters::grpc::methods;
 use quorate::adapters::runtime::Tokio;
 use quorate::core::proto::etcd::{WatchRequest, WatchResponse};
 use quorate_sim::workload::{Answer, Call, Failure, Target};
+
+use crate::support::connection::Connection;
 
 #[derive(Clone)]
 pub struct RealMembers {

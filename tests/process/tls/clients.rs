@@ -3,7 +3,6 @@
 use std::fs;
 use std::os::unix::fs::PermissionsExt;
 
-use quorate::adapters::grpc::client::Connection;
 use quorate::adapters::grpc::methods::RANGE;
 use quorate::adapters::tls::{Connecting, Connector, Protocols, Trust, Version};
 use rcgen::date_time_ymd;
@@ -11,6 +10,7 @@ use rcgen::date_time_ymd;
 use super::pki::{Pki, as_ca, params};
 use super::{admits, https, secure_member, start_secure};
 use crate::assert_mentions;
+use crate::support::connection::Connection;
 use crate::support::process::{Process, output_of, quorate};
 use crate::support::requests::{get, key, put};
 

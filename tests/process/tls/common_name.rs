@@ -1,7 +1,6 @@
 //! What a listener tells the member about a client's certificate.
 
 use quorate::adapters::caller::caller_of;
-use quorate::adapters::grpc::client::Connection;
 use quorate::adapters::grpc::methods::RANGE;
 use quorate::adapters::listener::{Listeners, Port, Tuning};
 use quorate::adapters::tls::{Accepting, Acceptor, ClientRules, Connector, Identity, Protocols};
@@ -10,6 +9,7 @@ use tonic::Status;
 
 use super::https;
 use super::pki::Pki;
+use crate::support::connection::Connection;
 use crate::support::ports;
 use crate::support::requests::key;
 

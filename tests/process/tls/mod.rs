@@ -9,12 +9,12 @@ mod set_up;
 mod users;
 mod zookeeper;
 
-use quorate::adapters::grpc::client::Connection;
 use quorate::adapters::grpc::methods::RANGE;
 use quorate::adapters::tls::{Connecting, Connector};
 use quorate::adapters::url::Url;
 
 use crate::support::cluster::Member;
+use crate::support::connection::Connection;
 use crate::support::ports::Port;
 use crate::support::requests::key;
 use crate::support::wait::in_time;

@@ -1,6 +1,5 @@
 //! A certificate's common name as a login.
 
-use quorate::adapters::grpc::client::Connection;
 use quorate::adapters::grpc::methods::{AUTH_ENABLE, PUT};
 use quorate::adapters::tls::Connector;
 use quorate::core::proto::etcd::AuthEnableRequest;
@@ -8,6 +7,7 @@ use tonic::Code;
 
 use super::pki::Pki;
 use super::{https, start_secure};
+use crate::support::connection::Connection;
 use crate::support::logins::{CHEAP_HASHES, add_user, log_in};
 use crate::support::requests::{pair, put};
 

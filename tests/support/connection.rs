@@ -1,21 +1,19 @@
 //! A connection to one member, or to any server of the etcd API. It does not retry.
 
 use std::sync::Arc;
-use std::time::Duration;
 
 use futures_util::Stream;
 use http::uri::PathAndQuery;
 use prost::Message;
+use quorate::adapters::dial;
+use quorate::adapters::grpc::codec::Codec;
+use quorate::adapters::grpc::methods::Method;
+use quorate::adapters::tls::Connector;
+use quorate::adapters::url::Url;
 use tonic::client::Grpc;
 use tonic::metadata::{MetadataMap, MetadataValue};
-use tonic::transport::{Channel, Endpoint};
+use tonic::transport::Channel;
 use tonic::{Request, Status, Streaming};
-
-use super::codec::Codec;
-use super::methods::Method;
-use crate::adapters::dial;
-use crate::adapters::tls::Connector;
-use crate::adapters::url::Url;
 
 #[derive(Clone)]
 pub struct Connection {
@@ -37,13 +35,7 @@ impl Connection {
 
     /// `tls` is used only if the URL asks for it.
     pub async fn open_with(url: &Url, tls: &Arc<Connector>) -> Result<Self, Status> {
-        Self::open_within(url, tls, None).await
-    }
-
-    /// A `timeout` replaces the usual one for connecting.
-    pub async fn open_within(url: &Url, tls: &Arc<Connector>, timeout: Option<Duration>) -> Result<Self, Status> {
-        let tune = |endpoint| timeout.into_iter().fold(endpoint, Endpoint::connect_timeout);
-        let channel = dial::channel(url, tls, tune).await.map_err(unreachable)?;
+        let channel = dial::channel(url, tls, |endpoint| endpoint).await.map_err(unreachable)?;
         Ok(Self { grpc: Grpc::new(channel).max_decoding_message_size(usize::MAX), metadata: MetadataMap::new() })
     }
 
@@ -59,10 +51,6 @@ impl Connection {
         token.set_sensitive(true);
         self.metadata.insert("token", token);
         Ok(self)
-    }
-
-    pub fn token(&self) -> Option<http::HeaderValue> {
-        self.metadata.as_ref().get("token").cloned()
     }
 
     pub async fn call<In, Out>(&self, method: Method<In, Out>, request: In) -> Result<Out, Status>
