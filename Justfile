@@ -11,14 +11,19 @@ test *args:
     cargo test {{args}}
 
 # Check formatting, clippy's lints, the scripts, the console and the licences
-lint: lint-text
+lint: lint-text lint-fuzz
     cargo clippy --workspace --all-targets -- -D warnings
     @# --all-targets leaves out what runs only when named.
     cargo clippy --workspace --test interop --bench discovery -- -D warnings
 
-# The part of that which compiles nothing
+# The part of that for the fuzz targets, which are outside the workspace
+lint-fuzz *args:
+    cargo clippy --manifest-path fuzz/Cargo.toml --no-default-features {{args}} -- -D warnings
+
+# The part which compiles nothing
 lint-text:
     cargo fmt --all --check
+    cargo fmt --manifest-path fuzz/Cargo.toml --check
     shellcheck .ci/run .ci/rustc packaging/p* $(grep -l '^#!.*bash' scripts/*)
     ruff check benches scripts tests
     ruff format --check benches scripts tests

@@ -19,9 +19,20 @@ use quorate_fuzz::input::Input;
 use quorate_fuzz::member::{CLUSTER_ID, MEMBER, PEERS, Paused, founders, with_member};
 
 fn frame(from: MemberId, body: Option<Body>) -> Bytes {
-    Frame { protocol: 1, protocol_min: 1, cluster_id: CLUSTER_ID, from, to: MEMBER, folder_id: from, call: 1, body, repairing: false, eager: false }
-        .encode_to_vec()
-        .into()
+    Frame {
+        protocol: 1,
+        protocol_min: 1,
+        cluster_id: CLUSTER_ID,
+        from,
+        to: MEMBER,
+        folder_id: from,
+        call: 1,
+        body,
+        repairing: false,
+        eager: false,
+    }
+    .encode_to_vec()
+    .into()
 }
 
 fn request(kind: Kind) -> Option<Body> {

@@ -17,6 +17,7 @@ const SMALL: Limits = Limits {
     response_bytes: 200,
     catch_up_changes: 2,
     watches_per_stream: 6,
+    all_watches_bytes: 8000,
 };
 
 pub struct Exercise {

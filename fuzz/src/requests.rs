@@ -88,7 +88,11 @@ impl Input<'_> {
             6 => Action::LeaseGrant(LeaseGrantRequest { ttl: self.signed(), id: self.signed() }),
             7 if self.flag() => Action::LeaseRevoke(LeaseRevokeRequest { id: self.signed() }),
             7 => Action::LeaseRenew(LeaseKeepAliveRequest { id: self.signed() }),
-            8 => Action::LeaseClockStep(LeaseClockStep { elapsed_ms: self.number(), renewals_seen: self.number(), znode_renewals_seen: self.number() }),
+            8 => Action::LeaseClockStep(LeaseClockStep {
+                elapsed_ms: self.number(),
+                renewals_seen: self.number(),
+                znode_renewals_seen: self.number(),
+            }),
             9 => {
                 Action::Alarm(AlarmRequest { action: self.variant(), member_id: self.number(), alarm: self.variant() })
             }
