@@ -1,8 +1,8 @@
 //! Quorate is a consensus engine and coordination server that speaks etcd's API and ZooKeeper's protocol.
 //!
-//! It is run as the `quorate` binary, and Rust programs reach it through [`client`], or run it inside themselves through
-//! [`embed`]. The crate's other modules are visible only so that the simulator, the tests and the benchmarks can reach them: they are hidden from these docs, and
-//! **carry no promise** from one release to the next.
+//! It is run as the `quorate` binary, and Rust programs reach it through [`client`], or run it inside themselves
+//! through [`embed`]. The crate's other modules are visible only so that the simulator, the tests and the benchmarks
+//! can reach them: they are hidden from these docs, and **carry no promise** from one release to the next.
 
 #[doc(hidden)]
 pub mod adapters;
