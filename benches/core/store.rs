@@ -23,7 +23,7 @@ fn put_request(number: u64) -> PutRequest {
 }
 
 fn command(action: Action) -> Command {
-    Command { action: Some(action), quota_bytes: u64::MAX, proposer: 1, caller: None }
+    Command { action: Some(action), quota_bytes: u64::MAX, proposer: 1, ..Command::default() }
 }
 
 pub fn put(number: u64) -> Command {

@@ -99,7 +99,7 @@ impl Input<'_> {
             10 => return Command { quota_bytes: 4096 + 8 * u64::from(self.byte()), ..self.command() },
             _ => return self.message(),
         };
-        Command { action: Some(action), quota_bytes: u64::MAX, proposer: 1, caller: None }
+        Command { action: Some(action), quota_bytes: u64::MAX, proposer: 1, ..Command::default() }
     }
 
     pub fn watch_request(&mut self) -> WatchRequest {

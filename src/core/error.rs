@@ -126,6 +126,8 @@ pub enum ApiError {
     /// No refusal either.
     #[error("quorate: the request took effect, but this member has no room for so large a response")]
     ResponseDropped,
+    #[error("quorate: this needs cluster version {0}; upgrade every member, and see that each has started since")]
+    NeedsClusterVersion(u32),
     #[error("quorate: {0}")]
     Invalid(&'static str),
     #[error("quorate: {0}")]
@@ -164,8 +166,15 @@ impl ApiError {
             ResponseLost | ResponseDropped => Code::Unknown,
             NoSpace | TooManyRequests | ResponseTooLarge | ComparesTooMuch | RangeTooLarge => Code::ResourceExhausted,
             LeaseNotFound | MemberNotFound => Code::NotFound,
-            LeaseExists | PeerUrlExists | NotLearner | LearnerBehind | TooManyLearners | NotEnoughMembers
-            | NotLeader | BadSuccessor => Code::FailedPrecondition,
+            LeaseExists
+            | PeerUrlExists
+            | NotLearner
+            | LearnerBehind
+            | TooManyLearners
+            | NotEnoughMembers
+            | NotLeader
+            | BadSuccessor
+            | NeedsClusterVersion(_) => Code::FailedPrecondition,
             Explained(code, _) => *code,
             Unsupported(_) => Code::Unimplemented,
             NoLeader | Timeout | Stopped | Unhealthy | NotForLearner | Unavailable(_) => Code::Unavailable,

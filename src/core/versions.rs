@@ -4,7 +4,7 @@ use super::proto::peer::Frame;
 use super::proto::raft::SnapshotMeta;
 
 /// Counts the changes to what members say to each other, new kinds of command included.
-pub const PROTOCOL: u32 = 1;
+pub const PROTOCOL: u32 = 2;
 /// The oldest that this release still works with.
 pub const PROTOCOL_MIN: u32 = 1;
 pub const RELEASE: &str = env!("CARGO_PKG_VERSION");

@@ -8,6 +8,7 @@ use crate::core::membership::changes::Rules;
 use crate::core::proposals;
 use crate::core::proto::raft::{Membership, Seat};
 use crate::core::registry::DEFAULT_DATACENTER;
+use crate::core::versions::PROTOCOL;
 
 #[derive(Clone, Debug)]
 pub struct Config {
@@ -21,6 +22,8 @@ pub struct Config {
     pub member_rules: Rules,
     pub timing: Timing,
     pub limits: Limits,
+    /// The version of the peer protocol that it speaks. Only the simulator lowers it, to mix releases.
+    pub protocol: u32,
 }
 
 impl Config {
@@ -28,7 +31,18 @@ impl Config {
     pub fn new(name: String, peer_urls: Vec<String>, bootstrap: Bootstrap) -> Self {
         let (client_urls, force_new_cluster, member_rules, timing, limits) = Default::default();
         let datacenter = DEFAULT_DATACENTER.to_owned();
-        Self { name, datacenter, peer_urls, client_urls, bootstrap, force_new_cluster, member_rules, timing, limits }
+        Self {
+            name,
+            datacenter,
+            peer_urls,
+            client_urls,
+            bootstrap,
+            force_new_cluster,
+            member_rules,
+            timing,
+            limits,
+            protocol: PROTOCOL,
+        }
     }
 }
 

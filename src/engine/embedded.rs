@@ -57,7 +57,7 @@ impl<M: StateMachine> machine::StateMachine for Embedded<M> {
     type Frozen = Image;
     type Loaded = M;
 
-    fn apply(&mut self, command: Bytes, _: bool) -> Result<M::Output, Damage> {
+    fn apply(&mut self, command: Bytes, _: bool) -> Result<M::Output, Fault> {
         Ok(self.0.apply(&command))
     }
 

@@ -62,6 +62,8 @@ pub enum Fault {
         "its cluster has moved on to version {0} of the protocol, and this release knows {PROTOCOL}; run a later one"
     )]
     Outdated(u32),
+    #[error("its log holds a command that this release does not know; run the release of the other members")]
+    UnknownCommand,
     #[error("it has panicked: {0}")]
     Panicked(String),
     #[error("consensus stopped: {0}")]

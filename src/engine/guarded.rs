@@ -8,7 +8,6 @@ use parking_lot::{Mutex, RwLock, RwLockReadGuard};
 
 use super::Unavailable;
 use super::fault::Fault;
-use crate::core::damage::Damage;
 
 struct State<M> {
     machine: M,
@@ -49,10 +48,8 @@ impl<M> Guarded<M> {
         self.locked(|state| change(&mut state.machine))
     }
 
-    pub fn try_write<T>(&self, change: impl FnOnce(&mut M) -> Result<T, Damage>) -> Result<T, Fault> {
-        self.locked(|state| {
-            Fault::catch(|| Ok(change(&mut state.machine)?)).flatten().inspect_err(|_| state.broken = true)
-        })
+    pub fn try_write<T>(&self, change: impl FnOnce(&mut M) -> Result<T, Fault>) -> Result<T, Fault> {
+        self.locked(|state| Fault::catch(|| change(&mut state.machine)).flatten().inspect_err(|_| state.broken = true))
     }
 
     fn locked<T>(&self, change: impl FnOnce(&mut State<M>) -> T) -> T {

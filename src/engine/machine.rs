@@ -18,8 +18,8 @@ pub trait StateMachine: Send + Sync + 'static {
     type Loaded: Send + 'static;
 
     /// Must depend on nothing but the state and `command`, and must not panic whatever the bytes.
-    /// With `answered` false the outcome is thrown away.
-    fn apply(&mut self, command: Bytes, answered: bool) -> Result<Self::Outcome, Damage>;
+    /// With `answered` false the outcome is thrown away. A fault stops the member, and is no verdict on the command.
+    fn apply(&mut self, command: Bytes, answered: bool) -> Result<Self::Outcome, Fault>;
 
     /// Whether a few dozen such commands surely take no more than milliseconds, so that heartbeats can wait for them.
     fn is_quick(&self, _command: Bytes) -> bool {

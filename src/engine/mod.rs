@@ -197,6 +197,11 @@ impl<R: Runtime, M: StateMachine> Engine<R, M> {
         self.shared.progress.lock().meta.clone()
     }
 
+    /// The newest version of the protocol that all members speak, as far as this one has applied. It never falls.
+    pub fn cluster_version(&self) -> u32 {
+        self.shared.cluster_version()
+    }
+
     /// The last members that it has ever applied. Until it is ready, that can be later than [`applied`](Self::applied).
     pub fn recorded_seats(&self) -> Vec<Seat> {
         self.shared.storage.identity.record().membership.clone().unwrap_or_default().seats

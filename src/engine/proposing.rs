@@ -14,7 +14,6 @@ use crate::core::Term;
 use crate::core::proposals::Priority;
 use crate::core::proto::peer::{Proposal, frame::Body};
 use crate::core::proto::raft::Profile;
-use crate::core::versions::PROTOCOL;
 
 impl<R: Runtime, M: StateMachine> Engine<R, M> {
     /// Resolves once a quorum has the command on disk and this member has applied it. It takes effect at most once,
@@ -104,7 +103,7 @@ impl<R: Runtime, M: StateMachine> Engine<R, M> {
             client_urls: client_urls.clone(),
             folder_id: self.shared.storage.identity.record().folder_id,
             datacenter: datacenter.clone(),
-            protocol: PROTOCOL,
+            protocol: self.shared.config.protocol,
         };
         if self.shared.status.borrow().ready && self.shared.progress.lock().meta.profiles.contains(&profile) {
             return;

@@ -83,7 +83,7 @@ impl<R: Runtime, M: StateMachine> Shared<R, M> {
             for command in batch.commands {
                 outcomes.extend(Some(machine.apply(command, answered)?).filter(|_| answered));
             }
-            machine.finish_applying()
+            Ok(machine.finish_applying()?)
         })?;
         let term_before = self.progress.lock().advance(entry, commands, batch.profile);
         R::observe(Event::Applied(entry));

@@ -29,6 +29,7 @@ use crate::core::proposals::{Accepted, Proposals};
 use crate::core::proto::peer::{reply, request};
 use crate::core::proto::raft::{Entry, Repair, Seat};
 use crate::core::reads::Reads;
+use crate::core::versions::PROTOCOL_MIN;
 use crate::core::{LogIndex, MemberId, Term};
 
 pub struct Shared<R: Runtime, M: StateMachine> {
@@ -137,6 +138,11 @@ impl<R: Runtime, M: StateMachine> Shared<R, M> {
     pub fn wake_soon(self: &Arc<Self>, task: fn(&Self) -> &Notify) {
         let shared = self.clone();
         R::spawn(async move { task(&shared).notify_one() });
+    }
+
+    pub fn cluster_version(&self) -> u32 {
+        let applied = self.progress.lock().meta.cluster_version;
+        applied.max(self.storage.identity.record().cluster_version).max(PROTOCOL_MIN)
     }
 
     pub fn is_repairing(&self) -> bool {

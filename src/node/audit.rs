@@ -53,7 +53,7 @@ impl<R: Runtime> Node<R> {
             return Some(0);
         }
         let mark = R::random().max(1);
-        self.engine().propose_as_leader(term, self.command(Kind::AuditMark(mark).into())).await.then_some(mark)
+        self.propose_as_leader(term, Kind::AuditMark(mark).into()).await.then_some(mark)
     }
 
     /// Members that do not answer, or have compacted meanwhile, are left for the next time.
@@ -80,9 +80,7 @@ impl<R: Runtime> Node<R> {
         for member_id in dissenters {
             error!(revision, "the members' data differs, so CORRUPT is raised for {member_id:x}: {hashes:x?}");
             let (action, alarm) = (AlarmAction::Activate.into(), AlarmType::Corrupt.into());
-            engine
-                .propose_as_leader(term, self.command(Action::Alarm(AlarmRequest { action, member_id, alarm })))
-                .await;
+            self.propose_as_leader(term, Action::Alarm(AlarmRequest { action, member_id, alarm })).await;
         }
         Some(())
     }

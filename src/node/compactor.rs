@@ -40,7 +40,7 @@ impl<R: Runtime> Node<R> {
                 && (!needs_host || self.has_keys_in(&[HOSTS]).await)
             {
                 let compaction = Action::Compact(CompactionRequest { revision, physical: false });
-                if self.engine().propose_as_leader(term, self.command(compaction)).await {
+                if self.propose_as_leader(term, compaction).await {
                     info!(revision, "compacted the history");
                     compactor.handle_compacted(R::now());
                 }

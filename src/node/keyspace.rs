@@ -37,6 +37,8 @@ pub struct Keyspace {
     /// The znodes and sessions as of the last mark for a comparison.
     marked: Mutex<Option<(u64, Image)>>,
     freed_bytes_at_snapshot: u64,
+    /// The newest version whose commands it knows.
+    protocol: u32,
 }
 
 pub struct Watching {
@@ -89,12 +91,12 @@ impl Watching {
 }
 
 impl Keyspace {
-    pub(super) fn new(limits: watch::Limits) -> Self {
+    pub(super) fn new(limits: watch::Limits, protocol: u32) -> Self {
         let store = Store::default();
         let (watches, reviewed) = (Watches::new(limits, store.view()), store.auth().edition());
         let watching = Watching { watches, idle: BTreeMap::new(), owners: BTreeMap::new(), reviewed };
         let (lobby, tokens, marked) = Default::default();
-        Self { store, watching: Mutex::new(watching), lobby, tokens, marked, freed_bytes_at_snapshot: 0 }
+        Self { store, watching: Mutex::new(watching), lobby, tokens, marked, freed_bytes_at_snapshot: 0, protocol }
     }
 
     pub fn store(&self) -> &Store {
@@ -123,8 +125,11 @@ impl StateMachine for Keyspace {
     type Frozen = ImageWriter;
     type Loaded = Store;
 
-    fn apply(&mut self, command: Bytes, answered: bool) -> Result<Self::Outcome, Damage> {
+    fn apply(&mut self, command: Bytes, answered: bool) -> Result<Self::Outcome, Fault> {
         let command = Command::decode(command).unwrap_or_default();
+        if !command.is_known_to(self.protocol) {
+            return Err(Fault::UnknownCommand);
+        }
         let outcome = self.store.apply(&command, answered);
         match (&command.action, &outcome) {
             (Some(Action::Login(login)), Ok(_)) => self.tokens.get_mut().insert(login),
@@ -140,7 +145,7 @@ impl StateMachine for Keyspace {
         match outcome {
             Ok(response) => Ok(Ok(response)),
             Err(StoreError::Refused(refusal)) => Ok(Err(refusal)),
-            Err(StoreError::Damaged(damage)) => Err(damage),
+            Err(StoreError::Damaged(damage)) => Err(damage.into()),
         }
     }
 

@@ -30,7 +30,7 @@ impl<R: Runtime> Node<R> {
             let since_ms = std::mem::replace(&mut counted_to_ms, now_ms());
             let Ok(Some(seen)) = renewals else { continue };
             let step = Action::LeaseClockStep(LeaseClockStep { elapsed_ms: counted_to_ms - since_ms, ..seen });
-            if !self.engine().propose_as_leader(term, self.command(step)).await {
+            if !self.propose_as_leader(term, step).await {
                 R::sleep(STEP_INTERVAL).await;
                 counted_to_ms = now_ms();
             }

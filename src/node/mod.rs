@@ -148,7 +148,8 @@ impl<R: Runtime> Node<R> {
         disk: Arc<dyn Disk>,
         transport: Arc<dyn Transport>,
     ) -> Result<Self, Fault> {
-        let engine = Engine::start(engine, disk, transport, Keyspace::new(config.watch)).await?;
+        let keyspace = Keyspace::new(config.watch, engine.protocol);
+        let engine = Engine::start(engine, disk, transport, keyspace).await?;
         let passwords = auth::Passwords::new(config.auth.bcrypt_cost, config.auth.hashing_threads);
         let (streams_closed, calls, agents, has_met_a_stranger) = Default::default();
         let (usage, bulk_turns) = (Usage::default(), Arc::new(Semaphore::new(BULK_READS_MAX)));
@@ -227,19 +228,39 @@ impl<R: Runtime> Node<R> {
         let too_large = action.encoded_len() > self.config().request_bytes_max;
         // Behind a backlog of puts, a renewal would come too late for a lease whose holder is well.
         let priority = if matches!(action, Action::LeaseRenew(_)) { Priority::Urgent } else { Priority::Normal };
-        let proposed = (!too_large).then(|| self.engine().propose(priority, self.command_of(identity, action)));
-        async move { proposed.ok_or(ApiError::RequestTooLarge)?.await? }
+        let command = if too_large { Err(ApiError::RequestTooLarge) } else { self.encode_command(identity, action) };
+        let proposed = command.map(|command| self.engine().propose(priority, command));
+        async move { proposed?.await? }
     }
 
-    /// One of the member's own, which needs no right.
-    fn command(&self, action: Action) -> bytes::Bytes {
-        self.command_of(Identity::member(), action)
+    /// The same for a command of the member's own, which needs no right.
+    fn propose_as_member(
+        &self,
+        priority: Priority,
+        action: Action,
+    ) -> impl Future<Output = Result<Response, ApiError>> + use<R> {
+        let command = self.encode_command(Identity::member(), action);
+        let proposed = command.map(|command| self.engine().propose(priority, command));
+        async move { proposed?.await? }
     }
 
-    fn command_of(&self, identity: Identity, action: Action) -> bytes::Bytes {
+    /// Proposes a command of the member's own only while it leads `term`, and says whether it was applied.
+    async fn propose_as_leader(&self, term: Term, action: Action) -> bool {
+        let Ok(command) = self.encode_command(Identity::member(), action) else { return false };
+        self.engine().propose_as_leader(term, command).await
+    }
+
+    /// Every command passes here, so none reaches the log before all members know it.
+    fn encode_command(&self, identity: Identity, action: Action) -> Result<bytes::Bytes, ApiError> {
         let caller = Some(identity).filter(|identity| *identity != Identity::default());
         let (quota_bytes, proposer) = (self.config().quota_bytes, self.engine().id());
-        Command { action: Some(action), caller, quota_bytes, proposer }.encode_to_vec().into()
+        let mut command = Command { action: Some(action), caller, quota_bytes, proposer, version: 0 };
+        match command.version_needed() {
+            1 => {}
+            needed if needed <= self.engine().cluster_version() => command.version = needed,
+            needed => return Err(ApiError::NeedsClusterVersion(needed)),
+        }
+        Ok(command.encode_to_vec().into())
     }
 
     /// Waits until the local state is recent enough to answer from.

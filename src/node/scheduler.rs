@@ -95,7 +95,7 @@ impl<R: Runtime> Node<R> {
 
     /// Returns the fence's revision afterwards. A transaction that lands later still finds the fence moved, or moves it.
     async fn commit_plan(&self, term: Term, txn: TxnRequest) -> Result<Revision, ApiError> {
-        self.engine().propose_as_leader(term, self.command(Action::Txn(txn))).await;
+        self.propose_as_leader(term, Action::Txn(txn)).await;
         let fence = self.read(|store| store.view().range(&one_key(FENCE.into()))).await?;
         Ok(fence.kvs.first().map_or(0, |kv| kv.mod_revision))
     }

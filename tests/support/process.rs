@@ -19,8 +19,9 @@ pub fn command(program: impl AsRef<Path>) -> Command {
     command
 }
 
+/// `QUORATE_UNDER_TEST` names another build, to see that a test of a bug fails on one that has the bug.
 pub fn quorate() -> Command {
-    command(env!("CARGO_BIN_EXE_quorate"))
+    command(std::env::var_os("QUORATE_UNDER_TEST").unwrap_or_else(|| env!("CARGO_BIN_EXE_quorate").into()))
 }
 
 /// Runs a command that has to succeed, and returns what it printed.

@@ -149,6 +149,7 @@ pub(crate) fn install(setup: &Setup, launcher: Launcher) {
                 client_urls: vec![link::client_url(host).to_string()],
                 bootstrap: Bootstrap::found(&founders, seat),
                 force_new_cluster: false,
+                protocol: quorate::core::versions::PROTOCOL,
                 member_rules: Default::default(),
                 timing: setup.timing,
                 limits: setup.limits,

@@ -177,6 +177,7 @@ impl ServerFlags {
                 client_urls: advertised(self.advertise_client_urls.as_deref(), &network.client_urls),
                 bootstrap: self.bootstrap(&peer_urls).unwrap_or_else(Bootstrap::Impossible),
                 force_new_cluster: false,
+                protocol: crate::core::versions::PROTOCOL,
                 member_rules: Default::default(),
                 peer_urls,
                 timing: self.timing()?,

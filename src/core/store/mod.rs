@@ -13,6 +13,7 @@ pub mod leases;
 mod range;
 mod txn;
 pub mod validate;
+mod version;
 mod view;
 mod write;
 

@@ -20,7 +20,7 @@ pub fn cases(cases: u32) -> Config {
 }
 
 pub fn command(action: Action) -> Command {
-    Command { action: Some(action), quota_bytes: u64::MAX, proposer: 1, caller: None }
+    Command { action: Some(action), quota_bytes: u64::MAX, proposer: 1, ..Command::default() }
 }
 
 pub fn put(key: impl Into<Bytes>, value: impl Into<Bytes>) -> Command {

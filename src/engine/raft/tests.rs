@@ -31,7 +31,7 @@ impl StateMachine for Stateless {
     type Frozen = Self;
     type Loaded = ();
 
-    fn apply(&mut self, _: Bytes, _: bool) -> Result<(), Damage> {
+    fn apply(&mut self, _: Bytes, _: bool) -> Result<(), Fault> {
         Ok(())
     }
 
@@ -101,6 +101,7 @@ fn config() -> Config {
         client_urls: Vec::new(),
         bootstrap: Bootstrap::Found(Founding { cluster_id, seat, membership }),
         force_new_cluster: false,
+        protocol: crate::core::versions::PROTOCOL,
         member_rules: Default::default(),
         timing: Timing::default(),
         // Small enough for the suite's logs to span segments.

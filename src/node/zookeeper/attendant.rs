@@ -191,9 +191,8 @@ impl<R: Runtime> Attendant<'_, R> {
     }
 
     fn propose(&mut self, priority: Priority, kind: Kind, success: Errand) {
-        let proposed = self.node.engine().propose(priority, self.node.command(kind.into()));
-        self.errands
-            .push(proposed.map(|outcome| if matches!(outcome, Ok(Ok(_))) { success } else { Errand::Failed }).boxed());
+        let proposed = self.node.propose_as_member(priority, kind.into());
+        self.errands.push(proposed.map(|outcome| if outcome.is_ok() { success } else { Errand::Failed }).boxed());
     }
 
     /// Says whether anything has happened that calls for a turn.

@@ -91,8 +91,8 @@ impl<R: Runtime> Node<R> {
         };
         let (timeout_ms, password_digest) = (timeout.as_millis() as u32, Sha256::digest(&password).to_vec().into());
         let pulse = Pulse::new(timeout, R::now());
-        let command = self.command(Kind::Connect(Connect { session, is_new, password_digest, timeout_ms }).into());
-        Ok(Ok(match self.engine().propose(Priority::Urgent, command).await?? {
+        let connect = Kind::Connect(Connect { session, is_new, password_digest, timeout_ms });
+        Ok(Ok(match self.propose_as_member(Priority::Urgent, connect.into()).await? {
             Response::Linked(link) => {
                 let welcome = Welcome { timeout_ms: timeout_ms as i32, session, password, ..hello.refusal() };
                 (welcome, Some(Admitted { link, pulse }))

@@ -136,7 +136,7 @@ proptest! {
                 Step::Apply { mut action, proposer } => {
                     aim(&mut action, model.revision());
                     let quota_bytes = quotas[proposer as usize - 1];
-                    let command = Command { action: Some(action), quota_bytes, proposer, caller: None };
+                    let command = Command { action: Some(action), quota_bytes, proposer, ..Command::default() };
                     let expected = model.apply(&command);
                     if let Some(Action::Txn(txn)) = &command.action
                         && txn.is_read_only()
@@ -176,7 +176,7 @@ proptest! {
                 Step::Apply { mut action, proposer } => {
                     aim(&mut action, current);
                     let quota_bytes = quotas[proposer as usize - 1];
-                    apply_to_both(&mut replicas, &Command { action: Some(action), quota_bytes, proposer, caller: None }).ok();
+                    apply_to_both(&mut replicas, &Command { action: Some(action), quota_bytes, proposer, ..Command::default() }).ok();
                 }
                 Step::Read { mut request, piece_bytes } => {
                     aim_range(&mut request, current);

@@ -12,7 +12,7 @@ use crate::core::testing::put;
 
 #[test]
 fn reads_beyond_the_budget_fail_the_answer_and_change_no_verdict() {
-    let command = |action| Command { action: Some(action), quota_bytes: u64::MAX, proposer: 1, caller: None };
+    let command = |action| Command { action: Some(action), quota_bytes: u64::MAX, proposer: 1, ..Command::default() };
     let put =
         PutRequest { key: "k".into(), value: vec![0; READ_BYTES_MAX as usize * 2 / 3].into(), ..PutRequest::default() };
     let txn = |requests: Vec<Request>| TxnRequest {
