@@ -16,7 +16,7 @@ use quorate::engine::Rejected;
 use quorate::engine::fault::Fault;
 use quorate::node::Node;
 use quorate_fuzz::input::Input;
-use quorate_fuzz::member::{CLUSTER_ID, MEMBER, PEERS, Paused, founders, with_member};
+use quorate_fuzz::member::{CLUSTER_ID, MEMBER, PEERS, Paused, folder_id, founders, with_member};
 
 fn frame(from: MemberId, body: Option<Body>) -> Bytes {
     Frame {
@@ -28,11 +28,19 @@ fn frame(from: MemberId, body: Option<Body>) -> Bytes {
         folder_id: from,
         call: 1,
         body,
-        repairing: false,
-        eager: false,
+        ..Frame::default()
     }
     .encode_to_vec()
     .into()
+}
+
+/// They speak protocol 1, so the member's own folder id gets them in.
+async fn meet_peers(node: &Node<Paused>) {
+    let peer_folders = [(MEMBER, folder_id().await)].into();
+    let hello = Hello { membership: Some(founders()), peer_folders, ..Hello::default() };
+    for peer in PEERS {
+        node.engine().receive(frame(peer, Some(Body::Hello(hello.clone())))).await.unwrap();
+    }
 }
 
 fn request(kind: Kind) -> Option<Body> {
@@ -194,6 +202,7 @@ async fn play_a_history(node: &Node<Paused>, input: &mut Input<'_>) {
 libfuzzer_sys::fuzz_target!(|bytes: &[u8]| {
     let input = &mut Input(bytes);
     with_member(async |node| {
+        meet_peers(&node).await;
         match input.flag() {
             true => play_a_history(&node, input).await,
             false => send_anything(&node, input).await,

@@ -8,7 +8,9 @@ use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
 use bytes::Bytes;
+use prost::Message;
 use quorate::core::MemberId;
+use quorate::core::proto::peer::Frame;
 use quorate::core::proto::raft::{Membership, Seat};
 use quorate::engine::config::{Bootstrap, Config, Founding, Limits, Timing};
 use quorate::engine::env::{Disk, Durability, File, Io, Lane, Runtime, Transport};
@@ -28,6 +30,7 @@ pub fn with_member(play: impl AsyncFnOnce(Node<Paused>)) {
     runtime.block_on(async {
         ORIGIN.set(Instant::now());
         DRAWN.set(0);
+        FOLDER_ID.set(0);
         let founding = Founding { cluster_id: CLUSTER_ID, seat: founders().seats.remove(0), membership: founders() };
         let config = Config {
             name: "fuzzed".into(),
@@ -46,8 +49,17 @@ protocol: quorate::core::versions::PROTOCOL,
     });
 }
 
+/// As the member gives it in its first greeting.
+pub async fn folder_id() -> u64 {
+    while FOLDER_ID.get() == 0 {
+        tokio::time::sleep(Duration::from_millis(1)).await;
+    }
+    FOLDER_ID.get()
+}
+
 thread_local! {
     static ORIGIN: Cell<Instant> = Cell::new(Instant::now());
+    static FOLDER_ID: Cell<u64> = const { Cell::new(0) };
     static DRAWN: Cell<u64> = const { Cell::new(0) };
 }
 
@@ -89,7 +101,8 @@ impl Runtime for Paused {
 struct Silence;
 
 impl Transport for Silence {
-    fn send(&self, _: &Seat, _: Lane, _: Bytes) -> bool {
+    fn send(&self, _: &Seat, _: Lane, frame: Bytes) -> bool {
+        FOLDER_ID.set(Frame::decode(frame).unwrap().folder_id);
         true
     }
 }

@@ -76,6 +76,8 @@ pub enum Kind {
     Noise(Noise),
     /// Everyone is told that their connections to the victims have broken, though these are well.
     Reset,
+    /// An outsider sends the victims frames in members' names.
+    Forge,
     ClockJump(Duration),
     DiskStall,
     DiskError {
@@ -152,6 +154,7 @@ impl Fault {
             }
             Kind::Stop => cluster::stop(host, self.lasts),
             Kind::Reset => cluster::reset_connections(host),
+            Kind::Forge => crate::outsider::forge_frames_for(host),
             Kind::Pause => cluster::pause(host),
             Kind::ClockJump(by) => jump_clock(host, by),
             Kind::DiskStall => disk.condition(|condition| condition.stalled += 1),

@@ -28,6 +28,7 @@ mod line;
 #[doc(hidden)]
 pub mod operator;
 #[doc(hidden)]
+pub mod outsider;
 pub mod plan;
 #[doc(hidden)]
 pub mod report;

@@ -231,7 +231,7 @@ const DRAWS: [Draw; 16] = [
     |d| d.strike(|d| Kind::Flap { cut: d.cut(), period: d.dice.millis(100..1200) }),
     |d| d.strike(|d| Kind::Partition(d.dice.pick(&[Cut::Clients, Cut::Answers]))),
     |d| d.strike(Drawer::noise),
-    |d| d.strike(|_| Kind::Reset),
+    |d| d.strike(|d| d.dice.pick(&[Kind::Reset, Kind::Reset, Kind::Forge])),
     |d| d.strike(|d| Kind::ClockJump(d.dice.pick(&[200, 2000, 3_600_000].map(Duration::from_millis)))),
     |d| d.strike(|d| d.dice.pick(&[Kind::DiskStall, Kind::DiskStall, Kind::DiskFull])),
     |d| d.disk_error(),

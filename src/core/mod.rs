@@ -17,6 +17,7 @@ pub mod log;
 pub mod member_record;
 pub mod membership;
 pub mod methods;
+pub mod peer_keys;
 pub mod proposals;
 pub mod proto;
 pub mod proxy;

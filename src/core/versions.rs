@@ -7,6 +7,8 @@ use super::proto::raft::SnapshotMeta;
 pub const PROTOCOL: u32 = 2;
 /// The oldest that this release still works with.
 pub const PROTOCOL_MIN: u32 = 1;
+/// From this version on, members prove who they are.
+pub const PROOFS_SINCE: u32 = 2;
 pub const RELEASE: &str = env!("CARGO_PKG_VERSION");
 
 impl Frame {

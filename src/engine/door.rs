@@ -11,7 +11,7 @@ use super::env::Runtime;
 use super::fault::Fault;
 use super::signal::Signal;
 use super::task::within;
-use crate::core::proto::peer::{Frame, frame::Body};
+use crate::core::proto::peer::{Frame, Introduction, frame::Body};
 use crate::core::proto::raft::{MemberRecord, Seat};
 
 #[derive(Default)]
@@ -21,7 +21,7 @@ enum State {
     Open {
         others: Vec<String>,
     },
-    Answered(Result<MemberRecord, Fault>),
+    Answered(Box<Result<MemberRecord, Fault>>),
 }
 
 /// Takes the frames that come while there is no engine yet.
@@ -44,7 +44,7 @@ impl Door {
     pub fn knock(&self, frame: Bytes) {
         self.0.modify(|state| {
             let State::Open { others } = state else { return false };
-            invitation_in(frame, others).map(|answer| *state = State::Answered(answer)).is_some()
+            invitation_in(frame, others).map(|answer| *state = State::Answered(Box::new(answer))).is_some()
         });
     }
 
@@ -54,7 +54,7 @@ impl Door {
         info!("waiting for the cluster's leader to call at {own_urls}");
         self.set(State::Open { others: others.to_vec() });
         let answer =
-            self.0.wait_for(|state| if let State::Answered(answer) = state { Some(answer.clone()) } else { None });
+            self.0.wait_for(|state| if let State::Answered(answer) = state { Some((**answer).clone()) } else { None });
         let answer = within::<R, _>(config.timing.invitation(), answer).await;
         self.set(State::Shut);
         answer.unwrap_or(Err(Fault::NotInvited(own_urls)))
@@ -84,12 +84,16 @@ fn invitation_in(frame: Bytes, others: &[String]) -> Option<Result<MemberRecord,
         return Some(Err(Fault::Wiped(frame.from)));
     }
     hello.peer_folders.insert(frame.from, frame.folder_id);
+    let Introduction { key, mut peer_keys, cluster_version, .. } = frame.introduction.unwrap_or_default();
+    peer_keys.extend(key.map(|key| (frame.from, key)));
     Some(Ok(MemberRecord {
         cluster_id: frame.cluster_id,
         member_id: frame.to,
         membership: Some(membership),
         membership_index: hello.membership_index,
         peer_folders: hello.peer_folders,
+        peer_keys,
+        cluster_version,
         machine: hello.machine,
         ..MemberRecord::default()
     }))

@@ -4,7 +4,7 @@ use bytes::Bytes;
 use futures_util::StreamExt;
 use openraft::raft::{AppendEntriesRequest, AppendEntriesResponse, TransferLeaderRequest, VoteRequest};
 use prost::Message;
-use tokio::sync::{mpsc, oneshot};
+use tokio::sync::mpsc;
 
 use super::Engine;
 use super::env::{Lane, Runtime};
@@ -16,7 +16,6 @@ use crate::core::proto::peer::refusal::Reason;
 use crate::core::proto::peer::{
     Append, Ballot, BallotResult, Conflict, Done, Frame, HandOver, Proposal, Refusal, Reply, reply, request,
 };
-use crate::core::proto::raft::Seat;
 use crate::core::versions::{PROTOCOL, PROTOCOL_MIN};
 
 /// Beyond this many requests in progress, and as many waiting, peers are made to wait.
@@ -47,6 +46,11 @@ pub enum Rejected {
     /// No reason to end the stream, on which the sender may be about to introduce itself.
     #[error("member {0:x} is not in the receiver's cluster")]
     Stranger(MemberId),
+    /// Nor is this, since the two may be about to exchange keys.
+    #[error("the frame does not prove that it is from member {0:x}")]
+    Unproven(MemberId),
+    #[error("the sender speaks peer protocol {0}, and the cluster has moved on from it; run a later release")]
+    NoProofs(u32),
     #[error("member {0:x} has another data folder than it had before")]
     OtherFolder(MemberId),
     #[error("the receiver has stopped")]
@@ -55,9 +59,9 @@ pub enum Rejected {
 
 impl<R: Runtime, M: StateMachine> Engine<R, M> {
     /// Waits while the member is too busy for more.
-    pub async fn receive(&self, frame: Bytes) -> Result<(), Rejected> {
-        let (bytes, frame) = (frame.len(), Frame::decode(frame).map_err(|_| Rejected::Malformed)?);
-        self.admit(&frame).await?;
+    pub async fn receive(&self, encoded: Bytes) -> Result<(), Rejected> {
+        let (bytes, frame) = (encoded.len(), Frame::decode(encoded.clone()).map_err(|_| Rejected::Malformed)?);
+        self.admit(&frame, &encoded).await?;
         self.shared.peers.traffic.note_received(frame.from, bytes);
         if matches!(&frame.body, Some(Body::Hello(hello)) if hello.newly_met) {
             self.handle_link_lost(frame.from);
@@ -90,8 +94,9 @@ impl<R: Runtime, M: StateMachine> Engine<R, M> {
         self.shared.link_lost.notify_one();
     }
 
-    async fn admit(&self, frame: &Frame) -> Result<(), Rejected> {
-        let (shared, from) = (&self.shared, frame.from);
+    /// Passes only a frame that is for this member, makes sense, and is from the member that it names.
+    async fn admit(&self, frame: &Frame, encoded: &[u8]) -> Result<(), Rejected> {
+        let shared = &self.shared;
         if !frame.is_compatible() {
             return Err(Rejected::OtherProtocol(frame.protocol));
         } else if frame.cluster_id != shared.cluster_id {
@@ -102,51 +107,8 @@ impl<R: Runtime, M: StateMachine> Engine<R, M> {
             return Err(Rejected::Stopped);
         } else if !frame.is_well_formed() {
             return Err(Rejected::Malformed);
-        } else if !self.recognize(frame) {
-            return Err(Rejected::Stranger(from));
         }
-        let known = || shared.storage.identity.record().peer_folders.get(&from).copied();
-        if known().is_none() {
-            self.meet(from, frame.folder_id).await?;
-        }
-        if known() == Some(frame.folder_id) {
-            return Ok(());
-        }
-        // A wiped member has forgotten its votes and its log, so it must not pass for its old self.
-        if !matches!(frame.body, Some(Body::Refusal(_))) {
-            shared.peers.send(from, Lane::Control, 0, Reason::FolderId(frame.folder_id).into());
-        }
-        Err(Rejected::OtherFolder(from))
-    }
-
-    /// Whether the sender can be answered, and is not known to have been removed.
-    fn recognize(&self, frame: &Frame) -> bool {
-        let peers = &self.shared.peers;
-        if let Some(Body::Hello(hello)) = &frame.body {
-            if self.shared.storage.identity.record().removed.contains(&frame.from) {
-                let seat = Seat { id: frame.from, peer_urls: hello.peer_urls.clone(), ..Seat::default() };
-                peers.send_to(&seat, Lane::Control, 0, Reason::Removed(Done {}).into());
-            } else {
-                let was_stranger = !peers.knows(frame.from);
-                peers.introduce(frame.from, &hello.peer_urls);
-                if was_stranger {
-                    self.greet(frame.from, true);
-                }
-            }
-        }
-        peers.knows(frame.from)
-    }
-
-    /// Records a peer's folder id before any of its frames counts.
-    async fn meet(&self, peer: MemberId, folder_id: u64) -> Result<(), Rejected> {
-        let (identity, (done, recorded)) = (self.shared.storage.identity.clone(), oneshot::channel());
-        // In a task of its own, because the caller goes away with its connection.
-        self.shared.halt.spawn::<R>(async move {
-            identity.update(|record| _ = record.peer_folders.entry(peer).or_insert(folder_id)).await?;
-            done.send(()).ok();
-            Ok(())
-        });
-        recorded.await.map_err(|_| Rejected::Stopped)
+        self.check_sender(frame, encoded).await
     }
 
     /// Requests begin in the order they came, so pipelined appends reach raft in order.

@@ -7,13 +7,13 @@ use openraft::raft::VoteRequest;
 use tracing::{info, warn};
 
 use super::Engine;
-use super::env::{Event, Lane, Runtime};
+use super::env::{Event, Runtime};
 use super::fault::Fault;
 use super::machine::StateMachine;
 use super::peers::either;
 use super::task::within;
 use super::waiter::time_out;
-use crate::core::proto::peer::{Hello, frame::Body};
+use crate::core::proto::peer::Hello;
 use crate::core::proto::raft::{LogId, MemberRecord, Membership, Repair, Vote};
 use crate::core::{LogIndex, MemberId, Term};
 
@@ -97,23 +97,14 @@ impl<R: Runtime, M: StateMachine> Engine<R, M> {
         silent.into_iter().for_each(|peer| self.greet(peer, false));
     }
 
-    pub(super) fn greet(&self, peer: MemberId, newly_met: bool) {
+    pub(super) fn hello(&self, newly_met: bool) -> Hello {
         let MemberRecord { membership, membership_index, peer_folders, .. } =
             self.shared.storage.identity.record().clone();
         let (leads, peer_urls) = (self.leading_term().is_some(), self.shared.peers.own_urls());
         // It may have been moved while it was away, and then only its flags know where it is.
         let is_lost = self.shared.status.borrow().leaderless;
         let peer_urls = either(&peer_urls, if is_lost { &self.shared.config.peer_urls } else { &[] });
-        let hello = Hello {
-            membership,
-            membership_index,
-            leads,
-            peer_folders,
-            peer_urls,
-            newly_met,
-            machine: M::KIND.to_owned(),
-        };
-        self.shared.peers.send(peer, Lane::Control, 0, Body::Hello(hello));
+        Hello { membership, membership_index, leads, peer_folders, peer_urls, newly_met, machine: M::KIND.to_owned() }
     }
 
     fn note_quorum(&self) {

@@ -1,5 +1,6 @@
 //! Consensus for any state machine. No other module names openraft.
 
+mod admission;
 mod campaign;
 pub mod config;
 mod door;
@@ -7,8 +8,10 @@ pub mod embedded;
 pub mod env;
 mod failover;
 pub mod fault;
+mod greetings;
 mod guarded;
 mod inbound;
+mod keyring;
 mod leadership;
 pub mod machine;
 mod members;
@@ -45,7 +48,7 @@ use self::raft::{Applier, LogStore, Network, Raft};
 use self::shared::Shared;
 use self::signal::Signal;
 pub use self::storage::check_standing;
-use self::storage::{Storage, mark_for_repair};
+use self::storage::{Storage, mark_for_repair, open_secret_key};
 use self::task::{Halt, unless, within};
 use self::transfer::Incoming;
 use crate::core::damage::Damage;
@@ -103,7 +106,8 @@ impl<R: Runtime, M: StateMachine> Engine<R, M> {
     ) -> Result<Self, Fault> {
         let halt = Halt::default();
         let (storage, loaded) = Storage::open::<R, M>(disk, &config, &halt).await?;
-        let shared = Arc::new(Shared::new(config, storage, transport, machine, halt.clone()));
+        let secret = open_secret_key::<R>(&storage).await.inspect_err(|fault| halt.request(Err(fault.clone())))?;
+        let shared = Arc::new(Shared::new(config, storage, secret, transport, machine, halt.clone()));
         if let (Some(file), Some(loaded)) = (shared.storage.snapshots.current(), loaded) {
             shared.restore(file.meta().clone(), loaded);
         }
@@ -122,6 +126,7 @@ impl<R: Runtime, M: StateMachine> Engine<R, M> {
         halt.spawn::<R>(engine.clone().run_observer());
         halt.spawn::<R>(engine.clone().run_ticker());
         halt.spawn::<R>(engine.clone().run_heartbeats());
+        halt.spawn::<R>(engine.clone().run_introductions());
         halt.spawn::<R>(engine.clone().run_campaigns());
         halt.spawn::<R>(engine.clone().run_failover());
         halt.spawn::<R>(engine.clone().run_proposer());

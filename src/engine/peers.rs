@@ -13,12 +13,14 @@ use prost::Message;
 use tokio::sync::oneshot;
 
 use super::env::{Lane, Transport};
+use super::keyring::Keyring;
 use super::meters::Traffic;
 use crate::core::MemberId;
 use crate::core::membership::changes::MEMBERS_MAX;
+use crate::core::peer_keys::{PROOF_FIELD_BYTES, PairKey};
 use crate::core::proto::peer::{Frame, Reply, Request, frame::Body, reply, request};
 use crate::core::proto::raft::{MemberRecord, Repair, Seat};
-use crate::core::versions::{PROTOCOL, PROTOCOL_MIN};
+use crate::core::versions::{PROOFS_SINCE, PROTOCOL_MIN};
 
 const EAGER_HEARTBEATS: u8 = 10;
 
@@ -47,6 +49,7 @@ struct Contact {
 
 pub struct Peers {
     pub traffic: Traffic,
+    pub keyring: Keyring,
     transport: Arc<dyn Transport>,
     /// The fields that every frame of ours has.
     letterhead: Frame,
@@ -66,19 +69,19 @@ pub struct Call {
 }
 
 impl Peers {
-    pub fn new(transport: Arc<dyn Transport>, record: &MemberRecord, random: u64) -> Self {
+    pub fn new(
+        transport: Arc<dyn Transport>,
+        record: &MemberRecord,
+        protocol: u32,
+        keyring: Keyring,
+        random: u64,
+    ) -> Self {
         let MemberRecord { cluster_id, member_id: from, folder_id, .. } = *record;
         let peers = Self {
             traffic: Traffic::default(),
+            keyring,
             transport,
-            letterhead: Frame {
-                protocol: PROTOCOL,
-                protocol_min: PROTOCOL_MIN,
-                cluster_id,
-                from,
-                folder_id,
-                ..Frame::default()
-            },
+            letterhead: Frame { protocol, protocol_min: PROTOCOL_MIN, cluster_id, from, folder_id, ..Frame::default() },
             repairing: AtomicBool::new(record.repair() != Repair::None),
             eager_for: AtomicU8::new(0),
             own_urls: Mutex::default(),
@@ -119,6 +122,16 @@ impl Peers {
 
     pub fn forget(&self, id: MemberId) {
         self.contacts.write().remove(&id);
+        self.keyring.forget(id);
+    }
+
+    pub fn all(&self) -> Vec<MemberId> {
+        self.those(|_| true)
+    }
+
+    /// With all the URLs that it is known by.
+    pub fn seat(&self, id: MemberId) -> Option<Seat> {
+        self.contacts.read().get(&id).map(|contact| contact.seat.clone())
     }
 
     pub fn knows(&self, id: MemberId) -> bool {
@@ -172,14 +185,21 @@ impl Peers {
 
     /// Returns false if the frame is known not to have left.
     pub fn send(&self, to: MemberId, lane: Lane, call: u64, body: Body) -> bool {
-        self.contacts.read().get(&to).is_some_and(|contact| self.send_to(&contact.seat, lane, call, body))
+        let (frame, pair_key) = (self.frame(to, call, body), self.keyring.pair_key(to));
+        self.contacts.read().get(&to).is_some_and(|contact| self.deliver(&contact.seat, lane, &frame, pair_key))
     }
 
-    pub fn send_to(&self, seat: &Seat, lane: Lane, call: u64, body: Body) -> bool {
+    pub fn frame(&self, to: MemberId, call: u64, body: Body) -> Frame {
         let (repairing, eager) = (self.repairing.load(Ordering::Relaxed), self.eager_for.load(Ordering::Relaxed) > 0);
-        let frame = Frame { to: seat.id, call, body: Some(body), repairing, eager, ..self.letterhead }.encode_to_vec();
-        let bytes = frame.len();
-        let left = self.transport.send(seat, lane, frame.into());
+        Frame { to, call, body: Some(body), repairing, eager, ..self.letterhead.clone() }
+    }
+
+    pub fn deliver(&self, seat: &Seat, lane: Lane, frame: &Frame, pair_key: Option<PairKey>) -> bool {
+        let mut encoded = Vec::with_capacity(frame.encoded_len() + PROOF_FIELD_BYTES);
+        frame.encode_raw(&mut encoded);
+        pair_key.iter().filter(|_| frame.protocol >= PROOFS_SINCE).for_each(|key| key.append_proof(&mut encoded));
+        let bytes = encoded.len();
+        let left = self.transport.send(seat, lane, encoded.into());
         self.traffic.note_sent(seat.id, bytes, left);
         left
     }

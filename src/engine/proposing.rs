@@ -96,6 +96,9 @@ impl<R: Runtime, M: StateMachine> Engine<R, M> {
 
     /// Proposes this member's profile until it has been applied since the start.
     pub(super) fn announce(&self) {
+        if self.awaits_voucher() {
+            return;
+        }
         let Config { name, client_urls, datacenter, .. } = &self.shared.config;
         let profile = Profile {
             id: self.shared.id,
@@ -104,6 +107,7 @@ impl<R: Runtime, M: StateMachine> Engine<R, M> {
             folder_id: self.shared.storage.identity.record().folder_id,
             datacenter: datacenter.clone(),
             protocol: self.shared.config.protocol,
+            key: self.shared.knows_keys().then(|| self.shared.peers.keyring.secret.public()),
         };
         if self.shared.status.borrow().ready && self.shared.progress.lock().meta.profiles.contains(&profile) {
             return;

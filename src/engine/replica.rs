@@ -20,6 +20,8 @@ pub struct Progress {
     /// How far the log is applied, and the members as of that point.
     pub meta: SnapshotMeta,
     pub commands_since_snapshot: u64,
+    /// A snapshot counts as some.
+    pub has_applied_commands: bool,
 }
 
 impl Progress {
@@ -40,6 +42,7 @@ impl Progress {
             self.meta.raise_cluster_version();
         }
         self.commands_since_snapshot += commands as u64;
+        self.has_applied_commands |= commands > 0;
         self.meta.last.replace(entry.id()).map(|last| last.term)
     }
 
@@ -108,7 +111,7 @@ impl<R: Runtime, M: StateMachine> Shared<R, M> {
         time_out(in_doubt.unwrap_or_default());
         self.disclose(last.index);
         let replaced = self.machine.write(|machine| machine.restore(loaded));
-        *self.progress.lock() = Progress { meta, commands_since_snapshot: 0 };
+        *self.progress.lock() = Progress { meta, commands_since_snapshot: 0, has_applied_commands: true };
         self.enter_term(last);
         self.release_reads(last.index);
         replaced
@@ -121,25 +124,30 @@ impl<R: Runtime, M: StateMachine> Shared<R, M> {
         Ok((frozen, progress.meta.clone()))
     }
 
-    /// Copies the applied membership and folder ids to the member's record, which outlives a damaged log. Followers
-    /// never talk to each other, so this is how they come to know each other's folders.
+    /// Copies the applied membership, folder ids and keys to the member's record, which outlives a damaged log. So a
+    /// member knows them even of peers that it has never met.
     pub async fn remember_members(&self) -> Result<(), Fault> {
         let SnapshotMeta { membership_id, membership, profiles, removed, cluster_version, .. } =
             self.progress.lock().meta.clone();
         let index = membership_id.unwrap_or_default().index;
         let remembered = self.storage.identity.update(|record| {
             for profile in profiles.iter().filter(|profile| profile.id != self.id) {
-                record.peer_folders.entry(profile.id).or_insert(profile.folder_id);
+                let is_same = *record.peer_folders.entry(profile.id).or_insert(profile.folder_id) == profile.folder_id;
+                if let Some(key) = profile.key.filter(|_| is_same && self.knows_keys()) {
+                    record.peer_keys.entry(profile.id).or_insert(key);
+                }
             }
             record.cluster_version = record.cluster_version.max(cluster_version);
             if index >= record.membership_index {
                 (record.membership_index, record.membership, record.removed) = (index, membership, removed);
             }
             record.peer_folders.retain(|id, _| !record.removed.contains(id));
+            record.peer_keys.retain(|id, _| !record.removed.contains(id));
         });
         remembered.await?;
 
         let record = self.storage.identity.record().clone();
+        self.peers.keyring.learn(&record);
         for &id in &record.removed {
             // The leader stops replicating to it before it can learn that its removal is committed.
             self.peers.send(id, Lane::Control, 0, Reason::Removed(Done {}).into());

@@ -15,6 +15,7 @@ use super::config::Config;
 use super::env::{Lane, Runtime, Transport};
 use super::fault::Fault;
 use super::guarded::Guarded;
+use super::keyring::Keyring;
 use super::machine::StateMachine;
 use super::meters::Meters;
 use super::peers::{NoReply, Peers};
@@ -25,17 +26,20 @@ use super::storage::Storage;
 use super::task::{Halt, unless, within};
 use super::waiter::Waiter;
 use crate::core::damage::{Damage, Problem};
+use crate::core::peer_keys::SecretKey;
 use crate::core::proposals::{Accepted, Proposals};
 use crate::core::proto::peer::{reply, request};
 use crate::core::proto::raft::{Entry, Repair, Seat};
 use crate::core::reads::Reads;
-use crate::core::versions::PROTOCOL_MIN;
+use crate::core::versions::{PROOFS_SINCE, PROTOCOL_MIN};
 use crate::core::{LogIndex, MemberId, Term};
 
 pub struct Shared<R: Runtime, M: StateMachine> {
     pub config: Config,
     pub id: MemberId,
     pub cluster_id: u64,
+    /// It has founded its folder, and had cast no vote when it started.
+    pub is_new_founder: bool,
     pub halt: Halt,
     pub storage: Storage,
     pub peers: Peers,
@@ -67,16 +71,30 @@ pub struct Shared<R: Runtime, M: StateMachine> {
 }
 
 impl<R: Runtime, M: StateMachine> Shared<R, M> {
-    pub fn new(config: Config, storage: Storage, transport: Arc<dyn Transport>, machine: M, halt: Halt) -> Self {
+    pub fn new(
+        config: Config,
+        storage: Storage,
+        secret: SecretKey,
+        transport: Arc<dyn Transport>,
+        machine: M,
+        halt: Halt,
+    ) -> Self {
         let record = storage.identity.record().clone();
         let term = record.vote.map_or(0, |vote| vote.term);
         let plain_learner = record.seat().is_some_and(Seat::is_plain_learner);
         Self {
             id: record.member_id,
             cluster_id: record.cluster_id,
+            is_new_founder: record.vote.is_none() && record.membership_index == 0,
             halt,
             storage,
-            peers: Peers::new(transport, &record, R::random()),
+            peers: Peers::new(
+                transport,
+                &record,
+                config.protocol,
+                Keyring::new(secret, R::random(), &record),
+                R::random(),
+            ),
             machine: Guarded::new(machine),
             progress: Mutex::default(),
             proposals: Mutex::new(Some(Proposals::new(R::random(), config.limits.proposals))),
@@ -143,6 +161,11 @@ impl<R: Runtime, M: StateMachine> Shared<R, M> {
     pub fn cluster_version(&self) -> u32 {
         let applied = self.progress.lock().meta.cluster_version;
         applied.max(self.storage.identity.record().cluster_version).max(PROTOCOL_MIN)
+    }
+
+    /// Only a simulated member of an earlier release does not.
+    pub fn knows_keys(&self) -> bool {
+        self.config.protocol >= PROOFS_SINCE
     }
 
     pub fn is_repairing(&self) -> bool {

@@ -25,6 +25,7 @@ mod listeners;
 mod locks;
 mod maintenance;
 mod members;
+mod outsiders;
 mod overload;
 mod proxy;
 mod range_stream;

@@ -15,7 +15,7 @@ use super::{disk, machine, spawn_in, with};
 use crate::env::Host;
 use crate::env::network::End;
 use crate::env::runtime::{on_host, pause_for};
-use crate::journal;
+use crate::{journal, outsider};
 
 pub struct SimTransport {
     pub host: Host,
@@ -26,6 +26,10 @@ impl Transport for SimTransport {
     fn send(&self, to: &Seat, lane: Lane, frame: Bytes) -> bool {
         let from = self.host;
         let alive = machine(from, |machine| machine.incarnation == self.incarnation && machine.process.is_some());
+        let is_removed = || disk(from).stored_record().is_none_or(|record| record.removed.contains(&to.id));
+        if to.peer_urls.iter().any(|url| url == outsider::URL) && !is_removed() {
+            journal::violate("proven frames", format!("member {from} has taken an outsider's URL for a peer's"));
+        }
         let Some(to) = host_at(&to.peer_urls).filter(|_| alive) else { return false };
         journal::trace((from, to, frame.len(), &frame[frame.len().saturating_sub(32)..]));
         let decoded = Frame::decode(frame.clone()).expect("members send sound frames");

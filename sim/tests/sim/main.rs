@@ -10,6 +10,7 @@ mod locks;
 mod logins;
 mod members;
 mod moving_in;
+mod outsiders;
 mod programs;
 mod repair;
 mod seeds;

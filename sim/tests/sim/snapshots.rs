@@ -5,6 +5,7 @@ use quorate::core::proto::peer::{Append, Frame, Request, SnapshotChunk, Snapshot
 use quorate::core::proto::raft::{Entry, SnapshotMeta};
 use quorate::core::snapshot::SnapshotWriter;
 use quorate::core::store::Store;
+use quorate::core::versions::PROTOCOL;
 use quorate_sim::cluster::{self, Death};
 use quorate_sim::faults::Kind;
 use quorate_sim::journal::{Path, reached};
@@ -36,18 +37,19 @@ fn a_snapshot_that_the_log_already_covers_only_commits() {
             request::Kind::SnapshotInstall(SnapshotInstall { transfer: 1, length, vote }),
         ] {
             let frame = Frame {
-                repairing: false,
-                eager: false,
-                protocol: 1,
-                protocol_min: 1,
+                protocol: PROTOCOL,
                 cluster_id: leader.cluster_id,
                 from: leader.member_id,
                 to: cluster::machine(follower, |machine| machine.member_id),
                 folder_id: leader.folder_id,
                 call: 1,
                 body: Some(Body::Request(Request { kind: Some(kind) })),
+                ..Frame::default()
             };
-            let frame = frame.encode_to_vec().into();
+            let mut encoded = frame.encode_to_vec();
+            let [own, peer] = [stage.leader, follower].map(|host| cluster::disk(host).stored_key().unwrap());
+            own.pair_with(peer.public()).unwrap().append_proof(&mut encoded);
+            let frame = encoded.into();
             cluster::spawn_on(follower, |node| async move { node.engine().receive(frame).await.unwrap() });
             wait(200).await;
         }

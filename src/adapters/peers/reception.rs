@@ -28,7 +28,7 @@ impl<M: StateMachine> Reception<M> {
             return Ok(());
         };
         match engine.receive(frame).await {
-            Ok(()) | Err(Rejected::Stranger(_)) => Ok(()),
+            Ok(()) | Err(Rejected::Stranger(_) | Rejected::Unproven(_)) => Ok(()),
             Err(rejected) => Err(Status::failed_precondition(rejected.to_string())),
         }
     }

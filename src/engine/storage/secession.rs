@@ -22,6 +22,7 @@ pub async fn secede<R: Runtime>(identity: &Identity, wal: &Wal) -> Result<(), Fa
         record.vote = Some(Vote { term: term + 1, member: record.member_id, won: false });
         (record.membership, record.membership_index) = (Some(alone.clone()), index);
         record.peer_folders.clear();
+        (record.peer_keys, record.vouchers) = Default::default();
     });
     seceded.await?;
     wal.append([Entry { term, index, payload: Some(Payload::Membership(alone)) }], drop);

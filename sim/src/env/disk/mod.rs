@@ -10,6 +10,7 @@ use std::time::Duration;
 use bytes::Bytes;
 use futures_util::FutureExt;
 use parking_lot::Mutex;
+use quorate::core::peer_keys::{SecretKey, file as key_file};
 use quorate::core::proto::raft::MemberRecord;
 use quorate::core::{member_record, snapshot, wal};
 use quorate::engine::env::{Disk, Durability, File, Io};
@@ -80,6 +81,11 @@ impl SimDisk {
         let state = self.state.lock();
         let copies = member_record::COPIES.map(|path| state.medium.stored_file(path).map(|inode| &inode.stored[..]));
         member_record::recover(copies).ok().flatten()
+    }
+
+    pub fn stored_key(&self) -> Option<SecretKey> {
+        let state = self.state.lock();
+        key_file::COPIES.into_iter().find_map(|path| key_file::decode(&state.medium.stored_file(path)?.stored))
     }
 
     /// Whether the member may still come upon rot in its WAL or snapshot.
