@@ -83,7 +83,7 @@ impl LogFlags {
 
 /// systemd passes standard error on to its journal.
 fn canonical(place: &str) -> &str {
-    if matches!(place, "default" | "systemd/journal") { "stderr" } else { place }
+    if matches!(place, "default" | "systemd/journal") { "stderr" } else { place.trim_start_matches("file://") }
 }
 
 fn open(place: &str) -> Result<BoxMakeWriter, String> {

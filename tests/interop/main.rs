@@ -3,6 +3,7 @@
 #[path = "../support/mod.rs"]
 mod support;
 
+mod config_files;
 mod console;
 mod differential;
 mod discovery;

@@ -54,6 +54,8 @@ async fn a_bad_variable_is_named() {
         ("ETCD_SNAPSHOT_COUNT", "many", "invalid value 'many'"),
         ("ETCD_ENABLE_V2", "true", "no v2 API"),
         ("ETCD_CLIENT_CERT_AUTH", "true", "disagree"),
+        ("ETCD_TRUSTED_CAFILE", "ca.pem", "would start without trusted-ca-file"),
+        ("ETCD_FEATURE_GATES", "CompactHashChek=true", "is no gate"),
     ] {
         let mut member = Member::sole(&["--client-cert-auth=false"]);
         let mut command = member.command();
@@ -91,6 +93,10 @@ async fn a_file_never_drops_a_guard_in_silence() {
     for (line, flag, cause) in [
         ("client-transport-security: {client-cert-auht: true}", None, "client-cert-auht is no setting"),
         ("client-transport-securty: {client-cert-auth: true}", None, "securty.client-cert-auth is no setting"),
+        ("peer-transport-security: {Trusted_CA_File: ca.pem}", None, "without peer-transport-security.trusted-ca-file"),
+        ("peer-transport-security: {wal-dir: log}", None, "would start without wal-dir"),
+        ("walDir: log", None, "would start without wal-dir"),
+        ("host-whitelist: {a: b}", None, "has to be a value"),
         ("", Some("--client-cert-auth"), "move it into the file"),
         ("", Some("--zk-super-digest=super:AAAAAAAAAAAAAAAAAAAAAAAAAAA="), "move it into the file"),
         ("auto-tls: perhaps", None, "neither true nor false"),
@@ -114,6 +120,41 @@ async fn flags_without_meaning_get_a_line_and_go_s_spellings_work() {
     assert!(!log.contains("hush"));
 }
 
+/// Each of these stopped the start, though nothing was at stake.
+#[tokio::test]
+async fn harmless_slips_get_a_warning() {
+    let mut member = Member::sole(&[]);
+    let lines = [
+        "max-request-bytes: 4096",
+        "datadir: elsewhere",
+        "grpc-keepalive-interval: 60",
+        "client-transport-security: {client-cert-auht: false, colour: blue}",
+    ];
+    let mut command = with_file(&member, &lines);
+    command.envs([("ETCD_CLIENT_CERT_AUTH", "False"), ("ETCD_CLIENT_CERT_PATH", "client.pem")]);
+    member.start_with(command).await_log("has no effect; data-dir is one").await;
+    assert_is_limited(&member).await;
+    let said =
+        ["60 nanoseconds", "client-cert-auht is no setting", "colour is no", "ETCD_CLIENT_CERT_AUTH has no effect"];
+    assert_mentions(&member.process().stderr(), &said);
+}
+
+#[tokio::test]
+async fn flags_take_what_go_takes() {
+    let flags = "--max-request-bytes=0x1000 -v --snapshot=9 --grpc-keepalive-interval=-1s --bcrypt-cost=99 --";
+    assert_is_limited(&Member::start_sole(&flags.split(' ').collect::<Vec<_>>()).await).await;
+}
+
+/// `--feature-gates` was ignored whole.
+#[tokio::test]
+async fn a_gate_has_the_members_compared() {
+    let gates = ["--feature-gates=CompactHashCheck=true", "--feature-gates= LeaseCheckpoint = true,"];
+    let flags = [&gates[..], &["--compact-hash-check-time=100ms", "--corrupt-check-time=1h"]].concat();
+    let mut member = Member::start_sole(&flags).await;
+    assert_mentions(&member.process().stderr(), &["the gate LeaseCheckpoint has no meaning"]);
+    member.process().await_log("data agrees").await;
+}
+
 #[tokio::test]
 async fn flags_that_are_refused_say_why() {
     for (flags, cause) in [
@@ -123,7 +164,7 @@ async fn flags_that_are_refused_say_why() {
         ("--auto-tls false", "--auto-tls=false"),
         ("--cert-file --client-cert-auth", "--cert-file needs a value"),
         ("--auto-compaction-retention=1d", "not a duration"),
-        ("--auto-compaction-mode=revision --auto-compaction-retention=5m", "whole number"),
+        ("--auto-compaction-mode=revision --auto-compaction-retention=many", "whole number"),
         ("--auth-token=jwt,priv-key=a", "needs a sign-method"),
     ] {
         let mut member = Member::sole(&flags.split(' ').collect::<Vec<_>>());

@@ -9,7 +9,7 @@ use clap::Args;
 use tracing::info;
 
 use super::values::{List, duration};
-use super::{ClusterState, Notes, ServerFlags, founders};
+use super::{ClusterState, DEFAULT_INITIAL_CLUSTER, Notes, ServerFlags, founders};
 use crate::adapters::discovery::{V2Registry, V3Registry, Web, WebAddress};
 use crate::adapters::tls::{Connecting, Connector, KeyPair, Trust};
 use crate::adapters::url::{Endpoint, Url};
@@ -135,7 +135,8 @@ impl ServerFlags {
         notes: &mut Notes,
     ) -> Result<Option<Discovering>, String> {
         let flags = &self.discovery;
-        flags.check_combination(self.initial_cluster.as_ref().is_some_and(|list| !list.trim().is_empty()), notes)?;
+        let listed = self.initial_cluster.as_deref().unwrap_or_default().trim();
+        flags.check_combination(!["", DEFAULT_INITIAL_CLUSTER].contains(&listed), notes)?;
         let discovery = if let Some(domain) = &flags.discovery_srv {
             Discovery { source: flags.dns(domain, network), token: self.initial_cluster_token.clone() }
         } else if let Some(token) = &flags.discovery_token {

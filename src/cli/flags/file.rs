@@ -4,9 +4,15 @@ use std::fs::File;
 use std::io::Read;
 use std::path::Path;
 
-use yaml_rust2::{Yaml, YamlLoader};
+use super::yaml::{self, Node};
+use super::{spelling, values};
 
 const FILE_BYTES_MAX: u64 = 1 << 20;
+pub const CLIENT_SECTION: &str = "client-transport-security";
+pub const PEER_SECTION: &str = "peer-transport-security";
+const SOCKET_SECTION: &str = "socket-options";
+const DISCOVERY_SECTION: &str = "discovery-config";
+const SECTIONS: [&str; 4] = [CLIENT_SECTION, PEER_SECTION, SOCKET_SECTION, DISCOVERY_SECTION];
 
 /// Each key of a `*-transport-security` section, with its flag for clients and for peers.
 const SECURITY_KEYS: [(&str, &str, &str); 11] = [
@@ -23,36 +29,46 @@ const SECURITY_KEYS: [(&str, &str, &str); 11] = [
     ("skip-client-san-verification", "", "peer-skip-client-san-verification"),
 ];
 
-/// Flag names with their values. Keys without a value are left out.
-pub fn read(path: &Path) -> Result<Vec<(String, String)>, String> {
-    let documents = YamlLoader::load_from_str(&text_of(path)?)
-        .map_err(|error| format!("line {} is not valid YAML: {}", error.marker().line(), error.info()))?;
-    let mut documents = documents.into_iter().filter(|document| !document.is_null() && !document.is_badvalue());
-    let top = match (documents.next(), documents.next()) {
-        (Some(Yaml::Hash(top)), None) => top,
-        (None, _) => return Err("it holds no settings".to_owned()),
-        (_, None) => return Err("it is not made of `key: value` lines".to_owned()),
-        (_, Some(_)) => return Err("it holds more than one YAML document".to_owned()),
+pub struct Entry {
+    /// In lower case, since etcd ignores case. One in a section is `section.key`.
+    pub key: String,
+    /// Nothing, if it is neither a value nor a list of values.
+    pub value: Option<String>,
+}
+
+/// Keys without a value are left out.
+pub fn read(path: &Path, warnings: &mut Vec<String>) -> Result<Vec<Entry>, String> {
+    let mut all = Vec::new();
+    let document = yaml::load(&text_of(path)?, warnings)?;
+    let top = match &*document {
+        Node::Map { entries, .. } => entries,
+        Node::Null => &Default::default(),
+        _ => return Err("it is not made of `key: value` lines".to_owned()),
     };
-    let mut settings = Vec::new();
-    for (key, value) in &top {
-        let key = text(key).ok_or("one of its keys is not text")?;
-        let Yaml::Hash(section) = value else {
-            let value = text(value).ok_or_else(|| format!("{key} has to be a value, or a list of values"))?;
-            settings.push((key, value));
-            continue;
-        };
-        for (inner, value) in section {
-            let inner = text(inner).unwrap_or_default();
-            let value = text(value).ok_or_else(|| format!("{key}.{inner} has to be a value, or a list of values"))?;
-            if !value.is_empty() {
-                // A misspelt key here could leave a port unguarded, so it is more than a warning.
-                settings.push((flag_of(&key, &inner).ok_or_else(|| format!("{key}.{inner} is no setting"))?, value));
+    for (key, node) in top {
+        let key = key.to_lowercase();
+        let is_like_a_section = SECTIONS.iter().any(|section| spelling::slips(&key, section).is_some());
+        match &**node {
+            // Any other map with an anchor is there only to be merged somewhere else.
+            Node::Map { entries, has_anchor } if is_like_a_section || !has_anchor => {
+                let entry =
+                    |inner: &str, node| Entry { key: format!("{key}.{}", inner.to_lowercase()), value: text(node) };
+                all.extend(entries.iter().map(|(inner, node)| entry(inner, node)));
             }
+            // As in etcd, `name: 01` is the member 1, whose folder is `1.etcd`.
+            Node::Scalar { text, is_plain: true } if key == "name" && text.parse::<i64>().is_ok() => {
+                all.push(Entry { key, value: values::integer(text).map(|number| number.to_string()) });
+            }
+            node => all.push(Entry { key, value: text(node) }),
         }
     }
-    settings.retain(|(_, value)| !value.is_empty());
-    Ok(settings)
+    all.retain(|entry| entry.value.as_deref() != Some(""));
+    if let Some(Entry { key, .. }) = all.iter().find(|entry| SECTIONS.contains(&entry.key.as_str())) {
+        return Err(format!("{key} has to be a section of `key: value` lines"));
+    } else if all.is_empty() {
+        warnings.push("there are no settings, so all have their defaults".to_owned());
+    }
+    Ok(all)
 }
 
 pub fn text_of(path: &Path) -> Result<String, String> {
@@ -73,25 +89,34 @@ pub fn text_of(path: &Path) -> Result<String, String> {
     Ok(text.trim_start_matches('\u{feff}').to_owned())
 }
 
-fn flag_of(section: &str, key: &str) -> Option<String> {
+pub fn flag_of(section: &str, key: &str) -> Option<String> {
     let security = SECURITY_KEYS.iter().find(|(own, ..)| *own == key);
     match section {
-        "client-transport-security" => security.map(|(_, flag, _)| (*flag).to_owned()).filter(|flag| !flag.is_empty()),
-        "peer-transport-security" => security.map(|(.., flag)| (*flag).to_owned()),
-        "socket-options" => Some(format!("socket-{key}")),
-        "discovery-config" => Some(format!("discovery-{}", key.trim_start_matches("discovery-"))),
+        CLIENT_SECTION => security.map(|(_, flag, _)| (*flag).to_owned()).filter(|flag| !flag.is_empty()),
+        PEER_SECTION => security.map(|(.., flag)| (*flag).to_owned()),
+        SOCKET_SECTION => Some(format!("socket-{key}")),
+        DISCOVERY_SECTION => Some(format!("discovery-{}", key.trim_start_matches("discovery-"))),
         _ => None,
     }
 }
 
+/// Each as `section.key`, with its flag.
+pub fn security_keys() -> impl Iterator<Item = (String, String)> {
+    let in_section = |section| {
+        SECURITY_KEYS.iter().filter_map(move |(key, ..)| Some((format!("{section}.{key}"), flag_of(section, key)?)))
+    };
+    [CLIENT_SECTION, PEER_SECTION].into_iter().flat_map(in_section)
+}
+
 /// A list becomes its items with commas between.
-fn text(value: &Yaml) -> Option<String> {
-    match value {
-        Yaml::Null => Some(String::new()),
-        Yaml::String(text) | Yaml::Real(text) => Some(text.trim().to_owned()),
-        Yaml::Integer(number) => Some(number.to_string()),
-        Yaml::Boolean(switch) => Some(switch.to_string()),
-        Yaml::Array(items) => items.iter().map(text).collect::<Option<Vec<_>>>().map(|items| items.join(",")),
+fn text(node: &Node) -> Option<String> {
+    let scalar = |node: &Node| match node {
+        Node::Null => Some(String::new()),
+        Node::Scalar { text, .. } => Some(text.trim().to_owned()),
         _ => None,
+    };
+    match node {
+        Node::List(items) => items.iter().map(|item| scalar(item)).collect::<Option<Vec<_>>>().map(|all| all.join(",")),
+        other => scalar(other),
     }
 }

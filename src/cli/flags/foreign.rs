@@ -13,6 +13,8 @@ pub struct Foreign {
 
 enum Verdict {
     NoMeaning,
+    /// It has no meaning, and takes any value or none.
+    Obsolete,
     /// Unless the value is this one, which asks for nothing.
     RefusedUnless(&'static str),
     Refused,
@@ -47,7 +49,7 @@ const FOREIGN: &[Foreign] = &[
     no_meaning(
         "",
         "initial-corrupt-check",
-        "stored data is always checked against checksums, and --corrupt-check-time compares members",
+        "stored data is always checked against checksums, and members are always compared",
     ),
     no_meaning("downgrade-check-time", "", "there is no downgrade to check on"),
     no_meaning("warning-apply-duration warning-unary-request-duration", "", "slow requests are not logged"),
@@ -57,7 +59,14 @@ const FOREIGN: &[Foreign] = &[
     no_meaning("", "unsafe-no-fsync", "writes are always synced"),
     no_meaning("metrics", "", "there is one set of metrics"),
     no_meaning("logger", "", "there is one logger"),
-    no_meaning("feature-gates", "", "etcd's gates switch parts that Quorate lacks, or always has on"),
+    Foreign {
+        flags: "",
+        switches: "cluster-active-size cluster-remove-delay cluster-sync-interval config force max-result-buffer \
+            max-retry-attempts peer-heartbeat-interval peer-election-timeout retry-interval snapshot v vv \
+            test.coverprofile test.outputdir",
+        verdict: Verdict::Obsolete,
+        reason: "etcd ignores it too",
+    },
     no_meaning(
         "v2-deprecation proxy-failure-wait proxy-refresh-interval proxy-dial-timeout proxy-write-timeout proxy-read-timeout",
         "",
@@ -102,7 +111,7 @@ impl Foreign {
 
     /// The line for the log, or the refusal. Neither shows the value, which can be a password.
     pub fn judge(&self, name: &str, value: &str) -> Result<String, String> {
-        let value = if self.is_switch(name) {
+        let value = if self.is_switch(name) && !matches!(self.verdict, Verdict::Obsolete) {
             values::switch(value).map_err(|problem| format!("--{name}: {problem}"))?.to_string()
         } else {
             value.to_owned()

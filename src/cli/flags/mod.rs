@@ -4,11 +4,15 @@ mod discovery;
 mod file;
 mod foreign;
 pub(super) mod founders;
+mod gates;
+mod leniency;
 mod listeners;
 mod policies;
 mod security;
 mod sources;
+mod spelling;
 mod values;
+mod yaml;
 mod zookeeper;
 
 use std::path::PathBuf;
@@ -40,6 +44,8 @@ use crate::{engine, node};
 const ELECTION_TIMEOUT_MS_MAX: u64 = 50_000;
 /// Well inside what a frame between members can carry.
 const REQUEST_BYTES_MAX: u64 = 64 << 20;
+/// etcd takes this value for no value, and templates write it out.
+const DEFAULT_INITIAL_CLUSTER: &str = "default=http://localhost:2380";
 const PROGRESS_INTERVAL_MIN: Duration = Duration::from_millis(100);
 
 /// Every flag's name, whether it works, has no meaning or is refused.
@@ -195,7 +201,7 @@ impl ServerFlags {
             wal_dir: None,
             network,
         };
-        self.policies.apply(&mut config)?;
+        self.policies.apply(&mut config, notes)?;
         let discovering = self.discovering(&config.network, notes)?;
         Ok((config, discovering))
     }
@@ -221,7 +227,9 @@ impl ServerFlags {
 
     /// The reason matters only if the data folder turns out to be empty: a member that has data ignores these flags.
     fn bootstrap(&self, peer_urls: &[String]) -> Result<Bootstrap, String> {
-        let members = founders::listed(self.initial_cluster.as_deref(), &self.name, peer_urls)?;
+        let is_renamed = self.name != "default" && self.initial_cluster_state == ClusterState::New;
+        let listed = self.initial_cluster.as_deref().filter(|list| !(is_renamed && *list == DEFAULT_INITIAL_CLUSTER));
+        let members = founders::listed(listed, &self.name, peer_urls)?;
         if self.initial_cluster_state == ClusterState::Existing {
             return Ok(founders::join(members, &self.name, peer_urls));
         }

@@ -6,6 +6,8 @@ use std::time::Duration;
 
 use clap::{Args, ValueEnum};
 
+use super::Notes;
+use super::gates::FeatureGates;
 use super::values::duration;
 use crate::adapters::jwt_keys;
 use crate::api::ServerConfig;
@@ -14,7 +16,9 @@ use crate::core::retention::Retention;
 use crate::node::auth::jwt::Jwt;
 
 const SIGN_METHODS: &str = "HS256 HS384 HS512 RS256 RS384 RS512 PS256 PS384 PS512 ES256 ES384 ES512 EdDSA";
+const JWT_OPTIONS: &str = "the options of jwt are sign-method=, pub-key=, priv-key= and ttl=";
 const JWT_TTL_DEFAULT: Duration = Duration::from_secs(300);
+const COMPACT_HASH_CHECK_TIME_DEFAULT: Duration = Duration::from_secs(60);
 
 #[derive(Args)]
 #[command(next_help_heading = "Upkeep, membership and logins")]
@@ -28,15 +32,18 @@ pub struct PolicyFlags {
     /// How much history to keep: a duration, a number of hours, or a number of revisions; 0 keeps all [default: all, or an hour if there is a host]
     #[arg(long, value_name = "AMOUNT")]
     auto_compaction_retention: Option<String>,
-    /// How often the leader compares the members' data; 0 for never
-    #[arg(long, value_name = "DURATION", default_value = "0", value_parser = duration)]
-    corrupt_check_time: Duration,
-    /// Compare the members' data, if --corrupt-check-time does not
+    /// How often the leader compares the members' data; 0 leaves the default
+    #[arg(long, value_name = "DURATION", value_parser = duration)]
+    corrupt_check_time: Option<Duration>,
+    /// The same; the shorter of the two counts
+    #[arg(long, value_name = "DURATION", value_parser = duration)]
+    compact_hash_check_time: Option<Duration>,
+    /// Makes --compact-hash-check-time 1m, unless that is given
     #[arg(long)]
     compact_hash_check_enabled: bool,
-    /// How often that is
-    #[arg(long, value_name = "DURATION", default_value = "1m", value_parser = duration)]
-    compact_hash_check_time: Duration,
+    /// etcd's gates, as Gate=true,...; CompactHashCheck is --compact-hash-check-enabled
+    #[arg(long, value_name = "GATES")]
+    feature_gates: Option<FeatureGates>,
     /// Refuse a change of membership that would leave no quorum
     #[arg(long, default_value = "true")]
     strict_reconfig_check: bool,
@@ -64,20 +71,17 @@ enum CompactionMode {
 }
 
 impl PolicyFlags {
-    pub fn apply(&self, config: &mut ServerConfig) -> Result<(), String> {
+    pub fn apply(&self, config: &mut ServerConfig, notes: &mut Notes) -> Result<(), String> {
         config.wal_dir.clone_from(&self.wal_dir);
         config.engine.force_new_cluster = self.force_new_cluster;
         config.engine.member_rules = Rules { strict: self.strict_reconfig_check, learners_max: self.max_learners };
-        config.node.audit_interval =
-            [Some(self.corrupt_check_time), self.compact_hash_check_enabled.then_some(self.compact_hash_check_time)]
-                .into_iter()
-                .flatten()
-                .find(|interval| !interval.is_zero());
+        self.feature_gates.iter().for_each(|gates| gates.note_those_without_meaning(notes));
+        config.node.audit_interval = self.audit_interval().or(config.node.audit_interval);
         config.node.retention =
-            self.retention().map_err(|problem| format!("--auto-compaction-retention: {problem}"))?;
+            self.retention(notes).map_err(|problem| format!("--auto-compaction-retention: {problem}"))?;
         config.node.retention_with_hosts.take_if(|_| self.auto_compaction_retention.is_some());
         let auth = &mut config.node.auth;
-        auth.jwt = jwt(&self.auth_token).map_err(|problem| format!("--auth-token: {problem}"))?.map(Arc::new);
+        auth.jwt = jwt(&self.auth_token, notes).map_err(|problem| format!("--auth-token: {problem}"))?.map(Arc::new);
         auth.bcrypt_cost = self.bcrypt_cost;
         auth.hashing_threads = std::thread::available_parallelism().map_or(1, |cores| cores.get().div_ceil(2));
         if self.auth_token_ttl > 0 {
@@ -86,10 +90,23 @@ impl PolicyFlags {
         Ok(())
     }
 
-    fn retention(&self) -> Result<Option<Retention>, String> {
+    /// Nothing turns the comparison off, since 0 and false are etcd's defaults, which many files write out.
+    fn audit_interval(&self) -> Option<Duration> {
+        let is_enabled = self.compact_hash_check_enabled
+            || self.feature_gates.as_ref().is_some_and(FeatureGates::compact_hash_check);
+        let compact = self.compact_hash_check_time.or(is_enabled.then_some(COMPACT_HASH_CHECK_TIME_DEFAULT));
+        [self.corrupt_check_time, compact].into_iter().flatten().filter(|interval| !interval.is_zero()).min()
+    }
+
+    fn retention(&self, notes: &mut Notes) -> Result<Option<Retention>, String> {
         let retention = self.auto_compaction_retention.as_deref().unwrap_or("0").trim();
         let kept = match (self.auto_compaction_mode, retention.parse::<u64>()) {
             (CompactionMode::Revision, Ok(revisions)) => Retention::Revisions(revisions),
+            // etcd keeps a revision for each nanosecond of it.
+            (CompactionMode::Revision, Err(_)) if duration(retention).is_ok() => {
+                notes.warn("--auto-compaction-retention is a time and the mode is revision, so all history is kept");
+                Retention::Revisions(0)
+            }
             (CompactionMode::Revision, Err(_)) => return Err("in revision mode it has to be a whole number".to_owned()),
             (CompactionMode::Periodic, Ok(hours)) => Retention::Time(duration(&format!("{hours}h"))?),
             (CompactionMode::Periodic, Err(_)) => Retention::Time(duration(retention)?),
@@ -99,10 +116,13 @@ impl PolicyFlags {
 }
 
 /// Its errors quote nothing, in case a secret was pasted in place of a file's name.
-fn jwt(text: &str) -> Result<Option<Jwt>, String> {
+fn jwt(text: &str, notes: &mut Notes) -> Result<Option<Jwt>, String> {
     let mut parts = text.split(',').map(str::trim).filter(|part| !part.is_empty());
     match parts.next() {
-        Some("simple") if parts.clone().next().is_none() => return Ok(None),
+        Some("simple") if parts.clone().all(|part| part.contains('=')) => {
+            parts.take(1).for_each(|_| notes.warn("in --auth-token, the options after `simple` have no effect"));
+            return Ok(None);
+        }
         Some("jwt") => {}
         _ => return Err("it is neither `simple`, nor `jwt` with its options".to_owned()),
     }
@@ -113,7 +133,8 @@ fn jwt(text: &str) -> Result<Option<Jwt>, String> {
             Some(("pub-key", path)) => public_key = Some(Path::new(path)),
             Some(("priv-key", path)) => private_key = Some(Path::new(path)),
             Some(("ttl", time)) => ttl = duration(time).map_err(|problem| format!("ttl: {problem}"))?,
-            _ => return Err("the options of jwt are sign-method=, pub-key=, priv-key= and ttl=".to_owned()),
+            Some(_) => notes.warn(format!("in --auth-token, an option has no effect: {JWT_OPTIONS}")),
+            None => return Err(JWT_OPTIONS.to_owned()),
         }
     }
     let sign_method = sign_method.ok_or_else(|| format!("jwt needs a sign-method, one of {SIGN_METHODS}"))?;
@@ -123,4 +144,27 @@ fn jwt(text: &str) -> Result<Option<Jwt>, String> {
         return Err("ttl has to be above 0".to_owned());
     }
     jwt_keys::load(sign_method, public_key, private_key, ttl).map(Some)
+}
+
+#[cfg(test)]
+mod tests {
+    use clap::{Command, FromArgMatches};
+
+    use super::*;
+
+    #[test]
+    fn only_a_time_above_zero_changes_how_often_members_are_compared() {
+        for (flags, seconds) in [
+            ("--corrupt-check-time=0s --feature-gates=CompactHashCheck=false", None),
+            ("--feature-gates=CompactHashCheck=true --compact-hash-check-time=0", None),
+            ("--feature-gates=CompactHashCheck=false,AllAlpha=true,AllBeta=true", None),
+            ("--feature-gates=CompactHashCheck=true", Some(60)),
+            ("--feature-gates=AllAlpha=true --corrupt-check-time=1h", Some(60)),
+            ("--compact-hash-check-enabled --corrupt-check-time=5s", Some(5)),
+        ] {
+            let command = PolicyFlags::augment_args(Command::new("quorate")).no_binary_name(true);
+            let policies = PolicyFlags::from_arg_matches(&command.get_matches_from(flags.split(' '))).unwrap();
+            assert_eq!(policies.audit_interval(), seconds.map(Duration::from_secs), "{flags}");
+        }
+    }
 }

@@ -129,14 +129,33 @@ pub fn key_pair(
 impl SecurityFlags {
     pub fn apply(self, network: &mut NetworkConfig, data_dir: &Path, notes: &mut Notes) -> Result<(), String> {
         let items = |list: Option<List<String>>| list.map(|list| list.0).unwrap_or_default();
-        let protocols = self.protocols.with_suites(&items(self.cipher_suites), notes)?;
+        let has_tls = |urls: &[Url]| urls.iter().any(|url| url.tls);
+        let clients_have_tls =
+            [&network.client_urls, &network.client_http_urls, &network.zookeeper_urls, &network.metrics_urls]
+                .into_iter()
+                .any(|urls| has_tls(urls));
+        let peers_have_tls = has_tls(&network.peer_urls);
+        let protocols = match self.protocols.with_suites(&items(self.cipher_suites), notes) {
+            Err(problem) if !clients_have_tls && !peers_have_tls => {
+                notes.warn(format!("no port has TLS, or else this would be an error: {problem}"));
+                self.protocols.with_suites(&[], notes)?
+            }
+            protocols => protocols?,
+        };
+        let client_pair = match key_pair("", self.cert_file, self.key_file) {
+            Err(problem) if !clients_have_tls => {
+                notes.warn(format!("no client port has TLS, or else this would be an error: {problem}"));
+                None
+            }
+            pair => pair?,
+        };
         if self.client_cert_file.is_some() || self.client_key_file.is_some() {
             notes.inform("--client-cert-file and --client-key-file have no meaning here: a member never dials its own client port");
         }
         let clients = Side {
             name: "client",
             prefix: "",
-            given: key_pair("", self.cert_file, self.key_file)?,
+            given: client_pair,
             auto: self.auto_tls,
             cert_auth: self.client_cert_auth,
             ca_file: self.trusted_ca_file,
@@ -157,7 +176,8 @@ impl SecurityFlags {
             hostnames: items(self.peer_cert_allowed_hostname),
             check_origin: !self.peer_skip_client_san_verification,
         };
-        let peers_self_signed = peers.auto && peers.given.is_none();
+        let peers_self_signed =
+            peers.auto && peers.given.is_none() && (peers_have_tls || !peers.asks_for_certificates());
         if peers_self_signed && peers.asks_for_certificates() {
             return Err("with --peer-auto-tls no member has a certificate that another could check; give \
                 --peer-cert-file and --peer-key-file, or drop the flags that check peers' certificates"

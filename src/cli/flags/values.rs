@@ -39,10 +39,20 @@ pub fn seconds(text: &str) -> Result<Duration, String> {
     time.ok().filter(|time| !time.is_zero()).ok_or_else(|| "it is not a number of seconds above zero".to_owned())
 }
 
+/// A whole number as Go and YAML 1.1 write it: `10_000`, `0x10`, `010` in octal, or `8.5e+09` as Helm does.
+pub fn integer(text: &str) -> Option<i128> {
+    let text = text.trim().replace('_', "").to_ascii_lowercase();
+    let (sign, unsigned) = text.strip_prefix('-').map_or((1, text.trim_start_matches('+')), |rest| (-1, rest));
+    let mut radixes = [("0x", 16), ("0o", 8), ("0b", 2), ("0", 8), ("", 10)].into_iter();
+    let exact = radixes.find_map(|(prefix, radix)| u64::from_str_radix(unsigned.strip_prefix(prefix)?, radix).ok());
+    let whole = || unsigned.parse::<f64>().ok().filter(|it| it.fract() == 0.0 && (0.0..=u64::MAX as f64).contains(it));
+    exact.or_else(|| whole().map(|number| number as u64)).map(|number| sign * i128::from(number))
+}
+
 pub fn switch(text: &str) -> Result<bool, String> {
     match text.trim().to_ascii_lowercase().as_str() {
-        "true" | "t" | "1" | "yes" | "on" => Ok(true),
-        "false" | "f" | "0" | "no" | "off" => Ok(false),
+        "true" | "t" | "1" | "yes" | "y" | "on" => Ok(true),
+        "false" | "f" | "0" | "no" | "n" | "off" => Ok(false),
         _ => Err("it is neither true nor false".to_owned()),
     }
 }

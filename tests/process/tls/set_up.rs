@@ -18,7 +18,10 @@ async fn flags_that_cannot_take_effect() {
         ("--auto-tls --client-cert-auth", "--client-cert-auth needs --trusted-ca-file"),
         ("--auto-tls --client-crl-file=a", "--client-crl-file needs --trusted-ca-file"),
         ("--auto-tls --client-cert-allowed-hostname=a", "--client-cert-allowed-hostname needs --trusted-ca-file"),
-        ("--auto-tls --peer-auto-tls --peer-client-cert-auth", "no member has a certificate that another could check"),
+        (
+            "--auto-tls --peer-auto-tls --peer-client-cert-auth --listen-peer-urls=https://127.0.0.1:0",
+            "no member has a certificate that another could check",
+        ),
         ("--auto-tls --cipher-suites=TLS_RSA_WITH_RC4_128_SHA", "choose from TLS_AES_"),
         ("--auto-tls --tls-min-version=TLS1.3 --tls-max-version=TLS1.2", "is above --tls-max-version"),
     ] {

@@ -1,0 +1,48 @@
+//! What an unknown key or variable was probably meant to be.
+
+/// Without one of these, a member lets in more than was meant, or starts on other data.
+const VITAL: &str = "config-file data-dir wal-dir initial-cluster initial-cluster-state host-whitelist cipher-suites \
+    tls-min-version trusted-ca-file client-cert-auth client-crl-file client-cert-allowed-cn \
+    client-cert-allowed-hostname peer-trusted-ca-file peer-client-cert-auth peer-crl-file peer-cert-allowed-cn \
+    peer-cert-allowed-hostname";
+/// Two can also lead to another program's variable, as from `client-cert-auth` to `client-cert-path`.
+const SURE_SLIPS_MAX: usize = 1;
+const SLIPS_MAX: usize = 2;
+const LETTERS_PER_SLIP_MIN: usize = 4;
+
+pub struct Guess {
+    /// The right spelling.
+    pub key: String,
+    pub flag: String,
+    slips: usize,
+}
+
+impl Guess {
+    /// Whether the member must not start without the setting that was meant.
+    pub fn is_vital(&self, has_data_dir: bool) -> bool {
+        let names_the_folder = self.flag == "name" && !has_data_dir;
+        self.slips <= SURE_SLIPS_MAX && (names_the_folder || VITAL.split_whitespace().any(|flag| flag == self.flag))
+    }
+}
+
+/// How many letters are wrong, missing, extra or swapped, if they are few. Case and punctuation do not count.
+pub fn slips(written: &str, right: &str) -> Option<usize> {
+    let [written, right] = [written, right].map(|text| {
+        let letters: String = text.chars().filter(|each| each.is_alphanumeric()).collect();
+        letters.to_lowercase().trim_start_matches("experimental").to_owned()
+    });
+    let most = SLIPS_MAX.min(right.len() / LETTERS_PER_SLIP_MIN);
+    let is_comparable = written.len().abs_diff(right.len()) <= most;
+    is_comparable.then(|| strsim::osa_distance(&written, &right)).filter(|&slips| slips <= most)
+}
+
+/// `known` gives each right spelling with its flag. A key of the form `section.key` may also be in the wrong place.
+pub fn guess(written: &str, known: &[(String, String)]) -> Option<Guess> {
+    let forms = [written].into_iter().chain(written.split_once('.').map(|(_, key)| key));
+    let near = forms.flat_map(|form| known.iter().filter_map(move |(key, flag)| Some((slips(form, key)?, key, flag))));
+    near.min_by_key(|&(slips, ..)| slips).map(|(slips, key, flag)| Guess {
+        key: key.clone(),
+        flag: flag.clone(),
+        slips,
+    })
+}
