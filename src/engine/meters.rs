@@ -64,11 +64,14 @@ impl Histogram {
     }
 }
 
-#[derive(Clone, Copy, Default)]
+#[derive(Clone, Default)]
 pub struct PeerTraffic {
     pub sent_bytes: u64,
     pub received_bytes: u64,
-    pub frames_not_sent: u64,
+    /// Frames that met a full queue, and connections that broke or could not be made, with the frames on them.
+    pub send_failures: u64,
+    /// Of heartbeats, so only a leader adds to it.
+    pub round_trips: Arc<Histogram>,
 }
 
 #[derive(Default)]
@@ -78,7 +81,11 @@ impl Traffic {
     pub fn note_sent(&self, to: MemberId, bytes: usize, left: bool) {
         let mut all = self.0.lock();
         let peer = all.entry(to).or_default();
-        if left { peer.sent_bytes += bytes as u64 } else { peer.frames_not_sent += 1 }
+        if left { peer.sent_bytes += bytes as u64 } else { peer.send_failures += 1 }
+    }
+
+    pub fn note_round_trip(&self, to: MemberId, taken: Duration) {
+        self.0.lock().entry(to).or_default().round_trips.record(taken);
     }
 
     pub fn note_received(&self, from: MemberId, bytes: usize) {
@@ -134,6 +141,16 @@ impl<R: Runtime, M: StateMachine> Engine<R, M> {
 
     pub fn peer_traffic(&self) -> BTreeMap<MemberId, PeerTraffic> {
         self.shared.peers.traffic.0.lock().clone()
+    }
+
+    /// The transport took frames for `peer`, and then could not deliver them.
+    pub fn note_send_failure(&self, peer: MemberId) {
+        self.shared.peers.traffic.note_sent(peer, 0, false);
+    }
+
+    /// Within an election timeout. Those in repair are left out.
+    pub fn peers_heard_of_late(&self) -> Vec<MemberId> {
+        self.shared.peers.able_since(R::now().saturating_sub(self.shared.config.timing.election))
     }
 
     /// How long it took to write and sync each batch of the WAL.

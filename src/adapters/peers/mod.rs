@@ -98,6 +98,7 @@ impl PeerStreams {
 impl LostLinks {
     pub async fn report_to<M: StateMachine>(mut self, engine: Engine<Tokio, M>) {
         while let Some(peer) = self.0.recv().await {
+            engine.note_send_failure(peer);
             engine.handle_link_lost(peer);
         }
     }

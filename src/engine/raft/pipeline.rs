@@ -32,6 +32,7 @@ struct Unanswered {
     pipelined: bool,
     /// It carries the news of an append without entries, which was not sent and is still owed its answer.
     carries_news: bool,
+    sent_at: Duration,
     allowed: Duration,
     deadline: Duration,
 }
@@ -83,8 +84,18 @@ impl<'a, R: Runtime, M: StateMachine, S> Pipeline<'a, R, M, S> {
         append.committed.inspect(|committed| shared.disclose(committed.index));
         let allowed = shared.config.timing.reply() + transmission_time(append.encoded_len());
         let call = shared.peers.call(*peer, *lane, request::Kind::Append(append));
-        let (pipelined, deadline) = (!self.unanswered.is_empty(), R::now() + allowed);
-        self.unanswered.push_back(Unanswered { call, previous, last, pipelined, carries_news, allowed, deadline });
+        let sent_at = R::now();
+        let (pipelined, deadline) = (!self.unanswered.is_empty(), sent_at + allowed);
+        self.unanswered.push_back(Unanswered {
+            call,
+            previous,
+            last,
+            pipelined,
+            carries_news,
+            sent_at,
+            allowed,
+            deadline,
+        });
     }
 
     fn poll_reply(&mut self, context: &mut Context<'_>) -> Poll<Result<reply::Kind, NoReply>> {
@@ -130,6 +141,9 @@ where
         }
         let reply = ready!(self.poll_reply(context));
         let answered = self.unanswered.pop_front().expect("a reply is to the oldest append");
+        if self.link.lane == Lane::Control && reply.is_ok() {
+            self.link.shared.peers.traffic.note_round_trip(self.link.peer, R::now() - answered.sent_at);
+        }
         // A slow link is not a dead one: each answer gives the next its full time.
         self.unanswered.iter_mut().take(1).for_each(|next| next.deadline = R::now() + next.allowed);
         if answered.allowed > 2 * self.link.shared.config.timing.reply() {

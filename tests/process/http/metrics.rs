@@ -78,3 +78,21 @@ async fn leaders_peers_snapshots_and_failed_writes_are_counted() {
     assert_eq!(metric(&cluster[survivor], "etcd_server_proposals_failed_total", &[]).await, 1.0);
     reaches(&cluster[survivor], "etcd_server_has_leader", &[], |has| has == 0.0).await;
 }
+
+/// Only a full queue counted as a failure, so etcd's alert on members that are down never fired. Its alert on slow
+/// peers had no metric at all.
+#[tokio::test]
+async fn a_dead_peer_keeps_failing_and_a_live_one_has_round_trips() {
+    const FAILURES: &str = "etcd_network_peer_sent_failures_total";
+    let mut cluster = Cluster::start(3, &["--election-timeout=3000"]).await;
+    let leader = cluster.leader().await;
+    let [dead, alive] = [1, 2].map(|step| (leader + step) % 3);
+    let label = async |member: &Member| format!("To=\"{:x}\"", member.status().await.header.unwrap().member_id);
+    let (to_dead, to_alive) = (label(&cluster[dead]).await, label(&cluster[alive]).await);
+    cluster[dead].kill().await;
+    let leader = &cluster[leader];
+    let before = [metric(leader, FAILURES, &[&to_dead]).await, metric(leader, FAILURES, &[&to_alive]).await];
+    reaches(leader, FAILURES, &[&to_dead], |failures| failures >= before[0] + 10.0).await;
+    assert_eq!(metric(leader, FAILURES, &[&to_alive]).await, before[1]);
+    reaches(leader, "etcd_network_peer_round_trip_time_seconds_count", &[&to_alive], |trips| trips >= 5.0).await;
+}

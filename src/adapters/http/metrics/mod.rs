@@ -85,8 +85,13 @@ fn write_disk_and_peers(page: &mut Page, node: &Node<Tokio>) {
     let peers = engine.peer_traffic();
     page.counter("etcd_network_peer_sent_bytes_total", "Bytes queued for each peer.");
     peers.iter().for_each(|(id, peer)| page.labelled(&format!("To=\"{id:x}\""), peer.sent_bytes));
-    page.counter("etcd_network_peer_sent_failures_total", "Frames dropped because a peer's queue was full.");
-    peers.iter().for_each(|(id, peer)| page.labelled(&format!("To=\"{id:x}\""), peer.frames_not_sent));
+    page.counter(
+        "etcd_network_peer_sent_failures_total",
+        "Failed or broken connections, and frames that met a full queue.",
+    );
+    peers.iter().for_each(|(id, peer)| page.labelled(&format!("To=\"{id:x}\""), peer.send_failures));
+    page.histogram("etcd_network_peer_round_trip_time_seconds", "Time until a peer answered this leader's heartbeat.");
+    peers.iter().for_each(|(id, peer)| page.times(&format!("To=\"{id:x}\""), &peer.round_trips));
     page.counter("etcd_network_peer_received_bytes_total", "Bytes received from each peer.");
     peers.iter().for_each(|(id, peer)| page.labelled(&format!("From=\"{id:x}\""), peer.received_bytes));
 }
