@@ -56,6 +56,9 @@ pub struct Import {
     /// Replace or delete the znodes under that path that differ from the source's
     #[arg(long)]
     overwrite: bool,
+    /// Succeed though the source keeps changing, and skip a million sequence numbers wherever it is still counting
+    #[arg(long)]
+    allow_stale: bool,
     #[command(flatten)]
     endpoints: Endpoints,
     #[command(flatten)]
@@ -120,20 +123,23 @@ impl Import {
     async fn run(self) -> Result<(), Failure> {
         let (source, target, meter) = (self.source.client()?, self.endpoints.client().await?, Meter::new());
         let progress = |stage, done, total| meter.show(stage, done, total);
-        let importer = Importer { source: &source, target: &target.0, overwrites: self.overwrite, progress: &progress };
-        let Imported { znodes, zxid, still_counting } = importer.run().await?;
+        let importer = Importer {
+            source: &source,
+            target: &target.0,
+            overwrites: self.overwrite,
+            allows_stale: self.allow_stale,
+            progress: &progress,
+        };
+        let Imported { znodes, zxid, still_changing } = importer.run().await?;
         drop(meter);
         eprintln!(
             "note: ZooKeeper does not tell which znodes are containers or have a TTL, so those are now persistent"
         );
-        if let Some(path) = &still_counting {
-            eprintln!(
-                "warning: clients are still creating children of {path:?} at the source; once they have stopped, \
-                 import again, or sequence numbers will be given out twice"
-            );
+        if let Some(path) = &still_changing {
+            eprintln!("warning: the copy is stale, since the source keeps changing, at {path:?} for one");
         }
         let line = format!("Copied and verified {znodes} znodes from {}. The zxid is now {zxid:#x}.", source.ensemble);
-        let json = || serde_json::json!({ "znodes": znodes, "zxid": zxid, "still_counting": still_counting });
+        let json = || serde_json::json!({ "znodes": znodes, "zxid": zxid, "still_changing": still_changing });
         Ok(self.output.print(json, [line])?)
     }
 }

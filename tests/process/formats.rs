@@ -79,7 +79,7 @@ async fn fill(member: &Member, root: &Connection, layer: &str, lease: i64) -> St
         create(&path("guarded"), "old"),
         set(&path("guarded"), "new"),
         Request::Step(Kind::SetAcl(guard)),
-        Request::Multi(vec![check, Kind::Create(znode(&path("deleted"), "", flags::PERSISTENT))]),
+        Request::Multi(vec![check.into(), Kind::Create(znode(&path("deleted"), "", flags::PERSISTENT)).into()]),
         delete(&path("deleted")),
     ] {
         session.ok(request).await;

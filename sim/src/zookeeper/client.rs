@@ -8,18 +8,18 @@ use bytes::Bytes;
 use quorate::core::proto::znode::{Create, SetData, Versioned, step::Kind};
 use quorate::core::znode::Code;
 use quorate::core::znode::acl::{self, Acl};
-use quorate::core::znode::wire::{EventKind, Hello, Read, Request, SetWatches, flags, watch};
+use quorate::core::znode::wire::{EventKind, Hello, MultiStep, Read, Request, SetWatches, flags, watch};
 use quorate::engine::task::within;
 use quorate::remote::zookeeper::{Answer, Connection, Dial, Incoming, Loss};
 
-use super::{ELECTION, SimDial, record};
+use super::{ELECTION, SimDial, UNREADABLE, record};
 use crate::check::znodes::Visit;
 use crate::cluster::hosts;
 use crate::cluster::link::client_url;
 use crate::env::runtime::{Sim, dice, elapsed, pause_for};
 use crate::line::Calm;
 
-const PATHS: [&str; 6] = ["/a", "/a", "/b", "/a/x", "/a/y", "/b/x"];
+const PATHS: [&str; 7] = ["/a", "/a", "/b", "/a/x", "/a/y", "/b/x", UNREADABLE];
 pub const BUSY_REST_MS_MAX: u64 = 700;
 
 #[derive(Clone, Copy)]
@@ -156,7 +156,9 @@ impl Client {
         let Session { hello, watches, lasting } = &mut self.session;
         hello.last_zxid_seen = answer.zxid;
         match (request, answer.outcome.is_ok()) {
-            (Request::Read(Read::Exists(path, true)), false) => watches.insert((EventKind::Created, path.clone())),
+            (Request::Read(Read::Exists(path, true)), false) if answer.outcome == Err(Code::NO_NODE) => {
+                watches.insert((EventKind::Created, path.clone()))
+            }
             (Request::Read(Read::Exists(path, true) | Read::Data(path, true)), true) => {
                 watches.insert((EventKind::DataChanged, path.clone()))
             }
@@ -181,7 +183,7 @@ impl Client {
                 Request::Step(self.create(format!("{ELECTION}/json.info_"), Some(data), flags::EPHEMERAL_SEQUENTIAL))
             }
             (true, 3) => Request::Step(self.create(ELECTION.to_owned(), None, flags::PERSISTENT)),
-            (true, 4..10) => Request::Multi((0..3).map(|_| self.step(true)).collect()),
+            (true, 4..10) => Request::Multi((0..3).map(|_| self.multi_step()).collect()),
             (true, _) => Request::Step(self.step(false)),
             (false, 0) => Read::AddWatch { path, mode: watch.into() }.into(),
             (false, 1..7) => Request::Sync(path),
@@ -190,6 +192,10 @@ impl Client {
             (false, 20..30) => Read::Data(path, watch).into(),
             (false, _) => Read::Children { path, watch, with_stat: true }.into(),
         }
+    }
+
+    fn multi_step(&mut self) -> MultiStep {
+        MultiStep { kind: self.step(true), asks_for_stat: dice(|dice| dice.percent(50)) }
     }
 
     fn step(&mut self, is_in_multi: bool) -> Kind {
@@ -209,7 +215,8 @@ impl Client {
 
     fn create(&mut self, path: String, data: Option<Bytes>, flags: i32) -> Kind {
         let (fresh, ttl_ms) = (self.fresh_data(), (flags == flags::TTL).then_some(800));
-        Kind::Create(Create { path, data: data.or(Some(fresh)), acl: vec![Acl::for_anyone(acl::ALL)], flags, ttl_ms })
+        let acl = vec![Acl::for_anyone(if path.starts_with(UNREADABLE) { acl::ALL & !acl::READ } else { acl::ALL })];
+        Kind::Create(Create { path, data: data.or(Some(fresh)), acl, flags, ttl_ms })
     }
 
     fn fresh_data(&mut self) -> Bytes {

@@ -25,6 +25,8 @@ use crate::line::Calm;
 use crate::scenario::RECOVERY_MAX;
 
 pub const ELECTION: &str = "/masters";
+/// Nobody may read the znodes whose paths begin with this.
+pub const UNREADABLE: &str = "/a/z";
 const CLIENTS: [Habits; 4] = [
     // One that never writes is never held up by a write.
     Habits { timeout_ms: 1500, write_percent: 0, rest_ms_max: BUSY_REST_MS_MAX },

@@ -42,6 +42,7 @@ fn draw_tree() -> Tree {
             czxid: czxid.into(),
             mzxid: (czxid + version).into(),
             pzxid: (czxid + departed).into(),
+            ctime_ms: dice(|dice| dice.below(1 << 40)) as i64,
             version,
             child_version: children + 2 * departed,
             children,
@@ -112,7 +113,8 @@ async fn import(tree: &Tree) -> usize {
     let source = client_over(Arc::new(Source(tree.clone())));
     let settings = Settings { timeout: Duration::from_secs(1), ..Settings::default() };
     let target = Client::<Sim>::new(Arc::new(SimLink), hosts().map(client_url).collect(), settings).unwrap();
-    let importer = Importer { source: &source, target: &target, overwrites: true, progress: &|_, _, _| {} };
+    let importer =
+        Importer { source: &source, target: &target, overwrites: true, allows_stale: false, progress: &|_, _, _| {} };
     let mut failures = 0;
     while importer.run().await.is_err() {
         failures += 1;

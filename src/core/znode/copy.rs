@@ -13,6 +13,8 @@ use crate::core::proto::znode::{Import, Znode, znode::Life};
 
 /// ZooKeeper's zxid counts elections in its upper half. The source may go through this many before its clients move.
 const ELECTIONS_ALLOWED: Zxid = 1024;
+/// Left unused under a znode whose children the source is still numbering.
+pub const SEQUENCE_GAP: i32 = 1_000_000;
 const BATCH_BYTES_ENOUGH: usize = 256 << 10;
 
 /// Znodes, with parents before their children.
@@ -76,6 +78,28 @@ impl Listing {
     /// The first path at which they differ in any way.
     pub fn first_difference<'a>(&'a self, other: &'a Self) -> Option<&'a str> {
         self.0.keys().chain(other.0.keys()).find(|key| self.0.get(*key) != other.0.get(*key)).map(Key::path)
+    }
+
+    /// The znodes under which this has given out sequence numbers that `other` would give out again.
+    pub fn counted_further_than(&self, other: &Self) -> Vec<String> {
+        let is_ahead = |key: &Key, own: &Znode| other.0.get(key).is_some_and(|it| own.creations > it.creations);
+        self.0.iter().filter(|(key, own)| is_ahead(key, own)).map(|(key, _)| key.path().to_owned()).collect()
+    }
+
+    /// Where `copy` has the same znode and has counted further, its clients may hold those numbers.
+    pub fn keep_counters_of(&mut self, copy: &Self) {
+        for (key, own) in &mut self.0 {
+            let same = copy.0.get(key).filter(|it| (it.czxid, it.ctime_ms) == (own.czxid, own.ctime_ms));
+            if let Some(ahead) = same.filter(|it| it.creations > own.creations) {
+                (own.creations, own.pzxid) = (ahead.creations, ahead.pzxid.max(own.pzxid));
+            }
+        }
+    }
+
+    pub fn skip_sequence_numbers(&mut self, path: &str) {
+        if let Some(znode) = self.0.get_mut(&Key::of(path)) {
+            znode.creations = znode.creations.saturating_add(SEQUENCE_GAP);
+        }
     }
 
     /// The commands that turn `target` into this. There is one at least.

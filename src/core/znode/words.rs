@@ -28,12 +28,22 @@ pub enum Mode {
     Follower,
 }
 
+/// The other members that a leader has heard from of late.
+#[derive(Clone, Copy, Debug, Default)]
+pub struct Followers {
+    pub voters: usize,
+    /// The voters whose logs are known to match its own.
+    pub synced: usize,
+    pub learners: usize,
+}
+
 /// What a member knows beside the znodes.
 pub struct Facts<'a> {
     pub id: MemberId,
     pub name: &'a str,
     /// None while it takes no connections.
     pub mode: Option<Mode>,
+    pub followers: Followers,
     pub port: u16,
     pub timeout_min: Duration,
     pub timeout_max: Duration,
@@ -147,5 +157,10 @@ fn measures(mode: Mode, facts: &Facts, znodes: &Znodes, clients: &Clients) -> St
         ("global_sessions", &znodes.sessions().len()),
         ("uptime", &facts.uptime.as_millis()),
     ];
-    measures.iter().map(|(name, value)| format!("zk_{name}\t{value}\n")).collect()
+    let Followers { voters, synced, learners } = facts.followers;
+    // Solr holds these against the followers that serve it, which learners do not. ZooKeeper calls all of them learners.
+    let of_leader: [(&str, &dyn std::fmt::Display); 3] =
+        [("followers", &voters), ("synced_followers", &synced), ("learners", &(voters + learners))];
+    let all = measures.iter().chain(of_leader.iter().filter(|_| mode == Mode::Leader));
+    all.map(|(name, value)| format!("zk_{name}\t{value}\n")).collect()
 }

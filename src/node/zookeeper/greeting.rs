@@ -14,7 +14,7 @@ use crate::core::proto::znode::{Connect, Link, command::Kind};
 use crate::core::store::Response;
 use crate::core::znode::pulse::Pulse;
 use crate::core::znode::wire::{Hello, Malformed, PASSWORD_BYTES, Welcome, take_frame};
-use crate::core::znode::words::{Facts, Mode, Word};
+use crate::core::znode::words::{Facts, Followers, Mode, Word};
 use crate::engine::env::Runtime;
 use crate::engine::task::{unless, within};
 use crate::node::{Caller, Node};
@@ -101,6 +101,20 @@ impl<R: Runtime> Node<R> {
         }))
     }
 
+    fn followers(&self) -> Followers {
+        let (engine, mut followers) = (self.engine(), Followers::default());
+        let (heard, matched) = (engine.peers_heard_of_late(), engine.matched());
+        for seat in engine.recorded_seats().iter().filter(|seat| heard.contains(&seat.id)) {
+            if seat.learner {
+                followers.learners += 1;
+            } else {
+                followers.voters += 1;
+                followers.synced += usize::from(matched.contains_key(&seat.id));
+            }
+        }
+        followers
+    }
+
     async fn answer_word(&self, word: Word, port: u16) -> Result<String, ApiError> {
         let (engine, config) = (self.engine(), &self.config().zookeeper);
         let (status, seats) = (engine.status().get(), engine.applied().membership.map_or(0, |all| all.seats.len()));
@@ -108,11 +122,13 @@ impl<R: Runtime> Node<R> {
             Some(_) if seats == 1 => Some(Mode::Standalone),
             leader => leader.map(|leader| if leader == engine.id() { Mode::Leader } else { Mode::Follower }),
         };
+        let followers = self.followers();
         let answer = engine.read(|keyspace| {
             let facts = Facts {
                 id: engine.id(),
                 name: &engine.config().name,
                 mode: mode.filter(|_| !keyspace.store().alarms().is_raised(AlarmType::Corrupt)),
+                followers,
                 port,
                 timeout_min: config.timeout_min,
                 timeout_max: config.timeout_max,

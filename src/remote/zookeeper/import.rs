@@ -1,6 +1,6 @@
 //! Copies a live ensemble's persistent znodes into a cluster.
 
-use std::collections::VecDeque;
+use std::collections::{BTreeSet, VecDeque};
 
 use super::{Connection, unreadable};
 use crate::core::methods::{IMPORT_ZNODES, LIST_ZNODES};
@@ -29,8 +29,8 @@ pub enum Stage {
 pub struct Imported {
     pub znodes: usize,
     pub zxid: Zxid,
-    /// A znode under which the source has gone on giving out sequence numbers, if there is one.
-    pub still_counting: Option<String>,
+    /// A znode that the source was still changing, if a stale copy is allowed and there is one.
+    pub still_changing: Option<String>,
 }
 
 pub struct Importer<'a, R> {
@@ -38,6 +38,8 @@ pub struct Importer<'a, R> {
     pub target: &'a Client<R>,
     /// Whether znodes that the target has and the source lacks may be replaced or deleted.
     pub overwrites: bool,
+    /// Whether it may succeed while the source keeps changing.
+    pub allows_stale: bool,
     /// It is told the stage, how many znodes are done, and how many are known of.
     pub progress: &'a (dyn Fn(Stage, usize, usize) + Sync),
 }
@@ -52,29 +54,54 @@ impl<R: Runtime> Importer<'_, R> {
             )));
         }
         self.write(&self.missing_ancestors().await?, &Listing::default(), zxid).await?;
-        let mut round = 1;
-        loop {
-            let own_zxid = self.write(&wanted, &present, zxid).await?;
-            present = self.read_target().await?;
-            if let Some(path) = present.first_difference(&wanted) {
-                return Err(Error::Invalid(format!("the copy differs at {path:?}; is something else writing to it?")));
-            }
+        wanted.keep_counters_of(&present);
+        let (mut own_zxid, mut counting) = (0, BTreeSet::new());
+        for _ in 0..ROUNDS_MAX {
+            (present, own_zxid) = self.write_and_verify(&wanted, &present, zxid).await?;
             (wanted, zxid) = self.read_source().await?;
-            // Sessions that come and go keep changing their parents' counters, and that alone is no failure.
-            match wanted.first_not_in(&present).or_else(|| present.first_not_in(&wanted)) {
-                _ if round < ROUNDS_MAX && wanted != present => round += 1,
-                None => {
-                    let still_counting = wanted.first_difference(&present).map(str::to_owned);
-                    return Ok(Imported { znodes: wanted.0.len(), zxid: own_zxid, still_counting });
-                }
-                Some(path) => {
-                    return Err(Error::Invalid(format!(
-                        "the copy is behind, since the source keeps changing, at {path:?} for one; \
-                         stop its writers, and import again with --overwrite"
-                    )));
-                }
+            wanted.keep_counters_of(&present);
+            counting.extend(wanted.counted_further_than(&present));
+            if wanted == present {
+                break;
             }
         }
+        // Ephemerals that only go away change their parents too, but leave the copy as good as it was.
+        let changing = wanted.first_not_in(&present).or_else(|| present.first_not_in(&wanted)).map(str::to_owned);
+        let still_changing = match (changing, wanted.counted_further_than(&present).pop()) {
+            (Some(path), _) if !self.allows_stale => {
+                return Err(Error::Invalid(format!(
+                    "the copy is behind, since the source keeps changing, at {path:?} for one; \
+                     stop its writers, and import again with --overwrite"
+                )));
+            }
+            (None, Some(path)) if !self.allows_stale => {
+                return Err(Error::Invalid(format!(
+                    "the copy would give out sequence numbers again, since the source's clients keep creating \
+                     children of {path:?}; stop them and import again, or give --allow-stale"
+                )));
+            }
+            (changing, numbering) => changing.or(numbering),
+        };
+        if still_changing.is_some() {
+            counting.iter().for_each(|path| wanted.skip_sequence_numbers(path));
+            (_, own_zxid) = self.write_and_verify(&wanted, &present, zxid).await?;
+        }
+        Ok(Imported { znodes: wanted.0.len(), zxid: own_zxid, still_changing })
+    }
+
+    /// Returns what the target then has, and its zxid.
+    async fn write_and_verify(
+        &self,
+        wanted: &Listing,
+        present: &Listing,
+        zxid: Zxid,
+    ) -> Result<(Listing, Zxid), Error> {
+        let own_zxid = self.write(wanted, present, zxid).await?;
+        let present = self.read_target().await?;
+        if let Some(path) = present.first_difference(wanted) {
+            return Err(Error::Invalid(format!("the copy differs at {path:?}; is something else writing to it?")));
+        }
+        Ok((present, own_zxid))
     }
 
     async fn write(&self, wanted: &Listing, present: &Listing, zxid: Zxid) -> Result<Zxid, Error> {
@@ -148,7 +175,7 @@ impl<R: Runtime> Importer<'_, R> {
     }
 }
 
-/// `exists` comes first, since it tells an ephemeral whatever its ACL.
+/// Older servers let `exists` tell an ephemeral whatever its ACL.
 fn reads_of(path: &str) -> [Read; 4] {
     let children = Read::Children { path: path.to_owned(), watch: false, with_stat: false };
     [Read::Exists(path.to_owned(), false), Read::Data(path.to_owned(), false), Read::Acl(path.to_owned()), children]

@@ -123,6 +123,17 @@ impl Twins<'_> {
         self.compare(pair, [&requests, &requests], false).await
     }
 
+    /// ZooKeeper 3.8.0 lets `exists` see an unreadable znode, and later releases refuse it as they refuse getData.
+    async fn as_3_9_answers(&mut self, pair: &mut Pair, run: &[Request]) -> Vec<Request> {
+        let mut run = run.to_vec();
+        if let Request::Read(Read::Exists(path, watch)) = run[0].clone()
+            && self.ask(pair, Read::Data(path.clone(), false)).await == Err(Code::NO_AUTH)
+        {
+            run[0] = Read::Data(path, watch).into();
+        }
+        run
+    }
+
     async fn log_in(&mut self, pair: &mut Pair, login: &str) {
         self.ask(pair, Request::Auth { scheme: acl::DIGEST.to_owned(), secret: login.to_owned().into() })
             .await
@@ -207,8 +218,9 @@ impl Twins<'_> {
                     let count = generator.0.pick(&[1, 1, 2, 8]).min(left);
                     let requests: Vec<_> = (0..count).map(|_| generator.request(roles[at])).collect();
                     // ZooKeeper holds a write against the old ACL for as long as a setACL is uncommitted.
-                    for run in requests.split_inclusive(|request| request.op() == op::SET_ACL) {
-                        self.compare(&mut pairs[at], [run, run], false).await.ok();
+                    for run in requests.chunk_by(|one, next| one.op() != op::SET_ACL && next.op() != op::EXISTS) {
+                        let theirs = self.as_3_9_answers(&mut pairs[at], run).await;
+                        self.compare(&mut pairs[at], [&theirs, run], false).await.ok();
                     }
                     left -= count;
                 }

@@ -4,6 +4,7 @@
 //! - Two kinds of watch by one session on one path. The later replaces the earlier.
 //! - checkWatches while another session watches the path. Its watch counts too.
 //! - Removing a persistent watch by the kinds "data" and "children". Half of it goes.
+//! - create2 in a multi. It gets no Stat.
 
 use bytes::Bytes;
 use quorate::core::proto::znode::{Create, SetAcl, SetData, Versioned, step::Kind};
@@ -58,7 +59,9 @@ impl Generator {
                 }
                 step => Request::Step(step),
             },
-            (38..46, _) => Request::Multi((0..self.0.pick(&[0, 1, 2, 2, 3, 5])).map(|_| self.step(true)).collect()),
+            (38..46, _) => {
+                Request::Multi((0..self.0.pick(&[0, 1, 2, 2, 3, 5])).map(|_| self.step(true).into()).collect())
+            }
             (46..50, _) if !path.starts_with("/zookeeper") => {
                 Request::Step(Kind::SetAcl(SetAcl { path, acl: self.acl(), version: self.version() }))
             }

@@ -1,5 +1,7 @@
 //! ZooKeeper's port on real members.
 
 mod bad_input;
+mod import;
 mod sessions;
 mod state;
+mod tools;

@@ -7,12 +7,12 @@ use std::collections::BTreeMap;
 use std::time::Duration;
 
 use bytes::Bytes;
-use quorate::core::proto::znode::Write;
-use quorate::core::znode::wire::{Read, Reply, Request};
+use quorate::core::proto::znode::{Write, step::Kind};
+use quorate::core::znode::wire::{Read, Reply, Request, flags, op};
 use quorate::core::znode::{Code, SessionId};
 use quorate::remote::zookeeper::{Answer, Incoming};
 
-use self::model::{Moment, Timeline, Tree, parent_of};
+use self::model::{Moment, Timeline, Tree, is_readable, parent_of};
 use self::watches::Armed;
 use super::model::LEASE_STEP_MAX;
 use super::{LeaseBounds, Violation};
@@ -73,7 +73,7 @@ pub fn judge(record: &Record, timeline: &Timeline, bounds: &LeaseBounds) -> Vec<
 fn write_of(request: &Request) -> Option<Write> {
     let steps = match request {
         Request::Step(step) => vec![step.clone()],
-        Request::Multi(steps) => steps.clone(),
+        Request::Multi(steps) => steps.iter().map(|step| step.kind.clone()).collect(),
         Request::CloseSession => Vec::new(),
         _ => return None,
     };
@@ -138,7 +138,10 @@ fn check_answers(visits: &[&Visit], timeline: &Timeline) -> Verdict {
 }
 
 fn reply_to_read(read: &Read, tree: &Tree, session: SessionId) -> Result<Reply, Code> {
-    let node = |path: &String| tree.get(path).ok_or(Code::NO_NODE);
+    let node = |path: &String| match tree.get(path) {
+        Some(_) if !is_readable(path) => Err(Code::NO_AUTH),
+        node => node.ok_or(Code::NO_NODE),
+    };
     Ok(match read {
         Read::Exists(path, _) => Reply::Stat(node(path)?.stat),
         Read::Data(path, _) => Reply::Data(node(path)?.data.clone(), node(path)?.stat),
@@ -158,16 +161,32 @@ fn reply_to_read(read: &Read, tree: &Tree, session: SessionId) -> Result<Reply, 
 fn reply_to_write(request: &Request, moment: &Moment, session: SessionId) -> Option<Result<Reply, Code>> {
     let (author, write, outcome) = moment.write.clone()?;
     (author == session && Some(&write) == write_of(request).as_ref()).then(|| match (request, outcome) {
-        (Request::Multi(_), Ok(replies)) => Ok(Reply::Multi(replies.into_iter().map(Ok).collect())),
+        (Request::Multi(steps), Ok(replies)) => {
+            let shown = steps.iter().zip(replies).map(|(step, reply)| as_asked(&step.kind, step.asks_for_stat, reply));
+            Ok(Reply::Multi(shown.map(Ok).collect()))
+        }
         (Request::Multi(steps), Err((culprit, code))) => {
             let mut codes = vec![Err(Code::ROLLED_BACK); culprit];
             codes.push(Err(code));
             codes.resize(steps.len(), Err(Code::NOT_TRIED));
             Ok(Reply::Multi(codes))
         }
-        (_, Ok(mut replies)) => Ok(replies.pop().map_or(Reply::Empty, |(_, reply)| reply)),
+        (Request::Step(step), Ok(mut replies)) => Ok(as_asked(step, false, replies.remove(0)).1),
+        (_, Ok(_)) => Ok(Reply::Empty),
         (_, Err((_, code))) => Err(code),
     })
+}
+
+/// Only a container, a znode with a TTL, and a create that asks for it get their Stat.
+fn as_asked(step: &Kind, asks_for_stat: bool, reply: (i32, Reply)) -> (i32, Reply) {
+    match (step, reply) {
+        (Kind::Create(create), (_, Reply::Created(path, _)))
+            if !asks_for_stat && create.flags != flags::CONTAINER && create.ttl_ms.is_none() =>
+        {
+            (op::CREATE, Reply::Path(path))
+        }
+        (_, reply) => reply,
+    }
 }
 
 /// What takes effect during a connection is the first few of its writes, each once, and nothing of an earlier one's.

@@ -11,6 +11,7 @@ use quorate::core::znode::wire::{Event, EventKind, Reply, Stat, flags, op};
 use quorate::core::znode::{Code, SessionId, Zxid};
 
 use crate::check::model::LEASE_STEP_MAX;
+use crate::zookeeper::UNREADABLE;
 
 /// The documented time by which a container outlives its last child.
 const CONTAINER_GRACE_MS: u64 = 10_000;
@@ -26,7 +27,7 @@ pub struct Node {
 
 pub type Tree = BTreeMap<String, Node>;
 
-/// The reply of each step of a write, or the step that failed.
+/// The reply of each step of a write, with the Stat of every create, or the step that failed.
 pub type Verdict = Result<Vec<(i32, Reply)>, (usize, Code)>;
 
 /// What one zxid did.
@@ -69,6 +70,10 @@ pub struct Timeline {
 
 pub fn parent_of(path: &str) -> &str {
     &path[..path.rfind('/').unwrap_or(0).max(1)]
+}
+
+pub fn is_readable(path: &str) -> bool {
+    !path.starts_with(UNREADABLE)
 }
 
 fn timed(path: &str) -> Timed {
@@ -117,6 +122,7 @@ impl Draft {
         };
         let node = self.tree.get_mut(path).ok_or(Code::NO_NODE)?;
         match step {
+            Kind::Check(_) if !is_readable(path) => Err(Code::NO_AUTH),
             _ if version != -1 && version != node.stat.version => Err(Code::BAD_VERSION),
             Kind::Delete(_) if node.stat.children > 0 => Err(Code::NOT_EMPTY),
             Kind::Delete(_) => {
@@ -160,8 +166,7 @@ impl Draft {
         self.tree.insert(path.clone(), Node { data: create.data.clone(), stat, next_number: 0, ttl_ms, is_container });
         self.timers.extend(ttl_ms.map(|ttl_ms| (path.clone(), Some(ttl_ms))));
         self.count_child(&path, EventKind::Created).next_number += 1;
-        let has_stat = is_container || ttl_ms.is_some();
-        Ok(if has_stat { (op::CREATE_WITH_STAT, Reply::Created(path, stat)) } else { (op::CREATE, Reply::Path(path)) })
+        Ok((op::CREATE_WITH_STAT, Reply::Created(path, stat)))
     }
 
     fn delete(&mut self, path: &str) {

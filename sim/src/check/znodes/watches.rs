@@ -4,7 +4,7 @@ use std::collections::BTreeSet;
 
 use quorate::core::znode::wire::{Event, EventKind, Read, SetWatches, watch};
 
-use super::model::Tree;
+use super::model::{Tree, is_readable};
 
 #[derive(Default)]
 pub struct Armed {
@@ -21,15 +21,21 @@ impl Armed {
         let by_data = !is_about_children && self.data.remove(path);
         let by_children = (is_about_children || *kind == EventKind::Deleted) && self.children.remove(path);
         let is_below = |top: &String| top == "/" || path == top || path.starts_with(&format!("{top}/"));
-        by_data
+        let is_watched = by_data
             || by_children
             || self.persistent.contains(path)
-            || (!is_about_children && self.recursive.iter().any(is_below))
+            || (!is_about_children && self.recursive.iter().any(is_below));
+        is_watched && is_readable(path)
     }
 
     /// Returns the events that the read itself brings.
     pub fn arm(&mut self, read: &Read, tree: &Tree) -> Vec<Event> {
         match read {
+            Read::Exists(path, _) | Read::Data(path, _) | Read::Children { path, .. }
+                if tree.contains_key(path) && !is_readable(path) =>
+            {
+                false
+            }
             Read::Exists(path, true) => self.data.insert(path.clone()),
             Read::Data(path, true) if tree.contains_key(path) => self.data.insert(path.clone()),
             Read::Children { path, watch: true, .. } if tree.contains_key(path) => self.children.insert(path.clone()),

@@ -39,10 +39,11 @@ impl<'a> Reader<'a> {
         let tree = self.znodes.tree();
         match read {
             Read::Exists(path, _) if path.contains('\0') => Err(Code::BAD_ARGUMENTS),
-            Read::Exists(path, watch) => {
-                self.watch_if(*watch, path, watches::DATA)?;
-                tree.get(path).map(|node| Reply::Stat(node.stat())).ok_or(Code::NO_NODE)
-            }
+            Read::Exists(path, watch) => match self.permitted(path, acl::READ) {
+                // Its events would be withheld, so a watch would leave the client waiting for ever.
+                Err(Code::NO_AUTH) => Err(Code::NO_AUTH),
+                found => self.watch_if(*watch, path, watches::DATA).and(found.map(|node| Reply::Stat(node.stat()))),
+            },
             Read::Data(path, watch) => {
                 let node = self.permitted(path, acl::READ)?;
                 self.watch_if(*watch, path, watches::DATA).map(|()| Reply::Data(node.data.clone(), node.stat()))

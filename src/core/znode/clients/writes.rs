@@ -1,7 +1,7 @@
 //! From a request to a write for the log, and from its outcome to the reply.
 
 use crate::core::proto::znode::{Create, Write, step::Kind};
-use crate::core::znode::wire::{Reply, Request, flags, op};
+use crate::core::znode::wire::{MultiStep, Reply, Request, flags, op};
 use crate::core::znode::{Code, Done, Outcome};
 
 /// What a reply needs to know of its request.
@@ -21,12 +21,12 @@ pub fn into_write(request: Request) -> (Write, Shape) {
         Request::Step(step) => (vec![step], None),
         Request::CreateWithStat(create) => (vec![Kind::Create(create)], None),
         Request::Multi(steps) => {
-            let op_of = |step: &Kind| match step {
+            let op_of = |step: &MultiStep| match step.kind {
                 Kind::Create(Create { flags: flags::TTL | flags::TTL_SEQUENTIAL, ttl_ms: None, .. }) => op::ERROR,
-                step => step.op(),
+                _ => step.op(),
             };
             let ops = steps.iter().map(op_of).collect();
-            (steps, Some(Shape { ops, is_multi: true }))
+            (steps.into_iter().map(|step| step.kind).collect(), Some(Shape { ops, is_multi: true }))
         }
         _ => (Vec::new(), None),
     };

@@ -8,7 +8,7 @@ mod request;
 pub use self::handshake::{Hello, PASSWORD_BYTES, Welcome};
 pub use self::jute::{Malformed, take_frame};
 pub use self::reply::{Event, EventKind, Header, Reply, Stat};
-pub use self::request::{Read, Request, SetWatches};
+pub use self::request::{MultiStep, Read, Request, SetWatches};
 
 /// The numbers of the operations.
 pub mod op {

@@ -60,11 +60,18 @@ impl SetWatches {
 }
 
 #[derive(Clone, Debug, PartialEq)]
+pub struct MultiStep {
+    pub kind: Kind,
+    /// A plain create asks for the Stat, which the other creates always get.
+    pub asks_for_stat: bool,
+}
+
+#[derive(Clone, Debug, PartialEq)]
 pub enum Request {
     Read(Read),
     Step(Kind),
     CreateWithStat(Create),
-    Multi(Vec<Kind>),
+    Multi(Vec<MultiStep>),
     CloseSession,
     Sync(String),
     Auth { scheme: String, secret: Bytes },
@@ -80,6 +87,23 @@ record!(SetWatches: seen, data, exists, children, persistent, recursive);
 impl From<Kind> for Step {
     fn from(kind: Kind) -> Self {
         Self { kind: Some(kind) }
+    }
+}
+
+impl From<Kind> for MultiStep {
+    fn from(kind: Kind) -> Self {
+        Self { kind, asks_for_stat: false }
+    }
+}
+
+impl MultiStep {
+    pub fn op(&self) -> i32 {
+        if self.asks_for_stat && self.kind.op() == op::CREATE { op::CREATE_WITH_STAT } else { self.kind.op() }
+    }
+
+    fn get(op: i32, input: &mut Bytes) -> Result<Self, Malformed> {
+        let kind = Kind::get(op, input)?;
+        Ok(Self { asks_for_stat: op != op::CREATE && kind.op() == op::CREATE, kind })
     }
 }
 
@@ -260,7 +284,7 @@ impl Request {
                 Self::Read(read) => read.put(out),
                 Self::Step(step) => step.put(out),
                 Self::CreateWithStat(create) => put_create(create, out),
-                Self::Multi(steps) => put_items(steps, out, |step| (step.op(), -1), Kind::put),
+                Self::Multi(steps) => put_items(steps, out, |step| (step.op(), -1), |step, out| step.kind.put(out)),
                 Self::Sync(path) => path.put(out),
                 Self::Auth { scheme, secret } => put!(out, 0, *scheme, Some(secret.clone())),
                 Self::Sasl => put!(out, Some(Bytes::new())),
@@ -277,7 +301,7 @@ impl Request {
             op::CREATE | op::CREATE_TTL | op::DELETE | op::SET_DATA => Self::Step(Kind::get(op, input)?),
             op::CREATE_WITH_STAT | op::CREATE_CONTAINER => Self::CreateWithStat(get_create(op, input)?),
             op::SET_ACL => Self::Step(Kind::SetAcl(get(input)?)),
-            op::MULTI => Self::Multi(get_items(input, Kind::get)?),
+            op::MULTI => Self::Multi(get_items(input, MultiStep::get)?),
             op::CLOSE_SESSION => Self::CloseSession,
             op::SYNC => Self::Sync(get(input)?),
             op::AUTH => {
