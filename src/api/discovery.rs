@@ -10,7 +10,7 @@ use crate::adapters::discovery::{Dns, Registry, Setback, V2Registry, V3Registry}
 use crate::adapters::url::{Place, Url};
 use crate::core::discovery::Members;
 use crate::core::discovery::registry::{self, Registration, Step};
-use crate::core::discovery::srv::Service;
+use crate::core::discovery::srv::{Peer, Service};
 use crate::core::membership::InitialCluster;
 use crate::core::{member_record, snapshot, wal};
 
@@ -95,7 +95,7 @@ async fn look_up(service: &Service, servers: &[SocketAddr], name: &str, urls: &[
 }
 
 /// Where the clients of a domain find their cluster.
-pub async fn endpoints(service: &Service, servers: &[SocketAddr], allows_plain: bool) -> Result<Vec<String>, String> {
+pub async fn endpoints(service: &Service, servers: &[SocketAddr], allows_plain: bool) -> Result<Vec<Peer>, String> {
     let (dns, mut listed) = (Dns::new(servers)?, Vec::new());
     for tls in [true, false] {
         let peers = dns.peers(&service.client_record_name(tls), tls).await;

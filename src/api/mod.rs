@@ -5,6 +5,7 @@ pub mod backup;
 pub mod client;
 pub mod discovery;
 pub mod embed;
+pub mod gateway;
 mod network;
 pub mod proxy;
 mod server;

@@ -28,6 +28,7 @@ quorate service wait web
 quorate host list
 quorate agent --endpoints 10.0.0.1:2379
 quorate grpc-proxy start --endpoints 10.0.0.1:2379
+quorate gateway start --endpoints 10.0.0.1:2379,10.0.0.2:2379
 quorate snapshot save backup.db
 quorate snapshot restore backup.db --data-dir restored
 quorate zk import zk://10.0.0.1,10.0.0.2

@@ -7,6 +7,7 @@ mod dev;
 mod discovery;
 mod endpoints;
 pub mod flags;
+mod gateway;
 mod help;
 mod inspect;
 mod keys;
@@ -81,6 +82,9 @@ enum Command {
     /// Stand between clients and a cluster, and share their watches
     #[command(subcommand)]
     GrpcProxy(Box<proxy::GrpcProxy>),
+    /// Pass TCP connections on to whichever member is up
+    #[command(subcommand)]
+    Gateway(Box<gateway::Gateway>),
     /// Save, check and restore backups, and import etcd's snapshots
     Snapshot(snapshot::Snapshot),
     /// Verify a stopped member's files, and say what they hold
@@ -128,8 +132,8 @@ fn parse(notes: &mut Notes) -> Result<Arguments, Failure> {
             .name("etcd")
             .version(format!("Version: {ETCD_VERSION}\nQuorate Version: {}", env!("CARGO_PKG_VERSION")));
     }
-    let command = command.mut_subcommand("grpc-proxy", |proxy| {
-        proxy.mut_subcommand("start", |start| start.mut_args(flags::allow_value))
+    let command = ["grpc-proxy", "gateway"].into_iter().fold(command, |command, name| {
+        command.mut_subcommand(name, |proxy| proxy.mut_subcommand("start", |start| start.mut_args(flags::allow_value)))
     });
     let matches = command.get_matches_from([program].into_iter().chain(words));
     Ok(Arguments::from_arg_matches(&matches)?)
@@ -150,6 +154,7 @@ async fn run() -> Result<(), Failure> {
         Some(Command::Resolve(resolve)) => resolve.run().await,
         Some(Command::Leader(leader)) => leader.run().await,
         Some(Command::GrpcProxy(proxy)) => proxy.run().await,
+        Some(Command::Gateway(gateway)) => gateway.run().await,
         Some(Command::Service(service)) => service.run().await,
         Some(Command::Host(host)) => host.run().await,
         Some(Command::Agent(agent)) => agent.run().await,

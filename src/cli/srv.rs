@@ -4,7 +4,7 @@ use clap::Args;
 
 use super::flags::{DnsServer, List};
 use crate::api::discovery;
-use crate::core::discovery::srv::Service;
+use crate::core::discovery::srv::{Peer, Service};
 
 #[derive(Args)]
 pub struct SrvFlags {
@@ -27,14 +27,20 @@ impl SrvFlags {
         has_ca: bool,
         allows_plain: bool,
     ) -> Result<Vec<String>, String> {
-        let Some(domain) = self.discovery_srv.clone().filter(|domain| !domain.is_empty()) else {
-            return Ok(given.iter().flat_map(|list| list.iter().cloned()).collect());
-        };
-        let service = Service { domain, suffix: self.discovery_srv_name.clone(), trusts_public_cas: !has_ca };
+        Ok(match self.records(!has_ca, allows_plain).await? {
+            Some(records) => records.iter().map(Peer::url).collect(),
+            None => given.iter().flat_map(|list| list.iter().cloned()).collect(),
+        })
+    }
+
+    /// Nothing, unless a domain is named.
+    pub async fn records(&self, trusts_public_cas: bool, allows_plain: bool) -> Result<Option<Vec<Peer>>, String> {
+        let Some(domain) = self.discovery_srv.clone().filter(|domain| !domain.is_empty()) else { return Ok(None) };
+        let suffix = self.discovery_srv_name.clone().filter(|suffix| !suffix.is_empty());
         let servers: Vec<_> =
             self.discovery_dns_server.iter().flat_map(|list| list.iter()).map(|server| server.0).collect();
-        discovery::endpoints(&service, &servers, allows_plain)
-            .await
-            .map_err(|problem| format!("--discovery-srv: {problem}"))
+        let records =
+            discovery::endpoints(&Service { domain, suffix, trusts_public_cas }, &servers, allows_plain).await;
+        records.map(Some).map_err(|problem| format!("--discovery-srv: {problem}"))
     }
 }

@@ -11,6 +11,7 @@ pub mod election;
 pub mod error;
 pub mod etcd_file;
 pub mod frame;
+pub mod gateway;
 pub mod inspection;
 pub mod key_range;
 pub mod log;

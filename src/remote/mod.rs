@@ -4,6 +4,7 @@ pub mod agent;
 mod calls;
 pub mod detector;
 mod error;
+pub mod gateway;
 mod inquiries;
 pub mod lease;
 pub mod link;

@@ -17,6 +17,7 @@ mod elections;
 mod embedding;
 mod fleet;
 mod formats;
+mod gateway;
 mod http;
 mod identity;
 mod inspect;

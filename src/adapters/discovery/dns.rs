@@ -45,7 +45,8 @@ impl Dns {
             if let RData::SRV(srv) = &record.data
                 && !srv.target.is_root()
             {
-                peers.push(self.peer(&srv.target.to_ascii(), srv.port, tls).await);
+                let peer = self.peer(&srv.target.to_ascii(), srv.port, tls).await;
+                peers.push(Peer { priority: srv.priority, weight: srv.weight, ..peer });
             }
         }
         Ok(peers)
@@ -58,6 +59,12 @@ impl Dns {
             Ok(address) => vec![address],
             Err(_) => self.0.lookup_ip(host).await.map(|found| found.iter().collect()).unwrap_or_default(),
         };
-        Peer { tls, host: short.to_owned(), port, addresses: addresses.iter().map(IpAddr::to_string).collect() }
+        Peer {
+            tls,
+            host: short.to_owned(),
+            port,
+            addresses: addresses.iter().map(IpAddr::to_string).collect(),
+            ..Peer::default()
+        }
     }
 }

@@ -3,6 +3,7 @@
 mod budget;
 mod opening;
 mod port;
+mod raw;
 
 use std::convert::Infallible;
 use std::io;

@@ -3,13 +3,16 @@
 use super::Members;
 
 /// A peer URL, with the addresses that its host has.
-#[derive(Clone, Debug)]
+#[derive(Clone, Debug, Default)]
 pub struct Peer {
     pub tls: bool,
     /// Without a final dot.
     pub host: String,
     pub port: u16,
     pub addresses: Vec<String>,
+    /// These two are its record's.
+    pub priority: u16,
+    pub weight: u16,
 }
 
 #[derive(Debug, PartialEq, Eq, thiserror::Error)]
@@ -40,7 +43,7 @@ pub struct Service {
 }
 
 impl Peer {
-    fn url(&self) -> String {
+    pub fn url(&self) -> String {
         format!("{}://{}:{}", if self.tls { "https" } else { "http" }, self.host, self.port)
     }
 
@@ -71,8 +74,8 @@ impl Service {
         outside.map_or(Ok(()), |outside| Err(Refusal::OutsideDomain(outside.url(), ca_flag)))
     }
 
-    /// The URLs that a client may use. Those with TLS push the others out.
-    pub fn endpoints(&self, mut listed: Vec<Peer>, allows_plain: bool) -> Result<Vec<String>, Refusal> {
+    /// Those that a client may use. Those with TLS push the others out.
+    pub fn endpoints(&self, mut listed: Vec<Peer>, allows_plain: bool) -> Result<Vec<Peer>, Refusal> {
         self.check_domain(&listed, "--cacert")?;
         match (listed.iter().any(|peer| peer.tls), listed.first()) {
             (true, _) => listed.retain(|peer| peer.tls),
@@ -82,7 +85,7 @@ impl Service {
             (false, Some(plain)) if !allows_plain => return Err(Refusal::Plain(plain.url())),
             (false, Some(_)) => {}
         }
-        Ok(listed.iter().map(Peer::url).collect())
+        Ok(listed)
     }
 
     /// DNS has no names for members, so the others get their URLs as names. Ids do not depend on names.
@@ -113,7 +116,7 @@ mod tests {
 
     /// A host's address is its first letter.
     fn peer(host: &str, tls: bool) -> Peer {
-        Peer { tls, host: host.to_owned(), port: 1, addresses: vec![host[..1].to_lowercase()] }
+        Peer { tls, host: host.to_owned(), port: 1, addresses: vec![host[..1].to_lowercase()], ..Peer::default() }
     }
 
     fn service(trusts_public_cas: bool) -> Service {

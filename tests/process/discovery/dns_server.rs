@@ -46,7 +46,12 @@ impl DnsServer {
     }
 
     pub fn add_service(&self, name: &str, host: &str, port: u16) {
-        self.zone.lock().records.push((encode(name), SRV, [&[0; 4], &port.to_be_bytes()[..], &encode(host)].concat()));
+        self.add_ranked_service(name, [0, 0], host, port);
+    }
+
+    pub fn add_ranked_service(&self, name: &str, [priority, weight]: [u16; 2], host: &str, port: u16) {
+        let numbers = [priority, weight, port].map(u16::to_be_bytes).concat();
+        self.zone.lock().records.push((encode(name), SRV, [numbers, encode(host)].concat()));
     }
 
     pub fn add_loopback_host(&self, name: &str) {

@@ -1,0 +1,105 @@
+//! `quorate gateway start`. Its flags are those of etcd's gateway.
+
+use std::net::{SocketAddr, UdpSocket};
+use std::path::PathBuf;
+use std::time::Duration;
+
+use clap::{Args, Subcommand};
+use tracing::warn;
+
+use super::flags::{List, duration};
+use super::log::LogFlags;
+use super::srv::SrvFlags;
+use super::{Failure, process, systemd};
+use crate::adapters::listener::raise_descriptor_limit;
+use crate::adapters::tls::{Connecting, Trust};
+use crate::adapters::url::{self, Url};
+use crate::api::gateway::{GatewayConfig, serve};
+use crate::core::discovery::srv::Peer;
+use crate::core::gateway::{Endpoint, Endpoints};
+
+#[derive(Subcommand)]
+pub enum Gateway {
+    /// Serve until stopped
+    #[command(args_override_self = true)]
+    Start(Start),
+}
+
+#[derive(Args)]
+pub struct Start {
+    /// Where to listen for clients
+    #[arg(long, value_name = "HOST:PORT", default_value = "127.0.0.1:23790")]
+    listen_addr: String,
+    /// The members, which take connections in turn
+    #[arg(long, value_name = "URLS", default_value = "127.0.0.1:2379")]
+    endpoints: Vec<List<url::Endpoint>>,
+    #[command(flatten)]
+    srv: SrvFlags,
+    /// Allow SRV records that lead to a port without TLS, and check no certificate
+    #[arg(long)]
+    insecure_discovery: bool,
+    /// Use only those members in the SRV records that have a certificate from one of these CAs
+    #[arg(long, value_name = "FILE")]
+    trusted_ca_file: Option<String>,
+    /// How long a member that has failed is tried only after all the others
+    #[arg(long, value_name = "DURATION", default_value = "1m", value_parser = duration)]
+    retry_delay: Duration,
+    #[command(flatten)]
+    log: LogFlags,
+}
+
+impl Gateway {
+    pub async fn run(self) -> Result<(), Failure> {
+        let Self::Start(start) = self;
+        start.log.start()?;
+        let config = start.into_config().await?;
+        raise_descriptor_limit();
+        Ok(serve(config, || systemd::notify("READY=1"), process::stop_signal()?).await?)
+    }
+}
+
+impl Start {
+    async fn into_config(self) -> Result<GatewayConfig, Failure> {
+        let every_address = if self.listen_addr.starts_with(':') { "0.0.0.0" } else { "" };
+        let listen = format!("{every_address}{}", self.listen_addr).parse::<url::Endpoint>();
+        let url = Url { tls: false, ..listen.map_err(|bad| format!("--listen-addr: {bad}"))?.url(false)? };
+
+        // Clients check the members' certificates themselves, so a record may lead out of the domain.
+        let records = self.srv.records(false, self.insecure_discovery).await?;
+        let mut ca_file = self.trusted_ca_file.filter(|file| !file.is_empty()).map(PathBuf::from);
+        if ca_file.take_if(|_| records.is_none() || self.insecure_discovery).is_some() {
+            warn!("--trusted-ca-file has no effect without --discovery-srv, or with --insecure-discovery");
+        }
+        let found = |Peer { host, port, priority, weight, .. }| {
+            Ok(Endpoint { url: Url { tls: ca_file.is_some(), ..Url::http(host, port) }, priority, weight })
+        };
+        let given = |endpoint: &url::Endpoint| {
+            endpoint.url(false).map(|url| Endpoint { url: Url { tls: false, ..url }, priority: 0, weight: 0 })
+        };
+        let endpoints: Vec<_> = match records {
+            Some(records) => records.into_iter().map(found).collect::<Result<_, String>>()?,
+            None => self.endpoints.iter().flat_map(|list| list.iter()).map(given).collect::<Result<_, _>>()?,
+        };
+        if endpoints.is_empty() {
+            return Err("--endpoints names no member".into());
+        } else if let Some(own) = endpoints.iter().find(|endpoint| leads_to(&endpoint.url, &url)) {
+            return Err(format!("the endpoint {} is this gateway's own --listen-addr", own.url.place).into());
+        }
+        let tls = Connecting { trust: ca_file.map_or(Trust::Anyone, Trust::CaFile), ..Connecting::default() };
+        Ok(GatewayConfig { url, endpoints: Endpoints::new(endpoints, self.retry_delay), tls })
+    }
+}
+
+/// A gateway that connects to itself would go on doing so until it has no descriptor left.
+fn leads_to(endpoint: &Url, listening: &Url) -> bool {
+    let is_local = |address: &SocketAddr| UdpSocket::bind((address.ip(), 0)).is_ok();
+    let reaches = |target: &SocketAddr, own: &SocketAddr| {
+        let is_same_host = target.ip() == own.ip()
+            || (target.ip().is_unspecified() && own.ip().is_loopback())
+            || (own.ip().is_unspecified() && is_local(target));
+        target.port() == own.port() && is_same_host
+    };
+    let own = listening.resolve();
+    endpoint.place == listening.place
+        || endpoint.resolve().iter().any(|target| own.iter().any(|own| reaches(target, own)))
+}
