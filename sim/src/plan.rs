@@ -108,6 +108,7 @@ fn brisk_sessions() -> node::zookeeper::Config {
 
 fn draw_limits(dice: &mut Dice) -> Limits {
     Limits {
+        waiting_reads: Limits::default().waiting_reads,
         proposals: proposals::Limits {
             batch_bytes: dice.pick(&[1, 500, 1 << 20]),
             batches_in_flight: dice.pick(&[1, 2, 2, 8]),

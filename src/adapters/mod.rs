@@ -13,6 +13,7 @@ pub mod host;
 pub mod http;
 pub mod jwt_keys;
 pub mod listener;
+pub mod memory;
 pub mod peers;
 pub mod runtime;
 pub mod schema;

@@ -14,6 +14,7 @@ use crate::adapters::listener::{Arrival, Budget, Listeners, Port, Tuning};
 use crate::adapters::tls::{Accepting, Acceptor};
 use crate::adapters::url::Url;
 use crate::adapters::workers::Workers;
+use crate::core::budgets::Budgets;
 use crate::engine::task::unless;
 use crate::remote::proxy::{self, Proxy};
 
@@ -26,6 +27,7 @@ pub struct ProxyConfig {
     pub tls: Option<Accepting>,
     pub tuning: Tuning,
     pub request_bytes_max: usize,
+    pub budgets: Budgets,
     pub pprof: bool,
     pub client: Client,
     pub proxy: proxy::Config,
@@ -51,7 +53,7 @@ pub async fn serve(config: ProxyConfig, on_ready: impl FnOnce(), stop: impl Futu
     let [clients, monitors] =
         [budget.clients, budget.metrics].map(|cap| Listeners::new(config.tuning, tls.clone(), cap, workers.spawner()));
     let proxy = Proxy::new(config.client.into_remote(), config.proxy);
-    let front = Front::new(proxy.clone(), config.request_bytes_max);
+    let front = Front::new(proxy.clone(), config.request_bytes_max, config.budgets);
     let settings = Arc::new(http::Settings { pprof: config.pprof, ..http::Settings::default() });
     for (ports, listeners, metrics_only) in [(&ports, &clients, false), (&metrics_ports, &monitors, true)] {
         for port in ports {

@@ -13,6 +13,7 @@ use super::tenant::{Premises, Services, Tenant};
 use crate::adapters::disk::{DataFolder, OpenError};
 use crate::adapters::dns::DnsPortError;
 use crate::adapters::listener::{BudgetError, ListenError};
+use crate::adapters::memory;
 use crate::adapters::peers::{self, PeerStreams, Reception};
 use crate::adapters::tls::TlsError;
 use crate::adapters::workers::{Spawner, Workers, single_threaded};
@@ -154,7 +155,11 @@ impl Drop for Resources {
 
 impl Resources {
     /// Ports come first, so that a member that cannot have them leaves no folder behind.
-    fn take(config: ServerConfig) -> Result<Self, ServerError> {
+    fn take(mut config: ServerConfig) -> Result<Self, ServerError> {
+        let budgets = memory::budgets();
+        info!("budgets are shares of {} MiB of memory", budgets.memory_bytes >> 20);
+        config.node.fit(budgets);
+        config.engine.limits.fit(budgets);
         let network = Network::take(&config.network)?;
         let failed = |folder: &PathBuf, error| ServerError::Folder { folder: folder.clone(), error };
         let mut folder = DataFolder::open(&config.data_dir).map_err(|error| failed(&config.data_dir, error))?;

@@ -12,6 +12,7 @@ use super::log::LogFlags;
 use super::srv::SrvFlags;
 use super::{Failure, process, systemd};
 use crate::adapters::listener::raise_descriptor_limit;
+use crate::adapters::memory;
 use crate::adapters::tls::{Accepting, ClientRules, Identity, SelfSigned};
 use crate::adapters::url::{Endpoint, Url};
 use crate::api::client::{Client, ClientBuilder};
@@ -189,6 +190,7 @@ impl Start {
         if enlistment.is_none() && self.login.is_given() {
             notes.inform("--user has no effect without --resolver-prefix: calls are passed on as their callers");
         }
+        let budgets = memory::budgets();
         let proxy = Config {
             rewrite: Rewrite {
                 namespace: self.namespace.into(),
@@ -196,7 +198,7 @@ impl Start {
             },
             advertised: advertised.map(|url| Fellow { name: process::host_name(), url: url.to_owned() }),
             response_bytes_max: self.max_recv_bytes,
-            ..Config::default()
+            watch_limits: budgets.proxy_watches(),
         };
         let (tuning, request_bytes_max, pprof) = (self.connections.to_tuning(), self.max_send_bytes, self.enable_pprof);
         Ok(ProxyConfig {
@@ -206,7 +208,8 @@ impl Start {
             tuning,
             request_bytes_max,
             pprof,
-            client: builder.build()?,
+            client: builder.reading_at_most(budgets.proxy_reading_bytes()).build()?,
+            budgets,
             proxy,
             enlistment,
         })

@@ -1,6 +1,7 @@
 //! Values in, values out. Nothing here touches a socket, a file, a clock or a thread.
 
 pub mod backup;
+pub mod budgets;
 pub mod chance;
 pub mod damage;
 pub mod detector;

@@ -14,18 +14,23 @@ pub struct Reads<W> {
     in_round: VecDeque<(Duration, W)>,
     /// With the index that this member must apply first.
     confirmed: VecDeque<(LogIndex, Duration, W)>,
+    count_max: usize,
 }
 
 impl<W> Default for Reads<W> {
     fn default() -> Self {
-        Self { arrived: VecDeque::new(), in_round: VecDeque::new(), confirmed: VecDeque::new() }
+        Self::new(WAITING_READS_MAX)
     }
 }
 
 impl<W> Reads<W> {
+    pub fn new(count_max: usize) -> Self {
+        Self { arrived: VecDeque::new(), in_round: VecDeque::new(), confirmed: VecDeque::new(), count_max }
+    }
+
     /// Says whether it is the first for the next round, or hands the waiter back if there are too many.
     pub fn push(&mut self, waiter: W, deadline: Duration) -> Result<bool, W> {
-        if self.arrived.len() + self.in_round.len() + self.confirmed.len() >= WAITING_READS_MAX {
+        if self.arrived.len() + self.in_round.len() + self.confirmed.len() >= self.count_max {
             return Err(waiter);
         }
         self.arrived.push_back((deadline, waiter));

@@ -3,6 +3,7 @@
 use std::time::Duration;
 
 use super::Door;
+use crate::core::budgets::Budgets;
 use crate::core::membership::InitialCluster;
 use crate::core::membership::changes::Rules;
 use crate::core::proposals;
@@ -127,6 +128,7 @@ impl Timing {
 #[derive(Clone, Copy, Debug)]
 pub struct Limits {
     pub proposals: proposals::Limits,
+    pub waiting_reads: usize,
     /// Segments double from the first size to the second.
     pub first_segment_bytes: usize,
     pub segment_bytes: usize,
@@ -147,10 +149,19 @@ pub struct Limits {
     pub catch_up_bytes: u64,
 }
 
+impl Limits {
+    pub fn fit(&mut self, budgets: Budgets) {
+        self.proposals.backlog_bytes = budgets.backlog_bytes();
+        self.waiting_reads = budgets.waiting_reads();
+        self.unwritten_bytes = budgets.replication_bytes();
+    }
+}
+
 impl Default for Limits {
     fn default() -> Self {
         Self {
             proposals: proposals::Limits::default(),
+            waiting_reads: Budgets::FULL.waiting_reads(),
             first_segment_bytes: 128 << 10,
             segment_bytes: 16 << 20,
             unwritten_bytes: 64 << 20,

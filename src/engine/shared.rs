@@ -98,7 +98,7 @@ impl<R: Runtime, M: StateMachine> Shared<R, M> {
             machine: Guarded::new(machine),
             progress: Mutex::default(),
             proposals: Mutex::new(Some(Proposals::new(R::random(), config.limits.proposals))),
-            reads: Mutex::new(Some(Reads::default())),
+            reads: Mutex::new(Some(Reads::new(config.limits.waiting_reads))),
             proposals_due: Notify::new(),
             reads_due: Notify::new(),
             link_lost: Notify::new(),

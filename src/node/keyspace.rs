@@ -1,12 +1,15 @@
 //! The store, with its watches, its ZooKeeper connections and the tokens of its logins, as the engine's state machine.
 
 use std::collections::BTreeMap;
+use std::sync::Arc;
 use std::task::Waker;
 
 use bytes::Bytes;
 use parking_lot::{Mutex, MutexGuard};
 use prost::Message;
 
+use super::Config;
+use super::summary::Summary;
 use super::zookeeper::Lobby;
 use crate::core::damage::Damage;
 use crate::core::error::{ApiError, StoreError};
@@ -15,9 +18,10 @@ use crate::core::proto::store::{Command, Identity, command::Action};
 use crate::core::proto::znode::command::Kind;
 use crate::core::snapshot::{SnapshotFile, SnapshotWriter};
 use crate::core::store::auth::Right;
-use crate::core::store::{ImageWriter, Response, Store};
+use crate::core::store::{ImageWriter, Postponed, ReadAllowance, Response, Store};
 use crate::core::tokens::Tokens;
-use crate::core::watch::{self, StreamId, Watches};
+use crate::core::watch::{StreamId, Watches};
+use crate::core::znode::clients::Clients;
 use crate::core::znode::image::Image;
 use crate::engine::fault::Fault;
 use crate::engine::machine::{Frozen, StateMachine};
@@ -27,8 +31,12 @@ const FREED_BYTES_MIN: u64 = 1 << 20;
 /// Any write might match them all.
 const QUICK_WATCHES_MAX: usize = 2048;
 
+pub type Outcome = Result<(Response, Postponed), ApiError>;
+
 pub struct Keyspace {
     store: Store,
+    pub(super) summary: Arc<Mutex<Summary>>,
+    read_allowance: ReadAllowance,
     /// Reached only through the state, so it has always seen exactly what the store has.
     watching: Mutex<Watching>,
     /// So is this.
@@ -91,12 +99,23 @@ impl Watching {
 }
 
 impl Keyspace {
-    pub(super) fn new(limits: watch::Limits, protocol: u32) -> Self {
+    pub(super) fn new(config: &Config, protocol: u32) -> Self {
         let store = Store::default();
-        let (watches, reviewed) = (Watches::new(limits, store.view()), store.auth().edition());
+        let (watches, reviewed) = (Watches::new(config.watch, store.view()), store.auth().edition());
         let watching = Watching { watches, idle: BTreeMap::new(), owners: BTreeMap::new(), reviewed };
-        let (lobby, tokens, marked) = Default::default();
-        Self { store, watching: Mutex::new(watching), lobby, tokens, marked, freed_bytes_at_snapshot: 0, protocol }
+        let (mut lobby, tokens, marked): (Mutex<Lobby>, _, _) = Default::default();
+        lobby.get_mut().clients = Clients::new(config.znode_clients);
+        Self {
+            summary: Arc::new(Mutex::new(Summary::of(&store))),
+            store,
+            read_allowance: ReadAllowance::default(),
+            watching: Mutex::new(watching),
+            lobby,
+            tokens,
+            marked,
+            freed_bytes_at_snapshot: 0,
+            protocol,
+        }
     }
 
     pub fn store(&self) -> &Store {
@@ -121,7 +140,7 @@ impl Keyspace {
 }
 
 impl StateMachine for Keyspace {
-    type Outcome = Result<Response, ApiError>;
+    type Outcome = Outcome;
     type Frozen = ImageWriter;
     type Loaded = Store;
 
@@ -130,7 +149,7 @@ impl StateMachine for Keyspace {
         if !command.is_known_to(self.protocol) {
             return Err(Fault::UnknownCommand);
         }
-        let outcome = self.store.apply(&command, answered);
+        let (outcome, reads) = self.store.apply_within(&command, answered, &mut self.read_allowance);
         match (&command.action, &outcome) {
             (Some(Action::Login(login)), Ok(_)) => self.tokens.get_mut().insert(login),
             (Some(Action::Alarm(_)), _) if self.store.alarms().is_raised(AlarmType::Corrupt) => {
@@ -143,7 +162,7 @@ impl StateMachine for Keyspace {
         }
         self.lobby.get_mut().clients.handle_news(self.store.take_znode_news(), self.store.znodes());
         match outcome {
-            Ok(response) => Ok(Ok(response)),
+            Ok(response) => Ok(Ok((response, reads))),
             Err(StoreError::Refused(refusal)) => Ok(Err(refusal)),
             Err(StoreError::Damaged(damage)) => Err(damage.into()),
         }
@@ -167,6 +186,7 @@ impl StateMachine for Keyspace {
     }
 
     fn finish_applying(&mut self) -> Result<(), Damage> {
+        (*self.summary.lock(), self.read_allowance) = (Summary::of(&self.store), ReadAllowance::default());
         self.lobby.get_mut().wake_due();
         self.watching.get_mut().review(&self.store);
         let Watching { watches, idle, .. } = self.watching.get_mut();
@@ -201,6 +221,7 @@ impl StateMachine for Keyspace {
         let Watching { watches, idle, .. } = self.watching.get_mut();
         watches.handle_restore(loaded.view());
         std::mem::take(idle).into_values().for_each(Waker::wake);
+        *self.summary.lock() = Summary::of(&loaded);
         self.freed_bytes_at_snapshot = loaded.freed_bytes();
         std::mem::replace(&mut self.store, loaded)
     }

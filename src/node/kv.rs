@@ -1,14 +1,14 @@
 //! The KV service's writes and transactions.
 
 use super::ranges::INLINE_KEYS_MAX;
-use super::{Caller, Node, propose};
+use super::{Caller, Config, Node, propose};
 use crate::core::error::ApiError;
 use crate::core::proto::etcd::{
     CompactionRequest, CompactionResponse, DeleteRangeRequest, DeleteRangeResponse, PutRequest, PutResponse,
     TxnRequest, TxnResponse,
 };
 use crate::core::proto::store::{Identity, command::Action};
-use crate::core::store::{Response, validate};
+use crate::core::store::{Postponed, Response, validate};
 use crate::engine::env::Runtime;
 
 impl<R: Runtime> Node<R> {
@@ -48,10 +48,21 @@ impl<R: Runtime> Node<R> {
         });
         let mut response = match attempt.await? {
             Ok(response) => response,
-            Err(view) => self.in_bulk(move || view.read_only_txn(&request)).await?,
+            Err(view) => {
+                let bytes_max = self.config().txn_read_bytes_max as u64;
+                let reading = self.in_bulk(move || view.read_only_txn_up_to(&request, bytes_max));
+                reading.await?.ok_or(ApiError::ResponseTooLarge)?
+            }
         };
         response.header = self.sign(response.header);
         Ok(response)
+    }
+
+    /// Makes the reads that applying has left for later.
+    pub(super) async fn complete(&self, response: Response, reads: Postponed) -> Result<Response, ApiError> {
+        let Config { txn_read_bytes_max, unsent_bytes_max, .. } = *self.config();
+        let bytes_max = if matches!(response, Response::Txn(_)) { txn_read_bytes_max } else { unsent_bytes_max };
+        self.in_bulk(move || reads.complete(response, bytes_max as u64)).await
     }
 
     pub async fn compact(&self, caller: &Caller, request: CompactionRequest) -> Result<CompactionResponse, ApiError> {

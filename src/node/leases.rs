@@ -3,8 +3,11 @@
 use bytes::Bytes;
 use futures_util::{FutureExt, Stream, StreamExt, stream};
 
+use super::ranges::INLINE_KEYS_MAX;
 use super::{Caller, Node, propose};
-use crate::core::error::ApiError;
+use crate::core::LeaseId;
+use crate::core::error::{ApiError, Code};
+use crate::core::key_range::{End, KeyRange};
 use crate::core::proto::etcd::{
     LeaseGrantRequest, LeaseGrantResponse, LeaseKeepAliveRequest, LeaseKeepAliveResponse, LeaseLeasesRequest,
     LeaseLeasesResponse, LeaseRevokeRequest, LeaseRevokeResponse, LeaseStatus, LeaseTimeToLiveRequest,
@@ -14,6 +17,7 @@ use crate::core::proto::store::command::Action;
 use crate::core::store::Response;
 use crate::core::store::auth::Right;
 use crate::engine::env::Runtime;
+use crate::engine::task::yield_now;
 
 /// Beyond this, a stream's next renewal is not read until an earlier one is answered.
 const RENEWALS_IN_FLIGHT_MAX: usize = 1024;
@@ -69,35 +73,56 @@ impl<R: Runtime> Node<R> {
     ) -> Result<LeaseTimeToLiveResponse, ApiError> {
         let identity = self.check_in(caller).await?;
         self.catch_up(false).await?;
-        let mut response = self
+        let (mut response, keys) = self
             .read(|store| {
                 let (header, access) = (store.view().header(), store.access(&identity)?);
                 if request.keys {
                     access.check_lease(Right::Read, request.id)?;
                 }
                 let mut response = LeaseTimeToLiveResponse { header, id: request.id, ttl: -1, ..Default::default() };
-                if let Some(lease) = store.leases().get(request.id) {
-                    (response.ttl, response.granted_ttl) = (store.leases().remaining_seconds(lease), lease.ttl_seconds);
-                    let keys = lease.keys.iter().take_while(|_| request.keys);
-                    response.keys = keys.map(|key| Bytes::copy_from_slice(key)).collect();
+                let Some(lease) = store.leases().get(request.id) else { return Ok((response, None)) };
+                (response.ttl, response.granted_ttl) = (store.leases().remaining_seconds(lease), lease.ttl_seconds);
+                if request.keys && lease.keys.len() > INLINE_KEYS_MAX {
+                    let bounds = lease.keys.first().cloned().zip(lease.keys.last().cloned());
+                    return Ok((response, bounds.map(|bounds| (store.view().clone(), bounds))));
                 }
-                Ok(response)
+                response.keys =
+                    lease.keys.iter().take_while(|_| request.keys).cloned().map(Bytes::from_owner).collect();
+                Ok((response, None))
             })
             .await?;
+        if let Some((view, (first, last))) = keys {
+            let bytes_max = self.config().unsent_bytes_max;
+            let listing = move || {
+                let range = KeyRange { start: &first, end: End::Through(&last) };
+                let too_many = || ApiError::explained(Code::ResourceExhausted, "the lease has too many keys to list");
+                view.keys_of_lease(request.id, range, bytes_max).ok_or_else(too_many)
+            };
+            response.keys = self.in_bulk(listing).await?;
+        }
         response.header = self.sign(response.header);
         Ok(response)
     }
 
+    /// Commands go on between its pages, so a lease that begins or ends meanwhile may or may not be listed.
     pub async fn lease_leases(&self, caller: &Caller, _: LeaseLeasesRequest) -> Result<LeaseLeasesResponse, ApiError> {
         let identity = self.check_in(caller).await?;
         self.catch_up(false).await?;
-        let (header, leases) = self
-            .read(|store| {
-                let access = store.access(&identity)?;
-                store.leases().rows().try_for_each(|row| access.check_lease(Right::Read, row.id))?;
-                Ok((store.view().header(), store.leases().rows().map(|row| LeaseStatus { id: row.id }).collect()))
-            })
-            .await?;
-        Ok(LeaseLeasesResponse { header: self.sign(header), leases })
+        let (mut leases, mut first) = (Vec::new(), LeaseId::MIN);
+        loop {
+            let page = self.read(|store| {
+                let (access, mut ids) = (store.access(&identity)?, store.leases().ids_from(first));
+                for id in ids.by_ref().take(INLINE_KEYS_MAX) {
+                    access.check_lease(Right::Read, id)?;
+                    leases.push(LeaseStatus { id });
+                }
+                Ok((store.view().header(), ids.next()))
+            });
+            match page.await? {
+                (header, None) => return Ok(LeaseLeasesResponse { header: self.sign(header), leases }),
+                (_, Some(next)) => first = next,
+            }
+            yield_now().await;
+        }
     }
 }

@@ -20,6 +20,7 @@ pub mod ranges;
 pub mod room;
 mod scheduler;
 mod services;
+mod summary;
 mod watch;
 pub mod zookeeper;
 
@@ -27,12 +28,15 @@ use std::sync::Arc;
 use std::sync::atomic::AtomicBool;
 use std::time::Duration;
 
+use parking_lot::Mutex;
 use prost::Message;
 use tokio::sync::Semaphore;
 
 pub use self::keyspace::Keyspace;
 use self::room::Usage;
+use self::summary::Summary;
 use crate::core::Term;
+use crate::core::budgets::Budgets;
 use crate::core::error::{ApiError, StoreError};
 use crate::core::proposals::Priority;
 use crate::core::proto::etcd::{AlarmType, ResponseHeader};
@@ -48,6 +52,7 @@ use crate::engine::{self, Engine, Unavailable};
 /// The level of etcd's API on offer. Clients parse it, so it is plain `x.y.z`.
 pub const ETCD_VERSION: &str = "3.7.0";
 const BULK_READS_MAX: usize = 4;
+const WATCH_SEARCHES_MAX: usize = 2;
 
 #[derive(Clone, Debug)]
 pub struct Config {
@@ -60,7 +65,14 @@ pub struct Config {
     /// Of all requests that have come in part, and of all responses that wait for their clients.
     pub arriving_bytes_max: usize,
     pub unsent_bytes_max: usize,
+    pub txn_read_bytes_max: usize,
+    /// For turning responses into JSON.
+    pub conversion_bytes_max: usize,
+    /// Beyond either, nothing that adds to the store is admitted.
+    pub state_memory_bytes_max: u64,
+    pub mapped_state_bytes_max: u64,
     pub watch: crate::core::watch::Limits,
+    pub znode_clients: crate::core::znode::clients::Limits,
     /// Without one, history stays until a client compacts it.
     pub retention: Option<Retention>,
     /// It stands in for that while there is a host, whose churn would otherwise fill the quota.
@@ -80,9 +92,14 @@ impl Default for Config {
             quota_bytes: 2 << 30,
             progress_interval: Duration::from_secs(600),
             range_piece_bytes: 1 << 20,
-            arriving_bytes_max: 256 << 20,
-            unsent_bytes_max: 512 << 20,
+            arriving_bytes_max: Budgets::FULL.arriving_bytes(0),
+            unsent_bytes_max: Budgets::FULL.unsent_bytes(),
+            txn_read_bytes_max: Budgets::FULL.txn_read_bytes(),
+            conversion_bytes_max: Budgets::FULL.conversion_bytes(),
+            state_memory_bytes_max: u64::MAX,
+            mapped_state_bytes_max: u64::MAX,
             watch: Default::default(),
+            znode_clients: Default::default(),
             retention: None,
             retention_with_hosts: Some(Duration::from_secs(3600)),
             audit_interval: None,
@@ -90,6 +107,19 @@ impl Default for Config {
             zookeeper: Default::default(),
             certificates: None,
         }
+    }
+}
+
+impl Config {
+    pub fn fit(&mut self, budgets: Budgets) {
+        self.arriving_bytes_max = budgets.arriving_bytes(self.request_bytes_max);
+        self.unsent_bytes_max = budgets.unsent_bytes();
+        self.txn_read_bytes_max = budgets.txn_read_bytes();
+        self.conversion_bytes_max = budgets.conversion_bytes();
+        self.state_memory_bytes_max = budgets.state_memory_bytes();
+        self.mapped_state_bytes_max = budgets.mapped_state_bytes();
+        self.watch = budgets.watches();
+        self.znode_clients = budgets.znode_clients();
     }
 }
 
@@ -127,6 +157,8 @@ struct Inner<R: Runtime> {
     has_met_a_stranger: AtomicBool,
     usage: Usage,
     bulk_turns: Arc<Semaphore>,
+    search_turns: Arc<Semaphore>,
+    summary: Arc<Mutex<Summary>>,
     agents: services::Agents,
     started: Duration,
 }
@@ -148,7 +180,8 @@ impl<R: Runtime> Node<R> {
         disk: Arc<dyn Disk>,
         transport: Arc<dyn Transport>,
     ) -> Result<Self, Fault> {
-        let keyspace = Keyspace::new(config.watch, engine.protocol);
+        let keyspace = Keyspace::new(&config, engine.protocol);
+        let summary = keyspace.summary.clone();
         let engine = Engine::start(engine, disk, transport, keyspace).await?;
         let passwords = auth::Passwords::new(config.auth.bcrypt_cost, config.auth.hashing_threads);
         let (streams_closed, calls, agents, has_met_a_stranger) = Default::default();
@@ -163,6 +196,8 @@ impl<R: Runtime> Node<R> {
             has_met_a_stranger,
             usage,
             bulk_turns,
+            search_turns: Arc::new(Semaphore::new(WATCH_SEARCHES_MAX)),
+            summary,
             agents,
             started,
         };
@@ -230,7 +265,7 @@ impl<R: Runtime> Node<R> {
         let priority = if matches!(action, Action::LeaseRenew(_)) { Priority::Urgent } else { Priority::Normal };
         let command = if too_large { Err(ApiError::RequestTooLarge) } else { self.encode_command(identity, action) };
         let proposed = command.map(|command| self.engine().propose(priority, command));
-        async move { proposed?.await? }
+        self.response_to(proposed)
     }
 
     /// The same for a command of the member's own, which needs no right.
@@ -241,7 +276,20 @@ impl<R: Runtime> Node<R> {
     ) -> impl Future<Output = Result<Response, ApiError>> + use<R> {
         let command = self.encode_command(Identity::member(), action);
         let proposed = command.map(|command| self.engine().propose(priority, command));
-        async move { proposed?.await? }
+        self.response_to(proposed)
+    }
+
+    fn response_to<F: Future<Output = Result<keyspace::Outcome, Unavailable>>>(
+        &self,
+        proposed: Result<F, ApiError>,
+    ) -> impl Future<Output = Result<Response, ApiError>> + use<R, F> {
+        let node = self.clone();
+        async move {
+            match proposed?.await?? {
+                (response, reads) if reads.is_empty() => Ok(response),
+                (response, reads) => node.complete(response, reads).await,
+            }
+        }
     }
 
     /// Proposes a command of the member's own only while it leads `term`, and says whether it was applied.
@@ -252,6 +300,7 @@ impl<R: Runtime> Node<R> {
 
     /// Every command passes here, so none reaches the log before all members know it.
     fn encode_command(&self, identity: Identity, action: Action) -> Result<bytes::Bytes, ApiError> {
+        self.check_memory(&action)?;
         let caller = Some(identity).filter(|identity| *identity != Identity::default());
         let (quota_bytes, proposer) = (self.config().quota_bytes, self.engine().id());
         let mut command = Command { action: Some(action), caller, quota_bytes, proposer, version: 0 };

@@ -8,14 +8,13 @@ use tracing::warn;
 use super::{Caller, Node};
 use crate::core::error::ApiError;
 use crate::core::proto::etcd::watch_request::RequestUnion;
-use crate::core::proto::etcd::{RangeRequest, TxnRequest, WatchCreateRequest, WatchRequest};
+use crate::core::proto::etcd::{RangeRequest, TxnRequest, WatchCreateRequest, WatchRequest, WatchResponse};
 use crate::core::proto::mvcc::KeyValue;
 use crate::core::proto::store::{Identity, command::Action};
 use crate::core::requests::{one_key, with_prefix};
 use crate::core::scheduler::Scheduler;
 use crate::core::services::keys::{FENCE, PLACEMENTS, ROLLOUTS, ROOT, SERVICES};
 use crate::core::services::status;
-use crate::core::watch::Outgoing;
 use crate::core::{Revision, Term};
 use crate::engine::env::Runtime;
 use crate::engine::fault::Fault;
@@ -102,9 +101,9 @@ impl<R: Runtime> Node<R> {
 }
 
 async fn next_changes(
-    watch: &mut (impl Stream<Item = Result<Outgoing, ApiError>> + Unpin),
+    watch: &mut (impl Stream<Item = Result<WatchResponse, ApiError>> + Unpin),
 ) -> Result<Vec<KeyValue>, ApiError> {
-    match watch.next().await.ok_or(ApiError::Stopped)??.decoded() {
+    match watch.next().await.ok_or(ApiError::Stopped)?? {
         response if response.canceled => Err(ApiError::Compacted),
         response => Ok(response.events.into_iter().filter_map(|event| event.kv).collect()),
     }

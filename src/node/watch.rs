@@ -1,10 +1,10 @@
 //! The Watch service. A stream does work only when its client can take a response, which is its back-pressure.
 
 use std::pin::Pin;
-use std::task::{Context, Poll, ready};
+use std::task::{Context, Poll, Waker, ready};
 
 use futures_util::future::BoxFuture;
-use futures_util::{FutureExt, Stream, StreamExt, TryStreamExt};
+use futures_util::{FutureExt, Stream, StreamExt};
 
 use super::keyspace::{Keyspace, Watching};
 use super::{Caller, Node};
@@ -12,8 +12,9 @@ use crate::core::error::ApiError;
 use crate::core::proto::etcd::{WatchRequest, WatchResponse};
 use crate::core::proto::store::Identity;
 use crate::core::store::Store;
-use crate::core::watch::{Outgoing, Polled, StreamId};
+use crate::core::watch::{Joiner, Outgoing, Polled, StreamId};
 use crate::engine::env::Runtime;
+use crate::engine::task::yield_now;
 
 /// How many requests are read before a response gets its turn.
 const REQUESTS_PER_POLL: usize = 64;
@@ -41,16 +42,26 @@ impl<R: Runtime> Node<R> {
         &self,
         caller: &Caller,
         requests: S,
-    ) -> Result<impl Stream<Item = Result<WatchResponse, ApiError>> + Unpin + use<R, S>, ApiError> {
-        Ok(self.watch_to_send(caller, requests).await?.map_ok(Outgoing::decoded))
+    ) -> Result<WholeResponses<R, S>, ApiError> {
+        self.watch_as(caller, self.check_in(caller).await?, requests).await
     }
 
+    pub(super) async fn watch_as<S: Stream<Item = WatchRequest> + Unpin>(
+        &self,
+        caller: &Caller,
+        identity: Identity,
+        requests: S,
+    ) -> Result<WholeResponses<R, S>, ApiError> {
+        Ok(WholeResponses(self.open_watch_stream(caller, identity, requests).await?, Joiner::default()))
+    }
+
+    /// Gives the responses in pieces.
     pub async fn watch_to_send<S>(&self, caller: &Caller, requests: S) -> Result<WatchStream<R, S>, ApiError> {
         let identity = self.check_in(caller).await?;
-        self.watch_as(caller, identity, requests).await
+        self.open_watch_stream(caller, identity, requests).await
     }
 
-    pub(super) async fn watch_as<S>(
+    async fn open_watch_stream<S>(
         &self,
         caller: &Caller,
         identity: Identity,
@@ -69,6 +80,32 @@ impl<R: Runtime> Node<R> {
             responses_since_check: 0,
         })
     }
+
+    /// Streams that search history take turns, so that however many there are, other calls on their thread go on.
+    /// A task holds the turn, since a stream whose client has stopped reading is not polled.
+    fn wake_in_turn(&self, waker: Waker) {
+        let turns = self.0.search_turns.clone();
+        R::spawn(async move {
+            let _turn = turns.acquire().await;
+            waker.wake();
+            yield_now().await;
+        });
+    }
+}
+
+pub struct WholeResponses<R: Runtime, S>(WatchStream<R, S>, Joiner);
+
+impl<R: Runtime, S: Stream<Item = WatchRequest> + Unpin> Stream for WholeResponses<R, S> {
+    type Item = Result<WatchResponse, ApiError>;
+
+    fn poll_next(mut self: Pin<&mut Self>, context: &mut Context<'_>) -> Poll<Option<Self::Item>> {
+        while let Some(piece) = ready!(self.0.poll_next_unpin(context)?) {
+            if let Some(response) = self.1.join(piece) {
+                return Poll::Ready(Some(Ok(response)));
+            }
+        }
+        Poll::Ready(None)
+    }
 }
 
 impl<R: Runtime, S: Stream<Item = WatchRequest> + Unpin> WatchStream<R, S> {
@@ -83,15 +120,20 @@ impl<R: Runtime, S: Stream<Item = WatchRequest> + Unpin> WatchStream<R, S> {
             match node.verdict(watching.watches.poll_to_send(self.id, view))? {
                 Polled::Response(mut response) => {
                     self.responses_since_check = (self.responses_since_check + 1) % RESPONSES_PER_CHECK;
-                    response.head.header = node.sign(response.head.header);
+                    response.head.iter_mut().for_each(|head| head.header = node.sign(head.header));
                     return Poll::Ready(Ok(response));
+                }
+                Polled::Broken => {
+                    return Poll::Ready(Err(ApiError::Unavailable(
+                        "history has moved on in the middle of a revision; resume",
+                    )));
                 }
                 _ if self.responses_since_check > 0 => {
                     self.responses_since_check = 0;
                     continue;
                 }
                 Polled::Idle => _ = watching.idle.insert(self.id, context.waker().clone()),
-                Polled::Busy => context.waker().wake_by_ref(),
+                Polled::Busy => node.wake_in_turn(context.waker().clone()),
             }
             return Poll::Pending;
         }

@@ -68,7 +68,7 @@ impl<R: Runtime> Session<R> {
         }
     }
 
-    /// Gives events in whole revisions, or progress. After an error the session is over.
+    /// Gives events, in whole revisions unless fragments were asked for, or progress. After an error the session is over.
     pub async fn next(&mut self) -> Result<WatchResponse, Error> {
         let failure = loop {
             match within::<R, _>(PROGRESS_INTERVAL, next_response(&mut self.responses)).await {

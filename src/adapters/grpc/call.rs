@@ -10,10 +10,11 @@ use tonic::body::Body;
 use tonic::server::Grpc;
 use tonic::{Code, Status, Streaming};
 
-use super::codec::Codec;
-use super::unary;
+use super::codec::{Checked, Codec};
+use super::{unary, watch};
 use crate::adapters::listener::Response;
 use crate::core::error::ApiError;
+use crate::core::watch::Outgoing;
 
 pub(super) type Request = http::Request<Body>;
 
@@ -33,8 +34,9 @@ impl Call {
         Self { request, message_bytes_max }
     }
 
-    fn grpc<Out: Message + 'static, In: Message + Default + 'static>(&self) -> Grpc<Codec<Out, In>> {
-        Grpc::new(Codec::default()).max_decoding_message_size(self.message_bytes_max)
+    fn grpc<Out: Message + 'static, In: Message + Default + 'static>(&self) -> Grpc<Checked<Codec<Out, In>>> {
+        Grpc::new(Checked::new(Codec::default(), self.request.uri().path()))
+            .max_decoding_message_size(self.message_bytes_max)
     }
 
     pub(super) async fn unary<In, Out, E, F>(self, serve: impl FnOnce(In) -> F + Send) -> Response
@@ -77,6 +79,24 @@ impl Call {
             Ok::<_, Status>(tonic::Response::new(guard.around(responses)))
         });
         self.grpc().streaming(tower::service_fn(handler), self.request).await
+    }
+
+    /// Like [`duplex`](Self::duplex), but tonic only reads the requests.
+    pub(super) async fn watch<In, S, F>(self, serve: impl FnOnce(BoxStream<'static, In>) -> F + Send) -> Response
+    where
+        In: Message + Default + 'static,
+        S: Stream<Item = Result<Outgoing, ApiError>> + Send + Unpin + 'static,
+        F: Future<Output = Result<S, ApiError>> + Send,
+    {
+        let mut body = None;
+        let slot = &mut body;
+        let handler = once(|input: Streaming<In>| async move {
+            let (requests, guard) = ending_on_bad_request(input);
+            *slot = Some(watch::body(guard.around(serve(requests).await?.map_err(Status::from))));
+            Ok::<_, Status>(tonic::Response::new(futures_util::stream::empty::<Result<(), Status>>()))
+        });
+        let response = self.grpc().streaming(tower::service_fn(handler), self.request).await;
+        response.map(|refusal| body.unwrap_or(refusal))
     }
 }
 

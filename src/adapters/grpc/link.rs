@@ -10,12 +10,15 @@ use futures_util::{StreamExt, TryFutureExt, TryStreamExt};
 use http::uri::PathAndQuery;
 use parking_lot::Mutex;
 use tonic::Status;
+use tonic::body::Body;
 use tonic::client::Grpc;
 use tonic::metadata::MetadataValue;
 
 use super::codec::Raw;
 use super::pipe::{Dialer, Pipe, root_cause};
+use super::{announced, methods};
 use crate::adapters::url::Url;
+use crate::node::room::{Direction, Room, Usage};
 use crate::remote::link::{Failure, Head, Link, Responses};
 
 const PIPES_MAX: usize = 128;
@@ -24,11 +27,14 @@ const PIPES_MAX: usize = 128;
 pub struct GrpcLink {
     dialer: Dialer,
     pipes: Mutex<BTreeMap<String, Arc<Pipe>>>,
+    /// Of all the responses that are being read.
+    reading_bytes_max: Option<usize>,
+    usage: Usage,
 }
 
 impl GrpcLink {
-    pub fn new(dialer: Dialer) -> Arc<Self> {
-        Arc::new(Self { dialer, pipes: Mutex::default() })
+    pub fn new(dialer: Dialer, reading_bytes_max: Option<usize>) -> Arc<Self> {
+        Arc::new(Self { dialer, pipes: Mutex::default(), reading_bytes_max, usage: Usage::default() })
     }
 }
 
@@ -40,7 +46,10 @@ impl Link for GrpcLink {
         }
         let new_pipe = || Arc::new(Pipe::new(server.clone(), None, self.dialer.clone()));
         let pipe = pipes.entry(server.to_string()).or_insert_with(new_pipe).clone();
-        open(pipe, head, requests).try_flatten_stream().map_err(failure_of).boxed()
+        // A watch's events come in fragments.
+        let bytes_max = self.reading_bytes_max.filter(|_| head.path != methods::WATCH.path);
+        let room = bytes_max.map(|max| Room::new(Direction::Unsent, max, self.usage.clone(), Usage::default()));
+        open(pipe, head, requests, room).try_flatten_stream().map_err(failure_of).boxed()
     }
 }
 
@@ -48,6 +57,7 @@ async fn open(
     pipe: Arc<Pipe>,
     head: Head,
     requests: BoxStream<'static, Bytes>,
+    mut room: Option<Room>,
 ) -> Result<tonic::Streaming<Bytes>, Status> {
     let mut request = tonic::Request::new(requests);
     if head.needs_leader {
@@ -60,8 +70,9 @@ async fn open(
         request.metadata_mut().insert("token", token);
     }
     let service = tower::service_fn(move |request| {
-        let pipe = pipe.clone();
-        async move { pipe.send(request).await }
+        let (pipe, room) = (pipe.clone(), room.take());
+        let counted = |body| room.into_iter().fold(Body::new(body), announced::counted);
+        async move { pipe.send(request).await.map(|response| response.map(counted)) }
     });
     let mut grpc = Grpc::new(service).max_decoding_message_size(usize::MAX);
     Ok(grpc.streaming(request, PathAndQuery::from_static(head.path), Raw).await?.into_inner())

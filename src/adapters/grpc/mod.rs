@@ -1,5 +1,6 @@
 //! The etcd v3 API over gRPC.
 
+pub(super) mod announced;
 mod arriving;
 mod call;
 pub(super) mod catalog;
@@ -7,6 +8,7 @@ pub mod channel;
 pub mod codec;
 pub(super) mod framing;
 mod health;
+pub(super) mod items;
 pub mod link;
 mod metering;
 pub mod pipe;
@@ -14,6 +16,7 @@ pub mod proxy;
 mod replay;
 pub mod server;
 mod unary;
+mod watch;
 
 use std::error::Error;
 

@@ -7,18 +7,20 @@ use futures_util::future::{BoxFuture, ready};
 use futures_util::{FutureExt, StreamExt, TryStreamExt};
 use http_body::Frame;
 use http_body_util::BodyExt;
+use parking_lot::Mutex;
 use tonic::body::Body;
 use tonic::server::Grpc;
 use tonic::{Status, Streaming};
 
 use super::call::{ending_on_bad_request, once};
 use super::catalog::{self, METHODS, Shape};
-use super::codec::Raw;
+use super::codec::{Checked, Raw};
 use super::metering::{self, OpenCall};
-use super::{arriving, health, not_found};
+use super::{arriving, health, methods, not_found, watch};
 use crate::adapters::caller::caller_of;
 use crate::adapters::listener::{Request, Response};
 use crate::adapters::runtime::Tokio;
+use crate::core::budgets::Budgets;
 use crate::core::error::ApiError;
 use crate::node::meters::CallMeter;
 use crate::node::room::{Direction, Room, UNCOUNTED_BYTES, Usage};
@@ -26,23 +28,23 @@ use crate::remote::NOT_PASSED_ON;
 use crate::remote::link::{Failure, Head};
 use crate::remote::proxy::Proxy;
 
-/// Of requests under way, and as much of responses that wait for their clients.
-const HELD_BYTES_MAX: usize = 512 << 20;
-
 /// What all of a proxy's connections share.
 pub struct Front {
     pub proxy: Proxy<Tokio>,
     pub meters: Vec<Arc<CallMeter>>,
     request_bytes_max: usize,
+    /// Of requests under way, and as much of responses that wait for their clients.
+    held_bytes_max: usize,
     usage: Usage,
 }
 
 impl Front {
-    pub fn new(proxy: Proxy<Tokio>, request_bytes_max: usize) -> Arc<Self> {
+    pub fn new(proxy: Proxy<Tokio>, request_bytes_max: usize, budgets: Budgets) -> Arc<Self> {
         Arc::new(Self {
             proxy,
             meters: METHODS.iter().map(|_| Arc::default()).collect(),
             request_bytes_max,
+            held_bytes_max: budgets.unsent_bytes().max(budgets.arriving_bytes(request_bytes_max)),
             usage: Usage::default(),
         })
     }
@@ -59,21 +61,28 @@ impl Front {
         let caller = caller_of(&request);
         let token = caller.token.map(|token| token.0.into());
         let head = Head { path: METHODS[position].path, token, needs_leader: caller.needs_leader };
-        let mut grpc = Grpc::new(Raw).max_decoding_message_size(self.request_bytes_max);
+        let mut grpc = Grpc::new(Checked::new(Raw, head.path)).max_decoding_message_size(self.request_bytes_max);
+        let watch_body = Arc::<Mutex<Option<Body>>>::default();
+        let slot = watch_body.clone();
         let handler = once(async move |input: Streaming<Bytes>| {
             let (requests, guard) = ending_on_bad_request(input);
+            if head.path == methods::WATCH.path {
+                *slot.lock() = Some(watch::body(guard.around(proxy.watch(head, requests).map_err(status_of))));
+                return Ok(tonic::Response::new(futures_util::stream::empty().boxed()));
+            }
             let mut responses = guard.around(proxy.call(head, requests).map_err(status_of));
             // Some clients wait for the headers before they send on a stream. Others retry only if none came.
             let first = if METHODS[position].shape == Shape::Duplex { None } else { responses.try_next().await? };
-            Ok::<_, Status>(tonic::Response::new(futures_util::stream::iter(first.map(Ok)).chain(responses)))
+            Ok::<_, Status>(tonic::Response::new(futures_util::stream::iter(first.map(Ok)).chain(responses).boxed()))
         });
-        let all = self.usage.clone();
-        let room = move |direction| Room::new(direction, HELD_BYTES_MAX, all.clone(), connection.clone());
+        let (all, held_bytes_max) = (self.usage.clone(), self.held_bytes_max);
+        let room = move |direction| Room::new(direction, held_bytes_max, all.clone(), connection.clone());
         let serve = move |request: http::Request<Body>| async move {
             let request = request.map(|body| arriving::counted(body, room(Direction::Arriving)));
             // The hub bounds what watches hold, and renewals are small.
             if METHODS[position].shape == Shape::Duplex {
-                return grpc.streaming(tower::service_fn(handler), request).await;
+                let response = grpc.streaming(tower::service_fn(handler), request).await;
+                return response.map(|body| watch_body.lock().take().unwrap_or(body));
             }
             let response = grpc.streaming(tower::service_fn(handler), request).await;
             response.map(|body| unsent(body, move || room(Direction::Unsent)))

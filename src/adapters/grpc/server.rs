@@ -51,6 +51,9 @@ macro_rules! handler {
             })
         }
     };
+    (duplex watch_to_send) => {
+        handler!(watch watch_to_send)
+    };
     ($shape:ident $function:ident) => {
         |node, request, call| {
             let caller = caller_of(&request);

@@ -9,22 +9,24 @@ use http::header::CONTENT_TYPE;
 use http::{HeaderMap, HeaderValue};
 use http_body::Frame;
 use http_body_util::{BodyExt, StreamBody};
-use prost::Message;
+use prost::{Message, Name};
 use tonic::body::Body;
 use tonic::{Code, Status};
 
 use super::framing::{PREFIX_BYTES, framed_with_length, prefix};
+use super::items::{self, ITEM_BYTES};
 use super::metering::OpenCall;
 use super::server::message_bytes_max;
 use crate::adapters::listener::Response;
 use crate::adapters::runtime::Tokio;
+use crate::adapters::schema;
 use crate::core::error::ApiError;
 use crate::node::Node;
 use crate::node::ranges::Ranged;
 use crate::node::room::{Direction, Room, UNCOUNTED_BYTES};
 
 /// A long request comes with its room, to be held while it waits for its answer.
-pub(super) async fn read<In: Message + Default>(
+pub(super) async fn read<In: Name + Default>(
     node: &Node<Tokio>,
     mut body: Body,
     call: &OpenCall,
@@ -52,6 +54,12 @@ pub(super) async fn read<In: Message + Default>(
         return Err(not_one_request());
     }
     message.advance(PREFIX_BYTES);
+    if message.len() > UNCOUNTED_BYTES {
+        let items = items::check(&schema::descriptor(&In::full_name()), &message, node.config().txn_operations_max)?;
+        if items * ITEM_BYTES > UNCOUNTED_BYTES {
+            room.get_or_insert_with(|| node.room(Direction::Arriving)).grow_to(message.len() + items * ITEM_BYTES)?;
+        }
+    }
     In::decode(message)
         .map(|request| (request, room))
         .map_err(|error| Status::internal(format!("grpc: error unmarshalling request: {error}")))

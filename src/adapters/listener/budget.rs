@@ -2,6 +2,8 @@
 
 use std::io;
 
+use crate::adapters::memory;
+
 /// For the data folder, the log, the runtime, and connections to other members.
 const OWN_USE: usize = 128;
 const DESCRIPTORS_MIN: usize = 256;
@@ -34,7 +36,8 @@ impl Budget {
             return Err(BudgetError::TooLow(limit));
         }
         let (peers, metrics) = ((limit / 16).max(64), (limit / 64).max(16));
-        Ok(Self { clients: limit - OWN_USE - peers - metrics, peers, metrics })
+        let clients = (limit - OWN_USE - peers - metrics).min(memory::budgets().connections());
+        Ok(Self { clients, peers, metrics })
     }
 }
 

@@ -34,8 +34,6 @@ const DELIVER: &str = "/quorate.peer.Peer/Deliver";
 pub const FRAME_BYTES_MAX: usize = 256 << 20;
 /// A member opens one, and each can have a whole frame waiting.
 pub const STREAMS_PER_CONNECTION_MAX: u32 = 4;
-/// Frames beyond this are dropped, and the engine sends them again.
-const QUEUE_BYTES_MAX: usize = 64 << 20;
 const RECONNECT_PAUSE: Duration = Duration::from_millis(25);
 pub const PING_INTERVAL: Duration = Duration::from_secs(2);
 /// The default wait for the answer to a ping.
@@ -72,6 +70,8 @@ pub struct PeerStreams {
     dialing: Dialing,
     outgoing: Mutex<BTreeMap<(MemberId, Lane), Outgoing>>,
     lost: mpsc::UnboundedSender<MemberId>,
+    /// Frames beyond this are dropped, and the engine sends them again.
+    queue_bytes_max: usize,
 }
 
 /// Tells the engine of broken streams.
@@ -80,8 +80,15 @@ pub struct LostLinks(mpsc::UnboundedReceiver<MemberId>);
 impl PeerStreams {
     pub fn new(dialing: Dialing) -> (Arc<Self>, LostLinks) {
         let (lost, links) = mpsc::unbounded_channel();
+        let queue_bytes_max = super::memory::budgets().replication_bytes();
         (
-            Arc::new(Self { runtime: tokio::runtime::Handle::current(), dialing, outgoing: Mutex::default(), lost }),
+            Arc::new(Self {
+                runtime: tokio::runtime::Handle::current(),
+                dialing,
+                outgoing: Mutex::default(),
+                lost,
+                queue_bytes_max,
+            }),
             LostLinks(links),
         )
     }
@@ -111,7 +118,7 @@ impl Transport for PeerStreams {
         if outgoing.peer_urls != to.peer_urls {
             *outgoing = self.open(to, lane);
         }
-        if outgoing.queued_bytes.load(Ordering::Relaxed) >= QUEUE_BYTES_MAX {
+        if outgoing.queued_bytes.load(Ordering::Relaxed) >= self.queue_bytes_max {
             return false;
         }
         outgoing.queued_bytes.fetch_add(frame.len(), Ordering::Relaxed);

@@ -25,13 +25,14 @@ pub struct ClientBuilder {
     tls: Option<Connecting>,
     dial_timeout: Option<Duration>,
     ping: (Duration, Duration),
+    reading_bytes_max: Option<usize>,
     settings: Settings,
 }
 
 impl ClientBuilder {
     pub(super) fn new(endpoints: Vec<String>) -> Self {
         let ping = (PING_INTERVAL_MIN, PING_TIMEOUT);
-        Self { endpoints, tls: None, dial_timeout: None, ping, settings: Settings::default() }
+        Self { endpoints, tls: None, dial_timeout: None, ping, reading_bytes_max: None, settings: Settings::default() }
     }
 
     pub(crate) fn tls(mut self, change: impl FnOnce(&mut Connecting)) -> Self {
@@ -92,6 +93,11 @@ impl ClientBuilder {
         self
     }
 
+    /// A response fails if it would take those that are being read beyond this.
+    pub(crate) fn reading_at_most(self, bytes: usize) -> Self {
+        Self { reading_bytes_max: Some(bytes), ..self }
+    }
+
     pub(crate) fn learn_members_every(mut self, interval: Duration) -> Self {
         self.settings.greeting_interval = interval;
         self.learn_members(true)
@@ -107,7 +113,7 @@ impl ClientBuilder {
     pub fn build(self) -> Result<Client, Error> {
         let (urls, dialer) = self.way()?;
         let settings = Settings { greeting_timeout: dialer.timeout, ..self.settings };
-        remote::Client::new(GrpcLink::new(dialer), urls, settings).map(Client)
+        remote::Client::new(GrpcLink::new(dialer, self.reading_bytes_max), urls, settings).map(Client)
     }
 
     pub(crate) fn way(&self) -> Result<(Vec<Url>, Dialer), Error> {

@@ -56,6 +56,12 @@ impl History {
         self.origin + (self.full_chunks.len() * CHUNK_CHANGES + self.open_chunk.len()) as u64 + 1
     }
 
+    /// What it takes once the recent changes are in a snapshot too.
+    pub fn memory_bytes(&self) -> usize {
+        let archived = self.archive.as_ref().map_or(0, |archive| archive.rows.len());
+        (archived + self.full_chunks.len() * CHUNK_CHANGES) * size_of::<ChangeRow>()
+    }
+
     pub fn push(&mut self, kv: KeyValue, previous: u64, obsolete_bytes: u64) {
         let checksum = checksum(&[&kv.key, &kv.value]);
         let chunk = Arc::make_mut(&mut self.open_chunk);

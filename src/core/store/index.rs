@@ -12,6 +12,8 @@ use crate::core::key_range::{End, KeyRange};
 use crate::core::{LeaseId, Revision};
 
 const FANOUT: usize = if cfg!(test) { 4 } else { 32 };
+/// What a key costs beside its text.
+const ENTRY_BYTES: usize = 104;
 
 pub type Key = Arc<[u8]>;
 
@@ -148,11 +150,13 @@ struct Subtree {
 #[derive(Clone)]
 pub struct Index {
     root: Subtree,
+    /// About what it takes, with its keys.
+    bytes: usize,
 }
 
 impl Default for Index {
     fn default() -> Self {
-        Self { root: Subtree::new(Node::Leaf(Row::new(Vec::new()))) }
+        Self { root: Subtree::new(Node::Leaf(Row::new(Vec::new()))), bytes: 0 }
     }
 }
 
@@ -163,11 +167,16 @@ impl Index {
             let next_group = || items.peek().is_some().then(|| items.by_ref().take(FANOUT).collect());
             std::iter::from_fn(next_group).map(|group| Subtree::new(node(Row::new(group)))).collect()
         }
+        let bytes = entries.iter().map(|entry| entry.key.len() + ENTRY_BYTES).sum();
         let mut subtrees = level(entries, Node::Leaf);
         while subtrees.len() > 1 {
             subtrees = level(subtrees, Node::Branch);
         }
-        subtrees.pop().map_or_else(Self::default, |root| Self { root })
+        subtrees.pop().map_or_else(Self::default, |root| Self { root, bytes })
+    }
+
+    pub fn bytes(&self) -> usize {
+        self.bytes
     }
 
     pub fn get(&self, key: &[u8]) -> Option<&Entry> {
@@ -182,7 +191,10 @@ impl Index {
 
     /// Sets a key's latest version, given the one before. Returns the key as stored.
     pub fn update(&mut self, key: &[u8], next: impl FnOnce(Option<Version>) -> Version) -> Key {
-        let updated = self.root.update(key, next);
+        let updated = self.root.update(key, |latest| {
+            self.bytes += if latest.is_none() { key.len() + ENTRY_BYTES } else { 0 };
+            next(latest)
+        });
         if let Some(sibling) = self.root.split_if_full(updated.appended) {
             let first = Subtree { floor: Key::default(), ..self.root.clone() };
             self.root = Subtree::new(Node::Branch(Row::new(vec![first, sibling])));
@@ -192,6 +204,7 @@ impl Index {
 
     /// Drops a key whose deletion is compacted away, which changes no count that can still be asked for.
     pub fn forget(&mut self, key: &[u8]) {
+        self.bytes -= self.get(key).map_or(0, |_| key.len() + ENTRY_BYTES);
         self.root.forget(key);
         while let Node::Branch(children) = &*self.root.node
             && children.len() <= 1

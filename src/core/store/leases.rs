@@ -48,6 +48,10 @@ impl Leases {
         self.by_id.get(&id)
     }
 
+    pub fn ids_from(&self, first: LeaseId) -> impl Iterator<Item = LeaseId> {
+        self.by_id.range(first..).map(|(&id, _)| id)
+    }
+
     pub fn rows(&self) -> impl Iterator<Item = LeaseRow> {
         self.timers.iter().map(|(&id, Timer { duration_ms, deadline_ms, renewal })| LeaseRow {
             id,

@@ -10,6 +10,7 @@ mod image;
 pub mod import;
 mod index;
 pub mod leases;
+mod postponed;
 mod range;
 mod txn;
 pub mod validate;
@@ -30,6 +31,8 @@ pub use self::history::Archive;
 pub use self::image::ImageWriter;
 use self::index::Key;
 use self::leases::Leases;
+use self::postponed::Postponing;
+pub use self::postponed::{Postponed, ReadAllowance};
 pub use self::range::RangePieces;
 pub use self::view::View;
 use self::write::Space;
@@ -76,6 +79,8 @@ pub struct Store {
     space: Space,
     /// The deleted keys still in the index, oldest first.
     deletions: VecDeque<(Revision, Key)>,
+    /// It is there only while a command is being applied.
+    postponing: Option<Postponing>,
     /// Keys written and deleted since this store was loaded. They serve metrics, and are not replicated.
     pub puts_applied: u64,
     pub deletes_applied: u64,
@@ -116,6 +121,14 @@ impl Store {
     pub fn size_bytes(&self) -> u64 {
         let history_bytes = self.space.written_bytes.saturating_sub(self.space.freed_bytes);
         EMPTY_STORE_BYTES + history_bytes + self.leases.len() as u64 * CHANGE_OVERHEAD_BYTES + self.znodes.size_bytes()
+    }
+
+    /// About what it takes outside its files.
+    pub fn memory_bytes(&self) -> u64 {
+        const LEASE_BYTES: usize = 256;
+        let held = self.view.index.bytes() + self.view.history.memory_bytes() + self.leases.len() * LEASE_BYTES;
+        // What a compaction has freed leaves only with later commands, which this must not keep from being admitted.
+        (held as u64 + 2 * self.znodes.size_bytes()).min(4 * self.size_bytes())
     }
 
     /// The bytes that compactions have freed, ever.

@@ -44,6 +44,8 @@ impl RangeRequest {
     }
 }
 
+const SORTED_KEYS_MIN: usize = if cfg!(test) { 2 } else { 4096 };
+
 type Found<'a> = Vec<(&'a Entry, Version)>;
 
 impl View {
@@ -80,8 +82,13 @@ impl View {
         };
         let (mut found, mut bytes) = (Vec::new(), 0);
         for candidate in self.matches(request, request.keys(), revision).take(request.candidates_max()) {
-            if bytes > bytes_max && request.in_key_order() {
+            if bytes > bytes_max && (request.in_key_order() || request.limit <= 0) {
                 return Ok(None);
+            }
+            // A few keys out of many need no list of them all.
+            if found.len() > request.limit().saturating_mul(2).max(SORTED_KEYS_MIN) {
+                self.sort(request, &mut found)?;
+                found.truncate(request.limit() + 1);
             }
             found.push(candidate.inspect(|candidate| bytes += size(candidate))?);
         }
@@ -131,7 +138,7 @@ impl View {
         let descending = request.sort_order() == SortOrder::Descend;
         let directed = |order: std::cmp::Ordering| if descending { order.reverse() } else { order };
         match request.sort_target() {
-            SortTarget::Key if descending => found.reverse(),
+            SortTarget::Key if descending => found.sort_by(|a, b| b.0.key.cmp(&a.0.key)),
             SortTarget::Key => {}
             SortTarget::Version => found.sort_by(|a, b| directed(a.1.count.cmp(&b.1.count))),
             SortTarget::Create => found.sort_by(|a, b| directed(a.1.create_revision.cmp(&b.1.create_revision))),

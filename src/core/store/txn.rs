@@ -20,14 +20,14 @@ pub(super) const KEYS_VISITED_MAX: usize = if cfg!(test) { 1 << 14 } else { 1 <<
 /// Comparing so much of a value takes about as long as visiting a key.
 const VALUE_BYTES_PER_VISIT: usize = 64;
 
-struct Budget {
+pub(super) struct Budget {
     bytes_left: u64,
     keys_visited: usize,
     exceeded: bool,
 }
 
 impl Budget {
-    fn of(bytes_left: u64) -> Self {
+    pub fn of(bytes_left: u64) -> Self {
         Self { bytes_left, keys_visited: 0, exceeded: false }
     }
 }
@@ -155,7 +155,11 @@ impl View {
     }
 
     /// Leaves the read out if it would go beyond the budget, or an earlier one has.
-    fn range_within(&self, range: &RangeRequest, budget: &mut Budget) -> Result<Option<Response>, StoreError> {
+    pub(super) fn range_within(
+        &self,
+        range: &RangeRequest,
+        budget: &mut Budget,
+    ) -> Result<Option<Response>, StoreError> {
         budget.keys_visited += self.keys_visited(range);
         budget.exceeded |= budget.keys_visited > KEYS_VISITED_MAX;
         let response = (!budget.exceeded).then(|| self.range_up_to(range, budget.bytes_left));
@@ -224,14 +228,19 @@ impl Store {
         path.check_revisions(&self.view)?;
         let (revision, mut budget) = (self.view.revision + 1, Budget::of(READ_BYTES_MAX));
         let response = path.run(&mut |request| {
-            Ok(match request {
-                Request::RequestRange(range) if answered => self.view.range_within(range, &mut budget)?,
+            let response = match request {
+                Request::RequestRange(range) if answered => match &mut self.postponing {
+                    Some(postponing) => postponing.read(&self.view, range)?.map(Response::ResponseRange),
+                    None => self.view.range_within(range, &mut budget)?,
+                },
                 Request::RequestPut(put) => Some(Response::ResponsePut(self.put(put, revision, answered)?)),
                 Request::RequestDeleteRange(delete) => {
                     Some(Response::ResponseDeleteRange(self.delete_range(delete, revision, answered)?))
                 }
                 Request::RequestRange(_) | Request::RequestTxn(_) => None,
-            })
+            };
+            self.postponing.iter_mut().for_each(|postponing| postponing.position += 1);
+            Ok(response)
         })?;
         if budget.exceeded {
             return Err(ApiError::ResponseLost.into());

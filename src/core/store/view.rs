@@ -4,12 +4,12 @@ use bytes::Bytes;
 
 use super::history::History;
 use super::index::{Entry, Index, Version};
-use crate::core::Revision;
 use crate::core::damage::Damage;
 use crate::core::error::{ApiError, StoreError};
 use crate::core::key_range::KeyRange;
 use crate::core::proto::etcd::{HashKvResponse, RangeRequest, ResponseHeader};
 use crate::core::proto::mvcc::KeyValue;
+use crate::core::{LeaseId, Revision};
 
 #[derive(Clone)]
 pub struct View {
@@ -83,6 +83,30 @@ impl View {
         let KeyValue { create_revision, mod_revision, version: count, lease, value, .. } = self.history.kv(change)?;
         let value_bytes = value.len() as u32;
         Ok(Some(Version { change, create_revision, mod_revision, count, lease, value_bytes }).filter(Version::is_alive))
+    }
+
+    /// The changes that `revision` made in `range`, in order, if the index can tell by no more than `keys_max` keys.
+    pub fn changes_to(&self, range: KeyRange, revision: Revision, keys_max: usize) -> Option<Vec<u64>> {
+        // The keys that were deleted at the compaction point may have left the index.
+        if revision <= self.compacted || self.entries(range, revision - 1).nth(keys_max).is_some() {
+            return None;
+        }
+        let mut numbers = Vec::new();
+        for entry in self.entries(range, revision - 1) {
+            let mut number = self.history.in_force_at(entry.latest.change, revision).unwrap_or(0);
+            while let Some(link) = self.history.link(number).filter(|link| link.revision == revision) {
+                numbers.push(std::mem::replace(&mut number, link.previous));
+            }
+        }
+        numbers.sort_unstable();
+        Some(numbers)
+    }
+
+    /// The keys in `range` that end with the lease, unless they come to more than `bytes_max`.
+    pub fn keys_of_lease(&self, id: LeaseId, range: KeyRange, bytes_max: usize) -> Option<Vec<Bytes>> {
+        let keys = || self.alive_in(range).filter(|entry| entry.latest.lease == id).map(|entry| &entry.key);
+        let bytes: usize = keys().map(|key| key.len() + super::CHANGE_OVERHEAD_BYTES as usize).sum();
+        (bytes <= bytes_max).then(|| keys().cloned().map(Bytes::from_owner).collect())
     }
 
     /// The changes that a read or a watch can still reach, in order. Members agree on these, whenever each of them

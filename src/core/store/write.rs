@@ -8,7 +8,9 @@ use crate::core::Revision;
 use crate::core::damage::Damage;
 use crate::core::error::{ApiError, StoreError};
 use crate::core::key_range::KeyRange;
-use crate::core::proto::etcd::{CompactionResponse, DeleteRangeRequest, DeleteRangeResponse, PutRequest, PutResponse};
+use crate::core::proto::etcd::{
+    CompactionResponse, DeleteRangeRequest, DeleteRangeResponse, PutRequest, PutResponse, RangeRequest,
+};
 
 /// How many compacted deletions leave the index with each command, so that no command pays for all of them.
 const SWEEP_KEYS_MAX: usize = 256;
@@ -55,12 +57,18 @@ impl Store {
         delete: &DeleteRangeRequest,
         revision: Revision,
         answered: bool,
-    ) -> Result<DeleteRangeResponse, Damage> {
-        let doomed: Vec<_> = self.view.alive_in(KeyRange::new(&delete.key, &delete.range_end)).cloned().collect();
-        let wanted = doomed.iter().filter(|_| delete.prev_kv && answered);
-        let prev_kvs = wanted.map(|entry| self.view.history.kv(entry.latest.change)).collect::<Result<_, _>>()?;
+    ) -> Result<DeleteRangeResponse, StoreError> {
+        let previous =
+            || RangeRequest { key: delete.key.clone(), range_end: delete.range_end.clone(), ..Default::default() };
+        let prev_kvs = match &mut self.postponing {
+            _ if !(delete.prev_kv && answered) => Vec::new(),
+            Some(postponing) => postponing.read(&self.view, &previous())?.unwrap_or_default().kvs,
+            None => self.view.range(&previous())?.kvs,
+        };
+        let doomed = self.view.alive_in(KeyRange::new(&delete.key, &delete.range_end));
+        let doomed: Vec<_> = doomed.map(|entry| entry.key.clone()).collect();
         let deleted = doomed.len() as i64;
-        doomed.into_iter().for_each(|entry| self.delete(entry.key, revision));
+        doomed.into_iter().for_each(|key| self.delete(key, revision));
         Ok(DeleteRangeResponse { header: self.view.header(), deleted, prev_kvs })
     }
 

@@ -4,27 +4,29 @@
 //! has room. Any other reads from history when its client is ready, until it is live again or meets the compaction
 //! point. So a slow client is never skipped, and holds a bounded amount of memory.
 
+mod large;
 mod matcher;
 mod outbox;
+mod outgoing;
+mod publish;
 mod stream;
 
 #[cfg(test)]
 mod tests;
 
-use std::collections::{BTreeMap, BTreeSet};
-use std::sync::Arc;
+use std::collections::BTreeMap;
 
 use self::matcher::Matcher;
-pub use self::outbox::Outgoing;
-pub(super) use self::outbox::{Delivery, Notice, Outbox, response};
-use self::stream::{Phase, Stream, cost, notice};
+pub(super) use self::outbox::{Delivery, Notices, Outbox};
+pub use self::outgoing::{Joiner, Outgoing, PIECE_BYTES};
+pub(super) use self::outgoing::{Notice, response};
+use self::stream::{Phase, Stream, cost};
 use super::Revision;
 use super::damage::Damage;
 use super::error::{ApiError, Code};
 use super::key_range::KeyRange;
 use super::proto::etcd::watch_request::RequestUnion;
 use super::proto::etcd::{WatchCreateRequest, WatchRequest, WatchResponse};
-use super::proto::mvcc::KeyValue;
 use super::store::View;
 
 pub type StreamId = u64;
@@ -32,7 +34,10 @@ pub type WatchId = i64;
 
 /// The id on a refusal, and on progress that speaks for the whole stream.
 pub const NO_WATCH: WatchId = -1;
-const OUTBOX_BYTES_MIN: usize = 32 << 10;
+/// A stream has room for this much, whatever the others hold.
+const OUTBOX_BYTES_MIN: usize = 8 << 10;
+/// What an open stream costs beside its watches.
+pub(super) const STREAM_OVERHEAD_BYTES: usize = 8 << 10;
 
 #[derive(Clone, Copy, Debug)]
 pub struct Limits {
@@ -66,6 +71,12 @@ impl Limits {
     pub fn outbox_bytes_among(&self, streams: usize) -> usize {
         self.outbox_bytes.min((self.all_outboxes_bytes / streams.max(1)).max(OUTBOX_BYTES_MIN))
     }
+
+    /// What a stream that holds `own_bytes` may add. Shares alone are no bound, since they shrink as streams open.
+    fn room(&self, own_bytes: usize, all_bytes: usize) -> usize {
+        let unused = self.all_outboxes_bytes.saturating_sub(all_bytes);
+        self.outbox_bytes.saturating_sub(own_bytes).min(unused.max(OUTBOX_BYTES_MIN.saturating_sub(own_bytes)))
+    }
 }
 
 /// The ids of one stream.
@@ -98,6 +109,8 @@ pub enum Polled<T = WatchResponse> {
     /// History was searched and nothing found so far. Poll again after letting others run.
     Busy,
     Idle,
+    /// A revision has left in part, and history no longer holds the rest. The stream has to end.
+    Broken,
 }
 
 pub struct Watches {
@@ -107,6 +120,8 @@ pub struct Watches {
     streams: BTreeMap<StreamId, Stream>,
     next_stream: StreamId,
     watches_bytes: usize,
+    /// Of the events that wait on all streams.
+    event_bytes: usize,
     live: Matcher<(StreamId, WatchId)>,
     /// The first change, and the first revision, not yet pushed to live watches.
     unpublished: (u64, Revision),
@@ -120,6 +135,7 @@ impl Watches {
             streams: BTreeMap::new(),
             next_stream: 0,
             watches_bytes: 0,
+            event_bytes: 0,
             live: Matcher::default(),
             unpublished: end_of(view),
         }
@@ -135,7 +151,8 @@ impl Watches {
     pub fn close(&mut self, stream_id: StreamId) {
         let Some(stream) = self.streams.remove(&stream_id) else { return };
         self.watches_bytes -= stream.watches_bytes;
-        stream.watches.into_iter().for_each(|(id, watch)| self.live.remove(&watch.range, (stream_id, id)));
+        self.event_bytes -= stream.event_bytes();
+        stream.watches.into_iter().for_each(|(id, watch)| self.live.remove(&watch.interest.range, (stream_id, id)));
         self.share_out();
     }
 
@@ -167,23 +184,28 @@ impl Watches {
 
     /// `view` must be the one last published, here and in [`poll`](Self::poll).
     pub fn handle_request(&mut self, stream_id: StreamId, request: WatchRequest, view: &View) {
+        let streams_bytes = self.streams.len() * STREAM_OVERHEAD_BYTES;
         let Some(stream) = self.streams.get_mut(&stream_id) else { return };
         let others_bytes = self.watches_bytes - stream.watches_bytes;
         match request.request_union {
-            Some(RequestUnion::CreateRequest(create)) => match stream.create(&create, view, &self.limits, others_bytes)
-            {
-                Ok((id, watch)) if watch.phase == Phase::Live => self.live.insert(watch.range.clone(), (stream_id, id)),
-                Ok(_) => {}
-                Err(reason) => stream.refuse(reason.to_owned(), view),
-            },
+            Some(RequestUnion::CreateRequest(create)) => {
+                match stream.create(&create, view, &self.limits, others_bytes + streams_bytes) {
+                    Ok((id, watch)) if watch.phase == Phase::Live => {
+                        self.live.insert(watch.interest.range.clone(), (stream_id, id))
+                    }
+                    Ok(_) => {}
+                    Err(reason) => stream.refuse(reason.to_owned(), view),
+                }
+            }
             Some(RequestUnion::CancelRequest(cancel)) => {
                 let Some(watch) = stream.watches.remove(&cancel.watch_id) else { return };
-                stream.watches_bytes -= cost(&watch.range);
+                stream.watches_bytes -= cost(&watch.interest.range);
                 if watch.phase == Phase::Behind {
                     stream.behind.retain(|&id| id != cancel.watch_id);
                 }
-                self.live.remove(&watch.range, (stream_id, cancel.watch_id));
-                stream.outbox.reply(WatchResponse { canceled: true, ..response(cancel.watch_id, view.revision()) });
+                self.live.remove(&watch.interest.range, (stream_id, cancel.watch_id));
+                let through = watch.through(view.revision());
+                stream.outbox.reply(WatchResponse { canceled: true, ..response(cancel.watch_id, through) });
             }
             Some(RequestUnion::ProgressRequest(_)) => stream.progress_requested = true,
             None => {}
@@ -210,13 +232,14 @@ impl Watches {
         let Some(stream) = self.streams.get_mut(&stream_id) else { return false };
         let Stream { watches, behind, outbox, watches_bytes, .. } = stream;
         let before = watches.len();
-        watches.retain(|&id, watch| match check(watch.range.keys()) {
+        watches.retain(|&id, watch| match check(watch.interest.range.keys()) {
             Err(refusal) if watch.phase != Phase::Compacted => {
-                self.live.remove(&watch.range, (stream_id, id));
-                *watches_bytes -= cost(&watch.range);
-                self.watches_bytes -= cost(&watch.range);
+                self.live.remove(&watch.interest.range, (stream_id, id));
+                *watches_bytes -= cost(&watch.interest.range);
+                self.watches_bytes -= cost(&watch.interest.range);
                 let cancel_reason = reason_for(refusal.code(), refusal);
-                outbox.reply(WatchResponse { canceled: true, cancel_reason, ..response(id, view.revision()) });
+                let through = watch.through(view.revision().min(self.unpublished.1 - 1));
+                outbox.reply(WatchResponse { canceled: true, cancel_reason, ..response(id, through) });
                 false
             }
             _ => true,
@@ -237,51 +260,12 @@ impl Watches {
         }
     }
 
-    /// Pushes the changes made since the last call. Returns the streams that have something new.
-    pub fn publish(&mut self, view: &View) -> Result<BTreeSet<StreamId>, Damage> {
-        let changes = std::mem::replace(&mut self.unpublished, end_of(view)).0..self.unpublished.0;
-        let (mut matched_changes, mut hits, mut matched) = (Vec::new(), Vec::new(), Vec::new());
-        for number in changes.take_while(|_| !self.live.is_empty()) {
-            let kv = view.history().kv(number)?;
-            self.live.find(&kv.key, &mut matched);
-            if !matched.is_empty() {
-                hits.extend(matched.drain(..).map(|watch| (watch, matched_changes.len())));
-                matched_changes.push(Matched { number, kv, notices: [None, None] });
-            }
-        }
-        hits.sort();
-        let mut woken = BTreeSet::new();
-        for own_hits in hits.chunk_by(|a, b| a.0 == b.0) {
-            let (stream_id, id) = own_hits[0].0;
-            let stream = self.streams.get_mut(&stream_id).expect("a live watch has a stream");
-            let watch = stream.watches.get_mut(&id).expect("a live watch exists");
-            let mut delivery = watch.delivery(id);
-            for &(_, at) in own_hits {
-                if watch.wants(&matched_changes[at].kv) {
-                    delivery.push(matched_changes[at].notice(view, watch.with_previous)?);
-                }
-            }
-            if delivery.notices.is_empty() {
-                continue;
-            }
-            woken.insert(stream_id);
-            watch.quiet = false;
-            if stream.outbox.bytes() < self.limits.outbox_bytes {
-                stream.outbox.deliver(view.revision(), delivery);
-            } else {
-                (watch.phase, watch.next) = (Phase::Behind, delivery.notices[0].revision);
-                stream.behind.push_back(id);
-                self.live.remove(&watch.range, (stream_id, id));
-            }
-        }
-        Ok(woken)
-    }
-
     /// The store jumped to a snapshot. Every live watch reads what it missed from history.
     pub fn handle_restore(&mut self, view: &View) {
         let (_, first_missed) = std::mem::replace(&mut self.unpublished, end_of(view));
         self.live = Matcher::default();
         for stream in self.streams.values_mut() {
+            stream.large.iter_mut().for_each(|large| large.is_lost = true);
             for (&id, watch) in stream.watches.iter_mut().filter(|(_, watch)| watch.phase == Phase::Live) {
                 (watch.phase, watch.next) = (Phase::Behind, watch.next.max(first_missed));
                 stream.behind.push_back(id);
@@ -289,35 +273,31 @@ impl Watches {
         }
     }
 
+    /// Like [`poll_to_send`](Self::poll_to_send), but it gives responses whole.
     pub fn poll(&mut self, stream_id: StreamId, view: &View) -> Result<Polled, Damage> {
-        Ok(match self.poll_to_send(stream_id, view)? {
-            Polled::Response(response) => Polled::Response(response.decoded()),
-            Polled::Busy => Polled::Busy,
-            Polled::Idle => Polled::Idle,
-        })
+        let (mut joiner, mut has_begun) = (Joiner::default(), false);
+        loop {
+            match self.poll_to_send(stream_id, view)? {
+                Polled::Response(piece) => match joiner.join(piece) {
+                    Some(response) => return Ok(Polled::Response(response)),
+                    None => has_begun = true,
+                },
+                Polled::Busy if has_begun => {}
+                Polled::Busy => return Ok(Polled::Busy),
+                Polled::Idle => return Ok(Polled::Idle),
+                Polled::Broken => return Ok(Polled::Broken),
+            }
+        }
     }
 
-    /// The stream's next response. Call it only when the client can take one.
+    /// The next piece of the stream's responses. Call it only when the client can take one.
     pub fn poll_to_send(&mut self, stream_id: StreamId, view: &View) -> Result<Polled<Outgoing>, Damage> {
         let Some(stream) = self.streams.get_mut(&stream_id) else { return Ok(Polled::Idle) };
-        // Catching up does not wait for an empty outbox, which a busy neighbour might never allow.
-        if stream.outbox.bytes() < self.limits.response_bytes.min(self.limits.outbox_bytes)
-            && let Some(id) = stream.behind.pop_front()
-        {
-            let watch = stream.watches.get_mut(&id).expect("a watch that is behind exists");
-            watch.catch_up(id, view, &self.limits, &mut stream.outbox)?;
-            match watch.phase {
-                Phase::Live => self.live.insert(watch.range.clone(), (stream_id, id)),
-                Phase::Behind => stream.behind.push_back(id),
-                Phase::Compacted => {}
-            }
-            stream.answer_progress_request(view);
-        }
-        Ok(match stream.outbox.pop(self.limits.response_bytes) {
-            Some(response) => Polled::Response(response),
-            None if stream.behind.is_empty() => Polled::Idle,
-            None => Polled::Busy,
-        })
+        let (limits, others_bytes) = (&self.limits, self.event_bytes - stream.event_bytes());
+        let room = limits.room(0, others_bytes).min(limits.response_bytes).max(1);
+        let polled = stream.poll(view, limits, room, |range, id| self.live.insert(range, (stream_id, id)));
+        self.event_bytes = others_bytes + stream.event_bytes();
+        polled
     }
 }
 
@@ -329,23 +309,6 @@ pub fn reason_for(code: Code, message: impl std::fmt::Display) -> String {
 impl WatchCreateRequest {
     pub fn keys(&self) -> KeyRange<'_> {
         KeyRange::new(if self.key.is_empty() { &[0] } else { &self.key }, &self.range_end)
-    }
-}
-
-/// A change that some live watch's range holds.
-struct Matched {
-    number: u64,
-    kv: KeyValue,
-    /// Without the previous value and with it. Each is made once, for all the watches that want it.
-    notices: [Option<Arc<Notice>>; 2],
-}
-
-impl Matched {
-    fn notice(&mut self, view: &View, with_previous: bool) -> Result<Arc<Notice>, Damage> {
-        match &mut self.notices[usize::from(with_previous)] {
-            Some(made) => Ok(made.clone()),
-            unmade => Ok(unmade.insert(notice(view, self.number, self.kv.clone(), with_previous)?).clone()),
-        }
     }
 }
 

@@ -3,170 +3,162 @@
 use std::collections::VecDeque;
 use std::sync::Arc;
 
-use bytes::{Buf, BufMut};
-use prost::encoding::{DecodeContext, WireType, message};
-use prost::{DecodeError, Message};
-
 use super::WatchId;
-use crate::core::proto::etcd::{ResponseHeader, WatchResponse};
-use crate::core::proto::mvcc::{Event, KeyValue, event::EventType};
-use crate::core::{Revision, store};
+use super::outgoing::{Notice, Outgoing, PIECE_BYTES, response};
+use crate::core::Revision;
+use crate::core::proto::etcd::WatchResponse;
 
 const REPLY_BYTES: usize = 128;
-const EVENTS_FIELD: u32 = 11;
 
-/// A change as watches see it, encoded once for all that match it. That also copies it: it may wait long for its
-/// client, and in a mapping it could rot unchecked, and keep a deleted file alive.
-pub struct Notice {
-    pub revision: Revision,
-    /// What it counts for in an outbox.
-    bytes: usize,
-    /// As a field of a response.
-    encoded: Box<[u8]>,
-}
-
-impl Notice {
-    pub fn new(kv: KeyValue, prev_kv: Option<KeyValue>) -> Self {
-        let bytes = prev_kv.iter().chain([&kv]).map(store::size_of).sum::<u64>() as usize;
-        let (revision, kind) = (kv.mod_revision, if kv.version == 0 { EventType::Delete } else { EventType::Put });
-        let event = Event { r#type: kind.into(), kv: Some(kv), prev_kv };
-        let mut encoded = Vec::with_capacity(message::encoded_len(EVENTS_FIELD, &event));
-        message::encode(EVENTS_FIELD, &event, &mut encoded);
-        Self { revision, bytes, encoded: encoded.into() }
-    }
-}
-
-/// A response whose events are encoded already.
-pub struct Outgoing {
-    /// All but the events.
-    pub head: WatchResponse,
-    events: VecDeque<Arc<Notice>>,
-}
-
-impl Outgoing {
-    pub fn decoded(mut self) -> WatchResponse {
-        for event in &self.events {
-            self.head.merge(&*event.encoded).expect("an event decodes as it was encoded");
-        }
-        self.head
-    }
-}
-
-/// What is merged into one goes before its own events.
-impl Message for Outgoing {
-    fn encode_raw(&self, buffer: &mut impl BufMut) {
-        self.head.encode_raw(buffer);
-        self.events.iter().for_each(|event| buffer.put_slice(&event.encoded));
-    }
-
-    fn encoded_len(&self) -> usize {
-        self.head.encoded_len() + self.events.iter().map(|event| event.encoded.len()).sum::<usize>()
-    }
-
-    fn merge_field(
-        &mut self,
-        tag: u32,
-        wire_type: WireType,
-        buffer: &mut impl Buf,
-        context: DecodeContext,
-    ) -> Result<(), DecodeError> {
-        self.head.merge_field(tag, wire_type, buffer, context)
-    }
-
-    fn clear(&mut self) {
-        self.head.clear();
-        self.events.clear();
-    }
-}
-
-/// Whole revisions for one watch.
-pub struct Delivery {
-    pub watch_id: WatchId,
-    pub fragment: bool,
-    pub notices: VecDeque<Arc<Notice>>,
+/// Whole revisions in order. Many deliveries can share them.
+#[derive(Clone)]
+pub struct Notices {
+    pub all: Arc<[Arc<Notice>]>,
     pub bytes: usize,
 }
 
-impl Delivery {
-    pub fn push(&mut self, notice: Arc<Notice>) {
-        self.bytes += notice.bytes;
-        self.notices.push_back(notice);
+impl From<Vec<Arc<Notice>>> for Notices {
+    fn from(all: Vec<Arc<Notice>>) -> Self {
+        Self { bytes: all.iter().map(|notice| notice.bytes).sum(), all: all.into() }
     }
+}
+
+pub struct Delivery {
+    watch_id: WatchId,
+    fragment: bool,
+    /// With these, the watch has had every event up to this revision.
+    through: Revision,
+    notices: Notices,
+    /// The notice that goes next, and how much of it has gone.
+    next: usize,
+    offset: usize,
+    /// Of the response that has begun.
+    bytes_to_come: usize,
+    has_begun: bool,
 }
 
 enum Item {
     Reply(WatchResponse),
-    Events(Revision, Delivery),
+    Events(Delivery),
 }
 
 #[derive(Default)]
 pub struct Outbox {
     items: VecDeque<Item>,
-    bytes: usize,
-}
-
-pub fn response(watch_id: WatchId, revision: Revision) -> WatchResponse {
-    let header = Some(ResponseHeader { revision, ..ResponseHeader::default() });
-    WatchResponse { header, watch_id, ..WatchResponse::default() }
+    replies: usize,
+    event_bytes: usize,
+    /// How many items have left.
+    sent: u64,
 }
 
 impl Outbox {
     pub fn bytes(&self) -> usize {
-        self.bytes
+        self.event_bytes + self.replies * REPLY_BYTES
+    }
+
+    pub fn event_bytes(&self) -> usize {
+        self.event_bytes
+    }
+
+    /// The place behind all that it holds now.
+    pub fn end(&self) -> u64 {
+        self.sent + self.items.len() as u64
+    }
+
+    /// Whether all before `place` has left, and nothing else has left in part.
+    pub fn has_reached(&self, place: u64) -> bool {
+        self.sent >= place && !matches!(self.items.front(), Some(Item::Events(delivery)) if delivery.has_begun)
     }
 
     pub fn reply(&mut self, response: WatchResponse) {
-        self.bytes += REPLY_BYTES;
+        self.replies += 1;
         self.items.push_back(Item::Reply(response));
     }
 
-    pub fn deliver(&mut self, revision: Revision, delivery: Delivery) {
-        if !delivery.notices.is_empty() {
-            self.bytes += delivery.bytes;
-            self.items.push_back(Item::Events(revision, delivery));
+    pub fn deliver(&mut self, delivery: Delivery) {
+        if delivery.next < delivery.notices.all.len() {
+            self.event_bytes += delivery.notices.bytes;
+            self.items.push_back(Item::Events(delivery));
         }
     }
 
-    /// A response ends at the first revision that would take it past `response_bytes`. Only for a watch that asked
-    /// for fragments does it end inside a revision.
     pub fn pop(&mut self, response_bytes: usize) -> Option<Outgoing> {
-        let (revision, mut delivery) = match self.items.pop_front()? {
-            Item::Events(revision, delivery) => (revision, delivery),
+        let piece = match self.items.pop_front()? {
             Item::Reply(response) => {
-                self.bytes -= REPLY_BYTES;
-                return Some(Outgoing { head: response, events: VecDeque::new() });
+                self.replies -= 1;
+                Outgoing { head: Some(response), events: Vec::new(), bytes_to_come: 0 }
+            }
+            Item::Events(mut delivery) => {
+                let piece = delivery.next_piece(response_bytes);
+                if delivery.next < delivery.notices.all.len() {
+                    self.items.push_front(Item::Events(delivery));
+                    return Some(piece);
+                }
+                self.event_bytes -= delivery.notices.bytes;
+                piece
             }
         };
-        let mut response = response(delivery.watch_id, revision);
-        let count = delivery.next_response_length(response_bytes);
-        response.fragment = delivery.splits_a_revision(count);
-        let is_all = count == delivery.notices.len();
-        let events =
-            if is_all { std::mem::take(&mut delivery.notices) } else { delivery.notices.drain(..count).collect() };
-        self.bytes -= events.iter().map(|notice| notice.bytes).sum::<usize>();
-        if !delivery.notices.is_empty() {
-            self.items.push_front(Item::Events(revision, delivery));
-        }
-        Some(Outgoing { head: response, events })
+        self.sent += 1;
+        Some(piece)
     }
 }
 
 impl Delivery {
-    fn splits_a_revision(&self, at: usize) -> bool {
-        self.notices.get(at).is_some_and(|next| next.revision == self.notices[at - 1].revision)
+    pub fn new(watch_id: WatchId, fragment: bool, notices: Notices, through: Revision) -> Self {
+        Self { watch_id, fragment, through, notices, next: 0, offset: 0, bytes_to_come: 0, has_begun: false }
     }
 
-    fn next_response_length(&self, response_bytes: usize) -> usize {
-        let (mut bytes, mut last_cut) = (0, None);
-        for (at, notice) in self.notices.iter().enumerate() {
-            if at > 0 && (self.fragment || !self.splits_a_revision(at)) {
-                last_cut = Some(at);
+    pub fn skipping(self, notices: usize) -> Self {
+        Self { next: notices, ..self }
+    }
+
+    fn next_piece(&mut self, response_bytes: usize) -> Outgoing {
+        let head = (self.bytes_to_come == 0).then(|| self.begin_response(response_bytes));
+        let length = self.bytes_to_come.min(PIECE_BYTES);
+        let mut events = Vec::with_capacity(length);
+        while events.len() < length {
+            let rest = &self.notices.all[self.next].encoded[self.offset..];
+            let taken = rest.len().min(length - events.len());
+            events.extend_from_slice(&rest[..taken]);
+            (self.next, self.offset) =
+                if taken == rest.len() { (self.next + 1, 0) } else { (self.next, self.offset + taken) };
+        }
+        (self.bytes_to_come, self.has_begun) = (self.bytes_to_come - length, true);
+        Outgoing { head, events, bytes_to_come: self.bytes_to_come }
+    }
+
+    /// Clients resume from a response's header, so it names no revision of which a later response has events.
+    /// The fragments of a revision count as one response, and all name that revision.
+    fn begin_response(&mut self, response_bytes: usize) -> WatchResponse {
+        let (all, end) = (&self.notices.all, self.response_end(response_bytes));
+        self.bytes_to_come = all[self.next..end].iter().map(|notice| notice.encoded.len()).sum();
+        let is_last = end == all.len() && !self.splits_a_revision(self.next);
+        let revision = if is_last { self.through } else { all[end - 1].revision };
+        WatchResponse { fragment: self.splits_a_revision(end), ..response(self.watch_id, revision) }
+    }
+
+    fn splits_a_revision(&self, at: usize) -> bool {
+        let all = &self.notices.all;
+        at > 0 && all.get(at).is_some_and(|next| next.revision == all[at - 1].revision)
+    }
+
+    /// A response ends before the first revision that would take it past `response_bytes`. Only for a watch that
+    /// asked for fragments does it end inside a revision, and then it holds no other.
+    fn response_end(&self, response_bytes: usize) -> usize {
+        let (mut bytes, mut last_boundary) = (0, None);
+        for (at, notice) in self.notices.all.iter().enumerate().skip(self.next) {
+            if at > self.next && !self.splits_a_revision(at) {
+                if self.splits_a_revision(self.next) {
+                    return at;
+                }
+                last_boundary = Some(at);
             }
             bytes += notice.bytes;
-            if let Some(cut) = last_cut.filter(|_| bytes > response_bytes) {
+            let cut = last_boundary.or((self.fragment && at > self.next).then_some(at));
+            if let Some(cut) = cut.filter(|_| bytes > response_bytes) {
                 return cut;
             }
         }
-        self.notices.len()
+        self.notices.all.len()
     }
 }

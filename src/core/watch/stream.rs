@@ -3,13 +3,14 @@
 use std::collections::{BTreeMap, VecDeque};
 use std::sync::Arc;
 
+use super::large::{LargeRevision, Step};
 use super::matcher::OwnedRange;
-use super::{Delivery, Limits, NO_WATCH, Notice, Outbox, WatchId, WatchIds, response};
+use super::{Delivery, Limits, NO_WATCH, Notice, Outbox, Outgoing, Polled, WatchId, WatchIds, response};
 use crate::core::Revision;
 use crate::core::damage::Damage;
 use crate::core::proto::etcd::watch_create_request::FilterType;
 use crate::core::proto::etcd::{WatchCreateRequest, WatchResponse};
-use crate::core::proto::mvcc::KeyValue;
+use crate::core::proto::mvcc::{Event, KeyValue, event::EventType};
 use crate::core::store::View;
 
 /// Each value that catching up passes is checked, whether or not it matches.
@@ -24,17 +25,25 @@ pub(super) enum Phase {
     Compacted,
 }
 
-pub(super) struct Watch {
+/// Which events a watch gets, and in what form.
+#[derive(Clone)]
+pub(super) struct Interest {
     pub range: Arc<OwnedRange>,
+    pub skips_puts: bool,
+    pub skips_deletes: bool,
+    pub with_previous: bool,
+    pub fragment: bool,
+}
+
+pub(super) struct Watch {
+    pub interest: Interest,
     pub phase: Phase,
     /// Nothing before this revision is owed to the client.
     pub next: Revision,
-    skips_puts: bool,
-    skips_deletes: bool,
-    pub with_previous: bool,
-    fragment: bool,
     pub wants_progress: bool,
     pub quiet: bool,
+    /// It is empty but while changes are being published.
+    pub pending: Vec<Arc<Notice>>,
 }
 
 #[derive(Default)]
@@ -46,6 +55,10 @@ pub(super) struct Stream {
     pub progress_requested: bool,
     pub outbox: Outbox,
     pub watches_bytes: usize,
+    /// Until it has begun, its watch is the first of those that are behind.
+    pub large: Option<Box<LargeRevision>>,
+    /// What the changes that are being published have used of its room.
+    pub pending_bytes: usize,
 }
 
 pub(super) fn cost(range: &OwnedRange) -> usize {
@@ -53,11 +66,12 @@ pub(super) fn cost(range: &OwnedRange) -> usize {
 }
 
 /// The previous value is the key's at the revision before, as long as history holds it.
-pub(super) fn notice(view: &View, number: u64, kv: KeyValue, with_previous: bool) -> Result<Arc<Notice>, Damage> {
+pub(super) fn event(view: &View, number: u64, kv: KeyValue, with_previous: bool) -> Result<Event, Damage> {
     let replaces = with_previous && kv.create_revision != kv.mod_revision;
     let previous = replaces.then(|| view.history().in_force_at(number, kv.mod_revision.saturating_sub(1))).flatten();
     let previous = previous.map(|number| view.history().kv(number)).transpose()?;
-    Ok(Arc::new(Notice::new(kv, previous.filter(|previous| previous.version > 0))))
+    let kind = if kv.version == 0 { EventType::Delete } else { EventType::Put };
+    Ok(Event { r#type: kind.into(), kv: Some(kv), prev_kv: previous.filter(|previous| previous.version > 0) })
 }
 
 impl Stream {
@@ -90,18 +104,16 @@ impl Stream {
         if phase == Phase::Behind {
             self.behind.push_back(id);
         }
-        self.outbox.reply(WatchResponse { created: true, ..response(id, view.revision()) });
-        let watch = Watch {
+        let interest = Interest {
             range: Arc::new(range),
-            phase,
-            next,
             skips_puts: request.filters().any(|filter| filter == FilterType::Noput),
             skips_deletes: request.filters().any(|filter| filter == FilterType::Nodelete),
             with_previous: request.prev_kv,
             fragment: request.fragment,
-            wants_progress: request.progress_notify,
-            quiet: true,
         };
+        let watch =
+            Watch { interest, phase, next, wants_progress: request.progress_notify, quiet: true, pending: Vec::new() };
+        self.outbox.reply(WatchResponse { created: true, ..response(id, watch.through(view.revision())) });
         Ok((id, self.watches.entry(id).or_insert(watch)))
     }
 
@@ -122,49 +134,142 @@ impl Stream {
     }
 }
 
+impl Stream {
+    pub fn event_bytes(&self) -> usize {
+        self.outbox.event_bytes() + self.large.as_ref().map_or(0, |large| large.bytes())
+    }
+
+    /// It reads up to `room` bytes from history, and tells of a watch that has caught up.
+    pub fn poll(
+        &mut self,
+        view: &View,
+        limits: &Limits,
+        room: usize,
+        goes_live: impl FnOnce(Arc<OwnedRange>, WatchId),
+    ) -> Result<Polled<Outgoing>, Damage> {
+        // Catching up does not wait for an empty outbox, which a busy neighbour might never allow.
+        if self.large.is_none()
+            && self.outbox.bytes() < room
+            && let Some(id) = self.behind.pop_front()
+        {
+            let watch = self.watches.get_mut(&id).expect("a watch that is behind exists");
+            let is_large = watch.catch_up(id, view, limits, room, &mut self.outbox)?;
+            match watch.phase {
+                Phase::Live => goes_live(watch.interest.range.clone(), id),
+                Phase::Behind if is_large => {
+                    let (interest, place) = (watch.interest.clone(), self.outbox.end());
+                    self.large = Some(Box::new(LargeRevision::new(id, watch.next, interest, place, view, limits)));
+                    self.behind.push_front(id);
+                }
+                Phase::Behind => self.behind.push_back(id),
+                Phase::Compacted => {}
+            }
+            self.answer_progress_request(view);
+        }
+        Ok(self.poll_large(view, limits, room)?.unwrap_or_else(|| match self.outbox.pop(limits.response_bytes) {
+            Some(piece) => Polled::Response(piece),
+            None if self.behind.is_empty() => Polled::Idle,
+            None => Polled::Busy,
+        }))
+    }
+
+    /// Goes on with the large revision. Gives nothing while the outbox has its turn.
+    fn poll_large(&mut self, view: &View, limits: &Limits, room: usize) -> Result<Option<Polled<Outgoing>>, Damage> {
+        let Some(mut large) = self.large.take() else { return Ok(None) };
+        let had_begun = large.has_begun;
+        // The watch may have been cancelled since, and its id given to another.
+        let watch = self.watches.get_mut(&large.watch_id);
+        let watch = watch.filter(|watch| !had_begun && Arc::ptr_eq(&watch.interest.range, &large.interest.range));
+        if !had_begun && watch.is_none() {
+            return Ok(None);
+        }
+        let step = large.step(view, limits, room, had_begun || self.outbox.has_reached(large.place))?;
+        if let Some(watch) = watch.filter(|_| matches!(step, Step::Piece(_) | Step::Done)) {
+            (watch.next, watch.quiet) = (large.revision + 1, watch.quiet && !large.has_begun);
+            self.behind.rotate_left(1);
+        }
+        self.large = (matches!(step, Step::Piece(_) | Step::Busy) && !large.is_sent()).then_some(large);
+        Ok(match step {
+            Step::Piece(piece) => Some(Polled::Response(piece)),
+            Step::Busy if had_begun => Some(Polled::Busy),
+            Step::Lost if had_begun => Some(Polled::Broken),
+            Step::Busy | Step::Lost | Step::Done => None,
+        })
+    }
+}
+
+impl Interest {
+    pub fn admits(&self, kv: &KeyValue) -> bool {
+        !if kv.version == 0 { self.skips_deletes } else { self.skips_puts }
+    }
+}
+
 impl Watch {
     pub fn has_begun(&self, view: &View) -> bool {
         self.next <= view.revision() + 1
     }
 
     pub fn wants(&self, kv: &KeyValue) -> bool {
-        kv.mod_revision >= self.next && !if kv.version == 0 { self.skips_deletes } else { self.skips_puts }
+        kv.mod_revision >= self.next && self.interest.admits(kv)
     }
 
-    pub fn delivery(&self, watch_id: WatchId) -> Delivery {
-        Delivery { watch_id, fragment: self.fragment, notices: VecDeque::new(), bytes: 0 }
+    /// The revision for the header of a reply. Some clients resume from it, so it is behind every event still owed.
+    pub fn through(&self, published: Revision) -> Revision {
+        // The first revision has no event.
+        if self.phase == Phase::Live { published } else { (self.next - 1).max(1).min(published) }
     }
 
-    /// Reads a bounded run of whole revisions.
-    pub fn catch_up(&mut self, id: WatchId, view: &View, limits: &Limits, outbox: &mut Outbox) -> Result<(), Damage> {
+    /// Reads a bounded run of whole revisions, of no more than `room` bytes. Says whether it has stopped at one that
+    /// is too large for that.
+    fn catch_up(
+        &mut self,
+        id: WatchId,
+        view: &View,
+        limits: &Limits,
+        room: usize,
+        outbox: &mut Outbox,
+    ) -> Result<bool, Damage> {
         if self.next < view.compacted() {
             self.phase = Phase::Compacted;
             outbox.reply(WatchResponse { canceled: true, compact_revision: view.compacted(), ..response(id, 0) });
-            return Ok(());
+            return Ok(false);
         }
-        let mut delivery = self.delivery(id);
-        let mut changes = view.history().since(self.next).enumerate();
-        let (mut revision, mut searched_bytes) = (0, 0);
+        let history = view.history();
+        let mut changes = history.since(self.next).enumerate();
+        let (mut notices, mut bytes, mut whole) = (Vec::<Arc<Notice>>::new(), 0, 0);
+        let (mut revision, mut searched_bytes, mut is_large) = (0, 0, false);
         let stopped_at = loop {
             let Some((searched, number)) = changes.next() else { break None };
-            let kv = view.history().kv(number)?;
-            let enough = searched_bytes >= SEARCHED_BYTES_MAX
-                || searched >= limits.catch_up_changes
-                || delivery.bytes >= limits.response_bytes.min(limits.outbox_bytes);
-            if std::mem::replace(&mut revision, kv.mod_revision) != kv.mod_revision && enough {
-                break Some(revision);
+            let kv = history.kv(number)?;
+            if std::mem::replace(&mut revision, kv.mod_revision) != kv.mod_revision {
+                whole = notices.len();
+                let far = history.link(number.saturating_add(limits.catch_up_changes as u64));
+                is_large = far.is_some_and(|far| far.revision == revision);
+                if is_large || searched_bytes >= SEARCHED_BYTES_MAX || searched >= limits.catch_up_changes {
+                    break Some(revision);
+                }
             }
             searched_bytes += kv.value.len();
-            if self.range.keys().contains(&kv.key) && self.wants(&kv) {
-                delivery.push(notice(view, number, kv, self.with_previous && revision > view.compacted())?);
+            if self.interest.range.keys().contains(&kv.key) && self.wants(&kv) {
+                let event = event(view, number, kv, self.interest.with_previous && revision > view.compacted())?;
+                bytes += super::outgoing::size_of(&event);
+                if bytes > room {
+                    notices.truncate(whole);
+                    is_large = whole == 0;
+                    break Some(revision);
+                }
+                notices.push(Arc::new(Notice::new(&event)));
             }
         };
-        self.quiet &= delivery.notices.is_empty();
-        outbox.deliver(view.revision(), delivery);
+        if let Some(last) = notices.last() {
+            let through = if stopped_at.is_some() { last.revision } else { view.revision() };
+            outbox.deliver(Delivery::new(id, self.interest.fragment, notices.into(), through));
+            self.quiet = false;
+        }
         (self.phase, self.next) = match stopped_at {
             Some(revision) => (Phase::Behind, revision),
             None => (Phase::Live, self.next.max(view.revision() + 1)),
         };
-        Ok(())
+        Ok(is_large)
     }
 }

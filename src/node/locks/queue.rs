@@ -168,7 +168,7 @@ impl<R: Runtime> Node<R> {
         let requests = watches.map(|create| WatchRequest { request_union: Some(RequestUnion::CreateRequest(create)) });
         let mut responses = self.watch_as(caller, identity.clone(), stream::iter(requests)).await?;
         loop {
-            let response = responses.next().await.ok_or(ApiError::Stopped)??.decoded();
+            let response = responses.next().await.ok_or(ApiError::Stopped)??;
             if response.canceled || !response.events.is_empty() {
                 return Ok(response.events);
             }

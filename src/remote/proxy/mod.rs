@@ -17,13 +17,14 @@ use super::link::{Failure, Head, Responses};
 use super::mirror::Update;
 use super::registration::Presence;
 use super::{Client, Pace, Repeat, Verdict};
+use crate::core::budgets::Budgets;
 use crate::core::error::{ApiError, Code};
 use crate::core::methods;
 use crate::core::proto::etcd::{MemberListResponse, RangeRequest, ResponseHeader};
 use crate::core::proxy::fellows::{Fellow, Fellows, keys_under};
 use crate::core::proxy::hub::Census;
 use crate::core::proxy::rewrite::Rewrite;
-use crate::core::watch::Limits;
+use crate::core::watch::{Joiner, Limits};
 use crate::engine::env::Runtime;
 use crate::engine::signal::Signal;
 use crate::engine::task::unless;
@@ -31,6 +32,8 @@ use crate::engine::task::unless;
 /// How many of one stream's renewals are under way at once.
 const RENEWALS_MAX: usize = 256;
 const HEALTH_TIMEOUT: Duration = Duration::from_secs(3);
+
+type Outcomes<T> = BoxStream<'static, Result<T, Failure>>;
 
 #[derive(Clone)]
 pub struct Config {
@@ -43,8 +46,7 @@ pub struct Config {
 
 impl Default for Config {
     fn default() -> Self {
-        // The outboxes of one feed share their events, so the real sum is mostly far lower.
-        let watch_limits = Limits { outbox_bytes: 8 << 20, all_outboxes_bytes: 512 << 20, ..Limits::default() };
+        let watch_limits = Budgets::FULL.proxy_watches();
         Self { rewrite: Rewrite::default(), advertised: None, watch_limits, response_bytes_max: usize::MAX }
     }
 }
@@ -75,7 +77,10 @@ impl<R: Runtime> Proxy<R> {
     pub fn call(&self, head: Head, requests: BoxStream<'static, Bytes>) -> Responses {
         let proxy = self.clone();
         if head.path == methods::WATCH.path {
-            return self.until_stopped(proxy.watch(head, requests));
+            let mut joiner = Joiner::default();
+            let join =
+                move |piece| std::future::ready(Ok(joiner.join(piece).map(|whole| whole.encode_to_vec().into())));
+            return self.watch(head, requests).try_filter_map(join).boxed();
         }
         if head.path == methods::LEASE_KEEP_ALIVE.path {
             let renew = move |request| proxy.clone().pass(head.clone(), request).and_then(TryStreamExt::try_collect);
@@ -138,8 +143,8 @@ impl<R: Runtime> Proxy<R> {
         }
     }
 
-    fn until_stopped(&self, responses: Responses) -> Responses {
-        let next = |(mut responses, proxy): (Responses, Self)| async move {
+    fn until_stopped<T: Send + 'static>(&self, responses: Outcomes<T>) -> Outcomes<T> {
+        let next = |(mut responses, proxy): (Outcomes<T>, Self)| async move {
             let next = if proxy.is_stopping() { None } else { unless(proxy.stopping(), responses.try_next()).await };
             Ok(next.ok_or(ApiError::Stopped)??.map(|response| (response, (responses, proxy))))
         };

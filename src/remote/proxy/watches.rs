@@ -17,10 +17,10 @@ use crate::core::error::ApiError;
 use crate::core::proto::etcd::watch_request::RequestUnion;
 use crate::core::proto::etcd::{WatchCreateRequest, WatchRequest};
 use crate::core::proxy::hub::{Effect, FeedId, Hub};
-use crate::core::watch::{Limits, StreamId};
+use crate::core::watch::{Limits, Outgoing, StreamId};
 use crate::engine::env::Runtime;
 use crate::engine::task::{unless, yield_now};
-use crate::remote::link::{Failure, Head, Responses};
+use crate::remote::link::{Failure, Head};
 use crate::remote::watch::{Session, cancel_reason};
 use crate::remote::{Error, Owned, Pace, Verdict};
 
@@ -72,10 +72,15 @@ impl<R: Runtime> Proxy<R> {
         self.with_relay(|relay| action(&mut relay.hub))
     }
 
-    pub(super) fn watch(self, head: Head, requests: BoxStream<'static, Bytes>) -> Responses {
+    /// Gives the responses in pieces.
+    pub fn watch(
+        &self,
+        head: Head,
+        requests: BoxStream<'static, Bytes>,
+    ) -> BoxStream<'static, Result<Outgoing, Failure>> {
         let attached = Attached(self.clone(), self.with_hub(|hub| hub.open(head.needs_leader)));
         // A client that has finished sending still gets its events.
-        let mut reading = self.read_requests(attached.1, head, requests).boxed().fuse();
+        let mut reading = self.clone().read_requests(attached.1, head, requests).boxed().fuse();
         let responses = stream::poll_fn(move |context| {
             let Attached(proxy, id) = &attached;
             let _ = reading.poll_unpin(context);
@@ -88,7 +93,7 @@ impl<R: Runtime> Proxy<R> {
             });
             response.map_or(Poll::Pending, |response| Poll::Ready(Some(response)))
         });
-        responses.map(|response| Ok(response?.encode_to_vec().into())).boxed()
+        self.until_stopped(responses.map(|response| Ok(response?)).boxed())
     }
 
     /// One at a time, since clients tell which watch has been created by the order of the answers.
@@ -112,7 +117,7 @@ impl<R: Runtime> Proxy<R> {
 
     async fn create(&self, id: StreamId, head: &Head, mut create: WatchCreateRequest) {
         self.shared.config.rewrite.watch(&mut create);
-        let shareable = WatchCreateRequest { watch_id: 0, fragment: false, progress_notify: true, ..create.clone() };
+        let shareable = WatchCreateRequest { watch_id: 0, fragment: true, progress_notify: true, ..create.clone() };
         let mut pace = Pace::default();
         let session = loop {
             pace.wait::<R>().await;
@@ -173,7 +178,9 @@ impl<R: Runtime> Proxy<R> {
                 None => session.ask_progress(),
                 Some(Ok(mut response)) => {
                     self.shared.config.rewrite.events(&mut response);
-                    self.with_hub(|hub| hub.handle_response(id, response));
+                    if !self.with_hub(|hub| hub.handle_response(id, response)) {
+                        return self.with_hub(|hub| hub.handle_loss(id));
+                    }
                     // Or a burst would park clients that have merely had no turn.
                     yield_now().await;
                 }

@@ -23,13 +23,13 @@ pub use self::routes::routes;
 use super::reply;
 use crate::adapters::grpc::catalog::{self, METHODS, Shape};
 use crate::adapters::grpc::codec::Raw;
-use crate::adapters::grpc::server;
+use crate::adapters::grpc::{announced, server};
 use crate::adapters::listener::{Request, Response};
 use crate::adapters::runtime::Tokio;
 use crate::adapters::schema;
 use crate::core::error::ApiError;
 use crate::node::Node;
-use crate::node::room::UNCOUNTED_BYTES;
+use crate::node::room::{Direction, UNCOUNTED_BYTES};
 
 /// Base64 takes four bytes for three, and names and spaces need some room too.
 const JSON_BYTES_PER_MESSAGE_BYTE: usize = 2;
@@ -107,7 +107,7 @@ impl Target {
             ..=UNCOUNTED_BYTES => Ok(bytes),
             length => node.room_to_send(length).map(|room| room.around(bytes)).or(Err(ApiError::ResponseDropped)),
         };
-        Ok(counted(json::render(self.response.clone(), counted(response)?, envelope).await?)?)
+        Ok(counted(json::render(&node, self.response.clone(), counted(response)?, envelope).await?)?)
     }
 
     async fn call(&'static self, node: Node<Tokio>, request: Request) -> Result<Streaming<Bytes>, Status> {
@@ -122,7 +122,9 @@ impl Target {
         *call.uri_mut() = Uri::from_static(self.path);
         *call.headers_mut() = metadata(&head.headers);
 
+        let room = node.room(Direction::Unsent);
         let (head, body) = server::handle(node, call).await.into_parts();
+        let body = announced::counted(body, room);
         match Status::from_header_map(&head.headers) {
             Some(refusal) if refusal.code() != Code::Ok => Err(refusal),
             _ => Ok(Streaming::new_response(Raw, body, head.status, None, Some(RESPONSE_BYTES_MAX))),
@@ -131,23 +133,20 @@ impl Target {
 
     async fn requests(&'static self, objects: Objects) -> Result<Body, Status> {
         if self.shape != Shape::Duplex {
-            return Ok(Body::new(Full::new(json::parse(self.request.clone(), objects.only().await?).await?)));
+            let node = objects.node.clone();
+            return Ok(Body::new(Full::new(json::parse(&node, self.request.clone(), objects.only().await?).await?)));
         }
         let frames = stream::try_unfold(objects, move |mut objects| async move {
             let Some(object) = objects.next().await? else { return Ok::<_, Status>(None) };
-            Ok(Some((Frame::data(json::parse(self.request.clone(), object).await?), objects)))
+            let node = objects.node.clone();
+            Ok(Some((Frame::data(json::parse(&node, self.request.clone(), object).await?), objects)))
         });
         Ok(Body::new(StreamBody::new(frames)))
     }
 }
 
 fn explain_size(status: Status) -> Status {
-    if status.code() != Code::OutOfRange {
-        return status;
-    }
-    Status::unknown(
-        "quorate: the request was carried out, but its response is too large for JSON; use a limit, or gRPC",
-    )
+    if status.code() == Code::OutOfRange { json::too_large_to_render() } else { status }
 }
 
 fn metadata(headers: &HeaderMap) -> HeaderMap {

@@ -13,7 +13,7 @@ pub struct Objects {
     body: Incoming,
     unread: Bytes,
     object_bytes_max: usize,
-    node: Node<Tokio>,
+    pub node: Node<Tokio>,
 }
 
 /// Finds where an object ends. Whether it is valid is for the parser to say.
@@ -36,6 +36,28 @@ impl Scanner {
         }
         self.depth == 0
     }
+}
+
+/// About how many values an object holds, unless that is more than `values_max`, or a list is longer than `list_max`.
+pub fn count_values(json: &[u8], values_max: usize, list_max: usize) -> Option<usize> {
+    // For each list that is open, the depth of objects at which it stands, and its length.
+    let (mut scanner, mut lists, mut values) = (Scanner::default(), Vec::new(), 0);
+    for &byte in json {
+        scanner.ends_at(byte);
+        match byte {
+            _ if scanner.in_string => continue,
+            b'[' => lists.push((scanner.depth, 1)),
+            b']' => _ = lists.pop(),
+            b',' => lists.last_mut().filter(|list| list.0 == scanner.depth).into_iter().for_each(|list| list.1 += 1),
+            b'{' => {}
+            _ => continue,
+        }
+        values += usize::from(byte != b']');
+        if values > values_max || lists.last().is_some_and(|list| list.1 > list_max) {
+            return None;
+        }
+    }
+    Some(values)
 }
 
 impl Objects {

@@ -9,7 +9,9 @@ use super::Effect;
 use crate::core::Revision;
 use crate::core::proto::etcd::WatchCreateRequest;
 use crate::core::proto::etcd::watch_create_request::FilterType;
-use crate::core::watch::{StreamId, WatchId};
+use crate::core::watch::{Notice, StreamId, WatchId};
+
+const WATCH_OVERHEAD_BYTES: usize = 512;
 
 pub type FeedId = u64;
 type Subscriber = (StreamId, WatchId);
@@ -31,6 +33,11 @@ impl Topic {
         Self { token, cluster_id, key, range_end, filters: create.filters().collect(), prev_kv: create.prev_kv }
     }
 
+    /// What a watch on it costs. Its keys are also in its feed's request, and in that call's buffer.
+    pub fn cost(&self) -> usize {
+        3 * (self.key.len() + self.range_end.len()) + WATCH_OVERHEAD_BYTES
+    }
+
     pub fn request_from(&self, start_revision: Revision) -> (Option<Arc<str>>, WatchCreateRequest) {
         let create = WatchCreateRequest {
             key: self.key.clone(),
@@ -39,6 +46,7 @@ impl Topic {
             filters: self.filters.iter().map(|&filter| filter.into()).collect(),
             prev_kv: self.prev_kv,
             progress_notify: true,
+            fragment: true,
             ..WatchCreateRequest::default()
         };
         (self.token.clone(), create)
@@ -51,13 +59,23 @@ pub struct Feed {
     pub next: Revision,
     /// The cluster's revision when it was last opened, unless it has been lost since.
     pub opened_at: Option<Revision>,
+    /// It was opened at a revision of the past, for which a member gives the one before in place of its own.
+    /// Only progress shows that it has caught up.
+    pub may_be_behind: bool,
     pub watches: BTreeSet<Subscriber>,
+    /// Of the revision that is arriving.
+    pub fragments: Vec<Arc<Notice>>,
+    pub fragments_bytes: usize,
 }
 
 impl Feed {
     /// It is past the history that it had to read.
     pub fn is_live(&self) -> bool {
-        self.opened_at.is_some_and(|revision| self.next > revision)
+        !self.may_be_behind && self.opened_at.is_some_and(|revision| self.next > revision)
+    }
+
+    pub fn lose(&mut self) {
+        (self.opened_at, self.fragments, self.fragments_bytes) = (None, Vec::new(), 0);
     }
 
     /// No watch is made to wait for another's history.
@@ -79,6 +97,10 @@ impl Feeds {
         self.by_id.len()
     }
 
+    pub fn iter(&self) -> impl Iterator<Item = &Feed> {
+        self.by_id.values()
+    }
+
     pub fn get(&self, id: FeedId) -> Option<&Feed> {
         self.by_id.get(&id)
     }
@@ -94,7 +116,18 @@ impl Feeds {
     pub fn start(&mut self, topic: Arc<Topic>, next: Revision, watch: Subscriber) -> FeedId {
         self.last_id += 1;
         self.by_topic.entry(topic.clone()).or_default().insert(self.last_id);
-        self.by_id.insert(self.last_id, Feed { topic, next, opened_at: None, watches: [watch].into() });
+        self.by_id.insert(
+            self.last_id,
+            Feed {
+                topic,
+                next,
+                opened_at: None,
+                may_be_behind: false,
+                watches: [watch].into(),
+                fragments: Vec::new(),
+                fragments_bytes: 0,
+            },
+        );
         self.last_id
     }
 

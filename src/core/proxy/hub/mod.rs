@@ -5,6 +5,7 @@
 //! and later gets a new one from where it stopped.
 
 mod feeds;
+mod memory;
 mod stream;
 #[cfg(test)]
 mod tests;
@@ -12,13 +13,16 @@ mod tests;
 use std::collections::BTreeMap;
 use std::sync::Arc;
 
-use self::feeds::Feeds;
+use self::feeds::{Feed, Feeds};
 pub use self::feeds::{FeedId, Topic};
+use self::memory::Delivered;
 use self::stream::{Stream, Watch};
 use crate::core::Revision;
 use crate::core::error::ApiError;
 use crate::core::proto::etcd::{ResponseHeader, WatchCreateRequest, WatchResponse};
-use crate::core::watch::{Limits, NO_WATCH, Notice, Outgoing, StreamId, WatchId};
+use crate::core::watch::{
+    Limits, NO_WATCH, Notice, Notices, Outgoing, PIECE_BYTES, STREAM_OVERHEAD_BYTES, StreamId, WatchId,
+};
 
 /// Each feed is a call on a connection that takes 65,536, and other calls need room too.
 const FEEDS_MAX: usize = 50_000;
@@ -49,13 +53,27 @@ pub struct Hub {
     feeds: Feeds,
     effects: Vec<Effect>,
     events_shared: u64,
+    delivered: Delivered,
+    watches_bytes: usize,
+    reads: u64,
 }
 
 /// What clients do.
 impl Hub {
     pub fn new(limits: Limits) -> Self {
         let (streams, feeds) = (BTreeMap::new(), Feeds::default());
-        Self { limits, streams, next_stream: 0, feeds, effects: Vec::new(), events_shared: 0 }
+        let (effects, delivered) = Default::default();
+        Self {
+            limits,
+            streams,
+            next_stream: 0,
+            feeds,
+            effects,
+            events_shared: 0,
+            delivered,
+            watches_bytes: 0,
+            reads: 0,
+        }
     }
 
     /// Call it after everything else.
@@ -81,6 +99,7 @@ impl Hub {
 
     pub fn close(&mut self, stream_id: StreamId) {
         for (id, watch) in self.streams.remove(&stream_id).into_iter().flat_map(|stream| stream.watches) {
+            self.watches_bytes -= watch.topic.cost();
             self.effects.extend(watch.feed.and_then(|feed| self.feeds.leave(feed, (stream_id, id))));
         }
     }
@@ -90,8 +109,9 @@ impl Hub {
         self.streams.get(&stream_id).is_some_and(|stream| stream.outbox.bytes() < self.outbox_bytes())
     }
 
+    /// The shares add up to a quarter of the budget, which leaves room for the revisions that exceed them.
     fn outbox_bytes(&self) -> usize {
-        self.limits.outbox_bytes_among(self.streams.len())
+        self.limits.outbox_bytes_among(4 * self.streams.len())
     }
 
     /// The cluster has created this watch, and answered with `header`. Returns the feed that stands for it there.
@@ -102,16 +122,20 @@ impl Hub {
         create: &WatchCreateRequest,
         header: ResponseHeader,
     ) -> Option<FeedId> {
+        let topic = Arc::new(Topic::new(token, header.cluster_id, create));
+        let calls_bytes = (self.streams.len() + self.feeds.len()) * STREAM_OVERHEAD_BYTES;
         let stream = self.streams.get_mut(&stream_id)?;
         stream.header = header;
-        let is_full = self.feeds.len() >= FEEDS_MAX || stream.watches.len() >= self.limits.watches_per_stream;
+        let is_full = self.feeds.len() >= FEEDS_MAX
+            || stream.watches.len() >= self.limits.watches_per_stream
+            || stream.watches_bytes + topic.cost() > self.limits.all_watches_bytes / 4
+            || self.watches_bytes + calls_bytes + topic.cost() > self.limits.all_watches_bytes;
         let id = if is_full { Err("quorate: the proxy has too many watches") } else { stream.id_for(create) };
         let id = id.inspect_err(|reason| self.refuse(stream_id, (*reason).to_owned())).ok()?;
         let next = if create.start_revision == 0 { header.revision.saturating_add(1) } else { create.start_revision };
-        let topic = Arc::new(Topic::new(token, header.cluster_id, create));
         let feed = self.feeds.start(topic.clone(), next, (stream_id, id));
         self.change(stream_id, |stream| stream.add(id, Watch::new(topic, feed, next, create)));
-        self.handle_opened(feed, header);
+        self.note_opened(feed, header, create.start_revision != 0);
         Some(feed)
     }
 
@@ -133,7 +157,7 @@ impl Hub {
         self.change(stream_id, |stream| _ = stream.end.get_or_insert(error));
     }
 
-    /// The stream's next response. Call it only when the client can take one.
+    /// The next piece of the stream's responses. Call it only when the client can take one.
     pub fn poll(&mut self, stream_id: StreamId) -> Option<Result<Outgoing, ApiError>> {
         let (outbox_bytes, stream) = (self.outbox_bytes(), self.streams.get_mut(&stream_id)?);
         while stream.outbox.bytes() < outbox_bytes.div_ceil(2)
@@ -143,11 +167,17 @@ impl Hub {
             watch.feed = Some(feed);
             self.effects.push(Effect::Open(feed));
         }
+        self.reads += 1;
+        stream.read_at = self.reads;
         stream.pop(self.limits.response_bytes)
     }
 
     fn change(&mut self, stream_id: StreamId, change: impl FnOnce(&mut Stream)) {
-        self.streams.get_mut(&stream_id).map(change);
+        if let Some(stream) = self.streams.get_mut(&stream_id) {
+            self.watches_bytes -= stream.watches_bytes;
+            change(stream);
+            self.watches_bytes += stream.watches_bytes;
+        }
         self.effects.push(Effect::Wake(stream_id));
     }
 
@@ -166,11 +196,16 @@ impl Hub {
     }
 
     pub fn handle_opened(&mut self, id: FeedId, header: ResponseHeader) {
+        self.note_opened(id, header, true);
+    }
+
+    fn note_opened(&mut self, id: FeedId, header: ResponseHeader, named_its_start: bool) {
         let Some(feed) = self.feeds.get_mut(id) else { return };
         if header.cluster_id != feed.topic.cluster_id {
             return self.handle_refusal(id, "quorate: the cluster has been restored or replaced");
         }
         feed.opened_at = Some(header.revision);
+        feed.may_be_behind = named_its_start && header.revision == (feed.next - 1).max(1);
         // Progress shows that a feed has caught up, and a request for it may have been lost with the last one.
         let (streams, is_live) = (&self.streams, feed.is_live());
         if !is_live || feed.watches.iter().any(|(stream, id)| streams[stream].watches[id].awaits_progress) {
@@ -179,24 +214,38 @@ impl Hub {
         self.merge(id);
     }
 
-    /// It has events in whole revisions, or is progress.
-    pub fn handle_response(&mut self, id: FeedId, response: WatchResponse) {
+    /// It has events, or is progress. Returns false if the feed has to be given up, and opened again later.
+    pub fn handle_response(&mut self, id: FeedId, response: WatchResponse) -> bool {
         let (outbox_bytes, header) = (self.outbox_bytes(), response.header.unwrap_or_default());
-        let Some(feed) = self.feeds.get_mut(id) else { return };
-        let events = response.events.into_iter().filter_map(|event| Some(Notice::new(event.kv?, event.prev_kv)));
-        let notices: Vec<_> = events.map(Arc::new).collect();
-        // The header of a response with events can be ahead of them.
-        let next = notices.last().map_or(header.revision, |last| last.revision).saturating_add(1);
+        let Some(feed) = self.feeds.get_mut(id) else { return true };
+        for notice in Notice::pack(&response.events, PIECE_BYTES.min(self.limits.response_bytes)) {
+            feed.fragments_bytes += notice.bytes;
+            feed.fragments.push(Arc::new(notice));
+        }
+        if response.fragment {
+            return self.admit_fragments(id);
+        }
+        feed.fragments_bytes = 0;
+        let notices = Notices::from(std::mem::take(&mut feed.fragments));
+        let events = notices.all.iter().map(|notice| notice.events).sum::<usize>();
+        if events > 0 {
+            self.make_room_for(notices.bytes);
+            self.delivered.add(&notices);
+        }
+        let feed = self.feeds.get_mut(id).expect("making room closes no feed");
+        feed.may_be_behind &= events > 0;
+        // The header of a response with events can be ahead of them, if it is etcd's.
+        let next = notices.all.last().map_or(header.revision, |last| last.revision).saturating_add(1);
         feed.next = feed.next.max(next);
         let (mut parked, mut sent) = (Vec::new(), 0);
         for &(stream_id, watch_id) in &feed.watches {
             let stream = self.streams.get_mut(&stream_id).expect("a feed's watch has a stream");
             let (bytes_before, is_periodic) = (stream.outbox.bytes(), response.watch_id != NO_WATCH);
             stream.header = header;
-            if notices.is_empty() {
+            if events == 0 {
                 stream.handle_progress(watch_id, next, is_periodic && bytes_before < outbox_bytes);
-            } else if bytes_before < outbox_bytes {
-                sent += stream.deliver(watch_id, &notices);
+            } else if bytes_before < outbox_bytes && stream.end.is_none() {
+                sent += stream.deliver(watch_id, &notices, events);
             } else {
                 stream.park(watch_id);
                 parked.push((stream_id, watch_id));
@@ -205,19 +254,21 @@ impl Hub {
                 self.effects.push(Effect::Wake(stream_id));
             }
         }
-        self.events_shared += sent.saturating_sub(notices.len()) as u64;
+        self.events_shared += sent.saturating_sub(events) as u64;
         self.effects.extend(parked.into_iter().filter_map(|watch| self.feeds.leave(id, watch)));
         self.merge(id);
+        true
     }
 
     /// It has to be opened again.
     pub fn handle_loss(&mut self, id: FeedId) {
-        self.feeds.get_mut(id).into_iter().for_each(|feed| feed.opened_at = None);
+        self.feeds.get_mut(id).into_iter().for_each(Feed::lose);
     }
 
     /// The watches that had come further than their feed go on, once it has been opened again.
     pub fn handle_compacted(&mut self, id: FeedId, oldest: Revision) {
-        self.feeds.get_mut(id).into_iter().for_each(|feed| (feed.next, feed.opened_at) = (oldest, None));
+        self.handle_loss(id);
+        self.feeds.get_mut(id).into_iter().for_each(|feed| feed.next = oldest);
         for (stream_id, watch_id) in self.feeds.watches_of(id) {
             if self.streams[&stream_id].watches[&watch_id].next < oldest {
                 self.cancel((stream_id, watch_id), WatchResponse { compact_revision: oldest, ..Default::default() });

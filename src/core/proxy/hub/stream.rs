@@ -7,7 +7,7 @@ use super::{FeedId, Topic};
 use crate::core::Revision;
 use crate::core::error::ApiError;
 use crate::core::proto::etcd::{ResponseHeader, WatchCreateRequest, WatchResponse};
-use crate::core::watch::{Delivery, NO_WATCH, Notice, Outbox, Outgoing, WatchId, WatchIds, response};
+use crate::core::watch::{Delivery, NO_WATCH, Notices, Outbox, Outgoing, WatchId, WatchIds, response};
 
 pub struct Watch {
     pub topic: Arc<Topic>,
@@ -41,6 +41,9 @@ pub struct Stream {
     /// The last that the cluster sent.
     pub header: ResponseHeader,
     pub end: Option<ApiError>,
+    pub watches_bytes: usize,
+    /// When its client last took something, as a count of all such times.
+    pub read_at: u64,
 }
 
 impl Stream {
@@ -53,12 +56,19 @@ impl Stream {
     }
 
     pub fn add(&mut self, id: WatchId, watch: Watch) {
+        self.reply_about(id, &watch, WatchResponse { created: true, ..WatchResponse::default() });
+        self.watches_bytes += watch.topic.cost();
         self.watches.insert(id, watch);
-        self.reply(id, WatchResponse { created: true, ..WatchResponse::default() });
     }
 
     pub fn reply(&mut self, watch_id: WatchId, reply: WatchResponse) {
         self.outbox.reply(WatchResponse { header: Some(self.header), watch_id, ..reply });
+    }
+
+    /// Some clients resume from its header, so that is behind every event still owed. The first revision has none.
+    fn reply_about(&mut self, watch_id: WatchId, watch: &Watch, reply: WatchResponse) {
+        let header = response(watch_id, (watch.next - 1).max(1).min(self.header.revision)).header;
+        self.outbox.reply(WatchResponse { header, watch_id, ..reply });
     }
 
     /// Returns the feed that it had.
@@ -67,7 +77,8 @@ impl Stream {
         if watch.feed.is_none() {
             self.parked.retain(|&parked| parked != id);
         }
-        self.reply(id, WatchResponse { canceled: true, ..notice });
+        self.watches_bytes -= watch.topic.cost();
+        self.reply_about(id, &watch, WatchResponse { canceled: true, ..notice });
         if watch.awaits_progress {
             self.stop_awaiting_one();
         }
@@ -75,14 +86,13 @@ impl Stream {
     }
 
     /// Returns how many of them were new to the watch.
-    pub fn deliver(&mut self, watch_id: WatchId, notices: &[Arc<Notice>]) -> usize {
+    pub fn deliver(&mut self, watch_id: WatchId, notices: &Notices, events: usize) -> usize {
         let watch = self.watches.get_mut(&watch_id).expect("a feed's watch exists");
-        let unseen = &notices[notices.partition_point(|notice| notice.revision < watch.next)..];
-        let mut delivery = Delivery { watch_id, fragment: watch.fragment, notices: VecDeque::new(), bytes: 0 };
-        unseen.iter().cloned().for_each(|notice| delivery.push(notice));
-        watch.next = unseen.last().map_or(watch.next, |last| last.revision.saturating_add(1));
-        self.outbox.deliver(self.header.revision, delivery);
-        unseen.len()
+        let seen = notices.all.partition_point(|notice| notice.revision < watch.next);
+        let Some(last) = notices.all[seen..].last() else { return 0 };
+        watch.next = last.revision.saturating_add(1);
+        self.outbox.deliver(Delivery::new(watch_id, watch.fragment, notices.clone(), last.revision).skipping(seen));
+        events - notices.all[..seen].iter().map(|notice| notice.events).sum::<usize>()
     }
 
     pub fn park(&mut self, id: WatchId) {
@@ -139,8 +149,9 @@ impl Stream {
             return Some(Err(error.clone()));
         }
         let mut response = self.outbox.pop(response_bytes)?;
-        let revision = response.head.header.unwrap_or_default().revision;
-        response.head.header = Some(ResponseHeader { revision, ..self.header });
+        if let Some(head) = &mut response.head {
+            head.header = Some(ResponseHeader { revision: head.header.unwrap_or_default().revision, ..self.header });
+        }
         Some(Ok(response))
     }
 }

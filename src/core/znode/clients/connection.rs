@@ -62,7 +62,7 @@ pub struct Connection {
     sync_begun: u64,
     synced: u64,
     output: Vec<u8>,
-    /// Of the events in it.
+    /// What commands have put in it since its last turn.
     pub event_bytes: usize,
     /// What its reads have cost since its last turn, in znodes and entries of ACLs looked at.
     work: usize,
@@ -126,7 +126,6 @@ impl Connection {
     }
 
     pub fn handle_event(&mut self, frame: &[u8]) {
-        self.event_bytes += frame.len();
         self.send(None, |out| out.extend_from_slice(frame));
     }
 
@@ -140,14 +139,19 @@ impl Connection {
         }
     }
 
-    /// Call it after each command that had answers, before the next is applied.
-    pub fn answer_reads_in_flight(&mut self, znodes: &Znodes, watches: &mut Watches) {
+    /// Call it after each command that had answers, before the next is applied. It closes the connection rather than
+    /// begin a reply beyond `room`, and returns how much it has added.
+    pub fn answer_reads_in_flight(&mut self, znodes: &Znodes, watches: &mut Watches, room: usize) -> usize {
+        let before = self.output.len();
         while let Some((ticket, InFlight::Read(read))) =
             self.in_flight.pop_front_if(|(_, next)| matches!(next, InFlight::Read(_)))
         {
             self.reads_in_flight -= 1;
+            self.is_closed |= self.output.len() - before >= room;
             self.read(ticket, &read, znodes, watches);
         }
+        self.event_bytes += self.output.len() - before;
+        self.output.len() - before
     }
 
     /// Does all that can be done now. Without `may_answer`, that is nothing that adds to the output.

@@ -24,9 +24,22 @@ use crate::core::proto::znode::{Command, Link, Writes, command::Kind};
 
 /// Any write might fire them all.
 const QUICK_WATCHES_MAX: usize = 2048;
-/// Events cannot wait for a turn. Once all of them take this much, a connection with more than its share is closed.
-const EVENT_BYTES_MAX: usize = 256 << 20;
 const EVENT_BYTES_ASSURED: usize = 16 << 10;
+
+#[derive(Clone, Copy, Debug)]
+pub struct Limits {
+    /// One connection may have a quarter of it.
+    pub watches_bytes: usize,
+    /// Events cannot wait for a turn, nor can the reads between writes. Once all of them take this much, a connection
+    /// with more than its share is closed.
+    pub event_bytes: usize,
+}
+
+impl Default for Limits {
+    fn default() -> Self {
+        Self { watches_bytes: 1 << 30, event_bytes: 256 << 20 }
+    }
+}
 
 /// The session and the epoch.
 pub type ConnectionId = (SessionId, u64);
@@ -73,6 +86,7 @@ pub struct Turn {
 
 #[derive(Default)]
 pub struct Clients {
+    limits: Limits,
     connections: BTreeMap<ConnectionId, Connection>,
     watches: Watches,
     due: BTreeSet<ConnectionId>,
@@ -81,6 +95,10 @@ pub struct Clients {
 }
 
 impl Clients {
+    pub fn new(limits: Limits) -> Self {
+        Self { limits, watches: Watches::new(limits.watches_bytes), ..Self::default() }
+    }
+
     pub fn connections(&self) -> &BTreeMap<ConnectionId, Connection> {
         &self.connections
     }
@@ -151,7 +169,9 @@ impl Clients {
             }
         }
         if let Some(connection) = answered.and_then(|id| self.connections.get_mut(&id)) {
-            connection.answer_reads_in_flight(znodes, &mut self.watches);
+            let room = self.limits.event_bytes.saturating_sub(self.event_bytes);
+            let room = room.max(EVENT_BYTES_ASSURED.saturating_sub(connection.event_bytes));
+            self.event_bytes += connection.answer_reads_in_flight(znodes, &mut self.watches, room);
         }
     }
 
@@ -175,12 +195,17 @@ impl Clients {
         Event { kind: change.kind, path: change.key.path().to_owned() }.encode(&mut frame);
         for id in told {
             let Some(connection) = self.connections.get_mut(&id) else { continue };
-            if self.event_bytes >= EVENT_BYTES_MAX && connection.event_bytes + frame.len() > EVENT_BYTES_ASSURED {
+            if self.event_bytes >= self.limits.event_bytes && connection.event_bytes + frame.len() > EVENT_BYTES_ASSURED
+            {
                 connection.close();
                 self.watches.remove_all(id);
-            } else if connection.may_read(&change.acl) {
-                connection.handle_event(&frame);
-                self.event_bytes += frame.len();
+            } else {
+                // An event that is withheld counts too, so that the work of one command has a bound.
+                let cost = frame.len() + change.acl.len();
+                (connection.event_bytes, self.event_bytes) = (connection.event_bytes + cost, self.event_bytes + cost);
+                if connection.may_read(&change.acl) {
+                    connection.handle_event(&frame);
+                }
             }
             self.due.insert(id);
         }

@@ -3,7 +3,7 @@
 use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 
-use super::ConnectionId;
+use super::{ConnectionId, Limits};
 use crate::core::znode::wire::EventKind;
 use crate::core::znode::{Code, path};
 
@@ -17,8 +17,6 @@ const ONE_SHOT: Modes = DATA | CHILDREN;
 
 /// What a watched path costs beside its text.
 const OVERHEAD_BYTES: usize = 256;
-const BYTES_MAX: usize = 1 << 30;
-const CONNECTION_BYTES_MAX: usize = BYTES_MAX / 4;
 
 #[derive(Default)]
 struct Held {
@@ -26,16 +24,26 @@ struct Held {
     bytes: usize,
 }
 
-#[derive(Default)]
 pub struct Watches {
     by_path: BTreeMap<Arc<str>, BTreeMap<ConnectionId, Modes>>,
     by_connection: BTreeMap<ConnectionId, Held>,
     /// Of pairs of a path and a connection.
     count: usize,
     bytes: usize,
+    bytes_max: usize,
+}
+
+impl Default for Watches {
+    fn default() -> Self {
+        Self::new(Limits::default().watches_bytes)
+    }
 }
 
 impl Watches {
+    pub fn new(bytes_max: usize) -> Self {
+        Self { by_path: BTreeMap::new(), by_connection: BTreeMap::new(), count: 0, bytes: 0, bytes_max }
+    }
+
     pub fn count(&self) -> usize {
         self.count
     }
@@ -50,7 +58,7 @@ impl Watches {
             return Ok(());
         }
         let (held, bytes) = (self.by_connection.entry(id).or_default(), path.len() + OVERHEAD_BYTES);
-        if held.bytes >= CONNECTION_BYTES_MAX || self.bytes >= BYTES_MAX {
+        if held.bytes >= self.bytes_max / 4 || self.bytes >= self.bytes_max {
             return Err(Code::QUOTA_EXCEEDED);
         }
         let path = self.by_path.get_key_value(path).map_or_else(|| path.into(), |(shared, _)| shared.clone());

@@ -1,0 +1,104 @@
+//! Shares out the memory that a member or a proxy may use.
+//!
+//! Members of one cluster may have different amounts. So a budget decides only what is admitted or answered, and never
+//! what a command does.
+
+use super::watch;
+use super::znode::clients;
+
+const MIB: usize = 1 << 20;
+
+#[derive(Clone, Copy, Debug)]
+pub struct Budgets {
+    pub memory_bytes: u64,
+    /// Mapped files count against this too.
+    pub address_space_bytes: u64,
+}
+
+impl Budgets {
+    /// With each at its largest.
+    pub const FULL: Self = Self { memory_bytes: u64::MAX, address_space_bytes: u64::MAX };
+
+    fn part(&self, parts: u64, bytes_max: usize) -> usize {
+        (self.memory_bytes / parts).min(bytes_max as u64) as usize
+    }
+
+    /// There is always room for a few of the longest.
+    pub fn arriving_bytes(&self, request_bytes_max: usize) -> usize {
+        self.part(16, 256 * MIB).max(request_bytes_max.saturating_mul(4))
+    }
+
+    pub fn unsent_bytes(&self) -> usize {
+        self.part(8, 512 * MIB)
+    }
+
+    pub fn txn_read_bytes(&self) -> usize {
+        self.part(32, 256 * MIB)
+    }
+
+    /// For turning responses into JSON.
+    pub fn conversion_bytes(&self) -> usize {
+        self.part(8, usize::MAX)
+    }
+
+    /// For each queue of writes.
+    pub fn backlog_bytes(&self) -> usize {
+        self.part(32, 128 * MIB)
+    }
+
+    /// For the entries not yet written, and for each queue to a peer.
+    pub fn replication_bytes(&self) -> usize {
+        self.part(32, 64 * MIB)
+    }
+
+    pub fn waiting_reads(&self) -> usize {
+        self.part(32 << 10, super::reads::WAITING_READS_MAX)
+    }
+
+    pub fn connections(&self) -> usize {
+        self.part(128 << 10, usize::MAX)
+    }
+
+    /// For the index, the leases and the znodes.
+    pub fn state_memory_bytes(&self) -> u64 {
+        self.memory_bytes / 2
+    }
+
+    /// The store is mapped up to three times over: in the log, and in an old snapshot and a new one.
+    pub fn mapped_state_bytes(&self) -> u64 {
+        self.address_space_bytes / 5
+    }
+
+    pub fn watches(&self) -> watch::Limits {
+        let full = watch::Limits::default();
+        watch::Limits {
+            outbox_bytes: self.part(128, full.outbox_bytes),
+            all_outboxes_bytes: self.part(32, full.all_outboxes_bytes),
+            all_watches_bytes: self.part(16, full.all_watches_bytes),
+            ..full
+        }
+    }
+
+    pub fn znode_clients(&self) -> clients::Limits {
+        let full = clients::Limits::default();
+        clients::Limits {
+            watches_bytes: self.part(16, full.watches_bytes),
+            event_bytes: self.part(32, full.event_bytes),
+        }
+    }
+
+    /// A proxy has no store, and has to hold a revision whole.
+    pub fn proxy_watches(&self) -> watch::Limits {
+        watch::Limits {
+            outbox_bytes: self.part(128, 8 * MIB),
+            all_outboxes_bytes: self.part(4, usize::MAX),
+            all_watches_bytes: self.part(8, usize::MAX),
+            ..watch::Limits::default()
+        }
+    }
+
+    /// For the responses that a proxy is reading from its members.
+    pub fn proxy_reading_bytes(&self) -> usize {
+        self.part(8, usize::MAX)
+    }
+}

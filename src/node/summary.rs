@@ -1,0 +1,42 @@
+//! What a member knows of its state without waiting for the command that is being applied.
+
+use super::Node;
+use crate::core::error::{ApiError, Code};
+use crate::core::proto::etcd::request_op::Request;
+use crate::core::proto::store::command::Action;
+use crate::core::store::Store;
+use crate::engine::env::Runtime;
+
+/// As of the last entry that was applied.
+#[derive(Clone, Default)]
+pub struct Summary {
+    pub size_bytes: u64,
+    memory_bytes: u64,
+}
+
+impl Summary {
+    pub fn of(store: &Store) -> Self {
+        Self { size_bytes: store.size_bytes(), memory_bytes: store.memory_bytes() }
+    }
+}
+
+impl<R: Runtime> Node<R> {
+    /// Refuses what adds to a store that already fills its share of this member's memory.
+    pub(super) fn check_memory(&self, action: &Action) -> Result<(), ApiError> {
+        let is_full = {
+            let (summary, config) = (self.0.summary.lock(), self.config());
+            summary.memory_bytes > config.state_memory_bytes_max || summary.size_bytes > config.mapped_state_bytes_max
+        };
+        let grows = || match action {
+            Action::Put(_) | Action::LeaseGrant(_) => true,
+            Action::Txn(txn) => txn.any_operation(&|request| matches!(request, Request::RequestPut(_))),
+            Action::Znodes(znodes) => znodes.grows(),
+            _ => false,
+        };
+        if is_full && grows() {
+            let cause = "the store fills this member's memory; delete keys and compact, or give it more";
+            return Err(ApiError::explained(Code::ResourceExhausted, cause));
+        }
+        Ok(())
+    }
+}
