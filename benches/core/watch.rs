@@ -13,10 +13,13 @@ const CHANGES: u64 = 100;
 /// Returns how many events were waiting.
 fn drain(watches: &mut Watches, stream: StreamId, store: &Store) -> u64 {
     let mut events = 0;
-    while let Polled::Response(response) = watches.poll(stream, store.view()).unwrap() {
-        events += response.events.len() as u64;
+    loop {
+        match watches.poll(stream, store.view()).unwrap() {
+            Polled::Response(response) => events += response.events.len() as u64,
+            Polled::Busy => {}
+            Polled::Idle | Polled::Broken => return events,
+        }
     }
-    events
 }
 
 /// From applied changes to responses, with a watch on each prefix.

@@ -67,7 +67,7 @@ impl Exercise {
             }
         }
         for _ in 0..100_000 {
-            if self.watches.poll(self.stream, self.store.view())? == Polled::Idle {
+            if matches!(self.watches.poll(self.stream, self.store.view())?, Polled::Idle | Polled::Broken) {
                 return self.hash(0);
             }
         }

@@ -41,7 +41,7 @@ pub struct Keyspace {
     watching: Mutex<Watching>,
     /// So is this.
     lobby: Mutex<Lobby>,
-    tokens: Mutex<Tokens>,
+    pub(super) tokens: Arc<Mutex<Tokens>>,
     /// The znodes and sessions as of the last mark for a comparison.
     marked: Mutex<Option<(u64, Image)>>,
     freed_bytes_at_snapshot: u64,
@@ -151,7 +151,7 @@ impl StateMachine for Keyspace {
         }
         let (outcome, reads) = self.store.apply_within(&command, answered, &mut self.read_allowance);
         match (&command.action, &outcome) {
-            (Some(Action::Login(login)), Ok(_)) => self.tokens.get_mut().insert(login),
+            (Some(Action::Login(login)), Ok(_)) => self.tokens.lock().insert(login),
             (Some(Action::Alarm(_)), _) if self.store.alarms().is_raised(AlarmType::Corrupt) => {
                 self.lobby.get_mut().clients.close_all();
             }

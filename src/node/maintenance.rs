@@ -24,11 +24,13 @@ impl<R: Runtime> Node<R> {
         let engine = self.engine();
         let settled = engine.status().wait_until(|status| status.ready || status.leaderless);
         within::<R, _>(engine.config().timing.leaderless(), settled).await;
-        self.check_rank(&self.identify(caller).await?, Rank::Root).await?;
+        let identity = self.identify(caller).await?;
         let (status, applied) = (engine.status().get(), engine.applied());
-        let (header, size, alarms) = self
-            .read(|store| Ok((store.view().header(), store.size_bytes() as i64, store.alarms().list(AlarmType::None))))
-            .await?;
+        let (header, size, alarms) = {
+            let summary = self.0.summary.lock();
+            summary.logins.check(&identity)?;
+            (summary.header, summary.size_bytes as i64, summary.alarms.clone())
+        };
         let mut errors = Vec::from_iter(status.leader.is_none().then(|| ApiError::NoLeader.to_string()));
         errors.extend(engine.is_repairing().then(|| "quorate: repairing damaged data, and not voting".to_owned()));
         errors.extend(

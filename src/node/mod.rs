@@ -43,6 +43,7 @@ use crate::core::proto::etcd::{AlarmType, ResponseHeader};
 use crate::core::proto::store::{Command, Identity, command::Action};
 use crate::core::retention::Retention;
 use crate::core::store::{Response, Store};
+use crate::core::tokens::Tokens;
 use crate::engine::env::{Disk, Runtime, Transport};
 use crate::engine::fault::Fault;
 use crate::engine::signal::Signal;
@@ -159,6 +160,7 @@ struct Inner<R: Runtime> {
     bulk_turns: Arc<Semaphore>,
     search_turns: Arc<Semaphore>,
     summary: Arc<Mutex<Summary>>,
+    tokens: Arc<Mutex<Tokens>>,
     agents: services::Agents,
     started: Duration,
 }
@@ -181,7 +183,7 @@ impl<R: Runtime> Node<R> {
         transport: Arc<dyn Transport>,
     ) -> Result<Self, Fault> {
         let keyspace = Keyspace::new(&config, engine.protocol);
-        let summary = keyspace.summary.clone();
+        let (summary, tokens) = (keyspace.summary.clone(), keyspace.tokens.clone());
         let engine = Engine::start(engine, disk, transport, keyspace).await?;
         let passwords = auth::Passwords::new(config.auth.bcrypt_cost, config.auth.hashing_threads);
         let (streams_closed, calls, agents, has_met_a_stranger) = Default::default();
@@ -198,6 +200,7 @@ impl<R: Runtime> Node<R> {
             bulk_turns,
             search_turns: Arc::new(Semaphore::new(WATCH_SEARCHES_MAX)),
             summary,
+            tokens,
             agents,
             started,
         };

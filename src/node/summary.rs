@@ -3,20 +3,30 @@
 use super::Node;
 use crate::core::error::{ApiError, Code};
 use crate::core::proto::etcd::request_op::Request;
+use crate::core::proto::etcd::{AlarmMember, AlarmType, ResponseHeader};
 use crate::core::proto::store::command::Action;
 use crate::core::store::Store;
+use crate::core::store::auth::Logins;
 use crate::engine::env::Runtime;
 
 /// As of the last entry that was applied.
-#[derive(Clone, Default)]
 pub struct Summary {
+    pub header: Option<ResponseHeader>,
+    pub alarms: Vec<AlarmMember>,
+    pub logins: Logins,
     pub size_bytes: u64,
     memory_bytes: u64,
 }
 
 impl Summary {
     pub fn of(store: &Store) -> Self {
-        Self { size_bytes: store.size_bytes(), memory_bytes: store.memory_bytes() }
+        Self {
+            header: store.view().header(),
+            alarms: store.alarms().list(AlarmType::None),
+            logins: Logins::of(store.auth()),
+            size_bytes: store.size_bytes(),
+            memory_bytes: store.memory_bytes(),
+        }
     }
 }
 
@@ -25,7 +35,9 @@ impl<R: Runtime> Node<R> {
     pub(super) fn check_memory(&self, action: &Action) -> Result<(), ApiError> {
         let is_full = {
             let (summary, config) = (self.0.summary.lock(), self.config());
-            summary.memory_bytes > config.state_memory_bytes_max || summary.size_bytes > config.mapped_state_bytes_max
+            // The index takes address space on the heap, and again in each snapshot.
+            let mapped_bytes = summary.size_bytes + 2 * summary.memory_bytes;
+            summary.memory_bytes > config.state_memory_bytes_max || mapped_bytes > config.mapped_state_bytes_max
         };
         let grows = || match action {
             Action::Put(_) | Action::LeaseGrant(_) => true,

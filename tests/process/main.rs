@@ -26,6 +26,7 @@ mod listeners;
 mod locks;
 mod maintenance;
 mod members;
+mod memory;
 mod outsiders;
 mod overload;
 mod proxy;

@@ -3,8 +3,8 @@
 use std::time::Duration;
 
 use quorate::core::Revision;
-use quorate::core::proto::etcd::WatchCreateRequest;
 use quorate::core::proto::etcd::watch_create_request::FilterType;
+use quorate::core::proto::etcd::{WatchCreateRequest, WatchResponse};
 use quorate::core::proto::mvcc::{Event, KeyValue, event::EventType};
 
 use super::Violation;
@@ -51,11 +51,13 @@ fn check_session(session: &WatchSession, history: &History, truth: &Truth) -> Re
     let mut owed = owed.filter(wanted).peekable();
     // The client may take all up to here as delivered.
     let mut through = start - 1;
+    check_header(created, owed.peek()).map_err(|problem| (*created_at, problem))?;
 
     for (at, response) in responses {
         let fail = |problem: String| Err((*at, problem));
         let compacted_at_most = history.compaction_asked_by(*at);
         if response.canceled {
+            check_header(response, owed.peek()).or_else(fail)?;
             let justified = response.compact_revision > through + 1 && response.compact_revision <= compacted_at_most;
             return if justified {
                 Ok(())
@@ -86,8 +88,26 @@ fn check_session(session: &WatchSession, history: &History, truth: &Truth) -> Re
         if ends_inside_a_revision != response.fragment || (response.fragment && !request.fragment) {
             return fail(format!("got revision {through} in parts, or marked as a fragment when whole"));
         }
+        // The fragments of a revision count as one response, and clients go by the first one's header.
+        let named = response.header.unwrap_or_default().revision;
+        if named < through || (response.fragment && named > through) {
+            return fail(format!("got events of revision {through} under a header of {named}"));
+        } else if !response.fragment {
+            check_header(response, owed.peek()).or_else(fail)?;
+        }
     }
     Ok(())
+}
+
+/// Clients resume from a header.
+fn check_header(response: &WatchResponse, next: Option<&&KeyValue>) -> Result<(), String> {
+    let named = response.header.unwrap_or_default().revision;
+    match next {
+        Some(kv) if kv.mod_revision <= named => {
+            Err(format!("had a header of {named} before the event of {}", kv.mod_revision))
+        }
+        _ => Ok(()),
+    }
 }
 
 /// The previous value may be missing only where a compaction can have removed it.

@@ -114,6 +114,10 @@ fn a_gap_a_repeat_a_false_previous_value_and_early_progress_are_caught() {
         let (time, events) = responses[at].clone();
         responses.insert(at, (time, WatchResponse { events: Vec::new(), ..events }));
     });
+    assert_caught("watch", |history| {
+        let (responses, at) = responses(history);
+        responses[at].1.header = responses.last().unwrap().1.header;
+    });
 }
 
 #[test]

@@ -105,11 +105,11 @@ impl<R: Runtime> Node<R> {
         let config = &self.config().auth;
         if let Some(jwt) = &config.jwt {
             let Some(identity) = jwt.verify(token, R::wall_clock()) else { return Ok(None) };
-            let is_ahead = async || self.read(|store| Ok(identity.auth_revision > store.auth().revision())).await;
-            if is_ahead().await? {
+            let is_ahead = || identity.auth_revision > self.0.summary.lock().logins.revision();
+            if is_ahead() {
                 self.catch_up(false).await?;
                 // It is from a history that a restore has undone, and no change of password would end it.
-                if is_ahead().await? {
+                if is_ahead() {
                     return Ok(None);
                 }
             }
@@ -119,13 +119,12 @@ impl<R: Runtime> Node<R> {
             return Ok(None);
         }
         let digest = tokens::digest(token);
-        let redeem =
-            || self.engine().read(|keyspace| keyspace.tokens().redeem(&digest, R::wall_clock(), config.token_ttl));
-        if let Some(identity) = redeem().await? {
+        let redeem = || self.0.tokens.lock().redeem(&digest, R::wall_clock(), config.token_ttl);
+        if let Some(identity) = redeem() {
             return Ok(Some(identity));
         }
         self.catch_up(false).await?;
-        Ok(redeem().await?)
+        Ok(redeem())
     }
 
     /// `apply` has the last word on rights. But callers with no login must not fill the log and the queues, so once one has

@@ -7,6 +7,7 @@
 //! | The order of leases, and of a lease's keys | etcd's comes from timers and a hash map |
 //! | The id of a lease that the server names | It is random |
 //! | How events are grouped into responses, with those headers | It follows timing; whole revisions are checked |
+//! | The revision on a reply about a watch that starts in the past | etcd's is ahead of the events still to come |
 
 use quorate::core::proto::etcd::*;
 use tonic::{Code, Status};

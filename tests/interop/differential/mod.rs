@@ -227,7 +227,17 @@ impl<'a> Run<'a> {
     }
 
     async fn watch_reply(&mut self, request: &RequestUnion) -> WatchResponse {
-        let replies = both(self.watchers.each_mut(), Watcher::reply).await;
+        let mut replies = both(self.watchers.each_mut(), Watcher::reply).await;
+        let [etcd, quorate] = replies.each_mut().map(Answer::header);
+        match request {
+            RequestUnion::CreateRequest(create) if create.start_revision > 0 && quorate.revision != etcd.revision => {
+                assert_eq!(quorate.revision, (create.start_revision - 1).max(1));
+                etcd.revision = quorate.revision;
+            }
+            // It may not have begun to catch up, or have met a compaction.
+            RequestUnion::CancelRequest(_) if quorate.revision < etcd.revision => etcd.revision = quorate.revision,
+            _ => {}
+        }
         self.twins.agreed(request, replies)
     }
 

@@ -6,6 +6,7 @@ use proptest::prelude::*;
 use super::*;
 use crate::core::proto::mvcc::{Event, KeyValue};
 use crate::core::testing::cases;
+use crate::core::watch::Joiner;
 
 const KEYS: [&str; 2] = ["a", "b"];
 /// The first two streams have one token, and the third another.
@@ -156,7 +157,7 @@ impl World {
 
     /// Until its client has heard that a watch is created, `through` is minus its start.
     fn read(&mut self, stream: usize) -> Option<()> {
-        let response = self.hub.poll(self.streams[stream])?.unwrap().decoded();
+        let response = Joiner::default().join(self.hub.poll(self.streams[stream])?.unwrap()).unwrap();
         let (mut seen, revision) = (std::mem::take(&mut self.seen[stream]), response.header.unwrap().revision);
         let is_meant = |(id, watch): &(&WatchId, &mut Seen)| {
             **id == response.watch_id || (response.watch_id == NO_WATCH && watch.through >= 0)
@@ -175,6 +176,8 @@ impl World {
                 assert!(owed.starts_with(&got), "{got:?} in place of {owed:?}");
                 watch.through = got[got.len() - 1];
             }
+            let next = self.writes(watch.key, watch.through + 1).into_iter().find(|&next| next > 1);
+            assert!(next.is_none_or(|next| next > revision), "a header is ahead of an event");
         }
         seen.retain(|&id, _| !(response.canceled && id == response.watch_id));
         self.seen[stream] = seen;
@@ -219,7 +222,7 @@ fn a_watch_does_not_resume_in_another_cluster() {
     world.take(Step::Create { stream: 0, key: 0, back: None });
     world.take(Step::Read(0));
     world.hub.handle_opened(1, ResponseHeader { cluster_id: 9, ..world.header() });
-    let notice = world.hub.poll(world.streams[0]).unwrap().unwrap().head;
+    let notice = world.hub.poll(world.streams[0]).unwrap().unwrap().head.unwrap();
     assert!(notice.canceled && notice.cancel_reason.contains("restored"), "{notice:?}");
 }
 
@@ -235,4 +238,28 @@ fn an_outage_ends_only_the_streams_that_need_a_leader() {
     hub.handle_outage(1);
     assert!(hub.poll(patient).is_none());
     assert_eq!(hub.poll(needy).unwrap().err(), Some(ApiError::NoLeader));
+}
+
+fn events(mod_revision: Revision, bytes: usize, fragment: bool) -> WatchResponse {
+    let kv = KeyValue { mod_revision, version: 1, value: vec![0; bytes].into(), ..KeyValue::default() };
+    WatchResponse { events: vec![Event { kv: Some(kv), ..Event::default() }], fragment, ..WatchResponse::default() }
+}
+
+/// Every stream that did not read kept a whole revision, however large.
+#[test]
+fn events_beyond_the_budget_end_the_stream_that_has_gone_unread_longest() {
+    let mut hub = Hub::new(Limits { all_outboxes_bytes: 1_000_000, ..Limits::default() });
+    let watch = |hub: &mut Hub, key: &'static str| {
+        let (stream, create) = (hub.open(false), WatchCreateRequest { key: key.into(), ..Default::default() });
+        let feed = hub.handle_created(stream, None, &create, ResponseHeader::default()).unwrap();
+        hub.poll(stream);
+        (stream, feed)
+    };
+    let all = ["a", "b", "c"].map(|key| watch(&mut hub, key));
+    all.iter().for_each(|&(_, feed)| assert!(hub.handle_response(feed, events(2, 180_000, false))));
+    assert_eq!(all.map(|(stream, _)| hub.poll(stream).unwrap().is_ok()), [false, true, true]);
+
+    let (stream, feed) = watch(&mut hub, "d");
+    assert_eq!([(); 3].map(|()| hub.handle_response(feed, events(3, 200_000, true))), [true, true, false]);
+    assert!(hub.poll(stream).unwrap().unwrap().head.unwrap().cancel_reason.contains("too large"));
 }

@@ -74,6 +74,24 @@ impl Auth {
     }
 }
 
+/// Tells who is logged in, as of when it was taken. Taking it costs next to nothing.
+pub struct Logins(Auth);
+
+impl Logins {
+    pub fn of(auth: &Auth) -> Self {
+        Self(Auth { summary: auth.summary, users: auth.users.clone(), roles: Default::default(), size_bytes: 0 })
+    }
+
+    pub fn revision(&self) -> u64 {
+        self.0.revision()
+    }
+
+    /// Fails if auth is on and the caller is not logged in.
+    pub fn check(&self, identity: &Identity) -> Result<(), ApiError> {
+        if self.0.is_enabled() { self.0.roles_of(identity).map(drop) } else { Ok(()) }
+    }
+}
+
 impl Store {
     /// Fails if auth is on and the caller is not logged in.
     pub fn access(&self, identity: &Identity) -> Result<Access<'_>, ApiError> {

@@ -92,8 +92,9 @@ impl Auth {
 
     fn delete_role(&mut self, name: &str) -> Result<(), ApiError> {
         self.size_bytes -= self.roles.remove(name).ok_or(ApiError::RoleNotFound)?.size_bytes(name);
-        for user in self.users.values_mut() {
-            self.size_bytes -= user.roles.take(name).map_or(0, |name| name.len() + super::OVERHEAD_BYTES);
+        for holder in self.user_names() {
+            let held = self.users.get_mut(&holder).and_then(|user| user.roles.take(name));
+            self.size_bytes -= held.map_or(0, |name| name.len() + super::OVERHEAD_BYTES);
         }
         Ok(())
     }

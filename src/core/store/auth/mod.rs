@@ -10,8 +10,9 @@ mod tests;
 use std::collections::{BTreeMap, BTreeSet};
 
 use bytes::Bytes;
+use imbl::OrdMap;
 
-pub use self::access::{Access, Rank, Right};
+pub use self::access::{Access, Logins, Rank, Right};
 use self::grants::Grants;
 use super::Store;
 use crate::core::error::ApiError;
@@ -25,7 +26,7 @@ pub const ROOT: &str = "root";
 
 pub struct Auth {
     summary: AuthSummary,
-    users: BTreeMap<String, User>,
+    users: OrdMap<String, User>,
     roles: BTreeMap<String, Role>,
     /// Of all users and roles together.
     size_bytes: usize,
@@ -132,7 +133,7 @@ impl Auth {
         let user = |row: &UserRow| row.user.as_ref().map(|user| (text(&user.name), User::new(user, row.logins_from)));
         let role =
             |role: &authpb::Role| (text(&role.name), Role::new(role.key_permission.iter().map(copied).collect()));
-        let users: BTreeMap<_, _> = users.iter().filter_map(user).collect();
+        let users: OrdMap<String, User> = users.iter().filter_map(user).collect();
         let roles: BTreeMap<_, _> = roles.iter().map(role).collect();
         let user_sizes = users.iter().map(|(name, user)| user.size_bytes(name));
         let size_bytes = user_sizes.chain(roles.iter().map(|(name, role)| role.size_bytes(name))).sum();

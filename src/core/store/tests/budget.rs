@@ -1,14 +1,18 @@
 //! A transaction of two kilobytes could ask for the whole store a hundred times over, and exhaust a member's memory.
 
+use proptest::collection::vec;
+use proptest::prelude::*;
+
 use crate::core::error::ApiError;
 use crate::core::proto::etcd::compare::CompareResult;
 use crate::core::proto::etcd::request_op::Request;
 use crate::core::proto::etcd::{Compare, PutRequest, RangeRequest, RequestOp, TxnRequest};
 use crate::core::proto::store::{Command, command::Action};
 use crate::core::requests::write;
-use crate::core::store::Store;
 use crate::core::store::txn::{KEYS_VISITED_MAX, READ_BYTES_MAX};
-use crate::core::testing::put;
+use crate::core::store::{ReadAllowance, Store};
+use crate::core::testing::requests::{Numbers, aim};
+use crate::core::testing::{cases, command, put};
 
 #[test]
 fn reads_beyond_the_budget_fail_the_answer_and_change_no_verdict() {
@@ -55,4 +59,21 @@ fn comparisons_and_filters_that_visit_too_many_keys_are_refused() {
     let success = vec![RequestOp { request: Some(Request::RequestRange(finds_none)) }; KEYS_VISITED_MAX / 128];
     let verdict = store.view().read_only_txn(&TxnRequest { success, ..TxnRequest::default() });
     assert_eq!(verdict, Err(ApiError::ResponseTooLarge.into()));
+}
+
+proptest! {
+    #![proptest_config(cases(100))]
+
+    #[test]
+    fn reads_that_are_left_for_later_give_the_same_answers(actions in vec(Numbers::Sensible.action(), 1..100)) {
+        let (mut at_once, mut later, mut answers) = (Store::default(), Store::default(), Vec::new());
+        for mut action in actions {
+            aim(&mut action, at_once.view().revision());
+            let (command, mut none) = (command(action), ReadAllowance { keys: 0, bytes: 0 });
+            answers.push((at_once.apply(&command, true), later.apply_within(&command, true, &mut none)));
+        }
+        for (expected, (response, reads)) in answers {
+            assert_eq!(response.and_then(|response| reads.complete(response, u64::MAX)), expected);
+        }
+    }
 }

@@ -59,7 +59,7 @@ pub struct Client {
     /// Ended by a compaction, but not yet cancelled.
     compacted: Vec<WatchId>,
     pub cancelling: Vec<WatchId>,
-    awaits_fragment_of: Option<WatchId>,
+    pub awaits_fragment_of: Option<WatchId>,
     /// The latest progress for the whole stream.
     pub progress: Option<Revision>,
 }
@@ -75,6 +75,12 @@ impl Client {
         assert!(revision <= model.revision());
         if let Some(fragmented) = self.awaits_fragment_of.take() {
             assert!(id == fragmented && !response.events.is_empty(), "something came between two fragments");
+        }
+        let is_about_one = response.created || response.canceled || (!response.events.is_empty() && !response.fragment);
+        let after = |watch: &Open| watch.owed(model).nth(response.events.len()).map(|(_, kv)| kv.mod_revision);
+        let watch = if response.created { self.creating.front() } else { self.open.get(&id) };
+        if let Some(next) = watch.filter(|_| is_about_one && id != -1).and_then(after) {
+            assert!(revision < next, "a client that resumes from this header would miss revision {next}");
         }
         if response.created {
             self.receive_created(response, limits);
@@ -130,6 +136,7 @@ impl Client {
         let revision_of = |event: Option<&Event>| event.unwrap().kv.as_ref().unwrap().mod_revision;
         let (first, last) = (revision_of(response.events.first()), revision_of(response.events.last()));
         assert!(last <= response.header.unwrap().revision);
+        assert!(!response.fragment || (first, response.header.unwrap().revision) == (last, last));
 
         assert_eq!(response.fragment, watch.next_owed(model) == Some(last), "a revision was split, or said to be");
         assert!(watch.request.fragment || !response.fragment);

@@ -9,7 +9,7 @@ use crate::core::proto::etcd::watch_request::RequestUnion;
 use crate::core::proto::etcd::{WatchCancelRequest, WatchCreateRequest, WatchProgressRequest, WatchRequest};
 use crate::core::proto::store::command::Action;
 use crate::core::store::Store;
-use crate::core::testing::model::{Model, weight};
+use crate::core::testing::model::Model;
 use crate::core::testing::requests::{Numbers, aim, aim_revision, key, range_end};
 use crate::core::testing::{cases, command, rebase, reloaded};
 use crate::core::watch::{Limits, Polled, StreamId, Watches};
@@ -82,8 +82,6 @@ struct World {
     model: Model,
     watches: Watches,
     streams: [Stream; 2],
-    /// As events with previous values.
-    largest_batch_bytes: usize,
 }
 
 fn connect(watches: &mut Watches) -> Stream {
@@ -95,19 +93,15 @@ impl World {
         let store = Store::default();
         let mut watches = Watches::new(limits, store.view());
         let streams = [(); 2].map(|()| connect(&mut watches));
-        Self { limits, store, model: Model::default(), watches, streams, largest_batch_bytes: 0 }
+        Self { limits, store, model: Model::default(), watches, streams }
     }
 
     fn apply(&mut self, actions: Vec<Action>) {
-        let before = self.model.changes.len();
         for mut action in actions {
             aim(&mut action, self.model.revision());
             let command = command(action);
             assert_eq!(self.store.apply(&command, false).is_ok(), self.model.apply(&command).is_ok());
         }
-        let previous = |revision: i64, key| self.model.at(revision - 1).get(key).map_or(0, weight);
-        let bytes = self.model.changes[before..].iter().map(|kv| weight(kv) + previous(kv.mod_revision, &kv.key));
-        self.largest_batch_bytes = self.largest_batch_bytes.max(bytes.sum());
     }
 
     fn request(&mut self, at: usize, mut request: RequestUnion) {
@@ -138,6 +132,11 @@ impl World {
         match &polled {
             Polled::Response(response) => stream.client.receive(response, &self.model, &self.limits),
             Polled::Busy => {}
+            Polled::Broken => {
+                assert!(stream.client.awaits_fragment_of.is_some(), "only a revision that has left in part can break");
+                self.take(Step::Reconnect(at));
+                return true;
+            }
             Polled::Idle => {
                 stream.client.assert_owed_nothing(&self.model);
                 assert_eq!(self.watches.outbox_bytes(stream.id), 0);
@@ -179,8 +178,8 @@ impl World {
                 self.streams[at] = connect(&mut self.watches);
             }
         }
-        // An outbox with any room takes one more delivery, and the replies that go with it.
-        let bound = self.limits.outbox_bytes + self.limits.response_bytes + self.largest_batch_bytes + 256;
+        // An outbox with any room takes one more run of history, and the replies that go with it.
+        let bound = self.limits.outbox_bytes + self.limits.response_bytes + 256;
         assert!(self.streams.iter().all(|stream| self.watches.outbox_bytes(stream.id) <= bound));
     }
 }

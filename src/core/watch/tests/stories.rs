@@ -6,7 +6,7 @@ use crate::core::proto::etcd::{
 };
 use crate::core::proto::store::{Command, command::Action};
 use crate::core::store::Store;
-use crate::core::testing::{compact, delete, put};
+use crate::core::testing::{compact, delete, put, rebase};
 use crate::core::watch::stream::SEARCHED_BYTES_MAX;
 use crate::core::watch::{Limits, Polled, StreamId, Watches};
 
@@ -80,7 +80,7 @@ fn a_client_that_stops_reading_holds_little_memory_and_misses_nothing() {
     let mut member = Member::after([]);
     member.watch("k", 0);
     member.apply(puts("k", 500));
-    assert!(member.watches.outbox_bytes(member.stream) < SMALL.outbox_bytes + 200);
+    assert!(member.watches.outbox_bytes(member.stream) < SMALL.outbox_bytes);
     assert_eq!(revisions(&member.drain()), Vec::from_iter(2..=501));
 }
 
@@ -90,7 +90,7 @@ fn a_client_that_falls_behind_the_compaction_point_is_told() {
     member.watch("k", 0);
     member.apply(puts("k", 100).chain([compact(90)]));
     let responses = member.drain();
-    assert_eq!(revisions(&responses), Vec::from_iter(2..=10));
+    assert_eq!(revisions(&responses), Vec::from_iter(2..=9));
     assert!(matches!(responses.last(), Some(WatchResponse { canceled: true, compact_revision: 90, .. })));
 }
 
@@ -156,7 +156,7 @@ fn watches_take_a_bounded_amount_of_memory_and_give_it_back() {
         matches!(watches.poll(stream, store.view()), Ok(Polled::Response(response)) if response.cancel_reason.is_empty())
     };
     let long =
-        || RequestUnion::CreateRequest(WatchCreateRequest { key: vec![1; 250_000].into(), ..Default::default() });
+        || RequestUnion::CreateRequest(WatchCreateRequest { key: vec![1; 240_000].into(), ..Default::default() });
     let streams = [(); 6].map(|()| watches.open());
     assert_eq!(streams.map(|stream| ask(&mut watches, stream, long())), [true, true, true, true, false, false]);
 
@@ -165,4 +165,78 @@ fn watches_take_a_bounded_amount_of_memory_and_give_it_back() {
     assert!(!ask(&mut watches, streams[2], long()), "one stream has only its share");
     watches.review(streams[2], store.view(), |_| Err(crate::core::error::ApiError::PermissionDenied));
     assert_eq!([0, 4, 5].map(|at| ask(&mut watches, streams[at], long())), [true; 3]);
+}
+
+fn many_keys(count: usize) -> impl Iterator<Item = Command> {
+    (0..count).map(|number| put(format!("k{number:04}"), "v"))
+}
+
+fn watch_all(member: &mut Member, create: WatchCreateRequest) {
+    let create = WatchCreateRequest { key: "k".into(), range_end: "l".into(), ..create };
+    member.request(RequestUnion::CreateRequest(create));
+    member.drain();
+}
+
+/// Applying matched every event of a large delete against every watch, also those that filter it out.
+#[test]
+fn a_large_revision_takes_its_watches_out_of_the_matching_and_leaves_the_others() {
+    let mut member = Member::after(many_keys(100));
+    for filters in [vec![], vec![1]] {
+        watch_all(&mut member, WatchCreateRequest { filters, ..Default::default() });
+    }
+    member.watch("other", 0);
+    member.apply([delete("k", "l")]);
+    assert_eq!((member.watches.live_count(), member.watches.outbox_bytes(member.stream)), (1, 0));
+    assert_eq!(revisions(&member.drain()), [102; 100]);
+    assert_eq!(member.watches.live_count(), 3);
+}
+
+#[test]
+fn a_narrow_watch_does_not_search_all_of_a_large_revision() {
+    let mut member = Member::after(many_keys(1000).chain([delete("k", "l")]));
+    member.watch("k0500", 1002);
+    let polls: Vec<_> = std::iter::repeat_with(|| member.poll()).take_while(|polled| *polled != Polled::Idle).collect();
+    assert!(polls.len() <= 3, "{} polls", polls.len());
+    assert_eq!(polls.iter().filter(|polled| matches!(polled, Polled::Response(_))).count(), 1);
+}
+
+/// The shares of the first streams were large, and they kept them as more opened.
+#[test]
+fn streams_that_open_one_after_another_stay_within_the_bound_on_all() {
+    let limits = Limits { outbox_bytes: 1 << 20, all_outboxes_bytes: 1 << 20, ..SMALL };
+    let (mut store, mut streams) = (Store::default(), Vec::new());
+    let mut watches = Watches::new(limits, store.view());
+    for _ in 0..16 {
+        let (stream, create) = (watches.open(), WatchCreateRequest { key: "k".into(), ..Default::default() });
+        let request = WatchRequest { request_union: Some(RequestUnion::CreateRequest(create)) };
+        watches.handle_request(stream, request, store.view());
+        streams.push(stream);
+        let large = PutRequest { key: "k".into(), value: vec![0; 30_000].into(), ..Default::default() };
+        for _ in 0..40 {
+            store.apply(&Command { action: Some(Action::Put(large.clone())), ..put("", "") }, false).unwrap();
+            watches.publish(store.view()).unwrap();
+        }
+    }
+    assert!(streams.iter().map(|&stream| watches.outbox_bytes(stream)).sum::<usize>() < 17 << 16);
+}
+
+#[test]
+fn a_response_whose_rest_has_been_compacted_away_is_never_completed() {
+    for (prev_kv, compacted) in [(false, 103), (true, 102)] {
+        let mut member = Member::after(many_keys(100));
+        watch_all(&mut member, WatchCreateRequest { prev_kv, ..Default::default() });
+        member.apply([delete("k", "l")]);
+        let poll = |member: &mut Member| member.watches.poll_to_send(member.stream, member.store.view()).unwrap();
+        while !matches!(poll(&mut member), Polled::Response(_)) {}
+        member.apply([put("other", ""), compact(compacted)]);
+        let image = member.store.freeze();
+        rebase(&mut member.store, image);
+        loop {
+            match poll(&mut member) {
+                Polled::Broken => break,
+                Polled::Response(piece) => assert!(piece.bytes_to_come > 0),
+                polled => assert!(matches!(polled, Polled::Busy)),
+            }
+        }
+    }
 }
