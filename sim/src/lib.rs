@@ -31,6 +31,8 @@ pub mod operator;
 pub mod outsider;
 pub mod plan;
 #[doc(hidden)]
+pub mod recovery;
+#[doc(hidden)]
 pub mod report;
 #[doc(hidden)]
 pub mod run;

@@ -19,6 +19,7 @@ use crate::faults::{Cut, Fault, Kind, Victims};
 use crate::journal::{self, Path};
 use crate::operator::{self, Operator};
 use crate::plan::{Plan, STORM};
+use crate::recovery;
 use crate::run::{Outcome, declare_calm, simulate};
 use crate::services::Fleet;
 use crate::workload::leases::TTL_SECONDS_MAX;
@@ -30,7 +31,18 @@ use crate::zookeeper::Keepers;
 pub const RECOVERY_MAX: Duration = Duration::from_secs(20);
 const RETRY_PAUSE: Duration = Duration::from_millis(100);
 
+/// One seed in this many also tells each story of a recovery, on a cluster of its own.
+const RECOVERY_INTERVAL: usize = 16;
+
 pub fn run(plan: Plan) -> Outcome {
+    let stories = [recovery::restore_twice, recovery::force_a_survivor, recovery::wipe_the_restored];
+    let recovered = stories.get(plan.seed as usize % RECOVERY_INTERVAL).map(|story| story(plan.seed));
+    let mut outcome = storm(plan);
+    outcome.violations.extend(recovered.into_iter().flat_map(|recovered| recovered.violations));
+    outcome
+}
+
+fn storm(plan: Plan) -> Outcome {
     simulate(plan, |plan, workload| async move {
         let strikes = plan.faults.iter().map(async |(_, fault)| {
             pause_for(fault.at.saturating_sub(elapsed())).await;

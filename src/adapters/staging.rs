@@ -1,4 +1,4 @@
-//! Files and folders that get their names only when whole, and leave nothing behind otherwise.
+//! Files and folders that get their names only when whole, and leave nothing behind after a failure.
 
 use std::fs::{self, DirBuilder, File, OpenOptions, TryLockError};
 use std::io::{self, ErrorKind, Write};
@@ -7,7 +7,11 @@ use std::path::{Path, PathBuf};
 
 use bytes::Bytes;
 
-/// The name of a folder being built inside its target, and the suffix of one beside it.
+use crate::core::member_record::COPIES;
+use crate::core::snapshot;
+
+/// A restore builds its files in this folder, inside its target. Until there is a member's record beside it, it marks
+/// the target as unfinished.
 const UNFINISHED: &str = "restore.tmp";
 /// A freshly made file system has it.
 const LOST_AND_FOUND: &str = "lost+found";
@@ -23,15 +27,31 @@ pub fn map(path: &Path) -> io::Result<Bytes> {
     Ok(Bytes::from_owner(unsafe { memmap2::Mmap::map(&File::open(path)?) }?))
 }
 
-/// A folder that does not exist counts as empty.
+fn has_record(folder: &Path) -> bool {
+    COPIES.iter().any(|name| folder.join(name).exists())
+}
+
+/// What a restore of `folder` has left, if one was begun and never finished. Format 1 built it beside a new folder.
+pub fn unfinished_restore(folder: &Path) -> Option<PathBuf> {
+    let mut places = [folder.join(UNFINISHED)].into_iter().chain(with_suffix(folder, UNFINISHED));
+    places.find(|place| place.exists()).filter(|_| !has_record(folder))
+}
+
+/// Whether it is a member's, or was meant to be by a restore.
+pub fn is_in_use(folder: &Path) -> bool {
+    has_record(folder) || unfinished_restore(folder).is_some()
+}
+
+/// A folder that does not exist counts as empty, and so does one that holds only an unfinished restore.
 pub fn check_empty(folder: &Path) -> io::Result<()> {
     let entries = match fs::read_dir(folder) {
         Err(error) if error.kind() == ErrorKind::NotFound => return Ok(()),
         entries => entries?,
     };
+    let is_marked = folder.join(UNFINISHED).exists();
     for entry in entries {
         let name = entry?.file_name();
-        if name != LOST_AND_FOUND && name != UNFINISHED {
+        if name != LOST_AND_FOUND && name != UNFINISHED && !(is_marked && name == snapshot::FOLDER) {
             return Err(io::Error::other(format!("it is not empty: it holds {name:?}; move it away, or name another")));
         }
     }
@@ -86,45 +106,43 @@ impl Drop for StagedFile {
     }
 }
 
-/// A new target is built beside its place. An existing one may be a mount point, which no rename can replace, so it
-/// is built inside, and its entries are moved up.
+/// The target may be a mount point, which no rename can replace, so it is built inside, and its entries are moved up.
 pub struct StagedFolder {
     target: PathBuf,
     staging: PathBuf,
-    in_place: bool,
     /// The entries at the top, in the order in which they were made.
     entries: Vec<PathBuf>,
-    /// The folders above the target that were made for it, innermost first.
-    new_parents: Vec<PathBuf>,
-    /// What a failure has to remove.
+    /// The target and the folders above it, as far as they were made for it, innermost first.
+    new_folders: Vec<PathBuf>,
+    /// What a failure has to remove. The mark of an earlier restore is not among it.
     unfinished: Vec<PathBuf>,
     lock: Option<File>,
 }
 
 impl StagedFolder {
+    /// The mark is on the disk when it returns.
     pub fn create(target: &Path) -> io::Result<Self> {
         let target: PathBuf = std::path::absolute(target)?.components().collect();
-        let in_place = target.symlink_metadata().is_ok();
-        let staging = if in_place { target.join(UNFINISHED) } else { with_suffix(&target, UNFINISHED)? };
-        let new_parents = target.ancestors().skip(1).take_while(|folder| !folder.exists()).map(Into::into).collect();
-        let (entries, unfinished) = Default::default();
-        let mut folder = Self { target, staging, in_place, entries, new_parents, unfinished, lock: None };
+        let new_folders = target.ancestors().take_while(|folder| !folder.exists()).map(Into::into).collect();
+        let (staging, (entries, unfinished)) = (target.join(UNFINISHED), Default::default());
+        let mut folder = Self { target, staging, entries, new_folders, unfinished, lock: None };
         folder.claim().map(|()| folder)
     }
 
     /// The lock is the one that a member takes, so neither a member nor another restore can be at work here.
     fn claim(&mut self) -> io::Result<()> {
         let make = |folder| DirBuilder::new().recursive(true).mode(0o700).create(folder);
-        let locked = if self.in_place { &self.target } else { &self.staging };
-        make(locked)?;
-        self.lock.insert(File::open(locked)?).try_lock().map_err(|error| match error {
+        make(&self.target)?;
+        self.lock.insert(File::open(&self.target)?).try_lock().map_err(|error| match error {
             TryLockError::WouldBlock => io::Error::other("another process is using it"),
             TryLockError::Error(error) => error,
         })?;
-        self.unfinished.push(self.staging.clone());
         check_empty(&self.target)?;
+        self.unfinished.extend((!self.staging.exists()).then(|| self.staging.clone()));
         make(&self.staging)?;
+        self.target.ancestors().take(self.new_folders.len() + 1).try_for_each(sync_folder)?;
         // A restore that was killed may have left files.
+        remove(&self.target.join(snapshot::FOLDER))?;
         fs::read_dir(&self.staging)?.try_for_each(|entry| remove(&entry?.path()))
     }
 
@@ -135,6 +153,7 @@ impl StagedFolder {
             DirBuilder::new().mode(0o700).create(self.staging.join(folder))?;
         }
         self.entries.push(folder.unwrap_or(path).into());
+        self.unfinished.push(self.staging.join(folder.unwrap_or(path)));
         create_private(&self.staging.join(path))
     }
 
@@ -142,19 +161,13 @@ impl StagedFolder {
     pub fn commit(mut self) -> io::Result<()> {
         let folders = self.entries.iter().map(|entry| self.staging.join(entry)).filter(|path| path.is_dir());
         folders.chain([self.staging.clone()]).try_for_each(|folder| sync_folder(&folder))?;
-        if self.in_place {
-            for entry in &self.entries {
-                fs::rename(self.staging.join(entry), self.target.join(entry))?;
-                self.unfinished.push(self.target.join(entry));
-                sync_folder(&self.target)?;
-            }
-            fs::remove_dir(&self.staging)?;
-        } else {
-            fs::rename(&self.staging, &self.target)?;
-            self.unfinished = vec![self.target.clone()];
-            self.target.ancestors().skip(1).take(self.new_parents.len() + 1).try_for_each(sync_folder)?;
+        for entry in &self.entries {
+            fs::rename(self.staging.join(entry), self.target.join(entry))?;
+            self.unfinished.push(self.target.join(entry));
+            sync_folder(&self.target)?;
         }
-        (self.unfinished, self.new_parents) = Default::default();
+        fs::remove_dir(&self.staging)?;
+        (self.unfinished, self.new_folders) = Default::default();
         Ok(())
     }
 }
@@ -162,10 +175,11 @@ impl StagedFolder {
 impl Drop for StagedFolder {
     fn drop(&mut self) {
         self.unfinished.iter().rev().for_each(|path| _ = remove(path));
-        self.new_parents.iter().for_each(|folder| _ = fs::remove_dir(folder));
+        self.new_folders.iter().for_each(|folder| _ = fs::remove_dir(folder));
     }
 }
 
 fn remove(path: &Path) -> io::Result<()> {
-    if path.is_dir() { fs::remove_dir_all(path) } else { fs::remove_file(path) }
+    let removed = if path.is_dir() { fs::remove_dir_all(path) } else { fs::remove_file(path) };
+    removed.or_else(|error| if error.kind() == ErrorKind::NotFound { Ok(()) } else { Err(error) })
 }

@@ -74,9 +74,21 @@ pub struct BackupFile {
     backup: Backup,
 }
 
-/// Says early what [`BackupFile::restore`] would say after the backup has been read.
+/// For the folder of the log, in which a restore writes nothing.
 pub fn check_empty(folder: &Path) -> Result<(), BackupError> {
     staging::check_empty(folder).map_err(cannot_write(folder))
+}
+
+/// A data folder that is being restored. From here on no member takes it for a new one, whenever this process dies.
+pub struct Target {
+    path: PathBuf,
+    folder: StagedFolder,
+}
+
+impl Target {
+    pub fn claim(path: &Path) -> Result<Self, BackupError> {
+        Ok(Self { path: path.to_owned(), folder: StagedFolder::create(path).map_err(cannot_write(path))? })
+    }
 }
 
 impl BackupFile {
@@ -94,20 +106,19 @@ impl BackupFile {
         self.backup.status().map_err(cannot_use(&self.path))
     }
 
-    /// Returns the new cluster's id. Dropping the future leaves nothing behind.
-    pub async fn restore(self, plan: Plan, data_dir: &Path, mut progress: impl Progress) -> Result<u64, BackupError> {
-        let (unusable, unwritable) = (cannot_use(&self.path), cannot_write(data_dir));
+    /// Returns the new cluster's id.
+    pub fn restore(self, plan: Plan, target: Target, mut progress: impl Progress) -> Result<u64, BackupError> {
+        let Target { path, mut folder } = target;
+        let (unusable, unwritable) = (cannot_use(&self.path), cannot_write(&path));
         let mut files = Files::new(self.backup, plan, rand::random()).map_err(&unusable)?;
-        let mut folder = StagedFolder::create(data_dir).map_err(&unwritable)?;
         let (mut snapshot, mut done) = (folder.create_file(&Files::snapshot_path()).map_err(&unwritable)?, 0);
         while let Some(piece) = files.next_snapshot_piece().map_err(&unusable)? {
             snapshot.write_all(&piece).map_err(&unwritable)?;
             done += piece.len() as u64;
             progress.report(done, files.estimated_bytes);
-            tokio::task::yield_now().await;
         }
         snapshot.sync_all().map_err(&unwritable)?;
-        // The records come last: a member refuses a snapshot without them, but would take them alone for a new folder.
+        // The records come last: with the first of them the folder counts as whole.
         for (path, bytes) in files.records() {
             let mut file = folder.create_file(path).map_err(&unwritable)?;
             file.write_all(&bytes).and_then(|()| file.sync_all()).map_err(&unwritable)?;

@@ -15,6 +15,7 @@ use crate::adapters::dns::DnsPortError;
 use crate::adapters::listener::{BudgetError, ListenError};
 use crate::adapters::memory;
 use crate::adapters::peers::{self, PeerStreams, Reception};
+use crate::adapters::staging;
 use crate::adapters::tls::TlsError;
 use crate::adapters::workers::{Spawner, Workers, single_threaded};
 use crate::engine::Door;
@@ -132,7 +133,7 @@ impl Server {
 
 fn run(config: ServerConfig, tenant: &impl Tenant, control: &Control) -> Result<(), ServerError> {
     let mut runtime = single_threaded()?;
-    let mut resources = runtime.block_on(async { Resources::take(config) })?;
+    let resources = runtime.block_on(async { Resources::take(config) })?;
     loop {
         let workers = Workers::start()?;
         let outcome = runtime.block_on(resources.serve(tenant, control, workers.spawner()));
@@ -142,8 +143,6 @@ fn run(config: ServerConfig, tenant: &impl Tenant, control: &Control) -> Result<
             Err(ServerError::Fault { fault: Fault::Damaged(_), .. }) => runtime = single_threaded()?,
             outcome => return outcome,
         }
-        // Members may have been added since.
-        resources.config.engine.force_new_cluster = false;
     }
 }
 
@@ -163,6 +162,10 @@ impl Resources {
         let network = Network::take(&config.network)?;
         let failed = |folder: &PathBuf, error| ServerError::Folder { folder: folder.clone(), error };
         let mut folder = DataFolder::open(&config.data_dir).map_err(|error| failed(&config.data_dir, error))?;
+        if let Some(left) = staging::unfinished_restore(&config.data_dir) {
+            let fault = Fault::UnfinishedRestore(left.display().to_string());
+            return Err(ServerError::Fault { folder: config.data_dir, fault });
+        }
         if let Some(wal_dir) = &config.wal_dir {
             folder = folder.with_wal_in(wal_dir).map_err(|error| failed(wal_dir, error))?;
         }

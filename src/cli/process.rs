@@ -16,10 +16,14 @@ pub fn exit_on_panic() {
     }));
 }
 
+/// Caught, a file size limit becomes a failed write with a message.
+pub fn catch_file_size_limit() -> io::Result<()> {
+    signal(SignalKind::from_raw(libc::SIGXFSZ)).map(drop)
+}
+
 /// Listens from the call on, and resolves at the first SIGTERM or SIGINT.
 pub fn stop_signal() -> io::Result<impl Future<Output = ()>> {
-    // Caught, a file size limit becomes a failed write with a message.
-    drop(signal(SignalKind::from_raw(libc::SIGXFSZ))?);
+    catch_file_size_limit()?;
     let (mut terminate, mut interrupt) = (signal(SignalKind::terminate())?, signal(SignalKind::interrupt())?);
     Ok(async move { _ = unless(terminate.recv(), interrupt.recv()).await })
 }

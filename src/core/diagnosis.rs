@@ -73,13 +73,42 @@ pub fn findings(overview: &OverviewResponse) -> Vec<Finding> {
         let problem = format!("The data takes {} of a quota of {}.", show_size(size), show_size(quota));
         findings.push(finding(Severity::Warning, problem, free_space));
     }
-    findings.extend(overview.members.iter().flat_map(findings_of));
+    findings.extend(overview.members.iter().flat_map(|member| findings_of(member, overview.has_quorum)));
     if vitals().zip(vitals().skip(1)).any(|(one, next)| one.release != next.release) {
         let remedy = "Finish the upgrade, one member at a time.";
         findings.push(finding(Severity::Warning, "The members run different releases.".to_owned(), remedy));
     }
     findings.sort_by_key(|finding| Reverse(finding.severity));
     findings
+}
+
+/// The first answer with a quorum, or else the first. Each comes with its endpoint, and `strangers` have only a header.
+pub fn combine(
+    answers: &[(String, OverviewResponse)],
+    strangers: &[(String, OverviewResponse)],
+) -> Option<OverviewResponse> {
+    let chosen = answers.iter().find(|(_, overview)| overview.has_quorum).or(answers.first())?.1.clone();
+    let id = |overview: &OverviewResponse| overview.header.unwrap_or_default().cluster_id;
+    let known = || answers.iter().chain(strangers).filter(|(_, overview)| id(overview) != 0);
+    let differ = |one: &OverviewResponse, other: &OverviewResponse| {
+        id(one) != id(other) || (one.first_term != other.first_term && one.first_term.min(other.first_term) > 0)
+    };
+    if !known().any(|(_, one)| known().any(|(_, other)| differ(one, other))) {
+        return Some(chosen);
+    }
+    let describe = |(endpoint, overview): &(String, OverviewResponse)| {
+        let restore =
+            if overview.first_term > 0 { format!(", restored in term {}", overview.first_term) } else { String::new() };
+        let keys = overview.members.iter().flat_map(|member| &member.vitals).map(|vitals| vitals.keys).max();
+        let keys = keys.map(|keys| format!(", with {keys} keys")).unwrap_or_default();
+        format!("{endpoint} is in {:x}{restore}{keys}", id(overview))
+    };
+    let problem =
+        format!("The endpoints are in different clusters: {}.", Vec::from_iter(known().map(describe)).join("; "));
+    let remedy = "Check --endpoints. If they are right, find the cluster that has your data, and stop the members of \
+                  the other. Delete no folder before that.";
+    // What one cluster advises about a member could destroy the other.
+    Some(OverviewResponse { findings: vec![finding(Severity::Critical, problem, remedy)], ..chosen })
 }
 
 fn no_quorum(members: &[MemberOverview]) -> Finding {
@@ -97,14 +126,25 @@ fn no_quorum(members: &[MemberOverview]) -> Finding {
         );
     }
     let remedy = "Start or reconnect the others. If they are lost for good, start one survivor with \
-                  --force-new-cluster, or use `quorate snapshot restore`.";
+                  --force-new-cluster (if its last start had that flag, start it once without), \
+                  or use `quorate snapshot restore`.";
     finding(Severity::Critical, problem, remedy)
 }
 
-fn findings_of(overview: &MemberOverview) -> Vec<Finding> {
+fn findings_of(overview: &MemberOverview, has_quorum: bool) -> Vec<Finding> {
     let (name, mut findings) = (overview.member.clone().unwrap_or_default().label(), Vec::new());
     let mut warn = |problem, remedy| findings.push(finding(Severity::Warning, problem, remedy));
+    let is_unmet_voter = overview.member.as_ref().is_some_and(|member| member.name.is_empty() && !member.is_learner);
     match (overview.role(), overview.lag) {
+        // It may have the only copy of the data.
+        (Role::Unreachable, _) if !has_quorum => {
+            warn(format!("Member {name} does not answer."), "Start it, or check its peer URL. Keep its folder.");
+        }
+        (Role::Unreachable, _) if is_unmet_voter => warn(
+            format!("Member {name} does not answer."),
+            "It has never been in this cluster. Start it, and keep its folder: if the others were started on empty \
+             ones by mistake, it has the only data.",
+        ),
         (Role::Unreachable, _) => warn(
             format!("Member {name} does not answer."),
             "Start it, or check its peer URL. If it is gone for good, run `etcdctl member remove`.",

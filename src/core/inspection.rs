@@ -77,7 +77,12 @@ pub fn inspect(files: &BTreeMap<String, Bytes>) -> Result<Inspection, Unfit> {
 
     if found.record.machine.is_empty() {
         let mut store = file.as_ref().map(Store::load).transpose()?.unwrap_or_default();
+        let mut skip_is_due = file.as_ref().is_some_and(|file| file.meta().skip_is_due());
         for slot in log.slots(covered.map_or(0, |last| last.index + 1)..LogIndex::MAX, u64::MAX) {
+            if std::mem::take(&mut skip_is_due) {
+                let commands = vec![Command::skip(slot.entry()?.term).encode_to_vec().into()];
+                replay(Batch { commands, ..Batch::default() }.encode_to_vec().into(), &mut store)?;
+            }
             if let Some(Payload::Batch(batch)) = slot.entry()?.payload {
                 replay(batch, &mut store)?;
             }

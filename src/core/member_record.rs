@@ -19,6 +19,11 @@ impl MemberRecord {
     pub fn seat(&self) -> Option<&Seat> {
         self.membership.as_ref()?.seat(self.member_id)
     }
+
+    /// Zero, unless its cluster began with a restore and it has applied an entry since.
+    pub fn first_term(&self) -> u64 {
+        self.restored.map_or(0, |restored| restored.first_term)
+    }
 }
 
 pub fn encode(record: &MemberRecord) -> Vec<u8> {

@@ -16,8 +16,9 @@ impl<R: Runtime, M: StateMachine> Engine<R, M> {
         let jitter = || election.mul_f64((R::random() % 1000) as f64 / 3000.0);
         let is_sole_voter = || self.raft.voter_ids().eq([shared.id]);
         let started = R::now();
+        self.hear_from_founders().await;
         // Members that start together need not wait for a leader that never was. If there is one, pre-votes fail.
-        let mut due = if is_sole_voter() { started } else { started + election / 8 + jitter() };
+        let mut due = if is_sole_voter() { started } else { R::now() + election / 8 + jitter() };
         if is_sole_voter() && shared.storage.identity.record().vote.is_none() {
             // It may be the wiped founder of a cluster that has grown since, whose members need time to say so.
             due += 4 * shared.config.timing.heartbeat;

@@ -19,7 +19,7 @@ pub trait Runtime: Copy + Debug + Default + Ord + Send + Sync + Unpin + 'static 
 
     /// Never goes back, and starts at least a day above zero so that timeouts can be subtracted from it.
     fn now() -> Duration;
-    /// The time since 1970. It can jump either way, so it serves only for the expiry of credentials.
+    /// The time since 1970. It can jump either way, so it serves only for timestamps and credentials.
     fn wall_clock() -> Duration;
     fn sleep_until(deadline: Duration) -> Self::Sleep;
     fn spawn(task: impl Future<Output = ()> + Send + 'static);

@@ -41,6 +41,16 @@ pub enum Fault {
     )]
     Wiped(u64),
     #[error(
+        "it was empty and began a new cluster, but cluster {0:x} has data at these peer URLs; empty the folder, and \
+         add this member to that cluster, after --force-new-cluster on a survivor if that has no quorum; \
+         to found a new cluster all the same, stop the old members first"
+    )]
+    Displaced(u64),
+    #[error(
+        "a restore into it was never finished; run `quorate snapshot restore` again, or delete {0:?} to start empty"
+    )]
+    UnfinishedRestore(String),
+    #[error(
         "it is empty, and no leader of a cluster with a member from --initial-cluster has called at {0}; \
          run `etcdctl member add` with that URL first, or point --data-dir at this member's data"
     )]

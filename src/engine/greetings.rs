@@ -66,7 +66,8 @@ impl<R: Runtime, M: StateMachine> Engine<R, M> {
         pair_key: Option<PairKey>,
         complete: impl FnOnce(&mut Introduction),
     ) {
-        let (peers, hello) = (&self.shared.peers, self.hello(newly_met));
+        let (peers, hello) =
+            (&self.shared.peers, Hello { is_founding: self.is_founding_with(peer), ..self.hello(newly_met) });
         let Some(seat) = peers.seat(peer) else { return };
         let mut frame = peers.frame(peer, 0, Body::Hello(hello.clone()));
         if self.shared.knows_keys() {

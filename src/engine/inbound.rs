@@ -41,6 +41,8 @@ pub enum Rejected {
          all founders need the same --initial-cluster and --initial-cluster-token"
     )]
     OtherCluster { sender: u64, receiver: u64 },
+    #[error("the two come from different restores of one backup; stop the older member, and restore its folder again")]
+    OtherRestore,
     #[error("the frame is for member {0:x}, and another listens at that address")]
     OtherMember(MemberId),
     /// No reason to end the stream, on which the sender may be about to introduce itself.
@@ -100,7 +102,7 @@ impl<R: Runtime, M: StateMachine> Engine<R, M> {
         if !frame.is_compatible() {
             return Err(Rejected::OtherProtocol(frame.protocol));
         } else if frame.cluster_id != shared.cluster_id {
-            return Err(Rejected::OtherCluster { sender: frame.cluster_id, receiver: shared.cluster_id });
+            return Err(self.handle_other_cluster(frame));
         } else if frame.to != shared.id {
             return Err(Rejected::OtherMember(frame.to));
         } else if shared.halt.is_requested() {
@@ -108,6 +110,7 @@ impl<R: Runtime, M: StateMachine> Engine<R, M> {
         } else if !frame.is_well_formed() {
             return Err(Rejected::Malformed);
         }
+        self.check_same_restore(frame)?;
         self.check_sender(frame, encoded).await
     }
 

@@ -104,7 +104,17 @@ impl<R: Runtime, M: StateMachine> Engine<R, M> {
         // It may have been moved while it was away, and then only its flags know where it is.
         let is_lost = self.shared.status.borrow().leaderless;
         let peer_urls = either(&peer_urls, if is_lost { &self.shared.config.peer_urls } else { &[] });
-        Hello { membership, membership_index, leads, peer_folders, peer_urls, newly_met, machine: M::KIND.to_owned() }
+        Hello {
+            membership,
+            membership_index,
+            leads,
+            peer_folders,
+            peer_urls,
+            newly_met,
+            machine: M::KIND.to_owned(),
+            has_older_data: self.has_older_data(),
+            is_founding: false,
+        }
     }
 
     fn note_quorum(&self) {

@@ -21,6 +21,11 @@ pub trait StateMachine: Send + Sync + 'static {
     /// With `answered` false the outcome is thrown away. A fault stops the member, and is no verdict on the command.
     fn apply(&mut self, command: Bytes, answered: bool) -> Result<Self::Outcome, Fault>;
 
+    /// The command that passes over the numbers that lost writes may have had, if the state has any such.
+    fn skip_command(_wall_clock_ms: u64) -> Option<Bytes> {
+        None
+    }
+
     /// Whether a few dozen such commands surely take no more than milliseconds, so that heartbeats can wait for them.
     fn is_quick(&self, _command: Bytes) -> bool {
         false

@@ -8,6 +8,7 @@ pub mod embedded;
 pub mod env;
 mod failover;
 pub mod fault;
+mod founding;
 mod greetings;
 mod guarded;
 mod inbound;
@@ -22,6 +23,7 @@ mod questions;
 mod raft;
 mod reading;
 mod replica;
+mod restored;
 mod shared;
 pub mod signal;
 mod storage;
@@ -128,6 +130,7 @@ impl<R: Runtime, M: StateMachine> Engine<R, M> {
         halt.spawn::<R>(engine.clone().run_heartbeats());
         halt.spawn::<R>(engine.clone().run_introductions());
         halt.spawn::<R>(engine.clone().run_campaigns());
+        halt.spawn::<R>(engine.clone().run_greetings_without_leader());
         halt.spawn::<R>(engine.clone().run_failover());
         halt.spawn::<R>(engine.clone().run_proposer());
         halt.spawn::<R>(engine.clone().run_reader());
@@ -247,6 +250,7 @@ impl<R: Runtime, M: StateMachine> Engine<R, M> {
         let identity = &self.shared.storage.identity;
         match &outcome {
             Err(Fault::Damaged(damage)) => mark_for_repair(identity, damage.clone()).await?,
+            Err(Fault::Displaced(cluster)) => identity.update(|record| record.displaced_by = *cluster).await?,
             Err(Fault::Wiped(peer)) => identity.update(|record| record.refused_by = *peer).await?,
             _ => {}
         }

@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 use std::pin::Pin;
 use std::sync::Arc;
-use std::sync::atomic::{AtomicBool, AtomicU8, Ordering};
+use std::sync::atomic::{AtomicBool, AtomicU8, AtomicU64, Ordering};
 use std::task::{Context, Poll};
 use std::time::Duration;
 
@@ -53,6 +53,7 @@ pub struct Peers {
     transport: Arc<dyn Transport>,
     /// The fields that every frame of ours has.
     letterhead: Frame,
+    first_term: AtomicU64,
     own_urls: Mutex<Vec<String>>,
     repairing: AtomicBool,
     /// Until this many more heartbeats have passed.
@@ -84,6 +85,7 @@ impl Peers {
             letterhead: Frame { protocol, protocol_min: PROTOCOL_MIN, cluster_id, from, folder_id, ..Frame::default() },
             repairing: AtomicBool::new(record.repair() != Repair::None),
             eager_for: AtomicU8::new(0),
+            first_term: record.first_term().into(),
             own_urls: Mutex::default(),
             contacts: RwLock::default(),
             calls: Arc::new(Mutex::new(Calls { last_id: random >> 1, open: BTreeMap::new() })),
@@ -118,6 +120,10 @@ impl Peers {
 
     pub fn own_urls(&self) -> Vec<String> {
         self.own_urls.lock().clone()
+    }
+
+    pub fn set_first_term(&self, term: u64) {
+        self.first_term.store(term, Ordering::Relaxed);
     }
 
     pub fn forget(&self, id: MemberId) {
@@ -191,7 +197,8 @@ impl Peers {
 
     pub fn frame(&self, to: MemberId, call: u64, body: Body) -> Frame {
         let (repairing, eager) = (self.repairing.load(Ordering::Relaxed), self.eager_for.load(Ordering::Relaxed) > 0);
-        Frame { to, call, body: Some(body), repairing, eager, ..self.letterhead.clone() }
+        let first_term = self.first_term.load(Ordering::Relaxed);
+        Frame { to, call, first_term, body: Some(body), repairing, eager, ..self.letterhead.clone() }
     }
 
     pub fn deliver(&self, seat: &Seat, lane: Lane, frame: &Frame, pair_key: Option<PairKey>) -> bool {

@@ -41,6 +41,9 @@ impl Progress {
         if concerns_members {
             self.meta.raise_cluster_version();
         }
+        if let Some(restored) = self.meta.restored.as_mut().filter(|restored| restored.first_term == 0) {
+            restored.first_term = entry.term;
+        }
         self.commands_since_snapshot += commands as u64;
         self.has_applied_commands |= commands > 0;
         self.meta.last.replace(entry.id()).map(|last| last.term)
@@ -82,7 +85,9 @@ impl<R: Runtime, M: StateMachine> Shared<R, M> {
         let (commands, answered) = (batch.commands.len(), !waiters.is_empty());
         let mut outcomes = Vec::with_capacity(waiters.len());
         self.disclose(entry.index);
+        let skip = self.progress.lock().meta.skip_is_due().then(|| M::skip_command(entry.term)).flatten();
         self.machine.try_write(|machine| {
+            skip.map(|skip| machine.apply(skip, false)).transpose()?;
             for command in batch.commands {
                 outcomes.extend(Some(machine.apply(command, answered)?).filter(|_| answered));
             }
@@ -127,7 +132,7 @@ impl<R: Runtime, M: StateMachine> Shared<R, M> {
     /// Copies the applied membership, folder ids and keys to the member's record, which outlives a damaged log. So a
     /// member knows them even of peers that it has never met.
     pub async fn remember_members(&self) -> Result<(), Fault> {
-        let SnapshotMeta { membership_id, membership, profiles, removed, cluster_version, .. } =
+        let SnapshotMeta { membership_id, membership, profiles, removed, cluster_version, restored, .. } =
             self.progress.lock().meta.clone();
         let index = membership_id.unwrap_or_default().index;
         let remembered = self.storage.identity.update(|record| {
@@ -138,6 +143,7 @@ impl<R: Runtime, M: StateMachine> Shared<R, M> {
                 }
             }
             record.cluster_version = record.cluster_version.max(cluster_version);
+            record.restored = restored.filter(|restored| restored.first_term > 0).or(record.restored);
             if index >= record.membership_index {
                 (record.membership_index, record.membership, record.removed) = (index, membership, removed);
             }
@@ -148,6 +154,7 @@ impl<R: Runtime, M: StateMachine> Shared<R, M> {
 
         let record = self.storage.identity.record().clone();
         self.peers.keyring.learn(&record);
+        self.peers.set_first_term(record.first_term());
         for &id in &record.removed {
             // The leader stops replicating to it before it can learn that its removal is committed.
             self.peers.send(id, Lane::Control, 0, Reason::Removed(Done {}).into());

@@ -36,6 +36,7 @@ impl<R: Runtime> Node<R> {
             let sample = self.read(|store| Ok((store.view().revision(), store.view().compacted()))).await;
             if let Ok((latest, compacted)) = sample
                 && let Some(revision) = compactor.handle_sample(R::now(), latest).filter(|&point| point > compacted)
+                && self.read(|store| Ok(store.view().compacted_until(revision))).await == Ok(None)
                 && let Some(term) = self.engine().leading_term()
                 && (!needs_host || self.has_keys_in(&[HOSTS]).await)
             {

@@ -168,6 +168,10 @@ impl StateMachine for Keyspace {
         }
     }
 
+    fn skip_command(wall_clock_ms: u64) -> Option<Bytes> {
+        Some(Command::skip(wall_clock_ms).encode_to_vec().into())
+    }
+
     fn is_quick(&self, command: Bytes) -> bool {
         let touches_one_key_at_a_time = match Command::decode(command).unwrap_or_default().action {
             Some(Action::Put(_) | Action::LeaseRenew(_)) => true,

@@ -40,6 +40,7 @@ impl<R: Runtime> Node<R> {
         let overview = OverviewResponse {
             header: self.bare_header(),
             has_quorum: caught_up == Some(Ok(())),
+            first_term: engine.first_term(),
             members: diagnosis::place(members),
             alarms,
             findings: Vec::new(),
@@ -51,7 +52,8 @@ impl<R: Runtime> Node<R> {
         }
         // Its state may be from before auth was turned on, so it tells no more than its health checks do.
         findings.truncate(1);
-        Ok(OverviewResponse { findings, ..OverviewResponse::default() })
+        let OverviewResponse { header, first_term, .. } = overview;
+        Ok(OverviewResponse { header, first_term, findings, ..OverviewResponse::default() })
     }
 
     fn known_members(&self) -> Vec<Member> {

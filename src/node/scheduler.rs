@@ -58,6 +58,7 @@ impl<R: Runtime> Node<R> {
         let requests = stream::iter([WatchRequest { request_union: Some(RequestUnion::CreateRequest(create)) }]);
         let mut watch = self.watch_as(&Caller::default(), member, requests).await?;
         let (mut scheduler, mut changes, mut failures) = (Box::<Scheduler>::default(), listed.kvs, 0);
+        scheduler.handle_revision(start_revision - 1);
         loop {
             while changes.len() < CHANGES_PER_PLAN_MAX
                 && let Some(more) = next_changes(&mut watch).now_or_never()

@@ -1,33 +1,49 @@
-//! What an operator asks of a cluster that may have no quorum. Each server is tried once, in order.
+//! What an operator asks of a cluster that may have no quorum. Each server is tried once.
 
 use std::time::Duration;
 
 use bytes::Bytes;
+use futures_util::future::join_all;
 use futures_util::{Stream, StreamExt, TryStreamExt, stream};
 
 use super::calls::decode;
 use super::link::Failure;
 use super::{Client, Error, Verdict};
-use crate::core::methods::{OVERVIEW, SNAPSHOT};
-use crate::core::proto::etcd::SnapshotResponse;
+use crate::core::diagnosis;
+use crate::core::methods::{OVERVIEW, SNAPSHOT, STATUS};
+use crate::core::proto::etcd::{ResponseHeader, SnapshotResponse};
 use crate::core::proto::own::OverviewResponse;
+use crate::core::url::Url;
 use crate::engine::env::Runtime;
 use crate::engine::task::within;
 
 impl<R: Runtime> Client<R> {
-    /// From the first server that has a quorum, or else from the first that answers. The error says why none did.
+    /// Asks all servers at once, since they may be of different clusters. The error says why none answered.
     pub async fn overview(&self, patience: Duration) -> Result<OverviewResponse, String> {
-        let (mut first, mut failures) = (None, Vec::new());
-        for server in self.servers() {
-            let asked = async { self.route_to(&server).await?.call(&OVERVIEW, Bytes::new()).await };
-            match within::<R, _>(patience, asked).await {
-                Some(Ok(overview)) if overview.has_quorum => return Ok(overview),
-                Some(Ok(overview)) => _ = first.get_or_insert(overview),
-                Some(Err(failure)) => failures.push(format!("{server}: {failure}")),
+        let (servers, mut answers, mut strangers, mut failures) = (self.servers(), Vec::new(), Vec::new(), Vec::new());
+        let asked = servers.iter().map(|server| within::<R, _>(patience, self.overview_from(server)));
+        for (server, outcome) in servers.iter().zip(join_all(asked).await) {
+            match outcome {
+                Some(Ok(overview)) => answers.push((server.to_string(), overview)),
+                Some(Err((failure, header))) => {
+                    failures.push(format!("{server}: {failure}"));
+                    strangers.push((server.to_string(), OverviewResponse { header, ..OverviewResponse::default() }));
+                }
                 None => failures.push(format!("{server}: it does not answer")),
             }
         }
-        first.ok_or_else(|| failures.join("; "))
+        diagnosis::combine(&answers, &strangers).ok_or_else(|| failures.join("; "))
+    }
+
+    /// A server that refuses, such as etcd, may still say which cluster it is in.
+    async fn overview_from(&self, server: &Url) -> Result<OverviewResponse, (Failure, Option<ResponseHeader>)> {
+        let route = self.route_to(server).await.map_err(|failure| (failure, None))?;
+        match route.call(&OVERVIEW, Bytes::new()).await {
+            Err(refusal @ Failure::Status { .. }) => {
+                Err((refusal, route.call(&STATUS, Bytes::new()).await.ok().and_then(|status| status.header)))
+            }
+            outcome => outcome.map_err(|failure| (failure, None)),
+        }
     }
 
     /// The pieces of a backup, from the first server that begins one.

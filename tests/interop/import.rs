@@ -17,6 +17,8 @@ use crate::support::requests::{WatchStream, bytes, get, key, pair, prefix, put};
 use crate::support::wait::eventually;
 use crate::{ctl, peer, real_etcd};
 
+const SAME_NUMBERS: &str = "--bump-revision=0";
+
 async fn start_etcd(flags: &[&str]) -> (Member, Connection) {
     let mut etcd = real_etcd(flags);
     etcd.start();
@@ -76,7 +78,7 @@ async fn every_retained_revision_and_lease_is_as_in_etcd() {
     churn(&theirs, 300..600).await;
     let last = put(&theirs, "k-large", vec![1; 1_400_000]).await;
 
-    let cluster = Cluster::start_from(&etcd.save(&[]).await, 3, &[]).await;
+    let cluster = Cluster::start_from(&etcd.save(&[]).await, 3, &[SAME_NUMBERS]).await;
     let ours = cluster[0].client().await;
     assert_eq!(revision(&ours).await, last);
     for revision in compacted - 1..=last + 1 {
@@ -100,13 +102,27 @@ async fn every_retained_revision_and_lease_is_as_in_etcd() {
     cluster.assert_members_agree().await;
 }
 
+/// The revisions that etcd gave out after its snapshot were given out again.
+#[tokio::test]
+async fn history_is_kept_and_what_etcd_wrote_after_its_snapshot_counts_as_compacted() {
+    let (etcd, theirs) = start_etcd(&[]).await;
+    put(&theirs, "k", "kept").await;
+    let (kept, file) = (revision(&theirs).await, etcd.save(&[]).await);
+    let lost = put(&theirs, "k", "lost").await;
+    let cluster = Cluster::start_from(&file, 1, &[]).await;
+    let ours = cluster[0].client().await;
+    assert!(put(&ours, "k", "new").await > lost);
+    assert_eq!(keys_at(&ours, kept).await, keys_at(&theirs, kept).await);
+    assert!(keys_at(&ours, lost).await.unwrap_err().contains("compacted"));
+}
+
 #[tokio::test]
 async fn the_revision_holds_when_the_last_changes_are_compacted_deletions() {
     let (etcd, theirs) = start_etcd(&[]).await;
     put(&theirs, "k", "value").await;
     theirs.call(DELETE_RANGE, DeleteRangeRequest { key: bytes("k"), ..Default::default() }).await.unwrap();
     theirs.call(COMPACT, CompactionRequest { revision: 3, physical: true }).await.unwrap();
-    let cluster = Cluster::start_from(&etcd.save(&[]).await, 1, &[]).await;
+    let cluster = Cluster::start_from(&etcd.save(&[]).await, 1, &[SAME_NUMBERS]).await;
     let ours = cluster[0].client().await;
     assert_eq!((keys_at(&ours, 2).await, keys_at(&ours, 3).await), (keys_at(&theirs, 2).await, Ok((0, Vec::new()))));
     assert_eq!(put(&ours, "k", "again").await, 4);
@@ -120,7 +136,7 @@ async fn a_database_that_etcdutl_has_bumped_is_read_from_its_data_folder() {
     let restore = ["snapshot", "restore", "--bump-revision=100", "--mark-compacted", "--data-dir"];
     let member = ["--initial-cluster=default=http://127.0.0.1:1", "--initial-advertise-peer-urls=http://127.0.0.1:1"];
     output_of(command(peer("etcdutl")).args(restore).args([&folder, &file]).args(member)).await;
-    let cluster = Cluster::start_from(&folder.join("member/snap/db"), 1, &["--skip-hash-check"]).await;
+    let cluster = Cluster::start_from(&folder.join("member/snap/db"), 1, &["--skip-hash-check", SAME_NUMBERS]).await;
     let ours = cluster[0].client().await;
     assert_eq!((revision(&ours).await, keys_at(&ours, 102).await), (102, keys_at(&theirs, 2).await));
     assert!(keys_at(&ours, 101).await.unwrap_err().contains("compacted"));

@@ -31,6 +31,7 @@ mod outsiders;
 mod overload;
 mod proxy;
 mod range_stream;
+mod recovery;
 mod services;
 mod shutdown;
 mod start_up;

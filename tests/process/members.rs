@@ -166,7 +166,7 @@ async fn a_survivor_goes_on_alone_and_its_old_peers_cannot_return() {
     cluster[0].start();
     let client = cluster[0].client().await;
     assert_eq!((list(&client).await.len(), get(&client, "last").await), (1, Some("word".into())));
-    assert_eq!(put(&client, "new", "life").await, revision + 1);
+    assert!(put(&client, "new", "life").await > revision);
 
     cluster[1].start().await_log("cluster ID mismatch").await;
     let (newcomer, _) = join(&cluster[0], false).await;

@@ -10,6 +10,7 @@ mod leases;
 pub mod linearizability;
 pub mod members;
 pub mod model;
+pub mod numbers;
 pub mod rights;
 pub mod services;
 pub mod truth;

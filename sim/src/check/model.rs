@@ -124,6 +124,8 @@ impl Model {
                 self.rights.change(auth.change.expect("a change is named"));
                 self.timeline.0.push((self.truth.revision(), self.rights.clone()));
             }
+            // Simulated wall clocks are never behind.
+            Action::Skip(skip) => self.truth.skip_to(skip.wall_clock_ms as Revision * 1000),
             Action::LeaseRenew(renew) => self.renew(renew.id),
             Action::LeaseRevoke(revoke) => self.revoke(revoke.id),
             Action::LeaseClockStep(step) => {

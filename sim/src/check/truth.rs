@@ -19,7 +19,9 @@ pub struct Change {
 
 #[derive(Default)]
 pub struct Truth {
-    changes: Vec<Change>,
+    changes: BTreeMap<Revision, Change>,
+    /// The revisions that have been made or skipped.
+    spent: Revision,
     versions: BTreeMap<Bytes, Vec<KeyValue>>,
 }
 
@@ -33,21 +35,26 @@ pub fn covers(key: &[u8], range_end: &[u8], candidate: &[u8]) -> bool {
 
 impl Truth {
     pub fn revision(&self) -> Revision {
-        FIRST_WRITE + self.changes.len() as Revision - 1
+        FIRST_WRITE + self.spent - 1
+    }
+
+    pub fn skip_to(&mut self, revision: Revision) {
+        self.spent += revision - self.revision();
     }
 
     /// Adds the next revision.
     pub fn push(&mut self, change: Change) {
         change.kvs.iter().for_each(|kv| self.versions.entry(kv.key.clone()).or_default().push(kv.clone()));
-        self.changes.push(change);
+        self.spent += 1;
+        self.changes.insert(self.revision(), change);
     }
 
     pub fn change(&self, revision: Revision) -> Option<&Change> {
-        self.changes.get(usize::try_from(revision - FIRST_WRITE).ok()?)
+        self.changes.get(&revision)
     }
 
     pub fn changes(&self) -> impl Iterator<Item = (Revision, &Change)> {
-        (FIRST_WRITE..).zip(&self.changes)
+        self.changes.iter().map(|(&revision, change)| (revision, change))
     }
 
     pub fn versions(&self, key: &[u8]) -> &[KeyValue] {

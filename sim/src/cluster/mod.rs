@@ -289,7 +289,7 @@ fn handle_exit(host: Host, outcome: Result<(), Fault>) {
             // Its leader is cut off, or word meant for the host's last member was still on its way.
             Fault::NotInvited(_) | Fault::Wiped(_) if !wiped && disk(host).stored_record().is_none() => {}
             Fault::NotInvited(_) if wiped => {}
-            Fault::Wiped(_) if wiped => {
+            Fault::Wiped(_) | Fault::Displaced(_) if wiped => {
                 journal::reach(Path::WipedRefused);
                 down_for *= 10;
             }

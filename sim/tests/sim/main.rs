@@ -12,6 +12,7 @@ mod members;
 mod moving_in;
 mod outsiders;
 mod programs;
+mod recovery;
 mod repair;
 mod seeds;
 mod services;

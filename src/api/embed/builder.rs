@@ -73,7 +73,8 @@ impl ReplicaBuilder {
     }
 
     /// For when a quorum is gone for good: this replica's whole log becomes a new cluster of one, which shuts the old
-    /// replicas out. Commands that never reached it are lost. Stop all survivors first, and use it for one start only.
+    /// replicas out. Commands that never reached it are lost. Stop all survivors first. It acts once, and again only
+    /// after a start without it.
     pub fn force_new_cluster(self) -> Self {
         Self { force_new_cluster: true, ..self }
     }

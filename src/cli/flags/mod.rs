@@ -1,5 +1,6 @@
 //! The server's flags. Names and defaults are etcd's.
 
+mod data_dir;
 mod discovery;
 mod file;
 mod foreign;

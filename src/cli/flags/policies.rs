@@ -50,7 +50,7 @@ pub struct PolicyFlags {
     /// The most learners at a time
     #[arg(long, value_name = "COUNT", default_value_t = 1)]
     max_learners: usize,
-    /// Make this member's data a new cluster of one
+    /// Make this member's data a new cluster of one. It acts once, and again only after a start without it
     #[arg(long)]
     force_new_cluster: bool,
     /// simple, or jwt,sign-method=RS256,pub-key=FILE,priv-key=FILE,ttl=5m

@@ -7,6 +7,7 @@ use std::path::Path;
 
 use clap::{Arg, ArgAction, Args, Command};
 
+use super::data_dir::{self, Naming};
 use super::discovery::RegistryGuards;
 use super::security::SecurityFlags;
 use super::spelling::{self, Guess};
@@ -74,12 +75,28 @@ fn gather_from(arguments: Vec<OsString>, reads_variables: bool, notes: &mut Note
     settings.retain(|_, setting| !setting.value.is_empty());
     let has_file = settings.contains_key(CONFIG_FILE);
     if let Some(path) = settings.remove(CONFIG_FILE) {
-        let from_file = sources.file(&path.value).map_err(|problem| format!("in {:?}, {problem}", path.value))?;
+        let mut from_file = sources.file(&path.value).map_err(|problem| format!("in {:?}, {problem}", path.value))?;
+        keep_place(&mut settings, &mut from_file)?;
         sources.set_aside(&settings, &from_file)?;
         settings = from_file;
     }
     sources.judge_unknown(|name| settings.contains_key(name) || (has_file && name == CONFIG_FILE))?;
     settings.into_iter().filter_map(|(name, setting)| sources.argument(&name, setting).transpose()).collect()
+}
+
+/// Moves over to the file's settings those without which the member would found an empty cluster.
+fn keep_place(others: &mut Settings, from_file: &mut Settings) -> Result<(), String> {
+    let [given, file] = [&*others, &*from_file].map(|settings| {
+        let [data_dir, name] = ["data-dir", "name"].map(|flag| settings.get(flag).map(|setting| &setting.value[..]));
+        Naming { data_dir, name }
+    });
+    if data_dir::is_kept(&given, &file)? {
+        from_file.extend(others.remove_entry("data-dir"));
+    }
+    if !from_file.contains_key("initial-cluster-state") {
+        from_file.extend(others.remove_entry("initial-cluster-state"));
+    }
+    Ok(())
 }
 
 impl Sources<'_> {

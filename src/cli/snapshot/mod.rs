@@ -16,10 +16,12 @@ use super::endpoints::{ADVICE, Endpoints};
 use super::flags::{List, founders};
 use super::output::Output;
 use super::{Failure, process};
+use crate::adapters::runtime::Tokio;
 use crate::adapters::url::Url;
-use crate::api::backup::{self, BackupError, BackupFile};
+use crate::api::backup::{self, BackupError, BackupFile, Target};
 use crate::api::client::Error;
 use crate::core::restore::Plan;
+use crate::engine::env::Runtime;
 use crate::engine::task::unless;
 
 const DEFAULT_PEER_PORT: u16 = 2380;
@@ -84,10 +86,11 @@ struct Restore {
     /// Where other members find this one [default: as in --initial-cluster, or http://localhost:2380]
     #[arg(long, value_name = "URLS")]
     initial_advertise_peer_urls: Option<List<Url>>,
-    /// Add this to the revision, so that it does not go back for clients that saw later ones
-    #[arg(long, value_name = "COUNT", default_value_t = 0)]
-    bump_revision: u64,
-    /// Compact all history, so that watchers start afresh. It goes with --bump-revision
+    /// With 0, revisions go on from the backup's, which is safe only if nothing was written after it
+    /// [default: skip all that the old cluster may have given out]
+    #[arg(long, value_name = "COUNT")]
+    bump_revision: Option<u64>,
+    /// Compact all history. It goes with a --bump-revision above 0, which is then the least that is skipped
     #[arg(long)]
     mark_compacted: bool,
     /// Has no meaning here
@@ -104,7 +107,7 @@ impl Snapshot {
                 let text = format.render(&source.read()?.status()?);
                 (serde_json::from_str(&text).unwrap_or_default(), text)
             }
-            Action::Restore(restore) => restore.run().await?,
+            Action::Restore(restore) => restore.run()?,
         };
         Ok(self.output.print(|| json, [text])?)
     }
@@ -135,13 +138,13 @@ impl Source {
 }
 
 impl Restore {
-    async fn run(self) -> Result<(Value, String), Failure> {
+    /// A signal ends it like a power cut, and leaves a folder on which no member starts.
+    fn run(self) -> Result<(Value, String), Failure> {
         let (plan, data_dir) = (self.plan()?, self.data_dir.unwrap_or_else(|| format!("{}.etcd", self.name).into()));
-        [&data_dir].into_iter().chain(&self.wal_dir).try_for_each(|folder| backup::check_empty(folder))?;
-        let (file, member_id) = (self.source.read()?, plan.member_id);
-        // Until here a signal may end the process, since there is nothing to clean up.
-        let outcome = unless(process::stop_signal()?, file.restore(plan, &data_dir, Bar::new("Restoring"))).await;
-        let cluster_id = outcome.ok_or("interrupted; nothing was restored")??;
+        process::catch_file_size_limit()?;
+        self.wal_dir.iter().try_for_each(|folder| backup::check_empty(folder))?;
+        let (target, member_id) = (Target::claim(&data_dir)?, plan.member_id);
+        let cluster_id = self.source.read()?.restore(plan, target, Bar::new("Restoring"))?;
         let (member, cluster, folder) =
             (format!("{member_id:x}"), format!("{cluster_id:x}"), data_dir.to_string_lossy());
         let text = format!("Restored member {member} of cluster {cluster} in {folder}");
@@ -149,7 +152,7 @@ impl Restore {
     }
 
     fn plan(&self) -> Result<Plan, String> {
-        if self.mark_compacted != (self.bump_revision > 0) {
+        if self.mark_compacted != self.bump_revision.is_some_and(|bump| bump > 0) {
             return Err("--bump-revision and --mark-compacted need each other".to_owned());
         }
         let given = self.initial_advertise_peer_urls.as_deref().filter(|urls| !urls.is_empty());
@@ -158,6 +161,12 @@ impl Restore {
         let members = founders::listed(self.initial_cluster.as_deref(), &self.name, &peer_urls)?;
         let advertised = given.map(|_| &peer_urls[..]);
         let (cluster, seat) = founders::seated(members, &self.initial_cluster_token, &self.name, advertised)?;
-        Ok(Plan { cluster, member_id: seat.id, name: self.name.clone(), revision_bump: self.bump_revision })
+        Ok(Plan {
+            cluster,
+            member_id: seat.id,
+            name: self.name.clone(),
+            revision_bump: self.bump_revision,
+            wall_clock_ms: Tokio::wall_clock().as_millis() as u64,
+        })
     }
 }

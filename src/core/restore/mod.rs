@@ -10,7 +10,7 @@ use sha2::{Digest, Sha256};
 
 pub use self::source::{Backup, Status, Unusable};
 use super::membership::InitialCluster;
-use super::proto::raft::{LogId, MemberRecord, SnapshotMeta, Vote};
+use super::proto::raft::{LogId, MemberRecord, Restored, SnapshotMeta, Vote};
 use super::snapshot::{self, SnapshotWriter};
 use super::store::ImageWriter;
 use super::store::import::REVISION_MAX;
@@ -18,14 +18,18 @@ use super::{MemberId, member_record};
 
 /// The new cluster's log begins after this entry, which no member ever holds.
 const ORIGIN: LogId = LogId { term: 1, index: 1 };
+/// The cluster version that knows [`Restored`], and the skip.
+pub const VERSION: u32 = 2;
 const PIECE_BYTES: usize = 1 << 20;
 
 pub struct Plan {
     pub cluster: InitialCluster,
     pub member_id: MemberId,
     pub name: String,
-    /// Unless zero, it is added to the revision and the zxid, and all history is compacted.
-    pub revision_bump: u64,
+    /// Zero keeps the numbers. Any other is added to the revision and the zxid before the skip, and compacts all history.
+    pub revision_bump: Option<u64>,
+    /// Since 1970. It is the member's first term, in case its clock is behind when it starts.
+    pub wall_clock_ms: u64,
 }
 
 /// The files of a data folder. The snapshot comes in pieces, so that little of it is ever in memory.
@@ -43,26 +47,35 @@ impl Files {
     pub fn new(backup: Backup, plan: Plan, folder_id: u64) -> Result<Self, Unusable> {
         let Backup { mut store, checksum, .. } = backup;
         store.drop_alarms();
-        if plan.revision_bump > 0 {
+        if let Some(bump @ 1..) = plan.revision_bump {
             let revision = store.view().revision();
-            let bumped = revision.checked_add_unsigned(plan.revision_bump).filter(|&bumped| bumped <= REVISION_MAX);
-            let bumped = bumped.filter(|_| store.skip_zxids(plan.revision_bump));
+            let bumped = revision.checked_add_unsigned(bump).filter(|&bumped| bumped <= REVISION_MAX);
+            let bumped = bumped.filter(|_| store.skip_zxids(bump));
             store.skip_to(bumped.ok_or(Unusable::BumpTooLarge(revision))?)?;
         }
         let membership = Some(plan.cluster.membership());
+        let restored = Some(Restored { skips: plan.revision_bump != Some(0), first_term: 0 });
         let record = MemberRecord {
             generation: 1,
             cluster_id: cluster_id(&plan, &checksum),
             member_id: plan.member_id,
             folder_id: folder_id.max(1),
             name: plan.name,
-            vote: Some(Vote { term: ORIGIN.term, ..Vote::default() }),
+            vote: Some(Vote { term: plan.wall_clock_ms.max(ORIGIN.term), ..Vote::default() }),
             membership: membership.clone(),
             membership_index: ORIGIN.index,
+            restored,
+            cluster_version: VERSION,
             ..MemberRecord::default()
         };
-        let meta =
-            SnapshotMeta { last: Some(ORIGIN), membership_id: Some(ORIGIN), membership, ..SnapshotMeta::default() };
+        let meta = SnapshotMeta {
+            last: Some(ORIGIN),
+            membership_id: Some(ORIGIN),
+            membership,
+            restored,
+            cluster_version: VERSION,
+            ..SnapshotMeta::default()
+        };
         let (image, estimated_bytes) = (store.freeze(), store.size_bytes());
         Ok(Self { image, out: SnapshotWriter::default(), meta: Some(meta), record, estimated_bytes })
     }
@@ -93,6 +106,7 @@ impl Files {
 /// Members that start from different states must refuse each other, since their logs would not show the difference.
 fn cluster_id(plan: &Plan, checksum: &[u8]) -> u64 {
     let founders = plan.cluster.cluster_id().to_le_bytes();
-    let digest = Sha256::digest([&founders, checksum, &plan.revision_bump.to_le_bytes()].concat());
+    let bump = plan.revision_bump.map_or_else(Vec::new, |bump| bump.to_le_bytes().to_vec());
+    let digest = Sha256::digest([&founders, checksum, &bump, &VERSION.to_le_bytes()].concat());
     u64::from_be_bytes(*digest.first_chunk().expect("a digest has 32 bytes")).max(1)
 }

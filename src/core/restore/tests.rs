@@ -32,10 +32,16 @@ fn etcd_s() -> Bytes {
     [&database[..], &Sha256::digest(&database)].concat().into()
 }
 
-fn plan(name: &str, token: &str, revision_bump: u64) -> Plan {
+fn plan(name: &str, token: &str, revision_bump: impl Into<Option<u64>>) -> Plan {
     let cluster = InitialCluster::new(token, ["a", "b"].map(|name| (name.to_owned(), format!("http://{name}:1"))));
     let cluster = cluster.unwrap();
-    Plan { member_id: cluster.seat(name).unwrap().id, cluster, name: name.to_owned(), revision_bump }
+    Plan {
+        member_id: cluster.seat(name).unwrap().id,
+        cluster,
+        name: name.to_owned(),
+        revision_bump: revision_bump.into(),
+        wall_clock_ms: 5,
+    }
 }
 
 fn restore(file: &Bytes, plan: Plan) -> Result<(MemberRecord, SnapshotFile), Unusable> {
@@ -61,10 +67,16 @@ fn members_restored_apart_get_one_cluster_and_one_state() {
 #[test]
 fn another_file_token_or_bump_makes_another_cluster() {
     let (one, other) = (sealed(&bare(vec![1])), sealed(&bare(vec![2])));
-    let restored = [(&one, "token", 0), (&other, "token", 0), (&one, "other", 0), (&one, "token", 1)];
+    let restored = [
+        (&one, "token", None),
+        (&other, "token", None),
+        (&one, "other", None),
+        (&one, "token", Some(0)),
+        (&one, "token", Some(1)),
+    ];
     let ids = restored.map(|(file, token, bump)| restore(file, plan("a", token, bump)).unwrap().0.cluster_id);
     let founded = plan("a", "token", 0).cluster.cluster_id();
-    assert_eq!(ids.into_iter().chain([founded]).collect::<std::collections::BTreeSet<_>>().len(), 5);
+    assert_eq!(ids.into_iter().chain([founded]).collect::<std::collections::BTreeSet<_>>().len(), 6);
 }
 
 #[test]

@@ -58,6 +58,11 @@ impl Scheduler {
         }
     }
 
+    /// The store has come this far. A token is above it, and so above any that a restore has lost.
+    pub fn handle_revision(&mut self, revision: Revision) {
+        self.revision = self.revision.max(revision);
+    }
+
     fn handle_change(&mut self, key: Key, kv: &KeyValue, now: Duration) {
         let value = (kv.version > 0).then_some(&kv.value[..]);
         let revision = if kv.version > 0 { kv.mod_revision } else { 0 };

@@ -18,6 +18,8 @@ pub const DRAINS: &str = "/quorate/drains/";
 pub const ROLLOUTS: &str = "/quorate/rollouts/";
 pub const PLACEMENTS: &str = "/quorate/placements/";
 pub const FENCE: &str = "/quorate/scheduler";
+/// A restore or `--force-new-cluster` writes this. Tokens up to its revision may have been overtaken by lost ones.
+pub const SKIP: &str = "/quorate/rollouts/.skip";
 /// Agents write these, under their leases.
 pub const HOSTS: &str = "/quorate/hosts/";
 pub const REPORTS: &str = "/quorate/reports/";

@@ -132,6 +132,7 @@ impl Store {
         let summary = Summary {
             revision: self.view.revision,
             compacted: self.view.compacted,
+            skipped: self.view.skipped.to_vec(),
             last_change: self.view.history.end() - 1,
             written_bytes,
             obsolete_bytes,
@@ -180,7 +181,13 @@ impl Store {
         let Summary { revision, compacted, last_change, written_bytes, obsolete_bytes, freed_bytes, .. } = summary;
         let history = History::from_archive(Archive { file: file.clone(), rows, last_change });
         Ok(Self {
-            view: View { index: Index::from_sorted(entries), history, revision, compacted },
+            view: View {
+                index: Index::from_sorted(entries),
+                history,
+                revision,
+                compacted,
+                skipped: summary.skipped.into(),
+            },
             leases,
             alarms: Alarms::from_rows(&summary.alarms),
             auth: Auth::from_rows(summary.auth.unwrap_or_default(), &users, &roles),
@@ -205,6 +212,7 @@ fn describes_a_store(summary: &Summary, rows: &[ChangeRow], entries: &[Entry], l
     let in_history = |number: u64, at: Revision| (1..=last_change).contains(&number) && (1..=revision).contains(&at);
     counters.iter().chain([&summary.lease_clock_ms]).all(|&counter| counter < LogId::COUNT_MAX)
         && (-1..=revision).contains(&compacted)
+        && summary.skipped.iter().all(|skipped| skipped.start < skipped.end && skipped.end <= revision)
         && rows.is_sorted_by(|a, b| a.number < b.number && a.revision <= b.revision)
         && rows.iter().all(|row| in_history(row.number, row.revision) && row.previous < row.number)
         && entries.is_sorted_by(|a, b| a.key < b.key)

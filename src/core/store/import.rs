@@ -11,6 +11,7 @@ use crate::core::key_range::KeyRange;
 use crate::core::proto::mvcc::KeyValue;
 use crate::core::proto::raft::LogId;
 use crate::core::proto::store::LeaseRow;
+use crate::core::znode::ZXID_RAISE_MAX;
 use crate::core::{LeaseId, Revision};
 
 /// Leaves room to count on from there.
@@ -117,7 +118,8 @@ impl Store {
 
     /// Returns false if that would be too far.
     pub fn skip_zxids(&mut self, count: u64) -> bool {
-        self.znodes.zxid().checked_add_unsigned(count).is_some_and(|zxid| self.znodes.raise_zxid(zxid))
+        let zxid = self.znodes.zxid().checked_add_unsigned(count).filter(|&zxid| zxid <= ZXID_RAISE_MAX);
+        zxid.map(|zxid| self.znodes.skip_to(zxid)).is_some()
     }
 
     /// Jumps to a later revision, and compacts all before it.

@@ -12,6 +12,7 @@ mod index;
 pub mod leases;
 mod postponed;
 mod range;
+mod skip;
 mod txn;
 pub mod validate;
 mod version;
@@ -186,6 +187,7 @@ impl Store {
                 Response::Auth(self.view.header())
             }
             Action::Login(_) => Response::Done,
+            Action::Skip(skip) => self.skip(*skip).map(|()| Response::Done)?,
             Action::Znodes(znodes) => self.znodes.apply(znodes, has_room)?.map_or(Response::Done, Response::Linked),
         };
         self.clear_alarm_with_room(command.quota_bytes);
@@ -196,6 +198,7 @@ impl Store {
     fn admit(&mut self, command: &Command, action: &Action) -> Result<(), ApiError> {
         let grows = match action {
             Action::Alarm(_) | Action::LeaseClockStep(_) | Action::LeaseRenew(_) => return Ok(()),
+            Action::Skip(_) => return Ok(()),
             // Whoever is to disarm an alarm has to log in first.
             Action::Auth(_) | Action::Login(_) => return Ok(()),
             _ if self.alarms.is_raised(AlarmType::Corrupt) => return Err(ApiError::Corrupt),

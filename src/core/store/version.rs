@@ -2,7 +2,7 @@
 //!
 //! The matches name every kind and every field, so a new one does not compile until it has been given a version here.
 
-use crate::core::proto::store::{Command, LeaseClockStep, auth_change::Change, command::Action};
+use crate::core::proto::store::{Command, LeaseClockStep, Skip, auth_change::Change, command::Action};
 use crate::core::proto::znode::command::Kind;
 
 impl Command {
@@ -29,6 +29,7 @@ impl Action {
             Self::Put(_) | Self::DeleteRange(_) | Self::Txn(_) | Self::Compact(_) | Self::Alarm(_) => 1,
             Self::LeaseGrant(_) | Self::LeaseRevoke(_) | Self::LeaseRenew(_) | Self::Login(_) => 1,
             Self::LeaseClockStep(LeaseClockStep { elapsed_ms: _, renewals_seen: _, znode_renewals_seen: _ }) => 1,
+            Self::Skip(Skip { wall_clock_ms: _ }) => 2,
             Self::Auth(auth) => auth.change.as_ref().map_or(1, Change::version_needed),
             Self::Znodes(znodes) => znodes.kind.as_ref().map_or(1, Kind::version_needed),
         }

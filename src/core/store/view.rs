@@ -1,5 +1,7 @@
 //! The keys at every retained revision. A clone is cheap, and stays as it is while writes go on.
 
+use std::sync::Arc;
+
 use bytes::Bytes;
 
 use super::history::History;
@@ -9,6 +11,7 @@ use crate::core::error::{ApiError, StoreError};
 use crate::core::key_range::KeyRange;
 use crate::core::proto::etcd::{HashKvResponse, RangeRequest, ResponseHeader};
 use crate::core::proto::mvcc::KeyValue;
+use crate::core::proto::store::SkippedRevisions;
 use crate::core::{LeaseId, Revision};
 
 #[derive(Clone)]
@@ -18,11 +21,13 @@ pub struct View {
     pub(super) revision: Revision,
     /// Revisions before this one cannot be read. It is -1 at first, so a compaction at 0 succeeds once.
     pub(super) compacted: Revision,
+    /// These count as compacted too.
+    pub(super) skipped: Arc<[SkippedRevisions]>,
 }
 
 impl Default for View {
     fn default() -> Self {
-        Self { index: Index::default(), history: History::default(), revision: 1, compacted: -1 }
+        Self { index: Index::default(), history: History::default(), revision: 1, compacted: -1, skipped: [].into() }
     }
 }
 
@@ -52,7 +57,7 @@ impl View {
         match revision {
             ..=0 => Ok(self.revision),
             _ if revision > self.revision => Err(ApiError::FutureRevision),
-            _ if revision < self.compacted => Err(ApiError::Compacted),
+            _ if self.compacted_until(revision).is_some() => Err(ApiError::Compacted),
             _ => Ok(revision),
         }
     }

@@ -105,7 +105,7 @@ impl Store {
 
     /// Moves the compaction point and nothing else. The next snapshot leaves out what lies behind it.
     pub(super) fn compact(&mut self, revision: Revision) -> Result<CompactionResponse, StoreError> {
-        if revision <= self.view.compacted {
+        if revision == self.view.compacted || self.view.compacted_until(revision).is_some() {
             return Err(ApiError::Compacted.into());
         }
         if revision > self.view.revision {

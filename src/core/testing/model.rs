@@ -192,6 +192,7 @@ impl Model {
                 Response::Done
             }
             Action::Alarm(alarm) => Response::Alarm(AlarmResponse { header: self.header(), alarms: self.alarm(alarm) }),
+            Action::Skip(_) => unreachable!("no generated request is one"),
             Action::Auth(_) | Action::Login(_) | Action::Znodes(_) => unreachable!("these have models of their own"),
         })
     }

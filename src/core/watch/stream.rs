@@ -229,9 +229,9 @@ impl Watch {
         room: usize,
         outbox: &mut Outbox,
     ) -> Result<bool, Damage> {
-        if self.next < view.compacted() {
+        if let Some(compact_revision) = view.compacted_until(self.next) {
             self.phase = Phase::Compacted;
-            outbox.reply(WatchResponse { canceled: true, compact_revision: view.compacted(), ..response(id, 0) });
+            outbox.reply(WatchResponse { canceled: true, compact_revision, ..response(id, 0) });
             return Ok(false);
         }
         let history = view.history();

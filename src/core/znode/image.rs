@@ -70,6 +70,8 @@ impl Znodes {
             dooms: dooms.collect(),
             summary: Some(Summary {
                 zxid: self.zxid,
+                skipped_start: self.skipped.start,
+                skipped_end: self.skipped.end,
                 clock_ms: self.timers.clock_ms(),
                 renewals: self.timers.renewals(),
             }),
@@ -120,11 +122,17 @@ impl Loader {
 
     pub fn finish(self) -> Option<Znodes> {
         let Self { tree, rest, has_begun, is_unsound } = self;
-        let Summary { zxid, clock_ms, renewals } = rest.summary.or((!has_begun).then(Summary::default))?;
+        let Summary { zxid, skipped_start, skipped_end, clock_ms, renewals } =
+            rest.summary.or((!has_begun).then(Summary::default))?;
         let leaves_room = (0..ZXID_RAISE_MAX + ZXID_RAISE_MAX / 2).contains(&zxid);
         (!is_unsound && leaves_room && is_count(clock_ms) && is_count(renewals)).then_some(())?;
 
-        let mut znodes = Znodes { zxid, timers: Timers::at(clock_ms, renewals), ..Znodes::default() };
+        let mut znodes = Znodes {
+            zxid,
+            skipped: skipped_start..skipped_end,
+            timers: Timers::at(clock_ms, renewals),
+            ..Znodes::default()
+        };
         let sound = |timer: Option<Timer>| timer.filter(|timer| timer.duration_ms <= TTL_MS_MAX);
         for SessionRow { link, password_digest, next_sequence, timer } in rest.sessions {
             let Link { session: id, epoch } = link.filter(|link| is_count(link.epoch) && is_count(next_sequence))?;

@@ -19,6 +19,7 @@ pub mod words;
 mod tests;
 
 use std::collections::{BTreeMap, BTreeSet};
+use std::ops::Range;
 
 use bytes::Bytes;
 
@@ -79,6 +80,8 @@ pub struct Session {
 pub struct Znodes {
     tree: Tree,
     zxid: Zxid,
+    /// From the first zxid ever skipped to the last.
+    skipped: Range<Zxid>,
     sessions: BTreeMap<SessionId, Session>,
     timers: Timers<Timed>,
     news: Vec<News>,
@@ -169,6 +172,18 @@ impl Znodes {
     pub fn raise_zxid(&mut self, floor: Zxid) -> bool {
         self.zxid = self.zxid.max(if floor <= ZXID_RAISE_MAX { floor } else { 0 });
         floor <= ZXID_RAISE_MAX
+    }
+
+    /// Passes over zxids that lost writes may have had.
+    pub fn skip_to(&mut self, zxid: Zxid) {
+        let start = if self.skipped.is_empty() { self.zxid + 1 } else { self.skipped.start };
+        (self.skipped, self.zxid) = (start..zxid, zxid);
+    }
+
+    /// Whether a client that has seen `seen` may have missed a change at `zxid`. Any znode may have gone back for one
+    /// that has seen lost writes.
+    pub fn is_news(&self, zxid: Zxid, seen: Zxid) -> bool {
+        zxid > seen || self.skipped.contains(&seen)
     }
 
     fn connect(&mut self, connect: &Connect) -> Result<Option<Link>, ApiError> {

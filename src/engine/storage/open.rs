@@ -7,11 +7,11 @@ use bytes::Bytes;
 use tracing::warn;
 
 use super::folder::Folder;
-use super::secession::secede;
+use super::secession::{is_forced, secede};
 use super::segments::{Segments, do_chores};
 use super::{Identity, Snapshots, Wal};
 use crate::core::damage::{Damage, Problem};
-use crate::core::proto::raft::{Entry, MemberRecord, Repair, entry::Payload};
+use crate::core::proto::raft::{Entry, MemberRecord, Repair, Vote, entry::Payload};
 use crate::core::versions::PROTOCOL;
 use crate::core::{member_record, snapshot, wal};
 use crate::engine::config::{Bootstrap, Config};
@@ -40,8 +40,14 @@ impl Storage {
         let folder = Folder(disk);
         let identity = Identity::new(folder.clone(), identify::<R>(&folder, config, M::KIND).await?);
         let wal_is_marked = check_wal_owner(&folder, &identity).await?;
-        if config.force_new_cluster && identity.record().repair() != Repair::None {
+        let forced = is_forced(config, &identity.record());
+        if forced && identity.record().repair() != Repair::None {
             return Err(Fault::NothingToForce);
+        } else if config.force_new_cluster && !forced {
+            warn!(
+                "--force-new-cluster is ignored, since the last start had it too; \
+                 to force a new cluster again, start once without it, and then with it"
+            );
         }
         for name in DATA_FOLDERS {
             folder.create_folder(name).await?;
@@ -56,7 +62,7 @@ impl Storage {
 
         if identity.record().repair() != Repair::SetAside {
             match Self::recover::<R, M>(&folder, &identity, config, halt).await {
-                Err(Fault::Damaged(damage)) if config.force_new_cluster => return Err(Fault::DamagedAlone(damage)),
+                Err(Fault::Damaged(damage)) if forced => return Err(Fault::DamagedAlone(damage)),
                 Err(Fault::Damaged(damage)) => mark_for_repair(&identity, damage).await?,
                 opened => return opened,
             }
@@ -111,15 +117,19 @@ impl Storage {
         snapshots.tidy().await?;
         let (mut segments, chores) =
             Segments::begin(folder, identity, config.limits, recovered.segments, previous_length).await?;
+        let forced = is_forced(config, &record);
         let is_founder = record.newest_segment == 0 && record.membership_index == 0 && record.repair() == Repair::None;
         if is_founder && log.log().last().is_none() {
             // Every founder writes the same first entry, so none has to win an election to begin.
             log.append([Entry { term: 0, index: 0, payload: record.membership.map(Payload::Membership) }], drop);
-        } else if config.force_new_cluster {
-            secede::<R>(identity, &log).await?;
+        } else if forced {
+            secede::<R, M>(config, identity, &snapshots, &log).await?;
         }
         log.write_once(&mut segments).await?;
-        identity.update(|record| record.newest_segment = segments.newest()).await?;
+        let opened = |record: &mut MemberRecord| {
+            (record.newest_segment, record.force_is_spent) = (segments.newest(), config.force_new_cluster);
+        };
+        identity.update(opened).await?;
 
         halt.spawn::<R>(log.clone().run_writer::<R>(segments));
         halt.spawn::<R>(do_chores::<R>(folder.clone(), identity.clone(), chores));
@@ -137,14 +147,20 @@ async fn identify<R: Runtime>(folder: &Folder, config: &Config, machine: &str) -
         // A member may be renamed or moved, but one that is both is taken for another, unless it is starting a
         // cluster of its own: restores are often made without the member's flags.
         let is_alone = record.membership.as_ref().is_some_and(|membership| membership.seats.len() == 1);
-        let starts_afresh = config.force_new_cluster || (is_alone && record.newest_segment == 0);
+        let starts_afresh = is_forced(config, &record) || (is_alone && record.newest_segment == 0);
         let moved = record.seat().is_some_and(|seat| !seat.peer_urls.iter().any(|url| config.peer_urls.contains(url)));
         if moved && record.name != config.name && !starts_afresh {
             return Err(Fault::OtherMember(record.name));
         } else if moved && is_alone {
             warn!("the cluster has another peer URL for this member; run `etcdctl member update` before adding others");
         }
-        check_standing(&record)?;
+        let displaced_by = if is_forced(config, &record) { 0 } else { record.displaced_by };
+        check_standing(&MemberRecord { displaced_by, ..record.clone() })?;
+        if record.restored.is_some() && record.first_term() == 0 {
+            // The term of the first entry stands for the clock in the skip.
+            let clock = Vote { term: R::wall_clock().as_millis() as u64, ..Vote::default() };
+            record.vote = record.vote.filter(|vote| vote.term >= clock.term).or(Some(clock));
+        }
         record.name.clone_from(&config.name);
         return Ok(record);
     }
@@ -165,6 +181,7 @@ async fn identify<R: Runtime>(folder: &Folder, config: &Config, machine: &str) -
             member_id: founding.seat.id,
             membership: Some(founding.membership.clone()),
             machine: machine.to_owned(),
+            is_founder: true,
             ..MemberRecord::default()
         },
         Bootstrap::Join { .. } if config.force_new_cluster => return Err(Fault::NothingToForce),
@@ -181,6 +198,7 @@ async fn identify<R: Runtime>(folder: &Folder, config: &Config, machine: &str) -
 pub fn check_standing(record: &MemberRecord) -> Result<(), Fault> {
     match record {
         MemberRecord { refused_by: peer @ 1.., .. } => Err(Fault::Wiped(*peer)),
+        MemberRecord { displaced_by: cluster @ 1.., .. } => Err(Fault::Displaced(*cluster)),
         _ if record.removed.contains(&record.member_id) => Err(Fault::Removed),
         _ if record.cluster_version > PROTOCOL => Err(Fault::Outdated(record.cluster_version)),
         _ => Ok(()),

@@ -16,7 +16,7 @@ use crate::core::proto::etcd::TxnRequest;
 use crate::core::proto::etcd::request_op::Request;
 use crate::core::proto::etcd::response_op::Response;
 use crate::core::requests::{one_key, operations};
-use crate::core::services::keys::{self, LOCK, PLACEMENTS, Place, REPORTS, ROLLOUTS};
+use crate::core::services::keys::{self, LOCK, PLACEMENTS, Place, REPORTS, ROLLOUTS, SKIP};
 use crate::core::services::launch::{Run, backoff};
 use crate::core::services::records::{Placement, Record, Report, Rollout, State, Want};
 use crate::core::services::spec::Spec;
@@ -51,6 +51,8 @@ struct Word {
     want: Option<Want>,
     is_locked: bool,
     rollout: Option<Rollout>,
+    /// The place is from before a restore, so a higher token may have been in use since.
+    has_old_token: bool,
 }
 
 impl<R: Runtime> Instance<R> {
@@ -219,7 +221,12 @@ impl<R: Runtime> Instance<R> {
     async fn permit(&self) -> Option<Result<(Duration, Arc<Spec>), String>> {
         let known = self.run.lock().as_ref().map(|run| run.spec.clone());
         match self.ask(PERMIT_TIME).await {
-            Ok(Word { sent, want: Some(Want::Run), is_locked: false, rollout }) => {
+            Ok(Word { has_old_token: true, .. }) => {
+                info!("giving up {}, so that it is placed again with a token from after the restore", self.place);
+                self.wish.update(|wish| *wish = wish.map(|_| Want::Stop));
+                None
+            }
+            Ok(Word { sent, want: Some(Want::Run), is_locked: false, rollout, .. }) => {
                 let edition =
                     rollout.iter().flat_map(Rollout::editions).find(|edition| edition.id == self.placement.edition);
                 let spec = known.or(edition.map(|edition| edition.spec.clone()));
@@ -231,22 +238,24 @@ impl<R: Runtime> Instance<R> {
     }
 
     async fn ask(&self, timeout: Duration) -> Result<Word, Error> {
-        let keys = [self.place.key(PLACEMENTS), LOCK.into(), keys::named(ROLLOUTS, &self.place.service)];
+        let keys = [self.place.key(PLACEMENTS), LOCK.into(), keys::named(ROLLOUTS, &self.place.service), SKIP.into()];
         let txn = TxnRequest {
             success: operations(keys.map(|key| Request::RequestRange(one_key(key)))),
             ..TxnRequest::default()
         };
         let (sent, read) = (R::now(), self.agent.client.call(Repeat::Freely, timeout, methods::TXN, txn).await?);
-        let value = |at: usize| match read.responses.get(at)?.response.as_ref()? {
-            Response::ResponseRange(range) => range.kvs.first().map(|kv| &kv.value[..]),
+        let kv = |at: usize| match read.responses.get(at)?.response.as_ref()? {
+            Response::ResponseRange(range) => range.kvs.first(),
             _ => None,
         };
+        let value = |at| kv(at).map(|kv| &kv.value[..]);
         let want = value(0).and_then(|value| Placement::decode(value).ok()).map(|placement| placement.want);
         Ok(Word {
             sent,
             want,
             is_locked: value(1).is_some(),
             rollout: value(2).and_then(|value| Rollout::decode(value).ok()),
+            has_old_token: kv(3).is_some_and(|skip| self.place.token <= skip.mod_revision),
         })
     }
 

@@ -23,7 +23,7 @@ async fn a_backup_holds_znodes_and_sessions_and_a_bump_raises_the_zxid() {
     let ticket = Hello { last_zxid_seen, ..session.ticket() };
 
     let mut plain = Cluster::with_zookeeper(1, &[]);
-    plain[0].restore(&file, &[]).await;
+    plain[0].restore(&file, &["--bump-revision=0"]).await;
     plain.start_all().await;
     assert!(Session::try_open(&plain[0].zookeeper_port, &ticket).await.is_err());
     plain[0].process().await_log("it has seen zxid 0x4, and this cluster is at 0x3").await;
@@ -34,7 +34,7 @@ async fn a_backup_holds_znodes_and_sessions_and_a_bump_raises_the_zxid() {
     let mut session = Session::open_with(&bumped[0].zookeeper_port, &ticket).await;
     assert_eq!(session.get("/app").await, before);
     assert_eq!(session.ok(Read::Ephemerals("/".into())).await, Reply::Names(vec!["/app/lock-0000000000".into()]));
-    assert_eq!(session.call(&set("/app", "")).await.unwrap().zxid, 1004);
+    assert!(session.call(&set("/app", "")).await.unwrap().zxid >= 1004);
 }
 
 #[tokio::test]

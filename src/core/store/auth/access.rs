@@ -65,6 +65,7 @@ impl Auth {
             Proof::BadToken => return Err(ApiError::InvalidToken),
             // As in etcd, a trusted certificate is a login even if no user has its name.
             Proof::Certificate => user.map_or(&NO_ROLES, |user| &user.roles),
+            Proof::Token if self.was_skipped(identity.auth_revision) => return Err(ApiError::InvalidToken),
             Proof::Token => {
                 let user = user.filter(|user| identity.auth_revision >= user.logins_from.max(self.summary.logins_from));
                 &user.ok_or(ApiError::InvalidToken)?.roles
@@ -154,6 +155,7 @@ impl Access<'_> {
             | Action::Auth(_)
             | Action::LeaseClockStep(_)
             | Action::Login(_)
+            | Action::Skip(_)
             | Action::Znodes(_) => self.check_rank(Rank::Root),
         }
     }

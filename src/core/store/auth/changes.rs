@@ -21,7 +21,7 @@ fn check_name(name: &str, if_empty: ApiError) -> Result<(), ApiError> {
 
 impl Auth {
     pub(in crate::core::store) fn change(&mut self, change: &Change) -> Result<(), ApiError> {
-        let (enabled, next_revision) = (self.is_enabled(), self.revision() + 1);
+        let (enabled, next_revision) = (self.is_enabled(), self.next_revision());
         let keep_root = |name: &str| refuse_if(enabled && name == ROOT, ApiError::InvalidAuthChange);
         match change {
             Change::Enable(_) => return self.enable(),

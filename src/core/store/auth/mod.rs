@@ -108,6 +108,23 @@ impl Auth {
         self.summary.revision
     }
 
+    pub(super) fn next_revision(&self) -> u64 {
+        (self.revision() + 1).max(self.summary.skipped_end.min(LogId::COUNT_MAX))
+    }
+
+    /// The next change gets `revision`. A token from lost writes would otherwise count again once its number is reached.
+    pub(super) fn skip_to(&mut self, revision: u64) {
+        if self.summary.skipped_start == 0 {
+            self.summary.skipped_start = self.revision() + 1;
+        }
+        self.summary.skipped_end = revision;
+    }
+
+    /// Between two skips, only the present revision is known to be sound.
+    fn was_skipped(&self, revision: u64) -> bool {
+        revision != self.revision() && (self.summary.skipped_start..self.summary.skipped_end).contains(&revision)
+    }
+
     /// Differs after any change that could take a right away.
     pub fn edition(&self) -> (u64, bool) {
         (self.revision(), self.is_enabled())
@@ -175,6 +192,6 @@ impl Store {
     pub fn import_auth(&mut self, enabled: bool, revision: u64, users: Vec<authpb::User>, roles: Vec<authpb::Role>) {
         let revision = revision.min(LogId::COUNT_MAX);
         let users: Vec<_> = users.into_iter().map(|user| UserRow { user: Some(user), logins_from: revision }).collect();
-        self.auth = Auth::from_rows(AuthSummary { enabled, revision, logins_from: 0 }, &users, &roles);
+        self.auth = Auth::from_rows(AuthSummary { enabled, revision, ..AuthSummary::default() }, &users, &roles);
     }
 }

@@ -134,8 +134,12 @@ impl<'a> Reader<'a> {
                 let missed = match (self.znodes.tree().get(path), awaited) {
                     (None, EventKind::Created) => None,
                     (None, _) => Some(EventKind::Deleted),
-                    (Some(node), EventKind::DataChanged) => (node.mzxid > old.seen).then_some(awaited),
-                    (Some(node), EventKind::ChildrenChanged) => (node.pzxid > old.seen).then_some(awaited),
+                    (Some(node), EventKind::DataChanged) => {
+                        self.znodes.is_news(node.mzxid, old.seen).then_some(awaited)
+                    }
+                    (Some(node), EventKind::ChildrenChanged) => {
+                        self.znodes.is_news(node.pzxid, old.seen).then_some(awaited)
+                    }
                     (Some(_), _) => Some(awaited),
                 };
                 match missed {
