@@ -50,6 +50,11 @@ impl SnapshotMeta {
 }
 
 impl View {
+    /// Where a reader that has all of `revision` goes on.
+    pub fn revision_after(&self, revision: Revision) -> Revision {
+        self.skipped.iter().find(|skipped| skipped.start == revision + 1).map_or(revision + 1, |skipped| skipped.end)
+    }
+
     /// If `revision` is compacted or was skipped, the next that is neither.
     pub fn compacted_until(&self, revision: Revision) -> Option<Revision> {
         let kept = revision.max(self.compacted);

@@ -185,7 +185,7 @@ impl Stream {
         }
         let step = large.step(view, limits, room, had_begun || self.outbox.has_reached(large.place))?;
         if let Some(watch) = watch.filter(|_| matches!(step, Step::Piece(_) | Step::Done)) {
-            (watch.next, watch.quiet) = (large.revision + 1, watch.quiet && !large.has_begun);
+            (watch.next, watch.quiet) = (view.revision_after(large.revision), watch.quiet && !large.has_begun);
             self.behind.rotate_left(1);
         }
         self.large = (matches!(step, Step::Piece(_) | Step::Busy) && !large.is_sent()).then_some(large);

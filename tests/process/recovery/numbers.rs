@@ -92,6 +92,19 @@ async fn revisions_rise_when_a_survivor_that_lags_is_forced() {
     assert_only_lost_revisions_are_gone(&cluster[0].client().await, kept, lost).await;
 }
 
+/// A revision that is too large for one response is sent by itself, and the watch goes on after it.
+#[tokio::test]
+async fn a_watch_crosses_the_skip_right_after_a_large_revision() {
+    let mut cluster = Cluster::start(1, &[]).await;
+    let client = cluster[0].client().await;
+    let large = put(&client, "key", vec![2; 1_400_000]).await;
+    let file = cluster[0].save(&[]).await;
+    restore_over(&mut cluster, &file, &[]).await;
+    let client = cluster[0].client().await;
+    let new = put(&client, "key", "new").await;
+    assert_eq!(watch_from(&client, large).await.changes_through(new).await.len(), 2);
+}
+
 #[tokio::test]
 async fn any_bump_skips_too_and_only_zero_keeps_the_numbers() {
     let mut cluster = Cluster::start(1, &[]).await;
