@@ -121,6 +121,7 @@ impl Network {
                 streams_max: peers::STREAMS_PER_CONNECTION_MAX,
                 ping_interval: Some(peers::PING_INTERVAL),
                 ping_timeout: config.peer_read_timeout,
+                ..Tuning::default()
             },
         })
     }

@@ -132,11 +132,13 @@ impl<R: Runtime> Node<R> {
         let (header, backup) =
             self.read_as(&identity, Rank::Root, |store| (store.view().header(), Backup::of(store))).await?;
         let header = self.sign(header);
-        Ok(futures_util::stream::try_unfold((self.clone(), backup), move |(node, mut backup)| async move {
+        // What is read at once can be as long as a value, and is held again on its way out.
+        let room = self.room_to_send(2 * self.config().request_bytes_max)?;
+        Ok(futures_util::stream::try_unfold((self.clone(), backup, room), move |(node, mut backup, room)| async move {
             let (blob, backup) = R::blocking(move || (backup.next_piece(), backup)).await;
             let Some(blob) = node.verdict(blob)? else { return Ok(None) };
             let (remaining_bytes, version) = (backup.remaining_bytes(), ETCD_VERSION.to_owned());
-            Ok(Some((SnapshotResponse { header, remaining_bytes, blob, version }, (node, backup))))
+            Ok(Some((SnapshotResponse { header, remaining_bytes, blob, version }, (node, backup, room))))
         }))
     }
 }

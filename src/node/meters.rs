@@ -12,6 +12,8 @@ use crate::engine::meters::{Counter, Histogram};
 
 /// gRPC's status codes run from 0 to 16.
 pub const STATUS_CODES: usize = 17;
+/// Clients name their API's version as they like, so only so many of 3.0, 3.1 and on are told apart.
+pub const API_VERSIONS: usize = 16;
 
 /// The calls of one method.
 #[derive(Default)]
@@ -24,6 +26,15 @@ pub struct CallMeter {
     pub handling_times: Histogram,
     pub received_bytes: Counter,
     pub sent_bytes: Counter,
+    /// By the minor number. The last is for all others.
+    pub by_api_version: [Counter; API_VERSIONS + 1],
+}
+
+impl CallMeter {
+    pub fn count_api_version(&self, version: Option<(usize, usize)>) {
+        let minor = version.filter(|&(major, _)| major == 3).map_or(API_VERSIONS, |(_, minor)| minor);
+        self.by_api_version[minor.min(API_VERSIONS)].add(1);
+    }
 }
 
 /// They live here because several members may share a process.

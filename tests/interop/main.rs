@@ -5,6 +5,7 @@ mod support;
 
 mod config_files;
 mod console;
+mod coredns;
 mod differential;
 mod discovery;
 mod etcdctl;

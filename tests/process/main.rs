@@ -19,6 +19,7 @@ mod fleet;
 mod formats;
 mod gateway;
 mod http;
+mod http2;
 mod identity;
 mod inspect;
 mod layers;

@@ -20,6 +20,15 @@ pub struct Listing {
 }
 
 impl Listing {
+    /// Its responses come as things happen, for as long as the client stays.
+    pub fn is_open_ended(&self) -> bool {
+        match self.shape {
+            Shape::Unary => false,
+            Shape::Replies => [methods::OBSERVE.path, methods::LOGS.path].contains(&self.path),
+            Shape::Duplex => true,
+        }
+    }
+
     const fn of<In: Name, Out: Name>(method: &Method<In, Out>, shape: Shape) -> Self {
         Self { path: method.path, shape, request: In::full_name, response: Out::full_name }
     }

@@ -21,3 +21,51 @@ pub fn framed_with_length(message: &impl Message, length: usize) -> Vec<u8> {
     message.encode_raw(&mut bytes);
     bytes
 }
+
+/// Follows the framing, wherever chunks happen to end.
+#[derive(Default)]
+pub(super) struct Gauge {
+    /// Of the current message, with its prefix.
+    arrived: usize,
+    /// What its prefix has said so far.
+    length: u32,
+    pub longest: usize,
+}
+
+impl Gauge {
+    pub fn is_between_messages(&self) -> bool {
+        self.arrived == 0
+    }
+
+    pub fn pass(&mut self, mut data: &[u8]) {
+        while let Some(&byte) = data.first() {
+            let taken = if self.arrived < PREFIX_BYTES {
+                // The first byte, a flag, is shifted out again.
+                self.length = self.length << 8 | u32::from(byte);
+                1
+            } else {
+                data.len().min(PREFIX_BYTES + self.length as usize - self.arrived)
+            };
+            (data, self.arrived) = (&data[taken..], self.arrived + taken);
+            self.longest = self.longest.max(self.arrived);
+            if self.arrived == PREFIX_BYTES + self.length as usize {
+                self.arrived = 0;
+            }
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn the_longest_message_is_found_however_the_bytes_are_cut() {
+        let bytes = [0, 300, 7, 0, 256].map(|length| [&prefix(length)[..], &vec![0xff; length as usize]].concat());
+        for chunk_bytes in 1..40 {
+            let mut gauge = Gauge::default();
+            bytes.concat().chunks(chunk_bytes).for_each(|chunk| gauge.pass(chunk));
+            assert_eq!((gauge.longest, gauge.arrived), (305, 0), "in chunks of {chunk_bytes}");
+        }
+    }
+}

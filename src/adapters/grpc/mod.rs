@@ -7,6 +7,7 @@ pub(super) mod catalog;
 pub mod channel;
 pub mod codec;
 pub(super) mod framing;
+mod gzip;
 mod health;
 pub(super) mod items;
 pub mod link;
@@ -15,6 +16,7 @@ pub mod pipe;
 pub mod proxy;
 mod replay;
 pub mod server;
+mod terms;
 mod unary;
 mod watch;
 
@@ -22,6 +24,7 @@ use std::error::Error;
 
 use tonic::Status;
 
+pub(super) use self::arriving::silent_between_messages;
 use super::listener::Response;
 use crate::core::error::ApiError;
 pub use crate::core::methods;

@@ -82,6 +82,8 @@ impl Pipe {
         let mut builder = Builder::new(TokioExecutor::new());
         // Calls whose responses nobody reads must not use up the window of the others.
         builder.initial_connection_window_size(i32::MAX as u32);
+        // h2 counts each late answer to a call that has timed out as an error, and would close the connection for them.
+        builder.max_local_error_reset_streams(None);
         if let Some((interval, timeout)) = self.dialer.ping {
             builder.timer(TokioTimer::new()).keep_alive_interval(interval).keep_alive_timeout(timeout);
         }

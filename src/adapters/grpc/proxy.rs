@@ -15,7 +15,9 @@ use tonic::{Status, Streaming};
 use super::call::{ending_on_bad_request, once};
 use super::catalog::{self, METHODS, Shape};
 use super::codec::{Checked, Raw};
+use super::gzip::Gzip;
 use super::metering::{self, OpenCall};
+use super::terms::Terms;
 use super::{arriving, health, methods, not_found, watch};
 use crate::adapters::caller::caller_of;
 use crate::adapters::listener::{Request, Response};
@@ -50,8 +52,25 @@ impl Front {
     }
 
     pub fn handle_grpc(&self, connection: Usage, request: Request) -> BoxFuture<'static, Response> {
-        let (proxy, request) = (self.proxy.clone(), request.map(Body::new));
-        let Some(position) = catalog::position(request.uri().path()) else {
+        let (position, mut request) = (catalog::position(request.uri().path()), request.map(Body::new));
+        let (all, held_bytes_max) = (self.usage.clone(), self.held_bytes_max);
+        let room = move |direction| Room::new(direction, held_bytes_max, all.clone(), connection.clone());
+        let method = position.map(|position| (&METHODS[position], &*self.meters[position]));
+        let gzip = || Gzip { message_bytes_max: self.request_bytes_max, room: Arc::new(room.clone()) };
+        match Terms::take(&mut request, method, gzip) {
+            Ok(terms) => terms.apply(self.dispatch(position, request, room)),
+            Err(refusal) => ready(refusal.into_http()).boxed(),
+        }
+    }
+
+    fn dispatch(
+        &self,
+        position: Option<usize>,
+        request: http::Request<Body>,
+        room: impl Fn(Direction) -> Room + Send + 'static,
+    ) -> BoxFuture<'static, Response> {
+        let proxy = self.proxy.clone();
+        let Some(position) = position else {
             return match request.uri().path() {
                 health::CHECK => health::check(proxy, request).boxed(),
                 health::WATCH => health::watch(proxy, request).boxed(),
@@ -75,8 +94,6 @@ impl Front {
             let first = if METHODS[position].shape == Shape::Duplex { None } else { responses.try_next().await? };
             Ok::<_, Status>(tonic::Response::new(futures_util::stream::iter(first.map(Ok)).chain(responses).boxed()))
         });
-        let (all, held_bytes_max) = (self.usage.clone(), self.held_bytes_max);
-        let room = move |direction| Room::new(direction, held_bytes_max, all.clone(), connection.clone());
         let serve = move |request: http::Request<Body>| async move {
             let request = request.map(|body| arriving::counted(body, room(Direction::Arriving)));
             // The hub bounds what watches hold, and renewals are small.

@@ -1,5 +1,7 @@
 //! Hands gRPC calls to a member.
 
+use std::sync::Arc;
+
 use bytes::Bytes;
 use futures_util::FutureExt;
 use futures_util::future::BoxFuture;
@@ -8,8 +10,10 @@ use tonic::body::Body;
 use tower::BoxError;
 
 use super::call::{Call, Request};
+use super::gzip::Gzip;
 use super::metering::{self, OpenCall};
 use super::methods::each_method;
+use super::terms::Terms;
 use super::{arriving, catalog, health, not_found, unary};
 use crate::adapters::caller::caller_of;
 use crate::adapters::listener::Response;
@@ -25,15 +29,28 @@ pub fn handle<B>(node: Node<Tokio>, request: http::Request<B>) -> BoxFuture<'sta
 where
     B: http_body::Body<Data = Bytes, Error: Into<BoxError>> + Send + Unpin + 'static,
 {
-    let Some(position) = catalog::position(request.uri().path()) else {
+    let (position, mut request) = (catalog::position(request.uri().path()), request.map(Body::new));
+    let method = position.map(|position| (&catalog::METHODS[position], &*node.call_meters()[position]));
+    let gzip = || {
+        let node = node.clone();
+        Gzip { message_bytes_max: message_bytes_max(&node), room: Arc::new(move |direction| node.room(direction)) }
+    };
+    match Terms::take(&mut request, method, gzip) {
+        Ok(terms) => terms.apply(dispatch(node, position, request)),
+        Err(refusal) => std::future::ready(refusal.into_http()).boxed(),
+    }
+}
+
+fn dispatch(node: Node<Tokio>, position: Option<usize>, request: Request) -> BoxFuture<'static, Response> {
+    let Some(position) = position else {
         return match request.uri().path() {
-            health::CHECK => health::check(node, request.map(Body::new)).boxed(),
-            health::WATCH => health::watch(node, request.map(Body::new)).boxed(),
+            health::CHECK => health::check(node, request).boxed(),
+            health::WATCH => health::watch(node, request).boxed(),
             _ => std::future::ready(not_found(&request)).boxed(),
         };
     };
     let call = OpenCall::begin(node.call_meters()[position].clone());
-    HANDLERS[position](node, request.map(Body::new), call)
+    HANDLERS[position](node, request, call)
 }
 
 type Handler = fn(Node<Tokio>, Request, OpenCall) -> BoxFuture<'static, Response>;

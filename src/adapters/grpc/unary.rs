@@ -69,7 +69,7 @@ pub(super) async fn read<In: Name + Default>(
 fn check_prefix(received: &[u8], message_bytes_max: usize) -> Result<Option<usize>, Status> {
     let Some(&[compressed, a, b, c, d]) = received.first_chunk::<PREFIX_BYTES>() else { return Ok(None) };
     match u32::from_be_bytes([a, b, c, d]) as usize {
-        _ if compressed != 0 => Err(Status::unimplemented("grpc: compressed requests are not supported")),
+        _ if compressed != 0 => Err(Status::internal("grpc: compressed flag set with identity or empty encoding")),
         length if length > message_bytes_max => Err(too_large(length, message_bytes_max)),
         length if received.len() > PREFIX_BYTES + length => Err(not_one_request()),
         length => Ok(Some(PREFIX_BYTES + length)),

@@ -9,7 +9,7 @@ use http_body_util::{BodyExt, Full, Limited};
 use tonic::body::Body;
 
 use super::reply;
-use crate::adapters::listener::{Request, Response};
+use crate::adapters::listener::{Request, Response, Silence};
 use crate::adapters::runtime::Tokio;
 use crate::node::Node;
 use crate::node::room::Direction;
@@ -43,9 +43,15 @@ impl GuestRoute {
         let (mut body, mut bytes) = (Limited::new(body, node.config().request_bytes_max), BytesMut::new());
         let mut room = node.room(Direction::Arriving);
         while let Some(frame) = body.frame().await {
-            let Ok(frame) = frame else {
-                let reason = "quorate: the body is cut short, or beyond --max-request-bytes\n";
-                return reply::text(StatusCode::PAYLOAD_TOO_LARGE, reason);
+            let frame = match frame {
+                Ok(frame) => frame,
+                Err(error) if error.downcast_ref().is_some_and(Silence::caused) => {
+                    return reply::text(StatusCode::REQUEST_TIMEOUT, format!("{Silence}\n"));
+                }
+                Err(_) => {
+                    let reason = "quorate: the body is cut short, or beyond --max-request-bytes\n";
+                    return reply::text(StatusCode::PAYLOAD_TOO_LARGE, reason);
+                }
             };
             bytes.extend_from_slice(&frame.into_data().unwrap_or_default());
             if let Err(refusal) = room.grow_to(bytes.capacity()) {

@@ -1,9 +1,13 @@
 //! Accepts connections and serves HTTP or ZooKeeper's protocol on them.
 
+mod bodies;
 mod budget;
+mod http2;
 mod opening;
+mod pace;
 mod port;
 mod raw;
+mod stall;
 
 use std::convert::Infallible;
 use std::io;
@@ -12,16 +16,22 @@ use std::pin::pin;
 use std::sync::Arc;
 use std::time::Duration;
 
+use futures_util::FutureExt;
 use hyper::body::Incoming;
-use hyper_util::rt::{TokioExecutor, TokioIo, TokioTimer};
-use hyper_util::server::conn::auto::Builder;
+use hyper::server::conn::http1;
+use hyper_util::rt::{TokioIo, TokioTimer};
 use parking_lot::Mutex;
+use tokio::io::{AsyncRead, AsyncWrite};
 use tokio::sync::{Notify, OwnedSemaphorePermit, Semaphore};
 use tokio::time::{Instant, timeout};
+use tower::BoxError;
 use tracing::{debug, warn};
 
+pub use self::bodies::{OpenEnded, RequestBody, Silence};
+use self::bodies::{Source, Unsent};
 pub use self::budget::{Budget, BudgetError, raise_descriptor_limit};
 use self::opening::{Door, Opened};
+use self::pace::Pace;
 use self::port::Accepted;
 pub use self::port::{ListenError, Port};
 use super::gather;
@@ -35,15 +45,13 @@ use crate::node::{Node, zookeeper};
 
 /// Kubernetes holds a stream open for every watch, on few connections.
 pub const STREAMS_PER_CONNECTION_MAX: u32 = 1 << 16;
-const STREAM_WINDOW_BYTES: u32 = 4 << 20;
-const CONNECTION_WINDOW_BYTES: u32 = 16 << 20;
 /// How long an HTTP/1 connection may take over its next request's headers. It does not run during a response.
 const HEADERS_TIMEOUT: Duration = Duration::from_secs(120);
 const ACCEPT_PAUSE: Duration = Duration::from_millis(100);
 /// Strangers can cause warnings, and must not be able to fill the log with them.
 const WARNING_INTERVAL_MIN: Duration = Duration::from_secs(1);
 
-pub type Request = http::Request<Incoming>;
+pub type Request = http::Request<RequestBody>;
 pub type Response = http::Response<tonic::body::Body>;
 
 /// How a request reached the member.
@@ -64,6 +72,8 @@ pub struct Tuning {
     pub ping_interval: Option<Duration>,
     pub ping_timeout: Duration,
     pub streams_max: u32,
+    /// How long a client may send nothing more of a request, or take nothing more of a response.
+    pub stall_timeout: Duration,
 }
 
 impl Default for Tuning {
@@ -73,6 +83,7 @@ impl Default for Tuning {
             ping_interval: Some(Duration::from_secs(2 * 3600)),
             ping_timeout: Duration::from_secs(20),
             streams_max: STREAMS_PER_CONNECTION_MAX,
+            stall_timeout: Duration::from_secs(60),
         }
     }
 }
@@ -116,9 +127,9 @@ impl Listeners {
         F: Future<Output = Response> + Send + 'static,
     {
         let listeners = self.clone();
-        self.accept(port, move |opened, _, loopback| {
+        self.accept(port, move |opened, address, loopback| {
             let (listeners, handle) = (listeners.clone(), handle.clone());
-            async move { listeners.serve_http(opened, loopback, handle).await }
+            async move { listeners.serve_http(opened, address, loopback, handle).await }
         })
     }
 
@@ -216,6 +227,10 @@ impl Listeners {
         }
     }
 
+    fn warn_of_stall(&self, client: &str) {
+        self.warn(format_args!("gave up on a response that {client} has stopped reading; see --client-stall-timeout"));
+    }
+
     async fn attend<F: Future<Output = ()>>(
         self,
         _seat: OwnedSemaphorePermit,
@@ -236,42 +251,65 @@ impl Listeners {
         self.0.connections.update(|open| *open -= 1);
     }
 
-    async fn serve_http<H, F>(&self, opened: Opened, loopback: bool, handle: H)
+    async fn serve_http<H, F>(&self, opened: Opened, remote: Option<SocketAddr>, loopback: bool, handle: H)
     where
-        H: Fn(Arrival, Request) -> F + Send + 'static,
+        H: Fn(Arrival, Request) -> F + Send + Sync + 'static,
         F: Future<Output = Response> + Send + 'static,
     {
-        let (Opened { socket, tls, certified }, tuning) = (opened, self.0.tuning);
-        let mut builder = Builder::new(TokioExecutor::new());
-        builder.http1().timer(TokioTimer::new()).header_read_timeout(HEADERS_TIMEOUT);
-        builder
-            .http2()
-            .auto_date_header(false)
-            .timer(TokioTimer::new())
-            .keep_alive_interval(tuning.ping_interval)
-            .keep_alive_timeout(tuning.ping_timeout)
-            .max_concurrent_streams(tuning.streams_max)
-            .initial_stream_window_size(STREAM_WINDOW_BYTES)
-            .initial_connection_window_size(CONNECTION_WINDOW_BYTES);
+        let (is_http2, Opened { socket, tls, certified }) = (opened.is_http2(), opened);
         let arrival = Arrival { tls, loopback, usage: Usage::default() };
-        let service = hyper::service::service_fn(move |mut request: Request| {
+        let handle = move |mut request: Request| {
             if let Some(name) = &certified.common_name {
                 request.extensions_mut().insert(name.clone());
             }
-            futures_util::FutureExt::map(handle(arrival.clone(), request), Ok::<_, Infallible>)
-        });
-        let served = gather::drive(socket, async |socket| {
-            let mut connection = pin!(builder.serve_connection(TokioIo::new(socket), service));
-            if let Some(finished) = unless(self.drain_begun(), connection.as_mut()).await {
-                return finished;
+            handle(arrival.clone(), request)
+        };
+        let (pace, unsent, client) = (Pace::new(), Unsent::default(), describe(remote));
+        let link = Arc::new(Link { listeners: self.clone(), pace, unsent, client });
+        let connection = gather::drive(link.pace.around(socket), |socket| {
+            if is_http2 {
+                http2::serve(socket, link.clone(), handle).map(|served| served.map_err(BoxError::from)).boxed()
+            } else {
+                serve_http1(socket, link.clone(), handle).map(|served| served.map_err(BoxError::from)).boxed()
             }
-            connection.as_mut().graceful_shutdown();
-            connection.await
         });
-        if let Ok(Err(error)) = served.await {
-            debug!("a connection failed: {error}");
+        match link.pace.drive(self.0.tuning.stall_timeout, &link.unsent, connection).await {
+            Some(Ok(Err(error))) => debug!("a connection failed: {error}"),
+            Some(_) => {}
+            None => self.warn_of_stall(&link.client),
         }
     }
+}
+
+/// What the requests of one connection share.
+struct Link {
+    listeners: Listeners,
+    pace: Pace,
+    unsent: Unsent,
+    /// As the log names it.
+    client: String,
+}
+
+async fn serve_http1<S, F>(socket: S, link: Arc<Link>, handle: impl Fn(Request) -> F) -> hyper::Result<()>
+where
+    S: AsyncRead + AsyncWrite + Unpin,
+    F: Future<Output = Response>,
+{
+    let (shared, stall_timeout) = (link.clone(), link.listeners.0.tuning.stall_timeout);
+    let service = hyper::service::service_fn(move |request: http::Request<Incoming>| {
+        let unsent = shared.unsent.clone();
+        handle(request.map(|body| RequestBody::new(Source::Http1(body), stall_timeout)))
+            .map(move |response| Ok::<_, Infallible>(unsent.track(response)))
+    });
+    let mut builder = http1::Builder::new();
+    // Without `writev`, hyper copies each response into a buffer of its own, which no room accounts for.
+    builder.timer(TokioTimer::new()).header_read_timeout(HEADERS_TIMEOUT).writev(true);
+    let mut connection = pin!(builder.serve_connection(TokioIo::new(socket), service));
+    if let Some(finished) = unless(link.listeners.drain_begun(), connection.as_mut()).await {
+        return finished;
+    }
+    connection.as_mut().graceful_shutdown();
+    connection.await
 }
 
 fn describe(remote: Option<SocketAddr>) -> String {

@@ -8,12 +8,12 @@ use std::task::{Context, Poll};
 
 use tokio::io::{AsyncRead, AsyncReadExt, AsyncWrite, ReadBuf};
 
+use super::http2::PREFACE as HTTP2_PREFACE;
 use crate::adapters::caller::Certified;
 use crate::adapters::dial::Socket;
 use crate::adapters::tls::Acceptor;
 
 const TLS_HANDSHAKE_RECORD: u8 = 22;
-const HTTP2_PREFACE: &[u8] = b"PRI * HTTP/2.0\r\n\r\nSM\r\n\r\n";
 
 /// What a port lets in.
 #[derive(Clone)]
@@ -28,9 +28,15 @@ pub struct Opened {
     pub certified: Certified,
 }
 
+impl Opened {
+    pub fn is_http2(&self) -> bool {
+        self.socket.seen.starts_with(HTTP2_PREFACE)
+    }
+}
+
 impl Door {
-    /// It reads until the version of HTTP is plain to see, since hyper would wait for that without a time limit. No
-    /// other protocol that is served begins like HTTP/2, or like TLS.
+    /// It reads until the version of HTTP is plain to see. No other protocol that is served begins like HTTP/2, or like
+    /// TLS.
     pub async fn open(&self, socket: Socket, remote: Option<IpAddr>) -> io::Result<Opened> {
         let mut socket = Peeked { socket, seen: Vec::new() };
         socket.peek_more().await?;

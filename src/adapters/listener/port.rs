@@ -14,6 +14,9 @@ use crate::adapters::url::{Place, Url};
 const BACKLOG: i32 = 4096;
 /// The silence before the first probe, and between probes.
 const TCP_KEEPALIVE: Duration = Duration::from_secs(30);
+/// Left alone, Linux queues megabytes, and a slow client would have to take a third of them before it seemed to move.
+#[cfg(target_os = "linux")]
+const QUEUED_BYTES_MAX: u32 = 256 << 10;
 
 #[derive(Debug, thiserror::Error)]
 #[error("cannot listen on {url}: {error}; {}", match (.error.kind(), &.url.place) {
@@ -151,6 +154,8 @@ impl Accepting {
                 let (socket, remote) = listener.accept().await?;
                 let keepalive = TcpKeepalive::new().with_time(TCP_KEEPALIVE).with_interval(TCP_KEEPALIVE);
                 socket.set_nodelay(true).and_then(|()| SockRef::from(&socket).set_tcp_keepalive(&keepalive)).ok();
+                #[cfg(target_os = "linux")]
+                SockRef::from(&socket).set_tcp_notsent_lowat(QUEUED_BYTES_MAX).ok();
                 let loopback = socket.local_addr()?.ip().to_canonical().is_loopback();
                 Ok(Accepted {
                     socket: Loose::Tcp(socket.into_std()?),

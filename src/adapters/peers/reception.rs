@@ -7,7 +7,7 @@ use tonic::{Status, Streaming};
 
 use super::{DELIVER, FRAME_BYTES_MAX};
 use crate::adapters::grpc::codec::Codec;
-use crate::adapters::grpc::not_found;
+use crate::adapters::grpc::{not_found, silent_between_messages};
 use crate::adapters::listener::{Request, Response};
 use crate::adapters::runtime::Tokio;
 use crate::core::proto::peer::{Done, Packet};
@@ -55,5 +55,7 @@ pub async fn handle<M: StateMachine>(reception: Arc<Reception<M>>, request: Requ
         }
     });
     let grpc = tonic::server::Grpc::new(Codec::<Done, Packet>::default());
-    grpc.max_decoding_message_size(FRAME_BYTES_MAX).client_streaming(deliver, request).await
+    grpc.max_decoding_message_size(FRAME_BYTES_MAX)
+        .client_streaming(deliver, request.map(silent_between_messages))
+        .await
 }

@@ -103,6 +103,14 @@ pub struct ConnectionFlags {
     /// Drop a client that leaves a ping unanswered for this long; 0 for no pings
     #[arg(long, value_name = "DURATION", default_value = "20s", value_parser = duration)]
     grpc_keepalive_timeout: Duration,
+    /// End a call whose client sends nothing more of its request, or takes nothing more of its response, for this long
+    #[arg(long, value_name = "DURATION", default_value = "60s", value_parser = stall_timeout)]
+    client_stall_timeout: Duration,
+}
+
+fn stall_timeout(text: &str) -> Result<Duration, String> {
+    let (timeout, allowed) = (duration(text)?, Duration::from_secs(1)..=Duration::from_secs(24 * 3600));
+    if allowed.contains(&timeout) { Ok(timeout) } else { Err("give from 1s to 24h".to_owned()) }
 }
 
 impl ConnectionFlags {
@@ -115,6 +123,7 @@ impl ConnectionFlags {
                 0 => STREAMS_PER_CONNECTION_MAX,
                 count => count.min(STREAMS_PER_CONNECTION_MAX),
             },
+            stall_timeout: self.client_stall_timeout,
             ..Tuning::default()
         }
     }

@@ -132,7 +132,10 @@ impl<R: Runtime> Proxy<R> {
                 Ok(first) => return Ok(stream::iter(first.map(Ok)).chain(responses).boxed()),
                 Err(failure) => failure,
             };
-            if matches!(failure, Failure::Status { code, .. } if code != Code::Unavailable as i32) {
+            // Since 3.6, etcd's learners refuse with another code.
+            if matches!(&failure, Failure::Status { code, message }
+                if *code != Code::Unavailable as i32 && *message != ApiError::NotForLearner.to_string())
+            {
                 return Err(failure);
             }
             self.client.leave(&route.server);

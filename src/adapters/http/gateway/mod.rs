@@ -24,7 +24,7 @@ use super::reply;
 use crate::adapters::grpc::catalog::{self, METHODS, Shape};
 use crate::adapters::grpc::codec::Raw;
 use crate::adapters::grpc::{announced, server};
-use crate::adapters::listener::{Request, Response};
+use crate::adapters::listener::{OpenEnded, Request, Response};
 use crate::adapters::runtime::Tokio;
 use crate::adapters::schema;
 use crate::core::error::ApiError;
@@ -38,16 +38,18 @@ const JSON_BYTES_PER_MESSAGE_BYTE: usize = 2;
 const RESPONSE_BYTES_MAX: usize = 128 << 20;
 
 /// The HTTP headers that reach the call, and the metadata that each becomes.
-const CARRIED_HEADERS: [(&str, &str); 4] = [
+const CARRIED_HEADERS: [(&str, &str); 5] = [
     ("grpc-metadata-authorization", "authorization"),
     ("authorization", "authorization"),
     ("grpc-metadata-token", "token"),
     ("grpc-metadata-hasleader", "hasleader"),
+    ("grpc-metadata-client-api-version", "client-api-version"),
 ];
 
 struct Target {
     path: &'static str,
     shape: Shape,
+    is_open_ended: bool,
     request: MessageDescriptor,
     response: MessageDescriptor,
 }
@@ -57,7 +59,7 @@ static TARGETS: LazyLock<HashMap<&str, Option<Target>>> = LazyLock::new(|| {
     let target = |position: usize| {
         let method = &METHODS[position];
         let [request, response] = [method.request, method.response].map(|name| schema::descriptor(&name()));
-        Target { path: method.path, shape: method.shape, request, response }
+        Target { path: method.path, shape: method.shape, is_open_ended: method.is_open_ended(), request, response }
     };
     routes().map(|(route, path)| (route, catalog::position(&path).map(target))).collect()
 });
@@ -98,7 +100,11 @@ impl Target {
         let first = lines.try_next().await?;
         let lines = stream::iter(first).chain(lines.map(|line| line.unwrap_or_else(|end| errors::line(&end).into())));
         let chunks = lines.map(|line| Ok::<_, Infallible>(Frame::data(line)));
-        Ok(reply::streamed(StatusCode::OK, reply::JSON, Body::new(StreamBody::new(chunks))))
+        let mut response = reply::streamed(StatusCode::OK, reply::JSON, Body::new(StreamBody::new(chunks)));
+        if self.is_open_ended {
+            response.extensions_mut().insert(OpenEnded);
+        }
+        Ok(response)
     }
 
     /// The response is counted while it waits for its turn, and then its JSON until the client has taken it.
@@ -137,7 +143,7 @@ impl Target {
             return Ok(Body::new(Full::new(json::parse(&node, self.request.clone(), objects.only().await?).await?)));
         }
         let frames = stream::try_unfold(objects, move |mut objects| async move {
-            let Some(object) = objects.next().await? else { return Ok::<_, Status>(None) };
+            let Some(object) = objects.next_of_stream().await? else { return Ok::<_, Status>(None) };
             let node = objects.node.clone();
             Ok(Some((Frame::data(json::parse(&node, self.request.clone(), object).await?), objects)))
         });

@@ -2,15 +2,15 @@
 
 use bytes::{Buf, Bytes, BytesMut};
 use http_body_util::BodyExt;
-use hyper::body::Incoming;
 use tonic::Status;
 
+use crate::adapters::listener::{RequestBody, Silence};
 use crate::adapters::runtime::Tokio;
 use crate::node::Node;
 use crate::node::room::Direction;
 
 pub struct Objects {
-    body: Incoming,
+    body: RequestBody,
     unread: Bytes,
     object_bytes_max: usize,
     pub node: Node<Tokio>,
@@ -61,7 +61,7 @@ pub fn count_values(json: &[u8], values_max: usize, list_max: usize) -> Option<u
 }
 
 impl Objects {
-    pub fn new(body: Incoming, object_bytes_max: usize, node: Node<Tokio>) -> Self {
+    pub fn new(body: RequestBody, object_bytes_max: usize, node: Node<Tokio>) -> Self {
         Self { body, unread: Bytes::new(), object_bytes_max, node }
     }
 
@@ -71,7 +71,17 @@ impl Objects {
         if self.skip_blanks().await? { Err(invalid("the body goes on after its JSON object")) } else { Ok(object) }
     }
 
-    pub async fn next(&mut self) -> Result<Option<Bytes>, Status> {
+    /// The client may be silent for any time before the object, though not within it.
+    pub async fn next_of_stream(&mut self) -> Result<Option<Bytes>, Status> {
+        while let Err(error) = self.skip_blanks().await {
+            if !Silence::caused(&error) {
+                return Err(error);
+            }
+        }
+        self.next().await.map_err(|error| if Silence::caused(&error) { Silence::refusal() } else { error })
+    }
+
+    async fn next(&mut self) -> Result<Option<Bytes>, Status> {
         if !self.skip_blanks().await? {
             return Ok(None);
         }
@@ -115,8 +125,7 @@ impl Objects {
     async fn fill(&mut self) -> Result<bool, Status> {
         while self.unread.is_empty() {
             let Some(frame) = self.body.frame().await else { return Ok(false) };
-            let frame = frame.map_err(|error| invalid(&format!("cannot read the body: {error}")))?;
-            self.unread = frame.into_data().unwrap_or_default();
+            self.unread = frame?.into_data().unwrap_or_default();
         }
         Ok(true)
     }

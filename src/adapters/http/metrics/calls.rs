@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use super::page::Page;
 use crate::adapters::grpc::catalog::{Listing, METHODS, Shape};
-use crate::node::meters::{CallMeter, STATUS_CODES};
+use crate::node::meters::{API_VERSIONS, CallMeter, STATUS_CODES};
 
 const CODE_NAMES: [&str; STATUS_CODES] = [
     "OK",
@@ -42,6 +42,21 @@ pub fn write(page: &mut Page, meters: &[Arc<CallMeter>]) {
     page.histogram("grpc_server_handling_seconds", "Time from the start of a call to its status.");
     let used = methods.iter().filter(|(_, meter)| meter.started.get() > 0);
     used.for_each(|(labels, meter)| page.times(labels, &meter.handling_times));
+
+    page.counter(
+        "etcd_server_client_requests_total",
+        "Calls begun, by the version of etcd's API that the client names.",
+    );
+    for (kind, is_unary) in [("unary", true), ("stream", false)] {
+        let of_kind = METHODS.iter().zip(meters).filter(|(listing, _)| (listing.shape == Shape::Unary) == is_unary);
+        for minor in 0..=API_VERSIONS {
+            let calls: u64 = of_kind.clone().map(|(_, meter)| meter.by_api_version[minor].get()).sum();
+            let version = if minor < API_VERSIONS { format!("3.{minor}") } else { "unknown".to_owned() };
+            if calls > 0 || minor == API_VERSIONS {
+                page.labelled(&format!("client_api_version=\"{version}\",type=\"{kind}\""), calls);
+            }
+        }
+    }
 
     page.counter("etcd_network_client_grpc_received_bytes_total", "Bytes of gRPC messages from clients.")
         .value(meters.iter().map(|meter| meter.received_bytes.get()).sum::<u64>());

@@ -1,0 +1,127 @@
+//! Paces a connection's reading, and ends a connection whose client has stopped taking its responses.
+
+use std::io;
+use std::pin::{Pin, pin};
+use std::sync::Arc;
+use std::task::{Context, Poll, ready};
+use std::time::Duration;
+
+use parking_lot::Mutex;
+use tokio::io::{AsyncRead, AsyncWrite, ReadBuf};
+use tokio::time::Instant;
+
+use super::bodies::Unsent;
+use super::stall::Stall;
+
+/// After this much, the calls that it concerns get to run. That bounds the frames and cancelled calls that wait for
+/// them, without turning any client away.
+const TURN_BYTES: usize = 128 << 10;
+/// A frame can call for an answer that no flow control covers. So while the socket is full, a client may send only this
+/// much more than half of what it takes.
+const LEAD_BYTES_MAX: usize = 1 << 20;
+
+/// What has happened since the connection's task last woke.
+#[derive(Default)]
+struct Turn {
+    read_bytes_max: usize,
+    read_bytes: usize,
+    written_bytes: usize,
+    was_read_put_off: bool,
+    was_socket_full: bool,
+}
+
+#[derive(Clone)]
+pub(super) struct Pace(Arc<Shared>);
+
+struct Shared {
+    turn: Mutex<Turn>,
+    last_heard: Mutex<Instant>,
+}
+
+impl Pace {
+    pub fn new() -> Self {
+        let turn = Turn { read_bytes_max: TURN_BYTES, ..Turn::default() };
+        Self(Arc::new(Shared { turn: Mutex::new(turn), last_heard: Mutex::new(Instant::now()) }))
+    }
+
+    pub fn around<S>(&self, socket: S) -> Paced<S> {
+        Paced { socket, pace: self.clone() }
+    }
+
+    pub fn last_heard(&self) -> Instant {
+        *self.0.last_heard.lock()
+    }
+
+    /// Runs the connection that has the socket. Yields nothing if it stalls.
+    pub async fn drive<F: Future>(&self, stall_timeout: Duration, unsent: &Unsent, connection: F) -> Option<F::Output> {
+        let (mut connection, mut stall, mut lead_bytes) = (pin!(connection), Stall::after(stall_timeout), 0);
+        std::future::poll_fn(|context| {
+            if let Poll::Ready(output) = connection.as_mut().poll(context) {
+                return Poll::Ready(Some(output));
+            }
+            let mut next = self.0.turn.lock();
+            let turn = std::mem::take(&mut *next);
+            lead_bytes = (lead_bytes + turn.read_bytes).saturating_sub(turn.written_bytes / 2);
+            if !turn.was_socket_full {
+                lead_bytes = 0;
+            }
+            if lead_bytes < LEAD_BYTES_MAX {
+                next.read_bytes_max = TURN_BYTES;
+                if turn.was_read_put_off {
+                    context.waker().wake_by_ref();
+                }
+            }
+            if turn.written_bytes > 0 || !turn.was_socket_full {
+                stall.note_progress();
+            }
+            while turn.was_socket_full && stall.poll(context).is_ready() {
+                if unsent.is_any() {
+                    return Poll::Ready(None);
+                }
+            }
+            Poll::Pending
+        })
+        .await
+    }
+}
+
+pub(super) struct Paced<S> {
+    socket: S,
+    pace: Pace,
+}
+
+impl<S: AsyncRead + Unpin> AsyncRead for Paced<S> {
+    fn poll_read(self: Pin<&mut Self>, context: &mut Context<'_>, into: &mut ReadBuf<'_>) -> Poll<io::Result<()>> {
+        let Self { socket, pace } = self.get_mut();
+        let (mut turn, before) = (pace.0.turn.lock(), into.filled().len());
+        if turn.read_bytes >= turn.read_bytes_max {
+            // `drive` wakes the task.
+            turn.was_read_put_off = true;
+            return Poll::Pending;
+        }
+        ready!(Pin::new(socket).poll_read(context, into))?;
+        turn.read_bytes += into.filled().len() - before;
+        *pace.0.last_heard.lock() = Instant::now();
+        Poll::Ready(Ok(()))
+    }
+}
+
+impl<S: AsyncWrite + Unpin> AsyncWrite for Paced<S> {
+    fn poll_write(mut self: Pin<&mut Self>, context: &mut Context<'_>, data: &[u8]) -> Poll<io::Result<usize>> {
+        let polled = Pin::new(&mut self.socket).poll_write(context, data);
+        let mut turn = self.pace.0.turn.lock();
+        match polled {
+            Poll::Ready(Ok(written)) => turn.written_bytes += written,
+            _ => turn.was_socket_full = true,
+        }
+        polled
+    }
+
+    fn poll_flush(mut self: Pin<&mut Self>, context: &mut Context<'_>) -> Poll<io::Result<()>> {
+        Pin::new(&mut self.socket).poll_flush(context)
+    }
+
+    fn poll_shutdown(mut self: Pin<&mut Self>, context: &mut Context<'_>) -> Poll<io::Result<()>> {
+        Pin::new(&mut self.socket).poll_shutdown(context)
+    }
+}
