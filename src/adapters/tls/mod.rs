@@ -2,6 +2,7 @@
 //! while a member runs.
 
 mod acceptor;
+mod authorities;
 mod connector;
 mod expiry;
 mod files;

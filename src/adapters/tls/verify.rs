@@ -1,18 +1,18 @@
-//! Judges the certificate at the other end. rustls checks the chain; this adds what etcd's flags ask for.
+//! Judges the certificate at the other end. To the check of its chain, this adds what etcd's flags ask for.
 
 use std::collections::BTreeSet;
-use std::path::Path;
 use std::sync::Arc;
 
 use rustls::client::danger::{HandshakeSignatureValid, ServerCertVerified, ServerCertVerifier};
-use rustls::client::{verify_server_cert_signed_by_trust_anchor, verify_server_name};
+use rustls::client::verify_server_name;
 use rustls::crypto::{CryptoProvider, verify_tls12_signature, verify_tls13_signature};
 use rustls::pki_types::{CertificateDer, ServerName, UnixTime};
+use rustls::server::ParsedCertificate;
 use rustls::server::danger::{ClientCertVerified, ClientCertVerifier};
-use rustls::server::{ParsedCertificate, WebPkiClientVerifier};
-use rustls::{CertificateError, DigitallySignedStruct, DistinguishedName, Error, RootCertStore, SignatureScheme};
+use rustls::{CertificateError, DigitallySignedStruct, DistinguishedName, Error, SignatureScheme};
 
-use super::x509::Certificate;
+use super::authorities::Authorities;
+use super::x509::{Certificate, Purpose};
 use super::{ClientRules, Connecting, TlsError, Trust, files};
 
 const REISSUE: &str = "reissue it with `openssl x509 -req -in CSR -CA CA_CERT -CAkey CA_KEY -days 365 -extfile EXT`, \
@@ -48,44 +48,6 @@ pub fn explain(error: &Error) -> String {
 
 fn parse(der: &[u8]) -> Result<Certificate, Error> {
     Certificate::parse(der).map_err(|_| CertificateError::BadEncoding.into())
-}
-
-#[derive(Debug)]
-struct Authorities {
-    certificates: Vec<CertificateDer<'static>>,
-    roots: Arc<RootCertStore>,
-}
-
-impl Authorities {
-    fn from_file(path: &Path) -> Result<Self, TlsError> {
-        let (certificates, mut roots) = (files::certificates(path)?, RootCertStore::empty());
-        for certificate in &certificates {
-            roots.add(certificate.clone()).map_err(|error| TlsError::file(path, explain(&error)))?;
-        }
-        Ok(Self { certificates, roots: Arc::new(roots) })
-    }
-
-    fn of_system() -> Self {
-        let mut roots = RootCertStore::empty();
-        roots.add_parsable_certificates(rustls_native_certs::load_native_certs().certs);
-        Self { certificates: Vec::new(), roots: Arc::new(roots) }
-    }
-
-    /// A certificate that is itself in the CA file needs no chain. rustls refuses it for being a CA, which is how
-    /// `openssl req -x509` marks it.
-    fn excuse(&self, error: Error, leaf: &CertificateDer<'_>, now: UnixTime) -> Result<(), Error> {
-        let wrong_use = matches!(
-            error,
-            Error::InvalidCertificate(
-                CertificateError::InvalidPurpose | CertificateError::InvalidPurposeContext { .. }
-            )
-        );
-        if wrong_use || !self.certificates.iter().any(|trusted| trusted[..] == leaf[..]) {
-            return Err(error);
-        }
-        let leaf = parse(leaf)?;
-        if (leaf.not_before..=leaf.not_after).contains(&(now.as_secs() as i64)) { Ok(()) } else { Err(error) }
-    }
 }
 
 /// As in etcd, the serial number alone decides, and the list is believed as it stands.
@@ -134,7 +96,7 @@ macro_rules! verify_signatures {
 
 #[derive(Debug)]
 pub struct ClientVerifier {
-    chains: Arc<dyn ClientCertVerifier>,
+    subjects: Vec<DistinguishedName>,
     authorities: Authorities,
     revoked: BTreeSet<Vec<u8>>,
     common_names: Vec<String>,
@@ -145,13 +107,12 @@ pub struct ClientVerifier {
 impl ClientVerifier {
     pub fn new(rules: &ClientRules, provider: &Arc<CryptoProvider>) -> Result<Self, TlsError> {
         let authorities = Authorities::from_file(&rules.ca_file)?;
-        let chains = WebPkiClientVerifier::builder_with_provider(authorities.roots.clone(), provider.clone()).build();
         let hostname = |name: &String| {
             let bad = |_| TlsError::setup(format_args!("the allowed hostname {name:?} is no DNS name or IP address"));
             ServerName::try_from(name.clone()).map_err(bad)
         };
         Ok(Self {
-            chains: chains.map_err(|error| TlsError::file(&rules.ca_file, error))?,
+            subjects: authorities.subjects(),
             authorities,
             revoked: files::revoked_serials(rules.crl_file.as_deref())?,
             common_names: rules.allowed_common_names.clone(),
@@ -165,7 +126,7 @@ impl ClientCertVerifier for ClientVerifier {
     verify_signatures!();
 
     fn root_hint_subjects(&self) -> &[DistinguishedName] {
-        self.chains.root_hint_subjects()
+        &self.subjects
     }
 
     fn verify_client_cert(
@@ -175,9 +136,7 @@ impl ClientCertVerifier for ClientVerifier {
         now: UnixTime,
     ) -> Result<ClientCertVerified, Error> {
         let parsed = ParsedCertificate::try_from(leaf)?;
-        if let Err(error) = self.chains.verify_client_cert(leaf, intermediates, now) {
-            self.authorities.excuse(error, leaf, now)?;
-        }
+        self.authorities.verify(leaf, intermediates, Purpose::Client, now, &self.provider)?;
         check_revocation(&self.revoked, leaf, intermediates)?;
         let name = parse(leaf)?.common_name;
         if !self.common_names.is_empty() && !self.common_names.contains(&name) {
@@ -222,10 +181,8 @@ impl ServerCertVerifier for ServerVerifier {
         now: UnixTime,
     ) -> Result<ServerCertVerified, Error> {
         if let Some(authorities) = &self.authorities {
-            let (parsed, algorithms) =
-                (ParsedCertificate::try_from(leaf)?, self.provider.signature_verification_algorithms.all);
-            verify_server_cert_signed_by_trust_anchor(&parsed, &authorities.roots, intermediates, now, algorithms)
-                .or_else(|error| authorities.excuse(error, leaf, now))?;
+            let parsed = ParsedCertificate::try_from(leaf)?;
+            authorities.verify(leaf, intermediates, Purpose::Server, now, &self.provider)?;
             verify_server_name(&parsed, name)?;
         }
         check_revocation(&self.revoked, leaf, intermediates)?;

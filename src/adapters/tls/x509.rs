@@ -7,7 +7,15 @@ use yasna::tags::{TAG_BMPSTRING, TAG_INTEGER, TAG_SEQUENCE, TAG_UTCTIME};
 use yasna::{ASN1Result, BERReader, Tag};
 
 const COMMON_NAME: &[u64] = &[2, 5, 4, 3];
+const KEY_USAGE: &[u64] = &[2, 5, 29, 15];
 const ALTERNATIVE_NAMES: &[u64] = &[2, 5, 29, 17];
+const BASIC_CONSTRAINTS: &[u64] = &[2, 5, 29, 19];
+const EXTENDED_KEY_USAGE: &[u64] = &[2, 5, 29, 37];
+const ANY_PURPOSE: &[u64] = &[2, 5, 29, 37, 0];
+const PURPOSES: [(&[u64], Purpose); 2] =
+    [(&[1, 3, 6, 1, 5, 5, 7, 3, 1], Purpose::Server), (&[1, 3, 6, 1, 5, 5, 7, 3, 2], Purpose::Client)];
+/// In the first byte of a key usage.
+const KEY_CERT_SIGN: u8 = 0x04;
 
 const KEYWORDS: [(&[u64], &str); 9] = [
     (COMMON_NAME, "CN"),
@@ -21,6 +29,12 @@ const KEYWORDS: [(&[u64], &str); 9] = [
     (&[0, 9, 2342, 19_200_300, 100, 1, 25], "DC"),
 ];
 
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Purpose {
+    Server,
+    Client,
+}
+
 #[derive(Default)]
 pub struct Certificate {
     pub serial: Vec<u8>,
@@ -32,6 +46,13 @@ pub struct Certificate {
     pub not_after: i64,
     pub dns_names: Vec<String>,
     pub addresses: Vec<IpAddr>,
+    pub is_version_1: bool,
+    pub is_self_issued: bool,
+    pub is_ca: bool,
+    /// These three are `None` where the certificate sets no limit.
+    pub path_length: Option<u64>,
+    pub signs_certificates: Option<bool>,
+    pub purposes: Option<Vec<Purpose>>,
 }
 
 impl Certificate {
@@ -39,12 +60,15 @@ impl Certificate {
         let mut found = Self::default();
         yasna::parse_der(&signed_part(der)?, |reader| {
             reader.read_sequence(|fields| {
-                fields.read_optional(|version| version.read_tagged(Tag::context(0), |number| number.read_u8()))?;
+                let version = fields.read_optional(|field| field.read_tagged(Tag::context(0), |it| it.read_u8()))?;
+                found.is_version_1 = version.unwrap_or(0) == 0;
                 found.serial = fields.next().read_tagged_der()?.value().to_vec();
-                let (_algorithm, _issuer) = (fields.next().read_der()?, fields.next().read_der()?);
+                let (_algorithm, issuer) = (fields.next().read_der()?, fields.next().read_der()?);
                 (found.not_before, found.not_after) =
                     fields.next().read_sequence(|times| Ok((read_time(times.next())?, read_time(times.next())?)))?;
-                found.read_subject(fields.next())?;
+                let subject = fields.next().read_der()?;
+                found.is_self_issued = subject == issuer;
+                yasna::parse_ber(&subject, |subject| found.read_subject(subject))?;
                 while let Some(field) = fields.read_optional(|field| field.read_tagged_der())? {
                     if field.tag() == Tag::context(3) {
                         yasna::parse_der(field.value(), |list| {
@@ -84,18 +108,37 @@ impl Certificate {
             fields.read_optional(|critical| critical.read_bool())?;
             Ok((kind, fields.next().read_bytes()?))
         })?;
-        if kind.components().as_slice() == ALTERNATIVE_NAMES {
-            for name in items(&value)? {
-                if name.tag() == Tag::context(2) {
-                    self.dns_names.push(String::from_utf8_lossy(name.value()).to_ascii_lowercase());
-                } else if name.tag() == Tag::context(7) {
-                    let v4 = <[u8; 4]>::try_from(name.value()).map(IpAddr::from);
-                    let address = v4.or_else(|_| <[u8; 16]>::try_from(name.value()).map(IpAddr::from));
-                    self.addresses.extend(address.ok().map(|address| address.to_canonical()));
-                }
+        match kind.components().as_slice() {
+            ALTERNATIVE_NAMES => items(&value)?.iter().for_each(|name| self.note_name(name)),
+            BASIC_CONSTRAINTS => yasna::parse_ber(&value, |constraints| {
+                constraints.read_sequence(|fields| {
+                    self.is_ca = fields.read_optional(|flag| flag.read_bool())?.unwrap_or(false);
+                    self.path_length = fields.read_optional(|length| length.read_u64())?;
+                    Ok(())
+                })
+            })?,
+            KEY_USAGE => {
+                let (bits, _) = yasna::parse_ber(&value, |bits| bits.read_bitvec_bytes())?;
+                self.signs_certificates = Some(bits.first().is_some_and(|bits| bits & KEY_CERT_SIGN != 0));
             }
+            EXTENDED_KEY_USAGE => {
+                let named = yasna::parse_der(&value, |list| list.collect_sequence_of(|each| each.read_oid()))?;
+                let has = |wanted| named.iter().any(|each| [wanted, ANY_PURPOSE].contains(&&each.components()[..]));
+                self.purposes = Some(PURPOSES.iter().filter(|(id, _)| has(*id)).map(|&(_, purpose)| purpose).collect());
+            }
+            _ => {}
         }
         Ok(())
+    }
+
+    fn note_name(&mut self, name: &TaggedDerValue) {
+        if name.tag() == Tag::context(2) {
+            self.dns_names.push(String::from_utf8_lossy(name.value()).to_ascii_lowercase());
+        } else if name.tag() == Tag::context(7) {
+            let v4 = <[u8; 4]>::try_from(name.value()).map(IpAddr::from);
+            let address = v4.or_else(|_| <[u8; 16]>::try_from(name.value()).map(IpAddr::from));
+            self.addresses.extend(address.ok().map(|address| address.to_canonical()));
+        }
     }
 }
 

@@ -6,6 +6,7 @@ mod expiry;
 mod peers;
 pub mod pki;
 mod set_up;
+mod signers;
 mod users;
 mod zookeeper;
 
