@@ -37,6 +37,7 @@ async fn it_shares_watches_on_etcd_and_keeps_them_through_a_restart() {
     }
     assert!(ctl(&proxy, "member list").await.contains(&proxy.client_port.address().to_string()));
     assert!(ctl(&proxy, "lock mutex /bin/echo inside").await.contains("inside"));
+    let plain = spawn_proxy(&[&etcd], &[]);
     let backup = tempfile::tempdir().unwrap();
-    assert!(ctl(&proxy, &format!("snapshot save {}/b.db", backup.path().display())).await.contains("saved"));
+    assert!(ctl(&plain, &format!("snapshot save {}/b.db", backup.path().display())).await.contains("saved"));
 }

@@ -2,4 +2,5 @@
 
 pub mod fellows;
 pub mod hub;
+pub mod namespace;
 pub mod rewrite;

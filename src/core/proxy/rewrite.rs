@@ -3,10 +3,12 @@
 use bytes::Bytes;
 use prost::Message;
 
+use super::namespace::OUTSIDE;
 use crate::core::error::ApiError;
 use crate::core::key_range::prefix_end;
 use crate::core::methods::{self, Method};
 use crate::core::proto::election::{LeaderKey, LeaderResponse};
+use crate::core::proto::etcd::alarm_request::AlarmAction;
 use crate::core::proto::etcd::request_op::Request;
 use crate::core::proto::etcd::response_op::Response;
 use crate::core::proto::etcd::{
@@ -82,6 +84,10 @@ impl Rewrite {
             .request(methods::RESIGN, |resign| leader(&mut resign.leader))
             .request(methods::LEADER, |ask| name(&mut ask.name))
             .request(methods::OBSERVE, |ask| name(&mut ask.name))
+            .request(methods::ALARM, |alarm| {
+                let only_lists = alarm.action == i32::from(AlarmAction::Get);
+                if only_lists || self.namespace.is_empty() { Ok(()) } else { Err(OUTSIDE) }
+            })
             .outcome
     }
 

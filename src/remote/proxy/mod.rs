@@ -20,9 +20,13 @@ use super::{Client, Pace, Repeat, Verdict};
 use crate::core::budgets::Budgets;
 use crate::core::error::{ApiError, Code};
 use crate::core::methods;
-use crate::core::proto::etcd::{MemberListResponse, RangeRequest, ResponseHeader};
+use crate::core::proto::etcd::{
+    LeaseRevokeRequest, LeaseTimeToLiveRequest, LeaseTimeToLiveResponse, MemberListResponse, RangeRequest,
+    ResponseHeader,
+};
 use crate::core::proxy::fellows::{Fellow, Fellows, keys_under};
 use crate::core::proxy::hub::Census;
+use crate::core::proxy::namespace;
 use crate::core::proxy::rewrite::Rewrite;
 use crate::core::watch::{Joiner, Limits};
 use crate::engine::env::Runtime;
@@ -88,9 +92,9 @@ impl<R: Runtime> Proxy<R> {
             let responses = renewals.map_ok(|responses: Vec<Bytes>| stream::iter(responses).map(Ok)).try_flatten();
             return self.until_stopped(responses.boxed());
         }
-        let is_outside =
-            head.path.starts_with("/quorate.v1.Services/") && !self.shared.config.rewrite.namespace.is_empty();
-        if is_outside || head.path == methods::ATTEND.path {
+        if !self.shared.config.rewrite.namespace.is_empty() && !namespace::passes(head.path) {
+            return stream::iter([Err(namespace::OUTSIDE.into())]).boxed();
+        } else if head.path == methods::ATTEND.path {
             return stream::iter([Err(ApiError::Unsupported("this proxy does not pass that call on").into())]).boxed();
         }
         let waiting =
@@ -113,12 +117,29 @@ impl<R: Runtime> Proxy<R> {
             let list = MemberListResponse { header: Some(ResponseHeader::default()), members };
             return Ok(stream::iter([Ok(list.encode_to_vec().into())]).boxed());
         }
+        if head.path == methods::LEASE_REVOKE.path && !rewrite.namespace.is_empty() {
+            self.check_lease_is_inside(&head, request.clone()).await?;
+        }
         let responses = self.forward(&head, rewrite.request(head.path, request)?).await?;
         let rewritten = responses.map(move |response| match (response?, &self.shared.config) {
             (response, config) if response.len() > config.response_bytes_max => Err(too_large(head.path)),
             (response, config) => Ok(config.rewrite.response(head.path, response)?),
         });
         Ok(rewritten.boxed())
+    }
+
+    /// Revoking it would delete all its keys.
+    async fn check_lease_is_inside(&self, head: &Head, revoke: Bytes) -> Result<(), Failure> {
+        let id = LeaseRevokeRequest::decode(revoke).or(Err(ApiError::Invalid("the proxy cannot read the message")))?.id;
+        let head = Head { path: methods::LEASE_TIME_TO_LIVE.path, ..head.clone() };
+        let mut responses =
+            self.forward(&head, LeaseTimeToLiveRequest { id, keys: true }.encode_to_vec().into()).await?;
+        let lease = responses.try_next().await?.and_then(|response| LeaseTimeToLiveResponse::decode(response).ok());
+        let keys = lease.ok_or(ApiError::Unavailable("the proxy cannot read the member's response"))?.keys;
+        if keys.iter().all(|key| key.starts_with(&self.shared.config.rewrite.namespace)) {
+            return Ok(());
+        }
+        Err(ApiError::explained(Code::PermissionDenied, "the lease has keys outside the proxy's namespace").into())
     }
 
     /// A call goes to another member only if the last cannot have acted on it. How long it may take is up to its caller.

@@ -11,9 +11,10 @@ use quorate::core::proto::etcd::*;
 use quorate::core::proto::lock::{LockRequest, UnlockRequest};
 use quorate::core::proto::mvcc::KeyValue;
 use quorate::core::requests::{modified_at, operations};
-use tonic::Code;
+use tonic::{Code, Status};
 
 use crate::support::cluster::Member;
+use crate::support::connection::Connection;
 use crate::support::proxy::spawn_proxy;
 use crate::support::requests::{WatchStream, assert_fails, get, key, pair, put};
 use crate::support::wait::eventually;
@@ -83,4 +84,56 @@ async fn our_client_does_not_go_round_it_to_the_members_that_it_lists() {
     eventually("a read", async || client.get("k").await.ok()).await;
     proxy.kill().await;
     assert!(client.get("k").await.is_err());
+}
+
+fn is_refused(status: Status) -> bool {
+    status.message().ends_with("since it has a namespace")
+}
+
+async fn name_if_passed<In, Out>(tenant: &Connection, method: Method<In, Out>) -> Option<&'static str>
+where
+    In: prost::Message + Default + 'static,
+    Out: prost::Message + Default + 'static,
+{
+    let path = method.path;
+    if path == CAMPAIGN.path {
+        // Or it would wait behind the lock of the same empty name.
+        let lock = DeleteRangeRequest { key: "/".into(), range_end: "0".into(), prev_kv: false };
+        tenant.call(DELETE_RANGE, lock).await.unwrap();
+    }
+    let refusal = match tenant.stream(method, futures_util::stream::iter([In::default()])).await {
+        // The refusal of a stream comes after its headers.
+        Ok(mut responses) if path == ATTEND.path => responses.message().await.err(),
+        opened => opened.err(),
+    };
+    path.rsplit('/').next().filter(|_| !refusal.is_some_and(is_refused))
+}
+
+/// Calls on znodes went through, and so did backups of all keys, compactions, and changes of members and of auth.
+#[tokio::test]
+async fn nothing_that_reaches_outside_is_passed_on() {
+    let member = Member::start_sole(&[]).await;
+    let proxy = spawn_proxy(&[&member], &["--namespace=t/"]);
+    let (direct, tenant) = (member.client().await, proxy.client().await);
+    let mut passed = Vec::new();
+    macro_rules! call_each {
+        ($($shape:ident $name:ident $path:literal $function:ident($request:ty) -> $response:ty;)*) => {
+            $(passed.extend(Box::pin(name_if_passed(&tenant, $name)).await);)*
+        };
+    }
+    each_method!(call_each);
+    assert_eq!(
+        passed.join(" "),
+        "Range RangeStream Put DeleteRange Txn Watch LeaseGrant LeaseRevoke LeaseKeepAlive LeaseTimeToLive MemberList \
+         Status Alarm Authenticate AuthStatus Lock Unlock Campaign Proclaim Leader Resign Observe Members"
+    );
+    let (action, alarm) = (alarm_request::AlarmAction::Activate.into(), AlarmType::Nospace.into());
+    assert!(is_refused(tenant.call(ALARM, AlarmRequest { action, alarm, member_id: 0 }).await.unwrap_err()));
+
+    for (id, name, may_revoke) in [(1, "outside", false), (2, "t/inside", true)] {
+        direct.call(LEASE_GRANT, LeaseGrantRequest { id, ttl: 600 }).await.unwrap();
+        direct.call(PUT, PutRequest { lease: id, ..pair(name, "") }).await.unwrap();
+        assert_eq!(tenant.call(LEASE_REVOKE, LeaseRevokeRequest { id }).await.is_ok(), may_revoke);
+        assert_eq!(get(&direct, name).await.is_none(), may_revoke);
+    }
 }
