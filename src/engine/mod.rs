@@ -36,7 +36,9 @@ use std::ops::Deref;
 use std::sync::Arc;
 use std::task::{Context, Poll};
 
+use bytes::Bytes;
 use openraft::async_runtime::WatchReceiver;
+use prost::Message;
 use tokio::sync::mpsc;
 
 use self::config::Config;
@@ -54,7 +56,7 @@ use self::storage::{Storage, mark_for_repair, open_secret_key};
 use self::task::{Halt, unless, within};
 use self::transfer::Incoming;
 use crate::core::damage::Damage;
-use crate::core::proto::raft::{Seat, SnapshotMeta};
+use crate::core::proto::raft::{Batch, Seat, SnapshotMeta, entry::Payload};
 use crate::core::{LogIndex, MemberId, Term};
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
@@ -203,6 +205,25 @@ impl<R: Runtime, M: StateMachine> Engine<R, M> {
     /// How far the log is applied, and the members as of that point.
     pub fn applied(&self) -> SnapshotMeta {
         self.shared.progress.lock().meta.clone()
+    }
+
+    /// The commands in this member's log from `start` on, committed or not, and the index after them. They are read
+    /// as they are taken, which blocks.
+    pub fn logged_commands(
+        &self,
+        start: LogIndex,
+    ) -> (impl Iterator<Item = Result<Bytes, Damage>> + Send + use<R, M>, LogIndex) {
+        let log = self.shared.storage.wal.log();
+        let commands = log.slots(start..LogIndex::MAX, u64::MAX).into_iter().flat_map(|slot| {
+            match slot.entry().map(|entry| entry.payload) {
+                Ok(Some(Payload::Batch(batch))) => {
+                    Batch::decode(batch).unwrap_or_default().commands.into_iter().map(Ok).collect()
+                }
+                Ok(_) => Vec::new(),
+                Err(damage) => vec![Err(damage)],
+            }
+        });
+        (commands, log.last().map_or(start, |last| last.index + 1))
     }
 
     /// The newest version of the protocol that all members speak, as far as this one has applied. It never falls.

@@ -25,6 +25,7 @@ impl<R: Runtime> Node<R> {
         let settled = engine.status().wait_until(|status| status.ready || status.leaderless);
         within::<R, _>(engine.config().timing.leaderless(), settled).await;
         let identity = self.identify(caller).await?;
+        self.check_rank_by_log(&identity, Rank::LoggedIn).await?;
         let (status, applied) = (engine.status().get(), engine.applied());
         let (header, size, alarms) = {
             let summary = self.0.summary.lock();
@@ -91,12 +92,16 @@ impl<R: Runtime> Node<R> {
 
     /// Compaction frees space by itself.
     pub async fn defragment(&self, caller: &Caller, _: DefragmentRequest) -> Result<DefragmentResponse, ApiError> {
-        self.check_rank(&self.check_in(caller).await?, Rank::Root).await?;
+        let identity = self.check_in(caller).await?;
+        self.catch_up(true).await?;
+        self.check_rank(&identity, Rank::Root).await?;
         Ok(DefragmentResponse { header: self.bare_header() })
     }
 
     pub async fn downgrade(&self, caller: &Caller, _: DowngradeRequest) -> Result<DowngradeResponse, ApiError> {
-        self.check_rank(&self.check_in(caller).await?, Rank::Root).await?;
+        let identity = self.check_in(caller).await?;
+        self.catch_up(true).await?;
+        self.check_rank(&identity, Rank::Root).await?;
         Err(ApiError::Unsupported("there is no earlier storage format to go back to"))
     }
 

@@ -25,7 +25,6 @@ mod watch;
 pub mod zookeeper;
 
 use std::sync::Arc;
-use std::sync::atomic::AtomicBool;
 use std::time::Duration;
 
 use parking_lot::Mutex;
@@ -154,8 +153,7 @@ struct Inner<R: Runtime> {
     streams_closed: Signal<bool>,
     calls: meters::Calls,
     passwords: auth::Passwords,
-    /// Whether a command of a caller with no login has been through the log.
-    has_met_a_stranger: AtomicBool,
+    logged_rights: tokio::sync::Mutex<Option<auth::LoggedRights>>,
     usage: Usage,
     bulk_turns: Arc<Semaphore>,
     search_turns: Arc<Semaphore>,
@@ -186,7 +184,7 @@ impl<R: Runtime> Node<R> {
         let (summary, tokens) = (keyspace.summary.clone(), keyspace.tokens.clone());
         let engine = Engine::start(engine, disk, transport, keyspace).await?;
         let passwords = auth::Passwords::new(config.auth.bcrypt_cost, config.auth.hashing_threads);
-        let (streams_closed, calls, agents, has_met_a_stranger) = Default::default();
+        let (streams_closed, calls, agents, logged_rights) = Default::default();
         let (usage, bulk_turns) = (Usage::default(), Arc::new(Semaphore::new(BULK_READS_MAX)));
         let started = R::now();
         let inner = Inner {
@@ -195,7 +193,7 @@ impl<R: Runtime> Node<R> {
             streams_closed,
             calls,
             passwords,
-            has_met_a_stranger,
+            logged_rights,
             usage,
             bulk_turns,
             search_turns: Arc::new(Semaphore::new(WATCH_SEARCHES_MAX)),

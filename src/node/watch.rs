@@ -20,6 +20,12 @@ use crate::engine::task::yield_now;
 const REQUESTS_PER_POLL: usize = 64;
 const RESPONSES_PER_CHECK: u8 = 32;
 
+const LOGIN_ENDED: ApiError = ApiError::Unavailable("the watch's login has ended; log in and resume");
+
+fn lacks_login(response: &WatchResponse) -> bool {
+    [ApiError::InvalidToken, ApiError::UserEmpty].iter().any(|lack| response.cancel_reason.ends_with(&lack.to_string()))
+}
+
 pub struct WatchStream<R: Runtime, S> {
     node: Node<R>,
     id: StreamId,
@@ -30,6 +36,8 @@ pub struct WatchStream<R: Runtime, S> {
     end: Option<BoxFuture<'static, ApiError>>,
     /// While responses flow, the end and the timer are looked at only now and then.
     responses_since_check: u8,
+    /// It is a client's, and had all the login that it needed when it opened.
+    ends_with_login: bool,
 }
 
 impl<R: Runtime> Node<R> {
@@ -43,7 +51,7 @@ impl<R: Runtime> Node<R> {
         caller: &Caller,
         requests: S,
     ) -> Result<WholeResponses<R, S>, ApiError> {
-        self.watch_as(caller, self.check_in(caller).await?, requests).await
+        Ok(WholeResponses(self.watch_to_send(caller, requests).await?, Joiner::default()))
     }
 
     pub(super) async fn watch_as<S: Stream<Item = WatchRequest> + Unpin>(
@@ -58,7 +66,9 @@ impl<R: Runtime> Node<R> {
     /// Gives the responses in pieces.
     pub async fn watch_to_send<S>(&self, caller: &Caller, requests: S) -> Result<WatchStream<R, S>, ApiError> {
         let identity = self.check_in(caller).await?;
-        self.open_watch_stream(caller, identity, requests).await
+        let mut stream = self.open_watch_stream(caller, identity.clone(), requests).await?;
+        stream.ends_with_login = self.0.summary.lock().logins.check(&identity).is_ok();
+        Ok(stream)
     }
 
     async fn open_watch_stream<S>(
@@ -78,6 +88,7 @@ impl<R: Runtime> Node<R> {
             progress_timer: Box::pin(R::sleep(self.config().progress_interval)),
             end: Some(end),
             responses_since_check: 0,
+            ends_with_login: false,
         })
     }
 
@@ -173,7 +184,11 @@ impl<R: Runtime, S: Stream<Item = WatchRequest> + Unpin> Stream for WatchStream<
         if self.end.is_none() {
             return Poll::Ready(None);
         }
-        let item = ready!(self.poll_response(context));
+        let item = ready!(self.poll_response(context)).and_then(|response| match &response.head {
+            // etcd's client gives a cancelled watch up, but logs in and resumes all its watches if the stream breaks.
+            Some(head) if head.canceled && self.ends_with_login && lacks_login(head) => Err(LOGIN_ENDED),
+            _ => Ok(response),
+        });
         if item.is_err() {
             self.end = None;
         }

@@ -15,6 +15,7 @@ mod import;
 mod jwt;
 mod kubernetes;
 mod locks;
+mod logins;
 mod proxy;
 mod services;
 mod zookeeper;

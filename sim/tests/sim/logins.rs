@@ -155,7 +155,11 @@ impl Session {
         let requests = stream::iter([WatchRequest { request_union: Some(create) }]);
         ask(|node| async move {
             let mut responses = node.watch(&session.caller, requests).await?;
-            while let Some(response) = responses.next().await.transpose()? {
+            while let Some(response) = responses.next().await {
+                let response = response.map_err(|end| match end {
+                    ApiError::Unavailable(reason) if reason.contains("log in") => ApiError::InvalidToken,
+                    end => end,
+                })?;
                 let mut evidence = evidence.lock().unwrap();
                 evidence.events += response.events.len();
                 let kvs = response.events.into_iter().filter_map(|event| event.kv);

@@ -1,21 +1,23 @@
 //! Logins: gives out tokens, and tells who a caller is. What a caller may do is for the store to say.
 
 pub mod jwt;
+mod logged_rights;
 mod passwords;
+mod screening;
 mod service;
 
 use std::sync::Arc;
-use std::sync::atomic::Ordering::Relaxed;
 use std::time::Duration;
 
 use self::jwt::Jwt;
+pub(super) use self::logged_rights::LoggedRights;
 pub(super) use self::passwords::Passwords;
 use super::{Caller, Node, Secret};
 use crate::core::error::ApiError;
 use crate::core::proto::etcd::{AuthenticateRequest, AuthenticateResponse};
 use crate::core::proto::store::{Identity, Login, command::Action};
+use crate::core::store::Store;
 use crate::core::store::auth::Rank;
-use crate::core::store::{Response, Store};
 use crate::core::tokens;
 use crate::engine::env::Runtime;
 
@@ -127,29 +129,7 @@ impl<R: Runtime> Node<R> {
         Ok(redeem())
     }
 
-    /// `apply` has the last word on rights. But callers with no login must not fill the log and the queues, so once one has
-    /// come, commands are screened first. Until then, a write does not have to wait for a look at the state.
-    pub(super) async fn propose_for(&self, identity: Identity, action: Action) -> Result<Response, ApiError> {
-        if self.0.has_met_a_stranger.load(Relaxed) {
-            Box::pin(self.turn_away_stranger(&identity)).await?;
-        }
-        let outcome = self.propose(identity, action).await;
-        if matches!(outcome, Err(ApiError::UserEmpty | ApiError::InvalidToken)) {
-            self.0.has_met_a_stranger.store(true, Relaxed);
-        }
-        outcome
-    }
-
-    /// The local state may be from before auth was turned off.
-    async fn turn_away_stranger(&self, identity: &Identity) -> Result<(), ApiError> {
-        if self.check_rank(identity, Rank::LoggedIn).await.is_err() {
-            self.catch_up(false).await?;
-            self.check_rank(identity, Rank::LoggedIn).await?;
-        }
-        Ok(())
-    }
-
-    /// For a method that has no command for the store to check. It goes by the local state, as that is.
+    /// For a method that has no command for the store to check. It goes by what this member knows.
     pub(super) async fn check_rank(&self, identity: &Identity, rank: Rank) -> Result<(), ApiError> {
         self.read_as(identity, rank, |_| ()).await
     }
@@ -160,6 +140,7 @@ impl<R: Runtime> Node<R> {
         rank: Rank,
         read: impl FnOnce(&Store) -> T,
     ) -> Result<T, ApiError> {
+        self.check_rank_by_log(identity, rank).await?;
         self.read(|store| Ok(store.access(identity)?.check_rank(rank).map(|()| read(store))?)).await
     }
 

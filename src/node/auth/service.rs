@@ -69,9 +69,17 @@ impl<R: Runtime> Node<R> {
         Ok(AuthUserChangePasswordResponse { header: self.change_auth(identity, change).await? })
     }
 
+    /// As in etcd, it needs no login, so that a client can ask whether to log in. A bad token is still refused.
     pub async fn auth_status(&self, caller: &Caller, _: AuthStatusRequest) -> Result<AuthStatusResponse, ApiError> {
-        let (header, (auth_revision, enabled)) = self.read_auth_as_root(caller, Auth::edition).await?;
-        Ok(AuthStatusResponse { header, enabled, auth_revision })
+        let identity = Some(self.check_in(caller).await?).filter(|identity| *identity != Identity::default());
+        self.catch_up(false).await?;
+        let (header, (auth_revision, enabled)) = self
+            .read(|store| {
+                identity.iter().try_for_each(|identity| store.access(identity).map(drop))?;
+                Ok((store.view().header(), store.auth().edition()))
+            })
+            .await?;
+        Ok(AuthStatusResponse { header: self.sign(header), enabled, auth_revision })
     }
 
     pub async fn user_list(&self, caller: &Caller, _: AuthUserListRequest) -> Result<AuthUserListResponse, ApiError> {
@@ -113,7 +121,7 @@ impl<R: Runtime> Node<R> {
     }
 
     async fn change_auth(&self, identity: Identity, change: Change) -> Result<Header, ApiError> {
-        match self.propose(identity, Action::Auth(AuthChange { change: Some(change) })).await? {
+        match self.propose_for(identity, Action::Auth(AuthChange { change: Some(change) })).await? {
             Response::Auth(header) => Ok(self.sign(header)),
             _ => unreachable!("the store answers each action in kind"),
         }

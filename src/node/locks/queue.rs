@@ -17,7 +17,7 @@ use crate::core::proto::etcd::{
     WatchRequest,
 };
 use crate::core::proto::mvcc::{Event, KeyValue};
-use crate::core::proto::store::Identity;
+use crate::core::proto::store::{Identity, command::Action};
 use crate::core::requests::{created_at, delete, modified_at, operations};
 use crate::core::{LeaseId, Revision};
 use crate::engine::env::Runtime;
@@ -34,6 +34,13 @@ fn found(response: &TxnResponse, position: usize) -> Option<&KeyValue> {
         Some(Response::ResponseRange(range)) => range.kvs.first(),
         _ => None,
     }
+}
+
+/// Writes the contender's key, and then reads it and the head of the queue.
+fn joining(queue: &Queue, put: PutRequest) -> TxnRequest {
+    let own = Request::RequestRange(RangeRequest { key: put.key.clone(), keys_only: true, ..Default::default() });
+    let head = Request::RequestRange(RangeRequest { keys_only: true, ..queue.head() });
+    TxnRequest { success: operations([Request::RequestPut(put), own, head]), ..TxnRequest::default() }
 }
 
 /// A contender at the head of its queue.
@@ -87,7 +94,11 @@ impl<R: Runtime> Node<R> {
     ) -> Result<Turn, ApiError> {
         let (identity, queue) = (self.check_in(caller).await?, Queue::named(name));
         if lease == 0 {
-            lease = self.lease_grant(caller, LeaseGrantRequest { id: 0, ttl: DEFAULT_TTL_SECONDS }).await?.id;
+            // Or a contender with no right to its key would leave a lease behind.
+            lease = ((R::random() >> 1) as LeaseId).max(1);
+            let put = PutRequest { key: queue.key_of(lease), ..PutRequest::default() };
+            self.screen(&identity, &Action::Txn(joining(&queue, put))).await?;
+            self.lease_grant(caller, LeaseGrantRequest { id: lease, ttl: DEFAULT_TTL_SECONDS }).await?;
         }
         // On a task of its own, so that the key is withdrawn even if the caller leaves before it is written.
         let (sender, joined) = oneshot::channel();
@@ -118,10 +129,7 @@ impl<R: Runtime> Node<R> {
         queue: Queue,
         put: PutRequest,
     ) -> Result<(Place<R>, Option<ResponseHeader>), ApiError> {
-        let own = Request::RequestRange(RangeRequest { key: put.key.clone(), keys_only: true, ..Default::default() });
-        let head = Request::RequestRange(RangeRequest { keys_only: true, ..queue.head() });
-        let success = operations([Request::RequestPut(put), own, head]);
-        let response = self.txn_as(identity, TxnRequest { success, ..TxnRequest::default() }).await?;
+        let response = self.txn_as(identity, joining(&queue, put)).await?;
         let own = found(&response, 1).ok_or(ApiError::SessionExpired)?;
         let granted = response.header.filter(|_| found(&response, 2) == Some(own));
         Ok((Place::new(self, &queue, own.clone()), granted))

@@ -67,7 +67,7 @@ impl<R: Runtime> Node<R> {
             let (header, Edit { txn, changes }) = self.look(view, plan.clone()).await?;
             if txn.success.is_empty() {
                 return Ok(ChangesResponse { header, changes });
-            } else if let Response::Txn(done) = self.propose(identity.clone(), Action::Txn(txn)).await?
+            } else if let Response::Txn(done) = self.propose_for(identity.clone(), Action::Txn(txn)).await?
                 && done.succeeded
             {
                 return Ok(ChangesResponse { header: self.sign(done.header), changes });

@@ -16,7 +16,7 @@ use super::Proxy;
 use crate::core::error::ApiError;
 use crate::core::proto::etcd::watch_request::RequestUnion;
 use crate::core::proto::etcd::{WatchCreateRequest, WatchRequest};
-use crate::core::proxy::hub::{Effect, FeedId, Hub};
+use crate::core::proxy::hub::{Effect, FeedId, Hub, STALE_TOKEN};
 use crate::core::watch::{Limits, Outgoing, StreamId};
 use crate::engine::env::Runtime;
 use crate::engine::task::{unless, yield_now};
@@ -98,11 +98,14 @@ impl<R: Runtime> Proxy<R> {
 
     /// One at a time, since clients tell which watch has been created by the order of the answers.
     async fn read_requests(self, id: StreamId, head: Head, mut requests: BoxStream<'static, Bytes>) {
+        let mut was_admitted = false;
         while let Some(request) = requests.next().await {
             // Without room there are responses to send, so this is polled again.
             poll_fn(|_| if self.with_hub(|hub| hub.has_room(id)) { Poll::Ready(()) } else { Poll::Pending }).await;
             match WatchRequest::decode(request).map(|request| request.request_union) {
-                Ok(Some(RequestUnion::CreateRequest(create))) => self.create(id, &head, create).await,
+                Ok(Some(RequestUnion::CreateRequest(create))) => {
+                    self.create(id, &head, create, &mut was_admitted).await
+                }
                 Ok(Some(RequestUnion::CancelRequest(cancel))) => {
                     self.with_hub(|hub| hub.handle_cancel(id, cancel.watch_id))
                 }
@@ -115,7 +118,7 @@ impl<R: Runtime> Proxy<R> {
         }
     }
 
-    async fn create(&self, id: StreamId, head: &Head, mut create: WatchCreateRequest) {
+    async fn create(&self, id: StreamId, head: &Head, mut create: WatchCreateRequest, was_admitted: &mut bool) {
         self.shared.config.rewrite.watch(&mut create);
         let shareable = WatchCreateRequest { watch_id: 0, fragment: true, progress_notify: true, ..create.clone() };
         let mut pace = Pace::default();
@@ -123,6 +126,10 @@ impl<R: Runtime> Proxy<R> {
             pace.wait::<R>().await;
             match Session::open_once(&self.client, head.token.clone(), &shareable).await {
                 Ok(session) => break session,
+                // A stream keeps its token, so only a new one can get further.
+                Err(error) if *was_admitted && Failure::from(error.clone()).verdict() == Verdict::LogIn => {
+                    return self.with_hub(|hub| hub.end(id, STALE_TOKEN));
+                }
                 Err(Error::Refused { code, message }) => {
                     return self.with_hub(|hub| hub.refuse(id, cancel_reason(code, message)));
                 }
@@ -132,6 +139,7 @@ impl<R: Runtime> Proxy<R> {
                 Err(error) => debug!("{error}"),
             }
         };
+        *was_admitted = true;
         self.with_relay(|relay| {
             if let Some(feed) = relay.hub.handle_created(id, head.token.clone(), &create, session.header) {
                 relay.feeds.insert(feed, self.start_feed(feed, Some((session, pace))));

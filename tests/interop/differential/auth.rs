@@ -6,6 +6,7 @@
 //! | A range that ends before its start | It holds no key, and Quorate asks only for the right to its start |
 //! | A watch with an open end | etcd asks only for the right to its first key |
 //! | A transaction that names no key, without a login | etcd answers it; Quorate does not |
+//! | AuthStatus by others than root | Quorate answers it, as etcd does from 3.7 on |
 
 use std::collections::BTreeMap;
 
@@ -106,7 +107,13 @@ impl Run {
         match generate.below(100) {
             0..8 => _ = twins.call(AUTH_ENABLE, AuthEnableRequest {}).await,
             8 => _ = twins.call(AUTH_DISABLE, AuthDisableRequest {}).await,
-            9..15 => _ = twins.call(AUTH_STATUS, AuthStatusRequest {}).await,
+            9..15 => {
+                // Only those who may list users can ask etcd 3.5.
+                let lists = twins.ask(USER_LIST, &AuthUserListRequest {}).await;
+                if lists.iter().all(Result::is_ok) {
+                    twins.call(AUTH_STATUS, AuthStatusRequest {}).await;
+                }
+            }
             15..25 => {
                 let options = Some(UserAddOptions { no_password: name == "cy" && generate.one_in(2) });
                 twins.call(USER_ADD, AuthUserAddRequest { name, password, options, ..Default::default() }).await;

@@ -1,16 +1,22 @@
 //! Calls every method and route with auth on. One that is added later is called too, and has to refuse.
 
+use std::fs;
+
 use futures_util::stream;
+use prost::Message;
 use quorate::adapters::grpc::methods::{self, *};
 use quorate::adapters::http::gateway_routes;
 use quorate::core::proto::etcd::*;
+use quorate::core::proto::raft::{Batch, entry::Payload};
+use quorate::core::proto::store::{Command, Identity, command::Action};
+use quorate::core::{member_record, wal};
 
 use crate::support::cluster::Member;
 use crate::support::connection::Connection;
 use crate::support::http::Exchange;
 use crate::support::json::{from_json, to_json};
-use crate::support::logins::{CHEAP_HASHES, add_user, enable_auth, token_of};
-use crate::support::requests::{pair, prefix};
+use crate::support::logins::{CHEAP_HASHES, add_user, enable_auth, log_in, token_of};
+use crate::support::requests::{pair, prefix, put};
 use crate::support::wait::in_time;
 
 /// Each line is a method and a request that root could make. Any other method gets an empty one.
@@ -35,16 +41,25 @@ const SAMPLES: &str = r#"
     UserGrantRole {"user": "nobody", "role": "root"}
     RoleGet {"role": "root"}
     Lock {"name": "aw==", "lease": 1}
+    Lock {"name": "aw=="}
     Unlock {"key": "aw=="}
     Campaign {"name": "aw==", "lease": 1}
+    Campaign {"name": "aw=="}
     Proclaim {"leader": {"key": "aw==", "rev": 2}}
     Import {"zxid_min": 9}
     Resign {"leader": {"key": "aw==", "rev": 2}}
 "#;
 
-/// As in etcd 3.5.30, and Members as MemberList.
-const OPEN_TO_ANY_LOGIN: [&str; 5] =
-    [r#"LeaseGrant {"TTL": 600}"#, r#"LeaseTimeToLive {"ID": 1}"#, "MemberList {}", "Members {}", "Alarm {}"];
+/// As in etcd 3.7, and Members as MemberList.
+const OPEN_TO_ANY_LOGIN: [&str; 7] = [
+    r#"LeaseGrant {"TTL": 600}"#,
+    r#"LeaseTimeToLive {"ID": 1}"#,
+    "MemberList {}",
+    "Members {}",
+    "Alarm {}",
+    "Status {}",
+    "AuthStatus {}",
+];
 
 struct Visitor {
     token: Option<String>,
@@ -58,32 +73,35 @@ fn samples(path: &str) -> Vec<&'static str> {
     if found.is_empty() { vec!["{}"] } else { found }
 }
 
+/// Each sample with its first response as JSON, or the error.
+async fn answers<In, Out>(client: &Connection, method: Method<In, Out>) -> Vec<(&'static str, String)>
+where
+    In: prost::Name + Default + 'static,
+    Out: prost::Name + Default + 'static,
+{
+    let mut answers = Vec::new();
+    for sample in samples(method.path) {
+        let requests = stream::iter([from_json::<In>(sample)]);
+        let first = async { client.stream(Method::<In, Out>::at(method.path), requests).await?.message().await };
+        let answer = match in_time(method.path, first).await {
+            Ok(response) => to_json(&response.unwrap(), &Default::default()),
+            Err(status) => status.message().to_owned(),
+        };
+        answers.push((sample, answer));
+    }
+    answers
+}
+
 impl Visitor {
-    /// `answer` is the first response as JSON, or the error.
     fn judge(&self, path: &str, sample: &str, answer: &str) {
         let call = format!("{} {sample}", path.rsplit('/').next().unwrap());
         let expected = match call.as_str() {
             "Authenticate {}" => "authentication failed",
+            "AuthStatus {}" if self.token.is_none() => "\"enabled\":true",
             call if self.logged_in && OPEN_TO_ANY_LOGIN.contains(&call) => "\"header\"",
             _ => self.refusal,
         };
         assert!(answer.contains(expected), "{call} should give {expected:?}, and gave {answer}");
-    }
-
-    async fn call<In, Out>(&self, client: &Connection, method: Method<In, Out>)
-    where
-        In: prost::Name + Default + 'static,
-        Out: prost::Name + Default + 'static,
-    {
-        for sample in samples(method.path) {
-            let requests = stream::iter([from_json::<In>(sample)]);
-            let first = async { client.stream(Method::<In, Out>::at(method.path), requests).await?.message().await };
-            let answer = match in_time(method.path, first).await {
-                Ok(response) => to_json(&response.unwrap(), &Default::default()),
-                Err(status) => status.message().to_owned(),
-            };
-            self.judge(method.path, sample, &answer);
-        }
     }
 
     async fn call_every_method(&self, mut client: Connection) {
@@ -92,7 +110,9 @@ impl Visitor {
         }
         macro_rules! call_each {
             ($($shape:ident $name:ident $path:literal $function:ident($request:ty) -> $response:ty;)*) => {
-                $(Box::pin(self.call(&client, methods::$name)).await;)*
+                $(for (sample, answer) in Box::pin(answers(&client, methods::$name)).await {
+                    self.judge($path, sample, &answer);
+                })*
             };
         }
         each_method!(call_each);
@@ -145,4 +165,45 @@ async fn nothing_that_etcd_guards_is_open() {
     for path in ["/health", "/livez", "/readyz", "/version", "/metrics"] {
         assert_eq!(member.get(path).await.status, 200, "{path} needs no login");
     }
+}
+
+/// Changes of auth were refused only when applied, and so was all that a user had no right to. So anyone could fill
+/// every member's log.
+#[tokio::test]
+async fn no_refused_call_makes_a_log_entry() {
+    let mut member = Member::start_sole(&[CHEAP_HASHES]).await;
+    let client = member.client().await;
+    client.call(LEASE_GRANT, LeaseGrantRequest { id: 1, ttl: 600 }).await.unwrap();
+    client.call(PUT, PutRequest { lease: 1, ..pair("k", "v") }).await.unwrap();
+    add_user(&client, "nobody", &[]).await;
+    let root = enable_auth(&client).await;
+    let callers = [client.clone().with_token(&"0".repeat(32)).unwrap(), log_in(&client, "nobody").await, client];
+    let before = root.call(STATUS, StatusRequest {}).await.unwrap().raft_index;
+    for caller in &callers {
+        macro_rules! call_each {
+            ($($shape:ident $name:ident $path:literal $function:ident($request:ty) -> $response:ty;)*) => {
+                $(Box::pin(answers(caller, methods::$name)).await;)*
+            };
+        }
+        each_method!(call_each);
+    }
+    put(&root, "last", "").await;
+    member.stop().await;
+
+    // Any login may have a lease.
+    let actions = clients_commands_after(&member, before);
+    assert!(matches!(actions[..], [Action::LeaseGrant(_), Action::Put(_)]), "{actions:?}");
+}
+
+fn clients_commands_after(member: &Member, index: u64) -> Vec<Action> {
+    let record = member_record::recover([Some(&fs::read(member.data_dir.join("member.0")).unwrap()), None]);
+    let segments = fs::read_dir(member.data_dir.join(wal::FOLDER)).unwrap().map(Result::unwrap).filter_map(|file| {
+        Some((wal::segment_number(file.file_name().to_str()?)?, fs::read(file.path()).ok()?.into()))
+    });
+    let log = wal::recover(record.unwrap().unwrap().folder_id, &segments.collect()).unwrap().log;
+    let batches = log.slots(index + 1..u64::MAX, u64::MAX).into_iter().filter_map(|slot| {
+        if let Payload::Batch(batch) = slot.entry().unwrap().payload? { Batch::decode(batch).ok() } else { None }
+    });
+    let commands = batches.flat_map(|batch| batch.commands).map(|command| Command::decode(command).unwrap());
+    commands.filter(|command| command.caller != Some(Identity::member())).filter_map(|command| command.action).collect()
 }

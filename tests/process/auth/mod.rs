@@ -1,5 +1,6 @@
 //! Logins and rights.
 
+mod after_a_start;
 mod every_method;
 mod jwt;
 mod tokens;

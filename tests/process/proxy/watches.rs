@@ -99,3 +99,22 @@ async fn a_watch_that_requires_a_leader_outlasts_its_members_restart() {
     let revision = put(&member.client().await, "k", "").await;
     assert_eq!(watch.changes_through(revision).await.len(), 1);
 }
+
+/// The new watch was refused, and etcd's client does not log in again for that.
+#[tokio::test]
+async fn so_does_a_new_watch_on_a_stream_whose_token_has_expired() {
+    let member = Member::start_sole(&[CHEAP_HASHES, "--auth-token-ttl=2"]).await;
+    enable_auth(&member.client().await).await;
+    let proxy = spawn_proxy(&[&member], &[]);
+    let create = WatchCreateRequest { key: "k".into(), ..Default::default() };
+    let create = WatchRequest { request_union: Some(RequestUnion::CreateRequest(create)) };
+    let mut watch = eventually("a watch within the token's time", async || {
+        let mut watch =
+            WatchStream::open(&log_in(&proxy.connect().await, "root").await, WATCH, create.clone()).await.ok()?;
+        (!watch.next().await.ok()?.canceled).then_some(watch)
+    })
+    .await;
+    tokio::time::sleep(std::time::Duration::from_millis(2100)).await;
+    watch.send(create);
+    assert_eq!(watch.next().await.unwrap_err().code(), Code::Unavailable);
+}

@@ -26,6 +26,7 @@ use crate::core::watch::{
 
 /// Each feed is a call on a connection that takes 65,536, and other calls need room too.
 const FEEDS_MAX: usize = 50_000;
+pub const STALE_TOKEN: ApiError = ApiError::Unavailable("the watch's token has expired; log in and resume");
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Effect {
@@ -285,7 +286,7 @@ impl Hub {
     /// Only the clients can get a new token. They resume by themselves when a stream ends in this way.
     pub fn handle_stale_token(&mut self, id: FeedId) {
         for (stream_id, _) in self.feeds.watches_of(id) {
-            self.end(stream_id, ApiError::Unavailable("the watch's token has expired; log in and resume"));
+            self.end(stream_id, STALE_TOKEN);
         }
     }
 

@@ -51,6 +51,11 @@ impl Identity {
         Self { user, ..Self::unnamed(Proof::Certificate) }
     }
 
+    /// Whether it names a user. The login may have ended since.
+    pub fn is_login(&self) -> bool {
+        matches!(self.proof(), Proof::Token | Proof::Certificate)
+    }
+
     fn unnamed(proof: Proof) -> Self {
         Self { proof: proof.into(), ..Self::default() }
     }
@@ -81,6 +86,10 @@ pub struct Logins(Auth);
 impl Logins {
     pub fn of(auth: &Auth) -> Self {
         Self(Auth { summary: auth.summary, users: auth.users.clone(), roles: Default::default(), size_bytes: 0 })
+    }
+
+    pub fn are_required(&self) -> bool {
+        self.0.is_enabled()
     }
 
     pub fn revision(&self) -> u64 {
@@ -142,7 +151,7 @@ impl Access<'_> {
         leases.into_iter().try_for_each(|id| self.check_lease(Right::Write, id))
     }
 
-    pub(in crate::core::store) fn check_action(&self, action: &Action) -> Result<(), ApiError> {
+    pub fn check_action(&self, action: &Action) -> Result<(), ApiError> {
         match action {
             Action::Put(put) => self.check_put(put).and_then(|()| self.check_lease(Right::Write, put.lease)),
             Action::DeleteRange(delete) => self.check_delete(delete),

@@ -188,6 +188,12 @@ impl Store {
         &self.auth
     }
 
+    /// A store with the same users and roles, and nothing else.
+    pub fn with_auth_alone(&self) -> Self {
+        let (users, roles) = (Vec::from_iter(self.auth.user_rows()), Vec::from_iter(self.auth.role_rows()));
+        Self { auth: Auth::from_rows(self.auth.summary, &users, &roles), ..Self::default() }
+    }
+
     /// Replaces the users and roles with etcd's. As there, a JWT from before `revision` does not count.
     pub fn import_auth(&mut self, enabled: bool, revision: u64, users: Vec<authpb::User>, roles: Vec<authpb::Role>) {
         let revision = revision.min(LogId::COUNT_MAX);
