@@ -83,7 +83,10 @@ pub enum Kind {
     DiskError {
         at_disk_step: u32,
     },
+    /// Writes fail with no warning, as under a user's quota.
     DiskFull,
+    /// Another program takes all free space, which the member can see.
+    DiskCrowded,
     /// Unless it is `reckless`, it spares the disks of a quorum.
     Rot {
         file: FileKind,
@@ -159,6 +162,7 @@ impl Fault {
             Kind::ClockJump(by) => jump_clock(host, by),
             Kind::DiskStall => disk.condition(|condition| condition.stalled += 1),
             Kind::DiskFull => disk.condition(|condition| condition.full += 1),
+            Kind::DiskCrowded => disk.crowd(),
             Kind::DiskError { at_disk_step } => {
                 disk.condition(|condition| condition.tripwire = Some((at_disk_step, Tripwire::Error)));
             }
@@ -187,6 +191,7 @@ impl Fault {
             Kind::Pause => cluster::resume(host),
             Kind::DiskStall => cluster::disk(host).condition(|condition| lift(&mut condition.stalled)),
             Kind::DiskFull => cluster::disk(host).condition(|condition| lift(&mut condition.full)),
+            Kind::DiskCrowded => cluster::disk(host).condition(|condition| condition.capacity = None),
             _ => {}
         }
     }

@@ -124,6 +124,7 @@ fn draw_limits(dice: &mut Dice) -> Limits {
         snapshot_piece_bytes: dice.pick(&[2000, 8000, 1 << 20]),
         catch_up_entries: dice.pick(&[0, 5, 50]),
         catch_up_bytes: dice.pick(&[2000, 1 << 20]),
+        reserve_bytes: Limits::default().reserve_bytes,
     }
 }
 
@@ -193,6 +194,12 @@ impl Plan {
             }
             drawer.dice.pick(&kinds)(&mut drawer);
         }
+        // The model does not know what znodes count against a quota.
+        let has_znodes = seed % 16 < 8;
+        if !has_znodes && drawer.dice.percent(40) {
+            drawer.at = drawer.dice.millis(0..STORM.as_millis() as u64);
+            drawer.strike(|_| Kind::DiskCrowded);
+        }
         drawer.faults.retain(|fault| fault.at < STORM);
         drawer.faults.sort_by_key(|fault| fault.at);
         Self {
@@ -201,7 +208,7 @@ impl Plan {
             mix,
             has_programs,
             has_services: !has_programs,
-            has_znodes: seed % 16 < 8,
+            has_znodes,
             faults: drawer.faults.into_iter().enumerate().collect(),
         }
     }

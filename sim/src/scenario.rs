@@ -55,6 +55,8 @@ fn storm(plan: Plan) -> Outcome {
         // Faults that are in force when the storm ends stay in force.
         within::<Sim, _>(STORM, futures_util::future::join(join_all(strikes), work)).await;
 
+        // One voter without room holds back the writes of all, so it counts as no fault that a quorum rides out.
+        cluster::hosts().for_each(|host| cluster::disk(host).condition(|condition| condition.capacity = None));
         let is_sound = |&host: &Host| seating::seat_of(host).is_some() && !cluster::is_damaged(host);
         let mut quorum: Vec<Host> = cluster::hosts().filter(is_sound).collect();
         if !operator.is_quorum(&quorum) {

@@ -3,22 +3,27 @@
 use std::fs::{self, DirBuilder, OpenOptions, TryLockError};
 use std::io::{self, ErrorKind};
 use std::ops::Range;
-use std::os::unix::fs::{DirBuilderExt, FileExt, OpenOptionsExt};
+use std::os::unix::fs::{DirBuilderExt, FileExt, MetadataExt, OpenOptionsExt};
 use std::path::{Path, PathBuf};
 use std::sync::{Arc, Weak};
 
 use bytes::Bytes;
 use memmap2::{MmapOptions, MmapRaw, UncheckedAdvice};
 use parking_lot::Mutex;
+use rustix::fs::FallocateFlags;
 
 use super::runtime::Tokio;
 use crate::core::wal;
-use crate::engine::env::{Disk, Durability, File, Io, Runtime};
+use crate::engine::env::{Disk, Durability, File, Io, Runtime, Space, Volume};
+
+/// A file that holds nothing but room.
+const RESERVE: &str = "reserve";
 
 pub struct DataFolder {
     root: Locked,
     /// Stands in for the subfolder of the log.
     wal: Option<Locked>,
+    is_log_apart: bool,
     log_mappings: Mappings,
 }
 
@@ -56,15 +61,23 @@ impl Locked {
     }
 }
 
+fn are_apart(one: &Path, other: &Path) -> bool {
+    matches!((one.metadata(), other.metadata()), (Ok(one), Ok(other)) if one.dev() != other.dev())
+}
+
 impl DataFolder {
     pub fn open(root: &Path) -> Result<Self, OpenError> {
-        Ok(Self { root: Locked::take(root, "--data-dir")?, wal: None, log_mappings: Arc::default() })
+        let root = Locked::take(root, "--data-dir")?;
+        let is_log_apart = are_apart(&root.path, &root.path.join(wal::FOLDER));
+        Ok(Self { root, wal: None, is_log_apart, log_mappings: Arc::default() })
     }
 
     pub fn with_wal_in(self, folder: &Path) -> Result<Self, OpenError> {
         let is_root = folder.canonicalize().ok() == self.root.path.canonicalize().ok();
         // The log's own subfolder serves as well, and leaves the two kinds of file apart.
-        Ok(Self { wal: (!is_root).then(|| Locked::take(folder, "--wal-dir")).transpose()?, ..self })
+        let wal = (!is_root).then(|| Locked::take(folder, "--wal-dir")).transpose()?;
+        let is_log_apart = wal.as_ref().map_or(self.is_log_apart, |wal| are_apart(&self.root.path, &wal.path));
+        Ok(Self { wal, is_log_apart, ..self })
     }
 
     /// Handles to a stopped member may live on, and so may a forked copy of the lock. Nothing may be written after this.
@@ -77,6 +90,10 @@ impl DataFolder {
             (Some(wal), Ok(inside)) => wal.path.join(inside),
             _ => self.root.path.join(path),
         }
+    }
+
+    fn reserve_path(volume: Volume) -> String {
+        if volume == Volume::Log { format!("{}/{RESERVE}", wal::FOLDER) } else { RESERVE.to_owned() }
     }
 
     fn mappings_for(&self, path: &str) -> Option<Mappings> {
@@ -144,7 +161,7 @@ impl Disk for DataFolder {
     }
 
     fn remove<'a>(&'a self, path: &'a str) -> Io<'a, ()> {
-        self.at(path, |path| fs::remove_file(path))
+        self.at(path, |path| if path.is_dir() { fs::remove_dir(path) } else { fs::remove_file(path) })
     }
 
     fn release_log_pages(&self) {
@@ -153,6 +170,36 @@ impl Disk for DataFolder {
             // SAFETY: the mapping is shared and read-only, so the next read finds the same bytes in the file.
             unsafe { mapping.unchecked_advise(UncheckedAdvice::DontNeed) }.ok();
         }
+    }
+
+    fn is_log_apart(&self) -> bool {
+        self.is_log_apart
+    }
+
+    fn space(&self, volume: Volume) -> Io<'_, Space> {
+        self.at(&Self::reserve_path(volume), |reserve| {
+            let disk = rustix::fs::statvfs(reserve.parent().unwrap_or(reserve))?;
+            // A file system that has no size gives zeros.
+            let free_bytes = if disk.f_blocks == 0 { u64::MAX } else { disk.f_bavail.saturating_mul(disk.f_frsize) };
+            // A copy of the folder may have made it sparse.
+            let reserved_bytes = reserve.metadata().map_or(0, |file| file.len().min(file.blocks() * 512));
+            Ok(Space { free_bytes: free_bytes.min(Space::PLENTY.free_bytes), reserved_bytes })
+        })
+    }
+
+    fn reserve(&self, volume: Volume, bytes: u64) -> Io<'_, ()> {
+        self.at(&Self::reserve_path(volume), move |path| {
+            let file = OpenOptions::new().write(true).create(true).truncate(false).mode(0o600).open(path)?;
+            let before = file.metadata()?;
+            let held = before.len().min(before.blocks() * 512);
+            file.set_len(held.min(bytes))?;
+            if bytes > held {
+                // A failure can leave a part of it taken, and the disk full.
+                rustix::fs::fallocate(&file, FallocateFlags::empty(), 0, bytes)
+                    .inspect_err(|_| drop(file.set_len(held)))?;
+            }
+            Ok(())
+        })
     }
 }
 

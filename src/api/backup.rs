@@ -1,19 +1,11 @@
-//! Saves a backup from a server, and restores a data folder from one.
+//! Restores a data folder from a backup.
 
 use std::io::{self, Write};
 use std::path::{Path, PathBuf};
-use std::time::Duration;
 
-use futures_util::TryStreamExt;
-
-use super::client::{ClientBuilder, Error};
-use crate::adapters::staging::{self, StagedFile, StagedFolder};
-use crate::core::backup::SealCheck;
+use super::client::Error;
+use crate::adapters::staging::{self, StagedFolder};
 use crate::core::restore::{Backup, Files, Plan, Unusable};
-use crate::remote::link::Failure;
-
-/// A server that sends nothing for this long is given up on.
-const SILENCE_MAX: Duration = Duration::from_secs(120);
 
 #[derive(Debug, thiserror::Error)]
 pub enum BackupError {
@@ -41,31 +33,6 @@ fn cannot_write(path: &Path) -> impl Fn(io::Error) -> BackupError {
 
 fn cannot_use(path: &Path) -> impl Fn(Unusable) -> BackupError {
     |problem| BackupError::Unusable { path: path.to_owned(), problem }
-}
-
-async fn from_server<T>(answer: impl Future<Output = T>) -> Result<T, BackupError> {
-    let silent = |_| BackupError::Transfer(format!("the server sent nothing for {SILENCE_MAX:?}"));
-    tokio::time::timeout(SILENCE_MAX, answer).await.map_err(silent)
-}
-
-/// A file at `path` is replaced only by a whole backup. Dropping the future leaves nothing behind.
-pub async fn save(cluster: ClientBuilder, path: &Path, mut progress: impl Progress) -> Result<(), BackupError> {
-    // A slow disk on this side holds up the answers to pings too.
-    let client = cluster.keepalive(SILENCE_MAX, SILENCE_MAX).build()?;
-    let mut file = StagedFile::create(path).map_err(cannot_write(path))?;
-    let mut pieces = from_server(client.0.backup()).await??;
-    let (mut check, mut done) = (SealCheck::default(), 0);
-    let broken = |failure: Failure| BackupError::Transfer(failure.to_string());
-    while let Some(piece) = from_server(pieces.try_next()).await?.map_err(broken)? {
-        check.update(&piece.blob);
-        file.write(&piece.blob).map_err(cannot_write(path))?;
-        done += piece.blob.len() as u64;
-        progress.report(done, done.saturating_add(piece.remaining_bytes));
-    }
-    if !check.holds() {
-        return Err(BackupError::Transfer("what the server sent does not end with its SHA-256".to_owned()));
-    }
-    file.commit().map_err(cannot_write(path))
 }
 
 /// A backup that has been read and found sound.

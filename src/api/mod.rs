@@ -8,6 +8,7 @@ pub mod embed;
 pub mod gateway;
 mod network;
 pub mod proxy;
+pub mod save;
 mod server;
 mod tenant;
 

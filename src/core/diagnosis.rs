@@ -58,7 +58,8 @@ pub fn findings(overview: &OverviewResponse) -> Vec<Finding> {
         findings.push(finding(Severity::Critical, "The members' data differs, so none is served.".to_owned(), remedy));
     }
     let vitals = || overview.members.iter().flat_map(|member| &member.vitals);
-    let free_space = "Delete data, compact with `etcdctl compact`, or raise --quota-backend-bytes.";
+    let free_space = "Delete data, compact with `etcdctl compact`, or raise --quota-backend-bytes. \
+        The quota is lower while the disk of a voter lacks room for twice the data.";
     if is_raised(AlarmType::Nospace) {
         let problem = "The alarm NOSPACE is raised, so nothing can be added.".to_owned();
         findings.push(finding(

@@ -7,11 +7,13 @@ use prost::Message;
 
 use super::damage::{Damage, Problem};
 use super::error::StoreError;
+use super::log::Slot;
 use super::member_record::{self, COPIES, Unreadable};
 use super::proto::raft::{Batch, LogId, MemberRecord, Repair, entry::Payload};
 use super::proto::store::Command;
 use super::snapshot::{self, SnapshotFile};
 use super::store::Store;
+use super::versions::PROTOCOL;
 use super::{FORMAT_VERSION, LogIndex, wal};
 
 #[derive(Debug, thiserror::Error)]
@@ -24,6 +26,8 @@ pub enum Unfit {
     NoLog,
     #[error("it is in the middle of a repair, and lacks data; start it beside a quorum of the others")]
     Repairing,
+    #[error("its log holds a command that this release does not know; run a later one")]
+    UnknownCommand,
     #[error(transparent)]
     Damaged(#[from] Damage),
 }
@@ -76,20 +80,25 @@ pub fn inspect(files: &BTreeMap<String, Bytes>) -> Result<Inspection, Unfit> {
     found.log = (log.first_index(), log.last());
 
     if found.record.machine.is_empty() {
-        let mut store = file.as_ref().map(Store::load).transpose()?.unwrap_or_default();
-        let mut skip_is_due = file.as_ref().is_some_and(|file| file.meta().skip_is_due());
-        for slot in log.slots(covered.map_or(0, |last| last.index + 1)..LogIndex::MAX, u64::MAX) {
-            if std::mem::take(&mut skip_is_due) {
-                let commands = vec![Command::skip(slot.entry()?.term).encode_to_vec().into()];
-                replay(Batch { commands, ..Batch::default() }.encode_to_vec().into(), &mut store)?;
-            }
-            if let Some(Payload::Batch(batch)) = slot.entry()?.payload {
-                replay(batch, &mut store)?;
-            }
-        }
-        found.store = Some(store);
+        found.store = Some(replay(file.as_ref(), &log.slots_after(covered))?);
     }
     Ok(found)
+}
+
+/// The state after a snapshot and the entries that follow it.
+pub fn replay(snapshot: Option<&SnapshotFile>, entries: &[Slot]) -> Result<Store, Unfit> {
+    let mut store = snapshot.map(Store::load).transpose()?.unwrap_or_default();
+    let mut skip_is_due = snapshot.is_some_and(|file| file.meta().skip_is_due());
+    for slot in entries {
+        if std::mem::take(&mut skip_is_due) {
+            let commands = vec![Command::skip(slot.entry()?.term).encode_to_vec().into()];
+            replay_batch(Batch { commands, ..Batch::default() }.encode_to_vec().into(), &mut store)?;
+        }
+        if let Some(Payload::Batch(batch)) = slot.entry()?.payload {
+            replay_batch(batch, &mut store)?;
+        }
+    }
+    Ok(store)
 }
 
 fn read_record(files: &BTreeMap<String, Bytes>, blemishes: &mut Vec<String>) -> Result<MemberRecord, Unfit> {
@@ -106,10 +115,13 @@ fn read_record(files: &BTreeMap<String, Bytes>, blemishes: &mut Vec<String>) -> 
     }
 }
 
-fn replay(batch: Bytes, store: &mut Store) -> Result<(), Damage> {
+fn replay_batch(batch: Bytes, store: &mut Store) -> Result<(), Unfit> {
     for command in Batch::decode(batch).unwrap_or_default().commands {
-        if let Err(StoreError::Damaged(damage)) = store.apply(&Command::decode(command).unwrap_or_default(), false) {
-            return Err(damage);
+        let command = Command::decode(command).unwrap_or_default();
+        if !command.is_known_to(PROTOCOL) {
+            return Err(Unfit::UnknownCommand);
+        } else if let Err(StoreError::Damaged(damage)) = store.apply(&command, false) {
+            return Err(damage.into());
         }
         drop(store.take_znode_news());
     }

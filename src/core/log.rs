@@ -158,6 +158,13 @@ impl Log {
         wanted.take_while(|slot| slot.bytes_before - self.slots[start].bytes_before < bytes_max).cloned().collect()
     }
 
+    /// The entries that follow a snapshot. There are none if the log does not go on from it.
+    pub fn slots_after(&self, snapshot: Option<LogId>) -> Vec<Slot> {
+        let goes_on = snapshot.is_none_or(|last| self.purged == Some(last) || self.holds(last));
+        let first = snapshot.map_or(0, |last| last.index + 1);
+        if goes_on { self.slots(first..LogIndex::MAX, u64::MAX) } else { Vec::new() }
+    }
+
     /// The size of the entries from `index` on.
     pub fn bytes_from(&self, index: LogIndex) -> u64 {
         self.slots.get(self.position(index)).map_or(0, |slot| self.bytes_appended - slot.bytes_before)

@@ -92,6 +92,8 @@ macro_rules! each_method {
             replies OBSERVE "/v3electionpb.Election/Observe" observe(LeaderRequest) -> LeaderResponse;
             unary MEMBERS "/quorate.v1.Cluster/Members" list_members(MembersRequest) -> MembersResponse;
             unary OVERVIEW "/quorate.v1.Cluster/Overview" overview(OverviewRequest) -> OverviewResponse;
+            replies STALE_SNAPSHOT "/quorate.v1.Cluster/StaleSnapshot"
+                stale_snapshot(StaleSnapshotRequest) -> StaleSnapshotResponse;
             unary LIST_ZNODES "/quorate.v1.Znodes/List" list_znodes(ListZnodesRequest) -> ListZnodesResponse;
             unary IMPORT_ZNODES "/quorate.v1.Znodes/Import" import_znodes(Import) -> ImportZnodesResponse;
             unary APPLY "/quorate.v1.Services/Apply" apply_specs(ApplyRequest) -> ChangesResponse;

@@ -33,6 +33,7 @@ pub mod roster;
 pub mod scheduler;
 pub mod services;
 pub mod snapshot;
+pub mod space;
 pub mod store;
 pub mod timers;
 pub mod tokens;

@@ -147,6 +147,8 @@ pub struct Limits {
     /// How much log stays behind a snapshot, for followers that lag a little. The smaller bound holds.
     pub catch_up_entries: u64,
     pub catch_up_bytes: u64,
+    /// This much of the disk is kept from other programs for the log, beside room for the next snapshot.
+    pub reserve_bytes: u64,
 }
 
 impl Limits {
@@ -172,6 +174,7 @@ impl Default for Limits {
             snapshot_piece_bytes: 1 << 20,
             catch_up_entries: 5000,
             catch_up_bytes: 32 << 20,
+            reserve_bytes: 8 << 20,
         }
     }
 }

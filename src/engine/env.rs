@@ -80,6 +80,35 @@ pub trait Disk: Send + Sync {
     fn remove<'a>(&'a self, path: &'a str) -> Io<'a, ()>;
     /// The log's pages were only passed through, and need not count as this process's memory. Views stay valid.
     fn release_log_pages(&self) {}
+
+    /// Whether the log is on another file system than the rest. Only then is there a [`Volume::Log`].
+    fn is_log_apart(&self) -> bool {
+        false
+    }
+    fn space(&self, _volume: Volume) -> Io<'_, Space> {
+        Box::pin(std::future::ready(Ok(Space::PLENTY)))
+    }
+    /// Keeps just that much from other programs, across restarts too.
+    fn reserve(&self, _volume: Volume, _bytes: u64) -> Io<'_, ()> {
+        Box::pin(std::future::ready(Ok(())))
+    }
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Volume {
+    Data,
+    Log,
+}
+
+#[derive(Clone, Copy, Debug)]
+pub struct Space {
+    /// No more than [`PLENTY`](Self::PLENTY) has, so sums cannot overflow.
+    pub free_bytes: u64,
+    pub reserved_bytes: u64,
+}
+
+impl Space {
+    pub const PLENTY: Self = Self { free_bytes: 1 << 60, reserved_bytes: 0 };
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]

@@ -10,6 +10,7 @@ use super::Engine;
 use super::env::{Lane, Runtime};
 use super::fault::Fault;
 use super::machine::StateMachine;
+use super::task::within;
 use crate::core::MemberId;
 use crate::core::proto::peer::frame::Body;
 use crate::core::proto::peer::refusal::Reason;
@@ -147,6 +148,10 @@ impl<R: Runtime, M: StateMachine> Engine<R, M> {
     }
 
     pub(super) async fn answer_append(&self, append: Append) -> Option<reply::Kind> {
+        let bytes = append.entries.iter().map(Message::encoded_len).sum();
+        if bytes > 0 && !self.room.admit(bytes) {
+            Box::pin(within::<R, _>(self.shared.config.timing.election, self.room.wait_for(bytes))).await?;
+        }
         let request = AppendEntriesRequest {
             vote: append.vote?.into(),
             prev_log_id: append.previous.map(Into::into),

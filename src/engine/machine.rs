@@ -46,6 +46,11 @@ pub trait StateMachine: Send + Sync + 'static {
         false
     }
 
+    /// The size of a snapshot taken now, if that can be told quickly. It should rather be too high.
+    fn snapshot_bytes(&self) -> Option<u64> {
+        None
+    }
+
     /// Must be quick, since commands wait meanwhile.
     fn freeze(&mut self) -> Self::Frozen;
 

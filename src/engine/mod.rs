@@ -26,6 +26,7 @@ mod replica;
 mod restored;
 mod shared;
 pub mod signal;
+mod space;
 mod storage;
 pub mod task;
 mod transfer;
@@ -51,12 +52,15 @@ use self::machine::StateMachine;
 use self::raft::{Applier, LogStore, Network, Raft};
 use self::shared::Shared;
 use self::signal::Signal;
+use self::space::Room;
 pub use self::storage::check_standing;
-use self::storage::{Storage, mark_for_repair, open_secret_key};
+use self::storage::{ReservingDisk, Storage, mark_for_repair, open_secret_key};
 use self::task::{Halt, unless, within};
 use self::transfer::Incoming;
 use crate::core::damage::Damage;
-use crate::core::proto::raft::{Batch, Seat, SnapshotMeta, entry::Payload};
+use crate::core::log::Slot;
+use crate::core::proto::raft::{Batch, LogId, Seat, SnapshotMeta, entry::Payload};
+use crate::core::snapshot::SnapshotFile;
 use crate::core::{LogIndex, MemberId, Term};
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
@@ -91,12 +95,19 @@ pub struct Engine<R: Runtime, M: StateMachine> {
     raft: Raft<R, M>,
     inbox: mpsc::Sender<Inbound>,
     incoming: Arc<tokio::sync::Mutex<Incoming>>,
+    room: Arc<Room>,
 }
 
 impl<R: Runtime, M: StateMachine> Clone for Engine<R, M> {
     fn clone(&self) -> Self {
-        let Self { shared, raft, inbox, incoming } = self;
-        Self { shared: shared.clone(), raft: raft.clone(), inbox: inbox.clone(), incoming: incoming.clone() }
+        let Self { shared, raft, inbox, incoming, room } = self;
+        Self {
+            shared: shared.clone(),
+            raft: raft.clone(),
+            inbox: inbox.clone(),
+            incoming: incoming.clone(),
+            room: room.clone(),
+        }
     }
 }
 
@@ -109,6 +120,8 @@ impl<R: Runtime, M: StateMachine> Engine<R, M> {
         machine: M,
     ) -> Result<Self, Fault> {
         let halt = Halt::default();
+        let room = Arc::new(Room::new(ReservingDisk::new(disk)));
+        let disk = Arc::new(room.disk.clone());
         let (storage, loaded) = Storage::open::<R, M>(disk, &config, &halt).await?;
         let secret = open_secret_key::<R>(&storage).await.inspect_err(|fault| halt.request(Err(fault.clone())))?;
         let shared = Arc::new(Shared::new(config, storage, secret, transport, machine, halt.clone()));
@@ -125,7 +138,7 @@ impl<R: Runtime, M: StateMachine> Engine<R, M> {
             }
         };
         let (inbox, requests) = mpsc::channel(REQUESTS_MAX);
-        let engine = Self { shared, raft, inbox, incoming: Arc::default() };
+        let engine = Self { shared, raft, inbox, incoming: Arc::default(), room };
         halt.spawn::<R>(engine.clone().run_server(requests));
         halt.spawn::<R>(engine.clone().run_observer());
         halt.spawn::<R>(engine.clone().run_ticker());
@@ -138,6 +151,7 @@ impl<R: Runtime, M: StateMachine> Engine<R, M> {
         halt.spawn::<R>(engine.clone().run_reader());
         halt.spawn::<R>(engine.clone().run_promotions());
         halt.spawn::<R>(engine.clone().run_upkeep());
+        halt.spawn::<R>(engine.clone().run_space());
         halt.spawn::<R>(engine.clone().run_scrubber());
         if engine.shared.storage.wal.log().last().is_none() {
             engine.shared.peers.silent_since(R::now()).into_iter().for_each(|peer| engine.greet(peer, true));
@@ -224,6 +238,17 @@ impl<R: Runtime, M: StateMachine> Engine<R, M> {
             }
         });
         (commands, log.last().map_or(start, |last| last.index + 1))
+    }
+
+    /// The snapshot and all entries after it, committed or not, with the last entry of either.
+    pub fn stored(&self) -> (Option<SnapshotFile>, Vec<Slot>, Option<LogId>) {
+        // Nothing is purged while the log is held, so the two leave no gap.
+        let log = self.shared.storage.wal.log();
+        let snapshot = self.shared.storage.snapshots.current();
+        let covered = snapshot.as_ref().and_then(|file| file.meta().last);
+        let entries = log.slots_after(covered);
+        let last = if entries.is_empty() { covered } else { log.last() };
+        (snapshot, entries, last)
     }
 
     /// The newest version of the protocol that all members speak, as far as this one has applied. It never falls.

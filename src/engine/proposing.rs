@@ -8,6 +8,7 @@ use super::env::{Event, Lane, Runtime};
 use super::fault::Fault;
 use super::machine::StateMachine;
 use super::raft::types::{EncodedBatch, LeaderTerm, OnComplete};
+use super::task::within;
 use super::waiter::{Waiter, answer_all};
 use super::{Engine, Unavailable};
 use crate::core::Term;
@@ -85,7 +86,18 @@ impl<R: Runtime, M: StateMachine> Engine<R, M> {
                 accepted.lock().forget(term, session, sequence);
             }
         };
-        self.append(term, batch, forget_if_refused).await;
+        if self.room.admit(batch.len()) {
+            return self.append(term, batch, forget_if_refused).await;
+        }
+        // In a task of its own, so that renewals can pass it.
+        let engine = self.clone();
+        self.shared.halt.spawn::<R>(async move {
+            match within::<R, _>(engine.shared.config.timing.request(), engine.room.wait_for(batch.len())).await {
+                Some(()) => engine.append(term, batch, forget_if_refused).await,
+                None => forget_if_refused(false),
+            }
+            Ok(())
+        });
     }
 
     async fn append(&self, term: Term, batch: Bytes, done: impl FnOnce(bool) + Send + 'static) {

@@ -23,6 +23,8 @@ use crate::core::snapshot::SnapshotFile;
 
 /// Tries at one request before the transfer starts over.
 const ATTEMPTS: usize = 4;
+/// What has come of a snapshot is deleted once no more has for this long.
+const SILENCE_MAX: Duration = Duration::from_secs(120);
 
 /// Returns the receiver's vote.
 pub async fn send<R: Runtime, M: StateMachine>(
@@ -97,6 +99,12 @@ pub enum Incoming {
         transfer: u64,
         file: OpenFile,
         length: usize,
+        heard_at: Duration,
+    },
+    /// The disk had no room for this much of it.
+    TooLarge {
+        transfer: u64,
+        length: usize,
     },
     /// Kept for a sender that missed the answer.
     Finished {
@@ -116,7 +124,7 @@ impl<R: Runtime, M: StateMachine> Engine<R, M> {
     }
 
     async fn store_chunk(&self, chunk: SnapshotChunk) -> Result<Option<reply::Kind>, Fault> {
-        let mut incoming = self.incoming.lock().await;
+        let (mut incoming, snapshots) = (self.incoming.lock().await, &self.shared.storage.snapshots);
         match &*incoming {
             // The install outlasted its sender's patience.
             Incoming::Finished { transfer, reply: reply @ Some(reply::Kind::Vote(_)) }
@@ -125,19 +133,41 @@ impl<R: Runtime, M: StateMachine> Engine<R, M> {
                 return Ok(reply.clone());
             }
             Incoming::Arriving { transfer, .. } if *transfer == chunk.transfer => {}
+            &Incoming::TooLarge { transfer, length }
+                if transfer == chunk.transfer && !snapshots.has_room_for(length).await? =>
+            {
+                self.room.note_refusal(R::now());
+                return Ok(None);
+            }
             _ if chunk.offset == 0 => {
-                let file = self.shared.storage.snapshots.create(INCOMING).await?;
-                *incoming = Incoming::Arriving { transfer: chunk.transfer, file, length: 0 };
+                let file = snapshots.create(INCOMING).await?;
+                *incoming = Incoming::Arriving { transfer: chunk.transfer, file, length: 0, heard_at: R::now() };
             }
             _ => return Ok(None),
         }
-        let Incoming::Arriving { file, length, .. } = &mut *incoming else { return Ok(None) };
+        let Incoming::Arriving { file, length, heard_at, .. } = &mut *incoming else { return Ok(None) };
+        *heard_at = R::now();
         if chunk.offset == *length as u64 {
             let size = chunk.data.len();
+            if !snapshots.has_room_for(size).await? {
+                warn!("refused the leader's snapshot, since the disk has no room for it");
+                *incoming = Incoming::TooLarge { transfer: chunk.transfer, length: *length + size };
+                self.room.note_refusal(R::now());
+                return snapshots.discard_incoming().await.map(|()| None);
+            }
             file.write(*length, chunk.data, Durability::Synced).await?;
             *length += size;
         }
         Ok(Some(reply::Kind::SnapshotLength(*length as u64)))
+    }
+
+    pub(super) async fn discard_forsaken_snapshot(&self) -> Result<(), Fault> {
+        let Ok(mut incoming) = self.incoming.try_lock() else { return Ok(()) };
+        if matches!(*incoming, Incoming::Arriving { heard_at, .. } if R::now() > heard_at + SILENCE_MAX) {
+            *incoming = Incoming::None;
+            self.shared.storage.snapshots.discard_incoming().await?;
+        }
+        Ok(())
     }
 
     pub(super) async fn install_received(&self, install: SnapshotInstall) -> Option<reply::Kind> {
@@ -145,7 +175,7 @@ impl<R: Runtime, M: StateMachine> Engine<R, M> {
         let mut incoming = self.incoming.lock().await;
         let reply = match &*incoming {
             Incoming::Finished { transfer, reply } if *transfer == install.transfer => return reply.clone(),
-            Incoming::Arriving { transfer, file, length }
+            Incoming::Arriving { transfer, file, length, .. }
                 if (*transfer, *length as u64) == (install.transfer, install.length) =>
             {
                 self.install(Staged::new(file, *length), install.vote?).await

@@ -20,15 +20,16 @@ fn release_interval_bytes(log_bytes: u64) -> u64 {
 
 impl<R: Runtime, M: StateMachine> Engine<R, M> {
     pub(super) async fn run_upkeep(self) -> Result<(), Fault> {
-        let (mut requested, mut released) = (None, (None, 0));
+        let mut released = (None, 0);
         loop {
             R::sleep(2 * self.shared.config.timing.heartbeat).await;
             let current = self.shared.storage.snapshots.current();
             let covered = current.as_ref().and_then(|file| file.meta().last).map(|last| last.index);
             let snapshot_bytes = current.map_or(0, |file| file.bytes().len() as u64);
             // openraft ignores a request while it is building one, so asking again does no harm.
-            let wanted = self.read(M::wants_snapshot).await == Ok(true);
-            if self.snapshot_due(covered, snapshot_bytes, wanted) {
+            let wanted = self.read(M::wants_snapshot).await == Ok(true) || self.room.take_snapshot_request();
+            let advice = self.room.advice();
+            if advice.snapshot_fits && self.snapshot_due(covered, snapshot_bytes, wanted || advice.snapshot_needed) {
                 self.raft.trigger().snapshot().await.ok();
             }
             if self.has_passed_much_log(released, covered) {
@@ -36,11 +37,10 @@ impl<R: Runtime, M: StateMachine> Engine<R, M> {
                 released = (covered, last.map_or(0, |last| last.index));
                 R::blocking(move || disk.release_log_pages()).await;
             }
-            let purgeable = covered.and_then(|covered| self.purgeable(covered));
-            if let Some(index) = purgeable.filter(|_| requested != purgeable) {
+            if let Some(index) = self.purgeable() {
                 self.raft.trigger().purge_log(index).await.ok();
-                requested = self.shared.storage.wal.log().purged().map(|purged| purged.index);
             }
+            self.discard_forsaken_snapshot().await?;
         }
     }
 
@@ -70,17 +70,23 @@ impl<R: Runtime, M: StateMachine> Engine<R, M> {
             || wanted
     }
 
-    /// The last index that neither a lagging follower nor one receiving a snapshot is likely to need.
-    fn purgeable(&self, covered: LogIndex) -> Option<LogIndex> {
-        let limits = &self.shared.config.limits;
+    /// The last index that neither a lagging follower nor one receiving a snapshot is likely to need, unless it is
+    /// purged already. A disk that is short of room comes before them.
+    pub(super) fn purgeable(&self) -> Option<LogIndex> {
+        let (limits, affordable) = (&self.shared.config.limits, self.room.advice().catch_up_bytes);
+        let covered = self.shared.storage.snapshots.current()?.meta().last?.index;
         let log = self.shared.storage.wal.log();
-        let mut kept = limits.catch_up_entries.min(covered + 1);
-        while kept > 0 && log.bytes_from(covered + 1 - kept) - log.bytes_from(covered + 1) > limits.catch_up_bytes {
+        let bytes_max = affordable.unwrap_or(u64::MAX);
+        let mut kept = limits.catch_up_entries.min(covered + 1).min(bytes_max / SECTOR_BYTES as u64);
+        let bytes_max = bytes_max.min(limits.catch_up_bytes);
+        while kept > 0 && log.bytes_from(covered + 1 - kept) - log.bytes_from(covered + 1) > bytes_max {
             kept -= kept.div_ceil(8);
         }
         let mut holds = self.shared.log_holds.lock();
         holds.retain(|_, &mut (_, until)| until > R::now());
-        holds.values().map(|&(index, _)| index).chain([covered.checked_sub(kept)?]).min()
+        let held = holds.values().map(|&(index, _)| index).filter(|_| affordable.is_none());
+        let last = held.chain([covered.checked_sub(kept)?]).min();
+        last.filter(|_| last > log.purged().map(|purged| purged.index))
     }
 
     /// Finds rot while the other members still have sound copies.

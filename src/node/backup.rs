@@ -1,12 +1,24 @@
 //! A backup, made piece by piece from a frozen store as its client takes it. It needs no room on the member's disk.
 
 use bytes::Bytes;
+use futures_util::{Stream, TryStreamExt};
 
+use super::auth::LOGIN_BYTES_MAX;
+use super::{Caller, ETCD_VERSION, Node};
+use crate::core::MemberId;
 use crate::core::backup::{DIGEST_BYTES, Seal};
 use crate::core::damage::Damage;
-use crate::core::proto::raft::SnapshotMeta;
+use crate::core::error::{ApiError, Code};
+use crate::core::inspection::{Unfit, replay};
+use crate::core::proto::etcd::{AlarmType, AuthenticateRequest, ResponseHeader, SnapshotRequest, SnapshotResponse};
+use crate::core::proto::own::{StaleSnapshotRequest, StaleSnapshotResponse};
+use crate::core::proto::raft::{LogId, SnapshotMeta};
+use crate::core::proto::store::Identity;
 use crate::core::snapshot::SnapshotWriter;
+use crate::core::store::auth::Rank;
 use crate::core::store::{ImageWriter, Store};
+use crate::engine::env::Runtime;
+use crate::engine::task::unless;
 
 const PIECE_BYTES: usize = 256 << 10;
 
@@ -63,5 +75,124 @@ impl Backup {
             (self.image, self.unsent) = (None, [&self.unsent[..], &end].concat().into());
         }
         Ok(())
+    }
+}
+
+#[derive(Debug, thiserror::Error)]
+pub enum BadSource {
+    #[error("the alarm CORRUPT names this member; save from another")]
+    Corrupt,
+    #[error("this member has never had any of its cluster's data; save from another")]
+    Empty,
+}
+
+/// Whether even a stale backup may come from that member, whose log ends with `last`.
+pub fn check_source(store: &Store, member: MemberId, last: Option<LogId>) -> Result<(), BadSource> {
+    if is_corrupt(store, member) {
+        return Err(BadSource::Corrupt);
+    }
+    // Only a leader makes entries of a term above zero, but a restore leaves a state without any.
+    let is_blank = store.size_bytes() == Store::default().size_bytes() && !store.auth().is_enabled();
+    if last.is_none_or(|last| last.term == 0) && is_blank { Err(BadSource::Empty) } else { Ok(()) }
+}
+
+fn is_corrupt(store: &Store, member: MemberId) -> bool {
+    store.alarms().list(AlarmType::Corrupt).iter().any(|alarm| alarm.marks_corrupt(member))
+}
+
+impl<R: Runtime> Node<R> {
+    /// It holds every write that was acknowledged before the call, or fails.
+    pub async fn snapshot(
+        &self,
+        caller: &Caller,
+        _: SnapshotRequest,
+    ) -> Result<impl Stream<Item = Result<SnapshotResponse, ApiError>> + Send + use<R>, ApiError> {
+        self.admit_on_learner(caller)?;
+        let (identity, status) = (self.identify(caller).await?, self.engine().status());
+        unless(status.wait_until(|status| status.leaderless), self.catch_up(false))
+            .await
+            .ok_or(ApiError::NoLeader)??;
+        let id = self.engine().id();
+        let freeze = |store: &Store| (!is_corrupt(store, id)).then(|| (store.view().header(), Backup::of(store)));
+        let (header, backup) = self.read_as(&identity, Rank::Root, freeze).await?.ok_or(ApiError::Corrupt)?;
+        Ok(self.pieces_of(header, backup))
+    }
+
+    /// Without a quorum the member cannot tell which of its last entries were acknowledged, and after a start it has
+    /// applied none. So the state is built afresh from all of them, and that state says who is root.
+    pub async fn stale_snapshot(
+        &self,
+        caller: &Caller,
+        request: StaleSnapshotRequest,
+    ) -> Result<impl Stream<Item = Result<StaleSnapshotResponse, ApiError>> + Send + use<R>, ApiError> {
+        let engine = self.engine();
+        // The call may wait long for its turn, and nobody has been let in yet.
+        if request.login.as_ref().is_some_and(|login| login.name.len() + login.password.len() > LOGIN_BYTES_MAX) {
+            return Err(ApiError::AuthFailed);
+        }
+        let mut identity = self.identify(caller).await?;
+        // Replaying is much work, so where the applied state can turn a stranger away, it does.
+        if engine.status().get().ready {
+            if let Some(login) = &request.login {
+                identity = self.log_in_to(self.read(|store| Ok(Password::of(store, login))).await?, login).await?;
+            }
+            self.check_rank(&identity, Rank::Root).await?;
+        }
+        let turn = self.0.replaying.clone().lock_owned().await;
+        if engine.is_repairing() {
+            return Err(ApiError::Unavailable("this member is in the middle of a repair, and lacks data"));
+        }
+        let (snapshot, entries, last) = engine.stored();
+        // The work holds the turn, since it goes on when its caller has gone.
+        let (store, _turn) = R::blocking(move || (replay(snapshot.as_ref(), &entries), turn)).await;
+        let store = match store {
+            Ok(store) => store,
+            Err(Unfit::Damaged(damage)) => self.verdict(Err(damage))?,
+            Err(unfit) => return Err(ApiError::explained(Code::FailedPrecondition, unfit)),
+        };
+        if let Some(login) = &request.login {
+            identity = self.log_in_to(Password::of(&store, login), login).await?;
+        }
+        store.access(&identity)?.check_rank(Rank::Root)?;
+        check_source(&store, engine.id(), last).map_err(|bad| ApiError::explained(Code::FailedPrecondition, bad))?;
+        let LogId { term: last_term, index: last_index } = last.unwrap_or_default();
+        let (header, backup) = R::blocking(move || (store.view().header(), Backup::of(&store))).await;
+        let pieces = self.pieces_of(header, backup);
+        Ok(pieces.map_ok(move |piece| StaleSnapshotResponse { piece: Some(piece), last_term, last_index }))
+    }
+
+    async fn log_in_to(&self, password: Option<Password>, login: &AuthenticateRequest) -> Result<Identity, ApiError> {
+        let Some(Password { hash, auth_revision }) = password else { return Ok(Identity::default()) };
+        self.0.passwords.verify::<R>(login.password.clone(), hash).await?;
+        Ok(Identity::by_token(login.name.clone(), auth_revision))
+    }
+
+    fn pieces_of(
+        &self,
+        header: Option<ResponseHeader>,
+        backup: Backup,
+    ) -> impl Stream<Item = Result<SnapshotResponse, ApiError>> + Send + use<R> {
+        let header = self.sign(header);
+        futures_util::stream::try_unfold((self.clone(), backup), move |(node, mut backup)| async move {
+            let (blob, backup) = R::blocking(move || (backup.next_piece(), backup)).await;
+            let Some(blob) = node.verdict(blob)? else { return Ok(None) };
+            let (remaining_bytes, version) = (backup.remaining_bytes(), ETCD_VERSION.to_owned());
+            Ok(Some((SnapshotResponse { header, remaining_bytes, blob, version }, (node, backup))))
+        })
+    }
+}
+
+/// What a login is checked against.
+struct Password {
+    hash: Option<Vec<u8>>,
+    auth_revision: u64,
+}
+
+impl Password {
+    /// Nothing while auth is off.
+    fn of(store: &Store, login: &AuthenticateRequest) -> Option<Self> {
+        let auth = Some(store.auth()).filter(|auth| auth.is_enabled())?;
+        let hash = auth.user(&login.name).ok().and_then(|user| user.password_hash.clone());
+        Some(Self { hash, auth_revision: auth.revision() })
     }
 }

@@ -13,6 +13,8 @@ use crate::engine::env::Runtime;
 use crate::engine::fault::Fault;
 
 const HOSTS_INTERVAL: Duration = Duration::from_secs(1);
+/// Below the level at which NOSPACE ends, and `status` warns.
+const HOSTS_QUOTA_PERCENT: u64 = 75;
 
 impl<R: Runtime> Node<R> {
     pub(super) async fn run_compactor(self) -> Result<(), Fault> {
@@ -25,7 +27,8 @@ impl<R: Runtime> Node<R> {
                     R::sleep(HOSTS_INTERVAL).await;
                 }
                 info!(
-                    "the cluster has a host, so it keeps {} minutes of history; --auto-compaction-retention changes that",
+                    "the cluster has a host, so above {HOSTS_QUOTA_PERCENT}% of the quota it keeps {} minutes of history; \
+                     --auto-compaction-retention changes that",
                     kept.as_secs() / 60
                 );
                 (Retention::Time(kept), true)
@@ -38,15 +41,23 @@ impl<R: Runtime> Node<R> {
                 && let Some(revision) = compactor.handle_sample(R::now(), latest).filter(|&point| point > compacted)
                 && self.read(|store| Ok(store.view().compacted_until(revision))).await == Ok(None)
                 && let Some(term) = self.engine().leading_term()
-                && (!needs_host || self.has_keys_in(&[HOSTS]).await)
+                && (!needs_host || self.hosts_need_room().await)
             {
                 let compaction = Action::Compact(CompactionRequest { revision, physical: false });
                 if self.propose_as_leader(term, compaction).await {
                     info!(revision, "compacted the history");
-                    compactor.handle_compacted(R::now());
+                    // Near the quota, the next one cannot wait for a whole period.
+                    if !needs_host {
+                        compactor.handle_compacted(R::now());
+                    }
                 }
             }
             R::sleep(compactor.sample_interval()).await;
         }
+    }
+
+    async fn hosts_need_room(&self) -> bool {
+        let size_bytes = self.read(|store| Ok(store.size_bytes())).await.unwrap_or(0);
+        size_bytes >= self.quota().0 / 100 * HOSTS_QUOTA_PERCENT && self.has_keys_in(&[HOSTS]).await
     }
 }

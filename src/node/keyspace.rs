@@ -122,6 +122,10 @@ impl Keyspace {
         &self.store
     }
 
+    pub(super) fn freed_bytes_since_snapshot(&self) -> u64 {
+        self.store.freed_bytes().saturating_sub(self.freed_bytes_at_snapshot)
+    }
+
     pub fn watching(&self) -> MutexGuard<'_, Watching> {
         self.watching.lock()
     }
@@ -200,8 +204,11 @@ impl StateMachine for Keyspace {
 
     /// Compaction has freed half of the data.
     fn wants_snapshot(&self) -> bool {
-        let freed_bytes = self.store.freed_bytes().saturating_sub(self.freed_bytes_at_snapshot);
-        freed_bytes >= self.store.size_bytes().max(FREED_BYTES_MIN)
+        self.freed_bytes_since_snapshot() >= self.store.size_bytes().max(FREED_BYTES_MIN)
+    }
+
+    fn snapshot_bytes(&self) -> Option<u64> {
+        Some(self.store.snapshot_bytes())
     }
 
     fn freeze(&mut self) -> ImageWriter {

@@ -1,21 +1,18 @@
 //! The Maintenance service.
 
-use futures_util::Stream;
-
-use super::backup::Backup;
 use super::{Caller, ETCD_VERSION, Node, propose};
 use crate::core::error::ApiError;
 use crate::core::proto::etcd::alarm_request::AlarmAction;
 use crate::core::proto::etcd::{
     AlarmRequest, AlarmResponse, AlarmType, DefragmentRequest, DefragmentResponse, DowngradeInfo, DowngradeRequest,
     DowngradeResponse, HashKvRequest, HashKvResponse, HashRequest, HashResponse, MoveLeaderRequest, MoveLeaderResponse,
-    ResponseHeader, SnapshotRequest, SnapshotResponse, StatusRequest, StatusResponse,
+    ResponseHeader, StatusRequest, StatusResponse,
 };
 use crate::core::proto::store::command::Action;
 use crate::core::store::auth::Rank;
 use crate::core::store::{Response, Store};
 use crate::engine::env::Runtime;
-use crate::engine::task::{unless, within};
+use crate::engine::task::within;
 
 impl<R: Runtime> Node<R> {
     /// A member that cannot catch up still answers, since that is when operators ask. It gives no revision then.
@@ -122,28 +119,5 @@ impl<R: Runtime> Node<R> {
             leader.filter(|&leader| leader == successor).ok_or(ApiError::Timeout)?;
         }
         Ok(MoveLeaderResponse { header: self.bare_header() })
-    }
-
-    /// A member that has lost its quorum still gives what it has, since that is when a backup is needed most.
-    pub async fn snapshot(
-        &self,
-        caller: &Caller,
-        _: SnapshotRequest,
-    ) -> Result<impl Stream<Item = Result<SnapshotResponse, ApiError>> + Send + use<R>, ApiError> {
-        self.admit_on_learner(caller)?;
-        let (identity, status) = (self.identify(caller).await?, self.engine().status());
-        unless(status.wait_until(|status| status.leaderless), self.catch_up(false)).await.transpose()?;
-        self.catch_up(true).await?;
-        let (header, backup) =
-            self.read_as(&identity, Rank::Root, |store| (store.view().header(), Backup::of(store))).await?;
-        let header = self.sign(header);
-        // What is read at once can be as long as a value, and is held again on its way out.
-        let room = self.room_to_send(2 * self.config().request_bytes_max)?;
-        Ok(futures_util::stream::try_unfold((self.clone(), backup, room), move |(node, mut backup, room)| async move {
-            let (blob, backup) = R::blocking(move || (backup.next_piece(), backup)).await;
-            let Some(blob) = node.verdict(blob)? else { return Ok(None) };
-            let (remaining_bytes, version) = (backup.remaining_bytes(), ETCD_VERSION.to_owned());
-            Ok(Some((SnapshotResponse { header, remaining_bytes, blob, version }, (node, backup, room))))
-        }))
     }
 }

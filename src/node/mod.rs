@@ -2,7 +2,7 @@
 
 mod audit;
 pub mod auth;
-mod backup;
+pub mod backup;
 mod cluster;
 mod compactor;
 pub mod dns;
@@ -16,6 +16,7 @@ mod maintenance;
 pub mod meters;
 pub mod overview;
 mod questions;
+mod quota;
 pub mod ranges;
 pub mod room;
 mod scheduler;
@@ -75,7 +76,7 @@ pub struct Config {
     pub znode_clients: crate::core::znode::clients::Limits,
     /// Without one, history stays until a client compacts it.
     pub retention: Option<Retention>,
-    /// It stands in for that while there is a host, whose churn would otherwise fill the quota.
+    /// It stands in for that while there is a host, whose churn is about to fill the quota.
     pub retention_with_hosts: Option<Duration>,
     /// How often the leader compares the members' data.
     pub audit_interval: Option<Duration>,
@@ -161,6 +162,9 @@ struct Inner<R: Runtime> {
     tokens: Arc<Mutex<Tokens>>,
     agents: services::Agents,
     started: Duration,
+    disk_quotas: quota::DiskQuotas,
+    /// Held while the log is replayed for a backup.
+    replaying: Arc<tokio::sync::Mutex<()>>,
 }
 
 impl From<Unavailable> for ApiError {
@@ -201,6 +205,8 @@ impl<R: Runtime> Node<R> {
             tokens,
             agents,
             started,
+            disk_quotas: Default::default(),
+            replaying: Default::default(),
         };
         let node = Self(Arc::new(inner), None);
         let (halt, config) = (node.engine().halt(), node.config());
@@ -208,6 +214,7 @@ impl<R: Runtime> Node<R> {
         halt.spawn::<R>(node.clone().answer_questions());
         config.audit_interval.inspect(|&interval| halt.spawn::<R>(node.clone().run_audits(interval)));
         halt.spawn::<R>(node.clone().run_compactor());
+        halt.spawn::<R>(node.clone().run_quota());
         halt.spawn::<R>(node.clone().run_scheduler());
         Ok(node)
     }
@@ -303,8 +310,9 @@ impl<R: Runtime> Node<R> {
     fn encode_command(&self, identity: Identity, action: Action) -> Result<bytes::Bytes, ApiError> {
         self.check_memory(&action)?;
         let caller = Some(identity).filter(|identity| *identity != Identity::default());
-        let (quota_bytes, proposer) = (self.config().quota_bytes, self.engine().id());
+        let (quota_bytes, proposer) = self.quota();
         let mut command = Command { action: Some(action), caller, quota_bytes, proposer, version: 0 };
+        self.drop_refused_data(&mut command);
         match command.version_needed() {
             1 => {}
             needed if needed <= self.engine().cluster_version() => command.version = needed,

@@ -97,7 +97,7 @@ impl<R: Runtime> Node<R> {
             leases: census.leases as u64,
             znodes: census.znodes as u64,
             size_bytes: census.size_bytes,
-            quota_bytes: self.config().quota_bytes,
+            quota_bytes: self.quota().0,
             requests: census.requests,
             request_micros: census.request_time.as_micros() as u64,
             sync_micros: engine.recent_sync_time().as_micros() as u64,

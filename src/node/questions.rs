@@ -27,6 +27,7 @@ impl<R: Runtime> Node<R> {
                         Ok(())
                     });
                 }
+                (Some(Kind::DiskQuota(quota)), _) => self.note_disk_quota(quota),
                 _ => {}
             }
         }

@@ -117,8 +117,12 @@ impl<R: Runtime> Client<R> {
 
     /// With no greeting, which a member without a quorum may not answer.
     pub(super) async fn route_to(&self, server: &Url) -> Result<Route, Failure> {
-        let route = Route { link: self.0.link.clone(), server: server.clone(), token: None, needs_leader: false };
+        let route = self.anonymous_route(server);
         Ok(Route { token: self.log_in(&route).await?, ..route })
+    }
+
+    pub(super) fn anonymous_route(&self, server: &Url) -> Route {
+        Route { link: self.0.link.clone(), server: server.clone(), token: None, needs_leader: false }
     }
 
     pub async fn attempt<T, F: Future<Output = Result<T, Failure>>>(

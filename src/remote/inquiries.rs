@@ -4,14 +4,12 @@ use std::time::Duration;
 
 use bytes::Bytes;
 use futures_util::future::join_all;
-use futures_util::{Stream, StreamExt, TryStreamExt, stream};
 
-use super::calls::decode;
+use super::Client;
 use super::link::Failure;
-use super::{Client, Error, Verdict};
 use crate::core::diagnosis;
-use crate::core::methods::{OVERVIEW, SNAPSHOT, STATUS};
-use crate::core::proto::etcd::{ResponseHeader, SnapshotResponse};
+use crate::core::methods::{OVERVIEW, STATUS};
+use crate::core::proto::etcd::ResponseHeader;
 use crate::core::proto::own::OverviewResponse;
 use crate::core::url::Url;
 use crate::engine::env::Runtime;
@@ -44,25 +42,5 @@ impl<R: Runtime> Client<R> {
             }
             outcome => outcome.map_err(|failure| (failure, None)),
         }
-    }
-
-    /// The pieces of a backup, from the first server that begins one.
-    pub async fn backup(&self) -> Result<impl Stream<Item = Result<SnapshotResponse, Failure>> + use<R>, Error> {
-        let mut failures = Vec::new();
-        for server in self.servers() {
-            let begun = async {
-                let mut pieces =
-                    self.route_to(&server).await?.open(SNAPSHOT.path, stream::iter([Bytes::new()]).boxed());
-                Ok::<_, Failure>(stream::iter(pieces.try_next().await?.map(Ok)).chain(pieces))
-            };
-            match begun.await.map_err(|failure| (failure.verdict(), failure)) {
-                Ok(pieces) => return Ok(pieces.map(|piece| decode(piece?))),
-                Err((Verdict::Refused | Verdict::LogIn, Failure::Status { code, message })) => {
-                    return Err(Error::Refused { code, message });
-                }
-                Err((_, failure)) => failures.push(format!("{server}: {failure}")),
-            }
-        }
-        Err(Error::Unavailable(format!("cannot reach {}", failures.join(", "))))
     }
 }

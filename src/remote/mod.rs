@@ -1,6 +1,7 @@
 //! What runs away from the members: a client's calls, and the loops that are built on them.
 
 pub mod agent;
+pub mod backups;
 mod calls;
 pub mod detector;
 mod error;

@@ -101,7 +101,7 @@ async fn the_last_member_of_a_cluster_gives_a_backup() {
     cluster[1].kill().await;
     let endpoints: Vec<_> = cluster.iter().map(|member| member.client_port.url().to_string()).collect();
     let (file, endpoints) = (cluster[2].data_dir.with_file_name("backup.db"), endpoints.join(","));
-    let save = || snapshot("save", &file, &["--dial-timeout=60s", "--endpoints", &endpoints]);
+    let save = || snapshot("save", &file, &["--dial-timeout=60s", "--allow-stale", "--endpoints", &endpoints]);
     output_of(&mut save()).await;
     assert_mentions(&output_of(&mut snapshot("status", &file, &[])).await, &[", 5, 3, 1.4 MB"]);
 

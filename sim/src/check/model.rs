@@ -82,8 +82,10 @@ fn replay(log: &[(Entry, Duration)]) -> Model {
             if model.rights.allows(command.caller.as_ref(), &action)
                 && model.has_room_for(&action, length, command.quota_bytes)
             {
+                let fails = model.fails(&action);
                 model.apply(action);
                 model.commit();
+                model.out_of_space &= fails || model.size() >= command.quota_bytes / 5 * 4;
             }
         }
     }
@@ -91,14 +93,28 @@ fn replay(log: &[(Entry, Duration)]) -> Model {
 }
 
 impl Model {
-    /// The alarm goes up when a command would pass the quota, and comes down below four fifths of it.
+    /// The alarm goes up when a command would pass the quota, and comes down below four fifths of it. Each command
+    /// brings its own quota, which counts before one that adds data, and after any that succeeds.
     fn has_room_for(&mut self, action: &Action, length: u64, quota_bytes: u64) -> bool {
-        let size = EMPTY_BYTES + self.history_bytes + self.leases.len() as u64 * OVERHEAD_BYTES;
+        let size = self.size();
         let grows =
             matches!(action, Action::Put(_) | Action::LeaseGrant(_)) || matches!(action, Action::Txn(txn) if puts(txn));
-        self.out_of_space &= size >= quota_bytes / 5 * 4;
+        self.out_of_space &= !grows || size >= quota_bytes / 5 * 4;
         self.out_of_space |= grows && size + length > quota_bytes;
         !(grows && (self.out_of_space || self.alarm_raised_by_hand))
+    }
+
+    fn size(&self) -> u64 {
+        EMPTY_BYTES + self.history_bytes + self.leases.len() as u64 * OVERHEAD_BYTES
+    }
+
+    /// Of the commands that add no data.
+    fn fails(&self, action: &Action) -> bool {
+        match action {
+            Action::Compact(compaction) => !(self.compacted + 1..=self.truth.revision()).contains(&compaction.revision),
+            Action::LeaseRevoke(revoke) => !self.leases.contains_key(&revoke.id),
+            _ => false,
+        }
     }
 
     fn compact(&mut self, revision: Revision) {
@@ -119,7 +135,9 @@ impl Model {
                 self.leases.insert(grant.id, Lease { ttl_ms: grant.ttl as u64 * 1000, renewal: 0, deadline_ms: None });
                 self.renew(grant.id);
             }
-            Action::Alarm(alarm) => self.alarm_raised_by_hand = alarm.action() == AlarmAction::Activate,
+            Action::Alarm(alarm) if alarm.action() != AlarmAction::Get => {
+                self.alarm_raised_by_hand = alarm.action() == AlarmAction::Activate;
+            }
             Action::Auth(auth) => {
                 self.rights.change(auth.change.expect("a change is named"));
                 self.timeline.0.push((self.truth.revision(), self.rights.clone()));

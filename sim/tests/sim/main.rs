@@ -18,6 +18,7 @@ mod seeds;
 mod services;
 mod slowness;
 mod snapshots;
+mod space;
 mod stage;
 mod writes;
 mod znodes;

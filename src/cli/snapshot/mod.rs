@@ -20,6 +20,7 @@ use crate::adapters::runtime::Tokio;
 use crate::adapters::url::Url;
 use crate::api::backup::{self, BackupError, BackupFile, Target};
 use crate::api::client::Error;
+use crate::api::save::{Age, StoppedMember, save};
 use crate::core::restore::Plan;
 use crate::engine::env::Runtime;
 use crate::engine::task::unless;
@@ -39,7 +40,7 @@ pub struct Snapshot {
 
 #[derive(Subcommand)]
 enum Action {
-    /// Fetch a backup from a member of Quorate or etcd
+    /// Fetch a current backup from a member of Quorate or etcd, or make one from a stopped member's folder
     Save(Save),
     /// Check a backup, and print its hash, revision, keys and size
     Status(Source),
@@ -51,6 +52,15 @@ enum Action {
 struct Save {
     /// Where to put it. A file there is replaced once the backup is whole
     file: PathBuf,
+    /// If no member has a quorum, save all that a survivor has, though it may lack the last writes
+    #[arg(long)]
+    allow_stale: bool,
+    /// Save all that is in a stopped member's folder instead, though it may lack the last writes
+    #[arg(long, value_name = "DIR")]
+    data_dir: Option<PathBuf>,
+    /// Where that member's log is, if it runs with --wal-dir
+    #[arg(long, value_name = "DIR", requires = "data_dir")]
+    wal_dir: Option<PathBuf>,
     #[command(flatten)]
     endpoints: Endpoints,
 }
@@ -115,8 +125,13 @@ impl Snapshot {
 
 impl Save {
     async fn run(self) -> Result<(Value, String), Failure> {
+        // Until this is read a signal may end the process, since there is nothing to clean up.
+        let stopped = self.data_dir.as_deref().map(|folder| StoppedMember::read(folder, self.wal_dir.as_deref()));
         let saving = async {
-            let saved = backup::save(self.endpoints.builder().await?, &self.file, Bar::new("Saving")).await;
+            let saved = match stopped {
+                Some(member) => member?.save(&self.file, Bar::new("Saving")).await.map(|()| Age::MaybeStale),
+                None => save(self.endpoints.builder().await?, &self.file, self.allow_stale, Bar::new("Saving")).await,
+            };
             saved.map_err(|error| match error {
                 BackupError::NotBegun(Error::Unavailable(_)) => Failure::from(format!("{error}; {ADVICE}")),
                 error => error.into(),
@@ -124,10 +139,14 @@ impl Save {
         };
         let limit = self.endpoints.command_timeout().unwrap_or(Duration::MAX);
         let outcome = unless(process::stop_signal()?, tokio::time::timeout(limit, saving)).await;
-        outcome
+        let age = outcome
             .ok_or("interrupted; nothing was saved")?
             .map_err(|_| "--command-timeout passed; nothing was saved")??;
-        Ok((json!({ "file": self.file.to_string_lossy() }), format!("Snapshot saved at {}", self.file.display())))
+        if age == Age::MaybeStale {
+            eprintln!("quorate: no quorum has confirmed this backup, so it lacks any write that missed that member");
+        }
+        let json = json!({ "file": self.file.to_string_lossy(), "current": age == Age::Current });
+        Ok((json, format!("Snapshot saved at {}", self.file.display())))
     }
 }
 

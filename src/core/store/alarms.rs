@@ -2,10 +2,12 @@
 
 use std::collections::BTreeMap;
 
+use super::Store;
 use crate::core::MemberId;
 use crate::core::proto::etcd::alarm_request::AlarmAction;
+use crate::core::proto::etcd::request_op::Request;
 use crate::core::proto::etcd::{AlarmMember, AlarmRequest, AlarmType};
-use crate::core::proto::store::AlarmRow;
+use crate::core::proto::store::{AlarmRow, Identity, command::Action};
 
 #[derive(Default)]
 pub struct Alarms {
@@ -50,5 +52,48 @@ impl Alarms {
 
     pub(super) fn clear_over_quota(&mut self) {
         self.raised.retain(|&(kind, _), &mut by_hand| kind != AlarmType::Nospace || by_hand);
+    }
+}
+
+impl Action {
+    /// Whether NOSPACE refuses it.
+    pub(super) fn grows(&self) -> bool {
+        match self {
+            Self::Put(_) | Self::LeaseGrant(_) => true,
+            Self::Znodes(znodes) => znodes.grows(),
+            Self::Txn(txn) => txn.any_operation(&|request| matches!(request, Request::RequestPut(_))),
+            _ => false,
+        }
+    }
+}
+
+impl Store {
+    /// Whether the next command with that quota would end an alarm.
+    pub fn can_end_nospace(&self, quota_bytes: u64) -> bool {
+        self.has_room_again(quota_bytes) && self.nospace_alarms().any(|by_hand| !by_hand)
+    }
+
+    /// Whether an alarm that is raised already would refuse the action now, and nothing else would first.
+    pub fn refuses_for_space(&self, caller: &Identity, action: &Action, quota_bytes: u64) -> bool {
+        self.nospace_alarms().any(|by_hand| by_hand || !self.has_room_again(quota_bytes))
+            && action.grows()
+            && !self.alarms.is_raised(AlarmType::Corrupt)
+            && self.access(caller).and_then(|access| access.check_action(action)).is_ok()
+    }
+
+    pub(super) fn has_room_again(&self, quota_bytes: u64) -> bool {
+        self.size_bytes() < quota_bytes / 5 * 4
+    }
+
+    /// Whether each was raised by hand.
+    fn nospace_alarms(&self) -> impl Iterator<Item = bool> {
+        self.alarms.raised.iter().filter(|&(&(kind, _), _)| kind == AlarmType::Nospace).map(|(_, &by_hand)| by_hand)
+    }
+}
+
+impl AlarmMember {
+    /// Member 0 stands for all, since there was no majority to go by.
+    pub fn marks_corrupt(&self, member: MemberId) -> bool {
+        self.alarm() == AlarmType::Corrupt && [member, 0].contains(&self.member_id)
     }
 }

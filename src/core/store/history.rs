@@ -6,6 +6,8 @@
 use std::ops::Range;
 use std::sync::Arc;
 
+use bytes::Bytes;
+
 use crate::core::damage::{Damage, Problem};
 use crate::core::proto::mvcc::KeyValue;
 use crate::core::proto::store::{Change, ChangeRow};
@@ -29,6 +31,8 @@ struct Recent {
     obsolete_bytes: u64,
     previous: u64,
     checksum: u32,
+    /// The value is the previous change's, and a view of wherever that lay.
+    keeps_value: bool,
 }
 
 #[derive(Clone, Copy)]
@@ -66,10 +70,15 @@ impl History {
         let checksum = checksum(&[&kv.key, &kv.value]);
         let chunk = Arc::make_mut(&mut self.open_chunk);
         chunk.reserve_exact(CHUNK_CHANGES - chunk.len());
-        chunk.push(Recent { kv, obsolete_bytes, previous, checksum });
+        chunk.push(Recent { kv, obsolete_bytes, previous, checksum, keeps_value: false });
         if self.open_chunk.len() == CHUNK_CHANGES {
             Arc::make_mut(&mut self.full_chunks).push(std::mem::take(&mut self.open_chunk));
         }
+    }
+
+    /// The last change has taken over the value of the one before it on its key.
+    pub fn note_value_kept(&mut self) {
+        self.recent_mut(self.end() - 1).keeps_value = true;
     }
 
     /// Serves from `archive` all that it holds, and lets go of the files that served it before.
@@ -77,7 +86,19 @@ impl History {
         let archived_chunks = (archive.last_change - self.origin) as usize / CHUNK_CHANGES;
         self.full_chunks = Arc::new(self.full_chunks[archived_chunks..].to_vec());
         self.origin += (archived_chunks * CHUNK_CHANGES) as u64;
+        let last_archived = archive.last_change;
         self.archive = Some(Arc::new(archive));
+        // The rest of their chunk can take weeks to fill, and each may be the last view of a deleted segment.
+        for number in self.origin + 1..=last_archived {
+            self.recent_mut(number).kv = KeyValue::default();
+        }
+        for number in last_archived + 1..self.end() {
+            let previous = self.recent(number).filter(|recent| recent.keeps_value).map(|recent| recent.previous);
+            // Damage is left for a reader to report.
+            if let Some(Ok(previous)) = previous.map(|previous| self.kv(previous)) {
+                self.recent_mut(number).kv.value = previous.value;
+            }
+        }
     }
 
     /// Reads a change that the index or a link names, and checks its bytes.
@@ -133,6 +154,15 @@ impl History {
         low..self.end()
     }
 
+    fn recent_mut(&mut self, number: u64) -> &mut Recent {
+        let position = (number - self.origin - 1) as usize;
+        let chunk = match position / CHUNK_CHANGES {
+            full if full < self.full_chunks.len() => &mut Arc::make_mut(&mut self.full_chunks)[full],
+            _ => &mut self.open_chunk,
+        };
+        &mut Arc::make_mut(chunk)[position % CHUNK_CHANGES]
+    }
+
     fn recent(&self, number: u64) -> Option<&Recent> {
         if number <= self.archive.as_ref().map_or(0, |archive| archive.last_change) {
             return None;
@@ -151,5 +181,12 @@ impl Archive {
         let counted_back = (self.rows.len() as u64 + number).checked_sub(self.last_change + 1);
         let guess = counted_back.and_then(|at| self.rows.get(at as usize)).filter(|row| row.number == number);
         guess.or_else(|| self.rows.binary_search_by_key(&number, |row| row.number).ok().map(|at| &self.rows[at]))
+    }
+}
+
+impl KeyValue {
+    /// For whoever keeps it long: as it is read, it keeps a segment or a snapshot on the disk.
+    pub fn copied(&self) -> Self {
+        Self { key: Bytes::copy_from_slice(&self.key), value: Bytes::copy_from_slice(&self.value), ..*self }
     }
 }

@@ -21,6 +21,11 @@ use crate::core::proto::store::{ChangeRow, IndexBlock, KeyRow, LeaseRow, Summary
 use crate::core::snapshot::{BLOCK_BYTES_ENOUGH, ROWS_PER_BLOCK, SnapshotFile, SnapshotWriter, next_rows};
 use crate::core::znode::image::{Image, Loader};
 
+/// What a change takes in a snapshot at most, beyond what it counts against the quota.
+const CHANGE_ROW_BYTES: u64 = 20;
+/// The same for a key beside its bytes, with the row of a change that compaction has left in force.
+const KEY_ROW_OVERHEAD_BYTES: u64 = 44 + CHANGE_ROW_BYTES;
+
 /// Writes a frozen store, one block at a time.
 pub struct ImageWriter {
     view: View,
@@ -126,7 +131,17 @@ impl ImageWriter {
     }
 }
 
+pub(super) fn key_row_bytes(key: &[u8]) -> u64 {
+    key.len() as u64 + KEY_ROW_OVERHEAD_BYTES
+}
+
 impl Store {
+    /// An estimate. It exceeds [`size_bytes`](Self::size_bytes), since a snapshot has each key twice.
+    pub fn snapshot_bytes(&self) -> u64 {
+        let changes = self.view.history.since(self.view.compacted);
+        self.size_bytes() + self.key_row_bytes + (changes.end - changes.start) * CHANGE_ROW_BYTES
+    }
+
     pub fn freeze(&self) -> ImageWriter {
         let Space { written_bytes, obsolete_bytes, freed_bytes } = self.space;
         let summary = Summary {
@@ -178,6 +193,9 @@ impl Store {
         let mut deletions: Vec<_> = deleted.map(|entry| (entry.latest.mod_revision, entry.key.clone())).collect();
         deletions.sort_by_key(|&(revision, _)| revision);
 
+        let alive = entries.iter().filter(|entry| entry.latest.is_alive());
+        let key_row_bytes = alive.map(|entry| key_row_bytes(&entry.key)).sum();
+
         let Summary { revision, compacted, last_change, written_bytes, obsolete_bytes, freed_bytes, .. } = summary;
         let history = History::from_archive(Archive { file: file.clone(), rows, last_change });
         Ok(Self {
@@ -194,6 +212,7 @@ impl Store {
             znodes: znodes.finish().ok_or_else(|| file.inconsistent())?,
             space: Space { written_bytes, obsolete_bytes, freed_bytes },
             deletions: deletions.into(),
+            key_row_bytes,
             ..Self::default()
         })
     }

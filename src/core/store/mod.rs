@@ -38,7 +38,6 @@ pub use self::range::RangePieces;
 pub use self::view::View;
 use self::write::Space;
 use super::error::{ApiError, StoreError};
-use super::proto::etcd::request_op::Request;
 use super::proto::etcd::{
     AlarmResponse, AlarmType, CompactionResponse, DeleteRangeResponse, LeaseGrantResponse, LeaseKeepAliveResponse,
     LeaseRevokeResponse, PutResponse, ResponseHeader, TxnResponse,
@@ -82,6 +81,8 @@ pub struct Store {
     deletions: VecDeque<(Revision, Key)>,
     /// It is there only while a command is being applied.
     postponing: Option<Postponing>,
+    /// What the keys that are alive take in a snapshot's index.
+    key_row_bytes: u64,
     /// Keys written and deleted since this store was loaded. They serve metrics, and are not replicated.
     pub puts_applied: u64,
     pub deletes_applied: u64,
@@ -202,9 +203,7 @@ impl Store {
             // Whoever is to disarm an alarm has to log in first.
             Action::Auth(_) | Action::Login(_) => return Ok(()),
             _ if self.alarms.is_raised(AlarmType::Corrupt) => return Err(ApiError::Corrupt),
-            Action::Put(_) | Action::LeaseGrant(_) => true,
-            Action::Znodes(znodes) => znodes.grows(),
-            Action::Txn(txn) => txn.any_operation(&|request| matches!(request, Request::RequestPut(_))),
+            Action::Put(_) | Action::LeaseGrant(_) | Action::Znodes(_) | Action::Txn(_) => action.grows(),
             Action::DeleteRange(_) | Action::Compact(_) | Action::LeaseRevoke(_) => false,
         };
         if !grows {
@@ -219,7 +218,7 @@ impl Store {
     }
 
     fn clear_alarm_with_room(&mut self, quota_bytes: u64) {
-        if self.size_bytes() < quota_bytes / 5 * 4 {
+        if self.has_room_again(quota_bytes) {
             self.alarms.clear_over_quota();
         }
     }

@@ -2,6 +2,7 @@
 
 use bytes::Bytes;
 
+use super::image::key_row_bytes;
 use super::index::{Key, Version};
 use super::{CHANGE_OVERHEAD_BYTES, Store, size_of};
 use crate::core::Revision;
@@ -49,6 +50,9 @@ impl Store {
             lease,
             ..Version::default()
         });
+        if put.ignore_value {
+            self.view.history.note_value_kept();
+        }
         Ok(PutResponse { header: self.view.header(), prev_kv: old.filter(|_| put.prev_kv) })
     }
 
@@ -90,6 +94,11 @@ impl Store {
         });
         self.leases.move_key(&stored_key, before.lease, after.lease);
 
+        match (before.is_alive(), after.is_alive()) {
+            (false, true) => self.key_row_bytes += key_row_bytes(&key),
+            (true, false) => self.key_row_bytes -= key_row_bytes(&key),
+            _ => {}
+        }
         let kv = after.with(key, value);
         self.space.written_bytes += size_of(&kv);
         if before.is_alive() {

@@ -6,12 +6,12 @@ use std::sync::Arc;
 use futures_util::{Stream, TryStreamExt};
 use openraft::storage::{EntryResponder, RaftSnapshotBuilder, RaftStateMachine};
 use parking_lot::Mutex;
-use tracing::info;
+use tracing::{info, warn};
 
 use super::types::{LeaderTerm, RaftLogId, RaftNode, RaftSnapshotMeta, RaftStoredMembership, Types};
 use crate::core::MemberId;
 use crate::core::proto::raft::{Entry, SnapshotMeta};
-use crate::core::snapshot::SnapshotFile;
+use crate::core::snapshot::{SnapshotFile, SnapshotWriter};
 use crate::engine::env::{Durability, Event, Runtime};
 use crate::engine::fault::Fault;
 use crate::engine::machine::StateMachine;
@@ -119,8 +119,12 @@ impl<R: Runtime, M: StateMachine> Builder<R, M> {
         let snapshots = &shared.storage.snapshots;
         if let Some((frozen, meta)) = self.frozen.get_mut().take() {
             let index = meta.last.unwrap_or_default().index;
-            let (frozen, staged) =
-                snapshots.write::<R, _>(frozen, meta, shared.config.limits.snapshot_piece_bytes).await?;
+            let written = snapshots.write::<R, _>(frozen, meta, shared.config.limits.snapshot_piece_bytes).await?;
+            let Some((frozen, staged)) = written else {
+                warn!("gave up a snapshot, since the disk has no room for it");
+                // openraft wants one all the same, and ignores it if it is no later than the last.
+                return snapshots.current().map_or_else(empty_snapshot, Ok);
+            };
             let bytes = staged.file.bytes().len();
             let owner = shared.clone();
             let rebase = move |file| owner.machine.write(|machine| machine.snapshot_written(frozen, file));
@@ -130,6 +134,12 @@ impl<R: Runtime, M: StateMachine> Builder<R, M> {
         }
         snapshots.current().ok_or_else(|| Fault::Raft("the state could not be frozen".to_owned()))
     }
+}
+
+fn empty_snapshot() -> Result<SnapshotFile, Fault> {
+    let mut writer = SnapshotWriter::default();
+    writer.finish(SnapshotMeta::default());
+    Ok(SnapshotFile::open("", writer.take())?)
 }
 
 impl<R: Runtime, M: StateMachine> RaftSnapshotBuilder<Types<R>> for Builder<R, M> {

@@ -6,7 +6,7 @@ use std::sync::Arc;
 
 use bytes::Bytes;
 
-use crate::engine::env::{Disk, Durability, File};
+use crate::engine::env::{Disk, Durability, File, Volume};
 use crate::engine::fault::Fault;
 
 #[derive(Clone)]
@@ -55,6 +55,13 @@ impl Folder {
 
     pub async fn remove(&self, path: &str) -> Result<(), Fault> {
         self.0.remove(path).await.map_err(failed_to("remove", path))
+    }
+
+    /// What is free or in the reserve. A log that has no disk of its own is on the data's.
+    pub async fn available_bytes(&self, volume: Volume) -> Result<u64, Fault> {
+        let volume = if self.0.is_log_apart() { volume } else { Volume::Data };
+        let space = self.0.space(volume).await.map_err(failed_to("measure", ""))?;
+        Ok(space.free_bytes + space.reserved_bytes)
     }
 }
 

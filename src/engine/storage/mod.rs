@@ -3,6 +3,7 @@
 mod folder;
 mod identity;
 mod open;
+mod reserve;
 mod secession;
 mod secret_key;
 mod segments;
@@ -12,6 +13,7 @@ mod wal;
 pub use self::folder::OpenFile;
 pub use self::identity::Identity;
 pub use self::open::{Storage, check_standing, mark_for_repair};
+pub use self::reserve::ReservingDisk;
 pub use self::secret_key::open_secret_key;
-pub use self::snapshots::{INCOMING, Snapshots, Staged};
+pub use self::snapshots::{INCOMING, OUTGOING, Snapshots, Staged};
 pub use self::wal::Wal;

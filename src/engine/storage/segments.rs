@@ -12,10 +12,13 @@ use crate::core::log::Place;
 use crate::core::proto::raft::{SegmentStart, wal_record::Record};
 use crate::core::wal::{self, Position, Write};
 use crate::engine::config::Limits;
-use crate::engine::env::{Durability, Event, Runtime};
+use crate::engine::env::{Durability, Event, Runtime, Volume};
 use crate::engine::fault::Fault;
 
-const SPARE: &str = "wal/spare.tmp";
+pub(super) const SPARE: &str = "wal/spare.tmp";
+/// On a small disk a segment takes no more than this part of what is available, in whole blocks.
+const DISK_PARTS: u64 = 32;
+const BLOCK_BYTES: u64 = 4096;
 static ZEROS: [u8; 1 << 20] = [0; 1 << 20];
 
 /// A segment's file, zeroed ahead of time: a sync is much quicker when it changes no metadata.
@@ -117,6 +120,8 @@ impl Segments {
 
 async fn prepare(folder: &Folder, capacity: usize) -> Result<Spare, Fault> {
     let file = folder.create(SPARE).await?;
+    let blocks = (folder.available_bytes(Volume::Log).await? / DISK_PARTS / BLOCK_BYTES).max(1);
+    let capacity = (capacity as u64).min(blocks * BLOCK_BYTES) as usize;
     for offset in (0..capacity).step_by(ZEROS.len()) {
         let zeros = Bytes::from_static(&ZEROS[..ZEROS.len().min(capacity - offset)]);
         file.write(offset, zeros, Durability::Synced).await?;

@@ -1,6 +1,7 @@
 //! Snapshot files. One counts once it has its name, which it gets only after it is whole and synced.
 
 use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 
 use parking_lot::Mutex;
 
@@ -8,12 +9,13 @@ use super::folder::{Folder, OpenFile};
 use crate::core::damage::Damage;
 use crate::core::proto::raft::SnapshotMeta;
 use crate::core::snapshot::{self, SnapshotFile, SnapshotWriter};
-use crate::engine::env::{Durability, Runtime};
+use crate::core::space::FLOOR_BYTES;
+use crate::engine::env::{Durability, Runtime, Volume};
 use crate::engine::fault::Fault;
 use crate::engine::machine::Frozen;
 use crate::engine::meters::Histogram;
 
-const OUTGOING: &str = "snap/own.tmp";
+pub const OUTGOING: &str = "snap/own.tmp";
 pub const INCOMING: &str = "snap/received.tmp";
 
 /// A whole, synced snapshot under a temporary name.
@@ -35,6 +37,7 @@ pub struct Snapshots {
     folder: Folder,
     current: Arc<Mutex<Option<SnapshotFile>>>,
     adopting: Arc<tokio::sync::Mutex<()>>,
+    abandoned: Arc<AtomicBool>,
     pub piece_times: Arc<Histogram>,
 }
 
@@ -49,12 +52,26 @@ impl Snapshots {
             folder: folder.clone(),
             current: Arc::new(Mutex::new(current)),
             adopting: Arc::default(),
+            abandoned: Arc::default(),
             piece_times: Arc::default(),
         })
     }
 
     pub fn current(&self) -> Option<SnapshotFile> {
         self.current.lock().clone()
+    }
+
+    pub async fn available_bytes(&self, volume: Volume) -> Result<u64, Fault> {
+        self.folder.available_bytes(volume).await
+    }
+
+    pub async fn has_room_for(&self, bytes: usize) -> Result<bool, Fault> {
+        Ok(self.available_bytes(Volume::Data).await? >= bytes as u64 + 2 * FLOOR_BYTES)
+    }
+
+    /// Whether one has been given up for lack of room since the last call.
+    pub fn take_abandoned(&self) -> bool {
+        self.abandoned.swap(false, Relaxed)
     }
 
     /// Removes what a crash left behind.
@@ -82,12 +99,13 @@ impl Snapshots {
     }
 
     /// Each piece is synced as it is written: one large sync at the end would stall the WAL's.
+    /// Gives up, and leaves nothing, before a piece that would fill the disk.
     pub async fn write<R: Runtime, F: Frozen>(
         &self,
         mut frozen: F,
         meta: SnapshotMeta,
         piece_bytes: usize,
-    ) -> Result<(F, Staged), Fault> {
+    ) -> Result<Option<(F, Staged)>, Fault> {
         let file = self.create(OUTGOING).await?;
         let (mut writer, mut length, mut more) = (SnapshotWriter::default(), 0, true);
         while more {
@@ -102,13 +120,19 @@ impl Snapshots {
                 writer.finish(meta.clone());
             }
             let piece = writer.take();
+            if !self.has_room_for(piece.len()).await? {
+                self.folder.remove(OUTGOING).await?;
+                R::blocking(move || drop((file, frozen))).await;
+                self.abandoned.store(true, Relaxed);
+                return Ok(None);
+            }
             let offset = length;
             length += piece.len();
             let began = R::now();
             file.write(offset, piece, Durability::Synced).await?;
             self.piece_times.record(R::now() - began);
         }
-        Ok((frozen, Staged::new(&file, length)?))
+        Ok(Some((frozen, Staged::new(&file, length)?)))
     }
 
     /// Makes `staged` the current snapshot and calls `switch`, unless a later one has got there first.

@@ -114,6 +114,11 @@ impl Wal {
         }
     }
 
+    /// Of the entries that wait for the next write.
+    pub fn unwritten_bytes(&self) -> usize {
+        self.state.lock().unwritten.bytes
+    }
+
     pub fn idle_for(&self, now: Duration) -> Duration {
         now.saturating_sub(self.state.lock().last_written)
     }

@@ -22,7 +22,7 @@ use crate::core::tokens;
 use crate::engine::env::Runtime;
 
 /// In hex.
-const LOGIN_BYTES_MAX: usize = 64 << 10;
+pub(super) const LOGIN_BYTES_MAX: usize = 64 << 10;
 const SIMPLE_TOKEN_DIGITS: usize = 32;
 
 #[derive(Clone, Debug)]

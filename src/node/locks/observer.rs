@@ -44,7 +44,7 @@ impl<R: Runtime> Observer<R> {
 
     async fn look(&mut self) -> Result<(), ApiError> {
         let mut response = self.node.range_as(&self.identity, self.queue.head()).await?;
-        self.note(response.header.unwrap_or_default().revision, response.kvs.pop());
+        self.note(response.header.unwrap_or_default().revision, response.kvs.pop().map(|kv| kv.copied()));
         Ok(())
     }
 

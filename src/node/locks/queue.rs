@@ -132,7 +132,7 @@ impl<R: Runtime> Node<R> {
         let response = self.txn_as(identity, joining(&queue, put)).await?;
         let own = found(&response, 1).ok_or(ApiError::SessionExpired)?;
         let granted = response.header.filter(|_| found(&response, 2) == Some(own));
-        Ok((Place::new(self, &queue, own.clone()), granted))
+        Ok((Place::new(self, &queue, own.copied()), granted))
     }
 
     /// The turn is given by one linearizable read, which finds the key still there and none ahead of it.
@@ -155,10 +155,13 @@ impl<R: Runtime> Node<R> {
             if !response.succeeded {
                 return Err(ApiError::SessionExpired);
             }
-            let Some(ahead) = found(&response, 0) else { return Ok(response.header) };
+            let Some(ahead) = found(&response, 0).map(KeyValue::copied) else { return Ok(response.header) };
+            let start_revision = response.header.unwrap_or_default().revision + 1;
+            // The wait can be long, and the response borrows from files that may be deleted meanwhile.
+            drop(response);
             let deletions = [&ahead.key, &own.key].map(|key| WatchCreateRequest {
                 key: key.clone(),
-                start_revision: response.header.unwrap_or_default().revision + 1,
+                start_revision,
                 filters: vec![FilterType::Noput.into()],
                 ..WatchCreateRequest::default()
             });

@@ -33,7 +33,7 @@ async fn a_bad_spec_or_record_stops_nothing() {
     assert_mentions(&desk.refusal("service scale web 2").await, &["apply its spec again"]);
     desk.apply(&script(SLEEP, "resources.memory = '1G'")).await;
     assert_eq!(pid_of(&desk.await_state("running").await, 0), pid);
-    member.process().await_log("keeps 60 minutes of history").await;
+    member.process().await_log("above 75% of the quota it keeps 60 minutes of history").await;
 }
 
 #[tokio::test]

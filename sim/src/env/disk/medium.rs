@@ -44,6 +44,7 @@ pub struct Medium {
     pub names: BTreeMap<String, Name>,
     pub stored_names: BTreeMap<String, Name>,
     unsynced_changes: Vec<NameChange>,
+    pub reserved_bytes: u64,
 }
 
 pub fn parent(path: &str) -> &str {
@@ -90,6 +91,14 @@ impl Medium {
         }
     }
 
+    /// A file takes its room for as long as it has a name or a mapping.
+    pub fn used_bytes(&self) -> u64 {
+        let id_of = |name: &Name| if let Name::File(id) = name { Some(*id) } else { None };
+        let named: BTreeSet<InodeId> = self.names.values().filter_map(id_of).collect();
+        let kept = self.inodes.iter().enumerate().filter(|(id, inode)| named.contains(id) || inode.is_mapped());
+        self.reserved_bytes + kept.map(|(_, inode)| inode.cached.len() as u64).sum::<u64>()
+    }
+
     pub fn stored_file(&self, path: &str) -> Option<&Inode> {
         match self.stored_names.get(path)? {
             Name::File(inode) => Some(&self.inodes[*inode]),
@@ -125,6 +134,7 @@ impl Inode {
 
     pub fn map(&mut self, range: Range<usize>) -> Option<Bytes> {
         let mapping = Arc::new(Mapping(UnsafeCell::new(self.cached.get(range.clone())?.into())));
+        self.mappings.retain(|(_, other)| other.strong_count() > 0);
         self.mappings.push((range.start, Arc::downgrade(&mapping)));
         Some(Bytes::from_owner(Mapped(mapping)))
     }

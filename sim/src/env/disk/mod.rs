@@ -2,6 +2,7 @@
 
 mod medium;
 
+use std::future::ready;
 use std::io::{self, ErrorKind};
 use std::ops::Range;
 use std::sync::Arc;
@@ -13,7 +14,7 @@ use parking_lot::Mutex;
 use quorate::core::peer_keys::{SecretKey, file as key_file};
 use quorate::core::proto::raft::MemberRecord;
 use quorate::core::{member_record, snapshot, wal};
-use quorate::engine::env::{Disk, Durability, File, Io};
+use quorate::engine::env::{Disk, Durability, File, Io, Space, Volume};
 
 use self::medium::{InodeId, Medium, Name, SECTOR_BYTES, parent};
 use super::runtime::{dice, pause_for};
@@ -39,6 +40,8 @@ pub struct Condition {
     /// These count the faults in force.
     pub stalled: u32,
     pub full: u32,
+    /// The room for the member's files and its reserve, if that has a limit.
+    pub capacity: Option<u64>,
     /// With the number of steps to go.
     pub tripwire: Option<(u32, Tripwire)>,
     /// Only the sync of a write of several sectors counts as a step, so that a power cut there can tear it.
@@ -51,6 +54,15 @@ pub struct Condition {
 struct State {
     medium: Medium,
     condition: Condition,
+    /// Counts the times that another program has taken all free space.
+    crowdings: u64,
+}
+
+impl State {
+    fn free_bytes(&self) -> u64 {
+        let free = |capacity: u64| capacity.saturating_sub(self.medium.used_bytes());
+        self.condition.capacity.map_or(Space::PLENTY.free_bytes, free)
+    }
 }
 
 #[derive(Clone)]
@@ -66,6 +78,13 @@ impl SimDisk {
 
     pub fn condition<T>(&self, change: impl FnOnce(&mut Condition) -> T) -> T {
         change(&mut self.state.lock().condition)
+    }
+
+    /// Another program takes all that is free.
+    pub fn crowd(&self) {
+        let state = &mut *self.state.lock();
+        state.condition.capacity = Some(state.medium.used_bytes());
+        state.crowdings += 1;
     }
 
     pub fn cut_power(&self) {
@@ -223,6 +242,20 @@ impl Disk for SimDisk {
     fn remove<'a>(&'a self, path: &'a str) -> Io<'a, ()> {
         self.quickly(move |medium| find(medium, path).map(|name| medium.change_name(Some(path), None, name)))
     }
+
+    fn space(&self, _: Volume) -> Io<'_, Space> {
+        let state = self.state.lock();
+        ready(Ok(Space { free_bytes: state.free_bytes(), reserved_bytes: state.medium.reserved_bytes })).boxed()
+    }
+
+    fn reserve(&self, _: Volume, bytes: u64) -> Io<'_, ()> {
+        let state = &mut *self.state.lock();
+        if bytes > state.medium.reserved_bytes + state.free_bytes() {
+            return ready(Err(ErrorKind::StorageFull.into())).boxed();
+        }
+        state.medium.reserved_bytes = bytes;
+        ready(Ok(())).boxed()
+    }
 }
 
 struct SimFile {
@@ -231,6 +264,19 @@ struct SimFile {
 }
 
 impl SimFile {
+    /// A member can see how much room there is. So running out is no cause to stop unless the room went while the
+    /// write was under way, or the member has never had the chance to keep a reserve, or has used it up.
+    fn check_room(&self, end: usize, crowdings_before: u64) -> io::Result<()> {
+        let state = &mut *self.disk.state.lock();
+        let growth = end.saturating_sub(state.medium.inodes[self.inode].cached.len()) as u64;
+        if growth == 0 || growth <= state.free_bytes() {
+            return Ok(());
+        }
+        let is_crowded = state.crowdings > 0 && state.medium.reserved_bytes == 0;
+        state.condition.failed |= is_crowded || state.crowdings != crowdings_before;
+        Err(ErrorKind::StorageFull.into())
+    }
+
     fn inode<T>(&self, action: impl FnOnce(&mut medium::Inode) -> T) -> T {
         action(&mut self.disk.state.lock().medium.inodes[self.inode])
     }
@@ -240,7 +286,9 @@ impl File for SimFile {
     fn write(&self, offset: usize, data: Bytes, durability: Durability) -> Io<'_, ()> {
         async move {
             let grows = self.inode(|inode| offset + data.len() > inode.cached.len());
+            let crowdings = self.disk.state.lock().crowdings;
             let mut written = self.disk.step(self.disk.sync_latency / 16).await;
+            written = written.and_then(|()| self.check_room(offset + data.len(), crowdings));
             if grows && self.disk.condition(|condition| condition.full > 0) {
                 written = Err(self.disk.fail(ErrorKind::StorageFull.into()));
             }
