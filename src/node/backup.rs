@@ -21,6 +21,8 @@ use crate::engine::env::Runtime;
 use crate::engine::task::unless;
 
 const PIECE_BYTES: usize = 256 << 10;
+const NO_QUORUM: &str = "this member has no quorum, so its backup could be stale; \
+                         save from another, or use `quorate snapshot save --allow-stale`";
 
 pub struct Backup {
     /// Until all of it is written.
@@ -108,10 +110,17 @@ impl<R: Runtime> Node<R> {
         _: SnapshotRequest,
     ) -> Result<impl Stream<Item = Result<SnapshotResponse, ApiError>> + Send + use<R>, ApiError> {
         self.admit_on_learner(caller)?;
-        let (identity, status) = (self.identify(caller).await?, self.engine().status());
-        unless(status.wait_until(|status| status.leaderless), self.catch_up(false))
-            .await
-            .ok_or(ApiError::NoLeader)??;
+        let confirmed = async {
+            let identity = self.identify(caller).await?;
+            self.catch_up(false).await.map(|()| identity)
+        };
+        let identity = match unless(self.engine().status().wait_until(|status| status.leaderless), confirmed).await {
+            // etcdctl would try again for ever if it were told that the member is unavailable.
+            None | Some(Err(ApiError::Timeout)) => {
+                return Err(ApiError::explained(Code::FailedPrecondition, NO_QUORUM));
+            }
+            Some(identity) => identity?,
+        };
         let id = self.engine().id();
         let freeze = |store: &Store| (!is_corrupt(store, id)).then(|| (store.view().header(), Backup::of(store)));
         let (header, backup) = self.read_as(&identity, Rank::Root, freeze).await?.ok_or(ApiError::Corrupt)?;

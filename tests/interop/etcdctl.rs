@@ -156,3 +156,14 @@ async fn member_list_and_endpoint_status() {
     })
     .await;
 }
+
+/// It saved whatever the member had, and exited with 0. Told that the member is unavailable, it never exits at all.
+#[tokio::test]
+async fn a_backup_from_a_member_without_a_quorum_fails() {
+    let mut cluster = Cluster::start(2, &[]).await;
+    cluster[1].kill().await;
+    let file = cluster[0].data_dir.with_file_name("backup.db");
+    let mut save = Process::spawn(Etcdctl(&cluster[0]).command("snapshot save").arg(&file));
+    assert!(!save.exit().await.success() && !file.exists());
+    assert!(save.stderr().contains("this member has no quorum"), "{}", save.stderr());
+}

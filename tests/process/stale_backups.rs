@@ -8,6 +8,7 @@ use quorate::core::proto::etcd::alarm_request::AlarmAction;
 use quorate::core::proto::etcd::{AlarmRequest, AlarmType, SnapshotRequest};
 use serde_json::Value;
 use tempfile::TempDir;
+use tonic::Code;
 
 use crate::assert_mentions;
 use crate::support::cluster::{Cluster, Member};
@@ -56,9 +57,9 @@ fn data_dir(folder: &Path) -> String {
 }
 
 /// This is all that etcdctl does.
-async fn gives_a_backup(member: &Member) -> bool {
+async fn refusal_of_a_backup(member: &Member) -> Code {
     let request = futures_util::stream::iter([SnapshotRequest {}]);
-    async { member.connect().await.stream(SNAPSHOT, request).await?.message().await }.await.is_ok()
+    async { member.connect().await.stream(SNAPSHOT, request).await?.message().await }.await.unwrap_err().code()
 }
 
 /// A member without a quorum gave what it had, so a nightly job replaced a good backup with a stale one.
@@ -70,7 +71,7 @@ async fn a_member_that_is_cut_off_gives_no_backup_and_the_next_endpoint_is_tried
     cluster[1].kill().await;
     cluster[2].kill().await;
     assert_mentions(&backup.refusal(&[&endpoints(cluster.iter())]).await, &["nothing was saved", "--allow-stale"]);
-    assert!(!gives_a_backup(&cluster[0]).await);
+    assert_eq!(refusal_of_a_backup(&cluster[0]).await, Code::FailedPrecondition);
 
     let current = Member::start_sole(&[]).await;
     assert_eq!(backup.save(&[&endpoints([&cluster[0], &current])]).await["revision"], 1);
@@ -85,7 +86,7 @@ async fn no_backup_comes_from_a_member_that_corrupt_names() {
     client.call(ALARM, AlarmRequest { action, member_id: named, alarm }).await.unwrap();
     assert_mentions(&backup.refusal(&[&endpoints([&cluster[0]])]).await, &["corrupt"]);
     assert_mentions(&backup.refusal(&[&endpoints([&cluster[0]]), "--allow-stale"]).await, &["CORRUPT"]);
-    assert!(!gives_a_backup(&cluster[0]).await);
+    assert_eq!(refusal_of_a_backup(&cluster[0]).await, Code::DataLoss);
     assert_eq!(backup.save(&[&endpoints(cluster.iter())]).await["revision"], revision);
     cluster[0].stop().await;
     assert_mentions(&backup.refusal(&[&data_dir(&cluster[0].data_dir)]).await, &["CORRUPT"]);
