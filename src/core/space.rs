@@ -71,7 +71,7 @@ impl Usage {
 
     /// Entries of this size leave the next snapshot its room, even if all of them add to the state.
     pub fn entry_bytes_beside_snapshot(&self) -> u64 {
-        self.log_headroom().saturating_sub(self.log_margin() / 4) / 2
+        self.log_headroom().saturating_sub(self.log_margin() / 2) / 2
     }
 
     /// Renewals and the like may take some of what large entries leave.

@@ -42,6 +42,8 @@ struct Allowance {
     large: u64,
     small: u64,
     max: u64,
+    /// Unless room is being made, one more entry may pass: it may be the deletion that makes some.
+    may_exceed: bool,
 }
 
 pub struct Room {
@@ -59,7 +61,7 @@ pub struct Room {
 impl Room {
     pub fn new(disk: ReservingDisk) -> Self {
         let (advice, queue, measured, snapshot_requested, refused_until) = Default::default();
-        let allowance = Mutex::new(Allowance { large: 1, small: 1, max: u64::MAX });
+        let allowance = Mutex::new(Allowance { large: 0, small: 0, max: u64::MAX, may_exceed: true });
         let snapshot_bytes_max = Signal::new(u64::MAX);
         Self { disk, advice, allowance, queue, measured, snapshot_bytes_max, snapshot_requested, refused_until }
     }
@@ -94,12 +96,12 @@ impl Room {
     }
 
     fn take(&self, bytes: u64) -> bool {
-        let Allowance { large, small, max } = &mut *self.allowance.lock();
+        let Allowance { large, small, max, may_exceed } = &mut *self.allowance.lock();
         let (left, cost) = (if bytes <= SMALL_ENTRY_BYTES_MAX { *small } else { *large }, bytes + SECTOR_BYTES as u64);
-        if left == 0 || cost > *max {
+        if cost > *max || (cost > left && !std::mem::take(may_exceed)) {
             return false;
         }
-        if (1..=cost).contains(large) || left <= cost {
+        if cost > left {
             self.disk.room_changed().notify_one();
         }
         [large, small, max].into_iter().for_each(|left| *left = left.saturating_sub(cost));
@@ -228,14 +230,16 @@ impl<R: Runtime, M: StateMachine> Engine<R, M> {
         *room.advice.lock() =
             Advice { snapshot_fits, snapshot_needed, catch_up_bytes: is_short.then(|| usage.catch_up_bytes()) };
 
-        // Unless room is being made, entries must pass: one of them may be the deletion that makes some.
         let is_freeing = snapshot_needed || usage.unfinished > 0 || (is_short && self.purgeable().is_some());
         let unwritten = storage.wal.unwritten_bytes() as u64;
-        let left = |bytes: u64| bytes.saturating_sub(unwritten).max(u64::from(!is_freeing));
+        let applied = self.shared.progress.lock().meta.last.map_or(0, |last| last.index + 1);
+        // These have yet to show in the estimate.
+        let unapplied = storage.wal.log().bytes_from(applied);
         *room.allowance.lock() = Allowance {
-            large: left(usage.entry_bytes_beside_snapshot()),
-            small: left(usage.small_entry_bytes_beside_snapshot()),
+            large: usage.entry_bytes_beside_snapshot().saturating_sub(unapplied),
+            small: usage.small_entry_bytes_beside_snapshot().saturating_sub(unapplied),
             max: usage.entry_bytes_max().saturating_sub(unwritten),
+            may_exceed: !is_freeing,
         };
         room.measured.notify_waiters();
 

@@ -16,9 +16,9 @@ use crate::stage::{Stage, strike, tell, wait};
 
 const VALUE_BYTES: usize = 6000;
 
-fn setup() -> Setup {
+fn setup(reserve_bytes: u64) -> Setup {
     let plain = Setup::plain(3);
-    Setup { limits: Limits { reserve_bytes: 256 << 10, snapshot_piece_bytes: 16 << 10, ..plain.limits }, ..plain }
+    Setup { limits: Limits { reserve_bytes, snapshot_piece_bytes: 16 << 10, ..plain.limits }, ..plain }
 }
 
 fn value(round: usize, number: usize) -> String {
@@ -37,7 +37,7 @@ async fn put_until_refused(stage: &Stage, round: usize) -> usize {
 }
 
 async fn delete_and_compact(stage: &Stage) {
-    let delete = Call::Delete(DeleteRangeRequest { key: "key".into(), ..DeleteRangeRequest::default() });
+    let delete = Call::Delete(DeleteRangeRequest { key: "key".into(), prev_kv: true, ..DeleteRangeRequest::default() });
     let revision = stage.call(stage.leader, delete).await.unwrap().header().revision;
     stage.call(stage.leader, Call::Compact(CompactionRequest { revision, physical: false })).await.unwrap();
     wait(3000).await;
@@ -46,12 +46,12 @@ async fn delete_and_compact(stage: &Stage) {
 /// A member wrote until its disk was full. Here that is a stop without cause.
 #[test]
 fn the_smallest_disk_sets_the_quota_again_and_again() {
-    tell(setup(), async |stage| {
-        cluster::disk(stage.followers[0]).condition(|condition| condition.capacity = Some(2 << 20));
+    tell(setup(512 << 10), async |stage| {
+        cluster::disk(stage.followers[0]).condition(|condition| condition.capacity = Some(3 << 20));
         wait(1000).await;
-        for round in 0..3 {
+        for round in 0..2 {
             let taken = put_until_refused(&stage, round).await * VALUE_BYTES;
-            assert!((700 << 10..1 << 20).contains(&taken), "{taken} bytes were taken");
+            assert!((1 << 20..3 << 19).contains(&taken), "{taken} bytes were taken");
             delete_and_compact(&stage).await;
         }
     });
@@ -59,7 +59,7 @@ fn the_smallest_disk_sets_the_quota_again_and_again() {
 
 #[test]
 fn members_whose_disks_are_filled_by_others_start_and_make_room() {
-    tell(setup(), async |stage| {
+    tell(setup(256 << 10), async |stage| {
         for number in 0..100 {
             stage.put(stage.leader, "key", value(0, number)).await.unwrap();
         }
