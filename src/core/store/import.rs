@@ -105,6 +105,7 @@ impl Import {
         store.leases = Leases::from_rows(leases.into_values().collect(), 0, renewals);
         for entry in store.view.alive_in(KeyRange::ALL) {
             store.leases.move_key(&entry.key, 0, entry.latest.lease);
+            store.key_row_bytes += super::image::key_row_bytes(&entry.key);
         }
         Ok(store)
     }
