@@ -123,7 +123,7 @@ impl StoppedMember {
         let survey = Survey::of(data_dir, wal_dir).map_err(|error| unfit(&error))?;
         let inspection = inspect(&survey.files).map_err(|problem| unfit(&problem))?;
         match check_standing(&inspection.record) {
-            Ok(()) | Err(Fault::Removed) => {}
+            Ok(()) | Err(Fault::Removed | Fault::Displaced(_)) => {}
             Err(fault) => return Err(unfit(&fault)),
         }
         let store = inspection.store.ok_or_else(|| unfit(&"it belongs to another program's state machine"))?;

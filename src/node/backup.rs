@@ -124,7 +124,7 @@ impl<R: Runtime> Node<R> {
         let id = self.engine().id();
         let freeze = |store: &Store| (!is_corrupt(store, id)).then(|| (store.view().header(), Backup::of(store)));
         let (header, backup) = self.read_as(&identity, Rank::Root, freeze).await?.ok_or(ApiError::Corrupt)?;
-        Ok(self.pieces_of(header, backup))
+        self.pieces_of(header, backup)
     }
 
     /// Without a quorum the member cannot tell which of its last entries were acknowledged, and after a start it has
@@ -166,7 +166,7 @@ impl<R: Runtime> Node<R> {
         check_source(&store, engine.id(), last).map_err(|bad| ApiError::explained(Code::FailedPrecondition, bad))?;
         let LogId { term: last_term, index: last_index } = last.unwrap_or_default();
         let (header, backup) = R::blocking(move || (store.view().header(), Backup::of(&store))).await;
-        let pieces = self.pieces_of(header, backup);
+        let pieces = self.pieces_of(header, backup)?;
         Ok(pieces.map_ok(move |piece| StaleSnapshotResponse { piece: Some(piece), last_term, last_index }))
     }
 
@@ -180,14 +180,16 @@ impl<R: Runtime> Node<R> {
         &self,
         header: Option<ResponseHeader>,
         backup: Backup,
-    ) -> impl Stream<Item = Result<SnapshotResponse, ApiError>> + Send + use<R> {
+    ) -> Result<impl Stream<Item = Result<SnapshotResponse, ApiError>> + Send + use<R>, ApiError> {
         let header = self.sign(header);
-        futures_util::stream::try_unfold((self.clone(), backup), move |(node, mut backup)| async move {
+        // What is read at once can be as long as a value, and is held again on its way out.
+        let room = self.room_to_send(2 * self.config().request_bytes_max)?;
+        Ok(futures_util::stream::try_unfold((self.clone(), backup, room), move |(node, mut backup, room)| async move {
             let (blob, backup) = R::blocking(move || (backup.next_piece(), backup)).await;
             let Some(blob) = node.verdict(blob)? else { return Ok(None) };
             let (remaining_bytes, version) = (backup.remaining_bytes(), ETCD_VERSION.to_owned());
-            Ok(Some((SnapshotResponse { header, remaining_bytes, blob, version }, (node, backup))))
-        })
+            Ok(Some((SnapshotResponse { header, remaining_bytes, blob, version }, (node, backup, room))))
+        }))
     }
 }
 
