@@ -13,6 +13,7 @@ use crate::adapters::disk::DataFolder;
 use crate::adapters::runtime::Tokio;
 use crate::core::damage::Damage;
 use crate::core::membership::InitialCluster;
+use crate::core::peer_keys::SecretKey;
 use crate::core::proto::raft::Seat;
 use crate::core::snapshot::{SnapshotFile, SnapshotWriter};
 use crate::engine::config::{Bootstrap, Config, Founding, Limits, Timing};
@@ -85,7 +86,8 @@ impl StoreBuilder<Types<Tokio>, LogStore<Tokio, Stateless>, Applier<Tokio, State
         let (storage, _) = Storage::open::<Tokio, Stateless>(disk, &config, &halt).await.unwrap();
         // The suite expects an empty log, and a founder's begins with its membership.
         storage.wal.truncate(0);
-        let shared = Arc::new(Shared::new(config, storage, Arc::new(NoPeers), Stateless, halt.clone()));
+        let secret = SecretKey::from_random([1; 4]);
+        let shared = Arc::new(Shared::new(config, storage, secret, Arc::new(NoPeers), Stateless, halt.clone()));
         Ok((Running { halt, _folder: folder }, LogStore(shared.clone()), Applier(shared)))
     }
 }
