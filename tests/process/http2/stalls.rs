@@ -62,8 +62,10 @@ async fn a_request_that_stops_halfway_is_ended() {
         assert!(code == Code::Unavailable && message.contains("did not arrive"), "{path}: {code}: {message}");
     };
     let cases = servers.iter().flat_map(|server| halves.map(|half| (server, half)));
-    let over_grpc =
-        cases.flat_map(|(server, half)| [over_grpc(server, half, b"identity"), over_grpc(server, half, b"gzip")]);
+    let over_grpc = cases.map(async |(server, half)| {
+        over_grpc(server, half, b"identity").await;
+        over_grpc(server, half, b"gzip").await;
+    });
     let as_json = ["POST /v3/kv/put", "POST /v3/watch"].map(async |line| {
         let mut exchange = Exchange::begin(&servers[0].client_port, line, &[], None).await;
         exchange.send_chunk(r#"{"key": "#).await;
