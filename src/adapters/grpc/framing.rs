@@ -30,6 +30,8 @@ pub(super) struct Gauge {
     /// What its prefix has said so far.
     length: u32,
     pub longest: usize,
+    /// The same by the prefixes, which is known before the messages have come.
+    pub longest_announced: usize,
 }
 
 impl Gauge {
@@ -48,6 +50,9 @@ impl Gauge {
             };
             (data, self.arrived) = (&data[taken..], self.arrived + taken);
             self.longest = self.longest.max(self.arrived);
+            if self.arrived == PREFIX_BYTES {
+                self.longest_announced = self.longest_announced.max(self.length as usize);
+            }
             if self.arrived == PREFIX_BYTES + self.length as usize {
                 self.arrived = 0;
             }
@@ -65,7 +70,11 @@ mod tests {
         for chunk_bytes in 1..40 {
             let mut gauge = Gauge::default();
             bytes.concat().chunks(chunk_bytes).for_each(|chunk| gauge.pass(chunk));
-            assert_eq!((gauge.longest, gauge.arrived), (305, 0), "in chunks of {chunk_bytes}");
+            assert_eq!(
+                (gauge.longest, gauge.longest_announced, gauge.arrived),
+                (305, 300, 0),
+                "in chunks of {chunk_bytes}"
+            );
         }
     }
 }

@@ -1,6 +1,6 @@
 //! What goes on while a long command is applied.
 
-use std::cell::Cell;
+use std::time::Duration;
 
 use quorate::adapters::grpc::methods::{LEASE_GRANT, LEASE_LEASES, STATUS, TXN};
 use quorate::core::proto::etcd::compare::CompareResult;
@@ -18,32 +18,35 @@ use crate::support::wait::in_time;
 /// `Status` waited for the command that was being applied, so a busy member looked dead.
 #[tokio::test]
 async fn status_answers_while_a_command_is_applied() {
-    const ANSWERS: usize = 4;
+    const ANSWERS: usize = 16;
+    const TRIES: usize = 20;
     let member = Member::start_sole(&[CHEAP_HASHES]).await;
     let root = enable_auth(&member.client().await).await;
-    fill(&root, 2048, 8, 0).await;
+    fill(&root, 4096, 8, 0).await;
     let RangeRequest { key, range_end, .. } = prefix("k/");
     let all_exist = Compare { key, range_end, result: CompareResult::Greater.into(), ..Compare::default() };
     let compares = Request::RequestTxn(TxnRequest { compare: vec![all_exist; 64], ..TxnRequest::default() });
-    let long = txn(std::iter::repeat_n(compares, 32).chain([Request::RequestPut(pair("done", ""))]));
+    let long = txn(std::iter::repeat_n(compares, 63).chain([Request::RequestPut(pair("done", ""))]));
 
-    let is_seen = Cell::new(false);
-    let writing = async {
-        while !is_seen.get() {
-            root.call(TXN, long.clone()).await.ok();
+    for _ in 0..TRIES {
+        let before = root.call(STATUS, StatusRequest {}).await.unwrap().raft_index;
+        let asking = async {
+            let mut answers = 0;
+            loop {
+                let status = root.call(STATUS, StatusRequest {}).await.unwrap();
+                answers += usize::from(status.raft_index > before && status.raft_applied_index == before);
+                if answers == ANSWERS || status.raft_applied_index > before {
+                    return answers;
+                }
+                // The command may be committed a moment before it is begun.
+                tokio::time::sleep(Duration::from_millis(2)).await;
+            }
+        };
+        if in_time("a command", futures_util::future::join(root.call(TXN, long.clone()), asking)).await.1 == ANSWERS {
+            return;
         }
-    };
-    let asking = async {
-        let (mut index, mut answers) = (0, 0);
-        while answers < ANSWERS {
-            let status = root.call(STATUS, StatusRequest {}).await.unwrap();
-            let is_applying = status.raft_index > status.raft_applied_index;
-            answers = if is_applying && status.raft_applied_index == index { answers + 1 } else { 0 };
-            index = status.raft_applied_index;
-        }
-        is_seen.set(true);
-    };
-    in_time("several answers during one command", futures_util::future::join(writing, asking)).await;
+    }
+    panic!("Status has never gone on answering during a command");
 }
 
 #[tokio::test]
