@@ -170,8 +170,7 @@ impl<R: Runtime, M: StateMachine> Engine<R, M> {
         let (shared, record) = (&self.shared, self.shared.storage.identity.record().clone());
         let is_alone = record.membership.is_some_and(|membership| membership.seats.len() == 1);
         hello.peer_folders.get(&shared.id).is_some_and(|&folder_id| folder_id != record.folder_id)
-            && shared.is_new_founder
-            && !shared.progress.lock().has_applied_commands
+            && shared.holds_no_data()
             && (is_alone || self.cluster_version() < PROOFS_SINCE)
     }
 }

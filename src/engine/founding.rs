@@ -105,6 +105,6 @@ impl<R: Runtime, M: StateMachine> Engine<R, M> {
         // Anyone could have sent any other greeting, so it counts only while a lie costs no data.
         let had_other_folder = hello.peer_folders.get(&frame.to).is_some_and(|&folder| folder != record.folder_id);
         let is_for_this_seat = is_named || frame.to == record.member_id || seats(record).count() == 1;
-        record.is_founder && had_other_folder && is_for_this_seat && !self.shared.progress.lock().has_applied_commands
+        record.is_founder && had_other_folder && is_for_this_seat && self.shared.holds_no_data()
     }
 }

@@ -39,7 +39,7 @@ pub struct Shared<R: Runtime, M: StateMachine> {
     pub id: MemberId,
     pub cluster_id: u64,
     /// It has founded its folder, and had cast no vote when it started.
-    pub is_new_founder: bool,
+    is_new_founder: bool,
     pub halt: Halt,
     pub storage: Storage,
     pub peers: Peers,
@@ -166,6 +166,11 @@ impl<R: Runtime, M: StateMachine> Shared<R, M> {
     /// Only a simulated member of an earlier release does not.
     pub fn knows_keys(&self) -> bool {
         self.config.protocol >= PROOFS_SINCE
+    }
+
+    /// After a restart a member has applied nothing either, whatever its log holds.
+    pub fn holds_no_data(&self) -> bool {
+        self.is_new_founder && !self.progress.lock().has_applied_commands
     }
 
     pub fn is_repairing(&self) -> bool {

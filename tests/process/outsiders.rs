@@ -89,6 +89,25 @@ async fn the_seat_of_a_founder_that_has_yet_to_start_cannot_be_taken() {
     assert_eq!((get(&root, "true").await.unwrap(), get(&root, "forged").await), ("yes".into(), None));
 }
 
+/// Until it had applied its log, it took itself for empty, and believed anyone who said that it had been wiped.
+#[tokio::test]
+async fn a_founder_that_has_just_restarted_cannot_be_stopped_by_a_greeting() {
+    let mut cluster = Cluster::start(2, &[]).await;
+    put(&cluster[0].client().await, "key", "kept").await;
+    cluster.kill_all().await;
+    cluster[0].start().await_log("has started").await;
+    let MemberRecord { cluster_id, member_id: to, membership, .. } = record_of(&cluster[0]);
+    let port = Connection::open(&cluster[0].peer_port.url()).await.unwrap();
+    let body = Some(Body::Hello(Hello { membership, peer_folders: [(to, 5)].into(), ..Hello::default() }));
+    for cluster_id in [cluster_id, 5] {
+        let frame =
+            Frame { protocol: 2, protocol_min: 1, cluster_id, from: 5, to, body: body.clone(), ..Frame::default() };
+        port.call(DELIVER, Packet { frame: frame.encode_to_vec().into() }).await.ok();
+    }
+    cluster[1].start();
+    assert_eq!(get(&cluster[0].client().await, "key").await.unwrap(), "kept");
+}
+
 #[tokio::test]
 async fn the_key_is_private_and_outlives_damage_to_one_copy() {
     let mut member = Member::start_sole(&[]).await;
