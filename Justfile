@@ -14,7 +14,7 @@ test *args:
 lint: lint-text lint-fuzz
     cargo clippy --workspace --all-targets -- -D warnings
     @# --all-targets leaves out what runs only when named.
-    cargo clippy --workspace --test interop --bench discovery -- -D warnings
+    cargo clippy --workspace --test interop --test upgrade --bench discovery -- -D warnings
 
 # The part of that for the fuzz targets, which are outside the workspace
 lint-fuzz *args:
@@ -53,6 +53,10 @@ mutants *args:
 interop *args:
     scripts/install-peers
     cargo test --test interop {{args}}
+
+# Build the last release, and roll three members from it to this build under load
+upgrade:
+    QUORATE_RELEASED=$(scripts/build-release) cargo test --test upgrade -- --nocapture
 
 # Run the benchmarks of the core
 bench *args:

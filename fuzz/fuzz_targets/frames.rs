@@ -61,7 +61,13 @@ fn any_request(input: &mut Input) -> Kind {
                 let id = input.log_id();
                 input.entry(id)
             });
-            Kind::Append(Append { vote, previous: last, committed: input.maybe(Input::log_id), entries })
+            Kind::Append(Append {
+                vote,
+                previous: last,
+                committed: input.maybe(Input::log_id),
+                entries,
+                ..Append::default()
+            })
         }
     }
 }
@@ -133,6 +139,7 @@ impl Reign {
                     previous: self.last_of(start),
                     committed: self.last_of(self.committed),
                     entries,
+                    previous_checksum: None,
                 })
             }
         }]
@@ -211,6 +218,10 @@ libfuzzer_sys::fuzz_target!(|bytes: &[u8]| {
         node.engine().halt().request(Ok(()));
         let outcome = node.engine().stopped().await;
         // A forged snapshot may prove damaged later, and a peer may disown the member's folder.
-        assert!(matches!(outcome, Ok(()) | Err(Fault::Damaged(_) | Fault::Wiped(_) | Fault::Removed)), "{outcome:?}");
+        let has_cause = |fault: &Fault| {
+            fault.leads_to_repair()
+                || matches!(fault, Fault::Wiped(_) | Fault::Removed | Fault::UnknownCommand | Fault::Outdated(_))
+        };
+        assert!(outcome.as_ref().err().is_none_or(has_cause), "{outcome:?}");
     });
 });

@@ -39,7 +39,7 @@ pub fn with_member(play: impl AsyncFnOnce(Node<Paused>)) {
             client_urls: Vec::new(),
             bootstrap: Bootstrap::Found(founding),
             force_new_cluster: false,
-protocol: quorate::core::versions::PROTOCOL,
+            protocol: quorate::core::versions::PROTOCOL,
             member_rules: Default::default(),
             timing: Timing::default(),
             limits: Limits { first_segment_bytes: 4096, segment_bytes: 4096, ..Limits::default() },

@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use crate::cluster::{self, Death, seating};
+use crate::cluster::{self, Death, copies, releases, seating};
 use crate::env::Host;
 use crate::env::disk::{FileKind, Tripwire};
 use crate::env::network::{End, Noise};
@@ -93,6 +93,11 @@ pub enum Kind {
         reckless: bool,
     },
     Wipe,
+    /// The folder is copied as it lies on the disk, while the member runs.
+    Copy,
+    /// The last copy takes the folder's place.
+    PutBack,
+    OtherRelease,
 }
 
 impl Kind {
@@ -174,6 +179,9 @@ impl Fault {
                     journal::note(Some(host), format!("a bit flips in {place}"));
                 }
             }
+            Kind::Copy => copies::take(host),
+            Kind::PutBack if can_be_spared(host) => _ = copies::put_back(host, self.lasts),
+            Kind::OtherRelease => releases::switch(host, self.lasts),
             Kind::Wipe if can_be_spared(host) && is_known_to_all(host) => {
                 cluster::kill(host, Death::PowerCut, self.lasts);
                 disk.wipe();

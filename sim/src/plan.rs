@@ -24,6 +24,8 @@ pub struct Setup {
     pub members: usize,
     /// The last hosts begin with no member.
     pub spares: usize,
+    /// Host `n` begins on the previous release if bit `n` is set.
+    pub old_releases: u8,
     pub timing: Timing,
     pub limits: Limits,
     pub node: node::Config,
@@ -43,6 +45,7 @@ impl Setup {
         Self {
             members,
             spares: 0,
+            old_releases: 0,
             timing: Timing::default(),
             limits: Limits { first_segment_bytes: 16 << 10, segment_bytes: 64 << 10, ..Limits::default() },
             node: node::Config { zookeeper: brisk_sessions(), ..node::Config::default() },
@@ -87,7 +90,7 @@ impl Setup {
                     ..watch::Limits::default()
                 },
                 zookeeper: brisk_sessions(),
-                audit_interval: dice.percent(30).then_some(Duration::from_secs(3)),
+                audit_interval: Some(Duration::from_secs(dice.pick(&[3, 60]))),
                 ..node::Config::default()
             },
             clocks,
@@ -182,6 +185,10 @@ impl Plan {
         // With only some kinds on, those that are get a chance to go deep.
         let mut kinds: Vec<Draw> = DRAWS.into_iter().filter(|_| dice.percent(45)).collect();
         kinds.push(dice.pick(&DRAWS));
+        if dice.percent(20) {
+            setup.old_releases = dice.within(1..1 << setup.members) as u8;
+            kinds.extend([(|d| d.other_release()) as Draw; 2]);
+        }
         let mut drawer =
             Drawer { members: setup.members, reckless: dice.percent(8), at: Duration::ZERO, faults: Vec::new(), dice };
         let gap_ms = drawer.dice.pick(&[1500, 4000, 8000]);
@@ -230,7 +237,7 @@ struct Drawer<'a> {
 
 type Draw = fn(&mut Drawer);
 
-const DRAWS: [Draw; 16] = [
+const DRAWS: [Draw; 17] = [
     |d| d.strike(|d| d.crash()),
     |d| d.add(Victims::ALL, Drawer::crash),
     |d| d.strike(|_| Kind::Stop),
@@ -247,6 +254,7 @@ const DRAWS: [Draw; 16] = [
     |d| d.strike(|d| if d.dice.percent(25) { Kind::Wipe } else { Kind::Partition(Cut::Both) }),
     |d| d.add(Victims::LEADER, |d| Kind::Partition(d.dice.pick(&[Cut::Both, Cut::Deaf]))),
     |d| d.lone_witness(),
+    |d| d.older_copy(),
 ];
 
 impl Drawer<'_> {
@@ -301,6 +309,35 @@ impl Drawer<'_> {
             self.at += self.dice.millis(1000..3000);
             self.add(victim, |_| Kind::crash(Death::PowerCut));
         }
+    }
+
+    fn other_release(&mut self) {
+        let victim = Victims::host(self.dice.below(self.members));
+        self.add(victim, |_| Kind::OtherRelease);
+    }
+
+    /// Often the copy's original is the only follower that has the last writes, and the leader goes as it comes back.
+    fn older_copy(&mut self) {
+        let host = self.dice.below(self.members);
+        self.add(Victims::host(host), |_| Kind::Copy);
+        if self.dice.percent(40) {
+            self.faults.push(Fault {
+                at: self.at,
+                lasts: Duration::ZERO,
+                victims: Victims::host(host),
+                kind: Kind::Stop,
+            });
+        }
+        self.at += self.dice.millis(1500..4000);
+        let is_only_witness = self.dice.percent(60);
+        if is_only_witness {
+            let (lasts, victims) = (self.dice.millis(300..1200), Victims::host((host + 1) % self.members));
+            self.faults.push(Fault { at: self.at, lasts, victims, kind: Kind::Partition(Cut::Both) });
+            self.at += lasts;
+            self.add(Victims::LEADER, |d| d.dice.pick(&[Kind::Pause, Kind::Partition(Cut::Both)]));
+        }
+        let lasts = self.dice.millis(0..500);
+        self.faults.push(Fault { at: self.at, lasts, victims: Victims::host(host), kind: Kind::PutBack });
     }
 
     /// Much rot is found only by a restart.

@@ -128,7 +128,7 @@ impl StoppedMember {
         }
         let store = inspection.store.ok_or_else(|| unfit(&"it belongs to another program's state machine"))?;
         check_source(&store, inspection.record.member_id, inspection.log.1).map_err(|problem| unfit(&problem))?;
-        Ok(Self { backup: Backup::of(&store), _survey: survey })
+        Ok(Self { backup: Backup::of(&store, inspection.record.cluster_version), _survey: survey })
     }
 
     pub async fn save(mut self, path: &Path, mut progress: impl Progress) -> Result<(), BackupError> {

@@ -140,7 +140,7 @@ fn run(config: ServerConfig, tenant: &impl Tenant, control: &Control) -> Result<
         // This waits for disk operations under way, so none of them can overlap a restart.
         drop((workers, runtime));
         match outcome {
-            Err(ServerError::Fault { fault: Fault::Damaged(_), .. }) => runtime = single_threaded()?,
+            Err(ServerError::Fault { fault, .. }) if fault.leads_to_repair() => runtime = single_threaded()?,
             outcome => return outcome,
         }
     }

@@ -8,7 +8,6 @@ use serde_json::{Value, json};
 use super::Failure;
 use super::output::{Output, table};
 use crate::adapters::survey::Survey;
-use crate::core::FORMAT_VERSION;
 use crate::core::inspection::{Inspection, Unfit, inspect};
 use crate::core::proto::etcd::AlarmType;
 use crate::core::store::Store;
@@ -60,7 +59,7 @@ fn facts_of_files(Inspection { record, snapshot, log: (first, last), segments, b
     let seats = record.membership.iter().flat_map(|membership| &membership.seats);
     let members = seats.map(|seat| format!("{:x} at {}", seat.id, seat.peer_urls.join(" ")));
     vec![
-        ("format", json!(FORMAT_VERSION)),
+        ("format", json!(record.format())),
         ("state_machine", json!(if record.machine.is_empty() { "quorate" } else { &record.machine })),
         ("name", json!(record.name)),
         ("member_id", json!(format!("{:x}", record.member_id))),

@@ -22,6 +22,9 @@ pub enum Problem {
     Undecodable,
     #[error("a record contradicts the others")]
     Inconsistent,
+    /// No damage, as far as anyone can tell. The engine stops at it, and repairs nothing.
+    #[error("it has format {0}, which only a later release reads")]
+    LaterFormat(u32),
     /// Found by the store, which does not know where in the WAL the value lies.
     #[error("a value no longer matches its checksum")]
     RecentValue,

@@ -54,8 +54,7 @@ pub fn findings(overview: &OverviewResponse) -> Vec<Finding> {
     let mut findings = Vec::from_iter((!overview.has_quorum).then(|| no_quorum(&overview.members)));
     let is_raised = |kind| overview.alarms.iter().any(|alarm| alarm.alarm() == kind);
     if is_raised(AlarmType::Corrupt) {
-        let remedy = "Replace the member that `etcdctl alarm list` names, then run `etcdctl alarm disarm`.";
-        findings.push(finding(Severity::Critical, "The members' data differs, so none is served.".to_owned(), remedy));
+        findings.push(corruption(overview));
     }
     let vitals = || overview.members.iter().flat_map(|member| &member.vitals);
     let free_space = "Delete data, compact with `etcdctl compact`, or raise --quota-backend-bytes. \
@@ -75,7 +74,8 @@ pub fn findings(overview: &OverviewResponse) -> Vec<Finding> {
         findings.push(finding(Severity::Warning, problem, free_space));
     }
     findings.extend(overview.members.iter().flat_map(|member| findings_of(member, overview.has_quorum)));
-    if vitals().zip(vitals().skip(1)).any(|(one, next)| one.release != next.release) {
+    if vitals().zip(vitals().skip(1)).any(|(one, next)| (&one.release, one.protocol) != (&next.release, next.protocol))
+    {
         let remedy = "Finish the upgrade, one member at a time.";
         findings.push(finding(Severity::Warning, "The members run different releases.".to_owned(), remedy));
     }
@@ -112,6 +112,28 @@ pub fn combine(
     Some(OverviewResponse { findings: vec![finding(Severity::Critical, problem, remedy)], ..chosen })
 }
 
+fn corruption(overview: &OverviewResponse) -> Finding {
+    if overview.corrupt_stops_all {
+        let remedy = "Start any member that is down, so that a majority can agree. Otherwise replace the members that \
+                      differ, then run `etcdctl alarm disarm`.";
+        return finding(
+            Severity::Critical,
+            "The alarm CORRUPT is raised for all, so nothing is served.".to_owned(),
+            remedy,
+        );
+    }
+    let label = |id| {
+        let mut members = overview.members.iter().flat_map(|each| &each.member);
+        members.find(|member| member.id == id).map_or_else(|| format!("{id:x}"), Member::label)
+    };
+    let named = overview.alarms.iter().filter(|alarm| alarm.alarm() == AlarmType::Corrupt);
+    let named = Vec::from_iter(named.map(|alarm| label(alarm.member_id))).join(", ");
+    let problem =
+        format!("The alarm CORRUPT names {named}, whose data differed from the others'. Only the others serve.");
+    let remedy = "It fetches the others' data by itself. Check its host's memory, then run `etcdctl alarm disarm`.";
+    finding(Severity::Critical, problem, remedy)
+}
+
 fn no_quorum(members: &[MemberOverview]) -> Finding {
     let voters: Vec<_> = members.iter().filter(|each| each.member.as_ref().is_some_and(|it| !it.is_learner)).collect();
     let able = voters.iter().filter(|each| !matches!(each.role(), Role::Unreachable | Role::Repairing)).count();
@@ -136,6 +158,12 @@ fn findings_of(overview: &MemberOverview, has_quorum: bool) -> Vec<Finding> {
     let (name, mut findings) = (overview.member.clone().unwrap_or_default().label(), Vec::new());
     let mut warn = |problem, remedy| findings.push(finding(Severity::Warning, problem, remedy));
     let is_unmet_voter = overview.member.as_ref().is_some_and(|member| member.name.is_empty() && !member.is_learner);
+    for folder in overview.vitals.iter().flat_map(|vitals| &vitals.diverged_folders) {
+        warn(
+            format!("Member {name} had data that differed from the cluster's, and has kept it in {folder:?}."),
+            "It may hold acknowledged writes that the cluster has lost. Delete that folder once you need it no more.",
+        );
+    }
     match (overview.role(), overview.lag) {
         // It may have the only copy of the data.
         (Role::Unreachable, _) if !has_quorum => {
@@ -151,8 +179,8 @@ fn findings_of(overview: &MemberOverview, has_quorum: bool) -> Vec<Finding> {
             "Start it, or check its peer URL. If it is gone for good, run `etcdctl member remove`.",
         ),
         (Role::Repairing, _) => warn(
-            format!("Member {name} has found its files damaged, and cannot vote until it has fetched them again."),
-            "Wait for it, check its disk, and stop no other member meanwhile.",
+            format!("Member {name} is in repair, and cannot vote until it has caught up with a leader."),
+            "Its log says why. Wait for it, and stop no other member meanwhile.",
         ),
         (Role::Leaderless, Some(_)) => {
             warn(

@@ -122,7 +122,8 @@ mod tests {
 
     fn accepts_append(change: impl FnOnce(&mut Append)) -> bool {
         let entries = [(3, 8), (5, 9)].map(|(term, index)| Entry { term, index, payload: None }).into();
-        let mut append = Append { vote: LEADER, previous: id(3, 7), committed: id(5, 20), entries };
+        let mut append =
+            Append { vote: LEADER, previous: id(3, 7), committed: id(5, 20), entries, ..Append::default() };
         change(&mut append);
         accepts(request::Kind::Append(append))
     }

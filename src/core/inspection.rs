@@ -9,7 +9,7 @@ use super::damage::{Damage, Problem};
 use super::error::StoreError;
 use super::log::Slot;
 use super::member_record::{self, COPIES, Unreadable};
-use super::proto::raft::{Batch, LogId, MemberRecord, Repair, entry::Payload};
+use super::proto::raft::{Batch, LogId, MemberRecord, entry::Payload};
 use super::proto::store::Command;
 use super::snapshot::{self, SnapshotFile};
 use super::store::Store;
@@ -20,7 +20,7 @@ use super::{FORMAT_VERSION, LogIndex, wal};
 pub enum Unfit {
     #[error("it is no data folder of Quorate's, since it has neither {} nor {}; a member's may lie inside it", COPIES[0], COPIES[1])]
     NoRecord,
-    #[error("it has format {0}, and this release reads format {FORMAT_VERSION}")]
+    #[error("it has format {0}, and this release reads formats up to {FORMAT_VERSION}")]
     OtherFormat(u32),
     #[error("its own log is not where it is looked for; check --wal-dir")]
     NoLog,
@@ -50,7 +50,7 @@ pub struct Inspection {
 pub fn inspect(files: &BTreeMap<String, Bytes>) -> Result<Inspection, Unfit> {
     let mut found = Inspection::default();
     found.record = read_record(files, &mut found.blemishes)?;
-    if found.record.repair() != Repair::None {
+    if found.record.has_lost_its_files() {
         return Err(Unfit::Repairing);
     }
     let numbered = |folder: &str, number: fn(&str) -> Option<u64>| -> BTreeMap<u64, Bytes> {

@@ -51,6 +51,10 @@ impl Entry {
         LogId { term: self.term, index: self.index }
     }
 
+    pub fn checksum(&self) -> u32 {
+        checksum(&[&self.encode_to_vec()])
+    }
+
     /// Whether raft can work with it. Entries from a peer or a disk are checked before raft sees them.
     pub fn is_well_formed(&self) -> bool {
         let payload_sound = match &self.payload {
@@ -85,6 +89,27 @@ impl Log {
 
     pub fn holds(&self, id: LogId) -> bool {
         self.slots.get(self.position(id.index)).is_some_and(|slot| slot.id == id)
+    }
+
+    pub fn checksum_of(&self, id: LogId) -> Option<u32> {
+        self.slots.get(self.position(id.index)).filter(|slot| slot.id == id).map(|slot| slot.checksum)
+    }
+
+    /// Whether a log that holds `id`, with that checksum, has another history than this one, which is committed up to
+    /// `committed`. Raft rules that out unless a member has forgotten what it promised.
+    pub fn contradicts(&self, id: LogId, checksum: Option<u32>, committed: Option<LogId>) -> bool {
+        let own = self.slots.get(self.position(id.index)).filter(|slot| slot.id.index == id.index);
+        match (own, committed) {
+            // Each founder writes the entry of term 0 for itself.
+            (Some(own), _) if own.id == id => id.term > 0 && checksum.is_some_and(|theirs| theirs != own.checksum),
+            (Some(_), Some(committed)) if id.index <= committed.index => true,
+            // Terms never fall along a log, which tells even where the entries are purged.
+            (_, Some(committed)) => {
+                (id.index <= committed.index && id.term > committed.term)
+                    || (id.index >= committed.index && id.term < committed.term)
+            }
+            (_, None) => false,
+        }
     }
 
     pub fn append(&mut self, entry: &Entry) -> Record {
@@ -261,5 +286,21 @@ mod tests {
         log.append(&entry(3, 9));
         log.relocate(id(2, 9), entry(2, 9).encode_to_vec().into(), Place::default());
         assert_eq!(log.slots(9..10, 1)[0].entry(), Ok(entry(3, 9)));
+    }
+
+    #[test]
+    fn another_history_is_told_from_entries_that_were_never_committed() {
+        let entry =
+            |term, index, batch: &'static str| Entry { term, index, payload: Some(Payload::Batch(batch.into())) };
+        let mut log = Log::default();
+        log.purge(id(2, 4));
+        [entry(2, 5, "a"), entry(3, 6, "b"), entry(3, 7, "c")].iter().for_each(|entry| drop(log.append(entry)));
+        let contradicts = |entry: Entry| log.contradicts(entry.id(), Some(entry.checksum()), Some(id(3, 6)));
+        for sound in [entry(1, 3, ""), entry(3, 6, "b"), entry(3, 7, "c"), entry(4, 7, "d"), entry(4, 9, "")] {
+            assert!(!contradicts(sound.clone()), "{sound:?}");
+        }
+        for other in [entry(4, 3, ""), entry(3, 5, "a"), entry(4, 6, "b"), entry(3, 7, "d"), entry(2, 9, "")] {
+            assert!(contradicts(other.clone()), "{other:?}");
+        }
     }
 }

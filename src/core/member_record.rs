@@ -4,6 +4,7 @@ use prost::Message;
 
 use super::damage::{Damage, Problem};
 use super::proto::raft::{LogId, MemberRecord, Seat};
+use super::versions::format_for;
 use super::{FORMAT_VERSION, checksum, membership, u32_at};
 
 pub const COPIES: [&str; 2] = ["member.0", "member.1"];
@@ -16,6 +17,10 @@ pub enum Unreadable {
 }
 
 impl MemberRecord {
+    pub fn format(&self) -> u32 {
+        format_for(self.cluster_version)
+    }
+
     pub fn seat(&self) -> Option<&Seat> {
         self.membership.as_ref()?.seat(self.member_id)
     }
@@ -27,7 +32,7 @@ impl MemberRecord {
 }
 
 pub fn encode(record: &MemberRecord) -> Vec<u8> {
-    let mut bytes = [MAGIC.as_slice(), &FORMAT_VERSION.to_le_bytes(), &record.encode_to_vec()].concat();
+    let mut bytes = [MAGIC.as_slice(), &record.format().to_le_bytes(), &record.encode_to_vec()].concat();
     bytes.extend(checksum(&[&bytes]).to_le_bytes());
     bytes
 }
@@ -57,7 +62,7 @@ fn decode(name: &str, bytes: &[u8]) -> Result<MemberRecord, Unreadable> {
         return Err(damaged(Problem::Checksum));
     }
     let version = u32_at(content, MAGIC.len()).ok_or_else(|| damaged(Problem::CutShort))?;
-    if version != FORMAT_VERSION {
+    if !(1..=FORMAT_VERSION).contains(&version) {
         return Err(Unreadable::OtherFormat(version));
     }
     let record = MemberRecord::decode(&content[MAGIC.len() + 4..]).map_err(|_| damaged(Problem::Undecodable))?;

@@ -3,6 +3,7 @@
 pub mod backup;
 pub mod budgets;
 pub mod chance;
+pub mod comparison;
 pub mod damage;
 pub mod detector;
 pub mod diagnosis;
@@ -19,6 +20,7 @@ pub mod log;
 pub mod member_record;
 pub mod membership;
 pub mod methods;
+pub mod older_copy;
 pub mod peer_keys;
 pub mod proposals;
 pub mod proto;
@@ -47,8 +49,8 @@ pub mod znode;
 #[cfg(test)]
 mod testing;
 
-/// The version of every file in a data folder.
-pub const FORMAT_VERSION: u32 = 1;
+/// The newest format of a data folder and a backup. Every earlier one is read too.
+pub const FORMAT_VERSION: u32 = 2;
 
 /// Counts the writes that changed keys. An empty store is at revision 1.
 pub type Revision = i64;

@@ -43,10 +43,6 @@ pub fn last_index(file_name: &str) -> Option<LogIndex> {
     path(index).ends_with(&format!("/{file_name}")).then_some(index)
 }
 
-fn preamble() -> Vec<u8> {
-    [MAGIC.as_slice(), &FORMAT_VERSION.to_le_bytes()].concat()
-}
-
 /// The offset is covered too, so a sound block in the wrong place does not pass.
 fn block_checksum(offset: usize, length_and_payload: &[u8]) -> u32 {
     checksum(&[&(offset as u64).to_le_bytes(), length_and_payload])
@@ -55,17 +51,22 @@ fn block_checksum(offset: usize, length_and_payload: &[u8]) -> u32 {
 /// Lays out a snapshot. The caller drains it with [`take`](Self::take), so only a piece is ever in memory.
 pub struct SnapshotWriter {
     buffer: Vec<u8>,
+    format: u32,
     taken: usize,
     index_offset: Option<usize>,
 }
 
 impl Default for SnapshotWriter {
     fn default() -> Self {
-        Self { buffer: preamble(), taken: 0, index_offset: None }
+        Self::new(FORMAT_VERSION)
     }
 }
 
 impl SnapshotWriter {
+    pub fn new(format: u32) -> Self {
+        Self { buffer: [MAGIC.as_slice(), &format.to_le_bytes()].concat(), format, taken: 0, index_offset: None }
+    }
+
     /// Returns the offset by which to read the block back.
     pub fn data_block(&mut self, message: &impl Message) -> u64 {
         assert!(self.index_offset.is_none(), "data blocks come before index blocks");
@@ -79,7 +80,7 @@ impl SnapshotWriter {
 
     pub fn finish(&mut self, meta: SnapshotMeta) {
         let index_offset = self.index_offset.unwrap_or(self.taken + self.buffer.len()) as u64;
-        let footer_offset = self.block(&SnapshotFooter { meta: Some(meta), index_offset }) as u64;
+        let footer_offset = self.block(&SnapshotFooter { meta: Some(meta), index_offset, format: self.format }) as u64;
         self.buffer.extend(footer_offset.to_le_bytes());
     }
 
@@ -119,9 +120,11 @@ impl SnapshotFile {
     pub fn open(name: &str, bytes: Bytes) -> Result<Self, Damage> {
         let mut file = Self { name: name.into(), bytes, meta: Arc::default(), index_offset: 0, footer_offset: 0 };
         let (body, trailer) = file.bytes.split_last_chunk().ok_or_else(|| file.damage(0, Problem::CutShort))?;
-        if !body.starts_with(&preamble()) {
-            return Err(file.damage(0, Problem::Checksum));
+        let format = u32_at(body, MAGIC.len()).filter(|_| body.starts_with(MAGIC));
+        if let Some(later) = format.filter(|&format| format > FORMAT_VERSION) {
+            return Err(file.damage(0, Problem::LaterFormat(later)));
         }
+        let format = format.ok_or_else(|| file.damage(0, Problem::Checksum))?;
         let footer_offset = u64::from_le_bytes(*trailer) as usize;
         if !(PREAMBLE_BYTES..body.len()).contains(&footer_offset) {
             return Err(file.damage(body.len(), Problem::CutShort));
@@ -130,6 +133,9 @@ impl SnapshotFile {
             return Err(file.first_damage());
         }
         let (footer, _) = file.decode::<SnapshotFooter>(footer_offset)?;
+        if format != footer.format.max(1) {
+            return Err(file.damage(0, Problem::Checksum));
+        }
         let (meta, index_offset) = (footer.meta.unwrap_or_default(), footer.index_offset as usize);
         let sound = (PREAMBLE_BYTES..=footer_offset).contains(&index_offset)
             && [meta.last, meta.membership_id].iter().flatten().all(|id| id.is_plausible())
@@ -176,7 +182,11 @@ impl SnapshotFile {
                 return Ok(Some(next));
             }
         }
-        Self::open(&self.name, self.bytes.clone()).map(|_| None)
+        match Self::open(&self.name, self.bytes.clone()) {
+            // It had a known format when it was opened.
+            Err(Damage { problem: Problem::LaterFormat(_), .. }) => Err(self.damage(0, Problem::Checksum)),
+            reopened => reopened.map(|_| None),
+        }
     }
 
     /// For an index whose blocks are sound, but which does not describe a state.

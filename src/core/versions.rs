@@ -11,6 +11,11 @@ pub const PROTOCOL_MIN: u32 = 1;
 pub const PROOFS_SINCE: u32 = 2;
 pub const RELEASE: &str = env!("CARGO_PKG_VERSION");
 
+/// The format that a member writes, so that every other member can read its snapshots and it can go back itself.
+pub fn format_for(cluster_version: u32) -> u32 {
+    if cluster_version >= 2 { 2 } else { 1 }
+}
+
 impl Frame {
     /// A sender that names no oldest version works only with its own.
     pub fn is_compatible(&self) -> bool {

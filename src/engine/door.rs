@@ -94,6 +94,7 @@ fn invitation_in(frame: Bytes, others: &[String]) -> Option<Result<MemberRecord,
         peer_folders: hello.peer_folders,
         peer_keys,
         cluster_version,
+        peer_states: hello.progress.unwrap_or_default().peer_states,
         machine: hello.machine,
         ..MemberRecord::default()
     }))

@@ -6,7 +6,7 @@ use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::sync::Arc;
 
 use crate::core::FORMAT_VERSION;
-use crate::core::damage::Damage;
+use crate::core::damage::{Damage, Problem};
 use crate::core::versions::PROTOCOL;
 
 #[derive(Clone, Debug, thiserror::Error)]
@@ -14,9 +14,15 @@ pub enum Fault {
     /// Never retried: after a failed sync the kernel may have dropped the pages, and a second sync would succeed.
     #[error("cannot {action} {path:?}: {error}; {}", remedy(.error))]
     Io { action: &'static str, path: String, error: Arc<io::Error> },
-    /// The member has marked itself for repair, which begins when it is started again.
     #[error("{0}")]
     Damaged(Damage),
+    #[error(
+        "member {0:x} has known this member in a later state, so its folder is an older copy; \
+         it will not vote until it has caught up with a leader that a quorum of the others follows"
+    )]
+    OlderCopy(u64),
+    #[error("this member's {0} differs from the cluster's; it will set its data aside and fetch the leader's")]
+    Diverged(&'static str),
     #[error("{0}; no other member has the data, so the files are left as they are: use `quorate snapshot restore`")]
     DamagedAlone(Damage),
     #[error("{0}, and so is its other copy; this member's identity and vote are lost, so replace it with a new member")]
@@ -24,9 +30,14 @@ pub enum Fault {
     #[error("it is etcd's folder, and is left untouched; give Quorate an empty one with --data-dir")]
     EtcdFolder,
     #[error(
-        "it has format {0} and this build reads format {FORMAT_VERSION}; run the Quorate that wrote it, or a later one"
+        "it has format {0} and this build reads formats up to {FORMAT_VERSION}; run the Quorate that wrote it, or a later one"
     )]
     OtherFormat(u32),
+    #[error(
+        "{file} has format {format} and this build reads formats up to {FORMAT_VERSION}; run the Quorate that wrote it, \
+         or, if no later one has run here, move that file away and the member will fetch the data from its peers"
+    )]
+    LaterSnapshot { file: String, format: u32 },
     #[error("it belongs to the member {0:?}; start that member on it, or give this one its own --data-dir")]
     OtherMember(String),
     #[error("it, or the cluster that calls, belongs to another program's state machine; nothing is changed")]
@@ -81,6 +92,11 @@ pub enum Fault {
 }
 
 impl Fault {
+    /// The member has marked itself for repair, which goes on when it is started again.
+    pub fn leads_to_repair(&self) -> bool {
+        matches!(self, Self::Damaged(_) | Self::OlderCopy(_) | Self::Diverged(_))
+    }
+
     /// The binary exits at any panic. An embedder's program goes on, and has to hear of it.
     pub fn of_panic(panic: Box<dyn Any + Send>) -> Self {
         let text = panic.downcast_ref::<String>().map(String::as_str).or(panic.downcast_ref::<&str>().copied());
@@ -104,6 +120,9 @@ fn remedy(error: &io::Error) -> &'static str {
 
 impl From<Damage> for Fault {
     fn from(damage: Damage) -> Self {
-        Self::Damaged(damage)
+        match damage.problem {
+            Problem::LaterFormat(format) => Self::LaterSnapshot { file: damage.file, format },
+            _ => Self::Damaged(damage),
+        }
     }
 }

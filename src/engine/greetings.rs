@@ -67,7 +67,7 @@ impl<R: Runtime, M: StateMachine> Engine<R, M> {
         complete: impl FnOnce(&mut Introduction),
     ) {
         let (peers, hello) =
-            (&self.shared.peers, Hello { is_founding: self.is_founding_with(peer), ..self.hello(newly_met) });
+            (&self.shared.peers, Hello { is_founding: self.is_founding_with(peer), ..self.hello(peer, newly_met) });
         let Some(seat) = peers.seat(peer) else { return };
         let mut frame = peers.frame(peer, 0, Body::Hello(hello.clone()));
         if self.shared.knows_keys() {

@@ -65,6 +65,7 @@ impl<R: Runtime, M: StateMachine> Engine<R, M> {
     pub async fn receive(&self, encoded: Bytes) -> Result<(), Rejected> {
         let (bytes, frame) = (encoded.len(), Frame::decode(encoded.clone()).map_err(|_| Rejected::Malformed)?);
         self.admit(&frame, &encoded).await?;
+        self.check_histories(&frame).map_err(|fault| self.shared.fail(fault)).map_err(|_| Rejected::Stopped)?;
         self.shared.peers.traffic.note_received(frame.from, bytes);
         if matches!(&frame.body, Some(Body::Hello(hello)) if hello.newly_met) {
             self.handle_link_lost(frame.from);
@@ -151,6 +152,9 @@ impl<R: Runtime, M: StateMachine> Engine<R, M> {
         let bytes = append.entries.iter().map(Message::encoded_len).sum();
         if bytes > 0 && !self.room.admit(bytes) {
             Box::pin(within::<R, _>(self.shared.config.timing.election, self.room.wait_for(bytes))).await?;
+        }
+        if !self.may_append(&append) {
+            return None;
         }
         let request = AppendEntriesRequest {
             vote: append.vote?.into(),

@@ -97,7 +97,7 @@ impl<R: Runtime, M: StateMachine> Engine<R, M> {
         silent.into_iter().for_each(|peer| self.greet(peer, false));
     }
 
-    pub(super) fn hello(&self, newly_met: bool) -> Hello {
+    pub(super) fn hello(&self, peer: MemberId, newly_met: bool) -> Hello {
         let MemberRecord { membership, membership_index, peer_folders, .. } =
             self.shared.storage.identity.record().clone();
         let (leads, peer_urls) = (self.leading_term().is_some(), self.shared.peers.own_urls());
@@ -114,6 +114,7 @@ impl<R: Runtime, M: StateMachine> Engine<R, M> {
             machine: M::KIND.to_owned(),
             has_older_data: self.has_older_data(),
             is_founding: false,
+            progress: self.progress_for(peer),
         }
     }
 
@@ -132,7 +133,7 @@ impl<R: Runtime, M: StateMachine> Engine<R, M> {
     /// openraft's leaders never step down, and one that can send but not hear would keep its followers from
     /// electing another for ever. A vote for nobody in the next term ends this one. It disturbs no successor,
     /// whose won vote in that term ranks higher.
-    async fn step_down(&self, term: Term) {
+    pub(super) async fn step_down(&self, term: Term) {
         const NOBODY: MemberId = 0;
         R::observe(Event::SteppedDown);
         let vote = Vote { term: term + 1, member: NOBODY, won: false }.into();
@@ -189,15 +190,20 @@ impl<R: Runtime, M: StateMachine> Engine<R, M> {
         }
     }
 
-    /// Ends the repair once an entry proposed after the loss is applied and on this member's own disk. Reaching the
+    /// Ends any repair once an entry proposed after the loss is applied and on this member's own disk. Reaching the
     /// commit index is not enough: an entry that this member acknowledged may lie beyond it.
-    pub(super) async fn finish_repair(self) -> Result<(), Fault> {
+    pub(super) async fn record_catching_up(self) -> Result<(), Fault> {
         self.shared.status.wait_until(|status| status.ready).await;
+        let (applied, was_repairing) = (self.applied().last.unwrap_or_default().index, self.shared.is_repairing());
         self.shared.storage.wal.flush().await;
-        self.shared.storage.identity.update(|record| record.set_repair(Repair::None)).await?;
-        self.shared.peers.handle_repaired();
-        info!("repair finished: this member votes again");
-        R::observe(Event::RepairFinished);
+        let caught_up =
+            |record: &mut MemberRecord| (record.repair, record.caught_up_at) = (Repair::None.into(), applied);
+        self.shared.storage.identity.update(caught_up).await?;
+        if was_repairing {
+            self.shared.peers.handle_repaired();
+            info!("repair finished: this member votes again");
+            R::observe(Event::RepairFinished);
+        }
         Ok(())
     }
 

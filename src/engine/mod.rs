@@ -3,6 +3,7 @@
 mod admission;
 mod campaign;
 pub mod config;
+mod divergence;
 mod door;
 pub mod embedded;
 pub mod env;
@@ -17,6 +18,7 @@ mod leadership;
 pub mod machine;
 mod members;
 pub mod meters;
+mod older_copy;
 mod peers;
 mod proposing;
 mod questions;
@@ -41,6 +43,7 @@ use bytes::Bytes;
 use openraft::async_runtime::WatchReceiver;
 use prost::Message;
 use tokio::sync::mpsc;
+use tracing::error;
 
 use self::config::Config;
 pub use self::door::Door;
@@ -59,7 +62,7 @@ use self::task::{Halt, unless, within};
 use self::transfer::Incoming;
 use crate::core::damage::Damage;
 use crate::core::log::Slot;
-use crate::core::proto::raft::{Batch, LogId, Seat, SnapshotMeta, entry::Payload};
+use crate::core::proto::raft::{Batch, LogId, Repair, RepairCause, Seat, SnapshotMeta, entry::Payload};
 use crate::core::snapshot::SnapshotFile;
 use crate::core::{LogIndex, MemberId, Term};
 
@@ -128,7 +131,6 @@ impl<R: Runtime, M: StateMachine> Engine<R, M> {
         if let (Some(file), Some(loaded)) = (shared.storage.snapshots.current(), loaded) {
             shared.restore(file.meta().clone(), loaded);
         }
-        let repairing = shared.is_repairing();
         let (network, log, applier) = (Network(shared.clone()), LogStore(shared.clone()), Applier(shared.clone()));
         let raft = match Raft::new(shared.id, raft::config(&shared.config.timing), network, log, applier).await {
             Ok(raft) => raft,
@@ -153,12 +155,13 @@ impl<R: Runtime, M: StateMachine> Engine<R, M> {
         halt.spawn::<R>(engine.clone().run_upkeep());
         halt.spawn::<R>(engine.clone().run_space());
         halt.spawn::<R>(engine.clone().run_scrubber());
+        halt.spawn::<R>(engine.clone().run_progress_reports());
+        halt.spawn::<R>(engine.clone().run_progress_recorder());
+        halt.spawn::<R>(engine.clone().recall_term());
         if engine.shared.storage.wal.log().last().is_none() {
             engine.shared.peers.silent_since(R::now()).into_iter().for_each(|peer| engine.greet(peer, true));
         }
-        if repairing {
-            halt.spawn::<R>(engine.clone().finish_repair());
-        }
+        halt.spawn::<R>(engine.clone().record_catching_up());
         Ok(engine)
     }
 
@@ -184,6 +187,10 @@ impl<R: Runtime, M: StateMachine> Engine<R, M> {
 
     pub fn is_repairing(&self) -> bool {
         self.shared.is_repairing()
+    }
+
+    pub fn has_lost_its_files(&self) -> bool {
+        self.shared.storage.identity.record().has_lost_its_files()
     }
 
     /// The size of the proposals that wait here.
@@ -256,6 +263,23 @@ impl<R: Runtime, M: StateMachine> Engine<R, M> {
         self.shared.cluster_version()
     }
 
+    /// Counts the starts of members that this one has applied since its own.
+    pub fn starts_applied(&self) -> u64 {
+        self.shared.progress.lock().starts
+    }
+
+    /// The folders in which a repair has kept data that differed from the cluster's.
+    pub async fn diverged_folders(&self) -> Vec<String> {
+        let names = self.shared.storage.disk.list("").await.unwrap_or_default();
+        names.into_iter().filter(|name| name.starts_with(storage::DIVERGED_PREFIX)).collect()
+    }
+
+    /// After a read of all the state, its pages need not count as this member's memory.
+    pub async fn release_log_pages(&self) {
+        let disk = self.shared.storage.disk.clone();
+        R::blocking(move || disk.release_log_pages()).await;
+    }
+
     /// The last members that it has ever applied. Until it is ready, that can be later than [`applied`](Self::applied).
     pub fn recorded_seats(&self) -> Vec<Seat> {
         self.shared.storage.identity.record().membership.clone().unwrap_or_default().seats
@@ -283,12 +307,14 @@ impl<R: Runtime, M: StateMachine> Engine<R, M> {
             wal.flush().await;
             wal.seal_if_idle(R::now(), std::time::Duration::ZERO);
             wal.flush().await;
+            self.record_peer_states().await.map_err(|fault| self.shared.fail(fault)).ok();
         };
         unless(self.shared.halt.requested(), sealed).await;
         self.shared.halt.request(Ok(()));
     }
 
-    /// Resolves when the member has stopped, by request or by a fault. After [`Fault::Damaged`], start it again.
+    /// Resolves when the member has stopped, by request or by a fault. If that [leads to repair](Fault::leads_to_repair),
+    /// start it again.
     pub async fn stopped(&self) -> Result<(), Fault> {
         let outcome = self.shared.halt.requested().await;
         drop((self.shared.proposals.lock().take(), self.shared.reads.lock().take()));
@@ -297,6 +323,14 @@ impl<R: Runtime, M: StateMachine> Engine<R, M> {
         match &outcome {
             Err(Fault::Damaged(damage)) => mark_for_repair(identity, damage.clone()).await?,
             Err(Fault::Displaced(cluster)) => identity.update(|record| record.displaced_by = *cluster).await?,
+            Err(fault @ (Fault::OlderCopy(_) | Fault::Diverged(_))) => {
+                error!("{fault}");
+                let (repair, cause) = match fault {
+                    Fault::OlderCopy(_) => (Repair::Refetch, RepairCause::OlderCopy),
+                    _ => (Repair::SetAside, RepairCause::Divergence),
+                };
+                identity.update(|record| (record.repair, record.repair_cause) = (repair.into(), cause.into())).await?;
+            }
             Err(Fault::Wiped(peer)) => identity.update(|record| record.refused_by = *peer).await?,
             _ => {}
         }

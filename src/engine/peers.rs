@@ -19,7 +19,7 @@ use crate::core::MemberId;
 use crate::core::membership::changes::MEMBERS_MAX;
 use crate::core::peer_keys::{PROOF_FIELD_BYTES, PairKey};
 use crate::core::proto::peer::{Frame, Reply, Request, frame::Body, reply, request};
-use crate::core::proto::raft::{MemberRecord, Repair, Seat};
+use crate::core::proto::raft::{FolderState, MemberRecord, Repair, Seat};
 use crate::core::versions::{PROOFS_SINCE, PROTOCOL_MIN};
 
 const EAGER_HEARTBEATS: u8 = 10;
@@ -50,6 +50,8 @@ struct Contact {
 pub struct Peers {
     pub traffic: Traffic,
     pub keyring: Keyring,
+    /// The latest state in which each peer's folder has been known.
+    pub known_states: RwLock<BTreeMap<MemberId, FolderState>>,
     transport: Arc<dyn Transport>,
     /// The fields that every frame of ours has.
     letterhead: Frame,
@@ -81,6 +83,7 @@ impl Peers {
         let peers = Self {
             traffic: Traffic::default(),
             keyring,
+            known_states: RwLock::new(record.peer_states.clone()),
             transport,
             letterhead: Frame { protocol, protocol_min: PROTOCOL_MIN, cluster_id, from, folder_id, ..Frame::default() },
             repairing: AtomicBool::new(record.repair() != Repair::None),
@@ -198,7 +201,8 @@ impl Peers {
     pub fn frame(&self, to: MemberId, call: u64, body: Body) -> Frame {
         let (repairing, eager) = (self.repairing.load(Ordering::Relaxed), self.eager_for.load(Ordering::Relaxed) > 0);
         let first_term = self.first_term.load(Ordering::Relaxed);
-        Frame { to, call, first_term, body: Some(body), repairing, eager, ..self.letterhead.clone() }
+        let known_state = self.known_states.read().get(&to).copied();
+        Frame { to, call, first_term, known_state, body: Some(body), repairing, eager, ..self.letterhead.clone() }
     }
 
     pub fn deliver(&self, seat: &Seat, lane: Lane, frame: &Frame, pair_key: Option<PairKey>) -> bool {

@@ -70,7 +70,8 @@ impl<R: Runtime, M: StateMachine> Engine<R, M> {
 
     /// No vote in a later term has left this member, since each is on its disk first.
     pub(super) fn voted_term(&self) -> Term {
-        self.shared.storage.identity.record().vote.map_or(0, |vote| vote.term)
+        let recorded = self.shared.storage.identity.record().vote.map_or(0, |vote| vote.term);
+        recorded.max(self.shared.copy_check.forgotten_term())
     }
 
     /// Nothing, unless this member leads and a quorum has just said so. `witness` has said so already.

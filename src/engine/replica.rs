@@ -22,6 +22,8 @@ pub struct Progress {
     pub commands_since_snapshot: u64,
     /// A snapshot counts as some.
     pub has_applied_commands: bool,
+    /// How many profiles have been applied. A member proposes one at each start.
+    pub starts: u64,
 }
 
 impl Progress {
@@ -36,6 +38,7 @@ impl Progress {
             self.meta.profiles.retain(|profile| membership.seat(profile.id).is_some());
         }
         if let Some(profile) = profile {
+            self.starts += 1;
             self.publish(profile);
         }
         if concerns_members {
@@ -73,6 +76,11 @@ impl<R: Runtime, M: StateMachine> Shared<R, M> {
     /// Returns whether the entry says something about members. Unless it is quick, it belongs on a blocking thread.
     pub fn apply(&self, entry: &Entry) -> Result<bool, Fault> {
         self.check_entries(std::slice::from_ref(entry))?;
+        // A later version may have given any entry a meaning that this release cannot see.
+        let cluster_version = self.progress.lock().meta.cluster_version;
+        if cluster_version > self.config.protocol {
+            return Err(Fault::Outdated(cluster_version));
+        }
         // No member can decode what one cannot, so all of them skip the same batches.
         let batch = match &entry.payload {
             Some(Payload::Batch(encoded)) => Batch::decode(encoded.clone()).unwrap_or_default(),
@@ -116,7 +124,7 @@ impl<R: Runtime, M: StateMachine> Shared<R, M> {
         time_out(in_doubt.unwrap_or_default());
         self.disclose(last.index);
         let replaced = self.machine.write(|machine| machine.restore(loaded));
-        *self.progress.lock() = Progress { meta, commands_since_snapshot: 0, has_applied_commands: true };
+        *self.progress.lock() = Progress { meta, has_applied_commands: true, ..Progress::default() };
         self.enter_term(last);
         self.release_reads(last.index);
         replaced

@@ -18,6 +18,7 @@ use super::guarded::Guarded;
 use super::keyring::Keyring;
 use super::machine::StateMachine;
 use super::meters::Meters;
+use super::older_copy::CopyCheck;
 use super::peers::{NoReply, Peers};
 use super::questions::Questions;
 use super::replica::Progress;
@@ -66,6 +67,10 @@ pub struct Shared<R: Runtime, M: StateMachine> {
     /// The voters that answered the last round of reads.
     pub quickest: Mutex<Vec<MemberId>>,
     pub questions: Questions,
+    pub copy_check: CopyCheck,
+    pub new_run_known: Notify,
+    /// The voters whose last greeting named an entry that contradicts this member's log.
+    pub differing_logs: Mutex<Vec<MemberId>>,
     pub meters: Arc<Meters>,
     runtime: PhantomData<R>,
 }
@@ -111,6 +116,9 @@ impl<R: Runtime, M: StateMachine> Shared<R, M> {
             disclosed: AtomicU64::new(0),
             quickest: Mutex::default(),
             questions: Questions::default(),
+            copy_check: CopyCheck::new(&record),
+            new_run_known: Notify::new(),
+            differing_logs: Mutex::default(),
             meters: Arc::default(),
             config,
             runtime: PhantomData,

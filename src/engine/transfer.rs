@@ -206,10 +206,13 @@ impl<R: Runtime, M: StateMachine> Engine<R, M> {
         if meta.last.is_none() || meta.membership.is_none() || !could_have(&vote, meta.last) {
             return None;
         }
+        if !self.may_follow(vote, meta.last.map(|last| (last, None))) {
+            return None;
+        }
         // Installing what the log already holds would take raft's account of its writes backwards, which it asserts
         // against. Such a snapshot says only that the entry is committed.
         if meta.last.is_some_and(|last| self.shared.storage.wal.log().holds(last)) {
-            let commit = Append { vote: Some(vote), previous: meta.last, committed: meta.last, entries: Vec::new() };
+            let commit = Append { vote: Some(vote), previous: meta.last, committed: meta.last, ..Append::default() };
             return match self.answer_append(commit).await? {
                 reply::Kind::Done(_) => Some(reply::Kind::Vote(vote)),
                 higher @ reply::Kind::Vote(_) => Some(higher),

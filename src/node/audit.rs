@@ -1,5 +1,6 @@
 //! Compares the members' data. Checksums catch what a disk does; this catches what a bug or bad memory has done.
 
+use std::collections::BTreeMap;
 use std::time::Duration;
 
 use futures_util::future::{join, join_all};
@@ -7,11 +8,13 @@ use prost::Message;
 use tracing::{error, info};
 
 use super::Node;
+use crate::core::comparison::{Verdict, judge};
+use crate::core::error::ApiError;
 use crate::core::proto::etcd::alarm_request::AlarmAction;
 use crate::core::proto::etcd::{AlarmRequest, AlarmType};
-use crate::core::proto::store::{AuditAnswer, AuditQuestion, Question, command::Action, question};
+use crate::core::proto::store::{AuditAnswer, AuditQuestion, MemberDiffers, Question, command::Action, question};
 use crate::core::proto::znode::command::Kind;
-use crate::core::store::View;
+use crate::core::store::{Store, View};
 use crate::core::{MemberId, Term};
 use crate::engine::env::Runtime;
 use crate::engine::fault::Fault;
@@ -20,13 +23,73 @@ use crate::engine::fault::Fault;
 const HASHED_BYTES_PER_SECOND_MIN: u64 = 10 << 20;
 /// As in etcd, the alarm names no member when there is no majority to go by.
 const UNKNOWN_MEMBER: MemberId = 0;
+/// Members rest at least this many times as long as their last hash took.
+const REST_FACTOR: u32 = 50;
+/// An alarm that stops all members waits for this many comparisons, in case one more member can settle it.
+const UNDECIDED_ROUNDS: u32 = 3;
+
+/// The members that CORRUPT names, where calls can see them without waiting for the state.
+#[derive(Clone, Default, PartialEq)]
+pub struct Suspects {
+    members: Vec<MemberId>,
+    /// For each member, the last of its processes that was found to differ.
+    pub processes: BTreeMap<MemberId, u64>,
+}
+
+impl Suspects {
+    pub fn follow(&mut self, store: &Store) {
+        let named = store.alarms().list(AlarmType::Corrupt).into_iter().map(|alarm| alarm.member_id);
+        // An alarm that stops all members is the store's to enforce, with etcd's error.
+        self.members = named.filter(|_| !store.alarms().stops_all()).collect();
+    }
+}
 
 impl<R: Runtime> Node<R> {
+    /// The code makes clients try another member.
+    pub(super) fn check_not_suspect(&self) -> Result<(), ApiError> {
+        if self.0.suspects.borrow().members.contains(&self.engine().id()) {
+            return Err(ApiError::Unavailable("the alarm CORRUPT names this member, so use another"));
+        }
+        Ok(())
+    }
+
+    /// A suspect still renews leases, and lets an operator log in and disarm its alarm.
+    pub(super) fn check_may_answer(&self, action: &Action) -> Result<(), ApiError> {
+        match action {
+            Action::Alarm(_) | Action::Login(_) | Action::LeaseRenew(_) => Ok(()),
+            _ => self.check_not_suspect(),
+        }
+    }
+
+    /// Its data must not stay, since it could lead and pass that on in a snapshot.
+    pub(super) async fn repair_if_found_to_differ(self) -> Result<(), Fault> {
+        let id = self.engine().id();
+        self.0.suspects.wait_until(|suspects| suspects.processes.get(&id) == Some(&self.0.process_id)).await;
+        self.engine().hand_over().await;
+        Err(Fault::Diverged("data"))
+    }
+
+    /// A comparison also follows soon after any member's start, when its data has come from a disk.
     pub(super) async fn run_audits(self, interval: Duration) -> Result<(), Fault> {
+        let (engine, soon) = (self.engine(), interval.min(5 * self.engine().config().timing.election));
+        let (mut last, mut rest, mut starts, mut undecided) = (R::now(), Duration::ZERO, None, 0);
         loop {
-            R::sleep(interval).await;
-            if let Some(term) = self.engine().leading_term() {
-                self.audit(term).await;
+            R::sleep(soon).await;
+            let has_news = undecided > 0 || starts != Some(engine.starts_applied());
+            let is_due = R::now() >= last + rest && (has_news || R::now() >= last + interval);
+            // Until version 2, a member that differs could be stopped only together with all others.
+            let Some(term) = engine.leading_term().filter(|_| is_due && engine.cluster_version() >= 2) else {
+                continue;
+            };
+            let starts_before = engine.starts_applied();
+            let Some(round) = self.collect_hashes(term).await else { continue };
+            (last, rest, starts) = (R::now(), round.took * REST_FACTOR, Some(starts_before));
+            let verdict = round.verdict();
+            undecided = if verdict == Verdict::Undecided { undecided + 1 } else { 0 };
+            if undecided == 0 || undecided >= UNDECIDED_ROUNDS {
+                self.act_on(term, verdict, &round).await;
+            } else {
+                rest = Duration::ZERO;
             }
         }
     }
@@ -43,8 +106,14 @@ impl<R: Runtime> Node<R> {
         };
         let (keys, znode_hash) =
             R::blocking(move || (view.hash(question.revision), znodes.map_or(0, |image| image.hash()))).await;
-        let keys = self.verdict(keys).ok()?;
-        Some(AuditAnswer { key_hash: keys.hash, compacted: keys.compact_revision, znode_hash })
+        self.engine().release_log_pages().await;
+        let (key_hash, compacted) = match self.verdict(keys) {
+            Ok(keys) => (keys.hash, keys.compact_revision),
+            // It has applied all that the leader had, so it has not counted the same revisions.
+            Err(ApiError::FutureRevision) => (0, question.compacted),
+            Err(_) => return None,
+        };
+        Some(AuditAnswer { key_hash, compacted, znode_hash, process: self.0.process_id })
     }
 
     /// Znodes have no history, so all members set theirs aside at one point of the log.
@@ -57,49 +126,68 @@ impl<R: Runtime> Node<R> {
     }
 
     /// Members that do not answer, or have compacted meanwhile, are left for the next time.
-    async fn audit(&self, term: Term) -> Option<()> {
-        let (engine, znode_mark) = (self.engine(), self.mark_znodes(term).await?);
+    async fn collect_hashes(&self, term: Term) -> Option<Round> {
+        let engine = self.engine();
+        let membership = engine.applied().membership.filter(|membership| membership.seats.len() > 1)?;
+        let znode_mark = self.mark_znodes(term).await?;
         let (view, size_bytes) = self.read(|store| Ok((store.view().clone(), store.size_bytes()))).await.ok()?;
         let (revision, compacted) = (view.revision(), view.compacted());
-        let question = AuditQuestion { revision, znode_mark };
+        let question = AuditQuestion { revision, znode_mark, compacted };
         let asked = Question { kind: Some(question::Kind::Audit(question)) };
         let patience = engine.config().timing.request() + Duration::from_secs(size_bytes / HASHED_BYTES_PER_SECOND_MIN);
-        let peers = engine.applied().membership?.seats.into_iter().map(|seat| seat.id).filter(|&id| id != engine.id());
+        let peers = membership.seats.iter().map(|seat| seat.id).filter(|&id| id != engine.id());
         let theirs = join_all(peers.map(async |peer| {
             let answer = engine.ask(peer, asked.encode_to_vec().into(), patience).await?;
             Some((peer, AuditAnswer::decode(answer).ok().filter(|answer| answer.compacted == compacted)?))
         }));
-        let (theirs, own) = join(theirs, self.hash_of(view, question)).await;
-        let answers = theirs.into_iter().flatten().chain([(engine.id(), own?)]);
-        let hashes: Vec<_> = answers.map(|(id, answer)| (id, (answer.key_hash, answer.znode_hash))).collect();
+        let began = R::now();
+        let (theirs, (own, took)) =
+            join(theirs, async { (self.hash_of(view, question).await, R::now() - began) }).await;
+        let answers = theirs.into_iter().flatten().chain([(engine.id(), own?)]).collect();
+        Some(Round { revision, answers, voters: membership.voters().collect(), took })
+    }
 
-        let dissenters = dissenters(&hashes);
-        if dissenters.is_empty() {
-            info!(revision, members = hashes.len(), "the members' data agrees");
+    async fn act_on(&self, term: Term, verdict: Verdict, Round { revision, answers, .. }: &Round) {
+        let alarm_for_all = |action: AlarmAction| {
+            let alarm =
+                AlarmRequest { action: action.into(), member_id: UNKNOWN_MEMBER, alarm: AlarmType::Corrupt.into() };
+            self.propose_as_leader(term, Action::Alarm(alarm))
+        };
+        let all_are_stopped = self.read(|store| Ok(store.alarms().stops_all())).await == Ok(true);
+        match verdict {
+            Verdict::Agreed => info!(revision, members = answers.len(), "the members' data agrees"),
+            Verdict::Undecided if all_are_stopped => {}
+            Verdict::Undecided => {
+                error!(
+                    revision,
+                    "the members' data differs and no majority agrees, so CORRUPT stops all: {answers:x?}"
+                );
+                alarm_for_all(AlarmAction::Activate).await;
+            }
+            Verdict::Differing(members) => {
+                let named = join_all(members.into_iter().map(|member| {
+                    error!(revision, "the data of {member:x} differs, so CORRUPT is raised for it: {answers:x?}");
+                    let differs = MemberDiffers { member, process: answers[&member].process };
+                    self.propose_as_leader(term, Action::MemberDiffers(differs))
+                }));
+                // All at once, since a leader that is named hands over, and can then propose no more.
+                join(named, async { all_are_stopped && alarm_for_all(AlarmAction::Deactivate).await }).await;
+            }
         }
-        for member_id in dissenters {
-            error!(revision, "the members' data differs, so CORRUPT is raised for {member_id:x}: {hashes:x?}");
-            let (action, alarm) = (AlarmAction::Activate.into(), AlarmType::Corrupt.into());
-            self.propose_as_leader(term, Action::Alarm(AlarmRequest { action, member_id, alarm })).await;
-        }
-        Some(())
     }
 }
 
-fn dissenters<H: Copy + Eq>(hashes: &[(MemberId, H)]) -> Vec<MemberId> {
-    let holders = |wanted: H| hashes.iter().filter(|&&(_, hash)| hash == wanted).count();
-    match hashes.iter().find(|&&(_, hash)| holders(hash) > hashes.len() / 2) {
-        Some(&(_, usual)) => hashes.iter().filter(|&&(_, hash)| hash != usual).map(|&(id, _)| id).collect(),
-        None => vec![UNKNOWN_MEMBER],
-    }
+struct Round {
+    revision: i64,
+    answers: BTreeMap<MemberId, AuditAnswer>,
+    voters: Vec<MemberId>,
+    /// How long the leader's own hash took.
+    took: Duration,
 }
 
-#[cfg(test)]
-mod tests {
-    #[test]
-    fn the_minority_is_blamed_if_there_is_one() {
-        assert_eq!(super::dissenters(&[(1, 7), (2, 7)]), [0; 0]);
-        assert_eq!(super::dissenters(&[(1, 8), (2, 7), (3, 7)]), [1]);
-        assert_eq!(super::dissenters(&[(1, 8), (2, 7)]), [super::UNKNOWN_MEMBER]);
+impl Round {
+    fn verdict(&self) -> Verdict {
+        let hashes = self.answers.iter().map(|(&id, answer)| (id, (answer.key_hash, answer.znode_hash)));
+        judge(&Vec::from_iter(hashes), &self.voters)
     }
 }

@@ -17,6 +17,7 @@ use crate::core::proto::store::Identity;
 use crate::core::snapshot::SnapshotWriter;
 use crate::core::store::auth::Rank;
 use crate::core::store::{ImageWriter, Store};
+use crate::core::versions::format_for;
 use crate::engine::env::Runtime;
 use crate::engine::task::unless;
 
@@ -36,8 +37,9 @@ pub struct Backup {
 }
 
 impl Backup {
-    pub fn of(store: &Store) -> Self {
-        let (writer, seal, unsent, digest) = Default::default();
+    /// It has the cluster's format, so that a release which a member can go back to can restore it too.
+    pub fn of(store: &Store, cluster_version: u32) -> Self {
+        let (writer, (seal, unsent, digest)) = (SnapshotWriter::new(format_for(cluster_version)), Default::default());
         Self { image: Some(store.freeze()), writer, seal, unsent, digest, expected_bytes: store.size_bytes() }
     }
 
@@ -121,8 +123,9 @@ impl<R: Runtime> Node<R> {
             }
             Some(identity) => identity?,
         };
-        let id = self.engine().id();
-        let freeze = |store: &Store| (!is_corrupt(store, id)).then(|| (store.view().header(), Backup::of(store)));
+        let (id, version) = (self.engine().id(), self.engine().cluster_version());
+        let freeze =
+            |store: &Store| (!is_corrupt(store, id)).then(|| (store.view().header(), Backup::of(store, version)));
         let (header, backup) = self.read_as(&identity, Rank::Root, freeze).await?.ok_or(ApiError::Corrupt)?;
         self.pieces_of(header, backup)
     }
@@ -148,7 +151,7 @@ impl<R: Runtime> Node<R> {
             self.check_rank(&identity, Rank::Root).await?;
         }
         let turn = self.0.replaying.clone().lock_owned().await;
-        if engine.is_repairing() {
+        if engine.has_lost_its_files() {
             return Err(ApiError::Unavailable("this member is in the middle of a repair, and lacks data"));
         }
         let (snapshot, entries, last) = engine.stored();
@@ -165,7 +168,8 @@ impl<R: Runtime> Node<R> {
         store.access(&identity)?.check_rank(Rank::Root)?;
         check_source(&store, engine.id(), last).map_err(|bad| ApiError::explained(Code::FailedPrecondition, bad))?;
         let LogId { term: last_term, index: last_index } = last.unwrap_or_default();
-        let (header, backup) = R::blocking(move || (store.view().header(), Backup::of(&store))).await;
+        let version = engine.cluster_version();
+        let (header, backup) = R::blocking(move || (store.view().header(), Backup::of(&store, version))).await;
         let pieces = self.pieces_of(header, backup)?;
         Ok(pieces.map_ok(move |piece| StaleSnapshotResponse { piece: Some(piece), last_term, last_index }))
     }

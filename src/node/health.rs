@@ -5,6 +5,7 @@ use futures_util::FutureExt;
 use super::{Caller, Node};
 use crate::core::error::ApiError;
 use crate::core::proto::etcd::AlarmType;
+use crate::core::store::Store;
 use crate::engine::env::Runtime;
 use crate::engine::task::within;
 
@@ -89,6 +90,10 @@ impl<R: Runtime> Node<R> {
     }
 
     async fn check_alarm(&self, alarm: AlarmType) -> Result<(), Ailment> {
-        if self.read(|store| Ok(store.alarms().is_raised(alarm))).await? { Err(Ailment::Alarm(alarm)) } else { Ok(()) }
+        let applies = |store: &Store| match alarm {
+            AlarmType::Corrupt => store.alarms().stops(self.engine().id()),
+            _ => store.alarms().is_raised(alarm),
+        };
+        if self.read(|store| Ok(applies(store))).await? { Err(Ailment::Alarm(alarm)) } else { Ok(()) }
     }
 }

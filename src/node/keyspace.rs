@@ -9,11 +9,12 @@ use parking_lot::{Mutex, MutexGuard};
 use prost::Message;
 
 use super::Config;
+use super::audit::Suspects;
 use super::summary::Summary;
 use super::zookeeper::Lobby;
 use crate::core::damage::Damage;
 use crate::core::error::{ApiError, StoreError};
-use crate::core::proto::etcd::{AlarmType, WatchRequest, watch_request::RequestUnion};
+use crate::core::proto::etcd::{WatchRequest, watch_request::RequestUnion};
 use crate::core::proto::store::{Command, Identity, command::Action};
 use crate::core::proto::znode::command::Kind;
 use crate::core::snapshot::{SnapshotFile, SnapshotWriter};
@@ -25,6 +26,7 @@ use crate::core::znode::clients::Clients;
 use crate::core::znode::image::Image;
 use crate::engine::fault::Fault;
 use crate::engine::machine::{Frozen, StateMachine};
+use crate::engine::signal::Signal;
 
 /// Less than this is not worth a snapshot.
 const FREED_BYTES_MIN: u64 = 1 << 20;
@@ -44,6 +46,7 @@ pub struct Keyspace {
     pub(super) tokens: Arc<Mutex<Tokens>>,
     /// The znodes and sessions as of the last mark for a comparison.
     marked: Mutex<Option<(u64, Image)>>,
+    pub(super) suspects: Arc<Signal<Suspects>>,
     freed_bytes_at_snapshot: u64,
     /// The newest version whose commands it knows.
     protocol: u32,
@@ -113,6 +116,7 @@ impl Keyspace {
             lobby,
             tokens,
             marked,
+            suspects: Arc::default(),
             freed_bytes_at_snapshot: 0,
             protocol,
         }
@@ -156,10 +160,20 @@ impl StateMachine for Keyspace {
         let (outcome, reads) = self.store.apply_within(&command, answered, &mut self.read_allowance);
         match (&command.action, &outcome) {
             (Some(Action::Login(login)), Ok(_)) => self.tokens.lock().insert(login),
-            (Some(Action::Alarm(_)), _) if self.store.alarms().is_raised(AlarmType::Corrupt) => {
-                self.lobby.get_mut().clients.close_all();
+            (Some(Action::Alarm(_)), _) => {
+                self.suspects.update(|suspects| suspects.follow(&self.store));
+                if self.store.alarms().stops_all() {
+                    self.lobby.get_mut().clients.close_all();
+                }
             }
-            (Some(Action::Znodes(znodes)), Ok(_)) if let Some(Kind::AuditMark(mark)) = znodes.kind => {
+            (Some(Action::MemberDiffers(differs)), _) => {
+                self.suspects.update(|suspects| {
+                    suspects.follow(&self.store);
+                    suspects.processes.insert(differs.member, differs.process);
+                });
+            }
+            // It is refused while CORRUPT stops all members, and that is when a comparison is needed most.
+            (Some(Action::Znodes(znodes)), _) if let Some(Kind::AuditMark(mark)) = znodes.kind => {
                 *self.marked.get_mut() = Some((mark, self.store.znodes().freeze()));
             }
             _ => {}
@@ -233,6 +247,7 @@ impl StateMachine for Keyspace {
         watches.handle_restore(loaded.view());
         std::mem::take(idle).into_values().for_each(Waker::wake);
         *self.summary.lock() = Summary::of(&loaded);
+        self.suspects.update(|suspects| suspects.follow(&loaded));
         self.freed_bytes_at_snapshot = loaded.freed_bytes();
         std::mem::replace(&mut self.store, loaded)
     }

@@ -39,7 +39,7 @@ use crate::core::Term;
 use crate::core::budgets::Budgets;
 use crate::core::error::{ApiError, StoreError};
 use crate::core::proposals::Priority;
-use crate::core::proto::etcd::{AlarmType, ResponseHeader};
+use crate::core::proto::etcd::ResponseHeader;
 use crate::core::proto::store::{Command, Identity, command::Action};
 use crate::core::retention::Retention;
 use crate::core::store::{Response, Store};
@@ -103,7 +103,7 @@ impl Default for Config {
             znode_clients: Default::default(),
             retention: None,
             retention_with_hosts: Some(Duration::from_secs(3600)),
-            audit_interval: None,
+            audit_interval: Some(Duration::from_secs(60)),
             auth: Default::default(),
             zookeeper: Default::default(),
             certificates: None,
@@ -165,6 +165,9 @@ struct Inner<R: Runtime> {
     disk_quotas: quota::DiskQuotas,
     /// Held while the log is replayed for a backup.
     replaying: Arc<tokio::sync::Mutex<()>>,
+    suspects: Arc<Signal<audit::Suspects>>,
+    /// Tells this start of the member from others.
+    process_id: u64,
 }
 
 impl From<Unavailable> for ApiError {
@@ -185,7 +188,8 @@ impl<R: Runtime> Node<R> {
         transport: Arc<dyn Transport>,
     ) -> Result<Self, Fault> {
         let keyspace = Keyspace::new(&config, engine.protocol);
-        let (summary, tokens) = (keyspace.summary.clone(), keyspace.tokens.clone());
+        let (summary, tokens, suspects) =
+            (keyspace.summary.clone(), keyspace.tokens.clone(), keyspace.suspects.clone());
         let engine = Engine::start(engine, disk, transport, keyspace).await?;
         let passwords = auth::Passwords::new(config.auth.bcrypt_cost, config.auth.hashing_threads);
         let (streams_closed, calls, agents, logged_rights) = Default::default();
@@ -207,12 +211,15 @@ impl<R: Runtime> Node<R> {
             started,
             disk_quotas: Default::default(),
             replaying: Default::default(),
+            suspects,
+            process_id: R::random(),
         };
         let node = Self(Arc::new(inner), None);
         let (halt, config) = (node.engine().halt(), node.config());
         halt.spawn::<R>(node.clone().run_lease_clock());
         halt.spawn::<R>(node.clone().answer_questions());
         config.audit_interval.inspect(|&interval| halt.spawn::<R>(node.clone().run_audits(interval)));
+        halt.spawn::<R>(node.clone().repair_if_found_to_differ());
         halt.spawn::<R>(node.clone().run_compactor());
         halt.spawn::<R>(node.clone().run_quota());
         halt.spawn::<R>(node.clone().run_scheduler());
@@ -271,7 +278,8 @@ impl<R: Runtime> Node<R> {
         let too_large = action.encoded_len() > self.config().request_bytes_max;
         // Behind a backlog of puts, a renewal would come too late for a lease whose holder is well.
         let priority = if matches!(action, Action::LeaseRenew(_)) { Priority::Urgent } else { Priority::Normal };
-        let command = if too_large { Err(ApiError::RequestTooLarge) } else { self.encode_command(identity, action) };
+        let command = if too_large { Err(ApiError::RequestTooLarge) } else { self.check_may_answer(&action) };
+        let command = command.and_then(|()| self.encode_command(identity, action));
         let proposed = command.map(|command| self.engine().propose(priority, command));
         self.response_to(proposed)
     }
@@ -313,12 +321,7 @@ impl<R: Runtime> Node<R> {
         let (quota_bytes, proposer) = self.quota();
         let mut command = Command { action: Some(action), caller, quota_bytes, proposer, version: 0 };
         self.drop_refused_data(&mut command);
-        match command.version_needed() {
-            1 => {}
-            needed if needed <= self.engine().cluster_version() => command.version = needed,
-            needed => return Err(ApiError::NeedsClusterVersion(needed)),
-        }
-        Ok(command.encode_to_vec().into())
+        Ok(command.for_cluster(|| self.engine().cluster_version())?.encode_to_vec().into())
     }
 
     /// Waits until the local state is recent enough to answer from.
@@ -335,8 +338,8 @@ impl<R: Runtime> Node<R> {
 
     /// Like [`read`](Self::read), for keys: none is shown while members disagree about them.
     async fn read_keys<T>(&self, read: impl FnOnce(&Store) -> Result<T, StoreError>) -> Result<T, ApiError> {
-        let corrupt = |store: &Store| store.alarms().is_raised(AlarmType::Corrupt);
-        self.read(|store| if corrupt(store) { Err(ApiError::Corrupt.into()) } else { read(store) }).await
+        self.check_not_suspect()?;
+        self.read(|store| if store.alarms().stops_all() { Err(ApiError::Corrupt.into()) } else { read(store) }).await
     }
 
     /// Damage is this member's problem, and the client should try another.

@@ -43,6 +43,7 @@ impl<R: Runtime> Node<R> {
             first_term: engine.first_term(),
             members: diagnosis::place(members),
             alarms,
+            corrupt_stops_all: self.read(|store| Ok(store.alarms().stops_all())).await?,
             findings: Vec::new(),
             cluster_version: engine.applied().cluster_version,
         };
@@ -85,6 +86,7 @@ impl<R: Runtime> Node<R> {
         let (status, applied) = (engine.status().get(), engine.applied().last.unwrap_or_default().index);
         Ok(Vitals {
             release: RELEASE.to_owned(),
+            protocol: engine.config().protocol,
             uptime_ms: (R::now() - self.0.started).as_millis() as u64,
             term: status.term,
             leader: status.leader.unwrap_or(0),
@@ -101,6 +103,7 @@ impl<R: Runtime> Node<R> {
             requests: census.requests,
             request_micros: census.request_time.as_micros() as u64,
             sync_micros: engine.recent_sync_time().as_micros() as u64,
+            diverged_folders: engine.diverged_folders().await,
             certificates: expiries
                 .into_iter()
                 .map(|(file, end)| Certificate { file, seconds_left: end - now })

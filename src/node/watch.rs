@@ -77,6 +77,7 @@ impl<R: Runtime> Node<R> {
         identity: Identity,
         requests: S,
     ) -> Result<WatchStream<R, S>, ApiError> {
+        self.check_not_suspect()?;
         // A watch from "now" on a member that is still replaying would deliver old events as new.
         let mut end = self.stream_end(caller).boxed();
         let ready = self.engine().status().wait_until(|status| status.ready).map(Ok);

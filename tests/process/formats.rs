@@ -3,17 +3,19 @@
 use std::fs;
 use std::path::{Path, PathBuf};
 
+use prost::Message;
 use quorate::adapters::grpc::methods::*;
 use quorate::core::proto::etcd::alarm_request::AlarmAction;
 use quorate::core::proto::etcd::request_op::Request as Operation;
 use quorate::core::proto::etcd::*;
 use quorate::core::proto::own::{ApplyRequest, ListZnodesRequest, ServicesRequest, SpecFile};
+use quorate::core::proto::store::{Command, command::Action};
 use quorate::core::proto::znode::{Create, Import, SetAcl, Versioned, Znode, step::Kind, znode::Life};
 use quorate::core::requests::operations;
 use quorate::core::versions::PROTOCOL;
 use quorate::core::znode::acl::{self, Acl};
 use quorate::core::znode::wire::{Hello, Read, Reply, Request, flags};
-use quorate::core::{FORMAT_VERSION, member_record};
+use quorate::core::{FORMAT_VERSION, member_record, wal};
 
 use crate::support::cluster::{Cluster, Member};
 use crate::support::connection::Connection;
@@ -30,13 +32,6 @@ const LEASE_SECONDS: i64 = 1_000_000;
 
 fn fixture(format: u32) -> PathBuf {
     Path::new(env!("CARGO_MANIFEST_DIR")).join(format!("tests/fixtures/format-{format}"))
-}
-
-fn copy(from: &Path, to: &Path) {
-    for (path, bytes) in files::contents(from) {
-        fs::create_dir_all(to.join(&path).parent().unwrap()).unwrap();
-        fs::write(to.join(path), bytes).unwrap();
-    }
 }
 
 /// Returns the session's id and password, in hex.
@@ -118,7 +113,7 @@ async fn write_the_fixtures_of_this_format() {
     root.call(ALARM, alarm(AlarmAction::Activate)).await.unwrap();
     fs::copy(member.save(&["--user=root:root-sesame"]).await, folder.join("backup.db")).unwrap();
     member.stop().await;
-    copy(&member.data_dir, &folder.join("data"));
+    files::copy(&member.data_dir, &folder.join("data"));
     fs::write(folder.join("sessions.txt"), tickets).unwrap();
     fs::write(
         folder.join("inspect.json"),
@@ -179,7 +174,7 @@ async fn assert_whole(member: &mut Member, folder: &Path) -> Connection {
 async fn a_data_folder_of_each_format_opens_whole() {
     for folder in (1..=FORMAT_VERSION).map(fixture) {
         let mut cluster = Cluster::with_zookeeper(1, &[]);
-        copy(&folder.join("data"), &cluster[0].data_dir);
+        files::copy(&folder.join("data"), &cluster[0].data_dir);
         let root = assert_whole(&mut cluster[0], &folder).await;
         let alarms = root.call(ALARM, AlarmRequest::default()).await.unwrap().alarms;
         assert_eq!(alarms, [AlarmMember { member_id: 7, alarm: AlarmType::Nospace.into() }]);
@@ -207,4 +202,40 @@ async fn a_folder_whose_cluster_has_moved_on_is_refused_untouched() {
     let before = files::contents(&member.data_dir);
     assert!(member.start().failure().await.contains("has moved on to version"));
     assert_eq!(files::contents(&member.data_dir), before);
+}
+
+/// It was called damage, so a member with peers set its data aside.
+#[tokio::test]
+async fn a_snapshot_of_a_later_format_is_refused_and_left_in_place() {
+    let mut member = Member::sole(&[]);
+    files::copy(&fixture(1).join("data"), &member.data_dir);
+    let (name, mut bytes) = files::contents(&member.data_dir.join("snap")).pop_first().unwrap();
+    bytes[8] = FORMAT_VERSION as u8 + 1;
+    let path = member.data_dir.join("snap").join(name);
+    fs::write(&path, &bytes).unwrap();
+    let reason = member.start().failure().await;
+    assert!(reason.contains(&format!("has format {}", FORMAT_VERSION + 1)) && !reason.contains("damaged"), "{reason}");
+    assert_eq!(fs::read(path).unwrap(), bytes);
+}
+
+/// It was applied as a refusal, and the member went on without what the others had made of it.
+#[tokio::test]
+async fn a_member_stops_at_a_command_that_it_does_not_know() {
+    let mut member = Member::start_sole(&[]).await;
+    put(&member.client().await, "key", "marker").await;
+    member.stop().await;
+    let path = member.data_dir.join(wal::segment_path(1));
+    let mut bytes = fs::read(&path).unwrap();
+    let command = Command { action: Some(Action::Put(pair("key", "marker"))), ..Command::default() }.encode_to_vec();
+    let at = bytes.windows(command.len()).position(|window| window == command).unwrap();
+    // The tag of a put becomes that of field 2047, which no kind of command has. Then the checksums follow.
+    let unknown = [&[0xfa, 0x7f, command[1] - 1][..], &command[3..]].concat();
+    bytes[at..at + unknown.len()].copy_from_slice(&unknown);
+    let start = at / wal::SECTOR_BYTES * wal::SECTOR_BYTES;
+    let folder_id = member_record::recover([Some(&fs::read(member.data_dir.join("member.0")).unwrap()), None]);
+    let position = wal::Position { folder_id: folder_id.unwrap().unwrap().folder_id, segment: 1, offset: start };
+    let write = wal::Write::new(wal::records_of(&bytes[start..].to_vec().into()).unwrap()).encode(position);
+    bytes[start..start + write.len()].copy_from_slice(&write);
+    fs::write(path, bytes).unwrap();
+    assert!(member.start().failure().await.contains("a command that this release does not know"));
 }

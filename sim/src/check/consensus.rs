@@ -25,6 +25,8 @@ pub struct Consensus {
     trial_calls: BTreeSet<(MemberId, u64)>,
     /// The hosts whose data has rotted. No other has reason to repair itself.
     pub rotted: BTreeSet<Host>,
+    /// The hosts that have had an older copy of their folder put back, until their repair is over.
+    pub older_copies: BTreeSet<Host>,
     pub members: Members,
 }
 
@@ -36,6 +38,10 @@ impl Consensus {
     pub fn observe(&mut self, host: Host, event: Event, now: Duration) -> Verdict {
         match event {
             Event::Applied(entry) => return self.check_applied(host, entry, now),
+            Event::Leading(_) if self.older_copies.contains(&host) => {
+                return Err(("abstention", format!("member {host} leads on an older copy of its folder")));
+            }
+            Event::RepairFinished => _ = self.older_copies.remove(&host),
             Event::Leading(term) => return self.check_leader(host, term),
             Event::SnapshotInstalled(index) => _ = self.next_index.insert(host, index + 1),
             Event::RepairBegun if !self.rotted.contains(&host) => {
@@ -60,6 +66,9 @@ impl Consensus {
                 _ => Ok(()),
             },
             Some(Body::Reply(reply)) => match &reply.kind {
+                Some(reply::Kind::Ballot(result)) if result.granted && self.older_copies.contains(&host) => {
+                    Err(("abstention", format!("member {host} voted on an older copy of its folder")))
+                }
                 Some(reply::Kind::Ballot(result)) if result.granted => {
                     let binding = !self.trial_calls.contains(&(frame.to, frame.call));
                     check_vote(host, result.vote.filter(|_| binding), stored())

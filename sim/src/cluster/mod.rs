@@ -1,8 +1,10 @@
 //! The simulated hosts, and the life of the member processes on them.
 
 mod clients;
+pub mod copies;
 pub mod link;
 mod proxy;
+pub mod releases;
 mod resident;
 pub mod seating;
 mod transport;
@@ -16,6 +18,7 @@ use futures_util::FutureExt;
 use madsim::runtime::{Handle, NodeHandle};
 use quorate::core::MemberId;
 use quorate::core::membership::InitialCluster;
+use quorate::core::versions::{PROTOCOL, PROTOCOL_MIN};
 use quorate::engine::config::{Bootstrap, Config};
 use quorate::engine::fault::Fault;
 use quorate::node::Node;
@@ -64,6 +67,9 @@ pub struct Machine {
     powered_off: bool,
     pauses: u32,
     pub wiped: bool,
+    copy: Option<SimDisk>,
+    /// It has run the newer release at some time.
+    has_been_new: bool,
     /// It has never had a member, or its member has been removed and has stopped.
     pub vacant: bool,
     /// Where it listens for peers.
@@ -130,7 +136,8 @@ pub fn leader() -> Option<Host> {
 /// Whether it has lost data, or may yet find that it has.
 pub fn is_damaged(host: Host) -> bool {
     let marked = disk(host).stored_record().is_some_and(|record| record.repair != 0);
-    marked || machine(host, |machine| machine.wiped || machine.disk.holds_rotten_data())
+    let is_older_copy = journal::with(|journal| journal.consensus.older_copies.contains(&host));
+    marked || is_older_copy || machine(host, |machine| machine.wiped || machine.disk.holds_rotten_data())
 }
 
 pub(crate) fn install(setup: &Setup, launcher: Launcher) {
@@ -149,7 +156,7 @@ pub(crate) fn install(setup: &Setup, launcher: Launcher) {
                 client_urls: vec![link::client_url(host).to_string()],
                 bootstrap: Bootstrap::found(&founders, seat),
                 force_new_cluster: false,
-                protocol: quorate::core::versions::PROTOCOL,
+                protocol: if setup.old_releases >> host & 1 == 1 { PROTOCOL_MIN } else { PROTOCOL },
                 member_rules: Default::default(),
                 timing: setup.timing,
                 limits: setup.limits,
@@ -162,6 +169,8 @@ pub(crate) fn install(setup: &Setup, launcher: Launcher) {
             powered_off: false,
             pauses: 0,
             wiped: false,
+            copy: None,
+            has_been_new: false,
             vacant: host >= setup.founders(),
             url: peer_url(host, 0),
             role: Role::Down,
@@ -179,6 +188,7 @@ async fn supervise() {
     loop {
         for host in hosts() {
             seating::provision(host);
+            releases::upgrade_if_left_behind(host);
             if machine(host, |machine| !machine.vacant && machine.process.is_none() && machine.restart_at <= elapsed())
             {
                 start(host);
@@ -278,6 +288,7 @@ fn handle_exit(host: Host, outcome: Result<(), Fault>) {
     let (disk_failed, wiped) =
         machine(host, |machine| (machine.disk.condition(|condition| condition.failed), machine.wiped));
     let rotted = journal::with(|journal| journal.consensus.rotted.contains(&host));
+    let is_older_copy = journal::with(|journal| journal.consensus.older_copies.contains(&host));
     let mut down_for = dice(|dice| dice.millis(0..1000));
     if let Err(fault) = outcome {
         journal::note(Some(host), format!("stopped: {fault}"));
@@ -285,6 +296,10 @@ fn handle_exit(host: Host, outcome: Result<(), Fault>) {
             Fault::Io { .. } if disk_failed => journal::reach(Path::DiskFailureStop),
             Fault::Damaged(_) if rotted => journal::reach(Path::DamageWhileRunning),
             Fault::DamagedAlone(_) if rotted => down_for *= 10,
+            // The flip has hit the number of the format, and the operator does as the message says.
+            Fault::LaterSnapshot { .. } if rotted => disk(host).remove_snapshots(),
+            Fault::OlderCopy(_) if is_older_copy => journal::reach(Path::OlderCopyNoticed),
+            Fault::Outdated(_) if releases::is_old(host) && machine(host, |machine| machine.has_been_new) => {}
             Fault::Removed if seating::handle_removed(host) => journal::reach(Path::RemovedMemberStopped),
             // Its leader is cut off, or word meant for the host's last member was still on its way.
             Fault::NotInvited(_) | Fault::Wiped(_) if !wiped && disk(host).stored_record().is_none() => {}

@@ -48,6 +48,8 @@ pub(super) fn provision(host: Host) {
         machine(host, |machine| {
             (machine.member_id, machine.wiped, machine.vacant) = (seat.id, false, false);
             machine.config.bootstrap = Bootstrap::Join { others: Vec::new(), door: Default::default() };
+            // Whatever it runs, the cluster may have moved on before it joined.
+            machine.has_been_new = true;
         });
     }
     machine(host, |machine| (machine.url, machine.config.peer_urls) = (seat.peer_urls[0].clone(), seat.peer_urls));
@@ -92,4 +94,5 @@ fn start_afresh(host: Host) {
     kill(host, Death::Killed, Duration::ZERO);
     disk(host).wipe();
     journal::with(|journal| journal.consensus.rotted.remove(&host));
+    journal::with(|journal| journal.consensus.older_copies.remove(&host));
 }

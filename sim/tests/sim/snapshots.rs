@@ -32,7 +32,12 @@ fn a_snapshot_that_the_log_already_covers_only_commits() {
         let data = writer.take();
         let length = data.len() as u64;
         for kind in [
-            request::Kind::Append(Append { vote, previous: Some(previous), committed: None, entries: entries.into() }),
+            request::Kind::Append(Append {
+                vote,
+                previous: Some(previous),
+                entries: entries.into(),
+                ..Append::default()
+            }),
             request::Kind::SnapshotChunk(SnapshotChunk { transfer: 1, offset: 0, data, vote }),
             request::Kind::SnapshotInstall(SnapshotInstall { transfer: 1, length, vote }),
         ] {

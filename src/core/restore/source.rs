@@ -21,7 +21,7 @@ pub enum Unusable {
     Empty,
     #[error("it is no snapshot of Quorate or etcd")]
     Foreign,
-    #[error("it has format {0}, and this release reads format {FORMAT_VERSION}")]
+    #[error("it has format {0}, and this release reads formats up to {FORMAT_VERSION}")]
     OtherFormat(u32),
     #[error(
         "it does not end with a SHA-256, so it is cut short or was copied from a data folder; \
@@ -98,7 +98,7 @@ impl Backup {
 }
 
 fn load(snapshot: Bytes, mut progress: impl FnMut(usize)) -> Result<Store, Unusable> {
-    if let Some(format) = u32_at(&snapshot, MAGIC.len()).filter(|&format| format != FORMAT_VERSION) {
+    if let Some(format) = u32_at(&snapshot, MAGIC.len()).filter(|&format| format > FORMAT_VERSION) {
         return Err(Unusable::OtherFormat(format));
     }
     let (file, mut offset) = (SnapshotFile::open(NAME, snapshot)?, 0);

@@ -28,6 +28,20 @@ impl Alarms {
         self.raised.keys().any(|&(raised, _)| raised == kind)
     }
 
+    /// CORRUPT is raised, and nobody knows whose data is right.
+    pub fn stops_all(&self) -> bool {
+        self.raised.iter().any(|(&(kind, _), &by_hand)| kind == AlarmType::Corrupt && by_hand)
+    }
+
+    /// Whether CORRUPT keeps this member from serving.
+    pub fn stops(&self, member: MemberId) -> bool {
+        self.stops_all() || self.raised.contains_key(&(AlarmType::Corrupt, member))
+    }
+
+    pub(super) fn raise_for_differing(&mut self, member: MemberId) {
+        self.raised.entry((AlarmType::Corrupt, member)).or_insert(false);
+    }
+
     /// `AlarmType::None` lists all kinds.
     pub fn list(&self, kind: AlarmType) -> Vec<AlarmMember> {
         let wanted = self.raised.keys().filter(|&&(raised, _)| kind == AlarmType::None || kind == raised);

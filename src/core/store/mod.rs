@@ -111,7 +111,7 @@ impl Store {
 
     /// While members disagree no session can be renewed, so that time does not count.
     pub fn times_znodes(&self) -> bool {
-        !self.alarms.is_raised(AlarmType::Corrupt)
+        !self.alarms.stops_all()
     }
 
     /// What has happened to znodes and sessions since the last call.
@@ -189,6 +189,10 @@ impl Store {
             }
             Action::Login(_) => Response::Done,
             Action::Skip(skip) => self.skip(*skip).map(|()| Response::Done)?,
+            Action::MemberDiffers(differs) => {
+                self.alarms.raise_for_differing(differs.member);
+                Response::Done
+            }
             Action::Znodes(znodes) => self.znodes.apply(znodes, has_room)?.map_or(Response::Done, Response::Linked),
         };
         self.clear_alarm_with_room(command.quota_bytes);
@@ -201,8 +205,8 @@ impl Store {
             Action::Alarm(_) | Action::LeaseClockStep(_) | Action::LeaseRenew(_) => return Ok(()),
             Action::Skip(_) => return Ok(()),
             // Whoever is to disarm an alarm has to log in first.
-            Action::Auth(_) | Action::Login(_) => return Ok(()),
-            _ if self.alarms.is_raised(AlarmType::Corrupt) => return Err(ApiError::Corrupt),
+            Action::Auth(_) | Action::Login(_) | Action::MemberDiffers(_) => return Ok(()),
+            _ if self.alarms.stops_all() => return Err(ApiError::Corrupt),
             Action::Put(_) | Action::LeaseGrant(_) | Action::Znodes(_) | Action::Txn(_) => action.grows(),
             Action::DeleteRange(_) | Action::Compact(_) | Action::LeaseRevoke(_) => false,
         };

@@ -193,6 +193,7 @@ impl Model {
             }
             Action::Alarm(alarm) => Response::Alarm(AlarmResponse { header: self.header(), alarms: self.alarm(alarm) }),
             Action::Skip(_) => unreachable!("no generated request is one"),
+            Action::MemberDiffers(_) => unreachable!("no client sends it"),
             Action::Auth(_) | Action::Login(_) | Action::Znodes(_) => unreachable!("these have models of their own"),
         })
     }

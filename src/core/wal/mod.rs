@@ -13,11 +13,13 @@ use prost::Message;
 
 pub use self::recovery::{Recovered, Tail, recover};
 use super::proto::raft::{WalRecord, WalWrite, wal_record::Record};
-use super::{FORMAT_VERSION, checksum, u32_at};
+use super::{checksum, u32_at};
 
 pub const SECTOR_BYTES: usize = 512;
 pub const FOLDER: &str = "wal";
 const HEADER_BYTES: usize = 16;
+/// The last format that changed how writes are laid out.
+const HEADER_FORMAT: u32 = 1;
 
 pub const OWNER_SUFFIX: &str = ".owner";
 
@@ -70,7 +72,7 @@ impl Write {
         self.0.encode(&mut bytes).expect("a vector grows as needed");
         let (header, payload) = bytes.split_at_mut(HEADER_BYTES);
         let length = u32::try_from(payload.len()).expect("the log's backlog is bounded far below 4 GiB");
-        header[4..8].copy_from_slice(&FORMAT_VERSION.to_le_bytes());
+        header[4..8].copy_from_slice(&HEADER_FORMAT.to_le_bytes());
         header[8..12].copy_from_slice(&length.to_le_bytes());
         header[12..].copy_from_slice(&checksum(&[payload]).to_le_bytes());
         let header_checksum = position.header_checksum(&header[4..]);
@@ -93,7 +95,7 @@ fn decode(payload: Bytes) -> Option<impl Iterator<Item = Record> + use<>> {
 /// The header at `position`, if it is sound.
 fn header_at(segment: &[u8], position: Position) -> Option<&[u8]> {
     let header = segment.get(position.offset..position.offset + HEADER_BYTES)?;
-    let sound = u32_at(header, 4)? == FORMAT_VERSION && u32_at(header, 0)? == position.header_checksum(&header[4..]);
+    let sound = u32_at(header, 4)? == HEADER_FORMAT && u32_at(header, 0)? == position.header_checksum(&header[4..]);
     sound.then_some(header)
 }
 

@@ -25,8 +25,16 @@ pub struct Image {
 }
 
 impl Image {
-    /// A checksum of all that is replicated.
+    /// A checksum of all that is replicated. Deadlines count by the time left: a snapshot leaves out the clock of a
+    /// tree that was never used, so members' clocks can differ by a constant.
     pub fn hash(mut self) -> u32 {
+        let clock_ms = self.summary.as_mut().map_or(0, |summary| std::mem::take(&mut summary.clock_ms));
+        let sessions = self.sessions.iter_mut().map(|session| &mut session.timer);
+        for timer in sessions.chain(self.dooms.iter_mut().map(|doom| &mut doom.timer)).flatten() {
+            if timer.deadline_ms > 0 {
+                timer.deadline_ms = timer.deadline_ms.wrapping_sub(clock_ms);
+            }
+        }
         let mut hasher = crc32fast::Hasher::new();
         std::iter::from_fn(|| self.next_rows()).for_each(|rows| hasher.update(&rows.encode_to_vec()));
         hasher.finalize()

@@ -74,6 +74,7 @@ impl<'a, R: Runtime, M: StateMachine, S> Pipeline<'a, R, M, S> {
         let append = Append {
             vote: Some(request.vote.into()),
             previous: previous.map(Into::into),
+            previous_checksum: previous.and_then(|id| shared.storage.wal.log().checksum_of(id.into())),
             committed: request.leader_commit.map(Into::into),
             entries: request.entries.into_iter().map(Into::into).collect(),
         };

@@ -11,7 +11,7 @@ use super::secession::{is_forced, secede};
 use super::segments::{Segments, do_chores};
 use super::{Identity, Snapshots, Wal};
 use crate::core::damage::{Damage, Problem};
-use crate::core::proto::raft::{Entry, MemberRecord, Repair, Vote, entry::Payload};
+use crate::core::proto::raft::{Entry, MemberRecord, Repair, RepairCause, Vote, entry::Payload};
 use crate::core::versions::PROTOCOL;
 use crate::core::{member_record, snapshot, wal};
 use crate::engine::config::{Bootstrap, Config};
@@ -21,6 +21,7 @@ use crate::engine::machine::StateMachine;
 use crate::engine::task::Halt;
 
 const DATA_FOLDERS: [&str; 2] = [wal::FOLDER, snapshot::FOLDER];
+pub const DIVERGED_PREFIX: &str = "diverged-";
 
 #[derive(Clone)]
 pub struct Storage {
@@ -41,7 +42,7 @@ impl Storage {
         let identity = Identity::new(folder.clone(), identify::<R>(&folder, config, M::KIND).await?);
         let wal_is_marked = check_wal_owner(&folder, &identity).await?;
         let forced = is_forced(config, &identity.record());
-        if forced && identity.record().repair() != Repair::None {
+        if forced && identity.record().has_lost_its_files() {
             return Err(Fault::NothingToForce);
         } else if config.force_new_cluster && !forced {
             warn!(
@@ -103,6 +104,7 @@ impl Storage {
         let log = Wal::new(recovered.log);
         log.align_with(covered).map_err(|problem| Damage::new(snapshot::path(purged.index), 0, problem))?;
 
+        let wal_end = recovered.tail.as_ref().map_or((0, 0), |tail| (tail.segment, tail.last_write.end as u64));
         let mut previous_length = 0;
         if let (Some(tail), Some((file, bytes))) = (recovered.tail, last_file) {
             if tail.torn {
@@ -115,6 +117,8 @@ impl Storage {
             previous_length = tail.last_write.end;
         }
         snapshots.tidy().await?;
+        // Before the WAL grows, or an older copy could seem to have come as far as its original.
+        identity.update(|record| begin_run::<R>(record, wal_end, config.protocol)).await?;
         let (mut segments, chores) =
             Segments::begin(folder, identity, config.limits, recovered.segments, previous_length).await?;
         let forced = is_forced(config, &record);
@@ -134,6 +138,14 @@ impl Storage {
         halt.spawn::<R>(log.clone().run_writer::<R>(segments));
         halt.spawn::<R>(do_chores::<R>(folder.clone(), identity.clone(), chores));
         Ok((Self { disk: folder.0.clone(), identity: identity.clone(), wal: log, snapshots }, loaded))
+    }
+}
+
+fn begin_run<R: Runtime>(record: &mut MemberRecord, wal_end: (u64, u64), protocol: u32) {
+    if protocol >= 2 {
+        record.begin_run(R::random(), wal_end);
+    } else {
+        (record.runs, record.peer_states, record.caught_up_at) = Default::default();
     }
 }
 
@@ -242,11 +254,19 @@ pub async fn mark_for_repair(identity: &Identity, damage: Damage) -> Result<(), 
         return Err(Fault::DamagedAlone(damage));
     }
     warn!("{damage}; this member will set its data aside and fetch it again from the leader");
-    identity.update(|record| record.set_repair(Repair::SetAside)).await
+    let mark = |record: &mut MemberRecord| {
+        // An older copy has forgotten its votes, whatever else befalls it.
+        if !record.is_older_copy() {
+            record.set_repair_cause(RepairCause::Damage);
+        }
+        record.set_repair(Repair::SetAside);
+    };
+    identity.update(mark).await
 }
 
 async fn set_aside(folder: &Folder, identity: &Identity) -> Result<(), Fault> {
-    let aside = format!("damaged-{}", identity.record().generation);
+    let prefix = if identity.record().repair_cause() == RepairCause::Divergence { DIVERGED_PREFIX } else { "damaged-" };
+    let aside = format!("{prefix}{}", identity.record().generation);
     folder.create_folder(&aside).await?;
     folder.sync("").await?;
     for source in DATA_FOLDERS {
@@ -256,10 +276,11 @@ async fn set_aside(folder: &Folder, identity: &Identity) -> Result<(), Fault> {
         folder.sync(&aside).await?;
         folder.sync(source).await?;
     }
-    warn!("moved the damaged files to {aside}, which can be deleted once this member is healthy");
+    warn!("moved the log and the snapshot to {aside}, which can be deleted once this member is healthy");
     let refetch = |record: &mut MemberRecord| {
         record.set_repair(Repair::Refetch);
         record.newest_segment = 0;
+        record.runs.clear();
     };
     identity.update(refetch).await
 }

@@ -4,7 +4,7 @@ use prost::Message;
 use tracing::warn;
 
 use super::{Identity, Snapshots, Wal};
-use crate::core::proto::raft::{Batch, Entry, MemberRecord, Membership, Seat, Vote, entry::Payload};
+use crate::core::proto::raft::{Batch, Entry, MemberRecord, Membership, Repair, Seat, Vote, entry::Payload};
 use crate::core::restore;
 use crate::engine::config::Config;
 use crate::engine::env::Runtime;
@@ -47,6 +47,8 @@ pub async fn secede<R: Runtime, M: StateMachine>(
         (record.membership, record.membership_index) = (Some(alone.clone()), index);
         (record.was_forced, record.is_founder, record.displaced_by) = (true, false, 0);
         record.peer_folders.clear();
+        // An older copy has nobody left to catch up with.
+        record.set_repair(Repair::None);
         (record.peer_keys, record.vouchers) = Default::default();
     });
     seceded.await?;

@@ -10,6 +10,7 @@ use crate::core::damage::Damage;
 use crate::core::proto::raft::SnapshotMeta;
 use crate::core::snapshot::{self, SnapshotFile, SnapshotWriter};
 use crate::core::space::FLOOR_BYTES;
+use crate::core::versions::format_for;
 use crate::engine::env::{Durability, Runtime, Volume};
 use crate::engine::fault::Fault;
 use crate::engine::machine::Frozen;
@@ -27,7 +28,9 @@ pub struct Staged {
 impl Staged {
     pub fn new(written: &OpenFile, length: usize) -> Result<Self, Fault> {
         let bytes = written.view(0..length)?;
-        let last = SnapshotFile::open(&written.path, bytes.clone())?.meta().last.unwrap_or_default();
+        // Its format is this member's own or the cluster's, so a later one is rot at its source.
+        let opened = SnapshotFile::open(&written.path, bytes.clone()).map_err(Fault::Damaged)?;
+        let last = opened.meta().last.unwrap_or_default();
         Ok(Self { temporary: written.path.clone(), file: SnapshotFile::open(&snapshot::path(last.index), bytes)? })
     }
 }
@@ -107,7 +110,7 @@ impl Snapshots {
         piece_bytes: usize,
     ) -> Result<Option<(F, Staged)>, Fault> {
         let file = self.create(OUTGOING).await?;
-        let (mut writer, mut length, mut more) = (SnapshotWriter::default(), 0, true);
+        let (mut writer, mut length, mut more) = (SnapshotWriter::new(format_for(meta.cluster_version)), 0, true);
         while more {
             (frozen, writer, more) = R::blocking(move || {
                 while more && writer.buffered_bytes() < piece_bytes {

@@ -42,6 +42,8 @@ struct State {
     unsealed: bool,
     writing_since: Option<Duration>,
     last_written: Duration,
+    /// The segment and the offset at which the last synced write ends.
+    durable_end: (u64, u64),
 }
 
 #[derive(Clone, Default)]
@@ -119,6 +121,11 @@ impl Wal {
         self.state.lock().unwritten.bytes
     }
 
+    /// Zero until the first write since the start.
+    pub fn durable_end(&self) -> (u64, u64) {
+        self.state.lock().durable_end
+    }
+
     pub fn idle_for(&self, now: Duration) -> Duration {
         now.saturating_sub(self.state.lock().last_written)
     }
@@ -169,6 +176,7 @@ impl Wal {
             let mut state = self.state.lock();
             ids.into_iter().zip(entries).for_each(|(id, mapped)| state.log.relocate(id, mapped, place));
             (state.unsealed, state.unsealed_since) = (unsealed, None);
+            state.durable_end = (place.segment, (place.offset + written.len()) as u64);
             if let Some(purged) = purged.filter(|_| purges) {
                 segments.release(purged.index);
             }

@@ -14,7 +14,6 @@ use super::greeting::{Admitted, impatient};
 use super::line::Line;
 use super::{Dismissal, Visitor};
 use crate::core::proposals::Priority;
-use crate::core::proto::etcd::AlarmType;
 use crate::core::proto::znode::{Link, command::Kind};
 use crate::core::znode::acl::{self, Principal};
 use crate::core::znode::clients::{Arrival, Input, Turn, id_of};
@@ -68,7 +67,7 @@ impl<R: Runtime> Node<R> {
         let (bell, id) = (Arc::new(Notify::new()), id_of(link));
         let entered = self.engine().read(|keyspace| {
             let (mut lobby, store) = (keyspace.lobby(), keyspace.store());
-            if !store.alarms().is_raised(AlarmType::Corrupt) {
+            if !store.alarms().stops(self.engine().id()) {
                 lobby.clients.open(link, visitor.address, principals.collect(), store.znodes());
                 lobby.bells.insert(id, bell.clone());
             }

@@ -9,7 +9,6 @@ use super::line::Line;
 use super::{Dismissal, Visitor};
 use crate::core::error::ApiError;
 use crate::core::proposals::Priority;
-use crate::core::proto::etcd::AlarmType;
 use crate::core::proto::znode::{Connect, Link, command::Kind};
 use crate::core::store::Response;
 use crate::core::znode::pulse::Pulse;
@@ -72,6 +71,7 @@ impl<R: Runtime> Node<R> {
     /// It goes through the log, so afterwards this member has all that the client has ever seen.
     async fn connect(&self, hello: &Hello) -> Result<Result<(Welcome, Option<Admitted>), Dismissal>, ApiError> {
         self.admit(&impatient())?;
+        self.check_not_suspect()?;
         let zxid = async || self.read(|store| Ok(store.znodes().zxid())).await;
         if hello.last_zxid_seen > zxid().await? {
             self.catch_up(false).await?;
@@ -127,7 +127,7 @@ impl<R: Runtime> Node<R> {
             let facts = Facts {
                 id: engine.id(),
                 name: &engine.config().name,
-                mode: mode.filter(|_| !keyspace.store().alarms().is_raised(AlarmType::Corrupt)),
+                mode: mode.filter(|_| !keyspace.store().alarms().stops(engine.id())),
                 followers,
                 port,
                 timeout_min: config.timeout_min,

@@ -99,6 +99,27 @@ impl Medium {
         self.reserved_bytes + kept.map(|(_, inode)| inode.cached.len() as u64).sum::<u64>()
     }
 
+    /// What a snapshot of the whole disk would hold.
+    pub fn stored_copy(&self) -> Self {
+        let mut copy = Self { names: self.stored_names.clone(), ..Self::default() };
+        copy.names.retain(|path, _| parent(path).is_empty() || self.stored_names.contains_key(parent(path)));
+        for name in copy.names.values_mut() {
+            let Name::File(id) = name else { continue };
+            let Inode { stored, last_synced_write, rotten, .. } = &self.inodes[*id];
+            let (cached, stored) = (stored.clone(), stored.clone());
+            *id = copy.inodes.len();
+            copy.inodes.push(Inode {
+                cached,
+                stored,
+                last_synced_write: *last_synced_write,
+                rotten: *rotten,
+                ..Inode::default()
+            });
+        }
+        copy.stored_names = copy.names.clone();
+        copy
+    }
+
     pub fn stored_file(&self, path: &str) -> Option<&Inode> {
         match self.stored_names.get(path)? {
             Name::File(inode) => Some(&self.inodes[*inode]),

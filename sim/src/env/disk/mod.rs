@@ -1,5 +1,6 @@
 //! A host's disk: slow, and open to stalls, errors, rot and power cuts. madsim's own loses nothing.
 
+mod copy;
 mod medium;
 
 use std::future::ready;

@@ -165,6 +165,7 @@ impl Access<'_> {
             | Action::LeaseClockStep(_)
             | Action::Login(_)
             | Action::Skip(_)
+            | Action::MemberDiffers(_)
             | Action::Znodes(_) => self.check_rank(Rank::Root),
         }
     }

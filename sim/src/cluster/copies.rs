@@ -1,0 +1,42 @@
+//! Copies of members' folders, and when one may be put back.
+
+use std::time::Duration;
+
+use quorate::core::proto::raft::{FolderState, MemberRecord};
+
+use super::{Death, disk, hosts, is_damaged, kill, machine, seating};
+use crate::env::Host;
+use crate::env::disk::SimDisk;
+use crate::journal;
+
+pub fn take(host: Host) {
+    let copy = (!is_damaged(host)).then(|| disk(host).copy());
+    machine(host, |machine| machine.copy = copy);
+}
+
+/// Says whether it did. A copy that some member cannot tell from its original lies outside the fault model.
+pub fn put_back(host: Host, down_for: Duration) -> bool {
+    let Some(copy) = machine(host, |machine| machine.copy.take()).filter(|copy| all_know_better(host, copy)) else {
+        return false;
+    };
+    kill(host, Death::PowerCut, down_for);
+    disk(host).put_back(&copy);
+    journal::with(|journal| journal.consensus.older_copies.insert(host));
+    journal::note(Some(host), "an older copy of its folder is put back");
+    true
+}
+
+fn all_know_better(host: Host, copy: &SimDisk) -> bool {
+    let (Some(record), Some(wal_end)) = (copy.stored_record(), copy.wal_end()) else { return false };
+    let Some(run) = record.runs.last() else { return false };
+    let is_later = |known: &FolderState| {
+        let is_further = known.run_id == run.run_id && (known.segment, known.offset) > wal_end;
+        (known.run > run.run || is_further) && known.applied >= record.caught_up_at
+    };
+    let knows = |other: MemberRecord| other.peer_states.get(&record.member_id).is_some_and(is_later);
+    let is_excused = |other| other == host || machine(other, |machine| machine.vacant);
+    let is_same_member = disk(host).stored_record().is_some_and(|now| now.folder_id == record.folder_id);
+    // Protocol 1 remembers nothing of its peers' progress, and no member goes back to it from version 2.
+    (is_same_member && record.cluster_version >= 2 && record.membership == Some(seating::membership()))
+        && hosts().all(|other| is_excused(other) || disk(other).stored_record().is_some_and(knows))
+}

@@ -1,0 +1,40 @@
+//! Members of two releases in one cluster.
+
+use std::time::Duration;
+
+use quorate::core::versions::{PROTOCOL, PROTOCOL_MIN};
+
+use super::{Death, disk, hosts, kill, machine};
+use crate::env::Host;
+use crate::journal::{self, Path};
+
+pub fn is_old(host: Host) -> bool {
+    machine(host, |machine| machine.config.protocol < PROTOCOL)
+}
+
+pub fn has_cluster_moved_on() -> bool {
+    hosts().any(|host| disk(host).stored_record().is_some_and(|record| record.cluster_version == PROTOCOL))
+}
+
+/// Restarts the member on the other release. As the manual says, none goes back once the cluster has moved on.
+pub fn switch(host: Host, down_for: Duration) {
+    let (protocol, path) = match is_old(host) {
+        true => (PROTOCOL, Path::Upgraded),
+        false if has_cluster_moved_on() => return,
+        false => (PROTOCOL_MIN, Path::Downgraded),
+    };
+    journal::reach(path);
+    journal::note(Some(host), format!("is restarted with protocol {protocol}"));
+    machine(host, |machine| (machine.config.protocol, machine.has_been_new) = (protocol, true));
+    kill(host, Death::Killed, down_for);
+}
+
+/// The cluster can move on by a member's last announcement, while that member is going back.
+pub(super) fn upgrade_if_left_behind(host: Host) {
+    if is_old(host) && has_cluster_moved_on() {
+        if !machine(host, |machine| machine.has_been_new) && super::seating::seat_of(host).is_some() {
+            journal::violate("version gate", format!("the cluster moved on, and member {host} was never upgraded"));
+        }
+        switch(host, Duration::ZERO);
+    }
+}

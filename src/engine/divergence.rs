@@ -1,0 +1,71 @@
+//! Notices a log with another history than the cluster's. That takes a member which forgot its votes or entries while
+//! nobody who knew better could be reached. Raft would go on as if the logs matched.
+
+use super::Engine;
+use super::env::Runtime;
+use super::fault::Fault;
+use super::machine::StateMachine;
+use crate::core::MemberId;
+use crate::core::proto::peer::{Append, Frame, Hello, Progress, frame::Body};
+use crate::core::proto::raft::{LogId, Vote};
+
+impl<R: Runtime, M: StateMachine> Engine<R, M> {
+    /// Holds what a frame says of its sender's and its receiver's progress against this member's own.
+    pub(super) fn check_histories(&self, frame: &Frame) -> Result<(), Fault> {
+        self.check_folder_states(frame)?;
+        match &frame.body {
+            Some(Body::Hello(Hello { progress: Some(progress), .. })) => self.compare_logs(frame.from, progress),
+            _ => Ok(()),
+        }
+    }
+
+    /// Whether raft may be given what the leader of `vote` sends. `entries` are some of that leader's, with their
+    /// checksums. If they contradict this member's log, it halts for repair.
+    pub(super) fn may_follow(&self, vote: Vote, entries: impl IntoIterator<Item = (LogId, Option<u32>)>) -> bool {
+        // In this order, the vote is no older than the leader that committed what is applied.
+        let applied = self.shared.progress.lock().meta.last;
+        let own = self.shared.storage.identity.record().vote.unwrap_or_default();
+        if vote.term < self.shared.copy_check.forgotten_term() {
+            return false;
+        } else if vote.term < own.term {
+            // Raft tells it that it is deposed. Until then it may well hold entries that were never committed.
+            return true;
+        }
+        let contradicted = {
+            let log = self.shared.storage.wal.log();
+            entries.into_iter().any(|(id, checksum)| log.contradicts(id, checksum, applied))
+        };
+        // Two leaders of one term must not send each other into repair. The side that has lost its quorum ends the term.
+        let is_rival = own.won && own.term == vote.term && own.member != vote.member;
+        if is_rival && self.shared.status.borrow().leaderless {
+            let engine = self.clone();
+            R::spawn(async move { engine.step_down(own.term).await });
+        } else if contradicted && !is_rival {
+            self.shared.fail(Fault::Diverged("log"));
+        }
+        !contradicted && !is_rival
+    }
+
+    pub(super) fn may_append(&self, append: &Append) -> bool {
+        let last_index = self.shared.storage.wal.log().last().map(|last| last.index);
+        let overlapping = append.entries.iter().take_while(|entry| Some(entry.index) <= last_index);
+        let entries = Vec::from_iter(overlapping.map(|entry| (entry.id(), Some(entry.checksum()))));
+        let named = [append.previous.map(|id| (id, append.previous_checksum)), append.committed.map(|id| (id, None))];
+        append.vote.is_some_and(|vote| self.may_follow(vote, named.into_iter().flatten().chain(entries)))
+    }
+
+    /// Without this, the longer of two histories could win an election, and a quorum would give up theirs.
+    fn compare_logs(&self, peer: MemberId, progress: &Progress) -> Result<(), Fault> {
+        let (applied, voters) = {
+            let meta = &self.shared.progress.lock().meta;
+            (meta.last, Vec::from_iter(meta.membership.iter().flat_map(|membership| membership.voters())))
+        };
+        let differs = progress.applied.is_some_and(|theirs| {
+            self.shared.storage.wal.log().contradicts(theirs, progress.applied_checksum, applied)
+        });
+        let mut differing = self.shared.differing_logs.lock();
+        differing.retain(|&other| other != peer && voters.contains(&other));
+        differing.extend((differs && voters.contains(&peer)).then_some(peer));
+        if differing.len() > voters.len() / 2 { Err(Fault::Diverged("log")) } else { Ok(()) }
+    }
+}
