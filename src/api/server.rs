@@ -156,7 +156,6 @@ impl Resources {
     /// Ports come first, so that a member that cannot have them leaves no folder behind.
     fn take(mut config: ServerConfig) -> Result<Self, ServerError> {
         let budgets = memory::budgets();
-        info!("budgets are shares of {} MiB of memory", budgets.memory_bytes >> 20);
         config.node.fit(budgets);
         config.engine.limits.fit(budgets);
         let network = Network::take(&config.network)?;
@@ -181,6 +180,7 @@ impl Resources {
             Premises { config, network: &self.network, connections: &connections, workers: &workers },
         )?;
         info!("member {:x} of cluster {:x} has started", engine.id(), engine.cluster_id());
+        info!("budgets are shares of {} MiB of memory", memory::budgets().memory_bytes >> 20);
 
         let announce_ready = async {
             engine.status().wait_until(|status| status.ready).await;

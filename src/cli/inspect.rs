@@ -49,7 +49,8 @@ impl Inspect {
             value => [name.replace('_', " "), text(value)],
         }));
         let standing = check_standing(&inspection.record);
-        lines.extend(standing.is_ok().then(|| "\nAll that the member needs is sound.".to_owned()));
+        let is_whole = standing.is_ok() && !inspection.record.is_older_copy();
+        lines.extend(is_whole.then(|| "\nAll that the member needs is sound.".to_owned()));
         self.output.print(|| facts.into_iter().collect(), lines)?;
         Ok(standing.map_err(|fault| format!("{folder:?}: {fault}"))?)
     }

@@ -57,8 +57,17 @@ pub fn findings(overview: &OverviewResponse) -> Vec<Finding> {
         findings.push(corruption(overview));
     }
     let vitals = || overview.members.iter().flat_map(|member| &member.vitals);
-    let free_space = "Delete data, compact with `etcdctl compact`, or raise --quota-backend-bytes. \
-        The quota is lower while the disk of a voter lacks room for twice the data.";
+    let free_space = &match overview
+        .members
+        .iter()
+        .find(|each| each.vitals.as_ref().is_some_and(|own| own.disk_sets_quota))
+    {
+        Some(short) => format!(
+            "Delete data and compact with `etcdctl compact`, or free or enlarge the disk of {}, which sets the quota.",
+            short.member.clone().unwrap_or_default().label()
+        ),
+        None => "Delete data, compact with `etcdctl compact`, or raise --quota-backend-bytes.".to_owned(),
+    };
     if is_raised(AlarmType::Nospace) {
         let problem = "The alarm NOSPACE is raised, so nothing can be added.".to_owned();
         findings.push(finding(
@@ -83,12 +92,13 @@ pub fn findings(overview: &OverviewResponse) -> Vec<Finding> {
     findings
 }
 
-/// The first answer with a quorum, or else the first. Each comes with its endpoint, and `strangers` have only a header.
+/// The first answer with a quorum, or else with the members. Each comes with its endpoint, and `strangers` have only a header.
 pub fn combine(
     answers: &[(String, OverviewResponse)],
     strangers: &[(String, OverviewResponse)],
 ) -> Option<OverviewResponse> {
-    let chosen = answers.iter().find(|(_, overview)| overview.has_quorum).or(answers.first())?.1.clone();
+    let overviews = answers.iter().map(|(_, overview)| overview);
+    let chosen = overviews.min_by_key(|overview| (!overview.has_quorum, overview.members.is_empty()))?.clone();
     let id = |overview: &OverviewResponse| overview.header.unwrap_or_default().cluster_id;
     let known = || answers.iter().chain(strangers).filter(|(_, overview)| id(overview) != 0);
     let differ = |one: &OverviewResponse, other: &OverviewResponse| {
@@ -148,6 +158,15 @@ fn no_quorum(members: &[MemberOverview]) -> Finding {
             remedy,
         );
     }
+    let repairing = voters.iter().filter(|each| each.role() == Role::Repairing).count();
+    if repairing > 0 {
+        let problem = format!(
+            "There is no quorum: {needed} of {count} voters are needed, {able} can vote, and {repairing} in repair cannot."
+        );
+        let remedy = "Start any that is down. If that is not enough, use --force-new-cluster or `quorate snapshot save \
+                      --allow-stale` on one that is not in repair: those that are lack acknowledged writes.";
+        return finding(Severity::Critical, problem, remedy);
+    }
     let remedy = "Start or reconnect the others. If they are lost for good, start one survivor with \
                   --force-new-cluster (if its last start had that flag, start it once without), \
                   or use `quorate snapshot restore`.";
@@ -167,7 +186,10 @@ fn findings_of(overview: &MemberOverview, has_quorum: bool) -> Vec<Finding> {
     match (overview.role(), overview.lag) {
         // It may have the only copy of the data.
         (Role::Unreachable, _) if !has_quorum => {
-            warn(format!("Member {name} does not answer."), "Start it, or check its peer URL. Keep its folder.");
+            warn(
+                format!("Member {name} does not answer."),
+                "Start it, or check its log and its peer URL. Keep its folder.",
+            );
         }
         (Role::Unreachable, _) if is_unmet_voter => warn(
             format!("Member {name} does not answer."),
@@ -176,7 +198,8 @@ fn findings_of(overview: &MemberOverview, has_quorum: bool) -> Vec<Finding> {
         ),
         (Role::Unreachable, _) => warn(
             format!("Member {name} does not answer."),
-            "Start it, or check its peer URL. If it is gone for good, run `etcdctl member remove`.",
+            "Start it. If it runs, check its peer URL, and its log and the leader's for a refusal. \
+             If it is gone for good, run `etcdctl member remove`.",
         ),
         (Role::Repairing, _) => warn(
             format!("Member {name} is in repair, and cannot vote until it has caught up with a leader."),

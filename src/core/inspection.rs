@@ -53,6 +53,9 @@ pub fn inspect(files: &BTreeMap<String, Bytes>) -> Result<Inspection, Unfit> {
     if found.record.has_lost_its_files() {
         return Err(Unfit::Repairing);
     }
+    if found.record.is_older_copy() {
+        found.blemishes.push("it is an older copy, and lacks writes until it has caught up with a leader".to_owned());
+    }
     let numbered = |folder: &str, number: fn(&str) -> Option<u64>| -> BTreeMap<u64, Bytes> {
         let inside = |path: &str| number(path.strip_prefix(folder)?.strip_prefix('/')?);
         files.iter().filter_map(|(path, bytes)| Some((inside(path)?, bytes.clone()))).collect()

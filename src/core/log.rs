@@ -42,6 +42,8 @@ impl Slot {
 #[derive(Debug, Default)]
 pub struct Log {
     purged: Option<LogId>,
+    /// The last entry that this member has applied, in this run or an earlier one.
+    committed: Option<LogId>,
     slots: VecDeque<Slot>,
     bytes_appended: u64,
 }
@@ -91,15 +93,23 @@ impl Log {
         self.slots.get(self.position(id.index)).is_some_and(|slot| slot.id == id)
     }
 
+    pub fn committed(&self) -> Option<LogId> {
+        self.committed
+    }
+
+    pub fn note_committed(&mut self, id: LogId) {
+        self.committed = self.committed.filter(|known| known.index > id.index).or(Some(id));
+    }
+
     pub fn checksum_of(&self, id: LogId) -> Option<u32> {
         self.slots.get(self.position(id.index)).filter(|slot| slot.id == id).map(|slot| slot.checksum)
     }
 
-    /// Whether a log that holds `id`, with that checksum, has another history than this one, which is committed up to
-    /// `committed`. Raft rules that out unless a member has forgotten what it promised.
-    pub fn contradicts(&self, id: LogId, checksum: Option<u32>, committed: Option<LogId>) -> bool {
+    /// Whether a log that holds `id`, with that checksum, has another history than this one. Raft
+    /// rules that out unless a member has forgotten what it promised.
+    pub fn contradicts(&self, id: LogId, checksum: Option<u32>) -> bool {
         let own = self.slots.get(self.position(id.index)).filter(|slot| slot.id.index == id.index);
-        match (own, committed) {
+        match (own, self.committed) {
             // Each founder writes the entry of term 0 for itself.
             (Some(own), _) if own.id == id => id.term > 0 && checksum.is_some_and(|theirs| theirs != own.checksum),
             (Some(_), Some(committed)) if id.index <= committed.index => true,
@@ -142,7 +152,8 @@ impl Log {
                 self.push(entry.id(), encoded, place);
                 return Ok(Some(entry.index));
             }
-            Record::Purge(through) if !through.is_plausible() => return Err(Problem::Inconsistent),
+            Record::Purge(id) | Record::Committed(id) if !id.is_plausible() => return Err(Problem::Inconsistent),
+            Record::Committed(id) => self.note_committed(id),
             Record::Purge(through) => drop(self.purge(through)),
             Record::Truncate(from) => drop(self.truncate(from)),
             Record::Start(_) => {}
@@ -295,7 +306,8 @@ mod tests {
         let mut log = Log::default();
         log.purge(id(2, 4));
         [entry(2, 5, "a"), entry(3, 6, "b"), entry(3, 7, "c")].iter().for_each(|entry| drop(log.append(entry)));
-        let contradicts = |entry: Entry| log.contradicts(entry.id(), Some(entry.checksum()), Some(id(3, 6)));
+        log.replay(Record::Committed(id(3, 6)), Place::default()).unwrap();
+        let contradicts = |entry: Entry| log.contradicts(entry.id(), Some(entry.checksum()));
         for sound in [entry(1, 3, ""), entry(3, 6, "b"), entry(3, 7, "c"), entry(4, 7, "d"), entry(4, 9, "")] {
             assert!(!contradicts(sound.clone()), "{sound:?}");
         }

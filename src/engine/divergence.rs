@@ -22,8 +22,11 @@ impl<R: Runtime, M: StateMachine> Engine<R, M> {
     /// Whether raft may be given what the leader of `vote` sends. `entries` are some of that leader's, with their
     /// checksums. If they contradict this member's log, it halts for repair.
     pub(super) fn may_follow(&self, vote: Vote, entries: impl IntoIterator<Item = (LogId, Option<u32>)>) -> bool {
-        // In this order, the vote is no older than the leader that committed what is applied.
-        let applied = self.shared.progress.lock().meta.last;
+        let contradicted = {
+            let log = self.shared.storage.wal.log();
+            entries.into_iter().any(|(id, checksum)| log.contradicts(id, checksum))
+        };
+        // Read after the log, the vote is no older than the leader that committed what the log has.
         let own = self.shared.storage.identity.record().vote.unwrap_or_default();
         if vote.term < self.shared.copy_check.forgotten_term() {
             return false;
@@ -31,10 +34,6 @@ impl<R: Runtime, M: StateMachine> Engine<R, M> {
             // Raft tells it that it is deposed. Until then it may well hold entries that were never committed.
             return true;
         }
-        let contradicted = {
-            let log = self.shared.storage.wal.log();
-            entries.into_iter().any(|(id, checksum)| log.contradicts(id, checksum, applied))
-        };
         // Two leaders of one term must not send each other into repair. The side that has lost its quorum ends the term.
         let is_rival = own.won && own.term == vote.term && own.member != vote.member;
         if is_rival && self.shared.status.borrow().leaderless {
@@ -56,13 +55,10 @@ impl<R: Runtime, M: StateMachine> Engine<R, M> {
 
     /// Without this, the longer of two histories could win an election, and a quorum would give up theirs.
     fn compare_logs(&self, peer: MemberId, progress: &Progress) -> Result<(), Fault> {
-        let (applied, voters) = {
-            let meta = &self.shared.progress.lock().meta;
-            (meta.last, Vec::from_iter(meta.membership.iter().flat_map(|membership| membership.voters())))
-        };
-        let differs = progress.applied.is_some_and(|theirs| {
-            self.shared.storage.wal.log().contradicts(theirs, progress.applied_checksum, applied)
-        });
+        let voters = Vec::from_iter(self.recorded_seats().iter().filter(|seat| !seat.learner).map(|seat| seat.id));
+        let differs = progress
+            .applied
+            .is_some_and(|theirs| self.shared.storage.wal.log().contradicts(theirs, progress.applied_checksum));
         let mut differing = self.shared.differing_logs.lock();
         differing.retain(|&other| other != peer && voters.contains(&other));
         differing.extend((differs && voters.contains(&peer)).then_some(peer));

@@ -39,10 +39,12 @@ pub enum Rejected {
     OtherProtocol(u32),
     #[error(
         "cluster ID mismatch: the sender is in {sender:x} and the receiver in {receiver:x}; \
-         all founders need the same --initial-cluster and --initial-cluster-token"
+         a member that joins needs an empty folder, and all founders need the same --initial-cluster and --initial-cluster-token"
     )]
     OtherCluster { sender: u64, receiver: u64 },
-    #[error("the two come from different restores of one backup; stop the older member, and restore its folder again")]
+    #[error(
+        "the two come from different restores of one backup; find the one that has your data before you delete any folder"
+    )]
     OtherRestore,
     #[error("the frame is for member {0:x}, and another listens at that address")]
     OtherMember(MemberId),

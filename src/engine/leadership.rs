@@ -178,7 +178,10 @@ impl<R: Runtime, M: StateMachine> Engine<R, M> {
             }
             Some(leader) => info!(term = after.term, "following {leader:x}"),
             None if after.leaderless && !before.leaderless && shared.is_repairing() => {
+                let LogId { term, index } = shared.storage.wal.log().last().unwrap_or_default();
                 warn!(
+                    last_term = term,
+                    last_index = index,
                     "no leader: this member lost data and cannot vote, so a quorum of the others must be up and sound"
                 );
             }

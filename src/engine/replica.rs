@@ -93,6 +93,7 @@ impl<R: Runtime, M: StateMachine> Shared<R, M> {
         let (commands, answered) = (batch.commands.len(), !waiters.is_empty());
         let mut outcomes = Vec::with_capacity(waiters.len());
         self.disclose(entry.index);
+        self.storage.wal.note_committed(entry.id());
         let skip = self.progress.lock().meta.skip_is_due().then(|| M::skip_command(entry.term)).flatten();
         self.machine.try_write(|machine| {
             skip.map(|skip| machine.apply(skip, false)).transpose()?;
@@ -123,6 +124,7 @@ impl<R: Runtime, M: StateMachine> Shared<R, M> {
         let in_doubt = self.proposals.lock().as_mut().map(|proposals| proposals.handle_snapshot(last.term));
         time_out(in_doubt.unwrap_or_default());
         self.disclose(last.index);
+        self.storage.wal.note_committed(last);
         let replaced = self.machine.write(|machine| machine.restore(loaded));
         *self.progress.lock() = Progress { meta, has_applied_commands: true, ..Progress::default() };
         self.enter_term(last);

@@ -122,6 +122,7 @@ struct Memory {
     abandoned: Option<(Duration, u64, u64)>,
     damaged: Vec<(String, u64)>,
     damaged_due: Option<Duration>,
+    snapshot_bytes_max: Option<u64>,
 }
 
 impl Memory {
@@ -246,7 +247,10 @@ impl<R: Runtime, M: StateMachine> Engine<R, M> {
         let freed = memory.being_freed(now, room.disk.take_removed_bytes());
         let log_available = usage.log_available.map(|available| available + freed);
         let once_freed = Usage { available: usage.available + freed, log_available, ..*usage }.snapshot_bytes_max();
-        room.snapshot_bytes_max.update(|max| *max = usage.snapshot_bytes_max().max(once_freed.min(*max)));
+        // A file that is removed during a measurement counts twice, so a rise needs two measurements in a row.
+        let measured = usage.snapshot_bytes_max();
+        let confirmed = memory.snapshot_bytes_max.replace(measured).map_or(measured, |before| before.min(measured));
+        room.snapshot_bytes_max.update(|max| *max = confirmed.max(once_freed.min(*max)));
         is_short
     }
 

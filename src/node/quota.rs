@@ -15,7 +15,8 @@ use tracing::warn;
 use super::Node;
 use crate::core::MemberId;
 use crate::core::error::ApiError;
-use crate::core::proto::etcd::{AlarmRequest, AlarmType};
+use crate::core::proposals::Priority;
+use crate::core::proto::etcd::{AlarmRequest, AlarmType, PutRequest};
 use crate::core::proto::store::{Command, DiskQuota, Identity, Question, command::Action, question};
 use crate::core::proto::znode::{self, command::Kind, step};
 use crate::engine::env::Runtime;
@@ -32,6 +33,10 @@ pub struct DiskQuotas {
     /// What each member's disk allows, and until when that counts.
     known: Mutex<BTreeMap<MemberId, (u64, Duration)>>,
     is_alarm_raised: AtomicBool,
+}
+
+struct Shortage {
+    is_alarm_raised: bool,
 }
 
 impl<R: Runtime> Node<R> {
@@ -114,18 +119,37 @@ impl<R: Runtime> Node<R> {
 
     /// Under NOSPACE a write is refused here, since in the log it would take room all the same.
     pub(super) async fn check_space(&self, identity: &Identity, action: &Action) -> Result<(), ApiError> {
-        let is_refused = || self.read(|store| Ok(store.refuses_for_space(identity, action, self.quota().0)));
-        let seems_refused = if self.0.disk_quotas.is_alarm_raised.load(Relaxed) {
-            is_refused().await?
-        } else {
-            action.encoded_len() > SMALL_COMMAND_BYTES_MAX && is_refused().now_or_never() == Some(Ok(true))
+        let is_large = action.encoded_len() > SMALL_COMMAND_BYTES_MAX;
+        let shortage = || {
+            self.read(|store| {
+                let quota_bytes = self.quota().0;
+                let is_alarm_raised = store.refuses_for_space(identity, action, quota_bytes);
+                let is_short = is_alarm_raised || (is_large && store.would_pass_quota(identity, action, quota_bytes));
+                Ok(is_short.then_some(Shortage { is_alarm_raised }))
+            })
         };
-        if !seems_refused {
+        let seems_short = if self.0.disk_quotas.is_alarm_raised.load(Relaxed) {
+            shortage().await?.is_some()
+        } else {
+            is_large && matches!(shortage().now_or_never(), Some(Ok(Some(_))))
+        };
+        if !seems_short {
             return Ok(());
         }
         // Another member may have answered the compaction that made room.
         Box::pin(self.catch_up(false)).await?;
-        if is_refused().await? { Err(ApiError::NoSpace) } else { Ok(()) }
+        let Some(Shortage { is_alarm_raised }) = shortage().await? else { return Ok(()) };
+        if !is_alarm_raised {
+            Box::pin(self.raise_nospace()).await;
+        }
+        Err(ApiError::NoSpace)
+    }
+
+    /// A large write may find no room in the log, so an empty one with a quota of zero is refused in its place.
+    async fn raise_nospace(&self) {
+        let (action, caller) = (Some(Action::Put(PutRequest::default())), Some(Identity::member()));
+        let command = Command { action, caller, quota_bytes: 0, proposer: self.quota().1, version: 0 };
+        self.engine().propose(Priority::Urgent, command.encode_to_vec().into()).await.ok();
     }
 
     /// A session's writes keep their order only through the log, so under NOSPACE they go there without their data.

@@ -90,7 +90,11 @@ async fn transcript(member: &Member) -> Vec<(&'static str, u16, Value)> {
 #[tokio::test]
 async fn the_gateway_and_the_probes_answer_as_etcds_do() {
     let [etcd, quorate] = start_both().await;
-    for (expected, actual) in transcript(&etcd).await.into_iter().zip(transcript(&quorate).await) {
+    for (mut expected, actual) in transcript(&etcd).await.into_iter().zip(transcript(&quorate).await) {
+        // etcd names its own revision there, and a client that resumed from that would miss the events.
+        if expected.0 == "the watch's creation" {
+            expected.2["result"]["header"]["revision"] = "3".into();
+        }
         assert_eq!(actual, expected);
     }
 

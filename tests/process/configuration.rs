@@ -7,10 +7,10 @@ use quorate::adapters::grpc::methods::PUT;
 use tempfile::TempDir;
 
 use crate::assert_mentions;
-use crate::support::cluster::Member;
+use crate::support::cluster::{Cluster, Member};
 use crate::support::process::{command, output_of, quorate};
 use crate::support::requests::pair;
-use crate::support::wait::in_time;
+use crate::support::wait::{in_time, until};
 
 /// Shows that `max-request-bytes` is 4096.
 async fn assert_is_limited(member: &Member) {
@@ -150,9 +150,10 @@ async fn flags_take_what_go_takes() {
 async fn a_gate_has_the_members_compared() {
     let gates = ["--feature-gates=CompactHashCheck=true", "--feature-gates= LeaseCheckpoint = true,"];
     let flags = [&gates[..], &["--compact-hash-check-time=100ms", "--corrupt-check-time=1h"]].concat();
-    let mut member = Member::start_sole(&flags).await;
-    assert_mentions(&member.process().stderr(), &["the gate LeaseCheckpoint has no meaning"]);
-    member.process().await_log("data agrees").await;
+    let mut cluster = Cluster::start(2, &flags).await;
+    assert_mentions(&cluster[0].process().stderr(), &["the gate LeaseCheckpoint has no meaning"]);
+    let count = |member: &mut Member| member.process().stderr().matches("data agrees").count();
+    until("more comparisons than the default makes", || cluster.iter_mut().map(count).sum::<usize>() >= 5).await;
 }
 
 #[tokio::test]

@@ -68,14 +68,22 @@ async fn an_older_copy_of_the_only_witness_of_a_write_does_not_vote() {
 /// Nobody who runs can know better here, so the two go on without the write. The member that has it must notice.
 #[tokio::test]
 async fn a_member_left_with_another_history_sets_it_aside() {
-    let (mut cluster, [leader, witness, lagging]) = three().await;
-    cluster[lagging].stop().await;
-    cluster[witness].stop().await;
-    let copy = copy_folder(&cluster[witness]);
-    cluster[witness].start();
-    put(&cluster[leader].client().await, "key", "first history").await;
-    cluster[leader].freeze().await;
-    go_on_from(copy, &mut cluster, [leader, witness, lagging]).await;
+    // After a restart it had applied nothing, and let the new leader replace its entries in silence.
+    for is_killed in [false, true] {
+        let (mut cluster, [leader, witness, lagging]) = three().await;
+        cluster[lagging].stop().await;
+        cluster[witness].stop().await;
+        let copy = copy_folder(&cluster[witness]);
+        cluster[witness].start();
+        cluster[witness].client().await;
+        put(&cluster[leader].client().await, "key", "first history").await;
+        if is_killed {
+            cluster[leader].kill().await
+        } else {
+            cluster[leader].freeze().await
+        }
+        go_on_from(copy, &mut cluster, [leader, witness, lagging]).await;
+    }
 }
 
 /// The forgotten vote was for a leader, so two members have led one term, and their entries have the same ids.
@@ -96,17 +104,21 @@ async fn so_does_one_whose_entries_differ_at_one_index_and_term() {
     go_on_from(copy, &mut cluster, [first, witness, lagging]).await;
 }
 
-async fn go_on_from(copy: PathBuf, cluster: &mut Cluster, [frozen, witness, lagging]: [usize; 3]) {
+async fn go_on_from(copy: PathBuf, cluster: &mut Cluster, [away, witness, lagging]: [usize; 3]) {
     cluster[witness].kill().await;
     cluster[witness].data_dir = copy;
     cluster[witness].start();
     cluster[lagging].start();
     put(&cluster[witness].client().await, "key", "second history").await;
 
-    cluster[frozen].resume();
-    cluster[frozen].process().await_log("log differs from the cluster's").await;
-    cluster[frozen].process().await_log("repair finished").await;
-    assert_eq!(get(&cluster[frozen].client().await, "key").await.unwrap(), "second history");
+    if cluster[away].is_running() {
+        cluster[away].resume()
+    } else {
+        _ = cluster[away].start()
+    }
+    cluster[away].process().await_log("log differs from the cluster's").await;
+    cluster[away].process().await_log("repair finished").await;
+    assert_eq!(get(&cluster[away].client().await, "key").await.unwrap(), "second history");
     cluster.assert_members_agree().await;
 
     let endpoint = cluster[lagging].client_port.url().to_string();

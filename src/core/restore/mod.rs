@@ -64,6 +64,8 @@ impl Files {
             vote: Some(Vote { term: plan.wall_clock_ms.max(ORIGIN.term), ..Vote::default() }),
             membership: membership.clone(),
             membership_index: ORIGIN.index,
+            // Left in a unit file, the flag would split the members that are being restored together.
+            force_is_spent: membership.as_ref().is_some_and(|membership| membership.seats.len() > 1),
             restored,
             cluster_version: VERSION,
             ..MemberRecord::default()

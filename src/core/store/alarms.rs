@@ -90,8 +90,17 @@ impl Store {
     /// Whether an alarm that is raised already would refuse the action now, and nothing else would first.
     pub fn refuses_for_space(&self, caller: &Identity, action: &Action, quota_bytes: u64) -> bool {
         self.nospace_alarms().any(|by_hand| by_hand || !self.has_room_again(quota_bytes))
-            && action.grows()
-            && !self.alarms.is_raised(AlarmType::Corrupt)
+            && self.is_held_to_quota(caller, action)
+    }
+
+    /// Whether the action would raise that alarm.
+    pub fn would_pass_quota(&self, caller: &Identity, action: &Action, quota_bytes: u64) -> bool {
+        self.size_bytes() + action.encoded_len() as u64 > quota_bytes && self.is_held_to_quota(caller, action)
+    }
+
+    fn is_held_to_quota(&self, caller: &Identity, action: &Action) -> bool {
+        action.grows()
+            && !self.alarms.stops_all()
             && self.access(caller).and_then(|access| access.check_action(action)).is_ok()
     }
 

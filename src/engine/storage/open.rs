@@ -46,7 +46,7 @@ impl Storage {
             return Err(Fault::NothingToForce);
         } else if config.force_new_cluster && !forced {
             warn!(
-                "--force-new-cluster is ignored, since the last start had it too; \
+                "--force-new-cluster is ignored, since the last start had it too or a restore has just made the cluster; \
                  to force a new cluster again, start once without it, and then with it"
             );
         }
@@ -196,7 +196,11 @@ async fn identify<R: Runtime>(folder: &Folder, config: &Config, machine: &str) -
             is_founder: true,
             ..MemberRecord::default()
         },
-        Bootstrap::Join { .. } if config.force_new_cluster => return Err(Fault::NothingToForce),
+        Bootstrap::Join { .. } if config.force_new_cluster => {
+            let reason =
+                "--force-new-cluster has no data to go on from; take the flag off to join, or check --data-dir";
+            return Err(Fault::CannotFound(reason.to_owned()));
+        }
         Bootstrap::Join { others, door } => door.wait::<R>(others, config).await?,
         Bootstrap::Impossible(reason) => return Err(Fault::CannotFound(reason.clone())),
     };

@@ -27,6 +27,11 @@ pub async fn secede<R: Runtime, M: StateMachine>(
 ) -> Result<(), Fault> {
     let record = identity.record().clone();
     let (last, seat) = wal.log().last().zip(record.seat()).ok_or(Fault::NothingToForce)?;
+    if record.is_older_copy() {
+        warn!(
+            "this folder is an older copy, so writes that its member has acknowledged are lost; keep the others' folders"
+        );
+    }
     let alone = Membership { seats: vec![Seat { learner: false, ..seat.clone() }] };
     let clock_ms = (config.protocol >= restore::VERSION).then(|| R::wall_clock().as_millis() as u64);
     // Clients order by terms too, and the lost members may have reached later ones.

@@ -44,6 +44,7 @@ struct State {
     last_written: Duration,
     /// The segment and the offset at which the last synced write ends.
     durable_end: (u64, u64),
+    committed_as_written: Option<LogId>,
 }
 
 #[derive(Clone, Default)]
@@ -84,6 +85,11 @@ impl Wal {
             unwritten.waiters.push(Box::new(on_durable));
             unwritten.bytes
         })
+    }
+
+    /// The next write records it. After a restart, it tells entries that a leader may replace from a lost history.
+    pub fn note_committed(&self, id: LogId) {
+        self.state.lock().log.note_committed(id);
     }
 
     pub fn truncate(&self, from: LogIndex) {
@@ -158,14 +164,16 @@ impl Wal {
 
     /// Says whether there was anything to write.
     pub(super) async fn write_once(&self, segments: &mut Segments) -> Result<bool, Fault> {
-        let (Unwritten { records, ids, waiters, seal, .. }, purged) = {
+        let (Unwritten { mut records, ids, waiters, seal, .. }, purged, committed) = {
             let mut state = self.state.lock();
-            (std::mem::take(&mut state.unwritten), state.log.purged())
+            let committed = state.log.committed().filter(|&id| Some(id) != state.committed_as_written);
+            (std::mem::take(&mut state.unwritten), state.log.purged(), committed)
         };
         let due = seal || !records.is_empty();
         if due {
             let (unsealed, purges) =
                 (!records.is_empty(), records.iter().any(|record| matches!(record, Record::Purge(_))));
+            records.extend(committed.map(Record::Committed));
             let (place, written) = segments.write(&Write::new(records), ids.iter().map(|id| id.index).max()).await?;
             let records = wal::records_of(&written);
             let records = records
@@ -176,6 +184,7 @@ impl Wal {
             let mut state = self.state.lock();
             ids.into_iter().zip(entries).for_each(|(id, mapped)| state.log.relocate(id, mapped, place));
             (state.unsealed, state.unsealed_since) = (unsealed, None);
+            state.committed_as_written = committed.or(state.committed_as_written);
             state.durable_end = (place.segment, (place.offset + written.len()) as u64);
             if let Some(purged) = purged.filter(|_| purges) {
                 segments.release(purged.index);

@@ -17,6 +17,7 @@ use crate::support::cluster::{Cluster, Member};
 use crate::support::process::{command, quorate};
 use crate::support::proxy::spawn_proxy;
 use crate::support::requests::{WatchStream, assert_fails, get, pair, prefix, put};
+use crate::support::wait::eventually;
 
 const LIMITS: [&str; 2] = ["-v", "-d"];
 
@@ -78,7 +79,8 @@ async fn a_proxy_outlives_a_response_that_it_has_no_room_for() {
     let client = proxy.client().await;
     let dropped = "quorate: the request took effect, but this member has no room for so large a response";
     assert_fails(client.call(TXN, txn(reads(85))).await, Code::Unknown, dropped);
-    assert_eq!(client.call(RANGE, prefix("k/")).await.unwrap().kvs.len(), 3);
+    // The member counts that response against the proxy's connection until it hears of the cancellation.
+    assert_eq!(eventually("a range", async || client.call(RANGE, prefix("k/")).await.ok()).await.kvs.len(), 3);
 }
 
 /// The watches of one stream could take 512 MiB, whatever the member had.

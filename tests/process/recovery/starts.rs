@@ -107,3 +107,17 @@ async fn a_data_folder_beside_a_configuration_file_is_used_or_refused() {
     assert_mentions(&member.start_with(command("data-dir: other")).failure().await, &["holds a member's data"]);
     assert!(!home.join("other").exists() && !home.join("m0.etcd").exists());
 }
+
+/// The new folder had not seen the flag, so its member left the two that were restored with it.
+#[tokio::test]
+async fn a_flag_left_in_place_does_not_split_a_restored_cluster() {
+    let source = Member::start_sole(&[]).await;
+    let (file, mut cluster) = (source.save(&[]).await, Cluster::new(3, &[]));
+    for member in cluster.iter() {
+        member.restore(&file, &[]).await;
+    }
+    cluster[0].flags.push("--force-new-cluster".to_owned());
+    cluster.start_all().await;
+    put(&cluster[0].client().await, "key", "one cluster").await;
+    assert_eq!(get(&cluster[2].client().await, "key").await.unwrap(), "one cluster");
+}
