@@ -4,13 +4,19 @@ use std::path::Path;
 
 use crate::core::budgets::Budgets;
 
-/// The least of the machine's memory, the limits of its control groups, and those that `ulimit -v` and `-d` set.
+/// `ulimit -v` and `-d` count address space, of which the allocator takes about twice what is in use.
+const ADDRESS_BYTES_PER_BYTE: u64 = 2;
+
+/// The least of the machine's memory, the limits of its control groups, and what `ulimit -v` and `-d` allow.
 pub fn budgets() -> Budgets {
     let (address_space_bytes, data_bytes) = resource_limits();
     let groups = std::fs::read_to_string("/proc/self/cgroup").unwrap_or_default();
     let limits = [machine_bytes(), group_limit(Path::new("/sys/fs/cgroup"), &groups)];
     Budgets {
-        memory_bytes: limits.into_iter().flatten().fold(address_space_bytes.min(data_bytes), u64::min),
+        memory_bytes: limits
+            .into_iter()
+            .flatten()
+            .fold(address_space_bytes.min(data_bytes) / ADDRESS_BYTES_PER_BYTE, u64::min),
         address_space_bytes,
     }
 }

@@ -12,7 +12,8 @@ use super::srv::SrvFlags;
 use crate::adapters::bench::Wire;
 use crate::api::client::{Client, ClientBuilder, Detector, Error};
 
-pub const ADVICE: &str = "start a cluster with `quorate dev`, or give --endpoints";
+pub const ADVICE: &str =
+    "start a cluster with `quorate dev`, or give --endpoints, with --cacert and --cert if they need TLS";
 
 #[derive(Args)]
 #[command(next_help_heading = "Connection")]

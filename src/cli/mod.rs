@@ -193,5 +193,6 @@ async fn serve(flags: ServerFlags, mut notes: Notes) -> Result<(), Failure> {
     server.stop();
     // A hung disk would keep the member from ever finishing. Nothing acknowledged depends on that.
     let impatience = unless(tokio::time::sleep(stop_limit), process::stop_signal()?);
-    Ok(unless(impatience, server.stopped()).await.ok_or("gave up waiting for the member to stop; check its disk")??)
+    let stopped = unless(impatience, server.stopped()).await;
+    Ok(stopped.ok_or("gave up waiting for the member to stop, at a second signal or because its disk hangs")??)
 }

@@ -33,7 +33,7 @@ impl Budgets {
     }
 
     pub fn txn_read_bytes(&self) -> usize {
-        self.part(32, 256 * MIB)
+        self.part(16, 256 * MIB)
     }
 
     /// For turning responses into JSON.
@@ -66,7 +66,7 @@ impl Budgets {
 
     /// The store is mapped up to three times over: in the log, and in an old snapshot and a new one.
     pub fn mapped_state_bytes(&self) -> u64 {
-        self.address_space_bytes / 5
+        self.address_space_bytes / 8
     }
 
     pub fn watches(&self) -> watch::Limits {

@@ -222,6 +222,10 @@ fn findings_of(overview: &MemberOverview, has_quorum: bool) -> Vec<Finding> {
         let problem = format!("Member {name} has a slow disk: a sync takes {} ms.", vitals.sync_micros / 1000);
         warn(problem, "Move other work off that disk, or give the log a faster one with --wal-dir.");
     }
+    if vitals.store_fills_memory {
+        let problem = format!("The store fills the memory of member {name}, so it takes no new data.");
+        findings.push(finding(Severity::Critical, problem, "Delete keys and compact, or give it more memory."));
+    }
     for certificate in vitals.certificates.iter().filter(|each| each.seconds_left < CERTIFICATE_DAYS_MIN * DAY_SECONDS)
     {
         let (severity, state) = match certificate.seconds_left {
@@ -259,7 +263,8 @@ mod tests {
         let expiring =
             |own: &mut Vitals| own.certificates.push(Certificate { file: "a.pem".into(), seconds_left: 700_000 });
         type Harm = fn(&mut Vitals);
-        let cases: [(Harm, &str); 6] = [
+        let cases: [(Harm, &str); 7] = [
+            (|own| own.store_fills_memory = true, "The store fills the memory of member 3, so it takes no new data."),
             (|own| own.applied = 3000, "Member 3 lags 2000 entries behind the leader."),
             (|own| own.leader = 0, "Member 3 does not hear the leader."),
             (|own| own.sync_micros = 250_000, "Member 3 has a slow disk: a sync takes 250 ms."),

@@ -114,6 +114,7 @@ fn remedy(error: &io::Error) -> &'static str {
             "free some space and start the member again"
         }
         io::ErrorKind::PermissionDenied | io::ErrorKind::ReadOnlyFilesystem => "make the folder writable by this user",
+        io::ErrorKind::OutOfMemory => "raise `ulimit -v` or give it more memory, and start the member again",
         _ => "check the disk and start the member again",
     }
 }

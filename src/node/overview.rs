@@ -86,6 +86,7 @@ impl<R: Runtime> Node<R> {
         let (status, applied) = (engine.status().get(), engine.applied().last.unwrap_or_default().index);
         Ok(Vitals {
             disk_sets_quota: matches!(self.quota(), (bytes, id) if id == engine.id() && bytes < self.config().quota_bytes),
+            store_fills_memory: self.store_fills_memory(),
             release: RELEASE.to_owned(),
             protocol: engine.config().protocol,
             uptime_ms: (R::now() - self.0.started).as_millis() as u64,

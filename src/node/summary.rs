@@ -31,21 +31,22 @@ impl Summary {
 }
 
 impl<R: Runtime> Node<R> {
+    pub(super) fn store_fills_memory(&self) -> bool {
+        let (summary, config) = (self.0.summary.lock(), self.config());
+        // The index takes address space on the heap, and again in each snapshot.
+        let mapped_bytes = summary.size_bytes + 2 * summary.memory_bytes;
+        summary.memory_bytes > config.state_memory_bytes_max || mapped_bytes > config.mapped_state_bytes_max
+    }
+
     /// Refuses what adds to a store that already fills its share of this member's memory.
     pub(super) fn check_memory(&self, action: &Action) -> Result<(), ApiError> {
-        let is_full = {
-            let (summary, config) = (self.0.summary.lock(), self.config());
-            // The index takes address space on the heap, and again in each snapshot.
-            let mapped_bytes = summary.size_bytes + 2 * summary.memory_bytes;
-            summary.memory_bytes > config.state_memory_bytes_max || mapped_bytes > config.mapped_state_bytes_max
-        };
         let grows = || match action {
             Action::Put(_) | Action::LeaseGrant(_) => true,
             Action::Txn(txn) => txn.any_operation(&|request| matches!(request, Request::RequestPut(_))),
             Action::Znodes(znodes) => znodes.grows(),
             _ => false,
         };
-        if is_full && grows() {
+        if self.store_fills_memory() && grows() {
             let cause = "the store fills this member's memory; delete keys and compact, or give it more";
             return Err(ApiError::explained(Code::ResourceExhausted, cause));
         }

@@ -95,6 +95,8 @@ async fn a_file_never_drops_a_guard_in_silence() {
         ("client-transport-securty: {client-cert-auth: true}", None, "securty.client-cert-auth is no setting"),
         ("peer-transport-security: {Trusted_CA_File: ca.pem}", None, "without peer-transport-security.trusted-ca-file"),
         ("peer-transport-security: {wal-dir: log}", None, "would start without wal-dir"),
+        ("client-transport-security: {ca-file: ca.pem}", None, "without client-transport-security.trusted-ca-file"),
+        ("peer-transport-security: {allowed-cn: a}\npeer-transport-security: {auto-tls: true}", None, "drops its"),
         ("walDir: log", None, "would start without wal-dir"),
         ("host-whitelist: {a: b}", None, "has to be a value"),
         ("", Some("--client-cert-auth"), "move it into the file"),

@@ -25,6 +25,12 @@ impl Guess {
     }
 }
 
+/// Whether this key of a `*-transport-security` section decides who is let in.
+pub fn is_guard(key: &str) -> bool {
+    let flags = ["peer-", "peer-cert-"].map(|prefix| format!("{prefix}{}", key.to_lowercase()));
+    VITAL.split_whitespace().any(|vital| flags.iter().any(|flag| flag == vital))
+}
+
 /// How many letters are wrong, missing, extra or swapped, if they are few. Case and punctuation do not count.
 pub fn slips(written: &str, right: &str) -> Option<usize> {
     let [written, right] = [written, right].map(|text| {
@@ -38,6 +44,8 @@ pub fn slips(written: &str, right: &str) -> Option<usize> {
 
 /// `known` gives each right spelling with its flag. A key of the form `section.key` may also be in the wrong place.
 pub fn guess(written: &str, known: &[(String, String)]) -> Option<Guess> {
+    // Early releases of etcd had this name for it.
+    let written = &*written.replace(".ca-file", ".trusted-ca-file");
     let forms = [written].into_iter().chain(written.split_once('.').map(|(_, key)| key));
     let near = forms.flat_map(|form| known.iter().filter_map(move |(key, flag)| Some((slips(form, key)?, key, flag))));
     near.min_by_key(|&(slips, ..)| slips).map(|(slips, key, flag)| Guess {

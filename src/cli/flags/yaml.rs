@@ -5,6 +5,8 @@ use std::rc::Rc;
 
 use libyaml_safer::{EventData, Parser, ScalarStyle};
 
+use super::spelling::is_guard;
+
 const DEPTH_MAX: usize = 64;
 const MERGE_KEY: &str = "<<";
 
@@ -38,6 +40,11 @@ pub fn load(text: &str, warnings: &mut Vec<String>) -> Result<Rc<Node>, String> 
             return Ok(document.unwrap_or_else(|| Rc::new(Node::Null)));
         }
     }
+}
+
+fn keys_of(node: &Node) -> impl Iterator<Item = &String> {
+    let entries = if let Node::Map { entries, .. } = node { Some(entries) } else { None };
+    entries.into_iter().flat_map(BTreeMap::keys)
 }
 
 impl Loader<'_> {
@@ -106,7 +113,12 @@ impl Loader<'_> {
                 if !written.insert(key.clone()) {
                     self.warnings.push(format!("line {line} sets {key:?} again, so the earlier value has no effect"));
                 }
-                entries.insert(key.clone(), value);
+                if let Some(earlier) = entries.insert(key.clone(), value.clone())
+                    && let Some(guard) =
+                        keys_of(&earlier).find(|&old| is_guard(old) && keys_of(&value).all(|new| new != old))
+                {
+                    return Err(format!("line {line} sets {key:?} again, which drops its {guard:?}; join the two"));
+                }
                 continue;
             }
             let sources = if let Node::List(items) = &*value { items } else { std::slice::from_ref(&value) };

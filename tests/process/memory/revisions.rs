@@ -1,14 +1,16 @@
 //! Watches on large revisions, and the headers from which their clients resume.
 
-use quorate::adapters::grpc::methods::{DELETE_RANGE, LEASE_GRANT, LEASE_REVOKE, LEASE_TIME_TO_LIVE, WATCH};
+use quorate::adapters::grpc::methods::{
+    DELETE_RANGE, LEASE_GRANT, LEASE_KEEP_ALIVE, LEASE_REVOKE, LEASE_TIME_TO_LIVE, WATCH,
+};
 use quorate::core::proto::etcd::watch_request::RequestUnion;
 use quorate::core::proto::etcd::{
-    DeleteRangeRequest, LeaseGrantRequest, LeaseRevokeRequest, LeaseTimeToLiveRequest, RangeRequest,
-    WatchCancelRequest, WatchCreateRequest, WatchRequest,
+    DeleteRangeRequest, LeaseGrantRequest, LeaseKeepAliveRequest, LeaseRevokeRequest, LeaseTimeToLiveRequest,
+    RangeRequest, WatchCancelRequest, WatchCreateRequest, WatchRequest,
 };
 
 use super::{MIB, fill, peak_bytes};
-use crate::support::cluster::Member;
+use crate::support::cluster::{Cluster, Member};
 use crate::support::proxy::spawn_proxy;
 use crate::support::requests::{WatchStream, prefix, put};
 
@@ -113,4 +115,27 @@ async fn no_header_is_ahead_of_events_still_to_come() {
             }
         }
     }
+}
+
+/// A follower copied a large delete for each of its watches. Renewals waited behind that, and a lease ran out.
+#[tokio::test]
+async fn a_lease_outlives_a_large_delete_under_the_watches_of_a_follower() {
+    let mut cluster = Cluster::start(3, &[]).await;
+    let (leader, follower) = (cluster.leader().await, cluster.follower().await);
+    let (client, holder) = (cluster[leader].client().await, cluster[follower].client().await);
+    fill(&client, 40_000, 8, 0).await;
+    let RangeRequest { key, range_end, .. } = prefix("k/");
+    let create = WatchCreateRequest { key: key.clone(), range_end: range_end.clone(), ..Default::default() };
+    let mut unread = Vec::new();
+    for _ in 0..2000 {
+        let request = WatchRequest { request_union: Some(RequestUnion::CreateRequest(create.clone())) };
+        unread.push(WatchStream::open(&holder, WATCH, request).await.unwrap());
+    }
+
+    let (holder, ttl) = (cluster[follower].client().await, 10);
+    let id = holder.call(LEASE_GRANT, LeaseGrantRequest { id: 0, ttl }).await.unwrap().id;
+    let deleted = client.call(DELETE_RANGE, DeleteRangeRequest { key, range_end, prev_kv: false }).await.unwrap();
+    let renewal = futures_util::stream::iter([LeaseKeepAliveRequest { id }]);
+    let renewed = holder.stream(LEASE_KEEP_ALIVE, renewal).await.unwrap().message().await.unwrap().unwrap();
+    assert_eq!((renewed.ttl, renewed.header.unwrap().revision), (ttl, deleted.header.unwrap().revision));
 }
