@@ -10,6 +10,8 @@ ALLOWED = {
     *("0BSD", "Apache-2.0", "Apache-2.0 WITH LLVM-exception", "BSD-2-Clause", "BSD-3-Clause", "BSL-1.0", "CC0-1.0"),
     *("ISC", "MIT", "MIT-0", "MPL-2.0", "MPL-2.0+", "Unicode-3.0", "Unlicense", "Zlib"),
 }
+# These give a file in place of an expression. Each version's file has been read.
+LICENCE_FILES = {("libyaml-safer", "0.3.0"): "MIT"}
 
 
 def is_allowed(expression: str) -> bool:
@@ -26,6 +28,8 @@ def is_allowed(expression: str) -> bool:
 
 def main() -> None:
     packages = json.loads(subprocess.check_output(["cargo", "metadata", "--locked", "--format-version=1"]))["packages"]
+    for each in packages:
+        each["license"] = each["license"] or LICENCE_FILES.get((each["name"], each["version"]))
     if refused := [each for each in packages if not is_allowed(each["license"] or "")]:
         sys.exit("\n".join(f"{each['name']} {each['version']} has the licence {each['license']}" for each in refused))
     print(f"the licences of all {len(packages)} crates are allowed")
