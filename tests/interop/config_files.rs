@@ -23,7 +23,7 @@ const FILES: [&str; 12] = [
     "PLACES\nmax-request-bytes:\t4096\nlog-outputs: [\nstderr\n]\ninitial-cluster-token: 'two\nlines'",
     // Keys of older sample files, and of other programs.
     "PLACES\nmax-request-bytes: 4096\ndebug: false\nlog-package-levels:\nsnapshot: {every: [1h, {keep: 2}]}\n\
-     peer-transport-security: {peer-client-cert-auth: false, ca-file: none}\nsocket-options: {linger: 1}",
+     peer-transport-security: {peer-client-cert-auth: false, ca-file: null}\nsocket-options: {linger: 1}",
     // Values that etcd puts right by itself.
     "PLACES\nmax-request-bytes: 4096\nname: one\ninitial-cluster: default=http://localhost:2380\nbcrypt-cost: 0\n\
      self-signed-cert-validity: 0\ngrpc-keepalive-interval: -1\ngrpc-keepalive-timeout: 9223372036854775807",
