@@ -4,7 +4,17 @@
 import { session, wantLogin } from "./session.js";
 
 /** gRPC's codes. */
-export const Code = { unknown: 2, notFound: 5, denied: 7, outOfRange: 11, unavailable: 14, unauthenticated: 16 };
+export const Code = {
+  cancelled: 1,
+  unknown: 2,
+  invalid: 3,
+  deadline: 4,
+  notFound: 5,
+  denied: 7,
+  outOfRange: 11,
+  unavailable: 14,
+  unauthenticated: 16,
+};
 
 const TIMEOUT_MS = 15_000;
 const NO_LOGIN = "etcdserver: user name is empty";
@@ -26,6 +36,14 @@ export class ApiError extends Error {
  */
 export function hasCode(error, code) {
   return error instanceof ApiError && error.code === code;
+}
+
+/**
+ * Whether a change that ended in this error may have been made all the same.
+ * @param {unknown} error
+ */
+export function isUnanswered(error) {
+  return [Code.cancelled, Code.unknown, Code.deadline, Code.unavailable].some((code) => hasCode(error, code));
 }
 
 /**
@@ -93,7 +111,7 @@ function parseError(body, status) {
     const error = parsed.message ? parsed : parsed.error;
     return { code: error.code, message: error.message.toString() };
   } catch {
-    return { code: Code.unknown, message: `HTTP ${status}: ${body.slice(0, 300)}` };
+    return { code: status < 500 ? Code.invalid : Code.unknown, message: `HTTP ${status}: ${body.slice(0, 300)}` };
   }
 }
 

@@ -1,5 +1,7 @@
 // Keys and values. They are held as strings of one byte to a character, which compare and join as the bytes do.
 
+import { isPrintable } from "./unicode.js";
+
 /** @param {string | undefined} base64 */
 export function fromBase64(base64) {
   return atob(base64 ?? "");
@@ -26,7 +28,6 @@ export function fromText(text) {
 }
 
 /**
- * A carriage return is never printable, since a text field would change it.
  * @param {string} bytes
  * @param {boolean} multiline Whether line feeds and tabs are printable.
  * @returns {string | null} Null unless it is printable UTF-8.
@@ -35,7 +36,7 @@ export function toText(bytes, multiline) {
   const decoder = new TextDecoder("utf-8", { ignoreBOM: true, fatal: true });
   try {
     const text = decoder.decode(Uint8Array.from(bytes, (byte) => byte.charCodeAt(0)));
-    return (multiline ? /[^\P{C}\n\t]|[\p{Zl}\p{Zp}]/u : /[\p{C}\p{Zl}\p{Zp}]/u).test(text) ? null : text;
+    return isPrintable(text, multiline) ? text : null;
   } catch {
     return null;
   }

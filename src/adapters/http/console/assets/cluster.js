@@ -4,7 +4,7 @@
 import { Code, call, hasCode } from "./api.js";
 import { Live } from "./state.js";
 
-/** @typedef {{time: number, rate?: number, micros?: number, bytes: number}} Sample */
+/** @typedef {{time: number, rate?: number, micros?: number, bytes?: number}} Sample */
 
 export const WINDOW_MS = 300_000;
 /** Samples closer than this are mostly noise, and those further apart than the next have a pause between them. */
@@ -43,20 +43,24 @@ export class Cluster {
   #sample(overview, time) {
     const stepMs = time - (this.samples.at(-1)?.time ?? -Infinity);
     if (stepMs < STEP_MS_MIN) return;
-    let [requests, micros, bytes] = [0, 0, 0];
+    const sizes = overview.members?.flatMap(({ vitals }) => (vitals ? [Number(vitals.size_bytes ?? 0)] : [])) ?? [];
+    const bytes = sizes.length ? Math.max(...sizes) : undefined;
+    let [requests, micros, counted] = [0, 0, 0];
     for (const { member, vitals: now } of overview.members ?? []) {
-      bytes = Math.max(bytes, Number(now?.size_bytes ?? 0));
       const before = this.#sampled.members?.find((other) => other.member.id === member.id)?.vitals;
       if (!now || !before) continue;
       const growth = (/** @type {"requests" | "request_micros" | "uptime_ms"} */ counter) =>
         Number(BigInt(now[counter] ?? 0) - BigInt(before[counter] ?? 0));
       // A restart sets the counters back.
       if (Math.min(growth("uptime_ms"), growth("requests"), growth("request_micros")) < 0) continue;
+      counted++;
       requests += growth("requests");
       micros += growth("request_micros");
     }
     const rates =
-      stepMs > STEP_MS_MAX ? {} : { rate: (requests * 1000) / stepMs, micros: requests && micros / requests };
+      stepMs > STEP_MS_MAX || !counted
+        ? {}
+        : { rate: (requests * 1000) / stepMs, micros: requests ? micros / requests : undefined };
     this.samples = [...this.samples.filter((sample) => time - sample.time <= WINDOW_MS), { time, bytes, ...rates }];
     this.#sampled = overview;
   }

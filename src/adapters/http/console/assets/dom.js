@@ -1,5 +1,7 @@
 // Describes elements, and changes the page in place to match, so that a refresh keeps focus, selection and typing.
 
+import { spellOut } from "./unicode.js";
+
 /**
  * @typedef {Record<string, string | number | boolean | undefined | ((event: Event) => unknown)>} Attributes
  * @typedef {{tag: string, attributes: Attributes, children: Child[]}} Shape
@@ -7,7 +9,6 @@
  */
 
 const SVG_TAGS = new Set(["svg", "path"]);
-const UNSEEN = /[^\P{C}\n\t]|[\p{Zl}\p{Zp}]/gu;
 
 /** @type {WeakMap<Node, Shape>} */
 const shapes = new WeakMap();
@@ -46,14 +47,17 @@ export function patch(parent, children) {
 }
 
 /**
- * Spells out the characters that could hide or reorder the text around them.
  * @param {Node | undefined} node
  * @param {string} content
  */
 function text(node, content) {
-  const shown = content.replace(UNSEEN, (character) => `\\u{${character.codePointAt(0)?.toString(16)}}`);
+  const shown = spellOut(content);
   if (!(node instanceof Text)) return new Text(shown);
-  if (node.data !== shown) node.data = shown;
+  if (node.data === shown) return node;
+  // To set all of the text would undo a selection in the part that stays.
+  let same = 0;
+  while (same < shown.length && node.data[same] === shown[same]) same++;
+  node.replaceData(same, node.length - same, shown.slice(same));
   return node;
 }
 

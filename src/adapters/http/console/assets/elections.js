@@ -1,27 +1,31 @@
 // Elections and locks. Nothing lists them, so they are found by their keys: `<name>/<lease in hex>`.
 
+/** @import { Span } from "./grants.js" */
 /** @import { KeyValue, Range, View } from "./types.js" */
-import { call } from "./api.js";
+import { Code, call, hasCode } from "./api.js";
 import { fromBase64, prefixRange } from "./bytes.js";
 import { h } from "./dom.js";
 import { count, hexId } from "./format.js";
+import { readableKeys } from "./grants.js";
+import { leaseLink } from "./leases.js";
 import { PrefixFilter } from "./prefix.js";
 import { Live, Pages } from "./state.js";
-import { address, badge, bytesView, card, code, hint, link, loaded, pager, table } from "./widgets.js";
+import { badge, bytesView, card, hint, loaded, pager, table } from "./widgets.js";
 
 const SCAN_KEYS = 5_000;
 const PAGE_ELECTIONS = 10;
 const CONTENDERS_SHOWN_MAX = 20;
 
-/** @typedef {Range & {name: string}} Election */
+/** @typedef {Range & {name: string, isDenied?: boolean}} Election */
 
 /** @returns {View} */
 export function electionsView() {
   const filter = new PrefixFilter("elections");
   const pages = new Pages();
-  /** @type {Live<{elections: Election[], end?: string}>} */
+  /** @type {Live<{elections: Election[], end?: string, grants?: Span[]}>} */
   const page = new Live();
   return {
+    source: page,
     refresh(query) {
       const prefix = filter.follow(query);
       const after = pages.after(prefix);
@@ -32,7 +36,7 @@ export function electionsView() {
         "elections",
         "Elections and locks",
         [],
-        filter.render(),
+        filter.render(page.value?.grants),
         loaded(page, ({ elections, end }) => {
           if (elections.length) return elections.map(contenders);
           return hint(
@@ -46,13 +50,13 @@ export function electionsView() {
 }
 
 /** @param {Election} election */
-function contenders({ name, kvs = [], more, count: total }) {
+function contenders({ name, kvs = [], more, count: total, isDenied }) {
   const rows = kvs.map((kv, place) => ({
     key: kv.key,
     cells: [
       badge(place ? "waiting" : "leader"),
       bytesView(fromBase64(kv.value)),
-      kv.lease ? link(address("leases", { id: hexId(kv.lease) }), code(hexId(kv.lease))) : "none",
+      kv.lease ? leaseLink(kv.lease) : "none",
       count(kv.create_revision),
     ],
   }));
@@ -60,7 +64,9 @@ function contenders({ name, kvs = [], more, count: total }) {
     "div",
     { key: name, class: "stack election" },
     h("h3", {}, bytesView(name)),
-    table(["Place", "Value", "Lease", "Since revision"], rows, "The last contender has just left."),
+    isDenied
+      ? hint("Its leader is unknown, since you may not read all its keys.")
+      : table(["Place", "Value", "Lease", "Since revision"], rows, "The last contender has just left."),
     more && hint(`${count(Number(total) - kvs.length)} more are waiting.`),
   );
 }
@@ -80,11 +86,7 @@ function electionOf({ key, lease }) {
  * @param {string} after
  */
 async function readPage(prefix, after) {
-  const { kvs = [], more } = await call("kv/range", {
-    ...prefixRange(prefix, after),
-    limit: SCAN_KEYS,
-    keys_only: true,
-  });
+  const { kvs = [], more, grants } = await readableKeys(prefix, after, SCAN_KEYS);
   /** @type {Set<string>} */
   const names = new Set();
   let last = more ? kvs.at(-1) : undefined;
@@ -97,12 +99,20 @@ async function readPage(prefix, after) {
     }
     names.add(name);
   }
+  const elections = await Promise.all([...names].map(readElection));
+  return { elections, grants, end: last && fromBase64(last.key) };
+}
+
+/**
+ * @param {string} name
+ * @returns {Promise<Election>}
+ */
+async function readElection(name) {
   const oldestFirst = { sort_target: "CREATE", sort_order: "ASCEND", limit: CONTENDERS_SHOWN_MAX };
-  const elections = await Promise.all(
-    [...names].map(async (name) => ({
-      name,
-      ...(await call("kv/range", { ...prefixRange(`${name}/`), ...oldestFirst })),
-    })),
-  );
-  return { elections, end: last && fromBase64(last.key) };
+  try {
+    return { name, ...(await call("kv/range", { ...prefixRange(`${name}/`), ...oldestFirst })) };
+  } catch (error) {
+    if (hasCode(error, Code.denied)) return { name, isDenied: true };
+    throw error;
+  }
 }

@@ -3,7 +3,8 @@
 import { fromHex, fromText, toHex, toText } from "./bytes.js";
 import { focus, h } from "./dom.js";
 import { redraw } from "./state.js";
-import { button, problem } from "./widgets.js";
+import { spellOut } from "./unicode.js";
+import { button, hint, problem } from "./widgets.js";
 
 let generations = 0;
 
@@ -24,12 +25,35 @@ export class BytesField {
     this.id = id;
     this.label = label;
     this.multiline = multiline;
+    /** What it holds while nothing is unsaved. */
+    this.original = bytes;
     this.#show(bytes, false);
+  }
+
+  get isChanged() {
+    return !this.holds(this.original);
+  }
+
+  /** @param {string} bytes */
+  holds(bytes) {
+    return this.#parsed() === bytes;
+  }
+
+  #parsed() {
+    return this.#isHex ? fromHex(this.#text) : fromText(this.#text);
+  }
+
+  /** @param {Event} event */
+  #onInput(event) {
+    this.#text = /** @type {HTMLInputElement} */ (event.currentTarget).value;
+    if (!this.#error) return;
+    this.#error = undefined;
+    redraw();
   }
 
   /** @returns {string | null} Null if it is bad hex, which the field then says. */
   read() {
-    const bytes = this.#isHex ? fromHex(this.#text) : fromText(this.#text);
+    const bytes = this.#parsed();
     this.#error = bytes === null ? new Error("Hex takes pairs of the digits 0 to 9 and a to f.") : undefined;
     redraw();
     return bytes;
@@ -64,13 +88,16 @@ export class BytesField {
       spellcheck: "false",
       autocomplete: "off",
       autocapitalize: "off",
-      oninput: (event) => (this.#text = /** @type {HTMLInputElement} */ (event.currentTarget).value),
+      oninput: (event) => this.#onInput(event),
     });
     const toggle = button("Hex", () => this.#toggle(), {
       id: `${this.id}-hex`,
       "aria-pressed": String(this.#isHex),
       "aria-label": `${this.label} as hex`,
     });
-    return h("div", { class: "field" }, h("label", { for: this.id }, this.label), input, toggle, problem(this.#error));
+    const unseen =
+      spellOut(this.#text) !== this.#text && hint("It has characters that cannot be seen. Hex shows them.");
+    const label = h("label", { for: this.id }, this.label);
+    return h("div", { class: "field" }, label, input, toggle, problem(this.#error), unseen);
   }
 }

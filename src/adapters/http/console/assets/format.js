@@ -6,11 +6,20 @@ export function count(integer) {
 }
 
 /**
- * An id as etcdctl prints it.
+ * An id as etcdctl prints a member's, and as the key of a lock has its lease's.
  * @param {string | undefined} integer
  */
 export function hexId(integer) {
   return BigInt(integer ?? 0).toString(16);
+}
+
+/**
+ * A lease's id as etcdctl prints it: 16 characters, of which a sign takes one.
+ * @param {string} integer
+ */
+export function leaseId(integer) {
+  const hex = hexId(integer);
+  return hex.startsWith("-") ? `-${hex.slice(1).padStart(15, "0")}` : hex.padStart(16, "0");
 }
 
 /** @param {number} value */
@@ -33,7 +42,7 @@ export function latency(micros) {
 
 /** @param {string | number | undefined} seconds */
 export function duration(seconds) {
-  const whole = Math.floor(Number(seconds ?? 0));
+  const whole = Math.max(Math.floor(Number(seconds ?? 0)), 0);
   if (whole < 120) return `${whole} s`;
   if (whole < 3600) return `${Math.floor(whole / 60)} min`;
   if (whole < 86400) return `${Math.floor(whole / 3600)} h ${Math.floor((whole % 3600) / 60)} min`;

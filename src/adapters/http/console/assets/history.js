@@ -6,7 +6,7 @@ import { fromBase64 } from "./bytes.js";
 import { h } from "./dom.js";
 import { count } from "./format.js";
 import { Live, reload } from "./state.js";
-import { button, bytesView, hint, loaded, table } from "./widgets.js";
+import { button, bytesView, hint, problem, table } from "./widgets.js";
 
 const STEP_VERSIONS = 10;
 
@@ -47,14 +47,19 @@ export class History {
       key: kv.mod_revision,
       cells: [count(kv.version), count(kv.mod_revision), bytesView(fromBase64(kv.value), { multiline: true })],
     });
+    // The past does not grow stale, so its age is not shown.
+    const { value, error } = this.#live;
     return h(
       "div",
       { id: "history", class: "stack" },
       h("h3", {}, "History"),
-      loaded(this.#live, ({ versions, end }) => [
-        versions.length > 0 && table(["Version", "Revision", "Value"], versions.map(row), ""),
-        end ? hint(end) : h("div", {}, button("Show older", more)),
-      ]),
+      problem(error),
+      value
+        ? [
+            value.versions.length > 0 && table(["Version", "Revision", "Value"], value.versions.map(row), ""),
+            value.end ? hint(value.end) : h("div", {}, button("Show older", more)),
+          ]
+        : !error && hint("Loading…"),
     );
   }
 }

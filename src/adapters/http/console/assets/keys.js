@@ -1,10 +1,11 @@
 // The keys, a page at a time, beside the one that is open.
 
+/** @import { Readable } from "./grants.js" */
 /** @import { Range, View } from "./types.js" */
-import { call } from "./api.js";
-import { fromBase64, prefixRange, toHex } from "./bytes.js";
-import { focus, h } from "./dom.js";
+import { fromBase64, toHex } from "./bytes.js";
+import { h } from "./dom.js";
 import { count } from "./format.js";
+import { readableKeys } from "./grants.js";
 import { KeyPanel } from "./key.js";
 import { PrefixFilter, bytesIn } from "./prefix.js";
 import { Live, Pages } from "./state.js";
@@ -16,22 +17,22 @@ const PAGE_KEYS = 25;
 export function keysView() {
   const filter = new PrefixFilter("keys");
   const pages = new Pages();
-  /** @type {Live<Range>} */
+  /** @type {Live<Readable>} */
   const page = new Live();
   /** @type {KeyPanel | undefined} */
   let panel;
+  /** @type {URLSearchParams | undefined} */
+  let followed;
 
   const addressOf = (/** @type {string} */ key) => address("keys", { prefix: toHex(filter.prefix), key: toHex(key) });
-  const goTo = (/** @type {string} */ key) => void (location.hash = addressOf(key));
 
   /** @param {URLSearchParams} query */
   function follow(query) {
-    const key = bytesIn(query, "key");
-    if (!key && !query.has("new")) panel = undefined;
-    else if (panel?.key !== key) {
-      panel = new KeyPanel(key, filter.prefix, goTo);
-      queueMicrotask(() => focus(key ? "#key h2" : "#new-key"));
-    }
+    // A new key has its name before the address has.
+    if (query === followed) return;
+    followed = query;
+    const key = keyIn(query);
+    if (key !== panel?.key) panel = key === undefined ? undefined : new KeyPanel(key, filter.prefix, addressOf);
   }
 
   /** @param {Range} range */
@@ -43,17 +44,19 @@ export function keysView() {
     });
     return [
       table(["Key", "Version", "Revision"], rows, "There are no keys here."),
-      more && hint(`${count(Number(remaining) - kvs.length)} more follow.`),
+      more && hint(remaining ? `${count(Number(remaining) - kvs.length)} more follow.` : "More follow."),
     ];
   }
 
   return {
+    source: page,
+    opened: (query) => keyIn(query) !== undefined && (keyIn(query) ? "#key h2" : "#new-key"),
+    loss: (query) => (query && keyIn(query) === panel?.key ? undefined : panel?.loss()),
     refresh(query) {
       const prefix = filter.follow(query);
       const after = pages.after(prefix);
       follow(query);
-      const request = { ...prefixRange(prefix, after), limit: PAGE_KEYS, keys_only: true };
-      return Promise.all([page.load([prefix, after], () => call("kv/range", request)), panel?.refresh()]);
+      return Promise.all([page.load([prefix, after], () => readableKeys(prefix, after, PAGE_KEYS)), panel?.refresh()]);
     },
     render() {
       const create = () => (location.hash = address("keys", { prefix: toHex(filter.prefix), new: "key" }));
@@ -62,11 +65,19 @@ export function keysView() {
         "keys",
         "Keys",
         [button("New key", create)],
-        filter.render(),
+        filter.render(page.value?.grants),
         loaded(page, list),
         pager(pages, end),
       );
       return [h("div", { class: "split" }, keys, panel?.render())];
     },
   };
+}
+
+/**
+ * @param {URLSearchParams} query
+ * @returns {string | undefined} The key that is open, which is empty for a new one.
+ */
+function keyIn(query) {
+  return bytesIn(query, "key") || (query.has("new") ? "" : undefined);
 }

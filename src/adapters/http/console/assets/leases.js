@@ -1,26 +1,14 @@
 // The leases, with their time and their keys.
 
 /** @import { Lease, View } from "./types.js" */
-import { call } from "./api.js";
+import { act } from "./actions.js";
+import { Code, call, hasCode } from "./api.js";
 import { fromBase64, toHex } from "./bytes.js";
 import { h } from "./dom.js";
-import { count, duration, hexId } from "./format.js";
+import { count, duration, leaseId } from "./format.js";
 import { confirmed } from "./question.js";
-import { Actions, Live, Pages } from "./state.js";
-import {
-  address,
-  button,
-  bytesView,
-  card,
-  code,
-  facts,
-  hint,
-  link,
-  loaded,
-  outcomeOf,
-  pager,
-  table,
-} from "./widgets.js";
+import { Live, Pages } from "./state.js";
+import { address, button, bytesView, card, code, facts, hint, link, loaded, pager, table, unknown } from "./widgets.js";
 
 const PAGE_LEASES = 20;
 const KEYS_SHOWN_MAX = 200;
@@ -30,18 +18,23 @@ export function leasesView() {
   const pages = new Pages();
   /** @type {Live<{leases: Lease[], total: number, end?: string}>} */
   const page = new Live();
-  /** @type {Live<Lease>} */
+  /** @type {Live<Lease & {areKeysDenied?: boolean}>} */
   const chosen = new Live();
-  const actions = new Actions();
 
-  /** @param {Lease} lease */
-  async function revoke({ ID, keys = [] }) {
-    const consequence = `Its keys are deleted with it, and it has ${count(keys.length)} now.`;
-    if (!(await confirmed("Revoke", code(hexId(ID)), consequence))) return;
-    await actions.run(() => call("lease/revoke", { ID }).then(() => `Revoked ${hexId(ID)}.`));
+  /** @param {string} ID */
+  async function revoke(ID) {
+    const id = leaseId(ID);
+    const consequence = () => {
+      const lease = chosen.value;
+      if (!lease || hasEnded(lease)) return undefined;
+      return `Its keys are deleted with it${lease.areKeysDenied ? "" : `, and it has ${count(lease.keys?.length)} now`}.`;
+    };
+    if (!(await confirmed("Revoke", code(id), consequence))) return;
+    const send = () => call("lease/revoke", { ID }).then(() => [`Revoked ${id}.`]);
+    act({ subject: `lease ${id}`, title: [`Revoking ${id}`], send });
   }
 
-  /** @param {Lease} lease */
+  /** @param {Lease & {areKeysDenied?: boolean}} lease */
   function details(lease) {
     if (hasEnded(lease)) return hint("This lease has ended.");
     const keys = lease.keys ?? [];
@@ -54,57 +47,74 @@ export function leasesView() {
         cells: [link(address("keys", { prefix: toHex(key), key: toHex(key) }), bytesView(key))],
       }));
     return [
-      facts({ Left: duration(lease.TTL), TTL: duration(lease.grantedTTL), Keys: count(keys.length) }),
-      table(["Key"], rows, "It has no keys."),
+      facts({
+        Left: duration(lease.TTL),
+        TTL: duration(lease.grantedTTL),
+        Keys: lease.areKeysDenied ? unknown() : count(keys.length),
+      }),
+      table(["Key"], rows, lease.areKeysDenied ? "You may not read all its keys." : "It has no keys."),
       keys.length > rows.length && hint(`${count(keys.length - rows.length)} more are not shown.`),
       h(
         "div",
         {},
-        button("Revoke", () => revoke(lease), { class: "danger" }),
+        button("Revoke", () => revoke(lease.ID), { class: "danger" }),
       ),
     ];
   }
 
   return {
+    source: page,
+    opened: (query) => idIn(query) && "#lease h2",
     refresh(query) {
       const [after, ID] = [pages.after(""), idIn(query)];
-      return Promise.all([
-        page.load([after], () => readPage(after)),
-        ID && chosen.load([ID], () => call("lease/timetolive", { ID, keys: true })),
-      ]);
+      return Promise.all([page.load([after], () => readPage(after)), ID && chosen.load([ID], () => readLease(ID))]);
     },
     render(query) {
       const id = idIn(query);
       const row = (/** @type {Lease} */ { ID, TTL, grantedTTL }) => ({
         key: ID,
         isChosen: ID === id,
-        cells: [link(address("leases", { id: hexId(ID) }), code(hexId(ID))), duration(TTL), duration(grantedTTL)],
+        cells: [leaseLink(ID), duration(TTL), duration(grantedTTL)],
       });
       const list = card(
         "leases",
         "Leases",
         [page.value && hint(`${count(page.value.total)} in all`)],
-        outcomeOf(actions),
         loaded(page, ({ leases }) => table(["Lease", "Left", "TTL"], leases.map(row), "There are no leases here.")),
         pager(pages, page.value?.end),
       );
       const close = button("Close", () => (location.hash = address("leases")));
       return [
-        h("div", { class: "split" }, list, id && card("lease", code(hexId(id)), [close], loaded(chosen, details))),
+        h("div", { class: "split" }, list, id && card("lease", code(leaseId(id)), [close], loaded(chosen, details))),
       ];
     },
   };
 }
 
+/** @param {string} ID */
+export function leaseLink(ID) {
+  return link(address("leases", { id: leaseId(ID) }), code(leaseId(ID)));
+}
+
 /** @param {URLSearchParams} query */
 function idIn(query) {
-  const [, sign, digits] = /^(-?)([0-9a-f]{1,16})$/.exec(query.get("id") ?? "") ?? [];
+  const [, sign, digits] = /^(-?)([0-9a-f]{1,16})$/i.exec(query.get("id") ?? "") ?? [];
   return digits && `${sign}${BigInt(`0x${digits}`)}`;
 }
 
 /** @param {Lease} lease */
-function hasEnded({ TTL, grantedTTL }) {
+export function hasEnded({ TTL, grantedTTL }) {
   return TTL === "-1" && !grantedTTL;
+}
+
+/** @param {string} ID */
+async function readLease(ID) {
+  try {
+    return await call("lease/timetolive", { ID, keys: true });
+  } catch (error) {
+    if (!hasCode(error, Code.denied)) throw error;
+    return { ...(await call("lease/timetolive", { ID })), areKeysDenied: true };
+  }
 }
 
 /** @param {string} after */

@@ -15,15 +15,19 @@ const attempt = new Live();
 
 /** @param {Event} event */
 function submit(event) {
+  if (attempt.isLoading) return;
   const name = submitted(event, "user");
   const password = submitted(event, "password");
   void attempt.load([], async () => {
     setLogin(name, (await call("auth/authenticate", { name, password })).token);
     reload();
   });
+  attempt.error = undefined;
+  redraw();
 }
 
-export function drawLogin() {
+/** @param {boolean} hasUnsavedText */
+export function drawLogin(hasUnsavedText) {
   if (!session.isWanted) {
     if (dialog.open) dialog.close();
     patch(dialog, []);
@@ -37,10 +41,11 @@ export function drawLogin() {
       { class: "stack", onsubmit: submit },
       h("h2", { id: "login-title" }, "Log in to Quorate"),
       hint(user ? "Your login has expired." : "This cluster asks for a login."),
+      hasUnsavedText && h("p", { class: "notice warn" }, `Your unsaved text is kept only if you log in as ${user}.`),
       h("label", {}, "User", h("input", { name: "user", value: user, autocomplete: "username", required: true })),
       h("label", {}, "Password", h("input", password)),
       problem(attempt.error),
-      h("button", { class: "primary" }, "Log in"),
+      h("button", { class: "primary" }, attempt.isLoading ? "Logging in…" : "Log in"),
     ),
   ]);
   if (!dialog.open) dialog.showModal();

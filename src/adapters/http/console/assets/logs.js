@@ -4,15 +4,19 @@
 import { followLogs } from "./api.js";
 import { h } from "./dom.js";
 import { redraw } from "./state.js";
-import { card, hint, problem } from "./widgets.js";
+import { badge, card, hint, problem } from "./widgets.js";
 
 const TAIL_CHARACTERS = 32_768;
 
+/** @typedef {{text: string, problem?: string}} Tail */
+
 export class Logs {
   isOpen = false;
-  #name = "";
-  /** @type {Map<string, {text: string, problem?: string}>} */
+  #name;
+  /** @type {Map<string, Tail>} */
   #tails = new Map();
+  /** @type {[string, Tail][]} What is on the page. It stays as it is while the user reads or selects it. */
+  #shown = [];
   /** @type {Error | undefined} */
   #error;
   /** @type {{placements: string, stop: AbortController} | undefined} */
@@ -20,15 +24,19 @@ export class Logs {
   #frame = 0;
 
   /** @param {string} name */
-  choose(name) {
-    if (name !== this.#name && this.isOpen) this.toggle();
+  constructor(name) {
     this.#name = name;
+  }
+
+  close() {
+    if (this.isOpen) this.toggle();
   }
 
   toggle() {
     this.pause();
     this.isOpen = !this.isOpen;
     this.#tails = new Map();
+    this.#shown = [];
     this.#error = undefined;
   }
 
@@ -42,7 +50,7 @@ export class Logs {
    * @param {Service | undefined} service
    */
   follow(service) {
-    if (!this.isOpen || service?.name !== this.#name || document.hidden) return;
+    if (!this.isOpen || !service || document.hidden) return;
     const placements = JSON.stringify(service.instances?.map(({ id, host }) => [id, host]) ?? []);
     if (this.#stream?.placements === placements) return;
     this.pause();
@@ -72,8 +80,9 @@ export class Logs {
 
   render() {
     if (!this.isOpen) return null;
-    const sorted = [...this.#tails].sort(([a], [b]) => a.localeCompare(b, "en", { numeric: true }));
-    const tails = sorted.map(([title, tail]) =>
+    const isHeld = isBeingRead();
+    if (!isHeld) this.#shown = [...this.#tails].sort(([a], [b]) => a.localeCompare(b, "en", { numeric: true }));
+    const tails = this.#shown.map(([title, tail]) =>
       h(
         "div",
         { key: title, class: "stack" },
@@ -82,6 +91,23 @@ export class Logs {
         tail.text && h("div", { class: "log", tabindex: 0 }, h("pre", {}, tail.text.replaceAll("\r\n", "\n"))),
       ),
     );
-    return card("logs", "Logs", [], problem(this.#error), tails.length ? tails : hint("Nothing has been printed yet."));
+    const held = isHeld && badge("Paused while you select or scroll back");
+    return card(
+      "logs",
+      "Logs",
+      [held],
+      problem(this.#error),
+      tails.length ? tails : hint("No output has arrived yet."),
+    );
   }
+}
+
+/** Whether a log is pressed, scrolled back, or has a part of the selection. */
+function isBeingRead() {
+  const selection = getSelection();
+  const range = selection?.rangeCount && !selection.isCollapsed ? selection.getRangeAt(0) : undefined;
+  // In a reversed column, the end is at zero.
+  return [...document.querySelectorAll("#logs .log")].some(
+    (log) => log.matches(":active") || log.scrollTop < -1 || range?.intersectsNode(log),
+  );
 }

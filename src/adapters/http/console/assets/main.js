@@ -1,14 +1,19 @@
 // Chooses the view from the address, draws it, and keeps it fresh while the tab is seen.
 
+/** @import { Place } from "./navigation.js" */
 /** @import { View } from "./types.js" */
+import { abandonActions, expireNotices, isUnderWay, renderNotices } from "./actions.js";
 import { Cluster } from "./cluster.js";
 import { h, patch } from "./dom.js";
 import { electionsView } from "./elections.js";
+import { duration } from "./format.js";
 import { hostsView } from "./hosts.js";
 import { keysView } from "./keys.js";
 import { leasesView } from "./leases.js";
 import { drawLogin } from "./login.js";
+import { followAddress, place } from "./navigation.js";
 import { overviewView, verdict } from "./overview.js";
+import { drawQuestion, mayDiscard, withdrawQuestion } from "./question.js";
 import { servicesView } from "./services.js";
 import { session, setLogin } from "./session.js";
 import { changes } from "./state.js";
@@ -16,6 +21,8 @@ import { address, button } from "./widgets.js";
 import { znodesView } from "./znodes.js";
 
 const POLL_MS = 2_000;
+/** Ages grow and notices expire while no answer comes. */
+const REDRAW_MS = 1_000;
 
 /** @typedef {{name: string, title: string, open: (cluster: Cluster) => View}} Section */
 
@@ -32,30 +39,75 @@ const SECTIONS = [
 
 const bar = /** @type {HTMLElement} */ (document.getElementById("bar"));
 const main = /** @type {HTMLElement} */ (document.getElementById("view"));
+const notices = /** @type {HTMLElement} */ (document.getElementById("notices"));
 
 let { user } = session;
 let cluster = new Cluster();
-let section = SECTIONS[0];
+let section = sectionAt(place);
 let view = section.open(cluster);
-let query = new URLSearchParams();
 
-function followAddress() {
-  const [, name, search] = /^#\/(\w*)\??(.*)$/.exec(location.hash) ?? [];
-  const wanted = SECTIONS.find((candidate) => candidate.name === name) ?? SECTIONS[0];
-  query = new URLSearchParams(search);
-  // Nothing that one user has read may be left for the next.
+/** @param {Place} target */
+function sectionAt(target) {
+  return SECTIONS.find(({ name }) => name === target.section) ?? SECTIONS[0];
+}
+
+function chooseView() {
+  // Nothing that one user has read or asked for may be left for the next.
   const isOtherUser = user !== session.user;
-  if (isOtherUser) [user, cluster] = [session.user, new Cluster()];
-  if (!isOtherUser && wanted === section) return;
-  view.pause?.();
+  if (isOtherUser) {
+    [user, cluster] = [session.user, new Cluster()];
+    abandonActions();
+    withdrawQuestion();
+  }
+  if (!isOtherUser && sectionAt(place) === section) return;
+  view.close?.();
   main.replaceChildren();
-  section = wanted;
+  section = sectionAt(place);
   view = section.open(cluster);
 }
 
-function logOut() {
+/** What the end of the page or of the login would lose. */
+function loss() {
+  return (
+    view.loss?.() ?? (isUnderWay() ? "An action has had no answer yet. Those after it will not be sent." : undefined)
+  );
+}
+
+async function logOut() {
+  if (!(await mayDiscard(loss))) return;
   setLogin("", "");
   void refresh();
+}
+
+function onMove() {
+  const chosenBefore = /** @type {HTMLElement | null} */ (main.querySelector("tr[aria-current] a"));
+  withdrawQuestion();
+  expireNotices();
+  void refresh();
+  const isBackInList = chosenBefore?.isConnected && !view.opened?.(place.query);
+  if (isBackInList) chosenBefore.focus();
+  else showOpened();
+}
+
+/** What a link opens is at the top of the page, however far down the link is. */
+function showOpened() {
+  scrollTo(0, 0);
+  const selector = view.opened?.(place.query);
+  if (selector) /** @type {HTMLElement | null} */ (main.querySelector(selector))?.focus({ preventScroll: true });
+}
+
+/** @param {MouseEvent} event */
+function onClick(event) {
+  const isPlain = !(event.ctrlKey || event.metaKey || event.shiftKey || event.altKey);
+  if (!isPlain || /** @type {Element} */ (event.target).closest("a")?.href !== location.href) return;
+  // The browser would report no move, and would wipe the number of the history's entry.
+  event.preventDefault();
+  showOpened();
+}
+
+function age() {
+  const { ageMs } = view.source;
+  return ageMs !== undefined && `Updated ${duration(ageMs / 1000)} ago`;
 }
 
 function draw() {
@@ -69,12 +121,15 @@ function draw() {
     h(
       "div",
       { class: "tools push" },
+      h("span", { id: "age" }, age()),
       h("span", { id: "verdict", role: "status" }, !session.isWanted && verdict(cluster)),
       session.token && [h("span", { id: "user" }, session.user), button("Log out", logOut)],
     ),
   ]);
-  patch(main, session.isWanted && !session.user ? [] : view.render(query));
-  drawLogin();
+  patch(main, session.isWanted && !session.user ? [] : view.render(place.query));
+  patch(notices, renderNotices());
+  drawQuestion();
+  drawLogin(Boolean(view.loss?.()));
 }
 
 function isPolling() {
@@ -82,9 +137,9 @@ function isPolling() {
 }
 
 function refresh() {
-  followAddress();
-  const done = session.isWanted ? undefined : view.refresh(query);
-  if (!cluster.live.value) void sampleCluster();
+  chooseView();
+  const done = session.isWanted ? undefined : view.refresh(place.query);
+  if (!cluster.live.isLoading && (!cluster.live.value || cluster.live.isStale)) void sampleCluster();
   draw();
   return done;
 }
@@ -110,8 +165,11 @@ function poll(round) {
 
 changes.addEventListener("draw", draw);
 changes.addEventListener("reload", refresh);
-addEventListener("hashchange", refresh);
+followAddress((target) => view.loss?.(sectionAt(target) === section ? target.query : undefined), onMove);
+addEventListener("click", onClick);
+addEventListener("beforeunload", (event) => loss() && event.preventDefault());
 document.addEventListener("visibilitychange", () => (document.hidden ? view.pause?.() : refresh()));
 void refresh();
 poll(refresh);
 poll(sampleCluster);
+setInterval(() => document.hidden || draw(), REDRAW_MS);

@@ -5,7 +5,9 @@
 import { chart } from "./chart.js";
 import { h } from "./dom.js";
 import { count, duration, hexId, latency, rounded, size } from "./format.js";
-import { advice, badge, card, code, facts, hint, loaded, table } from "./widgets.js";
+import { advice, badge, card, code, facts, hint, loaded, table, unknown } from "./widgets.js";
+
+const NO_QUOTA = String(2n ** 64n - 1n);
 
 /**
  * @param {Cluster} cluster
@@ -21,6 +23,7 @@ export function overviewView(cluster) {
       chart("Size", cluster.samples, "bytes", size),
     );
   return {
+    source: cluster.live,
     refresh: () => cluster.refresh(),
     render: () => [
       loaded(cluster.live, (overview) =>
@@ -36,9 +39,10 @@ export function overviewView(cluster) {
  * The cluster in a word.
  * @param {Cluster} cluster
  */
-export function verdict({ live: { value, error } }) {
+export function verdict({ live: { value, error, isStale } }) {
   if (error) return badge("No answer", "bad");
   if (!value) return null;
+  if (isStale) return badge("Waiting for an answer", "warn");
   if (value.isPartial) return value.alarms?.length ? badge("Alarm", "bad") : null;
   if (!value.has_quorum) return badge("No quorum", "bad");
   if (value.findings?.some(({ severity }) => severity === "CRITICAL")) return badge("Critical", "bad");
@@ -57,15 +61,19 @@ function findings(all) {
 /** @param {Overview} overview */
 function totals({ members: all = [] }) {
   const answering = all.filter(({ vitals }) => vitals);
-  const vitals = (answering.find(({ role }) => role === "LEADER") ?? answering[0])?.vitals ?? {};
+  const newestFirst = answering.toSorted((a, b) => Number(b.vitals?.revision ?? 0) - Number(a.vitals?.revision ?? 0));
+  const vitals = (answering.find(({ role }) => role === "LEADER") ?? newestFirst[0])?.vitals;
+  const figure = (/** @type {"term" | "revision" | "keys" | "leases" | "znodes"} */ name) =>
+    vitals ? count(vitals[name]) : unknown();
+  const quota = vitals?.quota_bytes ?? NO_QUOTA;
   const figures = facts({
-    "Members up": `${answering.length} of ${all.length}`,
-    Term: count(vitals.term),
-    Revision: count(vitals.revision),
-    Keys: count(vitals.keys),
-    Leases: count(vitals.leases),
-    Znodes: count(vitals.znodes),
-    Quota: vitals.quota_bytes ? size(vitals.quota_bytes) : "none",
+    "Members up": all.length ? `${answering.length} of ${all.length}` : unknown(),
+    Term: figure("term"),
+    Revision: figure("revision"),
+    Keys: figure("keys"),
+    Leases: figure("leases"),
+    Znodes: figure("znodes"),
+    Quota: !vitals ? unknown() : quota === NO_QUOTA ? "none" : size(quota),
   });
   return h("section", { id: "totals", class: "card", "aria-label": "Totals" }, figures);
 }
@@ -74,24 +82,28 @@ function totals({ members: all = [] }) {
  * @param {Overview} overview
  * @param {boolean} isPartial
  */
-function members({ members: all = [], alarms = [] }, isPartial) {
+function members({ members: all = [], alarms = [], has_quorum }, isPartial) {
   const row = (/** @type {MemberOverview} */ { member, role = "UNREACHABLE", lag, vitals }) => {
     const raised = alarms.filter(({ memberID }) => memberID === member.id).map(({ alarm = "" }) => badge(alarm, "bad"));
     const figures = vitals
       ? [
           size(vitals.size_bytes),
-          latency(vitals.sync_micros),
+          vitals.sync_micros ? latency(vitals.sync_micros) : "–",
           duration(Number(vitals.uptime_ms ?? 0) / 1000),
           vitals.release,
         ]
-      : ["–", "–", "–", "–"];
+      : [unknown(), unknown(), unknown(), unknown()];
     const cells = [
       [h("strong", {}, member.name ?? "not started"), h("small", {}, code(hexId(member.id)))],
       badge(role.toLowerCase()),
       [code(member.client_urls?.join(" ")), h("small", {}, member.datacenter)],
-      raised.length ? raised : "none",
+      // Without a quorum, this member may have missed an alarm.
+      raised.length ? raised : isPartial || has_quorum ? "none" : unknown(),
     ];
-    return { key: member.id, cells: isPartial ? cells : [...cells, lag === undefined ? "–" : count(lag), ...figures] };
+    return {
+      key: member.id,
+      cells: isPartial ? cells : [...cells, lag === undefined ? unknown() : count(lag), ...figures],
+    };
   };
   const headings = [
     "Member",
@@ -104,5 +116,10 @@ function members({ members: all = [], alarms = [] }, isPartial) {
   // An alarm can name no member, or one that has left.
   const others = alarms.filter(({ memberID }) => !all.some(({ member }) => member.id === memberID));
   const tools = others.map(({ alarm = "" }) => badge(alarm, "bad"));
-  return card("members", "Members", tools, table(headings, sorted.map(row), "There are no members."));
+  return card(
+    "members",
+    "Members",
+    tools,
+    table(headings, sorted.map(row), "The members are unknown until this one has reached a quorum."),
+  );
 }

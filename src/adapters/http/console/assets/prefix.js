@@ -1,12 +1,13 @@
-// The filter by prefix, which offers a user the prefixes that their roles may read.
+// The filter by prefix.
 
-import { call } from "./api.js";
-import { fromBase64, fromHex, prefixEnd, toHex } from "./bytes.js";
+/** @import { Span } from "./grants.js" */
+import { fromHex, prefixEnd, toHex } from "./bytes.js";
 import { h } from "./dom.js";
 import { BytesField } from "./field.js";
-import { session } from "./session.js";
-import { Live } from "./state.js";
+import { NO_END } from "./grants.js";
 import { address, bytesView, hint, link } from "./widgets.js";
+
+const GRANTS_SHOWN_MAX = 20;
 
 /**
  * Bytes travel in the address as hex.
@@ -20,8 +21,6 @@ export function bytesIn(query, name) {
 export class PrefixFilter {
   prefix = "";
   #field = new BytesField("prefix", "Prefix", "");
-  /** @type {Live<string[]>} */
-  #granted = new Live();
 
   /** @param {string} section */
   constructor(section) {
@@ -33,7 +32,6 @@ export class PrefixFilter {
     const prefix = bytesIn(query, "prefix");
     if (prefix !== this.prefix) this.#field = new BytesField("prefix", "Prefix", prefix);
     this.prefix = prefix;
-    if (session.token && !this.#granted.value) void this.#granted.load([], grantedPrefixes);
     return prefix;
   }
 
@@ -42,29 +40,28 @@ export class PrefixFilter {
     return address(this.section, { prefix: toHex(prefix) });
   }
 
-  render() {
+  /** @param {Span} grant */
+  #grant({ start, end }) {
+    if (end === `${start}\0`) return [link(address("keys", { key: toHex(start) }), bytesView(start))];
+    if (end === prefixEnd(start)) return ["all under ", link(this.#address(start), bytesView(start))];
+    return ["from ", bytesView(start), ...(end === NO_END ? [" on"] : [" up to ", bytesView(end)])];
+  }
+
+  /** @param {Span[]} [grants] Those of the user, if they leave keys out of the list. */
+  render(grants) {
     const onsubmit = () => {
       const prefix = this.#field.read();
       if (prefix !== null) location.hash = this.#address(prefix);
     };
-    const offers = (this.#granted.value ?? []).flatMap((prefix) => [
-      " ",
-      link(this.#address(prefix), bytesView(prefix)),
-    ]);
+    const shown = grants?.slice(0, GRANTS_SHOWN_MAX) ?? [];
     return [
       h("form", { class: "row", role: "search", onsubmit }, this.#field.render(), h("button", {}, "Filter")),
-      offers.length > 0 && hint("You may read:", offers),
+      grants &&
+        hint(
+          "This lists only what you may read: ",
+          shown.flatMap((grant, index) => [index > 0 && "; ", ...this.#grant(grant)]),
+          grants.length > shown.length && `; and ${grants.length - shown.length} more`,
+        ),
     ];
   }
-}
-
-async function grantedPrefixes() {
-  const { roles = [] } = await call("auth/user/get", { name: session.user });
-  if (roles.includes("root")) return [];
-  const answers = await Promise.all(roles.map((role) => call("auth/role/get", { role })));
-  const prefixes = answers
-    .flatMap(({ perm = [] }) => perm)
-    .filter((grant) => grant.permType !== "WRITE" && fromBase64(grant.range_end) === prefixEnd(fromBase64(grant.key)))
-    .map((grant) => fromBase64(grant.key));
-  return [...new Set(prefixes)].sort();
 }

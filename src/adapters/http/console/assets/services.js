@@ -1,141 +1,98 @@
-// The services, and the instances and actions of the one that is open.
+// The services, below the one that is open.
 
-/** @import { Instance, Service, Services, View } from "./types.js" */
-import { call } from "./api.js";
-import { h, submitted } from "./dom.js";
-import { Logs } from "./logs.js";
+/** @import { Service, Services, View } from "./types.js" */
+import { act } from "./actions.js";
+import { Code, call, hasCode } from "./api.js";
+import { fromBase64 } from "./bytes.js";
+import { h } from "./dom.js";
+import { readableKeys } from "./grants.js";
 import { confirmed } from "./question.js";
-import { Actions, Live, reload } from "./state.js";
-import { address, badge, button, card, code, link, loaded, outcomeOf, table } from "./widgets.js";
+import { ServicePanel, wantedOf } from "./service.js";
+import { Live } from "./state.js";
+import { address, badge, button, card, code, hint, link, loaded, table, unknown } from "./widgets.js";
 
-/** Each action, with what to warn of first. */
-const CONTROLS = {
-  Start: "",
-  Pause: "Its instances leave the registry, and do no work until it is started.",
-  Restart: "Its instances are replaced, a few at a time.",
-  Stop: "All its instances stop.",
-  Remove: "Its spec is deleted. It has to be stopped first.",
-};
+const HEADINGS = ["Service", "State", "Desired", "Healthy", "Running", "Pending", "Version"];
+const SPECS = "/quorate/services/";
+/** A user who may not list the services costs a request for each. */
+const GRANTED_SERVICES_MAX = 50;
 
 /** @returns {View} */
 export function servicesView() {
-  /** @type {Live<Services>} */
+  /** @type {Live<Services & {caveat?: string}>} */
   const all = new Live();
-  /** @type {Live<Services>} */
-  const chosen = new Live();
-  const actions = new Actions();
-  const logs = new Logs();
-  let opened = "";
-
-  /**
-   * @param {string} verb
-   * @param {string} name
-   * @param {string} warning
-   * @param {number} [instances]
-   */
-  async function control(verb, name, warning, instances) {
-    if (warning && !(await confirmed(verb, code(name), warning))) return;
-    const action = verb.toLowerCase();
-    await actions.run(async () => {
-      await call("service/control", { name, action, instances });
-      if (action !== "remove") return `Asked ${name} to ${action}${instances === undefined ? "" : ` to ${instances}`}.`;
-      location.hash = address("services");
-      return `Removed ${name}.`;
-    });
-  }
+  /** @type {ServicePanel | undefined} */
+  let panel;
 
   /** @param {boolean} unlock */
   async function setLock(unlock) {
-    if (!unlock && !(await confirmed("Lock", "all services", "Nothing starts or restarts until they are unlocked.")))
-      return;
-    await actions.run(() => call("service/lock", { unlock }).then(() => (unlock ? "Unlocked." : "")));
-  }
-
-  /** @param {Service} service */
-  function details({ name, wanted = 0, notes = [], instances = [] }) {
-    const scale = (/** @type {Event} */ event) => {
-      const target = Number(submitted(event, "instances"));
-      return control("Scale", name, target < wanted ? `It goes from ${wanted} instances to ${target}.` : "", target);
-    };
-    const number = { id: "instances", name: "instances", type: "number", min: 0, required: true, placeholder: wanted };
-    const buttons = Object.entries(CONTROLS).map(([verb, warning]) =>
-      button(verb, () => control(verb, name, warning), { class: verb === "Remove" && "danger" }),
-    );
-    const scaler = h(
-      "form",
-      { key: name, class: "tools push", onsubmit: scale },
-      h("label", { for: "instances" }, "Instances"),
-      h("input", number),
-      h("button", {}, "Scale"),
-    );
-    const headings = ["Instance", "State", "Health", "Host", "Address", "PID", "Crashes", "Version", "Note"];
-    return [
-      h("div", { class: "tools" }, buttons, scaler),
-      h(
-        "div",
-        { class: "stack" },
-        notes.map((note) => h("p", { class: "notice warn" }, note)),
-      ),
-      table(headings, instances.map(instanceRow), "It has no instances."),
-    ];
+    const consequence = () => !all.value?.locked && "Nothing starts or restarts until they are unlocked.";
+    if (!unlock && !(await confirmed("Lock", "all services", consequence))) return;
+    act({
+      subject: "service lock",
+      title: [unlock ? "Unlocking the services" : "Locking the services"],
+      send: () => call("service/lock", { unlock }).then(() => [`${unlock ? "Unlocked" : "Locked"} the services.`]),
+    });
   }
 
   return {
-    async refresh(query) {
-      const name = query.get("name") ?? "";
-      // What came of an action on one service must not be read as news of the next.
-      if (name && name !== opened) actions.outcome = "";
-      opened = name;
-      logs.choose(name);
-      await Promise.all([
-        all.load([], () => call("service/status")),
-        name && chosen.load([name], () => call("service/status", { name })),
-      ]);
-      logs.follow(chosen.value?.services?.[0]);
-    },
-    pause: () => logs.pause(),
-    render(query) {
+    source: all,
+    opened: (query) => query.get("name") && "#service h2",
+    refresh(query) {
       const name = query.get("name");
+      if (name !== panel?.name) {
+        panel?.logs.close();
+        panel = name ? new ServicePanel(name) : undefined;
+      }
+      return Promise.all([all.load([], readServices), panel?.refresh()]);
+    },
+    pause: () => panel?.logs.pause(),
+    close: () => panel?.logs.close(),
+    render() {
       const isLocked = Boolean(all.value?.locked);
-      const headings = ["Service", "State", "Desired", "Healthy", "Running", "Pending", "Version"];
       const list = card(
         "services",
         "Services",
         [all.value && button(isLocked ? "Unlock" : "Lock", () => setLock(isLocked))],
         isLocked && h("p", { class: "notice warn" }, "Services are locked: nothing starts or restarts."),
-        loaded(all, ({ services = [] }) => {
-          const rows = services.map((service) => ({ ...serviceRow(service), isChosen: service.name === name }));
-          return table(headings, rows, "There are no services. Add one with “quorate service apply”.");
+        loaded(all, ({ services = [], caveat }) => {
+          const rows = services.map((service) => ({ ...serviceRow(service), isChosen: service.name === panel?.name }));
+          return [
+            caveat && hint(caveat),
+            table(HEADINGS, rows, "There are no services. Add one with “quorate service apply”."),
+          ];
         }),
       );
-      if (!name) return [list, outcomeOf(actions)];
-      const toggleLogs = () => {
-        logs.toggle();
-        reload();
-      };
-      const tools = [
-        button("Logs", toggleLogs, { "aria-pressed": String(logs.isOpen) }),
-        button("Close", () => (location.hash = address("services"))),
-      ];
-      const body = loaded(chosen, ({ services = [] }) => services.flatMap(details));
-      return [list, card("service", name, tools, outcomeOf(actions), body), logs.render()];
+      return [...(panel?.render() ?? []), list];
     },
   };
 }
 
-/** @param {Service} service */
-function serviceRow({ name, state, desired, healthy = 0, wanted = 0, running = 0, pending = 0, version }) {
-  const title = link(address("services", { name }), name);
-  return {
-    key: name,
-    cells: [title, badge(state), desired, `${healthy} of ${wanted}`, running, pending, code(version)],
-  };
+async function readServices() {
+  try {
+    return await call("service/status");
+  } catch (error) {
+    if (!hasCode(error, Code.denied)) throw error;
+    const { kvs = [], more } = await readableKeys(SPECS, "", GRANTED_SERVICES_MAX);
+    if (!kvs.length) throw error;
+    const names = kvs.map(({ key }) => fromBase64(key).slice(SPECS.length));
+    const answers = await Promise.all(names.map((name) => call("service/status", { name })));
+    return {
+      services: answers.flatMap(({ services = [] }) => services),
+      locked: answers[0]?.locked,
+      caveat: `This lists only ${more ? `the first ${names.length} of ` : ""}the services that you may read.`,
+    };
+  }
 }
 
-/** @param {Instance} instance */
-function instanceRow({ id = 0, state, healthy, host, address: where, pid, crashes = 0, version, token, note }) {
-  const health = healthy ? badge("healthy") : "–";
-  // While it moves, an instance is on two hosts.
-  const key = `${id} ${host} ${token}`;
-  return { key, cells: [id, badge(state), health, host, code(where), pid, crashes, code(version), note] };
+/** @param {Service} service */
+function serviceRow(service) {
+  const { name, state, desired, healthy = 0, running = 0, pending = 0, version } = service;
+  const wanted = wantedOf(service);
+  const ifKnown = (/** @type {string | number | undefined} */ value) => (wanted === undefined ? unknown() : value);
+  const title = link(address("services", { name }), name);
+  const health = [`${healthy} of `, ifKnown(wanted)];
+  return {
+    key: name,
+    cells: [title, badge(state), ifKnown(desired), health, running, ifKnown(pending), code(version)],
+  };
 }

@@ -1,6 +1,9 @@
-// What views remember between drawings: answers, pages and the outcome of actions.
+// What views remember between drawings: answers and pages.
 
 import { Code, hasCode } from "./api.js";
+
+/** One refresh and a slow answer fit in this. A member that lacks a quorum takes two seconds over the overview. */
+const FRESH_MS = 5_000;
 
 /** Tells the page of changes, without its parts having to know it. */
 export const changes = new EventTarget();
@@ -14,7 +17,7 @@ export function reload() {
 }
 
 /** @param {unknown} thrown */
-function asError(thrown) {
+export function asError(thrown) {
   return thrown instanceof Error ? thrown : new Error(String(thrown));
 }
 
@@ -30,6 +33,42 @@ export class Live {
   #subject = "";
   #asked = 0;
   #answered = 0;
+  /** When the value came, by both clocks: one can be set back, and the other can stop while the computer sleeps. */
+  #time = { wall: 0, steady: 0 };
+
+  /** How old the value is, if there is one. */
+  get ageMs() {
+    if (this.value === undefined) return undefined;
+    return Math.max(Date.now() - this.#time.wall, performance.now() - this.#time.steady);
+  }
+
+  /** Whether there is a value that can no longer be taken for the present. */
+  get isStale() {
+    const { ageMs } = this;
+    return ageMs !== undefined && (ageMs > FRESH_MS || this.error !== undefined);
+  }
+
+  get isLoading() {
+    return this.#answered < this.#asked;
+  }
+
+  /**
+   * Takes what a write has left. Answers that are on their way may be from before it, and are dropped.
+   * @param {unknown[]} subject
+   * @param {T} value
+   */
+  set(subject, value) {
+    this.#subject = JSON.stringify(subject);
+    this.#answered = this.#asked;
+    this.error = undefined;
+    this.#keep(value);
+  }
+
+  /** @param {T | undefined} value */
+  #keep(value) {
+    this.value = value;
+    this.#time = { wall: Date.now(), steady: performance.now() };
+  }
 
   /**
    * @param {unknown[]} subject What is asked about. An answer about anything else is dropped at once.
@@ -51,7 +90,7 @@ export class Live {
     this.error = outcome.error;
     // Through an outage, the last answer is better than none.
     const isVoid = hasCode(outcome.error, Code.denied) || hasCode(outcome.error, Code.notFound);
-    if (!outcome.error || isVoid) this.value = outcome.value;
+    if (!outcome.error || isVoid) this.#keep(outcome.value);
     redraw();
   }
 }
@@ -70,27 +109,5 @@ export class Pages {
     if (subject !== this.#subject) this.ends = [];
     this.#subject = subject;
     return this.ends.at(-1) ?? "";
-  }
-}
-
-/** Runs the user's changes one at a time, and keeps what came of the last. */
-export class Actions {
-  isBusy = false;
-  /** @type {string | Error} */
-  outcome = "";
-
-  /** @param {() => Promise<string>} action Gives the words for its success. */
-  async run(action) {
-    if (this.isBusy) return;
-    this.isBusy = true;
-    this.outcome = "";
-    redraw();
-    this.outcome = await action().catch((thrown) =>
-      hasCode(thrown, Code.unavailable)
-        ? new Error(`The change may or may not have been made: ${asError(thrown).message}`)
-        : asError(thrown),
-    );
-    this.isBusy = false;
-    reload();
   }
 }

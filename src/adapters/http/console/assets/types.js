@@ -22,12 +22,12 @@
  * @typedef {{services?: Service[], locked?: boolean}} Services
  * @typedef {{name: string, state: string, datacenter?: string, address?: string, instances?: number, cpu?: number,
  *   cpu_used?: number, memory?: string, memory_used?: string, labels?: Record<string, string>,
- *   unenforced?: string}} Host
+ *   unenforced?: string, has_agent?: boolean}} Host
  * @typedef {{instance?: number, host?: string, text?: string, problem?: string}} LogPiece
  * @typedef {{permissions?: number, scheme?: string, id?: string}} Acl
  * @typedef {{path: string, data?: string, acl?: Acl[], czxid?: string, mzxid?: string, pzxid?: string,
  *   ctime_ms?: string, mtime_ms?: string, version?: number, acl_version?: number, children?: number, owner?: string,
- *   container?: boolean, ttl_ms?: string}} Znode
+ *   creations?: number, container?: boolean, ttl_ms?: string}} Znode
  * @typedef {{znode?: Znode, below?: Znode[], more?: boolean}} Znodes
  */
 
@@ -39,6 +39,7 @@
  *   "cluster/member/list": {members?: {ID: string, name?: string, clientURLs?: string[], isLearner?: boolean}[]},
  *   "cluster/overview": Overview,
  *   "host/drain": unknown,
+ *   "host/forget": unknown,
  *   "host/list": {hosts?: Host[]},
  *   "kv/range": Range,
  *   "kv/txn": {succeeded?: boolean, header: Header},
@@ -56,9 +57,14 @@
 /**
  * One section of the console. It lives until another is chosen, or the user changes.
  * @typedef {object} View
+ * @property {{ageMs: number | undefined}} source The answer that it mainly shows.
  * @property {(query: URLSearchParams) => Promise<unknown>} refresh
  * @property {(query: URLSearchParams) => import("./dom.js").Child[]} render
  * @property {() => void} [pause] Ends whatever goes on between refreshes.
+ * @property {() => void} [close] Ends that for good.
+ * @property {(query: URLSearchParams) => string | false | null | undefined} [opened] Selects what takes the focus.
+ * @property {(query?: URLSearchParams) => string | undefined} [loss] What a move to the query would lose, or one out of
+ *   the section.
  */
 
 export {};

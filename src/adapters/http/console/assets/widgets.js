@@ -1,12 +1,15 @@
 // The parts that views share.
 
 /** @import { Attributes, Child } from "./dom.js" */
-/** @import { Actions, Live, Pages } from "./state.js" */
+/** @import { Live, Pages } from "./state.js" */
 import { ApiError, Code, hasCode } from "./api.js";
 import { toHex, toText } from "./bytes.js";
 import { h } from "./dom.js";
-import { size } from "./format.js";
+import { duration, size } from "./format.js";
 import { reload } from "./state.js";
+
+/** A table with more columns than this becomes a list where it has little room. */
+const NARROW_COLUMNS_MAX = 3;
 
 const TONES = Object.entries({
   good: ["leader", "running", "ready", "healthy"],
@@ -48,7 +51,7 @@ export function button(label, onclick, attributes = {}) {
  */
 export function card(id, title, tools, ...content) {
   const head = h("div", { class: "head" }, h("h2", { tabindex: -1 }, title), h("div", { class: "tools" }, tools));
-  return h("section", { id, class: "card" }, head, ...content);
+  return h("section", { key: id, id, class: "card" }, head, ...content);
 }
 
 /**
@@ -67,10 +70,15 @@ export function table(headings, rows, whenEmpty) {
     h(
       "tr",
       { key, "aria-current": isChosen && "true" },
-      cells.map((cell) => h("td", {}, cell)),
+      cells.map((cell, column) => h("td", { "data-heading": headings[column] }, cell)),
     ),
   );
-  return h("div", { class: "scroll" }, h("table", {}, h("thead", {}, head), h("tbody", {}, body)));
+  const isWide = headings.length > NARROW_COLUMNS_MAX;
+  return h(
+    "div",
+    { class: "scroll" },
+    h("table", { class: isWide && "wide" }, h("thead", {}, head), h("tbody", {}, body)),
+  );
 }
 
 /** @param {Record<string, Child>} entries */
@@ -82,6 +90,11 @@ export function facts(entries) {
 /** @param {...(Child | Child[])} content */
 export function hint(...content) {
   return h("p", { class: "hint" }, ...content);
+}
+
+/** Stands where a value would, if it were known. */
+export function unknown() {
+  return h("span", { class: "unknown" }, "unknown");
 }
 
 /** @param {Child} content */
@@ -120,29 +133,27 @@ export function bytesView(bytes, { multiline = false, charactersMax = multiline 
   );
 }
 
-/** @param {Error | undefined} error */
-export function problem(error) {
-  if (!error) return null;
-  let message = error instanceof ApiError ? `Error: ${error.message}` : error.message;
-  if (hasCode(error, Code.denied)) message = "Permission denied: this user's roles do not allow it.";
-  return h("p", { class: "notice bad", role: "alert" }, message);
+/** @param {Error} error */
+export function reason(error) {
+  if (hasCode(error, Code.denied)) return "Permission denied: this user's roles do not allow it.";
+  return error instanceof ApiError ? `Error: ${error.message}` : error.message;
 }
 
-/** @param {Actions} actions */
-export function outcomeOf({ outcome }) {
-  if (outcome instanceof Error) return problem(outcome);
-  return outcome && h("p", { class: "notice good", role: "status" }, outcome);
+/** @param {Error | undefined} error */
+export function problem(error) {
+  return error && h("p", { class: "notice bad", role: "alert" }, reason(error));
 }
 
 /**
- * An answer, below the error of the last attempt to renew it.
+ * An answer, below the error of the last attempt to renew it, and below its age if it is old.
  * @template T
  * @param {Live<T>} live
  * @param {(value: T) => Child | Child[]} render
  */
-export function loaded({ value, error }, render) {
+export function loaded({ value, error, isStale, ageMs = 0 }, render) {
   const content = value === undefined ? !error && hint("Loading…") : render(value);
-  return h("div", { class: `stack${error ? " stale" : ""}` }, problem(error), content);
+  const age = isStale && h("p", { class: "notice warn" }, `This is how it was ${duration(ageMs / 1000)} ago.`);
+  return h("div", { class: `stack${isStale ? " stale" : ""}` }, problem(error), age, content);
 }
 
 /**

@@ -18,6 +18,7 @@ export function znodesView() {
   /** @type {Live<Znodes>} */
   const page = new Live();
   return {
+    source: page,
     refresh(query) {
       const path = query.get("path") || "/";
       const after = pages.after(path);
@@ -51,7 +52,14 @@ export function znodesView() {
         ),
         pager(pages, more && below.at(-1)?.path),
       );
-      return [h("div", { class: "split" }, children, znode && details(znode))];
+      return [
+        h(
+          "div",
+          { class: "split" },
+          children,
+          znode && h("div", { class: `stack${page.isStale ? " stale" : ""}` }, details(znode)),
+        ),
+      ];
     },
   };
 }
@@ -86,6 +94,14 @@ function kindOf({ owner, container, ttl_ms }) {
   return ttl_ms ? `TTL of ${duration(Number(ttl_ms) / 1000)}` : "persistent";
 }
 
+/**
+ * Each creation of a child counts, and each deletion, in 32 bits.
+ * @param {Znode} znode
+ */
+function childVersion({ creations = 0, children = 0 }) {
+  return (2 * creations - children) | 0;
+}
+
 /** @param {Znode} child */
 function childRow(child) {
   const name = child.path.slice(child.path.lastIndexOf("/") + 1);
@@ -114,9 +130,8 @@ function details(znode) {
       ...(znode.owner ? { Session: hex(znode.owner) } : {}),
       Size: size(data.length),
       Children: count(znode.children),
-      Version: count(znode.version),
-      "ACL version": count(znode.acl_version),
     }),
+    facts({ dataVersion: znode.version ?? 0, cversion: childVersion(znode), aclVersion: znode.acl_version ?? 0 }),
     facts({ czxid: hex(znode.czxid), mzxid: hex(znode.mzxid), pzxid: hex(znode.pzxid) }),
     facts({ Created: moment(znode.ctime_ms), Changed: moment(znode.mtime_ms) }),
     h("h3", {}, "ACL"),
