@@ -1,4 +1,4 @@
-//! The web console in headless Chromium. `console.py` has the steps.
+//! The web console in headless Chromium. `console.py` runs the steps.
 
 use std::time::Duration;
 
