@@ -35,6 +35,7 @@ STEPS = [
     services.check_scale_takes_only_counts,
     services.check_actions_in_order,
     services.check_outdated_questions,
+    services.check_lost_instance,
     services.check_log_selection,
     hosts.check_hosts,
     hosts.check_hosts_without_agents,

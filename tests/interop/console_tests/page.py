@@ -72,6 +72,8 @@ class Page:
         return reply["result"].get("value")
 
     def load(self, method, **params):
+        # The browser would ask before leaving an action that has no answer yet.
+        self.lists("#notices .notice:not(.good, .warn, .bad)", [])
         self.await_event("Page.loadEventFired", lambda: self.send(method, **params))
 
     def await_event(self, method, cause):

@@ -37,12 +37,12 @@ def check_edits(page, api):
     page.lists("#current", ["mine, still"])
     equal((api.value("/app/new"), api.get("/app/new").get("lease")), (b"mine, still", str(lease)))
 
-    with page.relay.holding_requests("kv/range") as reads:
-        reads.await_request()
+    with page.relay.holding_requests("kv/txn") as deletions:
         page.click("#key button", "Delete")
-        api.put("/app/new", "rescued")
         page.confirm("Delete")
-        page.shows("[role=alert]", "Deleting", "Nothing was written")
+        deletions.await_request()
+        api.put("/app/new", "rescued")
+    page.shows("[role=alert]", "Deleting", "Nothing was written")
     page.lists("#current", ["rescued"])
     page.click("#key button", "Delete")
     page.press("Escape")

@@ -4,6 +4,17 @@ from ..expect import equal, until
 from .samples import MARKUP
 
 
+def scale_up(page, api, name, count):
+    def has_scaled():
+        # A step up needs no question, unless a busy machine has let the page grow old.
+        if page.texts("#question[open]"):
+            page.confirm("Scale")
+        return api.service(name)["wanted"] == count
+
+    page.click("#service button", "Scale")
+    until(f"{count} instances", has_scaled)
+
+
 def check_services(page, api):
     def act(verb, is_confirmed=True):
         page.click("#service button", verb)
@@ -18,16 +29,7 @@ def check_services(page, api):
     page.click("#services td a", "web")
     page.shows("#service tbody tr", "running", str(api.service("web")["instances"][0]["pid"]))
     page.type("#instances", "2")
-    page.click("#service button", "Scale")
-
-    def has_scaled():
-        # A step up needs no question, unless a busy machine has let the page grow old.
-        if page.texts("#question[open] p") == ["Any instances beyond 2 stop."]:
-            page.press("Tab")
-            page.press("Enter")
-        return api.service("web")["wanted"] == 2
-
-    until("two instances", has_scaled)
+    scale_up(page, api, "web", 2)
     page.click("#service button", "Logs")
     page.lists("#logs pre", [MARKUP + "\n\\u{1b}[2J\n"] * 2)
     page.screenshot("services")
@@ -82,6 +84,16 @@ def check_scale_takes_only_counts(page, api):
         sent.await_request()
     equal([request["instances"] for request in sent.requests], [3])
     page.says("scale to 3")
+
+    # While the page still shows 3, a step down from 9 would look like one up.
+    page.shows("#instances[placeholder='3']")
+    with page.relay.holding_requests("service/status"):
+        page.type("#instances", "9")
+        scale_up(page, api, "counted", 9)
+        page.type("#instances", "5")
+        page.press("Enter")
+        page.shows("#question[open]", "beyond 5")
+        page.confirm("Cancel")
     api.remove("counted")
 
 
@@ -140,6 +152,15 @@ def check_outdated_questions(page, api):
     api.remove("two")
 
 
+def check_lost_instance(page, _api):
+    """An instance whose host had gone showed 0 crashes."""
+    instance = {"host": "gone", "state": "lost", "version": "abc"}
+    service = {"name": "far", "desired": "run", "state": "unhealthy", "wanted": 1, "instances": [instance]}
+    with page.relay.answering("service/status", {"services": [service]}):
+        page.visit("services", name="far")
+        page.lists("#service td", ["0", "lost", "unknown", "gone", "unknown", "unknown", "unknown", "abc", ""])
+
+
 def check_log_selection(page, api):
     """The next line undid a selection. The lines are long, so that the start of the log is cut off as well."""
     script = 'i=0; while :; do i=$((i + 1)); printf "line %d %01500d\\n" $i 0; /bin/sleep 0.05; done'
@@ -147,12 +168,12 @@ def check_log_selection(page, api):
     api.await_state("chatty", "running")
     page.visit("services", name="chatty")
     page.click("#service button", "Logs")
-    page.shows("#logs pre", "line")
+    page.shows("#logs pre", "line", " 000")
     select = """() => {
       const text = document.querySelector("#logs pre").firstChild;
-      const start = text.data.lastIndexOf("line");
+      const {index: start, 1: number} = [...text.data.matchAll(/line (\\d+) /g)].at(-1);
       getSelection().setBaseAndExtent(text, start, text, start + 4);
-      return text.data.slice(start).split(" ")[1];
+      return number;
     }"""
     line = page.run(select)
     requests = {

@@ -191,16 +191,16 @@ export class KeyPanel {
   /** @param {Draft} draft */
   #editor(draft) {
     const isSaving = isUnderWay(this.#subject);
+    const lease = draft.lease
+      ? hint("It keeps the lease ", leaseLink(draft.lease), ".")
+      : hint("It has no lease, and will not expire.");
     const whileSaving = { "aria-disabled": isSaving && "true" };
     return h(
       "form",
       { class: "stack", onsubmit: () => this.#save(draft) },
       draft.name?.render(),
       draft.value.render(),
-      draft.lease
-        ? hint("It keeps the lease ", leaseLink(draft.lease), ".")
-        : hint("It has no lease, and will not expire."),
-      this.#conflict(draft),
+      this.#conflict(draft) ?? lease,
       h(
         "div",
         { class: "tools" },

@@ -24,7 +24,8 @@ export let place = readAddress();
  * @param {() => void} onMove
  */
 export function followAddress(lossAt, onMove) {
-  addEventListener("hashchange", async () => {
+  // Unlike `hashchange`, this comes at once, and also for a move between two entries with one address.
+  addEventListener("popstate", async () => {
     entry = history.state?.entry ?? entry + 1;
     history.replaceState({ entry }, "");
     if (entry === shownEntry && isShown(readAddress())) return isAsking ? withdrawQuestion() : undefined;

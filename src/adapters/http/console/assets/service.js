@@ -28,6 +28,8 @@ const HEADINGS = ["Instance", "State", "Health", "Host", "Address", "PID", "Cras
 export class ServicePanel {
   /** @type {Live<Services>} */
   #status = new Live();
+  /** How many actions have been answered, in all and before the status was asked for. */
+  #answers = { all: 0, seen: 0 };
   #scaleForm = new ScaleForm((count) => this.#scale(count));
 
   /** @param {string} name */
@@ -42,7 +44,9 @@ export class ServicePanel {
   }
 
   async refresh() {
+    const { all } = this.#answers;
     await this.#status.load([], () => call("service/status", { name: this.name }));
+    this.#answers.seen = Math.max(this.#answers.seen, all);
     this.logs.follow(this.#service);
   }
 
@@ -56,10 +60,11 @@ export class ServicePanel {
   async #scale(count) {
     const wanted = () => this.#service && wantedOf(this.#service);
     // The count on the page may not be the service's, and then a step up could be one down.
-    const isInDoubt = () => wanted() === undefined || this.#status.isStale || isUnderWay(this.subject);
+    const isBehind = () => isUnderWay(this.subject) || this.#answers.seen < this.#answers.all;
+    const isInDoubt = () => wanted() === undefined || this.#status.isStale || isBehind();
     const consequence = () =>
       this.#service &&
-      (isInDoubt() ? `Any instances beyond ${count} stop.` : `It goes from ${wanted()} instances to ${count}.`);
+      (isInDoubt() ? `Any instances beyond ${count} stop.` : `Its instances go from ${wanted()} to ${count}.`);
     const mayShrink = isInDoubt() || count < (wanted() ?? 0);
     if (mayShrink && !(await confirmed("Scale", code(this.name), consequence))) return false;
     this.#send("scale", "Scaling", count);
@@ -78,7 +83,7 @@ export class ServicePanel {
     const isEmpty = () => !this.#service?.instances?.length;
     const hadInstances = !isEmpty();
     const send = async () => {
-      await call("service/control", { name, action, instances });
+      await call("service/control", { name, action, instances }).finally(() => this.#answers.all++);
       if (action !== "remove") return [`Asked ${name} to ${action}${target}.`];
       replaceAddress(origin, address("services"));
       return [`Removed ${name}.`];
