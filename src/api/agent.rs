@@ -4,22 +4,27 @@ use std::collections::BTreeMap;
 use std::net::IpAddr;
 use std::path::PathBuf;
 use std::sync::Arc;
+use std::time::Duration;
 
+use futures_util::FutureExt;
+use futures_util::future::{Either, select};
 use tracing::warn;
 
 use super::client::{ClientBuilder, Error};
-use crate::adapters::host::{Cgroups, LocalMachine, facts};
+use crate::adapters::host::{AgentFolder, Cgroups, LocalMachine, facts};
 use crate::adapters::runtime::Tokio;
 use crate::core::services::records::Host;
 use crate::core::services::spec::Resources;
-use crate::remote::agent::Agent;
+use crate::engine::env::Runtime;
+use crate::remote::agent::{Agent, NameInUse, Surroundings};
 
+const ADDRESS_LOOK_INTERVAL: Duration = Duration::from_secs(2);
 pub const TTL_SECONDS_DEFAULT: u32 = 15;
 
 pub struct AgentConfig {
     pub name: String,
     pub data_dir: PathBuf,
-    /// Without these, they are those of the member that answers, and of the way to it.
+    /// Without these, they are found from the cluster.
     pub datacenter: Option<String>,
     pub address: Option<IpAddr>,
     pub capacity: Resources,
@@ -30,24 +35,71 @@ pub struct AgentConfig {
     pub allows_open_cluster: bool,
 }
 
-/// Waits for the cluster.
-pub async fn prepare(config: AgentConfig, builder: ClientBuilder) -> Result<Agent<Tokio>, Error> {
-    let AgentConfig { name, data_dir, capacity, labels, ttl_seconds, cgroups, .. } = config;
-    let client = builder.clone().build()?.into_remote();
-    if !config.allows_open_cluster && !builder.has_credentials() {
-        client.vet_without_credentials()?;
-    }
-    let unenforced =
-        cgroups.as_ref().err().inspect(|reason| warn!("resources are counted, but not enforced: {reason}")).cloned();
-    let unroutable = |error| Error::Invalid(format!("cannot tell this host's address, so give --address: {error}"));
-    let address =
-        config.address.map_or_else(|| facts::address_towards(&client.servers()[0]).map_err(unroutable), Ok)?;
-    let machine = LocalMachine::open(&data_dir, &name, address, cgroups.ok());
-    let machine = machine.map_err(|error| Error::Invalid(format!("data folder {data_dir:?}: {error}")))?;
+#[derive(Clone)]
+pub struct LocalAgent {
+    pub agent: Agent<Tokio>,
+    /// Unless its address was given.
+    surroundings: Option<Arc<Surroundings>>,
+}
 
-    let stranger = (!config.allows_open_cluster).then(|| builder.anonymous().build()).transpose()?;
-    let answering = client.vet_for_agent(stranger.map(|stranger| stranger.into_remote()).as_ref()).await?;
-    let (agent, datacenter) = (machine.id.clone(), config.datacenter.unwrap_or(answering));
-    let host = Host { agent, datacenter, address, capacity, labels, ttl_seconds, unenforced };
-    Ok(Agent::new(client, name.into(), host, Arc::new(machine)))
+fn address_in(surroundings: &Surroundings) -> IpAddr {
+    facts::address_towards(&surroundings.servers, surroundings.is_reached_from_afar)
+}
+
+impl LocalAgent {
+    /// Waits for the cluster.
+    pub async fn prepare(config: AgentConfig, builder: ClientBuilder) -> Result<Self, Error> {
+        let AgentConfig { name, data_dir, capacity, labels, ttl_seconds, cgroups, .. } = config;
+        let (has_credentials, client) = (builder.has_credentials(), builder.build()?.into_remote());
+        if !config.allows_open_cluster && !has_credentials {
+            client.vet_without_credentials()?;
+        }
+        let unenforced = cgroups
+            .as_ref()
+            .err()
+            .inspect(|reason| warn!("resources are counted, but not enforced: {reason}"))
+            .cloned();
+        let unusable = |error| Error::Invalid(format!("data folder {data_dir:?}: {error}"));
+        let folder = AgentFolder::open(&data_dir, &name).map_err(unusable)?;
+
+        let surroundings = client.insist(|| client.surroundings()).await?;
+        let datacenter = config.datacenter.unwrap_or_else(|| surroundings.datacenter_after(folder.last_datacenter()));
+        folder.note_datacenter(&datacenter).map_err(unusable)?;
+        let (address, key) = (config.address.unwrap_or_else(|| address_in(&surroundings)), folder.key());
+        let host = Host {
+            agent: folder.id.clone(),
+            key: None,
+            datacenter,
+            address,
+            capacity,
+            labels,
+            ttl_seconds,
+            unenforced,
+        };
+        let mut agent =
+            Agent::new(client.clone(), name.into(), host, key, Arc::new(LocalMachine::new(folder, cgroups.ok())));
+        if !config.allows_open_cluster {
+            agent = client.insist(|| agent.clone().vetted(has_credentials)).await?;
+        }
+        Ok(Self { agent, surroundings: config.address.is_none().then(|| surroundings.into()) })
+    }
+
+    pub async fn run(&self) -> NameInUse {
+        match select(self.agent.run().boxed(), self.follow_address().boxed()).await {
+            Either::Left((displaced, _)) | Either::Right((displaced, _)) => displaced,
+        }
+    }
+
+    /// A machine that has lost its address and has no other yet keeps the last.
+    async fn follow_address(&self) -> NameInUse {
+        let Some(surroundings) = &self.surroundings else { return std::future::pending().await };
+        loop {
+            Tokio::sleep(ADDRESS_LOOK_INTERVAL).await;
+            let (last, surroundings) = (self.agent.address(), surroundings.clone());
+            if !facts::has_address(last) || (last.is_loopback() && surroundings.is_reached_from_afar) {
+                let found = Tokio::blocking(move || address_in(&surroundings)).await;
+                self.agent.set_address(if found.is_loopback() { last } else { found });
+            }
+        }
+    }
 }

@@ -1,7 +1,7 @@
 //! A member's ports, with their TLS and their share of the connections.
 
 use std::collections::BTreeSet;
-use std::net::SocketAddr;
+use std::net::ToSocketAddrs;
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -13,9 +13,9 @@ use crate::adapters::http;
 use crate::adapters::listener::{Budget, ListenError, Listeners, Port, Tuning};
 use crate::adapters::peers::{self, Dialing};
 use crate::adapters::tls::{Accepting, Acceptor, CertificateFiles, Connecting, Connector, Identity};
-use crate::adapters::url::Url;
+use crate::adapters::url::{Place, Url};
 use crate::adapters::workers::Spawner;
-use crate::core::dns::Domain;
+use crate::node::{Exposure, dns};
 
 #[derive(Clone, Debug)]
 pub struct NetworkConfig {
@@ -25,7 +25,7 @@ pub struct NetworkConfig {
     pub metrics_urls: Vec<Url>,
     pub zookeeper_urls: Vec<Url>,
     pub peer_urls: Vec<Url>,
-    pub dns: Option<(SocketAddr, Domain)>,
+    pub dns: Option<dns::Config>,
     /// It covers the ports for metrics and for ZooKeeper too.
     pub client_tls: Option<Accepting>,
     pub peer_tls: Option<Accepting>,
@@ -60,6 +60,20 @@ impl NetworkConfig {
         }
     }
 
+    pub(super) fn exposure(&self) -> Exposure {
+        let is_loopback =
+            |place: String| place.to_socket_addrs().is_ok_and(|mut all| all.all(|each| each.ip().is_loopback()));
+        let exposure = |url: &Url| match url.place {
+            Place::Unix(_) => Exposure::Loopback,
+            Place::Tcp { .. } if is_loopback(url.place.to_string()) => Exposure::Loopback,
+            _ if url.tls && self.client_tls.as_ref().is_some_and(|tls| tls.clients.is_some()) => {
+                Exposure::WithCertificate
+            }
+            _ => Exposure::Open,
+        };
+        self.client_urls.iter().chain(&self.client_http_urls).map(exposure).max().unwrap_or_default()
+    }
+
     /// Self-signed ones are left out, since they are renewed unasked.
     pub(super) fn certificates(&self) -> CertificateFiles {
         let shown = self.client_tls.iter().chain(&self.peer_tls).filter_map(|tls| match &tls.identity {
@@ -77,7 +91,7 @@ pub(super) struct Network {
     pub metrics_ports: Vec<Port>,
     pub zookeeper_ports: Vec<Port>,
     pub peer_ports: Vec<Port>,
-    pub dns: Option<(DnsPort, Domain)>,
+    pub dns: Option<DnsPort>,
     pub dialing: Dialing,
     client_tls: Option<Arc<Acceptor>>,
     peer_tls: Option<Arc<Acceptor>>,
@@ -110,11 +124,7 @@ impl Network {
             client_http_ports: bind(&config.client_http_urls)?,
             metrics_ports: bind(&config.metrics_urls)?,
             zookeeper_ports: bind(&config.zookeeper_urls)?,
-            dns: config
-                .dns
-                .clone()
-                .map(|(address, domain)| DnsPort::bind(address).map(|port| (port, domain)))
-                .transpose()?,
+            dns: config.dns.as_ref().map(|dns| DnsPort::bind(dns.address)).transpose()?,
             client_tuning: config.client_tuning,
             peer_tuning: Tuning {
                 opening_timeout: config.peer_read_timeout,

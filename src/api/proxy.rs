@@ -58,12 +58,12 @@ pub async fn serve(config: ProxyConfig, on_ready: impl FnOnce(), stop: impl Futu
     for (ports, listeners, metrics_only) in [(&ports, &clients, false), (&metrics_ports, &monitors, true)] {
         for port in ports {
             let (front, settings) = (front.clone(), settings.clone());
-            listeners.serve(port, move |Arrival { tls, loopback, usage }, request| {
+            listeners.serve(port, move |Arrival { tls, loopback, connection }, request| {
                 http::proxy::handle(
                     front.clone(),
                     settings.clone(),
                     Surface { tls, loopback, metrics_only },
-                    usage,
+                    connection.usage.clone(),
                     request,
                 )
             })?;

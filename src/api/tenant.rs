@@ -68,7 +68,10 @@ impl Tenant for Services {
         disk: Arc<dyn Disk>,
         transport: Arc<dyn Transport>,
     ) -> Result<Node<Tokio>, Fault> {
-        let node = node::Config { certificates: Some(Arc::new(config.network.certificates())), ..config.node.clone() };
+        let network = &config.network;
+        let (exposure, dns) = (network.exposure(), network.dns.clone());
+        let node =
+            node::Config { certificates: Some(Arc::new(network.certificates())), exposure, dns, ..config.node.clone() };
         Node::start(node, config.engine.clone(), disk, transport).await
     }
 
@@ -86,17 +89,17 @@ impl Tenant for Services {
         ] {
             for port in ports {
                 let (node, settings) = (node.clone(), settings.clone());
-                listeners.serve(port, move |Arrival { tls, loopback, usage }, request| {
+                listeners.serve(port, move |Arrival { tls, loopback, connection }, request| {
                     if matches!((offer, grpc::is_grpc(&request)), (Offer::Grpc, false) | (Offer::Http, true)) {
                         return ready(grpc::not_found(&request)).boxed();
                     }
                     let surface = Surface { tls, loopback, metrics_only: offer == Offer::Metrics };
-                    http::handle(node.for_connection(usage), settings.clone(), surface, request)
+                    http::handle(node.for_connection(connection), settings.clone(), surface, request)
                 })?;
             }
         }
         network.zookeeper_ports.iter().try_for_each(|port| connections.clients.serve_zookeeper(port, node.clone()))?;
-        network.dns.iter().try_for_each(|(port, domain)| port.serve(Dns::new(node.clone(), domain.clone()), workers))
+        network.dns.iter().zip(Dns::start(node.clone())).try_for_each(|(port, dns)| port.serve(dns, workers))
     }
 
     async fn drain(node: &Node<Tokio>, connections: &Connections) {

@@ -1,5 +1,6 @@
 //! `quorate agent`.
 
+use std::io::Write;
 use std::net::IpAddr;
 use std::path::PathBuf;
 
@@ -9,14 +10,16 @@ use super::endpoints::Endpoints;
 use super::flags::{datacenter, seconds};
 use super::log::LogFlags;
 use super::{Failure, process, systemd};
-use crate::adapters::host::{Cgroups, facts, runner};
-use crate::api::agent::{AgentConfig, TTL_SECONDS_DEFAULT, prepare};
+use crate::adapters::host::{Cgroups, facts, probe, runner};
+use crate::api::agent::{AgentConfig, LocalAgent, TTL_SECONDS_DEFAULT};
 use crate::core::registry::names;
 use crate::core::services::spec::Resources;
 use crate::core::units;
 use crate::engine::task::unless;
 
 const TTL_SECONDS: std::ops::RangeInclusive<u64> = 2..=86_400;
+/// `EX_CONFIG`. The systemd unit does not restart after it.
+const EXIT_NAME_IN_USE: u8 = 78;
 
 #[derive(Args)]
 pub struct Agent {
@@ -26,10 +29,10 @@ pub struct Agent {
     /// Where it keeps its instances' records, logs and folders
     #[arg(long, value_name = "DIR", default_value = "quorate-agent")]
     data_dir: PathBuf,
-    /// [default: that of the member which answers]
+    /// [default: its last, or that of the member which answers]
     #[arg(long, value_name = "NAME", env = "QUORATE_DATACENTER", value_parser = datacenter)]
     datacenter: Option<String>,
-    /// Where its instances are reached [default: the address from which it reaches the cluster]
+    /// Where its instances are reached [default: the address from which it reaches the members]
     #[arg(long, value_name = "IP", value_parser = address)]
     address: Option<IpAddr>,
     /// The processors that services may reserve [default: all]
@@ -44,10 +47,10 @@ pub struct Agent {
     /// After this long without a word from it, its instances move [default: 15]
     #[arg(long, value_name = "SECONDS", value_parser = ttl)]
     ttl: Option<u32>,
-    /// A cgroup v2 folder under which to limit the instances [default: its own, if it is alone there]
+    /// A cgroup v2 folder under which to limit the instances [default: that of quorate-instances.service, or its own]
     #[arg(long, value_name = "DIR")]
     cgroup: Option<PathBuf>,
-    /// Obey a cluster that is not on loopback and asks nobody for credentials
+    /// Obey a cluster that lets other users or machines write without credentials
     #[arg(long)]
     allow_unauthenticated: bool,
     #[command(flatten)]
@@ -77,6 +80,7 @@ fn ttl(text: &str) -> Result<u32, String> {
 impl Agent {
     /// When it exits, its instances go on, for the next agent to find.
     pub async fn run(self) -> Result<(), Failure> {
+        process::hide_password()?;
         self.log.start()?;
         let (name, all) = (self.name.unwrap_or_else(process::host_name), facts::capacity());
         names::host(&name)?;
@@ -95,10 +99,10 @@ impl Agent {
             allows_open_cluster: self.allow_unauthenticated,
         };
         let running = async {
-            let agent = prepare(config, self.endpoints.builder().await?).await?;
+            let agent = LocalAgent::prepare(config, self.endpoints.builder().await?).await?;
             systemd::notify("READY=1");
-            agent.run().await;
-            Ok(())
+            eprintln!("quorate: {}", agent.run().await);
+            Err(process::Exit(EXIT_NAME_IN_USE).into())
         };
         unless(process::stop_signal()?, running).await.unwrap_or(Ok(()))
     }
@@ -107,12 +111,20 @@ impl Agent {
 #[derive(Args)]
 pub struct Runner {
     folder: PathBuf,
+    #[arg(long)]
+    watchdog: bool,
 }
 
 impl Runner {
     pub fn run(self) -> Result<(), Failure> {
         // A service manager may signal every process. This one has to outlast the instance.
         let _caught = process::stop_signal()?;
-        Ok(runner::run(&self.folder)?)
+        Ok(if self.watchdog { runner::run_watchdog(&self.folder) } else { runner::run(&self.folder) }?)
     }
+}
+
+/// It prints why the command has failed, if it has.
+pub fn guard_probe() -> Result<(), Failure> {
+    let _caught = process::stop_signal()?;
+    Ok(std::io::stdout().write_all(probe::guard_probe()?.unwrap_or_default().as_bytes())?)
 }

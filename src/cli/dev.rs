@@ -13,7 +13,7 @@ use super::{Failure, process};
 use crate::adapters::host::facts;
 use crate::adapters::runtime::Tokio;
 use crate::adapters::url::Url;
-use crate::api::agent::{self, AgentConfig, TTL_SECONDS_DEFAULT};
+use crate::api::agent::{AgentConfig, LocalAgent, TTL_SECONDS_DEFAULT};
 use crate::api::client::Client;
 use crate::api::{NetworkConfig, Server, ServerConfig};
 use crate::core::dns::DEFAULT_DOMAIN;
@@ -22,8 +22,8 @@ use crate::core::services::spec::Resources;
 use crate::core::znode::ensemble;
 use crate::engine::config::{Bootstrap, Config};
 use crate::engine::task::unless;
+use crate::node::dns;
 use crate::remote::Owned;
-use crate::remote::agent::Agent;
 
 const MEMBERS: u16 = 3;
 const MILLICORES_MIN: u64 = 4000;
@@ -61,13 +61,17 @@ impl Dev {
             if !self.no_agent {
                 let prepared = self.agent().await?;
                 let own = prepared.clone();
-                agent.insert((prepared, Owned::spawn::<Tokio>(async move { own.run().await }))).0.registered().await;
+                let task = Owned::spawn::<Tokio>(async move {
+                    let displaced = own.run().await;
+                    eprintln!("quorate: {displaced}");
+                });
+                agent.insert((prepared, task)).0.agent.registered().await;
             }
             self.greet(&zookeeper)?;
             Ok::<_, Failure>(select_all(servers.iter().map(|server| Box::pin(server.stopped()))).await.0?)
         };
         let outcome = unless(stop_signal, running).await;
-        if let Some((agent, _running)) = agent {
+        if let Some((LocalAgent { agent, .. }, _running)) = agent {
             unless(process::stop_signal()?, agent.stop_instances()).await;
         }
         let stopped = Server::stop_cluster(&servers).await;
@@ -75,7 +79,7 @@ impl Dev {
         Ok(stopped?)
     }
 
-    async fn agent(&self) -> Result<Agent<Tokio>, Failure> {
+    async fn agent(&self) -> Result<LocalAgent, Failure> {
         let config = AgentConfig {
             name: "dev".to_owned(),
             data_dir: self.data_dir.join("agent"),
@@ -88,7 +92,8 @@ impl Dev {
             cgroups: Err("`quorate dev` leaves cgroups alone".to_owned()),
             allows_open_cluster: false,
         };
-        Ok(agent::prepare(config, Client::builder((0..MEMBERS).map(|member| self.url(2 * member).to_string()))).await?)
+        Ok(LocalAgent::prepare(config, Client::builder((0..MEMBERS).map(|member| self.url(2 * member).to_string())))
+            .await?)
     }
 
     fn url(&self, offset: u16) -> Url {
@@ -119,7 +124,11 @@ impl Dev {
             data_dir: self.data_dir.join(name(member)),
             wal_dir: None,
             network: NetworkConfig {
-                dns: (member == 0).then(|| (self.dns(), DEFAULT_DOMAIN.parse().expect("it is a DNS name"))),
+                dns: (member == 0).then(|| dns::Config {
+                    address: self.dns(),
+                    domain: DEFAULT_DOMAIN.parse().expect("it is a DNS name"),
+                    stale_max: dns::STALE_MAX_DEFAULT,
+                }),
                 zookeeper_urls: if member == 0 { zookeeper.to_vec() } else { Vec::new() },
                 ..NetworkConfig::plain(vec![self.url(2 * member)], vec![self.url(2 * member + 1)])
             },

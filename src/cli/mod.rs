@@ -75,7 +75,7 @@ enum Command {
     Leader(leader::Leader),
     /// Declare services, and have the cluster keep them running
     Service(services::Service),
-    /// List the hosts that services run on, or drain one
+    /// List the hosts that services run on, or drain or forget one
     Host(services::Host),
     /// Run this machine's share of the services
     Agent(Box<agent::Agent>),
@@ -100,6 +100,8 @@ enum Command {
     Watchdog(leader::Watchdog),
     #[command(name = crate::adapters::host::runner::SUBCOMMAND, hide = true)]
     Runner(agent::Runner),
+    #[command(name = crate::adapters::host::probe::SUBCOMMAND, hide = true)]
+    Probe,
 }
 
 pub fn main() -> ExitCode {
@@ -159,6 +161,7 @@ async fn run() -> Result<(), Failure> {
         Some(Command::Host(host)) => host.run().await,
         Some(Command::Agent(agent)) => agent.run().await,
         Some(Command::Runner(runner)) => runner.run(),
+        Some(Command::Probe) => agent::guard_probe(),
         Some(Command::Watchdog(watchdog)) => watchdog.run(),
         Some(Command::Snapshot(snapshot)) => snapshot.run().await,
         Some(Command::Status(status)) => status.run().await,

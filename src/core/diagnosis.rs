@@ -83,6 +83,11 @@ pub fn findings(overview: &OverviewResponse) -> Vec<Finding> {
         findings.push(finding(Severity::Warning, problem, free_space));
     }
     findings.extend(overview.members.iter().flat_map(|member| findings_of(member, overview.has_quorum)));
+    // Alarms, compactions and deletions all go through the log.
+    let needs_quorum = |each: &&mut Finding| ["`etcdctl ", "Delete keys"].iter().any(|step| each.remedy.contains(step));
+    for finding in findings.iter_mut().filter(needs_quorum).filter(|_| !overview.has_quorum) {
+        finding.remedy = "Bring back a quorum first. Then ask again.".to_owned();
+    }
     if vitals().zip(vitals().skip(1)).any(|(one, next)| (&one.release, one.protocol) != (&next.release, next.protocol))
     {
         let remedy = "Finish the upgrade, one member at a time.";
@@ -120,6 +125,13 @@ pub fn combine(
                   the other. Delete no folder before that.";
     // What one cluster advises about a member could destroy the other.
     Some(OverviewResponse { findings: vec![finding(Severity::Critical, problem, remedy)], ..chosen })
+}
+
+/// For a member that shows nothing, because it has not heard from a leader since its start.
+pub fn not_caught_up() -> Finding {
+    let problem =
+        "This member has not caught up with a leader since it started, so it shows no members and no figures.";
+    finding(Severity::Warning, problem.to_owned(), "That is no sign of lost data. Keep its folder.")
 }
 
 fn corruption(overview: &OverviewResponse) -> Finding {
@@ -242,6 +254,7 @@ fn findings_of(overview: &MemberOverview, has_quorum: bool) -> Vec<Finding> {
 #[cfg(test)]
 mod tests {
     use super::*;
+    use crate::core::proto::etcd::AlarmMember;
     use crate::core::proto::own::Certificate;
 
     /// Member 1 leads, and `change` is made to member 3.
@@ -254,6 +267,20 @@ mod tests {
             place((1..).zip(vitals).map(|(id, vitals)| (Member { id, ..Member::default() }, vitals)).collect());
         let overview = OverviewResponse { has_quorum: true, members, ..OverviewResponse::default() };
         findings(&overview).into_iter().map(|finding| finding.problem).collect()
+    }
+
+    #[test]
+    fn without_a_quorum_nothing_is_advised_that_needs_one() {
+        let full = Vitals { size_bytes: 900, quota_bytes: 1000, store_fills_memory: true, ..Vitals::default() };
+        let member = |id| Member { id, name: format!("m{id}"), ..Member::default() };
+        let members = place(vec![(member(1), Some(full)), (member(2), None), (member(3), None)]);
+        let alarms =
+            [AlarmType::Nospace, AlarmType::Corrupt].map(|alarm| AlarmMember { member_id: 1, alarm: alarm.into() });
+        let all = findings(&OverviewResponse { members, alarms: alarms.into(), ..OverviewResponse::default() });
+        assert!(
+            all.len() == 6
+                && all.iter().all(|each| !each.remedy.contains("etcdctl") && !each.remedy.contains("compact"))
+        );
     }
 
     #[test]

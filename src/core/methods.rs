@@ -100,6 +100,7 @@ macro_rules! each_method {
             unary CONTROL "/quorate.v1.Services/Control" control_service(ControlRequest) -> ChangesResponse;
             unary SET_LOCK "/quorate.v1.Services/SetLock" set_service_lock(SetLockRequest) -> ChangesResponse;
             unary DRAIN "/quorate.v1.Services/Drain" drain_host(DrainRequest) -> ChangesResponse;
+            unary FORGET "/quorate.v1.Services/Forget" forget_host(ForgetRequest) -> ChangesResponse;
             unary SERVICES "/quorate.v1.Services/Services" list_services(ServicesRequest) -> ServicesResponse;
             unary WAIT "/quorate.v1.Services/Wait" wait_for_service(WaitRequest) -> WaitResponse;
             unary HOSTS "/quorate.v1.Services/Hosts" list_hosts(HostsRequest) -> HostsResponse;

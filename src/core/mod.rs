@@ -22,6 +22,7 @@ pub mod membership;
 pub mod methods;
 pub mod older_copy;
 pub mod peer_keys;
+pub mod process_tree;
 pub mod proposals;
 pub mod proto;
 pub mod proxy;

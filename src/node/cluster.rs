@@ -1,6 +1,6 @@
 //! The Cluster service.
 
-use super::{Caller, Node};
+use super::{Caller, Exposure, Node};
 use crate::core::error::ApiError;
 use crate::core::membership::changes::{Change, checked_urls};
 use crate::core::proto::etcd::{
@@ -44,7 +44,13 @@ impl<R: Runtime> Node<R> {
 
     pub async fn list_members(&self, caller: &Caller, request: MembersRequest) -> Result<MembersResponse, ApiError> {
         let header = self.member_list(caller, MemberListRequest { linearizable: !request.serializable }).await?.header;
-        Ok(MembersResponse { header, members: self.members_with_datacenters() })
+        let (exposure, has_auth) = (self.config().exposure, self.0.summary.lock().logins.are_required());
+        Ok(MembersResponse {
+            header,
+            members: self.members_with_datacenters(),
+            listens_beyond_loopback: exposure != Exposure::Loopback,
+            admits_strangers: exposure == Exposure::Open && !has_auth,
+        })
     }
 
     /// A voter begins as a learner, so a mistyped URL costs the cluster nothing.
@@ -89,6 +95,7 @@ impl<R: Runtime> Node<R> {
 
     async fn change_members(&self, caller: &Caller, change: Result<Change, ApiError>) -> Result<Vec<Member>, ApiError> {
         self.check_in_root(caller).await?;
+        self.check_local_user_for_members().await?;
         self.engine().change_members(change?).await??;
         Ok(self.members())
     }

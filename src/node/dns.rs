@@ -1,9 +1,11 @@
 //! DNS, from this member's copy of the registry.
 
 use std::collections::BTreeSet;
+use std::net::{IpAddr, SocketAddr};
 use std::sync::Arc;
 use std::time::Duration;
 
+use futures_util::future::join_all;
 use parking_lot::Mutex;
 use tracing::warn;
 
@@ -13,49 +15,120 @@ use crate::core::dns::{Carrier, Domain, Inquiry, Subject};
 use crate::core::error::ApiError;
 use crate::core::proto::etcd::RangeRequest;
 use crate::core::proto::mvcc::KeyValue;
+use crate::core::proto::own::Member;
 use crate::core::proto::store::Identity;
 use crate::core::registry::{self, Instance, MEMBERS_SERVICE, Unreadable};
 use crate::engine::env::Runtime;
+use crate::engine::fault::Fault;
 use crate::engine::task::within;
 
 /// After this, an old answer is worth more than a late one.
 const QUORUM_PATIENCE: Duration = Duration::from_millis(500);
+/// An agent's default TTL: an answer is then no staler than the record of a host that has just died.
+pub const STALE_MAX_DEFAULT: Duration = Duration::from_secs(15);
+const CONFIRMATION_INTERVAL: Duration = Duration::from_secs(1);
+const CONFIRMATION_PATIENCE: Duration = Duration::from_secs(5);
+const SERVERS_KEPT_TIME: Duration = Duration::from_secs(5);
 const INLINE_RECORDS_MAX: usize = 256;
 /// Unreadable records beyond this many get no warning.
 const WARNINGS_MAX: usize = 4096;
 
+#[derive(Clone, Debug)]
+pub struct Config {
+    pub address: SocketAddr,
+    pub domain: Domain,
+    /// For this long after a quorum has last confirmed its state, a member answers from it.
+    pub stale_max: Duration,
+}
+
 #[derive(Clone)]
 pub struct Dns<R: Runtime> {
     node: Node<R>,
-    domain: Domain,
-    warned: Arc<Mutex<BTreeSet<(Revision, u32)>>>,
+    shared: Arc<Shared>,
+}
+
+struct Shared {
+    config: Config,
+    /// The state has all that was acknowledged before this time.
+    confirmed: Mutex<Option<Duration>>,
+    /// The other members that serve the domain, and when they were asked.
+    other_servers: tokio::sync::Mutex<Option<(Duration, Vec<IpAddr>)>>,
+    warned: Mutex<BTreeSet<(Revision, u32)>>,
 }
 
 impl<R: Runtime> Dns<R> {
-    pub fn new(node: Node<R>, domain: Domain) -> Self {
-        Self { node, domain, warned: Arc::default() }
+    /// Nothing, if the member is not to serve DNS.
+    pub fn start(node: Node<R>) -> Option<Self> {
+        let (config, (confirmed, other_servers, warned)) = (node.config().dns.clone()?, Default::default());
+        let dns = Self { node, shared: Arc::new(Shared { config, confirmed, other_servers, warned }) };
+        dns.node.engine().halt().spawn::<R>(dns.clone().keep_confirming());
+        Some(dns)
     }
 
-    /// Some packets get no reply.
-    pub async fn answer(&self, packet: &[u8], carrier: Carrier) -> Option<Vec<u8>> {
-        let inquiry = match Inquiry::read(packet, carrier, &self.domain, &self.node.engine().config().datacenter) {
+    /// Without it, the first query after a quiet time could not be answered during an election.
+    async fn keep_confirming(self) -> Result<(), Fault> {
+        loop {
+            self.confirm(CONFIRMATION_PATIENCE).await;
+            R::sleep(CONFIRMATION_INTERVAL).await;
+        }
+    }
+
+    async fn confirm(&self, patience: Duration) -> bool {
+        let (engine, began) = (self.node.engine(), R::now());
+        let is_leaderless = engine.status().borrow().leaderless;
+        let is_confirmed = !is_leaderless && matches!(within::<R, _>(patience, engine.linearize()).await, Some(Ok(_)));
+        if is_confirmed {
+            let mut confirmed = self.shared.confirmed.lock();
+            *confirmed = Some(began).max(*confirmed);
+        }
+        is_confirmed
+    }
+
+    /// Some packets get no reply. `here` is the address that the query came to.
+    pub async fn answer(&self, packet: &[u8], carrier: Carrier, here: IpAddr) -> Option<Vec<u8>> {
+        let (domain, datacenter) = (&self.shared.config.domain, &self.node.engine().config().datacenter);
+        let inquiry = match Inquiry::read(packet, carrier, domain, datacenter) {
             Ok(inquiry) => inquiry,
             Err(refusal) => return refusal,
         };
+        let mut servers = vec![here];
+        if inquiry.asks_for_name_servers() {
+            servers.extend(
+                self.other_servers().await.into_iter().filter(|other| here.is_loopback() || !other.is_loopback()),
+            );
+        }
         match self.instances(&inquiry.subject).await {
-            Ok(instances) => inquiry.answer(instances, &mut R::random),
+            Ok(instances) => inquiry.answer(instances, &servers, &mut R::random),
             Err(_) => inquiry.fail(),
         }
     }
 
+    async fn other_servers(&self) -> Vec<IpAddr> {
+        let mut known = self.shared.other_servers.lock().await;
+        if known.as_ref().is_none_or(|(asked, _)| R::now() - *asked >= SERVERS_KEPT_TIME) {
+            let others =
+                self.node.members_with_datacenters().into_iter().filter(|member| member.id != self.node.engine().id());
+            let servers = join_all(others.map(|member| self.server_of(member))).await;
+            *known = Some((R::now(), servers.into_iter().flatten().collect()));
+        }
+        known.iter().flat_map(|(_, servers)| servers).copied().collect()
+    }
+
+    /// An NS record has no port, so only a member on this one's can stand in for it.
+    async fn server_of(&self, member: Member) -> Option<IpAddr> {
+        let (vitals, own) = (self.node.vitals_of(member.id, QUORUM_PATIENCE).await?, &self.shared.config);
+        let address: SocketAddr = vitals.dns_address.parse().ok()?;
+        let advertised = || Some(registry::instance_of(&member)?.address.parse::<SocketAddr>().ok()?.ip());
+        let ip = if address.ip().is_unspecified() { advertised()? } else { address.ip() };
+        (address.port() == own.address.port() && vitals.dns_domain == own.domain.to_string()).then_some(ip)
+    }
+
     async fn instances(&self, subject: &Subject) -> Result<Vec<Instance>, ApiError> {
-        let engine = self.node.engine();
         if !matches!(subject, Subject::Service { .. } | Subject::Node(_)) {
             return Ok(Vec::new());
-        } else if !engine.status().borrow().leaderless {
-            within::<R, _>(QUORUM_PATIENCE, engine.linearize()).await;
         }
-        if !engine.status().borrow().ready {
+        let is_recent = || self.shared.confirmed.lock().is_some_and(|at| R::now() - at <= self.shared.config.stale_max);
+        if !(self.confirm(QUORUM_PATIENCE).await || is_recent()) || !self.node.engine().status().borrow().ready {
             return Err(ApiError::NoLeader);
         }
         let members = || self.node.members_with_datacenters().into_iter();
@@ -79,7 +152,7 @@ impl<R: Runtime> Dns<R> {
 
     fn read(&self, kv: &KeyValue) -> Option<Instance> {
         let warn_once = |reason| {
-            let mut warned = self.warned.lock();
+            let mut warned = self.shared.warned.lock();
             if warned.len() < WARNINGS_MAX && warned.insert((kv.mod_revision, crc32fast::hash(&kv.key))) {
                 warn!("DNS: {}", Unreadable { key: kv.key.to_vec(), reason });
             }

@@ -34,6 +34,7 @@ use tokio::sync::Semaphore;
 
 pub use self::keyspace::Keyspace;
 use self::room::Usage;
+pub use self::services::LocalClient;
 use self::summary::Summary;
 use crate::core::Term;
 use crate::core::budgets::Budgets;
@@ -83,6 +84,17 @@ pub struct Config {
     pub auth: auth::Config,
     pub zookeeper: zookeeper::Config,
     pub certificates: Option<Arc<dyn overview::Certificates>>,
+    pub exposure: Exposure,
+    pub dns: Option<dns::Config>,
+}
+
+/// Who can reach the member's client ports.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord)]
+pub enum Exposure {
+    #[default]
+    Loopback,
+    WithCertificate,
+    Open,
 }
 
 impl Default for Config {
@@ -107,6 +119,8 @@ impl Default for Config {
             auth: Default::default(),
             zookeeper: Default::default(),
             certificates: None,
+            exposure: Exposure::default(),
+            dns: None,
         }
     }
 }
@@ -144,9 +158,16 @@ impl std::fmt::Debug for Secret {
     }
 }
 
+/// What all calls of one connection share.
+#[derive(Debug, Default)]
+pub struct Connection {
+    pub usage: Usage,
+    pub local_client: Option<Arc<dyn LocalClient>>,
+}
+
 /// Clones are handles to the same member.
 #[derive(Clone)]
-pub struct Node<R: Runtime>(Arc<Inner<R>>, Option<Usage>);
+pub struct Node<R: Runtime>(Arc<Inner<R>>, Option<Arc<Connection>>);
 
 struct Inner<R: Runtime> {
     engine: Engine<R, Keyspace>,

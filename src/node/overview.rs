@@ -49,10 +49,14 @@ impl<R: Runtime> Node<R> {
         };
         let mut findings = diagnosis::findings(&overview);
         if engine.status().get().ready {
+            if overview.has_quorum {
+                findings.extend(self.service_findings().await.unwrap_or_default());
+            }
             return Ok(OverviewResponse { findings, ..overview });
         }
         // Its state may be from before auth was turned on, so it tells no more than its health checks do.
         findings.truncate(1);
+        findings.push(diagnosis::not_caught_up());
         let OverviewResponse { header, first_term, .. } = overview;
         Ok(OverviewResponse { header, first_term, findings, ..OverviewResponse::default() })
     }
@@ -68,7 +72,7 @@ impl<R: Runtime> Node<R> {
         members
     }
 
-    async fn vitals_of(&self, member: u64, patience: Duration) -> Option<Vitals> {
+    pub(super) async fn vitals_of(&self, member: u64, patience: Duration) -> Option<Vitals> {
         if member == self.engine().id() {
             return self.vitals().await.ok();
         }
@@ -105,6 +109,8 @@ impl<R: Runtime> Node<R> {
             requests: census.requests,
             request_micros: census.request_time.as_micros() as u64,
             sync_micros: engine.recent_sync_time().as_micros() as u64,
+            dns_address: self.config().dns.as_ref().map(|dns| dns.address.to_string()).unwrap_or_default(),
+            dns_domain: self.config().dns.as_ref().map(|dns| dns.domain.to_string()).unwrap_or_default(),
             diverged_folders: engine.diverged_folders().await,
             certificates: expiries
                 .into_iter()

@@ -6,7 +6,7 @@ use std::sync::atomic::Ordering::Relaxed;
 
 use bytes::Bytes;
 
-use super::Node;
+use super::{Connection, Node};
 use crate::core::error::ApiError;
 use crate::engine::env::Runtime;
 
@@ -37,9 +37,9 @@ pub struct Room {
 }
 
 impl<R: Runtime> Node<R> {
-    /// A handle whose calls count against `usage` too.
-    pub fn for_connection(&self, usage: Usage) -> Self {
-        Self(self.0.clone(), Some(usage))
+    /// A handle whose calls count against the connection too.
+    pub fn for_connection(&self, connection: Arc<Connection>) -> Self {
+        Self(self.0.clone(), Some(connection))
     }
 
     /// It starts out empty.
@@ -48,7 +48,12 @@ impl<R: Runtime> Node<R> {
             Direction::Arriving => self.config().arriving_bytes_max,
             Direction::Unsent => self.config().unsent_bytes_max,
         };
-        Room::new(direction, bytes_max, self.0.usage.clone(), self.1.clone().unwrap_or_default())
+        Room::new(
+            direction,
+            bytes_max,
+            self.0.usage.clone(),
+            self.1.as_ref().map(|connection| connection.usage.clone()).unwrap_or_default(),
+        )
     }
 
     pub fn room_to_send(&self, bytes: usize) -> Result<Room, ApiError> {

@@ -13,14 +13,14 @@ use crate::core::proto::mvcc::KeyValue;
 use crate::core::proto::store::{Identity, command::Action};
 use crate::core::requests::{one_key, with_prefix};
 use crate::core::scheduler::Scheduler;
-use crate::core::services::keys::{FENCE, PLACEMENTS, ROLLOUTS, ROOT, SERVICES};
+use crate::core::services::keys::{FENCE, HOSTS, LAST_HOSTS, PLACEMENTS, ROLLOUTS, ROOT, SERVICES};
 use crate::core::services::status;
 use crate::core::{Revision, Term};
 use crate::engine::env::Runtime;
 use crate::engine::fault::Fault;
 use crate::engine::task::unless;
 
-/// Until there is a service, it looks this often, and has no watch that would cost other writes anything.
+/// Until there is a service or a host, it looks this often, and has no watch that would cost other writes anything.
 const IDLE_INTERVAL: Duration = Duration::from_millis(200);
 const RETRY_PAUSE: Duration = Duration::from_millis(20);
 const RETRY_PAUSE_MAX: Duration = Duration::from_secs(1);
@@ -41,7 +41,7 @@ impl<R: Runtime> Node<R> {
 
     async fn schedule_through(&self, term: Term) {
         loop {
-            if self.has_keys_in(&[SERVICES, PLACEMENTS, ROLLOUTS]).await {
+            if self.has_keys_in(&[SERVICES, PLACEMENTS, ROLLOUTS, LAST_HOSTS, HOSTS]).await {
                 self.schedule(term).boxed().await.ok();
             }
             R::sleep(IDLE_INTERVAL).await;
@@ -66,6 +66,7 @@ impl<R: Runtime> Node<R> {
                 changes.extend(more?);
             }
             let (now, news) = (R::now(), std::mem::take(&mut changes));
+            scheduler.cluster_version = self.engine().cluster_version();
             let planning = R::blocking(move || {
                 scheduler.handle_changes(&news, now);
                 (scheduler.plan(now), scheduler)

@@ -11,16 +11,10 @@ use crate::support::fleet::{Desk, is_alive, kill, pid_of, stat};
 use crate::support::process::Process;
 use crate::support::wait::{eventually, until};
 
-const WEB: &str = r#"
-name = "web"
-command = ["python3", "-m", "http.server", "--bind", "127.0.0.1", "${PORT}"]
-instances = 3
-[resources]
-cpu = 0.5
-memory = "128MiB"
-[health]
-http = "/"
-"#;
+/// The first spec of the manual.
+fn first_spec() -> &'static str {
+    include_str!("../../docs/services.md").split("```toml").nth(1).unwrap().split("```").next().unwrap()
+}
 
 fn page(address: &str) -> Option<String> {
     let (mut socket, mut page) = (TcpStream::connect(address).ok()?, String::new());
@@ -45,12 +39,12 @@ async fn await_pages(desk: &Desk, count: usize, text: &str) -> Value {
 async fn a_web_service_outlives_its_instances_an_agent_the_leader_and_a_bad_version() {
     let mut cluster = Cluster::start(3, &[]).await;
     let desk = Desk::at(&Vec::from_iter(cluster.iter()));
-    let mut agents =
-        ["a", "b", "c"].map(|name| desk.agent(name, if name == "a" { "--cpu 4 --ttl 8" } else { "--cpu 4 --ttl 600" }));
+    let mut agents = [("a", 8, 11), ("b", 600, 12), ("c", 600, 13)]
+        .map(|(name, ttl, address)| desk.agent(name, &format!("--cpu 4 --ttl {ttl} --address 127.0.0.{address}")));
     for agent in &mut agents {
         agent.process.await_log("is registered").await;
     }
-    let web = WEB.replace("python3", peer("python3").to_str().unwrap());
+    let web = format!("\nshutdown_delay = 0.5{}", first_spec().replace("python3", peer("python3").to_str().unwrap()));
     desk.apply(&web).await;
     desk.run("service wait web --for running").await;
     let status = await_pages(&desk, 3, "Directory listing").await;

@@ -44,9 +44,10 @@ async fn each_trouble_comes_with_its_remedy_and_an_exit_code() {
     await_status(&cluster, 3, &["unreachable", "Member m0 does not answer", "member remove"]).await;
     cluster[2].kill().await;
     await_status(&cluster, 1, &["CRITICAL: There is no quorum: 1 of 3 voters", "--force-new-cluster"]).await;
+    assert!(!status(&cluster, &[]).await.1.contains("etcdctl"), "each of its commands needs a quorum");
     cluster[1].kill().await;
     cluster[1].start();
-    await_status(&cluster, 1, &["CRITICAL: There is no quorum: 1 of 3 voters"]).await;
+    await_status(&cluster, 1, &["CRITICAL: There is no quorum: 1 of 3 voters", "no sign of lost data"]).await;
     assert!(!status(&cluster, &["--json"]).await.1.contains("127.0.0.1"), "it cannot know yet whether auth is on");
     cluster[1].kill().await;
     await_status(&cluster, 1, &["No member has said", "--endpoints"]).await;

@@ -12,6 +12,7 @@ pub mod fleet;
 pub mod http;
 pub mod json;
 pub mod logins;
+pub mod network;
 pub mod ports;
 pub mod process;
 pub mod proxy;

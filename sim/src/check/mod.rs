@@ -14,6 +14,7 @@ pub mod numbers;
 pub mod rights;
 pub mod services;
 pub mod truth;
+pub mod verdicts;
 mod watches;
 pub mod znodes;
 

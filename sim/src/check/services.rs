@@ -10,15 +10,26 @@ use serde_json::Value;
 
 use super::Violation;
 use super::truth::Truth;
+use super::verdicts::{self, Verdict};
 
 pub const HOSTS: usize = 3;
 pub const HOST_MILLICORES: u64 = 2000;
 pub const TTL: Duration = Duration::from_secs(3);
+pub const FIXED_PORT: i64 = 80;
 const LOCK: &[u8] = b"/quorate/service-lock";
 
 #[derive(Clone, Debug)]
 pub struct Process {
     pub host: usize,
+    /// Tells a clone from its original, and one boot from the next.
+    pub boot: u64,
+    /// Its host's, as it was told them.
+    pub address: String,
+    pub datacenter: String,
+    pub listens_from: Duration,
+    /// Of the processes that it forks, those that its end does not reach; and the others that it does.
+    pub left_behind: usize,
+    pub others_hit: usize,
     pub service: String,
     pub id: i64,
     pub token: i64,
@@ -47,10 +58,11 @@ pub struct Record {
     pub processes: Vec<Process>,
     /// A time for which every agent has had the chance to know of the lock.
     pub known_lock: Option<Range<Duration>>,
+    pub verdicts: Vec<Verdict>,
     pub converged: Option<(Vec<KeyValue>, Vec<Process>, Vec<Wanted>)>,
 }
 
-fn json(kv: &KeyValue) -> Value {
+pub(super) fn json(kv: &KeyValue) -> Value {
     serde_json::from_slice(&kv.value).unwrap_or_default()
 }
 
@@ -74,8 +86,8 @@ pub fn converged(state: &[KeyValue], running: &[Process], wanted: &[Wanted]) -> 
     }
     let entries = state.iter().filter(|kv| kv.key.starts_with(b"/quorate/registry/"));
     let listed = BTreeSet::from_iter(entries.map(|kv| format!("{} {}", kv.key.escape_ascii(), json(kv)["Addr"])));
-    let entry = |Process { host, service, id, port, .. }: &Process| {
-        format!("/quorate/registry/{service}/dc1/{id}@h{host} \"10.0.0.{host}:{port}\"")
+    let entry = |Process { host, service, id, port, address, datacenter, .. }: &Process| {
+        format!("/quorate/registry/{service}/{datacenter}/{id}@h{host} \"{address}:{port}\"")
     };
     let placements = state.iter().filter(|kv| kv.key.starts_with(b"/quorate/placements/")).count();
     if listed != running.iter().map(entry).collect() || placements != running.len() {
@@ -90,6 +102,10 @@ pub fn judge(record: &Record, truth: &Truth, clock_jumps: &[Duration]) -> Vec<Vi
         ("no overcommit", placements_fit(truth).or_else(|| starts().find_map(overcommits))),
         ("service lock", placed_under_lock(truth).or_else(|| started_under_lock(record, truth))),
         ("at most one", starts().find_map(|start| doubles(start, clock_jumps))),
+        ("nothing outlives", record.processes.iter().find_map(outlives)),
+        ("true registry", listed_without_listening(record, truth)),
+        ("replacements stay", left_its_datacenter(truth)),
+        ("true verdicts", record.verdicts.iter().find_map(|each| verdicts::judge(each, &record.processes, truth))),
     ];
     let violation = |(checker, verdict): (_, Option<_>)| {
         verdict.map(|(at, message)| Violation { checker, message, at, operations: Vec::new() })
@@ -97,7 +113,62 @@ pub fn judge(record: &Record, truth: &Truth, clock_jumps: &[Duration]) -> Vec<Vi
     verdicts.into_iter().filter_map(violation).collect()
 }
 
-type Complaint = Option<(Duration, String)>;
+pub(super) type Complaint = Option<(Duration, String)>;
+
+fn outlives(process: &Process) -> Complaint {
+    (process.left_behind + process.others_hit > 0).then(|| (process.began, format!("{process:?} does not end cleanly")))
+}
+
+/// The host, service, id and token in a key with that prefix.
+fn place_in<'a>(kv: &'a KeyValue, prefix: &str) -> Option<[&'a str; 4]> {
+    Vec::from_iter(str::from_utf8(&kv.key).ok()?.strip_prefix(prefix)?.split('/')).try_into().ok()
+}
+
+fn listed_without_listening(record: &Record, truth: &Truth) -> Complaint {
+    truth.changes().find_map(|(_, change)| {
+        let entries = change.kvs.iter().filter(|kv| kv.version > 0 && kv.key.starts_with(b"/quorate/registry/"));
+        let wrong = entries.into_iter().find(|entry| {
+            !record.processes.iter().any(|Process { service, id, host, port, listens_from, ends, .. }| {
+                let key = str::from_utf8(&entry.key).unwrap_or_default();
+                *listens_from <= change.known_at.min(*ends)
+                    && key.starts_with(&format!("/quorate/registry/{service}/"))
+                    && key.ends_with(&format!("/{id}@h{host}"))
+                    && json(entry)["address"].as_str().is_some_and(|address| address.ends_with(&format!(":{port}")))
+            })
+        });
+        let reports = change.kvs.iter().filter_map(|kv| Some((kv, place_in(kv, "/quorate/reports/")?)));
+        let mut listed = reports.filter(|(kv, _)| json(kv)["is_listed"] == true);
+        let unfounded = listed.find(|(_, [_, service, id, token])| {
+            let mut all = record.processes.iter().filter(|each| each.listens_from <= change.known_at.min(each.ends));
+            !all.any(|each| each.service == *service && each.id.to_string() == *id && each.token.to_string() == *token)
+        });
+        let kv = wrong.or(unfounded.map(|(kv, _)| kv))?;
+        Some((change.known_at, format!("{} is listed, but has never listened", kv.key.escape_ascii())))
+    })
+}
+
+/// Only an instance whose spec names no datacenter is held to that of its last host.
+fn left_its_datacenter(truth: &Truth) -> Complaint {
+    truth.changes().find_map(|(revision, change)| {
+        change.kvs.iter().filter(|kv| kv.version == 1).find_map(|kv| {
+            let [host, service, id, _] = place_in(kv, "/quorate/placements/")?;
+            let read = |key: String| truth.get(key.as_bytes(), revision).map(json);
+            let last = read(format!("/quorate/last-hosts/{service}/{id}"))?;
+            let is_bound =
+                read(format!("/quorate/rollouts/{service}"))?["target"]["spec"]["placement"]["datacenter"].is_null();
+            let has_other =
+                truth.range(&"/quorate/placements/".into(), b"/quorate/placements0", revision).iter().any(|other| {
+                    other.key != kv.key
+                        && place_in(other, "/quorate/placements/").is_some_and(|place| place[1..3] == [service, id])
+                });
+            let has_left = last["host"] != host
+                && !last["datacenter"].is_null()
+                && read(format!("/quorate/hosts/{host}"))?["datacenter"] != last["datacenter"];
+            (is_bound && has_left && !has_other)
+                .then(|| (change.known_at, format!("{} was in {last}", kv.key.escape_ascii())))
+        })
+    })
+}
 
 fn placements_fit(truth: &Truth) -> Complaint {
     let mut placed = BTreeMap::<&[u8], BTreeMap<&[u8], f64>>::new();
@@ -113,7 +184,7 @@ fn placements_fit(truth: &Truth) -> Complaint {
 }
 
 fn overcommits((new, earlier): (&Process, &[Process])) -> Complaint {
-    let beside = Vec::from_iter(earlier.iter().filter(|other| other.host == new.host && other.ends > new.began));
+    let beside = Vec::from_iter(earlier.iter().filter(|other| other.boot == new.boot && other.ends > new.began));
     let millicores = beside.iter().map(|other| other.millicores).sum::<u64>() + new.millicores;
     let clashes = millicores > HOST_MILLICORES || beside.iter().any(|other| other.port == new.port);
     clashes.then(|| (new.began, format!("{new:?} started beside {beside:?}")))

@@ -1,6 +1,7 @@
 //! A host whose processes are entries in the record. Each says when it ends, whether or not an agent is looking.
 
 use std::collections::BTreeMap;
+use std::net::SocketAddr;
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -8,51 +9,101 @@ use futures_util::FutureExt;
 use futures_util::future::BoxFuture;
 use parking_lot::Mutex;
 use quorate::core::proto::own::{LogOrder, LogPiece};
+use quorate::core::services::host_key::HostKey;
 use quorate::core::services::keys::Place;
 use quorate::core::services::launch::{Launch, Run};
+use quorate::core::services::listeners::{Listener, Socket, listener_at};
+use quorate::core::url::Url;
+use quorate::engine::env::Runtime;
 use quorate::remote::agent::machine::{Machine, Order, Probe, Sighting};
 
-use super::record;
-use crate::check::services::Process;
+use super::{record, tree};
+use crate::check::services::{FIXED_PORT, Process};
 use crate::env::runtime::{Sim, dice, elapsed, pause_for};
 use crate::journal::{self, Path};
-use quorate::engine::env::Runtime;
 
+/// Long enough for an update to be over.
+const LATE_CRASH_TIME: Duration = Duration::from_secs(4);
+
+/// One boot of one machine.
 pub struct FakeMachine {
+    /// Of its agent's folder.
     pub id: Arc<str>,
-    number: usize,
+    pub number: usize,
+    boot: u64,
     /// Each with the position of its latest process in the record.
     runs: Mutex<BTreeMap<Place, (Run, Option<usize>)>>,
     /// How much longer than its agent means it, by a slow clock, its watchdogs take.
     slowness: f64,
+    /// Another program listens on the fixed port.
+    has_stranger: Mutex<bool>,
 }
 
 impl FakeMachine {
     pub fn new(number: usize) -> Self {
-        let (id, slowness) = dice(|dice| (format!("{:x}", dice.roll()).into(), dice.pick(&[1.0, 1.1])));
-        Self { id, number, runs: Mutex::default(), slowness }
+        let (id, boot, slowness) =
+            dice(|dice| (format!("{:x}", dice.roll()).into(), dice.roll(), dice.pick(&[1.0, 1.1])));
+        Self { id, number, boot, runs: Mutex::default(), slowness, has_stranger: Mutex::default() }
+    }
+
+    /// Another boot on a copy of its folder: its own after a power cut, or a clone's.
+    pub fn copy(&self) -> Self {
+        let runs = self.runs.lock().iter().map(|(place, (run, at))| (place.clone(), (run.clone(), *at))).collect();
+        Self { id: self.id.clone(), runs: Mutex::new(runs), ..Self::new(self.number) }
+    }
+
+    pub fn key(&self) -> HostKey {
+        HostKey::derive(&self.id, &self.boot.to_string())
     }
 
     pub fn lose_power(&self) {
-        let places = Vec::from_iter(self.runs.lock().keys().cloned());
-        places.iter().for_each(|place| {
-            _ = self.with_live(place, |process| (process.ends, process.finishes) = (elapsed(), elapsed()))
-        });
+        self.for_each_live(|process| (process.ends, process.finishes) = (elapsed(), elapsed()));
     }
 
-    pub fn wiped(&self) -> Self {
-        self.lose_power();
-        Self::new(self.number)
+    /// It gets the port unless a process listens there already.
+    pub fn set_stranger(&self, is_there: bool) {
+        let mut is_free = true;
+        self.for_each_live(|process| is_free &= process.port != FIXED_PORT || process.listens_from > elapsed());
+        *self.has_stranger.lock() = is_there && is_free;
+        if is_there && is_free {
+            self.for_each_live(|process| {
+                if process.port == FIXED_PORT {
+                    lose_the_port(process);
+                }
+            });
+        }
+    }
+
+    fn for_each_live(&self, mut action: impl FnMut(&mut Process)) {
+        let places = Vec::from_iter(self.runs.lock().keys().cloned());
+        places.iter().for_each(|place| _ = self.with_live(place, &mut action));
+    }
+
+    fn is_taken(&self, port: u16) -> bool {
+        i64::from(port) == FIXED_PORT && *self.has_stranger.lock()
     }
 
     fn with_live<T>(&self, place: &Place, action: impl FnOnce(&mut Process) -> T) -> Option<T> {
         let at = self.runs.lock().get(place)?.1?;
-        record(|record| record.processes.get_mut(at).filter(|process| process.ends > elapsed()).map(action))
+        record(|record| {
+            record
+                .processes
+                .get_mut(at)
+                .filter(|process| process.boot == self.boot && process.ends > elapsed())
+                .map(action)
+        })
     }
 
     fn true_time(&self, time: Duration) -> Duration {
         elapsed() + time.saturating_sub(Sim::now()).min(Duration::from_secs(1 << 20)).mul_f64(self.slowness)
     }
+}
+
+/// It goes on for a while as if nothing were wrong.
+fn lose_the_port(process: &mut Process) {
+    process.listens_from = Duration::MAX;
+    process.finishes = process.finishes.min(elapsed() + Duration::from_secs(8));
+    process.ends = process.ends.min(process.finishes);
 }
 
 impl Machine for FakeMachine {
@@ -73,18 +124,38 @@ impl Machine for FakeMachine {
         self.runs.lock().remove(place);
     }
 
-    fn is_free(&self, _: u16) -> bool {
+    fn is_free(&self, _: SocketAddr) -> bool {
         true
+    }
+
+    fn listener(&self, place: &Place, address: SocketAddr) -> BoxFuture<'static, Listener> {
+        let own = self.with_live(place, |process| process.listens_from <= elapsed()).filter(|&listens| listens);
+        let stranger = self.is_taken(address.port()).then_some(false).inspect(|_| journal::reach(Path::PortBlocked));
+        let sockets =
+            own.into_iter().chain(stranger).map(|is_own| Socket { address: [0; 4].into(), is_tcp: true, is_own });
+        std::future::ready(listener_at(address.ip(), &Vec::from_iter(sockets))).boxed()
+    }
+
+    fn is_served_by_another_user(&self, _: &Url) -> bool {
+        false
     }
 
     fn start(&self, run: &Run, launch: Launch, live_until: Duration) -> Result<(), String> {
         let (began, number) = (elapsed(), |name: &str| launch.variables[name].parse::<i64>().expect("it is a number"));
-        let finishes =
-            if launch.words[0].starts_with("crash") { began + Duration::from_millis(50) } else { Duration::MAX };
+        let lives = [("crash", Duration::from_millis(50)), ("late", LATE_CRASH_TIME)];
+        let life = lives.into_iter().find(|(kind, _)| launch.words[0].starts_with(kind));
+        let finishes = life.map_or(Duration::MAX, |(_, life)| began + life);
+        let (left_behind, others_hit) = tree::draw_and_signal();
         let mut runs = self.runs.lock();
         let latest = &mut runs.get_mut(&run.place).expect("it has been remembered").1;
-        let process = Process {
+        let mut process = Process {
             host: self.number,
+            boot: self.boot,
+            address: launch.variables["QUORATE_ADDRESS"].clone(),
+            datacenter: launch.variables["QUORATE_DATACENTER"].clone(),
+            listens_from: began + dice(|dice| dice.millis(0..400)),
+            left_behind,
+            others_hit,
             service: launch.variables["QUORATE_SERVICE"].clone(),
             id: number("QUORATE_INSTANCE"),
             token: number("QUORATE_FENCING_TOKEN"),
@@ -97,6 +168,9 @@ impl Machine for FakeMachine {
             finishes,
             is_frozen: false,
         };
+        if self.is_taken(run.port) {
+            lose_the_port(&mut process);
+        }
         journal::trace((self.number, process.id, process.token));
         *latest = Some(record(|record| {
             record.processes.push(process);
@@ -115,17 +189,20 @@ impl Machine for FakeMachine {
         self.with_live(place, |process| match order {
             Order::LiveUntil(time) => process.ends = self.true_time(time).min(process.finishes),
             Order::StopBy(time) => {
-                process.ends = process.ends.min(self.true_time(time)).min(elapsed() + obeys_after);
-                process.finishes = process.ends;
+                process.finishes = process.finishes.min(self.true_time(time)).min(elapsed() + obeys_after);
+                process.ends = process.ends.min(process.finishes);
             }
             Order::Freeze | Order::Thaw => process.is_frozen = order == Order::Freeze,
         });
     }
 
     fn probe(&self, run: &Run, _: Probe, _: Duration) -> BoxFuture<'static, Result<(), String>> {
-        let is_well = self.with_live(&run.place, |process| process.command.starts_with("good") && !process.is_frozen);
+        let answers = |process: &mut Process| {
+            !process.command.starts_with("sick") && !process.is_frozen && process.listens_from <= elapsed()
+        };
+        let is_well = self.is_taken(run.port) || self.with_live(&run.place, answers) == Some(true);
         pause_for(Duration::from_millis(5))
-            .map(move |()| if is_well == Some(true) { Ok(()) } else { Err("it is sick".to_owned()) })
+            .map(move |()| if is_well { Ok(()) } else { Err("it is sick".to_owned()) })
             .boxed()
     }
 

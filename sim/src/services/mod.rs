@@ -1,27 +1,26 @@
 //! Real agents on fake machines, and an owner who keeps changing what they run.
 
+mod hosts;
 mod machine;
 mod owner;
+mod tree;
 
-use std::sync::Arc;
+use std::collections::BTreeSet;
 use std::time::Duration;
 
 use futures_util::FutureExt;
 use quorate::core::proto::mvcc::KeyValue;
-use quorate::core::services::records::Host;
-use quorate::core::services::spec::Resources;
 use quorate::engine::task::within;
 use quorate::remote::Owned;
-use quorate::remote::agent::Agent;
 use tokio::sync::oneshot;
 
-use self::machine::FakeMachine;
-use self::owner::Owner;
-use crate::check::services::{self, HOST_MILLICORES, HOSTS, Record, TTL, Wanted};
+use self::hosts::keep_host;
+use self::owner::{Owner, SERVICES};
+use crate::check::services::{self, HOSTS, Record, Wanted};
 use crate::cluster::Clients;
 use crate::env::runtime::{Sim, dice, elapsed, pause_for};
 use crate::journal::{self, Path};
-use crate::line::{Calm, Line, rest};
+use crate::line::{Calm, rest};
 use crate::scenario::{RECOVERY_MAX, all_keys};
 use crate::workload::Workload;
 
@@ -46,6 +45,7 @@ impl Fleet {
         let mut tasks = Vec::from_iter((0..HOSTS).map(|host| Owned::spawn::<Sim>(keep_host(is_calm.clone(), host))));
         let (owner, (meddling, has_finished)) = (Owner::new(&is_calm), oneshot::channel::<()>());
         tasks.push(Owned::spawn::<Sim>(owner.meddle().map(|()| drop(meddling))));
+        tasks.push(Owned::spawn::<Sim>(Owner::new(&is_calm).keep_waiting()));
         tasks.push(Owned::spawn::<Sim>(crash_processes(is_calm.clone())));
         Self { is_calm, has_finished, _tasks: tasks }
     }
@@ -62,21 +62,62 @@ impl Fleet {
             pause_for(Duration::from_secs(1)).await;
             let wanted = owner.make_peace().await;
             settle(workload, &wanted, &mut complaint).await;
-            if dice(|dice| dice.percent(30)) {
-                owner.set_lock(true).await;
-                pause_for(Duration::from_secs(1)).await;
-                let from = elapsed();
-                crash_one();
-                pause_for(Duration::from_secs(2)).await;
-                record(|record| record.known_lock = Some(from..elapsed()));
-                owner.set_lock(false).await;
-                settle(workload, &wanted, &mut complaint).await;
+            for service in SERVICES {
+                complaint = format!("the wait for {service} does not succeed");
+                while owner.wait(service, RECOVERY_MAX).await != Some(true) {
+                    pause_for(STEADY_TIME).await;
+                }
             }
+            match dice(|dice| dice.below(10)) {
+                0..3 => crash_under_the_lock(&owner).await,
+                3 | 4 => restart(&owner, &mut complaint).await,
+                5 => deploy_a_late_crash(&owner, &wanted[0], &mut complaint).await,
+                _ => return,
+            }
+            settle(workload, &wanted, &mut complaint).await;
         };
-        match within::<Sim, _>(3 * RECOVERY_MAX, story).await {
+        match within::<Sim, _>(8 * RECOVERY_MAX, story).await {
             Some(()) => journal::reach(Path::ServicesConverged),
             None => journal::violate("services converge", complaint),
         }
+    }
+}
+
+async fn crash_under_the_lock(owner: &Owner) {
+    owner.set_lock(true).await;
+    pause_for(Duration::from_secs(1)).await;
+    let from = elapsed();
+    crash_one();
+    pause_for(Duration::from_secs(2)).await;
+    record(|record| record.known_lock = Some(from..elapsed()));
+    owner.set_lock(false).await;
+}
+
+async fn restart(owner: &Owner, complaint: &mut String) {
+    let layout = || {
+        let is_live = |each: &&services::Process| each.ends > elapsed();
+        record(|record| {
+            BTreeSet::from_iter(
+                record.processes.iter().filter(is_live).map(|each| (each.service.clone(), each.id, each.host)),
+            )
+        })
+    };
+    let (before, service) = (layout(), dice(|dice| dice.pick(&SERVICES)));
+    owner.restart(service).await;
+    *complaint = format!("the restart of {service} does not end");
+    while owner.wait(service, RECOVERY_MAX).await != Some(true) {
+        pause_for(STEADY_TIME).await;
+    }
+    if layout() != before {
+        journal::violate("replacements stay", format!("a restart has moved {before:?} to {:?}", layout()));
+    }
+}
+
+async fn deploy_a_late_crash(owner: &Owner, good: &Wanted, complaint: &mut String) {
+    owner.declare(&[Wanted { command: "late".to_owned(), ..good.clone() }]).await;
+    *complaint = "a version that keeps crashing is not reverted".to_owned();
+    while owner.wait(good.service, RECOVERY_MAX).await != Some(false) {
+        pause_for(STEADY_TIME).await;
     }
 }
 
@@ -97,37 +138,6 @@ async fn settle(workload: &Workload<Clients>, wanted: &[Wanted], complaint: &mut
             }
         }
         pause_for(STEADY_TIME).await;
-    }
-}
-
-/// Now and then its agent is killed, or it loses power, or its disk too.
-async fn keep_host(is_calm: Calm, number: usize) {
-    let mut machine = Arc::new(FakeMachine::new(number));
-    loop {
-        let host = Host {
-            agent: machine.id.clone(),
-            datacenter: "dc1".to_owned(),
-            address: [10, 0, 0, number as u8].into(),
-            capacity: Resources { millicores: HOST_MILLICORES, memory_bytes: 1 << 30 },
-            labels: Default::default(),
-            ttl_seconds: TTL.as_secs() as u32,
-            unenforced: None,
-        };
-        let line = Line::open(&is_calm);
-        let agent = Agent::new(line.client.clone(), format!("h{number}").into(), host, machine.clone());
-        let running = Owned::spawn::<Sim>(async move { agent.run().await });
-        rest(&is_calm, 12_000).await;
-        line.cut_for_good();
-        drop(running);
-        match dice(|dice| dice.below(6)) {
-            0 => machine = Arc::new(machine.wiped()),
-            1 | 2 => machine.lose_power(),
-            _ => {}
-        }
-        let absence = dice(|dice| if dice.percent(50) { dice.millis(50..1000) } else { dice.millis(1000..9000) });
-        // Its tasks end at their next turn.
-        pause_for(Duration::from_millis(10)).await;
-        within::<Sim, _>(absence, is_calm.wait_until(|&calm| calm)).await;
     }
 }
 

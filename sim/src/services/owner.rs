@@ -1,26 +1,35 @@
 //! Someone who applies, scales, stops, drains and locks at random, and now and then reaches for etcdctl.
 
+use std::time::Duration;
+
 use futures_util::future::join;
 use prost::Message;
 use quorate::core::methods::{self, Method};
 use quorate::core::proto::etcd::{DeleteRangeRequest, LeaseRevokeRequest, PutRequest};
-use quorate::core::proto::own::{ApplyRequest, ControlRequest, DrainRequest, SetLockRequest, SpecFile};
+use quorate::core::proto::own::{ApplyRequest, ControlRequest, DrainRequest, SetLockRequest, SpecFile, WaitRequest};
 use quorate::core::requests::one_key;
 use quorate::engine::task::unless;
-use quorate::remote::RETRY_INTERVAL;
+use quorate::remote::waiting::Waited;
+use quorate::remote::{Error, RETRY_INTERVAL};
 
+use super::record;
 use crate::check::services::{HOSTS, Wanted};
-use crate::env::runtime::{dice, pause_for};
+use crate::check::verdicts::Verdict;
+use crate::env::runtime::{dice, elapsed, pause_for};
+use crate::journal::{self, Path};
 use crate::line::{Calm, Line, rest};
 
-const SERVICES: [&str; 2] = ["web", "solo"];
+pub const SERVICES: [&str; 2] = ["web", "solo"];
 
 pub struct Owner {
     line: Line,
     is_calm: Calm,
 }
 
-fn spec(Wanted { service, command, instances }: &Wanted, deadline_seconds: u64) -> SpecFile {
+/// Without this, stops are slow. A cluster that has members of version 1 refuses it.
+const SHORT_DELAY: &str = "shutdown_delay = 0.3\n";
+
+fn spec(Wanted { service, command, instances }: &Wanted, deadline_seconds: u64, rest: &str) -> SpecFile {
     let (policy, restarts_all, has_check, parallel) = dice(|dice| {
         let policy = dice.pick(&["balance", "pack", "prefer-separate", "require-separate"]);
         (policy, dice.percent(30), command.starts_with("sick") || dice.percent(50), dice.within(1..3))
@@ -29,7 +38,7 @@ fn spec(Wanted { service, command, instances }: &Wanted, deadline_seconds: u64) 
         if *service == "solo" { "at_most_one = true\nresources.cpu = 0.5\nport = 80" } else { "resources.cpu = 1" };
     let check = if has_check { "health = { tcp = true, interval = 1 }" } else { "" };
     let text = format!(
-        "name = '{service}'\ncommand = ['{command}']\ninstances = {instances}\n{own}\n{check}\nstop_timeout = 2\n\
+        "name = '{service}'\ncommand = ['{command}']\ninstances = {instances}\n{own}\n{check}\nstop_timeout = 2\n{rest}\n\
          restart_all_on_instance_change = {restarts_all}\nplacement.policy = '{policy}'\n\
          update = {{ parallel = {parallel}, min_healthy = 0.3, deadline = {deadline_seconds} }}"
     );
@@ -65,7 +74,7 @@ impl Owner {
             let (service, host) = dice(|dice| (dice.pick(&SERVICES), format!("h{}", dice.below(HOSTS))));
             let (key, is_off) = (format!("/quorate/services/{service}").into(), dice(|dice| dice.percent(65)));
             match dice(|dice| dice.below(24)) {
-                0..5 => self.apply(service, dice(|dice| dice.pick(&["good", "good", "sick", "crash"]))).await,
+                0..5 => self.apply(service, dice(|dice| dice.pick(&["good", "good", "sick", "crash", "late"]))).await,
                 5..12 => {
                     let action = dice(|dice| {
                         dice.pick(&["start", "start", "start", "stop", "pause", "restart", "scale", "scale", "remove"])
@@ -94,8 +103,54 @@ impl Owner {
     async fn apply(&self, service: &'static str, kind: &str) {
         let (command, instances) =
             dice(|dice| (format!("{kind}{}", dice.below(1000)), dice.within(1..if service == "solo" { 3 } else { 6 })));
-        let specs = vec![spec(&Wanted { service, command, instances: instances as i64 }, 3)];
-        self.attempt(methods::APPLY, ApplyRequest { specs, ..ApplyRequest::default() }).await;
+        self.send_specs(&[Wanted { service, command, instances: instances as i64 }], 3, "").await;
+    }
+
+    async fn send_specs(&self, wanted: &[Wanted], deadline_seconds: u64, rest: &str) -> bool {
+        for delay in [SHORT_DELAY, ""] {
+            let specs = wanted.iter().map(|wanted| spec(wanted, deadline_seconds, &format!("{delay}{rest}"))).collect();
+            match self.line.client.write(methods::APPLY, ApplyRequest { specs, ..ApplyRequest::default() }).await {
+                Err(Error::Refused { .. }) => {}
+                outcome => return outcome.is_ok(),
+            }
+        }
+        false
+    }
+
+    pub async fn declare(&self, wanted: &[Wanted]) {
+        while !self.send_specs(wanted, 40, "placement.datacenter = 'dc1'").await {
+            pause_for(RETRY_INTERVAL).await;
+        }
+    }
+
+    pub async fn restart(&self, service: &str) {
+        self.insist(methods::CONTROL, control(service, "restart")).await;
+    }
+
+    /// Records the verdict, and returns whether it was a success.
+    pub async fn wait(&self, service: &'static str, timeout: Duration) -> Option<bool> {
+        let (asked, request) = (elapsed(), WaitRequest { name: service.to_owned(), ..WaitRequest::default() });
+        let outcome = match self.line.client.wait_for_service(request, Some(timeout), |_| {}).await {
+            Ok(Waited::Reached(status)) => Ok(status.instances.iter().map(|each| each.token).collect()),
+            Ok(Waited::Failed(reason)) => Err(reason),
+            _ => return None,
+        };
+        match &outcome {
+            Ok(_) => journal::reach(Path::WaitSucceeded),
+            Err(reason) if reason.contains("update.probation") => journal::reach(Path::RevertedOnProbation),
+            Err(reason) if reason.contains("reverted") => journal::reach(Path::WaitFailed),
+            Err(_) => {}
+        }
+        let has_succeeded = outcome.is_ok();
+        record(|record| record.verdicts.push(Verdict { service, asked, answered: elapsed(), outcome }));
+        Some(has_succeeded)
+    }
+
+    pub async fn keep_waiting(self) {
+        loop {
+            rest(&self.is_calm, 500).await;
+            self.wait(dice(|dice| dice.pick(&SERVICES)), Duration::from_secs(2)).await;
+        }
     }
 
     async fn revoke(&self, host: &str) {
@@ -121,8 +176,7 @@ impl Owner {
             instances: dice(|dice| dice.within(1..end)) as i64,
         });
         let wanted: Vec<_> = wanted.collect();
-        let specs = wanted.iter().map(|wanted| spec(wanted, 40)).collect();
-        self.insist(methods::APPLY, ApplyRequest { specs, ..ApplyRequest::default() }).await;
+        self.declare(&wanted).await;
         for service in SERVICES {
             self.insist(methods::CONTROL, control(service, "start")).await;
         }

@@ -6,6 +6,7 @@ use std::time::Duration;
 use quorate::core::proto::mvcc::KeyValue;
 use quorate_sim::check::services::{Process, Record, converged, judge};
 use quorate_sim::check::truth::{Change, Truth};
+use quorate_sim::check::verdicts::Verdict;
 use quorate_sim::plan::Setup;
 use quorate_sim::{Outcome, Plan, scenario};
 
@@ -22,7 +23,7 @@ fn a_process_that_should_not_have_started_is_caught() {
     let last = record.processes.iter().rfind(|each| each.service == "solo").unwrap();
     let with =
         |extra: Process| Record { processes: [record.processes.clone(), vec![extra]].concat(), ..record.clone() };
-    let twin = Process { host: 9, token: last.token + 1, ..last.clone() };
+    let twin = Process { host: 9, boot: 9, token: last.token + 1, ..last.clone() };
     assert_eq!(caught(&with(twin.clone()), &CLEAN.truth), ["at most one"]);
     assert_eq!(caught(&with(Process { began: Duration::MAX, token: 0, ..twin }), &CLEAN.truth), ["at most one"]);
     for (port, millicores) in [(last.port, 0), (1, 2000)] {
@@ -55,6 +56,22 @@ fn a_placement_that_should_not_have_been_made_is_caught() {
     );
     let late = Process { began: Duration::from_secs(5), is_first: true, ..CLEAN.services.processes[0].clone() };
     assert_eq!(caught(&Record { processes: vec![late], ..Record::default() }, &history(&[lock])), ["service lock"]);
+}
+
+#[test]
+fn a_false_verdict_a_deaf_instance_and_a_process_left_behind_are_caught() {
+    let record = &CLEAN.assert_clean().services;
+    let with = |change: fn(&mut Process)| {
+        let mut record = record.clone();
+        record.processes.iter_mut().for_each(change);
+        caught(&record, &CLEAN.truth)
+    };
+    assert_eq!(with(|process| process.left_behind = 1), ["nothing outlives"]);
+    assert_eq!(with(|process| process.listens_from = Duration::MAX), ["true registry"]);
+    assert_eq!(with(|process| process.command.push('!')), ["true verdicts"]);
+    let outcome = Err("it has been reverted".to_owned());
+    let verdicts = vec![Verdict { service: "solo", asked: Duration::MAX, answered: Duration::MAX, outcome }];
+    assert_eq!(caught(&Record { verdicts, ..record.clone() }, &CLEAN.truth), ["true verdicts"]);
 }
 
 #[test]

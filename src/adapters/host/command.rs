@@ -4,15 +4,12 @@ use std::ffi::{CStr, CString, OsString};
 use std::io;
 use std::os::unix::ffi::OsStringExt;
 use std::os::unix::process::CommandExt;
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 use std::process::{Command, Stdio};
-use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
 
 use super::create_folder;
-use super::runner::describe;
-use crate::adapters::watchdog::signal_group;
 use crate::core::services::launch::Launch;
 
 /// The rest of an agent's environment may hold its password.
@@ -26,7 +23,6 @@ pub fn inherited() -> impl Iterator<Item = (&'static str, OsString)> {
 pub struct Recipe {
     pub launch: Launch,
     pub user: Option<String>,
-    pub folder: Option<PathBuf>,
     /// It is made if no other is named.
     pub own_folder: PathBuf,
 }
@@ -39,7 +35,8 @@ impl Recipe {
         if let Some(User { uid, gid, name, home }) = &user {
             command.uid(*uid).gid(*gid).env("USER", name).env("HOME", home);
         }
-        match &self.folder {
+        let folder = self.launch.folder.as_deref().map(Path::new);
+        match folder {
             Some(folder) if !folder.is_dir() => return Err(io::Error::other(format!("there is no folder {folder:?}"))),
             Some(_) => {}
             None => {
@@ -49,30 +46,8 @@ impl Recipe {
                     .try_for_each(|user| std::os::unix::fs::chown(&self.own_folder, Some(user.uid), Some(user.gid)))?;
             }
         }
-        command.envs(&self.launch.variables).current_dir(self.folder.as_ref().unwrap_or(&self.own_folder));
+        command.envs(&self.launch.variables).current_dir(folder.unwrap_or(&self.own_folder));
         Ok(command)
-    }
-
-    /// For a command that soon ends. If it is given up, its whole group is killed.
-    pub async fn run(self, timeout: Duration) -> Result<(), String> {
-        let spawn = |mut command: Command| {
-            command.process_group(0).stdout(Stdio::null()).stderr(Stdio::null());
-            tokio::process::Command::from(command).spawn()
-        };
-        let mut child = Leashed(self.command().and_then(spawn).map_err(|error| format!("it cannot be run: {error}"))?);
-        match tokio::time::timeout(timeout, child.0.wait()).await {
-            Ok(Ok(status)) if status.success() => Ok(()),
-            Ok(outcome) => Err(outcome.map_or_else(|error| error.to_string(), describe)),
-            Err(_) => Err(format!("it did not end within {timeout:?}")),
-        }
-    }
-}
-
-struct Leashed(tokio::process::Child);
-
-impl Drop for Leashed {
-    fn drop(&mut self) {
-        self.0.id().into_iter().for_each(|group| signal_group(group, libc::SIGKILL));
     }
 }
 

@@ -1,13 +1,14 @@
 //! What the system says of this machine.
 
-use std::fs;
 use std::io;
-use std::net::{IpAddr, SocketAddr, ToSocketAddrs, UdpSocket};
+use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr, ToSocketAddrs, UdpSocket};
 
 use crate::core::services::spec::Resources;
 use crate::core::url::{Place, Url};
 
-pub(super) const MARKER_VARIABLE: &str = "QUORATE_RUN";
+/// Addresses that are kept for examples, and so lie along the default route.
+const ANYWHERE: [IpAddr; 2] =
+    [IpAddr::V4(Ipv4Addr::new(203, 0, 113, 1)), IpAddr::V6(Ipv6Addr::new(0x2001, 0xdb8, 0, 0, 0, 0, 0, 1))];
 
 pub fn capacity() -> Resources {
     let cores = std::thread::available_parallelism().map_or(1, usize::from) as u64;
@@ -17,26 +18,30 @@ pub fn capacity() -> Resources {
     Resources { millicores: cores * 1000, memory_bytes: pages * page_bytes }
 }
 
-/// The one from which `server` would be reached. Nothing is sent.
-pub fn address_towards(server: &Url) -> io::Result<IpAddr> {
-    let Place::Tcp { port, .. } = server.place else { return Ok([127, 0, 0, 1].into()) };
-    let there =
-        (server.host_name(), port).to_socket_addrs()?.min_by_key(SocketAddr::is_ipv6).ok_or(io::ErrorKind::NotFound)?;
-    let any: IpAddr = if there.is_ipv4() { [0; 4].into() } else { [0_u16; 8].into() };
-    let socket = UdpSocket::bind((any, 0))?;
-    socket.connect(there)?;
-    Ok(socket.local_addr()?.ip())
+/// The first by which this machine reaches one of the servers, and others could reach it.
+/// With `is_reached_from_afar`, a server on
+/// loopback has clients on other machines too. Nothing is sent.
+pub fn address_towards(servers: &[Url], is_reached_from_afar: bool) -> IpAddr {
+    let resolve = |server: &Url| match server.place {
+        Place::Tcp { port, .. } => (server.host_name(), port).to_socket_addrs().ok()?.min_by_key(SocketAddr::is_ipv6),
+        Place::Unix(_) => None,
+    };
+    let source = |there: SocketAddr| {
+        let any: IpAddr = if there.is_ipv4() { [0; 4].into() } else { [0_u16; 8].into() };
+        let socket = UdpSocket::bind((any, 0)).ok()?;
+        socket.connect(there).and_then(|()| socket.local_addr()).ok().map(|here| here.ip())
+    };
+    let afar = ANYWHERE.into_iter().filter(|_| is_reached_from_afar).map(|ip| SocketAddr::new(ip, 9));
+    let mut loopback = None;
+    for here in servers.iter().filter_map(resolve).chain(afar).filter_map(source) {
+        if !here.is_loopback() {
+            return here;
+        }
+        loopback.get_or_insert(here);
+    }
+    loopback.unwrap_or(Ipv4Addr::LOCALHOST.into())
 }
 
-/// Whether the group is still an instance's, and not that of a stranger who has got the same id.
-pub(super) fn has_marked_member(group: u32, marker: &str) -> bool {
-    let (group, mark) = (group.to_string(), format!("{MARKER_VARIABLE}={marker}"));
-    fs::read_dir("/proc").into_iter().flatten().flatten().any(|process| {
-        let read = |file| fs::read(process.path().join(file)).unwrap_or_default();
-        let stat = read("stat");
-        // The fields follow the program's name, which is in brackets and can hold anything.
-        let mut fields = stat.rsplit(|&byte| byte == b')').next().unwrap_or_default().split(|&byte| byte == b' ');
-        fields.nth(3) == Some(group.as_bytes())
-            && read("environ").split(|&byte| byte == 0).any(|pair| pair == mark.as_bytes())
-    })
+pub fn has_address(address: IpAddr) -> bool {
+    !UdpSocket::bind((address, 0)).is_err_and(|error| error.kind() == io::ErrorKind::AddrNotAvailable)
 }

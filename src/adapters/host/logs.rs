@@ -2,7 +2,7 @@
 
 use std::fs::{self, File, OpenOptions};
 use std::io::{self, Write};
-use std::os::unix::fs::{FileExt, OpenOptionsExt};
+use std::os::unix::fs::{FileExt, MetadataExt, OpenOptionsExt};
 use std::path::{Path, PathBuf};
 
 use super::create_folder;
@@ -33,11 +33,11 @@ pub struct LogWriter {
 
 impl LogWriter {
     pub fn open(folder: &Path) -> io::Result<Self> {
-        create_folder(folder, 0o700)?;
-        Self::at(folder, starts(folder)?.last().copied().unwrap_or(0))
+        Self::at(folder, starts(folder).unwrap_or_default().last().copied().unwrap_or(0))
     }
 
     fn at(folder: &Path, start: u64) -> io::Result<Self> {
+        create_folder(folder, 0o700)?;
         let file = OpenOptions::new().append(true).create(true).mode(0o600).open(path_of(folder, start))?;
         starts(folder)?.iter().rev().skip(FILES_KEPT).try_for_each(|&old| fs::remove_file(path_of(folder, old)))?;
         Ok(Self { folder: folder.to_owned(), bytes: file.metadata()?.len(), file, start, is_at_line_start: true })
@@ -47,7 +47,8 @@ impl LogWriter {
 impl Write for LogWriter {
     /// A file ends with a whole line, unless that would make it twice its size.
     fn write(&mut self, bytes: &[u8]) -> io::Result<usize> {
-        if self.bytes >= FILE_BYTES * if self.is_at_line_start { 1 } else { 2 } {
+        let is_deleted = self.file.metadata()?.nlink() == 0;
+        if is_deleted || self.bytes >= FILE_BYTES * if self.is_at_line_start { 1 } else { 2 } {
             *self = Self::at(&self.folder, self.start + self.bytes)?;
         }
         let line_end = bytes.iter().position(|&byte| byte == b'\n').filter(|_| self.bytes >= FILE_BYTES);

@@ -5,14 +5,18 @@
 mod cgroup;
 mod command;
 pub mod facts;
+mod folder;
+mod leftovers;
+mod listeners;
 mod logs;
+pub mod probe;
 pub mod runner;
 
 use std::collections::BTreeMap;
 use std::fs::{self, DirBuilder, File, OpenOptions};
 use std::io::{self, Write};
-use std::net::IpAddr;
-use std::os::unix::fs::{DirBuilderExt, OpenOptionsExt};
+use std::net::{IpAddr, SocketAddr};
+use std::os::unix::fs::{DirBuilderExt, MetadataExt, OpenOptionsExt};
 use std::os::unix::process::CommandExt;
 use std::path::{Path, PathBuf};
 use std::process::{Child, Stdio};
@@ -26,28 +30,36 @@ use tokio::net::TcpSocket;
 
 pub use self::cgroup::Cgroups;
 use self::command::Recipe;
-use self::runner::{Brief, EXIT, GROUP};
+pub use self::folder::AgentFolder;
+use self::leftovers::{Leftovers, MARKER_VARIABLE, RUNNER_VARIABLE};
+use self::listeners::Listeners;
+use self::runner::{Brief, EXIT, GROUP, ORDERS};
 use super::checks::Check;
-use super::watchdog::{encode, own_program, signal_group, succeeded};
+use super::processes::is_own_user;
+use super::sockets;
+use super::watchdog::{encode, own_program, succeeded};
 use crate::core::proto::own::{LogOrder, LogPiece};
 use crate::core::registry::names;
 use crate::core::services::keys::Place;
 use crate::core::services::launch::{Launch, Run};
+use crate::core::services::listeners::Listener;
 use crate::core::services::records::Record;
+use crate::core::url::{self, Url};
 use crate::remote::agent::machine::{Machine, Order, Probe, Sighting};
 
-const ORDERS: &str = "orders";
 const RUN: &str = "run.json";
 
 pub struct LocalMachine {
-    folder: PathBuf,
-    /// Of the data folder.
-    pub id: Arc<str>,
-    address: IpAddr,
+    folder: AgentFolder,
     cgroups: Option<Cgroups>,
     /// They have to be reaped.
     runners: Mutex<BTreeMap<Place, Child>>,
-    _lock: File,
+    leftovers: Leftovers,
+    listeners: Arc<Listeners>,
+}
+
+fn marker_prefix(folder: &AgentFolder) -> String {
+    format!("quorate-{}-", folder.location)
 }
 
 fn create_folder(path: &Path, mode: u32) -> io::Result<()> {
@@ -61,22 +73,9 @@ fn replace_file(path: &Path, contents: impl AsRef<[u8]>) -> io::Result<()> {
 }
 
 impl LocalMachine {
-    pub fn open(folder: &Path, name: &str, address: IpAddr, cgroups: Option<Cgroups>) -> io::Result<Self> {
-        // Instances that run as other users pass through to their own folders.
-        create_folder(&folder.join("work"), 0o711)?;
-        ["runs", "logs"].iter().try_for_each(|part| create_folder(&folder.join(part), 0o700))?;
-        let lock = OpenOptions::new().append(true).create(true).mode(0o600).open(folder.join("agent.lock"))?;
-        lock.try_lock().map_err(|_| io::Error::other("another agent is using it"))?;
-        let (folder, identity) = (folder.canonicalize()?, folder.join("identity"));
-        let id = match fs::read_to_string(&identity).unwrap_or_default().split_whitespace().collect::<Vec<_>>()[..] {
-            [id, known] if known == name => id.to_owned(),
-            [_, known] => return Err(io::Error::other(format!("it belongs to the host {known:?}"))),
-            _ => {
-                let id = format!("{:016x}", rand::random::<u64>());
-                replace_file(&identity, format!("{id} {name}\n")).map(|()| id)?
-            }
-        };
-        Ok(Self { folder, id: id.into(), address, cgroups, runners: Mutex::default(), _lock: lock })
+    pub fn new(folder: AgentFolder, cgroups: Option<Cgroups>) -> Self {
+        let leftovers = Leftovers::find(&marker_prefix(&folder));
+        Self { folder, cgroups, runners: Mutex::default(), leftovers, listeners: Arc::default() }
     }
 
     fn run_name(Place { service, id, token, .. }: &Place) -> String {
@@ -84,32 +83,32 @@ impl LocalMachine {
     }
 
     fn run_folder(&self, place: &Place) -> PathBuf {
-        self.folder.join("runs").join(Self::run_name(place))
+        self.folder.path.join("runs").join(Self::run_name(place))
     }
 
     fn folder_of(&self, kind: &str, service: &str, id: u32) -> PathBuf {
-        self.folder.join(kind).join(service).join(id.to_string())
+        self.folder.path.join(kind).join(service).join(id.to_string())
     }
 
     /// No other process on the machine has it in its environment.
     fn marker(&self, place: &Place) -> String {
-        format!("quorate-{}-{}", self.id, Self::run_name(place))
+        marker_prefix(&self.folder) + &Self::run_name(place)
     }
 
     fn recipe(&self, run: &Run, launch: Launch) -> Recipe {
         let own_folder = self.folder_of("work", &run.place.service, run.place.id);
-        Recipe { launch, user: run.spec.user.clone(), folder: run.spec.folder.clone().map(PathBuf::from), own_folder }
+        Recipe { launch, user: run.spec.user.clone(), own_folder }
     }
 
     fn launch(&self, run: &Run, mut launch: Launch, live_until: Duration) -> io::Result<()> {
         let (place, folder) = (&run.place, self.run_folder(&run.place));
         [ORDERS, GROUP, EXIT].iter().for_each(|file| _ = fs::remove_file(folder.join(file)));
-        launch.variables.insert(facts::MARKER_VARIABLE.to_owned(), self.marker(place));
+        launch.variables.insert(MARKER_VARIABLE.to_owned(), self.marker(place));
         let cgroup =
             self.cgroups.as_ref().map(|cgroups| cgroups.create(&self.marker(place), run.spec.resources)).transpose()?;
-        let brief =
-            Brief { recipe: self.recipe(run, launch), logs: self.folder_of("logs", &place.service, place.id), cgroup };
-        brief.save(&folder)?;
+        let (recipe, logs) = (self.recipe(run, launch), self.folder_of("logs", &place.service, place.id));
+        Brief { recipe, logs, cgroup, stop_timeout: run.spec.stop_timeout }.save(&folder)?;
+        self.leftovers.expect(self.marker(place));
 
         let path = std::ffi::CString::new(folder.join(ORDERS).into_os_string().into_encoded_bytes())?;
         // SAFETY: the pointer is to a live string that ends in a zero.
@@ -122,6 +121,7 @@ impl LocalMachine {
             .arg(&folder)
             .env_clear()
             .envs(command::inherited())
+            .env(RUNNER_VARIABLE, self.marker(place))
             .stdin(orders)
             .stdout(Stdio::null())
             .stderr(Stdio::null());
@@ -152,7 +152,7 @@ impl Machine for LocalMachine {
             }
             run
         };
-        fs::read_dir(self.folder.join("runs"))
+        fs::read_dir(self.folder.path.join("runs"))
             .into_iter()
             .flatten()
             .flatten()
@@ -162,22 +162,43 @@ impl Machine for LocalMachine {
 
     fn remember(&self, run: &Run) -> Result<(), String> {
         let folder = self.run_folder(&run.place);
-        let saved = create_folder(&folder, 0o700).and_then(|()| replace_file(&folder.join(RUN), run.encode()));
+        let made = self.folder.lay_out().and_then(|()| create_folder(&folder, 0o700));
+        let saved = made.and_then(|()| replace_file(&folder.join(RUN), run.encode()));
         saved.map_err(|error| format!("cannot write in {folder:?}: {error}"))
     }
 
     fn forget(&self, place: &Place) {
         self.runners.lock().remove(place).map(|mut runner| runner.wait());
+        self.leftovers.forget(&self.marker(place));
+        self.listeners.forget(place);
         self.cgroups.iter().for_each(|cgroups| cgroups.remove(&self.marker(place)));
         fs::remove_dir_all(self.run_folder(place)).ok();
     }
 
-    fn is_free(&self, port: u16) -> bool {
+    fn is_free(&self, address: SocketAddr) -> bool {
         // It never listens, since a runner that is forked just now would hold the port for a moment.
-        let socket = if self.address.is_ipv4() { TcpSocket::new_v4() } else { TcpSocket::new_v6() };
+        let socket = if address.is_ipv4() { TcpSocket::new_v4() } else { TcpSocket::new_v6() };
+        // Every address, since the instance may ask for that, and the host's own may be that of a router.
+        let any: IpAddr = if address.is_ipv4() { [0; 4].into() } else { [0_u16; 8].into() };
         socket
-            .and_then(|socket| socket.set_reuseaddr(true).and_then(|()| socket.bind((self.address, port).into())))
+            .and_then(|socket| socket.set_reuseaddr(true).and_then(|()| socket.bind((any, address.port()).into())))
             .is_ok()
+    }
+
+    fn listener(&self, place: &Place, address: SocketAddr) -> BoxFuture<'static, Listener> {
+        let pid = if let Sighting::Alive { pid } = self.look(place) { pid } else { None };
+        self.listeners.clone().at(place.clone(), pid, address).boxed()
+    }
+
+    /// Its connections count too, since they outlast the socket that accepted them.
+    fn is_served_by_another_user(&self, url: &Url) -> bool {
+        match &url.place {
+            url::Place::Unix(path) => fs::metadata(path).is_ok_and(|file| !is_own_user(file.uid())),
+            url::Place::Tcp { port, .. } => sockets::tcp().any(|row| {
+                let ip = row.local.ip();
+                row.local.port() == *port && (ip.is_loopback() || ip.is_unspecified()) && !is_own_user(row.uid)
+            }),
+        }
     }
 
     fn start(&self, run: &Run, launch: Launch, live_until: Duration) -> Result<(), String> {
@@ -193,15 +214,12 @@ impl Machine for LocalMachine {
             _ => return Sighting::Alive { pid: group() },
         }
         let is_emptied = self.cgroups.as_ref().is_none_or(|cgroups| cgroups.kill(&self.marker(place)));
-        match (read(EXIT), group()) {
+        match read(EXIT) {
             _ if !is_emptied => Sighting::Alive { pid: None },
-            (Some(cause), _) => Sighting::Ended(cause),
-            // A runner that is killed takes only the command's first process with it.
-            (None, Some(group)) if facts::has_marked_member(group, &self.marker(place)) => {
-                signal_group(group, libc::SIGKILL);
-                Sighting::Alive { pid: None }
-            }
-            (None, _) => Sighting::Ended("its runner was killed".to_owned()),
+            Some(cause) => Sighting::Ended(cause),
+            None if !self.leftovers.have_gone(&self.marker(place)) => Sighting::Alive { pid: None },
+            None if folder.join(ORDERS).exists() => Sighting::Ended("its runner was killed".to_owned()),
+            None => Sighting::Ended("its files in the agent's folder were deleted".to_owned()),
         }
     }
 
@@ -211,7 +229,7 @@ impl Machine for LocalMachine {
 
     fn probe(&self, run: &Run, probe: Probe, timeout: Duration) -> BoxFuture<'static, Result<(), String>> {
         let check = match probe {
-            Probe::Command(launch) => return self.recipe(run, launch).run(timeout).boxed(),
+            Probe::Command(launch) => return probe::run(self.recipe(run, launch), timeout).boxed(),
             Probe::Http(address, path) => format!("http://{address}{path}").parse::<Check>(),
             Probe::Tcp(address) => Check::tcp(&address.to_string()),
         };

@@ -1,8 +1,10 @@
-//! The process between an agent and one instance. It keeps the instance's log, and is its watchdog.
+//! The two processes between an agent and one instance. The inner keeps its log, and is its watchdog. The outer only
+//! waits, so that whichever of them is killed, the other still has all of the instance below it.
 
 use std::fs::{self, File};
 use std::io::{self, Read, Write};
 use std::os::fd::{AsFd, AsRawFd};
+use std::os::unix::fs::MetadataExt;
 use std::os::unix::process::{CommandExt, ExitStatusExt};
 use std::path::{Path, PathBuf};
 use std::process::ExitStatus;
@@ -11,36 +13,57 @@ use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
 
+use super::cgroup;
 use super::command::Recipe;
 use super::logs::LogWriter;
 use super::replace_file;
-use crate::adapters::watchdog::{guard, succeeded};
+use crate::adapters::processes::{become_subreaper, end_descendants};
+use crate::adapters::runtime::Tokio;
+use crate::adapters::watchdog::{encode, guard, own_program, succeeded};
+use crate::engine::env::Runtime;
+use crate::remote::agent::machine::Order;
 
 /// The hidden subcommand that calls [`run`].
 pub const SUBCOMMAND: &str = "runner";
-/// The files that it leaves for the agent: the command's process group, and at last how it ended.
+/// The files that it leaves for the agent: the id of the command's process and group, and at last how it ended.
 pub(super) const GROUP: &str = "group";
 pub(super) const EXIT: &str = "exit";
+pub(super) const ORDERS: &str = "orders";
 const BRIEF: &str = "brief.json";
-/// A process that has left the group may hold the log's pipe for ever.
+/// The instance may have passed the log's pipe to another program.
 const LAST_WORDS_PATIENCE: Duration = Duration::from_millis(500);
+const ORDERS_LOOK_INTERVAL: Duration = Duration::from_secs(1);
 
 #[derive(Serialize, Deserialize)]
 pub(super) struct Brief {
     pub recipe: Recipe,
     pub logs: PathBuf,
     pub cgroup: Option<PathBuf>,
+    pub stop_timeout: Duration,
 }
 
 impl Brief {
     pub fn save(&self, folder: &Path) -> io::Result<()> {
         fs::write(folder.join(BRIEF), serde_json::to_vec(self)?)
     }
+
+    fn load(folder: &Path) -> io::Result<Self> {
+        Ok(serde_json::from_slice(&fs::read(folder.join(BRIEF))?)?)
+    }
 }
 
-/// Its orders come on standard input.
+/// The outer process.
 pub fn run(folder: &Path) -> io::Result<()> {
-    let brief: Brief = serde_json::from_slice(&fs::read(folder.join(BRIEF))?)?;
+    Brief::load(folder)?.cgroup.iter().for_each(|instance| cgroup::join_beside(instance));
+    become_subreaper();
+    let status = own_program(SUBCOMMAND).arg("--watchdog").arg(folder).status()?;
+    end_descendants();
+    if status.success() { Ok(()) } else { replace_file(&folder.join(EXIT), "its runner was killed") }
+}
+
+/// The inner process. Its orders come on standard input.
+pub fn run_watchdog(folder: &Path) -> io::Result<()> {
+    let brief = Brief::load(folder)?;
     let cause = match supervise(&brief, folder) {
         Ok(status) => describe(status),
         Err(error) => format!("cannot run {:?}: {error}", brief.recipe.launch.words.first().map_or("", String::as_str)),
@@ -78,8 +101,23 @@ fn supervise(brief: &Brief, folder: &Path) -> io::Result<ExitStatus> {
         drop(done);
     })?;
     let orders = File::from(io::stdin().as_fd().try_clone_to_owned()?);
+    let (own, path, stop_timeout) = (orders.try_clone()?, folder.join(ORDERS), brief.stop_timeout);
+    std::thread::Builder::new().spawn(move || stop_when_out_of_reach(own, &path, stop_timeout))?;
     let status = guard(orders, command, |group| _ = replace_file(&folder.join(GROUP), group.to_string()));
-    brief.cgroup.iter().for_each(|cgroup| _ = fs::write(cgroup.join("cgroup.kill"), "1"));
     finished.recv_timeout(LAST_WORDS_PATIENCE).ok();
     status
+}
+
+/// Once its FIFO has been deleted or moved, no agent could ever stop the instance, and one would start a second.
+fn stop_when_out_of_reach(mut orders: File, path: &Path, stop_timeout: Duration) -> io::Result<()> {
+    let identity = |file: fs::Metadata| (file.dev(), file.ino());
+    let own = identity(orders.metadata()?);
+    let is_within_reach = || match fs::metadata(path) {
+        Ok(file) => identity(file) == own,
+        Err(error) => error.kind() != io::ErrorKind::NotFound,
+    };
+    while is_within_reach() {
+        std::thread::sleep(ORDERS_LOOK_INTERVAL);
+    }
+    orders.write_all(&encode(Order::StopBy(Tokio::now().saturating_add(stop_timeout))))
 }

@@ -32,7 +32,7 @@ use self::bodies::{Source, Unsent};
 pub use self::budget::{Budget, BudgetError, raise_descriptor_limit};
 use self::opening::{Door, Opened};
 use self::pace::Pace;
-use self::port::Accepted;
+use self::port::{Accepted, Origin};
 pub use self::port::{ListenError, Port};
 use super::gather;
 use super::runtime::Tokio;
@@ -40,8 +40,7 @@ use super::tls::Acceptor;
 use super::workers::Spawner;
 use crate::engine::signal::Signal;
 use crate::engine::task::unless;
-use crate::node::room::Usage;
-use crate::node::{Node, zookeeper};
+use crate::node::{Connection, LocalClient, Node, zookeeper};
 
 /// Kubernetes holds a stream open for every watch, on few connections.
 pub const STREAMS_PER_CONNECTION_MAX: u32 = 1 << 16;
@@ -61,7 +60,7 @@ pub struct Arrival {
     /// At a loopback address or a socket file.
     pub loopback: bool,
     /// The same for all requests of a connection.
-    pub usage: Usage,
+    pub connection: Arc<Connection>,
 }
 
 #[derive(Clone, Copy, Debug)]
@@ -127,16 +126,16 @@ impl Listeners {
         F: Future<Output = Response> + Send + 'static,
     {
         let listeners = self.clone();
-        self.accept(port, move |opened, address, loopback| {
+        self.accept(port, move |opened, origin| {
             let (listeners, handle) = (listeners.clone(), handle.clone());
-            async move { listeners.serve_http(opened, address, loopback, handle).await }
+            async move { listeners.serve_http(opened, origin, handle).await }
         })
     }
 
     pub fn serve_zookeeper(&self, port: &Port, node: Node<Tokio>) -> io::Result<()> {
         let (listeners, number) = (self.clone(), port.number());
-        self.accept(port, move |opened, address, _| {
-            let (listeners, node) = (listeners.clone(), node.for_connection(Usage::default()));
+        self.accept(port, move |opened, Origin { address, .. }| {
+            let (listeners, node) = (listeners.clone(), node.for_connection(Arc::default()));
             let visitor = zookeeper::Visitor { address, port: number, subject: opened.certified.subject };
             async move {
                 if let Err(fault) = node.serve_zookeeper(Box::new(opened.socket), visitor).await {
@@ -146,10 +145,9 @@ impl Listeners {
         })
     }
 
-    /// `serve` is given the client's address, and whether it came to a loopback address.
     fn accept<S, F>(&self, port: &Port, serve: S) -> io::Result<()>
     where
-        S: Fn(Opened, Option<SocketAddr>, bool) -> F + Clone + Send + Sync + 'static,
+        S: Fn(Opened, Origin) -> F + Clone + Send + Sync + 'static,
         F: Future<Output = ()> + Send + 'static,
     {
         let door = Door { takes_plain: port.takes_plain, tls: self.0.tls.clone().filter(|_| port.takes_tls) };
@@ -236,12 +234,12 @@ impl Listeners {
         _seat: OwnedSemaphorePermit,
         door: Door,
         accepted: Accepted,
-        serve: impl FnOnce(Opened, Option<SocketAddr>, bool) -> F,
+        serve: impl FnOnce(Opened, Origin) -> F,
     ) {
-        let Accepted { socket, remote, loopback } = accepted;
+        let (remote, Accepted { socket, origin }) = (accepted.origin.address, accepted);
         let opening = async { door.open(socket.register()?, remote.map(|remote| remote.ip())).await };
         match unless(self.drain_begun(), timeout(self.0.tuning.opening_timeout, opening)).await {
-            Some(Ok(Ok(opened))) => serve(opened, remote, loopback).await,
+            Some(Ok(Ok(opened))) => serve(opened, origin).await,
             Some(Ok(Err(error))) if error.kind() == io::ErrorKind::InvalidData => {
                 self.warn(format_args!("refused a connection from {}: {error}", describe(remote)));
             }
@@ -251,13 +249,17 @@ impl Listeners {
         self.0.connections.update(|open| *open -= 1);
     }
 
-    async fn serve_http<H, F>(&self, opened: Opened, remote: Option<SocketAddr>, loopback: bool, handle: H)
+    async fn serve_http<H, F>(&self, opened: Opened, origin: Origin, handle: H)
     where
         H: Fn(Arrival, Request) -> F + Send + Sync + 'static,
         F: Future<Output = Response> + Send + 'static,
     {
         let (is_http2, Opened { socket, tls, certified }) = (opened.is_http2(), opened);
-        let arrival = Arrival { tls, loopback, usage: Usage::default() };
+        let Origin { address: remote, loopback, local_end } = origin;
+        let local_client =
+            local_end.filter(|_| certified.subject.is_none()).map(|end| Arc::new(end) as Arc<dyn LocalClient>);
+        let arrival =
+            Arrival { tls, loopback, connection: Arc::new(Connection { local_client, ..Connection::default() }) };
         let handle = move |mut request: Request| {
             if let Some(name) = &certified.common_name {
                 request.extensions_mut().insert(name.clone());

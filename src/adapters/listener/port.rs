@@ -9,6 +9,7 @@ use socket2::{Domain, SockAddr, SockRef, TcpKeepalive, Type};
 use tokio::net::{TcpListener, TcpStream, UnixListener, UnixStream};
 
 use crate::adapters::dial::Socket;
+use crate::adapters::sockets::LocalEnd;
 use crate::adapters::url::{Place, Url};
 
 const BACKLOG: i32 = 4096;
@@ -142,9 +143,15 @@ impl Loose {
 
 pub(super) struct Accepted {
     pub socket: Loose,
+    pub origin: Origin,
+}
+
+pub(super) struct Origin {
     /// A socket file's clients have no address.
-    pub remote: Option<SocketAddr>,
+    pub address: Option<SocketAddr>,
+    /// It came to a loopback address or a socket file.
     pub loopback: bool,
+    pub local_end: Option<LocalEnd>,
 }
 
 impl Accepting {
@@ -156,18 +163,20 @@ impl Accepting {
                 socket.set_nodelay(true).and_then(|()| SockRef::from(&socket).set_tcp_keepalive(&keepalive)).ok();
                 #[cfg(target_os = "linux")]
                 SockRef::from(&socket).set_tcp_notsent_lowat(QUEUED_BYTES_MAX).ok();
-                let loopback = socket.local_addr()?.ip().to_canonical().is_loopback();
-                Ok(Accepted {
-                    socket: Loose::Tcp(socket.into_std()?),
-                    remote: Some((remote.ip().to_canonical(), remote.port()).into()),
-                    loopback,
-                })
+                let [client, server] =
+                    [remote, socket.local_addr()?].map(|end| SocketAddr::new(end.ip().to_canonical(), end.port()));
+                let loopback = server.ip().is_loopback();
+                let is_local = loopback || client.ip().is_loopback() || client.ip() == server.ip();
+                let local_end = is_local.then(|| LocalEnd::Tcp { client, server, uid: Default::default() });
+                let origin = Origin { address: Some(client), loopback, local_end };
+                Ok(Accepted { socket: Loose::Tcp(socket.into_std()?), origin })
             }
-            Self::Unix(listener) => Ok(Accepted {
-                socket: Loose::Unix(listener.accept().await?.0.into_std()?),
-                remote: None,
-                loopback: true,
-            }),
+            Self::Unix(listener) => {
+                let (socket, _) = listener.accept().await?;
+                let local_end = Some(LocalEnd::Unix { uid: socket.peer_cred()?.uid() });
+                let origin = Origin { address: None, loopback: true, local_end };
+                Ok(Accepted { socket: Loose::Unix(socket.into_std()?), origin })
+            }
         }
     }
 }

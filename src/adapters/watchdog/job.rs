@@ -1,14 +1,15 @@
-//! A leader's command. Orders travel over a socket, so it dies with its holder. The one answer is its process group.
+//! A leader's command. Orders travel over a socket, so it dies with its holder.
 
 use std::ffi::OsString;
-use std::io::{self, IsTerminal, Read, Write};
+use std::io::{self, IsTerminal, Write};
 use std::os::fd::{AsRawFd, FromRawFd, RawFd};
 use std::os::unix::net::UnixStream;
 use std::os::unix::process::ExitStatusExt;
 use std::process::{Command, ExitStatus, Stdio};
 use std::time::Duration;
 
-use super::{encode, guard, own_program, signal_group, succeeded};
+use super::{encode, guard, own_program, succeeded};
+use crate::adapters::processes::{become_subreaper, end_descendants};
 use crate::remote::agent::machine::Order;
 use crate::remote::office::Job;
 
@@ -26,7 +27,9 @@ pub struct Guarded {
 }
 
 impl Guarded {
+    /// This process may have no other child.
     pub fn start(command: &[OsString], variables: &[(&str, String)], deadline: Duration) -> io::Result<Self> {
+        become_subreaper();
         let (mut orders, theirs) = UnixStream::pair()?;
         orders.set_nonblocking(true)?;
         orders.write_all(&encode(Order::LiveUntil(deadline)))?;
@@ -56,11 +59,9 @@ impl Job for Guarded {
     }
 
     async fn ended(&mut self) -> u8 {
-        let (status, mut group) = (self.watchdog.wait().await, [0; 4]);
+        let status = self.watchdog.wait().await;
         // A watchdog that is killed takes only the command's first process with it.
-        if status.as_ref().is_ok_and(|status| status.signal().is_some()) && self.orders.read_exact(&mut group).is_ok() {
-            signal_group(u32::from_le_bytes(group), libc::SIGKILL);
-        }
+        end_descendants();
         status.map_or(1, code_of)
     }
 }
@@ -71,11 +72,11 @@ pub fn guard_job(descriptor: RawFd, program: &OsString, arguments: &[OsString]) 
     let copy = unsafe { libc::fcntl(descriptor, libc::F_DUPFD_CLOEXEC, 0) };
     succeeded(copy)?;
     // SAFETY: the copy has just been made, so nothing else owns it. The other call takes numbers only.
-    let mut socket = unsafe {
+    let socket = unsafe {
         libc::fcntl(descriptor, libc::F_SETFD, libc::FD_CLOEXEC);
         UnixStream::from_raw_fd(copy)
     };
     let mut command = Command::new(program);
     command.args(arguments);
-    guard(socket.try_clone()?, command, |group| _ = socket.write_all(&group.to_le_bytes())).map(code_of)
+    guard(socket, command, drop).map(code_of)
 }

@@ -59,11 +59,3 @@ pub fn own_program(subcommand: &str) -> Command {
 pub fn succeeded(outcome: libc::c_int) -> io::Result<()> {
     if outcome == -1 { Err(io::Error::last_os_error()) } else { Ok(()) }
 }
-
-/// The caller has to know that the id is still that group's. It stays so while the group has a member.
-pub fn signal_group(group: u32, signal: libc::c_int) {
-    if let Ok(group @ 2..) = libc::pid_t::try_from(group) {
-        // SAFETY: no memory is involved.
-        unsafe { libc::kill(-group, signal) };
-    }
-}

@@ -86,13 +86,6 @@ impl ClientBuilder {
         self.settings.login.is_some() || self.tls.as_ref().is_some_and(|tls| tls.identity.is_some())
     }
 
-    /// With neither a login nor a certificate.
-    pub(crate) fn anonymous(mut self) -> Self {
-        self.settings.login = None;
-        self.tls.iter_mut().for_each(|tls| tls.identity = None);
-        self
-    }
-
     /// A response fails if it would take those that are being read beyond this.
     pub(crate) fn reading_at_most(self, bytes: usize) -> Self {
         Self { reading_bytes_max: Some(bytes), ..self }

@@ -11,6 +11,7 @@ use crate::adapters::url::Url;
 use crate::adapters::{http, peers};
 use crate::api::NetworkConfig;
 use crate::core::dns::{DEFAULT_DOMAIN, Domain};
+use crate::node::dns;
 
 #[derive(Args)]
 #[command(next_help_heading = "Listeners")]
@@ -33,6 +34,9 @@ pub struct ListenerFlags {
     /// The domain of those names
     #[arg(long, value_name = "DOMAIN", default_value = DEFAULT_DOMAIN)]
     dns_domain: Domain,
+    /// Without a quorum, answer DNS queries from the last known state for this long, and then fail them [default: 15s]
+    #[arg(long, value_name = "DURATION", value_parser = duration)]
+    dns_max_stale: Option<Duration>,
     #[command(flatten)]
     connections: ConnectionFlags,
     /// Drop a connection from a member that stalls for this long; at least 5s
@@ -74,7 +78,11 @@ impl ListenerFlags {
         Ok(NetworkConfig {
             client_http_urls: self.listen_client_http_urls.as_deref().unwrap_or_default().to_vec(),
             metrics_urls: self.listen_metrics_urls.as_deref().unwrap_or_default().to_vec(),
-            dns: self.listen_dns.map(|address| (address, self.dns_domain.clone())),
+            dns: self.listen_dns.map(|address| dns::Config {
+                address,
+                domain: self.dns_domain.clone(),
+                stale_max: self.dns_max_stale.unwrap_or(dns::STALE_MAX_DEFAULT),
+            }),
             client_tuning: self.connections.to_tuning(),
             peer_read_timeout: self.raft_read_timeout.max(peers::SILENCE_MAX),
             peer_write_timeout: self.raft_write_timeout.max(peers::SILENCE_MAX),

@@ -4,6 +4,7 @@ mod logs;
 mod specs;
 mod tables;
 
+use std::io::IsTerminal;
 use std::path::PathBuf;
 use std::time::Duration;
 
@@ -69,7 +70,12 @@ enum Action {
     /// Replace them, a few at a time
     Restart { name: String },
     /// Change how many there are
-    Scale { name: String, instances: u32 },
+    Scale {
+        name: String,
+        /// How many there are to be
+        #[arg(value_parser = count, allow_negative_numbers = true)]
+        instances: u32,
+    },
     /// Forget a service that has no instances left
     Remove { name: String },
     /// Print what its instances have written
@@ -82,7 +88,7 @@ enum Action {
         #[arg(short, long)]
         follow: bool,
     },
-    /// Wait until enough instances are healthy, none is left, or all are paused
+    /// Wait until the applied version runs everywhere, none is left, or all are paused
     Wait {
         name: String,
         #[arg(long = "for", value_name = "STATE", default_value = "running", value_parser = ["running", "stopped", "paused"])]
@@ -90,11 +96,21 @@ enum Action {
         /// Fail after this long [default: never]
         #[arg(long, value_name = "SECONDS", value_parser = seconds)]
         timeout: Option<Duration>,
+        /// The one that has to run, as `apply --json` gives it [default: the last that was applied]
+        #[arg(long, value_name = "ID")]
+        version: Option<String>,
     },
     /// Let nothing start, in the whole cluster
     Lock,
     /// Let all that the lock has held back go on
     Unlock,
+}
+
+fn count(text: &str) -> Result<u32, &'static str> {
+    if text.trim().starts_with(['+', '-']) {
+        return Err("give the number that there are to be, with no sign, and not a change");
+    }
+    text.trim().parse().map_err(|_| "it is not a whole number")
 }
 
 impl Service {
@@ -111,16 +127,20 @@ impl Service {
                 .await;
             }
             Action::Sync { folder, prune, dry_run } => {
-                return apply(&client, output, ApplyRequest { specs: specs::from_folder(&folder)?, prune, dry_run })
-                    .await;
+                return apply(
+                    &client,
+                    output,
+                    ApplyRequest { specs: specs::from_folder(&folder, prune)?, prune, dry_run },
+                )
+                .await;
             }
             Action::List => return show(&client, output, None).await,
             Action::Status { name } => return show(&client, output, name).await,
             Action::Logs { name, instance, follow } => {
                 return logs::print(&client, output, LogsRequest { name, instance, follow }).await;
             }
-            Action::Wait { name, state, timeout } => {
-                let service = wait(&client, &name, &state, timeout).await.map_err(plain)??;
+            Action::Wait { name, state, timeout, version } => {
+                let service = wait(&client, &name, &state, version, timeout).await.map_err(plain)??;
                 return Ok(output.print(|| to_json(&service), [format!("{name} is {state}")])?);
             }
             action @ (Action::Lock | Action::Unlock) => {
@@ -147,7 +167,10 @@ fn plain(error: Error) -> Failure {
 }
 
 fn tell(output: Output, response: &ChangesResponse, remark: &str) -> Result<(), Failure> {
-    let line = |Change { name, change }: &Change| format!("{name} {change}{remark}").trim_start().to_owned();
+    for Change { name, notes, .. } in &response.changes {
+        notes.iter().for_each(|note| eprintln!("note on {name}: {}", note.replace(char::is_control, " ")));
+    }
+    let line = |Change { name, change, .. }: &Change| format!("{name} {change}{remark}").trim_start().to_owned();
     Ok(output.print(|| to_json(response), response.changes.iter().map(line))?)
 }
 
@@ -156,7 +179,7 @@ async fn apply(client: &Client, output: Output, request: ApplyRequest) -> Result
     let response = client.write(methods::APPLY, request).await.map_err(plain)?;
     tell(output, &response, if dry_run { " (dry run)" } else { "" })?;
     for pruned in response.changes.iter().filter(|each| !dry_run && each.change == "removed") {
-        match wait(client, &pruned.name, "stopped", Some(PRUNING_PATIENCE)).await {
+        match wait(client, &pruned.name, "stopped", None, Some(PRUNING_PATIENCE)).await {
             Err(Error::Refused { code, .. }) if code == Code::NotFound as i32 => {}
             outcome => _ = outcome.map_err(plain)??,
         }
@@ -173,16 +196,31 @@ async fn show(client: &Client, output: Output, name: Option<String>) -> Result<(
     }?)
 }
 
-/// The inner error says how things stood when the time was up.
+/// The inner error says why the state was not reached.
 async fn wait(
     client: &Client,
     name: &str,
     state: &str,
+    version: Option<String>,
     timeout: Option<Duration>,
 ) -> Result<Result<ServiceStatus, String>, Error> {
-    let standing = match client.wait_for_service(name, state, timeout).await? {
+    let request = WaitRequest {
+        name: name.into(),
+        state: state.into(),
+        version: version.unwrap_or_default(),
+        ..Default::default()
+    };
+    let mut last = String::new();
+    // Only a person wants to know what is taking so long.
+    let progress = |service: &ServiceStatus| {
+        if std::io::stderr().is_terminal() && std::mem::replace(&mut last, tables::standing(service)) != last {
+            eprintln!("waiting: {last}");
+        }
+    };
+    let standing = match client.wait_for_service(request, timeout, progress).await? {
         Waited::Reached(service) => return Ok(Ok(service)),
-        Waited::Short(service) => tables::summary(&service).join("; "),
+        Waited::Failed(cause) => return Ok(Err(format!("{name}: {}", cause.replace(char::is_control, " ")))),
+        Waited::Short(service) => tables::standing(&service),
         Waited::Unanswered(cause) => cause,
     };
     Ok(Err(format!("timed out waiting for {name} to be {state}: {standing}")))
@@ -206,6 +244,8 @@ enum HostAction {
     Drain { name: String },
     /// Let it have instances again
     Undrain { name: String },
+    /// Take a host that is gone for good off the list
+    Forget { name: String },
 }
 
 impl Host {
@@ -214,6 +254,13 @@ impl Host {
         let request = match self.action {
             HostAction::Drain { name } => DrainRequest { name, undrain: false },
             HostAction::Undrain { name } => DrainRequest { name, undrain: true },
+            HostAction::Forget { name } => {
+                return tell(
+                    self.output,
+                    &client.write(methods::FORGET, ForgetRequest { name }).await.map_err(plain)?,
+                    "",
+                );
+            }
             HostAction::List => {
                 let response = client.read(methods::HOSTS, HostsRequest {}).await.map_err(plain)?;
                 return Ok(self.output.print(|| to_json(&response), tables::hosts(&response.hosts))?);

@@ -17,7 +17,7 @@ pub fn from_files(paths: &[PathBuf]) -> Result<Vec<SpecFile>, String> {
 }
 
 /// Subfolders count too. Hidden names do not, since editors and Git keep their own files under them.
-pub fn from_folder(folder: &Path) -> Result<Vec<SpecFile>, String> {
+pub fn from_folder(folder: &Path, prunes: bool) -> Result<Vec<SpecFile>, String> {
     let is_spec = |path: &Path| path.extension().is_some_and(|end| end.eq_ignore_ascii_case("toml"));
     let (mut folders, mut visited, mut files) = (vec![folder.to_owned()], BTreeSet::new(), Vec::new());
     while let Some(folder) = folders.pop() {
@@ -29,10 +29,17 @@ pub fn from_folder(folder: &Path) -> Result<Vec<SpecFile>, String> {
         for entry in fs::read_dir(&folder).map_err(unreadable)? {
             match entry.map_err(unreadable)?.path() {
                 path if path.file_name().is_some_and(|name| name.as_encoded_bytes().starts_with(b".")) => {}
+                // It may be a folder of specs on a disk that is not mounted.
+                path if prunes && !path.exists() => return Err(format!("{path:?} is a link that leads nowhere")),
                 path if path.is_dir() => folders.push(path),
                 path => files.extend(is_spec(&path).then_some(path)),
             }
         }
+    }
+    if prunes && files.is_empty() {
+        return Err(format!(
+            "{folder:?} has no .toml file, so pruning would remove every service; remove them by name"
+        ));
     }
     files.sort();
     from_files(&files)

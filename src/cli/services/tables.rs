@@ -8,10 +8,17 @@ fn headed<const N: usize>(headings: [&str; N], rows: impl Iterator<Item = [Strin
     table([headings.map(str::to_owned)].into_iter().chain(rows))
 }
 
-pub fn summary(service: &ServiceStatus) -> Vec<String> {
+fn summary(service: &ServiceStatus) -> Vec<String> {
     let ServiceStatus { name, state, healthy, wanted, version, notes, .. } = service;
     let first = format!("{name} is {state}, with {healthy} of {wanted} healthy, at version {version}");
     [&first].into_iter().chain(notes).map(|line| line.replace(char::is_control, " ")).collect()
+}
+
+/// On one line, with what ails the first instance that is not well.
+pub fn standing(service: &ServiceStatus) -> String {
+    let ailing = service.instances.iter().find(|each| !each.healthy && !each.note.is_empty());
+    let cause = ailing.map(|each| format!("instance {}: {}", each.id, each.note.replace(char::is_control, " ")));
+    Vec::from_iter(summary(service).into_iter().chain(cause)).join("; ")
 }
 
 pub fn service(service: &ServiceStatus) -> Vec<String> {
@@ -50,10 +57,18 @@ pub fn hosts(hosts: &[HostStatus]) -> Vec<String> {
             memory_used,
             labels,
             unenforced,
+            has_agent,
         } = each.clone();
-        let (cpu, memory) = (format!("{cpu_used}/{cpu}"), format!("{}/{}", show_size(memory_used), show_size(memory)));
+        let known = |text: String| if address.is_empty() { "-".to_owned() } else { text };
+        let cpu = format!("{cpu_used}/{}", known(cpu.to_string()));
+        let memory = format!("{}/{}", show_size(memory_used), known(show_size(memory)));
+        let (datacenter, address) = (known(datacenter), known(address.clone()));
         let labels = Vec::from_iter(labels.iter().map(|(key, value)| format!("{key}={value}"))).join(",");
-        let enforced = if unenforced.is_empty() && !address.is_empty() { "yes" } else { "no" };
+        let enforced = match (has_agent, unenforced.is_empty()) {
+            (false, _) => "-",
+            (true, true) => "yes",
+            (true, false) => "no",
+        };
         [name, state, datacenter, address, instances.to_string(), cpu, memory, enforced.to_owned(), labels]
     };
     headed(

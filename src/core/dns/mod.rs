@@ -8,7 +8,7 @@ use core::net::{IpAddr, Ipv4Addr};
 use std::collections::BTreeSet;
 
 use hickory_proto::op::{Edns, Message, MessageType, OpCode, ResponseCode};
-use hickory_proto::rr::rdata::{CNAME, SOA, SRV};
+use hickory_proto::rr::rdata::{CNAME, NS, SOA, SRV};
 use hickory_proto::rr::{DNSClass, Name, RData, Record, RecordType};
 
 pub use self::subject::Subject;
@@ -41,6 +41,12 @@ impl std::str::FromStr for Domain {
     }
 }
 
+impl std::fmt::Display for Domain {
+    fn fmt(&self, formatter: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        write!(formatter, "{}", self.0.to_lowercase())
+    }
+}
+
 fn name_of(text: &str) -> Option<Name> {
     Name::from_labels(text.trim_end_matches('.').split('.').map(str::as_bytes)).ok()
 }
@@ -59,6 +65,7 @@ pub struct Inquiry {
     /// It has the one question, and no answers yet.
     reply: Message,
     reply_bytes_max: usize,
+    carrier: Carrier,
 }
 
 impl Inquiry {
@@ -68,12 +75,15 @@ impl Inquiry {
         let header = packet.first_chunk::<HEADER_BYTES>().filter(|header| header[2] & 0x80 == 0).ok_or(None)?;
         let Ok(mut query) = Message::from_vec(packet) else {
             let id = u16::from_be_bytes([header[0], header[1]]);
-            return Err(Message::error_msg(id, OpCode::Query, ResponseCode::FormErr).to_vec().ok());
+            let mut reply = Message::error_msg(id, OpCode::from_u8(header[2] >> 3 & 0xf), ResponseCode::FormErr);
+            reply.metadata.recursion_desired = header[2] & 1 != 0;
+            return Err(reply.to_vec().ok());
         };
         let mut reply = Message::new(query.metadata.id, MessageType::Response, query.metadata.op_code);
         reply.metadata.recursion_desired = query.metadata.recursion_desired;
-        if query.edns.is_some() {
-            reply.edns.insert(Edns::new()).set_max_payload(DATAGRAM_BYTES_MAX);
+        reply.metadata.checking_disabled = query.metadata.checking_disabled;
+        if let Some(edns) = &query.edns {
+            reply.edns.insert(Edns::new()).set_max_payload(DATAGRAM_BYTES_MAX).set_dnssec_ok(edns.flags().dnssec_ok);
         }
         if query.queries.len() == 1 {
             reply.queries = std::mem::take(&mut query.queries);
@@ -94,7 +104,7 @@ impl Inquiry {
                 let reply_bytes_max =
                     if carrier == Carrier::Udp { query.max_payload().min(DATAGRAM_BYTES_MAX) } else { u16::MAX }.into();
                 let datacenter = named.unwrap_or(datacenter).to_owned();
-                return Ok(Self { subject, datacenter, domain: domain.0.clone(), reply, reply_bytes_max });
+                return Ok(Self { subject, datacenter, domain: domain.0.clone(), reply, reply_bytes_max, carrier });
             }
         };
         reply.metadata.response_code = refusal;
@@ -107,14 +117,30 @@ impl Inquiry {
         self.reply.to_vec().ok()
     }
 
+    pub fn asks_for_name_servers(&self) -> bool {
+        self.subject == Subject::Apex && matches!(self.reply.queries[0].query_type(), RecordType::NS | RecordType::ANY)
+    }
+
     /// Takes all instances of the subject's service. Those of a node have its name as their id.
-    pub fn answer(mut self, mut instances: Vec<Instance>, chance: &mut impl Chance) -> Option<Vec<u8>> {
-        instances.retain(|instance| instance.healthy && instance.datacenter == self.datacenter && self.means(instance));
+    /// `servers` are the domain's name servers, this one first.
+    pub fn answer(
+        mut self,
+        mut instances: Vec<Instance>,
+        servers: &[IpAddr],
+        chance: &mut impl Chance,
+    ) -> Option<Vec<u8>> {
+        instances.retain(|instance| instance.healthy && instance.datacenter == self.datacenter);
+        let has_names_below = instances.iter().any(|instance| self.is_above(instance));
+        instances.retain(|instance| self.means(instance));
         chance.shuffle(&mut instances);
         let mut places: Vec<_> = instances.iter().filter_map(|instance| place_of(&instance.address)).collect();
         let kind = self.reply.queries[0].query_type();
         let data = match self.subject {
-            Subject::Apex if kind == RecordType::SOA => vec![self.authority()],
+            Subject::Apex if kind == RecordType::SOA => vec![self.authority(servers)],
+            Subject::Apex if kind == RecordType::NS => self.name_servers(servers),
+            Subject::Apex if kind == RecordType::ANY => {
+                [vec![self.authority(servers)], self.name_servers(servers)].concat()
+            }
             Subject::Address(address) => addresses(&[(Host::Ip(address), 0)], kind),
             Subject::Service { .. } if kind == RecordType::SRV => {
                 places.truncate(INSTANCES_MAX);
@@ -126,12 +152,16 @@ impl Inquiry {
         let name = self.reply.queries[0].name().clone();
         self.reply.answers = data.into_iter().map(|data| Record::from_rdata(name.clone(), 0, data)).collect();
         if self.reply.answers.is_empty() {
-            self.reply.authorities.push(Record::from_rdata(self.domain.clone(), 0, self.authority()));
+            self.reply.authorities.push(Record::from_rdata(self.domain.clone(), 0, self.authority(servers)));
         }
-        if places.is_empty() && !matches!(self.subject, Subject::Apex | Subject::Branch | Subject::Address(_)) {
+        if places.is_empty()
+            && !has_names_below
+            && !matches!(self.subject, Subject::Apex | Subject::Branch | Subject::Address(_))
+        {
             self.reply.metadata.response_code = ResponseCode::NXDomain;
         }
-        self.reply.metadata.authoritative = true;
+        // No server knows every class: RFC 1034, section 3.7.1.
+        self.reply.metadata.authoritative = self.reply.queries[0].query_class() == DNSClass::IN;
         self.fitted()
     }
 
@@ -145,8 +175,35 @@ impl Inquiry {
         }
     }
 
-    fn authority(&self) -> RData {
-        RData::SOA(SOA::new(self.domain.clone(), self.domain.clone(), 1, 3600, 600, 86_400, 0))
+    /// A tag or a node's name can have dots. A resolver takes NXDOMAIN to mean that nothing is below: RFC 8020.
+    fn is_above(&self, instance: &Instance) -> bool {
+        let ends_in = |name: &str, end: &str| name.to_ascii_lowercase().ends_with(&format!(".{end}"));
+        match &self.subject {
+            Subject::Service { tag: Some(tag), .. } => instance.tags.iter().any(|own| ends_in(own, tag)),
+            Subject::Node(name) => ends_in(&instance.id, name),
+            _ => false,
+        }
+    }
+
+    fn name_for(&self, address: IpAddr) -> Option<Name> {
+        name_of(&format!("{}.addr.{}", subject::label_of(address), self.datacenter))?.append_domain(&self.domain).ok()
+    }
+
+    fn authority(&self, servers: &[IpAddr]) -> RData {
+        let primary = servers.first().and_then(|&address| self.name_for(address));
+        let [primary, mailbox] =
+            [primary, self.domain.prepend_label("hostmaster").ok()].map(|name| name.unwrap_or(self.domain.clone()));
+        RData::SOA(SOA::new(primary, mailbox, 1, 3600, 600, 86_400, 0))
+    }
+
+    /// Also adds their addresses to the reply.
+    fn name_servers(&mut self, servers: &[IpAddr]) -> Vec<RData> {
+        let distinct = BTreeSet::from_iter(servers).into_iter();
+        let named = Vec::from_iter(distinct.filter_map(|&address| Some((self.name_for(address)?, address))));
+        self.reply
+            .additionals
+            .extend(named.iter().map(|(name, address)| Record::from_rdata(name.clone(), 0, (*address).into())));
+        named.into_iter().map(|(name, _)| RData::NS(NS(name))).collect()
     }
 
     /// Also adds the targets' addresses to the reply.
@@ -154,8 +211,7 @@ impl Inquiry {
         let (mut data, mut seen) = (Vec::new(), BTreeSet::new());
         for &(host, port) in places {
             let target = match host {
-                Host::Ip(address) => name_of(&format!("{}.addr.{}", subject::label_of(address), self.datacenter))
-                    .and_then(|name| name.append_domain(&self.domain).ok()),
+                Host::Ip(address) => self.name_for(address),
                 Host::Name(name) => name_of(name),
             };
             let Some(target) = target.filter(|target| seen.insert((target.clone(), port))) else { continue };
@@ -169,7 +225,7 @@ impl Inquiry {
         data
     }
 
-    /// Additional records can go unremarked. Once answers go, the client is told to ask again over TCP.
+    /// Additional records can go unremarked. Once answers go, a client of UDP is told to ask again over TCP.
     fn fitted(mut self) -> Option<Vec<u8>> {
         loop {
             let (packet, reply) = (self.reply.to_vec().ok()?, &mut self.reply);
@@ -183,7 +239,7 @@ impl Inquiry {
             let fitting = reply.answers.len() * self.reply_bytes_max / packet.len();
             reply.answers.truncate(fitting);
             reply.authorities.clear();
-            reply.metadata.truncation = true;
+            reply.metadata.truncation = self.carrier == Carrier::Udp;
         }
     }
 }

@@ -15,7 +15,7 @@ fn respond(packet: &[u8], carrier: Carrier, instances: &[Instance]) -> Option<Ve
             let is_meant =
                 |each: &&Instance| !matches!(&inquiry.subject, Subject::Service { name, .. } if *name != each.service);
             let found = instances.iter().filter(is_meant).cloned().collect();
-            inquiry.answer(found, &mut || 0)
+            inquiry.answer(found, &[[10, 0, 0, 9].into(), [10, 0, 0, 8].into()], &mut || 0)
         }
         Err(refusal) => refusal,
     }
@@ -60,6 +60,8 @@ fn every_form_of_name_gets_its_answer() {
         ("service.dc1", A, NoError, &[]),
         ("_tcp.service", A, NoError, &[]),
         ("dc1", A, NoError, &[]),
+        ("2.web.service", A, NoError, &[]),
+        ("0a000009.addr.dc1", A, NoError, &["10.0.0.9"]),
         ("other.service", A, NXDomain, &[]),
         ("red.web.service", A, NXDomain, &[]),
         ("web.service.north", A, NXDomain, &[]),
@@ -81,6 +83,15 @@ fn every_form_of_name_gets_its_answer() {
     }
     let reply = ask(&query("web.service.test.zone", SRV), Carrier::Udp, &instances);
     assert_eq!((reply.answers.len(), texts(&reply.additionals)), (3, vec!["10.0.0.1".to_owned(), "::2".to_owned()]));
+}
+
+#[test]
+fn the_domain_names_its_servers() {
+    let reply = ask(&query("test.zone", RecordType::NS), Carrier::Udp, &[]);
+    assert_eq!(texts(&reply.answers), ["0a000008.addr.dc1.test.zone.", "0a000009.addr.dc1.test.zone."]);
+    assert_eq!(texts(&reply.additionals), ["10.0.0.8", "10.0.0.9"]);
+    let reply = ask(&query("test.zone", RecordType::SOA), Carrier::Udp, &[]);
+    assert_eq!(texts(&reply.answers), ["0a000009.addr.dc1.test.zone. hostmaster.test.zone. 1 3600 600 86400 0"]);
 }
 
 #[test]

@@ -9,7 +9,7 @@ use crate::core::Revision;
 use crate::core::proto::etcd::TxnRequest;
 use crate::core::requests::{modified_at, write};
 use crate::core::services::keys::{FENCE, Name, Place};
-use crate::core::services::records::{Rollout, mark};
+use crate::core::services::records::{LastHost, Rollout, mark};
 
 /// About 1,500 placements. Applying it holds up other writes for some milliseconds.
 const BATCH_BYTES: usize = 512 << 10;
@@ -17,6 +17,7 @@ const BATCH_BYTES: usize = 512 << 10;
 pub enum Undo {
     Placement(Place, Option<Placed>),
     Rollout(Name, Option<Box<Rollout>>),
+    LastHost(Name, u32, Option<LastHost>),
 }
 
 #[derive(Default)]
@@ -28,13 +29,14 @@ pub struct Batch {
 }
 
 impl Batch {
-    pub fn new(fence: Revision, repairs: &BTreeMap<Bytes, Option<Bytes>>) -> Self {
+    pub fn new(fence: Revision, owed: &BTreeMap<Bytes, Option<Bytes>>) -> Self {
         let mut batch = Self::default();
         batch.guard(FENCE.into(), fence);
-        for (key, value) in repairs {
-            if !batch.is_full() {
-                batch.set(key.clone(), value.clone());
+        for (key, value) in owed {
+            if batch.is_full() {
+                break;
             }
+            batch.set(key.clone(), value.clone());
         }
         batch
     }

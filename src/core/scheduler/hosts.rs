@@ -13,8 +13,11 @@ pub type Rank = (u64, usize, Name);
 
 #[derive(Default)]
 pub struct HostState {
+    pub name: Name,
     /// A host whose record cannot be read keeps its instances, and gets no more.
     pub record: Option<Host>,
+    /// The copy of its record that outlasts its agent.
+    pub known: Option<Host>,
     /// Zero once its key has gone.
     pub revision: Revision,
     pub is_drained: bool,
@@ -33,6 +36,10 @@ impl HostState {
             .range(Place::before(service, 0)..)
             .map(|tenant| tenant.0)
             .take_while(move |place| place.service == *service)
+    }
+
+    pub fn instances(&self) -> usize {
+        self.tenants.len()
     }
 
     pub fn instances_of(&self, service: &Name) -> usize {
@@ -70,8 +77,17 @@ impl Hosts {
     }
 
     pub fn has_lost(&self, name: &Name, placement: &Placement) -> bool {
-        let is_another = |host: &HostState| host.record.as_ref().is_some_and(|record| record.agent != placement.agent);
+        let is_another = |host: &HostState| host.record.as_ref().is_some_and(|record| !placement.is_for(record));
         self.get(name).is_none_or(|host| host.revision == 0 || is_another(host))
+    }
+
+    pub fn datacenter_of(&self, name: &Name) -> Option<String> {
+        let host = self.get(name)?;
+        Some(host.record.as_ref().or(host.known.as_ref())?.datacenter.clone())
+    }
+
+    pub fn set_known(&mut self, name: &Name, known: Option<Host>) {
+        self.change(name, |host| host.known = known);
     }
 
     /// Whether anything has happened since the last call that could change what fits.
@@ -109,11 +125,14 @@ impl Hosts {
     }
 
     fn change<T>(&mut self, name: &Name, change: impl FnOnce(&mut HostState) -> T) -> T {
-        let host = self.by_name.entry(name.clone()).or_default();
+        let host = self
+            .by_name
+            .entry(name.clone())
+            .or_insert_with(|| HostState { name: name.clone(), ..HostState::default() });
         host.rank(name).map(|rank| self.by_rank.remove(&rank));
         let outcome = change(host);
         self.by_rank.extend(host.rank(name));
-        if host.revision == 0 && !host.is_drained && host.tenants.is_empty() {
+        if host.revision == 0 && host.known.is_none() && !host.is_drained && host.tenants.is_empty() {
             self.by_name.remove(name);
         }
         outcome

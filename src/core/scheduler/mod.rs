@@ -5,8 +5,11 @@
 //! fails is simply planned again. The work follows the changes: only instances that one has touched are looked at.
 
 mod batch;
+mod census;
 mod hosts;
+mod id_ranges;
 mod pass;
+mod placing;
 mod rollout;
 mod selection;
 mod service;
@@ -25,8 +28,8 @@ use self::service::{Declared, Placed, ServiceState};
 use super::Revision;
 use super::proto::etcd::TxnRequest;
 use super::proto::mvcc::KeyValue;
-use super::services::keys::{Key, Name, Place};
-use super::services::records::{Host, Placement, Record, Report, Rollout};
+use super::services::keys::{self, KNOWN_HOSTS, Key, Name, Place};
+use super::services::records::{Host, LastHost, Placement, Record, Report, Rollout};
 
 #[derive(Default)]
 pub struct Scheduler {
@@ -41,8 +44,9 @@ pub struct Scheduler {
     starved: BTreeSet<Name>,
     /// Each may name an instance.
     timers: BTreeSet<(Duration, Name, Option<u32>)>,
-    /// Its own keys that someone has spoilt, with what they had.
-    repairs: BTreeMap<Bytes, Option<Bytes>>,
+    /// Writes that belong to no service's plan: copies of hosts' records, and its own keys that someone has spoilt.
+    owed: BTreeMap<Bytes, Option<Bytes>>,
+    pub cluster_version: u32,
     /// How often an instance has been looked at.
     pub visits: u64,
 }
@@ -53,7 +57,7 @@ impl Scheduler {
     pub fn handle_changes(&mut self, kvs: &[KeyValue], now: Duration) {
         for kv in kvs {
             self.revision = self.revision.max(kv.mod_revision);
-            self.repairs.remove(&kv.key);
+            self.owed.remove(&kv.key);
             Key::read(&kv.key).into_iter().for_each(|key| self.handle_change(key, kv, now));
         }
     }
@@ -78,7 +82,7 @@ impl Scheduler {
                 Ok(rollout) => _ = self.service(&name.into()).set_rollout(rollout),
                 Err(_) => {
                     let last = self.service(&name.into()).rollout.as_ref().map(Record::encode);
-                    self.repairs.insert(kv.key.to_vec().into(), last);
+                    self.owed.insert(kv.key.to_vec().into(), last);
                 }
             },
             Key::Placement(place) => match value.map(Placement::decode).transpose() {
@@ -87,7 +91,7 @@ impl Scheduler {
                 }
                 Err(_) => {
                     let last = self.service(&place.service).placements.get(&place).map(|last| last.placement.encode());
-                    self.repairs.insert(kv.key.to_vec().into(), last);
+                    self.owed.insert(kv.key.to_vec().into(), last);
                 }
             },
             Key::Report(place) => {
@@ -98,11 +102,28 @@ impl Scheduler {
                 let record = value.and_then(|value| Host::decode(value).ok());
                 let tenants = self.hosts.set_record(&name.into(), record, revision);
                 self.revisit(tenants);
+                self.keep_known(name);
+            }
+            Key::KnownHost(name) => {
+                self.hosts.set_known(&name.into(), value.and_then(|value| Host::decode(value).ok()));
+                self.keep_known(name);
+            }
+            Key::LastHost(name, id) => {
+                self.service(&name.into()).set_last_host(id, value.and_then(|value| LastHost::decode(value).ok()));
             }
             Key::Drain(name) => {
                 let tenants = self.hosts.set_drained(&name.into(), value.is_some());
                 self.revisit(tenants);
             }
+        }
+    }
+
+    fn keep_known(&mut self, name: &str) {
+        let (Some(host), key) = (self.hosts.get(&name.into()), keys::named(KNOWN_HOSTS, name)) else { return };
+        match &host.record {
+            Some(_) if host.record == host.known => _ = self.owed.remove(&key),
+            Some(record) => _ = self.owed.insert(key, Some(record.encode())),
+            None => {}
         }
     }
 
@@ -136,7 +157,7 @@ impl Scheduler {
             let (_, name, id) = self.timers.pop_first()?;
             self.service(&name).dirty.extend(id);
         }
-        let mut batch = Batch::new(self.fence, &self.repairs);
+        let mut batch = Batch::new(self.fence, &self.owed);
         while !batch.is_full() {
             if self.hosts.take_news_of_room() {
                 self.dirty.append(&mut self.starved);
@@ -149,6 +170,7 @@ impl Scheduler {
             match undo {
                 Undo::Placement(place, placed) => self.set_placement(place, placed),
                 Undo::Rollout(name, rollout) => _ = self.service(&name).set_rollout(rollout.map(|rollout| *rollout)),
+                Undo::LastHost(name, id, last) => _ = self.service(&name).set_last_host(id, last),
             }
         }
         txn
@@ -157,7 +179,8 @@ impl Scheduler {
     fn reconcile(&mut self, name: Name, batch: &mut Batch, now: Duration) {
         let Self { hosts, services, timers, visits, is_locked, .. } = self;
         let Some(service) = services.get_mut(&name) else { return };
-        Pass { service, hosts, batch, timers, visits, is_locked: *is_locked, token: self.revision + 1, now }.run();
+        let (is_locked, token, cluster_version) = (*is_locked, self.revision + 1, self.cluster_version);
+        Pass { service, hosts, batch, timers, visits, is_locked, token, cluster_version, now }.run();
         if service.rollout.as_ref().is_some_and(|rollout| rollout.shortage.is_some()) {
             self.starved.insert(name.clone());
         }

@@ -4,7 +4,10 @@ use std::collections::BTreeSet;
 
 use super::pass::Pass;
 use super::service::{Declared, Step};
-use crate::core::services::records::{Rejection, Rollout, Want};
+use crate::core::services::records::{Edition, Placement, Rejection, Rollout, Want};
+
+/// Of the editions to go back to, the oldest and the latest are kept.
+const EARLIER_MAX: usize = 3;
 
 impl Pass<'_> {
     pub(super) fn follow_record(&mut self) {
@@ -19,15 +22,21 @@ impl Pass<'_> {
                     instances,
                     target: edition.clone(),
                     stable: None,
+                    earlier: Vec::new(),
+                    start_ms: None,
+                    listens: false,
                     rejected: None,
                     updating: BTreeSet::new(),
                     grouped: instances,
                     is_regrouping: false,
                     shortage: None,
                 };
-                let mut rollout =
-                    Rollout { desired, instances, ..next.filter(|old| old.since == since).unwrap_or_else(fresh) };
+                let mut rollout = next.filter(|old| old.since == since).unwrap_or_else(fresh);
                 rollout.rejected.take_if(|rejected| rejected.edition != *edition);
+                if rollout.desired != desired || (rollout.rejected.is_none() && rollout.target.id != edition.id) {
+                    self.service.note_starts(&mut rollout);
+                }
+                (rollout.desired, rollout.instances) = (desired, instances);
                 // It has had no time to prove itself, but it is better than nothing to go back to.
                 if rollout.stable.is_none()
                     && rollout.target.id != edition.id
@@ -68,39 +77,71 @@ impl Pass<'_> {
 
     pub(super) fn roll_out(&mut self) {
         let Some(mut rollout) = self.starting() else {
-            self.service.step = None;
+            (self.service.step, self.service.probation) = (None, None);
             return;
         };
+        self.choose_next(&mut rollout);
         let census = &self.service.census;
-        rollout.updating.retain(|id| !census.proven.contains(id) || census.outdated.contains(id));
-        // Those that are down already cost nothing to replace.
-        let mut waiting = census.ailing.iter().chain(&census.outdated);
-        while rollout.updating.len() < rollout.target.spec.update.parallel as usize
-            && let Some(&id) = waiting.next()
-        {
-            rollout.updating.insert(id);
+        let is_done = rollout.updating.is_empty() && census.outdated.is_empty() && !census.proven.is_empty();
+        if is_done && !rollout.has_stable_target() {
+            self.service.note_starts(&mut rollout);
+            return self.set_rollout(Some(stabilised(rollout)));
         }
-        let is_done = rollout.updating.is_empty() && !census.proven.is_empty();
-        match rollout.stable.clone() {
-            Some(stable) if stable.id == rollout.target.id => self.service.step = None,
-            _ if is_done => rollout.stable = Some(rollout.target.clone()),
-            Some(stable) => {
+        let way_back = if rollout.has_stable_target() { rollout.earlier.last() } else { rollout.stable.as_ref() };
+        match way_back.cloned() {
+            None => self.service.step = None,
+            Some(way_back) => {
                 if let Some(reason) = self.failure(&rollout) {
-                    let rejected = Some(Rejection { edition: rollout.target, reason });
                     let updating = self.service.rollout.as_ref().map(|old| old.updating.clone()).unwrap_or_default();
-                    return self.set_rollout(Some(Rollout { target: stable, rejected, updating, ..rollout }));
+                    return self.set_rollout(Some(reverted(Rollout { updating, ..rollout }, way_back, reason)));
                 }
             }
-            None => {}
+        }
+        if self.has_passed_probation(&rollout) {
+            rollout.earlier.clear();
         }
         let replaced = rollout.updating.iter().flat_map(|&id| self.service.live(id));
-        for place in
-            Vec::from_iter(replaced.filter(|(_, old)| old.edition != rollout.target.id).map(|old| old.0.clone()))
-        {
+        for place in Vec::from_iter(
+            replaced.filter(|(place, old)| self.service.is_outdated(place, old)).map(|old| old.0.clone()),
+        ) {
             self.set_want(place, Want::Stop);
             self.rely_on_no_lock();
         }
         self.set_rollout(Some(rollout));
+    }
+
+    fn choose_next(&self, rollout: &mut Rollout) {
+        let (census, parallel) = (&self.service.census, rollout.target.spec.update.parallel as usize);
+        rollout.updating.retain(|id| !census.proven.contains(id) || census.outdated.contains(id));
+        // A new instance that has fallen ill holds the update up like one that is still starting. A revert goes on.
+        let is_reverting = rollout.rejected.is_some();
+        let in_doubt =
+            census.unproven.difference(&rollout.updating).take(if is_reverting { 0 } else { parallel }).count();
+        // Those that are down already cost nothing to replace.
+        for (ids, room) in [(&census.ailing, parallel), (&census.outdated, parallel - in_doubt)] {
+            let mut waiting = ids.iter();
+            while rollout.updating.len() < room
+                && let Some(&id) = waiting.next()
+            {
+                rollout.updating.insert(id);
+            }
+        }
+    }
+
+    /// A new leader starts the time afresh.
+    fn has_passed_probation(&mut self, rollout: &Rollout) -> bool {
+        let (service, is_on_probation) =
+            (&mut *self.service, rollout.has_stable_target() && !rollout.earlier.is_empty());
+        service.probation.take_if(|(edition, _)| !is_on_probation || *edition != rollout.target.id);
+        if !is_on_probation {
+            return false;
+        }
+        let (_, began) = service.probation.get_or_insert_with(|| (rollout.target.id.clone(), self.now));
+        let due = began.saturating_add(rollout.target.spec.update.probation());
+        if self.now < due {
+            self.timers.insert((due, service.name.clone(), None));
+        }
+        self.now >= due && service.step.is_none()
     }
 
     /// Each step has the whole deadline, from when the old instance has gone.
@@ -109,28 +150,62 @@ impl Pass<'_> {
         let note = |id: u32| {
             service.reports_of(id).filter_map(|report| report.note.as_ref()).last().map(|note| format!(": {note}"))
         };
+        let when = if rollout.has_stable_target() { "within update.probation, " } else { "" };
         if let Some(&id) = service.census.crashing.first() {
-            return Some(format!("instance {id} keeps crashing{}", note(id).unwrap_or_default()));
+            return Some(format!("{when}instance {id} keeps crashing{}", note(id).unwrap_or_default()));
         }
-        let Some(&id) = rollout.updating.first().or(service.census.unproven.first()) else {
+        // After the update, an instance that lacks a good host says nothing about its version.
+        let (updating, census) = (rollout.updating.first().filter(|_| !rollout.has_stable_target()), &service.census);
+        let is_judged = |id: &&u32| !rollout.has_stable_target() || !census.failing.contains(id);
+        let Some(&id) = updating.or_else(|| census.unproven.iter().find(is_judged)) else {
             service.step = None;
             return None;
         };
         let cause = note(id).or(rollout.shortage.as_ref().map(|shortage| format!(": {shortage}"))).unwrap_or_default();
-        let is_stopping = service.placements_of(id).any(|(_, old)| old.placement.edition != rollout.target.id);
-        service
-            .step
-            .take_if(|step| is_stopping || (&step.target, &step.updating) != (&rollout.target.id, &rollout.updating));
+        let is_leaving = |place, old: &Placement| old.want == Want::Stop || service.is_outdated(place, old);
+        let is_stopping = service.placements_of(id).any(|(place, old)| is_leaving(place, &old.placement));
+        let is_stopping = is_stopping && !service.census.unproven.contains(&id);
+        let awaited = rollout.updating.iter().copied().chain([id]).collect();
+        service.step.take_if(|step| is_stopping || (&step.target, &step.awaited) != (&rollout.target.id, &awaited));
         if is_stopping {
             return None;
         }
-        let begin = || Step { target: rollout.target.id.clone(), updating: rollout.updating.clone(), began: self.now };
-        let deadline = rollout.target.spec.update.deadline;
-        let due = service.step.get_or_insert_with(begin).began + deadline;
+        let begin = || Step { target: rollout.target.id.clone(), awaited, began: self.now };
+        let deadline = rollout.deadline();
+        let due = service.step.get_or_insert_with(begin).began.saturating_add(deadline);
         if self.now < due {
             self.timers.insert((due, service.name.clone(), None));
             return None;
         }
-        Some(format!("instance {id} did not get healthy within {deadline:?}{cause}"))
+        Some(format!("{when}update.deadline has passed: instance {id} did not get healthy within {deadline:?}{cause}"))
     }
+}
+
+/// Every instance has reached the target, whose probation begins.
+fn stabilised(mut rollout: Rollout) -> Rollout {
+    let (target, earlier) = (&rollout.target, &mut rollout.earlier);
+    match (rollout.stable.replace(target.clone()), earlier.iter().position(|each| each.id == target.id)) {
+        _ if target.spec.update.probation().is_zero() => earlier.clear(),
+        // Its owner has gone back to it, and so has no use for those that came after.
+        (_, Some(at)) => earlier.truncate(at),
+        // Going back on a mere restart would mend nothing.
+        (Some(last), None) if last.spec.id(0) != target.spec.id(0) => earlier.push(last),
+        _ => {}
+    }
+    if earlier.len() > EARLIER_MAX {
+        earlier.remove(1);
+    }
+    rollout
+}
+
+/// The rejection always names the edition that was applied, even if the one gone back to has failed as well.
+fn reverted(mut rollout: Rollout, way_back: Edition, reason: String) -> Rollout {
+    rollout.earlier.retain(|each| each.id != way_back.id);
+    let rejected = Some(match rollout.rejected {
+        Some(first) => {
+            Rejection { reason: format!("{}; then version {}: {reason}", first.reason, rollout.target.id), ..first }
+        }
+        None => Rejection { edition: rollout.target, reason },
+    });
+    Rollout { target: way_back.clone(), stable: Some(way_back), rejected, ..rollout }
 }

@@ -4,11 +4,13 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 use std::time::Duration;
 
+use super::census::Census;
 use super::hosts::Hosts;
+use super::id_ranges::IdRanges;
 use crate::core::Revision;
 use crate::core::proto::mvcc::KeyValue;
 use crate::core::services::keys::{Name, Place};
-use crate::core::services::records::{Edition, Fitness, Placement, Report, Rollout, Service, Want};
+use crate::core::services::records::{Edition, Fitness, LastHost, Placement, Report, Rollout, Service, Want};
 
 #[derive(Default)]
 pub enum Declared {
@@ -43,26 +45,10 @@ pub struct Placed {
     pub seen_at: Duration,
 }
 
-/// The instances by what they need, as of when each was last looked at.
-#[derive(Default)]
-pub struct Census {
-    pub vacant: BTreeSet<u32>,
-    pub outdated: BTreeSet<u32>,
-    /// Outdated and unhealthy.
-    pub ailing: BTreeSet<u32>,
-    /// On the target edition, and either proven or not.
-    pub proven: BTreeSet<u32>,
-    pub unproven: BTreeSet<u32>,
-    pub crashing: BTreeSet<u32>,
-    pub misplaced: BTreeSet<u32>,
-    /// On two hosts.
-    pub moving: BTreeSet<u32>,
-}
-
 /// A step of a rollout, and when it began.
 pub struct Step {
     pub target: Arc<str>,
-    pub updating: BTreeSet<u32>,
+    pub awaited: BTreeSet<u32>,
     pub began: Duration,
 }
 
@@ -75,11 +61,16 @@ pub struct ServiceState {
     pub rollout: Option<Rollout>,
     pub placements: BTreeMap<Place, Placed>,
     pub reports: BTreeMap<Place, Report>,
+    pub last_hosts: BTreeMap<u32, LastHost>,
+    /// The hosts on which an instance has failed to come up. One whose port was taken is tried again at that time.
+    pub failed_hosts: BTreeMap<Name, Option<Duration>>,
     pub dirty: BTreeSet<u32>,
     /// Those on lost hosts that are kept while the lock is on.
     pub stranded: BTreeSet<u32>,
     pub census: Census,
     pub step: Option<Step>,
+    /// An edition, and since when this scheduler has seen it run on probation.
+    pub probation: Option<(Arc<str>, Duration)>,
 }
 
 impl ServiceState {
@@ -88,20 +79,23 @@ impl ServiceState {
     }
 
     pub fn is_gone(&self) -> bool {
-        self.revision == 0 && self.rollout.is_none() && self.placements.is_empty() && self.reports.is_empty()
+        let has_instances = !self.placements.is_empty() || !self.reports.is_empty() || !self.last_hosts.is_empty();
+        self.revision == 0 && self.rollout.is_none() && !has_instances
     }
 
     pub fn declare(&mut self, declared: Declared, revision: Revision) {
-        if (self.revision == 0) != (revision == 0) {
+        let comes_or_goes = (self.revision == 0) != (revision == 0);
+        (self.declared, self.revision) = (declared, revision);
+        if comes_or_goes {
             self.revisit_all();
         }
-        (self.declared, self.revision) = (declared, revision);
     }
 
     /// Returns the one before.
     pub fn set_rollout(&mut self, rollout: Option<Rollout>) -> Option<Rollout> {
         let aim = |rollout: &Option<Rollout>| {
-            rollout.as_ref().map(|aim| (aim.desired, aim.instances, aim.is_regrouping, aim.target.clone()))
+            let aim = rollout.as_ref()?;
+            Some((aim.desired, aim.instances, aim.is_regrouping, aim.target.clone(), aim.has_stable_target()))
         };
         let old = std::mem::replace(&mut self.rollout, rollout);
         if aim(&old) != aim(&self.rollout) {
@@ -126,10 +120,21 @@ impl ServiceState {
         self.reports.extend(report.map(|report| (place, report)));
     }
 
+    /// Returns the one before.
+    pub fn set_last_host(&mut self, id: u32, last: Option<LastHost>) -> Option<LastHost> {
+        self.dirty.insert(id);
+        match last {
+            Some(last) => self.last_hosts.insert(id, last),
+            None => self.last_hosts.remove(&id),
+        }
+    }
+
+    /// An id of which nothing is stored is vacant, and needs no visit.
     fn revisit_all(&mut self) {
-        let wanted = 0..self.rollout.as_ref().map_or(0, |rollout| rollout.instances);
-        self.dirty.append(&mut wanted.chain(self.placements.keys().map(|place| place.id)).collect());
-        self.dirty.append(&mut self.census.vacant);
+        let running = self.rollout.as_ref().filter(|_| self.want_of(0) == Some(Want::Run));
+        self.census.vacant = IdRanges::below(running.map_or(0, |rollout| rollout.instances));
+        let placed = self.placements.keys().chain(self.reports.keys()).map(|place| place.id);
+        self.dirty.append(&mut placed.chain(self.last_hosts.keys().copied()).collect());
     }
 
     /// Nothing if that cannot be known, and then the instance stays as it is.
@@ -162,6 +167,18 @@ impl ServiceState {
         self.placements
             .iter()
             .any(|(place, placed)| placed.placement.edition == edition.id && self.fitness(place) >= Fitness::Healthy)
+    }
+
+    pub fn is_outdated(&self, place: &Place, placement: &Placement) -> bool {
+        self.rollout.as_ref().is_some_and(|rollout| placement.edition != rollout.target.id)
+            || self.reports.get(place).is_some_and(|report| report.needs_restart)
+    }
+
+    /// Keeps what the reports say of how instances start, since they go with the instances.
+    pub fn note_starts(&self, rollout: &mut Rollout) {
+        rollout.start_ms = self.reports.values().filter_map(|report| report.start_ms).max().or(rollout.start_ms);
+        let healthy = self.reports.values().filter(|report| report.fitness >= Fitness::Healthy);
+        rollout.listens = healthy.map(|report| report.is_listed).max().unwrap_or(rollout.listens);
     }
 
     pub fn fitness(&self, place: &Place) -> Fitness {

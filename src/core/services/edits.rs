@@ -4,6 +4,7 @@ use std::collections::BTreeMap;
 
 use super::keys::{self, Key, SERVICES};
 use super::records::{Record, Service, Want};
+use super::remarks::remarks;
 use super::spec::{Spec, check_count};
 use super::{read_spec, status};
 use crate::core::error::{ApiError, Code, StoreError};
@@ -29,11 +30,14 @@ pub fn unknown(name: &str) -> ApiError {
 }
 
 /// One that is bad refuses them all.
-pub fn read_specs(files: &[SpecFile]) -> Result<BTreeMap<String, Spec>, ApiError> {
+pub fn read_specs(files: &[SpecFile], cluster_version: u32) -> Result<BTreeMap<String, Spec>, ApiError> {
     let (mut specs, mut sources) = (BTreeMap::new(), BTreeMap::new());
     for SpecFile { file, text } in files {
         let file = if file.is_empty() { "spec" } else { file };
-        let spec = read_spec(file, text).map_err(invalid)?;
+        let mut spec = read_spec(file, text).map_err(invalid)?;
+        if cluster_version < 2 {
+            spec.fit_to_version_one().map_err(|flaw| invalid(format!("{}: {flaw}", file.escape_debug())))?;
+        }
         if let Some(other) = sources.insert(spec.name.clone(), file) {
             return Err(invalid(format!("both {other:?} and {file:?} are the service {}", spec.name)));
         }
@@ -49,6 +53,9 @@ fn stored(view: &View, name: &str) -> Result<Option<KeyValue>, StoreError> {
 
 impl Edit {
     pub fn apply(view: &View, specs: &BTreeMap<String, Spec>, prunes: bool) -> Result<Self, StoreError> {
+        if prunes && specs.is_empty() {
+            return Err(invalid("there is no spec, so pruning would remove every service; remove them by name").into());
+        }
         let mut edit = Self::default();
         for (name, spec) in specs {
             let old = stored(view, name)?;
@@ -59,11 +66,20 @@ impl Edit {
                     (status::rollout(view, name)?.filter(|_| old.is_some()).map_or(Want::Run, |last| last.desired), 0)
                 }
             };
-            edit.set(name, old, Some(Service { desired, restarts, spec: spec.clone() }));
+            let service = Service { desired, restarts, spec: spec.clone() };
+            let (mut notes, edition) = (remarks(spec), service.edition());
+            let rejection = status::rollout(view, name)?.and_then(|rollout| rollout.rejected);
+            notes.extend(rejection.filter(|rejected| old.is_some() && rejected.edition == edition).map(|rejected| {
+                format!(
+                    "this version has been reverted, and only `service restart` tries it again: {}",
+                    rejected.reason
+                )
+            }));
+            edit.set(name, old, Some(service)).notes = notes;
         }
         for kv in if prunes { view.range(&with_prefix(SERVICES))?.kvs } else { Vec::new() } {
             match Key::read(&kv.key.clone()) {
-                Some(Key::Service(name)) if !specs.contains_key(name) => edit.set(name, Some(kv), None),
+                Some(Key::Service(name)) if !specs.contains_key(name) => _ = edit.set(name, Some(kv), None),
                 _ => {}
             }
         }
@@ -102,7 +118,7 @@ impl Edit {
         Ok(edit)
     }
 
-    fn set(&mut self, name: &str, old: Option<KeyValue>, new: Option<Service>) {
+    fn set(&mut self, name: &str, old: Option<KeyValue>, new: Option<Service>) -> &mut Change {
         let (key, value) = (keys::named(SERVICES, name), new.as_ref().map(Record::encode));
         let change = match (&old, &value) {
             (None, None) => "absent",
@@ -115,10 +131,11 @@ impl Edit {
             self.txn.compare.push(modified_at(key.clone(), old.map_or(0, |kv| kv.mod_revision)));
             self.txn.success.push(write(key, value, 0));
         }
-        self.changes.push(Change { name: name.to_owned(), change: change.to_owned() });
+        let version = new.map(|service| service.spec.id(service.restarts)).unwrap_or_default();
+        self.changes.push_mut(Change { name: name.to_owned(), change: change.to_owned(), version, notes: Vec::new() })
     }
 }
 
-fn refusal(cause: String) -> StoreError {
+pub(super) fn refusal(cause: String) -> StoreError {
     ApiError::explained(Code::FailedPrecondition, cause).into()
 }

@@ -1,5 +1,7 @@
 //! Reads a spec from TOML, and says where it is wrong.
 
+use std::ops::Range;
+
 use toml::de::DeTable;
 
 use super::spec::{SPEC_BYTES_MAX, Spec};
@@ -25,10 +27,26 @@ pub fn read_spec(file: &str, text: &str) -> Result<Spec, BadSpec> {
     if text.len() > FILE_BYTES_MAX {
         return Err(bad(0, format!("it is longer than {FILE_BYTES_MAX} bytes")));
     }
-    let spec: Spec = toml::from_str(text)
-        .map_err(|error: toml::de::Error| bad(error.span().map_or(0, |span| span.start), explain(error.message())))?;
+    let spec: Spec = toml::from_str(text).map_err(|error: toml::de::Error| {
+        let (span, cause) = (error.span().unwrap_or_default(), explain(error.message()));
+        let key = DeTable::parse(text).ok().and_then(|root| key_of_value(root.get_ref(), &span));
+        bad(span.start, key.map_or_else(|| cause.clone(), |key| format!("{key}: {cause}")))
+    })?;
     spec.check().map_err(|flaw| bad(offset_of(text, &flaw.key).unwrap_or(0), flaw.to_string()))?;
     Ok(spec)
+}
+
+/// With dots between its parts. Nothing, if the span is in no value, or is a key itself.
+fn key_of_value(table: &DeTable, span: &Range<usize>) -> Option<String> {
+    table.iter().find_map(|(key, value)| {
+        let inner = value.get_ref().as_table();
+        let is_at_key = key.span() == *span || inner.is_some_and(|inner| inner.keys().any(|key| key.span() == *span));
+        let is_within = value.span().start <= span.start && span.end <= value.span().end;
+        match inner.and_then(|inner| key_of_value(inner, span)) {
+            Some(rest) => Some(format!("{}.{rest}", key.get_ref())),
+            None => (is_within && !is_at_key).then(|| key.get_ref().to_string()),
+        }
+    })
 }
 
 /// That of the key, or of as much of it as the file has.
@@ -53,6 +71,8 @@ fn explain(message: &str) -> String {
         (["missing", "field"], Some(missing)) => return format!("the key `{missing}` is missing"),
         _ => {
             return message
+                .replace("expected a map", "expected a table")
+                .replace("expected struct ", "expected the table ")
                 .replace("expected u32", "expected a whole number")
                 .replace("expected u16", "expected a port number")
                 .replace("expected a sequence", "expected a list, such as [\"program\", \"argument\"]");
@@ -83,6 +103,15 @@ mod tests {
         assert_eq!(serde_json::from_value::<Spec>(serde_json::to_value(&spec).unwrap()).unwrap(), spec);
     }
 
+    #[test]
+    fn a_whole_number_or_a_truth_value_stands_for_its_text() {
+        let read = |lines: &str| read_spec("", &format!("{lines}\n{WEB}")).unwrap();
+        assert_eq!(
+            read("user = 1000\nenv = { A = 1, B = true }\nplacement.labels.rack = 7"),
+            read("user = '1000'\nenv = { A = '1', B = 'true' }\nplacement.labels.rack = '7'")
+        );
+    }
+
     /// If it changes, an upgrade restarts every instance of every service.
     #[test]
     fn the_id_stays_and_follows_only_what_a_process_sees() {
@@ -97,22 +126,26 @@ mod tests {
         for (old, new, expected) in [
             ("instances", "instanses", "w:3: unknown key `instanses`; did you mean `instances`?"),
             ("memory", "zzz", "w:6: unknown key `zzz`; here it can be cpu, memory"),
-            ("= 3", "= -1", "w:3: invalid value: integer `-1`"),
+            ("= 3", "= -1", "w:3: instances: invalid value: integer `-1`"),
             ("= 3", "= 1000001", "w:3: instances: a service can have 1000000 instances"),
             ("= 3", "= ", "w:3: "),
-            ("128MiB", "lots", "w:6: \"lots\" is not a size"),
+            ("= 3", "= '3'", "w:3: instances: invalid type: string \"3\", expected a whole number"),
+            ("\"serve\", ", "\"serve\", 80, ", "w:2: command: invalid type: integer `80`"),
+            ("[resources]", "env = { A = 1.10 }\n[resources]", "w:4: env.A: invalid type: floating point"),
+            ("[resources]", "health = { tcp = 'yes' }\n[resources]", "w:4: health.tcp: invalid type"),
+            ("128MiB", "lots", "w:6: resources.memory: \"lots\" is not a size"),
             ("\"128MiB\"", "128", "w:6: resources.memory: it is under 1MiB"),
             ("\"web\"", "\"Web\"", "w:1: name: bad service name"),
             ("name = \"web\"", "", "w:1: the key `name` is missing"),
             ("${PORT}", "${PROT}", "w:2: command: there is no variable \"PROT\""),
-            ("[\"serve\", \"${PORT}\"]", "\"serve\"", "w:2: invalid type: string \"serve\", expected a list"),
+            ("[\"serve\", \"${PORT}\"]", "\"serve\"", "w:2: command: invalid type: string \"serve\", expected a list"),
             ("[\"serve\", \"${PORT}\"]", "[]", "w:2: command: it needs a program"),
             ("[resources]", "[health]\n[resources]", "w:4: health: give one of"),
             ("[resources]", "[env]\nPORT = '1'\n[resources]", "w:5: env.PORT: the agent sets it"),
             (
                 "[resources]",
                 "placement.policy = 'packed'\n[resources]",
-                "w:4: unknown value `packed`; did you mean `pack`?",
+                "w:4: placement.policy: unknown value `packed`; did you mean `pack`?",
             ),
         ] {
             let refusal = read_spec("w", &WEB.replace(old, new)).unwrap_err().to_string();

@@ -1,6 +1,7 @@
 //! Where the records are. Each prefix has one kind of writer, so roles can keep them apart.
 
 use std::fmt;
+use std::str::FromStr;
 use std::sync::Arc;
 
 use bytes::Bytes;
@@ -17,6 +18,9 @@ pub const DRAINS: &str = "/quorate/drains/";
 /// The scheduler writes these. Each of its transactions writes the fence, and is guarded by the last one's.
 pub const ROLLOUTS: &str = "/quorate/rollouts/";
 pub const PLACEMENTS: &str = "/quorate/placements/";
+pub const LAST_HOSTS: &str = "/quorate/last-hosts/";
+/// A copy of each host's record, which stays until someone has the host forgotten.
+pub const KNOWN_HOSTS: &str = "/quorate/known-hosts/";
 pub const FENCE: &str = "/quorate/scheduler";
 /// A restore or `--force-new-cluster` writes this. Tokens up to its revision may have been overtaken by lost ones.
 pub const SKIP: &str = "/quorate/rollouts/.skip";
@@ -28,6 +32,21 @@ pub type Name = Arc<str>;
 
 pub fn named(prefix: &str, name: &str) -> Bytes {
     [prefix, name].concat().into()
+}
+
+pub fn last_host(service: &str, id: u32) -> Bytes {
+    format!("{LAST_HOSTS}{service}/{id}").into()
+}
+
+/// Whether writing this key can change what hosts run.
+pub fn directs_hosts(key: &[u8]) -> bool {
+    let is_under = |prefix: &str| key.starts_with(prefix.as_bytes());
+    is_under(ROOT) && [SERVICES, LOCK, DRAINS, ROLLOUTS, PLACEMENTS, LAST_HOSTS, FENCE].into_iter().any(is_under)
+}
+
+/// Two spellings of a number would be two keys for one thing.
+fn number<T: FromStr>(digits: &str) -> Option<T> {
+    digits.parse().ok().filter(|_| digits == "0" || digits.starts_with(|first| matches!(first, '1'..='9')))
 }
 
 /// One stay of one instance on one host.
@@ -53,11 +72,8 @@ impl Place {
     fn read(text: &str) -> Option<Self> {
         let mut parts = text.split('/');
         let (host, service) = (parts.next()?, parts.next()?);
-        // Two spellings of a number would be two keys for one place.
-        let mut numbers = parts
-            .map(|digits| (digits == "0" || digits.starts_with(|first| matches!(first, '1'..='9'))).then_some(digits));
-        let (id, token) = (numbers.next()??.parse().ok()?, numbers.next()??.parse().ok()?);
-        let is_sound = numbers.next().is_none() && names::host(host).is_ok() && names::service(service).is_ok();
+        let (id, token) = (number(parts.next()?)?, number(parts.next()?)?);
+        let is_sound = parts.next().is_none() && names::host(host).is_ok() && names::service(service).is_ok();
         is_sound.then(|| Self { service: service.into(), id, token, host: host.into() })
     }
 }
@@ -74,6 +90,8 @@ pub enum Key<'a> {
     Drain(&'a str),
     Rollout(&'a str),
     Placement(Place),
+    LastHost(&'a str, u32),
+    KnownHost(&'a str),
     Fence,
     Host(&'a str),
     Report(Place),
@@ -86,6 +104,10 @@ impl<'a> Key<'a> {
         let service = |prefix| key.strip_prefix(prefix).filter(|name| names::service(name).is_ok());
         let host = |prefix| key.strip_prefix(prefix).filter(|name| names::host(name).is_ok());
         let place = |prefix| key.strip_prefix(prefix).and_then(Place::read);
+        let last_host = || {
+            let (name, id) = key.strip_prefix(LAST_HOSTS)?.split_once('/')?;
+            names::service(name).ok().and(number(id)).map(|id| Self::LastHost(name, id))
+        };
         match key {
             LOCK => Some(Self::Lock),
             FENCE => Some(Self::Fence),
@@ -94,6 +116,8 @@ impl<'a> Key<'a> {
                 .or_else(|| service(SERVICES).map(Self::Service))
                 .or_else(|| service(ROLLOUTS).map(Self::Rollout))
                 .or_else(|| host(HOSTS).map(Self::Host))
+                .or_else(last_host)
+                .or_else(|| host(KNOWN_HOSTS).map(Self::KnownHost))
                 .or_else(|| host(DRAINS).map(Self::Drain)),
         }
     }

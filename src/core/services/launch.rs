@@ -1,5 +1,6 @@
 //! Turns a spec's command into the exact arguments and variables of one instance.
 
+use core::net::IpAddr;
 use std::collections::BTreeMap;
 use std::sync::Arc;
 use std::time::Duration;
@@ -35,6 +36,13 @@ pub struct Run {
     pub port: u16,
     pub crashes: u32,
     pub is_paused: bool,
+    /// Its host's address and datacenter, as its process was told them.
+    pub started_at: Option<(IpAddr, String)>,
+    /// How long it last took to get healthy.
+    pub start_ms: Option<u64>,
+    /// Its process has been in the registry, so clients may still know of it.
+    #[serde(default)]
+    pub was_listed: bool,
 }
 
 impl Record for Run {}
@@ -44,19 +52,56 @@ pub struct Launch {
     /// The program, then its arguments.
     pub words: Vec<String>,
     pub variables: BTreeMap<String, String>,
+    pub folder: Option<String>,
 }
 
 impl Run {
     pub fn launch(&self, command: &[String], host: &Host) -> Launch {
+        let fill_in = |text| self.fill_in(text, host);
+        let mut variables = self.variables(host);
+        variables.extend(self.spec.env.iter().map(|(name, text)| (name.clone(), fill_in(text))));
+        let value = |name: &str| Some(variables.get(name)?.as_str());
+        let words = command.iter().map(|word| expand(word, value).unwrap_or_else(|_| word.clone())).collect();
+        Launch { words, variables, folder: self.spec.folder.as_deref().map(fill_in) }
+    }
+
+    fn variables(&self, host: &Host) -> BTreeMap<String, String> {
         let Place { service, id, token, host: host_name } = &self.place;
         let values: [&dyn ToString; VARIABLES.len()] =
             [&self.port, id, &self.placement.instances, service, token, host_name, &host.address, &host.datacenter];
-        let mut variables = self.spec.env.clone();
-        variables.extend(VARIABLES.map(str::to_owned).into_iter().zip(values.map(ToString::to_string)));
-        let value = |name: &str| Some(variables.get(name)?.as_str());
-        let words = command.iter().map(|word| expand(word, value).unwrap_or_else(|_| word.clone())).collect();
-        Launch { words, variables }
+        VARIABLES.map(str::to_owned).into_iter().zip(values.map(ToString::to_string)).collect()
     }
+
+    /// For text that is no command. Only the agent's variables expand, since any other dollar may be part of a password.
+    pub fn fill_in(&self, text: &str, host: &Host) -> String {
+        substitute(text, &self.variables(host))
+    }
+
+    pub fn has_outdated_facts(&self, host: &Host) -> bool {
+        self.started_at.as_ref().is_some_and(|(address, name)| (address, name) != (&host.address, &host.datacenter))
+    }
+}
+
+fn substitute(mut text: &str, variables: &BTreeMap<String, String>) -> String {
+    let mut filled = String::new();
+    while let Some((before, after)) = text.split_once("${") {
+        let known =
+            variables.iter().find_map(|(name, value)| Some((value, after.strip_prefix(name)?.strip_prefix('}')?)));
+        let (pieces, rest) = match (known, before.strip_suffix('$')) {
+            (Some((value, rest)), None) => ([before, value], rest),
+            (Some(_), Some(unescaped)) => ([unescaped, "${"], after),
+            (None, _) => ([before, "${"], after),
+        };
+        filled.extend(pieces);
+        text = rest;
+    }
+    filled + text
+}
+
+/// The first `${NAME}` that [`Run::fill_in`] would leave as it is.
+pub(super) fn unknown_variable(text: &str) -> Option<&str> {
+    let names = text.split("${").skip(1).filter_map(|after| Some(after.split_once('}')?.0));
+    names.into_iter().find(|name| !VARIABLES.contains(name))
 }
 
 /// Any other dollar stays as it is, and no value is expanded again.
@@ -117,6 +162,14 @@ mod tests {
         let words = ["x${A}y${A}", "$$", "$${A}", "$$${A}", "$A $", "é"].map(|word| expand(word, value).unwrap());
         assert_eq!(words, ["x${A}y${A}", "$", "${A}", "$${A}", "$A $", "é"]);
         assert!(["${B}", "${A", "${}"].iter().all(|word| expand(word, value).is_err()));
+    }
+
+    #[test]
+    fn outside_a_command_every_other_dollar_stays() {
+        let variables = [("PORT".to_owned(), "80".to_owned())].into();
+        let texts =
+            [":${PORT}/${PORT}", "pa$$word ${OTHER} ${PORT", "$${PORT}"].map(|text| substitute(text, &variables));
+        assert_eq!(texts, [":80/80", "pa$$word ${OTHER} ${PORT", "${PORT}"]);
     }
 
     #[test]

@@ -2,11 +2,13 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
+use std::time::Duration;
 
 use bytes::Bytes;
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 
+use super::host_key::PublicKey;
 use super::spec::{Resources, SPEC_BYTES_MAX, Spec, check_count};
 use crate::core::Revision;
 
@@ -96,6 +98,15 @@ pub struct Rollout {
     pub target: Edition,
     /// The last edition that got healthy.
     pub stable: Option<Edition>,
+    /// What to go back to while `stable` is on probation, the latest last.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub earlier: Vec<Edition>,
+    /// How long the slowest instance last took to get healthy.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub start_ms: Option<u64>,
+    /// Its instances last had listeners, so a new one that has no check is given time to listen.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub listens: bool,
     pub rejected: Option<Rejection>,
     /// The instances that have been stopped to be replaced, and are not yet healthy again.
     pub updating: BTreeSet<u32>,
@@ -116,13 +127,24 @@ pub struct Rejection {
 impl Record for Rollout {
     fn check(&self) -> Result<(), String> {
         check_count(self.instances)?;
-        self.editions().try_for_each(|edition| edition.spec.check().map_err(|flaw| flaw.to_string()))
+        self.editions()
+            .chain(&self.earlier)
+            .try_for_each(|edition| edition.spec.check().map_err(|flaw| flaw.to_string()))
     }
 }
 
 impl Rollout {
     pub fn editions(&self) -> impl Iterator<Item = &Edition> {
         self.stable.iter().chain([&self.target])
+    }
+
+    pub fn has_stable_target(&self) -> bool {
+        self.stable.as_ref().is_some_and(|stable| stable.id == self.target.id)
+    }
+
+    /// How long a new instance may take to prove itself.
+    pub fn deadline(&self) -> Duration {
+        self.target.spec.update.deadline(self.start_ms.map(Duration::from_millis))
     }
 }
 
@@ -139,14 +161,37 @@ pub struct Placement {
     pub port: Option<u16>,
     /// With `at_most_one`, it runs for this long from each read that finds it still wanted.
     pub term_seconds: Option<u32>,
+    /// With `at_most_one`, only the holder of this key runs it, or can confirm its exit.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub key: Option<PublicKey>,
+    /// With `Stop`, it still counts as wanted while it stops. This is taken back if its host is lost.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub may_finish: bool,
 }
 
 impl Record for Placement {}
+
+impl Placement {
+    pub fn is_for(&self, host: &Host) -> bool {
+        self.agent == host.agent && (self.key.is_none() || self.key == host.key)
+    }
+}
+
+/// Where an instance was, and so where its files are. It is kept until the instance has proven itself again.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct LastHost {
+    pub host: Arc<str>,
+    pub datacenter: Option<String>,
+}
+
+impl Record for LastHost {}
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Host {
     /// Tells apart the data folders that have had this name.
     pub agent: Arc<str>,
+    /// Tells apart the copies of one data folder, and the boots of one machine.
+    pub key: Option<PublicKey>,
     pub datacenter: String,
     pub address: core::net::IpAddr,
     pub capacity: Resources,
@@ -190,6 +235,21 @@ pub struct Report {
     pub crashes: u32,
     /// The last thing that went wrong.
     pub note: Option<String>,
+    /// How long it last took to get healthy.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub start_ms: Option<u64>,
+    /// It is in the registry.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub is_listed: bool,
+    /// Another program holds its fixed port.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub is_blocked: bool,
+    /// Its host's address or datacenter has changed since it was started.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub needs_restart: bool,
+    /// With `Stopped`, by the key in its placement.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub signature: Option<String>,
 }
 
 impl Record for Report {}

@@ -6,8 +6,8 @@ use std::time::Duration;
 use serde::{Deserialize, Serialize};
 use sha2::{Digest, Sha256};
 
-use super::amounts::{cpu, size, time};
 use super::launch;
+use super::values::{cpu, optional_text, optional_time, size, text_table, time};
 use crate::core::registry::{MEMBERS_SERVICE, TAGS_MAX, names};
 
 pub const INSTANCES_MAX: u32 = 1_000_000;
@@ -15,6 +15,15 @@ pub const SPEC_BYTES_MAX: usize = 64 << 10;
 /// Less is surely a forgotten unit.
 const MEMORY_BYTES_MIN: u64 = 1 << 20;
 const CHECK_INTERVAL_MIN: Duration = Duration::from_millis(50);
+pub(super) const STOP_TIMEOUT_DEFAULT: Duration = Duration::from_secs(10);
+/// Load balancers take a few seconds to act on a change: Traefik, for one, reloads at most every two.
+const SHUTDOWN_DELAY_DEFAULT: Duration = Duration::from_secs(5);
+const PROBATION_DEFAULT: Duration = Duration::from_secs(300);
+/// The default deadline is this at least. Format 1 has it in every spec that gives none.
+pub const DEADLINE_MIN: Duration = Duration::from_secs(30);
+const DEADLINE_PER_START_TIME: u32 = 3;
+/// It stands in for a start that nobody has timed.
+const START_TIME_UNKNOWN: Duration = Duration::from_secs(100);
 
 /// A field that is added later has to be left out of the JSON at its default, or every service would get a new id.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
@@ -26,8 +35,9 @@ pub struct Spec {
     pub instances: u32,
     pub port: Option<u16>,
     pub folder: Option<String>,
+    #[serde(default, deserialize_with = "optional_text")]
     pub user: Option<String>,
-    #[serde(default)]
+    #[serde(default, deserialize_with = "text_table")]
     pub env: BTreeMap<String, String>,
     #[serde(default)]
     pub tags: Vec<String>,
@@ -37,8 +47,10 @@ pub struct Spec {
     pub restart_all_on_instance_change: bool,
     pub pause_command: Option<Vec<String>>,
     pub resume_command: Option<Vec<String>>,
-    #[serde(default = "seconds::<10>", with = "time")]
+    #[serde(default = "stop_timeout_default", with = "time")]
     pub stop_timeout: Duration,
+    #[serde(default, with = "optional_time", skip_serializing_if = "Option::is_none")]
+    pub shutdown_delay: Option<Duration>,
     #[serde(default)]
     pub resources: Resources,
     #[serde(default)]
@@ -63,6 +75,10 @@ pub struct Resources {
 pub struct Constraints {
     pub policy: Policy,
     pub datacenter: Option<String>,
+    /// The other datacenters that may take an instance, in order, when its own has no room.
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    pub fallback: Vec<String>,
+    #[serde(deserialize_with = "text_table")]
     pub labels: BTreeMap<String, String>,
 }
 
@@ -95,14 +111,33 @@ pub struct Update {
     pub parallel: u32,
     #[serde(with = "time")]
     pub min_healthy: Duration,
-    #[serde(with = "time")]
-    pub deadline: Duration,
+    #[serde(with = "optional_time", skip_serializing_if = "Option::is_none")]
+    pub deadline: Option<Duration>,
+    #[serde(with = "optional_time", skip_serializing_if = "Option::is_none")]
+    pub probation: Option<Duration>,
 }
 
 impl Default for Update {
     fn default() -> Self {
-        Self { parallel: 1, min_healthy: seconds::<2>(), deadline: seconds::<30>() }
+        Self { parallel: 1, min_healthy: seconds::<2>(), deadline: None, probation: None }
     }
+}
+
+impl Update {
+    /// `start_time` is how long the service's slowest instance last took to get healthy.
+    pub fn deadline(&self, start_time: Option<Duration>) -> Duration {
+        let starting = start_time.unwrap_or(START_TIME_UNKNOWN).saturating_mul(DEADLINE_PER_START_TIME);
+        let needed = starting.saturating_add(self.min_healthy.saturating_mul(2));
+        self.deadline.unwrap_or(Duration::from_secs(needed.as_secs()).max(DEADLINE_MIN))
+    }
+
+    pub fn probation(&self) -> Duration {
+        self.probation.unwrap_or(PROBATION_DEFAULT)
+    }
+}
+
+fn stop_timeout_default() -> Duration {
+    STOP_TIMEOUT_DEFAULT
 }
 
 fn one() -> u32 {
@@ -148,10 +183,25 @@ fn require(key: &str, holds: bool, reason: &str) -> Result<(), Flaw> {
 impl Spec {
     /// The same for specs whose instances need no restart to go from one to the other.
     pub fn id(&self, restarts: u64) -> String {
-        let (placement, update) = Default::default();
+        let (placement, update) =
+            (Constraints::default(), Update { deadline: Some(DEADLINE_MIN), ..Update::default() });
         let process = Self { instances: 0, restart_all_on_instance_change: false, placement, update, ..self.clone() };
         let json = serde_json::to_vec(&(process, restarts)).expect("a spec has only plain fields");
         Sha256::digest(json)[..6].iter().map(|byte| format!("{byte:02x}")).collect()
+    }
+
+    pub fn shutdown_delay(&self) -> Duration {
+        self.shutdown_delay.unwrap_or(SHUTDOWN_DELAY_DEFAULT)
+    }
+
+    /// Makes it mean the same to members of cluster version 1, or names a key that they would misread.
+    pub fn fit_to_version_one(&mut self) -> Result<(), Flaw> {
+        let reason = "it can be used once every member has been upgraded";
+        require("shutdown_delay", self.shutdown_delay.is_none(), reason)?;
+        require("placement.fallback", self.placement.fallback.is_empty(), reason)?;
+        require("update.probation", self.update.probation.is_none(), reason)?;
+        self.update.deadline.get_or_insert(DEADLINE_MIN);
+        self.check()
     }
 
     pub fn check(&self) -> Result<(), Flaw> {
@@ -178,9 +228,11 @@ impl Spec {
         let memory = self.resources.memory_bytes;
         require("resources.memory", memory == 0 || memory >= MEMORY_BYTES_MIN, "it is under 1MiB; give it a unit")?;
         self.placement.datacenter.iter().try_for_each(|name| at("placement.datacenter", names::datacenter(name)))?;
+        self.placement.fallback.iter().try_for_each(|name| at("placement.fallback", names::datacenter(name)))?;
         self.health.iter().try_for_each(Health::check)?;
         require("update.parallel", self.update.parallel > 0, "it has to be at least 1")?;
-        require("update", self.update.min_healthy < self.update.deadline, "min_healthy has to be below the deadline")?;
+        let has_time = self.update.deadline.is_none_or(|deadline| self.update.min_healthy < deadline);
+        require("update", has_time, "min_healthy has to be below the deadline")?;
         let bytes = serde_json::to_vec(self).map_or(usize::MAX, |json| json.len());
         require("name", bytes <= SPEC_BYTES_MAX, "the whole spec is larger than 64KiB")
     }

@@ -1,21 +1,19 @@
-//! How services and hosts are doing, read from their keys.
+//! How services are doing, read from their keys.
 
 use std::collections::{BTreeMap, BTreeSet};
 
-use super::edits::invalid;
-use super::keys::{self, DRAINS, HOSTS, Key, LOCK, PLACEMENTS, Place, REPORTS, ROLLOUTS, SERVICES};
-use super::records::{Fitness, Host, Placement, Record, Report, Rollout, Service, State, Want};
-use super::spec::Resources;
-use crate::core::error::{ApiError, StoreError};
+use super::keys::{self, HOSTS, Key, LOCK, PLACEMENTS, Place, REPORTS, ROLLOUTS, SERVICES};
+use super::records::{Fitness, Placement, Record, Report, Rollout, Service, State, Want};
+use crate::core::error::StoreError;
 use crate::core::proto::etcd::RangeRequest;
 use crate::core::proto::mvcc::KeyValue;
-use crate::core::proto::own::{HostStatus, InstanceStatus, ServiceStatus};
+use crate::core::proto::own::{InstanceStatus, ServiceStatus};
 use crate::core::requests::{one_key, with_prefix};
 use crate::core::store::View;
 
 /// Beyond this many, pending instances are only counted.
 const PENDING_LISTED_MAX: usize = 1000;
-const PENDING: &str = "pending";
+pub(super) const PENDING: &str = "pending";
 
 fn get(view: &View, key: impl Into<bytes::Bytes>) -> Result<Option<KeyValue>, StoreError> {
     Ok(view.range(&one_key(key.into()))?.kvs.pop())
@@ -64,7 +62,8 @@ pub fn services(view: &View, only: Option<&str>) -> Result<Vec<ServiceStatus>, S
     let (mut all, is_locked) = (Vec::new(), is_locked(view)?);
     for kv in view.range(&request)?.kvs {
         if let Some(Key::Service(name)) = Key::read(&kv.key) {
-            let (record, rollout) = (Service::decode_as(name, &kv.value), rollout(view, name)?);
+            let record = Service::decode_as(name, &kv.value);
+            let rollout = rollout(view, name)?.filter(|rollout| rollout.since == kv.create_revision);
             let status = ServiceStatus { name: name.to_owned(), ..counted(instances.remove(name).unwrap_or_default()) };
             all.push(described(status, record, rollout, is_locked));
         }
@@ -76,13 +75,14 @@ pub fn services(view: &View, only: Option<&str>) -> Result<Vec<ServiceStatus>, S
 }
 
 fn instance(place: &Place, placement: Placement, report: Option<Report>, is_lost: bool) -> InstanceStatus {
-    let Report { state, fitness, address, pid, crashes, note } = report.unwrap_or_default();
+    let Report { state, fitness, address, pid, crashes, note, .. } = report.unwrap_or_default();
     let state = if placement.want == Want::Stop { State::Stopping } else { state };
     InstanceStatus {
         id: place.id,
         host: place.host.to_string(),
         state: if is_lost { "lost".to_owned() } else { word(state) },
         healthy: state == State::Running && fitness >= Fitness::Healthy,
+        proven: state == State::Running && fitness == Fitness::Proven,
         address: address.unwrap_or_default(),
         pid: pid.unwrap_or(0),
         crashes,
@@ -111,14 +111,18 @@ fn described(
         (Err(_), Some(rollout)) => (rollout.desired, rollout.instances, rollout.target.id.to_string()),
         (Err(_), None) => (Want::Run, 0, String::new()),
     };
-    (status.desired, status.wanted, status.version) = (word(desired), wanted, version);
+    (status.desired, status.wanted) = (word(desired), wanted);
+    (status.applied_version, status.version) = (version.clone(), version);
+    let edition = record.as_ref().ok().map(Service::edition);
     status
         .notes
         .extend(record.as_ref().err().map(|reason| format!("its record is invalid, so nothing changes: {reason}")));
     let rejection = rollout.as_ref().and_then(|rollout| Some((rollout.rejected.as_ref()?, &rollout.target.id)));
-    let rejection = rejection.filter(|(rejected, _)| *rejected.edition.id == *status.version);
+    // After any change to the spec, even one that makes no new version, the scheduler is about to try it again.
+    let rejection = rejection.filter(|(rejected, _)| Some(&rejected.edition) == edition.as_ref());
     if let Some((rejected, target)) = rejection {
-        status.notes.push(format!("version {} has been reverted: {}", rejected.edition.id, rejected.reason));
+        status.failure = format!("version {} has been reverted: {}", rejected.edition.id, rejected.reason);
+        status.notes.push(status.failure.clone());
         status.version = target.to_string();
     }
 
@@ -144,6 +148,12 @@ fn described(
         Want::Run if rejection.is_some() => "reverted",
         Want::Run => "running",
     };
+    let is_taken_up = rollout.as_ref().is_some_and(|rollout| {
+        (Some(&rollout.target), rollout.desired, rollout.instances) == (edition.as_ref(), desired, wanted)
+    });
+    let all_are_proven = status.instances.iter().all(|each| each.proven || each.id >= wanted);
+    status.complete = state == "running" && is_taken_up && all_are_proven;
+    status.updating = rollout.as_ref().map_or(0, |rollout| rollout.updating.len() as u32);
     let missing = (0..wanted).filter(|id| !placed.contains(id)).take(PENDING_LISTED_MAX.min(status.pending as usize));
     status.instances.extend(missing.map(|id| InstanceStatus {
         id,
@@ -153,70 +163,4 @@ fn described(
     status.instances.sort_by_key(|each| each.id);
     status.notes.extend(obstacle);
     ServiceStatus { state: state.to_owned(), ..status }
-}
-
-/// What `wait` waits for.
-pub fn condition(name: &str) -> Result<fn(&ServiceStatus) -> bool, ApiError> {
-    match name {
-        "running" | "" => Ok(|status| {
-            status
-                .instances
-                .iter()
-                .filter(|each| each.healthy && each.id < status.wanted)
-                .map(|each| each.id)
-                .collect::<BTreeSet<_>>()
-                .len()
-                == status.wanted as usize
-        }),
-        "stopped" => Ok(|status| status.instances.iter().all(|each| each.state == PENDING)),
-        "paused" => {
-            Ok(|status| status.instances.iter().all(|each| each.state == PENDING || each.state == word(State::Paused)))
-        }
-        _ => Err(invalid("the state to wait for is running, stopped or paused")),
-    }
-}
-
-/// One that is away is there while it is drained, or has instances.
-pub fn hosts(view: &View) -> Result<Vec<HostStatus>, StoreError> {
-    let mut all = BTreeMap::<String, (Option<Host>, bool, Resources, u32)>::new();
-    for kv in [HOSTS, DRAINS]
-        .iter()
-        .map(|&prefix| Ok(view.range(&with_prefix(prefix))?.kvs))
-        .collect::<Result<Vec<_>, StoreError>>()?
-        .concat()
-    {
-        match Key::read(&kv.key) {
-            Some(Key::Host(name)) => all.entry(name.to_owned()).or_default().0 = Host::decode(&kv.value).ok(),
-            Some(Key::Drain(name)) => all.entry(name.to_owned()).or_default().1 = true,
-            _ => {}
-        }
-    }
-    for (place, placement) in placements(view, None)? {
-        let (.., used, instances) = all.entry(place.host.to_string()).or_default();
-        (*used, *instances) = (used.plus(placement.resources), *instances + 1);
-    }
-    let cores = |resources: Resources| resources.millicores as f64 / 1000.0;
-    let status = |(name, (host, is_drained, used, instances)): (String, (Option<Host>, bool, Resources, u32))| {
-        let state = match (&host, is_drained, instances) {
-            (_, true, 0) => "drained",
-            (None, ..) => "lost",
-            (_, true, _) => "draining",
-            (_, false, _) => "ready",
-        };
-        let (cpu_used, memory_used) = (cores(used), used.memory_bytes);
-        let status =
-            HostStatus { name, state: state.to_owned(), instances, cpu_used, memory_used, ..HostStatus::default() };
-        let Some(Host { datacenter, address, capacity, labels, unenforced, .. }) = host else { return status };
-        let (address, unenforced) = (address.to_string(), unenforced.unwrap_or_default());
-        HostStatus {
-            datacenter,
-            address,
-            cpu: cores(capacity),
-            memory: capacity.memory_bytes,
-            labels,
-            unenforced,
-            ..status
-        }
-    };
-    Ok(all.into_iter().map(status).collect())
 }

@@ -15,6 +15,7 @@ impl<R: Runtime> Node<R> {
         if !self.engine().status().borrow().ready || self.0.summary.lock().logins.are_required() {
             Box::pin(self.screen(&identity, &action)).await?;
         }
+        self.check_local_user(&action).await?;
         self.check_space(&identity, &action).await?;
         self.propose(identity, action).await
     }

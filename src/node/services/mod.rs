@@ -1,5 +1,6 @@
 //! What users do with services and hosts. Each call needs the right to the key that it is about.
 
+mod local_users;
 mod logs;
 
 use std::time::Duration;
@@ -7,9 +8,10 @@ use std::time::Duration;
 use bytes::Bytes;
 use futures_util::FutureExt;
 
+pub use self::local_users::LocalClient;
 pub(super) use self::logs::Agents;
 use super::{Caller, Node};
-use crate::core::error::{ApiError, Code, StoreError};
+use crate::core::error::{ApiError, StoreError};
 use crate::core::key_range::KeyRange;
 use crate::core::proto::etcd::{RangeRequest, ResponseHeader, TxnRequest};
 use crate::core::proto::own::*;
@@ -18,7 +20,8 @@ use crate::core::registry::names;
 use crate::core::requests::{one_key, with_prefix, write};
 use crate::core::services::edits::{self, Edit, invalid};
 use crate::core::services::keys::{self, DRAINS, HOSTS, LOCK, SERVICES};
-use crate::core::services::{records, status};
+use crate::core::services::waiting::Goal;
+use crate::core::services::{hosts, outages, records, status};
 use crate::core::store::auth::Right;
 use crate::core::store::{Response, View};
 use crate::engine::env::Runtime;
@@ -33,6 +36,10 @@ const LOOK_INTERVAL: Duration = Duration::from_millis(100);
 /// With no name, that is all of them.
 fn service_keys(name: &str) -> RangeRequest {
     if name.is_empty() { with_prefix(SERVICES) } else { one_key(keys::named(SERVICES, name)) }
+}
+
+fn changed(name: String, change: &str) -> Change {
+    Change { name, change: change.to_owned(), ..Change::default() }
 }
 
 impl<R: Runtime> Node<R> {
@@ -79,7 +86,8 @@ impl<R: Runtime> Node<R> {
     pub async fn apply_specs(&self, caller: &Caller, request: ApplyRequest) -> Result<ChangesResponse, ApiError> {
         let (identity, ApplyRequest { specs, prune, dry_run }) = (self.check_in(caller).await?, request);
         self.view_for(&identity, Right::Write, &[]).await?;
-        let specs = self.in_bulk(move || edits::read_specs(&specs)).await?;
+        let cluster_version = self.engine().cluster_version();
+        let specs = self.in_bulk(move || edits::read_specs(&specs, cluster_version)).await?;
         let mut keys: Vec<_> = specs.keys().map(|name| service_keys(name)).collect();
         keys.extend((prune || specs.is_empty()).then(|| service_keys("")));
         let plan = move |view: &View| {
@@ -99,7 +107,7 @@ impl<R: Runtime> Node<R> {
         caller: &Caller,
         request: SetLockRequest,
     ) -> Result<ChangesResponse, ApiError> {
-        let change = Change { name: String::new(), change: if request.unlock { "unlocked" } else { "locked" }.into() };
+        let change = changed(String::new(), if request.unlock { "unlocked" } else { "locked" });
         self.set_mark(self.check_in(caller).await?, LOCK.into(), !request.unlock, change).await
     }
 
@@ -108,16 +116,23 @@ impl<R: Runtime> Node<R> {
         let key = keys::named(DRAINS, &name);
         let view = self.view_for(&identity, Right::Write, &[one_key(key.clone())]).await?;
         names::host(&name).map_err(invalid)?;
-        if !self.look(view, status::hosts).await?.1.iter().any(|host| host.name == name) {
-            return Err(ApiError::explained(Code::NotFound, format!("unknown host {name:?}")));
+        let name = self.look(view, move |view| hosts::named(view, &name)).await?.1.name;
+        self.set_mark(identity, key, !undrain, changed(name, if undrain { "undrained" } else { "draining" })).await
+    }
+
+    /// It needs the right to drain the host.
+    pub async fn forget_host(&self, caller: &Caller, request: ForgetRequest) -> Result<ChangesResponse, ApiError> {
+        let (identity, name) = (self.check_in(caller).await?, request.name);
+        for _ in 0..EDIT_TRIES_MAX {
+            let view = self.view_for(&identity, Right::Write, &[one_key(keys::named(DRAINS, &name))]).await?;
+            let host = name.clone();
+            let (_, txn) = self.look(view, move |view| hosts::forgetting(view, &host)).await?;
+            let done = self.txn_as(Identity::member(), txn).await?;
+            if done.succeeded {
+                return Ok(ChangesResponse { header: done.header, changes: vec![changed(name, "forgotten")] });
+            }
         }
-        self.set_mark(
-            identity,
-            key,
-            !undrain,
-            Change { name, change: if undrain { "undrained" } else { "draining" }.into() },
-        )
-        .await
+        Err(ApiError::TooManyRequests)
     }
 
     async fn set_mark(
@@ -160,14 +175,17 @@ impl<R: Runtime> Node<R> {
     }
 
     pub async fn wait_for_service(&self, caller: &Caller, request: WaitRequest) -> Result<WaitResponse, ApiError> {
-        let (identity, holds) = (self.check_in(caller).await?, status::condition(&request.state)?);
+        let (identity, goal) = (self.check_in(caller).await?, Goal::named(&request.state)?);
+        let mut version = Some(request.version).filter(|version| !version.is_empty());
         let seconds = if request.timeout_seconds > 0.0 { request.timeout_seconds } else { WAIT_SECONDS_DEFAULT };
         let deadline = R::now() + Duration::from_secs_f64(seconds.min(WAIT_SECONDS_MAX));
         loop {
             let began = R::now();
             let (header, service) = self.service_as(&identity, &request.name).await?;
-            if holds(&service) || R::now() >= deadline {
-                return Ok(WaitResponse { header, reached: holds(&service), service: Some(service) });
+            let verdict = goal.is_reached(&service, version.get_or_insert_with(|| service.applied_version.clone()));
+            if verdict != Ok(false) || R::now() >= deadline {
+                let (reached, failure) = (verdict == Ok(true), verdict.err().unwrap_or_default());
+                return Ok(WaitResponse { header, reached, service: Some(service), failure });
             }
             if let Some(end) =
                 unless(R::sleep_until(deadline.min(next_look::<R>(began))), self.stream_end(caller)).await
@@ -179,8 +197,15 @@ impl<R: Runtime> Node<R> {
 
     pub async fn list_hosts(&self, caller: &Caller, _: HostsRequest) -> Result<HostsResponse, ApiError> {
         let view = self.view_for(&self.check_in(caller).await?, Right::Read, &[with_prefix(HOSTS)]).await?;
-        let (header, hosts) = self.look(view, status::hosts).await?;
+        let (header, hosts) = self.look(view, hosts::all).await?;
         Ok(HostsResponse { header, hosts })
+    }
+
+    /// For one who is known to be root, on a member that has caught up.
+    pub(super) async fn service_findings(&self) -> Result<Vec<Finding>, ApiError> {
+        let view = self.read_keys(|store| Ok(store.view().clone())).await?;
+        let find = |view: &View| Ok(outages::findings(&status::services(view, None)?, &hosts::all(view)?));
+        Ok(self.look(view, find).await?.1)
     }
 }
 

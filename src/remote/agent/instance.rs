@@ -2,38 +2,32 @@
 
 use std::collections::BTreeMap;
 use std::ops::Range;
-use std::sync::Arc;
 use std::time::Duration;
 
 use parking_lot::Mutex;
 use tracing::{info, warn};
 
+use super::health::{Trial, port_taken};
 use super::machine::{Order, Sighting};
 use super::{Agent, Wish};
 use crate::core::chance::Chance;
-use crate::core::methods;
-use crate::core::proto::etcd::TxnRequest;
-use crate::core::proto::etcd::request_op::Request;
-use crate::core::proto::etcd::response_op::Response;
-use crate::core::requests::{one_key, operations};
-use crate::core::services::keys::{self, LOCK, PLACEMENTS, Place, REPORTS, ROLLOUTS, SKIP};
+use crate::core::services::keys::{Place, REPORTS};
 use crate::core::services::launch::{Run, backoff};
-use crate::core::services::records::{Placement, Record, Report, Rollout, State, Want};
-use crate::core::services::spec::Spec;
+use crate::core::services::listeners::Listener;
+use crate::core::services::records::{Placement, Report, State, Want};
 use crate::engine::env::Runtime;
 use crate::engine::task::unless;
-use crate::remote::{Error, Pace, Repeat};
+use crate::remote::{Pace, RETRY_INTERVAL};
 
 pub(super) const GLANCE: Duration = Duration::from_millis(100);
-/// No start comes later than this after the read that allowed it was sent.
-pub const PERMIT_TIME: Duration = Duration::from_secs(2);
+/// A fixed port that another program holds for this long makes it ask for another host.
+pub(super) const PORT_PATIENCE: Duration = Duration::from_secs(5);
 /// After running for this long, it starts again as quickly as after its first crash.
 const STEADY_TIME: Duration = Duration::from_secs(30);
 /// Below the range from which systems give ports to outgoing connections.
 const PORTS: Range<u16> = 12_000..22_000;
 const PORT_TRIES_MAX: usize = 1000;
 const WAITING: &str = "another instance on its host still has its room or its port";
-const RENEWALS_PER_TERM: u32 = 5;
 
 pub(super) struct Instance<R> {
     pub agent: Agent<R>,
@@ -43,22 +37,18 @@ pub(super) struct Instance<R> {
     /// From its first start on.
     pub run: Mutex<Option<Run>>,
     pub report: Mutex<Report>,
-}
-
-/// What the cluster says at one moment, which is after `sent`.
-struct Word {
-    sent: Duration,
-    want: Option<Want>,
-    is_locked: bool,
-    rollout: Option<Rollout>,
-    /// The place is from before a restore, so a higher token may have been in use since.
-    has_old_token: bool,
+    /// When the read that last confirmed an only instance was sent.
+    pub renewed: Mutex<Duration>,
 }
 
 impl<R: Runtime> Instance<R> {
     pub fn new(agent: Agent<R>, place: Place, placement: Placement, run: Option<Run>, wish: Wish) -> Self {
-        let report = Report { crashes: run.as_ref().map_or(0, |run| run.crashes), ..Report::default() };
-        Self { agent, place, placement, wish, run: Mutex::new(run), report: Mutex::new(report) }
+        let host = agent.shared.host.get();
+        let run = run.map(|run| Run { started_at: run.started_at.or(Some((host.address, host.datacenter))), ..run });
+        let (crashes, start_ms) = run.as_ref().map(|run| (run.crashes, run.start_ms)).unwrap_or_default();
+        let (run, report) = (Mutex::new(run), Mutex::new(Report { crashes, start_ms, ..Report::default() }));
+        // A survivor's watchdog knows its real deadline.
+        Self { agent, place, placement, wish, run, report, renewed: Mutex::new(R::now()) }
     }
 
     pub async fn tend(self) {
@@ -70,6 +60,7 @@ impl<R: Runtime> Instance<R> {
         if shared.is_closing.get() {
             return std::future::pending().await;
         }
+        self.report.lock().signature = self.term().map(|_| shared.key.sign_exit(&self.place));
         self.enter(State::Stopped);
         self.wish.wait_until(Option::is_none).await;
         shared.board.modify(|board| {
@@ -79,14 +70,17 @@ impl<R: Runtime> Instance<R> {
     }
 
     async fn keep_running(&self) {
-        let mut crashes_in_a_row = 0;
+        let (mut crashes_in_a_row, mut last_life) = (0, None);
         loop {
-            let is_survivor = self.is_alive();
-            // A survivor's watchdog knows its real deadline.
-            let permitted_at = if is_survivor { Ok(R::now()) } else { self.start().await };
+            if self.run.lock().is_none() {
+                // Its record has been deleted, so its runner is stopping it.
+                self.exit().await;
+            }
+            // A survivor is on no trial.
+            let started = if self.is_alive() { Ok(None) } else { self.start(last_life).await.map(Some) };
             let began = R::now();
-            let cause = match permitted_at {
-                Ok(at) => unless(self.serve(is_survivor), unless(self.doubt(at), self.exit())).await.flatten(),
+            let cause = match started {
+                Ok(trial) => unless(self.serve(trial), unless(self.doubt(), self.exit())).await.flatten(),
                 Err(cause) => Some(cause),
             };
             let Some(cause) = cause else {
@@ -96,12 +90,19 @@ impl<R: Runtime> Instance<R> {
                 self.end_process().await;
                 continue;
             };
-            crashes_in_a_row = if R::now() - began >= STEADY_TIME { 1 } else { crashes_in_a_row + 1 };
+            last_life = Some(R::now() - began).filter(|&life| life < STEADY_TIME);
+            crashes_in_a_row = if last_life.is_some() { crashes_in_a_row + 1 } else { 1 };
             let pause = backoff(crashes_in_a_row, &mut R::random);
             warn!("{} starts again in {pause:.1?}: {}", self.place, cause.escape_debug());
             self.note_crash(cause);
             unless(self.wish.wait_until(|&wish| wish != Some(Want::Run)), R::sleep(pause)).await;
         }
+    }
+
+    /// Tells the cluster what keeps it from starting.
+    pub fn say(&self, note: String) {
+        self.report.lock().note = Some(note);
+        self.enter(self.idle_state());
     }
 
     fn note_crash(&self, cause: String) {
@@ -124,7 +125,7 @@ impl<R: Runtime> Instance<R> {
         matches!(self.agent.shared.machine.look(&self.place), Sighting::Alive { .. })
     }
 
-    async fn exit(&self) -> String {
+    pub async fn exit(&self) -> String {
         loop {
             match self.agent.shared.machine.look(&self.place) {
                 Sighting::Alive { .. } => R::sleep(GLANCE).await,
@@ -133,14 +134,13 @@ impl<R: Runtime> Instance<R> {
         }
     }
 
-    fn term(&self) -> Option<Duration> {
+    pub fn term(&self) -> Option<Duration> {
         self.placement.term_seconds.map(|seconds| Duration::from_secs(seconds.into()))
     }
 
-    /// Returns when the read that allowed it was sent.
-    async fn start(&self) -> Result<Duration, String> {
+    async fn start(&self, last_life: Option<Duration>) -> Result<Trial, String> {
         let (shared, mut pace) = (&self.agent.shared, Pace::default());
-        let (sent, spec) = loop {
+        let permit = loop {
             let (wish, is_locked) = (self.wish.get(), shared.is_locked.get());
             let is_new = || self.wish.wait_until(move |&now| now != wish);
             if wish != Some(Want::Run) || is_locked {
@@ -152,26 +152,50 @@ impl<R: Runtime> Instance<R> {
             let permit = async {
                 self.take_seat().await;
                 pace.wait::<R>().await;
+                self.await_fixed_port().await;
                 self.permit().await
             };
             if let Some(Some(permit)) = unless(is_new(), permit).await {
                 break permit?;
             }
         };
+        let (host, Report { crashes, start_ms, .. }) = (shared.host.get(), self.report.lock().clone());
         let run = Run {
             place: self.place.clone(),
             placement: self.placement.clone(),
-            spec,
+            spec: permit.spec,
             port: self.take_port()?,
-            crashes: self.report.lock().crashes,
+            crashes,
             is_paused: false,
+            started_at: Some((host.address, host.datacenter.clone())),
+            start_ms,
+            was_listed: false,
         };
         *self.run.lock() = Some(run.clone());
         shared.machine.remember(&run)?;
-        let live_until = self.term().map_or(Duration::MAX, |term| sent + term);
-        shared.machine.start(&run, run.launch(&run.spec.command, &shared.host), live_until)?;
+        let live_until = self.term().map_or(Duration::MAX, |term| permit.sent + term);
+        shared.machine.start(&run, run.launch(&run.spec.command, &host), live_until)?;
+        *self.renewed.lock() = permit.sent;
         info!("started {} on port {}", self.place, run.port);
-        Ok(sent)
+        Ok(Trial::new(&run.spec, last_life, permit.listening_patience))
+    }
+
+    async fn await_fixed_port(&self) {
+        let Some(port) = self.placement.port else { return };
+        let (address, began) = ((self.agent.address(), port).into(), R::now());
+        let note = port_taken(address);
+        let listener = loop {
+            match self.agent.shared.machine.listener(&self.place, address).await {
+                Listener::Stranger => self.report.lock().is_blocked |= R::now() - began >= PORT_PATIENCE,
+                listener => break listener,
+            }
+            self.say(note.clone());
+            R::sleep(RETRY_INTERVAL).await;
+        };
+        let mut report = self.report.lock();
+        report.note.take_if(|said| *said == note);
+        // A program at one other address keeps the port from an instance that asks for every address.
+        report.is_blocked = listener == Listener::StrangerElsewhere && report.crashes > 1 && report.start_ms.is_none();
     }
 
     fn idle_state(&self) -> State {
@@ -180,7 +204,7 @@ impl<R: Runtime> Instance<R> {
 
     /// Processes that have lost their placements may still hold its room.
     async fn take_seat(&self) {
-        let (seats, capacity) = (&self.agent.shared.seats, self.agent.shared.host.capacity);
+        let (seats, capacity) = (&self.agent.shared.seats, self.agent.shared.host.borrow().capacity);
         let fits = |seats: &BTreeMap<Place, (Placement, u16)>| {
             let is_rival = |(place, (_, port)): (&Place, &(_, u16))| {
                 (&place.service, place.id) == (&self.place.service, self.place.id) || Some(*port) == self.placement.port
@@ -190,8 +214,7 @@ impl<R: Runtime> Instance<R> {
         };
         loop {
             if !fits(&seats.borrow()) {
-                self.report.lock().note = Some(WAITING.to_owned());
-                self.enter(self.idle_state());
+                self.say(WAITING.to_owned());
             }
             seats.wait_until(fits).await;
             self.report.lock().note.take_if(|note| note == WAITING);
@@ -205,95 +228,34 @@ impl<R: Runtime> Instance<R> {
 
     /// It keeps the one that it had, if that is still free.
     fn take_port(&self) -> Result<u16, String> {
-        let (shared, mut found) = (&self.agent.shared, None);
+        let (shared, address, mut found) = (&self.agent.shared, self.agent.address(), None);
         shared.seats.modify(|seats| {
             let own = seats.get(&self.place).map(|seat| seat.1).filter(|&port| port != 0);
             let drawn =
                 std::iter::repeat_with(|| PORTS.start + R::random.below(PORTS.len()) as u16).take(PORT_TRIES_MAX);
             let mut choices = own.into_iter().chain(drawn.filter(|&port| seats.values().all(|seat| seat.1 != port)));
-            found = self.placement.port.or_else(|| choices.find(|&port| shared.machine.is_free(port)));
+            found =
+                self.placement.port.or_else(|| choices.find(|&port| shared.machine.is_free((address, port).into())));
             seats.get_mut(&self.place).zip(found).map(|(seat, port)| seat.1 = port).is_some()
         });
         found.ok_or_else(|| "no port is free".to_owned())
     }
 
-    /// A host that is cut off restarts what it has been running, unless there may be only one.
-    async fn permit(&self) -> Option<Result<(Duration, Arc<Spec>), String>> {
-        let known = self.run.lock().as_ref().map(|run| run.spec.clone());
-        match self.ask(PERMIT_TIME).await {
-            Ok(Word { has_old_token: true, .. }) => {
-                info!("giving up {}, so that it is placed again with a token from after the restore", self.place);
-                self.wish.update(|wish| *wish = wish.map(|_| Want::Stop));
-                None
-            }
-            Ok(Word { sent, want: Some(Want::Run), is_locked: false, rollout, .. }) => {
-                let edition =
-                    rollout.iter().flat_map(Rollout::editions).find(|edition| edition.id == self.placement.edition);
-                let spec = known.or(edition.map(|edition| edition.spec.clone()));
-                Some(spec.map(|spec| (sent, spec)).ok_or_else(|| "its version is no longer known".to_owned()))
-            }
-            Err(_) if self.term().is_none() && !self.agent.shared.is_locked.get() => Some(Ok((R::now(), known?))),
-            Ok(_) | Err(_) => None,
-        }
-    }
-
-    async fn ask(&self, timeout: Duration) -> Result<Word, Error> {
-        let keys = [self.place.key(PLACEMENTS), LOCK.into(), keys::named(ROLLOUTS, &self.place.service), SKIP.into()];
-        let txn = TxnRequest {
-            success: operations(keys.map(|key| Request::RequestRange(one_key(key)))),
-            ..TxnRequest::default()
-        };
-        let (sent, read) = (R::now(), self.agent.client.call(Repeat::Freely, timeout, methods::TXN, txn).await?);
-        let kv = |at: usize| match read.responses.get(at)?.response.as_ref()? {
-            Response::ResponseRange(range) => range.kvs.first(),
-            _ => None,
-        };
-        let value = |at| kv(at).map(|kv| &kv.value[..]);
-        let want = value(0).and_then(|value| Placement::decode(value).ok()).map(|placement| placement.want);
-        Ok(Word {
-            sent,
-            want,
-            is_locked: value(1).is_some(),
-            rollout: value(2).and_then(|value| Rollout::decode(value).ok()),
-            has_old_token: kv(3).is_some_and(|skip| self.place.token <= skip.mod_revision),
-        })
-    }
-
-    /// Renews the term of an only instance, and resolves when that is about to run out.
-    ///
-    /// The scheduler waits a term from when it has marked the placement, and no read finds it wanted after that.
-    /// So this does not rest on the host's lease, which someone may revoke.
-    async fn doubt(&self, mut renewed: Duration) {
-        let Some(term) = self.term() else { return std::future::pending().await };
-        let interval = term / RENEWALS_PER_TERM;
-        loop {
-            let renewal = async {
-                loop {
-                    let next = R::sleep(interval / 2);
-                    match self.ask(interval).await {
-                        Ok(Word { sent, want: Some(Want::Run | Want::Pause), .. }) => return sent,
-                        _ => next.await,
-                    }
-                }
-            };
-            let Some(sent) = unless(R::sleep_until(renewed + term - interval), renewal).await else { return };
-            self.agent.shared.machine.order(&self.place, Order::LiveUntil(sent + term));
-            renewed = sent;
-            R::sleep_until(sent + interval).await;
-        }
-    }
-
+    /// An only instance goes on renewing its term, so that it has all its time to stop.
     async fn stop(&self) {
         if self.is_alive() {
-            self.withdraw(State::Stopping).await;
-            self.end_process().await;
+            unless(self.doubt(), unless(self.exit(), self.withdraw(State::Stopping))).await;
+            if unless(self.doubt(), self.end_process()).await.is_none() {
+                self.exit().await;
+            }
+            self.report.lock().pid = None;
             info!("stopped {}", self.place);
         }
     }
 
     async fn end_process(&self) {
         let patience = self.run.lock().as_ref().map(|run| run.spec.stop_timeout).unwrap_or_default();
-        self.agent.shared.machine.order(&self.place, Order::StopBy(R::now() + patience));
+        self.agent.shared.machine.order(&self.place, Order::StopBy(R::now().saturating_add(patience)));
         self.exit().await;
         self.report.lock().pid = None;
     }

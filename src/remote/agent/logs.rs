@@ -18,6 +18,8 @@ use crate::remote::{Owned, Pace};
 
 impl<R: Runtime> Agent<R> {
     pub(super) async fn serve_logs(&self) {
+        // Until then, another agent may be this host.
+        self.shared.board.wait_until(|board| board.has_registered).await;
         let (mut pace, mut streams) = (Pace::default(), BTreeMap::new());
         loop {
             pace.wait::<R>().await;

@@ -8,13 +8,15 @@ use futures_util::future::BoxFuture;
 use crate::core::proto::own::{LogOrder, LogPiece};
 use crate::core::services::keys::Place;
 use crate::core::services::launch::{Launch, Run};
+use crate::core::services::listeners::Listener;
+use crate::core::url::Url;
 
 /// Times are by the runtime's clock. An order is carried out even if the agent dies after giving it.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum Order {
-    /// It is killed at this time. Once that has passed, or it has been told to stop, no order gives it longer.
+    /// It is killed at this time. Once that has passed, no order gives it longer.
     LiveUntil(Duration),
-    /// SIGTERM now, and SIGKILL at that time.
+    /// SIGTERM now, and SIGKILL at that time at the latest.
     StopBy(Duration),
     Freeze,
     Thaw,
@@ -24,7 +26,7 @@ pub enum Sighting {
     Alive {
         pid: Option<u32>,
     },
-    /// Its whole process group has gone, for this reason.
+    /// Every process that it started has gone, for this reason.
     Ended(String),
 }
 
@@ -40,7 +42,11 @@ pub trait Machine: Send + Sync {
     fn remember(&self, run: &Run) -> Result<(), String>;
     fn forget(&self, place: &Place);
 
-    fn is_free(&self, port: u16) -> bool;
+    fn is_free(&self, address: SocketAddr) -> bool;
+    /// As of some time after the call.
+    fn listener(&self, place: &Place, address: SocketAddr) -> BoxFuture<'static, Listener>;
+    /// Whether a user of this machine other than root and the agent's serves there. It blocks.
+    fn is_served_by_another_user(&self, url: &Url) -> bool;
     /// The run has been remembered, and nothing of it is alive.
     fn start(&self, run: &Run, launch: Launch, live_until: Duration) -> Result<(), String>;
     fn look(&self, place: &Place) -> Sighting;

@@ -1,27 +1,37 @@
 //! The agent: runs on one host what the scheduler has placed there, and reports how it goes.
 
+mod health;
 mod instance;
 mod logs;
 pub mod machine;
+mod permits;
 mod presence;
 mod serving;
+mod surroundings;
 mod vetting;
 
 use std::collections::BTreeMap;
+use std::net::IpAddr;
+use std::pin::pin;
 use std::sync::Arc;
 
-use futures_util::future::{join, join3};
+use futures_util::FutureExt;
+use futures_util::future::{Either, join4, select};
 use parking_lot::Mutex;
 use tracing::warn;
 
 use self::instance::Instance;
-pub use self::instance::PERMIT_TIME;
 use self::machine::Machine;
+pub use self::permits::PERMIT_TIME;
 use self::presence::Board;
+pub use self::presence::NameInUse;
+pub use self::surroundings::Surroundings;
+use self::vetting::Vetting;
 use super::mirror::Update;
 use super::{Client, Owned};
 use crate::core::proto::mvcc::KeyValue;
 use crate::core::requests::with_prefix;
+use crate::core::services::host_key::HostKey;
 use crate::core::services::keys::{Key, LOCK, Name, PLACEMENTS, Place};
 use crate::core::services::launch::Run;
 use crate::core::services::records::{Host, Placement, Record, Want};
@@ -36,14 +46,17 @@ type Wish = Arc<Signal<Option<Want>>>;
 pub struct Agent<R> {
     client: Client<R>,
     shared: Arc<Shared>,
+    /// Without it, the agent obeys any cluster.
+    vetting: Option<Arc<Vetting>>,
 }
 
 struct Shared {
     name: Name,
-    host: Host,
+    host: Signal<Host>,
+    key: HostKey,
     machine: Arc<dyn Machine>,
     board: Signal<Board>,
-    /// As far as it knows.
+    /// Whether the service lock was on when the cluster was last heard.
     is_locked: Signal<bool>,
     is_closing: Signal<bool>,
     /// What may have a process, with its port if it has one yet. It can differ from what is placed.
@@ -52,14 +65,41 @@ struct Shared {
 }
 
 impl<R: Runtime> Agent<R> {
-    pub fn new(client: Client<R>, name: Name, host: Host, machine: Arc<dyn Machine>) -> Self {
+    pub fn new(client: Client<R>, name: Name, host: Host, key: HostKey, machine: Arc<dyn Machine>) -> Self {
         let (board, is_locked, is_closing, seats, wishes) = Default::default();
-        Self { client, shared: Arc::new(Shared { name, host, machine, board, is_locked, is_closing, seats, wishes }) }
+        let host = Signal::new(Host { key: Some(key.public()), ..host });
+        let shared = Shared { name, host, key, machine, board, is_locked, is_closing, seats, wishes };
+        Self { client, shared: Arc::new(shared), vetting: None }
     }
 
-    /// Never returns. If it is dropped, the instances go on, and the host counts as alive for its TTL.
-    pub async fn run(&self) {
-        join(self.follow_placements(), join3(self.keep_presence(), self.follow_lock(), self.serve_logs())).await;
+    /// Returns only if another agent turns out to be this host, once the instances here have been stopped.
+    /// If it is dropped, the instances go on, and the host counts as alive for its TTL.
+    pub async fn run(&self) -> NameInUse {
+        let work = join4(
+            self.follow_placements().boxed(),
+            self.follow_lock().boxed(),
+            self.serve_logs().boxed(),
+            self.keep_vetting().boxed(),
+        );
+        let presence = async {
+            let displaced = self.keep_presence().boxed().await;
+            self.stop_instances().await;
+            displaced
+        };
+        // The work comes first, so that the survivors are known by then.
+        match select(pin!(work), pin!(presence)).await {
+            Either::Left(_) => unreachable!("an agent's work has no end"),
+            Either::Right((displaced, _)) => displaced,
+        }
+    }
+
+    pub fn address(&self) -> IpAddr {
+        self.shared.host.borrow().address
+    }
+
+    /// Its instances are listed there from now on, and restarted a few at a time.
+    pub fn set_address(&self, address: IpAddr) {
+        self.shared.host.update(|host| host.address = address);
     }
 
     /// Resolves once the host has been registered, or the first try has failed.
@@ -123,7 +163,7 @@ impl<R: Runtime> Agent<R> {
     fn handle_placement(&self, kv: &KeyValue) -> Option<(Place, Owned)> {
         let Key::Placement(place) = Key::read(&kv.key)? else { return None };
         let placement = (kv.version > 0).then(|| Placement::decode(&kv.value)).transpose().ok()?;
-        let placement = placement.filter(|placement| placement.agent == self.shared.host.agent);
+        let placement = placement.filter(|placement| placement.is_for(&self.shared.host.borrow()));
         if let Some(wish) = self.shared.wishes.lock().get(&place) {
             wish.update(|wish| *wish = placement.map(|placement| placement.want));
             return None;

@@ -9,18 +9,28 @@ use tracing::{info, warn};
 
 use super::Agent;
 use crate::core::proto::etcd::{RequestOp, TxnRequest};
+use crate::core::proto::mvcc::KeyValue;
 use crate::core::requests::{modified_at, one_key, write};
-use crate::core::services::keys::{self, HOSTS};
+use crate::core::services::keys::{self, HOSTS, Name};
 use crate::core::services::records::{Host, Record};
 use crate::core::{LeaseId, Revision, methods};
 use crate::engine::env::Runtime;
-use crate::engine::task::unless;
+use crate::engine::task::{unless, within};
 use crate::remote::lease::Lease;
 use crate::remote::mirror::Update;
 use crate::remote::{Error, Pace};
 
 /// Half of what a member takes by default.
 const WRITES_PER_TXN_MAX: usize = 64;
+/// How long a live agent has to object to another's taking its host's key.
+const OBJECTION_TIME: Duration = Duration::from_secs(3);
+
+#[derive(Debug, thiserror::Error)]
+#[error(
+    "another agent is running as {0} on a copy of this data folder, as from a cloned machine; \
+     give this one its own --name and an empty --data-dir"
+)]
+pub struct NameInUse(Name);
 
 /// What the agent wants the cluster to have.
 #[derive(Default)]
@@ -31,6 +41,7 @@ pub struct Board {
     changes: u64,
     /// To register the host.
     pub has_tried: bool,
+    pub has_registered: bool,
 }
 
 impl Board {
@@ -59,11 +70,14 @@ impl<R: Runtime> Drop for Kept<R> {
 }
 
 impl<R: Runtime> Agent<R> {
-    pub(super) async fn keep_presence(&self) {
+    pub(super) async fn keep_presence(&self) -> NameInUse {
         let (mut pace, mut lease, mut complaint) = (Pace::default(), None, None);
         loop {
             pace.wait::<R>().await;
-            let Err(error) = self.stay_present(&mut lease, &mut complaint).await;
+            let error = match self.stay_present(&mut lease, &mut complaint).await {
+                Ok(displaced) => return displaced,
+                Err(error) => error,
+            };
             self.note_try();
             if complaint.as_ref() != Some(&error) {
                 warn!("registering the host again: {}", complaint.insert(error));
@@ -77,10 +91,11 @@ impl<R: Runtime> Agent<R> {
         &self,
         kept: &mut Option<Kept<R>>,
         complaint: &mut Option<Error>,
-    ) -> Result<Infallible, Error> {
-        let (key, host) = (keys::named(HOSTS, &self.shared.name), &self.shared.host);
-        let stored = self.client.read(methods::RANGE, one_key(key.clone())).await?.kvs.pop().unwrap_or_default();
-        if stored.lease != 0 && Host::decode(&stored.value).is_ok_and(|other| other.agent != host.agent) {
+    ) -> Result<NameInUse, Error> {
+        let (key, host) = (keys::named(HOSTS, &self.shared.name), self.shared.host.get());
+        let stored = self.stored(&key).await?;
+        let holder = Host::decode(&stored.value).ok().filter(|_| stored.lease != 0);
+        if holder.as_ref().is_some_and(|other| other.agent != host.agent) {
             let name = &self.shared.name;
             return Err(Error::Invalid(format!(
                 "an agent with another data folder is {name} until its TTL has passed"
@@ -97,13 +112,33 @@ impl<R: Runtime> Agent<R> {
                 &kept.insert(lease).0
             }
         };
-        let revision =
-            self.write_if(&key, stored.mod_revision, vec![write(key.clone(), Some(host.encode()), lease.id)]).await?;
+        let mut revision = stored.mod_revision;
+        if let Some(holder) = holder.filter(|other| other.key.is_some() && other.key != host.key) {
+            // It is this machine before a reboot, or a copy. Only a live agent writes its key again after a change.
+            revision = self.write_if(&key, revision, vec![write(key.clone(), Some(stored.value), lease.id)]).await?;
+            within::<R, _>(OBJECTION_TIME, self.overwritten(&key, revision)).await;
+            let now = self.stored(&key).await?;
+            if now.lease != lease.id && Host::decode(&now.value).is_ok_and(|now| now.key == holder.key) {
+                return Ok(NameInUse(self.shared.name.clone()));
+            }
+        }
+        let revision = self.write_if(&key, revision, vec![write(key.clone(), Some(host.encode()), lease.id)]).await?;
         info!("host {} is registered in {}", self.shared.name, host.datacenter);
         *complaint = None;
+        self.shared.board.modify(|board| !std::mem::replace(&mut board.has_registered, true));
         self.note_try();
         let lost = unless(lease.safety.gone(), self.overwritten(&key, revision));
-        unless(lost, self.publish(&key, revision, lease.id)).await.unwrap_or_else(|| Err(key_changed()))
+        let publishing =
+            unless(self.shared.host.wait_until(|now| *now != host), self.publish(&key, revision, lease.id));
+        Err(match unless(lost, publishing).await {
+            Some(Some(Err(error))) => error,
+            Some(None) => Error::Unavailable("its address has changed".to_owned()),
+            None => key_changed(),
+        })
+    }
+
+    async fn stored(&self, key: &Bytes) -> Result<KeyValue, Error> {
+        Ok(self.client.read(methods::RANGE, one_key(key.clone())).await?.kvs.pop().unwrap_or_default())
     }
 
     fn note_try(&self) {

@@ -4,7 +4,9 @@ use serde_json::json;
 
 use super::{one_host, script};
 use crate::assert_mentions;
-use crate::support::fleet::{is_alive, pid_of};
+use crate::support::cluster::Member;
+use crate::support::fleet::{Desk, is_alive, pid_of};
+use crate::support::process::Process;
 use crate::support::requests::put;
 use crate::support::wait::eventually;
 
@@ -51,6 +53,71 @@ async fn sync_is_all_or_nothing_and_prunes_only_when_told() {
     assert!(is_alive(pid));
     assert_eq!(desk.run("service sync . --prune").await, "new unchanged\nweb removed\n");
     assert!(!is_alive(pid));
+}
+
+#[tokio::test]
+async fn a_slip_changes_nothing_and_is_named() {
+    let (member, desk, _agent) = one_host("--ttl 600").await;
+    desk.apply(&script(SLEEP, "instances = 4")).await;
+    for count in ["+1", "-1"] {
+        let mut scale = Process::spawn(&mut desk.command(&format!("service scale web {count}")));
+        assert!(!scale.exit().await.success() && scale.stderr().contains("not a change"));
+    }
+    let signed = json!({ "name": "web", "action": "scale", "instances": "+1" }).to_string();
+    assert_mentions(&member.post("/v3/service/control", &signed).await.json().to_string(), &["sign"]);
+    std::fs::create_dir(desk.folder.path().join("empty")).unwrap();
+    assert_mentions(&desk.refusal("service sync empty --prune").await, &["has no .toml file"]);
+    assert_mentions(
+        &member.post("/v3/service/apply", r#"{"prune":true}"#).await.json().to_string(),
+        &["there is no spec"],
+    );
+    std::os::unix::fs::symlink("unmounted", desk.folder.path().join("more")).unwrap();
+    assert_mentions(&desk.refusal("service sync . --prune").await, &["more", "leads nowhere"]);
+    desk.write("web.toml", &script(SLEEP, "health = { tcp = 'yes' }"));
+    assert_mentions(&desk.refusal("service apply web.toml").await, &["web.toml:3: health.tcp: "]);
+    assert_eq!(desk.status().await["wanted"], 4);
+}
+
+#[tokio::test]
+async fn instances_that_no_host_takes_cost_the_leader_no_memory() {
+    let mut member = Member::start_sole(&[]).await;
+    let (desk, status) = (Desk::at(&[&member]), format!("/proc/{}/status", member.process().id()));
+    let peak_kib = || {
+        let text = std::fs::read_to_string(&status).unwrap();
+        text.lines()
+            .find_map(|line| line.strip_prefix("VmHWM:")?.trim().strip_suffix(" kB")?.parse::<u64>().ok())
+            .unwrap()
+    };
+    let before = peak_kib();
+    for number in 0..10 {
+        desk.apply(&script(SLEEP, "instances = 1000000").replace("'web'", &format!("'s{number}'"))).await;
+    }
+    eventually("the scheduler", async || {
+        (desk.run("service list").await.matches("no host").count() == 10).then_some(())
+    })
+    .await;
+    assert!(peak_kib() - before < 40 << 10, "{before} KiB, then {}", peak_kib());
+}
+
+#[tokio::test]
+async fn a_dead_host_and_its_service_show_until_it_is_forgotten() {
+    let (_member, desk, agent) = one_host("--ttl 2").await;
+    desk.apply(&script(SLEEP, "")).await;
+    desk.await_state("running").await;
+    assert_mentions(&desk.refusal("host forget a").await, &["has an agent"]);
+    drop(agent);
+    desk.await_state("pending").await;
+    let list = desk.run("host list").await;
+    assert_eq!(
+        Vec::from_iter(list.lines().nth(1).unwrap().split_whitespace().take(4)),
+        ["a", "lost", "dc1", "127.0.0.1"]
+    );
+    assert!(list.ends_with(" -\n"), "{list}");
+    let mut status = Process::spawn(&mut desk.command("status"));
+    assert_eq!(status.exit().await.code(), Some(3));
+    assert_mentions(&status.stdout(), &["Service web is down, with 0 of 1 healthy", "Host a is lost", "host forget a"]);
+    assert_eq!(desk.run("host forget a").await, "a forgotten\n");
+    assert_eq!(desk.run("host list").await.lines().count(), 1);
 }
 
 #[tokio::test]

@@ -3,7 +3,7 @@
 use std::fs;
 use std::os::unix::process::CommandExt;
 
-use super::{one_host, script};
+use super::{one_host, script, server};
 use crate::assert_mentions;
 use crate::support::fleet::{Desk, is_alive, kill, pid_of, stat};
 use crate::support::process::{Process, command};
@@ -28,12 +28,12 @@ async fn an_instance_gets_its_arguments_variables_folder_and_user_and_nothing_of
     let shown =
         "printf '%s\\n' \"$@\" $QUORATE_INSTANCE $PORT $WORD $(id -u) $PWD \"[$QUORATE_ENDPOINTS]\"; exec sleep 600";
     let words = "'sh', '${PORT}', '$${PORT}', '${WORD}; exit'";
-    let rest = format!("port = 9\nuser = '{user}'\nfolder = '/usr'\nenv.WORD = 'hi'");
+    let rest = format!("port = 9\nuser = {user}\nfolder = '/usr'\nenv.WORD = 'hi${{PORT}}'");
     desk.apply(&format!("name = 'web'\ncommand = ['sh', '-c', '''{shown}''', {words}]\n{rest}")).await;
     desk.run("service wait web").await;
     let follower = Process::spawn(&mut desk.command("service logs web --follow"));
     follower.await_output("[]").await;
-    let expected = ["9", "${PORT}", "hi; exit", "0", "9", "hi", &user.to_string(), "/usr", "[]"];
+    let expected = ["9", "${PORT}", "hi9; exit", "0", "9", "hi9", &user.to_string(), "/usr", "[]"];
     assert_eq!(follower.stdout(), expected.map(|line| format!("0@a | {line}\n")).concat());
 
     desk.apply(&script("touch own && echo second && exec sleep 600", &format!("user = '{user}'"))).await;
@@ -57,7 +57,6 @@ async fn the_whole_group_is_frozen_thawed_and_at_last_killed_and_a_crash_is_rest
     desk.run("service pause web").await;
     desk.run("service wait web --for paused").await;
     until("a freeze", || stat(second, 0) == "T").await;
-    assert_mentions(&desk.refusal("resolve web").await, &["unknown service"]);
     desk.run("service start web").await;
     desk.run("service wait web --for running").await;
     assert!(is_alive(second) && stat(second, 0) != "T");
@@ -71,9 +70,10 @@ async fn the_whole_group_is_frozen_thawed_and_at_last_killed_and_a_crash_is_rest
 async fn own_commands_check_pause_and_resume_and_an_instance_leaves_the_registry_before_its_signal() {
     let (member, desk, agent) = one_host("--ttl 600").await;
     let (program, endpoint) = (env!("CARGO_BIN_EXE_quorate"), member.client_port.url());
+    let server = server(&member, "127.0.0.1");
     let farewell =
-        format!("trap '{program} resolve web --endpoints {endpoint}; exit' TERM; while :; do sleep 0.1; done");
-    let rest = "pause_command = ['mv', 'ready', 'paused']\nresume_command = ['mv', 'paused', 'ready']\n\
+        format!("trap '{program} resolve web --endpoints {endpoint}; exit' TERM; {server} & sleep 600 & wait");
+    let rest = "shutdown_delay = 0\npause_command = ['mv', 'ready', 'paused']\nresume_command = ['mv', 'paused', 'ready']\n\
         health = { command = ['test', '-e', 'ready'], interval = 0.1, timeout = 60 }";
     desk.apply(&script(&farewell, &format!("stop_timeout = 600\n{rest}"))).await;
     desk.await_status("a failing check", |status| {
@@ -93,6 +93,7 @@ async fn own_commands_check_pause_and_resume_and_an_instance_leaves_the_registry
     assert!(own.join("paused").exists());
     desk.run("service start web").await;
     desk.run("service wait web").await;
+    desk.run("resolve web").await;
 
     desk.run("service stop web").await;
     desk.run("service wait web --for stopped").await;

@@ -1,11 +1,15 @@
 //! Services on real agents. The interop suite has the whole story, with a real web server.
 
+mod addresses;
 mod commands;
+mod containment;
+mod deploys;
 mod instances;
 mod rights;
 
 use crate::support::cluster::Member;
 use crate::support::fleet::{Agent, Desk};
+use crate::support::process::Process;
 
 async fn one_host(flags: &str) -> (Member, Desk, Agent) {
     let member = Member::start_sole(&[]).await;
@@ -18,4 +22,17 @@ async fn one_host(flags: &str) -> (Member, Desk, Agent) {
 /// The service `web`, which runs a script.
 fn script(script: &str, rest: &str) -> String {
     format!("name = 'web'\ncommand = ['sh', '-c', '''{script}''']\n{rest}")
+}
+
+/// A shell command that passes connections at that address and the instance's port on to the member.
+fn server(member: &Member, address: &str) -> String {
+    let (program, behind) = (env!("CARGO_BIN_EXE_quorate"), member.client_port.address());
+    format!("{program} gateway start --endpoints {behind} --listen-addr {address}:$PORT")
+}
+
+/// What `quorate resolve web` prints, if anything.
+async fn resolved(desk: &Desk) -> String {
+    let mut resolve = Process::spawn(&mut desk.command("resolve web"));
+    resolve.exit().await;
+    resolve.stdout().trim().to_owned()
 }

@@ -37,6 +37,7 @@ pub async fn parse(node: &Node<Tokio>, kind: MessageDescriptor, json: Bytes) -> 
     }
     convert(json, 0, move |json| {
         let _room = room;
+        refuse_signed_count(&kind, &json)?;
         let options = DeserializeOptions::new().deny_unknown_fields(false);
         let mut reader = serde_json::Deserializer::from_slice(&json);
         let message = DynamicMessage::deserialize_with_options(kind.clone(), &mut reader, &options)
@@ -44,6 +45,17 @@ pub async fn parse(node: &Node<Tokio>, kind: MessageDescriptor, json: Bytes) -> 
         Ok(framed(&message))
     })
     .await
+}
+
+/// A number may come as text, and `"+1"` would be read as 1.
+fn refuse_signed_count(kind: &MessageDescriptor, json: &[u8]) -> Result<(), Status> {
+    let request = (kind.name() == "ControlRequest").then(|| serde_json::from_slice::<serde_json::Value>(json).ok());
+    match request.flatten().as_ref().and_then(|request| request["instances"].as_str()) {
+        Some(count) if count.starts_with('+') => {
+            Err(Status::invalid_argument("quorate: give the number of instances that there are to be, with no sign"))
+        }
+        _ => Ok(()),
+    }
 }
 
 /// Returns the JSON, with the two halves of `envelope` around it.

@@ -93,6 +93,7 @@ const SERVICES: &[(&str, &[(&str, &str)])] = &[
             ("service/logs", "Logs"),
             ("host/list", "Hosts"),
             ("host/drain", "Drain"),
+            ("host/forget", "Forget"),
         ],
     ),
     ("quorate.v1.Cluster", &[("cluster/overview", "Overview")]),

@@ -1,10 +1,11 @@
-//! A spec's amounts, which may be numbers or text.
+//! A spec's values that may be written as numbers or as text.
 
+use std::collections::BTreeMap;
 use std::fmt;
 use std::time::Duration;
 
 use serde::de::{Error, Visitor};
-use serde::{Deserializer, Serializer};
+use serde::{Deserialize, Deserializer, Serializer};
 
 use crate::core::units;
 
@@ -63,4 +64,63 @@ pub mod time {
         let time = deserializer.deserialize_any(Amount("a time, such as \"10s\"", read))?;
         Ok(Duration::from_millis((time.as_secs_f64() * 1000.0).round() as u64))
     }
+}
+
+/// For a key that is left out of the JSON unless it is given.
+pub mod optional_time {
+    use super::*;
+
+    pub fn serialize<S: Serializer>(given: &Option<Duration>, serializer: S) -> Result<S::Ok, S::Error> {
+        match given {
+            Some(given) => time::serialize(given, serializer),
+            None => serializer.serialize_none(),
+        }
+    }
+
+    pub fn deserialize<'a, D: Deserializer<'a>>(deserializer: D) -> Result<Option<Duration>, D::Error> {
+        time::deserialize(deserializer).map(Some)
+    }
+}
+
+/// A fraction is refused, since `1.10` would become `1.1`.
+struct Text(String);
+
+impl<'a> Deserialize<'a> for Text {
+    fn deserialize<D: Deserializer<'a>>(deserializer: D) -> Result<Self, D::Error> {
+        deserializer.deserialize_any(TextVisitor).map(Self)
+    }
+}
+
+struct TextVisitor;
+
+impl Visitor<'_> for TextVisitor {
+    type Value = String;
+
+    fn expecting(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
+        formatter.write_str("text in quotes")
+    }
+
+    fn visit_str<E: Error>(self, text: &str) -> Result<String, E> {
+        Ok(text.to_owned())
+    }
+
+    fn visit_i64<E: Error>(self, number: i64) -> Result<String, E> {
+        Ok(number.to_string())
+    }
+
+    fn visit_u64<E: Error>(self, number: u64) -> Result<String, E> {
+        Ok(number.to_string())
+    }
+
+    fn visit_bool<E: Error>(self, value: bool) -> Result<String, E> {
+        Ok(value.to_string())
+    }
+}
+
+pub fn optional_text<'a, D: Deserializer<'a>>(deserializer: D) -> Result<Option<String>, D::Error> {
+    Ok(Option::<Text>::deserialize(deserializer)?.map(|text| text.0))
+}
+
+pub fn text_table<'a, D: Deserializer<'a>>(deserializer: D) -> Result<BTreeMap<String, String>, D::Error> {
+    Ok(BTreeMap::<String, Text>::deserialize(deserializer)?.into_iter().map(|(key, text)| (key, text.0)).collect())
 }

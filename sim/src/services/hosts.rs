@@ -1,0 +1,95 @@
+//! What happens to hosts: agents are killed, machines reboot, are wiped, cloned and moved, and strangers take ports.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use futures_util::future::join;
+use quorate::core::services::records::Host;
+use quorate::core::services::spec::Resources;
+use quorate::engine::task::{unless, within};
+use quorate::remote::Owned;
+use quorate::remote::agent::Agent;
+
+use super::machine::FakeMachine;
+use crate::check::services::{HOST_MILLICORES, TTL};
+use crate::env::runtime::{Sim, dice, pause_for};
+use crate::journal::{self, Path};
+use crate::line::{Calm, Line, rest};
+
+const USUAL_DATACENTER: &str = "dc1";
+
+pub async fn keep_host(is_calm: Calm, number: usize) {
+    let (mut machine, mut subnet, mut datacenter) = (Arc::new(FakeMachine::new(number)), 0, USUAL_DATACENTER);
+    let mut clones = Vec::new();
+    loop {
+        if dice(|dice| dice.percent(15)) && !is_calm.get() {
+            clones.push(Owned::spawn::<Sim>(run_clone(is_calm.clone(), machine.clone())));
+        }
+        // In the end every host is in one datacenter, where all that is wanted fits.
+        let is_abroad = is_calm.wait_until(|&calm| calm && datacenter != USUAL_DATACENTER);
+        run_agent(&is_calm, &machine, &mut subnet, datacenter, unless(is_abroad, rest(&is_calm, 12_000))).await;
+        let next = match dice(|dice| dice.below(6)) {
+            _ if is_calm.get() => None,
+            0 => Some(FakeMachine::new(number)),
+            1 | 2 => Some(machine.copy()),
+            _ => None,
+        };
+        let absence = dice(|dice| if dice.percent(50) { dice.millis(50..1000) } else { dice.millis(1000..9000) });
+        // Its tasks end at their next turn.
+        pause_for(Duration::from_millis(10)).await;
+        if let Some(next) = next {
+            std::mem::replace(&mut machine, Arc::new(next)).lose_power();
+        }
+        within::<Sim, _>(absence, is_calm.wait_until(|&calm| calm)).await;
+        datacenter = if dice(|dice| dice.percent(15)) && !is_calm.get() { "dc2" } else { USUAL_DATACENTER };
+        subnet += u8::from(dice(|dice| dice.percent(15)));
+    }
+}
+
+async fn run_clone(is_calm: Calm, original: Arc<FakeMachine>) {
+    rest(&is_calm, 4000).await;
+    let clone = Arc::new(original.copy());
+    let life = within::<Sim, _>(dice(|dice| dice.millis(3000..20_000)), is_calm.wait_until(|&calm| calm));
+    run_agent(&is_calm, &clone, &mut 200, USUAL_DATACENTER, life).await;
+    pause_for(Duration::from_millis(10)).await;
+    clone.lose_power();
+}
+
+async fn run_agent(is_calm: &Calm, machine: &Arc<FakeMachine>, subnet: &mut u8, datacenter: &str, end: impl Future) {
+    let address = |subnet| [10, 0, subnet, machine.number as u8].into();
+    let host = Host {
+        agent: machine.id.clone(),
+        key: None,
+        datacenter: datacenter.to_owned(),
+        address: address(*subnet),
+        capacity: Resources { millicores: HOST_MILLICORES, memory_bytes: 1 << 30 },
+        labels: Default::default(),
+        ttl_seconds: TTL.as_secs() as u32,
+        unenforced: None,
+    };
+    let line = Line::open(is_calm);
+    let agent =
+        Agent::new(line.client.clone(), format!("h{}", machine.number).into(), host, machine.key(), machine.clone());
+    let moving = async {
+        loop {
+            rest(is_calm, 60_000).await;
+            *subnet += 1;
+            agent.set_address(address(*subnet));
+            journal::reach(Path::HostChanged);
+        }
+    };
+    if let Some(Some(_)) = unless(end, unless(join(moving, let_strangers_in(is_calm, machine)), agent.run())).await {
+        journal::reach(Path::CloneRefused);
+    }
+    machine.set_stranger(false);
+    line.cut_for_good();
+}
+
+async fn let_strangers_in(is_calm: &Calm, machine: &FakeMachine) {
+    loop {
+        rest(is_calm, 20_000).await;
+        machine.set_stranger(true);
+        within::<Sim, _>(dice(|dice| dice.millis(500..12_000)), is_calm.wait_until(|&calm| calm)).await;
+        machine.set_stranger(false);
+    }
+}

@@ -1,0 +1,35 @@
+//! What a fake process has forked, and which of that the watchdog's choice of signals would miss.
+
+use quorate::core::process_tree::{Pid, Process, Target, descendants, targets};
+
+use crate::env::runtime::dice;
+use crate::journal::{self, Path};
+
+const WATCHDOG: Pid = 10;
+const COMMAND: Pid = 11;
+
+/// Returns how many of the command's processes would be left, and how many others would be hit.
+pub fn draw_and_signal() -> (usize, usize) {
+    let others = [(1, 0, 1), (5, 1, WATCHDOG), (WATCHDOG, 5, WATCHDOG), (99, 1, 99)];
+    let others = others.map(|(pid, parent, group)| Process { pid, parent, group });
+    let mut own = vec![Process { pid: COMMAND, parent: WATCHDOG, group: COMMAND }];
+    for pid in COMMAND + 1..=COMMAND + dice(|dice| dice.below(4)) as Pid {
+        own.push(dice(|dice| {
+            let forker = dice.pick(&own);
+            // An orphan becomes the watchdog's child.
+            Process {
+                pid,
+                parent: dice.pick(&[forker.pid, WATCHDOG]),
+                group: dice.pick(&[forker.group, pid, WATCHDOG]),
+            }
+        }));
+    }
+    if own.iter().any(|process| process.group != COMMAND) {
+        journal::reach(Path::GroupLeft);
+    }
+    let table = [&others[..], &own].concat();
+    let chosen = targets(&table, &descendants(&table, &[WATCHDOG]));
+    let is_hit =
+        |each: &&Process| chosen.contains(&Target::Process(each.pid)) || chosen.contains(&Target::Group(each.group));
+    (own.len() - own.iter().filter(is_hit).count(), others.iter().filter(is_hit).count())
+}

@@ -1,0 +1,98 @@
+//! The registry holds only addresses where the instance itself answers.
+
+use std::net::TcpListener;
+
+use super::{one_host, resolved, script, server};
+use crate::assert_mentions;
+use crate::support::cluster::Member;
+use crate::support::fleet::{Desk, pid_of};
+use crate::support::network::{ADDRESS, is_isolated};
+use crate::support::ports::Port;
+use crate::support::process::{command, output_of};
+use crate::support::wait::eventually;
+
+async fn await_note(desk: &Desk, text: &str) {
+    desk.await_status(text, |status| status["instances"][0]["note"].as_str().is_some_and(|note| note.contains(text)))
+        .await;
+}
+
+async fn await_listing(desk: &Desk, address: &str) {
+    eventually(address, async || {
+        let listed = resolved(desk).await;
+        (listed.starts_with(&format!("{address}:")) && listed.lines().count() == 1).then_some(())
+    })
+    .await;
+}
+
+#[tokio::test]
+async fn a_stranger_on_a_fixed_port_is_never_handed_out_and_the_instance_tries_another_host() {
+    let (member, desk, _agent) = one_host("--ttl 600").await;
+    let port = Port::reserve();
+    let _stranger = TcpListener::bind(port.address()).unwrap();
+    let command = format!("{}; exec sleep 600", server(&member, "$QUORATE_ADDRESS"));
+    desk.apply(&script(&command, &format!("port = {}\nhealth.tcp = true", port.number))).await;
+    await_note(&desk, &format!("another program listens on {}", port.address())).await;
+    assert_eq!(resolved(&desk).await, "");
+    let _other = desk.agent("b", "--ttl 600 --address 127.0.0.3");
+    await_listing(&desk, "127.0.0.3").await;
+}
+
+#[tokio::test]
+async fn nor_is_one_that_comes_after_the_start_or_an_instance_that_listens_elsewhere_or_not_at_all() {
+    let (member, desk, _agent) = one_host("--ttl 600").await;
+    desk.apply(&script("exec sleep 600", "")).await;
+    await_note(&desk, "it does not listen").await;
+    assert_eq!(resolved(&desk).await, "");
+
+    let rest = "health = { tcp = true, interval = 0.2 }\nupdate.deadline = 600";
+    desk.apply(&script(&format!("exec {}", server(&member, "127.0.0.4")), rest)).await;
+    await_note(&desk, "it listens on 127.0.0.4, not 127.0.0.1; bind it to ${QUORATE_ADDRESS}").await;
+    let _stranger = TcpListener::bind(desk.status().await["instances"][0]["address"].as_str().unwrap()).unwrap();
+    desk.await_status("the stranger", |status| {
+        assert!(status["healthy"].is_null() || status["healthy"] == 0, "{status}");
+        status["instances"][0]["note"].as_str().unwrap().contains("another program")
+    })
+    .await;
+    assert_eq!(resolved(&desk).await, "");
+}
+
+#[tokio::test]
+async fn an_agent_on_the_default_endpoint_registers_the_machines_address_and_follows_it_when_it_changes() {
+    if !is_isolated().await {
+        return;
+    }
+    let mut member = Member::sole(&[]);
+    member.flags.push(format!("--listen-client-urls=http://0.0.0.0:{}", member.client_port.number));
+    member.start();
+    member.client().await;
+    let desk = Desk::at(&[&member]);
+    let _agent = desk.agent("a", "--ttl 600 --allow-unauthenticated");
+    desk.apply(&script(&format!("exec {}", server(&member, "$QUORATE_ADDRESS")), "shutdown_delay = 0")).await;
+    await_listing(&desk, ADDRESS).await;
+
+    let renumber = format!(
+        "ip address add 10.9.0.2/32 dev lo; ip route replace default dev lo src 10.9.0.2; ip address del {ADDRESS}/32 dev lo"
+    );
+    output_of(command("/bin/sh").env("PATH", "/usr/sbin:/usr/bin").args(["-ec", &renumber])).await;
+    await_listing(&desk, "10.9.0.2").await;
+    std::net::TcpStream::connect(resolved(&desk).await).unwrap();
+}
+
+#[tokio::test]
+async fn a_survivor_of_an_agent_with_other_facts_is_restarted_with_the_new_ones() {
+    let (member, desk, mut agent) = one_host("--ttl 600").await;
+    let command = format!("echo in $QUORATE_DATACENTER; exec {}", server(&member, "$QUORATE_ADDRESS"));
+    desk.apply(&script(&command, "shutdown_delay = 0")).await;
+    await_listing(&desk, "127.0.0.1").await;
+    let first = pid_of(&desk.await_state("running").await, 0);
+    agent.kill().await;
+    agent.command.args(["--address", "127.0.0.5", "--datacenter", "west"]);
+    agent.start_again();
+    let found = eventually("a listing", async || {
+        let entries = desk.run("get --prefix /quorate/registry/").await;
+        entries.contains("127.0.0.5").then_some(entries)
+    });
+    assert!(!found.await.contains("/dc1/"));
+    assert_ne!(pid_of(&desk.await_state("running").await, 0), first);
+    assert_mentions(&desk.run("service logs web").await, &["in west"]);
+}
