@@ -84,6 +84,12 @@ pub fn reap(waits: bool) -> Reaped {
     }
 }
 
+/// Returns whether that child had ended.
+pub fn reap_child(pid: Pid) -> bool {
+    // SAFETY: the call accepts a null pointer for the status.
+    unsafe { libc::waitpid(pid as libc::pid_t, std::ptr::null_mut(), libc::WNOHANG) > 0 }
+}
+
 /// For a subreaper. Returns once all have gone.
 pub fn end_descendants() {
     loop {

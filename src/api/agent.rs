@@ -66,6 +66,11 @@ impl LocalAgent {
         let datacenter = config.datacenter.unwrap_or_else(|| surroundings.datacenter_after(folder.last_datacenter()));
         folder.note_datacenter(&datacenter).map_err(unusable)?;
         let (address, key) = (config.address.unwrap_or_else(|| address_in(&surroundings)), folder.key());
+        if !facts::has_address(address) {
+            warn!(
+                "{address} is not an address of this machine, so no instance can bind to QUORATE_ADDRESS; check --address"
+            );
+        }
         let host = Host {
             agent: folder.id.clone(),
             key: None,
@@ -75,6 +80,7 @@ impl LocalAgent {
             labels,
             ttl_seconds,
             unenforced,
+            refusal: None,
         };
         let mut agent =
             Agent::new(client.clone(), name.into(), host, key, Arc::new(LocalMachine::new(folder, cgroups.ok())));

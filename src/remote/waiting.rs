@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use super::{Client, Error, Repeat};
+use super::{Client, Error, RETRY_INTERVAL, Repeat};
 use crate::core::methods;
 use crate::core::proto::own::{ServiceStatus, WaitRequest, WaitResponse};
 use crate::engine::env::Runtime;
@@ -34,8 +34,8 @@ impl<R: Runtime> Client<R> {
         let mut waited = Waited::Unanswered("the cluster did not answer".to_owned());
         while let Some(left) = deadline.checked_sub(R::now()).filter(|left| !left.is_zero()) {
             // The first answer comes at once, so that the version is known before a member can fail.
-            let slice = left.min(if matches!(waited, Waited::Unanswered(_)) { FIRST_SLICE } else { SLICE });
-            request.timeout_seconds = slice.as_secs_f64();
+            let (slice, is_first) = (left.min(SLICE), !matches!(waited, Waited::Short(_)));
+            request.timeout_seconds = if is_first { FIRST_SLICE } else { slice }.as_secs_f64();
             waited = match self.call(Repeat::Freely, slice + ANSWER_ALLOWANCE, methods::WAIT, request.clone()).await {
                 Ok(WaitResponse { reached: true, service, .. }) => {
                     return Ok(Waited::Reached(service.unwrap_or_default()));
@@ -44,10 +44,15 @@ impl<R: Runtime> Client<R> {
                 Ok(WaitResponse { service, .. }) => {
                     let service = service.unwrap_or_default();
                     request.version.clone_from(&service.applied_version);
-                    (slice == SLICE).then(|| progress(&service));
+                    if !is_first {
+                        progress(&service);
+                    }
                     Waited::Short(service)
                 }
-                Err(Error::Unavailable(cause)) => Waited::Unanswered(cause),
+                Err(Error::Unavailable(cause)) => {
+                    R::sleep(RETRY_INTERVAL.min(deadline.saturating_sub(R::now()))).await;
+                    Waited::Unanswered(cause)
+                }
                 Err(error) => return Err(error),
             };
         }

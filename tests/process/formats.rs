@@ -16,10 +16,12 @@ use quorate::core::versions::PROTOCOL;
 use quorate::core::znode::acl::{self, Acl};
 use quorate::core::znode::wire::{Hello, Read, Reply, Request, flags};
 use quorate::core::{FORMAT_VERSION, member_record, wal};
+use tempfile::TempDir;
 
 use crate::support::cluster::{Cluster, Member};
 use crate::support::connection::Connection;
 use crate::support::files;
+use crate::support::fleet::Desk;
 use crate::support::logins::{CHEAP_HASHES, add_user, enable_auth, log_in};
 use crate::support::process::{output_of, quorate};
 use crate::support::requests::{get, key, pair, prefix, put};
@@ -238,4 +240,27 @@ async fn a_member_stops_at_a_command_that_it_does_not_know() {
     bytes[start..start + write.len()].copy_from_slice(&write);
     fs::write(path, bytes).unwrap();
     assert!(member.start().failure().await.contains("a command that this release does not know"));
+}
+
+#[tokio::test]
+async fn a_service_and_an_agents_folder_of_format_1_go_on_under_the_same_version_token_and_port() {
+    let (member, folder) = (Member::start_sole(&[]).await, fixture(1).join("services"));
+    let listing = fs::read_to_string(folder.join("keys.txt")).unwrap();
+    let lines = Vec::from_iter(listing.lines());
+    let mut puts = lines.chunks(2).map(|record| pair(record[0], record[1]));
+    // The host came first, and the service with the next revision, which its rollout names.
+    let client = member.client().await;
+    client.call(PUT, puts.next().unwrap()).await.unwrap();
+    let success = puts.map(|put| RequestOp { request: Some(Operation::RequestPut(put)) }).collect();
+    client.call(TXN, TxnRequest { success, ..Default::default() }).await.unwrap();
+
+    let desk = Desk::at(&[&member]);
+    let before = desk.status().await["instances"][0].clone();
+    let data_dir = TempDir::new().unwrap();
+    files::copy(&folder.join("agent"), data_dir.path());
+    let _agent = desk.agent_in(data_dir, "dev", "--ttl 600");
+    let is_started =
+        |status: &serde_json::Value| status["complete"] == true && status["instances"][0]["pid"] != before["pid"];
+    let after = desk.await_status("a start", is_started).await["instances"][0].clone();
+    assert!(["version", "token", "address"].iter().all(|field| before[field] == after[field]), "{before} {after}");
 }

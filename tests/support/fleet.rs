@@ -69,7 +69,10 @@ impl Desk {
     }
 
     pub fn agent(&self, name: &str, flags: &str) -> Agent {
-        let folder = TempDir::new().unwrap();
+        self.agent_in(TempDir::new().unwrap(), name, flags)
+    }
+
+    pub fn agent_in(&self, folder: TempDir, name: &str, flags: &str) -> Agent {
         fs::set_permissions(&folder, fs::Permissions::from_mode(0o755)).unwrap();
         let mut command = self.command(format!("agent --name {name} {flags}").trim_end());
         command.arg("--data-dir").arg(folder.path()).env("PATH", "/usr/bin:/bin");

@@ -126,8 +126,9 @@ fn place_in<'a>(kv: &'a KeyValue, prefix: &str) -> Option<[&'a str; 4]> {
 
 fn listed_without_listening(record: &Record, truth: &Truth) -> Complaint {
     truth.changes().find_map(|(_, change)| {
-        let entries = change.kvs.iter().filter(|kv| kv.version > 0 && kv.key.starts_with(b"/quorate/registry/"));
-        let wrong = entries.into_iter().find(|entry| {
+        // Other programs register too, but under no host's name.
+        let is_an_agents = |kv: &&KeyValue| kv.key.starts_with(b"/quorate/registry/") && kv.key.contains(&b'@');
+        let wrong = change.kvs.iter().filter(|kv| kv.version > 0).filter(is_an_agents).find(|entry| {
             !record.processes.iter().any(|Process { service, id, host, port, listens_from, ends, .. }| {
                 let key = str::from_utf8(&entry.key).unwrap_or_default();
                 *listens_from <= change.known_at.min(*ends)

@@ -66,6 +66,7 @@ async fn run_agent(is_calm: &Calm, machine: &Arc<FakeMachine>, subnet: &mut u8, 
         labels: Default::default(),
         ttl_seconds: TTL.as_secs() as u32,
         unenforced: None,
+        refusal: None,
     };
     let line = Line::open(is_calm);
     let agent =

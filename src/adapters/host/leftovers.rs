@@ -4,7 +4,8 @@ use std::collections::BTreeSet;
 
 use parking_lot::Mutex;
 
-use crate::adapters::processes::{kill_trees, with_variable};
+use crate::adapters::processes::{kill_trees, reap_child, stat_fields, table, with_variable};
+use crate::core::process_tree::Pid;
 
 pub(super) const MARKER_VARIABLE: &str = "QUORATE_RUN";
 /// The runner's processes have the marker under this name.
@@ -16,6 +17,22 @@ pub(super) fn kill_marked(marker: &str) -> bool {
     let pids = Vec::from_iter(marked.map(|(pid, _)| pid));
     kill_trees(&pids);
     !pids.is_empty()
+}
+
+/// The agent is a subreaper, so it inherits an instance whose runner has been killed whole, whatever is left of its
+/// environment. Its own children are the `runners`, and those in its session. Returns whether there was any.
+pub(super) fn kill_orphans(runners: &[Pid]) -> bool {
+    let (own, session) = (std::process::id(), |pid| stat_fields(pid).into_iter().nth(3));
+    let children = table().into_iter().filter(|process| process.parent == own).map(|process| process.pid);
+    let mut orphans = Vec::from_iter(children.filter(|pid| !runners.contains(pid) && session(*pid) != session(own)));
+    orphans.retain(|&pid| !reap_child(pid));
+    if !orphans.is_empty() {
+        // A watchdog whose outer process has been killed goes on.
+        let watchdogs = with_variable(RUNNER_VARIABLE);
+        orphans.retain(|pid| watchdogs.iter().all(|(watchdog, _)| watchdog != pid));
+        kill_trees(&orphans);
+    }
+    !orphans.is_empty()
 }
 
 fn markers(variable: &str) -> BTreeSet<String> {
@@ -43,9 +60,10 @@ impl Leftovers {
     }
 
     /// A runner that has lost its files stops its instance by itself. Anything else is killed.
-    pub fn have_gone(&self, marker: &str) -> bool {
+    pub fn have_gone(&self, marker: &str, runners: impl FnOnce() -> Vec<Pid>) -> bool {
         let is_expected = self.0.lock().contains(marker);
-        let have_gone = !is_expected || !(markers(RUNNER_VARIABLE).contains(marker) || kill_marked(marker));
+        let have_gone = !is_expected
+            || !(markers(RUNNER_VARIABLE).contains(marker) || kill_marked(marker) || kill_orphans(&runners()));
         if have_gone {
             self.forget(marker);
         }

@@ -35,7 +35,7 @@ use self::leftovers::{Leftovers, MARKER_VARIABLE, RUNNER_VARIABLE};
 use self::listeners::Listeners;
 use self::runner::{Brief, EXIT, GROUP, ORDERS};
 use super::checks::Check;
-use super::processes::is_own_user;
+use super::processes::{become_subreaper, is_own_user};
 use super::sockets;
 use super::watchdog::{encode, own_program, succeeded};
 use crate::core::proto::own::{LogOrder, LogPiece};
@@ -74,6 +74,7 @@ fn replace_file(path: &Path, contents: impl AsRef<[u8]>) -> io::Result<()> {
 
 impl LocalMachine {
     pub fn new(folder: AgentFolder, cgroups: Option<Cgroups>) -> Self {
+        become_subreaper();
         let leftovers = Leftovers::find(&marker_prefix(&folder));
         Self { folder, cgroups, runners: Mutex::default(), leftovers, listeners: Arc::default() }
     }
@@ -217,9 +218,14 @@ impl Machine for LocalMachine {
         match read(EXIT) {
             _ if !is_emptied => Sighting::Alive { pid: None },
             Some(cause) => Sighting::Ended(cause),
-            None if !self.leftovers.have_gone(&self.marker(place)) => Sighting::Alive { pid: None },
+            None if !self
+                .leftovers
+                .have_gone(&self.marker(place), || self.runners.lock().values().map(Child::id).collect()) =>
+            {
+                Sighting::Alive { pid: None }
+            }
             None if folder.join(ORDERS).exists() => Sighting::Ended("its runner was killed".to_owned()),
-            None => Sighting::Ended("its files in the agent's folder were deleted".to_owned()),
+            None => Sighting::Ended("its files under runs/ were deleted".to_owned()),
         }
     }
 

@@ -65,6 +65,7 @@ pub fn run(folder: &Path) -> io::Result<()> {
 pub fn run_watchdog(folder: &Path) -> io::Result<()> {
     let brief = Brief::load(folder)?;
     let cause = match supervise(&brief, folder) {
+        Ok(status) if status.success() => format!("{}; a command has to stay in the foreground", describe(status)),
         Ok(status) => describe(status),
         Err(error) => format!("cannot run {:?}: {error}", brief.recipe.launch.words.first().map_or("", String::as_str)),
     };

@@ -141,6 +141,10 @@ impl Service {
             }
             Action::Wait { name, state, timeout, version } => {
                 let service = wait(&client, &name, &state, version, timeout).await.map_err(plain)??;
+                service
+                    .notes
+                    .iter()
+                    .for_each(|note| eprintln!("note on {name}: {}", note.replace(char::is_control, " ")));
                 return Ok(output.print(|| to_json(&service), [format!("{name} is {state}")])?);
             }
             action @ (Action::Lock | Action::Unlock) => {

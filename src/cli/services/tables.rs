@@ -58,7 +58,9 @@ pub fn hosts(hosts: &[HostStatus]) -> Vec<String> {
             labels,
             unenforced,
             has_agent,
+            refusal,
         } = each.clone();
+        let state = if refusal.is_empty() { state } else { format!("{state}, refusing") };
         let known = |text: String| if address.is_empty() { "-".to_owned() } else { text };
         let cpu = format!("{cpu_used}/{}", known(cpu.to_string()));
         let memory = format!("{}/{}", show_size(memory_used), known(show_size(memory)));

@@ -13,6 +13,7 @@ use crate::core::services::spec::Policy;
 const CRASHES_MAX: u32 = 2;
 /// After an update, one more is allowed, since someone may be killing instances by hand.
 const CRASHES_ON_PROBATION_MAX: u32 = 3;
+const LAPSES_MAX: u32 = 3;
 
 /// As of when each instance was last looked at.
 #[derive(Default)]
@@ -70,6 +71,8 @@ impl Pass<'_> {
         } else {
             any(true, &|place| crashes(place) >= CRASHES_MAX)
         };
+        let lapses = |place: &Place| service.reports.get(place).map_or(0, |report| report.lapses);
+        let crashing = crashing || (placed == 1 && any(true, &|place| lapses(place) >= LAPSES_MAX));
         let misplaced = placed == 1 && service.live(id).any(|(place, _)| self.is_misplaced(place));
 
         let census = &mut self.service.census;

@@ -124,6 +124,16 @@ impl Hosts {
         });
     }
 
+    /// Looks at the hosts as they would be once that placement has gone.
+    pub fn without<T>(&mut self, place: &Place, placement: &Placement, look: impl FnOnce(&Self) -> T) -> T {
+        let may_have_room = self.may_have_room;
+        self.replace_tenant(place, Some(placement), None);
+        let seen = look(self);
+        self.replace_tenant(place, None, Some(placement));
+        self.may_have_room = may_have_room;
+        seen
+    }
+
     fn change<T>(&mut self, name: &Name, change: impl FnOnce(&mut HostState) -> T) -> T {
         let host = self
             .by_name

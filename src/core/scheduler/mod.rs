@@ -180,7 +180,8 @@ impl Scheduler {
         let Self { hosts, services, timers, visits, is_locked, .. } = self;
         let Some(service) = services.get_mut(&name) else { return };
         let (is_locked, token, cluster_version) = (*is_locked, self.revision + 1, self.cluster_version);
-        Pass { service, hosts, batch, timers, visits, is_locked, token, cluster_version, now }.run();
+        Pass { service, hosts, batch, timers, visits, is_locked, token, cluster_version, now, update_shortage: None }
+            .run();
         if service.rollout.as_ref().is_some_and(|rollout| rollout.shortage.is_some()) {
             self.starved.insert(name.clone());
         }

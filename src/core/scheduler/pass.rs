@@ -23,6 +23,8 @@ pub struct Pass<'a> {
     pub token: Revision,
     pub cluster_version: u32,
     pub now: Duration,
+    /// Why an outdated instance is kept for now.
+    pub update_shortage: Option<String>,
 }
 
 impl Pass<'_> {

@@ -3,7 +3,7 @@
 use std::time::Duration;
 
 use super::pass::Pass;
-use super::selection::Search;
+use super::selection::{self, Search};
 use crate::core::services::keys::{self, DRAINS, HOSTS, Name, Place};
 use crate::core::services::records::{Placement, Rollout, Want};
 
@@ -13,7 +13,7 @@ const BLOCKED_HOST_PAUSE: Duration = Duration::from_secs(60);
 
 impl Pass<'_> {
     pub(super) fn find_hosts(&mut self) {
-        let mut shortage = None;
+        let (mut shortage, mut is_off_spec) = (None, false);
         if let Some(rollout) = self.starting() {
             let (leaving, before) = (self.note_failed_hosts(), self.batch.changes());
             let failed = self.service.failed_hosts.keys().cloned().collect();
@@ -28,9 +28,31 @@ impl Pass<'_> {
             if self.batch.changes() > before {
                 return self.rely_on_no_lock();
             }
-            shortage = search.shortage(self.hosts);
+            shortage = search.shortage(self.hosts).or(self.update_shortage.take());
+            let mut places = self.service.census.misplaced.iter().flat_map(|&id| self.service.live(id));
+            is_off_spec = places.any(|(place, _)| {
+                let host = self.hosts.get(&place.host).and_then(|host| host.record.as_ref());
+                host.is_some_and(|host| selection::violation(host, &rollout.target.spec.placement).is_some())
+            });
         }
-        self.set_rollout(self.service.rollout.clone().map(|rollout| Rollout { shortage, ..rollout }));
+        self.set_rollout(self.service.rollout.clone().map(|rollout| Rollout { shortage, is_off_spec, ..rollout }));
+    }
+
+    /// An instance that serves is not stopped for a replacement that no host would take.
+    pub(super) fn has_room_to_replace(&mut self, place: &Place, rollout: &Rollout) -> bool {
+        if self.service.live(place.id).count() > 1 {
+            return true;
+        }
+        let mut search = Search::new(self.service.name.clone(), rollout.target.spec.clone(), Default::default());
+        let shortage = self.hosts.without(place, &self.service.placements[place].placement, |hosts| {
+            if !search.fits(hosts, &place.host) {
+                search.select(hosts, hosts.datacenter_of(&place.host).as_deref());
+            }
+            search.shortage(hosts)
+        });
+        let has_room = shortage.is_none();
+        self.update_shortage = self.update_shortage.take().or(shortage);
+        has_room
     }
 
     /// Returns the places that should try another host.

@@ -4,7 +4,7 @@ use std::collections::BTreeSet;
 
 use super::pass::Pass;
 use super::service::{Declared, Step};
-use crate::core::services::records::{Edition, Placement, Rejection, Rollout, Want};
+use crate::core::services::records::{Edition, Fitness, Rejection, Rollout, Want};
 
 /// Of the editions to go back to, the oldest and the latest are kept.
 const EARLIER_MAX: usize = 3;
@@ -30,6 +30,7 @@ impl Pass<'_> {
                     grouped: instances,
                     is_regrouping: false,
                     shortage: None,
+                    is_off_spec: false,
                 };
                 let mut rollout = next.filter(|old| old.since == since).unwrap_or_else(fresh);
                 rollout.rejected.take_if(|rejected| rejected.edition != *edition);
@@ -37,6 +38,8 @@ impl Pass<'_> {
                     self.service.note_starts(&mut rollout);
                 }
                 (rollout.desired, rollout.instances) = (desired, instances);
+                // A stop is the way to turn a server into a worker.
+                rollout.listens &= desired != Want::Stop;
                 // It has had no time to prove itself, but it is better than nothing to go back to.
                 if rollout.stable.is_none()
                     && rollout.target.id != edition.id
@@ -76,6 +79,7 @@ impl Pass<'_> {
     }
 
     pub(super) fn roll_out(&mut self) {
+        self.update_shortage = None;
         let Some(mut rollout) = self.starting() else {
             (self.service.step, self.service.probation) = (None, None);
             return;
@@ -104,8 +108,10 @@ impl Pass<'_> {
         for place in Vec::from_iter(
             replaced.filter(|(place, old)| self.service.is_outdated(place, old)).map(|old| old.0.clone()),
         ) {
-            self.set_want(place, Want::Stop);
-            self.rely_on_no_lock();
+            if self.service.fitness(&place) == Fitness::Unhealthy || self.has_room_to_replace(&place, &rollout) {
+                self.set_want(place, Want::Stop);
+                self.rely_on_no_lock();
+            }
         }
         self.set_rollout(Some(rollout));
     }
@@ -152,7 +158,9 @@ impl Pass<'_> {
         };
         let when = if rollout.has_stable_target() { "within update.probation, " } else { "" };
         if let Some(&id) = service.census.crashing.first() {
-            return Some(format!("{when}instance {id} keeps crashing{}", note(id).unwrap_or_default()));
+            let has_lapsed = service.reports_of(id).any(|report| report.lapses > report.crashes);
+            let failing = if has_lapsed { "keeps falling ill" } else { "keeps crashing" };
+            return Some(format!("{when}instance {id} {failing}{}", note(id).unwrap_or_default()));
         }
         // After the update, an instance that lacks a good host says nothing about its version.
         let (updating, census) = (rollout.updating.first().filter(|_| !rollout.has_stable_target()), &service.census);
@@ -161,9 +169,10 @@ impl Pass<'_> {
             service.step = None;
             return None;
         };
-        let cause = note(id).or(rollout.shortage.as_ref().map(|shortage| format!(": {shortage}"))).unwrap_or_default();
-        let is_leaving = |place, old: &Placement| old.want == Want::Stop || service.is_outdated(place, old);
-        let is_stopping = service.placements_of(id).any(|(place, old)| is_leaving(place, &old.placement));
+        // An old instance that is kept for lack of room has nothing to say about that.
+        let note = note(id).filter(|_| service.census.unproven.contains(&id));
+        let cause = note.or(rollout.shortage.as_ref().map(|shortage| format!(": {shortage}"))).unwrap_or_default();
+        let is_stopping = service.placements_of(id).any(|(_, old)| old.placement.want == Want::Stop);
         let is_stopping = is_stopping && !service.census.unproven.contains(&id);
         let awaited = rollout.updating.iter().copied().chain([id]).collect();
         service.step.take_if(|step| is_stopping || (&step.target, &step.awaited) != (&rollout.target.id, &awaited));
@@ -207,5 +216,5 @@ fn reverted(mut rollout: Rollout, way_back: Edition, reason: String) -> Rollout 
         }
         None => Rejection { edition: rollout.target, reason },
     });
-    Rollout { target: way_back.clone(), stable: Some(way_back), rejected, ..rollout }
+    Rollout { target: way_back.clone(), stable: Some(way_back), rejected, listens: false, ..rollout }
 }

@@ -6,22 +6,25 @@ use std::sync::Arc;
 
 use super::hosts::{HostState, Hosts, Rank};
 use crate::core::services::keys::Name;
+use crate::core::services::records::Host;
 use crate::core::services::spec::{Constraints, Policy, Spec};
 
 /// An agent has no more ports to give out. It also bounds what a mistyped count can cost.
 const INSTANCES_PER_HOST_MAX: usize = 10_000;
 
-/// Why no instance belongs on this host, however much room it has.
-pub fn mismatch(host: &HostState, wanted: &Constraints) -> Option<&'static str> {
-    let record = host.record.as_ref()?;
-    let is_allowed = |own: &String| *own == record.datacenter || wanted.fallback.contains(&record.datacenter);
+/// Why the spec rules that host out.
+pub fn violation(host: &Host, wanted: &Constraints) -> Option<&'static str> {
+    let is_allowed = |own: &String| *own == host.datacenter || wanted.fallback.contains(&host.datacenter);
     if !wanted.datacenter.as_ref().is_none_or(is_allowed) {
         Some("in another datacenter")
-    } else if wanted.labels.iter().any(|(key, value)| record.labels.get(key) != Some(value)) {
-        Some("without the labels")
     } else {
-        host.is_drained.then_some("drained")
+        wanted.labels.iter().any(|(key, value)| host.labels.get(key) != Some(value)).then_some("without the labels")
     }
+}
+
+/// Why no instance belongs on this host, however much room it has.
+pub fn mismatch(host: &HostState, wanted: &Constraints) -> Option<&'static str> {
+    violation(host.record.as_ref()?, wanted).or(host.is_drained.then_some("drained"))
 }
 
 /// One more instance of a service.
@@ -40,6 +43,8 @@ impl Demand<'_> {
         mismatch(host, placement).or_else(|| {
             if !self.datacenters.is_empty() && !self.datacenters.contains(&record.datacenter) {
                 Some("in another datacenter, which placement.fallback does not name")
+            } else if record.refusal.is_some() {
+                Some("whose agent refuses the cluster, as `quorate status` explains")
             } else if self.avoided.is_some_and(|avoided| avoided.contains(&host.name)) {
                 Some("where an instance has failed to start")
             } else if placement.policy == Policy::RequireSeparate && host.instances_of(self.service) > 0 {

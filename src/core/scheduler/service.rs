@@ -178,7 +178,7 @@ impl ServiceState {
     pub fn note_starts(&self, rollout: &mut Rollout) {
         rollout.start_ms = self.reports.values().filter_map(|report| report.start_ms).max().or(rollout.start_ms);
         let healthy = self.reports.values().filter(|report| report.fitness >= Fitness::Healthy);
-        rollout.listens = healthy.map(|report| report.is_listed).max().unwrap_or(rollout.listens);
+        rollout.listens = healthy.map(|report| report.is_listed).min().unwrap_or(rollout.listens);
     }
 
     pub fn fitness(&self, place: &Place) -> Fitness {

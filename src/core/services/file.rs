@@ -75,7 +75,10 @@ fn explain(message: &str) -> String {
                 .replace("expected struct ", "expected the table ")
                 .replace("expected u32", "expected a whole number")
                 .replace("expected u16", "expected a port number")
-                .replace("expected a sequence", "expected a list, such as [\"program\", \"argument\"]");
+                .replace(
+                    "expected a sequence",
+                    "expected a list, with each word in quotes, such as [\"one\", \"two\"]",
+                );
         }
     };
     let (known, likeness): (Vec<_>, _) =

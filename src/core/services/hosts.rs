@@ -61,9 +61,17 @@ fn described(name: String, Facts { record, has_agent, is_drained, used, instance
     let (state, cpu_used, memory_used) = (state.to_owned(), cores(used), used.memory_bytes);
     let status =
         HostStatus { name, state, instances, cpu_used, memory_used, unenforced, has_agent, ..HostStatus::default() };
-    let Some(Host { datacenter, address, capacity, labels, .. }) = record else { return status };
+    let Some(Host { datacenter, address, capacity, labels, refusal, .. }) = record else { return status };
     let (address, cpu, memory) = (address.to_string(), cores(capacity), capacity.memory_bytes);
-    HostStatus { datacenter, address, cpu, memory, labels, ..status }
+    HostStatus {
+        datacenter,
+        address,
+        cpu,
+        memory,
+        labels,
+        refusal: refusal.filter(|_| has_agent).unwrap_or_default(),
+        ..status
+    }
 }
 
 pub fn named(view: &View, name: &str) -> Result<HostStatus, StoreError> {

@@ -7,18 +7,30 @@ use crate::core::proto::own::{Finding, HostStatus, ServiceStatus};
 const NAMED_MAX: usize = 10;
 
 pub fn findings(services: &[ServiceStatus], hosts: &[HostStatus]) -> Vec<Finding> {
-    let lost = hosts.iter().filter(|host| host.state == "lost").map(|HostStatus { name, .. }| {
-        let remedy = format!("Start its agent. If it is gone for good, run `quorate host forget {name}`.");
-        warning(format!("Host {name} is lost: its agent does not answer."), remedy)
+    let lost = hosts.iter().filter_map(|HostStatus { name, state, refusal, .. }| match &state[..] {
+        "lost" => {
+            let remedy = format!("Start its agent. If it is gone for good, run `quorate host forget {name}`.");
+            Some(warning(format!("Host {name} is lost: its agent does not answer."), remedy))
+        }
+        _ if refusal.is_empty() => None,
+        _ => Some(warning(
+            format!("Host {name} starts nothing new: {refusal}."),
+            "Its instances go on meanwhile.".to_owned(),
+        )),
     });
     let mut services = Vec::from_iter(services);
     services.sort_by_key(|service| service.healthy > 0);
     let ailing = services.into_iter().filter_map(|service| {
-        Some(warning(problem_of(service)?, format!("See `quorate service status {}`, and its logs.", service.name)))
+        let retry =
+            if service.failure.is_empty() { "" } else { " Apply another spec, or `restart` to try this one again." };
+        Some(warning(
+            problem_of(service)?,
+            format!("See `quorate service status {}`, and its logs.{retry}", service.name),
+        ))
     });
     [
         abridged(ailing.collect(), "services need attention", "service"),
-        abridged(lost.collect(), "hosts are lost", "host"),
+        abridged(lost.collect(), "hosts need attention", "host"),
     ]
     .concat()
 }
@@ -38,7 +50,10 @@ fn problem_of(service: &ServiceStatus) -> Option<String> {
         Some(format!("Service {name} is short, with {healthy} of {wanted} healthy{cause}."))
     } else {
         let is_stuck = service.state == "invalid" || (is_wanted && !service.failure.is_empty());
-        is_stuck.then(|| format!("Service {name} does not run what was applied{cause}."))
+        let has_no_room = is_wanted && notes.iter().any(|note| note.starts_with("no host fits"));
+        let problem =
+            is_stuck.then_some("does not run what was applied").or(has_no_room.then_some("cannot replace an instance"));
+        problem.map(|problem| format!("Service {name} {problem}{cause}."))
     }
 }
 

@@ -104,7 +104,7 @@ pub struct Rollout {
     /// How long the slowest instance last took to get healthy.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub start_ms: Option<u64>,
-    /// Its instances last had listeners, so a new one that has no check is given time to listen.
+    /// All its instances were last in the registry, so a new one is not healthy until it listens.
     #[serde(default, skip_serializing_if = "std::ops::Not::not")]
     pub listens: bool,
     pub rejected: Option<Rejection>,
@@ -115,6 +115,9 @@ pub struct Rollout {
     pub is_regrouping: bool,
     /// Why no host takes the next instance.
     pub shortage: Option<String>,
+    /// An instance is on a host that the spec's `placement` rules out.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub is_off_spec: bool,
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
@@ -199,6 +202,9 @@ pub struct Host {
     pub ttl_seconds: u32,
     /// Why resources are only counted, if they are.
     pub unenforced: Option<String>,
+    /// Why its agent starts nothing new, if it does not.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub refusal: Option<String>,
 }
 
 impl Record for Host {}
@@ -235,6 +241,9 @@ pub struct Report {
     pub crashes: u32,
     /// The last thing that went wrong.
     pub note: Option<String>,
+    /// How often it has stopped being healthy without a crash.
+    #[serde(default)]
+    pub lapses: u32,
     /// How long it last took to get healthy.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub start_ms: Option<u64>,

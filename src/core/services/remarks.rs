@@ -13,6 +13,13 @@ pub fn remarks(spec: &Spec) -> Vec<String> {
             unknown_variable(text)?
         ))
     }));
+    // A shell that is given a script expands it.
+    let arguments = spec.command.iter().filter(|word| !word.contains(char::is_whitespace));
+    let mut bare =
+        arguments.chain(spec.env.values()).filter(|text| text.contains("$PORT") || text.contains("$QUORATE_"));
+    remarks.extend(
+        bare.next().map(|text| format!("{text:?} stays as typed, since a variable needs braces, as in ${{PORT}}")),
+    );
     if spec.at_most_one && spec.stop_timeout > STOP_TIMEOUT_DEFAULT {
         remarks.push(
             "stop_timeout: at_most_one cuts it short if the host loses touch with the cluster, to a fifth of the agent's --ttl"

@@ -2,8 +2,8 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
-use super::keys::{self, HOSTS, Key, LOCK, PLACEMENTS, Place, REPORTS, ROLLOUTS, SERVICES};
-use super::records::{Fitness, Placement, Record, Report, Rollout, Service, State, Want};
+use super::keys::{self, HOSTS, KNOWN_HOSTS, Key, LAST_HOSTS, LOCK, PLACEMENTS, Place, REPORTS, ROLLOUTS, SERVICES};
+use super::records::{Fitness, LastHost, Placement, Record, Report, Rollout, Service, State, Want};
 use crate::core::error::StoreError;
 use crate::core::proto::etcd::RangeRequest;
 use crate::core::proto::mvcc::KeyValue;
@@ -65,13 +65,28 @@ pub fn services(view: &View, only: Option<&str>) -> Result<Vec<ServiceStatus>, S
             let record = Service::decode_as(name, &kv.value);
             let rollout = rollout(view, name)?.filter(|rollout| rollout.since == kv.create_revision);
             let status = ServiceStatus { name: name.to_owned(), ..counted(instances.remove(name).unwrap_or_default()) };
-            all.push(described(status, record, rollout, is_locked));
+            let mut status = described(status, record, rollout, is_locked);
+            if only.is_some() && status.desired == word(Want::Stop) {
+                status.notes.extend(unconfirmed_stop(view, name)?);
+            }
+            all.push(status);
         }
     }
     let removed =
         |(name, left)| ServiceStatus { name, state: "removed".into(), desired: word(Want::Stop), ..counted(left) };
     all.extend(instances.into_iter().map(removed));
     Ok(all)
+}
+
+/// A host that is lost may only be cut off.
+fn unconfirmed_stop(view: &View, name: &str) -> Result<Option<String>, StoreError> {
+    let records = view.range(&with_prefix(format!("{LAST_HOSTS}{name}/")))?.kvs;
+    for host in BTreeSet::from_iter(records.iter().filter_map(|kv| Some(LastHost::decode(&kv.value).ok()?.host))) {
+        if get(view, keys::named(HOSTS, &host))?.is_none() && get(view, keys::named(KNOWN_HOSTS, &host))?.is_some() {
+            return Ok(Some(format!("the host {host} does not answer, and an instance may run there until it does")));
+        }
+    }
+    Ok(None)
 }
 
 fn instance(place: &Place, placement: Placement, report: Option<Report>, is_lost: bool) -> InstanceStatus {
@@ -129,8 +144,10 @@ fn described(
     let placed: BTreeSet<_> = status.instances.iter().map(|each| each.id).collect();
     status.pending = if desired == Want::Run { wanted - placed.range(..wanted).count() as u32 } else { 0 };
     let is_outdated = status.instances.iter().any(|each| each.version != status.version);
-    let is_updating =
-        is_outdated || rollout.as_ref().is_some_and(|rollout| !rollout.updating.is_empty() || rollout.is_regrouping);
+    let is_updating = is_outdated
+        || rollout
+            .as_ref()
+            .is_some_and(|rollout| !rollout.updating.is_empty() || rollout.is_regrouping || rollout.is_off_spec);
     let obstacle = match rollout.as_ref().and_then(|rollout| rollout.shortage.clone()) {
         _ if desired != Want::Run => None,
         _ if is_locked => Some("the service lock holds back starts".to_owned()),

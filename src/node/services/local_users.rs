@@ -7,7 +7,7 @@ use crate::core::services::keys::{self, HOSTS, KNOWN_HOSTS, SERVICES};
 use crate::engine::env::Runtime;
 use crate::node::Node;
 
-const REFUSAL: &str = "services are commands that hosts run, so without auth only root and the member's own user may \
+const REFUSAL: &str = "services are commands that hosts run, so without auth only root and the user who runs the member may \
     change them, or the members and logins of a cluster that has them; use sudo, or turn on auth";
 
 /// A client on this machine that has shown no certificate.

@@ -29,15 +29,15 @@ const UNLISTED: &str = "it is not in the registry: ";
 #[derive(Clone, Copy)]
 pub(super) struct Trial {
     min_healthy: Duration,
-    listening_patience: Duration,
+    has_to_listen: bool,
 }
 
 impl Trial {
     /// One that has crashed soon after its start proves nothing until it has got further than that.
-    pub fn new(spec: &Spec, last_life: Option<Duration>, listening_patience: Duration) -> Self {
+    pub fn new(spec: &Spec, last_life: Option<Duration>, has_to_listen: bool) -> Self {
         let further = last_life.map(|life| life + CRASH_MARGIN).unwrap_or_default();
         let min_healthy = further.min(spec.update.deadline.unwrap_or(DEADLINE_MIN) / 3).max(spec.update.min_healthy);
-        Self { min_healthy, listening_patience }
+        Self { min_healthy, has_to_listen }
     }
 }
 
@@ -83,7 +83,9 @@ impl<R: Runtime> Instance<R> {
             (Err(cause), Some(absence)) if asks_port && matches!(listener, Listener::OwnElsewhere(_)) => {
                 Err(format!("{FAILING}{cause}; {absence}"))
             }
-            (Ok(()), Some(absence)) if has_to_listen && run.spec.health.is_none() => Err(absence.clone()),
+            (Ok(()), Some(absence)) if has_to_listen && !asks_port => {
+                Err(format!("the last version was in the registry, but {absence}"))
+            }
             (outcome, _) => outcome.map_err(|cause| format!("{FAILING}{cause}")),
         };
         // A check that passes where no socket listens has been forwarded by the kernel.
@@ -93,7 +95,7 @@ impl<R: Runtime> Instance<R> {
     /// Never returns. It writes only when the verdict or its cause is new.
     pub(super) async fn watch_health(&self, trial: Option<Trial>) {
         let (run, began, host) = (self.current(), R::now(), &self.agent.shared.host);
-        let Trial { min_healthy, listening_patience } = trial.unwrap_or(Trial::new(&run.spec, None, Duration::ZERO));
+        let Trial { min_healthy, has_to_listen } = trial.unwrap_or(Trial::new(&run.spec, None, false));
         if trial.is_some() {
             R::sleep(GLANCE).await;
             self.enter(State::Running);
@@ -103,11 +105,13 @@ impl<R: Runtime> Instance<R> {
         let (mut told, mut causes, mut last_note, mut is_timed) =
             (None::<(Fitness, _, _, _)>, BTreeSet::new(), None, trial.is_some());
         loop {
-            let (address, has_to_listen) = (self.agent.address(), is_timed && R::now() - began < listening_patience);
+            let address = self.agent.address();
             let Observation { outcome, unlisted, has_stranger } = self.observe(&run, has_to_listen).await;
             let now = R::now();
             failures = if outcome.is_ok() { 0 } else { FAILURES_TO_BE_UNHEALTHY.min(failures + 1) };
-            healthy_since.take_if(|_| failures == FAILURES_TO_BE_UNHEALTHY || has_stranger);
+            if healthy_since.take_if(|_| failures == FAILURES_TO_BE_UNHEALTHY || has_stranger).is_some() {
+                self.report.lock().lapses += 1;
+            }
             healthy_since = healthy_since.or(outcome.is_ok().then_some(now));
             stranger_since = stranger_since.or(Some(now)).filter(|_| has_stranger);
             let proven_at = healthy_since.map(|since| since.saturating_add(min_healthy));

@@ -93,7 +93,7 @@ impl<R: Runtime> Instance<R> {
             last_life = Some(R::now() - began).filter(|&life| life < STEADY_TIME);
             crashes_in_a_row = if last_life.is_some() { crashes_in_a_row + 1 } else { 1 };
             let pause = backoff(crashes_in_a_row, &mut R::random);
-            warn!("{} starts again in {pause:.1?}: {}", self.place, cause.escape_debug());
+            warn!("{} starts again in {pause:.1?}: {}", self.place, cause.replace(char::is_control, " "));
             self.note_crash(cause);
             unless(self.wish.wait_until(|&wish| wish != Some(Want::Run)), R::sleep(pause)).await;
         }
@@ -177,7 +177,7 @@ impl<R: Runtime> Instance<R> {
         shared.machine.start(&run, run.launch(&run.spec.command, &host), live_until)?;
         *self.renewed.lock() = permit.sent;
         info!("started {} on port {}", self.place, run.port);
-        Ok(Trial::new(&run.spec, last_life, permit.listening_patience))
+        Ok(Trial::new(&run.spec, last_life, permit.has_to_listen))
     }
 
     async fn await_fixed_port(&self) {

@@ -28,8 +28,7 @@ pub(super) struct Permit {
     /// When the read that allowed the start was sent.
     pub sent: Duration,
     pub spec: Arc<Spec>,
-    /// How long an instance that has no check is given to listen.
-    pub listening_patience: Duration,
+    pub has_to_listen: bool,
 }
 
 /// What the cluster says at one moment, which is after `sent`.
@@ -50,7 +49,7 @@ impl<R: Runtime> Instance<R> {
         let known = self.run.lock().as_ref().map(|run| run.spec.clone());
         let Ok(answer) = self.ask(PERMIT_TIME).await else {
             let spec = known.filter(|_| self.term().is_none() && !self.agent.shared.is_locked.get())?;
-            return Some(Ok(Permit { sent: R::now(), spec, listening_patience: Duration::ZERO }));
+            return Some(Ok(Permit { sent: R::now(), spec, has_to_listen: false }));
         };
         match self.judge(answer, known.clone())? {
             // Vetting comes after the read of a new command, so it covers whoever wrote that.
@@ -77,9 +76,8 @@ impl<R: Runtime> Instance<R> {
         let placement = placement.filter(|placement| placement.want == Want::Run && holds_host && !is_locked)?;
         let edition = rollout.iter().flat_map(Rollout::editions).find(|edition| edition.id == placement.edition);
         let spec = known.or(edition.map(|edition| edition.spec.clone()));
-        let listening = rollout.filter(|rollout| rollout.listens);
-        let listening_patience = listening.map(|rollout| rollout.deadline() / 2).unwrap_or_default();
-        let permit = spec.map(|spec| Permit { sent, spec, listening_patience });
+        let has_to_listen = rollout.is_some_and(|rollout| rollout.listens);
+        let permit = spec.map(|spec| Permit { sent, spec, has_to_listen });
         Some(permit.ok_or_else(|| "its version is no longer known".to_owned()))
     }
 

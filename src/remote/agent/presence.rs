@@ -8,7 +8,8 @@ use bytes::Bytes;
 use tracing::{info, warn};
 
 use super::Agent;
-use crate::core::proto::etcd::{RequestOp, TxnRequest};
+use crate::core::error::Code;
+use crate::core::proto::etcd::{LeaseTimeToLiveRequest, RequestOp, TxnRequest};
 use crate::core::proto::mvcc::KeyValue;
 use crate::core::requests::{modified_at, one_key, write};
 use crate::core::services::keys::{self, HOSTS, Name};
@@ -24,6 +25,7 @@ use crate::remote::{Error, Pace};
 const WRITES_PER_TXN_MAX: usize = 64;
 /// How long a live agent has to object to another's taking its host's key.
 const OBJECTION_TIME: Duration = Duration::from_secs(3);
+const LOST_KEYS_INTERVAL: Duration = Duration::from_secs(10);
 
 #[derive(Debug, thiserror::Error)]
 #[error(
@@ -80,7 +82,13 @@ impl<R: Runtime> Agent<R> {
             };
             self.note_try();
             if complaint.as_ref() != Some(&error) {
-                warn!("registering the host again: {}", complaint.insert(error));
+                let is_denied = matches!(error, Error::Refused { code, .. } if code == Code::PermissionDenied as i32);
+                let advice = if is_denied {
+                    format!("; its role needs {HOSTS}{} and more", self.shared.name)
+                } else {
+                    String::new()
+                };
+                warn!("registering the host again: {}{advice}", complaint.insert(error));
             }
         }
     }
@@ -127,14 +135,35 @@ impl<R: Runtime> Agent<R> {
         *complaint = None;
         self.shared.board.modify(|board| !std::mem::replace(&mut board.has_registered, true));
         self.note_try();
-        let lost = unless(lease.safety.gone(), self.overwritten(&key, revision));
+        let lost =
+            unless(lease.safety.gone(), unless(self.put_back_lost_keys(lease.id), self.overwritten(&key, revision)));
         let publishing =
             unless(self.shared.host.wait_until(|now| *now != host), self.publish(&key, revision, lease.id));
         Err(match unless(lost, publishing).await {
             Some(Some(Err(error))) => error,
-            Some(None) => Error::Unavailable("its address has changed".to_owned()),
+            Some(None) => Error::Unavailable("its record has changed".to_owned()),
             None => key_changed(),
         })
+    }
+
+    /// Never returns. One read stands in for a watch on each key.
+    async fn put_back_lost_keys(&self, id: LeaseId) {
+        loop {
+            R::sleep(LOST_KEYS_INTERVAL).await;
+            let Ok(mut held) =
+                self.client.read(methods::LEASE_TIME_TO_LIVE, LeaseTimeToLiveRequest { id, keys: true }).await
+            else {
+                continue;
+            };
+            held.keys.sort_unstable();
+            self.shared.board.modify(|board| {
+                for key in board.values.keys().filter(|key| held.keys.binary_search(key).is_err()) {
+                    board.changes += 1;
+                    board.unsent.insert(key.clone(), board.changes);
+                }
+                !board.unsent.is_empty()
+            });
+        }
     }
 
     async fn stored(&self, key: &Bytes) -> Result<KeyValue, Error> {

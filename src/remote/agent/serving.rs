@@ -48,7 +48,7 @@ impl<R: Runtime> Instance<R> {
         let (listing, run, mut report) = (self.listing(), self.run.lock().clone(), self.report.lock());
         report.needs_restart = false;
         if let Sighting::Alive { pid } = self.agent.shared.machine.look(&self.place) {
-            report.pid = pid;
+            report.pid = pid.or(report.pid);
             report.needs_restart = run.iter().any(|run| run.has_outdated_facts(&self.agent.shared.host.borrow()));
         }
         report.note = report.note.as_ref().map(|note| note.chars().take(NOTE_CHARACTERS_MAX).collect());

@@ -22,7 +22,7 @@ use crate::remote::{Client, Error};
 
 const OPEN: &str = "the cluster is neither on loopback nor authenticated, so whoever reaches it could run commands on this \
     host; turn on auth there and give --user or --cert, or give --allow-unauthenticated";
-const INTERVAL: Duration = Duration::from_secs(10);
+const INTERVAL: Duration = Duration::from_secs(5);
 /// A member that is down can take no writes.
 const MEMBER_PATIENCE: Duration = Duration::from_secs(2);
 
@@ -92,7 +92,16 @@ impl<R: Runtime> Agent<R> {
         let mut last = vetting.last.lock().await;
         match &*last {
             Some((began, verdict)) if *began > asked => verdict.clone(),
-            _ => last.insert((R::now(), self.vet(vetting.has_credentials).await)).1.clone(),
+            _ => {
+                let (_, verdict) = last.insert((R::now(), self.vet(vetting.has_credentials).await));
+                // The scheduler then stops no instance here that it could not replace.
+                self.shared.host.update(|host| match &*verdict {
+                    Ok(()) => host.refusal = None,
+                    Err(Error::Invalid(cause)) => host.refusal = Some(cause.clone()),
+                    Err(_) => {}
+                });
+                verdict.clone()
+            }
         }
     }
 

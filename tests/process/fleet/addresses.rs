@@ -96,3 +96,18 @@ async fn a_survivor_of_an_agent_with_other_facts_is_restarted_with_the_new_ones(
     assert_ne!(pid_of(&desk.await_state("running").await, 0), first);
     assert_mentions(&desk.run("service logs web").await, &["in west"]);
 }
+
+#[tokio::test]
+async fn a_deleted_entry_is_put_back_and_a_version_that_drops_out_of_the_registry_is_reverted() {
+    let (member, desk, _agent) = one_host("--ttl 600").await;
+    let rest = "shutdown_delay = 0\nhealth.command = ['true']";
+    desk.apply(&script(&format!("exec {}", server(&member, "$QUORATE_ADDRESS")), rest)).await;
+    await_listing(&desk, "127.0.0.1").await;
+    desk.run("del --prefix /quorate/registry/").await;
+    await_listing(&desk, "127.0.0.1").await;
+
+    desk.apply(&script(&format!("exec {}", server(&member, "127.0.0.4")), &format!("{rest}\nupdate.deadline = 5")))
+        .await;
+    assert_mentions(&desk.refusal("service wait web").await, &["reverted", "the last version was in the registry"]);
+    await_listing(&desk, "127.0.0.1").await;
+}

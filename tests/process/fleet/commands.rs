@@ -116,6 +116,8 @@ async fn a_dead_host_and_its_service_show_until_it_is_forgotten() {
     let mut status = Process::spawn(&mut desk.command("status"));
     assert_eq!(status.exit().await.code(), Some(3));
     assert_mentions(&status.stdout(), &["Service web is down, with 0 of 1 healthy", "Host a is lost", "host forget a"]);
+    desk.run("service stop web").await;
+    assert_mentions(&desk.run("service status web").await, &["an instance may run there"]);
     assert_eq!(desk.run("host forget a").await, "a forgotten\n");
     assert_eq!(desk.run("host list").await.lines().count(), 1);
 }

@@ -37,10 +37,18 @@ async fn what_has_left_the_group_is_paused_and_ended_with_the_instance_even_if_a
     let second = logged(&log, 6).await.split_off(3);
     assert!(!first.into_iter().any(is_alive));
 
-    let watchdog = stat(pid_of(&desk.await_state("running").await, 0), 1).parse().unwrap();
-    agent.kill().await;
+    let first_process = pid_of(&desk.await_state("running").await, 0);
+    let watchdog = stat(first_process, 1).parse().unwrap();
+    kill(stat(watchdog, 1).parse().unwrap());
     kill(watchdog);
-    until("the rest to end", || !second.iter().any(|&pid| is_alive(pid))).await;
+    let third = logged(&log, 9).await.split_off(6);
+    assert!(!second.into_iter().any(is_alive));
+
+    let status =
+        desk.await_status("a restart", |status| status["healthy"] == 1 && pid_of(status, 0) != first_process).await;
+    agent.kill().await;
+    kill(stat(pid_of(&status, 0), 1).parse().unwrap());
+    until("the rest to end", || !third.iter().any(|&pid| is_alive(pid))).await;
 }
 
 #[tokio::test]

@@ -79,8 +79,11 @@ async fn an_agent_sees_through_a_wildcard_port_and_looks_again_before_each_new_c
     agent.process.await_log("is registered").await;
     root.call(AUTH_DISABLE, AuthDisableRequest {}).await.unwrap();
     desk.apply(&script("exec sleep 600", "")).await;
-    let status = desk.await_status("a refusal", |status| status["instances"][0]["note"].is_string()).await;
-    assert_mentions(status["instances"][0]["note"].as_str().unwrap(), &["it is not started", "nor authenticated"]);
+    desk.await_status("a refusal", |status| {
+        ["it is not started", "whose agent refuses"].iter().any(|note| status.to_string().contains(note))
+    })
+    .await;
+    eventually("the host to say so", async || desk.run("host list").await.find("refusing")).await;
     assert!(agent.runs().is_empty());
 }
 
@@ -114,7 +117,7 @@ async fn without_auth_another_local_user_has_keys_but_no_way_to_run_a_command() 
         ("auth/role/add", json!({ "name": "root" })),
         ("cluster/member/add", json!({ "peerURLs": ["http://127.0.0.1:1"] })),
     ] {
-        assert_mentions(&post(route, body).unwrap(), &["403", "only root and the member's own user"]);
+        assert_mentions(&post(route, body).unwrap(), &["403", "only root and the user who runs the member"]);
     }
 
     let port = Port::reserve();

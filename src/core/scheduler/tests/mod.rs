@@ -55,6 +55,7 @@ impl World {
             labels: [("name".to_owned(), name.to_owned())].into(),
             ttl_seconds: 8,
             unenforced: None,
+            refusal: None,
         };
         self.set(named(HOSTS, name), Some(host.encode()));
     }

@@ -111,6 +111,33 @@ fn an_update_takes_no_more_down_while_a_new_instance_is_ill() {
 }
 
 #[test]
+fn an_instance_is_not_stopped_for_a_replacement_that_fits_nowhere() {
+    let mut world = World::with_hosts(1);
+    world.apply("resources.cpu = 3");
+    let before = world.tokens();
+    world.apply("resources.cpu = 5");
+    world.wait(30);
+    assert!(world.verdict().unwrap_err().ends_with("no host fits: 1 short of cpu"));
+    world.apply("resources.cpu = 3; placement.labels.name = 'typo'");
+    assert_eq!(world.verdict(), Ok(false));
+    world.control("restart", None);
+    world.settle();
+    world.wait(30);
+    assert_eq!(world.tokens(), before);
+    world.apply("resources.cpu = 4");
+    assert_eq!(world.verdict(), Ok(true));
+}
+
+#[test]
+fn a_version_whose_health_comes_and_goes_is_reverted() {
+    let mut world = World::with_hosts(1);
+    world.apply("");
+    world.apply("command = ['v2']");
+    world.report(0, Report { state: State::Running, lapses: 3, ..Report::default() });
+    assert!(world.verdict().unwrap_err().contains("instance 0 keeps falling ill"));
+}
+
+#[test]
 fn a_replacement_stays_on_its_host_and_in_its_datacenter_unless_the_spec_names_others() {
     let mut world = World::with_hosts(1);
     world.apply("name = 'other'; resources.cpu = 2");
