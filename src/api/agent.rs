@@ -64,7 +64,6 @@ impl LocalAgent {
 
         let surroundings = client.insist(|| client.surroundings()).await?;
         let datacenter = config.datacenter.unwrap_or_else(|| surroundings.datacenter_after(folder.last_datacenter()));
-        folder.note_datacenter(&datacenter).map_err(unusable)?;
         let (address, key) = (config.address.unwrap_or_else(|| address_in(&surroundings)), folder.key());
         if !facts::has_address(address) {
             warn!(
@@ -82,11 +81,12 @@ impl LocalAgent {
             unenforced,
             refusal: None,
         };
-        let mut agent =
-            Agent::new(client.clone(), name.into(), host, key, Arc::new(LocalMachine::new(folder, cgroups.ok())));
+        let machine = Arc::new(LocalMachine::new(folder, cgroups.ok()));
+        let mut agent = Agent::new(client.clone(), name.into(), host.clone(), key, machine.clone());
         if !config.allows_open_cluster {
             agent = client.insist(|| agent.clone().vetted(has_credentials)).await?;
         }
+        machine.claim_folder(&host.datacenter).map_err(unusable)?;
         Ok(Self { agent, surroundings: config.address.is_none().then(|| surroundings.into()) })
     }
 

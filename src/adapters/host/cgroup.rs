@@ -31,6 +31,21 @@ fn members(group: &Path) -> Vec<Pid> {
     listed.lines().filter_map(|line| line.parse().ok()).filter(|&pid| pid != 0).collect()
 }
 
+fn own_group() -> Option<PathBuf> {
+    let listing = fs::read_to_string("/proc/self/cgroup").ok()?;
+    listing.lines().find_map(|line| line.strip_prefix("0::/")).map(|path| Path::new(MOUNT).join(path))
+}
+
+/// systemd starts the next agent in the unit's own group, and the kernel refuses that once it has limits below.
+fn is_own_unit(group: &Path) -> bool {
+    std::env::var_os("INVOCATION_ID").is_some() && own_group().as_deref() == Some(group)
+}
+
+pub(super) fn out_of_memory_kills(instance: &Path) -> u64 {
+    let events = fs::read_to_string(instance.join("memory.events")).unwrap_or_default();
+    events.lines().find_map(|line| line.strip_prefix("oom_kill ")?.parse().ok()).unwrap_or(0)
+}
+
 /// Takes a runner out of the agent's group, so that it shares its instance's fate and not the agent's.
 pub(super) fn join_beside(instance: &Path) {
     fs::write(instance.with_file_name(LEAF).join(MEMBERS), "0").ok();
@@ -39,23 +54,23 @@ pub(super) fn join_beside(instance: &Path) {
 impl Cgroups {
     /// That of the unit which holds the instances, or else the one that this process is alone in. Fails with the reason.
     pub fn delegated() -> Result<Self, String> {
-        let listing = fs::read_to_string("/proc/self/cgroup").unwrap_or_default();
-        let own = listing.lines().find_map(|line| line.strip_prefix("0::/")).map(|path| Path::new(MOUNT).join(path));
-        let own = own.filter(|own| own.join("cgroup.controllers").exists()).ok_or("this machine has no cgroup v2")?;
+        let own =
+            own_group().filter(|own| own.join("cgroup.controllers").exists()).ok_or("this machine has no cgroup v2")?;
         let holder = Path::new(MOUNT).join("system.slice").join(HOLDING_UNIT);
         match own.parent() {
             _ if holder.is_dir() => Self::under(&holder),
             Some(parent) if own.ends_with(LEAF) => Self::under(parent),
-            // systemd starts the next agent in the unit's own group, and the kernel refuses that once it has limits below.
-            _ if std::env::var_os("INVOCATION_ID").is_some() => {
-                Err(format!("under systemd, start {HOLDING_UNIT} first"))
-            }
-            _ if members(&own) == [std::process::id()] => Self::under(&own),
+            _ if is_own_unit(&own) || members(&own) == [std::process::id()] => Self::under(&own),
             _ => Err(format!("the agent shares {own:?} with others; give --cgroup")),
         }
     }
 
     pub fn under(parent: &Path) -> Result<Self, String> {
+        if is_own_unit(parent) {
+            return Err(format!(
+                "{parent:?} is the agent's own unit, which could not restart; start {HOLDING_UNIT} first"
+            ));
+        }
         let (control, leaf) = (parent.join("cgroup.subtree_control"), parent.join(LEAF));
         let enable = || {
             if !has_controllers(&parent.join("cgroup.controllers"))? {
@@ -73,15 +88,21 @@ impl Cgroups {
 
     pub fn create(&self, name: &str, limits: Resources) -> io::Result<PathBuf> {
         let group = self.0.join(name);
+        let write = |file: &str, value: String| {
+            fs::write(group.join(file), value)
+                .map_err(|error| io::Error::other(format!("{:?}: {error}", group.join(file))))
+        };
         fs::create_dir_all(&group)?;
         if limits.millicores > 0 {
             let quota = (limits.millicores * PERIOD_MICROS / 1000).max(QUOTA_MICROS_MIN);
-            fs::write(group.join("cpu.max"), format!("{quota} {PERIOD_MICROS}"))?;
+            write("cpu.max", format!("{quota} {PERIOD_MICROS}"))?;
         }
         if limits.memory_bytes > 0 {
-            fs::write(group.join("memory.max"), limits.memory_bytes.to_string())?;
+            write("memory.max", limits.memory_bytes.to_string())?;
+            // Otherwise the kernel kills one process, and the instance goes on without it. Linux has this from 4.19.
+            write("memory.oom.group", "1".to_owned()).ok();
             // There is no such file without swap.
-            fs::write(group.join("memory.swap.max"), "0").ok();
+            write("memory.swap.max", "0".to_owned()).ok();
         }
         Ok(group)
     }

@@ -43,11 +43,10 @@ impl AgentFolder {
         let boot = fs::read_to_string("/proc/sys/kernel/random/boot_id")?;
         let location =
             blake3::hash(format!("{boot} {} {}", file.dev(), file.ino()).as_bytes()).to_hex()[..16].to_owned();
-        let folder = Self { path, id, name: name.to_owned(), secret, location, _lock: lock };
-        folder.lay_out().map(|()| folder)
+        Ok(Self { path, id, name: name.to_owned(), secret, location, _lock: lock })
     }
 
-    /// Also puts back what someone has deleted while the agent runs.
+    /// From now on the folder is this host's. It also puts back what someone has deleted while the agent runs.
     pub(super) fn lay_out(&self) -> io::Result<()> {
         // Instances that run as other users pass through to their own folders.
         create_folder(&self.path.join("work"), 0o711)?;
@@ -70,7 +69,7 @@ impl AgentFolder {
         fs::read_to_string(self.path.join(DATACENTER)).ok()
     }
 
-    pub fn note_datacenter(&self, datacenter: &str) -> io::Result<()> {
+    pub(super) fn note_datacenter(&self, datacenter: &str) -> io::Result<()> {
         replace_file(&self.path.join(DATACENTER), datacenter)
     }
 }

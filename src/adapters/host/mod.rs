@@ -79,6 +79,11 @@ impl LocalMachine {
         Self { folder, cgroups, runners: Mutex::default(), leftovers, listeners: Arc::default() }
     }
 
+    /// Until this, the folder can still be given to a host of another name.
+    pub fn claim_folder(&self, datacenter: &str) -> io::Result<()> {
+        self.folder.lay_out().and_then(|()| self.folder.note_datacenter(datacenter))
+    }
+
     fn run_name(Place { service, id, token, .. }: &Place) -> String {
         format!("{service}.{id}.{token}")
     }

@@ -64,7 +64,12 @@ pub fn run(folder: &Path) -> io::Result<()> {
 /// The inner process. Its orders come on standard input.
 pub fn run_watchdog(folder: &Path) -> io::Result<()> {
     let brief = Brief::load(folder)?;
+    let out_of_memory_kills = || brief.cgroup.as_deref().map(cgroup::out_of_memory_kills);
+    let kills_before = out_of_memory_kills();
     let cause = match supervise(&brief, folder) {
+        Ok(_) if out_of_memory_kills() > kills_before => {
+            "it was killed for lack of memory; see resources.memory".to_owned()
+        }
         Ok(status) if status.success() => format!("{}; a command has to stay in the foreground", describe(status)),
         Ok(status) => describe(status),
         Err(error) => format!("cannot run {:?}: {error}", brief.recipe.launch.words.first().map_or("", String::as_str)),

@@ -131,7 +131,7 @@ impl<R: Runtime> Agent<R> {
         match R::blocking(move || unproven.into_iter().find(|url| machine.is_served_by_another_user(url))).await {
             None => Ok(()),
             Some(url) => Err(Error::Invalid(format!(
-                "another user of this machine serves {url} without auth, and so could run commands as this agent's; \
+                "another user of this machine serves {url} without auth, and so could have this agent run commands; \
                  turn on auth there and give --user or --cert, or give --allow-unauthenticated"
             ))),
         }

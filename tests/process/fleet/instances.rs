@@ -179,4 +179,9 @@ async fn limits_are_written_to_a_cgroup_or_the_agent_says_that_they_are_not() {
         files.map(|file| fs::read_to_string(group.join(file)).unwrap()),
         ["+cpu +memory", "25000 100000", "67108864", "0"]
     );
+
+    assert_eq!(fs::read_to_string(group.join("memory.oom.group")).unwrap(), "1");
+    fs::write(group.join("memory.events"), "oom 1\noom_kill 1\n").unwrap();
+    kill(pid_of(&desk.status().await, 0));
+    desk.await_status("the cause", |status| status.to_string().contains("lack of memory")).await;
 }

@@ -124,6 +124,7 @@ async fn without_auth_another_local_user_has_keys_but_no_way_to_run_a_command() 
     let impostor = as_another_user(|| TcpListener::bind(port.address()).unwrap()).unwrap();
     let mut misled = desk.agent("b", &format!("--endpoints {address},{}", impostor.local_addr().unwrap()));
     assert_mentions(&misled.process.failure().await, &["another user of this machine serves"]);
+    assert!(!misled.folder.path().join("identity").exists(), "the next try may give another name");
 }
 
 #[tokio::test]
