@@ -25,7 +25,11 @@ pub struct Operator {
 }
 
 pub fn alarm(action: AlarmAction) -> Call {
-    Call::Alarm(AlarmRequest { action: action.into(), member_id: 1, alarm: AlarmType::Nospace.into() })
+    Call::Alarm(alarm_request(action))
+}
+
+pub fn alarm_request(action: AlarmAction) -> AlarmRequest {
+    AlarmRequest { action: action.into(), member_id: 1, alarm: AlarmType::Nospace.into() }
 }
 
 impl Operator {

@@ -5,6 +5,7 @@ use std::time::Duration;
 use futures_util::future::join;
 use prost::Message;
 use quorate::core::methods::{self, Method};
+use quorate::core::proto::etcd::alarm_request::AlarmAction;
 use quorate::core::proto::etcd::{DeleteRangeRequest, LeaseRevokeRequest, PutRequest};
 use quorate::core::proto::own::{ApplyRequest, ControlRequest, DrainRequest, SetLockRequest, SpecFile, WaitRequest};
 use quorate::core::requests::one_key;
@@ -18,6 +19,7 @@ use crate::check::verdicts::Verdict;
 use crate::env::runtime::{dice, elapsed, pause_for};
 use crate::journal::{self, Path};
 use crate::line::{Calm, Line, rest};
+use crate::operator;
 
 pub const SERVICES: [&str; 2] = ["web", "solo"];
 
@@ -61,8 +63,14 @@ impl Owner {
 
     async fn insist<In: Message + Clone, Out: Message + Default>(&self, method: Method<In, Out>, request: In) {
         while self.line.client.write(Method::<In, Out>::at(method.path), request.clone()).await.is_err() {
-            pause_for(RETRY_INTERVAL).await;
+            self.prepare_to_retry().await;
         }
+    }
+
+    /// The operator's last alarm can take effect after the storm has ended. Only that one is disarmed.
+    async fn prepare_to_retry(&self) {
+        self.attempt(methods::ALARM, operator::alarm_request(AlarmAction::Deactivate)).await;
+        pause_for(RETRY_INTERVAL).await;
     }
 
     /// Returns once all is calm, and its last call has ended.
@@ -119,7 +127,7 @@ impl Owner {
 
     pub async fn declare(&self, wanted: &[Wanted]) {
         while !self.send_specs(wanted, 40, "placement.datacenter = 'dc1'").await {
-            pause_for(RETRY_INTERVAL).await;
+            self.prepare_to_retry().await;
         }
     }
 

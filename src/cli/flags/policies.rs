@@ -29,7 +29,7 @@ pub struct PolicyFlags {
     /// Whether --auto-compaction-retention is a time or a number of revisions
     #[arg(long, value_name = "MODE", default_value = "periodic")]
     auto_compaction_mode: CompactionMode,
-    /// How much history to keep: a duration, a number of hours, or a number of revisions; 0 keeps all [default: all, or an hour if there is a host]
+    /// How much history to keep: a duration, a number of hours, or a number of revisions; 0 keeps all [default: all, or an hour while there is a host and the data is above 75% of the quota]
     #[arg(long, value_name = "AMOUNT")]
     auto_compaction_retention: Option<String>,
     /// How often the leader compares the members' data; 0 leaves the default
