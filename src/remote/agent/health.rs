@@ -22,6 +22,8 @@ const FAILURES_TO_BE_UNHEALTHY: u32 = 2;
 const CAUSES_TOLD_MAX: usize = 4;
 /// By how much it has to outlive its last crash.
 const CRASH_MARGIN: Duration = Duration::from_secs(1);
+/// One that listens only later than this was waiting for something else, as a standby does.
+const START_TIME_MAX: Duration = Duration::from_secs(1800);
 const FAILING: &str = "its check fails: ";
 const UNLISTED: &str = "it is not in the registry: ";
 
@@ -128,6 +130,10 @@ impl<R: Runtime> Instance<R> {
                 self.note_start_time(now - began);
             }
             if is_listed && !self.current().was_listed {
+                // Its next version will have to listen before it is healthy, so this is the time to allow for.
+                if trial.is_some() && now - began <= START_TIME_MAX {
+                    self.note_start_time(now - began);
+                }
                 self.change_run(|run| run.was_listed = true);
             }
             // At first a server refuses connections, and only later shows what is wrong with it.

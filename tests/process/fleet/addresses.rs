@@ -111,3 +111,13 @@ async fn a_deleted_entry_is_put_back_and_a_version_that_drops_out_of_the_registr
     assert_mentions(&desk.refusal("service wait web").await, &["reverted", "the last version was in the registry"]);
     await_listing(&desk, "127.0.0.1").await;
 }
+
+#[tokio::test]
+async fn the_start_of_a_server_that_has_no_check_lasts_until_it_listens() {
+    let (member, desk, _agent) = one_host("--ttl 600").await;
+    desk.apply(&script(&format!("sleep 4; exec {}", server(&member, "$QUORATE_ADDRESS")), "")).await;
+    await_listing(&desk, "127.0.0.1").await;
+    let listing = desk.run("get --prefix /quorate/reports/").await;
+    let report: serde_json::Value = listing.lines().last().unwrap().parse().unwrap();
+    assert!(report["start_ms"].as_u64().unwrap() > 3000, "{report}");
+}
