@@ -11,7 +11,7 @@ use bytes::Bytes;
 use prost::Message;
 use quorate::core::MemberId;
 use quorate::core::proto::peer::{frame::Body, request::Kind, *};
-use quorate::core::proto::raft::{Batch, Entry, LogId, Seat, SnapshotMeta, Vote, entry::Payload};
+use quorate::core::proto::raft::{Batch, Entry, LogId, MemberEntry, SnapshotMeta, Vote, entry::Payload};
 use quorate::engine::Rejected;
 use quorate::engine::fault::Fault;
 use quorate::node::Node;
@@ -168,8 +168,12 @@ fn payload(input: &mut Input) -> Payload {
         0 => Payload::Batch(input.bytes(255)),
         1 => {
             let mut membership = founders();
-            membership.seats[0].learner = input.flag();
-            membership.seats.extend(input.maybe(|input| Seat { id: 4, learner: input.flag(), ..Seat::default() }));
+            membership.member_entries[0].learner = input.flag();
+            membership.member_entries.extend(input.maybe(|input| MemberEntry {
+                id: 4,
+                learner: input.flag(),
+                ..MemberEntry::default()
+            }));
             Payload::Membership(membership)
         }
         _ => {

@@ -2,7 +2,7 @@
 
 use bytes::Bytes;
 use prost::Message;
-use quorate::core::proto::raft::{Entry, LogId, Membership, Seat, entry::Payload};
+use quorate::core::proto::raft::{Entry, LogId, MemberEntry, Membership, entry::Payload};
 
 pub struct Input<'a>(pub &'a [u8]);
 
@@ -84,7 +84,11 @@ impl Input<'_> {
 
     pub fn membership(&mut self) -> Membership {
         Membership {
-            seats: self.list(4, |input| Seat { id: input.number(), learner: input.flag(), ..Seat::default() }),
+            member_entries: self.list(4, |input| MemberEntry {
+                id: input.number(),
+                learner: input.flag(),
+                ..MemberEntry::default()
+            }),
         }
     }
 

@@ -11,7 +11,7 @@ use bytes::Bytes;
 use prost::Message;
 use quorate::core::MemberId;
 use quorate::core::proto::peer::Frame;
-use quorate::core::proto::raft::{Membership, Seat};
+use quorate::core::proto::raft::{MemberEntry, Membership};
 use quorate::engine::config::{Bootstrap, Config, Founding, Limits, Timing};
 use quorate::engine::env::{Disk, Durability, File, Io, Lane, Runtime, Transport};
 use quorate::node::Node;
@@ -22,7 +22,9 @@ pub const MEMBER: MemberId = 1;
 pub const PEERS: [MemberId; 2] = [2, 3];
 
 pub fn founders() -> Membership {
-    Membership { seats: [MEMBER, PEERS[0], PEERS[1]].map(|id| Seat { id, ..Seat::default() }).into() }
+    Membership {
+        member_entries: [MEMBER, PEERS[0], PEERS[1]].map(|id| MemberEntry { id, ..MemberEntry::default() }).into(),
+    }
 }
 
 pub fn with_member(play: impl AsyncFnOnce(Node<Paused>)) {
@@ -31,7 +33,11 @@ pub fn with_member(play: impl AsyncFnOnce(Node<Paused>)) {
         ORIGIN.set(Instant::now());
         DRAWN.set(0);
         FOLDER_ID.set(0);
-        let founding = Founding { cluster_id: CLUSTER_ID, seat: founders().seats.remove(0), membership: founders() };
+        let founding = Founding {
+            cluster_id: CLUSTER_ID,
+            member_entry: founders().member_entries.remove(0),
+            membership: founders(),
+        };
         let config = Config {
             name: "fuzzed".into(),
             datacenter: "dc1".into(),
@@ -101,7 +107,7 @@ impl Runtime for Paused {
 struct Silence;
 
 impl Transport for Silence {
-    fn send(&self, _: &Seat, _: Lane, frame: Bytes) -> bool {
+    fn send(&self, _: &MemberEntry, _: Lane, frame: Bytes) -> bool {
         FOLDER_ID.set(Frame::decode(frame).unwrap().folder_id);
         true
     }

@@ -20,9 +20,11 @@ pub fn count_member_paths(history: &History, members: &Members, coverage: &mut C
         };
         *coverage.entry(path).or_default() += 1;
     }
-    let seats = members.past.iter().flat_map(|(membership, _)| &membership.seats);
-    let promoted: std::collections::BTreeSet<_> =
-        seats.filter(|seat| seat.to_promote && !seat.learner).map(|seat| seat.id).collect();
+    let member_entries = members.past.iter().flat_map(|(membership, _)| &membership.member_entries);
+    let promoted: std::collections::BTreeSet<_> = member_entries
+        .filter(|member_entry| member_entry.to_promote && !member_entry.learner)
+        .map(|member_entry| member_entry.id)
+        .collect();
     coverage.extend((!promoted.is_empty()).then_some((Path::PromotedByLeader, promoted.len() as u64)));
 }
 

@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use crate::cluster::{self, Death, copies, releases, seating};
+use crate::cluster::{self, Death, copies, member_hosts, releases};
 use crate::env::Host;
 use crate::env::disk::{FileKind, Tripwire};
 use crate::env::network::{End, Noise};
@@ -186,7 +186,7 @@ impl Fault {
                 cluster::kill(host, Death::PowerCut, self.lasts);
                 disk.wipe();
                 cluster::machine(host, |machine| machine.wiped = true);
-                seating::keep_founders_from_founding_again(host);
+                member_hosts::keep_founders_from_founding_again(host);
                 journal::note(Some(host), "its folder is wiped");
             }
             _ => {}
@@ -207,7 +207,7 @@ impl Fault {
 
 /// Whether a quorum stays undamaged if this host is damaged too.
 fn can_be_spared(host: Host) -> bool {
-    let voters = seating::voters();
+    let voters = member_hosts::voters();
     voters.iter().filter(|&&other| other != host && !cluster::is_damaged(other)).count() > voters.len() / 2
 }
 

@@ -41,8 +41,8 @@ fn forgeries(mut record: MemberRecord, victim: &SecretKey) -> Vec<Bytes> {
     }
     let own = SecretKey::from_random([STRANGER; 4]);
     let pair_key = own.pair_with(victim.public()).expect("a member's key is sound");
-    let seats = record.membership.iter().flat_map(|membership| &membership.seats);
-    let peer = seats.map(|seat| seat.id).find(|&id| id != record.member_id);
+    let member_entries = record.membership.iter().flat_map(|membership| &membership.member_entries);
+    let peer = member_entries.map(|member_entry| member_entry.id).find(|&id| id != record.member_id);
     let mut forgeries = Vec::new();
     for from in peer.into_iter().chain([STRANGER]) {
         let heading = Frame {
@@ -88,7 +88,7 @@ fn bodies(record: &MemberRecord, from: MemberId) -> impl Iterator<Item = Body> +
     let requests = [
         Kind::Ballot(Ballot { vote: vote(false), last, hand_over: true, ..Ballot::default() }),
         Kind::Append(Append { vote: vote(true), ..Append::default() }),
-        Kind::Question(Bytes::new()),
+        Kind::PeerQuery(Bytes::new()),
     ];
     let others = [
         Body::Hello(hello),

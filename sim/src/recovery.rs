@@ -20,7 +20,7 @@ use quorate::remote::zookeeper::{Connection, Dial};
 
 use crate::check::numbers::Numbers;
 use crate::cluster::link::client_url;
-use crate::cluster::seating::peer_url;
+use crate::cluster::member_hosts::peer_url;
 use crate::cluster::{self, Death};
 use crate::env::Host;
 use crate::env::network::End;

@@ -7,10 +7,10 @@ use quorate::core::Revision;
 use quorate::core::proto::etcd::alarm_request::AlarmAction;
 use quorate::core::proto::etcd::{HashKvRequest, PutRequest, RangeRequest};
 use quorate::core::proto::mvcc::KeyValue;
-use quorate::core::proto::raft::{MemberRecord, Seat};
+use quorate::core::proto::raft::{MemberEntry, MemberRecord};
 use quorate::engine::task::{unless, within};
 
-use crate::cluster::{self, Clients, Death, seating};
+use crate::cluster::{self, Clients, Death, member_hosts};
 use crate::discovery::Programs;
 use crate::env::Host;
 use crate::env::network::End;
@@ -57,7 +57,7 @@ fn storm(plan: Plan) -> Outcome {
 
         // One voter without room holds back the writes of all, so it counts as no fault that a quorum rides out.
         cluster::hosts().for_each(|host| cluster::disk(host).condition(|condition| condition.capacity = None));
-        let is_sound = |&host: &Host| seating::seat_of(host).is_some() && !cluster::is_damaged(host);
+        let is_sound = |&host: &Host| member_hosts::member_entry_of(host).is_some() && !cluster::is_damaged(host);
         let mut quorum: Vec<Host> = cluster::hosts().filter(is_sound).collect();
         if !operator.is_quorum(&quorum) {
             return without_a_sound_quorum().await;
@@ -143,11 +143,11 @@ async fn calm(
 /// Every removed member stops, and every member that was added as a voter becomes one.
 pub async fn members_settle() {
     let is_unsettled = |&host: &Host| match (
-        seating::seat_of(host),
+        member_hosts::member_entry_of(host),
         cluster::machine(host, |machine| (machine.vacant, machine.wiped)),
     ) {
         (_, (_, true)) => false,
-        (Some(seat), _) => seat.learner && seat.to_promote,
+        (Some(member_entry), _) => member_entry.learner && member_entry.to_promote,
         // One that was removed before it got through has nobody to tell it.
         (None, (vacant, _)) => {
             !vacant && cluster::disk(host).stored_record().is_some_and(|record| knows_a_member(&record))
@@ -158,18 +158,19 @@ pub async fn members_settle() {
         if elapsed() > deadline {
             return journal::violate("liveness", format!("member {host} has been neither promoted nor stopped"));
         }
-        seating::finish_move(host);
+        member_hosts::finish_move(host);
         pause_for(RETRY_PAUSE).await;
     }
 }
 
 /// A removed member can be told so only by one that it knows of, and that is still there with its data.
 fn knows_a_member(record: &MemberRecord) -> bool {
-    let is_there = |known: &Seat| {
-        let host = seating::host_of(known).filter(|&host| !cluster::machine(host, |machine| machine.wiped));
-        host.and_then(seating::seat_of).is_some_and(|seat| (seat.id, &seat.peer_urls) == (known.id, &known.peer_urls))
+    let is_there = |known: &MemberEntry| {
+        let host = member_hosts::host_of(known).filter(|&host| !cluster::machine(host, |machine| machine.wiped));
+        host.and_then(member_hosts::member_entry_of)
+            .is_some_and(|member_entry| (member_entry.id, &member_entry.peer_urls) == (known.id, &known.peer_urls))
     };
-    record.membership.iter().flat_map(|membership| &membership.seats).any(is_there)
+    record.membership.iter().flat_map(|membership| &membership.member_entries).any(is_there)
 }
 
 pub fn heal_everything() {
@@ -194,7 +195,7 @@ pub async fn every_member_serves(workload: &Workload<Clients>) -> Revision {
 }
 
 pub fn should_serve(host: Host) -> bool {
-    seating::seat_of(host).is_some_and(|seat| !seat.is_plain_learner())
+    member_hosts::member_entry_of(host).is_some_and(|member_entry| !member_entry.is_plain_learner())
         && !cluster::machine(host, |machine| machine.wiped)
 }
 

@@ -106,9 +106,9 @@ fn send(socket: &UdpSocket, reply: &[u8], client: &SockaddrStorage, from: Destin
 }
 
 async fn serve_datagrams(socket: std::net::UdpSocket, dns: Dns<Tokio>) -> io::Result<()> {
-    let (socket, seats) = (Arc::new(UdpSocket::from_std(socket)?), Arc::new(Semaphore::new(DATAGRAMS_MAX)));
+    let (socket, permits) = (Arc::new(UdpSocket::from_std(socket)?), Arc::new(Semaphore::new(DATAGRAMS_MAX)));
     let mut buffer = vec![0; QUERY_BYTES_MAX];
-    while let Ok(seat) = seats.clone().acquire_owned().await {
+    while let Ok(permit) = permits.clone().acquire_owned().await {
         let Ok((length, client, here)) = socket.async_io(Interest::READABLE, || receive(&socket, &mut buffer)).await
         else {
             sleep(ERROR_PAUSE).await;
@@ -119,26 +119,26 @@ async fn serve_datagrams(socket: std::net::UdpSocket, dns: Dns<Tokio>) -> io::Re
             if let Some(reply) = dns.answer(&query, Carrier::Udp, here.ip()).await {
                 socket.async_io(Interest::WRITABLE, || send(&socket, &reply, &client, here)).await.ok();
             }
-            drop(seat);
+            drop(permit);
         });
     }
     Ok(())
 }
 
 async fn serve_connections(listener: std::net::TcpListener, dns: Dns<Tokio>) -> io::Result<()> {
-    let (listener, seats) = (TcpListener::from_std(listener)?, Arc::new(Semaphore::new(CONNECTIONS_MAX)));
-    while let Ok(seat) = seats.clone().acquire_owned().await {
+    let (listener, permits) = (TcpListener::from_std(listener)?, Arc::new(Semaphore::new(CONNECTIONS_MAX)));
+    while let Ok(permit) = permits.clone().acquire_owned().await {
         let Ok((mut socket, _)) = listener.accept().await else {
             sleep(ERROR_PAUSE).await;
             continue;
         };
-        let (dns, seats) = (dns.clone(), seats.clone());
+        let (dns, permits) = (dns.clone(), permits.clone());
         tokio::spawn(async move {
             // While others may be waiting, a connection gets one answer.
             while matches!(timeout(CONNECTION_PATIENCE, exchange(&mut socket, &dns)).await, Ok(Ok(())))
-                && seats.available_permits() > 0
+                && permits.available_permits() > 0
             {}
-            drop(seat);
+            drop(permit);
         });
     }
     Ok(())

@@ -1,10 +1,10 @@
 //! tokio and tonic: the real clock, disk and network. They translate, and decide nothing.
 
 pub mod bench;
+pub mod bootstrap;
 pub mod caller;
 pub mod checks;
 pub mod dial;
-pub mod discovery;
 pub mod disk;
 pub mod dns;
 mod gather;

@@ -31,10 +31,10 @@ pub struct ProxyConfig {
     pub pprof: bool,
     pub client: Client,
     pub proxy: proxy::Config,
-    pub enlistment: Option<Enlistment>,
+    pub registration: Option<ProxyRegistration>,
 }
 
-pub struct Enlistment {
+pub struct ProxyRegistration {
     /// Unlike the one that callers go through, it may have a login.
     pub client: Client,
     pub prefix: String,
@@ -72,9 +72,9 @@ pub async fn serve(config: ProxyConfig, on_ready: impl FnOnce(), stop: impl Futu
     info!("ready to pass on client requests at {}", config.url);
     on_ready();
 
-    let enlisted = async {
-        if let Some(Enlistment { client, prefix, ttl }) = config.enlistment {
-            proxy.enlist(&client.into_remote(), &prefix, ttl).await;
+    let proxy_registration = async {
+        if let Some(ProxyRegistration { client, prefix, ttl }) = config.registration {
+            proxy.register_proxy(&client.into_remote(), &prefix, ttl).await;
         }
     };
     let served = async {
@@ -88,6 +88,6 @@ pub async fn serve(config: ProxyConfig, on_ready: impl FnOnce(), stop: impl Futu
         proxy.stop();
         tokio::time::sleep(STOP_PATIENCE).await;
     };
-    unless(impatience, join(enlisted, served)).await;
+    unless(impatience, join(proxy_registration, served)).await;
     broken.map_or(Ok(()), |failure| Err(failure.into()))
 }

@@ -8,17 +8,17 @@ use std::sync::{Arc, OnceLock};
 use futures_util::future::join_all;
 use tracing::{info, warn};
 
+use super::application::{Application, ServerContext, Services};
 use super::network::{Connections, Network, NetworkConfig};
-use super::tenant::{Premises, Services, Tenant};
 use crate::adapters::disk::{DataFolder, OpenError};
 use crate::adapters::dns::DnsPortError;
 use crate::adapters::listener::{BudgetError, ListenError};
 use crate::adapters::memory;
-use crate::adapters::peers::{self, PeerStreams, Reception};
+use crate::adapters::peers::{self, PeerServer, PeerStreams};
 use crate::adapters::staging;
 use crate::adapters::tls::TlsError;
 use crate::adapters::workers::{Spawner, Workers, single_threaded};
-use crate::engine::Door;
+use crate::engine::JoinListener;
 use crate::engine::config::Bootstrap;
 use crate::engine::fault::Fault;
 use crate::engine::signal::Signal;
@@ -83,12 +83,12 @@ impl Server {
         Self::start_for(config, Services)
     }
 
-    pub(super) fn start_for(config: ServerConfig, tenant: impl Tenant) -> io::Result<Self> {
+    pub(super) fn start_for(config: ServerConfig, application: impl Application) -> io::Result<Self> {
         let control = Arc::<Control>::default();
         let server = Self(control.clone());
         std::thread::Builder::new().name("quorate".to_owned()).spawn(move || {
             let folder = config.data_dir.clone();
-            let outcome = Fault::catch(|| run(config, &tenant, &control));
+            let outcome = Fault::catch(|| run(config, &application, &control));
             let outcome = outcome.map_err(|fault| ServerError::Fault { folder, fault }).flatten().map_err(Arc::new);
             control.outcome.modify(|slot| slot.replace(outcome).is_none());
         })?;
@@ -131,12 +131,12 @@ impl Server {
     }
 }
 
-fn run(config: ServerConfig, tenant: &impl Tenant, control: &Control) -> Result<(), ServerError> {
+fn run(config: ServerConfig, application: &impl Application, control: &Control) -> Result<(), ServerError> {
     let mut runtime = single_threaded()?;
     let resources = runtime.block_on(async { Resources::take(config) })?;
     loop {
         let workers = Workers::start()?;
-        let outcome = runtime.block_on(resources.serve(tenant, control, workers.spawner()));
+        let outcome = runtime.block_on(resources.serve(application, control, workers.spawner()));
         // This waits for disk operations under way, so none of them can overlap a restart.
         drop((workers, runtime));
         match outcome {
@@ -171,13 +171,18 @@ impl Resources {
         Ok(Self { config, network, folder: Arc::new(folder) })
     }
 
-    async fn serve<T: Tenant>(&self, tenant: &T, control: &Control, workers: Spawner) -> Result<(), ServerError> {
+    async fn serve<T: Application>(
+        &self,
+        application: &T,
+        control: &Control,
+        workers: Spawner,
+    ) -> Result<(), ServerError> {
         let (config, connections) = (&self.config, self.network.connections(workers.clone()));
         let Some(running) = self.start::<T>(&connections, control).await? else { return Ok(()) };
         let (engine, drain) = (T::engine(&running), || T::drain(&running, &connections));
-        tenant.open(
+        application.open(
             &running,
-            Premises { config, network: &self.network, connections: &connections, workers: &workers },
+            ServerContext { config, network: &self.network, connections: &connections, workers: &workers },
         )?;
         info!("member {:x} of cluster {:x} has started", engine.id(), engine.cluster_id());
         info!("budgets are shares of {} MiB of memory", memory::budgets().memory_bytes >> 20);
@@ -217,27 +222,30 @@ impl Resources {
 
     /// Also opens the peer ports: at once for a member that waits to be invited, and otherwise after its recovery.
     /// Gives nothing if it is told to stop while it waits.
-    async fn start<T: Tenant>(
+    async fn start<T: Application>(
         &self,
         connections: &Connections,
         control: &Control,
     ) -> Result<Option<T::Running>, ServerError> {
         let (config, network) = (&self.config, &self.network);
-        let door =
-            if let Bootstrap::Join { door, .. } = &config.engine.bootstrap { door.clone() } else { Door::default() };
-        let reception = Arc::new(Reception { engine: OnceLock::new(), door });
+        let join_listener = if let Bootstrap::Join { join_listener, .. } = &config.engine.bootstrap {
+            join_listener.clone()
+        } else {
+            JoinListener::default()
+        };
+        let peer_server = Arc::new(PeerServer { engine: OnceLock::new(), join_listener });
         let serve_peers = || {
             network.make_certificates()?;
             network.peer_ports.iter().try_for_each(|port| {
-                let reception = reception.clone();
+                let peer_server = peer_server.clone();
                 Ok::<_, ServerError>(
-                    connections.members.serve(port, move |_, request| peers::handle(reception.clone(), request))?,
+                    connections.members.serve(port, move |_, request| peers::handle(peer_server.clone(), request))?,
                 )
             })
         };
         let (transport, lost_links) = PeerStreams::new(network.dialing.clone());
         let mut starting = pin!(T::start(config, self.folder.clone(), transport));
-        let recovered = unless(reception.door.opened(), &mut starting).await;
+        let recovered = unless(peer_server.join_listener.opened(), &mut starting).await;
         let joins = recovered.is_none();
         let started = if joins {
             serve_peers()?;
@@ -246,7 +254,7 @@ impl Resources {
             recovered
         };
         let Some(running) = started.transpose().map_err(|fault| self.failed(fault))? else { return Ok(None) };
-        reception.engine.get_or_init(|| T::engine(&running).clone());
+        peer_server.engine.get_or_init(|| T::engine(&running).clone());
         tokio::spawn(lost_links.report_to(T::engine(&running).clone()));
         if !joins {
             serve_peers()?;

@@ -15,7 +15,7 @@ use crate::adapters::listener::raise_descriptor_limit;
 use crate::adapters::tls::{Connecting, Trust};
 use crate::adapters::url::{self, Url};
 use crate::api::gateway::{GatewayConfig, serve};
-use crate::core::discovery::srv::Peer;
+use crate::core::bootstrap::srv::Peer;
 use crate::core::gateway::{Endpoint, Endpoints};
 
 #[derive(Subcommand)]

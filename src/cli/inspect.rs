@@ -57,8 +57,9 @@ impl Inspect {
 }
 
 fn facts_of_files(Inspection { record, snapshot, log: (first, last), segments, blemishes, .. }: &Inspection) -> Facts {
-    let seats = record.membership.iter().flat_map(|membership| &membership.seats);
-    let members = seats.map(|seat| format!("{:x} at {}", seat.id, seat.peer_urls.join(" ")));
+    let member_entries = record.membership.iter().flat_map(|membership| &membership.member_entries);
+    let members =
+        member_entries.map(|member_entry| format!("{:x} at {}", member_entry.id, member_entry.peer_urls.join(" ")));
     vec![
         ("format", json!(record.format())),
         ("state_machine", json!(if record.machine.is_empty() { "quorate" } else { &record.machine })),

@@ -12,12 +12,12 @@ use super::endpoints::Endpoints;
 use super::flags::seconds;
 use super::output::{Output, with_bytes};
 use super::process::{self, Exit};
-use crate::adapters::watchdog::{self, Guarded};
+use crate::adapters::watchdog::{self, WatchedJob};
 use crate::api::client::{Client, Contender, Detector, Error, Master, Standing};
 use crate::core::znode::ensemble::Ensemble;
 use crate::engine::signal::Signal;
 use crate::engine::task::unless;
-use crate::remote::office::Office;
+use crate::remote::candidacy::Candidacy;
 
 const TOKEN_VARIABLE: &str = "QUORATE_FENCING_TOKEN";
 /// As in a shell.
@@ -77,7 +77,7 @@ impl Leader {
             Action::Run(run) if Ensemble::is_meant_by(&run.name) => {
                 Err("an election on ZooKeeper can be shown and watched, but not joined".into())
             }
-            Action::Run(run) => run.hold_office(&self.endpoints.client().await?).await,
+            Action::Run(run) => run.run_as_leader(&self.endpoints.client().await?).await,
         }
     }
 }
@@ -155,9 +155,9 @@ impl Election {
 }
 
 impl Run {
-    async fn hold_office(self, client: &Client) -> Result<(), Failure> {
-        let (office, stop) =
-            (Office { name: self.name, value: self.value.into_vec().into(), ttl: self.ttl }, Signal::default());
+    async fn run_as_leader(self, client: &Client) -> Result<(), Failure> {
+        let (candidacy, stop) =
+            (Candidacy { name: self.name, value: self.value.into_vec().into(), ttl: self.ttl }, Signal::default());
         let first_signal = process::stop_signal()?;
         // At a second signal this process exits, and so the watchdog kills the command.
         let second_signal = async {
@@ -168,10 +168,10 @@ impl Run {
             Ok::<_, std::io::Error>(())
         };
         let start = |token: i64, deadline| {
-            let started = Guarded::start(&self.command, &[(TOKEN_VARIABLE, token.to_string())], deadline);
+            let started = WatchedJob::start(&self.command, &[(TOKEN_VARIABLE, token.to_string())], deadline);
             started.map_err(|error| Failure::from(format!("cannot start the watchdog: {error}")))
         };
-        let holding = client.0.hold_office(&office, &stop, start);
+        let holding = client.0.run_as_leader(&candidacy, &stop, start);
         match unless(second_signal, holding).await.ok_or("killed the command at the second signal")?? {
             None | Some(0) => Ok(()),
             Some(code) => Err(Exit(code).into()),

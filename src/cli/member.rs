@@ -10,7 +10,7 @@ use clap::{Args, Command, FromArgMatches};
 use futures_util::FutureExt;
 
 use super::flags::{self, Notes, ServerFlags};
-use crate::adapters::http::guests::{GuestRoute, RESERVED};
+use crate::adapters::http::embedder_routes::{EmbedderRoute, RESERVED};
 use crate::api::Server;
 use crate::api::embed::Error;
 
@@ -19,7 +19,7 @@ use crate::api::embed::Error;
 #[must_use]
 pub struct MemberBuilder {
     flags: Vec<OsString>,
-    routes: Vec<GuestRoute>,
+    routes: Vec<EmbedderRoute>,
 }
 
 /// A member of a Quorate cluster on threads of its own, with all that the binary serves. It stops when it is dropped.
@@ -63,13 +63,14 @@ impl MemberBuilder {
     where
         F: Future<Output = http::Response<Bytes>> + Send + 'static,
     {
-        self.routes.push(GuestRoute { path: path.into(), handler: Arc::new(move |request| handler(request).boxed()) });
+        self.routes
+            .push(EmbedderRoute { path: path.into(), handler: Arc::new(move |request| handler(request).boxed()) });
         self
     }
 
     /// Returns once any discovery has ended, and does not wait for a quorum.
     pub async fn start(self) -> Result<Member, Error> {
-        for GuestRoute { path, .. } in &self.routes {
+        for EmbedderRoute { path, .. } in &self.routes {
             let first = path.strip_prefix('/').map(|rest| rest.split('/').next().unwrap_or_default());
             if first.is_none_or(|first| RESERVED.contains(&first)) {
                 return Err(Error::Invalid(format!(
@@ -88,7 +89,7 @@ impl MemberBuilder {
         if let Some(discovering) = discovering {
             discovering.settle(&mut config).await.map_err(|problem| Error::Stopped(format!("discovery: {problem}")))?;
         }
-        config.network.http.guests = self.routes;
+        config.network.http.embedder_routes = self.routes;
         Server::start(config).map(Member).map_err(Error::stopped)
     }
 }

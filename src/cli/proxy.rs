@@ -16,8 +16,8 @@ use crate::adapters::memory;
 use crate::adapters::tls::{Accepting, ClientRules, Identity, SelfSigned};
 use crate::adapters::url::{Endpoint, Url};
 use crate::api::client::{Client, ClientBuilder};
-use crate::api::proxy::{Enlistment, ProxyConfig, serve};
-use crate::core::proxy::fellows::Fellow;
+use crate::api::proxy::{ProxyConfig, ProxyRegistration, serve};
+use crate::core::proxy::registered_proxies::RegisteredProxy;
 use crate::core::proxy::rewrite::Rewrite;
 use crate::remote::proxy::Config;
 
@@ -177,17 +177,17 @@ impl Start {
         advertised.map(str::parse::<Endpoint>).transpose().map_err(|bad| format!("--advertise-client-url: {bad}"))?;
 
         let builder = self.cluster.builder(notes).await?;
-        let enlistment = match (self.resolver_prefix.as_str(), self.resolver_ttl, advertised) {
+        let registration = match (self.resolver_prefix.as_str(), self.resolver_ttl, advertised) {
             ("", 0, _) => None,
             ("", _, _) => return Err("--resolver-ttl needs --resolver-prefix".into()),
             (_, 0, _) => return Err("--resolver-prefix needs a --resolver-ttl above zero".into()),
             (_, _, None) => return Err("--resolver-prefix needs an --advertise-client-url to register".into()),
             (prefix, ttl, Some(_)) => {
                 let client = self.login.apply(builder.clone())?.build()?;
-                Some(Enlistment { client, prefix: prefix.to_owned(), ttl: Duration::from_secs(ttl.into()) })
+                Some(ProxyRegistration { client, prefix: prefix.to_owned(), ttl: Duration::from_secs(ttl.into()) })
             }
         };
-        if enlistment.is_none() && self.login.is_given() {
+        if registration.is_none() && self.login.is_given() {
             notes.inform("--user has no effect without --resolver-prefix: calls are passed on as their callers");
         }
         let budgets = memory::budgets();
@@ -196,7 +196,7 @@ impl Start {
                 namespace: self.namespace.into(),
                 orders_reads: self.experimental_serializable_ordering,
             },
-            advertised: advertised.map(|url| Fellow { name: process::host_name(), url: url.to_owned() }),
+            advertised: advertised.map(|url| RegisteredProxy { name: process::host_name(), url: url.to_owned() }),
             response_bytes_max: self.max_recv_bytes,
             watch_limits: budgets.proxy_watches(),
         };
@@ -211,7 +211,7 @@ impl Start {
             client: builder.reading_at_most(budgets.proxy_reading_bytes()).build()?,
             budgets,
             proxy,
-            enlistment,
+            registration,
         })
     }
 }

@@ -3,8 +3,8 @@
 use clap::Args;
 
 use super::flags::{DnsServer, List};
-use crate::api::discovery;
-use crate::core::discovery::srv::{Peer, Service};
+use crate::api::bootstrap;
+use crate::core::bootstrap::srv::{Peer, Service};
 
 #[derive(Args)]
 pub struct SrvFlags {
@@ -40,7 +40,7 @@ impl SrvFlags {
         let servers: Vec<_> =
             self.discovery_dns_server.iter().flat_map(|list| list.iter()).map(|server| server.0).collect();
         let records =
-            discovery::endpoints(&Service { domain, suffix, trusts_public_cas }, &servers, allows_plain).await;
+            bootstrap::endpoints(&Service { domain, suffix, trusts_public_cas }, &servers, allows_plain).await;
         records.map(Some).map_err(|problem| format!("--discovery-srv: {problem}"))
     }
 }

@@ -39,7 +39,7 @@ pub enum ApiError {
     /// A write that ends this way may or may not have taken effect.
     #[error("etcdserver: request timed out")]
     Timeout,
-    /// So may one that ends this way.
+    /// A write that was under way may or may not have taken effect.
     #[error("etcdserver: server stopped")]
     Stopped,
     #[error("etcdserver: corrupt cluster")]

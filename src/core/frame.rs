@@ -37,7 +37,7 @@ fn vote_in(request: &request::Kind) -> Option<Vote> {
         request::Kind::ReadIndex(_)
         | request::Kind::TermCheck(_)
         | request::Kind::MemberChange(_)
-        | request::Kind::Question(_) => None,
+        | request::Kind::PeerQuery(_) => None,
     }
 }
 
@@ -76,7 +76,7 @@ fn request_is_well_formed(request: &request::Kind) -> bool {
         request::Kind::SnapshotChunk(chunk) => leads(chunk.vote).is_some(),
         request::Kind::SnapshotInstall(install) => leads(install.vote).is_some(),
         request::Kind::MemberChange(change) => change.base.is_some() && change.change.is_some(),
-        request::Kind::ReadIndex(_) | request::Kind::TermCheck(_) | request::Kind::Question(_) => true,
+        request::Kind::ReadIndex(_) | request::Kind::TermCheck(_) | request::Kind::PeerQuery(_) => true,
     }
 }
 

@@ -3,7 +3,7 @@
 use prost::Message;
 
 use super::damage::{Damage, Problem};
-use super::proto::raft::{LogId, MemberRecord, Seat};
+use super::proto::raft::{LogId, MemberEntry, MemberRecord};
 use super::versions::format_for;
 use super::{FORMAT_VERSION, checksum, membership, u32_at};
 
@@ -21,8 +21,8 @@ impl MemberRecord {
         format_for(self.cluster_version)
     }
 
-    pub fn seat(&self) -> Option<&Seat> {
-        self.membership.as_ref()?.seat(self.member_id)
+    pub fn member_entry(&self) -> Option<&MemberEntry> {
+        self.membership.as_ref()?.member_entry(self.member_id)
     }
 
     /// Zero, unless its cluster began with a restore and it has applied an entry since.

@@ -105,7 +105,7 @@ macro_rules! each_method {
             unary WAIT "/quorate.v1.Services/Wait" wait_for_service(WaitRequest) -> WaitResponse;
             unary HOSTS "/quorate.v1.Services/Hosts" list_hosts(HostsRequest) -> HostsResponse;
             replies LOGS "/quorate.v1.Services/Logs" service_logs(LogsRequest) -> LogsResponse;
-            duplex ATTEND "/quorate.v1.Services/Attend" attend(LogPiece) -> LogOrder;
+            duplex AGENT_STREAM "/quorate.v1.Services/Attend" serve_agent(LogPiece) -> LogOrder;
         }
     };
 }

@@ -1,13 +1,13 @@
 //! Values in, values out. Nothing here touches a socket, a file, a clock or a thread.
 
 pub mod backup;
+pub mod bootstrap;
 pub mod budgets;
 pub mod chance;
 pub mod comparison;
 pub mod damage;
 pub mod detector;
 pub mod diagnosis;
-pub mod discovery;
 pub mod dns;
 pub mod election;
 pub mod error;

@@ -2,7 +2,7 @@
 //!
 //! A frame counts if it is proven under the sender's key. That key is recorded once, beside the sender's folder id, and
 //! comes from the log, from an invitation, from a path of vouchers, or from whoever answers a challenge at the URL of
-//! the sender's seat.
+//! the sender's entry in the membership.
 //!
 //! Protocol 1 has no proof. While the cluster is at that version, a frame also counts if it shows a folder id that only
 //! members have been told.
@@ -168,7 +168,7 @@ impl<R: Runtime, M: StateMachine> Engine<R, M> {
     /// anyone who says that it is wiped, but only while a lie costs no data, and its founders have not all agreed.
     fn is_shown_to_be_wiped(&self, hello: &Hello) -> bool {
         let (shared, record) = (&self.shared, self.shared.storage.identity.record().clone());
-        let is_alone = record.membership.is_some_and(|membership| membership.seats.len() == 1);
+        let is_alone = record.membership.is_some_and(|membership| membership.member_entries.len() == 1);
         hello.peer_folders.get(&shared.id).is_some_and(|&folder_id| folder_id != record.folder_id)
             && shared.holds_no_data()
             && (is_alone || self.cluster_version() < PROOFS_SINCE)

@@ -2,12 +2,12 @@
 
 use std::time::Duration;
 
-use super::Door;
+use super::JoinListener;
 use crate::core::budgets::Budgets;
 use crate::core::membership::InitialCluster;
 use crate::core::membership::changes::Rules;
 use crate::core::proposals;
-use crate::core::proto::raft::{Membership, Seat};
+use crate::core::proto::raft::{MemberEntry, Membership};
 use crate::core::registry::DEFAULT_DATACENTER;
 use crate::core::versions::PROTOCOL;
 
@@ -55,15 +55,15 @@ pub enum Bootstrap {
     Join {
         /// Peer URLs of the other members. If there are any, that cluster has to have one of them.
         others: Vec<String>,
-        door: Door,
+        join_listener: JoinListener,
     },
     /// With the reason.
     Impossible(String),
 }
 
 impl Bootstrap {
-    pub fn found(cluster: &InitialCluster, seat: Seat) -> Self {
-        Self::Found(Founding { cluster_id: cluster.cluster_id(), seat, membership: cluster.membership() })
+    pub fn found(cluster: &InitialCluster, member_entry: MemberEntry) -> Self {
+        Self::Found(Founding { cluster_id: cluster.cluster_id(), member_entry, membership: cluster.membership() })
     }
 }
 
@@ -71,7 +71,7 @@ impl Bootstrap {
 #[derive(Clone, Debug)]
 pub struct Founding {
     pub cluster_id: u64,
-    pub seat: Seat,
+    pub member_entry: MemberEntry,
     pub membership: Membership,
 }
 
@@ -107,8 +107,8 @@ impl Timing {
         self.election * 3 / 2
     }
 
-    /// So does one whose disk has hung for this long. It could be needed for a quorum while its heartbeats keep
-    /// the others from electing anyone.
+    /// A leader whose disk has hung for this long steps down. It could be needed for a quorum while its heartbeats
+    /// keep the others from electing anyone.
     pub fn disk_stalled(&self) -> Duration {
         4 * self.election
     }

@@ -55,7 +55,12 @@ impl<R: Runtime, M: StateMachine> Engine<R, M> {
 
     /// Without this, the longer of two histories could win an election, and a quorum would give up theirs.
     fn compare_logs(&self, peer: MemberId, progress: &Progress) -> Result<(), Fault> {
-        let voters = Vec::from_iter(self.recorded_seats().iter().filter(|seat| !seat.learner).map(|seat| seat.id));
+        let voters = Vec::from_iter(
+            self.recorded_member_entries()
+                .iter()
+                .filter(|member_entry| !member_entry.learner)
+                .map(|member_entry| member_entry.id),
+        );
         let differs = progress
             .applied
             .is_some_and(|theirs| self.shared.storage.wal.log().contradicts(theirs, progress.applied_checksum));

@@ -10,7 +10,7 @@ use bytes::Bytes;
 use futures_util::future::BoxFuture;
 use tokio::io::{AsyncRead, AsyncWrite};
 
-use crate::core::proto::raft::{Entry, Seat};
+use crate::core::proto::raft::{Entry, MemberEntry};
 use crate::core::{LogIndex, Term};
 
 /// Tasks, time and randomness. A marker type: openraft reaches its runtime without a value to hold.
@@ -137,7 +137,7 @@ pub enum Lane {
 /// It may lose, repeat and reorder them.
 pub trait Transport: Send + Sync {
     /// Never waits. Returns false if the frame is known not to have left.
-    fn send(&self, to: &Seat, lane: Lane, frame: Bytes) -> bool;
+    fn send(&self, to: &MemberEntry, lane: Lane, frame: Bytes) -> bool;
 }
 
 /// Bytes in both directions, as on a TCP connection.

@@ -9,30 +9,33 @@ use super::machine::StateMachine;
 use super::{Engine, Rejected};
 use crate::core::MemberId;
 use crate::core::proto::peer::{Frame, Hello, Introduction, frame::Body};
-use crate::core::proto::raft::{MemberRecord, Seat};
+use crate::core::proto::raft::{MemberEntry, MemberRecord};
 use crate::core::restore;
 
 /// The answers to all founders share one stream, so that strangers cannot have many opened.
 const ANY_FOUNDER: MemberId = 0;
 
-fn seats(record: &MemberRecord) -> impl Iterator<Item = &Seat> {
-    record.membership.iter().flat_map(|membership| &membership.seats)
+fn member_entries(record: &MemberRecord) -> impl Iterator<Item = &MemberEntry> {
+    record.membership.iter().flat_map(|membership| &membership.member_entries)
 }
 
 /// Those added later are learners until they have been met.
-fn unmet_founders(record: &MemberRecord) -> impl Iterator<Item = &Seat> {
-    let is_unmet = |seat: &&Seat| seat.id != record.member_id && !record.peer_folders.contains_key(&seat.id);
-    seats(record).filter(|seat| record.is_founder && !seat.learner).filter(is_unmet)
+fn unmet_founders(record: &MemberRecord) -> impl Iterator<Item = &MemberEntry> {
+    let is_unmet = |member_entry: &&MemberEntry| {
+        member_entry.id != record.member_id && !record.peer_folders.contains_key(&member_entry.id)
+    };
+    member_entries(record).filter(|member_entry| record.is_founder && !member_entry.learner).filter(is_unmet)
 }
 
-fn is_at(seat: &Seat, urls: &[String]) -> bool {
-    seat.peer_urls.iter().any(|url| urls.contains(url))
+fn is_at(member_entry: &MemberEntry, urls: &[String]) -> bool {
+    member_entry.peer_urls.iter().any(|url| urls.contains(url))
 }
 
 impl<R: Runtime, M: StateMachine> Engine<R, M> {
     pub(super) fn is_founding_with(&self, peer: MemberId) -> bool {
         let record = self.shared.storage.identity.record();
-        self.config().protocol >= restore::VERSION && unmet_founders(&record).any(|seat| seat.id == peer)
+        self.config().protocol >= restore::VERSION
+            && unmet_founders(&record).any(|member_entry| member_entry.id == peer)
     }
 
     pub(super) fn has_older_data(&self) -> bool {
@@ -45,7 +48,8 @@ impl<R: Runtime, M: StateMachine> Engine<R, M> {
         let (shared, timing) = (&self.shared, self.config().timing);
         let is_waiting = || {
             let record = shared.storage.identity.record().clone();
-            record.vote.is_none() && unmet_founders(&record).any(|seat| !shared.peers.is_cut_off(seat.id))
+            record.vote.is_none()
+                && unmet_founders(&record).any(|member_entry| !shared.peers.is_cut_off(member_entry.id))
         };
         let deadline = R::now() + timing.leaderless();
         while is_waiting() && R::now() < deadline {
@@ -76,10 +80,11 @@ impl<R: Runtime, M: StateMachine> Engine<R, M> {
             self.shared.fail(Fault::Displaced(frame.cluster_id));
             return mismatch;
         }
-        let had_other_folder = |seat: &Seat| {
-            is_at(seat, &hello.peer_urls) && record.peer_folders.get(&seat.id).is_some_and(|&id| id != frame.folder_id)
+        let had_other_folder = |member_entry: &MemberEntry| {
+            is_at(member_entry, &hello.peer_urls)
+                && record.peer_folders.get(&member_entry.id).is_some_and(|&id| id != frame.folder_id)
         };
-        if !hello.is_founding || !(self.has_older_data() || seats(&record).any(had_other_folder)) {
+        if !hello.is_founding || !(self.has_older_data() || member_entries(&record).any(had_other_folder)) {
             return mismatch;
         }
         // It goes under the id by which the founder knows this address, and shows nothing of this cluster but its id.
@@ -90,7 +95,7 @@ impl<R: Runtime, M: StateMachine> Engine<R, M> {
             introduction: Some(Introduction { echo, ..Introduction::default() }),
             ..peers.frame(frame.from, 0, Body::Hello(Hello { has_older_data: true, ..Hello::default() }))
         };
-        let founder = Seat { id: ANY_FOUNDER, peer_urls: hello.peer_urls.clone(), ..Seat::default() };
+        let founder = MemberEntry { id: ANY_FOUNDER, peer_urls: hello.peer_urls.clone(), ..MemberEntry::default() };
         peers.deliver(&founder, Lane::Control, &answer, None);
         // The stream stays open, or the founder would take this member for one that is down.
         Rejected::Stranger(frame.from)
@@ -98,13 +103,14 @@ impl<R: Runtime, M: StateMachine> Engine<R, M> {
 
     /// Whether the greeting of another cluster shows that this member founded its own in that one's place.
     fn is_displaced(&self, record: &MemberRecord, frame: &Frame, hello: &Hello) -> bool {
-        let is_named = unmet_founders(record).any(|seat| seat.id == frame.from || is_at(seat, &hello.peer_urls));
+        let is_named = unmet_founders(record)
+            .any(|member_entry| member_entry.id == frame.from || is_at(member_entry, &hello.peer_urls));
         if is_named && hello.has_older_data && self.answers_challenge(frame) {
             return true;
         }
         // Anyone could have sent any other greeting, so it counts only while a lie costs no data.
         let had_other_folder = hello.peer_folders.get(&frame.to).is_some_and(|&folder| folder != record.folder_id);
-        let is_for_this_seat = is_named || frame.to == record.member_id || seats(record).count() == 1;
-        record.is_founder && had_other_folder && is_for_this_seat && self.shared.holds_no_data()
+        let is_for_this_member_entry = is_named || frame.to == record.member_id || member_entries(record).count() == 1;
+        record.is_founder && had_other_folder && is_for_this_member_entry && self.shared.holds_no_data()
     }
 }

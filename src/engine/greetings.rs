@@ -9,7 +9,7 @@ use crate::core::peer_keys::PairKey;
 use crate::core::proto::peer::frame::Body;
 use crate::core::proto::peer::refusal::Reason;
 use crate::core::proto::peer::{Done, Frame, Hello, Introduction};
-use crate::core::proto::raft::{PublicKey, Seat};
+use crate::core::proto::raft::{MemberEntry, PublicKey};
 use crate::core::versions::PROOFS_SINCE;
 
 impl<R: Runtime, M: StateMachine> Engine<R, M> {
@@ -28,7 +28,7 @@ impl<R: Runtime, M: StateMachine> Engine<R, M> {
     /// not lead a member that has missed its joining.
     pub(super) fn awaits_voucher(&self) -> bool {
         let record = self.shared.storage.identity.record();
-        let is_learner = record.seat().is_some_and(|seat| seat.learner);
+        let is_learner = record.member_entry().is_some_and(|member_entry| member_entry.learner);
         self.shared.knows_keys() && record.cluster_version >= PROOFS_SINCE && is_learner && record.vouchers.is_empty()
     }
 
@@ -68,7 +68,7 @@ impl<R: Runtime, M: StateMachine> Engine<R, M> {
     ) {
         let (peers, hello) =
             (&self.shared.peers, Hello { is_founding: self.is_founding_with(peer), ..self.hello(peer, newly_met) });
-        let Some(seat) = peers.seat(peer) else { return };
+        let Some(member_entry) = peers.member_entry(peer) else { return };
         let mut frame = peers.frame(peer, 0, Body::Hello(hello.clone()));
         if self.shared.knows_keys() {
             let (keyring, record) = (&peers.keyring, self.shared.storage.identity.record().clone());
@@ -87,30 +87,32 @@ impl<R: Runtime, M: StateMachine> Engine<R, M> {
             complete(&mut introduction);
             frame.introduction = Some(introduction);
         }
-        peers.deliver(&seat, Lane::Control, &frame, pair_key);
+        peers.deliver(&member_entry, Lane::Control, &frame, pair_key);
     }
 
     /// Tells the sender of `frame` that it has no place here, at the URLs that it is known by. A refusal gets none.
     pub(super) fn refuse(&self, frame: &Frame, reason: Reason) {
         let peers = &self.shared.peers;
-        if let Some(seat) = peers.seat(frame.from).filter(|_| !matches!(frame.body, Some(Body::Refusal(_)))) {
-            self.send_refusal(frame, &seat, peers.frame(frame.from, 0, reason.into()));
+        if let Some(member_entry) =
+            peers.member_entry(frame.from).filter(|_| !matches!(frame.body, Some(Body::Refusal(_))))
+        {
+            self.send_refusal(frame, &member_entry, peers.frame(frame.from, 0, reason.into()));
         }
     }
 
-    /// A removed member has neither a seat nor a key here, so it is answered wherever it says that it is. Anyone can
+    /// A removed member has neither a URL nor a key here, so it is answered wherever it says that it is. Anyone can
     /// say so, and is told no folder id but the one that it has named itself.
     pub(super) fn dismiss(&self, frame: &Frame, hello: &Hello) {
-        let seat = Seat { id: frame.from, peer_urls: hello.peer_urls.clone(), ..Seat::default() };
+        let member_entry = MemberEntry { id: frame.from, peer_urls: hello.peer_urls.clone(), ..MemberEntry::default() };
         let mut refusal = self.shared.peers.frame(frame.from, 0, Reason::Removed(Done {}).into());
         if self.shared.knows_keys() {
             refusal.folder_id = hello.peer_folders.get(&self.id()).copied().unwrap_or_default();
         }
-        self.send_refusal(frame, &seat, refusal);
+        self.send_refusal(frame, &member_entry, refusal);
     }
 
     /// It is proven for the key that `refused` claims, so a forged frame brings nothing that the true member believes.
-    fn send_refusal(&self, refused: &Frame, seat: &Seat, mut refusal: Frame) {
+    fn send_refusal(&self, refused: &Frame, member_entry: &MemberEntry, mut refusal: Frame) {
         let (peers, secret) = (&self.shared.peers, &self.shared.peers.keyring.secret);
         let mut pair_key = None;
         if let Some((asked, key)) = refused.introduction.as_ref().zip(self.claimed_key(refused)) {
@@ -118,7 +120,7 @@ impl<R: Runtime, M: StateMachine> Engine<R, M> {
             refusal.introduction = Some(Introduction { key: own, echo, ..Introduction::default() });
             pair_key = secret.pair_with(key);
         }
-        peers.deliver(seat, Lane::Control, &refusal, pair_key);
+        peers.deliver(member_entry, Lane::Control, &refusal, pair_key);
     }
 
     pub(super) fn claimed_key(&self, frame: &Frame) -> Option<PublicKey> {

@@ -144,7 +144,7 @@ impl<R: Runtime, M: StateMachine> Engine<R, M> {
             }
             request::Kind::TermCheck(_) => Some(reply::Kind::Term(self.voted_term())),
             request::Kind::MemberChange(change) => Box::pin(self.answer_member_change(change)).await,
-            request::Kind::Question(question) => Box::pin(self.shared.questions.answer(question)).await,
+            request::Kind::PeerQuery(peer_query) => Box::pin(self.shared.peer_queries.answer(peer_query)).await,
             request::Kind::SnapshotChunk(chunk) => Box::pin(self.receive_chunk(chunk)).await,
             request::Kind::SnapshotInstall(install) => Box::pin(self.install_received(install)).await,
         }

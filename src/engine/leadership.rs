@@ -11,8 +11,8 @@ use super::env::{Event, Runtime};
 use super::fault::Fault;
 use super::machine::StateMachine;
 use super::peers::either;
+use super::reply_sender::time_out;
 use super::task::within;
-use super::waiter::time_out;
 use crate::core::proto::peer::Hello;
 use crate::core::proto::raft::{LogId, MemberRecord, Membership, Repair, Vote};
 use crate::core::{LogIndex, MemberId, Term};
@@ -39,9 +39,12 @@ impl<R: Runtime, M: StateMachine> Engine<R, M> {
     fn locate(&self, latest: Membership, index: LogIndex) {
         let record = self.shared.storage.identity.record().clone();
         // A member that replays an old log passes through memberships that it knows to be over.
-        for seat in latest.seats.into_iter().filter(|_| index >= record.membership_index) {
-            let applied = record.membership.as_ref().and_then(|applied| applied.seat(seat.id));
-            self.shared.peers.locate(seat.id, either(&seat.peer_urls, applied.map_or(&[], |seat| &seat.peer_urls)));
+        for member_entry in latest.member_entries.into_iter().filter(|_| index >= record.membership_index) {
+            let applied = record.membership.as_ref().and_then(|applied| applied.member_entry(member_entry.id));
+            self.shared.peers.locate(
+                member_entry.id,
+                either(&member_entry.peer_urls, applied.map_or(&[], |member_entry| &member_entry.peer_urls)),
+            );
         }
     }
 

@@ -79,7 +79,7 @@ impl<R: Runtime, M: StateMachine> Engine<R, M> {
 
     async fn make(&self, base: LogId, change: &Change) -> Option<Result<(), Denial>> {
         let applied = self.applied();
-        if matches!(change, Change::Add(seat) if applied.removed.contains(&seat.id)) {
+        if matches!(change, Change::Add(member_entry) if applied.removed.contains(&member_entry.id)) {
             return None;
         }
         let current =
@@ -89,7 +89,7 @@ impl<R: Runtime, M: StateMachine> Engine<R, M> {
             Ok(new) => new,
             Err(denial) => return Some(Err(denial)),
         };
-        if new.seat(self.id()).is_none() {
+        if new.member_entry(self.id()).is_none() {
             // Its successor removes it, so the cluster is never led by a stranger or left waiting for an election.
             self.hand_over().await;
             return Some(Err(Denial::Busy));
@@ -114,8 +114,9 @@ impl<R: Runtime, M: StateMachine> Engine<R, M> {
         let appended = match change {
             // openraft moves a member only this way. With the voters as they were, it too is a single entry.
             Change::Update(moved) => {
-                let seats = new.seat(moved.id).map(|seat| (seat.id, seat.clone().into()));
-                let moves = ChangeMembers::SetNodes(BTreeMap::from_iter(seats));
+                let member_entries =
+                    new.member_entry(moved.id).map(|member_entry| (member_entry.id, member_entry.clone().into()));
+                let moves = ChangeMembers::SetNodes(BTreeMap::from_iter(member_entries));
                 self.raft.change_membership_if(moves, true, unchanged).await
             }
             _ => self.raft.append_membership(new.into(), EntryPayload::Blank, unchanged).await,
@@ -142,9 +143,10 @@ impl<R: Runtime, M: StateMachine> Engine<R, M> {
         loop {
             shared.status.wait_until(|status| status.leader == Some(shared.id)).await;
             let applied = self.applied();
-            let seats = applied.membership.into_iter().flat_map(|membership| membership.seats);
-            for seat in seats.filter(|seat| seat.learner && seat.to_promote) {
-                let promotion = MemberChange { base: applied.membership_id, change: Some(Change::Promote(seat.id)) };
+            let member_entries = applied.membership.into_iter().flat_map(|membership| membership.member_entries);
+            for member_entry in member_entries.filter(|member_entry| member_entry.learner && member_entry.to_promote) {
+                let promotion =
+                    MemberChange { base: applied.membership_id, change: Some(Change::Promote(member_entry.id)) };
                 self.answer_member_change(promotion).await;
             }
             R::sleep(2 * shared.config.timing.heartbeat).await;

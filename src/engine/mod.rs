@@ -4,27 +4,28 @@ mod admission;
 mod campaign;
 pub mod config;
 mod divergence;
-mod door;
 pub mod embedded;
 pub mod env;
 mod failover;
 pub mod fault;
 mod founding;
 mod greetings;
-mod guarded;
 mod inbound;
+mod join_listener;
 mod keyring;
 mod leadership;
 pub mod machine;
+mod machine_lock;
 mod members;
 pub mod meters;
 mod older_copy;
+mod peer_queries;
 mod peers;
 mod proposing;
-mod questions;
 mod raft;
 mod reading;
 mod replica;
+mod reply_sender;
 mod restored;
 mod shared;
 pub mod signal;
@@ -33,7 +34,6 @@ mod storage;
 pub mod task;
 mod transfer;
 mod upkeep;
-mod waiter;
 
 use std::ops::Deref;
 use std::sync::Arc;
@@ -46,23 +46,23 @@ use tokio::sync::mpsc;
 use tracing::error;
 
 use self::config::Config;
-pub use self::door::Door;
 use self::env::{Disk, Runtime, Transport};
 use self::fault::Fault;
 pub use self::inbound::Rejected;
 use self::inbound::{Inbound, REQUESTS_MAX};
+pub use self::join_listener::JoinListener;
 use self::machine::StateMachine;
 use self::raft::{Applier, LogStore, Network, Raft};
 use self::shared::Shared;
 use self::signal::Signal;
-use self::space::Room;
+use self::space::FreeSpace;
 pub use self::storage::check_standing;
 use self::storage::{ReservingDisk, Storage, mark_for_repair, open_secret_key};
 use self::task::{Halt, unless, within};
 use self::transfer::Incoming;
 use crate::core::damage::Damage;
 use crate::core::log::Slot;
-use crate::core::proto::raft::{Batch, LogId, Repair, RepairCause, Seat, SnapshotMeta, entry::Payload};
+use crate::core::proto::raft::{Batch, LogId, MemberEntry, Repair, RepairCause, SnapshotMeta, entry::Payload};
 use crate::core::snapshot::SnapshotFile;
 use crate::core::{LogIndex, MemberId, Term};
 
@@ -98,7 +98,7 @@ pub struct Engine<R: Runtime, M: StateMachine> {
     raft: Raft<R, M>,
     inbox: mpsc::Sender<Inbound>,
     incoming: Arc<tokio::sync::Mutex<Incoming>>,
-    room: Arc<Room>,
+    room: Arc<FreeSpace>,
 }
 
 impl<R: Runtime, M: StateMachine> Clone for Engine<R, M> {
@@ -123,7 +123,7 @@ impl<R: Runtime, M: StateMachine> Engine<R, M> {
         machine: M,
     ) -> Result<Self, Fault> {
         let halt = Halt::default();
-        let room = Arc::new(Room::new(ReservingDisk::new(disk)));
+        let room = Arc::new(FreeSpace::new(ReservingDisk::new(disk)));
         let disk = Arc::new(room.disk.clone());
         let (storage, loaded) = Storage::open::<R, M>(disk, &config, &halt).await?;
         let secret = open_secret_key::<R>(&storage).await.inspect_err(|fault| halt.request(Err(fault.clone())))?;
@@ -281,8 +281,8 @@ impl<R: Runtime, M: StateMachine> Engine<R, M> {
     }
 
     /// The last members that it has ever applied. Until it is ready, that can be later than [`applied`](Self::applied).
-    pub fn recorded_seats(&self) -> Vec<Seat> {
-        self.shared.storage.identity.record().membership.clone().unwrap_or_default().seats
+    pub fn recorded_member_entries(&self) -> Vec<MemberEntry> {
+        self.shared.storage.identity.record().membership.clone().unwrap_or_default().member_entries
     }
 
     /// Resolves once the local state may be shown to clients.

@@ -19,7 +19,7 @@ use crate::core::MemberId;
 use crate::core::membership::changes::MEMBERS_MAX;
 use crate::core::peer_keys::{PROOF_FIELD_BYTES, PairKey};
 use crate::core::proto::peer::{Frame, Reply, Request, frame::Body, reply, request};
-use crate::core::proto::raft::{FolderState, MemberRecord, Repair, Seat};
+use crate::core::proto::raft::{FolderState, MemberEntry, MemberRecord, Repair};
 use crate::core::versions::{PROOFS_SINCE, PROTOCOL_MIN};
 
 const EAGER_HEARTBEATS: u8 = 10;
@@ -37,7 +37,7 @@ struct Calls {
 #[derive(Default)]
 struct Contact {
     /// With the URLs of both lists. While a move is under way either side may be wrong, so all are tried.
-    seat: Seat,
+    member_entry: MemberEntry,
     logged_urls: Vec<String>,
     claimed_urls: Vec<String>,
     /// Nothing since its link was lost.
@@ -93,8 +93,8 @@ impl Peers {
             contacts: RwLock::default(),
             calls: Arc::new(Mutex::new(Calls { last_id: random >> 1, open: BTreeMap::new() })),
         };
-        let seats = record.membership.iter().flat_map(|membership| &membership.seats);
-        seats.for_each(|seat| peers.locate(seat.id, seat.peer_urls.clone()));
+        let member_entries = record.membership.iter().flat_map(|membership| &membership.member_entries);
+        member_entries.for_each(|member_entry| peers.locate(member_entry.id, member_entry.peer_urls.clone()));
         peers
     }
 
@@ -118,7 +118,11 @@ impl Peers {
         let mut contacts = self.contacts.write();
         let contact = contacts.entry(id).or_default();
         change(contact);
-        contact.seat = Seat { id, peer_urls: either(&contact.logged_urls, &contact.claimed_urls), ..Seat::default() };
+        contact.member_entry = MemberEntry {
+            id,
+            peer_urls: either(&contact.logged_urls, &contact.claimed_urls),
+            ..MemberEntry::default()
+        };
     }
 
     pub fn own_urls(&self) -> Vec<String> {
@@ -139,8 +143,8 @@ impl Peers {
     }
 
     /// With all the URLs that it is known by.
-    pub fn seat(&self, id: MemberId) -> Option<Seat> {
-        self.contacts.read().get(&id).map(|contact| contact.seat.clone())
+    pub fn member_entry(&self, id: MemberId) -> Option<MemberEntry> {
+        self.contacts.read().get(&id).map(|contact| contact.member_entry.clone())
     }
 
     pub fn knows(&self, id: MemberId) -> bool {
@@ -172,7 +176,7 @@ impl Peers {
     }
 
     fn those(&self, test: impl Fn(&Contact) -> bool) -> Vec<MemberId> {
-        self.contacts.read().values().filter(|contact| test(contact)).map(|contact| contact.seat.id).collect()
+        self.contacts.read().values().filter(|contact| test(contact)).map(|contact| contact.member_entry.id).collect()
     }
 
     pub fn is_eager(&self, id: MemberId) -> bool {
@@ -195,7 +199,7 @@ impl Peers {
     /// Returns false if the frame is known not to have left.
     pub fn send(&self, to: MemberId, lane: Lane, call: u64, body: Body) -> bool {
         let (frame, pair_key) = (self.frame(to, call, body), self.keyring.pair_key(to));
-        self.contacts.read().get(&to).is_some_and(|contact| self.deliver(&contact.seat, lane, &frame, pair_key))
+        self.contacts.read().get(&to).is_some_and(|contact| self.deliver(&contact.member_entry, lane, &frame, pair_key))
     }
 
     pub fn frame(&self, to: MemberId, call: u64, body: Body) -> Frame {
@@ -205,13 +209,13 @@ impl Peers {
         Frame { to, call, first_term, known_state, body: Some(body), repairing, eager, ..self.letterhead.clone() }
     }
 
-    pub fn deliver(&self, seat: &Seat, lane: Lane, frame: &Frame, pair_key: Option<PairKey>) -> bool {
+    pub fn deliver(&self, member_entry: &MemberEntry, lane: Lane, frame: &Frame, pair_key: Option<PairKey>) -> bool {
         let mut encoded = Vec::with_capacity(frame.encoded_len() + PROOF_FIELD_BYTES);
         frame.encode_raw(&mut encoded);
         pair_key.iter().filter(|_| frame.protocol >= PROOFS_SINCE).for_each(|key| key.append_proof(&mut encoded));
         let bytes = encoded.len();
-        let left = self.transport.send(seat, lane, encoded.into());
-        self.traffic.note_sent(seat.id, bytes, left);
+        let left = self.transport.send(member_entry, lane, encoded.into());
+        self.traffic.note_sent(member_entry.id, bytes, left);
         left
     }
 

@@ -8,8 +8,8 @@ use super::env::{Event, Lane, Runtime};
 use super::fault::Fault;
 use super::machine::StateMachine;
 use super::raft::types::{EncodedBatch, LeaderTerm, OnComplete};
+use super::reply_sender::{ReplySender, answer_all};
 use super::task::within;
-use super::waiter::{Waiter, answer_all};
 use super::{Engine, Unavailable};
 use crate::core::Term;
 use crate::core::proposals::Priority;
@@ -24,16 +24,16 @@ impl<R: Runtime, M: StateMachine> Engine<R, M> {
         priority: Priority,
         command: Bytes,
     ) -> impl Future<Output = Result<M::Outcome, Unavailable>> + use<R, M> {
-        let (waiter, outcome) = Waiter::new::<R>();
+        let (reply_sender, outcome) = ReplySender::new::<R>();
         let deadline = R::now() + self.shared.config.timing.request();
         let queued = self.shared.proposals.lock().as_mut().map(|proposals| {
             proposals
-                .push(priority, command, waiter, deadline)
+                .push(priority, command, reply_sender, deadline)
                 .map(|first| first && proposals.has_room_in_flight(priority))
         });
         match queued {
             Some(Ok(true)) => self.shared.wake_soon(|shared| &shared.proposals_due),
-            Some(Err(waiter)) => answer_all([(waiter, Err(Unavailable::Overloaded))]),
+            Some(Err(reply_sender)) => answer_all([(reply_sender, Err(Unavailable::Overloaded))]),
             _ => {}
         }
         let pending = self.shared.meters.begin_proposal();

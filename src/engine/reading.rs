@@ -12,8 +12,8 @@ use futures_util::{FutureExt, StreamExt};
 use super::env::{Lane, Runtime};
 use super::fault::Fault;
 use super::machine::StateMachine;
+use super::reply_sender::ReplySender;
 use super::task::{unless, within};
-use super::waiter::Waiter;
 use super::{Engine, Unavailable};
 use crate::core::proto::peer::{ReadIndex, TermCheck, reply, request};
 use crate::core::reads::Reads;
@@ -22,9 +22,9 @@ use crate::core::{LogIndex, MemberId, Term};
 impl<R: Runtime, M: StateMachine> Engine<R, M> {
     /// Once this resolves, the local state holds every write acknowledged anywhere before the call.
     pub async fn linearize(&self) -> Result<(), Unavailable> {
-        let (waiter, confirmed) = Waiter::new::<R>();
+        let (reply_sender, confirmed) = ReplySender::new::<R>();
         let deadline = R::now() + self.shared.config.timing.request();
-        match self.shared.reads.lock().as_mut().map(|reads| reads.push(waiter, deadline).ok()) {
+        match self.shared.reads.lock().as_mut().map(|reads| reads.push(reply_sender, deadline).ok()) {
             Some(None) => return Err(Unavailable::Overloaded),
             Some(Some(true)) => self.shared.wake_soon(|shared| &shared.reads_due),
             _ => {}

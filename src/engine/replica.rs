@@ -5,12 +5,12 @@ use prost::Message;
 use super::env::{Event, Lane, Runtime};
 use super::fault::Fault;
 use super::machine::StateMachine;
+use super::reply_sender::{answer_all, time_out};
 use super::shared::Shared;
 use super::storage::check_standing;
-use super::waiter::{answer_all, time_out};
 use crate::core::Term;
 use crate::core::proto::peer::{Done, refusal::Reason};
-use crate::core::proto::raft::{Batch, Entry, LogId, Profile, Seat, SnapshotMeta, entry::Payload};
+use crate::core::proto::raft::{Batch, Entry, LogId, MemberEntry, Profile, SnapshotMeta, entry::Payload};
 
 const QUICK_ENTRIES_MAX: usize = 4;
 const QUICK_BATCH_BYTES_MAX: usize = 4 << 10;
@@ -33,9 +33,9 @@ impl Progress {
         if let Some(Payload::Membership(membership)) = &entry.payload {
             let before = self.meta.membership.replace(membership.clone()).unwrap_or_default();
             self.meta.membership_id = Some(entry.id());
-            self.meta.removed.extend(before.seats.iter().map(|seat| seat.id));
-            self.meta.removed.retain(|&id| membership.seat(id).is_none());
-            self.meta.profiles.retain(|profile| membership.seat(profile.id).is_some());
+            self.meta.removed.extend(before.member_entries.iter().map(|member_entry| member_entry.id));
+            self.meta.removed.retain(|&id| membership.member_entry(id).is_none());
+            self.meta.profiles.retain(|profile| membership.member_entry(profile.id).is_some());
         }
         if let Some(profile) = profile {
             self.starts += 1;
@@ -53,7 +53,7 @@ impl Progress {
     }
 
     fn publish(&mut self, profile: Profile) {
-        if self.meta.membership.as_ref().is_some_and(|membership| membership.seat(profile.id).is_some()) {
+        if self.meta.membership.as_ref().is_some_and(|membership| membership.member_entry(profile.id).is_some()) {
             self.meta.profiles.retain(|known| known.id != profile.id);
             self.meta.profiles.push(profile);
         }
@@ -87,11 +87,11 @@ impl<R: Runtime, M: StateMachine> Shared<R, M> {
             _ => Batch::default(),
         };
         let concerns_members = batch.profile.is_some() || matches!(entry.payload, Some(Payload::Membership(_)));
-        let (own, waiters) = self.proposals.lock().as_mut().map_or_else(Default::default, |proposals| {
+        let (own, reply_senders) = self.proposals.lock().as_mut().map_or_else(Default::default, |proposals| {
             (batch.session == proposals.session(), proposals.handle_applied(&batch))
         });
-        let (commands, answered) = (batch.commands.len(), !waiters.is_empty());
-        let mut outcomes = Vec::with_capacity(waiters.len());
+        let (commands, answered) = (batch.commands.len(), !reply_senders.is_empty());
+        let mut outcomes = Vec::with_capacity(reply_senders.len());
         self.disclose(entry.index);
         self.storage.wal.note_committed(entry.id());
         let skip = self.progress.lock().meta.skip_is_due().then(|| M::skip_command(entry.term)).flatten();
@@ -112,7 +112,7 @@ impl<R: Runtime, M: StateMachine> Shared<R, M> {
         if term_before != Some(entry.term) {
             self.enter_term(entry.id());
         }
-        answer_all(waiters.into_iter().zip(outcomes.into_iter().map(Ok)));
+        answer_all(reply_senders.into_iter().zip(outcomes.into_iter().map(Ok)));
         self.release_reads(entry.index);
         Ok(concerns_members)
     }
@@ -170,13 +170,14 @@ impl<R: Runtime, M: StateMachine> Shared<R, M> {
             self.peers.send(id, Lane::Control, 0, Reason::Removed(Done {}).into());
             self.peers.forget(id);
         }
-        self.status.update(|status| status.plain_learner = record.seat().is_some_and(Seat::is_plain_learner));
+        self.status
+            .update(|status| status.plain_learner = record.member_entry().is_some_and(MemberEntry::is_plain_learner));
         check_standing(&record)
     }
 
     pub fn release_reads(&self, applied: u64) {
         let released = self.reads.lock().as_mut().map(|reads| reads.handle_applied(applied));
-        answer_all(released.into_iter().flatten().map(|waiter| (waiter, Ok(()))));
+        answer_all(released.into_iter().flatten().map(|reply_sender| (reply_sender, Ok(()))));
     }
 
     fn enter_term(&self, applied: LogId) {

@@ -14,23 +14,23 @@ use super::Status;
 use super::config::Config;
 use super::env::{Lane, Runtime, Transport};
 use super::fault::Fault;
-use super::guarded::Guarded;
 use super::keyring::Keyring;
 use super::machine::StateMachine;
+use super::machine_lock::MachineLock;
 use super::meters::Meters;
 use super::older_copy::CopyCheck;
+use super::peer_queries::PeerQueries;
 use super::peers::{NoReply, Peers};
-use super::questions::Questions;
 use super::replica::Progress;
+use super::reply_sender::ReplySender;
 use super::signal::Signal;
 use super::storage::Storage;
 use super::task::{Halt, unless, within};
-use super::waiter::Waiter;
 use crate::core::damage::{Damage, Problem};
 use crate::core::peer_keys::SecretKey;
 use crate::core::proposals::{Accepted, Proposals};
 use crate::core::proto::peer::{reply, request};
-use crate::core::proto::raft::{Entry, Repair, Seat};
+use crate::core::proto::raft::{Entry, MemberEntry, Repair};
 use crate::core::reads::Reads;
 use crate::core::versions::{PROOFS_SINCE, PROTOCOL_MIN};
 use crate::core::{LogIndex, MemberId, Term};
@@ -44,11 +44,11 @@ pub struct Shared<R: Runtime, M: StateMachine> {
     pub halt: Halt,
     pub storage: Storage,
     pub peers: Peers,
-    pub machine: Guarded<M>,
+    pub machine: MachineLock<M>,
     pub progress: Mutex<Progress>,
     /// These two are `None` once the member has stopped.
-    pub proposals: Mutex<Option<Proposals<Waiter<M::Outcome>>>>,
-    pub reads: Mutex<Option<Reads<Waiter<()>>>>,
+    pub proposals: Mutex<Option<Proposals<ReplySender<M::Outcome>>>>,
+    pub reads: Mutex<Option<Reads<ReplySender<()>>>>,
     pub proposals_due: Notify,
     pub reads_due: Notify,
     pub link_lost: Notify,
@@ -66,7 +66,7 @@ pub struct Shared<R: Runtime, M: StateMachine> {
     pub disclosed: AtomicU64,
     /// The voters that answered the last round of reads.
     pub quickest: Mutex<Vec<MemberId>>,
-    pub questions: Questions,
+    pub peer_queries: PeerQueries,
     pub copy_check: CopyCheck,
     pub new_run_known: Notify,
     /// The voters whose last greeting named an entry that contradicts this member's log.
@@ -86,7 +86,7 @@ impl<R: Runtime, M: StateMachine> Shared<R, M> {
     ) -> Self {
         let record = storage.identity.record().clone();
         let term = record.vote.map_or(0, |vote| vote.term);
-        let plain_learner = record.seat().is_some_and(Seat::is_plain_learner);
+        let plain_learner = record.member_entry().is_some_and(MemberEntry::is_plain_learner);
         Self {
             id: record.member_id,
             cluster_id: record.cluster_id,
@@ -100,7 +100,7 @@ impl<R: Runtime, M: StateMachine> Shared<R, M> {
                 Keyring::new(secret, R::random(), &record),
                 R::random(),
             ),
-            machine: Guarded::new(machine),
+            machine: MachineLock::new(machine),
             progress: Mutex::default(),
             proposals: Mutex::new(Some(Proposals::new(R::random(), config.limits.proposals))),
             reads: Mutex::new(Some(Reads::new(config.limits.waiting_reads))),
@@ -115,7 +115,7 @@ impl<R: Runtime, M: StateMachine> Shared<R, M> {
             log_holds: Mutex::default(),
             disclosed: AtomicU64::new(0),
             quickest: Mutex::default(),
-            questions: Questions::default(),
+            peer_queries: PeerQueries::default(),
             copy_check: CopyCheck::new(&record),
             new_run_known: Notify::new(),
             differing_logs: Mutex::default(),

@@ -46,7 +46,7 @@ struct Allowance {
     may_exceed: bool,
 }
 
-pub struct Room {
+pub struct FreeSpace {
     pub disk: ReservingDisk,
     advice: Mutex<Advice>,
     allowance: Mutex<Allowance>,
@@ -58,7 +58,7 @@ pub struct Room {
     refused_until: Mutex<Duration>,
 }
 
-impl Room {
+impl FreeSpace {
     pub fn new(disk: ReservingDisk) -> Self {
         let (advice, queue, measured, snapshot_requested, refused_until) = Default::default();
         let allowance = Mutex::new(Allowance { large: 0, small: 0, max: u64::MAX, may_exceed: true });

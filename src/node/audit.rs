@@ -12,7 +12,7 @@ use crate::core::comparison::{Verdict, judge};
 use crate::core::error::ApiError;
 use crate::core::proto::etcd::alarm_request::AlarmAction;
 use crate::core::proto::etcd::{AlarmRequest, AlarmType};
-use crate::core::proto::store::{AuditAnswer, AuditQuestion, MemberDiffers, Question, command::Action, question};
+use crate::core::proto::store::{AuditAnswer, AuditQuery, MemberDiffers, PeerQuery, command::Action, peer_query};
 use crate::core::proto::znode::command::Kind;
 use crate::core::store::{Store, View};
 use crate::core::{MemberId, Term};
@@ -94,23 +94,23 @@ impl<R: Runtime> Node<R> {
         }
     }
 
-    pub(super) async fn hash_for_leader(&self, question: AuditQuestion) -> Option<AuditAnswer> {
+    pub(super) async fn hash_for_leader(&self, peer_query: AuditQuery) -> Option<AuditAnswer> {
         self.catch_up(false).await.ok()?;
-        self.hash_of(self.read(|store| Ok(store.view().clone())).await.ok()?, question).await
+        self.hash_of(self.read(|store| Ok(store.view().clone())).await.ok()?, peer_query).await
     }
 
-    async fn hash_of(&self, view: View, question: AuditQuestion) -> Option<AuditAnswer> {
-        let znodes = match question.znode_mark {
+    async fn hash_of(&self, view: View, peer_query: AuditQuery) -> Option<AuditAnswer> {
+        let znodes = match peer_query.znode_mark {
             0 => None,
             mark => Some(self.engine().read(|keyspace| keyspace.take_marked(mark)).await.ok()??),
         };
         let (keys, znode_hash) =
-            R::blocking(move || (view.hash(question.revision), znodes.map_or(0, |image| image.hash()))).await;
+            R::blocking(move || (view.hash(peer_query.revision), znodes.map_or(0, |image| image.hash()))).await;
         self.engine().release_log_pages().await;
         let (key_hash, compacted) = match self.verdict(keys) {
             Ok(keys) => (keys.hash, keys.compact_revision),
             // It has applied all that the leader had, so it has not counted the same revisions.
-            Err(ApiError::FutureRevision) => (0, question.compacted),
+            Err(ApiError::FutureRevision) => (0, peer_query.compacted),
             Err(_) => return None,
         };
         Some(AuditAnswer { key_hash, compacted, znode_hash, process: self.0.process_id })
@@ -128,21 +128,22 @@ impl<R: Runtime> Node<R> {
     /// Members that do not answer, or have compacted meanwhile, are left for the next time.
     async fn collect_hashes(&self, term: Term) -> Option<Round> {
         let engine = self.engine();
-        let membership = engine.applied().membership.filter(|membership| membership.seats.len() > 1)?;
+        let membership = engine.applied().membership.filter(|membership| membership.member_entries.len() > 1)?;
         let znode_mark = self.mark_znodes(term).await?;
         let (view, size_bytes) = self.read(|store| Ok((store.view().clone(), store.size_bytes()))).await.ok()?;
         let (revision, compacted) = (view.revision(), view.compacted());
-        let question = AuditQuestion { revision, znode_mark, compacted };
-        let asked = Question { kind: Some(question::Kind::Audit(question)) };
+        let peer_query = AuditQuery { revision, znode_mark, compacted };
+        let asked = PeerQuery { kind: Some(peer_query::Kind::Audit(peer_query)) };
         let patience = engine.config().timing.request() + Duration::from_secs(size_bytes / HASHED_BYTES_PER_SECOND_MIN);
-        let peers = membership.seats.iter().map(|seat| seat.id).filter(|&id| id != engine.id());
+        let peers =
+            membership.member_entries.iter().map(|member_entry| member_entry.id).filter(|&id| id != engine.id());
         let theirs = join_all(peers.map(async |peer| {
             let answer = engine.ask(peer, asked.encode_to_vec().into(), patience).await?;
             Some((peer, AuditAnswer::decode(answer).ok().filter(|answer| answer.compacted == compacted)?))
         }));
         let began = R::now();
         let (theirs, (own, took)) =
-            join(theirs, async { (self.hash_of(view, question).await, R::now() - began) }).await;
+            join(theirs, async { (self.hash_of(view, peer_query).await, R::now() - began) }).await;
         let answers = theirs.into_iter().flatten().chain([(engine.id(), own?)]).collect();
         Some(Round { revision, answers, voters: membership.voters().collect(), took })
     }

@@ -185,16 +185,20 @@ impl<R: Runtime> Node<R> {
         header: Option<ResponseHeader>,
         backup: Backup,
     ) -> Result<impl Stream<Item = Result<SnapshotResponse, ApiError>> + Send + use<R>, ApiError> {
-        let header = self.sign(header);
+        let header = self.complete_header(header);
         // What is read at once can be as long as a value, and is held again on its way out. But no setting may
         // leave an idle member without room for a backup.
-        let room = self.room_to_send((2 * self.config().request_bytes_max).min(self.config().unsent_bytes_max / 4))?;
-        Ok(futures_util::stream::try_unfold((self.clone(), backup, room), move |(node, mut backup, room)| async move {
-            let (blob, backup) = R::blocking(move || (backup.next_piece(), backup)).await;
-            let Some(blob) = node.verdict(blob)? else { return Ok(None) };
-            let (remaining_bytes, version) = (backup.remaining_bytes(), ETCD_VERSION.to_owned());
-            Ok(Some((SnapshotResponse { header, remaining_bytes, blob, version }, (node, backup, room))))
-        }))
+        let reservation =
+            self.reserve_to_send((2 * self.config().request_bytes_max).min(self.config().unsent_bytes_max / 4))?;
+        Ok(futures_util::stream::try_unfold(
+            (self.clone(), backup, reservation),
+            move |(node, mut backup, reservation)| async move {
+                let (blob, backup) = R::blocking(move || (backup.next_piece(), backup)).await;
+                let Some(blob) = node.verdict(blob)? else { return Ok(None) };
+                let (remaining_bytes, version) = (backup.remaining_bytes(), ETCD_VERSION.to_owned());
+                Ok(Some((SnapshotResponse { header, remaining_bytes, blob, version }, (node, backup, reservation))))
+            },
+        ))
     }
 }
 

@@ -10,7 +10,7 @@ use crate::core::proto::etcd::{
 };
 use crate::core::proto::own::{self, MembersRequest, MembersResponse};
 use crate::core::proto::peer::Denial;
-use crate::core::proto::raft::{Profile, Seat};
+use crate::core::proto::raft::{MemberEntry, Profile};
 use crate::core::store::auth::Rank;
 use crate::engine::env::Runtime;
 
@@ -36,7 +36,7 @@ impl<R: Runtime> Node<R> {
         caller: &Caller,
         request: MemberListRequest,
     ) -> Result<MemberListResponse, ApiError> {
-        let identity = self.check_in(caller).await?;
+        let identity = self.admit_and_identify(caller).await?;
         self.catch_up(!request.linearizable).await?;
         self.check_rank(&identity, Rank::LoggedIn).await?;
         Ok(MemberListResponse { header: self.bare_header(), members: self.members() })
@@ -56,9 +56,11 @@ impl<R: Runtime> Node<R> {
     /// A voter begins as a learner, so a mistyped URL costs the cluster nothing.
     pub async fn member_add(&self, caller: &Caller, request: MemberAddRequest) -> Result<MemberAddResponse, ApiError> {
         let (id, peer_urls) = (R::random().max(1), checked_urls(&request.peer_ur_ls));
-        let seat = peer_urls.map(|peer_urls| Seat { id, peer_urls, learner: true, to_promote: !request.is_learner });
-        let members = self.change_members(caller, seat.clone().map(Change::Add)).await?;
-        let member = Member { id, peer_ur_ls: seat?.peer_urls, is_learner: request.is_learner, ..Member::default() };
+        let member_entry =
+            peer_urls.map(|peer_urls| MemberEntry { id, peer_urls, learner: true, to_promote: !request.is_learner });
+        let members = self.change_members(caller, member_entry.clone().map(Change::Add)).await?;
+        let member =
+            Member { id, peer_ur_ls: member_entry?.peer_urls, is_learner: request.is_learner, ..Member::default() };
         Ok(MemberAddResponse { header: self.bare_header(), member: Some(member), members })
     }
 
@@ -78,9 +80,12 @@ impl<R: Runtime> Node<R> {
         caller: &Caller,
         request: MemberUpdateRequest,
     ) -> Result<MemberUpdateResponse, ApiError> {
-        let seat =
-            checked_urls(&request.peer_ur_ls).map(|peer_urls| Seat { id: request.id, peer_urls, ..Seat::default() });
-        let members = self.change_members(caller, seat.map(Change::Update)).await?;
+        let member_entry = checked_urls(&request.peer_ur_ls).map(|peer_urls| MemberEntry {
+            id: request.id,
+            peer_urls,
+            ..MemberEntry::default()
+        });
+        let members = self.change_members(caller, member_entry.map(Change::Update)).await?;
         Ok(MemberUpdateResponse { header: self.bare_header(), members })
     }
 
@@ -94,7 +99,7 @@ impl<R: Runtime> Node<R> {
     }
 
     async fn change_members(&self, caller: &Caller, change: Result<Change, ApiError>) -> Result<Vec<Member>, ApiError> {
-        self.check_in_root(caller).await?;
+        self.admit_root(caller).await?;
         self.check_local_user_for_members().await?;
         self.engine().change_members(change?).await??;
         Ok(self.members())
@@ -102,37 +107,38 @@ impl<R: Runtime> Node<R> {
 
     /// With no revision.
     pub(super) fn bare_header(&self) -> Option<ResponseHeader> {
-        self.sign(Some(ResponseHeader::default()))
+        self.complete_header(Some(ResponseHeader::default()))
     }
 
     /// One that has never started has an empty profile.
-    fn seats(&self) -> impl Iterator<Item = (Seat, Profile)> {
+    fn member_entries(&self) -> impl Iterator<Item = (MemberEntry, Profile)> {
         let applied = self.engine().applied();
-        applied.membership.clone().unwrap_or_default().seats.into_iter().map(move |seat| {
-            let profile = applied.profiles.iter().find(|profile| profile.id == seat.id).cloned().unwrap_or_default();
-            (seat, profile)
+        applied.membership.clone().unwrap_or_default().member_entries.into_iter().map(move |member_entry| {
+            let profile =
+                applied.profiles.iter().find(|profile| profile.id == member_entry.id).cloned().unwrap_or_default();
+            (member_entry, profile)
         })
     }
 
     fn members(&self) -> Vec<Member> {
-        let member = |(Seat { id, peer_urls, learner, .. }, Profile { name, client_urls, .. })| Member {
+        let member = |(MemberEntry { id, peer_urls, learner, .. }, Profile { name, client_urls, .. })| Member {
             id,
             name,
             peer_ur_ls: peer_urls,
             client_ur_ls: client_urls,
             is_learner: learner,
         };
-        self.seats().map(member).collect()
+        self.member_entries().map(member).collect()
     }
 
     pub(super) fn members_with_datacenters(&self) -> Vec<own::Member> {
-        let member = |(Seat { id, learner, .. }, Profile { name, datacenter, client_urls, .. })| own::Member {
+        let member = |(MemberEntry { id, learner, .. }, Profile { name, datacenter, client_urls, .. })| own::Member {
             id,
             name,
             datacenter,
             client_urls,
             is_learner: learner,
         };
-        self.seats().map(member).collect()
+        self.member_entries().map(member).collect()
     }
 }

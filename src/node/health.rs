@@ -60,7 +60,7 @@ impl<R: Runtime> Node<R> {
                 let caught_up = within::<R, _>(engine.config().timing.reply(), self.catch_up(false)).await;
                 Ok(caught_up.unwrap_or(Err(ApiError::Timeout))?)
             }
-            Check::NonLearner => unless(self.holds_learner_seat(), Ailment::Learner),
+            Check::NonLearner => unless(self.holds_learner_member_entry(), Ailment::Learner),
             Check::NoCorruption => self.check_alarm(AlarmType::Corrupt).await,
         }
     }
@@ -79,9 +79,12 @@ impl<R: Runtime> Node<R> {
         self.stream_end(&Caller::default())
     }
 
-    pub fn holds_learner_seat(&self) -> bool {
+    pub fn holds_learner_member_entry(&self) -> bool {
         let engine = self.engine();
-        engine.applied().membership.is_some_and(|all| all.seat(engine.id()).is_some_and(|seat| seat.learner))
+        engine
+            .applied()
+            .membership
+            .is_some_and(|all| all.member_entry(engine.id()).is_some_and(|member_entry| member_entry.learner))
     }
 
     /// A member that is busy with a long command is alive, and a restart would only have it apply that again.

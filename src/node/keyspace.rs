@@ -11,7 +11,7 @@ use prost::Message;
 use super::Config;
 use super::audit::Suspects;
 use super::summary::Summary;
-use super::zookeeper::Lobby;
+use super::zookeeper::ConnectionTable;
 use crate::core::damage::Damage;
 use crate::core::error::{ApiError, StoreError};
 use crate::core::proto::etcd::{WatchRequest, watch_request::RequestUnion};
@@ -41,8 +41,8 @@ pub struct Keyspace {
     read_allowance: ReadAllowance,
     /// Reached only through the state, so it has always seen exactly what the store has.
     watching: Mutex<Watching>,
-    /// So is this.
-    lobby: Mutex<Lobby>,
+    /// Reached only through the state, so a reply never overtakes an event.
+    connection_table: Mutex<ConnectionTable>,
     pub(super) tokens: Arc<Mutex<Tokens>>,
     /// The znodes and sessions as of the last mark for a comparison.
     marked: Mutex<Option<(u64, Image)>>,
@@ -106,14 +106,14 @@ impl Keyspace {
         let store = Store::default();
         let (watches, reviewed) = (Watches::new(config.watch, store.view()), store.auth().edition());
         let watching = Watching { watches, idle: BTreeMap::new(), owners: BTreeMap::new(), reviewed };
-        let (mut lobby, tokens, marked): (Mutex<Lobby>, _, _) = Default::default();
-        lobby.get_mut().clients = Clients::new(config.znode_clients);
+        let (mut connection_table, tokens, marked): (Mutex<ConnectionTable>, _, _) = Default::default();
+        connection_table.get_mut().clients = Clients::new(config.znode_clients);
         Self {
             summary: Arc::new(Mutex::new(Summary::of(&store))),
             store,
             read_allowance: ReadAllowance::default(),
             watching: Mutex::new(watching),
-            lobby,
+            connection_table,
             tokens,
             marked,
             suspects: Arc::default(),
@@ -134,8 +134,8 @@ impl Keyspace {
         self.watching.lock()
     }
 
-    pub(super) fn lobby(&self) -> MutexGuard<'_, Lobby> {
-        self.lobby.lock()
+    pub(super) fn connection_table(&self) -> MutexGuard<'_, ConnectionTable> {
+        self.connection_table.lock()
     }
 
     pub(super) fn take_marked(&self, mark: u64) -> Option<Image> {
@@ -163,7 +163,7 @@ impl StateMachine for Keyspace {
             (Some(Action::Alarm(_)), _) => {
                 self.suspects.update(|suspects| suspects.follow(&self.store));
                 if self.store.alarms().stops_all() {
-                    self.lobby.get_mut().clients.close_all();
+                    self.connection_table.get_mut().clients.close_all();
                 }
             }
             (Some(Action::MemberDiffers(differs)), _) => {
@@ -178,7 +178,7 @@ impl StateMachine for Keyspace {
             }
             _ => {}
         }
-        self.lobby.get_mut().clients.handle_news(self.store.take_znode_news(), self.store.znodes());
+        self.connection_table.get_mut().clients.handle_news(self.store.take_znode_news(), self.store.znodes());
         match outcome {
             Ok(response) => Ok(Ok((response, reads))),
             Err(StoreError::Refused(refusal)) => Ok(Err(refusal)),
@@ -195,7 +195,10 @@ impl StateMachine for Keyspace {
             Some(Action::Put(_) | Action::LeaseRenew(_)) => true,
             Some(Action::DeleteRange(delete)) => delete.range_end.is_empty(),
             Some(Action::Txn(txn)) => txn.names_single_keys(),
-            Some(Action::Znodes(znodes)) => self.lobby.try_lock().is_some_and(|lobby| lobby.clients.is_quick(&znodes)),
+            Some(Action::Znodes(znodes)) => self
+                .connection_table
+                .try_lock()
+                .is_some_and(|connection_table| connection_table.clients.is_quick(&znodes)),
             _ => false,
         };
         touches_one_key_at_a_time
@@ -204,12 +207,15 @@ impl StateMachine for Keyspace {
 
     fn is_watched(&self) -> bool {
         self.watching.try_lock().is_none_or(|watching| !watching.owners.is_empty())
-            || self.lobby.try_lock().is_none_or(|lobby| !lobby.clients.connections().is_empty())
+            || self
+                .connection_table
+                .try_lock()
+                .is_none_or(|connection_table| !connection_table.clients.connections().is_empty())
     }
 
     fn finish_applying(&mut self) -> Result<(), Damage> {
         (*self.summary.lock(), self.read_allowance) = (Summary::of(&self.store), ReadAllowance::default());
-        self.lobby.get_mut().wake_due();
+        self.connection_table.get_mut().wake_due();
         self.watching.get_mut().review(&self.store);
         let Watching { watches, idle, .. } = self.watching.get_mut();
         watches.publish(self.store.view())?.iter().filter_map(|stream| idle.remove(stream)).for_each(Waker::wake);
@@ -240,8 +246,8 @@ impl StateMachine for Keyspace {
     }
 
     fn restore(&mut self, loaded: Store) -> impl Send + 'static + use<> {
-        self.lobby.get_mut().clients.close_all();
-        self.lobby.get_mut().wake_due();
+        self.connection_table.get_mut().clients.close_all();
+        self.connection_table.get_mut().wake_due();
         self.watching.get_mut().review(&loaded);
         let Watching { watches, idle, .. } = self.watching.get_mut();
         watches.handle_restore(loaded.view());

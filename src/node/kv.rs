@@ -13,7 +13,7 @@ use crate::engine::env::Runtime;
 
 impl<R: Runtime> Node<R> {
     pub async fn put(&self, caller: &Caller, request: PutRequest) -> Result<PutResponse, ApiError> {
-        let identity = self.check_in(caller).await?;
+        let identity = self.admit_and_identify(caller).await?;
         validate::put(&request)?;
         propose!(self, identity, Put(request) -> Put)
     }
@@ -23,13 +23,13 @@ impl<R: Runtime> Node<R> {
         caller: &Caller,
         request: DeleteRangeRequest,
     ) -> Result<DeleteRangeResponse, ApiError> {
-        let identity = self.check_in(caller).await?;
+        let identity = self.admit_and_identify(caller).await?;
         validate::delete_range(&request)?;
         propose!(self, identity, DeleteRange(request) -> DeleteRange)
     }
 
     pub async fn txn(&self, caller: &Caller, request: TxnRequest) -> Result<TxnResponse, ApiError> {
-        let identity = self.check_in(caller).await?;
+        let identity = self.admit_and_identify(caller).await?;
         self.txn_as(identity, request).await
     }
 
@@ -54,7 +54,7 @@ impl<R: Runtime> Node<R> {
                 reading.await?.ok_or(ApiError::ResponseTooLarge)?
             }
         };
-        response.header = self.sign(response.header);
+        response.header = self.complete_header(response.header);
         Ok(response)
     }
 
@@ -66,7 +66,7 @@ impl<R: Runtime> Node<R> {
     }
 
     pub async fn compact(&self, caller: &Caller, request: CompactionRequest) -> Result<CompactionResponse, ApiError> {
-        let identity = self.check_in(caller).await?;
+        let identity = self.admit_and_identify(caller).await?;
         propose!(self, identity, Compact(request) -> Compact)
     }
 }

@@ -28,7 +28,7 @@ impl<R: Runtime> Node<R> {
         caller: &Caller,
         request: LeaseGrantRequest,
     ) -> Result<LeaseGrantResponse, ApiError> {
-        let identity = self.check_in(caller).await?;
+        let identity = self.admit_and_identify(caller).await?;
         // As in etcd, a lease lasts long enough to be renewed across an election.
         let ttl_min = (self.engine().config().timing.election.as_millis() * 3 / 2).div_ceil(1000) as i64;
         let id = if request.id == 0 { ((R::random() >> 1) as i64).max(1) } else { request.id };
@@ -40,7 +40,7 @@ impl<R: Runtime> Node<R> {
         caller: &Caller,
         request: LeaseRevokeRequest,
     ) -> Result<LeaseRevokeResponse, ApiError> {
-        let identity = self.check_in(caller).await?;
+        let identity = self.admit_and_identify(caller).await?;
         propose!(self, identity, LeaseRevoke(request) -> LeaseRevoke)
     }
 
@@ -50,7 +50,7 @@ impl<R: Runtime> Node<R> {
         caller: &Caller,
         requests: S,
     ) -> Result<impl Stream<Item = Result<LeaseKeepAliveResponse, ApiError>> + Send + use<R, S>, ApiError> {
-        let identity = self.check_in(caller).await?;
+        let identity = self.admit_and_identify(caller).await?;
         let node = self.clone();
         let renew = move |request| {
             let (node, identity) = (node.clone(), identity.clone());
@@ -71,7 +71,7 @@ impl<R: Runtime> Node<R> {
         caller: &Caller,
         request: LeaseTimeToLiveRequest,
     ) -> Result<LeaseTimeToLiveResponse, ApiError> {
-        let identity = self.check_in(caller).await?;
+        let identity = self.admit_and_identify(caller).await?;
         self.catch_up(false).await?;
         let (mut response, keys) = self
             .read(|store| {
@@ -100,13 +100,13 @@ impl<R: Runtime> Node<R> {
             };
             response.keys = self.in_bulk(listing).await?;
         }
-        response.header = self.sign(response.header);
+        response.header = self.complete_header(response.header);
         Ok(response)
     }
 
     /// Commands go on between its pages, so a lease that begins or ends meanwhile may or may not be listed.
     pub async fn lease_leases(&self, caller: &Caller, _: LeaseLeasesRequest) -> Result<LeaseLeasesResponse, ApiError> {
-        let identity = self.check_in(caller).await?;
+        let identity = self.admit_and_identify(caller).await?;
         self.catch_up(false).await?;
         let (mut leases, mut first) = (Vec::new(), LeaseId::MIN);
         loop {
@@ -119,7 +119,7 @@ impl<R: Runtime> Node<R> {
                 Ok((store.view().header(), ids.next()))
             });
             match page.await? {
-                (header, None) => return Ok(LeaseLeasesResponse { header: self.sign(header), leases }),
+                (header, None) => return Ok(LeaseLeasesResponse { header: self.complete_header(header), leases }),
                 (_, Some(next)) => first = next,
             }
             yield_now().await;

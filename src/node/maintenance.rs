@@ -36,7 +36,7 @@ impl<R: Runtime> Node<R> {
         );
         let raft_applied_index = applied.last.unwrap_or_default().index;
         Ok(StatusResponse {
-            header: self.sign(if status.ready { header } else { Some(ResponseHeader::default()) }),
+            header: self.complete_header(if status.ready { header } else { Some(ResponseHeader::default()) }),
             version: ETCD_VERSION.to_owned(),
             db_size: size,
             leader: status.leader.unwrap_or(0),
@@ -45,7 +45,7 @@ impl<R: Runtime> Node<R> {
             raft_applied_index,
             errors,
             db_size_in_use: size,
-            is_learner: self.holds_learner_seat(),
+            is_learner: self.holds_learner_member_entry(),
             storage_version: ETCD_VERSION.to_owned(),
             db_size_quota: i64::try_from(self.config().quota_bytes).unwrap_or(-1),
             downgrade_info: Some(DowngradeInfo::default()),
@@ -53,15 +53,15 @@ impl<R: Runtime> Node<R> {
     }
 
     pub async fn hash_kv(&self, caller: &Caller, request: HashKvRequest) -> Result<HashKvResponse, ApiError> {
-        let identity = self.check_in(caller).await?;
+        let identity = self.admit_and_identify(caller).await?;
         self.catch_up(true).await?;
         let view = self.read_as(&identity, Rank::Root, |store| store.view().clone()).await?;
         let response = self.in_bulk(move || view.hash(request.revision)).await?;
-        Ok(HashKvResponse { header: self.sign(response.header), ..response })
+        Ok(HashKvResponse { header: self.complete_header(response.header), ..response })
     }
 
     pub async fn alarm(&self, caller: &Caller, request: AlarmRequest) -> Result<AlarmResponse, ApiError> {
-        let identity = self.check_in(caller).await?;
+        let identity = self.admit_and_identify(caller).await?;
         if AlarmAction::try_from(request.action).is_err() || AlarmType::try_from(request.alarm).is_err() {
             return Err(ApiError::Invalid("unknown alarm or action"));
         }
@@ -72,31 +72,31 @@ impl<R: Runtime> Node<R> {
         let (header, alarms) = self
             .read_as(&identity, Rank::LoggedIn, |store| (store.view().header(), store.alarms().list(request.alarm())))
             .await?;
-        Ok(AlarmResponse { header: self.sign(header), alarms })
+        Ok(AlarmResponse { header: self.complete_header(header), alarms })
     }
 
     /// Unlike HashKV, it covers the znodes.
     pub async fn hash(&self, caller: &Caller, _: HashRequest) -> Result<HashResponse, ApiError> {
-        let identity = self.check_in(caller).await?;
+        let identity = self.admit_and_identify(caller).await?;
         self.catch_up(true).await?;
         let both =
             |store: &Store| (store.view().clone(), (store.znodes().zxid() > 0).then(|| store.znodes().tree().clone()));
         let (view, tree) = self.read_as(&identity, Rank::Root, both).await?;
         let hashes = move || view.hash(0).map(|keys| (keys, tree.map_or(0, |tree| tree.hash())));
         let (keys, znodes) = self.in_bulk(hashes).await?;
-        Ok(HashResponse { header: self.sign(keys.header), hash: keys.hash ^ znodes })
+        Ok(HashResponse { header: self.complete_header(keys.header), hash: keys.hash ^ znodes })
     }
 
     /// Compaction frees space by itself.
     pub async fn defragment(&self, caller: &Caller, _: DefragmentRequest) -> Result<DefragmentResponse, ApiError> {
-        let identity = self.check_in(caller).await?;
+        let identity = self.admit_and_identify(caller).await?;
         self.catch_up(true).await?;
         self.check_rank(&identity, Rank::Root).await?;
         Ok(DefragmentResponse { header: self.bare_header() })
     }
 
     pub async fn downgrade(&self, caller: &Caller, _: DowngradeRequest) -> Result<DowngradeResponse, ApiError> {
-        let identity = self.check_in(caller).await?;
+        let identity = self.admit_and_identify(caller).await?;
         self.catch_up(true).await?;
         self.check_rank(&identity, Rank::Root).await?;
         Err(ApiError::Unsupported("there is no earlier storage format to go back to"))
@@ -107,7 +107,7 @@ impl<R: Runtime> Node<R> {
         caller: &Caller,
         request: MoveLeaderRequest,
     ) -> Result<MoveLeaderResponse, ApiError> {
-        self.check_in_root(caller).await?;
+        self.admit_root(caller).await?;
         let (engine, successor) = (self.engine(), request.target_id);
         engine.leading_term().ok_or(ApiError::NotLeader)?;
         if successor != engine.id() {

@@ -55,7 +55,7 @@ impl Default for Calls {
     }
 }
 
-pub struct Census {
+pub struct Stats {
     pub keys: i64,
     pub leases: usize,
     pub znodes: usize,
@@ -80,16 +80,16 @@ impl<R: Runtime> Node<R> {
     }
 
     /// Of the local state as it is, so it needs no quorum.
-    pub async fn census(&self) -> Result<Census, ApiError> {
+    pub async fn stats(&self) -> Result<Stats, ApiError> {
         let prompt = self.call_meters().iter().filter(|meter| meter.is_prompt).map(|meter| &meter.handling_times);
         let (calls, call_time) = prompt.fold((0, Duration::ZERO), |(calls, time), each| {
             (calls + each.buckets().map(|(_, count)| count).sum::<u64>(), time + each.sum())
         });
-        let census = self.engine().read(|keyspace| {
+        let stats = self.engine().read(|keyspace| {
             let (store, view) = (keyspace.store(), keyspace.store().view());
-            let streams: Vec<_> = keyspace.watching().watches.census().collect();
-            let tally = keyspace.lobby().clients.tally();
-            view.key_count().map(|keys| Census {
+            let streams: Vec<_> = keyspace.watching().watches.stats().collect();
+            let tally = keyspace.connection_table().clients.tally();
+            view.key_count().map(|keys| Stats {
                 keys,
                 znodes: store.znodes().tree().count(),
                 sessions: store.znodes().sessions().len(),
@@ -106,6 +106,6 @@ impl<R: Runtime> Node<R> {
                 watches_behind: streams.iter().map(|(_, behind)| behind).sum(),
             })
         });
-        self.verdict(census.await?)
+        self.verdict(stats.await?)
     }
 }

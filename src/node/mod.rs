@@ -15,10 +15,10 @@ mod locks;
 mod maintenance;
 pub mod meters;
 pub mod overview;
-mod questions;
+mod peer_queries;
 mod quota;
 pub mod ranges;
-pub mod room;
+pub mod reservation;
 mod scheduler;
 mod services;
 mod summary;
@@ -33,7 +33,7 @@ use prost::Message;
 use tokio::sync::Semaphore;
 
 pub use self::keyspace::Keyspace;
-use self::room::Usage;
+use self::reservation::Usage;
 pub use self::services::LocalClient;
 use self::summary::Summary;
 use crate::core::Term;
@@ -238,7 +238,7 @@ impl<R: Runtime> Node<R> {
         let node = Self(Arc::new(inner), None);
         let (halt, config) = (node.engine().halt(), node.config());
         halt.spawn::<R>(node.clone().run_lease_clock());
-        halt.spawn::<R>(node.clone().answer_questions());
+        halt.spawn::<R>(node.clone().answer_peer_queries());
         config.audit_interval.inspect(|&interval| halt.spawn::<R>(node.clone().run_audits(interval)));
         halt.spawn::<R>(node.clone().repair_if_found_to_differ());
         halt.spawn::<R>(node.clone().run_compactor());
@@ -375,7 +375,7 @@ impl<R: Runtime> Node<R> {
     }
 
     /// Completes a header that holds only the revision.
-    fn sign(&self, header: Option<ResponseHeader>) -> Option<ResponseHeader> {
+    fn complete_header(&self, header: Option<ResponseHeader>) -> Option<ResponseHeader> {
         let (engine, revision) = (self.engine(), header?.revision);
         let raft_term = engine.status().borrow().term;
         Some(ResponseHeader { cluster_id: engine.cluster_id(), member_id: engine.id(), revision, raft_term })
@@ -387,7 +387,7 @@ macro_rules! propose {
     ($node:expr, $identity:expr, $action:ident($request:expr) -> $response:ident) => {
         match $node.propose_for($identity, Action::$action($request)).await? {
             Response::$response(mut response) => {
-                response.header = $node.sign(response.header);
+                response.header = $node.complete_header(response.header);
                 Ok(response)
             }
             _ => unreachable!("the store answers each action in kind"),

@@ -11,8 +11,8 @@ use crate::core::diagnosis;
 use crate::core::error::ApiError;
 use crate::core::proto::etcd::AlarmType;
 use crate::core::proto::own::{Certificate, Member, OverviewRequest, OverviewResponse, Vitals};
-use crate::core::proto::raft::Seat;
-use crate::core::proto::store::{Question, VitalsQuestion, question::Kind};
+use crate::core::proto::raft::MemberEntry;
+use crate::core::proto::store::{PeerQuery, VitalsQuery, peer_query::Kind};
 use crate::core::store::auth::Rank;
 use crate::core::versions::RELEASE;
 use crate::engine::env::Runtime;
@@ -63,11 +63,11 @@ impl<R: Runtime> Node<R> {
 
     fn known_members(&self) -> Vec<Member> {
         let named = self.members_with_datacenters();
-        let member = |Seat { id, learner, .. }| {
+        let member = |MemberEntry { id, learner, .. }| {
             let profile = named.iter().find(|member| member.id == id).cloned();
             Member { id, is_learner: learner, ..profile.unwrap_or_default() }
         };
-        let mut members: Vec<_> = self.engine().recorded_seats().into_iter().map(member).collect();
+        let mut members: Vec<_> = self.engine().recorded_member_entries().into_iter().map(member).collect();
         members.sort_by_key(Member::label);
         members
     }
@@ -76,8 +76,8 @@ impl<R: Runtime> Node<R> {
         if member == self.engine().id() {
             return self.vitals().await.ok();
         }
-        let question = Question { kind: Some(Kind::Vitals(VitalsQuestion {})) }.encode_to_vec().into();
-        Vitals::decode(self.engine().ask(member, question, patience).await?).ok()
+        let peer_query = PeerQuery { kind: Some(Kind::Vitals(VitalsQuery {})) }.encode_to_vec().into();
+        Vitals::decode(self.engine().ask(member, peer_query, patience).await?).ok()
     }
 
     fn expiries(self) -> BoxFuture<'static, Vec<(String, i64)>> {
@@ -86,7 +86,7 @@ impl<R: Runtime> Node<R> {
 
     pub(super) async fn vitals(&self) -> Result<Vitals, ApiError> {
         let (engine, expiries) = (self.engine(), self.clone().expiries().await);
-        let (census, now) = (self.census().await?, R::wall_clock().as_secs() as i64);
+        let (stats, now) = (self.stats().await?, R::wall_clock().as_secs() as i64);
         let (status, applied) = (engine.status().get(), engine.applied().last.unwrap_or_default().index);
         Ok(Vitals {
             disk_sets_quota: matches!(self.quota(), (bytes, id) if id == engine.id() && bytes < self.config().quota_bytes),
@@ -100,14 +100,14 @@ impl<R: Runtime> Node<R> {
             committed: engine.committed().max(applied),
             applied,
             matched: engine.matched(),
-            revision: census.revision,
-            keys: census.keys as u64,
-            leases: census.leases as u64,
-            znodes: census.znodes as u64,
-            size_bytes: census.size_bytes,
+            revision: stats.revision,
+            keys: stats.keys as u64,
+            leases: stats.leases as u64,
+            znodes: stats.znodes as u64,
+            size_bytes: stats.size_bytes,
             quota_bytes: self.quota().0,
-            requests: census.requests,
-            request_micros: census.request_time.as_micros() as u64,
+            requests: stats.requests,
+            request_micros: stats.request_time.as_micros() as u64,
             sync_micros: engine.recent_sync_time().as_micros() as u64,
             dns_address: self.config().dns.as_ref().map(|dns| dns.address.to_string()).unwrap_or_default(),
             dns_domain: self.config().dns.as_ref().map(|dns| dns.domain.to_string()).unwrap_or_default(),

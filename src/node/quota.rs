@@ -17,7 +17,7 @@ use crate::core::MemberId;
 use crate::core::error::ApiError;
 use crate::core::proposals::Priority;
 use crate::core::proto::etcd::{AlarmRequest, AlarmType, PutRequest};
-use crate::core::proto::store::{Command, DiskQuota, Identity, Question, command::Action, question};
+use crate::core::proto::store::{Command, DiskQuota, Identity, PeerQuery, command::Action, peer_query};
 use crate::core::proto::znode::{self, command::Kind, step};
 use crate::engine::env::Runtime;
 use crate::engine::fault::Fault;
@@ -70,12 +70,13 @@ impl<R: Runtime> Node<R> {
             was_near &= size_bytes >= allowed / 2;
 
             // A learner that is too small only stays behind.
-            let seats = engine.recorded_seats();
-            let is_voter = seats.iter().any(|seat| seat.id == engine.id() && !seat.learner);
+            let member_entries = engine.recorded_member_entries();
+            let is_voter =
+                member_entries.iter().any(|member_entry| member_entry.id == engine.id() && !member_entry.learner);
             let own = DiskQuota { member: engine.id(), quota_bytes: if is_voter { allowed } else { u64::MAX } };
             self.note_disk_quota(own);
             if std::mem::replace(&mut told, own.quota_bytes).min(own.quota_bytes) < configured {
-                self.tell(seats.iter().map(|seat| seat.id), own).await;
+                self.tell(member_entries.iter().map(|member_entry| member_entry.id), own).await;
             }
             self.follow_quota().await;
 
@@ -90,9 +91,9 @@ impl<R: Runtime> Node<R> {
 
     async fn tell(&self, members: impl Iterator<Item = MemberId>, own: DiskQuota) {
         let engine = self.engine();
-        let question = Question { kind: Some(question::Kind::DiskQuota(own)) }.encode_to_vec();
+        let peer_query = PeerQuery { kind: Some(peer_query::Kind::DiskQuota(own)) }.encode_to_vec();
         let peers = members.filter(|&member| member != engine.id() && engine.config().protocol >= 2);
-        join_all(peers.map(|peer| engine.ask(peer, question.clone().into(), engine.config().timing.heartbeat))).await;
+        join_all(peers.map(|peer| engine.ask(peer, peer_query.clone().into(), engine.config().timing.heartbeat))).await;
     }
 
     /// Ends the alarm even if no client writes, and keeps the snapshot small enough to send to every voter.

@@ -62,8 +62,8 @@ impl<R: Runtime> Node<R> {
         caller: &Caller,
         request: RangeRequest,
     ) -> Result<BoxStream<'static, Result<RangeStreamResponse, ApiError>>, ApiError> {
-        let view = self.read_range(&self.check_in(caller).await?, &request, |view| Ok(view.clone())).await?;
-        let (header, piece_bytes) = (self.sign(view.header()), self.config().range_piece_bytes);
+        let view = self.read_range(&self.admit_and_identify(caller).await?, &request, |view| Ok(view.clone())).await?;
+        let (header, piece_bytes) = (self.complete_header(view.header()), self.config().range_piece_bytes);
         let pieces = self.in_bulk(move || RangePieces::new(view, request, piece_bytes)).await?;
         Ok(self.stream_of(pieces, header)?.map_ok(|piece| RangeStreamResponse { range_response: Some(piece) }).boxed())
     }
@@ -75,14 +75,16 @@ impl<R: Runtime> Node<R> {
             Ok(whole.flatten().ok_or_else(|| view.clone()))
         });
         match attempt.await? {
-            Ok(response) => Ok(Ranged::Whole(RangeResponse { header: self.sign(response.header), ..response })),
+            Ok(response) => {
+                Ok(Ranged::Whole(RangeResponse { header: self.complete_header(response.header), ..response }))
+            }
             Err(view) => Box::pin(self.look_up_in_bulk(view, request)).await,
         }
     }
 
     async fn look_up_in_bulk(&self, view: View, request: RangeRequest) -> Result<Ranged, ApiError> {
         let (header, whole_bytes_max, piece_bytes) =
-            (self.sign(view.header()), self.whole_bytes_max(), self.config().range_piece_bytes);
+            (self.complete_header(view.header()), self.whole_bytes_max(), self.config().range_piece_bytes);
         let found = self.in_bulk(move || {
             if let Some(response) = view.range_up_to(&request, whole_bytes_max)? {
                 return Ok(Ok(RangeResponse { header, ..response }));
@@ -117,12 +119,12 @@ impl<R: Runtime> Node<R> {
     }
 
     fn stream_of(&self, pieces: RangePieces, header: Option<ResponseHeader>) -> Result<Pieces, ApiError> {
-        let room = self.room_to_send(pieces.memory_bytes())?;
+        let reservation = self.reserve_to_send(pieces.memory_bytes())?;
         let stream = futures_util::stream::try_unfold(
-            (self.clone(), pieces, room),
-            move |(node, mut pieces, room)| async move {
+            (self.clone(), pieces, reservation),
+            move |(node, mut pieces, reservation)| async move {
                 let (piece, pieces) = node.in_bulk(move || pieces.next_piece().map(|piece| (piece, pieces))).await?;
-                Ok(piece.map(|piece| (signed(piece, header), (node, pieces, room))))
+                Ok(piece.map(|piece| (signed(piece, header), (node, pieces, reservation))))
             },
         );
         Ok(stream.boxed())

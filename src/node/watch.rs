@@ -65,7 +65,7 @@ impl<R: Runtime> Node<R> {
 
     /// Gives the responses in pieces.
     pub async fn watch_to_send<S>(&self, caller: &Caller, requests: S) -> Result<WatchStream<R, S>, ApiError> {
-        let identity = self.check_in(caller).await?;
+        let identity = self.admit_and_identify(caller).await?;
         let mut stream = self.open_watch_stream(caller, identity.clone(), requests).await?;
         stream.ends_with_login = self.0.summary.lock().logins.check(&identity).is_ok();
         Ok(stream)
@@ -132,7 +132,7 @@ impl<R: Runtime, S: Stream<Item = WatchRequest> + Unpin> WatchStream<R, S> {
             match node.verdict(watching.watches.poll_to_send(self.id, view))? {
                 Polled::Response(mut response) => {
                     self.responses_since_check = (self.responses_since_check + 1) % RESPONSES_PER_CHECK;
-                    response.head.iter_mut().for_each(|head| head.header = node.sign(head.header));
+                    response.head.iter_mut().for_each(|head| head.header = node.complete_header(head.header));
                     return Poll::Ready(Ok(response));
                 }
                 Polled::Broken => {

@@ -3,6 +3,7 @@
 pub mod agent;
 pub mod backups;
 mod calls;
+pub mod candidacy;
 pub mod detector;
 mod error;
 pub mod gateway;
@@ -10,7 +11,6 @@ mod inquiries;
 pub mod lease;
 pub mod link;
 pub mod mirror;
-pub mod office;
 pub mod proxy;
 pub mod registration;
 pub mod resolver;

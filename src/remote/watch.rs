@@ -21,7 +21,7 @@ use crate::core::{Revision, methods};
 use crate::engine::env::Runtime;
 use crate::engine::task::within;
 
-/// So that a quiet watch can resume after a compaction of revisions that did not concern it.
+/// How often progress is asked for, so that a quiet watch can resume after a compaction that did not concern it.
 const PROGRESS_INTERVAL: Duration = Duration::from_secs(15);
 
 /// One watch on one server.

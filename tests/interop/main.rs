@@ -3,11 +3,11 @@
 #[path = "../support/mod.rs"]
 mod support;
 
+mod bootstrap;
 mod config_files;
 mod console;
 mod coredns;
 mod differential;
-mod discovery;
 mod etcdctl;
 mod fleet;
 mod gateway;

@@ -161,8 +161,8 @@ async fn the_peer_port_takes_only_frames_from_peers() {
             assert_mentions(&refusal(frame.encode_to_vec()).await, &[reason]);
         }
         // A stranger's frame is dropped, and its stream stays open for it to introduce itself.
-        let dismissal = Frame { body: Some(Reason::Removed(Done {}).into()), ..addressed };
-        peer.call(DELIVER, Packet { frame: dismissal.encode_to_vec().into() }).await.unwrap();
+        let close_reason = Frame { body: Some(Reason::Removed(Done {}).into()), ..addressed };
+        peer.call(DELIVER, Packet { frame: close_reason.encode_to_vec().into() }).await.unwrap();
 
         // Neither port serves the other's calls.
         assert_eq!(peer.call(PUT, pair("k", "wrong port")).await.unwrap_err().code(), Code::Unimplemented);

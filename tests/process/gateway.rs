@@ -9,7 +9,7 @@ use tokio::io::{AsyncReadExt, AsyncWriteExt};
 use tokio::net::{TcpListener, TcpStream};
 
 use crate::assert_mentions;
-use crate::discovery::dns_server::DnsServer;
+use crate::bootstrap::dns_server::DnsServer;
 use crate::support::cluster::{Cluster, Member};
 use crate::support::connection::Connection;
 use crate::support::ports::Port;

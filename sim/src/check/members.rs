@@ -26,15 +26,18 @@ impl Members {
     pub fn handle_applied(&mut self, new: &Membership, now: Duration) -> Result<(), (&'static str, String)> {
         let old = std::mem::replace(&mut self.current, new.clone());
         self.past.push((new.clone(), now));
-        self.removed.extend(old.seats.iter().map(|seat| seat.id).filter(|&id| new.seat(id).is_none()));
-        let ids: BTreeSet<_> = old.seats.iter().chain(&new.seats).map(|seat| seat.id).collect();
-        let problem = if ids.iter().filter(|&&id| old.seat(id) != new.seat(id)).count() > 1
+        self.removed.extend(
+            old.member_entries.iter().map(|member_entry| member_entry.id).filter(|&id| new.member_entry(id).is_none()),
+        );
+        let ids: BTreeSet<_> =
+            old.member_entries.iter().chain(&new.member_entries).map(|member_entry| member_entry.id).collect();
+        let problem = if ids.iter().filter(|&&id| old.member_entry(id) != new.member_entry(id)).count() > 1
             && !std::mem::take(&mut self.forced)
         {
-            "several seats changed at once"
-        } else if new.voters().any(|id| old.seat(id).is_none()) {
+            "several members changed at once"
+        } else if new.voters().any(|id| old.member_entry(id).is_none()) {
             "a voter was never a learner"
-        } else if new.seats.iter().any(|seat| self.removed.contains(&seat.id)) {
+        } else if new.member_entries.iter().any(|member_entry| self.removed.contains(&member_entry.id)) {
             "a removed member came back"
         } else {
             return Ok(());
@@ -60,16 +63,21 @@ impl Members {
 /// Nothing, if the operation says nothing about members.
 fn shows_in(operation: &Operation, membership: &Membership) -> Option<bool> {
     Some(match (&operation.call, operation.result.as_ref().ok()?) {
-        (_, Answer::Add(added)) => membership.seat(added.member.as_ref()?.id).is_some(),
-        (Call::Remove(request), _) => membership.seat(request.id).is_none(),
-        (Call::Promote(request), _) => membership.seat(request.id).is_some_and(|seat| !seat.learner),
+        (_, Answer::Add(added)) => membership.member_entry(added.member.as_ref()?.id).is_some(),
+        (Call::Remove(request), _) => membership.member_entry(request.id).is_none(),
+        (Call::Promote(request), _) => {
+            membership.member_entry(request.id).is_some_and(|member_entry| !member_entry.learner)
+        }
         (Call::Update(request), _) => {
-            membership.seat(request.id).is_some_and(|seat| seat.peer_urls == request.peer_ur_ls)
+            membership.member_entry(request.id).is_some_and(|member_entry| member_entry.peer_urls == request.peer_ur_ls)
         }
         (Call::Members(request), Answer::Members(list)) if request.linearizable => {
             let listed =
                 list.members.iter().map(|Member { id, peer_ur_ls, is_learner, .. }| (id, peer_ur_ls, is_learner));
-            listed.eq(membership.seats.iter().map(|seat| (&seat.id, &seat.peer_urls, &seat.learner)))
+            listed.eq(membership
+                .member_entries
+                .iter()
+                .map(|member_entry| (&member_entry.id, &member_entry.peer_urls, &member_entry.learner)))
         }
         _ => return None,
     })

@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use quorate::core::proto::raft::{FolderState, MemberRecord};
 
-use super::{Death, disk, hosts, is_damaged, kill, machine, seating};
+use super::{Death, disk, hosts, is_damaged, kill, machine, member_hosts};
 use crate::env::Host;
 use crate::env::disk::SimDisk;
 use crate::journal;
@@ -37,6 +37,6 @@ fn all_know_better(host: Host, copy: &SimDisk) -> bool {
     let is_excused = |other| other == host || machine(other, |machine| machine.vacant);
     let is_same_member = disk(host).stored_record().is_some_and(|now| now.folder_id == record.folder_id);
     // Protocol 1 remembers nothing of its peers' progress, and no member goes back to it from version 2.
-    (is_same_member && record.cluster_version >= 2 && record.membership == Some(seating::membership()))
+    (is_same_member && record.cluster_version >= 2 && record.membership == Some(member_hosts::membership()))
         && hosts().all(|other| is_excused(other) || disk(other).stored_record().is_some_and(knows))
 }

@@ -3,10 +3,10 @@
 mod clients;
 pub mod copies;
 pub mod link;
+pub mod member_hosts;
 mod proxy;
 pub mod releases;
 mod resident;
-pub mod seating;
 mod transport;
 
 use std::any::Any;
@@ -25,8 +25,8 @@ use quorate::node::Node;
 use quorate::node::health::{Ailment, Check};
 
 pub use self::clients::Clients;
+use self::member_hosts::peer_url;
 pub use self::resident::{Launched, Launcher, Resident, launch_member};
-use self::seating::peer_url;
 use self::transport::SimTransport;
 use crate::env::Host;
 use crate::env::disk::{SimDisk, Tripwire};
@@ -145,16 +145,16 @@ pub(crate) fn install(setup: &Setup, launcher: Launcher) {
     let founders = InitialCluster::new("sim", (0..setup.founders()).map(|host| (name(host), peer_url(host, 0))));
     let founders = founders.expect("hosts have URLs of their own");
     let machines = (0..setup.members).map(|host| {
-        let seat = founders.seat(&name(host)).unwrap_or_default();
+        let member_entry = founders.member_entry(&name(host)).unwrap_or_default();
         Machine {
             disk: SimDisk::new(setup.sync_latencies[host]),
-            member_id: seat.id,
+            member_id: member_entry.id,
             config: Config {
                 name: name(host),
                 datacenter: datacenter(host).to_owned(),
                 peer_urls: vec![peer_url(host, 0)],
                 client_urls: vec![link::client_url(host).to_string()],
-                bootstrap: Bootstrap::found(&founders, seat),
+                bootstrap: Bootstrap::found(&founders, member_entry),
                 force_new_cluster: false,
                 protocol: if setup.old_releases >> host & 1 == 1 { PROTOCOL_MIN } else { PROTOCOL },
                 member_rules: Default::default(),
@@ -187,7 +187,7 @@ pub(crate) fn install(setup: &Setup, launcher: Launcher) {
 async fn supervise() {
     loop {
         for host in hosts() {
-            seating::provision(host);
+            member_hosts::provision(host);
             releases::upgrade_if_left_behind(host);
             if machine(host, |machine| !machine.vacant && machine.process.is_none() && machine.restart_at <= elapsed())
             {
@@ -300,7 +300,7 @@ fn handle_exit(host: Host, outcome: Result<(), Fault>) {
             Fault::LaterSnapshot { .. } if rotted => disk(host).remove_snapshots(),
             Fault::OlderCopy(_) if is_older_copy => journal::reach(Path::OlderCopyNoticed),
             Fault::Outdated(_) if releases::is_old(host) && machine(host, |machine| machine.has_been_new) => {}
-            Fault::Removed if seating::handle_removed(host) => journal::reach(Path::RemovedMemberStopped),
+            Fault::Removed if member_hosts::handle_removed(host) => journal::reach(Path::RemovedMemberStopped),
             // Its leader is cut off, or word meant for the host's last member was still on its way.
             Fault::NotInvited(_) | Fault::Wiped(_) if !wiped && disk(host).stored_record().is_none() => {}
             Fault::NotInvited(_) if wiped => {}

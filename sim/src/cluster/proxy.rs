@@ -30,9 +30,9 @@ pub fn start() -> ProxyWatch {
         let responses = proxy.call(head, requests.map(|request| request.encode_to_vec().into()).boxed());
         let proxy = proxy.clone();
         let decoded = responses.scan((), move |(), response| {
-            let census = proxy.census();
-            (census.watches > census.parked + census.feeds).then(|| journal::reach(Path::WatchesShared));
-            (census.parked > 0).then(|| journal::reach(Path::WatchParked));
+            let stats = proxy.stats();
+            (stats.watches > stats.parked + stats.feeds).then(|| journal::reach(Path::WatchesShared));
+            (stats.parked > 0).then(|| journal::reach(Path::WatchParked));
             ready(response.ok().map(|bytes| WatchResponse::decode(bytes).expect("the proxy sends sound messages")))
         });
         decoded.boxed()

@@ -32,7 +32,7 @@ pub fn switch(host: Host, down_for: Duration) {
 /// The cluster can move on by a member's last announcement, while that member is going back.
 pub(super) fn upgrade_if_left_behind(host: Host) {
     if is_old(host) && has_cluster_moved_on() {
-        if !machine(host, |machine| machine.has_been_new) && super::seating::seat_of(host).is_some() {
+        if !machine(host, |machine| machine.has_been_new) && super::member_hosts::member_entry_of(host).is_some() {
             journal::violate("version gate", format!("the cluster moved on, and member {host} was never upgraded"));
         }
         switch(host, Duration::ZERO);

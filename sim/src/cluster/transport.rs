@@ -6,10 +6,10 @@ use bytes::Bytes;
 use madsim::runtime::NodeHandle;
 use prost::Message;
 use quorate::core::proto::peer::Frame;
-use quorate::core::proto::raft::Seat;
+use quorate::core::proto::raft::MemberEntry;
 use quorate::engine::config::Bootstrap;
 use quorate::engine::env::{Lane, Transport};
-use quorate::engine::{Door, Rejected};
+use quorate::engine::{JoinListener, Rejected};
 
 use super::{disk, machine, spawn_in, with};
 use crate::env::Host;
@@ -23,7 +23,7 @@ pub struct SimTransport {
 }
 
 impl Transport for SimTransport {
-    fn send(&self, to: &Seat, lane: Lane, frame: Bytes) -> bool {
+    fn send(&self, to: &MemberEntry, lane: Lane, frame: Bytes) -> bool {
         let from = self.host;
         let alive = machine(from, |machine| machine.incarnation == self.incarnation && machine.process.is_some());
         let is_removed = || disk(from).stored_record().is_none_or(|record| record.removed.contains(&to.id));
@@ -62,16 +62,16 @@ fn host_at(urls: &[String]) -> Option<Host> {
     with(|cluster| cluster.machines.iter().position(|machine| urls.contains(&machine.url)))
 }
 
-/// A member that has yet to join has no engine, and waits at its door.
+/// A member that has yet to join has no engine, and waits for an invitation.
 fn knock(host: Host, frame: Bytes, delay: Duration) -> bool {
     let waiting = machine(host, |machine| match (&machine.process, &machine.config.bootstrap) {
-        (Some(process), Bootstrap::Join { door, .. }) => Some((process.tasks.clone(), door.clone())),
+        (Some(process), Bootstrap::Join { join_listener, .. }) => Some((process.tasks.clone(), join_listener.clone())),
         _ => None,
     });
-    let knock = |(tasks, door): (NodeHandle, Door)| {
+    let knock = |(tasks, join_listener): (NodeHandle, JoinListener)| {
         tasks.spawn(on_host(Some(host), async move {
             pause_for(delay).await;
-            door.knock(frame);
+            join_listener.knock(frame);
         }))
     };
     waiting.map(knock).is_some()

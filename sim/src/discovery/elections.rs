@@ -6,8 +6,8 @@ use std::time::Duration;
 use futures_util::future::join;
 use quorate::engine::env::Runtime;
 use quorate::engine::signal::Signal;
+use quorate::remote::candidacy::{Candidacy, Job};
 use quorate::remote::detector::Detector;
-use quorate::remote::office::{Job, Office};
 use quorate::remote::{Error, RETRY_INTERVAL};
 
 use super::{Shared, record};
@@ -82,7 +82,7 @@ impl Job for FakeJob<'_> {
 pub async fn contend(shared: Arc<Shared>, number: usize) {
     let (line, never) = (Line::open(&shared.is_calm), Signal::default());
     let ttl = Duration::from_secs(dice(|dice| dice.within(2..5)));
-    let office = Office { name: ELECTION.to_owned(), value: format!("contender {number}").into(), ttl };
+    let candidacy = Candidacy { name: ELECTION.to_owned(), value: format!("contender {number}").into(), ttl };
     let start = |token, deadline| {
         // Some outlast the failing of a line.
         let longest_ms = dice(|dice| dice.pick(&[3000, 3000, 15_000]));
@@ -90,7 +90,7 @@ pub async fn contend(shared: Arc<Shared>, number: usize) {
         Ok::<_, Error>(FakeJob::start(&line, ttl, token, deadline, lasts))
     };
     loop {
-        line.client.hold_office(&office, &never, start).await.ok();
+        line.client.run_as_leader(&candidacy, &never, start).await.ok();
         pause_for(dice(|dice| dice.around(RETRY_INTERVAL))).await;
     }
 }

@@ -15,7 +15,7 @@ use quorate::remote::Owned;
 use self::registry::Subscriber;
 use crate::check::discovery::{self, Record, Views, Voter};
 use crate::cluster::link::client_url;
-use crate::cluster::{self, Clients, seating};
+use crate::cluster::{self, Clients, member_hosts};
 use crate::env::runtime::{Sim, elapsed, pause_for};
 use crate::journal::{self, Path};
 use crate::line::Calm;
@@ -87,7 +87,7 @@ impl Programs {
             datacenter: cluster::datacenter(host),
             serves: should_serve(host),
         };
-        let voters = seating::voters().into_iter().map(voter).collect();
+        let voters = member_hosts::voters().into_iter().map(voter).collect();
         record(|record| Views {
             voters,
             wishes: self.shared.wishes.lock().iter().flatten().cloned().collect(),

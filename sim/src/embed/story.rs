@@ -118,11 +118,11 @@ pub async fn tell<M: StateMachine>(plan: &Plan, commands: &Commands, record: &Re
 }
 
 /// Nothing, if the replica is down, dies or takes too long.
-async fn ask<M: StateMachine, T: Send + 'static, F>(host: Host, question: impl FnOnce(Running<M>) -> F) -> Option<T>
+async fn ask<M: StateMachine, T: Send + 'static, F>(host: Host, peer_query: impl FnOnce(Running<M>) -> F) -> Option<T>
 where
     F: Future<Output = Option<T>> + Send + 'static,
 {
-    let (asking, (answer, answered)) = (question(cluster::running(host)?), oneshot::channel());
+    let (asking, (answer, answered)) = (peer_query(cluster::running(host)?), oneshot::channel());
     cluster::spawn_in(host, |_| async { drop(answer.send(asking.await)) });
     within::<Sim, _>(PATIENCE, answered).await?.ok()?
 }

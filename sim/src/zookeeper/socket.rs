@@ -6,7 +6,7 @@ use std::time::Duration;
 
 use quorate::core::url::Url;
 use quorate::engine::env::{Io, Runtime, Socket};
-use quorate::node::zookeeper::Visitor;
+use quorate::node::zookeeper::ClientInfo;
 use quorate::remote::zookeeper::Dial;
 use tokio::io::{AsyncReadExt, AsyncWriteExt, DuplexStream, ReadHalf, WriteHalf, duplex, split};
 
@@ -30,10 +30,10 @@ impl Dial for SimDial {
             cross(End::Clients, End::Member(host)).await;
             let ((client, near), (far, member)) = (duplex(WINDOW_BYTES), duplex(WINDOW_BYTES));
             let is_up = spawn_on(host, |node| async move {
-                if let Err(dismissal) = node.serve_zookeeper(Box::new(member), Visitor::default()).await {
+                if let Err(close_reason) = node.serve_zookeeper(Box::new(member), ClientInfo::default()).await {
                     journal::violate(
                         "no dismissal without cause",
-                        format!("member {host} sent a client away: {dismissal}"),
+                        format!("member {host} sent a client away: {close_reason}"),
                     );
                 }
             });

@@ -4,7 +4,7 @@ use std::sync::LazyLock;
 use std::time::Duration;
 
 use quorate::core::proto::etcd::WatchResponse;
-use quorate::core::proto::raft::{Entry, Membership, Seat};
+use quorate::core::proto::raft::{Entry, MemberEntry, Membership};
 use quorate::engine::env::Event;
 use quorate_sim::check::consensus::Consensus;
 use quorate_sim::check::members::Members;
@@ -153,8 +153,14 @@ fn two_leaders_and_two_entries_at_one_index_are_caught() {
 #[test]
 fn two_changes_at_once_a_voter_from_nowhere_and_a_return_are_caught() {
     let membership = |voters: &[u64], learners: &[u64]| {
-        let seat = |learner| move |&id| Seat { id, learner, ..Seat::default() };
-        Membership { seats: voters.iter().map(seat(false)).chain(learners.iter().map(seat(true))).collect() }
+        let member_entry = |learner| move |&id| MemberEntry { id, learner, ..MemberEntry::default() };
+        Membership {
+            member_entries: voters
+                .iter()
+                .map(member_entry(false))
+                .chain(learners.iter().map(member_entry(true)))
+                .collect(),
+        }
     };
     let accepts = |steps: &[Membership]| {
         let mut members = Members { current: membership(&[1, 2, 3], &[]), ..Members::default() };

@@ -15,7 +15,7 @@ use quorate_sim::Plan;
 use quorate_sim::check::truth::Truth;
 use quorate_sim::env::runtime::{dice, elapsed};
 
-use crate::errands::{call, insist, rest, seeds, weather};
+use crate::direct_calls::{call, insist, rest, seeds, weather};
 
 const CONTENDERS: i64 = 4;
 /// It outlasts the story.

@@ -19,7 +19,7 @@ use quorate_sim::env::runtime::dice;
 use quorate_sim::plan::Setup;
 use quorate_sim::{Plan, cluster, journal, simulate};
 
-use crate::errands::{ask, call, insist, rest, seeds, weather};
+use crate::direct_calls::{ask, call, insist, rest, seeds, weather};
 use crate::stage::wait;
 
 /// Each has a role of the same name.

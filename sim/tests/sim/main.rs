@@ -2,9 +2,9 @@
 //! can fail.
 
 mod checkers;
+mod direct_calls;
 mod elections;
 mod embedding;
-mod errands;
 mod leases;
 mod locks;
 mod logins;

@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use quorate::core::MemberId;
 use quorate::core::proto::etcd::{MemberAddRequest, MemberRemoveRequest, MemberUpdateRequest, MoveLeaderRequest};
-use quorate_sim::cluster::seating::{self, peer_url};
+use quorate_sim::cluster::member_hosts::{self, peer_url};
 use quorate_sim::cluster::{self, Death};
 use quorate_sim::env::Host;
 use quorate_sim::faults::{Cut, Kind};
@@ -36,7 +36,7 @@ impl Stage {
 
     async fn add_voter(&self, through: Host, host: Host) {
         self.add(through, peer_url(host, 0)).await;
-        until("it is promoted", || seating::voters().contains(&host)).await;
+        until("it is promoted", || member_hosts::voters().contains(&host)).await;
     }
 
     async fn remove(&self, through: Host, host: Host) -> Result<Answer, Failure> {
@@ -55,7 +55,10 @@ fn a_mistyped_url_costs_a_sole_member_nothing() {
         wait(5000).await;
         cluster::kill(0, Death::PowerCut, Duration::ZERO);
         stage.heal().await;
-        assert_eq!((seating::membership().seats.len(), seating::membership().voters().count()), (2, 1));
+        assert_eq!(
+            (member_hosts::membership().member_entries.len(), member_hosts::membership().voters().count()),
+            (2, 1)
+        );
     });
 }
 
@@ -65,19 +68,19 @@ fn the_next_leader_promotes_a_member_that_the_last_one_added() {
         stage.put(stage.leader, "key", "older than the member").await.unwrap();
         stage.add(stage.followers[0], peer_url(SPARE, 0)).await;
         strike(&[stage.leader], Kind::crash(Death::PowerCut)).await;
-        until("it is promoted", || seating::voters().len() == 4).await;
+        until("it is promoted", || member_hosts::voters().len() == 4).await;
         assert_eq!(stage.read(SPARE, "key", false).await, Ok(Some("older than the member".into())));
     });
 }
 
-/// The leader once waited out the deadline of an append that the newcomer had dropped at its door.
+/// The leader once waited out the deadline of an append that the newcomer had dropped before it had joined.
 #[test]
 fn a_new_member_catches_up_at_once_however_large_the_first_append() {
     tell(Setup { largest_item_bytes: 2 << 20, ..three_and_a_spare() }, async |stage| {
         stage.put(stage.leader, "key", vec![b'x'; 1 << 20]).await.unwrap();
         stage.add(stage.leader, peer_url(SPARE, 0)).await;
         wait(2000).await;
-        assert_eq!(seating::voters().len(), 4);
+        assert_eq!(member_hosts::voters().len(), 4);
     });
 }
 
@@ -138,13 +141,13 @@ fn a_member_that_was_moved_and_removed_while_cut_off_stops_once_it_has_its_new_f
         wait(100).await;
         stage.remove(stage.leader, host).await.unwrap();
         stage.heal().await;
-        seating::finish_move(host);
+        member_hosts::finish_move(host);
         until("it has stopped", || is_vacant(host)).await;
     });
 }
 
 #[test]
-fn neither_a_seat_nor_the_lead_is_given_up_in_favour_of_a_member_that_is_down() {
+fn neither_a_member_entry_nor_the_lead_is_given_up_in_favour_of_a_member_that_is_down() {
     tell(Setup::plain(3), async |stage| {
         strike(&stage.followers[..1], Kind::Partition(Cut::Both)).await;
         wait(1500).await;
@@ -153,7 +156,7 @@ fn neither_a_seat_nor_the_lead_is_given_up_in_favour_of_a_member_that_is_down() 
         let refused = stage.move_leader(stage.followers[0]).await;
         assert_eq!(refused.unwrap_err(), Failure::Refused("etcdserver: bad leader transferee".into()));
         stage.move_leader(stage.followers[1]).await.unwrap();
-        assert_eq!((cluster::leader(), seating::voters().len()), (Some(stage.followers[1]), 3));
+        assert_eq!((cluster::leader(), member_hosts::voters().len()), (Some(stage.followers[1]), 3));
     });
 }
 
@@ -205,7 +208,7 @@ fn a_forced_cluster_keeps_the_whole_log_grows_again_and_shuts_its_old_members_ou
         cluster::kill(survivor, Death::PowerCut, Duration::ZERO);
         serves(&stage.workload, survivor).await;
         cluster::machine(survivor, |machine| machine.config.force_new_cluster = false);
-        assert_eq!(seating::voters(), [survivor]);
+        assert_eq!(member_hosts::voters(), [survivor]);
 
         cluster::heal(old);
         stage.add_voter(survivor, SPARE).await;

@@ -21,7 +21,7 @@ use quorate_sim::env::runtime::{Sim, dice};
 use quorate_sim::zookeeper::SimDial;
 use tokio::io::{AsyncReadExt, AsyncWriteExt, DuplexStream, duplex};
 
-use crate::errands::{rest, seeds, weather};
+use crate::direct_calls::{rest, seeds, weather};
 
 const TOP: &str = "/app";
 const SOURCE_ZXID: Zxid = 7 << 32;

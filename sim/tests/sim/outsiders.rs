@@ -3,7 +3,7 @@
 use std::time::Duration;
 
 use quorate::core::proto::etcd::{MemberAddRequest, MemberRemoveRequest};
-use quorate_sim::cluster::seating::{self, peer_url};
+use quorate_sim::cluster::member_hosts::{self, peer_url};
 use quorate_sim::cluster::{self, Death};
 use quorate_sim::faults::Kind;
 use quorate_sim::plan::Setup;
@@ -65,7 +65,7 @@ fn a_member_follows_a_leader_that_has_never_met_any_member_that_it_knows() {
         for (through, newcomer, leaver) in [(stage.leader, 3, stage.followers[1]), (3, 4, stage.leader), (4, 5, 3)] {
             let add = MemberAddRequest { peer_ur_ls: vec![peer_url(newcomer, 0)], is_learner: false };
             stage.call(through, Call::Add(add)).await.unwrap();
-            until("it is promoted", || seating::voters().contains(&newcomer)).await;
+            until("it is promoted", || member_hosts::voters().contains(&newcomer)).await;
             wait(500).await;
             let id = cluster::machine(leaver, |machine| machine.member_id);
             stage.call(newcomer, Call::Remove(MemberRemoveRequest { id })).await.unwrap();

@@ -93,7 +93,7 @@ fn hosts_cost_history_only_near_the_quota() {
     let outcome = simulate(Plan::bare(0, setup), async |_, workload| {
         every_member_serves(&workload).await;
         let stage = Stage { workload, leader: 0, followers: Vec::new() };
-        let size = async || cluster::node(0).unwrap().census().await.unwrap().size_bytes;
+        let size = async || cluster::node(0).unwrap().stats().await.unwrap().size_bytes;
         for number in 0..14 {
             stage.put(0, "/quorate/hosts/one", value(0, number)).await.unwrap();
             if number == 7 {

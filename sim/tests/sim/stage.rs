@@ -5,7 +5,7 @@ use std::time::Duration;
 use bytes::Bytes;
 use quorate::core::proto::etcd::{PutRequest, RangeRequest};
 use quorate::engine::task::within;
-use quorate_sim::cluster::{self, Clients, seating};
+use quorate_sim::cluster::{self, Clients, member_hosts};
 use quorate_sim::env::Host;
 use quorate_sim::env::runtime::{Sim, elapsed, pause_for};
 use quorate_sim::faults::{Fault, Kind, Victims};
@@ -29,7 +29,7 @@ pub fn tell<F: Future<Output = ()>>(setup: Setup, story: impl Fn(Stage) -> F + S
         let script = async |_, workload: Workload<Clients>| {
             every_member_serves(&workload).await;
             let leader = cluster::leader().expect("a cluster that serves has a leader");
-            let followers = seating::voters().into_iter().filter(|&host| host != leader).collect();
+            let followers = member_hosts::voters().into_iter().filter(|&host| host != leader).collect();
             story(Stage { workload, leader, followers }).await;
         };
         simulate(Plan::bare(seed, setup.clone()), script).assert_clean();
@@ -86,7 +86,8 @@ impl Stage {
     }
 
     pub async fn assert_everywhere(&self, key: &'static str, value: &'static str) {
-        for host in seating::voters().into_iter().filter(|&host| !cluster::machine(host, |machine| machine.wiped)) {
+        for host in member_hosts::voters().into_iter().filter(|&host| !cluster::machine(host, |machine| machine.wiped))
+        {
             assert_eq!(self.read(host, key, false).await, Ok(Some(value.into())), "on member {host}");
         }
     }

@@ -7,16 +7,16 @@ use tonic::body::Body;
 
 use super::framing::Gauge;
 use crate::core::error::ApiError;
-use crate::node::room::{Room, UNCOUNTED_BYTES};
+use crate::node::reservation::{Reservation, UNCOUNTED_BYTES};
 
 /// tonic sets a message's whole length aside when it sees the prefix, and keeps that until the call ends.
-pub(in crate::adapters) fn counted(body: Body, mut room: Room) -> Body {
+pub(in crate::adapters) fn counted(body: Body, mut reservation: Reservation) -> Body {
     let mut gauge = Gauge::default();
     Body::new(StreamBody::new(BodyStream::new(body).map(move |frame| {
         let before = gauge.longest_announced.max(UNCOUNTED_BYTES);
         frame.as_ref().ok().and_then(Frame::data_ref).inspect(|data| gauge.pass(data));
         if gauge.longest_announced > before {
-            room.grow_to(gauge.longest_announced).or(Err(ApiError::ResponseDropped))?;
+            reservation.grow_to(gauge.longest_announced).or(Err(ApiError::ResponseDropped))?;
         }
         frame
     })))

@@ -9,16 +9,16 @@ use tonic::body::Body;
 
 use super::framing::Gauge;
 use crate::adapters::listener::Silence;
-use crate::node::room::{Room, UNCOUNTED_BYTES};
+use crate::node::reservation::{Reservation, UNCOUNTED_BYTES};
 
 /// Counts the buffer in which tonic gathers them. It keeps the size of the longest message for as long as the stream
 /// lasts, and so does its room.
-pub(super) fn counted(body: Body, mut room: Room) -> Body {
+pub(super) fn counted(body: Body, mut reservation: Reservation) -> Body {
     let mut gauge = Gauge::default();
     Body::new(StreamBody::new(BodyStream::new(body).map(move |frame| {
         let before = gauge.longest.max(UNCOUNTED_BYTES);
         frame.as_ref().ok().and_then(Frame::data_ref).inspect(|data| gauge.pass(data));
-        if gauge.longest > before { room.grow_to(gauge.longest).map_err(Status::from).and(frame) } else { frame }
+        if gauge.longest > before { reservation.grow_to(gauge.longest).map_err(Status::from).and(frame) } else { frame }
     })))
 }
 

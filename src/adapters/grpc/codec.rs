@@ -11,7 +11,7 @@ use tonic::codec::{BufferSettings, DecodeBuf, Decoder, EncodeBuf, Encoder};
 use super::catalog::{self, METHODS};
 use super::items;
 use crate::adapters::schema;
-use crate::node::room::UNCOUNTED_BYTES;
+use crate::node::reservation::UNCOUNTED_BYTES;
 
 /// tonic's default is 8 KiB each way for every call, which most calls never need.
 const INITIAL_BUFFER_BYTES: usize = 512;

@@ -19,7 +19,7 @@ use super::framing::{Gauge, PREFIX_BYTES, prefix};
 use super::unary::too_large;
 use crate::adapters::runtime::Tokio;
 use crate::engine::env::Runtime;
-use crate::node::room::{Direction, Room, UNCOUNTED_BYTES};
+use crate::node::reservation::{Direction, Reservation, UNCOUNTED_BYTES};
 
 const COMPRESSED: u8 = 1;
 /// More is worked on by another thread, so that no other connection waits for it.
@@ -32,13 +32,15 @@ const DEFLATED_BYTES: std::ops::RangeInclusive<usize> = 256..=8 << 20;
 #[derive(Clone)]
 pub(super) struct Gzip {
     pub message_bytes_max: usize,
-    pub room: Arc<dyn Fn(Direction) -> Room + Send + Sync>,
+    pub reservation: Arc<dyn Fn(Direction) -> Reservation + Send + Sync>,
 }
 
 impl Gzip {
     pub fn inflating(self, body: Body) -> Body {
         let messages = try_unfold((self, body, Bytes::new()), |(gzip, mut body, mut unread)| async move {
-            let Some((message, _room)) = gzip.next_message(&mut body, &mut unread).await? else { return Ok(None) };
+            let Some((message, _reservation)) = gzip.next_message(&mut body, &mut unread).await? else {
+                return Ok(None);
+            };
             let message = if message[0] == COMPRESSED { gzip.inflate(message).await? } else { message };
             Ok::<_, Status>(Some((Frame::data(message), (gzip, body, unread))))
         });
@@ -46,14 +48,16 @@ impl Gzip {
     }
 
     /// With its prefix.
-    async fn next_message(&self, body: &mut Body, unread: &mut Bytes) -> Result<Option<(Bytes, Room)>, Status> {
-        let (mut message, mut room) = (Vec::new(), (self.room)(Direction::Arriving));
+    async fn next_message(&self, body: &mut Body, unread: &mut Bytes) -> Result<Option<(Bytes, Reservation)>, Status> {
+        let (mut message, mut reservation) = (Vec::new(), (self.reservation)(Direction::Arriving));
         loop {
             let wanted = match length_in(&message) {
                 Some(length) if length > self.message_bytes_max => {
                     return Err(too_large(length, self.message_bytes_max));
                 }
-                Some(length) if message.len() == PREFIX_BYTES + length => return Ok(Some((message.into(), room))),
+                Some(length) if message.len() == PREFIX_BYTES + length => {
+                    return Ok(Some((message.into(), reservation)));
+                }
                 length => PREFIX_BYTES + length.unwrap_or(0) - message.len(),
             };
             if unread.is_empty() {
@@ -65,7 +69,7 @@ impl Gzip {
             }
             message.extend_from_slice(&unread.split_to(wanted.min(unread.len())));
             if message.len() > UNCOUNTED_BYTES {
-                room.grow_to(message.capacity())?;
+                reservation.grow_to(message.capacity())?;
             }
         }
     }
@@ -105,8 +109,10 @@ impl Gzip {
         let whole = chunk.clone();
         let work = move || deflate_each(&whole);
         let deflated = if chunk.len() <= INLINE_BYTES_MAX { work() } else { elsewhere(work).await };
-        let mut room = (self.room)(Direction::Unsent);
-        deflated.filter(|bytes| room.grow_to(bytes.capacity()).is_ok()).map_or(chunk, |bytes| room.around(bytes))
+        let mut reservation = (self.reservation)(Direction::Unsent);
+        deflated
+            .filter(|bytes| reservation.grow_to(bytes.capacity()).is_ok())
+            .map_or(chunk, |bytes| reservation.around(bytes))
     }
 }
 

@@ -18,7 +18,7 @@ use super::codec::Raw;
 use super::pipe::{Dialer, Pipe, root_cause};
 use super::{announced, methods};
 use crate::adapters::url::Url;
-use crate::node::room::{Direction, Room, Usage};
+use crate::node::reservation::{Direction, Reservation, Usage};
 use crate::remote::link::{Failure, Head, Link, Responses};
 
 const PIPES_MAX: usize = 128;
@@ -48,8 +48,9 @@ impl Link for GrpcLink {
         let pipe = pipes.entry(server.to_string()).or_insert_with(new_pipe).clone();
         // A watch's events come in fragments.
         let bytes_max = self.reading_bytes_max.filter(|_| head.path != methods::WATCH.path);
-        let room = bytes_max.map(|max| Room::new(Direction::Unsent, max, self.usage.clone(), Usage::default()));
-        open(pipe, head, requests, room).try_flatten_stream().map_err(failure_of).boxed()
+        let reservation =
+            bytes_max.map(|max| Reservation::new(Direction::Unsent, max, self.usage.clone(), Usage::default()));
+        open(pipe, head, requests, reservation).try_flatten_stream().map_err(failure_of).boxed()
     }
 }
 
@@ -57,7 +58,7 @@ async fn open(
     pipe: Arc<Pipe>,
     head: Head,
     requests: BoxStream<'static, Bytes>,
-    mut room: Option<Room>,
+    mut reservation: Option<Reservation>,
 ) -> Result<tonic::Streaming<Bytes>, Status> {
     let mut request = tonic::Request::new(requests);
     if head.needs_leader {
@@ -70,8 +71,8 @@ async fn open(
         request.metadata_mut().insert("token", token);
     }
     let service = tower::service_fn(move |request| {
-        let (pipe, room) = (pipe.clone(), room.take());
-        let counted = |body| room.into_iter().fold(Body::new(body), announced::counted);
+        let (pipe, reservation) = (pipe.clone(), reservation.take());
+        let counted = |body| reservation.into_iter().fold(Body::new(body), announced::counted);
         async move { pipe.send(request).await.map(|response| response.map(counted)) }
     });
     let mut grpc = Grpc::new(service).max_decoding_message_size(usize::MAX);

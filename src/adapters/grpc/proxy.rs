@@ -25,7 +25,7 @@ use crate::adapters::runtime::Tokio;
 use crate::core::budgets::Budgets;
 use crate::core::error::ApiError;
 use crate::node::meters::CallMeter;
-use crate::node::room::{Direction, Room, UNCOUNTED_BYTES, Usage};
+use crate::node::reservation::{Direction, Reservation, UNCOUNTED_BYTES, Usage};
 use crate::remote::NOT_PASSED_ON;
 use crate::remote::link::{Failure, Head};
 use crate::remote::proxy::Proxy;
@@ -54,11 +54,11 @@ impl Front {
     pub fn handle_grpc(&self, connection: Usage, request: Request) -> BoxFuture<'static, Response> {
         let (position, mut request) = (catalog::position(request.uri().path()), request.map(Body::new));
         let (all, held_bytes_max) = (self.usage.clone(), self.held_bytes_max);
-        let room = move |direction| Room::new(direction, held_bytes_max, all.clone(), connection.clone());
+        let reservation = move |direction| Reservation::new(direction, held_bytes_max, all.clone(), connection.clone());
         let method = position.map(|position| (&METHODS[position], &*self.meters[position]));
-        let gzip = || Gzip { message_bytes_max: self.request_bytes_max, room: Arc::new(room.clone()) };
+        let gzip = || Gzip { message_bytes_max: self.request_bytes_max, reservation: Arc::new(reservation.clone()) };
         match Terms::take(&mut request, method, gzip) {
-            Ok(terms) => terms.apply(self.dispatch(position, request, room)),
+            Ok(terms) => terms.apply(self.dispatch(position, request, reservation)),
             Err(refusal) => ready(refusal.into_http()).boxed(),
         }
     }
@@ -67,7 +67,7 @@ impl Front {
         &self,
         position: Option<usize>,
         request: http::Request<Body>,
-        room: impl Fn(Direction) -> Room + Send + 'static,
+        reservation: impl Fn(Direction) -> Reservation + Send + 'static,
     ) -> BoxFuture<'static, Response> {
         let proxy = self.proxy.clone();
         let Some(position) = position else {
@@ -95,29 +95,29 @@ impl Front {
             Ok::<_, Status>(tonic::Response::new(futures_util::stream::iter(first.map(Ok)).chain(responses).boxed()))
         });
         let serve = move |request: http::Request<Body>| async move {
-            let request = request.map(|body| arriving::counted(body, room(Direction::Arriving)));
+            let request = request.map(|body| arriving::counted(body, reservation(Direction::Arriving)));
             // The hub bounds what watches hold, and renewals are small.
             if METHODS[position].shape == Shape::Duplex {
                 let response = grpc.streaming(tower::service_fn(handler), request).await;
                 return response.map(|body| watch_body.lock().take().unwrap_or(body));
             }
             let response = grpc.streaming(tower::service_fn(handler), request).await;
-            response.map(|body| unsent(body, move || room(Direction::Unsent)))
+            response.map(|body| unsent(body, move || reservation(Direction::Unsent)))
         };
         metering::measure(OpenCall::begin(self.meters[position].clone()), request, serve)
     }
 }
 
 /// A response that finds no room gives way to trailers that say so.
-fn unsent(body: Body, room: impl Fn() -> Room + Send + 'static) -> Body {
+fn unsent(body: Body, reservation: impl Fn() -> Reservation + Send + 'static) -> Body {
     if http_body::Body::is_end_stream(&body) {
         return body;
     }
     Body::new(body.map_frame(move |frame| match frame.into_data() {
         Ok(data) if data.len() > UNCOUNTED_BYTES => {
-            let mut room = room();
-            match room.grow_to(data.len()) {
-                Ok(()) => Frame::data(room.around(data)),
+            let mut reservation = reservation();
+            match reservation.grow_to(data.len()) {
+                Ok(()) => Frame::data(reservation.around(data)),
                 Err(_) => {
                     Frame::trailers(Status::from(ApiError::ResponseDropped).into_http::<()>().into_parts().0.headers)
                 }

@@ -19,7 +19,7 @@ use crate::adapters::caller::caller_of;
 use crate::adapters::listener::Response;
 use crate::adapters::runtime::Tokio;
 use crate::node::Node;
-use crate::node::room::Direction;
+use crate::node::reservation::Direction;
 
 /// As in etcd, a message may exceed the request limit by this much before gRPC itself refuses it.
 const FRAMING_ALLOWANCE_BYTES: usize = 512 << 10;
@@ -33,7 +33,10 @@ where
     let method = position.map(|position| (&catalog::METHODS[position], &*node.call_meters()[position]));
     let gzip = || {
         let node = node.clone();
-        Gzip { message_bytes_max: message_bytes_max(&node), room: Arc::new(move |direction| node.room(direction)) }
+        Gzip {
+            message_bytes_max: message_bytes_max(&node),
+            reservation: Arc::new(move |direction| node.reservation(direction)),
+        }
     };
     match Terms::take(&mut request, method, gzip) {
         Ok(terms) => terms.apply(dispatch(node, position, request)),
@@ -61,7 +64,7 @@ macro_rules! handler {
             let (caller, body) = (caller_of(&request), request.into_body());
             Box::pin(async move {
                 let outcome = match unary::read(&node, body, &call).await {
-                    Ok((input, _room)) => node.$function(&caller, input).await.map_err(Status::from),
+                    Ok((input, _reservation)) => node.$function(&caller, input).await.map_err(Status::from),
                     Err(status) => Err(status),
                 };
                 unary::respond(&node, outcome, call)
@@ -75,7 +78,7 @@ macro_rules! handler {
         |node, request, call| {
             let caller = caller_of(&request);
             metering::measure(call, request, |request| {
-                let request = request.map(|body| arriving::counted(body, node.room(Direction::Arriving)));
+                let request = request.map(|body| arriving::counted(body, node.reservation(Direction::Arriving)));
                 Call::new(request, message_bytes_max(&node))
                     .$shape(move |input| async move { node.$function(&caller, input).await })
             })

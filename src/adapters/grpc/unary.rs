@@ -23,16 +23,16 @@ use crate::adapters::schema;
 use crate::core::error::ApiError;
 use crate::node::Node;
 use crate::node::ranges::Ranged;
-use crate::node::room::{Direction, Room, UNCOUNTED_BYTES};
+use crate::node::reservation::{Direction, Reservation, UNCOUNTED_BYTES};
 
 /// A long request comes with its room, to be held while it waits for its answer.
 pub(super) async fn read<In: Name + Default>(
     node: &Node<Tokio>,
     mut body: Body,
     call: &OpenCall,
-) -> Result<(In, Option<Room>), Status> {
+) -> Result<(In, Option<Reservation>), Status> {
     // Reading to the end keeps HTTP/2 from resetting a stream that is merely unfinished.
-    let (mut first, mut joined, mut room) = (Bytes::new(), BytesMut::new(), None::<Room>);
+    let (mut first, mut joined, mut reservation) = (Bytes::new(), BytesMut::new(), None::<Reservation>);
     while !http_body::Body::is_end_stream(&body)
         && let Some(frame) = body.frame().await
     {
@@ -45,7 +45,9 @@ pub(super) async fn read<In: Name + Default>(
             joined.extend_from_slice(&chunk);
         }
         if first.len() + joined.len() > UNCOUNTED_BYTES && !http_body::Body::is_end_stream(&body) {
-            room.get_or_insert_with(|| node.room(Direction::Arriving)).grow_to(first.len() + joined.capacity())?;
+            reservation
+                .get_or_insert_with(|| node.reservation(Direction::Arriving))
+                .grow_to(first.len() + joined.capacity())?;
         }
         check_prefix(if joined.is_empty() { &first } else { &joined }, message_bytes_max(node))?;
     }
@@ -57,11 +59,13 @@ pub(super) async fn read<In: Name + Default>(
     if message.len() > UNCOUNTED_BYTES {
         let items = items::check(&schema::descriptor(&In::full_name()), &message, node.config().txn_operations_max)?;
         if items * ITEM_BYTES > UNCOUNTED_BYTES {
-            room.get_or_insert_with(|| node.room(Direction::Arriving)).grow_to(message.len() + items * ITEM_BYTES)?;
+            reservation
+                .get_or_insert_with(|| node.reservation(Direction::Arriving))
+                .grow_to(message.len() + items * ITEM_BYTES)?;
         }
     }
     In::decode(message)
-        .map(|request| (request, room))
+        .map(|request| (request, reservation))
         .map_err(|error| Status::internal(format!("grpc: error unmarshalling request: {error}")))
 }
 
@@ -129,11 +133,11 @@ impl Answer for Ranged {
 
 fn whole(message: &impl Message, node: &Node<Tokio>, call: &OpenCall) -> Result<Body, ApiError> {
     let length = message.encoded_len();
-    let room = (length > UNCOUNTED_BYTES).then(|| node.room_to_send(length)).transpose()?;
+    let reservation = (length > UNCOUNTED_BYTES).then(|| node.reserve_to_send(length)).transpose()?;
     call.sent(PREFIX_BYTES + length);
     let bytes = framed_with_length(message, length);
-    let data = match room {
-        Some(room) => room.around(bytes),
+    let data = match reservation {
+        Some(reservation) => reservation.around(bytes),
         None => bytes.into(),
     };
     Ok(Body::new(OneMessage { data: Some(data), finished: false }))

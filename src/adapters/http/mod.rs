@@ -1,9 +1,9 @@
 //! Everything on a client or metrics port: gRPC is passed on, and the rest is served here.
 
 mod console;
+pub mod embedder_routes;
 mod gateway;
 mod guard;
-pub mod guests;
 mod metrics;
 mod probes;
 mod profile;
@@ -33,7 +33,7 @@ pub struct Settings {
     pub gateway: bool,
     pub console: bool,
     pub pprof: bool,
-    pub guests: Vec<guests::GuestRoute>,
+    pub embedder_routes: Vec<embedder_routes::EmbedderRoute>,
 }
 
 impl Default for Settings {
@@ -44,7 +44,7 @@ impl Default for Settings {
             gateway: true,
             console: true,
             pprof: false,
-            guests: Vec::new(),
+            embedder_routes: Vec::new(),
         }
     }
 }
@@ -125,9 +125,13 @@ async fn route(node: Node<Tokio>, settings: &Settings, surface: Surface, request
             StatusCode::NOT_FOUND,
             "quorate: the only profile is GET /debug/pprof/profile, on a client port with --enable-pprof\n",
         ),
-        _ => match settings.guests.iter().filter(|guest| guest.covers(uri.path())).max_by_key(|guest| guest.path.len())
+        _ => match settings
+            .embedder_routes
+            .iter()
+            .filter(|embedder_route| embedder_route.covers(uri.path()))
+            .max_by_key(|embedder_route| embedder_route.path.len())
         {
-            Some(guest) if !surface.metrics_only => guest.serve(&node, request).await,
+            Some(embedder_route) if !surface.metrics_only => embedder_route.serve(&node, request).await,
             _ => not_found(),
         },
     }

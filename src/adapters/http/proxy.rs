@@ -8,7 +8,7 @@ use super::{Query, Settings, Surface, guard, metrics, not_found, probes, profile
 use crate::adapters::grpc;
 use crate::adapters::grpc::proxy::Front;
 use crate::adapters::listener::{Request, Response};
-use crate::node::room::Usage;
+use crate::node::reservation::Usage;
 
 pub async fn handle(
     front: Arc<Front>,

@@ -30,7 +30,7 @@ use tracing::{debug, warn};
 pub use self::bodies::{OpenEnded, RequestBody, Silence};
 use self::bodies::{Source, Unsent};
 pub use self::budget::{Budget, BudgetError, raise_descriptor_limit};
-use self::opening::{Door, Opened};
+use self::opening::{Opened, PortProtocols};
 use self::pace::Pace;
 use self::port::{Accepted, Origin};
 pub use self::port::{ListenError, Port};
@@ -136,9 +136,9 @@ impl Listeners {
         let (listeners, number) = (self.clone(), port.number());
         self.accept(port, move |opened, Origin { address, .. }| {
             let (listeners, node) = (listeners.clone(), node.for_connection(Arc::default()));
-            let visitor = zookeeper::Visitor { address, port: number, subject: opened.certified.subject };
+            let client_info = zookeeper::ClientInfo { address, port: number, subject: opened.certified.subject };
             async move {
-                if let Err(fault) = node.serve_zookeeper(Box::new(opened.socket), visitor).await {
+                if let Err(fault) = node.serve_zookeeper(Box::new(opened.socket), client_info).await {
                     listeners.warn(format_args!("closed a ZooKeeper connection from {}: {fault}", describe(address)));
                 }
             }
@@ -150,8 +150,9 @@ impl Listeners {
         S: Fn(Opened, Origin) -> F + Clone + Send + Sync + 'static,
         F: Future<Output = ()> + Send + 'static,
     {
-        let door = Door { takes_plain: port.takes_plain, tls: self.0.tls.clone().filter(|_| port.takes_tls) };
-        if port.takes_tls && door.tls.is_none() {
+        let protocols =
+            PortProtocols { takes_plain: port.takes_plain, tls: self.0.tls.clone().filter(|_| port.takes_tls) };
+        if port.takes_tls && protocols.tls.is_none() {
             return Err(io::Error::other(format!("{} has no certificate", port.url)));
         }
         let (accepting, url, listeners) = (port.register()?, port.url.clone(), self.clone());
@@ -160,10 +161,10 @@ impl Listeners {
                 loop {
                     match accepting.accept().await {
                         Ok(accepted) => {
-                            let seat = listeners.take_seat().await;
-                            listeners.0.spawner.spawn(listeners.clone().attend(
-                                seat,
-                                door.clone(),
+                            let permit = listeners.take_permit().await;
+                            listeners.0.spawner.spawn(listeners.clone().serve_connection(
+                                permit,
+                                protocols.clone(),
                                 accepted,
                                 serve.clone(),
                             ));
@@ -205,14 +206,14 @@ impl Listeners {
     }
 
     /// At the cap, newcomers wait in the system's backlog until a connection ends.
-    async fn take_seat(&self) -> OwnedSemaphorePermit {
+    async fn take_permit(&self) -> OwnedSemaphorePermit {
         if self.0.vacancies.available_permits() == 0 {
             let open = self.0.connections_max;
             self.warn(format_args!("{open} connections are open, so new ones wait; raise the limit on open files"));
         }
-        let seat = self.0.vacancies.clone().acquire_owned().await.expect("the semaphore is never closed");
+        let permit = self.0.vacancies.clone().acquire_owned().await.expect("the semaphore is never closed");
         self.0.connections.update(|open| *open += 1);
-        seat
+        permit
     }
 
     fn warn(&self, message: std::fmt::Arguments<'_>) {
@@ -229,15 +230,15 @@ impl Listeners {
         self.warn(format_args!("gave up on a response that {client} has stopped reading; see --client-stall-timeout"));
     }
 
-    async fn attend<F: Future<Output = ()>>(
+    async fn serve_connection<F: Future<Output = ()>>(
         self,
-        _seat: OwnedSemaphorePermit,
-        door: Door,
+        _permit: OwnedSemaphorePermit,
+        protocols: PortProtocols,
         accepted: Accepted,
         serve: impl FnOnce(Opened, Origin) -> F,
     ) {
         let (remote, Accepted { socket, origin }) = (accepted.origin.address, accepted);
-        let opening = async { door.open(socket.register()?, remote.map(|remote| remote.ip())).await };
+        let opening = async { protocols.open(socket.register()?, remote.map(|remote| remote.ip())).await };
         match unless(self.drain_begun(), timeout(self.0.tuning.opening_timeout, opening)).await {
             Some(Ok(Ok(opened))) => serve(opened, origin).await,
             Some(Ok(Err(error))) if error.kind() == io::ErrorKind::InvalidData => {

@@ -17,7 +17,7 @@ const TLS_HANDSHAKE_RECORD: u8 = 22;
 
 /// What a port lets in.
 #[derive(Clone)]
-pub struct Door {
+pub struct PortProtocols {
     pub takes_plain: bool,
     pub tls: Option<Arc<Acceptor>>,
 }
@@ -34,7 +34,7 @@ impl Opened {
     }
 }
 
-impl Door {
+impl PortProtocols {
     /// It reads until the version of HTTP is plain to see. No other protocol that is served begins like HTTP/2, or like
     /// TLS.
     pub async fn open(&self, socket: Socket, remote: Option<IpAddr>) -> io::Result<Opened> {

@@ -20,13 +20,13 @@ impl Port {
             Err(error) => return failure(error),
         };
         loop {
-            let seat = vacancies.clone().acquire_owned().await.expect("the semaphore is never closed");
+            let permit = vacancies.clone().acquire_owned().await.expect("the semaphore is never closed");
             match accepting.accept().await.and_then(|accepted| accepted.socket.register()) {
                 Ok(socket) => {
                     let served = serve(socket);
                     tokio::spawn(async move {
                         served.await;
-                        drop(seat);
+                        drop(permit);
                     });
                 }
                 Err(error) if is_lasting(&error) => return failure(error),

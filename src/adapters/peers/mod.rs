@@ -1,6 +1,6 @@
 //! Carries frames between members over gRPC: one long stream for each peer and lane.
 
-mod reception;
+mod peer_server;
 
 use std::collections::BTreeMap;
 use std::sync::Arc;
@@ -16,7 +16,7 @@ use tonic::Status;
 use tonic::transport::{Channel, Endpoint};
 use tracing::warn;
 
-pub use self::reception::{Reception, handle};
+pub use self::peer_server::{PeerServer, handle};
 use super::dial;
 use super::grpc::codec::Codec;
 use super::grpc::describe;
@@ -25,7 +25,7 @@ use super::tls::Connector;
 use super::url::Url;
 use crate::core::MemberId;
 use crate::core::proto::peer::{Done, Packet};
-use crate::core::proto::raft::Seat;
+use crate::core::proto::raft::MemberEntry;
 use crate::engine::Engine;
 use crate::engine::env::{Lane, Transport};
 use crate::engine::machine::StateMachine;
@@ -93,12 +93,12 @@ impl PeerStreams {
         )
     }
 
-    fn open(&self, seat: &Seat, lane: Lane) -> Outgoing {
+    fn open(&self, member_entry: &MemberEntry, lane: Lane) -> Outgoing {
         let (frames, queue) = mpsc::unbounded_channel();
         let queued_bytes = Arc::<AtomicUsize>::default();
         let queue = Queue { frames: Arc::new(Mutex::new(queue)), bytes: queued_bytes.clone() };
-        self.runtime.spawn(keep_streaming(self.dialing.clone(), seat.clone(), lane, queue, self.lost.clone()));
-        Outgoing { peer_urls: seat.peer_urls.clone(), frames, queued_bytes }
+        self.runtime.spawn(keep_streaming(self.dialing.clone(), member_entry.clone(), lane, queue, self.lost.clone()));
+        Outgoing { peer_urls: member_entry.peer_urls.clone(), frames, queued_bytes }
     }
 }
 
@@ -112,7 +112,7 @@ impl LostLinks {
 }
 
 impl Transport for PeerStreams {
-    fn send(&self, to: &Seat, lane: Lane, frame: Bytes) -> bool {
+    fn send(&self, to: &MemberEntry, lane: Lane, frame: Bytes) -> bool {
         let mut all = self.outgoing.lock();
         let outgoing = all.entry((to.id, lane)).or_insert_with(|| self.open(to, lane));
         if outgoing.peer_urls != to.peer_urls {
@@ -153,9 +153,15 @@ impl Queue {
 }
 
 /// Connects whenever there is something to send, trying the peer's URLs in turn.
-async fn keep_streaming(dialing: Dialing, seat: Seat, lane: Lane, queue: Queue, lost: mpsc::UnboundedSender<MemberId>) {
+async fn keep_streaming(
+    dialing: Dialing,
+    member_entry: MemberEntry,
+    lane: Lane,
+    queue: Queue,
+    lost: mpsc::UnboundedSender<MemberId>,
+) {
     let mut last_complaint = String::new();
-    for url in seat.peer_urls.iter().cycle() {
+    for url in member_entry.peer_urls.iter().cycle() {
         let Some(first) = queue.clone().packets().next().await else { return };
         // Dropping it ends this stream's reading, should its connection linger.
         let (_current, superseded) = tokio::sync::oneshot::channel::<()>();
@@ -163,12 +169,12 @@ async fn keep_streaming(dialing: Dialing, seat: Seat, lane: Lane, queue: Queue, 
         if let Err(status) = stream_to(&dialing, url, packets).await {
             let complaint = describe(&status);
             if lane == Lane::Control && complaint != last_complaint {
-                warn!("cannot reach member {:x} at {url}: {complaint}", seat.id);
+                warn!("cannot reach member {:x} at {url}: {complaint}", member_entry.id);
             }
             last_complaint = complaint;
         }
         queue.clear();
-        lost.send(seat.id).ok();
+        lost.send(member_entry.id).ok();
         tokio::time::sleep(RECONNECT_PAUSE).await;
     }
 }

@@ -11,7 +11,7 @@ use std::time::Duration;
 use super::{encode, guard, own_program, succeeded};
 use crate::adapters::processes::{become_subreaper, end_descendants};
 use crate::remote::agent::machine::Order;
-use crate::remote::office::Job;
+use crate::remote::candidacy::Job;
 
 /// The hidden subcommand that calls [`guard_job`].
 pub const SUBCOMMAND: &str = "watchdog";
@@ -21,12 +21,12 @@ fn code_of(status: ExitStatus) -> u8 {
     status.code().or(status.signal().map(|signal| 128 + signal)).unwrap_or(1) as u8
 }
 
-pub struct Guarded {
+pub struct WatchedJob {
     watchdog: tokio::process::Child,
     orders: UnixStream,
 }
 
-impl Guarded {
+impl WatchedJob {
     /// This process may have no other child.
     pub fn start(command: &[OsString], variables: &[(&str, String)], deadline: Duration) -> io::Result<Self> {
         become_subreaper();
@@ -47,7 +47,7 @@ impl Guarded {
 }
 
 /// An order that cannot be sent leaves the last deadline in force.
-impl Job for Guarded {
+impl Job for WatchedJob {
     type Exit = u8;
 
     fn set_deadline(&mut self, deadline: Duration) {

@@ -9,7 +9,7 @@ use std::process::Command;
 use std::time::Duration;
 
 pub use self::guard::guard;
-pub use self::job::{Guarded, SUBCOMMAND, guard_job};
+pub use self::job::{SUBCOMMAND, WatchedJob, guard_job};
 use super::runtime::Tokio;
 use crate::engine::env::Runtime;
 use crate::remote::agent::machine::Order;

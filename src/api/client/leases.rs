@@ -39,7 +39,7 @@ impl Lease {
     }
 }
 
-/// A lock that is held, or a term of office. Dropping it gives it up.
+/// A lock that is held, or a leadership that has been won. Dropping it gives it up.
 #[must_use]
 pub struct Tenure(remote::tenure::Tenure<Tokio>);
 

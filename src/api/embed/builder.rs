@@ -113,7 +113,7 @@ impl ReplicaBuilder {
         }
         match (&self.joins_at, self.founders.is_empty()) {
             (Some(own), true) => {
-                return Ok((Bootstrap::Join { others: Vec::new(), door: Default::default() }, url(own)?));
+                return Ok((Bootstrap::Join { others: Vec::new(), join_listener: Default::default() }, url(own)?));
             }
             (None, false) => {}
             _ => return Err(Error::Invalid("a replica needs either `founders` or `join`".to_owned())),
@@ -121,9 +121,10 @@ impl ReplicaBuilder {
         let founders = self.founders.iter().map(|(name, text)| Ok((name.clone(), url(text)?.to_string())));
         let cluster = InitialCluster::new(&format!("machine {machine}"), founders.collect::<Result<Vec<_>, Error>>()?);
         let cluster = cluster.map_err(|shared| Error::Invalid(shared.to_string()))?;
-        let seat =
-            cluster.seat(&self.name).ok_or_else(|| Error::Invalid(format!("no founder is named {:?}", self.name)))?;
-        let own = url(&seat.peer_urls[0])?;
-        Ok((Bootstrap::found(&cluster, seat), own))
+        let member_entry = cluster
+            .member_entry(&self.name)
+            .ok_or_else(|| Error::Invalid(format!("no founder is named {:?}", self.name)))?;
+        let own = url(&member_entry.peer_urls[0])?;
+        Ok((Bootstrap::found(&cluster, member_entry), own))
     }
 }

@@ -7,11 +7,11 @@ use bytes::Bytes;
 
 use super::{Error, StateMachine};
 use crate::adapters::runtime::Tokio;
-use crate::api::tenant::{Premises, Tenant};
+use crate::api::application::{Application, ServerContext};
 use crate::api::{Server, ServerConfig};
 use crate::core::error::ApiError;
 use crate::core::membership::changes::{Change, checked_urls};
-use crate::core::proto::raft::Seat;
+use crate::core::proto::raft::MemberEntry;
 use crate::core::url::Url;
 use crate::engine::Engine;
 use crate::engine::embedded::{COMMAND_BYTES_MAX, Embedded};
@@ -25,7 +25,7 @@ type Running<M> = Engine<Tokio, Embedded<M>>;
 /// The engine of the latest run. A repair begins another.
 struct Latest<M: StateMachine>(Arc<Signal<Option<Running<M>>>>);
 
-impl<M: StateMachine> Tenant for Latest<M> {
+impl<M: StateMachine> Application for Latest<M> {
     type Machine = Embedded<M>;
     type Running = Running<M>;
 
@@ -41,7 +41,7 @@ impl<M: StateMachine> Tenant for Latest<M> {
         running
     }
 
-    fn open(&self, running: &Running<M>, _: Premises) -> io::Result<()> {
+    fn open(&self, running: &Running<M>, _: ServerContext) -> io::Result<()> {
         self.0.modify(|latest| {
             *latest = Some(running.clone());
             true
@@ -70,7 +70,7 @@ pub struct Peer {
     pub urls: Vec<String>,
     /// One that is added gets its vote once it has caught up.
     pub is_voter: bool,
-    /// As far as the replica that was asked knows.
+    /// Whether the replica that was asked takes this one for the leader.
     pub is_leader: bool,
 }
 
@@ -115,15 +115,15 @@ impl<M: StateMachine> Replica<M> {
         engine.linearize().await?;
         let (applied, leader) = (engine.applied(), engine.status().get().leader);
         let name_of = |id| applied.profiles.iter().find(|profile| profile.id == id).map(|profile| profile.name.clone());
-        let seats = applied.membership.iter().flat_map(|membership| membership.seats.clone());
-        let peer = |Seat { id, peer_urls: urls, learner, .. }| Peer {
+        let member_entries = applied.membership.iter().flat_map(|membership| membership.member_entries.clone());
+        let peer = |MemberEntry { id, peer_urls: urls, learner, .. }| Peer {
             id,
             name: name_of(id).unwrap_or_default(),
             urls,
             is_voter: !learner,
             is_leader: leader == Some(id),
         };
-        Ok(seats.map(peer).collect())
+        Ok(member_entries.map(peer).collect())
     }
 
     /// Makes room for a replica that will [`join`](super::ReplicaBuilder::join) at `url`, and returns its id. Add one at a
@@ -132,7 +132,7 @@ impl<M: StateMachine> Replica<M> {
         let url = url.parse::<Url>().map_err(|bad| Error::Invalid(bad.to_string()))?;
         let peer_urls = checked_urls(&[url.to_string()]).map_err(|bad| Error::Invalid(bad.to_string()))?;
         let id = Tokio::random().max(1);
-        self.change(Change::Add(Seat { id, peer_urls, learner: true, to_promote: true })).await?;
+        self.change(Change::Add(MemberEntry { id, peer_urls, learner: true, to_promote: true })).await?;
         Ok(id)
     }
 

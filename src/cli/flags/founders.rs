@@ -1,9 +1,9 @@
 //! From a list of members to what a new data folder does.
 
 use crate::adapters::url::Url;
-use crate::core::discovery::Members;
+use crate::core::bootstrap::Members;
 use crate::core::membership::InitialCluster;
-use crate::core::proto::raft::Seat;
+use crate::core::proto::raft::MemberEntry;
 use crate::engine::config::Bootstrap;
 
 /// Those of `--initial-cluster`, or else this member alone.
@@ -14,33 +14,34 @@ pub fn listed(initial_cluster: Option<&str>, name: &str, peer_urls: &[String]) -
     }
 }
 
-/// The cluster, and this member's seat in it, which has to agree with the URLs that were `advertised` by flag.
-pub fn seated(
+/// The cluster, and this member's entry in it, which has to agree with the URLs that were `advertised` by flag.
+pub fn is_member(
     members: Members,
     token: &str,
     name: &str,
     advertised: Option<&[String]>,
-) -> Result<(InitialCluster, Seat), String> {
+) -> Result<(InitialCluster, MemberEntry), String> {
     let cluster = InitialCluster::new(token, members).map_err(|shared| format!("in --initial-cluster, {shared}"))?;
-    let seat =
-        cluster.seat(name).ok_or_else(|| format!("--initial-cluster has no member named {name:?}; check --name"))?;
-    if let Some(advertised) = advertised.filter(|advertised| !same_places(&seat.peer_urls, advertised)) {
+    let member_entry = cluster
+        .member_entry(name)
+        .ok_or_else(|| format!("--initial-cluster has no member named {name:?}; check --name"))?;
+    if let Some(advertised) = advertised.filter(|advertised| !same_places(&member_entry.peer_urls, advertised)) {
         return Err(format!(
             "--initial-cluster gives this member {} but --initial-advertise-peer-urls gives {}; make them agree",
-            seat.peer_urls.join(","),
+            member_entry.peer_urls.join(","),
             advertised.join(","),
         ));
     }
-    Ok((cluster, seat))
+    Ok((cluster, member_entry))
 }
 
-pub fn found((cluster, seat): (InitialCluster, Seat)) -> Bootstrap {
-    Bootstrap::found(&cluster, seat)
+pub fn found((cluster, member_entry): (InitialCluster, MemberEntry)) -> Bootstrap {
+    Bootstrap::found(&cluster, member_entry)
 }
 
 pub fn join(members: Members, name: &str, peer_urls: &[String]) -> Bootstrap {
     let others = members.into_iter().filter(|(other, url)| other != name && !peer_urls.contains(url));
-    Bootstrap::Join { others: others.map(|(_, url)| url).collect(), door: Default::default() }
+    Bootstrap::Join { others: others.map(|(_, url)| url).collect(), join_listener: Default::default() }
 }
 
 fn parse_member(pair: &str) -> Result<(String, String), String> {

@@ -93,7 +93,7 @@ impl ListenerFlags {
                 gateway: self.enable_grpc_gateway,
                 console: self.enable_console,
                 pprof: self.enable_pprof,
-                guests: Vec::new(),
+                embedder_routes: Vec::new(),
             },
             ..NetworkConfig::plain(self.listen_client_urls.to_vec(), self.listen_peer_urls.to_vec())
         })

@@ -1,7 +1,7 @@
 //! The server's flags. Names and defaults are etcd's.
 
+mod bootstrap;
 mod data_dir;
-mod discovery;
 mod file;
 mod foreign;
 pub(super) mod founders;
@@ -22,8 +22,8 @@ use std::time::Duration;
 use clap::{Args, ValueEnum};
 use tracing::{info, warn};
 
-pub(super) use self::discovery::DnsServer;
-use self::discovery::{Discovering, DiscoveryFlags};
+pub(super) use self::bootstrap::DnsServer;
+use self::bootstrap::{Discovering, DiscoveryFlags};
 pub(super) use self::file::text_of;
 pub(super) use self::listeners::ConnectionFlags;
 use self::listeners::ListenerFlags;
@@ -235,7 +235,7 @@ impl ServerFlags {
             return Ok(founders::join(members, &self.name, peer_urls));
         }
         let advertised = self.initial_advertise_peer_urls.as_ref().map(|_| peer_urls);
-        founders::seated(members, &self.initial_cluster_token, &self.name, advertised).map(founders::found)
+        founders::is_member(members, &self.initial_cluster_token, &self.name, advertised).map(founders::found)
     }
 }
 

@@ -7,8 +7,8 @@ use std::path::Path;
 
 use clap::{Arg, ArgAction, Args, Command};
 
+use super::bootstrap::RegistryGuards;
 use super::data_dir::{self, Naming};
-use super::discovery::RegistryGuards;
 use super::security::SecurityFlags;
 use super::spelling::{self, Guess};
 use super::{Notes, ServerFlags, file, foreign, leniency, values};

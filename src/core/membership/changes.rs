@@ -6,7 +6,7 @@ use crate::core::MemberId;
 use crate::core::error::ApiError;
 use crate::core::proto::peer::Denial;
 pub use crate::core::proto::peer::member_change::Change;
-use crate::core::proto::raft::{Membership, Seat};
+use crate::core::proto::raft::{MemberEntry, Membership};
 use crate::core::url::Url;
 
 const PEER_URLS_MAX: usize = 16;
@@ -45,7 +45,7 @@ pub fn checked_urls(texts: &[String]) -> Result<Vec<String>, ApiError> {
     urls.filter(|urls| (1..=PEER_URLS_MAX).contains(&urls.len())).map(Vec::from_iter).ok_or(ApiError::BadMemberUrls)
 }
 
-impl Seat {
+impl MemberEntry {
     /// It stays a learner until someone asks for its promotion.
     pub fn is_plain_learner(&self) -> bool {
         self.learner && !self.to_promote
@@ -55,28 +55,28 @@ impl Seat {
 impl Change {
     pub fn applied_to(&self, old: &Membership, rules: Rules, standing: &Standing) -> Result<Membership, Denial> {
         let mut new = old.clone();
-        let position = |id| old.seats.binary_search_by_key(&id, |seat| seat.id);
+        let position = |id| old.member_entries.binary_search_by_key(&id, |member_entry| member_entry.id);
         let existing = |id| position(id).or(Err(Denial::NoSuchMember));
         match *self {
-            Self::Add(ref seat) => {
-                let at = position(seat.id).err().filter(|_| seat.id != 0).ok_or(Denial::Busy)?;
-                check_urls_are_free(seat, old)?;
+            Self::Add(ref member_entry) => {
+                let at = position(member_entry.id).err().filter(|_| member_entry.id != 0).ok_or(Denial::Busy)?;
+                check_urls_are_free(member_entry, old)?;
                 // Whatever it is meant to be, it has no vote until it has shown that it can be reached.
-                new.seats.insert(at, Seat { learner: true, ..seat.clone() });
-                let learners = new.seats.iter().filter(|seat| seat.is_plain_learner()).count();
-                require(seat.to_promote || learners <= rules.learners_max, Denial::TooManyLearners)?;
-                require(new.seats.len() <= MEMBERS_MAX, Denial::TooManyMembers)?;
+                new.member_entries.insert(at, MemberEntry { learner: true, ..member_entry.clone() });
+                let learners = new.member_entries.iter().filter(|member_entry| member_entry.is_plain_learner()).count();
+                require(member_entry.to_promote || learners <= rules.learners_max, Denial::TooManyLearners)?;
+                require(new.member_entries.len() <= MEMBERS_MAX, Denial::TooManyMembers)?;
             }
-            Self::Update(ref seat) => {
-                new.seats[existing(seat.id)?].peer_urls.clone_from(&seat.peer_urls);
-                check_urls_are_free(seat, old)?;
+            Self::Update(ref member_entry) => {
+                new.member_entries[existing(member_entry.id)?].peer_urls.clone_from(&member_entry.peer_urls);
+                check_urls_are_free(member_entry, old)?;
             }
             Self::Promote(id) => {
-                require(std::mem::take(&mut new.seats[existing(id)?].learner), Denial::NotALearner)?;
+                require(std::mem::take(&mut new.member_entries[existing(id)?].learner), Denial::NotALearner)?;
                 require(standing.able.contains(&id) && standing.caught_up.contains(&id), Denial::LearnerBehind)?;
             }
             Self::Remove(id) => {
-                let gone = new.seats.remove(existing(id)?);
+                let gone = new.member_entries.remove(existing(id)?);
                 let (voters, able) = (new.voters().count(), new.voters().filter(|id| standing.able.contains(id)));
                 require(voters > 0, Denial::LastVoter)?;
                 require(gone.learner || !rules.strict || able.count() > voters / 2, Denial::NoQuorumLeft)?;
@@ -87,17 +87,20 @@ impl Change {
 
     pub fn is_made_in(&self, membership: &Membership) -> bool {
         match self {
-            Self::Add(added) => membership.seat(added.id).is_some(),
-            Self::Update(moved) => membership.seat(moved.id).is_some_and(|seat| seat.peer_urls == moved.peer_urls),
-            Self::Promote(id) => membership.seat(*id).is_some_and(|seat| !seat.learner),
-            Self::Remove(id) => membership.seat(*id).is_none(),
+            Self::Add(added) => membership.member_entry(added.id).is_some(),
+            Self::Update(moved) => {
+                membership.member_entry(moved.id).is_some_and(|member_entry| member_entry.peer_urls == moved.peer_urls)
+            }
+            Self::Promote(id) => membership.member_entry(*id).is_some_and(|member_entry| !member_entry.learner),
+            Self::Remove(id) => membership.member_entry(*id).is_none(),
         }
     }
 }
 
-fn check_urls_are_free(seat: &Seat, membership: &Membership) -> Result<(), Denial> {
-    let mut taken = membership.seats.iter().filter(|other| other.id != seat.id).flat_map(|other| &other.peer_urls);
-    require(!taken.any(|url| seat.peer_urls.contains(url)), Denial::UrlTaken)
+fn check_urls_are_free(member_entry: &MemberEntry, membership: &Membership) -> Result<(), Denial> {
+    let mut taken =
+        membership.member_entries.iter().filter(|other| other.id != member_entry.id).flat_map(|other| &other.peer_urls);
+    require(!taken.any(|url| member_entry.peer_urls.contains(url)), Denial::UrlTaken)
 }
 
 fn require(holds: bool, denial: Denial) -> Result<(), Denial> {
@@ -113,14 +116,14 @@ mod tests {
     use crate::core::membership::is_well_formed;
     use crate::core::testing::cases;
 
-    fn seat(id: MemberId, host: u64) -> Seat {
-        Seat { id, peer_urls: vec![format!("http://host{host}:2380")], ..Seat::default() }
+    fn member_entry(id: MemberId, host: u64) -> MemberEntry {
+        MemberEntry { id, peer_urls: vec![format!("http://host{host}:2380")], ..MemberEntry::default() }
     }
 
     fn change() -> impl Strategy<Value = Change> {
         (0..4, 0..7u64, 0..7u64, any::<bool>()).prop_map(|(kind, id, host, to_promote)| match kind {
-            0 => Change::Add(Seat { to_promote, ..seat(id, host) }),
-            1 => Change::Update(seat(id, host)),
+            0 => Change::Add(MemberEntry { to_promote, ..member_entry(id, host) }),
+            1 => Change::Update(member_entry(id, host)),
             2 => Change::Promote(id),
             _ => Change::Remove(id),
         })
@@ -131,17 +134,17 @@ mod tests {
 
         #[test]
         fn no_change_moves_two_voters_or_costs_the_quorum(steps in vec((change(), btree_set(0..7u64, 0..7)), 0..60)) {
-            let mut old = Membership { seats: (1..4).map(|id| seat(id, id)).collect() };
+            let mut old = Membership { member_entries: (1..4).map(|id| member_entry(id, id)).collect() };
             for (change, able) in steps {
                 let standing = Standing { caught_up: able.clone(), able };
                 let Ok(new) = change.applied_to(&old, Rules::default(), &standing) else { continue };
                 let [before, after] = [&old, &new].map(|membership| membership.voters().collect::<BTreeSet<_>>());
                 let has_quorum = |voters: &BTreeSet<_>| voters.intersection(&standing.able).count() > voters.len() / 2;
-                let urls: BTreeSet<_> = new.seats.iter().map(|seat| &seat.peer_urls).collect();
-                assert!(is_well_formed(&new) && change.is_made_in(&new) && urls.len() == new.seats.len());
+                let urls: BTreeSet<_> = new.member_entries.iter().map(|member_entry| &member_entry.peer_urls).collect();
+                assert!(is_well_formed(&new) && change.is_made_in(&new) && urls.len() == new.member_entries.len());
                 assert!(before.symmetric_difference(&after).count() <= 1);
                 assert!(has_quorum(&after) || !has_quorum(&before), "{change:?}");
-                assert!(new.seats.iter().filter(|seat| seat.is_plain_learner()).count() <= 1);
+                assert!(new.member_entries.iter().filter(|member_entry| member_entry.is_plain_learner()).count() <= 1);
                 old = new;
             }
         }
@@ -150,7 +153,7 @@ mod tests {
     #[test]
     fn without_the_strict_check_only_the_last_voter_is_safe_from_removal() {
         let (rules, nobody) = (Rules { strict: false, ..Rules::default() }, Standing::default());
-        let two = Membership { seats: vec![seat(1, 1), seat(2, 2)] };
+        let two = Membership { member_entries: vec![member_entry(1, 1), member_entry(2, 2)] };
         assert_eq!(Change::Remove(1).applied_to(&two, Rules::default(), &nobody), Err(Denial::NoQuorumLeft));
         let one = Change::Remove(1).applied_to(&two, rules, &nobody).unwrap();
         assert_eq!(Change::Remove(2).applied_to(&one, rules, &nobody), Err(Denial::LastVoter));

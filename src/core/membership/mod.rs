@@ -7,7 +7,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use sha2::{Digest, Sha256};
 
 use super::MemberId;
-use super::proto::raft::{Membership, Seat};
+use super::proto::raft::{MemberEntry, Membership};
 
 /// A cluster as its founders' flags describe it. Every founder derives the same ids from the same flags.
 #[derive(Clone, Debug)]
@@ -33,20 +33,21 @@ impl InitialCluster {
         Ok(Self { token: token.to_owned(), peer_urls })
     }
 
-    pub fn seat(&self, name: &str) -> Option<Seat> {
+    pub fn member_entry(&self, name: &str) -> Option<MemberEntry> {
         let urls = self.peer_urls.get(name)?;
         let id = derive_id(urls.iter().chain([&self.token]));
-        Some(Seat { id, peer_urls: urls.iter().cloned().collect(), ..Seat::default() })
+        Some(MemberEntry { id, peer_urls: urls.iter().cloned().collect(), ..MemberEntry::default() })
     }
 
     pub fn membership(&self) -> Membership {
-        let mut seats: Vec<Seat> = self.peer_urls.keys().filter_map(|name| self.seat(name)).collect();
-        seats.sort_by_key(|seat| seat.id);
-        Membership { seats }
+        let mut member_entries: Vec<MemberEntry> =
+            self.peer_urls.keys().filter_map(|name| self.member_entry(name)).collect();
+        member_entries.sort_by_key(|member_entry| member_entry.id);
+        Membership { member_entries }
     }
 
     pub fn cluster_id(&self) -> u64 {
-        derive_id(self.membership().seats.iter().map(|seat| seat.id.to_le_bytes()))
+        derive_id(self.membership().member_entries.iter().map(|member_entry| member_entry.id.to_le_bytes()))
     }
 }
 
@@ -62,16 +63,16 @@ pub fn derive_id(parts: impl Iterator<Item = impl AsRef<[u8]>>) -> u64 {
 }
 
 pub fn is_well_formed(membership: &Membership) -> bool {
-    membership.seats.is_sorted_by(|a, b| a.id < b.id) && membership.voters().next().is_some()
+    membership.member_entries.is_sorted_by(|a, b| a.id < b.id) && membership.voters().next().is_some()
 }
 
 impl Membership {
-    pub fn seat(&self, id: MemberId) -> Option<&Seat> {
-        self.seats.iter().find(|seat| seat.id == id)
+    pub fn member_entry(&self, id: MemberId) -> Option<&MemberEntry> {
+        self.member_entries.iter().find(|member_entry| member_entry.id == id)
     }
 
     pub fn voters(&self) -> impl Iterator<Item = MemberId> {
-        self.seats.iter().filter(|seat| !seat.learner).map(|seat| seat.id)
+        self.member_entries.iter().filter(|member_entry| !member_entry.learner).map(|member_entry| member_entry.id)
     }
 }
 
@@ -100,10 +101,10 @@ mod tests {
         }
         let cluster = cluster("token", &reordered).unwrap();
         assert!(is_well_formed(&cluster.membership()));
-        let seat = cluster.seat("b").unwrap();
-        assert_eq!(seat.peer_urls, ["http://b:1", "http://b:2"]);
-        assert_eq!(cluster.membership().seat(seat.id), Some(&seat));
-        assert_eq!(cluster.seat("d"), None);
+        let member_entry = cluster.member_entry("b").unwrap();
+        assert_eq!(member_entry.peer_urls, ["http://b:1", "http://b:2"]);
+        assert_eq!(cluster.membership().member_entry(member_entry.id), Some(&member_entry));
+        assert_eq!(cluster.member_entry("d"), None);
     }
 
     /// Founders that run different releases must still agree.
@@ -128,13 +129,16 @@ mod tests {
 
     #[test]
     fn a_membership_needs_a_voter_and_ids_in_order() {
-        let holds = |seats: &[(u64, bool)]| {
-            let seats = seats.iter().map(|&(id, learner)| Seat { id, learner, ..Seat::default() }).collect();
-            is_well_formed(&Membership { seats })
+        let holds = |member_entries: &[(u64, bool)]| {
+            let member_entries = member_entries
+                .iter()
+                .map(|&(id, learner)| MemberEntry { id, learner, ..MemberEntry::default() })
+                .collect();
+            is_well_formed(&Membership { member_entries })
         };
         assert!(holds(&[(1, true), (2, false)]));
-        for seats in [&[][..], &[(1, true)], &[(2, false), (1, false)], &[(1, false), (1, false)]] {
-            assert!(!holds(seats), "{seats:?}");
+        for member_entries in [&[][..], &[(1, true)], &[(2, false), (1, false)], &[(1, false), (1, false)]] {
+            assert!(!holds(member_entries), "{member_entries:?}");
         }
     }
 }

@@ -15,7 +15,7 @@ use prost::Message;
 
 use super::MemberId;
 use super::proto::peer::Frame;
-use super::proto::raft::{PublicKey, Seat};
+use super::proto::raft::{MemberEntry, PublicKey};
 
 /// The tag and the length of `Frame::proof`, as protobuf writes them.
 const PROOF_HEAD: [u8; 3] = [0xca, 0x01, blake3::OUT_LEN as u8];
@@ -87,8 +87,9 @@ impl PublicKey {
 }
 
 fn urls_statement(frame: &Frame, urls: &[String]) -> Vec<u8> {
-    let seat = Seat { id: frame.from, peer_urls: urls.to_vec(), ..Seat::default() }.encode_to_vec();
-    [b"quorate urls".as_slice(), &frame.cluster_id.to_le_bytes(), &frame.to.to_le_bytes(), &seat].concat()
+    let member_entry =
+        MemberEntry { id: frame.from, peer_urls: urls.to_vec(), ..MemberEntry::default() }.encode_to_vec();
+    [b"quorate urls".as_slice(), &frame.cluster_id.to_le_bytes(), &frame.to.to_le_bytes(), &member_entry].concat()
 }
 
 impl PairKey {

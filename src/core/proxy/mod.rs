@@ -1,6 +1,6 @@
 //! The decisions of the gRPC proxy.
 
-pub mod fellows;
 pub mod hub;
 pub mod namespace;
+pub mod registered_proxies;
 pub mod rewrite;

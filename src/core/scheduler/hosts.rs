@@ -23,23 +23,23 @@ pub struct HostState {
     pub is_drained: bool,
     pub used: Resources,
     /// With their fixed ports.
-    tenants: BTreeMap<Place, Option<u16>>,
+    places: BTreeMap<Place, Option<u16>>,
 }
 
 impl HostState {
     pub fn has_taken(&self, port: u16) -> bool {
-        self.tenants.values().any(|&taken| taken == Some(port))
+        self.places.values().any(|&taken| taken == Some(port))
     }
 
     pub fn places_of(&self, service: &Name) -> impl Iterator<Item = &Place> {
-        self.tenants
+        self.places
             .range(Place::before(service, 0)..)
-            .map(|tenant| tenant.0)
+            .map(|placement| placement.0)
             .take_while(move |place| place.service == *service)
     }
 
     pub fn instances(&self) -> usize {
-        self.tenants.len()
+        self.places.len()
     }
 
     pub fn instances_of(&self, service: &Name) -> usize {
@@ -51,7 +51,7 @@ impl HostState {
         let share = |used: u64, all: u64| (used.min(all) as f64 / all.max(1) as f64 * 1e9) as u64;
         let load =
             share(self.used.millicores, capacity.millicores) + share(self.used.memory_bytes, capacity.memory_bytes);
-        Some((load, self.tenants.len(), name.clone()))
+        Some((load, self.places.len(), name.clone()))
     }
 }
 
@@ -100,7 +100,7 @@ impl Hosts {
         self.may_have_room = true;
         self.change(name, |host| {
             (host.record, host.revision) = (record, revision);
-            host.tenants.keys().cloned().collect()
+            host.places.keys().cloned().collect()
         })
     }
 
@@ -108,18 +108,18 @@ impl Hosts {
         self.may_have_room = true;
         self.change(name, |host| {
             host.is_drained = is_drained;
-            host.tenants.keys().cloned().collect()
+            host.places.keys().cloned().collect()
         })
     }
 
-    pub fn replace_tenant(&mut self, place: &Place, old: Option<&Placement>, new: Option<&Placement>) {
+    pub fn replace_placement(&mut self, place: &Place, old: Option<&Placement>, new: Option<&Placement>) {
         self.may_have_room |= new.is_none();
         self.change(&place.host, |host| {
             let [old_share, new_share] = [old, new].map(|each| each.map(|each| each.resources).unwrap_or_default());
             host.used = host.used.minus(old_share).plus(new_share);
             match new {
-                Some(new) => host.tenants.insert(place.clone(), new.port),
-                None => host.tenants.remove(place),
+                Some(new) => host.places.insert(place.clone(), new.port),
+                None => host.places.remove(place),
             }
         });
     }
@@ -127,9 +127,9 @@ impl Hosts {
     /// Looks at the hosts as they would be once that placement has gone.
     pub fn without<T>(&mut self, place: &Place, placement: &Placement, look: impl FnOnce(&Self) -> T) -> T {
         let may_have_room = self.may_have_room;
-        self.replace_tenant(place, Some(placement), None);
+        self.replace_placement(place, Some(placement), None);
         let seen = look(self);
-        self.replace_tenant(place, None, Some(placement));
+        self.replace_placement(place, None, Some(placement));
         self.may_have_room = may_have_room;
         seen
     }
@@ -142,7 +142,7 @@ impl Hosts {
         host.rank(name).map(|rank| self.by_rank.remove(&rank));
         let outcome = change(host);
         self.by_rank.extend(host.rank(name));
-        if host.revision == 0 && host.known.is_none() && !host.is_drained && host.tenants.is_empty() {
+        if host.revision == 0 && host.known.is_none() && !host.is_drained && host.places.is_empty() {
             self.by_name.remove(name);
         }
         outcome

@@ -5,9 +5,9 @@
 //! fails is simply planned again. The work follows the changes: only instances that one has touched are looked at.
 
 mod batch;
-mod census;
 mod hosts;
 mod id_ranges;
+mod instance_sets;
 mod pass;
 mod placing;
 mod rollout;
@@ -100,8 +100,8 @@ impl Scheduler {
             }
             Key::Host(name) => {
                 let record = value.and_then(|value| Host::decode(value).ok());
-                let tenants = self.hosts.set_record(&name.into(), record, revision);
-                self.revisit(tenants);
+                let places = self.hosts.set_record(&name.into(), record, revision);
+                self.revisit(places);
                 self.keep_known(name);
             }
             Key::KnownHost(name) => {
@@ -112,8 +112,8 @@ impl Scheduler {
                 self.service(&name.into()).set_last_host(id, value.and_then(|value| LastHost::decode(value).ok()));
             }
             Key::Drain(name) => {
-                let tenants = self.hosts.set_drained(&name.into(), value.is_some());
-                self.revisit(tenants);
+                let places = self.hosts.set_drained(&name.into(), value.is_some());
+                self.revisit(places);
             }
         }
     }

@@ -28,7 +28,7 @@ pub struct Pass<'a> {
 }
 
 impl Pass<'_> {
-    /// After any change it begins again, so each stage sees a census that is true.
+    /// After any change it begins again, so each stage sees sets of instances that are current.
     pub fn run(mut self) {
         let stages = [Self::follow_record, Self::visit_dirty, Self::roll_out, Self::find_hosts];
         let mut remaining = stages.iter();

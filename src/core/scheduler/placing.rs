@@ -29,7 +29,7 @@ impl Pass<'_> {
                 return self.rely_on_no_lock();
             }
             shortage = search.shortage(self.hosts).or(self.update_shortage.take());
-            let mut places = self.service.census.misplaced.iter().flat_map(|&id| self.service.live(id));
+            let mut places = self.service.instance_sets.misplaced.iter().flat_map(|&id| self.service.live(id));
             is_off_spec = places.any(|(place, _)| {
                 let host = self.hosts.get(&place.host).and_then(|host| host.record.as_ref());
                 host.is_some_and(|host| selection::violation(host, &rollout.target.spec.placement).is_some())
@@ -58,11 +58,13 @@ impl Pass<'_> {
     /// Returns the places that should try another host.
     fn note_failed_hosts(&mut self) -> Vec<Place> {
         let (service, now) = (&mut *self.service, self.now);
-        let census = &service.census;
-        let is_settled = census.unproven.is_empty() && census.moving.is_empty() && census.misplaced.is_empty();
-        let is_settled = is_settled && census.displaced.is_empty() && census.proven.len() == service.placements.len();
+        let instance_sets = &service.instance_sets;
+        let is_settled =
+            instance_sets.unproven.is_empty() && instance_sets.moving.is_empty() && instance_sets.misplaced.is_empty();
+        let is_settled =
+            is_settled && instance_sets.displaced.is_empty() && instance_sets.proven.len() == service.placements.len();
         service.failed_hosts.retain(|_, until| until.map_or(!is_settled, |until| now < until));
-        let newest = census.failing.iter().filter_map(|&id| Some(service.live(id).last()?.0.clone()));
+        let newest = instance_sets.failing.iter().filter_map(|&id| Some(service.live(id).last()?.0.clone()));
         let mut leaving = Vec::from_iter(newest);
         leaving.retain(|place| {
             let is_blocked = service.reports.get(place).is_some_and(|report| report.is_blocked);
@@ -80,7 +82,7 @@ impl Pass<'_> {
         for goes_back in [true, false] {
             let mut next = 0;
             while !self.batch.is_full()
-                && let Some(&id) = self.service.census.displaced.range(next..).next()
+                && let Some(&id) = self.service.instance_sets.displaced.range(next..).next()
             {
                 let last = &self.service.last_hosts[&id];
                 let is_blocked = self.service.failed_hosts.get(&last.host).is_some_and(Option::is_some);
@@ -94,7 +96,7 @@ impl Pass<'_> {
             }
         }
         while !self.batch.is_full()
-            && let Some(id) = self.service.census.vacant.first()
+            && let Some(id) = self.service.instance_sets.vacant.first()
             && let Some(host) = search.select(self.hosts, None)
         {
             self.place(rollout, id, host);
@@ -112,11 +114,13 @@ impl Pass<'_> {
 
     /// The new one starts first, unless there may be only one.
     fn relocate(&mut self, rollout: &Rollout, search: &mut Search) {
-        let (census, spec) = (&self.service.census, &rollout.target.spec);
-        let is_busy = census.moving.len() + rollout.updating.len() >= spec.update.parallel as usize;
+        let (instance_sets, spec) = (&self.service.instance_sets, &rollout.target.spec);
+        let is_busy = instance_sets.moving.len() + rollout.updating.len() >= spec.update.parallel as usize;
         // One that a rollout waits for is down anyway, and its host may be the reason.
-        let ids =
-            rollout.updating.intersection(&census.misplaced).chain(census.misplaced.iter().take_while(|_| !is_busy));
+        let ids = rollout
+            .updating
+            .intersection(&instance_sets.misplaced)
+            .chain(instance_sets.misplaced.iter().take_while(|_| !is_busy));
         // Enough others may have left a host that had shrunk.
         let mut misplaced = ids.flat_map(|&id| self.service.live(id)).filter(|(place, _)| self.is_misplaced(place));
         let next = misplaced.find_map(|(place, old)| {
@@ -152,8 +156,8 @@ impl Pass<'_> {
         };
         self.batch.guard(keys::named(HOSTS, &name), host.revision);
         self.batch.guard(keys::named(DRAINS, &name), 0);
-        self.service.census.vacant.set(id, false);
-        self.service.census.displaced.remove(&id);
+        self.service.instance_sets.vacant.set(id, false);
+        self.service.instance_sets.displaced.remove(&id);
         self.set_placement(
             Place { service: self.service.name.clone(), id, token: self.token, host: name },
             Some(placement),

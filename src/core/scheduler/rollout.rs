@@ -85,8 +85,9 @@ impl Pass<'_> {
             return;
         };
         self.choose_next(&mut rollout);
-        let census = &self.service.census;
-        let is_done = rollout.updating.is_empty() && census.outdated.is_empty() && !census.proven.is_empty();
+        let instance_sets = &self.service.instance_sets;
+        let is_done =
+            rollout.updating.is_empty() && instance_sets.outdated.is_empty() && !instance_sets.proven.is_empty();
         if is_done && !rollout.has_stable_target() {
             self.service.note_starts(&mut rollout);
             return self.set_rollout(Some(stabilised(rollout)));
@@ -117,14 +118,14 @@ impl Pass<'_> {
     }
 
     fn choose_next(&self, rollout: &mut Rollout) {
-        let (census, parallel) = (&self.service.census, rollout.target.spec.update.parallel as usize);
-        rollout.updating.retain(|id| !census.proven.contains(id) || census.outdated.contains(id));
+        let (instance_sets, parallel) = (&self.service.instance_sets, rollout.target.spec.update.parallel as usize);
+        rollout.updating.retain(|id| !instance_sets.proven.contains(id) || instance_sets.outdated.contains(id));
         // A new instance that has fallen ill holds the update up like one that is still starting. A revert goes on.
         let is_reverting = rollout.rejected.is_some();
         let in_doubt =
-            census.unproven.difference(&rollout.updating).take(if is_reverting { 0 } else { parallel }).count();
+            instance_sets.unproven.difference(&rollout.updating).take(if is_reverting { 0 } else { parallel }).count();
         // Those that are down already cost nothing to replace.
-        for (ids, room) in [(&census.ailing, parallel), (&census.outdated, parallel - in_doubt)] {
+        for (ids, room) in [(&instance_sets.ailing, parallel), (&instance_sets.outdated, parallel - in_doubt)] {
             let mut waiting = ids.iter();
             while rollout.updating.len() < room
                 && let Some(&id) = waiting.next()
@@ -157,23 +158,24 @@ impl Pass<'_> {
             service.reports_of(id).filter_map(|report| report.note.as_ref()).last().map(|note| format!(": {note}"))
         };
         let when = if rollout.has_stable_target() { "within update.probation, " } else { "" };
-        if let Some(&id) = service.census.crashing.first() {
+        if let Some(&id) = service.instance_sets.crashing.first() {
             let has_lapsed = service.reports_of(id).any(|report| report.lapses > report.crashes);
             let failing = if has_lapsed { "keeps falling ill" } else { "keeps crashing" };
             return Some(format!("{when}instance {id} {failing}{}", note(id).unwrap_or_default()));
         }
         // After the update, an instance that lacks a good host says nothing about its version.
-        let (updating, census) = (rollout.updating.first().filter(|_| !rollout.has_stable_target()), &service.census);
-        let is_judged = |id: &&u32| !rollout.has_stable_target() || !census.failing.contains(id);
-        let Some(&id) = updating.or_else(|| census.unproven.iter().find(is_judged)) else {
+        let (updating, instance_sets) =
+            (rollout.updating.first().filter(|_| !rollout.has_stable_target()), &service.instance_sets);
+        let is_judged = |id: &&u32| !rollout.has_stable_target() || !instance_sets.failing.contains(id);
+        let Some(&id) = updating.or_else(|| instance_sets.unproven.iter().find(is_judged)) else {
             service.step = None;
             return None;
         };
         // An old instance that is kept for lack of room has nothing to say about that.
-        let note = note(id).filter(|_| service.census.unproven.contains(&id));
+        let note = note(id).filter(|_| service.instance_sets.unproven.contains(&id));
         let cause = note.or(rollout.shortage.as_ref().map(|shortage| format!(": {shortage}"))).unwrap_or_default();
         let is_stopping = service.placements_of(id).any(|(_, old)| old.placement.want == Want::Stop);
-        let is_stopping = is_stopping && !service.census.unproven.contains(&id);
+        let is_stopping = is_stopping && !service.instance_sets.unproven.contains(&id);
         let awaited = rollout.updating.iter().copied().chain([id]).collect();
         service.step.take_if(|step| is_stopping || (&step.target, &step.awaited) != (&rollout.target.id, &awaited));
         if is_stopping {

@@ -4,9 +4,9 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 use std::time::Duration;
 
-use super::census::Census;
 use super::hosts::Hosts;
 use super::id_ranges::IdRanges;
+use super::instance_sets::InstanceSets;
 use crate::core::Revision;
 use crate::core::proto::mvcc::KeyValue;
 use crate::core::services::keys::{Name, Place};
@@ -67,7 +67,7 @@ pub struct ServiceState {
     pub dirty: BTreeSet<u32>,
     /// Those on lost hosts that are kept while the lock is on.
     pub stranded: BTreeSet<u32>,
-    pub census: Census,
+    pub instance_sets: InstanceSets,
     pub step: Option<Step>,
     /// An edition, and since when this scheduler has seen it run on probation.
     pub probation: Option<(Arc<str>, Duration)>,
@@ -108,7 +108,7 @@ impl ServiceState {
     pub fn set_placement(&mut self, hosts: &mut Hosts, place: Place, placed: Option<Placed>) -> Option<Placed> {
         let old = self.placements.remove(&place);
         let [before, after] = [&old, &placed].map(|each| each.as_ref().map(|each| &each.placement));
-        hosts.replace_tenant(&place, before, after);
+        hosts.replace_placement(&place, before, after);
         self.dirty.insert(place.id);
         self.placements.extend(placed.map(|placed| (place, placed)));
         old
@@ -132,7 +132,7 @@ impl ServiceState {
     /// An id of which nothing is stored is vacant, and needs no visit.
     fn revisit_all(&mut self) {
         let running = self.rollout.as_ref().filter(|_| self.want_of(0) == Some(Want::Run));
-        self.census.vacant = IdRanges::below(running.map_or(0, |rollout| rollout.instances));
+        self.instance_sets.vacant = IdRanges::below(running.map_or(0, |rollout| rollout.instances));
         let placed = self.placements.keys().chain(self.reports.keys()).map(|place| place.id);
         self.dirty.append(&mut placed.chain(self.last_hosts.keys().copied()).collect());
     }

@@ -7,7 +7,7 @@ use std::ops::Deref;
 use std::slice;
 use std::sync::Arc;
 
-use super::guide::Guide;
+use super::key_prefixes::KeyPrefixes;
 use crate::core::key_range::{End, KeyRange};
 use crate::core::{LeaseId, Revision};
 
@@ -35,9 +35,9 @@ impl Version {
         self.count > 0
     }
 
-    fn census(&self) -> Census {
+    fn key_count(&self) -> KeyCount {
         let settled = if self.is_alive() { self.create_revision } else { self.mod_revision };
-        Census { alive: self.is_alive().into(), settled }
+        KeyCount { alive: self.is_alive().into(), settled }
     }
 }
 
@@ -49,7 +49,7 @@ pub struct Entry {
 
 /// `alive` holds at every revision from `settled` on.
 #[derive(Clone, Copy, Default)]
-struct Census {
+struct KeyCount {
     alive: u64,
     settled: Revision,
 }
@@ -64,18 +64,18 @@ enum Node {
 #[derive(Clone)]
 struct Row<T> {
     items: Vec<T>,
-    guide: Guide<{ FANOUT + 1 }>,
+    key_prefixes: KeyPrefixes<{ FANOUT + 1 }>,
 }
 
 trait Keyed {
     /// So many of a row's first items are found without their keys.
-    const UNGUIDED: usize;
+    const KEYLESS_ITEMS: usize;
 
     fn key(&self) -> &[u8];
 }
 
 impl Keyed for Entry {
-    const UNGUIDED: usize = 0;
+    const KEYLESS_ITEMS: usize = 0;
 
     fn key(&self) -> &[u8] {
         &self.key
@@ -84,7 +84,7 @@ impl Keyed for Entry {
 
 impl Keyed for Subtree {
     /// The first child takes all that is smaller than the second.
-    const UNGUIDED: usize = 1;
+    const KEYLESS_ITEMS: usize = 1;
 
     fn key(&self) -> &[u8] {
         &self.floor
@@ -101,12 +101,12 @@ impl<T> Deref for Row<T> {
 
 impl<T: Keyed> Row<T> {
     fn new(items: Vec<T>) -> Self {
-        let guided = items.get(T::UNGUIDED..).unwrap_or_default();
-        Self { guide: Guide::of(guided.len(), |at| guided[at].key()), items }
+        let prefixed = items.get(T::KEYLESS_ITEMS..).unwrap_or_default();
+        Self { key_prefixes: KeyPrefixes::of(prefixed.len(), |at| prefixed[at].key()), items }
     }
 
     fn search(&self, key: &[u8]) -> Result<usize, usize> {
-        self.guide.search(key, |at| self.items[at + T::UNGUIDED].key())
+        self.key_prefixes.search(key, |at| self.items[at + T::KEYLESS_ITEMS].key())
     }
 
     fn insert(&mut self, at: usize, item: T) {
@@ -115,7 +115,7 @@ impl<T: Keyed> Row<T> {
             self.items.reserve_exact(4);
         }
         self.items.insert(at, item);
-        self.guide.handle_insert(at - T::UNGUIDED, |at| self.items[at + T::UNGUIDED].key());
+        self.key_prefixes.handle_insert(at - T::KEYLESS_ITEMS, |at| self.items[at + T::KEYLESS_ITEMS].key());
     }
 
     fn rearrange<U>(&mut self, change: impl FnOnce(&mut Vec<T>) -> U) -> U {
@@ -143,7 +143,7 @@ impl Row<Subtree> {
 struct Subtree {
     /// No key in it is smaller, and every key in the subtrees before it is.
     floor: Key,
-    census: Census,
+    key_count: KeyCount,
     node: Arc<Node>,
 }
 
@@ -233,24 +233,29 @@ impl Index {
 
 struct Updated {
     key: Key,
-    before: Census,
-    after: Census,
+    before: KeyCount,
+    after: KeyCount,
     /// The key is new and the greatest in the subtree.
     appended: bool,
 }
 
 impl Subtree {
     fn new(node: Node) -> Self {
-        let add = |a: Census, b: Census| Census { alive: a.alive + b.alive, settled: a.settled.max(b.settled) };
-        let (floor, census) = match &node {
-            Node::Leaf(entries) => {
-                (entries.first().map(|first| &first.key), entries.iter().map(|entry| entry.latest.census()).reduce(add))
-            }
+        let add = |a: KeyCount, b: KeyCount| KeyCount { alive: a.alive + b.alive, settled: a.settled.max(b.settled) };
+        let (floor, key_count) = match &node {
+            Node::Leaf(entries) => (
+                entries.first().map(|first| &first.key),
+                entries.iter().map(|entry| entry.latest.key_count()).reduce(add),
+            ),
             Node::Branch(children) => {
-                (children.first().map(|first| &first.floor), children.iter().map(|child| child.census).reduce(add))
+                (children.first().map(|first| &first.floor), children.iter().map(|child| child.key_count).reduce(add))
             }
         };
-        Self { floor: floor.cloned().unwrap_or_default(), census: census.unwrap_or_default(), node: Arc::new(node) }
+        Self {
+            floor: floor.cloned().unwrap_or_default(),
+            key_count: key_count.unwrap_or_default(),
+            node: Arc::new(node),
+        }
     }
 
     fn len(&self) -> usize {
@@ -265,14 +270,14 @@ impl Subtree {
             Node::Leaf(entries) => match entries.search(key) {
                 Ok(at) => {
                     let Entry { key, latest } = &mut entries.items[at];
-                    let before = latest.census();
+                    let before = latest.key_count();
                     *latest = next(Some(*latest));
-                    Updated { key: key.clone(), before, after: latest.census(), appended: false }
+                    Updated { key: key.clone(), before, after: latest.key_count(), appended: false }
                 }
                 Err(at) => {
                     let (key, latest, appended) = (Key::from(key), next(None), at == entries.len());
                     entries.insert(at, Entry { key: key.clone(), latest });
-                    Updated { key, before: Census::default(), after: latest.census(), appended }
+                    Updated { key, before: KeyCount::default(), after: latest.key_count(), appended }
                 }
             },
             Node::Branch(children) => {
@@ -288,8 +293,8 @@ impl Subtree {
                 updated
             }
         };
-        self.census.alive = self.census.alive + updated.after.alive - updated.before.alive;
-        self.census.settled = self.census.settled.max(updated.after.settled);
+        self.key_count.alive = self.key_count.alive + updated.after.alive - updated.before.alive;
+        self.key_count.settled = self.key_count.settled.max(updated.after.settled);
         updated
     }
 
@@ -303,7 +308,7 @@ impl Subtree {
             Node::Leaf(entries) => Node::Leaf(entries.split_off(at)),
             Node::Branch(children) => Node::Branch(children.split_off(at)),
         });
-        self.census.alive -= sibling.census.alive;
+        self.key_count.alive -= sibling.key_count.alive;
         Some(sibling)
     }
 
@@ -331,8 +336,8 @@ impl Subtree {
     }
 
     fn absorb(&mut self, right: &Subtree) {
-        self.census.alive += right.census.alive;
-        self.census.settled = self.census.settled.max(right.census.settled);
+        self.key_count.alive += right.key_count.alive;
+        self.key_count.settled = self.key_count.settled.max(right.key_count.settled);
         match (Arc::make_mut(&mut self.node), &*right.node) {
             (Node::Leaf(left), Node::Leaf(right)) => left.rearrange(|items| items.extend_from_slice(right)),
             (Node::Branch(left), Node::Branch(right)) => left.rearrange(|items| items.extend_from_slice(right)),
@@ -346,16 +351,16 @@ impl Subtree {
         revision: Revision,
         was_alive: &impl Fn(&Entry) -> Result<bool, E>,
     ) -> Result<u64, E> {
-        if range == KeyRange::ALL && self.census.settled <= revision {
-            return Ok(self.census.alive);
+        if range == KeyRange::ALL && self.key_count.settled <= revision {
+            return Ok(self.key_count.alive);
         }
         let mut total = 0;
         match &*self.node {
             Node::Leaf(entries) => {
                 let from_start = &entries[entries.search(range.start).unwrap_or_else(|at| at)..];
                 for entry in from_start.iter().take_while(|entry| range.end.admits(&entry.key)) {
-                    let census = entry.latest.census();
-                    total += if census.settled <= revision { census.alive } else { was_alive(entry)?.into() };
+                    let key_count = entry.latest.key_count();
+                    total += if key_count.settled <= revision { key_count.alive } else { was_alive(entry)?.into() };
                 }
             }
             Node::Branch(children) => {
@@ -414,7 +419,7 @@ impl<'a> Iterator for Scan<'a> {
                 return None;
             }
             // A queue leaves long runs of deleted keys at its head.
-            let all_deleted = subtree.census.alive == 0 && subtree.census.settled <= self.revision;
+            let all_deleted = subtree.key_count.alive == 0 && subtree.key_count.settled <= self.revision;
             match &*subtree.node {
                 _ if all_deleted => {}
                 Node::Branch(children) => self.ancestors.push(children.iter()),

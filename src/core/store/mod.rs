@@ -4,11 +4,11 @@
 
 mod alarms;
 pub mod auth;
-mod guide;
 mod history;
 mod image;
 pub mod import;
 mod index;
+mod key_prefixes;
 pub mod leases;
 mod postponed;
 mod range;

@@ -165,7 +165,7 @@ impl Watches {
     }
 
     /// For each stream: how many watches it has, and how many of them are catching up.
-    pub fn census(&self) -> impl Iterator<Item = (usize, usize)> {
+    pub fn stats(&self) -> impl Iterator<Item = (usize, usize)> {
         self.streams.values().map(|stream| (stream.watches.len(), stream.behind.len()))
     }
 

@@ -10,7 +10,7 @@ pub mod ensemble;
 pub mod image;
 pub mod mesos;
 pub mod path;
-pub mod pulse;
+pub mod session_renewal;
 pub mod tree;
 pub mod wire;
 pub mod words;

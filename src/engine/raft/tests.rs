@@ -14,7 +14,7 @@ use crate::adapters::runtime::Tokio;
 use crate::core::damage::Damage;
 use crate::core::membership::InitialCluster;
 use crate::core::peer_keys::SecretKey;
-use crate::core::proto::raft::Seat;
+use crate::core::proto::raft::MemberEntry;
 use crate::core::snapshot::{SnapshotFile, SnapshotWriter};
 use crate::engine::config::{Bootstrap, Config, Founding, Limits, Timing};
 use crate::engine::env::{Lane, Transport};
@@ -58,7 +58,7 @@ impl Frozen for Stateless {
 struct NoPeers;
 
 impl Transport for NoPeers {
-    fn send(&self, _: &Seat, _: Lane, _: Bytes) -> bool {
+    fn send(&self, _: &MemberEntry, _: Lane, _: Bytes) -> bool {
         false
     }
 }
@@ -95,13 +95,14 @@ impl StoreBuilder<Types<Tokio>, LogStore<Tokio, Stateless>, Applier<Tokio, State
 fn config() -> Config {
     let (name, url) = ("only".to_owned(), "http://127.0.0.1:2380".to_owned());
     let cluster = InitialCluster::new("token", [(name.clone(), url.clone())]).unwrap();
-    let (cluster_id, seat, membership) = (cluster.cluster_id(), cluster.seat(&name).unwrap(), cluster.membership());
+    let (cluster_id, member_entry, membership) =
+        (cluster.cluster_id(), cluster.member_entry(&name).unwrap(), cluster.membership());
     Config {
         datacenter: "dc1".to_owned(),
         name,
         peer_urls: vec![url],
         client_urls: Vec::new(),
-        bootstrap: Bootstrap::Found(Founding { cluster_id, seat, membership }),
+        bootstrap: Bootstrap::Found(Founding { cluster_id, member_entry, membership }),
         force_new_cluster: false,
         protocol: crate::core::versions::PROTOCOL,
         member_rules: Default::default(),

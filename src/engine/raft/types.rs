@@ -12,7 +12,7 @@ use openraft::vote::RaftLeaderId;
 use openraft::{EntryPayload, RaftTypeConfig};
 
 use super::runtime::Glue;
-use crate::core::proto::raft::{Entry, LogId, Membership, Seat, SnapshotMeta, Vote, entry::Payload};
+use crate::core::proto::raft::{Entry, LogId, MemberEntry, Membership, SnapshotMeta, Vote, entry::Payload};
 use crate::core::{MemberId, Term};
 use crate::engine::env::Runtime;
 
@@ -24,7 +24,7 @@ pub type RaftMembership = openraft::Membership<MemberId, RaftNode>;
 pub type RaftStoredMembership = openraft::StoredMembership<LeaderTerm, MemberId, RaftNode>;
 pub type RaftSnapshotMeta = openraft::SnapshotMeta<LeaderTerm, MemberId, RaftNode>;
 
-/// What a seat says beside its id and whether it votes.
+/// What a member's entry says beside its id and whether it votes.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub struct RaftNode {
     peer_urls: Vec<String>,
@@ -98,16 +98,17 @@ impl From<RaftVote> for Vote {
     }
 }
 
-impl From<Seat> for RaftNode {
-    fn from(seat: Seat) -> Self {
-        Self { peer_urls: seat.peer_urls, to_promote: seat.to_promote }
+impl From<MemberEntry> for RaftNode {
+    fn from(member_entry: MemberEntry) -> Self {
+        Self { peer_urls: member_entry.peer_urls, to_promote: member_entry.to_promote }
     }
 }
 
 impl From<Membership> for RaftMembership {
     fn from(membership: Membership) -> Self {
         let voters = membership.voters().collect();
-        let nodes: BTreeMap<_, RaftNode> = membership.seats.into_iter().map(|seat| (seat.id, seat.into())).collect();
+        let nodes: BTreeMap<_, RaftNode> =
+            membership.member_entries.into_iter().map(|member_entry| (member_entry.id, member_entry.into())).collect();
         Self::new(vec![voters], nodes).expect("a membership is checked to have a voter where it enters")
     }
 }
@@ -115,13 +116,13 @@ impl From<Membership> for RaftMembership {
 impl From<&RaftMembership> for Membership {
     fn from(membership: &RaftMembership) -> Self {
         assert!(membership.get_joint_config().len() <= 1, "voters change one at a time, with no joint configuration");
-        let seat = |(&id, node): (&MemberId, &RaftNode)| Seat {
+        let member_entry = |(&id, node): (&MemberId, &RaftNode)| MemberEntry {
             id,
             peer_urls: node.peer_urls.clone(),
             to_promote: node.to_promote,
             learner: !membership.voter_ids().any(|voter| voter == id),
         };
-        Self { seats: membership.nodes().map(seat).collect() }
+        Self { member_entries: membership.nodes().map(member_entry).collect() }
     }
 }
 

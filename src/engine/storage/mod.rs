@@ -1,10 +1,10 @@
 //! A member's data folder: its record, its WAL and its snapshots, and the order in which they reach the disk.
 
 mod folder;
+mod forced_cluster;
 mod identity;
 mod open;
 mod reserve;
-mod secession;
 mod secret_key;
 mod segments;
 mod snapshots;

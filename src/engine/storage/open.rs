@@ -7,7 +7,7 @@ use bytes::Bytes;
 use tracing::warn;
 
 use super::folder::Folder;
-use super::secession::{is_forced, secede};
+use super::forced_cluster::{force_cluster, is_forced};
 use super::segments::{Segments, do_chores};
 use super::{Identity, Snapshots, Wal};
 use crate::core::damage::{Damage, Problem};
@@ -127,7 +127,7 @@ impl Storage {
             // Every founder writes the same first entry, so none has to win an election to begin.
             log.append([Entry { term: 0, index: 0, payload: record.membership.map(Payload::Membership) }], drop);
         } else if forced {
-            secede::<R, M>(config, identity, &snapshots, &log).await?;
+            force_cluster::<R, M>(config, identity, &snapshots, &log).await?;
         }
         log.write_once(&mut segments).await?;
         let opened = |record: &mut MemberRecord| {
@@ -158,9 +158,11 @@ async fn identify<R: Runtime>(folder: &Folder, config: &Config, machine: &str) -
         }
         // A member may be renamed or moved, but one that is both is taken for another, unless it is starting a
         // cluster of its own: restores are often made without the member's flags.
-        let is_alone = record.membership.as_ref().is_some_and(|membership| membership.seats.len() == 1);
+        let is_alone = record.membership.as_ref().is_some_and(|membership| membership.member_entries.len() == 1);
         let starts_afresh = is_forced(config, &record) || (is_alone && record.newest_segment == 0);
-        let moved = record.seat().is_some_and(|seat| !seat.peer_urls.iter().any(|url| config.peer_urls.contains(url)));
+        let moved = record
+            .member_entry()
+            .is_some_and(|member_entry| !member_entry.peer_urls.iter().any(|url| config.peer_urls.contains(url)));
         if moved && record.name != config.name && !starts_afresh {
             return Err(Fault::OtherMember(record.name));
         } else if moved && is_alone {
@@ -190,7 +192,7 @@ async fn identify<R: Runtime>(folder: &Folder, config: &Config, machine: &str) -
     let given = match &config.bootstrap {
         Bootstrap::Found(founding) => MemberRecord {
             cluster_id: founding.cluster_id,
-            member_id: founding.seat.id,
+            member_id: founding.member_entry.id,
             membership: Some(founding.membership.clone()),
             machine: machine.to_owned(),
             is_founder: true,
@@ -201,7 +203,7 @@ async fn identify<R: Runtime>(folder: &Folder, config: &Config, machine: &str) -
                 "--force-new-cluster has no data to go on from; take the flag off to join, or check --data-dir";
             return Err(Fault::CannotFound(reason.to_owned()));
         }
-        Bootstrap::Join { others, door } => door.wait::<R>(others, config).await?,
+        Bootstrap::Join { others, join_listener } => join_listener.wait::<R>(others, config).await?,
         Bootstrap::Impossible(reason) => return Err(Fault::CannotFound(reason.clone())),
     };
     if given.machine != machine {

@@ -28,7 +28,7 @@ struct Unwritten {
     /// Of the entries among the records.
     ids: Vec<LogId>,
     bytes: usize,
-    waiters: Vec<OnDurable>,
+    reply_senders: Vec<OnDurable>,
     /// Write even if there is no record.
     seal: bool,
 }
@@ -82,7 +82,7 @@ impl Wal {
                 unwritten.records.push(record);
                 unwritten.ids.push(entry.id());
             }
-            unwritten.waiters.push(Box::new(on_durable));
+            unwritten.reply_senders.push(Box::new(on_durable));
             unwritten.bytes
         })
     }
@@ -164,7 +164,7 @@ impl Wal {
 
     /// Says whether there was anything to write.
     pub(super) async fn write_once(&self, segments: &mut Segments) -> Result<bool, Fault> {
-        let (Unwritten { mut records, ids, waiters, seal, .. }, purged, committed) = {
+        let (Unwritten { mut records, ids, reply_senders, seal, .. }, purged, committed) = {
             let mut state = self.state.lock();
             let committed = state.log.committed().filter(|&id| Some(id) != state.committed_as_written);
             (std::mem::take(&mut state.unwritten), state.log.purged(), committed)
@@ -190,7 +190,7 @@ impl Wal {
                 segments.release(purged.index);
             }
         }
-        waiters.into_iter().for_each(|waiter| waiter(Durable(())));
+        reply_senders.into_iter().for_each(|reply_sender| reply_sender(Durable(())));
         Ok(due)
     }
 }

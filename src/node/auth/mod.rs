@@ -70,7 +70,7 @@ impl<R: Runtime> Node<R> {
             .await?;
         self.0.passwords.verify::<R>(request.password, hash).await?;
         let token = self.issue_token(Identity::by_token(request.name, auth_revision)).await?;
-        Ok(AuthenticateResponse { header: self.sign(header), token })
+        Ok(AuthenticateResponse { header: self.complete_header(header), token })
     }
 
     async fn issue_token(&self, identity: Identity) -> Result<String, ApiError> {
@@ -86,7 +86,7 @@ impl<R: Runtime> Node<R> {
     }
 
     /// Admits the caller, and says who it is.
-    pub(super) async fn check_in(&self, caller: &Caller) -> Result<Identity, ApiError> {
+    pub(super) async fn admit_and_identify(&self, caller: &Caller) -> Result<Identity, ApiError> {
         self.admit(caller)?;
         self.identify(caller).await
     }
@@ -145,8 +145,8 @@ impl<R: Runtime> Node<R> {
     }
 
     /// Admits only a caller who is root after every change acknowledged so far.
-    pub(super) async fn check_in_root(&self, caller: &Caller) -> Result<Identity, ApiError> {
-        let identity = self.check_in(caller).await?;
+    pub(super) async fn admit_root(&self, caller: &Caller) -> Result<Identity, ApiError> {
+        let identity = self.admit_and_identify(caller).await?;
         self.catch_up(false).await?;
         self.check_rank(&identity, Rank::Root).await?;
         Ok(identity)

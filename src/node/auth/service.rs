@@ -18,7 +18,7 @@ type Header = Option<ResponseHeader>;
 macro_rules! changes {
     ($($method:ident($request:ty) as $change:ident -> $response:ident;)*) => {$(
         pub async fn $method(&self, caller: &Caller, request: $request) -> Result<$response, ApiError> {
-            let identity = self.check_in(caller).await?;
+            let identity = self.admit_and_identify(caller).await?;
             Ok($response { header: self.change_auth(identity, Change::$change(request)).await? })
         }
     )*};
@@ -43,7 +43,7 @@ impl<R: Runtime> Node<R> {
         request: AuthUserAddRequest,
     ) -> Result<AuthUserAddResponse, ApiError> {
         // The store checks again, but only after the work of hashing.
-        let identity = self.check_in_root(caller).await?;
+        let identity = self.admit_root(caller).await?;
         let password = match (request.password, request.hashed_password) {
             _ if request.options.is_some_and(|options| options.no_password) => Bytes::new(),
             (password, hash) if password.is_empty() && !hash.is_empty() => decode_hash(&hash)?,
@@ -58,7 +58,7 @@ impl<R: Runtime> Node<R> {
         caller: &Caller,
         request: AuthUserChangePasswordRequest,
     ) -> Result<AuthUserChangePasswordResponse, ApiError> {
-        let identity = self.check_in_root(caller).await?;
+        let identity = self.admit_root(caller).await?;
         let hash = match (request.password, request.hashed_password) {
             (password, _) if !password.is_empty() => self.0.passwords.hash::<R>(password).await?,
             (_, hash) if !hash.is_empty() => decode_hash(&hash)?,
@@ -71,7 +71,7 @@ impl<R: Runtime> Node<R> {
 
     /// As in etcd, it needs no login, so that a client can ask whether to log in. A bad token is still refused.
     pub async fn auth_status(&self, caller: &Caller, _: AuthStatusRequest) -> Result<AuthStatusResponse, ApiError> {
-        let identity = Some(self.check_in(caller).await?).filter(|identity| *identity != Identity::default());
+        let identity = Some(self.admit_and_identify(caller).await?).filter(|identity| *identity != Identity::default());
         self.catch_up(false).await?;
         let (header, (auth_revision, enabled)) = self
             .read(|store| {
@@ -79,7 +79,7 @@ impl<R: Runtime> Node<R> {
                 Ok((store.view().header(), store.auth().edition()))
             })
             .await?;
-        Ok(AuthStatusResponse { header: self.sign(header), enabled, auth_revision })
+        Ok(AuthStatusResponse { header: self.complete_header(header), enabled, auth_revision })
     }
 
     pub async fn user_list(&self, caller: &Caller, _: AuthUserListRequest) -> Result<AuthUserListResponse, ApiError> {
@@ -106,7 +106,7 @@ impl<R: Runtime> Node<R> {
         Ok(AuthUserGetResponse { header, roles })
     }
 
-    /// And their own roles.
+    /// Users may look up their own roles.
     pub async fn role_get(
         &self,
         caller: &Caller,
@@ -122,7 +122,7 @@ impl<R: Runtime> Node<R> {
 
     async fn change_auth(&self, identity: Identity, change: Change) -> Result<Header, ApiError> {
         match self.propose_for(identity, Action::Auth(AuthChange { change: Some(change) })).await? {
-            Response::Auth(header) => Ok(self.sign(header)),
+            Response::Auth(header) => Ok(self.complete_header(header)),
             _ => unreachable!("the store answers each action in kind"),
         }
     }
@@ -136,11 +136,11 @@ impl<R: Runtime> Node<R> {
         caller: &Caller,
         read: impl FnOnce(&Identity, Access, &Auth) -> Result<T, ApiError>,
     ) -> Result<(Header, T), ApiError> {
-        let identity = self.check_in(caller).await?;
+        let identity = self.admit_and_identify(caller).await?;
         self.catch_up(false).await?;
         let (header, found) = self
             .read(|store| Ok((store.view().header(), read(&identity, store.access(&identity)?, store.auth())?)))
             .await?;
-        Ok((self.sign(header), found))
+        Ok((self.complete_header(header), found))
     }
 }

@@ -26,7 +26,7 @@ pub struct Observer<R: Runtime> {
 
 impl<R: Runtime> Observer<R> {
     pub async fn start(node: Node<R>, caller: Caller, queue: Queue) -> Result<Self, ApiError> {
-        let identity = node.check_in(&caller).await?;
+        let identity = node.admit_and_identify(&caller).await?;
         let mut observer = Self { node, caller, identity, queue, leader: None, seen: 0, unsent: VecDeque::new() };
         observer.look().await?;
         Ok(observer)
@@ -35,7 +35,7 @@ impl<R: Runtime> Observer<R> {
     pub async fn next(&mut self) -> Result<LeaderResponse, ApiError> {
         loop {
             if let Some((revision, kv)) = self.unsent.pop_front() {
-                let header = self.node.sign(Some(ResponseHeader { revision, ..ResponseHeader::default() }));
+                let header = self.node.complete_header(Some(ResponseHeader { revision, ..ResponseHeader::default() }));
                 return Ok(LeaderResponse { header, kv: Some(kv) });
             }
             self.follow().await?;

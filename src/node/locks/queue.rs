@@ -92,7 +92,7 @@ impl<R: Runtime> Node<R> {
         mut lease: LeaseId,
         value: Bytes,
     ) -> Result<Turn, ApiError> {
-        let (identity, queue) = (self.check_in(caller).await?, Queue::named(name));
+        let (identity, queue) = (self.admit_and_identify(caller).await?, Queue::named(name));
         if lease == 0 {
             // Or a contender with no right to its key would leave a lease behind.
             lease = ((R::random() >> 1) as LeaseId).max(1);

@@ -24,23 +24,23 @@ const ORDERS_WAITING_MAX: usize = 16;
 /// For instances that are placed nowhere, this many guesses are made at where their logs are.
 const GUESSES_MAX: usize = 1024;
 
-type Errand = (LogOrder, oneshot::Sender<LogPiece>);
+type LogFetch = (LogOrder, oneshot::Sender<LogPiece>);
 
 /// The streams that agents have opened to this member, by host. Of several, the latest is used.
 #[derive(Default)]
-pub struct Agents(Mutex<BTreeMap<String, Vec<mpsc::Sender<Errand>>>>);
+pub struct Agents(Mutex<BTreeMap<String, Vec<mpsc::Sender<LogFetch>>>>);
 
-struct Attendance<R: Runtime, S> {
+struct AgentStream<R: Runtime, S> {
     node: Node<R>,
     host: String,
     pieces: S,
-    errands: mpsc::Receiver<Errand>,
+    fetches: mpsc::Receiver<LogFetch>,
     asker: Option<oneshot::Sender<LogPiece>>,
 }
 
-impl<R: Runtime, S> Drop for Attendance<R, S> {
+impl<R: Runtime, S> Drop for AgentStream<R, S> {
     fn drop(&mut self) {
-        self.errands.close();
+        self.fetches.close();
         let mut agents = self.node.0.agents.0.lock();
         let streams = agents.entry(self.host.clone()).or_default();
         streams.retain(|stream| !stream.is_closed());
@@ -50,13 +50,13 @@ impl<R: Runtime, S> Drop for Attendance<R, S> {
     }
 }
 
-impl<R: Runtime, S: Stream<Item = LogPiece> + Unpin> Attendance<R, S> {
+impl<R: Runtime, S: Stream<Item = LogPiece> + Unpin> AgentStream<R, S> {
     /// Gives nothing once the agent has left.
     async fn next_order(&mut self) -> Option<LogOrder> {
         if let Some(asker) = self.asker.take() {
             asker.send(self.pieces.next().await?).ok();
         }
-        let (order, asker) = unless(self.pieces.next(), self.errands.recv()).await??;
+        let (order, asker) = unless(self.pieces.next(), self.fetches.recv()).await??;
         self.asker = Some(asker);
         Some(order)
     }
@@ -77,19 +77,19 @@ struct Reader<R: Runtime> {
 }
 
 impl<R: Runtime> Node<R> {
-    pub async fn attend<S: Stream<Item = LogPiece> + Send + Unpin + 'static>(
+    pub async fn serve_agent<S: Stream<Item = LogPiece> + Send + Unpin + 'static>(
         &self,
         caller: &Caller,
         pieces: S,
     ) -> Result<impl Stream<Item = Result<LogOrder, ApiError>> + Send + use<R, S>, ApiError> {
-        let (node, identity, mut pieces) = (self.clone(), self.check_in(caller).await?, pieces);
+        let (node, identity, mut pieces) = (self.clone(), self.admit_and_identify(caller).await?, pieces);
         let host = within::<R, _>(AGENT_PATIENCE, pieces.next()).await.flatten().unwrap_or_default().host;
         self.view_for(&identity, Right::Write, &[one_key(keys::named(HOSTS, &host))]).await?;
-        let (sender, errands) = mpsc::channel(ORDERS_WAITING_MAX);
+        let (sender, fetches) = mpsc::channel(ORDERS_WAITING_MAX);
         self.0.agents.0.lock().entry(host.clone()).or_default().push(sender);
-        let attendance = Attendance { node, host, pieces, errands, asker: None };
-        let orders = stream::unfold(attendance, |mut attendance| async move {
-            Some((Ok(attendance.next_order().await?), attendance))
+        let agent_stream = AgentStream { node, host, pieces, fetches, asker: None };
+        let orders = stream::unfold(agent_stream, |mut agent_stream| async move {
+            Some((Ok(agent_stream.next_order().await?), agent_stream))
         });
         Ok(self.until_stream_end(caller, stream::iter([Ok(LogOrder::default())]).chain(orders)))
     }
@@ -100,7 +100,7 @@ impl<R: Runtime> Node<R> {
         request: LogsRequest,
     ) -> Result<impl Stream<Item = Result<LogsResponse, ApiError>> + Send + use<R>, ApiError> {
         let (node, identity, (cursors, round, next_round)) =
-            (self.clone(), self.check_in(caller).await?, Default::default());
+            (self.clone(), self.admit_and_identify(caller).await?, Default::default());
         let mut reader = Reader { node, identity, request, cursors, round, next_round };
         reader.begin_round().await?;
         let pieces =

@@ -59,7 +59,7 @@ impl<R: Runtime> Node<R> {
         view: View,
         look: impl FnOnce(&View) -> Result<T, StoreError> + Send + 'static,
     ) -> Result<(Option<ResponseHeader>, T), ApiError> {
-        Ok((self.sign(view.header()), self.in_bulk(move || look(&view)).await?))
+        Ok((self.complete_header(view.header()), self.in_bulk(move || look(&view)).await?))
     }
 
     /// Plans again until no other edit has come between. It may have more operations than a client's transaction.
@@ -77,14 +77,14 @@ impl<R: Runtime> Node<R> {
             } else if let Response::Txn(done) = self.propose_for(identity.clone(), Action::Txn(txn)).await?
                 && done.succeeded
             {
-                return Ok(ChangesResponse { header: self.sign(done.header), changes });
+                return Ok(ChangesResponse { header: self.complete_header(done.header), changes });
             }
         }
         Err(ApiError::TooManyRequests)
     }
 
     pub async fn apply_specs(&self, caller: &Caller, request: ApplyRequest) -> Result<ChangesResponse, ApiError> {
-        let (identity, ApplyRequest { specs, prune, dry_run }) = (self.check_in(caller).await?, request);
+        let (identity, ApplyRequest { specs, prune, dry_run }) = (self.admit_and_identify(caller).await?, request);
         self.view_for(&identity, Right::Write, &[]).await?;
         let cluster_version = self.engine().cluster_version();
         let specs = self.in_bulk(move || edits::read_specs(&specs, cluster_version)).await?;
@@ -98,7 +98,7 @@ impl<R: Runtime> Node<R> {
     }
 
     pub async fn control_service(&self, caller: &Caller, request: ControlRequest) -> Result<ChangesResponse, ApiError> {
-        let (identity, keys) = (self.check_in(caller).await?, vec![service_keys(&request.name)]);
+        let (identity, keys) = (self.admit_and_identify(caller).await?, vec![service_keys(&request.name)]);
         self.edit(identity, keys, move |view| Edit::control(view, &request)).boxed().await
     }
 
@@ -108,11 +108,11 @@ impl<R: Runtime> Node<R> {
         request: SetLockRequest,
     ) -> Result<ChangesResponse, ApiError> {
         let change = changed(String::new(), if request.unlock { "unlocked" } else { "locked" });
-        self.set_mark(self.check_in(caller).await?, LOCK.into(), !request.unlock, change).await
+        self.set_mark(self.admit_and_identify(caller).await?, LOCK.into(), !request.unlock, change).await
     }
 
     pub async fn drain_host(&self, caller: &Caller, request: DrainRequest) -> Result<ChangesResponse, ApiError> {
-        let (identity, DrainRequest { name, undrain }) = (self.check_in(caller).await?, request);
+        let (identity, DrainRequest { name, undrain }) = (self.admit_and_identify(caller).await?, request);
         let key = keys::named(DRAINS, &name);
         let view = self.view_for(&identity, Right::Write, &[one_key(key.clone())]).await?;
         names::host(&name).map_err(invalid)?;
@@ -122,7 +122,7 @@ impl<R: Runtime> Node<R> {
 
     /// It needs the right to drain the host.
     pub async fn forget_host(&self, caller: &Caller, request: ForgetRequest) -> Result<ChangesResponse, ApiError> {
-        let (identity, name) = (self.check_in(caller).await?, request.name);
+        let (identity, name) = (self.admit_and_identify(caller).await?, request.name);
         for _ in 0..EDIT_TRIES_MAX {
             let view = self.view_for(&identity, Right::Write, &[one_key(keys::named(DRAINS, &name))]).await?;
             let host = name.clone();
@@ -147,7 +147,7 @@ impl<R: Runtime> Node<R> {
     }
 
     pub async fn list_services(&self, caller: &Caller, request: ServicesRequest) -> Result<ServicesResponse, ApiError> {
-        self.services_as(&self.check_in(caller).await?, request.name).await
+        self.services_as(&self.admit_and_identify(caller).await?, request.name).await
     }
 
     async fn services_as(&self, identity: &Identity, name: String) -> Result<ServicesResponse, ApiError> {
@@ -175,7 +175,7 @@ impl<R: Runtime> Node<R> {
     }
 
     pub async fn wait_for_service(&self, caller: &Caller, request: WaitRequest) -> Result<WaitResponse, ApiError> {
-        let (identity, goal) = (self.check_in(caller).await?, Goal::named(&request.state)?);
+        let (identity, goal) = (self.admit_and_identify(caller).await?, Goal::named(&request.state)?);
         let mut version = Some(request.version).filter(|version| !version.is_empty());
         let seconds = if request.timeout_seconds > 0.0 { request.timeout_seconds } else { WAIT_SECONDS_DEFAULT };
         let deadline = R::now() + Duration::from_secs_f64(seconds.min(WAIT_SECONDS_MAX));
@@ -196,7 +196,7 @@ impl<R: Runtime> Node<R> {
     }
 
     pub async fn list_hosts(&self, caller: &Caller, _: HostsRequest) -> Result<HostsResponse, ApiError> {
-        let view = self.view_for(&self.check_in(caller).await?, Right::Read, &[with_prefix(HOSTS)]).await?;
+        let view = self.view_for(&self.admit_and_identify(caller).await?, Right::Read, &[with_prefix(HOSTS)]).await?;
         let (header, hosts) = self.look(view, hosts::all).await?;
         Ok(HostsResponse { header, hosts })
     }

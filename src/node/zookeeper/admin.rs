@@ -19,14 +19,14 @@ impl<R: Runtime> Node<R> {
         caller: &Caller,
         request: ListZnodesRequest,
     ) -> Result<ListZnodesResponse, ApiError> {
-        self.check_in_root(caller).await?;
+        self.admit_root(caller).await?;
         path::check(&request.path).map_err(|_| ApiError::Invalid("that is no path of a znode"))?;
         let (zxid, tree) = self.read_keys(|store| Ok((store.znodes().zxid(), store.znodes().tree().clone()))).await?;
         Ok(ListZnodesResponse { header: self.bare_header(), zxid, ..page(&tree, &request) })
     }
 
     pub async fn import_znodes(&self, caller: &Caller, import: Import) -> Result<ImportZnodesResponse, ApiError> {
-        self.propose_for(self.check_in(caller).await?, Kind::Import(import).into()).await?;
+        self.propose_for(self.admit_and_identify(caller).await?, Kind::Import(import).into()).await?;
         Ok(ImportZnodesResponse {
             header: self.bare_header(),
             zxid: self.read(|store| Ok(store.znodes().zxid())).await?,

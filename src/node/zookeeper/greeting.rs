@@ -6,12 +6,12 @@ use bytes::Bytes;
 use sha2::{Digest, Sha256};
 
 use super::line::Line;
-use super::{Dismissal, Visitor};
+use super::{ClientInfo, CloseReason};
 use crate::core::error::ApiError;
 use crate::core::proposals::Priority;
 use crate::core::proto::znode::{Connect, Link, command::Kind};
 use crate::core::store::Response;
-use crate::core::znode::pulse::Pulse;
+use crate::core::znode::session_renewal::SessionRenewal;
 use crate::core::znode::wire::{Hello, Malformed, PASSWORD_BYTES, Welcome, take_frame};
 use crate::core::znode::words::{Facts, Followers, Mode, Word};
 use crate::engine::env::Runtime;
@@ -28,7 +28,7 @@ enum Opening {
 
 pub struct Admitted {
     pub link: Link,
-    pub pulse: Pulse,
+    pub session_renewal: SessionRenewal,
 }
 
 /// A client of ZooKeeper would rather try another member than wait on one that has no leader.
@@ -50,12 +50,16 @@ async fn read_opening(line: &mut Line) -> Result<Option<Opening>, Malformed> {
 
 impl<R: Runtime> Node<R> {
     /// Without an answer, a client tries another member.
-    pub(super) async fn greet(&self, line: &mut Line, visitor: &Visitor) -> Result<Option<Admitted>, Dismissal> {
+    pub(super) async fn greet(
+        &self,
+        line: &mut Line,
+        client_info: &ClientInfo,
+    ) -> Result<Option<Admitted>, CloseReason> {
         let opening = unless(self.stopping(), within::<R, _>(HELLO_PATIENCE, read_opening(line))).await;
         let hello = match opening.flatten().transpose()?.flatten() {
             None => return Ok(None),
             Some(Opening::Word(word)) => {
-                line.send(self.answer_word(word, visitor.port).await.unwrap_or_default().into());
+                line.send(self.answer_word(word, client_info.port).await.unwrap_or_default().into());
                 return Ok(None);
             }
             Some(Opening::Hello(hello)) => hello,
@@ -69,7 +73,7 @@ impl<R: Runtime> Node<R> {
     }
 
     /// It goes through the log, so afterwards this member has all that the client has ever seen.
-    async fn connect(&self, hello: &Hello) -> Result<Result<(Welcome, Option<Admitted>), Dismissal>, ApiError> {
+    async fn connect(&self, hello: &Hello) -> Result<Result<(Welcome, Option<Admitted>), CloseReason>, ApiError> {
         self.admit(&impatient())?;
         self.check_not_suspect()?;
         let zxid = async || self.read(|store| Ok(store.znodes().zxid())).await;
@@ -77,7 +81,7 @@ impl<R: Runtime> Node<R> {
             self.catch_up(false).await?;
             let (seen, own) = (hello.last_zxid_seen, zxid().await?);
             if seen > own {
-                return Ok(Err(Dismissal::Ahead { seen, own }));
+                return Ok(Err(CloseReason::Ahead { seen, own }));
             }
         }
         let config = &self.config().zookeeper;
@@ -90,12 +94,12 @@ impl<R: Runtime> Node<R> {
             (hello.session, hello.password.clone())
         };
         let (timeout_ms, password_digest) = (timeout.as_millis() as u32, Sha256::digest(&password).to_vec().into());
-        let pulse = Pulse::new(timeout, R::now());
+        let session_renewal = SessionRenewal::new(timeout, R::now());
         let connect = Kind::Connect(Connect { session, is_new, password_digest, timeout_ms });
         Ok(Ok(match self.propose_as_member(Priority::Urgent, connect.into()).await? {
             Response::Linked(link) => {
                 let welcome = Welcome { timeout_ms: timeout_ms as i32, session, password, ..hello.refusal() };
-                (welcome, Some(Admitted { link, pulse }))
+                (welcome, Some(Admitted { link, session_renewal }))
             }
             _ => (hello.refusal(), None),
         }))
@@ -104,12 +108,14 @@ impl<R: Runtime> Node<R> {
     fn followers(&self) -> Followers {
         let (engine, mut followers) = (self.engine(), Followers::default());
         let (heard, matched) = (engine.peers_heard_of_late(), engine.matched());
-        for seat in engine.recorded_seats().iter().filter(|seat| heard.contains(&seat.id)) {
-            if seat.learner {
+        for member_entry in
+            engine.recorded_member_entries().iter().filter(|member_entry| heard.contains(&member_entry.id))
+        {
+            if member_entry.learner {
                 followers.learners += 1;
             } else {
                 followers.voters += 1;
-                followers.synced += usize::from(matched.contains_key(&seat.id));
+                followers.synced += usize::from(matched.contains_key(&member_entry.id));
             }
         }
         followers
@@ -117,9 +123,10 @@ impl<R: Runtime> Node<R> {
 
     async fn answer_word(&self, word: Word, port: u16) -> Result<String, ApiError> {
         let (engine, config) = (self.engine(), &self.config().zookeeper);
-        let (status, seats) = (engine.status().get(), engine.applied().membership.map_or(0, |all| all.seats.len()));
+        let (status, member_entries) =
+            (engine.status().get(), engine.applied().membership.map_or(0, |all| all.member_entries.len()));
         let mode = match status.leader.filter(|_| status.ready && self.admit(&impatient()).is_ok()) {
-            Some(_) if seats == 1 => Some(Mode::Standalone),
+            Some(_) if member_entries == 1 => Some(Mode::Standalone),
             leader => leader.map(|leader| if leader == engine.id() { Mode::Leader } else { Mode::Follower }),
         };
         let followers = self.followers();
@@ -134,7 +141,7 @@ impl<R: Runtime> Node<R> {
                 timeout_max: config.timeout_max,
                 uptime: R::now() - self.0.started,
             };
-            word.answer(&facts, keyspace.store().znodes(), &keyspace.lobby().clients)
+            word.answer(&facts, keyspace.store().znodes(), &keyspace.connection_table().clients)
         });
         Ok(answer.await?)
     }

@@ -1,9 +1,9 @@
 //! Serves ZooKeeper's clients.
 
 mod admin;
-mod attendant;
 mod greeting;
 mod line;
+mod session_task;
 
 use std::collections::BTreeMap;
 use std::net::SocketAddr;
@@ -37,7 +37,7 @@ impl Default for Config {
 
 /// What a listener knows of a client.
 #[derive(Clone, Debug, Default)]
-pub struct Visitor {
+pub struct ClientInfo {
     pub address: Option<SocketAddr>,
     /// The one that it came to.
     pub port: u16,
@@ -47,7 +47,7 @@ pub struct Visitor {
 
 /// Why a connection was closed, where an operator would want to know.
 #[derive(Debug, thiserror::Error)]
-pub enum Dismissal {
+pub enum CloseReason {
     #[error(transparent)]
     Malformed(#[from] Malformed),
     #[error("it has seen zxid {seen:#x}, and this cluster is at {own:#x}; restart it, or raise the zxid")]
@@ -56,25 +56,25 @@ pub enum Dismissal {
     NoRoom,
 }
 
-/// A member's connections, each with the bell that calls its task.
+/// A member's connections, each with the means to wake its task.
 #[derive(Default)]
-pub(super) struct Lobby {
+pub(super) struct ConnectionTable {
     pub clients: Clients,
-    bells: BTreeMap<ConnectionId, Arc<Notify>>,
+    notifiers: BTreeMap<ConnectionId, Arc<Notify>>,
 }
 
-impl Lobby {
+impl ConnectionTable {
     pub fn wake_due(&mut self) {
-        self.clients.take_due().iter().filter_map(|id| self.bells.get(id)).for_each(|bell| bell.notify_one());
+        self.clients.take_due().iter().filter_map(|id| self.notifiers.get(id)).for_each(|notify| notify.notify_one());
     }
 }
 
 impl<R: Runtime> Node<R> {
     /// Resolves when the connection has ended.
-    pub async fn serve_zookeeper(&self, socket: Socket, visitor: Visitor) -> Result<(), Dismissal> {
+    pub async fn serve_zookeeper(&self, socket: Socket, client_info: ClientInfo) -> Result<(), CloseReason> {
         let mut line = Line::new(socket);
-        let outcome = match self.greet(&mut line, &visitor).await {
-            Ok(Some(admitted)) => self.attend_session(&mut line, admitted, visitor).await,
+        let outcome = match self.greet(&mut line, &client_info).await {
+            Ok(Some(admitted)) => self.serve_session(&mut line, admitted, client_info).await,
             other => other.map(drop),
         };
         line.close::<R>().await;

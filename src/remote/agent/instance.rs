@@ -9,7 +9,7 @@ use tracing::{info, warn};
 
 use super::health::{Trial, port_taken};
 use super::machine::{Order, Sighting};
-use super::{Agent, Wish};
+use super::{Agent, DesiredState};
 use crate::core::chance::Chance;
 use crate::core::services::keys::{Place, REPORTS};
 use crate::core::services::launch::{Run, backoff};
@@ -33,7 +33,7 @@ pub(super) struct Instance<R> {
     pub agent: Agent<R>,
     pub place: Place,
     placement: Placement,
-    pub wish: Wish,
+    pub desired_state: DesiredState,
     /// From its first start on.
     pub run: Mutex<Option<Run>>,
     pub report: Mutex<Report>,
@@ -42,29 +42,35 @@ pub(super) struct Instance<R> {
 }
 
 impl<R: Runtime> Instance<R> {
-    pub fn new(agent: Agent<R>, place: Place, placement: Placement, run: Option<Run>, wish: Wish) -> Self {
+    pub fn new(
+        agent: Agent<R>,
+        place: Place,
+        placement: Placement,
+        run: Option<Run>,
+        desired_state: DesiredState,
+    ) -> Self {
         let host = agent.shared.host.get();
         let run = run.map(|run| Run { started_at: run.started_at.or(Some((host.address, host.datacenter))), ..run });
         let (crashes, start_ms) = run.as_ref().map(|run| (run.crashes, run.start_ms)).unwrap_or_default();
         let (run, report) = (Mutex::new(run), Mutex::new(Report { crashes, start_ms, ..Report::default() }));
         // A survivor's watchdog knows its real deadline.
-        Self { agent, place, placement, wish, run, report, renewed: Mutex::new(R::now()) }
+        Self { agent, place, placement, desired_state, run, report, renewed: Mutex::new(R::now()) }
     }
 
     pub async fn tend(self) {
         let shared = &self.agent.shared;
-        unless(self.agent.told_to_stop(&self.wish), self.keep_running()).await;
+        unless(self.agent.told_to_stop(&self.desired_state), self.keep_running()).await;
         self.stop().await;
         shared.machine.forget(&self.place);
-        shared.seats.modify(|seats| seats.remove(&self.place).is_some());
+        shared.reservations.modify(|reservations| reservations.remove(&self.place).is_some());
         if shared.is_closing.get() {
             return std::future::pending().await;
         }
         self.report.lock().signature = self.term().map(|_| shared.key.sign_exit(&self.place));
         self.enter(State::Stopped);
-        self.wish.wait_until(Option::is_none).await;
-        shared.board.modify(|board| {
-            board.set(self.place.key(REPORTS), None);
+        self.desired_state.wait_until(Option::is_none).await;
+        shared.published.modify(|published| {
+            published.set(self.place.key(REPORTS), None);
             true
         });
     }
@@ -95,7 +101,8 @@ impl<R: Runtime> Instance<R> {
             let pause = backoff(crashes_in_a_row, &mut R::random);
             warn!("{} starts again in {pause:.1?}: {}", self.place, cause.replace(char::is_control, " "));
             self.note_crash(cause);
-            unless(self.wish.wait_until(|&wish| wish != Some(Want::Run)), R::sleep(pause)).await;
+            unless(self.desired_state.wait_until(|&desired_state| desired_state != Some(Want::Run)), R::sleep(pause))
+                .await;
         }
     }
 
@@ -141,16 +148,16 @@ impl<R: Runtime> Instance<R> {
     async fn start(&self, last_life: Option<Duration>) -> Result<Trial, String> {
         let (shared, mut pace) = (&self.agent.shared, Pace::default());
         let permit = loop {
-            let (wish, is_locked) = (self.wish.get(), shared.is_locked.get());
-            let is_new = || self.wish.wait_until(move |&now| now != wish);
-            if wish != Some(Want::Run) || is_locked {
-                self.enter(if wish == Some(Want::Pause) { State::Paused } else { self.idle_state() });
+            let (desired_state, is_locked) = (self.desired_state.get(), shared.is_locked.get());
+            let is_new = || self.desired_state.wait_until(move |&now| now != desired_state);
+            if desired_state != Some(Want::Run) || is_locked {
+                self.enter(if desired_state == Some(Want::Pause) { State::Paused } else { self.idle_state() });
                 unless(is_new(), shared.is_locked.wait_until(|&now| now != is_locked)).await;
                 continue;
             }
             self.enter(self.idle_state());
             let permit = async {
-                self.take_seat().await;
+                self.reserve_resources().await;
                 pace.wait::<R>().await;
                 self.await_fixed_port().await;
                 self.permit().await
@@ -203,24 +210,26 @@ impl<R: Runtime> Instance<R> {
     }
 
     /// Processes that have lost their placements may still hold its room.
-    async fn take_seat(&self) {
-        let (seats, capacity) = (&self.agent.shared.seats, self.agent.shared.host.borrow().capacity);
-        let fits = |seats: &BTreeMap<Place, (Placement, u16)>| {
+    async fn reserve_resources(&self) {
+        let (reservations, capacity) = (&self.agent.shared.reservations, self.agent.shared.host.borrow().capacity);
+        let fits = |reservations: &BTreeMap<Place, (Placement, u16)>| {
             let is_rival = |(place, (_, port)): (&Place, &(_, u16))| {
                 (&place.service, place.id) == (&self.place.service, self.place.id) || Some(*port) == self.placement.port
             };
-            let used = seats.values().fold(self.placement.resources, |used, (other, _)| used.plus(other.resources));
-            seats.contains_key(&self.place) || (used.is_within(capacity) && !seats.iter().any(is_rival))
+            let used =
+                reservations.values().fold(self.placement.resources, |used, (other, _)| used.plus(other.resources));
+            reservations.contains_key(&self.place) || (used.is_within(capacity) && !reservations.iter().any(is_rival))
         };
         loop {
-            if !fits(&seats.borrow()) {
+            if !fits(&reservations.borrow()) {
                 self.say(WAITING.to_owned());
             }
-            seats.wait_until(fits).await;
+            reservations.wait_until(fits).await;
             self.report.lock().note.take_if(|note| note == WAITING);
-            let seat = || (self.placement.clone(), self.placement.port.unwrap_or(0));
-            if seats.modify(|seats| fits(seats).then(|| seats.entry(self.place.clone()).or_insert_with(seat)).is_some())
-            {
+            let reservation = || (self.placement.clone(), self.placement.port.unwrap_or(0));
+            if reservations.modify(|reservations| {
+                fits(reservations).then(|| reservations.entry(self.place.clone()).or_insert_with(reservation)).is_some()
+            }) {
                 return;
             }
         }
@@ -229,14 +238,16 @@ impl<R: Runtime> Instance<R> {
     /// It keeps the one that it had, if that is still free.
     fn take_port(&self) -> Result<u16, String> {
         let (shared, address, mut found) = (&self.agent.shared, self.agent.address(), None);
-        shared.seats.modify(|seats| {
-            let own = seats.get(&self.place).map(|seat| seat.1).filter(|&port| port != 0);
+        shared.reservations.modify(|reservations| {
+            let own = reservations.get(&self.place).map(|reservation| reservation.1).filter(|&port| port != 0);
             let drawn =
                 std::iter::repeat_with(|| PORTS.start + R::random.below(PORTS.len()) as u16).take(PORT_TRIES_MAX);
-            let mut choices = own.into_iter().chain(drawn.filter(|&port| seats.values().all(|seat| seat.1 != port)));
+            let mut choices = own
+                .into_iter()
+                .chain(drawn.filter(|&port| reservations.values().all(|reservation| reservation.1 != port)));
             found =
                 self.placement.port.or_else(|| choices.find(|&port| shared.machine.is_free((address, port).into())));
-            seats.get_mut(&self.place).zip(found).map(|(seat, port)| seat.1 = port).is_some()
+            reservations.get_mut(&self.place).zip(found).map(|(reservation, port)| reservation.1 = port).is_some()
         });
         found.ok_or_else(|| "no port is free".to_owned())
     }

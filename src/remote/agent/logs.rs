@@ -19,7 +19,7 @@ use crate::remote::{Owned, Pace};
 impl<R: Runtime> Agent<R> {
     pub(super) async fn serve_logs(&self) {
         // Until then, another agent may be this host.
-        self.shared.board.wait_until(|board| board.has_registered).await;
+        self.shared.published.wait_until(|published| published.has_registered).await;
         let (mut pace, mut streams) = (Pace::default(), BTreeMap::new());
         loop {
             pace.wait::<R>().await;
@@ -27,25 +27,27 @@ impl<R: Runtime> Agent<R> {
             let servers = BTreeMap::from_iter(self.client.servers().into_iter().map(|url| (url.to_string(), url)));
             streams.retain(|server, _| servers.contains_key(server));
             for (name, url) in servers {
-                streams.entry(name).or_insert_with(|| Owned::spawn::<R>(self.clone().keep_attending(url)));
+                streams.entry(name).or_insert_with(|| Owned::spawn::<R>(self.clone().keep_log_stream(url)));
             }
         }
     }
 
-    async fn keep_attending(self, server: Url) {
+    async fn keep_log_stream(self, server: Url) {
         let mut pace = Pace::default();
         loop {
             pace.wait::<R>().await;
-            self.attend(&server).await.unwrap_or_else(|failure| debug!("{server} cannot ask for logs: {failure}"));
+            self.serve_log_stream(&server)
+                .await
+                .unwrap_or_else(|failure| debug!("{server} cannot ask for logs: {failure}"));
         }
     }
 
-    async fn attend(&self, server: &Url) -> Result<(), Failure> {
+    async fn serve_log_stream(&self, server: &Url) -> Result<(), Failure> {
         let (pieces, mut queue) = mpsc::channel(1);
         let greeting = LogPiece { host: self.shared.name.to_string(), ..LogPiece::default() };
         let all = stream::iter([greeting]).chain(stream::poll_fn(move |context| queue.poll_recv(context)));
         let route = self.client.route().await?.to(server.clone());
-        let mut orders = route.open(methods::ATTEND.path, all.map(|piece| piece.encode_to_vec().into()).boxed());
+        let mut orders = route.open(methods::AGENT_STREAM.path, all.map(|piece| piece.encode_to_vec().into()).boxed());
         while let Some(order) = orders.try_next().await? {
             let (order, machine): (LogOrder, _) = (decode(order)?, self.shared.machine.clone());
             if !order.service.is_empty() {

@@ -23,8 +23,8 @@ use tracing::warn;
 use self::instance::Instance;
 use self::machine::Machine;
 pub use self::permits::PERMIT_TIME;
-use self::presence::Board;
 pub use self::presence::NameInUse;
+use self::presence::PublishedKeys;
 pub use self::surroundings::Surroundings;
 use self::vetting::Vetting;
 use super::mirror::Update;
@@ -40,7 +40,7 @@ use crate::engine::signal::Signal;
 use crate::engine::task::unless;
 
 /// What the scheduler wants of a place. It is `None` once the placement has gone.
-type Wish = Arc<Signal<Option<Want>>>;
+type DesiredState = Arc<Signal<Option<Want>>>;
 
 #[derive(Clone)]
 pub struct Agent<R> {
@@ -55,20 +55,21 @@ struct Shared {
     host: Signal<Host>,
     key: HostKey,
     machine: Arc<dyn Machine>,
-    board: Signal<Board>,
+    published: Signal<PublishedKeys>,
     /// Whether the service lock was on when the cluster was last heard.
     is_locked: Signal<bool>,
     is_closing: Signal<bool>,
     /// What may have a process, with its port if it has one yet. It can differ from what is placed.
-    seats: Signal<BTreeMap<Place, (Placement, u16)>>,
-    wishes: Mutex<BTreeMap<Place, Wish>>,
+    reservations: Signal<BTreeMap<Place, (Placement, u16)>>,
+    desired_states: Mutex<BTreeMap<Place, DesiredState>>,
 }
 
 impl<R: Runtime> Agent<R> {
     pub fn new(client: Client<R>, name: Name, host: Host, key: HostKey, machine: Arc<dyn Machine>) -> Self {
-        let (board, is_locked, is_closing, seats, wishes) = Default::default();
+        let (published, is_locked, is_closing, reservations, desired_states) = Default::default();
         let host = Signal::new(Host { key: Some(key.public()), ..host });
-        let shared = Shared { name, host, key, machine, board, is_locked, is_closing, seats, wishes };
+        let shared =
+            Shared { name, host, key, machine, published, is_locked, is_closing, reservations, desired_states };
         Self { client, shared: Arc::new(shared), vetting: None }
     }
 
@@ -104,13 +105,13 @@ impl<R: Runtime> Agent<R> {
 
     /// Resolves once the host has been registered, or the first try has failed.
     pub async fn registered(&self) {
-        self.shared.board.wait_until(|board| board.has_tried).await;
+        self.shared.published.wait_until(|published| published.has_tried).await;
     }
 
     /// Has [`run`](Self::run) stop all instances, and waits for that. They stay placed here.
     pub async fn stop_instances(&self) {
         self.shared.is_closing.update(|is_closing| *is_closing = true);
-        self.shared.seats.wait_until(BTreeMap::is_empty).await;
+        self.shared.reservations.wait_until(BTreeMap::is_empty).await;
     }
 
     async fn follow_lock(&self) {
@@ -127,25 +128,25 @@ impl<R: Runtime> Agent<R> {
         let range = with_prefix(format!("{PLACEMENTS}{}/", self.shared.name));
         let (mut mirror, mut tasks) = (self.client.mirror(range.key, range.range_end), BTreeMap::new());
         for run in self.shared.machine.remembered().into_iter().filter(|run| run.place.host == self.shared.name) {
-            self.shared
-                .seats
-                .modify(|seats| seats.insert(run.place.clone(), (run.placement.clone(), run.port)).is_none());
+            self.shared.reservations.modify(|reservations| {
+                reservations.insert(run.place.clone(), (run.placement.clone(), run.port)).is_none()
+            });
             tasks.insert(run.place.clone(), self.tend(run.place.clone(), run.placement.clone(), Some(run)));
         }
         let mut was_lost = false;
         loop {
             let update = mirror.next().await;
-            tasks.retain(|place, _| self.shared.wishes.lock().contains_key(place));
+            tasks.retain(|place, _| self.shared.desired_states.lock().contains_key(place));
             let was_lost = std::mem::replace(&mut was_lost, matches!(update, Update::Lost(_)));
             let kvs = match update {
                 Update::Listed(kvs) => {
                     let is_listed =
                         |place: &Place| kvs.binary_search_by(|kv| kv.key.cmp(&place.key(PLACEMENTS))).is_ok();
-                    let wishes = self.shared.wishes.lock();
-                    wishes
+                    let desired_states = self.shared.desired_states.lock();
+                    desired_states
                         .iter()
                         .filter(|(place, _)| !is_listed(place))
-                        .for_each(|(_, wish)| _ = wish.update(|wish| *wish = None));
+                        .for_each(|(_, desired_state)| _ = desired_state.update(|desired_state| *desired_state = None));
                     kvs
                 }
                 Update::Changed(kvs) => kvs,
@@ -164,8 +165,8 @@ impl<R: Runtime> Agent<R> {
         let Key::Placement(place) = Key::read(&kv.key)? else { return None };
         let placement = (kv.version > 0).then(|| Placement::decode(&kv.value)).transpose().ok()?;
         let placement = placement.filter(|placement| placement.is_for(&self.shared.host.borrow()));
-        if let Some(wish) = self.shared.wishes.lock().get(&place) {
-            wish.update(|wish| *wish = placement.map(|placement| placement.want));
+        if let Some(desired_state) = self.shared.desired_states.lock().get(&place) {
+            desired_state.update(|desired_state| *desired_state = placement.map(|placement| placement.want));
             return None;
         }
         Some((place.clone(), self.tend(place, placement?, None)))
@@ -174,16 +175,17 @@ impl<R: Runtime> Agent<R> {
     fn tend(&self, place: Place, placement: Placement, run: Option<Run>) -> Owned {
         // Until the cluster has been heard, a survivor stays as it is.
         let want = run.as_ref().map_or(placement.want, |run| if run.is_paused { Want::Pause } else { Want::Run });
-        let (agent, wish) = (self.clone(), Arc::new(Signal::new(Some(want))));
-        self.shared.wishes.lock().insert(place.clone(), wish.clone());
+        let (agent, desired_state) = (self.clone(), Arc::new(Signal::new(Some(want))));
+        self.shared.desired_states.lock().insert(place.clone(), desired_state.clone());
         Owned::spawn::<R>(async move {
-            Instance::new(agent.clone(), place.clone(), placement, run, wish).tend().await;
-            agent.shared.wishes.lock().remove(&place);
+            Instance::new(agent.clone(), place.clone(), placement, run, desired_state).tend().await;
+            agent.shared.desired_states.lock().remove(&place);
         })
     }
 
-    async fn told_to_stop(&self, wish: &Wish) {
+    async fn told_to_stop(&self, desired_state: &DesiredState) {
         let closing = self.shared.is_closing.wait_until(|&is_closing| is_closing);
-        unless(closing, wish.wait_until(|wish| matches!(wish, None | Some(Want::Stop)))).await;
+        unless(closing, desired_state.wait_until(|desired_state| matches!(desired_state, None | Some(Want::Stop))))
+            .await;
     }
 }

@@ -70,7 +70,7 @@ impl<R: Runtime> Instance<R> {
         let Answer { sent, placement, holds_host, is_locked, rollout, has_old_token } = answer;
         if has_old_token {
             info!("giving up {}, so that it is placed again with a token from after the restore", self.place);
-            self.wish.update(|wish| *wish = wish.map(|_| Want::Stop));
+            self.desired_state.update(|desired_state| *desired_state = desired_state.map(|_| Want::Stop));
             return None;
         }
         let placement = placement.filter(|placement| placement.want == Want::Run && holds_host && !is_locked)?;

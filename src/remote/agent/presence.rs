@@ -36,7 +36,7 @@ pub struct NameInUse(Name);
 
 /// What the agent wants the cluster to have.
 #[derive(Default)]
-pub struct Board {
+pub struct PublishedKeys {
     values: BTreeMap<Bytes, Bytes>,
     /// Each with the number of its latest change.
     unsent: BTreeMap<Bytes, u64>,
@@ -46,7 +46,7 @@ pub struct Board {
     pub has_registered: bool,
 }
 
-impl Board {
+impl PublishedKeys {
     /// A deletion is always sent, since an earlier run of the agent may have left the key.
     pub fn set(&mut self, key: Bytes, value: Option<Bytes>) {
         if value.is_none() || self.values.get(&key) != value.as_ref() {
@@ -113,8 +113,8 @@ impl<R: Runtime> Agent<R> {
             Some(lease) => &kept.insert(lease).0,
             None => {
                 let lease = Kept(self.client.grant(Duration::from_secs(host.ttl_seconds.into())).await?);
-                self.shared.board.modify(|board| {
-                    board.unsent.extend(board.values.keys().map(|key| (key.clone(), board.changes)));
+                self.shared.published.modify(|published| {
+                    published.unsent.extend(published.values.keys().map(|key| (key.clone(), published.changes)));
                     true
                 });
                 &kept.insert(lease).0
@@ -133,7 +133,7 @@ impl<R: Runtime> Agent<R> {
         let revision = self.write_if(&key, revision, vec![write(key.clone(), Some(host.encode()), lease.id)]).await?;
         info!("host {} is registered in {}", self.shared.name, host.datacenter);
         *complaint = None;
-        self.shared.board.modify(|board| !std::mem::replace(&mut board.has_registered, true));
+        self.shared.published.modify(|published| !std::mem::replace(&mut published.has_registered, true));
         self.note_try();
         let lost =
             unless(lease.safety.gone(), unless(self.put_back_lost_keys(lease.id), self.overwritten(&key, revision)));
@@ -156,12 +156,12 @@ impl<R: Runtime> Agent<R> {
                 continue;
             };
             held.keys.sort_unstable();
-            self.shared.board.modify(|board| {
-                for key in board.values.keys().filter(|key| held.keys.binary_search(key).is_err()) {
-                    board.changes += 1;
-                    board.unsent.insert(key.clone(), board.changes);
+            self.shared.published.modify(|published| {
+                for key in published.values.keys().filter(|key| held.keys.binary_search(key).is_err()) {
+                    published.changes += 1;
+                    published.unsent.insert(key.clone(), published.changes);
                 }
-                !board.unsent.is_empty()
+                !published.unsent.is_empty()
             });
         }
     }
@@ -171,7 +171,7 @@ impl<R: Runtime> Agent<R> {
     }
 
     fn note_try(&self) {
-        self.shared.board.modify(|board| !std::mem::replace(&mut board.has_tried, true));
+        self.shared.published.modify(|published| !std::mem::replace(&mut published.has_tried, true));
     }
 
     async fn write_if(&self, key: &Bytes, revision: Revision, success: Vec<RequestOp>) -> Result<Revision, Error> {
@@ -196,18 +196,18 @@ impl<R: Runtime> Agent<R> {
 
     /// The registry's keys sort first, so an instance that is reported healthy can be resolved.
     async fn publish(&self, host_key: &Bytes, revision: Revision, lease: LeaseId) -> Result<Infallible, Error> {
-        let due = |board: &Board| {
-            let due = board.unsent.iter().take(WRITES_PER_TXN_MAX);
+        let due = |published: &PublishedKeys| {
+            let due = published.unsent.iter().take(WRITES_PER_TXN_MAX);
             let due = due.map(|(key, &change)| {
-                ((key.clone(), change), write(key.clone(), board.values.get(key).cloned(), lease))
+                ((key.clone(), change), write(key.clone(), published.values.get(key).cloned(), lease))
             });
-            (!board.unsent.is_empty()).then(|| due.unzip())
+            (!published.unsent.is_empty()).then(|| due.unzip())
         };
         loop {
-            let (sent, writes): (Vec<_>, _) = self.shared.board.wait_for(due).await;
+            let (sent, writes): (Vec<_>, _) = self.shared.published.wait_for(due).await;
             self.write_if(host_key, revision, writes).await?;
-            self.shared.board.modify(|board| {
-                board.unsent.retain(|key, change| sent.binary_search(&(key.clone(), *change)).is_err());
+            self.shared.published.modify(|published| {
+                published.unsent.retain(|key, change| sent.binary_search(&(key.clone(), *change)).is_err());
                 true
             });
         }

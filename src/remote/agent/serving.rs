@@ -57,12 +57,12 @@ impl<R: Runtime> Instance<R> {
         let key = registry::key_of(&listing);
         // An earlier agent has listed it under the datacenter that the host had then.
         let earlier = run.and_then(|run| run.started_at).filter(|(_, datacenter)| *datacenter != listing.datacenter);
-        self.agent.shared.board.modify(|board| {
+        self.agent.shared.published.modify(|published| {
             if let Some((_, datacenter)) = earlier {
-                board.set(registry::key_of(&listing.clone().in_datacenter(datacenter)), None);
+                published.set(registry::key_of(&listing.clone().in_datacenter(datacenter)), None);
             }
-            board.set(key.clone(), is_listed.then(|| registry::value_of(&listing)));
-            board.set(self.place.key(REPORTS), Some(report.encode()));
+            published.set(key.clone(), is_listed.then(|| registry::value_of(&listing)));
+            published.set(self.place.key(REPORTS), Some(report.encode()));
             true
         });
         key
@@ -71,7 +71,7 @@ impl<R: Runtime> Instance<R> {
     /// Leaves the registry, and gives that time to be known. With the cluster away, it goes on after a while.
     pub(super) async fn withdraw(&self, state: State) {
         let (key, shared) = (self.publish(state, Fitness::Unhealthy, false), &self.agent.shared);
-        within::<R, _>(LEAVING_PATIENCE, shared.board.wait_until(|board| board.has_sent(&key))).await;
+        within::<R, _>(LEAVING_PATIENCE, shared.published.wait_until(|published| published.has_sent(&key))).await;
         let delay = self.run.lock().as_ref().filter(|run| run.was_listed).map(|run| run.spec.shutdown_delay());
         if let Some(delay) = delay {
             within::<R, _>(delay, shared.is_closing.wait_until(|&is_closing| is_closing)).await;
@@ -82,18 +82,18 @@ impl<R: Runtime> Instance<R> {
     /// Never returns.
     pub(super) async fn serve(&self, mut trial: Option<Trial>) {
         loop {
-            let wish = self.wish.get();
-            if wish == Some(Want::Pause) {
-                let is_new = self.wish.wait_until(|&now| now != wish);
+            let desired_state = self.desired_state.get();
+            if desired_state == Some(Want::Pause) {
+                let is_new = self.desired_state.wait_until(|&now| now != desired_state);
                 if !self.current().is_paused && unless(is_new, self.withdraw(State::Running)).await.is_none() {
                     continue;
                 }
                 self.set_paused(true).await;
                 self.enter(State::Paused);
-                self.wish.wait_until(|&now| now != wish).await;
+                self.desired_state.wait_until(|&now| now != desired_state).await;
             } else {
                 self.set_paused(false).await;
-                unless(self.wish.wait_until(|&now| now == Some(Want::Pause)), self.watch_health(trial)).await;
+                unless(self.desired_state.wait_until(|&now| now == Some(Want::Pause)), self.watch_health(trial)).await;
             }
             trial = None;
         }
@@ -118,7 +118,7 @@ impl<R: Runtime> Instance<R> {
                         warn!("{}: {}", self.place, note.escape_debug());
                         self.enter(if is_paused { State::Running } else { State::Paused });
                     }
-                    if is_paused && self.wish.get() != Some(Want::Pause) {
+                    if is_paused && self.desired_state.get() != Some(Want::Pause) {
                         return;
                     }
                 }

@@ -71,7 +71,7 @@ impl<R: Runtime> Agent<R> {
         Ok(agent)
     }
 
-    /// So that the log says what is wrong before an instance is held up by it.
+    /// Repeats the check, so that the log and the host's record say what is wrong before an instance is held up.
     pub(super) async fn keep_vetting(&self) {
         let mut complaint = None;
         while self.vetting.is_some() {

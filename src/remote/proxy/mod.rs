@@ -24,9 +24,9 @@ use crate::core::proto::etcd::{
     LeaseRevokeRequest, LeaseTimeToLiveRequest, LeaseTimeToLiveResponse, MemberListResponse, RangeRequest,
     ResponseHeader,
 };
-use crate::core::proxy::fellows::{Fellow, Fellows, keys_under};
-use crate::core::proxy::hub::Census;
+use crate::core::proxy::hub::Stats;
 use crate::core::proxy::namespace;
+use crate::core::proxy::registered_proxies::{RegisteredProxies, RegisteredProxy, keys_under};
 use crate::core::proxy::rewrite::Rewrite;
 use crate::core::watch::{Joiner, Limits};
 use crate::engine::env::Runtime;
@@ -43,7 +43,7 @@ type Outcomes<T> = BoxStream<'static, Result<T, Failure>>;
 pub struct Config {
     pub rewrite: Rewrite,
     /// Without it, the list of members is the cluster's own.
-    pub advertised: Option<Fellow>,
+    pub advertised: Option<RegisteredProxy>,
     pub watch_limits: Limits,
     pub response_bytes_max: usize,
 }
@@ -65,7 +65,7 @@ pub struct Proxy<R> {
 struct Shared {
     config: Config,
     relay: Mutex<Relay>,
-    fellows: Mutex<Fellows>,
+    registered_proxies: Mutex<RegisteredProxies>,
     is_stopping: Signal<bool>,
 }
 
@@ -73,7 +73,7 @@ impl<R: Runtime> Proxy<R> {
     pub fn new(client: Client<R>, config: Config) -> Self {
         assert!(client.settings().login.is_none(), "callers would inherit the proxy's login");
         let relay = Mutex::new(Relay::new(config.watch_limits));
-        let shared = Shared { config, relay, fellows: Mutex::default(), is_stopping: Signal::default() };
+        let shared = Shared { config, relay, registered_proxies: Mutex::default(), is_stopping: Signal::default() };
         Self { client, shared: Arc::new(shared) }
     }
 
@@ -94,7 +94,7 @@ impl<R: Runtime> Proxy<R> {
         }
         if !self.shared.config.rewrite.namespace.is_empty() && !namespace::passes(head.path) {
             return stream::iter([Err(namespace::OUTSIDE.into())]).boxed();
-        } else if head.path == methods::ATTEND.path {
+        } else if head.path == methods::AGENT_STREAM.path {
             return stream::iter([Err(ApiError::Unsupported("this proxy does not pass that call on").into())]).boxed();
         }
         let waiting =
@@ -113,7 +113,7 @@ impl<R: Runtime> Proxy<R> {
     async fn pass(self, head: Head, request: Bytes) -> Result<Responses, Failure> {
         let Config { rewrite, advertised, .. } = &self.shared.config;
         if let Some(own) = advertised.as_ref().filter(|_| head.path == methods::MEMBER_LIST.path) {
-            let members = self.shared.fellows.lock().members(own);
+            let members = self.shared.registered_proxies.lock().members(own);
             let list = MemberListResponse { header: Some(ResponseHeader::default()), members };
             return Ok(stream::iter([Ok(list.encode_to_vec().into())]).boxed());
         }
@@ -188,8 +188,8 @@ impl<R: Runtime> Proxy<R> {
         self.shared.is_stopping.wait_until(|&is_stopping| is_stopping).await;
     }
 
-    pub fn census(&self) -> Census {
-        self.shared.relay.lock().hub.census()
+    pub fn stats(&self) -> Stats {
+        self.shared.relay.lock().hub.stats()
     }
 
     /// A member that has a leader and asks for a login counts as well.
@@ -204,9 +204,9 @@ impl<R: Runtime> Proxy<R> {
         }
     }
 
-    /// Keeps the proxy registered and follows its fellows, through a client that may have a login.
+    /// Keeps the proxy registered and follows the other proxies, through a client that may have a login.
     /// Returns once the proxy is stopping, and has withdrawn.
-    pub async fn enlist(&self, client: &Client<R>, prefix: &str, ttl: Duration) {
+    pub async fn register_proxy(&self, client: &Client<R>, prefix: &str, ttl: Duration) {
         let Config { rewrite, advertised: Some(own), .. } = &self.shared.config else { return };
         let prefix = rewrite.inside(prefix.as_bytes());
         let registering = async {
@@ -215,20 +215,20 @@ impl<R: Runtime> Proxy<R> {
             presence
         };
         let Some(presence) = unless(self.stopping(), registering).await else { return };
-        unless(self.stopping(), self.follow_fellows(client, &prefix)).await;
+        unless(self.stopping(), self.follow_registered_proxies(client, &prefix)).await;
         if let Err(error) = presence.withdraw().await {
             warn!("cannot withdraw, so the proxy stays listed for its TTL: {error}");
         }
     }
 
     /// While the cluster is away, the last list stands.
-    async fn follow_fellows(&self, client: &Client<R>, prefix: &[u8]) {
+    async fn follow_registered_proxies(&self, client: &Client<R>, prefix: &[u8]) {
         let (key, range_end) = keys_under(prefix);
         let mut mirror = client.mirror(key, range_end);
         loop {
             let unreadable = match mirror.next().await {
-                Update::Listed(kvs) => self.shared.fellows.lock().handle_list(&kvs),
-                Update::Changed(kvs) => self.shared.fellows.lock().handle_changes(&kvs),
+                Update::Listed(kvs) => self.shared.registered_proxies.lock().handle_list(&kvs),
+                Update::Changed(kvs) => self.shared.registered_proxies.lock().handle_changes(&kvs),
                 Update::Lost(_) => Vec::new(),
             };
             unreadable.iter().for_each(|record| warn!("{record}"));
@@ -246,7 +246,7 @@ fn too_large(path: &str) -> Failure {
     }
 }
 
-async fn register<R: Runtime>(client: &Client<R>, own: &Fellow, prefix: &[u8], ttl: Duration) -> Presence {
+async fn register<R: Runtime>(client: &Client<R>, own: &RegisteredProxy, prefix: &[u8], ttl: Duration) -> Presence {
     let (mut pace, mut complaint) = (Pace::default(), None);
     loop {
         pace.wait::<R>().await;

@@ -5,7 +5,7 @@ use quorate::adapters::tls::{Connecting, Connector, KeyPair, Trust};
 use rcgen::DnType;
 
 use crate::assert_mentions;
-use crate::discovery::dns_server::DnsServer;
+use crate::bootstrap::dns_server::DnsServer;
 use crate::support::cluster::Member;
 use crate::support::connection::Connection;
 use crate::support::http::Exchange;

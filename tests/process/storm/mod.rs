@@ -85,7 +85,7 @@ async fn start_behind_a_relay() -> (Cluster, Relay) {
     let urls: Vec<_> =
         cluster.iter().zip(&fronts).map(|(member, front)| (member.name.clone(), front.url().to_string())).collect();
     let founders = InitialCluster::new("storm", urls.clone()).unwrap();
-    let ids: Vec<u64> = cluster.iter().map(|member| founders.seat(&member.name).unwrap().id).collect();
+    let ids: Vec<u64> = cluster.iter().map(|member| founders.member_entry(&member.name).unwrap().id).collect();
     for (number, (member, front)) in cluster.iter_mut().zip(fronts).enumerate() {
         relay.serve(number, front.address(), member.peer_port.address(), ids.clone()).await;
         member.founders = urls.iter().map(|(name, url)| format!("{name}={url}")).collect::<Vec<_>>().join(",");

@@ -11,7 +11,7 @@ use crate::adapters::grpc::items;
 use crate::adapters::runtime::Tokio;
 use crate::engine::env::Runtime;
 use crate::node::Node;
-use crate::node::room::{Direction, UNCOUNTED_BYTES};
+use crate::node::reservation::{Direction, UNCOUNTED_BYTES};
 
 /// A larger message is converted away from the tasks that keep the cluster going.
 const INLINE_BYTES_MAX: usize = 64 << 10;
@@ -28,15 +28,15 @@ const JSON_VALUE_BYTES_MIN: usize = 6;
 
 /// Returns the message with gRPC's framing.
 pub async fn parse(node: &Node<Tokio>, kind: MessageDescriptor, json: Bytes) -> Result<Bytes, Status> {
-    let mut room = node.room(Direction::Arriving);
+    let mut reservation = node.reservation(Direction::Arriving);
     if json.len() > UNCOUNTED_BYTES {
         let values_max = json.len() / JSON_VALUE_BYTES_MIN + UNCOUNTED_BYTES;
         let list_max = if items::is_txn(&kind) { node.config().txn_operations_max } else { usize::MAX };
         let values = count_values(&json, values_max, list_max).ok_or_else(|| items::too_many(&kind))?;
-        room.grow_to(values * VALUE_BYTES)?;
+        reservation.grow_to(values * VALUE_BYTES)?;
     }
     convert(json, 0, move |json| {
-        let _room = room;
+        let _reservation = reservation;
         refuse_signed_count(&kind, &json)?;
         let options = DeserializeOptions::new().deny_unknown_fields(false);
         let mut reader = serde_json::Deserializer::from_slice(&json);

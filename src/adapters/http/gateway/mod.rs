@@ -29,7 +29,7 @@ use crate::adapters::runtime::Tokio;
 use crate::adapters::schema;
 use crate::core::error::ApiError;
 use crate::node::Node;
-use crate::node::room::{Direction, UNCOUNTED_BYTES};
+use crate::node::reservation::{Direction, UNCOUNTED_BYTES};
 
 /// Base64 takes four bytes for three, and names and spaces need some room too.
 const JSON_BYTES_PER_MESSAGE_BYTE: usize = 2;
@@ -111,7 +111,10 @@ impl Target {
     async fn render(&self, node: Node<Tokio>, response: Bytes, envelope: [&'static str; 2]) -> Result<Bytes, Status> {
         let counted = |bytes: Bytes| match bytes.len() {
             ..=UNCOUNTED_BYTES => Ok(bytes),
-            length => node.room_to_send(length).map(|room| room.around(bytes)).or(Err(ApiError::ResponseDropped)),
+            length => node
+                .reserve_to_send(length)
+                .map(|reservation| reservation.around(bytes))
+                .or(Err(ApiError::ResponseDropped)),
         };
         Ok(counted(json::render(&node, self.response.clone(), counted(response)?, envelope).await?)?)
     }
@@ -128,9 +131,9 @@ impl Target {
         *call.uri_mut() = Uri::from_static(self.path);
         *call.headers_mut() = metadata(&head.headers);
 
-        let room = node.room(Direction::Unsent);
+        let reservation = node.reservation(Direction::Unsent);
         let (head, body) = server::handle(node, call).await.into_parts();
-        let body = announced::counted(body, room);
+        let body = announced::counted(body, reservation);
         match Status::from_header_map(&head.headers) {
             Some(refusal) if refusal.code() != Code::Ok => Err(refusal),
             _ => Ok(Streaming::new_response(Raw, body, head.status, None, Some(RESPONSE_BYTES_MAX))),

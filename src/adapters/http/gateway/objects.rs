@@ -7,7 +7,7 @@ use tonic::Status;
 use crate::adapters::listener::{RequestBody, Silence};
 use crate::adapters::runtime::Tokio;
 use crate::node::Node;
-use crate::node::room::Direction;
+use crate::node::reservation::Direction;
 
 pub struct Objects {
     body: RequestBody,
@@ -89,7 +89,7 @@ impl Objects {
             return Err(invalid("a request must be a JSON object"));
         }
         let (mut object, mut scanner) = (BytesMut::new(), Scanner::default());
-        let mut room = self.node.room(Direction::Arriving);
+        let mut reservation = self.node.reservation(Direction::Arriving);
         while self.fill().await? {
             let end = self.unread.iter().position(|&byte| scanner.ends_at(byte));
             let piece = self.unread.split_to(end.map_or(self.unread.len(), |end| end + 1));
@@ -98,9 +98,9 @@ impl Objects {
             }
             object.extend_from_slice(&piece);
             if end.is_some() {
-                return Ok(Some(room.around(object)));
+                return Ok(Some(reservation.around(object)));
             }
-            room.grow_to(object.capacity())?;
+            reservation.grow_to(object.capacity())?;
         }
         Err(invalid("the body ends in the middle of a JSON object"))
     }

@@ -12,18 +12,18 @@ use crate::adapters::grpc::proxy::Front;
 use crate::adapters::listener::Response;
 use crate::adapters::runtime::Tokio;
 use crate::engine::env::Runtime;
-use crate::node::meters::Census;
+use crate::node::meters::Stats;
 use crate::node::{ETCD_VERSION, Node};
 
 const CONTENT_TYPE: &str = "text/plain; version=0.0.4; charset=utf-8";
 
 pub async fn page(node: Node<Tokio>) -> Response {
-    let census = node.census().await;
+    let stats = node.stats().await;
     let text = Tokio::blocking(move || {
         let mut page = Page::default();
         write_server(&mut page, &node);
         write_disk_and_peers(&mut page, &node);
-        census.iter().for_each(|census| write_data(&mut page, census));
+        stats.iter().for_each(|stats| write_data(&mut page, stats));
         calls::write(&mut page, node.call_meters());
         process::write(&mut page);
         page.text
@@ -32,16 +32,16 @@ pub async fn page(node: Node<Tokio>) -> Response {
 }
 
 pub fn proxy_page(front: &Front) -> Response {
-    let (mut page, census) = (Page::default(), front.proxy.census());
-    let coalescing = census.watches - census.parked - census.feeds;
+    let (mut page, stats) = (Page::default(), front.proxy.stats());
+    let coalescing = stats.watches - stats.parked - stats.feeds;
     page.gauge("etcd_grpc_proxy_watchers_coalescing_total", "Watches that use another's watch on the cluster.")
         .value(coalescing);
     page.counter("etcd_grpc_proxy_events_coalescing_total", "Events sent that the cluster did not have to send again.")
-        .value(census.events_shared);
-    page.gauge("quorate_proxy_watch_streams", "Clients' watch streams.").value(census.streams);
-    page.gauge("quorate_proxy_watches", "Clients' watches.").value(census.watches);
-    page.gauge("quorate_proxy_slow_watches", "Watches that wait for their client to read.").value(census.parked);
-    page.gauge("quorate_proxy_cluster_watches", "The proxy's own watches on the cluster.").value(census.feeds);
+        .value(stats.events_shared);
+    page.gauge("quorate_proxy_watch_streams", "Clients' watch streams.").value(stats.streams);
+    page.gauge("quorate_proxy_watches", "Clients' watches.").value(stats.watches);
+    page.gauge("quorate_proxy_slow_watches", "Watches that wait for their client to read.").value(stats.parked);
+    page.gauge("quorate_proxy_cluster_watches", "The proxy's own watches on the cluster.").value(stats.feeds);
     calls::write(&mut page, &front.meters);
     process::write(&mut page);
     reply::whole(StatusCode::OK, CONTENT_TYPE, page.text)
@@ -59,7 +59,7 @@ fn write_server(page: &mut Page, node: &Node<Tokio>) {
     for (name, help, holds) in [
         ("etcd_server_has_leader", "1 if this member knows a leader.", status.leader.is_some()),
         ("etcd_server_is_leader", "1 if this member leads.", status.leader == Some(engine.id())),
-        ("etcd_server_is_learner", "1 if this member is a learner.", node.holds_learner_seat()),
+        ("etcd_server_is_learner", "1 if this member is a learner.", node.holds_learner_member_entry()),
         ("quorate_repairing", "1 while this member repairs damaged data, and does not vote.", engine.is_repairing()),
     ] {
         page.gauge(name, help).value(u8::from(holds));
@@ -96,19 +96,19 @@ fn write_disk_and_peers(page: &mut Page, node: &Node<Tokio>) {
     peers.iter().for_each(|(id, peer)| page.labelled(&format!("From=\"{id:x}\""), peer.received_bytes));
 }
 
-fn write_data(page: &mut Page, census: &Census) {
-    page.gauge("etcd_mvcc_db_total_size_in_bytes", "The size held against the quota.").value(census.size_bytes);
+fn write_data(page: &mut Page, stats: &Stats) {
+    page.gauge("etcd_mvcc_db_total_size_in_bytes", "The size held against the quota.").value(stats.size_bytes);
     page.gauge("etcd_mvcc_db_total_size_in_use_in_bytes", "The same, since nothing waits for a defragmentation.")
-        .value(census.size_bytes);
-    page.counter("etcd_mvcc_put_total", "Keys written.").value(census.puts);
-    page.counter("etcd_mvcc_delete_total", "Keys deleted.").value(census.deletes);
-    page.gauge("etcd_debugging_mvcc_keys_total", "Keys that exist now.").value(census.keys);
-    page.gauge("etcd_debugging_mvcc_current_revision", "The current revision.").value(census.revision);
-    page.gauge("etcd_debugging_mvcc_compact_revision", "The revision of the last compaction.").value(census.compacted);
-    page.gauge("etcd_debugging_mvcc_watch_stream_total", "Open watch streams.").value(census.watch_streams);
-    page.gauge("etcd_debugging_mvcc_watcher_total", "Open watches.").value(census.watches);
-    page.gauge("etcd_debugging_mvcc_slow_watcher_total", "Watches that are catching up.").value(census.watches_behind);
-    page.gauge("quorate_leases", "Leases that exist now.").value(census.leases);
-    page.gauge("quorate_znodes", "Znodes that exist now.").value(census.znodes);
-    page.gauge("quorate_zookeeper_sessions", "Sessions of ZooKeeper's clients, on any member.").value(census.sessions);
+        .value(stats.size_bytes);
+    page.counter("etcd_mvcc_put_total", "Keys written.").value(stats.puts);
+    page.counter("etcd_mvcc_delete_total", "Keys deleted.").value(stats.deletes);
+    page.gauge("etcd_debugging_mvcc_keys_total", "Keys that exist now.").value(stats.keys);
+    page.gauge("etcd_debugging_mvcc_current_revision", "The current revision.").value(stats.revision);
+    page.gauge("etcd_debugging_mvcc_compact_revision", "The revision of the last compaction.").value(stats.compacted);
+    page.gauge("etcd_debugging_mvcc_watch_stream_total", "Open watch streams.").value(stats.watch_streams);
+    page.gauge("etcd_debugging_mvcc_watcher_total", "Open watches.").value(stats.watches);
+    page.gauge("etcd_debugging_mvcc_slow_watcher_total", "Watches that are catching up.").value(stats.watches_behind);
+    page.gauge("quorate_leases", "Leases that exist now.").value(stats.leases);
+    page.gauge("quorate_znodes", "Znodes that exist now.").value(stats.znodes);
+    page.gauge("quorate_zookeeper_sessions", "Sessions of ZooKeeper's clients, on any member.").value(stats.sessions);
 }

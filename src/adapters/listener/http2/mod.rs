@@ -69,7 +69,8 @@ where
             };
             let Some((request, mut responder)) = accepted.transpose()? else { return Ok(()) };
             let excess = headers_bytes(&request).checked_sub(USUAL_HEADERS_BYTES);
-            let Ok(room) = excess.map(|bytes| headers_room.clone().try_acquire_many_owned(bytes as u32)).transpose()
+            let Ok(reservation) =
+                excess.map(|bytes| headers_room.clone().try_acquire_many_owned(bytes as u32)).transpose()
             else {
                 responder.send_reset(Reason::REFUSED_STREAM);
                 continue;
@@ -79,7 +80,8 @@ where
             let body = RequestBody::new(Source::Http2(inbox), tuning.stall_timeout);
             let (response, link) = (handle(Request::from_parts(head, body)), link.clone());
             tokio::spawn(async move {
-                let (_room, mut replying) = (room, pin!(reply::send(&link, response, responder, is_head)));
+                let (_reservation, mut replying) =
+                    (reservation, pin!(reply::send(&link, response, responder, is_head)));
                 std::future::poll_fn(|context| {
                     filler.fill(context);
                     replying.as_mut().poll(context)

@@ -38,7 +38,7 @@ pub enum Effect {
 }
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
-pub struct Census {
+pub struct Stats {
     pub streams: usize,
     pub watches: usize,
     pub parked: usize,
@@ -82,8 +82,8 @@ impl Hub {
         std::mem::take(&mut self.effects)
     }
 
-    pub fn census(&self) -> Census {
-        Census {
+    pub fn stats(&self) -> Stats {
+        Stats {
             streams: self.streams.len(),
             watches: self.streams.values().map(|stream| stream.watches.len()).sum(),
             parked: self.streams.values().map(|stream| stream.parked.len()).sum(),

@@ -115,7 +115,7 @@ impl World {
                 Effect::Wake(_) => {}
             }
         }
-        assert_eq!(self.hub.census().feeds, self.feeds.len());
+        assert_eq!(self.hub.stats().feeds, self.feeds.len());
     }
 
     fn create(&mut self, stream: usize, key: usize, back: Option<i64>) {
@@ -212,7 +212,7 @@ proptest! {
         }
         assert_eq!(world.feeds.len(), topics.len());
         world.streams.into_iter().for_each(|stream| world.hub.close(stream));
-        assert_eq!(Census { events_shared: 0, ..world.hub.census() }, Census::default());
+        assert_eq!(Stats { events_shared: 0, ..world.hub.stats() }, Stats::default());
     }
 }
 

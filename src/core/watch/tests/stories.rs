@@ -142,7 +142,7 @@ fn a_search_through_few_but_large_values_gives_way_too() {
     let create = WatchCreateRequest { key: "k".into(), start_revision: 1, ..Default::default() };
     member.request(RequestUnion::CreateRequest(create));
     assert!(matches!(member.poll(), Polled::Response(WatchResponse { created: true, .. })));
-    assert_eq!(member.watches.census().collect::<Vec<_>>(), [(1, 1)]);
+    assert_eq!(member.watches.stats().collect::<Vec<_>>(), [(1, 1)]);
     assert_eq!(revisions(&member.drain()), [3]);
 }
 

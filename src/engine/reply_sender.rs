@@ -11,21 +11,21 @@ use super::env::{Courier, Runtime};
 type Answer<T> = Result<T, Unavailable>;
 
 /// One that is dropped tells its client that the member has stopped.
-pub struct Waiter<T> {
+pub struct ReplySender<T> {
     answer: oneshot::Sender<Answer<T>>,
     courier: Option<Courier>,
 }
 
-impl<T: Send + 'static> Waiter<T> {
+impl<T: Send + 'static> ReplySender<T> {
     pub fn new<R: Runtime>() -> (Self, oneshot::Receiver<Answer<T>>) {
         let (answer, answered) = oneshot::channel();
         (Self { answer, courier: R::courier() }, answered)
     }
 }
 
-pub fn answer_all<T: Send + 'static>(answers: impl IntoIterator<Item = (Waiter<T>, Answer<T>)>) {
+pub fn answer_all<T: Send + 'static>(answers: impl IntoIterator<Item = (ReplySender<T>, Answer<T>)>) {
     let mut parcels = Vec::<(Courier, Vec<_>)>::new();
-    for (Waiter { answer: to, courier }, answer) in answers {
+    for (ReplySender { answer: to, courier }, answer) in answers {
         let Some(courier) = courier else {
             to.send(answer).ok();
             continue;
@@ -40,6 +40,6 @@ pub fn answer_all<T: Send + 'static>(answers: impl IntoIterator<Item = (Waiter<T
     }
 }
 
-pub fn time_out<T: Send + 'static>(waiters: Vec<Waiter<T>>) {
-    answer_all(waiters.into_iter().map(|waiter| (waiter, Err(Unavailable::Timeout))));
+pub fn time_out<T: Send + 'static>(reply_senders: Vec<ReplySender<T>>) {
+    answer_all(reply_senders.into_iter().map(|reply_sender| (reply_sender, Err(Unavailable::Timeout))));
 }

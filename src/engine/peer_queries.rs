@@ -12,39 +12,39 @@ use super::task::within;
 use crate::core::MemberId;
 use crate::core::proto::peer::{reply, request};
 
-type Question = (Bytes, oneshot::Sender<Bytes>);
+type PeerQuery = (Bytes, oneshot::Sender<Bytes>);
 
 /// Any more are dropped.
 const WAITING_MAX: usize = 64;
 
-pub struct Questions {
-    asked: mpsc::Sender<Question>,
-    waiting: Mutex<mpsc::Receiver<Question>>,
+pub struct PeerQueries {
+    asked: mpsc::Sender<PeerQuery>,
+    waiting: Mutex<mpsc::Receiver<PeerQuery>>,
 }
 
-impl Default for Questions {
+impl Default for PeerQueries {
     fn default() -> Self {
         let (asked, waiting) = mpsc::channel(WAITING_MAX);
         Self { asked, waiting: Mutex::new(waiting) }
     }
 }
 
-impl Questions {
-    pub(super) async fn answer(&self, question: Bytes) -> Option<reply::Kind> {
+impl PeerQueries {
+    pub(super) async fn answer(&self, peer_query: Bytes) -> Option<reply::Kind> {
         let (answer, answered) = oneshot::channel();
-        self.asked.try_send((question, answer)).ok()?;
+        self.asked.try_send((peer_query, answer)).ok()?;
         answered.await.ok().map(reply::Kind::Answer)
     }
 }
 
 impl<R: Runtime, M: StateMachine> Engine<R, M> {
-    pub async fn ask(&self, peer: MemberId, question: Bytes, patience: Duration) -> Option<Bytes> {
-        let call = self.shared.peers.call(peer, Lane::Control, request::Kind::Question(question));
+    pub async fn ask(&self, peer: MemberId, peer_query: Bytes, patience: Duration) -> Option<Bytes> {
+        let call = self.shared.peers.call(peer, Lane::Control, request::Kind::PeerQuery(peer_query));
         if let Ok(reply::Kind::Answer(answer)) = within::<R, _>(patience, call).await? { Some(answer) } else { None }
     }
 
     /// Dropping the sender declines the question.
-    pub async fn next_question(&self) -> Question {
-        self.shared.questions.waiting.lock().await.recv().await.expect("the sender lives as long as the receiver")
+    pub async fn next_peer_query(&self) -> PeerQuery {
+        self.shared.peer_queries.waiting.lock().await.recv().await.expect("the sender lives as long as the receiver")
     }
 }

@@ -4,7 +4,7 @@ use prost::Message;
 use tracing::warn;
 
 use super::{Identity, Snapshots, Wal};
-use crate::core::proto::raft::{Batch, Entry, MemberRecord, Membership, Repair, Seat, Vote, entry::Payload};
+use crate::core::proto::raft::{Batch, Entry, MemberEntry, MemberRecord, Membership, Repair, Vote, entry::Payload};
 use crate::core::restore;
 use crate::engine::config::Config;
 use crate::engine::env::Runtime;
@@ -19,20 +19,20 @@ pub fn is_forced(config: &Config, record: &MemberRecord) -> bool {
 
 /// Ends the log with a membership of one, so that the member commits all that it holds, and with a skip. The cluster's
 /// id changes first: after a crash between the two, the member must not lead alone where its old peers would listen.
-pub async fn secede<R: Runtime, M: StateMachine>(
+pub async fn force_cluster<R: Runtime, M: StateMachine>(
     config: &Config,
     identity: &Identity,
     snapshots: &Snapshots,
     wal: &Wal,
 ) -> Result<(), Fault> {
     let record = identity.record().clone();
-    let (last, seat) = wal.log().last().zip(record.seat()).ok_or(Fault::NothingToForce)?;
+    let (last, member_entry) = wal.log().last().zip(record.member_entry()).ok_or(Fault::NothingToForce)?;
     if record.is_older_copy() {
         warn!(
             "this folder is an older copy, so writes that its member has acknowledged are lost; keep the others' folders"
         );
     }
-    let alone = Membership { seats: vec![Seat { learner: false, ..seat.clone() }] };
+    let alone = Membership { member_entries: vec![MemberEntry { learner: false, ..member_entry.clone() }] };
     let clock_ms = (config.protocol >= restore::VERSION).then(|| R::wall_clock().as_millis() as u64);
     // Clients order by terms too, and the lost members may have reached later ones.
     let term = (last.term.max(record.vote.unwrap_or_default().term) + 1).max(clock_ms.unwrap_or(0));
@@ -41,7 +41,7 @@ pub async fn secede<R: Runtime, M: StateMachine>(
     let skip = clock_ms.filter(|_| !skips_anyway).and_then(M::skip_command);
     let (index, had_company) =
         (last.index + 1, record.membership.as_ref() != Some(&alone) || !record.peer_folders.is_empty());
-    let seceded = identity.update(|record| {
+    let forced = identity.update(|record| {
         if had_company {
             record.cluster_id = R::random().max(1);
         }
@@ -56,7 +56,7 @@ pub async fn secede<R: Runtime, M: StateMachine>(
         record.set_repair(Repair::None);
         (record.peer_keys, record.vouchers) = Default::default();
     });
-    seceded.await?;
+    forced.await?;
     let skip =
         skip.map(|skip| Payload::Batch(Batch { commands: vec![skip], ..Batch::default() }.encode_to_vec().into()));
     let payloads = [Payload::Membership(alone)].into_iter().chain(skip);

@@ -12,7 +12,7 @@ use super::fault::Fault;
 use super::signal::Signal;
 use super::task::within;
 use crate::core::proto::peer::{Frame, Introduction, frame::Body};
-use crate::core::proto::raft::{MemberRecord, Seat};
+use crate::core::proto::raft::{MemberEntry, MemberRecord};
 
 #[derive(Default)]
 enum State {
@@ -26,15 +26,15 @@ enum State {
 
 /// Takes the frames that come while there is no engine yet.
 #[derive(Clone, Default)]
-pub struct Door(Arc<Signal<State>>);
+pub struct JoinListener(Arc<Signal<State>>);
 
-impl std::fmt::Debug for Door {
+impl std::fmt::Debug for JoinListener {
     fn fmt(&self, formatter: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
         formatter.write_str("Door")
     }
 }
 
-impl Door {
+impl JoinListener {
     /// Resolves once the member has found its folder empty, and needs to hear from its peers.
     pub async fn opened(&self) {
         self.0.wait_until(|state| matches!(state, State::Open { .. })).await;
@@ -75,9 +75,11 @@ fn invitation_in(frame: Bytes, others: &[String]) -> Option<Result<MemberRecord,
     else {
         return None;
     };
-    let membership = hello.membership.filter(|membership| membership.seat(frame.to).is_some())?;
-    let is_named = |seat: &Seat| seat.id != frame.to && seat.peer_urls.iter().any(|url| others.contains(url));
-    if !others.is_empty() && !membership.seats.iter().any(is_named) {
+    let membership = hello.membership.filter(|membership| membership.member_entry(frame.to).is_some())?;
+    let is_named = |member_entry: &MemberEntry| {
+        member_entry.id != frame.to && member_entry.peer_urls.iter().any(|url| others.contains(url))
+    };
+    if !others.is_empty() && !membership.member_entries.iter().any(is_named) {
         return None;
     }
     if hello.peer_folders.contains_key(&frame.to) {

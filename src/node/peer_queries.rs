@@ -5,24 +5,24 @@ use std::sync::Arc;
 use prost::Message;
 
 use super::Node;
-use crate::core::proto::store::{Question, question::Kind};
+use crate::core::proto::store::{PeerQuery, peer_query::Kind};
 use crate::engine::env::Runtime;
 use crate::engine::fault::Fault;
 
 impl<R: Runtime> Node<R> {
     /// An audit takes long, so it runs beside the rest, and one at a time.
-    pub(super) async fn answer_questions(self) -> Result<(), Fault> {
+    pub(super) async fn answer_peer_queries(self) -> Result<(), Fault> {
         let auditing = Arc::new(tokio::sync::Semaphore::new(1));
         loop {
-            let (question, answer) = self.engine().next_question().await;
-            match (Question::decode(question).unwrap_or_default().kind, auditing.clone().try_acquire_owned()) {
+            let (peer_query, answer) = self.engine().next_peer_query().await;
+            match (PeerQuery::decode(peer_query).unwrap_or_default().kind, auditing.clone().try_acquire_owned()) {
                 (Some(Kind::Vitals(_)), _) => {
                     self.vitals().await.map(|vitals| answer.send(vitals.encode_to_vec().into())).ok();
                 }
-                (Some(Kind::Audit(question)), Ok(turn)) => {
+                (Some(Kind::Audit(peer_query)), Ok(turn)) => {
                     let node = self.clone();
                     self.engine().halt().spawn::<R>(async move {
-                        node.hash_for_leader(question).await.map(|hash| answer.send(hash.encode_to_vec().into()));
+                        node.hash_for_leader(peer_query).await.map(|hash| answer.send(hash.encode_to_vec().into()));
                         drop(turn);
                         Ok(())
                     });

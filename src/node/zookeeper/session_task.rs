@@ -12,17 +12,17 @@ use tokio::sync::Notify;
 
 use super::greeting::{Admitted, impatient};
 use super::line::Line;
-use super::{Dismissal, Visitor};
+use super::{ClientInfo, CloseReason};
 use crate::core::proposals::Priority;
 use crate::core::proto::znode::{Link, command::Kind};
 use crate::core::znode::acl::{self, Principal};
 use crate::core::znode::clients::{Arrival, Input, Turn, id_of};
-use crate::core::znode::pulse::Pulse;
+use crate::core::znode::session_renewal::SessionRenewal;
 use crate::core::znode::wire::{Request, take_frame};
 use crate::engine::env::Runtime;
 use crate::engine::task::yield_now;
 use crate::node::Node;
-use crate::node::room::{Direction, Room};
+use crate::node::reservation::{Direction, Reservation};
 
 /// Beyond this, nothing more is read from a connection until some of its requests are answered.
 const QUEUED_BYTES_ENOUGH: usize = 2 << 20;
@@ -32,7 +32,7 @@ const UNSENT_BYTES_ENOUGH: usize = 256 << 10;
 const PIECE_OVERHEAD_BYTES: usize = 128;
 
 /// How something ended that was asked of the cluster.
-enum Errand {
+enum RequestOutcome {
     Written,
     Renewed,
     Synced,
@@ -40,65 +40,65 @@ enum Errand {
     Failed,
 }
 
-struct Attendant<'a, R: Runtime> {
+struct SessionTask<'a, R: Runtime> {
     node: &'a Node<R>,
     line: &'a mut Line,
     link: Link,
-    pulse: Pulse,
+    session_renewal: SessionRenewal,
     alarm_clock: Option<(Duration, Pin<Box<R::Sleep>>)>,
-    errands: FuturesUnordered<BoxFuture<'static, Errand>>,
+    pending_requests: FuturesUnordered<BoxFuture<'static, RequestOutcome>>,
     queued_bytes: usize,
-    held: Option<Room>,
+    held: Option<Reservation>,
     has_synced: bool,
     has_failed: bool,
     /// Once it is set, no more is read, and the connection ends when all is answered.
-    ending: Option<Result<(), Dismissal>>,
+    ending: Option<Result<(), CloseReason>>,
 }
 
 impl<R: Runtime> Node<R> {
-    pub(super) async fn attend_session(
+    pub(super) async fn serve_session(
         &self,
         line: &mut Line,
-        Admitted { link, pulse }: Admitted,
-        visitor: Visitor,
-    ) -> Result<(), Dismissal> {
-        let by_address = visitor.address.map(|address| Principal::new(acl::IP, address.ip().to_string()));
-        let principals = by_address.into_iter().chain(visitor.subject.map(|name| Principal::new(acl::X509, name)));
-        let (bell, id) = (Arc::new(Notify::new()), id_of(link));
+        Admitted { link, session_renewal }: Admitted,
+        client_info: ClientInfo,
+    ) -> Result<(), CloseReason> {
+        let by_address = client_info.address.map(|address| Principal::new(acl::IP, address.ip().to_string()));
+        let principals = by_address.into_iter().chain(client_info.subject.map(|name| Principal::new(acl::X509, name)));
+        let (notify, id) = (Arc::new(Notify::new()), id_of(link));
         let entered = self.engine().read(|keyspace| {
-            let (mut lobby, store) = (keyspace.lobby(), keyspace.store());
+            let (mut connection_table, store) = (keyspace.connection_table(), keyspace.store());
             if !store.alarms().stops(self.engine().id()) {
-                lobby.clients.open(link, visitor.address, principals.collect(), store.znodes());
-                lobby.bells.insert(id, bell.clone());
+                connection_table.clients.open(link, client_info.address, principals.collect(), store.znodes());
+                connection_table.notifiers.insert(id, notify.clone());
             }
         });
         entered.await.ok();
-        let mut attendant = Attendant {
+        let mut session_task = SessionTask {
             node: self,
             line,
             link,
-            pulse,
+            session_renewal,
             alarm_clock: None,
-            errands: FuturesUnordered::new(),
+            pending_requests: FuturesUnordered::new(),
             queued_bytes: 0,
             held: None,
             has_synced: false,
             has_failed: false,
             ending: None,
         };
-        let outcome = attendant.run(&bell).await;
+        let outcome = session_task.run(&notify).await;
         let left = self.engine().read(|keyspace| {
-            let mut lobby = keyspace.lobby();
-            lobby.clients.remove(id);
-            lobby.bells.remove(&id);
+            let mut connection_table = keyspace.connection_table();
+            connection_table.clients.remove(id);
+            connection_table.notifiers.remove(&id);
         });
         left.await.ok();
         outcome
     }
 }
 
-impl<R: Runtime> Attendant<'_, R> {
-    async fn run(&mut self, bell: &Notify) -> Result<(), Dismissal> {
+impl<R: Runtime> SessionTask<'_, R> {
+    async fn run(&mut self, notify: &Notify) -> Result<(), CloseReason> {
         let mut stopping = pin!(self.node.stream_end(&impatient()).fuse());
         loop {
             let (arrivals, had_room) = (self.take_frames(), self.has_room());
@@ -106,10 +106,10 @@ impl<R: Runtime> Attendant<'_, R> {
             let (has_more, is_closed) = (turn.has_more, turn.is_closed);
             self.carry_out(turn)?;
             let is_done = self.ending.is_some() && self.queued_bytes == 0;
-            if is_closed || is_done || self.has_failed || self.pulse.is_lost(R::now()) {
+            if is_closed || is_done || self.has_failed || self.session_renewal.is_lost(R::now()) {
                 return self.ending.take().unwrap_or(Ok(()));
             }
-            let mut rung = pin!(bell.notified());
+            let mut rung = pin!(notify.notified());
             let news = std::future::poll_fn(|context| {
                 let is_stopping = stopping.as_mut().poll(context).is_ready();
                 if is_stopping {
@@ -141,7 +141,7 @@ impl<R: Runtime> Attendant<'_, R> {
                     self.ending = Some(Err(malformed.into()));
                 }
             }
-            self.pulse.handle_request();
+            self.session_renewal.handle_request();
         }
         arrivals
     }
@@ -153,58 +153,61 @@ impl<R: Runtime> Attendant<'_, R> {
             let input = Input {
                 arrivals,
                 has_synced: std::mem::take(&mut self.has_synced),
-                may_answer: self.has_room() && self.pulse.may_serve(now) && !self.has_failed,
+                may_answer: self.has_room() && self.session_renewal.may_serve(now) && !self.has_failed,
                 super_digest: node.config().zookeeper.super_digest.as_deref(),
                 now,
                 wall_clock: R::wall_clock(),
             };
-            keyspace.lobby().clients.take_turn(id_of(self.link), input, keyspace.store().znodes())
+            keyspace.connection_table().clients.take_turn(id_of(self.link), input, keyspace.store().znodes())
         });
         turn.await.ok()
     }
 
-    fn carry_out(&mut self, turn: Turn) -> Result<(), Dismissal> {
+    fn carry_out(&mut self, turn: Turn) -> Result<(), CloseReason> {
         for writes in turn.proposals {
-            self.propose(Priority::Normal, Kind::Writes(writes), Errand::Written);
+            self.propose(Priority::Normal, Kind::Writes(writes), RequestOutcome::Written);
         }
         if turn.wants_sync {
             let node = self.node.clone();
-            self.errands
-                .push(async move { node.catch_up(false).await.map_or(Errand::Failed, |()| Errand::Synced) }.boxed());
+            self.pending_requests.push(
+                async move { node.catch_up(false).await.map_or(RequestOutcome::Failed, |()| RequestOutcome::Synced) }
+                    .boxed(),
+            );
         }
         // A client that takes its replies is alive, though its pings may be stuck behind its other requests.
         if turn.queued_bytes > 0 && self.has_room() {
-            self.pulse.handle_request();
+            self.session_renewal.handle_request();
         }
-        if self.pulse.poll_renew(R::now()) {
-            self.propose(Priority::Urgent, Kind::Renew(self.link), Errand::Renewed);
+        if self.session_renewal.poll_renew(R::now()) {
+            self.propose(Priority::Urgent, Kind::Renew(self.link), RequestOutcome::Renewed);
         }
         if !turn.output.is_empty() {
-            let room = self.node.room_to_send(turn.output.capacity() + PIECE_OVERHEAD_BYTES);
-            self.line.send(room.map_err(|_| Dismissal::NoRoom)?.around(turn.output));
+            let reservation = self.node.reserve_to_send(turn.output.capacity() + PIECE_OVERHEAD_BYTES);
+            self.line.send(reservation.map_err(|_| CloseReason::NoRoom)?.around(turn.output));
         }
         self.queued_bytes = turn.queued_bytes;
         self.held = None;
-        let held = self.held.insert(self.node.room(Direction::Arriving));
-        held.grow_to(self.line.input.len() + self.queued_bytes).map_err(|_| Dismissal::NoRoom)
+        let held = self.held.insert(self.node.reservation(Direction::Arriving));
+        held.grow_to(self.line.input.len() + self.queued_bytes).map_err(|_| CloseReason::NoRoom)
     }
 
-    fn propose(&mut self, priority: Priority, kind: Kind, success: Errand) {
+    fn propose(&mut self, priority: Priority, kind: Kind, success: RequestOutcome) {
         let proposed = self.node.propose_as_member(priority, kind.into());
-        self.errands.push(proposed.map(|outcome| if outcome.is_ok() { success } else { Errand::Failed }).boxed());
+        self.pending_requests
+            .push(proposed.map(|outcome| if outcome.is_ok() { success } else { RequestOutcome::Failed }).boxed());
     }
 
     /// Says whether anything has happened that calls for a turn.
     fn poll_world(&mut self, context: &mut Context<'_>) -> bool {
         self.has_failed |= matches!(self.line.poll_send(context), Poll::Ready(Err(_)));
         let mut has_news = false;
-        while let Poll::Ready(Some(errand)) = self.errands.poll_next_unpin(context) {
-            match errand {
-                // The bell has told of it.
-                Errand::Written => continue,
-                Errand::Renewed => self.pulse.handle_renewed(),
-                Errand::Synced => self.has_synced = true,
-                Errand::Failed => self.has_failed = true,
+        while let Poll::Ready(Some(outcome)) = self.pending_requests.poll_next_unpin(context) {
+            match outcome {
+                // The task has been notified of it.
+                RequestOutcome::Written => continue,
+                RequestOutcome::Renewed => self.session_renewal.handle_renewed(),
+                RequestOutcome::Synced => self.has_synced = true,
+                RequestOutcome::Failed => self.has_failed = true,
             }
             has_news = true;
         }
@@ -219,7 +222,7 @@ impl<R: Runtime> Attendant<'_, R> {
     }
 
     fn poll_alarm_clock(&mut self, context: &mut Context<'_>) -> bool {
-        let Some(due) = self.pulse.next_timeout() else { return false };
+        let Some(due) = self.session_renewal.next_timeout() else { return false };
         self.alarm_clock.take_if(|(set_for, _)| *set_for != due);
         let (_, sleep) = self.alarm_clock.get_or_insert_with(|| (due, Box::pin(R::sleep_until(due))));
         let has_rung = sleep.as_mut().poll(context).is_ready();

@@ -5,13 +5,13 @@ use std::cmp::Ordering;
 
 /// For up to `N` keys in order: the length of the prefix that all share, and each one's next four bytes.
 #[derive(Clone)]
-pub struct Guide<const N: usize> {
+pub struct KeyPrefixes<const N: usize> {
     shared: usize,
     count: usize,
     heads: [u32; N],
 }
 
-impl<const N: usize> Guide<N> {
+impl<const N: usize> KeyPrefixes<N> {
     pub fn of<'a>(count: usize, key_at: impl Fn(usize) -> &'a [u8]) -> Self {
         let shared = count
             .checked_sub(1)
@@ -77,14 +77,14 @@ mod tests {
 
         #[test]
         fn it_finds_what_a_binary_search_finds(added in vec(key(), 0..12), probes in vec(key(), 12)) {
-            let (mut keys, mut guide) = (Vec::<Vec<u8>>::new(), Guide::<12>::of(0, |_| &[]));
+            let (mut keys, mut key_prefixes) = (Vec::<Vec<u8>>::new(), KeyPrefixes::<12>::of(0, |_| &[]));
             for new in &added {
                 if let Err(at) = keys.binary_search(new) {
                     keys.insert(at, new.clone());
-                    guide.handle_insert(at, |at| &keys[at]);
+                    key_prefixes.handle_insert(at, |at| &keys[at]);
                 }
                 for probe in probes.iter().chain(&added) {
-                    assert_eq!(guide.search(probe, |at| &keys[at]), keys.binary_search(probe), "{probe:?} in {keys:?}");
+                    assert_eq!(key_prefixes.search(probe, |at| &keys[at]), keys.binary_search(probe), "{probe:?} in {keys:?}");
                 }
             }
         }

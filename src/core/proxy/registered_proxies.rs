@@ -11,7 +11,7 @@ use crate::core::proto::mvcc::KeyValue;
 use crate::core::registry::Unreadable;
 
 #[derive(Clone, Debug, PartialEq, Eq)]
-pub struct Fellow {
+pub struct RegisteredProxy {
     pub name: String,
     pub url: String,
 }
@@ -22,7 +22,7 @@ pub fn keys_under(prefix: &[u8]) -> (Bytes, Bytes) {
     (start.clone().into(), prefix_end(&start).into())
 }
 
-impl Fellow {
+impl RegisteredProxy {
     pub fn key_under(&self, prefix: &[u8]) -> Bytes {
         [prefix, b"/", self.url.as_bytes()].concat().into()
     }
@@ -43,9 +43,9 @@ impl Fellow {
 
 /// They are kept by key, since a deletion tells nothing else.
 #[derive(Default)]
-pub struct Fellows(BTreeMap<Vec<u8>, Result<Fellow, String>>);
+pub struct RegisteredProxies(BTreeMap<Vec<u8>, Result<RegisteredProxy, String>>);
 
-impl Fellows {
+impl RegisteredProxies {
     pub fn handle_list(&mut self, kvs: &[KeyValue]) -> Vec<Unreadable> {
         self.0.retain(|key, _| kvs.binary_search_by(|kv| kv.key[..].cmp(key)).is_ok());
         self.handle_changes(kvs)
@@ -57,7 +57,7 @@ impl Fellows {
         for kv in kvs {
             let (key, before) = (kv.key.to_vec(), self.0.remove(&kv.key[..]));
             if kv.version > 0 {
-                let record = Fellow::read(&kv.value);
+                let record = RegisteredProxy::read(&kv.value);
                 let news = record.clone().err().filter(|_| before.as_ref() != Some(&record));
                 unreadable.extend(news.map(|reason| Unreadable { key: key.clone(), reason }));
                 self.0.insert(key, record);
@@ -67,12 +67,12 @@ impl Fellows {
     }
 
     /// A client that took an empty list would have nowhere to go, so then `own` stands alone.
-    pub fn members(&self, own: &Fellow) -> Vec<Member> {
+    pub fn members(&self, own: &RegisteredProxy) -> Vec<Member> {
         let mut listed: Vec<_> = self.0.values().flatten().collect();
         if listed.is_empty() {
             listed.push(own);
         }
-        let member = |Fellow { name, url }| Member { name, client_ur_ls: vec![url], ..Member::default() };
+        let member = |RegisteredProxy { name, url }| Member { name, client_ur_ls: vec![url], ..Member::default() };
         listed.into_iter().cloned().map(member).collect()
     }
 }

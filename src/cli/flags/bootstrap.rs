@@ -10,13 +10,13 @@ use tracing::info;
 
 use super::values::{List, duration};
 use super::{ClusterState, DEFAULT_INITIAL_CLUSTER, Notes, ServerFlags, founders};
-use crate::adapters::discovery::{V2Registry, V3Registry, Web, WebAddress};
+use crate::adapters::bootstrap::{V2Registry, V3Registry, Web, WebAddress};
 use crate::adapters::tls::{Connecting, Connector, KeyPair, Trust};
 use crate::adapters::url::{Endpoint, Url};
+use crate::api::bootstrap::{self, Discovery, Source};
 use crate::api::client::{Client, ClientBuilder};
-use crate::api::discovery::{self, Discovery, Source};
 use crate::api::{NetworkConfig, ServerConfig};
-use crate::core::discovery::srv::Service;
+use crate::core::bootstrap::srv::Service;
 use crate::engine::config::Bootstrap;
 
 const DNS_PORT: u16 = 53;
@@ -101,7 +101,7 @@ impl Discovering {
     /// Replaces the bootstrap of `config`. Nothing is asked of anyone unless the data folder is new.
     pub async fn settle(mut self, config: &mut ServerConfig) -> Result<(), String> {
         let engine = &mut config.engine;
-        if !discovery::is_new(&config.data_dir, config.wal_dir.as_deref()) {
+        if !bootstrap::is_new(&config.data_dir, config.wal_dir.as_deref()) {
             engine.bootstrap = Bootstrap::Impossible("it was emptied while the member was starting".to_owned());
             return Ok(());
         } else if self.joins && !matches!(self.discovery.source, Source::Dns { .. }) {
@@ -117,7 +117,7 @@ impl Discovering {
         );
         engine.bootstrap = match self.joins {
             true => founders::join(members, &engine.name, &engine.peer_urls),
-            false => founders::found(founders::seated(members, &self.discovery.token, &engine.name, None)?),
+            false => founders::found(founders::is_member(members, &self.discovery.token, &engine.name, None)?),
         };
         Ok(())
     }

@@ -76,7 +76,7 @@ pub fn is_transient(error: &ApiError) -> bool {
 macro_rules! call {
     ($caller:expr, $method:ident($request:expr)) => {{
         let (caller, request) = (quorate::node::Caller::clone(&$caller), $request);
-        $crate::errands::ask(move |node| async move { node.$method(&caller, request).await })
+        $crate::direct_calls::ask(move |node| async move { node.$method(&caller, request).await })
     }};
 }
 pub(crate) use call;
@@ -85,8 +85,8 @@ pub(crate) use call;
 macro_rules! insist {
     ($caller:expr, $method:ident($request:expr)) => {
         loop {
-            match $crate::errands::call!($caller, $method($request)).await {
-                Err(error) if $crate::errands::is_transient(&error) => {}
+            match $crate::direct_calls::call!($caller, $method($request)).await {
+                Err(error) if $crate::direct_calls::is_transient(&error) => {}
                 verdict => break verdict,
             }
         }

@@ -1,8 +1,8 @@
-//! Which host holds which seat. Hosts follow the committed membership, as an operator's scripts would.
+//! Which host runs which member. Hosts follow the committed membership, as an operator's scripts would.
 
 use std::time::Duration;
 
-use quorate::core::proto::raft::{Membership, Seat};
+use quorate::core::proto::raft::{MemberEntry, Membership};
 use quorate::engine::config::Bootstrap;
 use quorate::node::Node;
 
@@ -16,8 +16,8 @@ pub fn peer_url(host: Host, moves: u64) -> String {
     format!("http://host{host}:{}", 2380 + moves)
 }
 
-pub fn host_of(seat: &Seat) -> Option<Host> {
-    seat.peer_urls.first()?.strip_prefix("http://host")?.split_once(':')?.0.parse().ok()
+pub fn host_of(member_entry: &MemberEntry) -> Option<Host> {
+    member_entry.peer_urls.first()?.strip_prefix("http://host")?.split_once(':')?.0.parse().ok()
 }
 
 /// The latest that any member has applied.
@@ -25,34 +25,43 @@ pub fn membership() -> Membership {
     journal::with(|journal| journal.consensus.members.current.clone())
 }
 
-pub fn seat_of(host: Host) -> Option<Seat> {
+pub fn member_entry_of(host: Host) -> Option<MemberEntry> {
     journal::with(|journal| {
-        journal.consensus.members.current.seats.iter().find(|seat| host_of(seat) == Some(host)).cloned()
+        journal
+            .consensus
+            .members
+            .current
+            .member_entries
+            .iter()
+            .find(|member_entry| host_of(member_entry) == Some(host))
+            .cloned()
     })
 }
 
 pub fn voters() -> Vec<Host> {
-    hosts().filter(|&host| seat_of(host).is_some_and(|seat| !seat.learner)).collect()
+    hosts().filter(|&host| member_entry_of(host).is_some_and(|member_entry| !member_entry.learner)).collect()
 }
 
 pub(super) fn provision(host: Host) {
-    let Some(seat) = seat_of(host) else { return };
-    if machine(host, |machine| machine.member_id != seat.id) {
-        // A process that was waiting here for an earlier seat may have taken the invitation already.
-        if disk(host).stored_record().is_some_and(|record| record.member_id == seat.id) {
-            journal::note(Some(host), format!("has the new member {:x} already", seat.id));
+    let Some(member_entry) = member_entry_of(host) else { return };
+    if machine(host, |machine| machine.member_id != member_entry.id) {
+        // A process that was waiting here as an earlier member may have taken the invitation already.
+        if disk(host).stored_record().is_some_and(|record| record.member_id == member_entry.id) {
+            journal::note(Some(host), format!("has the new member {:x} already", member_entry.id));
         } else {
-            journal::note(Some(host), format!("is set up for the new member {:x}", seat.id));
+            journal::note(Some(host), format!("is set up for the new member {:x}", member_entry.id));
             start_afresh(host);
         }
         machine(host, |machine| {
-            (machine.member_id, machine.wiped, machine.vacant) = (seat.id, false, false);
-            machine.config.bootstrap = Bootstrap::Join { others: Vec::new(), door: Default::default() };
+            (machine.member_id, machine.wiped, machine.vacant) = (member_entry.id, false, false);
+            machine.config.bootstrap = Bootstrap::Join { others: Vec::new(), join_listener: Default::default() };
             // Whatever it runs, the cluster may have moved on before it joined.
             machine.has_been_new = true;
         });
     }
-    machine(host, |machine| (machine.url, machine.config.peer_urls) = (seat.peer_urls[0].clone(), seat.peer_urls));
+    machine(host, |machine| {
+        (machine.url, machine.config.peer_urls) = (member_entry.peer_urls[0].clone(), member_entry.peer_urls)
+    });
 }
 
 /// A move changes a member's address at once, and its flags at the next start. One that was removed before it heard of
@@ -60,7 +69,7 @@ pub(super) fn provision(host: Host) {
 pub fn finish_move(host: Host) {
     let has_old_flags =
         |node: Node<Sim>| machine(host, |machine| machine.config.peer_urls != node.engine().config().peer_urls);
-    if seat_of(host).is_none() && super::node(host).is_some_and(has_old_flags) {
+    if member_entry_of(host).is_none() && super::node(host).is_some_and(has_old_flags) {
         journal::note(Some(host), "is restarted with the flags of its new address");
         kill(host, Death::Killed, Duration::ZERO);
     }
@@ -69,7 +78,7 @@ pub fn finish_move(host: Host) {
 /// Returns whether the member that has stopped here was indeed removed.
 pub(super) fn handle_removed(host: Host) -> bool {
     let id = disk(host).stored_record().unwrap_or_default().member_id;
-    match seat_of(host) {
+    match member_entry_of(host) {
         None => machine(host, |machine| machine.vacant = true),
         // It took an invitation that was meant for the host's last member.
         Some(_) if machine(host, |machine| machine.member_id != id) => start_afresh(host),
@@ -85,7 +94,7 @@ pub fn keep_founders_from_founding_again(wiped: Host) {
         |host| machine(host, |machine| machine.wiped && matches!(machine.config.bootstrap, Bootstrap::Found(_)));
     if hosts().filter(|&host| founds(host)).count() > super::with(|cluster| cluster.setup.founders()) / 2 {
         machine(wiped, |machine| {
-            machine.config.bootstrap = Bootstrap::Join { others: Vec::new(), door: Default::default() }
+            machine.config.bootstrap = Bootstrap::Join { others: Vec::new(), join_listener: Default::default() }
         });
     }
 }

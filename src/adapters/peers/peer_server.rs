@@ -12,19 +12,19 @@ use crate::adapters::listener::{Request, Response};
 use crate::adapters::runtime::Tokio;
 use crate::core::proto::peer::{Done, Packet};
 use crate::engine::machine::StateMachine;
-use crate::engine::{Door, Engine, Rejected};
+use crate::engine::{Engine, JoinListener, Rejected};
 
 /// Whom the peer port hands its frames to.
-pub struct Reception<M: StateMachine> {
+pub struct PeerServer<M: StateMachine> {
     pub engine: OnceLock<Engine<Tokio, M>>,
     /// Until there is an engine.
-    pub door: Door,
+    pub join_listener: JoinListener,
 }
 
-impl<M: StateMachine> Reception<M> {
+impl<M: StateMachine> PeerServer<M> {
     async fn receive(&self, frame: Bytes) -> Result<(), Status> {
         let Some(engine) = self.engine.get() else {
-            self.door.knock(frame);
+            self.join_listener.knock(frame);
             return Ok(());
         };
         match engine.receive(frame).await {
@@ -35,7 +35,7 @@ impl<M: StateMachine> Reception<M> {
 }
 
 /// Serves the peer port. A rejected frame ends its stream, which tells the sender why.
-pub async fn handle<M: StateMachine>(reception: Arc<Reception<M>>, request: Request) -> Response {
+pub async fn handle<M: StateMachine>(peer_server: Arc<PeerServer<M>>, request: Request) -> Response {
     // A web page can post any bytes to this port, but never without an origin.
     if request.headers().contains_key(http::header::ORIGIN) {
         let mut refusal = Response::default();
@@ -46,10 +46,10 @@ pub async fn handle<M: StateMachine>(reception: Arc<Reception<M>>, request: Requ
         return not_found(&request);
     }
     let deliver = tower::service_fn(|packets: tonic::Request<Streaming<Packet>>| {
-        let (reception, mut packets) = (reception.clone(), packets.into_inner());
+        let (peer_server, mut packets) = (peer_server.clone(), packets.into_inner());
         async move {
             while let Some(Packet { frame }) = packets.message().await? {
-                reception.receive(frame).await?;
+                peer_server.receive(frame).await?;
             }
             Ok::<_, Status>(tonic::Response::new(Done {}))
         }

@@ -8,7 +8,7 @@ use std::time::Duration;
 /// A busy connection renews this often in each timeout.
 const RENEWALS_PER_TIMEOUT: u32 = 8;
 
-pub struct Pulse {
+pub struct SessionRenewal {
     timeout: Duration,
     /// When the last renewal that is known to be logged was proposed.
     confirmed: Duration,
@@ -18,7 +18,7 @@ pub struct Pulse {
     heard: bool,
 }
 
-impl Pulse {
+impl SessionRenewal {
     /// `connected` is when the connection was proposed.
     pub fn new(timeout: Duration, connected: Duration) -> Self {
         Self { timeout, confirmed: connected, proposed: None, heard: false }

@@ -15,12 +15,12 @@ struct State<M> {
     broken: bool,
 }
 
-pub struct Guarded<M> {
+pub struct MachineLock<M> {
     state: RwLock<State<M>>,
     readers: Mutex<Vec<Waker>>,
 }
 
-impl<M> Guarded<M> {
+impl<M> MachineLock<M> {
     pub fn new(machine: M) -> Self {
         Self { state: RwLock::new(State { machine, broken: false }), readers: Mutex::default() }
     }

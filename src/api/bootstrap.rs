@@ -6,11 +6,11 @@ use std::time::Duration;
 
 use tracing::{info, warn};
 
-use crate::adapters::discovery::{Dns, Registry, Setback, V2Registry, V3Registry};
+use crate::adapters::bootstrap::{Dns, Registry, Setback, V2Registry, V3Registry};
 use crate::adapters::url::{Place, Url};
-use crate::core::discovery::Members;
-use crate::core::discovery::registry::{self, Registration, Step};
-use crate::core::discovery::srv::{Peer, Service};
+use crate::core::bootstrap::Members;
+use crate::core::bootstrap::registry::{self, Registration, Step};
+use crate::core::bootstrap::srv::{Peer, Service};
 use crate::core::membership::InitialCluster;
 use crate::core::{member_record, snapshot, wal};
 
@@ -30,7 +30,7 @@ pub struct Discovery {
     pub token: String,
 }
 
-/// Whether a member would found or join a cluster on this folder. One that it will refuse must take no seat.
+/// Whether a member would found or join a cluster on this folder. One that it will refuse must not register as a founder.
 pub fn is_new(data_dir: &Path, wal_dir: Option<&Path>) -> bool {
     let has = |name: &str| data_dir.join(name).exists();
     let names = |folder: &Path| folder.read_dir().into_iter().flatten().flatten().map(|entry| entry.file_name());
@@ -57,8 +57,8 @@ impl Discovery {
 /// Its id is the one that the member will have, which is the same at every try.
 fn registration(token: &str, name: &str, peer_urls: &[String]) -> Result<Registration, String> {
     let alone = InitialCluster::new(token, peer_urls.iter().map(|url| (name.to_owned(), url.clone())));
-    let seat = alone.ok().and_then(|alone| alone.seat(name)).ok_or("this member has no peer URL")?;
-    Registration::new(seat.id, name, &seat.peer_urls).map_err(|refusal| refusal.to_string())
+    let member_entry = alone.ok().and_then(|alone| alone.member_entry(name)).ok_or("this member has no peer URL")?;
+    Registration::new(member_entry.id, name, &member_entry.peer_urls).map_err(|refusal| refusal.to_string())
 }
 
 async fn gather(registry: &mut impl Registry, own: &Registration) -> Result<Members, String> {

@@ -9,7 +9,7 @@ pub use self::dns::Dns;
 pub use self::v2::V2Registry;
 pub use self::v3::V3Registry;
 pub use self::web::{Web, WebAddress};
-use crate::core::discovery::registry::{Listing, Registration};
+use crate::core::bootstrap::registry::{Listing, Registration};
 
 pub enum Setback {
     /// Another try may succeed.

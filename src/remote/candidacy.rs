@@ -29,33 +29,33 @@ pub trait Job: Send {
     fn ended(&mut self) -> impl Future<Output = Self::Exit> + Send;
 }
 
-pub struct Office {
+pub struct Candidacy {
     pub name: String,
     pub value: Bytes,
     pub ttl: Duration,
 }
 
 impl<R: Runtime> Client<R> {
-    /// Stands again whenever leadership is lost. Returns when the job ends by itself, or after `stop` is set.
+    /// Campaigns again whenever leadership is lost. Returns when the job ends by itself, or after `stop` is set.
     /// `start` is given the token and the first deadline.
-    pub async fn hold_office<J: Job, E: From<Error>>(
+    pub async fn run_as_leader<J: Job, E: From<Error>>(
         &self,
-        office: &Office,
+        candidacy: &Candidacy,
         stop: &Signal<bool>,
         mut start: impl FnMut(Revision, Duration) -> Result<J, E>,
     ) -> Result<Option<J::Exit>, E> {
         loop {
-            let campaign = self.campaign(&office.name, office.value.clone(), office.ttl);
+            let campaign = self.campaign(&candidacy.name, candidacy.value.clone(), candidacy.ttl);
             let Some(tenure) = unless(stop.wait_until(|&stop| stop), campaign).await.transpose()? else {
                 return Ok(None);
             };
-            info!("leading {:?} with token {}", office.name, tenure.token);
+            info!("leading {:?} with token {}", candidacy.name, tenure.token);
             let outcome = match start(tenure.token, tenure.lease.safety.until()) {
                 Ok(job) => Ok(supervise(&tenure, job, stop).await),
                 Err(failure) => Err(failure),
             };
             if matches!(outcome, Ok(None)) && !stop.get() {
-                warn!("no longer sure to lead {:?}, so the command has been stopped; standing again", office.name);
+                warn!("no longer sure to lead {:?}, so the command has been stopped; standing again", candidacy.name);
                 continue;
             }
             let resigned = within::<R, _>(RESIGNING_PATIENCE, tenure.resign()).await;

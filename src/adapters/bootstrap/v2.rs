@@ -6,7 +6,7 @@ use http::{Method, StatusCode};
 use serde::Deserialize;
 
 use super::{Registry, Setback, Web, within};
-use crate::core::discovery::registry::{Listing, Registration};
+use crate::core::bootstrap::registry::{Listing, Registration};
 
 const KEY_NOT_FOUND: u32 = 100;
 const KEY_EXISTS: u32 = 105;

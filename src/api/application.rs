@@ -21,15 +21,15 @@ use crate::node::dns::Dns;
 use crate::node::{self, Node};
 
 /// The ports of one run, and the threads that serve them.
-pub(super) struct Premises<'a> {
+pub(super) struct ServerContext<'a> {
     pub config: &'a ServerConfig,
     pub network: &'a Network,
     pub connections: &'a Connections,
     pub workers: &'a Spawner,
 }
 
-/// A server starts its tenant again after each repair.
-pub(super) trait Tenant: Send + 'static {
+/// A server starts its application again after each repair.
+pub(super) trait Application: Send + 'static {
     type Machine: StateMachine;
     type Running;
 
@@ -42,7 +42,7 @@ pub(super) trait Tenant: Send + 'static {
     fn engine(running: &Self::Running) -> &Engine<Tokio, Self::Machine>;
 
     /// Lets clients in.
-    fn open(&self, running: &Self::Running, premises: Premises) -> io::Result<()>;
+    fn open(&self, running: &Self::Running, context: ServerContext) -> io::Result<()>;
 
     /// Gives the requests under way their time.
     async fn drain(_running: &Self::Running, _connections: &Connections) {}
@@ -59,7 +59,7 @@ enum Offer {
     Metrics,
 }
 
-impl Tenant for Services {
+impl Application for Services {
     type Machine = node::Keyspace;
     type Running = Node<Tokio>;
 
@@ -79,7 +79,11 @@ impl Tenant for Services {
         node.engine()
     }
 
-    fn open(&self, node: &Node<Tokio>, Premises { config, network, connections, workers }: Premises) -> io::Result<()> {
+    fn open(
+        &self,
+        node: &Node<Tokio>,
+        ServerContext { config, network, connections, workers }: ServerContext,
+    ) -> io::Result<()> {
         let settings = Arc::new(config.network.http.clone());
         let offer = if network.client_http_ports.is_empty() { Offer::All } else { Offer::Grpc };
         for (ports, listeners, offer) in [

@@ -9,7 +9,7 @@ use hickory_resolver::net::runtime::TokioRuntimeProvider;
 use hickory_resolver::proto::rr::{Name, RData};
 
 use super::Setback;
-use crate::core::discovery::srv::Peer;
+use crate::core::bootstrap::srv::Peer;
 
 pub struct Dns(TokioResolver);
 

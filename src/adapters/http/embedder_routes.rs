@@ -12,7 +12,7 @@ use super::reply;
 use crate::adapters::listener::{Request, Response, Silence};
 use crate::adapters::runtime::Tokio;
 use crate::node::Node;
-use crate::node::room::Direction;
+use crate::node::reservation::Direction;
 
 /// The first parts of the paths that a member serves, or may come to.
 pub const RESERVED: [&str; 10] =
@@ -21,19 +21,19 @@ pub const RESERVED: [&str; 10] =
 type Handler = dyn Fn(http::Request<Bytes>) -> BoxFuture<'static, http::Response<Bytes>> + Send + Sync;
 
 #[derive(Clone)]
-pub struct GuestRoute {
+pub struct EmbedderRoute {
     /// It serves this path, and all below it.
     pub path: String,
     pub handler: Arc<Handler>,
 }
 
-impl std::fmt::Debug for GuestRoute {
+impl std::fmt::Debug for EmbedderRoute {
     fn fmt(&self, formatter: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
         formatter.debug_tuple("GuestRoute").field(&self.path).finish()
     }
 }
 
-impl GuestRoute {
+impl EmbedderRoute {
     pub fn covers(&self, path: &str) -> bool {
         path.strip_prefix(self.path.trim_end_matches('/')).is_some_and(|rest| rest.is_empty() || rest.starts_with('/'))
     }
@@ -41,7 +41,7 @@ impl GuestRoute {
     pub async fn serve(&self, node: &Node<Tokio>, request: Request) -> Response {
         let (head, body) = request.into_parts();
         let (mut body, mut bytes) = (Limited::new(body, node.config().request_bytes_max), BytesMut::new());
-        let mut room = node.room(Direction::Arriving);
+        let mut reservation = node.reservation(Direction::Arriving);
         while let Some(frame) = body.frame().await {
             let frame = match frame {
                 Ok(frame) => frame,
@@ -54,7 +54,7 @@ impl GuestRoute {
                 }
             };
             bytes.extend_from_slice(&frame.into_data().unwrap_or_default());
-            if let Err(refusal) = room.grow_to(bytes.capacity()) {
+            if let Err(refusal) = reservation.grow_to(bytes.capacity()) {
                 return reply::text(StatusCode::TOO_MANY_REQUESTS, format!("{refusal}\n"));
             }
         }

@@ -17,7 +17,7 @@ const LAPSES_MAX: u32 = 3;
 
 /// As of when each instance was last looked at.
 #[derive(Default)]
-pub struct Census {
+pub struct InstanceSets {
     /// Wanted, and either new or with a last host.
     pub vacant: IdRanges,
     pub displaced: BTreeSet<u32>,
@@ -75,18 +75,18 @@ impl Pass<'_> {
         let crashing = crashing || (placed == 1 && any(true, &|place| lapses(place) >= LAPSES_MAX));
         let misplaced = placed == 1 && service.live(id).any(|(place, _)| self.is_misplaced(place));
 
-        let census = &mut self.service.census;
-        census.vacant.set(id, is_wanted && !has_last_host);
+        let instance_sets = &mut self.service.instance_sets;
+        instance_sets.vacant.set(id, is_wanted && !has_last_host);
         for (ids, belongs) in [
-            (&mut census.displaced, is_wanted && has_last_host),
-            (&mut census.outdated, outdated),
-            (&mut census.ailing, ailing),
-            (&mut census.proven, proven),
-            (&mut census.unproven, unproven),
-            (&mut census.crashing, crashing),
-            (&mut census.failing, failing),
-            (&mut census.misplaced, misplaced),
-            (&mut census.moving, placed > 1),
+            (&mut instance_sets.displaced, is_wanted && has_last_host),
+            (&mut instance_sets.outdated, outdated),
+            (&mut instance_sets.ailing, ailing),
+            (&mut instance_sets.proven, proven),
+            (&mut instance_sets.unproven, unproven),
+            (&mut instance_sets.crashing, crashing),
+            (&mut instance_sets.failing, failing),
+            (&mut instance_sets.misplaced, misplaced),
+            (&mut instance_sets.moving, placed > 1),
         ] {
             _ = if belongs { ids.insert(id) } else { ids.remove(&id) };
         }

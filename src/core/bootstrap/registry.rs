@@ -71,7 +71,7 @@ pub fn next_step(mut listing: Listing, own: &Registration) -> Result<Step, Refus
     listing.registrations.sort_by(|a, b| (a.0, &a.1.id).cmp(&(b.0, &b.1.id)));
     let registrations = || listing.registrations.iter().map(|(_, registration)| registration);
 
-    // One that is malformed, or lost a race for a name, takes no seat. Otherwise it would spoil the token for all.
+    // One that is malformed, or lost a race for a name, does not count as a founder. Otherwise it would spoil the token for all.
     let mut founders = Vec::<&Registration>::new();
     for next in registrations().filter(|next| next.pairs().is_some()) {
         if founders.len() < size && !founders.iter().any(|earlier| earlier.clashes_with(next)) {
@@ -124,7 +124,7 @@ mod tests {
     }
 
     #[test]
-    fn a_duplicate_is_refused_and_takes_no_seat() {
+    fn a_duplicate_is_refused_and_takes_no_member_entry() {
         let all = ["a=1", "a=2", "b=1,b=5", "junk7", "x=8,y=9", "c=3"];
         assert_eq!(step(Some("2"), &all, "a=1"), found(&[("a", "1"), ("c", "3")]));
         for own in ["a=2", "a=4", "b=1,b=5", "b=1"] {

@@ -28,7 +28,7 @@ pub enum Direction {
 pub struct Usage(Arc<[AtomicUsize; 2]>);
 
 /// Gives its bytes back when it is dropped.
-pub struct Room {
+pub struct Reservation {
     bytes: usize,
     direction: Direction,
     bytes_max: usize,
@@ -43,12 +43,12 @@ impl<R: Runtime> Node<R> {
     }
 
     /// It starts out empty.
-    pub fn room(&self, direction: Direction) -> Room {
+    pub fn reservation(&self, direction: Direction) -> Reservation {
         let bytes_max = match direction {
             Direction::Arriving => self.config().arriving_bytes_max,
             Direction::Unsent => self.config().unsent_bytes_max,
         };
-        Room::new(
+        Reservation::new(
             direction,
             bytes_max,
             self.0.usage.clone(),
@@ -56,20 +56,20 @@ impl<R: Runtime> Node<R> {
         )
     }
 
-    pub fn room_to_send(&self, bytes: usize) -> Result<Room, ApiError> {
-        let mut room = self.room(Direction::Unsent);
-        room.grow_to(bytes).map(|()| room)
+    pub fn reserve_to_send(&self, bytes: usize) -> Result<Reservation, ApiError> {
+        let mut reservation = self.reservation(Direction::Unsent);
+        reservation.grow_to(bytes).map(|()| reservation)
     }
 }
 
-impl Room {
+impl Reservation {
     pub fn new(direction: Direction, bytes_max: usize, all: Usage, connection: Usage) -> Self {
         Self { bytes: 0, direction, bytes_max, all, connection }
     }
 
     /// The room is given back with the last view of the bytes.
     pub fn around(self, bytes: impl AsRef<[u8]> + Send + 'static) -> Bytes {
-        Bytes::from_owner(Counted { bytes, _room: self })
+        Bytes::from_owner(Counted { bytes, _reservation: self })
     }
 
     pub fn grow_to(&mut self, bytes: usize) -> Result<(), ApiError> {
@@ -88,7 +88,7 @@ impl Room {
 
 struct Counted<T> {
     bytes: T,
-    _room: Room,
+    _reservation: Reservation,
 }
 
 impl<T: AsRef<[u8]>> AsRef<[u8]> for Counted<T> {
@@ -97,7 +97,7 @@ impl<T: AsRef<[u8]>> AsRef<[u8]> for Counted<T> {
     }
 }
 
-impl Drop for Room {
+impl Drop for Reservation {
     fn drop(&mut self) {
         self.counters().iter().for_each(|used| _ = used.fetch_sub(self.bytes, Relaxed));
     }

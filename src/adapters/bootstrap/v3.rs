@@ -5,7 +5,7 @@ use tonic::Code;
 
 use super::{Registry, Setback};
 use crate::adapters::runtime::Tokio;
-use crate::core::discovery::registry::{Listing, Registration};
+use crate::core::bootstrap::registry::{Listing, Registration};
 use crate::core::methods::{Method, RANGE, TXN};
 use crate::core::proto::etcd::TxnRequest;
 use crate::core::proto::mvcc::KeyValue;
