@@ -299,7 +299,10 @@ fn handle_exit(host: Host, outcome: Result<(), Fault>) {
             // The flip has hit the number of the format, and the operator does as the message says.
             Fault::LaterSnapshot { .. } if rotted => disk(host).remove_snapshots(),
             Fault::OlderCopy(_) if is_older_copy => journal::reach(Path::OlderCopyNoticed),
-            Fault::Outdated(_) if releases::is_old(host) && machine(host, |machine| machine.has_been_new) => {}
+            // It went back while the last announcement was still to be committed. The operator does as the message says.
+            Fault::Outdated(_) if releases::is_old(host) && machine(host, |machine| machine.has_been_new) => {
+                return releases::switch(host, down_for);
+            }
             Fault::Removed if member_hosts::handle_removed(host) => journal::reach(Path::RemovedMemberStopped),
             // Its leader is cut off, or word meant for the host's last member was still on its way.
             Fault::NotInvited(_) | Fault::Wiped(_) if !wiped && disk(host).stored_record().is_none() => {}
