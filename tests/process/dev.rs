@@ -67,9 +67,11 @@ async fn the_dev_cluster_serves_the_subcommands_and_keeps_its_data() {
     assert_eq!(dev.run(0, "put pet/cat meow").await, "OK\n");
     assert_eq!(dev.run(1, "put pet/dog woof").await, "OK\n");
     assert_eq!(dev.run(2, "get pet/ --prefix").await, "pet/cat\nmeow\npet/dog\nwoof\n");
+    let listing: serde_json::Value = dev.run(0, "get pet/cat --json").await.parse().unwrap();
+    let past = format!("get pet/cat --rev {} --print-value-only", listing["revision"]);
     assert_eq!(dev.run(0, "del pet/cat").await, "1\n");
     assert_eq!(dev.run(1, "get pet/cat").await, "");
-    assert_eq!(dev.run(1, "get pet/cat --rev 3 --print-value-only").await, "meow\n");
+    assert_eq!(dev.run(1, &past).await, "meow\n");
     watch.await_output("DELETE").await;
     press_ctrl_c(&mut cluster).await;
 
