@@ -6,7 +6,7 @@ use std::time::{Duration, Instant};
 
 use futures_util::future::try_join_all;
 use quorate::client::{Client, Instance, Keys, Resolver, Subscription};
-use quorate::core::registry::{key_of, value_of};
+use quorate_state::discovery::registry::{key_of, value_of};
 use tokio::io::{AsyncBufReadExt, BufReader};
 use tokio::sync::mpsc;
 use tokio::task::JoinSet;

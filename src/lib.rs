@@ -1,39 +1,56 @@
 //! Quorate is a consensus engine and coordination server that speaks etcd's API and ZooKeeper's protocol.
 //!
 //! It is run as the `quorate` binary, and Rust programs reach it through [`client`], or run it inside themselves
-//! through [`embed`]. The crate's other modules are visible only so that the simulator, the tests and the benchmarks
-//! can reach them: they are hidden from these docs, and **carry no promise** from one release to the next.
+//! through [`embed`]. The crate's other modules are visible only so that the binary, the tests and the benchmarks can
+//! reach them: they are hidden from these docs, and **carry no promise** from one release to the next.
+//!
+//! | Feature | What it adds to [`client`] and [`embed::Replica`] |
+//! | --- | --- |
+//! | `member` | `embed::Member`, the whole server |
+//! | `cli`, the default | That, and the `quorate` binary |
+
+pub mod client;
+pub mod embed;
 
 #[doc(hidden)]
-pub mod adapters;
-#[doc(hidden)]
-pub mod api;
-#[doc(hidden)]
-pub mod cli;
-#[doc(hidden)]
-pub mod core;
-#[doc(hidden)]
-pub mod engine;
-#[doc(hidden)]
-pub mod node;
-#[doc(hidden)]
-pub mod remote;
+pub mod grpc;
+mod server;
 
-#[doc(inline)]
-pub use self::api::client;
+#[cfg(feature = "member")]
+mod auth;
+#[cfg(feature = "member")]
+#[doc(hidden)]
+pub mod bootstrap;
+#[cfg(feature = "member")]
+#[doc(hidden)]
+pub mod discovery;
+#[cfg(feature = "member")]
+#[doc(hidden)]
+pub mod flags;
+#[cfg(feature = "member")]
+#[doc(hidden)]
+pub mod http;
+#[cfg(feature = "member")]
+#[doc(hidden)]
+pub mod member;
+#[cfg(feature = "member")]
+mod zookeeper;
 
-/// Consensus inside a program of your own.
-///
-/// A [`Replica`](embed::Replica) replicates any [`StateMachine`](embed::StateMachine), and a [`Member`](embed::Member)
-/// is the whole server. The crate's `examples/` show both, and `quorate-sim` runs a state machine under simulated faults.
-pub mod embed {
-    #[doc(inline)]
-    pub use crate::api::embed::{Error, Peer, Replica, ReplicaBuilder, StateMachine};
-    #[doc(inline)]
-    pub use crate::cli::member::{Member, MemberBuilder};
-    /// The types of a route's requests and responses.
-    pub use {bytes, http};
-}
+#[cfg(feature = "cli")]
+#[doc(hidden)]
+pub mod backup;
+#[cfg(feature = "cli")]
+#[doc(hidden)]
+pub mod bench;
+#[cfg(feature = "cli")]
+#[doc(hidden)]
+pub mod gateway;
+#[cfg(feature = "cli")]
+#[doc(hidden)]
+pub mod proxy;
+#[cfg(feature = "cli")]
+#[doc(hidden)]
+pub mod services;
 
 #[cfg(doctest)]
 #[doc = include_str!("../docs/discovery.md")]

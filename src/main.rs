@@ -1,3 +1,5 @@
+mod cli;
+
 use std::ffi::{c_int, c_long};
 use std::process::ExitCode;
 use std::time::Duration;
@@ -29,7 +31,7 @@ fn return_freed_memory() {
 /// mimalloc sets aside 1 GiB at a time, and glibc 64 MiB for each thread. Under `ulimit -v` or `-d` that counts as
 /// used, and would leave no room for a file or a stack.
 fn reserve_little_under_a_limit() {
-    if quorate::adapters::memory::resource_limits() != (u64::MAX, u64::MAX) {
+    if quorate_host::memory::resource_limits() != (u64::MAX, u64::MAX) {
         mi_option_set(ARENA_RESERVE_OPTION, SMALL_ARENA_KIB);
         #[cfg(all(target_os = "linux", target_env = "gnu"))]
         // SAFETY: the call takes two numbers, and no other thread runs yet.
@@ -42,5 +44,5 @@ fn reserve_little_under_a_limit() {
 fn main() -> ExitCode {
     reserve_little_under_a_limit();
     std::thread::Builder::new().name("quorate-memory".to_owned()).spawn(return_freed_memory).ok();
-    quorate::cli::main()
+    cli::main()
 }

@@ -1,13 +1,14 @@
 use bytes::Bytes;
 use criterion::{BatchSize, Criterion, Throughput};
-use quorate::core::key_range::prefix_end;
-use quorate::core::proto::etcd::compare::{CompareTarget, TargetUnion};
-use quorate::core::proto::etcd::request_op::Request;
-use quorate::core::proto::etcd::{Compare, PutRequest, RangeRequest, RequestOp, TxnRequest};
-use quorate::core::proto::raft::SnapshotMeta;
-use quorate::core::proto::store::{Command, command::Action};
-use quorate::core::snapshot::{SnapshotFile, SnapshotWriter};
-use quorate::core::store::Store;
+use quorate_log::proto::raft::SnapshotMeta;
+use quorate_log::storage::snapshot::{Frozen, SnapshotFile, SnapshotWriter};
+use quorate_state::Store;
+use quorate_state::keys::key_range::prefix_end;
+use quorate_state::proto::etcd::compare::{CompareTarget, TargetUnion};
+use quorate_state::proto::etcd::request_op::Request;
+use quorate_state::proto::etcd::{Compare, PutRequest, RangeRequest, RequestOp, TxnRequest};
+use quorate_state::proto::store::Command;
+use quorate_state::proto::store::command::Action;
 
 pub const PREFIX: &str = "/registry/pods/";
 const KEYS: u64 = 100_000;

@@ -2,9 +2,12 @@ use std::collections::BTreeMap;
 
 use bytes::Bytes;
 use criterion::{Criterion, Throughput};
-use quorate::core::log::Log;
-use quorate::core::proto::raft::{Entry, SegmentStart, entry::Payload, wal_record::Record};
-use quorate::core::wal::{self, Position, Write};
+use quorate_log::proto::raft::entry::Payload;
+use quorate_log::proto::raft::wal_record::Record;
+use quorate_log::proto::raft::{Entry, SegmentStart};
+use quorate_log::storage::raft_log::Log;
+use quorate_log::storage::wal;
+use quorate_log::storage::wal::{Position, Write};
 
 const ENTRY_BYTES: usize = 320;
 

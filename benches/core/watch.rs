@@ -1,10 +1,10 @@
 use bytes::Bytes;
 use criterion::{BatchSize, Criterion, Throughput};
-use quorate::core::key_range::prefix_end;
-use quorate::core::proto::etcd::watch_request::RequestUnion;
-use quorate::core::proto::etcd::{WatchCreateRequest, WatchRequest};
-use quorate::core::store::Store;
-use quorate::core::watch::{Limits, Polled, StreamId, Watches};
+use quorate_state::Store;
+use quorate_state::keys::key_range::prefix_end;
+use quorate_state::proto::etcd::watch_request::RequestUnion;
+use quorate_state::proto::etcd::{WatchCreateRequest, WatchRequest};
+use quorate_state::watch::{Limits, Polled, StreamId, Watches};
 
 use crate::store::{PREFIX, apply_all, key, put};
 

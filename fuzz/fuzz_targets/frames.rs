@@ -9,14 +9,17 @@ use std::time::Duration;
 
 use bytes::Bytes;
 use prost::Message;
-use quorate::core::MemberId;
-use quorate::core::proto::peer::{frame::Body, request::Kind, *};
-use quorate::core::proto::raft::{Batch, Entry, LogId, MemberEntry, SnapshotMeta, Vote, entry::Payload};
-use quorate::engine::Rejected;
-use quorate::engine::fault::Fault;
-use quorate::node::Node;
+use quorate_engine::Rejected;
+use quorate_engine::fault::Fault;
 use quorate_fuzz::input::Input;
 use quorate_fuzz::member::{CLUSTER_ID, MEMBER, PEERS, Paused, folder_id, founders, with_member};
+use quorate_log::MemberId;
+use quorate_log::proto::peer::frame::Body;
+use quorate_log::proto::peer::request::Kind;
+use quorate_log::proto::peer::*;
+use quorate_log::proto::raft::entry::Payload;
+use quorate_log::proto::raft::{Batch, Entry, LogId, MemberEntry, SnapshotMeta, Vote};
+use quorate_node::Node;
 
 fn frame(from: MemberId, body: Option<Body>) -> Bytes {
     Frame {

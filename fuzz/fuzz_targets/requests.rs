@@ -2,9 +2,9 @@
 
 #![no_main]
 
-use quorate::core::store::Store;
 use quorate_fuzz::exercise::Exercise;
 use quorate_fuzz::input::Input;
+use quorate_state::Store;
 
 libfuzzer_sys::fuzz_target!(|bytes: &[u8]| {
     Exercise::new(Store::default(), Some(Store::default())).run(&mut Input(bytes)).unwrap();

@@ -3,12 +3,12 @@
 #![no_main]
 
 use bytes::Bytes;
-use quorate::core::damage::Damage;
-use quorate::core::snapshot::SnapshotFile;
-use quorate::core::store::Store;
 use quorate_fuzz::exercise::Exercise;
 use quorate_fuzz::input::Input;
 use quorate_fuzz::snapshots::NAME;
+use quorate_log::storage::damage::Damage;
+use quorate_log::storage::snapshot::SnapshotFile;
+use quorate_state::Store;
 
 fn scrub(bytes: Bytes) -> Result<(), Damage> {
     let (file, mut next) = (SnapshotFile::open(NAME, bytes)?, Some(0));

@@ -6,10 +6,12 @@ use std::collections::BTreeMap;
 
 use bytes::Bytes;
 use prost::Message;
-use quorate::core::log::Log;
-use quorate::core::proto::raft::{Entry, LogId, SegmentStart, WalRecord, wal_record::Record};
-use quorate::core::wal::{self, Position, SECTOR_BYTES, Write};
 use quorate_fuzz::input::Input;
+use quorate_log::proto::raft::wal_record::Record;
+use quorate_log::proto::raft::{Entry, LogId, SegmentStart, WalRecord};
+use quorate_log::storage::raft_log::Log;
+use quorate_log::storage::wal;
+use quorate_log::storage::wal::{Position, SECTOR_BYTES, Write};
 
 const FOLDER_ID: u64 = 1;
 

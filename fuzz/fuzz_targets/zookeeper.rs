@@ -6,11 +6,12 @@
 use std::time::Duration;
 
 use bytes::BytesMut;
-use quorate::core::proto::znode::{Command, Connect, command::Kind};
-use quorate::core::znode::Znodes;
-use quorate::core::znode::clients::{Arrival, Clients, Input, id_of};
-use quorate::core::znode::image::Loader;
-use quorate::core::znode::wire::{Event, Hello, Reply, Request, Welcome, take_frame};
+use quorate_state::proto::znode::command::Kind;
+use quorate_state::proto::znode::{Command, Connect};
+use quorate_state::zookeeper::Znodes;
+use quorate_state::zookeeper::clients::{Arrival, Clients, Input, id_of};
+use quorate_state::zookeeper::image::Loader;
+use quorate_state::zookeeper::wire::{Event, Hello, Reply, Request, Welcome, take_frame};
 
 libfuzzer_sys::fuzz_target!(|bytes: &[u8]| {
     let (mut znodes, mut clients) = (Znodes::default(), Clients::default());

@@ -1,12 +1,15 @@
 //! Does to a store all that a member does: validates, applies, reads, watches and takes snapshots.
 
 use prost::Message;
-use quorate::core::damage::Damage;
-use quorate::core::error::{ApiError, StoreError};
-use quorate::core::proto::etcd::RangeRequest;
-use quorate::core::proto::store::{Command, command::Action};
-use quorate::core::store::{ImageWriter, RangePieces, Store, validate};
-use quorate::core::watch::{Limits, Polled, StreamId, Watches};
+use quorate_log::storage::damage::Damage;
+use quorate_state::Store;
+use quorate_state::error::{ApiError, StoreError};
+use quorate_state::keys::{RangePieces, validate};
+use quorate_state::proto::etcd::RangeRequest;
+use quorate_state::proto::store::Command;
+use quorate_state::proto::store::command::Action;
+use quorate_state::store::ImageWriter;
+use quorate_state::watch::{Limits, Polled, StreamId, Watches};
 
 use crate::input::Input;
 use crate::snapshots::write_out;

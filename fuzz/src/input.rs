@@ -2,7 +2,8 @@
 
 use bytes::Bytes;
 use prost::Message;
-use quorate::core::proto::raft::{Entry, LogId, MemberEntry, Membership, entry::Payload};
+use quorate_log::proto::raft::entry::Payload;
+use quorate_log::proto::raft::{Entry, LogId, MemberEntry, Membership};
 
 pub struct Input<'a>(pub &'a [u8]);
 

@@ -9,12 +9,12 @@ use std::time::Duration;
 
 use bytes::Bytes;
 use prost::Message;
-use quorate::core::MemberId;
-use quorate::core::proto::peer::Frame;
-use quorate::core::proto::raft::{MemberEntry, Membership};
-use quorate::engine::config::{Bootstrap, Config, Founding, Limits, Timing};
-use quorate::engine::env::{Disk, Durability, File, Io, Lane, Runtime, Transport};
-use quorate::node::Node;
+use quorate_engine::config::{Bootstrap, Config, Founding, Limits, Timing};
+use quorate_log::MemberId;
+use quorate_log::proto::peer::Frame;
+use quorate_log::proto::raft::{MemberEntry, Membership};
+use quorate_node::Node;
+use quorate_rt::{Disk, Durability, File, Io, Lane, Runtime, Transport};
 use tokio::time::Instant;
 
 pub const CLUSTER_ID: u64 = 9;
@@ -45,7 +45,7 @@ pub fn with_member(play: impl AsyncFnOnce(Node<Paused>)) {
             client_urls: Vec::new(),
             bootstrap: Bootstrap::Found(founding),
             force_new_cluster: false,
-            protocol: quorate::core::versions::PROTOCOL,
+            protocol: quorate_log::versions::PROTOCOL,
             member_rules: Default::default(),
             timing: Timing::default(),
             limits: Limits { first_segment_bytes: 4096, segment_bytes: 4096, ..Limits::default() },

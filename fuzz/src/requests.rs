@@ -1,12 +1,13 @@
 //! Clients' requests, valid or not.
 
 use bytes::Bytes;
-use quorate::core::proto::etcd::compare::TargetUnion;
-use quorate::core::proto::etcd::request_op::Request;
-use quorate::core::proto::etcd::watch_request::RequestUnion;
-use quorate::core::proto::etcd::*;
-use quorate::core::proto::store::{Command, LeaseClockStep, command::Action};
-use quorate::core::store::validate::TXN_DEPTH_MAX;
+use quorate_state::keys::validate::TXN_DEPTH_MAX;
+use quorate_state::proto::etcd::compare::TargetUnion;
+use quorate_state::proto::etcd::request_op::Request;
+use quorate_state::proto::etcd::watch_request::RequestUnion;
+use quorate_state::proto::etcd::*;
+use quorate_state::proto::store::command::Action;
+use quorate_state::proto::store::{ClockStep, Command};
 
 use crate::input::Input;
 
@@ -88,7 +89,7 @@ impl Input<'_> {
             6 => Action::LeaseGrant(LeaseGrantRequest { ttl: self.signed(), id: self.signed() }),
             7 if self.flag() => Action::LeaseRevoke(LeaseRevokeRequest { id: self.signed() }),
             7 => Action::LeaseRenew(LeaseKeepAliveRequest { id: self.signed() }),
-            8 => Action::LeaseClockStep(LeaseClockStep {
+            8 => Action::ClockStep(ClockStep {
                 elapsed_ms: self.number(),
                 renewals_seen: self.number(),
                 znode_renewals_seen: self.number(),

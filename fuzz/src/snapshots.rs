@@ -1,11 +1,12 @@
 //! Snapshots of a store: true ones, and forgeries with sound checksums.
 
 use bytes::Bytes;
-use quorate::core::damage::Damage;
-use quorate::core::proto::raft::SnapshotMeta;
-use quorate::core::proto::store::{Change, IndexBlock};
-use quorate::core::snapshot::{SnapshotFile, SnapshotWriter};
-use quorate::core::store::{ImageWriter, Store};
+use quorate_log::proto::raft::SnapshotMeta;
+use quorate_log::storage::damage::Damage;
+use quorate_log::storage::snapshot::{Frozen, SnapshotFile, SnapshotWriter};
+use quorate_state::Store;
+use quorate_state::proto::store::{Change, IndexBlock};
+use quorate_state::store::ImageWriter;
 
 use crate::input::Input;
 

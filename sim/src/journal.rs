@@ -5,13 +5,13 @@ use std::collections::BTreeMap;
 use std::hash::{DefaultHasher, Hash, Hasher};
 use std::time::Duration;
 
-use quorate::engine::env::Event;
+use quorate_rt::Event;
 
+use crate::check::Violation;
 use crate::check::consensus::Consensus;
-use crate::check::{Violation, discovery, services, znodes};
 use crate::env::Host;
 use crate::env::runtime::elapsed;
-use crate::faults::Kind;
+use crate::faults::kinds::Kind;
 
 macro_rules! paths {
     ($($path:ident $name:literal,)*) => {
@@ -69,6 +69,9 @@ paths! {
     WatchesShared "proxy shared a watch",
     WatchParked "proxy parked a slow watch",
     InstanceFound "agent found a survivor",
+    RunnerKilled "instance outlived its runner",
+    CallMovedOn "call went on to the next instance",
+    FoundersAgreed "founders found each other",
     InstanceKilledAtDeadline "only instance killed at its deadline",
     VersionReverted "version reverted",
     RevertedOnProbation "version reverted on probation",
@@ -124,9 +127,9 @@ pub struct Journal {
     pub coverage: Coverage,
     pub violations: Vec<Violation>,
     pub consensus: Consensus,
-    pub discovery: discovery::Record,
-    pub services: services::Record,
-    pub znodes: znodes::Record,
+    pub discovery: crate::discovery::check::Record,
+    pub services: crate::services::check::Record,
+    pub znodes: crate::zookeeper::check::Record,
 }
 
 thread_local! {

@@ -9,10 +9,15 @@ compile_error!(
 );
 
 #[doc(hidden)]
+pub mod auth;
+#[doc(hidden)]
+pub mod backup;
+#[doc(hidden)]
+pub mod bootstrap;
+#[doc(hidden)]
 pub mod check;
 #[doc(hidden)]
 pub mod cluster;
-mod coverage;
 #[doc(hidden)]
 pub mod dice;
 #[doc(hidden)]
@@ -24,24 +29,18 @@ pub mod env;
 pub mod faults;
 #[doc(hidden)]
 pub mod journal;
-mod line;
 #[doc(hidden)]
-pub mod operator;
+pub mod keys;
 #[doc(hidden)]
-pub mod outsider;
-pub mod plan;
+pub mod leases;
 #[doc(hidden)]
-pub mod recovery;
-#[doc(hidden)]
-pub mod report;
+pub mod probes;
 #[doc(hidden)]
 pub mod run;
 #[doc(hidden)]
-pub mod scenario;
-#[doc(hidden)]
 pub mod services;
 #[doc(hidden)]
-pub mod sweep;
+pub mod watch;
 #[doc(hidden)]
 pub mod workload;
 #[doc(hidden)]
@@ -51,6 +50,6 @@ pub mod zookeeper;
 pub use self::dice::Dice;
 pub use self::embed::{Failure, Simulation};
 #[doc(hidden)]
-pub use self::plan::Plan;
+pub use self::run::plan::Plan;
 #[doc(hidden)]
 pub use self::run::{Outcome, simulate};

@@ -9,9 +9,10 @@ use clap::{Args, Parser};
 use indicatif::{ProgressBar, ProgressStyle};
 use quorate_sim::env::runtime::{current_host, elapsed};
 use quorate_sim::journal::Path;
-use quorate_sim::report::Report;
-use quorate_sim::sweep::{Sweep, shrink};
-use quorate_sim::{Outcome, Plan, scenario};
+use quorate_sim::run::report::Report;
+use quorate_sim::run::scenario;
+use quorate_sim::run::sweep::{Sweep, shrink};
+use quorate_sim::{Outcome, Plan};
 use tracing_subscriber::fmt::format::Writer;
 
 #[global_allocator]

@@ -5,14 +5,14 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use clap::{Args, value_parser};
+use quorate::bench::{Figures, LIST_KEYS, Load, Workload};
+use quorate::flags::{Failure, duration};
+use quorate_host::grpc::describe;
+use quorate_rt::task::unless;
 use serde_json::json;
 
-use super::endpoints::Endpoints;
-use super::flags::duration;
-use super::{Failure, process};
-use crate::adapters::bench::{Figures, LIST_KEYS, Load, Workload};
-use crate::adapters::grpc::describe;
-use crate::engine::task::unless;
+use super::connection::endpoints::Endpoints;
+use super::process;
 
 const PERCENTILES: [(&str, f64); 5] = [("p50", 0.5), ("p90", 0.9), ("p99", 0.99), ("p99.9", 0.999), ("max", 1.0)];
 /// Beyond the run itself.

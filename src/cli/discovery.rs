@@ -5,18 +5,19 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use clap::Args;
+use quorate::client::{Client, Instance, Resolver};
+use quorate::discovery::checks::Check;
+use quorate::flags::{Failure, List, datacenter, duration, seconds};
+use quorate_host::runtime::Tokio;
+use quorate_rt::task::unless;
+use quorate_state::discovery::registry;
+use quorate_state::discovery::registry::names;
 use serde_json::{Value, json};
 use tracing::info;
 
-use super::endpoints::Endpoints;
-use super::flags::{List, datacenter, duration, seconds};
+use super::connection::endpoints::Endpoints;
 use super::output::Output;
-use super::{Failure, process};
-use crate::adapters::checks::Check;
-use crate::adapters::runtime::Tokio;
-use crate::api::client::{Client, Instance, Resolver};
-use crate::core::registry::{self, names};
-use crate::engine::task::unless;
+use super::process;
 
 /// After this, the TTL is left to do the job.
 pub const FAREWELL_PATIENCE: Duration = Duration::from_secs(5);

@@ -5,18 +5,20 @@ use std::path::PathBuf;
 use std::time::Duration;
 
 use clap::{Args, Subcommand};
+use quorate::flags::log::LogFlags;
+use quorate::flags::{Failure, List, duration};
+use quorate::gateway::{GatewayConfig, serve};
+use quorate_host::listener::raise_descriptor_limit;
+use quorate_host::net::resolve::resolve;
+use quorate_host::tls::{Connecting, Trust};
+use quorate_log::bootstrap::srv::Peer;
+use quorate_log::url::Url;
+use quorate_state::gateway::{Endpoint, Endpoints};
 use tracing::warn;
 
-use super::flags::{List, duration};
-use super::log::LogFlags;
-use super::srv::SrvFlags;
-use super::{Failure, process, systemd};
-use crate::adapters::listener::raise_descriptor_limit;
-use crate::adapters::tls::{Connecting, Trust};
-use crate::adapters::url::{self, Url};
-use crate::api::gateway::{GatewayConfig, serve};
-use crate::core::bootstrap::srv::Peer;
-use crate::core::gateway::{Endpoint, Endpoints};
+use super::connection::srv::SrvFlags;
+use super::process;
+use super::process::systemd;
 
 #[derive(Subcommand)]
 pub enum Gateway {
@@ -32,7 +34,7 @@ pub struct Start {
     listen_addr: String,
     /// The members, which take connections in turn
     #[arg(long, value_name = "URLS", default_value = "127.0.0.1:2379")]
-    endpoints: Vec<List<url::Endpoint>>,
+    endpoints: Vec<List<quorate_log::url::Endpoint>>,
     #[command(flatten)]
     srv: SrvFlags,
     /// Allow SRV records that lead to a port without TLS, and check no certificate
@@ -61,7 +63,7 @@ impl Gateway {
 impl Start {
     async fn into_config(self) -> Result<GatewayConfig, Failure> {
         let every_address = if self.listen_addr.starts_with(':') { "0.0.0.0" } else { "" };
-        let listen = format!("{every_address}{}", self.listen_addr).parse::<url::Endpoint>();
+        let listen = format!("{every_address}{}", self.listen_addr).parse::<quorate_log::url::Endpoint>();
         let url = Url { tls: false, ..listen.map_err(|bad| format!("--listen-addr: {bad}"))?.url(false)? };
 
         // Clients check the members' certificates themselves, so a record may lead out of the domain.
@@ -73,7 +75,7 @@ impl Start {
         let found = |Peer { host, port, priority, weight, .. }| {
             Ok(Endpoint { url: Url { tls: ca_file.is_some(), ..Url::http(host, port) }, priority, weight })
         };
-        let given = |endpoint: &url::Endpoint| {
+        let given = |endpoint: &quorate_log::url::Endpoint| {
             endpoint.url(false).map(|url| Endpoint { url: Url { tls: false, ..url }, priority: 0, weight: 0 })
         };
         let endpoints: Vec<_> = match records {
@@ -99,7 +101,7 @@ fn leads_to(endpoint: &Url, listening: &Url) -> bool {
             || (own.ip().is_unspecified() && is_local(target));
         target.port() == own.port() && is_same_host
     };
-    let own = listening.resolve();
+    let own = resolve(listening);
     endpoint.place == listening.place
-        || endpoint.resolve().iter().any(|target| own.iter().any(|own| reaches(target, own)))
+        || resolve(endpoint).iter().any(|target| own.iter().any(|own| reaches(target, own)))
 }

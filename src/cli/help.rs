@@ -4,8 +4,7 @@ use std::io::Write;
 
 use clap::{Args, Command};
 use clap_complete::Shell;
-
-use super::Failure;
+use quorate::flags::Failure;
 
 /// Each is shown under the subcommand that it uses. The first for each of [`FIRST_STEPS`] is also shown at the top.
 const EXAMPLES: &str = "\

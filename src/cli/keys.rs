@@ -5,13 +5,15 @@ use std::io::{self, Read};
 use std::os::unix::ffi::{OsStrExt, OsStringExt};
 
 use clap::Args;
+use quorate::client;
+use quorate::client::{Event, KeyValue, Query};
+use quorate::flags::Failure;
+use quorate_rt::task::unless;
 use serde_json::{Value, json};
 
-use super::endpoints::Endpoints;
+use super::connection::endpoints::Endpoints;
 use super::output::{Output, with_bytes};
-use super::{Failure, process};
-use crate::api::client::{self, Event, KeyValue, Query};
-use crate::engine::task::unless;
+use super::process;
 
 #[derive(Args)]
 struct Keys {

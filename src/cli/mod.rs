@@ -1,27 +1,18 @@
 //! The command line.
 
-mod agent;
+pub mod backup;
 mod bench;
-mod client_tls;
-mod dev;
+pub mod cluster;
+pub mod connection;
 mod discovery;
-mod endpoints;
-pub mod flags;
 mod gateway;
 mod help;
-mod inspect;
 mod keys;
-mod leader;
-mod log;
-pub mod member;
+mod locks;
 mod output;
 mod process;
 mod proxy;
 mod services;
-mod snapshot;
-mod srv;
-mod status;
-mod systemd;
 mod zookeeper;
 
 use std::ffi::OsString;
@@ -29,17 +20,19 @@ use std::path::Path;
 use std::process::ExitCode;
 
 use clap::{CommandFactory, FromArgMatches, Parser, Subcommand};
+use quorate::flags;
+use quorate::flags::{Failure, Notes, ServerFlags};
+use quorate_host::listener::raise_descriptor_limit;
+use quorate_node::ETCD_VERSION;
+use quorate_rt::task::unless;
 
-use self::flags::{Notes, ServerFlags};
-use crate::adapters::listener::raise_descriptor_limit;
-use crate::api::Server;
-use crate::engine::task::unless;
-use crate::node::ETCD_VERSION;
+use self::backup::{inspect, snapshot};
+use self::cluster::{dev, status};
+use self::process::systemd;
+use self::services::agent;
 
 /// Beyond the time for handing over and draining.
 const STOP_PATIENCE: std::time::Duration = std::time::Duration::from_secs(60);
-
-type Failure = Box<dyn std::error::Error + Send + Sync>;
 
 /// A consensus engine and coordination server that speaks etcd's API and ZooKeeper's protocol.
 ///
@@ -72,7 +65,7 @@ enum Command {
     /// Print the addresses of a service's healthy instances
     Resolve(discovery::Resolve),
     /// Show or follow the leader of an election, or run a command as its leader
-    Leader(leader::Leader),
+    Leader(locks::Leader),
     /// Declare services, and have the cluster keep them running
     Service(services::Service),
     /// List the hosts that services run on, or drain or forget one
@@ -96,11 +89,11 @@ enum Command {
     Bench(bench::Bench),
     /// Print a script that completes these commands in a shell
     Completions(help::Completions),
-    #[command(name = crate::adapters::watchdog::SUBCOMMAND, hide = true)]
-    Watchdog(leader::Watchdog),
-    #[command(name = crate::adapters::host::runner::SUBCOMMAND, hide = true)]
+    #[command(name = quorate::services::watchdog::SUBCOMMAND, hide = true)]
+    Watchdog(locks::Watchdog),
+    #[command(name = quorate::services::machine::runner::SUBCOMMAND, hide = true)]
     Runner(agent::Runner),
-    #[command(name = crate::adapters::host::probe::SUBCOMMAND, hide = true)]
+    #[command(name = quorate::services::machine::probe::SUBCOMMAND, hide = true)]
     Probe,
 }
 
@@ -185,7 +178,7 @@ async fn serve(flags: ServerFlags, mut notes: Notes) -> Result<(), Failure> {
         }
     }
     let stop_limit = STOP_PATIENCE + 4 * config.engine.timing.election;
-    let server = Server::start(config)?;
+    let server = quorate::member::start(config)?;
     let running = async {
         server.ready().await?;
         systemd::notify("READY=1");

@@ -4,22 +4,23 @@ use std::path::PathBuf;
 use std::time::Duration;
 
 use clap::{Args, Subcommand};
+use quorate::client::{Client, ClientBuilder};
+use quorate::flags::log::LogFlags;
+use quorate::flags::{ConnectionFlags, Failure, List, Notes, ProtocolFlags, duration, key_pair};
+use quorate::proxy::{ProxyConfig, ProxyRegistration, serve};
+use quorate_host::listener::raise_descriptor_limit;
+use quorate_host::memory;
+use quorate_host::tls::{Accepting, ClientRules, Identity, SelfSigned};
+use quorate_log::url::{Endpoint, Url};
+use quorate_remote::proxy::Config;
+use quorate_state::proxy::registered_proxies::RegisteredProxy;
+use quorate_state::proxy::rewrite::Rewrite;
 
-use super::client_tls::ClientTlsFlags;
-use super::endpoints::LoginFlags;
-use super::flags::{ConnectionFlags, List, Notes, ProtocolFlags, duration, key_pair};
-use super::log::LogFlags;
-use super::srv::SrvFlags;
-use super::{Failure, process, systemd};
-use crate::adapters::listener::raise_descriptor_limit;
-use crate::adapters::memory;
-use crate::adapters::tls::{Accepting, ClientRules, Identity, SelfSigned};
-use crate::adapters::url::{Endpoint, Url};
-use crate::api::client::{Client, ClientBuilder};
-use crate::api::proxy::{ProxyConfig, ProxyRegistration, serve};
-use crate::core::proxy::registered_proxies::RegisteredProxy;
-use crate::core::proxy::rewrite::Rewrite;
-use crate::remote::proxy::Config;
+use super::connection::endpoints::LoginFlags;
+use super::connection::srv::SrvFlags;
+use super::connection::tls::ClientTlsFlags;
+use super::process;
+use super::process::systemd;
 
 /// How long a call waits for some member to answer a greeting.
 const ROUTING_TIMEOUT: Duration = Duration::from_secs(5);
@@ -198,7 +199,7 @@ impl Start {
             },
             advertised: advertised.map(|url| RegisteredProxy { name: process::host_name(), url: url.to_owned() }),
             response_bytes_max: self.max_recv_bytes,
-            watch_limits: budgets.proxy_watches(),
+            watch_limits: quorate_state::watch::Limits::for_proxy(budgets),
         };
         let (tuning, request_bytes_max, pprof) = (self.connections.to_tuning(), self.max_send_bytes, self.enable_pprof);
         Ok(ProxyConfig {

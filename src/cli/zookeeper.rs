@@ -7,16 +7,15 @@ use std::time::{Duration, Instant};
 use clap::{Args, Subcommand};
 use indicatif::{ProgressBar, ProgressFinish, ProgressStyle};
 use parking_lot::Mutex;
+use quorate::bench::zookeeper::Load;
+use quorate::client::Detector;
+use quorate::flags::{Failure, duration, key_pair};
+use quorate_host::tls::{Connecting, Trust};
+use quorate_remote::zookeeper::Client;
+use quorate_remote::zookeeper::import::{Imported, Importer, Stage};
 
-use super::Failure;
-use super::endpoints::Endpoints;
-use super::flags::{duration, key_pair};
+use super::connection::endpoints::Endpoints;
 use super::output::Output;
-use crate::adapters::bench::zookeeper::Load;
-use crate::adapters::tls::{Connecting, Trust};
-use crate::api::client::Detector;
-use crate::remote::zookeeper::Client;
-use crate::remote::zookeeper::import::{Imported, Importer, Stage};
 
 const SESSION_TIMEOUT: Duration = Duration::from_secs(40);
 const TEMPLATE: &str = "{msg:9} {wide_bar} {pos}/{len} znodes";

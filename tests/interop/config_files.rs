@@ -3,7 +3,7 @@
 use std::fs;
 
 use futures_util::future::join_all;
-use quorate::adapters::grpc::methods::PUT;
+use quorate_state::methods::PUT;
 
 use crate::real_etcd;
 use crate::support::cluster::Member;

@@ -3,7 +3,7 @@
 use std::io::{Seek, Write};
 use std::process::Command;
 
-use quorate::adapters::grpc::methods::RANGE;
+use quorate_state::methods::RANGE;
 
 use crate::peer;
 use crate::support::cluster::{Cluster, Member};

@@ -1,9 +1,9 @@
 //! `etcdctl lock` and `etcdctl elect` lock by themselves. They share their queues with the Lock and Election services.
 
-use quorate::adapters::grpc::methods::*;
-use quorate::core::proto::election::{CampaignRequest, LeaderRequest};
-use quorate::core::proto::etcd::LeaseGrantRequest;
-use quorate::core::proto::lock::{LockRequest, UnlockRequest};
+use quorate_state::methods::*;
+use quorate_state::proto::election::{CampaignRequest, LeaderRequest};
+use quorate_state::proto::etcd::LeaseGrantRequest;
+use quorate_state::proto::lock::{LockRequest, UnlockRequest};
 
 use crate::peer;
 use crate::support::cluster::Member;

@@ -1,5 +1,10 @@
 //! Quorate against the real programs that it replaces or serves. `just interop` installs them and runs this.
 
+mod auth;
+mod backup;
+mod discovery;
+mod http;
+mod services;
 #[path = "../support/mod.rs"]
 mod support;
 
@@ -9,15 +14,9 @@ mod console;
 mod coredns;
 mod differential;
 mod etcdctl;
-mod fleet;
-mod gateway;
-mod import;
-mod jwt;
 mod kubernetes;
 mod locks;
-mod logins;
 mod proxy;
-mod services;
 mod zookeeper;
 
 use std::env::var_os;

@@ -1,87 +1,89 @@
-//! The registry as `dig` and etcd's own resolver see it, and elections that are shared with `etcdctl`.
+//! Three agents keep Python's web server running, through kills, updates and pauses.
 
-use std::time::Duration;
+use std::io::{Read, Write};
+use std::net::TcpStream;
 
-use quorate::client::{Client, Instance};
+use serde_json::Value;
 
-use crate::support::cluster::Member;
-use crate::support::ports::Port;
-use crate::support::process::{Process, command, output_of, quorate};
-use crate::support::wait::{eventually, in_time};
-use crate::{peer, real_etcd};
+use crate::peer;
+use crate::support::cluster::Cluster;
+use crate::support::fleet::{Desk, is_alive, kill, pid_of, stat};
+use crate::support::process::Process;
+use crate::support::wait::{eventually, until};
 
-const LONG: Duration = Duration::from_secs(600);
-
-#[tokio::test]
-async fn dig_resolves_an_instance_until_its_process_is_killed_and_its_ttl_has_passed() {
-    let port = Port::reserve();
-    let member = Member::start_sole(&[&format!("--listen-dns={}", port.for_dns())]).await;
-    let await_answer = async |words: &str, expected: &str| {
-        let mut dig = command(peer("dig"));
-        dig.args([format!("@{}", port.for_dns().ip()), format!("-p{}", port.number), "+time=60".into()])
-            .args(words.split(' '));
-        eventually(expected, async || output_of(&mut dig).await.contains(expected).then_some(())).await;
-    };
-    let endpoint = member.client_port.url().to_string();
-    let mut instance =
-        Process::spawn(quorate().args("register web 10.0.0.1:80 --ttl 3 --endpoints".split(' ')).arg(endpoint));
-    await_answer("web.service.quorate +short", "10.0.0.1\n").await;
-    await_answer("_web._tcp.service.dc1.quorate SRV +tcp +short", "1 1 80 0a000001.addr.dc1.quorate.\n").await;
-    instance.signal(libc::SIGKILL);
-    await_answer("web.service.quorate", "status: NXDOMAIN").await;
+/// The first spec of the manual.
+fn first_spec() -> &'static str {
+    include_str!("../../docs/services.md").split("```toml").nth(1).unwrap().split("```").next().unwrap()
 }
 
-/// etcd's proxy writes and lists the proxies with `naming/endpoints`.
-#[tokio::test]
-async fn etcds_resolver_and_ours_read_each_others_records() {
-    let (member, port) = (Member::start_sole(&[]).await, Port::reserve());
-    let (client, address) = (Client::connect([member.client_port.url().to_string()]).await.unwrap(), port.address());
-    let _held = client.register(Instance::new("web", "10.0.0.1:80"), LONG).await.unwrap();
-    let (mut proxy, folder) = (command(peer("etcd")), tempfile::tempdir().unwrap());
-    proxy
-        .args(["grpc-proxy", "start", "--resolver-prefix=/quorate/registry/web", "--resolver-ttl=600"])
-        .current_dir(&folder);
-    proxy.arg(format!("--endpoints={}", member.client_port.address()));
-    let _proxy =
-        Process::spawn(proxy.args([format!("--listen-addr={address}"), format!("--advertise-client-url={address}")]));
+fn page(address: &str) -> Option<String> {
+    let (mut socket, mut page) = (TcpStream::connect(address).ok()?, String::new());
+    socket.write_all(b"GET / HTTP/1.0\r\n\r\n").ok()?;
+    socket.read_to_string(&mut page).ok().map(|_| page)
+}
 
-    let mut subscription = client.resolver().subscribe("web", "dc1").await.unwrap();
-    while !subscription.servers().iter().any(|server| server.address == address.to_string()) {
-        in_time("the proxy's record", subscription.changed()).await;
-    }
-    let mut list = command(peer("etcdctl"));
-    list.args(["member", "list", "--dial-timeout=60s", "--command-timeout=60s", &format!("--endpoints={address}")]);
-    eventually("our record", async || output_of(&mut list).await.contains("10.0.0.1:80").then_some(())).await;
+/// Returns the status, once each of so many resolved addresses gives a page with that text.
+async fn await_pages(desk: &Desk, count: usize, text: &str) -> Value {
+    eventually(&format!("{count} pages with {text:?}"), async || {
+        let mut resolve = Process::spawn(&mut desk.command("resolve web"));
+        resolve.exit().await;
+        let pages: Vec<_> = resolve.stdout().lines().map(page).collect::<Option<_>>()?;
+        let status = desk.status().await;
+        let is_settled = status["healthy"] == count && status["instances"].as_array()?.len() == count;
+        (is_settled && pages.len() == count && pages.iter().all(|page| page.contains(text))).then_some(status)
+    })
+    .await
 }
 
 #[tokio::test]
-async fn elections_are_shared_with_etcdctl_on_quorate_and_on_etcd() {
-    for mut member in [Member::sole(&[]), real_etcd(&[])] {
-        member.start();
-        member.client().await;
-        let endpoint = member.client_port.url().to_string();
-        let etcdctl = |words: &str| {
-            Process::spawn(
-                command(peer("etcdctl")).args(["--dial-timeout=60s", "--endpoints", &endpoint]).args(words.split(' ')),
-            )
-        };
-        let client = Client::connect([&endpoint]).await.unwrap();
-        assert_eq!(client.datacenter().await.unwrap(), "dc1");
-        let mut theirs = etcdctl("elect db theirs");
-        theirs.await_output("theirs").await;
-        let (observer, mut listener) =
-            (etcdctl("elect --listen db"), client.detector("db").unwrap().listen_to_contenders());
-
-        let (ours, their_token) = tokio::join!(in_time("our turn", client.campaign("db", "ours", LONG)), async {
-            let mut standing = listener.next().await.unwrap();
-            while standing.contenders().len() < 2 {
-                standing = in_time("our place", listener.next()).await.unwrap();
-            }
-            assert_eq!(standing.leader().unwrap().value, "theirs");
-            theirs.signal(libc::SIGINT);
-            standing.leader().unwrap().token
-        });
-        assert!(ours.as_ref().unwrap().token() > their_token);
-        observer.await_output("ours").await;
+async fn a_web_service_outlives_its_instances_an_agent_the_leader_and_a_bad_version() {
+    let mut cluster = Cluster::start(3, &[]).await;
+    let desk = Desk::at(&Vec::from_iter(cluster.iter()));
+    let mut agents = [("a", 8, 11), ("b", 600, 12), ("c", 600, 13)]
+        .map(|(name, ttl, address)| desk.agent(name, &format!("--cpu 4 --ttl {ttl} --address 127.0.0.{address}")));
+    for agent in &mut agents {
+        agent.process.await_log("is registered").await;
     }
+    let web = format!("\nshutdown_delay = 0.5{}", first_spec().replace("python3", peer("python3").to_str().unwrap()));
+    desk.apply(&web).await;
+    desk.run("service wait web --for running").await;
+    let status = await_pages(&desk, 3, "Directory listing").await;
+    assert_eq!([0, 1, 2].map(|id| status["instances"][id]["host"].clone()), ["a", "b", "c"]);
+
+    kill(pid_of(&status, 1));
+    desk.await_status("a restart", |status| status["instances"][1]["crashes"] == 1).await;
+    await_pages(&desk, 3, "200 OK").await;
+    agents[0].kill().await;
+    agents[0].kill_instances();
+    assert_ne!(await_pages(&desk, 3, "200 OK").await["instances"][0]["host"], "a");
+    let leader = cluster.leader().await;
+    cluster[leader].kill().await;
+
+    desk.write("index.html", "the second version");
+    let second = format!("folder = '{}'{web}[update]\nmin_healthy = 0.5\ndeadline = 600", desk.folder.path().display());
+    desk.apply(&second).await;
+    await_pages(&desk, 3, "the second version").await;
+    let good = desk.await_state("running").await;
+    desk.apply(&second.replace("http.server", "no.such.module")).await;
+    let reverted = desk.await_state("reverted").await;
+    assert!(reverted["notes"][0].as_str().unwrap().ends_with("keeps crashing: it exited with code 1"), "{reverted}");
+    assert_eq!((&reverted["version"], pid_of(&reverted, 2)), (&good["version"], pid_of(&good, 2)));
+    await_pages(&desk, 3, "the second version").await;
+    assert!(desk.run("service logs web --instance 2").await.contains("GET / HTTP"));
+
+    desk.run("service pause web").await;
+    desk.run("service wait web --for paused").await;
+    until("a freeze", || stat(pid_of(&good, 2), 0) == "T").await;
+    desk.run("service start web").await;
+    desk.run("service scale web 5").await;
+    await_pages(&desk, 5, "the second version").await;
+    desk.run("service scale web 2").await;
+    let last = await_pages(&desk, 2, "200 OK").await;
+    assert!(last["instances"][1]["id"] == 1 && !is_alive(pid_of(&good, 2)));
+
+    assert!(desk.refusal("service remove web").await.contains("2 instances"));
+    desk.run("service stop web").await;
+    desk.run("service wait web --for stopped").await;
+    assert_eq!(desk.run("service remove web").await, "web removed\n");
+    assert!(!is_alive(pid_of(&last, 0)) && agents[1..].iter().all(|agent| agent.runs().is_empty()));
 }

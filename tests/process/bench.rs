@@ -2,7 +2,7 @@
 
 use std::process::Command;
 
-use quorate::adapters::grpc::methods::RANGE;
+use quorate_state::methods::RANGE;
 use serde_json::Value;
 
 use crate::assert_mentions;

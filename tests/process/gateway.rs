@@ -2,9 +2,9 @@
 
 use std::collections::BTreeSet;
 
-use quorate::adapters::grpc::methods::STATUS;
-use quorate::adapters::tls::Connector;
-use quorate::core::proto::etcd::StatusRequest;
+use quorate_host::tls::Connector;
+use quorate_state::methods::STATUS;
+use quorate_state::proto::etcd::StatusRequest;
 use tokio::io::{AsyncReadExt, AsyncWriteExt};
 use tokio::net::{TcpListener, TcpStream};
 

@@ -5,8 +5,8 @@ use std::path::PathBuf;
 use std::process::Command;
 
 use futures_util::future::join_all;
-use quorate::adapters::grpc::methods::{HASH_KV, RANGE, STATUS};
-use quorate::core::proto::etcd::{HashKvRequest, StatusRequest, StatusResponse};
+use quorate_state::methods::{HASH_KV, RANGE, STATUS};
+use quorate_state::proto::etcd::{HashKvRequest, StatusRequest, StatusResponse};
 use tempfile::TempDir;
 
 use super::connection::Connection;

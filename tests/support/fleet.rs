@@ -7,8 +7,8 @@ use std::path::PathBuf;
 use std::process::Command;
 use std::time::Duration;
 
-use quorate::adapters::watchdog::encode;
-use quorate::remote::agent::machine::Order;
+use quorate::services::watchdog::encode;
+use quorate_state::services::supervision::watchdog::Order;
 use serde_json::Value;
 use tempfile::TempDir;
 

@@ -6,9 +6,8 @@ use prost::{Message, Name};
 use prost_reflect::{DescriptorPool, DynamicMessage, MessageDescriptor, SerializeOptions};
 
 fn descriptor<M: Name>() -> MessageDescriptor {
-    static SCHEMA: LazyLock<DescriptorPool> = LazyLock::new(|| {
-        DescriptorPool::decode(&include_bytes!(concat!(env!("OUT_DIR"), "/descriptors.bin"))[..]).unwrap()
-    });
+    static SCHEMA: LazyLock<DescriptorPool> =
+        LazyLock::new(|| DescriptorPool::decode(quorate_state::proto::DESCRIPTORS).unwrap());
     SCHEMA.get_message_by_name(&M::full_name()).unwrap()
 }
 

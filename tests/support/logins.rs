@@ -1,8 +1,8 @@
 //! Short ways to set up users and to log in.
 
-use quorate::adapters::grpc::methods::*;
-use quorate::core::proto::authpb::{Permission, permission};
-use quorate::core::proto::etcd::*;
+use quorate_state::methods::*;
+use quorate_state::proto::authpb::{Permission, permission};
+use quorate_state::proto::etcd::*;
 use tonic::Status;
 
 use super::connection::Connection;

@@ -3,7 +3,7 @@
 use std::net::{Ipv4Addr, SocketAddr, UdpSocket};
 use std::ops::Range;
 
-use quorate::adapters::url::Url;
+use quorate_log::url::Url;
 
 /// Below the range from which systems give ports to outgoing connections.
 const CANDIDATES: Range<u16> = 24_000..32_000;

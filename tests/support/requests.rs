@@ -1,11 +1,11 @@
 //! Short ways to make common requests.
 
 use bytes::Bytes;
-use quorate::adapters::grpc::methods::{Method, PUT, RANGE, WATCH};
-use quorate::core::key_range::prefix_end;
-use quorate::core::proto::etcd::watch_request::RequestUnion;
-use quorate::core::proto::etcd::{PutRequest, RangeRequest, WatchCreateRequest, WatchRequest, WatchResponse};
-use quorate::core::proto::mvcc::KeyValue;
+use quorate_state::keys::key_range::prefix_end;
+use quorate_state::methods::{Method, PUT, RANGE, WATCH};
+use quorate_state::proto::etcd::watch_request::RequestUnion;
+use quorate_state::proto::etcd::{PutRequest, RangeRequest, WatchCreateRequest, WatchRequest, WatchResponse};
+use quorate_state::proto::mvcc::KeyValue;
 use tokio::sync::mpsc;
 use tonic::{Code, Status, Streaming};
 

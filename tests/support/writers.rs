@@ -4,8 +4,8 @@ use std::collections::BTreeMap;
 use std::sync::Arc;
 
 use parking_lot::Mutex;
-use quorate::adapters::grpc::methods::{PUT, RANGE};
-use quorate::adapters::url::Url;
+use quorate_log::url::Url;
+use quorate_state::methods::{PUT, RANGE};
 use tokio::task::JoinSet;
 
 use super::cluster::Member;

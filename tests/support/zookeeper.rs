@@ -3,12 +3,13 @@
 use std::ops::{Deref, DerefMut};
 
 use bytes::Bytes;
-use quorate::adapters::runtime::Tokio;
-use quorate::core::proto::znode::{Create, SetData, Versioned, step::Kind};
-use quorate::core::znode::Code;
-use quorate::core::znode::acl::{self, Acl};
-use quorate::core::znode::wire::{Hello, Read, Reply, Request, Stat, flags};
-use quorate::remote::zookeeper::{Connection, Loss};
+use quorate_host::runtime::Tokio;
+use quorate_remote::zookeeper::{Connection, Loss};
+use quorate_state::proto::znode::step::Kind;
+use quorate_state::proto::znode::{Create, SetData, Versioned};
+use quorate_state::zookeeper::acl::Acl;
+use quorate_state::zookeeper::wire::{Hello, Read, Reply, Request, Stat, flags};
+use quorate_state::zookeeper::{Code, acl};
 use tokio::io::{AsyncReadExt, AsyncWriteExt};
 use tokio::net::TcpStream;
 

@@ -5,11 +5,11 @@ mod support;
 
 use std::path::{Path, PathBuf};
 
-use quorate::adapters::grpc::methods::{LEASE_GRANT, OVERVIEW, PUT};
-use quorate::core::proto::etcd::{LeaseGrantRequest, PutRequest};
-use quorate::core::proto::own::{OverviewRequest, OverviewResponse};
-use quorate::core::versions::PROTOCOL;
-use quorate::core::znode::wire::flags;
+use quorate_log::versions::PROTOCOL;
+use quorate_state::methods::{LEASE_GRANT, OVERVIEW, PUT};
+use quorate_state::proto::etcd::{LeaseGrantRequest, PutRequest};
+use quorate_state::proto::own::{OverviewRequest, OverviewResponse};
+use quorate_state::zookeeper::wire::flags;
 
 use self::support::cluster::{Cluster, Member};
 use self::support::files;

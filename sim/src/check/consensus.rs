@@ -4,10 +4,12 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::time::Duration;
 
 use bytes::Bytes;
-use quorate::core::proto::peer::{Frame, frame::Body, reply, request};
-use quorate::core::proto::raft::{Entry, MemberRecord, Vote, entry::Payload};
-use quorate::core::{LogIndex, MemberId, Term};
-use quorate::engine::env::Event;
+use quorate_log::proto::peer::frame::Body;
+use quorate_log::proto::peer::{Frame, reply, request};
+use quorate_log::proto::raft::entry::Payload;
+use quorate_log::proto::raft::{Entry, MemberRecord, Vote};
+use quorate_log::{LogIndex, MemberId, Term};
+use quorate_rt::Event;
 
 use super::members::Members;
 use crate::env::Host;

@@ -3,9 +3,9 @@
 use std::collections::BTreeSet;
 use std::time::Duration;
 
-use quorate::core::MemberId;
-use quorate::core::proto::etcd::Member;
-use quorate::core::proto::raft::Membership;
+use quorate_log::MemberId;
+use quorate_log::proto::raft::Membership;
+use quorate_state::proto::etcd::Member;
 
 use super::{Violation, violation};
 use crate::workload::{Answer, Call, History, Operation};

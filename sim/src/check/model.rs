@@ -5,21 +5,20 @@ use std::time::Duration;
 
 use bytes::Bytes;
 use prost::Message;
-use quorate::core::proto::etcd::alarm_request::AlarmAction;
-use quorate::core::proto::etcd::compare::{CompareResult, TargetUnion};
-use quorate::core::proto::etcd::request_op::Request;
-use quorate::core::proto::etcd::{Compare, DeleteRangeRequest, PutRequest, TxnRequest};
-use quorate::core::proto::mvcc::KeyValue;
-use quorate::core::proto::raft::{Batch, Entry, entry::Payload};
-use quorate::core::proto::store::{Command, LeaseClockStep, command::Action};
-use quorate::core::{LeaseId, Revision};
+use quorate_log::proto::raft::entry::Payload;
+use quorate_log::proto::raft::{Batch, Entry};
+use quorate_state::proto::etcd::alarm_request::AlarmAction;
+use quorate_state::proto::etcd::compare::{CompareResult, TargetUnion};
+use quorate_state::proto::etcd::request_op::Request;
+use quorate_state::proto::etcd::{Compare, DeleteRangeRequest, PutRequest, TxnRequest};
+use quorate_state::proto::mvcc::KeyValue;
+use quorate_state::proto::store::command::Action;
+use quorate_state::proto::store::{ClockStep, Command};
+use quorate_state::{LeaseId, Revision};
 
-use super::rights::{Rights, Timeline};
-use super::truth::{Change, Truth, covers};
-use super::znodes;
-
-/// The documented cap on one step of the lease clock.
-pub const LEASE_STEP_MAX: Duration = Duration::from_millis(500);
+use super::truth::{Change, LEASE_STEP_MAX, Truth, covers};
+use crate::auth::check::{Rights, Timeline};
+use crate::zookeeper::check;
 
 /// The documented size of an empty store, and of a change or a lease beside its key and value.
 const EMPTY_BYTES: u64 = 4096;
@@ -48,7 +47,7 @@ struct Model {
     truth: Truth,
     rights: Rights,
     timeline: Timeline,
-    znodes: znodes::model::Timeline,
+    znodes: check::model::Timeline,
     keys: BTreeMap<Bytes, KeyValue>,
     leases: BTreeMap<LeaseId, Lease>,
     renewals: u64,
@@ -62,7 +61,7 @@ struct Model {
     now: Duration,
 }
 
-pub fn truth_of(log: &[(Entry, Duration)]) -> (Truth, znodes::model::Timeline) {
+pub fn truth_of(log: &[(Entry, Duration)]) -> (Truth, check::model::Timeline) {
     let model = replay(log);
     (model.truth, model.znodes)
 }
@@ -146,7 +145,7 @@ impl Model {
             Action::Skip(skip) => self.truth.skip_to(skip.wall_clock_ms as Revision * 1000),
             Action::LeaseRenew(renew) => self.renew(renew.id),
             Action::LeaseRevoke(revoke) => self.revoke(revoke.id),
-            Action::LeaseClockStep(step) => {
+            Action::ClockStep(step) => {
                 self.step(step);
                 self.znodes.step(step, self.now);
             }
@@ -234,7 +233,7 @@ impl Model {
         self.commit();
     }
 
-    fn step(&mut self, step: LeaseClockStep) {
+    fn step(&mut self, step: ClockStep) {
         self.clock_ms += step.elapsed_ms.min(LEASE_STEP_MAX.as_millis() as u64);
         for lease in self.leases.values_mut().filter(|lease| lease.renewal <= step.renewals_seen) {
             lease.deadline_ms.get_or_insert(self.clock_ms + lease.ttl_ms);

@@ -4,8 +4,11 @@ use std::collections::BTreeMap;
 use std::time::Duration;
 
 use bytes::Bytes;
-use quorate::core::Revision;
-use quorate::core::proto::mvcc::KeyValue;
+use quorate_state::Revision;
+use quorate_state::proto::mvcc::KeyValue;
+
+/// The documented cap on one step of the lease clock.
+pub const LEASE_STEP_MAX: Duration = Duration::from_millis(500);
 
 const FIRST_WRITE: Revision = 2;
 

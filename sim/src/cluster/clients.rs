@@ -4,10 +4,10 @@ use std::time::Duration;
 
 use futures_util::stream::{self, BoxStream};
 use futures_util::{Stream, StreamExt};
-use quorate::core::error::ApiError;
-use quorate::core::proto::etcd::{WatchRequest, WatchResponse};
-use quorate::engine::task::unless;
-use quorate::node::{Caller, Node};
+use quorate_node::{Caller, Node};
+use quorate_rt::task::unless;
+use quorate_state::error::ApiError;
+use quorate_state::proto::etcd::{WatchRequest, WatchResponse};
 use tokio::sync::{mpsc, oneshot};
 
 use super::{hosts, proxy, spawn_on, with};
@@ -67,7 +67,7 @@ impl Target for Clients {
         spawn_on(host, |node| async move {
             let forward = async {
                 cross(End::Clients, End::Member(host)).await;
-                let mut responses = node.watch(&caller(), requests).await.ok()?;
+                let mut responses = node.watches.watch(&caller(), requests).await.ok()?;
                 loop {
                     let response = responses.next().await?.ok()?;
                     // Encoded as it leaves, so that later rot in the member's mappings cannot reach it.
@@ -94,30 +94,30 @@ async fn serve(node: &Node<Sim>, call: Call) -> Result<Answer, ApiError> {
     let caller = &caller();
     Ok(match call {
         Call::Range(request) if dice(|dice| dice.percent(10)) => {
-            let mut pieces = std::pin::pin!(node.range_stream(caller, request).await?);
+            let mut pieces = std::pin::pin!(node.kv.range_stream(caller, request).await?);
             let mut merged = Vec::new();
             while let Some(piece) = pieces.next().await {
                 merged.extend(prost::Message::encode_to_vec(&piece?.range_response.unwrap_or_default()));
             }
             Answer::Range(prost::Message::decode(&merged[..]).expect("messages merge by concatenation"))
         }
-        Call::Range(request) => Answer::Range(detach(&node.range(caller, request).await?)),
-        Call::Put(request) => Answer::Put(detach(&node.put(caller, request).await?)),
-        Call::Delete(request) => Answer::Delete(detach(&node.delete_range(caller, request).await?)),
-        Call::Txn(request) => Answer::Txn(detach(&node.txn(caller, request).await?)),
-        Call::Compact(request) => Answer::Compact(node.compact(caller, request).await?),
-        Call::Grant(request) => Answer::Grant(node.lease_grant(caller, request).await?),
-        Call::Revoke(request) => Answer::Revoke(node.lease_revoke(caller, request).await?),
-        Call::Hash(request) => Answer::Hash(node.hash_kv(caller, request).await?),
-        Call::Alarm(request) => Answer::Alarm(node.alarm(caller, request).await?),
-        Call::Add(request) => Answer::Add(node.member_add(caller, request).await?),
-        Call::Remove(request) => Answer::Remove(node.member_remove(caller, request).await?),
-        Call::Update(request) => Answer::Update(node.member_update(caller, request).await?),
-        Call::Promote(request) => Answer::Promote(node.member_promote(caller, request).await?),
-        Call::Members(request) => Answer::Members(node.member_list(caller, request).await?),
-        Call::MoveLeader(request) => Answer::MoveLeader(node.move_leader(caller, request).await?),
+        Call::Range(request) => Answer::Range(detach(&node.kv.range(caller, request).await?)),
+        Call::Put(request) => Answer::Put(detach(&node.kv.put(caller, request).await?)),
+        Call::Delete(request) => Answer::Delete(detach(&node.kv.delete_range(caller, request).await?)),
+        Call::Txn(request) => Answer::Txn(detach(&node.kv.txn(caller, request).await?)),
+        Call::Compact(request) => Answer::Compact(node.kv.compact(caller, request).await?),
+        Call::Grant(request) => Answer::Grant(node.leases.lease_grant(caller, request).await?),
+        Call::Revoke(request) => Answer::Revoke(node.leases.lease_revoke(caller, request).await?),
+        Call::Hash(request) => Answer::Hash(node.maintenance.hash_kv(caller, request).await?),
+        Call::Alarm(request) => Answer::Alarm(node.maintenance.alarm(caller, request).await?),
+        Call::Add(request) => Answer::Add(node.cluster.member_add(caller, request).await?),
+        Call::Remove(request) => Answer::Remove(node.cluster.member_remove(caller, request).await?),
+        Call::Update(request) => Answer::Update(node.cluster.member_update(caller, request).await?),
+        Call::Promote(request) => Answer::Promote(node.cluster.member_promote(caller, request).await?),
+        Call::Members(request) => Answer::Members(node.cluster.member_list(caller, request).await?),
+        Call::MoveLeader(request) => Answer::MoveLeader(node.maintenance.move_leader(caller, request).await?),
         Call::Renew(request) => {
-            let mut renewals = std::pin::pin!(node.lease_keep_alive(caller, stream::iter([request])).await?);
+            let mut renewals = std::pin::pin!(node.leases.lease_keep_alive(caller, stream::iter([request])).await?);
             Answer::Renew(renewals.next().await.ok_or(ApiError::Stopped)??)
         }
     })

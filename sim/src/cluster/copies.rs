@@ -2,11 +2,12 @@
 
 use std::time::Duration;
 
-use quorate::core::proto::raft::{FolderState, MemberRecord};
+use quorate_log::proto::raft::{FolderState, MemberRecord};
 
-use super::{Death, disk, hosts, is_damaged, kill, machine, member_hosts};
+use super::{disk, hosts, is_damaged, kill, machine, member_hosts};
 use crate::env::Host;
 use crate::env::disk::SimDisk;
+use crate::faults::kinds::Death;
 use crate::journal;
 
 pub fn take(host: Host) {

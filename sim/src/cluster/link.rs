@@ -6,12 +6,12 @@ use bytes::Bytes;
 use futures_util::stream::{self, BoxStream};
 use futures_util::{FutureExt, Stream, StreamExt, TryStreamExt};
 use prost::Message;
-use quorate::core::error::ApiError;
-use quorate::core::methods::each_method;
-use quorate::core::url::Url;
-use quorate::engine::task::unless;
-use quorate::node::{Caller, Node, Secret};
-use quorate::remote::link::{Failure, Head, Link, Responses};
+use quorate_log::url::Url;
+use quorate_node::{Caller, Node, Secret};
+use quorate_remote::link::{Failure, Head, Link, Responses};
+use quorate_rt::task::unless;
+use quorate_state::error::ApiError;
+use quorate_state::methods::each_method;
 use tokio::sync::mpsc;
 
 use super::{hosts, machine, spawn_on, with};
@@ -119,21 +119,21 @@ async fn serve(
     requests: BoxStream<'static, Bytes>,
 ) -> Result<Served, ApiError> {
     macro_rules! handle {
-        (unary range_to_send) => { handle!(unary range) };
-        (duplex watch_to_send) => { handle!(duplex watch) };
-        (unary $function:ident) => {{
+        (unary kv.range_to_send) => { handle!(unary kv.range) };
+        (duplex watches.watch_to_send) => { handle!(duplex watches.watch) };
+        (unary $service:ident.$function:ident) => {{
             let request = decoded(requests).next().await.ok_or(ApiError::Stopped)?;
-            Ok(encoded(stream::iter([Ok(node.$function(caller, request).await?)])))
+            Ok(encoded(stream::iter([Ok(node.$service.$function(caller, request).await?)])))
         }};
-        (replies $function:ident) => {
-            Ok(encoded(node.$function(caller, decoded(requests).next().await.ok_or(ApiError::Stopped)?).await?))
+        (replies $service:ident.$function:ident) => {
+            Ok(encoded(node.$service.$function(caller, decoded(requests).next().await.ok_or(ApiError::Stopped)?).await?))
         };
-        (duplex $function:ident) => { Ok(encoded(node.$function(caller, decoded(requests)).await?)) };
+        (duplex $service:ident.$function:ident) => { Ok(encoded(node.$service.$function(caller, decoded(requests)).await?)) };
     }
     macro_rules! dispatch {
-        ($($shape:ident $name:ident $path:literal $function:ident($request:ty) -> $response:ty;)*) => {
+        ($($shape:ident $name:ident $path:literal $service:ident.$function:ident($request:ty) -> $response:ty;)*) => {
             match path {
-                $($path => async move { handle!($shape $function) }.boxed().await,)*
+                $($path => async move { handle!($shape $service.$function) }.boxed().await,)*
                 _ => Err(ApiError::Unsupported("no such method")),
             }
         };

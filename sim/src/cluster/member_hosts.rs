@@ -2,13 +2,14 @@
 
 use std::time::Duration;
 
-use quorate::core::proto::raft::{MemberEntry, Membership};
-use quorate::engine::config::Bootstrap;
-use quorate::node::Node;
+use quorate_engine::config::Bootstrap;
+use quorate_log::proto::raft::{MemberEntry, Membership};
+use quorate_node::Node;
 
-use super::{Death, disk, hosts, kill, machine};
+use super::{disk, hosts, kill, machine};
 use crate::env::Host;
 use crate::env::runtime::Sim;
+use crate::faults::kinds::Death;
 use crate::journal;
 
 /// A member that moves gets another port.

@@ -4,9 +4,10 @@ mod clients;
 pub mod copies;
 pub mod link;
 pub mod member_hosts;
+mod process;
+pub(crate) mod program_link;
 mod proxy;
 pub mod releases;
-mod resident;
 mod transport;
 
 use std::any::Any;
@@ -16,33 +17,28 @@ use std::time::Duration;
 
 use futures_util::FutureExt;
 use madsim::runtime::{Handle, NodeHandle};
-use quorate::core::MemberId;
-use quorate::core::membership::InitialCluster;
-use quorate::core::versions::{PROTOCOL, PROTOCOL_MIN};
-use quorate::engine::config::{Bootstrap, Config};
-use quorate::engine::fault::Fault;
-use quorate::node::Node;
-use quorate::node::health::{Ailment, Check};
+use quorate_engine::AfterStop;
+use quorate_engine::config::{Bootstrap, Config};
+use quorate_engine::fault::Fault;
+use quorate_log::MemberId;
+use quorate_log::membership::InitialCluster;
+use quorate_log::versions::{PROTOCOL, PROTOCOL_MIN};
+use quorate_node::Node;
+use quorate_node::cluster::health::{Ailment, Check};
 
 pub use self::clients::Clients;
 use self::member_hosts::peer_url;
-pub use self::resident::{Launched, Launcher, Resident, launch_member};
+pub use self::process::{Launched, Launcher, Resident, launch_member};
 use self::transport::SimTransport;
 use crate::env::Host;
 use crate::env::disk::{SimDisk, Tripwire};
 use crate::env::network::Network;
 use crate::env::runtime::{Sim, dice, elapsed, on_host, pause_for};
+use crate::faults::kinds::Death;
 use crate::journal::{self, Happening, Path, Role};
-use crate::plan::Setup;
+use crate::run::plan::Setup;
 
 const SUPERVISOR_INTERVAL: Duration = Duration::from_millis(50);
-
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Death {
-    /// The page cache survives, and peers see their connections close.
-    Killed,
-    PowerCut,
-}
 
 struct Process {
     tasks: NodeHandle,
@@ -55,7 +51,7 @@ pub struct Machine {
     pub member_id: MemberId,
     /// These two take effect at the next start.
     pub config: Config,
-    pub node_config: quorate::node::Config,
+    pub node_config: quorate_node::Config,
     process: Option<Process>,
     /// Counts the processes started, so that a dead one is told from its successor.
     incarnation: u64,
@@ -196,7 +192,7 @@ async fn supervise() {
             note_role(host);
             node(host).iter().for_each(|node| check_queues(host, node));
             if let Some(Some(Err(Ailment::Alarm(_)))) =
-                node(host).map(|node| node.check(Check::NoCorruption).now_or_never())
+                node(host).map(|node| node.health.check(Check::NoCorruption).now_or_never())
             {
                 journal::violate("no false alarm", format!("member {host} has CORRUPT raised"));
             }
@@ -224,7 +220,7 @@ fn check_queues(host: Host, node: &Node<Sim>) {
         ("proposals", node.engine().backlog_bytes(), limits.proposals.backlog_bytes + largest_item),
         (
             "watch responses",
-            node.largest_watch_backlog().now_or_never().unwrap_or(0),
+            node.watches.largest_watch_backlog().now_or_never().unwrap_or(0),
             watch.outbox_bytes + watch.response_bytes + 8 * largest_item,
         ),
     ];
@@ -275,22 +271,30 @@ fn start(host: Host) {
                 machine(host, |machine| {
                     machine.process.iter_mut().for_each(|process| process.resident = Some(resident.clone()))
                 });
-                resident.stopped().await
+                resident.finished().await
             }
-            Err(fault) => Err(fault),
+            Err(fault) => AfterStop::of(Err(fault), false),
         };
         handle_exit(host, outcome);
     }));
 }
 
 /// A member may stop only for a reason that the faults have given it.
-fn handle_exit(host: Host, outcome: Result<(), Fault>) {
+fn handle_exit(host: Host, after: AfterStop) {
     let (disk_failed, wiped) =
         machine(host, |machine| (machine.disk.condition(|condition| condition.failed), machine.wiped));
     let rotted = journal::with(|journal| journal.consensus.rotted.contains(&host));
     let is_older_copy = journal::with(|journal| journal.consensus.older_copies.contains(&host));
     let mut down_for = dice(|dice| dice.millis(0..1000));
-    if let Err(fault) = outcome {
+    let fault = match after {
+        AfterStop::Exit => resident(host).is_some_and(|resident| resident.is_removed()).then_some(Fault::Removed),
+        AfterStop::Restart(fault) => {
+            down_for = Duration::ZERO;
+            Some(fault)
+        }
+        AfterStop::Fail(fault) => Some(fault),
+    };
+    if let Some(fault) = fault {
         journal::note(Some(host), format!("stopped: {fault}"));
         match fault {
             Fault::Io { .. } if disk_failed => journal::reach(Path::DiskFailureStop),

@@ -6,11 +6,11 @@ use std::time::Duration;
 use futures_util::StreamExt;
 use futures_util::future::ready;
 use prost::Message;
-use quorate::core::methods;
-use quorate::core::proto::etcd::WatchResponse;
-use quorate::remote::link::Head;
-use quorate::remote::proxy::{Config, Proxy};
-use quorate::remote::{Client, Settings};
+use quorate_remote::link::Head;
+use quorate_remote::proxy::{Config, Proxy};
+use quorate_remote::{Client, Settings};
+use quorate_state::methods;
+use quorate_state::proto::etcd::WatchResponse;
 
 use super::link::{SimLink, client_url};
 use super::{hosts, with};

@@ -2,10 +2,11 @@
 
 use std::time::Duration;
 
-use quorate::core::versions::{PROTOCOL, PROTOCOL_MIN};
+use quorate_log::versions::{PROTOCOL, PROTOCOL_MIN};
 
-use super::{Death, disk, hosts, kill, machine};
+use super::{disk, hosts, kill, machine};
 use crate::env::Host;
+use crate::faults::kinds::Death;
 use crate::journal::{self, Path};
 
 pub fn is_old(host: Host) -> bool {

@@ -5,17 +5,18 @@ use std::time::Duration;
 use bytes::Bytes;
 use madsim::runtime::NodeHandle;
 use prost::Message;
-use quorate::core::proto::peer::Frame;
-use quorate::core::proto::raft::MemberEntry;
-use quorate::engine::config::Bootstrap;
-use quorate::engine::env::{Lane, Transport};
-use quorate::engine::{JoinListener, Rejected};
+use quorate_engine::config::Bootstrap;
+use quorate_engine::{JoinListener, Rejected};
+use quorate_log::proto::peer::Frame;
+use quorate_log::proto::raft::MemberEntry;
+use quorate_rt::{Lane, Transport};
 
 use super::{disk, machine, spawn_in, with};
 use crate::env::Host;
 use crate::env::network::End;
 use crate::env::runtime::{on_host, pause_for};
-use crate::{journal, outsider};
+use crate::faults::outsider;
+use crate::journal;
 
 pub struct SimTransport {
     pub host: Host,

@@ -4,17 +4,17 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use futures_util::future::join;
-use quorate::engine::env::Runtime;
-use quorate::engine::signal::Signal;
-use quorate::remote::candidacy::{Candidacy, Job};
-use quorate::remote::detector::Detector;
-use quorate::remote::{Error, RETRY_INTERVAL};
+use quorate_remote::locks::candidacy::{Candidacy, Job};
+use quorate_remote::locks::detector::Detector;
+use quorate_remote::{Error, RETRY_INTERVAL};
+use quorate_rt::Runtime;
+use quorate_rt::signal::Signal;
 
+use super::check::{ELECTION, Heard, Term};
 use super::{Shared, record};
-use crate::check::discovery::{ELECTION, Heard, Term};
+use crate::cluster::program_link::Line;
 use crate::env::runtime::{Sim, dice, elapsed, pause_for};
 use crate::journal::{self, Path};
-use crate::line::Line;
 
 /// Its term in the record says when it ends, whether or not anyone is looking.
 struct FakeJob<'a> {

@@ -4,15 +4,15 @@ use std::sync::Arc;
 
 use bytes::Bytes;
 use futures_util::StreamExt;
-use quorate::core::methods;
-use quorate::core::proto::etcd::{PutRequest, WatchCreateRequest};
-use quorate::remote::{Error, RETRY_INTERVAL};
+use quorate_remote::{Error, RETRY_INTERVAL};
+use quorate_state::methods;
+use quorate_state::proto::etcd::{PutRequest, WatchCreateRequest};
 
+use super::check::{SCRIBE_KEY, Watched, Written};
 use super::{Shared, record};
-use crate::check::discovery::{SCRIBE_KEY, Watched, Written};
+use crate::cluster::program_link::{Line, rest};
 use crate::env::runtime::pause_for;
 use crate::journal::{self, Path};
-use crate::line::{Line, rest};
 
 pub async fn write(shared: Arc<Shared>) {
     let line = Line::open(&shared.is_calm);

@@ -1,5 +1,6 @@
 //! Programs on the real client: registrants, resolvers, contenders, detectors, and a writer with its watcher.
 
+pub mod check;
 mod elections;
 mod keys;
 mod registry;
@@ -8,18 +9,18 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use parking_lot::Mutex;
-use quorate::engine::env::Runtime;
-use quorate::engine::task::unless;
-use quorate::remote::Owned;
+use quorate_remote::Owned;
+use quorate_rt::Runtime;
+use quorate_rt::task::unless;
 
+use self::check::{Record, Views, Voter};
 use self::registry::Subscriber;
-use crate::check::discovery::{self, Record, Views, Voter};
 use crate::cluster::link::client_url;
+use crate::cluster::program_link::Calm;
 use crate::cluster::{self, Clients, member_hosts};
 use crate::env::runtime::{Sim, elapsed, pause_for};
 use crate::journal::{self, Path};
-use crate::line::Calm;
-use crate::scenario::{RECOVERY_MAX, all_keys, should_serve};
+use crate::probes::{RECOVERY_MAX, all_keys, should_serve};
 use crate::workload::Workload;
 
 const LOOK_INTERVAL: Duration = Duration::from_millis(500);
@@ -34,7 +35,7 @@ pub struct Programs {
 struct Shared {
     is_calm: Calm,
     /// By registrant, what it wants in the registry.
-    wishes: Mutex<[Option<discovery::Wish>; registry::REGISTRANTS]>,
+    wishes: Mutex<[Option<check::Wish>; registry::REGISTRANTS]>,
     subscribers: Mutex<Vec<Subscriber>>,
 }
 
@@ -67,7 +68,7 @@ impl Programs {
             loop {
                 if let Some(state) = all_keys(workload).await {
                     let views = self.views();
-                    match discovery::converged(&state, &views) {
+                    match check::converged(&state, &views) {
                         Ok(()) => return record(|record| record.converged = Some((state, views))),
                         Err(disagreement) => complaint = disagreement,
                     }

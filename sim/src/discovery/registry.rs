@@ -1,20 +1,26 @@
 //! Instances that come, fail and go, and resolvers whose subscribers come and go.
 
 use std::sync::Arc;
+use std::task::Poll;
 use std::time::Duration;
 
-use quorate::core::registry::Instance;
-use quorate::engine::task::unless;
-use quorate::remote::resolver::{Policy, Resolver, Subscription};
-use quorate::remote::{Owned, RETRY_INTERVAL};
+use quorate_remote::discovery::resolver::{Policy, Resolver, Subscription};
+use quorate_remote::link::Failure;
+use quorate_remote::{Owned, RETRY_INTERVAL};
+use quorate_rt::task::unless;
+use quorate_state::discovery::registry::Instance;
+use quorate_state::discovery::resolver::blame::CallEnd;
 
 use super::Shared;
-use crate::check::discovery::{SubscriberView, Wish};
+use super::check::{SubscriberView, Wish};
+use crate::cluster::program_link::{Line, rest};
 use crate::env::runtime::{Sim, dice, pause_for};
 use crate::journal::{self, Path};
-use crate::line::{Line, rest};
 
 pub const REGISTRANTS: usize = 3;
+/// gRPC codes. The first is about the request, and the second about the instance.
+const NOT_FOUND: i32 = 5;
+const UNAVAILABLE: i32 = 14;
 const SERVICES: [&str; 3] = ["web", "web", "web2"];
 const DATACENTERS: [&str; 2] = ["east", "west"];
 
@@ -94,7 +100,41 @@ async fn listen(mut subscription: Subscription<Sim>, view: Arc<parking_lot::Mute
             journal::reach(Path::FellBack);
         }
         while unless(pause_for(Duration::from_secs(4)), subscription.changed()).await.is_none() {
-            servers.first().inspect(|preferred| subscription.report_failure(preferred));
+            if !servers.is_empty() {
+                call(&subscription).await;
+            }
         }
+    }
+}
+
+/// Makes a call as a channel does. The instances answer at once and at random, so no change of the registry comes between.
+async fn call(subscription: &Subscription<Sim>) {
+    let (before, mut seen_by, mut tries) = (subscription.servers(), 0, 0);
+    let attempt = |_| {
+        let outcome = dice(|dice| match dice.below(6) {
+            0 | 1 => Some(Err(Failure::NotSent("refused".to_owned()))),
+            2 => Some(Err(Failure::Broken("reset".to_owned()))),
+            3 => None,
+            _ => Some(Ok(dice.pick(&[NOT_FOUND, UNAVAILABLE]))),
+        });
+        (seen_by, tries) = (seen_by + usize::from(!matches!(outcome, Some(Err(Failure::NotSent(_))))), tries + 1);
+        Ok(std::future::poll_fn(move |_| outcome.clone().map_or(Poll::Pending, Poll::Ready)))
+    };
+    let answer = subscription.call(Duration::ZERO, attempt).await.ok();
+    answer.iter().for_each(|(server, code)| subscription.report(server, CallEnd::Answered(*code)));
+    if seen_by > 1 {
+        journal::violate("calls at most once", format!("{seen_by} instances may have seen one call"));
+    }
+    let (is_blameless, has_moved) =
+        (matches!(answer, Some((_, NOT_FOUND))), subscription.preferred().as_ref() != before.first());
+    match tries {
+        1 if before.len() > 1 && has_moved == is_blameless => {
+            journal::violate(
+                "blame",
+                format!("after the answer {answer:?}, the preferred instance has moved: {has_moved}"),
+            );
+        }
+        2.. => journal::reach(Path::CallMovedOn),
+        _ => {}
     }
 }

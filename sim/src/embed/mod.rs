@@ -8,11 +8,11 @@ mod verdict;
 use std::fmt::{self, Debug};
 use std::ops::Range;
 
-use quorate::embed::StateMachine;
+use quorate_engine::machine::embedded::StateMachine;
 
 use self::story::{Record, launch};
 use crate::dice::Dice;
-use crate::plan::Plan;
+use crate::run::plan::Plan;
 use crate::run::{on_fresh_thread, play};
 
 type Commands = dyn Fn(&mut Dice) -> Vec<u8> + Send + Sync;

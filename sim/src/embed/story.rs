@@ -7,21 +7,22 @@ use std::time::Duration;
 
 use futures_util::FutureExt;
 use futures_util::future::{join, join_all};
-use quorate::embed::StateMachine;
-use quorate::engine::Engine;
-use quorate::engine::config::Config;
-use quorate::engine::embedded::Embedded;
-use quorate::engine::env::{Disk, Transport};
-use quorate::engine::task::within;
+use quorate_engine::Engine;
+use quorate_engine::config::Config;
+use quorate_engine::machine::embedded::{Embedded, StateMachine};
+use quorate_rt::task::within;
+use quorate_rt::{Disk, Transport};
 use tokio::sync::oneshot;
 
 use super::Commands;
-use crate::cluster::{self, Death, Launched, Resident};
+use crate::cluster::{Launched, Resident};
 use crate::env::Host;
 use crate::env::runtime::{Sim, dice, elapsed, pause_for};
-use crate::journal;
-use crate::plan::{Plan, STORM};
-use crate::scenario::{RECOVERY_MAX, heal_everything};
+use crate::faults::kinds::Death;
+use crate::probes::RECOVERY_MAX;
+use crate::run::plan::{Plan, STORM};
+use crate::run::scenario::heal_everything;
+use crate::{cluster, journal};
 
 const CLIENTS: usize = 4;
 const PATIENCE: Duration = Duration::from_secs(3);
@@ -58,7 +59,7 @@ impl<M: StateMachine> StateMachine for Counted<M> {
 type Running<M> = Engine<Sim, Embedded<Counted<M>>>;
 
 pub fn launch<M: StateMachine>(
-    _: quorate::node::Config,
+    _: quorate_node::Config,
     config: Config,
     disk: Arc<dyn Disk>,
     transport: Arc<dyn Transport>,

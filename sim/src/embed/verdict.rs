@@ -5,8 +5,9 @@ use std::fmt::Debug;
 use std::time::Duration;
 
 use prost::Message;
-use quorate::core::proto::raft::{Batch, Entry, entry::Payload};
-use quorate::embed::StateMachine;
+use quorate_engine::machine::embedded::StateMachine;
+use quorate_log::proto::raft::entry::Payload;
+use quorate_log::proto::raft::{Batch, Entry};
 
 use super::Invariant;
 use super::story::{Record, Sighting};

@@ -1,4 +1,4 @@
-//! The simulated world beneath a member. It stands where `quorate::adapters` stands in production.
+//! The simulated world beneath a member. It stands where `quorate_host` stands in production.
 
 pub mod disk;
 pub mod network;

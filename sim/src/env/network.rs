@@ -3,8 +3,8 @@
 use std::collections::BTreeMap;
 use std::time::Duration;
 
-use quorate::core::proto::peer::Frame;
-use quorate::engine::env::Lane;
+use quorate_log::proto::peer::Frame;
+use quorate_rt::Lane;
 
 use super::Host;
 use super::runtime::{dice, elapsed};

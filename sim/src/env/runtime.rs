@@ -7,11 +7,10 @@ use std::time::Duration;
 
 use futures_util::FutureExt;
 use madsim::time::TimeHandle;
-use quorate::engine::env::{Event, Runtime};
+use quorate_rt::{Event, Runtime};
 
 use super::Host;
 use crate::dice::Dice;
-use crate::journal;
 
 /// A run that polls this often is spinning without letting time pass.
 const POLLS_MAX: u64 = 40_000_000;
@@ -36,6 +35,8 @@ struct World {
     time: TimeHandle,
     dice: Dice,
     clocks: Vec<Clock>,
+    /// Takes the events that members report.
+    observe: fn(Host, Event),
 }
 
 thread_local! {
@@ -49,8 +50,8 @@ fn with<T>(action: impl FnOnce(&mut World) -> T) -> T {
     WORLD.with_borrow_mut(|world| action(world.as_mut().expect("called inside a simulation")))
 }
 
-pub(crate) fn install(seed: u64, clocks: Vec<Clock>) {
-    WORLD.set(Some(World { time: TimeHandle::current(), dice: Dice::new(!seed), clocks }));
+pub(crate) fn install(seed: u64, clocks: Vec<Clock>, observe: fn(Host, Event)) {
+    WORLD.set(Some(World { time: TimeHandle::current(), dice: Dice::new(!seed), clocks, observe }));
 }
 
 /// The true time since the run began.
@@ -141,7 +142,7 @@ impl Runtime for Sim {
     }
 
     fn observe(event: Event) {
-        journal::observe(CURRENT.get().expect("only members report events"), event);
+        with(|world| world.observe)(CURRENT.get().expect("only members report events"), event);
     }
 }
 

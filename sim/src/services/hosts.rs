@@ -3,18 +3,18 @@
 use std::sync::Arc;
 use std::time::Duration;
 
-use futures_util::future::join;
-use quorate::core::services::records::Host;
-use quorate::core::services::spec::Resources;
-use quorate::engine::task::{unless, within};
-use quorate::remote::Owned;
-use quorate::remote::agent::Agent;
+use futures_util::future::join3;
+use quorate_remote::Owned;
+use quorate_remote::services::agent::Agent;
+use quorate_rt::task::{unless, within};
+use quorate_state::services::records::Host;
+use quorate_state::services::spec::Resources;
 
+use super::check::{HOST_MILLICORES, TTL};
 use super::machine::FakeMachine;
-use crate::check::services::{HOST_MILLICORES, TTL};
+use crate::cluster::program_link::{Calm, Line, rest};
 use crate::env::runtime::{Sim, dice, pause_for};
 use crate::journal::{self, Path};
-use crate::line::{Calm, Line, rest};
 
 const USUAL_DATACENTER: &str = "dc1";
 
@@ -79,7 +79,15 @@ async fn run_agent(is_calm: &Calm, machine: &Arc<FakeMachine>, subnet: &mut u8, 
             journal::reach(Path::HostChanged);
         }
     };
-    if let Some(Some(_)) = unless(end, unless(join(moving, let_strangers_in(is_calm, machine)), agent.run())).await {
+    let killing_runners = async {
+        loop {
+            rest(is_calm, 20_000).await;
+            machine.kill_a_runner();
+        }
+    };
+    if let Some(Some(_)) =
+        unless(end, unless(join3(moving, let_strangers_in(is_calm, machine), killing_runners), agent.run())).await
+    {
         journal::reach(Path::CloneRefused);
     }
     machine.set_stranger(false);

@@ -8,22 +8,25 @@ use std::time::Duration;
 use futures_util::FutureExt;
 use futures_util::future::BoxFuture;
 use parking_lot::Mutex;
-use quorate::core::proto::own::{LogOrder, LogPiece};
-use quorate::core::services::host_key::HostKey;
-use quorate::core::services::keys::Place;
-use quorate::core::services::launch::{Launch, Run};
-use quorate::core::services::listeners::{Listener, Socket, listener_at};
-use quorate::core::url::Url;
-use quorate::engine::env::Runtime;
-use quorate::remote::agent::machine::{Machine, Order, Probe, Sighting};
+use quorate_log::url::Url;
+use quorate_remote::services::agent::machine::{Machine, Probe};
+use quorate_rt::Runtime;
+use quorate_state::proto::own::{LogOrder, LogPiece};
+use quorate_state::services::host_key::HostKey;
+use quorate_state::services::keys::Place;
+use quorate_state::services::supervision::launch::{Launch, Run};
+use quorate_state::services::supervision::listeners::{Listener, Socket, listener_at};
+use quorate_state::services::supervision::survivors::{Found, RunFiles, RunState, Survivors};
+use quorate_state::services::supervision::watchdog::{Order, Signal, Watchdog};
 
+use super::check::{FIXED_PORT, Process};
 use super::{record, tree};
-use crate::check::services::{FIXED_PORT, Process};
 use crate::env::runtime::{Sim, dice, elapsed, pause_for};
 use crate::journal::{self, Path};
 
 /// Long enough for an update to be over.
 const LATE_CRASH_TIME: Duration = Duration::from_secs(4);
+const FOR_EVER: Duration = Duration::from_secs(1 << 20);
 
 /// One boot of one machine.
 pub struct FakeMachine {
@@ -33,6 +36,9 @@ pub struct FakeMachine {
     boot: u64,
     /// Each with the position of its latest process in the record.
     runs: Mutex<BTreeMap<Place, (Run, Option<usize>)>>,
+    /// Of each run's latest process, by the true clock. A run whose runner has been killed has none.
+    watchdogs: Mutex<BTreeMap<Place, Watchdog>>,
+    survivors: Mutex<Survivors>,
     /// How much longer than its agent means it, by a slow clock, its watchdogs take.
     slowness: f64,
     /// Another program listens on the fixed port.
@@ -43,7 +49,8 @@ impl FakeMachine {
     pub fn new(number: usize) -> Self {
         let (id, boot, slowness) =
             dice(|dice| (format!("{:x}", dice.roll()).into(), dice.roll(), dice.pick(&[1.0, 1.1])));
-        Self { id, number, boot, runs: Mutex::default(), slowness, has_stranger: Mutex::default() }
+        let (runs, watchdogs, survivors, has_stranger) = Default::default();
+        Self { id, number, boot, runs, watchdogs, survivors, slowness, has_stranger }
     }
 
     /// Another boot on a copy of its folder: its own after a power cut, or a clone's.
@@ -74,6 +81,35 @@ impl FakeMachine {
         }
     }
 
+    /// Kills the runner of one instance, which then goes on unwatched. Only one without a deadline is chosen, since no
+    /// promise about deadlines survives this.
+    pub fn kill_a_runner(&self) {
+        let has_no_deadline = |watchdog: &Watchdog| watchdog.deadline() > elapsed() + FOR_EVER / 2;
+        let mut watchdogs = self.watchdogs.lock();
+        let chosen = watchdogs.iter().find(|(place, watchdog)| has_no_deadline(watchdog) && self.is_alive(place));
+        if let Some(place) = chosen.map(|(place, _)| place.clone()) {
+            watchdogs.remove(&place);
+            journal::reach(Path::RunnerKilled);
+        }
+    }
+
+    fn is_alive(&self, place: &Place) -> bool {
+        self.with_live(place, |_| ()).is_some()
+    }
+
+    /// As a search of `/proc` does, it also kills what it finds without a runner.
+    fn search(&self, place: &Place) -> Found {
+        let is_alive = self.is_alive(place);
+        let found = Found { runner: is_alive && self.watchdogs.lock().contains_key(place), instance: is_alive };
+        if found.needs_killing() {
+            let gone = elapsed() + dice(|dice| dice.millis(0..300));
+            self.with_live(place, |process| {
+                (process.ends, process.finishes) = (gone.min(process.ends), gone.min(process.finishes))
+            });
+        }
+        found
+    }
+
     fn for_each_live(&self, mut action: impl FnMut(&mut Process)) {
         let places = Vec::from_iter(self.runs.lock().keys().cloned());
         places.iter().for_each(|place| _ = self.with_live(place, &mut action));
@@ -95,7 +131,7 @@ impl FakeMachine {
     }
 
     fn true_time(&self, time: Duration) -> Duration {
-        elapsed() + time.saturating_sub(Sim::now()).min(Duration::from_secs(1 << 20)).mul_f64(self.slowness)
+        elapsed() + time.saturating_sub(Sim::now()).min(FOR_EVER).mul_f64(self.slowness)
     }
 }
 
@@ -106,12 +142,19 @@ fn lose_the_port(process: &mut Process) {
     process.ends = process.ends.min(process.finishes);
 }
 
+fn marker(place: &Place) -> String {
+    format!("{}.{}.{}", place.service, place.id, place.token)
+}
+
 impl Machine for FakeMachine {
     fn remembered(&self) -> Vec<Run> {
         let runs = Vec::from_iter(self.runs.lock().values().map(|(run, _)| run.clone()));
-        runs.iter().for_each(|run| {
-            self.with_live(&run.place, |_| ()).into_iter().for_each(|()| journal::reach(Path::InstanceFound))
-        });
+        let mut survivors = Survivors::default();
+        for run in runs.iter().filter(|run| self.search(&run.place).instance) {
+            survivors.expect(marker(&run.place));
+            journal::reach(Path::InstanceFound);
+        }
+        *self.survivors.lock() = survivors;
         runs
     }
 
@@ -122,6 +165,8 @@ impl Machine for FakeMachine {
 
     fn forget(&self, place: &Place) {
         self.runs.lock().remove(place);
+        self.watchdogs.lock().remove(place);
+        self.survivors.lock().forget(&marker(place));
     }
 
     fn is_free(&self, _: SocketAddr) -> bool {
@@ -145,6 +190,10 @@ impl Machine for FakeMachine {
         let lives = [("crash", Duration::from_millis(50)), ("late", LATE_CRASH_TIME)];
         let life = lives.into_iter().find(|(kind, _)| launch.words[0].starts_with(kind));
         let finishes = life.map_or(Duration::MAX, |(_, life)| began + life);
+        let watchdog = Watchdog::start(Order::LiveUntil(self.true_time(live_until)), began);
+        let watchdog = watchdog.ok_or("its time had passed before it could start")?;
+        self.watchdogs.lock().insert(run.place.clone(), watchdog);
+        self.survivors.lock().expect(marker(&run.place));
         let (left_behind, others_hit) = tree::draw_and_signal();
         let mut runs = self.runs.lock();
         let latest = &mut runs.get_mut(&run.place).expect("it has been remembered").1;
@@ -164,7 +213,7 @@ impl Machine for FakeMachine {
             millicores: run.spec.resources.millicores,
             is_first: latest.is_none(),
             began,
-            ends: self.true_time(live_until).min(finishes),
+            ends: watchdog.deadline().min(finishes),
             finishes,
             is_frozen: false,
         };
@@ -179,20 +228,32 @@ impl Machine for FakeMachine {
         Ok(())
     }
 
-    fn look(&self, place: &Place) -> Sighting {
-        self.with_live(place, |_| Sighting::Alive { pid: None })
-            .unwrap_or_else(|| Sighting::Ended("it has ended".to_owned()))
+    fn look(&self, place: &Place) -> RunState {
+        let files = match (self.watchdogs.lock().contains_key(place), self.is_alive(place)) {
+            (true, true) => RunFiles::InUse { pid: None },
+            (true, false) => RunFiles::Exited("it has ended".to_owned()),
+            (false, _) => RunFiles::Abandoned,
+        };
+        let (marker, mut survivors) = (marker(place), self.survivors.lock());
+        survivors.judge(&marker, &files).unwrap_or_else(|| survivors.handle_search(&marker, &files, self.search(place)))
     }
 
     fn order(&self, place: &Place, order: Order) {
         let obeys_after = dice(|dice| if dice.percent(70) { dice.millis(0..200) } else { Duration::from_secs(3600) });
-        self.with_live(place, |process| match order {
-            Order::LiveUntil(time) => process.ends = self.true_time(time).min(process.finishes),
-            Order::StopBy(time) => {
-                process.finishes = process.finishes.min(self.true_time(time)).min(elapsed() + obeys_after);
-                process.ends = process.ends.min(process.finishes);
+        let order = match order {
+            Order::LiveUntil(time) => Order::LiveUntil(self.true_time(time)),
+            Order::StopBy(time) => Order::StopBy(self.true_time(time)),
+            Order::Freeze | Order::Thaw => order,
+        };
+        let mut watchdogs = self.watchdogs.lock();
+        let Some(watchdog) = watchdogs.get_mut(place) else { return };
+        let signal = watchdog.handle_order(order, elapsed());
+        self.with_live(place, |process| {
+            if signal == Some(Signal::Terminate) {
+                process.finishes = process.finishes.min(elapsed() + obeys_after);
             }
-            Order::Freeze | Order::Thaw => process.is_frozen = order == Order::Freeze,
+            process.is_frozen = signal.map_or(process.is_frozen, |signal| signal == Signal::Freeze);
+            process.ends = watchdog.deadline().min(process.finishes);
         });
     }
 

@@ -1,27 +1,28 @@
 //! Real agents on fake machines, and an owner who keeps changing what they run.
 
+pub mod check;
 mod hosts;
 mod machine;
-mod owner;
+mod operator;
 mod tree;
 
 use std::collections::BTreeSet;
 use std::time::Duration;
 
 use futures_util::FutureExt;
-use quorate::core::proto::mvcc::KeyValue;
-use quorate::engine::task::within;
-use quorate::remote::Owned;
+use quorate_remote::Owned;
+use quorate_rt::task::within;
+use quorate_state::proto::mvcc::KeyValue;
 use tokio::sync::oneshot;
 
+use self::check::{HOSTS, Record, Wanted};
 use self::hosts::keep_host;
-use self::owner::{Owner, SERVICES};
-use crate::check::services::{self, HOSTS, Record, Wanted};
+use self::operator::{Owner, SERVICES};
 use crate::cluster::Clients;
+use crate::cluster::program_link::{Calm, rest};
 use crate::env::runtime::{Sim, dice, elapsed, pause_for};
 use crate::journal::{self, Path};
-use crate::line::{Calm, rest};
-use crate::scenario::{RECOVERY_MAX, all_keys};
+use crate::probes::{RECOVERY_MAX, all_keys};
 use crate::workload::Workload;
 
 /// It also has to stay so for this long, with no write.
@@ -95,7 +96,7 @@ async fn crash_under_the_lock(owner: &Owner) {
 
 async fn restart(owner: &Owner, complaint: &mut String) {
     let layout = || {
-        let is_live = |each: &&services::Process| each.ends > elapsed();
+        let is_live = |each: &&check::Process| each.ends > elapsed();
         record(|record| {
             BTreeSet::from_iter(
                 record.processes.iter().filter(is_live).map(|each| (each.service.clone(), each.id, each.host)),
@@ -129,7 +130,7 @@ async fn settle(workload: &Workload<Clients>, wanted: &[Wanted], complaint: &mut
             let running = record(|record| {
                 record.processes.iter().filter(|each| each.ends > elapsed()).cloned().collect::<Vec<_>>()
             });
-            match services::converged(&state, &running, wanted) {
+            match check::converged(&state, &running, wanted) {
                 Ok(()) if before.as_ref() == Some(&state) => {
                     return record(|record| record.converged = Some((state, running, wanted.to_vec())));
                 }

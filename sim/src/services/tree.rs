@@ -1,6 +1,6 @@
 //! What a fake process has forked, and which of that the watchdog's choice of signals would miss.
 
-use quorate::core::process_tree::{Pid, Process, Target, descendants, targets};
+use quorate_state::services::supervision::process_tree::{Pid, Process, Target, descendants, targets};
 
 use crate::env::runtime::dice;
 use crate::journal::{self, Path};

@@ -4,11 +4,11 @@ use std::fmt;
 use std::time::Duration;
 
 use bytes::Bytes;
-use quorate::core::Revision;
-use quorate::core::proto::etcd::request_op::Request;
-use quorate::core::proto::etcd::*;
+use quorate_state::Revision;
+use quorate_state::proto::etcd::request_op::Request;
+use quorate_state::proto::etcd::*;
 
-use super::registers::{Intent, Pair};
+use crate::keys::workload::{Intent, Pair};
 
 macro_rules! calls {
     ($($name:ident($request:ty) -> $response:ty;)*) => {

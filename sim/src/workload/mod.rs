@@ -1,9 +1,7 @@
 //! Clients that load a cluster and write down all they see. They run on simulated members and on real ones.
 
 mod history;
-pub mod leases;
-pub mod registers;
-mod watches;
+pub mod start;
 
 use std::sync::Arc;
 use std::time::Duration;
@@ -12,15 +10,15 @@ use bytes::Bytes;
 use futures_util::Stream;
 use futures_util::stream::BoxStream;
 use parking_lot::Mutex;
-use quorate::core::Revision;
-use quorate::core::proto::etcd::{CompactionRequest, HashKvRequest, WatchRequest, WatchResponse};
-use quorate::engine::env::Runtime;
-use quorate::engine::signal::Signal;
-use quorate::engine::task::{unless, within};
+use quorate_rt::Runtime;
+use quorate_rt::signal::Signal;
+use quorate_rt::task::within;
+use quorate_state::Revision;
+use quorate_state::proto::etcd::{WatchRequest, WatchResponse};
 
 pub use self::history::{Answer, Call, Failure, History, Operation, WatchSession};
-use self::registers::{Intent, Pair};
 use crate::dice::Dice;
+use crate::keys::workload::{Intent, Pair};
 
 /// The way to a cluster's members, which are numbered from zero.
 pub trait Target: Clone + Send + Sync + 'static {
@@ -77,7 +75,7 @@ impl Mix {
 }
 
 #[derive(Clone, Copy, Default, PartialEq, PartialOrd)]
-enum Phase {
+pub(crate) enum Phase {
     #[default]
     Working,
     /// Only watches go on.
@@ -86,47 +84,25 @@ enum Phase {
 }
 
 #[derive(Default)]
-struct Shared {
-    history: Mutex<History>,
-    phase: Signal<Phase>,
+pub(crate) struct Shared {
+    pub(crate) history: Mutex<History>,
+    pub(crate) phase: Signal<Phase>,
     /// The highest revision that any client has been shown.
-    latest_revision: Mutex<Revision>,
+    pub(crate) latest_revision: Mutex<Revision>,
     /// How far each watching client has come.
-    watched_through: Signal<Vec<Revision>>,
+    pub(crate) watched_through: Signal<Vec<Revision>>,
     working: Signal<usize>,
 }
 
 /// All the clients of a run.
 #[derive(Clone)]
 pub struct Workload<T> {
-    target: T,
-    mix: Arc<Mix>,
-    shared: Arc<Shared>,
+    pub(crate) target: T,
+    pub(crate) mix: Arc<Mix>,
+    pub(crate) shared: Arc<Shared>,
 }
 
 impl<T: Target> Workload<T> {
-    pub fn start(target: T, mix: Mix, seed: u64) -> Self {
-        let workload = Self { target, mix: Arc::new(mix.clone()), shared: Arc::default() };
-        let mut dice = Dice::new(seed);
-        (0..mix.register_clients).for_each(|_| workload.spawn(registers::run(workload.client(dice.roll()))));
-        (0..mix.lease_clients).for_each(|_| workload.spawn(leases::run(workload.client(dice.roll()))));
-        if mix.register_clients > 0 {
-            workload.spawn(maintain(workload.client(dice.roll())));
-        }
-        let proxy = (mix.proxied_watch_clients > 0).then(|| workload.target.proxy().expect("the target has a proxy"));
-        for slot in 0..mix.watch_clients + mix.proxied_watch_clients {
-            let proxy = proxy.clone().filter(|_| slot >= mix.watch_clients);
-            let topic = watches::topic(&mut Dice::new(if proxy.is_some() { seed } else { dice.roll() }));
-            workload.shared.watched_through.update(|all| all.push(0));
-            let (shared, watching) =
-                (workload.shared.clone(), watches::run(workload.client(dice.roll()), slot, topic, proxy));
-            T::Runtime::spawn(async move {
-                _ = unless(shared.phase.wait_until(|&phase| phase == Phase::Over), watching).await
-            });
-        }
-        workload
-    }
-
     pub fn client(&self, seed: u64) -> Client<T> {
         let mut dice = Dice::new(seed);
         let id = self.shared.history.lock().new_client();
@@ -163,12 +139,12 @@ impl<T: Target> Workload<T> {
 }
 
 pub struct Client<T> {
-    id: usize,
+    pub(crate) id: usize,
     /// The member that it talks to.
     pub member: usize,
-    dice: Dice,
+    pub(crate) dice: Dice,
     writes: u64,
-    workload: Workload<T>,
+    pub(crate) workload: Workload<T>,
 }
 
 impl<T: Target> Client<T> {
@@ -184,7 +160,7 @@ impl<T: Target> Client<T> {
     }
 
     /// The operation is in the history from its start, so one that a run cuts short counts as unknown.
-    async fn perform(&mut self, call: Call, intent: Option<(Pair, Intent)>) -> Result<Answer, Failure> {
+    pub(crate) async fn perform(&mut self, call: Call, intent: Option<(Pair, Intent)>) -> Result<Answer, Failure> {
         let Workload { target, mix, shared } = &self.workload;
         let at = shared.history.lock().begin(self.id, self.member, call.clone(), intent, target.now());
         let answer = within::<T::Runtime, _>(mix.patience, target.call(self.member, call)).await;
@@ -195,38 +171,21 @@ impl<T: Target> Client<T> {
         result
     }
 
-    fn is_working(&self) -> bool {
+    pub(crate) fn is_working(&self) -> bool {
         self.workload.shared.phase.get() == Phase::Working
     }
 
-    fn latest_revision(&self) -> Revision {
+    pub(crate) fn latest_revision(&self) -> Revision {
         *self.workload.shared.latest_revision.lock()
     }
 
-    fn switch_member(&mut self) {
+    pub(crate) fn switch_member(&mut self) {
         self.member = self.dice.below(self.workload.target.members());
     }
 
     /// Cut short when the work ends.
-    async fn rest(&mut self, typical: Duration) {
+    pub(crate) async fn rest(&mut self, typical: Duration) {
         let ended = self.workload.shared.phase.wait_until(|&phase| phase > Phase::Working);
         within::<T::Runtime, _>(self.dice.around(typical), ended).await;
-    }
-}
-
-/// Compacts, and compares the members' hashes.
-async fn maintain<T: Target>(mut client: Client<T>) {
-    while client.is_working() {
-        client.rest(Duration::from_secs(2)).await;
-        let revision = (client.latest_revision() - client.dice.pick(&[0, 1, 5, 30])).max(1);
-        if client.workload.mix.compacts && client.dice.percent(50) {
-            client.switch_member();
-            client.call(Call::Compact(CompactionRequest { revision, physical: false })).await.ok();
-            continue;
-        }
-        for _ in 0..2 {
-            client.switch_member();
-            client.call(Call::Hash(HashKvRequest { revision })).await.ok();
-        }
     }
 }

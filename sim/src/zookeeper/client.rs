@@ -5,19 +5,21 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use bytes::Bytes;
-use quorate::core::proto::znode::{Create, SetData, Versioned, step::Kind};
-use quorate::core::znode::Code;
-use quorate::core::znode::acl::{self, Acl};
-use quorate::core::znode::wire::{EventKind, Hello, MultiStep, Read, Request, SetWatches, flags, watch};
-use quorate::engine::task::within;
-use quorate::remote::zookeeper::{Answer, Connection, Dial, Incoming, Loss};
+use quorate_remote::zookeeper::{Answer, Connection, Incoming, Loss};
+use quorate_rt::Dial;
+use quorate_rt::task::within;
+use quorate_state::proto::znode::step::Kind;
+use quorate_state::proto::znode::{Create, SetData, Versioned};
+use quorate_state::zookeeper::acl::Acl;
+use quorate_state::zookeeper::wire::{EventKind, Hello, MultiStep, Read, Request, SetWatches, flags, watch};
+use quorate_state::zookeeper::{Code, acl};
 
+use super::check::Visit;
 use super::{ELECTION, SimDial, UNREADABLE, record};
-use crate::check::znodes::Visit;
 use crate::cluster::hosts;
 use crate::cluster::link::client_url;
+use crate::cluster::program_link::Calm;
 use crate::env::runtime::{Sim, dice, elapsed, pause_for};
-use crate::line::Calm;
 
 const PATHS: [&str; 7] = ["/a", "/a", "/b", "/a/x", "/a/y", "/b/x", UNREADABLE];
 pub const BUSY_REST_MS_MAX: u64 = 700;

@@ -1,5 +1,6 @@
 //! Clients of ZooKeeper's protocol, and a detector of the masters that they stand for.
 
+pub mod check;
 mod client;
 mod socket;
 
@@ -8,21 +9,21 @@ use std::time::Duration;
 
 use futures_util::StreamExt;
 use futures_util::future::join_all;
-use quorate::core::znode::ensemble::Ensemble;
-use quorate::engine::signal::Signal;
-use quorate::engine::task::within;
-use quorate::remote::Owned;
-use quorate::remote::zookeeper::{Client, mesos};
+use quorate_remote::Owned;
+use quorate_remote::zookeeper::{Client, mesos};
+use quorate_rt::signal::Signal;
+use quorate_rt::task::within;
+use quorate_state::zookeeper::ensemble::Ensemble;
 
+use self::check::Record;
 use self::client::{BUSY_REST_MS_MAX, Habits};
 pub use self::socket::SimDial;
-use crate::check::znodes::Record;
 use crate::cluster::hosts;
 use crate::cluster::link::client_url;
+use crate::cluster::program_link::Calm;
 use crate::env::runtime::{Sim, elapsed};
 use crate::journal;
-use crate::line::Calm;
-use crate::scenario::RECOVERY_MAX;
+use crate::probes::RECOVERY_MAX;
 
 pub const ELECTION: &str = "/masters";
 /// Nobody may read the znodes whose paths begin with this.

@@ -4,10 +4,9 @@ use std::io;
 use std::sync::Arc;
 use std::time::Duration;
 
-use quorate::core::url::Url;
-use quorate::engine::env::{Io, Runtime, Socket};
-use quorate::node::zookeeper::ClientInfo;
-use quorate::remote::zookeeper::Dial;
+use quorate_log::url::Url;
+use quorate_node::zookeeper::ClientInfo;
+use quorate_rt::{Dial, Io, Runtime, Socket};
 use tokio::io::{AsyncReadExt, AsyncWriteExt, DuplexStream, ReadHalf, WriteHalf, duplex, split};
 
 use crate::cluster::link::client_url;
@@ -30,7 +29,7 @@ impl Dial for SimDial {
             cross(End::Clients, End::Member(host)).await;
             let ((client, near), (far, member)) = (duplex(WINDOW_BYTES), duplex(WINDOW_BYTES));
             let is_up = spawn_on(host, |node| async move {
-                if let Err(close_reason) = node.serve_zookeeper(Box::new(member), ClientInfo::default()).await {
+                if let Err(close_reason) = node.zookeeper.serve(Box::new(member), ClientInfo::default()).await {
                     journal::violate(
                         "no dismissal without cause",
                         format!("member {host} sent a client away: {close_reason}"),

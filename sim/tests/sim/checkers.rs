@@ -3,16 +3,19 @@
 use std::sync::LazyLock;
 use std::time::Duration;
 
-use quorate::core::proto::etcd::WatchResponse;
-use quorate::core::proto::raft::{Entry, MemberEntry, Membership};
-use quorate::engine::env::Event;
+use quorate_log::proto::raft::{Entry, MemberEntry, Membership};
+use quorate_rt::Event;
 use quorate_sim::check::consensus::Consensus;
 use quorate_sim::check::members::Members;
-use quorate_sim::check::{LeaseBounds, judge, linearizability};
-use quorate_sim::plan::Setup;
-use quorate_sim::workload::registers::Intent;
+use quorate_sim::check::verdict::judge;
+use quorate_sim::keys::linearizability;
+use quorate_sim::keys::workload::Intent;
+use quorate_sim::leases::check::LeaseBounds;
+use quorate_sim::run::plan::Setup;
+use quorate_sim::run::scenario;
 use quorate_sim::workload::{Answer, Call, Failure, History, Mix, Operation};
-use quorate_sim::{Outcome, Plan, scenario};
+use quorate_sim::{Outcome, Plan};
+use quorate_state::proto::etcd::WatchResponse;
 
 static CLEAN: LazyLock<Outcome> = LazyLock::new(|| {
     let mix = Mix { register_clients: 4, watch_clients: 4, lease_clients: 2, ..Mix::NONE };

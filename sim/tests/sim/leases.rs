@@ -2,16 +2,15 @@
 
 use std::time::Duration;
 
-use quorate::core::proto::etcd::{LeaseGrantRequest, LeaseKeepAliveRequest, PutRequest};
-use quorate_sim::cluster::Death;
 use quorate_sim::env::Host;
 use quorate_sim::env::runtime::elapsed;
-use quorate_sim::faults::{Cut, Kind};
-use quorate_sim::plan::Setup;
-use quorate_sim::workload::leases::key_of;
+use quorate_sim::faults::kinds::{Cut, Death, Kind};
+use quorate_sim::leases::workload::key_of;
+use quorate_sim::run::plan::Setup;
 use quorate_sim::workload::{Answer, Call};
+use quorate_state::proto::etcd::{LeaseGrantRequest, LeaseKeepAliveRequest, PutRequest};
 
-use crate::stage::{Stage, strike, tell, wait};
+use crate::support::{Stage, strike, tell, wait};
 
 const LEASE: i64 = 7;
 

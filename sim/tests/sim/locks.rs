@@ -5,17 +5,17 @@ use std::time::Duration;
 
 use bytes::Bytes;
 use futures_util::future::join_all;
-use quorate::core::Revision;
-use quorate::core::error::ApiError;
-use quorate::core::proto::election::CampaignRequest;
-use quorate::core::proto::etcd::{LeaseGrantRequest, LeaseRevokeRequest};
-use quorate::core::proto::lock::{LockRequest, UnlockRequest};
-use quorate::node::Caller;
+use quorate_node::Caller;
 use quorate_sim::Plan;
 use quorate_sim::check::truth::Truth;
 use quorate_sim::env::runtime::{dice, elapsed};
+use quorate_state::Revision;
+use quorate_state::error::ApiError;
+use quorate_state::proto::election::CampaignRequest;
+use quorate_state::proto::etcd::{LeaseGrantRequest, LeaseRevokeRequest};
+use quorate_state::proto::lock::{LockRequest, UnlockRequest};
 
-use crate::direct_calls::{call, insist, rest, seeds, weather};
+use crate::support::direct_calls::{call, insist, rest, seeds, weather};
 
 const CONTENDERS: i64 = 4;
 /// It outlasts the story.
@@ -38,10 +38,11 @@ struct Evidence {
 async fn acquire(lease: i64) -> Result<(Bytes, Revision), ApiError> {
     let (anyone, name) = (Caller::default(), Bytes::from_static(b"l"));
     let (key, header) = if lease % 2 == 0 {
-        let response = insist!(anyone, lock(LockRequest { name: name.clone(), lease }))?;
+        let response = insist!(anyone, locks.lock(LockRequest { name: name.clone(), lease }))?;
         (response.key, response.header)
     } else {
-        let response = insist!(anyone, campaign(CampaignRequest { name: name.clone(), lease, value: "v".into() }))?;
+        let response =
+            insist!(anyone, locks.campaign(CampaignRequest { name: name.clone(), lease, value: "v".into() }))?;
         (response.leader.expect("a campaign that ends has won").key, response.header)
     };
     Ok((key, header.expect("every response has a header").revision))
@@ -52,21 +53,21 @@ async fn contend(contender: i64, evidence: &Mutex<Evidence>) {
     let anyone = Caller::default();
     for id in contender * 1000.. {
         let ttl = dice(|dice| dice.pick(&[LONG_TTL, LONG_TTL, 2]));
-        insist!(anyone, lease_grant(LeaseGrantRequest { id, ttl })).ok();
+        insist!(anyone, leases.lease_grant(LeaseGrantRequest { id, ttl })).ok();
         match acquire(id).await {
             Ok((key, granted_at)) => {
                 let since = elapsed();
                 rest(1200).await;
                 let held = (ttl == LONG_TTL).then(|| (since, elapsed()));
                 evidence.lock().unwrap().turns.push(Turn { key: key.clone(), granted_at, held });
-                call!(anyone, unlock(UnlockRequest { key })).await.ok();
+                call!(anyone, locks.unlock(UnlockRequest { key })).await.ok();
             }
             Err(ApiError::SessionExpired | ApiError::LeaseNotFound) => {
                 evidence.lock().unwrap().expired_in_the_queue += 1
             }
             Err(error) => panic!("a contender was refused: {error}"),
         }
-        insist!(anyone, lease_revoke(LeaseRevokeRequest { id })).ok();
+        insist!(anyone, leases.lease_revoke(LeaseRevokeRequest { id })).ok();
     }
 }
 

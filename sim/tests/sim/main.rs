@@ -1,26 +1,21 @@
 //! The simulator's tests: a fixed set of seeds, directed stories about the safety rules, and proof that the checkers
 //! can fail.
 
+mod alarms;
+mod auth;
+mod backup;
 mod checkers;
-mod direct_calls;
-mod elections;
-mod embedding;
+mod discovery;
+mod embed;
+mod keys;
+mod leadership;
 mod leases;
 mod locks;
-mod logins;
-mod members;
-mod moving_in;
-mod older_copies;
-mod outsiders;
-mod programs;
-mod recovery;
-mod releases;
+mod membership;
+mod peers;
 mod repair;
 mod seeds;
 mod services;
-mod slowness;
-mod snapshots;
-mod space;
-mod stage;
-mod writes;
-mod znodes;
+mod storage;
+mod support;
+mod zookeeper;

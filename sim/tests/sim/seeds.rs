@@ -2,10 +2,11 @@
 
 use std::process::Command;
 
+use quorate_sim::Plan;
 use quorate_sim::check::Violation;
-use quorate_sim::report::Report;
-use quorate_sim::sweep::{Sweep, shrink};
-use quorate_sim::{Plan, scenario};
+use quorate_sim::run::report::Report;
+use quorate_sim::run::scenario;
+use quorate_sim::run::sweep::{Sweep, shrink};
 
 fn trace(seed: u64) -> u64 {
     scenario::run(Plan::from_seed(seed)).trace_hash

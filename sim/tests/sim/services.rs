@@ -3,12 +3,13 @@
 use std::sync::LazyLock;
 use std::time::Duration;
 
-use quorate::core::proto::mvcc::KeyValue;
-use quorate_sim::check::services::{Process, Record, converged, judge};
 use quorate_sim::check::truth::{Change, Truth};
-use quorate_sim::check::verdicts::Verdict;
-use quorate_sim::plan::Setup;
-use quorate_sim::{Outcome, Plan, scenario};
+use quorate_sim::run::plan::Setup;
+use quorate_sim::run::scenario;
+use quorate_sim::services::check::waits::Verdict;
+use quorate_sim::services::check::{Process, Record, converged, judge};
+use quorate_sim::{Outcome, Plan};
+use quorate_state::proto::mvcc::KeyValue;
 
 static CLEAN: LazyLock<Outcome> =
     LazyLock::new(|| scenario::run(Plan { has_services: true, ..Plan::bare(0, Setup::plain(3)) }));

@@ -2,14 +2,15 @@
 
 use futures_util::{StreamExt, TryStreamExt, stream};
 use prost::Message;
+use quorate::flags::Failure;
+use quorate::grpc::schema::to_json;
+use quorate_rt::task::unless;
+use quorate_state::methods;
+use quorate_state::proto::own::{LogsRequest, LogsResponse, ServicesRequest};
 
 use super::{Client, plain};
-use crate::adapters::schema::to_json;
 use crate::cli::output::Output;
-use crate::cli::{Failure, process};
-use crate::core::methods;
-use crate::core::proto::own::{LogsRequest, LogsResponse, ServicesRequest};
-use crate::engine::task::unless;
+use crate::cli::process;
 
 pub async fn print(client: &Client, output: Output, request: LogsRequest) -> Result<(), Failure> {
     // This gives the usual errors, and leaves the client on a member that works.

@@ -1,5 +1,6 @@
 //! `quorate service` and `quorate host`.
 
+pub(crate) mod agent;
 mod logs;
 mod specs;
 mod tables;
@@ -9,20 +10,19 @@ use std::path::PathBuf;
 use std::time::Duration;
 
 use clap::{Args, Subcommand};
+use quorate::flags::{Failure, seconds};
+use quorate::grpc::schema::to_json;
+use quorate_host::runtime::Tokio;
+use quorate_remote::Error;
+use quorate_remote::services::waiting::Waited;
+use quorate_state::error::Code;
+use quorate_state::methods;
+use quorate_state::proto::own::*;
 
-use super::Failure;
-use super::endpoints::Endpoints;
-use super::flags::seconds;
+use super::connection::endpoints::Endpoints;
 use super::output::Output;
-use crate::adapters::runtime::Tokio;
-use crate::adapters::schema::to_json;
-use crate::core::error::Code;
-use crate::core::methods;
-use crate::core::proto::own::*;
-use crate::remote::waiting::Waited;
-use crate::remote::{self, Error};
 
-type Client = remote::Client<Tokio>;
+type Client = quorate_remote::Client<Tokio>;
 
 const PRUNING_PATIENCE: Duration = Duration::from_secs(60);
 

@@ -4,8 +4,8 @@ use std::collections::BTreeSet;
 use std::fs;
 use std::path::{Path, PathBuf};
 
-use crate::cli::flags::text_of;
-use crate::core::proto::own::SpecFile;
+use quorate::flags::text_of;
+use quorate_state::proto::own::SpecFile;
 
 pub fn from_files(paths: &[PathBuf]) -> Result<Vec<SpecFile>, String> {
     let read = |path: &PathBuf| {

@@ -1,8 +1,9 @@
 //! Services and hosts, for people.
 
+use quorate_state::proto::own::{HostStatus, InstanceStatus, ServiceStatus, ServicesResponse};
+use quorate_state::units::show_size;
+
 use crate::cli::output::table;
-use crate::core::proto::own::{HostStatus, InstanceStatus, ServiceStatus, ServicesResponse};
-use crate::core::units::show_size;
 
 fn headed<const N: usize>(headings: [&str; N], rows: impl Iterator<Item = [String; N]>) -> Vec<String> {
     table([headings.map(str::to_owned)].into_iter().chain(rows))

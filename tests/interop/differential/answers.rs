@@ -9,7 +9,7 @@
 //! | How events are grouped into responses, with those headers | It follows timing; whole revisions are checked |
 //! | The revision on a reply about a watch that starts in the past | etcd's is ahead of the events still to come |
 
-use quorate::core::proto::etcd::*;
+use quorate_state::proto::etcd::*;
 use tonic::{Code, Status};
 
 pub type Outcome<T> = Result<T, (Code, String)>;

@@ -11,12 +11,12 @@
 use std::collections::BTreeMap;
 
 use bytes::Bytes;
-use quorate::adapters::grpc::methods::*;
-use quorate::core::key_range::{End, KeyRange};
-use quorate::core::proto::authpb::{Permission, UserAddOptions};
-use quorate::core::proto::etcd::request_op::Request;
-use quorate::core::proto::etcd::watch_request::RequestUnion;
-use quorate::core::proto::etcd::*;
+use quorate_state::keys::key_range::{End, KeyRange};
+use quorate_state::methods::*;
+use quorate_state::proto::authpb::{Permission, UserAddOptions};
+use quorate_state::proto::etcd::request_op::Request;
+use quorate_state::proto::etcd::watch_request::RequestUnion;
+use quorate_state::proto::etcd::*;
 use tonic::Status;
 
 use super::answers::{Answer, outcome};

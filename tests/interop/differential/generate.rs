@@ -8,10 +8,10 @@
 //! | Watch id -1 | etcd takes it, though it also marks refusals and progress; Quorate refuses it |
 
 use bytes::Bytes;
-use quorate::core::key_range::prefix_end;
-use quorate::core::proto::etcd::compare::TargetUnion;
-use quorate::core::proto::etcd::request_op::Request;
-use quorate::core::proto::etcd::*;
+use quorate_state::keys::key_range::prefix_end;
+use quorate_state::proto::etcd::compare::TargetUnion;
+use quorate_state::proto::etcd::request_op::Request;
+use quorate_state::proto::etcd::*;
 use rand::rngs::StdRng;
 use rand::{RngExt, SeedableRng};
 

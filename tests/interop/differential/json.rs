@@ -1,12 +1,12 @@
 //! The random requests as JSON, in each of its spellings, to both gateways.
 
 use prost_reflect::SerializeOptions;
-use quorate::core::proto::etcd::*;
+use quorate_state::proto::etcd::*;
 use serde_json::Value;
 
 use super::generate::Generator;
 use super::twins::{Twins, both};
-use crate::gateway::comparable;
+use crate::http::comparable;
 use crate::support::json::to_json;
 
 const REQUESTS: usize = 2000;

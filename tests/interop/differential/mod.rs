@@ -12,17 +12,16 @@ mod watcher;
 use std::collections::BTreeSet;
 
 use bytes::Bytes;
-use quorate::adapters::grpc::methods::*;
-use quorate::core::proto::etcd::response_op::Response;
-use quorate::core::proto::etcd::watch_request::RequestUnion;
-use quorate::core::proto::etcd::*;
+use quorate_state::methods::*;
+use quorate_state::proto::etcd::response_op::Response;
+use quorate_state::proto::etcd::watch_request::RequestUnion;
+use quorate_state::proto::etcd::*;
 use tonic::Code;
 
 use self::answers::Answer;
 use self::generate::Generator;
 use self::twins::{Twins, both};
 use self::watcher::Watcher;
-
 use crate::support::connection::Connection;
 
 const REQUESTS: usize = 10_000;

@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 use std::fmt::Debug;
 
 use futures_util::future::join;
-use quorate::adapters::grpc::methods::Method;
+use quorate_state::methods::Method;
 
 use super::answers::{Answer, Outcome, outcome};
 use crate::peer;

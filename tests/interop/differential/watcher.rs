@@ -3,10 +3,10 @@
 use std::collections::{BTreeMap, BTreeSet, VecDeque};
 use std::time::Duration;
 
-use quorate::adapters::grpc::methods::WATCH;
-use quorate::core::proto::etcd::watch_request::RequestUnion;
-use quorate::core::proto::etcd::{WatchProgressRequest, WatchRequest, WatchResponse};
-use quorate::core::proto::mvcc::Event;
+use quorate_state::methods::WATCH;
+use quorate_state::proto::etcd::watch_request::RequestUnion;
+use quorate_state::proto::etcd::{WatchProgressRequest, WatchRequest, WatchResponse};
+use quorate_state::proto::mvcc::Event;
 
 use super::answers::Answer;
 use crate::support::connection::Connection;

@@ -6,12 +6,13 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
-use quorate::core::proto::znode::{SetAcl, step::Kind};
-use quorate::core::znode::acl::{self, Acl};
-use quorate::core::znode::wire::{Event, Hello, Read, Reply, Request, SetWatches, Stat, op, watch};
-use quorate::core::znode::{Code, Zxid, path};
-use quorate::remote::zookeeper::{Answer, Incoming, Loss};
+use quorate_remote::zookeeper::{Answer, Incoming, Loss};
 use quorate_sim::dice::Dice;
+use quorate_state::proto::znode::SetAcl;
+use quorate_state::proto::znode::step::Kind;
+use quorate_state::zookeeper::acl::Acl;
+use quorate_state::zookeeper::wire::{Event, Hello, Read, Reply, Request, SetWatches, Stat, op, watch};
+use quorate_state::zookeeper::{Code, Zxid, acl, path};
 
 use super::generate::{CONTAINER, Generator, LOGINS, Role};
 use super::{SUPER_DIGEST, SUPER_LOGIN, ZooKeeper};

@@ -7,10 +7,12 @@
 //! - create2 in a multi. It gets no Stat.
 
 use bytes::Bytes;
-use quorate::core::proto::znode::{Create, SetAcl, SetData, Versioned, step::Kind};
-use quorate::core::znode::acl::{self, Acl, Principal};
-use quorate::core::znode::wire::{Read, Request, flags, watch};
 use quorate_sim::dice::Dice;
+use quorate_state::proto::znode::step::Kind;
+use quorate_state::proto::znode::{Create, SetAcl, SetData, Versioned};
+use quorate_state::zookeeper::acl;
+use quorate_state::zookeeper::acl::{Acl, Principal};
+use quorate_state::zookeeper::wire::{Read, Request, flags, watch};
 
 pub const LOGINS: [&str; 2] = ["ann:secret", "bob:sesame"];
 /// The only place where containers are made.

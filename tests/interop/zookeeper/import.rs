@@ -2,10 +2,10 @@
 
 use std::process::Command;
 
-use quorate::core::proto::znode::Create;
-use quorate::core::znode::Code;
-use quorate::core::znode::acl::{self, Acl};
-use quorate::core::znode::wire::{Hello, Read, Reply, Stat, flags};
+use quorate_state::proto::znode::Create;
+use quorate_state::zookeeper::acl::Acl;
+use quorate_state::zookeeper::wire::{Hello, Read, Reply, Stat, flags};
+use quorate_state::zookeeper::{Code, acl};
 
 use super::ZooKeeper;
 use crate::support::cluster::{Cluster, Member};

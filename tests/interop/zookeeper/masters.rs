@@ -1,7 +1,7 @@
 //! The detector of Mesos masters, on ZooKeeper and on Quorate alike.
 
 use quorate::client::Detector;
-use quorate::core::znode::wire::{Request, flags};
+use quorate_state::zookeeper::wire::{Request, flags};
 use serde_json::{Value, json};
 
 use super::ZooKeeper;

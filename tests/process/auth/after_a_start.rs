@@ -1,8 +1,8 @@
 //! A member that has started, and has no leader to catch up with.
 
-use quorate::adapters::grpc::methods::{AUTH_DISABLE, DEFRAGMENT, OVERVIEW, STATUS};
-use quorate::core::proto::etcd::{AuthDisableRequest, DefragmentRequest, StatusRequest};
-use quorate::core::proto::own::OverviewRequest;
+use quorate_state::methods::{AUTH_DISABLE, DEFRAGMENT, OVERVIEW, STATUS};
+use quorate_state::proto::etcd::{AuthDisableRequest, DefragmentRequest, StatusRequest};
+use quorate_state::proto::own::OverviewRequest;
 use tonic::Code;
 
 use crate::support::cluster::Cluster;

@@ -4,12 +4,15 @@ use std::fs;
 
 use futures_util::stream;
 use prost::Message;
-use quorate::adapters::grpc::methods::{self, *};
-use quorate::adapters::http::gateway_routes;
-use quorate::core::proto::etcd::*;
-use quorate::core::proto::raft::{Batch, entry::Payload};
-use quorate::core::proto::store::{Command, Identity, command::Action};
-use quorate::core::{member_record, wal};
+use quorate::http::gateway_routes;
+use quorate_log::proto::raft::Batch;
+use quorate_log::proto::raft::entry::Payload;
+use quorate_log::storage::{member_record, wal};
+use quorate_state::methods;
+use quorate_state::methods::*;
+use quorate_state::proto::etcd::*;
+use quorate_state::proto::store::command::Action;
+use quorate_state::proto::store::{Command, Identity};
 
 use crate::support::cluster::Member;
 use crate::support::connection::Connection;
@@ -109,7 +112,7 @@ impl Visitor {
             client = client.with_token(token).unwrap();
         }
         macro_rules! call_each {
-            ($($shape:ident $name:ident $path:literal $function:ident($request:ty) -> $response:ty;)*) => {
+            ($($shape:ident $name:ident $path:literal $service:ident.$function:ident($request:ty) -> $response:ty;)*) => {
                 $(for (sample, answer) in Box::pin(answers(&client, methods::$name)).await {
                     self.judge($path, sample, &answer);
                 })*
@@ -181,7 +184,7 @@ async fn no_refused_call_makes_a_log_entry() {
     let before = root.call(STATUS, StatusRequest {}).await.unwrap().raft_index;
     for caller in &callers {
         macro_rules! call_each {
-            ($($shape:ident $name:ident $path:literal $function:ident($request:ty) -> $response:ty;)*) => {
+            ($($shape:ident $name:ident $path:literal $service:ident.$function:ident($request:ty) -> $response:ty;)*) => {
                 $(Box::pin(answers(caller, methods::$name)).await;)*
             };
         }

@@ -1,7 +1,7 @@
 //! Signed tokens.
 
-use quorate::adapters::grpc::methods::*;
-use quorate::core::proto::etcd::AuthUserDeleteRequest;
+use quorate_state::methods::*;
+use quorate_state::proto::etcd::AuthUserDeleteRequest;
 use rcgen::{KeyPair, PKCS_ECDSA_P256_SHA256, PKCS_ECDSA_P384_SHA384, PKCS_ED25519};
 use tempfile::TempDir;
 use tonic::Code;

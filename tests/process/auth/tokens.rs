@@ -3,8 +3,8 @@
 use std::time::Duration;
 
 use base64::prelude::{BASE64_STANDARD, Engine};
-use quorate::adapters::grpc::methods::*;
-use quorate::core::proto::etcd::*;
+use quorate_state::methods::*;
+use quorate_state::proto::etcd::*;
 use tonic::Code;
 
 use super::assert_bad_token;

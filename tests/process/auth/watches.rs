@@ -1,8 +1,8 @@
 //! A watch ends when its right does, and its stream when its login does.
 
-use quorate::adapters::grpc::methods::{USER_DELETE, WATCH};
-use quorate::core::proto::etcd::watch_request::RequestUnion;
-use quorate::core::proto::etcd::{AuthUserDeleteRequest, WatchCreateRequest, WatchRequest};
+use quorate_state::methods::{USER_DELETE, WATCH};
+use quorate_state::proto::etcd::watch_request::RequestUnion;
+use quorate_state::proto::etcd::{AuthUserDeleteRequest, WatchCreateRequest, WatchRequest};
 use tonic::Code;
 
 use crate::support::cluster::Member;

@@ -2,9 +2,9 @@
 
 pub mod dns_server;
 
-use quorate::adapters::grpc::methods::{MEMBER_ADD, MEMBER_LIST, RANGE};
-use quorate::adapters::url::Url;
-use quorate::core::proto::etcd::{MemberAddRequest, MemberListRequest};
+use quorate_log::url::Url;
+use quorate_state::methods::{MEMBER_ADD, MEMBER_LIST, RANGE};
+use quorate_state::proto::etcd::{MemberAddRequest, MemberListRequest};
 
 use self::dns_server::DnsServer;
 use crate::assert_mentions;

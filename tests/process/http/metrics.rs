@@ -1,6 +1,6 @@
 //! The metrics follow what really happens, member by member.
 
-use quorate::adapters::grpc::methods::PUT;
+use quorate_state::methods::PUT;
 
 use crate::support::cluster::{Cluster, Member};
 use crate::support::requests::{WatchStream, pair, put};

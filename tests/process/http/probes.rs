@@ -1,6 +1,6 @@
 //! Health, liveness and readiness, over HTTP and gRPC.
 
-use quorate::adapters::grpc::methods::Method;
+use quorate_state::methods::Method;
 use serde_json::json;
 use tonic::Code;
 

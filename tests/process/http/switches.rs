@@ -1,6 +1,6 @@
 //! What the flags turn on and off.
 
-use quorate::adapters::grpc::methods::PUT;
+use quorate_state::methods::PUT;
 use tonic::Code;
 
 use crate::assert_mentions;
@@ -54,6 +54,6 @@ async fn a_cpu_profile_names_the_busy_functions() {
     });
     tokio::select! {
         () = keep_busy => {}
-        profile = profile => assert!(!profile.contains("on_signal"), "the sampler leaves itself out"),
+        profile = profile => assert!(!profile.contains("perf_signal_handler"), "the sampler leaves itself out"),
     }
 }

@@ -1,9 +1,9 @@
 //! etcd's Go client 3.5.0 names its endpoints in `:authority`, and other gRPC clients put a socket's path there. Each
 //! call of theirs ended in PROTOCOL_ERROR.
 
-use quorate::adapters::dial::Socket;
-use quorate::adapters::grpc::methods::RANGE;
-use quorate::adapters::tls::Connector;
+use quorate_host::tls::Connector;
+use quorate_rt::Socket;
+use quorate_state::methods::RANGE;
 use tokio::net::TcpStream;
 
 use super::frames::*;

@@ -2,7 +2,7 @@
 
 use std::collections::VecDeque;
 
-use quorate::adapters::dial::Socket;
+use quorate_rt::Socket;
 use tokio::io::{AsyncReadExt, AsyncWriteExt};
 use tokio::net::TcpStream;
 

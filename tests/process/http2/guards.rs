@@ -3,8 +3,8 @@
 use std::time::Duration;
 
 use futures_util::future::join_all;
-use quorate::adapters::grpc::methods::{LEASE_GRANT, LEASE_KEEP_ALIVE, RANGE};
-use quorate::core::proto::etcd::{LeaseGrantRequest, LeaseKeepAliveRequest, LeaseKeepAliveResponse, RangeResponse};
+use quorate_state::methods::{LEASE_GRANT, LEASE_KEEP_ALIVE, RANGE};
+use quorate_state::proto::etcd::{LeaseGrantRequest, LeaseKeepAliveRequest, LeaseKeepAliveResponse, RangeResponse};
 
 use super::frames::*;
 use super::{Client, Replies, framed, member_and_proxy};

@@ -7,9 +7,9 @@ use flate2::Compression;
 use flate2::read::GzDecoder;
 use flate2::write::GzEncoder;
 use prost::Message;
-use quorate::adapters::grpc::methods::{PUT, RANGE, WATCH};
-use quorate::core::proto::etcd::watch_request::RequestUnion;
-use quorate::core::proto::etcd::{RangeResponse, WatchCreateRequest, WatchRequest, WatchResponse};
+use quorate_state::methods::{PUT, RANGE, WATCH};
+use quorate_state::proto::etcd::watch_request::RequestUnion;
+use quorate_state::proto::etcd::{RangeResponse, WatchCreateRequest, WatchRequest, WatchResponse};
 use tonic::Code;
 
 use super::{Client, Replies, framed, member_and_proxy, with_prefix};

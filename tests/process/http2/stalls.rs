@@ -4,8 +4,8 @@
 use std::time::Duration;
 
 use futures_util::future::join_all;
-use quorate::adapters::grpc::methods::{LEASE_KEEP_ALIVE, PUT, RANGE, RANGE_STREAM, SNAPSHOT, WATCH};
-use quorate::core::proto::etcd::{LeaseKeepAliveRequest, RangeRequest, RangeResponse, SnapshotRequest};
+use quorate_state::methods::{LEASE_KEEP_ALIVE, PUT, RANGE, RANGE_STREAM, SNAPSHOT, WATCH};
+use quorate_state::proto::etcd::{LeaseKeepAliveRequest, RangeRequest, RangeResponse, SnapshotRequest};
 use tokio::io::{AsyncReadExt, AsyncWriteExt};
 use tokio::net::{TcpSocket, TcpStream};
 use tonic::Code;

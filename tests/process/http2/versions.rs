@@ -1,7 +1,7 @@
 //! What depends on the metadata `client-api-version`.
 
-use quorate::adapters::grpc::methods::{MEMBER_ADD, PUT, RANGE, WATCH};
-use quorate::core::proto::etcd::{MemberAddRequest, RangeRequest, WatchRequest};
+use quorate_state::methods::{MEMBER_ADD, PUT, RANGE, WATCH};
+use quorate_state::proto::etcd::{MemberAddRequest, RangeRequest, WatchRequest};
 use tonic::Code;
 
 use super::{Client, framed, member_and_proxy};

@@ -2,14 +2,14 @@
 
 use std::process::Command;
 
-use quorate::adapters::grpc::methods::{COMPACT, DELETE_RANGE, Method, PUT, RANGE, TXN, WATCH};
-use quorate::core::proto::etcd::request_op::Request;
-use quorate::core::proto::etcd::watch_request::RequestUnion;
-use quorate::core::proto::etcd::{
+use quorate_state::methods::{COMPACT, DELETE_RANGE, Method, PUT, RANGE, TXN, WATCH};
+use quorate_state::proto::etcd::request_op::Request;
+use quorate_state::proto::etcd::watch_request::RequestUnion;
+use quorate_state::proto::etcd::{
     CompactionRequest, DeleteRangeRequest, RangeRequest, TxnResponse, WatchCreateRequest, WatchRequest,
 };
-use quorate::core::znode::Code as ZnodeCode;
-use quorate::core::znode::wire::Read;
+use quorate_state::zookeeper::Code as ZnodeCode;
+use quorate_state::zookeeper::wire::Read;
 use tonic::Code;
 
 use super::{MIB, peak_bytes, txn};

@@ -1,12 +1,13 @@
 //! No request within the limits takes a member's memory, or holds up its other clients.
 
 mod capped;
+pub(crate) mod overload;
 mod revisions;
 mod waiting;
 
-use quorate::adapters::grpc::methods::TXN;
-use quorate::core::proto::etcd::request_op::Request;
-use quorate::core::proto::etcd::{PutRequest, RequestOp, TxnRequest};
+use quorate_state::methods::TXN;
+use quorate_state::proto::etcd::request_op::Request;
+use quorate_state::proto::etcd::{PutRequest, RequestOp, TxnRequest};
 
 use crate::support::cluster::Member;
 use crate::support::connection::Connection;

@@ -1,10 +1,8 @@
 //! Watches on large revisions, and the headers from which their clients resume.
 
-use quorate::adapters::grpc::methods::{
-    DELETE_RANGE, LEASE_GRANT, LEASE_KEEP_ALIVE, LEASE_REVOKE, LEASE_TIME_TO_LIVE, WATCH,
-};
-use quorate::core::proto::etcd::watch_request::RequestUnion;
-use quorate::core::proto::etcd::{
+use quorate_state::methods::{DELETE_RANGE, LEASE_GRANT, LEASE_KEEP_ALIVE, LEASE_REVOKE, LEASE_TIME_TO_LIVE, WATCH};
+use quorate_state::proto::etcd::watch_request::RequestUnion;
+use quorate_state::proto::etcd::{
     DeleteRangeRequest, LeaseGrantRequest, LeaseKeepAliveRequest, LeaseRevokeRequest, LeaseTimeToLiveRequest,
     RangeRequest, WatchCancelRequest, WatchCreateRequest, WatchRequest,
 };

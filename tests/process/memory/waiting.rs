@@ -2,10 +2,10 @@
 
 use std::time::Duration;
 
-use quorate::adapters::grpc::methods::{LEASE_GRANT, LEASE_LEASES, STATUS, TXN};
-use quorate::core::proto::etcd::compare::CompareResult;
-use quorate::core::proto::etcd::request_op::Request;
-use quorate::core::proto::etcd::{
+use quorate_state::methods::{LEASE_GRANT, LEASE_LEASES, STATUS, TXN};
+use quorate_state::proto::etcd::compare::CompareResult;
+use quorate_state::proto::etcd::request_op::Request;
+use quorate_state::proto::etcd::{
     Compare, LeaseGrantRequest, LeaseLeasesRequest, RangeRequest, StatusRequest, TxnRequest,
 };
 

@@ -1,7 +1,7 @@
 //! Calls go through as their callers made them.
 
-use quorate::adapters::grpc::methods::*;
-use quorate::core::proto::etcd::*;
+use quorate_state::methods::*;
+use quorate_state::proto::etcd::*;
 use tonic::Code;
 
 use crate::support::cluster::{Cluster, Member};

@@ -1,7 +1,7 @@
 //! What a proxy answers to MemberList.
 
-use quorate::adapters::grpc::methods::{DELETE_RANGE, MEMBER_LIST};
-use quorate::core::proto::etcd::{DeleteRangeRequest, MemberListRequest};
+use quorate_state::methods::{DELETE_RANGE, MEMBER_LIST};
+use quorate_state::proto::etcd::{DeleteRangeRequest, MemberListRequest};
 
 use crate::support::cluster::Member;
 use crate::support::logins::{CHEAP_HASHES, enable_auth};

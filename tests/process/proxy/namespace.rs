@@ -2,15 +2,15 @@
 
 use std::time::Duration;
 
-use quorate::adapters::grpc::methods::*;
 use quorate::client::Client;
-use quorate::core::proto::election::{CampaignRequest, LeaderRequest, ProclaimRequest, ResignRequest};
-use quorate::core::proto::etcd::request_op::Request;
-use quorate::core::proto::etcd::response_op::Response;
-use quorate::core::proto::etcd::*;
-use quorate::core::proto::lock::{LockRequest, UnlockRequest};
-use quorate::core::proto::mvcc::KeyValue;
-use quorate::core::requests::{modified_at, operations};
+use quorate_state::keys::requests::{modified_at, operations};
+use quorate_state::methods::*;
+use quorate_state::proto::election::{CampaignRequest, LeaderRequest, ProclaimRequest, ResignRequest};
+use quorate_state::proto::etcd::request_op::Request;
+use quorate_state::proto::etcd::response_op::Response;
+use quorate_state::proto::etcd::*;
+use quorate_state::proto::lock::{LockRequest, UnlockRequest};
+use quorate_state::proto::mvcc::KeyValue;
 use tonic::{Code, Status};
 
 use crate::support::cluster::Member;
@@ -117,7 +117,7 @@ async fn nothing_that_reaches_outside_is_passed_on() {
     let (direct, tenant) = (member.client().await, proxy.client().await);
     let mut passed = Vec::new();
     macro_rules! call_each {
-        ($($shape:ident $name:ident $path:literal $function:ident($request:ty) -> $response:ty;)*) => {
+        ($($shape:ident $name:ident $path:literal $service:ident.$function:ident($request:ty) -> $response:ty;)*) => {
             $(passed.extend(Box::pin(name_if_passed(&tenant, $name)).await);)*
         };
     }

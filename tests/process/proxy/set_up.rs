@@ -1,7 +1,7 @@
 //! The proxy's flags, and TLS on both of its sides.
 
-use quorate::adapters::grpc::methods::RANGE;
-use quorate::adapters::tls::{Connecting, Connector, KeyPair, Trust};
+use quorate_host::tls::{Connecting, Connector, KeyPair, Trust};
+use quorate_state::methods::RANGE;
 use rcgen::DnType;
 
 use crate::assert_mentions;

@@ -1,8 +1,8 @@
 //! Watches are shared, but never across users, and none loses an event by it.
 
-use quorate::adapters::grpc::methods::{USER_CHANGE_PASSWORD, WATCH};
-use quorate::core::proto::etcd::watch_request::RequestUnion;
-use quorate::core::proto::etcd::{AuthUserChangePasswordRequest, WatchCreateRequest, WatchRequest};
+use quorate_state::methods::{USER_CHANGE_PASSWORD, WATCH};
+use quorate_state::proto::etcd::watch_request::RequestUnion;
+use quorate_state::proto::etcd::{AuthUserChangePasswordRequest, WatchCreateRequest, WatchRequest};
 use tonic::Code;
 
 use crate::support::cluster::Member;

@@ -1,37 +1,38 @@
-//! The Rust client, the registry, DNS and elections, against real members.
+//! Services on real agents. The interop suite has the whole story, with a real web server.
 
-mod channel;
-mod client;
-mod dns;
-mod leaders;
-mod registry;
-
-use std::process::Command;
-use std::time::Duration;
-
-use quorate::client::Client;
+mod addresses;
+mod commands;
+mod containment;
+mod deploys;
+mod instances;
+mod rights;
 
 use crate::support::cluster::Member;
-use crate::support::process::{Process, quorate};
-use crate::support::wait::in_time;
+use crate::support::fleet::{Agent, Desk};
+use crate::support::process::Process;
 
-/// Long enough that no loaded machine loses a lease by it.
-const LONG: Duration = Duration::from_secs(600);
-
-async fn client_of(member: &Member) -> Client {
-    in_time("a client", Client::builder([member.client_port.url().to_string()]).timeout(Duration::MAX).connect())
-        .await
-        .unwrap()
+async fn one_host(flags: &str) -> (Member, Desk, Agent) {
+    let member = Member::start_sole(&[]).await;
+    let desk = Desk::at(&[&member]);
+    let agent = desk.agent("a", flags);
+    agent.process.await_log("is registered").await;
+    (member, desk, agent)
 }
 
-fn command(member: &Member, words: &str) -> Command {
-    let mut command = quorate();
-    command.env("QUORATE_ENDPOINTS", member.client_port.url().to_string()).args(words.split(' '));
-    command
+/// The service `web`, which runs a script.
+fn script(script: &str, rest: &str) -> String {
+    format!("name = 'web'\ncommand = ['sh', '-c', '''{script}''']\n{rest}")
 }
 
-async fn register(member: &Member, words: &str) -> Process {
-    let process = Process::spawn(&mut command(member, &format!("register {words}")));
-    process.await_output("registered").await;
-    process
+/// A shell command that passes connections at that address and the instance's port on to the member.
+fn server(member: &Member, address: &str) -> String {
+    let (program, behind) = (env!("CARGO_BIN_EXE_quorate"), member.client_port.address());
+    format!("{program} gateway start --endpoints {behind} --listen-addr {address}:$PORT")
+}
+
+/// What `quorate resolve web` prints, if anything.
+async fn resolved(desk: &Desk) -> String {
+    let mut resolve = Process::spawn(&mut desk.command("resolve web"));
+    resolve.exit().await;
+    resolve.stdout().trim().to_owned()
 }

@@ -5,16 +5,16 @@ mod target;
 
 use std::time::{Duration, Instant};
 
-use quorate::adapters::grpc::methods;
-use quorate::core::Revision;
-use quorate::core::membership::InitialCluster;
-use quorate::core::proto::etcd::watch_request::RequestUnion;
-use quorate::core::proto::etcd::{WatchCreateRequest, WatchRequest};
+use quorate_log::membership::InitialCluster;
 use quorate_sim::check::truth::{Change, Truth};
-use quorate_sim::check::{LeaseBounds, judge};
+use quorate_sim::check::verdict::judge;
 use quorate_sim::dice::Dice;
-use quorate_sim::scenario::everything;
+use quorate_sim::leases::check::LeaseBounds;
+use quorate_sim::probes::everything;
 use quorate_sim::workload::{Call, History, Mix, Target, Workload};
+use quorate_state::proto::etcd::watch_request::RequestUnion;
+use quorate_state::proto::etcd::{WatchCreateRequest, WatchRequest};
+use quorate_state::{Revision, methods};
 
 use self::relay::Relay;
 use self::target::RealMembers;

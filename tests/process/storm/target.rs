@@ -5,10 +5,10 @@ use std::time::{Duration, Instant};
 
 use futures_util::stream::{self, BoxStream};
 use futures_util::{FutureExt, Stream, StreamExt};
-use quorate::adapters::grpc::methods;
-use quorate::adapters::runtime::Tokio;
-use quorate::core::proto::etcd::{WatchRequest, WatchResponse};
+use quorate_host::runtime::Tokio;
 use quorate_sim::workload::{Answer, Call, Failure, Target};
+use quorate_state::methods;
+use quorate_state::proto::etcd::{WatchRequest, WatchResponse};
 
 use crate::support::connection::Connection;
 

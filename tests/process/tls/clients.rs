@@ -3,8 +3,8 @@
 use std::fs;
 use std::os::unix::fs::PermissionsExt;
 
-use quorate::adapters::grpc::methods::RANGE;
-use quorate::adapters::tls::{Connecting, Connector, Protocols, Trust, Version};
+use quorate_host::tls::{Connecting, Connector, Protocols, Trust, Version};
+use quorate_state::methods::RANGE;
 use rcgen::date_time_ymd;
 
 use super::pki::{Pki, as_ca, params};

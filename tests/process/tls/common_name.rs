@@ -1,10 +1,10 @@
 //! What a listener tells the member about a client's certificate.
 
-use quorate::adapters::caller::caller_of;
-use quorate::adapters::grpc::methods::RANGE;
-use quorate::adapters::listener::{Listeners, Port, Tuning};
-use quorate::adapters::tls::{Accepting, Acceptor, ClientRules, Connector, Identity, Protocols};
-use quorate::adapters::workers::Spawner;
+use quorate::grpc::server::caller::caller_of;
+use quorate_host::listener::{Listeners, Port, Tuning};
+use quorate_host::tls::{Accepting, Acceptor, ClientRules, Connector, Identity, Protocols};
+use quorate_host::workers::Spawner;
+use quorate_state::methods::RANGE;
 use tonic::Status;
 
 use super::https;
@@ -33,7 +33,7 @@ async fn requests_carry_the_common_name_only_under_certificate_auth() {
             (https(&reserved), Listeners::new(Tuning::default(), Some(acceptor.unwrap()), 1, Spawner::here()));
         let port = Port::bind_all(std::slice::from_ref(&url), false).unwrap().remove(0);
         let echo = |_, request| {
-            let name = caller_of(&request).common_name;
+            let name = caller_of(&request, None).common_name;
             std::future::ready(Status::aborted(name.as_deref().unwrap_or("nobody")).into_http())
         };
         listeners.serve(&port, echo).unwrap();

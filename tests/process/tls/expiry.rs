@@ -3,7 +3,7 @@
 use rcgen::date_time_ymd;
 
 use super::pki::{Pki, params};
-use crate::status::status;
+use crate::cluster::status::status;
 use crate::support::cluster::Member;
 
 #[tokio::test]

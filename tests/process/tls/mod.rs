@@ -10,9 +10,9 @@ mod signers;
 mod users;
 mod zookeeper;
 
-use quorate::adapters::grpc::methods::RANGE;
-use quorate::adapters::tls::{Connecting, Connector};
-use quorate::adapters::url::Url;
+use quorate_host::tls::{Connecting, Connector};
+use quorate_log::url::Url;
+use quorate_state::methods::RANGE;
 
 use crate::support::cluster::Member;
 use crate::support::connection::Connection;

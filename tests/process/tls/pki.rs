@@ -3,7 +3,7 @@
 use std::fs;
 use std::path::PathBuf;
 
-use quorate::adapters::tls::{Connecting, KeyPair, Trust};
+use quorate_host::tls::{Connecting, KeyPair, Trust};
 use rcgen::{BasicConstraints, CertificateParams, CertifiedIssuer, DnType, IsCa, RevokedCertParams, date_time_ymd};
 use tempfile::TempDir;
 

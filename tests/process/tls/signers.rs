@@ -2,9 +2,11 @@
 
 use std::fs;
 
-use quorate::adapters::tls::{Connecting, KeyPair};
-use rcgen::{BasicConstraints, CertificateParams, ExtendedKeyUsagePurpose, GeneralSubtree, IsCa, Issuer};
-use rcgen::{KeyUsagePurpose, NameConstraints, date_time_ymd};
+use quorate_host::tls::{Connecting, KeyPair};
+use rcgen::{
+    BasicConstraints, CertificateParams, ExtendedKeyUsagePurpose, GeneralSubtree, IsCa, Issuer, KeyUsagePurpose,
+    NameConstraints, date_time_ymd,
+};
 
 use super::pki::{Pki, as_ca, params};
 use super::{admits, start_secure};

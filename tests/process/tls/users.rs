@@ -1,8 +1,8 @@
 //! A certificate's common name as a login.
 
-use quorate::adapters::grpc::methods::{AUTH_ENABLE, PUT};
-use quorate::adapters::tls::Connector;
-use quorate::core::proto::etcd::AuthEnableRequest;
+use quorate_host::tls::Connector;
+use quorate_state::methods::{AUTH_ENABLE, PUT};
+use quorate_state::proto::etcd::AuthEnableRequest;
 use tonic::Code;
 
 use super::pki::Pki;

@@ -2,14 +2,15 @@
 
 use std::sync::Arc;
 
-use quorate::adapters::tls::{Connector, KeyPair};
-use quorate::adapters::url::Url;
 use quorate::client::Detector;
-use quorate::core::proto::znode::Create;
-use quorate::core::znode::Code;
-use quorate::core::znode::acl::{self, Acl};
-use quorate::core::znode::wire::{Read, Reply, flags};
-use quorate::remote::zookeeper::{Connection, Dial, Loss};
+use quorate_host::tls::{Connector, KeyPair};
+use quorate_log::url::Url;
+use quorate_remote::zookeeper::{Connection, Loss};
+use quorate_rt::Dial;
+use quorate_state::proto::znode::Create;
+use quorate_state::zookeeper::acl::Acl;
+use quorate_state::zookeeper::wire::{Read, Reply, flags};
+use quorate_state::zookeeper::{Code, acl};
 use rcgen::DnType;
 
 use super::pki::{Pki, params};

@@ -1,7 +1,7 @@
 //! A bad client loses its own connection, and a bad URL or flag is named.
 
-use quorate::core::znode::Code;
-use quorate::core::znode::wire::{Read, Reply, Request, watch};
+use quorate_state::zookeeper::Code;
+use quorate_state::zookeeper::wire::{Read, Reply, Request, watch};
 use tokio::io::{AsyncReadExt, AsyncWriteExt};
 use tokio::net::TcpStream;
 

@@ -2,8 +2,8 @@
 
 use std::pin::pin;
 
-use quorate::core::znode::wire::{Reply, Request, flags};
-use quorate::engine::task::unless;
+use quorate_rt::task::unless;
+use quorate_state::zookeeper::wire::{Reply, Request, flags};
 
 use crate::assert_mentions;
 use crate::support::cluster::{Cluster, Member};

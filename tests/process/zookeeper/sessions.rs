@@ -1,8 +1,8 @@
 //! Sessions outlive members, and end when they should.
 
-use quorate::core::znode::Code;
-use quorate::core::znode::wire::{Event, EventKind, Read, Reply, SetWatches, flags};
-use quorate::remote::zookeeper::{Incoming, Loss};
+use quorate_remote::zookeeper::{Incoming, Loss};
+use quorate_state::zookeeper::Code;
+use quorate_state::zookeeper::wire::{Event, EventKind, Read, Reply, SetWatches, flags};
 
 use crate::assert_mentions;
 use crate::support::cluster::Cluster;
@@ -42,7 +42,7 @@ async fn a_silent_session_ends_and_takes_its_ephemerals() {
     watcher.get("/lock").await.unwrap();
     watcher.ok(Read::Exists("/lock".into(), true)).await;
 
-    let ticket = quorate::core::znode::wire::Hello { timeout_ms: 1, ..holder.ticket() };
+    let ticket = quorate_state::zookeeper::wire::Hello { timeout_ms: 1, ..holder.ticket() };
     Session::try_open(&cluster[2].zookeeper_port, &ticket).await.ok();
     holder.await_close().await;
     let gone = Incoming::Event(Event { kind: EventKind::Deleted, path: "/lock".into() });

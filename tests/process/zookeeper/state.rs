@@ -1,10 +1,10 @@
 //! Znodes in backups and under the quota, and apart from the keys.
 
-use quorate::adapters::grpc::methods::{LIST_ZNODES, RANGE};
-use quorate::core::proto::own::ListZnodesRequest;
-use quorate::core::proto::znode::Create;
-use quorate::core::znode::Code;
-use quorate::core::znode::wire::{Hello, Read, Reply, flags};
+use quorate_state::methods::{LIST_ZNODES, RANGE};
+use quorate_state::proto::own::ListZnodesRequest;
+use quorate_state::proto::znode::Create;
+use quorate_state::zookeeper::Code;
+use quorate_state::zookeeper::wire::{Hello, Read, Reply, flags};
 
 use crate::support::cluster::Cluster;
 use crate::support::process::{output_of, quorate};

@@ -1,9 +1,10 @@
 //! What newer clients and Solr expect, and ZooKeeper 3.8.0 cannot show.
 
-use quorate::core::proto::znode::{Create, SetAcl, step::Kind};
-use quorate::core::znode::Code;
-use quorate::core::znode::acl::{self, Acl};
-use quorate::core::znode::wire::{EventKind, MultiStep, Read, Reply, Request, flags, op};
+use quorate_state::proto::znode::step::Kind;
+use quorate_state::proto::znode::{Create, SetAcl};
+use quorate_state::zookeeper::acl::Acl;
+use quorate_state::zookeeper::wire::{EventKind, MultiStep, Read, Reply, Request, flags, op};
+use quorate_state::zookeeper::{Code, acl};
 
 use crate::support::cluster::{Cluster, Member};
 use crate::support::wait::eventually;

@@ -1,6 +1,6 @@
 //! What an operator does to a disk with a member's folder on it: copies it, puts a copy back, and moves files away.
 
-use quorate::core::{snapshot, wal};
+use quorate_log::storage::{snapshot, wal};
 
 use super::SimDisk;
 use super::medium::{SECTOR_BYTES, parent};

@@ -12,10 +12,10 @@ use std::time::Duration;
 use bytes::Bytes;
 use futures_util::FutureExt;
 use parking_lot::Mutex;
-use quorate::core::peer_keys::{SecretKey, file as key_file};
-use quorate::core::proto::raft::MemberRecord;
-use quorate::core::{member_record, snapshot, wal};
-use quorate::engine::env::{Disk, Durability, File, Io, Space, Volume};
+use quorate_log::peers::keys::{SecretKey, file as key_file};
+use quorate_log::proto::raft::MemberRecord;
+use quorate_log::storage::{member_record, snapshot, wal};
+use quorate_rt::{Disk, Durability, File, Io, Space, Volume};
 
 use self::medium::{InodeId, Medium, Name, SECTOR_BYTES, parent};
 use super::runtime::{dice, pause_for};

@@ -1,0 +1,41 @@
+//! Runs the [`ElectionTimer`].
+
+use std::time::Duration;
+
+use quorate_log::leadership::{ElectionFacts, ElectionStep, ElectionTimer};
+use quorate_rt::Runtime;
+
+use crate::Engine;
+use crate::fault::Fault;
+use crate::machine::StateMachine;
+
+impl<R: Runtime, M: StateMachine> Engine<R, M> {
+    pub(crate) async fn run_campaigns(self) -> Result<(), Fault> {
+        let (timing, started) = (self.shared.config.timing, R::now());
+        self.hear_from_founders().await;
+        let mut timer = ElectionTimer::new(timing, started, R::now(), self.election_facts(), &mut R::random);
+        loop {
+            R::sleep_until(timer.due()).await;
+            let step = timer.handle_timeout(R::now(), self.election_facts(), &mut R::random);
+            if step != ElectionStep::Wait {
+                self.greet_those_silent_for(Duration::ZERO);
+            }
+            if let ElectionStep::Campaign { with_pre_vote } = step {
+                self.raft.campaign(with_pre_vote).await;
+            }
+        }
+    }
+
+    fn election_facts(&self) -> ElectionFacts {
+        let shared = &self.shared;
+        let (has_voted, last_contact) = (shared.storage.identity.record().vote.is_some(), *shared.last_contact.lock());
+        let last_vote = Some(*shared.last_vote.lock()).filter(|at| has_voted || !at.is_zero());
+        ElectionFacts {
+            is_leader: self.leading_term().is_some(),
+            is_sole_voter: self.raft.voters() == [shared.id],
+            is_repairing: shared.is_repairing(),
+            last_contact,
+            last_vote,
+        }
+    }
+}

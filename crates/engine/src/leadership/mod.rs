@@ -1,0 +1,229 @@
+//! Who leads, as far as this member can tell: heartbeats, the quorum check, and handing over.
+
+pub(crate) mod campaign;
+pub(crate) mod failover;
+
+use std::time::Duration;
+
+use quorate_log::leadership::LeaderFacts;
+use quorate_log::proto::peer::Hello;
+use quorate_log::proto::raft::{LogId, MemberRecord, Membership, Repair};
+use quorate_log::{LogIndex, MemberId, Term};
+use quorate_rt::task::within;
+use quorate_rt::{Event, Runtime};
+use tracing::{info, warn};
+
+use crate::Engine;
+use crate::fault::Fault;
+use crate::machine::StateMachine;
+use crate::peers::either;
+use crate::requests::reply_sender::time_out;
+
+impl<R: Runtime, M: StateMachine> Engine<R, M> {
+    pub fn leading_term(&self) -> Option<Term> {
+        let status = self.shared.status.borrow();
+        (status.leader == Some(self.shared.id)).then_some(status.term)
+    }
+
+    /// Follows raft's view of the term, the leader and the members.
+    pub(crate) async fn run_observer(self) -> Result<(), Fault> {
+        let mut changes = self.raft.role_changes();
+        loop {
+            let (membership, index) = changes.latest_membership();
+            self.locate(membership, index);
+            self.refresh_status();
+            if !changes.next().await {
+                return Err(self.raft.fault());
+            }
+        }
+    }
+
+    fn locate(&self, latest: Membership, index: LogIndex) {
+        let record = self.shared.storage.identity.record().clone();
+        // A member that replays an old log passes through memberships that it knows to be over.
+        for member_entry in latest.member_entries.into_iter().filter(|_| index >= record.membership_index) {
+            let applied = record.membership.as_ref().and_then(|applied| applied.member_entry(member_entry.id));
+            self.shared.peers.locate(
+                member_entry.id,
+                either(&member_entry.peer_urls, applied.map_or(&[], |member_entry| &member_entry.peer_urls)),
+            );
+        }
+    }
+
+    pub(crate) async fn run_ticker(self) -> Result<(), Fault> {
+        let shared = &self.shared;
+        loop {
+            self.announce();
+            shared.proposals_due.notify_one();
+            R::sleep(shared.config.timing.heartbeat).await;
+            let now = R::now();
+            time_out(shared.proposals.lock().as_mut().map_or_else(Vec::new, |proposals| proposals.handle_timeout(now)));
+            time_out(shared.reads.lock().as_mut().map_or_else(Vec::new, |reads| reads.handle_timeout(now)));
+            shared.storage.wal.seal_if_idle(now, shared.config.timing.election);
+            shared.peers.handle_heartbeat_passed();
+            if shared.machine.peek(M::is_watched) != Some(false) {
+                shared.peers.note_waiting();
+            }
+            self.note_quorum();
+            self.refresh_status();
+        }
+    }
+
+    /// Apart from the ticker, which must go on while raft waits for a stalled disk.
+    pub(crate) async fn run_heartbeats(self) -> Result<(), Fault> {
+        loop {
+            let term =
+                self.shared.status.wait_for(|status| status.leader.eq(&Some(self.id())).then_some(status.term)).await;
+            self.note_quorum();
+            if let Some(reason) = self.leader_facts(term).reason_to_step_down(&self.shared.config.timing) {
+                warn!(term, "stepping down: {reason}");
+                self.raft.step_down(term).await;
+            } else {
+                self.greet_those_silent_for(self.shared.config.timing.election / 2);
+                self.raft.send_heartbeats().await;
+            }
+            R::sleep(self.shared.config.timing.heartbeat).await;
+        }
+    }
+
+    /// They may not know this member, or may know that it has been removed, or may be new and waiting for a leader.
+    pub(crate) fn greet_those_silent_for(&self, silence: Duration) {
+        let silent = self.shared.peers.silent_since(R::now().saturating_sub(silence));
+        silent.into_iter().for_each(|peer| self.greet(peer, false));
+    }
+
+    pub(crate) fn hello(&self, peer: MemberId, newly_met: bool) -> Hello {
+        let MemberRecord { membership, membership_index, peer_folders, .. } =
+            self.shared.storage.identity.record().clone();
+        let (leads, peer_urls) = (self.leading_term().is_some(), self.shared.peers.own_urls());
+        // It may have been moved while it was away, and then only its flags know where it is.
+        let is_lost = self.shared.status.borrow().leaderless;
+        let peer_urls = either(&peer_urls, if is_lost { &self.shared.config.peer_urls } else { &[] });
+        Hello {
+            membership,
+            membership_index,
+            leads,
+            peer_folders,
+            peer_urls,
+            newly_met,
+            machine: M::KIND.to_owned(),
+            has_older_data: self.has_older_data(),
+            is_founding: false,
+            progress: self.progress_for(peer),
+        }
+    }
+
+    fn leader_facts(&self, term: Term) -> LeaderFacts {
+        let (shared, now) = (&self.shared, R::now());
+        let quorum_silence = now.saturating_sub(*shared.last_contact.lock());
+        let hand_over = shared.hand_over_began.lock().filter(|&(begun_in, _)| begun_in == term);
+        LeaderFacts {
+            quorum_silence,
+            disk_stall: shared.storage.wal.stalled_for(now),
+            is_sole_voter: self.raft.voters().len() <= 1,
+            handing_over_for: hand_over.map(|(_, began)| now.saturating_sub(began)),
+        }
+    }
+
+    fn note_quorum(&self) {
+        if self.leading_term().is_some() {
+            self.raft.last_heard_by_quorum().into_iter().for_each(|at| self.shared.note_contact(at));
+        }
+    }
+
+    pub(crate) fn heard_from_leader(&self) {
+        self.shared.note_contact(R::now());
+        if self.shared.status.borrow().leaderless {
+            self.refresh_status();
+        }
+    }
+
+    fn refresh_status(&self) {
+        let shared = &self.shared;
+        let (mut before, mut after) = Default::default();
+        let changed = shared.status.update(|status| {
+            before = *status;
+            let (term, leader) = self.raft.term_and_leader();
+            status.term = status.term.max(term);
+            if leader == Some(shared.id) && (before.term, before.leader) != (status.term, leader) {
+                // Winning an election is hearing from a quorum.
+                shared.note_contact(R::now());
+            }
+            status.leaderless = R::now() >= *shared.last_contact.lock() + shared.config.timing.leaderless();
+            status.leader = leader.filter(|&leader| leader == shared.id || !status.leaderless);
+            after = *status;
+        });
+        if !changed {
+            return;
+        }
+        shared.proposals_due.notify_one();
+        after.leader.iter().for_each(|_| shared.meters.note_leader(after.term));
+        match after.leader.filter(|_| (before.term, before.leader) != (after.term, after.leader)) {
+            Some(leader) if leader == shared.id => {
+                info!(term = after.term, "this member is the leader");
+                R::observe(Event::Leading(after.term));
+            }
+            Some(leader) => info!(term = after.term, "following {leader:x}"),
+            None if after.leaderless && !before.leaderless && shared.is_repairing() => {
+                let LogId { term, index } = shared.storage.wal.log().last().unwrap_or_default();
+                warn!(
+                    last_term = term,
+                    last_index = index,
+                    "no leader: this member lost data and cannot vote, so a quorum of the others must be up and sound"
+                );
+            }
+            None if after.leaderless && !before.leaderless => {
+                let LogId { term, index } = shared.storage.wal.log().last().unwrap_or_default();
+                warn!(last_term = term, last_index = index, "no leader: a quorum of members is not reachable");
+            }
+            None => {}
+        }
+    }
+
+    /// Ends any repair once an entry proposed after the loss is applied and on this member's own disk. Reaching the
+    /// commit index is not enough: an entry that this member acknowledged may lie beyond it.
+    pub(crate) async fn record_catching_up(self) -> Result<(), Fault> {
+        self.shared.status.wait_until(|status| status.ready).await;
+        let (applied, was_repairing) = (self.applied().last.unwrap_or_default().index, self.shared.is_repairing());
+        self.shared.storage.wal.flush().await;
+        let caught_up =
+            |record: &mut MemberRecord| (record.repair, record.caught_up_at) = (Repair::None.into(), applied);
+        self.shared.storage.identity.update(caught_up).await?;
+        if was_repairing {
+            self.shared.peers.handle_repaired();
+            info!("repair finished: this member votes again");
+            R::observe(Event::RepairFinished);
+        }
+        Ok(())
+    }
+
+    /// If this member leads, passes that on to the follower that is furthest ahead, and waits for it to take over.
+    pub async fn hand_over(&self) {
+        if let Some(successor) = self.successors().into_iter().next() {
+            self.hand_over_to(successor, self.shared.config.timing.election).await;
+        }
+    }
+
+    /// Returns the member that took over in time, if any did. That need not be `successor`.
+    pub async fn hand_over_to(&self, successor: MemberId, patience: Duration) -> Option<MemberId> {
+        info!("handing leadership to {successor:x}");
+        if let Some(term) = self.leading_term() {
+            let mut known = self.shared.hand_over_began.lock();
+            *known = known.filter(|&(begun_in, _)| begun_in == term).or(Some((term, R::now())));
+        }
+        let handed_over = async {
+            self.raft.hand_over_to(successor).await;
+            self.shared.status.wait_for(|status| status.leader.filter(|&leader| leader != self.id())).await
+        };
+        within::<R, _>(patience, handed_over).await
+    }
+
+    /// If this member leads, the voters that could take over, the furthest ahead first.
+    pub fn successors(&self) -> Vec<MemberId> {
+        let able = self.shared.peers.able_since(R::now().saturating_sub(self.shared.config.timing.election / 2));
+        let (matched, voters) = (self.raft.matched(), self.raft.voters().into_iter().filter(|id| able.contains(id)));
+        let mut ranked: Vec<_> = voters.filter_map(|id| Some((*matched.get(&id)?, id))).collect();
+        ranked.sort_unstable();
+        ranked.into_iter().rev().map(|(_, id)| id).collect()
+    }
+}

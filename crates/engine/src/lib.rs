@@ -1,0 +1,272 @@
+//! Consensus for any state machine. Only the module `raft` names openraft.
+//!
+//! This crate is an internal part of `quorate`. Its API can change in any release.
+
+pub mod config;
+pub mod fault;
+pub mod halt;
+mod leadership;
+pub mod machine;
+pub mod membership;
+pub mod meters;
+mod peers;
+mod raft;
+pub mod repair;
+pub mod requests;
+mod shared;
+mod storage;
+
+use std::ops::Deref;
+use std::sync::Arc;
+use std::task::{Context, Poll};
+
+use bytes::Bytes;
+use prost::Message;
+pub use quorate_log::Unavailable;
+use quorate_log::proto::raft::entry::Payload;
+use quorate_log::proto::raft::{Batch, LogId, MemberEntry, SnapshotMeta};
+use quorate_log::storage::damage::Damage;
+use quorate_log::storage::raft_log::Slot;
+use quorate_log::storage::snapshot::SnapshotFile;
+use quorate_log::{LogIndex, MemberId, Term};
+use quorate_rt::signal::Signal;
+use quorate_rt::task::{unless, within};
+use quorate_rt::{Disk, Runtime, Transport};
+use tokio::sync::mpsc;
+
+use self::config::Config;
+use self::fault::Fault;
+use self::halt::Halt;
+use self::machine::StateMachine;
+pub use self::membership::join_listener::JoinListener;
+pub use self::peers::inbound::Rejected;
+use self::peers::inbound::{Inbound, REQUESTS_MAX};
+use self::peers::snapshot_receiving::Incoming;
+use self::raft::Raft;
+pub use self::repair::restart::AfterStop;
+use self::shared::Shared;
+pub use self::storage::check_standing;
+use self::storage::space::FreeSpace;
+use self::storage::{ReservingDisk, Storage, open_secret_key};
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct Status {
+    pub term: Term,
+    pub leader: Option<MemberId>,
+    /// The term of the last entry applied.
+    pub applied_term: Term,
+    /// There has been no leader for three election timeouts.
+    pub leaderless: bool,
+    /// This member has caught up with a leader since it started. Until then its state may be older than what it
+    /// has already shown to clients.
+    pub ready: bool,
+    /// It is a learner, and not merely waiting for its promotion.
+    pub plain_learner: bool,
+}
+
+/// One member of a cluster that replicates `M`. Clones are handles to the same member.
+pub struct Engine<R: Runtime, M: StateMachine> {
+    shared: Arc<Shared<R, M>>,
+    raft: Raft<R, M>,
+    inbox: mpsc::Sender<Inbound>,
+    incoming: Arc<tokio::sync::Mutex<Incoming>>,
+    room: Arc<FreeSpace>,
+}
+
+impl<R: Runtime, M: StateMachine> Clone for Engine<R, M> {
+    fn clone(&self) -> Self {
+        let Self { shared, raft, inbox, incoming, room } = self;
+        Self {
+            shared: shared.clone(),
+            raft: raft.clone(),
+            inbox: inbox.clone(),
+            incoming: incoming.clone(),
+            room: room.clone(),
+        }
+    }
+}
+
+impl<R: Runtime, M: StateMachine> Engine<R, M> {
+    /// Recovers the data folder and starts the member's tasks. `machine` is the empty state.
+    pub async fn start(
+        config: Config,
+        disk: Arc<dyn Disk>,
+        transport: Arc<dyn Transport>,
+        machine: M,
+    ) -> Result<Self, Fault> {
+        let halt = Halt::default();
+        let room = Arc::new(FreeSpace::new(ReservingDisk::new(disk)));
+        let disk = Arc::new(room.disk.clone());
+        let (storage, loaded) = Storage::open::<R, M>(disk, &config, &halt).await?;
+        let secret = open_secret_key::<R>(&storage).await.inspect_err(|fault| halt.request(Err(fault.clone())))?;
+        let shared = Arc::new(Shared::new(config, storage, secret, transport, machine, halt.clone()));
+        if let (Some(file), Some(loaded)) = (shared.storage.snapshots.current(), loaded) {
+            shared.restore(file.meta().clone(), loaded);
+        }
+        let raft = match Raft::start(shared.clone()).await {
+            Ok(raft) => raft,
+            Err(fault) => {
+                halt.request(Err(fault));
+                return Err(halt.requested().await.expect_err("only a fault halts a member that has not started"));
+            }
+        };
+        let (inbox, requests) = mpsc::channel(REQUESTS_MAX);
+        let engine = Self { shared, raft, inbox, incoming: Arc::default(), room };
+        halt.spawn::<R>(engine.clone().run_server(requests));
+        halt.spawn::<R>(engine.clone().run_observer());
+        halt.spawn::<R>(engine.clone().run_ticker());
+        halt.spawn::<R>(engine.clone().run_heartbeats());
+        halt.spawn::<R>(engine.clone().run_introductions());
+        halt.spawn::<R>(engine.clone().run_campaigns());
+        halt.spawn::<R>(engine.clone().run_greetings_without_leader());
+        halt.spawn::<R>(engine.clone().run_failover());
+        halt.spawn::<R>(engine.clone().run_proposer());
+        halt.spawn::<R>(engine.clone().run_reader());
+        halt.spawn::<R>(engine.clone().run_promotions());
+        halt.spawn::<R>(engine.clone().run_upkeep());
+        halt.spawn::<R>(engine.clone().run_space());
+        halt.spawn::<R>(engine.clone().run_scrubber());
+        halt.spawn::<R>(engine.clone().run_progress_reports());
+        halt.spawn::<R>(engine.clone().run_progress_recorder());
+        halt.spawn::<R>(engine.clone().recall_term());
+        if engine.shared.storage.wal.log().last().is_none() {
+            engine.shared.peers.silent_since(R::now()).into_iter().for_each(|peer| engine.greet(peer, true));
+        }
+        halt.spawn::<R>(engine.clone().record_catching_up());
+        Ok(engine)
+    }
+
+    pub fn id(&self) -> MemberId {
+        self.shared.id
+    }
+
+    pub fn cluster_id(&self) -> u64 {
+        self.shared.cluster_id
+    }
+
+    pub fn config(&self) -> &Config {
+        &self.shared.config
+    }
+
+    pub fn status(&self) -> &Signal<Status> {
+        &self.shared.status
+    }
+
+    pub fn halt(&self) -> &Halt {
+        &self.shared.halt
+    }
+
+    pub fn is_repairing(&self) -> bool {
+        self.shared.is_repairing()
+    }
+
+    pub fn has_lost_its_files(&self) -> bool {
+        self.shared.storage.identity.record().has_lost_its_files()
+    }
+
+    /// The size of the proposals that wait here.
+    pub fn backlog_bytes(&self) -> usize {
+        self.shared.proposals.lock().as_ref().map_or(0, |proposals| proposals.backlog_bytes())
+    }
+
+    /// The last index known to be committed.
+    pub fn committed(&self) -> LogIndex {
+        self.raft.committed()
+    }
+
+    /// How far each member's log reaches. Only a leader knows.
+    pub fn matched(&self) -> std::collections::BTreeMap<MemberId, LogIndex> {
+        self.raft.matched().into_iter().filter_map(|(id, last)| Some((id, last?))).collect()
+    }
+
+    /// Reads the local state as it is. Commands wait meanwhile.
+    pub async fn read<T>(&self, read: impl FnOnce(&M) -> T) -> Result<T, Unavailable> {
+        let machine = std::future::poll_fn(|context| self.poll_read(context)).await?;
+        Ok(read(&machine))
+    }
+
+    /// Pending while a command is being applied.
+    pub fn poll_read(
+        &self,
+        context: &Context<'_>,
+    ) -> Poll<Result<impl Deref<Target = M> + use<'_, R, M>, Unavailable>> {
+        self.shared.machine.poll_read(context)
+    }
+
+    /// How far the log is applied, and the members as of that point.
+    pub fn applied(&self) -> SnapshotMeta {
+        self.shared.progress.lock().meta.clone()
+    }
+
+    /// The commands in this member's log from `start` on, committed or not, and the index after them. They are read
+    /// as they are taken, which blocks.
+    pub fn logged_commands(
+        &self,
+        start: LogIndex,
+    ) -> (impl Iterator<Item = Result<Bytes, Damage>> + Send + use<R, M>, LogIndex) {
+        let log = self.shared.storage.wal.log();
+        let commands = log.slots(start..LogIndex::MAX, u64::MAX).into_iter().flat_map(|slot| {
+            match slot.entry().map(|entry| entry.payload) {
+                Ok(Some(Payload::Batch(batch))) => {
+                    Batch::decode(batch).unwrap_or_default().commands.into_iter().map(Ok).collect()
+                }
+                Ok(_) => Vec::new(),
+                Err(damage) => vec![Err(damage)],
+            }
+        });
+        (commands, log.last().map_or(start, |last| last.index + 1))
+    }
+
+    /// The snapshot and all entries after it, committed or not, with the last entry of either.
+    pub fn stored(&self) -> (Option<SnapshotFile>, Vec<Slot>, Option<LogId>) {
+        // Nothing is purged while the log is held, so the two leave no gap.
+        let log = self.shared.storage.wal.log();
+        let snapshot = self.shared.storage.snapshots.current();
+        let covered = snapshot.as_ref().and_then(|file| file.meta().last);
+        let entries = log.slots_after(covered);
+        let last = if entries.is_empty() { covered } else { log.last() };
+        (snapshot, entries, last)
+    }
+
+    /// The newest version of the protocol that all members speak, as far as this one has applied. It never falls.
+    pub fn cluster_version(&self) -> u32 {
+        self.shared.cluster_version()
+    }
+
+    /// Counts the starts of members that this one has applied since its own.
+    pub fn starts_applied(&self) -> u64 {
+        self.shared.progress.lock().starts
+    }
+
+    /// The folders in which a repair has kept data that differed from the cluster's.
+    pub async fn diverged_folders(&self) -> Vec<String> {
+        let names = self.shared.storage.disk.list("").await.unwrap_or_default();
+        names.into_iter().filter(|name| name.starts_with(storage::DIVERGED_PREFIX)).collect()
+    }
+
+    /// After a read of all the state, its pages need not count as this member's memory.
+    pub async fn release_log_pages(&self) {
+        let disk = self.shared.storage.disk.clone();
+        R::blocking(move || disk.release_log_pages()).await;
+    }
+
+    /// The last members that it has ever applied. Until it is ready, that can be later than [`applied`](Self::applied).
+    pub fn recorded_member_entries(&self) -> Vec<MemberEntry> {
+        self.shared.storage.identity.record().membership.clone().unwrap_or_default().member_entries
+    }
+
+    /// Resolves once the local state may be shown to clients.
+    pub async fn ready(&self) -> Result<(), Unavailable> {
+        if self.shared.status.borrow().ready {
+            return Ok(());
+        }
+        let ready = unless(self.shared.halt.requested(), self.shared.status.wait_until(|status| status.ready));
+        let waited = Box::pin(within::<R, _>(self.shared.config.timing.request(), ready)).await;
+        waited.ok_or(Unavailable::Timeout)?.ok_or(Unavailable::Stopped)
+    }
+
+    /// A read of the state met damage. The member halts, and repairs itself when it starts again.
+    pub fn report(&self, damage: Damage) {
+        self.shared.fail(damage);
+    }
+}

@@ -1,0 +1,146 @@
+//! The applied state, and the answers that applying releases.
+
+use prost::Message;
+use quorate_log::proto::peer::Done;
+use quorate_log::proto::peer::refusal::Reason;
+use quorate_log::proto::raft::entry::Payload;
+use quorate_log::proto::raft::{Batch, Entry, LogId, MemberEntry, SnapshotMeta};
+use quorate_rt::{Event, Lane, Runtime};
+
+use super::StateMachine;
+use super::progress::Progress;
+use crate::fault::Fault;
+use crate::requests::reply_sender::{answer_all, time_out};
+use crate::shared::Shared;
+use crate::storage::check_standing;
+
+const QUICK_ENTRIES_MAX: usize = 4;
+const QUICK_BATCH_BYTES_MAX: usize = 4 << 10;
+
+impl<R: Runtime, M: StateMachine> Shared<R, M> {
+    /// Whether applying these takes less than passing them to another thread would.
+    pub fn are_quick(&self, entries: &[Entry]) -> bool {
+        let is_quick = |entry: &Entry| match &entry.payload {
+            Some(Payload::Batch(encoded)) if encoded.len() <= QUICK_BATCH_BYTES_MAX => {
+                let commands = Batch::decode(encoded.clone()).unwrap_or_default().commands;
+                self.machine.peek(|machine| commands.into_iter().all(|command| machine.is_quick(command))) == Some(true)
+            }
+            _ => false,
+        };
+        entries.len() <= QUICK_ENTRIES_MAX && entries.iter().all(is_quick)
+    }
+
+    /// Returns whether the entry says something about members. Unless it is quick, it belongs on a blocking thread.
+    pub fn apply(&self, entry: &Entry) -> Result<bool, Fault> {
+        self.check_entries(std::slice::from_ref(entry))?;
+        // A later version may have given any entry a meaning that this release cannot see.
+        let cluster_version = self.progress.lock().meta.cluster_version;
+        if cluster_version > self.config.protocol {
+            return Err(Fault::Outdated(cluster_version));
+        }
+        // No member can decode what one cannot, so all of them skip the same batches.
+        let batch = match &entry.payload {
+            Some(Payload::Batch(encoded)) => Batch::decode(encoded.clone()).unwrap_or_default(),
+            _ => Batch::default(),
+        };
+        let concerns_members = batch.profile.is_some() || matches!(entry.payload, Some(Payload::Membership(_)));
+        let (own, reply_senders) = self.proposals.lock().as_mut().map_or_else(Default::default, |proposals| {
+            (batch.session == proposals.session(), proposals.handle_applied(&batch))
+        });
+        let (commands, answered) = (batch.commands.len(), !reply_senders.is_empty());
+        let mut outcomes = Vec::with_capacity(reply_senders.len());
+        self.commit_watermark.raise(entry.index);
+        self.storage.wal.note_committed(entry.id());
+        let skip = self.progress.lock().meta.skip_is_due().then(|| M::skip_command(entry.term)).flatten();
+        self.machine.try_write(|machine| {
+            skip.map(|skip| machine.apply(skip, false)).transpose()?;
+            for command in batch.commands {
+                outcomes.extend(Some(machine.apply(command, answered)?).filter(|_| answered));
+            }
+            Ok(machine.finish_applying()?)
+        })?;
+        let term_before = self.progress.lock().advance(entry, commands, batch.profile);
+        R::observe(Event::Applied(entry));
+        if own {
+            // This entry was proposed after the member started, so it now has all that was committed before.
+            self.status.update(|status| status.ready = true);
+            self.proposals_due.notify_one();
+        }
+        if term_before != Some(entry.term) {
+            self.enter_term(entry.id());
+        }
+        answer_all(reply_senders.into_iter().zip(outcomes.into_iter().map(Ok)));
+        self.release_reads(entry.index);
+        Ok(concerns_members)
+    }
+
+    /// Returns the state that was replaced.
+    pub fn restore(&self, meta: SnapshotMeta, loaded: M::Loaded) -> impl Send + 'static + use<R, M> {
+        let last = meta.last.unwrap_or_default();
+        // Before the new term shows, or a batch that the snapshot holds could be sent again.
+        let in_doubt = self.proposals.lock().as_mut().map(|proposals| proposals.handle_snapshot(last.term));
+        time_out(in_doubt.unwrap_or_default());
+        self.commit_watermark.raise(last.index);
+        self.storage.wal.note_committed(last);
+        let replaced = self.machine.write(|machine| machine.restore(loaded));
+        *self.progress.lock() = Progress { meta, has_applied_commands: true, ..Progress::default() };
+        self.enter_term(last);
+        self.release_reads(last.index);
+        replaced
+    }
+
+    pub fn freeze(&self) -> Result<(M::Frozen, SnapshotMeta), Fault> {
+        let frozen = self.machine.try_write(|machine| Ok(machine.freeze()))?;
+        let mut progress = self.progress.lock();
+        progress.commands_since_snapshot = 0;
+        Ok((frozen, progress.meta.clone()))
+    }
+
+    /// Copies the applied membership, folder ids and keys to the member's record, which outlives a damaged log. So a
+    /// member knows them even of peers that it has never met.
+    pub async fn remember_members(&self) -> Result<(), Fault> {
+        let SnapshotMeta { membership_id, membership, profiles, removed, cluster_version, restored, .. } =
+            self.progress.lock().meta.clone();
+        let index = membership_id.unwrap_or_default().index;
+        let remembered = self.storage.identity.update(|record| {
+            for profile in profiles.iter().filter(|profile| profile.id != self.id) {
+                let is_same = *record.peer_folders.entry(profile.id).or_insert(profile.folder_id) == profile.folder_id;
+                if let Some(key) = profile.key.filter(|_| is_same && self.knows_keys()) {
+                    record.peer_keys.entry(profile.id).or_insert(key);
+                }
+            }
+            record.cluster_version = record.cluster_version.max(cluster_version);
+            record.restored = restored.filter(|restored| restored.first_term > 0).or(record.restored);
+            if index >= record.membership_index {
+                (record.membership_index, record.membership, record.removed) = (index, membership, removed);
+            }
+            record.peer_folders.retain(|id, _| !record.removed.contains(id));
+            record.peer_keys.retain(|id, _| !record.removed.contains(id));
+        });
+        remembered.await?;
+
+        let record = self.storage.identity.record().clone();
+        self.peers.keyring.learn(&record);
+        self.peers.set_first_term(record.first_term());
+        for &id in &record.removed {
+            // The leader stops replicating to it before it can learn that its removal is committed.
+            self.peers.send(id, Lane::Control, 0, Reason::Removed(Done {}).into());
+            self.peers.forget(id);
+        }
+        self.status
+            .update(|status| status.plain_learner = record.member_entry().is_some_and(MemberEntry::is_plain_learner));
+        check_standing(&record)
+    }
+
+    pub fn release_reads(&self, applied: u64) {
+        let released = self.reads.lock().as_mut().map(|reads| reads.handle_applied(applied));
+        answer_all(released.into_iter().flatten().map(|reply_sender| (reply_sender, Ok(()))));
+    }
+
+    fn enter_term(&self, applied: LogId) {
+        let freed = self.proposals.lock().as_mut().map_or(0, |proposals| proposals.handle_term_applied(applied.term));
+        (0..freed).for_each(|_| R::observe(Event::ProposalRetried));
+        self.status.update(|status| status.applied_term = applied.term);
+        self.proposals_due.notify_one();
+    }
+}

@@ -1,0 +1,95 @@
+//! An embedder's state machine, as the engine's.
+
+use std::error::Error as StdError;
+
+use bytes::Bytes;
+use quorate_log::proposals::Priority;
+use quorate_log::proto::raft::StatePiece;
+use quorate_log::storage::damage::Damage;
+use quorate_log::storage::snapshot::{BLOCK_BYTES_ENOUGH, SnapshotFile, SnapshotWriter};
+use quorate_rt::Runtime;
+
+use super::Frozen;
+use crate::fault::Fault;
+use crate::{Engine, Unavailable, machine};
+
+/// Well inside what a frame between members can carry.
+pub const COMMAND_BYTES_MAX: usize = 16 << 20;
+
+/// A state that changes only by commands. Every replica begins with the default, and applies the same commands in the
+/// same order.
+pub trait StateMachine: Default + Send + Sync + 'static {
+    /// Names the machine for good, and is not empty. A replica refuses the folders and clusters of any other.
+    const NAME: &'static str;
+
+    /// What the proposer of a command gets back.
+    type Output: Send + 'static;
+
+    /// It must depend on nothing but the state and `command`: no clock, no randomness, no order of a hash map. It must
+    /// not panic, whatever the bytes, since every replica would stop at that command for good.
+    fn apply(&mut self, command: &[u8]) -> Self::Output;
+
+    /// All of the state. Commands wait meanwhile.
+    fn snapshot(&self) -> Vec<u8>;
+
+    /// From what `snapshot` gave, in this version of the program or an earlier one. An error stops the replica, and
+    /// leaves its files as they are.
+    fn restore(snapshot: &[u8]) -> Result<Self, Box<dyn StdError + Send + Sync>>;
+}
+
+#[derive(Default)]
+pub struct Embedded<M>(M);
+
+/// What is left to write.
+pub struct Image(Bytes);
+
+impl Frozen for Image {
+    fn write_more(&mut self, out: &mut SnapshotWriter) -> Result<bool, Damage> {
+        out.index_block(&StatePiece { bytes: self.0.split_to(self.0.len().min(BLOCK_BYTES_ENOUGH)) });
+        Ok(!self.0.is_empty())
+    }
+}
+
+impl<M: StateMachine> machine::StateMachine for Embedded<M> {
+    const KIND: &'static str = M::NAME;
+
+    type Outcome = M::Output;
+    type Frozen = Image;
+    type Loaded = M;
+
+    fn apply(&mut self, command: Bytes, _: bool) -> Result<M::Output, Fault> {
+        Ok(self.0.apply(&command))
+    }
+
+    fn freeze(&mut self) -> Image {
+        Image(self.0.snapshot().into())
+    }
+
+    fn snapshot_written(&mut self, frozen: Image, _: SnapshotFile) -> impl Send + 'static + use<M> {
+        frozen
+    }
+
+    fn load(file: &SnapshotFile) -> Result<M, Fault> {
+        let mut whole = Vec::new();
+        file.read_index(|piece: StatePiece| whole.extend_from_slice(&piece.bytes))?;
+        M::restore(&whole).map_err(|error| Fault::Unrestorable(error.to_string()))
+    }
+
+    fn restore(&mut self, loaded: M) -> impl Send + 'static + use<M> {
+        std::mem::replace(&mut self.0, loaded)
+    }
+}
+
+impl<R: Runtime, M: StateMachine> Engine<R, Embedded<M>> {
+    pub async fn execute(&self, command: Bytes) -> Result<M::Output, Unavailable> {
+        self.propose(Priority::Normal, command).await
+    }
+
+    pub async fn query<T>(&self, is_linearizable: bool, read: impl FnOnce(&M) -> T) -> Result<T, Unavailable> {
+        if is_linearizable {
+            self.linearize().await?;
+        }
+        self.ready().await?;
+        self.read(|embedded| read(&embedded.0)).await
+    }
+}

@@ -1,0 +1,127 @@
+//! Changes of membership: any member takes one to the leader, which makes it if the rules allow.
+
+use quorate_log::MemberId;
+use quorate_log::membership::changes::{Change, Standing};
+use quorate_log::proto::peer::{Denial, Done, MemberChange, reply, request};
+use quorate_log::proto::raft::LogId;
+use quorate_rt::task::{unless, within};
+use quorate_rt::{Lane, Runtime};
+use tracing::info;
+
+use crate::fault::Fault;
+use crate::machine::StateMachine;
+use crate::{Engine, Unavailable};
+
+/// A learner that lags by more than this would hold up commits if it had a vote.
+const LAG_BYTES_MAX: u64 = 4 << 20;
+
+impl<R: Runtime, M: StateMachine> Engine<R, M> {
+    /// Resolves once this member has applied the change, which takes effect at most once.
+    pub async fn change_members(&self, change: Change) -> Result<Result<(), Denial>, Unavailable> {
+        let halt = &self.shared.halt;
+        let changed = within::<R, _>(self.shared.config.timing.request(), self.press_for(&change));
+        match unless(halt.requested(), changed).await {
+            Some(Some(Ok(verdict))) => Ok(verdict),
+            _ if change == Change::Remove(self.id()) && self.is_removed() => Ok(Ok(())),
+            Some(failed) => failed.unwrap_or(Err(Unavailable::Timeout)),
+            None => Err(Unavailable::Stopped),
+        }
+    }
+
+    pub fn is_removed(&self) -> bool {
+        matches!(self.shared.halt.reason(), Some(Err(Fault::Removed)))
+    }
+
+    async fn press_for(&self, change: &Change) -> Result<Result<(), Denial>, Unavailable> {
+        // The membership on which a try was made whose outcome is unknown.
+        let (mut in_doubt, mut was_wanting) = (None, false);
+        loop {
+            self.linearize().await?;
+            let applied = self.applied();
+            let base = applied.membership_id;
+            let made = applied.membership.is_some_and(|membership| change.is_made_in(&membership));
+            // Even a try that was denied may have been made, if its frame came twice.
+            if made && was_wanting {
+                return Ok(Ok(()));
+            } else if in_doubt.is_some_and(|tried_on| tried_on != base) {
+                // It may have been made and undone.
+                return if made { Ok(Ok(())) } else { Err(Unavailable::Timeout) };
+            }
+            was_wanting |= !made;
+            let asked = MemberChange { base, change: Some(change.clone()) };
+            let reply = match self.shared.status.wait_for(|status| status.leader).await {
+                leader if leader == self.id() => self.answer_member_change(asked).await,
+                leader => self.shared.ask(leader, Lane::Control, request::Kind::MemberChange(asked)).await.ok(),
+            };
+            match reply {
+                Some(reply::Kind::Done(_)) => return self.linearize().await.map(Ok).or(Err(Unavailable::Timeout)),
+                Some(reply::Kind::Denial(denial)) => match Denial::try_from(denial) {
+                    Ok(denial) if denial != Denial::Busy && in_doubt.is_none() => return Ok(Err(denial)),
+                    _ => {}
+                },
+                _ => in_doubt = Some(base),
+            }
+            R::sleep(self.shared.config.timing.heartbeat / 2).await;
+        }
+    }
+
+    /// Nothing, if the change may or may not take effect.
+    pub(crate) async fn answer_member_change(&self, asked: MemberChange) -> Option<reply::Kind> {
+        let made =
+            within::<R, _>(self.shared.config.timing.request(), self.make(asked.base?, &asked.change?)).await??;
+        Some(made.map_or_else(|denial| reply::Kind::Denial(denial.into()), |()| reply::Kind::Done(Done {})))
+    }
+
+    async fn make(&self, base: LogId, change: &Change) -> Option<Result<(), Denial>> {
+        let applied = self.applied();
+        if matches!(change, Change::Add(member_entry) if applied.removed.contains(&member_entry.id)) {
+            return None;
+        }
+        let current =
+            applied.membership.filter(|_| applied.membership_id == Some(base) && self.leading_term().is_some());
+        let rules = self.shared.config.member_rules;
+        let new = match current.ok_or(Denial::Busy).and_then(|old| change.applied_to(&old, rules, &self.standing())) {
+            Ok(new) => new,
+            Err(denial) => return Some(Err(denial)),
+        };
+        if new.member_entry(self.id()).is_none() {
+            // Its successor removes it, so the cluster is never led by a stranger or left waiting for an election.
+            self.hand_over().await;
+            return Some(Err(Denial::Busy));
+        }
+        let appended = self.raft.append_membership(base, change, new).await;
+        if appended == Some(Ok(())) {
+            info!("changed the members: {change:x?}");
+        }
+        appended
+    }
+
+    /// A learner has caught up only once its folder id is replicated, or a later leader might not notice a wipe.
+    pub(crate) fn standing(&self) -> Standing {
+        let recently = R::now().saturating_sub(self.shared.config.timing.election);
+        let able = self.shared.peers.able_since(recently).into_iter().chain([self.id()]).collect();
+        let (applied, matched) = (self.applied(), self.matched());
+        let log = self.shared.storage.wal.log();
+        let needed = [applied.membership_id, log.purged()].into_iter().flatten().map(|id| id.index).max();
+        let has_caught_up = |id: &MemberId| {
+            matched.get(id).is_some_and(|&index| Some(index) >= needed && log.bytes_from(index + 1) <= LAG_BYTES_MAX)
+        };
+        Standing { able, caught_up: applied.profiles.iter().map(|profile| profile.id).filter(has_caught_up).collect() }
+    }
+
+    /// Gives their vote to the members that were added as voters, whichever leader added them.
+    pub(crate) async fn run_promotions(self) -> Result<(), Fault> {
+        let shared = &self.shared;
+        loop {
+            shared.status.wait_until(|status| status.leader == Some(shared.id)).await;
+            let applied = self.applied();
+            let member_entries = applied.membership.into_iter().flat_map(|membership| membership.member_entries);
+            for member_entry in member_entries.filter(|member_entry| member_entry.learner && member_entry.to_promote) {
+                let promotion =
+                    MemberChange { base: applied.membership_id, change: Some(Change::Promote(member_entry.id)) };
+                self.answer_member_change(promotion).await;
+            }
+            R::sleep(2 * shared.config.timing.heartbeat).await;
+        }
+    }
+}

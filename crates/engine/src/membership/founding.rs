@@ -1,0 +1,116 @@
+//! Keeps members that have lost their folders from founding an empty cluster where one with data stands.
+//!
+//! If that one has the id that their flags give, it refuses them by their folder ids. After a restore or
+//! `--force-new-cluster` it has another, so greetings count across clusters here, and nothing else does.
+
+use quorate_log::MemberId;
+use quorate_log::proto::peer::frame::Body;
+use quorate_log::proto::peer::{Frame, Hello, Introduction};
+use quorate_log::proto::raft::{MemberEntry, MemberRecord};
+use quorate_log::versions::RESTORES_SINCE;
+use quorate_rt::{Lane, Runtime};
+
+use crate::fault::Fault;
+use crate::machine::StateMachine;
+use crate::{Engine, Rejected};
+
+/// The answers to all founders share one stream, so that strangers cannot have many opened.
+const ANY_FOUNDER: MemberId = 0;
+
+fn member_entries(record: &MemberRecord) -> impl Iterator<Item = &MemberEntry> {
+    record.membership.iter().flat_map(|membership| &membership.member_entries)
+}
+
+/// Those added later are learners until they have been met.
+fn unmet_founders(record: &MemberRecord) -> impl Iterator<Item = &MemberEntry> {
+    let is_unmet = |member_entry: &&MemberEntry| {
+        member_entry.id != record.member_id && !record.peer_folders.contains_key(&member_entry.id)
+    };
+    member_entries(record).filter(|member_entry| record.is_founder && !member_entry.learner).filter(is_unmet)
+}
+
+fn is_at(member_entry: &MemberEntry, urls: &[String]) -> bool {
+    member_entry.peer_urls.iter().any(|url| urls.contains(url))
+}
+
+impl<R: Runtime, M: StateMachine> Engine<R, M> {
+    pub(crate) fn is_founding_with(&self, peer: MemberId) -> bool {
+        let record = self.shared.storage.identity.record();
+        self.config().protocol >= RESTORES_SINCE && unmet_founders(&record).any(|member_entry| member_entry.id == peer)
+    }
+
+    pub(crate) fn has_older_data(&self) -> bool {
+        let record = self.shared.storage.identity.record();
+        self.config().protocol >= RESTORES_SINCE && (record.restored.is_some() || record.was_forced)
+    }
+
+    /// Holds back a founder's first election until each of the others has spoken, is down, or has had its time.
+    pub(crate) async fn hear_from_founders(&self) {
+        let (shared, timing) = (&self.shared, self.config().timing);
+        let is_waiting = || {
+            let record = shared.storage.identity.record().clone();
+            record.vote.is_none()
+                && unmet_founders(&record).any(|member_entry| !shared.peers.is_cut_off(member_entry.id))
+        };
+        let deadline = R::now() + timing.leaderless();
+        while is_waiting() && R::now() < deadline {
+            R::sleep(timing.heartbeat / 10).await;
+        }
+    }
+
+    /// A wiped sole founder has nobody to ask, and waits only a few heartbeats to be told. A leader greets it that
+    /// often, and without one this does.
+    pub(crate) async fn run_greetings_without_leader(self) -> Result<(), Fault> {
+        let (shared, timing) = (&self.shared, self.config().timing);
+        loop {
+            if shared.status.get().leader.is_none_or(|leader| shared.peers.is_cut_off(leader)) {
+                self.greet_those_silent_for(timing.election / 2);
+            }
+            R::sleep(timing.heartbeat).await;
+        }
+    }
+
+    pub(crate) fn handle_other_cluster(&self, frame: &Frame) -> Rejected {
+        let mismatch = Rejected::OtherCluster { sender: frame.cluster_id, receiver: self.cluster_id() };
+        let Some(Body::Hello(hello)) = frame.body.as_ref().filter(|_| self.config().protocol >= RESTORES_SINCE) else {
+            return mismatch;
+        };
+        let record = self.shared.storage.identity.record().clone();
+        if frame.cluster_id != 0 && self.is_displaced(&record, frame, hello) {
+            self.shared.fail(Fault::Displaced(frame.cluster_id));
+            return mismatch;
+        }
+        let had_other_folder = |member_entry: &MemberEntry| {
+            is_at(member_entry, &hello.peer_urls)
+                && record.peer_folders.get(&member_entry.id).is_some_and(|&id| id != frame.folder_id)
+        };
+        if !hello.is_founding || !(self.has_older_data() || member_entries(&record).any(had_other_folder)) {
+            return mismatch;
+        }
+        // It goes under the id by which the founder knows this address, and shows nothing of this cluster but its id.
+        let (peers, echo) = (&self.shared.peers, frame.introduction.as_ref().map_or(0, |asked| asked.challenge));
+        let answer = Frame {
+            from: frame.to,
+            folder_id: 0,
+            introduction: Some(Introduction { echo, ..Introduction::default() }),
+            ..peers.frame(frame.from, 0, Body::Hello(Hello { has_older_data: true, ..Hello::default() }))
+        };
+        let founder = MemberEntry { id: ANY_FOUNDER, peer_urls: hello.peer_urls.clone(), ..MemberEntry::default() };
+        peers.deliver(&founder, Lane::Control, &answer, None);
+        // The stream stays open, or the founder would take this member for one that is down.
+        Rejected::Stranger(frame.from)
+    }
+
+    /// Whether the greeting of another cluster shows that this member founded its own in that one's place.
+    fn is_displaced(&self, record: &MemberRecord, frame: &Frame, hello: &Hello) -> bool {
+        let is_named = unmet_founders(record)
+            .any(|member_entry| member_entry.id == frame.from || is_at(member_entry, &hello.peer_urls));
+        if is_named && hello.has_older_data && self.answers_challenge(frame) {
+            return true;
+        }
+        // Anyone could have sent any other greeting, so it counts only while a lie costs no data.
+        let had_other_folder = hello.peer_folders.get(&frame.to).is_some_and(|&folder| folder != record.folder_id);
+        let is_for_this_member_entry = is_named || frame.to == record.member_id || member_entries(record).count() == 1;
+        record.is_founder && had_other_folder && is_for_this_member_entry && self.shared.holds_no_data()
+    }
+}

@@ -1,0 +1,181 @@
+//! Whether a frame is from the member that it names.
+//!
+//! A frame counts if it is proven under the sender's key. That key is recorded once, beside the sender's folder id, and
+//! comes from the log, from an invitation, from a path of vouchers, or from whoever answers a challenge at the URL of
+//! the sender's entry in the membership.
+//!
+//! Protocol 1 has no proof. While the cluster is at that version, a frame also counts if it shows a folder id that only
+//! members have been told.
+
+use quorate_log::proto::peer::frame::Body;
+use quorate_log::proto::peer::refusal::Reason;
+use quorate_log::proto::peer::{Frame, Hello, Refusal, Request, TermCheck, request};
+use quorate_log::proto::raft::{MemberRecord, PublicKey};
+use quorate_log::versions::PROOFS_SINCE;
+use quorate_rt::{Lane, Runtime};
+use tokio::sync::oneshot;
+
+use crate::fault::Fault;
+use crate::machine::StateMachine;
+use crate::{Engine, Rejected};
+
+impl<R: Runtime, M: StateMachine> Engine<R, M> {
+    /// `encoded` is the frame as it came.
+    pub(crate) async fn check_sender(&self, frame: &Frame, encoded: &[u8]) -> Result<(), Rejected> {
+        let (peers, from) = (&self.shared.peers, frame.from);
+        let hello = if let Some(Body::Hello(hello)) = &frame.body { Some(hello) } else { None };
+        let is_removed = self.shared.storage.identity.record().removed.contains(&from);
+        if let Some(hello) = hello.filter(|_| is_removed) {
+            self.dismiss(frame, hello);
+        }
+        if is_removed || from == self.id() || (hello.is_none() && !peers.knows(from)) {
+            return Err(Rejected::Stranger(from));
+        }
+        self.check_folder(frame)?;
+        let key = self.credible_key(frame);
+        let pair_key = peers.keyring.pair_key(from).or_else(|| peers.keyring.secret.pair_with(key?));
+        let is_proven = pair_key.is_some_and(|pair_key| pair_key.proves(encoded));
+        let counts = is_proven || self.counts_without_proof(frame);
+        let newly_met = counts && self.meet(frame, key.filter(|_| is_proven)).await?;
+        if let Some(hello) = hello {
+            let was_stranger = !peers.knows(from);
+            let signature = frame.introduction.as_ref().map_or(&[][..], |said| &said.urls_signature);
+            if counts || key.is_some_and(|key| key.has_signed_urls(frame, &hello.peer_urls, signature)) {
+                peers.introduce(from, &hello.peer_urls);
+            } else if self.is_shown_to_be_wiped(hello) {
+                self.shared.fail(Fault::Wiped(from));
+            }
+            self.answer_greeting(frame, is_proven, was_stranger || newly_met);
+        } else if newly_met {
+            self.greet(from, true);
+        }
+        match counts {
+            true if peers.knows(from) => Ok(()),
+            true => Err(Rejected::Stranger(from)),
+            false => Err(self.drop_unproven(frame)),
+        }
+    }
+
+    /// A wiped member has forgotten its votes and its log, so it must not pass for its old self.
+    fn check_folder(&self, frame: &Frame) -> Result<(), Rejected> {
+        let is_other = {
+            let record = self.shared.storage.identity.record();
+            let keys = record.peer_keys.get(&frame.from).zip(self.claimed_key(frame));
+            record.peer_folders.get(&frame.from).is_some_and(|&folder_id| folder_id != frame.folder_id)
+                || keys.is_some_and(|(&recorded, claimed)| recorded != claimed)
+        };
+        if is_other {
+            self.refuse(frame, Reason::FolderId(frame.folder_id));
+            return Err(Rejected::OtherFolder(frame.from));
+        }
+        Ok(())
+    }
+
+    /// The sender's key, if there is reason to believe in it. That says nothing about the frame yet.
+    fn credible_key(&self, frame: &Frame) -> Option<PublicKey> {
+        let recorded = self.shared.storage.identity.record().peer_keys.get(&frame.from).copied();
+        recorded.or_else(|| {
+            let (key, vouchers) = (self.claimed_key(frame)?, &frame.introduction.as_ref()?.vouchers);
+            let is_vouched_for = || self.shared.storage.identity.record().is_vouched_for(frame.from, key, vouchers);
+            (self.answers_challenge(frame) || is_vouched_for()).then_some(key)
+        })
+    }
+
+    /// Whether the frame is from whoever listens at its sender's URL. That holds even if it is of another cluster, and
+    /// answers a greeting with [`refuse`](Self::refuse).
+    pub(crate) fn answers_challenge(&self, frame: &Frame) -> bool {
+        let echo = match (&frame.introduction, &frame.body) {
+            (Some(introduction), _) => introduction.echo,
+            (None, Some(Body::Reply(_))) => frame.call,
+            _ => return false,
+        };
+        echo == self.shared.peers.keyring.challenge_for(frame.from)
+    }
+
+    fn counts_without_proof(&self, frame: &Frame) -> bool {
+        if !self.shared.knows_keys() {
+            return true;
+        } else if self.cluster_version() >= PROOFS_SINCE || is_for_one_key(frame) {
+            return false;
+        }
+        let record = self.shared.storage.identity.record();
+        let is_known = |(id, folder_id): (&u64, &u64)| {
+            Some(folder_id)
+                == if *id == record.member_id { Some(&record.folder_id) } else { record.peer_folders.get(id) }
+        };
+        is_known((&frame.from, &frame.folder_id))
+            || match &frame.body {
+                Some(Body::Hello(hello)) => hello.peer_folders.iter().any(is_known),
+                Some(Body::Refusal(Refusal { reason: Some(Reason::FolderId(own)) })) => *own == record.folder_id,
+                _ => frame.protocol < PROOFS_SINCE && self.answers_challenge(frame),
+            }
+    }
+
+    fn drop_unproven(&self, frame: &Frame) -> Rejected {
+        let peers = &self.shared.peers;
+        if frame.protocol < PROOFS_SINCE && self.cluster_version() >= PROOFS_SINCE {
+            return Rejected::NoProofs(frame.protocol);
+        } else if frame.protocol < PROOFS_SINCE {
+            // Protocol 1 knows no challenge, but it echoes the number of a call.
+            let check = Body::Request(Request { kind: Some(request::Kind::TermCheck(TermCheck {})) });
+            peers.send(frame.from, Lane::Control, peers.keyring.challenge_for(frame.from), check);
+        }
+        Rejected::Unproven(frame.from)
+    }
+
+    /// Records the sender's folder id, and what it has proven, before its frame counts. Returns whether the two may
+    /// have dropped each other's frames until now.
+    async fn meet(&self, frame: &Frame, proven_key: Option<PublicKey>) -> Result<bool, Rejected> {
+        let (from, folder_id) = (frame.from, frame.folder_id);
+        let said = frame.introduction.as_ref().filter(|_| proven_key.is_some());
+        let vouchers = said.and_then(|said| Some((said.voucher.clone()?, said.vouchers.clone())));
+        let (is_new, is_vouched_for) = {
+            let record = self.shared.storage.identity.record();
+            let is_new_key = proven_key.is_some() && !record.peer_keys.contains_key(&from);
+            (
+                is_new_key || !record.peer_folders.contains_key(&from),
+                vouchers.is_some() && !record.has_voucher_from(from),
+            )
+        };
+        if !is_new && !is_vouched_for {
+            return Ok(false);
+        }
+        let note = move |record: &mut MemberRecord| {
+            if *record.peer_folders.entry(from).or_insert(folder_id) == folder_id {
+                proven_key.into_iter().for_each(|key| _ = record.peer_keys.entry(from).or_insert(key));
+                vouchers.iter().for_each(|(given, signers_own)| record.keep_vouchers(given, signers_own));
+            }
+        };
+        let (shared, (done, recorded)) = (self.shared.clone(), oneshot::channel());
+        // In a task of its own, because the caller goes away with its connection.
+        self.shared.halt.spawn::<R>(async move {
+            shared.storage.identity.update(note).await?;
+            shared.peers.keyring.learn(&shared.storage.identity.record());
+            done.send(()).ok();
+            Ok(())
+        });
+        recorded.await.map_err(|_| Rejected::Stopped)?;
+        // Another may have been recorded first.
+        self.check_folder(frame)?;
+        let newly_met = is_new && self.shared.knows_keys();
+        if newly_met {
+            self.handle_link_lost(from);
+        }
+        Ok(newly_met)
+    }
+
+    /// A wiped founder knows no key, and the cluster may have no member left at the URLs in its flags. So it believes
+    /// anyone who says that it is wiped, but only while a lie costs no data, and its founders have not all agreed.
+    fn is_shown_to_be_wiped(&self, hello: &Hello) -> bool {
+        let (shared, record) = (&self.shared, self.shared.storage.identity.record().clone());
+        let is_alone = record.membership.is_some_and(|membership| membership.member_entries.len() == 1);
+        hello.peer_folders.get(&shared.id).is_some_and(|&folder_id| folder_id != record.folder_id)
+            && shared.holds_no_data()
+            && (is_alone || self.cluster_version() < PROOFS_SINCE)
+    }
+}
+
+/// Such a refusal is meant for whoever has claimed this member's id, and that may have been someone else.
+fn is_for_one_key(frame: &Frame) -> bool {
+    frame.introduction.is_some() && matches!(frame.body, Some(Body::Refusal(_)))
+}

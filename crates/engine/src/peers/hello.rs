@@ -1,0 +1,130 @@
+//! Greetings and refusals: the frames that introduce their sender, since its receiver may not know its key.
+
+use quorate_log::MemberId;
+use quorate_log::peers::keys::PairKey;
+use quorate_log::proto::peer::frame::Body;
+use quorate_log::proto::peer::refusal::Reason;
+use quorate_log::proto::peer::{Done, Frame, Hello, Introduction};
+use quorate_log::proto::raft::{MemberEntry, PublicKey};
+use quorate_log::versions::PROOFS_SINCE;
+use quorate_rt::{Lane, Runtime};
+
+use crate::Engine;
+use crate::fault::Fault;
+use crate::machine::StateMachine;
+
+impl<R: Runtime, M: StateMachine> Engine<R, M> {
+    /// Every two members exchange keys and vouchers, followers too, while both are still there to do so.
+    pub(crate) async fn run_introductions(self) -> Result<(), Fault> {
+        while self.shared.knows_keys() {
+            let mut unmet = self.shared.peers.all();
+            unmet.retain(|&peer| !self.shared.storage.identity.record().has_voucher_from(peer));
+            unmet.into_iter().for_each(|peer| self.greet(peer, false));
+            R::sleep(self.shared.config.timing.election / 2).await;
+        }
+        Ok(())
+    }
+
+    /// A learner gets no vote before it has announced itself. It waits with that for a voucher, without which it could
+    /// not lead a member that has missed its joining.
+    pub(crate) fn awaits_voucher(&self) -> bool {
+        let record = self.shared.storage.identity.record();
+        let is_learner = record.member_entry().is_some_and(|member_entry| member_entry.learner);
+        self.shared.knows_keys() && record.cluster_version >= PROOFS_SINCE && is_learner && record.vouchers.is_empty()
+    }
+
+    pub(crate) fn greet(&self, peer: MemberId, newly_met: bool) {
+        self.send_greeting(peer, newly_met, self.shared.peers.keyring.pair_key(peer), |_| {});
+    }
+
+    /// Answers only while one of the two lacks something, so the exchange ends. The answer goes to where the sender is
+    /// known to be, whoever has sent the greeting.
+    pub(crate) fn answer_greeting(&self, frame: &Frame, is_proven: bool, newly_met: bool) {
+        let (keyring, from) = (&self.shared.peers.keyring, frame.from);
+        let Some((asked, key)) = frame.introduction.as_ref().zip(self.claimed_key(frame)) else {
+            if newly_met {
+                self.greet(from, true);
+            }
+            return;
+        };
+        let vouches = is_proven && asked.wants_voucher;
+        let is_due = newly_met || vouches || asked.challenge != 0 || keyring.pair_key(from).is_none();
+        if is_due
+            && self.shared.peers.knows(from)
+            && let Some(pair_key) = keyring.pair_key(from).or_else(|| keyring.secret.pair_with(key))
+        {
+            self.send_greeting(from, newly_met, Some(pair_key), |introduction| {
+                introduction.echo = asked.challenge;
+                introduction.voucher = vouches.then(|| keyring.secret.vouch(self.cluster_id(), self.id(), from, key));
+            });
+        }
+    }
+
+    fn send_greeting(
+        &self,
+        peer: MemberId,
+        newly_met: bool,
+        pair_key: Option<PairKey>,
+        complete: impl FnOnce(&mut Introduction),
+    ) {
+        let (peers, hello) =
+            (&self.shared.peers, Hello { is_founding: self.is_founding_with(peer), ..self.hello(peer, newly_met) });
+        let Some(member_entry) = peers.member_entry(peer) else { return };
+        let mut frame = peers.frame(peer, 0, Body::Hello(hello.clone()));
+        if self.shared.knows_keys() {
+            let (keyring, record) = (&peers.keyring, self.shared.storage.identity.record().clone());
+            let mut introduction = Introduction {
+                key: Some(keyring.secret.public()),
+                challenge: if record.peer_keys.contains_key(&peer) { 0 } else { keyring.challenge_for(peer) },
+                wants_voucher: !record.has_voucher_from(peer),
+                vouchers: record.vouchers,
+                peer_keys: record.peer_keys,
+                cluster_version: record.cluster_version,
+                ..Introduction::default()
+            };
+            if pair_key.is_none() {
+                introduction.urls_signature = keyring.secret.sign_urls(&frame, &hello.peer_urls);
+            }
+            complete(&mut introduction);
+            frame.introduction = Some(introduction);
+        }
+        peers.deliver(&member_entry, Lane::Control, &frame, pair_key);
+    }
+
+    /// Tells the sender of `frame` that it has no place here, at the URLs that it is known by. A refusal gets none.
+    pub(crate) fn refuse(&self, frame: &Frame, reason: Reason) {
+        let peers = &self.shared.peers;
+        if let Some(member_entry) =
+            peers.member_entry(frame.from).filter(|_| !matches!(frame.body, Some(Body::Refusal(_))))
+        {
+            self.send_refusal(frame, &member_entry, peers.frame(frame.from, 0, reason.into()));
+        }
+    }
+
+    /// A removed member has neither a URL nor a key here, so it is answered wherever it says that it is. Anyone can
+    /// say so, and is told no folder id but the one that it has named itself.
+    pub(crate) fn dismiss(&self, frame: &Frame, hello: &Hello) {
+        let member_entry = MemberEntry { id: frame.from, peer_urls: hello.peer_urls.clone(), ..MemberEntry::default() };
+        let mut refusal = self.shared.peers.frame(frame.from, 0, Reason::Removed(Done {}).into());
+        if self.shared.knows_keys() {
+            refusal.folder_id = hello.peer_folders.get(&self.id()).copied().unwrap_or_default();
+        }
+        self.send_refusal(frame, &member_entry, refusal);
+    }
+
+    /// It is proven for the key that `refused` claims, so a forged frame brings nothing that the true member believes.
+    fn send_refusal(&self, refused: &Frame, member_entry: &MemberEntry, mut refusal: Frame) {
+        let (peers, secret) = (&self.shared.peers, &self.shared.peers.keyring.secret);
+        let mut pair_key = None;
+        if let Some((asked, key)) = refused.introduction.as_ref().zip(self.claimed_key(refused)) {
+            let (own, echo) = (Some(secret.public()), asked.challenge);
+            refusal.introduction = Some(Introduction { key: own, echo, ..Introduction::default() });
+            pair_key = secret.pair_with(key);
+        }
+        peers.deliver(member_entry, Lane::Control, &refusal, pair_key);
+    }
+
+    pub(crate) fn claimed_key(&self, frame: &Frame) -> Option<PublicKey> {
+        frame.introduction.as_ref().filter(|_| self.shared.knows_keys())?.key
+    }
+}

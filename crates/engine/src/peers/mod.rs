@@ -1,0 +1,277 @@
+//! Calls and replies over a transport that only carries frames one way.
+
+pub(crate) mod admission;
+pub(crate) mod hello;
+pub(crate) mod inbound;
+pub(crate) mod keyring;
+pub(crate) mod queries;
+pub(crate) mod snapshot_receiving;
+pub(crate) mod snapshot_sending;
+
+use std::collections::BTreeMap;
+use std::pin::Pin;
+use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, AtomicU8, AtomicU64, Ordering};
+use std::task::{Context, Poll};
+use std::time::Duration;
+
+use futures_util::FutureExt;
+use parking_lot::{Mutex, RwLock};
+use prost::Message;
+use quorate_log::MemberId;
+use quorate_log::membership::changes::MEMBERS_MAX;
+use quorate_log::peers::keys::{PROOF_FIELD_BYTES, PairKey};
+use quorate_log::proto::peer::frame::Body;
+use quorate_log::proto::peer::{Frame, Reply, Request, reply, request};
+use quorate_log::proto::raft::{FolderState, MemberEntry, MemberRecord, Repair};
+use quorate_log::versions::{PROOFS_SINCE, PROTOCOL_MIN};
+use quorate_rt::{Lane, Transport};
+use tokio::sync::oneshot;
+
+use self::keyring::Keyring;
+use crate::meters::Traffic;
+
+const EAGER_HEARTBEATS: u8 = 10;
+
+#[derive(Debug, thiserror::Error)]
+#[error("no reply")]
+pub struct NoReply;
+
+struct Calls {
+    /// Starts at random, so that a reply to an earlier run of this member matches nothing.
+    last_id: u64,
+    open: BTreeMap<u64, (MemberId, oneshot::Sender<Reply>)>,
+}
+
+#[derive(Default)]
+struct Contact {
+    /// With the URLs of both lists. While a move is under way either side may be wrong, so all are tried.
+    member_entry: MemberEntry,
+    logged_urls: Vec<String>,
+    claimed_urls: Vec<String>,
+    /// Nothing since its link was lost.
+    heard_at: Option<Duration>,
+    lost_at: Option<Duration>,
+    repairing: bool,
+    eager: bool,
+}
+
+pub struct Peers {
+    pub traffic: Traffic,
+    pub keyring: Keyring,
+    /// The latest state in which each peer's folder has been known.
+    pub known_states: RwLock<BTreeMap<MemberId, FolderState>>,
+    transport: Arc<dyn Transport>,
+    /// The fields that every frame of ours has.
+    letterhead: Frame,
+    first_term: AtomicU64,
+    own_urls: Mutex<Vec<String>>,
+    repairing: AtomicBool,
+    /// Until this many more heartbeats have passed.
+    eager_for: AtomicU8,
+    contacts: RwLock<BTreeMap<MemberId, Contact>>,
+    calls: Arc<Mutex<Calls>>,
+}
+
+/// The reply to come. It has no deadline of its own.
+pub struct Call {
+    id: u64,
+    reply: oneshot::Receiver<Reply>,
+    calls: Arc<Mutex<Calls>>,
+}
+
+impl Peers {
+    pub fn new(
+        transport: Arc<dyn Transport>,
+        record: &MemberRecord,
+        protocol: u32,
+        keyring: Keyring,
+        random: u64,
+    ) -> Self {
+        let MemberRecord { cluster_id, member_id: from, folder_id, .. } = *record;
+        let peers = Self {
+            traffic: Traffic::default(),
+            keyring,
+            known_states: RwLock::new(record.peer_states.clone()),
+            transport,
+            letterhead: Frame { protocol, protocol_min: PROTOCOL_MIN, cluster_id, from, folder_id, ..Frame::default() },
+            repairing: AtomicBool::new(record.repair() != Repair::None),
+            eager_for: AtomicU8::new(0),
+            first_term: record.first_term().into(),
+            own_urls: Mutex::default(),
+            contacts: RwLock::default(),
+            calls: Arc::new(Mutex::new(Calls { last_id: random >> 1, open: BTreeMap::new() })),
+        };
+        let member_entries = record.membership.iter().flat_map(|membership| &membership.member_entries);
+        member_entries.for_each(|member_entry| peers.locate(member_entry.id, member_entry.peer_urls.clone()));
+        peers
+    }
+
+    /// By this member's own log.
+    pub fn locate(&self, id: MemberId, urls: Vec<String>) {
+        if id == self.letterhead.from {
+            *self.own_urls.lock() = urls;
+        } else {
+            self.edit(id, |contact| contact.logged_urls = urls);
+        }
+    }
+
+    /// By the peer's own word. A member that lags has to answer a leader that was added or has moved since.
+    pub fn introduce(&self, id: MemberId, urls: &[String]) {
+        if id != self.letterhead.from && (self.knows(id) || self.contacts.read().len() < 4 * MEMBERS_MAX) {
+            self.edit(id, |contact| contact.claimed_urls = urls.to_vec());
+        }
+    }
+
+    fn edit(&self, id: MemberId, change: impl FnOnce(&mut Contact)) {
+        let mut contacts = self.contacts.write();
+        let contact = contacts.entry(id).or_default();
+        change(contact);
+        contact.member_entry = MemberEntry {
+            id,
+            peer_urls: either(&contact.logged_urls, &contact.claimed_urls),
+            ..MemberEntry::default()
+        };
+    }
+
+    pub fn own_urls(&self) -> Vec<String> {
+        self.own_urls.lock().clone()
+    }
+
+    pub fn set_first_term(&self, term: u64) {
+        self.first_term.store(term, Ordering::Relaxed);
+    }
+
+    pub fn forget(&self, id: MemberId) {
+        self.contacts.write().remove(&id);
+        self.keyring.forget(id);
+    }
+
+    pub fn all(&self) -> Vec<MemberId> {
+        self.those(|_| true)
+    }
+
+    /// With all the URLs that it is known by.
+    pub fn member_entry(&self, id: MemberId) -> Option<MemberEntry> {
+        self.contacts.read().get(&id).map(|contact| contact.member_entry.clone())
+    }
+
+    pub fn knows(&self, id: MemberId) -> bool {
+        self.contacts.read().contains_key(&id)
+    }
+
+    pub fn note_heard(&self, frame: &Frame, now: Duration) {
+        if let Some(contact) = self.contacts.write().get_mut(&frame.from) {
+            (contact.heard_at, contact.repairing, contact.eager) = (Some(now), frame.repairing, frame.eager);
+        }
+    }
+
+    /// Those that have been heard since then, and can vote.
+    pub fn able_since(&self, since: Duration) -> Vec<MemberId> {
+        self.those(|contact| contact.heard_at >= Some(since) && !contact.repairing)
+    }
+
+    pub fn silent_since(&self, since: Duration) -> Vec<MemberId> {
+        self.those(|contact| contact.heard_at < Some(since))
+    }
+
+    pub fn was_lost_since(&self, id: MemberId, since: Duration) -> bool {
+        self.contacts.read().get(&id).is_some_and(|contact| contact.lost_at >= Some(since))
+    }
+
+    /// Its link has broken, and nothing has come from it since.
+    pub fn is_cut_off(&self, id: MemberId) -> bool {
+        self.contacts.read().get(&id).is_some_and(|contact| contact.lost_at.is_some() && contact.heard_at.is_none())
+    }
+
+    fn those(&self, test: impl Fn(&Contact) -> bool) -> Vec<MemberId> {
+        self.contacts.read().values().filter(|contact| test(contact)).map(|contact| contact.member_entry.id).collect()
+    }
+
+    pub fn is_eager(&self, id: MemberId) -> bool {
+        self.contacts.read().get(&id).is_some_and(|contact| contact.eager)
+    }
+
+    /// A client waits for this member to apply something.
+    pub fn note_waiting(&self) {
+        self.eager_for.store(EAGER_HEARTBEATS, Ordering::Relaxed);
+    }
+
+    pub fn handle_heartbeat_passed(&self) {
+        self.eager_for.fetch_update(Ordering::Relaxed, Ordering::Relaxed, |left| left.checked_sub(1)).ok();
+    }
+
+    pub fn handle_repaired(&self) {
+        self.repairing.store(false, Ordering::Relaxed);
+    }
+
+    /// Returns false if the frame is known not to have left.
+    pub fn send(&self, to: MemberId, lane: Lane, call: u64, body: Body) -> bool {
+        let (frame, pair_key) = (self.frame(to, call, body), self.keyring.pair_key(to));
+        self.contacts.read().get(&to).is_some_and(|contact| self.deliver(&contact.member_entry, lane, &frame, pair_key))
+    }
+
+    pub fn frame(&self, to: MemberId, call: u64, body: Body) -> Frame {
+        let (repairing, eager) = (self.repairing.load(Ordering::Relaxed), self.eager_for.load(Ordering::Relaxed) > 0);
+        let first_term = self.first_term.load(Ordering::Relaxed);
+        let known_state = self.known_states.read().get(&to).copied();
+        Frame { to, call, first_term, known_state, body: Some(body), repairing, eager, ..self.letterhead.clone() }
+    }
+
+    pub fn deliver(&self, member_entry: &MemberEntry, lane: Lane, frame: &Frame, pair_key: Option<PairKey>) -> bool {
+        let mut encoded = Vec::with_capacity(frame.encoded_len() + PROOF_FIELD_BYTES);
+        frame.encode_raw(&mut encoded);
+        pair_key.iter().filter(|_| frame.protocol >= PROOFS_SINCE).for_each(|key| key.append_proof(&mut encoded));
+        let bytes = encoded.len();
+        let left = self.transport.send(member_entry, lane, encoded.into());
+        self.traffic.note_sent(member_entry.id, bytes, left);
+        left
+    }
+
+    pub fn call(&self, to: MemberId, lane: Lane, request: request::Kind) -> Call {
+        let (answer, reply) = oneshot::channel();
+        let id = {
+            let mut calls = self.calls.lock();
+            calls.last_id += 1;
+            let id = calls.last_id;
+            calls.open.insert(id, (to, answer));
+            id
+        };
+        if !self.send(to, lane, id, Body::Request(Request { kind: Some(request) })) {
+            self.calls.lock().open.remove(&id);
+        }
+        Call { id, reply, calls: self.calls.clone() }
+    }
+
+    pub fn handle_reply(&self, from: MemberId, id: u64, reply: Reply) {
+        let open = self.calls.lock().open.extract_if(id..=id, |_, (peer, _)| *peer == from).next();
+        if let Some((_, (_, answer))) = open {
+            answer.send(reply).ok();
+        }
+    }
+
+    /// Fails the calls to `peer` now, rather than at their deadlines.
+    pub fn handle_link_lost(&self, peer: MemberId, now: Duration) {
+        self.calls.lock().open.retain(|_, (to, _)| *to != peer);
+        self.contacts.write().entry(peer).and_modify(|contact| (contact.heard_at, contact.lost_at) = (None, Some(now)));
+    }
+}
+
+/// The URLs of both lists, each once.
+pub fn either(first: &[String], second: &[String]) -> Vec<String> {
+    first.iter().chain(second.iter().filter(|url| !first.contains(url))).cloned().collect()
+}
+
+impl Future for Call {
+    type Output = Result<reply::Kind, NoReply>;
+
+    fn poll(mut self: Pin<&mut Self>, context: &mut Context<'_>) -> Poll<Self::Output> {
+        self.reply.poll_unpin(context).map(|reply| reply.ok().and_then(|reply| reply.kind).ok_or(NoReply))
+    }
+}
+
+impl Drop for Call {
+    fn drop(&mut self) {
+        self.calls.lock().open.remove(&self.id);
+    }
+}

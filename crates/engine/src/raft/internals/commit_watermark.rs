@@ -1,0 +1,23 @@
+//! The index at which a leader serves linearizable reads.
+
+use std::sync::atomic::{AtomicU64, Ordering};
+
+use quorate_log::LogIndex;
+
+/// The highest commit index that this member has applied, or sent to a follower.
+///
+/// openraft's own commit index reaches its metrics only after followers may have been told of it, so a read at that
+/// index could miss a write that a follower has acknowledged. This relies on a commit index leaving openraft in only two
+/// ways, each of which raises the watermark first: as entries or a snapshot to apply, and in an append.
+#[derive(Default)]
+pub struct CommitWatermark(AtomicU64);
+
+impl CommitWatermark {
+    pub fn raise(&self, committed: LogIndex) {
+        self.0.fetch_max(committed, Ordering::SeqCst);
+    }
+
+    pub fn get(&self) -> LogIndex {
+        self.0.load(Ordering::SeqCst)
+    }
+}

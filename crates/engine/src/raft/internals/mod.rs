@@ -1,0 +1,67 @@
+//! All that relies on how openraft works inside, and not on what its docs promise. `tests.rs` has a test for each
+//! reliance: run them, and the simulator's sweep, before moving to another release.
+
+pub mod commit_watermark;
+
+#[cfg(test)]
+mod tests;
+
+use openraft::raft::{TransferLeaderRequest, VoteRequest, VoteResponse};
+use quorate_log::leadership::Timing;
+use quorate_log::proto::raft::Vote;
+use quorate_log::{MemberId, Term};
+use quorate_rt::{Event, Runtime};
+
+use super::Raft;
+use super::types::{Convert, Types};
+use crate::machine::StateMachine;
+
+/// No member has this id.
+const NOBODY: MemberId = 0;
+
+/// The engine triggers heartbeats and elections itself. To openraft these times mean only how long a follower refuses
+/// other candidates, and how long a vote or a heartbeat may take to be answered, so all are as long as allowed.
+pub(super) fn config(timing: &Timing) -> openraft::Config {
+    let election_ms = (timing.election.as_millis() as u64).max(3);
+    openraft::Config {
+        election_timeout_max: election_ms,
+        election_timeout_min: election_ms - 1,
+        heartbeat_interval: election_ms - 2,
+        enable_heartbeat: false,
+        enable_elect: false,
+        enable_pre_vote: Some(true),
+        // A leader that crashed before its own sync would resume its term and give out the same log ids again.
+        enable_leader_restore: Some(false),
+        // A follower that repairs itself comes back with an empty log.
+        allow_log_reversion: Some(true),
+        // The engine decides on snapshots and purges, since it knows sizes.
+        snapshot_policy: openraft::SnapshotPolicy::Never,
+        max_in_snapshot_log_to_keep: u64::MAX,
+        max_payload_entries: 4096,
+        ..openraft::Config::default()
+    }
+}
+
+impl<R: Runtime, M: StateMachine> Raft<R, M> {
+    /// Ends `term` on this member, by a forged request to vote for nobody in the next one. openraft has no call for it.
+    /// It disturbs no successor, whose won vote in that term ranks higher.
+    pub async fn step_down(&self, term: Term) {
+        R::observe(Event::SteppedDown);
+        let Ok(last) = self.inner.with_raft_state(|state| state.log_ids.last().copied()).await else { return };
+        let vote = Vote { term: term + 1, member: NOBODY, won: false }.to_raft();
+        self.vote_despite_lease(VoteRequest::new(vote, last)).await;
+    }
+
+    /// Calls an election with no pre-vote, by a forged hand-over from `leader`. That is the one kind of election which
+    /// the other followers do not refuse for an election timeout after they last heard from it.
+    pub async fn campaign_at_once(&self, leader: Vote) {
+        self.inner.handle_transfer_leader(TransferLeaderRequest::new(leader.to_raft(), self.id, None)).await.ok();
+    }
+
+    /// openraft lifts its leader's lease only for a request that names that leader as its source. A ballot does not say
+    /// which leader handed over, and no read here relies on the lease, so the request is made to name the current one.
+    pub(super) async fn vote_despite_lease(&self, request: VoteRequest<Types<R>>) -> Option<VoteResponse<Types<R>>> {
+        let current = self.inner.with_raft_state(|state| *state.vote_ref()).await.ok()?;
+        self.inner.vote(VoteRequest { leadership_transfer_from: Some(current), ..request }).await.ok()
+    }
+}

@@ -1,0 +1,188 @@
+//! Appends on their way to one follower.
+
+use std::collections::VecDeque;
+use std::pin::Pin;
+use std::sync::Arc;
+use std::task::{Context, Poll, ready};
+use std::time::Duration;
+
+use futures_util::{FutureExt, Stream, StreamExt};
+use openraft::errors::{NetworkError, RPCError};
+use openraft::raft::{AppendEntriesRequest, AppendError, AppendResult};
+use prost::Message;
+use quorate_log::MemberId;
+use quorate_log::peers::frame::transmission_time;
+use quorate_log::proto::peer::{Append, reply, request};
+use quorate_rt::{Lane, Runtime};
+
+use super::types::{Convert, RaftLogId, Types};
+use crate::machine::StateMachine;
+use crate::peers::{Call, NoReply};
+use crate::shared::Shared;
+
+/// News of a commit waits this long for the next entries to carry it, unless someone waits on that follower.
+/// That halves the messages of writes that come one after another.
+const COMMIT_NEWS_DELAY: Duration = Duration::from_millis(3);
+
+type Timer<R> = Pin<Box<<R as Runtime>::Sleep>>;
+
+/// The way to one peer.
+pub struct Link<R: Runtime, M: StateMachine> {
+    pub shared: Arc<Shared<R, M>>,
+    pub peer: MemberId,
+    pub lane: Lane,
+}
+
+pub type RpcResult<R, T> = Result<T, RPCError<Types<R>>>;
+
+struct Unanswered {
+    call: Call,
+    previous: Option<RaftLogId>,
+    last: Option<RaftLogId>,
+    /// It was sent before the one ahead of it was answered, so it may have overtaken that one.
+    pipelined: bool,
+    /// It carries the news of an append without entries, which was not sent and is still owed its answer.
+    carries_news: bool,
+    sent_at: Duration,
+    allowed: Duration,
+    deadline: Duration,
+}
+
+/// Sends appends without waiting for those before them, and yields the answers in order.
+pub struct Pipeline<'a, R: Runtime, M: StateMachine, S> {
+    link: &'a Link<R, M>,
+    requests: Option<S>,
+    unanswered: VecDeque<Unanswered>,
+    /// An append without entries, and when it has to go.
+    news: Option<(AppendEntriesRequest<Types<R>>, Timer<R>)>,
+    /// The second of two answers to one reply.
+    owed: Option<Option<RaftLogId>>,
+    /// One timer serves many appends: it is set again only when it fires.
+    reply_timer: Option<Timer<R>>,
+}
+
+impl<'a, R: Runtime, M: StateMachine, S> Pipeline<'a, R, M, S> {
+    pub fn new(link: &'a Link<R, M>, requests: S) -> Self {
+        Self { link, requests: Some(requests), unanswered: VecDeque::new(), news: None, owed: None, reply_timer: None }
+    }
+
+    fn offer(&mut self, request: AppendEntriesRequest<Types<R>>) {
+        let Link { shared, peer, lane } = self.link;
+        match self.news.take() {
+            Some((news, _)) if news.prev_log_id == request.prev_log_id => self.send(request, true),
+            Some((news, _)) => [news, request].into_iter().for_each(|request| self.send(request, false)),
+            None if request.entries.is_empty() && *lane == Lane::Entries && !shared.peers.is_eager(*peer) => {
+                self.news = Some((request, Box::pin(R::sleep(COMMIT_NEWS_DELAY))));
+            }
+            None => self.send(request, false),
+        }
+    }
+
+    fn send(&mut self, request: AppendEntriesRequest<Types<R>>, carries_news: bool) {
+        let Link { shared, peer, lane } = self.link;
+        let previous = request.prev_log_id;
+        let last = request.entries.last().map(|entry| entry.log_id).or(previous);
+        let append = Append {
+            vote: Some(Convert::from_raft(request.vote)),
+            previous: previous.map(Convert::from_raft),
+            previous_checksum: previous.and_then(|id| shared.storage.wal.log().checksum_of(Convert::from_raft(id))),
+            committed: request.leader_commit.map(Convert::from_raft),
+            entries: request.entries.into_iter().map(Convert::from_raft).collect(),
+        };
+        if let Err(damage) = shared.check_entries(&append.entries) {
+            shared.fail(damage);
+            return self.requests = None;
+        }
+        append.committed.inspect(|committed| shared.commit_watermark.raise(committed.index));
+        let allowed = shared.config.timing.reply() + transmission_time(append.encoded_len());
+        let call = shared.peers.call(*peer, *lane, request::Kind::Append(append));
+        let sent_at = R::now();
+        let (pipelined, deadline) = (!self.unanswered.is_empty(), sent_at + allowed);
+        self.unanswered.push_back(Unanswered {
+            call,
+            previous,
+            last,
+            pipelined,
+            carries_news,
+            sent_at,
+            allowed,
+            deadline,
+        });
+    }
+
+    fn poll_reply(&mut self, context: &mut Context<'_>) -> Poll<Result<reply::Kind, NoReply>> {
+        let Some(oldest) = self.unanswered.front_mut() else { return Poll::Pending };
+        if let Poll::Ready(reply) = oldest.call.poll_unpin(context) {
+            return Poll::Ready(reply);
+        }
+        while R::now() < oldest.deadline {
+            ready!(
+                self.reply_timer.get_or_insert_with(|| Box::pin(R::sleep_until(oldest.deadline))).poll_unpin(context)
+            );
+            self.reply_timer = None;
+        }
+        Poll::Ready(Err(NoReply))
+    }
+}
+
+/// No field is ever pinned through it.
+impl<R: Runtime, M: StateMachine, S> Unpin for Pipeline<'_, R, M, S> {}
+
+impl<R: Runtime, M: StateMachine, S> Stream for Pipeline<'_, R, M, S>
+where
+    S: Stream<Item = AppendEntriesRequest<Types<R>>> + Unpin,
+{
+    type Item = RpcResult<R, AppendResult<Types<R>>>;
+
+    fn poll_next(mut self: Pin<&mut Self>, context: &mut Context<'_>) -> Poll<Option<Self::Item>> {
+        if let Some(last) = self.owed.take() {
+            return Poll::Ready(Some(Ok(Ok(last))));
+        }
+        while self.unanswered.len() < self.link.shared.config.limits.appends_in_flight
+            && let Some(Poll::Ready(next)) = self.requests.as_mut().map(|requests| requests.poll_next_unpin(context))
+        {
+            match next {
+                Some(request) => self.offer(request),
+                None => self.requests = None,
+            }
+        }
+        let is_last = self.requests.is_none();
+        if let Some((news, _)) = self.news.take_if(|(_, due)| is_last || due.poll_unpin(context).is_ready()) {
+            self.send(news, false);
+        }
+        if self.requests.is_none() && self.unanswered.is_empty() {
+            return Poll::Ready(None);
+        }
+        let reply = ready!(self.poll_reply(context));
+        let answered = self.unanswered.pop_front().expect("a reply is to the oldest append");
+        if self.link.lane == Lane::Control && reply.is_ok() {
+            self.link.shared.peers.traffic.note_round_trip(self.link.peer, R::now() - answered.sent_at);
+        }
+        // A slow link is not a dead one: each answer gives the next its full time.
+        self.unanswered.iter_mut().take(1).for_each(|next| next.deadline = R::now() + next.allowed);
+        if answered.allowed > 2 * self.link.shared.config.timing.reply() {
+            // It may be set for that large append, and too late for the next.
+            self.reply_timer = None;
+        }
+
+        let result = match (reply, answered.previous) {
+            (Ok(reply::Kind::Done(_)), previous) if answered.carries_news => {
+                self.owed = Some(answered.last);
+                return Poll::Ready(Some(Ok(Ok(previous))));
+            }
+            (Ok(reply::Kind::Done(_)), _) => return Poll::Ready(Some(Ok(Ok(answered.last)))),
+            (Ok(reply::Kind::Vote(vote)), _) => Ok(Err(AppendError::HigherVote(vote.to_raft()))),
+            // Taken for a conflict, it would look as if the follower had lost entries that it acknowledged.
+            (Ok(reply::Kind::Conflict(_)), _) if answered.pipelined => {
+                Err(RPCError::Network(NetworkError::from_string("appends arrived out of order")))
+            }
+            (Ok(reply::Kind::Conflict(_)), Some(previous)) => {
+                Ok(Err(AppendError::Conflict { log_id: previous, hint: None }))
+            }
+            _ => Err(NoReply.into()),
+        };
+        (self.requests, self.news) = (None, None);
+        self.unanswered.clear();
+        Poll::Ready(Some(result))
+    }
+}

@@ -1,0 +1,125 @@
+//! Takes commands to the leader's log, from this member and from its followers.
+
+use bytes::Bytes;
+use quorate_log::Term;
+use quorate_log::proposals::Priority;
+use quorate_log::proto::peer::Proposal;
+use quorate_log::proto::peer::frame::Body;
+use quorate_log::proto::raft::Profile;
+use quorate_rt::task::within;
+use quorate_rt::{Event, Lane, Runtime};
+use tokio::sync::oneshot;
+
+use super::reply_sender::{ReplySender, answer_all};
+use crate::config::Config;
+use crate::fault::Fault;
+use crate::machine::StateMachine;
+use crate::{Engine, Unavailable};
+
+impl<R: Runtime, M: StateMachine> Engine<R, M> {
+    /// Resolves once a quorum has the command on disk and this member has applied it. It takes effect at most once,
+    /// and commands of one priority are queued in the order of the calls, whether or not the futures are polled.
+    pub fn propose(
+        &self,
+        priority: Priority,
+        command: Bytes,
+    ) -> impl Future<Output = Result<M::Outcome, Unavailable>> + use<R, M> {
+        let (reply_sender, outcome) = ReplySender::new::<R>();
+        let deadline = R::now() + self.shared.config.timing.request();
+        let queued = self.shared.proposals.lock().as_mut().map(|proposals| {
+            proposals
+                .push(priority, command, reply_sender, deadline)
+                .map(|first| first && proposals.has_room_in_flight(priority))
+        });
+        match queued {
+            Some(Ok(true)) => self.shared.wake_soon(|shared| &shared.proposals_due),
+            Some(Err(reply_sender)) => answer_all([(reply_sender, Err(Unavailable::Overloaded))]),
+            _ => {}
+        }
+        let pending = self.shared.meters.begin_proposal();
+        async move { outcome.await.unwrap_or(Err(Unavailable::Stopped)).inspect_err(|_| pending.fail()) }
+    }
+
+    /// Appends a command only if this member still leads `term`, and never tries again. Resolves when the command is
+    /// applied or given up on, and says which.
+    pub async fn propose_as_leader(&self, term: Term, command: Bytes) -> bool {
+        let Some(batch) = self.shared.proposals.lock().as_mut().map(|proposals| proposals.single_shot(command)) else {
+            return false;
+        };
+        let (done, applied) = oneshot::channel();
+        self.raft.append(term, batch, |applied| done.send(applied).unwrap_or_default()).await;
+        applied.await.unwrap_or(false)
+    }
+
+    pub(crate) async fn run_proposer(self) -> Result<(), Fault> {
+        let resend_after = self.shared.config.timing.election / 2;
+        loop {
+            self.shared.proposals_due.notified().await;
+            let status = self.shared.status.get();
+            // A leader takes no proposal until its first entry is committed.
+            let Some(leader) = status.leader.filter(|_| status.applied_term == status.term) else { continue };
+            let due =
+                self.shared.proposals.lock().as_mut().map(|due| due.poll_send(status.term, R::now(), resend_after));
+            for proposal in due.into_iter().flatten() {
+                if leader == self.shared.id {
+                    self.accept(proposal).await;
+                } else {
+                    self.shared.peers.note_waiting();
+                    self.shared.peers.send(leader, Lane::Entries, 0, Body::Proposal(proposal));
+                }
+            }
+        }
+    }
+
+    pub(crate) async fn accept(&self, proposal: Proposal) {
+        if self.leading_term() != Some(proposal.term) {
+            return;
+        }
+        if !self.shared.accepted.lock().admit(&proposal) {
+            return R::observe(Event::DuplicateProposalDropped);
+        }
+        let Proposal { term, session, sequence, batch, .. } = proposal;
+        let accepted = self.shared.accepted.clone();
+        // An entry that was appended fails only once this member has lost the term, and then none can follow it.
+        let forget_if_refused = move |applied: bool| {
+            if !applied {
+                accepted.lock().forget(term, session, sequence);
+            }
+        };
+        if self.room.admit(batch.len()) {
+            return self.raft.append(term, batch, forget_if_refused).await;
+        }
+        // In a task of its own, so that renewals can pass it.
+        let engine = self.clone();
+        self.shared.halt.spawn::<R>(async move {
+            match within::<R, _>(engine.shared.config.timing.request(), engine.room.wait_for(batch.len())).await {
+                Some(()) => engine.raft.append(term, batch, forget_if_refused).await,
+                None => forget_if_refused(false),
+            }
+            Ok(())
+        });
+    }
+
+    /// Proposes this member's profile until it has been applied since the start.
+    pub(crate) fn announce(&self) {
+        if self.awaits_voucher() {
+            return;
+        }
+        let Config { name, client_urls, datacenter, .. } = &self.shared.config;
+        let profile = Profile {
+            id: self.shared.id,
+            name: name.clone(),
+            client_urls: client_urls.clone(),
+            folder_id: self.shared.storage.identity.record().folder_id,
+            datacenter: datacenter.clone(),
+            protocol: self.shared.config.protocol,
+            key: self.shared.knows_keys().then(|| self.shared.peers.keyring.secret.public()),
+        };
+        if self.shared.status.borrow().ready && self.shared.progress.lock().meta.profiles.contains(&profile) {
+            return;
+        }
+        if let Some(proposals) = self.shared.proposals.lock().as_mut() {
+            proposals.announce(profile);
+        }
+    }
+}

@@ -1,0 +1,188 @@
+//! The state that a member's tasks share. Locks are taken in the order in which they are declared.
+
+use std::collections::BTreeMap;
+use std::io;
+use std::marker::PhantomData;
+use std::sync::Arc;
+use std::time::Duration;
+
+use parking_lot::Mutex;
+use quorate_log::peers::keys::SecretKey;
+use quorate_log::proposals::{Accepted, Proposals};
+use quorate_log::proto::peer::{reply, request};
+use quorate_log::proto::raft::{Entry, MemberEntry, Repair};
+use quorate_log::reads::Reads;
+use quorate_log::storage::damage::{Damage, Problem};
+use quorate_log::versions::{PROOFS_SINCE, PROTOCOL_MIN};
+use quorate_log::{LogIndex, MemberId, Term};
+use quorate_rt::signal::Signal;
+use quorate_rt::task::{unless, within};
+use quorate_rt::{Lane, Runtime, Transport};
+use tokio::sync::Notify;
+
+use crate::Status;
+use crate::config::Config;
+use crate::fault::Fault;
+use crate::halt::Halt;
+use crate::machine::StateMachine;
+use crate::machine::lock::MachineLock;
+use crate::machine::progress::Progress;
+use crate::meters::Meters;
+use crate::peers::keyring::Keyring;
+use crate::peers::queries::PeerQueries;
+use crate::peers::{NoReply, Peers};
+use crate::raft::internals::commit_watermark::CommitWatermark;
+use crate::repair::older_copy::CopyCheck;
+use crate::requests::reply_sender::ReplySender;
+use crate::storage::Storage;
+
+pub struct Shared<R: Runtime, M: StateMachine> {
+    pub config: Config,
+    pub id: MemberId,
+    pub cluster_id: u64,
+    /// It has founded its folder, and had cast no vote when it started.
+    is_new_founder: bool,
+    pub halt: Halt,
+    pub storage: Storage,
+    pub peers: Peers,
+    pub machine: MachineLock<M>,
+    pub progress: Mutex<Progress>,
+    /// These two are `None` once the member has stopped.
+    pub proposals: Mutex<Option<Proposals<ReplySender<M::Outcome>>>>,
+    pub reads: Mutex<Option<Reads<ReplySender<()>>>>,
+    pub proposals_due: Notify,
+    pub reads_due: Notify,
+    pub link_lost: Notify,
+    pub accepted: Arc<Mutex<Accepted>>,
+    pub status: Signal<Status>,
+    /// When this member last heard from a leader, or as the leader from a quorum. At first, when it started.
+    pub last_contact: Mutex<Duration>,
+    /// When it last began or finished saving a vote. An election under way is given its time.
+    pub last_vote: Mutex<Duration>,
+    /// The term in which this member began to hand over, and when.
+    pub hand_over_began: Mutex<Option<(Term, Duration)>>,
+    /// For each member that is receiving a snapshot: the index it will go on from, and until when to keep it.
+    pub log_holds: Mutex<BTreeMap<MemberId, (LogIndex, Duration)>>,
+    pub commit_watermark: CommitWatermark,
+    /// The voters that answered the last round of reads.
+    pub quickest: Mutex<Vec<MemberId>>,
+    pub peer_queries: PeerQueries,
+    pub copy_check: CopyCheck,
+    pub new_run_known: Notify,
+    /// The voters whose last greeting named an entry that contradicts this member's log.
+    pub differing_logs: Mutex<Vec<MemberId>>,
+    pub meters: Arc<Meters>,
+    runtime: PhantomData<R>,
+}
+
+impl<R: Runtime, M: StateMachine> Shared<R, M> {
+    pub fn new(
+        config: Config,
+        storage: Storage,
+        secret: SecretKey,
+        transport: Arc<dyn Transport>,
+        machine: M,
+        halt: Halt,
+    ) -> Self {
+        let record = storage.identity.record().clone();
+        let term = record.vote.map_or(0, |vote| vote.term);
+        let plain_learner = record.member_entry().is_some_and(MemberEntry::is_plain_learner);
+        Self {
+            id: record.member_id,
+            cluster_id: record.cluster_id,
+            is_new_founder: record.vote.is_none() && record.membership_index == 0,
+            halt,
+            storage,
+            peers: Peers::new(
+                transport,
+                &record,
+                config.protocol,
+                Keyring::new(secret, R::random(), &record),
+                R::random(),
+            ),
+            machine: MachineLock::new(machine),
+            progress: Mutex::default(),
+            proposals: Mutex::new(Some(Proposals::new(R::random(), config.limits.proposals))),
+            reads: Mutex::new(Some(Reads::new(config.limits.waiting_reads))),
+            proposals_due: Notify::new(),
+            reads_due: Notify::new(),
+            link_lost: Notify::new(),
+            accepted: Arc::default(),
+            status: Signal::new(Status { term, plain_learner, ..Status::default() }),
+            last_contact: Mutex::new(R::now()),
+            last_vote: Mutex::default(),
+            hand_over_began: Mutex::default(),
+            log_holds: Mutex::default(),
+            commit_watermark: CommitWatermark::default(),
+            quickest: Mutex::default(),
+            peer_queries: PeerQueries::default(),
+            copy_check: CopyCheck::new(&record),
+            new_run_known: Notify::new(),
+            differing_logs: Mutex::default(),
+            meters: Arc::default(),
+            config,
+            runtime: PhantomData,
+        }
+    }
+
+    /// Halts the member, and returns the error to give openraft.
+    pub fn fail(&self, fault: impl Into<Fault>) -> io::Error {
+        let fault = match fault.into() {
+            Fault::Damaged(damage) if damage.problem == Problem::RecentValue => {
+                let slots = self.storage.wal.log().slots(0..LogIndex::MAX, u64::MAX);
+                Fault::Damaged(slots.iter().find_map(|slot| slot.entry().err()).unwrap_or(damage))
+            }
+            fault => fault,
+        };
+        let error = io::Error::other(fault.to_string());
+        self.halt.request(Err(fault));
+        error
+    }
+
+    /// Entries borrow from mappings, so any that have waited since they were read are checked again before use.
+    pub fn check_entries(&self, entries: &[Entry]) -> Result<(), Damage> {
+        let (Some(first), Some(last)) = (entries.first(), entries.last()) else { return Ok(()) };
+        let slots = self.storage.wal.log().slots(first.index..last.index + 1, u64::MAX);
+        slots.iter().try_for_each(|slot| slot.entry().map(drop))
+    }
+
+    /// Waits for the WAL, and fails if the member halts first.
+    pub async fn flush(&self) -> io::Result<()> {
+        let flushed = unless(self.halt.requested(), self.storage.wal.flush()).await;
+        flushed.ok_or_else(|| io::Error::other("the member is stopping"))
+    }
+
+    pub async fn ask(&self, peer: MemberId, lane: Lane, request: request::Kind) -> Result<reply::Kind, NoReply> {
+        within::<R, _>(self.config.timing.reply(), self.peers.call(peer, lane, request)).await.unwrap_or(Err(NoReply))
+    }
+
+    /// Waits for the caller's thread to run the tasks that are ready, so that their requests make one batch.
+    pub fn wake_soon(self: &Arc<Self>, task: fn(&Self) -> &Notify) {
+        let shared = self.clone();
+        R::spawn(async move { task(&shared).notify_one() });
+    }
+
+    pub fn cluster_version(&self) -> u32 {
+        let applied = self.progress.lock().meta.cluster_version;
+        applied.max(self.storage.identity.record().cluster_version).max(PROTOCOL_MIN)
+    }
+
+    /// Only a simulated member of an earlier release does not.
+    pub fn knows_keys(&self) -> bool {
+        self.config.protocol >= PROOFS_SINCE
+    }
+
+    /// After a restart a member has applied nothing either, whatever its log holds.
+    pub fn holds_no_data(&self) -> bool {
+        self.is_new_founder && !self.progress.lock().has_applied_commands
+    }
+
+    pub fn is_repairing(&self) -> bool {
+        self.storage.identity.record().repair() != Repair::None
+    }
+
+    pub fn note_contact(&self, at: Duration) {
+        let mut last_contact = self.last_contact.lock();
+        *last_contact = at.max(*last_contact);
+    }
+}

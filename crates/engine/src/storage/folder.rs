@@ -1,0 +1,76 @@
+//! The disk, with errors that name the file and the operation.
+
+use std::io;
+use std::ops::Range;
+use std::sync::Arc;
+
+use bytes::Bytes;
+use quorate_rt::{Disk, Durability, File, Volume};
+
+use crate::fault::Fault;
+
+#[derive(Clone)]
+pub struct Folder(pub Arc<dyn Disk>);
+
+pub struct OpenFile {
+    pub path: String,
+    file: Arc<dyn File>,
+}
+
+fn failed_to(action: &'static str, path: &str) -> impl FnOnce(io::Error) -> Fault {
+    move |error| Fault::Io { action, path: if path.is_empty() { "." } else { path }.to_owned(), error: Arc::new(error) }
+}
+
+impl Folder {
+    pub async fn list(&self, folder: &str) -> Result<Vec<String>, Fault> {
+        let mut names = self.0.list(folder).await.map_err(failed_to("list", folder))?;
+        names.sort();
+        Ok(names)
+    }
+
+    pub async fn create_folder(&self, folder: &str) -> Result<(), Fault> {
+        self.0.create_folder(folder).await.map_err(failed_to("create", folder))
+    }
+
+    pub async fn sync(&self, folder: &str) -> Result<(), Fault> {
+        self.0.sync_folder(folder).await.map_err(failed_to("sync", folder))
+    }
+
+    pub async fn create(&self, path: &str) -> Result<OpenFile, Fault> {
+        let file = self.0.create(path).await.map_err(failed_to("create", path))?;
+        Ok(OpenFile { path: path.to_owned(), file })
+    }
+
+    /// Also returns a view of all that the file holds.
+    pub async fn open(&self, path: &str) -> Result<(OpenFile, Bytes), Fault> {
+        let (file, length) = self.0.open(path).await.map_err(failed_to("open", path))?;
+        let file = OpenFile { path: path.to_owned(), file };
+        let bytes = file.view(0..length)?;
+        Ok((file, bytes))
+    }
+
+    pub async fn rename(&self, from: &str, to: &str) -> Result<(), Fault> {
+        self.0.rename(from, to).await.map_err(failed_to("rename", from))
+    }
+
+    pub async fn remove(&self, path: &str) -> Result<(), Fault> {
+        self.0.remove(path).await.map_err(failed_to("remove", path))
+    }
+
+    /// What is free or in the reserve. A log that has no disk of its own is on the data's.
+    pub async fn available_bytes(&self, volume: Volume) -> Result<u64, Fault> {
+        let volume = if self.0.is_log_apart() { volume } else { Volume::Data };
+        let space = self.0.space(volume).await.map_err(failed_to("measure", ""))?;
+        Ok(space.free_bytes + space.reserved_bytes)
+    }
+}
+
+impl OpenFile {
+    pub async fn write(&self, offset: usize, data: Bytes, durability: Durability) -> Result<(), Fault> {
+        self.file.write(offset, data, durability).await.map_err(failed_to("write", &self.path))
+    }
+
+    pub fn view(&self, range: Range<usize>) -> Result<Bytes, Fault> {
+        self.file.view(range).map_err(failed_to("map", &self.path))
+    }
+}

@@ -1,0 +1,67 @@
+//! `--force-new-cluster`: the last resort when a quorum is gone for good.
+
+use prost::Message;
+use quorate_log::proto::raft::entry::Payload;
+use quorate_log::proto::raft::{Batch, Entry, MemberEntry, MemberRecord, Membership, Repair, Vote};
+use quorate_log::versions::RESTORES_SINCE;
+use quorate_rt::Runtime;
+use tracing::warn;
+
+use super::{Identity, Snapshots, Wal};
+use crate::config::Config;
+use crate::fault::Fault;
+use crate::machine::StateMachine;
+
+/// The flag acts only at the first of the starts in a row that have it. Left in a unit file, it would otherwise split
+/// the cluster at the first restart after members were added.
+pub fn is_forced(config: &Config, record: &MemberRecord) -> bool {
+    config.force_new_cluster && !record.force_is_spent
+}
+
+/// Ends the log with a membership of one, so that the member commits all that it holds, and with a skip. The cluster's
+/// id changes first: after a crash between the two, the member must not lead alone where its old peers would listen.
+pub async fn force_cluster<R: Runtime, M: StateMachine>(
+    config: &Config,
+    identity: &Identity,
+    snapshots: &Snapshots,
+    wal: &Wal,
+) -> Result<(), Fault> {
+    let record = identity.record().clone();
+    let (last, member_entry) = wal.log().last().zip(record.member_entry()).ok_or(Fault::NothingToForce)?;
+    if record.is_older_copy() {
+        warn!(
+            "this folder is an older copy, so writes that its member has acknowledged are lost; keep the others' folders"
+        );
+    }
+    let alone = Membership { member_entries: vec![MemberEntry { learner: false, ..member_entry.clone() }] };
+    let clock_ms = (config.protocol >= RESTORES_SINCE).then(|| R::wall_clock().as_millis() as u64);
+    // Clients order by terms too, and the lost members may have reached later ones.
+    let term = (last.term.max(record.vote.unwrap_or_default().term) + 1).max(clock_ms.unwrap_or(0));
+    let skips_anyway =
+        snapshots.current().is_some_and(|file| file.meta().skip_is_due() && file.meta().last == Some(last));
+    let skip = clock_ms.filter(|_| !skips_anyway).and_then(M::skip_command);
+    let (index, had_company) =
+        (last.index + 1, record.membership.as_ref() != Some(&alone) || !record.peer_folders.is_empty());
+    let forced = identity.update(|record| {
+        if had_company {
+            record.cluster_id = R::random().max(1);
+        }
+        if skip.is_some() {
+            record.cluster_version = record.cluster_version.max(RESTORES_SINCE);
+        }
+        record.vote = Some(Vote { term: term + 1, member: record.member_id, won: false });
+        (record.membership, record.membership_index) = (Some(alone.clone()), index);
+        (record.was_forced, record.is_founder, record.displaced_by) = (true, false, 0);
+        record.peer_folders.clear();
+        // An older copy has nobody left to catch up with.
+        record.set_repair(Repair::None);
+        (record.peer_keys, record.vouchers) = Default::default();
+    });
+    forced.await?;
+    let skip =
+        skip.map(|skip| Payload::Batch(Batch { commands: vec![skip], ..Batch::default() }.encode_to_vec().into()));
+    let payloads = [Payload::Membership(alone)].into_iter().chain(skip);
+    wal.append(payloads.zip(index..).map(|(payload, index)| Entry { term, index, payload: Some(payload) }), drop);
+    warn!("this member is now a cluster of one; --force-new-cluster will not act again until after a start without it");
+    Ok(())
+}

@@ -1,0 +1,132 @@
+//! Background care of the disk: when to take a snapshot, how much log to keep, and looking for rot.
+
+use std::time::Duration;
+
+use quorate_log::LogIndex;
+use quorate_log::storage::wal::SECTOR_BYTES;
+use quorate_rt::Runtime;
+
+use crate::Engine;
+use crate::fault::Fault;
+use crate::machine::StateMachine;
+
+/// The scrubber rests this long after each piece, which holds it to about 20 MiB a second.
+const SCRUB_PAUSE: Duration = Duration::from_millis(50);
+const RELEASED_BYTES_MIN: u64 = 4 << 20;
+
+/// Values that clients read are mapped in again after each release, so a long log is released seldom.
+fn release_interval_bytes(log_bytes: u64) -> u64 {
+    (log_bytes / 16).max(RELEASED_BYTES_MIN)
+}
+
+impl<R: Runtime, M: StateMachine> Engine<R, M> {
+    pub(crate) async fn run_upkeep(self) -> Result<(), Fault> {
+        let mut released = (None, 0);
+        loop {
+            R::sleep(2 * self.shared.config.timing.heartbeat).await;
+            let current = self.shared.storage.snapshots.current();
+            let covered = current.as_ref().and_then(|file| file.meta().last).map(|last| last.index);
+            let snapshot_bytes = current.map_or(0, |file| file.bytes().len() as u64);
+            // openraft ignores a request while it is building one, so asking again does no harm.
+            let wanted = self.read(M::wants_snapshot).await == Ok(true) || self.room.take_snapshot_request();
+            let advice = self.room.advice();
+            if advice.snapshot_fits && self.snapshot_due(covered, snapshot_bytes, wanted || advice.snapshot_needed) {
+                self.raft.take_snapshot().await;
+            }
+            if self.has_passed_much_log(released, covered) {
+                let (disk, last) = (self.shared.storage.disk.clone(), self.shared.progress.lock().meta.last);
+                released = (covered, last.map_or(0, |last| last.index));
+                R::blocking(move || disk.release_log_pages()).await;
+            }
+            if let Some(index) = self.purgeable() {
+                self.raft.purge_log(index).await;
+            }
+            self.discard_forsaken_snapshot().await?;
+        }
+    }
+
+    /// Whether applying or a snapshot has read much of the log since then.
+    fn has_passed_much_log(
+        &self,
+        (covered_then, applied_then): (Option<LogIndex>, LogIndex),
+        covered: Option<LogIndex>,
+    ) -> bool {
+        let log = self.shared.storage.wal.log();
+        covered != covered_then || log.bytes_from(applied_then + 1) >= release_interval_bytes(log.bytes_from(0))
+    }
+
+    /// The count alone would rewrite gigabytes every few seconds, so the log must have grown in proportion too.
+    fn snapshot_due(&self, covered: Option<LogIndex>, snapshot_bytes: u64, wanted: bool) -> bool {
+        let limits = &self.shared.config.limits;
+        let progress = self.shared.progress.lock();
+        let first = covered.map_or(0, |index| index + 1);
+        let Some(applied) = progress.meta.last.map(|last| last.index).filter(|&applied| applied >= first) else {
+            return false;
+        };
+        let log = self.shared.storage.wal.log();
+        let padding = (applied - first) * SECTOR_BYTES as u64 / 2;
+        let log_bytes = log.bytes_from(first) - log.bytes_from(applied + 1) + padding;
+        (progress.commands_since_snapshot >= limits.snapshot_commands && log_bytes >= snapshot_bytes / 2)
+            || log_bytes > limits.snapshot_log_bytes.max(snapshot_bytes)
+            || wanted
+    }
+
+    /// The last index that neither a lagging follower nor one receiving a snapshot is likely to need, unless it is
+    /// purged already. A disk that is short of room comes before them.
+    pub(crate) fn purgeable(&self) -> Option<LogIndex> {
+        let (limits, affordable) = (&self.shared.config.limits, self.room.advice().catch_up_bytes);
+        let covered = self.shared.storage.snapshots.current()?.meta().last?.index;
+        let log = self.shared.storage.wal.log();
+        let bytes_max = affordable.unwrap_or(u64::MAX);
+        let mut kept = limits.catch_up_entries.min(covered + 1).min(bytes_max / SECTOR_BYTES as u64);
+        let bytes_max = bytes_max.min(limits.catch_up_bytes);
+        while kept > 0 && log.bytes_from(covered + 1 - kept) - log.bytes_from(covered + 1) > bytes_max {
+            kept -= kept.div_ceil(8);
+        }
+        let mut holds = self.shared.log_holds.lock();
+        holds.retain(|_, &mut (_, until)| until > R::now());
+        let held = holds.values().map(|&(index, _)| index).filter(|_| affordable.is_none());
+        let last = held.chain([covered.checked_sub(kept)?]).min();
+        last.filter(|_| last > log.purged().map(|purged| purged.index))
+    }
+
+    /// Finds rot while the other members still have sound copies.
+    pub(crate) async fn run_scrubber(self) -> Result<(), Fault> {
+        let (storage, piece_bytes) = (&self.shared.storage, self.shared.config.limits.snapshot_piece_bytes);
+        let interval = self.shared.config.timing.scrub;
+        R::sleep(interval.min(Duration::from_secs(60))).await;
+        loop {
+            let mut next = storage.snapshots.current().map(|file| (file, 0));
+            while let Some((file, offset)) = next {
+                next =
+                    R::blocking(move || file.scrub(offset, piece_bytes).map(|more| more.map(|at| (file, at)))).await?;
+                // A snapshot that has been replaced is no longer worth its space.
+                next.take_if(|(file, _)| {
+                    storage.snapshots.current().is_none_or(|current| current.name() != file.name())
+                });
+                R::sleep(SCRUB_PAUSE).await;
+            }
+            self.scrub_log(piece_bytes as u64).await?;
+            storage.identity.rewrite().await?;
+            R::sleep(interval).await;
+        }
+    }
+
+    /// It gives the pages back as it goes, or the whole log would count as the member's memory.
+    async fn scrub_log(&self, piece_bytes: u64) -> Result<(), Fault> {
+        let storage = &self.shared.storage;
+        let (mut indexes, mut held_bytes) = (0..storage.wal.log().last().map_or(0, |last| last.index + 1), 0);
+        loop {
+            let slots = storage.wal.log().slots(indexes.clone(), piece_bytes);
+            let checked = R::blocking(move || slots.iter().try_fold(None, |_, slot| slot.entry().map(Some)));
+            let Some(last) = checked.await? else { return Ok(()) };
+            (indexes.start, held_bytes) = (last.index + 1, held_bytes + piece_bytes);
+            if held_bytes >= release_interval_bytes(storage.wal.log().bytes_from(0)) {
+                let disk = storage.disk.clone();
+                R::blocking(move || disk.release_log_pages()).await;
+                held_bytes = 0;
+            }
+            R::sleep(SCRUB_PAUSE).await;
+        }
+    }
+}

@@ -1,0 +1,21 @@
+//! A member's data folder: its record, its WAL and its snapshots, and the order in which they reach the disk.
+
+mod folder;
+mod forced_cluster;
+mod identity;
+pub(crate) mod maintenance;
+mod open;
+mod reserve;
+mod secret_key;
+mod segments;
+mod snapshots;
+pub(crate) mod space;
+mod wal;
+
+pub use self::folder::OpenFile;
+pub use self::identity::Identity;
+pub use self::open::{DIVERGED_PREFIX, Storage, check_standing, mark_for_repair};
+pub use self::reserve::ReservingDisk;
+pub use self::secret_key::open_secret_key;
+pub use self::snapshots::{INCOMING, OUTGOING, Snapshots, Staged};
+pub use self::wal::Wal;

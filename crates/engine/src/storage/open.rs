@@ -1,0 +1,293 @@
+//! Opens a data folder: founds it, recovers it, or sets its damaged files aside.
+
+use std::collections::BTreeMap;
+use std::sync::Arc;
+
+use bytes::Bytes;
+use quorate_log::proto::raft::entry::Payload;
+use quorate_log::proto::raft::{Entry, MemberRecord, Repair, RepairCause, Vote};
+use quorate_log::storage::damage::{Damage, Problem};
+use quorate_log::storage::{member_record, snapshot, wal};
+use quorate_log::versions::PROTOCOL;
+use quorate_rt::{Disk, Durability, Event, Runtime};
+use tracing::warn;
+
+use super::folder::Folder;
+use super::forced_cluster::{force_cluster, is_forced};
+use super::segments::{Segments, do_chores};
+use super::{Identity, Snapshots, Wal};
+use crate::config::{Bootstrap, Config};
+use crate::fault::Fault;
+use crate::halt::Halt;
+use crate::machine::StateMachine;
+
+const DATA_FOLDERS: [&str; 2] = [wal::FOLDER, snapshot::FOLDER];
+pub const DIVERGED_PREFIX: &str = "diverged-";
+
+#[derive(Clone)]
+pub struct Storage {
+    pub disk: Arc<dyn Disk>,
+    pub identity: Identity,
+    pub wal: Wal,
+    pub snapshots: Snapshots,
+}
+
+impl Storage {
+    /// Also returns the state in the newest snapshot.
+    pub async fn open<R: Runtime, M: StateMachine>(
+        disk: Arc<dyn Disk>,
+        config: &Config,
+        halt: &Halt,
+    ) -> Result<(Self, Option<M::Loaded>), Fault> {
+        let folder = Folder(disk);
+        let identity = Identity::new(folder.clone(), identify::<R>(&folder, config, M::KIND).await?);
+        let wal_is_marked = check_wal_owner(&folder, &identity).await?;
+        let forced = is_forced(config, &identity.record());
+        if forced && identity.record().has_lost_its_files() {
+            return Err(Fault::NothingToForce);
+        } else if config.force_new_cluster && !forced {
+            warn!(
+                "--force-new-cluster is ignored, since the last start had it too or a restore has just made the cluster; \
+                 to force a new cluster again, start once without it, and then with it"
+            );
+        }
+        for name in DATA_FOLDERS {
+            folder.create_folder(name).await?;
+            // A killed process may have renamed a file without syncing its folder.
+            folder.sync(name).await?;
+        }
+        identity.rewrite().await?;
+        if !wal_is_marked {
+            folder.create(&format!("{}/{}", wal::FOLDER, owner_mark(&identity))).await?;
+            folder.sync(wal::FOLDER).await?;
+        }
+
+        if identity.record().repair() != Repair::SetAside {
+            match Self::recover::<R, M>(&folder, &identity, config, halt).await {
+                Err(Fault::Damaged(damage)) if forced => return Err(Fault::DamagedAlone(damage)),
+                Err(Fault::Damaged(damage)) => mark_for_repair(&identity, damage).await?,
+                opened => return opened,
+            }
+        }
+        R::observe(Event::RepairBegun);
+        set_aside(&folder, &identity).await?;
+        Self::recover::<R, M>(&folder, &identity, config, halt).await
+    }
+
+    /// Changes no file until all of them have been found sound.
+    async fn recover<R: Runtime, M: StateMachine>(
+        folder: &Folder,
+        identity: &Identity,
+        config: &Config,
+        halt: &Halt,
+    ) -> Result<(Self, Option<M::Loaded>), Fault> {
+        let record = identity.record().clone();
+        let snapshots = Snapshots::open(folder).await?;
+        let current = snapshots.current();
+        let covered = current.as_ref().and_then(|file| file.meta().last);
+
+        let (mut views, mut last_file) = (BTreeMap::new(), None);
+        for number in folder.list(wal::FOLDER).await?.iter().filter_map(|name| wal::segment_number(name)) {
+            let (file, bytes) = folder.open(&wal::segment_path(number)).await?;
+            views.insert(number, bytes.clone());
+            last_file = Some((file, bytes));
+        }
+        if views.keys().next_back().copied().unwrap_or(0) < record.newest_segment {
+            return Err(Damage::new(wal::segment_path(record.newest_segment), 0, Problem::Missing).into());
+        }
+        let (loaded, recovered) = futures_util::future::join(
+            R::blocking(move || current.as_ref().map(M::load).transpose()),
+            R::blocking(move || wal::recover(record.folder_id, &views)),
+        )
+        .await;
+        let (loaded, recovered) = (loaded?, recovered?);
+        let purged = recovered.log.purged().unwrap_or_default();
+        let log = Wal::new(recovered.log);
+        log.align_with(covered).map_err(|problem| Damage::new(snapshot::path(purged.index), 0, problem))?;
+
+        let wal_end = recovered.tail.as_ref().map_or((0, 0), |tail| (tail.segment, tail.last_write.end as u64));
+        let mut previous_length = 0;
+        if let (Some(tail), Some((file, bytes))) = (recovered.tail, last_file) {
+            if tail.torn {
+                warn!(file = file.path, offset = tail.last_write.end, "cut off a write that was never finished");
+                R::observe(Event::TornTailCut);
+            }
+            // After a failed sync the kernel takes these pages for clean, so a sync alone would not write them.
+            let again = Bytes::copy_from_slice(&bytes[tail.last_write.clone()]);
+            file.write(tail.last_write.start, again, Durability::Synced).await?;
+            previous_length = tail.last_write.end;
+        }
+        snapshots.tidy().await?;
+        // Before the WAL grows, or an older copy could seem to have come as far as its original.
+        identity.update(|record| begin_run::<R>(record, wal_end, config.protocol)).await?;
+        let (mut segments, chores) =
+            Segments::begin(folder, identity, config.limits, recovered.segments, previous_length).await?;
+        let forced = is_forced(config, &record);
+        let is_founder = record.newest_segment == 0 && record.membership_index == 0 && record.repair() == Repair::None;
+        if is_founder && log.log().last().is_none() {
+            // Every founder writes the same first entry, so none has to win an election to begin.
+            log.append([Entry { term: 0, index: 0, payload: record.membership.map(Payload::Membership) }], drop);
+        } else if forced {
+            force_cluster::<R, M>(config, identity, &snapshots, &log).await?;
+        }
+        log.write_once(&mut segments).await?;
+        let opened = |record: &mut MemberRecord| {
+            (record.newest_segment, record.force_is_spent) = (segments.newest(), config.force_new_cluster);
+        };
+        identity.update(opened).await?;
+
+        halt.spawn::<R>(log.clone().run_writer::<R>(segments));
+        halt.spawn::<R>(do_chores::<R>(folder.clone(), identity.clone(), chores));
+        Ok((Self { disk: folder.0.clone(), identity: identity.clone(), wal: log, snapshots }, loaded))
+    }
+}
+
+fn begin_run<R: Runtime>(record: &mut MemberRecord, wal_end: (u64, u64), protocol: u32) {
+    if protocol >= 2 {
+        record.begin_run(R::random(), wal_end);
+    } else {
+        (record.runs, record.peer_states, record.caught_up_at) = Default::default();
+    }
+}
+
+/// Changes nothing, so a folder that is not ours is refused untouched.
+async fn identify<R: Runtime>(folder: &Folder, config: &Config, machine: &str) -> Result<MemberRecord, Fault> {
+    let names = folder.list("").await?;
+    if let Some(mut record) = Identity::read(folder, &names).await? {
+        if record.machine != machine {
+            return Err(Fault::OtherMachine);
+        }
+        // A member may be renamed or moved, but one that is both is taken for another, unless it is starting a
+        // cluster of its own: restores are often made without the member's flags.
+        let is_alone = record.membership.as_ref().is_some_and(|membership| membership.member_entries.len() == 1);
+        let starts_afresh = is_forced(config, &record) || (is_alone && record.newest_segment == 0);
+        let moved = record
+            .member_entry()
+            .is_some_and(|member_entry| !member_entry.peer_urls.iter().any(|url| config.peer_urls.contains(url)));
+        if moved && record.name != config.name && !starts_afresh {
+            return Err(Fault::OtherMember(record.name));
+        } else if moved && is_alone {
+            warn!("the cluster has another peer URL for this member; run `etcdctl member update` before adding others");
+        }
+        let displaced_by = if is_forced(config, &record) { 0 } else { record.displaced_by };
+        check_standing(&MemberRecord { displaced_by, ..record.clone() })?;
+        if record.restored.is_some() && record.first_term() == 0 {
+            // The term of the first entry stands for the clock in the skip.
+            let clock = Vote { term: R::wall_clock().as_millis() as u64, ..Vote::default() };
+            record.vote = record.vote.filter(|vote| vote.term >= clock.term).or(Some(clock));
+        }
+        record.name.clone_from(&config.name);
+        return Ok(record);
+    }
+    if names.iter().any(|name| name == "member") && folder.list("member").await?.iter().any(|name| name == "snap") {
+        return Err(Fault::EtcdFolder);
+    }
+    for name in DATA_FOLDERS {
+        if folder.list(name).await?.iter().any(|name| is_data(name)) {
+            let was_in_use = names.iter().any(|name| DATA_FOLDERS.contains(&name.as_str()));
+            let missing = Damage::new(member_record::COPIES[0], 0, Problem::Missing);
+            return Err(if was_in_use { Fault::IdentityLost(missing) } else { Fault::OtherWal });
+        }
+    }
+    check_wal_is_not_anothers(folder, None).await?;
+    let given = match &config.bootstrap {
+        Bootstrap::Found(founding) => MemberRecord {
+            cluster_id: founding.cluster_id,
+            member_id: founding.member_entry.id,
+            membership: Some(founding.membership.clone()),
+            machine: machine.to_owned(),
+            is_founder: true,
+            ..MemberRecord::default()
+        },
+        Bootstrap::Join { .. } if config.force_new_cluster => {
+            let reason =
+                "--force-new-cluster has no data to go on from; take the flag off to join, or check --data-dir";
+            return Err(Fault::CannotFound(reason.to_owned()));
+        }
+        Bootstrap::Join { others, join_listener } => join_listener.wait::<R>(others, config).await?,
+        Bootstrap::Impossible(reason) => return Err(Fault::CannotFound(reason.clone())),
+    };
+    if given.machine != machine {
+        return Err(Fault::OtherMachine);
+    }
+    Ok(MemberRecord { folder_id: R::random().max(1), name: config.name.clone(), ..given })
+}
+
+/// Whether the member may still take part in its cluster.
+pub fn check_standing(record: &MemberRecord) -> Result<(), Fault> {
+    match record {
+        MemberRecord { refused_by: peer @ 1.., .. } => Err(Fault::Wiped(*peer)),
+        MemberRecord { displaced_by: cluster @ 1.., .. } => Err(Fault::Displaced(*cluster)),
+        _ if record.removed.contains(&record.member_id) => Err(Fault::Removed),
+        _ if record.cluster_version > PROTOCOL => Err(Fault::Outdated(record.cluster_version)),
+        _ => Ok(()),
+    }
+}
+
+/// A folder for the log may be the root of a file system, with things of its own in it.
+fn is_data(name: &str) -> bool {
+    [".wal", ".snap", ".tmp"].iter().any(|suffix| name.ends_with(suffix))
+}
+
+fn owner_mark(identity: &Identity) -> String {
+    wal::owner_mark(identity.record().folder_id)
+}
+
+/// The log can be kept elsewhere, and a wrong flag must not be taken for damage: given to all members, it would have
+/// them all set their data aside. Returns whether the mark is there.
+async fn check_wal_owner(folder: &Folder, identity: &Identity) -> Result<bool, Fault> {
+    let mark = owner_mark(identity);
+    let marked = check_wal_is_not_anothers(folder, Some(&mark)).await?;
+    if marked || identity.record().newest_segment == 0 { Ok(marked) } else { Err(Fault::WalElsewhere(mark)) }
+}
+
+async fn check_wal_is_not_anothers(folder: &Folder, own_mark: Option<&str>) -> Result<bool, Fault> {
+    let mut marks = folder.list(wal::FOLDER).await?;
+    // etcd's segments have other names.
+    marks.retain(|name| {
+        name.ends_with(wal::OWNER_SUFFIX) || (name.ends_with(".wal") && wal::segment_number(name).is_none())
+    });
+    if marks.iter().all(|mark| Some(mark.as_str()) == own_mark) { Ok(!marks.is_empty()) } else { Err(Fault::OtherWal) }
+}
+
+/// From here until it has caught up, the member takes no part in elections: it may have lost entries that it
+/// acknowledged, and its vote could elect a leader without them.
+pub async fn mark_for_repair(identity: &Identity, damage: Damage) -> Result<(), Fault> {
+    let has_company = {
+        let record = identity.record();
+        record.membership.iter().flat_map(|membership| membership.voters()).any(|voter| voter != record.member_id)
+    };
+    if !has_company {
+        return Err(Fault::DamagedAlone(damage));
+    }
+    warn!("{damage}; this member will set its data aside and fetch it again from the leader");
+    let mark = |record: &mut MemberRecord| {
+        // An older copy has forgotten its votes, whatever else befalls it.
+        if !record.is_older_copy() {
+            record.set_repair_cause(RepairCause::Damage);
+        }
+        record.set_repair(Repair::SetAside);
+    };
+    identity.update(mark).await
+}
+
+async fn set_aside(folder: &Folder, identity: &Identity) -> Result<(), Fault> {
+    let prefix = if identity.record().repair_cause() == RepairCause::Divergence { DIVERGED_PREFIX } else { "damaged-" };
+    let aside = format!("{prefix}{}", identity.record().generation);
+    folder.create_folder(&aside).await?;
+    folder.sync("").await?;
+    for source in DATA_FOLDERS {
+        for name in folder.list(source).await?.iter().filter(|name| is_data(name)) {
+            folder.rename(&format!("{source}/{name}"), &format!("{aside}/{name}")).await?;
+        }
+        folder.sync(&aside).await?;
+        folder.sync(source).await?;
+    }
+    warn!("moved the log and the snapshot to {aside}, which can be deleted once this member is healthy");
+    let refetch = |record: &mut MemberRecord| {
+        record.set_repair(Repair::Refetch);
+        record.newest_segment = 0;
+        record.runs.clear();
+    };
+    identity.update(refetch).await
+}

@@ -1,0 +1,251 @@
+//! A disk that knows the sizes of the member's files, and draws on a reserve for a write that would not fit.
+
+use std::collections::BTreeMap;
+use std::io::{self, ErrorKind};
+use std::ops::Range;
+use std::sync::Arc;
+use std::sync::atomic::AtomicU64;
+use std::sync::atomic::Ordering::Relaxed;
+
+use bytes::Bytes;
+use futures_util::FutureExt;
+use parking_lot::Mutex;
+use quorate_log::storage::wal;
+use quorate_rt::{Disk, Durability, File, Io, Space, Volume};
+use tokio::sync::Notify;
+
+use super::segments::SPARE;
+use super::snapshots::{INCOMING, OUTGOING};
+
+/// Stays free beside every write, for the file system's own blocks.
+const SLACK_BYTES: u64 = 64 << 10;
+/// The reserve grows by no more at a time, since writes on a nearly full disk wait meanwhile.
+const GROWTH_BYTES_MAX: u64 = 64 << 20;
+const DAMAGED_PREFIX: &str = "damaged-";
+/// Of a damaged segment that had to stay on the log's own disk.
+const DAMAGED_SUFFIX: &str = ".damaged";
+
+#[derive(Clone)]
+pub struct ReservingDisk(Arc<Inner>);
+
+struct Inner {
+    disk: Arc<dyn Disk>,
+    lengths: Mutex<BTreeMap<String, Arc<AtomicU64>>>,
+    /// By how much the writes under way will grow their files.
+    promised_bytes: AtomicU64,
+    removed_bytes: AtomicU64,
+    /// The unfinished files that an earlier run may have left.
+    leftovers: Mutex<Vec<&'static str>>,
+    resizing: tokio::sync::Mutex<()>,
+    room_changed: Notify,
+}
+
+impl ReservingDisk {
+    pub fn new(disk: Arc<dyn Disk>) -> Self {
+        let (lengths, promised_bytes, removed_bytes, resizing, room_changed) = Default::default();
+        let leftovers = Mutex::new(vec![SPARE, OUTGOING, INCOMING]);
+        Self(Arc::new(Inner { disk, lengths, promised_bytes, removed_bytes, leftovers, resizing, room_changed }))
+    }
+
+    /// Notified when the room is worth measuring again.
+    pub fn room_changed(&self) -> &Notify {
+        &self.0.room_changed
+    }
+
+    pub fn length_of(&self, path: &str) -> u64 {
+        self.0.lengths.lock().get(path).map_or(0, |length| length.load(Relaxed))
+    }
+
+    /// Of all segments but the newest.
+    pub fn closed_segment_bytes(&self) -> u64 {
+        let lengths = self.0.lengths.lock();
+        let segments = lengths.iter().filter(|(path, _)| path.starts_with(wal::FOLDER) && path.ends_with(".wal"));
+        segments.rev().skip(1).map(|(_, length)| length.load(Relaxed)).sum()
+    }
+
+    /// The size of the files removed since the last call.
+    pub fn take_removed_bytes(&self) -> u64 {
+        self.0.removed_bytes.swap(0, Relaxed)
+    }
+
+    /// Brings the reserve towards that size, as far as the disk has room.
+    pub async fn keep_reserve(&self, volume: Volume, wanted: u64) -> io::Result<()> {
+        let _turn = self.0.resizing.lock().await;
+        let Space { free_bytes, reserved_bytes } = self.space(volume).await?;
+        let spare = free_bytes.saturating_sub(self.0.promised_bytes.load(Relaxed) + 2 * SLACK_BYTES);
+        let bytes = wanted.min(reserved_bytes + spare.min(GROWTH_BYTES_MAX));
+        if bytes.abs_diff(reserved_bytes) > reserved_bytes / 32 { self.reserve(volume, bytes).await } else { Ok(()) }
+    }
+
+    /// What repairs have set aside. Each folder comes after its files.
+    pub async fn damaged_files(&self) -> io::Result<Vec<(String, u64)>> {
+        let mut paths = Vec::new();
+        for folder in self.list("").await?.into_iter().filter(|name| name.starts_with(DAMAGED_PREFIX)) {
+            for name in self.list(&folder).await? {
+                let path = format!("{folder}/{name}");
+                let length = self.0.disk.open(&path).await?.1;
+                paths.push((path, length as u64));
+            }
+            paths.push((folder, 0));
+        }
+        if self.is_log_apart() {
+            let names = self.list(wal::FOLDER).await?.into_iter().filter(|name| name.ends_with(DAMAGED_SUFFIX));
+            // They take nothing of the data folder's disk.
+            paths.extend(names.map(|name| (format!("{}/{name}", wal::FOLDER), 0)));
+        }
+        Ok(paths)
+    }
+
+    fn volume_of(&self, path: &str) -> Volume {
+        if self.is_log_apart() && path.starts_with(wal::FOLDER) { Volume::Log } else { Volume::Data }
+    }
+
+    /// Runs `work`, which takes that much of the disk.
+    async fn taking<T>(&self, volume: Volume, bytes: u64, work: impl Future<Output = io::Result<T>>) -> io::Result<T> {
+        let _promise = Promise::of(&self.0.promised_bytes, bytes);
+        self.make_room(volume).await?;
+        let outcome = work.await;
+        // A user's quota does not show in the free space, so this is the only sign that the next start needs room.
+        if outcome.as_ref().is_err_and(|error| error.kind() == ErrorKind::QuotaExceeded) {
+            self.reserve(volume, 0).await.ok();
+        }
+        outcome
+    }
+
+    /// Gives up no more of the reserve than is needed, or whatever fills the disk would take the rest.
+    async fn make_room(&self, volume: Volume) -> io::Result<()> {
+        let needed = || self.0.promised_bytes.load(Relaxed) + SLACK_BYTES;
+        if self.space(volume).await?.free_bytes >= needed() + GROWTH_BYTES_MAX {
+            return Ok(());
+        }
+        let _turn = self.0.resizing.lock().await;
+        let Space { free_bytes, reserved_bytes } = self.space(volume).await?;
+        let lacking = needed().saturating_sub(free_bytes);
+        if lacking > 0 && reserved_bytes > 0 {
+            self.reserve(volume, reserved_bytes.saturating_sub(lacking)).await?;
+            self.0.room_changed.notify_one();
+        }
+        if lacking > reserved_bytes {
+            let leftovers = std::mem::take(&mut *self.0.leftovers.lock());
+            for path in leftovers {
+                self.0.disk.remove(path).await.ok();
+            }
+        }
+        Ok(())
+    }
+
+    fn track(&self, path: &str, file: Arc<dyn File>, length: usize) -> Arc<dyn File> {
+        let length = Arc::new(AtomicU64::new(length as u64));
+        self.0.lengths.lock().insert(path.to_owned(), length.clone());
+        Arc::new(ReservingFile { disk: self.clone(), volume: self.volume_of(path), file, length })
+    }
+}
+
+/// Ends with its write, even one that is cancelled.
+struct Promise<'a>(&'a AtomicU64, u64);
+
+impl<'a> Promise<'a> {
+    fn of(total: &'a AtomicU64, bytes: u64) -> Self {
+        total.fetch_add(bytes, Relaxed);
+        Self(total, bytes)
+    }
+}
+
+impl Drop for Promise<'_> {
+    fn drop(&mut self) {
+        self.0.fetch_sub(self.1, Relaxed);
+    }
+}
+
+impl Disk for ReservingDisk {
+    fn list<'a>(&'a self, folder: &'a str) -> Io<'a, Vec<String>> {
+        self.0.disk.list(folder)
+    }
+
+    fn create_folder<'a>(&'a self, folder: &'a str) -> Io<'a, ()> {
+        self.taking(Volume::Data, 0, async { self.0.disk.create_folder(folder).await }).boxed()
+    }
+
+    fn sync_folder<'a>(&'a self, folder: &'a str) -> Io<'a, ()> {
+        self.0.disk.sync_folder(folder)
+    }
+
+    fn create<'a>(&'a self, path: &'a str) -> Io<'a, Arc<dyn File>> {
+        let create = async move {
+            self.0.leftovers.lock().retain(|&leftover| leftover != path);
+            Ok(self.track(path, self.0.disk.create(path).await?, 0))
+        };
+        self.taking(self.volume_of(path), 0, create).boxed()
+    }
+
+    fn open<'a>(&'a self, path: &'a str) -> Io<'a, (Arc<dyn File>, usize)> {
+        async move { self.0.disk.open(path).await.map(|(file, length)| (self.track(path, file, length), length)) }
+            .boxed()
+    }
+
+    fn rename<'a>(&'a self, from: &'a str, to: &'a str) -> Io<'a, ()> {
+        async move {
+            if self.volume_of(from) == self.volume_of(to) {
+                self.0.disk.rename(from, to).await?;
+            } else {
+                // Only damaged segments leave the log's disk, and they have to be copied.
+                let length = self.0.disk.open(from).await?.1 as u64;
+                let fits = self.space(Volume::Data).await?.free_bytes >= length + 2 * SLACK_BYTES;
+                let in_place = format!("{from}{DAMAGED_SUFFIX}");
+                self.0.disk.rename(from, if fits { to } else { &in_place }).await?;
+            }
+            let mut lengths = self.0.lengths.lock();
+            if let Some(length) = lengths.remove(from) {
+                lengths.insert(to.to_owned(), length);
+            }
+            Ok(())
+        }
+        .boxed()
+    }
+
+    fn remove<'a>(&'a self, path: &'a str) -> Io<'a, ()> {
+        let length = self.0.lengths.lock().remove(path);
+        self.0.removed_bytes.fetch_add(length.map_or(0, |length| length.load(Relaxed)), Relaxed);
+        self.0.disk.remove(path)
+    }
+
+    fn release_log_pages(&self) {
+        self.0.disk.release_log_pages();
+    }
+
+    fn is_log_apart(&self) -> bool {
+        self.0.disk.is_log_apart()
+    }
+
+    fn space(&self, volume: Volume) -> Io<'_, Space> {
+        self.0.disk.space(volume)
+    }
+
+    fn reserve(&self, volume: Volume, bytes: u64) -> Io<'_, ()> {
+        self.0.disk.reserve(volume, bytes)
+    }
+}
+
+struct ReservingFile {
+    disk: ReservingDisk,
+    volume: Volume,
+    file: Arc<dyn File>,
+    length: Arc<AtomicU64>,
+}
+
+impl File for ReservingFile {
+    fn write(&self, offset: usize, data: Bytes, durability: Durability) -> Io<'_, ()> {
+        let end = (offset + data.len()) as u64;
+        match end.saturating_sub(self.length.fetch_max(end, Relaxed)) {
+            0 => self.file.write(offset, data, durability),
+            growth => {
+                let write = async move { self.file.write(offset, data, durability).await };
+                self.disk.taking(self.volume, growth, write).boxed()
+            }
+        }
+    }
+
+    fn view(&self, range: Range<usize>) -> io::Result<Bytes> {
+        self.file.view(range)
+    }
+}

@@ -1,0 +1,175 @@
+//! The WAL's files. One task writes them; slow chores go to another, so that they never delay an acknowledgement.
+
+use std::collections::BTreeMap;
+
+use bytes::Bytes;
+use quorate_log::LogIndex;
+use quorate_log::proto::raft::SegmentStart;
+use quorate_log::proto::raft::wal_record::Record;
+use quorate_log::storage::raft_log::Place;
+use quorate_log::storage::wal;
+use quorate_log::storage::wal::{Position, Write};
+use quorate_rt::{Durability, Event, Runtime, Volume};
+use tokio::sync::{mpsc, oneshot};
+
+use super::folder::{Folder, OpenFile};
+use super::identity::Identity;
+use crate::config::Limits;
+use crate::fault::Fault;
+
+pub(super) const SPARE: &str = "wal/spare.tmp";
+/// On a small disk a segment takes no more than this part of what is available, in whole blocks.
+const DISK_PARTS: u64 = 32;
+const BLOCK_BYTES: u64 = 4096;
+static ZEROS: [u8; 1 << 20] = [0; 1 << 20];
+
+/// A segment's file, zeroed ahead of time: a sync is much quicker when it changes no metadata.
+pub struct Spare {
+    file: OpenFile,
+    capacity: usize,
+}
+
+pub enum Chore {
+    Prepare { capacity: usize, ready: oneshot::Sender<Spare> },
+    Note { newest: u64 },
+    Delete { number: u64 },
+}
+
+pub struct Segments {
+    folder: Folder,
+    folder_id: u64,
+    limits: Limits,
+    /// Each segment, with the highest index ever written to it.
+    highest: BTreeMap<u64, Option<LogIndex>>,
+    file: OpenFile,
+    number: u64,
+    length: usize,
+    capacity: usize,
+    spare: Option<oneshot::Receiver<Spare>>,
+    /// At most two chores are queued for each segment.
+    chores: mpsc::UnboundedSender<Chore>,
+}
+
+impl Segments {
+    /// Begins a fresh segment after the recovered ones, where no torn sector can come back to life.
+    pub async fn begin(
+        folder: &Folder,
+        identity: &Identity,
+        limits: Limits,
+        mut highest: BTreeMap<u64, Option<LogIndex>>,
+        previous_length: usize,
+    ) -> Result<(Self, mpsc::UnboundedReceiver<Chore>), Fault> {
+        let folder_id = identity.record().folder_id;
+        let Spare { file, capacity } = prepare(folder, limits.first_segment_bytes).await?;
+        let (number, file, length) = start(folder, folder_id, &mut highest, file, capacity, previous_length).await?;
+        let (chores, queue) = mpsc::unbounded_channel();
+        let (folder, spare) = (folder.clone(), None);
+        Ok((Self { folder, folder_id, limits, highest, file, number, length, capacity, spare, chores }, queue))
+    }
+
+    pub fn newest(&self) -> u64 {
+        self.number
+    }
+
+    /// Writes and syncs. Returns where the write went, and a view of it.
+    pub async fn write(&mut self, write: &Write, highest: Option<LogIndex>) -> Result<(Place, Bytes), Fault> {
+        // A write larger than a whole segment simply extends the new one.
+        if self.length + write.length() > self.capacity {
+            self.roll(write.length()).await?;
+        }
+        let offset = self.length;
+        let bytes = write.encode(Position { folder_id: self.folder_id, segment: self.number, offset });
+        self.length += bytes.len();
+        self.file.write(offset, bytes, Durability::Synced).await?;
+        self.highest.entry(self.number).and_modify(|so_far| *so_far = highest.max(*so_far));
+        if self.length > self.capacity / 2 {
+            self.order_spare(0);
+        }
+        Ok((Place { segment: self.number, offset }, self.file.view(offset..self.length)?))
+    }
+
+    /// The purge must be durable. Its record is in the current segment, which stays.
+    pub fn release(&mut self, purged: LogIndex) {
+        while let Some(oldest) = self.highest.first_entry()
+            && *oldest.key() < self.number
+            && *oldest.get() <= Some(purged)
+        {
+            self.chores.send(Chore::Delete { number: oldest.remove_entry().0 }).ok();
+        }
+    }
+
+    fn order_spare(&mut self, at_least: usize) -> &mut oneshot::Receiver<Spare> {
+        self.spare.get_or_insert_with(|| {
+            let (ready, spare) = oneshot::channel();
+            let capacity = (2 * self.capacity.max(at_least)).min(self.limits.segment_bytes);
+            self.chores.send(Chore::Prepare { capacity, ready }).ok();
+            spare
+        })
+    }
+
+    async fn roll(&mut self, at_least: usize) -> Result<(), Fault> {
+        let Ok(Spare { file, capacity }) = self.order_spare(at_least).await else {
+            // The chores failed, and are halting the member with the cause.
+            return std::future::pending().await;
+        };
+        (self.number, self.file, self.length) =
+            start(&self.folder, self.folder_id, &mut self.highest, file, capacity, self.length).await?;
+        (self.spare, self.capacity) = (None, capacity);
+        self.chores.send(Chore::Note { newest: self.number }).ok();
+        Ok(())
+    }
+}
+
+async fn prepare(folder: &Folder, capacity: usize) -> Result<Spare, Fault> {
+    let file = folder.create(SPARE).await?;
+    let blocks = (folder.available_bytes(Volume::Log).await? / DISK_PARTS / BLOCK_BYTES).max(1);
+    let capacity = (capacity as u64).min(blocks * BLOCK_BYTES) as usize;
+    for offset in (0..capacity).step_by(ZEROS.len()) {
+        let zeros = Bytes::from_static(&ZEROS[..ZEROS.len().min(capacity - offset)]);
+        file.write(offset, zeros, Durability::Synced).await?;
+    }
+    Ok(Spare { file, capacity })
+}
+
+/// A segment gets its name only once its first write is durable, so that write can never be merely torn.
+async fn start(
+    folder: &Folder,
+    folder_id: u64,
+    highest: &mut BTreeMap<u64, Option<LogIndex>>,
+    mut file: OpenFile,
+    capacity: usize,
+    previous_length: usize,
+) -> Result<(u64, OpenFile, usize), Fault> {
+    let number = highest.keys().next_back().map_or(1, |newest| newest + 1);
+    let earlier_entries_end = highest.values().flatten().max().map_or(0, |index| index + 1);
+    let start =
+        SegmentStart { previous_length: previous_length as u64, capacity: capacity as u64, earlier_entries_end };
+    let bytes = Write::new([Record::Start(start)]).encode(Position { folder_id, segment: number, offset: 0 });
+    let length = bytes.len();
+    file.write(0, bytes, Durability::Synced).await?;
+    file.path = wal::segment_path(number);
+    folder.rename(SPARE, &file.path).await?;
+    folder.sync(wal::FOLDER).await?;
+    highest.insert(number, None);
+    Ok((number, file, length))
+}
+
+pub async fn do_chores<R: Runtime>(
+    folder: Folder,
+    identity: Identity,
+    mut queue: mpsc::UnboundedReceiver<Chore>,
+) -> Result<(), Fault> {
+    while let Some(chore) = queue.recv().await {
+        match chore {
+            Chore::Prepare { capacity, ready } => drop(ready.send(prepare(&folder, capacity).await?)),
+            Chore::Note { newest } => identity.update(|record| record.newest_segment = newest).await?,
+            Chore::Delete { number } => {
+                folder.remove(&wal::segment_path(number)).await?;
+                // Removals that a power cut undoes out of order would leave a gap.
+                folder.sync(wal::FOLDER).await?;
+                R::observe(Event::SegmentDeleted);
+            }
+        }
+    }
+    Ok(())
+}

@@ -1,0 +1,166 @@
+//! Snapshot files. One counts once it has its name, which it gets only after it is whole and synced.
+
+use std::sync::Arc;
+use std::sync::atomic::AtomicBool;
+use std::sync::atomic::Ordering::Relaxed;
+
+use parking_lot::Mutex;
+use quorate_log::proto::raft::SnapshotMeta;
+use quorate_log::storage::damage::Damage;
+use quorate_log::storage::snapshot;
+use quorate_log::storage::snapshot::{SnapshotFile, SnapshotWriter};
+use quorate_log::storage::space::FLOOR_BYTES;
+use quorate_log::versions::format_for;
+use quorate_rt::{Durability, Runtime, Volume};
+
+use super::folder::{Folder, OpenFile};
+use crate::fault::Fault;
+use crate::machine::Frozen;
+use crate::meters::Histogram;
+
+pub const OUTGOING: &str = "snap/own.tmp";
+pub const INCOMING: &str = "snap/received.tmp";
+
+/// A whole, synced snapshot under a temporary name.
+pub struct Staged {
+    temporary: String,
+    pub file: SnapshotFile,
+}
+
+impl Staged {
+    pub fn new(written: &OpenFile, length: usize) -> Result<Self, Fault> {
+        let bytes = written.view(0..length)?;
+        // Its format is this member's own or the cluster's, so a later one is rot at its source.
+        let opened = SnapshotFile::open(&written.path, bytes.clone()).map_err(Fault::Damaged)?;
+        let last = opened.meta().last.unwrap_or_default();
+        Ok(Self { temporary: written.path.clone(), file: SnapshotFile::open(&snapshot::path(last.index), bytes)? })
+    }
+}
+
+#[derive(Clone)]
+pub struct Snapshots {
+    folder: Folder,
+    current: Arc<Mutex<Option<SnapshotFile>>>,
+    adopting: Arc<tokio::sync::Mutex<()>>,
+    abandoned: Arc<AtomicBool>,
+    pub piece_times: Arc<Histogram>,
+}
+
+impl Snapshots {
+    pub(super) async fn open(folder: &Folder) -> Result<Self, Fault> {
+        let newest = folder.list(snapshot::FOLDER).await?.iter().filter_map(|name| snapshot::last_index(name)).max();
+        let current = match newest.map(snapshot::path) {
+            Some(path) => Some(SnapshotFile::open(&path, folder.open(&path).await?.1)?),
+            None => None,
+        };
+        Ok(Self {
+            folder: folder.clone(),
+            current: Arc::new(Mutex::new(current)),
+            adopting: Arc::default(),
+            abandoned: Arc::default(),
+            piece_times: Arc::default(),
+        })
+    }
+
+    pub fn current(&self) -> Option<SnapshotFile> {
+        self.current.lock().clone()
+    }
+
+    pub async fn available_bytes(&self, volume: Volume) -> Result<u64, Fault> {
+        self.folder.available_bytes(volume).await
+    }
+
+    pub async fn has_room_for(&self, bytes: usize) -> Result<bool, Fault> {
+        Ok(self.available_bytes(Volume::Data).await? >= bytes as u64 + 2 * FLOOR_BYTES)
+    }
+
+    /// Whether one has been given up for lack of room since the last call.
+    pub fn take_abandoned(&self) -> bool {
+        self.abandoned.swap(false, Relaxed)
+    }
+
+    /// Removes what a crash left behind.
+    pub(super) async fn tidy(&self) -> Result<(), Fault> {
+        let current = self.current();
+        for name in self.folder.list(snapshot::FOLDER).await? {
+            let path = format!("{}/{name}", snapshot::FOLDER);
+            let superseded = snapshot::last_index(&name).is_some() && current.iter().all(|file| file.name() != path);
+            if superseded || path == OUTGOING || path == INCOMING {
+                self.folder.remove(&path).await?;
+            }
+        }
+        Ok(())
+    }
+
+    pub async fn create(&self, temporary: &str) -> Result<OpenFile, Fault> {
+        self.folder.create(temporary).await
+    }
+
+    /// Removes a received snapshot that was not adopted.
+    pub async fn discard_incoming(&self) -> Result<(), Fault> {
+        let names = self.folder.list(snapshot::FOLDER).await?;
+        let left = names.iter().any(|name| INCOMING.ends_with(&format!("/{name}")));
+        if left { self.folder.remove(INCOMING).await } else { Ok(()) }
+    }
+
+    /// Each piece is synced as it is written: one large sync at the end would stall the WAL's.
+    /// Gives up, and leaves nothing, before a piece that would fill the disk.
+    pub async fn write<R: Runtime, F: Frozen>(
+        &self,
+        mut frozen: F,
+        meta: SnapshotMeta,
+        piece_bytes: usize,
+    ) -> Result<Option<(F, Staged)>, Fault> {
+        let file = self.create(OUTGOING).await?;
+        let (mut writer, mut length, mut more) = (SnapshotWriter::new(format_for(meta.cluster_version)), 0, true);
+        while more {
+            (frozen, writer, more) = R::blocking(move || {
+                while more && writer.buffered_bytes() < piece_bytes {
+                    more = frozen.write_more(&mut writer)?;
+                }
+                Ok::<_, Damage>((frozen, writer, more))
+            })
+            .await?;
+            if !more {
+                writer.finish(meta.clone());
+            }
+            let piece = writer.take();
+            if !self.has_room_for(piece.len()).await? {
+                self.folder.remove(OUTGOING).await?;
+                R::blocking(move || drop((file, frozen))).await;
+                self.abandoned.store(true, Relaxed);
+                return Ok(None);
+            }
+            let offset = length;
+            length += piece.len();
+            let began = R::now();
+            file.write(offset, piece, Durability::Synced).await?;
+            self.piece_times.record(R::now() - began);
+        }
+        Ok(Some((frozen, Staged::new(&file, length)?)))
+    }
+
+    /// Makes `staged` the current snapshot and calls `switch`, unless a later one has got there first.
+    pub async fn adopt<R: Runtime, T: Send + 'static>(
+        &self,
+        staged: Staged,
+        switch: impl FnOnce(SnapshotFile) -> T + Send + 'static,
+    ) -> Result<(), Fault> {
+        let _turn = self.adopting.lock().await;
+        let index = |file: &SnapshotFile| file.meta().last.unwrap_or_default().index;
+        let previous = self.current();
+        if previous.as_ref().is_some_and(|previous| index(previous) >= index(&staged.file)) {
+            return self.folder.remove(&staged.temporary).await;
+        }
+        self.folder.rename(&staged.temporary, staged.file.name()).await?;
+        self.folder.sync(snapshot::FOLDER).await?;
+        *self.current.lock() = Some(staged.file.clone());
+        let replaced = R::blocking(move || switch(staged.file)).await;
+        if let Some(previous) = &previous {
+            self.folder.remove(previous.name()).await?;
+        }
+        // Unmapping the last view of a large file is what frees its blocks, and that is slow.
+        R::spawn(R::blocking(move || drop((replaced, previous))));
+        Ok(())
+    }
+}

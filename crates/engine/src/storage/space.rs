@@ -1,0 +1,276 @@
+//! Measures the room on the disks, keeps the reserve, and holds entries back while room is being made for them.
+
+use std::collections::VecDeque;
+use std::sync::atomic::AtomicBool;
+use std::sync::atomic::Ordering::Relaxed;
+use std::time::Duration;
+
+use parking_lot::Mutex;
+use quorate_log::LogIndex;
+use quorate_log::storage::space::{FLOOR_BYTES, Usage};
+use quorate_log::storage::wal::SECTOR_BYTES;
+use quorate_rt::signal::Signal;
+use quorate_rt::task::within;
+use quorate_rt::{Disk, Runtime, Volume};
+use tokio::sync::Notify;
+use tracing::{debug, warn};
+
+use super::{INCOMING, OUTGOING, ReservingDisk};
+use crate::Engine;
+use crate::fault::Fault;
+use crate::machine::StateMachine;
+
+const SMALL_ENTRY_BYTES_MAX: u64 = 4 << 10;
+/// A removed file is freed only once it is unmapped, and some file systems take their time after that.
+const FREEING_TIME: Duration = Duration::from_secs(2);
+/// After a snapshot has been given up, the next waits this long unless there is more room.
+const RETRY_INTERVAL: Duration = Duration::from_secs(60);
+const DAMAGED_COUNT_INTERVAL: Duration = Duration::from_secs(10);
+/// A leader whose snapshot was refused offers it again sooner than this.
+const REFUSAL_MEMORY: Duration = Duration::from_secs(5);
+
+/// What the last measurement asks of upkeep.
+#[derive(Clone, Copy, Default)]
+pub struct Advice {
+    pub snapshot_fits: bool,
+    pub snapshot_needed: bool,
+    /// While room is short, no more log than this stays behind the snapshot.
+    pub catch_up_bytes: Option<u64>,
+}
+
+/// How many bytes of entries may come before the next measurement.
+struct Allowance {
+    large: u64,
+    small: u64,
+    max: u64,
+    /// Unless room is being made, one more entry may pass: it may be the deletion that makes some.
+    may_exceed: bool,
+}
+
+pub struct FreeSpace {
+    pub disk: ReservingDisk,
+    advice: Mutex<Advice>,
+    allowance: Mutex<Allowance>,
+    /// Held by the first of the entries that wait, so that they keep their order.
+    queue: tokio::sync::Mutex<()>,
+    measured: Notify,
+    snapshot_bytes_max: Signal<u64>,
+    snapshot_requested: AtomicBool,
+    refused_until: Mutex<Duration>,
+}
+
+impl FreeSpace {
+    pub fn new(disk: ReservingDisk) -> Self {
+        let (advice, queue, measured, snapshot_requested, refused_until) = Default::default();
+        let allowance = Mutex::new(Allowance { large: 0, small: 0, max: u64::MAX, may_exceed: true });
+        let snapshot_bytes_max = Signal::new(u64::MAX);
+        Self { disk, advice, allowance, queue, measured, snapshot_bytes_max, snapshot_requested, refused_until }
+    }
+
+    pub fn advice(&self) -> Advice {
+        *self.advice.lock()
+    }
+
+    pub fn take_snapshot_request(&self) -> bool {
+        self.snapshot_requested.swap(false, Relaxed)
+    }
+
+    /// The leader's snapshot did not fit.
+    pub fn note_refusal(&self, now: Duration) {
+        *self.refused_until.lock() = now + REFUSAL_MEMORY;
+    }
+
+    /// Whether entries of that size may go to the log at once. Only small ones pass those that wait.
+    pub fn admit(&self, bytes: usize) -> bool {
+        (bytes as u64 <= SMALL_ENTRY_BYTES_MAX || self.queue.try_lock().is_ok()) && self.take(bytes as u64)
+    }
+
+    pub async fn wait_for(&self, bytes: usize) {
+        let _turn = self.queue.lock().await;
+        loop {
+            let measured = self.measured.notified();
+            if self.take(bytes as u64) {
+                return;
+            }
+            measured.await;
+        }
+    }
+
+    fn take(&self, bytes: u64) -> bool {
+        let Allowance { large, small, max, may_exceed } = &mut *self.allowance.lock();
+        let (left, cost) = (if bytes <= SMALL_ENTRY_BYTES_MAX { *small } else { *large }, bytes + SECTOR_BYTES as u64);
+        if cost > *max || (cost > left && !std::mem::take(may_exceed)) {
+            return false;
+        }
+        if cost > left {
+            self.disk.room_changed().notify_one();
+        }
+        [large, small, max].into_iter().for_each(|left| *left = left.saturating_sub(cost));
+        true
+    }
+}
+
+/// What one measurement leaves for the next.
+#[derive(Default)]
+struct Memory {
+    /// The current snapshot, and the most that it can shrink by. An estimate that is too low must not look like
+    /// shrinkage, or snapshots would follow each other without end.
+    snapshot: Option<(Option<LogIndex>, u64)>,
+    /// The highest estimate since then.
+    estimate_peak: u64,
+    removed: VecDeque<(Duration, u64)>,
+    /// When a snapshot was given up, and what was available and estimated then.
+    abandoned: Option<(Duration, u64, u64)>,
+    damaged: Vec<(String, u64)>,
+    damaged_due: Option<Duration>,
+    snapshot_bytes_max: Option<u64>,
+}
+
+impl Memory {
+    fn shrinkage(&mut self, covered: Option<LogIndex>, snapshot_bytes: u64, estimate: u64) -> u64 {
+        self.estimate_peak = self.estimate_peak.max(estimate);
+        let (index, bytes) = self.snapshot.get_or_insert((covered, snapshot_bytes));
+        if *index != covered {
+            (*index, *bytes) = (covered, snapshot_bytes.min(std::mem::replace(&mut self.estimate_peak, estimate)));
+        }
+        bytes.saturating_sub(estimate)
+    }
+
+    /// The size of the files whose room may not show as free yet.
+    fn being_freed(&mut self, now: Duration, removed_bytes: u64) -> u64 {
+        self.removed.retain(|&(at, _)| now < at + FREEING_TIME);
+        self.removed.extend((removed_bytes > 0).then_some((now, removed_bytes)));
+        self.removed.iter().map(|&(_, bytes)| bytes).sum()
+    }
+
+    fn may_try_again(&mut self, now: Duration, usage: &Usage) -> bool {
+        self.abandoned.take_if(|&mut (at, available, estimate)| {
+            let gained = (usage.available + estimate).saturating_sub(available + usage.next_snapshot);
+            now >= at + RETRY_INTERVAL || gained > (usage.next_snapshot / 8).max(FLOOR_BYTES)
+        });
+        self.abandoned.is_none()
+    }
+}
+
+impl<R: Runtime, M: StateMachine> Engine<R, M> {
+    /// The largest snapshot that this member's disks can go on replacing. It is for the layer above to keep the state
+    /// within that.
+    pub fn snapshot_bytes_max(&self) -> &Signal<u64> {
+        &self.room.snapshot_bytes_max
+    }
+
+    /// Has a snapshot taken soon, if one fits.
+    pub fn request_snapshot(&self) {
+        self.room.snapshot_requested.store(true, Relaxed);
+    }
+
+    pub(crate) async fn run_space(self) -> Result<(), Fault> {
+        let mut memory = Memory::default();
+        loop {
+            // What is set aside can be deleted by hand, and a failure to count it only makes the disk look smaller.
+            if memory.damaged_due.is_none_or(|due| !memory.damaged.is_empty() && R::now() >= due) {
+                memory.damaged = self.room.disk.damaged_files().await.unwrap_or_default();
+                memory.damaged_due = Some(R::now() + DAMAGED_COUNT_INTERVAL);
+            }
+            let Ok(estimate) = self.read(M::snapshot_bytes).await else { return Ok(()) };
+            let usage = self.measure(&mut memory, estimate).await?;
+            let is_short = self.advise(&mut memory, &usage, estimate.is_some());
+            // While there is a leader, those files are not the last copy of anything.
+            if is_short && self.shared.status.get().leader.is_some() {
+                self.remove_damaged(std::mem::take(&mut memory.damaged)).await;
+            }
+            self.keep_reserves(&usage).await;
+            within::<R, _>(2 * self.shared.config.timing.heartbeat, self.room.disk.room_changed().notified()).await;
+        }
+    }
+
+    async fn measure(&self, memory: &mut Memory, estimate: Option<u64>) -> Result<Usage, Fault> {
+        let (disk, storage) = (&self.room.disk, &self.shared.storage);
+        // Files are counted first: one that is removed meanwhile must not be missing from both figures.
+        let current = storage.snapshots.current();
+        let covered = current.as_ref().and_then(|file| file.meta().last).map(|last| last.index);
+        let snapshot = current.map_or(0, |file| file.bytes().len() as u64);
+        let (log, next_snapshot) = (disk.closed_segment_bytes(), estimate.unwrap_or(snapshot));
+        let first = covered.map_or(0, |index| index + 1);
+        let end = self.shared.progress.lock().meta.last.map_or(0, |last| last.index + 1).max(first);
+        let uncovered_log = {
+            let log = storage.wal.log();
+            log.bytes_from(first) - log.bytes_from(end) + (end - first) * SECTOR_BYTES as u64
+        };
+        let mut usage = Usage {
+            snapshot,
+            unfinished: disk.length_of(OUTGOING),
+            incoming: disk.length_of(INCOMING),
+            log,
+            uncovered_log: uncovered_log.min(log),
+            damaged: memory.damaged.iter().map(|(_, bytes)| bytes).sum(),
+            next_snapshot,
+            shrinkage: memory.shrinkage(covered, snapshot, next_snapshot),
+            reserve: self.shared.config.limits.reserve_bytes,
+            ..Usage::default()
+        };
+        usage.available = storage.snapshots.available_bytes(Volume::Data).await?;
+        if disk.is_log_apart() {
+            usage.log_available = Some(storage.snapshots.available_bytes(Volume::Log).await?);
+        }
+        Ok(usage)
+    }
+
+    /// Says whether room is short.
+    fn advise(&self, memory: &mut Memory, usage: &Usage, is_estimated: bool) -> bool {
+        let (room, storage, now) = (&self.room, &self.shared.storage, R::now());
+        if storage.snapshots.take_abandoned() {
+            memory.abandoned = Some((now, usage.available, usage.next_snapshot));
+        }
+        let is_refusing = now < *room.refused_until.lock();
+        let is_short = usage.is_short() || is_refusing;
+        // A state of unknown size may have shrunk, and only trying tells.
+        let snapshot_fits = (usage.snapshot_fits() || !is_estimated) && memory.may_try_again(now, usage);
+        let has_excess = usage.uncovered_log + usage.snapshot > usage.next_snapshot + FLOOR_BYTES
+            && usage.uncovered_log + usage.shrinkage > FLOOR_BYTES;
+        let snapshot_needed = snapshot_fits && (usage.snapshot_frees_enough() || (is_refusing && has_excess));
+        *room.advice.lock() =
+            Advice { snapshot_fits, snapshot_needed, catch_up_bytes: is_short.then(|| usage.catch_up_bytes()) };
+
+        let is_freeing = snapshot_needed || usage.unfinished > 0 || (is_short && self.purgeable().is_some());
+        let unwritten = storage.wal.unwritten_bytes() as u64;
+        let applied = self.shared.progress.lock().meta.last.map_or(0, |last| last.index + 1);
+        // These have yet to show in the estimate.
+        let unapplied = storage.wal.log().bytes_from(applied);
+        *room.allowance.lock() = Allowance {
+            large: usage.entry_bytes_beside_snapshot().saturating_sub(unapplied),
+            small: usage.small_entry_bytes_beside_snapshot().saturating_sub(unapplied),
+            max: usage.entry_bytes_max().saturating_sub(unwritten),
+            may_exceed: !is_freeing,
+        };
+        room.measured.notify_waiters();
+
+        let freed = memory.being_freed(now, room.disk.take_removed_bytes());
+        let log_available = usage.log_available.map(|available| available + freed);
+        let once_freed = Usage { available: usage.available + freed, log_available, ..*usage }.snapshot_bytes_max();
+        // A file that is removed during a measurement counts twice, so a rise needs two measurements in a row.
+        let measured = usage.snapshot_bytes_max();
+        let confirmed = memory.snapshot_bytes_max.replace(measured).map_or(measured, |before| before.min(measured));
+        room.snapshot_bytes_max.update(|max| *max = confirmed.max(once_freed.min(*max)));
+        is_short
+    }
+
+    async fn remove_damaged(&self, files: Vec<(String, u64)>) {
+        for (path, _) in files {
+            match self.room.disk.remove(&path).await {
+                Ok(()) => warn!("deleted {path}, which a repair had set aside, since the disk is short of room"),
+                Err(error) => warn!("cannot delete {path}: {error}"),
+            }
+        }
+    }
+
+    /// The reserve holds no data, so a member goes on without one.
+    async fn keep_reserves(&self, usage: &Usage) {
+        let for_log = usage.log_available.map(|_| (Volume::Log, usage.reserve));
+        for (volume, bytes) in [(Volume::Data, usage.reserve_wanted())].into_iter().chain(for_log) {
+            if let Err(error) = self.room.disk.keep_reserve(volume, bytes).await {
+                debug!("cannot reserve {bytes} bytes: {error}");
+            }
+        }
+    }
+}

@@ -1,0 +1,80 @@
+//! How gRPC marks off a message: a byte that says whether it is compressed, and its length.
+
+use bytes::{BufMut, Bytes};
+use prost::Message;
+
+pub const PREFIX_BYTES: usize = 5;
+
+pub fn prefix(length: u32) -> [u8; PREFIX_BYTES] {
+    let [a, b, c, d] = length.to_be_bytes();
+    [0, a, b, c, d]
+}
+
+/// For a message that is known to be below 4 GiB.
+pub fn framed(message: &impl Message) -> Bytes {
+    framed_with_length(message, message.encoded_len()).into()
+}
+
+pub fn framed_with_length(message: &impl Message, length: usize) -> Vec<u8> {
+    let mut bytes = Vec::with_capacity(PREFIX_BYTES + length);
+    bytes.put_slice(&prefix(length as u32));
+    message.encode_raw(&mut bytes);
+    bytes
+}
+
+/// Follows the framing, wherever chunks happen to end.
+#[derive(Default)]
+pub struct Gauge {
+    /// Of the current message, with its prefix.
+    arrived: usize,
+    /// What its prefix has said so far.
+    length: u32,
+    pub longest: usize,
+    /// The same by the prefixes, which is known before the messages have come.
+    pub longest_announced: usize,
+}
+
+impl Gauge {
+    pub fn is_between_messages(&self) -> bool {
+        self.arrived == 0
+    }
+
+    pub fn pass(&mut self, mut data: &[u8]) {
+        while let Some(&byte) = data.first() {
+            let taken = if self.arrived < PREFIX_BYTES {
+                // The first byte, a flag, is shifted out again.
+                self.length = self.length << 8 | u32::from(byte);
+                1
+            } else {
+                data.len().min(PREFIX_BYTES + self.length as usize - self.arrived)
+            };
+            (data, self.arrived) = (&data[taken..], self.arrived + taken);
+            self.longest = self.longest.max(self.arrived);
+            if self.arrived == PREFIX_BYTES {
+                self.longest_announced = self.longest_announced.max(self.length as usize);
+            }
+            if self.arrived == PREFIX_BYTES + self.length as usize {
+                self.arrived = 0;
+            }
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn the_longest_message_is_found_however_the_bytes_are_cut() {
+        let bytes = [0, 300, 7, 0, 256].map(|length| [&prefix(length)[..], &vec![0xff; length as usize]].concat());
+        for chunk_bytes in 1..40 {
+            let mut gauge = Gauge::default();
+            bytes.concat().chunks(chunk_bytes).for_each(|chunk| gauge.pass(chunk));
+            assert_eq!(
+                (gauge.longest, gauge.longest_announced, gauge.arrived),
+                (305, 300, 0),
+                "in chunks of {chunk_bytes}"
+            );
+        }
+    }
+}

@@ -1,0 +1,14 @@
+//! The traits of `quorate-rt` on a real machine: tokio's clock and tasks, files, the connections between members, and
+//! TLS. It translates, and decides nothing.
+//!
+//! This crate is an internal part of `quorate`. Its API can change in any release.
+
+pub mod disk;
+pub mod grpc;
+pub mod listener;
+pub mod memory;
+pub mod net;
+pub mod peers;
+pub mod runtime;
+pub mod tls;
+pub mod workers;

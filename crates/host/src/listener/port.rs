@@ -1,0 +1,182 @@
+//! Bound sockets.
+
+use std::net::{Ipv6Addr, SocketAddr, ToSocketAddrs};
+use std::os::unix::fs::FileTypeExt;
+use std::time::Duration;
+use std::{fs, io};
+
+use quorate_log::url::{Place, Url};
+use quorate_rt::Socket;
+use socket2::{Domain, SockAddr, SockRef, TcpKeepalive, Type};
+use tokio::net::{TcpListener, TcpStream, UnixListener, UnixStream};
+
+use crate::net::sockets::LocalEnd;
+
+const BACKLOG: i32 = 4096;
+/// The silence before the first probe, and between probes.
+const TCP_KEEPALIVE: Duration = Duration::from_secs(30);
+/// Left alone, Linux queues megabytes, and a slow client would have to take a third of them before it seemed to move.
+#[cfg(target_os = "linux")]
+const QUEUED_BYTES_MAX: u32 = 256 << 10;
+
+#[derive(Debug, thiserror::Error)]
+#[error("cannot listen on {url}: {error}; {}", match (.error.kind(), &.url.place) {
+    (io::ErrorKind::AddrInUse, Place::Tcp { .. }) => "stop the program that has the port, or choose another",
+    (io::ErrorKind::AddrInUse, Place::Unix(_)) => "another program or file has that path, so choose another",
+    (_, Place::Tcp { .. }) => "give an address of this machine, and a port that this user may open",
+    (_, Place::Unix(_)) => "give a short path, in a folder that this user can write",
+})]
+pub struct ListenError {
+    pub(super) url: Url,
+    pub(super) error: io::Error,
+}
+
+/// A bound port or socket file. It outlives a member's restart, during which connections wait.
+pub struct Port {
+    socket: socket2::Socket,
+    pub(super) url: Url,
+    pub(super) takes_plain: bool,
+    pub(super) takes_tls: bool,
+}
+
+impl Port {
+    /// URLs that differ only in their use of TLS share a port.
+    pub fn bind_all(urls: &[Url], reuse_port: bool) -> Result<Vec<Self>, ListenError> {
+        let mut ports = Vec::<Self>::new();
+        for url in urls {
+            if ports.iter().any(|port| port.url.place == url.place) {
+                continue;
+            }
+            let socket = match &url.place {
+                Place::Tcp { .. } => bind_tcp(&url.place.to_string(), reuse_port),
+                Place::Unix(path) => bind_unix(path),
+            };
+            let takes = |tls| urls.iter().any(|other| other.place == url.place && other.tls == tls);
+            let socket = socket.map_err(|error| ListenError { url: url.clone(), error })?;
+            ports.push(Self { socket, url: url.clone(), takes_plain: takes(false), takes_tls: takes(true) });
+        }
+        Ok(ports)
+    }
+
+    /// Zero for a socket file.
+    pub fn number(&self) -> u16 {
+        self.socket.local_addr().ok().and_then(|address| address.as_socket()).map_or(0, |address| address.port())
+    }
+
+    pub(super) fn register(&self) -> io::Result<Accepting> {
+        let socket = self.socket.try_clone()?;
+        socket.set_nonblocking(true)?;
+        match self.url.place {
+            Place::Tcp { .. } => TcpListener::from_std(socket.into()).map(Accepting::Tcp),
+            Place::Unix(_) => UnixListener::from_std(std::os::fd::OwnedFd::from(socket).into()).map(Accepting::Unix),
+        }
+    }
+}
+
+impl Drop for Port {
+    fn drop(&mut self) {
+        // A child that an embedder has just forked holds the socket too.
+        self.socket.shutdown(std::net::Shutdown::Both).ok();
+        if let Place::Unix(path) = &self.url.place {
+            fs::remove_file(path).ok();
+        }
+    }
+}
+
+/// A name's IPv4 address is preferred, since that is where `localhost` clients look first.
+fn bind_tcp(authority: &str, reuse_port: bool) -> io::Result<socket2::Socket> {
+    let address = authority.to_socket_addrs()?.min_by_key(SocketAddr::is_ipv6);
+    let address = address.ok_or(io::ErrorKind::AddrNotAvailable)?;
+    if !address.ip().is_unspecified() {
+        return listen_at(address, reuse_port);
+    }
+    // As in etcd, either way of saying "every address" takes both families, where the system has both.
+    match listen_at((Ipv6Addr::UNSPECIFIED, address.port()).into(), reuse_port) {
+        Err(error) if error.kind() != io::ErrorKind::AddrInUse => listen_at(address, reuse_port),
+        both => both,
+    }
+}
+
+fn listen_at(address: SocketAddr, reuse_port: bool) -> io::Result<socket2::Socket> {
+    let socket = socket2::Socket::new(Domain::for_address(address), Type::STREAM, None)?;
+    if address.is_ipv6() {
+        socket.set_only_v6(false)?;
+    }
+    socket.set_reuse_address(true)?;
+    socket.set_reuse_port(reuse_port)?;
+    socket.bind(&address.into())?;
+    socket.listen(BACKLOG).map(|()| socket)
+}
+
+/// Replaces the file that a killed process left, but neither a live socket nor a file of another kind.
+fn bind_unix(path: &str) -> io::Result<socket2::Socket> {
+    let is_socket = fs::symlink_metadata(path).is_ok_and(|file| file.file_type().is_socket());
+    let refused = |error: io::Error| error.kind() == io::ErrorKind::ConnectionRefused;
+    if is_socket && std::os::unix::net::UnixStream::connect(path).is_err_and(refused) {
+        fs::remove_file(path)?;
+    }
+    let socket = socket2::Socket::new(Domain::UNIX, Type::STREAM, None)?;
+    socket.bind(&SockAddr::unix(path)?)?;
+    socket.listen(BACKLOG).map(|()| socket)
+}
+
+/// A port as one runtime sees it.
+pub(super) enum Accepting {
+    Tcp(TcpListener),
+    Unix(UnixListener),
+}
+
+/// A connection that belongs to no runtime yet.
+pub(super) enum Loose {
+    Tcp(std::net::TcpStream),
+    Unix(std::os::unix::net::UnixStream),
+}
+
+impl Loose {
+    pub fn register(self) -> io::Result<Socket> {
+        Ok(match self {
+            Self::Tcp(socket) => Box::new(TcpStream::from_std(socket)?),
+            Self::Unix(socket) => Box::new(UnixStream::from_std(socket)?),
+        })
+    }
+}
+
+pub(super) struct Accepted {
+    pub socket: Loose,
+    pub origin: Origin,
+}
+
+pub(super) struct Origin {
+    /// A socket file's clients have no address.
+    pub address: Option<SocketAddr>,
+    /// It came to a loopback address or a socket file.
+    pub loopback: bool,
+    pub local_end: Option<LocalEnd>,
+}
+
+impl Accepting {
+    pub async fn accept(&self) -> io::Result<Accepted> {
+        match self {
+            Self::Tcp(listener) => {
+                let (socket, remote) = listener.accept().await?;
+                let keepalive = TcpKeepalive::new().with_time(TCP_KEEPALIVE).with_interval(TCP_KEEPALIVE);
+                socket.set_nodelay(true).and_then(|()| SockRef::from(&socket).set_tcp_keepalive(&keepalive)).ok();
+                #[cfg(target_os = "linux")]
+                SockRef::from(&socket).set_tcp_notsent_lowat(QUEUED_BYTES_MAX).ok();
+                let [client, server] =
+                    [remote, socket.local_addr()?].map(|end| SocketAddr::new(end.ip().to_canonical(), end.port()));
+                let loopback = server.ip().is_loopback();
+                let is_local = loopback || client.ip().is_loopback() || client.ip() == server.ip();
+                let local_end = is_local.then(|| LocalEnd::Tcp { client, server, uid: Default::default() });
+                let origin = Origin { address: Some(client), loopback, local_end };
+                Ok(Accepted { socket: Loose::Tcp(socket.into_std()?), origin })
+            }
+            Self::Unix(listener) => {
+                let (socket, _) = listener.accept().await?;
+                let local_end = Some(LocalEnd::Unix { uid: socket.peer_cred()?.uid() });
+                let origin = Origin { address: None, loopback: true, local_end };
+                Ok(Accepted { socket: Loose::Unix(socket.into_std()?), origin })
+            }
+        }
+    }
+}

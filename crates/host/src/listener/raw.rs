@@ -1,0 +1,40 @@
+//! Accepts connections whose bytes are not ours to read.
+
+use std::sync::Arc;
+
+use quorate_rt::Socket;
+use tokio::sync::Semaphore;
+use tracing::warn;
+
+use super::{ACCEPT_PAUSE, ListenError, Port, is_lasting};
+
+impl Port {
+    /// Resolves if the port can accept no more, ever. At `connections_max`, newcomers wait in the system's backlog.
+    pub async fn serve_raw<F>(&self, connections_max: usize, serve: impl Fn(Socket) -> F) -> ListenError
+    where
+        F: Future<Output = ()> + Send + 'static,
+    {
+        let failure = |error| ListenError { url: self.url.clone(), error };
+        let (accepting, vacancies) = match self.register() {
+            Ok(accepting) => (accepting, Arc::new(Semaphore::new(connections_max))),
+            Err(error) => return failure(error),
+        };
+        loop {
+            let permit = vacancies.clone().acquire_owned().await.expect("the semaphore is never closed");
+            match accepting.accept().await.and_then(|accepted| accepted.socket.register()) {
+                Ok(socket) => {
+                    let served = serve(socket);
+                    tokio::spawn(async move {
+                        served.await;
+                        drop(permit);
+                    });
+                }
+                Err(error) if is_lasting(&error) => return failure(error),
+                Err(error) => {
+                    warn!("cannot accept a connection at {}: {error}", self.url.place);
+                    tokio::time::sleep(ACCEPT_PAUSE).await;
+                }
+            }
+        }
+    }
+}

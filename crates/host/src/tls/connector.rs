@@ -1,0 +1,103 @@
+//! The client's half of a handshake.
+
+use std::io;
+use std::path::Path;
+use std::sync::Arc;
+
+use quorate_rt::Socket;
+use rustls::ClientConfig;
+use rustls::client::Resumption;
+use rustls::pki_types::ServerName;
+use tokio_rustls::TlsConnector;
+
+use super::explain::explain_handshake;
+use super::files::Reloading;
+use super::verify::ServerVerifier;
+use super::x509::Certificate;
+use super::{Connecting, TlsError, Trust, files};
+
+pub struct Connector {
+    settings: Connecting,
+    config: Reloading<ClientConfig>,
+}
+
+/// It believes the system's CAs, and shows no certificate.
+impl Default for Connector {
+    fn default() -> Self {
+        Self { settings: Connecting::default(), config: Reloading::new([]) }
+    }
+}
+
+impl Connector {
+    /// Given files are checked at once.
+    pub fn new(settings: Connecting) -> Result<Arc<Self>, TlsError> {
+        let identity = settings.identity.iter().flat_map(|pair| [pair.cert_file.clone(), pair.key_file.clone()]);
+        let mut paths: Vec<_> = identity.chain(settings.crl_file.clone()).collect();
+        if let Trust::CaFile(path) = &settings.trust {
+            paths.push(path.clone());
+        }
+        let has_files = !paths.is_empty();
+        let connector = Self { settings, config: Reloading::new(paths) };
+        if has_files {
+            connector.load()?;
+        }
+        Ok(Arc::new(connector))
+    }
+
+    fn load(&self) -> Result<Arc<ClientConfig>, TlsError> {
+        self.config.get(|| {
+            let Connecting { identity, protocols, .. } = &self.settings;
+            let builder = ClientConfig::builder_with_provider(protocols.provider.clone());
+            let builder = builder.with_protocol_versions(&protocols.versions).map_err(TlsError::setup)?;
+            let verifier = Arc::new(ServerVerifier::new(&self.settings)?);
+            let builder = builder.dangerous().with_custom_certificate_verifier(verifier);
+            identity
+                .iter()
+                .filter(|_| self.settings.is_nameless)
+                .try_for_each(|pair| check_nameless(&pair.cert_file))?;
+            let mut config = match identity {
+                Some(pair) => builder.with_client_cert_resolver(files::identity(pair, &protocols.provider)?),
+                None => builder.with_no_client_auth(),
+            };
+            (config.alpn_protocols, config.resumption) = (vec![b"h2".to_vec()], Resumption::disabled());
+            Ok(config)
+        })
+    }
+
+    pub async fn connect(self: &Arc<Self>, host: &str, socket: Socket) -> io::Result<Socket> {
+        self.handshake(host, socket, |config| config).await
+    }
+
+    /// It offers these protocols in place of HTTP/2.
+    pub async fn connect_for(self: &Arc<Self>, protocols: &[&str], host: &str, socket: Socket) -> io::Result<Socket> {
+        let alpn_protocols = protocols.iter().map(|name| name.as_bytes().to_vec()).collect();
+        self.handshake(host, socket, |mut config| {
+            Arc::make_mut(&mut config).alpn_protocols = alpn_protocols;
+            config
+        })
+        .await
+    }
+
+    async fn handshake(
+        self: &Arc<Self>,
+        host: &str,
+        socket: Socket,
+        adjust: impl FnOnce(Arc<ClientConfig>) -> Arc<ClientConfig>,
+    ) -> io::Result<Socket> {
+        let (name, connector) = (ServerName::try_from(host.to_owned()).map_err(io::Error::other)?, self.clone());
+        let config = tokio::task::spawn_blocking(move || connector.load()).await?.map_err(io::Error::other)?;
+        Ok(Box::new(TlsConnector::from(adjust(config)).connect(name, socket).await.map_err(explain_handshake)?))
+    }
+}
+
+fn check_nameless(cert_file: &Path) -> Result<(), TlsError> {
+    let chain = files::certificates(cert_file)?;
+    let own = chain.first().and_then(|der| Certificate::parse(der).ok());
+    match own.ok_or_else(|| TlsError::file(cert_file, "it is no certificate"))?.common_name {
+        name if name.is_empty() => Ok(()),
+        name => Err(TlsError::file(
+            cert_file,
+            format!("it has the common name {name:?}, and every caller would be that user; reissue it without one"),
+        )),
+    }
+}

@@ -1,0 +1,80 @@
+//! The threads that serve clients. A connection and all its calls stay on one of them, which halves the cost of a
+//! call, and none of them is the thread of the engine, so no flood of calls can hold up a heartbeat.
+
+use std::cell::OnceCell;
+use std::io;
+use std::sync::Arc;
+use std::sync::atomic::{AtomicUsize, Ordering};
+use std::thread::JoinHandle;
+
+use quorate_rt::Courier;
+use tokio::runtime::{Builder, Handle, Runtime};
+use tokio::sync::oneshot;
+
+/// Dropping it ends the threads with all their tasks, and waits for them.
+pub struct Workers {
+    spawner: Spawner,
+    threads: Vec<(oneshot::Sender<()>, JoinHandle<()>)>,
+}
+
+#[derive(Clone)]
+pub struct Spawner {
+    runtimes: Arc<[Handle]>,
+    turn: Arc<AtomicUsize>,
+}
+
+pub fn single_threaded() -> io::Result<Runtime> {
+    Builder::new_current_thread().thread_name("quorate-io").enable_all().build()
+}
+
+thread_local! {
+    static COURIER: OnceCell<Courier> = const { OnceCell::new() };
+}
+
+pub(crate) fn courier() -> Option<Courier> {
+    COURIER.with(|courier| courier.get().cloned())
+}
+
+fn work(runtime: &Runtime, stopped: oneshot::Receiver<()>) {
+    let handle = runtime.handle().clone();
+    let courier: Courier = Arc::new(move |errand| drop(handle.spawn(async { errand() })));
+    COURIER.with(|own| own.set(courier).ok());
+    runtime.block_on(stopped).ok();
+}
+
+impl Workers {
+    /// One core is left for the engine and the disk.
+    pub fn start() -> io::Result<Self> {
+        let count = std::thread::available_parallelism().map_or(1, |cores| (cores.get() - 1).max(1));
+        let (mut runtimes, mut threads) = (Vec::new(), Vec::new());
+        for _ in 0..count {
+            let (runtime, (stop, stopped)) = (single_threaded()?, oneshot::channel());
+            runtimes.push(runtime.handle().clone());
+            let thread = std::thread::Builder::new().name("quorate-clients".to_owned());
+            threads.push((stop, thread.spawn(move || work(&runtime, stopped))?));
+        }
+        Ok(Self { spawner: Spawner { runtimes: runtimes.into(), turn: Arc::default() }, threads })
+    }
+
+    pub fn spawner(&self) -> Spawner {
+        self.spawner.clone()
+    }
+}
+
+impl Drop for Workers {
+    fn drop(&mut self) {
+        let threads: Vec<_> = self.threads.drain(..).map(|(_stop, thread)| thread).collect();
+        threads.into_iter().for_each(|thread| _ = thread.join());
+    }
+}
+
+impl Spawner {
+    /// Keeps tasks on the caller's runtime.
+    pub fn here() -> Self {
+        Self { runtimes: [Handle::current()].into(), turn: Arc::default() }
+    }
+
+    pub fn spawn(&self, task: impl Future<Output = ()> + Send + 'static) {
+        self.runtimes[self.turn.fetch_add(1, Ordering::Relaxed) % self.runtimes.len()].spawn(task);
+    }
+}

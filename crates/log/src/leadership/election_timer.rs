@@ -1,0 +1,92 @@
+//! When to call an election.
+//!
+//! openraft's own timer adds two timeouts together, and allows a vote only the shorter of them to be synced and
+//! answered. With this one, a vote has a whole election timeout, so a cluster on slow disks still elects a leader.
+
+use std::time::Duration;
+
+use super::Timing;
+
+pub struct ElectionTimer {
+    timing: Timing,
+    started: Duration,
+    /// The election timeout, with this round's random part.
+    timeout: Duration,
+    due: Duration,
+}
+
+/// What a member knows when its timer fires.
+#[derive(Clone, Copy, Debug, Default)]
+pub struct ElectionFacts {
+    pub is_leader: bool,
+    pub is_sole_voter: bool,
+    /// It may have lost entries that it acknowledged, so it must not stand.
+    pub is_repairing: bool,
+    /// When it last heard from a leader. At first, when it started.
+    pub last_contact: Duration,
+    /// When it last began or finished saving a vote, if it ever has.
+    pub last_vote: Option<Duration>,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum ElectionStep {
+    Wait,
+    /// It cannot stand, so it only tells its peers where it is, and learns whether it has been removed.
+    GreetPeers,
+    Campaign {
+        with_pre_vote: bool,
+    },
+}
+
+/// Up to a third of the election timeout.
+fn jitter(timing: Timing, random: &mut impl FnMut() -> u64) -> Duration {
+    timing.election.mul_f64((random() % 1000) as f64 / 3000.0)
+}
+
+impl ElectionTimer {
+    /// `now` is later than `started` if the member has first waited for the other founders.
+    pub fn new(
+        timing: Timing,
+        started: Duration,
+        now: Duration,
+        facts: ElectionFacts,
+        random: &mut impl FnMut() -> u64,
+    ) -> Self {
+        let due = match facts {
+            // It may be the wiped founder of a cluster that has grown since, whose members need time to say so.
+            ElectionFacts { is_sole_voter: true, last_vote: None, .. } => started + 4 * timing.heartbeat,
+            ElectionFacts { is_sole_voter: true, .. } => started,
+            // Members that start together need not wait for a leader that never was. If there is one, pre-votes fail.
+            _ => now + timing.election / 8 + jitter(timing, random),
+        };
+        Self { timing, started, timeout: timing.election + jitter(timing, random), due }
+    }
+
+    /// When to call [`handle_timeout`](Self::handle_timeout).
+    pub fn due(&self) -> Duration {
+        self.due
+    }
+
+    pub fn handle_timeout(
+        &mut self,
+        now: Duration,
+        facts: ElectionFacts,
+        random: &mut impl FnMut() -> u64,
+    ) -> ElectionStep {
+        let election = self.timing.election;
+        let last_activity = facts.last_contact.max(facts.last_vote.unwrap_or_default());
+        if facts.is_leader || facts.is_repairing {
+            self.due = now + election;
+            let is_cut_off = !facts.is_leader && now >= facts.last_contact + election;
+            if is_cut_off { ElectionStep::GreetPeers } else { ElectionStep::Wait }
+        } else if last_activity > self.started && now < last_activity + self.timeout {
+            self.due = last_activity + self.timeout;
+            ElectionStep::Wait
+        } else {
+            // A pre-vote changes nothing, so one that fails is soon repeated.
+            self.due = now + election / 4 + jitter(self.timing, random);
+            self.timeout = election + jitter(self.timing, random);
+            ElectionStep::Campaign { with_pre_vote: !facts.is_sole_voter }
+        }
+    }
+}

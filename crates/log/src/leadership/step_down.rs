@@ -1,0 +1,40 @@
+//! When a leader gives up its term. One that can send but not work would keep its followers from electing another.
+
+use std::time::Duration;
+
+use super::Timing;
+
+/// What a leader knows at each heartbeat.
+#[derive(Clone, Copy, Debug, Default)]
+pub struct LeaderFacts {
+    /// Since a quorum last answered.
+    pub quorum_silence: Duration,
+    /// How long the oldest unfinished write to its log has taken.
+    pub disk_stall: Duration,
+    pub is_sole_voter: bool,
+    /// Since it first tried to hand over in this term, if it has.
+    pub handing_over_for: Option<Duration>,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, thiserror::Error)]
+pub enum StepDown {
+    #[error("no quorum has answered for {0:.1?}")]
+    QuorumLost(Duration),
+    #[error("a write to the disk has taken {0:.1?} so far")]
+    DiskStalled(Duration),
+    /// A leader that has begun to hand over takes no writes, and only the end of its term calls that off.
+    #[error("nobody has taken over")]
+    HandOverFailed,
+}
+
+impl LeaderFacts {
+    pub fn reason_to_step_down(&self, timing: &Timing) -> Option<StepDown> {
+        if self.quorum_silence > timing.quorum_lost() {
+            Some(StepDown::QuorumLost(self.quorum_silence))
+        } else if self.disk_stall > timing.disk_stalled() && !self.is_sole_voter {
+            Some(StepDown::DiskStalled(self.disk_stall))
+        } else {
+            self.handing_over_for.filter(|&taken| taken > timing.leaderless()).map(|_| StepDown::HandOverFailed)
+        }
+    }
+}

@@ -1,0 +1,78 @@
+use std::time::Duration;
+
+use super::*;
+use crate::proto::peer::Ballot;
+use crate::proto::raft::{LogId, Vote};
+
+const START: Duration = Duration::from_secs(1000);
+
+fn ms(count: u64) -> Duration {
+    Duration::from_millis(count)
+}
+
+fn timer(facts: ElectionFacts) -> ElectionTimer {
+    ElectionTimer::new(Timing::default(), START, START, facts, &mut || 0)
+}
+
+#[test]
+fn a_follower_campaigns_one_timeout_after_the_last_contact_or_vote() {
+    let heard = ElectionFacts { last_contact: START + ms(100), ..ElectionFacts::default() };
+    let mut timer = timer(heard);
+    assert_eq!(timer.handle_timeout(timer.due(), heard, &mut || 0), ElectionStep::Wait);
+    assert_eq!(timer.due(), START + ms(1100));
+    let voted = ElectionFacts { last_vote: Some(START + ms(500)), ..heard };
+    assert_eq!(timer.handle_timeout(timer.due(), voted, &mut || 0), ElectionStep::Wait);
+    assert_eq!(timer.handle_timeout(timer.due(), voted, &mut || 0), ElectionStep::Campaign { with_pre_vote: true });
+    assert_eq!(timer.due(), START + ms(1750));
+}
+
+#[test]
+fn a_sole_voter_campaigns_at_once_unless_its_folder_is_new() {
+    let new = ElectionFacts { is_sole_voter: true, ..ElectionFacts::default() };
+    assert_eq!(timer(new).due(), START + ms(400));
+    let old = ElectionFacts { last_vote: Some(Duration::ZERO), ..new };
+    assert_eq!(timer(old).due(), START);
+    assert_eq!(timer(old).handle_timeout(START, old, &mut || 0), ElectionStep::Campaign { with_pre_vote: false });
+}
+
+#[test]
+fn a_repairing_member_never_campaigns() {
+    let facts = ElectionFacts { is_repairing: true, last_contact: START, ..ElectionFacts::default() };
+    let mut timer = timer(facts);
+    let steps = [(); 3].map(|()| timer.handle_timeout(timer.due(), facts, &mut || 0));
+    assert_eq!(steps, [ElectionStep::Wait, ElectionStep::GreetPeers, ElectionStep::GreetPeers]);
+}
+
+#[test]
+fn a_leader_steps_down_only_past_each_limit() {
+    let reason = |facts: LeaderFacts| facts.reason_to_step_down(&Timing::default());
+    let well = LeaderFacts {
+        quorum_silence: ms(1500),
+        disk_stall: ms(4000),
+        is_sole_voter: false,
+        handing_over_for: Some(ms(3000)),
+    };
+    assert_eq!(reason(well), None);
+    assert_eq!(reason(LeaderFacts { quorum_silence: ms(1501), ..well }), Some(StepDown::QuorumLost(ms(1501))));
+    assert_eq!(reason(LeaderFacts { disk_stall: ms(4001), ..well }), Some(StepDown::DiskStalled(ms(4001))));
+    assert_eq!(reason(LeaderFacts { disk_stall: ms(4001), is_sole_voter: true, ..well }), None);
+    assert_eq!(reason(LeaderFacts { handing_over_for: Some(ms(3001)), ..well }), Some(StepDown::HandOverFailed));
+}
+
+#[test]
+fn a_follower_agrees_to_a_failover_only_if_it_has_lost_the_leader_too_and_is_not_ahead() {
+    let (timing, last) = (Timing::default(), |index| Some(LogId { term: 3, index }));
+    let link = LeaderLink { leader: Vote { term: 3, member: 1, won: true }, last_contact: START, is_cut_off: true };
+    let ballot = Ballot { vote: Some(Vote { term: 4, member: 2, won: false }), last: last(9), ..Ballot::default() };
+    assert!(link.agrees_to(&ballot, last(9), START + ms(150), &timing));
+    assert!(!link.agrees_to(&ballot, last(10), START + ms(150), &timing));
+    assert!(!link.agrees_to(&ballot, last(9), START + ms(149), &timing));
+    assert!(!LeaderLink { is_cut_off: false, ..link }.agrees_to(&ballot, last(9), START + ms(900), &timing));
+}
+
+#[test]
+fn survivors_take_turns_by_id() {
+    let plan = |own| Failover::plan(own, 2, &[1, 2, 3, 4, 5], &Timing::default());
+    assert_eq!(plan(4), Some(Failover { delay: ms(100), peers_to_ask: vec![1, 3, 5], agreements_needed: 2 }));
+    assert_eq!(plan(6), None);
+}

@@ -1,0 +1,47 @@
+//! The replicated log without I/O: its file formats, its recovery, and the rules for members, elections, proposals and
+//! reads. Nothing here touches a socket, a file, a clock or a thread.
+//!
+//! This crate is an internal part of `quorate`. Its API can change in any release.
+
+pub mod bootstrap;
+pub mod leadership;
+pub mod membership;
+pub mod memory;
+pub mod peers;
+pub mod proposals;
+pub mod proto;
+pub mod reads;
+pub mod storage;
+#[cfg(test)]
+mod testing;
+pub mod url;
+pub mod versions;
+
+/// The newest format of a data folder and a backup. Every earlier one is read too.
+pub const FORMAT_VERSION: u32 = 2;
+
+pub type MemberId = u64;
+pub type Term = u64;
+pub type LogIndex = u64;
+
+/// Why a proposal or a read got no answer.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Unavailable {
+    /// It was refused, and had no effect.
+    Overloaded,
+    /// No quorum answered in time. A proposal may or may not take effect.
+    Timeout,
+    /// The member has stopped. A proposal may or may not take effect.
+    Stopped,
+}
+
+/// Reads a little-endian field, or nothing if the bytes end before it does.
+pub fn u32_at(bytes: &[u8], offset: usize) -> Option<u32> {
+    bytes.get(offset..)?.first_chunk().copied().map(u32::from_le_bytes)
+}
+
+pub fn checksum(parts: &[&[u8]]) -> u32 {
+    let mut hasher = crc32fast::Hasher::new();
+    parts.iter().for_each(|part| hasher.update(part));
+    hasher.finalize()
+}

@@ -1,0 +1,201 @@
+//! Frames between members: how long one may take, and whether it makes sense. Raft asserts what it is given.
+
+use std::time::Duration;
+
+use crate::membership;
+use crate::proto::peer::frame::Body;
+use crate::proto::peer::{Append, Frame, Refusal, Request, refusal, reply, request};
+use crate::proto::raft::{LogId, Vote};
+
+/// The slowest link that members are patient with.
+const LINK_BYTES_PER_SECOND_MIN: u32 = 64 << 10;
+
+/// Added to every deadline for a frame. One that is given up on too early is sent again behind its own first copy,
+/// and then none ever arrives in time.
+pub fn transmission_time(bytes: usize) -> Duration {
+    Duration::from_secs(bytes as u64) / LINK_BYTES_PER_SECOND_MIN
+}
+
+impl Frame {
+    /// A member leads or campaigns only in its own name.
+    pub fn is_well_formed(&self) -> bool {
+        let vote = match &self.body {
+            Some(Body::Request(Request { kind: Some(request) })) => vote_in(request),
+            _ => None,
+        };
+        self.body.as_ref().is_some_and(Body::is_well_formed) && vote.is_none_or(|vote| vote.member == self.from)
+    }
+}
+
+fn vote_in(request: &request::Kind) -> Option<Vote> {
+    match request {
+        request::Kind::Append(append) => append.vote,
+        request::Kind::Ballot(ballot) => ballot.vote,
+        request::Kind::HandOver(hand_over) => hand_over.leader,
+        request::Kind::SnapshotChunk(chunk) => chunk.vote,
+        request::Kind::SnapshotInstall(install) => install.vote,
+        request::Kind::ReadIndex(_)
+        | request::Kind::TermCheck(_)
+        | request::Kind::MemberChange(_)
+        | request::Kind::PeerQuery(_) => None,
+    }
+}
+
+impl From<refusal::Reason> for Body {
+    fn from(reason: refusal::Reason) -> Self {
+        Self::Refusal(Refusal { reason: Some(reason) })
+    }
+}
+
+impl Body {
+    pub fn is_well_formed(&self) -> bool {
+        match self {
+            Body::Request(request) => request.kind.as_ref().is_some_and(request_is_well_formed),
+            Body::Reply(reply) => match &reply.kind {
+                Some(reply::Kind::Vote(vote)) => is_plausible(vote),
+                Some(reply::Kind::Ballot(result)) => result.vote.is_some_and(|vote| could_have(&vote, result.last)),
+                _ => true,
+            },
+            Body::Hello(hello) => {
+                hello.membership.as_ref().is_some_and(membership::is_well_formed)
+                    && hello.membership_index < LogId::COUNT_MAX
+            }
+            Body::Proposal(_) | Body::Refusal(_) => true,
+        }
+    }
+}
+
+fn request_is_well_formed(request: &request::Kind) -> bool {
+    let leads = |vote: Option<Vote>| vote.filter(|vote| vote.won && is_plausible(vote));
+    match request {
+        request::Kind::Append(append) => leads(append.vote).is_some_and(|vote| continues_a_log(append, &vote)),
+        request::Kind::Ballot(ballot) => ballot.vote.is_some_and(|vote| !vote.won && could_have(&vote, ballot.last)),
+        request::Kind::HandOver(hand_over) => {
+            leads(hand_over.leader).is_some_and(|vote| could_have(&vote, hand_over.last))
+        }
+        request::Kind::SnapshotChunk(chunk) => leads(chunk.vote).is_some(),
+        request::Kind::SnapshotInstall(install) => leads(install.vote).is_some(),
+        request::Kind::MemberChange(change) => change.base.is_some() && change.change.is_some(),
+        request::Kind::ReadIndex(_) | request::Kind::TermCheck(_) | request::Kind::PeerQuery(_) => true,
+    }
+}
+
+fn is_plausible(vote: &Vote) -> bool {
+    vote.term < LogId::COUNT_MAX
+}
+
+/// No member has an entry from a term after its own.
+pub fn could_have(vote: &Vote, id: Option<LogId>) -> bool {
+    is_plausible(vote) && id.is_none_or(|id| id.is_plausible() && id.term <= vote.term)
+}
+
+fn continues_a_log(append: &Append, vote: &Vote) -> bool {
+    let mut last = append.previous;
+    let mut in_order = append.entries.iter().map(|entry| (last.replace(entry.id()), entry));
+    could_have(vote, append.previous)
+        && could_have(vote, append.committed)
+        && in_order.all(|(before, entry)| {
+            entry.is_well_formed()
+                && entry.term <= vote.term
+                && before
+                    .map_or(entry.index == 0, |before| entry.index == before.index + 1 && entry.term >= before.term)
+        })
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::proto::peer::{Ballot, BallotResult, HandOver, Reply, SnapshotChunk, SnapshotInstall};
+    use crate::proto::raft::entry::Payload;
+    use crate::proto::raft::{Entry, Membership};
+
+    const LEADER: Option<Vote> = Some(Vote { term: 5, member: 1, won: true });
+    const CANDIDATE: Option<Vote> = Some(Vote { term: 5, member: 1, won: false });
+    const ENDLESS: Vote = Vote { term: u64::MAX, member: 1, won: true };
+
+    fn id(term: u64, index: u64) -> Option<LogId> {
+        Some(LogId { term, index })
+    }
+
+    fn accepts(kind: request::Kind) -> bool {
+        Body::Request(Request { kind: Some(kind) }).is_well_formed()
+    }
+
+    fn accepts_append(change: impl FnOnce(&mut Append)) -> bool {
+        let entries = [(3, 8), (5, 9)].map(|(term, index)| Entry { term, index, payload: None }).into();
+        let mut append =
+            Append { vote: LEADER, previous: id(3, 7), committed: id(5, 20), entries, ..Append::default() };
+        change(&mut append);
+        accepts(request::Kind::Append(append))
+    }
+
+    #[test]
+    fn an_append_comes_from_a_leader_and_continues_a_log() {
+        assert!(accepts_append(|_| {}));
+        assert!(accepts_append(|append| append.entries.clear()));
+        assert!(accepts_append(|append| (append.previous, append.entries) = (None, vec![Entry::default()])));
+        let faults: [fn(&mut Append); 12] = [
+            |append| append.vote = None,
+            |append| append.vote = CANDIDATE,
+            |append| append.vote = Some(ENDLESS),
+            |append| append.previous = None,
+            |append| append.previous = id(3, 6),
+            |append| append.previous = id(4, 7),
+            |append| append.previous = id(3, u64::MAX),
+            |append| append.committed = id(6, 1),
+            |append| append.entries[1].index = 8,
+            |append| append.entries[1].term = 2,
+            |append| append.entries[1].term = 6,
+            |append| append.entries[1].payload = Some(Payload::Membership(Membership::default())),
+        ];
+        for (at, fault) in faults.into_iter().enumerate() {
+            assert!(!accepts_append(fault), "fault {at} passed");
+        }
+    }
+
+    #[test]
+    fn only_candidates_ask_for_votes_and_only_leaders_send_the_rest() {
+        for vote in [None, CANDIDATE, LEADER, Some(ENDLESS), Some(Vote { won: false, ..ENDLESS })] {
+            assert_eq!(accepts(request::Kind::Ballot(Ballot { vote, ..Default::default() })), vote == CANDIDATE);
+            for kind in [
+                request::Kind::HandOver(HandOver { leader: vote, ..Default::default() }),
+                request::Kind::SnapshotChunk(SnapshotChunk { vote, ..Default::default() }),
+                request::Kind::SnapshotInstall(SnapshotInstall { vote, ..Default::default() }),
+            ] {
+                assert_eq!(accepts(kind), vote == LEADER);
+            }
+        }
+        assert!(!Body::Request(Request { kind: None }).is_well_formed());
+    }
+
+    /// An append whose vote named its receiver as the leader made raft take the lead and then assert that it had not.
+    #[test]
+    fn a_request_carries_its_senders_own_vote() {
+        for kind in [
+            request::Kind::Append(Append { vote: LEADER, ..Default::default() }),
+            request::Kind::Ballot(Ballot { vote: CANDIDATE, ..Default::default() }),
+            request::Kind::HandOver(HandOver { leader: LEADER, ..Default::default() }),
+            request::Kind::SnapshotChunk(SnapshotChunk { vote: LEADER, ..Default::default() }),
+            request::Kind::SnapshotInstall(SnapshotInstall { vote: LEADER, ..Default::default() }),
+        ] {
+            let body = Some(Body::Request(Request { kind: Some(kind) }));
+            let accepted = [1, 2].map(|from| Frame { from, body: body.clone(), ..Frame::default() }.is_well_formed());
+            assert_eq!(accepted, [true, false], "{body:?}");
+        }
+        assert!(!Frame::default().is_well_formed());
+    }
+
+    #[test]
+    fn nobody_has_an_entry_from_beyond_their_term() {
+        let accepts_reply = |kind| Body::Reply(Reply { kind: Some(kind) }).is_well_formed();
+        for (last, possible) in [(None, true), (id(5, 9), true), (id(6, 9), false), (id(5, u64::MAX), false)] {
+            let ballot = Ballot { vote: CANDIDATE, last, ..Default::default() };
+            assert_eq!(accepts(request::Kind::Ballot(ballot)), possible);
+            assert_eq!(accepts(request::Kind::HandOver(HandOver { leader: LEADER, successor: 2, last })), possible);
+            let result = BallotResult { vote: CANDIDATE, last, granted: true };
+            assert_eq!(accepts_reply(reply::Kind::Ballot(result)), possible);
+        }
+        assert!(!accepts_reply(reply::Kind::Vote(ENDLESS)));
+        assert!(!accepts_reply(reply::Kind::Ballot(BallotResult::default())));
+    }
+}

@@ -1,0 +1,321 @@
+//! The raft log: which entries exist, and where their bytes are.
+//!
+//! Each change returns the WAL record that makes it durable, and [`Log::replay`] turns records back into a log.
+
+use std::collections::VecDeque;
+use std::ops::Range;
+
+use bytes::Bytes;
+use prost::Message;
+
+use super::damage::{Damage, Problem};
+use super::wal;
+use crate::proto::raft::entry::Payload;
+use crate::proto::raft::wal_record::Record;
+use crate::proto::raft::{Entry, LogId};
+use crate::{LogIndex, checksum, membership};
+
+/// The WAL write that holds an entry.
+#[derive(Clone, Copy, Debug, Default)]
+pub struct Place {
+    pub segment: u64,
+    pub offset: usize,
+}
+
+#[derive(Clone, Debug)]
+pub struct Slot {
+    id: LogId,
+    /// On the heap until the entry is written, and a view of the segment after that.
+    encoded: Bytes,
+    checksum: u32,
+    place: Place,
+    /// The size of all entries before this one, from an arbitrary origin.
+    bytes_before: u64,
+}
+
+impl Slot {
+    /// Checks the bytes at every read, since the disk can rot beneath a mapping.
+    pub fn entry(&self) -> Result<Entry, Damage> {
+        let sound = checksum(&[&self.encoded]) == self.checksum;
+        let entry = sound.then(|| Entry::decode(self.encoded.clone()).ok()).flatten();
+        entry.ok_or_else(|| Damage::new(wal::segment_path(self.place.segment), self.place.offset, Problem::Checksum))
+    }
+}
+
+#[derive(Debug, Default)]
+pub struct Log {
+    purged: Option<LogId>,
+    /// The last entry that this member has applied, in this run or an earlier one.
+    committed: Option<LogId>,
+    slots: VecDeque<Slot>,
+    bytes_appended: u64,
+}
+
+impl Entry {
+    pub fn id(&self) -> LogId {
+        LogId { term: self.term, index: self.index }
+    }
+
+    pub fn checksum(&self) -> u32 {
+        checksum(&[&self.encode_to_vec()])
+    }
+
+    /// Whether raft can work with it. Entries from a peer or a disk are checked before raft sees them.
+    pub fn is_well_formed(&self) -> bool {
+        let payload_sound = match &self.payload {
+            Some(Payload::Membership(member_entries)) => membership::is_well_formed(member_entries),
+            _ => true,
+        };
+        payload_sound && self.id().is_plausible()
+    }
+}
+
+impl LogId {
+    /// No cluster lives to count this far, so arithmetic on plausible ids cannot overflow.
+    pub const COUNT_MAX: u64 = 1 << 62;
+
+    pub fn is_plausible(&self) -> bool {
+        self.term < Self::COUNT_MAX && self.index < Self::COUNT_MAX
+    }
+}
+
+impl Log {
+    pub fn purged(&self) -> Option<LogId> {
+        self.purged
+    }
+
+    pub fn last(&self) -> Option<LogId> {
+        self.slots.back().map(|slot| slot.id).or(self.purged)
+    }
+
+    pub fn first_index(&self) -> Option<LogIndex> {
+        self.slots.front().map(|slot| slot.id.index)
+    }
+
+    pub fn holds(&self, id: LogId) -> bool {
+        self.slots.get(self.position(id.index)).is_some_and(|slot| slot.id == id)
+    }
+
+    pub fn committed(&self) -> Option<LogId> {
+        self.committed
+    }
+
+    pub fn note_committed(&mut self, id: LogId) {
+        self.committed = self.committed.filter(|known| known.index > id.index).or(Some(id));
+    }
+
+    pub fn checksum_of(&self, id: LogId) -> Option<u32> {
+        self.slots.get(self.position(id.index)).filter(|slot| slot.id == id).map(|slot| slot.checksum)
+    }
+
+    /// Whether a log that holds `id`, with that checksum, has another history than this one. Raft
+    /// rules that out unless a member has forgotten what it promised.
+    pub fn contradicts(&self, id: LogId, checksum: Option<u32>) -> bool {
+        let own = self.slots.get(self.position(id.index)).filter(|slot| slot.id.index == id.index);
+        match (own, self.committed) {
+            // Each founder writes the entry of term 0 for itself.
+            (Some(own), _) if own.id == id => id.term > 0 && checksum.is_some_and(|theirs| theirs != own.checksum),
+            (Some(_), Some(committed)) if id.index <= committed.index => true,
+            // Terms never fall along a log, which tells even where the entries are purged.
+            (_, Some(committed)) => {
+                (id.index <= committed.index && id.term > committed.term)
+                    || (id.index >= committed.index && id.term < committed.term)
+            }
+            (_, None) => false,
+        }
+    }
+
+    pub fn append(&mut self, entry: &Entry) -> Record {
+        let encoded = Bytes::from(entry.encode_to_vec());
+        assert!(self.follows(entry.index), "raft left a hole in the log before {}", entry.index);
+        self.push(entry.id(), encoded.clone(), Place::default());
+        Record::Entry(encoded)
+    }
+
+    pub fn truncate(&mut self, from: LogIndex) -> Record {
+        self.slots.truncate(self.position(from));
+        Record::Truncate(from)
+    }
+
+    pub fn purge(&mut self, through: LogId) -> Record {
+        self.slots.drain(..self.position(through.index + 1));
+        self.purged = Some(through);
+        Record::Purge(through)
+    }
+
+    /// Repeats a recorded change. Returns the index of the entry, if the record is one.
+    pub fn replay(&mut self, record: Record, place: Place) -> Result<Option<LogIndex>, Problem> {
+        match record {
+            Record::Entry(encoded) => {
+                let entry = Entry::decode(encoded.clone()).map_err(|_| Problem::Undecodable)?;
+                let term_falls = self.slots.back().is_some_and(|last| entry.term < last.id.term);
+                if !entry.is_well_formed() || !self.follows(entry.index) || term_falls {
+                    return Err(Problem::Inconsistent);
+                }
+                self.push(entry.id(), encoded, place);
+                return Ok(Some(entry.index));
+            }
+            Record::Purge(id) | Record::Committed(id) if !id.is_plausible() => return Err(Problem::Inconsistent),
+            Record::Committed(id) => self.note_committed(id),
+            Record::Purge(through) => drop(self.purge(through)),
+            Record::Truncate(from) => drop(self.truncate(from)),
+            Record::Start(_) => {}
+        }
+        Ok(None)
+    }
+
+    /// Swaps an entry's heap copy for its view in a segment, unless it has been replaced since.
+    pub fn relocate(&mut self, id: LogId, mapped: Bytes, place: Place) {
+        let position = self.position(id.index);
+        if let Some(slot) = self.slots.get_mut(position).filter(|slot| slot.id == id) {
+            (slot.encoded, slot.place) = (mapped, place);
+        }
+    }
+
+    /// Makes the log continue from `snapshot`, which a crash between the two may have prevented.
+    /// Fails if entries are missing that the snapshot does not cover.
+    pub fn align_with(&mut self, snapshot: Option<LogId>) -> Result<Vec<Record>, Problem> {
+        let next = |id: Option<LogId>| id.map_or(0, |id| id.index + 1);
+        if next(self.purged) > next(snapshot) {
+            return Err(Problem::Missing);
+        }
+        let purged_term = self.purged.map_or(0, |id| id.term);
+        if self.slots.front().is_some_and(|first| first.id.index != next(self.purged) || first.id.term < purged_term) {
+            return Err(Problem::Inconsistent);
+        }
+        let Some(last) = snapshot else { return Ok(Vec::new()) };
+        if self.purged == Some(last) || self.slots.get(self.position(last.index)).is_some_and(|slot| slot.id == last) {
+            return Ok(Vec::new());
+        }
+        Ok(vec![self.truncate(0), self.purge(last)])
+    }
+
+    /// The entries in `indexes`, stopping after the one that reaches `bytes_max`.
+    pub fn slots(&self, indexes: Range<LogIndex>, bytes_max: u64) -> Vec<Slot> {
+        let start = self.position(indexes.start);
+        let wanted = self.slots.range(start..self.position(indexes.end).max(start));
+        wanted.take_while(|slot| slot.bytes_before - self.slots[start].bytes_before < bytes_max).cloned().collect()
+    }
+
+    /// The entries that follow a snapshot. There are none if the log does not go on from it.
+    pub fn slots_after(&self, snapshot: Option<LogId>) -> Vec<Slot> {
+        let goes_on = snapshot.is_none_or(|last| self.purged == Some(last) || self.holds(last));
+        let first = snapshot.map_or(0, |last| last.index + 1);
+        if goes_on { self.slots(first..LogIndex::MAX, u64::MAX) } else { Vec::new() }
+    }
+
+    /// The size of the entries from `index` on.
+    pub fn bytes_from(&self, index: LogIndex) -> u64 {
+        self.slots.get(self.position(index)).map_or(0, |slot| self.bytes_appended - slot.bytes_before)
+    }
+
+    /// An empty log accepts any index: its first segments may be gone, with the purge recorded further on.
+    fn follows(&self, index: LogIndex) -> bool {
+        self.slots.back().is_none_or(|last| last.id.index + 1 == index)
+    }
+
+    fn push(&mut self, id: LogId, encoded: Bytes, place: Place) {
+        let bytes_before = self.bytes_appended;
+        self.bytes_appended += encoded.len() as u64;
+        self.slots.push_back(Slot { id, checksum: checksum(&[&encoded]), encoded, place, bytes_before });
+    }
+
+    /// How many entries lie before `index`.
+    fn position(&self, index: LogIndex) -> usize {
+        self.first_index().map_or(0, |first| index.saturating_sub(first).min(self.slots.len() as u64) as usize)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn id(term: u64, index: LogIndex) -> LogId {
+        LogId { term, index }
+    }
+
+    fn entry(term: u64, index: LogIndex) -> Entry {
+        Entry { term, index, payload: Some(Payload::Batch(vec![1; 94].into())) }
+    }
+
+    /// Entries 5 to 9 of term 2, of 100 bytes each.
+    fn log() -> Log {
+        let mut log = Log::default();
+        log.purge(id(2, 4));
+        (5..10).for_each(|index| drop(log.append(&entry(2, index))));
+        log
+    }
+
+    #[test]
+    fn a_log_that_holds_the_snapshots_last_entry_is_kept() {
+        for index in 4..10 {
+            assert_eq!(log().align_with(Some(id(2, index))), Ok(Vec::new()));
+        }
+    }
+
+    #[test]
+    fn a_log_that_ends_before_the_snapshot_or_contradicts_it_is_replaced() {
+        for snapshot in [id(2, 10), id(3, 7)] {
+            let mut log = log();
+            assert_eq!(log.align_with(Some(snapshot)), Ok(vec![Record::Truncate(0), Record::Purge(snapshot)]));
+            assert_eq!((log.first_index(), log.last()), (None, Some(snapshot)));
+        }
+    }
+
+    #[test]
+    fn entries_that_are_in_neither_the_log_nor_the_snapshot_are_missed() {
+        assert_eq!(log().align_with(None), Err(Problem::Missing));
+        assert_eq!(log().align_with(Some(id(2, 3))), Err(Problem::Missing));
+        let mut headless = Log::default();
+        headless.append(&entry(2, 5));
+        assert_eq!(headless.align_with(None), Err(Problem::Inconsistent));
+    }
+
+    #[test]
+    fn a_read_ends_with_the_entry_that_reaches_the_size() {
+        let read = |indexes, bytes_max| -> Vec<_> {
+            log().slots(indexes, bytes_max).iter().map(|slot| slot.entry().unwrap().index).collect()
+        };
+        assert_eq!(read(0..100, 1), [5]);
+        assert_eq!(read(6..100, 200), [6, 7]);
+        assert_eq!(read(6..100, 201), [6, 7, 8]);
+        assert_eq!(read(6..7, 201), [6]);
+        assert!(read(10..100, 201).is_empty());
+        assert_eq!([0, 8, 10].map(|index| log().bytes_from(index)), [500, 200, 0]);
+    }
+
+    #[test]
+    fn rot_beneath_a_mapping_is_reported_with_its_place() {
+        let mut log = log();
+        let mut rotten = entry(2, 6).encode_to_vec();
+        rotten[50] ^= 1;
+        log.relocate(id(2, 6), rotten.into(), Place { segment: 3, offset: 512 });
+        assert_eq!(log.slots(6..7, 1)[0].entry(), Err(Damage::new(wal::segment_path(3), 512, Problem::Checksum)));
+    }
+
+    #[test]
+    fn an_entry_replaced_while_it_was_being_written_stays_replaced() {
+        let mut log = log();
+        log.truncate(9);
+        log.append(&entry(3, 9));
+        log.relocate(id(2, 9), entry(2, 9).encode_to_vec().into(), Place::default());
+        assert_eq!(log.slots(9..10, 1)[0].entry(), Ok(entry(3, 9)));
+    }
+
+    #[test]
+    fn another_history_is_told_from_entries_that_were_never_committed() {
+        let entry =
+            |term, index, batch: &'static str| Entry { term, index, payload: Some(Payload::Batch(batch.into())) };
+        let mut log = Log::default();
+        log.purge(id(2, 4));
+        [entry(2, 5, "a"), entry(3, 6, "b"), entry(3, 7, "c")].iter().for_each(|entry| drop(log.append(entry)));
+        log.replay(Record::Committed(id(3, 6)), Place::default()).unwrap();
+        let contradicts = |entry: Entry| log.contradicts(entry.id(), Some(entry.checksum()));
+        for sound in [entry(1, 3, ""), entry(3, 6, "b"), entry(3, 7, "c"), entry(4, 7, "d"), entry(4, 9, "")] {
+            assert!(!contradicts(sound.clone()), "{sound:?}");
+        }
+        for other in [entry(4, 3, ""), entry(3, 5, "a"), entry(4, 6, "b"), entry(3, 7, "d"), entry(2, 9, "")] {
+            assert!(contradicts(other.clone()), "{other:?}");
+        }
+    }
+}

@@ -1,0 +1,233 @@
+//! The snapshot file, for any state machine: a row of checksummed blocks.
+//!
+//! Data blocks come first and are read on demand, by offset. Index blocks follow and are read at start.
+//! The last block is the footer, and the file ends with the footer's offset.
+
+use std::sync::Arc;
+
+use bytes::Bytes;
+use prost::Message;
+
+use super::damage::{Damage, Problem};
+use crate::proto::raft::{SnapshotFooter, SnapshotMeta};
+use crate::{FORMAT_VERSION, LogIndex, checksum, membership, u32_at};
+
+pub const FOLDER: &str = "snap";
+const MAGIC: &[u8; 8] = b"QRTSNAPS";
+const PREAMBLE_BYTES: usize = 12;
+const BLOCK_HEADER_BYTES: usize = 8;
+const TRAILER_BYTES: usize = 8;
+pub const ROWS_PER_BLOCK: usize = if cfg!(test) { 3 } else { 4096 };
+/// A row can be as large as a request.
+pub const BLOCK_BYTES_ENOUGH: usize = 1 << 20;
+
+/// One block's worth of rows that vary in size.
+pub fn next_rows<T: Message>(mut next: impl FnMut() -> Option<T>) -> Vec<T> {
+    let (mut rows, mut bytes) = (Vec::new(), 0);
+    while rows.len() < ROWS_PER_BLOCK
+        && bytes < BLOCK_BYTES_ENOUGH
+        && let Some(row) = next()
+    {
+        bytes += row.encoded_len();
+        rows.push(row);
+    }
+    rows
+}
+
+pub fn path(last: LogIndex) -> String {
+    format!("{FOLDER}/{last:016x}.snap")
+}
+
+pub fn last_index(file_name: &str) -> Option<LogIndex> {
+    let index = u64::from_str_radix(file_name.strip_suffix(".snap")?, 16).ok()?;
+    path(index).ends_with(&format!("/{file_name}")).then_some(index)
+}
+
+/// The offset is covered too, so a sound block in the wrong place does not pass.
+fn block_checksum(offset: usize, length_and_payload: &[u8]) -> u32 {
+    checksum(&[&(offset as u64).to_le_bytes(), length_and_payload])
+}
+
+/// Lays out a snapshot. The caller drains it with [`take`](Self::take), so only a piece is ever in memory.
+pub struct SnapshotWriter {
+    buffer: Vec<u8>,
+    format: u32,
+    taken: usize,
+    index_offset: Option<usize>,
+}
+
+impl Default for SnapshotWriter {
+    fn default() -> Self {
+        Self::new(FORMAT_VERSION)
+    }
+}
+
+impl SnapshotWriter {
+    pub fn new(format: u32) -> Self {
+        Self { buffer: [MAGIC.as_slice(), &format.to_le_bytes()].concat(), format, taken: 0, index_offset: None }
+    }
+
+    /// Returns the offset by which to read the block back.
+    pub fn data_block(&mut self, message: &impl Message) -> u64 {
+        assert!(self.index_offset.is_none(), "data blocks come before index blocks");
+        self.block(message) as u64
+    }
+
+    pub fn index_block(&mut self, message: &impl Message) {
+        let offset = self.block(message);
+        self.index_offset.get_or_insert(offset);
+    }
+
+    pub fn finish(&mut self, meta: SnapshotMeta) {
+        let index_offset = self.index_offset.unwrap_or(self.taken + self.buffer.len()) as u64;
+        let footer_offset = self.block(&SnapshotFooter { meta: Some(meta), index_offset, format: self.format }) as u64;
+        self.buffer.extend(footer_offset.to_le_bytes());
+    }
+
+    pub fn buffered_bytes(&self) -> usize {
+        self.buffer.len()
+    }
+
+    pub fn take(&mut self) -> Bytes {
+        self.taken += self.buffer.len();
+        std::mem::take(&mut self.buffer).into()
+    }
+
+    fn block(&mut self, message: &impl Message) -> usize {
+        let (start, offset) = (self.buffer.len(), self.taken + self.buffer.len());
+        let length = u32::try_from(message.encoded_len()).expect("a block is smaller than 4 GiB");
+        self.buffer.extend([0; 4]);
+        self.buffer.extend(length.to_le_bytes());
+        message.encode(&mut self.buffer).expect("a vector grows as needed");
+        let checksum = block_checksum(offset, &self.buffer[start + 4..]);
+        self.buffer[start..start + 4].copy_from_slice(&checksum.to_le_bytes());
+        offset
+    }
+}
+
+/// A snapshot's bytes, usually a mapping. Every read checks its block.
+#[derive(Clone)]
+pub struct SnapshotFile {
+    name: Arc<str>,
+    bytes: Bytes,
+    meta: Arc<SnapshotMeta>,
+    index_offset: usize,
+    footer_offset: usize,
+}
+
+impl SnapshotFile {
+    /// Reads nothing but the footer, if that is sound.
+    pub fn open(name: &str, bytes: Bytes) -> Result<Self, Damage> {
+        let mut file = Self { name: name.into(), bytes, meta: Arc::default(), index_offset: 0, footer_offset: 0 };
+        let (body, trailer) = file.bytes.split_last_chunk().ok_or_else(|| file.damage(0, Problem::CutShort))?;
+        let format = u32_at(body, MAGIC.len()).filter(|_| body.starts_with(MAGIC));
+        if let Some(later) = format.filter(|&format| format > FORMAT_VERSION) {
+            return Err(file.damage(0, Problem::LaterFormat(later)));
+        }
+        let format = format.ok_or_else(|| file.damage(0, Problem::Checksum))?;
+        let footer_offset = u64::from_le_bytes(*trailer) as usize;
+        if !(PREAMBLE_BYTES..body.len()).contains(&footer_offset) {
+            return Err(file.damage(body.len(), Problem::CutShort));
+        }
+        if !file.payload(footer_offset).is_ok_and(|(_, end)| end == body.len()) {
+            return Err(file.first_damage());
+        }
+        let (footer, _) = file.decode::<SnapshotFooter>(footer_offset)?;
+        if format != footer.format.max(1) {
+            return Err(file.damage(0, Problem::Checksum));
+        }
+        let (meta, index_offset) = (footer.meta.unwrap_or_default(), footer.index_offset as usize);
+        let sound = (PREAMBLE_BYTES..=footer_offset).contains(&index_offset)
+            && [meta.last, meta.membership_id].iter().flatten().all(|id| id.is_plausible())
+            && meta.membership.as_ref().is_none_or(membership::is_well_formed);
+        if !sound {
+            return Err(file.damage(footer_offset, Problem::Inconsistent));
+        }
+        (file.meta, file.index_offset, file.footer_offset) = (Arc::new(meta), index_offset, footer_offset);
+        Ok(file)
+    }
+
+    pub fn meta(&self) -> &SnapshotMeta {
+        &self.meta
+    }
+
+    pub fn name(&self) -> &str {
+        &self.name
+    }
+
+    pub fn bytes(&self) -> &Bytes {
+        &self.bytes
+    }
+
+    pub fn data_block<M: Message + Default>(&self, offset: u64) -> Result<M, Damage> {
+        self.decode(offset as usize).map(|(message, _)| message)
+    }
+
+    pub fn read_index<M: Message + Default>(&self, mut visit: impl FnMut(M)) -> Result<(), Damage> {
+        let mut offset = self.index_offset;
+        while offset < self.footer_offset {
+            let (message, next) = self.decode(offset)?;
+            visit(message);
+            offset = next;
+        }
+        Ok(())
+    }
+
+    /// Checks about `bytes_max` of blocks from `offset` on, and returns where to go on, if anywhere. Start at zero.
+    pub fn scrub(&self, offset: usize, bytes_max: usize) -> Result<Option<usize>, Damage> {
+        let mut next = offset.max(PREAMBLE_BYTES);
+        while next <= self.footer_offset {
+            next = self.payload(next)?.1;
+            if next - offset >= bytes_max && next <= self.footer_offset {
+                return Ok(Some(next));
+            }
+        }
+        match Self::open(&self.name, self.bytes.clone()) {
+            // It had a known format when it was opened.
+            Err(Damage { problem: Problem::LaterFormat(_), .. }) => Err(self.damage(0, Problem::Checksum)),
+            reopened => reopened.map(|_| None),
+        }
+    }
+
+    /// For an index whose blocks are sound, but which does not describe a state.
+    pub fn inconsistent(&self) -> Damage {
+        self.damage(self.index_offset, Problem::Inconsistent)
+    }
+
+    /// When the trailer leads to no footer, either may be at fault. Only a walk from the start tells which.
+    fn first_damage(&self) -> Damage {
+        let mut offset = PREAMBLE_BYTES;
+        while offset + TRAILER_BYTES < self.bytes.len()
+            && let Ok((_, next)) = self.payload(offset)
+        {
+            offset = next;
+        }
+        self.damage(offset, Problem::Checksum)
+    }
+
+    fn damage(&self, offset: usize, problem: Problem) -> Damage {
+        Damage::new(&*self.name, offset, problem)
+    }
+
+    fn decode<M: Message + Default>(&self, offset: usize) -> Result<(M, usize), Damage> {
+        let (payload, end) = self.payload(offset)?;
+        let message = M::decode(self.bytes.slice_ref(payload));
+        Ok((message.map_err(|_| self.damage(offset, Problem::Undecodable))?, end))
+    }
+
+    fn payload(&self, offset: usize) -> Result<(&[u8], usize), Damage> {
+        let checked = || {
+            let rest = self.bytes.get(offset..)?;
+            let block = rest.get(..BLOCK_HEADER_BYTES + u32_at(rest, 4)? as usize)?;
+            let sound = u32_at(block, 0)? == block_checksum(offset, &block[4..]);
+            sound.then(|| (&block[BLOCK_HEADER_BYTES..], offset + block.len()))
+        };
+        checked().ok_or_else(|| self.damage(offset, Problem::Checksum))
+    }
+}
+
+/// A state as it was at one point, written out while commands go on.
+pub trait Frozen: Send + 'static {
+    /// Writes a little, and returns false once all is written.
+    fn write_more(&mut self, out: &mut SnapshotWriter) -> Result<bool, Damage>;
+}

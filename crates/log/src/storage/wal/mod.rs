@@ -1,0 +1,111 @@
+//! The framing of the write-ahead log.
+//!
+//! A segment is a row of writes. Each starts on a sector boundary, so that no write touches a sector holding an
+//! earlier one, and none is begun before the previous one is synced. Recovery rests on those two facts.
+
+mod recovery;
+
+#[cfg(test)]
+mod tests;
+
+use bytes::Bytes;
+use prost::Message;
+
+pub use self::recovery::{Recovered, Tail, recover};
+use crate::proto::raft::wal_record::Record;
+use crate::proto::raft::{WalRecord, WalWrite};
+use crate::{checksum, u32_at};
+
+pub const SECTOR_BYTES: usize = 512;
+pub const FOLDER: &str = "wal";
+const HEADER_BYTES: usize = 16;
+/// The last format that changed how writes are laid out.
+const HEADER_FORMAT: u32 = 1;
+
+pub const OWNER_SUFFIX: &str = ".owner";
+
+/// The name of the empty file that says whose log this is.
+pub fn owner_mark(folder_id: u64) -> String {
+    format!("{folder_id:016x}{OWNER_SUFFIX}")
+}
+
+pub fn segment_path(number: u64) -> String {
+    format!("{FOLDER}/{number:016x}.wal")
+}
+
+pub fn segment_number(file_name: &str) -> Option<u64> {
+    let number = u64::from_str_radix(file_name.strip_suffix(".wal")?, 16).ok()?;
+    segment_path(number).ends_with(&format!("/{file_name}")).then_some(number)
+}
+
+/// Where a write belongs. It seeds the header's checksum, so bytes from elsewhere never pass for a write:
+/// not a misdirected sector, another member's file, or a user's value made to look like a header.
+#[derive(Clone, Copy, Debug)]
+pub struct Position {
+    pub folder_id: u64,
+    pub segment: u64,
+    pub offset: usize,
+}
+
+impl Position {
+    fn header_checksum(&self, fields: &[u8]) -> u32 {
+        let offset = self.offset as u64;
+        checksum(&[&self.folder_id.to_le_bytes(), &self.segment.to_le_bytes(), &offset.to_le_bytes(), fields])
+    }
+}
+
+/// Records on their way to the disk together.
+pub struct Write(WalWrite);
+
+impl Write {
+    pub fn new(records: impl IntoIterator<Item = Record>) -> Self {
+        Self(WalWrite { records: records.into_iter().map(|record| WalRecord { record: Some(record) }).collect() })
+    }
+
+    /// The room that it takes in a segment.
+    pub fn length(&self) -> usize {
+        (HEADER_BYTES + self.0.encoded_len()).next_multiple_of(SECTOR_BYTES)
+    }
+
+    pub fn encode(&self, position: Position) -> Bytes {
+        let mut bytes = Vec::with_capacity(self.length());
+        bytes.resize(HEADER_BYTES, 0);
+        self.0.encode(&mut bytes).expect("a vector grows as needed");
+        let (header, payload) = bytes.split_at_mut(HEADER_BYTES);
+        let length = u32::try_from(payload.len()).expect("the log's backlog is bounded far below 4 GiB");
+        header[4..8].copy_from_slice(&HEADER_FORMAT.to_le_bytes());
+        header[8..12].copy_from_slice(&length.to_le_bytes());
+        header[12..].copy_from_slice(&checksum(&[payload]).to_le_bytes());
+        let header_checksum = position.header_checksum(&header[4..]);
+        header[..4].copy_from_slice(&header_checksum.to_le_bytes());
+        bytes.resize(bytes.len().next_multiple_of(SECTOR_BYTES), 0);
+        bytes.into()
+    }
+}
+
+/// The records of a write that was just encoded, borrowing from `written`.
+pub fn records_of(written: &Bytes) -> Option<impl Iterator<Item = Record> + use<>> {
+    let length = u32_at(written, 8)? as usize;
+    written.get(HEADER_BYTES..HEADER_BYTES + length).and_then(|payload| decode(written.slice_ref(payload)))
+}
+
+fn decode(payload: Bytes) -> Option<impl Iterator<Item = Record> + use<>> {
+    Some(WalWrite::decode(payload).ok()?.records.into_iter().filter_map(|record| record.record))
+}
+
+/// The header at `position`, if it is sound.
+fn header_at(segment: &[u8], position: Position) -> Option<&[u8]> {
+    let header = segment.get(position.offset..position.offset + HEADER_BYTES)?;
+    let sound = u32_at(header, 4)? == HEADER_FORMAT && u32_at(header, 0)? == position.header_checksum(&header[4..]);
+    sound.then_some(header)
+}
+
+/// The payload of the write at `position` and the offset of the next, if the write is whole.
+fn write_at(segment: &Bytes, position: Position) -> Option<(Bytes, usize)> {
+    let header = header_at(segment, position)?;
+    let start = position.offset + HEADER_BYTES;
+    let end = start + u32_at(header, 8)? as usize;
+    let next = end.next_multiple_of(SECTOR_BYTES);
+    let whole = next <= segment.len() && u32_at(header, 12)? == checksum(&[&segment[start..end]]);
+    whole.then(|| (segment.slice(start..end), next))
+}

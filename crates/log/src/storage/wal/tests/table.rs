@@ -1,0 +1,149 @@
+//! The rows of the recovery table in order, and then writes that are sound but wrong.
+
+use prost::Message;
+
+use super::folder::{CAPACITY, Change, Contents, FOLDER_ID, Folder};
+use crate::proto::raft::entry::Payload;
+use crate::proto::raft::wal_record::Record;
+use crate::proto::raft::{Entry, LogId, Membership, SegmentStart};
+use crate::storage::damage::{Damage, Problem};
+use crate::storage::wal::{Tail, Write, recover, segment_number, segment_path};
+
+/// Each segment has its start, then one entry at offset 512 and one from 1024 to 2048.
+fn segments(count: u64) -> Folder {
+    let mut folder = Folder::new();
+    for number in 1..=count {
+        if number > 1 {
+            folder.begin_segment();
+        }
+        folder.write(&[Change::Append { bytes: 10 }]);
+        folder.write(&[Change::Append { bytes: 600 }]);
+    }
+    folder
+}
+
+fn flipped(mut folder: Folder, segment: u64, offset: usize) -> Folder {
+    folder.edit(segment, |file| file[offset] ^= 1);
+    folder
+}
+
+fn assert_damage(folder: &Folder, segment: u64, offset: usize, problem: Problem) {
+    assert_eq!(folder.recover().err(), Some(Damage::new(segment_path(segment), offset, problem)));
+}
+
+#[test]
+fn zeros_after_the_last_write_end_the_log() {
+    let folder = segments(2);
+    let recovered = folder.recover().unwrap();
+    assert_eq!(Contents::of(&recovered), folder.contents);
+    assert_eq!(recovered.tail, Some(Tail { segment: 2, last_write: 1024..2048, torn: false }));
+}
+
+#[test]
+fn a_broken_last_write_is_cut_off() {
+    let recovered = flipped(segments(2), 2, 1600).recover().unwrap();
+    assert_eq!(Contents::of(&recovered).entries, segments(2).contents.entries[..3]);
+    assert_eq!(recovered.tail, Some(Tail { segment: 2, last_write: 512..1024, torn: true }));
+}
+
+#[test]
+fn a_broken_write_before_a_sound_header_is_damage() {
+    let folder = flipped(segments(2), 2, 530);
+    assert_damage(&folder, 2, 512, Problem::Checksum);
+    // The header is proof enough, even if its own write is torn.
+    assert_damage(&flipped(folder, 2, 1600), 2, 512, Problem::Checksum);
+}
+
+#[test]
+fn a_broken_first_write_is_damage_in_any_segment() {
+    let mut folder = segments(2);
+    folder.begin_segment();
+    for segment in 1..=3 {
+        assert_damage(&flipped(folder.clone(), segment, 18), segment, 0, Problem::Checksum);
+    }
+}
+
+#[test]
+fn a_broken_write_within_a_sealed_length_is_damage() {
+    assert_damage(&flipped(segments(2), 1, 1600), 1, 1024, Problem::Checksum);
+}
+
+#[test]
+fn anything_beyond_a_sealed_length_is_ignored() {
+    let mut folder = segments(2);
+    folder.write_at(1, 2048, &Write::new([Record::Truncate(0)]));
+    assert_eq!(Contents::of(&folder.recover().unwrap()), segments(2).contents);
+}
+
+#[test]
+fn a_segment_that_is_missing_or_short_is_damage() {
+    for segment in 1..=2 {
+        let mut folder = segments(3);
+        folder.files.remove(&segment);
+        assert_damage(&folder, segment, 0, Problem::Missing);
+    }
+    for (segment, length) in [(1, 2048), (3, 1024), (3, CAPACITY - 1)] {
+        let mut folder = segments(3);
+        folder.edit(segment, |file| file.truncate(length));
+        assert_damage(&folder, segment, length, Problem::CutShort);
+    }
+}
+
+#[test]
+fn another_folders_segments_do_not_pass() {
+    let recovered = recover(FOLDER_ID + 1, &segments(1).files);
+    assert_eq!(recovered.err(), Some(Damage::new(segment_path(1), 0, Problem::Checksum)));
+}
+
+#[test]
+fn only_our_own_file_names_are_segments() {
+    assert_eq!(segment_number("00000000000000ab.wal"), Some(0xab));
+    for name in ["ab.wal", "00000000000000AB.wal", "+0000000000000ab.wal", "spare.tmp"] {
+        assert_eq!(segment_number(name), None, "{name}");
+    }
+}
+
+fn entry(term: u64, index: u64, payload: Option<Payload>) -> Record {
+    Record::Entry(Entry { term, index, payload }.encode_to_vec().into())
+}
+
+fn followed_by(records: impl IntoIterator<Item = Record>) -> Folder {
+    let mut folder = segments(1);
+    folder.write_at(1, 2048, &Write::new(records));
+    folder
+}
+
+#[test]
+fn records_that_make_no_log_are_damage() {
+    assert_damage(&followed_by([Record::Entry(vec![0xff].into())]), 1, 2048, Problem::Undecodable);
+    for record in [
+        entry(0, 1, None),
+        entry(0, 3, None),
+        entry(u64::MAX, 2, None),
+        entry(0, 2, Some(Payload::Membership(Membership::default()))),
+        Record::Purge(LogId { term: 0, index: u64::MAX }),
+    ] {
+        assert_damage(&followed_by([record]), 1, 2048, Problem::Inconsistent);
+    }
+}
+
+/// Recovery checked that indexes follow each other, but not that terms never fall, which raft takes for granted when
+/// it searches the log. A peer's entries were held to both.
+#[test]
+fn a_term_that_falls_is_damage() {
+    assert_damage(&followed_by([entry(5, 2, None), entry(4, 3, None)]), 1, 2048, Problem::Inconsistent);
+
+    let purged = LogId { term: 5, index: 1 };
+    let mut log = followed_by([entry(4, 2, None), Record::Purge(purged)]).recover().unwrap().log;
+    assert_eq!(log.align_with(Some(purged)), Err(Problem::Inconsistent));
+}
+
+/// The fuzzer wrote a sound segment with the highest number there is. Recovery took it, and numbering the next one
+/// overflowed. Every other counter on the disk already had a bound.
+#[test]
+fn a_segment_number_that_cannot_be_counted_on_from_is_damage() {
+    let mut folder = Folder::default();
+    folder.files.insert(u64::MAX, Default::default());
+    folder.write_at(u64::MAX, 0, &Write::new([Record::Start(SegmentStart::default())]));
+    assert_damage(&folder, u64::MAX, 0, Problem::Inconsistent);
+}

@@ -1,0 +1,71 @@
+//! Which releases can be members of one cluster.
+
+use crate::proto::peer::Frame;
+use crate::proto::raft::SnapshotMeta;
+
+/// Counts the changes to what members say to each other, new kinds of command included.
+pub const PROTOCOL: u32 = 2;
+/// The oldest that this release still works with.
+pub const PROTOCOL_MIN: u32 = 1;
+/// From this version on, members prove who they are.
+pub const PROOFS_SINCE: u32 = 2;
+/// From this version on, a restore or `--force-new-cluster` skips revisions, and members tell two restores apart.
+pub const RESTORES_SINCE: u32 = 2;
+pub const RELEASE: &str = env!("CARGO_PKG_VERSION");
+
+/// The format that a member writes, so that every other member can read its snapshots and it can go back itself.
+pub fn format_for(cluster_version: u32) -> u32 {
+    if cluster_version >= 2 { 2 } else { 1 }
+}
+
+impl Frame {
+    /// A sender that names no oldest version works only with its own.
+    pub fn is_compatible(&self) -> bool {
+        let oldest = if self.protocol_min == 0 { self.protocol } else { self.protocol_min };
+        oldest <= PROTOCOL && PROTOCOL_MIN <= self.protocol
+    }
+}
+
+impl SnapshotMeta {
+    /// Whether the next entry begins with a skip. Its term stands for the clock: restored members start from a term
+    /// that is their time in milliseconds, so all agree, and the latest clock of a quorum counts.
+    pub fn skip_is_due(&self) -> bool {
+        self.restored.is_some_and(|restored| restored.skips && restored.first_term == 0)
+    }
+
+    /// To the newest that every member has announced through the log. It never falls.
+    pub fn raise_cluster_version(&mut self) {
+        let announced =
+            |id| self.profiles.iter().find(|profile| profile.id == id).map_or(0, |profile| profile.protocol);
+        let member_entries = self.membership.iter().flat_map(|membership| &membership.member_entries);
+        self.cluster_version =
+            member_entries.map(|member_entry| announced(member_entry.id)).min().unwrap_or(0).max(self.cluster_version);
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::proto::raft::{MemberEntry, Membership, Profile};
+
+    #[test]
+    fn a_later_release_is_accepted_while_it_still_speaks_this_one() {
+        let accepts = |protocol, protocol_min| Frame { protocol, protocol_min, ..Frame::default() }.is_compatible();
+        assert!(accepts(PROTOCOL, 0) && accepts(PROTOCOL + 1, PROTOCOL));
+        assert!(!accepts(PROTOCOL + 1, PROTOCOL + 1) && !accepts(PROTOCOL + 1, 0) && !accepts(PROTOCOL_MIN - 1, 0));
+    }
+
+    #[test]
+    fn the_cluster_is_as_old_as_its_oldest_member() {
+        let membership =
+            Some(Membership { member_entries: [1, 2].map(|id| MemberEntry { id, ..MemberEntry::default() }).into() });
+        let mut meta = SnapshotMeta { membership, ..SnapshotMeta::default() };
+        let versions = [&[5][..], &[5, 4], &[5, 5], &[5]].map(|announced| {
+            meta.profiles =
+                (1..).zip(announced).map(|(id, &protocol)| Profile { id, protocol, ..Profile::default() }).collect();
+            meta.raise_cluster_version();
+            meta.cluster_version
+        });
+        assert_eq!(versions, [0, 4, 5, 5]);
+    }
+}

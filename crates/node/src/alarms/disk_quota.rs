@@ -1,0 +1,89 @@
+//! Works out what this member's disk allows, tells the other members, and ends NOSPACE once there is room again.
+
+use std::sync::Arc;
+use std::sync::atomic::Ordering::Relaxed;
+
+use futures_util::FutureExt;
+use futures_util::future::join_all;
+use prost::Message;
+use quorate_engine::fault::Fault;
+use quorate_log::MemberId;
+use quorate_rt::Runtime;
+use quorate_rt::task::within;
+use quorate_state::proto::etcd::{AlarmRequest, AlarmType};
+use quorate_state::proto::store::command::Action;
+use quorate_state::proto::store::{DiskQuota, PeerQuery, peer_query};
+use tracing::warn;
+
+use crate::alarms::quota::Quota;
+use crate::member::Member;
+use crate::member::proposer::Proposer;
+
+/// Keeps the quota within what the voters' disks allow.
+#[derive(Clone)]
+pub struct DiskQuotaReports<R: Runtime> {
+    pub(crate) member: Arc<Member<R>>,
+    pub(crate) proposer: Arc<Proposer<R>>,
+    pub(crate) quota: Arc<Quota<R>>,
+}
+
+impl<R: Runtime> DiskQuotaReports<R> {
+    pub async fn run(self) -> Result<(), Fault> {
+        let (engine, configured) = (self.member.engine(), self.quota.configured_bytes);
+        let (mut told, mut was_near) = (configured, false);
+        loop {
+            let snapshot_bytes_max = engine.snapshot_bytes_max().get();
+            let sizes = self.member.read(|store| Ok((store.size_bytes(), store.snapshot_bytes()))).await;
+            let Ok((size_bytes, snapshot_bytes)) = sizes else { return Ok(()) };
+            let allowed = (u128::from(snapshot_bytes_max) * u128::from(size_bytes) / u128::from(snapshot_bytes)) as u64;
+            let is_near = allowed < configured && size_bytes >= allowed / 5 * 4;
+            if is_near && !std::mem::replace(&mut was_near, true) {
+                warn!("the disk has room to compact {allowed} bytes of data, and there are {size_bytes}");
+            }
+            was_near &= size_bytes >= allowed / 2;
+
+            // A learner that is too small only stays behind.
+            let member_entries = engine.recorded_member_entries();
+            let is_voter =
+                member_entries.iter().any(|member_entry| member_entry.id == engine.id() && !member_entry.learner);
+            let own = DiskQuota { member: engine.id(), quota_bytes: if is_voter { allowed } else { u64::MAX } };
+            self.quota.note_disk_quota(own);
+            if std::mem::replace(&mut told, own.quota_bytes).min(own.quota_bytes) < configured {
+                self.tell(member_entries.iter().map(|member_entry| member_entry.id), own).await;
+            }
+            self.follow_quota().await;
+
+            let has_moved = |max: &u64| max.abs_diff(snapshot_bytes_max) > snapshot_bytes_max / 16;
+            within::<R, _>(self.quota.repeat_interval(), engine.snapshot_bytes_max().wait_until(has_moved)).await;
+        }
+    }
+
+    async fn tell(&self, members: impl Iterator<Item = MemberId>, own: DiskQuota) {
+        let engine = self.member.engine();
+        let peer_query = PeerQuery { kind: Some(peer_query::Kind::DiskQuota(own)) }.encode_to_vec();
+        let peers = members.filter(|&member| member != engine.id() && engine.config().protocol >= 2);
+        join_all(peers.map(|peer| engine.ask(peer, peer_query.clone().into(), engine.config().timing.heartbeat))).await;
+    }
+
+    /// Ends the alarm even if no client writes, and keeps the snapshot small enough to send to every voter.
+    async fn follow_quota(&self) {
+        let (engine, (quota_bytes, member)) = (self.member.engine(), self.quota.in_force());
+        let state = engine.read(|state| {
+            let (store, freed_bytes) = (state.store(), state.freed_bytes_since_snapshot());
+            let is_too_large = store.size_bytes() + freed_bytes > quota_bytes && freed_bytes > store.size_bytes() / 8;
+            (store.alarms().is_raised(AlarmType::Nospace), store.can_end_nospace(quota_bytes), is_too_large)
+        });
+        let Ok((is_raised, can_end, is_too_large)) = state.await else { return };
+        self.quota.is_alarm_raised.store(is_raised, Relaxed);
+        if is_too_large && member != engine.id() {
+            engine.request_snapshot();
+        }
+        // A member that has just started has yet to hear of the others' disks.
+        let has_heard = R::now() >= self.member.started + 2 * self.quota.repeat_interval();
+        if let Some(term) = engine.leading_term().filter(|_| can_end && has_heard) {
+            // Any command ends it, and this one only lists the alarms.
+            let listing = self.proposer.propose_as_leader(term, Action::Alarm(AlarmRequest::default()));
+            within::<R, _>(self.quota.repeat_interval(), listing).await;
+        }
+    }
+}

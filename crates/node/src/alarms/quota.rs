@@ -1,0 +1,123 @@
+//! The quota in force: the configured one, or less if the disk of any voter has no room for that.
+//!
+//! It travels in each command, so the store raises and ends NOSPACE for a disk just as it does for the flag.
+
+use std::collections::BTreeMap;
+use std::sync::Arc;
+use std::sync::atomic::AtomicBool;
+use std::sync::atomic::Ordering::Relaxed;
+use std::time::Duration;
+
+use futures_util::FutureExt;
+use parking_lot::Mutex;
+use prost::Message;
+use quorate_log::MemberId;
+use quorate_log::proposals::Priority;
+use quorate_rt::Runtime;
+use quorate_state::error::ApiError;
+use quorate_state::proto::etcd::PutRequest;
+use quorate_state::proto::store::command::Action;
+use quorate_state::proto::store::{Command, DiskQuota, Identity};
+use quorate_state::proto::znode;
+use quorate_state::proto::znode::command::Kind;
+use quorate_state::proto::znode::step;
+
+use crate::member::Member;
+
+/// A voter repeats what its disk allows this often, in heartbeats. Its word lapses after ten times as long.
+const REPEAT_HEARTBEATS: u32 = 5;
+/// A larger command is worth a look at the state, even before this member has noticed the alarm.
+const SMALL_COMMAND_BYTES_MAX: usize = 4 << 10;
+
+pub struct Quota<R: Runtime> {
+    member: Arc<Member<R>>,
+    pub configured_bytes: u64,
+    /// What each member's disk allows, and until when that counts.
+    known: Mutex<BTreeMap<MemberId, (u64, Duration)>>,
+    pub is_alarm_raised: AtomicBool,
+}
+
+struct Shortage {
+    is_alarm_raised: bool,
+}
+
+impl<R: Runtime> Quota<R> {
+    pub fn new(member: Arc<Member<R>>, configured_bytes: u64) -> Self {
+        Self { member, configured_bytes, known: Mutex::default(), is_alarm_raised: AtomicBool::new(false) }
+    }
+
+    /// The least quota that counts now, and the member whose it is.
+    pub(crate) fn in_force(&self) -> (u64, MemberId) {
+        let configured = (self.configured_bytes, self.member.engine().id());
+        let known = self.known.lock();
+        let lower = known.iter().filter(|&(_, &(bytes, until))| bytes < configured.0 && R::now() < until);
+        lower.map(|(&member, &(bytes, _))| (bytes, member)).min().unwrap_or(configured)
+    }
+
+    pub(crate) fn note_disk_quota(&self, DiskQuota { member, quota_bytes }: DiskQuota) {
+        let (now, mut known) = (R::now(), self.known.lock());
+        let until = if member == self.member.engine().id() { Duration::MAX } else { now + 10 * self.repeat_interval() };
+        known.retain(|_, &mut (_, until)| now < until);
+        known.insert(member, (quota_bytes, until));
+    }
+
+    pub fn repeat_interval(&self) -> Duration {
+        REPEAT_HEARTBEATS * self.member.engine().config().timing.heartbeat
+    }
+
+    /// Under NOSPACE a write is refused here, since in the log it would take room all the same.
+    pub(crate) async fn check_space(&self, identity: &Identity, action: &Action) -> Result<(), ApiError> {
+        let is_large = action.encoded_len() > SMALL_COMMAND_BYTES_MAX;
+        let shortage = || {
+            self.member.read(|store| {
+                let quota_bytes = self.in_force().0;
+                let is_alarm_raised = store.refuses_for_space(identity, action, quota_bytes);
+                let is_short = is_alarm_raised || (is_large && store.would_pass_quota(identity, action, quota_bytes));
+                Ok(is_short.then_some(Shortage { is_alarm_raised }))
+            })
+        };
+        let seems_short = if self.is_alarm_raised.load(Relaxed) {
+            shortage().await?.is_some()
+        } else {
+            is_large && matches!(shortage().now_or_never(), Some(Ok(Some(_))))
+        };
+        if !seems_short {
+            return Ok(());
+        }
+        // Another member may have answered the compaction that made room.
+        Box::pin(self.member.catch_up(false)).await?;
+        let Some(Shortage { is_alarm_raised }) = shortage().await? else { return Ok(()) };
+        if !is_alarm_raised {
+            Box::pin(self.raise_nospace()).await;
+        }
+        Err(ApiError::NoSpace)
+    }
+
+    /// A large write may find no room in the log, so an empty one with a quota of zero is refused in its place.
+    async fn raise_nospace(&self) {
+        let (action, caller) = (Some(Action::Put(PutRequest::default())), Some(Identity::member()));
+        let command = Command { action, caller, quota_bytes: 0, proposer: self.in_force().1, version: 0 };
+        self.member.engine().propose(Priority::Urgent, command.encode_to_vec().into()).await.ok();
+    }
+
+    /// A session's writes keep their order only through the log, so under NOSPACE they go there without their data.
+    /// A quota of zero makes sure that they are refused.
+    pub(crate) fn drop_refused_data(&self, command: &mut Command) {
+        let Command { action: Some(action @ Action::Znodes(_)), quota_bytes, .. } = command else { return };
+        let is_refused =
+            || self.member.read(|store| Ok(store.refuses_for_space(&Identity::member(), action, *quota_bytes)));
+        if action.encoded_len() > SMALL_COMMAND_BYTES_MAX
+            && is_refused().now_or_never() == Some(Ok(true))
+            && let Action::Znodes(znode::Command { kind: Some(Kind::Writes(writes)) }) = action
+        {
+            for step in writes.writes.iter_mut().flat_map(|write| &mut write.steps) {
+                match &mut step.kind {
+                    Some(step::Kind::Create(create)) => create.data = None,
+                    Some(step::Kind::SetData(set)) => set.data = None,
+                    _ => {}
+                }
+            }
+            *quota_bytes = 0;
+        }
+    }
+}

@@ -1,0 +1,104 @@
+//! Tells who a caller is. What a caller may do is for the store to say.
+
+use std::sync::Arc;
+
+use parking_lot::Mutex;
+use quorate_rt::Runtime;
+use quorate_state::Store;
+use quorate_state::auth::tokens::Tokens;
+use quorate_state::auth::{Rank, tokens};
+use quorate_state::error::ApiError;
+use quorate_state::proto::store::Identity;
+
+use super::logged_rights::LoggedRights;
+use super::passwords::Passwords;
+use super::{Config, SIMPLE_TOKEN_DIGITS};
+use crate::member::{Caller, Member, Requester, Secret};
+
+pub struct Logins<R: Runtime> {
+    member: Arc<Member<R>>,
+    pub config: Config,
+    pub passwords: Passwords,
+    tokens: Arc<Mutex<Tokens>>,
+    logged_rights: LoggedRights,
+}
+
+impl<R: Runtime> Logins<R> {
+    pub fn new(member: Arc<Member<R>>, config: Config, tokens: Arc<Mutex<Tokens>>) -> Self {
+        let passwords = Passwords::new(config.bcrypt_cost, config.hashing_threads);
+        Self { member, config, passwords, tokens, logged_rights: LoggedRights::default() }
+    }
+
+    /// Checks a rank by the changes of auth in the log, while the member has yet to apply them.
+    pub async fn check_rank_by_log(&self, identity: &Identity, rank: Rank) -> Result<(), ApiError> {
+        self.logged_rights.check_rank(&self.member, identity, rank).await
+    }
+
+    /// Admits the caller, and says who it is.
+    pub async fn admit_and_identify(&self, caller: &Caller) -> Result<Requester, ApiError> {
+        self.member.admit(caller)?;
+        self.identify(caller).await
+    }
+
+    /// Whether auth is on does not matter here: it may be by the time the request is served.
+    pub async fn identify(&self, caller: &Caller) -> Result<Requester, ApiError> {
+        let identity = match (&caller.token, &caller.common_name) {
+            (Some(Secret(token)), _) if !token.is_empty() => {
+                Box::pin(self.owner_of(token)).await?.unwrap_or_else(Identity::bad_token)
+            }
+            (_, Some(name)) => Identity::by_certificate(name.to_string()),
+            _ => Identity::default(),
+        };
+        Ok(Requester { identity, connection: caller.connection.clone() })
+    }
+
+    /// The token may come from a member that is further on than this one.
+    async fn owner_of(&self, token: &str) -> Result<Option<Identity>, ApiError> {
+        let config = &self.config;
+        if let Some(jwt) = &config.jwt {
+            let Some(identity) = jwt.verify(token, R::wall_clock()) else { return Ok(None) };
+            let is_ahead = || identity.auth_revision > self.member.summary().logins.revision();
+            if is_ahead() {
+                self.member.catch_up(false).await?;
+                // It is from a history that a restore has undone, and no change of password would end it.
+                if is_ahead() {
+                    return Ok(None);
+                }
+            }
+            return Ok(Some(identity));
+        }
+        if token.len() != SIMPLE_TOKEN_DIGITS {
+            return Ok(None);
+        }
+        let digest = tokens::digest(token);
+        let redeem = || self.tokens.lock().redeem(&digest, R::wall_clock(), config.token_ttl);
+        if let Some(identity) = redeem() {
+            return Ok(Some(identity));
+        }
+        self.member.catch_up(false).await?;
+        Ok(redeem())
+    }
+
+    /// For a method that has no command for the store to check. It goes by what this member knows.
+    pub async fn check_rank(&self, identity: &Identity, rank: Rank) -> Result<(), ApiError> {
+        self.read_as(identity, rank, |_| ()).await
+    }
+
+    pub async fn read_as<T>(
+        &self,
+        identity: &Identity,
+        rank: Rank,
+        read: impl FnOnce(&Store) -> T,
+    ) -> Result<T, ApiError> {
+        self.check_rank_by_log(identity, rank).await?;
+        self.member.read(|store| Ok(store.access(identity)?.check_rank(rank).map(|()| read(store))?)).await
+    }
+
+    /// Admits only a caller who is root after every change acknowledged so far.
+    pub async fn admit_root(&self, caller: &Caller) -> Result<Requester, ApiError> {
+        let requester = self.admit_and_identify(caller).await?;
+        self.member.catch_up(false).await?;
+        self.check_rank(&requester.identity, Rank::Root).await?;
+        Ok(requester)
+    }
+}

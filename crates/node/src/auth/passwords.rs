@@ -1,0 +1,66 @@
+//! Hashes and checks passwords, a few at a time, so that a flood of logins leaves threads and cores for the rest.
+
+use std::sync::Arc;
+
+use bytes::Bytes;
+use quorate_rt::Runtime;
+use quorate_state::error::ApiError;
+use tokio::sync::Semaphore;
+
+/// bcrypt ignores the rest.
+const PASSWORD_BYTES_MAX: usize = 72;
+/// Those at work and those that wait. Any more are refused.
+const JOBS_MAX: usize = 1024;
+
+pub struct Passwords {
+    cost: u32,
+    places: Semaphore,
+    threads: Arc<Semaphore>,
+}
+
+impl Passwords {
+    pub fn new(cost: u32, threads: usize) -> Self {
+        Self { cost, places: Semaphore::new(JOBS_MAX), threads: Arc::new(Semaphore::new(threads)) }
+    }
+
+    pub async fn hash<R: Runtime>(&self, password: String) -> Result<Bytes, ApiError> {
+        if password.len() > PASSWORD_BYTES_MAX {
+            return Err(ApiError::PasswordTooLong);
+        }
+        let (cost, salt) = (self.cost, super::random_bits::<R>().to_le_bytes());
+        let hash = self.run::<R, _>(move || bcrypt::hash_with_salt(password, cost, salt)).await?;
+        let hash = hash.map_err(|_| ApiError::Invalid("the bcrypt cost is not from 4 to 31"))?;
+        Ok(hash.format_for_version(bcrypt::Version::TwoA).into())
+    }
+
+    /// With no hash it fails, and takes as long, so that the time does not tell which users exist.
+    pub async fn verify<R: Runtime>(&self, password: String, hash: Option<Vec<u8>>) -> Result<(), ApiError> {
+        let cost = self.cost;
+        let verify = move || match hash.and_then(|hash| String::from_utf8(hash).ok()) {
+            Some(hash) => bcrypt::verify(password, &hash).unwrap_or(false),
+            None => {
+                std::hint::black_box(bcrypt::hash_with_salt(password, cost, [0; 16])).ok();
+                false
+            }
+        };
+        if self.run::<R, _>(verify).await? { Ok(()) } else { Err(ApiError::AuthFailed) }
+    }
+
+    async fn run<R: Runtime, T: Send + 'static>(
+        &self,
+        work: impl FnOnce() -> T + Send + 'static,
+    ) -> Result<T, ApiError> {
+        let _place = self.places.try_acquire().map_err(|_| ApiError::TooManyRequests)?;
+        let thread = self.threads.clone().acquire_owned().await.map_err(|_| ApiError::Stopped)?;
+        // The work holds the permit, since it goes on when its caller has gone.
+        Ok(R::blocking(move || (work(), thread).0).await)
+    }
+}
+
+/// A hash that a client made itself, in base64.
+pub fn decode_hash(encoded: &str) -> Result<Bytes, ApiError> {
+    use base64::Engine;
+    let hash = base64::prelude::BASE64_STANDARD.decode(encoded).ok().and_then(|hash| String::from_utf8(hash).ok());
+    let hash = hash.filter(|hash| hash.is_ascii() && hash.parse::<bcrypt::HashParts>().is_ok());
+    hash.map(Bytes::from).ok_or(ApiError::Invalid("hashedPassword is not a bcrypt hash in base64"))
+}

@@ -1,0 +1,239 @@
+//! A backup, made piece by piece from a frozen store as its client takes it. It needs no room on the member's disk.
+
+use std::sync::Arc;
+
+use bytes::Bytes;
+use futures_util::{Stream, TryStreamExt};
+use quorate_log::MemberId;
+use quorate_log::proto::raft::{LogId, SnapshotMeta};
+use quorate_log::storage::damage::Damage;
+use quorate_log::storage::snapshot::{Frozen, SnapshotWriter};
+use quorate_log::versions::format_for;
+use quorate_rt::Runtime;
+use quorate_rt::reservation::Reservations;
+use quorate_rt::task::unless;
+use quorate_state::Store;
+use quorate_state::auth::Rank;
+use quorate_state::backup::inspection::{Unfit, replay};
+use quorate_state::backup::seal::{DIGEST_BYTES, Seal};
+use quorate_state::error::{ApiError, Code};
+use quorate_state::proto::etcd::{AlarmType, AuthenticateRequest, ResponseHeader, SnapshotRequest, SnapshotResponse};
+use quorate_state::proto::own::{StaleSnapshotRequest, StaleSnapshotResponse};
+use quorate_state::proto::store::Identity;
+use quorate_state::store::ImageWriter;
+
+use crate::ETCD_VERSION;
+use crate::auth::LOGIN_BYTES_MAX;
+use crate::auth::logins::Logins;
+use crate::member::{Caller, Member};
+
+const PIECE_BYTES: usize = 256 << 10;
+const NO_QUORUM: &str = "this member has no quorum, so its backup could be stale; \
+                         save from another, or use `quorate snapshot save --allow-stale`";
+
+pub struct Backup {
+    /// Until all of it is written.
+    image: Option<ImageWriter>,
+    writer: SnapshotWriter,
+    seal: Seal,
+    /// One large value makes more than a piece, and clients limit the size of a message.
+    unsent: Bytes,
+    digest: Option<Bytes>,
+    expected_bytes: u64,
+}
+
+impl Backup {
+    /// It has the cluster's format, so that a release which a member can go back to can restore it too.
+    pub fn of(store: &Store, cluster_version: u32) -> Self {
+        let (writer, (seal, unsent, digest)) = (SnapshotWriter::new(format_for(cluster_version)), Default::default());
+        Self { image: Some(store.freeze()), writer, seal, unsent, digest, expected_bytes: store.size_bytes() }
+    }
+
+    /// As from etcd, the digest is a piece of its own.
+    pub fn next_piece(&mut self) -> Result<Option<Bytes>, Damage> {
+        if self.unsent.is_empty() {
+            self.write_more()?;
+        }
+        if self.unsent.is_empty() {
+            return Ok(self.digest.take());
+        }
+        let piece = self.unsent.split_to(self.unsent.len().min(PIECE_BYTES));
+        self.expected_bytes = self.expected_bytes.saturating_sub(piece.len() as u64);
+        Ok(Some(piece))
+    }
+
+    /// An estimate until the end is near. The digest does not count.
+    pub fn remaining_bytes(&self) -> u64 {
+        self.image.as_ref().map_or(0, |_| self.expected_bytes.max(1)).max(self.unsent.len() as u64)
+    }
+
+    fn write_more(&mut self) -> Result<(), Damage> {
+        let Some(image) = &mut self.image else { return Ok(()) };
+        let mut more = true;
+        while more && self.writer.buffered_bytes() < PIECE_BYTES {
+            more = image.write_more(&mut self.writer)?;
+        }
+        if !more {
+            // A restore begins a new log with new members.
+            self.writer.finish(SnapshotMeta::default());
+        }
+        self.unsent = self.writer.take();
+        self.seal.update(&self.unsent);
+        if !more {
+            let mut end = std::mem::take(&mut self.seal).finish();
+            self.digest = Some(end.split_off(end.len() - DIGEST_BYTES));
+            (self.image, self.unsent) = (None, [&self.unsent[..], &end].concat().into());
+        }
+        Ok(())
+    }
+}
+
+#[derive(Debug, thiserror::Error)]
+pub enum BadSource {
+    #[error("the alarm CORRUPT names this member; save from another")]
+    Corrupt,
+    #[error("this member has never had any of its cluster's data; save from another")]
+    Empty,
+}
+
+/// Whether even a stale backup may come from that member, whose log ends with `last`.
+pub fn check_source(store: &Store, member: MemberId, last: Option<LogId>) -> Result<(), BadSource> {
+    if is_corrupt(store, member) {
+        return Err(BadSource::Corrupt);
+    }
+    // Only a leader makes entries of a term above zero, but a restore leaves a state without any.
+    let is_blank = store.size_bytes() == Store::default().size_bytes() && !store.auth().is_enabled();
+    if last.is_none_or(|last| last.term == 0) && is_blank { Err(BadSource::Empty) } else { Ok(()) }
+}
+
+fn is_corrupt(store: &Store, member: MemberId) -> bool {
+    store.alarms().list(AlarmType::Corrupt).iter().any(|alarm| alarm.marks_corrupt(member))
+}
+
+/// Streams backups.
+#[derive(Clone)]
+pub struct BackupService<R: Runtime> {
+    pub(crate) member: Arc<Member<R>>,
+    pub(crate) logins: Arc<Logins<R>>,
+    pub(crate) reservations: Reservations,
+    pub(crate) request_bytes_max: usize,
+    /// Held while the log is replayed for a stale backup.
+    pub(crate) replaying: Arc<tokio::sync::Mutex<()>>,
+}
+
+impl<R: Runtime> BackupService<R> {
+    /// It holds every write that was acknowledged before the call, or fails.
+    pub async fn snapshot(
+        &self,
+        caller: &Caller,
+        _: SnapshotRequest,
+    ) -> Result<impl Stream<Item = Result<SnapshotResponse, ApiError>> + Send + use<R>, ApiError> {
+        self.member.admit_on_learner(caller)?;
+        let confirmed = async {
+            let identity = self.logins.identify(caller).await?.identity;
+            self.member.catch_up(false).await.map(|()| identity)
+        };
+        let identity =
+            match unless(self.member.engine().status().wait_until(|status| status.leaderless), confirmed).await {
+                // etcdctl would try again for ever if it were told that the member is unavailable.
+                None | Some(Err(ApiError::Timeout)) => {
+                    return Err(ApiError::explained(Code::FailedPrecondition, NO_QUORUM));
+                }
+                Some(identity) => identity?,
+            };
+        let (id, version) = (self.member.engine().id(), self.member.engine().cluster_version());
+        let freeze =
+            |store: &Store| (!is_corrupt(store, id)).then(|| (store.view().header(), Backup::of(store, version)));
+        let (header, backup) = self.logins.read_as(&identity, Rank::Root, freeze).await?.ok_or(ApiError::Corrupt)?;
+        self.pieces_of(caller, header, backup)
+    }
+
+    /// Without a quorum the member cannot tell which of its last entries were acknowledged, and after a start it has
+    /// applied none. So the state is built afresh from all of them, and that state says who is root.
+    pub async fn stale_snapshot(
+        &self,
+        caller: &Caller,
+        request: StaleSnapshotRequest,
+    ) -> Result<impl Stream<Item = Result<StaleSnapshotResponse, ApiError>> + Send + use<R>, ApiError> {
+        let engine = self.member.engine();
+        // The call may wait long for its turn, and nobody has been let in yet.
+        if request.login.as_ref().is_some_and(|login| login.name.len() + login.password.len() > LOGIN_BYTES_MAX) {
+            return Err(ApiError::AuthFailed);
+        }
+        let mut identity = self.logins.identify(caller).await?.identity;
+        // Replaying is much work, so where the applied state can refuse a caller, it does.
+        if engine.status().get().ready {
+            if let Some(login) = &request.login {
+                identity =
+                    self.log_in_to(self.member.read(|store| Ok(Password::of(store, login))).await?, login).await?;
+            }
+            self.logins.check_rank(&identity, Rank::Root).await?;
+        }
+        let turn = self.replaying.clone().lock_owned().await;
+        if engine.has_lost_its_files() {
+            return Err(ApiError::Unavailable("this member is in the middle of a repair, and lacks data"));
+        }
+        let (snapshot, entries, last) = engine.stored();
+        // The work holds the turn, since it goes on when its caller has gone.
+        let (store, _turn) = R::blocking(move || (replay(snapshot.as_ref(), &entries), turn)).await;
+        let store = match store {
+            Ok(store) => store,
+            Err(Unfit::Damaged(damage)) => self.member.verdict(Err(damage))?,
+            Err(unfit) => return Err(ApiError::explained(Code::FailedPrecondition, unfit)),
+        };
+        if let Some(login) = &request.login {
+            identity = self.log_in_to(Password::of(&store, login), login).await?;
+        }
+        store.access(&identity)?.check_rank(Rank::Root)?;
+        check_source(&store, engine.id(), last).map_err(|bad| ApiError::explained(Code::FailedPrecondition, bad))?;
+        let LogId { term: last_term, index: last_index } = last.unwrap_or_default();
+        let version = engine.cluster_version();
+        let (header, backup) = R::blocking(move || (store.view().header(), Backup::of(&store, version))).await;
+        let pieces = self.pieces_of(caller, header, backup)?;
+        Ok(pieces.map_ok(move |piece| StaleSnapshotResponse { piece: Some(piece), last_term, last_index }))
+    }
+
+    async fn log_in_to(&self, password: Option<Password>, login: &AuthenticateRequest) -> Result<Identity, ApiError> {
+        let Some(Password { hash, auth_revision }) = password else { return Ok(Identity::default()) };
+        self.logins.passwords.verify::<R>(login.password.clone(), hash).await?;
+        Ok(Identity::by_token(login.name.clone(), auth_revision))
+    }
+
+    fn pieces_of(
+        &self,
+        caller: &Caller,
+        header: Option<ResponseHeader>,
+        backup: Backup,
+    ) -> Result<impl Stream<Item = Result<SnapshotResponse, ApiError>> + Send + use<R>, ApiError> {
+        let header = self.member.complete_header(header);
+        // What is read at once can be as long as a value, and is held again on its way out. But no setting may
+        // leave an idle member without room for a backup.
+        let bytes = (2 * self.request_bytes_max).min(self.reservations.unsent_bytes_max / 4);
+        let usage = caller.connection.as_ref().map(|connection| &connection.usage);
+        let reservation = self.reservations.reserve_to_send(bytes, usage)?;
+        Ok(futures_util::stream::try_unfold(
+            (self.clone(), backup, reservation),
+            move |(service, mut backup, reservation)| async move {
+                let (blob, backup) = R::blocking(move || (backup.next_piece(), backup)).await;
+                let Some(blob) = service.member.verdict(blob)? else { return Ok(None) };
+                let (remaining_bytes, version) = (backup.remaining_bytes(), ETCD_VERSION.to_owned());
+                Ok(Some((SnapshotResponse { header, remaining_bytes, blob, version }, (service, backup, reservation))))
+            },
+        ))
+    }
+}
+
+/// What a login is checked against.
+struct Password {
+    hash: Option<Vec<u8>>,
+    auth_revision: u64,
+}
+
+impl Password {
+    /// Nothing while auth is off.
+    fn of(store: &Store, login: &AuthenticateRequest) -> Option<Self> {
+        let auth = Some(store.auth()).filter(|auth| auth.is_enabled())?;
+        let hash = auth.user(&login.name).ok().and_then(|user| user.password_hash.clone());
+        Some(Self { hash, auth_revision: auth.revision() })
+    }
+}

@@ -1,0 +1,142 @@
+//! The Maintenance service.
+
+use std::sync::Arc;
+
+use quorate_rt::Runtime;
+use quorate_rt::task::within;
+use quorate_state::Store;
+use quorate_state::auth::Rank;
+use quorate_state::command::Response;
+use quorate_state::error::ApiError;
+use quorate_state::proto::etcd::alarm_request::AlarmAction;
+use quorate_state::proto::etcd::{
+    AlarmRequest, AlarmResponse, AlarmType, DefragmentRequest, DefragmentResponse, DowngradeInfo, DowngradeRequest,
+    DowngradeResponse, HashKvRequest, HashKvResponse, HashRequest, HashResponse, MoveLeaderRequest, MoveLeaderResponse,
+    ResponseHeader, StatusRequest, StatusResponse,
+};
+use quorate_state::proto::store::command::Action;
+
+use crate::ETCD_VERSION;
+use crate::auth::logins::Logins;
+use crate::member::proposer::{Proposer, propose};
+use crate::member::{Caller, Member};
+
+/// etcd's Maintenance service, but for backups.
+#[derive(Clone)]
+pub struct MaintenanceService<R: Runtime> {
+    pub(crate) member: Arc<Member<R>>,
+    pub(crate) logins: Arc<Logins<R>>,
+    pub(crate) proposer: Arc<Proposer<R>>,
+    pub(crate) quota_bytes: u64,
+}
+
+impl<R: Runtime> MaintenanceService<R> {
+    /// A member that cannot catch up still answers, since that is when operators ask. It gives no revision then.
+    pub async fn status(&self, caller: &Caller, _: StatusRequest) -> Result<StatusResponse, ApiError> {
+        self.member.admit_on_learner(caller)?;
+        let engine = self.member.engine();
+        let settled = engine.status().wait_until(|status| status.ready || status.leaderless);
+        within::<R, _>(engine.config().timing.leaderless(), settled).await;
+        let requester = self.logins.identify(caller).await?;
+        self.logins.check_rank_by_log(&requester.identity, Rank::LoggedIn).await?;
+        let (status, applied) = (engine.status().get(), engine.applied());
+        let (header, size, alarms) = {
+            let summary = self.member.summary();
+            summary.logins.check(&requester.identity)?;
+            (summary.header, summary.size_bytes as i64, summary.alarms.clone())
+        };
+        let mut errors = Vec::from_iter(status.leader.is_none().then(|| ApiError::NoLeader.to_string()));
+        errors.extend(engine.is_repairing().then(|| "quorate: repairing damaged data, and not voting".to_owned()));
+        errors.extend(
+            alarms.iter().map(|alarm| format!("memberID:{} alarm:{} ", alarm.member_id, alarm.alarm().as_str_name())),
+        );
+        let raft_applied_index = applied.last.unwrap_or_default().index;
+        Ok(StatusResponse {
+            header: self.member.complete_header(if status.ready { header } else { Some(ResponseHeader::default()) }),
+            version: ETCD_VERSION.to_owned(),
+            db_size: size,
+            leader: status.leader.unwrap_or(0),
+            raft_index: engine.committed().max(raft_applied_index),
+            raft_term: status.term,
+            raft_applied_index,
+            errors,
+            db_size_in_use: size,
+            is_learner: self.member.is_learner(),
+            storage_version: ETCD_VERSION.to_owned(),
+            db_size_quota: i64::try_from(self.quota_bytes).unwrap_or(-1),
+            downgrade_info: Some(DowngradeInfo::default()),
+        })
+    }
+
+    pub async fn hash_kv(&self, caller: &Caller, request: HashKvRequest) -> Result<HashKvResponse, ApiError> {
+        let requester = self.logins.admit_and_identify(caller).await?;
+        self.member.catch_up(true).await?;
+        let view = self.logins.read_as(&requester.identity, Rank::Root, |store| store.view().clone()).await?;
+        let response = self.member.in_bulk(move || view.hash(request.revision)).await?;
+        Ok(HashKvResponse { header: self.member.complete_header(response.header), ..response })
+    }
+
+    pub async fn alarm(&self, caller: &Caller, request: AlarmRequest) -> Result<AlarmResponse, ApiError> {
+        let requester = self.logins.admit_and_identify(caller).await?;
+        if AlarmAction::try_from(request.action).is_err() || AlarmType::try_from(request.alarm).is_err() {
+            return Err(ApiError::Invalid("unknown alarm or action"));
+        }
+        if request.action() != AlarmAction::Get {
+            return propose!(self, requester, Alarm(request) -> Alarm);
+        }
+        self.member.catch_up(false).await?;
+        let (header, alarms) = self
+            .logins
+            .read_as(&requester.identity, Rank::LoggedIn, |store| {
+                (store.view().header(), store.alarms().list(request.alarm()))
+            })
+            .await?;
+        Ok(AlarmResponse { header: self.member.complete_header(header), alarms })
+    }
+
+    /// Unlike HashKV, it covers the znodes.
+    pub async fn hash(&self, caller: &Caller, _: HashRequest) -> Result<HashResponse, ApiError> {
+        let requester = self.logins.admit_and_identify(caller).await?;
+        self.member.catch_up(true).await?;
+        let both =
+            |store: &Store| (store.view().clone(), (store.znodes().zxid() > 0).then(|| store.znodes().tree().clone()));
+        let (view, tree) = self.logins.read_as(&requester.identity, Rank::Root, both).await?;
+        let hashes = move || view.hash(0).map(|keys| (keys, tree.map_or(0, |tree| tree.hash())));
+        let (keys, znodes) = self.member.in_bulk(hashes).await?;
+        Ok(HashResponse { header: self.member.complete_header(keys.header), hash: keys.hash ^ znodes })
+    }
+
+    /// Compaction frees space by itself.
+    pub async fn defragment(&self, caller: &Caller, _: DefragmentRequest) -> Result<DefragmentResponse, ApiError> {
+        let requester = self.logins.admit_and_identify(caller).await?;
+        self.member.catch_up(true).await?;
+        self.logins.check_rank(&requester.identity, Rank::Root).await?;
+        Ok(DefragmentResponse { header: self.member.bare_header() })
+    }
+
+    pub async fn downgrade(&self, caller: &Caller, _: DowngradeRequest) -> Result<DowngradeResponse, ApiError> {
+        let requester = self.logins.admit_and_identify(caller).await?;
+        self.member.catch_up(true).await?;
+        self.logins.check_rank(&requester.identity, Rank::Root).await?;
+        Err(ApiError::Unsupported("there is no earlier storage format to go back to"))
+    }
+
+    pub async fn move_leader(
+        &self,
+        caller: &Caller,
+        request: MoveLeaderRequest,
+    ) -> Result<MoveLeaderResponse, ApiError> {
+        self.logins.admit_root(caller).await?;
+        let (engine, successor) = (self.member.engine(), request.target_id);
+        engine.leading_term().ok_or(ApiError::NotLeader)?;
+        if successor != engine.id() {
+            // A leader that has begun to hand over takes no more writes, so it begins only if the other answers.
+            if !engine.successors().contains(&successor) {
+                return Err(ApiError::BadSuccessor);
+            }
+            let leader = engine.hand_over_to(successor, engine.config().timing.request()).await;
+            leader.filter(|&leader| leader == successor).ok_or(ApiError::Timeout)?;
+        }
+        Ok(MoveLeaderResponse { header: self.member.bare_header() })
+    }
+}

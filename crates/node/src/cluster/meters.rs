@@ -1,0 +1,119 @@
+//! The figures that a member reports about its clients' calls and its data.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use quorate_engine::meters::{Counter, Histogram};
+use quorate_rt::Runtime;
+use quorate_state::error::ApiError;
+use quorate_state::{Revision, methods};
+
+use crate::member::Member;
+
+/// gRPC's status codes run from 0 to 16.
+pub const STATUS_CODES: usize = 17;
+/// Clients name their API's version as they like, so only so many of 3.0, 3.1 and on are told apart.
+pub const API_VERSIONS: usize = 16;
+
+/// The calls of one method.
+#[derive(Default)]
+pub struct CallMeter {
+    /// It has one answer, which waits for no other client.
+    pub is_prompt: bool,
+    pub started: Counter,
+    /// By status code.
+    pub handled: [Counter; STATUS_CODES],
+    pub handling_times: Histogram,
+    pub received_bytes: Counter,
+    pub sent_bytes: Counter,
+    /// By the minor number. The last is for all others.
+    pub by_api_version: [Counter; API_VERSIONS + 1],
+}
+
+impl CallMeter {
+    pub fn count_api_version(&self, version: Option<(usize, usize)>) {
+        let minor = version.filter(|&(major, _)| major == 3).map_or(API_VERSIONS, |(_, minor)| minor);
+        self.by_api_version[minor.min(API_VERSIONS)].add(1);
+    }
+}
+
+/// One for each method. They are not global, because several members may share a process.
+#[derive(Clone)]
+pub(crate) struct Calls(Vec<Arc<CallMeter>>);
+
+impl Default for Calls {
+    fn default() -> Self {
+        let waiting = [methods::LOCK.path, methods::CAMPAIGN.path, methods::WAIT.path, methods::OVERVIEW.path];
+        let meter = |shape, path| {
+            Arc::new(CallMeter { is_prompt: shape == "unary" && !waiting.contains(&path), ..CallMeter::default() })
+        };
+        macro_rules! meters {
+            ($($shape:ident $name:ident $path:literal $service:ident.$function:ident($request:ty) -> $response:ty;)*) => {
+                Self(vec![$(meter(stringify!($shape), $path)),*])
+            };
+        }
+        methods::each_method!(meters)
+    }
+}
+
+pub struct Stats {
+    pub keys: i64,
+    pub leases: usize,
+    pub znodes: usize,
+    pub sessions: usize,
+    /// Of both protocols, that have one answer and get it without waiting for others.
+    pub requests: u64,
+    pub request_time: Duration,
+    pub size_bytes: u64,
+    pub revision: Revision,
+    pub compacted: Revision,
+    pub puts: u64,
+    pub deletes: u64,
+    pub watch_streams: usize,
+    pub watches: usize,
+    pub watches_behind: usize,
+}
+
+/// The figures behind `/metrics` and `quorate status`.
+#[derive(Clone)]
+pub struct Meters<R: Runtime> {
+    pub(crate) member: Arc<Member<R>>,
+    pub(crate) calls: Calls,
+}
+
+impl<R: Runtime> Meters<R> {
+    /// One for each method, in the order of their table.
+    pub fn call_meters(&self) -> &[Arc<CallMeter>] {
+        &self.calls.0
+    }
+
+    /// Of the local state as it is, so it needs no quorum.
+    pub async fn stats(&self) -> Result<Stats, ApiError> {
+        let prompt = self.call_meters().iter().filter(|meter| meter.is_prompt).map(|meter| &meter.handling_times);
+        let (calls, call_time) = prompt.fold((0, Duration::ZERO), |(calls, time), each| {
+            (calls + each.buckets().map(|(_, count)| count).sum::<u64>(), time + each.sum())
+        });
+        let stats = self.member.engine().read(|state| {
+            let (store, view) = (state.store(), state.store().view());
+            let streams: Vec<_> = state.watch_table().watches.stats().collect();
+            let tally = state.connection_table().clients.tally();
+            view.key_count().map(|keys| Stats {
+                keys,
+                znodes: store.znodes().tree().count(),
+                sessions: store.znodes().sessions().len(),
+                requests: calls + tally.replies,
+                request_time: call_time + tally.latency_sum,
+                leases: store.leases().len(),
+                size_bytes: store.size_bytes(),
+                revision: view.revision(),
+                compacted: view.compacted(),
+                puts: store.keys().puts_applied,
+                deletes: store.keys().deletes_applied,
+                watch_streams: streams.len(),
+                watches: streams.iter().map(|(watches, _)| watches).sum(),
+                watches_behind: streams.iter().map(|(_, behind)| behind).sum(),
+            })
+        });
+        self.member.verdict(stats.await?)
+    }
+}

@@ -1,0 +1,148 @@
+//! The whole cluster at a glance, as far as this member can see it.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use futures_util::FutureExt;
+use futures_util::future::{BoxFuture, join, join_all};
+use prost::Message;
+use quorate_log::proto::raft::MemberEntry;
+use quorate_log::versions::RELEASE;
+use quorate_rt::Runtime;
+use quorate_rt::task::within;
+use quorate_state::auth::Rank;
+use quorate_state::cluster::diagnosis;
+use quorate_state::error::{ApiError, StoreError};
+use quorate_state::proto::etcd::AlarmType;
+use quorate_state::proto::own::{Certificate, Finding, Member, OverviewRequest, OverviewResponse, Vitals};
+use quorate_state::proto::store::peer_query::Kind;
+use quorate_state::proto::store::{PeerQuery, VitalsQuery};
+use quorate_state::services::{hosts, outages, status};
+
+use crate::alarms::quota::Quota;
+use crate::auth::logins::Logins;
+use crate::cluster::meters::Meters;
+use crate::discovery::DnsConfig;
+use crate::member;
+use crate::member::Caller;
+
+/// The certificates that this member has been given to show.
+pub trait Certificates: std::fmt::Debug + Send + Sync {
+    /// Each one's file, and its end in seconds since 1970. It blocks.
+    fn expiries(&self) -> Vec<(String, i64)>;
+}
+
+/// What `quorate status` shows.
+#[derive(Clone)]
+pub struct Overview<R: Runtime> {
+    pub(crate) member: Arc<member::Member<R>>,
+    pub(crate) logins: Arc<Logins<R>>,
+    pub(crate) quota: Arc<Quota<R>>,
+    pub(crate) meters: Meters<R>,
+    pub(crate) certificates: Option<Arc<dyn Certificates>>,
+    pub(crate) dns: Option<DnsConfig>,
+}
+
+impl<R: Runtime> Overview<R> {
+    pub async fn overview(&self, caller: &Caller, _: OverviewRequest) -> Result<OverviewResponse, ApiError> {
+        let (engine, requester) = (self.member.engine(), self.logins.identify(caller).await?);
+        self.logins.check_rank(&requester.identity, Rank::Root).await?;
+        let patience = 2 * engine.config().timing.election;
+        let members = join_all(
+            self.known_members()
+                .into_iter()
+                .map(|member| self.vitals_of(member.id, patience).map(|vitals| (member, vitals))),
+        );
+        let (members, caught_up) = join(members, within::<R, _>(patience, self.member.catch_up(false))).await;
+        // A member that has just started learns only now whether auth is on.
+        let alarms =
+            self.logins.read_as(&requester.identity, Rank::Root, |store| store.alarms().list(AlarmType::None)).await?;
+        let overview = OverviewResponse {
+            header: self.member.bare_header(),
+            has_quorum: caught_up == Some(Ok(())),
+            first_term: engine.first_term(),
+            members: diagnosis::place(members),
+            alarms,
+            corrupt_stops_all: self.member.read(|store| Ok(store.alarms().stops_all())).await?,
+            findings: Vec::new(),
+            cluster_version: engine.applied().cluster_version,
+        };
+        let mut findings = diagnosis::findings(&overview);
+        if engine.status().get().ready {
+            if overview.has_quorum {
+                findings.extend(self.service_findings().await.unwrap_or_default());
+            }
+            return Ok(OverviewResponse { findings, ..overview });
+        }
+        // Its state may be from before auth was turned on, so it tells no more than its health checks do.
+        findings.truncate(1);
+        findings.push(diagnosis::not_caught_up());
+        let OverviewResponse { header, first_term, .. } = overview;
+        Ok(OverviewResponse { header, first_term, findings, ..OverviewResponse::default() })
+    }
+
+    /// For a caller that is known to be root, on a member that has caught up.
+    async fn service_findings(&self) -> Result<Vec<Finding>, ApiError> {
+        let view = self.member.read_keys(|store| Ok(store.view().clone())).await?;
+        let find = move || Ok::<_, StoreError>(outages::findings(&status::services(&view, None)?, &hosts::all(&view)?));
+        self.member.in_bulk(find).await
+    }
+
+    fn known_members(&self) -> Vec<Member> {
+        let named = self.member.members_with_datacenters();
+        let member = |MemberEntry { id, learner, .. }| {
+            let profile = named.iter().find(|member| member.id == id).cloned();
+            Member { id, is_learner: learner, ..profile.unwrap_or_default() }
+        };
+        let mut members: Vec<_> = self.member.engine().recorded_member_entries().into_iter().map(member).collect();
+        members.sort_by_key(Member::label);
+        members
+    }
+
+    pub(crate) async fn vitals_of(&self, member: u64, patience: Duration) -> Option<Vitals> {
+        if member == self.member.engine().id() {
+            return self.vitals().await.ok();
+        }
+        let peer_query = PeerQuery { kind: Some(Kind::Vitals(VitalsQuery {})) }.encode_to_vec().into();
+        Vitals::decode(self.member.engine().ask(member, peer_query, patience).await?).ok()
+    }
+
+    fn expiries(self) -> BoxFuture<'static, Vec<(String, i64)>> {
+        R::blocking(move || self.certificates.as_ref().map(|all| all.expiries()).unwrap_or_default()).boxed()
+    }
+
+    pub(crate) async fn vitals(&self) -> Result<Vitals, ApiError> {
+        let (engine, expiries) = (self.member.engine(), self.clone().expiries().await);
+        let (stats, now) = (self.meters.stats().await?, R::wall_clock().as_secs() as i64);
+        let (status, applied) = (engine.status().get(), engine.applied().last.unwrap_or_default().index);
+        Ok(Vitals {
+            disk_sets_quota: matches!(self.quota.in_force(), (bytes, id) if id == engine.id() && bytes < self.quota.configured_bytes),
+            store_fills_memory: self.member.store_fills_memory(),
+            release: RELEASE.to_owned(),
+            protocol: engine.config().protocol,
+            uptime_ms: (R::now() - self.member.started).as_millis() as u64,
+            term: status.term,
+            leader: status.leader.unwrap_or(0),
+            is_repairing: engine.is_repairing(),
+            committed: engine.committed().max(applied),
+            applied,
+            matched: engine.matched(),
+            revision: stats.revision,
+            keys: stats.keys as u64,
+            leases: stats.leases as u64,
+            znodes: stats.znodes as u64,
+            size_bytes: stats.size_bytes,
+            quota_bytes: self.quota.in_force().0,
+            requests: stats.requests,
+            request_micros: stats.request_time.as_micros() as u64,
+            sync_micros: engine.recent_sync_time().as_micros() as u64,
+            dns_address: self.dns.as_ref().map(|dns| dns.address.to_string()).unwrap_or_default(),
+            dns_domain: self.dns.as_ref().map(|dns| dns.domain.to_string()).unwrap_or_default(),
+            diverged_folders: engine.diverged_folders().await,
+            certificates: expiries
+                .into_iter()
+                .map(|(file, end)| Certificate { file, seconds_left: end - now })
+                .collect(),
+        })
+    }
+}

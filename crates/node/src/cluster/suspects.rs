@@ -1,0 +1,27 @@
+//! Which members the alarm CORRUPT names.
+
+use std::collections::BTreeMap;
+
+use quorate_log::MemberId;
+use quorate_state::Store;
+use quorate_state::proto::etcd::AlarmType;
+
+/// The members that CORRUPT names, where calls can see them without waiting for the state.
+#[derive(Clone, Default, PartialEq)]
+pub struct Suspects {
+    members: Vec<MemberId>,
+    /// For each member, the last of its processes that was found to differ.
+    pub processes: BTreeMap<MemberId, u64>,
+}
+
+impl Suspects {
+    pub fn names(&self, member: MemberId) -> bool {
+        self.members.contains(&member)
+    }
+
+    pub fn follow(&mut self, store: &Store) {
+        let named = store.alarms().list(AlarmType::Corrupt).into_iter().map(|alarm| alarm.member_id);
+        // An alarm that stops all members is the store's to enforce, with etcd's error.
+        self.members = named.filter(|_| !store.alarms().stops_all()).collect();
+    }
+}

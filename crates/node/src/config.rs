@@ -1,0 +1,85 @@
+//! What a member is told at its start, beside its engine's settings.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use quorate_log::memory::admission::StateLimits;
+use quorate_log::memory::budgets::Budgets;
+use quorate_state::keys::retention::Retention;
+use quorate_state::watch;
+use quorate_state::zookeeper::clients;
+
+use crate::cluster::members::Exposure;
+use crate::cluster::overview::Certificates;
+use crate::discovery::DnsConfig;
+use crate::{auth, zookeeper};
+
+#[derive(Clone, Debug)]
+pub struct Config {
+    pub txn_operations_max: usize,
+    pub request_bytes_max: usize,
+    pub quota_bytes: u64,
+    pub progress_interval: Duration,
+    /// The size of one piece of a streamed range.
+    pub range_piece_bytes: usize,
+    /// For all requests that have arrived in part.
+    pub arriving_bytes_max: usize,
+    /// For all responses that wait for their clients.
+    pub unsent_bytes_max: usize,
+    pub txn_read_bytes_max: usize,
+    /// For turning responses into JSON.
+    pub conversion_bytes_max: usize,
+    pub state_limits: StateLimits,
+    pub watch: watch::Limits,
+    pub znode_clients: clients::Limits,
+    /// Without it, history stays until a client compacts it.
+    pub retention: Option<Retention>,
+    /// Without `retention`: how much history is kept once the churn of hosts is about to fill the quota.
+    pub retention_with_hosts: Option<Duration>,
+    /// How often the leader compares the members' data.
+    pub comparison_interval: Option<Duration>,
+    pub auth: auth::Config,
+    pub zookeeper: zookeeper::Config,
+    pub certificates: Option<Arc<dyn Certificates>>,
+    pub exposure: Exposure,
+    pub dns: Option<DnsConfig>,
+}
+
+impl Default for Config {
+    fn default() -> Self {
+        Self {
+            txn_operations_max: 128,
+            request_bytes_max: 1536 << 10,
+            quota_bytes: 2 << 30,
+            progress_interval: Duration::from_secs(600),
+            range_piece_bytes: 1 << 20,
+            arriving_bytes_max: Budgets::FULL.arriving_bytes(0),
+            unsent_bytes_max: Budgets::FULL.unsent_bytes(),
+            txn_read_bytes_max: Budgets::FULL.txn_read_bytes(),
+            conversion_bytes_max: Budgets::FULL.conversion_bytes(),
+            state_limits: StateLimits::NONE,
+            watch: Default::default(),
+            znode_clients: Default::default(),
+            retention: None,
+            retention_with_hosts: Some(Duration::from_secs(3600)),
+            comparison_interval: Some(Duration::from_secs(60)),
+            auth: Default::default(),
+            zookeeper: Default::default(),
+            certificates: None,
+            exposure: Exposure::default(),
+            dns: None,
+        }
+    }
+}
+
+impl Config {
+    pub fn fit(&mut self, budgets: Budgets) {
+        self.arriving_bytes_max = budgets.arriving_bytes(self.request_bytes_max);
+        self.unsent_bytes_max = budgets.unsent_bytes();
+        self.txn_read_bytes_max = budgets.txn_read_bytes();
+        self.conversion_bytes_max = budgets.conversion_bytes();
+        self.state_limits = budgets.state();
+        self.watch = watch::Limits::for_member(budgets);
+        self.znode_clients = clients::Limits::for_member(budgets);
+    }
+}

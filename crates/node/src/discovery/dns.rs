@@ -1,0 +1,164 @@
+//! DNS, from this member's copy of the registry.
+
+use std::collections::BTreeSet;
+use std::net::{IpAddr, SocketAddr};
+use std::sync::Arc;
+use std::time::Duration;
+
+use futures_util::future::join_all;
+use parking_lot::Mutex;
+use quorate_engine::fault::Fault;
+use quorate_rt::Runtime;
+use quorate_rt::task::within;
+use quorate_state::Revision;
+use quorate_state::discovery::dns::{Carrier, Inquiry, Subject};
+use quorate_state::discovery::registry;
+use quorate_state::discovery::registry::{Instance, MEMBERS_SERVICE, Unreadable};
+use quorate_state::error::ApiError;
+use quorate_state::proto::etcd::RangeRequest;
+use quorate_state::proto::mvcc::KeyValue;
+use quorate_state::proto::own::Member;
+use tracing::warn;
+
+use super::DnsConfig;
+use crate::cluster::overview::Overview;
+use crate::keys::KvService;
+use crate::member::{self, Requester};
+
+/// After this, an old answer is worth more than a late one.
+const QUORUM_PATIENCE: Duration = Duration::from_millis(500);
+const CONFIRMATION_INTERVAL: Duration = Duration::from_secs(1);
+const CONFIRMATION_PATIENCE: Duration = Duration::from_secs(5);
+const SERVERS_KEPT_TIME: Duration = Duration::from_secs(5);
+const INLINE_RECORDS_MAX: usize = 256;
+/// Unreadable records beyond this many get no warning.
+const WARNINGS_MAX: usize = 4096;
+
+#[derive(Clone)]
+pub struct Dns<R: Runtime> {
+    member: Arc<member::Member<R>>,
+    kv: KvService<R>,
+    overview: Overview<R>,
+    shared: Arc<Shared>,
+}
+
+struct Shared {
+    config: DnsConfig,
+    /// The state has all that was acknowledged before this time.
+    confirmed: Mutex<Option<Duration>>,
+    /// The other members that serve the domain, and when they were asked.
+    other_servers: tokio::sync::Mutex<Option<(Duration, Vec<IpAddr>)>>,
+    warned: Mutex<BTreeSet<(Revision, u32)>>,
+}
+
+impl<R: Runtime> Dns<R> {
+    pub(crate) fn start(
+        member: Arc<member::Member<R>>,
+        kv: KvService<R>,
+        overview: Overview<R>,
+        config: DnsConfig,
+    ) -> Self {
+        let (confirmed, other_servers, warned) = Default::default();
+        let dns = Self { member, kv, overview, shared: Arc::new(Shared { config, confirmed, other_servers, warned }) };
+        dns.member.engine().halt().spawn::<R>(dns.clone().keep_confirming());
+        dns
+    }
+
+    /// Without it, the first query after a quiet time could not be answered during an election.
+    async fn keep_confirming(self) -> Result<(), Fault> {
+        loop {
+            self.confirm(CONFIRMATION_PATIENCE).await;
+            R::sleep(CONFIRMATION_INTERVAL).await;
+        }
+    }
+
+    async fn confirm(&self, patience: Duration) -> bool {
+        let (engine, began) = (self.member.engine(), R::now());
+        let is_leaderless = engine.status().borrow().leaderless;
+        let is_confirmed = !is_leaderless && matches!(within::<R, _>(patience, engine.linearize()).await, Some(Ok(_)));
+        if is_confirmed {
+            let mut confirmed = self.shared.confirmed.lock();
+            *confirmed = Some(began).max(*confirmed);
+        }
+        is_confirmed
+    }
+
+    /// Some packets get no reply. `here` is the address that the query came to.
+    pub async fn answer(&self, packet: &[u8], carrier: Carrier, here: IpAddr) -> Option<Vec<u8>> {
+        let (domain, datacenter) = (&self.shared.config.domain, &self.member.engine().config().datacenter);
+        let inquiry = match Inquiry::read(packet, carrier, domain, datacenter) {
+            Ok(inquiry) => inquiry,
+            Err(refusal) => return refusal,
+        };
+        let mut servers = vec![here];
+        if inquiry.asks_for_name_servers() {
+            servers.extend(
+                self.other_servers().await.into_iter().filter(|other| here.is_loopback() || !other.is_loopback()),
+            );
+        }
+        match self.instances(&inquiry.subject).await {
+            Ok(instances) => inquiry.answer(instances, &servers, &mut R::random),
+            Err(_) => inquiry.fail(),
+        }
+    }
+
+    async fn other_servers(&self) -> Vec<IpAddr> {
+        let mut known = self.shared.other_servers.lock().await;
+        if known.as_ref().is_none_or(|(asked, _)| R::now() - *asked >= SERVERS_KEPT_TIME) {
+            let others = self
+                .member
+                .members_with_datacenters()
+                .into_iter()
+                .filter(|member| member.id != self.member.engine().id());
+            let servers = join_all(others.map(|member| self.server_of(member))).await;
+            *known = Some((R::now(), servers.into_iter().flatten().collect()));
+        }
+        known.iter().flat_map(|(_, servers)| servers).copied().collect()
+    }
+
+    /// An NS record has no port, so only a member on this one's can stand in for it.
+    async fn server_of(&self, member: Member) -> Option<IpAddr> {
+        let (vitals, own) = (self.overview.vitals_of(member.id, QUORUM_PATIENCE).await?, &self.shared.config);
+        let address: SocketAddr = vitals.dns_address.parse().ok()?;
+        let advertised = || Some(registry::instance_of(&member)?.address.parse::<SocketAddr>().ok()?.ip());
+        let ip = if address.ip().is_unspecified() { advertised()? } else { address.ip() };
+        (address.port() == own.address.port() && vitals.dns_domain == own.domain.to_string()).then_some(ip)
+    }
+
+    async fn instances(&self, subject: &Subject) -> Result<Vec<Instance>, ApiError> {
+        if !matches!(subject, Subject::Service { .. } | Subject::Node(_)) {
+            return Ok(Vec::new());
+        }
+        let is_recent = || self.shared.confirmed.lock().is_some_and(|at| R::now() - at <= self.shared.config.stale_max);
+        if !(self.confirm(QUORUM_PATIENCE).await || is_recent()) || !self.member.engine().status().borrow().ready {
+            return Err(ApiError::NoLeader);
+        }
+        let members = || self.member.members_with_datacenters().into_iter();
+        match subject {
+            Subject::Service { name, .. } if name != MEMBERS_SERVICE => self.registered(name).await,
+            Subject::Node(_) => {
+                Ok(members().filter_map(|member| Some(registry::instance_of(&member)?.with_id(member.name))).collect())
+            }
+            _ => Ok(members().filter_map(|member| registry::instance_of(&member)).collect()),
+        }
+    }
+
+    async fn registered(&self, service: &str) -> Result<Vec<Instance>, ApiError> {
+        let ((key, range_end), dns) = (registry::keys_of(service), self.clone());
+        let request = RangeRequest { key, range_end, serializable: true, ..RangeRequest::default() };
+        let kvs = self.kv.range_as(&Requester::member(), request).await?.kvs;
+        let is_quick = kvs.len() <= INLINE_RECORDS_MAX;
+        let read_all = move || Ok::<_, ApiError>(kvs.iter().filter_map(|kv| dns.read(kv)).collect());
+        if is_quick { read_all() } else { self.member.in_bulk(read_all).await }
+    }
+
+    fn read(&self, kv: &KeyValue) -> Option<Instance> {
+        let warn_once = |reason| {
+            let mut warned = self.shared.warned.lock();
+            if warned.len() < WARNINGS_MAX && warned.insert((kv.mod_revision, crc32fast::hash(&kv.key))) {
+                warn!("DNS: {}", Unreadable { key: kv.key.to_vec(), reason });
+            }
+        };
+        registry::read(&kv.key, &kv.value).map_err(warn_once).ok()
+    }
+}

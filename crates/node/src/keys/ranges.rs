@@ -1,0 +1,167 @@
+//! Ranges. A large one is read from a frozen view piece by piece, as its client takes it.
+
+use futures_util::stream::BoxStream;
+use futures_util::{FutureExt, StreamExt, TryStreamExt};
+use prost::Message;
+use quorate_rt::Runtime;
+use quorate_state::auth::Right;
+use quorate_state::error::{ApiError, StoreError};
+use quorate_state::keys::{RangePieces, View, validate};
+use quorate_state::proto::etcd::{RangeRequest, RangeResponse, RangeStreamResponse, ResponseHeader};
+
+use super::KvService;
+use crate::member::{Caller, INLINE_KEYS_MAX, Requester};
+
+/// A range of up to so many pieces is read in one go.
+const WHOLE_PIECES_MAX: u64 = 4;
+/// gRPC's clients take no more in one message.
+const RESPONSE_BYTES_MAX: usize = i32::MAX as usize;
+
+pub type Pieces = BoxStream<'static, Result<RangeResponse, ApiError>>;
+
+pub enum Ranged {
+    Whole(RangeResponse),
+    /// One after another, the pieces' encodings are that of the whole response.
+    InPieces {
+        encoded_bytes: usize,
+        pieces: Pieces,
+    },
+}
+
+impl Ranged {
+    async fn whole(self) -> Result<RangeResponse, ApiError> {
+        let join = |mut whole: RangeResponse, mut piece: RangeResponse| {
+            whole.kvs.append(&mut piece.kvs);
+            std::future::ready(Ok(RangeResponse { kvs: whole.kvs, ..piece }))
+        };
+        match self {
+            Self::Whole(response) => Ok(response),
+            Self::InPieces { pieces, .. } => pieces.try_fold(RangeResponse::default(), join).await,
+        }
+    }
+}
+
+impl<R: Runtime> KvService<R> {
+    pub async fn range(&self, caller: &Caller, request: RangeRequest) -> Result<RangeResponse, ApiError> {
+        self.range_to_send(caller, request).await?.whole().await
+    }
+
+    pub async fn range_to_send(&self, caller: &Caller, request: RangeRequest) -> Result<Ranged, ApiError> {
+        if request.serializable { self.member.admit_on_learner(caller) } else { self.member.admit(caller) }?;
+        self.look_up(&self.logins.identify(caller).await?, request).await
+    }
+
+    pub(crate) async fn range_as(
+        &self,
+        requester: &Requester,
+        request: RangeRequest,
+    ) -> Result<RangeResponse, ApiError> {
+        self.look_up(requester, request).await?.whole().await
+    }
+
+    pub async fn range_stream(
+        &self,
+        caller: &Caller,
+        request: RangeRequest,
+    ) -> Result<BoxStream<'static, Result<RangeStreamResponse, ApiError>>, ApiError> {
+        let requester = &self.logins.admit_and_identify(caller).await?;
+        let view = self.read_range(requester, &request, |view| Ok(view.clone())).await?;
+        let (header, piece_bytes) = (self.member.complete_header(view.header()), self.range_piece_bytes);
+        let pieces = self.member.in_bulk(move || RangePieces::new(view, request, piece_bytes)).await?;
+        Ok(self
+            .stream_of(pieces, header, requester)?
+            .map_ok(|piece| RangeStreamResponse { range_response: Some(piece) })
+            .boxed())
+    }
+
+    async fn look_up(&self, requester: &Requester, request: RangeRequest) -> Result<Ranged, ApiError> {
+        let attempt = self.read_range(requester, &request, |view| {
+            let is_quick = view.keys_visited(&request) <= INLINE_KEYS_MAX;
+            let whole = is_quick.then(|| view.range_up_to(&request, self.whole_bytes_max())).transpose()?;
+            Ok(whole.flatten().ok_or_else(|| view.clone()))
+        });
+        match attempt.await? {
+            Ok(response) => {
+                Ok(Ranged::Whole(RangeResponse { header: self.member.complete_header(response.header), ..response }))
+            }
+            Err(view) => Box::pin(self.look_up_in_bulk(view, request, requester)).await,
+        }
+    }
+
+    async fn look_up_in_bulk(
+        &self,
+        view: View,
+        request: RangeRequest,
+        requester: &Requester,
+    ) -> Result<Ranged, ApiError> {
+        let (header, whole_bytes_max, piece_bytes) =
+            (self.member.complete_header(view.header()), self.whole_bytes_max(), self.range_piece_bytes);
+        let found = self.member.in_bulk(move || {
+            if let Some(response) = view.range_up_to(&request, whole_bytes_max)? {
+                return Ok(Ok(RangeResponse { header, ..response }));
+            }
+            let pieces = RangePieces::new(view, request, piece_bytes)?;
+            Ok::<_, StoreError>(Err((encoded_bytes(pieces.clone(), header)?, pieces)))
+        });
+        Ok(match found.await? {
+            Ok(response) => Ranged::Whole(response),
+            Err((encoded_bytes, pieces)) => {
+                Ranged::InPieces { encoded_bytes, pieces: self.stream_of(pieces, header, requester)? }
+            }
+        })
+    }
+
+    /// The rights are checked against the very state that is read.
+    async fn read_range<T>(
+        &self,
+        requester: &Requester,
+        request: &RangeRequest,
+        read: impl FnOnce(&View) -> Result<T, StoreError>,
+    ) -> Result<T, ApiError> {
+        validate::range(request)?;
+        self.member.catch_up(request.serializable).await?;
+        self.member
+            .read_keys(|store| {
+                store.access(&requester.identity)?.check_keys(Right::Read, request.keys())?;
+                read(store.view())
+            })
+            .await
+    }
+
+    pub(crate) fn whole_bytes_max(&self) -> u64 {
+        WHOLE_PIECES_MAX * self.range_piece_bytes as u64
+    }
+
+    fn stream_of(
+        &self,
+        pieces: RangePieces,
+        header: Option<ResponseHeader>,
+        requester: &Requester,
+    ) -> Result<Pieces, ApiError> {
+        let reservation = self.reservations.reserve_to_send(pieces.memory_bytes(), requester.usage())?;
+        let stream = futures_util::stream::try_unfold(
+            (self.member.clone(), pieces, reservation),
+            move |(member, mut pieces, reservation)| async move {
+                let (piece, pieces) = member.in_bulk(move || pieces.next_piece().map(|piece| (piece, pieces))).await?;
+                Ok(piece.map(|piece| (with_header(piece, header), (member, pieces, reservation))))
+            },
+        );
+        Ok(stream.boxed())
+    }
+}
+
+/// Only the last piece has a header.
+fn with_header(piece: RangeResponse, header: Option<ResponseHeader>) -> RangeResponse {
+    RangeResponse { header: piece.header.and(header), ..piece }
+}
+
+fn encoded_bytes(mut pieces: RangePieces, header: Option<ResponseHeader>) -> Result<usize, StoreError> {
+    let mut bytes = 0;
+    while let Some(piece) = pieces.next_piece()? {
+        bytes += with_header(piece, header).encoded_len();
+        if bytes > RESPONSE_BYTES_MAX {
+            return Err(ApiError::RangeTooLarge.into());
+        }
+    }
+    Ok(bytes)
+}

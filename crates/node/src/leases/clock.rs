@@ -1,0 +1,50 @@
+//! The leader's part in the time of leases and sessions: it measures, and proposes the steps of the replicated clock.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use quorate_engine::fault::Fault;
+use quorate_log::Term;
+use quorate_rt::Runtime;
+use quorate_state::proto::store::ClockStep;
+use quorate_state::proto::store::command::Action;
+use quorate_state::section::StepNeeded;
+use quorate_state::timers::STEP_MS_MAX;
+
+use crate::member::Member;
+use crate::member::proposer::Proposer;
+
+const STEP_INTERVAL: Duration = Duration::from_millis(STEP_MS_MAX / 2);
+
+/// Moves the timers of all sections on, while this member leads.
+#[derive(Clone)]
+pub struct Clock<R: Runtime> {
+    pub(crate) member: Arc<Member<R>>,
+    pub(crate) proposer: Arc<Proposer<R>>,
+}
+
+impl<R: Runtime> Clock<R> {
+    pub(crate) async fn run(self) -> Result<(), Fault> {
+        self.member.while_leading(|term| self.step_through(term)).await
+    }
+
+    /// One step is on its way at a time, so a leader without a quorum counts nothing.
+    async fn step_through(&self, term: Term) {
+        let now_ms = || R::now().as_millis() as u64;
+        let mut counted_to_ms = now_ms();
+        loop {
+            if self.member.read(|store| Ok(store.plan_step().1)).await != Ok(StepNeeded::Now) {
+                R::sleep_until(Duration::from_millis(counted_to_ms) + STEP_INTERVAL).await;
+            }
+            // The renewals are read before the time, so all of them were sent before it.
+            let planned = self.member.read(|store| Ok(store.plan_step())).await;
+            let since_ms = std::mem::replace(&mut counted_to_ms, now_ms());
+            let Ok((seen, StepNeeded::AtInterval | StepNeeded::Now)) = planned else { continue };
+            let step = Action::ClockStep(ClockStep { elapsed_ms: counted_to_ms - since_ms, ..seen });
+            if !self.proposer.propose_as_leader(term, step).await {
+                R::sleep(STEP_INTERVAL).await;
+                counted_to_ms = now_ms();
+            }
+        }
+    }
+}

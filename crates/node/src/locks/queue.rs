@@ -1,0 +1,203 @@
+//! A contender's wait for the head of a queue.
+
+use bytes::Bytes;
+use futures_util::future::select;
+use futures_util::{FutureExt, StreamExt, stream};
+use quorate_rt::Runtime;
+use quorate_state::error::ApiError;
+use quorate_state::keys::requests::{created_at, delete, modified_at, operations};
+use quorate_state::locks::queue::Queue;
+use quorate_state::proto::etcd::compare::CompareResult;
+use quorate_state::proto::etcd::request_op::Request;
+use quorate_state::proto::etcd::response_op::Response;
+use quorate_state::proto::etcd::watch_create_request::FilterType;
+use quorate_state::proto::etcd::watch_request::RequestUnion;
+use quorate_state::proto::etcd::{
+    Compare, LeaseGrantRequest, PutRequest, RangeRequest, ResponseHeader, TxnRequest, TxnResponse, WatchCreateRequest,
+    WatchRequest,
+};
+use quorate_state::proto::mvcc::{Event, KeyValue};
+use quorate_state::proto::store::command::Action;
+use quorate_state::{LeaseId, Revision};
+use tokio::sync::oneshot;
+
+use super::LockService;
+use crate::auth::screening::check_rights;
+use crate::member::{Caller, Requester};
+
+/// As in etcd, for a contender that names no lease.
+const DEFAULT_TTL_SECONDS: i64 = 60;
+/// After these, an abandoned key stays until its lease ends.
+const WITHDRAWAL_TRIES_MAX: usize = 16;
+
+/// The first key that the step at `position` has read.
+fn found(response: &TxnResponse, position: usize) -> Option<&KeyValue> {
+    match &response.responses.get(position)?.response {
+        Some(Response::ResponseRange(range)) => range.kvs.first(),
+        _ => None,
+    }
+}
+
+/// Writes the contender's key, and then reads it and the head of the queue.
+fn joining(queue: &Queue, put: PutRequest) -> TxnRequest {
+    let own = Request::RequestRange(RangeRequest { key: put.key.clone(), keys_only: true, ..Default::default() });
+    let head = Request::RequestRange(RangeRequest { keys_only: true, ..queue.head() });
+    TxnRequest { success: operations([Request::RequestPut(put), own, head]), ..TxnRequest::default() }
+}
+
+/// A contender at the head of its queue.
+pub struct Turn {
+    pub header: Option<ResponseHeader>,
+    pub key: Bytes,
+    pub created: Revision,
+    pub lease: LeaseId,
+}
+
+/// A contender's key. Dropping this withdraws it.
+struct Place<R: Runtime> {
+    service: LockService<R>,
+    own: KeyValue,
+    withdrawal: Option<TxnRequest>,
+}
+
+impl<R: Runtime> Place<R> {
+    /// A withdrawal can land late, after the client has asked again with the same lease and been given its turn.
+    /// So every call writes the key anew, and a withdrawal needs it unchanged. A call that found the key there also
+    /// leaves it once it heads the queue, where another call may have been given the turn.
+    fn new(service: LockService<R>, queue: &Queue, own: KeyValue) -> Self {
+        let unchanged = modified_at(own.key.clone(), own.mod_revision);
+        let mut remove = delete(own.key.clone());
+        if own.create_revision != own.mod_revision {
+            let (result, range_end) = (CompareResult::Greater.into(), queue.end.clone());
+            let none_older = Compare { result, range_end, ..created_at(queue.start.clone(), own.create_revision - 1) };
+            let failure = operations([remove]);
+            remove = Request::RequestTxn(TxnRequest { compare: vec![none_older], success: Vec::new(), failure });
+        }
+        let withdrawal = TxnRequest { compare: vec![unchanged], success: operations([remove]), failure: Vec::new() };
+        Self { service, own, withdrawal: Some(withdrawal) }
+    }
+}
+
+impl<R: Runtime> Drop for Place<R> {
+    fn drop(&mut self) {
+        if let Some(withdrawal) = self.withdrawal.take().filter(|_| !self.service.member.engine().halt().is_requested())
+        {
+            R::spawn(self.service.clone().withdraw(withdrawal));
+        }
+    }
+}
+
+impl<R: Runtime> LockService<R> {
+    pub(super) async fn take_turn(
+        &self,
+        caller: &Caller,
+        name: &[u8],
+        mut lease: LeaseId,
+        value: Bytes,
+    ) -> Result<Turn, ApiError> {
+        let (requester, queue) = (self.logins.admit_and_identify(caller).await?, Queue::named(name));
+        if lease == 0 {
+            // Or a contender with no right to its key would leave a lease behind.
+            lease = ((R::random() >> 1) as LeaseId).max(1);
+            let put = PutRequest { key: queue.key_of(lease), ..PutRequest::default() };
+            check_rights(&self.member, &requester.identity, &Action::Txn(joining(&queue, put))).await?;
+            self.leases.lease_grant(caller, LeaseGrantRequest { id: lease, ttl: DEFAULT_TTL_SECONDS }).await?;
+        }
+        // On a task of its own, so that the key is withdrawn even if the caller leaves before it is written.
+        let (sender, joined) = oneshot::channel();
+        let put = PutRequest { key: queue.key_of(lease), value, lease, ..PutRequest::default() };
+        let joining = self.clone().join(requester.clone(), queue.clone(), put);
+        R::spawn(async move { _ = sender.send(joining.await) });
+        let (mut place, mut granted) = joined.await.map_err(|_| ApiError::Stopped)??;
+        if granted.is_none() {
+            let waiting = Box::pin(self.wait_for_head(caller, &requester, &queue, &place.own));
+            let waited = select(waiting, Box::pin(self.member.stream_end(caller).map(Err))).await.factor_first().0;
+            granted = match waited {
+                // A member that stops waits for its calls, but not for tasks.
+                Err(ApiError::Stopped) if let Some(withdrawal) = place.withdrawal.clone() => {
+                    self.kv.txn_as(Requester::member(), withdrawal).await.ok();
+                    return Err(ApiError::Stopped);
+                }
+                waited => waited?,
+            };
+        }
+        place.withdrawal = None;
+        Ok(Turn { header: granted, key: place.own.key.clone(), created: place.own.create_revision, lease })
+    }
+
+    /// Also returns a header, if the key heads the queue at once.
+    async fn join(
+        self,
+        requester: Requester,
+        queue: Queue,
+        put: PutRequest,
+    ) -> Result<(Place<R>, Option<ResponseHeader>), ApiError> {
+        let response = self.kv.txn_as(requester, joining(&queue, put)).await?;
+        let own = found(&response, 1).ok_or(ApiError::SessionExpired)?;
+        let granted = response.header.filter(|_| found(&response, 2) == Some(own));
+        Ok((Place::new(self, &queue, own.copied()), granted))
+    }
+
+    /// The turn is given by one linearizable read, which finds the key still there and none ahead of it.
+    async fn wait_for_head(
+        &self,
+        caller: &Caller,
+        requester: &Requester,
+        queue: &Queue,
+        own: &KeyValue,
+    ) -> Result<Option<ResponseHeader>, ApiError> {
+        let ahead = Request::RequestRange(RangeRequest { keys_only: true, ..queue.last_before(own.create_revision) });
+        let compare = vec![created_at(own.key.clone(), own.create_revision)];
+        let look = TxnRequest { compare, success: operations([ahead]), failure: Vec::new() };
+        loop {
+            let response = match self.kv.txn_as(requester.clone(), look.clone()).await {
+                // An outage costs nobody their place.
+                Err(ApiError::Timeout) => continue,
+                response => response?,
+            };
+            if !response.succeeded {
+                return Err(ApiError::SessionExpired);
+            }
+            let Some(ahead) = found(&response, 0).map(KeyValue::copied) else { return Ok(response.header) };
+            let start_revision = response.header.unwrap_or_default().revision + 1;
+            // The wait can be long, and the response borrows from files that may be deleted meanwhile.
+            drop(response);
+            let deletions = [&ahead.key, &own.key].map(|key| WatchCreateRequest {
+                key: key.clone(),
+                start_revision,
+                filters: vec![FilterType::Noput.into()],
+                ..WatchCreateRequest::default()
+            });
+            self.next_events(caller, requester, deletions).await?;
+        }
+    }
+
+    /// The first events of any of the watches. There are none if one is cancelled, as by a compaction.
+    pub(super) async fn next_events<const N: usize>(
+        &self,
+        caller: &Caller,
+        requester: &Requester,
+        watches: [WatchCreateRequest; N],
+    ) -> Result<Vec<Event>, ApiError> {
+        let requests = watches.map(|create| WatchRequest { request_union: Some(RequestUnion::CreateRequest(create)) });
+        let mut responses = self.watches.watch_as(caller, requester.clone(), stream::iter(requests)).await?;
+        loop {
+            let response = responses.next().await.ok_or(ApiError::Stopped)??;
+            if response.canceled || !response.events.is_empty() {
+                return Ok(response.events);
+            }
+        }
+    }
+
+    /// The member does it in its own name, since the caller may have lost the right to the key that it wrote.
+    async fn withdraw(self, withdrawal: TxnRequest) {
+        for _ in 0..WITHDRAWAL_TRIES_MAX {
+            match self.kv.txn_as(Requester::member(), withdrawal.clone()).await {
+                Err(ApiError::Timeout | ApiError::TooManyRequests) => {
+                    R::sleep(self.member.engine().config().timing.election).await
+                }
+                _ => return,
+            }
+        }
+    }
+}

@@ -1,0 +1,135 @@
+//! The way into the log. Every command passes here.
+
+use std::sync::Arc;
+
+use prost::Message;
+use quorate_log::proposals::Priority;
+use quorate_log::{Term, Unavailable};
+use quorate_rt::Runtime;
+use quorate_state::command::Response;
+use quorate_state::error::{ApiError, Code};
+use quorate_state::proto::store::command::Action;
+use quorate_state::proto::store::{Command, Identity};
+
+use super::machine::Outcome;
+use super::{Member, Requester};
+use crate::alarms::quota::Quota;
+use crate::auth::screening::check_rights;
+use crate::services::local_users::check_local_user;
+
+pub struct Proposer<R: Runtime> {
+    pub member: Arc<Member<R>>,
+    pub quota: Arc<Quota<R>>,
+    pub request_bytes_max: usize,
+    pub read_limits: ReadLimits,
+}
+
+/// How much the reads of a write may return, once applying has left them for later.
+#[derive(Clone, Copy)]
+pub struct ReadLimits {
+    pub txn_bytes: usize,
+    pub other_bytes: usize,
+}
+
+impl<R: Runtime> Proposer<R> {
+    /// Proposes a client's command, unless it is sure to be refused. It resolves once this member has applied it.
+    pub async fn propose_for(&self, requester: Requester, action: Action) -> Result<Response, ApiError> {
+        // With auth off, a write does not wait for a look at the state.
+        if !self.member.engine().status().borrow().ready || self.member.summary().logins.are_required() {
+            Box::pin(check_rights(&self.member, &requester.identity, &action)).await?;
+        }
+        check_local_user(&self.member, &requester, &action).await?;
+        self.quota.check_space(&requester.identity, &action).await?;
+        self.propose(requester.identity, action).await
+    }
+
+    /// Queues the command at once, so commands keep the order of the calls.
+    pub fn propose(
+        &self,
+        identity: Identity,
+        action: Action,
+    ) -> impl Future<Output = Result<Response, ApiError>> + use<R> {
+        let too_large = action.encoded_len() > self.request_bytes_max;
+        // Behind a backlog of puts, a renewal would come too late for a lease whose holder is well.
+        let priority = if matches!(action, Action::LeaseRenew(_)) { Priority::Urgent } else { Priority::Normal };
+        let command = if too_large { Err(ApiError::RequestTooLarge) } else { self.check_may_answer(&action) };
+        let command = command.and_then(|()| self.encode_command(identity, action));
+        let proposed = command.map(|command| self.member.engine().propose(priority, command));
+        self.response_to(proposed)
+    }
+
+    /// Proposes a command of the member's own, which needs no right.
+    pub fn propose_as_member(
+        &self,
+        priority: Priority,
+        action: Action,
+    ) -> impl Future<Output = Result<Response, ApiError>> + use<R> {
+        let command = self.encode_command(Identity::member(), action);
+        let proposed = command.map(|command| self.member.engine().propose(priority, command));
+        self.response_to(proposed)
+    }
+
+    fn response_to<F: Future<Output = Result<Outcome, Unavailable>>>(
+        &self,
+        proposed: Result<F, ApiError>,
+    ) -> impl Future<Output = Result<Response, ApiError>> + use<R, F> {
+        let (member, read_limits) = (self.member.clone(), self.read_limits);
+        async move {
+            match proposed?.await?? {
+                (response, reads) if reads.is_empty() => Ok(response),
+                (response, reads) => {
+                    let is_txn = matches!(response, Response::Txn(_));
+                    let bytes_max = if is_txn { read_limits.txn_bytes } else { read_limits.other_bytes };
+                    member.in_bulk(move || reads.complete(response, bytes_max as u64)).await
+                }
+            }
+        }
+    }
+
+    /// Proposes a command of the member's own only while it leads `term`, and says whether it was applied.
+    pub async fn propose_as_leader(&self, term: Term, action: Action) -> bool {
+        let Ok(command) = self.encode_command(Identity::member(), action) else { return false };
+        self.member.engine().propose_as_leader(term, command).await
+    }
+
+    /// Every command passes here, so none reaches the log before all members know it.
+    fn encode_command(&self, identity: Identity, action: Action) -> Result<bytes::Bytes, ApiError> {
+        self.check_memory(&action)?;
+        let caller = Some(identity).filter(|identity| *identity != Identity::default());
+        let (quota_bytes, proposer) = self.quota.in_force();
+        let mut command = Command { action: Some(action), caller, quota_bytes, proposer, version: 0 };
+        self.quota.drop_refused_data(&mut command);
+        Ok(command.for_cluster(|| self.member.engine().cluster_version())?.encode_to_vec().into())
+    }
+
+    /// Refuses what adds to a store that already fills its share of this member's memory.
+    fn check_memory(&self, action: &Action) -> Result<(), ApiError> {
+        if self.member.store_fills_memory() && action.grows() {
+            let cause = "the store fills this member's memory; delete keys and compact, or give it more";
+            return Err(ApiError::explained(Code::ResourceExhausted, cause));
+        }
+        Ok(())
+    }
+
+    /// A suspect still renews leases, and lets an operator log in and disarm its alarm.
+    fn check_may_answer(&self, action: &Action) -> Result<(), ApiError> {
+        match action {
+            Action::Alarm(_) | Action::Login(_) | Action::LeaseRenew(_) => Ok(()),
+            _ => self.member.check_not_suspect(),
+        }
+    }
+}
+
+/// Proposes an action, and completes the header of its response.
+macro_rules! propose {
+    ($service:expr, $requester:expr, $action:ident($request:expr) -> $response:ident) => {
+        match $service.proposer.propose_for($requester, Action::$action($request)).await? {
+            Response::$response(mut response) => {
+                response.header = $service.member.complete_header(response.header);
+                Ok(response)
+            }
+            _ => unreachable!("the store answers each action in kind"),
+        }
+    };
+}
+pub(crate) use propose;

@@ -1,0 +1,229 @@
+//! The Watch service. A stream does work only when its client can take a response, which is its back-pressure.
+
+pub(crate) mod table;
+
+use std::pin::Pin;
+use std::sync::Arc;
+use std::task::{Context, Poll, Waker, ready};
+use std::time::Duration;
+
+use futures_util::future::BoxFuture;
+use futures_util::{FutureExt, Stream, StreamExt};
+use quorate_rt::Runtime;
+use quorate_rt::task::yield_now;
+use quorate_state::Store;
+use quorate_state::error::ApiError;
+use quorate_state::proto::etcd::{WatchRequest, WatchResponse};
+use quorate_state::watch::{Joiner, Outgoing, Polled, StreamId};
+use tokio::sync::Semaphore;
+
+use self::table::WatchTable;
+use crate::auth::logins::Logins;
+use crate::member::machine::MemberState;
+use crate::member::{Caller, Member, Requester};
+
+/// How many requests are read before a response gets its turn.
+const REQUESTS_PER_POLL: usize = 64;
+pub(crate) const SEARCHES_MAX: usize = 2;
+const RESPONSES_PER_CHECK: u8 = 32;
+
+const LOGIN_ENDED: ApiError = ApiError::Unavailable("the watch's login has ended; log in and resume");
+
+fn lacks_login(response: &WatchResponse) -> bool {
+    [ApiError::InvalidToken, ApiError::UserEmpty].iter().any(|lack| response.cancel_reason.ends_with(&lack.to_string()))
+}
+
+pub struct WatchStream<R: Runtime, S> {
+    member: Arc<Member<R>>,
+    search_turns: Arc<Semaphore>,
+    progress_interval: Duration,
+    id: StreamId,
+    /// A client that has finished sending still gets its events.
+    requests: Option<S>,
+    progress_timer: Pin<Box<R::Sleep>>,
+    /// `None` once the stream has ended.
+    end: Option<BoxFuture<'static, ApiError>>,
+    /// While responses flow, the end and the timer are looked at only now and then.
+    responses_since_check: u8,
+    /// It is a client's, and had all the login that it needed when it opened.
+    ends_with_login: bool,
+}
+
+/// etcd's Watch service.
+#[derive(Clone)]
+pub struct WatchService<R: Runtime> {
+    pub(crate) member: Arc<Member<R>>,
+    pub(crate) logins: Arc<Logins<R>>,
+    pub(crate) progress_interval: Duration,
+    /// Streams that search history take turns.
+    pub(crate) search_turns: Arc<Semaphore>,
+}
+
+impl<R: Runtime> WatchService<R> {
+    /// The most bytes that wait for any one watching client.
+    pub async fn largest_watch_backlog(&self) -> usize {
+        self.member.engine().read(|state| state.watch_table().watches.largest_outbox_bytes()).await.unwrap_or(0)
+    }
+
+    pub async fn watch<S: Stream<Item = WatchRequest> + Unpin>(
+        &self,
+        caller: &Caller,
+        requests: S,
+    ) -> Result<WholeResponses<R, S>, ApiError> {
+        Ok(WholeResponses(self.watch_to_send(caller, requests).await?, Joiner::default()))
+    }
+
+    pub(crate) async fn watch_as<S: Stream<Item = WatchRequest> + Unpin>(
+        &self,
+        caller: &Caller,
+        requester: Requester,
+        requests: S,
+    ) -> Result<WholeResponses<R, S>, ApiError> {
+        Ok(WholeResponses(self.open_watch_stream(caller, requester, requests).await?, Joiner::default()))
+    }
+
+    /// Gives the responses in pieces.
+    pub async fn watch_to_send<S>(&self, caller: &Caller, requests: S) -> Result<WatchStream<R, S>, ApiError> {
+        let requester = self.logins.admit_and_identify(caller).await?;
+        let mut stream = self.open_watch_stream(caller, requester.clone(), requests).await?;
+        stream.ends_with_login = self.member.summary().logins.check(&requester.identity).is_ok();
+        Ok(stream)
+    }
+
+    async fn open_watch_stream<S>(
+        &self,
+        caller: &Caller,
+        requester: Requester,
+        requests: S,
+    ) -> Result<WatchStream<R, S>, ApiError> {
+        self.member.check_not_suspect()?;
+        // A watch from "now" on a member that is still replaying would deliver old events as new.
+        let mut end = self.member.stream_end(caller).boxed();
+        let ready = self.member.engine().status().wait_until(|status| status.ready).map(Ok);
+        futures_util::future::select(std::pin::pin!(ready), (&mut end).map(Err)).await.factor_first().0?;
+        Ok(WatchStream {
+            member: self.member.clone(),
+            search_turns: self.search_turns.clone(),
+            progress_interval: self.progress_interval,
+            id: self.member.engine().read(|state| state.watch_table().open(requester.identity)).await?,
+            requests: Some(requests),
+            progress_timer: Box::pin(R::sleep(self.progress_interval)),
+            end: Some(end),
+            responses_since_check: 0,
+            ends_with_login: false,
+        })
+    }
+}
+
+pub struct WholeResponses<R: Runtime, S>(WatchStream<R, S>, Joiner);
+
+impl<R: Runtime, S: Stream<Item = WatchRequest> + Unpin> Stream for WholeResponses<R, S> {
+    type Item = Result<WatchResponse, ApiError>;
+
+    fn poll_next(mut self: Pin<&mut Self>, context: &mut Context<'_>) -> Poll<Option<Self::Item>> {
+        while let Some(piece) = ready!(self.0.poll_next_unpin(context)?) {
+            if let Some(response) = self.1.join(piece) {
+                return Poll::Ready(Some(Ok(response)));
+            }
+        }
+        Poll::Ready(None)
+    }
+}
+
+impl<R: Runtime, S: Stream<Item = WatchRequest> + Unpin> WatchStream<R, S> {
+    /// Streams that search history take turns, so that however many there are, other calls on their thread go on.
+    /// A task holds the turn, since a stream whose client has stopped reading is not polled.
+    fn wake_in_turn(&self, waker: Waker) {
+        let turns = self.search_turns.clone();
+        R::spawn(async move {
+            let _turn = turns.acquire().await;
+            waker.wake();
+            yield_now().await;
+        });
+    }
+
+    fn poll_response(&mut self, context: &mut Context<'_>) -> Poll<Result<Outgoing, ApiError>> {
+        let member = self.member.clone();
+        let state = ready!(member.engine().poll_read(context))?;
+        let (view, watch_table) = (state.store().view(), &mut *state.watch_table());
+        loop {
+            if self.responses_since_check == 0 {
+                self.poll_requests_and_timers(watch_table, state.store(), context)?;
+            }
+            match member.verdict(watch_table.watches.poll_to_send(self.id, view))? {
+                Polled::Response(mut response) => {
+                    self.responses_since_check = (self.responses_since_check + 1) % RESPONSES_PER_CHECK;
+                    response.head.iter_mut().for_each(|head| head.header = member.complete_header(head.header));
+                    return Poll::Ready(Ok(response));
+                }
+                Polled::Broken => {
+                    return Poll::Ready(Err(ApiError::Unavailable(
+                        "history has moved on in the middle of a revision; resume",
+                    )));
+                }
+                _ if self.responses_since_check > 0 => {
+                    self.responses_since_check = 0;
+                    continue;
+                }
+                Polled::Idle => _ = watch_table.idle.insert(self.id, context.waker().clone()),
+                Polled::Busy => self.wake_in_turn(context.waker().clone()),
+            }
+            return Poll::Pending;
+        }
+    }
+
+    fn poll_requests_and_timers(
+        &mut self,
+        watch_table: &mut WatchTable,
+        store: &Store,
+        context: &mut Context<'_>,
+    ) -> Result<(), ApiError> {
+        if let Some(Poll::Ready(error)) = self.end.as_mut().map(|end| end.poll_unpin(context)) {
+            return Err(error);
+        }
+        while self.progress_timer.poll_unpin(context).is_ready() {
+            self.progress_timer.set(R::sleep(self.progress_interval));
+            watch_table.watches.handle_progress_timer(self.id, store.view());
+        }
+        for _ in 0..REQUESTS_PER_POLL {
+            // Without room there are responses to send, so this stream will be polled again.
+            let requests = self.requests.as_mut().filter(|_| watch_table.watches.has_room(self.id));
+            match requests.map(|requests| requests.poll_next_unpin(context)) {
+                Some(Poll::Ready(Some(request))) => watch_table.handle_request(self.id, request, store),
+                Some(Poll::Ready(None)) => self.requests = None,
+                Some(Poll::Pending) | None => return Ok(()),
+            }
+        }
+        context.waker().wake_by_ref();
+        Ok(())
+    }
+}
+
+impl<R: Runtime, S: Stream<Item = WatchRequest> + Unpin> Stream for WatchStream<R, S> {
+    type Item = Result<Outgoing, ApiError>;
+
+    fn poll_next(mut self: Pin<&mut Self>, context: &mut Context<'_>) -> Poll<Option<Self::Item>> {
+        if self.end.is_none() {
+            return Poll::Ready(None);
+        }
+        let item = ready!(self.poll_response(context)).and_then(|response| match &response.head {
+            // etcd's client gives a cancelled watch up, but logs in and resumes all its watches if the stream breaks.
+            Some(head) if head.canceled && self.ends_with_login && lacks_login(head) => Err(LOGIN_ENDED),
+            _ => Ok(response),
+        });
+        if item.is_err() {
+            self.end = None;
+        }
+        Poll::Ready(Some(item))
+    }
+}
+
+impl<R: Runtime, S> Drop for WatchStream<R, S> {
+    fn drop(&mut self) {
+        let (member, id) = (self.member.clone(), self.id);
+        let close = move |state: &MemberState| state.watch_table().close(id);
+        if !member.engine().halt().is_requested() && member.engine().read(close).now_or_never().is_none() {
+            R::spawn(async move { _ = member.engine().read(close).await });
+        }
+    }
+}

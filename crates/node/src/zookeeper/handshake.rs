@@ -1,0 +1,149 @@
+//! A connection's first frame: a four-letter word, or a session to open or take over.
+
+use std::time::Duration;
+
+use bytes::Bytes;
+use quorate_log::proposals::Priority;
+use quorate_rt::Runtime;
+use quorate_rt::task::{unless, within};
+use quorate_state::command::Response;
+use quorate_state::error::ApiError;
+use quorate_state::proto::znode::command::Kind;
+use quorate_state::proto::znode::{Connect, Link};
+use quorate_state::zookeeper::session_renewal::SessionRenewal;
+use quorate_state::zookeeper::wire::{Hello, Malformed, PASSWORD_BYTES, Welcome, take_frame};
+use quorate_state::zookeeper::words::{Facts, Followers, Mode, Word};
+use sha2::{Digest, Sha256};
+
+use super::buffered_socket::Line;
+use super::{ClientInfo, CloseReason, ZooKeeperService};
+use crate::member::Caller;
+
+const HELLO_BYTES_MAX: usize = 1024;
+const HELLO_PATIENCE: Duration = Duration::from_secs(10);
+
+enum Opening {
+    Word(Word),
+    Hello(Hello),
+}
+
+pub struct Admitted {
+    pub link: Link,
+    pub session_renewal: SessionRenewal,
+}
+
+/// A client of ZooKeeper would rather try another member than wait on one that has no leader.
+pub(super) fn impatient() -> Caller {
+    Caller { needs_leader: true, ..Caller::default() }
+}
+
+async fn read_opening(line: &mut Line) -> Result<Option<Opening>, Malformed> {
+    loop {
+        if let Some(word) = Word::parse(&line.input) {
+            return Ok(Some(Opening::Word(word)));
+        } else if let Some(frame) = take_frame(&mut line.input, HELLO_BYTES_MAX)? {
+            return Hello::decode(frame).map(|hello| Some(Opening::Hello(hello)));
+        } else if !std::future::poll_fn(|context| line.poll_read(context)).await {
+            return Ok(None);
+        }
+    }
+}
+
+impl<R: Runtime> ZooKeeperService<R> {
+    /// Without an answer, a client tries another member.
+    pub(super) async fn greet(
+        &self,
+        line: &mut Line,
+        client_info: &ClientInfo,
+    ) -> Result<Option<Admitted>, CloseReason> {
+        let opening = unless(self.member.stopping(), within::<R, _>(HELLO_PATIENCE, read_opening(line))).await;
+        let hello = match opening.flatten().transpose()?.flatten() {
+            None => return Ok(None),
+            Some(Opening::Word(word)) => {
+                line.send(self.answer_word(word, client_info.port).await.unwrap_or_default().into());
+                return Ok(None);
+            }
+            Some(Opening::Hello(hello)) => hello,
+        };
+        let outcome = unless(self.member.stream_end(&impatient()), self.connect(&hello)).await;
+        let Some((welcome, admitted)) = outcome.and_then(Result::ok).transpose()? else { return Ok(None) };
+        let mut frame = Vec::new();
+        welcome.encode(&mut frame);
+        line.send(frame.into());
+        Ok(admitted)
+    }
+
+    /// It goes through the log, so afterwards this member has all that the client has ever seen.
+    async fn connect(&self, hello: &Hello) -> Result<Result<(Welcome, Option<Admitted>), CloseReason>, ApiError> {
+        self.member.admit(&impatient())?;
+        self.member.check_not_suspect()?;
+        let zxid = async || self.member.read(|store| Ok(store.znodes().zxid())).await;
+        if hello.last_zxid_seen > zxid().await? {
+            self.member.catch_up(false).await?;
+            let (seen, own) = (hello.last_zxid_seen, zxid().await?);
+            if seen > own {
+                return Ok(Err(CloseReason::Ahead { seen, own }));
+            }
+        }
+        let config = &self.config;
+        let asked = Duration::from_millis(hello.timeout_ms.max(0) as u64);
+        let (timeout, is_new) = (asked.max(config.timeout_min).min(config.timeout_max), hello.session == 0);
+        let (session, password) = if is_new {
+            let password: Bytes = (0..PASSWORD_BYTES / 8).flat_map(|_| R::random().to_le_bytes()).collect();
+            (((R::random() >> 1) as i64).max(1), password)
+        } else {
+            (hello.session, hello.password.clone())
+        };
+        let (timeout_ms, password_digest) = (timeout.as_millis() as u32, Sha256::digest(&password).to_vec().into());
+        let session_renewal = SessionRenewal::new(timeout, R::now());
+        let connect = Kind::Connect(Connect { session, is_new, password_digest, timeout_ms });
+        Ok(Ok(match self.proposer.propose_as_member(Priority::Urgent, connect.into()).await? {
+            Response::Linked(link) => {
+                let welcome = Welcome { timeout_ms: timeout_ms as i32, session, password, ..hello.refusal() };
+                (welcome, Some(Admitted { link, session_renewal }))
+            }
+            _ => (hello.refusal(), None),
+        }))
+    }
+
+    fn followers(&self) -> Followers {
+        let (engine, mut followers) = (self.member.engine(), Followers::default());
+        let (heard, matched) = (engine.peers_heard_of_late(), engine.matched());
+        for member_entry in
+            engine.recorded_member_entries().iter().filter(|member_entry| heard.contains(&member_entry.id))
+        {
+            if member_entry.learner {
+                followers.learners += 1;
+            } else {
+                followers.voters += 1;
+                followers.synced += usize::from(matched.contains_key(&member_entry.id));
+            }
+        }
+        followers
+    }
+
+    async fn answer_word(&self, word: Word, port: u16) -> Result<String, ApiError> {
+        let (engine, config) = (self.member.engine(), &self.config);
+        let (status, member_entries) =
+            (engine.status().get(), engine.applied().membership.map_or(0, |all| all.member_entries.len()));
+        let mode = match status.leader.filter(|_| status.ready && self.member.admit(&impatient()).is_ok()) {
+            Some(_) if member_entries == 1 => Some(Mode::Standalone),
+            leader => leader.map(|leader| if leader == engine.id() { Mode::Leader } else { Mode::Follower }),
+        };
+        let followers = self.followers();
+        let answer = engine.read(|state| {
+            let facts = Facts {
+                id: engine.id(),
+                name: &engine.config().name,
+                mode: mode.filter(|_| !state.store().alarms().stops(engine.id())),
+                followers,
+                port,
+                timeout_min: config.timeout_min,
+                timeout_max: config.timeout_max,
+                uptime: R::now() - self.member.started,
+            };
+            word.answer(&facts, state.store().znodes(), &state.connection_table().clients)
+        });
+        Ok(answer.await?)
+    }
+}

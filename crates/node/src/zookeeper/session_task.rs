@@ -1,0 +1,240 @@
+//! The task of one connection that has a session: it reads, takes turns, proposes and writes.
+
+use std::pin::{Pin, pin};
+use std::sync::Arc;
+use std::task::{Context, Poll};
+use std::time::Duration;
+
+use futures_util::future::BoxFuture;
+use futures_util::stream::FuturesUnordered;
+use futures_util::{FutureExt, StreamExt};
+use quorate_log::proposals::Priority;
+use quorate_rt::Runtime;
+use quorate_rt::reservation::{Direction, Reservation, Usage};
+use quorate_rt::task::yield_now;
+use quorate_state::proto::znode::Link;
+use quorate_state::proto::znode::command::Kind;
+use quorate_state::zookeeper::acl;
+use quorate_state::zookeeper::acl::Principal;
+use quorate_state::zookeeper::clients::{Arrival, Input, Turn, id_of};
+use quorate_state::zookeeper::session_renewal::SessionRenewal;
+use quorate_state::zookeeper::wire::{Request, take_frame};
+use tokio::sync::Notify;
+
+use super::buffered_socket::Line;
+use super::handshake::{Admitted, impatient};
+use super::{ClientInfo, CloseReason, ZooKeeperService};
+
+/// Beyond this, nothing more is read from a connection until some of its requests are answered.
+const QUEUED_BYTES_ENOUGH: usize = 2 << 20;
+/// Beyond this, nothing more is answered until the client has taken some.
+const UNSENT_BYTES_ENOUGH: usize = 256 << 10;
+/// What a piece of output costs beside its buffer.
+const PIECE_OVERHEAD_BYTES: usize = 128;
+
+/// How something ended that was asked of the cluster.
+enum RequestOutcome {
+    Written,
+    Renewed,
+    Synced,
+    /// A write may or may not have taken effect, and the protocol can say that only by closing.
+    Failed,
+}
+
+struct SessionTask<'a, R: Runtime> {
+    service: &'a ZooKeeperService<R>,
+    line: &'a mut Line,
+    link: Link,
+    usage: Usage,
+    session_renewal: SessionRenewal,
+    alarm_clock: Option<(Duration, Pin<Box<R::Sleep>>)>,
+    pending_requests: FuturesUnordered<BoxFuture<'static, RequestOutcome>>,
+    queued_bytes: usize,
+    held: Option<Reservation>,
+    has_synced: bool,
+    has_failed: bool,
+    /// Once it is set, no more is read, and the connection ends when all is answered.
+    ending: Option<Result<(), CloseReason>>,
+}
+
+impl<R: Runtime> ZooKeeperService<R> {
+    pub(super) async fn serve_session(
+        &self,
+        line: &mut Line,
+        Admitted { link, session_renewal }: Admitted,
+        client_info: ClientInfo,
+    ) -> Result<(), CloseReason> {
+        let by_address = client_info.address.map(|address| Principal::new(acl::IP, address.ip().to_string()));
+        let principals = by_address.into_iter().chain(client_info.subject.map(|name| Principal::new(acl::X509, name)));
+        let (notify, id) = (Arc::new(Notify::new()), id_of(link));
+        let entered = self.member.engine().read(|state| {
+            let (mut connection_table, store) = (state.connection_table(), state.store());
+            if !store.alarms().stops(self.member.engine().id()) {
+                connection_table.clients.open(link, client_info.address, principals.collect(), store.znodes());
+                connection_table.notifiers.insert(id, notify.clone());
+            }
+        });
+        entered.await.ok();
+        let mut session_task = SessionTask {
+            service: self,
+            line,
+            link,
+            usage: client_info.usage,
+            session_renewal,
+            alarm_clock: None,
+            pending_requests: FuturesUnordered::new(),
+            queued_bytes: 0,
+            held: None,
+            has_synced: false,
+            has_failed: false,
+            ending: None,
+        };
+        let outcome = session_task.run(&notify).await;
+        let left = self.member.engine().read(|state| {
+            let mut connection_table = state.connection_table();
+            connection_table.clients.remove(id);
+            connection_table.notifiers.remove(&id);
+        });
+        left.await.ok();
+        outcome
+    }
+}
+
+impl<R: Runtime> SessionTask<'_, R> {
+    async fn run(&mut self, notify: &Notify) -> Result<(), CloseReason> {
+        let mut stopping = pin!(self.service.member.stream_end(&impatient()).fuse());
+        loop {
+            let (arrivals, had_room) = (self.take_frames(), self.has_room());
+            let Some(turn) = self.take_turn(arrivals).await else { return Ok(()) };
+            let (has_more, is_closed) = (turn.has_more, turn.is_closed);
+            self.carry_out(turn)?;
+            let is_done = self.ending.is_some() && self.queued_bytes == 0;
+            if is_closed || is_done || self.has_failed || self.session_renewal.is_lost(R::now()) {
+                return self.ending.take().unwrap_or(Ok(()));
+            }
+            let mut rung = pin!(notify.notified());
+            let news = std::future::poll_fn(|context| {
+                let is_stopping = stopping.as_mut().poll(context).is_ready();
+                if is_stopping {
+                    self.ending.get_or_insert(Ok(()));
+                }
+                let has_news = self.poll_world(context) | rung.as_mut().poll(context).is_ready() | is_stopping;
+                let can_go_on = (has_more || !had_room) && self.has_room();
+                if has_news || can_go_on { Poll::Ready(()) } else { Poll::Pending }
+            });
+            news.await;
+            if has_more {
+                yield_now().await;
+            }
+        }
+    }
+
+    fn has_room(&self) -> bool {
+        self.line.unsent_bytes() < UNSENT_BYTES_ENOUGH
+    }
+
+    fn take_frames(&mut self) -> Vec<Arrival> {
+        let mut arrivals = Vec::new();
+        let (at, bytes_max) = (R::now(), self.service.config.frame_bytes_max);
+        while let Some(frame) = take_frame(&mut self.line.input, bytes_max).transpose() {
+            match frame.and_then(|frame| Ok((frame.len(), Request::decode(frame)?))) {
+                Ok((bytes, (xid, request))) => arrivals.push(Arrival { xid, request, bytes, at }),
+                Err(malformed) => {
+                    self.line.input.clear();
+                    self.ending = Some(Err(malformed.into()));
+                }
+            }
+            self.session_renewal.handle_request();
+        }
+        arrivals
+    }
+
+    async fn take_turn(&mut self, arrivals: Vec<Arrival>) -> Option<Turn> {
+        let service = self.service;
+        let turn = service.member.engine().read(|state| {
+            let now = R::now();
+            let input = Input {
+                arrivals,
+                has_synced: std::mem::take(&mut self.has_synced),
+                may_answer: self.has_room() && self.session_renewal.may_serve(now) && !self.has_failed,
+                super_digest: service.config.super_digest.as_deref(),
+                now,
+                wall_clock: R::wall_clock(),
+            };
+            state.connection_table().clients.take_turn(id_of(self.link), input, state.store().znodes())
+        });
+        turn.await.ok()
+    }
+
+    fn carry_out(&mut self, turn: Turn) -> Result<(), CloseReason> {
+        for writes in turn.proposals {
+            self.propose(Priority::Normal, Kind::Writes(writes), RequestOutcome::Written);
+        }
+        if turn.wants_sync {
+            let service = self.service.clone();
+            self.pending_requests.push(
+                async move {
+                    service.member.catch_up(false).await.map_or(RequestOutcome::Failed, |()| RequestOutcome::Synced)
+                }
+                .boxed(),
+            );
+        }
+        // A client that takes its replies is alive, though its pings may be stuck behind its other requests.
+        if turn.queued_bytes > 0 && self.has_room() {
+            self.session_renewal.handle_request();
+        }
+        if self.session_renewal.poll_renew(R::now()) {
+            self.propose(Priority::Urgent, Kind::Renew(self.link), RequestOutcome::Renewed);
+        }
+        if !turn.output.is_empty() {
+            let reservation = self
+                .service
+                .reservations
+                .reserve_to_send(turn.output.capacity() + PIECE_OVERHEAD_BYTES, Some(&self.usage));
+            self.line.send(reservation.map_err(|_| CloseReason::NoRoom)?.around(turn.output));
+        }
+        self.queued_bytes = turn.queued_bytes;
+        self.held = None;
+        let held = self.held.insert(self.service.reservations.open(Direction::Arriving, Some(&self.usage)));
+        held.grow_to(self.line.input.len() + self.queued_bytes).map_err(|_| CloseReason::NoRoom)
+    }
+
+    fn propose(&mut self, priority: Priority, kind: Kind, success: RequestOutcome) {
+        let proposed = self.service.proposer.propose_as_member(priority, kind.into());
+        self.pending_requests
+            .push(proposed.map(|outcome| if outcome.is_ok() { success } else { RequestOutcome::Failed }).boxed());
+    }
+
+    /// Says whether anything has happened that calls for a turn.
+    fn poll_world(&mut self, context: &mut Context<'_>) -> bool {
+        self.has_failed |= matches!(self.line.poll_send(context), Poll::Ready(Err(_)));
+        let mut has_news = false;
+        while let Poll::Ready(Some(outcome)) = self.pending_requests.poll_next_unpin(context) {
+            match outcome {
+                // The task has been notified of it.
+                RequestOutcome::Written => continue,
+                RequestOutcome::Renewed => self.session_renewal.handle_renewed(),
+                RequestOutcome::Synced => self.has_synced = true,
+                RequestOutcome::Failed => self.has_failed = true,
+            }
+            has_news = true;
+        }
+        if self.ending.is_none()
+            && self.queued_bytes < QUEUED_BYTES_ENOUGH
+            && let Poll::Ready(is_open) = self.line.poll_read(context)
+        {
+            self.ending = (!is_open).then_some(Ok(()));
+            has_news = true;
+        }
+        has_news | self.poll_alarm_clock(context) | self.has_failed
+    }
+
+    fn poll_alarm_clock(&mut self, context: &mut Context<'_>) -> bool {
+        let Some(due) = self.session_renewal.next_timeout() else { return false };
+        self.alarm_clock.take_if(|(set_for, _)| *set_for != due);
+        let (_, sleep) = self.alarm_clock.get_or_insert_with(|| (due, Box::pin(R::sleep_until(due))));
+        let has_rung = sleep.as_mut().poll(context).is_ready();
+        self.alarm_clock.take_if(|_| has_rung);
+        has_rung
+    }
+}

@@ -1,0 +1,75 @@
+//! Asks one server for a backup.
+
+use bytes::Bytes;
+use futures_util::stream::{self, BoxStream};
+use futures_util::{StreamExt, TryStreamExt};
+use prost::Message;
+use quorate_log::url::Url;
+use quorate_log::{LogIndex, Term};
+use quorate_rt::Runtime;
+use quorate_state::error::{ApiError, Code};
+use quorate_state::methods::{ALARM, SNAPSHOT, STALE_SNAPSHOT};
+use quorate_state::proto::etcd::{AlarmMember, SnapshotResponse};
+use quorate_state::proto::own::{StaleSnapshotRequest, StaleSnapshotResponse};
+
+use crate::calls::decode;
+use crate::link::Failure;
+use crate::{Client, Route, Verdict};
+
+/// A backup that has begun.
+pub struct Pieces {
+    /// Where the log behind a stale one ends. Zeros if the server does not say.
+    pub last_entry: (Term, LogIndex),
+    pub stream: BoxStream<'static, Result<SnapshotResponse, Failure>>,
+}
+
+impl Failure {
+    pub fn may_lack_quorum(&self) -> bool {
+        matches!(self, Self::Status { .. }) && matches!(self.verdict(), Verdict::Untouched | Verdict::InDoubt)
+    }
+}
+
+impl Route {
+    pub async fn backup(&self) -> Result<Pieces, Failure> {
+        let mut pieces = self.open(SNAPSHOT.path, stream::iter([Bytes::new()]).boxed());
+        let first = pieces.try_next().await?;
+        let stream = stream::iter(first.map(Ok)).chain(pieces).map(|piece| decode(piece?)).boxed();
+        Ok(Pieces { last_entry: (0, 0), stream })
+    }
+}
+
+impl<R: Runtime> Client<R> {
+    /// etcd gives a backup of whatever it has. Listing the alarms takes a quorum, and brings the server up to date.
+    pub async fn route_if_current(&self, server: &Url) -> Result<Route, Failure> {
+        let route = self.route_to(server).await?;
+        match route.call(&ALARM, Bytes::new()).await {
+            Ok(listing) => {
+                let member = listing.header.unwrap_or_default().member_id;
+                let is_corrupt = listing.alarms.iter().any(|alarm: &AlarmMember| alarm.marks_corrupt(member));
+                if is_corrupt { Err(ApiError::Corrupt.into()) } else { Ok(route) }
+            }
+            // A learner of Quorate's checks for itself, and one of etcd's gives no backup.
+            Err(Failure::Status { message, .. }) if message.ends_with("not supported for learner") => Ok(route),
+            Err(failure) => Err(failure),
+        }
+    }
+
+    /// The password goes with the call, since a login takes a quorum.
+    pub async fn stale_backup(&self, server: &Url) -> Result<Pieces, Failure> {
+        let request = StaleSnapshotRequest { login: self.settings().login.clone() }.encode_to_vec();
+        let responses = self.anonymous_route(server).open(STALE_SNAPSHOT.path, stream::iter([request.into()]).boxed());
+        let mut responses = responses.map(|response| decode::<StaleSnapshotResponse>(response?));
+        match responses.try_next().await {
+            Ok(first) => {
+                let last_entry = first.as_ref().map_or((0, 0), |first| (first.last_term, first.last_index));
+                let stream = stream::iter(first.map(Ok)).chain(responses).map_ok(|each| each.piece.unwrap_or_default());
+                Ok(Pieces { last_entry, stream: stream.boxed() })
+            }
+            // etcd has only the usual call, which needs no quorum there.
+            Err(Failure::Status { code, .. }) if code == Code::Unimplemented as i32 => {
+                self.route_to(server).await?.backup().await
+            }
+            Err(failure) => Err(failure),
+        }
+    }
+}

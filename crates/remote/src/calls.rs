@@ -1,0 +1,248 @@
+//! Picks a server, logs in, and tries again where that is safe.
+
+use std::collections::BTreeMap;
+use std::sync::Arc;
+use std::time::Duration;
+
+use bytes::Bytes;
+use futures_util::stream::{self, BoxStream};
+use futures_util::{StreamExt, TryStreamExt};
+use prost::Message;
+use quorate_log::url::Url;
+use quorate_rt::Runtime;
+use quorate_rt::task::{unless, within};
+use quorate_state::error::ApiError;
+use quorate_state::methods;
+use quorate_state::methods::Method;
+use quorate_state::proto::etcd::MemberListRequest;
+use quorate_state::random::Chance;
+
+use crate::link::{Failure, Head, Link, Responses};
+use crate::{Client, Error, Verdict};
+
+const ROUND_PAUSE: Duration = Duration::from_millis(50);
+const ROUND_PAUSE_MAX: Duration = Duration::from_millis(500);
+/// A token that is refused more often than this is not merely old.
+const LOGINS_MAX: usize = 3;
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Repeat {
+    /// A second effect would be no different from one.
+    Freely,
+    OnlyIfUntouched,
+    /// Freely, but once on each server.
+    ForOneRound,
+}
+
+/// The server and the token for one try.
+#[derive(Clone)]
+pub struct Route {
+    link: Arc<dyn Link>,
+    pub server: Url,
+    pub token: Option<Arc<str>>,
+    pub needs_leader: bool,
+}
+
+pub fn decode<M: Message + Default>(bytes: Bytes) -> Result<M, Failure> {
+    M::decode(bytes).map_err(|error| Failure::Broken(format!("its answer cannot be read: {error}")))
+}
+
+impl Route {
+    /// Without a token of the caller's, it keeps the client's own.
+    pub fn as_caller(self, token: Option<Arc<str>>) -> Self {
+        Self { token: token.or(self.token), ..self }
+    }
+
+    pub fn to(self, server: Url) -> Self {
+        Self { server, needs_leader: false, ..self }
+    }
+
+    pub fn open(&self, path: &'static str, requests: BoxStream<'static, Bytes>) -> Responses {
+        self.link.call(
+            &self.server,
+            Head { path, token: self.token.clone(), needs_leader: self.needs_leader },
+            requests,
+        )
+    }
+
+    pub async fn call<In, Out: Message + Default>(
+        &self,
+        method: &Method<In, Out>,
+        request: Bytes,
+    ) -> Result<Out, Failure> {
+        let responses: Vec<_> = self.open(method.path, stream::iter([request]).boxed()).take(2).try_collect().await?;
+        match <[Bytes; 1]>::try_from(responses) {
+            Ok([response]) => decode(response),
+            Err(_) => Err(Failure::Broken("it did not send one response".to_owned())),
+        }
+    }
+}
+
+impl<R: Runtime> Client<R> {
+    pub async fn read<In: Message, Out: Message + Default>(
+        &self,
+        method: Method<In, Out>,
+        request: In,
+    ) -> Result<Out, Error> {
+        self.call(Repeat::Freely, self.settings().timeout, method, request).await
+    }
+
+    pub async fn write<In: Message, Out: Message + Default>(
+        &self,
+        method: Method<In, Out>,
+        request: In,
+    ) -> Result<Out, Error> {
+        self.call(Repeat::OnlyIfUntouched, self.settings().timeout, method, request).await
+    }
+
+    pub async fn call<In: Message, Out: Message + Default>(
+        &self,
+        repeat: Repeat,
+        timeout: Duration,
+        method: Method<In, Out>,
+        request: In,
+    ) -> Result<Out, Error> {
+        let (method, request) = (&method, &Bytes::from(request.encode_to_vec()));
+        self.attempt(repeat, timeout, |route| async move { route.call(method, request.clone()).await }).await
+    }
+
+    /// Resolves once some server has answered, and has taken the login.
+    pub async fn reach(&self) -> Result<(), Error> {
+        self.route().await.map(drop)
+    }
+
+    /// For a call that has no place in the usual retries.
+    pub async fn route(&self) -> Result<Route, Error> {
+        self.attempt(Repeat::Freely, self.settings().timeout, |route| async { Ok(route) }).await
+    }
+
+    /// With no greeting, which a member without a quorum may not answer.
+    pub(crate) async fn route_to(&self, server: &Url) -> Result<Route, Failure> {
+        let route = self.anonymous_route(server);
+        Ok(Route { token: self.log_in(&route).await?, ..route })
+    }
+
+    pub(crate) fn anonymous_route(&self, server: &Url) -> Route {
+        Route { link: self.0.link.clone(), server: server.clone(), token: None, needs_leader: false }
+    }
+
+    pub async fn attempt<T, F: Future<Output = Result<T, Failure>>>(
+        &self,
+        repeat: Repeat,
+        timeout: Duration,
+        mut call: impl FnMut(Route) -> F,
+    ) -> Result<T, Error> {
+        let deadline = R::now().saturating_add(timeout);
+        let (mut setbacks, mut round, mut logins) = (BTreeMap::<String, Failure>::new(), 1, 0);
+        let mut untried = self.servers().len();
+        while R::now() < deadline {
+            let server = self.0.state.lock().roster.order()[0].clone();
+            let patience =
+                self.settings().greeting_timeout.saturating_mul(round).min(deadline.saturating_sub(R::now()));
+            let entered = within::<R, _>(patience, self.enter(&server, round == 1)).await;
+            let (failure, route) = match entered.unwrap_or_else(|| Err(silence())) {
+                Err(failure) => (failure, None),
+                Ok(route) => match unless(R::sleep_until(deadline), call(route.clone())).await {
+                    Some(Ok(answer)) => return Ok(answer),
+                    outcome => (outcome.and_then(Result::err).unwrap_or_else(silence), Some(route)),
+                },
+            };
+            match (failure.verdict(), route, failure) {
+                (Verdict::LogIn, Some(route), _) if self.settings().login.is_some() && logins < LOGINS_MAX => {
+                    self.0.state.lock().token.take_if(|token| *token == route.token);
+                    logins += 1;
+                    continue;
+                }
+                (Verdict::Refused | Verdict::LogIn, _, Failure::Status { code, message }) => {
+                    return Err(Error::Refused { code, message });
+                }
+                (Verdict::InDoubt, Some(_), failure) if repeat == Repeat::OnlyIfUntouched => {
+                    self.leave(&server);
+                    return Err(Error::OutcomeUnknown(format!("{server}: {failure}")));
+                }
+                (_, _, failure) => _ = setbacks.insert(server.to_string(), failure),
+            }
+            self.leave(&server);
+            untried -= 1;
+            if untried == 0 {
+                // Most likely the endpoints are wrong, and waiting would only hide that.
+                let is_closed = |failure: &Failure| matches!(failure, Failure::NotSent(_));
+                let is_hopeless = !self.0.state.lock().has_reached_any && setbacks.values().all(is_closed);
+                if is_hopeless || repeat == Repeat::ForOneRound {
+                    break;
+                }
+                let pause = ROUND_PAUSE.saturating_mul(round).min(ROUND_PAUSE_MAX);
+                R::sleep_until(deadline.min(R::now() + pause + R::random.up_to(pause))).await;
+                (untried, round) = (self.servers().len(), round + 1);
+            }
+        }
+        let setbacks: Vec<_> = setbacks.iter().map(|(server, failure)| format!("{server}: {failure}")).collect();
+        Err(Error::Unavailable(format!(
+            "cannot reach {}",
+            if setbacks.is_empty() { "a server in no time".to_owned() } else { setbacks.join(", ") }
+        )))
+    }
+
+    /// Later calls go to the next server.
+    pub fn leave(&self, server: &Url) {
+        let mut state = self.0.state.lock();
+        state.roster.handle_failure(server);
+        state.greeted.take_if(|(greeted, _)| greeted == server);
+    }
+
+    /// A server gets no write until it has answered a greeting, so a dead one leaves no outcome in doubt.
+    /// After one round a member without a leader will do, since it can still answer some calls that a proxy passes on.
+    async fn enter(&self, server: &Url, prefers_leader: bool) -> Result<Route, Failure> {
+        let _turn = self.0.entrance.lock().await;
+        let mut route = Route { link: self.0.link.clone(), server: server.clone(), token: None, needs_leader: true };
+        let known = self.0.state.lock().token.clone();
+        route.token = match known {
+            Some(token) => token,
+            None => self.log_in(&route).await?,
+        };
+        let is_fresh =
+            |(greeted, at): &(Url, Duration)| greeted == server && R::now() < *at + self.settings().greeting_interval;
+        if !self.0.state.lock().greeted.as_ref().is_some_and(is_fresh) {
+            route.needs_leader = prefers_leader;
+            let mut greeted = self.greet(&route).await;
+            if greeted.as_ref().is_err_and(|failure| failure.verdict() == Verdict::LogIn) {
+                route.token = self.log_in(&route).await?;
+                greeted = self.greet(&route).await;
+            }
+            // Who may not list the members may still have other rights.
+            greeted.or_else(|failure| match failure.verdict() {
+                Verdict::Refused | Verdict::LogIn => Ok(()),
+                _ => Err(failure),
+            })?;
+            let mut state = self.0.state.lock();
+            (state.greeted, state.has_reached_any) = (Some((server.clone(), R::now())), true);
+        }
+        Ok(Route { needs_leader: true, ..route })
+    }
+
+    async fn greet(&self, route: &Route) -> Result<(), Failure> {
+        let request = MemberListRequest { linearizable: false }.encode_to_vec();
+        let members = route.call(&methods::MEMBER_LIST, request.into()).await?;
+        if self.settings().learns_members && !self.0.state.lock().roster.handle_members(&route.server, &members) {
+            return Err(Failure::NotSent("it belongs to another cluster".to_owned()));
+        }
+        Ok(())
+    }
+
+    /// As with etcd's client, a server that has auth off is used without a login.
+    async fn log_in(&self, route: &Route) -> Result<Option<Arc<str>>, Failure> {
+        let Some(login) = &self.settings().login else { return Ok(None) };
+        let anonymous = Route { token: None, ..route.clone() };
+        let token = match anonymous.call(&methods::AUTHENTICATE, login.encode_to_vec().into()).await {
+            Ok(response) => Some(response.token.into()),
+            Err(Failure::Status { message, .. }) if message == ApiError::AuthNotEnabled.to_string() => None,
+            Err(failure) => return Err(failure),
+        };
+        self.0.state.lock().token = Some(token.clone());
+        Ok(token)
+    }
+}
+
+fn silence() -> Failure {
+    Failure::Broken("no answer in time".to_owned())
+}

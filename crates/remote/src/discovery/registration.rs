@@ -1,0 +1,190 @@
+//! Keeps an instance in the registry.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use bytes::Bytes;
+use futures_util::FutureExt;
+use futures_util::future::{Either, select};
+use quorate_rt::Runtime;
+use quorate_rt::signal::Signal;
+use quorate_rt::task::unless;
+use quorate_state::discovery::registry;
+use quorate_state::discovery::registry::{BadInput, Instance, MEMBERS_SERVICE};
+use quorate_state::keys::requests::{modified_at, operations};
+use quorate_state::methods;
+use quorate_state::proto::etcd::request_op::Request;
+use quorate_state::proto::etcd::{PutRequest, TxnRequest};
+use quorate_state::proto::mvcc::KeyValue;
+use tokio::sync::oneshot;
+use tracing::{info, warn};
+
+use crate::leases::Lease;
+use crate::watch::mirror::Update;
+use crate::{Client, Error, Pace};
+
+/// A key under a lease, which is put back if it is lost. Dropping this removes it in the background.
+pub struct Presence {
+    value: Arc<Signal<Bytes>>,
+    leash: oneshot::Sender<()>,
+    ended: oneshot::Receiver<Result<(), Error>>,
+}
+
+impl Presence {
+    pub fn set(&self, value: Bytes) {
+        self.value.update(|wanted| *wanted = value);
+    }
+
+    pub async fn withdraw(self) -> Result<(), Error> {
+        drop(self.leash);
+        self.ended.await.unwrap_or_else(|_| Err(Error::Unavailable("the runtime has stopped".to_owned())))
+    }
+}
+
+pub struct Registration {
+    instance: Instance,
+    pub presence: Presence,
+}
+
+impl Registration {
+    pub fn set_healthy(&self, healthy: bool) {
+        let mut instance = self.instance.clone();
+        instance.healthy = healthy;
+        self.presence.set(registry::value_of(&instance));
+    }
+
+    /// Never returns. A check fails with the reason.
+    pub async fn follow_checks<R: Runtime>(
+        &self,
+        mut latest: Result<(), String>,
+        interval: Duration,
+        mut check: impl AsyncFnMut() -> Result<(), String>,
+    ) {
+        let (Instance { address, .. }, mut was_healthy) = (&self.instance, true);
+        loop {
+            match (std::mem::replace(&mut was_healthy, latest.is_ok()), &latest) {
+                (true, Err(reason)) => warn!("{address} is failing: {reason}"),
+                (false, Ok(())) => info!("{address} is healthy"),
+                _ => {}
+            }
+            self.set_healthy(was_healthy);
+            R::sleep(interval).await;
+            latest = check().await;
+        }
+    }
+}
+
+impl<R: Runtime> Client<R> {
+    /// Returns once the instance is in the registry.
+    pub async fn register(&self, instance: Instance, ttl: Duration) -> Result<Registration, Error> {
+        registry::check(&instance)?;
+        if instance.service == MEMBERS_SERVICE {
+            return Err(BadInput::new("service name", MEMBERS_SERVICE, "it is kept for the members").into());
+        }
+        let presence = self.maintain(registry::key_of(&instance), registry::value_of(&instance), ttl).await?;
+        Ok(Registration { instance, presence })
+    }
+
+    /// Returns once the key is stored. It takes the key over from an earlier holder, and yields it to a later one.
+    pub async fn maintain(&self, key: Bytes, value: Bytes, ttl: Duration) -> Result<Presence, Error> {
+        let mut pace = Pace::default();
+        let deadline = R::now().saturating_add(self.settings().timeout);
+        let lease = loop {
+            pace.wait::<R>().await;
+            let lease = self.grant(ttl).await?;
+            let put = PutRequest { key: key.clone(), value: value.clone(), lease: lease.id, ..PutRequest::default() };
+            match self.write(methods::PUT, put).await {
+                Ok(_) => break lease,
+                // Dropping the lease undoes it.
+                Err(Error::OutcomeUnknown(_)) if R::now() < deadline => {}
+                Err(error) => return Err(error),
+            }
+        };
+        let value = Arc::new(Signal::new(value));
+        let ((leash, dropped), (end, ended)) = (oneshot::channel(), oneshot::channel());
+        let mut keeper = Keeper { client: self.clone(), key, value: value.clone(), ttl, lease, pace, complaint: None };
+        R::spawn(async move {
+            unless(keeper.run(), dropped).await;
+            end.send(keeper.lease.revoke().await).ok();
+        });
+        Ok(Presence { value, leash, ended })
+    }
+}
+
+struct Keeper<R> {
+    client: Client<R>,
+    key: Bytes,
+    value: Arc<Signal<Bytes>>,
+    ttl: Duration,
+    lease: Lease<R>,
+    pace: Pace,
+    /// The last thing that the log was told, unless all is well.
+    complaint: Option<String>,
+}
+
+impl<R: Runtime> Keeper<R> {
+    async fn run(&mut self) {
+        loop {
+            let safety = self.lease.safety.clone();
+            let error = match unless(safety.gone(), self.reconcile()).await {
+                Some(error) => Some(error),
+                None => {
+                    self.complain("its lease has ended; registering again".to_owned());
+                    self.client.grant(self.ttl).await.map(|lease| self.lease = lease).err()
+                }
+            };
+            error.into_iter().for_each(|error| self.complain(error.to_string()));
+            self.pace.wait::<R>().await;
+        }
+    }
+
+    fn complain(&mut self, complaint: String) {
+        if self.complaint.as_ref() != Some(&complaint) {
+            warn!("{}: {complaint}", self.key.escape_ascii());
+            self.complaint = Some(complaint);
+        }
+    }
+
+    /// Each write is guarded by the revision that it saw, so one that lands late cannot undo a newer one.
+    async fn reconcile(&mut self) -> Error {
+        let mut mirror = self.client.mirror(self.key.clone(), Bytes::new());
+        let mut update = mirror.next().await;
+        loop {
+            let stored = match update {
+                Update::Listed(mut kvs) | Update::Changed(mut kvs) => {
+                    kvs.pop().filter(|kv| kv.version > 0).unwrap_or_default()
+                }
+                Update::Lost(error) => return error,
+            };
+            if ![0, self.lease.id].contains(&stored.lease) {
+                self.complain("another holder has taken it over".to_owned());
+                update = mirror.next().await;
+                continue;
+            }
+            if stored.lease != 0 && self.complaint.take().is_some() {
+                info!("{} is registered", self.key.escape_ascii());
+            }
+            let stale =
+                self.value.wait_for(|wanted| (stored.lease == 0 || *wanted != stored.value).then(|| wanted.clone()));
+            let wanted = match select(mirror.next().boxed(), stale.boxed()).await {
+                Either::Left((next, _)) => Err(next),
+                Either::Right((wanted, _)) => Ok(wanted),
+            };
+            update = match wanted {
+                Err(next) => next,
+                // Whether it wins or not, the key has changed, so the mirror will speak.
+                Ok(wanted) => match self.replace(&stored, wanted).await {
+                    Ok(()) => mirror.next().await,
+                    Err(error) => return error,
+                },
+            };
+        }
+    }
+
+    async fn replace(&self, stored: &KeyValue, value: Bytes) -> Result<(), Error> {
+        let put = PutRequest { key: self.key.clone(), value, lease: self.lease.id, ..PutRequest::default() };
+        let compare = vec![modified_at(self.key.clone(), stored.mod_revision)];
+        let txn = TxnRequest { compare, success: operations([Request::RequestPut(put)]), failure: Vec::new() };
+        self.client.write(methods::TXN, txn).await.map(drop)
+    }
+}

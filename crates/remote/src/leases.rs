@@ -1,0 +1,137 @@
+//! A lease that is renewed for as long as it is held.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use quorate_rt::Runtime;
+use quorate_rt::signal::Signal;
+use quorate_rt::task::unless;
+use quorate_state::error::ApiError;
+use quorate_state::proto::etcd::{LeaseGrantRequest, LeaseKeepAliveRequest, LeaseRevokeRequest};
+use quorate_state::{LeaseId, methods};
+
+use crate::{Client, Error, Owned, RETRY_INTERVAL, Repeat};
+
+const RENEWALS_PER_TTL: u32 = 4;
+/// The rest allows for a leader whose clock runs a ninth faster than ours.
+const SAFE_SHARE_OF_TTL: f64 = 0.9;
+/// As in etcd.
+const TTL_SECONDS_MAX: u64 = 9_000_000_000;
+
+/// Dropping it revokes the lease in the background.
+pub struct Lease<R> {
+    client: Client<R>,
+    pub id: LeaseId,
+    /// As granted, which can be more than was asked for.
+    pub ttl: Duration,
+    pub safety: Safety,
+    /// Once this is set, the lease is left to expire.
+    pub is_abandoned: Arc<Signal<bool>>,
+    _renewing: Owned,
+}
+
+/// The time, by this machine's clock, before which a lease cannot expire. It is zero once the lease is gone.
+#[derive(Clone)]
+pub struct Safety(Arc<Signal<Duration>>);
+
+impl Safety {
+    pub fn until(&self) -> Duration {
+        self.0.get()
+    }
+
+    pub async fn gone(&self) {
+        self.0.wait_until(Duration::is_zero).await;
+    }
+
+    pub async fn moved_from(&self, known: Duration) -> Duration {
+        self.0.wait_for(|&until| (until != known).then_some(until)).await
+    }
+
+    pub fn lasts<R: Runtime>(&self, margin: Duration) -> bool {
+        R::now() + margin < self.until()
+    }
+
+    /// Resolves when less than `margin` is left.
+    pub async fn running_out<R: Runtime>(&self, margin: Duration) {
+        while self.lasts::<R>(margin) {
+            unless(self.gone(), R::sleep_until(self.until().saturating_sub(margin))).await;
+        }
+    }
+}
+
+fn safe_until(sent: Duration, ttl: Duration) -> Duration {
+    sent + ttl.mul_f64(SAFE_SHARE_OF_TTL)
+}
+
+fn seconds(ttl: i64) -> Duration {
+    Duration::from_secs(u64::try_from(ttl).unwrap_or(0).min(TTL_SECONDS_MAX))
+}
+
+impl<R: Runtime> Client<R> {
+    /// The TTL is rounded up to whole seconds.
+    pub async fn grant(&self, ttl: Duration) -> Result<Lease<R>, Error> {
+        let asked = ttl.as_secs().saturating_add((ttl.subsec_nanos() > 0).into());
+        if !(1..=TTL_SECONDS_MAX).contains(&asked) {
+            return Err(Error::Invalid(format!("bad TTL {ttl:?}: it has to be from 1 to {TTL_SECONDS_MAX} seconds")));
+        }
+        // A lease that nobody has heard of holds nothing, and expires.
+        let (sent, request) = (R::now(), LeaseGrantRequest { id: 0, ttl: asked as i64 });
+        let granted = self.call(Repeat::Freely, self.settings().timeout, methods::LEASE_GRANT, request).await?;
+        let (id, ttl, client) = (granted.id, seconds(granted.ttl), self.clone());
+        let safety = Safety(Arc::new(Signal::new(safe_until(sent, ttl))));
+        let (renewals, watched) = (self.clone().renew(id, ttl, sent, safety.clone()), safety.clone());
+        let is_abandoned = Arc::<Signal<bool>>::default();
+        let abandoned = is_abandoned.clone();
+        let renewed = async move {
+            if unless(abandoned.wait_until(|&abandoned| abandoned), renewals).await.is_none() {
+                // Its holder may still be acting on it, so only the holder revokes it.
+                std::future::pending().await
+            }
+        };
+        let renewing = Owned::spawn_with_end::<R>(renewed, async move {
+            if watched.0.update(|until| *until = Duration::ZERO) {
+                client.revoke(id).await.ok();
+            }
+        });
+        Ok(Lease { client: self.clone(), id, ttl, safety, is_abandoned, _renewing: renewing })
+    }
+
+    /// It goes on past the safe time, since the cluster does not count time without a leader.
+    async fn renew(self, id: LeaseId, ttl: Duration, mut sent: Duration, safety: Safety) {
+        let interval = ttl / RENEWALS_PER_TTL;
+        let (patience, mut pause) = (interval.max(RETRY_INTERVAL).min(self.settings().timeout), interval);
+        while !safety.until().is_zero() {
+            R::sleep_until(sent + pause).await;
+            sent = R::now();
+            let renewal = self.call(Repeat::Freely, patience, methods::LEASE_KEEP_ALIVE, LeaseKeepAliveRequest { id });
+            let outcome = renewal.await.map(|renewed| seconds(renewed.ttl));
+            pause = if outcome.is_ok() { interval } else { interval.min(RETRY_INTERVAL) };
+            safety.0.update(|until| match outcome {
+                Ok(Duration::ZERO) => *until = Duration::ZERO,
+                Ok(ttl) if !until.is_zero() => *until = safe_until(sent, ttl),
+                _ => {}
+            });
+        }
+    }
+
+    async fn revoke(&self, id: LeaseId) -> Result<(), Error> {
+        match self.call(Repeat::Freely, self.settings().timeout, methods::LEASE_REVOKE, LeaseRevokeRequest { id }).await
+        {
+            Err(error) if !error.is(ApiError::LeaseNotFound) => Err(error),
+            _ => Ok(()),
+        }
+    }
+}
+
+impl<R: Runtime> Lease<R> {
+    /// From now on, it is neither renewed nor revoked.
+    pub fn leave_to_expire(&self) {
+        self.safety.0.update(|until| *until = Duration::ZERO);
+    }
+
+    /// Deletes its keys too. If that fails, they go when the TTL has passed.
+    pub async fn revoke(self) -> Result<(), Error> {
+        self.leave_to_expire();
+        self.client.revoke(self.id).await
+    }
+}

@@ -1,0 +1,105 @@
+//! Runs a job only while leading.
+
+use std::time::Duration;
+
+use bytes::Bytes;
+use futures_util::FutureExt;
+use futures_util::future::select_all;
+use quorate_rt::Runtime;
+use quorate_rt::signal::Signal;
+use quorate_rt::task::{unless, within};
+use quorate_state::Revision;
+use tracing::{info, warn};
+
+use super::tenure::Tenure;
+use crate::{Client, Error};
+
+/// A job is asked to stop this share of the TTL before it is killed.
+const GRACE_PER_TTL: u32 = 5;
+const RESIGNING_PATIENCE: Duration = Duration::from_secs(5);
+
+/// Something that runs until a deadline by the runtime's clock, and is killed then even if its holder has frozen or died.
+/// Dropping it kills it too.
+pub trait Job: Send {
+    type Exit: Send;
+
+    fn set_deadline(&mut self, deadline: Duration);
+    fn ask_to_stop(&mut self);
+    /// Resolves when all of it has ended. The call may be dropped and made again.
+    fn ended(&mut self) -> impl Future<Output = Self::Exit> + Send;
+}
+
+pub struct Candidacy {
+    pub name: String,
+    pub value: Bytes,
+    pub ttl: Duration,
+}
+
+impl<R: Runtime> Client<R> {
+    /// Campaigns again whenever leadership is lost. Returns when the job ends by itself, or after `stop` is set.
+    /// `start` is given the token and the first deadline.
+    pub async fn run_as_leader<J: Job, E: From<Error>>(
+        &self,
+        candidacy: &Candidacy,
+        stop: &Signal<bool>,
+        mut start: impl FnMut(Revision, Duration) -> Result<J, E>,
+    ) -> Result<Option<J::Exit>, E> {
+        loop {
+            let campaign = self.campaign(&candidacy.name, candidacy.value.clone(), candidacy.ttl);
+            let Some(tenure) = unless(stop.wait_until(|&stop| stop), campaign).await.transpose()? else {
+                return Ok(None);
+            };
+            info!("leading {:?} with token {}", candidacy.name, tenure.token);
+            let outcome = match start(tenure.token, tenure.lease.safety.until()) {
+                Ok(job) => Ok(supervise(&tenure, job, stop).await),
+                Err(failure) => Err(failure),
+            };
+            if matches!(outcome, Ok(None)) && !stop.get() {
+                warn!("no longer sure to lead {:?}, so the command has been stopped; standing again", candidacy.name);
+                continue;
+            }
+            let resigned = within::<R, _>(RESIGNING_PATIENCE, tenure.resign()).await;
+            if let Err(error) = resigned.unwrap_or_else(|| Err(Error::Unavailable("no answer in time".to_owned()))) {
+                warn!("cannot resign, so the next leader has to wait for the TTL: {error}");
+            }
+            return outcome;
+        }
+    }
+}
+
+enum Turn<Exit> {
+    Doubt,
+    Stop,
+    Ended(Exit),
+    Renewed(Duration),
+}
+
+/// Returns once the job has ended, with its exit if that was its own doing.
+async fn supervise<R: Runtime, J: Job>(tenure: &Tenure<R>, mut job: J, stop: &Signal<bool>) -> Option<J::Exit> {
+    let (safety, grace) = (&tenure.lease.safety, tenure.lease.ttl / GRACE_PER_TTL);
+    let mut deadline = safety.until();
+    loop {
+        let turns = [
+            unless(tenure.lost(), safety.running_out::<R>(grace)).map(|_| Turn::Doubt).boxed(),
+            stop.wait_until(|&stop| stop).map(|()| Turn::Stop).boxed(),
+            job.ended().map(Turn::Ended).boxed(),
+            safety.moved_from(deadline).map(Turn::Renewed).boxed(),
+        ];
+        let (turn, ..) = select_all(turns).await;
+        match turn {
+            Turn::Doubt | Turn::Stop => break,
+            // Past its deadline, it was killed while this task was frozen.
+            Turn::Ended(exit) => return (R::now() < deadline).then_some(exit),
+            Turn::Renewed(_) if R::now() >= deadline => break,
+            Turn::Renewed(until) => deadline = until,
+        }
+        job.set_deadline(deadline);
+    }
+    job.ask_to_stop();
+    // Once the key is gone, another may be leading already.
+    if unless(job.ended(), tenure.lost()).await.is_some() {
+        job.set_deadline(Duration::ZERO);
+        job.ended().await;
+    }
+    None
+}

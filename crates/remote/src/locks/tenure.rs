@@ -1,0 +1,152 @@
+//! Waits for a lock or for leadership, and holds it.
+
+use std::time::Duration;
+
+use bytes::Bytes;
+use quorate_rt::Runtime;
+use quorate_rt::task::unless;
+use quorate_state::discovery::registry::BadInput;
+use quorate_state::error::ApiError;
+use quorate_state::keys::requests::{created_at, operations};
+use quorate_state::locks::detector::{Contender, Field};
+use quorate_state::locks::queue::Queue;
+use quorate_state::proto::etcd::request_op::Request;
+use quorate_state::proto::etcd::{Compare, PutRequest, TxnRequest};
+use quorate_state::{Revision, methods};
+
+use crate::leases::Lease;
+use crate::watch::mirror::{Mirror, Update};
+use crate::{Client, Error, Owned, Pace};
+
+/// Dropping it gives the place up in the background.
+pub struct Tenure<R> {
+    client: Client<R>,
+    pub lease: Lease<R>,
+    pub key: Bytes,
+    /// Higher than that of any earlier holder.
+    pub token: Revision,
+    _watching: Owned,
+}
+
+pub fn queue_of(name: &str) -> Result<Queue, Error> {
+    if name.is_empty() {
+        return Err(BadInput::new("name", name, "it is empty").into());
+    }
+    Ok(Queue::named(name.as_bytes()))
+}
+
+/// A contender's view of its election.
+struct Place {
+    key: Bytes,
+    mirror: Mirror,
+    field: Field,
+}
+
+enum Rank {
+    Head(Revision),
+    Waiting,
+    Out,
+}
+
+impl Place {
+    async fn next_rank(&mut self) -> Result<Rank, Error> {
+        match self.mirror.next().await {
+            Update::Listed(kvs) => self.field.handle_list(&kvs),
+            Update::Changed(kvs) => self.field.handle_changes(&kvs),
+            Update::Lost(error) => return Err(error),
+        };
+        Ok(match self.field.standing().contenders() {
+            [Contender { key, token, .. }, ..] if *key == self.key => Rank::Head(*token),
+            others if others.iter().any(|other| other.key == self.key) => Rank::Waiting,
+            _ => Rank::Out,
+        })
+    }
+
+    /// Gives nothing if the key has gone.
+    async fn reach_head(&mut self) -> Result<Option<Revision>, Error> {
+        loop {
+            match self.next_rank().await {
+                Ok(Rank::Head(token)) => return Ok(Some(token)),
+                Ok(Rank::Out) => return Ok(None),
+                Err(error @ Error::Refused { .. }) => return Err(error),
+                _ => {}
+            }
+        }
+    }
+
+    /// While the cluster is out of sight, the lease alone decides.
+    async fn lose_head(&mut self, token: Revision) {
+        while self.next_rank().await.ok().is_none_or(|rank| matches!(rank, Rank::Head(same) if same == token)) {}
+    }
+}
+
+impl<R: Runtime> Client<R> {
+    /// It outlasts any outage, and joins the queue again if it loses its place.
+    pub async fn campaign(&self, name: &str, value: Bytes, ttl: Duration) -> Result<Tenure<R>, Error> {
+        let (queue, mut pace) = (queue_of(name)?, Pace::default());
+        loop {
+            pace.wait::<R>().await;
+            match self.stand(&queue, value.clone(), ttl).await {
+                Ok(Some(tenure)) => return Ok(tenure),
+                Err(error) if !error.is_passing() && !error.is(ApiError::LeaseNotFound) => return Err(error),
+                _ => {}
+            }
+        }
+    }
+
+    /// Each try has a lease of its own, so revoking that undoes a put whose outcome is unknown.
+    async fn stand(&self, queue: &Queue, value: Bytes, ttl: Duration) -> Result<Option<Tenure<R>>, Error> {
+        let lease = self.grant(ttl).await?;
+        let (key, safety) = (queue.key_of(lease.id), lease.safety.clone());
+        self.write(methods::PUT, PutRequest { key: key.clone(), value, lease: lease.id, ..PutRequest::default() })
+            .await?;
+        let mirror = self.mirror(queue.start.clone(), queue.end.clone());
+        let mut place = Place { key: key.clone(), mirror, field: Field::new(queue.clone()) };
+        let Some(Some(token)) = unless(safety.gone(), place.reach_head()).await.transpose()? else { return Ok(None) };
+        // After an outage, the news of its turn can come before a renewal.
+        while !safety.lasts::<R>(lease.ttl / 2) {
+            if safety.until().is_zero()
+                || unless(place.lose_head(token), safety.moved_from(safety.until())).await.is_none()
+            {
+                return Ok(None);
+            }
+        }
+        // A lease that outlasts its tenure would keep the next in line waiting for as long as it was renewed.
+        let noted = lease.is_abandoned.clone();
+        let watching = Owned::spawn::<R>(async move {
+            unless(place.lose_head(token), safety.running_out::<R>(Duration::ZERO)).await;
+            noted.update(|ended| *ended = true);
+        });
+        Ok(Some(Tenure { client: self.clone(), lease, key, token, _watching: watching }))
+    }
+}
+
+impl<R: Runtime> Tenure<R> {
+    pub fn is_held(&self) -> bool {
+        !self.lease.is_abandoned.get() && self.lease.safety.lasts::<R>(Duration::ZERO)
+    }
+
+    /// Resolves before the lease can have expired, or on hearing that someone has deleted the key.
+    pub async fn lost(&self) {
+        self.lease.is_abandoned.wait_until(|&ended| ended).await;
+    }
+
+    /// A transaction with this comparison succeeds only while the tenure lasts.
+    pub fn guard(&self) -> Compare {
+        created_at(self.key.clone(), self.token)
+    }
+
+    pub async fn proclaim(&self, value: Bytes) -> Result<(), Error> {
+        let put = PutRequest { key: self.key.clone(), value, lease: self.lease.id, ..PutRequest::default() };
+        let txn = TxnRequest {
+            compare: vec![self.guard()],
+            success: operations([Request::RequestPut(put)]),
+            failure: Vec::new(),
+        };
+        self.client.write(methods::TXN, txn).await?.succeeded.then_some(()).ok_or(Error::Lost)
+    }
+
+    pub async fn resign(self) -> Result<(), Error> {
+        self.lease.revoke().await
+    }
+}

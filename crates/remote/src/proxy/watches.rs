@@ -1,0 +1,208 @@
+//! Drives the hub: a stream for each client, and a task for each feed.
+
+use std::collections::BTreeMap;
+use std::sync::Arc;
+use std::task::{Poll, Waker};
+
+use bytes::Bytes;
+use futures_util::future::poll_fn;
+use futures_util::stream::{self, BoxStream};
+use futures_util::{FutureExt, StreamExt};
+use prost::Message;
+use quorate_rt::Runtime;
+use quorate_rt::task::{unless, yield_now};
+use quorate_state::error::ApiError;
+use quorate_state::proto::etcd::watch_request::RequestUnion;
+use quorate_state::proto::etcd::{WatchCreateRequest, WatchRequest};
+use quorate_state::proxy::hub::{Effect, FeedId, Hub, STALE_TOKEN};
+use quorate_state::watch::{Limits, Outgoing, StreamId};
+use tokio::sync::Notify;
+use tracing::debug;
+
+use super::Proxy;
+use crate::link::{Failure, Head};
+use crate::watch::{Session, cancel_reason};
+use crate::{Error, Owned, Pace, Verdict};
+
+pub struct Relay {
+    pub hub: Hub,
+    feeds: BTreeMap<FeedId, FeedTask>,
+    idle: BTreeMap<StreamId, Waker>,
+}
+
+struct FeedTask {
+    progress_asked: Arc<Notify>,
+    _running: Owned,
+}
+
+impl Relay {
+    pub fn new(limits: Limits) -> Self {
+        Self { hub: Hub::new(limits), feeds: BTreeMap::new(), idle: BTreeMap::new() }
+    }
+}
+
+/// Closes its stream when dropped.
+struct Attached<R: Runtime>(Proxy<R>, StreamId);
+
+impl<R: Runtime> Drop for Attached<R> {
+    fn drop(&mut self) {
+        self.0.with_relay(|relay| {
+            relay.idle.remove(&self.1);
+            relay.hub.close(self.1);
+        });
+    }
+}
+
+impl<R: Runtime> Proxy<R> {
+    fn with_relay<T>(&self, action: impl FnOnce(&mut Relay) -> T) -> T {
+        let relay = &mut *self.shared.relay.lock();
+        let outcome = action(relay);
+        for effect in relay.hub.take_effects() {
+            match effect {
+                Effect::Open(id) => _ = relay.feeds.insert(id, self.start_feed(id, None)),
+                Effect::Close(id) => _ = relay.feeds.remove(&id),
+                Effect::AskProgress(id) => _ = relay.feeds.get(&id).inspect(|feed| feed.progress_asked.notify_one()),
+                Effect::Wake(id) => relay.idle.remove(&id).into_iter().for_each(Waker::wake),
+            }
+        }
+        outcome
+    }
+
+    fn with_hub<T>(&self, action: impl FnOnce(&mut Hub) -> T) -> T {
+        self.with_relay(|relay| action(&mut relay.hub))
+    }
+
+    /// Gives the responses in pieces.
+    pub fn watch(
+        &self,
+        head: Head,
+        requests: BoxStream<'static, Bytes>,
+    ) -> BoxStream<'static, Result<Outgoing, Failure>> {
+        let attached = Attached(self.clone(), self.with_hub(|hub| hub.open(head.needs_leader)));
+        // A client that has finished sending still gets its events.
+        let mut reading = self.clone().read_requests(attached.1, head, requests).boxed().fuse();
+        let responses = stream::poll_fn(move |context| {
+            let Attached(proxy, id) = &attached;
+            let _ = reading.poll_unpin(context);
+            let response = proxy.with_relay(|relay| {
+                let response = relay.hub.poll(*id);
+                if response.is_none() {
+                    relay.idle.insert(*id, context.waker().clone());
+                }
+                response
+            });
+            response.map_or(Poll::Pending, |response| Poll::Ready(Some(response)))
+        });
+        self.until_stopped(responses.map(|response| Ok(response?)).boxed())
+    }
+
+    /// One at a time, since clients tell which watch has been created by the order of the answers.
+    async fn read_requests(self, id: StreamId, head: Head, mut requests: BoxStream<'static, Bytes>) {
+        let mut was_admitted = false;
+        while let Some(request) = requests.next().await {
+            // Without room there are responses to send, so this is polled again.
+            poll_fn(|_| if self.with_hub(|hub| hub.has_room(id)) { Poll::Ready(()) } else { Poll::Pending }).await;
+            match WatchRequest::decode(request).map(|request| request.request_union) {
+                Ok(Some(RequestUnion::CreateRequest(create))) => {
+                    self.create(id, &head, create, &mut was_admitted).await
+                }
+                Ok(Some(RequestUnion::CancelRequest(cancel))) => {
+                    self.with_hub(|hub| hub.handle_cancel(id, cancel.watch_id))
+                }
+                Ok(Some(RequestUnion::ProgressRequest(_))) => self.with_hub(|hub| hub.handle_progress_request(id)),
+                Ok(None) => {}
+                Err(_) => {
+                    return self.with_hub(|hub| hub.end(id, ApiError::Invalid("the proxy cannot read the message")));
+                }
+            }
+        }
+    }
+
+    async fn create(&self, id: StreamId, head: &Head, mut create: WatchCreateRequest, was_admitted: &mut bool) {
+        self.shared.config.rewrite.watch(&mut create);
+        let shareable = WatchCreateRequest { watch_id: 0, fragment: true, progress_notify: true, ..create.clone() };
+        let mut pace = Pace::default();
+        let session = loop {
+            pace.wait::<R>().await;
+            match Session::open_once(&self.client, head.token.clone(), &shareable).await {
+                Ok(session) => break session,
+                // A stream keeps its token, so only a new one can get further.
+                Err(error) if *was_admitted && Failure::from(error.clone()).verdict() == Verdict::LogIn => {
+                    return self.with_hub(|hub| hub.end(id, STALE_TOKEN));
+                }
+                Err(Error::Refused { code, message }) => {
+                    return self.with_hub(|hub| hub.refuse(id, cancel_reason(code, message)));
+                }
+                Err(error) if head.needs_leader && has_met_no_leader(&error) => {
+                    return self.with_hub(|hub| hub.end(id, ApiError::NoLeader));
+                }
+                Err(error) => debug!("{error}"),
+            }
+        };
+        *was_admitted = true;
+        self.with_relay(|relay| {
+            if let Some(feed) = relay.hub.handle_created(id, head.token.clone(), &create, session.header) {
+                relay.feeds.insert(feed, self.start_feed(feed, Some((session, pace))));
+            }
+        });
+    }
+
+    fn start_feed(&self, id: FeedId, opened: Option<(Session<R>, Pace)>) -> FeedTask {
+        let (proxy, progress_asked) = (self.clone(), Arc::<Notify>::default());
+        let (asked, (session, mut pace)) =
+            (progress_asked.clone(), opened.map_or((None, Pace::default()), |(session, pace)| (Some(session), pace)));
+        let running = Owned::spawn::<R>(async move {
+            if let Some(session) = session {
+                proxy.follow(id, session, &asked).await;
+            }
+            loop {
+                pace.wait::<R>().await;
+                if let Some(session) = proxy.reopen(id).await {
+                    proxy.follow(id, session, &asked).await;
+                }
+            }
+        });
+        FeedTask { progress_asked, _running: running }
+    }
+
+    async fn reopen(&self, id: FeedId) -> Option<Session<R>> {
+        let (token, create) = self.with_hub(|hub| hub.request_for(id))?;
+        let opened = Session::open_once(&self.client, token, &create).await.map_err(Failure::from);
+        self.with_hub(|hub| match &opened {
+            Ok(session) => hub.handle_opened(id, session.header),
+            Err(failure) if failure.verdict() == Verdict::LogIn => hub.handle_stale_token(id),
+            Err(Failure::Status { code, message }) => hub.handle_refusal(id, &cancel_reason(*code, message.clone())),
+            Err(failure) if has_met_no_leader(failure) => hub.handle_outage(id),
+            Err(failure) => debug!("{failure}"),
+        });
+        opened.ok()
+    }
+
+    async fn follow(&self, id: FeedId, mut session: Session<R>, progress_asked: &Notify) {
+        loop {
+            // A busy feed would otherwise never get to it.
+            progress_asked.notified().now_or_never().inspect(|()| session.ask_progress());
+            match unless(progress_asked.notified(), session.next()).await {
+                None => session.ask_progress(),
+                Some(Ok(mut response)) => {
+                    self.shared.config.rewrite.events(&mut response);
+                    if !self.with_hub(|hub| hub.handle_response(id, response)) {
+                        return self.with_hub(|hub| hub.handle_loss(id));
+                    }
+                    // Or a burst would park clients that have merely had no turn.
+                    yield_now().await;
+                }
+                Some(Err(Error::Compacted { oldest })) => return self.with_hub(|hub| hub.handle_compacted(id, oldest)),
+                Some(Err(error)) => {
+                    debug!("{error}");
+                    return self.with_hub(|hub| hub.handle_loss(id));
+                }
+            }
+        }
+    }
+}
+
+/// A client that requires a leader waits for members that are down, and gives up only on one that says it has none.
+fn has_met_no_leader(setbacks: &impl ToString) -> bool {
+    setbacks.to_string().contains(&ApiError::NoLeader.to_string())
+}

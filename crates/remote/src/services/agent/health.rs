@@ -1,0 +1,146 @@
+//! Whether a running instance is well, and whether it answers at its address.
+
+use std::collections::BTreeSet;
+use std::time::Duration;
+
+use quorate_rt::Runtime;
+use quorate_rt::task::within;
+use quorate_state::services::records::{Fitness, State};
+use quorate_state::services::spec::Health;
+use quorate_state::services::supervision::launch::Run;
+use quorate_state::services::supervision::listeners::Listener;
+
+use super::instance::{GLANCE, Instance, PORT_PATIENCE};
+use super::machine::Probe;
+use super::readiness::{Trial, port_taken};
+
+/// With no check, it is healthy once it has lived this long.
+const SETTLING_TIME: Duration = Duration::from_millis(500);
+/// An instance that is not in the registry yet is checked often, and less so with time.
+const EAGER_INTERVAL: Duration = Duration::from_millis(200);
+const INTERVAL_WITHOUT_CHECK: Duration = Duration::from_secs(2);
+const FAILURES_TO_BE_UNHEALTHY: u32 = 2;
+const CAUSES_TOLD_MAX: usize = 4;
+/// One that listens only later than this was waiting for something else, as a standby does.
+const START_TIME_MAX: Duration = Duration::from_secs(1800);
+const FAILING: &str = "its check fails: ";
+const UNLISTED: &str = "it is not in the registry: ";
+
+/// What one round of checking has found.
+struct Observation {
+    outcome: Result<(), String>,
+    /// Why it may not be handed out, even if it is healthy.
+    unlisted: Option<String>,
+    has_stranger: bool,
+}
+
+impl<R: Runtime> Instance<R> {
+    async fn observe(&self, run: &Run, has_to_listen: bool) -> Observation {
+        let (machine, address) = (&self.agent.shared.machine, self.address(run));
+        let probe = run.spec.health.as_ref().map(|health| match health {
+            Health { http: Some(path), .. } => {
+                Probe::Http(address, run.fill_in(path, &self.agent.shared.host.borrow()))
+            }
+            Health { command: Some(command), .. } => self.beside(run, command),
+            _ => Probe::Tcp(address),
+        });
+        let asks_port = matches!(probe, Some(Probe::Http(..) | Probe::Tcp(_)));
+        let outcome = match probe.zip(run.spec.health.as_ref()) {
+            Some((probe, health)) => machine.probe(run, probe, health.timeout).await,
+            None => Ok(()),
+        };
+        let listener = machine.listener(&self.place, address).await;
+        let absence = match listener {
+            Listener::Own => None,
+            Listener::Stranger => Some(port_taken(address)),
+            Listener::OwnElsewhere(other) => {
+                Some(format!("it listens on {other}, not {}; bind it to ${{QUORATE_ADDRESS}}", address.ip()))
+            }
+            Listener::StrangerElsewhere | Listener::Nobody => Some("it does not listen on its PORT".to_owned()),
+        };
+        let has_stranger = listener == Listener::Stranger && (asks_port || run.spec.port.is_some());
+        let outcome = match (outcome, &absence) {
+            (_, Some(absence)) if has_stranger => Err(absence.clone()),
+            (Err(cause), Some(absence)) if asks_port && matches!(listener, Listener::OwnElsewhere(_)) => {
+                Err(format!("{FAILING}{cause}; {absence}"))
+            }
+            (Ok(()), Some(absence)) if has_to_listen && !asks_port => {
+                Err(format!("the last version was in the registry, but {absence}"))
+            }
+            (outcome, _) => outcome.map_err(|cause| format!("{FAILING}{cause}")),
+        };
+        // A check that passes where no socket listens has been forwarded by the kernel.
+        Observation { outcome, unlisted: absence.filter(|_| !asks_port), has_stranger }
+    }
+
+    /// Never returns. It writes only when the verdict or its cause is new.
+    pub(super) async fn watch_health(&self, trial: Option<Trial>) {
+        let (run, began, host) = (self.current(), R::now(), &self.agent.shared.host);
+        let Trial { min_healthy, has_to_listen } = trial.unwrap_or(Trial::new(&run.spec, None, false));
+        if trial.is_some() {
+            R::sleep(GLANCE).await;
+            self.enter(State::Running);
+            R::sleep(if run.spec.health.is_none() { SETTLING_TIME } else { Duration::ZERO }).await;
+        }
+        let (mut healthy_since, mut stranger_since, mut failures) = (None::<Duration>, None, 0);
+        let (mut told, mut causes, mut last_note, mut is_timed) =
+            (None::<(Fitness, _, _, _)>, BTreeSet::new(), None, trial.is_some());
+        loop {
+            let address = self.agent.address();
+            let Observation { outcome, unlisted, has_stranger } = self.observe(&run, has_to_listen).await;
+            let now = R::now();
+            failures = if outcome.is_ok() { 0 } else { FAILURES_TO_BE_UNHEALTHY.min(failures + 1) };
+            if healthy_since.take_if(|_| failures == FAILURES_TO_BE_UNHEALTHY || has_stranger).is_some() {
+                self.report.lock().lapses += 1;
+            }
+            healthy_since = healthy_since.or(outcome.is_ok().then_some(now));
+            stranger_since = stranger_since.or(Some(now)).filter(|_| has_stranger);
+            let proven_at = healthy_since.map(|since| since.saturating_add(min_healthy));
+            let was_proven = matches!(told, Some((Fitness::Proven, ..)));
+            let fitness = match proven_at {
+                None => Fitness::Unhealthy,
+                Some(at) if now >= at && (outcome.is_ok() || was_proven) => Fitness::Proven,
+                Some(_) => Fitness::Healthy,
+            };
+            let (is_healthy, is_blocked) =
+                (healthy_since.is_some(), stranger_since.is_some_and(|since| now - since >= PORT_PATIENCE));
+            let (is_listed, is_blocked) = (is_healthy && unlisted.is_none(), is_blocked && run.spec.port.is_some());
+            if is_healthy && std::mem::take(&mut is_timed) {
+                self.note_start_time(now - began);
+            }
+            if is_listed && !self.current().was_listed {
+                // Its next version will have to listen before it is healthy, so this is the time to allow for.
+                if trial.is_some() && now - began <= START_TIME_MAX {
+                    self.note_start_time(now - began);
+                }
+                self.change_run(|run| run.was_listed = true);
+            }
+            // At first a server refuses connections, and only later shows what is wrong with it.
+            let cause = outcome.err().filter(|_| !is_healthy);
+            let is_new_cause = cause.is_some() && causes.len() < CAUSES_TOLD_MAX && causes.insert(cause.clone());
+            let verdict = (fitness, unlisted.clone(), is_blocked, address);
+            if told.replace(verdict.clone()) != Some(verdict) || is_new_cause {
+                let mut report = self.report.lock();
+                let crash =
+                    report.note.take().filter(|note| Some(note) != last_note.as_ref() && !note.starts_with(UNLISTED));
+                let crash = crash.filter(|note| !note.starts_with(FAILING));
+                report.note = cause.clone().or(crash).or(unlisted.map(|reason| format!("{UNLISTED}{reason}")));
+                (report.is_blocked, last_note) = (is_blocked, cause);
+                drop(report);
+                self.publish(State::Running, fitness, is_listed);
+            }
+            let usual = run.spec.health.as_ref().map_or(INTERVAL_WITHOUT_CHECK, |health| health.interval);
+            // A check that has passed is not run more often than its spec says.
+            let is_eager = !is_listed && (!is_healthy || run.spec.health.is_none());
+            let interval = if is_eager { usual.min(EAGER_INTERVAL.max((now - began) / 10)) } else { usual };
+            let until_proven = proven_at.filter(|&at| at > now).map_or(Duration::MAX, |at| at - now);
+            within::<R, _>(interval.min(until_proven), host.wait_until(|host| host.address != address)).await;
+        }
+    }
+
+    fn note_start_time(&self, time: Duration) {
+        let start_ms = Some(time.as_millis() as u64);
+        self.report.lock().start_ms = start_ms;
+        self.change_run(|run| run.start_ms = start_ms);
+    }
+}

@@ -1,0 +1,274 @@
+//! One place from its first start to its confirmed exit.
+
+use std::collections::BTreeMap;
+use std::ops::Range;
+use std::time::Duration;
+
+use parking_lot::Mutex;
+use quorate_rt::Runtime;
+use quorate_rt::task::unless;
+use quorate_state::random::Chance;
+use quorate_state::services::keys::{Place, REPORTS};
+use quorate_state::services::records::{Placement, Report, State, Want};
+use quorate_state::services::supervision::launch::{Run, backoff};
+use quorate_state::services::supervision::listeners::Listener;
+use quorate_state::services::supervision::survivors::RunState;
+use quorate_state::services::supervision::watchdog::Order;
+use tracing::{info, warn};
+
+use super::readiness::{Trial, port_taken};
+use super::{Agent, DesiredState};
+use crate::{Pace, RETRY_INTERVAL};
+
+pub(super) const GLANCE: Duration = Duration::from_millis(100);
+/// A fixed port that another program holds for this long makes it ask for another host.
+pub(super) const PORT_PATIENCE: Duration = Duration::from_secs(5);
+/// After running for this long, it starts again as quickly as after its first crash.
+const STEADY_TIME: Duration = Duration::from_secs(30);
+/// Below the range from which systems give ports to outgoing connections.
+const PORTS: Range<u16> = 12_000..22_000;
+const PORT_TRIES_MAX: usize = 1000;
+const WAITING: &str = "another instance on its host still has its room or its port";
+
+pub(super) struct Instance<R> {
+    pub agent: Agent<R>,
+    pub place: Place,
+    placement: Placement,
+    pub desired_state: DesiredState,
+    /// From its first start on.
+    pub run: Mutex<Option<Run>>,
+    pub report: Mutex<Report>,
+    /// When the read that last confirmed an only instance was sent.
+    pub renewed: Mutex<Duration>,
+}
+
+impl<R: Runtime> Instance<R> {
+    pub fn new(
+        agent: Agent<R>,
+        place: Place,
+        placement: Placement,
+        run: Option<Run>,
+        desired_state: DesiredState,
+    ) -> Self {
+        let host = agent.shared.host.get();
+        let run = run.map(|run| Run { started_at: run.started_at.or(Some((host.address, host.datacenter))), ..run });
+        let (crashes, start_ms) = run.as_ref().map(|run| (run.crashes, run.start_ms)).unwrap_or_default();
+        let (run, report) = (Mutex::new(run), Mutex::new(Report { crashes, start_ms, ..Report::default() }));
+        // A survivor's watchdog knows its real deadline.
+        Self { agent, place, placement, desired_state, run, report, renewed: Mutex::new(R::now()) }
+    }
+
+    pub async fn tend(self) {
+        let shared = &self.agent.shared;
+        unless(self.agent.told_to_stop(&self.desired_state), self.keep_running()).await;
+        self.stop().await;
+        shared.machine.forget(&self.place);
+        shared.reservations.modify(|reservations| reservations.remove(&self.place).is_some());
+        if shared.is_closing.get() {
+            return std::future::pending().await;
+        }
+        self.report.lock().signature = self.term().map(|_| shared.key.sign_exit(&self.place));
+        self.enter(State::Stopped);
+        self.desired_state.wait_until(Option::is_none).await;
+        shared.published.modify(|published| {
+            published.set(self.place.key(REPORTS), None);
+            true
+        });
+    }
+
+    async fn keep_running(&self) {
+        let (mut crashes_in_a_row, mut last_life) = (0, None);
+        loop {
+            if self.run.lock().is_none() {
+                // Its record has been deleted, so its runner is stopping it.
+                self.exit().await;
+            }
+            // A survivor is on no trial.
+            let started = if self.is_alive() { Ok(None) } else { self.start(last_life).await.map(Some) };
+            let began = R::now();
+            let cause = match started {
+                Ok(trial) => unless(self.serve(trial), unless(self.doubt(), self.exit())).await.flatten(),
+                Err(cause) => Some(cause),
+            };
+            let Some(cause) = cause else {
+                warn!("stopping {}: the cluster has not confirmed in time that it is still wanted here", self.place);
+                self.report.lock().note = Some("it was stopped while the cluster was out of reach".to_owned());
+                self.enter(State::Stopping);
+                self.end_process().await;
+                continue;
+            };
+            last_life = Some(R::now() - began).filter(|&life| life < STEADY_TIME);
+            crashes_in_a_row = if last_life.is_some() { crashes_in_a_row + 1 } else { 1 };
+            let pause = backoff(crashes_in_a_row, &mut R::random);
+            warn!("{} starts again in {pause:.1?}: {}", self.place, cause.replace(char::is_control, " "));
+            self.note_crash(cause);
+            unless(self.desired_state.wait_until(|&desired_state| desired_state != Some(Want::Run)), R::sleep(pause))
+                .await;
+        }
+    }
+
+    /// Tells the cluster what keeps it from starting.
+    pub fn say(&self, note: String) {
+        self.report.lock().note = Some(note);
+        self.enter(self.idle_state());
+    }
+
+    fn note_crash(&self, cause: String) {
+        let crashes = self.report.lock().crashes.saturating_add(1);
+        self.change_run(|run| run.crashes = crashes);
+        let mut report = self.report.lock();
+        (report.crashes, report.note, report.pid) = (crashes, Some(cause), None);
+        drop(report);
+        self.enter(State::Crashed);
+    }
+
+    pub fn change_run(&self, change: impl FnOnce(&mut Run)) {
+        if let Some(run) = self.run.lock().as_mut() {
+            change(run);
+            self.agent.shared.machine.remember(run).unwrap_or_else(|cause| warn!("{}: {cause}", self.place));
+        }
+    }
+
+    fn is_alive(&self) -> bool {
+        matches!(self.agent.shared.machine.look(&self.place), RunState::Alive { .. })
+    }
+
+    pub async fn exit(&self) -> String {
+        loop {
+            match self.agent.shared.machine.look(&self.place) {
+                RunState::Alive { .. } => R::sleep(GLANCE).await,
+                RunState::Ended(cause) => return cause,
+            }
+        }
+    }
+
+    pub fn term(&self) -> Option<Duration> {
+        self.placement.term_seconds.map(|seconds| Duration::from_secs(seconds.into()))
+    }
+
+    async fn start(&self, last_life: Option<Duration>) -> Result<Trial, String> {
+        let (shared, mut pace) = (&self.agent.shared, Pace::default());
+        let permit = loop {
+            let (desired_state, is_locked) = (self.desired_state.get(), shared.is_locked.get());
+            let is_new = || self.desired_state.wait_until(move |&now| now != desired_state);
+            if desired_state != Some(Want::Run) || is_locked {
+                self.enter(if desired_state == Some(Want::Pause) { State::Paused } else { self.idle_state() });
+                unless(is_new(), shared.is_locked.wait_until(|&now| now != is_locked)).await;
+                continue;
+            }
+            self.enter(self.idle_state());
+            let permit = async {
+                self.reserve_resources().await;
+                pace.wait::<R>().await;
+                self.await_fixed_port().await;
+                self.permit().await
+            };
+            if let Some(Some(permit)) = unless(is_new(), permit).await {
+                break permit?;
+            }
+        };
+        let (host, Report { crashes, start_ms, .. }) = (shared.host.get(), self.report.lock().clone());
+        let run = Run {
+            place: self.place.clone(),
+            placement: self.placement.clone(),
+            spec: permit.spec,
+            port: self.take_port()?,
+            crashes,
+            is_paused: false,
+            started_at: Some((host.address, host.datacenter.clone())),
+            start_ms,
+            was_listed: false,
+        };
+        *self.run.lock() = Some(run.clone());
+        shared.machine.remember(&run)?;
+        let live_until = self.term().map_or(Duration::MAX, |term| permit.sent + term);
+        shared.machine.start(&run, run.launch(&run.spec.command, &host), live_until)?;
+        *self.renewed.lock() = permit.sent;
+        info!("started {} on port {}", self.place, run.port);
+        Ok(Trial::new(&run.spec, last_life, permit.has_to_listen))
+    }
+
+    async fn await_fixed_port(&self) {
+        let Some(port) = self.placement.port else { return };
+        let (address, began) = ((self.agent.address(), port).into(), R::now());
+        let note = port_taken(address);
+        let listener = loop {
+            match self.agent.shared.machine.listener(&self.place, address).await {
+                Listener::Stranger => self.report.lock().is_blocked |= R::now() - began >= PORT_PATIENCE,
+                listener => break listener,
+            }
+            self.say(note.clone());
+            R::sleep(RETRY_INTERVAL).await;
+        };
+        let mut report = self.report.lock();
+        report.note.take_if(|said| *said == note);
+        // A program at one other address keeps the port from an instance that asks for every address.
+        report.is_blocked = listener == Listener::StrangerElsewhere && report.crashes > 1 && report.start_ms.is_none();
+    }
+
+    fn idle_state(&self) -> State {
+        if self.report.lock().crashes > 0 { State::Crashed } else { State::Starting }
+    }
+
+    /// Processes that have lost their placements may still hold its room.
+    async fn reserve_resources(&self) {
+        let (reservations, capacity) = (&self.agent.shared.reservations, self.agent.shared.host.borrow().capacity);
+        let fits = |reservations: &BTreeMap<Place, (Placement, u16)>| {
+            let is_rival = |(place, (_, port)): (&Place, &(_, u16))| {
+                (&place.service, place.id) == (&self.place.service, self.place.id) || Some(*port) == self.placement.port
+            };
+            let used =
+                reservations.values().fold(self.placement.resources, |used, (other, _)| used.plus(other.resources));
+            reservations.contains_key(&self.place) || (used.is_within(capacity) && !reservations.iter().any(is_rival))
+        };
+        loop {
+            if !fits(&reservations.borrow()) {
+                self.say(WAITING.to_owned());
+            }
+            reservations.wait_until(fits).await;
+            self.report.lock().note.take_if(|note| note == WAITING);
+            let reservation = || (self.placement.clone(), self.placement.port.unwrap_or(0));
+            if reservations.modify(|reservations| {
+                fits(reservations).then(|| reservations.entry(self.place.clone()).or_insert_with(reservation)).is_some()
+            }) {
+                return;
+            }
+        }
+    }
+
+    /// It keeps the one that it had, if that is still free.
+    fn take_port(&self) -> Result<u16, String> {
+        let (shared, address, mut found) = (&self.agent.shared, self.agent.address(), None);
+        shared.reservations.modify(|reservations| {
+            let own = reservations.get(&self.place).map(|reservation| reservation.1).filter(|&port| port != 0);
+            let drawn =
+                std::iter::repeat_with(|| PORTS.start + R::random.below(PORTS.len()) as u16).take(PORT_TRIES_MAX);
+            let mut choices = own
+                .into_iter()
+                .chain(drawn.filter(|&port| reservations.values().all(|reservation| reservation.1 != port)));
+            found =
+                self.placement.port.or_else(|| choices.find(|&port| shared.machine.is_free((address, port).into())));
+            reservations.get_mut(&self.place).zip(found).map(|(reservation, port)| reservation.1 = port).is_some()
+        });
+        found.ok_or_else(|| "no port is free".to_owned())
+    }
+
+    /// An only instance goes on renewing its term, so that it has all its time to stop.
+    async fn stop(&self) {
+        if self.is_alive() {
+            unless(self.doubt(), unless(self.exit(), self.withdraw(State::Stopping))).await;
+            if unless(self.doubt(), self.end_process()).await.is_none() {
+                self.exit().await;
+            }
+            self.report.lock().pid = None;
+            info!("stopped {}", self.place);
+        }
+    }
+
+    async fn end_process(&self) {
+        let patience = self.run.lock().as_ref().map(|run| run.spec.stop_timeout).unwrap_or_default();
+        self.agent.shared.machine.order(&self.place, Order::StopBy(R::now().saturating_add(patience)));
+        self.exit().await;
+        self.report.lock().pid = None;
+    }
+}

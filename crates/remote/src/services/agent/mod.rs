@@ -1,0 +1,192 @@
+//! The agent: runs on one host what the scheduler has placed there, and reports how it goes.
+
+mod health;
+mod instance;
+mod logs;
+pub mod machine;
+mod permits;
+mod presence;
+pub mod readiness;
+mod serving;
+mod surroundings;
+mod vetting;
+
+use std::collections::BTreeMap;
+use std::net::IpAddr;
+use std::pin::pin;
+use std::sync::Arc;
+
+use futures_util::FutureExt;
+use futures_util::future::{Either, join4, select};
+use parking_lot::Mutex;
+use quorate_rt::Runtime;
+use quorate_rt::signal::Signal;
+use quorate_rt::task::unless;
+use quorate_state::keys::requests::with_prefix;
+use quorate_state::proto::mvcc::KeyValue;
+use quorate_state::services::host_key::HostKey;
+use quorate_state::services::keys::{Key, LOCK, Name, PLACEMENTS, Place};
+use quorate_state::services::records::{Host, Placement, Record, Want};
+use quorate_state::services::supervision::launch::Run;
+use tracing::warn;
+
+use self::instance::Instance;
+use self::machine::Machine;
+pub use self::permits::PERMIT_TIME;
+pub use self::presence::NameInUse;
+use self::presence::PublishedKeys;
+pub use self::surroundings::Surroundings;
+use self::vetting::Vetting;
+use crate::watch::mirror::Update;
+use crate::{Client, Owned};
+
+/// What the scheduler wants of a place. It is `None` once the placement has gone.
+type DesiredState = Arc<Signal<Option<Want>>>;
+
+#[derive(Clone)]
+pub struct Agent<R> {
+    client: Client<R>,
+    shared: Arc<Shared>,
+    /// Without it, the agent obeys any cluster.
+    vetting: Option<Arc<Vetting>>,
+}
+
+struct Shared {
+    name: Name,
+    host: Signal<Host>,
+    key: HostKey,
+    machine: Arc<dyn Machine>,
+    published: Signal<PublishedKeys>,
+    /// Whether the service lock was on when the cluster was last heard.
+    is_locked: Signal<bool>,
+    is_closing: Signal<bool>,
+    /// What may have a process, with its port if it has one yet. It can differ from what is placed.
+    reservations: Signal<BTreeMap<Place, (Placement, u16)>>,
+    desired_states: Mutex<BTreeMap<Place, DesiredState>>,
+}
+
+impl<R: Runtime> Agent<R> {
+    pub fn new(client: Client<R>, name: Name, host: Host, key: HostKey, machine: Arc<dyn Machine>) -> Self {
+        let (published, is_locked, is_closing, reservations, desired_states) = Default::default();
+        let host = Signal::new(Host { key: Some(key.public()), ..host });
+        let shared =
+            Shared { name, host, key, machine, published, is_locked, is_closing, reservations, desired_states };
+        Self { client, shared: Arc::new(shared), vetting: None }
+    }
+
+    /// Returns only if another agent turns out to be this host, once the instances here have been stopped.
+    /// If it is dropped, the instances go on, and the host counts as alive for its TTL.
+    pub async fn run(&self) -> NameInUse {
+        let work = join4(
+            self.follow_placements().boxed(),
+            self.follow_lock().boxed(),
+            self.serve_logs().boxed(),
+            self.keep_vetting().boxed(),
+        );
+        let presence = async {
+            let displaced = self.keep_presence().boxed().await;
+            self.stop_instances().await;
+            displaced
+        };
+        // The work comes first, so that the survivors are known by then.
+        match select(pin!(work), pin!(presence)).await {
+            Either::Left(_) => unreachable!("an agent's work has no end"),
+            Either::Right((displaced, _)) => displaced,
+        }
+    }
+
+    pub fn address(&self) -> IpAddr {
+        self.shared.host.borrow().address
+    }
+
+    /// Its instances are listed there from now on, and restarted a few at a time.
+    pub fn set_address(&self, address: IpAddr) {
+        self.shared.host.update(|host| host.address = address);
+    }
+
+    /// Resolves once the host has been registered, or the first try has failed.
+    pub async fn registered(&self) {
+        self.shared.published.wait_until(|published| published.has_tried).await;
+    }
+
+    /// Has [`run`](Self::run) stop all instances, and waits for that. They stay placed here.
+    pub async fn stop_instances(&self) {
+        self.shared.is_closing.update(|is_closing| *is_closing = true);
+        self.shared.reservations.wait_until(BTreeMap::is_empty).await;
+    }
+
+    async fn follow_lock(&self) {
+        let mut mirror = self.client.mirror(LOCK.into(), Default::default());
+        loop {
+            if let Update::Listed(kvs) | Update::Changed(kvs) = mirror.next().await {
+                self.shared.is_locked.update(|is_locked| *is_locked = kvs.last().is_some_and(|kv| kv.version > 0));
+            }
+        }
+    }
+
+    /// While the cluster is away, all stays as it was last wanted.
+    async fn follow_placements(&self) {
+        let range = with_prefix(format!("{PLACEMENTS}{}/", self.shared.name));
+        let (mut mirror, mut tasks) = (self.client.mirror(range.key, range.range_end), BTreeMap::new());
+        for run in self.shared.machine.remembered().into_iter().filter(|run| run.place.host == self.shared.name) {
+            self.shared.reservations.modify(|reservations| {
+                reservations.insert(run.place.clone(), (run.placement.clone(), run.port)).is_none()
+            });
+            tasks.insert(run.place.clone(), self.tend(run.place.clone(), run.placement.clone(), Some(run)));
+        }
+        let mut was_lost = false;
+        loop {
+            let update = mirror.next().await;
+            tasks.retain(|place, _| self.shared.desired_states.lock().contains_key(place));
+            let was_lost = std::mem::replace(&mut was_lost, matches!(update, Update::Lost(_)));
+            let kvs = match update {
+                Update::Listed(kvs) => {
+                    let is_listed =
+                        |place: &Place| kvs.binary_search_by(|kv| kv.key.cmp(&place.key(PLACEMENTS))).is_ok();
+                    let desired_states = self.shared.desired_states.lock();
+                    desired_states
+                        .iter()
+                        .filter(|(place, _)| !is_listed(place))
+                        .for_each(|(_, desired_state)| _ = desired_state.update(|desired_state| *desired_state = None));
+                    kvs
+                }
+                Update::Changed(kvs) => kvs,
+                Update::Lost(_) if was_lost => continue,
+                Update::Lost(error) => {
+                    warn!("out of touch with the cluster, so the instances stay as they are: {error}");
+                    continue;
+                }
+            };
+            tasks.extend(kvs.iter().filter_map(|kv| self.handle_placement(kv)));
+        }
+    }
+
+    /// Returns the task for a place that is new. One that cannot be read changes nothing.
+    fn handle_placement(&self, kv: &KeyValue) -> Option<(Place, Owned)> {
+        let Key::Placement(place) = Key::read(&kv.key)? else { return None };
+        let placement = (kv.version > 0).then(|| Placement::decode(&kv.value)).transpose().ok()?;
+        let placement = placement.filter(|placement| placement.is_for(&self.shared.host.borrow()));
+        if let Some(desired_state) = self.shared.desired_states.lock().get(&place) {
+            desired_state.update(|desired_state| *desired_state = placement.map(|placement| placement.want));
+            return None;
+        }
+        Some((place.clone(), self.tend(place, placement?, None)))
+    }
+
+    fn tend(&self, place: Place, placement: Placement, run: Option<Run>) -> Owned {
+        // Until the cluster has been heard, a survivor stays as it is.
+        let want = run.as_ref().map_or(placement.want, |run| if run.is_paused { Want::Pause } else { Want::Run });
+        let (agent, desired_state) = (self.clone(), Arc::new(Signal::new(Some(want))));
+        self.shared.desired_states.lock().insert(place.clone(), desired_state.clone());
+        Owned::spawn::<R>(async move {
+            Instance::new(agent.clone(), place.clone(), placement, run, desired_state).tend().await;
+            agent.shared.desired_states.lock().remove(&place);
+        })
+    }
+
+    async fn told_to_stop(&self, desired_state: &DesiredState) {
+        let closing = self.shared.is_closing.wait_until(|&is_closing| is_closing);
+        unless(closing, desired_state.wait_until(|desired_state| matches!(desired_state, None | Some(Want::Stop))))
+            .await;
+    }
+}

@@ -1,0 +1,140 @@
+//! An instance while its process lives: its pauses, and what the cluster is told of it.
+
+use std::net::SocketAddr;
+use std::time::Duration;
+
+use bytes::Bytes;
+use quorate_rt::Runtime;
+use quorate_rt::task::{unless, within};
+use quorate_state::discovery::registry;
+use quorate_state::services::keys::REPORTS;
+use quorate_state::services::records::{Fitness, Record, State, Want};
+use quorate_state::services::supervision::launch::Run;
+use quorate_state::services::supervision::survivors::RunState;
+use quorate_state::services::supervision::watchdog::Order;
+use quorate_state::services::variables::PID_VARIABLE;
+use tracing::warn;
+
+use super::instance::Instance;
+use super::machine::Probe;
+use super::readiness::Trial;
+use crate::Pace;
+
+const LEAVING_PATIENCE: Duration = Duration::from_secs(3);
+const PAUSE_COMMAND_TIMEOUT: Duration = Duration::from_secs(30);
+const NOTE_CHARACTERS_MAX: usize = 300;
+
+impl<R: Runtime> Instance<R> {
+    pub(super) fn current(&self) -> Run {
+        self.run.lock().clone().expect("what has a process has a run")
+    }
+
+    pub(super) fn address(&self, run: &Run) -> SocketAddr {
+        (self.agent.address(), run.port).into()
+    }
+
+    fn listing(&self) -> registry::Instance {
+        let (place, run) = (&self.place, self.run.lock().clone());
+        let address = run.as_ref().map(|run| self.address(run).to_string()).unwrap_or_default();
+        let mut listing =
+            registry::Instance::new(&*place.service, address).with_id(format!("{}@{}", place.id, place.host));
+        listing.tags = run.map(|run| run.spec.tags.clone()).unwrap_or_default();
+        listing.in_datacenter(&self.agent.shared.host.borrow().datacenter)
+    }
+
+    pub(super) fn enter(&self, state: State) {
+        self.publish(state, Fitness::Unhealthy, false);
+    }
+
+    /// Returns its key in the registry.
+    pub(super) fn publish(&self, state: State, fitness: Fitness, is_listed: bool) -> Bytes {
+        let (listing, run, mut report) = (self.listing(), self.run.lock().clone(), self.report.lock());
+        report.needs_restart = false;
+        if let RunState::Alive { pid } = self.agent.shared.machine.look(&self.place) {
+            report.pid = pid.or(report.pid);
+            report.needs_restart = run.iter().any(|run| run.has_outdated_facts(&self.agent.shared.host.borrow()));
+        }
+        report.note = report.note.as_ref().map(|note| note.chars().take(NOTE_CHARACTERS_MAX).collect());
+        (report.state, report.fitness, report.is_listed) = (state, fitness, is_listed);
+        report.address = Some(listing.address.clone()).filter(|address| !address.is_empty());
+        let key = registry::key_of(&listing);
+        // An earlier agent has listed it under the datacenter that the host had then.
+        let earlier = run.and_then(|run| run.started_at).filter(|(_, datacenter)| *datacenter != listing.datacenter);
+        self.agent.shared.published.modify(|published| {
+            if let Some((_, datacenter)) = earlier {
+                published.set(registry::key_of(&listing.clone().in_datacenter(datacenter)), None);
+            }
+            published.set(key.clone(), is_listed.then(|| registry::value_of(&listing)));
+            published.set(self.place.key(REPORTS), Some(report.encode()));
+            true
+        });
+        key
+    }
+
+    /// Leaves the registry, and gives that time to be known. With the cluster away, it goes on after a while.
+    pub(super) async fn withdraw(&self, state: State) {
+        let (key, shared) = (self.publish(state, Fitness::Unhealthy, false), &self.agent.shared);
+        within::<R, _>(LEAVING_PATIENCE, shared.published.wait_until(|published| published.has_sent(&key))).await;
+        let delay = self.run.lock().as_ref().filter(|run| run.was_listed).map(|run| run.spec.shutdown_delay());
+        if let Some(delay) = delay {
+            within::<R, _>(delay, shared.is_closing.wait_until(|&is_closing| is_closing)).await;
+            self.change_run(|run| run.was_listed = false);
+        }
+    }
+
+    /// Never returns.
+    pub(super) async fn serve(&self, mut trial: Option<Trial>) {
+        loop {
+            let desired_state = self.desired_state.get();
+            if desired_state == Some(Want::Pause) {
+                let is_new = self.desired_state.wait_until(|&now| now != desired_state);
+                if !self.current().is_paused && unless(is_new, self.withdraw(State::Running)).await.is_none() {
+                    continue;
+                }
+                self.set_paused(true).await;
+                self.enter(State::Paused);
+                self.desired_state.wait_until(|&now| now != desired_state).await;
+            } else {
+                self.set_paused(false).await;
+                unless(self.desired_state.wait_until(|&now| now == Some(Want::Pause)), self.watch_health(trial)).await;
+            }
+            trial = None;
+        }
+    }
+
+    /// It is remembered as paused for as long as it may be, so after an agent's restart a command can run once too often.
+    async fn set_paused(&self, is_paused: bool) {
+        let (run, machine, mut pace) = (self.current(), &self.agent.shared.machine, Pace::default());
+        if !is_paused && !run.is_paused {
+            return;
+        }
+        self.change_run(|run| run.is_paused = true);
+        match if is_paused { &run.spec.pause_command } else { &run.spec.resume_command } {
+            None => machine.order(&self.place, if is_paused { Order::Freeze } else { Order::Thaw }),
+            Some(command) => {
+                while let Err(cause) =
+                    pace.after::<R, _>(machine.probe(&run, self.beside(&run, command), PAUSE_COMMAND_TIMEOUT)).await
+                {
+                    let note =
+                        format!("its {} command has failed: {cause}", if is_paused { "pause" } else { "resume" });
+                    if self.report.lock().note.replace(note.clone()).as_ref() != Some(&note) {
+                        warn!("{}: {}", self.place, note.escape_debug());
+                        self.enter(if is_paused { State::Running } else { State::Paused });
+                    }
+                    if is_paused && self.desired_state.get() != Some(Want::Pause) {
+                        return;
+                    }
+                }
+            }
+        }
+        self.change_run(|run| run.is_paused = is_paused);
+    }
+
+    pub(super) fn beside(&self, run: &Run, command: &[String]) -> Probe {
+        let mut launch = run.launch(command, &self.agent.shared.host.borrow());
+        if let RunState::Alive { pid: Some(pid) } = self.agent.shared.machine.look(&self.place) {
+            launch.variables.insert(PID_VARIABLE.to_owned(), pid.to_string());
+        }
+        Probe::Command(launch)
+    }
+}

@@ -1,0 +1,62 @@
+//! What an agent learns from the cluster about where its host is.
+
+use quorate_log::membership::DEFAULT_DATACENTER;
+use quorate_log::url::Url;
+use quorate_rt::Runtime;
+use quorate_state::cluster::known_servers::is_local;
+use quorate_state::methods;
+use quorate_state::proto::etcd::MemberListRequest;
+use quorate_state::proto::own::MembersRequest;
+use tracing::warn;
+
+use crate::{Client, Error, Pace};
+
+pub struct Surroundings {
+    /// The agent's own first, then all that the members advertise.
+    pub servers: Vec<Url>,
+    /// Other machines can reach the cluster, so they may be told of this host's instances.
+    pub is_reached_from_afar: bool,
+    /// That of the member which answered comes first.
+    datacenters: Vec<String>,
+}
+
+impl Surroundings {
+    /// A host does not change its datacenter because another member has answered.
+    pub fn datacenter_after(&self, last: Option<String>) -> String {
+        let kept = last.filter(|last| self.datacenters.contains(last));
+        kept.or(self.datacenters.first().cloned()).unwrap_or_else(|| DEFAULT_DATACENTER.to_owned())
+    }
+}
+
+impl<R: Runtime> Client<R> {
+    pub async fn surroundings(&self) -> Result<Surroundings, Error> {
+        let mut own = self.read(methods::MEMBERS, MembersRequest { serializable: true }).await?;
+        let members = self.read(methods::MEMBER_LIST, MemberListRequest::default()).await?.members;
+        let advertised = members.iter().flat_map(|member| member.client_ur_ls.iter().chain(&member.peer_ur_ls));
+        let servers = Vec::from_iter(self.servers().into_iter().chain(advertised.filter_map(|url| url.parse().ok())));
+        let answering = own.header.unwrap_or_default().member_id;
+        own.members.sort_by_key(|member| member.id != answering);
+        Ok(Surroundings {
+            is_reached_from_afar: own.listens_beyond_loopback || !servers.iter().all(is_local),
+            servers,
+            datacenters: own
+                .members
+                .into_iter()
+                .map(|member| member.datacenter)
+                .filter(|name| !name.is_empty())
+                .collect(),
+        })
+    }
+
+    /// Tries again for as long as the cluster is away.
+    pub async fn insist<T, F: Future<Output = Result<T, Error>>>(&self, attempt: impl Fn() -> F) -> Result<T, Error> {
+        let (mut pace, mut has_warned) = (Pace::default(), false);
+        loop {
+            match pace.after::<R, _>(attempt()).await {
+                Err(error) if error.is_passing() && std::mem::replace(&mut has_warned, true) => {}
+                Err(error) if error.is_passing() => warn!("waiting for the cluster: {error}"),
+                outcome => return outcome,
+            }
+        }
+    }
+}

@@ -1,0 +1,62 @@
+//! Waits for a service to reach a state, through outages.
+
+use std::time::Duration;
+
+use quorate_rt::Runtime;
+use quorate_state::methods;
+use quorate_state::proto::own::{ServiceStatus, WaitRequest, WaitResponse};
+
+use crate::{Client, Error, RETRY_INTERVAL, Repeat};
+
+/// One call lasts at most this long, so that a dead member is left in time.
+const SLICE: Duration = Duration::from_secs(10);
+const FIRST_SLICE: Duration = Duration::from_millis(1);
+const ANSWER_ALLOWANCE: Duration = Duration::from_secs(2);
+
+pub enum Waited {
+    Reached(ServiceStatus),
+    /// It will not be reached, for this reason.
+    Failed(String),
+    /// The time is up, and this is how the service stood.
+    Short(ServiceStatus),
+    /// The time is up, and this is why the cluster did not say.
+    Unanswered(String),
+}
+
+impl<R: Runtime> Client<R> {
+    /// It keeps to the version that it first finds. `progress` is told how things stand every few seconds.
+    pub async fn wait_for_service(
+        &self,
+        mut request: WaitRequest,
+        timeout: Option<Duration>,
+        mut progress: impl FnMut(&ServiceStatus),
+    ) -> Result<Waited, Error> {
+        let deadline = R::now().saturating_add(timeout.unwrap_or(Duration::MAX));
+        let mut waited = Waited::Unanswered("the cluster did not answer".to_owned());
+        while let Some(left) = deadline.checked_sub(R::now()).filter(|left| !left.is_zero()) {
+            // The first answer comes at once, so that the version is known before a member can fail.
+            let (slice, is_first) = (left.min(SLICE), !matches!(waited, Waited::Short(_)));
+            request.timeout_seconds = if is_first { FIRST_SLICE } else { slice }.as_secs_f64();
+            waited = match self.call(Repeat::Freely, slice + ANSWER_ALLOWANCE, methods::WAIT, request.clone()).await {
+                Ok(WaitResponse { reached: true, service, .. }) => {
+                    return Ok(Waited::Reached(service.unwrap_or_default()));
+                }
+                Ok(WaitResponse { failure, .. }) if !failure.is_empty() => return Ok(Waited::Failed(failure)),
+                Ok(WaitResponse { service, .. }) => {
+                    let service = service.unwrap_or_default();
+                    request.version.clone_from(&service.applied_version);
+                    if !is_first {
+                        progress(&service);
+                    }
+                    Waited::Short(service)
+                }
+                Err(Error::Unavailable(cause)) => {
+                    R::sleep(RETRY_INTERVAL.min(deadline.saturating_sub(R::now()))).await;
+                    Waited::Unanswered(cause)
+                }
+                Err(error) => return Err(error),
+            };
+        }
+        Ok(waited)
+    }
+}

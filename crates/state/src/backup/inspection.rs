@@ -1,0 +1,134 @@
+//! Verifies the files of a stopped member, and says what they hold.
+
+use std::collections::BTreeMap;
+
+use bytes::Bytes;
+use prost::Message;
+use quorate_log::proto::raft::entry::Payload;
+use quorate_log::proto::raft::{Batch, LogId, MemberRecord};
+use quorate_log::storage::damage::{Damage, Problem};
+use quorate_log::storage::member_record::{COPIES, Unreadable};
+use quorate_log::storage::raft_log::Slot;
+use quorate_log::storage::snapshot::SnapshotFile;
+use quorate_log::storage::{member_record, snapshot, wal};
+use quorate_log::versions::PROTOCOL;
+use quorate_log::{FORMAT_VERSION, LogIndex};
+
+use crate::Store;
+use crate::error::StoreError;
+use crate::proto::store::Command;
+
+#[derive(Debug, thiserror::Error)]
+pub enum Unfit {
+    #[error("it is no data folder of Quorate's, since it has neither {} nor {}; a member's may lie inside it", COPIES[0], COPIES[1])]
+    NoRecord,
+    #[error("it has format {0}, and this release reads formats up to {FORMAT_VERSION}")]
+    OtherFormat(u32),
+    #[error("its own log is not where it is looked for; check --wal-dir")]
+    NoLog,
+    #[error("it is in the middle of a repair, and lacks data; start it beside a quorum of the others")]
+    Repairing,
+    #[error("its log holds a command that this release does not know; run a later one")]
+    UnknownCommand,
+    #[error(transparent)]
+    Damaged(#[from] Damage),
+}
+
+#[derive(Default)]
+pub struct Inspection {
+    pub record: MemberRecord,
+    /// Its last entry, and its size.
+    pub snapshot: Option<(LogId, usize)>,
+    /// The first entry, if it has any, and the last that it or the snapshot has.
+    pub log: (Option<LogIndex>, Option<LogId>),
+    pub segments: usize,
+    /// What the next start mends by itself.
+    pub blemishes: Vec<String>,
+    /// After the whole log, whose last entries may never have been committed. An embedder's state is not read.
+    pub store: Option<Store>,
+}
+
+/// `files` are by their paths in the folder. Every checksum is verified.
+pub fn inspect(files: &BTreeMap<String, Bytes>) -> Result<Inspection, Unfit> {
+    let mut found = Inspection::default();
+    found.record = read_record(files, &mut found.blemishes)?;
+    if found.record.has_lost_its_files() {
+        return Err(Unfit::Repairing);
+    }
+    if found.record.is_older_copy() {
+        found.blemishes.push("it is an older copy, and lacks writes until it has caught up with a leader".to_owned());
+    }
+    let numbered = |folder: &str, number: fn(&str) -> Option<u64>| -> BTreeMap<u64, Bytes> {
+        let inside = |path: &str| number(path.strip_prefix(folder)?.strip_prefix('/')?);
+        files.iter().filter_map(|(path, bytes)| Some((inside(path)?, bytes.clone()))).collect()
+    };
+    let newest = numbered(snapshot::FOLDER, snapshot::last_index).pop_last();
+    let file = newest.map(|(index, bytes)| SnapshotFile::open(&snapshot::path(index), bytes)).transpose()?;
+    file.iter().try_for_each(|file| file.scrub(0, usize::MAX).map(drop))?;
+    found.snapshot = file.as_ref().map(|file| (file.meta().last.unwrap_or_default(), file.bytes().len()));
+
+    let segments = numbered(wal::FOLDER, wal::segment_number);
+    let MemberRecord { newest_segment, folder_id, .. } = found.record;
+    if newest_segment > 0 && !files.contains_key(&format!("{}/{}", wal::FOLDER, wal::owner_mark(folder_id))) {
+        return Err(Unfit::NoLog);
+    } else if segments.keys().next_back().copied().unwrap_or(0) < newest_segment {
+        return Err(Damage::new(wal::segment_path(newest_segment), 0, Problem::Missing).into());
+    }
+    found.segments = segments.len();
+    let wal::Recovered { mut log, tail, .. } = wal::recover(folder_id, &segments)?;
+    let torn = tail.filter(|tail| tail.torn).map(|tail| wal::segment_path(tail.segment));
+    found
+        .blemishes
+        .extend(torn.map(|path| format!("{path} ends in a write that was never finished, which will be cut off")));
+    let (purged, covered) = (log.purged().unwrap_or_default(), found.snapshot.map(|(last, _)| last));
+    log.align_with(covered).map_err(|problem| Damage::new(snapshot::path(purged.index), 0, problem))?;
+    found.log = (log.first_index(), log.last());
+
+    if found.record.machine.is_empty() {
+        found.store = Some(replay(file.as_ref(), &log.slots_after(covered))?);
+    }
+    Ok(found)
+}
+
+/// The state after a snapshot and the entries that follow it.
+pub fn replay(snapshot: Option<&SnapshotFile>, entries: &[Slot]) -> Result<Store, Unfit> {
+    let mut store = snapshot.map(Store::load).transpose()?.unwrap_or_default();
+    let mut skip_is_due = snapshot.is_some_and(|file| file.meta().skip_is_due());
+    for slot in entries {
+        if std::mem::take(&mut skip_is_due) {
+            let commands = vec![Command::skip(slot.entry()?.term).encode_to_vec().into()];
+            replay_batch(Batch { commands, ..Batch::default() }.encode_to_vec().into(), &mut store)?;
+        }
+        if let Some(Payload::Batch(batch)) = slot.entry()?.payload {
+            replay_batch(batch, &mut store)?;
+        }
+    }
+    Ok(store)
+}
+
+fn read_record(files: &BTreeMap<String, Bytes>, blemishes: &mut Vec<String>) -> Result<MemberRecord, Unfit> {
+    let [first, second] = COPIES.map(|name| files.get(name).map(|bytes| &bytes[..]));
+    for (name, alone) in COPIES.into_iter().zip([[first, None], [None, second]]) {
+        if !matches!(member_record::recover(alone), Ok(Some(_))) {
+            blemishes.push(format!("{name} is missing or damaged, and will be written again from its copy"));
+        }
+    }
+    match member_record::recover([first, second]) {
+        Ok(record) => record.ok_or(Unfit::NoRecord),
+        Err(Unreadable::Damaged(damage)) => Err(damage.into()),
+        Err(Unreadable::OtherFormat(format)) => Err(Unfit::OtherFormat(format)),
+    }
+}
+
+fn replay_batch(batch: Bytes, store: &mut Store) -> Result<(), Unfit> {
+    for command in Batch::decode(batch).unwrap_or_default().commands {
+        let command = Command::decode(command).unwrap_or_default();
+        if !command.is_known_to(PROTOCOL) {
+            return Err(Unfit::UnknownCommand);
+        } else if let Err(StoreError::Damaged(damage)) = store.apply(&command, false) {
+            return Err(damage.into());
+        }
+        drop(store.take_znode_news());
+    }
+    Ok(())
+}

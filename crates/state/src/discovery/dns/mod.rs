@@ -1,0 +1,276 @@
+//! Answers DNS queries from the registry. It is the authority for one domain, and knows no other.
+
+mod subject;
+#[cfg(test)]
+mod tests;
+
+use core::net::{IpAddr, Ipv4Addr};
+use std::collections::BTreeSet;
+
+use hickory_proto::op::{Edns, Message, MessageType, OpCode, ResponseCode};
+use hickory_proto::rr::rdata::{CNAME, NS, SOA, SRV};
+use hickory_proto::rr::{DNSClass, Name, RData, Record, RecordType};
+
+pub use self::subject::Subject;
+use super::registry::names::Host;
+use super::registry::{BadInput, Instance, names};
+use crate::random::Chance;
+
+pub const DEFAULT_DOMAIN: &str = "quorate";
+const HEADER_BYTES: usize = 12;
+/// Larger datagrams are fragmented on some paths.
+const DATAGRAM_BYTES_MAX: u16 = 1232;
+/// An answer is drawn at random from a service that has more.
+const INSTANCES_MAX: usize = 512;
+/// It leaves room for the longest target of an SRV record.
+const DOMAIN_BYTES_MAX: usize = 150;
+
+#[derive(Clone, Debug)]
+pub struct Domain(Name);
+
+impl std::str::FromStr for Domain {
+    type Err = BadInput;
+
+    fn from_str(text: &str) -> Result<Self, BadInput> {
+        let bad = |reason: String| BadInput::new("domain", text, reason);
+        names::host_name(text).map_err(bad)?;
+        if text.len() > DOMAIN_BYTES_MAX {
+            return Err(bad(format!("it is longer than {DOMAIN_BYTES_MAX} bytes")));
+        }
+        name_of(text).map(Self).ok_or_else(|| bad("it is no DNS name".to_owned()))
+    }
+}
+
+impl std::fmt::Display for Domain {
+    fn fmt(&self, formatter: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        write!(formatter, "{}", self.0.to_lowercase())
+    }
+}
+
+fn name_of(text: &str) -> Option<Name> {
+    Name::from_labels(text.trim_end_matches('.').split('.').map(str::as_bytes)).ok()
+}
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Carrier {
+    Udp,
+    Tcp,
+}
+
+/// A query that can be answered.
+pub struct Inquiry {
+    pub subject: Subject,
+    datacenter: String,
+    domain: Name,
+    /// It has the one question, and no answers yet.
+    reply: Message,
+    reply_bytes_max: usize,
+    carrier: Carrier,
+}
+
+impl Inquiry {
+    /// A packet that is refused may get a reply. `datacenter` serves for a name that has none.
+    pub fn read(packet: &[u8], carrier: Carrier, domain: &Domain, datacenter: &str) -> Result<Self, Option<Vec<u8>>> {
+        // Answering a response could start two servers talking for ever.
+        let header = packet.first_chunk::<HEADER_BYTES>().filter(|header| header[2] & 0x80 == 0).ok_or(None)?;
+        let Ok(mut query) = Message::from_vec(packet) else {
+            let id = u16::from_be_bytes([header[0], header[1]]);
+            let mut reply = Message::error_msg(id, OpCode::from_u8(header[2] >> 3 & 0xf), ResponseCode::FormErr);
+            reply.metadata.recursion_desired = header[2] & 1 != 0;
+            return Err(reply.to_vec().ok());
+        };
+        let mut reply = Message::new(query.metadata.id, MessageType::Response, query.metadata.op_code);
+        reply.metadata.recursion_desired = query.metadata.recursion_desired;
+        reply.metadata.checking_disabled = query.metadata.checking_disabled;
+        if let Some(edns) = &query.edns {
+            reply.edns.insert(Edns::new()).set_max_payload(DATAGRAM_BYTES_MAX).set_dnssec_ok(edns.flags().dnssec_ok);
+        }
+        if query.queries.len() == 1 {
+            reply.queries = std::mem::take(&mut query.queries);
+        }
+        let refusal = match reply.queries.first() {
+            _ if query.metadata.op_code != OpCode::Query => ResponseCode::NotImp,
+            _ if query.version() > 0 => ResponseCode::BADVERS,
+            None => ResponseCode::FormErr,
+            Some(question) if matches!(question.query_type(), RecordType::AXFR | RecordType::IXFR) => {
+                ResponseCode::Refused
+            }
+            Some(question) if !matches!(question.query_class(), DNSClass::IN | DNSClass::ANY) => ResponseCode::Refused,
+            Some(question) if !domain.0.zone_of(question.name()) => ResponseCode::Refused,
+            Some(question) => {
+                let own = question.name().iter().take(question.name().iter().len() - domain.0.iter().len());
+                let labels: Vec<_> = own.map(|label| String::from_utf8_lossy(label).to_ascii_lowercase()).collect();
+                let (subject, named) = subject::parse(&labels.iter().map(String::as_str).collect::<Vec<_>>());
+                let reply_bytes_max =
+                    if carrier == Carrier::Udp { query.max_payload().min(DATAGRAM_BYTES_MAX) } else { u16::MAX }.into();
+                let datacenter = named.unwrap_or(datacenter).to_owned();
+                return Ok(Self { subject, datacenter, domain: domain.0.clone(), reply, reply_bytes_max, carrier });
+            }
+        };
+        reply.metadata.response_code = refusal;
+        Err(reply.to_vec().ok())
+    }
+
+    /// For a member that cannot read the registry, so that the client asks another.
+    pub fn fail(mut self) -> Option<Vec<u8>> {
+        self.reply.metadata.response_code = ResponseCode::ServFail;
+        self.reply.to_vec().ok()
+    }
+
+    pub fn asks_for_name_servers(&self) -> bool {
+        self.subject == Subject::Apex && matches!(self.reply.queries[0].query_type(), RecordType::NS | RecordType::ANY)
+    }
+
+    /// Takes all instances of the subject's service. Those of a node have its name as their id.
+    /// `servers` are the domain's name servers, this one first.
+    pub fn answer(
+        mut self,
+        mut instances: Vec<Instance>,
+        servers: &[IpAddr],
+        chance: &mut impl Chance,
+    ) -> Option<Vec<u8>> {
+        instances.retain(|instance| instance.healthy && instance.datacenter == self.datacenter);
+        let has_names_below = instances.iter().any(|instance| self.is_above(instance));
+        instances.retain(|instance| self.means(instance));
+        chance.shuffle(&mut instances);
+        let mut places: Vec<_> = instances.iter().filter_map(|instance| place_of(&instance.address)).collect();
+        let kind = self.reply.queries[0].query_type();
+        let data = match self.subject {
+            Subject::Apex if kind == RecordType::SOA => vec![self.authority(servers)],
+            Subject::Apex if kind == RecordType::NS => self.name_servers(servers),
+            Subject::Apex if kind == RecordType::ANY => {
+                [vec![self.authority(servers)], self.name_servers(servers)].concat()
+            }
+            Subject::Address(address) => addresses(&[(Host::Ip(address), 0)], kind),
+            Subject::Service { .. } if kind == RecordType::SRV => {
+                places.truncate(INSTANCES_MAX);
+                self.services(&places)
+            }
+            _ => addresses(&places, kind),
+        };
+        // Nothing may be cached, and that includes the answer that there is nothing.
+        let name = self.reply.queries[0].name().clone();
+        self.reply.answers = data.into_iter().map(|data| Record::from_rdata(name.clone(), 0, data)).collect();
+        if self.reply.answers.is_empty() {
+            self.reply.authorities.push(Record::from_rdata(self.domain.clone(), 0, self.authority(servers)));
+        }
+        if places.is_empty()
+            && !has_names_below
+            && !matches!(self.subject, Subject::Apex | Subject::Branch | Subject::Address(_))
+        {
+            self.reply.metadata.response_code = ResponseCode::NXDomain;
+        }
+        // No server knows every class: RFC 1034, section 3.7.1.
+        self.reply.metadata.authoritative = self.reply.queries[0].query_class() == DNSClass::IN;
+        self.fitted()
+    }
+
+    fn means(&self, instance: &Instance) -> bool {
+        match &self.subject {
+            Subject::Service { tag, .. } => {
+                tag.as_ref().is_none_or(|tag| instance.tags.iter().any(|own| own.eq_ignore_ascii_case(tag)))
+            }
+            Subject::Node(name) => instance.id.eq_ignore_ascii_case(name),
+            _ => false,
+        }
+    }
+
+    /// A tag or a node's name can have dots. A resolver takes NXDOMAIN to mean that nothing is below: RFC 8020.
+    fn is_above(&self, instance: &Instance) -> bool {
+        let ends_in = |name: &str, end: &str| name.to_ascii_lowercase().ends_with(&format!(".{end}"));
+        match &self.subject {
+            Subject::Service { tag: Some(tag), .. } => instance.tags.iter().any(|own| ends_in(own, tag)),
+            Subject::Node(name) => ends_in(&instance.id, name),
+            _ => false,
+        }
+    }
+
+    fn name_for(&self, address: IpAddr) -> Option<Name> {
+        name_of(&format!("{}.addr.{}", subject::label_of(address), self.datacenter))?.append_domain(&self.domain).ok()
+    }
+
+    fn authority(&self, servers: &[IpAddr]) -> RData {
+        let primary = servers.first().and_then(|&address| self.name_for(address));
+        let [primary, mailbox] =
+            [primary, self.domain.prepend_label("hostmaster").ok()].map(|name| name.unwrap_or(self.domain.clone()));
+        RData::SOA(SOA::new(primary, mailbox, 1, 3600, 600, 86_400, 0))
+    }
+
+    /// Also adds their addresses to the reply.
+    fn name_servers(&mut self, servers: &[IpAddr]) -> Vec<RData> {
+        let distinct = BTreeSet::from_iter(servers).into_iter();
+        let named = Vec::from_iter(distinct.filter_map(|&address| Some((self.name_for(address)?, address))));
+        self.reply
+            .additionals
+            .extend(named.iter().map(|(name, address)| Record::from_rdata(name.clone(), 0, (*address).into())));
+        named.into_iter().map(|(name, _)| RData::NS(NS(name))).collect()
+    }
+
+    /// Also adds the targets' addresses to the reply.
+    fn services(&mut self, places: &[(Host, u16)]) -> Vec<RData> {
+        let (mut data, mut seen) = (Vec::new(), BTreeSet::new());
+        for &(host, port) in places {
+            let target = match host {
+                Host::Ip(address) => self.name_for(address),
+                Host::Name(name) => name_of(name),
+            };
+            let Some(target) = target.filter(|target| seen.insert((target.clone(), port))) else { continue };
+            if let Host::Ip(address) = host
+                && seen.insert((target.clone(), 0))
+            {
+                self.reply.additionals.push(Record::from_rdata(target.clone(), 0, address.into()));
+            }
+            data.push(RData::SRV(SRV::new(1, 1, port, target)));
+        }
+        data
+    }
+
+    /// Additional records can go unremarked. Once answers go, a client of UDP is told to ask again over TCP.
+    fn fitted(mut self) -> Option<Vec<u8>> {
+        loop {
+            let (packet, reply) = (self.reply.to_vec().ok()?, &mut self.reply);
+            if packet.len() <= self.reply_bytes_max {
+                return Some(packet);
+            } else if !std::mem::take(&mut reply.additionals).is_empty() {
+                continue;
+            } else if reply.answers.is_empty() && reply.authorities.is_empty() {
+                return None;
+            }
+            let fitting = reply.answers.len() * self.reply_bytes_max / packet.len();
+            reply.answers.truncate(fitting);
+            reply.authorities.clear();
+            reply.metadata.truncation = self.carrier == Carrier::Udp;
+        }
+    }
+}
+
+fn place_of(address: &str) -> Option<(Host<'_>, u16)> {
+    match names::address(address).ok()? {
+        (Host::Name("localhost"), port) => Some((Host::Ip(Ipv4Addr::LOCALHOST.into()), port)),
+        place => Some(place),
+    }
+}
+
+/// An alias can stand beside no other record, so one is given only if no instance has an IP address.
+fn addresses(places: &[(Host, u16)], kind: RecordType) -> Vec<RData> {
+    let ips = || places.iter().filter_map(|place| if let Host::Ip(address) = place.0 { Some(address) } else { None });
+    let is_asked_for = |address: &IpAddr| match kind {
+        RecordType::A => address.is_ipv4(),
+        RecordType::AAAA => address.is_ipv6(),
+        kind => kind == RecordType::ANY,
+    };
+    match places.first() {
+        Some((Host::Name(name), _)) if ips().next().is_none() => {
+            name_of(name).map(|name| RData::CNAME(CNAME(name))).into_iter().collect()
+        }
+        _ => {
+            let mut seen = BTreeSet::new();
+            ips()
+                .filter(is_asked_for)
+                .filter(|&address| seen.insert(address))
+                .take(INSTANCES_MAX)
+                .map(RData::from)
+                .collect()
+        }
+    }
+}

@@ -1,0 +1,138 @@
+use hickory_proto::op::Query;
+use proptest::prelude::*;
+
+use super::*;
+
+fn query(name: &str, kind: RecordType) -> Message {
+    let mut query = Message::new(7, MessageType::Query, OpCode::Query);
+    query.add_query(Query::query(Name::from_ascii(format!("{name}.")).unwrap(), kind));
+    query
+}
+
+fn respond(packet: &[u8], carrier: Carrier, instances: &[Instance]) -> Option<Vec<u8>> {
+    match Inquiry::read(packet, carrier, &"Test.Zone.".parse().unwrap(), "dc1") {
+        Ok(inquiry) => {
+            let is_meant =
+                |each: &&Instance| !matches!(&inquiry.subject, Subject::Service { name, .. } if *name != each.service);
+            let found = instances.iter().filter(is_meant).cloned().collect();
+            inquiry.answer(found, &[[10, 0, 0, 9].into(), [10, 0, 0, 8].into()], &mut || 0)
+        }
+        Err(refusal) => refusal,
+    }
+}
+
+fn ask(query: &Message, carrier: Carrier, instances: &[Instance]) -> Message {
+    Message::from_vec(&respond(&query.to_vec().unwrap(), carrier, instances).unwrap()).unwrap()
+}
+
+fn texts(records: &[Record]) -> Vec<String> {
+    let mut texts: Vec<_> = records.iter().map(|record| record.data.to_string().to_lowercase()).collect();
+    texts.sort();
+    texts
+}
+
+#[test]
+fn every_form_of_name_gets_its_answer() {
+    use RecordType::*;
+    use ResponseCode::*;
+    let instances = [
+        Instance::new("web", "10.0.0.1:80").with_tag("V1.2").with_id("alpha"),
+        Instance::new("web", "10.0.0.1:81").with_tag("blue"),
+        Instance::new("web", "[::2]:80"),
+        Instance { healthy: false, ..Instance::new("web", "10.0.0.3:80") },
+        Instance::new("web", "10.0.0.4:80").in_datacenter("west"),
+        Instance::new("db", "db.example:5432"),
+    ];
+    for (name, kind, code, expected) in [
+        ("web.service", A, NoError, &["10.0.0.1"][..]),
+        ("WEB.Service.DC1", AAAA, NoError, &["::2"]),
+        ("web.service.west", A, NoError, &["10.0.0.4"]),
+        ("web.service.west", AAAA, NoError, &[]),
+        ("web.service", TXT, NoError, &[]),
+        ("v1.2.web.service", SRV, NoError, &["1 1 80 0a000001.addr.dc1.test.zone."]),
+        ("_web._blue.service", SRV, NoError, &["1 1 81 0a000001.addr.dc1.test.zone."]),
+        ("_web._tcp.service.west", SRV, NoError, &["1 1 80 0a000004.addr.west.test.zone."]),
+        ("0a000004.addr.west", A, NoError, &["10.0.0.4"]),
+        ("00000000000000000000000000000002.addr.dc1", AAAA, NoError, &["::2"]),
+        ("alpha.node", A, NoError, &["10.0.0.1"]),
+        ("db.service", A, NoError, &["db.example."]),
+        ("db.service", SRV, NoError, &["1 1 5432 db.example."]),
+        ("service.dc1", A, NoError, &[]),
+        ("_tcp.service", A, NoError, &[]),
+        ("dc1", A, NoError, &[]),
+        ("2.web.service", A, NoError, &[]),
+        ("0a000009.addr.dc1", A, NoError, &["10.0.0.9"]),
+        ("other.service", A, NXDomain, &[]),
+        ("red.web.service", A, NXDomain, &[]),
+        ("web.service.north", A, NXDomain, &[]),
+        ("beta.node", A, NXDomain, &[]),
+        ("a00001.addr.dc1", A, NXDomain, &[]),
+        ("web.nonsense", A, NXDomain, &[]),
+    ] {
+        let reply = ask(&query(&format!("{name}.test.zone"), kind), Carrier::Udp, &instances);
+        assert_eq!(texts(&reply.answers), expected, "{name} {kind}");
+        assert_eq!(
+            (reply.metadata.response_code, reply.metadata.id, reply.metadata.authoritative),
+            (code, 7, true),
+            "{name}"
+        );
+        assert!(reply.all_sections().all(|record| record.ttl == 0));
+        let uncacheable =
+            reply.authorities.iter().any(|record| matches!(&record.data, RData::SOA(soa) if soa.minimum == 0));
+        assert_eq!(uncacheable, expected.is_empty(), "{name}");
+    }
+    let reply = ask(&query("web.service.test.zone", SRV), Carrier::Udp, &instances);
+    assert_eq!((reply.answers.len(), texts(&reply.additionals)), (3, vec!["10.0.0.1".to_owned(), "::2".to_owned()]));
+}
+
+#[test]
+fn the_domain_names_its_servers() {
+    let reply = ask(&query("test.zone", RecordType::NS), Carrier::Udp, &[]);
+    assert_eq!(texts(&reply.answers), ["0a000008.addr.dc1.test.zone.", "0a000009.addr.dc1.test.zone."]);
+    assert_eq!(texts(&reply.additionals), ["10.0.0.8", "10.0.0.9"]);
+    let reply = ask(&query("test.zone", RecordType::SOA), Carrier::Udp, &[]);
+    assert_eq!(texts(&reply.answers), ["0a000009.addr.dc1.test.zone. hostmaster.test.zone. 1 3600 600 86400 0"]);
+}
+
+#[test]
+fn nothing_is_forwarded_or_transferred_and_responses_get_no_reply() {
+    for refused in
+        [query("example.com", RecordType::A), query("zone", RecordType::A), query("test.zone", RecordType::AXFR)]
+    {
+        let reply = ask(&refused, Carrier::Tcp, &[]);
+        assert_eq!((reply.metadata.response_code, reply.metadata.recursion_available), (ResponseCode::Refused, false));
+        assert_eq!(respond(&reply.to_vec().unwrap(), Carrier::Udp, &[]), None);
+    }
+}
+
+#[test]
+fn an_answer_that_is_cut_says_so() {
+    let instances: Vec<_> = (0..60).map(|number| Instance::new("web", format!("10.0.0.{number}:80"))).collect();
+    let mut query = query("web.service.test.zone", RecordType::A);
+    let packet = respond(&query.to_vec().unwrap(), Carrier::Udp, &instances).unwrap();
+    let reply = Message::from_vec(&packet).unwrap();
+    assert!(packet.len() <= 512 && reply.metadata.truncation && reply.answers.len() > 20);
+
+    let over_tcp = ask(&query, Carrier::Tcp, &instances);
+    query.edns.insert(Edns::new()).set_max_payload(4096);
+    for whole in [over_tcp, ask(&query, Carrier::Udp, &instances)] {
+        assert_eq!((whole.answers.len(), whole.metadata.truncation), (60, false));
+    }
+}
+
+proptest! {
+    #![proptest_config(crate::testing::cases(2000))]
+
+    #[test]
+    fn a_mangled_query_gets_a_sound_reply_or_none(edits in prop::collection::vec(any::<(u8, u8)>(), 1..4), cut in 0..90usize) {
+        let mut query = query("_web._tcp.service.dc1.test.zone", RecordType::SRV);
+        query.edns = Some(Edns::new());
+        let mut packet = query.to_vec().unwrap();
+        let length = packet.len();
+        edits.into_iter().for_each(|(at, byte)| packet[usize::from(at) % length] = byte);
+        packet.truncate(if cut < 20 { cut * 3 } else { length });
+        if let Some(reply) = respond(&packet, Carrier::Udp, &[Instance::new("web", "10.0.0.1:80")]) {
+            prop_assert!(reply.len() <= 512 && reply[..2] == packet[..2] && reply[2] & 0x80 != 0);
+        }
+    }
+}

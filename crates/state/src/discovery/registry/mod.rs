@@ -1,0 +1,88 @@
+//! The instances of services, and the keys that hold them.
+
+mod catalog;
+pub mod names;
+mod record;
+#[cfg(test)]
+mod tests;
+
+use quorate_log::membership::DEFAULT_DATACENTER;
+use quorate_log::url::{Place, Url};
+
+pub use self::catalog::{Catalog, Change, Unreadable};
+pub use self::names::BadInput;
+pub use self::record::{PREFIX, key_of, keys_of, read, value_of};
+use crate::proto::own::Member;
+
+/// The members resolve under this name, and nothing else can.
+pub const MEMBERS_SERVICE: &str = "quorate";
+pub const TAGS_MAX: usize = 64;
+
+/// One server of a service.
+#[derive(Clone, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct Instance {
+    /// A DNS label in lower case.
+    pub service: String,
+    /// A DNS label in lower case.
+    pub datacenter: String,
+    /// Tells it from the others of its service and datacenter.
+    pub id: String,
+    /// `host:port`, with brackets around an IPv6 address.
+    pub address: String,
+    /// Words by which DNS can pick it.
+    pub tags: Vec<String>,
+    /// The name in its certificate, if that is not the host of its address.
+    pub tls_name: Option<String>,
+    /// Only healthy instances are handed out.
+    pub healthy: bool,
+}
+
+impl Instance {
+    /// A healthy instance in `dc1`, whose id is its address.
+    pub fn new(service: impl Into<String>, address: impl Into<String>) -> Self {
+        let (service, address, datacenter) = (service.into(), address.into(), DEFAULT_DATACENTER.to_owned());
+        Self { service, datacenter, id: address.clone(), address, tags: Vec::new(), tls_name: None, healthy: true }
+    }
+
+    /// The same in another datacenter.
+    pub fn in_datacenter(self, datacenter: impl Into<String>) -> Self {
+        Self { datacenter: datacenter.into(), ..self }
+    }
+
+    /// The same with another id.
+    pub fn with_id(self, id: impl Into<String>) -> Self {
+        Self { id: id.into(), ..self }
+    }
+
+    /// The same with one more tag.
+    pub fn with_tag(mut self, tag: impl Into<String>) -> Self {
+        self.tags.push(tag.into());
+        self
+    }
+
+    /// The same with a name for TLS.
+    pub fn with_tls_name(self, name: impl Into<String>) -> Self {
+        Self { tls_name: Some(name.into()), ..self }
+    }
+}
+
+pub fn check(instance: &Instance) -> Result<(), BadInput> {
+    names::service(&instance.service)?;
+    names::datacenter(&instance.datacenter)?;
+    names::address(&instance.address)?;
+    names::id(&instance.id)?;
+    if let Some(extra) = instance.tags.get(TAGS_MAX) {
+        return Err(BadInput::new("tag", extra, format!("an instance can have {TAGS_MAX} tags")));
+    }
+    instance.tags.iter().try_for_each(|tag| names::tag(tag))?;
+    instance.tls_name.iter().try_for_each(|name| names::tls_name(name))
+}
+
+/// Nothing for a learner, which serves no clients, or for a member that has no TCP address for them.
+pub fn instance_of(member: &Member) -> Option<Instance> {
+    let mut urls = member.client_urls.iter().filter_map(|url| url.parse::<Url>().ok());
+    let url = urls.find(|url| matches!(url.place, Place::Tcp { .. })).filter(|_| !member.is_learner)?;
+    let instance = Instance::new(MEMBERS_SERVICE, url.place.to_string());
+    Some(instance.with_id(format!("{:x}", member.id)).in_datacenter(&member.datacenter))
+}

@@ -1,0 +1,75 @@
+//! An instance as a key and a JSON value.
+
+use bytes::Bytes;
+use serde::{Deserialize, Serialize};
+
+use super::{Instance, check};
+use crate::keys::key_range::prefix_end;
+
+pub const PREFIX: &str = "/quorate/registry/";
+const VERSION: u32 = 1;
+const VALUE_BYTES_MAX: usize = 64 << 10;
+
+/// etcd's `naming/endpoints` reads the first two fields, and ignores the rest.
+#[derive(Default, Serialize, Deserialize)]
+#[serde(default)]
+struct Record {
+    /// Empty for a failing instance, since that resolver knows nothing of health.
+    #[serde(rename = "Addr")]
+    offered_address: String,
+    /// JSON within a string, as etcd's proxy has it. Go's gRPC uses it in map keys, which an object cannot be.
+    #[serde(rename = "Metadata", skip_deserializing)]
+    metadata: String,
+    /// Zero in a record that etcd's own library wrote.
+    version: u32,
+    address: String,
+    healthy: bool,
+    tags: Vec<String>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    tls_name: Option<String>,
+}
+
+/// As a key and the end of its range.
+pub fn keys_of(service: &str) -> (Bytes, Bytes) {
+    let start = format!("{PREFIX}{service}/").into_bytes();
+    (start.clone().into(), prefix_end(&start).into())
+}
+
+pub fn key_of(instance: &Instance) -> Bytes {
+    format!("{PREFIX}{}/{}/{}", instance.service, instance.datacenter, instance.id).into()
+}
+
+pub fn value_of(instance: &Instance) -> Bytes {
+    let Instance { id, address, healthy, tags, tls_name, .. } = instance.clone();
+    let metadata = serde_json::json!({ "name": id }).to_string();
+    let offered_address = if healthy { address.clone() } else { String::new() };
+    let record = Record { offered_address, metadata, version: VERSION, address, healthy, tags, tls_name };
+    serde_json::to_vec(&record).expect("a record has only plain fields").into()
+}
+
+pub fn read(key: &[u8], value: &[u8]) -> Result<Instance, String> {
+    let key = str::from_utf8(key).or(Err("its key is not text"))?;
+    let (service, rest) = key.strip_prefix(PREFIX).and_then(|rest| rest.split_once('/')).ok_or("it has no service")?;
+    if value.len() > VALUE_BYTES_MAX {
+        return Err(format!("it is longer than {VALUE_BYTES_MAX} bytes"));
+    }
+    let record: Record = serde_json::from_slice(value).map_err(|error| format!("it is no record in JSON: {error}"))?;
+    let (datacenter, id) = match (record.version, rest.split_once('/')) {
+        (0..=VERSION, Some(parts)) => parts,
+        (0..=VERSION, None) => (quorate_log::membership::DEFAULT_DATACENTER, rest),
+        (version, _) => return Err(format!("it has version {version}, and this program reads up to {VERSION}")),
+    };
+    let mut instance = match record {
+        Record { version: 0, offered_address, .. } => Instance::new(service, offered_address),
+        Record { address, healthy, tags, tls_name, .. } => {
+            Instance { healthy, tags, tls_name, ..Instance::new(service, address) }
+        }
+    };
+    instance = instance.in_datacenter(datacenter).with_id(id);
+    check(&instance).map_err(|bad| bad.to_string())?;
+    if !rest.contains('/') {
+        // No other id has a slash, so this one cannot be taken for that of `dc1/<id>`.
+        instance.id.insert(0, '/');
+    }
+    Ok(instance)
+}

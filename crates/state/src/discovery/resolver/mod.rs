@@ -1,0 +1,195 @@
+//! The servers that a resolver knows, and the order in which each of its subscribers tries them.
+
+pub mod blame;
+pub mod target;
+#[cfg(test)]
+mod tests;
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::sync::Arc;
+use std::time::Duration;
+
+use super::registry::{Change, Instance};
+use crate::random::Chance;
+
+pub type SubscriberId = u64;
+
+/// How many clients may move to one server in a second.
+const MOVES_PER_SERVER_SECOND: u64 = 64;
+/// A service and a datacenter.
+type Place = (String, String);
+
+#[derive(Default)]
+struct Pool {
+    by_id: BTreeMap<String, Arc<Instance>>,
+    ids_by_address: BTreeSet<(String, String)>,
+    healthy: usize,
+    subscribers: BTreeSet<SubscriberId>,
+}
+
+impl Pool {
+    /// Returns whether that is news.
+    fn set(&mut self, id: &str, instance: Option<Instance>) -> bool {
+        if self.by_id.get(id).map(Arc::as_ref) == instance.as_ref() {
+            return false;
+        }
+        if let Some(old) = self.by_id.remove(id) {
+            self.ids_by_address.remove(&(old.address.clone(), old.id.clone()));
+            self.healthy -= usize::from(old.healthy);
+        }
+        if let Some(new) = instance {
+            self.ids_by_address.insert((new.address.clone(), new.id.clone()));
+            self.healthy += usize::from(new.healthy);
+            self.by_id.insert(new.id.clone(), Arc::new(new));
+        }
+        true
+    }
+
+    fn usable(&self, id: &str) -> Option<Arc<Instance>> {
+        self.by_id.get(id).filter(|instance| instance.healthy).cloned()
+    }
+}
+
+struct Subscriber {
+    /// Its own first, and then the fallbacks.
+    places: Vec<Place>,
+    /// Healthy servers of one of those. The first is preferred.
+    order: Vec<Arc<Instance>>,
+}
+
+impl Subscriber {
+    /// Returns whether the order is now another.
+    fn follow(
+        &mut self,
+        pools: &BTreeMap<Place, Pool>,
+        touched: &BTreeMap<Place, BTreeSet<String>>,
+        chance: &mut impl Chance,
+    ) -> bool {
+        let Some((place, pool)) =
+            self.places.iter().map(|place| (place, &pools[place])).find(|(_, pool)| pool.healthy > 0)
+        else {
+            return !std::mem::take(&mut self.order).is_empty();
+        };
+        if self.order.first().is_none_or(|preferred| preferred.datacenter != place.1) {
+            self.order = pool.by_id.values().filter(|instance| instance.healthy).cloned().collect();
+            chance.shuffle(&mut self.order);
+            return true;
+        }
+        let Some(ids) = touched.get(place) else { return false };
+        let mut arrivals: BTreeMap<&str, _> = ids.iter().filter_map(|id| Some((&id[..], pool.usable(id)?))).collect();
+        let mut changed = !arrivals.is_empty();
+        self.order.retain_mut(|server| {
+            let is_touched = ids.contains(&server.id);
+            changed |= is_touched;
+            !is_touched || arrivals.remove(&server.id[..]).map(|latest| *server = latest).is_some()
+        });
+        // Not at the end, or all subscribers would fail over to the same server. Nor at the front, unless none is left there.
+        let first_free = usize::from(!self.order.is_empty());
+        for arrival in arrivals.into_values() {
+            self.order.insert(first_free + chance.below(self.order.len() + 1 - first_free), arrival);
+        }
+        changed
+    }
+}
+
+/// Whatever changes it returns the subscribers that have to be told.
+#[derive(Default)]
+pub struct Directory {
+    pools: BTreeMap<Place, Pool>,
+    subscribers: BTreeMap<SubscriberId, Subscriber>,
+    subscribed: SubscriberId,
+}
+
+impl Directory {
+    pub fn subscribe(&mut self, service: &str, datacenters: &[String], chance: &mut impl Chance) -> SubscriberId {
+        self.subscribed += 1;
+        let places: Vec<Place> = datacenters.iter().map(|name| (service.to_owned(), name.clone())).collect();
+        for place in &places {
+            self.pools.entry(place.clone()).or_default().subscribers.insert(self.subscribed);
+        }
+        let mut subscriber = Subscriber { places, order: Vec::new() };
+        subscriber.follow(&self.pools, &BTreeMap::new(), chance);
+        self.subscribers.insert(self.subscribed, subscriber);
+        self.subscribed
+    }
+
+    pub fn unsubscribe(&mut self, id: SubscriberId) {
+        for place in self.subscribers.remove(&id).into_iter().flat_map(|subscriber| subscriber.places) {
+            self.pools.entry(place.clone()).or_default().subscribers.remove(&id);
+            self.forget_if_unused(&place);
+        }
+    }
+
+    fn forget_if_unused(&mut self, place: &Place) {
+        if self.pools.get(place).is_some_and(|pool| pool.by_id.is_empty() && pool.subscribers.is_empty()) {
+            self.pools.remove(place);
+        }
+    }
+
+    pub fn handle_changes(&mut self, changes: Vec<Change>, chance: &mut impl Chance) -> Vec<SubscriberId> {
+        let mut touched = BTreeMap::<Place, BTreeSet<String>>::new();
+        for change in changes {
+            let (place, id, instance) = match change {
+                Change::Put(new) => ((new.service.clone(), new.datacenter.clone()), new.id.clone(), Some(new)),
+                Change::Remove { service, datacenter, id } => ((service, datacenter), id, None),
+            };
+            let is_news = self.pools.entry(place.clone()).or_default().set(&id, instance);
+            self.forget_if_unused(&place);
+            if is_news {
+                touched.entry(place).or_default().insert(id);
+            }
+        }
+        let pools = touched.keys().filter_map(|place| self.pools.get(place));
+        let concerned: BTreeSet<_> = pools.flat_map(|pool| &pool.subscribers).copied().collect();
+        let mut follows = |id: &SubscriberId| {
+            self.subscribers.get_mut(id).is_some_and(|subscriber| subscriber.follow(&self.pools, &touched, chance))
+        };
+        concerned.into_iter().filter(|id| follows(id)).collect()
+    }
+
+    /// Sends the server to the back of this subscriber's order.
+    pub fn handle_failure(&mut self, id: SubscriberId, failed: &Instance) -> Vec<SubscriberId> {
+        let Some(Subscriber { order, .. }) = self.subscribers.get_mut(&id) else { return Vec::new() };
+        let is_it = |server: &Arc<Instance>| (&server.datacenter, &server.id) == (&failed.datacenter, &failed.id);
+        let position = order.iter().position(is_it).filter(|position| position + 1 < order.len());
+        position.inspect(|&position| order[position..].rotate_left(1)).map(|_| id).into_iter().collect()
+    }
+
+    /// Shuffles the orders of the subscribers that use this datacenter, or of all.
+    pub fn rebalance(&mut self, datacenter: Option<&str>, chance: &mut impl Chance) -> Vec<SubscriberId> {
+        let is_meant = |server: &Arc<Instance>| datacenter.is_none_or(|name| server.datacenter == name);
+        let mut moved = Vec::new();
+        for (&id, Subscriber { order, .. }) in self.subscribers.iter_mut() {
+            if order.first().is_some_and(is_meant) {
+                let before = order.clone();
+                chance.shuffle(order);
+                moved.extend((*order != before).then_some(id));
+            }
+        }
+        moved
+    }
+
+    /// From `least` to half as much again, and longer where that would have too many clients move to one server.
+    pub fn rebalance_interval(&self, least: Duration, clients: u64, chance: &mut impl Chance) -> Duration {
+        let counts = self.subscribers.values().map(|subscriber| subscriber.order.len() as u64);
+        let servers = counts.filter(|&count| count > 0).min().unwrap_or(1);
+        let interval = least.max(Duration::from_secs(clients / (MOVES_PER_SERVER_SECOND * servers)));
+        interval.saturating_add(chance.up_to(interval / 2))
+    }
+
+    pub fn order(&self, id: SubscriberId) -> &[Arc<Instance>] {
+        self.subscribers.get(&id).map_or(&[], |subscriber| &subscriber.order)
+    }
+
+    /// Healthy or not.
+    pub fn instances<'a>(&'a self, service: &'a str) -> impl Iterator<Item = &'a Arc<Instance>> {
+        let pools = self.pools.range((service.to_owned(), String::new())..);
+        pools.take_while(move |(place, _)| place.0 == service).flat_map(|(_, pool)| pool.by_id.values())
+    }
+
+    pub fn at_address(&self, service: &str, datacenter: &str, address: &str) -> Option<&Arc<Instance>> {
+        let pool = self.pools.get(&(service.to_owned(), datacenter.to_owned()))?;
+        let (found, id) = pool.ids_by_address.range((address.to_owned(), String::new())..).next()?;
+        pool.by_id.get(id).filter(|_| found == address)
+    }
+}

@@ -1,0 +1,194 @@
+//! Every retained change in the order it was made, each linked to the one before it on the same key.
+//!
+//! Changes up to the last snapshot are read from that file. Later ones hold views of the WAL. The index refers to
+//! changes by number, so a new snapshot replaces both without touching it.
+
+use std::ops::Range;
+use std::sync::Arc;
+
+use bytes::Bytes;
+use quorate_log::checksum;
+use quorate_log::storage::damage::{Damage, Problem};
+use quorate_log::storage::snapshot::SnapshotFile;
+use quorate_log::storage::wal;
+
+use crate::Revision;
+use crate::proto::mvcc::KeyValue;
+use crate::proto::store::{Change, ChangeRow};
+
+/// A frozen view shares whole chunks, and a write after it copies at most one.
+const CHUNK_CHANGES: usize = if cfg!(test) { 4 } else { 128 };
+
+/// The changes in a snapshot file.
+pub struct Archive {
+    pub file: SnapshotFile,
+    /// In order of number, with gaps where compaction dropped changes.
+    pub rows: Vec<ChangeRow>,
+    pub last_change: u64,
+}
+
+#[derive(Clone)]
+struct Recent {
+    kv: KeyValue,
+    obsolete_bytes: u64,
+    previous: u64,
+    checksum: u32,
+    /// The value is the previous change's, and a view of wherever that lay.
+    keeps_value: bool,
+}
+
+#[derive(Clone, Copy)]
+pub struct Link {
+    pub revision: Revision,
+    pub previous: u64,
+}
+
+#[derive(Clone, Default)]
+pub struct History {
+    archive: Option<Arc<Archive>>,
+    /// The number of the change before the first in `full_chunks`.
+    origin: u64,
+    full_chunks: Arc<Vec<Arc<Vec<Recent>>>>,
+    open_chunk: Arc<Vec<Recent>>,
+}
+
+impl History {
+    pub fn from_archive(archive: Archive) -> Self {
+        Self { origin: archive.last_change, archive: Some(Arc::new(archive)), ..Self::default() }
+    }
+
+    /// The number that the next change will get.
+    pub fn end(&self) -> u64 {
+        self.origin + (self.full_chunks.len() * CHUNK_CHANGES + self.open_chunk.len()) as u64 + 1
+    }
+
+    /// What it takes once the recent changes are in a snapshot too.
+    pub fn memory_bytes(&self) -> usize {
+        let archived = self.archive.as_ref().map_or(0, |archive| archive.rows.len());
+        (archived + self.full_chunks.len() * CHUNK_CHANGES) * size_of::<ChangeRow>()
+    }
+
+    pub fn push(&mut self, kv: KeyValue, previous: u64, obsolete_bytes: u64) {
+        let checksum = checksum(&[&kv.key, &kv.value]);
+        let chunk = Arc::make_mut(&mut self.open_chunk);
+        chunk.reserve_exact(CHUNK_CHANGES - chunk.len());
+        chunk.push(Recent { kv, obsolete_bytes, previous, checksum, keeps_value: false });
+        if self.open_chunk.len() == CHUNK_CHANGES {
+            Arc::make_mut(&mut self.full_chunks).push(std::mem::take(&mut self.open_chunk));
+        }
+    }
+
+    /// The last change has taken over the value of the one before it on its key.
+    pub fn note_value_kept(&mut self) {
+        self.recent_mut(self.end() - 1).keeps_value = true;
+    }
+
+    /// Serves from `archive` all that it holds, and lets go of the files that served it before.
+    pub fn rebase(&mut self, archive: Archive) {
+        let archived_chunks = (archive.last_change - self.origin) as usize / CHUNK_CHANGES;
+        self.full_chunks = Arc::new(self.full_chunks[archived_chunks..].to_vec());
+        self.origin += (archived_chunks * CHUNK_CHANGES) as u64;
+        let last_archived = archive.last_change;
+        self.archive = Some(Arc::new(archive));
+        // The rest of their chunk can take weeks to fill, and each may be the last view of a deleted segment.
+        for number in self.origin + 1..=last_archived {
+            self.recent_mut(number).kv = KeyValue::default();
+        }
+        for number in last_archived + 1..self.end() {
+            let previous = self.recent(number).filter(|recent| recent.keeps_value).map(|recent| recent.previous);
+            // Damage is left for a reader to report.
+            if let Some(Ok(previous)) = previous.map(|previous| self.kv(previous)) {
+                self.recent_mut(number).kv.value = previous.value;
+            }
+        }
+    }
+
+    /// Reads a change that the index or a link names, and checks its bytes.
+    pub fn get(&self, number: u64) -> Result<Change, Damage> {
+        if let Some(recent) = self.recent(number) {
+            if recent.checksum != checksum(&[&recent.kv.key, &recent.kv.value]) {
+                return Err(Damage::new(wal::FOLDER, 0, Problem::RecentValue));
+            }
+            return Ok(Change { kv: Some(recent.kv.clone()), obsolete_bytes: recent.obsolete_bytes });
+        }
+        let archive = self.archive.as_ref().expect("a change that is not recent is archived");
+        let row = archive.row(number).ok_or_else(|| archive.file.inconsistent())?;
+        let change: Change = archive.file.data_block(row.offset)?;
+        let as_indexed = change.kv.as_ref().is_some_and(|kv| kv.mod_revision == row.revision);
+        if as_indexed { Ok(change) } else { Err(archive.file.inconsistent()) }
+    }
+
+    pub fn kv(&self, number: u64) -> Result<KeyValue, Damage> {
+        Ok(self.get(number)?.kv.unwrap_or_default())
+    }
+
+    /// Nothing, if compaction has dropped the change.
+    pub fn link(&self, number: u64) -> Option<Link> {
+        match self.recent(number) {
+            Some(recent) => Some(Link { revision: recent.kv.mod_revision, previous: recent.previous }),
+            None => {
+                self.archive.as_ref()?.row(number).map(|row| Link { revision: row.revision, previous: row.previous })
+            }
+        }
+    }
+
+    /// Follows a key's links back from `number` to the change in force at `revision`.
+    pub fn in_force_at(&self, mut number: u64, revision: Revision) -> Option<u64> {
+        loop {
+            match self.link(number)? {
+                link if link.revision <= revision => return Some(number),
+                link => number = link.previous,
+            }
+        }
+    }
+
+    /// The changes from `revision` on, which must not be compacted away.
+    pub fn since(&self, revision: Revision) -> Range<u64> {
+        // Only changes before the compaction point are ever dropped, so a missing one is too early.
+        let (mut low, mut high) = (1, self.end());
+        while low < high {
+            let middle = low + (high - low) / 2;
+            match self.link(middle) {
+                Some(link) if link.revision >= revision => high = middle,
+                _ => low = middle + 1,
+            }
+        }
+        low..self.end()
+    }
+
+    fn recent_mut(&mut self, number: u64) -> &mut Recent {
+        let position = (number - self.origin - 1) as usize;
+        let chunk = match position / CHUNK_CHANGES {
+            full if full < self.full_chunks.len() => &mut Arc::make_mut(&mut self.full_chunks)[full],
+            _ => &mut self.open_chunk,
+        };
+        &mut Arc::make_mut(chunk)[position % CHUNK_CHANGES]
+    }
+
+    fn recent(&self, number: u64) -> Option<&Recent> {
+        if number <= self.archive.as_ref().map_or(0, |archive| archive.last_change) {
+            return None;
+        }
+        let position = (number - self.origin - 1) as usize;
+        match self.full_chunks.get(position / CHUNK_CHANGES) {
+            Some(chunk) => chunk.get(position % CHUNK_CHANGES),
+            None => self.open_chunk.get(position - self.full_chunks.len() * CHUNK_CHANGES),
+        }
+    }
+}
+
+impl Archive {
+    pub fn row(&self, number: u64) -> Option<&ChangeRow> {
+        // There are no gaps after the compaction point, so counting back from the end usually finds it.
+        let counted_back = (self.rows.len() as u64 + number).checked_sub(self.last_change + 1);
+        let guess = counted_back.and_then(|at| self.rows.get(at as usize)).filter(|row| row.number == number);
+        guess.or_else(|| self.rows.binary_search_by_key(&number, |row| row.number).ok().map(|at| &self.rows[at]))
+    }
+}
+
+impl KeyValue {
+    /// For whoever keeps it long: as it is read, it keeps a segment or a snapshot on the disk.
+    pub fn copied(&self) -> Self {
+        Self { key: Bytes::copy_from_slice(&self.key), value: Bytes::copy_from_slice(&self.value), ..*self }
+    }
+}

@@ -1,0 +1,162 @@
+//! The section of keys: their versions, their history, and the requests that read and write them.
+
+mod history;
+mod image;
+mod import;
+mod index;
+mod key_prefixes;
+pub mod key_range;
+mod postponed;
+mod range;
+pub mod requests;
+pub mod retention;
+pub mod space;
+mod txn;
+pub mod validate;
+mod view;
+mod write;
+
+#[cfg(test)]
+mod tests;
+
+use std::collections::VecDeque;
+use std::sync::Arc;
+
+use quorate_log::proto::raft::LogId;
+
+pub use self::history::Archive;
+pub(crate) use self::image::KeysImage;
+use self::image::KeysLoader;
+pub use self::import::Contradiction;
+use self::key_range::{Key, KeyRange};
+use self::postponed::Postponing;
+pub use self::postponed::{Postponed, ReadAllowance};
+pub use self::range::RangePieces;
+use self::space::Space;
+#[cfg(test)]
+pub(crate) use self::txn::{KEYS_VISITED_MAX, READ_BYTES_MAX};
+pub use self::view::View;
+use crate::Revision;
+use crate::command::Response;
+use crate::error::{ApiError, StoreError};
+use crate::leases::Leases;
+use crate::proto::etcd::{DeleteRangeRequest, PutRequest, TxnRequest};
+use crate::proto::mvcc::KeyValue;
+use crate::proto::store::{ClockStep, SkippedRevisions};
+use crate::section::{Context, Image, Loader, Recovery, Section, StepNeeded, after_skip};
+
+/// The furthest that an import or a skip may move the revision. It leaves room to count on from there.
+pub const REVISION_MAX: Revision = (LogId::COUNT_MAX / 2) as Revision;
+/// What a change costs in a snapshot beside its key and value, roughly.
+const CHANGE_OVERHEAD_BYTES: u64 = 64;
+
+#[derive(Default)]
+pub struct Keys {
+    view: View,
+    space: Space,
+    /// The deleted keys still in the index, oldest first.
+    deletions: VecDeque<(Revision, Key)>,
+    /// It is there only while a command is being applied.
+    postponing: Option<Postponing>,
+    /// What the keys that are alive take in a snapshot's index.
+    key_row_bytes: u64,
+    /// Keys written since this section was loaded. It serves metrics, and is not replicated.
+    pub puts_applied: u64,
+    /// Keys deleted since this section was loaded. It serves metrics, and is not replicated.
+    pub deletes_applied: u64,
+}
+
+/// What one change counts against the quota.
+pub fn size_of(kv: &KeyValue) -> u64 {
+    (kv.key.len() + kv.value.len()) as u64 + CHANGE_OVERHEAD_BYTES
+}
+
+impl Keys {
+    pub fn view(&self) -> &View {
+        &self.view
+    }
+
+    /// The bytes that compactions have freed, ever.
+    pub fn freed_bytes(&self) -> u64 {
+        self.space.freed_bytes
+    }
+
+    /// After a load or an import, tells each lease which keys are its own.
+    pub(crate) fn attach_to(&self, leases: &mut Leases) {
+        if !leases.is_empty() {
+            self.view.alive_in(KeyRange::ALL).for_each(|entry| leases.move_key(&entry.key, 0, entry.latest.lease));
+        }
+    }
+
+    /// The revisions passed over count as compacted, and those before them stay readable.
+    fn skip_to(&mut self, end: Revision) {
+        let (start, view) = (self.view.revision + 1, &mut self.view);
+        let kept = view.skipped.iter().copied().filter(|skipped| skipped.end > view.compacted);
+        view.skipped = Arc::from_iter(kept.chain((start < end).then_some(SkippedRevisions { start, end })));
+        view.revision = end;
+    }
+}
+
+pub enum Command<'a> {
+    Put(&'a PutRequest, &'a mut Leases),
+    DeleteRange(&'a DeleteRangeRequest, &'a mut Leases),
+    Txn(&'a TxnRequest, &'a mut Leases),
+    Compact(Revision),
+}
+
+impl Section for Keys {
+    type Command<'a> = Command<'a>;
+
+    fn apply(&mut self, command: Command, Context { is_answered, .. }: Context) -> Result<Response, StoreError> {
+        let revision = self.view.revision + 1;
+        Ok(match command {
+            Command::Put(put, leases) => {
+                leases.check_exists(put.lease)?;
+                self.check_key_to_keep(put)?;
+                Response::Put(self.put(put, revision, is_answered, leases)?)
+            }
+            Command::DeleteRange(delete, leases) => {
+                Response::DeleteRange(self.delete_range(delete, revision, is_answered, leases)?)
+            }
+            Command::Txn(txn, leases) => Response::Txn(self.txn(txn, is_answered, leases)?),
+            Command::Compact(revision) => Response::Compact(self.compact(revision)?),
+        })
+    }
+
+    fn plan_step(&self, _: &mut ClockStep, _: Context) -> StepNeeded {
+        StepNeeded::No
+    }
+
+    fn pass_time(&mut self, _: &ClockStep, _: Context) {}
+
+    fn size_bytes(&self) -> u64 {
+        self.space.written_bytes.saturating_sub(self.space.freed_bytes)
+    }
+
+    fn memory_bytes(&self) -> u64 {
+        (self.view.index.bytes() + self.view.history.memory_bytes()) as u64
+    }
+
+    fn recover(&mut self, recovery: Recovery) -> Result<(), StoreError> {
+        match recovery {
+            Recovery::Restore { bump: 0 } => {}
+            Recovery::Restore { bump } => {
+                let bumped = self.view.revision.checked_add_unsigned(bump).filter(|&bumped| bumped <= REVISION_MAX);
+                self.view.revision = bumped.ok_or(ApiError::Invalid("that revision is too high"))?;
+                self.compact(self.view.revision)?;
+            }
+            Recovery::Skip { wall_clock_ms } => {
+                self.skip_to(after_skip(self.view.revision, wall_clock_ms, REVISION_MAX))
+            }
+        }
+        Ok(())
+    }
+
+    fn freeze(&self) -> Box<dyn Image> {
+        Box::new(KeysImage::of(self))
+    }
+
+    fn loader(&mut self) -> Box<dyn Loader + '_> {
+        Box::new(KeysLoader { target: self, rows: Vec::new(), entries: Vec::new() })
+    }
+}

@@ -1,0 +1,247 @@
+//! Range requests, whole or in pieces.
+
+use bytes::Bytes;
+use quorate_log::storage::damage::Damage;
+
+use super::CHANGE_OVERHEAD_BYTES;
+use super::index::{Entry, Version};
+use super::key_range::KeyRange;
+use super::view::View;
+use crate::Revision;
+use crate::error::StoreError;
+use crate::proto::etcd::range_request::{SortOrder, SortTarget};
+use crate::proto::etcd::{RangeRequest, RangeResponse};
+use crate::proto::mvcc::KeyValue;
+
+impl RangeRequest {
+    pub fn keys(&self) -> KeyRange<'_> {
+        KeyRange::new(&self.key, &self.range_end)
+    }
+
+    fn limit(&self) -> usize {
+        usize::try_from(self.limit).ok().filter(|&limit| limit > 0).unwrap_or(usize::MAX - 1)
+    }
+
+    fn in_key_order(&self) -> bool {
+        self.sort_target() == SortTarget::Key && self.sort_order() != SortOrder::Descend
+    }
+
+    fn has_filter(&self) -> bool {
+        [self.min_mod_revision, self.max_mod_revision, self.min_create_revision, self.max_create_revision] != [0; 4]
+    }
+
+    fn admits(&self, version: &Version) -> bool {
+        let within = |revision, min, max| (min == 0 || revision >= min) && (max == 0 || revision <= max);
+        within(version.mod_revision, self.min_mod_revision, self.max_mod_revision)
+            && within(version.create_revision, self.min_create_revision, self.max_create_revision)
+    }
+
+    /// How many keys are looked at before sorting. With no order and no filter, etcd sorts only the first keys,
+    /// and clients can tell.
+    fn candidates_max(&self) -> usize {
+        let first_keys_only = self.in_key_order() || (self.sort_order() == SortOrder::None && !self.has_filter());
+        if first_keys_only { self.limit() + 1 } else { usize::MAX }
+    }
+}
+
+const SORTED_KEYS_MIN: usize = if cfg!(test) { 2 } else { 4096 };
+
+type Found<'a> = Vec<(&'a Entry, Version)>;
+
+impl View {
+    pub fn range(&self, request: &RangeRequest) -> Result<RangeResponse, StoreError> {
+        Ok(self.range_up_to(request, u64::MAX)?.expect("no range is that large"))
+    }
+
+    /// Gives nothing, having read no value, if the keys and values come to more than `bytes_max`.
+    pub fn range_up_to(&self, request: &RangeRequest, bytes_max: u64) -> Result<Option<RangeResponse>, StoreError> {
+        let Some((found, mut response)) = self.select(request, bytes_max)? else { return Ok(None) };
+        response.kvs.reserve_exact(found.len());
+        for (entry, version) in found {
+            response.kvs.push(self.fetch(request, entry, version)?);
+        }
+        Ok(Some(response))
+    }
+
+    /// The keys to return in their order, and the rest of the response.
+    fn select<'a>(
+        &'a self,
+        request: &'a RangeRequest,
+        bytes_max: u64,
+    ) -> Result<Option<(Found<'a>, RangeResponse)>, StoreError> {
+        let revision = self.check_readable(request.revision)?;
+        let mut response = RangeResponse { header: self.header(), ..RangeResponse::default() };
+        if request.count_only {
+            response.count = self.count(request.keys(), revision)?;
+            return Ok(Some((Vec::new(), response)));
+        }
+        let size = |(entry, version): &(&Entry, Version)| {
+            entry.key.len() as u64
+                + if request.keys_only { 0 } else { version.value_bytes.into() }
+                + CHANGE_OVERHEAD_BYTES
+        };
+        let (mut found, mut bytes) = (Vec::new(), 0);
+        for candidate in self.matches(request, request.keys(), revision).take(request.candidates_max()) {
+            if bytes > bytes_max && (request.in_key_order() || request.limit <= 0) {
+                return Ok(None);
+            }
+            // A few keys out of many need no list of them all.
+            if found.len() > request.limit().saturating_mul(2).max(SORTED_KEYS_MIN) {
+                self.sort(request, &mut found)?;
+                found.truncate(request.limit() + 1);
+            }
+            found.push(candidate.inspect(|candidate| bytes += size(candidate))?);
+        }
+        response.more = found.len() > request.limit();
+        let found_all = !response.more && !request.has_filter();
+        response.count = if found_all { found.len() as i64 } else { self.count(request.keys(), revision)? };
+        self.sort(request, &mut found)?;
+        found.truncate(request.limit());
+        Ok((found.iter().map(size).sum::<u64>() <= bytes_max).then_some((found, response)))
+    }
+
+    /// About how many keys the request would visit. It is cheap to ask.
+    pub fn keys_visited(&self, request: &RangeRequest) -> usize {
+        // What has changed since the revision asked for has to be looked up in history.
+        let past = (self.compacted.max(1)..self.revision).contains(&request.revision);
+        let changed_since = if past { self.history.since(request.revision + 1).count() } else { 0 };
+        if request.count_only || request.range_end.is_empty() {
+            return changed_since + 1;
+        }
+        let in_range = self.keys_alive(request.keys());
+        changed_since + if request.has_filter() { in_range } else { in_range.min(request.candidates_max()) }
+    }
+
+    pub(super) fn keys_alive(&self, keys: KeyRange) -> usize {
+        self.count(keys, self.revision).map_or(0, |count| count as usize)
+    }
+
+    fn count(&self, keys: KeyRange, revision: Revision) -> Result<i64, Damage> {
+        let was_alive = |entry: &Entry| self.version_at(entry, revision).map(|version| version.is_some());
+        self.index.count(keys, revision, &was_alive).map(|count| count as i64)
+    }
+
+    fn matches<'a>(
+        &'a self,
+        request: &'a RangeRequest,
+        keys: KeyRange<'a>,
+        revision: Revision,
+    ) -> impl Iterator<Item = Result<(&'a Entry, Version), Damage>> {
+        self.entries(keys, revision).filter_map(move |entry| match self.version_at(entry, revision) {
+            Ok(version) => version.filter(|version| request.admits(version)).map(|version| Ok((entry, version))),
+            Err(damage) => Some(Err(damage)),
+        })
+    }
+
+    /// Ties stay in key order.
+    fn sort(&self, request: &RangeRequest, found: &mut Found) -> Result<(), Damage> {
+        let descending = request.sort_order() == SortOrder::Descend;
+        let directed = |order: std::cmp::Ordering| if descending { order.reverse() } else { order };
+        match request.sort_target() {
+            SortTarget::Key if descending => found.sort_by(|a, b| b.0.key.cmp(&a.0.key)),
+            SortTarget::Key => {}
+            SortTarget::Version => found.sort_by(|a, b| directed(a.1.count.cmp(&b.1.count))),
+            SortTarget::Create => found.sort_by(|a, b| directed(a.1.create_revision.cmp(&b.1.create_revision))),
+            SortTarget::Mod => found.sort_by(|a, b| directed(a.1.mod_revision.cmp(&b.1.mod_revision))),
+            SortTarget::Value => {
+                let valued = found.iter().map(|&item| Ok((self.history.kv(item.1.change)?.value, item)));
+                let mut valued = valued.collect::<Result<Vec<_>, Damage>>()?;
+                valued.sort_by(|a, b| directed(a.0.cmp(&b.0)));
+                *found = valued.into_iter().map(|(_, item)| item).collect();
+            }
+        }
+        Ok(())
+    }
+
+    fn fetch(&self, request: &RangeRequest, entry: &Entry, version: Version) -> Result<KeyValue, Damage> {
+        if request.keys_only {
+            return Ok(version.with(Bytes::copy_from_slice(&entry.key), Bytes::new()));
+        }
+        self.history.kv(version.change)
+    }
+}
+
+/// One range in pieces of about `piece_bytes`. Only the last piece has the header, `more` and `count`.
+#[derive(Clone)]
+pub struct RangePieces {
+    view: View,
+    request: RangeRequest,
+    revision: Revision,
+    piece_bytes: usize,
+    rest: Rest,
+}
+
+#[derive(Clone)]
+enum Rest {
+    /// Keys in key order are read as they are sent.
+    From {
+        key: Bytes,
+        wanted: usize,
+    },
+    Sorted {
+        changes: std::vec::IntoIter<u64>,
+        last: RangeResponse,
+    },
+    Nothing,
+}
+
+impl RangePieces {
+    pub fn new(view: View, request: RangeRequest, piece_bytes: usize) -> Result<Self, StoreError> {
+        let revision = view.check_readable(request.revision)?;
+        let rest = if request.in_key_order() && !request.count_only {
+            Rest::From { key: request.key.clone(), wanted: request.limit() }
+        } else {
+            let (found, last) = view.select(&request, u64::MAX)?.expect("no range is that large");
+            let mut changes: Vec<_> = found.into_iter().map(|(_, version)| version.change).collect();
+            changes.shrink_to_fit();
+            Rest::Sorted { changes: changes.into_iter(), last }
+        };
+        Ok(Self { view, request, revision, piece_bytes, rest })
+    }
+
+    /// About what it holds while it is being sent.
+    pub fn memory_bytes(&self) -> usize {
+        let order_bytes = if let Rest::Sorted { changes, .. } = &self.rest { 8 * changes.len() } else { 0 };
+        2 * self.piece_bytes + order_bytes
+    }
+
+    pub fn next_piece(&mut self) -> Result<Option<RangeResponse>, Damage> {
+        let (mut piece, mut bytes) = (RangeResponse::default(), 0);
+        match std::mem::replace(&mut self.rest, Rest::Nothing) {
+            Rest::Nothing => return Ok(None),
+            Rest::Sorted { mut changes, last } => {
+                while bytes < self.piece_bytes {
+                    let Some(change) = changes.next() else {
+                        return Ok(Some(RangeResponse { kvs: piece.kvs, ..last }));
+                    };
+                    let kv = self.view.history.kv(change)?;
+                    let kv = if self.request.keys_only { KeyValue { value: Bytes::new(), ..kv } } else { kv };
+                    bytes += super::size_of(&kv) as usize;
+                    piece.kvs.push(kv);
+                }
+                self.rest = Rest::Sorted { changes, last };
+            }
+            Rest::From { key, wanted } => {
+                let keys = KeyRange { start: &key, end: self.request.keys().end };
+                for found in self.view.matches(&self.request, keys, self.revision) {
+                    let (entry, version) = found?;
+                    piece.more = piece.kvs.len() == wanted;
+                    if piece.more {
+                        break;
+                    }
+                    if bytes >= self.piece_bytes {
+                        let key = Bytes::copy_from_slice(&entry.key);
+                        self.rest = Rest::From { key, wanted: wanted - piece.kvs.len() };
+                        return Ok(Some(piece));
+                    }
+                    let kv = self.view.fetch(&self.request, entry, version)?;
+                    bytes += super::size_of(&kv) as usize;
+                    piece.kvs.push(kv);
+                }
+                piece.header = self.view.header();
+                piece.count = self.view.count(self.request.keys(), self.revision)?;
+            }
+        }
+        Ok(Some(piece))
+    }
+}

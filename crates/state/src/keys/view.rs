@@ -1,0 +1,175 @@
+//! The keys at every retained revision. A clone is cheap, and stays as it is while writes go on.
+
+use std::sync::Arc;
+
+use bytes::Bytes;
+use quorate_log::storage::damage::Damage;
+
+use super::history::History;
+use super::index::{Entry, Index, Version};
+use super::key_range::KeyRange;
+use crate::error::{ApiError, StoreError};
+use crate::proto::etcd::{HashKvResponse, RangeRequest, ResponseHeader};
+use crate::proto::mvcc::KeyValue;
+use crate::proto::store::SkippedRevisions;
+use crate::{LeaseId, Revision};
+
+#[derive(Clone)]
+pub struct View {
+    pub(super) index: Index,
+    pub(super) history: History,
+    pub(super) revision: Revision,
+    /// Revisions before this one cannot be read. It is -1 at first, so a compaction at 0 succeeds once.
+    pub(super) compacted: Revision,
+    /// The revisions that a restore has passed over. They count as compacted.
+    pub(super) skipped: Arc<[SkippedRevisions]>,
+}
+
+impl Default for View {
+    fn default() -> Self {
+        Self { index: Index::default(), history: History::default(), revision: 1, compacted: -1, skipped: [].into() }
+    }
+}
+
+impl View {
+    pub fn revision(&self) -> Revision {
+        self.revision
+    }
+
+    pub fn compacted(&self) -> Revision {
+        self.compacted
+    }
+
+    /// Where a reader that has all of `revision` goes on.
+    pub fn revision_after(&self, revision: Revision) -> Revision {
+        self.skipped.iter().find(|skipped| skipped.start == revision + 1).map_or(revision + 1, |skipped| skipped.end)
+    }
+
+    /// If `revision` is compacted or was skipped, the next that is neither.
+    pub fn compacted_until(&self, revision: Revision) -> Option<Revision> {
+        let kept = revision.max(self.compacted);
+        let skipped = self.skipped.iter().find(|skipped| (skipped.start..skipped.end).contains(&kept));
+        Some(skipped.map_or(kept, |skipped| skipped.end)).filter(|&next| next > revision)
+    }
+
+    pub fn history(&self) -> &History {
+        &self.history
+    }
+
+    #[cfg(test)]
+    pub(crate) fn is_indexed(&self, key: &[u8]) -> bool {
+        self.index.get(key).is_some()
+    }
+
+    pub fn key_count(&self) -> Result<i64, StoreError> {
+        Ok(self.range(&RangeRequest { range_end: vec![0].into(), count_only: true, ..RangeRequest::default() })?.count)
+    }
+
+    /// The member that answers fills in the rest.
+    pub fn header(&self) -> Option<ResponseHeader> {
+        Some(ResponseHeader { revision: self.revision, ..ResponseHeader::default() })
+    }
+
+    pub(super) fn check_readable(&self, revision: Revision) -> Result<Revision, ApiError> {
+        match revision {
+            ..=0 => Ok(self.revision),
+            _ if revision > self.revision => Err(ApiError::FutureRevision),
+            _ if self.compacted_until(revision).is_some() => Err(ApiError::Compacted),
+            _ => Ok(revision),
+        }
+    }
+
+    pub(super) fn alive(&self, key: &[u8]) -> Option<Version> {
+        self.index.get(key).map(|entry| entry.latest).filter(Version::is_alive)
+    }
+
+    pub(super) fn alive_in<'a>(&'a self, range: KeyRange<'a>) -> impl Iterator<Item = &'a Entry> {
+        self.entries(range, self.revision).filter(|entry| entry.latest.is_alive())
+    }
+
+    /// The keys in `range` that may have been alive at `revision`.
+    pub(super) fn entries<'a>(&'a self, range: KeyRange<'a>, revision: Revision) -> impl Iterator<Item = &'a Entry> {
+        let (single, scan) = match range.single_key() {
+            Some(key) => (self.index.get(key), None),
+            None => (None, Some(self.index.scan(range, revision))),
+        };
+        single.into_iter().chain(scan.into_iter().flatten())
+    }
+
+    /// The key as it was at `revision`, if it was alive then.
+    pub(super) fn version_at(&self, entry: &Entry, revision: Revision) -> Result<Option<Version>, Damage> {
+        if entry.latest.mod_revision <= revision {
+            return Ok(Some(entry.latest).filter(Version::is_alive));
+        }
+        let Some(change) = self.history.in_force_at(entry.latest.change, revision) else { return Ok(None) };
+        let KeyValue { create_revision, mod_revision, version: count, lease, value, .. } = self.history.kv(change)?;
+        let value_bytes = value.len() as u32;
+        Ok(Some(Version { change, create_revision, mod_revision, count, lease, value_bytes }).filter(Version::is_alive))
+    }
+
+    /// The changes that `revision` made in `range`, in order, if the index can tell by no more than `keys_max` keys.
+    pub fn changes_to(&self, range: KeyRange, revision: Revision, keys_max: usize) -> Option<Vec<u64>> {
+        // The keys that were deleted at the compaction point may have left the index.
+        if revision <= self.compacted || self.entries(range, revision - 1).nth(keys_max).is_some() {
+            return None;
+        }
+        let mut numbers = Vec::new();
+        for entry in self.entries(range, revision - 1) {
+            let mut number = self.history.in_force_at(entry.latest.change, revision).unwrap_or(0);
+            while let Some(link) = self.history.link(number).filter(|link| link.revision == revision) {
+                numbers.push(std::mem::replace(&mut number, link.previous));
+            }
+        }
+        numbers.sort_unstable();
+        Some(numbers)
+    }
+
+    /// The keys in `range` that end with the lease, unless they come to more than `bytes_max`.
+    pub fn keys_of_lease(&self, id: LeaseId, range: KeyRange, bytes_max: usize) -> Option<Vec<Bytes>> {
+        let keys = || self.alive_in(range).filter(|entry| entry.latest.lease == id).map(|entry| &entry.key);
+        let bytes: usize = keys().map(|key| key.len() + super::CHANGE_OVERHEAD_BYTES as usize).sum();
+        (bytes <= bytes_max).then(|| keys().cloned().map(Bytes::from_owner).collect())
+    }
+
+    /// The changes that a read or a watch can still reach, in order. Members agree on these, whenever each of them
+    /// last wrote a snapshot.
+    pub(super) fn retained_changes(&self) -> Result<impl Iterator<Item = u64> + Send + use<>, Damage> {
+        let mut older = Vec::new();
+        if self.compacted > 1 {
+            for entry in self.index.scan(KeyRange::ALL, self.compacted) {
+                let version = self.version_at(entry, self.compacted)?;
+                older.extend(version.filter(|old| old.mod_revision < self.compacted).map(|old| old.change));
+            }
+        }
+        older.sort_unstable();
+        Ok(older.into_iter().chain(self.history.since(self.compacted)))
+    }
+
+    /// A checksum of the retained history up to `revision`.
+    pub fn hash(&self, revision: Revision) -> Result<HashKvResponse, StoreError> {
+        if revision > 0 && revision == self.compacted && revision != self.revision {
+            return Err(ApiError::Compacted.into());
+        }
+        let hash_revision = self.check_readable(revision)?;
+        let mut hasher = crc32fast::Hasher::new();
+        for number in self.retained_changes()? {
+            let kv = self.history.kv(number)?;
+            if kv.mod_revision > hash_revision {
+                break;
+            }
+            let fields = [kv.key.len() as i64, kv.value.len() as i64, kv.create_revision, kv.mod_revision];
+            fields.iter().chain(&[kv.version, kv.lease]).for_each(|field| hasher.update(&field.to_le_bytes()));
+            hasher.update(&kv.key);
+            hasher.update(&kv.value);
+        }
+        let hash = hasher.finalize();
+        Ok(HashKvResponse { header: self.header(), hash, compact_revision: self.compacted, hash_revision })
+    }
+}
+
+impl Version {
+    pub(super) fn with(&self, key: Bytes, value: Bytes) -> KeyValue {
+        let Version { create_revision, mod_revision, count, lease, .. } = *self;
+        KeyValue { key, create_revision, mod_revision, version: count, value, lease }
+    }
+}

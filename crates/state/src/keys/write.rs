@@ -1,0 +1,145 @@
+//! Puts, deletions and compaction, and the account of the space they take.
+
+use bytes::Bytes;
+use quorate_log::storage::damage::Damage;
+
+use super::index::Version;
+use super::key_range::{Key, KeyRange};
+use super::space::key_row_bytes;
+use super::{CHANGE_OVERHEAD_BYTES, Keys, size_of};
+use crate::Revision;
+use crate::error::{ApiError, StoreError};
+use crate::leases::Leases;
+use crate::proto::etcd::{
+    CompactionResponse, DeleteRangeRequest, DeleteRangeResponse, PutRequest, PutResponse, RangeRequest,
+};
+
+/// How many compacted deletions leave the index with each command, so that no command pays for all of them.
+const SWEEP_KEYS_MAX: usize = 256;
+
+impl PutRequest {
+    pub(super) fn keeps_something(&self) -> bool {
+        self.ignore_value || self.ignore_lease
+    }
+}
+
+impl Keys {
+    pub(super) fn check_key_to_keep(&self, put: &PutRequest) -> Result<(), ApiError> {
+        if put.keeps_something() && self.view.alive(&put.key).is_none() { Err(ApiError::KeyNotFound) } else { Ok(()) }
+    }
+
+    pub(super) fn put(
+        &mut self,
+        put: &PutRequest,
+        revision: Revision,
+        is_answered: bool,
+        leases: &mut Leases,
+    ) -> Result<PutResponse, Damage> {
+        let wants_old = put.keeps_something() || (put.prev_kv && is_answered);
+        let old = wants_old.then(|| self.view.alive(&put.key)).flatten();
+        let old = old.map(|old| self.view.history.kv(old.change)).transpose()?;
+        let value = old.as_ref().filter(|_| put.ignore_value).map_or(&put.value, |old| &old.value).clone();
+        let lease = old.as_ref().filter(|_| put.ignore_lease).map_or(put.lease, |old| old.lease);
+        self.record(put.key.clone(), value, leases, |alive| Version {
+            create_revision: alive.map_or(revision, |alive| alive.create_revision),
+            mod_revision: revision,
+            count: alive.map_or(1, |alive| alive.count + 1),
+            lease,
+            ..Version::default()
+        });
+        if put.ignore_value {
+            self.view.history.note_value_kept();
+        }
+        Ok(PutResponse { header: self.view.header(), prev_kv: old.filter(|_| put.prev_kv) })
+    }
+
+    pub(super) fn delete_range(
+        &mut self,
+        delete: &DeleteRangeRequest,
+        revision: Revision,
+        is_answered: bool,
+        leases: &mut Leases,
+    ) -> Result<DeleteRangeResponse, StoreError> {
+        let previous =
+            || RangeRequest { key: delete.key.clone(), range_end: delete.range_end.clone(), ..Default::default() };
+        let prev_kvs = match &mut self.postponing {
+            _ if !(delete.prev_kv && is_answered) => Vec::new(),
+            Some(postponing) => postponing.read(&self.view, &previous())?.unwrap_or_default().kvs,
+            None => self.view.range(&previous())?.kvs,
+        };
+        let matching = self.view.alive_in(KeyRange::new(&delete.key, &delete.range_end));
+        let matching: Vec<_> = matching.map(|entry| entry.key.clone()).collect();
+        let deleted = matching.len() as i64;
+        matching.into_iter().for_each(|key| self.delete(key, revision, leases));
+        Ok(DeleteRangeResponse { header: self.view.header(), deleted, prev_kvs })
+    }
+
+    /// Deletes the keys of a lease that has ended, in one revision.
+    pub(crate) fn delete_all(&mut self, keys: impl IntoIterator<Item = Key>, leases: &mut Leases) {
+        let revision = self.view.revision + 1;
+        keys.into_iter().for_each(|key| self.delete(key, revision, leases));
+    }
+
+    fn delete(&mut self, key: Key, revision: Revision, leases: &mut Leases) {
+        let deletion = Version { mod_revision: revision, ..Version::default() };
+        self.record(Bytes::from_owner(key.clone()), Bytes::new(), leases, |_| deletion);
+        self.deletions.push_back((revision, key));
+    }
+
+    /// `next` is given the key's version if it is alive.
+    fn record(&mut self, key: Bytes, value: Bytes, leases: &mut Leases, next: impl FnOnce(Option<Version>) -> Version) {
+        let change = self.view.history.end();
+        let value_bytes = value.len() as u32;
+        let (mut before, mut after) = Default::default();
+        let stored_key = self.view.index.update(&key, |latest| {
+            before = latest.unwrap_or_default();
+            after = Version { change, value_bytes, ..next(latest.filter(Version::is_alive)) };
+            after
+        });
+        leases.move_key(&stored_key, before.lease, after.lease);
+
+        match (before.is_alive(), after.is_alive()) {
+            (false, true) => self.key_row_bytes += key_row_bytes(&key),
+            (true, false) => self.key_row_bytes -= key_row_bytes(&key),
+            _ => {}
+        }
+        let kv = after.with(key, value);
+        self.space.written_bytes += size_of(&kv);
+        if before.is_alive() {
+            self.space.obsolete_bytes += kv.key.len() as u64 + u64::from(before.value_bytes) + CHANGE_OVERHEAD_BYTES;
+        }
+        if !after.is_alive() {
+            self.space.obsolete_bytes += size_of(&kv);
+        }
+        *(if after.is_alive() { &mut self.puts_applied } else { &mut self.deletes_applied }) += 1;
+        self.view.revision = after.mod_revision;
+        self.view.history.push(kv, before.change, self.space.obsolete_bytes);
+    }
+
+    /// Moves the compaction point and nothing else. The next snapshot leaves out what lies behind it.
+    pub(super) fn compact(&mut self, revision: Revision) -> Result<CompactionResponse, StoreError> {
+        if revision == self.view.compacted || self.view.compacted_until(revision).is_some() {
+            return Err(ApiError::Compacted.into());
+        }
+        if revision > self.view.revision {
+            return Err(ApiError::FutureRevision.into());
+        }
+        let last_passed = self.view.history.since(revision + 1).start - 1;
+        if self.view.history.link(last_passed).is_some() {
+            self.space.freed_bytes = self.view.history.get(last_passed)?.obsolete_bytes;
+        }
+        self.view.compacted = revision;
+        Ok(CompactionResponse { header: self.view.header() })
+    }
+
+    pub(crate) fn sweep_deletions(&mut self) {
+        for _ in 0..SWEEP_KEYS_MAX {
+            let compacted = self.view.compacted;
+            let Some((revision, key)) = self.deletions.pop_front_if(|(at, _)| *at <= compacted) else { return };
+            let latest = self.view.index.get(&key).map(|entry| entry.latest);
+            if latest.is_some_and(|latest| !latest.is_alive() && latest.mod_revision == revision) {
+                self.view.index.forget(&key);
+            }
+        }
+    }
+}

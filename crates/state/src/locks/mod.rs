@@ -1,0 +1,4 @@
+//! Locks and elections, which are queues of ordinary keys.
+
+pub mod detector;
+pub mod queue;

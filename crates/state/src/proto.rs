@@ -1,0 +1,54 @@
+//! The messages generated from `proto/`.
+
+#![allow(clippy::all)]
+
+pub use self::quorate::{store, v1 as own, znode};
+pub use self::{etcdserverpb as etcd, mvccpb as mvcc, v3electionpb as election, v3lockpb as lock};
+
+pub mod authpb {
+    include!(concat!(env!("OUT_DIR"), "/authpb.rs"));
+}
+
+pub mod etcdserverpb {
+    include!(concat!(env!("OUT_DIR"), "/etcdserverpb.rs"));
+
+    macro_rules! never_printed {
+        ($($message:ident),*) => {$(
+            impl std::fmt::Debug for $message {
+                fn fmt(&self, formatter: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+                    formatter.debug_struct(stringify!($message)).finish_non_exhaustive()
+                }
+            }
+        )*};
+    }
+    never_printed!(AuthenticateRequest, AuthenticateResponse, AuthUserAddRequest, AuthUserChangePasswordRequest);
+}
+
+pub mod mvccpb {
+    include!(concat!(env!("OUT_DIR"), "/mvccpb.rs"));
+}
+
+pub mod v3electionpb {
+    include!(concat!(env!("OUT_DIR"), "/v3electionpb.rs"));
+}
+
+pub mod v3lockpb {
+    include!(concat!(env!("OUT_DIR"), "/v3lockpb.rs"));
+}
+
+mod quorate {
+    pub mod v1 {
+        include!(concat!(env!("OUT_DIR"), "/quorate.v1.rs"));
+    }
+
+    pub mod znode {
+        include!(concat!(env!("OUT_DIR"), "/quorate.znode.rs"));
+    }
+
+    pub mod store {
+        include!(concat!(env!("OUT_DIR"), "/quorate.store.rs"));
+    }
+}
+
+/// The schema of all these messages, as an encoded `FileDescriptorSet`.
+pub const DESCRIPTORS: &[u8] = include_bytes!(concat!(env!("OUT_DIR"), "/descriptors.bin"));

@@ -1,0 +1,80 @@
+//! One transaction in the making, with the guards for what it relies on.
+
+use std::collections::BTreeMap;
+
+use bytes::Bytes;
+
+use super::service::Placed;
+use crate::Revision;
+use crate::keys::requests::{modified_at, write};
+use crate::proto::etcd::TxnRequest;
+use crate::services::keys::{FENCE, Name, Place};
+use crate::services::records::{LastHost, Rollout, mark};
+
+/// About 1,500 placements. Applying it holds up other writes for some milliseconds.
+const BATCH_BYTES: usize = 512 << 10;
+
+pub enum Undo {
+    Placement(Place, Option<Placed>),
+    Rollout(Name, Option<Box<Rollout>>),
+    LastHost(Name, u32, Option<LastHost>),
+}
+
+#[derive(Default)]
+pub struct Batch {
+    guards: BTreeMap<Bytes, Revision>,
+    writes: BTreeMap<Bytes, Option<Bytes>>,
+    undos: Vec<Undo>,
+    bytes: usize,
+}
+
+impl Batch {
+    pub fn new(fence: Revision, owed: &BTreeMap<Bytes, Option<Bytes>>) -> Self {
+        let mut batch = Self::default();
+        batch.guard(FENCE.into(), fence);
+        for (key, value) in owed {
+            if batch.is_full() {
+                break;
+            }
+            batch.set(key.clone(), value.clone());
+        }
+        batch
+    }
+
+    pub fn is_full(&self) -> bool {
+        self.bytes >= BATCH_BYTES
+    }
+
+    pub fn changes(&self) -> usize {
+        self.undos.len()
+    }
+
+    /// Zero stands for a key that is not there.
+    pub fn guard(&mut self, key: Bytes, revision: Revision) {
+        let key_bytes = key.len();
+        self.bytes += self.guards.insert(key, revision).map_or(key_bytes, |_| 0);
+    }
+
+    pub fn write(&mut self, key: Bytes, value: Option<Bytes>, undo: Undo) {
+        self.set(key, value);
+        self.undos.push(undo);
+    }
+
+    fn set(&mut self, key: Bytes, value: Option<Bytes>) {
+        self.bytes += key.len() + value.as_ref().map_or(0, Bytes::len);
+        self.writes.insert(key, value);
+    }
+
+    pub fn finish(self) -> (Option<TxnRequest>, Vec<Undo>) {
+        let txn = (!self.writes.is_empty()).then(|| {
+            let compare = self.guards.into_iter().map(|(key, revision)| modified_at(key, revision)).collect();
+            let writes = self.writes.into_iter().chain([(FENCE.into(), Some(mark()))]);
+            TxnRequest {
+                compare,
+                success: writes.map(|(key, value)| write(key, value, 0)).collect(),
+                failure: Vec::new(),
+            }
+        });
+        (txn, self.undos)
+    }
+}

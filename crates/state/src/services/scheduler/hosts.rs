@@ -1,0 +1,150 @@
+//! The hosts, what is placed on each, and their order by load.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::ops::Bound;
+
+use crate::Revision;
+use crate::services::keys::{Name, Place};
+use crate::services::records::{Host, Placement};
+use crate::services::spec::Resources;
+
+/// The shares of its processors and memory that are taken, and then its instances. It rises with every placement.
+pub type Rank = (u64, usize, Name);
+
+#[derive(Default)]
+pub struct HostState {
+    pub name: Name,
+    /// A host whose record cannot be read keeps its instances, and gets no more.
+    pub record: Option<Host>,
+    /// The copy of its record that outlasts its agent.
+    pub known: Option<Host>,
+    /// Zero once its key has gone.
+    pub revision: Revision,
+    pub is_drained: bool,
+    pub used: Resources,
+    /// With their fixed ports.
+    places: BTreeMap<Place, Option<u16>>,
+}
+
+impl HostState {
+    pub fn has_taken(&self, port: u16) -> bool {
+        self.places.values().any(|&taken| taken == Some(port))
+    }
+
+    pub fn places_of(&self, service: &Name) -> impl Iterator<Item = &Place> {
+        self.places
+            .range(Place::before(service, 0)..)
+            .map(|placement| placement.0)
+            .take_while(move |place| place.service == *service)
+    }
+
+    pub fn instances(&self) -> usize {
+        self.places.len()
+    }
+
+    pub fn instances_of(&self, service: &Name) -> usize {
+        self.places_of(service).count()
+    }
+
+    fn rank(&self, name: &Name) -> Option<Rank> {
+        let capacity = self.record.as_ref()?.capacity;
+        let share = |used: u64, all: u64| (used.min(all) as f64 / all.max(1) as f64 * 1e9) as u64;
+        let load =
+            share(self.used.millicores, capacity.millicores) + share(self.used.memory_bytes, capacity.memory_bytes);
+        Some((load, self.places.len(), name.clone()))
+    }
+}
+
+#[derive(Default)]
+pub struct Hosts {
+    by_name: BTreeMap<Name, HostState>,
+    by_rank: BTreeSet<Rank>,
+    may_have_room: bool,
+}
+
+impl Hosts {
+    pub fn get(&self, name: &Name) -> Option<&HostState> {
+        self.by_name.get(name)
+    }
+
+    /// Those that have a record, the least loaded first.
+    pub fn ranked(&self, bounds: (Bound<&Rank>, Bound<&Rank>)) -> impl DoubleEndedIterator<Item = (&Rank, &HostState)> {
+        self.by_rank.range::<Rank, _>(bounds).map(|rank| (rank, &self.by_name[&rank.2]))
+    }
+
+    pub fn all(&self) -> impl Iterator<Item = &HostState> {
+        self.by_name.values().filter(|host| host.record.is_some())
+    }
+
+    pub fn has_lost(&self, name: &Name, placement: &Placement) -> bool {
+        let is_another = |host: &HostState| host.record.as_ref().is_some_and(|record| !placement.is_for(record));
+        self.get(name).is_none_or(|host| host.revision == 0 || is_another(host))
+    }
+
+    pub fn datacenter_of(&self, name: &Name) -> Option<String> {
+        let host = self.get(name)?;
+        Some(host.record.as_ref().or(host.known.as_ref())?.datacenter.clone())
+    }
+
+    pub fn set_known(&mut self, name: &Name, known: Option<Host>) {
+        self.change(name, |host| host.known = known);
+    }
+
+    /// Whether anything has happened since the last call that could change what fits.
+    pub fn take_news_of_room(&mut self) -> bool {
+        std::mem::take(&mut self.may_have_room)
+    }
+
+    /// Returns the places that this concerns.
+    pub fn set_record(&mut self, name: &Name, record: Option<Host>, revision: Revision) -> Vec<Place> {
+        self.may_have_room = true;
+        self.change(name, |host| {
+            (host.record, host.revision) = (record, revision);
+            host.places.keys().cloned().collect()
+        })
+    }
+
+    pub fn set_drained(&mut self, name: &Name, is_drained: bool) -> Vec<Place> {
+        self.may_have_room = true;
+        self.change(name, |host| {
+            host.is_drained = is_drained;
+            host.places.keys().cloned().collect()
+        })
+    }
+
+    pub fn replace_placement(&mut self, place: &Place, old: Option<&Placement>, new: Option<&Placement>) {
+        self.may_have_room |= new.is_none();
+        self.change(&place.host, |host| {
+            let [old_share, new_share] = [old, new].map(|each| each.map(|each| each.resources).unwrap_or_default());
+            host.used = host.used.minus(old_share).plus(new_share);
+            match new {
+                Some(new) => host.places.insert(place.clone(), new.port),
+                None => host.places.remove(place),
+            }
+        });
+    }
+
+    /// Looks at the hosts as they would be once that placement has gone.
+    pub fn without<T>(&mut self, place: &Place, placement: &Placement, look: impl FnOnce(&Self) -> T) -> T {
+        let may_have_room = self.may_have_room;
+        self.replace_placement(place, Some(placement), None);
+        let seen = look(self);
+        self.replace_placement(place, None, Some(placement));
+        self.may_have_room = may_have_room;
+        seen
+    }
+
+    fn change<T>(&mut self, name: &Name, change: impl FnOnce(&mut HostState) -> T) -> T {
+        let host = self
+            .by_name
+            .entry(name.clone())
+            .or_insert_with(|| HostState { name: name.clone(), ..HostState::default() });
+        host.rank(name).map(|rank| self.by_rank.remove(&rank));
+        let outcome = change(host);
+        self.by_rank.extend(host.rank(name));
+        if host.revision == 0 && host.known.is_none() && !host.is_drained && host.places.is_empty() {
+            self.by_name.remove(name);
+        }
+        outcome
+    }
+}

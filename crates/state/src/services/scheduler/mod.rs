@@ -1,0 +1,196 @@
+//! Decides what runs where. It is told of every change to the [keys](super::keys), and answers with
+//! transactions.
+//!
+//! It believes only what it is told. A plan works on the state for a moment and then undoes that, so a transaction that
+//! fails is simply planned again. The work follows the changes: only instances that one has touched are looked at.
+
+mod batch;
+mod hosts;
+mod id_ranges;
+mod instance_sets;
+mod pass;
+mod placing;
+mod rollout;
+mod selection;
+mod service;
+pub mod sorting;
+#[cfg(test)]
+mod tests;
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::time::Duration;
+
+use bytes::Bytes;
+
+use self::batch::{Batch, Undo};
+use self::hosts::Hosts;
+use self::pass::Pass;
+use self::service::{Declared, Placed, ServiceState};
+use super::keys;
+use super::keys::{KNOWN_HOSTS, Key, Name, Place};
+use super::records::{Host, LastHost, Placement, Record, Report, Rollout};
+use crate::Revision;
+use crate::proto::etcd::TxnRequest;
+use crate::proto::mvcc::KeyValue;
+
+#[derive(Default)]
+pub struct Scheduler {
+    hosts: Hosts,
+    services: BTreeMap<Name, ServiceState>,
+    is_locked: bool,
+    fence: Revision,
+    /// Of the latest change that it has been told of.
+    revision: Revision,
+    dirty: BTreeSet<Name>,
+    /// The services that wait for room on a host.
+    starved: BTreeSet<Name>,
+    /// Each may name an instance.
+    timers: BTreeSet<(Duration, Name, Option<u32>)>,
+    /// Writes that belong to no service's plan: copies of hosts' records, and its own keys that someone has spoilt.
+    owed: BTreeMap<Bytes, Option<Bytes>>,
+    pub cluster_version: u32,
+    /// How often an instance has been looked at.
+    pub visits: u64,
+}
+
+impl Scheduler {
+    /// Takes the keys that there are, and then each change, in which a deletion has version zero.
+    /// `now` is read after they have been received.
+    pub fn handle_changes(&mut self, kvs: &[KeyValue], now: Duration) {
+        for kv in kvs {
+            self.revision = self.revision.max(kv.mod_revision);
+            self.owed.remove(&kv.key);
+            Key::read(&kv.key).into_iter().for_each(|key| self.handle_change(key, kv, now));
+        }
+    }
+
+    /// The store has come this far. A token is above it, and so above any that a restore has lost.
+    pub fn handle_revision(&mut self, revision: Revision) {
+        self.revision = self.revision.max(revision);
+    }
+
+    fn handle_change(&mut self, key: Key, kv: &KeyValue, now: Duration) {
+        let value = (kv.version > 0).then_some(&kv.value[..]);
+        let revision = if kv.version > 0 { kv.mod_revision } else { 0 };
+        match key {
+            Key::Fence => self.fence = revision,
+            Key::Lock => {
+                self.is_locked = value.is_some();
+                self.dirty.extend(self.services.keys().cloned());
+                self.services.values_mut().for_each(|service| service.dirty.append(&mut service.stranded));
+            }
+            Key::Service(name) => self.service(&name.into()).declare(Declared::read(name, kv), revision),
+            Key::Rollout(name) => match value.map(Rollout::decode).transpose() {
+                Ok(rollout) => _ = self.service(&name.into()).set_rollout(rollout),
+                Err(_) => {
+                    let last = self.service(&name.into()).rollout.as_ref().map(Record::encode);
+                    self.owed.insert(kv.key.to_vec().into(), last);
+                }
+            },
+            Key::Placement(place) => match value.map(Placement::decode).transpose() {
+                Ok(placement) => {
+                    self.set_placement(place, placement.map(|placement| Placed { placement, seen_at: now }))
+                }
+                Err(_) => {
+                    let last = self.service(&place.service).placements.get(&place).map(|last| last.placement.encode());
+                    self.owed.insert(kv.key.to_vec().into(), last);
+                }
+            },
+            Key::Report(place) => {
+                let report = value.and_then(|value| Report::decode(value).ok());
+                self.service(&place.service).set_report(place, report);
+            }
+            Key::Host(name) => {
+                let record = value.and_then(|value| Host::decode(value).ok());
+                let places = self.hosts.set_record(&name.into(), record, revision);
+                self.revisit(places);
+                self.keep_known(name);
+            }
+            Key::KnownHost(name) => {
+                self.hosts.set_known(&name.into(), value.and_then(|value| Host::decode(value).ok()));
+                self.keep_known(name);
+            }
+            Key::LastHost(name, id) => {
+                self.service(&name.into()).set_last_host(id, value.and_then(|value| LastHost::decode(value).ok()));
+            }
+            Key::Drain(name) => {
+                let places = self.hosts.set_drained(&name.into(), value.is_some());
+                self.revisit(places);
+            }
+        }
+    }
+
+    fn keep_known(&mut self, name: &str) {
+        let (Some(host), key) = (self.hosts.get(&name.into()), keys::named(KNOWN_HOSTS, name)) else { return };
+        match &host.record {
+            Some(_) if host.record == host.known => _ = self.owed.remove(&key),
+            Some(record) => _ = self.owed.insert(key, Some(record.encode())),
+            None => {}
+        }
+    }
+
+    fn service(&mut self, name: &Name) -> &mut ServiceState {
+        self.dirty.insert(name.clone());
+        self.services.entry(name.clone()).or_insert_with(|| ServiceState::new(name.clone()))
+    }
+
+    fn set_placement(&mut self, place: Place, placed: Option<Placed>) {
+        self.service(&place.service);
+        let service = self.services.get_mut(&place.service).expect("it has just been made");
+        service.set_placement(&mut self.hosts, place, placed);
+    }
+
+    fn revisit(&mut self, places: Vec<Place>) {
+        places.into_iter().for_each(|place| _ = self.service(&place.service).dirty.insert(place.id));
+    }
+
+    /// The revision of the last transaction of any scheduler, as far as this one has been told.
+    pub fn fence(&self) -> Revision {
+        self.fence
+    }
+
+    pub fn next_timeout(&self) -> Option<Duration> {
+        self.timers.first().map(|timer| timer.0)
+    }
+
+    /// Nothing means that nothing is to be done until the next change or timeout.
+    pub fn plan(&mut self, now: Duration) -> Option<TxnRequest> {
+        while self.next_timeout().is_some_and(|due| due <= now) {
+            let (_, name, id) = self.timers.pop_first()?;
+            self.service(&name).dirty.extend(id);
+        }
+        let mut batch = Batch::new(self.fence, &self.owed);
+        while !batch.is_full() {
+            if self.hosts.take_news_of_room() {
+                self.dirty.append(&mut self.starved);
+            }
+            let Some(name) = self.dirty.pop_first() else { break };
+            self.reconcile(name, &mut batch, now);
+        }
+        let (txn, undos) = batch.finish();
+        for undo in undos.into_iter().rev() {
+            match undo {
+                Undo::Placement(place, placed) => self.set_placement(place, placed),
+                Undo::Rollout(name, rollout) => _ = self.service(&name).set_rollout(rollout.map(|rollout| *rollout)),
+                Undo::LastHost(name, id, last) => _ = self.service(&name).set_last_host(id, last),
+            }
+        }
+        txn
+    }
+
+    fn reconcile(&mut self, name: Name, batch: &mut Batch, now: Duration) {
+        let Self { hosts, services, timers, visits, is_locked, .. } = self;
+        let Some(service) = services.get_mut(&name) else { return };
+        let (is_locked, token, cluster_version) = (*is_locked, self.revision + 1, self.cluster_version);
+        Pass { service, hosts, batch, timers, visits, is_locked, token, cluster_version, now, update_shortage: None }
+            .run();
+        if service.rollout.as_ref().is_some_and(|rollout| rollout.shortage.is_some()) {
+            self.starved.insert(name.clone());
+        }
+        if batch.is_full() {
+            self.dirty.insert(name);
+        } else if service.is_gone() {
+            services.remove(&name);
+        }
+    }
+}

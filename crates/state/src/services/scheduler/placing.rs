@@ -1,0 +1,168 @@
+//! Finds hosts for the instances that have none, and for those that have to leave theirs.
+
+use std::time::Duration;
+
+use super::pass::Pass;
+use super::selection;
+use super::selection::Search;
+use crate::services::keys;
+use crate::services::keys::{DRAINS, HOSTS, Name, Place};
+use crate::services::records::{Placement, Rollout, Want};
+
+/// After so many hosts an instance stays where it is, since it may only be slow.
+const FAILED_HOSTS_MAX: usize = 3;
+const BLOCKED_HOST_PAUSE: Duration = Duration::from_secs(60);
+
+impl Pass<'_> {
+    pub(super) fn find_hosts(&mut self) {
+        let (mut shortage, mut is_off_spec) = (None, false);
+        if let Some(rollout) = self.starting() {
+            let (leaving, before) = (self.note_failed_hosts(), self.batch.changes());
+            let failed = self.service.failed_hosts.keys().cloned().collect();
+            let search = &mut Search::new(self.service.name.clone(), rollout.target.spec.clone(), failed);
+            self.fill(&rollout, search);
+            if self.batch.changes() == before {
+                self.leave_failed_host(leaving, search);
+            }
+            if self.batch.changes() == before {
+                self.relocate(&rollout, search);
+            }
+            if self.batch.changes() > before {
+                return self.rely_on_no_lock();
+            }
+            shortage = search.shortage(self.hosts).or(self.update_shortage.take());
+            let mut places = self.service.instance_sets.misplaced.iter().flat_map(|&id| self.service.live(id));
+            is_off_spec = places.any(|(place, _)| {
+                let host = self.hosts.get(&place.host).and_then(|host| host.record.as_ref());
+                host.is_some_and(|host| selection::violation(host, &rollout.target.spec.placement).is_some())
+            });
+        }
+        self.set_rollout(self.service.rollout.clone().map(|rollout| Rollout { shortage, is_off_spec, ..rollout }));
+    }
+
+    /// An instance that serves is not stopped for a replacement that no host would take.
+    pub(super) fn has_room_to_replace(&mut self, place: &Place, rollout: &Rollout) -> bool {
+        if self.service.live(place.id).count() > 1 {
+            return true;
+        }
+        let mut search = Search::new(self.service.name.clone(), rollout.target.spec.clone(), Default::default());
+        let shortage = self.hosts.without(place, &self.service.placements[place].placement, |hosts| {
+            if !search.fits(hosts, &place.host) {
+                search.select(hosts, hosts.datacenter_of(&place.host).as_deref());
+            }
+            search.shortage(hosts)
+        });
+        let has_room = shortage.is_none();
+        self.update_shortage = self.update_shortage.take().or(shortage);
+        has_room
+    }
+
+    /// Returns the places that should try another host.
+    fn note_failed_hosts(&mut self) -> Vec<Place> {
+        let (service, now) = (&mut *self.service, self.now);
+        let instance_sets = &service.instance_sets;
+        let is_settled =
+            instance_sets.unproven.is_empty() && instance_sets.moving.is_empty() && instance_sets.misplaced.is_empty();
+        let is_settled =
+            is_settled && instance_sets.displaced.is_empty() && instance_sets.proven.len() == service.placements.len();
+        service.failed_hosts.retain(|_, until| until.map_or(!is_settled, |until| now < until));
+        let newest = instance_sets.failing.iter().filter_map(|&id| Some(service.live(id).last()?.0.clone()));
+        let mut leaving = Vec::from_iter(newest);
+        leaving.retain(|place| {
+            let is_blocked = service.reports.get(place).is_some_and(|report| report.is_blocked);
+            if is_blocked || service.failed_hosts.len() < FAILED_HOSTS_MAX {
+                service.failed_hosts.entry(place.host.clone()).or_insert(is_blocked.then(|| now + BLOCKED_HOST_PAUSE));
+            }
+            service.failed_hosts.contains_key(&place.host)
+        });
+        self.timers.extend(service.failed_hosts.values().flatten().map(|&until| (until, service.name.clone(), None)));
+        leaving
+    }
+
+    /// Those that can go back to their last hosts get that room before any other takes it.
+    fn fill(&mut self, rollout: &Rollout, search: &mut Search) {
+        for goes_back in [true, false] {
+            let mut next = 0;
+            while !self.batch.is_full()
+                && let Some(&id) = self.service.instance_sets.displaced.range(next..).next()
+            {
+                let last = &self.service.last_hosts[&id];
+                let is_blocked = self.service.failed_hosts.get(&last.host).is_some_and(Option::is_some);
+                let host = if goes_back {
+                    Some(last.host.clone()).filter(|host| !is_blocked && search.fits(self.hosts, host))
+                } else {
+                    search.select(self.hosts, last.datacenter.as_deref())
+                };
+                host.into_iter().for_each(|host| self.place(rollout, id, host));
+                next = id + 1;
+            }
+        }
+        while !self.batch.is_full()
+            && let Some(id) = self.service.instance_sets.vacant.first()
+            && let Some(host) = search.select(self.hosts, None)
+        {
+            self.place(rollout, id, host);
+        }
+    }
+
+    /// Once the place has gone, its instance is filled or moved like any other.
+    fn leave_failed_host(&mut self, leaving: Vec<Place>, search: &mut Search) {
+        for place in leaving {
+            if search.select_untried(self.hosts, self.hosts.datacenter_of(&place.host).as_deref()).is_some() {
+                return self.set_want(place, Want::Stop);
+            }
+        }
+    }
+
+    /// The new one starts first, unless there may be only one.
+    fn relocate(&mut self, rollout: &Rollout, search: &mut Search) {
+        let (instance_sets, spec) = (&self.service.instance_sets, &rollout.target.spec);
+        let is_busy = instance_sets.moving.len() + rollout.updating.len() >= spec.update.parallel as usize;
+        // One that a rollout waits for is down anyway, and its host may be the reason.
+        let ids = rollout
+            .updating
+            .intersection(&instance_sets.misplaced)
+            .chain(instance_sets.misplaced.iter().take_while(|_| !is_busy));
+        // Enough others may have left a host that had shrunk.
+        let mut misplaced = ids.flat_map(|&id| self.service.live(id)).filter(|(place, _)| self.is_misplaced(place));
+        let next = misplaced.find_map(|(place, old)| {
+            let host = search.select(self.hosts, self.hosts.datacenter_of(&place.host).as_deref())?;
+            Some((place.clone(), old.term_seconds.is_some() || spec.at_most_one, host))
+        });
+        drop(misplaced);
+        match next {
+            Some((place, false, host)) => self.place(rollout, place.id, host),
+            Some((place, true, _)) => {
+                let updating = rollout.updating.iter().copied().chain([place.id]).collect();
+                self.set_want(place, Want::Stop);
+                self.set_rollout(Some(Rollout { updating, ..rollout.clone() }));
+            }
+            None => {}
+        }
+    }
+
+    fn place(&mut self, rollout: &Rollout, id: u32, name: Name) {
+        let host = self.hosts.get(&name).expect("a host that was selected exists");
+        let (record, spec) =
+            (host.record.as_ref().expect("a host that was selected has a record"), &rollout.target.spec);
+        let placement = Placement {
+            want: Want::Run,
+            agent: record.agent.clone(),
+            edition: rollout.target.id.clone(),
+            instances: rollout.instances,
+            resources: spec.resources,
+            port: spec.port,
+            term_seconds: spec.at_most_one.then_some(record.ttl_seconds),
+            key: record.key.clone().filter(|_| spec.at_most_one),
+            may_finish: false,
+        };
+        self.batch.guard(keys::named(HOSTS, &name), host.revision);
+        self.batch.guard(keys::named(DRAINS, &name), 0);
+        self.service.instance_sets.vacant.set(id, false);
+        self.service.instance_sets.displaced.remove(&id);
+        self.set_placement(
+            Place { service: self.service.name.clone(), id, token: self.token, host: name },
+            Some(placement),
+        );
+    }
+}

@@ -1,0 +1,215 @@
+//! Which hosts can take an instance, and which of them each policy picks.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::ops::Bound::{Excluded, Unbounded};
+use std::sync::Arc;
+
+use super::hosts::{HostState, Hosts, Rank};
+use crate::services::keys::Name;
+use crate::services::records::Host;
+use crate::services::spec::{Constraints, Policy, Spec};
+
+/// An agent has no more ports to give out. It also bounds what a mistyped count can cost.
+const INSTANCES_PER_HOST_MAX: usize = 10_000;
+
+/// Why the spec rules that host out.
+pub fn violation(host: &Host, wanted: &Constraints) -> Option<&'static str> {
+    let is_allowed = |own: &String| *own == host.datacenter || wanted.fallback.contains(&host.datacenter);
+    if !wanted.datacenter.as_ref().is_none_or(is_allowed) {
+        Some("in another datacenter")
+    } else {
+        wanted.labels.iter().any(|(key, value)| host.labels.get(key) != Some(value)).then_some("without the labels")
+    }
+}
+
+/// Why no instance belongs on this host, however much room it has.
+pub fn mismatch(host: &HostState, wanted: &Constraints) -> Option<&'static str> {
+    violation(host.record.as_ref()?, wanted).or(host.is_drained.then_some("drained"))
+}
+
+/// One more instance of a service.
+struct Demand<'a> {
+    service: &'a Name,
+    spec: &'a Spec,
+    /// With none, any that the spec allows.
+    datacenters: &'a [String],
+    avoided: Option<&'a BTreeSet<Name>>,
+}
+
+impl Demand<'_> {
+    fn obstacle(&self, host: &HostState) -> Option<&'static str> {
+        let (Spec { resources, placement, port, .. }, record) = (self.spec, host.record.as_ref()?);
+        let used = host.used.plus(*resources);
+        mismatch(host, placement).or_else(|| {
+            if !self.datacenters.is_empty() && !self.datacenters.contains(&record.datacenter) {
+                Some("in another datacenter, which placement.fallback does not name")
+            } else if record.refusal.is_some() {
+                Some("whose agent refuses the cluster, as `quorate status` explains")
+            } else if self.avoided.is_some_and(|avoided| avoided.contains(&host.name)) {
+                Some("where an instance has failed to start")
+            } else if placement.policy == Policy::RequireSeparate && host.instances_of(self.service) > 0 {
+                Some("with an instance already, which require-separate forbids")
+            } else if used.millicores > record.capacity.millicores {
+                Some("short of cpu")
+            } else if used.memory_bytes > record.capacity.memory_bytes {
+                Some("short of memory")
+            } else if host.instances() >= INSTANCES_PER_HOST_MAX {
+                Some("with as many instances as a host can have")
+            } else {
+                port.is_some_and(|port| host.has_taken(port)).then_some("with the port taken")
+            }
+        })
+    }
+
+    fn fits(&self, host: &HostState) -> bool {
+        host.record.is_some() && self.obstacle(host).is_none()
+    }
+}
+
+/// The datacenter to search, or none for all, and whether to avoid the hosts where the service has failed.
+type Scope = (Option<String>, bool);
+
+/// Finds hosts for a run of instances of one service.
+pub struct Search {
+    service: Name,
+    spec: Arc<Spec>,
+    failed: BTreeSet<Name>,
+    /// A selection that has found nothing is not asked again.
+    selections: BTreeMap<Scope, Option<Box<dyn Selection>>>,
+    /// The first instance for which no host was found.
+    unmet: Option<Scope>,
+}
+
+impl Search {
+    pub fn new(service: Name, spec: Arc<Spec>, failed: BTreeSet<Name>) -> Self {
+        Self { service, spec, failed, selections: BTreeMap::new(), unmet: None }
+    }
+
+    pub fn fits(&self, hosts: &Hosts, name: &Name) -> bool {
+        let demand = Demand { service: &self.service, spec: &self.spec, datacenters: &[], avoided: None };
+        hosts.get(name).is_some_and(|host| demand.fits(host))
+    }
+
+    /// For an instance that was last in that datacenter. A host where the service has failed is the last resort.
+    pub fn select(&mut self, hosts: &Hosts, last: Option<&str>) -> Option<Name> {
+        let untried = if self.failed.is_empty() { None } else { self.find(hosts, last, true) };
+        untried.or_else(|| self.find(hosts, last, false)).or_else(|| self.give_up(last, false))
+    }
+
+    pub fn select_untried(&mut self, hosts: &Hosts, last: Option<&str>) -> Option<Name> {
+        self.find(hosts, last, true).or_else(|| self.give_up(last, true))
+    }
+
+    fn give_up(&mut self, last: Option<&str>, avoids: bool) -> Option<Name> {
+        self.unmet.get_or_insert_with(|| (last.map(str::to_owned), avoids));
+        None
+    }
+
+    /// In order. With none, any will do.
+    fn datacenters(&self, last: Option<&str>) -> Vec<String> {
+        let Constraints { datacenter, fallback, .. } = &self.spec.placement;
+        let own = datacenter.as_deref().or(last);
+        own.map(|own| [&[own.to_owned()], &fallback[..]].concat()).unwrap_or_default()
+    }
+
+    fn find(&mut self, hosts: &Hosts, last: Option<&str>, avoids: bool) -> Option<Name> {
+        let named = self.datacenters(last);
+        let any = named.is_empty().then_some(None);
+        named.into_iter().map(Some).chain(any).find_map(|datacenter| {
+            let (datacenters, avoided) = (datacenter.as_slice(), avoids.then_some(&self.failed));
+            let demand = Demand { service: &self.service, spec: &self.spec, datacenters, avoided };
+            let fresh = || Some(by_policy(self.spec.placement.policy));
+            let selection = self.selections.entry((datacenter.clone(), avoids)).or_insert_with(fresh);
+            let found = selection.as_mut()?.select(hosts, &demand);
+            selection.take_if(|_| found.is_none());
+            found
+        })
+    }
+
+    /// Why an instance has found no host, if one has not.
+    pub fn shortage(&self, hosts: &Hosts) -> Option<String> {
+        let (last, avoids) = self.unmet.as_ref()?;
+        let (datacenters, avoided) = (&self.datacenters(last.as_deref()), avoids.then_some(&self.failed));
+        let (demand, mut counts) =
+            (Demand { service: &self.service, spec: &self.spec, datacenters, avoided }, BTreeMap::<_, usize>::new());
+        hosts
+            .all()
+            .filter_map(|host| demand.obstacle(host))
+            .for_each(|obstacle| *counts.entry(obstacle).or_default() += 1);
+        Some(match Vec::from_iter(counts.iter().map(|(obstacle, count)| format!("{count} {obstacle}"))).join("; ") {
+            causes if causes.is_empty() => "there is no host; start `quorate agent` on one".to_owned(),
+            causes => format!("no host fits: {causes}"),
+        })
+    }
+}
+
+/// Hosts only get fuller during a search, so one that has been passed over need not be looked at again.
+trait Selection {
+    fn select(&mut self, hosts: &Hosts, demand: &Demand) -> Option<Name>;
+}
+
+fn by_policy(policy: Policy) -> Box<dyn Selection> {
+    match policy {
+        Policy::Balance | Policy::RequireSeparate => Box::<Balance>::default(),
+        Policy::Pack => Box::<Pack>::default(),
+        Policy::PreferSeparate => Box::<PreferSeparate>::default(),
+    }
+}
+
+/// The least loaded host.
+#[derive(Default)]
+struct Balance {
+    passed: Option<Rank>,
+}
+
+impl Balance {
+    fn find(&mut self, hosts: &Hosts, suits: impl Fn(&HostState) -> bool) -> Option<Name> {
+        let bounds = (self.passed.as_ref().map_or(Unbounded, Excluded), Unbounded);
+        let rank = hosts.ranked(bounds).find(|(_, host)| suits(host))?.0.clone();
+        Some(self.passed.insert(rank).2.clone())
+    }
+}
+
+impl Selection for Balance {
+    fn select(&mut self, hosts: &Hosts, demand: &Demand) -> Option<Name> {
+        self.find(hosts, |host| demand.fits(host))
+    }
+}
+
+/// The most loaded host.
+#[derive(Default)]
+struct Pack {
+    filling: Option<Rank>,
+}
+
+impl Selection for Pack {
+    fn select(&mut self, hosts: &Hosts, demand: &Demand) -> Option<Name> {
+        if !self.filling.as_ref().and_then(|rank| hosts.get(&rank.2)).is_some_and(|host| demand.fits(host)) {
+            let bounds = (Unbounded, self.filling.as_ref().map_or(Unbounded, Excluded));
+            let rank = hosts.ranked(bounds).rfind(|(_, host)| demand.fits(host))?.0.clone();
+            self.filling = Some(rank);
+        }
+        self.filling.as_ref().map(|rank| rank.2.clone())
+    }
+}
+
+/// The least loaded of the hosts that have the fewest of the service's instances.
+#[derive(Default)]
+struct PreferSeparate {
+    fewest: usize,
+    balance: Balance,
+}
+
+impl Selection for PreferSeparate {
+    fn select(&mut self, hosts: &Hosts, demand: &Demand) -> Option<Name> {
+        loop {
+            let suits = |host: &HostState| host.instances_of(demand.service) <= self.fewest && demand.fits(host);
+            if let found @ Some(_) = self.balance.find(hosts, suits) {
+                return found;
+            }
+            let fewest =
+                hosts.all().filter(|host| demand.fits(host)).map(|host| host.instances_of(demand.service)).min()?;
+            *self = Self { fewest, balance: Balance::default() };
+        }
+    }
+}

@@ -1,0 +1,187 @@
+//! All that the scheduler knows of one service.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::sync::Arc;
+use std::time::Duration;
+
+use super::hosts::Hosts;
+use super::id_ranges::IdRanges;
+use super::instance_sets::InstanceSets;
+use crate::Revision;
+use crate::proto::mvcc::KeyValue;
+use crate::services::keys::{Name, Place};
+use crate::services::records::{Edition, Fitness, LastHost, Placement, Report, Rollout, Service, Want};
+
+#[derive(Default)]
+pub enum Declared {
+    #[default]
+    Absent,
+    Invalid,
+    Valid {
+        since: Revision,
+        desired: Want,
+        instances: u32,
+        edition: Edition,
+    },
+}
+
+impl Declared {
+    pub fn read(name: &str, kv: &KeyValue) -> Self {
+        match (kv.version > 0).then(|| Service::decode_as(name, &kv.value)) {
+            None => Self::Absent,
+            Some(Err(_)) => Self::Invalid,
+            Some(Ok(service)) => {
+                let (desired, instances) = (service.desired, service.spec.instances);
+                Self::Valid { since: kv.create_revision, desired, instances, edition: service.edition() }
+            }
+        }
+    }
+}
+
+#[derive(Clone)]
+pub struct Placed {
+    pub placement: Placement,
+    /// It has been as it is since before this time.
+    pub seen_at: Duration,
+}
+
+/// A step of a rollout, and when it began.
+pub struct Step {
+    pub target: Arc<str>,
+    pub awaited: BTreeSet<u32>,
+    pub began: Duration,
+}
+
+#[derive(Default)]
+pub struct ServiceState {
+    pub name: Name,
+    pub declared: Declared,
+    /// Of its record, or zero.
+    pub revision: Revision,
+    pub rollout: Option<Rollout>,
+    pub placements: BTreeMap<Place, Placed>,
+    pub reports: BTreeMap<Place, Report>,
+    pub last_hosts: BTreeMap<u32, LastHost>,
+    /// The hosts on which an instance has failed to come up. One whose port was taken is tried again at that time.
+    pub failed_hosts: BTreeMap<Name, Option<Duration>>,
+    pub dirty: BTreeSet<u32>,
+    /// Those on lost hosts that are kept while the lock is on.
+    pub stranded: BTreeSet<u32>,
+    pub instance_sets: InstanceSets,
+    pub step: Option<Step>,
+    /// An edition, and since when this scheduler has seen it run on probation.
+    pub probation: Option<(Arc<str>, Duration)>,
+}
+
+impl ServiceState {
+    pub fn new(name: Name) -> Self {
+        Self { name, ..Self::default() }
+    }
+
+    pub fn is_gone(&self) -> bool {
+        let has_instances = !self.placements.is_empty() || !self.reports.is_empty() || !self.last_hosts.is_empty();
+        self.revision == 0 && self.rollout.is_none() && !has_instances
+    }
+
+    pub fn declare(&mut self, declared: Declared, revision: Revision) {
+        let comes_or_goes = (self.revision == 0) != (revision == 0);
+        (self.declared, self.revision) = (declared, revision);
+        if comes_or_goes {
+            self.revisit_all();
+        }
+    }
+
+    /// Returns the one before.
+    pub fn set_rollout(&mut self, rollout: Option<Rollout>) -> Option<Rollout> {
+        let aim = |rollout: &Option<Rollout>| {
+            let aim = rollout.as_ref()?;
+            Some((aim.desired, aim.instances, aim.is_regrouping, aim.target.clone(), aim.has_stable_target()))
+        };
+        let old = std::mem::replace(&mut self.rollout, rollout);
+        if aim(&old) != aim(&self.rollout) {
+            self.revisit_all();
+        }
+        old
+    }
+
+    /// Returns the one before.
+    pub fn set_placement(&mut self, hosts: &mut Hosts, place: Place, placed: Option<Placed>) -> Option<Placed> {
+        let old = self.placements.remove(&place);
+        let [before, after] = [&old, &placed].map(|each| each.as_ref().map(|each| &each.placement));
+        hosts.replace_placement(&place, before, after);
+        self.dirty.insert(place.id);
+        self.placements.extend(placed.map(|placed| (place, placed)));
+        old
+    }
+
+    pub fn set_report(&mut self, place: Place, report: Option<Report>) {
+        self.dirty.insert(place.id);
+        self.reports.remove(&place);
+        self.reports.extend(report.map(|report| (place, report)));
+    }
+
+    /// Returns the one before.
+    pub fn set_last_host(&mut self, id: u32, last: Option<LastHost>) -> Option<LastHost> {
+        self.dirty.insert(id);
+        match last {
+            Some(last) => self.last_hosts.insert(id, last),
+            None => self.last_hosts.remove(&id),
+        }
+    }
+
+    /// An id of which nothing is stored is vacant, and needs no visit.
+    fn revisit_all(&mut self) {
+        let running = self.rollout.as_ref().filter(|_| self.want_of(0) == Some(Want::Run));
+        self.instance_sets.vacant = IdRanges::below(running.map_or(0, |rollout| rollout.instances));
+        let placed = self.placements.keys().chain(self.reports.keys()).map(|place| place.id);
+        self.dirty.append(&mut placed.chain(self.last_hosts.keys().copied()).collect());
+    }
+
+    /// Nothing if that cannot be known, and then the instance stays as it is.
+    pub fn want_of(&self, id: u32) -> Option<Want> {
+        match &self.rollout {
+            _ if self.revision == 0 => Some(Want::Stop),
+            Some(rollout) if id >= rollout.instances || rollout.is_regrouping => Some(Want::Stop),
+            rollout => rollout.as_ref().map(|rollout| rollout.desired),
+        }
+    }
+
+    /// The oldest first.
+    pub fn placements_of(&self, id: u32) -> impl Iterator<Item = (&Place, &Placed)> {
+        self.placements.range(Place::before(&self.name, id)..).take_while(move |(place, _)| place.id == id)
+    }
+
+    /// Those that have not been told to stop.
+    pub fn live(&self, id: u32) -> impl Iterator<Item = (&Place, &Placement)> {
+        self.placements_of(id)
+            .map(|(place, placed)| (place, &placed.placement))
+            .filter(|live| live.1.want != Want::Stop)
+    }
+
+    pub fn reports_of(&self, id: u32) -> impl Iterator<Item = &Report> {
+        let reports = self.reports.range(Place::before(&self.name, id)..);
+        reports.take_while(move |(place, _)| place.id == id).map(|(_, report)| report)
+    }
+
+    pub fn has_healthy(&self, edition: &Edition) -> bool {
+        self.placements
+            .iter()
+            .any(|(place, placed)| placed.placement.edition == edition.id && self.fitness(place) >= Fitness::Healthy)
+    }
+
+    pub fn is_outdated(&self, place: &Place, placement: &Placement) -> bool {
+        self.rollout.as_ref().is_some_and(|rollout| placement.edition != rollout.target.id)
+            || self.reports.get(place).is_some_and(|report| report.needs_restart)
+    }
+
+    /// Keeps what the reports say of how instances start, since they go with the instances.
+    pub fn note_starts(&self, rollout: &mut Rollout) {
+        rollout.start_ms = self.reports.values().filter_map(|report| report.start_ms).max().or(rollout.start_ms);
+        let healthy = self.reports.values().filter(|report| report.fitness >= Fitness::Healthy);
+        rollout.listens = healthy.map(|report| report.is_listed).min().unwrap_or(rollout.listens);
+    }
+
+    pub fn fitness(&self, place: &Place) -> Fitness {
+        self.reports.get(place).map(|report| report.fitness).unwrap_or_default()
+    }
+}

@@ -1,0 +1,96 @@
+//! Sorts a service's instances by what they need.
+
+use super::pass::Pass;
+use super::selection;
+use crate::services::keys::Place;
+use crate::services::records::{Fitness, Rollout, State, Want};
+use crate::services::spec::Policy;
+
+/// An instance that crashes so often before it has proven itself has failed.
+const CRASHES_MAX: u32 = 2;
+
+/// After an update, one more is allowed, since someone may be killing instances by hand.
+const CRASHES_ON_PROBATION_MAX: u32 = 3;
+
+const LAPSES_MAX: u32 = 3;
+
+impl Pass<'_> {
+    pub(super) fn is_misplaced(&self, place: &Place) -> bool {
+        let (Some(host), Some(rollout)) = (self.hosts.get(&place.host), &self.service.rollout) else { return false };
+        let has_shrunk = host.record.as_ref().is_some_and(|record| !host.used.is_within(record.capacity));
+        let wanted = &rollout.target.spec.placement;
+        let is_crowded =
+            wanted.policy == Policy::RequireSeparate && host.places_of(&place.service).next() != Some(place);
+        has_shrunk || is_crowded || selection::mismatch(host, wanted).is_some()
+    }
+
+    pub(super) fn count(&mut self, id: u32) {
+        let failing = self.is_failing(id);
+        let (service, placed) = (&*self.service, self.service.placements_of(id).count());
+        let rollout = service.rollout.as_ref();
+        let any = |is_current: bool, holds: &dyn Fn(&Place) -> bool| {
+            let mut live = service.live(id).filter(|_| rollout.is_some());
+            live.any(|(place, live)| service.is_outdated(place, live) != is_current && holds(place))
+        };
+        let is_proven = |place: &Place| service.fitness(place) == Fitness::Proven;
+        let crashes = |place: &Place| service.reports.get(place).map_or(0, |report| report.crashes);
+        // Somebody has deleted a placement, and its process is yet to be stopped.
+        let has_stray = || {
+            rollout.is_some_and(|rollout| rollout.target.spec.at_most_one)
+                && service.reports_of(id).any(|report| report.state != State::Stopped)
+        };
+        let is_wanted = placed == 0 && service.want_of(id) == Some(Want::Run) && !has_stray();
+        let has_last_host = service.last_hosts.contains_key(&id);
+        let (outdated, ailing) =
+            (any(false, &|_| true), any(false, &|place| service.fitness(place) == Fitness::Unhealthy));
+        let proven = any(true, &is_proven);
+        let unproven = !proven && any(true, &|_| true);
+        let crashing = if rollout.is_some_and(Rollout::has_stable_target) {
+            placed == 1 && any(true, &|place| crashes(place) >= CRASHES_ON_PROBATION_MAX)
+        } else {
+            any(true, &|place| crashes(place) >= CRASHES_MAX)
+        };
+        let lapses = |place: &Place| service.reports.get(place).map_or(0, |report| report.lapses);
+        let crashing = crashing || (placed == 1 && any(true, &|place| lapses(place) >= LAPSES_MAX));
+        let misplaced = placed == 1 && service.live(id).any(|(place, _)| self.is_misplaced(place));
+
+        let instance_sets = &mut self.service.instance_sets;
+        instance_sets.vacant.set(id, is_wanted && !has_last_host);
+        for (ids, belongs) in [
+            (&mut instance_sets.displaced, is_wanted && has_last_host),
+            (&mut instance_sets.outdated, outdated),
+            (&mut instance_sets.ailing, ailing),
+            (&mut instance_sets.proven, proven),
+            (&mut instance_sets.unproven, unproven),
+            (&mut instance_sets.crashing, crashing),
+            (&mut instance_sets.failing, failing),
+            (&mut instance_sets.misplaced, misplaced),
+            (&mut instance_sets.moving, placed > 1),
+        ] {
+            _ = if belongs { ids.insert(id) } else { ids.remove(&id) };
+        }
+    }
+
+    /// Only an instance that has just come from another host is judged by its health. Any other may have its files here.
+    fn is_failing(&mut self, id: u32) -> bool {
+        let service = &*self.service;
+        let (Some(rollout), Some((place, placement))) = (&service.rollout, service.live(id).last()) else {
+            return false;
+        };
+        let report = service.reports.get(place);
+        if report.is_some_and(|report| report.is_blocked) {
+            return true;
+        }
+        let is_new_here =
+            service.live(id).count() > 1 || service.last_hosts.get(&id).is_some_and(|last| last.host != place.host);
+        let should_be_well = rollout.has_stable_target() && placement.edition == rollout.target.id;
+        if !is_new_here || !should_be_well || placement.want != Want::Run || service.fitness(place) == Fitness::Proven {
+            return false;
+        }
+        let due = service.placements[place].seen_at.saturating_add(rollout.deadline());
+        if self.now < due {
+            self.timers.insert((due, service.name.clone(), Some(id)));
+        }
+        self.now >= due || report.is_some_and(|report| report.crashes >= CRASHES_MAX)
+    }
+}

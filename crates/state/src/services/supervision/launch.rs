@@ -1,0 +1,107 @@
+//! Turns a spec's command into the exact arguments and variables of one instance.
+
+use core::net::IpAddr;
+use std::collections::BTreeMap;
+use std::sync::Arc;
+use std::time::Duration;
+
+use serde::{Deserialize, Serialize};
+
+use crate::random::Chance;
+use crate::services::keys::Place;
+use crate::services::records::{Host, Placement, Record};
+use crate::services::spec::Spec;
+use crate::services::variables::{VARIABLES, expand, substitute};
+
+const BACKOFF_MIN: Duration = Duration::from_millis(250);
+const BACKOFF_MAX: Duration = Duration::from_secs(40);
+
+/// What an agent keeps about an instance, so that it can go on after its own restart.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Run {
+    pub place: Place,
+    pub placement: Placement,
+    pub spec: Arc<Spec>,
+    pub port: u16,
+    pub crashes: u32,
+    pub is_paused: bool,
+    /// Its host's address and datacenter, as its process was told them.
+    pub started_at: Option<(IpAddr, String)>,
+    /// How long it last took to get healthy.
+    pub start_ms: Option<u64>,
+    /// Its process has been in the registry, so clients may still know of it.
+    #[serde(default)]
+    pub was_listed: bool,
+}
+
+impl Record for Run {}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Launch {
+    /// The program, then its arguments.
+    pub words: Vec<String>,
+    pub variables: BTreeMap<String, String>,
+    pub folder: Option<String>,
+}
+
+impl Run {
+    pub fn launch(&self, command: &[String], host: &Host) -> Launch {
+        let fill_in = |text| self.fill_in(text, host);
+        let mut variables = self.variables(host);
+        variables.extend(self.spec.env.iter().map(|(name, text)| (name.clone(), fill_in(text))));
+        let value = |name: &str| Some(variables.get(name)?.as_str());
+        let words = command.iter().map(|word| expand(word, value).unwrap_or_else(|_| word.clone())).collect();
+        Launch { words, variables, folder: self.spec.folder.as_deref().map(fill_in) }
+    }
+
+    fn variables(&self, host: &Host) -> BTreeMap<String, String> {
+        let Place { service, id, token, host: host_name } = &self.place;
+        let values: [&dyn ToString; VARIABLES.len()] =
+            [&self.port, id, &self.placement.instances, service, token, host_name, &host.address, &host.datacenter];
+        VARIABLES.map(str::to_owned).into_iter().zip(values.map(ToString::to_string)).collect()
+    }
+
+    /// For text that is no command. Only the agent's variables expand, since any other dollar may be part of a password.
+    pub fn fill_in(&self, text: &str, host: &Host) -> String {
+        substitute(text, &self.variables(host))
+    }
+
+    pub fn has_outdated_facts(&self, host: &Host) -> bool {
+        self.started_at.as_ref().is_some_and(|(address, name)| (address, name) != (&host.address, &host.datacenter))
+    }
+}
+
+/// The pause after so many crashes in a row.
+pub fn backoff(crashes: u32, chance: &mut impl Chance) -> Duration {
+    let least = BACKOFF_MIN.saturating_mul(2_u32.saturating_pow(crashes)).min(BACKOFF_MAX);
+    least + chance.up_to(least / 2)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn only_braces_expand_and_only_once() {
+        let value = |name: &str| (name == "A").then_some("${A}");
+        let words = ["x${A}y${A}", "$$", "$${A}", "$$${A}", "$A $", "é"].map(|word| expand(word, value).unwrap());
+        assert_eq!(words, ["x${A}y${A}", "$", "${A}", "$${A}", "$A $", "é"]);
+        assert!(["${B}", "${A", "${}"].iter().all(|word| expand(word, value).is_err()));
+    }
+
+    #[test]
+    fn outside_a_command_every_other_dollar_stays() {
+        let variables = [("PORT".to_owned(), "80".to_owned())].into();
+        let texts =
+            [":${PORT}/${PORT}", "pa$$word ${OTHER} ${PORT", "$${PORT}"].map(|text| substitute(text, &variables));
+        assert_eq!(texts, [":80/80", "pa$$word ${OTHER} ${PORT", "${PORT}"]);
+    }
+
+    #[test]
+    fn the_pause_doubles_up_to_a_bound() {
+        assert_eq!(
+            [1, 2, 3, 8, u32::MAX].map(|crashes| backoff(crashes, &mut || 0).as_millis()),
+            [500, 1000, 2000, 40_000, 40_000]
+        );
+    }
+}

@@ -1,0 +1,93 @@
+//! The whole state in a snapshot: each section's blocks in turn, and then one summary that they share.
+
+use std::collections::VecDeque;
+
+use quorate_log::storage::damage::Damage;
+use quorate_log::storage::snapshot::{Frozen, SnapshotFile, SnapshotWriter};
+
+use crate::Store;
+use crate::error::StoreError;
+use crate::keys::{Archive, KeysImage, View};
+use crate::proto::store::{IndexBlock, Summary};
+use crate::section::{Image, hash_of};
+
+/// Writes a frozen store, one block at a time.
+pub struct ImageWriter {
+    /// It is kept to the end, since the live store then serves values from the finished file.
+    keys: KeysImage,
+    has_more_keys: bool,
+    others: VecDeque<Box<dyn Image>>,
+    /// Until it is written.
+    summary: Option<Summary>,
+}
+
+impl Frozen for ImageWriter {
+    fn write_more(&mut self, out: &mut SnapshotWriter) -> Result<bool, Damage> {
+        let Some(summary) = &mut self.summary else { return Ok(false) };
+        if self.has_more_keys {
+            self.has_more_keys = self.keys.save_more(out, summary)?;
+        } else if let Some(image) = self.others.front_mut() {
+            if !image.save_more(out, summary)? {
+                self.others.pop_front();
+            }
+        } else {
+            out.index_block(&IndexBlock { summary: self.summary.take(), ..IndexBlock::default() });
+        }
+        Ok(true)
+    }
+}
+
+impl ImageWriter {
+    /// What the live store needs to serve from the finished file, and the frozen view, which can be slow to drop.
+    pub fn into_archive(self, file: SnapshotFile) -> (Archive, View) {
+        self.keys.into_archive(file)
+    }
+}
+
+/// All sections but the keys, at one point of the log. Keys have history, so members can compare them at any revision.
+pub struct Marked(VecDeque<Box<dyn Image>>);
+
+impl Marked {
+    pub fn hash(self) -> Result<u32, StoreError> {
+        hash_all(self.0)
+    }
+}
+
+fn hash_all(images: impl IntoIterator<Item = Box<dyn Image>>) -> Result<u32, StoreError> {
+    images.into_iter().map(Image::hash).collect::<Result<Vec<_>, _>>().map(hash_of)
+}
+
+impl Store {
+    pub fn freeze(&self) -> ImageWriter {
+        let (keys, others) = (KeysImage::of(&self.keys), self.mark().0);
+        ImageWriter { keys, has_more_keys: true, others, summary: Some(Summary::default()) }
+    }
+
+    pub fn mark(&self) -> Marked {
+        let [_keys, others @ ..] = self.sections();
+        Marked(others.map(|section| section.freeze()).into())
+    }
+
+    /// A checksum of every section. It reads all of the state.
+    pub fn hash(&self) -> Result<u32, StoreError> {
+        hash_all(self.sections().map(|section| section.freeze()))
+    }
+
+    /// Serves values from a snapshot of this same store. Returns the view that it replaces, which can be slow to drop.
+    pub fn rebase(&mut self, archive: Archive) -> View {
+        self.keys.rebase(archive)
+    }
+
+    pub fn load(file: &SnapshotFile) -> Result<Self, Damage> {
+        let (mut store, mut summary) = (Self::default(), None);
+        let mut loaders = store.sections_mut().map(|section| section.loader());
+        file.read_index(|mut block: IndexBlock| {
+            loaders.iter_mut().for_each(|loader| loader.read_block(&mut block));
+            summary = block.summary;
+        })?;
+        let summary = summary.ok_or_else(|| file.inconsistent())?;
+        loaders.into_iter().try_for_each(|loader| loader.finish(&summary, file)).ok_or_else(|| file.inconsistent())?;
+        store.keys.attach_to(&mut store.leases);
+        Ok(store)
+    }
+}

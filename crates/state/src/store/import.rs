@@ -1,0 +1,72 @@
+//! Builds a store from another server's data.
+
+use std::collections::BTreeMap;
+
+use crate::auth::Auth;
+use crate::keys::Contradiction;
+use crate::leases::{Leases, TTL_SECONDS_MAX};
+use crate::proto::authpb::{Role, User};
+use crate::proto::mvcc::KeyValue;
+use crate::proto::store::LeaseRow;
+use crate::{LeaseId, Revision, Store};
+
+pub struct ImportedLease {
+    pub id: LeaseId,
+    pub ttl_seconds: i64,
+    /// Zero if it is unknown. The whole TTL then begins again.
+    pub remaining_seconds: i64,
+}
+
+#[derive(Default)]
+pub struct Import {
+    store: Store,
+    leases: BTreeMap<LeaseId, LeaseRow>,
+}
+
+impl Import {
+    pub fn lease(&mut self, lease: ImportedLease) -> Result<(), Contradiction> {
+        let ImportedLease { id, ttl_seconds, remaining_seconds } = lease;
+        if id == 0 || ttl_seconds > TTL_SECONDS_MAX || self.has_lease(id) {
+            return Err(Contradiction::Lease(id));
+        }
+        let ttl_seconds = ttl_seconds.max(1);
+        // The lease clock of a new store is at zero.
+        let deadline_ms = remaining_seconds.clamp(0, ttl_seconds) as u64 * 1000;
+        self.leases.insert(id, LeaseRow { id, ttl_seconds, deadline_ms, renewal: self.leases.len() as u64 + 1 });
+        Ok(())
+    }
+
+    pub fn has_lease(&self, id: LeaseId) -> bool {
+        self.leases.contains_key(&id)
+    }
+
+    /// Moves on to a revision, which may have changed nothing that is still known.
+    pub fn reach(&mut self, revision: Revision) -> Result<(), Contradiction> {
+        self.store.keys.import_revision(revision)
+    }
+
+    pub fn change(&mut self, kv: KeyValue) -> Result<(), Contradiction> {
+        self.store.keys.import_change(kv)
+    }
+
+    pub fn finish(self, compacted: Option<Revision>) -> Result<Store, Contradiction> {
+        let Self { mut store, leases } = self;
+        store.keys.finish_import(compacted)?;
+        let renewals = leases.len() as u64;
+        store.leases = Leases::from_rows(leases.into_values().collect(), 0, renewals);
+        store.keys.attach_to(&mut store.leases);
+        Ok(store)
+    }
+}
+
+impl Store {
+    /// Replaces the users and roles with etcd's.
+    pub fn import_auth(&mut self, enabled: bool, revision: u64, users: Vec<User>, roles: Vec<Role>) {
+        self.auth = Auth::imported(enabled, revision, users, &roles);
+    }
+
+    /// A store with the same users and roles, and nothing else.
+    pub fn with_auth_alone(&self) -> Self {
+        Self { auth: self.auth.clone(), ..Self::default() }
+    }
+}

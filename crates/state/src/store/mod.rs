@@ -1,0 +1,84 @@
+//! What the [`Store`] does for all its sections: the checks before a command, time, the quota, snapshots and recovery.
+
+mod image;
+pub mod import;
+mod quota;
+mod recovery;
+
+#[cfg(test)]
+mod tests;
+
+pub use self::image::{ImageWriter, Marked};
+use crate::Store;
+use crate::auth::Access;
+use crate::command::Response;
+use crate::error::{ApiError, StoreError};
+use crate::keys::{Postponed, ReadAllowance, View};
+use crate::proto::store::{ClockStep, Command, Identity};
+use crate::section::{Context, StepNeeded};
+use crate::zookeeper::News;
+
+impl Store {
+    /// A pure function of the state and the command, and all or nothing.
+    ///
+    /// With `is_answered` false, no client waits for the response, and parts of it may be left out.
+    /// After damage the state may be half changed, and must not be used again.
+    pub fn apply(&mut self, command: &Command, is_answered: bool) -> Result<Response, StoreError> {
+        let action = command.action.as_ref().ok_or(ApiError::Invalid("unknown command"))?;
+        self.keys.sweep_deletions();
+        if self.auth.is_enabled() {
+            self.access(command.caller.as_ref().unwrap_or(&Identity::default()))?.check_action(action)?;
+        }
+        let is_corrupt = self.alarms.stops_all();
+        if is_corrupt && !action.applies_while_corrupt() {
+            return Err(ApiError::Corrupt.into());
+        }
+        let has_room = self.check_quota(command, action)?;
+        let response = self.route(action, Context { is_answered, has_room, is_corrupt })?;
+        for lease in self.leases.take_ended() {
+            self.keys.delete_all(lease.keys, &mut self.leases);
+        }
+        self.end_nospace_if_room(command.quota_bytes);
+        Ok(response.with_header(self.view().header()))
+    }
+
+    /// Changes the state exactly as [`apply`](Self::apply) does, and leaves the reads beyond the allowance for later.
+    pub fn apply_within(
+        &mut self,
+        command: &Command,
+        is_answered: bool,
+        allowance: &mut ReadAllowance,
+    ) -> (Result<Response, StoreError>, Postponed) {
+        self.keys.postpone_reads_beyond(*allowance);
+        let outcome = self.apply(command, is_answered);
+        (outcome, self.keys.take_postponed(allowance))
+    }
+
+    /// The step of the replicated clock that a leader would propose, with no time in it yet, and how soon one is needed.
+    pub fn plan_step(&self) -> (ClockStep, StepNeeded) {
+        let context = Context { is_answered: false, has_room: true, is_corrupt: self.alarms.stops_all() };
+        let mut step = ClockStep::default();
+        let needed = self.sections().map(|section| section.plan_step(&mut step, context));
+        (step, needed.into_iter().fold(StepNeeded::No, Ord::max))
+    }
+
+    pub(crate) fn pass_time(&mut self, step: &ClockStep, context: Context) -> Result<Response, StoreError> {
+        self.sections_mut().into_iter().for_each(|section| section.pass_time(step, context));
+        Ok(Response::Done)
+    }
+
+    /// The keys at every retained revision.
+    pub fn view(&self) -> &View {
+        self.keys.view()
+    }
+
+    /// Fails if auth is on and the caller is not logged in.
+    pub fn access(&self, identity: &Identity) -> Result<Access<'_>, ApiError> {
+        self.auth.access(identity, &self.leases)
+    }
+
+    /// What has happened to znodes and sessions since the last call.
+    pub fn take_znode_news(&mut self) -> impl Iterator<Item = News> + use<> {
+        self.znodes.take_news()
+    }
+}

@@ -1,0 +1,79 @@
+//! The size of the state, and the NOSPACE alarm that it raises and ends.
+
+use prost::Message;
+
+use crate::Store;
+use crate::command::Growth;
+use crate::error::ApiError;
+use crate::proto::etcd::AlarmType;
+use crate::proto::store::command::Action;
+use crate::proto::store::{Command, Identity};
+
+/// Kubernetes takes a size of zero for a fault.
+const EMPTY_STORE_BYTES: u64 = 4096;
+
+impl Store {
+    /// The size held against the quota. It is the same on every member, whatever their files look like.
+    pub fn size_bytes(&self) -> u64 {
+        EMPTY_STORE_BYTES + self.sections().iter().map(|section| section.size_bytes()).sum::<u64>()
+    }
+
+    /// About what it takes outside its files.
+    pub fn memory_bytes(&self) -> u64 {
+        let held: u64 = self.sections().iter().map(|section| section.memory_bytes()).sum();
+        // What a compaction has freed leaves only with later commands, which this must not keep from being admitted.
+        held.min(4 * self.size_bytes())
+    }
+
+    /// An estimate. It exceeds [`size_bytes`](Self::size_bytes), since a snapshot has each key twice.
+    pub fn snapshot_bytes(&self) -> u64 {
+        self.size_bytes() + self.keys.index_row_bytes()
+    }
+
+    /// Raises NOSPACE if the command would pass its quota. Returns whether there is room, unless the command is refused.
+    pub(super) fn check_quota(&mut self, command: &Command, action: &Action) -> Result<bool, ApiError> {
+        let growth = action.growth();
+        if growth == Growth::None {
+            return Ok(true);
+        }
+        // The quota may have been raised since the alarm was.
+        self.end_nospace_if_room(command.quota_bytes);
+        if self.size_bytes() + command.encoded_len() as u64 > command.quota_bytes {
+            self.alarms.raise_over_quota(command.proposer);
+        }
+        let has_room = !self.alarms.is_raised(AlarmType::Nospace);
+        if has_room || growth == Growth::EachWrite { Ok(has_room) } else { Err(ApiError::NoSpace) }
+    }
+
+    pub(super) fn end_nospace_if_room(&mut self, quota_bytes: u64) {
+        if self.alarms.is_raised(AlarmType::Nospace) && self.has_room_again(quota_bytes) {
+            self.alarms.clear_over_quota();
+        }
+    }
+
+    /// Whether the next command with that quota would end an alarm.
+    pub fn can_end_nospace(&self, quota_bytes: u64) -> bool {
+        self.has_room_again(quota_bytes) && self.alarms.nospace().any(|by_hand| !by_hand)
+    }
+
+    /// Whether an alarm that is raised already would refuse the action now, and nothing else would first.
+    pub fn refuses_for_space(&self, caller: &Identity, action: &Action, quota_bytes: u64) -> bool {
+        self.alarms.nospace().any(|by_hand| by_hand || !self.has_room_again(quota_bytes))
+            && self.is_held_to_quota(caller, action)
+    }
+
+    /// Whether the action would raise NOSPACE.
+    pub fn would_pass_quota(&self, caller: &Identity, action: &Action, quota_bytes: u64) -> bool {
+        self.size_bytes() + action.encoded_len() as u64 > quota_bytes && self.is_held_to_quota(caller, action)
+    }
+
+    fn is_held_to_quota(&self, caller: &Identity, action: &Action) -> bool {
+        action.grows()
+            && !self.alarms.stops_all()
+            && self.access(caller).and_then(|access| access.check_action(action)).is_ok()
+    }
+
+    fn has_room_again(&self, quota_bytes: u64) -> bool {
+        self.size_bytes() < quota_bytes / 5 * 4
+    }
+}

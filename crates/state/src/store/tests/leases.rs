@@ -1,0 +1,21 @@
+//! Bounds that the model's few leases never reach.
+
+use crate::Store;
+use crate::proto::etcd::LeaseGrantRequest;
+use crate::proto::store::ClockStep;
+use crate::proto::store::command::Action;
+use crate::testing::command;
+
+#[test]
+fn many_leases_that_run_out_together_end_over_several_steps() {
+    let mut store = Store::default();
+    for id in 1..=2500 {
+        store.apply(&command(Action::LeaseGrant(LeaseGrantRequest { id, ttl: 1 })), false).unwrap();
+    }
+    let after_steps = [0, 500, 500, 1, 0, 0].map(|elapsed_ms| {
+        let step = ClockStep { elapsed_ms, renewals_seen: 2500, znode_renewals_seen: 0 };
+        store.apply(&command(Action::ClockStep(step)), false).unwrap();
+        (store.leases().len(), store.plan_step().1 == crate::section::StepNeeded::Now)
+    });
+    assert_eq!(after_steps, [(2500, false), (2500, false), (2500, false), (1500, true), (500, true), (0, false)]);
+}

@@ -1,0 +1,38 @@
+mod agreement;
+mod budget;
+mod images;
+mod leases;
+
+use crate::Store;
+use crate::error::StoreError;
+use crate::keys::key_range::Key;
+use crate::proto::etcd::{HashKvResponse, RangeRequest, RangeResponse};
+use crate::proto::store::LeaseRow;
+
+fn everything_at(revision: i64) -> RangeRequest {
+    RangeRequest { range_end: vec![0].into(), revision, ..RangeRequest::default() }
+}
+
+/// All that members must agree on.
+#[derive(Debug, PartialEq)]
+struct Fingerprint {
+    hash: HashKvResponse,
+    keys: RangeResponse,
+    size_bytes: u64,
+    leases: Vec<(LeaseRow, Vec<Key>)>,
+    all_sections: u32,
+}
+
+impl Fingerprint {
+    fn of(store: &Store) -> Result<Self, StoreError> {
+        let leases = store.leases();
+        let with_keys = |row: LeaseRow| (row, leases.get(row.id).unwrap().keys.iter().cloned().collect());
+        Ok(Self {
+            hash: store.view().hash(0)?,
+            keys: store.view().range(&everything_at(0))?,
+            size_bytes: store.size_bytes(),
+            leases: leases.rows().map(with_keys).collect(),
+            all_sections: store.hash()?,
+        })
+    }
+}

@@ -1,0 +1,38 @@
+//! Which changes a watch asks for, and the events that it gets for them.
+
+use std::sync::Arc;
+
+use quorate_log::storage::damage::Damage;
+
+use super::matcher::OwnedRange;
+use crate::keys::View;
+use crate::proto::mvcc::event::EventType;
+use crate::proto::mvcc::{Event, KeyValue};
+
+/// Each value that catching up passes is checked, whether or not it matches.
+pub(super) const SEARCHED_BYTES_MAX: usize = 8 << 20;
+
+/// Which events a watch gets, and in what form.
+#[derive(Clone)]
+pub(super) struct Interest {
+    pub range: Arc<OwnedRange>,
+    pub skips_puts: bool,
+    pub skips_deletes: bool,
+    pub with_previous: bool,
+    pub fragment: bool,
+}
+
+impl Interest {
+    pub fn admits(&self, kv: &KeyValue) -> bool {
+        !if kv.version == 0 { self.skips_deletes } else { self.skips_puts }
+    }
+}
+
+/// The previous value is the key's at the revision before, as long as history holds it.
+pub(super) fn event(view: &View, number: u64, kv: KeyValue, with_previous: bool) -> Result<Event, Damage> {
+    let replaces = with_previous && kv.create_revision != kv.mod_revision;
+    let previous = replaces.then(|| view.history().in_force_at(number, kv.mod_revision.saturating_sub(1))).flatten();
+    let previous = previous.map(|number| view.history().kv(number)).transpose()?;
+    let kind = if kv.version == 0 { EventType::Delete } else { EventType::Put };
+    Ok(Event { r#type: kind.into(), kv: Some(kv), prev_kv: previous.filter(|previous| previous.version > 0) })
+}

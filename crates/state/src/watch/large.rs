@@ -1,0 +1,206 @@
+//! A revision that is too large for an outbox. It is measured, and then read again from history as its client takes it.
+//!
+//! Nothing is kept of the history in between, so a client that stalls holds no file.
+
+use std::ops::Range;
+
+use quorate_log::storage::damage::Damage;
+
+use super::interest::{Interest, SEARCHED_BYTES_MAX, event};
+use super::outgoing::{Outgoing, PIECE_BYTES, response};
+use super::{Limits, WatchId, outgoing};
+use crate::Revision;
+use crate::keys::View;
+use crate::proto::etcd::WatchResponse;
+use crate::proto::mvcc::Event;
+
+pub(super) enum Step {
+    Piece(Outgoing),
+    Busy,
+    Done,
+    /// History no longer holds what was measured.
+    Lost,
+}
+
+/// The numbers of the changes that may concern the watch.
+enum Changes {
+    All(Range<u64>),
+    Chosen(Vec<u64>),
+}
+
+impl Changes {
+    fn get(&self, at: usize) -> Option<u64> {
+        match self {
+            Self::All(numbers) => Some(numbers.start + at as u64).filter(|number| numbers.contains(number)),
+            Self::Chosen(numbers) => numbers.get(at).copied(),
+        }
+    }
+}
+
+/// How much more one step may search, since writes wait meanwhile.
+struct Effort {
+    changes: usize,
+    bytes: usize,
+}
+
+impl Effort {
+    fn is_spent(&self) -> bool {
+        self.changes == 0 || self.bytes == 0
+    }
+}
+
+pub(super) struct LargeRevision {
+    pub watch_id: WatchId,
+    pub revision: Revision,
+    pub interest: Interest,
+    /// Its place among the items of the outbox.
+    pub place: u64,
+    /// From then on, nothing else may leave until it is done.
+    pub has_begun: bool,
+    pub is_lost: bool,
+    changes: Changes,
+    /// The changes before this have been measured, and come to so much in the current response.
+    measured: usize,
+    size: usize,
+    is_measured: bool,
+    head: Option<WatchResponse>,
+    bytes_to_come: usize,
+    /// The change to read next, and how much of its event has been read.
+    next: usize,
+    offset: usize,
+    /// What has been read, and how much of it has left.
+    buffer: Vec<u8>,
+    taken: usize,
+}
+
+impl LargeRevision {
+    pub fn new(
+        watch_id: WatchId,
+        revision: Revision,
+        interest: Interest,
+        place: u64,
+        view: &View,
+        limits: &Limits,
+    ) -> Self {
+        let all = view.history().since(revision).start..view.history().since(revision + 1).start;
+        // Or each of many narrow watches would search all of it.
+        let keys_max = limits.catch_up_changes.min((all.end - all.start) as usize);
+        let chosen = view.changes_to(interest.range.keys(), revision, keys_max);
+        Self {
+            watch_id,
+            revision,
+            interest: Interest { with_previous: interest.with_previous && revision > view.compacted(), ..interest },
+            place,
+            has_begun: false,
+            is_lost: false,
+            changes: chosen.map_or(Changes::All(all), Changes::Chosen),
+            measured: 0,
+            size: 0,
+            is_measured: false,
+            head: None,
+            bytes_to_come: 0,
+            next: 0,
+            offset: 0,
+            buffer: Vec::new(),
+            taken: 0,
+        }
+    }
+
+    pub fn bytes(&self) -> usize {
+        self.buffer.len()
+    }
+
+    /// It reads up to `room` bytes ahead. Without `may_send` it only measures.
+    pub fn step(&mut self, view: &View, limits: &Limits, room: usize, may_send: bool) -> Result<Step, Damage> {
+        let mut effort = Effort { changes: limits.catch_up_changes, bytes: SEARCHED_BYTES_MAX };
+        if !self.is_measured {
+            self.measure(view, limits, &mut effort)?;
+        } else if may_send && self.buffer.is_empty() {
+            self.read(view, room, &mut effort)?;
+        }
+        Ok(match () {
+            () if self.is_lost => Step::Lost,
+            () if self.is_measured && self.bytes_to_come == 0 => Step::Done,
+            () if self.buffer.is_empty() || !may_send => Step::Busy,
+            () => Step::Piece(self.take_piece()),
+        })
+    }
+
+    /// Finds where the next response ends, and how long it is.
+    fn measure(&mut self, view: &View, limits: &Limits, effort: &mut Effort) -> Result<(), Damage> {
+        let fragment = loop {
+            let Some(number) = self.changes.get(self.measured) else { break false };
+            if effort.is_spent() || self.is_lost {
+                return Ok(());
+            }
+            match self.event(view, number, effort)? {
+                Some(event) => {
+                    let size = outgoing::size_of(&event);
+                    if self.interest.fragment && self.size > 0 && self.size + size > limits.response_bytes {
+                        break true;
+                    }
+                    self.size += size;
+                    self.bytes_to_come += outgoing::encoded_len(&event);
+                }
+                None if self.size == 0 => self.next = self.measured + 1,
+                None => {}
+            }
+            self.measured += 1;
+        };
+        self.head = Some(WatchResponse { fragment, ..response(self.watch_id, self.revision) });
+        self.is_measured = true;
+        Ok(())
+    }
+
+    fn read(&mut self, view: &View, room: usize, effort: &mut Effort) -> Result<(), Damage> {
+        let length = self.bytes_to_come.min(room);
+        self.buffer.reserve_exact(length);
+        while self.buffer.len() < length && !effort.is_spent() && !self.is_lost {
+            // A previous value that has been compacted away since leaves the events shorter than was announced.
+            let Some(number) = self.changes.get(self.next).filter(|_| self.next < self.measured) else {
+                self.is_lost = true;
+                break;
+            };
+            let encoded = self.event(view, number, effort)?.as_ref().map(outgoing::encode).unwrap_or_default();
+            let rest = encoded.get(self.offset..).unwrap_or_default();
+            let taken = rest.len().min(length - self.buffer.len());
+            self.buffer.extend_from_slice(&rest[..taken]);
+            (self.next, self.offset) =
+                if taken == rest.len() { (self.next + 1, 0) } else { (self.next, self.offset + taken) };
+        }
+        Ok(())
+    }
+
+    fn take_piece(&mut self) -> Outgoing {
+        let events = self.buffer[self.taken..self.buffer.len().min(self.taken + PIECE_BYTES)].to_vec();
+        (self.taken, self.bytes_to_come) = (self.taken + events.len(), self.bytes_to_come - events.len());
+        if self.taken == self.buffer.len() {
+            (self.buffer, self.taken) = (Vec::new(), 0);
+        }
+        if self.bytes_to_come == 0 {
+            (self.is_measured, self.size, self.next) = (false, 0, self.measured);
+        }
+        self.has_begun = true;
+        Outgoing { head: self.head.take(), events, bytes_to_come: self.bytes_to_come }
+    }
+
+    /// Whether the client has had all of it.
+    pub fn is_sent(&self) -> bool {
+        self.has_begun && self.bytes_to_come == 0 && self.changes.get(self.measured).is_none()
+    }
+
+    fn event(&mut self, view: &View, number: u64, effort: &mut Effort) -> Result<Option<Event>, Damage> {
+        self.is_lost |= view.history().link(number).is_none();
+        if self.is_lost {
+            return Ok(None);
+        }
+        let kv = view.history().kv(number)?;
+        (effort.changes, effort.bytes) = (effort.changes - 1, effort.bytes.saturating_sub(kv.value.len()));
+        if !self.interest.range.keys().contains(&kv.key) || !self.interest.admits(&kv) {
+            return Ok(None);
+        }
+        let event = event(view, number, kv, self.interest.with_previous)?;
+        effort.bytes = effort.bytes.saturating_sub(outgoing::size_of(&event));
+        Ok(Some(event))
+    }
+}

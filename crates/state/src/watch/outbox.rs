@@ -1,0 +1,164 @@
+//! The one ordered path on which a stream's events, progress and replies leave.
+
+use std::collections::VecDeque;
+use std::sync::Arc;
+
+use super::WatchId;
+use super::outgoing::{Notice, Outgoing, PIECE_BYTES, response};
+use crate::Revision;
+use crate::proto::etcd::WatchResponse;
+
+const REPLY_BYTES: usize = 128;
+
+/// Whole revisions in order. Many deliveries can share them.
+#[derive(Clone)]
+pub struct Notices {
+    pub all: Arc<[Arc<Notice>]>,
+    pub bytes: usize,
+}
+
+impl From<Vec<Arc<Notice>>> for Notices {
+    fn from(all: Vec<Arc<Notice>>) -> Self {
+        Self { bytes: all.iter().map(|notice| notice.bytes).sum(), all: all.into() }
+    }
+}
+
+pub struct Delivery {
+    watch_id: WatchId,
+    fragment: bool,
+    /// With these, the watch has had every event up to this revision.
+    through: Revision,
+    notices: Notices,
+    /// The notice that goes next, and how much of it has gone.
+    next: usize,
+    offset: usize,
+    /// Of the response that has begun.
+    bytes_to_come: usize,
+    has_begun: bool,
+}
+
+enum Item {
+    Reply(WatchResponse),
+    Events(Delivery),
+}
+
+#[derive(Default)]
+pub struct Outbox {
+    items: VecDeque<Item>,
+    replies: usize,
+    event_bytes: usize,
+    /// How many items have left.
+    sent: u64,
+}
+
+impl Outbox {
+    pub fn bytes(&self) -> usize {
+        self.event_bytes + self.replies * REPLY_BYTES
+    }
+
+    pub fn event_bytes(&self) -> usize {
+        self.event_bytes
+    }
+
+    /// The place behind all that it holds now.
+    pub fn end(&self) -> u64 {
+        self.sent + self.items.len() as u64
+    }
+
+    /// Whether all before `place` has left, and nothing else has left in part.
+    pub fn has_reached(&self, place: u64) -> bool {
+        self.sent >= place && !matches!(self.items.front(), Some(Item::Events(delivery)) if delivery.has_begun)
+    }
+
+    pub fn reply(&mut self, response: WatchResponse) {
+        self.replies += 1;
+        self.items.push_back(Item::Reply(response));
+    }
+
+    pub fn deliver(&mut self, delivery: Delivery) {
+        if delivery.next < delivery.notices.all.len() {
+            self.event_bytes += delivery.notices.bytes;
+            self.items.push_back(Item::Events(delivery));
+        }
+    }
+
+    pub fn pop(&mut self, response_bytes: usize) -> Option<Outgoing> {
+        let piece = match self.items.pop_front()? {
+            Item::Reply(response) => {
+                self.replies -= 1;
+                Outgoing { head: Some(response), events: Vec::new(), bytes_to_come: 0 }
+            }
+            Item::Events(mut delivery) => {
+                let piece = delivery.next_piece(response_bytes);
+                if delivery.next < delivery.notices.all.len() {
+                    self.items.push_front(Item::Events(delivery));
+                    return Some(piece);
+                }
+                self.event_bytes -= delivery.notices.bytes;
+                piece
+            }
+        };
+        self.sent += 1;
+        Some(piece)
+    }
+}
+
+impl Delivery {
+    pub fn new(watch_id: WatchId, fragment: bool, notices: Notices, through: Revision) -> Self {
+        Self { watch_id, fragment, through, notices, next: 0, offset: 0, bytes_to_come: 0, has_begun: false }
+    }
+
+    pub fn skipping(self, notices: usize) -> Self {
+        Self { next: notices, ..self }
+    }
+
+    fn next_piece(&mut self, response_bytes: usize) -> Outgoing {
+        let head = (self.bytes_to_come == 0).then(|| self.begin_response(response_bytes));
+        let length = self.bytes_to_come.min(PIECE_BYTES);
+        let mut events = Vec::with_capacity(length);
+        while events.len() < length {
+            let rest = &self.notices.all[self.next].encoded[self.offset..];
+            let taken = rest.len().min(length - events.len());
+            events.extend_from_slice(&rest[..taken]);
+            (self.next, self.offset) =
+                if taken == rest.len() { (self.next + 1, 0) } else { (self.next, self.offset + taken) };
+        }
+        (self.bytes_to_come, self.has_begun) = (self.bytes_to_come - length, true);
+        Outgoing { head, events, bytes_to_come: self.bytes_to_come }
+    }
+
+    /// Clients resume from a response's header, so it names no revision of which a later response has events.
+    /// The fragments of a revision count as one response, and all name that revision.
+    fn begin_response(&mut self, response_bytes: usize) -> WatchResponse {
+        let (all, end) = (&self.notices.all, self.response_end(response_bytes));
+        self.bytes_to_come = all[self.next..end].iter().map(|notice| notice.encoded.len()).sum();
+        let is_last = end == all.len() && !self.splits_a_revision(self.next);
+        let revision = if is_last { self.through } else { all[end - 1].revision };
+        WatchResponse { fragment: self.splits_a_revision(end), ..response(self.watch_id, revision) }
+    }
+
+    fn splits_a_revision(&self, at: usize) -> bool {
+        let all = &self.notices.all;
+        at > 0 && all.get(at).is_some_and(|next| next.revision == all[at - 1].revision)
+    }
+
+    /// A response ends before the first revision that would take it past `response_bytes`. Only for a watch that
+    /// asked for fragments does it end inside a revision, and then it holds no other.
+    fn response_end(&self, response_bytes: usize) -> usize {
+        let (mut bytes, mut last_boundary) = (0, None);
+        for (at, notice) in self.notices.all.iter().enumerate().skip(self.next) {
+            if at > self.next && !self.splits_a_revision(at) {
+                if self.splits_a_revision(self.next) {
+                    return at;
+                }
+                last_boundary = Some(at);
+            }
+            bytes += notice.bytes;
+            let cut = last_boundary.or((self.fragment && at > self.next).then_some(at));
+            if let Some(cut) = cut.filter(|_| bytes > response_bytes) {
+                return cut;
+            }
+        }
+        self.notices.all.len()
+    }
+}

@@ -1,0 +1,98 @@
+//! Events in their encoding, and the pieces in which responses leave.
+
+use prost::Message;
+use prost::encoding::message;
+
+use super::WatchId;
+use crate::Revision;
+use crate::proto::etcd::{ResponseHeader, WatchResponse};
+use crate::proto::mvcc::Event;
+
+/// A client that stops reading leaves two pieces in its connection, however large the response is.
+pub const PIECE_BYTES: usize = 16 << 10;
+const EVENTS_FIELD: u32 = 11;
+const NOTICE_OVERHEAD_BYTES: usize = 80;
+
+pub fn response(watch_id: WatchId, revision: Revision) -> WatchResponse {
+    let header = Some(ResponseHeader { revision, ..ResponseHeader::default() });
+    WatchResponse { header, watch_id, ..WatchResponse::default() }
+}
+
+/// What an event counts for in an outbox or a response.
+pub fn size_of(event: &Event) -> usize {
+    event.kv.iter().chain(&event.prev_kv).map(crate::keys::size_of).sum::<u64>() as usize
+}
+
+/// As a field of a response.
+pub fn encoded_len(event: &Event) -> usize {
+    message::encoded_len(EVENTS_FIELD, event)
+}
+
+pub fn encode(event: &Event) -> Vec<u8> {
+    let mut encoded = Vec::with_capacity(encoded_len(event));
+    message::encode(EVENTS_FIELD, event, &mut encoded);
+    encoded
+}
+
+/// Events of one revision, encoded once for all the watches that match them. That also copies them: they may wait
+/// long for a client, and in a mapping they could rot unchecked, and keep a deleted file alive.
+pub struct Notice {
+    pub revision: Revision,
+    pub events: usize,
+    /// What it counts for in an outbox.
+    pub bytes: usize,
+    pub encoded: Box<[u8]>,
+}
+
+impl Notice {
+    pub fn new(event: &Event) -> Self {
+        Self { revision: revision_of(event), events: 1, bytes: size_of(event), encoded: encode(event).into() }
+    }
+
+    /// Small events share a notice, up to about `bytes_enough`.
+    pub fn pack(events: &[Event], bytes_enough: usize) -> Vec<Self> {
+        let (mut notices, mut encoded, mut count) = (Vec::new(), Vec::new(), 0);
+        for (at, event) in events.iter().enumerate() {
+            message::encode(EVENTS_FIELD, event, &mut encoded);
+            count += 1;
+            let revision = revision_of(event);
+            if encoded.len() >= bytes_enough || events.get(at + 1).map(revision_of) != Some(revision) {
+                let bytes = encoded.len() + NOTICE_OVERHEAD_BYTES;
+                notices.push(Self { revision, events: count, bytes, encoded: encoded[..].into() });
+                encoded.clear();
+                count = 0;
+            }
+        }
+        notices
+    }
+}
+
+fn revision_of(event: &Event) -> Revision {
+    event.kv.as_ref().map_or(0, |kv| kv.mod_revision)
+}
+
+/// A piece of a response. One after another, the pieces' encodings are that of the whole.
+pub struct Outgoing {
+    /// All but the events. Only the first piece has it.
+    pub head: Option<WatchResponse>,
+    pub events: Vec<u8>,
+    /// What the later pieces of this response hold.
+    pub bytes_to_come: usize,
+}
+
+/// Makes responses of their pieces.
+#[derive(Default)]
+pub struct Joiner {
+    head: Option<WatchResponse>,
+    events: Vec<u8>,
+}
+
+impl Joiner {
+    pub fn join(&mut self, piece: Outgoing) -> Option<WatchResponse> {
+        self.head = self.head.take().or(piece.head);
+        self.events.extend(piece.events);
+        let mut whole = self.head.take_if(|_| piece.bytes_to_come == 0)?;
+        whole.merge(&std::mem::take(&mut self.events)[..]).expect("events decode as they were encoded");
+        Some(whole)
+    }
+}

@@ -1,0 +1,77 @@
+//! Pushes changes to the live watches, while commands wait.
+//!
+//! Each match uses up some of its stream's room, and a watch that finds none falls behind and is not matched again. So
+//! the work grows with the changes and with the watches, and never with their product.
+
+use std::collections::BTreeSet;
+use std::sync::Arc;
+
+use quorate_log::storage::damage::Damage;
+
+use super::interest::event;
+use super::stream::Phase;
+use super::{Delivery, Notice, Notices, StreamId, Watches, end_of};
+use crate::keys::View;
+
+/// What a match counts for if the watch's filters or its start leave the event out.
+const UNWANTED_BYTES: usize = 64;
+
+impl Watches {
+    /// Pushes the changes made since the last call. Returns the streams that have something new.
+    pub fn publish(&mut self, view: &View) -> Result<BTreeSet<StreamId>, Damage> {
+        let changes = std::mem::replace(&mut self.unpublished, end_of(view)).0..self.unpublished.0;
+        let (mut matched, mut charged, mut served) = (Vec::new(), Vec::new(), Vec::new());
+        let (mut woken, mut pending_bytes) = (BTreeSet::new(), 0);
+        for number in changes {
+            if self.live.is_empty() {
+                break;
+            }
+            let kv = view.history().kv(number)?;
+            self.live.find(&kv.key, &mut matched);
+            // Without the previous value and with it. Each is made once, for all the watches that want it.
+            let mut made: [Option<Arc<Notice>>; 2] = [None, None];
+            for (stream_id, id) in matched.drain(..) {
+                let stream = self.streams.get_mut(&stream_id).expect("a live watch has a stream");
+                let watch = stream.watches.get_mut(&id).expect("a live watch exists");
+                let with_previous = watch.interest.with_previous;
+                let slot = &mut made[usize::from(with_previous)];
+                if slot.is_none() && watch.wants(&kv) {
+                    *slot = Some(Arc::new(Notice::new(&event(view, number, kv.clone(), with_previous)?)));
+                }
+                let notice = slot.as_ref().filter(|_| watch.wants(&kv));
+                let bytes = notice.map_or(UNWANTED_BYTES, |notice| notice.bytes);
+                let own_bytes = stream.outbox.bytes() + stream.pending_bytes;
+                if bytes > self.limits.room(own_bytes, self.event_bytes + pending_bytes) {
+                    let first =
+                        std::mem::take(&mut watch.pending).first().map_or(kv.mod_revision, |first| first.revision);
+                    (watch.phase, watch.next) = (Phase::Behind, watch.next.max(first));
+                    stream.behind.push_back(id);
+                    self.live.remove(&watch.interest.range, (stream_id, id));
+                    woken.insert(stream_id);
+                    continue;
+                }
+                charged.extend((stream.pending_bytes == 0).then_some(stream_id));
+                stream.pending_bytes += bytes;
+                if let Some(notice) = notice {
+                    served.extend(watch.pending.is_empty().then_some((stream_id, id)));
+                    watch.pending.push(notice.clone());
+                    pending_bytes += bytes;
+                }
+            }
+        }
+        for stream_id in charged {
+            self.streams.get_mut(&stream_id).expect("a live watch has a stream").pending_bytes = 0;
+        }
+        served.sort_unstable();
+        for (stream_id, id) in served {
+            let stream = self.streams.get_mut(&stream_id).expect("a live watch has a stream");
+            let watch = stream.watches.get_mut(&id).expect("a live watch exists");
+            let notices = Notices::from(std::mem::take(&mut watch.pending));
+            self.event_bytes += notices.bytes;
+            stream.outbox.deliver(Delivery::new(id, watch.interest.fragment, notices, view.revision()));
+            watch.quiet = false;
+            woken.insert(stream_id);
+        }
+        Ok(woken)
+    }
+}

@@ -1,0 +1,230 @@
+//! A member's connections. Nothing here is replicated.
+//!
+//! Events and replies enter a connection's output as commands are applied, so an event always comes before any reply
+//! that shows its change.
+
+mod connection;
+mod reads;
+mod tally;
+mod watches;
+mod writes;
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::net::SocketAddr;
+use std::time::Duration;
+
+use quorate_log::memory::budgets::Budgets;
+
+pub use self::connection::Connection;
+use self::connection::Context;
+pub use self::tally::Tally;
+use self::watches::Watches;
+use super::acl::Principal;
+use super::wire::{Event, Request};
+use super::{Change, News, SessionId, Znodes};
+use crate::proto::znode::command::Kind;
+use crate::proto::znode::{Command, Link, Writes};
+
+/// Any write might fire them all.
+const QUICK_WATCHES_MAX: usize = 2048;
+const EVENT_BYTES_ASSURED: usize = 16 << 10;
+
+#[derive(Clone, Copy, Debug)]
+pub struct Limits {
+    /// One connection may have a quarter of it.
+    pub watches_bytes: usize,
+    /// Events cannot wait for a turn, nor can the reads between writes. Once all of them take this much, a connection
+    /// with more than its share is closed.
+    pub event_bytes: usize,
+}
+
+impl Limits {
+    pub fn for_member(budgets: Budgets) -> Self {
+        let full = Self::default();
+        Self { watches_bytes: budgets.part(16, full.watches_bytes), event_bytes: budgets.part(32, full.event_bytes) }
+    }
+}
+
+impl Default for Limits {
+    fn default() -> Self {
+        Self { watches_bytes: 1 << 30, event_bytes: 256 << 20 }
+    }
+}
+
+/// The session and the epoch.
+pub type ConnectionId = (SessionId, u64);
+
+pub fn id_of(link: Link) -> ConnectionId {
+    (link.session, link.epoch)
+}
+
+pub struct Arrival {
+    pub xid: i32,
+    pub request: Request,
+    /// Of its frame.
+    pub bytes: usize,
+    pub at: Duration,
+}
+
+/// What a connection's driver brings to a turn.
+pub struct Input<'a> {
+    pub arrivals: Vec<Arrival>,
+    /// The sync that the last turn to ask for one asked for has ended.
+    pub has_synced: bool,
+    /// The client has taken most of the earlier output, and its session has been renewed of late.
+    pub may_answer: bool,
+    pub super_digest: Option<&'a str>,
+    pub now: Duration,
+    pub wall_clock: Duration,
+}
+
+/// What it has to do after one.
+#[derive(Default)]
+pub struct Turn {
+    pub output: Vec<u8>,
+    /// In this order. If any fails, the connection has to end.
+    pub proposals: Vec<Writes>,
+    /// It has to catch up with the leader, and then say so.
+    pub wants_sync: bool,
+    /// Another turn is due as soon as there is room.
+    pub has_more: bool,
+    /// Of the requests that have no reply yet.
+    pub queued_bytes: usize,
+    /// The connection ends after this output.
+    pub is_closed: bool,
+}
+
+#[derive(Default)]
+pub struct Clients {
+    limits: Limits,
+    connections: BTreeMap<ConnectionId, Connection>,
+    watches: Watches,
+    due: BTreeSet<ConnectionId>,
+    event_bytes: usize,
+    tally: Tally,
+}
+
+impl Clients {
+    pub fn new(limits: Limits) -> Self {
+        Self { limits, watches: Watches::new(limits.watches_bytes), ..Self::default() }
+    }
+
+    pub fn connections(&self) -> &BTreeMap<ConnectionId, Connection> {
+        &self.connections
+    }
+
+    pub fn watch_count(&self) -> usize {
+        self.watches.count()
+    }
+
+    pub fn tally(&self) -> Tally {
+        self.tally
+    }
+
+    /// Whether a small command surely takes little time to apply.
+    pub fn is_quick(&self, command: &Command) -> bool {
+        match &command.kind {
+            Some(Kind::Writes(writes)) => {
+                let connection = self.connections.get(&id_of(writes.link.unwrap_or_default()));
+                self.watches.count() <= QUICK_WATCHES_MAX
+                    && !connection.is_some_and(Connection::has_reads_in_flight)
+                    && !writes.writes.iter().any(|write| write.closes_session)
+            }
+            kind => matches!(kind, Some(Kind::Renew(_))),
+        }
+    }
+
+    /// It is closed from the start if the session has ended or moved on since.
+    pub fn open(&mut self, link: Link, address: Option<SocketAddr>, principals: Vec<Principal>, znodes: &Znodes) {
+        let mut connection = Connection::new(link, address, principals);
+        if !znodes.is_current(link) {
+            connection.close();
+        }
+        self.connections.insert(id_of(link), connection);
+    }
+
+    pub fn remove(&mut self, id: ConnectionId) {
+        self.event_bytes -= self.connections.remove(&id).map_or(0, |connection| connection.event_bytes);
+        self.watches.remove_all(id);
+    }
+
+    pub fn take_turn(&mut self, id: ConnectionId, input: Input, znodes: &Znodes) -> Turn {
+        let Some(connection) = self.connections.get_mut(&id) else {
+            return Turn { is_closed: true, ..Turn::default() };
+        };
+        self.tally.received += input.arrivals.len() as u64;
+        input.arrivals.into_iter().for_each(|arrival| connection.handle_request(arrival));
+        if input.has_synced {
+            connection.handle_synced();
+        }
+        let (super_digest, time_ms) = (input.super_digest, input.wall_clock.as_millis() as i64);
+        let mut context = Context { znodes, watches: &mut self.watches, super_digest, time_ms };
+        let (turn, unsent) = connection.take_turn(&mut context, input.may_answer);
+        self.tally.add(unsent, input.now);
+        self.event_bytes -= std::mem::take(&mut connection.event_bytes);
+        turn
+    }
+
+    /// Call it after each command, with the state that it has left.
+    pub fn handle_news(&mut self, news: impl Iterator<Item = News>, znodes: &Znodes) {
+        let mut answered = None;
+        for news in news {
+            match news {
+                News::Changed(change) => self.handle_change(&change),
+                News::Answered { link, sequence, zxid, outcome } => {
+                    self.with(id_of(link), |connection| connection.handle_answer(sequence, zxid, outcome));
+                    answered = Some(id_of(link));
+                }
+                News::Cut(link) => self.with(id_of(link), Connection::close),
+            }
+        }
+        if let Some(connection) = answered.and_then(|id| self.connections.get_mut(&id)) {
+            let room = self.limits.event_bytes.saturating_sub(self.event_bytes);
+            let room = room.max(EVENT_BYTES_ASSURED.saturating_sub(connection.event_bytes));
+            self.event_bytes += connection.answer_reads_in_flight(znodes, &mut self.watches, room);
+        }
+    }
+
+    /// For when the state has jumped, so that events are missing, or may not be shown.
+    pub fn close_all(&mut self) {
+        self.connections.values_mut().for_each(Connection::close);
+        self.due.extend(self.connections.keys());
+    }
+
+    /// The connections that need a turn.
+    pub fn take_due(&mut self) -> BTreeSet<ConnectionId> {
+        std::mem::take(&mut self.due)
+    }
+
+    fn handle_change(&mut self, change: &Change) {
+        let told = self.watches.fire(change.kind, change.key.path());
+        if told.is_empty() {
+            return;
+        }
+        let mut frame = Vec::new();
+        Event { kind: change.kind, path: change.key.path().to_owned() }.encode(&mut frame);
+        for id in told {
+            let Some(connection) = self.connections.get_mut(&id) else { continue };
+            if self.event_bytes >= self.limits.event_bytes && connection.event_bytes + frame.len() > EVENT_BYTES_ASSURED
+            {
+                connection.close();
+                self.watches.remove_all(id);
+            } else {
+                // An event that is withheld counts too, so that the work of one command has a bound.
+                let cost = frame.len() + change.acl.len();
+                (connection.event_bytes, self.event_bytes) = (connection.event_bytes + cost, self.event_bytes + cost);
+                if connection.may_read(&change.acl) {
+                    connection.handle_event(&frame);
+                }
+            }
+            self.due.insert(id);
+        }
+    }
+
+    fn with(&mut self, id: ConnectionId, change: impl FnOnce(&mut Connection)) {
+        if let Some(connection) = self.connections.get_mut(&id) {
+            change(connection);
+            self.due.insert(id);
+        }
+    }
+}

@@ -1,0 +1,129 @@
+//! What it takes to make one tree a copy of another.
+
+use std::collections::BTreeMap;
+
+use bytes::Bytes;
+
+use super::acl::Acl;
+use super::path::Key;
+use super::tree::Tree;
+use super::wire::Stat;
+use super::{ZXID_RAISE_MAX, Zxid, path};
+use crate::proto::znode::znode::Life;
+use crate::proto::znode::{Import, Znode};
+
+/// ZooKeeper's zxid counts elections in its upper half. The source may go through this many before its clients move.
+const ELECTIONS_ALLOWED: Zxid = 1024;
+/// Left unused under a znode whose children the source is still numbering.
+pub const SEQUENCE_GAP: i32 = 1_000_000;
+const BATCH_BYTES_ENOUGH: usize = 256 << 10;
+
+/// Znodes, with parents before their children.
+#[derive(Default, PartialEq)]
+pub struct Listing(pub BTreeMap<Key, Znode>);
+
+impl Znode {
+    /// As a server has shown it.
+    pub fn seen(path: String, data: Option<Bytes>, acl: Vec<Acl>, stat: Stat) -> Self {
+        let Stat { czxid, mzxid, pzxid, ctime_ms, mtime_ms, version, acl_version, children, .. } = stat;
+        let creations = (stat.child_version.wrapping_add(children) as u32 / 2) as i32;
+        let life = (stat.owner != 0).then_some(Life::Owner(stat.owner));
+        Self {
+            path,
+            data,
+            acl,
+            life,
+            czxid,
+            mzxid,
+            pzxid,
+            ctime_ms,
+            mtime_ms,
+            version,
+            acl_version,
+            creations,
+            children,
+        }
+    }
+
+    /// Whether they are the same but for what the coming and going of children changes.
+    fn has_content_of(&self, other: &Self) -> bool {
+        *self == Self { pzxid: self.pzxid, creations: self.creations, ..other.clone() }
+    }
+}
+
+/// Each server has its own.
+pub fn is_copied(path: &str) -> bool {
+    path != path::SYSTEM && !path::ancestors(path).any(|ancestor| ancestor == path::SYSTEM)
+}
+
+pub fn zxid_above(source: Zxid) -> Option<Zxid> {
+    source.checked_add(ELECTIONS_ALLOWED << 32).filter(|&zxid| zxid <= ZXID_RAISE_MAX)
+}
+
+impl Listing {
+    /// Ephemerals are left out, and so are the counts of children, which they are part of.
+    pub fn add(&mut self, znode: Znode) {
+        if is_copied(&znode.path) && !matches!(znode.life, Some(Life::Owner(_))) {
+            self.0.insert(Key::of(&znode.path), Znode { children: 0, life: None, ..znode });
+        }
+    }
+
+    /// The first znode whose content is here and not in `other`.
+    pub fn first_not_in(&self, other: &Self) -> Option<&str> {
+        let new_root = Tree::default().get(path::ROOT).map(|root| Znode { children: 0, ..root.row(path::ROOT) });
+        let is_kept =
+            |key: &Key, own: &Znode| other.0.get(key).into_iter().chain(&new_root).any(|it| own.has_content_of(it));
+        self.0.iter().find(|(key, own)| !is_kept(key, own)).map(|(key, _)| key.path())
+    }
+
+    /// The first path at which they differ in any way.
+    pub fn first_difference<'a>(&'a self, other: &'a Self) -> Option<&'a str> {
+        self.0.keys().chain(other.0.keys()).find(|key| self.0.get(*key) != other.0.get(*key)).map(Key::path)
+    }
+
+    /// The znodes under which this has given out sequence numbers that `other` would give out again.
+    pub fn counted_further_than(&self, other: &Self) -> Vec<String> {
+        let is_ahead = |key: &Key, own: &Znode| other.0.get(key).is_some_and(|it| own.creations > it.creations);
+        self.0.iter().filter(|(key, own)| is_ahead(key, own)).map(|(key, _)| key.path().to_owned()).collect()
+    }
+
+    /// Where `copy` has the same znode and has counted further, its clients may hold those numbers.
+    pub fn keep_counters_of(&mut self, copy: &Self) {
+        for (key, own) in &mut self.0 {
+            let same = copy.0.get(key).filter(|it| (it.czxid, it.ctime_ms) == (own.czxid, own.ctime_ms));
+            if let Some(ahead) = same.filter(|it| it.creations > own.creations) {
+                (own.creations, own.pzxid) = (ahead.creations, ahead.pzxid.max(own.pzxid));
+            }
+        }
+    }
+
+    pub fn skip_sequence_numbers(&mut self, path: &str) {
+        if let Some(znode) = self.0.get_mut(&Key::of(path)) {
+            znode.creations = znode.creations.saturating_add(SEQUENCE_GAP);
+        }
+    }
+
+    /// The commands that turn `target` into this. There is one at least.
+    pub fn imports(&self, target: &Self, zxid_min: Zxid) -> Vec<Import> {
+        let removals: Vec<_> = target.0.keys().rev().filter(|key| !self.0.contains_key(*key)).map(Key::path).collect();
+        // A removal changes its parent, which is then written again.
+        let parents: std::collections::BTreeSet<_> = removals.iter().filter_map(|path| path::parent(path)).collect();
+        let changed =
+            self.0.iter().filter(|&(key, own)| target.0.get(key) != Some(own) || parents.contains(key.path()));
+
+        let (mut imports, mut bytes) = (vec![Import { zxid_min, ..Import::default() }], 0);
+        let mut add = |size: usize, put: &dyn Fn(&mut Import)| {
+            if bytes > 0 && bytes + size > BATCH_BYTES_ENOUGH {
+                imports.push(Import { zxid_min, ..Import::default() });
+                bytes = 0;
+            }
+            bytes += size;
+            imports.last_mut().into_iter().for_each(put);
+        };
+        removals.iter().for_each(|&path| add(path.len(), &|import| import.removals.push(path.to_owned())));
+        changed.for_each(|(_, znode)| {
+            add(prost::Message::encoded_len(znode), &|import| import.znodes.push(znode.clone()))
+        });
+        imports
+    }
+}

@@ -1,0 +1,220 @@
+//! Changes to the tree. Each is checked before it touches anything, and in ZooKeeper's order, since that decides
+//! which of two faults a client is told of.
+
+use std::cell::Cell;
+use std::sync::Arc;
+
+use bytes::Bytes;
+
+use super::acl::{Acl, Principal};
+use super::path::Key;
+use super::tree::{Life, Tree, Znode};
+use super::wire::{EventKind, Stat, flags};
+use super::{Code, SessionId, Zxid, acl, path};
+use crate::proto::znode as proto;
+use crate::proto::znode::step::Kind;
+use crate::proto::znode::{Create, SetAcl, SetData, Step, Versioned};
+
+pub(super) const TTL_MS_MAX: u64 = (1 << 40) - 1;
+const ANY_VERSION: i32 = -1;
+
+/// What has happened to one znode.
+#[derive(Clone, Debug)]
+pub struct Change {
+    pub kind: EventKind,
+    pub key: Key,
+    pub acl: Arc<[Acl]>,
+    pub(super) life: Life,
+    pub(super) has_children: bool,
+}
+
+/// The znode of a step, as that left it.
+#[derive(Clone, Debug, PartialEq)]
+pub struct Done {
+    pub key: Key,
+    pub stat: Stat,
+}
+
+/// Who writes.
+pub(super) struct Writer<'a> {
+    pub session: SessionId,
+    pub principals: &'a [Principal],
+    pub time_ms: i64,
+}
+
+/// The changes of one zxid.
+pub(super) struct Edit<'a> {
+    pub tree: &'a mut Tree,
+    pub zxid: Zxid,
+    pub changes: Vec<Change>,
+    pub acl_cost: Cell<usize>,
+}
+
+impl Step {
+    pub fn grows(&self) -> bool {
+        matches!(self.kind, Some(Kind::Create(_) | Kind::SetData(_) | Kind::SetAcl(_)))
+    }
+}
+
+fn check_version(wanted: i32, actual: i32) -> Result<(), Code> {
+    if wanted == ANY_VERSION || wanted == actual { Ok(()) } else { Err(Code::BAD_VERSION) }
+}
+
+/// Versions wrap, but never to the one that matches any.
+fn next(version: i32) -> i32 {
+    Some(version.wrapping_add(1)).filter(|&next| next != ANY_VERSION).unwrap_or(0)
+}
+
+fn check_path(path: &str) -> Result<(), Code> {
+    path::check(path).map_err(|_| Code::BAD_ARGUMENTS)
+}
+
+fn parent_of(path: &str) -> Result<&str, Code> {
+    path::parent(path).filter(|_| !path.contains('\0')).ok_or(Code::BAD_ARGUMENTS)
+}
+
+fn life_of(create: &Create, session: SessionId) -> Result<Life, Code> {
+    match (create.flags, create.ttl_ms.and_then(|ttl_ms| u64::try_from(ttl_ms).ok())) {
+        (flags::PERSISTENT | flags::SEQUENTIAL, None) => Ok(Life::Persistent),
+        (flags::EPHEMERAL | flags::EPHEMERAL_SEQUENTIAL, None) => Ok(Life::Ephemeral(session)),
+        (flags::CONTAINER, None) => Ok(Life::Container),
+        (flags::TTL | flags::TTL_SEQUENTIAL, Some(ttl_ms @ 1..=TTL_MS_MAX)) => Ok(Life::Ttl(ttl_ms)),
+        _ => Err(Code::BAD_ARGUMENTS),
+    }
+}
+
+impl Change {
+    fn of(kind: EventKind, key: &Key, node: &Znode) -> Self {
+        Self { kind, key: key.clone(), acl: node.acl.clone(), life: node.life, has_children: node.children > 0 }
+    }
+}
+
+impl Edit<'_> {
+    pub fn step(&mut self, step: &Step, writer: &Writer) -> Result<Done, Code> {
+        match step.kind.as_ref().ok_or(Code::UNIMPLEMENTED)? {
+            Kind::Create(create) => self.create(create, writer),
+            Kind::Delete(delete) => self.delete(delete, writer),
+            Kind::SetData(set) => self.set_data(set, writer),
+            Kind::SetAcl(set) => self.set_acl(set, writer),
+            Kind::Check(check) => {
+                check_path(&check.path)?;
+                let (key, node) = self.permitted(&check.path, acl::READ, writer)?;
+                check_version(check.version, node.version).map(|()| Done { key, stat: node.stat() })
+            }
+        }
+    }
+
+    fn permitted(&self, path: &str, wanted: i32, writer: &Writer) -> Result<(Key, &Znode), Code> {
+        let (key, node) = self.tree.entry(path).ok_or(Code::NO_NODE)?;
+        self.acl_cost.update(|cost| cost + acl::cost(&node.acl, writer.principals));
+        acl::check(&node.acl, wanted, writer.principals).map(|()| (key.clone(), node))
+    }
+
+    fn create(&mut self, create: &Create, writer: &Writer) -> Result<Done, Code> {
+        let (life, parent_path) = (life_of(create, writer.session)?, parent_of(&create.path)?);
+        let acl = acl::resolve(&create.acl, writer.principals)?;
+        let (parent_key, parent) = self.permitted(parent_path, acl::CREATE, writer)?;
+        let numbered = flags::is_sequential(create.flags).then(|| format!("{}{:010}", create.path, parent.creations));
+        let path = numbered.as_ref().unwrap_or(&create.path);
+        check_path(path)?;
+        if self.tree.get(path).is_some() {
+            return Err(Code::NODE_EXISTS);
+        } else if matches!(parent.life, Life::Ephemeral(_)) {
+            return Err(Code::EPHEMERAL_PARENT);
+        }
+        let (zxid, time_ms) = (self.zxid, writer.time_ms);
+        let node = Znode {
+            data: create.data.as_deref().map(Bytes::copy_from_slice),
+            acl: parent.share_acl(&acl),
+            life,
+            czxid: zxid,
+            mzxid: zxid,
+            pzxid: zxid,
+            ctime_ms: time_ms,
+            mtime_ms: time_ms,
+            ..Znode::default()
+        };
+        let done = Done { key: Key::of(path), stat: node.stat() };
+        self.add(done.key.clone(), node, &parent_key, |parent| {
+            (parent.creations, parent.pzxid) = (parent.creations.wrapping_add(1), zxid);
+        });
+        Ok(done)
+    }
+
+    fn add(&mut self, key: Key, node: Znode, parent_key: &Key, count: impl FnOnce(&mut Znode)) {
+        self.changes.push(Change::of(EventKind::Created, &key, &node));
+        self.tree.insert(key, node);
+        let parent = self.tree.update(parent_key, |parent| {
+            parent.children += 1;
+            count(parent);
+        });
+        self.changes.push(Change::of(EventKind::ChildrenChanged, parent_key, parent));
+    }
+
+    fn delete(&mut self, delete: &Versioned, writer: &Writer) -> Result<Done, Code> {
+        if path::is_built_in(&delete.path) {
+            return Err(Code::BAD_ARGUMENTS);
+        }
+        self.permitted(parent_of(&delete.path)?, acl::DELETE, writer)?;
+        let (key, node) = self.tree.entry(&delete.path).ok_or(Code::NO_NODE)?;
+        check_version(delete.version, node.version)?;
+        let done = Done { key: key.clone(), stat: node.stat() };
+        self.remove(&done.key).map(|()| done)
+    }
+
+    /// No ACL applies.
+    pub fn remove(&mut self, key: &Key) -> Result<(), Code> {
+        if self.tree.get(key.path()).ok_or(Code::NO_NODE)?.children > 0 {
+            return Err(Code::NOT_EMPTY);
+        }
+        let (parent_key, node) = (Key::of(parent_of(key.path())?), self.tree.remove(key));
+        let parent =
+            self.tree.update(&parent_key, |parent| (parent.children, parent.pzxid) = (parent.children - 1, self.zxid));
+        self.changes.push(Change::of(EventKind::Deleted, key, &node));
+        self.changes.push(Change::of(EventKind::ChildrenChanged, &parent_key, parent));
+        Ok(())
+    }
+
+    fn set_data(&mut self, set: &SetData, writer: &Writer) -> Result<Done, Code> {
+        check_path(&set.path)?;
+        let (key, node) = self.permitted(&set.path, acl::WRITE, writer)?;
+        check_version(set.version, node.version)?;
+        let node = self.tree.update(&key, |node| {
+            node.data = set.data.as_deref().map(Bytes::copy_from_slice);
+            (node.version, node.mzxid, node.mtime_ms) = (next(node.version), self.zxid, writer.time_ms);
+        });
+        self.changes.push(Change::of(EventKind::DataChanged, &key, node));
+        Ok(Done { key, stat: node.stat() })
+    }
+
+    fn set_acl(&mut self, set: &SetAcl, writer: &Writer) -> Result<Done, Code> {
+        check_path(&set.path)?;
+        let acl = acl::resolve(&set.acl, writer.principals)?;
+        let (key, node) = self.permitted(&set.path, acl::ADMIN, writer)?;
+        check_version(set.version, node.acl_version)?;
+        let node = self.tree.update(&key, |node| (node.acl, node.acl_version) = (acl.into(), next(node.acl_version)));
+        Ok(Done { key, stat: node.stat() })
+    }
+
+    /// Takes a znode with its numbers as they are, and leaves its parent's alone. One that exists keeps its children
+    /// and its kind of life.
+    pub fn adopt(&mut self, row: &proto::Znode) -> Result<(), Code> {
+        check_path(&row.path)?;
+        if row.acl.is_empty() || !row.acl.iter().all(Acl::is_valid) {
+            return Err(Code::INVALID_ACL);
+        }
+        let (parent_key, parent) = self.tree.entry(parent_of(&row.path)?).ok_or(Code::NO_NODE)?;
+        let (parent_key, node) = (parent_key.clone(), Znode::from_row(row, parent.share_acl(&row.acl)));
+        match self.tree.entry(&row.path) {
+            _ if matches!(parent.life, Life::Ephemeral(_)) => return Err(Code::EPHEMERAL_PARENT),
+            Some((_, Znode { life: Life::Ephemeral(_), .. })) => return Err(Code::NODE_EXISTS),
+            Some((key, &Znode { life, children, .. })) => {
+                let key = key.clone();
+                let node = self.tree.update(&key, |old| *old = Znode { life, children, ..node });
+                self.changes.push(Change::of(EventKind::DataChanged, &key, node));
+            }
+            None => self.add(Key::of(&row.path), node, &parent_key, |_| {}),
+        }
+        Ok(())
+    }
+}

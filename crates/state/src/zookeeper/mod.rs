@@ -1,0 +1,369 @@
+//! The section of znodes and ZooKeeper sessions. Beside it are ZooKeeper's protocol, and a member's connections.
+
+pub mod acl;
+pub mod clients;
+mod code;
+pub mod copy;
+mod edit;
+pub mod ensemble;
+mod image;
+pub mod master;
+pub mod mesos;
+pub mod path;
+pub mod session_renewal;
+pub mod tree;
+pub mod wire;
+pub mod words;
+
+#[cfg(test)]
+mod tests;
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::ops::Range;
+
+use bytes::Bytes;
+
+pub use self::code::Code;
+pub use self::edit::{Change, Done};
+use self::edit::{Edit, Writer};
+use self::image::{ZnodesImage, ZnodesLoader};
+use self::path::Key;
+use self::tree::{Life, OVERHEAD_BYTES, Tree};
+use self::wire::EventKind;
+use crate::command::Response;
+use crate::error;
+use crate::error::{ApiError, StoreError};
+use crate::proto::store::ClockStep;
+use crate::proto::store::command::Action;
+use crate::proto::znode::command::Kind;
+use crate::proto::znode::{Command, Connect, Import, Link, Write, Writes};
+use crate::section::{Context, Image, Loader, Recovery, Section, StepNeeded, after_skip};
+use crate::timers::Timers;
+
+/// Counts the writes to the tree, failed ones too, and the sessions opened and ended.
+pub type Zxid = i64;
+pub type SessionId = i64;
+
+/// Leaves room to count on from there.
+pub const ZXID_RAISE_MAX: Zxid = 1 << 62;
+/// How long a container outlives its last child.
+pub const CONTAINER_GRACE_MS: u64 = 10_000;
+const SESSIONS_MAX: usize = 1 << 20;
+/// The scheme `auth` lets a small request ask for large ACLs.
+const WRITE_GROWTH_BYTES_MAX: u64 = 128 << 20;
+
+/// What a member's connections have to hear of, in this order.
+#[derive(Debug)]
+pub enum News {
+    Changed(Change),
+    Answered {
+        link: Link,
+        sequence: u64,
+        zxid: Zxid,
+        outcome: Outcome,
+    },
+    /// The session has ended, or has gone on to a new connection.
+    Cut(Link),
+}
+
+/// A failure names its step.
+pub type Outcome = Result<Vec<Done>, (usize, Code)>;
+
+#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub enum Timed {
+    Session(SessionId),
+    Znode(Key),
+}
+
+pub struct Session {
+    password_digest: Bytes,
+    epoch: u64,
+    next_sequence: u64,
+    pub ephemerals: BTreeSet<Key>,
+}
+
+#[derive(Default)]
+pub struct Znodes {
+    tree: Tree,
+    zxid: Zxid,
+    /// From the first zxid ever skipped to the last.
+    skipped: Range<Zxid>,
+    sessions: BTreeMap<SessionId, Session>,
+    timers: Timers<Timed>,
+    news: Vec<News>,
+}
+
+impl From<Kind> for Action {
+    fn from(kind: Kind) -> Self {
+        Self::Znodes(Command { kind: Some(kind) })
+    }
+}
+
+impl Command {
+    pub fn grows(&self) -> bool {
+        match &self.kind {
+            Some(Kind::Writes(writes)) => writes.writes.iter().flat_map(|write| &write.steps).any(|step| step.grows()),
+            Some(Kind::Import(import)) => !import.znodes.is_empty(),
+            _ => false,
+        }
+    }
+}
+
+impl Section for Znodes {
+    type Command<'a> = &'a Command;
+
+    fn apply(&mut self, command: &Command, context: Context) -> Result<Response, StoreError> {
+        Ok(self.execute(command, context.has_room)?.map_or(Response::Done, Response::Linked))
+    }
+
+    fn plan_step(&self, step: &mut ClockStep, context: Context) -> StepNeeded {
+        step.znode_renewals_seen = self.timers.renewals();
+        let needed = self.timers.step_needed();
+        if context.is_corrupt { needed.min(StepNeeded::AtInterval) } else { needed }
+    }
+
+    /// While CORRUPT stops all members no session can be renewed, so that time does not count.
+    fn pass_time(&mut self, step: &ClockStep, context: Context) {
+        if !context.is_corrupt {
+            self.expire(step.elapsed_ms, step.znode_renewals_seen);
+        }
+    }
+
+    fn size_bytes(&self) -> u64 {
+        self.tree.size_bytes() + (self.sessions.len() * OVERHEAD_BYTES) as u64
+    }
+
+    fn memory_bytes(&self) -> u64 {
+        2 * self.size_bytes()
+    }
+
+    fn recover(&mut self, recovery: Recovery) -> Result<(), StoreError> {
+        match recovery {
+            Recovery::Restore { bump: 0 } => {}
+            Recovery::Restore { bump } => {
+                let zxid = self.zxid.checked_add_unsigned(bump).filter(|&zxid| zxid <= ZXID_RAISE_MAX);
+                self.skip_to(zxid.ok_or(ApiError::Invalid("that zxid is too high"))?);
+            }
+            Recovery::Skip { wall_clock_ms } => self.skip_to(after_skip(self.zxid, wall_clock_ms, ZXID_RAISE_MAX)),
+        }
+        Ok(())
+    }
+
+    fn freeze(&self) -> Box<dyn Image> {
+        Box::new(ZnodesImage::of(self))
+    }
+
+    fn loader(&mut self) -> Box<dyn Loader + '_> {
+        Box::new(ZnodesLoader::new(self))
+    }
+}
+
+const NOT_CURRENT: ApiError = ApiError::Unavailable("the session has ended, or has a newer connection");
+
+impl Znodes {
+    pub fn tree(&self) -> &Tree {
+        &self.tree
+    }
+
+    pub fn zxid(&self) -> Zxid {
+        self.zxid
+    }
+
+    pub fn sessions(&self) -> &BTreeMap<SessionId, Session> {
+        &self.sessions
+    }
+
+    pub fn is_current(&self, link: Link) -> bool {
+        self.sessions.get(&link.session).is_some_and(|session| session.epoch == link.epoch)
+    }
+
+    /// Takes the news that has gathered since the last call.
+    pub fn take_news(&mut self) -> impl Iterator<Item = News> + use<> {
+        std::mem::take(&mut self.news).into_iter()
+    }
+
+    /// Without `has_room`, nothing is created or set. Returns the link that a `Connect` has made, if it has.
+    fn execute(&mut self, command: &Command, has_room: bool) -> Result<Option<Link>, ApiError> {
+        match command.kind.as_ref().ok_or(ApiError::Invalid("unknown command"))? {
+            Kind::Connect(connect) => return self.connect(connect),
+            Kind::Writes(writes) => self.write_in_order(writes, has_room)?,
+            Kind::Renew(link) => {
+                let timed = Timed::Session(link.session);
+                let timer = self.timers.get(&timed).filter(|_| self.is_current(*link)).ok_or(NOT_CURRENT)?;
+                self.timers.start(timed, timer.duration_ms);
+            }
+            Kind::Import(_) if !has_room => return Err(ApiError::NoSpace),
+            Kind::Import(import) => self.import(import)?,
+            Kind::AuditMark(_) => {}
+        }
+        Ok(None)
+    }
+
+    fn expire(&mut self, elapsed_ms: u64, renewals_seen: u64) {
+        for timed in self.timers.step(elapsed_ms, renewals_seen) {
+            self.timers.cancel(&timed);
+            match timed {
+                Timed::Session(id) => {
+                    let link = self.end_session(id);
+                    self.news.extend(link.map(News::Cut));
+                }
+                Timed::Znode(key) if self.tree.get(key.path()).is_some_and(|node| node.children == 0) => {
+                    self.edit(false, |edit| edit.remove(&key)).ok();
+                }
+                Timed::Znode(_) => {}
+            }
+        }
+    }
+
+    /// Returns false, and changes nothing, if that would be too high.
+    fn raise_zxid(&mut self, floor: Zxid) -> bool {
+        self.zxid = self.zxid.max(if floor <= ZXID_RAISE_MAX { floor } else { 0 });
+        floor <= ZXID_RAISE_MAX
+    }
+
+    /// Passes over zxids that lost writes may have had.
+    fn skip_to(&mut self, zxid: Zxid) {
+        let start = if self.skipped.is_empty() { self.zxid + 1 } else { self.skipped.start };
+        (self.skipped, self.zxid) = (start..zxid, zxid);
+    }
+
+    /// Whether a client that has seen `seen` may have missed a change at `zxid`. Any znode may have gone back for one
+    /// that has seen lost writes.
+    pub fn is_news(&self, zxid: Zxid, seen: Zxid) -> bool {
+        zxid > seen || self.skipped.contains(&seen)
+    }
+
+    fn connect(&mut self, connect: &Connect) -> Result<Option<Link>, ApiError> {
+        let (id, is_full) = (connect.session, self.sessions.len() >= SESSIONS_MAX);
+        let epoch = match self.sessions.get_mut(&id) {
+            known if connect.is_new && (known.is_some() || is_full || id == 0) => {
+                return Err(ApiError::TooManyRequests);
+            }
+            None if connect.is_new => {
+                let password_digest = Bytes::copy_from_slice(&connect.password_digest);
+                self.sessions
+                    .insert(id, Session { password_digest, epoch: 1, next_sequence: 0, ephemerals: [].into() });
+                self.zxid += 1;
+                1
+            }
+            Some(session) if session.password_digest == connect.password_digest => {
+                self.news.push(News::Cut(Link { session: id, epoch: session.epoch }));
+                (session.epoch, session.next_sequence) = (session.epoch + 1, 0);
+                session.epoch
+            }
+            _ => return Ok(None),
+        };
+        self.timers.start(Timed::Session(id), connect.timeout_ms.into());
+        Ok(Some(Link { session: id, epoch }))
+    }
+
+    /// Commands can overtake each other on their way to the log, or be lost. Refusing every later one then keeps
+    /// what took effect a prefix of what the connection sent.
+    fn write_in_order(&mut self, writes: &Writes, has_room: bool) -> Result<(), ApiError> {
+        let link = writes.link.unwrap_or_default();
+        let session = self.sessions.get_mut(&link.session).filter(|session| session.epoch == link.epoch);
+        let session = session.ok_or(NOT_CURRENT)?;
+        if writes.sequence != session.next_sequence {
+            return Err(ApiError::Unavailable("an earlier write of the session is missing"));
+        }
+        session.next_sequence += writes.writes.len() as u64;
+        let writer = Writer { session: link.session, principals: &writes.principals, time_ms: writes.time_ms };
+        for (write, sequence) in writes.writes.iter().zip(writes.sequence..) {
+            if write.closes_session {
+                self.end_session(link.session);
+                let answer = News::Answered { link, sequence, zxid: self.zxid, outcome: Ok(Vec::new()) };
+                self.news.extend([answer, News::Cut(link)]);
+                break;
+            }
+            let outcome = self.write(write, &writer, has_room);
+            self.news.push(News::Answered { link, sequence, zxid: self.zxid, outcome });
+        }
+        Ok(())
+    }
+
+    fn write(&mut self, write: &Write, writer: &Writer, has_room: bool) -> Outcome {
+        let size_bytes_max = self.tree.size_bytes() + WRITE_GROWTH_BYTES_MAX;
+        self.edit(write.steps.len() > 1, |edit| {
+            let steps = write.steps.iter().enumerate().map(|(at, step)| {
+                let fits = !step.grows() || (has_room && edit.tree.size_bytes() < size_bytes_max);
+                if fits && edit.acl_cost.get() < acl::COST_MAX {
+                    edit.step(step, writer)
+                } else {
+                    Err(Code::QUOTA_EXCEEDED)
+                }
+                .map_err(|code| (at, code))
+            });
+            steps.collect()
+        })
+    }
+
+    fn import(&mut self, import: &Import) -> Result<(), ApiError> {
+        if import.zxid_min > ZXID_RAISE_MAX {
+            return Err(ApiError::Invalid("that zxid is too high"));
+        }
+        let before = self.zxid;
+        self.raise_zxid(import.zxid_min);
+        let imported = self.edit(true, |edit| {
+            for path in &import.removals {
+                let removed = if path::is_built_in(path) || path::check(path).is_err() {
+                    Err(Code::BAD_ARGUMENTS)
+                } else {
+                    edit.remove(&Key::of(path))
+                };
+                removed.map_err(|code| (path, code))?;
+            }
+            import.znodes.iter().try_for_each(|row| {
+                let is_sound = row.life.is_none() && row.czxid.max(row.mzxid).max(row.pzxid) < edit.zxid;
+                if is_sound { edit.adopt(row) } else { Err(Code::BAD_ARGUMENTS) }.map_err(|code| (&row.path, code))
+            })
+        });
+        imported.map_err(|(path, code)| {
+            self.zxid = before;
+            ApiError::explained(error::Code::FailedPrecondition, format!("cannot import {path:?}: {code}"))
+        })
+    }
+
+    /// All its ephemerals go with it, in one zxid.
+    fn end_session(&mut self, id: SessionId) -> Option<Link> {
+        let Session { epoch, ephemerals, .. } = self.sessions.remove(&id)?;
+        self.timers.cancel(&Timed::Session(id));
+        self.edit(false, |edit| ephemerals.iter().try_for_each(|key| edit.remove(key)))
+            .expect("ephemerals exist, and have no children");
+        Some(Link { session: id, epoch })
+    }
+
+    /// Spends a zxid. `has_steps` says that `change` may fail after it has changed the tree.
+    fn edit<T, E>(&mut self, has_steps: bool, change: impl FnOnce(&mut Edit) -> Result<T, E>) -> Result<T, E> {
+        self.zxid += 1;
+        let before = has_steps.then(|| self.tree.clone());
+        let mut edit =
+            Edit { tree: &mut self.tree, zxid: self.zxid, changes: Vec::new(), acl_cost: Default::default() };
+        let (outcome, changes) = (change(&mut edit), edit.changes);
+        match (&outcome, before) {
+            (Ok(_), _) => changes.into_iter().for_each(|change| self.follow(change)),
+            (Err(_), Some(before)) => self.tree = before,
+            (Err(_), None) => {}
+        }
+        outcome
+    }
+
+    /// Keeps the sessions and the timers in step with the tree.
+    fn follow(&mut self, change: Change) {
+        let (timed, is_emptied) =
+            (|| Timed::Znode(change.key.clone()), change.kind == EventKind::ChildrenChanged && !change.has_children);
+        match (change.life, change.kind) {
+            (Life::Ephemeral(owner), kind) => match (self.sessions.get_mut(&owner), kind) {
+                (Some(session), EventKind::Created) => _ = session.ephemerals.insert(change.key.clone()),
+                (Some(session), EventKind::Deleted) => _ = session.ephemerals.remove(&change.key),
+                _ => {}
+            },
+            (Life::Container | Life::Ttl(_), EventKind::Deleted) => self.timers.cancel(&timed()),
+            (Life::Container, _) if is_emptied => self.timers.start(timed(), CONTAINER_GRACE_MS),
+            (Life::Ttl(ttl_ms), EventKind::Created | EventKind::DataChanged) => self.timers.start(timed(), ttl_ms),
+            // Its time ran out while it had children.
+            (Life::Ttl(_), _) if is_emptied && self.timers.get(&timed()).is_none() => self.timers.start(timed(), 0),
+            _ => {}
+        }
+        self.news.push(News::Changed(change));
+    }
+}

@@ -1,0 +1,246 @@
+//! Stories in which acknowledged writes are lost on purpose, by a restore or by `--force-new-cluster`. The other
+//! checkers would object to that, so the client here keeps no history, and only its numbers are judged.
+
+pub mod check;
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use bytes::Bytes;
+use quorate_log::membership::InitialCluster;
+use quorate_log::proto::raft::SnapshotMeta;
+use quorate_log::storage::snapshot;
+use quorate_log::storage::snapshot::{Frozen, SnapshotWriter};
+use quorate_node::{Caller, Node};
+use quorate_remote::zookeeper::Connection;
+use quorate_rt::task::within;
+use quorate_rt::{Dial, Disk, Durability, Runtime};
+use quorate_state::Revision;
+use quorate_state::backup::restore;
+use quorate_state::backup::restore::{Backup, Files};
+use quorate_state::error::ApiError;
+use quorate_state::keys::requests;
+use quorate_state::proto::etcd::{PutRequest, RangeRequest, RangeResponse};
+use quorate_state::zookeeper::wire::{Hello, Request};
+
+use self::check::Numbers;
+use crate::cluster::link::client_url;
+use crate::cluster::member_hosts::peer_url;
+use crate::env::Host;
+use crate::env::network::End;
+use crate::env::runtime::{Sim, dice, pause_for};
+use crate::faults::kinds::Death;
+use crate::probes::RECOVERY_MAX;
+use crate::run::plan::{Plan, Setup};
+use crate::run::{Outcome, simulate};
+use crate::zookeeper::SimDial;
+use crate::{cluster, journal};
+
+const CHECKER: &str = "rising numbers";
+const MEMBERS: usize = 3;
+const KEY: &str = "key";
+const FOR_GOOD: Duration = Duration::from_secs(3600);
+const RETRY_PAUSE: Duration = Duration::from_millis(20);
+
+/// One file is restored twice. The second time, one member of the first restore is left running.
+pub fn restore_twice(seed: u64) -> Outcome {
+    tell(seed, async |client| {
+        let kept = client.write(0).await?;
+        let backup = save(0).await?;
+        let mut lost = client.write(1).await?;
+        let left = dice(|dice| dice.below(MEMBERS));
+        for hosts in [Vec::from_iter(0..MEMBERS), (0..MEMBERS).filter(|&host| host != left).collect()] {
+            restore(&hosts, &backup).await;
+            client.look_back(hosts[0], kept, lost).await?;
+            for &host in &hosts {
+                lost = client.write(host).await?;
+            }
+        }
+        Some(())
+    })
+}
+
+/// The survivor has missed the last writes. Its flag stays on through later starts.
+pub fn force_a_survivor(seed: u64) -> Outcome {
+    tell(seed, async |client| {
+        let survivor = dice(|dice| dice.below(MEMBERS));
+        let (others, kept) = ([1, 2].map(|step| (survivor + step) % MEMBERS), client.write(survivor).await?);
+        for (from, to) in others.into_iter().flat_map(|other| [(survivor, other), (other, survivor)]) {
+            cluster::with(|cluster| cluster.network.block(End::Member(from), End::Member(to)));
+        }
+        let lost = client.write(others[0]).await?;
+        let applied = cluster::node(survivor)?.engine().applied().last?.index;
+        cluster::hosts().for_each(|host| cluster::kill(host, Death::PowerCut, FOR_GOOD));
+        journal::with(|journal| {
+            journal.consensus.applied.truncate(applied as usize + 1);
+            journal.consensus.members.forced = true;
+        });
+        cluster::machine(survivor, |machine| machine.config.force_new_cluster = true);
+        start(survivor);
+        client.look_back(survivor, kept, lost).await?;
+        client.write(survivor).await?;
+        cluster::kill(survivor, Death::PowerCut, Duration::ZERO);
+        client.write(survivor).await.map(drop)
+    })
+}
+
+/// Two of three restored members lose their folders, and are started with their founding flags.
+pub fn wipe_the_restored(seed: u64) -> Outcome {
+    tell(seed, async |client| {
+        client.write(0).await?;
+        restore(&[0, 1, 2], &save(0).await?).await;
+        client.write(0).await?;
+        for host in [1, 2] {
+            cluster::kill(host, Death::PowerCut, dice(|dice| dice.millis(0..3000)));
+            cluster::disk(host).wipe();
+            cluster::machine(host, |machine| machine.wiped = true);
+        }
+        pause_for(Duration::from_secs(8)).await;
+        for host in [1, 2] {
+            let record = cluster::disk(host).stored_record()?;
+            if record.vote.is_some() || record.displaced_by == 0 {
+                journal::violate("no empty cluster", format!("member {host} went on founding: {record:?}"));
+            }
+        }
+        Some(())
+    })
+}
+
+/// A story gives nothing if a member did not serve.
+fn tell(seed: u64, story: impl AsyncFnOnce(&mut Client) -> Option<()> + Send) -> Outcome {
+    simulate(Plan::bare(seed, Setup::plain(MEMBERS)), async |_, _| {
+        if story(&mut Client::default()).await.is_none() {
+            journal::violate("liveness", format!("a member did not serve within {RECOVERY_MAX:?} of a recovery"));
+        }
+        journal::with(|journal| journal.consensus.applied.clear());
+    })
+}
+
+/// Half of the time, the power goes during this start.
+fn start(host: Host) {
+    cluster::heal(host);
+    let crash = dice(|dice| dice.percent(50).then(|| (dice.below(50) as u32, Death::PowerCut)));
+    cluster::machine(host, |machine| machine.crash_in_recovery = crash);
+}
+
+async fn save(host: Host) -> Option<Bytes> {
+    let frozen = async |node: Node<Sim>| node.engine().read(|state| state.store().freeze()).await.ok();
+    let (mut image, mut out) = (ask(host, frozen).await?, SnapshotWriter::default());
+    while image.write_more(&mut out).expect("nothing has rotted") {}
+    out.finish(SnapshotMeta::default());
+    Some(out.take())
+}
+
+async fn restore(hosts: &[Host], backup: &Bytes) {
+    hosts.iter().for_each(|&host| cluster::kill(host, Death::Killed, FOR_GOOD));
+    let name = |host| cluster::machine(host, |machine| machine.config.name.clone());
+    for &host in hosts {
+        pause_for(dice(|dice| dice.millis(100..500))).await;
+        let founders = InitialCluster::new("sim", (0..MEMBERS).map(|host| (name(host), peer_url(host, 0))));
+        let plan = restore::Plan {
+            cluster: founders.expect("hosts have URLs of their own"),
+            member_id: cluster::machine(host, |machine| machine.member_id),
+            name: name(host),
+            revision_bump: None,
+            // The clock of the machine that restores may be unset.
+            wall_clock_ms: if dice(|dice| dice.percent(50)) { Sim::wall_clock().as_millis() as u64 } else { 0 },
+        };
+        let read = Backup::read(backup.clone(), true, drop);
+        fill(host, read.and_then(|backup| Files::new(backup, plan, Sim::random())).expect("the backup is sound"))
+            .await
+            .expect("the disk has no fault");
+    }
+    // A restored log begins after two entries that nobody holds.
+    journal::with(|journal| journal.consensus.applied = vec![Default::default(); 2]);
+    hosts.iter().for_each(|&host| start(host));
+}
+
+async fn fill(host: Host, mut files: Files) -> std::io::Result<()> {
+    let pieces = std::iter::from_fn(|| files.next_snapshot_piece().expect("the backup is sound"));
+    let (disk, snapshot) = (cluster::disk(host), pieces.flatten().collect());
+    disk.condition(|condition| condition.tripwire = None);
+    disk.wipe();
+    disk.create_folder(snapshot::FOLDER).await?;
+    for (path, bytes) in files.records().into_iter().chain([(&Files::snapshot_path()[..], snapshot)]) {
+        disk.create(path).await?.write(0, bytes.into(), Durability::Synced).await?;
+    }
+    disk.sync_folder(snapshot::FOLDER).await?;
+    disk.sync_folder("").await
+}
+
+async fn persist<T>(mut attempt: impl AsyncFnMut() -> Option<T>) -> Option<T> {
+    let attempts = async {
+        loop {
+            match attempt().await {
+                Some(outcome) => return outcome,
+                None => pause_for(RETRY_PAUSE).await,
+            }
+        }
+    };
+    within::<Sim, _>(RECOVERY_MAX, attempts).await
+}
+
+/// Calls inside the member's process until that gives something.
+async fn ask<T: Send + 'static, F>(host: Host, call: impl Fn(Node<Sim>) -> F) -> Option<T>
+where
+    F: Future<Output = Option<T>> + Send + 'static,
+{
+    persist(async || {
+        let (answer, answered) = tokio::sync::oneshot::channel();
+        cluster::spawn_on(host, |node| {
+            let called = call(node);
+            async move { drop(answer.send(called.await)) }
+        });
+        answered.await.ok()?
+    })
+    .await
+}
+
+async fn read(host: Host, revision: Revision) -> Option<Result<RangeResponse, ApiError>> {
+    let read = move |node: Node<Sim>| async move {
+        let request = RangeRequest { revision, serializable: true, ..requests::one_key(KEY.into()) };
+        let outcome = node.kv.range(&Caller::default(), request).await;
+        Some(outcome).filter(|outcome| !matches!(outcome, Err(ApiError::Timeout | ApiError::Stopped)))
+    };
+    ask(host, read).await
+}
+
+fn judge(verdict: Result<(), String>) {
+    verdict.unwrap_or_else(|problem| journal::violate(CHECKER, problem));
+}
+
+#[derive(Default)]
+struct Client(Numbers);
+
+impl Client {
+    /// Puts the key, and opens a session of ZooKeeper's. Returns the revision.
+    async fn write(&mut self, host: Host) -> Option<Revision> {
+        let put = async |node: Node<Sim>| {
+            node.kv.put(&Caller::default(), PutRequest { key: KEY.into(), ..PutRequest::default() }).await.ok()?.header
+        };
+        let header = ask(host, put).await?;
+        judge(self.0.handle_given("revision", header.revision));
+        judge(self.0.handle_shown("term", header.raft_term as i64));
+
+        let (last_zxid_seen, password) = (self.0.last("zxid"), vec![0; 16].into());
+        let hello = Hello { last_zxid_seen, password, timeout_ms: 40_000, ..Hello::default() };
+        let zxid = persist(async || {
+            let socket = Arc::new(SimDial).dial(client_url(host)).await.ok()?;
+            let mut session = Connection::<Sim>::open(socket, &hello).await.ok()?;
+            Some(session.call(&Request::Sync("/".to_owned())).await.ok()?.zxid)
+        });
+        let zxid = zxid.await?;
+        judge(self.0.handle_given("zxid", zxid));
+        Some(header.revision)
+    }
+
+    /// The very first read is past the skip, history is there, and what was lost counts as compacted.
+    async fn look_back(&mut self, host: Host, kept: Revision, lost: Revision) -> Option<()> {
+        judge(self.0.handle_shown("revision", read(host, 0).await?.ok()?.header?.revision));
+        match (read(host, kept).await?, read(host, lost).await?) {
+            (Ok(old), Err(ApiError::Compacted)) if old.kvs.first().is_some_and(|kv| kv.mod_revision == kept) => {}
+            reads => judge(Err(format!("the kept revision {kept} and the lost {lost} read as {reads:?}"))),
+        }
+        Some(())
+    }
+}

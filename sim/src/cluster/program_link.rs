@@ -1,0 +1,116 @@
+//! One program's own way to the cluster, which can lag and be cut while others go on.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use bytes::Bytes;
+use futures_util::StreamExt;
+use futures_util::stream::{self, BoxStream};
+use quorate_log::url::Url;
+use quorate_remote::link::{Failure, Head, Link, Responses};
+use quorate_remote::{Client, Owned, Settings};
+use quorate_rt::Runtime;
+use quorate_rt::signal::Signal;
+use quorate_rt::task::{unless, within};
+use quorate_state::methods;
+
+use super::hosts;
+use super::link::{SimLink, client_url};
+use crate::env::runtime::{Sim, dice, pause_for};
+
+/// Once it is set, each program keeps what it has.
+pub type Calm = Arc<Signal<bool>>;
+
+/// Never resolves once all is calm.
+pub async fn rest(is_calm: &Calm, typical_ms: u64) {
+    if within::<Sim, _>(dice(|dice| dice.millis(1..2 * typical_ms)), is_calm.wait_until(|&calm| calm)).await.is_some() {
+        std::future::pending().await
+    }
+}
+
+#[derive(Clone, Copy, Default, PartialEq)]
+enum State {
+    #[default]
+    Sound,
+    /// Each answer is so late, as when a line is about to fail.
+    Lagging(Duration),
+    Cut,
+}
+
+#[derive(Default)]
+struct Wire {
+    state: Signal<State>,
+    /// When a lease was last asked for or renewed, by the program's clock.
+    lease_asked_at: Signal<Duration>,
+}
+
+pub struct Line {
+    pub client: Client<Sim>,
+    wire: Arc<Wire>,
+    _failing: Owned,
+}
+
+impl Line {
+    /// It fails now and then, until all is calm.
+    pub fn open(is_calm: &Calm) -> Self {
+        let (mut servers, wire) = (Vec::from_iter(hosts().map(client_url)), Arc::<Wire>::default());
+        dice(|dice| dice.shuffle(&mut servers));
+        let settings =
+            Settings { timeout: Duration::from_secs(dice(|dice| dice.pick(&[2, 6]))), ..Settings::default() };
+        let client = Client::new(Arc::new(Faulty(wire.clone())), servers, settings).expect("there are hosts");
+        let failing = Owned::spawn::<Sim>(fail_now_and_then(wire.clone(), is_calm.clone()));
+        Self { client, wire, _failing: failing }
+    }
+
+    pub fn lease_asked_at(&self) -> Duration {
+        self.wire.lease_asked_at.get()
+    }
+
+    /// To the cluster, the program has died.
+    pub fn cut_for_good(self) {
+        self.wire.state.update(|state| *state = State::Cut);
+    }
+}
+
+async fn fail_now_and_then(wire: Arc<Wire>, is_calm: Calm) {
+    let state = &wire.state;
+    let suffer = async |trouble, longest_ms| {
+        state.update(|state| *state = trouble);
+        within::<Sim, _>(dice(|dice| dice.millis(1..longest_ms)), is_calm.wait_until(|&calm| calm)).await;
+    };
+    loop {
+        rest(&is_calm, 10_000).await;
+        if dice(|dice| dice.percent(50)) {
+            suffer(State::Lagging(dice(|dice| dice.millis(200..1000))), 3000).await;
+        }
+        suffer(State::Cut, 5000).await;
+        state.update(|state| *state = State::Sound);
+    }
+}
+
+struct Faulty(Arc<Wire>);
+
+impl Link for Faulty {
+    fn call(&self, server: &Url, head: Head, requests: BoxStream<'static, Bytes>) -> Responses {
+        if self.0.state.get() == State::Cut {
+            return stream::iter([Err(Failure::NotSent("the network is unreachable".to_owned()))]).boxed();
+        }
+        if [methods::LEASE_GRANT.path, methods::LEASE_KEEP_ALIVE.path].contains(&head.path) {
+            self.0.lease_asked_at.update(|at| *at = Sim::now());
+        }
+        let call = (SimLink.call(server, head, requests), self.0.clone());
+        let responses = stream::try_unfold(call, |(mut responses, wire)| async move {
+            let arrival = async {
+                let next = responses.next().await;
+                if let (State::Lagging(lag), Some(_)) = (wire.state.get(), &next) {
+                    pause_for(lag).await;
+                }
+                next
+            };
+            let next = unless(wire.state.wait_until(|&state| state == State::Cut), arrival).await;
+            let response = next.ok_or_else(|| Failure::Broken("the network is unreachable".to_owned()))?.transpose()?;
+            Ok(response.map(|response| (response, (responses, wire))))
+        });
+        responses.boxed()
+    }
+}

@@ -1,0 +1,232 @@
+//! What programs on the real client were told, held against the truth.
+
+use std::collections::BTreeSet;
+use std::time::Duration;
+
+use bytes::Bytes;
+use quorate_state::Revision;
+use quorate_state::proto::mvcc::KeyValue;
+
+use crate::check::Violation;
+use crate::check::truth::{LEASE_STEP_MAX, Truth};
+
+pub const ELECTION: &str = "boss";
+pub const SCRIBE_KEY: &str = "scribe";
+
+/// Tokens and values, the leader first.
+pub type Ranking = Vec<(Revision, Bytes)>;
+
+/// The time for which a leader's job ran.
+#[derive(Clone, Debug)]
+pub struct Term {
+    pub token: Revision,
+    pub began: Duration,
+    pub ends: Duration,
+}
+
+#[derive(Clone, Debug)]
+pub struct Heard {
+    pub wants_all: bool,
+    pub told: Vec<Ranking>,
+}
+
+#[derive(Clone, Copy, Debug)]
+pub enum Written {
+    At(Revision),
+    InDoubt,
+    Not,
+}
+
+#[derive(Clone, Debug, Default)]
+pub struct Watched {
+    pub start: Revision,
+    pub events: Vec<KeyValue>,
+}
+
+#[derive(Clone, Default)]
+pub struct Record {
+    /// In the order in which they began.
+    pub terms: Vec<Term>,
+    pub listeners: Vec<Heard>,
+    pub writes: Vec<(Bytes, Written)>,
+    pub watches: Vec<Watched>,
+    /// All keys, and what was found to agree with them.
+    pub converged: Option<(Vec<KeyValue>, Views)>,
+}
+
+#[derive(Clone, Debug)]
+pub struct Wish {
+    pub service: &'static str,
+    pub datacenter: &'static str,
+    pub address: String,
+    pub healthy: bool,
+}
+
+#[derive(Clone, Debug)]
+pub struct SubscriberView {
+    pub service: &'static str,
+    pub datacenters: Vec<&'static str>,
+    pub addresses: Vec<String>,
+}
+
+#[derive(Clone, Debug)]
+pub struct Voter {
+    pub address: String,
+    pub datacenter: &'static str,
+    /// One that does not may never have told the cluster its address.
+    pub serves: bool,
+}
+
+/// What the programs believe at one moment.
+#[derive(Clone, Debug)]
+pub struct Views {
+    pub voters: Vec<Voter>,
+    pub wishes: Vec<Wish>,
+    pub subscribers: Vec<SubscriberView>,
+    pub listeners: Vec<Heard>,
+    pub running: Vec<Revision>,
+    pub watch: Watched,
+}
+
+fn ranking<'a>(kvs: impl IntoIterator<Item = &'a KeyValue>) -> Ranking {
+    let contenders = kvs.into_iter().filter(|kv| kv.key.starts_with(format!("{ELECTION}/").as_bytes()));
+    Vec::from_iter(contenders.map(|kv| (kv.create_revision, kv.value.clone())).collect::<BTreeSet<_>>())
+}
+
+fn ensure(holds: bool, complaint: impl FnOnce() -> String) -> Result<(), String> {
+    if holds { Ok(()) } else { Err(complaint()) }
+}
+
+/// Takes all keys.
+pub fn converged(state: &[KeyValue], views: &Views) -> Result<(), String> {
+    let registered = state.iter().filter(|kv| kv.key.starts_with(b"/quorate/registry/"));
+    let is_healthy = |kv: &KeyValue| String::from_utf8_lossy(&kv.value).contains(r#""healthy":true"#);
+    let registered: BTreeSet<_> = registered.map(|kv| (kv.key.clone(), is_healthy(kv))).collect();
+    let key = |Wish { service, datacenter, address, .. }: &Wish| {
+        format!("/quorate/registry/{service}/{datacenter}/{address}")
+    };
+    let wished: BTreeSet<_> = views.wishes.iter().map(|wish| (Bytes::from(key(wish)), wish.healthy)).collect();
+    ensure(registered == wished, || format!("the registry has {registered:?}, and the registrants want {wished:?}"))?;
+    views
+        .subscribers
+        .iter()
+        .try_for_each(|view| ensure(is_true(view, views), || format!("{view:?} is not the truth")))?;
+
+    let contenders = ranking(state);
+    let leader = Vec::from_iter(contenders.first().map(|leader| leader.0));
+    ensure(leader.len() == 1 && views.running == leader, || format!("{:?} run, and {leader:?} leads", views.running))?;
+    for Heard { wants_all, told } in &views.listeners {
+        let is_right =
+            |last: &Ranking| if *wants_all { *last == contenders } else { last.first() == contenders.first() };
+        ensure(told.last().is_some_and(is_right), || format!("a listener has {:?}, not {contenders:?}", told.last()))?;
+    }
+    let owed = state.iter().find(|kv| kv.key == SCRIBE_KEY && kv.mod_revision >= views.watch.start);
+    ensure(owed == views.watch.events.last(), || format!("the client's watch has not reached {owed:?}"))
+}
+
+fn is_true(view: &SubscriberView, views: &Views) -> bool {
+    // For each datacenter, the addresses that have to be known, and those that may be.
+    let bounds = |datacenter: &&str| -> [BTreeSet<&String>; 2] {
+        let voters =
+            || views.voters.iter().filter(|voter| view.service == "quorate" && voter.datacenter == *datacenter);
+        let wishes = || {
+            views
+                .wishes
+                .iter()
+                .filter(|wish| (wish.service, wish.datacenter, wish.healthy) == (view.service, *datacenter, true))
+        };
+        [false, true].map(|all| {
+            let members = voters().filter(|voter| all || voter.serves).map(|voter| &voter.address);
+            members.chain(wishes().map(|wish| &wish.address)).collect()
+        })
+    };
+    let known: BTreeSet<_> = view.addresses.iter().collect();
+    for [least, most] in view.datacenters.iter().map(bounds) {
+        if !known.is_empty() && least.is_subset(&known) && known.is_subset(&most) {
+            return known.len() == view.addresses.len();
+        } else if !least.is_empty() {
+            return false;
+        }
+    }
+    known.is_empty()
+}
+
+/// Each jump of a member's clock may take one step off a lease.
+pub fn judge(record: &Record, truth: &Truth, clock_jumps: &[Duration]) -> Vec<Violation> {
+    let (start, end) = (Bytes::from(format!("{ELECTION}/")), format!("{ELECTION}0"));
+    let concerns = |kvs: &[KeyValue]| kvs.iter().any(|kv| kv.key.starts_with(&start));
+    let changes = truth.changes().filter(|(_, change)| concerns(&change.kvs));
+    let rankings =
+        changes.map(|(revision, change)| (change.known_at, ranking(&truth.range(&start, end.as_bytes(), revision))));
+    let rankings: Vec<_> = rankings.collect();
+    let verdicts = [
+        ("rising tokens", tokens_rise(record)),
+        ("one job at a time", jobs_run_while_leading(record, &rankings, clock_jumps)),
+        ("true leaders", record.listeners.iter().try_for_each(|heard| is_told_the_truth(heard, &rankings))),
+        ("client writes", writes_are_as_told(record, truth)),
+        ("client watch", record.watches.iter().try_for_each(|watch| has_no_gap(watch, truth))),
+    ];
+    let at = truth.change(truth.revision()).map(|last| last.known_at).unwrap_or_default();
+    let violation = |(checker, verdict): (_, Result<_, _>)| {
+        Some(Violation { checker, message: verdict.err()?, at, operations: Vec::new() })
+    };
+    verdicts.into_iter().filter_map(violation).collect()
+}
+
+fn tokens_rise(record: &Record) -> Result<(), String> {
+    for pair in record.terms.windows(2) {
+        ensure(pair[0].token < pair[1].token, || format!("{:?} followed {:?}", pair[1], pair[0]))?;
+    }
+    record.listeners.iter().try_for_each(|heard| {
+        let tokens: Vec<_> = heard.told.iter().filter_map(|ranking| Some(ranking.first()?.0)).collect();
+        ensure(tokens.is_sorted(), || format!("a listener was told of the leaders {tokens:?}"))
+    })
+}
+
+fn jobs_run_while_leading(record: &Record, rankings: &[(Duration, Ranking)], jumps: &[Duration]) -> Result<(), String> {
+    record.terms.iter().try_for_each(|term| {
+        let leads = |(_, ranking): &&(Duration, Ranking)| ranking.first().is_some_and(|leader| leader.0 == term.token);
+        let mut from_its_turn = rankings.iter().skip_while(|each| !leads(each)).peekable();
+        ensure(from_its_turn.peek().is_some_and(|(at, _)| *at <= term.began), || {
+            format!("{term:?} began out of turn")
+        })?;
+        let Some(&(over, _)) = from_its_turn.find(|each| !leads(each)) else { return Ok(()) };
+        let recent = jumps.iter().filter(|&&jump| jump <= over && over <= jump + Duration::from_secs(6)).count() as u32;
+        ensure(term.ends <= over + recent * LEASE_STEP_MAX, || {
+            format!("{term:?} outlasted its key, which went at {over:?}")
+        })
+    })
+}
+
+fn is_told_the_truth(heard: &Heard, rankings: &[(Duration, Ranking)]) -> Result<(), String> {
+    let is_same =
+        |pair: &&[Ranking]| if heard.wants_all { pair[0] == pair[1] } else { pair[0].first() == pair[1].first() };
+    if let Some(pair) = heard.told.windows(2).find(is_same) {
+        return Err(format!("a listener was told of no change: {pair:?}"));
+    }
+    let mut ahead = rankings;
+    for told in heard.told.iter().filter(|told| !told.is_empty()) {
+        let position = ahead.iter().position(|(_, ranking)| ranking == told);
+        ahead = &ahead[position.ok_or_else(|| format!("a listener was told {told:?}, which is old or never was"))?..];
+    }
+    Ok(())
+}
+
+fn writes_are_as_told(record: &Record, truth: &Truth) -> Result<(), String> {
+    record.writes.iter().try_for_each(|(value, written)| {
+        let versions = truth.versions(SCRIBE_KEY.as_bytes()).iter().filter(|kv| kv.value == value);
+        let found: Vec<_> = versions.map(|kv| kv.mod_revision).collect();
+        let fits = match *written {
+            Written::At(revision) => found == [revision],
+            Written::InDoubt => found.len() <= 1,
+            Written::Not => found.is_empty(),
+        };
+        ensure(fits, || format!("{value:?} was reported as {written:?}, and is at {found:?}"))
+    })
+}
+
+fn has_no_gap(Watched { start, events }: &Watched, truth: &Truth) -> Result<(), String> {
+    let mut owed = truth.versions(SCRIBE_KEY.as_bytes()).iter().filter(|kv| kv.mod_revision >= *start);
+    let wrong = events.iter().find(|&event| owed.next() != Some(event));
+    ensure(wrong.is_none(), || format!("the watch from {start} got {wrong:?}, which is not the next event"))
+}

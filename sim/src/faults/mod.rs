@@ -1,0 +1,162 @@
+//! What each fault does to the cluster.
+
+pub mod kinds;
+pub mod operator;
+pub mod outsider;
+
+use std::time::Duration;
+
+use self::kinds::{Cut, Death, Fault, Kind, Victims};
+use crate::cluster;
+use crate::cluster::{copies, member_hosts, releases};
+use crate::env::Host;
+use crate::env::disk::{FileKind, Tripwire};
+use crate::env::network::{End, Noise};
+use crate::env::runtime::{jump_clock, pause_for};
+use crate::journal::{self, Happening};
+
+impl Victims {
+    fn resolve(self) -> Vec<Host> {
+        let (bits, origin) = match self {
+            Self::Hosts(bits) => (bits, 0),
+            Self::FromLeader(bits) => (bits, cluster::leader().unwrap_or(0)),
+        };
+        cluster::hosts()
+            .filter(|step| bits >> step & 1 == 1)
+            .map(|step| (origin + step) % cluster::hosts().len())
+            .collect()
+    }
+}
+
+impl Fault {
+    /// Strikes at once, and resolves when the fault is over. If the future is dropped, the fault stays.
+    pub async fn strike(self) {
+        let (victims, lasts) = (self.victims.resolve(), self.lasts);
+        let announce = |host| journal::record(host, Happening::Fault { kind: self.kind, lasts });
+        match self.kind {
+            Kind::Noise(_) => announce(None),
+            _ => victims.iter().for_each(|&host| announce(Some(host))),
+        }
+        match self.kind {
+            Kind::Partition(cut) => partition(cut, &victims, lasts).await,
+            Kind::Flap { cut, period } => {
+                for _ in 0..lasts.as_millis().div_ceil(2 * period.as_millis()) {
+                    partition(cut, &victims, period).await;
+                    pause_for(period).await;
+                }
+            }
+            Kind::Noise(noise) => {
+                cluster::with(|cluster| cluster.network.noise = noise);
+                pause_for(lasts).await;
+                cluster::with(|cluster| cluster.network.noise = Noise::default());
+            }
+            _ => {
+                victims.iter().for_each(|&host| self.begin(host));
+                pause_for(lasts).await;
+                victims.iter().for_each(|&host| self.end(host));
+            }
+        }
+    }
+
+    fn begin(&self, host: Host) {
+        let disk = cluster::disk(host);
+        match self.kind {
+            Kind::Crash { death, at_disk_step, again_in_recovery } => {
+                cluster::machine(host, |machine| {
+                    machine.crash_in_recovery = again_in_recovery.map(|steps| (steps, death))
+                });
+                match at_disk_step {
+                    Some(steps) => cluster::crash_at_disk_step(host, steps, death, self.lasts),
+                    None => cluster::kill(host, death, self.lasts),
+                }
+            }
+            Kind::Tear => {
+                cluster::crash_at_disk_step(host, 0, Death::PowerCut, self.lasts);
+                disk.condition(|condition| condition.tripwire_awaits_large_write = true);
+            }
+            Kind::Stop => cluster::stop(host, self.lasts),
+            Kind::Reset => cluster::reset_connections(host),
+            Kind::Forge => outsider::forge_frames_for(host),
+            Kind::Pause => cluster::pause(host),
+            Kind::ClockJump(by) => jump_clock(host, by),
+            Kind::DiskStall => disk.condition(|condition| condition.stalled += 1),
+            Kind::DiskFull => disk.condition(|condition| condition.full += 1),
+            Kind::DiskCrowded => disk.crowd(),
+            Kind::DiskError { at_disk_step } => {
+                disk.condition(|condition| condition.tripwire = Some((at_disk_step, Tripwire::Error)));
+            }
+            Kind::Rot { file, reckless } if reckless || file == FileKind::MemberRecord || can_be_spared(host) => {
+                if let Some(place) = disk.rot(file) {
+                    journal::with(|journal| {
+                        journal.consensus.rotted.extend((file != FileKind::MemberRecord).then_some(host))
+                    });
+                    journal::note(Some(host), format!("a bit flips in {place}"));
+                }
+            }
+            Kind::Copy => copies::take(host),
+            Kind::PutBack if can_be_spared(host) => _ = copies::put_back(host, self.lasts),
+            Kind::OtherRelease => releases::switch(host, self.lasts),
+            Kind::Wipe if can_be_spared(host) && is_known_to_all(host) => {
+                cluster::kill(host, Death::PowerCut, self.lasts);
+                disk.wipe();
+                cluster::machine(host, |machine| machine.wiped = true);
+                member_hosts::keep_founders_from_founding_again(host);
+                journal::note(Some(host), "its folder is wiped");
+            }
+            _ => {}
+        }
+    }
+
+    fn end(&self, host: Host) {
+        let lift = |faults: &mut u32| *faults = faults.saturating_sub(1);
+        match self.kind {
+            Kind::Pause => cluster::resume(host),
+            Kind::DiskStall => cluster::disk(host).condition(|condition| lift(&mut condition.stalled)),
+            Kind::DiskFull => cluster::disk(host).condition(|condition| lift(&mut condition.full)),
+            Kind::DiskCrowded => cluster::disk(host).condition(|condition| condition.capacity = None),
+            _ => {}
+        }
+    }
+}
+
+/// Whether a quorum stays undamaged if this host is damaged too.
+fn can_be_spared(host: Host) -> bool {
+    let voters = member_hosts::voters();
+    voters.iter().filter(|&&other| other != host && !cluster::is_damaged(other)).count() > voters.len() / 2
+}
+
+/// No member can notice a wipe of a folder that it has not met, so that lies outside the fault model.
+fn is_known_to_all(host: Host) -> bool {
+    let id = cluster::machine(host, |machine| machine.member_id);
+    let knows =
+        |other| cluster::disk(other).stored_record().is_some_and(|record| record.peer_folders.contains_key(&id));
+    let is_vacant = |host| cluster::machine(host, |machine| machine.vacant);
+    !is_vacant(host) && cluster::hosts().all(|other| other == host || is_vacant(other) || knows(other))
+}
+
+async fn partition(cut: Cut, victims: &[Host], lasts: Duration) {
+    let links = links(cut, victims);
+    cluster::with(|cluster| links.iter().for_each(|&(from, to)| cluster.network.block(from, to)));
+    pause_for(lasts).await;
+    cluster::with(|cluster| links.iter().for_each(|&(from, to)| cluster.network.unblock(from, to)));
+}
+
+fn links(cut: Cut, victims: &[Host]) -> Vec<(End, End)> {
+    let others = cluster::hosts().filter(|host| !victims.contains(host)).skip(usize::from(cut == Cut::Bridged));
+    let others: Vec<End> = others.map(End::Member).collect();
+    let mut links = Vec::new();
+    for &host in victims {
+        let (victim, next) = (End::Member(host), End::Member((host + 1) % cluster::hosts().len()));
+        match cut {
+            Cut::Both | Cut::Bridged => {
+                links.extend(others.iter().flat_map(|&other| [(victim, other), (other, victim)]))
+            }
+            Cut::Deaf => links.extend(others.iter().map(|&other| (other, victim))),
+            Cut::Mute => links.extend(others.iter().map(|&other| (victim, other))),
+            Cut::HalfOpen => links.push((victim, next)),
+            Cut::Clients => links.extend([(victim, End::Clients), (End::Clients, victim)]),
+            Cut::Answers => links.push((victim, End::Clients)),
+        }
+    }
+    links
+}

@@ -1,0 +1,85 @@
+//! A lease never ends early by its holder's clock, and in calm times not much late.
+
+use std::collections::BTreeMap;
+use std::time::Duration;
+
+use quorate_state::LeaseId;
+
+use super::workload::key_of;
+use crate::check::truth::{LEASE_STEP_MAX, Truth};
+use crate::check::{Violation, violation};
+use crate::workload::{Answer, Call, History};
+
+/// A renewal waits for one step and an expiry for another, and each has to commit.
+const LATENESS_MAX: Duration = Duration::from_millis(1500);
+
+#[derive(Clone, Debug, Default)]
+pub struct LeaseBounds {
+    /// How much faster or slower than true time a member's clock may run, as a fraction.
+    pub drift: f64,
+    /// When a member's clock jumped. Each jump may take one capped step off a lease.
+    pub clock_jumps: Vec<Duration>,
+    /// A stretch without faults, if there was one.
+    pub calm: Option<(Duration, Duration)>,
+}
+
+#[derive(Default)]
+struct Holding {
+    ttl: Duration,
+    /// The last grant or renewal that was acknowledged.
+    renewed: Option<usize>,
+    /// The last one that was tried.
+    last_tried: Duration,
+    revoked: bool,
+}
+
+pub(crate) fn check(history: &History, truth: &Truth, bounds: &LeaseBounds) -> Result<(), Violation> {
+    for (id, holding) in holdings(history) {
+        let (Some(renewed), false) = (holding.renewed, holding.revoked) else { continue };
+        let versions = truth.versions(&key_of(id));
+        let Some(last) = versions.last() else { continue };
+        let ended = truth.change(last.mod_revision).filter(|_| last.version == 0).map(|change| change.known_at);
+        let sent = history.operations[renewed].began;
+
+        // A jump shortly before the renewal can still be in the step that follows it.
+        let jumps =
+            |until| bounds.clock_jumps.iter().filter(|&&at| at + 2 * LEASE_STEP_MAX >= sent && at <= until).count();
+        if let Some(ended) = ended
+            && ended + LEASE_STEP_MAX * (jumps(ended) as u32) < sent + holding.ttl.div_f64(1.0 + bounds.drift)
+        {
+            let message =
+                format!("lease {id} of {:?} was renewed at {sent:.3?} and had ended by {ended:.3?}", holding.ttl);
+            return violation("lease never early", history, &[renewed], message);
+        }
+        if let Some((calm_from, calm_until)) = bounds.calm {
+            let due = holding.last_tried.max(calm_from) + holding.ttl.div_f64(1.0 - bounds.drift) + LATENESS_MAX;
+            if due < ended.unwrap_or(Duration::MAX).min(calm_until) {
+                let message = format!("lease {id} of {:?} was due by {due:.3?}, and ended at {ended:.3?}", holding.ttl);
+                return violation("lease not late", history, &[renewed], message);
+            }
+        }
+    }
+    Ok(())
+}
+
+fn holdings(history: &History) -> BTreeMap<LeaseId, Holding> {
+    let mut holdings = BTreeMap::<LeaseId, Holding>::new();
+    for (at, operation) in history.operations.iter().enumerate() {
+        let (id, ttl) = match (&operation.call, &operation.result) {
+            (Call::Grant(grant), Ok(Answer::Grant(answer))) => (grant.id, answer.ttl),
+            (Call::Renew(renew), Ok(Answer::Renew(answer))) => (renew.id, answer.ttl),
+            (Call::Renew(renew), _) => (renew.id, 0),
+            (Call::Revoke(revoke), _) => {
+                holdings.entry(revoke.id).or_default().revoked = true;
+                continue;
+            }
+            _ => continue,
+        };
+        let holding = holdings.entry(id).or_default();
+        holding.last_tried = operation.ended;
+        if ttl > 0 {
+            (holding.ttl, holding.renewed) = (Duration::from_secs(ttl as u64), Some(at));
+        }
+    }
+    holdings
+}

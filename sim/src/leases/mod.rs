@@ -1,0 +1,4 @@
+//! Holders of leases, and their checker.
+
+pub mod check;
+pub mod workload;

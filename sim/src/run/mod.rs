@@ -1,0 +1,182 @@
+//! One simulation, from an empty thread to a verdict.
+
+pub(crate) mod coverage;
+pub mod plan;
+pub mod report;
+pub mod scenario;
+pub mod sweep;
+
+use std::cell::{Cell, RefCell};
+use std::panic::AssertUnwindSafe;
+use std::sync::Once;
+use std::time::Duration;
+
+use quorate_state::keys::retention::Retention;
+
+use self::coverage::{count_client_paths, count_member_paths, count_znode_paths};
+use self::plan::Plan;
+use crate::check::truth::Truth;
+use crate::check::{Violation, model};
+use crate::cluster::{Clients, Launcher};
+use crate::env::runtime::{self, elapsed, on_host, pause_for};
+use crate::faults::kinds::{Death, Kind};
+use crate::journal::{self, Coverage, Happening, Journal, Moment, Path};
+use crate::leases::check::LeaseBounds;
+use crate::workload::{History, Workload};
+use crate::{check, cluster};
+
+const STACK_BYTES: usize = 16 << 20;
+/// No scenario lasts this long unless it is stuck.
+const TIME_LIMIT: Duration = Duration::from_secs(600);
+
+pub struct Outcome {
+    pub plan: Plan,
+    /// In order of time.
+    pub violations: Vec<Violation>,
+    pub trace_hash: u64,
+    pub simulated: Duration,
+    pub coverage: Coverage,
+    pub timeline: Vec<Moment>,
+    pub history: History,
+    pub truth: Truth,
+    pub discovery: crate::discovery::check::Record,
+    pub services: crate::services::check::Record,
+    pub znodes: (crate::zookeeper::check::Record, crate::zookeeper::check::model::Timeline),
+}
+
+impl Outcome {
+    /// For tests.
+    #[track_caller]
+    pub fn assert_clean(&self) -> &Self {
+        let violations: Vec<_> = self.violations.iter().map(Violation::to_string).collect();
+        assert!(violations.is_empty(), "seed {}: {violations:#?}", self.plan.seed);
+        self
+    }
+}
+
+thread_local! {
+    static SIMULATING: Cell<bool> = const { Cell::new(false) };
+    static PANIC: RefCell<Option<String>> = const { RefCell::new(None) };
+    static CALM: Cell<Option<(Duration, Duration)>> = const { Cell::new(None) };
+}
+
+/// Tells the lease checker that no fault was in force from `since` until now.
+pub fn declare_calm(since: Duration) {
+    CALM.set(Some((since, elapsed())));
+}
+
+/// Starts the plan's cluster and clients, runs `script`, and judges all that happened.
+/// The plan's faults are for the script to use.
+pub fn simulate<F: Future<Output = ()>>(
+    plan: Plan,
+    script: impl FnOnce(Plan, Workload<Clients>) -> F + Send,
+) -> Outcome {
+    on_fresh_thread(|| {
+        let mut clients = None;
+        let journal = play(&plan, cluster::launch_member, async {
+            let workload = Workload::start(Clients, plan.mix.clone(), plan.seed);
+            clients = Some(workload.clone());
+            script(plan.clone(), workload).await;
+        });
+        judge(plan, clients.map(|clients| clients.history()).unwrap_or_default(), journal)
+    })
+}
+
+/// A fresh thread has fresh thread-locals, and with them fresh seeds for the standard library's hash maps.
+pub(crate) fn on_fresh_thread<T: Send>(run: impl FnOnce() -> T + Send) -> T {
+    capture_panics();
+    std::thread::scope(|scope| {
+        let thread = std::thread::Builder::new().stack_size(STACK_BYTES).spawn_scoped(scope, run);
+        thread.expect("a thread can be started").join().unwrap_or_else(|panic| std::panic::resume_unwind(panic))
+    })
+}
+
+/// Starts the plan's hosts, and runs `script` until it ends or something goes wrong.
+pub(crate) fn play(plan: &Plan, launcher: Launcher, script: impl Future<Output = ()>) -> Journal {
+    let mut world = madsim::runtime::Runtime::with_seed_and_config(plan.seed, madsim::Config::default());
+    world.set_time_limit(TIME_LIMIT);
+    let whole_run = async {
+        runtime::install(plan.seed, plan.setup.clocks.clone(), journal::observe);
+        cluster::install(&plan.setup, launcher);
+        quorate_rt::task::unless(first_violation(), script).await;
+        // Killing the members frees their memory, which a sweep would otherwise run out of.
+        cluster::hosts().for_each(|host| cluster::kill(host, Death::Killed, TIME_LIMIT));
+        pause_for(Duration::from_micros(1)).await;
+    };
+    SIMULATING.set(true);
+    let panicked = std::panic::catch_unwind(AssertUnwindSafe(|| world.block_on(on_host(None, whole_run)))).is_err();
+    SIMULATING.set(false);
+    if panicked {
+        journal::violate("no panic", PANIC.take().unwrap_or_default());
+    }
+    journal::with(std::mem::take)
+}
+
+fn judge(plan: Plan, mut history: History, mut journal: Journal) -> Outcome {
+    let (truth, znode_timeline) = model::truth_of(&journal.consensus.applied);
+    let bounds = LeaseBounds { drift: plan.setup.drift(), clock_jumps: clock_jumps(&journal), calm: CALM.get() };
+    let with_hosts = plan.setup.node.retention_with_hosts.filter(|_| plan.has_services).map(Retention::Time);
+    if let Some(Retention::Time(kept)) = plan.setup.node.retention.or(with_hosts) {
+        for (revision, change) in truth.changes() {
+            let jumps = bounds.clock_jumps.iter().copied().filter(|&jump| jump >= change.known_at);
+            history.allow_compaction(
+                jumps.fold(change.known_at + kept.div_f64(1.0 + bounds.drift), Duration::min),
+                revision,
+            );
+        }
+    }
+    journal.violations.extend(check::verdict::judge(&history, &truth, &bounds));
+    journal.violations.extend(journal.consensus.members.judge(&history).err());
+    journal.violations.extend(crate::discovery::check::judge(&journal.discovery, &truth, &bounds.clock_jumps));
+    journal.violations.extend(crate::services::check::judge(&journal.services, &truth, &bounds.clock_jumps));
+    journal.violations.extend(crate::zookeeper::check::judge(&journal.znodes, &znode_timeline, &bounds));
+    count_znode_paths(&journal.znodes, &znode_timeline, &mut journal.coverage);
+    let is_cut_off =
+        |each: &&crate::services::check::Process| each.ends < each.finishes.min(elapsed()) && each.service == "solo";
+    journal
+        .coverage
+        .insert(Path::InstanceKilledAtDeadline, journal.services.processes.iter().filter(is_cut_off).count() as u64);
+    journal.coverage.retain(|_, count| *count > 0);
+    count_member_paths(&history, &journal.consensus.members, &mut journal.coverage);
+    journal.violations.sort_by_key(|violation| violation.at);
+    count_client_paths(&history, &truth, &mut journal.coverage);
+    let trace_hash = journal.trace_hash();
+    let Journal { violations, coverage, timeline, discovery, services, znodes, .. } = journal;
+    Outcome {
+        plan,
+        violations,
+        trace_hash,
+        simulated: elapsed(),
+        coverage,
+        timeline,
+        history,
+        truth,
+        discovery,
+        services,
+        znodes: (znodes, znode_timeline),
+    }
+}
+
+/// Once something has gone wrong, what follows only buries it.
+async fn first_violation() {
+    while journal::with(|journal| journal.violations.is_empty()) {
+        pause_for(Duration::from_millis(500)).await;
+    }
+}
+
+/// A panic inside a simulation becomes a violation with its message, and is not printed.
+fn capture_panics() {
+    static INSTALLED: Once = Once::new();
+    INSTALLED.call_once(|| {
+        let report = std::panic::take_hook();
+        std::panic::set_hook(Box::new(move |panic| match SIMULATING.get() {
+            true => PANIC.with_borrow_mut(|first| _ = first.get_or_insert_with(|| panic.to_string())),
+            false => report(panic),
+        }));
+    });
+}
+
+fn clock_jumps(journal: &Journal) -> Vec<Duration> {
+    let is_jump = |moment: &&Moment| matches!(moment.happening, Happening::Fault { kind: Kind::ClockJump(_), .. });
+    journal.timeline.iter().filter(is_jump).map(|moment| moment.at).collect()
+}

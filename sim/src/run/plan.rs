@@ -1,0 +1,377 @@
+//! From a seed to a whole run: the cluster, its knobs, its clients and its faults.
+
+use std::time::Duration;
+
+use quorate_engine::config::{Limits, Timing};
+use quorate_log::proposals;
+use quorate_state::keys::retention::Retention;
+use quorate_state::watch;
+
+use crate::dice::Dice;
+use crate::env::disk::FileKind;
+use crate::env::network::Noise;
+use crate::env::runtime::Clock;
+use crate::faults::kinds::{Cut, Death, Fault, Kind, Victims};
+use crate::workload::Mix;
+
+/// How long faults strike. The phases that follow add about half as much again.
+pub const STORM: Duration = Duration::from_secs(30);
+
+#[derive(Clone, Debug)]
+pub struct Setup {
+    /// The number of hosts.
+    pub members: usize,
+    /// The last hosts begin with no member.
+    pub spares: usize,
+    /// Host `n` begins on the previous release if bit `n` is set.
+    pub old_releases: u8,
+    pub timing: Timing,
+    pub limits: Limits,
+    pub node: quorate_node::Config,
+    pub clocks: Vec<Clock>,
+    /// Of the network, one way.
+    pub latency: Duration,
+    pub sync_latencies: Vec<Duration>,
+    /// How many calls ask to fail at once on a member without a leader.
+    pub needs_leader_percent: u64,
+    /// An upper bound on what one command, or the events of one, can cost a queue.
+    pub largest_item_bytes: usize,
+}
+
+impl Setup {
+    /// Default flags, true clocks, and a fast network and disk.
+    pub fn plain(members: usize) -> Self {
+        Self {
+            members,
+            spares: 0,
+            old_releases: 0,
+            timing: Timing::default(),
+            limits: Limits { first_segment_bytes: 16 << 10, segment_bytes: 64 << 10, ..Limits::default() },
+            node: quorate_node::Config { zookeeper: brisk_sessions(), ..quorate_node::Config::default() },
+            clocks: vec![Clock::TRUE; members],
+            latency: Duration::from_millis(1),
+            sync_latencies: vec![Duration::from_millis(2); members],
+            needs_leader_percent: 0,
+            largest_item_bytes: 8 << 10,
+        }
+    }
+
+    pub fn founders(&self) -> usize {
+        self.members - self.spares
+    }
+
+    /// How far any clock's rate is from the true one, as a fraction.
+    pub fn drift(&self) -> f64 {
+        self.clocks.iter().map(|clock| clock.rate_ppm.abs_diff(Clock::TRUE.rate_ppm)).max().unwrap_or(0) as f64 / 1e6
+    }
+
+    fn draw(dice: &mut Dice, spares: usize) -> Self {
+        let members = dice.pick(&[1, 3, 3, 3, 3, 3, 3, 5, 5, 5]) + spares;
+        let drift_ppm = dice.pick(&[0, 1000, 20_000, 100_000]);
+        let mut clock = || Clock {
+            offset: Clock::TRUE.offset + Duration::from_millis(dice.within(0..1_000_000_000)),
+            rate_ppm: Clock::TRUE.rate_ppm - drift_ppm + dice.within(0..2 * drift_ppm + 1),
+        };
+        let clocks = (0..members).map(|_| clock()).collect();
+        let (heartbeat, election) = dice.pick(&[(100, 1000), (100, 1000), (100, 500), (200, 1000)]);
+        let [heartbeat, election, scrub] =
+            [heartbeat, election, dice.pick(&[3000, 3_600_000])].map(Duration::from_millis);
+        Self {
+            timing: Timing { heartbeat, election, scrub },
+            limits: draw_limits(dice),
+            node: quorate_node::Config {
+                progress_interval: Duration::from_millis(dice.pick(&[300, 2000])),
+                range_piece_bytes: dice.pick(&[1, 500]),
+                watch: watch::Limits {
+                    outbox_bytes: dice.pick(&[200, 2000, 1 << 20]),
+                    response_bytes: dice.pick(&[100, 1000, 8000]),
+                    catch_up_changes: dice.pick(&[1, 8, 1000]),
+                    ..watch::Limits::default()
+                },
+                zookeeper: brisk_sessions(),
+                comparison_interval: Some(Duration::from_secs(dice.pick(&[3, 60]))),
+                ..quorate_node::Config::default()
+            },
+            clocks,
+            latency: Duration::from_micros(dice.pick(&[200, 1000, 5000, 15_000])),
+            sync_latencies: (0..members)
+                .map(|_| Duration::from_micros(dice.pick(&[300, 2000, 5000, 15_000])))
+                .collect(),
+            needs_leader_percent: 30,
+            spares,
+            ..Self::plain(members)
+        }
+    }
+}
+
+fn brisk_sessions() -> quorate_node::zookeeper::Config {
+    quorate_node::zookeeper::Config {
+        timeout_min: Duration::from_secs(1),
+        ..quorate_node::zookeeper::Config::default()
+    }
+}
+
+fn draw_limits(dice: &mut Dice) -> Limits {
+    Limits {
+        waiting_reads: Limits::default().waiting_reads,
+        proposals: proposals::Limits {
+            batch_bytes: dice.pick(&[1, 500, 1 << 20]),
+            batches_in_flight: dice.pick(&[1, 2, 2, 8]),
+            backlog_bytes: dice.pick(&[2500, 1 << 20, 1 << 20]),
+        },
+        first_segment_bytes: dice.pick(&[1024, 8192]),
+        segment_bytes: dice.pick(&[4096, 16 << 10, 64 << 10]),
+        unwritten_bytes: dice.pick(&[1000, 1 << 20, 1 << 20]),
+        append_bytes: dice.pick(&[200, 2000, 1 << 20]),
+        appends_in_flight: dice.pick(&[1, 3, 8]),
+        snapshot_commands: dice.pick(&[10, 50, 200, 100_000]),
+        snapshot_log_bytes: dice.pick(&[32 << 10, 64 << 20]),
+        snapshot_piece_bytes: dice.pick(&[2000, 8000, 1 << 20]),
+        catch_up_entries: dice.pick(&[0, 5, 50]),
+        catch_up_bytes: dice.pick(&[2000, 1 << 20]),
+        reserve_bytes: Limits::default().reserve_bytes,
+    }
+}
+
+#[derive(Clone, Debug)]
+pub struct Plan {
+    pub seed: u64,
+    pub setup: Setup,
+    pub mix: Mix,
+    /// Whether programs on the real client run too.
+    pub has_programs: bool,
+    /// Whether agents run services, which an owner keeps changing.
+    pub has_services: bool,
+    /// Whether clients of ZooKeeper's protocol run.
+    pub has_znodes: bool,
+    /// In order of time, each with its number, which stays when others are left out.
+    pub faults: Vec<(usize, Fault)>,
+}
+
+impl Plan {
+    /// No clients and no faults, for a script that brings its own.
+    pub fn bare(seed: u64, setup: Setup) -> Self {
+        Self {
+            seed,
+            setup,
+            mix: Mix::NONE,
+            has_programs: false,
+            has_services: false,
+            has_znodes: false,
+            faults: Vec::new(),
+        }
+    }
+
+    pub fn from_seed(seed: u64) -> Self {
+        // With every odd seed, an operator changes the members.
+        Self::with_spares(seed, if seed % 2 == 1 { 2 } else { 0 })
+    }
+
+    pub(crate) fn with_spares(seed: u64, spares: usize) -> Self {
+        let dice = &mut Dice::new(seed);
+        let mut setup = Setup::draw(dice, spares);
+        let has_programs = seed % 4 < 2;
+        let mix = Mix {
+            register_clients: dice.pick(&[2, 3, 4, 6]),
+            register_pairs: dice.pick(&[1, 2, 8]),
+            watch_clients: dice.below(3),
+            proxied_watch_clients: if has_programs { 3 } else { 0 },
+            lease_clients: dice.below(3),
+            compacts: dice.percent(70),
+            value_bytes_max: dice.pick(&[16, 600, 1500]),
+            rest: Duration::from_millis(dice.pick(&[200, 400, 800])),
+            patience: Duration::from_millis(dice.pick(&[700, 2500, 8000])),
+        };
+        setup.node.retention = (mix.compacts && dice.percent(30)).then_some(Retention::Time(Duration::from_secs(2)));
+        setup.node.retention_with_hosts = (mix.compacts && seed % 8 >= 6).then_some(Duration::from_secs(2));
+        // With only some kinds on, those that are get a chance to go deep.
+        let mut kinds: Vec<Draw> = DRAWS.into_iter().filter(|_| dice.percent(45)).collect();
+        kinds.push(dice.pick(&DRAWS));
+        if dice.percent(20) {
+            setup.old_releases = dice.within(1..1 << setup.members) as u8;
+            kinds.extend([(|d| d.other_release()) as Draw; 2]);
+        }
+        let mut drawer =
+            Drawer { members: setup.members, reckless: dice.percent(8), at: Duration::ZERO, faults: Vec::new(), dice };
+        let gap_ms = drawer.dice.pick(&[1500, 4000, 8000]);
+        loop {
+            // Faults come in clusters, so that one strikes while the cluster deals with another.
+            drawer.at +=
+                if drawer.dice.percent(35) { drawer.dice.millis(0..300) } else { drawer.dice.millis(0..gap_ms) };
+            if drawer.at >= STORM {
+                break;
+            }
+            drawer.dice.pick(&kinds)(&mut drawer);
+        }
+        // The model does not know what znodes count against a quota.
+        let has_znodes = seed % 16 < 8;
+        if !has_znodes && drawer.dice.percent(40) {
+            drawer.at = drawer.dice.millis(0..STORM.as_millis() as u64);
+            drawer.strike(|_| Kind::DiskCrowded);
+        }
+        drawer.faults.retain(|fault| fault.at < STORM);
+        drawer.faults.sort_by_key(|fault| fault.at);
+        Self {
+            seed,
+            setup,
+            mix,
+            has_programs,
+            has_services: !has_programs,
+            has_znodes,
+            faults: drawer.faults.into_iter().enumerate().collect(),
+        }
+    }
+
+    pub fn keeping_faults(mut self, numbers: &[usize]) -> Self {
+        self.faults.retain(|(number, _)| numbers.contains(number));
+        self
+    }
+}
+
+struct Drawer<'a> {
+    dice: &'a mut Dice,
+    members: usize,
+    /// Rot may strike a quorum, after which only safety is owed.
+    reckless: bool,
+    at: Duration,
+    faults: Vec<Fault>,
+}
+
+type Draw = fn(&mut Drawer);
+
+const DRAWS: [Draw; 17] = [
+    |d| d.strike(|d| d.crash()),
+    |d| d.add(Victims::ALL, Drawer::crash),
+    |d| d.strike(|_| Kind::Stop),
+    |d| d.strike(|_| Kind::Pause),
+    |d| d.strike(|d| Kind::Partition(d.cut())),
+    |d| d.strike(|d| Kind::Flap { cut: d.cut(), period: d.dice.millis(100..1200) }),
+    |d| d.strike(|d| Kind::Partition(d.dice.pick(&[Cut::Clients, Cut::Answers]))),
+    |d| d.strike(Drawer::noise),
+    |d| d.strike(|d| d.dice.pick(&[Kind::Reset, Kind::Reset, Kind::Forge])),
+    |d| d.strike(|d| Kind::ClockJump(d.dice.pick(&[200, 2000, 3_600_000].map(Duration::from_millis)))),
+    |d| d.strike(|d| d.dice.pick(&[Kind::DiskStall, Kind::DiskStall, Kind::DiskFull])),
+    |d| d.disk_error(),
+    |d| d.rot(),
+    |d| d.strike(|d| if d.dice.percent(25) { Kind::Wipe } else { Kind::Partition(Cut::Both) }),
+    |d| d.add(Victims::LEADER, |d| Kind::Partition(d.dice.pick(&[Cut::Both, Cut::Deaf]))),
+    |d| d.lone_witness(),
+    |d| d.older_copy(),
+];
+
+impl Drawer<'_> {
+    fn victims(&mut self) -> Victims {
+        match self.dice.below(4) {
+            0 => Victims::LEADER,
+            1 | 2 => Victims::host(self.dice.below(self.members)),
+            _ => Victims::FromLeader(self.dice.within(1..1 << self.members) as u8),
+        }
+    }
+
+    fn strike(&mut self, kind: fn(&mut Self) -> Kind) {
+        let victims = self.victims();
+        self.add(victims, kind);
+    }
+
+    fn add(&mut self, victims: Victims, kind: impl FnOnce(&mut Self) -> Kind) {
+        let longest_ms = self.dice.pick(&[200, 1500, 3000, 7000]);
+        let fault = Fault { at: self.at, lasts: self.dice.millis(1..longest_ms), victims, kind: kind(self) };
+        self.faults.push(fault);
+    }
+
+    fn crash(&mut self) -> Kind {
+        if self.dice.percent(15) {
+            return Kind::Tear;
+        }
+        Kind::Crash {
+            death: self.dice.pick(&[Death::Killed, Death::PowerCut, Death::PowerCut]),
+            at_disk_step: self.dice.percent(50).then(|| self.dice.within(0..25) as u32),
+            again_in_recovery: self.dice.percent(25).then(|| self.dice.within(0..45) as u32),
+        }
+    }
+
+    fn cut(&mut self) -> Cut {
+        self.dice.pick(&[Cut::Both, Cut::Both, Cut::Deaf, Cut::Mute, Cut::Bridged, Cut::HalfOpen])
+    }
+
+    fn noise(&mut self) -> Kind {
+        let (loss_percent, duplicate_percent) = (self.dice.pick(&[0, 5, 30]), self.dice.pick(&[0, 5, 30]));
+        Kind::Noise(Noise {
+            loss_percent,
+            duplicate_percent,
+            jitter: Duration::from_millis(self.dice.pick(&[0, 30, 800])),
+        })
+    }
+
+    /// What a failed sync left in the page cache shows only when the power goes later.
+    fn disk_error(&mut self) {
+        let victim = Victims::host(self.dice.below(self.members));
+        self.add(victim, |d| Kind::DiskError { at_disk_step: d.dice.within(0..12) as u32 });
+        if self.dice.percent(50) {
+            self.at += self.dice.millis(1000..3000);
+            self.add(victim, |_| Kind::crash(Death::PowerCut));
+        }
+    }
+
+    fn other_release(&mut self) {
+        let victim = Victims::host(self.dice.below(self.members));
+        self.add(victim, |_| Kind::OtherRelease);
+    }
+
+    /// Often the copy's original is the only follower that has the last writes, and the leader goes as it comes back.
+    fn older_copy(&mut self) {
+        let host = self.dice.below(self.members);
+        self.add(Victims::host(host), |_| Kind::Copy);
+        if self.dice.percent(40) {
+            self.faults.push(Fault {
+                at: self.at,
+                lasts: Duration::ZERO,
+                victims: Victims::host(host),
+                kind: Kind::Stop,
+            });
+        }
+        self.at += self.dice.millis(1500..4000);
+        let is_only_witness = self.dice.percent(60);
+        if is_only_witness {
+            let (lasts, victims) = (self.dice.millis(300..1200), Victims::host((host + 1) % self.members));
+            self.faults.push(Fault { at: self.at, lasts, victims, kind: Kind::Partition(Cut::Both) });
+            self.at += lasts;
+            self.add(Victims::LEADER, |d| d.dice.pick(&[Kind::Pause, Kind::Partition(Cut::Both)]));
+        }
+        let lasts = self.dice.millis(0..500);
+        self.faults.push(Fault { at: self.at, lasts, victims: Victims::host(host), kind: Kind::PutBack });
+    }
+
+    /// Much rot is found only by a restart.
+    fn rot(&mut self) {
+        let victims = self.victims();
+        let file = self.dice.pick(&[FileKind::Wal, FileKind::Wal, FileKind::Snapshot, FileKind::MemberRecord]);
+        self.add(victims, |d| Kind::Rot { file, reckless: d.reckless });
+        if self.dice.percent(60) {
+            self.at += self.dice.millis(1..100);
+            self.add(victims, Self::crash);
+        }
+    }
+
+    /// Writes reach a bare quorum. Then the leader goes, and the one follower that could vouch for them loses its data.
+    fn lone_witness(&mut self) {
+        let (lagging, witness) =
+            (Victims::FromLeader(if self.members == 5 { 0b11000 } else { 0b100 }), Victims::FromLeader(0b10));
+        let lasts = self.dice.millis(500..2500);
+        self.faults.push(Fault { at: self.at, lasts, victims: lagging, kind: Kind::Partition(Cut::Both) });
+        self.at += lasts - Duration::from_millis(5);
+        self.add(witness, |d| {
+            if d.dice.percent(85) { Kind::Rot { file: FileKind::Wal, reckless: false } } else { Kind::Wipe }
+        });
+        self.at += Duration::from_millis(1);
+        self.faults.push(Fault {
+            at: self.at,
+            lasts: Duration::ZERO,
+            victims: witness,
+            kind: Kind::crash(Death::Killed),
+        });
+        self.at += Duration::from_millis(1);
+        let lasts = self.dice.millis(2000..5000);
+        self.faults.push(Fault { at: self.at, lasts, victims: Victims::LEADER, kind: Kind::Partition(Cut::Both) });
+    }
+}

@@ -1,0 +1,234 @@
+//! The story of every seed: a storm of faults, a bare quorum, calm, and a last power cut.
+
+use std::time::Duration;
+
+use futures_util::future::join_all;
+use quorate_log::proto::raft::{MemberEntry, MemberRecord};
+use quorate_rt::task::{unless, within};
+use quorate_state::Revision;
+use quorate_state::proto::etcd::alarm_request::AlarmAction;
+use quorate_state::proto::etcd::{HashKvRequest, PutRequest, RangeRequest};
+
+use super::plan::{Plan, STORM};
+use super::{Outcome, declare_calm, simulate};
+use crate::cluster::{Clients, member_hosts};
+use crate::discovery::Programs;
+use crate::env::Host;
+use crate::env::network::End;
+use crate::env::runtime::{Sim, dice, elapsed, pause_for};
+use crate::faults::kinds::{Cut, Death, Fault, Kind, Victims};
+use crate::faults::operator;
+use crate::faults::operator::Operator;
+use crate::journal::Path;
+use crate::leases::workload::TTL_SECONDS_MAX;
+use crate::probes::{RECOVERY_MAX, client_of, everything, should_serve};
+use crate::services::Fleet;
+use crate::workload::{Call, Failure, Workload};
+use crate::zookeeper::Keepers;
+use crate::{backup, bootstrap, cluster, journal};
+
+const RETRY_PAUSE: Duration = Duration::from_millis(100);
+
+/// One seed in this many also tells each story of a recovery or a bootstrap, on a cluster of its own.
+const STORY_INTERVAL: usize = 16;
+
+pub fn run(plan: Plan) -> Outcome {
+    let stories =
+        [backup::restore_twice, backup::force_a_survivor, backup::wipe_the_restored, bootstrap::founders_agree];
+    let story_outcome = stories.get(plan.seed as usize % STORY_INTERVAL).map(|story| story(plan.seed));
+    let mut outcome = storm(plan);
+    if let Some(story) = story_outcome {
+        outcome.violations.extend(story.violations);
+        story
+            .coverage
+            .get(&Path::FoundersAgreed)
+            .inspect(|&&count| _ = outcome.coverage.insert(Path::FoundersAgreed, count));
+    }
+    outcome
+}
+
+fn storm(plan: Plan) -> Outcome {
+    simulate(plan, |plan, workload| async move {
+        let strikes = plan.faults.iter().map(async |(_, fault)| {
+            pause_for(fault.at.saturating_sub(elapsed())).await;
+            fault.strike().await;
+        });
+        let (mut operator, programs) = (Operator::default(), plan.has_programs.then(Programs::start));
+        let (fleet, keepers) = (plan.has_services.then(Fleet::start), plan.has_znodes.then(Keepers::start));
+        let work =
+            async { if plan.setup.spares > 0 { operator.work(&workload).await } else { std::future::pending().await } };
+        // Faults that are in force when the storm ends stay in force.
+        within::<Sim, _>(STORM, futures_util::future::join(join_all(strikes), work)).await;
+
+        // One voter without room holds back the writes of all, so it counts as no fault that a quorum rides out.
+        cluster::hosts().for_each(|host| cluster::disk(host).condition(|condition| condition.capacity = None));
+        let is_sound = |&host: &Host| member_hosts::member_entry_of(host).is_some() && !cluster::is_damaged(host);
+        let mut quorum: Vec<Host> = cluster::hosts().filter(is_sound).collect();
+        if !operator.is_quorum(&quorum) {
+            return without_a_sound_quorum().await;
+        }
+        dice(|dice| dice.shuffle(&mut quorum));
+        while operator.is_quorum(&quorum[1..]) {
+            quorum.remove(0);
+        }
+        bare_quorum(&workload, &quorum).await;
+        calm(&workload, plan.mix.lease_clients > 0, programs, fleet, keepers).await;
+
+        journal::note(None, "the power goes everywhere");
+        cluster::hosts().for_each(|host| cluster::kill(host, Death::PowerCut, Duration::ZERO));
+        every_member_serves(&workload).await;
+    })
+}
+
+/// Nothing is owed but safety, which the clients go on testing.
+async fn without_a_sound_quorum() {
+    journal::note(None, "faults heal, but no quorum is undamaged");
+    heal_everything();
+    pause_for(Duration::from_secs(5)).await;
+}
+
+async fn bare_quorum(workload: &Workload<Clients>, quorum: &[Host]) {
+    journal::note(None, format!("faults heal for members {quorum:?} alone"));
+    let others: Vec<Host> = cluster::hosts().filter(|host| !quorum.contains(host)).collect();
+    for &host in &others {
+        let kinds = [Kind::crash(Death::PowerCut), Kind::Pause, Kind::DiskStall];
+        let cuts = [Cut::Both, Cut::Deaf, Cut::Mute, Cut::Bridged, Cut::HalfOpen].map(Kind::Partition);
+        let kind = dice(|dice| dice.pick(&[&kinds[..], &cuts].concat()));
+        let fault = Fault { at: elapsed(), lasts: RECOVERY_MAX, victims: Victims::host(host), kind };
+        within::<Sim, _>(Duration::ZERO, fault.strike()).await;
+    }
+    cluster::with(|cluster| cluster.network.heal(|end| !matches!(end, End::Member(host) if others.contains(&host))));
+    quorum.iter().for_each(|&host| cluster::heal(host));
+
+    // Through any of them: a leader outside may go on leading by way of only some.
+    let attempts = quorum.iter().map(|&host| Box::pin(serves(workload, host)));
+    match within::<Sim, _>(RECOVERY_MAX, futures_util::future::select_all(attempts)).await {
+        Some(_) if others.is_empty() => {}
+        Some(_) => journal::reach(Path::QuorumAloneServed),
+        None => {
+            journal::violate("liveness", format!("the sound quorum {quorum:?} did not serve within {RECOVERY_MAX:?}"))
+        }
+    }
+}
+
+async fn calm(
+    workload: &Workload<Clients>,
+    with_leases: bool,
+    programs: Option<Programs>,
+    fleet: Option<Fleet>,
+    keepers: Option<Keepers>,
+) {
+    journal::note(None, "all faults heal");
+    programs.iter().for_each(Programs::calm_down);
+    fleet.iter().for_each(Fleet::calm_down);
+    keepers.iter().for_each(Keepers::calm_down);
+    heal_everything();
+    let ((), revision) = futures_util::future::join(workload.quieten(), every_member_serves(workload)).await;
+    let since = elapsed();
+    if within::<Sim, _>(RECOVERY_MAX, workload.watches_reach(revision)).await.is_none() {
+        journal::violate("liveness", format!("a watch did not reach revision {revision} within {RECOVERY_MAX:?}"));
+    }
+    if let Some(keepers) = &keepers {
+        keepers.finish().await;
+    }
+    if with_leases || keepers.is_some() {
+        pause_for((since + Duration::from_secs(TTL_SECONDS_MAX + 2)).saturating_sub(elapsed())).await;
+    }
+    members_settle().await;
+    if let Some(programs) = programs {
+        programs.converge(workload).await;
+    }
+    if let Some(fleet) = fleet {
+        fleet.converge(workload).await;
+    }
+    declare_calm(since);
+    workload.end_watches();
+}
+
+/// Every removed member stops, and every member that was added as a voter becomes one.
+pub async fn members_settle() {
+    let is_unsettled = |&host: &Host| match (
+        member_hosts::member_entry_of(host),
+        cluster::machine(host, |machine| (machine.vacant, machine.wiped)),
+    ) {
+        (_, (_, true)) => false,
+        (Some(member_entry), _) => member_entry.learner && member_entry.to_promote,
+        // One that was removed before it got through has nobody to tell it.
+        (None, (vacant, _)) => {
+            !vacant && cluster::disk(host).stored_record().is_some_and(|record| knows_a_member(&record))
+        }
+    };
+    let deadline = elapsed() + RECOVERY_MAX;
+    while let Some(host) = cluster::hosts().find(is_unsettled) {
+        if elapsed() > deadline {
+            return journal::violate("liveness", format!("member {host} has been neither promoted nor stopped"));
+        }
+        member_hosts::finish_move(host);
+        pause_for(RETRY_PAUSE).await;
+    }
+}
+
+/// A removed member can be told so only by one that it knows of, and that is still there with its data.
+fn knows_a_member(record: &MemberRecord) -> bool {
+    let is_there = |known: &MemberEntry| {
+        let host = member_hosts::host_of(known).filter(|&host| !cluster::machine(host, |machine| machine.wiped));
+        host.and_then(member_hosts::member_entry_of)
+            .is_some_and(|member_entry| (member_entry.id, &member_entry.peer_urls) == (known.id, &known.peer_urls))
+    };
+    record.membership.iter().flat_map(|membership| &membership.member_entries).any(is_there)
+}
+
+pub fn heal_everything() {
+    cluster::with(|cluster| cluster.network.heal(|_| true));
+    cluster::hosts().for_each(cluster::heal);
+}
+
+/// Has each member that still has its folder take a write, and show all its keys and its hash for the checkers to
+/// judge. Returns the revision of the last write.
+pub async fn every_member_serves(workload: &Workload<Clients>) -> Revision {
+    let hosts: Vec<Host> = cluster::hosts().filter(|&host| should_serve(host)).collect();
+    let all_served = within::<Sim, _>(RECOVERY_MAX, async {
+        let served = join_all(hosts.iter().map(|&host| unless(is_excused(host), serves(workload, host)))).await;
+        let revision = served.into_iter().flatten().max().unwrap_or(0);
+        join_all(hosts.iter().map(|&host| unless(is_excused(host), shows_everything(workload, host, revision)))).await;
+        revision
+    });
+    all_served.await.unwrap_or_else(|| {
+        journal::violate("liveness", format!("with no fault in force, a member did not serve within {RECOVERY_MAX:?}"));
+        0
+    })
+}
+
+/// A removal can take effect late.
+async fn is_excused(host: Host) {
+    while should_serve(host) {
+        pause_for(RETRY_PAUSE).await;
+    }
+}
+
+/// Tries until a write and then a linearizable read succeed on `host`.
+pub async fn serves(workload: &Workload<Clients>, host: Host) -> Revision {
+    let mut client = client_of(workload, host);
+    loop {
+        let put = PutRequest { key: "probe".into(), value: client.fresh_value(), ..PutRequest::default() };
+        let read = RangeRequest { key: put.key.clone(), ..RangeRequest::default() };
+        match client.call(Call::Put(put)).await {
+            Ok(written) if client.call(Call::Range(read)).await.is_ok() => return written.header().revision,
+            Err(Failure::Refused(reason)) if reason.ends_with("space exceeded") => {
+                client.call(operator::alarm(AlarmAction::Deactivate)).await.ok();
+            }
+            _ => {}
+        }
+        pause_for(RETRY_PAUSE).await;
+    }
+}
+
+async fn shows_everything(workload: &Workload<Clients>, host: Host, revision: Revision) {
+    let mut client = client_of(workload, host);
+    while client.call(Call::Range(everything())).await.is_err()
+        || cluster::node(host).is_none_or(|node| node.engine().is_repairing())
+    {
+        pause_for(RETRY_PAUSE).await;
+    }
+    client.call(Call::Hash(HashKvRequest { revision })).await.ok();
+}

@@ -1,0 +1,79 @@
+//! Many seeds on many threads, and the shrinking of one that fails.
+
+use std::ops::Range;
+use std::sync::atomic::{AtomicU64, Ordering};
+use std::time::Duration;
+
+use parking_lot::Mutex;
+
+use super::scenario;
+use crate::journal::{Coverage, Path};
+use crate::{Outcome, Plan};
+
+#[derive(Default)]
+pub struct Sweep {
+    pub seeds_run: u64,
+    pub simulated: Duration,
+    pub operations: u64,
+    pub coverage: Coverage,
+    /// In order of seed.
+    pub failures: Vec<Outcome>,
+}
+
+impl Sweep {
+    /// Stops taking seeds once `failures_max` have failed. `on_seed` hears of each as it ends.
+    pub fn run(seeds: Range<u64>, threads: usize, failures_max: usize, on_seed: impl Fn(&Outcome) + Sync) -> Self {
+        let (next, sweep) = (AtomicU64::new(seeds.start), Mutex::new(Self::default()));
+        let work = || {
+            while sweep.lock().failures.len() < failures_max
+                && let seed = next.fetch_add(1, Ordering::Relaxed)
+                && seed < seeds.end
+            {
+                let outcome = scenario::run(Plan::from_seed(seed));
+                on_seed(&outcome);
+                sweep.lock().add(outcome);
+            }
+        };
+        std::thread::scope(|scope| (0..threads).for_each(|_| drop(scope.spawn(work))));
+        let mut sweep = sweep.into_inner();
+        sweep.failures.sort_by_key(|outcome| outcome.plan.seed);
+        sweep
+    }
+
+    pub fn paths_missed(&self) -> Vec<&'static str> {
+        Path::ALL.iter().filter(|path| !self.coverage.contains_key(path)).map(|path| path.name()).collect()
+    }
+
+    fn add(&mut self, outcome: Outcome) {
+        self.seeds_run += 1;
+        self.simulated += outcome.simulated;
+        self.operations += outcome.history.operations.len() as u64;
+        outcome.coverage.iter().for_each(|(&path, count)| *self.coverage.entry(path).or_default() += count);
+        if !outcome.violations.is_empty() {
+            self.failures.push(outcome);
+        }
+    }
+}
+
+/// Leaves out faults, many at a time and then one by one, for as long as the same checker still fails.
+pub fn shrink(mut failure: Outcome, run: impl Fn(Plan) -> Outcome) -> Outcome {
+    let Some(checker) = failure.violations.first().map(|violation| violation.checker) else { return failure };
+    let mut stride = failure.plan.faults.len().max(1);
+    loop {
+        let (before, mut end) = (failure.plan.faults.len(), failure.plan.faults.len());
+        // From the back, since leaving out a late fault changes nothing before it.
+        while end > 0 {
+            let (mut plan, start) = (failure.plan.clone(), end.saturating_sub(stride));
+            plan.faults.drain(start..end);
+            let outcome = run(plan);
+            if outcome.violations.iter().any(|violation| violation.checker == checker) {
+                failure = outcome;
+            }
+            end = start;
+        }
+        if stride == 1 && failure.plan.faults.len() == before {
+            return failure;
+        }
+        stride = stride.div_ceil(2);
+    }
+}

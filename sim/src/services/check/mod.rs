@@ -1,0 +1,229 @@
+//! What ran on the hosts, against what was placed there and what was allowed.
+
+pub mod waits;
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::ops::Range;
+use std::time::Duration;
+
+use quorate_remote::services::agent::PERMIT_TIME;
+use quorate_state::proto::mvcc::KeyValue;
+use serde_json::Value;
+
+use self::waits::Verdict;
+use crate::check::Violation;
+use crate::check::truth::Truth;
+
+pub const HOSTS: usize = 3;
+pub const HOST_MILLICORES: u64 = 2000;
+pub const TTL: Duration = Duration::from_secs(3);
+pub const FIXED_PORT: i64 = 80;
+const LOCK: &[u8] = b"/quorate/service-lock";
+
+#[derive(Clone, Debug)]
+pub struct Process {
+    pub host: usize,
+    /// Tells a clone from its original, and one boot from the next.
+    pub boot: u64,
+    /// Its host's, as it was told them.
+    pub address: String,
+    pub datacenter: String,
+    pub listens_from: Duration,
+    /// Of the processes that it forks, those that its end does not reach; and the others that it does.
+    pub left_behind: usize,
+    pub others_hit: usize,
+    pub service: String,
+    pub id: i64,
+    pub token: i64,
+    pub port: i64,
+    pub command: String,
+    pub millicores: u64,
+    /// Of its placement.
+    pub is_first: bool,
+    pub began: Duration,
+    pub ends: Duration,
+    /// When it would end with no deadline.
+    pub finishes: Duration,
+    pub is_frozen: bool,
+}
+
+#[derive(Clone, Debug)]
+pub struct Wanted {
+    pub service: &'static str,
+    pub command: String,
+    pub instances: i64,
+}
+
+#[derive(Clone, Debug, Default)]
+pub struct Record {
+    /// In order of their starts.
+    pub processes: Vec<Process>,
+    /// A time for which every agent has had the chance to know of the lock.
+    pub known_lock: Option<Range<Duration>>,
+    pub verdicts: Vec<Verdict>,
+    pub converged: Option<(Vec<KeyValue>, Vec<Process>, Vec<Wanted>)>,
+}
+
+pub(crate) fn json(kv: &KeyValue) -> Value {
+    serde_json::from_slice(&kv.value).unwrap_or_default()
+}
+
+/// Exactly the ids from 0 run, once each, and the registry has just those.
+pub fn converged(state: &[KeyValue], running: &[Process], wanted: &[Wanted]) -> Result<(), String> {
+    let owed =
+        wanted.iter().flat_map(|each| (0..each.instances).map(|id| (each.service, id, &each.command[..], false)));
+    let (mut owed, mut found) = (
+        Vec::from_iter(owed),
+        Vec::from_iter(running.iter().map(|each| (&each.service[..], each.id, &each.command[..], each.is_frozen))),
+    );
+    owed.sort_unstable();
+    found.sort_unstable();
+    if owed != found {
+        let rollouts = state.iter().filter(|kv| kv.key.starts_with(b"/quorate/rollouts/")).map(json);
+        let causes = Vec::from_iter(rollouts.map(|rollout| {
+            format!("{} {} {}", rollout["desired"], rollout["shortage"], rollout["rejected"]["reason"])
+        }));
+        let keys = Vec::from_iter(state.iter().map(|kv| &kv.key));
+        return Err(format!("{found:?} run in place of {owed:?}: {causes:?}, with the keys {keys:?}"));
+    }
+    let entries = state.iter().filter(|kv| kv.key.starts_with(b"/quorate/registry/"));
+    let listed = BTreeSet::from_iter(entries.map(|kv| format!("{} {}", kv.key.escape_ascii(), json(kv)["Addr"])));
+    let entry = |Process { host, service, id, port, address, datacenter, .. }: &Process| {
+        format!("/quorate/registry/{service}/{datacenter}/{id}@h{host} \"{address}:{port}\"")
+    };
+    let placements = state.iter().filter(|kv| kv.key.starts_with(b"/quorate/placements/")).count();
+    if listed != running.iter().map(entry).collect() || placements != running.len() {
+        return Err(format!("the registry has {listed:?}, and there are {placements} placements, for {running:?}"));
+    }
+    Ok(())
+}
+
+pub fn judge(record: &Record, truth: &Truth, clock_jumps: &[Duration]) -> Vec<Violation> {
+    let starts = || record.processes.iter().enumerate().map(|(at, new)| (new, &record.processes[..at]));
+    let verdicts = [
+        ("no overcommit", placements_fit(truth).or_else(|| starts().find_map(overcommits))),
+        ("service lock", placed_under_lock(truth).or_else(|| started_under_lock(record, truth))),
+        ("at most one", starts().find_map(|start| doubles(start, clock_jumps))),
+        ("nothing outlives", record.processes.iter().find_map(outlives)),
+        ("true registry", listed_without_listening(record, truth)),
+        ("replacements stay", left_its_datacenter(truth)),
+        ("true verdicts", record.verdicts.iter().find_map(|each| waits::judge(each, &record.processes, truth))),
+    ];
+    let violation = |(checker, verdict): (_, Option<_>)| {
+        verdict.map(|(at, message)| Violation { checker, message, at, operations: Vec::new() })
+    };
+    verdicts.into_iter().filter_map(violation).collect()
+}
+
+pub(crate) type Complaint = Option<(Duration, String)>;
+
+fn outlives(process: &Process) -> Complaint {
+    (process.left_behind + process.others_hit > 0).then(|| (process.began, format!("{process:?} does not end cleanly")))
+}
+
+/// The host, service, id and token in a key with that prefix.
+fn place_in<'a>(kv: &'a KeyValue, prefix: &str) -> Option<[&'a str; 4]> {
+    Vec::from_iter(str::from_utf8(&kv.key).ok()?.strip_prefix(prefix)?.split('/')).try_into().ok()
+}
+
+fn listed_without_listening(record: &Record, truth: &Truth) -> Complaint {
+    truth.changes().find_map(|(_, change)| {
+        // Other programs register too, but under no host's name.
+        let is_an_agents = |kv: &&KeyValue| kv.key.starts_with(b"/quorate/registry/") && kv.key.contains(&b'@');
+        let wrong = change.kvs.iter().filter(|kv| kv.version > 0).filter(is_an_agents).find(|entry| {
+            !record.processes.iter().any(|Process { service, id, host, port, listens_from, ends, .. }| {
+                let key = str::from_utf8(&entry.key).unwrap_or_default();
+                *listens_from <= change.known_at.min(*ends)
+                    && key.starts_with(&format!("/quorate/registry/{service}/"))
+                    && key.ends_with(&format!("/{id}@h{host}"))
+                    && json(entry)["address"].as_str().is_some_and(|address| address.ends_with(&format!(":{port}")))
+            })
+        });
+        let reports = change.kvs.iter().filter_map(|kv| Some((kv, place_in(kv, "/quorate/reports/")?)));
+        let mut listed = reports.filter(|(kv, _)| json(kv)["is_listed"] == true);
+        let unfounded = listed.find(|(_, [_, service, id, token])| {
+            let mut all = record.processes.iter().filter(|each| each.listens_from <= change.known_at.min(each.ends));
+            !all.any(|each| each.service == *service && each.id.to_string() == *id && each.token.to_string() == *token)
+        });
+        let kv = wrong.or(unfounded.map(|(kv, _)| kv))?;
+        Some((change.known_at, format!("{} is listed, but has never listened", kv.key.escape_ascii())))
+    })
+}
+
+/// Only an instance whose spec names no datacenter is held to that of its last host.
+fn left_its_datacenter(truth: &Truth) -> Complaint {
+    truth.changes().find_map(|(revision, change)| {
+        change.kvs.iter().filter(|kv| kv.version == 1).find_map(|kv| {
+            let [host, service, id, _] = place_in(kv, "/quorate/placements/")?;
+            let read = |key: String| truth.get(key.as_bytes(), revision).map(json);
+            let last = read(format!("/quorate/last-hosts/{service}/{id}"))?;
+            let is_bound =
+                read(format!("/quorate/rollouts/{service}"))?["target"]["spec"]["placement"]["datacenter"].is_null();
+            let has_other =
+                truth.range(&"/quorate/placements/".into(), b"/quorate/placements0", revision).iter().any(|other| {
+                    other.key != kv.key
+                        && place_in(other, "/quorate/placements/").is_some_and(|place| place[1..3] == [service, id])
+                });
+            let has_left = last["host"] != host
+                && !last["datacenter"].is_null()
+                && read(format!("/quorate/hosts/{host}"))?["datacenter"] != last["datacenter"];
+            (is_bound && has_left && !has_other)
+                .then(|| (change.known_at, format!("{} was in {last}", kv.key.escape_ascii())))
+        })
+    })
+}
+
+fn placements_fit(truth: &Truth) -> Complaint {
+    let mut placed = BTreeMap::<&[u8], BTreeMap<&[u8], f64>>::new();
+    truth.changes().find_map(|(revision, change)| {
+        for kv in &change.kvs {
+            let Some(place) = kv.key.strip_prefix(b"/quorate/placements/") else { continue };
+            placed.entry(&place[..2]).or_default().insert(place, json(kv)["resources"]["cpu"].as_f64().unwrap_or(0.0));
+        }
+        let (host, _) =
+            placed.iter().find(|(_, shares)| shares.values().sum::<f64>() * 1000.0 > HOST_MILLICORES as f64)?;
+        Some((change.known_at, format!("revision {revision} places too much on {}", host.escape_ascii())))
+    })
+}
+
+fn overcommits((new, earlier): (&Process, &[Process])) -> Complaint {
+    let beside = Vec::from_iter(earlier.iter().filter(|other| other.boot == new.boot && other.ends > new.began));
+    let millicores = beside.iter().map(|other| other.millicores).sum::<u64>() + new.millicores;
+    let clashes = millicores > HOST_MILLICORES || beside.iter().any(|other| other.port == new.port);
+    clashes.then(|| (new.began, format!("{new:?} started beside {beside:?}")))
+}
+
+fn placed_under_lock(truth: &Truth) -> Complaint {
+    truth.changes().filter(|&(revision, _)| truth.get(LOCK, revision).is_some()).find_map(|(revision, change)| {
+        let new = change.kvs.iter().find(|kv| kv.version == 1 && kv.key.starts_with(b"/quorate/placements/"))?;
+        Some((change.known_at, format!("revision {revision} makes {}", new.key.escape_ascii())))
+    })
+}
+
+/// A host that is cut off cannot know of the lock, and may restart what it has been running.
+fn started_under_lock(record: &Record, truth: &Truth) -> Complaint {
+    let known_at = |kv: &KeyValue| truth.change(kv.mod_revision).map_or(Duration::MAX, |change| change.known_at);
+    let has_long_been_on = |now: Duration| {
+        let latest = truth.versions(LOCK).iter().rfind(|kv| kv.version <= 1 && known_at(kv) <= now);
+        latest.is_some_and(|kv| kv.version == 1 && known_at(kv) + PERMIT_TIME < now)
+    };
+    let is_known = |now| record.known_lock.as_ref().is_some_and(|time| time.contains(&now));
+    let start =
+        record.processes.iter().find(|each| is_known(each.began) || (each.is_first && has_long_been_on(each.began)))?;
+    Some((start.began, format!("{start:?} started")))
+}
+
+/// A forward jump of the leader's clock can cut its wait short. The token has to rise even then.
+fn doubles((new, earlier): (&Process, &[Process]), clock_jumps: &[Duration]) -> Complaint {
+    let is_excused = clock_jumps.iter().any(|&jump| jump <= new.began && new.began <= jump + 2 * TTL);
+    let mut same =
+        earlier.iter().filter(|other| new.service == "solo" && (&other.service, other.id) == (&new.service, new.id));
+    let other = same.find(|other| {
+        if other.ends > new.began {
+            !is_excused || other.token >= new.token
+        } else {
+            !is_excused && other.token > new.token
+        }
+    })?;
+    Some((new.began, format!("{new:?} started after or beside {other:?}")))
+}

@@ -1,0 +1,195 @@
+//! Someone who applies, scales, stops, drains and locks at random, and now and then reaches for etcdctl.
+
+use std::time::Duration;
+
+use futures_util::future::join;
+use prost::Message;
+use quorate_remote::services::waiting::Waited;
+use quorate_remote::{Error, RETRY_INTERVAL};
+use quorate_rt::task::unless;
+use quorate_state::keys::requests::one_key;
+use quorate_state::methods;
+use quorate_state::methods::Method;
+use quorate_state::proto::etcd::alarm_request::AlarmAction;
+use quorate_state::proto::etcd::{DeleteRangeRequest, LeaseRevokeRequest, PutRequest};
+use quorate_state::proto::own::{ApplyRequest, ControlRequest, DrainRequest, SetLockRequest, SpecFile, WaitRequest};
+
+use super::check::waits::Verdict;
+use super::check::{HOSTS, Wanted};
+use super::record;
+use crate::cluster::program_link::{Calm, Line, rest};
+use crate::env::runtime::{dice, elapsed, pause_for};
+use crate::faults::operator;
+use crate::journal;
+use crate::journal::Path;
+
+pub const SERVICES: [&str; 2] = ["web", "solo"];
+
+pub struct Owner {
+    line: Line,
+    is_calm: Calm,
+}
+
+/// Without this, stops are slow. A cluster that has members of version 1 refuses it.
+const SHORT_DELAY: &str = "shutdown_delay = 0.3\n";
+
+fn spec(Wanted { service, command, instances }: &Wanted, deadline_seconds: u64, rest: &str) -> SpecFile {
+    let (policy, restarts_all, has_check, parallel) = dice(|dice| {
+        let policy = dice.pick(&["balance", "pack", "prefer-separate", "require-separate"]);
+        (policy, dice.percent(30), command.starts_with("sick") || dice.percent(50), dice.within(1..3))
+    });
+    let own =
+        if *service == "solo" { "at_most_one = true\nresources.cpu = 0.5\nport = 80" } else { "resources.cpu = 1" };
+    let check = if has_check { "health = { tcp = true, interval = 1 }" } else { "" };
+    let text = format!(
+        "name = '{service}'\ncommand = ['{command}']\ninstances = {instances}\n{own}\n{check}\nstop_timeout = 2\n{rest}\n\
+         restart_all_on_instance_change = {restarts_all}\nplacement.policy = '{policy}'\n\
+         update = {{ parallel = {parallel}, min_healthy = 0.3, deadline = {deadline_seconds} }}"
+    );
+    SpecFile { file: String::new(), text }
+}
+
+fn control(service: &str, action: &str) -> ControlRequest {
+    let instances = (action == "scale").then(|| dice(|dice| dice.within(0..7)) as u32);
+    ControlRequest { name: service.to_owned(), action: action.to_owned(), instances }
+}
+
+impl Owner {
+    pub fn new(is_calm: &Calm) -> Self {
+        Self { line: Line::open(is_calm), is_calm: is_calm.clone() }
+    }
+
+    async fn attempt<In: Message, Out: Message + Default>(&self, method: Method<In, Out>, request: In) {
+        self.line.client.write(method, request).await.ok();
+    }
+
+    async fn insist<In: Message + Clone, Out: Message + Default>(&self, method: Method<In, Out>, request: In) {
+        while self.line.client.write(Method::<In, Out>::at(method.path), request.clone()).await.is_err() {
+            self.prepare_to_retry().await;
+        }
+    }
+
+    /// The operator's last alarm can take effect after the storm has ended. Only that one is disarmed.
+    async fn prepare_to_retry(&self) {
+        self.attempt(methods::ALARM, operator::alarm_request(AlarmAction::Deactivate)).await;
+        pause_for(RETRY_INTERVAL).await;
+    }
+
+    /// Returns once all is calm, and its last call has ended.
+    pub async fn meddle(self) {
+        for service in SERVICES {
+            self.apply(service, "good").await;
+        }
+        while unless(self.is_calm.wait_until(|&calm| calm), rest(&self.is_calm, 1200)).await.is_some() {
+            let (service, host) = dice(|dice| (dice.pick(&SERVICES), format!("h{}", dice.below(HOSTS))));
+            let (key, is_off) = (format!("/quorate/services/{service}").into(), dice(|dice| dice.percent(65)));
+            match dice(|dice| dice.below(24)) {
+                0..5 => self.apply(service, dice(|dice| dice.pick(&["good", "good", "sick", "crash", "late"]))).await,
+                5..12 => {
+                    let action = dice(|dice| {
+                        dice.pick(&["start", "start", "start", "stop", "pause", "restart", "scale", "scale", "remove"])
+                    });
+                    self.attempt(methods::CONTROL, control(service, action)).await;
+                }
+                12..15 => self.attempt(methods::SET_LOCK, SetLockRequest { unlock: true }).await,
+                // So that the lock lands while the scheduler is at work.
+                15 | 16 => {
+                    let lock = async {
+                        pause_for(dice(|dice| dice.millis(0..40))).await;
+                        self.attempt(methods::SET_LOCK, SetLockRequest { unlock: false }).await;
+                    };
+                    join(self.attempt(methods::CONTROL, control(service, "scale")), lock).await;
+                }
+                17..20 => self.attempt(methods::DRAIN, DrainRequest { name: host, undrain: is_off }).await,
+                20 | 21 => self.revoke(&host).await,
+                22 => {
+                    self.attempt(methods::PUT, PutRequest { key, value: "garbage".into(), ..Default::default() }).await
+                }
+                _ => self.attempt(methods::DELETE_RANGE, DeleteRangeRequest { key, ..Default::default() }).await,
+            }
+        }
+    }
+
+    async fn apply(&self, service: &'static str, kind: &str) {
+        let (command, instances) =
+            dice(|dice| (format!("{kind}{}", dice.below(1000)), dice.within(1..if service == "solo" { 3 } else { 6 })));
+        self.send_specs(&[Wanted { service, command, instances: instances as i64 }], 3, "").await;
+    }
+
+    async fn send_specs(&self, wanted: &[Wanted], deadline_seconds: u64, rest: &str) -> bool {
+        for delay in [SHORT_DELAY, ""] {
+            let specs = wanted.iter().map(|wanted| spec(wanted, deadline_seconds, &format!("{delay}{rest}"))).collect();
+            match self.line.client.write(methods::APPLY, ApplyRequest { specs, ..ApplyRequest::default() }).await {
+                Err(Error::Refused { .. }) => {}
+                outcome => return outcome.is_ok(),
+            }
+        }
+        false
+    }
+
+    pub async fn declare(&self, wanted: &[Wanted]) {
+        while !self.send_specs(wanted, 40, "placement.datacenter = 'dc1'").await {
+            self.prepare_to_retry().await;
+        }
+    }
+
+    pub async fn restart(&self, service: &str) {
+        self.insist(methods::CONTROL, control(service, "restart")).await;
+    }
+
+    /// Records the verdict, and returns whether it was a success.
+    pub async fn wait(&self, service: &'static str, timeout: Duration) -> Option<bool> {
+        let (asked, request) = (elapsed(), WaitRequest { name: service.to_owned(), ..WaitRequest::default() });
+        let outcome = match self.line.client.wait_for_service(request, Some(timeout), |_| {}).await {
+            Ok(Waited::Reached(status)) => Ok(status.instances.iter().map(|each| each.token).collect()),
+            Ok(Waited::Failed(reason)) => Err(reason),
+            _ => return None,
+        };
+        match &outcome {
+            Ok(_) => journal::reach(Path::WaitSucceeded),
+            Err(reason) if reason.contains("update.probation") => journal::reach(Path::RevertedOnProbation),
+            Err(reason) if reason.contains("reverted") => journal::reach(Path::WaitFailed),
+            Err(_) => {}
+        }
+        let has_succeeded = outcome.is_ok();
+        record(|record| record.verdicts.push(Verdict { service, asked, answered: elapsed(), outcome }));
+        Some(has_succeeded)
+    }
+
+    pub async fn keep_waiting(self) {
+        loop {
+            rest(&self.is_calm, 500).await;
+            self.wait(dice(|dice| dice.pick(&SERVICES)), Duration::from_secs(2)).await;
+        }
+    }
+
+    async fn revoke(&self, host: &str) {
+        let read = self.line.client.read(methods::RANGE, one_key(format!("/quorate/hosts/{host}").into())).await;
+        if let Some(kv) = read.ok().and_then(|mut read| read.kvs.pop()) {
+            self.attempt(methods::LEASE_REVOKE, LeaseRevokeRequest { id: kv.lease }).await;
+        }
+    }
+
+    pub async fn set_lock(&self, is_on: bool) {
+        self.insist(methods::SET_LOCK, SetLockRequest { unlock: !is_on }).await;
+    }
+
+    /// Takes back all that holds anything up, and declares what is to run in the end.
+    pub async fn make_peace(&self) -> Vec<Wanted> {
+        self.set_lock(false).await;
+        let drains =
+            DeleteRangeRequest { key: "/quorate/drains/".into(), range_end: "/quorate/drains0".into(), prev_kv: false };
+        self.insist(methods::DELETE_RANGE, drains).await;
+        let wanted = SERVICES.into_iter().zip([4, 3]).map(|(service, end)| Wanted {
+            service,
+            command: "good at last".to_owned(),
+            instances: dice(|dice| dice.within(1..end)) as i64,
+        });
+        let wanted: Vec<_> = wanted.collect();
+        self.declare(&wanted).await;
+        for service in SERVICES {
+            self.insist(methods::CONTROL, control(service, "start")).await;
+        }
+        wanted
+    }
+}

@@ -1,0 +1,4 @@
+//! Watchers, and their checker.
+
+pub(crate) mod check;
+pub(crate) mod workload;

@@ -1,0 +1,281 @@
+//! Holds what ZooKeeper's clients heard against every state that the tree was in.
+
+pub mod model;
+mod watches;
+
+use std::collections::BTreeMap;
+use std::time::Duration;
+
+use bytes::Bytes;
+use quorate_remote::zookeeper::{Answer, Incoming};
+use quorate_state::proto::znode::Write;
+use quorate_state::proto::znode::step::Kind;
+use quorate_state::zookeeper::wire::{Read, Reply, Request, flags, op};
+use quorate_state::zookeeper::{Code, SessionId};
+
+use self::model::{Moment, Timeline, Tree, is_readable, parent_of};
+use self::watches::Armed;
+use super::ELECTION;
+use crate::check::Violation;
+use crate::check::truth::LEASE_STEP_MAX;
+use crate::leases::check::LeaseBounds;
+
+/// A renewal waits for one step and an expiry for another, and each has to commit.
+const LATENESS_MAX: Duration = Duration::from_millis(1500);
+/// For a detector to find a member once all is calm, and read from it.
+const DETECTION_MAX: Duration = Duration::from_secs(5);
+
+/// One connection that had a session.
+#[derive(Clone, Debug, Default)]
+pub struct Visit {
+    pub session: SessionId,
+    pub timeout: Duration,
+    pub began: Duration,
+    pub welcomed: Duration,
+    pub ended: Option<Duration>,
+    pub sent: Vec<(Duration, Request)>,
+    pub heard: Vec<(Duration, Incoming)>,
+}
+
+#[derive(Clone, Default)]
+pub struct Record {
+    /// In the order in which they were welcomed.
+    pub visits: Vec<Visit>,
+    pub told_expired: Vec<(SessionId, Duration)>,
+    /// The data of each master that the detector reported, or nothing when it lost sight.
+    pub sightings: Vec<(Duration, Option<Vec<Bytes>>)>,
+}
+
+type Verdict = Result<(), Violation>;
+
+fn ensure(holds: bool, checker: &'static str, at: Duration, message: impl FnOnce() -> String) -> Verdict {
+    if holds { Ok(()) } else { Err(Violation { checker, message: message(), at, operations: Vec::new() }) }
+}
+
+/// The first violation of each kind.
+pub fn judge(record: &Record, timeline: &Timeline, bounds: &LeaseBounds) -> Vec<Violation> {
+    let mut sessions = BTreeMap::<SessionId, Vec<&Visit>>::new();
+    record.visits.iter().for_each(|visit| sessions.entry(visit.session).or_default().push(visit));
+    let verdicts = [
+        sessions.values().try_for_each(|visits| check_answers(visits, timeline)),
+        sessions.values().try_for_each(|visits| check_order(visits, timeline)),
+        sessions.values().try_for_each(|visits| check_lifetime(visits, timeline, bounds)),
+        record.visits.iter().try_for_each(|visit| check_renewals(visit, timeline, bounds)),
+        record.told_expired.iter().try_for_each(|&(session, at)| {
+            let has_ended = timeline.ends.get(&session).is_some_and(|&(ended, _)| ended <= at);
+            ensure(has_ended, "session never early", at, || {
+                format!("session {session:x} was called expired, and was not")
+            })
+        }),
+        check_sightings(record, timeline, bounds),
+    ];
+    verdicts.into_iter().filter_map(Result::err).collect()
+}
+
+fn write_of(request: &Request) -> Option<Write> {
+    let steps = match request {
+        Request::Step(step) => vec![step.clone()],
+        Request::Multi(steps) => steps.iter().map(|step| step.kind.clone()).collect(),
+        Request::CloseSession => Vec::new(),
+        _ => return None,
+    };
+    Some(Write {
+        steps: steps.into_iter().map(Into::into).collect(),
+        closes_session: *request == Request::CloseSession,
+    })
+}
+
+fn check_answers(visits: &[&Visit], timeline: &Timeline) -> Verdict {
+    let mut seen = 0;
+    for visit in visits {
+        let (mut sent, mut armed, mut events) = (visit.sent.iter(), Armed::default(), Vec::new());
+        for &(at, ref incoming) in &visit.heard {
+            let Answer { zxid, outcome } = match incoming {
+                Incoming::Answer(answer) => answer,
+                Incoming::Event(event) => {
+                    events.push(event.clone());
+                    continue;
+                }
+            };
+            let (&(asked_at, ref request), zxid) = (sent.next().expect("it was asked"), *zxid as usize);
+            let told = || format!("session {:x} was told {outcome:?} at zxid {zxid} for {request:?}", visit.session);
+            let moment = timeline.moments.get(zxid).filter(|moment| moment.at <= at);
+            ensure(moment.is_some(), "znode reads", at, || format!("{}, which had not come to pass", told()))?;
+            let (moment, is_write) = (&timeline.moments[zxid], write_of(request).is_some());
+            ensure(zxid >= seen + usize::from(is_write), "session order", at, || {
+                format!("{}, after zxid {seen}", told())
+            })?;
+
+            let changes = timeline.moments[seen + 1..=zxid].iter().flat_map(|moment| &moment.events);
+            let mut owed: Vec<_> = changes.filter(|event| armed.fire(event)).cloned().collect();
+            let expected = match request {
+                Request::Read(read) => {
+                    owed.extend(armed.arm(read, &moment.tree));
+                    Some(reply_to_read(read, &moment.tree, visit.session))
+                }
+                Request::Sync(path) => {
+                    let is_stale = timeline.moments.get(zxid + 1).is_some_and(|next| next.at < asked_at);
+                    (!is_stale).then(|| Ok(Reply::Path(path.clone())))
+                }
+                _ => reply_to_write(request, moment, visit.session).filter(|_| asked_at <= moment.at),
+            };
+            let checker = if matches!(request, Request::Read(_)) { "znode reads" } else { "linearizable znodes" };
+            ensure(expected.as_ref() == Some(outcome), checker, at, || {
+                format!("{}, in place of {expected:?}", told())
+            })?;
+            ensure(events == owed, "no missed watch", at, || format!("{}, after {events:?} and not {owed:?}", told()))?;
+            (seen, events) = (zxid, Vec::new());
+        }
+        // Events of a setWatches whose reply never came cannot be placed.
+        if sent.len() < visit.sent.len() {
+            let changes = timeline.moments[seen + 1..].iter().flat_map(|moment| &moment.events);
+            let owed: Vec<_> = changes.filter(|event| armed.fire(event)).cloned().collect();
+            let may_have_armed = sent.len() > 0;
+            ensure(may_have_armed || owed.starts_with(&events), "no missed watch", visit.began, || {
+                format!("session {:x} last heard {events:?}, and was owed {owed:?}", visit.session)
+            })?;
+        }
+    }
+    Ok(())
+}
+
+fn reply_to_read(read: &Read, tree: &Tree, session: SessionId) -> Result<Reply, Code> {
+    let node = |path: &String| match tree.get(path) {
+        Some(_) if !is_readable(path) => Err(Code::NO_AUTH),
+        node => node.ok_or(Code::NO_NODE),
+    };
+    Ok(match read {
+        Read::Exists(path, _) => Reply::Stat(node(path)?.stat),
+        Read::Data(path, _) => Reply::Data(node(path)?.data.clone(), node(path)?.stat),
+        Read::Children { path, .. } => {
+            let children = tree.keys().filter(|child| parent_of(child) == path);
+            Reply::Children(children.map(|child| child[path.len() + 1..].to_owned()).collect(), node(path)?.stat)
+        }
+        Read::Ephemerals(_) => Reply::Names(
+            tree.iter().filter(|(_, node)| node.stat.owner == session).map(|(path, _)| path.clone()).collect(),
+        ),
+        Read::AddWatch { .. } => Reply::Number(0),
+        _ => Reply::Empty,
+    })
+}
+
+/// Nothing, if that moment was not this write's.
+fn reply_to_write(request: &Request, moment: &Moment, session: SessionId) -> Option<Result<Reply, Code>> {
+    let (author, write, outcome) = moment.write.clone()?;
+    (author == session && Some(&write) == write_of(request).as_ref()).then(|| match (request, outcome) {
+        (Request::Multi(steps), Ok(replies)) => {
+            let shown = steps.iter().zip(replies).map(|(step, reply)| as_asked(&step.kind, step.asks_for_stat, reply));
+            Ok(Reply::Multi(shown.map(Ok).collect()))
+        }
+        (Request::Multi(steps), Err((culprit, code))) => {
+            let mut codes = vec![Err(Code::ROLLED_BACK); culprit];
+            codes.push(Err(code));
+            codes.resize(steps.len(), Err(Code::NOT_TRIED));
+            Ok(Reply::Multi(codes))
+        }
+        (Request::Step(step), Ok(mut replies)) => Ok(as_asked(step, false, replies.remove(0)).1),
+        (_, Ok(_)) => Ok(Reply::Empty),
+        (_, Err((_, code))) => Err(code),
+    })
+}
+
+/// Only a container, a znode with a TTL, and a create that asks for it get their Stat.
+fn as_asked(step: &Kind, asks_for_stat: bool, reply: (i32, Reply)) -> (i32, Reply) {
+    match (step, reply) {
+        (Kind::Create(create), (_, Reply::Created(path, _)))
+            if !asks_for_stat && create.flags != flags::CONTAINER && create.ttl_ms.is_none() =>
+        {
+            (op::CREATE, Reply::Path(path))
+        }
+        (_, reply) => reply,
+    }
+}
+
+/// What takes effect during a connection is the first few of its writes, each once, and nothing of an earlier one's.
+fn check_order(visits: &[&Visit], timeline: &Timeline) -> Verdict {
+    for (at, visit) in visits.iter().enumerate() {
+        let during = visit.welcomed..visits.get(at + 1).map_or(Duration::MAX, |next| next.welcomed);
+        let writes =
+            timeline.moments.iter().filter(|moment| during.contains(&moment.at)).flat_map(|moment| &moment.write);
+        let applied: Vec<_> =
+            writes.filter(|(author, ..)| *author == visit.session).map(|(_, write, _)| write.clone()).collect();
+        let sent: Vec<_> = visit.sent.iter().filter_map(|(_, request)| write_of(request)).collect();
+        ensure(sent.starts_with(&applied), "session order", visit.welcomed, || {
+            format!("session {:x} sent {sent:?}, and {applied:?} took effect", visit.session)
+        })?;
+    }
+    Ok(())
+}
+
+/// An answer tells the client that it has two thirds of its timeout left, so a logged renewal has to stand behind it.
+fn check_renewals(visit: &Visit, timeline: &Timeline, bounds: &LeaseBounds) -> Verdict {
+    let third = (visit.timeout / 3).div_f64(1.0 - bounds.drift);
+    let renewals = timeline.renewed.get(&visit.session).map_or(&[][..], Vec::as_slice);
+    let answers = visit.heard.iter().filter(|(_, incoming)| matches!(incoming, Incoming::Answer(_)));
+    visit.sent.iter().zip(answers).try_for_each(|(&(asked, _), &(answered, _))| {
+        let renewed = renewals.iter().rfind(|&&at| at <= answered);
+        ensure(renewed.is_some_and(|&at| at + third >= asked), "served while renewed", answered, || {
+            let Visit { session, timeout, .. } = visit;
+            format!("session {session:x} of {timeout:?} was served at {asked:.3?}, and last renewed at {renewed:.3?}")
+        })
+    })
+}
+
+/// Its ephemerals go with it in the model, to which all reads and events are held.
+fn check_lifetime(visits: &[&Visit], timeline: &Timeline, bounds: &LeaseBounds) -> Verdict {
+    let last = visits.last().expect("a session is known by its visits");
+    let (session, end) = (last.session, timeline.ends.get(&last.session).copied());
+    let whole = last.timeout.div_f64(1.0 + bounds.drift);
+    if let Some((ended, true)) = end {
+        let answers = last.heard.iter().filter(|(_, incoming)| matches!(incoming, Incoming::Answer(_))).count();
+        let served = last.sent[..answers]
+            .last()
+            .map(|&(sent, _)| sent.saturating_sub((last.timeout / 3).div_f64(1.0 - bounds.drift)));
+        let renewed = served.unwrap_or_default().max(last.began);
+        let jumps = bounds.clock_jumps.iter().filter(|&&at| at + 2 * LEASE_STEP_MAX >= renewed && at <= ended).count();
+        ensure(ended + LEASE_STEP_MAX * jumps as u32 >= renewed + whole, "session never early", ended, || {
+            format!(
+                "session {session:x} of {:?} counted as renewed at {renewed:.3?}, and had ended by {ended:.3?}",
+                last.timeout
+            )
+        })?;
+    }
+    let Some(((calm_from, calm_until), left)) = bounds.calm.zip(last.ended) else { return Ok(()) };
+    let due = left.max(calm_from) + (last.timeout * 9 / 8).div_f64(1.0 - bounds.drift) + LATENESS_MAX;
+    ensure(due >= end.map_or(Duration::MAX, |(ended, _)| ended).min(calm_until), "session not late", due, || {
+        format!("session {session:x} of {:?} was due by {due:.3?}, and ended at {end:.3?}", last.timeout)
+    })
+}
+
+/// The detector reports states that were, in their order, and in the end the last.
+fn check_sightings(record: &Record, timeline: &Timeline, bounds: &LeaseBounds) -> Verdict {
+    let masters = |moment: &Moment| -> Vec<Bytes> {
+        moment
+            .tree
+            .iter()
+            .filter(|(path, _)| parent_of(path) == ELECTION)
+            .flat_map(|(_, node)| node.data.clone())
+            .collect()
+    };
+    let mut rest = &timeline.moments[..];
+    for (at, seen) in record.sightings.iter().filter_map(|(at, seen)| Some((*at, seen.as_ref()?))) {
+        let found = rest.iter().take_while(|moment| moment.at <= at).position(|moment| masters(moment) == *seen);
+        ensure(found.is_some(), "masters detected", at, || {
+            format!("the detector reported {seen:?}, which was not so")
+        })?;
+        rest = &rest[found.unwrap_or(0)..];
+    }
+    let Some((_, until)) =
+        bounds.calm.filter(|&(from, until)| !record.visits.is_empty() && from + DETECTION_MAX < until)
+    else {
+        return Ok(());
+    };
+    let last = record.sightings.iter().rfind(|(at, _)| *at <= until).and_then(|(_, seen)| seen.as_ref());
+    let recent = timeline.moments.iter().rposition(|moment| moment.at + LATENESS_MAX < until).unwrap_or(0);
+    ensure(
+        timeline.moments[recent..].iter().any(|moment| Some(&masters(moment)) == last),
+        "masters detected",
+        until,
+        || format!("once all was calm, the detector still reported {last:?}"),
+    )
+}

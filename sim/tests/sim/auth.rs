@@ -1,0 +1,265 @@
+//! Users read, watch and write while root takes their rights away and gives them back.
+
+use std::pin::pin;
+use std::sync::{Arc, Mutex};
+
+use bytes::Bytes;
+use futures_util::future::{join_all, join3};
+use futures_util::{StreamExt, stream};
+use quorate_node::{Caller, Secret};
+use quorate_rt::task::unless;
+use quorate_sim::auth::check::{Contact, Timeline};
+use quorate_sim::check::model;
+use quorate_sim::env::runtime::dice;
+use quorate_sim::run::plan::Setup;
+use quorate_sim::{Plan, cluster, journal, simulate};
+use quorate_state::Revision;
+use quorate_state::error::ApiError;
+use quorate_state::proto::authpb::{Permission, permission};
+use quorate_state::proto::etcd::watch_request::RequestUnion;
+use quorate_state::proto::etcd::*;
+
+use crate::support::direct_calls::{ask, call, insist, rest, seeds, weather};
+use crate::support::wait;
+
+/// Each has a role of the same name.
+const USERS: [&str; 2] = ["ann", "bob"];
+/// Any role may be given any of these.
+const KEYS: [&str; 2] = ["a", "b"];
+const PASSWORD: &str = "sesame";
+
+#[derive(Default)]
+struct Evidence {
+    contacts: Vec<Contact>,
+    /// Each put's key and value, with its revision unless it was refused.
+    puts: Vec<(Bytes, Bytes, Option<Revision>)>,
+    events: usize,
+    watches_cancelled: usize,
+    timeline: Timeline,
+}
+
+type Shared = Arc<Mutex<Evidence>>;
+
+#[derive(Clone)]
+struct Session {
+    user: &'static str,
+    caller: Caller,
+    logged_in_at: Revision,
+}
+
+fn any_key() -> Bytes {
+    dice(|dice| dice.pick(&KEYS)).into()
+}
+
+fn revision(header: Option<ResponseHeader>) -> Revision {
+    header.expect("every response has a header").revision
+}
+
+fn new_user(name: &str) -> AuthUserAddRequest {
+    AuthUserAddRequest { name: name.into(), password: PASSWORD.into(), ..Default::default() }
+}
+
+fn grant(role: &str, key: Bytes) -> AuthRoleGrantPermissionRequest {
+    let perm = Some(Permission { perm_type: permission::Type::Readwrite.into(), key, range_end: Bytes::new() });
+    AuthRoleGrantPermissionRequest { name: role.into(), perm }
+}
+
+fn own_role(name: &str) -> AuthUserGrantRoleRequest {
+    AuthUserGrantRoleRequest { user: name.into(), role: name.into() }
+}
+
+/// A first try that timed out may have made a repeat fail, so the verdicts do not matter.
+async fn enable_auth() {
+    let anyone = Caller::default();
+    for name in ["root", USERS[0], USERS[1]] {
+        insist!(anyone, auth.user_add(new_user(name))).ok();
+        insist!(anyone, auth.role_add(AuthRoleAddRequest { name: name.into() })).ok();
+        insist!(anyone, auth.user_grant_role(own_role(name))).ok();
+        insist!(anyone, auth.role_grant_permission(grant(name, any_key()))).ok();
+    }
+    insist!(anyone, auth.auth_enable(AuthEnableRequest {})).ok();
+}
+
+impl Session {
+    async fn open(user: &'static str) -> Self {
+        loop {
+            let request = AuthenticateRequest { name: user.into(), password: PASSWORD.into() };
+            if let Ok(AuthenticateResponse { header, token }) =
+                call!(Caller::default(), auth.authenticate(request)).await
+            {
+                let caller = Caller { token: Some(Secret(token)), ..Caller::default() };
+                return Self { user, caller, logged_in_at: revision(header) };
+            }
+            rest(500).await;
+        }
+    }
+
+    /// It tries a dead token a few times more, in case some member still takes it.
+    async fn repeat(user: &'static str, rest_ms: u64, act: impl AsyncFn(&Self) -> Result<(), ApiError>) {
+        loop {
+            let session = Self::open(user).await;
+            while act(&session).await != Err(ApiError::InvalidToken) || dice(|dice| dice.percent(60)) {
+                rest(rest_ms).await;
+            }
+        }
+    }
+
+    fn contact(&self, key: Bytes, during: (Revision, Revision)) -> Contact {
+        Contact { user: self.user.into(), logged_in_at: self.logged_in_at, key, during }
+    }
+
+    async fn administer(&self) -> Result<(), ApiError> {
+        let (name, key) = (dice(|dice| dice.pick(&USERS)).to_owned(), any_key());
+        let (caller, role) = (&self.caller, name.clone());
+        match dice(|dice| dice.below(20)) {
+            0 => call!(caller, auth.user_delete(AuthUserDeleteRequest { name })).await.map(drop),
+            1..4 => call!(caller, auth.user_add(new_user(&name))).await.map(drop),
+            4 => {
+                let request = AuthUserChangePasswordRequest { name, password: PASSWORD.into(), ..Default::default() };
+                call!(caller, auth.user_change_password(request)).await.map(drop)
+            }
+            5 => call!(caller, auth.user_revoke_role(AuthUserRevokeRoleRequest { name, role })).await.map(drop),
+            6..10 => call!(caller, auth.user_grant_role(own_role(&name))).await.map(drop),
+            10..15 => call!(caller, auth.role_grant_permission(grant(&role, key))).await.map(drop),
+            _ => {
+                let request = AuthRoleRevokePermissionRequest { role, key, range_end: Bytes::new() };
+                call!(caller, auth.role_revoke_permission(request)).await.map(drop)
+            }
+        }
+    }
+
+    async fn put(&self, evidence: &Shared) -> Result<(), ApiError> {
+        let (key, value) = (any_key(), Bytes::from(dice(|dice| dice.roll()).to_string()));
+        let request = PutRequest { key: key.clone(), value: value.clone(), ..Default::default() };
+        let written = call!(self.caller, kv.put(request)).await.map(|response| revision(response.header));
+        let mut evidence = evidence.lock().unwrap();
+        if let Ok(at) = written {
+            evidence.contacts.push(self.contact(key.clone(), (at - 1, at - 1)));
+        }
+        if matches!(written, Ok(_) | Err(ApiError::PermissionDenied | ApiError::InvalidToken)) {
+            evidence.puts.push((key, value, written.clone().ok()));
+        }
+        written.map(drop)
+    }
+
+    async fn read(&self, evidence: &Shared) -> Result<(), ApiError> {
+        let (key, serializable) = (any_key(), dice(|dice| dice.percent(50)));
+        let request = RangeRequest { key: key.clone(), serializable, ..Default::default() };
+        let at = revision(call!(self.caller, kv.range(request)).await?.header);
+        // A member that lags may not know yet that auth is on, but then it has no key to show.
+        evidence.lock().unwrap().contacts.extend((at > 1).then(|| self.contact(key, (at, at))));
+        Ok(())
+    }
+
+    async fn watch(&self, evidence: &Shared) -> Result<(), ApiError> {
+        let (session, evidence) = (self.clone(), evidence.clone());
+        let create = RequestUnion::CreateRequest(WatchCreateRequest { key: any_key(), ..Default::default() });
+        let requests = stream::iter([WatchRequest { request_union: Some(create) }]);
+        ask(|node| async move {
+            let mut responses = node.watches.watch(&session.caller, requests).await?;
+            while let Some(response) = responses.next().await {
+                let response = response.map_err(|end| match end {
+                    ApiError::Unavailable(reason) if reason.contains("log in") => ApiError::InvalidToken,
+                    end => end,
+                })?;
+                let mut evidence = evidence.lock().unwrap();
+                evidence.events += response.events.len();
+                let kvs = response.events.into_iter().filter_map(|event| event.kv);
+                let sent_at = revision(response.header);
+                evidence
+                    .contacts
+                    .extend(kvs.map(|kv| session.contact(kv.key.to_vec().into(), (kv.mod_revision, sent_at))));
+                if response.canceled {
+                    evidence.watches_cancelled += usize::from(!response.created && response.compact_revision == 0);
+                    let bad_token = response.cancel_reason.ends_with("invalid auth token");
+                    return if bad_token { Err(ApiError::InvalidToken) } else { Ok(()) };
+                }
+            }
+            Ok(())
+        })
+        .await
+    }
+}
+
+fn story(seed: u64) -> Evidence {
+    let evidence = &Shared::default();
+    let work = async || {
+        // Root's own puts move the revision, which dates the changes of rights.
+        let root = futures_util::future::join(
+            Session::repeat("root", 600, async |root| root.administer().await),
+            Session::repeat("root", 200, async |root| root.put(evidence).await),
+        );
+        let users = USERS.map(|user| {
+            join3(
+                Session::repeat(user, 400, async |user| user.put(evidence).await),
+                Session::repeat(user, 200, async |user| user.read(evidence).await),
+                Session::repeat(user, 200, async |user| user.watch(evidence).await),
+            )
+        });
+        futures_util::future::join(root, join_all(users)).await;
+    };
+    let conclude = || {
+        evidence.lock().unwrap().timeline = journal::with(|journal| model::rights_of(&journal.consensus.applied));
+    };
+    let truth = weather(Plan::from_seed(seed), enable_auth, work, conclude).truth;
+    let evidence = std::mem::take(&mut *evidence.lock().unwrap());
+    for (key, value, written_at) in &evidence.puts {
+        let stored = truth.versions(key).iter().find(|kv| kv.value == value);
+        assert_eq!(stored.map(|kv| kv.mod_revision), *written_at, "seed {seed}: the model judges a put otherwise");
+    }
+    evidence
+}
+
+#[test]
+fn nothing_is_read_watched_or_written_without_the_right() {
+    let (mut events, mut cancelled, mut refused) = (0, 0, 0);
+    for seed in seeds(6) {
+        let evidence = story(seed);
+        assert_eq!(
+            evidence.contacts.iter().try_for_each(|contact| evidence.timeline.judge(contact)),
+            Ok(()),
+            "seed {seed}"
+        );
+        events += evidence.events;
+        cancelled += evidence.watches_cancelled;
+        refused += evidence.puts.iter().filter(|(.., written_at)| written_at.is_none()).count();
+    }
+    assert!(events > 0 && cancelled > 0 && refused > 0, "{events} events, {cancelled} cancelled, {refused} refused");
+}
+
+#[test]
+fn the_checker_sees_a_right_or_a_login_that_has_outlived_its_end() {
+    let (mut late_reads, mut old_logins) = (0, 0);
+    for Evidence { contacts, timeline, .. } in seeds(3).map(story) {
+        let last = timeline.0.last().unwrap().0 + 1;
+        let is_caught = |forged: Contact| usize::from(timeline.judge(&forged).is_err());
+        for contact in contacts.into_iter().filter(|contact| contact.user != "root") {
+            late_reads += is_caught(Contact { logged_in_at: last, during: (last, last), ..contact.clone() });
+            old_logins += is_caught(Contact { logged_in_at: 2, ..contact });
+        }
+    }
+    assert!(late_reads > 0 && old_logins > 0, "{late_reads} late reads and {old_logins} old logins were caught");
+}
+
+#[test]
+fn a_flood_of_logins_is_cut_off_and_holds_up_no_write() {
+    let mut setup = Setup::plain(1);
+    setup.node.auth.bcrypt_cost = 4;
+    let story = async |_, _| {
+        enable_auth().await;
+        let (root, node) = (Session::open("root").await, cluster::node(0).unwrap());
+        let guess = || {
+            node.auth.authenticate(&root.caller, AuthenticateRequest { name: "ann".into(), password: "guess".into() })
+        };
+        let mut flood = pin!(join_all((0..1100).map(|_| guess())));
+        let write = async {
+            wait(50).await;
+            node.kv.put(&root.caller, PutRequest { key: any_key(), ..Default::default() }).await
+        };
+        assert!(matches!(unless(&mut flood, write).await, Some(Ok(_))));
+        let refusals = flood.await.into_iter().map(Result::unwrap_err).collect::<Vec<_>>();
+        let count = |kind| refusals.iter().filter(|&refusal| *refusal == kind).count();
+        assert_eq!((count(ApiError::AuthFailed), count(ApiError::TooManyRequests)), (1024, 76));
+    };
+    simulate(Plan::bare(0, setup), story).assert_clean();
+}

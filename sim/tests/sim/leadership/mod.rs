@@ -1,0 +1,145 @@
+//! Leaders that have lost their place neither answer nor hold the cluster up.
+
+pub(crate) mod slowness;
+
+use std::time::Duration;
+
+use quorate_sim::cluster;
+use quorate_sim::env::Host;
+use quorate_sim::env::runtime::{elapsed, jump_clock};
+use quorate_sim::faults::kinds::{Cut, Death, Kind};
+use quorate_sim::journal::{Path, reached};
+use quorate_sim::run::plan::Setup;
+
+use crate::support::{is_timeout, strike, tell, until, wait};
+
+fn status(host: Host) -> quorate_engine::Status {
+    cluster::node(host).expect("the member is up").engine().status().get()
+}
+
+/// With a clock this slow, a leader that trusted a lease would still hold it long after its successor's first write.
+#[test]
+fn a_deposed_leader_gives_no_stale_read_whatever_its_clock_says() {
+    tell(Setup::plain(3), async |stage| {
+        stage.put(stage.leader, "key", "old").await.unwrap();
+        quorate_sim::env::runtime::set_clock_rate(stage.leader, 10_000);
+        strike(&[stage.leader], Kind::Partition(Cut::Both)).await;
+        stage.put(stage.followers[0], "key", "new").await.unwrap();
+        assert_eq!(status(stage.leader).leader, Some(cluster::machine(stage.leader, |machine| machine.member_id)));
+        assert!(stage.read(stage.leader, "key", false).await.is_err());
+        assert_eq!(stage.read(stage.leader, "key", true).await, Ok(Some("old".into())));
+    });
+}
+
+/// By default openraft lets a restarted leader resume its term. One that crashed before its own sync then gave out
+/// the log ids of acknowledged writes a second time.
+#[test]
+fn a_leader_that_crashed_before_its_own_sync_does_not_resume_its_term() {
+    tell(Setup::plain(3), async |stage| {
+        let term = status(stage.leader).term;
+        strike(&[stage.leader], Kind::DiskStall).await;
+        stage.put(stage.leader, "key", "on the followers").await.unwrap();
+        cluster::kill(stage.leader, Death::PowerCut, Duration::ZERO);
+        stage.heal().await;
+        assert!(status(stage.leader).term > term);
+        stage.assert_everywhere("key", "on the followers").await;
+    });
+}
+
+#[test]
+fn a_leader_that_can_send_but_not_hear_makes_way() {
+    tell(Setup::plain(3), async |stage| {
+        strike(&[stage.leader], Kind::Partition(Cut::Deaf)).await;
+        stage.put(stage.followers[0], "key", "written").await.unwrap();
+        assert_eq!(reached(Path::StepDown), 1);
+    });
+}
+
+#[test]
+fn a_leader_whose_disk_hangs_makes_way_for_a_quorum_that_it_cannot_reach() {
+    tell(Setup::plain(3), async |stage| {
+        let (near, far) = (stage.followers[0], stage.followers[1]);
+        strike(&[stage.leader], Kind::DiskStall).await;
+        let far_id = cluster::machine(far, |machine| machine.member_id);
+        let leader = stage.leader;
+        cluster::with(|cluster| {
+            cluster.network.drops = Some(Box::new(move |from, frame| from == leader && frame.to == far_id))
+        });
+        stage.put(near, "key", "stuck for a while").await.ok();
+        stage.put(near, "key", "written").await.unwrap();
+        assert_ne!(cluster::leader(), Some(leader));
+    });
+}
+
+#[test]
+fn a_member_that_comes_back_does_not_unseat_the_leader() {
+    tell(Setup::plain(3), async |stage| {
+        let (term, member) = (status(stage.leader).term, stage.followers[0]);
+        strike(&[member], Kind::Partition(Cut::Both)).await;
+        wait(10_000).await;
+        stage.heal().await;
+        jump_clock(member, Duration::from_secs(3600));
+        wait(3000).await;
+        assert_eq!((cluster::leader(), status(member).term), (Some(stage.leader), term));
+    });
+}
+
+#[test]
+fn no_leader_is_said_only_after_three_election_timeouts() {
+    tell(Setup::plain(3), async |stage| {
+        let cut_at = elapsed();
+        strike(&stage.followers, Kind::crash(Death::PowerCut)).await;
+        until("it says so", || status(stage.leader).leaderless).await;
+        let took = (elapsed() - cut_at).as_millis();
+        assert!((2850..3200).contains(&took), "it took {took} ms, less one heartbeat since it last heard");
+        assert!(is_timeout(&stage.put(stage.leader, "key", "never").await));
+        assert!(stage.read(stage.leader, "probe", true).await.unwrap().is_some());
+    });
+}
+
+#[test]
+fn a_leader_that_is_stopped_hands_over_without_an_election_timeout() {
+    tell(Setup::plain(3), async |stage| {
+        let stopped_at = elapsed();
+        strike(&[stage.leader], Kind::Stop).await;
+        wait(5).await;
+        stage.put(stage.followers[0], "key", "written").await.unwrap();
+        assert!(elapsed() - stopped_at < Duration::from_millis(300));
+        assert_ne!(cluster::leader(), Some(stage.leader));
+    });
+}
+
+#[test]
+fn a_killed_leader_is_replaced_well_within_an_election_timeout() {
+    for members in [3, 5] {
+        tell(Setup::plain(members), async |stage| {
+            // One follower lacks the last entry, so it cannot be the one to win.
+            strike(&stage.followers[..1], Kind::Partition(Cut::Deaf)).await;
+            stage.put(stage.leader, "key", "before").await.unwrap();
+            cluster::with(|cluster| cluster.network.heal(|_| true));
+            strike(&[stage.leader], Kind::crash(Death::Killed)).await;
+            let killed_at = elapsed();
+            stage.put(stage.followers[1], "key", "after").await.unwrap();
+            assert!(elapsed() - killed_at < Duration::from_millis(400), "{:?}", elapsed() - killed_at);
+        });
+    }
+}
+
+#[test]
+fn a_leader_that_a_quorum_hears_keeps_its_place_through_any_false_alarm() {
+    for (members, deaf) in [(3, 0), (3, 1), (5, 2)] {
+        tell(Setup::plain(members), async |stage| {
+            let term = || cluster::node(stage.leader).unwrap().engine().leading_term();
+            let (before, leader, deaf) = (term(), stage.leader, stage.followers[..deaf].to_vec());
+            let ids: Vec<_> = deaf.iter().map(|&host| cluster::machine(host, |machine| machine.member_id)).collect();
+            cluster::with(|cluster| {
+                cluster.network.drops = Some(Box::new(move |from, frame| from == leader && ids.contains(&frame.to)))
+            });
+            for pause in (0..100).map(|round| round * 7 % 300) {
+                cluster::reset_connections(leader);
+                wait(pause).await;
+            }
+            assert_eq!((term(), reached(Path::FastElection)), (before, 0));
+        });
+    }
+}

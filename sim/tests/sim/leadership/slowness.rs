@@ -1,0 +1,51 @@
+//! Disks and links that stay slow. A deadline that is too short for them would keep the cluster retrying for ever.
+
+use std::time::Duration;
+
+use quorate_sim::cluster;
+use quorate_sim::faults::kinds::{Death, Kind};
+use quorate_sim::journal::{Path, reached};
+use quorate_sim::run::plan::Setup;
+
+use crate::support::{Stage, strike, tell, until, wait};
+
+/// A vote once had a third of the election timeout for three syncs, so with syncs of 110 ms no leader was ever elected.
+#[test]
+fn leaders_are_elected_on_disks_that_take_a_fifth_of_a_second_to_sync() {
+    tell(Setup { sync_latencies: vec![Duration::from_millis(200); 3], ..Setup::plain(3) }, async |stage| {
+        strike(&[stage.leader], Kind::crash(Death::PowerCut)).await;
+        until("another leads", || cluster::leader().is_some()).await;
+        stage.put(stage.followers[0], "key", "written").await.unwrap();
+    });
+}
+
+/// Each message of a megabyte was given up on before it had crossed, and its next copy queued behind it.
+async fn catch_up_over_a_slow_link(stage: Stage) {
+    let lagging = stage.followers[0];
+    strike(&[lagging], Kind::crash(Death::Killed)).await;
+    for (number, key) in ["a", "b", "c"].into_iter().enumerate() {
+        stage.put(stage.leader, key, vec![number as u8; 1 << 20]).await.unwrap();
+    }
+    wait(2000).await;
+    cluster::with(|cluster| cluster.network.bytes_per_second = 200 << 10);
+    cluster::heal(lagging);
+    until("it has caught up", || cluster::node(lagging).is_some_and(|node| node.engine().status().get().ready)).await;
+}
+
+#[test]
+fn the_log_crosses_a_slow_link() {
+    tell(Setup::plain(3), async |stage| {
+        catch_up_over_a_slow_link(stage).await;
+        assert_eq!(reached(Path::SnapshotInstall), 0);
+    });
+}
+
+#[test]
+fn a_snapshot_crosses_a_slow_link() {
+    let mut setup = Setup::plain(3);
+    (setup.limits.snapshot_log_bytes, setup.limits.catch_up_entries) = (3 << 20, 0);
+    tell(setup, async |stage| {
+        catch_up_over_a_slow_link(stage).await;
+        assert_eq!(reached(Path::SnapshotInstall), 1);
+    });
+}

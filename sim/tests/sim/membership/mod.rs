@@ -1,0 +1,237 @@
+//! Membership changes one voter at a time, any leader completes what another began, and nobody comes back.
+
+pub(crate) mod releases;
+
+use std::time::Duration;
+
+use quorate_log::MemberId;
+use quorate_sim::cluster::member_hosts;
+use quorate_sim::cluster::member_hosts::peer_url;
+use quorate_sim::env::Host;
+use quorate_sim::faults::kinds::{Cut, Death, Kind};
+use quorate_sim::journal::{Path, reached};
+use quorate_sim::run::plan::Setup;
+use quorate_sim::run::scenario::serves;
+use quorate_sim::workload::{Answer, Call, Failure};
+use quorate_sim::{cluster, journal};
+use quorate_state::proto::etcd::{MemberAddRequest, MemberRemoveRequest, MemberUpdateRequest, MoveLeaderRequest};
+
+use crate::support::{Stage, is_timeout, strike, tell, until, wait};
+
+const SPARE: Host = 3;
+
+fn three_and_a_spare() -> Setup {
+    Setup { spares: 1, ..Setup::plain(4) }
+}
+
+fn id_of(host: Host) -> MemberId {
+    cluster::machine(host, |machine| machine.member_id)
+}
+
+fn is_vacant(host: Host) -> bool {
+    cluster::machine(host, |machine| machine.vacant)
+}
+
+impl Stage {
+    async fn add(&self, through: Host, url: String) {
+        self.call(through, Call::Add(MemberAddRequest { peer_ur_ls: vec![url], is_learner: false })).await.unwrap();
+    }
+
+    async fn add_voter(&self, through: Host, host: Host) {
+        self.add(through, peer_url(host, 0)).await;
+        until("it is promoted", || member_hosts::voters().contains(&host)).await;
+    }
+
+    async fn remove(&self, through: Host, host: Host) -> Result<Answer, Failure> {
+        self.call(through, Call::Remove(MemberRemoveRequest { id: id_of(host) })).await
+    }
+
+    async fn move_leader(&self, to: Host) -> Result<Answer, Failure> {
+        self.call(cluster::leader().unwrap(), Call::MoveLeader(MoveLeaderRequest { target_id: id_of(to) })).await
+    }
+}
+
+#[test]
+fn a_mistyped_url_costs_a_sole_member_nothing() {
+    tell(Setup::plain(1), async |stage| {
+        stage.add(0, "http://hots:2380".to_owned()).await;
+        wait(5000).await;
+        cluster::kill(0, Death::PowerCut, Duration::ZERO);
+        stage.heal().await;
+        assert_eq!(
+            (member_hosts::membership().member_entries.len(), member_hosts::membership().voters().count()),
+            (2, 1)
+        );
+    });
+}
+
+#[test]
+fn the_next_leader_promotes_a_member_that_the_last_one_added() {
+    tell(three_and_a_spare(), async |stage| {
+        stage.put(stage.leader, "key", "older than the member").await.unwrap();
+        stage.add(stage.followers[0], peer_url(SPARE, 0)).await;
+        strike(&[stage.leader], Kind::crash(Death::PowerCut)).await;
+        until("it is promoted", || member_hosts::voters().len() == 4).await;
+        assert_eq!(stage.read(SPARE, "key", false).await, Ok(Some("older than the member".into())));
+    });
+}
+
+/// The leader once waited out the deadline of an append that the newcomer had dropped before it had joined.
+#[test]
+fn a_new_member_catches_up_at_once_however_large_the_first_append() {
+    tell(Setup { largest_item_bytes: 2 << 20, ..three_and_a_spare() }, async |stage| {
+        stage.put(stage.leader, "key", vec![b'x'; 1 << 20]).await.unwrap();
+        stage.add(stage.leader, peer_url(SPARE, 0)).await;
+        wait(2000).await;
+        assert_eq!(member_hosts::voters().len(), 4);
+    });
+}
+
+#[test]
+fn a_member_that_slept_through_the_changes_follows_a_leader_that_it_has_never_heard_of() {
+    tell(three_and_a_spare(), async |stage| {
+        let (sleeper, other) = (stage.followers[0], stage.followers[1]);
+        strike(&[sleeper], Kind::crash(Death::Killed)).await;
+        stage.add_voter(stage.leader, SPARE).await;
+        stage.remove(SPARE, stage.leader).await.unwrap();
+        let moved = MemberUpdateRequest { id: id_of(SPARE), peer_ur_ls: vec![peer_url(SPARE, 1)] };
+        stage.call(other, Call::Update(moved)).await.unwrap();
+        stage.put(SPARE, "key", "missed").await.unwrap();
+        strike(&[other], Kind::crash(Death::PowerCut)).await;
+        cluster::kill(SPARE, Death::PowerCut, Duration::ZERO);
+        cluster::heal(sleeper);
+        serves(&stage.workload, sleeper).await;
+        assert_eq!(stage.read(sleeper, "key", true).await, Ok(Some("missed".into())));
+    });
+}
+
+#[test]
+fn a_leader_asked_to_remove_itself_says_that_it_has_and_stops() {
+    tell(Setup::plain(3), async |stage| {
+        stage.remove(stage.leader, stage.leader).await.unwrap();
+        until("it has stopped", || is_vacant(stage.leader)).await;
+        stage.put(stage.followers[0], "key", "after").await.unwrap();
+        stage.assert_everywhere("key", "after").await;
+    });
+}
+
+#[test]
+fn a_member_that_was_removed_while_away_stops_when_it_returns() {
+    tell(Setup::plain(3), async |stage| {
+        strike(&stage.followers[..1], Kind::crash(Death::PowerCut)).await;
+        // It has been moved too, so its log does not know where it can be answered.
+        let moved =
+            MemberUpdateRequest { id: id_of(stage.followers[0]), peer_ur_ls: vec![peer_url(stage.followers[0], 1)] };
+        stage.call(stage.leader, Call::Update(moved)).await.unwrap();
+        wait(100).await;
+        stage.remove(stage.leader, stage.followers[0]).await.unwrap();
+        [stage.leader, stage.followers[1]]
+            .into_iter()
+            .for_each(|host| cluster::kill(host, Death::PowerCut, Duration::ZERO));
+        assert_eq!(reached(Path::RemovedMemberStopped), 0);
+        stage.heal().await;
+        until("it has stopped", || is_vacant(stage.followers[0])).await;
+    });
+}
+
+#[test]
+fn a_member_that_was_moved_and_removed_while_cut_off_stops_once_it_has_its_new_flags() {
+    tell(Setup::plain(3), async |stage| {
+        let host = stage.followers[0];
+        strike(&[host], Kind::Partition(Cut::Both)).await;
+        let moved = MemberUpdateRequest { id: id_of(host), peer_ur_ls: vec![peer_url(host, 1)] };
+        stage.call(stage.leader, Call::Update(moved)).await.unwrap();
+        wait(100).await;
+        stage.remove(stage.leader, host).await.unwrap();
+        stage.heal().await;
+        member_hosts::finish_move(host);
+        until("it has stopped", || is_vacant(host)).await;
+    });
+}
+
+#[test]
+fn neither_a_member_entry_nor_the_lead_is_given_up_in_favour_of_a_member_that_is_down() {
+    tell(Setup::plain(3), async |stage| {
+        strike(&stage.followers[..1], Kind::Partition(Cut::Both)).await;
+        wait(1500).await;
+        let refused = stage.remove(stage.leader, stage.followers[1]).await;
+        assert_eq!(refused.unwrap_err(), Failure::Unknown("etcdserver: unhealthy cluster".into()));
+        let refused = stage.move_leader(stage.followers[0]).await;
+        assert_eq!(refused.unwrap_err(), Failure::Refused("etcdserver: bad leader transferee".into()));
+        stage.move_leader(stage.followers[1]).await.unwrap();
+        assert_eq!((cluster::leader(), member_hosts::voters().len()), (Some(stage.followers[1]), 3));
+    });
+}
+
+#[test]
+fn a_wiped_member_is_replaced_at_its_own_address() {
+    tell(Setup::plain(3), async |stage| {
+        let wiped = stage.followers[0];
+        stage.put(stage.leader, "key", "kept").await.unwrap();
+        strike(&[wiped], Kind::Wipe).await;
+        cluster::heal(wiped);
+        until("it is refused", || reached(Path::WipedRefused) > 0).await;
+        stage.remove(stage.leader, wiped).await.unwrap();
+        stage.add_voter(stage.leader, wiped).await;
+        strike(&[stage.leader], Kind::crash(Death::PowerCut)).await;
+        serves(&stage.workload, wiped).await;
+        assert_eq!(stage.read(wiped, "key", false).await, Ok(Some("kept".into())));
+    });
+}
+
+/// Its flags still say that it founds a cluster of one, which needs nobody's vote.
+#[test]
+fn the_wiped_founder_of_a_cluster_that_has_grown_never_serves() {
+    tell(Setup { spares: 2, ..Setup::plain(3) }, async |stage| {
+        stage.add_voter(0, 1).await;
+        stage.add_voter(0, 2).await;
+        stage.move_leader(1).await.unwrap();
+        let founding = cluster::machine(0, |machine| machine.config.clone());
+        strike(&[0], Kind::Wipe).await;
+        cluster::machine(0, |machine| machine.config = founding);
+        wait(2000).await;
+        cluster::heal(0);
+        until("it is refused", || reached(Path::WipedRefused) == 1).await;
+        strike(&[0], Kind::Partition(Cut::Both)).await;
+        until("it has remembered that", || reached(Path::WipedRefused) == 3).await;
+        assert_eq!(cluster::disk(0).stored_record().unwrap().vote, None);
+    });
+}
+
+#[test]
+fn a_forced_cluster_keeps_the_whole_log_grows_again_and_shuts_its_old_members_out() {
+    tell(three_and_a_spare(), async |stage| {
+        let (survivor, old) = (stage.followers[0], stage.followers[1]);
+        strike(&[old], Kind::crash(Death::PowerCut)).await;
+        // The survivor has it on its disk, and does not know yet that it is committed.
+        stage.put(stage.leader, "key", "last word").await.unwrap();
+        strike(&[stage.leader], Kind::crash(Death::PowerCut)).await;
+        journal::with(|journal| journal.consensus.members.forced = true);
+        cluster::machine(survivor, |machine| machine.config.force_new_cluster = true);
+        cluster::kill(survivor, Death::PowerCut, Duration::ZERO);
+        serves(&stage.workload, survivor).await;
+        cluster::machine(survivor, |machine| machine.config.force_new_cluster = false);
+        assert_eq!(member_hosts::voters(), [survivor]);
+
+        cluster::heal(old);
+        stage.add_voter(survivor, SPARE).await;
+        cluster::kill(survivor, Death::PowerCut, Duration::ZERO);
+        serves(&stage.workload, survivor).await;
+        stage.assert_everywhere("key", "last word").await;
+        assert!(is_timeout(&stage.read(old, "key", true).await));
+    });
+}
+
+/// A removal and a hand-over once crossed. The one voter that was left had its quorum, and so handed over for ever.
+#[test]
+fn a_leader_whose_successor_has_been_removed_serves_again() {
+    tell(Setup::plain(3), async |stage| {
+        let successor = id_of(stage.followers[1]);
+        for &host in &stage.followers {
+            stage.remove(stage.leader, host).await.unwrap();
+        }
+        let node = cluster::node(stage.leader).unwrap();
+        assert_eq!(node.engine().hand_over_to(successor, Duration::from_secs(1)).await, None);
+        stage.put(stage.leader, "k", "after").await.unwrap();
+    });
+}

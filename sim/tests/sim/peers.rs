@@ -1,0 +1,107 @@
+//! Only members are listened to, and they need no help to recognise each other.
+
+use std::time::Duration;
+
+use quorate_sim::cluster::member_hosts;
+use quorate_sim::cluster::member_hosts::peer_url;
+use quorate_sim::faults::kinds::{Death, Kind};
+use quorate_sim::run::plan::Setup;
+use quorate_sim::run::scenario::{every_member_serves, heal_everything, serves};
+use quorate_sim::workload::Call;
+use quorate_sim::{Plan, cluster, simulate};
+use quorate_state::proto::etcd::{MemberAddRequest, MemberRemoveRequest};
+
+use crate::support::{FOR_GOOD, strike, tell, until, wait};
+
+fn version_of(host: usize) -> u32 {
+    cluster::disk(host).stored_record().unwrap().cluster_version
+}
+
+/// Whoever had seen one frame, or had only sent a greeting, could propose, call an election or stop a member.
+#[test]
+fn an_outsider_who_has_overheard_everything_changes_nothing() {
+    for members in [1, 3] {
+        tell(Setup::plain(members), async |stage| {
+            until("all have announced themselves", || cluster::hosts().all(|host| version_of(host) == 2)).await;
+            let terms = || {
+                Vec::from_iter(cluster::hosts().map(|host| cluster::node(host).unwrap().engine().status().get().term))
+            };
+            let before = terms();
+            strike(&Vec::from_iter(cluster::hosts()), Kind::Forge).await;
+            wait(2000).await;
+            stage.put(stage.leader, "key", "after").await.unwrap();
+            stage.assert_everywhere("key", "after").await;
+            assert_eq!(terms(), before);
+        });
+    }
+}
+
+/// The first to claim a founder's id was recorded as that founder, and the true one was then refused as wiped.
+#[test]
+fn an_outsider_cannot_take_the_place_of_a_founder_that_has_yet_to_start() {
+    for late in 0..3 {
+        let script = async |_, workload| {
+            cluster::kill(late, Death::PowerCut, FOR_GOOD);
+            let others = Vec::from_iter(cluster::hosts().filter(|&host| host != late));
+            for &host in &others {
+                serves(&workload, host).await;
+                assert!(version_of(host) < 2);
+            }
+            strike(&others, Kind::Forge).await;
+            wait(2000).await;
+            heal_everything();
+            every_member_serves(&workload).await;
+        };
+        simulate(Plan::bare(late as u64, Setup::plain(3)), script).assert_clean();
+    }
+}
+
+#[test]
+fn a_member_follows_a_leader_that_has_never_met_any_member_that_it_knows() {
+    tell(Setup { spares: 3, ..Setup::plain(6) }, async |stage| {
+        let sleeper = stage.followers[0];
+        strike(&[sleeper], Kind::crash(Death::Killed)).await;
+        // Each newcomer takes the place of an older member, and the last joins after all founders but one have left.
+        for (through, newcomer, leaver) in [(stage.leader, 3, stage.followers[1]), (3, 4, stage.leader), (4, 5, 3)] {
+            let add = MemberAddRequest { peer_ur_ls: vec![peer_url(newcomer, 0)], is_learner: false };
+            stage.call(through, Call::Add(add)).await.unwrap();
+            until("it is promoted", || member_hosts::voters().contains(&newcomer)).await;
+            wait(500).await;
+            let id = cluster::machine(leaver, |machine| machine.member_id);
+            stage.call(newcomer, Call::Remove(MemberRemoveRequest { id })).await.unwrap();
+            until("it has stopped", || cluster::machine(leaver, |machine| machine.vacant)).await;
+        }
+        stage.put(5, "key", "missed").await.unwrap();
+        strike(&[4], Kind::crash(Death::PowerCut)).await;
+        cluster::kill(5, Death::PowerCut, Duration::ZERO);
+        cluster::heal(sleeper);
+        serves(&stage.workload, sleeper).await;
+        assert_eq!(stage.read(sleeper, "key", true).await, Ok(Some("missed".into())));
+    });
+}
+
+/// As in a rolling upgrade. A member of protocol 1 answers no challenge, and proves nothing.
+#[test]
+fn founders_of_two_releases_meet_and_prove_themselves_once_all_can() {
+    for seed in 0..5 {
+        let script = async |_, workload| {
+            for protocols in [[1, 2, 2], [1, 1, 2], [2, 1, 2], [2, 2, 2]] {
+                for (host, protocol) in protocols.into_iter().enumerate() {
+                    if cluster::machine(host, |machine| std::mem::replace(&mut machine.config.protocol, protocol))
+                        != protocol
+                    {
+                        cluster::kill(host, Death::Killed, Duration::ZERO);
+                        wait(500).await;
+                        serves(&workload, host).await;
+                    }
+                }
+                every_member_serves(&workload).await;
+                strike(&[0, 1, 2], Kind::Forge).await;
+                wait(500).await;
+            }
+            assert!(cluster::hosts().all(|host| version_of(host) == 2));
+            every_member_serves(&workload).await;
+        };
+        simulate(Plan::bare(seed, Setup::plain(3)), script).assert_clean();
+    }
+}

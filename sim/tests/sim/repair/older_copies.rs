@@ -1,0 +1,60 @@
+//! An older copy of a member's folder is put back, as from an image of its machine.
+
+use std::time::Duration;
+
+use quorate_sim::cluster;
+use quorate_sim::cluster::copies;
+use quorate_sim::faults::kinds::{Cut, Death, Kind};
+use quorate_sim::journal::{Path, reached};
+use quorate_sim::run::plan::Setup;
+
+use crate::support::{strike, tell, until, wait};
+
+/// The copy and the member that had missed the write elected each other, and the write was gone.
+#[test]
+fn an_older_copy_of_the_only_witness_of_a_write_does_not_vote() {
+    for restarts in [true, false] {
+        tell(Setup::plain(3), async |stage| {
+            let (witness, lagging) = (stage.followers[0], stage.followers[1]);
+            wait(2000).await;
+            copies::take(witness);
+            if restarts {
+                cluster::kill(witness, Death::Killed, Duration::ZERO);
+            } else {
+                stage.put(stage.leader, "filler", format!("{:2000}", "")).await.unwrap();
+            }
+            wait(2500).await;
+            strike(&[lagging], Kind::crash(Death::PowerCut)).await;
+            stage.put(stage.leader, "key", "acknowledged").await.unwrap();
+            strike(&[stage.leader], Kind::Pause).await;
+            assert!(copies::put_back(witness, Duration::ZERO));
+            cluster::heal(lagging);
+            wait(15_000).await;
+            assert_eq!(reached(Path::OlderCopyNoticed), 1);
+            assert!(stage.read(lagging, "key", false).await.is_err());
+            stage.heal().await;
+            stage.assert_everywhere("key", "acknowledged").await;
+            assert_eq!((reached(Path::RepairBegun), reached(Path::RepairFinished)), (0, 1));
+        });
+    }
+}
+
+/// It has forgotten that it elected another, and would let the deposed leader commit.
+#[test]
+fn an_older_copy_does_not_follow_a_leader_that_no_quorum_of_others_confirms() {
+    tell(Setup::plain(3), async |stage| {
+        let (copied, other) = (stage.followers[0], stage.followers[1]);
+        wait(2000).await;
+        copies::take(copied);
+        cluster::kill(copied, Death::Killed, Duration::ZERO);
+        wait(2500).await;
+        let applied = || cluster::node(copied).and_then(|node| node.engine().applied().last);
+        let before = applied();
+        strike(&[other], Kind::Partition(Cut::Both)).await;
+        assert!(copies::put_back(copied, Duration::ZERO));
+        until("it is noticed", || reached(Path::OlderCopyNoticed) == 1).await;
+        assert!(stage.put(stage.leader, "key", "in doubt").await.is_err());
+        assert!(applied().is_none_or(|now| now.index < before.unwrap().index));
+        stage.heal().await;
+    });
+}

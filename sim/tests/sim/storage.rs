@@ -1,0 +1,64 @@
+//! Snapshots that arrive when they are no longer needed.
+
+use prost::Message;
+use quorate_log::proto::peer::frame::Body;
+use quorate_log::proto::peer::{Append, Frame, Request, SnapshotChunk, SnapshotInstall, request};
+use quorate_log::proto::raft::{Entry, SnapshotMeta};
+use quorate_log::storage::snapshot::SnapshotWriter;
+use quorate_log::versions::PROTOCOL;
+use quorate_sim::cluster;
+use quorate_sim::faults::kinds::{Death, Kind};
+use quorate_sim::journal::{Path, reached};
+use quorate_sim::run::plan::Setup;
+use quorate_state::Store;
+
+use crate::support::{strike, tell, wait};
+
+/// A follower whose log reached beyond a snapshot, but which did not know that far to be committed, installed it and
+/// tripped an assertion in raft. The story plays the leader's part itself.
+#[test]
+fn a_snapshot_that_the_log_already_covers_only_commits() {
+    tell(Setup::plain(3), async |stage| {
+        wait(500).await;
+        let (follower, leader) = (stage.followers[0], cluster::disk(stage.leader).stored_record().unwrap());
+        strike(&[stage.leader, stage.followers[1]], Kind::crash(Death::PowerCut)).await;
+        let applied = || cluster::node(follower).unwrap().engine().applied();
+        let (previous, vote) = (applied().last.unwrap(), leader.vote);
+        let entries = [1, 2].map(|step| Entry { term: previous.term, index: previous.index + step, payload: None });
+        let last = Some(entries[0].id());
+
+        let (mut frozen, mut writer) = (Store::default().freeze(), SnapshotWriter::default());
+        while frozen.write_more(&mut writer).unwrap() {}
+        writer.finish(SnapshotMeta { last, ..applied() });
+        let data = writer.take();
+        let length = data.len() as u64;
+        for kind in [
+            request::Kind::Append(Append {
+                vote,
+                previous: Some(previous),
+                entries: entries.into(),
+                ..Append::default()
+            }),
+            request::Kind::SnapshotChunk(SnapshotChunk { transfer: 1, offset: 0, data, vote }),
+            request::Kind::SnapshotInstall(SnapshotInstall { transfer: 1, length, vote }),
+        ] {
+            let frame = Frame {
+                protocol: PROTOCOL,
+                cluster_id: leader.cluster_id,
+                from: leader.member_id,
+                to: cluster::machine(follower, |machine| machine.member_id),
+                folder_id: leader.folder_id,
+                call: 1,
+                body: Some(Body::Request(Request { kind: Some(kind) })),
+                ..Frame::default()
+            };
+            let mut encoded = frame.encode_to_vec();
+            let [own, peer] = [stage.leader, follower].map(|host| cluster::disk(host).stored_key().unwrap());
+            own.pair_with(peer.public()).unwrap().append_proof(&mut encoded);
+            let frame = encoded.into();
+            cluster::spawn_on(follower, |node| async move { node.engine().receive(frame).await.unwrap() });
+            wait(200).await;
+        }
+        assert_eq!((applied().last, reached(Path::SnapshotInstall)), (last, 0));
+    });
+}

@@ -1,0 +1,167 @@
+//! An ensemble's znodes are imported over an older copy, again and again until the import says that it is done.
+
+use std::collections::BTreeMap;
+use std::sync::{Arc, Mutex};
+use std::time::Duration;
+
+use bytes::{Bytes, BytesMut};
+use quorate_log::url::Url;
+use quorate_remote::zookeeper::import::Importer;
+use quorate_remote::{Client, Error, Settings, zookeeper};
+use quorate_rt::{Dial, Io, Runtime, Socket};
+use quorate_sim::Plan;
+use quorate_sim::cluster::hosts;
+use quorate_sim::cluster::link::{SimLink, client_url};
+use quorate_sim::env::runtime::{Sim, dice};
+use quorate_sim::zookeeper::SimDial;
+use quorate_state::zookeeper::acl::Acl;
+use quorate_state::zookeeper::ensemble::Ensemble;
+use quorate_state::zookeeper::wire::{Read, Reply, Request, Stat, Welcome, take_frame};
+use quorate_state::zookeeper::{Code, Zxid, acl, path};
+use tokio::io::{AsyncReadExt, AsyncWriteExt, DuplexStream, duplex};
+
+use crate::support::direct_calls::{rest, seeds, weather};
+
+const TOP: &str = "/app";
+const SOURCE_ZXID: Zxid = 7 << 32;
+
+type Tree = BTreeMap<String, (Option<Bytes>, Stat)>;
+
+/// It is large enough to take several commands.
+fn draw_tree() -> Tree {
+    let mut paths = vec![TOP.to_owned()];
+    for _ in 0..40 {
+        paths.push(dice(|dice| path::child(&paths[dice.below(paths.len())], &dice.below(4).to_string())));
+    }
+    let mut tree: Tree = paths.into_iter().map(|path| (path, Default::default())).collect();
+    for path in Vec::from_iter(tree.keys().cloned()) {
+        let [czxid, version, departed, fill] = dice(|dice| [(); 4].map(|()| dice.below(200) as i32));
+        let (children, data_bytes) = (children_of(&tree, &path).len() as i32, dice(|dice| dice.pick(&[0, 9, 40_000])));
+        let stat = Stat {
+            czxid: czxid.into(),
+            mzxid: (czxid + version).into(),
+            pzxid: (czxid + departed).into(),
+            ctime_ms: dice(|dice| dice.below(1 << 40)) as i64,
+            version,
+            child_version: children + 2 * departed,
+            children,
+            data_bytes,
+            ..Stat::default()
+        };
+        tree.insert(path, (Some(vec![fill as u8; data_bytes as usize].into()), stat));
+    }
+    tree
+}
+
+fn children_of(tree: &Tree, parent: &str) -> Vec<String> {
+    let children = tree.keys().filter(|path| path::parent(path) == Some(parent));
+    children.map(|path| path[parent.len() + 1..].to_owned()).collect()
+}
+
+/// An ensemble that nobody writes to.
+struct Source(Tree);
+
+impl Dial for Source {
+    fn dial(self: Arc<Self>, _: Url) -> Io<'static, Socket> {
+        let (near, far) = duplex(1 << 20);
+        Sim::spawn(async move { _ = self.serve(far).await });
+        Box::pin(async { Ok(Box::new(near) as Socket) })
+    }
+}
+
+impl Source {
+    async fn serve(&self, mut socket: DuplexStream) -> std::io::Result<()> {
+        let (mut input, mut is_greeted) = (BytesMut::new(), false);
+        while socket.read_buf(&mut input).await? > 0 {
+            let mut output = Vec::new();
+            while let Some(frame) = take_frame(&mut input, usize::MAX).unwrap() {
+                if std::mem::replace(&mut is_greeted, true) {
+                    let (xid, request) = Request::decode(frame).unwrap();
+                    Reply::encode(&self.answer(request), xid, SOURCE_ZXID, &mut output);
+                } else {
+                    Welcome { timeout_ms: 10_000, session: 1, ..Welcome::default() }.encode(&mut output);
+                }
+            }
+            socket.write_all(&output).await?;
+        }
+        Ok(())
+    }
+
+    fn answer(&self, request: Request) -> Result<Reply, Code> {
+        let znode = |path: &str| self.0.get(path).cloned().ok_or(Code::NO_NODE);
+        match request {
+            Request::Read(Read::Exists(path, _)) => znode(&path).map(|(_, stat)| Reply::Stat(stat)),
+            Request::Read(Read::Data(path, _)) => znode(&path).map(|(data, stat)| Reply::Data(data, stat)),
+            Request::Read(Read::Acl(path)) => {
+                znode(&path).map(|(_, stat)| Reply::Acl(vec![Acl::for_anyone(acl::ALL)], stat))
+            }
+            Request::Read(Read::Children { path, .. }) => Ok(Reply::Names(children_of(&self.0, &path))),
+            Request::Sync(path) => Ok(Reply::Path(path)),
+            _ => Ok(Reply::Empty),
+        }
+    }
+}
+
+fn client_over(dial: Arc<dyn Dial>) -> zookeeper::Client {
+    let ensemble = Ensemble { servers: hosts().map(client_url).collect(), logins: Vec::new(), path: TOP.to_owned() };
+    zookeeper::Client { ensemble, dial, timeout: Duration::from_secs(6) }
+}
+
+/// Returns how many tries failed.
+async fn import(tree: &Tree) -> usize {
+    let source = client_over(Arc::new(Source(tree.clone())));
+    let settings = Settings { timeout: Duration::from_secs(1), ..Settings::default() };
+    let target = Client::<Sim>::new(Arc::new(SimLink), hosts().map(client_url).collect(), settings).unwrap();
+    let importer =
+        Importer { source: &source, target: &target, overwrites: true, allows_stale: false, progress: &|_, _, _| {} };
+    let mut failures = 0;
+    while importer.run().await.is_err() {
+        failures += 1;
+        rest(200).await;
+    }
+    failures
+}
+
+/// As one of the ensemble's clients sees the cluster after the move.
+async fn look() -> Result<(Tree, Zxid), Error> {
+    let mut connection = client_over(Arc::new(SimDial)).connect::<Sim>().await?;
+    let (mut tree, mut unread) = (Tree::new(), vec![TOP.to_owned()]);
+    while let Some(path) = unread.pop() {
+        connection.send(&Read::Children { path: path.clone(), watch: false, with_stat: false }.into());
+        connection.send(&Read::Data(path.clone(), false).into());
+        if let [Ok(Reply::Names(names)), Ok(Reply::Data(data, stat))] =
+            [connection.next_answer().await?.outcome, connection.next_answer().await?.outcome]
+        {
+            unread.extend(names.iter().map(|name| path::child(&path, name)));
+            tree.insert(path, (data, stat));
+        }
+    }
+    Ok((tree, connection.call(&Request::CloseSession).await?.zxid))
+}
+
+#[test]
+fn an_import_that_says_it_is_done_has_left_an_exact_copy() {
+    let (failures, looks) = (Mutex::new(0), Mutex::new(0));
+    // The others may draw a quota that the tree does not fit.
+    for seed in seeds(12).filter(|&seed| Plan::from_seed(seed).has_znodes) {
+        let work = async || {
+            let tree = draw_tree();
+            rest(15_000).await;
+            let failed = import(&tree).await;
+            *failures.lock().unwrap() += failed;
+            loop {
+                if let Ok((seen, zxid)) = look().await {
+                    let wrong = tree.keys().chain(seen.keys()).find(|&path| tree.get(path) != seen.get(path));
+                    assert!(wrong.is_none() && zxid > SOURCE_ZXID, "seed {seed}: {wrong:?} differs at {zxid:#x}");
+                    *looks.lock().unwrap() += 1;
+                }
+                rest(6000).await;
+            }
+        };
+        let mut plan = Plan::from_seed(seed);
+        plan.setup.largest_item_bytes = 300 << 10;
+        weather(plan, async || _ = import(&draw_tree()).await, work, || {});
+    }
+    let [failures, looks] = [failures, looks].map(|count| count.into_inner().unwrap());
+    assert!(failures > 0 && looks > 0, "{failures} tries failed, and the copy was seen {looks} times");
+}

@@ -1,0 +1,3 @@
+//! What logins need from files.
+
+pub mod jwt_keys;

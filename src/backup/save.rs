@@ -1,0 +1,144 @@
+//! Saves a backup, from a server or from a stopped member's folder.
+//!
+//! A file at the path is replaced only by a whole backup. Dropping a future leaves nothing behind.
+
+use std::path::Path;
+use std::time::Duration;
+
+use futures_util::TryStreamExt;
+use futures_util::future::join_all;
+use quorate_engine::check_standing;
+use quorate_engine::fault::Fault;
+use quorate_host::disk::staging::StagedFile;
+use quorate_node::backup::{Backup, check_source};
+use quorate_remote::backup::Pieces;
+use quorate_remote::link::Failure;
+use quorate_state::backup::inspection::inspect;
+use quorate_state::backup::seal::SealCheck;
+
+use super::folder_files::Survey;
+use super::restore::{BackupError, Progress};
+use crate::client::{ClientBuilder, Error};
+
+/// A server that sends nothing for this long is given up on.
+const SILENCE_MAX: Duration = Duration::from_secs(120);
+/// How long each server has to show that it is current, and how long if a stale backup will do.
+const PATIENCE: Duration = Duration::from_secs(30);
+const PATIENCE_BEFORE_STALE: Duration = Duration::from_secs(3);
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Age {
+    Current,
+    MaybeStale,
+}
+
+fn cannot_write(path: &Path) -> impl Fn(std::io::Error) -> BackupError {
+    |error| BackupError::Write { path: path.to_owned(), error }
+}
+
+async fn from_server<T>(patience: Duration, answer: impl Future<Output = Result<T, Failure>>) -> Result<T, Failure> {
+    let silent = |_| Err(Failure::Broken(format!("it sent nothing for {patience:?}")));
+    tokio::time::timeout(patience, answer).await.unwrap_or_else(silent)
+}
+
+/// Tries every server for a current backup. With `allow_stale` it then takes the one that has come furthest.
+pub async fn save(
+    cluster: ClientBuilder,
+    path: &Path,
+    allow_stale: bool,
+    mut progress: impl Progress,
+) -> Result<Age, BackupError> {
+    // A slow disk on this side holds up the answers to pings too.
+    let client = cluster.keepalive(SILENCE_MAX, SILENCE_MAX).build()?.0;
+    let (servers, mut failures) = (client.servers(), Vec::new());
+    let patience = if allow_stale { PATIENCE_BEFORE_STALE } else { PATIENCE };
+    for server in &servers {
+        let file = StagedFile::create(path).map_err(cannot_write(path))?;
+        let begun = async {
+            let route = from_server(patience, client.route_if_current(server)).await?;
+            from_server(SILENCE_MAX, route.backup()).await
+        };
+        match receive(begun.await, file, &mut progress).await.map_err(cannot_write(path))? {
+            Ok(()) => return Ok(Age::Current),
+            Err(failure) => failures.push((server, failure)),
+        }
+    }
+    if allow_stale {
+        let begun = join_all(servers.iter().map(|server| from_server(SILENCE_MAX, client.stale_backup(server)))).await;
+        let mut offers: Vec<_> = servers.iter().zip(begun).collect();
+        offers.sort_by_key(|(_, begun)| std::cmp::Reverse(begun.as_ref().ok().map(|pieces| pieces.last_entry)));
+        failures.clear();
+        for (server, begun) in offers {
+            let file = StagedFile::create(path).map_err(cannot_write(path))?;
+            match receive(begun, file, &mut progress).await.map_err(cannot_write(path))? {
+                Ok(()) => return Ok(Age::MaybeStale),
+                Err(failure) => failures.push((server, failure)),
+            }
+        }
+    }
+    let list = Vec::from_iter(failures.iter().map(|(server, failure)| format!("{server}: {failure}"))).join(", ");
+    Err(if failures.iter().all(|(_, failure)| matches!(failure, Failure::NotSent(_))) {
+        Error::Unavailable(format!("cannot reach {list}")).into()
+    } else if !allow_stale && failures.iter().any(|(_, failure)| failure.may_lack_quorum()) {
+        BackupError::Transfer(format!("{list}; if the quorum is lost, --allow-stale saves what a survivor has"))
+    } else {
+        BackupError::Transfer(list)
+    })
+}
+
+/// The inner failure is the server's, and another may do better.
+async fn receive(
+    begun: Result<Pieces, Failure>,
+    mut file: StagedFile,
+    progress: &mut impl Progress,
+) -> std::io::Result<Result<(), Failure>> {
+    let mut pieces = match begun {
+        Ok(pieces) => pieces.stream,
+        Err(failure) => return Ok(Err(failure)),
+    };
+    let (mut check, mut done) = (SealCheck::default(), 0);
+    loop {
+        let piece = match from_server(SILENCE_MAX, pieces.try_next()).await {
+            Ok(Some(piece)) => piece,
+            Ok(None) if check.holds() => return file.commit().map(Ok),
+            Ok(None) => return Ok(Err(Failure::Broken("what it sent does not end with its SHA-256".to_owned()))),
+            Err(failure) => return Ok(Err(failure)),
+        };
+        check.update(&piece.blob);
+        file.write(&piece.blob)?;
+        done += piece.blob.len() as u64;
+        progress.report(done, done.saturating_add(piece.remaining_bytes));
+    }
+}
+
+/// The state of a stopped member after its whole log. Every checksum is verified first, and nothing is changed.
+pub struct StoppedMember {
+    backup: Backup,
+    _survey: Survey,
+}
+
+impl StoppedMember {
+    pub fn read(data_dir: &Path, wal_dir: Option<&Path>) -> Result<Self, BackupError> {
+        let unfit = |problem: &dyn ToString| BackupError::Transfer(format!("{data_dir:?}: {}", problem.to_string()));
+        let survey = Survey::of(data_dir, wal_dir).map_err(|error| unfit(&error))?;
+        let inspection = inspect(&survey.files).map_err(|problem| unfit(&problem))?;
+        match check_standing(&inspection.record) {
+            Ok(()) | Err(Fault::Removed | Fault::Displaced(_)) => {}
+            Err(fault) => return Err(unfit(&fault)),
+        }
+        let store = inspection.store.ok_or_else(|| unfit(&"it belongs to another program's state machine"))?;
+        check_source(&store, inspection.record.member_id, inspection.log.1).map_err(|problem| unfit(&problem))?;
+        Ok(Self { backup: Backup::of(&store, inspection.record.cluster_version), _survey: survey })
+    }
+
+    pub async fn save(mut self, path: &Path, mut progress: impl Progress) -> Result<(), BackupError> {
+        let (mut file, mut done) = (StagedFile::create(path).map_err(cannot_write(path))?, 0);
+        while let Some(piece) = self.backup.next_piece().map_err(|damage| BackupError::Transfer(damage.to_string()))? {
+            file.write(&piece).map_err(cannot_write(path))?;
+            done += piece.len() as u64;
+            progress.report(done, done + self.backup.remaining_bytes());
+            tokio::task::yield_now().await;
+        }
+        file.commit().map_err(cannot_write(path))
+    }
+}

@@ -1,0 +1,88 @@
+//! Finds the founders of a cluster, and keeps trying while that may help.
+
+use std::net::SocketAddr;
+use std::path::Path;
+
+use quorate_host::runtime::Tokio;
+use quorate_log::bootstrap::Members;
+use quorate_log::bootstrap::founder_list::Registration;
+use quorate_log::bootstrap::srv::{Peer, Service};
+use quorate_log::membership::InitialCluster;
+use quorate_log::storage::{member_record, snapshot, wal};
+use quorate_log::url::{Place, Url};
+use quorate_remote::bootstrap::{find_founders, retry};
+
+use super::{Dns, LookupError, V2Registry, V3Registry};
+
+pub enum Source {
+    Dns { service: Service, servers: Vec<SocketAddr> },
+    V2(V2Registry),
+    V3(V3Registry),
+}
+
+pub struct Discovery {
+    pub source: Source,
+    /// The cluster's ids are derived from it.
+    pub token: String,
+}
+
+/// Whether a member would found or join a cluster on this folder. One that it will refuse must not register as a founder.
+pub fn is_new(data_dir: &Path, wal_dir: Option<&Path>) -> bool {
+    let has = |name: &str| data_dir.join(name).exists();
+    let names = |folder: &Path| folder.read_dir().into_iter().flatten().flatten().map(|entry| entry.file_name());
+    let fills = |name: &str| names(&data_dir.join(name)).next().is_some();
+    // A folder for the log may have things of its own in it.
+    let is_of_a_log = |name: &str| [".wal", wal::OWNER_SUFFIX].iter().any(|suffix| name.ends_with(suffix));
+    let has_a_log = wal_dir.into_iter().flat_map(names).any(|name| is_of_a_log(&name.to_string_lossy()));
+    let has_data = has_a_log || fills(wal::FOLDER) || fills(snapshot::FOLDER);
+    !(has_data || member_record::COPIES.into_iter().any(has) || has("member/snap"))
+}
+
+impl Discovery {
+    pub async fn members(&mut self, name: &str, peer_urls: &[String]) -> Result<Members, String> {
+        match &mut self.source {
+            Source::Dns { service, servers } => {
+                retry::<Tokio, _>(async || look_up(service, servers, name, peer_urls).await).await
+            }
+            Source::V2(registry) => find_founders::<Tokio>(registry, registration(&self.token, name, peer_urls)?).await,
+            Source::V3(registry) => find_founders::<Tokio>(registry, registration(&self.token, name, peer_urls)?).await,
+        }
+    }
+}
+
+/// Its id is the one that the member will have, which is the same at every try.
+fn registration(token: &str, name: &str, peer_urls: &[String]) -> Result<Registration, String> {
+    let alone = InitialCluster::new(token, peer_urls.iter().map(|url| (name.to_owned(), url.clone())));
+    let member_entry = alone.ok().and_then(|alone| alone.member_entry(name)).ok_or("this member has no peer URL")?;
+    Registration::new(member_entry.id, name, &member_entry.peer_urls).map_err(|refusal| refusal.to_string())
+}
+
+/// Each try has a resolver of its own, which remembers no failure.
+async fn look_up(
+    service: &Service,
+    servers: &[SocketAddr],
+    name: &str,
+    urls: &[String],
+) -> Result<Members, LookupError> {
+    let (dns, mut listed, mut advertised) =
+        (Dns::new(servers).map_err(LookupError::Permanent)?, Vec::new(), Vec::new());
+    for tls in [true, false] {
+        listed.extend(dns.peers(&service.record_name(tls), tls).await?);
+    }
+    for url in urls.iter().filter_map(|url| url.parse::<Url>().ok()) {
+        if let Place::Tcp { port, .. } = url.place {
+            advertised.push(dns.peer(url.host_name(), port, url.tls).await);
+        }
+    }
+    service.members(listed, name, &advertised).map_err(|refusal| LookupError::Permanent(refusal.to_string()))
+}
+
+/// Where the clients of a domain find their cluster.
+pub async fn endpoints(service: &Service, servers: &[SocketAddr], allows_plain: bool) -> Result<Vec<Peer>, String> {
+    let (dns, mut listed) = (Dns::new(servers)?, Vec::new());
+    for tls in [true, false] {
+        let peers = dns.peers(&service.client_record_name(tls), tls).await;
+        listed.extend(peers.map_err(|(LookupError::Temporary(problem) | LookupError::Permanent(problem))| problem)?);
+    }
+    service.endpoints(listed, allows_plain).map_err(|refusal| refusal.to_string())
+}

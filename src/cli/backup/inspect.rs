@@ -1,0 +1,97 @@
+//! `quorate inspect`.
+
+use std::path::PathBuf;
+
+use clap::Args;
+use quorate::backup::folder_files::Survey;
+use quorate::flags::Failure;
+use quorate_engine::check_standing;
+use quorate_state::Store;
+use quorate_state::backup::inspection::{Inspection, Unfit, inspect};
+use quorate_state::proto::etcd::AlarmType;
+use serde_json::{Value, json};
+
+use crate::cli::output::{Output, table};
+
+#[derive(Args)]
+pub struct Inspect {
+    /// The member's data folder. Nothing in it is changed
+    #[arg(value_name = "DIR")]
+    data_dir: PathBuf,
+    /// Where its log is, if it runs with --wal-dir
+    #[arg(long, value_name = "DIR")]
+    wal_dir: Option<PathBuf>,
+    #[command(flatten)]
+    output: Output,
+}
+
+type Facts = Vec<(&'static str, Value)>;
+
+impl Inspect {
+    pub fn run(self) -> Result<(), Failure> {
+        let folder = &self.data_dir;
+        let survey = Survey::of(folder, self.wal_dir.as_deref()).map_err(|error| format!("{folder:?}: {error}"))?;
+        let inspection = inspect(&survey.files).map_err(|unfit| match unfit {
+            Unfit::Damaged(_) => format!(
+                "{folder:?}: {unfit}; a member with peers fetches its data again when it starts, \
+                 and a sole one needs `quorate snapshot restore`"
+            ),
+            _ => format!("{folder:?}: {unfit}"),
+        })?;
+        let mut facts = facts_of_files(&inspection);
+        facts.extend(inspection.store.as_ref().map(facts_of_state).transpose()?.into_iter().flatten());
+
+        let text = |value: &Value| value.as_str().map_or_else(|| value.to_string(), str::to_owned);
+        let mut lines = table(facts.iter().map(|(name, value)| match value {
+            Value::Array(items) if items.is_empty() => [name.replace('_', " "), "none".to_owned()],
+            Value::Array(items) => [name.replace('_', " "), items.iter().map(text).collect::<Vec<_>>().join(", ")],
+            Value::Null => [name.replace('_', " "), "none".to_owned()],
+            value => [name.replace('_', " "), text(value)],
+        }));
+        let standing = check_standing(&inspection.record);
+        let is_whole = standing.is_ok() && !inspection.record.is_older_copy();
+        lines.extend(is_whole.then(|| "\nAll that the member needs is sound.".to_owned()));
+        self.output.print(|| facts.into_iter().collect(), lines)?;
+        Ok(standing.map_err(|fault| format!("{folder:?}: {fault}"))?)
+    }
+}
+
+fn facts_of_files(Inspection { record, snapshot, log: (first, last), segments, blemishes, .. }: &Inspection) -> Facts {
+    let member_entries = record.membership.iter().flat_map(|membership| &membership.member_entries);
+    let members =
+        member_entries.map(|member_entry| format!("{:x} at {}", member_entry.id, member_entry.peer_urls.join(" ")));
+    vec![
+        ("format", json!(record.format())),
+        ("state_machine", json!(if record.machine.is_empty() { "quorate" } else { &record.machine })),
+        ("name", json!(record.name)),
+        ("member_id", json!(format!("{:x}", record.member_id))),
+        ("cluster_id", json!(format!("{:x}", record.cluster_id))),
+        ("members", members.collect()),
+        ("term", json!(record.vote.unwrap_or_default().term)),
+        ("snapshot_index", json!(snapshot.map(|(last, _)| last.index))),
+        ("snapshot_bytes", json!(snapshot.map(|(_, bytes)| bytes))),
+        ("log_segments", json!(segments)),
+        ("first_index", json!(first)),
+        ("last_index", json!(last.map(|last| last.index))),
+        ("blemishes", json!(blemishes)),
+    ]
+}
+
+fn facts_of_state(store: &Store) -> Result<Facts, Failure> {
+    let (view, znodes, alarms) = (store.view(), store.znodes(), store.alarms().list(AlarmType::None));
+    Ok(vec![
+        ("revision", json!(view.revision())),
+        ("compacted", json!(view.compacted().max(0))),
+        ("keys", json!(view.key_count()?)),
+        ("hash", json!(view.hash(0)?.hash)),
+        ("leases", json!(store.leases().len())),
+        ("auth_enabled", json!(store.auth().is_enabled())),
+        ("users", json!(store.auth().user_names().len())),
+        ("roles", json!(store.auth().role_names().len())),
+        ("znodes", json!(znodes.tree().count())),
+        ("sessions", json!(znodes.sessions().len())),
+        ("zxid", json!(znodes.zxid())),
+        ("alarms", alarms.iter().map(|alarm| alarm.alarm().as_str_name()).collect()),
+        ("size_bytes", json!(store.size_bytes())),
+    ])
+}

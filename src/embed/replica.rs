@@ -1,0 +1,192 @@
+//! One running replica.
+
+use std::io;
+use std::sync::Arc;
+
+use bytes::Bytes;
+use quorate_engine::Engine;
+use quorate_engine::config::Config;
+use quorate_engine::fault::Fault;
+use quorate_engine::machine::embedded::{COMMAND_BYTES_MAX, Embedded};
+use quorate_host::listener::Budget;
+use quorate_host::runtime::Tokio;
+use quorate_host::workers::Spawner;
+use quorate_log::membership::changes::{Change, checked_urls};
+use quorate_log::proto::raft::MemberEntry;
+use quorate_log::url::Url;
+use quorate_rt::signal::Signal;
+use quorate_rt::task::{unless, within};
+use quorate_rt::{Disk, Runtime, Transport};
+use quorate_state::error::ApiError;
+
+use super::{Error, StateMachine};
+use crate::server::{Application, Server, ServerConfig, ServerError};
+
+type Running<M> = Engine<Tokio, Embedded<M>>;
+
+/// The engine of the latest run. A repair begins another.
+struct Latest<M: StateMachine>(Arc<Signal<Option<Running<M>>>>);
+
+impl<M: StateMachine> Application for Latest<M> {
+    type Machine = Embedded<M>;
+    type Ports = ();
+    type Running = Running<M>;
+    type Connections = ();
+
+    fn take_ports(&self, _: Budget) -> Result<(), ServerError> {
+        Ok(())
+    }
+
+    async fn start(
+        &self,
+        engine: Config,
+        disk: Arc<dyn Disk>,
+        transport: Arc<dyn Transport>,
+    ) -> Result<Running<M>, Fault> {
+        Engine::start(engine, disk, transport, Embedded::default()).await
+    }
+
+    fn engine(running: &Running<M>) -> &Running<M> {
+        running
+    }
+
+    fn open(&self, running: &Running<M>, (): &(), _: &Spawner) -> io::Result<()> {
+        self.0.modify(|latest| {
+            *latest = Some(running.clone());
+            true
+        });
+        Ok(())
+    }
+}
+
+/// One copy of a replicated `M`, with its log, its snapshots and its connections to the other copies. Any replica takes
+/// commands and reads. Its methods need a tokio runtime, and it stops when it is dropped.
+pub struct Replica<M: StateMachine> {
+    server: Server,
+    latest: Latest<M>,
+    patience: std::time::Duration,
+}
+
+/// A replica, as the cluster knows it.
+#[derive(Clone, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct Peer {
+    /// It never changes, and is never given again.
+    pub id: u64,
+    /// Empty until it has started.
+    pub name: String,
+    /// Where the others reach it.
+    pub urls: Vec<String>,
+    /// One that is added gets its vote once it has caught up.
+    pub is_voter: bool,
+    /// Whether the replica that was asked takes this one for the leader.
+    pub is_leader: bool,
+}
+
+impl<M: StateMachine> Replica<M> {
+    pub(super) fn start(config: ServerConfig) -> Result<Self, Error> {
+        let (latest, patience) = (Latest(Arc::new(Signal::new(None))), config.engine.timing.request());
+        let server = Server::start(config, Latest(latest.0.clone())).map_err(Error::stopped)?;
+        Ok(Self { server, latest, patience })
+    }
+
+    /// Resolves once it has caught up with a leader, or with the error that stopped it first.
+    pub async fn ready(&self) -> Result<(), Error> {
+        self.server.serving().await.map_err(Error::Stopped)
+    }
+
+    /// Resolves once a quorum has the command on disk and this replica has applied it. It takes effect at most once, and
+    /// an election only delays it. A command can have 16 MiB.
+    pub async fn propose(&self, command: impl Into<Bytes>) -> Result<M::Output, Error> {
+        let command = command.into();
+        if command.len() > COMMAND_BYTES_MAX {
+            return Err(Error::Invalid(format!(
+                "a command has {} bytes, and can have {COMMAND_BYTES_MAX}",
+                command.len()
+            )));
+        }
+        Ok(self.engine().await?.execute(command).await?)
+    }
+
+    /// Reads a state that has every command acknowledged anywhere before the call. Commands wait while `read` runs.
+    pub async fn read<T>(&self, read: impl FnOnce(&M) -> T) -> Result<T, Error> {
+        Ok(self.engine().await?.query(true, read).await?)
+    }
+
+    /// Asks no quorum, so the state may be old. It is never older than one that this replica has shown before.
+    pub async fn read_local<T>(&self, read: impl FnOnce(&M) -> T) -> Result<T, Error> {
+        Ok(self.engine().await?.query(false, read).await?)
+    }
+
+    /// All replicas, this one too.
+    pub async fn peers(&self) -> Result<Vec<Peer>, Error> {
+        let engine = self.engine().await?;
+        engine.linearize().await?;
+        let (applied, leader) = (engine.applied(), engine.status().get().leader);
+        let name_of = |id| applied.profiles.iter().find(|profile| profile.id == id).map(|profile| profile.name.clone());
+        let member_entries = applied.membership.iter().flat_map(|membership| membership.member_entries.clone());
+        let peer = |MemberEntry { id, peer_urls: urls, learner, .. }| Peer {
+            id,
+            name: name_of(id).unwrap_or_default(),
+            urls,
+            is_voter: !learner,
+            is_leader: leader == Some(id),
+        };
+        Ok(member_entries.map(peer).collect())
+    }
+
+    /// Makes room for a replica that will [`join`](super::ReplicaBuilder::join) at `url`, and returns its id. Add one at a
+    /// time.
+    pub async fn add_peer(&self, url: &str) -> Result<u64, Error> {
+        let url = url.parse::<Url>().map_err(|bad| Error::Invalid(bad.to_string()))?;
+        let peer_urls =
+            checked_urls(&[url.to_string()]).ok_or_else(|| Error::Invalid(ApiError::BadMemberUrls.to_string()))?;
+        let id = Tokio::random().max(1);
+        self.change(Change::Add(MemberEntry { id, peer_urls, learner: true, to_promote: true })).await?;
+        Ok(id)
+    }
+
+    /// That replica then stops. It is refused if no quorum would be left.
+    pub async fn remove_peer(&self, id: u64) -> Result<(), Error> {
+        self.change(Change::Remove(id)).await
+    }
+
+    /// Has it hand over its leadership, and stop.
+    pub fn stop(&self) {
+        self.server.stop();
+    }
+
+    /// Resolves once its port and its data folder are free, with the error that stopped it, if one did.
+    pub async fn stopped(&self) -> Result<(), Error> {
+        self.server.stopped().await.map_err(Error::stopped)
+    }
+
+    async fn change(&self, change: Change) -> Result<(), Error> {
+        match self.engine().await?.change_members(change).await?.map_err(ApiError::from) {
+            Err(ApiError::Timeout) => Err(Error::OutcomeUnknown),
+            verdict => verdict.map_err(|refusal| {
+                Error::Invalid(refusal.to_string().split_once(": ").map_or_else(String::new, |(_, why)| why.to_owned()))
+            }),
+        }
+    }
+
+    async fn engine(&self) -> Result<Running<M>, Error> {
+        let running = self.latest.0.wait_for(|latest| latest.clone().filter(|engine| !engine.halt().is_requested()));
+        match unless(self.server.stopped(), within::<Tokio, _>(self.patience, running)).await {
+            Some(engine) => engine.ok_or(Error::OutcomeUnknown),
+            None => Err(self.stopped().await.err().unwrap_or_else(|| Error::stopped("the replica has been stopped"))),
+        }
+    }
+}
+
+impl<M: StateMachine> Drop for Replica<M> {
+    fn drop(&mut self) {
+        self.stop();
+    }
+}
+
+impl<M: StateMachine> std::fmt::Debug for Replica<M> {
+    fn fmt(&self, formatter: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        formatter.debug_struct("Replica").finish_non_exhaustive()
+    }
+}

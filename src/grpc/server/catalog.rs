@@ -1,0 +1,59 @@
+//! The served methods as data, for the code that treats them all alike.
+
+use prost::Name;
+use quorate_state::methods;
+use quorate_state::methods::{Method, each_method};
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Shape {
+    Unary,
+    Replies,
+    Duplex,
+}
+
+pub struct Listing {
+    pub path: &'static str,
+    pub shape: Shape,
+    /// The messages' full names in the schema.
+    pub request: fn() -> String,
+    pub response: fn() -> String,
+}
+
+impl Listing {
+    /// Its responses come as things happen, for as long as the client stays.
+    pub fn is_open_ended(&self) -> bool {
+        match self.shape {
+            Shape::Unary => false,
+            Shape::Replies => [methods::OBSERVE.path, methods::LOGS.path].contains(&self.path),
+            Shape::Duplex => true,
+        }
+    }
+
+    const fn of<In: Name, Out: Name>(method: &Method<In, Out>, shape: Shape) -> Self {
+        Self { path: method.path, shape, request: In::full_name, response: Out::full_name }
+    }
+}
+
+macro_rules! shape {
+    (unary) => {
+        Shape::Unary
+    };
+    (replies) => {
+        Shape::Replies
+    };
+    (duplex) => {
+        Shape::Duplex
+    };
+}
+
+macro_rules! list {
+    ($($shape:ident $name:ident $path:literal $service:ident.$function:ident($request:ty) -> $response:ty;)*) => {
+        pub static METHODS: &[Listing] = &[$(Listing::of(&methods::$name, shape!($shape))),*];
+    };
+}
+each_method!(list);
+
+/// The busiest methods come first, so a search is as quick as a hash.
+pub fn position(path: &str) -> Option<usize> {
+    METHODS.iter().position(|method| method.path == path)
+}

@@ -1,0 +1,112 @@
+//! Keeps web pages out, unless the operator has let them in.
+//!
+//! A page can post to any address, so refusing to share the response is not enough: the request must not run. A page
+//! can also point its own name at this machine, and then its reads carry no origin, only that name as the host.
+
+use std::net::IpAddr;
+
+use http::header::{
+    ACCESS_CONTROL_ALLOW_HEADERS, ACCESS_CONTROL_ALLOW_METHODS, ACCESS_CONTROL_ALLOW_ORIGIN, HOST, ORIGIN, USER_AGENT,
+    VARY,
+};
+use http::uri::Authority;
+use http::{HeaderMap, HeaderValue, StatusCode};
+use quorate_host::listener::Request;
+
+use super::{Settings, Surface};
+
+const ANY: &str = "*";
+
+#[derive(Debug, thiserror::Error)]
+pub enum Refusal {
+    #[error("requests from the origin {0:?} are refused; name it in --cors to allow them")]
+    Origin(HeaderValue),
+    #[error("requests for the host {0:?} are refused; name it in --host-whitelist, or use TLS")]
+    Host(String),
+}
+
+impl Refusal {
+    pub fn status(&self) -> StatusCode {
+        match self {
+            Self::Origin(_) => StatusCode::FORBIDDEN,
+            Self::Host(_) => StatusCode::MISDIRECTED_REQUEST,
+        }
+    }
+}
+
+/// Returns the origin that may read the response, if the request has one.
+pub fn admit(settings: &Settings, surface: Surface, request: &Request) -> Result<Option<HeaderValue>, Refusal> {
+    let host = host_of(request);
+    if !accepts_host(&settings.host_whitelist, surface, &host, request.headers()) {
+        return Err(Refusal::Host(host));
+    }
+    match request.headers().get(ORIGIN).cloned() {
+        Some(origin) if is_own_page(settings, surface, request, &origin) => Ok(None),
+        Some(origin) if !settings.cors.iter().any(|allowed| names_origin(allowed, &origin)) => {
+            Err(Refusal::Origin(origin))
+        }
+        origin => Ok(origin),
+    }
+}
+
+/// Whether the page came from this port, as the console does. A stranger's page can pass for that by pointing its own
+/// name here, so a name counts only under TLS or on the list.
+fn is_own_page(settings: &Settings, surface: Surface, request: &Request, origin: &HeaderValue) -> bool {
+    let Some(authority) = authority_of(request) else { return false };
+    let (host, scheme) = (unbracketed(authority.host()), if surface.tls { "https" } else { "http" });
+    let is_listed = settings.host_whitelist.iter().any(|name| unbracketed(name).eq_ignore_ascii_case(host));
+    let is_genuine =
+        surface.tls || is_listed || host.eq_ignore_ascii_case("localhost") || host.parse::<IpAddr>().is_ok();
+    is_genuine && origin.as_bytes().eq_ignore_ascii_case(format!("{scheme}://{authority}").as_bytes())
+}
+
+pub fn share_with(origin: Option<HeaderValue>, headers: &mut HeaderMap) {
+    headers.insert(VARY, HeaderValue::from_static("origin"));
+    if let Some(origin) = origin {
+        let allowed = "accept, content-type, authorization, grpc-metadata-hasleader, grpc-metadata-token";
+        headers.insert(ACCESS_CONTROL_ALLOW_ORIGIN, origin);
+        headers.insert(ACCESS_CONTROL_ALLOW_METHODS, HeaderValue::from_static("GET, POST, OPTIONS"));
+        headers.insert(ACCESS_CONTROL_ALLOW_HEADERS, HeaderValue::from_static(allowed));
+    }
+}
+
+/// etcd makes operators write the port, but browsers leave out a scheme's usual one.
+fn names_origin(allowed: &str, origin: &HeaderValue) -> bool {
+    let allowed = allowed.trim_end_matches('/');
+    let usual_port = if allowed.starts_with("https:") { ":443" } else { ":80" };
+    let spellings = [allowed, allowed.strip_suffix(usual_port).unwrap_or(allowed)];
+    allowed == ANY || spellings.iter().any(|spelling| spelling.as_bytes().eq_ignore_ascii_case(origin.as_bytes()))
+}
+
+fn accepts_host(whitelist: &[String], surface: Surface, host: &str, headers: &HeaderMap) -> bool {
+    let listed = |name: &String| name == ANY || unbracketed(name).eq_ignore_ascii_case(host);
+    if surface.tls || whitelist.iter().any(listed) {
+        return true;
+    }
+    // As in etcd, the list does not bind a metrics port, which probes reach by any address.
+    if !whitelist.is_empty() && !surface.metrics_only {
+        return false;
+    }
+    let is_local = host.eq_ignore_ascii_case("localhost") || host.parse().is_ok_and(|ip: IpAddr| ip.is_loopback());
+    !surface.loopback || is_local || !is_from_browser(headers)
+}
+
+fn is_from_browser(headers: &HeaderMap) -> bool {
+    headers.contains_key(ORIGIN)
+        || headers.contains_key("sec-fetch-site")
+        || headers.get(USER_AGENT).is_some_and(|agent| agent.as_bytes().starts_with(b"Mozilla/"))
+}
+
+/// Without the port. It is empty if the request names none that can be read.
+fn host_of(request: &Request) -> String {
+    authority_of(request).map(|authority| unbracketed(authority.host()).to_owned()).unwrap_or_default()
+}
+
+fn authority_of(request: &Request) -> Option<Authority> {
+    let from_header = || Authority::try_from(request.headers().get(HOST)?.as_bytes()).ok();
+    request.uri().authority().cloned().or_else(from_header)
+}
+
+fn unbracketed(host: &str) -> &str {
+    host.trim_matches(['[', ']'])
+}

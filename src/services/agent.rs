@@ -1,0 +1,111 @@
+//! An agent on this machine.
+
+use std::collections::BTreeMap;
+use std::net::IpAddr;
+use std::path::PathBuf;
+use std::sync::Arc;
+use std::time::Duration;
+
+use futures_util::FutureExt;
+use futures_util::future::{Either, select};
+use quorate_host::runtime::Tokio;
+use quorate_remote::services::agent::{Agent, NameInUse, Surroundings};
+use quorate_rt::Runtime;
+use quorate_state::services::records::Host;
+use quorate_state::services::spec::Resources;
+use tracing::warn;
+
+use super::machine::{AgentFolder, Cgroups, LocalMachine, facts};
+use crate::client::{ClientBuilder, Error};
+
+const ADDRESS_LOOK_INTERVAL: Duration = Duration::from_secs(2);
+pub const TTL_SECONDS_DEFAULT: u32 = 15;
+
+pub struct AgentConfig {
+    pub name: String,
+    pub data_dir: PathBuf,
+    /// Without these, they are found from the cluster.
+    pub datacenter: Option<String>,
+    pub address: Option<IpAddr>,
+    pub capacity: Resources,
+    pub labels: BTreeMap<String, String>,
+    pub ttl_seconds: u32,
+    /// Or the reason why resources are only counted.
+    pub cgroups: Result<Cgroups, String>,
+    pub allows_open_cluster: bool,
+}
+
+#[derive(Clone)]
+pub struct LocalAgent {
+    pub agent: Agent<Tokio>,
+    /// Unless its address was given.
+    surroundings: Option<Arc<Surroundings>>,
+}
+
+fn address_in(surroundings: &Surroundings) -> IpAddr {
+    facts::address_towards(&surroundings.servers, surroundings.is_reached_from_afar)
+}
+
+impl LocalAgent {
+    /// Waits for the cluster.
+    pub async fn prepare(config: AgentConfig, builder: ClientBuilder) -> Result<Self, Error> {
+        let AgentConfig { name, data_dir, capacity, labels, ttl_seconds, cgroups, .. } = config;
+        let (has_credentials, client) = (builder.has_credentials(), builder.build()?.into_remote());
+        if !config.allows_open_cluster && !has_credentials {
+            client.vet_without_credentials()?;
+        }
+        let unenforced = cgroups
+            .as_ref()
+            .err()
+            .inspect(|reason| warn!("resources are counted, but not enforced: {reason}"))
+            .cloned();
+        let unusable = |error| Error::Invalid(format!("data folder {data_dir:?}: {error}"));
+        let folder = AgentFolder::open(&data_dir, &name).map_err(unusable)?;
+
+        let surroundings = client.insist(|| client.surroundings()).await?;
+        let datacenter = config.datacenter.unwrap_or_else(|| surroundings.datacenter_after(folder.last_datacenter()));
+        let (address, key) = (config.address.unwrap_or_else(|| address_in(&surroundings)), folder.key());
+        if !facts::has_address(address) {
+            warn!(
+                "{address} is not an address of this machine, so no instance can bind to QUORATE_ADDRESS; check --address"
+            );
+        }
+        let host = Host {
+            agent: folder.id.clone(),
+            key: None,
+            datacenter,
+            address,
+            capacity,
+            labels,
+            ttl_seconds,
+            unenforced,
+            refusal: None,
+        };
+        let machine = Arc::new(LocalMachine::new(folder, cgroups.ok()));
+        let mut agent = Agent::new(client.clone(), name.into(), host.clone(), key, machine.clone());
+        if !config.allows_open_cluster {
+            agent = client.insist(|| agent.clone().vetted(has_credentials)).await?;
+        }
+        machine.claim_folder(&host.datacenter).map_err(unusable)?;
+        Ok(Self { agent, surroundings: config.address.is_none().then(|| surroundings.into()) })
+    }
+
+    pub async fn run(&self) -> NameInUse {
+        match select(self.agent.run().boxed(), self.follow_address().boxed()).await {
+            Either::Left((displaced, _)) | Either::Right((displaced, _)) => displaced,
+        }
+    }
+
+    /// A machine that has lost its address and has no other yet keeps the last.
+    async fn follow_address(&self) -> NameInUse {
+        let Some(surroundings) = &self.surroundings else { return std::future::pending().await };
+        loop {
+            Tokio::sleep(ADDRESS_LOOK_INTERVAL).await;
+            let (last, surroundings) = (self.agent.address(), surroundings.clone());
+            if !facts::has_address(last) || (last.is_loopback() && surroundings.is_reached_from_afar) {
+                let found = Tokio::blocking(move || address_in(&surroundings)).await;
+                self.agent.set_address(if found.is_loopback() { last } else { found });
+            }
+        }
+    }
+}

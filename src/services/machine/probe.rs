@@ -1,0 +1,69 @@
+//! A check's or a hook's command. It runs under a watchdog of its own, so that nothing of it outlives it or the agent.
+
+use std::io::{self, BufRead, BufReader, Cursor, Read};
+use std::process::Stdio;
+use std::time::Duration;
+
+use quorate_host::runtime::Tokio;
+use quorate_rt::Runtime;
+use quorate_state::services::supervision::watchdog::Order;
+use tokio::io::AsyncWriteExt;
+
+use super::command::{Recipe, inherited};
+use super::leftovers::{MARKER_VARIABLE, kill_marked};
+use super::runner::describe;
+use crate::services::watchdog::{encode, guard, own_program};
+
+/// The hidden subcommand that calls [`guard_probe`].
+pub const SUBCOMMAND: &str = "probe";
+/// For the watchdog to start, and to end what it has to.
+const WATCHDOG_ALLOWANCE: Duration = Duration::from_secs(10);
+
+/// Fails with the reason. Dropping it closes the watchdog's input, which kills the command.
+pub(super) async fn run(mut recipe: Recipe, timeout: Duration) -> Result<(), String> {
+    let marker = format!("probe-{:016x}", rand::random::<u64>());
+    recipe.launch.variables.insert(MARKER_VARIABLE.to_owned(), marker.clone());
+    let running = async {
+        let mut watchdog = tokio::process::Command::from(own_program(SUBCOMMAND));
+        watchdog.env_clear().envs(inherited()).process_group(0);
+        let mut watchdog = watchdog.stdin(Stdio::piped()).stdout(Stdio::piped()).stderr(Stdio::null()).spawn()?;
+        let mut input = watchdog.stdin.take().ok_or(io::ErrorKind::BrokenPipe)?;
+        input.write_all(&[&serde_json::to_vec(&(recipe, timeout))?[..], b"\n"].concat()).await?;
+        watchdog.wait_with_output().await
+    };
+    match tokio::time::timeout(timeout.saturating_add(WATCHDOG_ALLOWANCE), running).await {
+        Ok(Ok(output)) if output.status.success() && output.stdout.is_empty() => Ok(()),
+        Ok(Ok(output)) if output.status.success() => Err(String::from_utf8_lossy(&output.stdout).into_owned()),
+        Ok(Ok(_)) => {
+            while kill_marked(&marker) {
+                tokio::time::sleep(Duration::from_millis(50)).await;
+            }
+            Err("its watchdog was killed".to_owned())
+        }
+        Ok(Err(error)) => Err(format!("it cannot be run: {error}")),
+        Err(_) => Err(timed_out(timeout)),
+    }
+}
+
+fn timed_out(timeout: Duration) -> String {
+    format!("it did not end within {timeout:?}")
+}
+
+/// The watchdog's side. Returns why the command has failed, if it has.
+pub fn guard_probe() -> io::Result<Option<String>> {
+    let (mut input, mut line) = (BufReader::new(io::stdin()), String::new());
+    input.read_line(&mut line)?;
+    let (recipe, timeout): (Recipe, Duration) = serde_json::from_str(&line)?;
+    let began = Tokio::now();
+    let orders = Cursor::new(encode(Order::LiveUntil(began.saturating_add(timeout)))).chain(input);
+    let status = recipe.command().and_then(|mut command| {
+        command.stdout(Stdio::null()).stderr(Stdio::null());
+        guard(orders, command, drop)
+    });
+    Ok(match status {
+        Ok(status) if status.success() => None,
+        Ok(status) if status.code().is_none() && Tokio::now() - began >= timeout => Some(timed_out(timeout)),
+        Ok(status) => Some(describe(status)),
+        Err(error) => Some(format!("it cannot be run: {error}")),
+    })
+}

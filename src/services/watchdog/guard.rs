@@ -1,0 +1,92 @@
+//! The watchdog's process: it reads orders, and sends the signals that the [`Watchdog`] decides on.
+
+use std::io::{self, Read};
+use std::os::unix::process::{CommandExt, ExitStatusExt};
+use std::process::{Command, ExitStatus};
+use std::sync::mpsc;
+use std::time::Duration;
+
+use quorate_state::services::supervision::process_tree::Pid;
+use quorate_state::services::supervision::watchdog::{Order, Signal, Watchdog};
+
+use super::{read_order, since_boot, succeeded};
+use crate::services::processes::{Reaped, become_subreaper, reap, signal_descendants};
+
+/// Timers stand still while a machine is suspended, so the clock is read this often while there is a deadline.
+const CLOCK_INTERVAL: Duration = Duration::from_millis(50);
+const NO_DEADLINE: Duration = Duration::from_nanos(u64::MAX);
+
+enum Event {
+    Order(Order),
+    CommandEnded(ExitStatus),
+    /// With the command's end, if that has not been told.
+    AllEnded(Option<ExitStatus>),
+}
+
+/// The first order is the deadline, and the end of the orders kills the command. `started` is given its process's id.
+/// Returns once all that it has started has ended, in whatever group or session. This process may have no other child.
+pub fn guard(
+    mut orders: impl Read + Send + 'static,
+    mut command: Command,
+    started: impl FnOnce(Pid),
+) -> io::Result<ExitStatus> {
+    let watchdog = read_order(&mut orders)?.and_then(|first| Watchdog::start(first, since_boot()));
+    let mut watchdog = watchdog.ok_or_else(|| io::Error::other("its time had passed before it could start"))?;
+    become_subreaper();
+    // SAFETY: the closure makes one system call with numbers only, and neither allocates nor locks.
+    unsafe { command.pre_exec(|| succeeded(libc::prctl(libc::PR_SET_PDEATHSIG, libc::SIGKILL as libc::c_ulong))) };
+    let pid = command.process_group(0).spawn()?.id();
+    drop(command);
+    started(pid);
+
+    let (sender, events) = mpsc::channel();
+    let other_sender = sender.clone();
+    std::thread::Builder::new().spawn(move || reap_all(pid, &other_sender))?;
+    std::thread::Builder::new().spawn(move || {
+        let orders =
+            std::iter::from_fn(|| read_order(&mut orders).ok()).flatten().chain([Order::LiveUntil(Duration::ZERO)]);
+        orders.for_each(|order| _ = sender.send(Event::Order(order)));
+    })?;
+    let mut status = ExitStatus::from_raw(libc::SIGKILL);
+    loop {
+        let deadline = watchdog.deadline();
+        let left = deadline.saturating_sub(since_boot());
+        if left.is_zero() {
+            signal_descendants(&[libc::SIGKILL]);
+        }
+        let patience = if deadline == NO_DEADLINE {
+            left
+        } else if left.is_zero() {
+            CLOCK_INTERVAL
+        } else {
+            left.min(CLOCK_INTERVAL)
+        };
+        match events.recv_timeout(patience) {
+            Ok(Event::Order(order)) => match watchdog.handle_order(order, since_boot()) {
+                Some(Signal::Terminate) => signal_descendants(&[libc::SIGTERM, libc::SIGCONT]),
+                // The second round reaches what was being forked during the first.
+                Some(Signal::Freeze) => (0..2).for_each(|_| signal_descendants(&[libc::SIGSTOP])),
+                Some(Signal::Thaw) => signal_descendants(&[libc::SIGCONT]),
+                None => {}
+            },
+            Ok(Event::CommandEnded(ended)) => {
+                status = ended;
+                watchdog.handle_command_ended();
+            }
+            Ok(Event::AllEnded(ended)) => return Ok(ended.unwrap_or(status)),
+            Err(_) => {}
+        }
+    }
+}
+
+fn reap_all(command: Pid, events: &mpsc::Sender<Event>) {
+    // The command's end is held back for one look, since most leave nothing behind that would have to be searched for.
+    let mut untold = None;
+    loop {
+        match reap(untold.is_none()) {
+            Reaped::NoneIsLeft => return events.send(Event::AllEnded(untold)).unwrap_or(()),
+            Reaped::Child(pid, status) if pid == command => untold = Some(status),
+            _ => untold.take().into_iter().for_each(|status| _ = events.send(Event::CommandEnded(status))),
+        }
+    }
+}

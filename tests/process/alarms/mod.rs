@@ -1,0 +1,3 @@
+//! The quota and NOSPACE.
+
+pub(crate) mod small_disks;

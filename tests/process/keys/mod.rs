@@ -1,0 +1,4 @@
+//! Keys and their history.
+
+pub(crate) mod compaction;
+pub(crate) mod range_stream;

@@ -1,0 +1,7 @@
+//! One member's process: its settings, its ports, its start and its end.
+
+pub(crate) mod bad_input;
+pub(crate) mod configuration;
+pub(crate) mod listeners;
+pub(crate) mod shutdown;
+pub(crate) mod start_up;
