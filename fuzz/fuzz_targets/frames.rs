@@ -89,20 +89,20 @@ async fn send_anything(node: &Node<Paused>, input: &mut Input<'_>) {
 
 /// One term, as its leader knew it.
 #[derive(Clone)]
-struct Reign {
+struct LeaderTerm {
     vote: Vote,
     log: Vec<Entry>,
     /// How many entries are committed.
     committed: usize,
 }
 
-impl Reign {
+impl LeaderTerm {
     fn successor(&self, input: &mut Input) -> Self {
         let vote = Vote { term: self.vote.term + 1, member: PEERS[input.below(2)], won: true };
         let kept = self.log.len().saturating_sub(input.below(4)).max(self.committed).max(1);
-        let mut reign = Self { vote, log: self.log[..kept].to_vec(), committed: self.committed };
-        reign.push(None);
-        reign
+        let mut leader_term = Self { vote, log: self.log[..kept].to_vec(), committed: self.committed };
+        leader_term.push(None);
+        leader_term
     }
 
     fn push(&mut self, payload: Option<Payload>) {
@@ -188,21 +188,22 @@ fn payload(input: &mut Input) -> Payload {
 
 async fn play_a_history(node: &Node<Paused>, input: &mut Input<'_>) {
     let founding = Entry { term: 0, index: 0, payload: Some(Payload::Membership(founders())) };
-    let mut reigns = vec![Reign { vote: Vote::default(), log: vec![founding], committed: 0 }.successor(input)];
+    let mut leader_terms =
+        vec![LeaderTerm { vote: Vote::default(), log: vec![founding], committed: 0 }.successor(input)];
     while !input.is_empty() {
-        let latest = reigns.last_mut().unwrap();
+        let latest = leader_terms.last_mut().unwrap();
         match input.below(8) {
             0 => {
                 let next = latest.successor(input);
-                reigns.push(next);
+                leader_terms.push(next);
             }
             1 | 2 => latest.push(Some(payload(input))),
             3 => latest.committed = latest.log.len(),
             4 => tokio::time::sleep(Duration::from_millis(input.byte().into())).await,
             _ => {
-                let reign = input.one_of(&mut reigns).unwrap();
-                for kind in reign.requests(input) {
-                    let received = node.engine().receive(frame(reign.vote.member, request(kind))).await;
+                let leader_term = input.one_of(&mut leader_terms).unwrap();
+                for kind in leader_term.requests(input) {
+                    let received = node.engine().receive(frame(leader_term.vote.member, request(kind))).await;
                     assert!(
                         matches!(received, Ok(()) | Err(Rejected::Stopped)),
                         "a true frame was refused: {received:?}"

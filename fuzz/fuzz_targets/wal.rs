@@ -81,8 +81,8 @@ fn segments(input: &mut Input) -> BTreeMap<u64, Bytes> {
 fn assert_usable(mut log: Log, snapshot: Option<LogId>) {
     let mut last = log.purged();
     let mut meets_snapshot = last == snapshot || snapshot.is_none();
-    for slot in log.slots(0..u64::MAX, u64::MAX) {
-        let entry = slot.entry().unwrap();
+    for stored in log.entries_in(0..u64::MAX, u64::MAX) {
+        let entry = stored.entry().unwrap();
         assert!(entry.is_well_formed());
         assert_eq!(entry.index, last.map_or(0, |last| last.index + 1));
         assert!(last.is_none_or(|last| last.term <= entry.term));

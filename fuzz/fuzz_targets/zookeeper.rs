@@ -9,7 +9,7 @@ use bytes::BytesMut;
 use quorate_state::proto::znode::command::Kind;
 use quorate_state::proto::znode::{Command, Connect};
 use quorate_state::zookeeper::Znodes;
-use quorate_state::zookeeper::clients::{Arrival, Clients, Input, id_of};
+use quorate_state::zookeeper::clients::{Clients, Input, ReceivedRequest, id_of};
 use quorate_state::zookeeper::image::Loader;
 use quorate_state::zookeeper::wire::{Event, Hello, Reply, Request, Welcome, take_frame};
 
@@ -27,13 +27,13 @@ libfuzzer_sys::fuzz_target!(|bytes: &[u8]| {
         drop((Hello::decode(frame.clone()), Welcome::decode(frame.clone()), Event::decode(frame.clone())));
         Reply::decode(length.into(), frame.clone()).ok();
         let Ok((xid, request)) = Request::decode(frame) else { continue };
-        let arrivals = vec![Arrival { xid, request, bytes: length.into(), at: Duration::ZERO }];
+        let received = vec![ReceivedRequest { xid, request, bytes: length.into(), at: Duration::ZERO }];
         let (now, wall_clock) = (Duration::ZERO, Duration::ZERO);
-        let input = Input { arrivals, has_synced: true, may_answer: true, super_digest: None, now, wall_clock };
-        for writes in clients.take_turn(id_of(link), input, &znodes).proposals {
+        let input = Input { received, has_synced: true, may_answer: true, super_digest: None, now, wall_clock };
+        for writes in clients.process(id_of(link), input, &znodes).proposals {
             znodes.apply(&Command { kind: Some(Kind::Writes(writes)) }, true).ok();
             znodes.step(500, u64::MAX);
-            clients.handle_news(znodes.take_news(), &znodes);
+            clients.handle_updates(znodes.take_updates(), &znodes);
         }
     }
     let (mut image, mut loader) = (znodes.freeze(), Loader::default());

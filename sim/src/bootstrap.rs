@@ -5,7 +5,7 @@ use std::time::Duration;
 
 use futures_util::future::join_all;
 use quorate_log::bootstrap::Members;
-use quorate_log::bootstrap::founder_list::{Listing, Registration};
+use quorate_log::bootstrap::founder_list::{Founder, FounderList};
 use quorate_log::bootstrap::search::LookupError;
 use quorate_remote::bootstrap::{BootstrapService, find_founders};
 use quorate_rt::task::within;
@@ -22,7 +22,7 @@ const TIME_MAX: Duration = Duration::from_secs(30);
 #[derive(Clone, Copy)]
 struct FlakyService<'a> {
     size: usize,
-    registrations: &'a RefCell<Vec<(u64, Registration)>>,
+    entries: &'a RefCell<Vec<(u64, Founder)>>,
 }
 
 /// One way of a request or its answer.
@@ -33,25 +33,25 @@ async fn travel() -> Result<(), LookupError> {
 }
 
 impl BootstrapService for FlakyService<'_> {
-    async fn list(&mut self) -> Result<Listing, LookupError> {
+    async fn list(&mut self) -> Result<FounderList, LookupError> {
         travel().await?;
-        let mut registrations = self.registrations.borrow().clone();
-        dice(|dice| dice.shuffle(&mut registrations));
-        travel().await.map(|()| Listing { size: Some(self.size.to_string()), registrations })
+        let mut entries = self.entries.borrow().clone();
+        dice(|dice| dice.shuffle(&mut entries));
+        travel().await.map(|()| FounderList { size: Some(self.size.to_string()), entries })
     }
 
-    async fn register(&mut self, own: &Registration) -> Result<(), LookupError> {
+    async fn register(&mut self, own: &Founder) -> Result<(), LookupError> {
         travel().await?;
-        if self.registrations.borrow().iter().all(|(_, known)| known.id != own.id) {
-            let revision = self.registrations.borrow().len() as u64 + 1;
-            self.registrations.borrow_mut().push((revision, own.clone()));
+        if self.entries.borrow().iter().all(|(_, known)| known.id != own.id) {
+            let revision = self.entries.borrow().len() as u64 + 1;
+            self.entries.borrow_mut().push((revision, own.clone()));
         }
         travel().await
     }
 }
 
 async fn run_candidate(mut service: FlakyService<'_>, number: u64) -> Result<Members, String> {
-    let own = Registration::new(number, &format!("m{number}"), &[format!("http://m{number}:2380")]);
+    let own = Founder::new(number, &format!("m{number}"), &[format!("http://m{number}:2380")]);
     let own = own.expect("the name is plain");
     while elapsed() < FAULTS_END {
         if let Some(outcome) =
@@ -66,8 +66,8 @@ async fn run_candidate(mut service: FlakyService<'_>, number: u64) -> Result<Mem
 /// More candidates come than the cluster has places. Exactly enough have to become founders, all with the same list.
 pub fn founders_agree(seed: u64) -> Outcome {
     simulate(Plan::bare(seed, Setup::plain(1)), |_, _| async {
-        let (size, registrations) = (dice(|dice| dice.pick(&[1, 3, 5])), RefCell::default());
-        let service = FlakyService { size, registrations: &registrations };
+        let (size, entries) = (dice(|dice| dice.pick(&[1, 3, 5])), RefCell::default());
+        let service = FlakyService { size, entries: &entries };
         let candidates = join_all((1..size as u64 + 3).map(|number| run_candidate(service, number)));
         let Some(outcomes) = within::<Sim, _>(TIME_MAX, candidates).await else {
             return journal::violate("liveness", "a founder is still waiting for the others".to_owned());

@@ -63,7 +63,7 @@ paths! {
     LeaderMoved "leadership moved on request",
     RegisteredAgain "registration put back",
     DeposedInDoubt "leader stopped its job in doubt",
-    LeaderLostFromSight "detector lost its watch",
+    DetectorLostWatch "detector lost its watch",
     FellBack "resolver fell back to another datacenter",
     ClientWriteInDoubt "client left a write in doubt",
     WatchesShared "proxy shared a watch",
@@ -106,7 +106,7 @@ pub enum Role {
 }
 
 #[derive(Clone, Debug)]
-pub enum Happening {
+pub enum TimelineEvent {
     Role(Role),
     Fault { kind: Kind, lasts: Duration },
     Note(String),
@@ -117,7 +117,7 @@ pub struct Moment {
     pub at: Duration,
     /// `None` for the cluster as a whole.
     pub host: Option<Host>,
-    pub happening: Happening,
+    pub event: TimelineEvent,
 }
 
 #[derive(Default)]
@@ -146,15 +146,15 @@ pub fn trace(what: impl Hash) {
     with(|journal| (at, what).hash(&mut journal.trace));
 }
 
-pub fn record(host: Option<Host>, happening: Happening) {
-    trace((host, format!("{happening:?}")));
-    tracing::info!(?host, "{happening:?}");
+pub fn record(host: Option<Host>, event: TimelineEvent) {
+    trace((host, format!("{event:?}")));
+    tracing::info!(?host, "{event:?}");
     let at = elapsed();
-    with(|journal| journal.timeline.push(Moment { at, host, happening }));
+    with(|journal| journal.timeline.push(Moment { at, host, event }));
 }
 
 pub fn note(host: Option<Host>, text: impl Into<String>) {
-    record(host, Happening::Note(text.into()));
+    record(host, TimelineEvent::Note(text.into()));
 }
 
 pub fn reach(path: Path) {

@@ -10,14 +10,14 @@ use quorate_host::disk::staging;
 use quorate_log::storage::member_record::COPIES;
 use quorate_log::storage::{snapshot, wal};
 
-pub struct Survey {
+pub struct FolderFiles {
     /// By their paths in the data folder.
     pub files: BTreeMap<String, Bytes>,
     /// No member can start on them meanwhile.
     _lock: File,
 }
 
-impl Survey {
+impl FolderFiles {
     pub fn of(data_dir: &Path, wal_dir: Option<&Path>) -> io::Result<Self> {
         let lock = File::open(data_dir)?;
         lock.try_lock_shared().map_err(|error| match error {

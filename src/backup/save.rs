@@ -7,7 +7,7 @@ use std::time::Duration;
 
 use futures_util::TryStreamExt;
 use futures_util::future::join_all;
-use quorate_engine::check_standing;
+use quorate_engine::check_may_start;
 use quorate_engine::fault::Fault;
 use quorate_host::disk::staging::StagedFile;
 use quorate_node::backup::{Backup, check_source};
@@ -16,15 +16,15 @@ use quorate_remote::link::Failure;
 use quorate_state::backup::inspection::inspect;
 use quorate_state::backup::seal::SealCheck;
 
-use super::folder_files::Survey;
+use super::folder_files::FolderFiles;
 use super::restore::{BackupError, Progress};
 use crate::client::{ClientBuilder, Error};
 
 /// A server that sends nothing for this long is given up on.
 const SILENCE_MAX: Duration = Duration::from_secs(120);
 /// How long each server has to show that it is current, and how long if a stale backup will do.
-const PATIENCE: Duration = Duration::from_secs(30);
-const PATIENCE_BEFORE_STALE: Duration = Duration::from_secs(3);
+const TIMEOUT: Duration = Duration::from_secs(30);
+const TIMEOUT_BEFORE_STALE: Duration = Duration::from_secs(3);
 
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub enum Age {
@@ -36,9 +36,9 @@ fn cannot_write(path: &Path) -> impl Fn(std::io::Error) -> BackupError {
     |error| BackupError::Write { path: path.to_owned(), error }
 }
 
-async fn from_server<T>(patience: Duration, answer: impl Future<Output = Result<T, Failure>>) -> Result<T, Failure> {
-    let silent = |_| Err(Failure::Broken(format!("it sent nothing for {patience:?}")));
-    tokio::time::timeout(patience, answer).await.unwrap_or_else(silent)
+async fn from_server<T>(time_limit: Duration, answer: impl Future<Output = Result<T, Failure>>) -> Result<T, Failure> {
+    let silent = |_| Err(Failure::Broken(format!("it sent nothing for {time_limit:?}")));
+    tokio::time::timeout(time_limit, answer).await.unwrap_or_else(silent)
 }
 
 /// Tries every server for a current backup. With `allow_stale` it then takes the one that has come furthest.
@@ -51,11 +51,11 @@ pub async fn save(
     // A slow disk on this side holds up the answers to pings too.
     let client = cluster.keepalive(SILENCE_MAX, SILENCE_MAX).build()?.0;
     let (servers, mut failures) = (client.servers(), Vec::new());
-    let patience = if allow_stale { PATIENCE_BEFORE_STALE } else { PATIENCE };
+    let time_limit = if allow_stale { TIMEOUT_BEFORE_STALE } else { TIMEOUT };
     for server in &servers {
         let file = StagedFile::create(path).map_err(cannot_write(path))?;
         let begun = async {
-            let route = from_server(patience, client.route_if_current(server)).await?;
+            let route = from_server(time_limit, client.route_if_current(server)).await?;
             from_server(SILENCE_MAX, route.backup()).await
         };
         match receive(begun.await, file, &mut progress).await.map_err(cannot_write(path))? {
@@ -114,21 +114,21 @@ async fn receive(
 /// The state of a stopped member after its whole log. Every checksum is verified first, and nothing is changed.
 pub struct StoppedMember {
     backup: Backup,
-    _survey: Survey,
+    _folder_files: FolderFiles,
 }
 
 impl StoppedMember {
     pub fn read(data_dir: &Path, wal_dir: Option<&Path>) -> Result<Self, BackupError> {
         let unfit = |problem: &dyn ToString| BackupError::Transfer(format!("{data_dir:?}: {}", problem.to_string()));
-        let survey = Survey::of(data_dir, wal_dir).map_err(|error| unfit(&error))?;
-        let inspection = inspect(&survey.files).map_err(|problem| unfit(&problem))?;
-        match check_standing(&inspection.record) {
+        let folder_files = FolderFiles::of(data_dir, wal_dir).map_err(|error| unfit(&error))?;
+        let inspection = inspect(&folder_files.files).map_err(|problem| unfit(&problem))?;
+        match check_may_start(&inspection.record) {
             Ok(()) | Err(Fault::Removed | Fault::Displaced(_)) => {}
             Err(fault) => return Err(unfit(&fault)),
         }
         let store = inspection.store.ok_or_else(|| unfit(&"it belongs to another program's state machine"))?;
         check_source(&store, inspection.record.member_id, inspection.log.1).map_err(|problem| unfit(&problem))?;
-        Ok(Self { backup: Backup::of(&store, inspection.record.cluster_version), _survey: survey })
+        Ok(Self { backup: Backup::of(&store, inspection.record.cluster_version), _folder_files: folder_files })
     }
 
     pub async fn save(mut self, path: &Path, mut progress: impl Progress) -> Result<(), BackupError> {

@@ -1,8 +1,8 @@
 //! A load generator for any server of the etcd API.
 
+mod connection;
 mod tally;
 mod watchers;
-mod wire;
 pub mod zookeeper;
 
 use std::sync::Arc;
@@ -22,9 +22,9 @@ use quorate_state::proto::etcd::{
 use tokio::task::JoinSet;
 use tonic::Status;
 
+pub use self::connection::BenchConnection;
 pub use self::tally::Figures;
 use self::tally::Tally;
-pub use self::wire::Wire;
 
 pub const LIST_KEYS: u64 = 500;
 const KEY_DIGITS: usize = 10;
@@ -54,7 +54,7 @@ pub enum Workload {
 }
 
 pub struct Load {
-    pub wires: Vec<Wire>,
+    pub connections: Vec<BenchConnection>,
     pub prefix: Vec<u8>,
     pub keys: u64,
     pub value_bytes: usize,
@@ -89,10 +89,10 @@ impl Load {
     /// They end by themselves after `ttl`.
     pub async fn grant_leases(&self, count: u64, ttl: Duration) -> Result<(), Status> {
         let mut clients = JoinSet::new();
-        for (client, mut wire) in (0..PREPARING_IN_FLIGHT).zip(self.wires.iter().cycle().cloned()) {
+        for (client, mut connection) in (0..PREPARING_IN_FLIGHT).zip(self.connections.iter().cycle().cloned()) {
             clients.spawn(async move {
                 for _ in (client..count).step_by(PREPARING_IN_FLIGHT as usize) {
-                    wire.call(LEASE_GRANT, &LeaseGrantRequest { ttl: ttl.as_secs() as i64, id: 0 }).await?;
+                    connection.call(LEASE_GRANT, &LeaseGrantRequest { ttl: ttl.as_secs() as i64, id: 0 }).await?;
                 }
                 Ok(())
             });
@@ -107,12 +107,12 @@ impl Load {
             count_only: true,
             ..Default::default()
         };
-        Ok(self.wires[0].clone().call(RANGE, &request).await?.count)
+        Ok(self.connections[0].clone().call(RANGE, &request).await?.count)
     }
 
     pub async fn delete_keys(&self) -> Result<(), Status> {
         let request = DeleteRangeRequest { key: self.prefix.clone().into(), range_end: self.end(), prev_kv: false };
-        self.wires[0].clone().call(DELETE_RANGE, &request).await.map(drop)
+        self.connections[0].clone().call(DELETE_RANGE, &request).await.map(drop)
     }
 
     fn start(self: &Arc<Self>, length: Option<Duration>) -> Arc<Run> {
@@ -123,17 +123,17 @@ impl Load {
 
     async fn clients(&self, workload: Workload, count: u64, run: Arc<Run>) -> Result<Figures, Status> {
         let mut clients = JoinSet::new();
-        for (client, wire) in (0..count).zip(self.wires.iter().cycle().cloned()) {
+        for (client, connection) in (0..count).zip(self.connections.iter().cycle().cloned()) {
             let run = run.clone();
             clients.spawn(async move {
                 match workload {
-                    Workload::Put | Workload::Watch => run.put_at_random(wire).await,
-                    Workload::Get => run.read(wire, 1, false).await,
-                    Workload::List => run.read(wire, LIST_KEYS, false).await,
-                    Workload::Page => run.read(wire, LIST_KEYS, true).await,
-                    Workload::Txn => run.update(wire, client).await,
-                    Workload::Fill => run.put_in_order(wire).await,
-                    Workload::Steady => run.put_steadily(wire).await,
+                    Workload::Put | Workload::Watch => run.put_at_random(connection).await,
+                    Workload::Get => run.read(connection, 1, false).await,
+                    Workload::List => run.read(connection, LIST_KEYS, false).await,
+                    Workload::Page => run.read(connection, LIST_KEYS, true).await,
+                    Workload::Txn => run.update(connection, client).await,
+                    Workload::Fill => run.put_in_order(connection).await,
+                    Workload::Steady => run.put_steadily(connection).await,
                 }
             });
         }
@@ -160,35 +160,36 @@ impl Run {
         }
     }
 
-    async fn put_at_random(&self, mut wire: Wire) -> Result<(), Status> {
+    async fn put_at_random(&self, mut connection: BenchConnection) -> Result<(), Status> {
         while let Some(began) = self.tally.begin() {
-            self.tally.end(began, wire.call(PUT, &self.put(rand::random_range(0..self.load.keys))).await);
+            self.tally.end(began, connection.call(PUT, &self.put(rand::random_range(0..self.load.keys))).await);
         }
         Ok(())
     }
 
-    async fn put_in_order(&self, mut wire: Wire) -> Result<(), Status> {
+    async fn put_in_order(&self, mut connection: BenchConnection) -> Result<(), Status> {
         while let number = self.next_key.fetch_add(1, Ordering::Relaxed)
             && number < self.load.keys
             && let Some(began) = self.tally.begin()
         {
-            self.tally.end(began, Ok(wire.call(PUT, &self.put(number)).await?));
+            self.tally.end(began, Ok(connection.call(PUT, &self.put(number)).await?));
         }
         Ok(())
     }
 
-    async fn put_steadily(self: Arc<Self>, wire: Wire) -> Result<(), Status> {
+    async fn put_steadily(self: Arc<Self>, connection: BenchConnection) -> Result<(), Status> {
         let mut unanswered = JoinSet::new();
         while let Some(began) = self.tally.begin() {
-            let (run, mut wire, put) = (self.clone(), wire.clone(), self.put(rand::random_range(0..self.load.keys)));
-            unanswered.spawn(async move { _ = run.tally.end(began, wire.call(PUT, &put).await) });
+            let (run, mut connection, put) =
+                (self.clone(), connection.clone(), self.put(rand::random_range(0..self.load.keys)));
+            unanswered.spawn(async move { _ = run.tally.end(began, connection.call(PUT, &put).await) });
             while unanswered.try_join_next().is_some() {}
             tokio::time::sleep(PACE).await;
         }
         Ok(())
     }
 
-    async fn read(&self, mut wire: Wire, keys: u64, by_limit: bool) -> Result<(), Status> {
+    async fn read(&self, mut connection: BenchConnection, keys: u64, by_limit: bool) -> Result<(), Status> {
         while let Some(began) = self.tally.begin() {
             let first = rand::random_range(0..=self.load.keys - keys);
             let (range_end, limit) = match keys {
@@ -197,7 +198,7 @@ impl Run {
                 _ => (self.load.key(first + keys), 0),
             };
             let request = RangeRequest { key: self.load.key(first), range_end, limit, ..Default::default() };
-            let Some(response) = self.tally.end(began, wire.call(RANGE, &request).await) else { continue };
+            let Some(response) = self.tally.end(began, connection.call(RANGE, &request).await) else { continue };
             if response.kvs.len() as u64 != keys || response.kvs[0].key != request.key {
                 return Err(Status::failed_precondition("a read did not return the keys that were written"));
             }
@@ -206,7 +207,7 @@ impl Run {
     }
 
     /// Each client has keys of its own. One whose revision it does not know fails its first comparison, and is read.
-    async fn update(&self, mut wire: Wire, client: u64) -> Result<(), Status> {
+    async fn update(&self, mut connection: BenchConnection, client: u64) -> Result<(), Status> {
         let own_keys = (self.load.keys / self.load.in_flight).max(1);
         let mut revisions: Vec<Revision> = vec![0; own_keys as usize];
         for slot in (0..own_keys).cycle() {
@@ -219,7 +220,7 @@ impl Run {
                 success: vec![RequestOp { request: Some(Request::RequestPut(put)) }],
                 failure: vec![RequestOp { request: Some(Request::RequestRange(read)) }],
             };
-            let Some(response) = self.tally.end(began, wire.call(TXN, &txn).await) else { continue };
+            let Some(response) = self.tally.end(began, connection.call(TXN, &txn).await) else { continue };
             *known = match response.responses.first().and_then(|only| only.response.as_ref()) {
                 Some(Response::ResponseRange(range)) => range.kvs.first().map_or(0, |kv| kv.mod_revision),
                 _ => response.header.unwrap_or_default().revision,

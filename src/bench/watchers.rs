@@ -15,7 +15,7 @@ use tokio::sync::Notify;
 use tokio::task::JoinSet;
 use tonic::Status;
 
-use super::wire::{Responses, Wire};
+use super::connection::{BenchConnection, Responses};
 use super::{Figures, Load};
 
 /// Its watches last until it is dropped.
@@ -25,8 +25,8 @@ pub struct WatchStream {
 }
 
 impl WatchStream {
-    async fn open(mut wire: Wire, ranges: Vec<(Bytes, Bytes)>) -> Result<Self, Status> {
-        let ((response, mut requests), count) = (wire.open(WATCH).await?, ranges.len());
+    async fn open(mut connection: BenchConnection, ranges: Vec<(Bytes, Bytes)>) -> Result<Self, Status> {
+        let ((response, mut requests), count) = (connection.open(WATCH).await?, ranges.len());
         for (key, range_end) in ranges {
             let create = RequestUnion::CreateRequest(WatchCreateRequest { key, range_end, ..Default::default() });
             let sent = requests.send_data(framed(&WatchRequest { request_union: Some(create) }), false);
@@ -58,8 +58,8 @@ impl Load {
         count: u64,
         range: impl Fn(u64) -> (Bytes, Bytes),
     ) -> Result<Vec<WatchStream>, Status> {
-        let streams = (0..count).zip(&self.wires).map(|(first, wire)| {
-            WatchStream::open(wire.clone(), (first..count).step_by(self.wires.len()).map(&range).collect())
+        let streams = (0..count).zip(&self.connections).map(|(first, connection)| {
+            WatchStream::open(connection.clone(), (first..count).step_by(self.connections.len()).map(&range).collect())
         });
         futures_util::future::try_join_all(streams).await
     }
@@ -87,10 +87,10 @@ pub(super) async fn run(load: &Arc<Load>) -> Result<Figures, Status> {
         });
     }
     let write = async {
-        let mut wire = load.wires[0].clone();
+        let mut connection = load.connections[0].clone();
         while let Some(began) = run.tally.begin() {
             *round.lock() = (began, load.watchers);
-            wire.call(PUT, &run.put(rand::random_range(0..load.keys))).await?;
+            connection.call(PUT, &run.put(rand::random_range(0..load.keys))).await?;
             seen_by_all.notified().await;
         }
         Ok(run.tally.figures())

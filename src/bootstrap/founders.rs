@@ -5,22 +5,22 @@ use std::path::Path;
 
 use quorate_host::runtime::Tokio;
 use quorate_log::bootstrap::Members;
-use quorate_log::bootstrap::founder_list::Registration;
+use quorate_log::bootstrap::founder_list::Founder;
 use quorate_log::bootstrap::srv::{Peer, Service};
 use quorate_log::membership::InitialCluster;
 use quorate_log::storage::{member_record, snapshot, wal};
 use quorate_log::url::{Place, Url};
 use quorate_remote::bootstrap::{find_founders, retry};
 
-use super::{Dns, LookupError, V2Registry, V3Registry};
+use super::{Dns, LookupError, V2Service, V3Service};
 
 pub enum Source {
     Dns { service: Service, servers: Vec<SocketAddr> },
-    V2(V2Registry),
-    V3(V3Registry),
+    V2(V2Service),
+    V3(V3Service),
 }
 
-pub struct Discovery {
+pub struct Bootstrapper {
     pub source: Source,
     /// The cluster's ids are derived from it.
     pub token: String,
@@ -38,23 +38,23 @@ pub fn is_new(data_dir: &Path, wal_dir: Option<&Path>) -> bool {
     !(has_data || member_record::COPIES.into_iter().any(has) || has("member/snap"))
 }
 
-impl Discovery {
+impl Bootstrapper {
     pub async fn members(&mut self, name: &str, peer_urls: &[String]) -> Result<Members, String> {
         match &mut self.source {
             Source::Dns { service, servers } => {
                 retry::<Tokio, _>(async || look_up(service, servers, name, peer_urls).await).await
             }
-            Source::V2(registry) => find_founders::<Tokio>(registry, registration(&self.token, name, peer_urls)?).await,
-            Source::V3(registry) => find_founders::<Tokio>(registry, registration(&self.token, name, peer_urls)?).await,
+            Source::V2(service) => find_founders::<Tokio>(service, registration(&self.token, name, peer_urls)?).await,
+            Source::V3(service) => find_founders::<Tokio>(service, registration(&self.token, name, peer_urls)?).await,
         }
     }
 }
 
 /// Its id is the one that the member will have, which is the same at every try.
-fn registration(token: &str, name: &str, peer_urls: &[String]) -> Result<Registration, String> {
+fn registration(token: &str, name: &str, peer_urls: &[String]) -> Result<Founder, String> {
     let alone = InitialCluster::new(token, peer_urls.iter().map(|url| (name.to_owned(), url.clone())));
     let member_entry = alone.ok().and_then(|alone| alone.member_entry(name)).ok_or("this member has no peer URL")?;
-    Registration::new(member_entry.id, name, &member_entry.peer_urls).map_err(|refusal| refusal.to_string())
+    Founder::new(member_entry.id, name, &member_entry.peer_urls).map_err(|refusal| refusal.to_string())
 }
 
 /// Each try has a resolver of its own, which remembers no failure.

@@ -11,8 +11,8 @@ use quorate_remote::bootstrap::BootstrapService;
 
 pub use self::dns::Dns;
 pub use self::founders::is_new;
-pub use self::v2::V2Registry;
-pub use self::v3::V3Registry;
+pub use self::v2::V2Service;
+pub use self::v3::V3Service;
 pub use self::web::{Web, WebAddress};
 
 async fn within<T>(limit: std::time::Duration, request: impl Future<Output = T>) -> Result<T, LookupError> {

@@ -3,7 +3,7 @@
 use std::time::Duration;
 
 use http::{Method, StatusCode};
-use quorate_log::bootstrap::founder_list::{Listing, Registration};
+use quorate_log::bootstrap::founder_list::{Founder, FounderList};
 use serde::Deserialize;
 
 use super::{BootstrapService, LookupError, Web, within};
@@ -11,7 +11,7 @@ use super::{BootstrapService, LookupError, Web, within};
 const KEY_NOT_FOUND: u32 = 100;
 const KEY_EXISTS: u32 = 105;
 
-pub struct V2Registry {
+pub struct V2Service {
     pub web: Web,
     pub request_timeout: Duration,
 }
@@ -32,7 +32,7 @@ struct Node {
     nodes: Vec<Node>,
 }
 
-impl V2Registry {
+impl V2Service {
     /// Returns nothing for the error that is `expected`.
     async fn ask(&self, method: Method, path: &str, form: String, expected: u32) -> Result<Option<Node>, LookupError> {
         let (status, body) = within(self.request_timeout, self.web.request(method, path, form)).await??;
@@ -48,19 +48,19 @@ impl V2Registry {
     }
 }
 
-impl BootstrapService for V2Registry {
-    async fn list(&mut self) -> Result<Listing, LookupError> {
+impl BootstrapService for V2Service {
+    async fn list(&mut self) -> Result<FounderList, LookupError> {
         let size = self.ask(Method::GET, "/_config/size", String::new(), KEY_NOT_FOUND).await?;
         let folder = self.ask(Method::GET, "", String::new(), KEY_NOT_FOUND).await?.unwrap_or_default();
         let registration = |node: Node| {
             let id = node.key.rsplit('/').next()?.to_owned();
-            Some((node.created_index, Registration { id, value: node.value? }))
+            Some((node.created_index, Founder { id, value: node.value? }))
         };
-        let registrations = folder.nodes.into_iter().filter_map(registration).collect();
-        Ok(Listing { size: size.and_then(|node| node.value), registrations })
+        let entries = folder.nodes.into_iter().filter_map(registration).collect();
+        Ok(FounderList { size: size.and_then(|node| node.value), entries })
     }
 
-    async fn register(&mut self, own: &Registration) -> Result<(), LookupError> {
+    async fn register(&mut self, own: &Founder) -> Result<(), LookupError> {
         let escaped: String = own.value.bytes().map(|byte| format!("%{byte:02X}")).collect();
         let path = format!("/{}?prevExist=false", own.id);
         self.ask(Method::PUT, &path, format!("value={escaped}"), KEY_EXISTS).await.map(drop)

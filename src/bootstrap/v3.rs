@@ -2,7 +2,7 @@
 
 use prost::Message;
 use quorate_host::runtime::Tokio;
-use quorate_log::bootstrap::founder_list::{Listing, Registration};
+use quorate_log::bootstrap::founder_list::{Founder, FounderList};
 use quorate_remote::{Client, Error, Repeat};
 use quorate_state::keys::requests::{created_at, one_key, with_prefix, write};
 use quorate_state::methods::{Method, RANGE, TXN};
@@ -12,12 +12,12 @@ use tonic::Code;
 
 use super::{BootstrapService, LookupError};
 
-pub struct V3Registry {
+pub struct V3Service {
     client: Client<Tokio>,
     prefix: String,
 }
 
-impl V3Registry {
+impl V3Service {
     pub fn new(client: Client<Tokio>, token: &str) -> Self {
         Self { client, prefix: format!("/_etcd/registry/{}", token.trim_matches('/')) }
     }
@@ -39,8 +39,8 @@ impl V3Registry {
     }
 }
 
-impl BootstrapService for V3Registry {
-    async fn list(&mut self) -> Result<Listing, LookupError> {
+impl BootstrapService for V3Service {
+    async fn list(&mut self) -> Result<FounderList, LookupError> {
         let text = |bytes: &[u8]| String::from_utf8_lossy(bytes).into_owned();
         let size = one_key(format!("{}/_config/size", self.prefix).into());
         let size = self.call(RANGE, size).await?.kvs.pop().map(|kv| text(&kv.value));
@@ -48,12 +48,12 @@ impl BootstrapService for V3Registry {
         let members = with_prefix(folder.clone());
         let registration = |kv: &KeyValue| {
             let id = text(kv.key.get(folder.len()..).unwrap_or_default());
-            (kv.create_revision as u64, Registration { id, value: text(&kv.value) })
+            (kv.create_revision as u64, Founder { id, value: text(&kv.value) })
         };
-        Ok(Listing { size, registrations: self.call(RANGE, members).await?.kvs.iter().map(registration).collect() })
+        Ok(FounderList { size, entries: self.call(RANGE, members).await?.kvs.iter().map(registration).collect() })
     }
 
-    async fn register(&mut self, own: &Registration) -> Result<(), LookupError> {
+    async fn register(&mut self, own: &Founder) -> Result<(), LookupError> {
         let key = bytes::Bytes::from(format!("{}/members/{}", self.prefix, own.id));
         let (absent, success) = (created_at(key.clone(), 0), vec![write(key, Some(own.value.clone().into()), 0)]);
         self.call(TXN, TxnRequest { compare: vec![absent], success, failure: Vec::new() }).await.map(drop)

@@ -85,7 +85,7 @@ impl Bench {
             _ => 256,
         };
         let load = Arc::new(Load {
-            wires: self.endpoints.wires(self.connections.into()).await?,
+            connections: self.endpoints.connections(self.connections.into()).await?,
             prefix: self.prefix.clone().into(),
             keys: self.keys,
             value_bytes: self.value_bytes as usize,

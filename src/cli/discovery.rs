@@ -20,7 +20,7 @@ use super::output::Output;
 use super::process;
 
 /// After this, the TTL is left to do the job.
-pub const FAREWELL_PATIENCE: Duration = Duration::from_secs(5);
+pub const FAREWELL_TIMEOUT: Duration = Duration::from_secs(5);
 
 #[derive(Args)]
 struct Place {
@@ -104,7 +104,7 @@ impl Register {
         let Instance { service, address, datacenter, .. } = &instance;
         self.output.print(|| describe(&instance), [format!("registered {address} as {service} in {datacenter}")]).ok();
         unless(stop_signal, registration.0.follow_checks::<Tokio>(first, self.check_interval, health)).await;
-        let left = tokio::time::timeout(FAREWELL_PATIENCE, registration.deregister()).await;
+        let left = tokio::time::timeout(FAREWELL_TIMEOUT, registration.deregister()).await;
         let left = left.map_err(Failure::from).and_then(|outcome| Ok(outcome?));
         left.map_err(|error| {
             format!("cannot deregister, so the instance stays until its TTL has passed: {error}").into()

@@ -32,7 +32,7 @@ use self::process::systemd;
 use self::services::agent;
 
 /// Beyond the time for handing over and draining.
-const STOP_PATIENCE: std::time::Duration = std::time::Duration::from_secs(60);
+const STOP_TIMEOUT: std::time::Duration = std::time::Duration::from_secs(60);
 
 /// A consensus engine and coordination server that speaks etcd's API and ZooKeeper's protocol.
 ///
@@ -166,18 +166,18 @@ async fn run() -> Result<(), Failure> {
 
 async fn serve(flags: ServerFlags, mut notes: Notes) -> Result<(), Failure> {
     let log = flags.log.clone();
-    let (mut config, discovering) = flags.into_config(&mut notes)?;
+    let (mut config, pending_bootstrap) = flags.into_config(&mut notes)?;
     log.start()?;
     notes.log();
     raise_descriptor_limit();
     let mut stop_signal = std::pin::pin!(process::stop_signal()?);
-    if let Some(discovering) = discovering {
-        match unless(&mut stop_signal, discovering.settle(&mut config)).await {
+    if let Some(pending_bootstrap) = pending_bootstrap {
+        match unless(&mut stop_signal, pending_bootstrap.settle(&mut config)).await {
             Some(outcome) => outcome.map_err(|problem| format!("discovery: {problem}"))?,
             None => return Ok(()),
         }
     }
-    let stop_limit = STOP_PATIENCE + 4 * config.engine.timing.election;
+    let stop_limit = STOP_TIMEOUT + 4 * config.engine.timing.election;
     let server = quorate::member::start(config)?;
     let running = async {
         server.ready().await?;

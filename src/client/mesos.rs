@@ -53,7 +53,7 @@ impl MesosBuilder {
 
     /// The detector connects on first use.
     pub fn build(self) -> Result<Detector, Error> {
-        Ok(Detector(detector::Detector::of(mesos::sightings::<Tokio>(self.client()?))))
+        Ok(Detector(detector::Detector::of(mesos::observations::<Tokio>(self.client()?))))
     }
 
     #[doc(hidden)]

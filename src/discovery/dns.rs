@@ -11,7 +11,7 @@ use nix::sys::socket::{ControlMessage, ControlMessageOwned, MsgFlags, SockaddrSt
 use quorate_host::runtime::Tokio;
 use quorate_host::workers::Spawner;
 use quorate_node::discovery::dns::Dns;
-use quorate_state::discovery::dns::Carrier;
+use quorate_state::discovery::dns::Protocol;
 use tokio::io::{AsyncReadExt, AsyncWriteExt, Interest};
 use tokio::net::{TcpListener, TcpStream, UdpSocket};
 use tokio::sync::Semaphore;
@@ -23,7 +23,7 @@ const DATAGRAMS_MAX: usize = 1024;
 const CONNECTIONS_MAX: usize = 32;
 const QUERY_BYTES_MAX: usize = 4096;
 /// For one query and its answer.
-const CONNECTION_PATIENCE: Duration = Duration::from_secs(3);
+const CONNECTION_TIMEOUT: Duration = Duration::from_secs(3);
 const ERROR_PAUSE: Duration = Duration::from_millis(10);
 
 #[derive(Debug, thiserror::Error)]
@@ -115,7 +115,7 @@ async fn serve_datagrams(socket: std::net::UdpSocket, dns: Dns<Tokio>) -> io::Re
         };
         let (query, socket, dns) = (buffer[..length].to_vec(), socket.clone(), dns.clone());
         tokio::spawn(async move {
-            if let Some(reply) = dns.answer(&query, Carrier::Udp, here.ip()).await {
+            if let Some(reply) = dns.answer(&query, Protocol::Udp, here.ip()).await {
                 socket.async_io(Interest::WRITABLE, || send(&socket, &reply, &client, here)).await.ok();
             }
             drop(permit);
@@ -134,7 +134,7 @@ async fn serve_connections(listener: std::net::TcpListener, dns: Dns<Tokio>) -> 
         let (dns, permits) = (dns.clone(), permits.clone());
         tokio::spawn(async move {
             // While others may be waiting, a connection gets one answer.
-            while matches!(timeout(CONNECTION_PATIENCE, exchange(&mut socket, &dns)).await, Ok(Ok(())))
+            while matches!(timeout(CONNECTION_TIMEOUT, exchange(&mut socket, &dns)).await, Ok(Ok(())))
                 && permits.available_permits() > 0
             {}
             drop(permit);
@@ -147,7 +147,7 @@ async fn exchange(socket: &mut TcpStream, dns: &Dns<Tokio>) -> io::Result<()> {
     let mut query = vec![0; socket.read_u16().await?.into()];
     socket.read_exact(&mut query).await?;
     let reply = dns
-        .answer(&query, Carrier::Tcp, socket.local_addr()?.ip().to_canonical())
+        .answer(&query, Protocol::Tcp, socket.local_addr()?.ip().to_canonical())
         .await
         .ok_or(io::ErrorKind::InvalidData)?;
     socket.write_all(&[&(reply.len() as u16).to_be_bytes()[..], &reply].concat()).await

@@ -84,10 +84,13 @@ impl MemberBuilder {
             ServerFlags::augment_args(Command::new("quorate")).mut_args(flags::allow_value).no_binary_name(true);
         let flags = command.try_get_matches_from(words).and_then(|matches| ServerFlags::from_arg_matches(&matches));
         let flags = flags.map_err(|bad| invalid(&bad.to_string().lines().next().unwrap_or_default()))?;
-        let (mut config, discovering) = flags.into_config(&mut notes).map_err(|bad| invalid(&bad))?;
+        let (mut config, pending_bootstrap) = flags.into_config(&mut notes).map_err(|bad| invalid(&bad))?;
         notes.log();
-        if let Some(discovering) = discovering {
-            discovering.settle(&mut config).await.map_err(|problem| Error::Stopped(format!("discovery: {problem}")))?;
+        if let Some(pending_bootstrap) = pending_bootstrap {
+            pending_bootstrap
+                .settle(&mut config)
+                .await
+                .map_err(|problem| Error::Stopped(format!("discovery: {problem}")))?;
         }
         config.network.http.embedder_routes = self.routes;
         crate::member::start(config).map(Member).map_err(Error::stopped)

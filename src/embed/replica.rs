@@ -64,7 +64,7 @@ impl<M: StateMachine> Application for Latest<M> {
 pub struct Replica<M: StateMachine> {
     server: Server,
     latest: Latest<M>,
-    patience: std::time::Duration,
+    time_limit: std::time::Duration,
 }
 
 /// A replica, as the cluster knows it.
@@ -85,9 +85,9 @@ pub struct Peer {
 
 impl<M: StateMachine> Replica<M> {
     pub(super) fn start(config: ServerConfig) -> Result<Self, Error> {
-        let (latest, patience) = (Latest(Arc::new(Signal::new(None))), config.engine.timing.request());
+        let (latest, time_limit) = (Latest(Arc::new(Signal::new(None))), config.engine.timing.request());
         let server = Server::start(config, Latest(latest.0.clone())).map_err(Error::stopped)?;
-        Ok(Self { server, latest, patience })
+        Ok(Self { server, latest, time_limit })
     }
 
     /// Resolves once it has caught up with a leader, or with the error that stopped it first.
@@ -172,7 +172,7 @@ impl<M: StateMachine> Replica<M> {
 
     async fn engine(&self) -> Result<Running<M>, Error> {
         let running = self.latest.0.wait_for(|latest| latest.clone().filter(|engine| !engine.halt().is_requested()));
-        match unless(self.server.stopped(), within::<Tokio, _>(self.patience, running)).await {
+        match unless(self.server.stopped(), within::<Tokio, _>(self.time_limit, running)).await {
             Some(engine) => engine.ok_or(Error::OutcomeUnknown),
             None => Err(self.stopped().await.err().unwrap_or_else(|| Error::stopped("the replica has been stopped"))),
         }

@@ -14,8 +14,8 @@ use tracing::info;
 
 use super::values::{List, duration};
 use super::{ClusterState, DEFAULT_INITIAL_CLUSTER, Notes, ServerFlags, founders};
-use crate::bootstrap::founders::{Discovery, Source};
-use crate::bootstrap::{V2Registry, V3Registry, Web, WebAddress, is_new};
+use crate::bootstrap::founders::{Bootstrapper, Source};
+use crate::bootstrap::{V2Service, V3Service, Web, WebAddress, is_new};
 use crate::client::{Client, ClientBuilder};
 use crate::member::{MemberConfig, NetworkConfig};
 
@@ -23,7 +23,7 @@ const DNS_PORT: u16 = 53;
 
 #[derive(Args)]
 #[command(next_help_heading = "Discovery")]
-pub struct DiscoveryFlags {
+pub struct BootstrapFlags {
     /// Find the members in this domain's SRV records
     #[arg(long, value_name = "DOMAIN")]
     discovery_srv: Option<String>,
@@ -52,11 +52,11 @@ pub struct DiscoveryFlags {
     #[arg(long, value_name = "DURATION", default_value = "5s", value_parser = duration)]
     discovery_request_timeout: Duration,
     #[command(flatten)]
-    guards: RegistryGuards,
+    guards: ServiceSecurityFlags,
 }
 
 #[derive(Args)]
-pub struct RegistryGuards {
+pub struct ServiceSecurityFlags {
     /// Whether the registry may be reached without TLS
     #[arg(long, default_value = "true")]
     discovery_insecure_transport: bool,
@@ -92,12 +92,12 @@ impl FromStr for DnsServer {
 }
 
 /// A discovery that is yet to run.
-pub struct Discovering {
-    discovery: Discovery,
+pub struct PendingBootstrap {
+    discovery: Bootstrapper,
     joins: bool,
 }
 
-impl Discovering {
+impl PendingBootstrap {
     /// Replaces the bootstrap of `config`. Nothing is asked of anyone unless the data folder is new.
     pub async fn settle(mut self, config: &mut MemberConfig) -> Result<(), String> {
         let engine = &mut config.engine;
@@ -129,29 +129,29 @@ fn given<const N: usize>(flags: [(&'static str, bool); N]) -> Vec<&'static str> 
 }
 
 impl ServerFlags {
-    pub(super) fn discovering(
+    pub(super) fn pending_bootstrap(
         &self,
         network: &NetworkConfig,
         notes: &mut Notes,
-    ) -> Result<Option<Discovering>, String> {
+    ) -> Result<Option<PendingBootstrap>, String> {
         let flags = &self.discovery;
         let listed = self.initial_cluster.as_deref().unwrap_or_default().trim();
         flags.check_combination(!["", DEFAULT_INITIAL_CLUSTER].contains(&listed), notes)?;
         let discovery = if let Some(domain) = &flags.discovery_srv {
-            Discovery { source: flags.dns(domain, network), token: self.initial_cluster_token.clone() }
+            Bootstrapper { source: flags.dns(domain, network), token: self.initial_cluster_token.clone() }
         } else if let Some(token) = &flags.discovery_token {
-            Discovery { source: flags.v3(token)?, token: token.clone() }
+            Bootstrapper { source: flags.v3(token)?, token: token.clone() }
         } else if let Some(url) = &flags.discovery {
-            Discovery { source: flags.v2(url)?, token: url.trim().trim_end_matches('/').to_owned() }
+            Bootstrapper { source: flags.v2(url)?, token: url.trim().trim_end_matches('/').to_owned() }
         } else {
             return Ok(None);
         };
         let joins = self.initial_cluster_state == ClusterState::Existing;
-        Ok(Some(Discovering { discovery, joins }))
+        Ok(Some(PendingBootstrap { discovery, joins }))
     }
 }
 
-impl DiscoveryFlags {
+impl BootstrapFlags {
     fn check_combination(&self, has_initial_cluster: bool, notes: &mut Notes) -> Result<(), String> {
         let (srv, v3, v2) = (self.discovery_srv.is_some(), self.discovery_token.is_some(), self.discovery.is_some());
         let ways = [("--discovery-srv", srv), ("--discovery-token", v3), ("--discovery", v2)];
@@ -197,7 +197,7 @@ impl DiscoveryFlags {
             builder = builder.tls(|tls| *tls = connecting);
         }
         let client = guards.log_in(builder)?.build().map_err(|error| error.to_string())?;
-        Ok(Source::V3(V3Registry::new(client.0, token)))
+        Ok(Source::V3(V3Service::new(client.0, token)))
     }
 
     fn v2(&self, url: &str) -> Result<Source, String> {
@@ -213,11 +213,11 @@ impl DiscoveryFlags {
         let proxy = proxy.map_err(|problem| format!("--discovery-proxy: {problem}"))?;
         let tls = Connector::new(self.guards.connecting()?).map_err(|error| error.to_string())?;
         let web = Web { base, proxy, tls };
-        Ok(Source::V2(V2Registry { web, request_timeout: self.discovery_request_timeout }))
+        Ok(Source::V2(V2Service { web, request_timeout: self.discovery_request_timeout }))
     }
 }
 
-impl RegistryGuards {
+impl ServiceSecurityFlags {
     fn of_tls(&self) -> Vec<&'static str> {
         given([
             ("--discovery-insecure-transport=false", !self.discovery_insecure_transport),

@@ -5,19 +5,19 @@ use std::path::Path;
 use quorate_host::disk::staging::is_in_use;
 
 /// The two settings that say where the data is.
-pub struct Naming<'a> {
+pub struct DataDirSettings<'a> {
     pub data_dir: Option<&'a str>,
     pub name: Option<&'a str>,
 }
 
-impl Naming<'_> {
+impl DataDirSettings<'_> {
     fn folder(&self) -> Option<String> {
         self.data_dir.map(str::to_owned).or(self.name.map(|name| format!("{name}.etcd")))
     }
 }
 
 /// Whether the folder that was `given` stays in force. It does if the file names none, and the default is not in use.
-pub fn is_kept(given: &Naming, file: &Naming) -> Result<bool, String> {
+pub fn is_kept(given: &DataDirSettings, file: &DataDirSettings) -> Result<bool, String> {
     let Some(asked) = given.folder() else { return Ok(false) };
     let other = file.folder().unwrap_or_else(|| "default.etcd".to_owned());
     let place = |folder| Path::new(folder).canonicalize().ok();

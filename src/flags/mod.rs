@@ -27,7 +27,7 @@ use quorate_log::url::Url;
 use tracing::{info, warn};
 
 pub use self::bootstrap::DnsServer;
-use self::bootstrap::{Discovering, DiscoveryFlags};
+use self::bootstrap::{BootstrapFlags, PendingBootstrap};
 pub use self::file::text_of;
 pub use self::listeners::ConnectionFlags;
 use self::listeners::ListenerFlags;
@@ -135,7 +135,7 @@ pub struct ServerFlags {
     #[arg(long, value_name = "DURATION", default_value = "10m", value_parser = duration)]
     watch_progress_notify_interval: Duration,
     #[command(flatten)]
-    discovery: DiscoveryFlags,
+    discovery: BootstrapFlags,
     #[command(flatten)]
     listeners: ListenerFlags,
     #[command(flatten)]
@@ -156,7 +156,7 @@ enum ClusterState {
 
 impl ServerFlags {
     /// A discovery has to run before the member starts.
-    pub fn into_config(self, notes: &mut Notes) -> Result<(MemberConfig, Option<Discovering>), Failure> {
+    pub fn into_config(self, notes: &mut Notes) -> Result<(MemberConfig, Option<PendingBootstrap>), Failure> {
         let data_dir = self.data_dir.clone().unwrap_or_else(|| format!("{}.etcd", self.name).into());
         let mut network = self.listeners.to_config()?;
         let zookeeper = self.zookeeper.apply(&mut network)?;
@@ -204,8 +204,8 @@ impl ServerFlags {
             network,
         };
         self.policies.apply(&mut config, notes)?;
-        let discovering = self.discovering(&config.network, notes)?;
-        Ok((config, discovering))
+        let pending_bootstrap = self.pending_bootstrap(&config.network, notes)?;
+        Ok((config, pending_bootstrap))
     }
 
     fn timing(&self) -> Result<Timing, Failure> {

@@ -7,8 +7,8 @@ use std::path::Path;
 
 use clap::{Arg, ArgAction, Args, Command};
 
-use super::bootstrap::RegistryGuards;
-use super::data_dir::Naming;
+use super::bootstrap::ServiceSecurityFlags;
+use super::data_dir::DataDirSettings;
 use super::security::SecurityFlags;
 use super::spelling::Guess;
 use super::{Notes, ServerFlags, data_dir, file, foreign, leniency, spelling, values};
@@ -88,7 +88,7 @@ fn gather_from(arguments: Vec<OsString>, reads_variables: bool, notes: &mut Note
 fn keep_place(others: &mut Settings, from_file: &mut Settings) -> Result<(), String> {
     let [given, file] = [&*others, &*from_file].map(|settings| {
         let [data_dir, name] = ["data-dir", "name"].map(|flag| settings.get(flag).map(|setting| &setting.value[..]));
-        Naming { data_dir, name }
+        DataDirSettings { data_dir, name }
     });
     if data_dir::is_kept(&given, &file)? {
         from_file.extend(others.remove_entry("data-dir"));
@@ -305,6 +305,6 @@ impl Sources<'_> {
 }
 
 fn is_about_security(name: &str) -> bool {
-    let guards = RegistryGuards::augment_args(SecurityFlags::augment_args(Command::new("tls")));
+    let guards = ServiceSecurityFlags::augment_args(SecurityFlags::augment_args(Command::new("tls")));
     OTHER_SECURITY_FLAGS.contains(&name) || guards.get_arguments().any(|arg| arg.get_long() == Some(name))
 }

@@ -19,7 +19,7 @@ pub async fn health(node: &Node<Tokio>, query: Query<'_>) -> Response {
 pub fn verdict(outcome: Result<(), impl ToString>) -> Response {
     let (status, health, reason) = match outcome {
         Ok(()) => (StatusCode::OK, "true", String::new()),
-        Err(ailment) => (StatusCode::SERVICE_UNAVAILABLE, "false", ailment.to_string()),
+        Err(unhealthy) => (StatusCode::SERVICE_UNAVAILABLE, "false", unhealthy.to_string()),
     };
     reply::json(status, &json!({ "health": health, "reason": reason }))
 }
@@ -38,7 +38,7 @@ pub async fn checks(node: &Node<Tokio>, all: &[(&str, Check)], only: Option<&str
         passed &= outcome.is_ok();
         report += &match outcome {
             Ok(()) => format!("[+]{name} ok\n"),
-            Err(ailment) => format!("[-]{name} failed: {ailment}\n"),
+            Err(unhealthy) => format!("[-]{name} failed: {unhealthy}\n"),
         };
     }
     match (passed, query.values("verbose").next()) {

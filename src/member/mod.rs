@@ -12,7 +12,7 @@ use futures_util::future::{ready, select};
 use quorate_engine::Engine;
 use quorate_engine::fault::Fault;
 use quorate_host::grpc::{is_grpc, not_found};
-use quorate_host::listener::{Arrival, Budget, ListenError};
+use quorate_host::listener::{Budget, ConnectionInfo, ListenError};
 use quorate_host::memory;
 use quorate_host::runtime::Tokio;
 use quorate_host::workers::Spawner;
@@ -99,7 +99,7 @@ impl Application for NodeApplication {
         ] {
             for port in ports {
                 let (node, settings) = (node.clone(), settings.clone());
-                listeners.serve(port, move |Arrival { tls, loopback, connection }, request| {
+                listeners.serve(port, move |ConnectionInfo { tls, loopback, connection }, request| {
                     if matches!((port_use, is_grpc(&request)), (PortUse::Grpc, false) | (PortUse::Http, true)) {
                         return ready(not_found(&request)).boxed();
                     }

@@ -30,11 +30,11 @@ use crate::grpc::server::catalog::{METHODS, Shape};
 use crate::grpc::server::checked::Checked;
 use crate::grpc::server::gzip::Gzip;
 use crate::grpc::server::metering::OpenCall;
-use crate::grpc::server::options::Terms;
+use crate::grpc::server::options::CallOptions;
 use crate::grpc::server::{arriving, catalog, health, metering, watch};
 
 /// What all of a proxy's connections share.
-pub struct Front {
+pub struct ProxyServer {
     pub proxy: Proxy<Tokio>,
     pub meters: Vec<Arc<CallMeter>>,
     request_bytes_max: usize,
@@ -43,7 +43,7 @@ pub struct Front {
     usage: Usage,
 }
 
-impl Front {
+impl ProxyServer {
     pub fn new(proxy: Proxy<Tokio>, request_bytes_max: usize, budgets: Budgets) -> Arc<Self> {
         Arc::new(Self {
             proxy,
@@ -60,8 +60,8 @@ impl Front {
         let reservation = move |direction| Reservation::new(direction, held_bytes_max, all.clone(), connection.clone());
         let method = position.map(|position| (&METHODS[position], &*self.meters[position]));
         let gzip = || Gzip { message_bytes_max: self.request_bytes_max, reservation: Arc::new(reservation.clone()) };
-        match Terms::take(&mut request, method, gzip) {
-            Ok(terms) => terms.apply(self.dispatch(position, request, reservation)),
+        match CallOptions::take(&mut request, method, gzip) {
+            Ok(call_options) => call_options.apply(self.dispatch(position, request, reservation)),
             Err(refusal) => ready(refusal.into_http()).boxed(),
         }
     }

@@ -6,11 +6,11 @@ use http::{Method, Version};
 use quorate_host::listener::{Request, Response};
 use quorate_rt::reservation::Usage;
 
-use super::grpc::Front;
+use super::grpc::ProxyServer;
 use crate::http::{Query, Settings, Surface, decoded_path, guard, metrics, not_found, probes, profile, reply};
 
 pub async fn handle(
-    front: Arc<Front>,
+    proxy_server: Arc<ProxyServer>,
     settings: Arc<Settings>,
     surface: Surface,
     usage: Usage,
@@ -22,17 +22,17 @@ pub async fn handle(
     if quorate_host::grpc::is_grpc(&request) {
         let is_served = request.version() == Version::HTTP_2 && !surface.metrics_only;
         return if is_served {
-            front.handle_grpc(usage, request).await
+            proxy_server.handle_grpc(usage, request).await
         } else {
             quorate_host::grpc::not_found(&request)
         };
     }
-    let (uri, proxy) = (request.uri().clone(), &front.proxy);
+    let (uri, proxy) = (request.uri().clone(), &proxy_server.proxy);
     match &*decoded_path(&uri) {
         _ if !matches!(*request.method(), Method::GET | Method::HEAD) => not_found(),
         "/health" => probes::verdict(proxy.check_health().await),
         "/proxy/health" => probes::verdict(if proxy.is_stopping() { Err("the proxy is stopping") } else { Ok(()) }),
-        "/metrics" | "/proxy/metrics" => metrics::proxy_page(&front),
+        "/metrics" | "/proxy/metrics" => metrics::proxy_page(&proxy_server),
         "/debug/pprof/profile" if settings.pprof && !surface.metrics_only => {
             profile::cpu(proxy.stopping(), Query::of(&uri)).await
         }

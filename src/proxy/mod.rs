@@ -7,7 +7,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use futures_util::future::{join, select};
-use quorate_host::listener::{Arrival, Budget, Listeners, Port, Tuning};
+use quorate_host::listener::{Budget, ConnectionInfo, Listeners, Port, Tuning};
 use quorate_host::tls::{Accepting, Acceptor};
 use quorate_host::workers::Workers;
 use quorate_log::memory::budgets::Budgets;
@@ -17,13 +17,13 @@ use quorate_remote::proxy::Proxy;
 use quorate_rt::task::unless;
 use tracing::info;
 
-use self::grpc::Front;
+use self::grpc::ProxyServer;
 use crate::client::Client;
 use crate::http::{Settings, Surface};
 use crate::server::ServerError;
 
 /// For the calls under way, and for withdrawing.
-const STOP_PATIENCE: Duration = Duration::from_secs(5);
+const STOP_TIMEOUT: Duration = Duration::from_secs(5);
 
 pub struct ProxyConfig {
     pub url: Url,
@@ -57,14 +57,14 @@ pub async fn serve(config: ProxyConfig, on_ready: impl FnOnce(), stop: impl Futu
     let [clients, monitors] =
         [budget.clients, budget.metrics].map(|cap| Listeners::new(config.tuning, tls.clone(), cap, workers.spawner()));
     let proxy = Proxy::new(config.client.into_remote(), config.proxy);
-    let front = Front::new(proxy.clone(), config.request_bytes_max, config.budgets);
+    let proxy_server = ProxyServer::new(proxy.clone(), config.request_bytes_max, config.budgets);
     let settings = Arc::new(Settings { pprof: config.pprof, ..Settings::default() });
     for (ports, listeners, metrics_only) in [(&ports, &clients, false), (&metrics_ports, &monitors, true)] {
         for port in ports {
-            let (front, settings) = (front.clone(), settings.clone());
-            listeners.serve(port, move |Arrival { tls, loopback, connection }, request| {
+            let (proxy_server, settings) = (proxy_server.clone(), settings.clone());
+            listeners.serve(port, move |ConnectionInfo { tls, loopback, connection }, request| {
                 http::handle(
-                    front.clone(),
+                    proxy_server.clone(),
                     settings.clone(),
                     Surface { tls, loopback, metrics_only },
                     connection.usage.clone(),
@@ -90,7 +90,7 @@ pub async fn serve(config: ProxyConfig, on_ready: impl FnOnce(), stop: impl Futu
         let failed = select(Box::pin(clients.failed()), Box::pin(monitors.failed()));
         broken = unless(stop, failed).await.map(|failure| failure.factor_first().0);
         proxy.stop();
-        tokio::time::sleep(STOP_PATIENCE).await;
+        tokio::time::sleep(STOP_TIMEOUT).await;
     };
     unless(impatience, join(proxy_registration, served)).await;
     broken.map_or(Ok(()), |failure| Err(failure.into()))

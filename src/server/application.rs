@@ -15,7 +15,7 @@ use quorate_rt::{Disk, Transport};
 use super::ServerError;
 
 /// A server takes its application's ports once, and starts the application again after each repair.
-pub trait Application: Send + 'static {
+pub(crate) trait Application: Send + 'static {
     type Machine: StateMachine;
     type Ports;
     type Running;

@@ -22,7 +22,7 @@ use quorate_rt::signal::Signal;
 use quorate_rt::task::unless;
 use tracing::info;
 
-pub use self::application::Application;
+pub(crate) use self::application::Application;
 pub use self::peer_ports::PeerConfig;
 use self::peer_ports::PeerPorts;
 
@@ -81,7 +81,7 @@ struct Resources<T: Application> {
 }
 
 impl Server {
-    pub fn start(config: ServerConfig, application: impl Application) -> io::Result<Self> {
+    pub(crate) fn start(config: ServerConfig, application: impl Application) -> io::Result<Self> {
         let control = Arc::<Control>::default();
         let server = Self(control.clone());
         std::thread::Builder::new().name("quorate".to_owned()).spawn(move || {

@@ -9,7 +9,7 @@ use std::time::Duration;
 use futures_util::FutureExt;
 use futures_util::future::{Either, select};
 use quorate_host::runtime::Tokio;
-use quorate_remote::services::agent::{Agent, NameInUse, Surroundings};
+use quorate_remote::services::agent::{Agent, ClusterFacts, NameInUse};
 use quorate_rt::Runtime;
 use quorate_state::services::records::Host;
 use quorate_state::services::spec::Resources;
@@ -39,11 +39,11 @@ pub struct AgentConfig {
 pub struct LocalAgent {
     pub agent: Agent<Tokio>,
     /// Unless its address was given.
-    surroundings: Option<Arc<Surroundings>>,
+    cluster_facts: Option<Arc<ClusterFacts>>,
 }
 
-fn address_in(surroundings: &Surroundings) -> IpAddr {
-    facts::address_towards(&surroundings.servers, surroundings.is_reached_from_afar)
+fn address_in(cluster_facts: &ClusterFacts) -> IpAddr {
+    facts::address_towards(&cluster_facts.servers, cluster_facts.listens_beyond_loopback)
 }
 
 impl LocalAgent {
@@ -52,7 +52,7 @@ impl LocalAgent {
         let AgentConfig { name, data_dir, capacity, labels, ttl_seconds, cgroups, .. } = config;
         let (has_credentials, client) = (builder.has_credentials(), builder.build()?.into_remote());
         if !config.allows_open_cluster && !has_credentials {
-            client.vet_without_credentials()?;
+            client.check_trust_without_credentials()?;
         }
         let unenforced = cgroups
             .as_ref()
@@ -62,9 +62,9 @@ impl LocalAgent {
         let unusable = |error| Error::Invalid(format!("data folder {data_dir:?}: {error}"));
         let folder = AgentFolder::open(&data_dir, &name).map_err(unusable)?;
 
-        let surroundings = client.insist(|| client.surroundings()).await?;
-        let datacenter = config.datacenter.unwrap_or_else(|| surroundings.datacenter_after(folder.last_datacenter()));
-        let (address, key) = (config.address.unwrap_or_else(|| address_in(&surroundings)), folder.key());
+        let cluster_facts = client.retry_while_unavailable(|| client.cluster_facts()).await?;
+        let datacenter = config.datacenter.unwrap_or_else(|| cluster_facts.datacenter_after(folder.last_datacenter()));
+        let (address, key) = (config.address.unwrap_or_else(|| address_in(&cluster_facts)), folder.key());
         if !facts::has_address(address) {
             warn!(
                 "{address} is not an address of this machine, so no instance can bind to QUORATE_ADDRESS; check --address"
@@ -84,10 +84,10 @@ impl LocalAgent {
         let machine = Arc::new(LocalMachine::new(folder, cgroups.ok()));
         let mut agent = Agent::new(client.clone(), name.into(), host.clone(), key, machine.clone());
         if !config.allows_open_cluster {
-            agent = client.insist(|| agent.clone().vetted(has_credentials)).await?;
+            agent = client.retry_while_unavailable(|| agent.clone().with_trust_check(has_credentials)).await?;
         }
         machine.claim_folder(&host.datacenter).map_err(unusable)?;
-        Ok(Self { agent, surroundings: config.address.is_none().then(|| surroundings.into()) })
+        Ok(Self { agent, cluster_facts: config.address.is_none().then(|| cluster_facts.into()) })
     }
 
     pub async fn run(&self) -> NameInUse {
@@ -98,12 +98,12 @@ impl LocalAgent {
 
     /// A machine that has lost its address and has no other yet keeps the last.
     async fn follow_address(&self) -> NameInUse {
-        let Some(surroundings) = &self.surroundings else { return std::future::pending().await };
+        let Some(cluster_facts) = &self.cluster_facts else { return std::future::pending().await };
         loop {
             Tokio::sleep(ADDRESS_LOOK_INTERVAL).await;
-            let (last, surroundings) = (self.agent.address(), surroundings.clone());
-            if !facts::has_address(last) || (last.is_loopback() && surroundings.is_reached_from_afar) {
-                let found = Tokio::blocking(move || address_in(&surroundings)).await;
+            let (last, cluster_facts) = (self.agent.address(), cluster_facts.clone());
+            if !facts::has_address(last) || (last.is_loopback() && cluster_facts.listens_beyond_loopback) {
+                let found = Tokio::blocking(move || address_in(&cluster_facts)).await;
                 self.agent.set_address(if found.is_loopback() { last } else { found });
             }
         }

@@ -13,7 +13,7 @@ use crate::support::http::Exchange;
 use crate::support::ports::Port;
 use crate::{ctl, real_etcd};
 
-fn strangers(size: usize, flags: &[&str]) -> Cluster {
+fn unintroduced(size: usize, flags: &[&str]) -> Cluster {
     let mut cluster = Cluster::new(size, flags);
     cluster.iter_mut().for_each(|member| member.founders.clear());
     cluster
@@ -88,7 +88,7 @@ async fn founders_meet_in_etcd_s_v3_api_behind_a_login() {
         ctl(&etcd, words).await;
     }
     let mut cluster =
-        strangers(3, &["--discovery-token=token", &format!("--discovery-endpoints={}", etcd.client_port.url())]);
+        unintroduced(3, &["--discovery-token=token", &format!("--discovery-endpoints={}", etcd.client_port.url())]);
     assert!(cluster[0].start().failure().await.contains("check --discovery-user"));
     for (user, cause) in [("root:wrong", "authentication failed"), ("idle:hush", "permission denied")] {
         cluster[0].flags.push(format!("--discovery-user={user}"));
@@ -100,19 +100,15 @@ async fn founders_meet_in_etcd_s_v3_api_behind_a_login() {
     cluster.start_all().await;
     assert_has_members(&cluster[0], 3).await;
     assert!(!cluster[0].process().stderr().contains("hush"));
-    let registrations = ctl(&etcd, &format!("--user=root:hush get --prefix {prefix}/members/")).await;
-    assert!(cluster.iter().all(|member| registrations.contains(&format!(
-        "\n{}={}\n",
-        member.name,
-        member.peer_port.url()
-    ))));
+    let entries = ctl(&etcd, &format!("--user=root:hush get --prefix {prefix}/members/")).await;
+    assert!(cluster.iter().all(|member| entries.contains(&format!("\n{}={}\n", member.name, member.peer_port.url()))));
 }
 
 #[tokio::test]
 async fn founders_meet_at_a_v2_url_even_if_one_crashes_meanwhile() {
     let etcd = v2_registry(real_etcd(&["--enable-v2"]), 3).await;
     let url = format!("--discovery={}/v2/keys/token", etcd.client_port.url());
-    let mut cluster = strangers(4, &[&url, "--discovery-fallback=proxy"]);
+    let mut cluster = unintroduced(4, &[&url, "--discovery-fallback=proxy"]);
     cluster[0].start().await_log("1 of 3").await;
     cluster[0].kill().await;
     cluster[..3].iter_mut().for_each(|member| _ = member.start());
@@ -127,10 +123,10 @@ async fn founders_meet_at_a_v2_url_even_if_one_crashes_meanwhile() {
 /// It shows that each reads what the other writes. They could not go on to form a cluster.
 #[tokio::test]
 async fn etcd_and_quorate_see_each_other_s_registrations() {
-    let registry = v2_registry(real_etcd(&["--enable-v2"]), 3).await;
-    let mut cluster = strangers(2, &[&format!("--discovery={}/v2/keys/token", registry.client_port.url())]);
+    let service = v2_registry(real_etcd(&["--enable-v2"]), 3).await;
+    let mut cluster = unintroduced(2, &[&format!("--discovery={}/v2/keys/token", service.client_port.url())]);
     cluster[0].start().await_log("1 of 3").await;
-    cluster[1].program = registry.program.clone();
+    cluster[1].program = service.program.clone();
     cluster[1].start().await_log("found peer from discovery server").await;
     cluster[0].process().await_log("2 of 3").await;
 }
@@ -151,7 +147,7 @@ async fn a_v2_url_is_reached_through_a_proxy_with_or_without_tls() {
         let proxy = Proxy::to(if tls { secure.address() } else { etcd.client_port.address() }).await;
         let url = format!("{}/v2/keys/token", Url { tls, ..closed.url() });
         let through = format!("--discovery-proxy=http://name:p%40ss@{}", proxy.address);
-        let mut cluster = strangers(1, &[&format!("--discovery={url}"), &through]);
+        let mut cluster = unintroduced(1, &[&format!("--discovery={url}"), &through]);
         if tls {
             cluster[0].flags.push(format!("--discovery-cacert={other_cert}"));
             cluster[0].start().await_log("certificate").await;

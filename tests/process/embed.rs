@@ -14,9 +14,9 @@ use crate::support::process::{Process, output_of, quorate};
 use crate::support::wait::{eventually, in_time};
 
 #[derive(Default)]
-struct Scroll<const RESTORES: bool = true>(Vec<u8>);
+struct AppendedBytes<const RESTORES: bool = true>(Vec<u8>);
 
-impl<const RESTORES: bool> StateMachine for Scroll<RESTORES> {
+impl<const RESTORES: bool> StateMachine for AppendedBytes<RESTORES> {
     const NAME: &'static str = "scroll";
 
     type Output = usize;
@@ -37,9 +37,9 @@ impl<const RESTORES: bool> StateMachine for Scroll<RESTORES> {
 }
 
 #[derive(Default)]
-struct Void;
+struct Stateless;
 
-impl StateMachine for Void {
+impl StateMachine for Stateless {
     const NAME: &'static str = "void";
 
     type Output = ();
@@ -78,7 +78,7 @@ impl Site {
         self.builder(number).founders(founders).start().unwrap()
     }
 
-    async fn await_snapshot(&self, replica: &Replica<Scroll>, number: usize) {
+    async fn await_snapshot(&self, replica: &Replica<AppendedBytes>, number: usize) {
         eventually("a snapshot", async || {
             replica.propose("").await.ok()?;
             let mut names =
@@ -94,14 +94,14 @@ async fn stop<M: StateMachine>(replica: &Replica<M>) {
     in_time("a stop", replica.stopped()).await.unwrap();
 }
 
-async fn text_of(replica: &Replica<Scroll>) -> String {
-    eventually("a read", async || replica.read(|scroll| String::from_utf8(scroll.0.clone()).unwrap()).await.ok()).await
+async fn text_of(replica: &Replica<AppendedBytes>) -> String {
+    eventually("a read", async || replica.read(|bytes| String::from_utf8(bytes.0.clone()).unwrap()).await.ok()).await
 }
 
 #[tokio::test]
 async fn replicas_agree_across_damage_and_a_change_of_members() {
     let site = Site::new();
-    let mut replicas: Vec<Replica<Scroll>> = (0..3).map(|number| site.founder(number, 3)).collect();
+    let mut replicas: Vec<Replica<AppendedBytes>> = (0..3).map(|number| site.founder(number, 3)).collect();
     in_time("a leader", replicas[0].ready()).await.unwrap();
     assert_eq!([replicas[0].propose("marker").await, replicas[1].propose("!").await], [Ok(6), Ok(7)]);
     assert!(matches!(replicas[0].propose(vec![0; 17 << 20]).await, Err(Error::Invalid(_))));
@@ -129,13 +129,13 @@ async fn replicas_agree_across_damage_and_a_change_of_members() {
 #[tokio::test]
 async fn a_folder_is_left_whole_by_a_machine_that_cannot_read_it() {
     let site = Site::new();
-    let replica: Replica<Scroll> = site.founder(0, 1);
+    let replica: Replica<AppendedBytes> = site.founder(0, 1);
     replica.ready().await.unwrap();
     replica.propose("kept").await.unwrap();
     site.await_snapshot(&replica, 0).await;
     stop(&replica).await;
 
-    let Err(Error::Stopped(why)) = site.founder::<Scroll<false>>(0, 1).stopped().await else {
+    let Err(Error::Stopped(why)) = site.founder::<AppendedBytes<false>>(0, 1).stopped().await else {
         panic!("it was restored")
     };
     assert_mentions(&why, &["it is in an old script", "left as they are"]);
@@ -153,10 +153,10 @@ async fn a_folder_is_left_whole_by_a_machine_that_cannot_read_it() {
 #[tokio::test]
 async fn another_machine_refuses_to_join() {
     let site = Site::new();
-    let (replica, url) = (site.founder::<Scroll>(0, 1), site.ports[1].url().to_string());
+    let (replica, url) = (site.founder::<AppendedBytes>(0, 1), site.ports[1].url().to_string());
     replica.ready().await.unwrap();
     replica.add_peer(&url).await.unwrap();
-    let stranger: Replica<Void> = site.builder(1).join(url).start().unwrap();
+    let stranger: Replica<Stateless> = site.builder(1).join(url).start().unwrap();
     let Err(Error::Stopped(why)) = in_time("a stop", stranger.stopped()).await else { panic!("it joined") };
     assert_mentions(&why, &["another program's"]);
     assert_eq!(replica.propose("on").await, Ok(2));
@@ -165,13 +165,13 @@ async fn another_machine_refuses_to_join() {
 #[tokio::test]
 async fn a_lone_survivor_can_be_made_a_new_cluster() {
     let site = Site::new();
-    let replicas: Vec<Replica<Scroll>> = (0..2).map(|number| site.founder(number, 2)).collect();
+    let replicas: Vec<Replica<AppendedBytes>> = (0..2).map(|number| site.founder(number, 2)).collect();
     replicas[0].ready().await.unwrap();
     replicas[0].propose("kept").await.unwrap();
     stop(&replicas[1]).await;
     stop(&replicas[0]).await;
 
-    let waiting: Replica<Scroll> = site.founder(0, 2);
+    let waiting: Replica<AppendedBytes> = site.founder(0, 2);
     stop(&waiting).await;
     assert!(matches!(waiting.ready().await, Err(Error::Stopped(_))));
     let alone = site.builder(0).join(site.ports[0].url().to_string()).force_new_cluster().start().unwrap();

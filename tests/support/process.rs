@@ -94,15 +94,15 @@ impl Process {
     }
 
     /// For a whole suite of another program's.
-    pub async fn exit_within(&mut self, patience: Duration) -> ExitStatus {
+    pub async fn exit_within(&mut self, time_limit: Duration) -> ExitStatus {
         let ended = async {
             while self.is_running() {
                 tokio::time::sleep(Duration::from_millis(200)).await;
             }
         };
-        tokio::time::timeout(patience, ended)
+        tokio::time::timeout(time_limit, ended)
             .await
-            .unwrap_or_else(|_| panic!("waited {patience:?} for a process to end"));
+            .unwrap_or_else(|_| panic!("waited {time_limit:?} for a process to end"));
         self.exit().await
     }
 

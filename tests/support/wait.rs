@@ -3,15 +3,15 @@
 use std::panic::Location;
 use std::time::Duration;
 
-pub const PATIENCE: Duration = Duration::from_secs(90);
+pub const TIMEOUT: Duration = Duration::from_secs(90);
 pub const POLL_INTERVAL: Duration = Duration::from_millis(20);
 
 #[track_caller]
 pub fn in_time<T>(what: &str, future: impl Future<Output = T>) -> impl Future<Output = T> {
     let caller = Location::caller();
     async move {
-        let outcome = tokio::time::timeout(PATIENCE, future).await;
-        outcome.unwrap_or_else(|_| panic!("{caller}: waited {PATIENCE:?} for {what}"))
+        let outcome = tokio::time::timeout(TIMEOUT, future).await;
+        outcome.unwrap_or_else(|_| panic!("{caller}: waited {TIMEOUT:?} for {what}"))
     }
 }
 

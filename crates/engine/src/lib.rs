@@ -26,7 +26,7 @@ pub use quorate_log::Unavailable;
 use quorate_log::proto::raft::entry::Payload;
 use quorate_log::proto::raft::{Batch, LogId, MemberEntry, SnapshotMeta};
 use quorate_log::storage::damage::Damage;
-use quorate_log::storage::raft_log::Slot;
+use quorate_log::storage::raft_log::StoredEntry;
 use quorate_log::storage::snapshot::SnapshotFile;
 use quorate_log::{LogIndex, MemberId, Term};
 use quorate_rt::signal::Signal;
@@ -45,7 +45,7 @@ use self::peers::snapshot_receiving::Incoming;
 use self::raft::Raft;
 pub use self::repair::restart::AfterStop;
 use self::shared::Shared;
-pub use self::storage::check_standing;
+pub use self::storage::check_may_start;
 use self::storage::space::FreeSpace;
 use self::storage::{ReservingDisk, Storage, open_secret_key};
 
@@ -70,18 +70,18 @@ pub struct Engine<R: Runtime, M: StateMachine> {
     raft: Raft<R, M>,
     inbox: mpsc::Sender<Inbound>,
     incoming: Arc<tokio::sync::Mutex<Incoming>>,
-    room: Arc<FreeSpace>,
+    free_space: Arc<FreeSpace>,
 }
 
 impl<R: Runtime, M: StateMachine> Clone for Engine<R, M> {
     fn clone(&self) -> Self {
-        let Self { shared, raft, inbox, incoming, room } = self;
+        let Self { shared, raft, inbox, incoming, free_space } = self;
         Self {
             shared: shared.clone(),
             raft: raft.clone(),
             inbox: inbox.clone(),
             incoming: incoming.clone(),
-            room: room.clone(),
+            free_space: free_space.clone(),
         }
     }
 }
@@ -95,8 +95,8 @@ impl<R: Runtime, M: StateMachine> Engine<R, M> {
         machine: M,
     ) -> Result<Self, Fault> {
         let halt = Halt::default();
-        let room = Arc::new(FreeSpace::new(ReservingDisk::new(disk)));
-        let disk = Arc::new(room.disk.clone());
+        let free_space = Arc::new(FreeSpace::new(ReservingDisk::new(disk)));
+        let disk = Arc::new(free_space.disk.clone());
         let (storage, loaded) = Storage::open::<R, M>(disk, &config, &halt).await?;
         let secret = open_secret_key::<R>(&storage).await.inspect_err(|fault| halt.request(Err(fault.clone())))?;
         let shared = Arc::new(Shared::new(config, storage, secret, transport, machine, halt.clone()));
@@ -111,26 +111,26 @@ impl<R: Runtime, M: StateMachine> Engine<R, M> {
             }
         };
         let (inbox, requests) = mpsc::channel(REQUESTS_MAX);
-        let engine = Self { shared, raft, inbox, incoming: Arc::default(), room };
+        let engine = Self { shared, raft, inbox, incoming: Arc::default(), free_space };
         halt.spawn::<R>(engine.clone().run_server(requests));
         halt.spawn::<R>(engine.clone().run_observer());
         halt.spawn::<R>(engine.clone().run_ticker());
         halt.spawn::<R>(engine.clone().run_heartbeats());
         halt.spawn::<R>(engine.clone().run_introductions());
         halt.spawn::<R>(engine.clone().run_campaigns());
-        halt.spawn::<R>(engine.clone().run_greetings_without_leader());
+        halt.spawn::<R>(engine.clone().run_hellos_without_leader());
         halt.spawn::<R>(engine.clone().run_failover());
         halt.spawn::<R>(engine.clone().run_proposer());
         halt.spawn::<R>(engine.clone().run_reader());
         halt.spawn::<R>(engine.clone().run_promotions());
-        halt.spawn::<R>(engine.clone().run_upkeep());
+        halt.spawn::<R>(engine.clone().run_maintenance());
         halt.spawn::<R>(engine.clone().run_space());
         halt.spawn::<R>(engine.clone().run_scrubber());
         halt.spawn::<R>(engine.clone().run_progress_reports());
         halt.spawn::<R>(engine.clone().run_progress_recorder());
-        halt.spawn::<R>(engine.clone().recall_term());
+        halt.spawn::<R>(engine.clone().relearn_term());
         if engine.shared.storage.wal.log().last().is_none() {
-            engine.shared.peers.silent_since(R::now()).into_iter().for_each(|peer| engine.greet(peer, true));
+            engine.shared.peers.silent_since(R::now()).into_iter().for_each(|peer| engine.send_hello(peer, true));
         }
         halt.spawn::<R>(engine.clone().record_catching_up());
         Ok(engine)
@@ -205,8 +205,8 @@ impl<R: Runtime, M: StateMachine> Engine<R, M> {
         start: LogIndex,
     ) -> (impl Iterator<Item = Result<Bytes, Damage>> + Send + use<R, M>, LogIndex) {
         let log = self.shared.storage.wal.log();
-        let commands = log.slots(start..LogIndex::MAX, u64::MAX).into_iter().flat_map(|slot| {
-            match slot.entry().map(|entry| entry.payload) {
+        let commands = log.entries_in(start..LogIndex::MAX, u64::MAX).into_iter().flat_map(|stored| {
+            match stored.entry().map(|entry| entry.payload) {
                 Ok(Some(Payload::Batch(batch))) => {
                     Batch::decode(batch).unwrap_or_default().commands.into_iter().map(Ok).collect()
                 }
@@ -218,12 +218,12 @@ impl<R: Runtime, M: StateMachine> Engine<R, M> {
     }
 
     /// The snapshot and all entries after it, committed or not, with the last entry of either.
-    pub fn stored(&self) -> (Option<SnapshotFile>, Vec<Slot>, Option<LogId>) {
+    pub fn stored(&self) -> (Option<SnapshotFile>, Vec<StoredEntry>, Option<LogId>) {
         // Nothing is purged while the log is held, so the two leave no gap.
         let log = self.shared.storage.wal.log();
         let snapshot = self.shared.storage.snapshots.current();
         let covered = snapshot.as_ref().and_then(|file| file.meta().last);
-        let entries = log.slots_after(covered);
+        let entries = log.entries_after(covered);
         let last = if entries.is_empty() { covered } else { log.last() };
         (snapshot, entries, last)
     }

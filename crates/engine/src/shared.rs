@@ -129,8 +129,8 @@ impl<R: Runtime, M: StateMachine> Shared<R, M> {
     pub fn fail(&self, fault: impl Into<Fault>) -> io::Error {
         let fault = match fault.into() {
             Fault::Damaged(damage) if damage.problem == Problem::RecentValue => {
-                let slots = self.storage.wal.log().slots(0..LogIndex::MAX, u64::MAX);
-                Fault::Damaged(slots.iter().find_map(|slot| slot.entry().err()).unwrap_or(damage))
+                let stored_entries = self.storage.wal.log().entries_in(0..LogIndex::MAX, u64::MAX);
+                Fault::Damaged(stored_entries.iter().find_map(|stored| stored.entry().err()).unwrap_or(damage))
             }
             fault => fault,
         };
@@ -142,8 +142,8 @@ impl<R: Runtime, M: StateMachine> Shared<R, M> {
     /// Entries borrow from mappings, so any that have waited since they were read are checked again before use.
     pub fn check_entries(&self, entries: &[Entry]) -> Result<(), Damage> {
         let (Some(first), Some(last)) = (entries.first(), entries.last()) else { return Ok(()) };
-        let slots = self.storage.wal.log().slots(first.index..last.index + 1, u64::MAX);
-        slots.iter().try_for_each(|slot| slot.entry().map(drop))
+        let stored_entries = self.storage.wal.log().entries_in(first.index..last.index + 1, u64::MAX);
+        stored_entries.iter().try_for_each(|stored| stored.entry().map(drop))
     }
 
     /// Waits for the WAL, and fails if the member halts first.

@@ -3,7 +3,7 @@
 use std::sync::LazyLock;
 use std::time::{Duration, Instant, UNIX_EPOCH};
 
-use quorate_rt::{Courier, Runtime};
+use quorate_rt::{Runtime, ThreadSpawner};
 
 static ORIGIN: LazyLock<Instant> = LazyLock::new(Instant::now);
 const HEAD_START: Duration = Duration::from_secs(24 * 3600);
@@ -44,8 +44,8 @@ impl Runtime for Tokio {
         }
     }
 
-    fn courier() -> Option<Courier> {
-        crate::workers::courier()
+    fn thread_spawner() -> Option<ThreadSpawner> {
+        crate::workers::thread_spawner()
     }
 
     fn random() -> u64 {

@@ -7,7 +7,7 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicUsize, Ordering};
 use std::thread::JoinHandle;
 
-use quorate_rt::Courier;
+use quorate_rt::ThreadSpawner;
 use tokio::runtime::{Builder, Handle, Runtime};
 use tokio::sync::oneshot;
 
@@ -28,17 +28,17 @@ pub fn single_threaded() -> io::Result<Runtime> {
 }
 
 thread_local! {
-    static COURIER: OnceCell<Courier> = const { OnceCell::new() };
+    static THREAD_SPAWNER: OnceCell<ThreadSpawner> = const { OnceCell::new() };
 }
 
-pub(crate) fn courier() -> Option<Courier> {
-    COURIER.with(|courier| courier.get().cloned())
+pub(crate) fn thread_spawner() -> Option<ThreadSpawner> {
+    THREAD_SPAWNER.with(|thread_spawner| thread_spawner.get().cloned())
 }
 
 fn work(runtime: &Runtime, stopped: oneshot::Receiver<()>) {
     let handle = runtime.handle().clone();
-    let courier: Courier = Arc::new(move |errand| drop(handle.spawn(async { errand() })));
-    COURIER.with(|own| own.set(courier).ok());
+    let thread_spawner: ThreadSpawner = Arc::new(move |work| drop(handle.spawn(async { work() })));
+    THREAD_SPAWNER.with(|own| own.set(thread_spawner).ok());
     runtime.block_on(stopped).ok();
 }
 

@@ -178,7 +178,7 @@ impl<R: Runtime> Api<R> {
             member: member.clone(),
             logins: logins.clone(),
             progress_interval: config.progress_interval,
-            search_turns: Arc::new(Semaphore::new(watch::SEARCHES_MAX)),
+            search_permits: Arc::new(Semaphore::new(watch::SEARCHES_MAX)),
         };
         let meters = Meters { member: member.clone(), calls: Default::default() };
         let overview = Overview {

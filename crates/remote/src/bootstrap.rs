@@ -1,24 +1,21 @@
 //! Runs a founder's search, against any bootstrap service.
 
 use quorate_log::bootstrap::Members;
-use quorate_log::bootstrap::founder_list::{Listing, Registration};
+use quorate_log::bootstrap::founder_list::{Founder, FounderList};
 use quorate_log::bootstrap::search::{Backoff, FounderSearch, LookupError, Next};
 use quorate_rt::Runtime;
 use tracing::{info, warn};
 
 /// Where founders meet: what etcd calls a discovery service.
 pub trait BootstrapService {
-    fn list(&mut self) -> impl Future<Output = Result<Listing, LookupError>>;
+    fn list(&mut self) -> impl Future<Output = Result<FounderList, LookupError>>;
 
     /// It succeeds, and changes nothing, if that id is there already.
-    fn register(&mut self, own: &Registration) -> impl Future<Output = Result<(), LookupError>>;
+    fn register(&mut self, own: &Founder) -> impl Future<Output = Result<(), LookupError>>;
 }
 
 /// Registers, and waits until all founders have.
-pub async fn find_founders<R: Runtime>(
-    service: &mut impl BootstrapService,
-    own: Registration,
-) -> Result<Members, String> {
+pub async fn find_founders<R: Runtime>(service: &mut impl BootstrapService, own: Founder) -> Result<Members, String> {
     let (mut search, mut next) = (FounderSearch::new(own), Next::List { after: Default::default() });
     loop {
         let progress = search.progress();

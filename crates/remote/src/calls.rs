@@ -136,10 +136,10 @@ impl<R: Runtime> Client<R> {
         let (mut setbacks, mut round, mut logins) = (BTreeMap::<String, Failure>::new(), 1, 0);
         let mut untried = self.servers().len();
         while R::now() < deadline {
-            let server = self.0.state.lock().roster.order()[0].clone();
-            let patience =
+            let server = self.0.state.lock().known_servers.order()[0].clone();
+            let time_limit =
                 self.settings().greeting_timeout.saturating_mul(round).min(deadline.saturating_sub(R::now()));
-            let entered = within::<R, _>(patience, self.enter(&server, round == 1)).await;
+            let entered = within::<R, _>(time_limit, self.enter(&server, round == 1)).await;
             let (failure, route) = match entered.unwrap_or_else(|| Err(silence())) {
                 Err(failure) => (failure, None),
                 Ok(route) => match unless(R::sleep_until(deadline), call(route.clone())).await {
@@ -186,14 +186,14 @@ impl<R: Runtime> Client<R> {
     /// Later calls go to the next server.
     pub fn leave(&self, server: &Url) {
         let mut state = self.0.state.lock();
-        state.roster.handle_failure(server);
+        state.known_servers.handle_failure(server);
         state.greeted.take_if(|(greeted, _)| greeted == server);
     }
 
     /// A server gets no write until it has answered a greeting, so a dead one leaves no outcome in doubt.
     /// After one round a member without a leader will do, since it can still answer some calls that a proxy passes on.
     async fn enter(&self, server: &Url, prefers_leader: bool) -> Result<Route, Failure> {
-        let _turn = self.0.entrance.lock().await;
+        let _turn = self.0.login_lock.lock().await;
         let mut route = Route { link: self.0.link.clone(), server: server.clone(), token: None, needs_leader: true };
         let known = self.0.state.lock().token.clone();
         route.token = match known {
@@ -204,10 +204,10 @@ impl<R: Runtime> Client<R> {
             |(greeted, at): &(Url, Duration)| greeted == server && R::now() < *at + self.settings().greeting_interval;
         if !self.0.state.lock().greeted.as_ref().is_some_and(is_fresh) {
             route.needs_leader = prefers_leader;
-            let mut greeted = self.greet(&route).await;
+            let mut greeted = self.refresh_members(&route).await;
             if greeted.as_ref().is_err_and(|failure| failure.verdict() == Verdict::LogIn) {
                 route.token = self.log_in(&route).await?;
-                greeted = self.greet(&route).await;
+                greeted = self.refresh_members(&route).await;
             }
             // Who may not list the members may still have other rights.
             greeted.or_else(|failure| match failure.verdict() {
@@ -220,10 +220,11 @@ impl<R: Runtime> Client<R> {
         Ok(Route { needs_leader: true, ..route })
     }
 
-    async fn greet(&self, route: &Route) -> Result<(), Failure> {
+    async fn refresh_members(&self, route: &Route) -> Result<(), Failure> {
         let request = MemberListRequest { linearizable: false }.encode_to_vec();
         let members = route.call(&methods::MEMBER_LIST, request.into()).await?;
-        if self.settings().learns_members && !self.0.state.lock().roster.handle_members(&route.server, &members) {
+        if self.settings().learns_members && !self.0.state.lock().known_servers.handle_members(&route.server, &members)
+        {
             return Err(Failure::NotSent("it belongs to another cluster".to_owned()));
         }
         Ok(())

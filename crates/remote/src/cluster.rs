@@ -17,9 +17,9 @@ use crate::link::Failure;
 
 impl<R: Runtime> Client<R> {
     /// Asks all servers at once, since they may be of different clusters. The error says why none answered.
-    pub async fn overview(&self, patience: Duration) -> Result<OverviewResponse, String> {
+    pub async fn overview(&self, time_limit: Duration) -> Result<OverviewResponse, String> {
         let (servers, mut answers, mut strangers, mut failures) = (self.servers(), Vec::new(), Vec::new(), Vec::new());
-        let asked = servers.iter().map(|server| within::<R, _>(patience, self.overview_from(server)));
+        let asked = servers.iter().map(|server| within::<R, _>(time_limit, self.overview_from(server)));
         for (server, outcome) in servers.iter().zip(join_all(asked).await) {
             match outcome {
                 Some(Ok(overview)) => answers.push((server.to_string(), overview)),

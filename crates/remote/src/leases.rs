@@ -10,7 +10,7 @@ use quorate_state::error::ApiError;
 use quorate_state::proto::etcd::{LeaseGrantRequest, LeaseKeepAliveRequest, LeaseRevokeRequest};
 use quorate_state::{LeaseId, methods};
 
-use crate::{Client, Error, Owned, RETRY_INTERVAL, Repeat};
+use crate::{Client, Error, OwnedTask, RETRY_INTERVAL, Repeat};
 
 const RENEWALS_PER_TTL: u32 = 4;
 /// The rest allows for a leader whose clock runs a ninth faster than ours.
@@ -27,7 +27,7 @@ pub struct Lease<R> {
     pub safety: Safety,
     /// Once this is set, the lease is left to expire.
     pub is_abandoned: Arc<Signal<bool>>,
-    _renewing: Owned,
+    _renewing: OwnedTask,
 }
 
 /// The time, by this machine's clock, before which a lease cannot expire. It is zero once the lease is gone.
@@ -88,7 +88,7 @@ impl<R: Runtime> Client<R> {
                 std::future::pending().await
             }
         };
-        let renewing = Owned::spawn_with_end::<R>(renewed, async move {
+        let renewing = OwnedTask::spawn_with_end::<R>(renewed, async move {
             if watched.0.update(|until| *until = Duration::ZERO) {
                 client.revoke(id).await.ok();
             }
@@ -99,11 +99,12 @@ impl<R: Runtime> Client<R> {
     /// It goes on past the safe time, since the cluster does not count time without a leader.
     async fn renew(self, id: LeaseId, ttl: Duration, mut sent: Duration, safety: Safety) {
         let interval = ttl / RENEWALS_PER_TTL;
-        let (patience, mut pause) = (interval.max(RETRY_INTERVAL).min(self.settings().timeout), interval);
+        let (time_limit, mut pause) = (interval.max(RETRY_INTERVAL).min(self.settings().timeout), interval);
         while !safety.until().is_zero() {
             R::sleep_until(sent + pause).await;
             sent = R::now();
-            let renewal = self.call(Repeat::Freely, patience, methods::LEASE_KEEP_ALIVE, LeaseKeepAliveRequest { id });
+            let renewal =
+                self.call(Repeat::Freely, time_limit, methods::LEASE_KEEP_ALIVE, LeaseKeepAliveRequest { id });
             let outcome = renewal.await.map(|renewed| seconds(renewed.ttl));
             pause = if outcome.is_ok() { interval } else { interval.min(RETRY_INTERVAL) };
             safety.0.update(|until| match outcome {

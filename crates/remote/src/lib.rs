@@ -26,7 +26,7 @@ use parking_lot::Mutex;
 use quorate_log::url::Url;
 use quorate_rt::Runtime;
 use quorate_rt::task::unless;
-use quorate_state::cluster::known_servers::Roster;
+use quorate_state::cluster::known_servers::KnownServers;
 use quorate_state::proto::etcd::AuthenticateRequest;
 use tokio::sync::oneshot;
 
@@ -71,11 +71,11 @@ struct Shared {
     settings: Settings,
     state: Mutex<State>,
     /// Held while greeting or logging in, so that many calls do it once.
-    entrance: tokio::sync::Mutex<()>,
+    login_lock: tokio::sync::Mutex<()>,
 }
 
 struct State {
-    roster: Roster,
+    known_servers: KnownServers,
     /// The server that last answered a greeting, and when.
     greeted: Option<(Url, Duration)>,
     has_reached_any: bool,
@@ -86,9 +86,10 @@ struct State {
 impl<R: Runtime> Client<R> {
     /// It connects on first use.
     pub fn new(link: Arc<dyn Link>, servers: Vec<Url>, settings: Settings) -> Result<Self, Error> {
-        let roster = Roster::new(servers).ok_or_else(|| Error::Invalid("no endpoint is given".to_owned()))?;
-        let state = Mutex::new(State { roster, greeted: None, has_reached_any: false, token: None });
-        Ok(Self(Arc::new(Shared { link, settings, state, entrance: Default::default() }), PhantomData))
+        let known_servers =
+            KnownServers::new(servers).ok_or_else(|| Error::Invalid("no endpoint is given".to_owned()))?;
+        let state = Mutex::new(State { known_servers, greeted: None, has_reached_any: false, token: None });
+        Ok(Self(Arc::new(Shared { link, settings, state, login_lock: Default::default() }), PhantomData))
     }
 
     pub fn settings(&self) -> &Settings {
@@ -97,16 +98,16 @@ impl<R: Runtime> Client<R> {
 
     /// In the order in which they would be tried.
     pub fn servers(&self) -> Vec<Url> {
-        self.0.state.lock().roster.order().to_vec()
+        self.0.state.lock().known_servers.order().to_vec()
     }
 }
 
 /// A task that ends when this is dropped.
-pub struct Owned {
-    _leash: oneshot::Sender<()>,
+pub struct OwnedTask {
+    _stop: oneshot::Sender<()>,
 }
 
-impl Owned {
+impl OwnedTask {
     pub fn spawn<R: Runtime>(task: impl Future<Output = ()> + Send + 'static) -> Self {
         Self::spawn_with_end::<R>(task, async {})
     }
@@ -116,23 +117,23 @@ impl Owned {
         task: impl Future<Output = ()> + Send + 'static,
         end: impl Future<Output = ()> + Send + 'static,
     ) -> Self {
-        let (leash, dropped) = oneshot::channel();
+        let (stop, dropped) = oneshot::channel();
         R::spawn(async move {
             // In this order, the task gets no further turn once its owner is gone.
             unless(task, dropped).await;
             end.await;
         });
-        Self { _leash: leash }
+        Self { _stop: stop }
     }
 }
 
 /// Keeps the rounds of a loop apart.
 #[derive(Default)]
-pub struct Pace {
+pub struct Backoff {
     next: Duration,
 }
 
-impl Pace {
+impl Backoff {
     pub async fn after<R: Runtime, F: Future>(&mut self, round: F) -> F::Output {
         self.wait::<R>().await;
         round.await

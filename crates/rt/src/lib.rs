@@ -36,7 +36,7 @@ pub trait Runtime: Copy + Debug + Default + Ord + Send + Sync + Unpin + 'static 
     fn random() -> u64;
 
     /// A way to the calling thread, if that is not the engine's own.
-    fn courier() -> Option<Courier> {
+    fn thread_spawner() -> Option<ThreadSpawner> {
         None
     }
 
@@ -48,7 +48,7 @@ pub trait Runtime: Copy + Debug + Default + Ord + Send + Sync + Unpin + 'static 
 }
 
 /// Has a closure run on one particular thread.
-pub type Courier = Arc<dyn Fn(Box<dyn FnOnce() + Send>) + Send + Sync>;
+pub type ThreadSpawner = Arc<dyn Fn(Box<dyn FnOnce() + Send>) + Send + Sync>;
 
 /// What a member has just done. The simulator checks and counts these.
 #[derive(Clone, Copy, Debug)]

@@ -44,7 +44,7 @@ const RETRY_PAUSE: Duration = Duration::from_millis(20);
 
 /// One file is restored twice. The second time, one member of the first restore is left running.
 pub fn restore_twice(seed: u64) -> Outcome {
-    tell(seed, async |client| {
+    run_story(seed, async |client| {
         let kept = client.write(0).await?;
         let backup = save(0).await?;
         let mut lost = client.write(1).await?;
@@ -62,7 +62,7 @@ pub fn restore_twice(seed: u64) -> Outcome {
 
 /// The survivor has missed the last writes. Its flag stays on through later starts.
 pub fn force_a_survivor(seed: u64) -> Outcome {
-    tell(seed, async |client| {
+    run_story(seed, async |client| {
         let survivor = dice(|dice| dice.below(MEMBERS));
         let (others, kept) = ([1, 2].map(|step| (survivor + step) % MEMBERS), client.write(survivor).await?);
         for (from, to) in others.into_iter().flat_map(|other| [(survivor, other), (other, survivor)]) {
@@ -86,7 +86,7 @@ pub fn force_a_survivor(seed: u64) -> Outcome {
 
 /// Two of three restored members lose their folders, and are started with their founding flags.
 pub fn wipe_the_restored(seed: u64) -> Outcome {
-    tell(seed, async |client| {
+    run_story(seed, async |client| {
         client.write(0).await?;
         restore(&[0, 1, 2], &save(0).await?).await;
         client.write(0).await?;
@@ -107,7 +107,7 @@ pub fn wipe_the_restored(seed: u64) -> Outcome {
 }
 
 /// A story gives nothing if a member did not serve.
-fn tell(seed: u64, story: impl AsyncFnOnce(&mut Client) -> Option<()> + Send) -> Outcome {
+fn run_story(seed: u64, story: impl AsyncFnOnce(&mut Client) -> Option<()> + Send) -> Outcome {
     simulate(Plan::bare(seed, Setup::plain(MEMBERS)), async |_, _| {
         if story(&mut Client::default()).await.is_none() {
             journal::violate("liveness", format!("a member did not serve within {RECOVERY_MAX:?} of a recovery"));
@@ -158,7 +158,7 @@ async fn restore(hosts: &[Host], backup: &Bytes) {
 async fn fill(host: Host, mut files: Files) -> std::io::Result<()> {
     let pieces = std::iter::from_fn(|| files.next_snapshot_piece().expect("the backup is sound"));
     let (disk, snapshot) = (cluster::disk(host), pieces.flatten().collect());
-    disk.condition(|condition| condition.tripwire = None);
+    disk.condition(|condition| condition.step_fault = None);
     disk.wipe();
     disk.create_folder(snapshot::FOLDER).await?;
     for (path, bytes) in files.records().into_iter().chain([(&Files::snapshot_path()[..], snapshot)]) {

@@ -1,6 +1,5 @@
 //! Runs the checkers of keys, watches and leases.
 
-
 use super::Violation;
 use super::truth::Truth;
 use crate::keys::linearizability;

@@ -24,18 +24,18 @@ use quorate_log::MemberId;
 use quorate_log::membership::InitialCluster;
 use quorate_log::versions::{PROTOCOL, PROTOCOL_MIN};
 use quorate_node::Node;
-use quorate_node::cluster::health::{Ailment, Check};
+use quorate_node::cluster::health::{Check, Unhealthy};
 
 pub use self::clients::Clients;
 use self::member_hosts::peer_url;
-pub use self::process::{Launched, Launcher, Resident, launch_member};
+pub use self::process::{Launched, Launcher, MemberProcess, launch_member};
 use self::transport::SimTransport;
 use crate::env::Host;
-use crate::env::disk::{SimDisk, Tripwire};
+use crate::env::disk::{SimDisk, StepFault};
 use crate::env::network::Network;
 use crate::env::runtime::{Sim, dice, elapsed, on_host, pause_for};
 use crate::faults::kinds::Death;
-use crate::journal::{self, Happening, Path, Role};
+use crate::journal::{self, Path, Role, TimelineEvent};
 use crate::run::plan::Setup;
 
 const SUPERVISOR_INTERVAL: Duration = Duration::from_millis(50);
@@ -43,7 +43,7 @@ const SUPERVISOR_INTERVAL: Duration = Duration::from_millis(50);
 struct Process {
     tasks: NodeHandle,
     /// Set once it has recovered its data.
-    resident: Option<Arc<dyn Resident>>,
+    member_process: Option<Arc<dyn MemberProcess>>,
 }
 
 pub struct Machine {
@@ -111,13 +111,13 @@ pub fn disk(host: Host) -> SimDisk {
     machine(host, |machine| machine.disk.clone())
 }
 
-pub fn resident(host: Host) -> Option<Arc<dyn Resident>> {
-    machine(host, |machine| machine.process.as_ref()?.resident.clone())
+pub fn member_process(host: Host) -> Option<Arc<dyn MemberProcess>> {
+    machine(host, |machine| machine.process.as_ref()?.member_process.clone())
 }
 
 /// The resident, if it is a `T`.
 pub fn running<T: Clone + 'static>(host: Host) -> Option<T> {
-    (resident(host)? as Arc<dyn Any + Send + Sync>).downcast_ref().cloned()
+    (member_process(host)? as Arc<dyn Any + Send + Sync>).downcast_ref().cloned()
 }
 
 pub fn node(host: Host) -> Option<Node<Sim>> {
@@ -126,7 +126,7 @@ pub fn node(host: Host) -> Option<Node<Sim>> {
 
 /// The running member that leads the highest term.
 pub fn leader() -> Option<Host> {
-    hosts().filter_map(|host| Some((resident(host)?.leading_term()?, host))).max().map(|(_, host)| host)
+    hosts().filter_map(|host| Some((member_process(host)?.leading_term()?, host))).max().map(|(_, host)| host)
 }
 
 /// Whether it has lost data, or may yet find that it has.
@@ -191,7 +191,7 @@ async fn supervise() {
             }
             note_role(host);
             node(host).iter().for_each(|node| check_queues(host, node));
-            if let Some(Some(Err(Ailment::Alarm(_)))) =
+            if let Some(Some(Err(Unhealthy::Alarm(_)))) =
                 node(host).map(|node| node.health.check(Check::NoCorruption).now_or_never())
             {
                 journal::violate("no false alarm", format!("member {host} has CORRUPT raised"));
@@ -202,13 +202,13 @@ async fn supervise() {
 }
 
 fn note_role(host: Host) {
-    let role = match (machine(host, |machine| (machine.process.is_some(), machine.pauses)), resident(host)) {
+    let role = match (machine(host, |machine| (machine.process.is_some(), machine.pauses)), member_process(host)) {
         ((false, _), _) => Role::Down,
         ((true, 1..), _) => Role::Paused,
-        (_, resident) => resident.map_or(Role::Starting, |resident| resident.role()),
+        (_, member_process) => member_process.map_or(Role::Starting, |member_process| member_process.role()),
     };
     if machine(host, |machine| std::mem::replace(&mut machine.role, role)) != role {
-        journal::record(Some(host), Happening::Role(role));
+        journal::record(Some(host), TimelineEvent::Role(role));
     }
 }
 
@@ -233,13 +233,14 @@ fn check_queues(host: Host, node: &Node<Sim>) {
 }
 
 /// Runs `task` inside the member's process, if there is one and it is up.
-pub fn spawn_in<F>(host: Host, task: impl FnOnce(Arc<dyn Resident>) -> F) -> bool
+pub fn spawn_in<F>(host: Host, task: impl FnOnce(Arc<dyn MemberProcess>) -> F) -> bool
 where
     F: Future<Output = ()> + Send + 'static,
 {
-    let up =
-        machine(host, |machine| machine.process.as_ref().and_then(|up| Some((up.tasks.clone(), up.resident.clone()?))));
-    up.map(|(tasks, resident)| tasks.spawn(on_host(Some(host), task(resident)))).is_some()
+    let up = machine(host, |machine| {
+        machine.process.as_ref().and_then(|up| Some((up.tasks.clone(), up.member_process.clone()?)))
+    });
+    up.map(|(tasks, member_process)| tasks.spawn(on_host(Some(host), task(member_process)))).is_some()
 }
 
 /// The same, where that is a member of Quorate's own.
@@ -256,7 +257,7 @@ fn start(host: Host) {
         (machine(host, |machine| machine.node_config.clone()), with(|cluster| cluster.launcher));
     let (disk, config, incarnation, crash) = machine(host, |machine| {
         machine.incarnation += 1;
-        (machine.process, machine.powered_off) = (Some(Process { tasks: tasks.clone(), resident: None }), false);
+        (machine.process, machine.powered_off) = (Some(Process { tasks: tasks.clone(), member_process: None }), false);
         (machine.disk.clone(), machine.config.clone(), machine.incarnation, machine.crash_in_recovery.take())
     });
     disk.condition(|condition| condition.failed = false);
@@ -267,11 +268,11 @@ fn start(host: Host) {
     tasks.spawn(on_host(Some(host), async move {
         let transport = Arc::new(SimTransport { host, incarnation });
         let outcome = match launcher(node_config, config, Arc::new(disk), transport).await {
-            Ok(resident) => {
+            Ok(member_process) => {
                 machine(host, |machine| {
-                    machine.process.iter_mut().for_each(|process| process.resident = Some(resident.clone()))
+                    machine.process.iter_mut().for_each(|process| process.member_process = Some(member_process.clone()))
                 });
-                resident.finished().await
+                member_process.finished().await
             }
             Err(fault) => AfterStop::of(Err(fault), false),
         };
@@ -287,7 +288,9 @@ fn handle_exit(host: Host, after: AfterStop) {
     let is_older_copy = journal::with(|journal| journal.consensus.older_copies.contains(&host));
     let mut down_for = dice(|dice| dice.millis(0..1000));
     let fault = match after {
-        AfterStop::Exit => resident(host).is_some_and(|resident| resident.is_removed()).then_some(Fault::Removed),
+        AfterStop::Exit => {
+            member_process(host).is_some_and(|member_process| member_process.is_removed()).then_some(Fault::Removed)
+        }
         AfterStop::Restart(fault) => {
             down_for = Duration::ZERO;
             Some(fault)
@@ -346,19 +349,19 @@ pub fn reset_connections(host: Host) {
 
 pub fn crash_at_disk_step(host: Host, steps: u32, death: Death, down_for: Duration) {
     let crash = move || {
-        if resident(host).is_none() {
+        if member_process(host).is_none() {
             journal::reach(Path::CrashInRecovery);
         }
         journal::note(Some(host), format!("{death:?} between two disk operations"));
         kill(host, death, down_for);
     };
-    disk(host).condition(|condition| condition.tripwire = Some((steps, Tripwire::Crash(Box::new(crash)))));
+    disk(host).condition(|condition| condition.step_fault = Some((steps, StepFault::Crash(Box::new(crash)))));
 }
 
 /// As on SIGTERM.
 pub fn stop(host: Host, down_for: Duration) {
     machine(host, |machine| machine.restart_at = machine.restart_at.max(elapsed() + down_for));
-    spawn_in(host, |resident| async move { resident.stop().await });
+    spawn_in(host, |member_process| async move { member_process.stop().await });
 }
 
 pub fn pause(host: Host) {
@@ -380,7 +383,7 @@ pub fn resume(host: Host) {
 pub fn heal(host: Host) {
     machine(host, |machine| {
         (machine.restart_at, machine.crash_in_recovery, machine.pauses) = (Duration::ZERO, None, 0);
-        machine.disk.condition(|condition| (condition.stalled, condition.full, condition.tripwire) = (0, 0, None));
+        machine.disk.condition(|condition| (condition.stalled, condition.full, condition.step_fault) = (0, 0, None));
     });
     resume(host);
 }

@@ -20,7 +20,7 @@ use crate::journal::Role;
 
 const DRAIN_TIME: Duration = Duration::from_millis(20);
 
-pub type Launched = BoxFuture<'static, Result<Arc<dyn Resident>, Fault>>;
+pub type Launched = BoxFuture<'static, Result<Arc<dyn MemberProcess>, Fault>>;
 pub type Launcher = fn(quorate_node::Config, Config, Arc<dyn Disk>, Arc<dyn Transport>) -> Launched;
 
 pub fn launch_member(
@@ -29,11 +29,11 @@ pub fn launch_member(
     disk: Arc<dyn Disk>,
     transport: Arc<dyn Transport>,
 ) -> Launched {
-    async { Ok(Arc::new(Node::<Sim>::start(node, config, disk, transport).await?) as Arc<dyn Resident>) }.boxed()
+    async { Ok(Arc::new(Node::<Sim>::start(node, config, disk, transport).await?) as Arc<dyn MemberProcess>) }.boxed()
 }
 
 /// What the hosts and the faults need of it.
-pub trait Resident: Any + Send + Sync {
+pub trait MemberProcess: Any + Send + Sync {
     fn receive(&self, frame: Bytes) -> BoxFuture<'_, Result<(), Rejected>>;
     fn handle_link_lost(&self, peer: MemberId);
     fn leading_term(&self) -> Option<Term>;
@@ -75,7 +75,7 @@ impl<M: StateMachine> HasEngine for Engine<Sim, M> {
     }
 }
 
-impl<T: HasEngine> Resident for T {
+impl<T: HasEngine> MemberProcess for T {
     fn receive(&self, frame: Bytes) -> BoxFuture<'_, Result<(), Rejected>> {
         self.engine().receive(frame).boxed()
     }

@@ -8,7 +8,7 @@ use futures_util::StreamExt;
 use futures_util::stream::{self, BoxStream};
 use quorate_log::url::Url;
 use quorate_remote::link::{Failure, Head, Link, Responses};
-use quorate_remote::{Client, Owned, Settings};
+use quorate_remote::{Client, OwnedTask, Settings};
 use quorate_rt::Runtime;
 use quorate_rt::signal::Signal;
 use quorate_rt::task::{unless, within};
@@ -38,42 +38,42 @@ enum State {
 }
 
 #[derive(Default)]
-struct Wire {
+struct LinkState {
     state: Signal<State>,
     /// When a lease was last asked for or renewed, by the program's clock.
     lease_asked_at: Signal<Duration>,
 }
 
-pub struct Line {
+pub struct ProgramLink {
     pub client: Client<Sim>,
-    wire: Arc<Wire>,
-    _failing: Owned,
+    shared: Arc<LinkState>,
+    _failing: OwnedTask,
 }
 
-impl Line {
+impl ProgramLink {
     /// It fails now and then, until all is calm.
     pub fn open(is_calm: &Calm) -> Self {
-        let (mut servers, wire) = (Vec::from_iter(hosts().map(client_url)), Arc::<Wire>::default());
+        let (mut servers, shared) = (Vec::from_iter(hosts().map(client_url)), Arc::<LinkState>::default());
         dice(|dice| dice.shuffle(&mut servers));
         let settings =
             Settings { timeout: Duration::from_secs(dice(|dice| dice.pick(&[2, 6]))), ..Settings::default() };
-        let client = Client::new(Arc::new(Faulty(wire.clone())), servers, settings).expect("there are hosts");
-        let failing = Owned::spawn::<Sim>(fail_now_and_then(wire.clone(), is_calm.clone()));
-        Self { client, wire, _failing: failing }
+        let client = Client::new(Arc::new(Faulty(shared.clone())), servers, settings).expect("there are hosts");
+        let failing = OwnedTask::spawn::<Sim>(fail_now_and_then(shared.clone(), is_calm.clone()));
+        Self { client, shared, _failing: failing }
     }
 
     pub fn lease_asked_at(&self) -> Duration {
-        self.wire.lease_asked_at.get()
+        self.shared.lease_asked_at.get()
     }
 
     /// To the cluster, the program has died.
     pub fn cut_for_good(self) {
-        self.wire.state.update(|state| *state = State::Cut);
+        self.shared.state.update(|state| *state = State::Cut);
     }
 }
 
-async fn fail_now_and_then(wire: Arc<Wire>, is_calm: Calm) {
-    let state = &wire.state;
+async fn fail_now_and_then(shared: Arc<LinkState>, is_calm: Calm) {
+    let state = &shared.state;
     let suffer = async |trouble, longest_ms| {
         state.update(|state| *state = trouble);
         within::<Sim, _>(dice(|dice| dice.millis(1..longest_ms)), is_calm.wait_until(|&calm| calm)).await;
@@ -88,7 +88,7 @@ async fn fail_now_and_then(wire: Arc<Wire>, is_calm: Calm) {
     }
 }
 
-struct Faulty(Arc<Wire>);
+struct Faulty(Arc<LinkState>);
 
 impl Link for Faulty {
     fn call(&self, server: &Url, head: Head, requests: BoxStream<'static, Bytes>) -> Responses {
@@ -99,17 +99,17 @@ impl Link for Faulty {
             self.0.lease_asked_at.update(|at| *at = Sim::now());
         }
         let call = (SimLink.call(server, head, requests), self.0.clone());
-        let responses = stream::try_unfold(call, |(mut responses, wire)| async move {
+        let responses = stream::try_unfold(call, |(mut responses, shared)| async move {
             let arrival = async {
                 let next = responses.next().await;
-                if let (State::Lagging(lag), Some(_)) = (wire.state.get(), &next) {
+                if let (State::Lagging(lag), Some(_)) = (shared.state.get(), &next) {
                     pause_for(lag).await;
                 }
                 next
             };
-            let next = unless(wire.state.wait_until(|&state| state == State::Cut), arrival).await;
+            let next = unless(shared.state.wait_until(|&state| state == State::Cut), arrival).await;
             let response = next.ok_or_else(|| Failure::Broken("the network is unreachable".to_owned()))?.transpose()?;
-            Ok(response.map(|response| (response, (responses, wire))))
+            Ok(response.map(|response| (response, (responses, shared))))
         });
         responses.boxed()
     }

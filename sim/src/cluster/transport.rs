@@ -42,16 +42,16 @@ impl Transport for SimTransport {
         }
         for delay in with(|cluster| cluster.network.frame_delays(from, to, lane, frame.len())).into_iter().flatten() {
             let (frame, copy) = (frame.clone(), frame.clone());
-            let listening = spawn_in(to, |resident| async move {
+            let listening = spawn_in(to, |member_process| async move {
                 pause_for(delay).await;
-                if resident.receive(frame).await == Err(Rejected::Malformed) {
+                if member_process.receive(frame).await == Err(Rejected::Malformed) {
                     journal::violate(
                         "sound frames",
                         format!("member {to} took a frame of member {from} for malformed"),
                     );
                 }
             });
-            if !listening && !knock(to, copy, delay) && !machine(to, |machine| machine.powered_off) {
+            if !listening && !offer_to_joiner(to, copy, delay) && !machine(to, |machine| machine.powered_off) {
                 report_closed(from, to);
             }
         }
@@ -64,27 +64,27 @@ fn host_at(urls: &[String]) -> Option<Host> {
 }
 
 /// A member that has yet to join has no engine, and waits for an invitation.
-fn knock(host: Host, frame: Bytes, delay: Duration) -> bool {
+fn offer_to_joiner(host: Host, frame: Bytes, delay: Duration) -> bool {
     let waiting = machine(host, |machine| match (&machine.process, &machine.config.bootstrap) {
         (Some(process), Bootstrap::Join { join_listener, .. }) => Some((process.tasks.clone(), join_listener.clone())),
         _ => None,
     });
-    let knock = |(tasks, join_listener): (NodeHandle, JoinListener)| {
+    let offer_to_joiner = |(tasks, join_listener): (NodeHandle, JoinListener)| {
         tasks.spawn(on_host(Some(host), async move {
             pause_for(delay).await;
-            join_listener.knock(frame);
+            join_listener.offer_frame(frame);
         }))
     };
-    waiting.map(knock).is_some()
+    waiting.map(offer_to_joiner).is_some()
 }
 
 /// Tells `host` that its connection to `peer` has closed, if word can reach it.
 pub(super) fn report_closed(host: Host, peer: Host) {
     if with(|cluster| cluster.network.is_open(End::Member(peer), End::Member(host))) {
         let peer = machine(peer, |machine| machine.member_id);
-        spawn_in(host, |resident| async move {
+        spawn_in(host, |member_process| async move {
             pause_for(Duration::from_millis(1)).await;
-            resident.handle_link_lost(peer);
+            member_process.handle_link_lost(peer);
         });
     }
 }

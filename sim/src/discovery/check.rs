@@ -11,7 +11,7 @@ use crate::check::Violation;
 use crate::check::truth::{LEASE_STEP_MAX, Truth};
 
 pub const ELECTION: &str = "boss";
-pub const SCRIBE_KEY: &str = "scribe";
+pub const WRITER_KEY: &str = "scribe";
 
 /// Tokens and values, the leader first.
 pub type Ranking = Vec<(Revision, Bytes)>;
@@ -55,7 +55,7 @@ pub struct Record {
 }
 
 #[derive(Clone, Debug)]
-pub struct Wish {
+pub struct DesiredInstance {
     pub service: &'static str,
     pub datacenter: &'static str,
     pub address: String,
@@ -81,7 +81,7 @@ pub struct Voter {
 #[derive(Clone, Debug)]
 pub struct Views {
     pub voters: Vec<Voter>,
-    pub wishes: Vec<Wish>,
+    pub desired_instances: Vec<DesiredInstance>,
     pub subscribers: Vec<SubscriberView>,
     pub listeners: Vec<Heard>,
     pub running: Vec<Revision>,
@@ -102,10 +102,11 @@ pub fn converged(state: &[KeyValue], views: &Views) -> Result<(), String> {
     let registered = state.iter().filter(|kv| kv.key.starts_with(b"/quorate/registry/"));
     let is_healthy = |kv: &KeyValue| String::from_utf8_lossy(&kv.value).contains(r#""healthy":true"#);
     let registered: BTreeSet<_> = registered.map(|kv| (kv.key.clone(), is_healthy(kv))).collect();
-    let key = |Wish { service, datacenter, address, .. }: &Wish| {
+    let key = |DesiredInstance { service, datacenter, address, .. }: &DesiredInstance| {
         format!("/quorate/registry/{service}/{datacenter}/{address}")
     };
-    let wished: BTreeSet<_> = views.wishes.iter().map(|wish| (Bytes::from(key(wish)), wish.healthy)).collect();
+    let wished: BTreeSet<_> =
+        views.desired_instances.iter().map(|desired| (Bytes::from(key(desired)), desired.healthy)).collect();
     ensure(registered == wished, || format!("the registry has {registered:?}, and the registrants want {wished:?}"))?;
     views
         .subscribers
@@ -120,7 +121,7 @@ pub fn converged(state: &[KeyValue], views: &Views) -> Result<(), String> {
             |last: &Ranking| if *wants_all { *last == contenders } else { last.first() == contenders.first() };
         ensure(told.last().is_some_and(is_right), || format!("a listener has {:?}, not {contenders:?}", told.last()))?;
     }
-    let owed = state.iter().find(|kv| kv.key == SCRIBE_KEY && kv.mod_revision >= views.watch.start);
+    let owed = state.iter().find(|kv| kv.key == WRITER_KEY && kv.mod_revision >= views.watch.start);
     ensure(owed == views.watch.events.last(), || format!("the client's watch has not reached {owed:?}"))
 }
 
@@ -129,15 +130,14 @@ fn is_true(view: &SubscriberView, views: &Views) -> bool {
     let bounds = |datacenter: &&str| -> [BTreeSet<&String>; 2] {
         let voters =
             || views.voters.iter().filter(|voter| view.service == "quorate" && voter.datacenter == *datacenter);
-        let wishes = || {
-            views
-                .wishes
-                .iter()
-                .filter(|wish| (wish.service, wish.datacenter, wish.healthy) == (view.service, *datacenter, true))
+        let desired_instances = || {
+            views.desired_instances.iter().filter(|desired| {
+                (desired.service, desired.datacenter, desired.healthy) == (view.service, *datacenter, true)
+            })
         };
         [false, true].map(|all| {
             let members = voters().filter(|voter| all || voter.serves).map(|voter| &voter.address);
-            members.chain(wishes().map(|wish| &wish.address)).collect()
+            members.chain(desired_instances().map(|desired| &desired.address)).collect()
         })
     };
     let known: BTreeSet<_> = view.addresses.iter().collect();
@@ -214,7 +214,7 @@ fn is_told_the_truth(heard: &Heard, rankings: &[(Duration, Ranking)]) -> Result<
 
 fn writes_are_as_told(record: &Record, truth: &Truth) -> Result<(), String> {
     record.writes.iter().try_for_each(|(value, written)| {
-        let versions = truth.versions(SCRIBE_KEY.as_bytes()).iter().filter(|kv| kv.value == value);
+        let versions = truth.versions(WRITER_KEY.as_bytes()).iter().filter(|kv| kv.value == value);
         let found: Vec<_> = versions.map(|kv| kv.mod_revision).collect();
         let fits = match *written {
             Written::At(revision) => found == [revision],
@@ -226,7 +226,7 @@ fn writes_are_as_told(record: &Record, truth: &Truth) -> Result<(), String> {
 }
 
 fn has_no_gap(Watched { start, events }: &Watched, truth: &Truth) -> Result<(), String> {
-    let mut owed = truth.versions(SCRIBE_KEY.as_bytes()).iter().filter(|kv| kv.mod_revision >= *start);
+    let mut owed = truth.versions(WRITER_KEY.as_bytes()).iter().filter(|kv| kv.mod_revision >= *start);
     let wrong = events.iter().find(|&event| owed.next() != Some(event));
     ensure(wrong.is_none(), || format!("the watch from {start} got {wrong:?}, which is not the next event"))
 }

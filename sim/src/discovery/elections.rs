@@ -12,13 +12,13 @@ use quorate_rt::signal::Signal;
 
 use super::check::{ELECTION, Heard, Term};
 use super::{Shared, record};
-use crate::cluster::program_link::Line;
+use crate::cluster::program_link::ProgramLink;
 use crate::env::runtime::{Sim, dice, elapsed, pause_for};
 use crate::journal::{self, Path};
 
 /// Its term in the record says when it ends, whether or not anyone is looking.
 struct FakeJob<'a> {
-    line: &'a Line,
+    program_link: &'a ProgramLink,
     ttl: Duration,
     term: usize,
     /// When it would end with no deadline.
@@ -26,12 +26,12 @@ struct FakeJob<'a> {
 }
 
 impl<'a> FakeJob<'a> {
-    fn start(line: &'a Line, ttl: Duration, token: i64, deadline: Duration, lasts: Duration) -> Self {
+    fn start(program_link: &'a ProgramLink, ttl: Duration, token: i64, deadline: Duration, lasts: Duration) -> Self {
         let term = record(|record| {
             record.terms.push(Term { token, began: elapsed(), ends: Duration::MAX });
             record.terms.len() - 1
         });
-        let mut job = Self { line, ttl, term, finishes: elapsed().saturating_add(lasts) };
+        let mut job = Self { program_link, ttl, term, finishes: elapsed().saturating_add(lasts) };
         job.set_deadline(deadline);
         job
     }
@@ -58,7 +58,7 @@ impl Job for FakeJob<'_> {
     type Exit = ();
 
     fn set_deadline(&mut self, deadline: Duration) {
-        let promised = self.line.lease_asked_at() + self.ttl;
+        let promised = self.program_link.lease_asked_at() + self.ttl;
         if deadline > promised {
             journal::violate("safe time", format!("a leader counts on its lease until {deadline:?}, not {promised:?}"));
         }
@@ -80,24 +80,24 @@ impl Job for FakeJob<'_> {
 }
 
 pub async fn contend(shared: Arc<Shared>, number: usize) {
-    let (line, never) = (Line::open(&shared.is_calm), Signal::default());
+    let (program_link, never) = (ProgramLink::open(&shared.is_calm), Signal::default());
     let ttl = Duration::from_secs(dice(|dice| dice.within(2..5)));
     let candidacy = Candidacy { name: ELECTION.to_owned(), value: format!("contender {number}").into(), ttl };
     let start = |token, deadline| {
         // Some outlast the failing of a line.
         let longest_ms = dice(|dice| dice.pick(&[3000, 3000, 15_000]));
         let lasts = if shared.is_calm.get() { Duration::MAX } else { dice(|dice| dice.millis(1..longest_ms)) };
-        Ok::<_, Error>(FakeJob::start(&line, ttl, token, deadline, lasts))
+        Ok::<_, Error>(FakeJob::start(&program_link, ttl, token, deadline, lasts))
     };
     loop {
-        line.client.run_as_leader(&candidacy, &never, start).await.ok();
+        program_link.client.run_as_leader(&candidacy, &never, start).await.ok();
         pause_for(dice(|dice| dice.around(RETRY_INTERVAL))).await;
     }
 }
 
 pub async fn detect(shared: Arc<Shared>) {
-    let line = Line::open(&shared.is_calm);
-    let detector = Detector::new(&line.client, ELECTION).expect("the name is sound");
+    let program_link = ProgramLink::open(&shared.is_calm);
+    let detector = Detector::new(&program_link.client, ELECTION).expect("the name is sound");
     join(listen(&detector, false), listen(&detector, true)).await;
 }
 
@@ -111,7 +111,7 @@ async fn listen(detector: &Detector<Sim>, wants_all: bool) {
         let tokens = standing.contenders().iter().map(|contender| (contender.token, contender.value.clone())).collect();
         record(|record| record.listeners[slot].told.push(tokens));
         if detector.standing().await.is_err() {
-            journal::reach(Path::LeaderLostFromSight);
+            journal::reach(Path::DetectorLostWatch);
         }
         if dice(|dice| dice.percent(10)) {
             pause_for(dice(|dice| dice.millis(0..2000))).await;

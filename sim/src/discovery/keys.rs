@@ -8,20 +8,20 @@ use quorate_remote::{Error, RETRY_INTERVAL};
 use quorate_state::methods;
 use quorate_state::proto::etcd::{PutRequest, WatchCreateRequest};
 
-use super::check::{SCRIBE_KEY, Watched, Written};
+use super::check::{WRITER_KEY, Watched, Written};
 use super::{Shared, record};
-use crate::cluster::program_link::{Line, rest};
+use crate::cluster::program_link::{ProgramLink, rest};
 use crate::env::runtime::pause_for;
 use crate::journal::{self, Path};
 
 pub async fn write(shared: Arc<Shared>) {
-    let line = Line::open(&shared.is_calm);
+    let program_link = ProgramLink::open(&shared.is_calm);
     for number in 0.. {
         rest(&shared.is_calm, 400).await;
         let value = Bytes::from(format!("scribe {number}"));
         record(|record| record.writes.push((value.clone(), Written::InDoubt)));
-        let put = PutRequest { key: SCRIBE_KEY.into(), value, ..PutRequest::default() };
-        let written = match line.client.write(methods::PUT, put).await {
+        let put = PutRequest { key: WRITER_KEY.into(), value, ..PutRequest::default() };
+        let written = match program_link.client.write(methods::PUT, put).await {
             Ok(response) => Written::At(response.header.unwrap_or_default().revision),
             Err(Error::OutcomeUnknown(_)) => {
                 journal::reach(Path::ClientWriteInDoubt);
@@ -34,10 +34,10 @@ pub async fn write(shared: Arc<Shared>) {
 }
 
 pub async fn watch(shared: Arc<Shared>) {
-    let line = Line::open(&shared.is_calm);
+    let program_link = ProgramLink::open(&shared.is_calm);
     loop {
-        let create = WatchCreateRequest { key: SCRIBE_KEY.into(), ..WatchCreateRequest::default() };
-        if let Ok((start, mut responses)) = line.client.watch(create).await {
+        let create = WatchCreateRequest { key: WRITER_KEY.into(), ..WatchCreateRequest::default() };
+        if let Ok((start, mut responses)) = program_link.client.watch(create).await {
             record(|record| record.watches.push(Watched { start, events: Vec::new() }));
             while let Some(Ok(response)) = responses.next().await {
                 let kvs = response.events.into_iter().filter_map(|event| event.kv);

@@ -9,7 +9,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use parking_lot::Mutex;
-use quorate_remote::Owned;
+use quorate_remote::OwnedTask;
 use quorate_rt::Runtime;
 use quorate_rt::task::unless;
 
@@ -28,14 +28,14 @@ const LOOK_INTERVAL: Duration = Duration::from_millis(500);
 /// Dropping it ends them all.
 pub struct Programs {
     shared: Arc<Shared>,
-    _tasks: Vec<Owned>,
+    _tasks: Vec<OwnedTask>,
 }
 
 #[derive(Default)]
 struct Shared {
     is_calm: Calm,
     /// By registrant, what it wants in the registry.
-    wishes: Mutex<[Option<check::Wish>; registry::REGISTRANTS]>,
+    desired_instances: Mutex<[Option<check::DesiredInstance>; registry::REGISTRANTS]>,
     subscribers: Mutex<Vec<Subscriber>>,
 }
 
@@ -46,14 +46,16 @@ fn record<T>(action: impl FnOnce(&mut Record) -> T) -> T {
 impl Programs {
     pub fn start() -> Self {
         let shared = Arc::<Shared>::default();
-        let mut tasks =
-            vec![Owned::spawn::<Sim>(keys::write(shared.clone())), Owned::spawn::<Sim>(keys::watch(shared.clone()))];
+        let mut tasks = vec![
+            OwnedTask::spawn::<Sim>(keys::write(shared.clone())),
+            OwnedTask::spawn::<Sim>(keys::watch(shared.clone())),
+        ];
         tasks.extend(
-            (0..registry::REGISTRANTS).map(|slot| Owned::spawn::<Sim>(registry::register(shared.clone(), slot))),
+            (0..registry::REGISTRANTS).map(|slot| OwnedTask::spawn::<Sim>(registry::register(shared.clone(), slot))),
         );
-        tasks.extend((0..2).map(|_| Owned::spawn::<Sim>(registry::resolve(shared.clone()))));
-        tasks.extend((0..3).map(|number| Owned::spawn::<Sim>(elections::contend(shared.clone(), number))));
-        tasks.extend((0..2).map(|_| Owned::spawn::<Sim>(elections::detect(shared.clone()))));
+        tasks.extend((0..2).map(|_| OwnedTask::spawn::<Sim>(registry::resolve(shared.clone()))));
+        tasks.extend((0..3).map(|number| OwnedTask::spawn::<Sim>(elections::contend(shared.clone(), number))));
+        tasks.extend((0..2).map(|_| OwnedTask::spawn::<Sim>(elections::detect(shared.clone()))));
         Self { shared, _tasks: tasks }
     }
 
@@ -91,7 +93,7 @@ impl Programs {
         let voters = member_hosts::voters().into_iter().map(voter).collect();
         record(|record| Views {
             voters,
-            wishes: self.shared.wishes.lock().iter().flatten().cloned().collect(),
+            desired_instances: self.shared.desired_instances.lock().iter().flatten().cloned().collect(),
             subscribers: self.shared.subscribers.lock().iter().map(Subscriber::view).collect(),
             listeners: record.listeners.clone(),
             running: record.terms.iter().filter(|term| term.ends > elapsed()).map(|term| term.token).collect(),

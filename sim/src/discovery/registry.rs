@@ -6,14 +6,14 @@ use std::time::Duration;
 
 use quorate_remote::discovery::resolver::{Policy, Resolver, Subscription};
 use quorate_remote::link::Failure;
-use quorate_remote::{Owned, RETRY_INTERVAL};
+use quorate_remote::{OwnedTask, RETRY_INTERVAL};
 use quorate_rt::task::unless;
 use quorate_state::discovery::registry::Instance;
 use quorate_state::discovery::resolver::blame::CallEnd;
 
 use super::Shared;
-use super::check::{SubscriberView, Wish};
-use crate::cluster::program_link::{Line, rest};
+use super::check::{DesiredInstance, SubscriberView};
+use crate::cluster::program_link::{ProgramLink, rest};
 use crate::env::runtime::{Sim, dice, pause_for};
 use crate::journal::{self, Path};
 
@@ -28,12 +28,12 @@ pub async fn register(shared: Arc<Shared>, slot: usize) {
     for life in 1.. {
         let (service, datacenter, ttl) =
             dice(|dice| (dice.pick(&SERVICES), dice.pick(&DATACENTERS), dice.within(2..4)));
-        let (line, address) = (Line::open(&shared.is_calm), format!("10.0.{slot}.{life}:80"));
-        let wish = |healthy| Some(Wish { service, datacenter, address: address.clone(), healthy });
-        shared.wishes.lock()[slot] = wish(true);
+        let (program_link, address) = (ProgramLink::open(&shared.is_calm), format!("10.0.{slot}.{life}:80"));
+        let desired = |healthy| Some(DesiredInstance { service, datacenter, address: address.clone(), healthy });
+        shared.desired_instances.lock()[slot] = desired(true);
         let instance = Instance::new(service, &address).in_datacenter(datacenter);
         let registration = loop {
-            match line.client.register(instance.clone(), Duration::from_secs(ttl)).await {
+            match program_link.client.register(instance.clone(), Duration::from_secs(ttl)).await {
                 Ok(registration) => break registration,
                 Err(_) => pause_for(RETRY_INTERVAL).await,
             }
@@ -42,14 +42,14 @@ pub async fn register(shared: Arc<Shared>, slot: usize) {
             rest(&shared.is_calm, 2000).await;
             let healthy = dice(|dice| dice.percent(60));
             registration.set_healthy(healthy);
-            shared.wishes.lock()[slot] = wish(healthy);
+            shared.desired_instances.lock()[slot] = desired(healthy);
         }
         rest(&shared.is_calm, 2000).await;
-        shared.wishes.lock()[slot] = None;
+        shared.desired_instances.lock()[slot] = None;
         if dice(|dice| dice.percent(50)) {
             registration.presence.withdraw().await.ok();
         }
-        line.cut_for_good();
+        program_link.cut_for_good();
         rest(&shared.is_calm, 500).await;
     }
 }
@@ -57,7 +57,7 @@ pub async fn register(shared: Arc<Shared>, slot: usize) {
 /// It knows only what it read when it was last told of a change.
 pub struct Subscriber {
     view: Arc<parking_lot::Mutex<SubscriberView>>,
-    _listening: Owned,
+    _listening: OwnedTask,
 }
 
 impl Subscriber {
@@ -67,20 +67,20 @@ impl Subscriber {
 }
 
 pub async fn resolve(shared: Arc<Shared>) {
-    let (line, fallback) = (Line::open(&shared.is_calm), dice(|dice| dice.pick(&[None, Some("west")])));
+    let (program_link, fallback) = (ProgramLink::open(&shared.is_calm), dice(|dice| dice.pick(&[None, Some("west")])));
     let policy = Policy {
         fallback: fallback.map(str::to_owned).into_iter().collect(),
         rebalance_interval: Some(Duration::from_secs(3)),
         cluster_size: 0,
     };
-    let resolver = Resolver::new(Some(line.client.clone()), policy).expect("the policy is sound");
+    let resolver = Resolver::new(Some(program_link.client.clone()), policy).expect("the policy is sound");
     for round in 0.. {
         let (service, datacenter) =
             dice(|dice| (dice.pick(&["web", "web", "web2", "quorate"]), dice.pick(&DATACENTERS)));
         let datacenters = [datacenter].into_iter().chain(fallback).collect();
         let view = Arc::new(parking_lot::Mutex::new(SubscriberView { service, datacenters, addresses: Vec::new() }));
         let listening = listen(resolver.subscribe(service, datacenter).expect("the names are sound"), view.clone());
-        let subscriber = Subscriber { view, _listening: Owned::spawn::<Sim>(listening) };
+        let subscriber = Subscriber { view, _listening: OwnedTask::spawn::<Sim>(listening) };
         if round < 2 {
             shared.subscribers.lock().push(subscriber);
         } else {

@@ -13,7 +13,7 @@ use quorate_engine::machine::embedded::StateMachine;
 use self::story::{Record, launch};
 use crate::dice::Dice;
 use crate::run::plan::Plan;
-use crate::run::{on_fresh_thread, play};
+use crate::run::{on_fresh_thread, run_script};
 
 type Commands = dyn Fn(&mut Dice) -> Vec<u8> + Send + Sync;
 type Invariant<M> = dyn Fn(&M) -> bool + Send + Sync;
@@ -64,7 +64,7 @@ where
     fn run_one(&self, seed: u64) -> Result<(), String> {
         on_fresh_thread(|| {
             let (plan, record) = (Plan::with_spares(seed, 0), Record::<M>::default());
-            let journal = play(&plan, launch::<M>, story::tell(&plan, &*self.commands, &record));
+            let journal = run_script(&plan, launch::<M>, story::run_story(&plan, &*self.commands, &record));
             match journal.violations.first() {
                 Some(violation) => Err(violation.to_string()),
                 None => verdict::judge(&journal.consensus.applied, record, &self.invariants),

@@ -15,7 +15,7 @@ use quorate_rt::{Disk, Transport};
 use tokio::sync::oneshot;
 
 use super::Commands;
-use crate::cluster::{Launched, Resident};
+use crate::cluster::{Launched, MemberProcess};
 use crate::env::Host;
 use crate::env::runtime::{Sim, dice, elapsed, pause_for};
 use crate::faults::kinds::Death;
@@ -25,7 +25,7 @@ use crate::run::scenario::heal_everything;
 use crate::{cluster, journal};
 
 const CLIENTS: usize = 4;
-const PATIENCE: Duration = Duration::from_secs(3);
+const TIMEOUT: Duration = Duration::from_secs(3);
 /// Before each command, and before the state in a snapshot.
 pub const NUMBER_BYTES: usize = 8;
 
@@ -65,12 +65,12 @@ pub fn launch<M: StateMachine>(
     transport: Arc<dyn Transport>,
 ) -> Launched {
     async {
-        Ok(Arc::new(Running::<M>::start(config, disk, transport, Embedded::default()).await?) as Arc<dyn Resident>)
+        Ok(Arc::new(Running::<M>::start(config, disk, transport, Embedded::default()).await?) as Arc<dyn MemberProcess>)
     }
     .boxed()
 }
 
-pub struct Sighting {
+pub struct Observation {
     pub host: Host,
     pub asked_at: Duration,
     pub applied: u64,
@@ -81,19 +81,19 @@ pub struct Record<M: StateMachine> {
     commands: Cell<u64>,
     /// By the number of the command.
     pub outputs: RefCell<Vec<(u64, Host, M::Output)>>,
-    pub sightings: RefCell<Vec<Sighting>>,
+    pub observations: RefCell<Vec<Observation>>,
 }
 
 impl<M: StateMachine> Default for Record<M> {
     fn default() -> Self {
-        Self { commands: Cell::default(), outputs: RefCell::default(), sightings: RefCell::default() }
+        Self { commands: Cell::default(), outputs: RefCell::default(), observations: RefCell::default() }
     }
 }
 
-pub async fn tell<M: StateMachine>(plan: &Plan, commands: &Commands, record: &Record<M>) {
-    let strikes = plan.faults.iter().map(async |(_, fault)| {
+pub async fn run_story<M: StateMachine>(plan: &Plan, commands: &Commands, record: &Record<M>) {
+    let injections = plan.faults.iter().map(async |(_, fault)| {
         pause_for(fault.at.saturating_sub(elapsed())).await;
-        fault.strike().await;
+        fault.inject().await;
     });
     let clients = (0..CLIENTS).map(async |_| {
         loop {
@@ -106,7 +106,7 @@ pub async fn tell<M: StateMachine>(plan: &Plan, commands: &Commands, record: &Re
             };
         }
     });
-    within::<Sim, _>(STORM, join(join_all(strikes), join_all(clients))).await;
+    within::<Sim, _>(STORM, join(join_all(injections), join_all(clients))).await;
 
     // Without a quorum of undamaged disks, nothing but safety is owed.
     let sound = cluster::hosts().filter(|&host| !cluster::is_damaged(host)).count();
@@ -125,7 +125,7 @@ where
 {
     let (asking, (answer, answered)) = (peer_query(cluster::running(host)?), oneshot::channel());
     cluster::spawn_in(host, |_| async { drop(answer.send(asking.await)) });
-    within::<Sim, _>(PATIENCE, answered).await?.ok()?
+    within::<Sim, _>(TIMEOUT, answered).await?.ok()?
 }
 
 impl<M: StateMachine> Record<M> {
@@ -141,7 +141,7 @@ impl<M: StateMachine> Record<M> {
         let (asked_at, look) = (elapsed(), |state: &Counted<M>| (state.applied, state.machine.snapshot()));
         let (applied, snapshot) =
             ask(host, |engine: Running<M>| async move { engine.query(true, look).await.ok() }).await?;
-        self.sightings.borrow_mut().push(Sighting { host, asked_at, applied, snapshot });
+        self.observations.borrow_mut().push(Observation { host, asked_at, applied, snapshot });
         Some(())
     }
 

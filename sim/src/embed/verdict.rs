@@ -10,7 +10,7 @@ use quorate_log::proto::raft::entry::Payload;
 use quorate_log::proto::raft::{Batch, Entry};
 
 use super::Invariant;
-use super::story::{Record, Sighting};
+use super::story::{Observation, Record};
 
 pub fn judge<M>(
     log: &[(Entry, Duration)],
@@ -30,16 +30,17 @@ where
     let commands = batches.flat_map(|(batch, at)| batch.commands.into_iter().map(move |command| (command, at)));
     let mut outputs: BTreeMap<_, _> =
         record.outputs.take().into_iter().map(|(number, host, output)| (number, (host, output))).collect();
-    let mut sightings = record.sightings.take();
-    sightings.sort_by_key(|sighting| sighting.applied);
-    let (mut sightings, mut model, mut numbers) = (sightings.into_iter().peekable(), M::default(), BTreeSet::new());
+    let mut observations = record.observations.take();
+    observations.sort_by_key(|observation| observation.applied);
+    let (mut observations, mut model, mut numbers) =
+        (observations.into_iter().peekable(), M::default(), BTreeSet::new());
 
     for (applied, next) in (0..).zip(commands.map(Some).chain([None])) {
         if let Some((name, _)) = invariants.iter().find(|(_, holds)| !holds(&model)) {
             return Err(format!("the invariant {name:?} fails after {applied} commands, in {model:?}"));
         }
-        while let Some(sighting) = sightings.next_if(|sighting| sighting.applied == applied) {
-            check_sighting(&sighting, &model, next.as_ref().map(|&(_, at)| at))?;
+        while let Some(observation) = observations.next_if(|observation| observation.applied == applied) {
+            check_sighting(&observation, &model, next.as_ref().map(|&(_, at)| at))?;
         }
         let Some((command, _)) = next else { break };
         let (number, command) = command.split_first_chunk().expect("clients number their commands");
@@ -60,11 +61,11 @@ where
         .map_or(Ok(()), |number| Err(format!("command {number} was acknowledged, and is not in the log")))
 }
 
-fn check_sighting<M>(sighting: &Sighting, model: &M, next_applied_at: Option<Duration>) -> Result<(), String>
+fn check_sighting<M>(observation: &Observation, model: &M, next_applied_at: Option<Duration>) -> Result<(), String>
 where
     M: StateMachine + PartialEq + Debug,
 {
-    let Sighting { host, asked_at, applied, snapshot } = sighting;
+    let Observation { host, asked_at, applied, snapshot } = observation;
     match M::restore(snapshot).map_err(|error| format!("`restore` refuses what `snapshot` gave: {error}"))? {
         _ if next_applied_at.is_some_and(|at| at < *asked_at) => {
             Err(format!("replica {host} gave a stale read at {asked_at:.3?}"))

@@ -67,7 +67,7 @@ pub enum Kind {
     /// Unless it is `reckless`, it spares the disks of a quorum.
     Rot {
         file: FileKind,
-        reckless: bool,
+        loses_data: bool,
     },
     Wipe,
     /// The folder is copied as it lies on the disk, while the member runs.

@@ -10,10 +10,10 @@ use self::kinds::{Cut, Death, Fault, Kind, Victims};
 use crate::cluster;
 use crate::cluster::{copies, member_hosts, releases};
 use crate::env::Host;
-use crate::env::disk::{FileKind, Tripwire};
+use crate::env::disk::{FileKind, StepFault};
 use crate::env::network::{End, Noise};
 use crate::env::runtime::{jump_clock, pause_for};
-use crate::journal::{self, Happening};
+use crate::journal::{self, TimelineEvent};
 
 impl Victims {
     fn resolve(self) -> Vec<Host> {
@@ -30,9 +30,9 @@ impl Victims {
 
 impl Fault {
     /// Strikes at once, and resolves when the fault is over. If the future is dropped, the fault stays.
-    pub async fn strike(self) {
+    pub async fn inject(self) {
         let (victims, lasts) = (self.victims.resolve(), self.lasts);
-        let announce = |host| journal::record(host, Happening::Fault { kind: self.kind, lasts });
+        let announce = |host| journal::record(host, TimelineEvent::Fault { kind: self.kind, lasts });
         match self.kind {
             Kind::Noise(_) => announce(None),
             _ => victims.iter().for_each(|&host| announce(Some(host))),
@@ -72,7 +72,7 @@ impl Fault {
             }
             Kind::Tear => {
                 cluster::crash_at_disk_step(host, 0, Death::PowerCut, self.lasts);
-                disk.condition(|condition| condition.tripwire_awaits_large_write = true);
+                disk.condition(|condition| condition.step_fault_awaits_large_write = true);
             }
             Kind::Stop => cluster::stop(host, self.lasts),
             Kind::Reset => cluster::reset_connections(host),
@@ -81,11 +81,11 @@ impl Fault {
             Kind::ClockJump(by) => jump_clock(host, by),
             Kind::DiskStall => disk.condition(|condition| condition.stalled += 1),
             Kind::DiskFull => disk.condition(|condition| condition.full += 1),
-            Kind::DiskCrowded => disk.crowd(),
+            Kind::DiskCrowded => disk.fill_up(),
             Kind::DiskError { at_disk_step } => {
-                disk.condition(|condition| condition.tripwire = Some((at_disk_step, Tripwire::Error)));
+                disk.condition(|condition| condition.step_fault = Some((at_disk_step, StepFault::Error)));
             }
-            Kind::Rot { file, reckless } if reckless || file == FileKind::MemberRecord || can_be_spared(host) => {
+            Kind::Rot { file, loses_data } if loses_data || file == FileKind::MemberRecord || can_be_spared(host) => {
                 if let Some(place) = disk.rot(file) {
                     journal::with(|journal| {
                         journal.consensus.rotted.extend((file != FileKind::MemberRecord).then_some(host))

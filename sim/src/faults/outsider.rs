@@ -24,9 +24,9 @@ pub fn forge_frames_for(host: Host) {
     let Some((record, key)) = disk.stored_record().zip(disk.stored_key()).filter(|_| protocol >= PROOFS_SINCE) else {
         return;
     };
-    cluster::spawn_in(host, |resident| async move {
+    cluster::spawn_in(host, |member_process| async move {
         for encoded in forgeries(record, &key) {
-            if resident.receive(encoded.clone()).await.is_ok() {
+            if member_process.receive(encoded.clone()).await.is_ok() {
                 let frame = Frame::decode(encoded).expect("it was taken");
                 return journal::violate("proven frames", format!("member {host} took an outsider's {frame:?}"));
             }

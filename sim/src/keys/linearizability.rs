@@ -9,10 +9,10 @@ use quorate_state::proto::etcd::response_op::Response;
 use quorate_state::proto::mvcc::KeyValue;
 
 use super::check::revisions_by_value;
-use super::workload::{Intent, Pair, side_of};
+use super::workload::side_of;
 use crate::check::truth::Truth;
 use crate::check::{Violation, violation};
-use crate::workload::{Answer, Failure, History, Operation};
+use crate::workload::{Answer, Failure, History, Intent, Operation, Pair};
 
 type Values = [Option<Bytes>; 2];
 

@@ -7,24 +7,7 @@ use quorate_state::proto::etcd::request_op::Request;
 use quorate_state::proto::etcd::response_op::Response;
 use quorate_state::proto::etcd::{Compare, DeleteRangeRequest, PutRequest, RangeRequest, RequestOp, TxnRequest};
 
-use crate::workload::{Answer, Call, Client, Target};
-
-pub type Pair = usize;
-
-#[derive(Clone, Debug)]
-pub enum Intent {
-    Read,
-    Put {
-        side: usize,
-        value: Bytes,
-    },
-    /// If the first key holds `expected`, sets the second to `value`, and sets or deletes the first.
-    Swap {
-        expected: Option<Bytes>,
-        value: Bytes,
-        keeps_first: bool,
-    },
-}
+use crate::workload::{Answer, Call, Client, Intent, Pair, Target};
 
 fn key(pair: Pair, side: usize) -> Bytes {
     format!("r/{pair}/{side}").into()

@@ -32,11 +32,15 @@ pub fn count_znode_paths(
     timeline: &crate::zookeeper::check::model::Timeline,
     coverage: &mut Coverage,
 ) {
-    let sessions: std::collections::BTreeSet<_> = record.visits.iter().map(|visit| visit.session).collect();
-    let replays = record.visits.iter().filter(|visit| matches!(visit.heard.first(), Some((_, Incoming::Event(_)))));
-    let leaders = record.sightings.iter().filter(|(_, masters)| masters.as_ref().is_some_and(|all| !all.is_empty()));
+    let sessions: std::collections::BTreeSet<_> =
+        record.connections.iter().map(|connection| connection.session).collect();
+    let replays = record
+        .connections
+        .iter()
+        .filter(|connection| matches!(connection.heard.first(), Some((_, Incoming::Event(_)))));
+    let leaders = record.observations.iter().filter(|(_, masters)| masters.as_ref().is_some_and(|all| !all.is_empty()));
     coverage.extend([
-        (Path::SessionMoved, (record.visits.len() - sessions.len()) as u64),
+        (Path::SessionMoved, (record.connections.len() - sessions.len()) as u64),
         (Path::SessionExpired, record.told_expired.len() as u64),
         (Path::WriteOutOfOrder, timeline.writes_out_of_order),
         (Path::MissedEventReplayed, replays.count() as u64),

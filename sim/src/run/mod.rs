@@ -20,7 +20,7 @@ use crate::check::{Violation, model};
 use crate::cluster::{Clients, Launcher};
 use crate::env::runtime::{self, elapsed, on_host, pause_for};
 use crate::faults::kinds::{Death, Kind};
-use crate::journal::{self, Coverage, Happening, Journal, Moment, Path};
+use crate::journal::{self, Coverage, Journal, Moment, Path, TimelineEvent};
 use crate::leases::check::LeaseBounds;
 use crate::workload::{History, Workload};
 use crate::{check, cluster};
@@ -73,7 +73,7 @@ pub fn simulate<F: Future<Output = ()>>(
 ) -> Outcome {
     on_fresh_thread(|| {
         let mut clients = None;
-        let journal = play(&plan, cluster::launch_member, async {
+        let journal = run_script(&plan, cluster::launch_member, async {
             let workload = Workload::start(Clients, plan.mix.clone(), plan.seed);
             clients = Some(workload.clone());
             script(plan.clone(), workload).await;
@@ -92,7 +92,7 @@ pub(crate) fn on_fresh_thread<T: Send>(run: impl FnOnce() -> T + Send) -> T {
 }
 
 /// Starts the plan's hosts, and runs `script` until it ends or something goes wrong.
-pub(crate) fn play(plan: &Plan, launcher: Launcher, script: impl Future<Output = ()>) -> Journal {
+pub(crate) fn run_script(plan: &Plan, launcher: Launcher, script: impl Future<Output = ()>) -> Journal {
     let mut world = madsim::runtime::Runtime::with_seed_and_config(plan.seed, madsim::Config::default());
     world.set_time_limit(TIME_LIMIT);
     let whole_run = async {
@@ -177,6 +177,6 @@ fn capture_panics() {
 }
 
 fn clock_jumps(journal: &Journal) -> Vec<Duration> {
-    let is_jump = |moment: &&Moment| matches!(moment.happening, Happening::Fault { kind: Kind::ClockJump(_), .. });
+    let is_jump = |moment: &&Moment| matches!(moment.event, TimelineEvent::Fault { kind: Kind::ClockJump(_), .. });
     journal.timeline.iter().filter(is_jump).map(|moment| moment.at).collect()
 }

@@ -47,7 +47,7 @@ impl Setup {
             old_releases: 0,
             timing: Timing::default(),
             limits: Limits { first_segment_bytes: 16 << 10, segment_bytes: 64 << 10, ..Limits::default() },
-            node: quorate_node::Config { zookeeper: brisk_sessions(), ..quorate_node::Config::default() },
+            node: quorate_node::Config { zookeeper: short_sessions(), ..quorate_node::Config::default() },
             clocks: vec![Clock::TRUE; members],
             latency: Duration::from_millis(1),
             sync_latencies: vec![Duration::from_millis(2); members],
@@ -88,7 +88,7 @@ impl Setup {
                     catch_up_changes: dice.pick(&[1, 8, 1000]),
                     ..watch::Limits::default()
                 },
-                zookeeper: brisk_sessions(),
+                zookeeper: short_sessions(),
                 comparison_interval: Some(Duration::from_secs(dice.pick(&[3, 60]))),
                 ..quorate_node::Config::default()
             },
@@ -104,7 +104,7 @@ impl Setup {
     }
 }
 
-fn brisk_sessions() -> quorate_node::zookeeper::Config {
+fn short_sessions() -> quorate_node::zookeeper::Config {
     quorate_node::zookeeper::Config {
         timeout_min: Duration::from_secs(1),
         ..quorate_node::zookeeper::Config::default()
@@ -180,7 +180,7 @@ impl Plan {
             compacts: dice.percent(70),
             value_bytes_max: dice.pick(&[16, 600, 1500]),
             rest: Duration::from_millis(dice.pick(&[200, 400, 800])),
-            patience: Duration::from_millis(dice.pick(&[700, 2500, 8000])),
+            time_limit: Duration::from_millis(dice.pick(&[700, 2500, 8000])),
         };
         setup.node.retention = (mix.compacts && dice.percent(30)).then_some(Retention::Time(Duration::from_secs(2)));
         setup.node.retention_with_hosts = (mix.compacts && seed % 8 >= 6).then_some(Duration::from_secs(2));
@@ -191,26 +191,31 @@ impl Plan {
             setup.old_releases = dice.within(1..1 << setup.members) as u8;
             kinds.extend([(|d| d.other_release()) as Draw; 2]);
         }
-        let mut drawer =
-            Drawer { members: setup.members, reckless: dice.percent(8), at: Duration::ZERO, faults: Vec::new(), dice };
-        let gap_ms = drawer.dice.pick(&[1500, 4000, 8000]);
+        let mut builder = PlanBuilder {
+            members: setup.members,
+            loses_data: dice.percent(8),
+            at: Duration::ZERO,
+            faults: Vec::new(),
+            dice,
+        };
+        let gap_ms = builder.dice.pick(&[1500, 4000, 8000]);
         loop {
             // Faults come in clusters, so that one strikes while the cluster deals with another.
-            drawer.at +=
-                if drawer.dice.percent(35) { drawer.dice.millis(0..300) } else { drawer.dice.millis(0..gap_ms) };
-            if drawer.at >= STORM {
+            builder.at +=
+                if builder.dice.percent(35) { builder.dice.millis(0..300) } else { builder.dice.millis(0..gap_ms) };
+            if builder.at >= STORM {
                 break;
             }
-            drawer.dice.pick(&kinds)(&mut drawer);
+            builder.dice.pick(&kinds)(&mut builder);
         }
         // The model does not know what znodes count against a quota.
         let has_znodes = seed % 16 < 8;
-        if !has_znodes && drawer.dice.percent(40) {
-            drawer.at = drawer.dice.millis(0..STORM.as_millis() as u64);
-            drawer.strike(|_| Kind::DiskCrowded);
+        if !has_znodes && builder.dice.percent(40) {
+            builder.at = builder.dice.millis(0..STORM.as_millis() as u64);
+            builder.inject(|_| Kind::DiskCrowded);
         }
-        drawer.faults.retain(|fault| fault.at < STORM);
-        drawer.faults.sort_by_key(|fault| fault.at);
+        builder.faults.retain(|fault| fault.at < STORM);
+        builder.faults.sort_by_key(|fault| fault.at);
         Self {
             seed,
             setup,
@@ -218,7 +223,7 @@ impl Plan {
             has_programs,
             has_services: !has_programs,
             has_znodes,
-            faults: drawer.faults.into_iter().enumerate().collect(),
+            faults: builder.faults.into_iter().enumerate().collect(),
         }
     }
 
@@ -228,38 +233,38 @@ impl Plan {
     }
 }
 
-struct Drawer<'a> {
+struct PlanBuilder<'a> {
     dice: &'a mut Dice,
     members: usize,
     /// Rot may strike a quorum, after which only safety is owed.
-    reckless: bool,
+    loses_data: bool,
     at: Duration,
     faults: Vec<Fault>,
 }
 
-type Draw = fn(&mut Drawer);
+type Draw = fn(&mut PlanBuilder);
 
 const DRAWS: [Draw; 17] = [
-    |d| d.strike(|d| d.crash()),
-    |d| d.add(Victims::ALL, Drawer::crash),
-    |d| d.strike(|_| Kind::Stop),
-    |d| d.strike(|_| Kind::Pause),
-    |d| d.strike(|d| Kind::Partition(d.cut())),
-    |d| d.strike(|d| Kind::Flap { cut: d.cut(), period: d.dice.millis(100..1200) }),
-    |d| d.strike(|d| Kind::Partition(d.dice.pick(&[Cut::Clients, Cut::Answers]))),
-    |d| d.strike(Drawer::noise),
-    |d| d.strike(|d| d.dice.pick(&[Kind::Reset, Kind::Reset, Kind::Forge])),
-    |d| d.strike(|d| Kind::ClockJump(d.dice.pick(&[200, 2000, 3_600_000].map(Duration::from_millis)))),
-    |d| d.strike(|d| d.dice.pick(&[Kind::DiskStall, Kind::DiskStall, Kind::DiskFull])),
+    |d| d.inject(|d| d.crash()),
+    |d| d.add(Victims::ALL, PlanBuilder::crash),
+    |d| d.inject(|_| Kind::Stop),
+    |d| d.inject(|_| Kind::Pause),
+    |d| d.inject(|d| Kind::Partition(d.cut())),
+    |d| d.inject(|d| Kind::Flap { cut: d.cut(), period: d.dice.millis(100..1200) }),
+    |d| d.inject(|d| Kind::Partition(d.dice.pick(&[Cut::Clients, Cut::Answers]))),
+    |d| d.inject(PlanBuilder::noise),
+    |d| d.inject(|d| d.dice.pick(&[Kind::Reset, Kind::Reset, Kind::Forge])),
+    |d| d.inject(|d| Kind::ClockJump(d.dice.pick(&[200, 2000, 3_600_000].map(Duration::from_millis)))),
+    |d| d.inject(|d| d.dice.pick(&[Kind::DiskStall, Kind::DiskStall, Kind::DiskFull])),
     |d| d.disk_error(),
     |d| d.rot(),
-    |d| d.strike(|d| if d.dice.percent(25) { Kind::Wipe } else { Kind::Partition(Cut::Both) }),
+    |d| d.inject(|d| if d.dice.percent(25) { Kind::Wipe } else { Kind::Partition(Cut::Both) }),
     |d| d.add(Victims::LEADER, |d| Kind::Partition(d.dice.pick(&[Cut::Both, Cut::Deaf]))),
-    |d| d.lone_witness(),
+    |d| d.lose_only_follower_with_entry(),
     |d| d.older_copy(),
 ];
 
-impl Drawer<'_> {
+impl PlanBuilder<'_> {
     fn victims(&mut self) -> Victims {
         match self.dice.below(4) {
             0 => Victims::LEADER,
@@ -268,7 +273,7 @@ impl Drawer<'_> {
         }
     }
 
-    fn strike(&mut self, kind: fn(&mut Self) -> Kind) {
+    fn inject(&mut self, kind: fn(&mut Self) -> Kind) {
         let victims = self.victims();
         self.add(victims, kind);
     }
@@ -346,7 +351,7 @@ impl Drawer<'_> {
     fn rot(&mut self) {
         let victims = self.victims();
         let file = self.dice.pick(&[FileKind::Wal, FileKind::Wal, FileKind::Snapshot, FileKind::MemberRecord]);
-        self.add(victims, |d| Kind::Rot { file, reckless: d.reckless });
+        self.add(victims, |d| Kind::Rot { file, loses_data: d.loses_data });
         if self.dice.percent(60) {
             self.at += self.dice.millis(1..100);
             self.add(victims, Self::crash);
@@ -354,14 +359,14 @@ impl Drawer<'_> {
     }
 
     /// Writes reach a bare quorum. Then the leader goes, and the one follower that could vouch for them loses its data.
-    fn lone_witness(&mut self) {
+    fn lose_only_follower_with_entry(&mut self) {
         let (lagging, witness) =
             (Victims::FromLeader(if self.members == 5 { 0b11000 } else { 0b100 }), Victims::FromLeader(0b10));
         let lasts = self.dice.millis(500..2500);
         self.faults.push(Fault { at: self.at, lasts, victims: lagging, kind: Kind::Partition(Cut::Both) });
         self.at += lasts - Duration::from_millis(5);
         self.add(witness, |d| {
-            if d.dice.percent(85) { Kind::Rot { file: FileKind::Wal, reckless: false } } else { Kind::Wipe }
+            if d.dice.percent(85) { Kind::Rot { file: FileKind::Wal, loses_data: false } } else { Kind::Wipe }
         });
         self.at += Duration::from_millis(1);
         self.faults.push(Fault {

@@ -4,7 +4,7 @@ use std::fmt::{self, Display, Write};
 use std::time::Duration;
 
 use crate::Outcome;
-use crate::journal::{Happening, Moment};
+use crate::journal::{Moment, TimelineEvent};
 use crate::workload::Failure;
 
 const WIDTH: f64 = 1400.0;
@@ -103,12 +103,12 @@ impl Report<'_> {
         for host in 0..outcome.plan.setup.members {
             writeln!(page, r#"<text x="0" y="{}">member {host}</text>"#, lane_top(host) + 36.0)?;
         }
-        for (position, Moment { at, host, happening }) in outcome.timeline.iter().enumerate() {
+        for (position, Moment { at, host, event }) in outcome.timeline.iter().enumerate() {
             let top = host.map_or(AXIS_HEIGHT - 4.0, lane_top);
-            match happening {
-                Happening::Role(role) => {
+            match event {
+                TimelineEvent::Role(role) => {
                     let is_next_role =
-                        |later: &&Moment| later.host == *host && matches!(later.happening, Happening::Role(_));
+                        |later: &&Moment| later.host == *host && matches!(later.event, TimelineEvent::Role(_));
                     let until = outcome.timeline[position + 1..]
                         .iter()
                         .find(is_next_role)
@@ -121,11 +121,11 @@ impl Report<'_> {
                         format!("{role:?} from {at:.3?}"),
                     )?;
                 }
-                Happening::Fault { kind, lasts } => {
+                TimelineEvent::Fault { kind, lasts } => {
                     let row = host.map_or(0.0, |_| (position % 3) as f64 * 7.0);
                     self.bar(page, "fault", [*at, *at + *lasts], [top + row, 6.0], format!("{at:.3?}: {kind:?}"))?;
                 }
-                Happening::Note(text) => {
+                TimelineEvent::Note(text) => {
                     let place = if host.is_some() { [top + 22.0, 20.0] } else { [top, height - top] };
                     self.bar(page, "note", [*at, *at], place, format!("{at:.3?}: {text}"))?;
                 }
@@ -151,11 +151,11 @@ impl Report<'_> {
 
     fn table(&self, page: &mut fmt::Formatter<'_>) -> fmt::Result {
         page.write_str("<table><tr><th>Time<th>Member<th>What happened")?;
-        for Moment { at, host, happening } in &self.0.timeline {
-            let (class, text) = match happening {
-                Happening::Role(role) => ("role", format!("is now {role:?}").to_lowercase()),
-                Happening::Fault { kind, lasts } => ("struck", format!("{kind:?}, for {lasts:.2?}")),
-                Happening::Note(text) => ("", text.clone()),
+        for Moment { at, host, event } in &self.0.timeline {
+            let (class, text) = match event {
+                TimelineEvent::Role(role) => ("role", format!("is now {role:?}").to_lowercase()),
+                TimelineEvent::Fault { kind, lasts } => ("struck", format!("{kind:?}, for {lasts:.2?}")),
+                TimelineEvent::Note(text) => ("", text.clone()),
             };
             let host = host.map_or_else(|| "all".to_owned(), |host| host.to_string());
             writeln!(page, r#"<tr class="{class}"><td>{:.3} s<td>{host}<td>{}"#, at.as_secs_f64(), Text(text))?;

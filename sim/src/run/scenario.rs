@@ -22,9 +22,9 @@ use crate::faults::operator::Operator;
 use crate::journal::Path;
 use crate::leases::workload::TTL_SECONDS_MAX;
 use crate::probes::{RECOVERY_MAX, client_of, everything, should_serve};
-use crate::services::Fleet;
+use crate::services::ServicesWorkload;
 use crate::workload::{Call, Failure, Workload};
-use crate::zookeeper::Keepers;
+use crate::zookeeper::ZooKeeperClients;
 use crate::{backup, bootstrap, cluster, journal};
 
 const RETRY_PAUSE: Duration = Duration::from_millis(100);
@@ -49,16 +49,17 @@ pub fn run(plan: Plan) -> Outcome {
 
 fn storm(plan: Plan) -> Outcome {
     simulate(plan, |plan, workload| async move {
-        let strikes = plan.faults.iter().map(async |(_, fault)| {
+        let injections = plan.faults.iter().map(async |(_, fault)| {
             pause_for(fault.at.saturating_sub(elapsed())).await;
-            fault.strike().await;
+            fault.inject().await;
         });
         let (mut operator, programs) = (Operator::default(), plan.has_programs.then(Programs::start));
-        let (fleet, keepers) = (plan.has_services.then(Fleet::start), plan.has_znodes.then(Keepers::start));
+        let (services, zookeeper_clients) =
+            (plan.has_services.then(ServicesWorkload::start), plan.has_znodes.then(ZooKeeperClients::start));
         let work =
             async { if plan.setup.spares > 0 { operator.work(&workload).await } else { std::future::pending().await } };
         // Faults that are in force when the storm ends stay in force.
-        within::<Sim, _>(STORM, futures_util::future::join(join_all(strikes), work)).await;
+        within::<Sim, _>(STORM, futures_util::future::join(join_all(injections), work)).await;
 
         // One voter without room holds back the writes of all, so it counts as no fault that a quorum rides out.
         cluster::hosts().for_each(|host| cluster::disk(host).condition(|condition| condition.capacity = None));
@@ -72,7 +73,7 @@ fn storm(plan: Plan) -> Outcome {
             quorum.remove(0);
         }
         bare_quorum(&workload, &quorum).await;
-        calm(&workload, plan.mix.lease_clients > 0, programs, fleet, keepers).await;
+        calm(&workload, plan.mix.lease_clients > 0, programs, services, zookeeper_clients).await;
 
         journal::note(None, "the power goes everywhere");
         cluster::hosts().for_each(|host| cluster::kill(host, Death::PowerCut, Duration::ZERO));
@@ -95,7 +96,7 @@ async fn bare_quorum(workload: &Workload<Clients>, quorum: &[Host]) {
         let cuts = [Cut::Both, Cut::Deaf, Cut::Mute, Cut::Bridged, Cut::HalfOpen].map(Kind::Partition);
         let kind = dice(|dice| dice.pick(&[&kinds[..], &cuts].concat()));
         let fault = Fault { at: elapsed(), lasts: RECOVERY_MAX, victims: Victims::host(host), kind };
-        within::<Sim, _>(Duration::ZERO, fault.strike()).await;
+        within::<Sim, _>(Duration::ZERO, fault.inject()).await;
     }
     cluster::with(|cluster| cluster.network.heal(|end| !matches!(end, End::Member(host) if others.contains(&host))));
     quorum.iter().for_each(|&host| cluster::heal(host));
@@ -115,31 +116,31 @@ async fn calm(
     workload: &Workload<Clients>,
     with_leases: bool,
     programs: Option<Programs>,
-    fleet: Option<Fleet>,
-    keepers: Option<Keepers>,
+    services: Option<ServicesWorkload>,
+    zookeeper_clients: Option<ZooKeeperClients>,
 ) {
     journal::note(None, "all faults heal");
     programs.iter().for_each(Programs::calm_down);
-    fleet.iter().for_each(Fleet::calm_down);
-    keepers.iter().for_each(Keepers::calm_down);
+    services.iter().for_each(ServicesWorkload::calm_down);
+    zookeeper_clients.iter().for_each(ZooKeeperClients::calm_down);
     heal_everything();
-    let ((), revision) = futures_util::future::join(workload.quieten(), every_member_serves(workload)).await;
+    let ((), revision) = futures_util::future::join(workload.finish_calls(), every_member_serves(workload)).await;
     let since = elapsed();
     if within::<Sim, _>(RECOVERY_MAX, workload.watches_reach(revision)).await.is_none() {
         journal::violate("liveness", format!("a watch did not reach revision {revision} within {RECOVERY_MAX:?}"));
     }
-    if let Some(keepers) = &keepers {
-        keepers.finish().await;
+    if let Some(zookeeper_clients) = &zookeeper_clients {
+        zookeeper_clients.finish().await;
     }
-    if with_leases || keepers.is_some() {
+    if with_leases || zookeeper_clients.is_some() {
         pause_for((since + Duration::from_secs(TTL_SECONDS_MAX + 2)).saturating_sub(elapsed())).await;
     }
     members_settle().await;
     if let Some(programs) = programs {
         programs.converge(workload).await;
     }
-    if let Some(fleet) = fleet {
-        fleet.converge(workload).await;
+    if let Some(services) = services {
+        services.converge(workload).await;
     }
     declare_calm(since);
     workload.end_watches();

@@ -4,7 +4,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use futures_util::future::join3;
-use quorate_remote::Owned;
+use quorate_remote::OwnedTask;
 use quorate_remote::services::agent::Agent;
 use quorate_rt::task::{unless, within};
 use quorate_state::services::records::Host;
@@ -12,7 +12,7 @@ use quorate_state::services::spec::Resources;
 
 use super::check::{HOST_MILLICORES, TTL};
 use super::machine::FakeMachine;
-use crate::cluster::program_link::{Calm, Line, rest};
+use crate::cluster::program_link::{Calm, ProgramLink, rest};
 use crate::env::runtime::{Sim, dice, pause_for};
 use crate::journal::{self, Path};
 
@@ -23,7 +23,7 @@ pub async fn keep_host(is_calm: Calm, number: usize) {
     let mut clones = Vec::new();
     loop {
         if dice(|dice| dice.percent(15)) && !is_calm.get() {
-            clones.push(Owned::spawn::<Sim>(run_clone(is_calm.clone(), machine.clone())));
+            clones.push(OwnedTask::spawn::<Sim>(run_clone(is_calm.clone(), machine.clone())));
         }
         // In the end every host is in one datacenter, where all that is wanted fits.
         let is_abroad = is_calm.wait_until(|&calm| calm && datacenter != USUAL_DATACENTER);
@@ -68,9 +68,14 @@ async fn run_agent(is_calm: &Calm, machine: &Arc<FakeMachine>, subnet: &mut u8, 
         unenforced: None,
         refusal: None,
     };
-    let line = Line::open(is_calm);
-    let agent =
-        Agent::new(line.client.clone(), format!("h{}", machine.number).into(), host, machine.key(), machine.clone());
+    let program_link = ProgramLink::open(is_calm);
+    let agent = Agent::new(
+        program_link.client.clone(),
+        format!("h{}", machine.number).into(),
+        host,
+        machine.key(),
+        machine.clone(),
+    );
     let moving = async {
         loop {
             rest(is_calm, 60_000).await;
@@ -86,19 +91,20 @@ async fn run_agent(is_calm: &Calm, machine: &Arc<FakeMachine>, subnet: &mut u8, 
         }
     };
     if let Some(Some(_)) =
-        unless(end, unless(join3(moving, let_strangers_in(is_calm, machine), killing_runners), agent.run())).await
+        unless(end, unless(join3(moving, occupy_port_now_and_then(is_calm, machine), killing_runners), agent.run()))
+            .await
     {
         journal::reach(Path::CloneRefused);
     }
-    machine.set_stranger(false);
-    line.cut_for_good();
+    machine.set_port_occupied(false);
+    program_link.cut_for_good();
 }
 
-async fn let_strangers_in(is_calm: &Calm, machine: &FakeMachine) {
+async fn occupy_port_now_and_then(is_calm: &Calm, machine: &FakeMachine) {
     loop {
         rest(is_calm, 20_000).await;
-        machine.set_stranger(true);
+        machine.set_port_occupied(true);
         within::<Sim, _>(dice(|dice| dice.millis(500..12_000)), is_calm.wait_until(|&calm| calm)).await;
-        machine.set_stranger(false);
+        machine.set_port_occupied(false);
     }
 }

@@ -42,15 +42,15 @@ pub struct FakeMachine {
     /// How much longer than its agent means it, by a slow clock, its watchdogs take.
     slowness: f64,
     /// Another program listens on the fixed port.
-    has_stranger: Mutex<bool>,
+    is_port_occupied: Mutex<bool>,
 }
 
 impl FakeMachine {
     pub fn new(number: usize) -> Self {
         let (id, boot, slowness) =
             dice(|dice| (format!("{:x}", dice.roll()).into(), dice.roll(), dice.pick(&[1.0, 1.1])));
-        let (runs, watchdogs, survivors, has_stranger) = Default::default();
-        Self { id, number, boot, runs, watchdogs, survivors, slowness, has_stranger }
+        let (runs, watchdogs, survivors, is_port_occupied) = Default::default();
+        Self { id, number, boot, runs, watchdogs, survivors, slowness, is_port_occupied }
     }
 
     /// Another boot on a copy of its folder: its own after a power cut, or a clone's.
@@ -68,10 +68,10 @@ impl FakeMachine {
     }
 
     /// It gets the port unless a process listens there already.
-    pub fn set_stranger(&self, is_there: bool) {
+    pub fn set_port_occupied(&self, is_there: bool) {
         let mut is_free = true;
         self.for_each_live(|process| is_free &= process.port != FIXED_PORT || process.listens_from > elapsed());
-        *self.has_stranger.lock() = is_there && is_free;
+        *self.is_port_occupied.lock() = is_there && is_free;
         if is_there && is_free {
             self.for_each_live(|process| {
                 if process.port == FIXED_PORT {
@@ -116,7 +116,7 @@ impl FakeMachine {
     }
 
     fn is_taken(&self, port: u16) -> bool {
-        i64::from(port) == FIXED_PORT && *self.has_stranger.lock()
+        i64::from(port) == FIXED_PORT && *self.is_port_occupied.lock()
     }
 
     fn with_live<T>(&self, place: &Place, action: impl FnOnce(&mut Process) -> T) -> Option<T> {

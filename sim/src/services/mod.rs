@@ -10,14 +10,14 @@ use std::collections::BTreeSet;
 use std::time::Duration;
 
 use futures_util::FutureExt;
-use quorate_remote::Owned;
+use quorate_remote::OwnedTask;
 use quorate_rt::task::within;
 use quorate_state::proto::mvcc::KeyValue;
 use tokio::sync::oneshot;
 
 use self::check::{HOSTS, Record, Wanted};
 use self::hosts::keep_host;
-use self::operator::{Owner, SERVICES};
+use self::operator::{SERVICES, ServiceOperator};
 use crate::cluster::Clients;
 use crate::cluster::program_link::{Calm, rest};
 use crate::env::runtime::{Sim, dice, elapsed, pause_for};
@@ -33,21 +33,22 @@ fn record<T>(action: impl FnOnce(&mut Record) -> T) -> T {
 }
 
 /// Dropping it ends the agents and the owner.
-pub struct Fleet {
+pub struct ServicesWorkload {
     is_calm: Calm,
     /// The owner, with its random calls.
     has_finished: oneshot::Receiver<()>,
-    _tasks: Vec<Owned>,
+    _tasks: Vec<OwnedTask>,
 }
 
-impl Fleet {
+impl ServicesWorkload {
     pub fn start() -> Self {
         let is_calm = Calm::default();
-        let mut tasks = Vec::from_iter((0..HOSTS).map(|host| Owned::spawn::<Sim>(keep_host(is_calm.clone(), host))));
-        let (owner, (meddling, has_finished)) = (Owner::new(&is_calm), oneshot::channel::<()>());
-        tasks.push(Owned::spawn::<Sim>(owner.meddle().map(|()| drop(meddling))));
-        tasks.push(Owned::spawn::<Sim>(Owner::new(&is_calm).keep_waiting()));
-        tasks.push(Owned::spawn::<Sim>(crash_processes(is_calm.clone())));
+        let mut tasks =
+            Vec::from_iter((0..HOSTS).map(|host| OwnedTask::spawn::<Sim>(keep_host(is_calm.clone(), host))));
+        let (owner, (calling, has_finished)) = (ServiceOperator::new(&is_calm), oneshot::channel::<()>());
+        tasks.push(OwnedTask::spawn::<Sim>(owner.make_random_calls().map(|()| drop(calling))));
+        tasks.push(OwnedTask::spawn::<Sim>(ServiceOperator::new(&is_calm).keep_waiting()));
+        tasks.push(OwnedTask::spawn::<Sim>(crash_processes(is_calm.clone())));
         Self { is_calm, has_finished, _tasks: tasks }
     }
 
@@ -56,12 +57,13 @@ impl Fleet {
     }
 
     pub async fn converge(mut self, workload: &Workload<Clients>) {
-        let (owner, mut complaint) = (Owner::new(&self.is_calm), "the owner's calls did not get through".to_owned());
+        let (owner, mut complaint) =
+            (ServiceOperator::new(&self.is_calm), "the owner's calls did not get through".to_owned());
         let story = async {
             (&mut self.has_finished).await.ok();
             // A call that it gave up on may still be on its way through a member.
             pause_for(Duration::from_secs(1)).await;
-            let wanted = owner.make_peace().await;
+            let wanted = owner.declare_final_state().await;
             settle(workload, &wanted, &mut complaint).await;
             for service in SERVICES {
                 complaint = format!("the wait for {service} does not succeed");
@@ -84,7 +86,7 @@ impl Fleet {
     }
 }
 
-async fn crash_under_the_lock(owner: &Owner) {
+async fn crash_under_the_lock(owner: &ServiceOperator) {
     owner.set_lock(true).await;
     pause_for(Duration::from_secs(1)).await;
     let from = elapsed();
@@ -94,7 +96,7 @@ async fn crash_under_the_lock(owner: &Owner) {
     owner.set_lock(false).await;
 }
 
-async fn restart(owner: &Owner, complaint: &mut String) {
+async fn restart(owner: &ServiceOperator, complaint: &mut String) {
     let layout = || {
         let is_live = |each: &&check::Process| each.ends > elapsed();
         record(|record| {
@@ -114,7 +116,7 @@ async fn restart(owner: &Owner, complaint: &mut String) {
     }
 }
 
-async fn deploy_a_late_crash(owner: &Owner, good: &Wanted, complaint: &mut String) {
+async fn deploy_a_late_crash(owner: &ServiceOperator, good: &Wanted, complaint: &mut String) {
     owner.declare(&[Wanted { command: "late".to_owned(), ..good.clone() }]).await;
     *complaint = "a version that keeps crashing is not reverted".to_owned();
     while owner.wait(good.service, RECOVERY_MAX).await != Some(false) {

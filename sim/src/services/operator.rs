@@ -17,7 +17,7 @@ use quorate_state::proto::own::{ApplyRequest, ControlRequest, DrainRequest, SetL
 use super::check::waits::Verdict;
 use super::check::{HOSTS, Wanted};
 use super::record;
-use crate::cluster::program_link::{Calm, Line, rest};
+use crate::cluster::program_link::{Calm, ProgramLink, rest};
 use crate::env::runtime::{dice, elapsed, pause_for};
 use crate::faults::operator;
 use crate::journal;
@@ -25,8 +25,8 @@ use crate::journal::Path;
 
 pub const SERVICES: [&str; 2] = ["web", "solo"];
 
-pub struct Owner {
-    line: Line,
+pub struct ServiceOperator {
+    program_link: ProgramLink,
     is_calm: Calm,
 }
 
@@ -54,17 +54,21 @@ fn control(service: &str, action: &str) -> ControlRequest {
     ControlRequest { name: service.to_owned(), action: action.to_owned(), instances }
 }
 
-impl Owner {
+impl ServiceOperator {
     pub fn new(is_calm: &Calm) -> Self {
-        Self { line: Line::open(is_calm), is_calm: is_calm.clone() }
+        Self { program_link: ProgramLink::open(is_calm), is_calm: is_calm.clone() }
     }
 
     async fn attempt<In: Message, Out: Message + Default>(&self, method: Method<In, Out>, request: In) {
-        self.line.client.write(method, request).await.ok();
+        self.program_link.client.write(method, request).await.ok();
     }
 
-    async fn insist<In: Message + Clone, Out: Message + Default>(&self, method: Method<In, Out>, request: In) {
-        while self.line.client.write(Method::<In, Out>::at(method.path), request.clone()).await.is_err() {
+    async fn call_until_answered<In: Message + Clone, Out: Message + Default>(
+        &self,
+        method: Method<In, Out>,
+        request: In,
+    ) {
+        while self.program_link.client.write(Method::<In, Out>::at(method.path), request.clone()).await.is_err() {
             self.prepare_to_retry().await;
         }
     }
@@ -76,7 +80,7 @@ impl Owner {
     }
 
     /// Returns once all is calm, and its last call has ended.
-    pub async fn meddle(self) {
+    pub async fn make_random_calls(self) {
         for service in SERVICES {
             self.apply(service, "good").await;
         }
@@ -119,7 +123,12 @@ impl Owner {
     async fn send_specs(&self, wanted: &[Wanted], deadline_seconds: u64, rest: &str) -> bool {
         for delay in [SHORT_DELAY, ""] {
             let specs = wanted.iter().map(|wanted| spec(wanted, deadline_seconds, &format!("{delay}{rest}"))).collect();
-            match self.line.client.write(methods::APPLY, ApplyRequest { specs, ..ApplyRequest::default() }).await {
+            match self
+                .program_link
+                .client
+                .write(methods::APPLY, ApplyRequest { specs, ..ApplyRequest::default() })
+                .await
+            {
                 Err(Error::Refused { .. }) => {}
                 outcome => return outcome.is_ok(),
             }
@@ -134,13 +143,13 @@ impl Owner {
     }
 
     pub async fn restart(&self, service: &str) {
-        self.insist(methods::CONTROL, control(service, "restart")).await;
+        self.call_until_answered(methods::CONTROL, control(service, "restart")).await;
     }
 
     /// Records the verdict, and returns whether it was a success.
     pub async fn wait(&self, service: &'static str, timeout: Duration) -> Option<bool> {
         let (asked, request) = (elapsed(), WaitRequest { name: service.to_owned(), ..WaitRequest::default() });
-        let outcome = match self.line.client.wait_for_service(request, Some(timeout), |_| {}).await {
+        let outcome = match self.program_link.client.wait_for_service(request, Some(timeout), |_| {}).await {
             Ok(Waited::Reached(status)) => Ok(status.instances.iter().map(|each| each.token).collect()),
             Ok(Waited::Failed(reason)) => Err(reason),
             _ => return None,
@@ -164,22 +173,23 @@ impl Owner {
     }
 
     async fn revoke(&self, host: &str) {
-        let read = self.line.client.read(methods::RANGE, one_key(format!("/quorate/hosts/{host}").into())).await;
+        let read =
+            self.program_link.client.read(methods::RANGE, one_key(format!("/quorate/hosts/{host}").into())).await;
         if let Some(kv) = read.ok().and_then(|mut read| read.kvs.pop()) {
             self.attempt(methods::LEASE_REVOKE, LeaseRevokeRequest { id: kv.lease }).await;
         }
     }
 
     pub async fn set_lock(&self, is_on: bool) {
-        self.insist(methods::SET_LOCK, SetLockRequest { unlock: !is_on }).await;
+        self.call_until_answered(methods::SET_LOCK, SetLockRequest { unlock: !is_on }).await;
     }
 
     /// Takes back all that holds anything up, and declares what is to run in the end.
-    pub async fn make_peace(&self) -> Vec<Wanted> {
+    pub async fn declare_final_state(&self) -> Vec<Wanted> {
         self.set_lock(false).await;
         let drains =
             DeleteRangeRequest { key: "/quorate/drains/".into(), range_end: "/quorate/drains0".into(), prev_kv: false };
-        self.insist(methods::DELETE_RANGE, drains).await;
+        self.call_until_answered(methods::DELETE_RANGE, drains).await;
         let wanted = SERVICES.into_iter().zip([4, 3]).map(|(service, end)| Wanted {
             service,
             command: "good at last".to_owned(),
@@ -188,7 +198,7 @@ impl Owner {
         let wanted: Vec<_> = wanted.collect();
         self.declare(&wanted).await;
         for service in SERVICES {
-            self.insist(methods::CONTROL, control(service, "start")).await;
+            self.call_until_answered(methods::CONTROL, control(service, "start")).await;
         }
         wanted
     }

@@ -8,8 +8,6 @@ use quorate_state::Revision;
 use quorate_state::proto::etcd::request_op::Request;
 use quorate_state::proto::etcd::*;
 
-use crate::keys::workload::{Intent, Pair};
-
 macro_rules! calls {
     ($($name:ident($request:ty) -> $response:ty;)*) => {
         #[derive(Clone, Debug)]
@@ -197,4 +195,22 @@ impl History {
     pub fn compaction_asked_by(&self, time: Duration) -> Revision {
         self.compactions.iter().filter(|&&(at, _)| at <= time).map(|&(_, revision)| revision).max().unwrap_or(0)
     }
+}
+
+/// The number of a pair of registers.
+pub type Pair = usize;
+
+#[derive(Clone, Debug)]
+pub enum Intent {
+    Read,
+    Put {
+        side: usize,
+        value: Bytes,
+    },
+    /// If the first key holds `expected`, sets the second to `value`, and sets or deletes the first.
+    Swap {
+        expected: Option<Bytes>,
+        value: Bytes,
+        keeps_first: bool,
+    },
 }

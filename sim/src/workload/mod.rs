@@ -16,9 +16,8 @@ use quorate_rt::task::within;
 use quorate_state::Revision;
 use quorate_state::proto::etcd::{WatchRequest, WatchResponse};
 
-pub use self::history::{Answer, Call, Failure, History, Operation, WatchSession};
+pub use self::history::{Answer, Call, Failure, History, Intent, Operation, Pair, WatchSession};
 use crate::dice::Dice;
-use crate::keys::workload::{Intent, Pair};
 
 /// The way to a cluster's members, which are numbered from zero.
 pub trait Target: Clone + Send + Sync + 'static {
@@ -57,7 +56,7 @@ pub struct Mix {
     pub value_bytes_max: usize,
     /// Clients work in bursts, with about this long between them.
     pub rest: Duration,
-    pub patience: Duration,
+    pub time_limit: Duration,
 }
 
 impl Mix {
@@ -70,7 +69,7 @@ impl Mix {
         compacts: false,
         value_bytes_max: 16,
         rest: Duration::from_millis(300),
-        patience: Duration::from_secs(8),
+        time_limit: Duration::from_secs(8),
     };
 }
 
@@ -110,7 +109,7 @@ impl<T: Target> Workload<T> {
     }
 
     /// Has clients start nothing new, and waits for what they have started. Watches go on.
-    pub async fn quieten(&self) {
+    pub async fn finish_calls(&self) {
         self.shared.phase.update(|phase| *phase = Phase::Quiet);
         self.shared.working.wait_until(|&clients| clients == 0).await;
     }
@@ -163,7 +162,7 @@ impl<T: Target> Client<T> {
     pub(crate) async fn perform(&mut self, call: Call, intent: Option<(Pair, Intent)>) -> Result<Answer, Failure> {
         let Workload { target, mix, shared } = &self.workload;
         let at = shared.history.lock().begin(self.id, self.member, call.clone(), intent, target.now());
-        let answer = within::<T::Runtime, _>(mix.patience, target.call(self.member, call)).await;
+        let answer = within::<T::Runtime, _>(mix.time_limit, target.call(self.member, call)).await;
         let result = answer.unwrap_or_else(|| Err(Failure::Unknown("the client gave up".to_owned())));
         let revision = shared.history.lock().end(at, result.clone(), target.now()).revision();
         let mut latest = shared.latest_revision.lock();

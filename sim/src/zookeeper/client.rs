@@ -14,7 +14,7 @@ use quorate_state::zookeeper::acl::Acl;
 use quorate_state::zookeeper::wire::{EventKind, Hello, MultiStep, Read, Request, SetWatches, flags, watch};
 use quorate_state::zookeeper::{Code, acl};
 
-use super::check::Visit;
+use super::check::ConnectionRecord;
 use super::{ELECTION, SimDial, UNREADABLE, record};
 use crate::cluster::hosts;
 use crate::cluster::link::client_url;
@@ -25,7 +25,7 @@ const PATHS: [&str; 7] = ["/a", "/a", "/b", "/a/x", "/a/y", "/b/x", UNREADABLE];
 pub const BUSY_REST_MS_MAX: u64 = 700;
 
 #[derive(Clone, Copy)]
-pub struct Habits {
+pub struct Behavior {
     pub timeout_ms: i32,
     pub write_percent: u64,
     /// Between two bursts of requests, during the storm.
@@ -42,20 +42,20 @@ struct Session {
 
 struct Client {
     number: usize,
-    habits: Habits,
+    behavior: Behavior,
     writes: usize,
     session: Session,
     is_calm: Calm,
 }
 
 /// Once all is calm, it syncs one last time and abandons its session.
-pub async fn run(number: usize, habits: Habits, is_calm: Calm) {
-    let mut client = Client { number, habits, writes: 0, session: Session::default(), is_calm };
+pub async fn run(number: usize, behavior: Behavior, is_calm: Calm) {
+    let mut client = Client { number, behavior, writes: 0, session: Session::default(), is_calm };
     loop {
         if let Some(connection) = client.connect().await {
-            let (visit, is_last) = (record(|record| record.visits.len() - 1), client.is_calm.get());
-            let outcome = client.visit(connection, visit).await;
-            record(|record| record.visits[visit].ended = Some(elapsed()));
+            let (connection_record, is_last) = (record(|record| record.connections.len() - 1), client.is_calm.get());
+            let outcome = client.connection_record(connection, connection_record).await;
+            record(|record| record.connections[connection_record].ended = Some(elapsed()));
             if is_last && outcome.is_ok() {
                 return;
             }
@@ -72,7 +72,7 @@ pub async fn run(number: usize, habits: Habits, is_calm: Calm) {
 impl Client {
     async fn connect(&mut self) -> Option<Connection<Sim>> {
         let (hello, began) = (&mut self.session.hello, elapsed());
-        hello.timeout_ms = self.habits.timeout_ms;
+        hello.timeout_ms = self.behavior.timeout_ms;
         let server = client_url(dice(|dice| dice.below(hosts().len())));
         let opening = async { Connection::open(Arc::new(SimDial).dial(server).await?, hello).await };
         match within::<Sim, _>(Duration::from_secs(1), opening).await? {
@@ -80,8 +80,14 @@ impl Client {
                 let welcome = connection.welcome();
                 (hello.session, hello.password) = (welcome.session, welcome.password.clone());
                 let timeout = Duration::from_millis(welcome.timeout_ms as u64);
-                let visit = Visit { session: hello.session, timeout, began, welcomed: elapsed(), ..Visit::default() };
-                record(|record| record.visits.push(visit));
+                let connection_record = ConnectionRecord {
+                    session: hello.session,
+                    timeout,
+                    began,
+                    welcomed: elapsed(),
+                    ..ConnectionRecord::default()
+                };
+                record(|record| record.connections.push(connection_record));
                 Some(connection)
             }
             Err(Loss::Refused(Code::SESSION_EXPIRED)) => {
@@ -98,25 +104,29 @@ impl Client {
         self.session = Session { hello, ..Session::default() };
     }
 
-    async fn visit(&mut self, mut connection: Connection<Sim>, visit: usize) -> Result<(), Loss> {
+    async fn connection_record(
+        &mut self,
+        mut connection: Connection<Sim>,
+        connection_record: usize,
+    ) -> Result<(), Loss> {
         let (mut unanswered, mut burst) = (VecDeque::new(), vec![self.old_watches().into()]);
         let is_last = self.is_calm.get();
         // One that seldom asks has its news from a watch on everything.
         let everything = Read::AddWatch { path: "/".to_owned(), mode: watch::MODE_RECURSIVE };
-        burst.extend((self.habits.rest_ms_max > BUSY_REST_MS_MAX).then(|| everything.into()));
+        burst.extend((self.behavior.rest_ms_max > BUSY_REST_MS_MAX).then(|| everything.into()));
         burst.extend(is_last.then(|| Request::Sync("/".to_owned())));
         loop {
             for request in burst {
                 connection.send(&request);
-                record(|record| record.visits[visit].sent.push((elapsed(), request.clone())));
+                record(|record| record.connections[connection_record].sent.push((elapsed(), request.clone())));
                 unanswered.push_back(request);
             }
-            let rest_ms_max = if is_last { BUSY_REST_MS_MAX } else { self.habits.rest_ms_max };
+            let rest_ms_max = if is_last { BUSY_REST_MS_MAX } else { self.behavior.rest_ms_max };
             let rest_until =
                 elapsed() + dice(|dice| if dice.percent(25) { dice.millis(0..5) } else { dice.millis(0..rest_ms_max) });
             while let Some(incoming) = within::<Sim, _>(rest_until.saturating_sub(elapsed()), connection.next()).await {
                 let incoming = incoming?;
-                record(|record| record.visits[visit].heard.push((elapsed(), incoming.clone())));
+                record(|record| record.connections[connection_record].heard.push((elapsed(), incoming.clone())));
                 match incoming {
                     Incoming::Event(event) => self.session.watches.retain(|(kind, path)| {
                         let is_spent = *kind == event.kind
@@ -178,7 +188,7 @@ impl Client {
 
     fn request(&mut self) -> Request {
         let (path, watch) = dice(|dice| (dice.pick(&PATHS).to_owned(), dice.percent(60)));
-        match dice(|dice| (dice.percent(self.habits.write_percent), dice.below(40))) {
+        match dice(|dice| (dice.percent(self.behavior.write_percent), dice.below(40))) {
             (true, 0) if dice(|dice| dice.percent(40)) => Request::CloseSession,
             (true, 0..3) => {
                 let data = format!(r#"{{"id": "{}-{}", "hostname": "master"}}"#, self.number, self.writes).into();

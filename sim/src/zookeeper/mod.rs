@@ -9,14 +9,14 @@ use std::time::Duration;
 
 use futures_util::StreamExt;
 use futures_util::future::join_all;
-use quorate_remote::Owned;
+use quorate_remote::OwnedTask;
 use quorate_remote::zookeeper::{Client, mesos};
 use quorate_rt::signal::Signal;
 use quorate_rt::task::within;
 use quorate_state::zookeeper::ensemble::Ensemble;
 
 use self::check::Record;
-use self::client::{BUSY_REST_MS_MAX, Habits};
+use self::client::{BUSY_REST_MS_MAX, Behavior};
 pub use self::socket::SimDial;
 use crate::cluster::hosts;
 use crate::cluster::link::client_url;
@@ -28,13 +28,13 @@ use crate::probes::RECOVERY_MAX;
 pub const ELECTION: &str = "/masters";
 /// Nobody may read the znodes whose paths begin with this.
 pub const UNREADABLE: &str = "/a/z";
-const CLIENTS: [Habits; 4] = [
+const CLIENTS: [Behavior; 4] = [
     // One that never writes is never held up by a write.
-    Habits { timeout_ms: 1500, write_percent: 0, rest_ms_max: BUSY_REST_MS_MAX },
-    Habits { timeout_ms: 3000, write_percent: 50, rest_ms_max: BUSY_REST_MS_MAX },
-    Habits { timeout_ms: 1500, write_percent: 70, rest_ms_max: BUSY_REST_MS_MAX },
+    Behavior { timeout_ms: 1500, write_percent: 0, rest_ms_max: BUSY_REST_MS_MAX },
+    Behavior { timeout_ms: 3000, write_percent: 50, rest_ms_max: BUSY_REST_MS_MAX },
+    Behavior { timeout_ms: 1500, write_percent: 70, rest_ms_max: BUSY_REST_MS_MAX },
     // This one stays connected while its member is cut off, and then sent a snapshot.
-    Habits { timeout_ms: 40_000, write_percent: 0, rest_ms_max: 8000 },
+    Behavior { timeout_ms: 40_000, write_percent: 0, rest_ms_max: 8000 },
 ];
 
 fn record<T>(action: impl FnOnce(&mut Record) -> T) -> T {
@@ -42,23 +42,23 @@ fn record<T>(action: impl FnOnce(&mut Record) -> T) -> T {
 }
 
 /// Dropping it ends them all.
-pub struct Keepers {
+pub struct ZooKeeperClients {
     is_calm: Calm,
     have_finished: Arc<Signal<bool>>,
-    _tasks: [Owned; 2],
+    _tasks: [OwnedTask; 2],
 }
 
-impl Keepers {
+impl ZooKeeperClients {
     pub fn start() -> Self {
         let (is_calm, have_finished): (Calm, Arc<Signal<bool>>) = Default::default();
         let clients =
-            join_all(CLIENTS.into_iter().enumerate().map(|(at, habits)| client::run(at, habits, is_calm.clone())));
+            join_all(CLIENTS.into_iter().enumerate().map(|(at, behavior)| client::run(at, behavior, is_calm.clone())));
         let finished = have_finished.clone();
-        let clients = Owned::spawn::<Sim>(async move {
+        let clients = OwnedTask::spawn::<Sim>(async move {
             clients.await;
             finished.update(|finished| *finished = true);
         });
-        Self { is_calm, have_finished, _tasks: [clients, Owned::spawn::<Sim>(detect())] }
+        Self { is_calm, have_finished, _tasks: [clients, OwnedTask::spawn::<Sim>(detect())] }
     }
 
     pub fn calm_down(&self) {
@@ -76,10 +76,10 @@ async fn detect() {
     let ensemble =
         Ensemble { servers: hosts().map(client_url).collect(), logins: Vec::new(), path: ELECTION.to_owned() };
     let client = Client { ensemble, dial: Arc::new(SimDial), timeout: Duration::from_secs(3) };
-    let mut sightings = std::pin::pin!(mesos::sightings::<Sim>(client));
-    while let Some(sighting) = sightings.next().await {
+    let mut observations = std::pin::pin!(mesos::observations::<Sim>(client));
+    while let Some(observation) = observations.next().await {
         let masters =
-            sighting.ok().map(|standing| standing.contenders().iter().map(|each| each.value.clone()).collect());
-        record(|record| record.sightings.push((elapsed(), masters)));
+            observation.ok().map(|standing| standing.contenders().iter().map(|each| each.value.clone()).collect());
+        record(|record| record.observations.push((elapsed(), masters)));
     }
 }

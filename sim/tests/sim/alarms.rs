@@ -12,7 +12,7 @@ use quorate_sim::workload::{Call, Failure};
 use quorate_sim::{Plan, cluster, simulate};
 use quorate_state::proto::etcd::{CompactionRequest, DeleteRangeRequest};
 
-use crate::support::{Stage, strike, tell, wait};
+use crate::support::{TestCluster, inject, run_story, wait};
 
 const VALUE_BYTES: usize = 6000;
 
@@ -26,9 +26,9 @@ fn value(round: usize, number: usize) -> String {
 }
 
 /// Returns how many values were taken.
-async fn put_until_refused(stage: &Stage, round: usize) -> usize {
+async fn put_until_refused(sim: &TestCluster, round: usize) -> usize {
     for number in 0..1000 {
-        match stage.put(stage.leader, "key", value(round, number)).await {
+        match sim.put(sim.leader, "key", value(round, number)).await {
             Err(Failure::Refused(reason)) if reason.ends_with("space exceeded") => return number,
             outcome => drop(outcome.unwrap()),
         }
@@ -36,43 +36,43 @@ async fn put_until_refused(stage: &Stage, round: usize) -> usize {
     panic!("no put is refused");
 }
 
-async fn delete_and_compact(stage: &Stage) {
+async fn delete_and_compact(sim: &TestCluster) {
     let delete = Call::Delete(DeleteRangeRequest { key: "key".into(), prev_kv: true, ..DeleteRangeRequest::default() });
-    let revision = stage.call(stage.leader, delete).await.unwrap().header().revision;
-    stage.call(stage.leader, Call::Compact(CompactionRequest { revision, physical: false })).await.unwrap();
+    let revision = sim.call(sim.leader, delete).await.unwrap().header().revision;
+    sim.call(sim.leader, Call::Compact(CompactionRequest { revision, physical: false })).await.unwrap();
     wait(3000).await;
 }
 
 /// A member wrote until its disk was full. Here that is a stop without cause.
 #[test]
 fn the_smallest_disk_sets_the_quota_again_and_again() {
-    tell(setup(512 << 10), async |stage| {
-        cluster::disk(stage.followers[0]).condition(|condition| condition.capacity = Some(3 << 20));
+    run_story(setup(512 << 10), async |sim| {
+        cluster::disk(sim.followers[0]).condition(|condition| condition.capacity = Some(3 << 20));
         wait(1000).await;
         for round in 0..2 {
-            let taken = put_until_refused(&stage, round).await * VALUE_BYTES;
+            let taken = put_until_refused(&sim, round).await * VALUE_BYTES;
             assert!((1 << 20..3 << 19).contains(&taken), "{taken} bytes were taken");
-            delete_and_compact(&stage).await;
+            delete_and_compact(&sim).await;
         }
     });
 }
 
 #[test]
 fn members_whose_disks_are_filled_by_others_start_and_make_room() {
-    tell(setup(256 << 10), async |stage| {
+    run_story(setup(256 << 10), async |sim| {
         for number in 0..100 {
-            stage.put(stage.leader, "key", value(0, number)).await.unwrap();
+            sim.put(sim.leader, "key", value(0, number)).await.unwrap();
         }
         wait(1000).await;
         let all = Vec::from_iter(cluster::hosts());
-        strike(&all, Kind::DiskCrowded).await;
+        inject(&all, Kind::DiskCrowded).await;
         all.iter().for_each(|&host| cluster::kill(host, Death::PowerCut, Duration::ZERO));
-        while stage.read(stage.leader, "key", false).await.is_err() {
+        while sim.read(sim.leader, "key", false).await.is_err() {
             wait(100).await;
         }
-        put_until_refused(&stage, 1).await;
-        delete_and_compact(&stage).await;
-        assert!(put_until_refused(&stage, 2).await > 50);
+        put_until_refused(&sim, 1).await;
+        delete_and_compact(&sim).await;
+        assert!(put_until_refused(&sim, 2).await > 50);
         assert_eq!(reached(Path::DiskFailureStop), 0);
     });
 }
@@ -92,10 +92,10 @@ fn hosts_cost_history_only_near_the_quota() {
     (setup.node.retention_with_hosts, setup.node.quota_bytes) = (Some(kept), 100_000);
     let outcome = simulate(Plan::bare(0, setup), async |_, workload| {
         every_member_serves(&workload).await;
-        let stage = Stage { workload, leader: 0, followers: Vec::new() };
+        let sim = TestCluster { workload, leader: 0, followers: Vec::new() };
         let size = async || cluster::node(0).unwrap().meters.stats().await.unwrap().size_bytes;
         for number in 0..14 {
-            stage.put(0, "/quorate/hosts/one", value(0, number)).await.unwrap();
+            sim.put(0, "/quorate/hosts/one", value(0, number)).await.unwrap();
             if number == 7 {
                 wait(10_000).await;
                 assert!(size().await > 8 * VALUE_BYTES as u64);

@@ -19,7 +19,7 @@ use quorate_state::proto::authpb::{Permission, permission};
 use quorate_state::proto::etcd::watch_request::RequestUnion;
 use quorate_state::proto::etcd::*;
 
-use crate::support::direct_calls::{ask, call, insist, rest, seeds, weather};
+use crate::support::direct_calls::{ask, call, call_until_answered, rest, run_under_faults, seeds};
 use crate::support::wait;
 
 /// Each has a role of the same name.
@@ -29,7 +29,7 @@ const KEYS: [&str; 2] = ["a", "b"];
 const PASSWORD: &str = "sesame";
 
 #[derive(Default)]
-struct Evidence {
+struct Observations {
     contacts: Vec<Contact>,
     /// Each put's key and value, with its revision unless it was refused.
     puts: Vec<(Bytes, Bytes, Option<Revision>)>,
@@ -38,7 +38,7 @@ struct Evidence {
     timeline: Timeline,
 }
 
-type Shared = Arc<Mutex<Evidence>>;
+type Shared = Arc<Mutex<Observations>>;
 
 #[derive(Clone)]
 struct Session {
@@ -72,12 +72,12 @@ fn own_role(name: &str) -> AuthUserGrantRoleRequest {
 async fn enable_auth() {
     let anyone = Caller::default();
     for name in ["root", USERS[0], USERS[1]] {
-        insist!(anyone, auth.user_add(new_user(name))).ok();
-        insist!(anyone, auth.role_add(AuthRoleAddRequest { name: name.into() })).ok();
-        insist!(anyone, auth.user_grant_role(own_role(name))).ok();
-        insist!(anyone, auth.role_grant_permission(grant(name, any_key()))).ok();
+        call_until_answered!(anyone, auth.user_add(new_user(name))).ok();
+        call_until_answered!(anyone, auth.role_add(AuthRoleAddRequest { name: name.into() })).ok();
+        call_until_answered!(anyone, auth.user_grant_role(own_role(name))).ok();
+        call_until_answered!(anyone, auth.role_grant_permission(grant(name, any_key()))).ok();
     }
-    insist!(anyone, auth.auth_enable(AuthEnableRequest {})).ok();
+    call_until_answered!(anyone, auth.auth_enable(AuthEnableRequest {})).ok();
 }
 
 impl Session {
@@ -181,7 +181,7 @@ impl Session {
     }
 }
 
-fn story(seed: u64) -> Evidence {
+fn story(seed: u64) -> Observations {
     let evidence = &Shared::default();
     let work = async || {
         // Root's own puts move the revision, which dates the changes of rights.
@@ -201,7 +201,7 @@ fn story(seed: u64) -> Evidence {
     let conclude = || {
         evidence.lock().unwrap().timeline = journal::with(|journal| model::rights_of(&journal.consensus.applied));
     };
-    let truth = weather(Plan::from_seed(seed), enable_auth, work, conclude).truth;
+    let truth = run_under_faults(Plan::from_seed(seed), enable_auth, work, conclude).truth;
     let evidence = std::mem::take(&mut *evidence.lock().unwrap());
     for (key, value, written_at) in &evidence.puts {
         let stored = truth.versions(key).iter().find(|kv| kv.value == value);
@@ -230,7 +230,7 @@ fn nothing_is_read_watched_or_written_without_the_right() {
 #[test]
 fn the_checker_sees_a_right_or_a_login_that_has_outlived_its_end() {
     let (mut late_reads, mut old_logins) = (0, 0);
-    for Evidence { contacts, timeline, .. } in seeds(3).map(story) {
+    for Observations { contacts, timeline, .. } in seeds(3).map(story) {
         let last = timeline.0.last().unwrap().0 + 1;
         let is_caught = |forged: Contact| usize::from(timeline.judge(&forged).is_err());
         for contact in contacts.into_iter().filter(|contact| contact.user != "root") {

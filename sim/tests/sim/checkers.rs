@@ -9,11 +9,10 @@ use quorate_sim::check::consensus::Consensus;
 use quorate_sim::check::members::Members;
 use quorate_sim::check::verdict::judge;
 use quorate_sim::keys::linearizability;
-use quorate_sim::keys::workload::Intent;
 use quorate_sim::leases::check::LeaseBounds;
 use quorate_sim::run::plan::Setup;
 use quorate_sim::run::scenario;
-use quorate_sim::workload::{Answer, Call, Failure, History, Mix, Operation};
+use quorate_sim::workload::{Answer, Call, Failure, History, Intent, Mix, Operation};
 use quorate_sim::{Outcome, Plan};
 use quorate_state::proto::etcd::WatchResponse;
 

@@ -54,7 +54,7 @@ fn a_disowned_write_and_a_gap_are_caught() {
 #[test]
 fn each_view_that_has_not_converged_is_caught() {
     let lies: [fn(&mut Views); 6] = [
-        |views| views.wishes[0].healthy ^= true,
+        |views| views.desired_instances[0].healthy ^= true,
         |views| {
             views
                 .subscribers

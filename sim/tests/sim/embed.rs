@@ -6,9 +6,9 @@ use quorate_engine::machine::embedded::StateMachine;
 use quorate_sim::Simulation;
 
 const SOUND: u8 = 0;
-const FORGETFUL: u8 = 1;
-const CAPRICIOUS: u8 = 2;
-const PANICKY: u8 = 3;
+const INCOMPLETE_SNAPSHOT: u8 = 1;
+const NOT_DETERMINISTIC: u8 = 2;
+const PANICS: u8 = 3;
 
 #[derive(Debug, Default, PartialEq)]
 struct Sum<const FLAW: u8>(u64);
@@ -20,13 +20,14 @@ impl<const FLAW: u8> StateMachine for Sum<FLAW> {
 
     fn apply(&mut self, command: &[u8]) -> u64 {
         static CALLS: AtomicU64 = AtomicU64::new(0);
-        assert!(FLAW != PANICKY || self.0 < 50, "the sum is too large");
-        self.0 += u64::from(command[0]) + if FLAW == CAPRICIOUS { CALLS.fetch_add(1, Ordering::Relaxed) } else { 0 };
+        assert!(FLAW != PANICS || self.0 < 50, "the sum is too large");
+        self.0 +=
+            u64::from(command[0]) + if FLAW == NOT_DETERMINISTIC { CALLS.fetch_add(1, Ordering::Relaxed) } else { 0 };
         self.0
     }
 
     fn snapshot(&self) -> Vec<u8> {
-        (if FLAW == FORGETFUL { self.0 % 256 } else { self.0 }).to_string().into()
+        (if FLAW == INCOMPLETE_SNAPSHOT { self.0 % 256 } else { self.0 }).to_string().into()
     }
 
     fn restore(snapshot: &[u8]) -> Result<Self, Box<dyn std::error::Error + Send + Sync>> {
@@ -42,9 +43,9 @@ fn simulation<const FLAW: u8>() -> Simulation<Sum<FLAW>> {
 fn a_sound_machine_passes_and_each_flaw_is_named() {
     simulation::<SOUND>().run(0..6).unwrap();
     for (failure, cause) in [
-        (simulation::<FORGETFUL>().run(0..3), "a snapshot has lost something"),
-        (simulation::<CAPRICIOUS>().run(0..3), "not deterministic"),
-        (simulation::<PANICKY>().run(0..3), "the sum is too large"),
+        (simulation::<INCOMPLETE_SNAPSHOT>().run(0..3), "a snapshot has lost something"),
+        (simulation::<NOT_DETERMINISTIC>().run(0..3), "not deterministic"),
+        (simulation::<PANICS>().run(0..3), "the sum is too large"),
         (simulation::<SOUND>().invariant("small", |sum| sum.0 < 100).run(0..3), "\"small\" fails"),
     ] {
         assert!(failure.as_ref().is_err_and(|failure| failure.message.contains(cause)), "{failure:?}");

@@ -15,7 +15,7 @@ use quorate_state::proto::election::CampaignRequest;
 use quorate_state::proto::etcd::{LeaseGrantRequest, LeaseRevokeRequest};
 use quorate_state::proto::lock::{LockRequest, UnlockRequest};
 
-use crate::support::direct_calls::{call, insist, rest, seeds, weather};
+use crate::support::direct_calls::{call, call_until_answered, rest, run_under_faults, seeds};
 
 const CONTENDERS: i64 = 4;
 /// It outlasts the story.
@@ -30,7 +30,7 @@ struct Turn {
 }
 
 #[derive(Default)]
-struct Evidence {
+struct Observations {
     turns: Vec<Turn>,
     expired_in_the_queue: usize,
 }
@@ -38,22 +38,24 @@ struct Evidence {
 async fn acquire(lease: i64) -> Result<(Bytes, Revision), ApiError> {
     let (anyone, name) = (Caller::default(), Bytes::from_static(b"l"));
     let (key, header) = if lease % 2 == 0 {
-        let response = insist!(anyone, locks.lock(LockRequest { name: name.clone(), lease }))?;
+        let response = call_until_answered!(anyone, locks.lock(LockRequest { name: name.clone(), lease }))?;
         (response.key, response.header)
     } else {
-        let response =
-            insist!(anyone, locks.campaign(CampaignRequest { name: name.clone(), lease, value: "v".into() }))?;
+        let response = call_until_answered!(
+            anyone,
+            locks.campaign(CampaignRequest { name: name.clone(), lease, value: "v".into() })
+        )?;
         (response.leader.expect("a campaign that ends has won").key, response.header)
     };
     Ok((key, header.expect("every response has a header").revision))
 }
 
 /// Each round has a lease of its own, so a release that lands late cannot end a later turn.
-async fn contend(contender: i64, evidence: &Mutex<Evidence>) {
+async fn contend(contender: i64, evidence: &Mutex<Observations>) {
     let anyone = Caller::default();
     for id in contender * 1000.. {
         let ttl = dice(|dice| dice.pick(&[LONG_TTL, LONG_TTL, 2]));
-        insist!(anyone, leases.lease_grant(LeaseGrantRequest { id, ttl })).ok();
+        call_until_answered!(anyone, leases.lease_grant(LeaseGrantRequest { id, ttl })).ok();
         match acquire(id).await {
             Ok((key, granted_at)) => {
                 let since = elapsed();
@@ -67,14 +69,14 @@ async fn contend(contender: i64, evidence: &Mutex<Evidence>) {
             }
             Err(error) => panic!("a contender was refused: {error}"),
         }
-        insist!(anyone, leases.lease_revoke(LeaseRevokeRequest { id })).ok();
+        call_until_answered!(anyone, leases.lease_revoke(LeaseRevokeRequest { id })).ok();
     }
 }
 
-fn story(seed: u64) -> (Evidence, Truth) {
+fn story(seed: u64) -> (Observations, Truth) {
     let evidence = Mutex::default();
     let work = async || _ = join_all((1..=CONTENDERS).map(|contender| contend(contender, &evidence))).await;
-    let truth = weather(Plan::from_seed(seed), async || {}, work, || {}).truth;
+    let truth = run_under_faults(Plan::from_seed(seed), async || {}, work, || {}).truth;
     (evidence.into_inner().unwrap(), truth)
 }
 
@@ -108,7 +110,7 @@ fn a_lock_has_one_holder_at_a_time() {
 #[test]
 fn the_checker_sees_a_grant_out_of_turn_and_two_holders() {
     let enough =
-        |(evidence, _): &(Evidence, Truth)| evidence.turns.iter().filter(|turn| turn.held.is_some()).count() > 1;
+        |(evidence, _): &(Observations, Truth)| evidence.turns.iter().filter(|turn| turn.held.is_some()).count() > 1;
     let (evidence, truth) = seeds(8).map(story).find(enough).unwrap();
     let mut turns = evidence.turns.into_iter().filter(|turn| turn.held.is_some());
     let (first, second) = (turns.next().unwrap(), turns.next().unwrap());

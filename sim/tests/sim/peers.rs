@@ -11,7 +11,7 @@ use quorate_sim::workload::Call;
 use quorate_sim::{Plan, cluster, simulate};
 use quorate_state::proto::etcd::{MemberAddRequest, MemberRemoveRequest};
 
-use crate::support::{FOR_GOOD, strike, tell, until, wait};
+use crate::support::{FOR_GOOD, inject, run_story, until, wait};
 
 fn version_of(host: usize) -> u32 {
     cluster::disk(host).stored_record().unwrap().cluster_version
@@ -21,16 +21,16 @@ fn version_of(host: usize) -> u32 {
 #[test]
 fn an_outsider_who_has_overheard_everything_changes_nothing() {
     for members in [1, 3] {
-        tell(Setup::plain(members), async |stage| {
+        run_story(Setup::plain(members), async |test| {
             until("all have announced themselves", || cluster::hosts().all(|host| version_of(host) == 2)).await;
             let terms = || {
                 Vec::from_iter(cluster::hosts().map(|host| cluster::node(host).unwrap().engine().status().get().term))
             };
             let before = terms();
-            strike(&Vec::from_iter(cluster::hosts()), Kind::Forge).await;
+            inject(&Vec::from_iter(cluster::hosts()), Kind::Forge).await;
             wait(2000).await;
-            stage.put(stage.leader, "key", "after").await.unwrap();
-            stage.assert_everywhere("key", "after").await;
+            test.put(test.leader, "key", "after").await.unwrap();
+            test.assert_everywhere("key", "after").await;
             assert_eq!(terms(), before);
         });
     }
@@ -47,7 +47,7 @@ fn an_outsider_cannot_take_the_place_of_a_founder_that_has_yet_to_start() {
                 serves(&workload, host).await;
                 assert!(version_of(host) < 2);
             }
-            strike(&others, Kind::Forge).await;
+            inject(&others, Kind::Forge).await;
             wait(2000).await;
             heal_everything();
             every_member_serves(&workload).await;
@@ -58,25 +58,25 @@ fn an_outsider_cannot_take_the_place_of_a_founder_that_has_yet_to_start() {
 
 #[test]
 fn a_member_follows_a_leader_that_has_never_met_any_member_that_it_knows() {
-    tell(Setup { spares: 3, ..Setup::plain(6) }, async |stage| {
-        let sleeper = stage.followers[0];
-        strike(&[sleeper], Kind::crash(Death::Killed)).await;
+    run_story(Setup { spares: 3, ..Setup::plain(6) }, async |test| {
+        let sleeper = test.followers[0];
+        inject(&[sleeper], Kind::crash(Death::Killed)).await;
         // Each newcomer takes the place of an older member, and the last joins after all founders but one have left.
-        for (through, newcomer, leaver) in [(stage.leader, 3, stage.followers[1]), (3, 4, stage.leader), (4, 5, 3)] {
+        for (through, newcomer, leaver) in [(test.leader, 3, test.followers[1]), (3, 4, test.leader), (4, 5, 3)] {
             let add = MemberAddRequest { peer_ur_ls: vec![peer_url(newcomer, 0)], is_learner: false };
-            stage.call(through, Call::Add(add)).await.unwrap();
+            test.call(through, Call::Add(add)).await.unwrap();
             until("it is promoted", || member_hosts::voters().contains(&newcomer)).await;
             wait(500).await;
             let id = cluster::machine(leaver, |machine| machine.member_id);
-            stage.call(newcomer, Call::Remove(MemberRemoveRequest { id })).await.unwrap();
+            test.call(newcomer, Call::Remove(MemberRemoveRequest { id })).await.unwrap();
             until("it has stopped", || cluster::machine(leaver, |machine| machine.vacant)).await;
         }
-        stage.put(5, "key", "missed").await.unwrap();
-        strike(&[4], Kind::crash(Death::PowerCut)).await;
+        test.put(5, "key", "missed").await.unwrap();
+        inject(&[4], Kind::crash(Death::PowerCut)).await;
         cluster::kill(5, Death::PowerCut, Duration::ZERO);
         cluster::heal(sleeper);
-        serves(&stage.workload, sleeper).await;
-        assert_eq!(stage.read(sleeper, "key", true).await, Ok(Some("missed".into())));
+        serves(&test.workload, sleeper).await;
+        assert_eq!(test.read(sleeper, "key", true).await, Ok(Some("missed".into())));
     });
 }
 
@@ -96,7 +96,7 @@ fn founders_of_two_releases_meet_and_prove_themselves_once_all_can() {
                     }
                 }
                 every_member_serves(&workload).await;
-                strike(&[0, 1, 2], Kind::Forge).await;
+                inject(&[0, 1, 2], Kind::Forge).await;
                 wait(500).await;
             }
             assert!(cluster::hosts().all(|host| version_of(host) == 2));

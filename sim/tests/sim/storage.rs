@@ -4,7 +4,7 @@ use prost::Message;
 use quorate_log::proto::peer::frame::Body;
 use quorate_log::proto::peer::{Append, Frame, Request, SnapshotChunk, SnapshotInstall, request};
 use quorate_log::proto::raft::{Entry, SnapshotMeta};
-use quorate_log::storage::snapshot::SnapshotWriter;
+use quorate_log::storage::snapshot::{Frozen, SnapshotWriter};
 use quorate_log::versions::PROTOCOL;
 use quorate_sim::cluster;
 use quorate_sim::faults::kinds::{Death, Kind};
@@ -12,16 +12,16 @@ use quorate_sim::journal::{Path, reached};
 use quorate_sim::run::plan::Setup;
 use quorate_state::Store;
 
-use crate::support::{strike, tell, wait};
+use crate::support::{inject, run_story, wait};
 
 /// A follower whose log reached beyond a snapshot, but which did not know that far to be committed, installed it and
 /// tripped an assertion in raft. The story plays the leader's part itself.
 #[test]
 fn a_snapshot_that_the_log_already_covers_only_commits() {
-    tell(Setup::plain(3), async |stage| {
+    run_story(Setup::plain(3), async |test| {
         wait(500).await;
-        let (follower, leader) = (stage.followers[0], cluster::disk(stage.leader).stored_record().unwrap());
-        strike(&[stage.leader, stage.followers[1]], Kind::crash(Death::PowerCut)).await;
+        let (follower, leader) = (test.followers[0], cluster::disk(test.leader).stored_record().unwrap());
+        inject(&[test.leader, test.followers[1]], Kind::crash(Death::PowerCut)).await;
         let applied = || cluster::node(follower).unwrap().engine().applied();
         let (previous, vote) = (applied().last.unwrap(), leader.vote);
         let entries = [1, 2].map(|step| Entry { term: previous.term, index: previous.index + step, payload: None });
@@ -53,7 +53,7 @@ fn a_snapshot_that_the_log_already_covers_only_commits() {
                 ..Frame::default()
             };
             let mut encoded = frame.encode_to_vec();
-            let [own, peer] = [stage.leader, follower].map(|host| cluster::disk(host).stored_key().unwrap());
+            let [own, peer] = [test.leader, follower].map(|host| cluster::disk(host).stored_key().unwrap());
             own.pair_with(peer.public()).unwrap().append_proof(&mut encoded);
             let frame = encoded.into();
             cluster::spawn_on(follower, |node| async move { node.engine().receive(frame).await.unwrap() });

@@ -3,11 +3,11 @@
 use std::path::PathBuf;
 
 use clap::Args;
-use quorate::backup::folder_files::Survey;
+use quorate::backup::folder_files::FolderFiles;
 use quorate::flags::Failure;
-use quorate_engine::check_standing;
+use quorate_engine::check_may_start;
 use quorate_state::Store;
-use quorate_state::backup::inspection::{Inspection, Unfit, inspect};
+use quorate_state::backup::inspection::{Inspection, UnusableFolder, inspect};
 use quorate_state::proto::etcd::AlarmType;
 use serde_json::{Value, json};
 
@@ -30,9 +30,10 @@ type Facts = Vec<(&'static str, Value)>;
 impl Inspect {
     pub fn run(self) -> Result<(), Failure> {
         let folder = &self.data_dir;
-        let survey = Survey::of(folder, self.wal_dir.as_deref()).map_err(|error| format!("{folder:?}: {error}"))?;
-        let inspection = inspect(&survey.files).map_err(|unfit| match unfit {
-            Unfit::Damaged(_) => format!(
+        let folder_files =
+            FolderFiles::of(folder, self.wal_dir.as_deref()).map_err(|error| format!("{folder:?}: {error}"))?;
+        let inspection = inspect(&folder_files.files).map_err(|unfit| match unfit {
+            UnusableFolder::Damaged(_) => format!(
                 "{folder:?}: {unfit}; a member with peers fetches its data again when it starts, \
                  and a sole one needs `quorate snapshot restore`"
             ),
@@ -48,7 +49,7 @@ impl Inspect {
             Value::Null => [name.replace('_', " "), "none".to_owned()],
             value => [name.replace('_', " "), text(value)],
         }));
-        let standing = check_standing(&inspection.record);
+        let standing = check_may_start(&inspection.record);
         let is_whole = standing.is_ok() && !inspection.record.is_older_copy();
         lines.extend(is_whole.then(|| "\nAll that the member needs is sound.".to_owned()));
         self.output.print(|| facts.into_iter().collect(), lines)?;
@@ -56,7 +57,9 @@ impl Inspect {
     }
 }
 
-fn facts_of_files(Inspection { record, snapshot, log: (first, last), segments, blemishes, .. }: &Inspection) -> Facts {
+fn facts_of_files(
+    Inspection { record, snapshot, log: (first, last), segments, minor_damage, .. }: &Inspection,
+) -> Facts {
     let member_entries = record.membership.iter().flat_map(|membership| &membership.member_entries);
     let members =
         member_entries.map(|member_entry| format!("{:x} at {}", member_entry.id, member_entry.peer_urls.join(" ")));
@@ -73,7 +76,7 @@ fn facts_of_files(Inspection { record, snapshot, log: (first, last), segments, b
         ("log_segments", json!(segments)),
         ("first_index", json!(first)),
         ("last_index", json!(last.map(|last| last.index))),
-        ("blemishes", json!(blemishes)),
+        ("blemishes", json!(minor_damage)),
     ]
 }
 

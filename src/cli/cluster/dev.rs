@@ -17,7 +17,7 @@ use quorate_host::runtime::Tokio;
 use quorate_log::membership::InitialCluster;
 use quorate_log::url::Url;
 use quorate_node::discovery::DnsConfig;
-use quorate_remote::Owned;
+use quorate_remote::OwnedTask;
 use quorate_rt::task::unless;
 use quorate_state::discovery::dns::DEFAULT_DOMAIN;
 use quorate_state::services::spec::Resources;
@@ -62,7 +62,7 @@ impl Dev {
             if !self.no_agent {
                 let prepared = self.agent().await?;
                 let own = prepared.clone();
-                let task = Owned::spawn::<Tokio>(async move {
+                let task = OwnedTask::spawn::<Tokio>(async move {
                     let displaced = own.run().await;
                     eprintln!("quorate: {displaced}");
                 });

@@ -13,7 +13,7 @@ use crate::cli::output::{Output, table};
 use crate::cli::process::Exit;
 
 /// Beyond the two election timeouts that a member gives the others.
-const PATIENCE: std::time::Duration = std::time::Duration::from_secs(15);
+const TIMEOUT: std::time::Duration = std::time::Duration::from_secs(15);
 /// Every other failure of a command exits with 1, so that stands for the worst.
 const EXIT_CRITICAL: u8 = 1;
 const EXIT_WARNING: u8 = 3;
@@ -39,7 +39,7 @@ impl Status {
 
     async fn fetch(&self) -> Result<OverviewResponse, Failure> {
         let client = self.endpoints.builder().await?.build()?;
-        let overview = client.0.overview(self.endpoints.command_timeout().unwrap_or(PATIENCE)).await;
+        let overview = client.0.overview(self.endpoints.command_timeout().unwrap_or(TIMEOUT)).await;
         Ok(overview.unwrap_or_else(|why| {
             let remedy = "Check that the members run, and --endpoints. With auth on, this needs root, and a password needs a quorum.";
             let problem = format!("No member has said how the cluster is ({why}).");

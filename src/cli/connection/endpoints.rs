@@ -3,7 +3,7 @@
 use std::time::Duration;
 
 use clap::{ArgAction, Args};
-use quorate::bench::Wire;
+use quorate::bench::BenchConnection;
 use quorate::client::{Client, ClientBuilder, Detector, Error};
 use quorate::flags::log::LogFlags;
 use quorate::flags::{Failure, List, duration, switch};
@@ -113,11 +113,11 @@ impl Endpoints {
     }
 
     /// With one login for all.
-    pub async fn wires(&self, count: usize) -> Result<Vec<Wire>, Failure> {
+    pub async fn connections(&self, count: usize) -> Result<Vec<BenchConnection>, Failure> {
         let builder = self.builder().await?;
         let token = builder.clone().build()?.0.route().await.map_err(explained)?.token;
         let (urls, dialer) = builder.way()?;
-        Ok(Wire::to_each(&urls, &dialer, count, token.as_deref()).await?)
+        Ok(BenchConnection::to_each(&urls, &dialer, count, token.as_deref()).await?)
     }
 }
 

@@ -24,7 +24,7 @@ use super::output::Output;
 
 type Client = quorate_remote::Client<Tokio>;
 
-const PRUNING_PATIENCE: Duration = Duration::from_secs(60);
+const PRUNING_TIMEOUT: Duration = Duration::from_secs(60);
 
 #[derive(Args)]
 pub struct Service {
@@ -183,7 +183,7 @@ async fn apply(client: &Client, output: Output, request: ApplyRequest) -> Result
     let response = client.write(methods::APPLY, request).await.map_err(plain)?;
     tell(output, &response, if dry_run { " (dry run)" } else { "" })?;
     for pruned in response.changes.iter().filter(|each| !dry_run && each.change == "removed") {
-        match wait(client, &pruned.name, "stopped", None, Some(PRUNING_PATIENCE)).await {
+        match wait(client, &pruned.name, "stopped", None, Some(PRUNING_TIMEOUT)).await {
             Err(Error::Refused { code, .. }) if code == Code::NotFound as i32 => {}
             outcome => _ = outcome.map_err(plain)??,
         }

@@ -17,8 +17,8 @@ fn summary(service: &ServiceStatus) -> Vec<String> {
 
 /// On one line, with what ails the first instance that is not well.
 pub fn standing(service: &ServiceStatus) -> String {
-    let ailing = service.instances.iter().find(|each| !each.healthy && !each.note.is_empty());
-    let cause = ailing.map(|each| format!("instance {}: {}", each.id, each.note.replace(char::is_control, " ")));
+    let fails = service.instances.iter().find(|each| !each.healthy && !each.note.is_empty());
+    let cause = fails.map(|each| format!("instance {}: {}", each.id, each.note.replace(char::is_control, " ")));
     Vec::from_iter(summary(service).into_iter().chain(cause)).join("; ")
 }
 

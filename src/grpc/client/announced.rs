@@ -3,14 +3,14 @@
 use futures_util::StreamExt;
 use http_body::Frame;
 use http_body_util::{BodyStream, StreamBody};
-use quorate_host::grpc::framing::Gauge;
+use quorate_host::grpc::framing::MessageBoundaries;
 use quorate_rt::reservation::{Reservation, UNCOUNTED_BYTES};
 use quorate_state::error::ApiError;
 use tonic::body::Body;
 
 /// tonic sets a message's whole length aside when it sees the prefix, and keeps that until the call ends.
 pub(crate) fn counted(body: Body, mut reservation: Reservation) -> Body {
-    let mut gauge = Gauge::default();
+    let mut gauge = MessageBoundaries::default();
     Body::new(StreamBody::new(BodyStream::new(body).map(move |frame| {
         let before = gauge.longest_announced.max(UNCOUNTED_BYTES);
         frame.as_ref().ok().and_then(Frame::data_ref).inspect(|data| gauge.pass(data));

@@ -22,7 +22,7 @@ use tonic::body::Body;
 use tonic::{Code, Status};
 use tower::BoxError;
 
-use super::connection::{Dialer, Pipe};
+use super::connection::{Dialer, Http2Connection};
 use super::replay::Recording;
 
 const DIAL_TIMEOUT: Duration = Duration::from_secs(3);
@@ -38,7 +38,7 @@ struct Shared {
     subscription: Subscription<Tokio>,
     dialer: Dialer,
     has_tls: bool,
-    current: Mutex<Option<(Arc<Instance>, Arc<Pipe>)>>,
+    current: Mutex<Option<(Arc<Instance>, Arc<Http2Connection>)>>,
 }
 
 impl Channel {
@@ -49,16 +49,17 @@ impl Channel {
         Self(Arc::new(Shared { subscription, dialer, has_tls, current: Mutex::default() }))
     }
 
-    fn pipe_to(&self, server: &Arc<Instance>) -> Result<Arc<Pipe>, String> {
+    fn connection_to(&self, server: &Arc<Instance>) -> Result<Arc<Http2Connection>, String> {
         let mut current = self.0.current.lock();
         let is_same =
             |(old, _): &&(Arc<Instance>, _)| (&old.address, &old.tls_name) == (&server.address, &server.tls_name);
-        if let Some((_, pipe)) = current.as_ref().filter(is_same) {
-            return Ok(Arc::clone(pipe));
+        if let Some((_, http2)) = current.as_ref().filter(is_same) {
+            return Ok(Arc::clone(http2));
         }
         let url = format!("http://{}", server.address).parse::<Url>().map_err(|bad| bad.to_string())?;
-        let pipe = Pipe::new(Url { tls: self.0.has_tls, ..url }, server.tls_name.as_deref(), self.0.dialer.clone());
-        Ok(current.insert((server.clone(), Arc::new(pipe))).1.clone())
+        let http2 =
+            Http2Connection::new(Url { tls: self.0.has_tls, ..url }, server.tls_name.as_deref(), self.0.dialer.clone());
+        Ok(current.insert((server.clone(), Arc::new(http2))).1.clone())
     }
 
     async fn send(self, request: http::Request<Body>) -> Result<http::Response<ResponseBody>, BoxError> {
@@ -67,7 +68,7 @@ impl Channel {
         let sent = self.0.subscription.call(timeout_in(&head.headers).unwrap_or(Duration::MAX), |server| {
             let body = recording.replay().ok_or("its request is too large to send again")?;
             let request = http::Request::from_parts(head.clone(), body);
-            Ok(async move { channel.pipe_to(&server).map_err(Failure::NotSent)?.send(request).await })
+            Ok(async move { channel.connection_to(&server).map_err(Failure::NotSent)?.send(request).await })
         });
         let (server, response) = sent.await.map_err(|error| match error {
             CallError::TimedOut => Status::deadline_exceeded("no answer within the call's timeout"),

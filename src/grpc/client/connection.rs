@@ -30,14 +30,14 @@ pub struct Dialer {
 }
 
 /// It connects when needed. Calls under way go on after it is dropped, and then the connection closes.
-pub struct Pipe {
+pub struct Http2Connection {
     url: Url,
     tls_name: String,
     dialer: Dialer,
     sender: Mutex<Option<SendRequest<Body>>>,
 }
 
-impl Pipe {
+impl Http2Connection {
     pub fn new(url: Url, tls_name: Option<&str>, dialer: Dialer) -> Self {
         Self { tls_name: tls_name.unwrap_or(url.host_name()).to_owned(), url, dialer, sender: Mutex::default() }
     }
@@ -85,7 +85,7 @@ impl Pipe {
             builder.timer(TokioTimer::new()).keep_alive_interval(interval).keep_alive_timeout(timeout);
         }
         let (heard, hearing) = oneshot::channel();
-        let socket = TokioIo::new(Overheard { socket, heard: Some(heard) });
+        let socket = TokioIo::new(FirstReadReporter { socket, heard: Some(heard) });
         let (sender, connection) = builder.handshake(socket).await.map_err(io::Error::other)?;
         tokio::spawn(connection);
         // The system accepts connections for a server that is frozen or about to exit.
@@ -95,12 +95,12 @@ impl Pipe {
 }
 
 /// Reports how the first read went.
-struct Overheard {
+struct FirstReadReporter {
     socket: Socket,
     heard: Option<oneshot::Sender<io::Result<()>>>,
 }
 
-impl AsyncRead for Overheard {
+impl AsyncRead for FirstReadReporter {
     fn poll_read(
         mut self: Pin<&mut Self>,
         context: &mut Context<'_>,
@@ -119,7 +119,7 @@ impl AsyncRead for Overheard {
     }
 }
 
-impl AsyncWrite for Overheard {
+impl AsyncWrite for FirstReadReporter {
     fn poll_write(mut self: Pin<&mut Self>, context: &mut Context<'_>, bytes: &[u8]) -> Poll<io::Result<usize>> {
         Pin::new(&mut self.socket).poll_write(context, bytes)
     }

@@ -21,14 +21,14 @@ use tonic::client::Grpc;
 use tonic::metadata::MetadataValue;
 
 use super::announced;
-use super::connection::{Dialer, Pipe};
+use super::connection::{Dialer, Http2Connection};
 
-const PIPES_MAX: usize = 128;
+const CONNECTIONS_MAX: usize = 128;
 
 /// It keeps a connection to each server that it has called.
 pub struct GrpcLink {
     dialer: Dialer,
-    pipes: Mutex<BTreeMap<String, Arc<Pipe>>>,
+    connections: Mutex<BTreeMap<String, Arc<Http2Connection>>>,
     /// Of all the responses that are being read.
     reading_bytes_max: Option<usize>,
     usage: Usage,
@@ -36,28 +36,28 @@ pub struct GrpcLink {
 
 impl GrpcLink {
     pub fn new(dialer: Dialer, reading_bytes_max: Option<usize>) -> Arc<Self> {
-        Arc::new(Self { dialer, pipes: Mutex::default(), reading_bytes_max, usage: Usage::default() })
+        Arc::new(Self { dialer, connections: Mutex::default(), reading_bytes_max, usage: Usage::default() })
     }
 }
 
 impl Link for GrpcLink {
     fn call(&self, server: &Url, head: Head, requests: BoxStream<'static, Bytes>) -> Responses {
-        let mut pipes = self.pipes.lock();
-        if pipes.len() > PIPES_MAX {
-            pipes.clear();
+        let mut connections = self.connections.lock();
+        if connections.len() > CONNECTIONS_MAX {
+            connections.clear();
         }
-        let new_pipe = || Arc::new(Pipe::new(server.clone(), None, self.dialer.clone()));
-        let pipe = pipes.entry(server.to_string()).or_insert_with(new_pipe).clone();
+        let new_connection = || Arc::new(Http2Connection::new(server.clone(), None, self.dialer.clone()));
+        let http2 = connections.entry(server.to_string()).or_insert_with(new_connection).clone();
         // A watch's events come in fragments.
         let bytes_max = self.reading_bytes_max.filter(|_| head.path != methods::WATCH.path);
         let reservation =
             bytes_max.map(|max| Reservation::new(Direction::Unsent, max, self.usage.clone(), Usage::default()));
-        open(pipe, head, requests, reservation).try_flatten_stream().map_err(failure_of).boxed()
+        open(http2, head, requests, reservation).try_flatten_stream().map_err(failure_of).boxed()
     }
 }
 
 async fn open(
-    pipe: Arc<Pipe>,
+    http2: Arc<Http2Connection>,
     head: Head,
     requests: BoxStream<'static, Bytes>,
     mut reservation: Option<Reservation>,
@@ -73,9 +73,9 @@ async fn open(
         request.metadata_mut().insert("token", token);
     }
     let service = tower::service_fn(move |request| {
-        let (pipe, reservation) = (pipe.clone(), reservation.take());
+        let (http2, reservation) = (http2.clone(), reservation.take());
         let counted = |body| reservation.into_iter().fold(Body::new(body), announced::counted);
-        async move { pipe.send(request).await.map(|response| response.map(counted)) }
+        async move { http2.send(request).await.map(|response| response.map(counted)) }
     });
     let mut grpc = Grpc::new(service).max_decoding_message_size(usize::MAX);
     Ok(grpc.streaming(request, PathAndQuery::from_static(head.path), Raw).await?.into_inner())

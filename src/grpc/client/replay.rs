@@ -14,7 +14,7 @@ use tonic::body::Body;
 /// gRPC's usual limit on a message, and some.
 const KEPT_BYTES_MAX: usize = 5 << 20;
 
-struct Tape {
+struct RecordedBody {
     source: Body,
     /// All that has been read from it, until that is too much or no longer needed.
     kept: Option<VecDeque<Bytes>>,
@@ -24,17 +24,17 @@ struct Tape {
 }
 
 /// The latest replay goes on after this is dropped.
-pub struct Recording(Arc<Mutex<Tape>>);
+pub struct Recording(Arc<Mutex<RecordedBody>>);
 
 impl Recording {
     pub fn of(source: Body) -> Self {
-        Self(Arc::new(Mutex::new(Tape { source, kept: Some(VecDeque::new()), kept_bytes: 0, replays: 0 })))
+        Self(Arc::new(Mutex::new(RecordedBody { source, kept: Some(VecDeque::new()), kept_bytes: 0, replays: 0 })))
     }
 
     pub fn replay(&self) -> Option<Body> {
-        let mut tape = self.0.lock();
-        tape.replays += 1;
-        Some(Body::new(Replay { backlog: tape.kept.clone()?, number: tape.replays, tape: self.0.clone() }))
+        let mut recorded = self.0.lock();
+        recorded.replays += 1;
+        Some(Body::new(Replay { backlog: recorded.kept.clone()?, number: recorded.replays, recorded: self.0.clone() }))
     }
 }
 
@@ -45,7 +45,7 @@ impl Drop for Recording {
 }
 
 struct Replay {
-    tape: Arc<Mutex<Tape>>,
+    recorded: Arc<Mutex<RecordedBody>>,
     backlog: VecDeque<Bytes>,
     number: u64,
 }
@@ -58,18 +58,18 @@ impl http_body::Body for Replay {
         if let Some(data) = self.backlog.pop_front() {
             return Poll::Ready(Some(Ok(Frame::data(data))));
         }
-        let tape = &mut *self.tape.lock();
-        if tape.replays != self.number {
+        let recorded = &mut *self.recorded.lock();
+        if recorded.replays != self.number {
             return Poll::Ready(Some(Err(Status::cancelled("the call has moved to another server"))));
         }
-        let frame = ready!(Pin::new(&mut tape.source).poll_frame(context));
+        let frame = ready!(Pin::new(&mut recorded.source).poll_frame(context));
         match frame.as_ref().map(|frame| frame.as_ref().ok().and_then(Frame::data_ref)) {
-            Some(Some(data)) if tape.kept_bytes + data.len() <= KEPT_BYTES_MAX => {
-                tape.kept_bytes += data.len();
-                tape.kept.iter_mut().for_each(|kept| kept.push_back(data.clone()));
+            Some(Some(data)) if recorded.kept_bytes + data.len() <= KEPT_BYTES_MAX => {
+                recorded.kept_bytes += data.len();
+                recorded.kept.iter_mut().for_each(|kept| kept.push_back(data.clone()));
             }
-            Some(_) => tape.kept = None,
-            None => tape.source = Body::empty(),
+            Some(_) => recorded.kept = None,
+            None => recorded.source = Body::empty(),
         }
         Poll::Ready(frame)
     }

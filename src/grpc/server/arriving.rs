@@ -3,14 +3,14 @@
 use futures_util::StreamExt;
 use http_body::Frame;
 use http_body_util::{BodyStream, StreamBody};
-use quorate_host::grpc::framing::Gauge;
+use quorate_host::grpc::framing::MessageBoundaries;
 use quorate_rt::reservation::{Reservation, UNCOUNTED_BYTES};
 use tonic::body::Body;
 
 /// Counts the buffer in which tonic gathers them. It keeps the size of the longest message for as long as the stream
 /// lasts, and so does its room.
 pub(crate) fn counted(body: Body, mut reservation: Reservation) -> Body {
-    let mut gauge = Gauge::default();
+    let mut gauge = MessageBoundaries::default();
     Body::new(StreamBody::new(BodyStream::new(body).map(move |frame| {
         let before = gauge.longest.max(UNCOUNTED_BYTES);
         frame.as_ref().ok().and_then(Frame::data_ref).inspect(|data| gauge.pass(data));

@@ -11,7 +11,7 @@ use flate2::write::GzEncoder;
 use futures_util::stream::try_unfold;
 use http_body::Frame;
 use http_body_util::{BodyExt, StreamBody};
-use quorate_host::grpc::framing::{Gauge, PREFIX_BYTES, prefix};
+use quorate_host::grpc::framing::{MessageBoundaries, PREFIX_BYTES, prefix};
 use quorate_host::runtime::Tokio;
 use quorate_rt::Runtime;
 use quorate_rt::reservation::{Direction, Reservation, UNCOUNTED_BYTES};
@@ -88,7 +88,7 @@ impl Gzip {
     }
 
     pub fn deflating(self, body: Body) -> Body {
-        let frames = try_unfold((self, body, Gauge::default()), |(gzip, mut body, mut gauge)| async move {
+        let frames = try_unfold((self, body, MessageBoundaries::default()), |(gzip, mut body, mut gauge)| async move {
             let Some(frame) = body.frame().await.transpose()? else { return Ok(None) };
             let frame = match frame.into_data() {
                 Ok(data) => Frame::data(gzip.deflate(data, &mut gauge).await),
@@ -100,7 +100,7 @@ impl Gzip {
     }
 
     /// A message that comes in pieces stays as it is, since it is sent before its compressed length could be known.
-    async fn deflate(&self, chunk: Bytes, gauge: &mut Gauge) -> Bytes {
+    async fn deflate(&self, chunk: Bytes, gauge: &mut MessageBoundaries) -> Bytes {
         let begins_whole = gauge.is_between_messages();
         gauge.pass(&chunk);
         if !begins_whole || !gauge.is_between_messages() || !DEFLATED_BYTES.contains(&chunk.len()) {

@@ -33,7 +33,7 @@ use self::caller::caller_of;
 use self::gzip::Gzip;
 use self::limits::message_bytes_max;
 use self::metering::OpenCall;
-use self::options::Terms;
+use self::options::CallOptions;
 
 /// Serves a call, whether it came as gRPC or the JSON gateway made it.
 pub fn handle<B>(node: Node<Tokio>, request: http::Request<B>) -> BoxFuture<'static, Response>
@@ -49,8 +49,8 @@ where
             reservation: Arc::new(move |direction| node.reservation(direction)),
         }
     };
-    match Terms::take(&mut request, method, gzip) {
-        Ok(terms) => terms.apply(dispatch(node, position, request)),
+    match CallOptions::take(&mut request, method, gzip) {
+        Ok(call_options) => call_options.apply(dispatch(node, position, request)),
         Err(refusal) => std::future::ready(refusal.into_http()).boxed(),
     }
 }

@@ -22,13 +22,13 @@ const GZIP: &str = "gzip";
 const LEARNER_CODE_CHANGED: (usize, usize) = (3, 6);
 
 /// What is to be done to the response.
-pub(crate) struct Terms {
+pub(crate) struct CallOptions {
     gzip: Option<Gzip>,
     has_new_learner_code: bool,
     is_open_ended: bool,
 }
 
-impl Terms {
+impl CallOptions {
     /// Leaves a request whose messages are not compressed. The health service has no `method`.
     pub fn take(
         request: &mut Request,

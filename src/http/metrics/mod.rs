@@ -13,7 +13,7 @@ use quorate_rt::Runtime;
 
 use self::page::Page;
 use super::reply;
-use crate::proxy::grpc::Front;
+use crate::proxy::grpc::ProxyServer;
 
 const CONTENT_TYPE: &str = "text/plain; version=0.0.4; charset=utf-8";
 
@@ -31,8 +31,8 @@ pub async fn page(node: Node<Tokio>) -> Response {
     reply::whole(StatusCode::OK, CONTENT_TYPE, text.await)
 }
 
-pub fn proxy_page(front: &Front) -> Response {
-    let (mut page, stats) = (Page::default(), front.proxy.stats());
+pub fn proxy_page(proxy_server: &ProxyServer) -> Response {
+    let (mut page, stats) = (Page::default(), proxy_server.proxy.stats());
     let coalescing = stats.watches - stats.parked - stats.feeds;
     page.gauge("etcd_grpc_proxy_watchers_coalescing_total", "Watches that use another's watch on the cluster.")
         .value(coalescing);
@@ -42,7 +42,7 @@ pub fn proxy_page(front: &Front) -> Response {
     page.gauge("quorate_proxy_watches", "Clients' watches.").value(stats.watches);
     page.gauge("quorate_proxy_slow_watches", "Watches that wait for their client to read.").value(stats.parked);
     page.gauge("quorate_proxy_cluster_watches", "The proxy's own watches on the cluster.").value(stats.feeds);
-    calls::write(&mut page, &front.meters);
+    calls::write(&mut page, &proxy_server.meters);
     process::write(&mut page);
     reply::whole(StatusCode::OK, CONTENT_TYPE, page.text)
 }

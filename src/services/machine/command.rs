@@ -20,14 +20,14 @@ pub fn inherited() -> impl Iterator<Item = (&'static str, OsString)> {
 }
 
 #[derive(Serialize, Deserialize)]
-pub struct Recipe {
+pub struct CommandSpec {
     pub launch: Launch,
     pub user: Option<String>,
     /// It is made if no other is named.
     pub own_folder: PathBuf,
 }
 
-impl Recipe {
+impl CommandSpec {
     pub fn command(&self) -> io::Result<Command> {
         let (program, arguments) = self.launch.words.split_first().ok_or(io::ErrorKind::InvalidInput)?;
         let (mut command, user) = (Command::new(program), self.user.as_deref().map(User::find).transpose()?);

@@ -42,11 +42,11 @@ use quorate_state::services::supervision::watchdog::Order;
 use tokio::net::TcpSocket;
 
 pub use self::cgroup::Cgroups;
-use self::command::Recipe;
+use self::command::CommandSpec;
 pub use self::folder::AgentFolder;
 use self::leftovers::{MARKER_VARIABLE, RUNNER_VARIABLE};
 use self::listeners::Listeners;
-use self::runner::{Brief, EXIT, GROUP, ORDERS};
+use self::runner::{EXIT, GROUP, ORDERS, RunnerConfig};
 use super::processes::become_subreaper;
 use super::watchdog::{encode, own_program, succeeded};
 use crate::discovery::checks::Check;
@@ -105,9 +105,9 @@ impl LocalMachine {
         marker_prefix(&self.folder) + &Self::run_name(place)
     }
 
-    fn recipe(&self, run: &Run, launch: Launch) -> Recipe {
+    fn command_spec(&self, run: &Run, launch: Launch) -> CommandSpec {
         let own_folder = self.folder_of("work", &run.place.service, run.place.id);
-        Recipe { launch, user: run.spec.user.clone(), own_folder }
+        CommandSpec { launch, user: run.spec.user.clone(), own_folder }
     }
 
     fn launch(&self, run: &Run, mut launch: Launch, live_until: Duration) -> io::Result<()> {
@@ -116,8 +116,8 @@ impl LocalMachine {
         launch.variables.insert(MARKER_VARIABLE.to_owned(), self.marker(place));
         let cgroup =
             self.cgroups.as_ref().map(|cgroups| cgroups.create(&self.marker(place), run.spec.resources)).transpose()?;
-        let (recipe, logs) = (self.recipe(run, launch), self.folder_of("logs", &place.service, place.id));
-        Brief { recipe, logs, cgroup, stop_timeout: run.spec.stop_timeout }.save(&folder)?;
+        let (command_spec, logs) = (self.command_spec(run, launch), self.folder_of("logs", &place.service, place.id));
+        RunnerConfig { command_spec, logs, cgroup, stop_timeout: run.spec.stop_timeout }.save(&folder)?;
         self.survivors.lock().expect(self.marker(place));
 
         let path = std::ffi::CString::new(folder.join(ORDERS).into_os_string().into_encoded_bytes())?;
@@ -250,7 +250,7 @@ impl Machine for LocalMachine {
 
     fn probe(&self, run: &Run, probe: Probe, timeout: Duration) -> BoxFuture<'static, Result<(), String>> {
         let check = match probe {
-            Probe::Command(launch) => return probe::run(self.recipe(run, launch), timeout).boxed(),
+            Probe::Command(launch) => return probe::run(self.command_spec(run, launch), timeout).boxed(),
             Probe::Http(address, path) => format!("http://{address}{path}").parse::<Check>(),
             Probe::Tcp(address) => Check::tcp(&address.to_string()),
         };

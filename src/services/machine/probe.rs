@@ -9,7 +9,7 @@ use quorate_rt::Runtime;
 use quorate_state::services::supervision::watchdog::Order;
 use tokio::io::AsyncWriteExt;
 
-use super::command::{Recipe, inherited};
+use super::command::{CommandSpec, inherited};
 use super::leftovers::{MARKER_VARIABLE, kill_marked};
 use super::runner::describe;
 use crate::services::watchdog::{encode, guard, own_program};
@@ -20,15 +20,15 @@ pub const SUBCOMMAND: &str = "probe";
 const WATCHDOG_ALLOWANCE: Duration = Duration::from_secs(10);
 
 /// Fails with the reason. Dropping it closes the watchdog's input, which kills the command.
-pub(super) async fn run(mut recipe: Recipe, timeout: Duration) -> Result<(), String> {
+pub(super) async fn run(mut command_spec: CommandSpec, timeout: Duration) -> Result<(), String> {
     let marker = format!("probe-{:016x}", rand::random::<u64>());
-    recipe.launch.variables.insert(MARKER_VARIABLE.to_owned(), marker.clone());
+    command_spec.launch.variables.insert(MARKER_VARIABLE.to_owned(), marker.clone());
     let running = async {
         let mut watchdog = tokio::process::Command::from(own_program(SUBCOMMAND));
         watchdog.env_clear().envs(inherited()).process_group(0);
         let mut watchdog = watchdog.stdin(Stdio::piped()).stdout(Stdio::piped()).stderr(Stdio::null()).spawn()?;
         let mut input = watchdog.stdin.take().ok_or(io::ErrorKind::BrokenPipe)?;
-        input.write_all(&[&serde_json::to_vec(&(recipe, timeout))?[..], b"\n"].concat()).await?;
+        input.write_all(&[&serde_json::to_vec(&(command_spec, timeout))?[..], b"\n"].concat()).await?;
         watchdog.wait_with_output().await
     };
     match tokio::time::timeout(timeout.saturating_add(WATCHDOG_ALLOWANCE), running).await {
@@ -53,10 +53,10 @@ fn timed_out(timeout: Duration) -> String {
 pub fn guard_probe() -> io::Result<Option<String>> {
     let (mut input, mut line) = (BufReader::new(io::stdin()), String::new());
     input.read_line(&mut line)?;
-    let (recipe, timeout): (Recipe, Duration) = serde_json::from_str(&line)?;
+    let (command_spec, timeout): (CommandSpec, Duration) = serde_json::from_str(&line)?;
     let began = Tokio::now();
     let orders = Cursor::new(encode(Order::LiveUntil(began.saturating_add(timeout)))).chain(input);
-    let status = recipe.command().and_then(|mut command| {
+    let status = command_spec.command().and_then(|mut command| {
         command.stdout(Stdio::null()).stderr(Stdio::null());
         guard(orders, command, drop)
     });

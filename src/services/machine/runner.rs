@@ -16,7 +16,7 @@ use quorate_rt::Runtime;
 use quorate_state::services::supervision::watchdog::Order;
 use serde::{Deserialize, Serialize};
 
-use super::command::Recipe;
+use super::command::CommandSpec;
 use super::logs::LogWriter;
 use super::{cgroup, replace_file};
 use crate::services::processes::{become_subreaper, end_descendants};
@@ -28,32 +28,32 @@ pub const SUBCOMMAND: &str = "runner";
 pub(super) const GROUP: &str = "group";
 pub(super) const EXIT: &str = "exit";
 pub(super) const ORDERS: &str = "orders";
-const BRIEF: &str = "brief.json";
+const CONFIG_FILE: &str = "brief.json";
 /// The instance may have passed the log's pipe to another program.
-const LAST_WORDS_PATIENCE: Duration = Duration::from_millis(500);
+const LAST_WORDS_TIMEOUT: Duration = Duration::from_millis(500);
 const ORDERS_LOOK_INTERVAL: Duration = Duration::from_secs(1);
 
 #[derive(Serialize, Deserialize)]
-pub(super) struct Brief {
-    pub recipe: Recipe,
+pub(super) struct RunnerConfig {
+    pub command_spec: CommandSpec,
     pub logs: PathBuf,
     pub cgroup: Option<PathBuf>,
     pub stop_timeout: Duration,
 }
 
-impl Brief {
+impl RunnerConfig {
     pub fn save(&self, folder: &Path) -> io::Result<()> {
-        fs::write(folder.join(BRIEF), serde_json::to_vec(self)?)
+        fs::write(folder.join(CONFIG_FILE), serde_json::to_vec(self)?)
     }
 
     fn load(folder: &Path) -> io::Result<Self> {
-        Ok(serde_json::from_slice(&fs::read(folder.join(BRIEF))?)?)
+        Ok(serde_json::from_slice(&fs::read(folder.join(CONFIG_FILE))?)?)
     }
 }
 
 /// The outer process.
 pub fn run(folder: &Path) -> io::Result<()> {
-    Brief::load(folder)?.cgroup.iter().for_each(|instance| cgroup::join_beside(instance));
+    RunnerConfig::load(folder)?.cgroup.iter().for_each(|instance| cgroup::join_beside(instance));
     become_subreaper();
     let status = own_program(SUBCOMMAND).arg("--watchdog").arg(folder).status()?;
     end_descendants();
@@ -62,16 +62,18 @@ pub fn run(folder: &Path) -> io::Result<()> {
 
 /// The inner process. Its orders come on standard input.
 pub fn run_watchdog(folder: &Path) -> io::Result<()> {
-    let brief = Brief::load(folder)?;
-    let out_of_memory_kills = || brief.cgroup.as_deref().map(cgroup::out_of_memory_kills);
+    let config = RunnerConfig::load(folder)?;
+    let out_of_memory_kills = || config.cgroup.as_deref().map(cgroup::out_of_memory_kills);
     let kills_before = out_of_memory_kills();
-    let cause = match supervise(&brief, folder) {
+    let cause = match supervise(&config, folder) {
         Ok(_) if out_of_memory_kills() > kills_before => {
             "it was killed for lack of memory; see resources.memory".to_owned()
         }
         Ok(status) if status.success() => format!("{}; a command has to stay in the foreground", describe(status)),
         Ok(status) => describe(status),
-        Err(error) => format!("cannot run {:?}: {error}", brief.recipe.launch.words.first().map_or("", String::as_str)),
+        Err(error) => {
+            format!("cannot run {:?}: {error}", config.command_spec.launch.words.first().map_or("", String::as_str))
+        }
     };
     replace_file(&folder.join(EXIT), cause)
 }
@@ -83,12 +85,15 @@ pub(super) fn describe(status: ExitStatus) -> String {
     }
 }
 
-fn supervise(brief: &Brief, folder: &Path) -> io::Result<ExitStatus> {
-    let (mut command, (mut output, input)) = (brief.recipe.command()?, io::pipe()?);
+fn supervise(config: &RunnerConfig, folder: &Path) -> io::Result<ExitStatus> {
+    let (mut command, (mut output, input)) = (config.command_spec.command()?, io::pipe()?);
     command.stdout(input.try_clone()?).stderr(input);
     // Opened here, since by the time the child writes to it, that may be another user.
-    if let Some(members) =
-        brief.cgroup.as_ref().map(|cgroup| File::options().write(true).open(cgroup.join("cgroup.procs"))).transpose()?
+    if let Some(members) = config
+        .cgroup
+        .as_ref()
+        .map(|cgroup| File::options().write(true).open(cgroup.join("cgroup.procs")))
+        .transpose()?
     {
         // SAFETY: the closure makes one system call on a file that it owns, and neither allocates nor locks.
         unsafe {
@@ -96,7 +101,7 @@ fn supervise(brief: &Brief, folder: &Path) -> io::Result<ExitStatus> {
                 .pre_exec(move || succeeded(libc::write(members.as_raw_fd(), c"0".as_ptr().cast(), 1) as libc::c_int))
         };
     }
-    let (mut log, (done, finished)) = (LogWriter::open(&brief.logs)?, mpsc::channel::<()>());
+    let (mut log, (done, finished)) = (LogWriter::open(&config.logs)?, mpsc::channel::<()>());
     std::thread::Builder::new().spawn(move || {
         let mut buffer = vec![0; 64 << 10];
         // A full disk costs lines, and does not hold the instance up.
@@ -106,10 +111,10 @@ fn supervise(brief: &Brief, folder: &Path) -> io::Result<ExitStatus> {
         drop(done);
     })?;
     let orders = File::from(io::stdin().as_fd().try_clone_to_owned()?);
-    let (own, path, stop_timeout) = (orders.try_clone()?, folder.join(ORDERS), brief.stop_timeout);
+    let (own, path, stop_timeout) = (orders.try_clone()?, folder.join(ORDERS), config.stop_timeout);
     std::thread::Builder::new().spawn(move || stop_when_out_of_reach(own, &path, stop_timeout))?;
     let status = guard(orders, command, |group| _ = replace_file(&folder.join(GROUP), group.to_string()));
-    finished.recv_timeout(LAST_WORDS_PATIENCE).ok();
+    finished.recv_timeout(LAST_WORDS_TIMEOUT).ok();
     status
 }
 

@@ -54,14 +54,14 @@ pub fn guard(
         if left.is_zero() {
             signal_descendants(&[libc::SIGKILL]);
         }
-        let patience = if deadline == NO_DEADLINE {
+        let time_limit = if deadline == NO_DEADLINE {
             left
         } else if left.is_zero() {
             CLOCK_INTERVAL
         } else {
             left.min(CLOCK_INTERVAL)
         };
-        match events.recv_timeout(patience) {
+        match events.recv_timeout(time_limit) {
             Ok(Event::Order(order)) => match watchdog.handle_order(order, since_boot()) {
                 Some(Signal::Terminate) => signal_descendants(&[libc::SIGTERM, libc::SIGCONT]),
                 // The second round reaches what was being forked during the first.

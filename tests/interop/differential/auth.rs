@@ -21,7 +21,7 @@ use tonic::Status;
 
 use super::answers::{Answer, outcome};
 use super::generate::Generator;
-use super::twins::{Twins, both};
+use super::server_pair::{ServerPair, both};
 use crate::support::connection::Connection;
 use crate::support::logins::{authenticate, password_of};
 use crate::support::requests::Duplex;
@@ -48,7 +48,7 @@ const EXPECTED: &str = "AuthEnable, AuthDisable, AuthStatus, UserAdd, UserGet, U
     etcdserver: role name not found, etcdserver: user name not found, etcdserver: role is not granted to the user";
 
 struct Run {
-    twins: Twins,
+    servers: ServerPair,
     generate: Generator,
     anonymous: [Connection; 2],
     /// One for each user, since etcd ends only one of a user's tokens when the password changes.
@@ -73,11 +73,11 @@ fn is_comparable(txn: &TxnRequest) -> bool {
 impl Run {
     /// Goes on without a login if that fails.
     async fn act_as(&mut self, name: &'static str) {
-        self.twins.clients = self.anonymous.clone();
+        self.servers.clients = self.anonymous.clone();
         if let Some(tokens) = self.tokens.get(name) {
-            self.twins.clients = [0, 1].map(|twin| self.anonymous[twin].clone().with_token(&tokens[twin]).unwrap());
-            let outcomes = self.twins.ask(MEMBER_LIST, &MemberListRequest::default()).await;
-            if self.twins.agreed(&name, outcomes.map(Result::err)).is_some() {
+            self.servers.clients = [0, 1].map(|twin| self.anonymous[twin].clone().with_token(&tokens[twin]).unwrap());
+            let outcomes = self.servers.ask(MEMBER_LIST, &MemberListRequest::default()).await;
+            if self.servers.agreed(&name, outcomes.map(Result::err)).is_some() {
                 self.tokens.remove(name);
             }
             return;
@@ -89,15 +89,15 @@ impl Run {
             (!status.message().contains("authentication failed")).then(|| (status.code(), status.message().to_owned()))
         };
         let refusals = logins.each_ref().map(|login| login.as_ref().err().map(reason));
-        if self.twins.agreed(&name, refusals).is_none() {
-            self.twins.note("login");
+        if self.servers.agreed(&name, refusals).is_none() {
+            self.servers.note("login");
             self.tokens.insert(name, logins.map(Result::unwrap));
             Box::pin(self.act_as(name)).await;
         }
     }
 
     async fn manage(&mut self) {
-        let (twins, generate) = (&mut self.twins, &mut self.generate);
+        let (servers, generate) = (&mut self.servers, &mut self.generate);
         let (name, role) = (generate.pick(&USERS).to_owned(), generate.pick(&ROLES).to_owned());
         // Were everyone root, nothing would be refused.
         let granted =
@@ -105,57 +105,59 @@ impl Run {
         let (password, (key, range_end)) = (password_of(&name), generate.pick(&GRANTS));
         let [key, range_end] = [key, range_end].map(Bytes::from_static);
         match generate.below(100) {
-            0..8 => _ = twins.call(AUTH_ENABLE, AuthEnableRequest {}).await,
-            8 => _ = twins.call(AUTH_DISABLE, AuthDisableRequest {}).await,
+            0..8 => _ = servers.call(AUTH_ENABLE, AuthEnableRequest {}).await,
+            8 => _ = servers.call(AUTH_DISABLE, AuthDisableRequest {}).await,
             9..15 => {
                 // Only those who may list users can ask etcd 3.5.
-                let lists = twins.ask(USER_LIST, &AuthUserListRequest {}).await;
+                let lists = servers.ask(USER_LIST, &AuthUserListRequest {}).await;
                 if lists.iter().all(Result::is_ok) {
-                    twins.call(AUTH_STATUS, AuthStatusRequest {}).await;
+                    servers.call(AUTH_STATUS, AuthStatusRequest {}).await;
                 }
             }
             15..25 => {
                 let options = Some(UserAddOptions { no_password: name == "cy" && generate.one_in(2) });
-                twins.call(USER_ADD, AuthUserAddRequest { name, password, options, ..Default::default() }).await;
+                servers.call(USER_ADD, AuthUserAddRequest { name, password, options, ..Default::default() }).await;
             }
-            25..30 => _ = twins.call(USER_GET, AuthUserGetRequest { name }).await,
-            30..32 => _ = twins.call(USER_LIST, AuthUserListRequest {}).await,
-            32..34 => _ = twins.call(USER_DELETE, AuthUserDeleteRequest { name }).await,
+            25..30 => _ = servers.call(USER_GET, AuthUserGetRequest { name }).await,
+            30..32 => _ = servers.call(USER_LIST, AuthUserListRequest {}).await,
+            32..34 => _ = servers.call(USER_DELETE, AuthUserDeleteRequest { name }).await,
             34..36 => {
                 let request = AuthUserChangePasswordRequest { name, password, ..Default::default() };
-                twins.call(USER_CHANGE_PASSWORD, request).await;
+                servers.call(USER_CHANGE_PASSWORD, request).await;
             }
-            36..52 => _ = twins.call(USER_GRANT_ROLE, AuthUserGrantRoleRequest { user: name, role: granted }).await,
-            52..57 => _ = twins.call(USER_REVOKE_ROLE, AuthUserRevokeRoleRequest { name, role }).await,
-            57..64 => _ = twins.call(ROLE_ADD, AuthRoleAddRequest { name: role }).await,
-            64..70 => _ = twins.call(ROLE_GET, AuthRoleGetRequest { role }).await,
-            70..72 => _ = twins.call(ROLE_LIST, AuthRoleListRequest {}).await,
-            72 => _ = twins.call(ROLE_DELETE, AuthRoleDeleteRequest { role }).await,
+            36..52 => _ = servers.call(USER_GRANT_ROLE, AuthUserGrantRoleRequest { user: name, role: granted }).await,
+            52..57 => _ = servers.call(USER_REVOKE_ROLE, AuthUserRevokeRoleRequest { name, role }).await,
+            57..64 => _ = servers.call(ROLE_ADD, AuthRoleAddRequest { name: role }).await,
+            64..70 => _ = servers.call(ROLE_GET, AuthRoleGetRequest { role }).await,
+            70..72 => _ = servers.call(ROLE_LIST, AuthRoleListRequest {}).await,
+            72 => _ = servers.call(ROLE_DELETE, AuthRoleDeleteRequest { role }).await,
             73..93 => {
                 let perm = Some(Permission { perm_type: generate.pick(&[0, 1, 2, 2]), key, range_end });
-                twins.call(ROLE_GRANT_PERMISSION, AuthRoleGrantPermissionRequest { name: role, perm }).await;
+                servers.call(ROLE_GRANT_PERMISSION, AuthRoleGrantPermissionRequest { name: role, perm }).await;
             }
-            _ => _ = twins.call(ROLE_REVOKE_PERMISSION, AuthRoleRevokePermissionRequest { role, key, range_end }).await,
+            _ => {
+                _ = servers.call(ROLE_REVOKE_PERMISSION, AuthRoleRevokePermissionRequest { role, key, range_end }).await
+            }
         }
     }
 
     /// Returns whether a request for keys was served.
     async fn work(&mut self) -> bool {
-        let (twins, generate) = (&mut self.twins, &mut self.generate);
+        let (servers, generate) = (&mut self.servers, &mut self.generate);
         let (id, range, delete, txn) = (generate.lease(), generate.range(), generate.delete(), generate.txn());
         match generate.below(24) {
-            0..5 if is_in_order(&range.key, &range.range_end) => return twins.call(RANGE, range).await.is_some(),
-            5..10 => return twins.call(PUT, generate.put()).await.is_some(),
+            0..5 if is_in_order(&range.key, &range.range_end) => return servers.call(RANGE, range).await.is_some(),
+            5..10 => return servers.call(PUT, generate.put()).await.is_some(),
             10..12 if is_in_order(&delete.key, &delete.range_end) => {
-                return twins.call(DELETE_RANGE, delete).await.is_some();
+                return servers.call(DELETE_RANGE, delete).await.is_some();
             }
-            12..16 if is_comparable(&txn) && !txn.compare.is_empty() => return twins.call(TXN, txn).await.is_some(),
-            16 => _ = twins.call(LEASE_GRANT, LeaseGrantRequest { id: id.max(1), ttl: 3600 }).await,
-            17 => _ = twins.call(LEASE_REVOKE, LeaseRevokeRequest { id }).await,
-            18 => _ = twins.call(LEASE_KEEP_ALIVE, LeaseKeepAliveRequest { id }).await,
-            19 => _ = twins.call(LEASE_TIME_TO_LIVE, LeaseTimeToLiveRequest { id, keys: generate.one_in(2) }).await,
-            20 => _ = twins.call(LEASE_LEASES, LeaseLeasesRequest {}).await,
-            21 => _ = twins.call(COMPACT, CompactionRequest::default()).await,
+            12..16 if is_comparable(&txn) && !txn.compare.is_empty() => return servers.call(TXN, txn).await.is_some(),
+            16 => _ = servers.call(LEASE_GRANT, LeaseGrantRequest { id: id.max(1), ttl: 3600 }).await,
+            17 => _ = servers.call(LEASE_REVOKE, LeaseRevokeRequest { id }).await,
+            18 => _ = servers.call(LEASE_KEEP_ALIVE, LeaseKeepAliveRequest { id }).await,
+            19 => _ = servers.call(LEASE_TIME_TO_LIVE, LeaseTimeToLiveRequest { id, keys: generate.one_in(2) }).await,
+            20 => _ = servers.call(LEASE_LEASES, LeaseLeasesRequest {}).await,
+            21 => _ = servers.call(COMPACT, CompactionRequest::default()).await,
             _ if is_in_order(&range.key, &range.range_end) && range.keys().end != End::Open => self.watch(range).await,
             _ => {}
         }
@@ -167,16 +169,16 @@ impl Run {
         let request = WatchRequest { request_union: Some(create) };
         let first =
             async |client| outcome(async { Duplex::open(client, WATCH, request.clone()).await?.next().await }.await);
-        let responses = both(self.twins.clients.each_ref(), first).await;
-        let response = self.twins.agreed(&request, responses).unwrap().normalised();
-        self.twins.note(if response.canceled { "watch refused" } else { "watch allowed" });
+        let responses = both(self.servers.clients.each_ref(), first).await;
+        let response = self.servers.agreed(&request, responses).unwrap().normalised();
+        self.servers.note(if response.canceled { "watch refused" } else { "watch allowed" });
     }
 }
 
 #[tokio::test]
 async fn etcd_and_quorate_allow_and_refuse_the_same() {
-    let (twins, generate) = (Twins::start().await, Generator::new(super::seed()));
-    let mut run = Run { anonymous: twins.clients.clone(), twins, generate, tokens: BTreeMap::new() };
+    let (servers, generate) = (ServerPair::start().await, Generator::new(super::seed()));
+    let mut run = Run { anonymous: servers.clients.clone(), servers, generate, tokens: BTreeMap::new() };
     for _ in 0..STEPS {
         let managing = run.generate.one_in(3);
         let name = if managing && !run.generate.one_in(5) { "root" } else { run.generate.pick(&USERS) };
@@ -184,10 +186,10 @@ async fn etcd_and_quorate_allow_and_refuse_the_same() {
         if managing {
             run.manage().await;
         } else if run.work().await && name != "root" && run.tokens.contains_key(name) {
-            run.twins.note("allowed to a user");
+            run.servers.note("allowed to a user");
         }
     }
-    println!("{:#?}", run.twins.seen);
-    let unseen: Vec<_> = EXPECTED.split(", ").filter(|kind| !run.twins.seen.contains_key(*kind)).collect();
+    println!("{:#?}", run.servers.seen);
+    let unseen: Vec<_> = EXPECTED.split(", ").filter(|kind| !run.servers.seen.contains_key(*kind)).collect();
     assert!(unseen.is_empty(), "never seen: {unseen:?}");
 }

@@ -5,7 +5,7 @@ use quorate_state::proto::etcd::*;
 use serde_json::Value;
 
 use super::generate::Generator;
-use super::twins::{Twins, both};
+use super::server_pair::{ServerPair, both};
 use crate::http::comparable;
 use crate::support::json::to_json;
 
@@ -42,19 +42,19 @@ fn request(generate: &mut Generator) -> (&'static str, String) {
 
 #[tokio::test]
 async fn both_gateways_give_the_same_answers() {
-    let (mut twins, mut generate) = (Twins::start().await, Generator::new(super::seed()));
-    while twins.requests < REQUESTS {
-        twins.requests += 1;
+    let (mut servers, mut generate) = (ServerPair::start().await, Generator::new(super::seed()));
+    while servers.requests < REQUESTS {
+        servers.requests += 1;
         let (route, body) = request(&mut generate);
         let path = format!("/{}/{route}", generate.pick(&["v3", "v3beta"]));
-        let replies = both(twins.members.each_ref(), async |member| member.post(&path, &body).await).await;
+        let replies = both(servers.members.each_ref(), async |member| member.post(&path, &body).await).await;
         let (status, answer) =
-            twins.agreed(&(&path, &body), replies.map(|reply| (reply.status, comparable(reply.json()))));
+            servers.agreed(&(&path, &body), replies.map(|reply| (reply.status, comparable(reply.json()))));
         if let Value::String(revision) = &answer["header"]["revision"] {
             generate.revision = revision.parse().unwrap();
         }
-        twins.note(if status == 200 { route } else { "refusal" });
+        servers.note(if status == 200 { route } else { "refusal" });
     }
-    println!("{:#?}", twins.seen);
-    assert_eq!(twins.seen.len(), ROUTES.len() + 1, "each route has answered, and something was refused");
+    println!("{:#?}", servers.seen);
+    assert_eq!(servers.seen.len(), ROUTES.len() + 1, "each route has answered, and something was refused");
 }

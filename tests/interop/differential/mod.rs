@@ -6,7 +6,7 @@ mod answers;
 mod auth;
 mod generate;
 mod json;
-mod twins;
+mod server_pair;
 mod watcher;
 
 use std::collections::BTreeSet;
@@ -20,7 +20,7 @@ use tonic::Code;
 
 use self::answers::Answer;
 use self::generate::Generator;
-use self::twins::{Twins, both};
+use self::server_pair::{ServerPair, both};
 use self::watcher::Watcher;
 use crate::support::connection::Connection;
 
@@ -85,19 +85,19 @@ fn seed() -> u64 {
 
 #[tokio::test]
 async fn etcd_and_quorate_give_the_same_answers() {
-    let (mut twins, mut generate) = (Twins::start().await, Generator::new(seed()));
-    Run::begin(&mut twins, &mut generate).await.go_on_to(REQUESTS / 2).await;
-    twins.restart().await;
-    Run::begin(&mut twins, &mut generate).await.go_on_to(REQUESTS).await;
+    let (mut servers, mut generate) = (ServerPair::start().await, Generator::new(seed()));
+    Run::begin(&mut servers, &mut generate).await.go_on_to(REQUESTS / 2).await;
+    servers.restart().await;
+    Run::begin(&mut servers, &mut generate).await.go_on_to(REQUESTS).await;
 
-    println!("{:#?}", twins.seen);
-    let unseen: Vec<_> = EXPECTED.iter().filter(|kind| !twins.seen.contains_key(**kind)).collect();
+    println!("{:#?}", servers.seen);
+    let unseen: Vec<_> = EXPECTED.iter().filter(|kind| !servers.seen.contains_key(**kind)).collect();
     assert!(unseen.is_empty(), "never seen: {unseen:?}");
 }
 
 /// From one start of the servers to their stop.
 struct Run<'a> {
-    twins: &'a mut Twins,
+    servers: &'a mut ServerPair,
     generate: &'a mut Generator,
     watchers: [Watcher; 2],
     /// All but the first watch, which sees every key and is never cancelled.
@@ -107,21 +107,22 @@ struct Run<'a> {
 
 impl<'a> Run<'a> {
     /// The first watch replays the history, so after a restart all that was kept is compared.
-    async fn begin(twins: &'a mut Twins, generate: &'a mut Generator) -> Self {
+    async fn begin(servers: &'a mut ServerPair, generate: &'a mut Generator) -> Self {
         let first = RequestUnion::CreateRequest(WatchCreateRequest {
             start_revision: generate.compacted.max(1),
             prev_kv: true,
             ..watch_every_key()
         });
-        let watchers = both(twins.clients.each_ref(), async |client| Watcher::open(client, first.clone()).await).await;
-        let mut run = Self { twins, generate, watchers, open_watches: BTreeSet::new(), latest_start: 0 };
+        let watchers =
+            both(servers.clients.each_ref(), async |client| Watcher::open(client, first.clone()).await).await;
+        let mut run = Self { servers, generate, watchers, open_watches: BTreeSet::new(), latest_start: 0 };
         assert_eq!(run.watch_reply(&first).await.watch_id, 0);
         run.compare_state().await;
         run
     }
 
     async fn go_on_to(mut self, requests: usize) {
-        while self.twins.requests < requests {
+        while self.servers.requests < requests {
             self.step().await;
         }
         self.fragment_a_revision().await;
@@ -163,7 +164,7 @@ impl<'a> Run<'a> {
         In: prost::Message + Clone + std::fmt::Debug + 'static,
         Out: Answer,
     {
-        let mut response = self.twins.call(method, request).await?;
+        let mut response = self.servers.call(method, request).await?;
         self.generate.revision = self.generate.revision.max(response.header().revision);
         Some(response)
     }
@@ -180,16 +181,16 @@ impl<'a> Run<'a> {
         let request = self.generate.range();
         let in_the_past = (1..self.generate.revision).contains(&request.revision);
         let Some(response) = self.call(RANGE, request).await else { return };
-        self.twins.note_if(response.more, "range cut short");
-        self.twins.note_if(in_the_past && !response.kvs.is_empty(), "range in the past");
+        self.servers.note_if(response.more, "range cut short");
+        self.servers.note_if(in_the_past && !response.kvs.is_empty(), "range in the past");
     }
 
     async fn txn(&mut self) {
         let request = self.generate.txn();
         let Some(response) = self.call(TXN, request).await else { return };
-        self.twins.note(if response.succeeded { "txn succeeded" } else { "txn failed" });
+        self.servers.note(if response.succeeded { "txn succeeded" } else { "txn failed" });
         let nested = response.responses.iter().any(|op| matches!(op.response, Some(Response::ResponseTxn(_))));
-        self.twins.note_if(nested, "txn nested");
+        self.servers.note_if(nested, "txn nested");
     }
 
     async fn compact(&mut self) {
@@ -204,24 +205,24 @@ impl<'a> Run<'a> {
     async fn time_to_live(&mut self) {
         let request = LeaseTimeToLiveRequest { id: self.generate.lease(), keys: !self.generate.one_in(4) };
         let response = self.call(LEASE_TIME_TO_LIVE, request).await.unwrap();
-        self.twins.note_if(!response.keys.is_empty(), "lease with keys");
+        self.servers.note_if(!response.keys.is_empty(), "lease with keys");
     }
 
     /// The servers name this lease and may lengthen it. It is ended at once, since expiry cannot be kept in step.
     async fn grant_briefly(&mut self) {
         let request = LeaseGrantRequest { id: 0, ttl: self.generate.pick(&[i64::MIN, -1, 0, 1, 2, 3]) };
-        let grants = self.twins.ask(LEASE_GRANT, &request).await.map(Result::unwrap);
+        let grants = self.servers.ask(LEASE_GRANT, &request).await.map(Result::unwrap);
         let revoke = async |(client, id): (&Connection, i64)| {
             let status = client.call(LEASE_REVOKE, LeaseRevokeRequest { id }).await.err();
             assert!(id > 0 && status.as_ref().is_none_or(|status| status.code() == Code::NotFound), "{id}: {status:?}");
         };
-        both([0, 1].map(|side| (&self.twins.clients[side], grants[side].id)), revoke).await;
-        self.twins.agreed(&request, grants.map(|grant| LeaseGrantResponse { id: 0, ..grant }));
-        self.twins.note("lease named by the server");
+        both([0, 1].map(|side| (&self.servers.clients[side], grants[side].id)), revoke).await;
+        self.servers.agreed(&request, grants.map(|grant| LeaseGrantResponse { id: 0, ..grant }));
+        self.servers.note("lease named by the server");
     }
 
     fn send_to_watchers(&mut self, request: Option<RequestUnion>) {
-        self.twins.requests += 1;
+        self.servers.requests += 1;
         self.watchers.iter().for_each(|watcher| watcher.send(request.clone()));
     }
 
@@ -237,7 +238,7 @@ impl<'a> Run<'a> {
             RequestUnion::CancelRequest(_) if quorate.revision < etcd.revision => etcd.revision = quorate.revision,
             _ => {}
         }
-        self.twins.agreed(request, replies)
+        self.servers.agreed(request, replies)
     }
 
     async fn create_watch(&mut self, create: WatchCreateRequest) {
@@ -245,19 +246,19 @@ impl<'a> Run<'a> {
         self.send_to_watchers(Some(request.clone()));
         let reply = self.watch_reply(&request).await;
         if reply.canceled {
-            return self.twins.note(&reply.cancel_reason);
+            return self.servers.note(&reply.cancel_reason);
         }
         self.open_watches.insert(reply.watch_id);
         self.latest_start = self.latest_start.max(create.start_revision);
-        self.twins.note_if(create.watch_id != 0, "watch with a chosen id");
-        self.twins.note_if(!create.filters.is_empty(), "watch with filters");
+        self.servers.note_if(create.watch_id != 0, "watch with a chosen id");
+        self.servers.note_if(!create.filters.is_empty(), "watch with filters");
         match create.start_revision {
-            0 => self.twins.note("watch from now"),
-            start if start > self.generate.revision => self.twins.note("watch from the future"),
-            start if start >= self.generate.compacted => self.twins.note("watch from the past"),
+            0 => self.servers.note("watch from now"),
+            start if start > self.generate.revision => self.servers.note("watch from the future"),
+            start if start >= self.generate.compacted => self.servers.note("watch from the past"),
             _ => {
                 assert_eq!(self.watch_reply(&request).await.compact_revision, self.generate.compacted);
-                self.twins.note("watch compacted");
+                self.servers.note("watch compacted");
                 // As clients do. Until then etcd reports no progress.
                 self.cancel_watch(reply.watch_id).await;
             }
@@ -278,7 +279,7 @@ impl<'a> Run<'a> {
         self.send_to_watchers(Some(request.clone()));
         if self.open_watches.remove(&watch_id) {
             assert!(self.watch_reply(&request).await.canceled);
-            self.twins.note("watch cancelled");
+            self.servers.note("watch cancelled");
         }
     }
 
@@ -293,19 +294,19 @@ impl<'a> Run<'a> {
             let key = self.generate.valid_key();
             self.write(key, Bytes::from_static(b"tick")).await;
         }
-        self.twins.requests += 1;
+        self.servers.requests += 1;
         let progress = both(self.watchers.each_mut(), async |watcher| watcher.catch_up(goal).await).await;
-        self.twins.agreed(&"progress", progress);
-        self.twins.note("watch progress");
+        self.servers.agreed(&"progress", progress);
+        self.servers.note("watch progress");
 
         let mut events = self.watchers.each_mut().map(|watcher| std::mem::take(&mut watcher.events));
         for id in events.iter().flat_map(|by_watch| by_watch.keys().copied()).collect::<BTreeSet<_>>() {
             let [etcd, quorate] = events.each_mut().map(|by_watch| by_watch.remove(&id).unwrap_or_default());
             for index in 0..etcd.len().max(quorate.len()) {
                 let place = format!("event {index} of watch {id}, with revision {} compacted", self.generate.compacted);
-                let event = self.twins.agreed(&place, [etcd.get(index), quorate.get(index)]).unwrap();
-                self.twins.note(if event.r#type == 0 { "event of a put" } else { "event of a delete" });
-                self.twins.note_if(event.prev_kv.is_some(), "event with prev_kv");
+                let event = self.servers.agreed(&place, [etcd.get(index), quorate.get(index)]).unwrap();
+                self.servers.note(if event.r#type == 0 { "event of a put" } else { "event of a delete" });
+                self.servers.note_if(event.prev_kv.is_some(), "event with prev_kv");
             }
         }
     }
@@ -318,7 +319,7 @@ impl<'a> Run<'a> {
         }
         self.call(DELETE_RANGE, DeleteRangeRequest { key: "a/".into(), range_end: "a0".into(), prev_kv: false }).await;
         self.compare_events().await;
-        self.twins.note_if(self.watchers.iter().all(|watcher| watcher.fragments > 0), "watch fragments");
+        self.servers.note_if(self.watchers.iter().all(|watcher| watcher.fragments > 0), "watch fragments");
     }
 }
 

@@ -27,7 +27,7 @@ const OPERATIONS_PER_ROUND: usize = 250;
 /// ZooKeeper's first, and Quorate's second.
 type Pair = [Session; 2];
 
-struct Twins<'a> {
+struct ServerPair<'a> {
     ports: [&'a Port; 2],
     zxids: BTreeMap<Zxid, Zxid>,
     sessions: [Vec<i64>; 2],
@@ -55,7 +55,7 @@ fn stats_in(reply: &mut Reply) -> Vec<&mut Stat> {
     }
 }
 
-impl Twins<'_> {
+impl ServerPair<'_> {
     async fn open(&mut self) -> Pair {
         let pair = [Session::open(self.ports[0]).await, Session::open(self.ports[1]).await];
         assert_eq!(pair[0].welcome().timeout_ms, pair[1].welcome().timeout_ms);
@@ -158,7 +158,7 @@ impl Twins<'_> {
     async fn reconnect(&mut self, pair: &mut Pair, role: Role, generator: &mut Generator) {
         self.ask(pair, Read::Ping).await.unwrap();
         for (session, port) in pair.iter_mut().zip(self.ports) {
-            let mut old = std::mem::replace(session, Session::try_open(port, &session.ticket()).await.unwrap());
+            let mut old = std::mem::replace(session, Session::try_open(port, &session.header()).await.unwrap());
             old.await_close().await;
         }
         let mut old = SetWatches::default();
@@ -241,23 +241,23 @@ async fn random_requests_get_the_same_answers_and_events() {
     let flag = format!("--zk-super-digest={SUPER_DIGEST}");
     let (real, ours) = (ZooKeeper::start().await, Cluster::start_with_zookeeper(1, &[&flag]).await);
     let (zxids, sessions, recent, outcomes) = Default::default();
-    let mut twins =
-        Twins { ports: [&real.port, &ours[0].zookeeper_port], zxids, sessions, recent, outcomes, events: 0 };
-    let (mut generator, mut janitor) = (Generator(Dice::new(seed)), twins.open().await);
-    twins.log_in(&mut janitor, SUPER_LOGIN).await;
+    let mut servers =
+        ServerPair { ports: [&real.port, &ours[0].zookeeper_port], zxids, sessions, recent, outcomes, events: 0 };
+    let (mut generator, mut janitor) = (Generator(Dice::new(seed)), servers.open().await);
+    servers.log_in(&mut janitor, SUPER_LOGIN).await;
     let [persistent, recursive] = [watch::MODE_PERSISTENT, watch::MODE_RECURSIVE].map(Role::Lasting);
     for round in 0..OPERATIONS / OPERATIONS_PER_ROUND {
         let alone = [Role::SoleWatcher, Role::Blind, Role::Blind, Role::Blind];
         let roles = if round % 4 == 0 { alone } else { [Role::OneShot, Role::OneShot, persistent, recursive] };
-        twins.play_round(&mut janitor, &mut generator, roles).await;
+        servers.play_round(&mut janitor, &mut generator, roles).await;
     }
-    let codes: BTreeSet<_> = twins.outcomes.iter().map(|&(_, code)| code).collect();
+    let codes: BTreeSet<_> = servers.outcomes.iter().map(|&(_, code)| code).collect();
     assert_eq!(codes, [-121, -114, -111, -110, -108, -103, -102, -101, -8, -5, 0].into());
-    let succeeded: BTreeSet<_> = twins.outcomes.iter().filter(|&&(_, code)| code == 0).map(|&(op, _)| op).collect();
+    let succeeded: BTreeSet<_> = servers.outcomes.iter().filter(|&&(_, code)| code == 0).map(|&(op, _)| op).collect();
     // A check stands only in a multi, 10 and 20 are not for clients, and reconfig and SASL always fail.
     let served = (1..=22).chain(100..=107).filter(|op| ![op::CHECK, 10, 20, op::RECONFIG, op::SASL].contains(op));
     assert_eq!(succeeded, served.chain([op::CLOSE_SESSION]).collect());
-    assert!(twins.events > 1000, "only {} events", twins.events);
+    assert!(servers.events > 1000, "only {} events", servers.events);
 }
 
 #[tokio::test]
@@ -270,7 +270,7 @@ async fn connections_are_refused_and_closed_alike() {
         assert_eq!((session.welcome().timeout_ms, session.welcome().is_read_only), (TIMEOUT_MS, Some(false)));
         assert_eq!(session.ask(Read::Reconfig).await, Err(Code::RECONFIG_DISABLED));
 
-        let wrong = Session::try_open(port, &Hello { password: vec![7; 16].into(), ..session.ticket() }).await;
+        let wrong = Session::try_open(port, &Hello { password: vec![7; 16].into(), ..session.header() }).await;
         assert!(matches!(wrong, Err(Loss::Refused(Code::SESSION_EXPIRED))));
         let ahead = Session::try_open(port, &Hello { last_zxid_seen: 1 << 40, ..hello(TIMEOUT_MS) }).await;
         assert!(matches!(ahead, Err(Loss::Closed)));

@@ -9,7 +9,7 @@ use crate::support::cluster::Cluster;
 use crate::support::process::{Process, command};
 
 const LEFT_OUT: &str = "not TestSSLClient and not TestReconfig and not TestReadOnlyMode and not TestClientConstructor";
-const PATIENCE: Duration = Duration::from_secs(900);
+const TIMEOUT: Duration = Duration::from_secs(900);
 
 async fn assert_pass(modules: &[&str], passed_min: usize) {
     let cluster = Cluster::with_zookeeper(3, &["--log-level=warn"]);
@@ -36,7 +36,7 @@ async fn assert_pass(modules: &[&str], passed_min: usize) {
     ]);
     let mut run =
         Process::spawn(pytest.args(["-k", LEFT_OUT]).args(modules.iter().map(|name| format!("test_{name}.py"))));
-    assert!(run.exit_within(PATIENCE).await.success());
+    assert!(run.exit_within(TIMEOUT).await.success());
     let output = run.stdout();
     let summary = output.lines().last().unwrap();
     println!("{summary}");

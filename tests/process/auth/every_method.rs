@@ -64,7 +64,7 @@ const OPEN_TO_ANY_LOGIN: [&str; 7] = [
     "AuthStatus {}",
 ];
 
-struct Visitor {
+struct TestCaller {
     token: Option<String>,
     refusal: &'static str,
     logged_in: bool,
@@ -95,7 +95,7 @@ where
     answers
 }
 
-impl Visitor {
+impl TestCaller {
     fn judge(&self, path: &str, sample: &str, answer: &str) {
         let call = format!("{} {sample}", path.rsplit('/').next().unwrap());
         let expected = match call.as_str() {
@@ -159,9 +159,9 @@ async fn nothing_that_etcd_guards_is_open() {
         (Some("0".repeat(32)), "etcdserver: invalid auth token", false),
         (Some(token_of(&client, "nobody").await), "etcdserver: permission denied", true),
     ] {
-        let visitor = Visitor { token, refusal, logged_in };
-        visitor.call_every_method(client.clone()).await;
-        visitor.post_to_every_route(&member).await;
+        let test_caller = TestCaller { token, refusal, logged_in };
+        test_caller.call_every_method(client.clone()).await;
+        test_caller.post_to_every_route(&member).await;
     }
     assert_eq!(state().await, before);
 
@@ -204,7 +204,7 @@ fn clients_commands_after(member: &Member, index: u64) -> Vec<Action> {
         Some((wal::segment_number(file.file_name().to_str()?)?, fs::read(file.path()).ok()?.into()))
     });
     let log = wal::recover(record.unwrap().unwrap().folder_id, &segments.collect()).unwrap().log;
-    let batches = log.slots(index + 1..u64::MAX, u64::MAX).into_iter().filter_map(|slot| {
+    let batches = log.entries_in(index + 1..u64::MAX, u64::MAX).into_iter().filter_map(|slot| {
         if let Payload::Batch(batch) = slot.entry().unwrap().payload? { Batch::decode(batch).ok() } else { None }
     });
     let commands = batches.flat_map(|batch| batch.commands).map(|command| Command::decode(command).unwrap());

@@ -5,9 +5,9 @@ use std::process::Command;
 use tempfile::TempDir;
 
 use crate::assert_mentions;
-use crate::support::fleet::{Desk, is_alive, pid_of};
 use crate::support::ports::Port;
 use crate::support::process::{Process, output_of, quorate};
+use crate::support::services::{Terminal, is_alive, pid_of};
 use crate::support::zookeeper::word;
 
 struct Dev {
@@ -107,13 +107,13 @@ async fn one_port_in_use_stops_the_whole_dev_cluster() {
 #[tokio::test]
 async fn the_dev_cluster_runs_services_and_takes_them_down_with_it() {
     let dev = Dev::new();
-    let (mut cluster, desk) = (dev.start().await, Desk::for_endpoints(dev.endpoint(0)));
-    desk.apply("name = 'web'\ncommand = ['/bin/sleep', '600']").await;
-    let pid = pid_of(&desk.await_state("running").await, 0);
+    let (mut cluster, terminal) = (dev.start().await, Terminal::for_endpoints(dev.endpoint(0)));
+    terminal.apply("name = 'web'\ncommand = ['/bin/sleep', '600']").await;
+    let pid = pid_of(&terminal.await_state("running").await, 0);
     press_ctrl_c(&mut cluster).await;
     assert!(!is_alive(pid));
 
     let mut cluster = dev.start().await;
-    desk.await_status("a new process", |status| status["healthy"] == 1 && pid_of(status, 0) != pid).await;
+    terminal.await_status("a new process", |status| status["healthy"] == 1 && pid_of(status, 0) != pid).await;
     press_ctrl_c(&mut cluster).await;
 }

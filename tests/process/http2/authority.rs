@@ -41,7 +41,7 @@ fn spellings() -> Vec<Vec<u8>> {
     spellings
 }
 
-async fn assert_takes_any_authority(mut wire: Wire, request: &[u8]) {
+async fn assert_takes_any_authority(mut wire: RawConnection, request: &[u8]) {
     for piece_bytes in [WHOLE, 1, 7] {
         for authority in spellings() {
             let response = wire.call(&call_head(RANGE.path, &authority), piece_bytes, request).await;
@@ -60,7 +60,7 @@ async fn assert_takes_any_authority(mut wire: Wire, request: &[u8]) {
 #[tokio::test]
 async fn any_authority_is_taken_however_it_is_spelled() {
     for server in &member_and_proxy(&[]).await {
-        assert_takes_any_authority(Wire::to(server).await, &framed(&key("any"))).await;
+        assert_takes_any_authority(RawConnection::to(server).await, &framed(&key("any"))).await;
     }
 }
 
@@ -70,7 +70,7 @@ async fn any_authority_is_taken_under_tls() {
     let member = start_secure(pki.flags("", &pki.issue("server"))).await;
     let socket: Socket = Box::new(TcpStream::connect(member.client_port.address()).await.unwrap());
     let connector = Connector::new(pki.client(Some(pki.issue("app")))).unwrap();
-    let wire = Wire::over(connector.connect("127.0.0.1", socket).await.unwrap()).await;
+    let wire = RawConnection::over(connector.connect("127.0.0.1", socket).await.unwrap()).await;
     assert_takes_any_authority(wire, &framed(&key("any"))).await;
 }
 
@@ -78,7 +78,7 @@ async fn any_authority_is_taken_under_tls() {
 #[tokio::test]
 async fn other_fields_keep_their_meaning_while_authorities_enter_and_leave_the_table() {
     let member = Member::start_sole(&[]).await;
-    let (mut wire, mut table) = (Wire::to(&member).await, Table::default());
+    let (mut wire, mut table) = (RawConnection::to(&member).await, Table::default());
     for number in 0..1500_usize {
         let authority = match number * number % 13 {
             0 | 1 => String::new(),
@@ -103,7 +103,7 @@ async fn a_strange_authority_lets_no_web_page_in() {
     put(&servers[0].client().await, "secret", "the value").await;
     let as_text = |body: Vec<u8>| String::from_utf8_lossy(&body).into_owned();
     for server in &servers {
-        let mut wire = Wire::to(server).await;
+        let mut wire = RawConnection::to(server).await;
         for (authority, origin) in
             [(GO_CLIENT, "http://page.test"), ("", "http://"), ("localhost/", "http://localhost/")]
         {

@@ -72,12 +72,12 @@ impl Table {
     }
 }
 
-pub struct Wire {
+pub struct RawConnection {
     pub socket: Socket,
     streams: u32,
 }
 
-impl Wire {
+impl RawConnection {
     pub async fn to(server: &Member) -> Self {
         let socket = TcpStream::connect(server.client_port.address()).await.unwrap();
         socket.set_nodelay(true).unwrap();

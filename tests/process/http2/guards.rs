@@ -16,7 +16,8 @@ const CANCEL: [u8; 4] = [0, 0, 0, 8];
 #[tokio::test]
 async fn calls_that_time_out_during_a_pause_leave_the_connection_open() {
     for server in &mut member_and_proxy(&[]).await {
-        let (mut wire, head, request) = (Wire::to(server).await, call_head(RANGE.path, &[]), framed(&key("any")));
+        let (mut wire, head, request) =
+            (RawConnection::to(server).await, call_head(RANGE.path, &[]), framed(&key("any")));
         let calls = (0..5000).flat_map(|_| {
             let stream = wire.new_stream();
             let sent = [frame(HEADERS, END_HEADERS, stream, &head), frame(DATA, END_STREAM, stream, &request)];
@@ -37,7 +38,8 @@ async fn calls_that_time_out_during_a_pause_leave_the_connection_open() {
 #[tokio::test]
 async fn late_and_empty_frames_leave_the_connection_open() {
     for server in &member_and_proxy(&[]).await {
-        let (mut wire, head, request) = (Wire::to(server).await, call_head(RANGE.path, &[]), framed(&key("any")));
+        let (mut wire, head, request) =
+            (RawConnection::to(server).await, call_head(RANGE.path, &[]), framed(&key("any")));
         let streams: Vec<u32> = (0..1500).map(|_| wire.new_stream()).collect();
         for &stream in &streams {
             wire.write(&[frame(HEADERS, END_HEADERS, stream, &head), frame(RST_STREAM, 0, stream, &CANCEL)].concat())
@@ -78,7 +80,7 @@ async fn the_renewals_of_very_many_leases_wait_their_turn() {
 #[tokio::test]
 async fn long_metadata_is_taken_up_to_a_bound_for_the_connection() {
     for server in &member_and_proxy(&[]).await {
-        let (mut wire, request) = (Wire::to(server).await, framed(&key("any")));
+        let (mut wire, request) = (RawConnection::to(server).await, framed(&key("any")));
         let head = |bytes| [call_head(RANGE.path, &[]), field("baggage", vec![b'x'; bytes])].concat();
         assert!(wire.call(&head(900 << 10), 16 << 10, &request).await.len() > 5);
 

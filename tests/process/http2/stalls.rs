@@ -10,7 +10,7 @@ use tokio::io::{AsyncReadExt, AsyncWriteExt};
 use tokio::net::{TcpSocket, TcpStream};
 use tonic::Code;
 
-use super::frames::{HEADERS, Wire, call_head, frame};
+use super::frames::{HEADERS, RawConnection, call_head, frame};
 use super::{Client, Replies, framed, member_and_proxy};
 use crate::support::cluster::Member;
 use crate::support::http::Exchange;
@@ -73,7 +73,7 @@ async fn a_request_that_stops_halfway_is_ended() {
         assert!(reply.status == 503 && reply.text.contains("did not arrive"), "{reply:?}");
     });
     let amid_headers = servers.iter().map(async |server| {
-        let mut wire = Wire::to(server).await;
+        let mut wire = RawConnection::to(server).await;
         wire.write(&frame(HEADERS, 0, 1, &call_head(PUT.path, &[]))).await;
         in_time("the server to hang up", wire.socket.read_to_end(&mut Vec::new())).await.ok();
     });
@@ -109,7 +109,7 @@ async fn a_socket_that_is_not_read_is_closed() {
     let as_json = [("/v3/kv/range", ALL_AS_JSON), ("/v3/maintenance/snapshot", "{}")]
         .map(async |(path, body)| await_hang_up(&mut post(&servers[0], path, body).await, b"\r\n").await);
     let over_grpc = servers.iter().map(async |server| {
-        let mut wire = Wire::over(Box::new(narrow_socket(server).await)).await;
+        let mut wire = RawConnection::over(Box::new(narrow_socket(server).await)).await;
         for _ in 0..VALUES {
             wire.begin(&call_head(RANGE.path, &[]), 1000, &framed(&key("k/0"))).await;
         }

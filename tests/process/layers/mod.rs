@@ -1,15 +1,13 @@
-//! Imports run one way, and the core is pure. The simulator can run only what keeps to these rules.
+//! What Cargo cannot hold: the pure crates use no impure part of `std`, the crates that the simulator runs use no part
+//! of tokio that needs its runtime, and no files import each other in a circle.
 
+mod circles;
 mod source;
 
-use std::collections::BTreeSet;
-use std::path::{Path, PathBuf};
+use self::source::{Name, Source, read_crate};
 
-use self::source::Source;
-
-/// A layer may use itself and those of a lower rank.
-const RANKS: [(&str, u8); 7] =
-    [("cli", 5), ("api", 4), ("adapters", 3), ("remote", 2), ("node", 2), ("engine", 1), ("core", 0)];
+const PURE_CRATES: [&str; 2] = ["log", "state"];
+const SIMULATED_CRATES: [&str; 4] = ["rt", "engine", "node", "remote"];
 
 /// The rest of `std` reaches the world, or holds locks and tasks.
 const PURE_STD: &[&str] = &[
@@ -65,23 +63,15 @@ const IMPURE_WORDS: &[&str] = &[
     "eprintln",
 ];
 
-fn rank(layer: &str) -> Option<u8> {
-    RANKS.iter().find(|(name, _)| *name == layer).map(|&(_, rank)| rank)
-}
-
-fn broken_rule(layer: &str, name: &[&str]) -> Option<&'static str> {
-    let below_adapters = rank(layer) < rank("adapters");
+fn broken_rule(package: &str, module: &[String], name: &[&str]) -> Option<&'static str> {
     match name {
-        ["madsim", ..] => Some("only the simulator's crate names madsim"),
-        ["openraft", ..] if layer != "engine" => Some("only the engine names openraft"),
-        ["crate", other, ..] if *other != layer && rank(other).is_none_or(|other| Some(other) >= rank(layer)) => {
-            Some("imports run one way")
-        }
-        _ if layer == "core" && is_impure(name) => Some("the core is pure"),
+        ["openraft", ..] if module.get(1).is_none_or(|first| first != "raft") => Some("only `raft` names openraft"),
+        _ if PURE_CRATES.contains(&package) => is_impure(name).then_some("this crate is pure"),
         ["tokio", "sync", ..] => None,
         // These are traits and buffers, and reach nothing by themselves.
         ["tokio", "io", "AsyncRead" | "AsyncReadExt" | "AsyncWrite" | "AsyncWriteExt", ..] => None,
-        ["tokio" | "tonic" | "hyper" | "hyper_util", ..] if below_adapters => Some("real I/O belongs to the adapters"),
+        // Cargo turns a feature on for every crate once `host` asks for it.
+        ["tokio", ..] => Some("real I/O belongs to `host`"),
         _ => None,
     }
 }
@@ -95,72 +85,57 @@ fn is_impure(name: &[&str]) -> bool {
 }
 
 /// Each is the name at fault, and the rule.
-fn violations(module: &[String], source: &Source) -> Vec<(String, &'static str)> {
-    let judge = |name: &Vec<String>| {
-        let rule = broken_rule(&module[1], &name.iter().map(String::as_str).collect::<Vec<_>>())?;
+fn violations(package: &str, module: &[String], source: &Source) -> Vec<(String, &'static str)> {
+    let judge = |name: &Name| {
+        let rule = broken_rule(package, module, &name.iter().map(String::as_str).collect::<Vec<_>>())?;
         Some((name.join("::"), rule))
     };
     source.names.iter().filter_map(judge).collect()
 }
 
-fn file_of(module: &[String]) -> PathBuf {
-    let path = Path::new(env!("CARGO_MANIFEST_DIR")).join("src").join(module[1..].join("/"));
-    let candidates = [path.join("lib.rs"), path.join("mod.rs"), path.with_extension("rs")];
-    candidates.into_iter().find(|file| file.is_file()).unwrap_or_else(|| panic!("{module:?} has no file"))
-}
-
 #[test]
-fn the_sources_keep_to_the_layers() {
-    let parse = |module: &[String]| Source::parse(module, &std::fs::read_to_string(file_of(module)).unwrap());
-    let mut unread = parse(&["crate".to_owned()]).children;
-    let (mut read, mut found) = (BTreeSet::new(), Vec::new());
-    while let Some(module) = unread.pop() {
-        assert!(rank(&module[1]).is_some(), "{} is not a layer", module[1]);
-        let (source, name) = (parse(&module), module.join("::"));
-        found.extend(violations(&module, &source).iter().map(|(used, rule)| format!("{name} names {used}: {rule}")));
-        unread.extend(source.children);
-        read.insert(name);
+fn the_crates_below_the_adapters_reach_nothing_by_themselves() {
+    let mut found = Vec::new();
+    for package in PURE_CRATES.into_iter().chain(SIMULATED_CRATES) {
+        let modules = read_crate(&format!("crates/{package}/src/lib.rs"));
+        assert!(modules.len() > 1, "the modules of {package} were missed");
+        for (module, source) in modules {
+            let describe = |(name, rule)| format!("in {package}, {} names {name}: {rule}", module.join("::"));
+            found.extend(violations(package, &module, &source).into_iter().map(describe));
+        }
     }
     assert!(found.is_empty(), "\n{}", found.join("\n"));
-    assert!(read.contains("crate::core::wal::recovery"), "nested modules were missed: {read:?}");
 }
 
 #[test]
 fn only_the_simulator_depends_on_madsim() {
-    let mut lines = include_str!("../../../Cargo.toml").lines().filter(|line| !line.starts_with('#'));
-    assert_eq!(lines.find(|line| line.replace("cfg(madsim)", "").contains("madsim")), None);
+    let packages = include_str!("../../../Cargo.lock").split("[[package]]");
+    let users = packages.filter(|package| package.contains("\n \"madsim\",")).map(|package| package.split('"').nth(1));
+    assert_eq!(Vec::from_iter(users), [Some("quorate-sim")]);
 }
 
-fn names_at_fault(module: &str, text: &str) -> Vec<String> {
-    let module: Vec<_> = ["crate"].into_iter().chain(module.split("::")).map(str::to_owned).collect();
-    violations(&module, &Source::parse(&module, text)).into_iter().map(|(name, _)| name).collect()
+fn names_at_fault(path: &str, text: &str) -> Vec<String> {
+    let mut module: Name = path.split("::").map(str::to_owned).collect();
+    let package = std::mem::replace(&mut module[0], "crate".to_owned());
+    violations(&package, &module, &Source::parse(&module, text)).into_iter().map(|(name, _)| name).collect()
 }
 
 #[test]
 fn each_kind_of_violation_is_caught() {
     for (module, text, expected) in [
-        ("core::log", "use crate::engine::Engine;", "crate::engine::Engine"),
-        ("engine", "use crate::{core::Term, node::{self}};", "crate::node"),
-        ("node::kv", "fn f() { super::super::adapters::disk::open() }", "crate::adapters::disk::open"),
-        ("node", "mod inner { use super::super::remote::Retry; }", "crate::remote::Retry"),
-        ("api", "macro_rules! m { () => { $crate::cli::main() } }", "crate::cli::main"),
-        ("engine", "use crate::*;", "crate::*"),
-        ("node", "use openraft as raft;", "openraft"),
-        ("cli", "fn f(_: ::openraft::Vote) {}", "openraft::Vote"),
-        ("adapters", "#[cfg(madsim)] fn f() {}", "madsim"),
-        ("node", "use tonic::Status;", "tonic::Status"),
-        ("remote", "use hyper::Body;", "hyper::Body"),
+        ("engine::leadership", "use openraft as raft;", "openraft"),
+        ("engine", "fn f(_: ::openraft::Vote) {}", "openraft::Vote"),
         ("engine", "use tokio::{sync::Notify, time::sleep};", "tokio::time::sleep"),
-        ("core", "use tokio::sync::Notify;", "tokio::sync::Notify"),
-        ("core", "use std::net::TcpStream;", "std::net::TcpStream"),
-        ("core", "use std::{fmt, fs};", "std::fs"),
-        ("core", "use std::time::*; fn f() { Instant::now(); }", "Instant::now"),
-        ("core", "fn f() { std::thread::spawn(g); }", "std::thread::spawn"),
-        ("core", "use std::sync::{Arc, Mutex};", "std::sync::Mutex"),
-        ("core", "async fn f() {}", "async"),
-        ("core", "fn f() -> u64 { rand::random::<u64>() }", "rand::random"),
-        ("core", "use std::collections::HashMap as Map;", "std::collections::HashMap"),
-        ("core", "#[cfg(test)] mod tests {} struct S(HashSet<u8>);", "HashSet"),
+        ("state", "use tokio::sync::Notify;", "tokio::sync::Notify"),
+        ("state", "use std::net::TcpStream;", "std::net::TcpStream"),
+        ("state", "use std::{fmt, fs};", "std::fs"),
+        ("state", "use std::time::*; fn f() { Instant::now(); }", "Instant::now"),
+        ("state", "fn f() { std::thread::spawn(g); }", "std::thread::spawn"),
+        ("state", "use std::sync::{Arc, Mutex};", "std::sync::Mutex"),
+        ("state", "async fn f() {}", "async"),
+        ("state", "fn f() -> u64 { rand::random::<u64>() }", "rand::random"),
+        ("state", "use std::collections::HashMap as Map;", "std::collections::HashMap"),
+        ("state", "#[cfg(test)] mod tests {} struct S(HashSet<u8>);", "HashSet"),
     ] {
         assert_eq!(names_at_fault(module, text), [expected], "{text}");
     }
@@ -169,11 +144,10 @@ fn each_kind_of_violation_is_caught() {
 #[test]
 fn what_keeps_to_the_rules_passes() {
     for (module, text) in [
-        ("core::wal", "use super::log::Log; use std::{sync::Arc, time::Duration};"),
-        ("core", "/// No HashMap.\nconst WHY: &str = \"async\"; // std::fs"),
-        ("core", "#[cfg(test)] mod tests { use std::collections::HashMap; }"),
-        ("engine", "use {crate::core::Term, openraft::Raft, tokio::sync::oneshot}; pub(crate) fn f() {}"),
-        ("adapters", "use {crate::node::Node, tokio::net::TcpStream, tonic::Status};"),
+        ("log::storage", "use super::url::Url; use std::{sync::Arc, time::Duration};"),
+        ("state", "/// No HashMap.\nconst WHY: &str = \"async\"; // std::fs"),
+        ("state", "#[cfg(test)] mod tests { use std::collections::HashMap; }"),
+        ("engine::raft::types", "use {openraft::Raft, tokio::sync::oneshot}; pub(crate) fn f() {}"),
     ] {
         assert_eq!(names_at_fault(module, text), [""; 0], "{text}");
     }

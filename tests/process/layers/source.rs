@@ -1,5 +1,8 @@
 //! Finds what a source file names. It reads tokens, so comments and strings do not count and macro bodies do.
 
+use std::collections::BTreeMap;
+use std::path::Path;
+
 use proc_macro2::{Delimiter, TokenStream, TokenTree};
 
 /// A word or a path, with `crate`, `self` and `super` resolved to a path that begins with `crate`.
@@ -10,6 +13,22 @@ pub struct Source {
     pub names: Vec<Name>,
     /// The modules that it declares and that have files of their own.
     pub children: Vec<Name>,
+}
+
+/// Each module that has a file of its own. `root` is the crate's first file, from the top of the repository.
+pub fn read_crate(root: &str) -> BTreeMap<Name, Source> {
+    let root = Path::new(env!("CARGO_MANIFEST_DIR")).join(root);
+    let (mut modules, mut unread) = (BTreeMap::new(), vec![vec!["crate".to_owned()]]);
+    while let Some(module) = unread.pop() {
+        let path = root.with_file_name(module[1..].join("/"));
+        let file = [path.join("mod.rs"), path.with_extension("rs")].into_iter().find(|file| file.is_file());
+        let file =
+            if module.len() == 1 { root.clone() } else { file.unwrap_or_else(|| panic!("{module:?} has no file")) };
+        let source = Source::parse(&module, &std::fs::read_to_string(file).unwrap());
+        unread.extend(source.children.clone());
+        modules.insert(module, source);
+    }
+    modules
 }
 
 impl Source {

@@ -8,15 +8,15 @@ mod instances;
 mod rights;
 
 use crate::support::cluster::Member;
-use crate::support::fleet::{Agent, Desk};
 use crate::support::process::Process;
+use crate::support::services::{Agent, Terminal};
 
-async fn one_host(flags: &str) -> (Member, Desk, Agent) {
+async fn one_host(flags: &str) -> (Member, Terminal, Agent) {
     let member = Member::start_sole(&[]).await;
-    let desk = Desk::at(&[&member]);
-    let agent = desk.agent("a", flags);
+    let terminal = Terminal::at(&[&member]);
+    let agent = terminal.agent("a", flags);
     agent.process.await_log("is registered").await;
-    (member, desk, agent)
+    (member, terminal, agent)
 }
 
 /// The service `web`, which runs a script.
@@ -31,8 +31,8 @@ fn server(member: &Member, address: &str) -> String {
 }
 
 /// What `quorate resolve web` prints, if anything.
-async fn resolved(desk: &Desk) -> String {
-    let mut resolve = Process::spawn(&mut desk.command("resolve web"));
+async fn resolved(terminal: &Terminal) -> String {
+    let mut resolve = Process::spawn(&mut terminal.command("resolve web"));
     resolve.exit().await;
     resolve.stdout().trim().to_owned()
 }

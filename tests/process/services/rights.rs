@@ -12,12 +12,12 @@ use serde_json::json;
 use super::{one_host, script};
 use crate::assert_mentions;
 use crate::support::cluster::Member;
-use crate::support::fleet::{Desk, is_alive, pid_of};
 use crate::support::logins::{CHEAP_HASHES, add_user, enable_auth, password_of};
 use crate::support::network::is_isolated;
 use crate::support::ports::Port;
 use crate::support::process::Process;
 use crate::support::requests::{prefix, put};
+use crate::support::services::{Terminal, is_alive, pid_of};
 use crate::support::wait::eventually;
 
 /// It listens on loopback all the same, and an agent never goes from plain text to TLS.
@@ -26,12 +26,12 @@ const FAR_AWAY: &str = "--advertise-client-urls=https://cluster.invalid:2379";
 #[tokio::test]
 async fn an_agent_refuses_an_open_cluster_and_with_its_own_role_cannot_write_a_spec() {
     let member = Member::start_sole(&[CHEAP_HASHES, FAR_AWAY]).await;
-    let mut desk = Desk::at(&[&member]);
-    assert_mentions(&desk.agent("a", "").process.failure().await, &["neither on loopback nor authenticated"]);
+    let mut terminal = Terminal::at(&[&member]);
+    assert_mentions(&terminal.agent("a", "").process.failure().await, &["neither on loopback nor authenticated"]);
     let closed = Port::reserve();
-    let mut unasked = desk.agent("a", &format!("--endpoints 0.0.0.0:{}", closed.number));
+    let mut unasked = terminal.agent("a", &format!("--endpoints 0.0.0.0:{}", closed.number));
     assert_mentions(&unasked.process.failure().await, &["--allow-unauthenticated"]);
-    desk.agent("bold", "--allow-unauthenticated --cpu 0 --ttl 2").process.await_log("is registered").await;
+    terminal.agent("bold", "--allow-unauthenticated --cpu 0 --ttl 2").process.await_log("is registered").await;
 
     let root = enable_auth(&member.client().await).await;
     add_user(&root, "agent", &["/quorate/hosts/", "/quorate/reports/", "/quorate/registry/"]).await;
@@ -43,23 +43,23 @@ async fn an_agent_refuses_an_open_cluster_and_with_its_own_role_cannot_write_a_s
     }
     add_user(&root, "owner", &["/quorate/services/web"]).await;
     let login = |name: &str| Some(format!("{name}:{}", password_of(name)));
-    desk.user = login("agent");
-    let agent = desk.agent("a", "--ttl 600");
+    terminal.user = login("agent");
+    let agent = terminal.agent("a", "--ttl 600");
 
-    desk.user = login("owner");
-    desk.apply(&script("env; exec sleep 600", "resources.cpu = 0.1")).await;
-    desk.run("service wait web").await;
+    terminal.user = login("owner");
+    terminal.apply(&script("env; exec sleep 600", "resources.cpu = 0.1")).await;
+    terminal.run("service wait web").await;
     let log =
-        eventually("a log", async || Some(desk.run("service logs web").await).filter(|log| log.contains("PORT=")))
+        eventually("a log", async || Some(terminal.run("service logs web").await).filter(|log| log.contains("PORT=")))
             .await;
     assert!(!log.contains("sesame") && !agent.process.stderr().contains("may write specs"));
 
-    desk.user = login("agent");
+    terminal.user = login("agent");
     for words in ["service apply web.toml", "service stop web", "service logs web", "service lock", "host drain a"] {
-        assert_mentions(&desk.refusal(words).await, &["permission denied"]);
+        assert_mentions(&terminal.refusal(words).await, &["permission denied"]);
     }
-    desk.user = login("root");
-    desk.agent("mighty", "--cpu 0").process.await_log("may write specs").await;
+    terminal.user = login("root");
+    terminal.agent("mighty", "--cpu 0").process.await_log("may write specs").await;
 }
 
 #[tokio::test]
@@ -70,20 +70,21 @@ async fn an_agent_sees_through_a_wildcard_port_and_looks_again_before_each_new_c
     let mut member = Member::sole(&[CHEAP_HASHES]);
     member.flags.push(format!("--listen-client-urls=http://0.0.0.0:{}", member.client_port.number));
     member.start();
-    let (client, mut desk) = (member.client().await, Desk::at(&[&member]));
-    assert_mentions(&desk.agent("a", "").process.failure().await, &["neither on loopback nor authenticated"]);
+    let (client, mut terminal) = (member.client().await, Terminal::at(&[&member]));
+    assert_mentions(&terminal.agent("a", "").process.failure().await, &["neither on loopback nor authenticated"]);
 
     let root = enable_auth(&client).await;
-    desk.user = Some(format!("root:{}", password_of("root")));
-    let agent = desk.agent("a", "--ttl 600");
+    terminal.user = Some(format!("root:{}", password_of("root")));
+    let agent = terminal.agent("a", "--ttl 600");
     agent.process.await_log("is registered").await;
     root.call(AUTH_DISABLE, AuthDisableRequest {}).await.unwrap();
-    desk.apply(&script("exec sleep 600", "")).await;
-    desk.await_status("a refusal", |status| {
-        ["it is not started", "whose agent refuses"].iter().any(|note| status.to_string().contains(note))
-    })
-    .await;
-    eventually("the host to say so", async || desk.run("host list").await.find("refusing")).await;
+    terminal.apply(&script("exec sleep 600", "")).await;
+    terminal
+        .await_status("a refusal", |status| {
+            ["it is not started", "whose agent refuses"].iter().any(|note| status.to_string().contains(note))
+        })
+        .await;
+    eventually("the host to say so", async || terminal.run("host list").await.find("refusing")).await;
     assert!(agent.runs().is_empty());
 }
 
@@ -98,7 +99,7 @@ fn as_another_user<T: Send>(open: impl FnOnce() -> T + Send) -> Option<T> {
 
 #[tokio::test]
 async fn without_auth_another_local_user_has_keys_but_no_way_to_run_a_command() {
-    let (member, desk, _agent) = one_host("--ttl 600").await;
+    let (member, terminal, _agent) = one_host("--ttl 600").await;
     let address = member.client_port.address();
     let post = |route: &str, body: serde_json::Value| {
         let (mut socket, body, mut answer) =
@@ -122,7 +123,7 @@ async fn without_auth_another_local_user_has_keys_but_no_way_to_run_a_command() 
 
     let port = Port::reserve();
     let impostor = as_another_user(|| TcpListener::bind(port.address()).unwrap()).unwrap();
-    let mut misled = desk.agent("b", &format!("--endpoints {address},{}", impostor.local_addr().unwrap()));
+    let mut misled = terminal.agent("b", &format!("--endpoints {address},{}", impostor.local_addr().unwrap()));
     assert_mentions(&misled.process.failure().await, &["another user of this machine serves"]);
     assert!(!misled.folder.path().join("identity").exists(), "the next try may give another name");
 }
@@ -131,30 +132,31 @@ async fn without_auth_another_local_user_has_keys_but_no_way_to_run_a_command() 
 async fn an_instance_finds_no_password_in_its_agents_arguments_or_variables() {
     let member = Member::start_sole(&[CHEAP_HASHES]).await;
     enable_auth(&member.client().await).await;
-    let (mut desk, password) = (Desk::at(&[&member]), password_of("root"));
-    desk.user = Some(format!("root:{password}"));
-    let agent = desk.agent("a", &format!("--ttl 600 --user=root --password {password}"));
+    let (mut terminal, password) = (Terminal::at(&[&member]), password_of("root"));
+    terminal.user = Some(format!("root:{password}"));
+    let agent = terminal.agent("a", &format!("--ttl 600 --user=root --password {password}"));
     let files = format!(
         "cat /proc/{0}/cmdline /proc/{0}/environ | tr '\\0' ' '; echo done; exec sleep 600",
         agent.process.id()
     );
-    desk.apply(&script(&files, "")).await;
+    terminal.apply(&script(&files, "")).await;
     let log =
-        eventually("a log", async || Some(desk.run("service logs web").await).filter(|log| log.contains("done"))).await;
+        eventually("a log", async || Some(terminal.run("service logs web").await).filter(|log| log.contains("done")))
+            .await;
     assert!(log.contains("--ttl 600") && !log.contains(&password), "{log}");
 }
 
 #[tokio::test]
 async fn a_forged_report_of_an_exit_starts_no_second_copy() {
-    let (member, desk, _agent) = one_host("--ttl 600").await;
-    desk.apply(&script("exec sleep 600", "at_most_one = true")).await;
-    let before = desk.await_state("running").await;
+    let (member, terminal, _agent) = one_host("--ttl 600").await;
+    terminal.apply(&script("exec sleep 600", "at_most_one = true")).await;
+    let before = terminal.await_state("running").await;
     let token = &before["instances"][0]["token"];
     let forged = r#"{"version":1,"state":"stopped","fitness":"unhealthy","crashes":0}"#;
     put(&member.client().await, &format!("/quorate/reports/a/web/0/{token}"), forged).await;
     // The scheduler has dealt with the report by the time it has placed this.
-    desk.write("later.toml", &script("exec sleep 600", "").replace("'web'", "'later'"));
-    desk.run("service apply later.toml").await;
-    assert!(Process::spawn(&mut desk.command("service wait later")).exit().await.success());
-    assert!(desk.status().await["instances"][0]["token"] == *token && is_alive(pid_of(&before, 0)));
+    terminal.write("later.toml", &script("exec sleep 600", "").replace("'web'", "'later'"));
+    terminal.run("service apply later.toml").await;
+    assert!(Process::spawn(&mut terminal.command("service wait later")).exit().await.success());
+    assert!(terminal.status().await["instances"][0]["token"] == *token && is_alive(pid_of(&before, 0)));
 }

@@ -26,10 +26,10 @@ use tempfile::TempDir;
 use crate::support::cluster::{Cluster, Member};
 use crate::support::connection::Connection;
 use crate::support::files;
-use crate::support::fleet::Desk;
 use crate::support::logins::{CHEAP_HASHES, add_user, enable_auth, log_in};
 use crate::support::process::{output_of, quorate};
 use crate::support::requests::{get, key, pair, prefix, put};
+use crate::support::services::Terminal;
 use crate::support::wait::eventually;
 use crate::support::zookeeper::{Session, TIMEOUT_MS, create, create_as, delete, hello, set, znode};
 
@@ -259,13 +259,13 @@ async fn a_service_and_an_agents_folder_of_format_1_go_on_under_the_same_version
     let success = puts.map(|put| RequestOp { request: Some(Operation::RequestPut(put)) }).collect();
     client.call(TXN, TxnRequest { success, ..Default::default() }).await.unwrap();
 
-    let desk = Desk::at(&[&member]);
-    let before = desk.status().await["instances"][0].clone();
+    let terminal = Terminal::at(&[&member]);
+    let before = terminal.status().await["instances"][0].clone();
     let data_dir = TempDir::new().unwrap();
     files::copy(&folder.join("agent"), data_dir.path());
-    let _agent = desk.agent_in(data_dir, "dev", "--ttl 600");
+    let _agent = terminal.agent_in(data_dir, "dev", "--ttl 600");
     let is_started =
         |status: &serde_json::Value| status["complete"] == true && status["instances"][0]["pid"] != before["pid"];
-    let after = desk.await_status("a start", is_started).await["instances"][0].clone();
+    let after = terminal.await_status("a start", is_started).await["instances"][0].clone();
     assert!(["version", "token", "address"].iter().all(|field| before[field] == after[field]), "{before} {after}");
 }

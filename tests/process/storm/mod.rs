@@ -47,9 +47,16 @@ async fn real_members_keep_every_guarantee_through_kills_pauses_and_partitions()
     }
     let target = RealMembers { connections: connections.into(), began: Instant::now() };
     // No compaction, so that the whole history can be read back at the end.
-    let (rest, patience) = (Duration::from_millis(100), Duration::from_secs(3));
-    let mix =
-        Mix { register_clients: 5, register_pairs: 3, watch_clients: 3, lease_clients: 2, rest, patience, ..Mix::NONE };
+    let (rest, time_limit) = (Duration::from_millis(100), Duration::from_secs(3));
+    let mix = Mix {
+        register_clients: 5,
+        register_pairs: 3,
+        watch_clients: 3,
+        lease_clients: 2,
+        rest,
+        time_limit,
+        ..Mix::NONE
+    };
     let workload = Workload::start(target.clone(), mix, 1);
     let writes =
         || workload.history().operations.iter().filter(|operation| operation.revision_written().is_some()).count();
@@ -60,9 +67,9 @@ async fn real_members_keep_every_guarantee_through_kills_pauses_and_partitions()
     for fault in faults {
         let wanted = writes() + WRITES_BETWEEN_FAULTS;
         until("more writes", || writes() >= wanted).await;
-        strike(fault, &mut cluster, &relay).await;
+        inject_fault(fault, &mut cluster, &relay).await;
     }
-    in_time("the clients to finish", workload.quieten()).await;
+    in_time("the clients to finish", workload.finish_calls()).await;
     let (mut client, mut revision) = (workload.client(0), 0);
     for member in 0..cluster.len() {
         client.member = member;
@@ -96,7 +103,7 @@ async fn start_behind_a_relay() -> (Cluster, Relay) {
     (cluster, relay)
 }
 
-async fn strike(fault: Fault, cluster: &mut Cluster, relay: &Relay) {
+async fn inject_fault(fault: Fault, cluster: &mut Cluster, relay: &Relay) {
     let leader = cluster.leader().await;
     let (one, other) = ((leader + 1) % 3, (leader + 2) % 3);
     match fault {

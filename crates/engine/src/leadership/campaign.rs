@@ -18,7 +18,7 @@ impl<R: Runtime, M: StateMachine> Engine<R, M> {
             R::sleep_until(timer.due()).await;
             let step = timer.handle_timeout(R::now(), self.election_facts(), &mut R::random);
             if step != ElectionStep::Wait {
-                self.greet_those_silent_for(Duration::ZERO);
+                self.send_hello_to_silent(Duration::ZERO);
             }
             if let ElectionStep::Campaign { with_pre_vote } = step {
                 self.raft.campaign(with_pre_vote).await;

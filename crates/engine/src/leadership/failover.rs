@@ -25,7 +25,7 @@ impl<R: Runtime, M: StateMachine> Engine<R, M> {
             };
             while let Some(LeaderLink { leader, .. }) = self.leader_link().filter(is_in_doubt) {
                 // If the process is gone, this breaks the link again, whatever frames of its were still on their way.
-                self.greet(leader.member, false);
+                self.send_hello(leader.member, false);
                 R::sleep(timing.heartbeat / 4).await;
                 if self.is_gone(leader) && !shared.is_repairing() {
                     self.try_to_replace(leader).await;

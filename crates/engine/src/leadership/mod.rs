@@ -79,7 +79,7 @@ impl<R: Runtime, M: StateMachine> Engine<R, M> {
                 warn!(term, "stepping down: {reason}");
                 self.raft.step_down(term).await;
             } else {
-                self.greet_those_silent_for(self.shared.config.timing.election / 2);
+                self.send_hello_to_silent(self.shared.config.timing.election / 2);
                 self.raft.send_heartbeats().await;
             }
             R::sleep(self.shared.config.timing.heartbeat).await;
@@ -87,9 +87,9 @@ impl<R: Runtime, M: StateMachine> Engine<R, M> {
     }
 
     /// They may not know this member, or may know that it has been removed, or may be new and waiting for a leader.
-    pub(crate) fn greet_those_silent_for(&self, silence: Duration) {
+    pub(crate) fn send_hello_to_silent(&self, silence: Duration) {
         let silent = self.shared.peers.silent_since(R::now().saturating_sub(silence));
-        silent.into_iter().for_each(|peer| self.greet(peer, false));
+        silent.into_iter().for_each(|peer| self.send_hello(peer, false));
     }
 
     pub(crate) fn hello(&self, peer: MemberId, newly_met: bool) -> Hello {
@@ -205,7 +205,7 @@ impl<R: Runtime, M: StateMachine> Engine<R, M> {
     }
 
     /// Returns the member that took over in time, if any did. That need not be `successor`.
-    pub async fn hand_over_to(&self, successor: MemberId, patience: Duration) -> Option<MemberId> {
+    pub async fn hand_over_to(&self, successor: MemberId, time_limit: Duration) -> Option<MemberId> {
         info!("handing leadership to {successor:x}");
         if let Some(term) = self.leading_term() {
             let mut known = self.shared.hand_over_began.lock();
@@ -215,7 +215,7 @@ impl<R: Runtime, M: StateMachine> Engine<R, M> {
             self.raft.hand_over_to(successor).await;
             self.shared.status.wait_for(|status| status.leader.filter(|&leader| leader != self.id())).await
         };
-        within::<R, _>(patience, handed_over).await
+        within::<R, _>(time_limit, handed_over).await
     }
 
     /// If this member leads, the voters that could take over, the furthest ahead first.

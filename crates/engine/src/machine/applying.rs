@@ -12,7 +12,7 @@ use super::progress::Progress;
 use crate::fault::Fault;
 use crate::requests::reply_sender::{answer_all, time_out};
 use crate::shared::Shared;
-use crate::storage::check_standing;
+use crate::storage::check_may_start;
 
 const QUICK_ENTRIES_MAX: usize = 4;
 const QUICK_BATCH_BYTES_MAX: usize = 4 << 10;
@@ -129,7 +129,7 @@ impl<R: Runtime, M: StateMachine> Shared<R, M> {
         }
         self.status
             .update(|status| status.plain_learner = record.member_entry().is_some_and(MemberEntry::is_plain_learner));
-        check_standing(&record)
+        check_may_start(&record)
     }
 
     pub fn release_reads(&self, applied: u64) {

@@ -1,7 +1,7 @@
 //! Changes of membership: any member takes one to the leader, which makes it if the rules allow.
 
 use quorate_log::MemberId;
-use quorate_log::membership::changes::{Change, Standing};
+use quorate_log::membership::changes::{Change, MemberHealth};
 use quorate_log::proto::peer::{Denial, Done, MemberChange, reply, request};
 use quorate_log::proto::raft::LogId;
 use quorate_rt::task::{unless, within};
@@ -19,7 +19,7 @@ impl<R: Runtime, M: StateMachine> Engine<R, M> {
     /// Resolves once this member has applied the change, which takes effect at most once.
     pub async fn change_members(&self, change: Change) -> Result<Result<(), Denial>, Unavailable> {
         let halt = &self.shared.halt;
-        let changed = within::<R, _>(self.shared.config.timing.request(), self.press_for(&change));
+        let changed = within::<R, _>(self.shared.config.timing.request(), self.retry_change(&change));
         match unless(halt.requested(), changed).await {
             Some(Some(Ok(verdict))) => Ok(verdict),
             _ if change == Change::Remove(self.id()) && self.is_removed() => Ok(Ok(())),
@@ -32,7 +32,7 @@ impl<R: Runtime, M: StateMachine> Engine<R, M> {
         matches!(self.shared.halt.reason(), Some(Err(Fault::Removed)))
     }
 
-    async fn press_for(&self, change: &Change) -> Result<Result<(), Denial>, Unavailable> {
+    async fn retry_change(&self, change: &Change) -> Result<Result<(), Denial>, Unavailable> {
         // The membership on which a try was made whose outcome is unknown.
         let (mut in_doubt, mut was_wanting) = (None, false);
         loop {
@@ -80,10 +80,11 @@ impl<R: Runtime, M: StateMachine> Engine<R, M> {
         let current =
             applied.membership.filter(|_| applied.membership_id == Some(base) && self.leading_term().is_some());
         let rules = self.shared.config.member_rules;
-        let new = match current.ok_or(Denial::Busy).and_then(|old| change.applied_to(&old, rules, &self.standing())) {
-            Ok(new) => new,
-            Err(denial) => return Some(Err(denial)),
-        };
+        let new =
+            match current.ok_or(Denial::Busy).and_then(|old| change.applied_to(&old, rules, &self.member_health())) {
+                Ok(new) => new,
+                Err(denial) => return Some(Err(denial)),
+            };
         if new.member_entry(self.id()).is_none() {
             // Its successor removes it, so the cluster is never led by a stranger or left waiting for an election.
             self.hand_over().await;
@@ -97,7 +98,7 @@ impl<R: Runtime, M: StateMachine> Engine<R, M> {
     }
 
     /// A learner has caught up only once its folder id is replicated, or a later leader might not notice a wipe.
-    pub(crate) fn standing(&self) -> Standing {
+    pub(crate) fn member_health(&self) -> MemberHealth {
         let recently = R::now().saturating_sub(self.shared.config.timing.election);
         let able = self.shared.peers.able_since(recently).into_iter().chain([self.id()]).collect();
         let (applied, matched) = (self.applied(), self.matched());
@@ -106,7 +107,10 @@ impl<R: Runtime, M: StateMachine> Engine<R, M> {
         let has_caught_up = |id: &MemberId| {
             matched.get(id).is_some_and(|&index| Some(index) >= needed && log.bytes_from(index + 1) <= LAG_BYTES_MAX)
         };
-        Standing { able, caught_up: applied.profiles.iter().map(|profile| profile.id).filter(has_caught_up).collect() }
+        MemberHealth {
+            able,
+            caught_up: applied.profiles.iter().map(|profile| profile.id).filter(has_caught_up).collect(),
+        }
     }
 
     /// Gives their vote to the members that were added as voters, whichever leader added them.

@@ -60,11 +60,11 @@ impl<R: Runtime, M: StateMachine> Engine<R, M> {
 
     /// A wiped sole founder has nobody to ask, and waits only a few heartbeats to be told. A leader greets it that
     /// often, and without one this does.
-    pub(crate) async fn run_greetings_without_leader(self) -> Result<(), Fault> {
+    pub(crate) async fn run_hellos_without_leader(self) -> Result<(), Fault> {
         let (shared, timing) = (&self.shared, self.config().timing);
         loop {
             if shared.status.get().leader.is_none_or(|leader| shared.peers.is_cut_off(leader)) {
-                self.greet_those_silent_for(timing.election / 2);
+                self.send_hello_to_silent(timing.election / 2);
             }
             R::sleep(timing.heartbeat).await;
         }
@@ -98,7 +98,7 @@ impl<R: Runtime, M: StateMachine> Engine<R, M> {
         let founder = MemberEntry { id: ANY_FOUNDER, peer_urls: hello.peer_urls.clone(), ..MemberEntry::default() };
         peers.deliver(&founder, Lane::Control, &answer, None);
         // The stream stays open, or the founder would take this member for one that is down.
-        Rejected::Stranger(frame.from)
+        Rejected::UnknownSender(frame.from)
     }
 
     /// Whether the greeting of another cluster shows that this member founded its own in that one's place.

@@ -42,7 +42,7 @@ impl JoinListener {
     }
 
     /// Drops any frame but an invitation.
-    pub fn knock(&self, frame: Bytes) {
+    pub fn offer_frame(&self, frame: Bytes) {
         self.0.modify(|state| {
             let State::Open { others } = state else { return false };
             invitation_in(frame, others).map(|answer| *state = State::Answered(Box::new(answer))).is_some()

@@ -28,7 +28,7 @@ impl<R: Runtime, M: StateMachine> Engine<R, M> {
                 }
                 let known =
                     |id| if id == record.member_id { Some(&record.folder_id) } else { record.peer_folders.get(&id) };
-                let mut folders = hello.ok_or(Rejected::Stranger(frame.from))?.peer_folders.iter();
+                let mut folders = hello.ok_or(Rejected::UnknownSender(frame.from))?.peer_folders.iter();
                 let agrees = folders.all(|(&id, folder)| known(id).is_none_or(|own| own == folder));
                 if agrees { Ok(()) } else { Err(Rejected::OtherRestore) }
             }

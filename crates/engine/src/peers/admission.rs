@@ -26,17 +26,17 @@ impl<R: Runtime, M: StateMachine> Engine<R, M> {
         let hello = if let Some(Body::Hello(hello)) = &frame.body { Some(hello) } else { None };
         let is_removed = self.shared.storage.identity.record().removed.contains(&from);
         if let Some(hello) = hello.filter(|_| is_removed) {
-            self.dismiss(frame, hello);
+            self.refuse_sender(frame, hello);
         }
         if is_removed || from == self.id() || (hello.is_none() && !peers.knows(from)) {
-            return Err(Rejected::Stranger(from));
+            return Err(Rejected::UnknownSender(from));
         }
         self.check_folder(frame)?;
-        let key = self.credible_key(frame);
+        let key = self.trusted_key(frame);
         let pair_key = peers.keyring.pair_key(from).or_else(|| peers.keyring.secret.pair_with(key?));
         let is_proven = pair_key.is_some_and(|pair_key| pair_key.proves(encoded));
         let counts = is_proven || self.counts_without_proof(frame);
-        let newly_met = counts && self.meet(frame, key.filter(|_| is_proven)).await?;
+        let newly_met = counts && self.record_peer(frame, key.filter(|_| is_proven)).await?;
         if let Some(hello) = hello {
             let was_stranger = !peers.knows(from);
             let signature = frame.introduction.as_ref().map_or(&[][..], |said| &said.urls_signature);
@@ -47,11 +47,11 @@ impl<R: Runtime, M: StateMachine> Engine<R, M> {
             }
             self.answer_greeting(frame, is_proven, was_stranger || newly_met);
         } else if newly_met {
-            self.greet(from, true);
+            self.send_hello(from, true);
         }
         match counts {
             true if peers.knows(from) => Ok(()),
-            true => Err(Rejected::Stranger(from)),
+            true => Err(Rejected::UnknownSender(from)),
             false => Err(self.drop_unproven(frame)),
         }
     }
@@ -72,7 +72,7 @@ impl<R: Runtime, M: StateMachine> Engine<R, M> {
     }
 
     /// The sender's key, if there is reason to believe in it. That says nothing about the frame yet.
-    fn credible_key(&self, frame: &Frame) -> Option<PublicKey> {
+    fn trusted_key(&self, frame: &Frame) -> Option<PublicKey> {
         let recorded = self.shared.storage.identity.record().peer_keys.get(&frame.from).copied();
         recorded.or_else(|| {
             let (key, vouchers) = (self.claimed_key(frame)?, &frame.introduction.as_ref()?.vouchers);
@@ -125,7 +125,7 @@ impl<R: Runtime, M: StateMachine> Engine<R, M> {
 
     /// Records the sender's folder id, and what it has proven, before its frame counts. Returns whether the two may
     /// have dropped each other's frames until now.
-    async fn meet(&self, frame: &Frame, proven_key: Option<PublicKey>) -> Result<bool, Rejected> {
+    async fn record_peer(&self, frame: &Frame, proven_key: Option<PublicKey>) -> Result<bool, Rejected> {
         let (from, folder_id) = (frame.from, frame.folder_id);
         let said = frame.introduction.as_ref().filter(|_| proven_key.is_some());
         let vouchers = said.and_then(|said| Some((said.voucher.clone()?, said.vouchers.clone())));

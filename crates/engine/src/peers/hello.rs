@@ -19,7 +19,7 @@ impl<R: Runtime, M: StateMachine> Engine<R, M> {
         while self.shared.knows_keys() {
             let mut unmet = self.shared.peers.all();
             unmet.retain(|&peer| !self.shared.storage.identity.record().has_voucher_from(peer));
-            unmet.into_iter().for_each(|peer| self.greet(peer, false));
+            unmet.into_iter().for_each(|peer| self.send_hello(peer, false));
             R::sleep(self.shared.config.timing.election / 2).await;
         }
         Ok(())
@@ -33,7 +33,7 @@ impl<R: Runtime, M: StateMachine> Engine<R, M> {
         self.shared.knows_keys() && record.cluster_version >= PROOFS_SINCE && is_learner && record.vouchers.is_empty()
     }
 
-    pub(crate) fn greet(&self, peer: MemberId, newly_met: bool) {
+    pub(crate) fn send_hello(&self, peer: MemberId, newly_met: bool) {
         self.send_greeting(peer, newly_met, self.shared.peers.keyring.pair_key(peer), |_| {});
     }
 
@@ -43,7 +43,7 @@ impl<R: Runtime, M: StateMachine> Engine<R, M> {
         let (keyring, from) = (&self.shared.peers.keyring, frame.from);
         let Some((asked, key)) = frame.introduction.as_ref().zip(self.claimed_key(frame)) else {
             if newly_met {
-                self.greet(from, true);
+                self.send_hello(from, true);
             }
             return;
         };
@@ -103,7 +103,7 @@ impl<R: Runtime, M: StateMachine> Engine<R, M> {
 
     /// A removed member has neither a URL nor a key here, so it is answered wherever it says that it is. Anyone can
     /// say so, and is told no folder id but the one that it has named itself.
-    pub(crate) fn dismiss(&self, frame: &Frame, hello: &Hello) {
+    pub(crate) fn refuse_sender(&self, frame: &Frame, hello: &Hello) {
         let member_entry = MemberEntry { id: frame.from, peer_urls: hello.peer_urls.clone(), ..MemberEntry::default() };
         let mut refusal = self.shared.peers.frame(frame.from, 0, Reason::Removed(Done {}).into());
         if self.shared.knows_keys() {

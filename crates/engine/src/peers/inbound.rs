@@ -47,7 +47,7 @@ pub enum Rejected {
     OtherMember(MemberId),
     /// No reason to end the stream, on which the sender may be about to introduce itself.
     #[error("member {0:x} is not in the receiver's cluster")]
-    Stranger(MemberId),
+    UnknownSender(MemberId),
     /// Nor is this, since the two may be about to exchange keys.
     #[error("the frame does not prove that it is from member {0:x}")]
     Unproven(MemberId),
@@ -149,8 +149,8 @@ impl<R: Runtime, M: StateMachine> Engine<R, M> {
 
     pub(crate) async fn answer_append(&self, append: Append) -> Option<reply::Kind> {
         let bytes = append.entries.iter().map(Message::encoded_len).sum();
-        if bytes > 0 && !self.room.admit(bytes) {
-            Box::pin(within::<R, _>(self.shared.config.timing.election, self.room.wait_for(bytes))).await?;
+        if bytes > 0 && !self.free_space.admit(bytes) {
+            Box::pin(within::<R, _>(self.shared.config.timing.election, self.free_space.wait_for(bytes))).await?;
         }
         if !self.may_append(&append) {
             return None;

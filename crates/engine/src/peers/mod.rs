@@ -63,7 +63,7 @@ pub struct Peers {
     pub known_states: RwLock<BTreeMap<MemberId, FolderState>>,
     transport: Arc<dyn Transport>,
     /// The fields that every frame of ours has.
-    letterhead: Frame,
+    frame_template: Frame,
     first_term: AtomicU64,
     own_urls: Mutex<Vec<String>>,
     repairing: AtomicBool,
@@ -94,7 +94,14 @@ impl Peers {
             keyring,
             known_states: RwLock::new(record.peer_states.clone()),
             transport,
-            letterhead: Frame { protocol, protocol_min: PROTOCOL_MIN, cluster_id, from, folder_id, ..Frame::default() },
+            frame_template: Frame {
+                protocol,
+                protocol_min: PROTOCOL_MIN,
+                cluster_id,
+                from,
+                folder_id,
+                ..Frame::default()
+            },
             repairing: AtomicBool::new(record.repair() != Repair::None),
             eager_for: AtomicU8::new(0),
             first_term: record.first_term().into(),
@@ -109,7 +116,7 @@ impl Peers {
 
     /// By this member's own log.
     pub fn locate(&self, id: MemberId, urls: Vec<String>) {
-        if id == self.letterhead.from {
+        if id == self.frame_template.from {
             *self.own_urls.lock() = urls;
         } else {
             self.edit(id, |contact| contact.logged_urls = urls);
@@ -118,7 +125,7 @@ impl Peers {
 
     /// By the peer's own word. A member that lags has to answer a leader that was added or has moved since.
     pub fn introduce(&self, id: MemberId, urls: &[String]) {
-        if id != self.letterhead.from && (self.knows(id) || self.contacts.read().len() < 4 * MEMBERS_MAX) {
+        if id != self.frame_template.from && (self.knows(id) || self.contacts.read().len() < 4 * MEMBERS_MAX) {
             self.edit(id, |contact| contact.claimed_urls = urls.to_vec());
         }
     }
@@ -215,7 +222,7 @@ impl Peers {
         let (repairing, eager) = (self.repairing.load(Ordering::Relaxed), self.eager_for.load(Ordering::Relaxed) > 0);
         let first_term = self.first_term.load(Ordering::Relaxed);
         let known_state = self.known_states.read().get(&to).copied();
-        Frame { to, call, first_term, known_state, body: Some(body), repairing, eager, ..self.letterhead.clone() }
+        Frame { to, call, first_term, known_state, body: Some(body), repairing, eager, ..self.frame_template.clone() }
     }
 
     pub fn deliver(&self, member_entry: &MemberEntry, lane: Lane, frame: &Frame, pair_key: Option<PairKey>) -> bool {

@@ -38,9 +38,9 @@ impl PeerQueries {
 }
 
 impl<R: Runtime, M: StateMachine> Engine<R, M> {
-    pub async fn ask(&self, peer: MemberId, peer_query: Bytes, patience: Duration) -> Option<Bytes> {
+    pub async fn ask(&self, peer: MemberId, peer_query: Bytes, time_limit: Duration) -> Option<Bytes> {
         let call = self.shared.peers.call(peer, Lane::Control, request::Kind::PeerQuery(peer_query));
-        if let Ok(reply::Kind::Answer(answer)) = within::<R, _>(patience, call).await? { Some(answer) } else { None }
+        if let Ok(reply::Kind::Answer(answer)) = within::<R, _>(time_limit, call).await? { Some(answer) } else { None }
     }
 
     /// Dropping the sender declines the question.

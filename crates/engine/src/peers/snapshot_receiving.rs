@@ -2,7 +2,6 @@
 
 use std::time::Duration;
 
-use futures_util::StreamExt;
 use quorate_log::peers::frame::could_have;
 use quorate_log::proto::peer::{Append, SnapshotChunk, SnapshotDamaged, SnapshotInstall, reply};
 use quorate_log::proto::raft::Vote;
@@ -64,7 +63,7 @@ impl<R: Runtime, M: StateMachine> Engine<R, M> {
             &Incoming::TooLarge { transfer, length }
                 if transfer == chunk.transfer && !snapshots.has_room_for(length).await? =>
             {
-                self.room.note_refusal(R::now());
+                self.free_space.note_refusal(R::now());
                 return Ok(None);
             }
             _ if chunk.offset == 0 => {
@@ -80,7 +79,7 @@ impl<R: Runtime, M: StateMachine> Engine<R, M> {
             if !snapshots.has_room_for(size).await? {
                 warn!("refused the leader's snapshot, since the disk has no room for it");
                 *incoming = Incoming::TooLarge { transfer: chunk.transfer, length: *length + size };
-                self.room.note_refusal(R::now());
+                self.free_space.note_refusal(R::now());
                 return snapshots.discard_incoming().await.map(|()| None);
             }
             file.write(*length, chunk.data, Durability::Synced).await?;
@@ -89,7 +88,7 @@ impl<R: Runtime, M: StateMachine> Engine<R, M> {
         Ok(Some(reply::Kind::SnapshotLength(*length as u64)))
     }
 
-    pub(crate) async fn discard_forsaken_snapshot(&self) -> Result<(), Fault> {
+    pub(crate) async fn discard_abandoned_snapshot(&self) -> Result<(), Fault> {
         let Ok(mut incoming) = self.incoming.try_lock() else { return Ok(()) };
         if matches!(*incoming, Incoming::Arriving { heard_at, .. } if R::now() > heard_at + SILENCE_MAX) {
             *incoming = Incoming::None;

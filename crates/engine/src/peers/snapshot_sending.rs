@@ -71,10 +71,10 @@ async fn call_repeatedly<R: Runtime, M: StateMachine>(
     shared: &Shared<R, M>,
     peer: MemberId,
     request: request::Kind,
-    patience: Duration,
+    time_limit: Duration,
 ) -> Result<reply::Kind, NoReply> {
-    let (give_up, mut calls) = (R::now() + patience, FuturesUnordered::new());
-    let allowed = (shared.config.timing.election + transmission_time(request.encoded_len())).max(patience / 8);
+    let (give_up, mut calls) = (R::now() + time_limit, FuturesUnordered::new());
+    let allowed = (shared.config.timing.election + transmission_time(request.encoded_len())).max(time_limit / 8);
     while calls.len() < ATTEMPTS || R::now() < give_up {
         calls.push(shared.peers.call(peer, Lane::Snapshot, request.clone()));
         if let Some(Some(reply)) = within::<R, _>(allowed, calls.next()).await {

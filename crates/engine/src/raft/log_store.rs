@@ -17,8 +17,11 @@ pub struct LogStore<R: Runtime, M: StateMachine>(pub Arc<Shared<R, M>>);
 
 impl<R: Runtime, M: StateMachine> LogStore<R, M> {
     fn read(&self, indexes: Range<LogIndex>, bytes_max: u64) -> io::Result<Vec<RaftEntry>> {
-        let slots = self.0.storage.wal.log().slots(indexes, bytes_max);
-        slots.iter().map(|slot| slot.entry().map(Convert::to_raft).map_err(|damage| self.0.fail(damage))).collect()
+        let stored_entries = self.0.storage.wal.log().entries_in(indexes, bytes_max);
+        entries_in
+            .iter()
+            .map(|stored| stored.entry().map(Convert::to_raft).map_err(|damage| self.0.fail(damage)))
+            .collect()
     }
 }
 

@@ -22,7 +22,7 @@ use crate::shared::Shared;
 
 /// News of a commit waits this long for the next entries to carry it, unless someone waits on that follower.
 /// That halves the messages of writes that come one after another.
-const COMMIT_NEWS_DELAY: Duration = Duration::from_millis(3);
+const COMMIT_NOTICE_DELAY: Duration = Duration::from_millis(3);
 
 type Timer<R> = Pin<Box<<R as Runtime>::Sleep>>;
 
@@ -42,7 +42,7 @@ struct Unanswered {
     /// It was sent before the one ahead of it was answered, so it may have overtaken that one.
     pipelined: bool,
     /// It carries the news of an append without entries, which was not sent and is still owed its answer.
-    carries_news: bool,
+    carries_commit_notice: bool,
     sent_at: Duration,
     allowed: Duration,
     deadline: Duration,
@@ -54,7 +54,7 @@ pub struct Pipeline<'a, R: Runtime, M: StateMachine, S> {
     requests: Option<S>,
     unanswered: VecDeque<Unanswered>,
     /// An append without entries, and when it has to go.
-    news: Option<(AppendEntriesRequest<Types<R>>, Timer<R>)>,
+    commit_notice: Option<(AppendEntriesRequest<Types<R>>, Timer<R>)>,
     /// The second of two answers to one reply.
     owed: Option<Option<RaftLogId>>,
     /// One timer serves many appends: it is set again only when it fires.
@@ -63,22 +63,31 @@ pub struct Pipeline<'a, R: Runtime, M: StateMachine, S> {
 
 impl<'a, R: Runtime, M: StateMachine, S> Pipeline<'a, R, M, S> {
     pub fn new(link: &'a Link<R, M>, requests: S) -> Self {
-        Self { link, requests: Some(requests), unanswered: VecDeque::new(), news: None, owed: None, reply_timer: None }
+        Self {
+            link,
+            requests: Some(requests),
+            unanswered: VecDeque::new(),
+            commit_notice: None,
+            owed: None,
+            reply_timer: None,
+        }
     }
 
     fn offer(&mut self, request: AppendEntriesRequest<Types<R>>) {
         let Link { shared, peer, lane } = self.link;
-        match self.news.take() {
-            Some((news, _)) if news.prev_log_id == request.prev_log_id => self.send(request, true),
-            Some((news, _)) => [news, request].into_iter().for_each(|request| self.send(request, false)),
+        match self.commit_notice.take() {
+            Some((commit_notice, _)) if commit_notice.prev_log_id == request.prev_log_id => self.send(request, true),
+            Some((commit_notice, _)) => {
+                [commit_notice, request].into_iter().for_each(|request| self.send(request, false))
+            }
             None if request.entries.is_empty() && *lane == Lane::Entries && !shared.peers.is_eager(*peer) => {
-                self.news = Some((request, Box::pin(R::sleep(COMMIT_NEWS_DELAY))));
+                self.commit_notice = Some((request, Box::pin(R::sleep(COMMIT_NOTICE_DELAY))));
             }
             None => self.send(request, false),
         }
     }
 
-    fn send(&mut self, request: AppendEntriesRequest<Types<R>>, carries_news: bool) {
+    fn send(&mut self, request: AppendEntriesRequest<Types<R>>, carries_commit_notice: bool) {
         let Link { shared, peer, lane } = self.link;
         let previous = request.prev_log_id;
         let last = request.entries.last().map(|entry| entry.log_id).or(previous);
@@ -103,7 +112,7 @@ impl<'a, R: Runtime, M: StateMachine, S> Pipeline<'a, R, M, S> {
             previous,
             last,
             pipelined,
-            carries_news,
+            carries_commit_notice,
             sent_at,
             allowed,
             deadline,
@@ -147,8 +156,10 @@ where
             }
         }
         let is_last = self.requests.is_none();
-        if let Some((news, _)) = self.news.take_if(|(_, due)| is_last || due.poll_unpin(context).is_ready()) {
-            self.send(news, false);
+        if let Some((commit_notice, _)) =
+            self.commit_notice.take_if(|(_, due)| is_last || due.poll_unpin(context).is_ready())
+        {
+            self.send(commit_notice, false);
         }
         if self.requests.is_none() && self.unanswered.is_empty() {
             return Poll::Ready(None);
@@ -166,7 +177,7 @@ where
         }
 
         let result = match (reply, answered.previous) {
-            (Ok(reply::Kind::Done(_)), previous) if answered.carries_news => {
+            (Ok(reply::Kind::Done(_)), previous) if answered.carries_commit_notice => {
                 self.owed = Some(answered.last);
                 return Poll::Ready(Some(Ok(Ok(previous))));
             }
@@ -181,7 +192,7 @@ where
             }
             _ => Err(NoReply.into()),
         };
-        (self.requests, self.news) = (None, None);
+        (self.requests, self.commit_notice) = (None, None);
         self.unanswered.clear();
         Poll::Ready(Some(result))
     }

@@ -94,7 +94,7 @@ impl<R: Runtime, M: StateMachine> Engine<R, M> {
             }
         }
         if owes_greeting {
-            self.greet(frame.from, false);
+            self.send_hello(frame.from, false);
         }
         Ok(())
     }
@@ -102,7 +102,7 @@ impl<R: Runtime, M: StateMachine> Engine<R, M> {
     /// Followers have no other reason to talk to each other, and any of them may be the only witness later.
     pub(crate) async fn run_progress_reports(self) -> Result<(), Fault> {
         while self.folder_state(0).is_some() {
-            self.shared.peers.all().into_iter().for_each(|peer| self.greet(peer, false));
+            self.shared.peers.all().into_iter().for_each(|peer| self.send_hello(peer, false));
             R::sleep(self.shared.config.timing.election / 2).await;
         }
         Ok(())
@@ -128,7 +128,7 @@ impl<R: Runtime, M: StateMachine> Engine<R, M> {
 
     /// An older copy may have helped to elect a later leader than the one that calls now. So it follows none until one
     /// has shown, as for a read, that a quorum without this member has voted in no later term.
-    pub(crate) async fn recall_term(self) -> Result<(), Fault> {
+    pub(crate) async fn relearn_term(self) -> Result<(), Fault> {
         let shared = &self.shared;
         let confirm = async |peer| {
             let read_index = request::Kind::ReadIndex(ReadIndex { term: Term::MAX });

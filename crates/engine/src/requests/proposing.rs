@@ -86,13 +86,13 @@ impl<R: Runtime, M: StateMachine> Engine<R, M> {
                 accepted.lock().forget(term, session, sequence);
             }
         };
-        if self.room.admit(batch.len()) {
+        if self.free_space.admit(batch.len()) {
             return self.raft.append(term, batch, forget_if_refused).await;
         }
         // In a task of its own, so that renewals can pass it.
         let engine = self.clone();
         self.shared.halt.spawn::<R>(async move {
-            match within::<R, _>(engine.shared.config.timing.request(), engine.room.wait_for(batch.len())).await {
+            match within::<R, _>(engine.shared.config.timing.request(), engine.free_space.wait_for(batch.len())).await {
                 Some(()) => engine.raft.append(term, batch, forget_if_refused).await,
                 None => forget_if_refused(false),
             }

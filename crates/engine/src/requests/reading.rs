@@ -73,7 +73,7 @@ impl<R: Runtime, M: StateMachine> Engine<R, M> {
     }
 
     /// Nothing, unless this member leads and a quorum has just said so. `witness` has said so already.
-    pub(crate) async fn read_index(&self, witness: Option<(MemberId, Term)>) -> Option<LogIndex> {
+    pub(crate) async fn read_index(&self, confirmed_by: Option<(MemberId, Term)>) -> Option<LogIndex> {
         let (shared, term) = (&self.shared, self.leading_term()?);
         if shared.status.borrow().applied_term < term {
             // Until then it does not know how far earlier leaders have committed.
@@ -84,10 +84,10 @@ impl<R: Runtime, M: StateMachine> Engine<R, M> {
         // The membership in force is this one or the next, and their quorums overlap.
         let mut unheard: Vec<_> = shared.progress.lock().meta.membership.as_ref()?.voters().collect();
         let may_stay_unheard = (unheard.len() - 1) / 2;
-        for (loyal, _) in
-            witness.into_iter().chain([(self.id(), self.voted_term())]).filter(|&(_, voted)| voted <= term)
+        for (confirmed, _) in
+            confirmed_by.into_iter().chain([(self.id(), self.voted_term())]).filter(|&(_, voted)| voted <= term)
         {
-            unheard.retain(|&voter| voter != loyal);
+            unheard.retain(|&voter| voter != confirmed);
         }
         match unheard.len().saturating_sub(may_stay_unheard) {
             0 => Some(index),
@@ -98,9 +98,9 @@ impl<R: Runtime, M: StateMachine> Engine<R, M> {
     /// Asks those that were quickest last time, and the rest only if one of them fails or is slow.
     async fn hear_from(&self, count: usize, mut voters: Vec<MemberId>, term: Term) -> bool {
         let (shared, timing) = (&self.shared, self.shared.config.timing);
-        let mut loyal = std::mem::take(&mut *shared.quickest.lock());
-        voters.sort_by_key(|voter| !loyal.contains(voter));
-        loyal.clear();
+        let mut confirmed = std::mem::take(&mut *shared.quickest.lock());
+        voters.sort_by_key(|voter| !confirmed.contains(voter));
+        confirmed.clear();
         let ask = |peer| {
             shared
                 .peers
@@ -108,16 +108,16 @@ impl<R: Runtime, M: StateMachine> Engine<R, M> {
                 .map(move |reply| (peer, reply))
         };
         let mut calls: FuturesUnordered<_> = voters.drain(..count).map(ask).collect();
-        while loyal.len() < count {
-            let patience = if voters.is_empty() { timing.election } else { timing.heartbeat / 10 };
-            match within::<R, _>(patience, calls.next()).await.flatten() {
-                Some((peer, Ok(reply::Kind::Term(voted)))) if voted <= term => loyal.push(peer),
+        while confirmed.len() < count {
+            let time_limit = if voters.is_empty() { timing.election } else { timing.heartbeat / 10 };
+            match within::<R, _>(time_limit, calls.next()).await.flatten() {
+                Some((peer, Ok(reply::Kind::Term(voted)))) if voted <= term => confirmed.push(peer),
                 _ if !voters.is_empty() => calls.extend(voters.drain(..).map(ask)),
                 Some(_) => {}
                 None => return false,
             }
         }
-        *shared.quickest.lock() = loyal;
+        *shared.quickest.lock() = confirmed;
         true
     }
 }

@@ -3,7 +3,7 @@
 
 use std::sync::Arc;
 
-use quorate_rt::{Courier, Runtime};
+use quorate_rt::{Runtime, ThreadSpawner};
 use tokio::sync::oneshot;
 
 use crate::Unavailable;
@@ -13,30 +13,30 @@ type Answer<T> = Result<T, Unavailable>;
 /// One that is dropped tells its client that the member has stopped.
 pub struct ReplySender<T> {
     answer: oneshot::Sender<Answer<T>>,
-    courier: Option<Courier>,
+    thread_spawner: Option<ThreadSpawner>,
 }
 
 impl<T: Send + 'static> ReplySender<T> {
     pub fn new<R: Runtime>() -> (Self, oneshot::Receiver<Answer<T>>) {
         let (answer, answered) = oneshot::channel();
-        (Self { answer, courier: R::courier() }, answered)
+        (Self { answer, thread_spawner: R::thread_spawner() }, answered)
     }
 }
 
 pub fn answer_all<T: Send + 'static>(answers: impl IntoIterator<Item = (ReplySender<T>, Answer<T>)>) {
-    let mut parcels = Vec::<(Courier, Vec<_>)>::new();
-    for (ReplySender { answer: to, courier }, answer) in answers {
-        let Some(courier) = courier else {
+    let mut parcels = Vec::<(ThreadSpawner, Vec<_>)>::new();
+    for (ReplySender { answer: to, thread_spawner }, answer) in answers {
+        let Some(thread_spawner) = thread_spawner else {
             to.send(answer).ok();
             continue;
         };
-        match parcels.iter_mut().find(|(known, _)| Arc::ptr_eq(known, &courier)) {
+        match parcels.iter_mut().find(|(known, _)| Arc::ptr_eq(known, &thread_spawner)) {
             Some((_, parcel)) => parcel.push((to, answer)),
-            None => parcels.push((courier, vec![(to, answer)])),
+            None => parcels.push((thread_spawner, vec![(to, answer)])),
         }
     }
-    for (courier, parcel) in parcels {
-        courier(Box::new(|| parcel.into_iter().for_each(|(to, answer)| drop(to.send(answer)))));
+    for (thread_spawner, parcel) in parcels {
+        thread_spawner(Box::new(|| parcel.into_iter().for_each(|(to, answer)| drop(to.send(answer)))));
     }
 }
 

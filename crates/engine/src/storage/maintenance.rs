@@ -20,7 +20,7 @@ fn release_interval_bytes(log_bytes: u64) -> u64 {
 }
 
 impl<R: Runtime, M: StateMachine> Engine<R, M> {
-    pub(crate) async fn run_upkeep(self) -> Result<(), Fault> {
+    pub(crate) async fn run_maintenance(self) -> Result<(), Fault> {
         let mut released = (None, 0);
         loop {
             R::sleep(2 * self.shared.config.timing.heartbeat).await;
@@ -28,9 +28,11 @@ impl<R: Runtime, M: StateMachine> Engine<R, M> {
             let covered = current.as_ref().and_then(|file| file.meta().last).map(|last| last.index);
             let snapshot_bytes = current.map_or(0, |file| file.bytes().len() as u64);
             // openraft ignores a request while it is building one, so asking again does no harm.
-            let wanted = self.read(M::wants_snapshot).await == Ok(true) || self.room.take_snapshot_request();
-            let advice = self.room.advice();
-            if advice.snapshot_fits && self.snapshot_due(covered, snapshot_bytes, wanted || advice.snapshot_needed) {
+            let wanted = self.read(M::wants_snapshot).await == Ok(true) || self.free_space.take_snapshot_request();
+            let space_plan = self.free_space.space_plan();
+            if space_plan.snapshot_fits
+                && self.snapshot_due(covered, snapshot_bytes, wanted || space_plan.snapshot_needed)
+            {
                 self.raft.take_snapshot().await;
             }
             if self.has_passed_much_log(released, covered) {
@@ -41,7 +43,7 @@ impl<R: Runtime, M: StateMachine> Engine<R, M> {
             if let Some(index) = self.purgeable() {
                 self.raft.purge_log(index).await;
             }
-            self.discard_forsaken_snapshot().await?;
+            self.discard_abandoned_snapshot().await?;
         }
     }
 
@@ -74,7 +76,7 @@ impl<R: Runtime, M: StateMachine> Engine<R, M> {
     /// The last index that neither a lagging follower nor one receiving a snapshot is likely to need, unless it is
     /// purged already. A disk that is short of room comes before them.
     pub(crate) fn purgeable(&self) -> Option<LogIndex> {
-        let (limits, affordable) = (&self.shared.config.limits, self.room.advice().catch_up_bytes);
+        let (limits, affordable) = (&self.shared.config.limits, self.free_space.space_plan().catch_up_bytes);
         let covered = self.shared.storage.snapshots.current()?.meta().last?.index;
         let log = self.shared.storage.wal.log();
         let bytes_max = affordable.unwrap_or(u64::MAX);
@@ -117,8 +119,8 @@ impl<R: Runtime, M: StateMachine> Engine<R, M> {
         let storage = &self.shared.storage;
         let (mut indexes, mut held_bytes) = (0..storage.wal.log().last().map_or(0, |last| last.index + 1), 0);
         loop {
-            let slots = storage.wal.log().slots(indexes.clone(), piece_bytes);
-            let checked = R::blocking(move || slots.iter().try_fold(None, |_, slot| slot.entry().map(Some)));
+            let stored_entries = storage.wal.log().entries_in(indexes.clone(), piece_bytes);
+            let checked = R::blocking(move || stored_entries.iter().try_fold(None, |_, stored| stored.entry().map(Some)));
             let Some(last) = checked.await? else { return Ok(()) };
             (indexes.start, held_bytes) = (last.index + 1, held_bytes + piece_bytes);
             if held_bytes >= release_interval_bytes(storage.wal.log().bytes_from(0)) {

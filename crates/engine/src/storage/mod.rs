@@ -14,7 +14,7 @@ mod wal;
 
 pub use self::folder::OpenFile;
 pub use self::identity::Identity;
-pub use self::open::{DIVERGED_PREFIX, Storage, check_standing, mark_for_repair};
+pub use self::open::{DIVERGED_PREFIX, Storage, check_may_start, mark_for_repair};
 pub use self::reserve::ReservingDisk;
 pub use self::secret_key::open_secret_key;
 pub use self::snapshots::{INCOMING, OUTGOING, Snapshots, Staged};

@@ -14,7 +14,7 @@ use tracing::warn;
 
 use super::folder::Folder;
 use super::forced_cluster::{force_cluster, is_forced};
-use super::segments::{Segments, do_chores};
+use super::segments::{Segments, run_file_tasks};
 use super::{Identity, Snapshots, Wal};
 use crate::config::{Bootstrap, Config};
 use crate::fault::Fault;
@@ -120,7 +120,7 @@ impl Storage {
         snapshots.tidy().await?;
         // Before the WAL grows, or an older copy could seem to have come as far as its original.
         identity.update(|record| begin_run::<R>(record, wal_end, config.protocol)).await?;
-        let (mut segments, chores) =
+        let (mut segments, file_tasks) =
             Segments::begin(folder, identity, config.limits, recovered.segments, previous_length).await?;
         let forced = is_forced(config, &record);
         let is_founder = record.newest_segment == 0 && record.membership_index == 0 && record.repair() == Repair::None;
@@ -137,7 +137,7 @@ impl Storage {
         identity.update(opened).await?;
 
         halt.spawn::<R>(log.clone().run_writer::<R>(segments));
-        halt.spawn::<R>(do_chores::<R>(folder.clone(), identity.clone(), chores));
+        halt.spawn::<R>(run_file_tasks::<R>(folder.clone(), identity.clone(), file_tasks));
         Ok((Self { disk: folder.0.clone(), identity: identity.clone(), wal: log, snapshots }, loaded))
     }
 }
@@ -170,7 +170,7 @@ async fn identify<R: Runtime>(folder: &Folder, config: &Config, machine: &str) -
             warn!("the cluster has another peer URL for this member; run `etcdctl member update` before adding others");
         }
         let displaced_by = if is_forced(config, &record) { 0 } else { record.displaced_by };
-        check_standing(&MemberRecord { displaced_by, ..record.clone() })?;
+        check_may_start(&MemberRecord { displaced_by, ..record.clone() })?;
         if record.restored.is_some() && record.first_term() == 0 {
             // The term of the first entry stands for the clock in the skip.
             let clock = Vote { term: R::wall_clock().as_millis() as u64, ..Vote::default() };
@@ -214,7 +214,7 @@ async fn identify<R: Runtime>(folder: &Folder, config: &Config, machine: &str) -
 }
 
 /// Whether the member may still take part in its cluster.
-pub fn check_standing(record: &MemberRecord) -> Result<(), Fault> {
+pub fn check_may_start(record: &MemberRecord) -> Result<(), Fault> {
     match record {
         MemberRecord { refused_by: peer @ 1.., .. } => Err(Fault::Wiped(*peer)),
         MemberRecord { displaced_by: cluster @ 1.., .. } => Err(Fault::Displaced(*cluster)),

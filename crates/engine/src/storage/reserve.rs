@@ -102,7 +102,7 @@ impl ReservingDisk {
 
     /// Runs `work`, which takes that much of the disk.
     async fn taking<T>(&self, volume: Volume, bytes: u64, work: impl Future<Output = io::Result<T>>) -> io::Result<T> {
-        let _promise = Promise::of(&self.0.promised_bytes, bytes);
+        let _promise = PendingWrite::of(&self.0.promised_bytes, bytes);
         self.make_room(volume).await?;
         let outcome = work.await;
         // A user's quota does not show in the free space, so this is the only sign that the next start needs room.
@@ -142,16 +142,16 @@ impl ReservingDisk {
 }
 
 /// Ends with its write, even one that is cancelled.
-struct Promise<'a>(&'a AtomicU64, u64);
+struct PendingWrite<'a>(&'a AtomicU64, u64);
 
-impl<'a> Promise<'a> {
+impl<'a> PendingWrite<'a> {
     fn of(total: &'a AtomicU64, bytes: u64) -> Self {
         total.fetch_add(bytes, Relaxed);
         Self(total, bytes)
     }
 }
 
-impl Drop for Promise<'_> {
+impl Drop for PendingWrite<'_> {
     fn drop(&mut self) {
         self.0.fetch_sub(self.1, Relaxed);
     }

@@ -6,7 +6,7 @@ use bytes::Bytes;
 use quorate_log::LogIndex;
 use quorate_log::proto::raft::SegmentStart;
 use quorate_log::proto::raft::wal_record::Record;
-use quorate_log::storage::raft_log::Place;
+use quorate_log::storage::raft_log::Location;
 use quorate_log::storage::wal;
 use quorate_log::storage::wal::{Position, Write};
 use quorate_rt::{Durability, Event, Runtime, Volume};
@@ -24,13 +24,13 @@ const BLOCK_BYTES: u64 = 4096;
 static ZEROS: [u8; 1 << 20] = [0; 1 << 20];
 
 /// A segment's file, zeroed ahead of time: a sync is much quicker when it changes no metadata.
-pub struct Spare {
+pub struct SpareSegment {
     file: OpenFile,
     capacity: usize,
 }
 
-pub enum Chore {
-    Prepare { capacity: usize, ready: oneshot::Sender<Spare> },
+pub enum FileTask {
+    Prepare { capacity: usize, ready: oneshot::Sender<SpareSegment> },
     Note { newest: u64 },
     Delete { number: u64 },
 }
@@ -45,9 +45,9 @@ pub struct Segments {
     number: u64,
     length: usize,
     capacity: usize,
-    spare: Option<oneshot::Receiver<Spare>>,
+    spare: Option<oneshot::Receiver<SpareSegment>>,
     /// At most two chores are queued for each segment.
-    chores: mpsc::UnboundedSender<Chore>,
+    file_tasks: mpsc::UnboundedSender<FileTask>,
 }
 
 impl Segments {
@@ -58,13 +58,13 @@ impl Segments {
         limits: Limits,
         mut highest: BTreeMap<u64, Option<LogIndex>>,
         previous_length: usize,
-    ) -> Result<(Self, mpsc::UnboundedReceiver<Chore>), Fault> {
+    ) -> Result<(Self, mpsc::UnboundedReceiver<FileTask>), Fault> {
         let folder_id = identity.record().folder_id;
-        let Spare { file, capacity } = prepare(folder, limits.first_segment_bytes).await?;
+        let SpareSegment { file, capacity } = prepare(folder, limits.first_segment_bytes).await?;
         let (number, file, length) = start(folder, folder_id, &mut highest, file, capacity, previous_length).await?;
-        let (chores, queue) = mpsc::unbounded_channel();
+        let (file_tasks, queue) = mpsc::unbounded_channel();
         let (folder, spare) = (folder.clone(), None);
-        Ok((Self { folder, folder_id, limits, highest, file, number, length, capacity, spare, chores }, queue))
+        Ok((Self { folder, folder_id, limits, highest, file, number, length, capacity, spare, file_tasks }, queue))
     }
 
     pub fn newest(&self) -> u64 {
@@ -72,7 +72,7 @@ impl Segments {
     }
 
     /// Writes and syncs. Returns where the write went, and a view of it.
-    pub async fn write(&mut self, write: &Write, highest: Option<LogIndex>) -> Result<(Place, Bytes), Fault> {
+    pub async fn write(&mut self, write: &Write, highest: Option<LogIndex>) -> Result<(Location, Bytes), Fault> {
         // A write larger than a whole segment simply extends the new one.
         if self.length + write.length() > self.capacity {
             self.roll(write.length()).await?;
@@ -85,7 +85,7 @@ impl Segments {
         if self.length > self.capacity / 2 {
             self.order_spare(0);
         }
-        Ok((Place { segment: self.number, offset }, self.file.view(offset..self.length)?))
+        Ok((Location { segment: self.number, offset }, self.file.view(offset..self.length)?))
     }
 
     /// The purge must be durable. Its record is in the current segment, which stays.
@@ -94,33 +94,33 @@ impl Segments {
             && *oldest.key() < self.number
             && *oldest.get() <= Some(purged)
         {
-            self.chores.send(Chore::Delete { number: oldest.remove_entry().0 }).ok();
+            self.file_tasks.send(FileTask::Delete { number: oldest.remove_entry().0 }).ok();
         }
     }
 
-    fn order_spare(&mut self, at_least: usize) -> &mut oneshot::Receiver<Spare> {
+    fn order_spare(&mut self, at_least: usize) -> &mut oneshot::Receiver<SpareSegment> {
         self.spare.get_or_insert_with(|| {
             let (ready, spare) = oneshot::channel();
             let capacity = (2 * self.capacity.max(at_least)).min(self.limits.segment_bytes);
-            self.chores.send(Chore::Prepare { capacity, ready }).ok();
+            self.file_tasks.send(FileTask::Prepare { capacity, ready }).ok();
             spare
         })
     }
 
     async fn roll(&mut self, at_least: usize) -> Result<(), Fault> {
-        let Ok(Spare { file, capacity }) = self.order_spare(at_least).await else {
+        let Ok(SpareSegment { file, capacity }) = self.order_spare(at_least).await else {
             // The chores failed, and are halting the member with the cause.
             return std::future::pending().await;
         };
         (self.number, self.file, self.length) =
             start(&self.folder, self.folder_id, &mut self.highest, file, capacity, self.length).await?;
         (self.spare, self.capacity) = (None, capacity);
-        self.chores.send(Chore::Note { newest: self.number }).ok();
+        self.file_tasks.send(FileTask::Note { newest: self.number }).ok();
         Ok(())
     }
 }
 
-async fn prepare(folder: &Folder, capacity: usize) -> Result<Spare, Fault> {
+async fn prepare(folder: &Folder, capacity: usize) -> Result<SpareSegment, Fault> {
     let file = folder.create(SPARE).await?;
     let blocks = (folder.available_bytes(Volume::Log).await? / DISK_PARTS / BLOCK_BYTES).max(1);
     let capacity = (capacity as u64).min(blocks * BLOCK_BYTES) as usize;
@@ -128,7 +128,7 @@ async fn prepare(folder: &Folder, capacity: usize) -> Result<Spare, Fault> {
         let zeros = Bytes::from_static(&ZEROS[..ZEROS.len().min(capacity - offset)]);
         file.write(offset, zeros, Durability::Synced).await?;
     }
-    Ok(Spare { file, capacity })
+    Ok(SpareSegment { file, capacity })
 }
 
 /// A segment gets its name only once its first write is durable, so that write can never be merely torn.
@@ -154,16 +154,16 @@ async fn start(
     Ok((number, file, length))
 }
 
-pub async fn do_chores<R: Runtime>(
+pub async fn run_file_tasks<R: Runtime>(
     folder: Folder,
     identity: Identity,
-    mut queue: mpsc::UnboundedReceiver<Chore>,
+    mut queue: mpsc::UnboundedReceiver<FileTask>,
 ) -> Result<(), Fault> {
-    while let Some(chore) = queue.recv().await {
-        match chore {
-            Chore::Prepare { capacity, ready } => drop(ready.send(prepare(&folder, capacity).await?)),
-            Chore::Note { newest } => identity.update(|record| record.newest_segment = newest).await?,
-            Chore::Delete { number } => {
+    while let Some(task) = queue.recv().await {
+        match task {
+            FileTask::Prepare { capacity, ready } => drop(ready.send(prepare(&folder, capacity).await?)),
+            FileTask::Note { newest } => identity.update(|record| record.newest_segment = newest).await?,
+            FileTask::Delete { number } => {
                 folder.remove(&wal::segment_path(number)).await?;
                 // Removals that a power cut undoes out of order would leave a gap.
                 folder.sync(wal::FOLDER).await?;

@@ -31,7 +31,7 @@ const REFUSAL_MEMORY: Duration = Duration::from_secs(5);
 
 /// What the last measurement asks of upkeep.
 #[derive(Clone, Copy, Default)]
-pub struct Advice {
+pub struct SpacePlan {
     pub snapshot_fits: bool,
     pub snapshot_needed: bool,
     /// While room is short, no more log than this stays behind the snapshot.
@@ -49,7 +49,7 @@ struct Allowance {
 
 pub struct FreeSpace {
     pub disk: ReservingDisk,
-    advice: Mutex<Advice>,
+    space_plan: Mutex<SpacePlan>,
     allowance: Mutex<Allowance>,
     /// Held by the first of the entries that wait, so that they keep their order.
     queue: tokio::sync::Mutex<()>,
@@ -61,14 +61,14 @@ pub struct FreeSpace {
 
 impl FreeSpace {
     pub fn new(disk: ReservingDisk) -> Self {
-        let (advice, queue, measured, snapshot_requested, refused_until) = Default::default();
+        let (space_plan, queue, measured, snapshot_requested, refused_until) = Default::default();
         let allowance = Mutex::new(Allowance { large: 0, small: 0, max: u64::MAX, may_exceed: true });
         let snapshot_bytes_max = Signal::new(u64::MAX);
-        Self { disk, advice, allowance, queue, measured, snapshot_bytes_max, snapshot_requested, refused_until }
+        Self { disk, space_plan, allowance, queue, measured, snapshot_bytes_max, snapshot_requested, refused_until }
     }
 
-    pub fn advice(&self) -> Advice {
-        *self.advice.lock()
+    pub fn space_plan(&self) -> SpacePlan {
+        *self.space_plan.lock()
     }
 
     pub fn take_snapshot_request(&self) -> bool {
@@ -156,12 +156,12 @@ impl<R: Runtime, M: StateMachine> Engine<R, M> {
     /// The largest snapshot that this member's disks can go on replacing. It is for the layer above to keep the state
     /// within that.
     pub fn snapshot_bytes_max(&self) -> &Signal<u64> {
-        &self.room.snapshot_bytes_max
+        &self.free_space.snapshot_bytes_max
     }
 
     /// Has a snapshot taken soon, if one fits.
     pub fn request_snapshot(&self) {
-        self.room.snapshot_requested.store(true, Relaxed);
+        self.free_space.snapshot_requested.store(true, Relaxed);
     }
 
     pub(crate) async fn run_space(self) -> Result<(), Fault> {
@@ -169,7 +169,7 @@ impl<R: Runtime, M: StateMachine> Engine<R, M> {
         loop {
             // What is set aside can be deleted by hand, and a failure to count it only makes the disk look smaller.
             if memory.damaged_due.is_none_or(|due| !memory.damaged.is_empty() && R::now() >= due) {
-                memory.damaged = self.room.disk.damaged_files().await.unwrap_or_default();
+                memory.damaged = self.free_space.disk.damaged_files().await.unwrap_or_default();
                 memory.damaged_due = Some(R::now() + DAMAGED_COUNT_INTERVAL);
             }
             let Ok(estimate) = self.read(M::snapshot_bytes).await else { return Ok(()) };
@@ -180,12 +180,13 @@ impl<R: Runtime, M: StateMachine> Engine<R, M> {
                 self.remove_damaged(std::mem::take(&mut memory.damaged)).await;
             }
             self.keep_reserves(&usage).await;
-            within::<R, _>(2 * self.shared.config.timing.heartbeat, self.room.disk.room_changed().notified()).await;
+            within::<R, _>(2 * self.shared.config.timing.heartbeat, self.free_space.disk.room_changed().notified())
+                .await;
         }
     }
 
     async fn measure(&self, memory: &mut Memory, estimate: Option<u64>) -> Result<Usage, Fault> {
-        let (disk, storage) = (&self.room.disk, &self.shared.storage);
+        let (disk, storage) = (&self.free_space.disk, &self.shared.storage);
         // Files are counted first: one that is removed meanwhile must not be missing from both figures.
         let current = storage.snapshots.current();
         let covered = current.as_ref().and_then(|file| file.meta().last).map(|last| last.index);
@@ -218,46 +219,46 @@ impl<R: Runtime, M: StateMachine> Engine<R, M> {
 
     /// Says whether room is short.
     fn advise(&self, memory: &mut Memory, usage: &Usage, is_estimated: bool) -> bool {
-        let (room, storage, now) = (&self.room, &self.shared.storage, R::now());
+        let (free_space, storage, now) = (&self.free_space, &self.shared.storage, R::now());
         if storage.snapshots.take_abandoned() {
             memory.abandoned = Some((now, usage.available, usage.next_snapshot));
         }
-        let is_refusing = now < *room.refused_until.lock();
+        let is_refusing = now < *free_space.refused_until.lock();
         let is_short = usage.is_short() || is_refusing;
         // A state of unknown size may have shrunk, and only trying tells.
         let snapshot_fits = (usage.snapshot_fits() || !is_estimated) && memory.may_try_again(now, usage);
         let has_excess = usage.uncovered_log + usage.snapshot > usage.next_snapshot + FLOOR_BYTES
             && usage.uncovered_log + usage.shrinkage > FLOOR_BYTES;
         let snapshot_needed = snapshot_fits && (usage.snapshot_frees_enough() || (is_refusing && has_excess));
-        *room.advice.lock() =
-            Advice { snapshot_fits, snapshot_needed, catch_up_bytes: is_short.then(|| usage.catch_up_bytes()) };
+        *free_space.space_plan.lock() =
+            SpacePlan { snapshot_fits, snapshot_needed, catch_up_bytes: is_short.then(|| usage.catch_up_bytes()) };
 
         let is_freeing = snapshot_needed || usage.unfinished > 0 || (is_short && self.purgeable().is_some());
         let unwritten = storage.wal.unwritten_bytes() as u64;
         let applied = self.shared.progress.lock().meta.last.map_or(0, |last| last.index + 1);
         // These have yet to show in the estimate.
         let unapplied = storage.wal.log().bytes_from(applied);
-        *room.allowance.lock() = Allowance {
+        *free_space.allowance.lock() = Allowance {
             large: usage.entry_bytes_beside_snapshot().saturating_sub(unapplied),
             small: usage.small_entry_bytes_beside_snapshot().saturating_sub(unapplied),
             max: usage.entry_bytes_max().saturating_sub(unwritten),
             may_exceed: !is_freeing,
         };
-        room.measured.notify_waiters();
+        free_space.measured.notify_waiters();
 
-        let freed = memory.being_freed(now, room.disk.take_removed_bytes());
+        let freed = memory.being_freed(now, free_space.disk.take_removed_bytes());
         let log_available = usage.log_available.map(|available| available + freed);
         let once_freed = Usage { available: usage.available + freed, log_available, ..*usage }.snapshot_bytes_max();
         // A file that is removed during a measurement counts twice, so a rise needs two measurements in a row.
         let measured = usage.snapshot_bytes_max();
         let confirmed = memory.snapshot_bytes_max.replace(measured).map_or(measured, |before| before.min(measured));
-        room.snapshot_bytes_max.update(|max| *max = confirmed.max(once_freed.min(*max)));
+        free_space.snapshot_bytes_max.update(|max| *max = confirmed.max(once_freed.min(*max)));
         is_short
     }
 
     async fn remove_damaged(&self, files: Vec<(String, u64)>) {
         for (path, _) in files {
-            match self.room.disk.remove(&path).await {
+            match self.free_space.disk.remove(&path).await {
                 Ok(()) => warn!("deleted {path}, which a repair had set aside, since the disk is short of room"),
                 Err(error) => warn!("cannot delete {path}: {error}"),
             }
@@ -268,7 +269,7 @@ impl<R: Runtime, M: StateMachine> Engine<R, M> {
     async fn keep_reserves(&self, usage: &Usage) {
         let for_log = usage.log_available.map(|_| (Volume::Log, usage.reserve));
         for (volume, bytes) in [(Volume::Data, usage.reserve_wanted())].into_iter().chain(for_log) {
-            if let Err(error) = self.room.disk.keep_reserve(volume, bytes).await {
+            if let Err(error) = self.free_space.disk.keep_reserve(volume, bytes).await {
                 debug!("cannot reserve {bytes} bytes: {error}");
             }
         }

@@ -176,18 +176,19 @@ impl Wal {
             let (unsealed, purges) =
                 (!records.is_empty(), records.iter().any(|record| matches!(record, Record::Purge(_))));
             records.extend(committed.map(Record::Committed));
-            let (place, written) = segments.write(&Write::new(records), ids.iter().map(|id| id.index).max()).await?;
+            let (location, written) = segments.write(&Write::new(records), ids.iter().map(|id| id.index).max()).await?;
             let records = wal::records_of(&written);
-            let records = records
-                .ok_or_else(|| Damage::new(wal::segment_path(place.segment), place.offset, Problem::Undecodable))?;
+            let records = records.ok_or_else(|| {
+                Damage::new(wal::segment_path(location.segment), location.offset, Problem::Undecodable)
+            })?;
             let entries =
                 records.filter_map(|record| if let Record::Entry(entry) = record { Some(entry) } else { None });
 
             let mut state = self.state.lock();
-            ids.into_iter().zip(entries).for_each(|(id, mapped)| state.log.relocate(id, mapped, place));
+            ids.into_iter().zip(entries).for_each(|(id, mapped)| state.log.relocate(id, mapped, location));
             (state.unsealed, state.unsealed_since) = (unsealed, None);
             state.committed_as_written = committed.or(state.committed_as_written);
-            state.durable_end = (place.segment, (place.offset + written.len()) as u64);
+            state.durable_end = (location.segment, (location.offset + written.len()) as u64);
             if let Some(purged) = purged.filter(|_| purges) {
                 segments.release(purged.index);
             }

@@ -24,7 +24,7 @@ pub fn framed_with_length(message: &impl Message, length: usize) -> Vec<u8> {
 
 /// Follows the framing, wherever chunks happen to end.
 #[derive(Default)]
-pub struct Gauge {
+pub struct MessageBoundaries {
     /// Of the current message, with its prefix.
     arrived: usize,
     /// What its prefix has said so far.
@@ -34,7 +34,7 @@ pub struct Gauge {
     pub longest_announced: usize,
 }
 
-impl Gauge {
+impl MessageBoundaries {
     pub fn is_between_messages(&self) -> bool {
         self.arrived == 0
     }
@@ -68,7 +68,7 @@ mod tests {
     fn the_longest_message_is_found_however_the_bytes_are_cut() {
         let bytes = [0, 300, 7, 0, 256].map(|length| [&prefix(length)[..], &vec![0xff; length as usize]].concat());
         for chunk_bytes in 1..40 {
-            let mut gauge = Gauge::default();
+            let mut gauge = MessageBoundaries::default();
             bytes.concat().chunks(chunk_bytes).for_each(|chunk| gauge.pass(chunk));
             assert_eq!(
                 (gauge.longest, gauge.longest_announced, gauge.arrived),

@@ -12,7 +12,7 @@ use http_body_util::{BodyStream, StreamBody};
 use tonic::Status;
 use tonic::body::Body;
 
-use self::framing::Gauge;
+use self::framing::MessageBoundaries;
 use crate::listener::{Response, Silence};
 
 /// The root cause, which tonic's own message often leaves out.
@@ -42,7 +42,7 @@ pub fn root_cause(error: &(dyn Error + 'static)) -> String {
 
 /// Lets the client be silent for any time, except in the middle of a message.
 pub fn silent_between_messages(body: impl http_body::Body<Data = Bytes, Error = Status> + Send + 'static) -> Body {
-    let mut gauge = Gauge::default();
+    let mut gauge = MessageBoundaries::default();
     Body::new(StreamBody::new(BodyStream::new(body).filter(move |frame| {
         frame.as_ref().ok().and_then(Frame::data_ref).inspect(|data| gauge.pass(data));
         std::future::ready(!gauge.is_between_messages() || !frame.as_ref().is_err_and(Silence::caused))

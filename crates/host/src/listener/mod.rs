@@ -4,10 +4,10 @@ mod bodies;
 mod budget;
 mod http2;
 mod opening;
-mod pace;
 mod port;
 mod raw;
 mod stall;
+mod throttle;
 
 use std::convert::Infallible;
 use std::io;
@@ -35,9 +35,9 @@ pub use self::bodies::{OpenEnded, RequestBody, Silence};
 use self::bodies::{Source, Unsent};
 pub use self::budget::{Budget, BudgetError, raise_descriptor_limit};
 use self::opening::{Opened, PortProtocols};
-use self::pace::Pace;
 use self::port::{Accepted, Origin};
 pub use self::port::{ListenError, Port};
+use self::throttle::Throttle;
 use crate::net::write_buffer;
 use crate::tls::{Acceptor, Certified};
 use crate::workers::Spawner;
@@ -55,7 +55,7 @@ pub type Response = http::Response<tonic::body::Body>;
 
 /// How a request reached the member.
 #[derive(Clone, Debug)]
-pub struct Arrival {
+pub struct ConnectionInfo {
     pub tls: bool,
     /// At a loopback address or a socket file.
     pub loopback: bool,
@@ -96,7 +96,7 @@ struct Shared {
     tls: Option<Arc<Acceptor>>,
     spawner: Spawner,
     connections_max: usize,
-    vacancies: Arc<Semaphore>,
+    permits: Arc<Semaphore>,
     connections: Signal<usize>,
     draining: Signal<bool>,
     failure: Mutex<Option<ListenError>>,
@@ -111,7 +111,7 @@ impl Listeners {
             tls,
             spawner,
             connections_max,
-            vacancies: Arc::new(Semaphore::new(connections_max)),
+            permits: Arc::new(Semaphore::new(connections_max)),
             connections: Signal::default(),
             draining: Signal::default(),
             failure: Mutex::default(),
@@ -122,7 +122,7 @@ impl Listeners {
 
     pub fn serve<H, F>(&self, port: &Port, handle: H) -> io::Result<()>
     where
-        H: Fn(Arrival, Request) -> F + Clone + Send + Sync + 'static,
+        H: Fn(ConnectionInfo, Request) -> F + Clone + Send + Sync + 'static,
         F: Future<Output = Response> + Send + 'static,
     {
         let listeners = self.clone();
@@ -212,11 +212,11 @@ impl Listeners {
 
     /// At the cap, newcomers wait in the system's backlog until a connection ends.
     async fn take_permit(&self) -> OwnedSemaphorePermit {
-        if self.0.vacancies.available_permits() == 0 {
+        if self.0.permits.available_permits() == 0 {
             let open = self.0.connections_max;
             self.warn(format_args!("{open} connections are open, so new ones wait; raise the limit on open files"));
         }
-        let permit = self.0.vacancies.clone().acquire_owned().await.expect("the semaphore is never closed");
+        let permit = self.0.permits.clone().acquire_owned().await.expect("the semaphore is never closed");
         self.0.connections.update(|open| *open += 1);
         permit
     }
@@ -257,31 +257,34 @@ impl Listeners {
 
     async fn serve_http<H, F>(&self, opened: Opened, origin: Origin, handle: H)
     where
-        H: Fn(Arrival, Request) -> F + Send + Sync + 'static,
+        H: Fn(ConnectionInfo, Request) -> F + Send + Sync + 'static,
         F: Future<Output = Response> + Send + 'static,
     {
         let (is_http2, Opened { socket, tls, certified }) = (opened.is_http2(), opened);
         let Origin { address: remote, loopback, local_end } = origin;
         let local_client =
             local_end.filter(|_| certified.subject.is_none()).map(|end| Arc::new(end) as Arc<dyn LocalClient>);
-        let arrival =
-            Arrival { tls, loopback, connection: Arc::new(Connection { local_client, ..Connection::default() }) };
+        let info = ConnectionInfo {
+            tls,
+            loopback,
+            connection: Arc::new(Connection { local_client, ..Connection::default() }),
+        };
         let handle = move |mut request: Request| {
             if let Some(name) = &certified.common_name {
                 request.extensions_mut().insert(name.clone());
             }
-            handle(arrival.clone(), request)
+            handle(info.clone(), request)
         };
-        let (pace, unsent, client) = (Pace::new(), Unsent::default(), describe(remote));
-        let link = Arc::new(Link { listeners: self.clone(), pace, unsent, client });
-        let connection = write_buffer::drive(link.pace.around(socket), |socket| {
+        let (throttle, unsent, client) = (Throttle::new(), Unsent::default(), describe(remote));
+        let link = Arc::new(Link { listeners: self.clone(), throttle, unsent, client });
+        let connection = write_buffer::drive(link.throttle.around(socket), |socket| {
             if is_http2 {
                 http2::serve(socket, link.clone(), handle).map(|served| served.map_err(BoxError::from)).boxed()
             } else {
                 serve_http1(socket, link.clone(), handle).map(|served| served.map_err(BoxError::from)).boxed()
             }
         });
-        match link.pace.drive(self.0.tuning.stall_timeout, &link.unsent, connection).await {
+        match link.throttle.drive(self.0.tuning.stall_timeout, &link.unsent, connection).await {
             Some(Ok(Err(error))) => debug!("a connection failed: {error}"),
             Some(_) => {}
             None => self.warn_of_stall(&link.client),
@@ -292,7 +295,7 @@ impl Listeners {
 /// What the requests of one connection share.
 struct Link {
     listeners: Listeners,
-    pace: Pace,
+    throttle: Throttle,
     unsent: Unsent,
     /// As the log names it.
     client: String,

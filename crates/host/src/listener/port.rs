@@ -127,12 +127,12 @@ pub(super) enum Accepting {
 }
 
 /// A connection that belongs to no runtime yet.
-pub(super) enum Loose {
+pub(super) enum UnregisteredSocket {
     Tcp(std::net::TcpStream),
     Unix(std::os::unix::net::UnixStream),
 }
 
-impl Loose {
+impl UnregisteredSocket {
     pub fn register(self) -> io::Result<Socket> {
         Ok(match self {
             Self::Tcp(socket) => Box::new(TcpStream::from_std(socket)?),
@@ -142,7 +142,7 @@ impl Loose {
 }
 
 pub(super) struct Accepted {
-    pub socket: Loose,
+    pub socket: UnregisteredSocket,
     pub origin: Origin,
 }
 
@@ -169,13 +169,13 @@ impl Accepting {
                 let is_local = loopback || client.ip().is_loopback() || client.ip() == server.ip();
                 let local_end = is_local.then(|| LocalEnd::Tcp { client, server, uid: Default::default() });
                 let origin = Origin { address: Some(client), loopback, local_end };
-                Ok(Accepted { socket: Loose::Tcp(socket.into_std()?), origin })
+                Ok(Accepted { socket: UnregisteredSocket::Tcp(socket.into_std()?), origin })
             }
             Self::Unix(listener) => {
                 let (socket, _) = listener.accept().await?;
                 let local_end = Some(LocalEnd::Unix { uid: socket.peer_cred()?.uid() });
                 let origin = Origin { address: None, loopback: true, local_end };
-                Ok(Accepted { socket: Loose::Unix(socket.into_std()?), origin })
+                Ok(Accepted { socket: UnregisteredSocket::Unix(socket.into_std()?), origin })
             }
         }
     }

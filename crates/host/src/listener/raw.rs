@@ -15,12 +15,12 @@ impl Port {
         F: Future<Output = ()> + Send + 'static,
     {
         let failure = |error| ListenError { url: self.url.clone(), error };
-        let (accepting, vacancies) = match self.register() {
+        let (accepting, permits) = match self.register() {
             Ok(accepting) => (accepting, Arc::new(Semaphore::new(connections_max))),
             Err(error) => return failure(error),
         };
         loop {
-            let permit = vacancies.clone().acquire_owned().await.expect("the semaphore is never closed");
+            let permit = permits.clone().acquire_owned().await.expect("the semaphore is never closed");
             match accepting.accept().await.and_then(|accepted| accepted.socket.register()) {
                 Ok(socket) => {
                     let served = serve(socket);

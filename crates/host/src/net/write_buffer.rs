@@ -19,15 +19,15 @@ struct Buffered<S> {
 }
 
 /// A socket whose flushes are put off until the connection has done all it can.
-pub struct Gathering<S>(Arc<Mutex<Buffered<S>>>);
+pub struct WriteBuffer<S>(Arc<Mutex<Buffered<S>>>);
 
 /// Runs the connection that `connect` makes of the socket, and sends what it wrote after each of its turns.
 pub async fn drive<S: AsyncWrite + Unpin, F: Future>(
     socket: S,
-    connect: impl FnOnce(Gathering<S>) -> F,
+    connect: impl FnOnce(WriteBuffer<S>) -> F,
 ) -> io::Result<F::Output> {
     let buffered = Arc::new(Mutex::new(Buffered { socket, unsent: BytesMut::new() }));
-    let mut connection = pin!(connect(Gathering(buffered.clone())));
+    let mut connection = pin!(connect(WriteBuffer(buffered.clone())));
     let output = std::future::poll_fn(|context| {
         let polled = connection.as_mut().poll(context);
         match buffered.lock().poll_send(context) {
@@ -51,13 +51,13 @@ impl<S: AsyncWrite + Unpin> Buffered<S> {
     }
 }
 
-impl<S: AsyncRead + Unpin> AsyncRead for Gathering<S> {
+impl<S: AsyncRead + Unpin> AsyncRead for WriteBuffer<S> {
     fn poll_read(self: Pin<&mut Self>, context: &mut Context<'_>, into: &mut ReadBuf<'_>) -> Poll<io::Result<()>> {
         Pin::new(&mut self.0.lock().socket).poll_read(context, into)
     }
 }
 
-impl<S: AsyncWrite + Unpin> AsyncWrite for Gathering<S> {
+impl<S: AsyncWrite + Unpin> AsyncWrite for WriteBuffer<S> {
     fn poll_write(self: Pin<&mut Self>, context: &mut Context<'_>, data: &[u8]) -> Poll<io::Result<usize>> {
         let mut buffered = self.0.lock();
         if buffered.unsent.len() + data.len() > BUFFER_BYTES_MAX {

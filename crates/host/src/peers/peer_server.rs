@@ -24,11 +24,11 @@ pub struct PeerServer<M: StateMachine> {
 impl<M: StateMachine> PeerServer<M> {
     async fn receive(&self, frame: Bytes) -> Result<(), Status> {
         let Some(engine) = self.engine.get() else {
-            self.join_listener.knock(frame);
+            self.join_listener.offer_frame(frame);
             return Ok(());
         };
         match engine.receive(frame).await {
-            Ok(()) | Err(Rejected::Stranger(_) | Rejected::Unproven(_)) => Ok(()),
+            Ok(()) | Err(Rejected::UnknownSender(_) | Rejected::Unproven(_)) => Ok(()),
             Err(rejected) => Err(Status::failed_precondition(rejected.to_string())),
         }
     }

@@ -1,6 +1,5 @@
 //! Puts the errors of TLS in plain words.
 
-
 use rustls::{CertificateError, Error};
 
 const REISSUE: &str = "reissue it with `openssl x509 -req -in CSR -CA CA_CERT -CAkey CA_KEY -days 365 -extfile EXT`, \

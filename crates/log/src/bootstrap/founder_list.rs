@@ -3,7 +3,7 @@
 use super::Members;
 
 #[derive(Clone, Debug)]
-pub struct Registration {
+pub struct Founder {
     /// The last part of its key.
     pub id: String,
     /// `name=url`, for each of the member's peer URLs, with commas between.
@@ -12,10 +12,10 @@ pub struct Registration {
 
 /// What a registry holds under one token.
 #[derive(Default)]
-pub struct Listing {
+pub struct FounderList {
     pub size: Option<String>,
     /// Each with the revision or index at which it was created.
-    pub registrations: Vec<(u64, Registration)>,
+    pub entries: Vec<(u64, Founder)>,
 }
 
 #[derive(Debug, PartialEq, Eq)]
@@ -42,7 +42,7 @@ pub enum Refusal {
     Unwritable,
 }
 
-impl Registration {
+impl Founder {
     pub fn new(id: u64, name: &str, peer_urls: &[String]) -> Result<Self, Refusal> {
         let value = peer_urls.iter().map(|url| format!("{name}={url}")).collect::<Vec<_>>().join(",");
         let registration = Self { id: format!("{id:x}"), value };
@@ -65,15 +65,15 @@ impl Registration {
 }
 
 /// A member that finds its own registration goes on with it, so a crash after registering costs nothing.
-pub fn next_step(mut listing: Listing, own: &Registration) -> Result<Step, Refusal> {
+pub fn next_step(mut listing: FounderList, own: &Founder) -> Result<Step, Refusal> {
     let size = listing.size.ok_or(Refusal::NoSize)?;
     let size = size.trim().parse().ok().filter(|&size: &usize| size > 0).ok_or(Refusal::BadSize(size))?;
-    listing.registrations.sort_by(|a, b| (a.0, &a.1.id).cmp(&(b.0, &b.1.id)));
-    let registrations = || listing.registrations.iter().map(|(_, registration)| registration);
+    listing.entries.sort_by(|a, b| (a.0, &a.1.id).cmp(&(b.0, &b.1.id)));
+    let entries = || listing.entries.iter().map(|(_, registration)| registration);
 
     // One that is malformed, or lost a race for a name, does not count as a founder. Otherwise it would spoil the token for all.
-    let mut founders = Vec::<&Registration>::new();
-    for next in registrations().filter(|next| next.pairs().is_some()) {
+    let mut founders = Vec::<&Founder>::new();
+    for next in entries().filter(|next| next.pairs().is_some()) {
         if founders.len() < size && !founders.iter().any(|earlier| earlier.clashes_with(next)) {
             founders.push(next);
         }
@@ -88,7 +88,7 @@ pub fn next_step(mut listing: Listing, own: &Registration) -> Result<Step, Refus
         });
     }
     let rival = founders.iter().copied().find(|founder| founder.clashes_with(own));
-    match rival.or_else(|| registrations().find(|other| other.id == own.id && founders.len() < size)) {
+    match rival.or_else(|| entries().find(|other| other.id == own.id && founders.len() < size)) {
         Some(rival) => Err(Refusal::Duplicate(rival.value.clone())),
         None if founders.len() == size => Err(Refusal::Full(size)),
         None => Ok(Step::Register),
@@ -101,9 +101,9 @@ mod tests {
 
     /// Each registration's id is its last character. They are listed in reverse, as a registry may.
     fn step(size: Option<&str>, values: &[&str], own: &str) -> Result<Step, Refusal> {
-        let entry = |value: &str| Registration { id: value[value.len() - 1..].to_owned(), value: value.to_owned() };
-        let registrations = values.iter().enumerate().rev().map(|(at, value)| (at as u64, entry(value))).collect();
-        next_step(Listing { size: size.map(str::to_owned), registrations }, &entry(own))
+        let entry = |value: &str| Founder { id: value[value.len() - 1..].to_owned(), value: value.to_owned() };
+        let entries = values.iter().enumerate().rev().map(|(at, value)| (at as u64, entry(value))).collect();
+        next_step(FounderList { size: size.map(str::to_owned), entries }, &entry(own))
     }
 
     fn found(members: &[(&str, &str)]) -> Result<Step, Refusal> {
@@ -144,10 +144,10 @@ mod tests {
     #[test]
     fn a_member_registers_only_what_reads_back() {
         let urls = ["http://a:1".to_owned(), "http://a:2".to_owned()];
-        let Registration { id, value } = Registration::new(0xab, "a", &urls).unwrap();
+        let Founder { id, value } = Founder::new(0xab, "a", &urls).unwrap();
         assert_eq!([id, value], ["ab", "a=http://a:1,a=http://a:2"]);
         for name in ["a,b", "a=b"] {
-            assert_eq!(Registration::new(1, name, &urls).err(), Some(Refusal::Unwritable));
+            assert_eq!(Founder::new(1, name, &urls).err(), Some(Refusal::Unwritable));
         }
     }
 }

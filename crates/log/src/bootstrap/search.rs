@@ -3,7 +3,7 @@
 use std::time::Duration;
 
 use super::Members;
-use super::founder_list::{Listing, Registration, Step, next_step};
+use super::founder_list::{Founder, FounderList, Step, next_step};
 
 const POLL_PAUSE: Duration = Duration::from_millis(500);
 const RETRY_PAUSE_MAX: Duration = Duration::from_secs(16);
@@ -42,17 +42,17 @@ pub enum Next {
 
 /// It begins with a list. Each method fails with the reason why the member cannot be a founder.
 pub struct FounderSearch {
-    own: Registration,
+    own: Founder,
     last_step: Option<Step>,
     backoff: Backoff,
 }
 
 impl FounderSearch {
-    pub fn new(own: Registration) -> Self {
+    pub fn new(own: Founder) -> Self {
         Self { own, last_step: None, backoff: Backoff::default() }
     }
 
-    pub fn own(&self) -> &Registration {
+    pub fn own(&self) -> &Founder {
         &self.own
     }
 
@@ -61,7 +61,7 @@ impl FounderSearch {
         if let Some(Step::Wait { found, size }) = self.last_step { Some((found, size)) } else { None }
     }
 
-    pub fn handle_list(&mut self, answer: Result<Listing, LookupError>) -> Result<Next, String> {
+    pub fn handle_list(&mut self, answer: Result<FounderList, LookupError>) -> Result<Next, String> {
         let listing = match answer {
             Ok(listing) => listing,
             Err(error) => return self.backoff.handle_error(&error).map(|after| Next::List { after }),
@@ -92,12 +92,12 @@ mod tests {
 
     #[test]
     fn pauses_double_to_a_limit_and_start_afresh_after_an_answer() {
-        let mut search = FounderSearch::new(Registration::new(1, "a", &["http://a:1".to_owned()]).unwrap());
+        let mut search = FounderSearch::new(Founder::new(1, "a", &["http://a:1".to_owned()]).unwrap());
         let down = || LookupError::Temporary("down".to_owned());
         for millis in [500, 1000, 2000, 4000, 8000, 16_000, 16_000] {
             assert_eq!(search.handle_list(Err(down())), Ok(Next::List { after: Duration::from_millis(millis) }));
         }
-        let empty = Listing { size: Some("3".to_owned()), registrations: Vec::new() };
+        let empty = FounderList { size: Some("3".to_owned()), entries: Vec::new() };
         assert_eq!(search.handle_list(Ok(empty)), Ok(Next::Register { after: Duration::ZERO }));
         assert_eq!(search.handle_registered(Err(down())), Ok(Next::Register { after: POLL_PAUSE }));
         assert_eq!(search.handle_registered(Err(LookupError::Permanent("no".to_owned()))), Err("no".to_owned()));

@@ -32,7 +32,7 @@ pub struct ElectionFacts {
 pub enum ElectionStep {
     Wait,
     /// It cannot stand, so it only tells its peers where it is, and learns whether it has been removed.
-    GreetPeers,
+    SendHellos,
     Campaign {
         with_pre_vote: bool,
     },
@@ -78,7 +78,7 @@ impl ElectionTimer {
         if facts.is_leader || facts.is_repairing {
             self.due = now + election;
             let is_cut_off = !facts.is_leader && now >= facts.last_contact + election;
-            if is_cut_off { ElectionStep::GreetPeers } else { ElectionStep::Wait }
+            if is_cut_off { ElectionStep::SendHellos } else { ElectionStep::Wait }
         } else if last_activity > self.started && now < last_activity + self.timeout {
             self.due = last_activity + self.timeout;
             ElectionStep::Wait

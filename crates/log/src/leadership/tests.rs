@@ -40,7 +40,7 @@ fn a_repairing_member_never_campaigns() {
     let facts = ElectionFacts { is_repairing: true, last_contact: START, ..ElectionFacts::default() };
     let mut timer = timer(facts);
     let steps = [(); 3].map(|()| timer.handle_timeout(timer.due(), facts, &mut || 0));
-    assert_eq!(steps, [ElectionStep::Wait, ElectionStep::GreetPeers, ElectionStep::GreetPeers]);
+    assert_eq!(steps, [ElectionStep::Wait, ElectionStep::SendHellos, ElectionStep::SendHellos]);
 }
 
 #[test]

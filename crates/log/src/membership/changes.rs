@@ -29,7 +29,7 @@ impl Default for Rules {
 
 /// What the leader sees of the members, itself included.
 #[derive(Default)]
-pub struct Standing {
+pub struct MemberHealth {
     /// They answer, and could vote.
     pub able: BTreeSet<MemberId>,
     pub caught_up: BTreeSet<MemberId>,
@@ -53,7 +53,12 @@ impl MemberEntry {
 }
 
 impl Change {
-    pub fn applied_to(&self, old: &Membership, rules: Rules, standing: &Standing) -> Result<Membership, Denial> {
+    pub fn applied_to(
+        &self,
+        old: &Membership,
+        rules: Rules,
+        member_health: &MemberHealth,
+    ) -> Result<Membership, Denial> {
         let mut new = old.clone();
         let position = |id| old.member_entries.binary_search_by_key(&id, |member_entry| member_entry.id);
         let existing = |id| position(id).or(Err(Denial::NoSuchMember));
@@ -73,11 +78,14 @@ impl Change {
             }
             Self::Promote(id) => {
                 require(std::mem::take(&mut new.member_entries[existing(id)?].learner), Denial::NotALearner)?;
-                require(standing.able.contains(&id) && standing.caught_up.contains(&id), Denial::LearnerBehind)?;
+                require(
+                    member_health.able.contains(&id) && member_health.caught_up.contains(&id),
+                    Denial::LearnerBehind,
+                )?;
             }
             Self::Remove(id) => {
                 let gone = new.member_entries.remove(existing(id)?);
-                let (voters, able) = (new.voters().count(), new.voters().filter(|id| standing.able.contains(id)));
+                let (voters, able) = (new.voters().count(), new.voters().filter(|id| member_health.able.contains(id)));
                 require(voters > 0, Denial::LastVoter)?;
                 require(gone.learner || !rules.strict || able.count() > voters / 2, Denial::NoQuorumLeft)?;
             }
@@ -136,10 +144,10 @@ mod tests {
         fn no_change_moves_two_voters_or_costs_the_quorum(steps in vec((change(), btree_set(0..7u64, 0..7)), 0..60)) {
             let mut old = Membership { member_entries: (1..4).map(|id| member_entry(id, id)).collect() };
             for (change, able) in steps {
-                let standing = Standing { caught_up: able.clone(), able };
-                let Ok(new) = change.applied_to(&old, Rules::default(), &standing) else { continue };
+                let member_health = MemberHealth { caught_up: able.clone(), able };
+                let Ok(new) = change.applied_to(&old, Rules::default(), &member_health) else { continue };
                 let [before, after] = [&old, &new].map(|membership| membership.voters().collect::<BTreeSet<_>>());
-                let has_quorum = |voters: &BTreeSet<_>| voters.intersection(&standing.able).count() > voters.len() / 2;
+                let has_quorum = |voters: &BTreeSet<_>| voters.intersection(&member_health.able).count() > voters.len() / 2;
                 let urls: BTreeSet<_> = new.member_entries.iter().map(|member_entry| &member_entry.peer_urls).collect();
                 assert!(is_well_formed(&new) && change.is_made_in(&new) && urls.len() == new.member_entries.len());
                 assert!(before.symmetric_difference(&after).count() <= 1);
@@ -152,7 +160,7 @@ mod tests {
 
     #[test]
     fn without_the_strict_check_only_the_last_voter_is_safe_from_removal() {
-        let (rules, nobody) = (Rules { strict: false, ..Rules::default() }, Standing::default());
+        let (rules, nobody) = (Rules { strict: false, ..Rules::default() }, MemberHealth::default());
         let two = Membership { member_entries: vec![member_entry(1, 1), member_entry(2, 2)] };
         assert_eq!(Change::Remove(1).applied_to(&two, Rules::default(), &nobody), Err(Denial::NoQuorumLeft));
         let one = Change::Remove(1).applied_to(&two, rules, &nobody).unwrap();

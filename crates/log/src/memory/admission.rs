@@ -1,7 +1,7 @@
 //! What a process admits when its memory is short.
 
 /// A connection that holds less than this is never refused, so stalled clients cannot shut the others out.
-const ASSURED_BYTES: usize = 256 << 10;
+const ALWAYS_ADMITTED_BYTES: usize = 256 << 10;
 /// A connection that already holds this fraction of the budget gets no more.
 const SHARES: usize = 4;
 
@@ -24,7 +24,7 @@ impl Holdings {
     pub fn admit(self, budget_bytes: usize) -> Result<(), NoMemory> {
         let has_its_share = self.by_connection - self.by_message >= budget_bytes / SHARES;
         let fits = self.by_process <= budget_bytes && !has_its_share;
-        if fits || self.by_connection <= ASSURED_BYTES { Ok(()) } else { Err(NoMemory) }
+        if fits || self.by_connection <= ALWAYS_ADMITTED_BYTES { Ok(()) } else { Err(NoMemory) }
     }
 }
 
@@ -60,8 +60,8 @@ mod tests {
         assert!(!admits(MIB, MIB, 16 * MIB + 1));
         assert!(admits(MIB, 5 * MIB - 1, 5 * MIB));
         assert!(!admits(MIB, 5 * MIB, 5 * MIB));
-        assert!(admits(1, ASSURED_BYTES, 100 * MIB));
-        assert!(!admits(1, ASSURED_BYTES + 1, 100 * MIB));
+        assert!(admits(1, ALWAYS_ADMITTED_BYTES, 100 * MIB));
+        assert!(!admits(1, ALWAYS_ADMITTED_BYTES + 1, 100 * MIB));
     }
 
     #[test]

@@ -47,7 +47,7 @@ fn step(snapshots: bool) -> impl Strategy<Value = Step> {
 /// A command is one number, and so is its waiter.
 struct World {
     proposals: Proposals<u8>,
-    patience: Duration,
+    time_limit: Duration,
     now: Duration,
     frames: Vec<Proposal>,
     /// Two members take turns to lead.
@@ -62,11 +62,24 @@ struct World {
 }
 
 impl World {
-    fn new(patience: Duration) -> Self {
+    fn new(time_limit: Duration) -> Self {
         let (now, frames, accepted, answered, in_doubt) = Default::default();
         let (proposals, log) = (Proposals::new(7, SMALL), vec![(1, Batch::default())]);
         let (term, committed, applied, proposed) = (1, 1, 1, 0);
-        Self { proposals, patience, now, frames, accepted, term, log, committed, applied, proposed, answered, in_doubt }
+        Self {
+            proposals,
+            time_limit,
+            now,
+            frames,
+            accepted,
+            term,
+            log,
+            committed,
+            applied,
+            proposed,
+            answered,
+            in_doubt,
+        }
     }
 
     fn applied_term(&self) -> Term {
@@ -93,7 +106,7 @@ impl World {
                     Priority::Normal,
                     vec![self.proposed].into(),
                     self.proposed,
-                    self.now + self.patience,
+                    self.now + self.time_limit,
                 );
                 self.proposed += u8::from(pushed.is_ok());
             }

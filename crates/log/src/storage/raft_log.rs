@@ -17,28 +17,30 @@ use crate::{LogIndex, checksum, membership};
 
 /// The WAL write that holds an entry.
 #[derive(Clone, Copy, Debug, Default)]
-pub struct Place {
+pub struct Location {
     pub segment: u64,
     pub offset: usize,
 }
 
 #[derive(Clone, Debug)]
-pub struct Slot {
+pub struct StoredEntry {
     id: LogId,
     /// On the heap until the entry is written, and a view of the segment after that.
     encoded: Bytes,
     checksum: u32,
-    place: Place,
+    location: Location,
     /// The size of all entries before this one, from an arbitrary origin.
     bytes_before: u64,
 }
 
-impl Slot {
+impl StoredEntry {
     /// Checks the bytes at every read, since the disk can rot beneath a mapping.
     pub fn entry(&self) -> Result<Entry, Damage> {
         let sound = checksum(&[&self.encoded]) == self.checksum;
         let entry = sound.then(|| Entry::decode(self.encoded.clone()).ok()).flatten();
-        entry.ok_or_else(|| Damage::new(wal::segment_path(self.place.segment), self.place.offset, Problem::Checksum))
+        entry.ok_or_else(|| {
+            Damage::new(wal::segment_path(self.location.segment), self.location.offset, Problem::Checksum)
+        })
     }
 }
 
@@ -47,7 +49,7 @@ pub struct Log {
     purged: Option<LogId>,
     /// The last entry that this member has applied, in this run or an earlier one.
     committed: Option<LogId>,
-    slots: VecDeque<Slot>,
+    entries: VecDeque<StoredEntry>,
     bytes_appended: u64,
 }
 
@@ -85,15 +87,15 @@ impl Log {
     }
 
     pub fn last(&self) -> Option<LogId> {
-        self.slots.back().map(|slot| slot.id).or(self.purged)
+        self.entries.back().map(|stored| stored.id).or(self.purged)
     }
 
     pub fn first_index(&self) -> Option<LogIndex> {
-        self.slots.front().map(|slot| slot.id.index)
+        self.entries.front().map(|stored| stored.id.index)
     }
 
     pub fn holds(&self, id: LogId) -> bool {
-        self.slots.get(self.position(id.index)).is_some_and(|slot| slot.id == id)
+        self.entries.get(self.position(id.index)).is_some_and(|stored| stored.id == id)
     }
 
     pub fn committed(&self) -> Option<LogId> {
@@ -105,13 +107,13 @@ impl Log {
     }
 
     pub fn checksum_of(&self, id: LogId) -> Option<u32> {
-        self.slots.get(self.position(id.index)).filter(|slot| slot.id == id).map(|slot| slot.checksum)
+        self.entries.get(self.position(id.index)).filter(|stored| stored.id == id).map(|stored| stored.checksum)
     }
 
     /// Whether a log that holds `id`, with that checksum, has another history than this one. Raft
     /// rules that out unless a member has forgotten what it promised.
     pub fn contradicts(&self, id: LogId, checksum: Option<u32>) -> bool {
-        let own = self.slots.get(self.position(id.index)).filter(|slot| slot.id.index == id.index);
+        let own = self.entries.get(self.position(id.index)).filter(|stored| stored.id.index == id.index);
         match (own, self.committed) {
             // Each founder writes the entry of term 0 for itself.
             (Some(own), _) if own.id == id => id.term > 0 && checksum.is_some_and(|theirs| theirs != own.checksum),
@@ -128,31 +130,31 @@ impl Log {
     pub fn append(&mut self, entry: &Entry) -> Record {
         let encoded = Bytes::from(entry.encode_to_vec());
         assert!(self.follows(entry.index), "raft left a hole in the log before {}", entry.index);
-        self.push(entry.id(), encoded.clone(), Place::default());
+        self.push(entry.id(), encoded.clone(), Location::default());
         Record::Entry(encoded)
     }
 
     pub fn truncate(&mut self, from: LogIndex) -> Record {
-        self.slots.truncate(self.position(from));
+        self.entries.truncate(self.position(from));
         Record::Truncate(from)
     }
 
     pub fn purge(&mut self, through: LogId) -> Record {
-        self.slots.drain(..self.position(through.index + 1));
+        self.entries.drain(..self.position(through.index + 1));
         self.purged = Some(through);
         Record::Purge(through)
     }
 
     /// Repeats a recorded change. Returns the index of the entry, if the record is one.
-    pub fn replay(&mut self, record: Record, place: Place) -> Result<Option<LogIndex>, Problem> {
+    pub fn replay(&mut self, record: Record, location: Location) -> Result<Option<LogIndex>, Problem> {
         match record {
             Record::Entry(encoded) => {
                 let entry = Entry::decode(encoded.clone()).map_err(|_| Problem::Undecodable)?;
-                let term_falls = self.slots.back().is_some_and(|last| entry.term < last.id.term);
+                let term_falls = self.entries.back().is_some_and(|last| entry.term < last.id.term);
                 if !entry.is_well_formed() || !self.follows(entry.index) || term_falls {
                     return Err(Problem::Inconsistent);
                 }
-                self.push(entry.id(), encoded, place);
+                self.push(entry.id(), encoded, location);
                 return Ok(Some(entry.index));
             }
             Record::Purge(id) | Record::Committed(id) if !id.is_plausible() => return Err(Problem::Inconsistent),
@@ -165,10 +167,10 @@ impl Log {
     }
 
     /// Swaps an entry's heap copy for its view in a segment, unless it has been replaced since.
-    pub fn relocate(&mut self, id: LogId, mapped: Bytes, place: Place) {
+    pub fn relocate(&mut self, id: LogId, mapped: Bytes, location: Location) {
         let position = self.position(id.index);
-        if let Some(slot) = self.slots.get_mut(position).filter(|slot| slot.id == id) {
-            (slot.encoded, slot.place) = (mapped, place);
+        if let Some(stored) = self.entries.get_mut(position).filter(|stored| stored.id == id) {
+            (stored.encoded, stored.location) = (mapped, location);
         }
     }
 
@@ -180,49 +182,58 @@ impl Log {
             return Err(Problem::Missing);
         }
         let purged_term = self.purged.map_or(0, |id| id.term);
-        if self.slots.front().is_some_and(|first| first.id.index != next(self.purged) || first.id.term < purged_term) {
+        if self
+            .entries
+            .front()
+            .is_some_and(|first| first.id.index != next(self.purged) || first.id.term < purged_term)
+        {
             return Err(Problem::Inconsistent);
         }
         let Some(last) = snapshot else { return Ok(Vec::new()) };
-        if self.purged == Some(last) || self.slots.get(self.position(last.index)).is_some_and(|slot| slot.id == last) {
+        if self.purged == Some(last)
+            || self.entries.get(self.position(last.index)).is_some_and(|stored| stored.id == last)
+        {
             return Ok(Vec::new());
         }
         Ok(vec![self.truncate(0), self.purge(last)])
     }
 
     /// The entries in `indexes`, stopping after the one that reaches `bytes_max`.
-    pub fn slots(&self, indexes: Range<LogIndex>, bytes_max: u64) -> Vec<Slot> {
+    pub fn entries_in(&self, indexes: Range<LogIndex>, bytes_max: u64) -> Vec<StoredEntry> {
         let start = self.position(indexes.start);
-        let wanted = self.slots.range(start..self.position(indexes.end).max(start));
-        wanted.take_while(|slot| slot.bytes_before - self.slots[start].bytes_before < bytes_max).cloned().collect()
+        let wanted = self.entries.range(start..self.position(indexes.end).max(start));
+        wanted
+            .take_while(|stored| stored.bytes_before - self.entries[start].bytes_before < bytes_max)
+            .cloned()
+            .collect()
     }
 
     /// The entries that follow a snapshot. There are none if the log does not go on from it.
-    pub fn slots_after(&self, snapshot: Option<LogId>) -> Vec<Slot> {
+    pub fn entries_after(&self, snapshot: Option<LogId>) -> Vec<StoredEntry> {
         let goes_on = snapshot.is_none_or(|last| self.purged == Some(last) || self.holds(last));
         let first = snapshot.map_or(0, |last| last.index + 1);
-        if goes_on { self.slots(first..LogIndex::MAX, u64::MAX) } else { Vec::new() }
+        if goes_on { self.entries_in(first..LogIndex::MAX, u64::MAX) } else { Vec::new() }
     }
 
     /// The size of the entries from `index` on.
     pub fn bytes_from(&self, index: LogIndex) -> u64 {
-        self.slots.get(self.position(index)).map_or(0, |slot| self.bytes_appended - slot.bytes_before)
+        self.entries.get(self.position(index)).map_or(0, |stored| self.bytes_appended - stored.bytes_before)
     }
 
     /// An empty log accepts any index: its first segments may be gone, with the purge recorded further on.
     fn follows(&self, index: LogIndex) -> bool {
-        self.slots.back().is_none_or(|last| last.id.index + 1 == index)
+        self.entries.back().is_none_or(|last| last.id.index + 1 == index)
     }
 
-    fn push(&mut self, id: LogId, encoded: Bytes, place: Place) {
+    fn push(&mut self, id: LogId, encoded: Bytes, location: Location) {
         let bytes_before = self.bytes_appended;
         self.bytes_appended += encoded.len() as u64;
-        self.slots.push_back(Slot { id, checksum: checksum(&[&encoded]), encoded, place, bytes_before });
+        self.entries.push_back(StoredEntry { id, checksum: checksum(&[&encoded]), encoded, location, bytes_before });
     }
 
     /// How many entries lie before `index`.
     fn position(&self, index: LogIndex) -> usize {
-        self.first_index().map_or(0, |first| index.saturating_sub(first).min(self.slots.len() as u64) as usize)
+        self.first_index().map_or(0, |first| index.saturating_sub(first).min(self.entries.len() as u64) as usize)
     }
 }
 
@@ -274,7 +285,7 @@ mod tests {
     #[test]
     fn a_read_ends_with_the_entry_that_reaches_the_size() {
         let read = |indexes, bytes_max| -> Vec<_> {
-            log().slots(indexes, bytes_max).iter().map(|slot| slot.entry().unwrap().index).collect()
+            log().entries_in(indexes, bytes_max).iter().map(|stored| stored.entry().unwrap().index).collect()
         };
         assert_eq!(read(0..100, 1), [5]);
         assert_eq!(read(6..100, 200), [6, 7]);
@@ -289,8 +300,8 @@ mod tests {
         let mut log = log();
         let mut rotten = entry(2, 6).encode_to_vec();
         rotten[50] ^= 1;
-        log.relocate(id(2, 6), rotten.into(), Place { segment: 3, offset: 512 });
-        assert_eq!(log.slots(6..7, 1)[0].entry(), Err(Damage::new(wal::segment_path(3), 512, Problem::Checksum)));
+        log.relocate(id(2, 6), rotten.into(), Location { segment: 3, offset: 512 });
+        assert_eq!(log.entries_in(6..7, 1)[0].entry(), Err(Damage::new(wal::segment_path(3), 512, Problem::Checksum)));
     }
 
     #[test]
@@ -298,8 +309,8 @@ mod tests {
         let mut log = log();
         log.truncate(9);
         log.append(&entry(3, 9));
-        log.relocate(id(2, 9), entry(2, 9).encode_to_vec().into(), Place::default());
-        assert_eq!(log.slots(9..10, 1)[0].entry(), Ok(entry(3, 9)));
+        log.relocate(id(2, 9), entry(2, 9).encode_to_vec().into(), Location::default());
+        assert_eq!(log.entries_in(9..10, 1)[0].entry(), Ok(entry(3, 9)));
     }
 
     #[test]
@@ -309,7 +320,7 @@ mod tests {
         let mut log = Log::default();
         log.purge(id(2, 4));
         [entry(2, 5, "a"), entry(3, 6, "b"), entry(3, 7, "c")].iter().for_each(|entry| drop(log.append(entry)));
-        log.replay(Record::Committed(id(3, 6)), Place::default()).unwrap();
+        log.replay(Record::Committed(id(3, 6)), Location::default()).unwrap();
         let contradicts = |entry: Entry| log.contradicts(entry.id(), Some(entry.checksum()));
         for sound in [entry(1, 3, ""), entry(3, 6, "b"), entry(3, 7, "c"), entry(4, 7, "d"), entry(4, 9, "")] {
             assert!(!contradicts(sound.clone()), "{sound:?}");

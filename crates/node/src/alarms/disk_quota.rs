@@ -3,7 +3,6 @@
 use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
 
-use futures_util::FutureExt;
 use futures_util::future::join_all;
 use prost::Message;
 use quorate_engine::fault::Fault;
@@ -49,7 +48,7 @@ impl<R: Runtime> DiskQuotaReports<R> {
             let own = DiskQuota { member: engine.id(), quota_bytes: if is_voter { allowed } else { u64::MAX } };
             self.quota.note_disk_quota(own);
             if std::mem::replace(&mut told, own.quota_bytes).min(own.quota_bytes) < configured {
-                self.tell(member_entries.iter().map(|member_entry| member_entry.id), own).await;
+                self.report_to(member_entries.iter().map(|member_entry| member_entry.id), own).await;
             }
             self.follow_quota().await;
 
@@ -58,7 +57,7 @@ impl<R: Runtime> DiskQuotaReports<R> {
         }
     }
 
-    async fn tell(&self, members: impl Iterator<Item = MemberId>, own: DiskQuota) {
+    async fn report_to(&self, members: impl Iterator<Item = MemberId>, own: DiskQuota) {
         let engine = self.member.engine();
         let peer_query = PeerQuery { kind: Some(peer_query::Kind::DiskQuota(own)) }.encode_to_vec();
         let peers = members.filter(|&member| member != engine.id() && engine.config().protocol >= 2);

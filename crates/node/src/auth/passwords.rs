@@ -14,13 +14,13 @@ const JOBS_MAX: usize = 1024;
 
 pub struct Passwords {
     cost: u32,
-    places: Semaphore,
+    queue: Semaphore,
     threads: Arc<Semaphore>,
 }
 
 impl Passwords {
     pub fn new(cost: u32, threads: usize) -> Self {
-        Self { cost, places: Semaphore::new(JOBS_MAX), threads: Arc::new(Semaphore::new(threads)) }
+        Self { cost, queue: Semaphore::new(JOBS_MAX), threads: Arc::new(Semaphore::new(threads)) }
     }
 
     pub async fn hash<R: Runtime>(&self, password: String) -> Result<Bytes, ApiError> {
@@ -50,7 +50,7 @@ impl Passwords {
         &self,
         work: impl FnOnce() -> T + Send + 'static,
     ) -> Result<T, ApiError> {
-        let _place = self.places.try_acquire().map_err(|_| ApiError::TooManyRequests)?;
+        let _queued = self.queue.try_acquire().map_err(|_| ApiError::TooManyRequests)?;
         let thread = self.threads.clone().acquire_owned().await.map_err(|_| ApiError::Stopped)?;
         // The work holds the permit, since it goes on when its caller has gone.
         Ok(R::blocking(move || (work(), thread).0).await)

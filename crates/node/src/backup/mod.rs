@@ -14,7 +14,7 @@ use quorate_rt::reservation::Reservations;
 use quorate_rt::task::unless;
 use quorate_state::Store;
 use quorate_state::auth::Rank;
-use quorate_state::backup::inspection::{Unfit, replay};
+use quorate_state::backup::inspection::{UnusableFolder, replay};
 use quorate_state::backup::seal::{DIGEST_BYTES, Seal};
 use quorate_state::error::{ApiError, Code};
 use quorate_state::proto::etcd::{AlarmType, AuthenticateRequest, ResponseHeader, SnapshotRequest, SnapshotResponse};
@@ -169,16 +169,16 @@ impl<R: Runtime> BackupService<R> {
             }
             self.logins.check_rank(&identity, Rank::Root).await?;
         }
-        let turn = self.replaying.clone().lock_owned().await;
+        let guard = self.replaying.clone().lock_owned().await;
         if engine.has_lost_its_files() {
             return Err(ApiError::Unavailable("this member is in the middle of a repair, and lacks data"));
         }
         let (snapshot, entries, last) = engine.stored();
         // The work holds the turn, since it goes on when its caller has gone.
-        let (store, _turn) = R::blocking(move || (replay(snapshot.as_ref(), &entries), turn)).await;
+        let (store, _guard) = R::blocking(move || (replay(snapshot.as_ref(), &entries), guard)).await;
         let store = match store {
             Ok(store) => store,
-            Err(Unfit::Damaged(damage)) => self.member.verdict(Err(damage))?,
+            Err(UnusableFolder::Damaged(damage)) => self.member.verdict(Err(damage))?,
             Err(unfit) => return Err(ApiError::explained(Code::FailedPrecondition, unfit)),
         };
         if let Some(login) = &request.login {

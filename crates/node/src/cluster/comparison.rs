@@ -102,11 +102,12 @@ impl<R: Runtime> Comparison<R> {
         let (revision, compacted) = (view.revision(), view.compacted());
         let query = HashQuery { revision, mark, compacted };
         let asked = PeerQuery { kind: Some(peer_query::Kind::Hash(query)) };
-        let patience = engine.config().timing.request() + Duration::from_secs(size_bytes / HASHED_BYTES_PER_SECOND_MIN);
+        let time_limit =
+            engine.config().timing.request() + Duration::from_secs(size_bytes / HASHED_BYTES_PER_SECOND_MIN);
         let peers =
             membership.member_entries.iter().map(|member_entry| member_entry.id).filter(|&id| id != engine.id());
         let theirs = join_all(peers.map(async |peer| {
-            let answer = engine.ask(peer, asked.encode_to_vec().into(), patience).await?;
+            let answer = engine.ask(peer, asked.encode_to_vec().into(), time_limit).await?;
             Some((peer, HashAnswer::decode(answer).ok().filter(|answer| answer.compacted == compacted)?))
         }));
         let began = R::now();

@@ -34,7 +34,7 @@ pub const READINESS: &[(&str, Check)] = &[
 ];
 
 #[derive(Debug, thiserror::Error)]
-pub enum Ailment {
+pub enum Unhealthy {
     #[error("ALARM {}", .0.as_str_name())]
     Alarm(AlarmType),
     #[error("RAFT NO LEADER")]
@@ -54,28 +54,28 @@ pub struct Health<R: Runtime> {
 }
 
 impl<R: Runtime> Health<R> {
-    pub async fn check(&self, check: Check) -> Result<(), Ailment> {
+    pub async fn check(&self, check: Check) -> Result<(), Unhealthy> {
         let engine = self.member.engine();
-        let unless = |ailing: bool, ailment| if ailing { Err(ailment) } else { Ok(()) };
+        let unless = |fails: bool, unhealthy| if fails { Err(unhealthy) } else { Ok(()) };
         match check {
             Check::Running => Ok(self.can_read()?),
             Check::SerializableRead => {
                 self.can_read()?;
-                unless(!engine.status().get().ready, Ailment::CatchingUp)
+                unless(!engine.status().get().ready, Unhealthy::CatchingUp)
             }
             Check::LinearizableRead => {
-                unless(engine.status().get().leader.is_none(), Ailment::NoLeader)?;
+                unless(engine.status().get().leader.is_none(), Unhealthy::NoLeader)?;
                 let caught_up = within::<R, _>(engine.config().timing.reply(), self.member.catch_up(false)).await;
                 Ok(caught_up.unwrap_or(Err(ApiError::Timeout))?)
             }
-            Check::NonLearner => unless(self.member.is_learner(), Ailment::Learner),
+            Check::NonLearner => unless(self.member.is_learner(), Unhealthy::Learner),
             Check::NoCorruption => self.check_alarm(AlarmType::Corrupt).await,
         }
     }
 
     /// A healthy member has no alarm but the `excused`, and can read. A `serializable` check serves as a liveness
     /// probe, so it asks for no quorum.
-    pub async fn check_health(&self, serializable: bool, excused: &[AlarmType]) -> Result<(), Ailment> {
+    pub async fn check_health(&self, serializable: bool, excused: &[AlarmType]) -> Result<(), Unhealthy> {
         for alarm in [AlarmType::Corrupt, AlarmType::Nospace].into_iter().filter(|alarm| !excused.contains(alarm)) {
             self.check_alarm(alarm).await?;
         }
@@ -87,11 +87,11 @@ impl<R: Runtime> Health<R> {
         self.member.read(|_| Ok(())).now_or_never().unwrap_or(Ok(()))
     }
 
-    async fn check_alarm(&self, alarm: AlarmType) -> Result<(), Ailment> {
+    async fn check_alarm(&self, alarm: AlarmType) -> Result<(), Unhealthy> {
         let applies = |store: &Store| match alarm {
             AlarmType::Corrupt => store.alarms().stops(self.member.engine().id()),
             _ => store.alarms().is_raised(alarm),
         };
-        if self.member.read(|store| Ok(applies(store))).await? { Err(Ailment::Alarm(alarm)) } else { Ok(()) }
+        if self.member.read(|store| Ok(applies(store))).await? { Err(Unhealthy::Alarm(alarm)) } else { Ok(()) }
     }
 }

@@ -47,13 +47,13 @@ impl<R: Runtime> Overview<R> {
     pub async fn overview(&self, caller: &Caller, _: OverviewRequest) -> Result<OverviewResponse, ApiError> {
         let (engine, requester) = (self.member.engine(), self.logins.identify(caller).await?);
         self.logins.check_rank(&requester.identity, Rank::Root).await?;
-        let patience = 2 * engine.config().timing.election;
+        let time_limit = 2 * engine.config().timing.election;
         let members = join_all(
             self.known_members()
                 .into_iter()
-                .map(|member| self.vitals_of(member.id, patience).map(|vitals| (member, vitals))),
+                .map(|member| self.vitals_of(member.id, time_limit).map(|vitals| (member, vitals))),
         );
-        let (members, caught_up) = join(members, within::<R, _>(patience, self.member.catch_up(false))).await;
+        let (members, caught_up) = join(members, within::<R, _>(time_limit, self.member.catch_up(false))).await;
         // A member that has just started learns only now whether auth is on.
         let alarms =
             self.logins.read_as(&requester.identity, Rank::Root, |store| store.alarms().list(AlarmType::None)).await?;
@@ -99,12 +99,12 @@ impl<R: Runtime> Overview<R> {
         members
     }
 
-    pub(crate) async fn vitals_of(&self, member: u64, patience: Duration) -> Option<Vitals> {
+    pub(crate) async fn vitals_of(&self, member: u64, time_limit: Duration) -> Option<Vitals> {
         if member == self.member.engine().id() {
             return self.vitals().await.ok();
         }
         let peer_query = PeerQuery { kind: Some(Kind::Vitals(VitalsQuery {})) }.encode_to_vec().into();
-        Vitals::decode(self.member.engine().ask(member, peer_query, patience).await?).ok()
+        Vitals::decode(self.member.engine().ask(member, peer_query, time_limit).await?).ok()
     }
 
     fn expiries(self) -> BoxFuture<'static, Vec<(String, i64)>> {

@@ -32,7 +32,7 @@ impl<R: Runtime> PeerQueries<R> {
                 (Some(Kind::Vitals(_)), _) => {
                     self.overview.vitals().await.map(|vitals| answer.send(vitals.encode_to_vec().into())).ok();
                 }
-                (Some(Kind::Hash(peer_query)), Ok(turn)) => {
+                (Some(Kind::Hash(peer_query)), Ok(guard)) => {
                     let service = self.clone();
                     self.member.engine().halt().spawn::<R>(async move {
                         service
@@ -40,7 +40,7 @@ impl<R: Runtime> PeerQueries<R> {
                             .hash_for_leader(peer_query)
                             .await
                             .map(|hash| answer.send(hash.encode_to_vec().into()));
-                        drop(turn);
+                        drop(guard);
                         Ok(())
                     });
                 }

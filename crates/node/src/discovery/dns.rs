@@ -11,7 +11,7 @@ use quorate_engine::fault::Fault;
 use quorate_rt::Runtime;
 use quorate_rt::task::within;
 use quorate_state::Revision;
-use quorate_state::discovery::dns::{Carrier, Inquiry, Subject};
+use quorate_state::discovery::dns::{AnswerableQuery, Protocol, Subject};
 use quorate_state::discovery::registry;
 use quorate_state::discovery::registry::{Instance, MEMBERS_SERVICE, Unreadable};
 use quorate_state::error::ApiError;
@@ -26,9 +26,9 @@ use crate::keys::KvService;
 use crate::member::{self, Requester};
 
 /// After this, an old answer is worth more than a late one.
-const QUORUM_PATIENCE: Duration = Duration::from_millis(500);
+const QUORUM_TIMEOUT: Duration = Duration::from_millis(500);
 const CONFIRMATION_INTERVAL: Duration = Duration::from_secs(1);
-const CONFIRMATION_PATIENCE: Duration = Duration::from_secs(5);
+const CONFIRMATION_TIMEOUT: Duration = Duration::from_secs(5);
 const SERVERS_KEPT_TIME: Duration = Duration::from_secs(5);
 const INLINE_RECORDS_MAX: usize = 256;
 /// Unreadable records beyond this many get no warning.
@@ -67,15 +67,16 @@ impl<R: Runtime> Dns<R> {
     /// Without it, the first query after a quiet time could not be answered during an election.
     async fn keep_confirming(self) -> Result<(), Fault> {
         loop {
-            self.confirm(CONFIRMATION_PATIENCE).await;
+            self.confirm(CONFIRMATION_TIMEOUT).await;
             R::sleep(CONFIRMATION_INTERVAL).await;
         }
     }
 
-    async fn confirm(&self, patience: Duration) -> bool {
+    async fn confirm(&self, time_limit: Duration) -> bool {
         let (engine, began) = (self.member.engine(), R::now());
         let is_leaderless = engine.status().borrow().leaderless;
-        let is_confirmed = !is_leaderless && matches!(within::<R, _>(patience, engine.linearize()).await, Some(Ok(_)));
+        let is_confirmed =
+            !is_leaderless && matches!(within::<R, _>(time_limit, engine.linearize()).await, Some(Ok(_)));
         if is_confirmed {
             let mut confirmed = self.shared.confirmed.lock();
             *confirmed = Some(began).max(*confirmed);
@@ -84,21 +85,21 @@ impl<R: Runtime> Dns<R> {
     }
 
     /// Some packets get no reply. `here` is the address that the query came to.
-    pub async fn answer(&self, packet: &[u8], carrier: Carrier, here: IpAddr) -> Option<Vec<u8>> {
+    pub async fn answer(&self, packet: &[u8], protocol: Protocol, here: IpAddr) -> Option<Vec<u8>> {
         let (domain, datacenter) = (&self.shared.config.domain, &self.member.engine().config().datacenter);
-        let inquiry = match Inquiry::read(packet, carrier, domain, datacenter) {
-            Ok(inquiry) => inquiry,
+        let query_to_answer = match AnswerableQuery::read(packet, protocol, domain, datacenter) {
+            Ok(query_to_answer) => query_to_answer,
             Err(refusal) => return refusal,
         };
         let mut servers = vec![here];
-        if inquiry.asks_for_name_servers() {
+        if query_to_answer.asks_for_name_servers() {
             servers.extend(
                 self.other_servers().await.into_iter().filter(|other| here.is_loopback() || !other.is_loopback()),
             );
         }
-        match self.instances(&inquiry.subject).await {
-            Ok(instances) => inquiry.answer(instances, &servers, &mut R::random),
-            Err(_) => inquiry.fail(),
+        match self.instances(&query_to_answer.subject).await {
+            Ok(instances) => query_to_answer.answer(instances, &servers, &mut R::random),
+            Err(_) => query_to_answer.fail(),
         }
     }
 
@@ -118,7 +119,7 @@ impl<R: Runtime> Dns<R> {
 
     /// An NS record has no port, so only a member on this one's can stand in for it.
     async fn server_of(&self, member: Member) -> Option<IpAddr> {
-        let (vitals, own) = (self.overview.vitals_of(member.id, QUORUM_PATIENCE).await?, &self.shared.config);
+        let (vitals, own) = (self.overview.vitals_of(member.id, QUORUM_TIMEOUT).await?, &self.shared.config);
         let address: SocketAddr = vitals.dns_address.parse().ok()?;
         let advertised = || Some(registry::instance_of(&member)?.address.parse::<SocketAddr>().ok()?.ip());
         let ip = if address.ip().is_unspecified() { advertised()? } else { address.ip() };
@@ -130,7 +131,7 @@ impl<R: Runtime> Dns<R> {
             return Ok(Vec::new());
         }
         let is_recent = || self.shared.confirmed.lock().is_some_and(|at| R::now() - at <= self.shared.config.stale_max);
-        if !(self.confirm(QUORUM_PATIENCE).await || is_recent()) || !self.member.engine().status().borrow().ready {
+        if !(self.confirm(QUORUM_TIMEOUT).await || is_recent()) || !self.member.engine().status().borrow().ready {
             return Err(ApiError::NoLeader);
         }
         let members = || self.member.members_with_datacenters().into_iter();

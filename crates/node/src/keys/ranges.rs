@@ -1,7 +1,7 @@
 //! Ranges. A large one is read from a frozen view piece by piece, as its client takes it.
 
 use futures_util::stream::BoxStream;
-use futures_util::{FutureExt, StreamExt, TryStreamExt};
+use futures_util::{StreamExt, TryStreamExt};
 use prost::Message;
 use quorate_rt::Runtime;
 use quorate_state::auth::Right;

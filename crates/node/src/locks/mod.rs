@@ -20,7 +20,7 @@ use quorate_state::proto::etcd::{DeleteRangeRequest, PutRequest, TxnRequest, Txn
 use quorate_state::proto::lock::{LockRequest, LockResponse, UnlockRequest, UnlockResponse};
 
 use self::observer::Observer;
-use self::queue::Turn;
+use self::queue::Acquired;
 use crate::auth::logins::Logins;
 use crate::keys::KvService;
 use crate::leases::LeaseService;
@@ -39,7 +39,7 @@ pub struct LockService<R: Runtime> {
 
 impl<R: Runtime> LockService<R> {
     pub async fn lock(&self, caller: &Caller, request: LockRequest) -> Result<LockResponse, ApiError> {
-        let Turn { header, key, .. } = self.take_turn(caller, &request.name, request.lease, Bytes::new()).await?;
+        let Acquired { header, key, .. } = self.acquire(caller, &request.name, request.lease, Bytes::new()).await?;
         Ok(LockResponse { header, key })
     }
 
@@ -50,7 +50,7 @@ impl<R: Runtime> LockService<R> {
 
     pub async fn campaign(&self, caller: &Caller, request: CampaignRequest) -> Result<CampaignResponse, ApiError> {
         let CampaignRequest { name, lease, value } = request;
-        let Turn { header, key, created, lease } = self.take_turn(caller, &name, lease, value).await?;
+        let Acquired { header, key, created, lease } = self.acquire(caller, &name, lease, value).await?;
         Ok(CampaignResponse { header, leader: Some(LeaderKey { name, key, rev: created, lease }) })
     }
 

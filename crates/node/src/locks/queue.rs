@@ -46,7 +46,7 @@ fn joining(queue: &Queue, put: PutRequest) -> TxnRequest {
 }
 
 /// A contender at the head of its queue.
-pub struct Turn {
+pub struct Acquired {
     pub header: Option<ResponseHeader>,
     pub key: Bytes,
     pub created: Revision,
@@ -54,13 +54,13 @@ pub struct Turn {
 }
 
 /// A contender's key. Dropping this withdraws it.
-struct Place<R: Runtime> {
+struct QueueEntry<R: Runtime> {
     service: LockService<R>,
     own: KeyValue,
     withdrawal: Option<TxnRequest>,
 }
 
-impl<R: Runtime> Place<R> {
+impl<R: Runtime> QueueEntry<R> {
     /// A withdrawal can land late, after the client has asked again with the same lease and been given its turn.
     /// So every call writes the key anew, and a withdrawal needs it unchanged. A call that found the key there also
     /// leaves it once it heads the queue, where another call may have been given the turn.
@@ -78,7 +78,7 @@ impl<R: Runtime> Place<R> {
     }
 }
 
-impl<R: Runtime> Drop for Place<R> {
+impl<R: Runtime> Drop for QueueEntry<R> {
     fn drop(&mut self) {
         if let Some(withdrawal) = self.withdrawal.take().filter(|_| !self.service.member.engine().halt().is_requested())
         {
@@ -88,13 +88,13 @@ impl<R: Runtime> Drop for Place<R> {
 }
 
 impl<R: Runtime> LockService<R> {
-    pub(super) async fn take_turn(
+    pub(super) async fn acquire(
         &self,
         caller: &Caller,
         name: &[u8],
         mut lease: LeaseId,
         value: Bytes,
-    ) -> Result<Turn, ApiError> {
+    ) -> Result<Acquired, ApiError> {
         let (requester, queue) = (self.logins.admit_and_identify(caller).await?, Queue::named(name));
         if lease == 0 {
             // Or a contender with no right to its key would leave a lease behind.
@@ -108,21 +108,21 @@ impl<R: Runtime> LockService<R> {
         let put = PutRequest { key: queue.key_of(lease), value, lease, ..PutRequest::default() };
         let joining = self.clone().join(requester.clone(), queue.clone(), put);
         R::spawn(async move { _ = sender.send(joining.await) });
-        let (mut place, mut granted) = joined.await.map_err(|_| ApiError::Stopped)??;
+        let (mut entry, mut granted) = joined.await.map_err(|_| ApiError::Stopped)??;
         if granted.is_none() {
-            let waiting = Box::pin(self.wait_for_head(caller, &requester, &queue, &place.own));
+            let waiting = Box::pin(self.wait_for_head(caller, &requester, &queue, &entry.own));
             let waited = select(waiting, Box::pin(self.member.stream_end(caller).map(Err))).await.factor_first().0;
             granted = match waited {
                 // A member that stops waits for its calls, but not for tasks.
-                Err(ApiError::Stopped) if let Some(withdrawal) = place.withdrawal.clone() => {
+                Err(ApiError::Stopped) if let Some(withdrawal) = entry.withdrawal.clone() => {
                     self.kv.txn_as(Requester::member(), withdrawal).await.ok();
                     return Err(ApiError::Stopped);
                 }
                 waited => waited?,
             };
         }
-        place.withdrawal = None;
-        Ok(Turn { header: granted, key: place.own.key.clone(), created: place.own.create_revision, lease })
+        entry.withdrawal = None;
+        Ok(Acquired { header: granted, key: entry.own.key.clone(), created: entry.own.create_revision, lease })
     }
 
     /// Also returns a header, if the key heads the queue at once.
@@ -131,11 +131,11 @@ impl<R: Runtime> LockService<R> {
         requester: Requester,
         queue: Queue,
         put: PutRequest,
-    ) -> Result<(Place<R>, Option<ResponseHeader>), ApiError> {
+    ) -> Result<(QueueEntry<R>, Option<ResponseHeader>), ApiError> {
         let response = self.kv.txn_as(requester, joining(&queue, put)).await?;
         let own = found(&response, 1).ok_or(ApiError::SessionExpired)?;
         let granted = response.header.filter(|_| found(&response, 2) == Some(own));
-        Ok((Place::new(self, &queue, own.copied()), granted))
+        Ok((QueueEntry::new(self, &queue, own.copied()), granted))
     }
 
     /// The turn is given by one linearizable read, which finds the key still there and none ahead of it.

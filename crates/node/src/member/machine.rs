@@ -126,7 +126,7 @@ impl StateMachine for MemberState {
             (Some(Action::ComparisonMark(mark)), _) => *self.marked.get_mut() = Some((*mark, self.store.mark())),
             _ => {}
         }
-        self.connection_table.get_mut().clients.handle_news(self.store.take_znode_news(), self.store.znodes());
+        self.connection_table.get_mut().clients.handle_updates(self.store.take_znode_updates(), self.store.znodes());
         match outcome {
             Ok(response) => Ok(Ok((response, reads))),
             Err(StoreError::Refused(refusal)) => Ok(Err(refusal)),

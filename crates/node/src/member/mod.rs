@@ -39,7 +39,7 @@ pub struct Member<R: Runtime> {
     summary: Arc<Mutex<Summary>>,
     pub suspects: Arc<Signal<Suspects>>,
     state_limits: StateLimits,
-    bulk_turns: Arc<Semaphore>,
+    bulk_permits: Arc<Semaphore>,
     streams_closed: Signal<bool>,
     pub started: Duration,
 }
@@ -51,7 +51,7 @@ impl<R: Runtime> Member<R> {
             summary: published.summary.clone(),
             suspects: published.suspects.clone(),
             state_limits,
-            bulk_turns: Arc::new(Semaphore::new(BULK_READS_MAX)),
+            bulk_permits: Arc::new(Semaphore::new(BULK_READS_MAX)),
             streams_closed: Signal::default(),
             started: R::now(),
         }
@@ -152,8 +152,8 @@ impl<R: Runtime> Member<R> {
     ) -> impl Future<Output = Result<T, ApiError>> + Send {
         async move {
             // The turn goes with the work, which a client that leaves does not stop.
-            let turn = self.bulk_turns.clone().acquire_owned().await;
-            self.verdict(R::blocking(move || (work(), drop(turn)).0).await)
+            let permit = self.bulk_permits.clone().acquire_owned().await;
+            self.verdict(R::blocking(move || (work(), drop(permit)).0).await)
         }
         .boxed()
     }

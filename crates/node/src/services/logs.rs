@@ -19,7 +19,7 @@ use tokio::sync::{mpsc, oneshot};
 use super::{LOOK_INTERVAL, Services, next_look};
 use crate::member::{Caller, Requester};
 
-const AGENT_PATIENCE: Duration = Duration::from_secs(5);
+const AGENT_TIMEOUT: Duration = Duration::from_secs(5);
 const ORDERS_WAITING_MAX: usize = 16;
 /// For instances that are placed nowhere, this many guesses are made at where their logs are.
 const GUESSES_MAX: usize = 1024;
@@ -83,7 +83,7 @@ impl<R: Runtime> Services<R> {
         pieces: S,
     ) -> Result<impl Stream<Item = Result<LogOrder, ApiError>> + Send + use<R, S>, ApiError> {
         let (service, requester, mut pieces) = (self.clone(), self.logins.admit_and_identify(caller).await?, pieces);
-        let host = within::<R, _>(AGENT_PATIENCE, pieces.next()).await.flatten().unwrap_or_default().host;
+        let host = within::<R, _>(AGENT_TIMEOUT, pieces.next()).await.flatten().unwrap_or_default().host;
         self.view_for(&requester, Right::Write, &[one_key(keys::named(HOSTS, &host))]).await?;
         let (sender, fetches) = mpsc::channel(ORDERS_WAITING_MAX);
         self.agents.0.lock().entry(host.clone()).or_default().push(sender);
@@ -160,7 +160,7 @@ impl<R: Runtime> Reader<R> {
             };
             let (start, was_told) = self.cursors.get(&source).copied().unwrap_or_default();
             let piece =
-                within::<R, _>(AGENT_PATIENCE, self.fetch(&source, start, is_there && !was_told)).await.flatten();
+                within::<R, _>(AGENT_TIMEOUT, self.fetch(&source, start, is_there && !was_told)).await.flatten();
             let response = LogsResponse { instance: source.0, host: source.1.clone(), ..LogsResponse::default() };
             match piece {
                 Some(piece) if piece.bytes.is_empty() => {}

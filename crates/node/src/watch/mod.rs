@@ -35,7 +35,7 @@ fn lacks_login(response: &WatchResponse) -> bool {
 
 pub struct WatchStream<R: Runtime, S> {
     member: Arc<Member<R>>,
-    search_turns: Arc<Semaphore>,
+    search_permits: Arc<Semaphore>,
     progress_interval: Duration,
     id: StreamId,
     /// A client that has finished sending still gets its events.
@@ -56,7 +56,7 @@ pub struct WatchService<R: Runtime> {
     pub(crate) logins: Arc<Logins<R>>,
     pub(crate) progress_interval: Duration,
     /// Streams that search history take turns.
-    pub(crate) search_turns: Arc<Semaphore>,
+    pub(crate) search_permits: Arc<Semaphore>,
 }
 
 impl<R: Runtime> WatchService<R> {
@@ -103,7 +103,7 @@ impl<R: Runtime> WatchService<R> {
         futures_util::future::select(std::pin::pin!(ready), (&mut end).map(Err)).await.factor_first().0?;
         Ok(WatchStream {
             member: self.member.clone(),
-            search_turns: self.search_turns.clone(),
+            search_permits: self.search_permits.clone(),
             progress_interval: self.progress_interval,
             id: self.member.engine().read(|state| state.watch_table().open(requester.identity)).await?,
             requests: Some(requests),
@@ -134,9 +134,9 @@ impl<R: Runtime, S: Stream<Item = WatchRequest> + Unpin> WatchStream<R, S> {
     /// Streams that search history take turns, so that however many there are, other calls on their thread go on.
     /// A task holds the turn, since a stream whose client has stopped reading is not polled.
     fn wake_in_turn(&self, waker: Waker) {
-        let turns = self.search_turns.clone();
+        let permits = self.search_permits.clone();
         R::spawn(async move {
-            let _turn = turns.acquire().await;
+            let _permit = permits.acquire().await;
             waker.wake();
             yield_now().await;
         });

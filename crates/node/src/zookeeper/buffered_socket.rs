@@ -15,9 +15,9 @@ use tokio::io::{AsyncReadExt, AsyncWrite, AsyncWriteExt};
 const READ_BYTES_MIN: usize = 512;
 const READ_BYTES_MAX: usize = 64 << 10;
 /// For the last bytes to be taken.
-const FAREWELL_PATIENCE: Duration = Duration::from_secs(2);
+const CLOSE_TIMEOUT: Duration = Duration::from_secs(2);
 
-pub struct Line {
+pub struct BufferedSocket {
     socket: Socket,
     pub input: BytesMut,
     last_read_bytes: usize,
@@ -25,7 +25,7 @@ pub struct Line {
     unsent_bytes: usize,
 }
 
-impl Line {
+impl BufferedSocket {
     pub fn new(socket: Socket) -> Self {
         Self { socket, input: BytesMut::new(), last_read_bytes: 0, unsent: VecDeque::new(), unsent_bytes: 0 }
     }
@@ -66,7 +66,7 @@ impl Line {
 
     /// It reads on until the client closes too, since unread bytes would have the last replies destroyed by a reset.
     pub async fn close<R: Runtime>(mut self) {
-        let farewell = async {
+        let closing = async {
             std::future::poll_fn(|context| self.poll_send(context)).await?;
             self.socket.shutdown().await?;
             while std::future::poll_fn(|context| self.poll_read(context)).await {
@@ -74,6 +74,6 @@ impl Line {
             }
             io::Result::Ok(())
         };
-        within::<R, _>(FAREWELL_PATIENCE, farewell).await;
+        within::<R, _>(CLOSE_TIMEOUT, closing).await;
     }
 }

@@ -15,14 +15,14 @@ use quorate_state::zookeeper::wire::{Hello, Malformed, PASSWORD_BYTES, Welcome, 
 use quorate_state::zookeeper::words::{Facts, Followers, Mode, Word};
 use sha2::{Digest, Sha256};
 
-use super::buffered_socket::Line;
+use super::buffered_socket::BufferedSocket;
 use super::{ClientInfo, CloseReason, ZooKeeperService};
 use crate::member::Caller;
 
 const HELLO_BYTES_MAX: usize = 1024;
-const HELLO_PATIENCE: Duration = Duration::from_secs(10);
+const HELLO_TIMEOUT: Duration = Duration::from_secs(10);
 
-enum Opening {
+enum FirstFrame {
     Word(Word),
     Hello(Hello),
 }
@@ -33,17 +33,17 @@ pub struct Admitted {
 }
 
 /// A client of ZooKeeper would rather try another member than wait on one that has no leader.
-pub(super) fn impatient() -> Caller {
+pub(super) fn caller_needing_leader() -> Caller {
     Caller { needs_leader: true, ..Caller::default() }
 }
 
-async fn read_opening(line: &mut Line) -> Result<Option<Opening>, Malformed> {
+async fn read_first_frame(socket: &mut BufferedSocket) -> Result<Option<FirstFrame>, Malformed> {
     loop {
-        if let Some(word) = Word::parse(&line.input) {
-            return Ok(Some(Opening::Word(word)));
-        } else if let Some(frame) = take_frame(&mut line.input, HELLO_BYTES_MAX)? {
-            return Hello::decode(frame).map(|hello| Some(Opening::Hello(hello)));
-        } else if !std::future::poll_fn(|context| line.poll_read(context)).await {
+        if let Some(word) = Word::parse(&socket.input) {
+            return Ok(Some(FirstFrame::Word(word)));
+        } else if let Some(frame) = take_frame(&mut socket.input, HELLO_BYTES_MAX)? {
+            return Hello::decode(frame).map(|hello| Some(FirstFrame::Hello(hello)));
+        } else if !std::future::poll_fn(|context| socket.poll_read(context)).await {
             return Ok(None);
         }
     }
@@ -51,31 +51,31 @@ async fn read_opening(line: &mut Line) -> Result<Option<Opening>, Malformed> {
 
 impl<R: Runtime> ZooKeeperService<R> {
     /// Without an answer, a client tries another member.
-    pub(super) async fn greet(
+    pub(super) async fn handshake(
         &self,
-        line: &mut Line,
+        socket: &mut BufferedSocket,
         client_info: &ClientInfo,
     ) -> Result<Option<Admitted>, CloseReason> {
-        let opening = unless(self.member.stopping(), within::<R, _>(HELLO_PATIENCE, read_opening(line))).await;
+        let opening = unless(self.member.stopping(), within::<R, _>(HELLO_TIMEOUT, read_first_frame(socket))).await;
         let hello = match opening.flatten().transpose()?.flatten() {
             None => return Ok(None),
-            Some(Opening::Word(word)) => {
-                line.send(self.answer_word(word, client_info.port).await.unwrap_or_default().into());
+            Some(FirstFrame::Word(word)) => {
+                socket.send(self.answer_word(word, client_info.port).await.unwrap_or_default().into());
                 return Ok(None);
             }
-            Some(Opening::Hello(hello)) => hello,
+            Some(FirstFrame::Hello(hello)) => hello,
         };
-        let outcome = unless(self.member.stream_end(&impatient()), self.connect(&hello)).await;
+        let outcome = unless(self.member.stream_end(&caller_needing_leader()), self.connect(&hello)).await;
         let Some((welcome, admitted)) = outcome.and_then(Result::ok).transpose()? else { return Ok(None) };
         let mut frame = Vec::new();
         welcome.encode(&mut frame);
-        line.send(frame.into());
+        socket.send(frame.into());
         Ok(admitted)
     }
 
     /// It goes through the log, so afterwards this member has all that the client has ever seen.
     async fn connect(&self, hello: &Hello) -> Result<Result<(Welcome, Option<Admitted>), CloseReason>, ApiError> {
-        self.member.admit(&impatient())?;
+        self.member.admit(&caller_needing_leader())?;
         self.member.check_not_suspect()?;
         let zxid = async || self.member.read(|store| Ok(store.znodes().zxid())).await;
         if hello.last_zxid_seen > zxid().await? {
@@ -126,7 +126,7 @@ impl<R: Runtime> ZooKeeperService<R> {
         let (engine, config) = (self.member.engine(), &self.config);
         let (status, member_entries) =
             (engine.status().get(), engine.applied().membership.map_or(0, |all| all.member_entries.len()));
-        let mode = match status.leader.filter(|_| status.ready && self.member.admit(&impatient()).is_ok()) {
+        let mode = match status.leader.filter(|_| status.ready && self.member.admit(&caller_needing_leader()).is_ok()) {
             Some(_) if member_entries == 1 => Some(Mode::Standalone),
             leader => leader.map(|leader| if leader == engine.id() { Mode::Leader } else { Mode::Follower }),
         };

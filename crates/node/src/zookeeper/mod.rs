@@ -14,7 +14,7 @@ use quorate_rt::reservation::{Reservations, Usage};
 use quorate_rt::{Runtime, Socket};
 use quorate_state::zookeeper::wire::Malformed;
 
-use self::buffered_socket::Line;
+use self::buffered_socket::BufferedSocket;
 use crate::auth::logins::Logins;
 use crate::member::Member;
 use crate::member::proposer::Proposer;
@@ -72,12 +72,12 @@ pub struct ZooKeeperService<R: Runtime> {
 impl<R: Runtime> ZooKeeperService<R> {
     /// Resolves when the connection has ended.
     pub async fn serve(&self, socket: Socket, client_info: ClientInfo) -> Result<(), CloseReason> {
-        let mut line = Line::new(socket);
-        let outcome = match self.greet(&mut line, &client_info).await {
-            Ok(Some(admitted)) => self.serve_session(&mut line, admitted, client_info).await,
+        let mut socket = BufferedSocket::new(socket);
+        let outcome = match self.handshake(&mut socket, &client_info).await {
+            Ok(Some(admitted)) => self.serve_session(&mut socket, admitted, client_info).await,
             other => other.map(drop),
         };
-        line.close::<R>().await;
+        socket.close::<R>().await;
         outcome
     }
 }

@@ -16,13 +16,13 @@ use quorate_state::proto::znode::Link;
 use quorate_state::proto::znode::command::Kind;
 use quorate_state::zookeeper::acl;
 use quorate_state::zookeeper::acl::Principal;
-use quorate_state::zookeeper::clients::{Arrival, Input, Turn, id_of};
+use quorate_state::zookeeper::clients::{Input, Output, ReceivedRequest, id_of};
 use quorate_state::zookeeper::session_renewal::SessionRenewal;
 use quorate_state::zookeeper::wire::{Request, take_frame};
 use tokio::sync::Notify;
 
-use super::buffered_socket::Line;
-use super::handshake::{Admitted, impatient};
+use super::buffered_socket::BufferedSocket;
+use super::handshake::{Admitted, caller_needing_leader};
 use super::{ClientInfo, CloseReason, ZooKeeperService};
 
 /// Beyond this, nothing more is read from a connection until some of its requests are answered.
@@ -43,11 +43,11 @@ enum RequestOutcome {
 
 struct SessionTask<'a, R: Runtime> {
     service: &'a ZooKeeperService<R>,
-    line: &'a mut Line,
+    socket: &'a mut BufferedSocket,
     link: Link,
     usage: Usage,
     session_renewal: SessionRenewal,
-    alarm_clock: Option<(Duration, Pin<Box<R::Sleep>>)>,
+    renewal_timer: Option<(Duration, Pin<Box<R::Sleep>>)>,
     pending_requests: FuturesUnordered<BoxFuture<'static, RequestOutcome>>,
     queued_bytes: usize,
     held: Option<Reservation>,
@@ -60,7 +60,7 @@ struct SessionTask<'a, R: Runtime> {
 impl<R: Runtime> ZooKeeperService<R> {
     pub(super) async fn serve_session(
         &self,
-        line: &mut Line,
+        socket: &mut BufferedSocket,
         Admitted { link, session_renewal }: Admitted,
         client_info: ClientInfo,
     ) -> Result<(), CloseReason> {
@@ -77,11 +77,11 @@ impl<R: Runtime> ZooKeeperService<R> {
         entered.await.ok();
         let mut session_task = SessionTask {
             service: self,
-            line,
+            socket,
             link,
             usage: client_info.usage,
             session_renewal,
-            alarm_clock: None,
+            renewal_timer: None,
             pending_requests: FuturesUnordered::new(),
             queued_bytes: 0,
             held: None,
@@ -102,27 +102,27 @@ impl<R: Runtime> ZooKeeperService<R> {
 
 impl<R: Runtime> SessionTask<'_, R> {
     async fn run(&mut self, notify: &Notify) -> Result<(), CloseReason> {
-        let mut stopping = pin!(self.service.member.stream_end(&impatient()).fuse());
+        let mut stopping = pin!(self.service.member.stream_end(&caller_needing_leader()).fuse());
         loop {
-            let (arrivals, had_room) = (self.take_frames(), self.has_room());
-            let Some(turn) = self.take_turn(arrivals).await else { return Ok(()) };
-            let (has_more, is_closed) = (turn.has_more, turn.is_closed);
-            self.carry_out(turn)?;
+            let (received, had_room) = (self.take_frames(), self.has_room());
+            let Some(step) = self.process(received).await else { return Ok(()) };
+            let (has_more, is_closed) = (step.has_more, step.is_closed);
+            self.carry_out(step)?;
             let is_done = self.ending.is_some() && self.queued_bytes == 0;
             if is_closed || is_done || self.has_failed || self.session_renewal.is_lost(R::now()) {
                 return self.ending.take().unwrap_or(Ok(()));
             }
-            let mut rung = pin!(notify.notified());
-            let news = std::future::poll_fn(|context| {
+            let mut notified = pin!(notify.notified());
+            let events = std::future::poll_fn(|context| {
                 let is_stopping = stopping.as_mut().poll(context).is_ready();
                 if is_stopping {
                     self.ending.get_or_insert(Ok(()));
                 }
-                let has_news = self.poll_world(context) | rung.as_mut().poll(context).is_ready() | is_stopping;
+                let has_events = self.poll_events(context) | notified.as_mut().poll(context).is_ready() | is_stopping;
                 let can_go_on = (has_more || !had_room) && self.has_room();
-                if has_news || can_go_on { Poll::Ready(()) } else { Poll::Pending }
+                if has_events || can_go_on { Poll::Ready(()) } else { Poll::Pending }
             });
-            news.await;
+            events.await;
             if has_more {
                 yield_now().await;
             }
@@ -130,47 +130,47 @@ impl<R: Runtime> SessionTask<'_, R> {
     }
 
     fn has_room(&self) -> bool {
-        self.line.unsent_bytes() < UNSENT_BYTES_ENOUGH
+        self.socket.unsent_bytes() < UNSENT_BYTES_ENOUGH
     }
 
-    fn take_frames(&mut self) -> Vec<Arrival> {
-        let mut arrivals = Vec::new();
+    fn take_frames(&mut self) -> Vec<ReceivedRequest> {
+        let mut received = Vec::new();
         let (at, bytes_max) = (R::now(), self.service.config.frame_bytes_max);
-        while let Some(frame) = take_frame(&mut self.line.input, bytes_max).transpose() {
+        while let Some(frame) = take_frame(&mut self.socket.input, bytes_max).transpose() {
             match frame.and_then(|frame| Ok((frame.len(), Request::decode(frame)?))) {
-                Ok((bytes, (xid, request))) => arrivals.push(Arrival { xid, request, bytes, at }),
+                Ok((bytes, (xid, request))) => received.push(ReceivedRequest { xid, request, bytes, at }),
                 Err(malformed) => {
-                    self.line.input.clear();
+                    self.socket.input.clear();
                     self.ending = Some(Err(malformed.into()));
                 }
             }
             self.session_renewal.handle_request();
         }
-        arrivals
+        received
     }
 
-    async fn take_turn(&mut self, arrivals: Vec<Arrival>) -> Option<Turn> {
+    async fn process(&mut self, received: Vec<ReceivedRequest>) -> Option<Output> {
         let service = self.service;
-        let turn = service.member.engine().read(|state| {
+        let step = service.member.engine().read(|state| {
             let now = R::now();
             let input = Input {
-                arrivals,
+                received,
                 has_synced: std::mem::take(&mut self.has_synced),
                 may_answer: self.has_room() && self.session_renewal.may_serve(now) && !self.has_failed,
                 super_digest: service.config.super_digest.as_deref(),
                 now,
                 wall_clock: R::wall_clock(),
             };
-            state.connection_table().clients.take_turn(id_of(self.link), input, state.store().znodes())
+            state.connection_table().clients.process(id_of(self.link), input, state.store().znodes())
         });
-        turn.await.ok()
+        step.await.ok()
     }
 
-    fn carry_out(&mut self, turn: Turn) -> Result<(), CloseReason> {
-        for writes in turn.proposals {
+    fn carry_out(&mut self, step: Output) -> Result<(), CloseReason> {
+        for writes in step.proposals {
             self.propose(Priority::Normal, Kind::Writes(writes), RequestOutcome::Written);
         }
-        if turn.wants_sync {
+        if step.wants_sync {
             let service = self.service.clone();
             self.pending_requests.push(
                 async move {
@@ -180,23 +180,23 @@ impl<R: Runtime> SessionTask<'_, R> {
             );
         }
         // A client that takes its replies is alive, though its pings may be stuck behind its other requests.
-        if turn.queued_bytes > 0 && self.has_room() {
+        if step.queued_bytes > 0 && self.has_room() {
             self.session_renewal.handle_request();
         }
         if self.session_renewal.poll_renew(R::now()) {
             self.propose(Priority::Urgent, Kind::Renew(self.link), RequestOutcome::Renewed);
         }
-        if !turn.output.is_empty() {
+        if !step.output.is_empty() {
             let reservation = self
                 .service
                 .reservations
-                .reserve_to_send(turn.output.capacity() + PIECE_OVERHEAD_BYTES, Some(&self.usage));
-            self.line.send(reservation.map_err(|_| CloseReason::NoRoom)?.around(turn.output));
+                .reserve_to_send(step.output.capacity() + PIECE_OVERHEAD_BYTES, Some(&self.usage));
+            self.socket.send(reservation.map_err(|_| CloseReason::NoRoom)?.around(step.output));
         }
-        self.queued_bytes = turn.queued_bytes;
+        self.queued_bytes = step.queued_bytes;
         self.held = None;
         let held = self.held.insert(self.service.reservations.open(Direction::Arriving, Some(&self.usage)));
-        held.grow_to(self.line.input.len() + self.queued_bytes).map_err(|_| CloseReason::NoRoom)
+        held.grow_to(self.socket.input.len() + self.queued_bytes).map_err(|_| CloseReason::NoRoom)
     }
 
     fn propose(&mut self, priority: Priority, kind: Kind, success: RequestOutcome) {
@@ -206,9 +206,9 @@ impl<R: Runtime> SessionTask<'_, R> {
     }
 
     /// Says whether anything has happened that calls for a turn.
-    fn poll_world(&mut self, context: &mut Context<'_>) -> bool {
-        self.has_failed |= matches!(self.line.poll_send(context), Poll::Ready(Err(_)));
-        let mut has_news = false;
+    fn poll_events(&mut self, context: &mut Context<'_>) -> bool {
+        self.has_failed |= matches!(self.socket.poll_send(context), Poll::Ready(Err(_)));
+        let mut has_events = false;
         while let Poll::Ready(Some(outcome)) = self.pending_requests.poll_next_unpin(context) {
             match outcome {
                 // The task has been notified of it.
@@ -217,24 +217,24 @@ impl<R: Runtime> SessionTask<'_, R> {
                 RequestOutcome::Synced => self.has_synced = true,
                 RequestOutcome::Failed => self.has_failed = true,
             }
-            has_news = true;
+            has_events = true;
         }
         if self.ending.is_none()
             && self.queued_bytes < QUEUED_BYTES_ENOUGH
-            && let Poll::Ready(is_open) = self.line.poll_read(context)
+            && let Poll::Ready(is_open) = self.socket.poll_read(context)
         {
             self.ending = (!is_open).then_some(Ok(()));
-            has_news = true;
+            has_events = true;
         }
-        has_news | self.poll_alarm_clock(context) | self.has_failed
+        has_events | self.poll_renewal_timer(context) | self.has_failed
     }
 
-    fn poll_alarm_clock(&mut self, context: &mut Context<'_>) -> bool {
+    fn poll_renewal_timer(&mut self, context: &mut Context<'_>) -> bool {
         let Some(due) = self.session_renewal.next_timeout() else { return false };
-        self.alarm_clock.take_if(|(set_for, _)| *set_for != due);
-        let (_, sleep) = self.alarm_clock.get_or_insert_with(|| (due, Box::pin(R::sleep_until(due))));
-        let has_rung = sleep.as_mut().poll(context).is_ready();
-        self.alarm_clock.take_if(|_| has_rung);
-        has_rung
+        self.renewal_timer.take_if(|(set_for, _)| *set_for != due);
+        let (_, sleep) = self.renewal_timer.get_or_insert_with(|| (due, Box::pin(R::sleep_until(due))));
+        let has_fired = sleep.as_mut().poll(context).is_ready();
+        self.renewal_timer.take_if(|_| has_fired);
+        has_fired
     }
 }

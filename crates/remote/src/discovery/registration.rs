@@ -21,29 +21,29 @@ use tracing::{info, warn};
 
 use crate::leases::Lease;
 use crate::watch::mirror::Update;
-use crate::{Client, Error, Pace};
+use crate::{Backoff, Client, Error};
 
 /// A key under a lease, which is put back if it is lost. Dropping this removes it in the background.
-pub struct Presence {
+pub struct LeasedKey {
     value: Arc<Signal<Bytes>>,
-    leash: oneshot::Sender<()>,
+    stop: oneshot::Sender<()>,
     ended: oneshot::Receiver<Result<(), Error>>,
 }
 
-impl Presence {
+impl LeasedKey {
     pub fn set(&self, value: Bytes) {
         self.value.update(|wanted| *wanted = value);
     }
 
     pub async fn withdraw(self) -> Result<(), Error> {
-        drop(self.leash);
+        drop(self.stop);
         self.ended.await.unwrap_or_else(|_| Err(Error::Unavailable("the runtime has stopped".to_owned())))
     }
 }
 
 pub struct Registration {
     instance: Instance,
-    pub presence: Presence,
+    pub presence: LeasedKey,
 }
 
 impl Registration {
@@ -86,11 +86,11 @@ impl<R: Runtime> Client<R> {
     }
 
     /// Returns once the key is stored. It takes the key over from an earlier holder, and yields it to a later one.
-    pub async fn maintain(&self, key: Bytes, value: Bytes, ttl: Duration) -> Result<Presence, Error> {
-        let mut pace = Pace::default();
+    pub async fn maintain(&self, key: Bytes, value: Bytes, ttl: Duration) -> Result<LeasedKey, Error> {
+        let mut backoff = Backoff::default();
         let deadline = R::now().saturating_add(self.settings().timeout);
         let lease = loop {
-            pace.wait::<R>().await;
+            backoff.wait::<R>().await;
             let lease = self.grant(ttl).await?;
             let put = PutRequest { key: key.clone(), value: value.clone(), lease: lease.id, ..PutRequest::default() };
             match self.write(methods::PUT, put).await {
@@ -101,28 +101,29 @@ impl<R: Runtime> Client<R> {
             }
         };
         let value = Arc::new(Signal::new(value));
-        let ((leash, dropped), (end, ended)) = (oneshot::channel(), oneshot::channel());
-        let mut keeper = Keeper { client: self.clone(), key, value: value.clone(), ttl, lease, pace, complaint: None };
+        let ((stop, dropped), (end, ended)) = (oneshot::channel(), oneshot::channel());
+        let mut keeper =
+            KeyWriter { client: self.clone(), key, value: value.clone(), ttl, lease, backoff, last_error: None };
         R::spawn(async move {
             unless(keeper.run(), dropped).await;
             end.send(keeper.lease.revoke().await).ok();
         });
-        Ok(Presence { value, leash, ended })
+        Ok(LeasedKey { value, stop, ended })
     }
 }
 
-struct Keeper<R> {
+struct KeyWriter<R> {
     client: Client<R>,
     key: Bytes,
     value: Arc<Signal<Bytes>>,
     ttl: Duration,
     lease: Lease<R>,
-    pace: Pace,
+    backoff: Backoff,
     /// The last thing that the log was told, unless all is well.
-    complaint: Option<String>,
+    last_error: Option<String>,
 }
 
-impl<R: Runtime> Keeper<R> {
+impl<R: Runtime> KeyWriter<R> {
     async fn run(&mut self) {
         loop {
             let safety = self.lease.safety.clone();
@@ -134,14 +135,14 @@ impl<R: Runtime> Keeper<R> {
                 }
             };
             error.into_iter().for_each(|error| self.complain(error.to_string()));
-            self.pace.wait::<R>().await;
+            self.backoff.wait::<R>().await;
         }
     }
 
-    fn complain(&mut self, complaint: String) {
-        if self.complaint.as_ref() != Some(&complaint) {
-            warn!("{}: {complaint}", self.key.escape_ascii());
-            self.complaint = Some(complaint);
+    fn complain(&mut self, last_error: String) {
+        if self.last_error.as_ref() != Some(&last_error) {
+            warn!("{}: {last_error}", self.key.escape_ascii());
+            self.last_error = Some(last_error);
         }
     }
 
@@ -161,7 +162,7 @@ impl<R: Runtime> Keeper<R> {
                 update = mirror.next().await;
                 continue;
             }
-            if stored.lease != 0 && self.complaint.take().is_some() {
+            if stored.lease != 0 && self.last_error.take().is_some() {
                 info!("{} is registered", self.key.escape_ascii());
             }
             let stale =

@@ -16,7 +16,7 @@ use crate::{Client, Error};
 
 /// A job is asked to stop this share of the TTL before it is killed.
 const GRACE_PER_TTL: u32 = 5;
-const RESIGNING_PATIENCE: Duration = Duration::from_secs(5);
+const RESIGNING_TIMEOUT: Duration = Duration::from_secs(5);
 
 /// Something that runs until a deadline by the runtime's clock, and is killed then even if its holder has frozen or died.
 /// Dropping it kills it too.
@@ -58,7 +58,7 @@ impl<R: Runtime> Client<R> {
                 warn!("no longer sure to lead {:?}, so the command has been stopped; standing again", candidacy.name);
                 continue;
             }
-            let resigned = within::<R, _>(RESIGNING_PATIENCE, tenure.resign()).await;
+            let resigned = within::<R, _>(RESIGNING_TIMEOUT, tenure.resign()).await;
             if let Err(error) = resigned.unwrap_or_else(|| Err(Error::Unavailable("no answer in time".to_owned()))) {
                 warn!("cannot resign, so the next leader has to wait for the TTL: {error}");
             }
@@ -67,7 +67,7 @@ impl<R: Runtime> Client<R> {
     }
 }
 
-enum Turn<Exit> {
+enum TermEnd<Exit> {
     Doubt,
     Stop,
     Ended(Exit),
@@ -80,18 +80,18 @@ async fn supervise<R: Runtime, J: Job>(tenure: &Tenure<R>, mut job: J, stop: &Si
     let mut deadline = safety.until();
     loop {
         let turns = [
-            unless(tenure.lost(), safety.running_out::<R>(grace)).map(|_| Turn::Doubt).boxed(),
-            stop.wait_until(|&stop| stop).map(|()| Turn::Stop).boxed(),
-            job.ended().map(Turn::Ended).boxed(),
-            safety.moved_from(deadline).map(Turn::Renewed).boxed(),
+            unless(tenure.lost(), safety.running_out::<R>(grace)).map(|_| TermEnd::Doubt).boxed(),
+            stop.wait_until(|&stop| stop).map(|()| TermEnd::Stop).boxed(),
+            job.ended().map(TermEnd::Ended).boxed(),
+            safety.moved_from(deadline).map(TermEnd::Renewed).boxed(),
         ];
         let (turn, ..) = select_all(turns).await;
         match turn {
-            Turn::Doubt | Turn::Stop => break,
+            TermEnd::Doubt | TermEnd::Stop => break,
             // Past its deadline, it was killed while this task was frozen.
-            Turn::Ended(exit) => return (R::now() < deadline).then_some(exit),
-            Turn::Renewed(_) if R::now() >= deadline => break,
-            Turn::Renewed(until) => deadline = until,
+            TermEnd::Ended(exit) => return (R::now() < deadline).then_some(exit),
+            TermEnd::Renewed(_) if R::now() >= deadline => break,
+            TermEnd::Renewed(until) => deadline = until,
         }
         job.set_deadline(deadline);
     }

@@ -8,7 +8,7 @@ use quorate_rt::task::unless;
 use quorate_state::discovery::registry::BadInput;
 use quorate_state::error::ApiError;
 use quorate_state::keys::requests::{created_at, operations};
-use quorate_state::locks::detector::{Contender, Field};
+use quorate_state::locks::detector::{Contender, Contenders};
 use quorate_state::locks::queue::Queue;
 use quorate_state::proto::etcd::request_op::Request;
 use quorate_state::proto::etcd::{Compare, PutRequest, TxnRequest};
@@ -16,7 +16,7 @@ use quorate_state::{Revision, methods};
 
 use crate::leases::Lease;
 use crate::watch::mirror::{Mirror, Update};
-use crate::{Client, Error, Owned, Pace};
+use crate::{Backoff, Client, Error, OwnedTask};
 
 /// Dropping it gives the place up in the background.
 pub struct Tenure<R> {
@@ -25,7 +25,7 @@ pub struct Tenure<R> {
     pub key: Bytes,
     /// Higher than that of any earlier holder.
     pub token: Revision,
-    _watching: Owned,
+    _watching: OwnedTask,
 }
 
 pub fn queue_of(name: &str) -> Result<Queue, Error> {
@@ -36,10 +36,10 @@ pub fn queue_of(name: &str) -> Result<Queue, Error> {
 }
 
 /// A contender's view of its election.
-struct Place {
+struct QueueEntry {
     key: Bytes,
     mirror: Mirror,
-    field: Field,
+    contenders_seen: Contenders,
 }
 
 enum Rank {
@@ -48,14 +48,14 @@ enum Rank {
     Out,
 }
 
-impl Place {
+impl QueueEntry {
     async fn next_rank(&mut self) -> Result<Rank, Error> {
         match self.mirror.next().await {
-            Update::Listed(kvs) => self.field.handle_list(&kvs),
-            Update::Changed(kvs) => self.field.handle_changes(&kvs),
+            Update::Listed(kvs) => self.contenders_seen.handle_list(&kvs),
+            Update::Changed(kvs) => self.contenders_seen.handle_changes(&kvs),
             Update::Lost(error) => return Err(error),
         };
-        Ok(match self.field.standing().contenders() {
+        Ok(match self.contenders_seen.standing().contenders() {
             [Contender { key, token, .. }, ..] if *key == self.key => Rank::Head(*token),
             others if others.iter().any(|other| other.key == self.key) => Rank::Waiting,
             _ => Rank::Out,
@@ -83,9 +83,9 @@ impl Place {
 impl<R: Runtime> Client<R> {
     /// It outlasts any outage, and joins the queue again if it loses its place.
     pub async fn campaign(&self, name: &str, value: Bytes, ttl: Duration) -> Result<Tenure<R>, Error> {
-        let (queue, mut pace) = (queue_of(name)?, Pace::default());
+        let (queue, mut backoff) = (queue_of(name)?, Backoff::default());
         loop {
-            pace.wait::<R>().await;
+            backoff.wait::<R>().await;
             match self.stand(&queue, value.clone(), ttl).await {
                 Ok(Some(tenure)) => return Ok(tenure),
                 Err(error) if !error.is_passing() && !error.is(ApiError::LeaseNotFound) => return Err(error),
@@ -101,7 +101,7 @@ impl<R: Runtime> Client<R> {
         self.write(methods::PUT, PutRequest { key: key.clone(), value, lease: lease.id, ..PutRequest::default() })
             .await?;
         let mirror = self.mirror(queue.start.clone(), queue.end.clone());
-        let mut place = Place { key: key.clone(), mirror, field: Field::new(queue.clone()) };
+        let mut place = QueueEntry { key: key.clone(), mirror, contenders_seen: Contenders::new(queue.clone()) };
         let Some(Some(token)) = unless(safety.gone(), place.reach_head()).await.transpose()? else { return Ok(None) };
         // After an outage, the news of its turn can come before a renewal.
         while !safety.lasts::<R>(lease.ttl / 2) {
@@ -113,7 +113,7 @@ impl<R: Runtime> Client<R> {
         }
         // A lease that outlasts its tenure would keep the next in line waiting for as long as it was renewed.
         let noted = lease.is_abandoned.clone();
-        let watching = Owned::spawn::<R>(async move {
+        let watching = OwnedTask::spawn::<R>(async move {
             unless(place.lose_head(token), safety.running_out::<R>(Duration::ZERO)).await;
             noted.update(|ended| *ended = true);
         });

@@ -28,10 +28,10 @@ use quorate_state::watch::{Joiner, Limits};
 use tracing::{info, warn};
 
 use self::watches::Relay;
-use crate::discovery::registration::Presence;
+use crate::discovery::registration::LeasedKey;
 use crate::link::{Failure, Head, Responses};
 use crate::watch::mirror::Update;
-use crate::{Client, Pace, Repeat, Verdict};
+use crate::{Backoff, Client, Repeat, Verdict};
 
 /// How many of one stream's renewals are under way at once.
 const RENEWALS_MAX: usize = 256;
@@ -246,14 +246,14 @@ fn too_large(path: &str) -> Failure {
     }
 }
 
-async fn register<R: Runtime>(client: &Client<R>, own: &RegisteredProxy, prefix: &[u8], ttl: Duration) -> Presence {
-    let (mut pace, mut complaint) = (Pace::default(), None);
+async fn register<R: Runtime>(client: &Client<R>, own: &RegisteredProxy, prefix: &[u8], ttl: Duration) -> LeasedKey {
+    let (mut backoff, mut last_error) = (Backoff::default(), None);
     loop {
-        pace.wait::<R>().await;
+        backoff.wait::<R>().await;
         match client.maintain(own.key_under(prefix), own.value(), ttl).await {
             Ok(presence) => return presence,
-            Err(error) if complaint.as_ref() == Some(&error) => {}
-            Err(error) => warn!("cannot register yet: {}", complaint.insert(error)),
+            Err(error) if last_error.as_ref() == Some(&error) => {}
+            Err(error) => warn!("cannot register yet: {}", last_error.insert(error)),
         }
     }
 }

@@ -22,7 +22,7 @@ use tracing::debug;
 use super::Proxy;
 use crate::link::{Failure, Head};
 use crate::watch::{Session, cancel_reason};
-use crate::{Error, Owned, Pace, Verdict};
+use crate::{Backoff, Error, OwnedTask, Verdict};
 
 pub struct Relay {
     pub hub: Hub,
@@ -32,7 +32,7 @@ pub struct Relay {
 
 struct FeedTask {
     progress_asked: Arc<Notify>,
-    _running: Owned,
+    _running: OwnedTask,
 }
 
 impl Relay {
@@ -121,9 +121,9 @@ impl<R: Runtime> Proxy<R> {
     async fn create(&self, id: StreamId, head: &Head, mut create: WatchCreateRequest, was_admitted: &mut bool) {
         self.shared.config.rewrite.watch(&mut create);
         let shareable = WatchCreateRequest { watch_id: 0, fragment: true, progress_notify: true, ..create.clone() };
-        let mut pace = Pace::default();
+        let mut backoff = Backoff::default();
         let session = loop {
-            pace.wait::<R>().await;
+            backoff.wait::<R>().await;
             match Session::open_once(&self.client, head.token.clone(), &shareable).await {
                 Ok(session) => break session,
                 // A stream keeps its token, so only a new one can get further.
@@ -142,21 +142,23 @@ impl<R: Runtime> Proxy<R> {
         *was_admitted = true;
         self.with_relay(|relay| {
             if let Some(feed) = relay.hub.handle_created(id, head.token.clone(), &create, session.header) {
-                relay.feeds.insert(feed, self.start_feed(feed, Some((session, pace))));
+                relay.feeds.insert(feed, self.start_feed(feed, Some((session, backoff))));
             }
         });
     }
 
-    fn start_feed(&self, id: FeedId, opened: Option<(Session<R>, Pace)>) -> FeedTask {
+    fn start_feed(&self, id: FeedId, opened: Option<(Session<R>, Backoff)>) -> FeedTask {
         let (proxy, progress_asked) = (self.clone(), Arc::<Notify>::default());
-        let (asked, (session, mut pace)) =
-            (progress_asked.clone(), opened.map_or((None, Pace::default()), |(session, pace)| (Some(session), pace)));
-        let running = Owned::spawn::<R>(async move {
+        let (asked, (session, mut backoff)) = (
+            progress_asked.clone(),
+            opened.map_or((None, Backoff::default()), |(session, backoff)| (Some(session), backoff)),
+        );
+        let running = OwnedTask::spawn::<R>(async move {
             if let Some(session) = session {
                 proxy.follow(id, session, &asked).await;
             }
             loop {
-                pace.wait::<R>().await;
+                backoff.wait::<R>().await;
                 if let Some(session) = proxy.reopen(id).await {
                     proxy.follow(id, session, &asked).await;
                 }

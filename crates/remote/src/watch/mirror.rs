@@ -11,7 +11,7 @@ use quorate_state::proto::etcd::{RangeRequest, WatchCreateRequest};
 use quorate_state::proto::mvcc::KeyValue;
 
 use super::Session;
-use crate::{Client, Error, Pace};
+use crate::{Backoff, Client, Error};
 
 #[derive(Debug)]
 pub enum Update {
@@ -38,15 +38,20 @@ struct Follower<R> {
     session: Option<Session<R>>,
     /// At most one response.
     unread: VecDeque<Vec<KeyValue>>,
-    pace: Pace,
+    backoff: Backoff,
 }
 
 impl<R: Runtime> Client<R> {
     /// It lists the keys at most once a second.
     pub fn mirror(&self, key: Bytes, range_end: Bytes) -> Mirror {
         let range = RangeRequest { key, range_end, ..RangeRequest::default() };
-        let follower =
-            Follower { client: self.clone(), range, session: None, unread: VecDeque::new(), pace: Pace::default() };
+        let follower = Follower {
+            client: self.clone(),
+            range,
+            session: None,
+            unread: VecDeque::new(),
+            backoff: Backoff::default(),
+        };
         let updates = stream::unfold(follower, |mut follower| async move {
             let update = follower.next().await.unwrap_or_else(Update::Lost);
             Some((update, follower))
@@ -73,7 +78,7 @@ impl<R: Runtime> Follower<R> {
     }
 
     async fn list(&mut self) -> Result<Update, Error> {
-        self.pace.wait::<R>().await;
+        self.backoff.wait::<R>().await;
         let listed = self.client.read(methods::RANGE, self.range.clone()).await?;
         let RangeRequest { key, range_end, .. } = self.range.clone();
         let start_revision = listed.header.unwrap_or_default().revision + 1;

@@ -23,7 +23,7 @@ use tracing::info;
 
 use crate::calls::decode;
 use crate::link::{Failure, Responses};
-use crate::{Client, Error, Pace, Repeat, Route, Verdict};
+use crate::{Backoff, Client, Error, Repeat, Route, Verdict};
 
 /// How often progress is asked for, so that a quiet watch can resume after a compaction that did not concern it.
 const PROGRESS_INTERVAL: Duration = Duration::from_secs(15);
@@ -121,7 +121,7 @@ struct Resuming<R> {
     session: Session<R>,
     /// It starts at the first revision that has not been delivered.
     create: WatchCreateRequest,
-    pace: Pace,
+    backoff: Backoff,
 }
 
 impl<R: Runtime> Client<R> {
@@ -132,7 +132,7 @@ impl<R: Runtime> Client<R> {
         if create.start_revision == 0 {
             create.start_revision = session.header.revision + 1;
         }
-        let (start, watch) = (create.start_revision, Resuming { session, create, pace: Pace::default() });
+        let (start, watch) = (create.start_revision, Resuming { session, create, backoff: Backoff::default() });
         Ok((
             start,
             stream::try_unfold(watch, |mut watch| async move { Ok(Some((watch.next().await?, watch))) }).boxed(),
@@ -164,7 +164,7 @@ impl<R: Runtime> Resuming<R> {
 
     async fn resume(&mut self) -> Result<(), Error> {
         let session = loop {
-            self.pace.wait::<R>().await;
+            self.backoff.wait::<R>().await;
             match Session::open_once(&self.session.client, None, &self.create).await {
                 Err(error) if error.is_passing() => {}
                 outcome => break outcome?,

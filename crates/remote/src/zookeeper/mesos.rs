@@ -12,19 +12,19 @@ use quorate_state::zookeeper::{Code, mesos, path};
 use tracing::warn;
 
 use super::{Client, Connection, unreadable};
-use crate::{Error, Pace};
+use crate::{Backoff, Error};
 
 struct Follower<R> {
     client: Client,
     connection: Option<Connection<R>>,
-    pace: Pace,
+    backoff: Backoff,
     /// The children that have been warned of, while they last.
     reported: BTreeSet<String>,
 }
 
 /// The standing at first and after each change, or why it is out of sight. It never ends.
-pub fn sightings<R: Runtime>(client: Client) -> impl Stream<Item = Result<Standing, Error>> + Send {
-    let follower = Follower::<R> { client, connection: None, pace: Pace::default(), reported: BTreeSet::new() };
+pub fn observations<R: Runtime>(client: Client) -> impl Stream<Item = Result<Standing, Error>> + Send {
+    let follower = Follower::<R> { client, connection: None, backoff: Backoff::default(), reported: BTreeSet::new() };
     stream::unfold(follower, |mut follower| async move { Some((follower.next().await, follower)) })
 }
 
@@ -38,7 +38,7 @@ impl<R: Runtime> Follower<R> {
                 }
                 connection
             }
-            None => self.pace.after::<R, _>(self.client.connect()).await?,
+            None => self.backoff.after::<R, _>(self.client.connect()).await?,
         };
         // Reads made while the children changed may show a state that never was.
         let (names, children) = loop {

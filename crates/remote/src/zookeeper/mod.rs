@@ -34,8 +34,8 @@ impl Client {
         let (mut servers, mut faults) = (self.ensemble.servers.clone(), Vec::new());
         (|| R::random()).shuffle(&mut servers);
         for server in servers {
-            let (place, patience) = (server.place.clone(), self.timeout / 3);
-            match within::<R, _>(patience, self.connect_to(server)).await.unwrap_or(Err(Loss::Silent(patience))) {
+            let (place, time_limit) = (server.place.clone(), self.timeout / 3);
+            match within::<R, _>(time_limit, self.connect_to(server)).await.unwrap_or(Err(Loss::Silent(time_limit))) {
                 Ok(connection) => return Ok(connection),
                 Err(loss) => faults.push(format!("{place}: {loss}")),
             }

@@ -8,7 +8,7 @@ use quorate_log::proto::raft::entry::Payload;
 use quorate_log::proto::raft::{Batch, LogId, MemberRecord};
 use quorate_log::storage::damage::{Damage, Problem};
 use quorate_log::storage::member_record::{COPIES, Unreadable};
-use quorate_log::storage::raft_log::Slot;
+use quorate_log::storage::raft_log::StoredEntry;
 use quorate_log::storage::snapshot::SnapshotFile;
 use quorate_log::storage::{member_record, snapshot, wal};
 use quorate_log::versions::PROTOCOL;
@@ -19,7 +19,7 @@ use crate::error::StoreError;
 use crate::proto::store::Command;
 
 #[derive(Debug, thiserror::Error)]
-pub enum Unfit {
+pub enum UnusableFolder {
     #[error("it is no data folder of Quorate's, since it has neither {} nor {}; a member's may lie inside it", COPIES[0], COPIES[1])]
     NoRecord,
     #[error("it has format {0}, and this release reads formats up to {FORMAT_VERSION}")]
@@ -43,20 +43,22 @@ pub struct Inspection {
     pub log: (Option<LogIndex>, Option<LogId>),
     pub segments: usize,
     /// What the next start mends by itself.
-    pub blemishes: Vec<String>,
+    pub minor_damage: Vec<String>,
     /// After the whole log, whose last entries may never have been committed. An embedder's state is not read.
     pub store: Option<Store>,
 }
 
 /// `files` are by their paths in the folder. Every checksum is verified.
-pub fn inspect(files: &BTreeMap<String, Bytes>) -> Result<Inspection, Unfit> {
+pub fn inspect(files: &BTreeMap<String, Bytes>) -> Result<Inspection, UnusableFolder> {
     let mut found = Inspection::default();
-    found.record = read_record(files, &mut found.blemishes)?;
+    found.record = read_record(files, &mut found.minor_damage)?;
     if found.record.has_lost_its_files() {
-        return Err(Unfit::Repairing);
+        return Err(UnusableFolder::Repairing);
     }
     if found.record.is_older_copy() {
-        found.blemishes.push("it is an older copy, and lacks writes until it has caught up with a leader".to_owned());
+        found
+            .minor_damage
+            .push("it is an older copy, and lacks writes until it has caught up with a leader".to_owned());
     }
     let numbered = |folder: &str, number: fn(&str) -> Option<u64>| -> BTreeMap<u64, Bytes> {
         let inside = |path: &str| number(path.strip_prefix(folder)?.strip_prefix('/')?);
@@ -70,7 +72,7 @@ pub fn inspect(files: &BTreeMap<String, Bytes>) -> Result<Inspection, Unfit> {
     let segments = numbered(wal::FOLDER, wal::segment_number);
     let MemberRecord { newest_segment, folder_id, .. } = found.record;
     if newest_segment > 0 && !files.contains_key(&format!("{}/{}", wal::FOLDER, wal::owner_mark(folder_id))) {
-        return Err(Unfit::NoLog);
+        return Err(UnusableFolder::NoLog);
     } else if segments.keys().next_back().copied().unwrap_or(0) < newest_segment {
         return Err(Damage::new(wal::segment_path(newest_segment), 0, Problem::Missing).into());
     }
@@ -78,57 +80,60 @@ pub fn inspect(files: &BTreeMap<String, Bytes>) -> Result<Inspection, Unfit> {
     let wal::Recovered { mut log, tail, .. } = wal::recover(folder_id, &segments)?;
     let torn = tail.filter(|tail| tail.torn).map(|tail| wal::segment_path(tail.segment));
     found
-        .blemishes
+        .minor_damage
         .extend(torn.map(|path| format!("{path} ends in a write that was never finished, which will be cut off")));
     let (purged, covered) = (log.purged().unwrap_or_default(), found.snapshot.map(|(last, _)| last));
     log.align_with(covered).map_err(|problem| Damage::new(snapshot::path(purged.index), 0, problem))?;
     found.log = (log.first_index(), log.last());
 
     if found.record.machine.is_empty() {
-        found.store = Some(replay(file.as_ref(), &log.slots_after(covered))?);
+        found.store = Some(replay(file.as_ref(), &log.entries_after(covered))?);
     }
     Ok(found)
 }
 
 /// The state after a snapshot and the entries that follow it.
-pub fn replay(snapshot: Option<&SnapshotFile>, entries: &[Slot]) -> Result<Store, Unfit> {
+pub fn replay(snapshot: Option<&SnapshotFile>, entries: &[StoredEntry]) -> Result<Store, UnusableFolder> {
     let mut store = snapshot.map(Store::load).transpose()?.unwrap_or_default();
     let mut skip_is_due = snapshot.is_some_and(|file| file.meta().skip_is_due());
-    for slot in entries {
+    for stored in entries {
         if std::mem::take(&mut skip_is_due) {
-            let commands = vec![Command::skip(slot.entry()?.term).encode_to_vec().into()];
+            let commands = vec![Command::skip(stored.entry()?.term).encode_to_vec().into()];
             replay_batch(Batch { commands, ..Batch::default() }.encode_to_vec().into(), &mut store)?;
         }
-        if let Some(Payload::Batch(batch)) = slot.entry()?.payload {
+        if let Some(Payload::Batch(batch)) = stored.entry()?.payload {
             replay_batch(batch, &mut store)?;
         }
     }
     Ok(store)
 }
 
-fn read_record(files: &BTreeMap<String, Bytes>, blemishes: &mut Vec<String>) -> Result<MemberRecord, Unfit> {
+fn read_record(
+    files: &BTreeMap<String, Bytes>,
+    minor_damage: &mut Vec<String>,
+) -> Result<MemberRecord, UnusableFolder> {
     let [first, second] = COPIES.map(|name| files.get(name).map(|bytes| &bytes[..]));
     for (name, alone) in COPIES.into_iter().zip([[first, None], [None, second]]) {
         if !matches!(member_record::recover(alone), Ok(Some(_))) {
-            blemishes.push(format!("{name} is missing or damaged, and will be written again from its copy"));
+            minor_damage.push(format!("{name} is missing or damaged, and will be written again from its copy"));
         }
     }
     match member_record::recover([first, second]) {
-        Ok(record) => record.ok_or(Unfit::NoRecord),
+        Ok(record) => record.ok_or(UnusableFolder::NoRecord),
         Err(Unreadable::Damaged(damage)) => Err(damage.into()),
-        Err(Unreadable::OtherFormat(format)) => Err(Unfit::OtherFormat(format)),
+        Err(Unreadable::OtherFormat(format)) => Err(UnusableFolder::OtherFormat(format)),
     }
 }
 
-fn replay_batch(batch: Bytes, store: &mut Store) -> Result<(), Unfit> {
+fn replay_batch(batch: Bytes, store: &mut Store) -> Result<(), UnusableFolder> {
     for command in Batch::decode(batch).unwrap_or_default().commands {
         let command = Command::decode(command).unwrap_or_default();
         if !command.is_known_to(PROTOCOL) {
-            return Err(Unfit::UnknownCommand);
+            return Err(UnusableFolder::UnknownCommand);
         } else if let Err(StoreError::Damaged(damage)) = store.apply(&command, false) {
             return Err(damage.into());
         }
-        drop(store.take_znode_news());
+        drop(store.take_znode_updates());
     }
     Ok(())
 }

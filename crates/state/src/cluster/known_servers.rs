@@ -8,7 +8,7 @@ use crate::proto::etcd::MemberListResponse;
 
 const LEARNT_MAX: usize = 64;
 
-pub struct Roster {
+pub struct KnownServers {
     given: Vec<Url>,
     /// The first is preferred.
     order: Vec<Url>,
@@ -22,7 +22,7 @@ pub fn is_local(url: &Url) -> bool {
         || host.parse::<IpAddr>().is_ok_and(|ip| ip.is_loopback())
 }
 
-impl Roster {
+impl KnownServers {
     /// Gives nothing for no URLs.
     pub fn new(given: Vec<Url>) -> Option<Self> {
         (!given.is_empty()).then(|| Self { order: given.clone(), given, cluster_id: None })
@@ -92,30 +92,30 @@ mod tests {
 
     #[test]
     fn members_are_learnt_and_forgotten_but_never_at_the_cost_of_tls() {
-        let (given, mut roster) = (url("https://a:1"), Roster::new(vec![url("https://a:1")]).unwrap());
-        roster.handle_members(&given, &list(7, 1, &["https://b:1", "http://c:1", "https://localhost:1", "?"]));
-        assert_eq!(roster.order(), ["https://a:1", "https://b:1"].map(url));
-        (0..2).for_each(|_| roster.handle_failure(&given));
-        assert_eq!(roster.order(), ["https://b:1", "https://a:1"].map(url));
-        roster.handle_members(&given, &list(7, 1, &["https://d:1"]));
-        assert_eq!(roster.order(), ["https://a:1", "https://d:1"].map(url));
+        let (given, mut known_servers) = (url("https://a:1"), KnownServers::new(vec![url("https://a:1")]).unwrap());
+        known_servers.handle_members(&given, &list(7, 1, &["https://b:1", "http://c:1", "https://localhost:1", "?"]));
+        assert_eq!(known_servers.order(), ["https://a:1", "https://b:1"].map(url));
+        (0..2).for_each(|_| known_servers.handle_failure(&given));
+        assert_eq!(known_servers.order(), ["https://b:1", "https://a:1"].map(url));
+        known_servers.handle_members(&given, &list(7, 1, &["https://d:1"]));
+        assert_eq!(known_servers.order(), ["https://a:1", "https://d:1"].map(url));
     }
 
     #[test]
     fn proxies_are_learnt_only_from_one_that_knows_where_it_is() {
-        let (given, mut roster) = (url("http://a:1"), Roster::new(vec![url("http://a:1")]).unwrap());
-        roster.handle_members(&given, &list(0, 1, &["b:1"]));
-        assert_eq!(roster.order(), std::slice::from_ref(&given));
-        roster.handle_members(&given, &list(0, 1, &["a:1", "b:1"]));
-        assert_eq!(roster.order(), ["http://a:1", "http://b:1"].map(url));
+        let (given, mut known_servers) = (url("http://a:1"), KnownServers::new(vec![url("http://a:1")]).unwrap());
+        known_servers.handle_members(&given, &list(0, 1, &["b:1"]));
+        assert_eq!(known_servers.order(), std::slice::from_ref(&given));
+        known_servers.handle_members(&given, &list(0, 1, &["a:1", "b:1"]));
+        assert_eq!(known_servers.order(), ["http://a:1", "http://b:1"].map(url));
     }
 
     #[test]
     fn neither_another_cluster_nor_one_behind_a_namespace_is_taken_up() {
-        let (given, mut roster) = (url("http://a:1"), Roster::new(vec![url("http://a:1")]).unwrap());
-        assert!(roster.handle_members(&given, &list(7, 0, &["http://b:1"])));
-        assert_eq!(roster.order(), std::slice::from_ref(&given));
-        assert!(!roster.handle_members(&url("http://b:1"), &list(8, 1, &["http://b:1"])));
-        assert!(roster.handle_members(&given, &list(8, 1, &["http://b:1"])));
+        let (given, mut known_servers) = (url("http://a:1"), KnownServers::new(vec![url("http://a:1")]).unwrap());
+        assert!(known_servers.handle_members(&given, &list(7, 0, &["http://b:1"])));
+        assert_eq!(known_servers.order(), std::slice::from_ref(&given));
+        assert!(!known_servers.handle_members(&url("http://b:1"), &list(8, 1, &["http://b:1"])));
+        assert!(known_servers.handle_members(&given, &list(8, 1, &["http://b:1"])));
     }
 }

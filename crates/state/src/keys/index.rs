@@ -327,13 +327,13 @@ impl Subtree {
                     children.rearrange(|items| items.remove(at));
                 } else if at > 0 && children[at - 1].len() + children[at].len() <= FANOUT / 2 {
                     let right = children.rearrange(|items| items.remove(at));
-                    children.items[at - 1].absorb(&right);
+                    children.items[at - 1].add_counts(&right);
                 }
             }
         }
     }
 
-    fn absorb(&mut self, right: &Subtree) {
+    fn add_counts(&mut self, right: &Subtree) {
         self.key_count.alive += right.key_count.alive;
         self.key_count.settled = self.key_count.settled.max(right.key_count.settled);
         match (Arc::make_mut(&mut self.node), &*right.node) {

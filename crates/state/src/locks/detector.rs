@@ -48,20 +48,20 @@ impl Standing {
 }
 
 /// The keys of an election. It reports a key that is no contender's once, and ignores it.
-pub struct Field {
+pub struct Contenders {
     queue: Queue,
     contenders: BTreeMap<Bytes, Contender>,
-    strays: BTreeSet<Bytes>,
+    ignored_keys: BTreeSet<Bytes>,
 }
 
-impl Field {
+impl Contenders {
     pub fn new(queue: Queue) -> Self {
-        Self { queue, contenders: BTreeMap::new(), strays: BTreeSet::new() }
+        Self { queue, contenders: BTreeMap::new(), ignored_keys: BTreeSet::new() }
     }
 
     pub fn handle_list(&mut self, kvs: &[KeyValue]) -> Vec<Unreadable> {
         let listed: BTreeSet<_> = kvs.iter().map(|kv| &kv.key).collect();
-        self.strays.retain(|key| listed.contains(key));
+        self.ignored_keys.retain(|key| listed.contains(key));
         self.contenders.clear();
         self.handle_changes(kvs)
     }
@@ -73,11 +73,11 @@ impl Field {
             let key = Bytes::copy_from_slice(&kv.key);
             if kv.version == 0 {
                 self.contenders.remove(&key);
-                self.strays.remove(&key);
+                self.ignored_keys.remove(&key);
             } else if self.queue.is_contender(&key) {
                 let value = Bytes::copy_from_slice(&kv.value);
                 self.contenders.insert(key.clone(), Contender { key, value, token: kv.create_revision, master: None });
-            } else if self.strays.insert(key) {
+            } else if self.ignored_keys.insert(key) {
                 unreadable.push(Unreadable { key: kv.key.to_vec(), reason: "it does not end in a lease's id".into() });
             }
         }
@@ -93,7 +93,7 @@ impl Field {
 
 /// The latest standings. Listeners read them at their own pace, so none can hold up another.
 #[derive(Default)]
-pub struct Bulletins {
+pub struct StandingHistory {
     recent: VecDeque<Standing>,
     published: u64,
 }
@@ -105,7 +105,7 @@ pub struct Cursor {
     wants_contenders: bool,
 }
 
-impl Bulletins {
+impl StandingHistory {
     /// Returns whether that is news.
     pub fn publish(&mut self, standing: Standing) -> bool {
         if self.recent.back() == Some(&standing) {
@@ -164,39 +164,40 @@ mod tests {
         standing.contenders().iter().map(|contender| contender.token).collect()
     }
 
-    fn heard(bulletins: &Bulletins, cursor: &mut Cursor) -> Vec<Vec<i64>> {
-        std::iter::from_fn(|| bulletins.poll(cursor)).map(tokens).collect()
+    fn heard(history: &StandingHistory, cursor: &mut Cursor) -> Vec<Vec<i64>> {
+        std::iter::from_fn(|| history.poll(cursor)).map(tokens).collect()
     }
 
     #[test]
     fn the_lowest_sequence_leads_and_other_keys_are_reported_once() {
-        let (mut field, kvs) = (Field::new(Queue::named(b"db")), [kv("db/1a", 9), kv("db/ff", 7), kv("db/shard/1", 2)]);
-        assert_eq!([field.handle_list(&kvs).len(), field.handle_list(&kvs).len()], [1, 0]);
-        assert_eq!(tokens(field.standing()), [7, 9]);
-        field.handle_changes(&[kv("db/ff", 0)]);
-        assert_eq!(tokens(field.standing()), [9]);
+        let (mut contenders_seen, kvs) =
+            (Contenders::new(Queue::named(b"db")), [kv("db/1a", 9), kv("db/ff", 7), kv("db/shard/1", 2)]);
+        assert_eq!([contenders_seen.handle_list(&kvs).len(), contenders_seen.handle_list(&kvs).len()], [1, 0]);
+        assert_eq!(tokens(contenders_seen.standing()), [7, 9]);
+        contenders_seen.handle_changes(&[kv("db/ff", 0)]);
+        assert_eq!(tokens(contenders_seen.standing()), [9]);
     }
 
     #[test]
     fn every_listener_hears_each_change_that_it_asked_for_and_no_other() {
-        let mut bulletins = Bulletins::default();
-        let [mut one, mut other, mut curious] = [false, false, true].map(|all| bulletins.cursor(all));
+        let mut history = StandingHistory::default();
+        let [mut one, mut other, mut curious] = [false, false, true].map(|all| history.cursor(all));
         for tokens in [&[1][..], &[1, 2], &[1, 2], &[], &[1, 2], &[2]] {
-            bulletins.publish(standing(tokens));
+            history.publish(standing(tokens));
         }
         for cursor in [&mut one, &mut other] {
-            assert_eq!(heard(&bulletins, cursor), [&[1][..], &[], &[1, 2], &[2]]);
+            assert_eq!(heard(&history, cursor), [&[1][..], &[], &[1, 2], &[2]]);
         }
-        assert_eq!(heard(&bulletins, &mut curious), [&[1][..], &[1, 2], &[], &[1, 2], &[2]]);
-        assert_eq!(heard(&bulletins, &mut bulletins.cursor(false)), [[2]]);
+        assert_eq!(heard(&history, &mut curious), [&[1][..], &[1, 2], &[], &[1, 2], &[2]]);
+        assert_eq!(heard(&history, &mut history.cursor(false)), [[2]]);
     }
 
     #[test]
     fn a_listener_that_falls_far_behind_ends_with_the_latest() {
-        let mut bulletins = Bulletins::default();
-        let mut cursor = bulletins.cursor(false);
-        (1..=1000).for_each(|token| _ = bulletins.publish(standing(&[token])));
-        let heard = heard(&bulletins, &mut cursor);
+        let mut history = StandingHistory::default();
+        let mut cursor = history.cursor(false);
+        (1..=1000).for_each(|token| _ = history.publish(standing(&[token])));
+        let heard = heard(&history, &mut cursor);
         assert_eq!((heard.len(), heard.last()), (STANDINGS_KEPT, Some(&vec![1000])));
     }
 }

@@ -20,7 +20,7 @@ pub fn findings(services: &[ServiceStatus], hosts: &[HostStatus]) -> Vec<Finding
     });
     let mut services = Vec::from_iter(services);
     services.sort_by_key(|service| service.healthy > 0);
-    let ailing = services.into_iter().filter_map(|service| {
+    let fails = services.into_iter().filter_map(|service| {
         let retry =
             if service.failure.is_empty() { "" } else { " Apply another spec, or `restart` to try this one again." };
         Some(warning(
@@ -29,8 +29,8 @@ pub fn findings(services: &[ServiceStatus], hosts: &[HostStatus]) -> Vec<Finding
         ))
     });
     [
-        abridged(ailing.collect(), "services need attention", "service"),
-        abridged(lost.collect(), "hosts need attention", "host"),
+        truncated(fails.collect(), "services need attention", "service"),
+        truncated(lost.collect(), "hosts need attention", "host"),
     ]
     .concat()
 }
@@ -41,8 +41,8 @@ fn warning(problem: String, remedy: String) -> Finding {
 
 fn problem_of(service: &ServiceStatus) -> Option<String> {
     let ServiceStatus { name, healthy, wanted, updating, notes, instances, .. } = service;
-    let ailing = instances.iter().find(|each| !each.healthy && !each.note.is_empty());
-    let cause = notes.first().or(ailing.map(|each| &each.note)).map(|note| format!(": {note}")).unwrap_or_default();
+    let fails = instances.iter().find(|each| !each.healthy && !each.note.is_empty());
+    let cause = notes.first().or(fails.map(|each| &each.note)).map(|note| format!(": {note}")).unwrap_or_default();
     let is_wanted = service.desired == "run" && *wanted > 0;
     if is_wanted && *healthy == 0 {
         Some(format!("Service {name} is down, with 0 of {wanted} healthy{cause}."))
@@ -57,7 +57,7 @@ fn problem_of(service: &ServiceStatus) -> Option<String> {
     }
 }
 
-fn abridged(mut findings: Vec<Finding>, problem: &str, command: &str) -> Vec<Finding> {
+fn truncated(mut findings: Vec<Finding>, problem: &str, command: &str) -> Vec<Finding> {
     let rest = findings.len().saturating_sub(NAMED_MAX);
     findings.truncate(NAMED_MAX);
     findings.extend(

@@ -76,14 +76,17 @@ impl Service {
         if service.spec.name == name { Ok(service) } else { Err(format!("it is the spec of {}", service.spec.name)) }
     }
 
-    pub fn edition(&self) -> Edition {
-        Edition { id: self.spec.id(self.restarts).into(), spec: Arc::new(Spec { instances: 0, ..self.spec.clone() }) }
+    pub fn edition(&self) -> SpecVersion {
+        SpecVersion {
+            id: self.spec.id(self.restarts).into(),
+            spec: Arc::new(Spec { instances: 0, ..self.spec.clone() }),
+        }
     }
 }
 
 /// Users know it as a service's version.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
-pub struct Edition {
+pub struct SpecVersion {
     pub id: Arc<str>,
     pub spec: Arc<Spec>,
 }
@@ -95,12 +98,12 @@ pub struct Rollout {
     pub since: Revision,
     pub desired: Want,
     pub instances: u32,
-    pub target: Edition,
+    pub target: SpecVersion,
     /// The last edition that got healthy.
-    pub stable: Option<Edition>,
+    pub stable: Option<SpecVersion>,
     /// What to go back to while `stable` is on probation, the latest last.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
-    pub earlier: Vec<Edition>,
+    pub earlier: Vec<SpecVersion>,
     /// How long the slowest instance last took to get healthy.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub start_ms: Option<u64>,
@@ -123,7 +126,7 @@ pub struct Rollout {
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Rejection {
     /// Any change to it, even of a deadline, gives it another try.
-    pub edition: Edition,
+    pub edition: SpecVersion,
     pub reason: String,
 }
 
@@ -137,7 +140,7 @@ impl Record for Rollout {
 }
 
 impl Rollout {
-    pub fn editions(&self) -> impl Iterator<Item = &Edition> {
+    pub fn editions(&self) -> impl Iterator<Item = &SpecVersion> {
         self.stable.iter().chain([&self.target])
     }
 

@@ -166,17 +166,17 @@ impl Resources {
 
 #[derive(Debug, thiserror::Error)]
 #[error("{key}: {reason}")]
-pub struct Flaw {
+pub struct SpecError {
     /// With dots between its parts.
     pub key: String,
     reason: String,
 }
 
-fn at<E: ToString>(key: &str, outcome: Result<(), E>) -> Result<(), Flaw> {
-    outcome.map_err(|reason| Flaw { key: key.to_owned(), reason: reason.to_string() })
+fn at<E: ToString>(key: &str, outcome: Result<(), E>) -> Result<(), SpecError> {
+    outcome.map_err(|reason| SpecError { key: key.to_owned(), reason: reason.to_string() })
 }
 
-fn require(key: &str, holds: bool, reason: &str) -> Result<(), Flaw> {
+fn require(key: &str, holds: bool, reason: &str) -> Result<(), SpecError> {
     at(key, if holds { Ok(()) } else { Err(reason) })
 }
 
@@ -195,7 +195,7 @@ impl Spec {
     }
 
     /// Makes it mean the same to members of cluster version 1, or names a key that they would misread.
-    pub fn fit_to_version_one(&mut self) -> Result<(), Flaw> {
+    pub fn fit_to_version_one(&mut self) -> Result<(), SpecError> {
         let reason = "it can be used once every member has been upgraded";
         require("shutdown_delay", self.shutdown_delay.is_none(), reason)?;
         require("placement.fallback", self.placement.fallback.is_empty(), reason)?;
@@ -204,7 +204,7 @@ impl Spec {
         self.check()
     }
 
-    pub fn check(&self) -> Result<(), Flaw> {
+    pub fn check(&self) -> Result<(), SpecError> {
         at("name", names::service(&self.name))?;
         require("name", self.name != MEMBERS_SERVICE, "that name is kept for the members")?;
         at("instances", check_count(self.instances))?;
@@ -237,7 +237,7 @@ impl Spec {
         require("name", bytes <= SPEC_BYTES_MAX, "the whole spec is larger than 64KiB")
     }
 
-    fn check_commands(&self) -> Result<(), Flaw> {
+    fn check_commands(&self) -> Result<(), SpecError> {
         let (pause, resume) = (self.pause_command.as_ref(), self.resume_command.as_ref());
         require("pause_command", pause.is_none() || resume.is_some(), "it needs a resume_command")?;
         require("resume_command", resume.is_none() || pause.is_some(), "it needs a pause_command")?;
@@ -259,7 +259,7 @@ pub fn check_count(instances: u32) -> Result<(), String> {
 }
 
 impl Health {
-    fn check(&self) -> Result<(), Flaw> {
+    fn check(&self) -> Result<(), SpecError> {
         let kinds = [self.http.is_some(), self.tcp, self.command.is_some()].into_iter().filter(|&given| given).count();
         require("health", kinds == 1, "give one of http, tcp = true and command")?;
         let is_path = |path: &String| path.starts_with('/') && path.parse::<http::uri::PathAndQuery>().is_ok();

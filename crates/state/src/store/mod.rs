@@ -16,7 +16,7 @@ use crate::error::{ApiError, StoreError};
 use crate::keys::{Postponed, ReadAllowance, View};
 use crate::proto::store::{ClockStep, Command, Identity};
 use crate::section::{Context, StepNeeded};
-use crate::zookeeper::News;
+use crate::zookeeper::Update;
 
 impl Store {
     /// A pure function of the state and the command, and all or nothing.
@@ -78,7 +78,7 @@ impl Store {
     }
 
     /// What has happened to znodes and sessions since the last call.
-    pub fn take_znode_news(&mut self) -> impl Iterator<Item = News> + use<> {
-        self.znodes.take_news()
+    pub fn take_znode_updates(&mut self) -> impl Iterator<Item = Update> + use<> {
+        self.znodes.take_updates()
     }
 }

@@ -38,12 +38,12 @@ impl Changes {
 }
 
 /// How much more one step may search, since writes wait meanwhile.
-struct Effort {
+struct SearchBudget {
     changes: usize,
     bytes: usize,
 }
 
-impl Effort {
+impl SearchBudget {
     fn is_spent(&self) -> bool {
         self.changes == 0 || self.bytes == 0
     }
@@ -112,11 +112,11 @@ impl LargeRevision {
 
     /// It reads up to `room` bytes ahead. Without `may_send` it only measures.
     pub fn step(&mut self, view: &View, limits: &Limits, room: usize, may_send: bool) -> Result<Step, Damage> {
-        let mut effort = Effort { changes: limits.catch_up_changes, bytes: SEARCHED_BYTES_MAX };
+        let mut search_budget = SearchBudget { changes: limits.catch_up_changes, bytes: SEARCHED_BYTES_MAX };
         if !self.is_measured {
-            self.measure(view, limits, &mut effort)?;
+            self.measure(view, limits, &mut search_budget)?;
         } else if may_send && self.buffer.is_empty() {
-            self.read(view, room, &mut effort)?;
+            self.read(view, room, &mut search_budget)?;
         }
         Ok(match () {
             () if self.is_lost => Step::Lost,
@@ -127,13 +127,13 @@ impl LargeRevision {
     }
 
     /// Finds where the next response ends, and how long it is.
-    fn measure(&mut self, view: &View, limits: &Limits, effort: &mut Effort) -> Result<(), Damage> {
+    fn measure(&mut self, view: &View, limits: &Limits, search_budget: &mut SearchBudget) -> Result<(), Damage> {
         let fragment = loop {
             let Some(number) = self.changes.get(self.measured) else { break false };
-            if effort.is_spent() || self.is_lost {
+            if search_budget.is_spent() || self.is_lost {
                 return Ok(());
             }
-            match self.event(view, number, effort)? {
+            match self.event(view, number, search_budget)? {
                 Some(event) => {
                     let size = outgoing::size_of(&event);
                     if self.interest.fragment && self.size > 0 && self.size + size > limits.response_bytes {
@@ -152,16 +152,16 @@ impl LargeRevision {
         Ok(())
     }
 
-    fn read(&mut self, view: &View, room: usize, effort: &mut Effort) -> Result<(), Damage> {
+    fn read(&mut self, view: &View, room: usize, search_budget: &mut SearchBudget) -> Result<(), Damage> {
         let length = self.bytes_to_come.min(room);
         self.buffer.reserve_exact(length);
-        while self.buffer.len() < length && !effort.is_spent() && !self.is_lost {
+        while self.buffer.len() < length && !search_budget.is_spent() && !self.is_lost {
             // A previous value that has been compacted away since leaves the events shorter than was announced.
             let Some(number) = self.changes.get(self.next).filter(|_| self.next < self.measured) else {
                 self.is_lost = true;
                 break;
             };
-            let encoded = self.event(view, number, effort)?.as_ref().map(outgoing::encode).unwrap_or_default();
+            let encoded = self.event(view, number, search_budget)?.as_ref().map(outgoing::encode).unwrap_or_default();
             let rest = encoded.get(self.offset..).unwrap_or_default();
             let taken = rest.len().min(length - self.buffer.len());
             self.buffer.extend_from_slice(&rest[..taken]);
@@ -189,18 +189,19 @@ impl LargeRevision {
         self.has_begun && self.bytes_to_come == 0 && self.changes.get(self.measured).is_none()
     }
 
-    fn event(&mut self, view: &View, number: u64, effort: &mut Effort) -> Result<Option<Event>, Damage> {
+    fn event(&mut self, view: &View, number: u64, search_budget: &mut SearchBudget) -> Result<Option<Event>, Damage> {
         self.is_lost |= view.history().link(number).is_none();
         if self.is_lost {
             return Ok(None);
         }
         let kv = view.history().kv(number)?;
-        (effort.changes, effort.bytes) = (effort.changes - 1, effort.bytes.saturating_sub(kv.value.len()));
+        (search_budget.changes, search_budget.bytes) =
+            (search_budget.changes - 1, search_budget.bytes.saturating_sub(kv.value.len()));
         if !self.interest.range.keys().contains(&kv.key) || !self.interest.admits(&kv) {
             return Ok(None);
         }
         let event = event(view, number, kv, self.interest.with_previous)?;
-        effort.bytes = effort.bytes.saturating_sub(outgoing::size_of(&event));
+        search_budget.bytes = search_budget.bytes.saturating_sub(outgoing::size_of(&event));
         Ok(Some(event))
     }
 }

@@ -15,7 +15,7 @@ use super::{Session, Timed, ZXID_RAISE_MAX, Znodes, path};
 use crate::error::StoreError;
 use crate::proto::store::{self, IndexBlock};
 use crate::proto::znode as proto;
-use crate::proto::znode::{DoomRow, Link, Rows, SessionRow, Summary, Timer};
+use crate::proto::znode::{ExpiryRow, Link, Rows, SessionRow, Summary, Timer};
 use crate::section::{Image, Loader, hash_of};
 use crate::timers::Timers;
 
@@ -25,7 +25,7 @@ pub struct ZnodesImage {
     /// The sort key of the last znode written.
     written: String,
     sessions: VecDeque<SessionRow>,
-    dooms: VecDeque<DoomRow>,
+    expiries: VecDeque<ExpiryRow>,
     summary: Option<Summary>,
 }
 
@@ -41,7 +41,7 @@ impl Image for ZnodesImage {
     fn hash(mut self: Box<Self>) -> Result<u32, StoreError> {
         let clock_ms = self.summary.as_mut().map_or(0, |summary| std::mem::take(&mut summary.clock_ms));
         let sessions = self.sessions.iter_mut().map(|session| &mut session.timer);
-        for timer in sessions.chain(self.dooms.iter_mut().map(|doom| &mut doom.timer)).flatten() {
+        for timer in sessions.chain(self.expiries.iter_mut().map(|expiry| &mut expiry.timer)).flatten() {
             if timer.deadline_ms > 0 {
                 timer.deadline_ms = timer.deadline_ms.wrapping_sub(clock_ms);
             }
@@ -60,8 +60,8 @@ impl ZnodesImage {
         if let Some(last) = rows.znodes.last() {
             self.written = path::sort_key(&last.path);
         } else {
-            (rows.sessions, rows.dooms) =
-                (next_rows(|| self.sessions.pop_front()), next_rows(|| self.dooms.pop_front()));
+            (rows.sessions, rows.expiries) =
+                (next_rows(|| self.sessions.pop_front()), next_rows(|| self.expiries.pop_front()));
         }
         if rows.encoded_len() == 0 {
             (rows.summary, self.summary) = (Some(summary), None);
@@ -76,15 +76,15 @@ impl ZnodesImage {
             next_sequence: session.next_sequence,
             timer: znodes.timers.get(&Timed::Session(id)),
         });
-        let dooms = znodes.timers.iter().filter_map(|(timed, timer)| match timed {
-            Timed::Znode(key) => Some(DoomRow { path: key.path().to_owned(), timer: Some(timer) }),
+        let expiries = znodes.timers.iter().filter_map(|(timed, timer)| match timed {
+            Timed::Znode(key) => Some(ExpiryRow { path: key.path().to_owned(), timer: Some(timer) }),
             Timed::Session(_) => None,
         });
         Self {
             tree: znodes.tree.clone(),
             written: String::new(),
             sessions: sessions.collect(),
-            dooms: dooms.collect(),
+            expiries: expiries.collect(),
             summary: Some(Summary {
                 zxid: znodes.zxid,
                 skipped_start: znodes.skipped.start,
@@ -115,7 +115,7 @@ impl Loader for ZnodesLoader<'_> {
         self.has_begun = true;
         self.is_unsound |= rows.znodes.iter().try_for_each(|row| self.take_znode(row)).is_none();
         self.rest.sessions.extend(rows.sessions);
-        self.rest.dooms.extend(rows.dooms);
+        self.rest.expiries.extend(rows.expiries);
         self.rest.summary = rows.summary;
     }
 
@@ -139,7 +139,7 @@ impl Loader for ZnodesLoader<'_> {
             znodes.sessions.insert(id, Session { password_digest, epoch, next_sequence, ephemerals: [].into() });
             znodes.timers.insert(Timed::Session(id), sound(timer)?);
         }
-        for DoomRow { path, timer } in rest.dooms {
+        for ExpiryRow { path, timer } in rest.expiries {
             let (key, _) = tree.entry(&path).filter(|(_, node)| matches!(node.life, Life::Container | Life::Ttl(_)))?;
             znodes.timers.insert(Timed::Znode(key.clone()), sound(timer)?);
         }

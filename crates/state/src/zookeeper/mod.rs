@@ -54,7 +54,7 @@ const WRITE_GROWTH_BYTES_MAX: u64 = 128 << 20;
 
 /// What a member's connections have to hear of, in this order.
 #[derive(Debug)]
-pub enum News {
+pub enum Update {
     Changed(Change),
     Answered {
         link: Link,
@@ -90,7 +90,7 @@ pub struct Znodes {
     skipped: Range<Zxid>,
     sessions: BTreeMap<SessionId, Session>,
     timers: Timers<Timed>,
-    news: Vec<News>,
+    updates: Vec<Update>,
 }
 
 impl From<Kind> for Action {
@@ -178,8 +178,8 @@ impl Znodes {
     }
 
     /// Takes the news that has gathered since the last call.
-    pub fn take_news(&mut self) -> impl Iterator<Item = News> + use<> {
-        std::mem::take(&mut self.news).into_iter()
+    pub fn take_updates(&mut self) -> impl Iterator<Item = Update> + use<> {
+        std::mem::take(&mut self.updates).into_iter()
     }
 
     /// Without `has_room`, nothing is created or set. Returns the link that a `Connect` has made, if it has.
@@ -205,7 +205,7 @@ impl Znodes {
             match timed {
                 Timed::Session(id) => {
                     let link = self.end_session(id);
-                    self.news.extend(link.map(News::Cut));
+                    self.updates.extend(link.map(Update::Cut));
                 }
                 Timed::Znode(key) if self.tree.get(key.path()).is_some_and(|node| node.children == 0) => {
                     self.edit(false, |edit| edit.remove(&key)).ok();
@@ -229,7 +229,7 @@ impl Znodes {
 
     /// Whether a client that has seen `seen` may have missed a change at `zxid`. Any znode may have gone back for one
     /// that has seen lost writes.
-    pub fn is_news(&self, zxid: Zxid, seen: Zxid) -> bool {
+    pub fn is_unseen(&self, zxid: Zxid, seen: Zxid) -> bool {
         zxid > seen || self.skipped.contains(&seen)
     }
 
@@ -247,7 +247,7 @@ impl Znodes {
                 1
             }
             Some(session) if session.password_digest == connect.password_digest => {
-                self.news.push(News::Cut(Link { session: id, epoch: session.epoch }));
+                self.updates.push(Update::Cut(Link { session: id, epoch: session.epoch }));
                 (session.epoch, session.next_sequence) = (session.epoch + 1, 0);
                 session.epoch
             }
@@ -271,12 +271,12 @@ impl Znodes {
         for (write, sequence) in writes.writes.iter().zip(writes.sequence..) {
             if write.closes_session {
                 self.end_session(link.session);
-                let answer = News::Answered { link, sequence, zxid: self.zxid, outcome: Ok(Vec::new()) };
-                self.news.extend([answer, News::Cut(link)]);
+                let answer = Update::Answered { link, sequence, zxid: self.zxid, outcome: Ok(Vec::new()) };
+                self.updates.extend([answer, Update::Cut(link)]);
                 break;
             }
             let outcome = self.write(write, &writer, has_room);
-            self.news.push(News::Answered { link, sequence, zxid: self.zxid, outcome });
+            self.updates.push(Update::Answered { link, sequence, zxid: self.zxid, outcome });
         }
         Ok(())
     }
@@ -364,6 +364,6 @@ impl Znodes {
             (Life::Ttl(_), _) if is_emptied && self.timers.get(&timed()).is_none() => self.timers.start(timed(), 0),
             _ => {}
         }
-        self.news.push(News::Changed(change));
+        self.updates.push(Update::Changed(change));
     }
 }

@@ -30,7 +30,7 @@ pub enum FileKind {
 }
 
 /// What happens at a chosen step. A write and its sync are two steps.
-pub enum Tripwire {
+pub enum StepFault {
     Error,
     /// The process dies in this call, and the step never happens.
     Crash(Box<dyn FnOnce() + Send>),
@@ -44,9 +44,9 @@ pub struct Condition {
     /// The room for the member's files and its reserve, if that has a limit.
     pub capacity: Option<u64>,
     /// With the number of steps to go.
-    pub tripwire: Option<(u32, Tripwire)>,
+    pub step_fault: Option<(u32, StepFault)>,
     /// Only the sync of a write of several sectors counts as a step, so that a power cut there can tear it.
-    pub tripwire_awaits_large_write: bool,
+    pub step_fault_awaits_large_write: bool,
     /// The running process has been given an error, so it has reason to stop.
     pub failed: bool,
 }
@@ -56,7 +56,7 @@ struct State {
     medium: Medium,
     condition: Condition,
     /// Counts the times that another program has taken all free space.
-    crowdings: u64,
+    times_filled: u64,
 }
 
 impl State {
@@ -82,10 +82,10 @@ impl SimDisk {
     }
 
     /// Another program takes all that is free.
-    pub fn crowd(&self) {
+    pub fn fill_up(&self) {
         let state = &mut *self.state.lock();
         state.condition.capacity = Some(state.medium.used_bytes());
-        state.crowdings += 1;
+        state.times_filled += 1;
     }
 
     pub fn cut_power(&self) {
@@ -158,18 +158,18 @@ impl SimDisk {
             pause_for(STALL_CHECK_INTERVAL).await;
         }
         let tripped = self.condition(|condition| {
-            if condition.tripwire_awaits_large_write && data_bytes <= SECTOR_BYTES {
+            if condition.step_fault_awaits_large_write && data_bytes <= SECTOR_BYTES {
                 return None;
             }
-            condition.tripwire_awaits_large_write = false;
-            let tripped = condition.tripwire.take_if(|(steps, _)| *steps == 0);
-            condition.tripwire.iter_mut().for_each(|(steps, _)| *steps -= 1);
+            condition.step_fault_awaits_large_write = false;
+            let tripped = condition.step_fault.take_if(|(steps, _)| *steps == 0);
+            condition.step_fault.iter_mut().for_each(|(steps, _)| *steps -= 1);
             tripped
         });
         match tripped {
             None => Ok(()),
-            Some((_, Tripwire::Error)) => Err(self.fail(io::Error::other("Input/output error"))),
-            Some((_, Tripwire::Crash(crash))) => {
+            Some((_, StepFault::Error)) => Err(self.fail(io::Error::other("Input/output error"))),
+            Some((_, StepFault::Crash(crash))) => {
                 crash();
                 std::future::pending().await
             }
@@ -273,8 +273,8 @@ impl SimFile {
         if growth == 0 || growth <= state.free_bytes() {
             return Ok(());
         }
-        let is_crowded = state.crowdings > 0 && state.medium.reserved_bytes == 0;
-        state.condition.failed |= is_crowded || state.crowdings != crowdings_before;
+        let is_crowded = state.times_filled > 0 && state.medium.reserved_bytes == 0;
+        state.condition.failed |= is_crowded || state.times_filled != crowdings_before;
         Err(ErrorKind::StorageFull.into())
     }
 
@@ -287,9 +287,9 @@ impl File for SimFile {
     fn write(&self, offset: usize, data: Bytes, durability: Durability) -> Io<'_, ()> {
         async move {
             let grows = self.inode(|inode| offset + data.len() > inode.cached.len());
-            let crowdings = self.disk.state.lock().crowdings;
+            let times_filled = self.disk.state.lock().times_filled;
             let mut written = self.disk.step(self.disk.sync_latency / 16).await;
-            written = written.and_then(|()| self.check_room(offset + data.len(), crowdings));
+            written = written.and_then(|()| self.check_room(offset + data.len(), times_filled));
             if grows && self.disk.condition(|condition| condition.full > 0) {
                 written = Err(self.disk.fail(ErrorKind::StorageFull.into()));
             }

@@ -27,7 +27,7 @@ const DETECTION_MAX: Duration = Duration::from_secs(5);
 
 /// One connection that had a session.
 #[derive(Clone, Debug, Default)]
-pub struct Visit {
+pub struct ConnectionRecord {
     pub session: SessionId,
     pub timeout: Duration,
     pub began: Duration,
@@ -40,10 +40,10 @@ pub struct Visit {
 #[derive(Clone, Default)]
 pub struct Record {
     /// In the order in which they were welcomed.
-    pub visits: Vec<Visit>,
+    pub connections: Vec<ConnectionRecord>,
     pub told_expired: Vec<(SessionId, Duration)>,
     /// The data of each master that the detector reported, or nothing when it lost sight.
-    pub sightings: Vec<(Duration, Option<Vec<Bytes>>)>,
+    pub observations: Vec<(Duration, Option<Vec<Bytes>>)>,
 }
 
 type Verdict = Result<(), Violation>;
@@ -54,20 +54,23 @@ fn ensure(holds: bool, checker: &'static str, at: Duration, message: impl FnOnce
 
 /// The first violation of each kind.
 pub fn judge(record: &Record, timeline: &Timeline, bounds: &LeaseBounds) -> Vec<Violation> {
-    let mut sessions = BTreeMap::<SessionId, Vec<&Visit>>::new();
-    record.visits.iter().for_each(|visit| sessions.entry(visit.session).or_default().push(visit));
+    let mut sessions = BTreeMap::<SessionId, Vec<&ConnectionRecord>>::new();
+    record
+        .connections
+        .iter()
+        .for_each(|connection_record| sessions.entry(connection_record.session).or_default().push(connection_record));
     let verdicts = [
-        sessions.values().try_for_each(|visits| check_answers(visits, timeline)),
-        sessions.values().try_for_each(|visits| check_order(visits, timeline)),
-        sessions.values().try_for_each(|visits| check_lifetime(visits, timeline, bounds)),
-        record.visits.iter().try_for_each(|visit| check_renewals(visit, timeline, bounds)),
+        sessions.values().try_for_each(|connections| check_answers(connections, timeline)),
+        sessions.values().try_for_each(|connections| check_order(connections, timeline)),
+        sessions.values().try_for_each(|connections| check_lifetime(connections, timeline, bounds)),
+        record.connections.iter().try_for_each(|connection_record| check_renewals(connection_record, timeline, bounds)),
         record.told_expired.iter().try_for_each(|&(session, at)| {
             let has_ended = timeline.ends.get(&session).is_some_and(|&(ended, _)| ended <= at);
             ensure(has_ended, "session never early", at, || {
                 format!("session {session:x} was called expired, and was not")
             })
         }),
-        check_sightings(record, timeline, bounds),
+        check_observations(record, timeline, bounds),
     ];
     verdicts.into_iter().filter_map(Result::err).collect()
 }
@@ -85,11 +88,11 @@ fn write_of(request: &Request) -> Option<Write> {
     })
 }
 
-fn check_answers(visits: &[&Visit], timeline: &Timeline) -> Verdict {
+fn check_answers(connections: &[&ConnectionRecord], timeline: &Timeline) -> Verdict {
     let mut seen = 0;
-    for visit in visits {
-        let (mut sent, mut armed, mut events) = (visit.sent.iter(), Armed::default(), Vec::new());
-        for &(at, ref incoming) in &visit.heard {
+    for connection_record in connections {
+        let (mut sent, mut armed, mut events) = (connection_record.sent.iter(), Armed::default(), Vec::new());
+        for &(at, ref incoming) in &connection_record.heard {
             let Answer { zxid, outcome } = match incoming {
                 Incoming::Answer(answer) => answer,
                 Incoming::Event(event) => {
@@ -98,7 +101,9 @@ fn check_answers(visits: &[&Visit], timeline: &Timeline) -> Verdict {
                 }
             };
             let (&(asked_at, ref request), zxid) = (sent.next().expect("it was asked"), *zxid as usize);
-            let told = || format!("session {:x} was told {outcome:?} at zxid {zxid} for {request:?}", visit.session);
+            let told = || {
+                format!("session {:x} was told {outcome:?} at zxid {zxid} for {request:?}", connection_record.session)
+            };
             let moment = timeline.moments.get(zxid).filter(|moment| moment.at <= at);
             ensure(moment.is_some(), "znode reads", at, || format!("{}, which had not come to pass", told()))?;
             let (moment, is_write) = (&timeline.moments[zxid], write_of(request).is_some());
@@ -111,13 +116,13 @@ fn check_answers(visits: &[&Visit], timeline: &Timeline) -> Verdict {
             let expected = match request {
                 Request::Read(read) => {
                     owed.extend(armed.arm(read, &moment.tree));
-                    Some(reply_to_read(read, &moment.tree, visit.session))
+                    Some(reply_to_read(read, &moment.tree, connection_record.session))
                 }
                 Request::Sync(path) => {
                     let is_stale = timeline.moments.get(zxid + 1).is_some_and(|next| next.at < asked_at);
                     (!is_stale).then(|| Ok(Reply::Path(path.clone())))
                 }
-                _ => reply_to_write(request, moment, visit.session).filter(|_| asked_at <= moment.at),
+                _ => reply_to_write(request, moment, connection_record.session).filter(|_| asked_at <= moment.at),
             };
             let checker = if matches!(request, Request::Read(_)) { "znode reads" } else { "linearizable znodes" };
             ensure(expected.as_ref() == Some(outcome), checker, at, || {
@@ -127,12 +132,12 @@ fn check_answers(visits: &[&Visit], timeline: &Timeline) -> Verdict {
             (seen, events) = (zxid, Vec::new());
         }
         // Events of a setWatches whose reply never came cannot be placed.
-        if sent.len() < visit.sent.len() {
+        if sent.len() < connection_record.sent.len() {
             let changes = timeline.moments[seen + 1..].iter().flat_map(|moment| &moment.events);
             let owed: Vec<_> = changes.filter(|event| armed.fire(event)).cloned().collect();
             let may_have_armed = sent.len() > 0;
-            ensure(may_have_armed || owed.starts_with(&events), "no missed watch", visit.began, || {
-                format!("session {:x} last heard {events:?}, and was owed {owed:?}", visit.session)
+            ensure(may_have_armed || owed.starts_with(&events), "no missed watch", connection_record.began, || {
+                format!("session {:x} last heard {events:?}, and was owed {owed:?}", connection_record.session)
             })?;
         }
     }
@@ -192,38 +197,40 @@ fn as_asked(step: &Kind, asks_for_stat: bool, reply: (i32, Reply)) -> (i32, Repl
 }
 
 /// What takes effect during a connection is the first few of its writes, each once, and nothing of an earlier one's.
-fn check_order(visits: &[&Visit], timeline: &Timeline) -> Verdict {
-    for (at, visit) in visits.iter().enumerate() {
-        let during = visit.welcomed..visits.get(at + 1).map_or(Duration::MAX, |next| next.welcomed);
+fn check_order(connections: &[&ConnectionRecord], timeline: &Timeline) -> Verdict {
+    for (at, connection_record) in connections.iter().enumerate() {
+        let during = connection_record.welcomed..connections.get(at + 1).map_or(Duration::MAX, |next| next.welcomed);
         let writes =
             timeline.moments.iter().filter(|moment| during.contains(&moment.at)).flat_map(|moment| &moment.write);
-        let applied: Vec<_> =
-            writes.filter(|(author, ..)| *author == visit.session).map(|(_, write, _)| write.clone()).collect();
-        let sent: Vec<_> = visit.sent.iter().filter_map(|(_, request)| write_of(request)).collect();
-        ensure(sent.starts_with(&applied), "session order", visit.welcomed, || {
-            format!("session {:x} sent {sent:?}, and {applied:?} took effect", visit.session)
+        let applied: Vec<_> = writes
+            .filter(|(author, ..)| *author == connection_record.session)
+            .map(|(_, write, _)| write.clone())
+            .collect();
+        let sent: Vec<_> = connection_record.sent.iter().filter_map(|(_, request)| write_of(request)).collect();
+        ensure(sent.starts_with(&applied), "session order", connection_record.welcomed, || {
+            format!("session {:x} sent {sent:?}, and {applied:?} took effect", connection_record.session)
         })?;
     }
     Ok(())
 }
 
 /// An answer tells the client that it has two thirds of its timeout left, so a logged renewal has to stand behind it.
-fn check_renewals(visit: &Visit, timeline: &Timeline, bounds: &LeaseBounds) -> Verdict {
-    let third = (visit.timeout / 3).div_f64(1.0 - bounds.drift);
-    let renewals = timeline.renewed.get(&visit.session).map_or(&[][..], Vec::as_slice);
-    let answers = visit.heard.iter().filter(|(_, incoming)| matches!(incoming, Incoming::Answer(_)));
-    visit.sent.iter().zip(answers).try_for_each(|(&(asked, _), &(answered, _))| {
+fn check_renewals(connection_record: &ConnectionRecord, timeline: &Timeline, bounds: &LeaseBounds) -> Verdict {
+    let third = (connection_record.timeout / 3).div_f64(1.0 - bounds.drift);
+    let renewals = timeline.renewed.get(&connection_record.session).map_or(&[][..], Vec::as_slice);
+    let answers = connection_record.heard.iter().filter(|(_, incoming)| matches!(incoming, Incoming::Answer(_)));
+    connection_record.sent.iter().zip(answers).try_for_each(|(&(asked, _), &(answered, _))| {
         let renewed = renewals.iter().rfind(|&&at| at <= answered);
         ensure(renewed.is_some_and(|&at| at + third >= asked), "served while renewed", answered, || {
-            let Visit { session, timeout, .. } = visit;
+            let ConnectionRecord { session, timeout, .. } = connection_record;
             format!("session {session:x} of {timeout:?} was served at {asked:.3?}, and last renewed at {renewed:.3?}")
         })
     })
 }
 
 /// Its ephemerals go with it in the model, to which all reads and events are held.
-fn check_lifetime(visits: &[&Visit], timeline: &Timeline, bounds: &LeaseBounds) -> Verdict {
-    let last = visits.last().expect("a session is known by its visits");
+fn check_lifetime(connections: &[&ConnectionRecord], timeline: &Timeline, bounds: &LeaseBounds) -> Verdict {
+    let last = connections.last().expect("a session is known by its visits");
     let (session, end) = (last.session, timeline.ends.get(&last.session).copied());
     let whole = last.timeout.div_f64(1.0 + bounds.drift);
     if let Some((ended, true)) = end {
@@ -248,7 +255,7 @@ fn check_lifetime(visits: &[&Visit], timeline: &Timeline, bounds: &LeaseBounds) 
 }
 
 /// The detector reports states that were, in their order, and in the end the last.
-fn check_sightings(record: &Record, timeline: &Timeline, bounds: &LeaseBounds) -> Verdict {
+fn check_observations(record: &Record, timeline: &Timeline, bounds: &LeaseBounds) -> Verdict {
     let masters = |moment: &Moment| -> Vec<Bytes> {
         moment
             .tree
@@ -258,7 +265,7 @@ fn check_sightings(record: &Record, timeline: &Timeline, bounds: &LeaseBounds) -
             .collect()
     };
     let mut rest = &timeline.moments[..];
-    for (at, seen) in record.sightings.iter().filter_map(|(at, seen)| Some((*at, seen.as_ref()?))) {
+    for (at, seen) in record.observations.iter().filter_map(|(at, seen)| Some((*at, seen.as_ref()?))) {
         let found = rest.iter().take_while(|moment| moment.at <= at).position(|moment| masters(moment) == *seen);
         ensure(found.is_some(), "masters detected", at, || {
             format!("the detector reported {seen:?}, which was not so")
@@ -266,11 +273,11 @@ fn check_sightings(record: &Record, timeline: &Timeline, bounds: &LeaseBounds) -
         rest = &rest[found.unwrap_or(0)..];
     }
     let Some((_, until)) =
-        bounds.calm.filter(|&(from, until)| !record.visits.is_empty() && from + DETECTION_MAX < until)
+        bounds.calm.filter(|&(from, until)| !record.connections.is_empty() && from + DETECTION_MAX < until)
     else {
         return Ok(());
     };
-    let last = record.sightings.iter().rfind(|(at, _)| *at <= until).and_then(|(_, seen)| seen.as_ref());
+    let last = record.observations.iter().rfind(|(at, _)| *at <= until).and_then(|(_, seen)| seen.as_ref());
     let recent = timeline.moments.iter().rposition(|moment| moment.at + LATENESS_MAX < until).unwrap_or(0);
     ensure(
         timeline.moments[recent..].iter().any(|moment| Some(&masters(moment)) == last),

@@ -11,7 +11,7 @@ use quorate_sim::faults::kinds::{Cut, Death, Kind};
 use quorate_sim::journal::{Path, reached};
 use quorate_sim::run::plan::Setup;
 
-use crate::support::{is_timeout, strike, tell, until, wait};
+use crate::support::{inject, is_timeout, run_story, until, wait};
 
 fn status(host: Host) -> quorate_engine::Status {
     cluster::node(host).expect("the member is up").engine().status().get()
@@ -20,14 +20,14 @@ fn status(host: Host) -> quorate_engine::Status {
 /// With a clock this slow, a leader that trusted a lease would still hold it long after its successor's first write.
 #[test]
 fn a_deposed_leader_gives_no_stale_read_whatever_its_clock_says() {
-    tell(Setup::plain(3), async |stage| {
-        stage.put(stage.leader, "key", "old").await.unwrap();
-        quorate_sim::env::runtime::set_clock_rate(stage.leader, 10_000);
-        strike(&[stage.leader], Kind::Partition(Cut::Both)).await;
-        stage.put(stage.followers[0], "key", "new").await.unwrap();
-        assert_eq!(status(stage.leader).leader, Some(cluster::machine(stage.leader, |machine| machine.member_id)));
-        assert!(stage.read(stage.leader, "key", false).await.is_err());
-        assert_eq!(stage.read(stage.leader, "key", true).await, Ok(Some("old".into())));
+    run_story(Setup::plain(3), async |test| {
+        test.put(test.leader, "key", "old").await.unwrap();
+        quorate_sim::env::runtime::set_clock_rate(test.leader, 10_000);
+        inject(&[test.leader], Kind::Partition(Cut::Both)).await;
+        test.put(test.followers[0], "key", "new").await.unwrap();
+        assert_eq!(status(test.leader).leader, Some(cluster::machine(test.leader, |machine| machine.member_id)));
+        assert!(test.read(test.leader, "key", false).await.is_err());
+        assert_eq!(test.read(test.leader, "key", true).await, Ok(Some("old".into())));
     });
 }
 
@@ -35,91 +35,91 @@ fn a_deposed_leader_gives_no_stale_read_whatever_its_clock_says() {
 /// the log ids of acknowledged writes a second time.
 #[test]
 fn a_leader_that_crashed_before_its_own_sync_does_not_resume_its_term() {
-    tell(Setup::plain(3), async |stage| {
-        let term = status(stage.leader).term;
-        strike(&[stage.leader], Kind::DiskStall).await;
-        stage.put(stage.leader, "key", "on the followers").await.unwrap();
-        cluster::kill(stage.leader, Death::PowerCut, Duration::ZERO);
-        stage.heal().await;
-        assert!(status(stage.leader).term > term);
-        stage.assert_everywhere("key", "on the followers").await;
+    run_story(Setup::plain(3), async |test| {
+        let term = status(test.leader).term;
+        inject(&[test.leader], Kind::DiskStall).await;
+        test.put(test.leader, "key", "on the followers").await.unwrap();
+        cluster::kill(test.leader, Death::PowerCut, Duration::ZERO);
+        test.heal().await;
+        assert!(status(test.leader).term > term);
+        test.assert_everywhere("key", "on the followers").await;
     });
 }
 
 #[test]
 fn a_leader_that_can_send_but_not_hear_makes_way() {
-    tell(Setup::plain(3), async |stage| {
-        strike(&[stage.leader], Kind::Partition(Cut::Deaf)).await;
-        stage.put(stage.followers[0], "key", "written").await.unwrap();
+    run_story(Setup::plain(3), async |test| {
+        inject(&[test.leader], Kind::Partition(Cut::Deaf)).await;
+        test.put(test.followers[0], "key", "written").await.unwrap();
         assert_eq!(reached(Path::StepDown), 1);
     });
 }
 
 #[test]
 fn a_leader_whose_disk_hangs_makes_way_for_a_quorum_that_it_cannot_reach() {
-    tell(Setup::plain(3), async |stage| {
-        let (near, far) = (stage.followers[0], stage.followers[1]);
-        strike(&[stage.leader], Kind::DiskStall).await;
+    run_story(Setup::plain(3), async |test| {
+        let (near, far) = (test.followers[0], test.followers[1]);
+        inject(&[test.leader], Kind::DiskStall).await;
         let far_id = cluster::machine(far, |machine| machine.member_id);
-        let leader = stage.leader;
+        let leader = test.leader;
         cluster::with(|cluster| {
             cluster.network.drops = Some(Box::new(move |from, frame| from == leader && frame.to == far_id))
         });
-        stage.put(near, "key", "stuck for a while").await.ok();
-        stage.put(near, "key", "written").await.unwrap();
+        test.put(near, "key", "stuck for a while").await.ok();
+        test.put(near, "key", "written").await.unwrap();
         assert_ne!(cluster::leader(), Some(leader));
     });
 }
 
 #[test]
 fn a_member_that_comes_back_does_not_unseat_the_leader() {
-    tell(Setup::plain(3), async |stage| {
-        let (term, member) = (status(stage.leader).term, stage.followers[0]);
-        strike(&[member], Kind::Partition(Cut::Both)).await;
+    run_story(Setup::plain(3), async |test| {
+        let (term, member) = (status(test.leader).term, test.followers[0]);
+        inject(&[member], Kind::Partition(Cut::Both)).await;
         wait(10_000).await;
-        stage.heal().await;
+        test.heal().await;
         jump_clock(member, Duration::from_secs(3600));
         wait(3000).await;
-        assert_eq!((cluster::leader(), status(member).term), (Some(stage.leader), term));
+        assert_eq!((cluster::leader(), status(member).term), (Some(test.leader), term));
     });
 }
 
 #[test]
 fn no_leader_is_said_only_after_three_election_timeouts() {
-    tell(Setup::plain(3), async |stage| {
+    run_story(Setup::plain(3), async |test| {
         let cut_at = elapsed();
-        strike(&stage.followers, Kind::crash(Death::PowerCut)).await;
-        until("it says so", || status(stage.leader).leaderless).await;
+        inject(&test.followers, Kind::crash(Death::PowerCut)).await;
+        until("it says so", || status(test.leader).leaderless).await;
         let took = (elapsed() - cut_at).as_millis();
         assert!((2850..3200).contains(&took), "it took {took} ms, less one heartbeat since it last heard");
-        assert!(is_timeout(&stage.put(stage.leader, "key", "never").await));
-        assert!(stage.read(stage.leader, "probe", true).await.unwrap().is_some());
+        assert!(is_timeout(&test.put(test.leader, "key", "never").await));
+        assert!(test.read(test.leader, "probe", true).await.unwrap().is_some());
     });
 }
 
 #[test]
 fn a_leader_that_is_stopped_hands_over_without_an_election_timeout() {
-    tell(Setup::plain(3), async |stage| {
+    run_story(Setup::plain(3), async |test| {
         let stopped_at = elapsed();
-        strike(&[stage.leader], Kind::Stop).await;
+        inject(&[test.leader], Kind::Stop).await;
         wait(5).await;
-        stage.put(stage.followers[0], "key", "written").await.unwrap();
+        test.put(test.followers[0], "key", "written").await.unwrap();
         assert!(elapsed() - stopped_at < Duration::from_millis(300));
-        assert_ne!(cluster::leader(), Some(stage.leader));
+        assert_ne!(cluster::leader(), Some(test.leader));
     });
 }
 
 #[test]
 fn a_killed_leader_is_replaced_well_within_an_election_timeout() {
     for members in [3, 5] {
-        tell(Setup::plain(members), async |stage| {
+        run_story(Setup::plain(members), async |test| {
             // One follower lacks the last entry, so it cannot be the one to win.
-            strike(&stage.followers[..1], Kind::Partition(Cut::Deaf)).await;
-            stage.put(stage.leader, "key", "before").await.unwrap();
+            inject(&test.followers[..1], Kind::Partition(Cut::Deaf)).await;
+            test.put(test.leader, "key", "before").await.unwrap();
             cluster::with(|cluster| cluster.network.heal(|_| true));
-            strike(&[stage.leader], Kind::crash(Death::Killed)).await;
+            inject(&[test.leader], Kind::crash(Death::Killed)).await;
             let killed_at = elapsed();
-            stage.put(stage.followers[1], "key", "after").await.unwrap();
+            test.put(test.followers[1], "key", "after").await.unwrap();
             assert!(elapsed() - killed_at < Duration::from_millis(400), "{:?}", elapsed() - killed_at);
         });
     }
@@ -128,9 +128,9 @@ fn a_killed_leader_is_replaced_well_within_an_election_timeout() {
 #[test]
 fn a_leader_that_a_quorum_hears_keeps_its_place_through_any_false_alarm() {
     for (members, deaf) in [(3, 0), (3, 1), (5, 2)] {
-        tell(Setup::plain(members), async |stage| {
-            let term = || cluster::node(stage.leader).unwrap().engine().leading_term();
-            let (before, leader, deaf) = (term(), stage.leader, stage.followers[..deaf].to_vec());
+        run_story(Setup::plain(members), async |test| {
+            let term = || cluster::node(test.leader).unwrap().engine().leading_term();
+            let (before, leader, deaf) = (term(), test.leader, test.followers[..deaf].to_vec());
             let ids: Vec<_> = deaf.iter().map(|&host| cluster::machine(host, |machine| machine.member_id)).collect();
             cluster::with(|cluster| {
                 cluster.network.drops = Some(Box::new(move |from, frame| from == leader && ids.contains(&frame.to)))

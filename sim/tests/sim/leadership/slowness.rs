@@ -7,24 +7,24 @@ use quorate_sim::faults::kinds::{Death, Kind};
 use quorate_sim::journal::{Path, reached};
 use quorate_sim::run::plan::Setup;
 
-use crate::support::{Stage, strike, tell, until, wait};
+use crate::support::{TestCluster, inject, run_story, until, wait};
 
 /// A vote once had a third of the election timeout for three syncs, so with syncs of 110 ms no leader was ever elected.
 #[test]
 fn leaders_are_elected_on_disks_that_take_a_fifth_of_a_second_to_sync() {
-    tell(Setup { sync_latencies: vec![Duration::from_millis(200); 3], ..Setup::plain(3) }, async |stage| {
-        strike(&[stage.leader], Kind::crash(Death::PowerCut)).await;
+    run_story(Setup { sync_latencies: vec![Duration::from_millis(200); 3], ..Setup::plain(3) }, async |sim| {
+        inject(&[sim.leader], Kind::crash(Death::PowerCut)).await;
         until("another leads", || cluster::leader().is_some()).await;
-        stage.put(stage.followers[0], "key", "written").await.unwrap();
+        sim.put(sim.followers[0], "key", "written").await.unwrap();
     });
 }
 
 /// Each message of a megabyte was given up on before it had crossed, and its next copy queued behind it.
-async fn catch_up_over_a_slow_link(stage: Stage) {
-    let lagging = stage.followers[0];
-    strike(&[lagging], Kind::crash(Death::Killed)).await;
+async fn catch_up_over_a_slow_link(sim: TestCluster) {
+    let lagging = sim.followers[0];
+    inject(&[lagging], Kind::crash(Death::Killed)).await;
     for (number, key) in ["a", "b", "c"].into_iter().enumerate() {
-        stage.put(stage.leader, key, vec![number as u8; 1 << 20]).await.unwrap();
+        sim.put(sim.leader, key, vec![number as u8; 1 << 20]).await.unwrap();
     }
     wait(2000).await;
     cluster::with(|cluster| cluster.network.bytes_per_second = 200 << 10);
@@ -34,8 +34,8 @@ async fn catch_up_over_a_slow_link(stage: Stage) {
 
 #[test]
 fn the_log_crosses_a_slow_link() {
-    tell(Setup::plain(3), async |stage| {
-        catch_up_over_a_slow_link(stage).await;
+    run_story(Setup::plain(3), async |sim| {
+        catch_up_over_a_slow_link(sim).await;
         assert_eq!(reached(Path::SnapshotInstall), 0);
     });
 }
@@ -44,8 +44,8 @@ fn the_log_crosses_a_slow_link() {
 fn a_snapshot_crosses_a_slow_link() {
     let mut setup = Setup::plain(3);
     (setup.limits.snapshot_log_bytes, setup.limits.catch_up_entries) = (3 << 20, 0);
-    tell(setup, async |stage| {
-        catch_up_over_a_slow_link(stage).await;
+    run_story(setup, async |sim| {
+        catch_up_over_a_slow_link(sim).await;
         assert_eq!(reached(Path::SnapshotInstall), 1);
     });
 }

@@ -16,7 +16,7 @@ use quorate_sim::workload::{Answer, Call, Failure};
 use quorate_sim::{cluster, journal};
 use quorate_state::proto::etcd::{MemberAddRequest, MemberRemoveRequest, MemberUpdateRequest, MoveLeaderRequest};
 
-use crate::support::{Stage, is_timeout, strike, tell, until, wait};
+use crate::support::{TestCluster, inject, is_timeout, run_story, until, wait};
 
 const SPARE: Host = 3;
 
@@ -32,7 +32,7 @@ fn is_vacant(host: Host) -> bool {
     cluster::machine(host, |machine| machine.vacant)
 }
 
-impl Stage {
+impl TestCluster {
     async fn add(&self, through: Host, url: String) {
         self.call(through, Call::Add(MemberAddRequest { peer_ur_ls: vec![url], is_learner: false })).await.unwrap();
     }
@@ -53,11 +53,11 @@ impl Stage {
 
 #[test]
 fn a_mistyped_url_costs_a_sole_member_nothing() {
-    tell(Setup::plain(1), async |stage| {
-        stage.add(0, "http://hots:2380".to_owned()).await;
+    run_story(Setup::plain(1), async |sim| {
+        sim.add(0, "http://hots:2380".to_owned()).await;
         wait(5000).await;
         cluster::kill(0, Death::PowerCut, Duration::ZERO);
-        stage.heal().await;
+        sim.heal().await;
         assert_eq!(
             (member_hosts::membership().member_entries.len(), member_hosts::membership().voters().count()),
             (2, 1)
@@ -67,21 +67,21 @@ fn a_mistyped_url_costs_a_sole_member_nothing() {
 
 #[test]
 fn the_next_leader_promotes_a_member_that_the_last_one_added() {
-    tell(three_and_a_spare(), async |stage| {
-        stage.put(stage.leader, "key", "older than the member").await.unwrap();
-        stage.add(stage.followers[0], peer_url(SPARE, 0)).await;
-        strike(&[stage.leader], Kind::crash(Death::PowerCut)).await;
+    run_story(three_and_a_spare(), async |sim| {
+        sim.put(sim.leader, "key", "older than the member").await.unwrap();
+        sim.add(sim.followers[0], peer_url(SPARE, 0)).await;
+        inject(&[sim.leader], Kind::crash(Death::PowerCut)).await;
         until("it is promoted", || member_hosts::voters().len() == 4).await;
-        assert_eq!(stage.read(SPARE, "key", false).await, Ok(Some("older than the member".into())));
+        assert_eq!(sim.read(SPARE, "key", false).await, Ok(Some("older than the member".into())));
     });
 }
 
 /// The leader once waited out the deadline of an append that the newcomer had dropped before it had joined.
 #[test]
 fn a_new_member_catches_up_at_once_however_large_the_first_append() {
-    tell(Setup { largest_item_bytes: 2 << 20, ..three_and_a_spare() }, async |stage| {
-        stage.put(stage.leader, "key", vec![b'x'; 1 << 20]).await.unwrap();
-        stage.add(stage.leader, peer_url(SPARE, 0)).await;
+    run_story(Setup { largest_item_bytes: 2 << 20, ..three_and_a_spare() }, async |sim| {
+        sim.put(sim.leader, "key", vec![b'x'; 1 << 20]).await.unwrap();
+        sim.add(sim.leader, peer_url(SPARE, 0)).await;
         wait(2000).await;
         assert_eq!(member_hosts::voters().len(), 4);
     });
@@ -89,61 +89,61 @@ fn a_new_member_catches_up_at_once_however_large_the_first_append() {
 
 #[test]
 fn a_member_that_slept_through_the_changes_follows_a_leader_that_it_has_never_heard_of() {
-    tell(three_and_a_spare(), async |stage| {
-        let (sleeper, other) = (stage.followers[0], stage.followers[1]);
-        strike(&[sleeper], Kind::crash(Death::Killed)).await;
-        stage.add_voter(stage.leader, SPARE).await;
-        stage.remove(SPARE, stage.leader).await.unwrap();
+    run_story(three_and_a_spare(), async |sim| {
+        let (sleeper, other) = (sim.followers[0], sim.followers[1]);
+        inject(&[sleeper], Kind::crash(Death::Killed)).await;
+        sim.add_voter(sim.leader, SPARE).await;
+        sim.remove(SPARE, sim.leader).await.unwrap();
         let moved = MemberUpdateRequest { id: id_of(SPARE), peer_ur_ls: vec![peer_url(SPARE, 1)] };
-        stage.call(other, Call::Update(moved)).await.unwrap();
-        stage.put(SPARE, "key", "missed").await.unwrap();
-        strike(&[other], Kind::crash(Death::PowerCut)).await;
+        sim.call(other, Call::Update(moved)).await.unwrap();
+        sim.put(SPARE, "key", "missed").await.unwrap();
+        inject(&[other], Kind::crash(Death::PowerCut)).await;
         cluster::kill(SPARE, Death::PowerCut, Duration::ZERO);
         cluster::heal(sleeper);
-        serves(&stage.workload, sleeper).await;
-        assert_eq!(stage.read(sleeper, "key", true).await, Ok(Some("missed".into())));
+        serves(&sim.workload, sleeper).await;
+        assert_eq!(sim.read(sleeper, "key", true).await, Ok(Some("missed".into())));
     });
 }
 
 #[test]
 fn a_leader_asked_to_remove_itself_says_that_it_has_and_stops() {
-    tell(Setup::plain(3), async |stage| {
-        stage.remove(stage.leader, stage.leader).await.unwrap();
-        until("it has stopped", || is_vacant(stage.leader)).await;
-        stage.put(stage.followers[0], "key", "after").await.unwrap();
-        stage.assert_everywhere("key", "after").await;
+    run_story(Setup::plain(3), async |sim| {
+        sim.remove(sim.leader, sim.leader).await.unwrap();
+        until("it has stopped", || is_vacant(sim.leader)).await;
+        sim.put(sim.followers[0], "key", "after").await.unwrap();
+        sim.assert_everywhere("key", "after").await;
     });
 }
 
 #[test]
 fn a_member_that_was_removed_while_away_stops_when_it_returns() {
-    tell(Setup::plain(3), async |stage| {
-        strike(&stage.followers[..1], Kind::crash(Death::PowerCut)).await;
+    run_story(Setup::plain(3), async |sim| {
+        inject(&sim.followers[..1], Kind::crash(Death::PowerCut)).await;
         // It has been moved too, so its log does not know where it can be answered.
         let moved =
-            MemberUpdateRequest { id: id_of(stage.followers[0]), peer_ur_ls: vec![peer_url(stage.followers[0], 1)] };
-        stage.call(stage.leader, Call::Update(moved)).await.unwrap();
+            MemberUpdateRequest { id: id_of(sim.followers[0]), peer_ur_ls: vec![peer_url(sim.followers[0], 1)] };
+        sim.call(sim.leader, Call::Update(moved)).await.unwrap();
         wait(100).await;
-        stage.remove(stage.leader, stage.followers[0]).await.unwrap();
-        [stage.leader, stage.followers[1]]
+        sim.remove(sim.leader, sim.followers[0]).await.unwrap();
+        [sim.leader, sim.followers[1]]
             .into_iter()
             .for_each(|host| cluster::kill(host, Death::PowerCut, Duration::ZERO));
         assert_eq!(reached(Path::RemovedMemberStopped), 0);
-        stage.heal().await;
-        until("it has stopped", || is_vacant(stage.followers[0])).await;
+        sim.heal().await;
+        until("it has stopped", || is_vacant(sim.followers[0])).await;
     });
 }
 
 #[test]
 fn a_member_that_was_moved_and_removed_while_cut_off_stops_once_it_has_its_new_flags() {
-    tell(Setup::plain(3), async |stage| {
-        let host = stage.followers[0];
-        strike(&[host], Kind::Partition(Cut::Both)).await;
+    run_story(Setup::plain(3), async |sim| {
+        let host = sim.followers[0];
+        inject(&[host], Kind::Partition(Cut::Both)).await;
         let moved = MemberUpdateRequest { id: id_of(host), peer_ur_ls: vec![peer_url(host, 1)] };
-        stage.call(stage.leader, Call::Update(moved)).await.unwrap();
+        sim.call(sim.leader, Call::Update(moved)).await.unwrap();
         wait(100).await;
-        stage.remove(stage.leader, host).await.unwrap();
-        stage.heal().await;
+        sim.remove(sim.leader, host).await.unwrap();
+        sim.heal().await;
         member_hosts::finish_move(host);
         until("it has stopped", || is_vacant(host)).await;
     });
@@ -151,48 +151,48 @@ fn a_member_that_was_moved_and_removed_while_cut_off_stops_once_it_has_its_new_f
 
 #[test]
 fn neither_a_member_entry_nor_the_lead_is_given_up_in_favour_of_a_member_that_is_down() {
-    tell(Setup::plain(3), async |stage| {
-        strike(&stage.followers[..1], Kind::Partition(Cut::Both)).await;
+    run_story(Setup::plain(3), async |sim| {
+        inject(&sim.followers[..1], Kind::Partition(Cut::Both)).await;
         wait(1500).await;
-        let refused = stage.remove(stage.leader, stage.followers[1]).await;
+        let refused = sim.remove(sim.leader, sim.followers[1]).await;
         assert_eq!(refused.unwrap_err(), Failure::Unknown("etcdserver: unhealthy cluster".into()));
-        let refused = stage.move_leader(stage.followers[0]).await;
+        let refused = sim.move_leader(sim.followers[0]).await;
         assert_eq!(refused.unwrap_err(), Failure::Refused("etcdserver: bad leader transferee".into()));
-        stage.move_leader(stage.followers[1]).await.unwrap();
-        assert_eq!((cluster::leader(), member_hosts::voters().len()), (Some(stage.followers[1]), 3));
+        sim.move_leader(sim.followers[1]).await.unwrap();
+        assert_eq!((cluster::leader(), member_hosts::voters().len()), (Some(sim.followers[1]), 3));
     });
 }
 
 #[test]
 fn a_wiped_member_is_replaced_at_its_own_address() {
-    tell(Setup::plain(3), async |stage| {
-        let wiped = stage.followers[0];
-        stage.put(stage.leader, "key", "kept").await.unwrap();
-        strike(&[wiped], Kind::Wipe).await;
+    run_story(Setup::plain(3), async |sim| {
+        let wiped = sim.followers[0];
+        sim.put(sim.leader, "key", "kept").await.unwrap();
+        inject(&[wiped], Kind::Wipe).await;
         cluster::heal(wiped);
         until("it is refused", || reached(Path::WipedRefused) > 0).await;
-        stage.remove(stage.leader, wiped).await.unwrap();
-        stage.add_voter(stage.leader, wiped).await;
-        strike(&[stage.leader], Kind::crash(Death::PowerCut)).await;
-        serves(&stage.workload, wiped).await;
-        assert_eq!(stage.read(wiped, "key", false).await, Ok(Some("kept".into())));
+        sim.remove(sim.leader, wiped).await.unwrap();
+        sim.add_voter(sim.leader, wiped).await;
+        inject(&[sim.leader], Kind::crash(Death::PowerCut)).await;
+        serves(&sim.workload, wiped).await;
+        assert_eq!(sim.read(wiped, "key", false).await, Ok(Some("kept".into())));
     });
 }
 
 /// Its flags still say that it founds a cluster of one, which needs nobody's vote.
 #[test]
 fn the_wiped_founder_of_a_cluster_that_has_grown_never_serves() {
-    tell(Setup { spares: 2, ..Setup::plain(3) }, async |stage| {
-        stage.add_voter(0, 1).await;
-        stage.add_voter(0, 2).await;
-        stage.move_leader(1).await.unwrap();
+    run_story(Setup { spares: 2, ..Setup::plain(3) }, async |sim| {
+        sim.add_voter(0, 1).await;
+        sim.add_voter(0, 2).await;
+        sim.move_leader(1).await.unwrap();
         let founding = cluster::machine(0, |machine| machine.config.clone());
-        strike(&[0], Kind::Wipe).await;
+        inject(&[0], Kind::Wipe).await;
         cluster::machine(0, |machine| machine.config = founding);
         wait(2000).await;
         cluster::heal(0);
         until("it is refused", || reached(Path::WipedRefused) == 1).await;
-        strike(&[0], Kind::Partition(Cut::Both)).await;
+        inject(&[0], Kind::Partition(Cut::Both)).await;
         until("it has remembered that", || reached(Path::WipedRefused) == 3).await;
         assert_eq!(cluster::disk(0).stored_record().unwrap().vote, None);
     });
@@ -200,38 +200,38 @@ fn the_wiped_founder_of_a_cluster_that_has_grown_never_serves() {
 
 #[test]
 fn a_forced_cluster_keeps_the_whole_log_grows_again_and_shuts_its_old_members_out() {
-    tell(three_and_a_spare(), async |stage| {
-        let (survivor, old) = (stage.followers[0], stage.followers[1]);
-        strike(&[old], Kind::crash(Death::PowerCut)).await;
+    run_story(three_and_a_spare(), async |sim| {
+        let (survivor, old) = (sim.followers[0], sim.followers[1]);
+        inject(&[old], Kind::crash(Death::PowerCut)).await;
         // The survivor has it on its disk, and does not know yet that it is committed.
-        stage.put(stage.leader, "key", "last word").await.unwrap();
-        strike(&[stage.leader], Kind::crash(Death::PowerCut)).await;
+        sim.put(sim.leader, "key", "last word").await.unwrap();
+        inject(&[sim.leader], Kind::crash(Death::PowerCut)).await;
         journal::with(|journal| journal.consensus.members.forced = true);
         cluster::machine(survivor, |machine| machine.config.force_new_cluster = true);
         cluster::kill(survivor, Death::PowerCut, Duration::ZERO);
-        serves(&stage.workload, survivor).await;
+        serves(&sim.workload, survivor).await;
         cluster::machine(survivor, |machine| machine.config.force_new_cluster = false);
         assert_eq!(member_hosts::voters(), [survivor]);
 
         cluster::heal(old);
-        stage.add_voter(survivor, SPARE).await;
+        sim.add_voter(survivor, SPARE).await;
         cluster::kill(survivor, Death::PowerCut, Duration::ZERO);
-        serves(&stage.workload, survivor).await;
-        stage.assert_everywhere("key", "last word").await;
-        assert!(is_timeout(&stage.read(old, "key", true).await));
+        serves(&sim.workload, survivor).await;
+        sim.assert_everywhere("key", "last word").await;
+        assert!(is_timeout(&sim.read(old, "key", true).await));
     });
 }
 
 /// A removal and a hand-over once crossed. The one voter that was left had its quorum, and so handed over for ever.
 #[test]
 fn a_leader_whose_successor_has_been_removed_serves_again() {
-    tell(Setup::plain(3), async |stage| {
-        let successor = id_of(stage.followers[1]);
-        for &host in &stage.followers {
-            stage.remove(stage.leader, host).await.unwrap();
+    run_story(Setup::plain(3), async |sim| {
+        let successor = id_of(sim.followers[1]);
+        for &host in &sim.followers {
+            sim.remove(sim.leader, host).await.unwrap();
         }
-        let node = cluster::node(stage.leader).unwrap();
+        let node = cluster::node(sim.leader).unwrap();
         assert_eq!(node.engine().hand_over_to(successor, Duration::from_secs(1)).await, None);
-        stage.put(stage.leader, "k", "after").await.unwrap();
+        sim.put(sim.leader, "k", "after").await.unwrap();
     });
 }

@@ -6,19 +6,19 @@ use quorate_sim::cluster;
 use quorate_sim::cluster::releases;
 use quorate_sim::run::plan::Setup;
 
-use crate::support::{tell, until};
+use crate::support::{run_story, until};
 
 #[test]
 fn the_cluster_moves_on_only_with_its_last_member() {
-    tell(Setup { old_releases: 0b111, ..Setup::plain(3) }, async |stage| {
+    run_story(Setup { old_releases: 0b111, ..Setup::plain(3) }, async |test| {
         let version = |host| cluster::node(host).map(|node| node.engine().cluster_version());
         for (step, host) in [0, 1, 0, 2, 0].into_iter().enumerate() {
             assert_eq!([0, 1, 2].map(version), [Some(1); 3]);
             releases::switch(host, Duration::ZERO);
-            stage.heal().await;
-            stage.put(host, "key", format!("step {step}")).await.unwrap();
+            test.heal().await;
+            test.put(host, "key", format!("step {step}")).await.unwrap();
         }
         until("all have moved on", || [0, 1, 2].map(version) == [Some(2); 3]).await;
-        stage.assert_everywhere("key", "step 4").await;
+        test.assert_everywhere("key", "step 4").await;
     });
 }

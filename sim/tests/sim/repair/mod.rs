@@ -9,15 +9,15 @@ use quorate_sim::cluster;
 use quorate_sim::env::Host;
 use quorate_sim::env::disk::FileKind;
 use quorate_sim::faults::kinds::{Cut, Death, Kind};
-use quorate_sim::journal::{self, Happening, Path, reached};
+use quorate_sim::journal::{self, Path, TimelineEvent, reached};
 use quorate_sim::run::plan::Setup;
 
-use crate::support::{Stage, is_timeout, strike, tell, until, wait};
+use crate::support::{TestCluster, inject, is_timeout, run_story, until, wait};
 
 /// Enough flips that one is sure to hit a record.
 async fn rot(host: Host, file: FileKind) {
     for _ in 0..9 {
-        strike(&[host], Kind::Rot { file, reckless: true }).await;
+        inject(&[host], Kind::Rot { file, loses_data: true }).await;
     }
 }
 
@@ -32,26 +32,24 @@ fn is_repairing(host: Host) -> bool {
 }
 
 fn was_noted(text: &str) -> bool {
-    let says = |happening: &Happening| matches!(happening, Happening::Note(note) if note.contains(text));
-    journal::with(|journal| journal.timeline.iter().any(|moment| says(&moment.happening)))
+    let says = |event: &TimelineEvent| matches!(event, TimelineEvent::Note(note) if note.contains(text));
+    journal::with(|journal| journal.timeline.iter().any(|moment| says(&moment.event)))
 }
 
 #[test]
 fn the_only_witness_of_a_write_does_not_vote_once_it_has_lost_it() {
-    tell(Setup::plain(3), async |stage| {
-        let (witness, lagging) = (stage.followers[0], stage.followers[1]);
-        strike(&[lagging], Kind::crash(Death::PowerCut)).await;
-        stage.put(stage.leader, "key", "acknowledged").await.unwrap();
-        strike(&[stage.leader], Kind::crash(Death::PowerCut)).await;
+    run_story(Setup::plain(3), async |sim| {
+        let (witness, lagging) = (sim.followers[0], sim.followers[1]);
+        inject(&[lagging], Kind::crash(Death::PowerCut)).await;
+        sim.put(sim.leader, "key", "acknowledged").await.unwrap();
+        inject(&[sim.leader], Kind::crash(Death::PowerCut)).await;
         lose_the_log(witness).await;
         cluster::heal(lagging);
         wait(15_000).await;
         assert_eq!(cluster::leader(), None);
-        assert!(
-            is_timeout(&stage.read(lagging, "key", true).await) && is_timeout(&stage.read(witness, "key", true).await)
-        );
-        stage.heal().await;
-        stage.assert_everywhere("key", "acknowledged").await;
+        assert!(is_timeout(&sim.read(lagging, "key", true).await) && is_timeout(&sim.read(witness, "key", true).await));
+        sim.heal().await;
+        sim.assert_everywhere("key", "acknowledged").await;
         assert_eq!(reached(Path::RepairFinished), 1);
     });
 }
@@ -60,8 +58,8 @@ fn the_only_witness_of_a_write_does_not_vote_once_it_has_lost_it() {
 /// member that voted again as soon as it reached the commit index could then help elect a leader without that entry.
 #[test]
 fn reaching_the_commit_index_does_not_end_a_repair() {
-    tell(Setup::plain(5), async |stage| {
-        let damaged = stage.followers[0];
+    run_story(Setup::plain(5), async |sim| {
+        let damaged = sim.followers[0];
         cluster::with(|cluster| {
             cluster.network.drops =
                 Some(Box::new(move |from, frame| from == damaged && matches!(frame.body, Some(Body::Proposal(_)))));
@@ -69,19 +67,19 @@ fn reaching_the_commit_index_does_not_end_a_repair() {
         lose_the_log(damaged).await;
         wait(10_000).await;
         let applied = |host| cluster::node(host).unwrap().engine().applied().last;
-        assert_eq!(applied(damaged), applied(stage.leader));
+        assert_eq!(applied(damaged), applied(sim.leader));
         cluster::kill(damaged, Death::PowerCut, Duration::ZERO);
         wait(5000).await;
         assert!(is_repairing(damaged));
-        stage.heal().await;
+        sim.heal().await;
         assert!(!is_repairing(damaged));
     });
 }
 
-async fn fill_a_snapshot(stage: &Stage) {
-    stage.put(stage.leader, "key", "kept").await.unwrap();
+async fn fill_a_snapshot(sim: &TestCluster) {
+    sim.put(sim.leader, "key", "kept").await.unwrap();
     for filler in 0..20 {
-        stage.put(stage.leader, "filler", format!("{filler:300}")).await.unwrap();
+        sim.put(sim.leader, "filler", format!("{filler:300}")).await.unwrap();
     }
     wait(1000).await;
 }
@@ -91,12 +89,12 @@ fn rot_in_a_leaders_snapshot_is_found_and_repaired_while_it_runs() {
     let mut setup = Setup::plain(3);
     (setup.limits.snapshot_commands, setup.limits.catch_up_entries, setup.timing.scrub) =
         (5, 0, Duration::from_secs(2));
-    tell(setup, async |stage| {
-        fill_a_snapshot(&stage).await;
-        rot(stage.leader, FileKind::Snapshot).await;
+    run_story(setup, async |sim| {
+        fill_a_snapshot(&sim).await;
+        rot(sim.leader, FileKind::Snapshot).await;
         until("it is repaired", || reached(Path::RepairFinished) == 1).await;
         assert!(reached(Path::DamageWhileRunning) == 1 && was_noted(".snap is damaged at offset"));
-        stage.assert_everywhere("key", "kept").await;
+        sim.assert_everywhere("key", "kept").await;
     });
 }
 
@@ -104,21 +102,21 @@ fn rot_in_a_leaders_snapshot_is_found_and_repaired_while_it_runs() {
 fn a_leader_does_not_pass_a_rotten_snapshot_on() {
     let mut setup = Setup::plain(5);
     (setup.limits.snapshot_commands, setup.limits.catch_up_entries) = (5, 0);
-    tell(setup, async |stage| {
-        strike(&stage.followers[..1], Kind::crash(Death::Killed)).await;
-        fill_a_snapshot(&stage).await;
-        rot(stage.leader, FileKind::Snapshot).await;
-        cluster::heal(stage.followers[0]);
+    run_story(setup, async |sim| {
+        inject(&sim.followers[..1], Kind::crash(Death::Killed)).await;
+        fill_a_snapshot(&sim).await;
+        rot(sim.leader, FileKind::Snapshot).await;
+        cluster::heal(sim.followers[0]);
         until("the leader is repaired", || reached(Path::RepairFinished) == 1).await;
-        stage.heal().await;
-        stage.assert_everywhere("key", "kept").await;
+        sim.heal().await;
+        sim.assert_everywhere("key", "kept").await;
         assert_eq!(reached(Path::RepairBegun), 1);
     });
 }
 
 #[test]
 fn a_sole_member_leaves_its_damaged_files_alone() {
-    tell(Setup::plain(1), async |_| {
+    run_story(Setup::plain(1), async |_| {
         rot(0, FileKind::Wal).await;
         cluster::kill(0, Death::Killed, Duration::ZERO);
         until("it gives up", || was_noted("quorate snapshot restore")).await;
@@ -128,13 +126,13 @@ fn a_sole_member_leaves_its_damaged_files_alone() {
 
 #[test]
 fn the_vote_survives_rot_in_either_copy() {
-    tell(Setup::plain(3), async |stage| {
-        let member = stage.followers[0];
+    run_story(Setup::plain(3), async |sim| {
+        let member = sim.followers[0];
         let vote = || cluster::disk(member).stored_record().unwrap().vote.unwrap();
         let before = vote();
-        strike(&[member], Kind::Partition(Cut::Both)).await;
+        inject(&[member], Kind::Partition(Cut::Both)).await;
         for _ in 0..6 {
-            strike(&[member], Kind::Rot { file: FileKind::MemberRecord, reckless: false }).await;
+            inject(&[member], Kind::Rot { file: FileKind::MemberRecord, loses_data: false }).await;
             cluster::kill(member, Death::PowerCut, Duration::ZERO);
             until("it is up", || cluster::node(member).is_some()).await;
             assert_eq!(vote(), before);
@@ -145,20 +143,20 @@ fn the_vote_survives_rot_in_either_copy() {
 
 #[test]
 fn a_wiped_member_cannot_pass_for_its_old_self() {
-    tell(Setup::plain(3), async |stage| {
-        let (witness, lagging) = (stage.followers[0], stage.followers[1]);
+    run_story(Setup::plain(3), async |sim| {
+        let (witness, lagging) = (sim.followers[0], sim.followers[1]);
         // Followers have no reason to talk to each other, so this also shows that they meet all the same.
         wait(2000).await;
-        strike(&[lagging], Kind::crash(Death::PowerCut)).await;
-        stage.put(stage.leader, "key", "acknowledged").await.unwrap();
-        strike(&[witness], Kind::Wipe).await;
+        inject(&[lagging], Kind::crash(Death::PowerCut)).await;
+        sim.put(sim.leader, "key", "acknowledged").await.unwrap();
+        inject(&[witness], Kind::Wipe).await;
         assert!(was_noted("its folder is wiped"));
-        strike(&[stage.leader], Kind::crash(Death::PowerCut)).await;
+        inject(&[sim.leader], Kind::crash(Death::PowerCut)).await;
         [witness, lagging].into_iter().for_each(cluster::heal);
         until("it is refused", || reached(Path::WipedRefused) > 0).await;
         wait(10_000).await;
         assert_eq!(cluster::leader(), None);
-        stage.heal().await;
-        stage.assert_everywhere("key", "acknowledged").await;
+        sim.heal().await;
+        sim.assert_everywhere("key", "acknowledged").await;
     });
 }

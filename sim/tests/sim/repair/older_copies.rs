@@ -8,32 +8,32 @@ use quorate_sim::faults::kinds::{Cut, Death, Kind};
 use quorate_sim::journal::{Path, reached};
 use quorate_sim::run::plan::Setup;
 
-use crate::support::{strike, tell, until, wait};
+use crate::support::{inject, run_story, until, wait};
 
 /// The copy and the member that had missed the write elected each other, and the write was gone.
 #[test]
 fn an_older_copy_of_the_only_witness_of_a_write_does_not_vote() {
     for restarts in [true, false] {
-        tell(Setup::plain(3), async |stage| {
-            let (witness, lagging) = (stage.followers[0], stage.followers[1]);
+        run_story(Setup::plain(3), async |test| {
+            let (witness, lagging) = (test.followers[0], test.followers[1]);
             wait(2000).await;
             copies::take(witness);
             if restarts {
                 cluster::kill(witness, Death::Killed, Duration::ZERO);
             } else {
-                stage.put(stage.leader, "filler", format!("{:2000}", "")).await.unwrap();
+                test.put(test.leader, "filler", format!("{:2000}", "")).await.unwrap();
             }
             wait(2500).await;
-            strike(&[lagging], Kind::crash(Death::PowerCut)).await;
-            stage.put(stage.leader, "key", "acknowledged").await.unwrap();
-            strike(&[stage.leader], Kind::Pause).await;
+            inject(&[lagging], Kind::crash(Death::PowerCut)).await;
+            test.put(test.leader, "key", "acknowledged").await.unwrap();
+            inject(&[test.leader], Kind::Pause).await;
             assert!(copies::put_back(witness, Duration::ZERO));
             cluster::heal(lagging);
             wait(15_000).await;
             assert_eq!(reached(Path::OlderCopyNoticed), 1);
-            assert!(stage.read(lagging, "key", false).await.is_err());
-            stage.heal().await;
-            stage.assert_everywhere("key", "acknowledged").await;
+            assert!(test.read(lagging, "key", false).await.is_err());
+            test.heal().await;
+            test.assert_everywhere("key", "acknowledged").await;
             assert_eq!((reached(Path::RepairBegun), reached(Path::RepairFinished)), (0, 1));
         });
     }
@@ -42,19 +42,19 @@ fn an_older_copy_of_the_only_witness_of_a_write_does_not_vote() {
 /// It has forgotten that it elected another, and would let the deposed leader commit.
 #[test]
 fn an_older_copy_does_not_follow_a_leader_that_no_quorum_of_others_confirms() {
-    tell(Setup::plain(3), async |stage| {
-        let (copied, other) = (stage.followers[0], stage.followers[1]);
+    run_story(Setup::plain(3), async |test| {
+        let (copied, other) = (test.followers[0], test.followers[1]);
         wait(2000).await;
         copies::take(copied);
         cluster::kill(copied, Death::Killed, Duration::ZERO);
         wait(2500).await;
         let applied = || cluster::node(copied).and_then(|node| node.engine().applied().last);
         let before = applied();
-        strike(&[other], Kind::Partition(Cut::Both)).await;
+        inject(&[other], Kind::Partition(Cut::Both)).await;
         assert!(copies::put_back(copied, Duration::ZERO));
         until("it is noticed", || reached(Path::OlderCopyNoticed) == 1).await;
-        assert!(stage.put(stage.leader, "key", "in doubt").await.is_err());
+        assert!(test.put(test.leader, "key", "in doubt").await.is_err());
         assert!(applied().is_none_or(|now| now.index < before.unwrap().index));
-        stage.heal().await;
+        test.heal().await;
     });
 }

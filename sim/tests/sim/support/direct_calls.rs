@@ -19,7 +19,7 @@ pub fn seeds(usual: u64) -> impl Iterator<Item = u64> {
 }
 
 /// Runs `prepare` in peace, and then `work` until the storm is over. `conclude` has the last word.
-pub fn weather(
+pub fn run_under_faults(
     plan: Plan,
     prepare: impl AsyncFnOnce() + Send,
     work: impl AsyncFnOnce() + Send,
@@ -30,11 +30,11 @@ pub fn weather(
     let outcome = simulate(plan, |plan, _| async move {
         prepare().await;
         let start = elapsed();
-        let strikes = plan.faults.iter().map(async |(_, fault)| {
+        let injections = plan.faults.iter().map(async |(_, fault)| {
             pause_for((start + fault.at).saturating_sub(elapsed())).await;
-            fault.strike().await;
+            fault.inject().await;
         });
-        within::<Sim, _>(STORM, join(join_all(strikes), work())).await;
+        within::<Sim, _>(STORM, join(join_all(injections), work())).await;
         conclude();
     });
     outcome.assert_clean();
@@ -52,7 +52,7 @@ where
     F: Future<Output = Result<T, ApiError>> + Send + 'static,
 {
     rest(30).await;
-    let (host, patience) = dice(|dice| (dice.below(cluster::hosts().len()), dice.pick(&[20, 300, 1000, 3000])));
+    let (host, time_limit) = dice(|dice| (dice.below(cluster::hosts().len()), dice.pick(&[20, 300, 1000, 3000])));
     let (mut reply, replied) = oneshot::channel();
     cluster::spawn_on(host, |node| {
         let call = call(node);
@@ -62,7 +62,7 @@ where
             }
         }
     });
-    within::<Sim, _>(Duration::from_millis(patience), replied)
+    within::<Sim, _>(Duration::from_millis(time_limit), replied)
         .await
         .and_then(Result::ok)
         .unwrap_or(Err(ApiError::Timeout))
@@ -82,7 +82,7 @@ macro_rules! call {
 pub(crate) use call;
 
 /// Calls until there is a verdict.
-macro_rules! insist {
+macro_rules! call_until_answered {
     ($caller:expr, $service:ident.$method:ident($request:expr)) => {
         loop {
             match $crate::support::direct_calls::call!($caller, $service.$method($request)).await {
@@ -92,4 +92,4 @@ macro_rules! insist {
         }
     };
 }
-pub(crate) use insist;
+pub(crate) use call_until_answered;

@@ -19,7 +19,7 @@ use quorate_state::proto::etcd::{PutRequest, RangeRequest};
 
 pub const FOR_GOOD: Duration = Duration::from_secs(3600);
 
-pub struct Stage {
+pub struct TestCluster {
     pub workload: Workload<Clients>,
     /// The roles as they were when the story began.
     pub leader: Host,
@@ -27,13 +27,13 @@ pub struct Stage {
 }
 
 /// Tells the story under several seeds, on a cluster that already serves. All the checkers judge it too.
-pub fn tell<F: Future<Output = ()>>(setup: Setup, story: impl Fn(Stage) -> F + Sync) {
+pub fn run_story<F: Future<Output = ()>>(setup: Setup, story: impl Fn(TestCluster) -> F + Sync) {
     for seed in 0..5 {
         let script = async |_, workload: Workload<Clients>| {
             every_member_serves(&workload).await;
             let leader = cluster::leader().expect("a cluster that serves has a leader");
             let followers = member_hosts::voters().into_iter().filter(|&host| host != leader).collect();
-            story(Stage { workload, leader, followers }).await;
+            story(TestCluster { workload, leader, followers }).await;
         };
         simulate(Plan::bare(seed, setup.clone()), script).assert_clean();
     }
@@ -52,9 +52,9 @@ pub async fn until(what: &str, holds: impl Fn() -> bool) {
 }
 
 /// The fault stays until all are healed.
-pub async fn strike(hosts: &[Host], kind: Kind) {
+pub async fn inject(hosts: &[Host], kind: Kind) {
     let victims = Victims::Hosts(hosts.iter().map(|host| 1 << host).sum());
-    within::<Sim, _>(Duration::ZERO, Fault { at: elapsed(), lasts: FOR_GOOD, victims, kind }.strike()).await;
+    within::<Sim, _>(Duration::ZERO, Fault { at: elapsed(), lasts: FOR_GOOD, victims, kind }.inject()).await;
 }
 
 pub fn is_timeout<T>(result: &Result<T, Failure>) -> bool {
@@ -64,7 +64,7 @@ pub fn is_timeout<T>(result: &Result<T, Failure>) -> bool {
     })
 }
 
-impl Stage {
+impl TestCluster {
     pub async fn call(&self, host: Host, call: Call) -> Result<Answer, Failure> {
         client_of(&self.workload, host).call(call).await
     }

@@ -20,7 +20,7 @@ use quorate_state::zookeeper::wire::{Read, Reply, Request, Stat, Welcome, take_f
 use quorate_state::zookeeper::{Code, Zxid, acl, path};
 use tokio::io::{AsyncReadExt, AsyncWriteExt, DuplexStream, duplex};
 
-use crate::support::direct_calls::{rest, seeds, weather};
+use crate::support::direct_calls::{rest, run_under_faults, seeds};
 
 const TOP: &str = "/app";
 const SOURCE_ZXID: Zxid = 7 << 32;
@@ -160,7 +160,7 @@ fn an_import_that_says_it_is_done_has_left_an_exact_copy() {
         };
         let mut plan = Plan::from_seed(seed);
         plan.setup.largest_item_bytes = 300 << 10;
-        weather(plan, async || _ = import(&draw_tree()).await, work, || {});
+        run_under_faults(plan, async || _ = import(&draw_tree()).await, work, || {});
     }
     let [failures, looks] = [failures, looks].map(|count| count.into_inner().unwrap());
     assert!(failures > 0 && looks > 0, "{failures} tries failed, and the copy was seen {looks} times");

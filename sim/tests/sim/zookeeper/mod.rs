@@ -19,7 +19,7 @@ use quorate_state::proto::znode::SetData;
 use quorate_state::proto::znode::step::Kind;
 use quorate_state::zookeeper::wire::{Hello, Read, Reply, Request};
 
-use crate::support::{tell, wait};
+use crate::support::{run_story, wait};
 
 static CLEAN: LazyLock<Outcome> = LazyLock::new(|| {
     let outcome = scenario::run(Plan { has_znodes: true, ..Plan::bare(1, Setup::plain(3)) });
@@ -38,10 +38,12 @@ fn assert_caught(checker: &str, lie: impl FnOnce(&mut Record)) {
 
 /// The last answer to a request of that kind.
 fn last_answer(record: &mut Record, wanted: impl Fn(&Request, &Answer) -> bool) -> (&mut Duration, &mut Answer) {
-    let pairs = record.visits.iter_mut().flat_map(|visit| {
-        let answers =
-            visit.heard.iter_mut().filter_map(|(_, it)| if let Incoming::Answer(it) = it { Some(it) } else { None });
-        visit.sent.iter_mut().zip(answers)
+    let pairs = record.connections.iter_mut().flat_map(|connection| {
+        let answers = connection
+            .heard
+            .iter_mut()
+            .filter_map(|(_, it)| if let Incoming::Answer(it) = it { Some(it) } else { None });
+        connection.sent.iter_mut().zip(answers)
     });
     let ((sent, _), answer) = pairs.filter(|((_, request), answer)| wanted(request, answer)).last().unwrap();
     (sent, answer)
@@ -67,40 +69,53 @@ fn wrong_answers_are_caught() {
 #[test]
 fn a_missed_event_is_caught() {
     assert_caught("no missed watch", |record| {
-        record.visits.iter_mut().for_each(|visit| visit.heard.retain(|(_, it)| matches!(it, Incoming::Answer(_))));
+        record
+            .connections
+            .iter_mut()
+            .for_each(|connection| connection.heard.retain(|(_, it)| matches!(it, Incoming::Answer(_))));
     });
 }
 
 #[test]
 fn sessions_that_end_early_or_late_are_caught() {
-    assert_caught("session never early", |record| record.visits.iter_mut().for_each(|visit| visit.timeout *= 3));
-    assert_caught("session not late", |record| {
-        record.visits.iter_mut().for_each(|visit| visit.ended = Some(Duration::ZERO))
+    assert_caught("session never early", |record| {
+        record.connections.iter_mut().for_each(|connection| connection.timeout *= 3)
     });
-    assert_caught("session never early", |record| record.told_expired.push((record.visits[0].session, Duration::ZERO)));
+    assert_caught("session not late", |record| {
+        record.connections.iter_mut().for_each(|connection| connection.ended = Some(Duration::ZERO))
+    });
+    assert_caught("session never early", |record| {
+        record.told_expired.push((record.connections[0].session, Duration::ZERO))
+    });
 }
 
 #[test]
 fn an_answer_with_no_recent_renewal_is_caught() {
-    assert_caught("served while renewed", |record| record.visits.iter_mut().for_each(|visit| visit.timeout /= 4));
+    assert_caught("served while renewed", |record| {
+        record.connections.iter_mut().for_each(|connection| connection.timeout /= 4)
+    });
 }
 
 #[test]
 fn a_session_that_is_last_served_as_the_run_begins_can_be_judged() {
-    assert_caught("session never early", |record| record.visits.iter_mut().for_each(|visit| visit.timeout *= 1000));
+    assert_caught("session never early", |record| {
+        record.connections.iter_mut().for_each(|connection| connection.timeout *= 1000)
+    });
 }
 
 #[test]
 fn a_master_that_never_stood_is_caught() {
-    assert_caught("masters detected", |record| record.sightings.push((Duration::ZERO, Some(vec!["stranger".into()]))));
-    assert_caught("masters detected", |record| record.sightings.clear());
+    assert_caught("masters detected", |record| {
+        record.observations.push((Duration::ZERO, Some(vec!["stranger".into()])))
+    });
+    assert_caught("masters detected", |record| record.observations.clear());
 }
 
 /// A member stops reading from a client with many requests waiting. It then missed its pings, and let its session expire.
 #[test]
 fn a_session_lasts_while_its_client_takes_replies() {
-    tell(Setup::plain(1), |stage| async move {
-        let socket = Arc::new(SimDial).dial(client_url(stage.leader)).await.unwrap();
+    run_story(Setup::plain(1), |test| async move {
+        let socket = Arc::new(SimDial).dial(client_url(test.leader)).await.unwrap();
         let mut connection = Connection::<Sim>::open(socket, &Hello::default()).await.unwrap();
         let set = SetData { path: "/".to_owned(), data: Some(vec![0; 200].into()), version: -1 };
         connection.call(&Request::Step(Kind::SetData(set))).await.unwrap();

@@ -14,9 +14,9 @@ use tonic::Code;
 use super::{FORCE, restore_over};
 use crate::support::cluster::{Cluster, Member};
 use crate::support::connection::Connection;
-use crate::support::fleet::Desk;
 use crate::support::proxy::spawn_proxy;
 use crate::support::requests::{WatchStream, assert_fails, bytes, key, pair, put};
+use crate::support::services::Terminal;
 use crate::support::wait::eventually;
 use crate::support::zookeeper::{Session, create, set};
 
@@ -147,11 +147,11 @@ async fn a_zookeeper_client_that_saw_lost_writes_is_served_and_its_watches_fire(
 #[tokio::test]
 async fn no_instance_starts_with_a_token_from_before_the_restore() {
     let mut cluster = Cluster::start(1, &[]).await;
-    let desk = Desk::at(&[&cluster[0]]);
-    let (_agent, log) = (desk.agent("a", "--ttl 600"), desk.folder.path().join("tokens"));
+    let terminal = Terminal::at(&[&cluster[0]]);
+    let (_agent, log) = (terminal.agent("a", "--ttl 600"), terminal.folder.path().join("tokens"));
     // The instance may run as another user.
     std::fs::write(&log, "").unwrap();
-    for (path, mode) in [(desk.folder.path(), 0o755), (&log, 0o666)] {
+    for (path, mode) in [(terminal.folder.path(), 0o755), (&log, 0o666)] {
         std::fs::set_permissions(path, std::os::unix::fs::PermissionsExt::from_mode(mode)).unwrap();
     }
     let tokens = async |count: usize| {
@@ -159,10 +159,10 @@ async fn no_instance_starts_with_a_token_from_before_the_restore() {
         eventually("a start", async || Some(read()).filter(|tokens: &Vec<i64>| tokens.len() >= count)).await
     };
     let script = format!("printenv QUORATE_FENCING_TOKEN >> {}; exec sleep 600", log.display());
-    desk.apply(&format!("name = 'web'\nat_most_one = true\ncommand = ['sh', '-c', '{script}']")).await;
+    terminal.apply(&format!("name = 'web'\nat_most_one = true\ncommand = ['sh', '-c', '{script}']")).await;
     tokens(1).await;
     let file = cluster[0].save(&[]).await;
-    desk.run("service restart web").await;
+    terminal.run("service restart web").await;
     tokens(2).await;
     for (count, flags) in [(3, &["--bump-revision=1000", "--mark-compacted"][..]), (4, &[])] {
         restore_over(&mut cluster, &file, flags).await;

@@ -45,7 +45,7 @@ pub struct Table {
 
 impl Table {
     /// Returns the block that h2 should get, if that is another. One that is malformed is left for h2 to refuse.
-    pub fn mend(&mut self, block: &[u8]) -> Option<Vec<u8>> {
+    pub fn repair(&mut self, block: &[u8]) -> Option<Vec<u8>> {
         let (mut rest, mut mended, mut copied) = (block, Vec::new(), 0);
         while let Some(&first) = rest.first() {
             let start = block.len() - rest.len();

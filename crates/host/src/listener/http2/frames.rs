@@ -97,7 +97,7 @@ impl Frames {
                 let fields = fields_in(flags, payload).ok_or_else(|| malformed("a frame of headers is too short"))?;
                 let block = |fields| Block { stream, end_stream: flags & END_STREAM, fields };
                 if is_last {
-                    let mended = self.table.mend(fields).map(block);
+                    let mended = self.table.repair(fields).map(block);
                     return Ok(mended.map_or(Step::Keep(length), |block| Step::Replace(length, block.frames())));
                 }
                 block(fields.to_vec())
@@ -107,7 +107,7 @@ impl Frames {
             self.block = Some(block);
             return Ok(Step::Replace(length, Vec::new()));
         }
-        block.fields = self.table.mend(&block.fields).unwrap_or(block.fields);
+        block.fields = self.table.repair(&block.fields).unwrap_or(block.fields);
         Ok(Step::Replace(length, block.frames()))
     }
 }

@@ -17,7 +17,7 @@ const TAKE_BYTES_MAX: usize = 16 << 10;
 pub struct Inbox(Arc<Mutex<Contents>>);
 
 /// The stream's task holds this, and fills the inbox whether or not the call reads.
-pub struct Filler(Weak<Mutex<Contents>>);
+pub struct InboxWriter(Weak<Mutex<Contents>>);
 
 struct Contents {
     stream: RecvStream,
@@ -35,11 +35,11 @@ enum End {
 }
 
 impl Inbox {
-    pub(super) fn of(stream: RecvStream) -> (Self, Filler) {
+    pub(super) fn of(stream: RecvStream) -> (Self, InboxWriter) {
         let contents = Contents { stream, oldest: Bytes::new(), newer: BytesMut::new(), end: None, reader: None };
         let contents = Arc::new(Mutex::new(contents));
-        let filler = Filler(Arc::downgrade(&contents));
-        (Self(contents), filler)
+        let writer = InboxWriter(Arc::downgrade(&contents));
+        (Self(contents), writer)
     }
 
     pub fn poll_take(&self, context: &Context<'_>) -> Poll<Option<Result<Bytes, Status>>> {
@@ -67,7 +67,7 @@ impl Inbox {
     }
 }
 
-impl Filler {
+impl InboxWriter {
     /// Call it each time that the task wakes, before the call is polled.
     pub fn fill(&self, context: &mut Context<'_>) {
         let Some(contents) = self.0.upgrade() else { return };
@@ -89,7 +89,7 @@ impl Filler {
 }
 
 /// A call may read its requests in a task of its own, which must not wait for ever.
-impl Drop for Filler {
+impl Drop for InboxWriter {
     fn drop(&mut self) {
         if let Some(contents) = self.0.upgrade() {
             let mut contents = contents.lock();

@@ -21,7 +21,7 @@ use tokio::time::{sleep, timeout};
 use self::frames::Filtered;
 use self::inbox::Inbox;
 use super::bodies::{Chunk, RequestBody, Source};
-use super::pace::Pace;
+use super::throttle::Throttle;
 use super::{Link, Request, Response};
 
 pub(super) const PREFACE: &[u8] = b"PRI * HTTP/2.0\r\n\r\nSM\r\n\r\n";
@@ -39,14 +39,14 @@ where
     S: AsyncRead + AsyncWrite + Unpin,
     F: Future<Output = Response> + Send + 'static,
 {
-    let (listeners, pace, tuning) = (link.listeners.clone(), link.pace.clone(), link.listeners.0.tuning);
+    let (listeners, throttle, tuning) = (link.listeners.clone(), link.throttle.clone(), link.listeners.0.tuning);
     let mut builder = Builder::new();
     builder
         .max_concurrent_streams(tuning.streams_max)
         .initial_window_size(STREAM_WINDOW_BYTES)
         .initial_connection_window_size(CONNECTION_WINDOW_BYTES)
         .max_header_list_size(HEADERS_BYTES_MAX)
-        // These three bound memory by closing the connection, and busy clients trip them all. `Pace` and `Inbox` bound
+        // These three bound memory by closing the connection, and busy clients trip them all. `Throttle` and `Inbox` bound
         // the same memory by making the client wait.
         .max_pending_accept_reset_streams(usize::MAX)
         .max_local_error_reset_streams(None)
@@ -55,7 +55,7 @@ where
     let pings = connection.ping_pong().zip(tuning.ping_interval);
     let silence = async {
         match pings {
-            Some((pings, interval)) => await_silence(pings, &pace, interval, tuning.ping_timeout).await,
+            Some((pings, interval)) => await_silence(pings, &throttle, interval, tuning.ping_timeout).await,
             None => std::future::pending().await,
         }
     };
@@ -76,14 +76,14 @@ where
                 continue;
             };
             let (head, stream) = request.into_parts();
-            let ((inbox, filler), is_head) = (Inbox::of(stream), head.method == http::Method::HEAD);
+            let ((inbox, writer), is_head) = (Inbox::of(stream), head.method == http::Method::HEAD);
             let body = RequestBody::new(Source::Http2(inbox), tuning.stall_timeout);
             let (response, link) = (handle(Request::from_parts(head, body)), link.clone());
             tokio::spawn(async move {
                 let (_reservation, mut replying) =
                     (reservation, pin!(reply::send(&link, response, responder, is_head)));
                 std::future::poll_fn(|context| {
-                    filler.fill(context);
+                    writer.fill(context);
                     replying.as_mut().poll(context)
                 })
                 .await
@@ -100,17 +100,17 @@ fn headers_bytes<B>(request: &http::Request<B>) -> usize {
 }
 
 /// Returns once the client has sent nothing for `interval`, and then nothing for `patience` after a ping.
-async fn await_silence(mut pings: PingPong, pace: &Pace, interval: Duration, patience: Duration) {
+async fn await_silence(mut pings: PingPong, throttle: &Throttle, interval: Duration, time_limit: Duration) {
     loop {
-        while let Some(rest) = interval.checked_sub(pace.last_heard().elapsed()) {
+        while let Some(rest) = interval.checked_sub(throttle.last_heard().elapsed()) {
             sleep(rest).await;
         }
-        let (mut pong, mut heard) = (pin!(pings.ping(Ping::opaque())), pace.last_heard());
+        let (mut pong, mut heard) = (pin!(pings.ping(Ping::opaque())), throttle.last_heard());
         loop {
-            match timeout(patience, &mut pong).await {
+            match timeout(time_limit, &mut pong).await {
                 Ok(Ok(_)) => break,
                 // The answer can be behind much else.
-                Err(_) if pace.last_heard() > heard => heard = pace.last_heard(),
+                Err(_) if throttle.last_heard() > heard => heard = throttle.last_heard(),
                 _ => return,
             }
         }

@@ -20,7 +20,7 @@ use crate::LogIndex;
 use crate::proto::raft::wal_record::Record;
 use crate::proto::raft::{LogId, SegmentStart};
 use crate::storage::damage::{Damage, Problem};
-use crate::storage::raft_log::{Log, Place};
+use crate::storage::raft_log::{Location, Log};
 
 #[derive(Debug, Default)]
 pub struct Recovered {
@@ -102,9 +102,10 @@ impl Segment<'_> {
             && let Some((payload, next)) = write_at(self.bytes, self.at(write.end))
         {
             write = write.end..next;
-            let place = Place { segment: self.number, offset: write.start };
+            let location = Location { segment: self.number, offset: write.start };
             for record in decode(payload).ok_or_else(|| self.damage(write.start, Problem::Undecodable))? {
-                let index = recovered.log.replay(record, place).map_err(|problem| self.damage(write.start, problem))?;
+                let index =
+                    recovered.log.replay(record, location).map_err(|problem| self.damage(write.start, problem))?;
                 highest = highest.max(index);
             }
         }

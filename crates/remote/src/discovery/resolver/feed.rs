@@ -17,7 +17,7 @@ use tracing::warn;
 
 use super::State;
 use crate::watch::mirror::Update;
-use crate::{Client, Error, Owned};
+use crate::{Client, Error, OwnedTask};
 
 /// The membership has no key to watch.
 const MEMBERS_INTERVAL: Duration = Duration::from_secs(2);
@@ -29,14 +29,14 @@ pub struct Feed {
     catalog: Catalog,
     listing: Listing,
     subscribers: usize,
-    _following: Owned,
+    _following: OwnedTask,
 }
 
 impl Feed {
     pub fn start<R: Runtime>(client: Client<R>, service: &str, state: Weak<Mutex<State>>) -> Self {
         let listing = Listing::default();
         let mut sink = Sink { state, service: service.to_owned(), listing: listing.clone(), is_lost: false };
-        let following = Owned::spawn::<R>(async move {
+        let following = OwnedTask::spawn::<R>(async move {
             while sink.service == MEMBERS_SERVICE {
                 let members = client.read(methods::MEMBERS, MembersRequest::default()).await;
                 let instances =

@@ -17,7 +17,7 @@ use quorate_state::discovery::resolver::{Directory, SubscriberId};
 
 use self::feed::Feed;
 use crate::link::Failure;
-use crate::{Client, Error, Owned};
+use crate::{Client, Error, OwnedTask};
 
 /// How long a call waits for a service that has no healthy instance.
 const NO_INSTANCE_WAIT: Duration = Duration::from_secs(5);
@@ -50,16 +50,18 @@ pub struct Resolver<R> {
 struct State {
     directory: Directory,
     /// Each counts a subscriber's changes.
-    bells: BTreeMap<SubscriberId, Arc<Signal<u64>>>,
+    change_signals: BTreeMap<SubscriberId, Arc<Signal<u64>>>,
     /// A service is followed while it has subscribers.
     feeds: BTreeMap<String, Feed>,
-    timer: Option<Owned>,
+    timer: Option<OwnedTask>,
 }
 
 impl State {
     fn change(&mut self, change: impl FnOnce(&mut Directory) -> Vec<SubscriberId>) {
         let told = change(&mut self.directory);
-        told.iter().filter_map(|id| self.bells.get(id)).for_each(|bell| _ = bell.update(|rings| *rings += 1));
+        told.iter()
+            .filter_map(|id| self.change_signals.get(id))
+            .for_each(|changes| _ = changes.update(|change_count| *change_count += 1));
     }
 
     fn apply<R: Runtime>(&mut self, changes: Vec<Change>) {
@@ -102,19 +104,19 @@ impl<R: Runtime> Resolver<R> {
         names::service(service)?;
         names::datacenter(datacenter)?;
         let datacenters = [&[datacenter.to_owned()], &self.policy.fallback[..]].concat();
-        let (bell, state) = (Arc::<Signal<u64>>::default(), &mut *self.state.lock());
+        let (changes, state) = (Arc::<Signal<u64>>::default(), &mut *self.state.lock());
         let id = state.directory.subscribe(service, &datacenters, &mut R::random);
-        state.bells.insert(id, bell.clone());
+        state.change_signals.insert(id, changes.clone());
         let listing = self.client.as_ref().map(|client| {
             let start = || Feed::start(client.clone(), service, Arc::downgrade(&self.state));
             state.feeds.entry(service.to_owned()).or_insert_with(start).join()
         });
         if let Some(least) = self.policy.rebalance_interval {
             let timer = rebalance_for_ever::<R>(Arc::downgrade(&self.state), least, self.policy.cluster_size);
-            state.timer.get_or_insert_with(|| Owned::spawn::<R>(timer));
+            state.timer.get_or_insert_with(|| OwnedTask::spawn::<R>(timer));
         }
         let (service, datacenter) = (service.to_owned(), datacenter.to_owned());
-        Ok(Subscription { resolver: self.clone(), service, datacenter, id, bell, rings_heard: 0, listing })
+        Ok(Subscription { resolver: self.clone(), service, datacenter, id, changes, changes_seen: 0, listing })
     }
 }
 
@@ -132,8 +134,8 @@ pub struct Subscription<R: Runtime> {
     service: String,
     datacenter: String,
     id: SubscriberId,
-    bell: Arc<Signal<u64>>,
-    rings_heard: u64,
+    changes: Arc<Signal<u64>>,
+    changes_seen: u64,
     listing: Option<feed::Listing>,
 }
 
@@ -152,14 +154,15 @@ impl<R: Runtime> Subscription<R> {
         if let Some(listing) = &self.listing {
             listing.wait_for(Option::clone).await?;
         }
-        self.rings_heard = self.bell.get();
+        self.changes_seen = self.changes.get();
         Ok(())
     }
 
     /// Changes that come together count as one.
     pub async fn changed(&mut self) {
-        let heard = self.rings_heard;
-        self.rings_heard = self.bell.wait_for(|&rings| (rings != heard).then_some(rings)).await;
+        let heard = self.changes_seen;
+        self.changes_seen =
+            self.changes.wait_for(|&change_count| (change_count != heard).then_some(change_count)).await;
     }
 
     pub fn report_failure(&self, server: &Instance) {
@@ -206,7 +209,7 @@ impl<R: Runtime> Subscription<R> {
         let (Self { service, datacenter, .. }, is_untried) =
             (self, |server: &&Arc<Instance>| failures.iter().all(|(tried, _)| tried != *server));
         loop {
-            let rings = self.bell.get();
+            let change_count = self.changes.get();
             if let Some(server) = self.resolver.state.lock().directory.order(self.id).iter().find(is_untried) {
                 return Ok(server.clone());
             } else if !failures.is_empty() {
@@ -214,7 +217,7 @@ impl<R: Runtime> Subscription<R> {
                     Vec::from_iter(failures.iter().map(|(server, reason)| format!("{}: {reason}", server.address)));
                 return Err(format!("cannot reach {service} at {}", reasons.join(", ")));
             }
-            let changed = within::<R, _>(NO_INSTANCE_WAIT, self.bell.wait_until(|&now| now != rings)).await;
+            let changed = within::<R, _>(NO_INSTANCE_WAIT, self.changes.wait_until(|&now| now != change_count)).await;
             changed.ok_or_else(|| format!("{service} has no healthy instance in {datacenter}"))?;
         }
     }
@@ -230,7 +233,7 @@ impl<R: Runtime> Drop for Subscription<R> {
     fn drop(&mut self) {
         let state = &mut *self.resolver.state.lock();
         state.directory.unsubscribe(self.id);
-        state.bells.remove(&self.id);
+        state.change_signals.remove(&self.id);
         if let Some(forgotten) = state.feeds.get_mut(&self.service).and_then(Feed::leave) {
             state.feeds.remove(&self.service);
             state.apply::<R>(forgotten);

@@ -10,9 +10,9 @@ use quorate_state::services::spec::Health;
 use quorate_state::services::supervision::launch::Run;
 use quorate_state::services::supervision::listeners::Listener;
 
-use super::instance::{GLANCE, Instance, PORT_PATIENCE};
+use super::instance::{Instance, POLL_INTERVAL, PORT_TIMEOUT};
 use super::machine::Probe;
-use super::readiness::{Trial, port_taken};
+use super::readiness::{Readiness, port_taken};
 
 /// With no check, it is healthy once it has lived this long.
 const SETTLING_TIME: Duration = Duration::from_millis(500);
@@ -31,7 +31,7 @@ struct Observation {
     outcome: Result<(), String>,
     /// Why it may not be handed out, even if it is healthy.
     unlisted: Option<String>,
-    has_stranger: bool,
+    has_foreign_listener: bool,
 }
 
 impl<R: Runtime> Instance<R> {
@@ -52,15 +52,15 @@ impl<R: Runtime> Instance<R> {
         let listener = machine.listener(&self.place, address).await;
         let absence = match listener {
             Listener::Own => None,
-            Listener::Stranger => Some(port_taken(address)),
+            Listener::Foreign => Some(port_taken(address)),
             Listener::OwnElsewhere(other) => {
                 Some(format!("it listens on {other}, not {}; bind it to ${{QUORATE_ADDRESS}}", address.ip()))
             }
-            Listener::StrangerElsewhere | Listener::Nobody => Some("it does not listen on its PORT".to_owned()),
+            Listener::ForeignElsewhere | Listener::Nobody => Some("it does not listen on its PORT".to_owned()),
         };
-        let has_stranger = listener == Listener::Stranger && (asks_port || run.spec.port.is_some());
+        let has_foreign_listener = listener == Listener::Foreign && (asks_port || run.spec.port.is_some());
         let outcome = match (outcome, &absence) {
-            (_, Some(absence)) if has_stranger => Err(absence.clone()),
+            (_, Some(absence)) if has_foreign_listener => Err(absence.clone()),
             (Err(cause), Some(absence)) if asks_port && matches!(listener, Listener::OwnElsewhere(_)) => {
                 Err(format!("{FAILING}{cause}; {absence}"))
             }
@@ -70,31 +70,31 @@ impl<R: Runtime> Instance<R> {
             (outcome, _) => outcome.map_err(|cause| format!("{FAILING}{cause}")),
         };
         // A check that passes where no socket listens has been forwarded by the kernel.
-        Observation { outcome, unlisted: absence.filter(|_| !asks_port), has_stranger }
+        Observation { outcome, unlisted: absence.filter(|_| !asks_port), has_foreign_listener }
     }
 
     /// Never returns. It writes only when the verdict or its cause is new.
-    pub(super) async fn watch_health(&self, trial: Option<Trial>) {
+    pub(super) async fn watch_health(&self, readiness: Option<Readiness>) {
         let (run, began, host) = (self.current(), R::now(), &self.agent.shared.host);
-        let Trial { min_healthy, has_to_listen } = trial.unwrap_or(Trial::new(&run.spec, None, false));
-        if trial.is_some() {
-            R::sleep(GLANCE).await;
+        let Readiness { min_healthy, has_to_listen } = readiness.unwrap_or(Readiness::new(&run.spec, None, false));
+        if readiness.is_some() {
+            R::sleep(POLL_INTERVAL).await;
             self.enter(State::Running);
             R::sleep(if run.spec.health.is_none() { SETTLING_TIME } else { Duration::ZERO }).await;
         }
         let (mut healthy_since, mut stranger_since, mut failures) = (None::<Duration>, None, 0);
         let (mut told, mut causes, mut last_note, mut is_timed) =
-            (None::<(Fitness, _, _, _)>, BTreeSet::new(), None, trial.is_some());
+            (None::<(Fitness, _, _, _)>, BTreeSet::new(), None, readiness.is_some());
         loop {
             let address = self.agent.address();
-            let Observation { outcome, unlisted, has_stranger } = self.observe(&run, has_to_listen).await;
+            let Observation { outcome, unlisted, has_foreign_listener } = self.observe(&run, has_to_listen).await;
             let now = R::now();
             failures = if outcome.is_ok() { 0 } else { FAILURES_TO_BE_UNHEALTHY.min(failures + 1) };
-            if healthy_since.take_if(|_| failures == FAILURES_TO_BE_UNHEALTHY || has_stranger).is_some() {
+            if healthy_since.take_if(|_| failures == FAILURES_TO_BE_UNHEALTHY || has_foreign_listener).is_some() {
                 self.report.lock().lapses += 1;
             }
             healthy_since = healthy_since.or(outcome.is_ok().then_some(now));
-            stranger_since = stranger_since.or(Some(now)).filter(|_| has_stranger);
+            stranger_since = stranger_since.or(Some(now)).filter(|_| has_foreign_listener);
             let proven_at = healthy_since.map(|since| since.saturating_add(min_healthy));
             let was_proven = matches!(told, Some((Fitness::Proven, ..)));
             let fitness = match proven_at {
@@ -103,14 +103,14 @@ impl<R: Runtime> Instance<R> {
                 Some(_) => Fitness::Healthy,
             };
             let (is_healthy, is_blocked) =
-                (healthy_since.is_some(), stranger_since.is_some_and(|since| now - since >= PORT_PATIENCE));
+                (healthy_since.is_some(), stranger_since.is_some_and(|since| now - since >= PORT_TIMEOUT));
             let (is_listed, is_blocked) = (is_healthy && unlisted.is_none(), is_blocked && run.spec.port.is_some());
             if is_healthy && std::mem::take(&mut is_timed) {
                 self.note_start_time(now - began);
             }
             if is_listed && !self.current().was_listed {
                 // Its next version will have to listen before it is healthy, so this is the time to allow for.
-                if trial.is_some() && now - began <= START_TIME_MAX {
+                if readiness.is_some() && now - began <= START_TIME_MAX {
                     self.note_start_time(now - began);
                 }
                 self.change_run(|run| run.was_listed = true);

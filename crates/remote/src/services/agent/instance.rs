@@ -16,13 +16,13 @@ use quorate_state::services::supervision::survivors::RunState;
 use quorate_state::services::supervision::watchdog::Order;
 use tracing::{info, warn};
 
-use super::readiness::{Trial, port_taken};
+use super::readiness::{Readiness, port_taken};
 use super::{Agent, DesiredState};
-use crate::{Pace, RETRY_INTERVAL};
+use crate::{Backoff, RETRY_INTERVAL};
 
-pub(super) const GLANCE: Duration = Duration::from_millis(100);
+pub(super) const POLL_INTERVAL: Duration = Duration::from_millis(100);
 /// A fixed port that another program holds for this long makes it ask for another host.
-pub(super) const PORT_PATIENCE: Duration = Duration::from_secs(5);
+pub(super) const PORT_TIMEOUT: Duration = Duration::from_secs(5);
 /// After running for this long, it starts again as quickly as after its first crash.
 const STEADY_TIME: Duration = Duration::from_secs(30);
 /// Below the range from which systems give ports to outgoing connections.
@@ -58,7 +58,7 @@ impl<R: Runtime> Instance<R> {
         Self { agent, place, placement, desired_state, run, report, renewed: Mutex::new(R::now()) }
     }
 
-    pub async fn tend(self) {
+    pub async fn supervise(self) {
         let shared = &self.agent.shared;
         unless(self.agent.told_to_stop(&self.desired_state), self.keep_running()).await;
         self.stop().await;
@@ -87,7 +87,7 @@ impl<R: Runtime> Instance<R> {
             let started = if self.is_alive() { Ok(None) } else { self.start(last_life).await.map(Some) };
             let began = R::now();
             let cause = match started {
-                Ok(trial) => unless(self.serve(trial), unless(self.doubt(), self.exit())).await.flatten(),
+                Ok(readiness) => unless(self.serve(readiness), unless(self.doubt(), self.exit())).await.flatten(),
                 Err(cause) => Some(cause),
             };
             let Some(cause) = cause else {
@@ -136,7 +136,7 @@ impl<R: Runtime> Instance<R> {
     pub async fn exit(&self) -> String {
         loop {
             match self.agent.shared.machine.look(&self.place) {
-                RunState::Alive { .. } => R::sleep(GLANCE).await,
+                RunState::Alive { .. } => R::sleep(POLL_INTERVAL).await,
                 RunState::Ended(cause) => return cause,
             }
         }
@@ -146,8 +146,8 @@ impl<R: Runtime> Instance<R> {
         self.placement.term_seconds.map(|seconds| Duration::from_secs(seconds.into()))
     }
 
-    async fn start(&self, last_life: Option<Duration>) -> Result<Trial, String> {
-        let (shared, mut pace) = (&self.agent.shared, Pace::default());
+    async fn start(&self, last_life: Option<Duration>) -> Result<Readiness, String> {
+        let (shared, mut backoff) = (&self.agent.shared, Backoff::default());
         let permit = loop {
             let (desired_state, is_locked) = (self.desired_state.get(), shared.is_locked.get());
             let is_new = || self.desired_state.wait_until(move |&now| now != desired_state);
@@ -159,7 +159,7 @@ impl<R: Runtime> Instance<R> {
             self.enter(self.idle_state());
             let permit = async {
                 self.reserve_resources().await;
-                pace.wait::<R>().await;
+                backoff.wait::<R>().await;
                 self.await_fixed_port().await;
                 self.permit().await
             };
@@ -185,7 +185,7 @@ impl<R: Runtime> Instance<R> {
         shared.machine.start(&run, run.launch(&run.spec.command, &host), live_until)?;
         *self.renewed.lock() = permit.sent;
         info!("started {} on port {}", self.place, run.port);
-        Ok(Trial::new(&run.spec, last_life, permit.has_to_listen))
+        Ok(Readiness::new(&run.spec, last_life, permit.has_to_listen))
     }
 
     async fn await_fixed_port(&self) {
@@ -194,7 +194,7 @@ impl<R: Runtime> Instance<R> {
         let note = port_taken(address);
         let listener = loop {
             match self.agent.shared.machine.listener(&self.place, address).await {
-                Listener::Stranger => self.report.lock().is_blocked |= R::now() - began >= PORT_PATIENCE,
+                Listener::Foreign => self.report.lock().is_blocked |= R::now() - began >= PORT_TIMEOUT,
                 listener => break listener,
             }
             self.say(note.clone());
@@ -203,7 +203,7 @@ impl<R: Runtime> Instance<R> {
         let mut report = self.report.lock();
         report.note.take_if(|said| *said == note);
         // A program at one other address keeps the port from an instance that asks for every address.
-        report.is_blocked = listener == Listener::StrangerElsewhere && report.crashes > 1 && report.start_ms.is_none();
+        report.is_blocked = listener == Listener::ForeignElsewhere && report.crashes > 1 && report.start_ms.is_none();
     }
 
     fn idle_state(&self) -> State {
@@ -266,8 +266,8 @@ impl<R: Runtime> Instance<R> {
     }
 
     async fn end_process(&self) {
-        let patience = self.run.lock().as_ref().map(|run| run.spec.stop_timeout).unwrap_or_default();
-        self.agent.shared.machine.order(&self.place, Order::StopBy(R::now().saturating_add(patience)));
+        let time_limit = self.run.lock().as_ref().map(|run| run.spec.stop_timeout).unwrap_or_default();
+        self.agent.shared.machine.order(&self.place, Order::StopBy(R::now().saturating_add(time_limit)));
         self.exit().await;
         self.report.lock().pid = None;
     }

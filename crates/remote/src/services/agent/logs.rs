@@ -14,28 +14,28 @@ use tracing::debug;
 use super::Agent;
 use crate::calls::decode;
 use crate::link::Failure;
-use crate::{Owned, Pace};
+use crate::{Backoff, OwnedTask};
 
 impl<R: Runtime> Agent<R> {
     pub(super) async fn serve_logs(&self) {
         // Until then, another agent may be this host.
         self.shared.published.wait_until(|published| published.has_registered).await;
-        let (mut pace, mut streams) = (Pace::default(), BTreeMap::new());
+        let (mut backoff, mut streams) = (Backoff::default(), BTreeMap::new());
         loop {
-            pace.wait::<R>().await;
+            backoff.wait::<R>().await;
             self.client.reach().await.ok();
             let servers = BTreeMap::from_iter(self.client.servers().into_iter().map(|url| (url.to_string(), url)));
             streams.retain(|server, _| servers.contains_key(server));
             for (name, url) in servers {
-                streams.entry(name).or_insert_with(|| Owned::spawn::<R>(self.clone().keep_log_stream(url)));
+                streams.entry(name).or_insert_with(|| OwnedTask::spawn::<R>(self.clone().keep_log_stream(url)));
             }
         }
     }
 
     async fn keep_log_stream(self, server: Url) {
-        let mut pace = Pace::default();
+        let mut backoff = Backoff::default();
         loop {
-            pace.wait::<R>().await;
+            backoff.wait::<R>().await;
             self.serve_log_stream(&server)
                 .await
                 .unwrap_or_else(|failure| debug!("{server} cannot ask for logs: {failure}"));

@@ -1,5 +1,6 @@
 //! The agent: runs on one host what the scheduler has placed there, and reports how it goes.
 
+mod cluster_facts;
 mod health;
 mod instance;
 mod logs;
@@ -8,8 +9,7 @@ mod permits;
 mod presence;
 pub mod readiness;
 mod serving;
-mod surroundings;
-mod vetting;
+mod trust_check;
 
 use std::collections::BTreeMap;
 use std::net::IpAddr;
@@ -30,15 +30,15 @@ use quorate_state::services::records::{Host, Placement, Record, Want};
 use quorate_state::services::supervision::launch::Run;
 use tracing::warn;
 
+pub use self::cluster_facts::ClusterFacts;
 use self::instance::Instance;
 use self::machine::Machine;
 pub use self::permits::PERMIT_TIME;
 pub use self::presence::NameInUse;
 use self::presence::PublishedKeys;
-pub use self::surroundings::Surroundings;
-use self::vetting::Vetting;
+use self::trust_check::TrustCheck;
 use crate::watch::mirror::Update;
-use crate::{Client, Owned};
+use crate::{Client, OwnedTask};
 
 /// What the scheduler wants of a place. It is `None` once the placement has gone.
 type DesiredState = Arc<Signal<Option<Want>>>;
@@ -48,7 +48,7 @@ pub struct Agent<R> {
     client: Client<R>,
     shared: Arc<Shared>,
     /// Without it, the agent obeys any cluster.
-    vetting: Option<Arc<Vetting>>,
+    trust_check: Option<Arc<TrustCheck>>,
 }
 
 struct Shared {
@@ -71,7 +71,7 @@ impl<R: Runtime> Agent<R> {
         let host = Signal::new(Host { key: Some(key.public()), ..host });
         let shared =
             Shared { name, host, key, machine, published, is_locked, is_closing, reservations, desired_states };
-        Self { client, shared: Arc::new(shared), vetting: None }
+        Self { client, shared: Arc::new(shared), trust_check: None }
     }
 
     /// Returns only if another agent turns out to be this host, once the instances here have been stopped.
@@ -132,7 +132,7 @@ impl<R: Runtime> Agent<R> {
             self.shared.reservations.modify(|reservations| {
                 reservations.insert(run.place.clone(), (run.placement.clone(), run.port)).is_none()
             });
-            tasks.insert(run.place.clone(), self.tend(run.place.clone(), run.placement.clone(), Some(run)));
+            tasks.insert(run.place.clone(), self.supervise(run.place.clone(), run.placement.clone(), Some(run)));
         }
         let mut was_lost = false;
         loop {
@@ -162,7 +162,7 @@ impl<R: Runtime> Agent<R> {
     }
 
     /// Returns the task for a place that is new. One that cannot be read changes nothing.
-    fn handle_placement(&self, kv: &KeyValue) -> Option<(Place, Owned)> {
+    fn handle_placement(&self, kv: &KeyValue) -> Option<(Place, OwnedTask)> {
         let Key::Placement(place) = Key::read(&kv.key)? else { return None };
         let placement = (kv.version > 0).then(|| Placement::decode(&kv.value)).transpose().ok()?;
         let placement = placement.filter(|placement| placement.is_for(&self.shared.host.borrow()));
@@ -170,16 +170,16 @@ impl<R: Runtime> Agent<R> {
             desired_state.update(|desired_state| *desired_state = placement.map(|placement| placement.want));
             return None;
         }
-        Some((place.clone(), self.tend(place, placement?, None)))
+        Some((place.clone(), self.supervise(place, placement?, None)))
     }
 
-    fn tend(&self, place: Place, placement: Placement, run: Option<Run>) -> Owned {
+    fn supervise(&self, place: Place, placement: Placement, run: Option<Run>) -> OwnedTask {
         // Until the cluster has been heard, a survivor stays as it is.
         let want = run.as_ref().map_or(placement.want, |run| if run.is_paused { Want::Pause } else { Want::Run });
         let (agent, desired_state) = (self.clone(), Arc::new(Signal::new(Some(want))));
         self.shared.desired_states.lock().insert(place.clone(), desired_state.clone());
-        Owned::spawn::<R>(async move {
-            Instance::new(agent.clone(), place.clone(), placement, run, desired_state).tend().await;
+        OwnedTask::spawn::<R>(async move {
+            Instance::new(agent.clone(), place.clone(), placement, run, desired_state).supervise().await;
             agent.shared.desired_states.lock().remove(&place);
         })
     }

@@ -54,7 +54,7 @@ impl<R: Runtime> Instance<R> {
         };
         match self.judge(answer, known.clone())? {
             // Vetting comes after the read of a new command, so it covers whoever wrote that.
-            Ok(Permit { spec, .. }) if known.is_none() && self.agent.vetting.is_some() => {
+            Ok(Permit { spec, .. }) if known.is_none() && self.agent.trust_check.is_some() => {
                 let verdict = self.agent.vet_again().await;
                 self.report.lock().note.take_if(|note| note.starts_with(NOT_STARTED));
                 if let Err(Error::Invalid(cause)) = &verdict {

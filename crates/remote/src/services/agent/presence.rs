@@ -20,7 +20,7 @@ use tracing::{info, warn};
 use super::Agent;
 use crate::leases::Lease;
 use crate::watch::mirror::Update;
-use crate::{Error, Pace};
+use crate::{Backoff, Error};
 
 /// Half of what a member takes by default.
 const WRITES_PER_TXN_MAX: usize = 64;
@@ -64,9 +64,9 @@ impl PublishedKeys {
 }
 
 /// An agent that exits leaves its lease, so that the next one finds its instances still placed.
-struct Kept<R: Runtime>(Lease<R>);
+struct UnrevokedLease<R: Runtime>(Lease<R>);
 
-impl<R: Runtime> Drop for Kept<R> {
+impl<R: Runtime> Drop for UnrevokedLease<R> {
     fn drop(&mut self) {
         self.0.leave_to_expire();
     }
@@ -74,22 +74,22 @@ impl<R: Runtime> Drop for Kept<R> {
 
 impl<R: Runtime> Agent<R> {
     pub(super) async fn keep_presence(&self) -> NameInUse {
-        let (mut pace, mut lease, mut complaint) = (Pace::default(), None, None);
+        let (mut backoff, mut lease, mut last_error) = (Backoff::default(), None, None);
         loop {
-            pace.wait::<R>().await;
-            let error = match self.stay_present(&mut lease, &mut complaint).await {
+            backoff.wait::<R>().await;
+            let error = match self.stay_present(&mut lease, &mut last_error).await {
                 Ok(displaced) => return displaced,
                 Err(error) => error,
             };
             self.note_try();
-            if complaint.as_ref() != Some(&error) {
+            if last_error.as_ref() != Some(&error) {
                 let is_denied = matches!(error, Error::Refused { code, .. } if code == Code::PermissionDenied as i32);
                 let advice = if is_denied {
                     format!("; its role needs {HOSTS}{} and more", self.shared.name)
                 } else {
                     String::new()
                 };
-                warn!("registering the host again: {}{advice}", complaint.insert(error));
+                warn!("registering the host again: {}{advice}", last_error.insert(error));
             }
         }
     }
@@ -98,8 +98,8 @@ impl<R: Runtime> Agent<R> {
     /// outcome was unknown cannot land after a newer one.
     async fn stay_present(
         &self,
-        kept: &mut Option<Kept<R>>,
-        complaint: &mut Option<Error>,
+        kept: &mut Option<UnrevokedLease<R>>,
+        last_error: &mut Option<Error>,
     ) -> Result<NameInUse, Error> {
         let (key, host) = (keys::named(HOSTS, &self.shared.name), self.shared.host.get());
         let stored = self.stored(&key).await?;
@@ -113,7 +113,7 @@ impl<R: Runtime> Agent<R> {
         let lease = match kept.take().filter(|kept| !kept.0.safety.until().is_zero()) {
             Some(lease) => &kept.insert(lease).0,
             None => {
-                let lease = Kept(self.client.grant(Duration::from_secs(host.ttl_seconds.into())).await?);
+                let lease = UnrevokedLease(self.client.grant(Duration::from_secs(host.ttl_seconds.into())).await?);
                 self.shared.published.modify(|published| {
                     published.unsent.extend(published.values.keys().map(|key| (key.clone(), published.changes)));
                     true
@@ -133,7 +133,7 @@ impl<R: Runtime> Agent<R> {
         }
         let revision = self.write_if(&key, revision, vec![write(key.clone(), Some(host.encode()), lease.id)]).await?;
         info!("host {} is registered in {}", self.shared.name, host.datacenter);
-        *complaint = None;
+        *last_error = None;
         self.shared.published.modify(|published| !std::mem::replace(&mut published.has_registered, true));
         self.note_try();
         let lost =

@@ -10,12 +10,12 @@ const CRASH_MARGIN: Duration = Duration::from_secs(1);
 
 /// What a process that has just been started has to show.
 #[derive(Clone, Copy)]
-pub(super) struct Trial {
+pub(super) struct Readiness {
     pub min_healthy: Duration,
     pub has_to_listen: bool,
 }
 
-impl Trial {
+impl Readiness {
     /// One that has crashed soon after its start proves nothing until it has got further than that.
     pub fn new(spec: &Spec, last_life: Option<Duration>, has_to_listen: bool) -> Self {
         let further = last_life.map(|life| life + CRASH_MARGIN).unwrap_or_default();

@@ -17,10 +17,10 @@ use tracing::warn;
 
 use super::instance::Instance;
 use super::machine::Probe;
-use super::readiness::Trial;
-use crate::Pace;
+use super::readiness::Readiness;
+use crate::Backoff;
 
-const LEAVING_PATIENCE: Duration = Duration::from_secs(3);
+const LEAVING_TIMEOUT: Duration = Duration::from_secs(3);
 const PAUSE_COMMAND_TIMEOUT: Duration = Duration::from_secs(30);
 const NOTE_CHARACTERS_MAX: usize = 300;
 
@@ -74,7 +74,7 @@ impl<R: Runtime> Instance<R> {
     /// Leaves the registry, and gives that time to be known. With the cluster away, it goes on after a while.
     pub(super) async fn withdraw(&self, state: State) {
         let (key, shared) = (self.publish(state, Fitness::Unhealthy, false), &self.agent.shared);
-        within::<R, _>(LEAVING_PATIENCE, shared.published.wait_until(|published| published.has_sent(&key))).await;
+        within::<R, _>(LEAVING_TIMEOUT, shared.published.wait_until(|published| published.has_sent(&key))).await;
         let delay = self.run.lock().as_ref().filter(|run| run.was_listed).map(|run| run.spec.shutdown_delay());
         if let Some(delay) = delay {
             within::<R, _>(delay, shared.is_closing.wait_until(|&is_closing| is_closing)).await;
@@ -83,7 +83,7 @@ impl<R: Runtime> Instance<R> {
     }
 
     /// Never returns.
-    pub(super) async fn serve(&self, mut trial: Option<Trial>) {
+    pub(super) async fn serve(&self, mut readiness: Option<Readiness>) {
         loop {
             let desired_state = self.desired_state.get();
             if desired_state == Some(Want::Pause) {
@@ -96,15 +96,16 @@ impl<R: Runtime> Instance<R> {
                 self.desired_state.wait_until(|&now| now != desired_state).await;
             } else {
                 self.set_paused(false).await;
-                unless(self.desired_state.wait_until(|&now| now == Some(Want::Pause)), self.watch_health(trial)).await;
+                unless(self.desired_state.wait_until(|&now| now == Some(Want::Pause)), self.watch_health(readiness))
+                    .await;
             }
-            trial = None;
+            readiness = None;
         }
     }
 
     /// It is remembered as paused for as long as it may be, so after an agent's restart a command can run once too often.
     async fn set_paused(&self, is_paused: bool) {
-        let (run, machine, mut pace) = (self.current(), &self.agent.shared.machine, Pace::default());
+        let (run, machine, mut backoff) = (self.current(), &self.agent.shared.machine, Backoff::default());
         if !is_paused && !run.is_paused {
             return;
         }
@@ -113,7 +114,7 @@ impl<R: Runtime> Instance<R> {
             None => machine.order(&self.place, if is_paused { Order::Freeze } else { Order::Thaw }),
             Some(command) => {
                 while let Err(cause) =
-                    pace.after::<R, _>(machine.probe(&run, self.beside(&run, command), PAUSE_COMMAND_TIMEOUT)).await
+                    backoff.after::<R, _>(machine.probe(&run, self.beside(&run, command), PAUSE_COMMAND_TIMEOUT)).await
                 {
                     let note =
                         format!("its {} command has failed: {cause}", if is_paused { "pause" } else { "resume" });

@@ -52,25 +52,25 @@ fn name_of(text: &str) -> Option<Name> {
 }
 
 #[derive(Clone, Copy, PartialEq, Eq)]
-pub enum Carrier {
+pub enum Protocol {
     Udp,
     Tcp,
 }
 
 /// A query that can be answered.
-pub struct Inquiry {
+pub struct AnswerableQuery {
     pub subject: Subject,
     datacenter: String,
     domain: Name,
     /// It has the one question, and no answers yet.
     reply: Message,
     reply_bytes_max: usize,
-    carrier: Carrier,
+    protocol: Protocol,
 }
 
-impl Inquiry {
+impl AnswerableQuery {
     /// A packet that is refused may get a reply. `datacenter` serves for a name that has none.
-    pub fn read(packet: &[u8], carrier: Carrier, domain: &Domain, datacenter: &str) -> Result<Self, Option<Vec<u8>>> {
+    pub fn read(packet: &[u8], protocol: Protocol, domain: &Domain, datacenter: &str) -> Result<Self, Option<Vec<u8>>> {
         // Answering a response could start two servers talking for ever.
         let header = packet.first_chunk::<HEADER_BYTES>().filter(|header| header[2] & 0x80 == 0).ok_or(None)?;
         let Ok(mut query) = Message::from_vec(packet) else {
@@ -102,9 +102,10 @@ impl Inquiry {
                 let labels: Vec<_> = own.map(|label| String::from_utf8_lossy(label).to_ascii_lowercase()).collect();
                 let (subject, named) = subject::parse(&labels.iter().map(String::as_str).collect::<Vec<_>>());
                 let reply_bytes_max =
-                    if carrier == Carrier::Udp { query.max_payload().min(DATAGRAM_BYTES_MAX) } else { u16::MAX }.into();
+                    if protocol == Protocol::Udp { query.max_payload().min(DATAGRAM_BYTES_MAX) } else { u16::MAX }
+                        .into();
                 let datacenter = named.unwrap_or(datacenter).to_owned();
-                return Ok(Self { subject, datacenter, domain: domain.0.clone(), reply, reply_bytes_max, carrier });
+                return Ok(Self { subject, datacenter, domain: domain.0.clone(), reply, reply_bytes_max, protocol });
             }
         };
         reply.metadata.response_code = refusal;
@@ -239,7 +240,7 @@ impl Inquiry {
             let fitting = reply.answers.len() * self.reply_bytes_max / packet.len();
             reply.answers.truncate(fitting);
             reply.authorities.clear();
-            reply.metadata.truncation = self.carrier == Carrier::Udp;
+            reply.metadata.truncation = self.protocol == Protocol::Udp;
         }
     }
 }

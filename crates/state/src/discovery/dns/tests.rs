@@ -9,20 +9,19 @@ fn query(name: &str, kind: RecordType) -> Message {
     query
 }
 
-fn respond(packet: &[u8], carrier: Carrier, instances: &[Instance]) -> Option<Vec<u8>> {
-    match Inquiry::read(packet, carrier, &"Test.Zone.".parse().unwrap(), "dc1") {
-        Ok(inquiry) => {
-            let is_meant =
-                |each: &&Instance| !matches!(&inquiry.subject, Subject::Service { name, .. } if *name != each.service);
+fn respond(packet: &[u8], protocol: Protocol, instances: &[Instance]) -> Option<Vec<u8>> {
+    match AnswerableQuery::read(packet, protocol, &"Test.Zone.".parse().unwrap(), "dc1") {
+        Ok(query_to_answer) => {
+            let is_meant = |each: &&Instance| !matches!(&query_to_answer.subject, Subject::Service { name, .. } if *name != each.service);
             let found = instances.iter().filter(is_meant).cloned().collect();
-            inquiry.answer(found, &[[10, 0, 0, 9].into(), [10, 0, 0, 8].into()], &mut || 0)
+            query_to_answer.answer(found, &[[10, 0, 0, 9].into(), [10, 0, 0, 8].into()], &mut || 0)
         }
         Err(refusal) => refusal,
     }
 }
 
-fn ask(query: &Message, carrier: Carrier, instances: &[Instance]) -> Message {
-    Message::from_vec(&respond(&query.to_vec().unwrap(), carrier, instances).unwrap()).unwrap()
+fn ask(query: &Message, protocol: Protocol, instances: &[Instance]) -> Message {
+    Message::from_vec(&respond(&query.to_vec().unwrap(), protocol, instances).unwrap()).unwrap()
 }
 
 fn texts(records: &[Record]) -> Vec<String> {
@@ -69,7 +68,7 @@ fn every_form_of_name_gets_its_answer() {
         ("a00001.addr.dc1", A, NXDomain, &[]),
         ("web.nonsense", A, NXDomain, &[]),
     ] {
-        let reply = ask(&query(&format!("{name}.test.zone"), kind), Carrier::Udp, &instances);
+        let reply = ask(&query(&format!("{name}.test.zone"), kind), Protocol::Udp, &instances);
         assert_eq!(texts(&reply.answers), expected, "{name} {kind}");
         assert_eq!(
             (reply.metadata.response_code, reply.metadata.id, reply.metadata.authoritative),
@@ -81,16 +80,16 @@ fn every_form_of_name_gets_its_answer() {
             reply.authorities.iter().any(|record| matches!(&record.data, RData::SOA(soa) if soa.minimum == 0));
         assert_eq!(uncacheable, expected.is_empty(), "{name}");
     }
-    let reply = ask(&query("web.service.test.zone", SRV), Carrier::Udp, &instances);
+    let reply = ask(&query("web.service.test.zone", SRV), Protocol::Udp, &instances);
     assert_eq!((reply.answers.len(), texts(&reply.additionals)), (3, vec!["10.0.0.1".to_owned(), "::2".to_owned()]));
 }
 
 #[test]
 fn the_domain_names_its_servers() {
-    let reply = ask(&query("test.zone", RecordType::NS), Carrier::Udp, &[]);
+    let reply = ask(&query("test.zone", RecordType::NS), Protocol::Udp, &[]);
     assert_eq!(texts(&reply.answers), ["0a000008.addr.dc1.test.zone.", "0a000009.addr.dc1.test.zone."]);
     assert_eq!(texts(&reply.additionals), ["10.0.0.8", "10.0.0.9"]);
-    let reply = ask(&query("test.zone", RecordType::SOA), Carrier::Udp, &[]);
+    let reply = ask(&query("test.zone", RecordType::SOA), Protocol::Udp, &[]);
     assert_eq!(texts(&reply.answers), ["0a000009.addr.dc1.test.zone. hostmaster.test.zone. 1 3600 600 86400 0"]);
 }
 
@@ -99,9 +98,9 @@ fn nothing_is_forwarded_or_transferred_and_responses_get_no_reply() {
     for refused in
         [query("example.com", RecordType::A), query("zone", RecordType::A), query("test.zone", RecordType::AXFR)]
     {
-        let reply = ask(&refused, Carrier::Tcp, &[]);
+        let reply = ask(&refused, Protocol::Tcp, &[]);
         assert_eq!((reply.metadata.response_code, reply.metadata.recursion_available), (ResponseCode::Refused, false));
-        assert_eq!(respond(&reply.to_vec().unwrap(), Carrier::Udp, &[]), None);
+        assert_eq!(respond(&reply.to_vec().unwrap(), Protocol::Udp, &[]), None);
     }
 }
 
@@ -109,13 +108,13 @@ fn nothing_is_forwarded_or_transferred_and_responses_get_no_reply() {
 fn an_answer_that_is_cut_says_so() {
     let instances: Vec<_> = (0..60).map(|number| Instance::new("web", format!("10.0.0.{number}:80"))).collect();
     let mut query = query("web.service.test.zone", RecordType::A);
-    let packet = respond(&query.to_vec().unwrap(), Carrier::Udp, &instances).unwrap();
+    let packet = respond(&query.to_vec().unwrap(), Protocol::Udp, &instances).unwrap();
     let reply = Message::from_vec(&packet).unwrap();
     assert!(packet.len() <= 512 && reply.metadata.truncation && reply.answers.len() > 20);
 
-    let over_tcp = ask(&query, Carrier::Tcp, &instances);
+    let over_tcp = ask(&query, Protocol::Tcp, &instances);
     query.edns.insert(Edns::new()).set_max_payload(4096);
-    for whole in [over_tcp, ask(&query, Carrier::Udp, &instances)] {
+    for whole in [over_tcp, ask(&query, Protocol::Udp, &instances)] {
         assert_eq!((whole.answers.len(), whole.metadata.truncation), (60, false));
     }
 }
@@ -131,7 +130,7 @@ proptest! {
         let length = packet.len();
         edits.into_iter().for_each(|(at, byte)| packet[usize::from(at) % length] = byte);
         packet.truncate(if cut < 20 { cut * 3 } else { length });
-        if let Some(reply) = respond(&packet, Carrier::Udp, &[Instance::new("web", "10.0.0.1:80")]) {
+        if let Some(reply) = respond(&packet, Protocol::Udp, &[Instance::new("web", "10.0.0.1:80")]) {
             prop_assert!(reply.len() <= 512 && reply[..2] == packet[..2] && reply[2] & 0x80 != 0);
         }
     }

@@ -17,7 +17,7 @@ pub type SubscriberId = u64;
 /// How many clients may move to one server in a second.
 const MOVES_PER_SERVER_SECOND: u64 = 64;
 /// A service and a datacenter.
-type Place = (String, String);
+type PoolKey = (String, String);
 
 #[derive(Default)]
 struct Pool {
@@ -52,7 +52,7 @@ impl Pool {
 
 struct Subscriber {
     /// Its own first, and then the fallbacks.
-    places: Vec<Place>,
+    pool_keys: Vec<PoolKey>,
     /// Healthy servers of one of those. The first is preferred.
     order: Vec<Arc<Instance>>,
 }
@@ -61,21 +61,21 @@ impl Subscriber {
     /// Returns whether the order is now another.
     fn follow(
         &mut self,
-        pools: &BTreeMap<Place, Pool>,
-        touched: &BTreeMap<Place, BTreeSet<String>>,
+        pools: &BTreeMap<PoolKey, Pool>,
+        touched: &BTreeMap<PoolKey, BTreeSet<String>>,
         chance: &mut impl Chance,
     ) -> bool {
-        let Some((place, pool)) =
-            self.places.iter().map(|place| (place, &pools[place])).find(|(_, pool)| pool.healthy > 0)
+        let Some((pool_key, pool)) =
+            self.pool_keys.iter().map(|pool_key| (pool_key, &pools[pool_key])).find(|(_, pool)| pool.healthy > 0)
         else {
             return !std::mem::take(&mut self.order).is_empty();
         };
-        if self.order.first().is_none_or(|preferred| preferred.datacenter != place.1) {
+        if self.order.first().is_none_or(|preferred| preferred.datacenter != pool_key.1) {
             self.order = pool.by_id.values().filter(|instance| instance.healthy).cloned().collect();
             chance.shuffle(&mut self.order);
             return true;
         }
-        let Some(ids) = touched.get(place) else { return false };
+        let Some(ids) = touched.get(pool_key) else { return false };
         let mut arrivals: BTreeMap<&str, _> = ids.iter().filter_map(|id| Some((&id[..], pool.usable(id)?))).collect();
         let mut changed = !arrivals.is_empty();
         self.order.retain_mut(|server| {
@@ -95,7 +95,7 @@ impl Subscriber {
 /// Whatever changes it returns the subscribers that have to be told.
 #[derive(Default)]
 pub struct Directory {
-    pools: BTreeMap<Place, Pool>,
+    pools: BTreeMap<PoolKey, Pool>,
     subscribers: BTreeMap<SubscriberId, Subscriber>,
     subscribed: SubscriberId,
 }
@@ -103,43 +103,43 @@ pub struct Directory {
 impl Directory {
     pub fn subscribe(&mut self, service: &str, datacenters: &[String], chance: &mut impl Chance) -> SubscriberId {
         self.subscribed += 1;
-        let places: Vec<Place> = datacenters.iter().map(|name| (service.to_owned(), name.clone())).collect();
-        for place in &places {
-            self.pools.entry(place.clone()).or_default().subscribers.insert(self.subscribed);
+        let pool_keys: Vec<PoolKey> = datacenters.iter().map(|name| (service.to_owned(), name.clone())).collect();
+        for pool_key in &pool_keys {
+            self.pools.entry(pool_key.clone()).or_default().subscribers.insert(self.subscribed);
         }
-        let mut subscriber = Subscriber { places, order: Vec::new() };
+        let mut subscriber = Subscriber { pool_keys, order: Vec::new() };
         subscriber.follow(&self.pools, &BTreeMap::new(), chance);
         self.subscribers.insert(self.subscribed, subscriber);
         self.subscribed
     }
 
     pub fn unsubscribe(&mut self, id: SubscriberId) {
-        for place in self.subscribers.remove(&id).into_iter().flat_map(|subscriber| subscriber.places) {
-            self.pools.entry(place.clone()).or_default().subscribers.remove(&id);
-            self.forget_if_unused(&place);
+        for pool_key in self.subscribers.remove(&id).into_iter().flat_map(|subscriber| subscriber.pool_keys) {
+            self.pools.entry(pool_key.clone()).or_default().subscribers.remove(&id);
+            self.forget_if_unused(&pool_key);
         }
     }
 
-    fn forget_if_unused(&mut self, place: &Place) {
-        if self.pools.get(place).is_some_and(|pool| pool.by_id.is_empty() && pool.subscribers.is_empty()) {
-            self.pools.remove(place);
+    fn forget_if_unused(&mut self, pool_key: &PoolKey) {
+        if self.pools.get(pool_key).is_some_and(|pool| pool.by_id.is_empty() && pool.subscribers.is_empty()) {
+            self.pools.remove(pool_key);
         }
     }
 
     pub fn handle_changes(&mut self, changes: Vec<Change>, chance: &mut impl Chance) -> Vec<SubscriberId> {
-        let mut touched = BTreeMap::<Place, BTreeSet<String>>::new();
+        let mut touched = BTreeMap::<PoolKey, BTreeSet<String>>::new();
         for change in changes {
-            let (place, id, instance) = match change {
+            let (pool_key, id, instance) = match change {
                 Change::Put(new) => ((new.service.clone(), new.datacenter.clone()), new.id.clone(), Some(new)),
                 Change::Remove { service, datacenter, id } => ((service, datacenter), id, None),
             };
-            let is_news = self.pools.entry(place.clone()).or_default().set(&id, instance);
-            self.forget_if_unused(&place);
+            let is_news = self.pools.entry(pool_key.clone()).or_default().set(&id, instance);
+            self.forget_if_unused(&pool_key);
             if is_news {
-                touched.entry(place).or_default().insert(id);
+                touched.entry(pool_key).or_default().insert(id);
             }
         }
-        let pools = touched.keys().filter_map(|place| self.pools.get(place));
+        let pools = touched.keys().filter_map(|pool_key| self.pools.get(pool_key));
         let concerned: BTreeSet<_> = pools.flat_map(|pool| &pool.subscribers).copied().collect();
         let mut follows = |id: &SubscriberId| {
             self.subscribers.get_mut(id).is_some_and(|subscriber| subscriber.follow(&self.pools, &touched, chance))
@@ -184,7 +184,7 @@ impl Directory {
     /// Healthy or not.
     pub fn instances<'a>(&'a self, service: &'a str) -> impl Iterator<Item = &'a Arc<Instance>> {
         let pools = self.pools.range((service.to_owned(), String::new())..);
-        pools.take_while(move |(place, _)| place.0 == service).flat_map(|(_, pool)| pool.by_id.values())
+        pools.take_while(move |(pool_key, _)| pool_key.0 == service).flat_map(|(_, pool)| pool.by_id.values())
     }
 
     pub fn at_address(&self, service: &str, datacenter: &str, address: &str) -> Option<&Arc<Instance>> {

@@ -111,9 +111,9 @@ proptest! {
         for batch in batches {
             let before = subscribers.map(|id| directory.order(id).to_vec());
             let mut changes = Vec::new();
-            let batch: BTreeMap<_, _> = batch.into_iter().map(|(place, number, kind)| ((place, number), kind)).collect();
-            for ((place, number), kind) in batch {
-                let datacenter = ["a", "b", "c"][place];
+            let batch: BTreeMap<_, _> = batch.into_iter().map(|(pool_key, number, kind)| ((pool_key, number), kind)).collect();
+            for ((pool_key, number), kind) in batch {
+                let datacenter = ["a", "b", "c"][pool_key];
                 let instance = Instance { healthy: kind > 1, ..server(datacenter, number).with_tag(kind.to_string()) };
                 model.insert((datacenter, number), instance.clone());
                 changes.extend(if kind == 0 { remove(datacenter, number) } else { vec![Change::Put(instance)] });

@@ -91,7 +91,7 @@ impl Hosts {
     }
 
     /// Whether anything has happened since the last call that could change what fits.
-    pub fn take_news_of_room(&mut self) -> bool {
+    pub fn take_room_freed(&mut self) -> bool {
         std::mem::take(&mut self.may_have_room)
     }
 

@@ -12,7 +12,7 @@ pub struct InstanceSets {
     pub displaced: BTreeSet<u32>,
     pub outdated: BTreeSet<u32>,
     /// Outdated and unhealthy.
-    pub ailing: BTreeSet<u32>,
+    pub outdated_unhealthy: BTreeSet<u32>,
     /// On the target edition, and either proven or not.
     pub proven: BTreeSet<u32>,
     pub unproven: BTreeSet<u32>,

@@ -103,7 +103,7 @@ impl Scheduler {
             Key::Host(name) => {
                 let record = value.and_then(|value| Host::decode(value).ok());
                 let places = self.hosts.set_record(&name.into(), record, revision);
-                self.revisit(places);
+                self.mark_dirty(places);
                 self.keep_known(name);
             }
             Key::KnownHost(name) => {
@@ -115,7 +115,7 @@ impl Scheduler {
             }
             Key::Drain(name) => {
                 let places = self.hosts.set_drained(&name.into(), value.is_some());
-                self.revisit(places);
+                self.mark_dirty(places);
             }
         }
     }
@@ -140,7 +140,7 @@ impl Scheduler {
         service.set_placement(&mut self.hosts, place, placed);
     }
 
-    fn revisit(&mut self, places: Vec<Place>) {
+    fn mark_dirty(&mut self, places: Vec<Place>) {
         places.into_iter().for_each(|place| _ = self.service(&place.service).dirty.insert(place.id));
     }
 
@@ -161,7 +161,7 @@ impl Scheduler {
         }
         let mut batch = Batch::new(self.fence, &self.owed);
         while !batch.is_full() {
-            if self.hosts.take_news_of_room() {
+            if self.hosts.take_room_freed() {
                 self.dirty.append(&mut self.starved);
             }
             let Some(name) = self.dirty.pop_first() else { break };

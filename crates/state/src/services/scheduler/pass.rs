@@ -31,7 +31,7 @@ pub struct Pass<'a> {
 impl Pass<'_> {
     /// After any change it begins again, so each stage sees sets of instances that are current.
     pub fn run(mut self) {
-        let stages = [Self::follow_record, Self::visit_dirty, Self::roll_out, Self::find_hosts];
+        let stages = [Self::follow_record, Self::reconcile_dirty, Self::roll_out, Self::find_hosts];
         let mut remaining = stages.iter();
         while let Some(stage) = remaining.next().filter(|_| !self.batch.is_full()) {
             let before = self.batch.changes();
@@ -99,7 +99,7 @@ impl Pass<'_> {
             .filter(|rollout| may_start && rollout.desired == Want::Run && !rollout.is_regrouping)
     }
 
-    fn visit_dirty(&mut self) {
+    fn reconcile_dirty(&mut self) {
         while !self.batch.is_full()
             && let Some(id) = self.service.dirty.pop_first()
         {
@@ -107,7 +107,7 @@ impl Pass<'_> {
             for (place, placed) in
                 Vec::from_iter(self.service.placements_of(id).map(|(place, placed)| (place.clone(), placed.clone())))
             {
-                self.tend(place, placed);
+                self.reconcile(place, placed);
             }
             self.finish_move(id);
             let has_settled = self.service.live(id).any(|(place, _)| self.service.fitness(place) == Fitness::Proven);
@@ -118,7 +118,7 @@ impl Pass<'_> {
         }
     }
 
-    fn tend(&mut self, place: Place, Placed { placement, seen_at }: Placed) {
+    fn reconcile(&mut self, place: Place, Placed { placement, seen_at }: Placed) {
         let has_exited = self.has_exited(&place, &placement);
         let host_key = self.hosts.get(&place.host).and_then(|host| host.record.as_ref()?.key.clone());
         let is_lost = self.hosts.has_lost(&place.host, &placement);

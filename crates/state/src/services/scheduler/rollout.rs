@@ -4,7 +4,7 @@ use std::collections::BTreeSet;
 
 use super::pass::Pass;
 use super::service::{Declared, Step};
-use crate::services::records::{Edition, Fitness, Rejection, Rollout, Want};
+use crate::services::records::{Fitness, Rejection, Rollout, SpecVersion, Want};
 
 /// Of the editions to go back to, the oldest and the latest are kept.
 const EARLIER_MAX: usize = 3;
@@ -125,7 +125,9 @@ impl Pass<'_> {
         let in_doubt =
             instance_sets.unproven.difference(&rollout.updating).take(if is_reverting { 0 } else { parallel }).count();
         // Those that are down already cost nothing to replace.
-        for (ids, room) in [(&instance_sets.ailing, parallel), (&instance_sets.outdated, parallel - in_doubt)] {
+        for (ids, room) in
+            [(&instance_sets.outdated_unhealthy, parallel), (&instance_sets.outdated, parallel - in_doubt)]
+        {
             let mut waiting = ids.iter();
             while rollout.updating.len() < room
                 && let Some(&id) = waiting.next()
@@ -210,7 +212,7 @@ fn stabilised(mut rollout: Rollout) -> Rollout {
 }
 
 /// The rejection always names the edition that was applied, even if the one gone back to has failed as well.
-fn reverted(mut rollout: Rollout, way_back: Edition, reason: String) -> Rollout {
+fn reverted(mut rollout: Rollout, way_back: SpecVersion, reason: String) -> Rollout {
     rollout.earlier.retain(|each| each.id != way_back.id);
     let rejected = Some(match rollout.rejected {
         Some(first) => {

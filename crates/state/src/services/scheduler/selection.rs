@@ -37,7 +37,7 @@ struct Demand<'a> {
 }
 
 impl Demand<'_> {
-    fn obstacle(&self, host: &HostState) -> Option<&'static str> {
+    fn reason_unsuitable(&self, host: &HostState) -> Option<&'static str> {
         let (Spec { resources, placement, port, .. }, record) = (self.spec, host.record.as_ref()?);
         let used = host.used.plus(*resources);
         mismatch(host, placement).or_else(|| {
@@ -62,7 +62,7 @@ impl Demand<'_> {
     }
 
     fn fits(&self, host: &HostState) -> bool {
-        host.record.is_some() && self.obstacle(host).is_none()
+        host.record.is_some() && self.reason_unsuitable(host).is_none()
     }
 }
 
@@ -134,12 +134,16 @@ impl Search {
             (Demand { service: &self.service, spec: &self.spec, datacenters, avoided }, BTreeMap::<_, usize>::new());
         hosts
             .all()
-            .filter_map(|host| demand.obstacle(host))
-            .for_each(|obstacle| *counts.entry(obstacle).or_default() += 1);
-        Some(match Vec::from_iter(counts.iter().map(|(obstacle, count)| format!("{count} {obstacle}"))).join("; ") {
-            causes if causes.is_empty() => "there is no host; start `quorate agent` on one".to_owned(),
-            causes => format!("no host fits: {causes}"),
-        })
+            .filter_map(|host| demand.reason_unsuitable(host))
+            .for_each(|reason_unsuitable| *counts.entry(reason_unsuitable).or_default() += 1);
+        Some(
+            match Vec::from_iter(counts.iter().map(|(reason_unsuitable, count)| format!("{count} {reason_unsuitable}")))
+                .join("; ")
+            {
+                causes if causes.is_empty() => "there is no host; start `quorate agent` on one".to_owned(),
+                causes => format!("no host fits: {causes}"),
+            },
+        )
     }
 }
 

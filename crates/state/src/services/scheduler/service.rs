@@ -10,7 +10,7 @@ use super::instance_sets::InstanceSets;
 use crate::Revision;
 use crate::proto::mvcc::KeyValue;
 use crate::services::keys::{Name, Place};
-use crate::services::records::{Edition, Fitness, LastHost, Placement, Report, Rollout, Service, Want};
+use crate::services::records::{Fitness, LastHost, Placement, Report, Rollout, Service, SpecVersion, Want};
 
 #[derive(Default)]
 pub enum Declared {
@@ -21,7 +21,7 @@ pub enum Declared {
         since: Revision,
         desired: Want,
         instances: u32,
-        edition: Edition,
+        edition: SpecVersion,
     },
 }
 
@@ -87,7 +87,7 @@ impl ServiceState {
         let comes_or_goes = (self.revision == 0) != (revision == 0);
         (self.declared, self.revision) = (declared, revision);
         if comes_or_goes {
-            self.revisit_all();
+            self.mark_all_dirty();
         }
     }
 
@@ -99,7 +99,7 @@ impl ServiceState {
         };
         let old = std::mem::replace(&mut self.rollout, rollout);
         if aim(&old) != aim(&self.rollout) {
-            self.revisit_all();
+            self.mark_all_dirty();
         }
         old
     }
@@ -130,7 +130,7 @@ impl ServiceState {
     }
 
     /// An id of which nothing is stored is vacant, and needs no visit.
-    fn revisit_all(&mut self) {
+    fn mark_all_dirty(&mut self) {
         let running = self.rollout.as_ref().filter(|_| self.want_of(0) == Some(Want::Run));
         self.instance_sets.vacant = IdRanges::below(running.map_or(0, |rollout| rollout.instances));
         let placed = self.placements.keys().chain(self.reports.keys()).map(|place| place.id);
@@ -163,7 +163,7 @@ impl ServiceState {
         reports.take_while(move |(place, _)| place.id == id).map(|(_, report)| report)
     }
 
-    pub fn has_healthy(&self, edition: &Edition) -> bool {
+    pub fn has_healthy(&self, edition: &SpecVersion) -> bool {
         self.placements
             .iter()
             .any(|(place, placed)| placed.placement.edition == edition.id && self.fitness(place) >= Fitness::Healthy)

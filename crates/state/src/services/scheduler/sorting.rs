@@ -41,7 +41,7 @@ impl Pass<'_> {
         };
         let is_wanted = placed == 0 && service.want_of(id) == Some(Want::Run) && !has_stray();
         let has_last_host = service.last_hosts.contains_key(&id);
-        let (outdated, ailing) =
+        let (outdated, outdated_unhealthy) =
             (any(false, &|_| true), any(false, &|place| service.fitness(place) == Fitness::Unhealthy));
         let proven = any(true, &is_proven);
         let unproven = !proven && any(true, &|_| true);
@@ -59,7 +59,7 @@ impl Pass<'_> {
         for (ids, belongs) in [
             (&mut instance_sets.displaced, is_wanted && has_last_host),
             (&mut instance_sets.outdated, outdated),
-            (&mut instance_sets.ailing, ailing),
+            (&mut instance_sets.outdated_unhealthy, outdated_unhealthy),
             (&mut instance_sets.proven, proven),
             (&mut instance_sets.unproven, unproven),
             (&mut instance_sets.crashing, crashing),

@@ -13,10 +13,10 @@ pub struct Socket {
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Listener {
     Own,
-    Stranger,
+    Foreign,
     /// On that port, but at another address of the machine.
     OwnElsewhere(IpAddr),
-    StrangerElsewhere,
+    ForeignElsewhere,
     Nobody,
 }
 
@@ -32,9 +32,9 @@ pub fn listener_at(address: IpAddr, sockets: &[Socket]) -> Listener {
     let closest = servers().filter_map(|socket| Some((socket.is_tcp, closeness(socket)?, !socket.is_own))).max();
     match (closest, servers().max_by_key(|socket| socket.is_own)) {
         (Some((.., false)), _) => Listener::Own,
-        (Some((.., true)), _) => Listener::Stranger,
+        (Some((.., true)), _) => Listener::Foreign,
         (None, Some(socket)) if socket.is_own => Listener::OwnElsewhere(socket.address),
-        (None, Some(_)) => Listener::StrangerElsewhere,
+        (None, Some(_)) => Listener::ForeignElsewhere,
         (None, None) => Listener::Nobody,
     }
 }
@@ -51,13 +51,13 @@ mod tests {
             (vec![], Listener::Nobody),
             (vec![tcp("::", true)], Listener::Own),
             (vec![tcp("::", false), tcp("0.0.0.0", true)], Listener::Own),
-            (vec![tcp("0.0.0.0", true), tcp("10.0.0.1", false)], Listener::Stranger),
-            (vec![tcp("10.0.0.1", true), tcp("10.0.0.1", false)], Listener::Stranger),
+            (vec![tcp("0.0.0.0", true), tcp("10.0.0.1", false)], Listener::Foreign),
+            (vec![tcp("10.0.0.1", true), tcp("10.0.0.1", false)], Listener::Foreign),
             (vec![tcp("127.0.0.1", true)], Listener::OwnElsewhere([127, 0, 0, 1].into())),
-            (vec![tcp("127.0.0.1", false)], Listener::StrangerElsewhere),
+            (vec![tcp("127.0.0.1", false)], Listener::ForeignElsewhere),
             (vec![udp("0.0.0.0", true)], Listener::Own),
             (vec![udp("0.0.0.0", false)], Listener::Nobody),
-            (vec![udp("10.0.0.1", true), tcp("0.0.0.0", false)], Listener::Stranger),
+            (vec![udp("10.0.0.1", true), tcp("0.0.0.0", false)], Listener::Foreign),
         ] {
             assert_eq!(listener_at([10, 0, 0, 1].into(), &sockets), expected, "{sockets:?}");
         }

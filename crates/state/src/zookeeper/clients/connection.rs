@@ -8,10 +8,10 @@ use std::net::SocketAddr;
 use std::time::Duration;
 
 use super::reads::Reader;
-use super::tally::Unsent;
+use super::traffic_stats::Unsent;
 use super::watches::Watches;
 use super::writes::{Shape, into_write, is_write};
-use super::{Arrival, Turn};
+use super::{Output, ReceivedRequest};
 use crate::proto::znode::{Link, Writes};
 use crate::zookeeper::acl::Principal;
 use crate::zookeeper::wire::{Read, Reply, Request};
@@ -33,7 +33,7 @@ const OVERHEAD_BYTES: usize = 256;
 
 /// What is kept of a request until its reply.
 #[derive(Clone, Copy)]
-struct Ticket {
+struct RequestHeader {
     xid: i32,
     bytes: usize,
     arrived: Duration,
@@ -49,9 +49,9 @@ pub struct Connection {
     pub address: Option<SocketAddr>,
     principals: Vec<Principal>,
     /// Begins and ends with a write.
-    in_flight: VecDeque<(Ticket, InFlight)>,
+    in_flight: VecDeque<(RequestHeader, InFlight)>,
     reads_in_flight: usize,
-    waiting: VecDeque<(Ticket, Request)>,
+    waiting: VecDeque<(RequestHeader, Request)>,
     queued_bytes: usize,
     /// Of the next write to be proposed, and of the next to be answered.
     next_sequence: u64,
@@ -115,10 +115,10 @@ impl Connection {
         self.is_closed = true;
     }
 
-    pub fn handle_request(&mut self, Arrival { xid, request, bytes, at }: Arrival) {
-        let ticket = Ticket { xid, bytes: bytes + OVERHEAD_BYTES, arrived: at };
-        (self.received, self.queued_bytes) = (self.received + 1, self.queued_bytes + ticket.bytes);
-        self.waiting.push_back((ticket, request));
+    pub fn handle_request(&mut self, ReceivedRequest { xid, request, bytes, at }: ReceivedRequest) {
+        let header = RequestHeader { xid, bytes: bytes + OVERHEAD_BYTES, arrived: at };
+        (self.received, self.queued_bytes) = (self.received + 1, self.queued_bytes + header.bytes);
+        self.waiting.push_back((header, request));
     }
 
     pub fn handle_synced(&mut self) {
@@ -131,9 +131,9 @@ impl Connection {
 
     pub fn handle_answer(&mut self, sequence: u64, zxid: Zxid, outcome: Outcome) {
         match self.in_flight.pop_front() {
-            Some((ticket, InFlight::Write(shape))) if sequence == self.awaited_sequence => {
+            Some((header, InFlight::Write(shape))) if sequence == self.awaited_sequence => {
                 self.awaited_sequence += 1;
-                self.reply(ticket, zxid, &shape.reply(outcome));
+                self.reply(header, zxid, &shape.reply(outcome));
             }
             _ => self.close(),
         }
@@ -143,62 +143,62 @@ impl Connection {
     /// begin a reply beyond `room`, and returns how much it has added.
     pub fn answer_reads_in_flight(&mut self, znodes: &Znodes, watches: &mut Watches, room: usize) -> usize {
         let before = self.output.len();
-        while let Some((ticket, InFlight::Read(read))) =
+        while let Some((header, InFlight::Read(read))) =
             self.in_flight.pop_front_if(|(_, next)| matches!(next, InFlight::Read(_)))
         {
             self.reads_in_flight -= 1;
             self.is_closed |= self.output.len() - before >= room;
-            self.read(ticket, &read, znodes, watches);
+            self.read(header, &read, znodes, watches);
         }
         self.event_bytes += self.output.len() - before;
         self.output.len() - before
     }
 
     /// Does all that can be done now. Without `may_answer`, that is nothing that adds to the output.
-    pub fn take_turn(&mut self, context: &mut Context, may_answer: bool) -> (Turn, Unsent) {
-        let mut turn = Turn::default();
+    pub fn process(&mut self, context: &mut Context, may_answer: bool) -> (Output, Unsent) {
+        let mut step = Output::default();
         self.work = 0;
         while may_answer && !self.is_closed {
             if self.output.len() >= OUTPUT_BYTES_ENOUGH || self.work >= WORK_ENOUGH {
-                turn.has_more = true;
+                step.has_more = true;
                 break;
-            } else if self.in_flight.is_empty() && self.answer_first(context, &mut turn) {
+            } else if self.in_flight.is_empty() && self.answer_first(context, &mut step) {
                 continue;
             }
             let Some(writes) = self.next_writes(context.time_ms) else { break };
-            turn.proposals.push(writes);
+            step.proposals.push(writes);
         }
-        (turn.output, turn.queued_bytes, turn.is_closed) =
+        (step.output, step.queued_bytes, step.is_closed) =
             (std::mem::take(&mut self.output), self.queued_bytes, self.is_closed);
-        (turn, std::mem::take(&mut self.unsent))
+        (step, std::mem::take(&mut self.unsent))
     }
 
     /// Returns false if the first request is a write, or has to wait.
-    fn answer_first(&mut self, context: &mut Context, turn: &mut Turn) -> bool {
+    fn answer_first(&mut self, context: &mut Context, step: &mut Output) -> bool {
         let is_synced = self.received - (self.waiting.len() as u64) < self.synced;
         if let Some((_, Request::Sync(_))) = self.waiting.front().filter(|_| !is_synced) {
             if self.sync_begun == self.synced {
-                (self.sync_begun, turn.wants_sync) = (self.received, true);
+                (self.sync_begun, step.wants_sync) = (self.received, true);
             }
             return false;
         }
-        let Some((ticket, request)) = self.waiting.pop_front_if(|(_, request)| !is_write(request)) else {
+        let Some((header, request)) = self.waiting.pop_front_if(|(_, request)| !is_write(request)) else {
             return false;
         };
         let (zxid, refusal) = match request {
             Request::Read(read) => {
-                self.read(ticket, &read, context.znodes, context.watches);
+                self.read(header, &read, context.znodes, context.watches);
                 return true;
             }
             Request::Sync(path) => {
-                self.reply(ticket, context.znodes.zxid(), &Ok(Reply::Path(path)));
+                self.reply(header, context.znodes.zxid(), &Ok(Reply::Path(path)));
                 return true;
             }
             Request::Auth { scheme, secret } => (0, self.log_in(&scheme, &secret, context.super_digest).err()),
             Request::Sasl => (0, Some(Code::AUTH_FAILED)),
             _ => (0, Some(Code::UNIMPLEMENTED)),
         };
-        self.reply(ticket, zxid, &refusal.map_or(Ok(Reply::Empty), Err));
+        self.reply(header, zxid, &refusal.map_or(Ok(Reply::Empty), Err));
         self.is_closed |= refusal.is_some();
         true
     }
@@ -226,26 +226,26 @@ impl Connection {
             ahead.take_while(|(_, request)| matches!(request, Request::Read(read) if !may_take_long(read))).count();
         self.waiting.get(reads).filter(|(_, request)| is_write(request))?;
         self.reads_in_flight += reads;
-        for (ticket, request) in self.waiting.drain(..reads) {
+        for (header, request) in self.waiting.drain(..reads) {
             if let Request::Read(read) = request {
-                self.in_flight.push_back((ticket, InFlight::Read(read)));
+                self.in_flight.push_back((header, InFlight::Read(read)));
             }
         }
         let (mut writes, mut bytes) = (Vec::new(), 0);
-        while let Some((ticket, request)) =
+        while let Some((header, request)) =
             self.waiting.pop_front_if(|(_, request)| is_write(request) && bytes < COMMAND_BYTES_ENOUGH)
         {
             let (write, shape) = into_write(request);
-            bytes += ticket.bytes;
+            bytes += header.bytes;
             writes.push(write);
-            self.in_flight.push_back((ticket, InFlight::Write(shape)));
+            self.in_flight.push_back((header, InFlight::Write(shape)));
         }
         let (sequence, principals) = (self.next_sequence, self.principals.clone());
         self.next_sequence += writes.len() as u64;
         Some(Writes { link: Some(self.link), sequence, principals, time_ms, writes })
     }
 
-    fn read(&mut self, ticket: Ticket, read: &Read, znodes: &Znodes, watches: &mut Watches) {
+    fn read(&mut self, header: RequestHeader, read: &Read, znodes: &Znodes, watches: &mut Watches) {
         if self.is_closed {
             return;
         }
@@ -256,12 +256,12 @@ impl Connection {
         missed.iter().for_each(|event| self.send(None, |out| event.encode(out)));
         // Clients ignore this reply, and would wait for ever on watches that were not set.
         self.is_closed |= outcome.is_err() && matches!(read, Read::SetWatches(_));
-        self.reply(ticket, znodes.zxid(), &outcome);
+        self.reply(header, znodes.zxid(), &outcome);
     }
 
-    fn reply(&mut self, ticket: Ticket, zxid: Zxid, outcome: &Result<Reply, Code>) {
-        self.queued_bytes -= ticket.bytes;
-        self.send(Some(ticket.arrived), |out| Reply::encode(outcome, ticket.xid, zxid, out));
+    fn reply(&mut self, header: RequestHeader, zxid: Zxid, outcome: &Result<Reply, Code>) {
+        self.queued_bytes -= header.bytes;
+        self.send(Some(header.arrived), |out| Reply::encode(outcome, header.xid, zxid, out));
     }
 
     fn send(&mut self, asked_at: Option<Duration>, encode: impl FnOnce(&mut Vec<u8>)) {

@@ -5,7 +5,7 @@
 
 mod connection;
 mod reads;
-mod tally;
+mod traffic_stats;
 mod watches;
 mod writes;
 
@@ -17,17 +17,17 @@ use quorate_log::memory::budgets::Budgets;
 
 pub use self::connection::Connection;
 use self::connection::Context;
-pub use self::tally::Tally;
+pub use self::traffic_stats::TrafficStats;
 use self::watches::Watches;
 use super::acl::Principal;
 use super::wire::{Event, Request};
-use super::{Change, News, SessionId, Znodes};
+use super::{Change, SessionId, Update, Znodes};
 use crate::proto::znode::command::Kind;
 use crate::proto::znode::{Command, Link, Writes};
 
 /// Any write might fire them all.
 const QUICK_WATCHES_MAX: usize = 2048;
-const EVENT_BYTES_ASSURED: usize = 16 << 10;
+const EVENT_BYTES_ALWAYS_ADMITTED: usize = 16 << 10;
 
 #[derive(Clone, Copy, Debug)]
 pub struct Limits {
@@ -58,7 +58,7 @@ pub fn id_of(link: Link) -> ConnectionId {
     (link.session, link.epoch)
 }
 
-pub struct Arrival {
+pub struct ReceivedRequest {
     pub xid: i32,
     pub request: Request,
     /// Of its frame.
@@ -68,7 +68,7 @@ pub struct Arrival {
 
 /// What a connection's driver brings to a turn.
 pub struct Input<'a> {
-    pub arrivals: Vec<Arrival>,
+    pub received: Vec<ReceivedRequest>,
     /// The sync that the last turn to ask for one asked for has ended.
     pub has_synced: bool,
     /// The client has taken most of the earlier output, and its session has been renewed of late.
@@ -80,7 +80,7 @@ pub struct Input<'a> {
 
 /// What it has to do after one.
 #[derive(Default)]
-pub struct Turn {
+pub struct Output {
     pub output: Vec<u8>,
     /// In this order. If any fails, the connection has to end.
     pub proposals: Vec<Writes>,
@@ -101,7 +101,7 @@ pub struct Clients {
     watches: Watches,
     due: BTreeSet<ConnectionId>,
     event_bytes: usize,
-    tally: Tally,
+    tally: TrafficStats,
 }
 
 impl Clients {
@@ -117,7 +117,7 @@ impl Clients {
         self.watches.count()
     }
 
-    pub fn tally(&self) -> Tally {
+    pub fn tally(&self) -> TrafficStats {
         self.tally
     }
 
@@ -148,39 +148,39 @@ impl Clients {
         self.watches.remove_all(id);
     }
 
-    pub fn take_turn(&mut self, id: ConnectionId, input: Input, znodes: &Znodes) -> Turn {
+    pub fn process(&mut self, id: ConnectionId, input: Input, znodes: &Znodes) -> Output {
         let Some(connection) = self.connections.get_mut(&id) else {
-            return Turn { is_closed: true, ..Turn::default() };
+            return Output { is_closed: true, ..Output::default() };
         };
-        self.tally.received += input.arrivals.len() as u64;
-        input.arrivals.into_iter().for_each(|arrival| connection.handle_request(arrival));
+        self.tally.received += input.received.len() as u64;
+        input.received.into_iter().for_each(|received_request| connection.handle_request(received_request));
         if input.has_synced {
             connection.handle_synced();
         }
         let (super_digest, time_ms) = (input.super_digest, input.wall_clock.as_millis() as i64);
         let mut context = Context { znodes, watches: &mut self.watches, super_digest, time_ms };
-        let (turn, unsent) = connection.take_turn(&mut context, input.may_answer);
+        let (step, unsent) = connection.process(&mut context, input.may_answer);
         self.tally.add(unsent, input.now);
         self.event_bytes -= std::mem::take(&mut connection.event_bytes);
-        turn
+        step
     }
 
     /// Call it after each command, with the state that it has left.
-    pub fn handle_news(&mut self, news: impl Iterator<Item = News>, znodes: &Znodes) {
+    pub fn handle_updates(&mut self, updates: impl Iterator<Item = Update>, znodes: &Znodes) {
         let mut answered = None;
-        for news in news {
-            match news {
-                News::Changed(change) => self.handle_change(&change),
-                News::Answered { link, sequence, zxid, outcome } => {
+        for updates in updates {
+            match updates {
+                Update::Changed(change) => self.handle_change(&change),
+                Update::Answered { link, sequence, zxid, outcome } => {
                     self.with(id_of(link), |connection| connection.handle_answer(sequence, zxid, outcome));
                     answered = Some(id_of(link));
                 }
-                News::Cut(link) => self.with(id_of(link), Connection::close),
+                Update::Cut(link) => self.with(id_of(link), Connection::close),
             }
         }
         if let Some(connection) = answered.and_then(|id| self.connections.get_mut(&id)) {
             let room = self.limits.event_bytes.saturating_sub(self.event_bytes);
-            let room = room.max(EVENT_BYTES_ASSURED.saturating_sub(connection.event_bytes));
+            let room = room.max(EVENT_BYTES_ALWAYS_ADMITTED.saturating_sub(connection.event_bytes));
             self.event_bytes += connection.answer_reads_in_flight(znodes, &mut self.watches, room);
         }
     }
@@ -205,7 +205,8 @@ impl Clients {
         Event { kind: change.kind, path: change.key.path().to_owned() }.encode(&mut frame);
         for id in told {
             let Some(connection) = self.connections.get_mut(&id) else { continue };
-            if self.event_bytes >= self.limits.event_bytes && connection.event_bytes + frame.len() > EVENT_BYTES_ASSURED
+            if self.event_bytes >= self.limits.event_bytes
+                && connection.event_bytes + frame.len() > EVENT_BYTES_ALWAYS_ADMITTED
             {
                 connection.close();
                 self.watches.remove_all(id);

@@ -135,10 +135,10 @@ impl<'a> Reader<'a> {
                     (None, EventKind::Created) => None,
                     (None, _) => Some(EventKind::Deleted),
                     (Some(node), EventKind::DataChanged) => {
-                        self.znodes.is_news(node.mzxid, old.seen).then_some(awaited)
+                        self.znodes.is_unseen(node.mzxid, old.seen).then_some(awaited)
                     }
                     (Some(node), EventKind::ChildrenChanged) => {
-                        self.znodes.is_news(node.pzxid, old.seen).then_some(awaited)
+                        self.znodes.is_unseen(node.pzxid, old.seen).then_some(awaited)
                     }
                     (Some(_), _) => Some(awaited),
                 };

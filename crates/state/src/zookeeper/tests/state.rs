@@ -13,7 +13,7 @@ use crate::testing::{command, write_out};
 use crate::zookeeper::acl::ALL;
 use crate::zookeeper::image::ZnodesImage;
 use crate::zookeeper::wire::flags;
-use crate::zookeeper::{CONTAINER_GRACE_MS, Code, News, Znodes};
+use crate::zookeeper::{CONTAINER_GRACE_MS, Code, Update, Znodes};
 
 const LINK: Link = Link { session: 7, epoch: 1 };
 
@@ -92,7 +92,7 @@ fn rows_that_describe_no_tree_are_refused() {
         |rows| rows.sessions.clear(),
         |rows| rows.summary = None,
         |rows| rows.summary.iter_mut().for_each(|summary| summary.zxid = i64::MAX),
-        |rows| rows.dooms.iter_mut().for_each(|doom| doom.path = "/".into()),
+        |rows| rows.expiries.iter_mut().for_each(|expiry| expiry.path = "/".into()),
         |rows| rows.znodes.iter_mut().for_each(|znode| znode.life = Some(znode::Life::Owner(LINK.session))),
         |rows| {
             rows.sessions
@@ -138,8 +138,8 @@ fn a_multi_may_spend_only_so_much_on_acls() {
     let steps = vec![step::Kind::Check(Versioned { path: "/plain".into(), version: -1 }).into(); 2000];
     let writes = vec![Write { steps, closes_session: false }];
     assert!(apply(&mut znodes, Kind::Writes(Writes { link: Some(LINK), sequence: 5, writes, ..Writes::default() })));
-    let last = znodes.take_news().last();
-    assert!(matches!(last, Some(News::Answered { outcome: Err((1049, Code::QUOTA_EXCEEDED)), .. })), "{last:?}");
+    let last = znodes.take_updates().last();
+    assert!(matches!(last, Some(Update::Answered { outcome: Err((1049, Code::QUOTA_EXCEEDED)), .. })), "{last:?}");
 }
 
 /// Nobody can renew under that alarm, and all sessions once ended with it.

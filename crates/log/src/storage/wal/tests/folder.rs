@@ -35,8 +35,11 @@ pub struct Contents {
 
 impl Contents {
     pub fn of(recovered: &Recovered) -> Self {
-        let slots = recovered.log.slots(0..LogIndex::MAX, u64::MAX);
-        Self { purged: recovered.log.purged(), entries: slots.iter().map(|slot| slot.entry().unwrap()).collect() }
+        let stored_entries = recovered.log.entries_in(0..LogIndex::MAX, u64::MAX);
+        Self {
+            purged: recovered.log.purged(),
+            entries: stored_entries.iter().map(|stored| stored.entry().unwrap()).collect(),
+        }
     }
 
     fn first_index(&self) -> LogIndex {

@@ -25,9 +25,9 @@ const OPEN: &str = "the cluster is neither on loopback nor authenticated, so who
     host; turn on auth there and give --user or --cert, or give --allow-unauthenticated";
 const INTERVAL: Duration = Duration::from_secs(5);
 /// A member that is down can take no writes.
-const MEMBER_PATIENCE: Duration = Duration::from_secs(2);
+const MEMBER_TIMEOUT: Duration = Duration::from_secs(2);
 
-pub(super) struct Vetting {
+pub(super) struct TrustCheck {
     has_credentials: bool,
     /// When the last round began, and what it found. Instances that start together share one.
     last: tokio::sync::Mutex<Option<(Duration, Result<(), Error>)>>,
@@ -35,7 +35,7 @@ pub(super) struct Vetting {
 
 impl<R: Runtime> Client<R> {
     /// A cluster that would let such an agent in lets anyone in, so there is no need to ask it.
-    pub fn vet_without_credentials(&self) -> Result<(), Error> {
+    pub fn check_trust_without_credentials(&self) -> Result<(), Error> {
         if self.servers().iter().all(is_local) { Ok(()) } else { Err(Error::Invalid(OPEN.to_owned())) }
     }
 
@@ -49,7 +49,7 @@ impl<R: Runtime> Client<R> {
     async fn is_open(&self, server: &Url) -> bool {
         let request = MembersRequest { serializable: true }.encode_to_vec().into();
         let asking = async { self.anonymous_route(server).call(&methods::MEMBERS, request).await };
-        matches!(within::<R, _>(MEMBER_PATIENCE, asking).await, Some(Ok(answer)) if answer.admits_strangers)
+        matches!(within::<R, _>(MEMBER_TIMEOUT, asking).await, Some(Ok(answer)) if answer.admits_strangers)
     }
 
     /// Rights are checked for the branch that is not taken too.
@@ -62,8 +62,8 @@ impl<R: Runtime> Client<R> {
 
 impl<R: Runtime> Agent<R> {
     /// From now on it starts no new command while strangers can write to the cluster. Fails if they can now.
-    pub async fn vetted(self, has_credentials: bool) -> Result<Self, Error> {
-        let agent = Self { vetting: Some(Vetting { has_credentials, last: Default::default() }.into()), ..self };
+    pub async fn with_trust_check(self, has_credentials: bool) -> Result<Self, Error> {
+        let agent = Self { trust_check: Some(TrustCheck { has_credentials, last: Default::default() }.into()), ..self };
         agent.vet_again().await?;
         agent.client.read(methods::RANGE, one_key(LOCK.into())).await?;
         if agent.client.has_auth().await? && agent.client.may_write_specs().await {
@@ -74,14 +74,14 @@ impl<R: Runtime> Agent<R> {
 
     /// Repeats the check, so that the log and the host's record say what is wrong before an instance is held up.
     pub(super) async fn keep_vetting(&self) {
-        let mut complaint = None;
-        while self.vetting.is_some() {
+        let mut last_error = None;
+        while self.trust_check.is_some() {
             R::sleep(INTERVAL).await;
             match self.vet_again().await {
-                Err(Error::Invalid(cause)) if complaint.as_ref() != Some(&cause) => {
-                    error!("no new instance is started: {}", complaint.insert(cause));
+                Err(Error::Invalid(cause)) if last_error.as_ref() != Some(&cause) => {
+                    error!("no new instance is started: {}", last_error.insert(cause));
                 }
-                Ok(()) if complaint.take().is_some() => info!("strangers are kept out again, so instances can start"),
+                Ok(()) if last_error.take().is_some() => info!("strangers are kept out again, so instances can start"),
                 _ => {}
             }
         }
@@ -89,12 +89,12 @@ impl<R: Runtime> Agent<R> {
 
     /// The verdict is that of a round which began after the call.
     pub(super) async fn vet_again(&self) -> Result<(), Error> {
-        let (Some(vetting), asked) = (&self.vetting, R::now()) else { return Ok(()) };
-        let mut last = vetting.last.lock().await;
+        let (Some(trust_check), asked) = (&self.trust_check, R::now()) else { return Ok(()) };
+        let mut last = trust_check.last.lock().await;
         match &*last {
             Some((began, verdict)) if *began > asked => verdict.clone(),
             _ => {
-                let (_, verdict) = last.insert((R::now(), self.vet(vetting.has_credentials).await));
+                let (_, verdict) = last.insert((R::now(), self.vet(trust_check.has_credentials).await));
                 // The scheduler then stops no instance here that it could not replace.
                 self.shared.host.update(|host| match &*verdict {
                     Ok(()) => host.refusal = None,

@@ -22,7 +22,7 @@ const WINDOW_BYTES: u32 = 16 << 20;
 
 /// Clones share the connection.
 #[derive(Clone)]
-pub struct Wire {
+pub struct BenchConnection {
     streams: SendRequest<Bytes>,
     authority: Authority,
     token: Option<HeaderValue>,
@@ -32,7 +32,7 @@ fn broken(error: impl ToString) -> Status {
     Status::unavailable(error.to_string())
 }
 
-impl Wire {
+impl BenchConnection {
     /// They go to the servers in turn.
     pub async fn to_each(
         urls: &[Url],
@@ -42,13 +42,13 @@ impl Wire {
     ) -> Result<Vec<Self>, String> {
         let mut token = token.map(HeaderValue::from_str).transpose().map_err(|_| "the token is not plain text")?;
         token.iter_mut().for_each(|token| token.set_sensitive(true));
-        let mut wires = Vec::new();
+        let mut connections = Vec::new();
         for url in urls.iter().cycle().take(count) {
             let opening = timeout(dialer.timeout, Self::to(url, dialer, token.clone()));
             let opened = opening.await.unwrap_or_else(|elapsed| Err(broken(elapsed)));
-            wires.push(opened.map_err(|status| format!("cannot reach {url}: {}", status.message()))?);
+            connections.push(opened.map_err(|status| format!("cannot reach {url}: {}", status.message()))?);
         }
-        Ok(wires)
+        Ok(connections)
     }
 
     async fn to(url: &Url, dialer: &Dialer, token: Option<HeaderValue>) -> Result<Self, Status> {

@@ -16,7 +16,7 @@ use crate::support::wait::in_time;
 const SHOWN_CHARACTERS_MAX: usize = 6000;
 
 /// etcd is first in every pair.
-pub struct Twins {
+pub struct ServerPair {
     pub members: [Member; 2],
     pub clients: [Connection; 2],
     pub requests: usize,
@@ -28,7 +28,7 @@ pub async fn both<T, U>([etcd, quorate]: [T; 2], act: impl AsyncFn(T) -> U) -> [
     join(act(etcd), act(quorate)).await.into()
 }
 
-impl Twins {
+impl ServerPair {
     pub async fn start() -> Self {
         // Both then restart from a snapshot and a log. etcd is only ever stopped cleanly, so it need not sync.
         let mut etcd = Member::sole(&["--snapshot-count=700", "--unsafe-no-fsync", "--log-level=error", CHEAP_HASHES]);

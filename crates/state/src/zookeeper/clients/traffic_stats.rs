@@ -7,9 +7,9 @@ use std::time::Duration;
 pub struct Unsent {
     frames: u64,
     replies: u32,
-    arrival_sum: Duration,
+    received_at_sum: Duration,
     /// The first request's arrival, and the last one's.
-    arrivals: Option<(Duration, Duration)>,
+    received: Option<(Duration, Duration)>,
 }
 
 impl Unsent {
@@ -17,14 +17,14 @@ impl Unsent {
     pub fn add(&mut self, asked_at: Option<Duration>) {
         self.frames += 1;
         if let Some(at) = asked_at {
-            (self.replies, self.arrival_sum) = (self.replies + 1, self.arrival_sum + at);
-            self.arrivals.get_or_insert((at, at)).1 = at;
+            (self.replies, self.received_at_sum) = (self.replies + 1, self.received_at_sum + at);
+            self.received.get_or_insert((at, at)).1 = at;
         }
     }
 }
 
 #[derive(Clone, Copy, Default)]
-pub struct Tally {
+pub struct TrafficStats {
     pub received: u64,
     pub sent: u64,
     pub replies: u64,
@@ -33,12 +33,12 @@ pub struct Tally {
     pub latency_sum: Duration,
 }
 
-impl Tally {
+impl TrafficStats {
     pub fn add(&mut self, unsent: Unsent, now: Duration) {
         self.sent += unsent.frames;
-        let Some((first, last)) = unsent.arrivals else { return };
+        let Some((first, last)) = unsent.received else { return };
         self.replies += u64::from(unsent.replies);
-        self.latency_sum += (now * unsent.replies).saturating_sub(unsent.arrival_sum);
+        self.latency_sum += (now * unsent.replies).saturating_sub(unsent.received_at_sum);
         self.latency_max = self.latency_max.max(now.saturating_sub(first));
         self.latency_min = Some(self.latency_min.unwrap_or(Duration::MAX).min(now.saturating_sub(last)));
     }

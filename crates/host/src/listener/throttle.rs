@@ -15,7 +15,7 @@ use super::stall::Stall;
 
 /// After this much, the calls that it concerns get to run. That bounds the frames and cancelled calls that wait for
 /// them, without turning any client away.
-const TURN_BYTES: usize = 128 << 10;
+const READ_BYTES_PER_YIELD: usize = 128 << 10;
 /// A frame can call for an answer that no flow control covers. So while the socket is full, a client may send only this
 /// much more than half of what it takes.
 const LEAD_BYTES_MAX: usize = 1 << 20;
@@ -31,21 +31,21 @@ struct Turn {
 }
 
 #[derive(Clone)]
-pub(super) struct Pace(Arc<Shared>);
+pub(super) struct Throttle(Arc<Shared>);
 
 struct Shared {
     turn: Mutex<Turn>,
     last_heard: Mutex<Instant>,
 }
 
-impl Pace {
+impl Throttle {
     pub fn new() -> Self {
-        let turn = Turn { read_bytes_max: TURN_BYTES, ..Turn::default() };
+        let turn = Turn { read_bytes_max: READ_BYTES_PER_YIELD, ..Turn::default() };
         Self(Arc::new(Shared { turn: Mutex::new(turn), last_heard: Mutex::new(Instant::now()) }))
     }
 
-    pub fn around<S>(&self, socket: S) -> Paced<S> {
-        Paced { socket, pace: self.clone() }
+    pub fn around<S>(&self, socket: S) -> Throttled<S> {
+        Throttled { socket, throttle: self.clone() }
     }
 
     pub fn last_heard(&self) -> Instant {
@@ -66,7 +66,7 @@ impl Pace {
                 lead_bytes = 0;
             }
             if lead_bytes < LEAD_BYTES_MAX {
-                next.read_bytes_max = TURN_BYTES;
+                next.read_bytes_max = READ_BYTES_PER_YIELD;
                 if turn.was_read_put_off {
                     context.waker().wake_by_ref();
                 }
@@ -85,15 +85,15 @@ impl Pace {
     }
 }
 
-pub(super) struct Paced<S> {
+pub(super) struct Throttled<S> {
     socket: S,
-    pace: Pace,
+    throttle: Throttle,
 }
 
-impl<S: AsyncRead + Unpin> AsyncRead for Paced<S> {
+impl<S: AsyncRead + Unpin> AsyncRead for Throttled<S> {
     fn poll_read(self: Pin<&mut Self>, context: &mut Context<'_>, into: &mut ReadBuf<'_>) -> Poll<io::Result<()>> {
-        let Self { socket, pace } = self.get_mut();
-        let (mut turn, before) = (pace.0.turn.lock(), into.filled().len());
+        let Self { socket, throttle } = self.get_mut();
+        let (mut turn, before) = (throttle.0.turn.lock(), into.filled().len());
         if turn.read_bytes >= turn.read_bytes_max {
             // `drive` wakes the task.
             turn.was_read_put_off = true;
@@ -101,15 +101,15 @@ impl<S: AsyncRead + Unpin> AsyncRead for Paced<S> {
         }
         ready!(Pin::new(socket).poll_read(context, into))?;
         turn.read_bytes += into.filled().len() - before;
-        *pace.0.last_heard.lock() = Instant::now();
+        *throttle.0.last_heard.lock() = Instant::now();
         Poll::Ready(Ok(()))
     }
 }
 
-impl<S: AsyncWrite + Unpin> AsyncWrite for Paced<S> {
+impl<S: AsyncWrite + Unpin> AsyncWrite for Throttled<S> {
     fn poll_write(mut self: Pin<&mut Self>, context: &mut Context<'_>, data: &[u8]) -> Poll<io::Result<usize>> {
         let polled = Pin::new(&mut self.socket).poll_write(context, data);
-        let mut turn = self.pace.0.turn.lock();
+        let mut turn = self.throttle.0.turn.lock();
         match polled {
             Poll::Ready(Ok(written)) => turn.written_bytes += written,
             _ => turn.was_socket_full = true,

@@ -17,13 +17,13 @@ use super::process::{Process, output_of, quorate};
 use super::wait::eventually;
 
 /// Someone at a terminal, with a folder of specs.
-pub struct Desk {
+pub struct Terminal {
     endpoints: String,
     pub folder: TempDir,
     pub user: Option<String>,
 }
 
-impl Desk {
+impl Terminal {
     pub fn at(members: &[&Member]) -> Self {
         Self::for_endpoints(Vec::from_iter(members.iter().map(|member| member.client_port.url().to_string())).join(","))
     }

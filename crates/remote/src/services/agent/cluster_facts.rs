@@ -9,18 +9,18 @@ use quorate_state::proto::etcd::MemberListRequest;
 use quorate_state::proto::own::MembersRequest;
 use tracing::warn;
 
-use crate::{Client, Error, Pace};
+use crate::{Backoff, Client, Error};
 
-pub struct Surroundings {
+pub struct ClusterFacts {
     /// The agent's own first, then all that the members advertise.
     pub servers: Vec<Url>,
     /// Other machines can reach the cluster, so they may be told of this host's instances.
-    pub is_reached_from_afar: bool,
+    pub listens_beyond_loopback: bool,
     /// That of the member which answered comes first.
     datacenters: Vec<String>,
 }
 
-impl Surroundings {
+impl ClusterFacts {
     /// A host does not change its datacenter because another member has answered.
     pub fn datacenter_after(&self, last: Option<String>) -> String {
         let kept = last.filter(|last| self.datacenters.contains(last));
@@ -29,15 +29,15 @@ impl Surroundings {
 }
 
 impl<R: Runtime> Client<R> {
-    pub async fn surroundings(&self) -> Result<Surroundings, Error> {
+    pub async fn cluster_facts(&self) -> Result<ClusterFacts, Error> {
         let mut own = self.read(methods::MEMBERS, MembersRequest { serializable: true }).await?;
         let members = self.read(methods::MEMBER_LIST, MemberListRequest::default()).await?.members;
         let advertised = members.iter().flat_map(|member| member.client_ur_ls.iter().chain(&member.peer_ur_ls));
         let servers = Vec::from_iter(self.servers().into_iter().chain(advertised.filter_map(|url| url.parse().ok())));
         let answering = own.header.unwrap_or_default().member_id;
         own.members.sort_by_key(|member| member.id != answering);
-        Ok(Surroundings {
-            is_reached_from_afar: own.listens_beyond_loopback || !servers.iter().all(is_local),
+        Ok(ClusterFacts {
+            listens_beyond_loopback: own.listens_beyond_loopback || !servers.iter().all(is_local),
             servers,
             datacenters: own
                 .members
@@ -49,10 +49,13 @@ impl<R: Runtime> Client<R> {
     }
 
     /// Tries again for as long as the cluster is away.
-    pub async fn insist<T, F: Future<Output = Result<T, Error>>>(&self, attempt: impl Fn() -> F) -> Result<T, Error> {
-        let (mut pace, mut has_warned) = (Pace::default(), false);
+    pub async fn retry_while_unavailable<T, F: Future<Output = Result<T, Error>>>(
+        &self,
+        attempt: impl Fn() -> F,
+    ) -> Result<T, Error> {
+        let (mut backoff, mut has_warned) = (Backoff::default(), false);
         loop {
-            match pace.after::<R, _>(attempt()).await {
+            match backoff.after::<R, _>(attempt()).await {
                 Err(error) if error.is_passing() && std::mem::replace(&mut has_warned, true) => {}
                 Err(error) if error.is_passing() => warn!("waiting for the cluster: {error}"),
                 outcome => return outcome,
