@@ -18,7 +18,7 @@ use quorate_log::proto::peer::frame::Body;
 use quorate_log::proto::peer::request::Kind;
 use quorate_log::proto::peer::*;
 use quorate_log::proto::raft::entry::Payload;
-use quorate_log::proto::raft::{Batch, Entry, LogId, MemberEntry, SnapshotMeta, Vote};
+use quorate_log::proto::raft::{Batch, Entry, LogId, MemberInfo, SnapshotMeta, Vote};
 use quorate_node::Node;
 
 fn frame(from: MemberId, body: Option<Body>) -> Bytes {
@@ -55,9 +55,9 @@ fn any_request(input: &mut Input) -> Kind {
     let last = input.maybe(Input::log_id);
     match input.below(4) {
         0 => {
-            Kind::Ballot(Ballot { vote, last, trial: input.flag(), hand_over: input.flag(), leader_gone: input.flag() })
+            Kind::RequestVote(RequestVote { vote, last, pre_vote: input.flag(), is_transfer: input.flag(), leader_gone: input.flag() })
         }
-        1 => Kind::HandOver(HandOver { leader: vote, successor: input.number(), last }),
+        1 => Kind::TransferLeader(TransferLeader { leader: vote, successor: input.number(), last }),
         2 => Kind::SnapshotChunk(SnapshotChunk { transfer: 0, offset: input.number(), data: input.bytes(9), vote }),
         _ => {
             let entries = input.list(4, |input| {
@@ -123,15 +123,15 @@ impl LeaderTerm {
             0 => {
                 let vote = Some(Vote { won: false, ..self.vote });
                 let last = self.last_of(self.log.partition_point(|entry| entry.term < self.vote.term));
-                Kind::Ballot(Ballot {
+                Kind::RequestVote(RequestVote {
                     vote,
                     last,
-                    trial: input.flag(),
-                    hand_over: input.flag(),
+                    pre_vote: input.flag(),
+                    is_transfer: input.flag(),
                     leader_gone: input.flag(),
                 })
             }
-            1 => Kind::HandOver(HandOver { leader: vote, successor: input.number(), last }),
+            1 => Kind::TransferLeader(TransferLeader { leader: vote, successor: input.number(), last }),
             2 => Kind::ReadIndex(ReadIndex { term: input.number() }),
             3 => return self.snapshot(input),
             _ => {
@@ -171,11 +171,11 @@ fn payload(input: &mut Input) -> Payload {
         0 => Payload::Batch(input.bytes(255)),
         1 => {
             let mut membership = founders();
-            membership.member_entries[0].learner = input.flag();
-            membership.member_entries.extend(input.maybe(|input| MemberEntry {
+            membership.members[0].learner = input.flag();
+            membership.members.extend(input.maybe(|input| MemberInfo {
                 id: 4,
                 learner: input.flag(),
-                ..MemberEntry::default()
+                ..MemberInfo::default()
             }));
             Payload::Membership(membership)
         }

@@ -11,7 +11,7 @@ use quorate_state::proto::znode::{Command, Connect};
 use quorate_state::zookeeper::Znodes;
 use quorate_state::zookeeper::clients::{Clients, Input, ReceivedRequest, id_of};
 use quorate_state::zookeeper::image::Loader;
-use quorate_state::zookeeper::wire::{Event, Hello, Reply, Request, Welcome, take_frame};
+use quorate_state::zookeeper::wire::{Event, Hello, Reply, Request, ConnectResponse, take_frame};
 
 libfuzzer_sys::fuzz_target!(|bytes: &[u8]| {
     let (mut znodes, mut clients) = (Znodes::default(), Clients::default());
@@ -24,7 +24,7 @@ libfuzzer_sys::fuzz_target!(|bytes: &[u8]| {
     let mut rest = bytes::Bytes::copy_from_slice(bytes);
     while let Some(&length) = rest.first() {
         let frame = rest.split_to(rest.len().min(usize::from(length) + 1)).slice(1..);
-        drop((Hello::decode(frame.clone()), Welcome::decode(frame.clone()), Event::decode(frame.clone())));
+        drop((Hello::decode(frame.clone()), ConnectResponse::decode(frame.clone()), Event::decode(frame.clone())));
         Reply::decode(length.into(), frame.clone()).ok();
         let Ok((xid, request)) = Request::decode(frame) else { continue };
         let received = vec![ReceivedRequest { xid, request, bytes: length.into(), at: Duration::ZERO }];

@@ -3,7 +3,7 @@
 use bytes::Bytes;
 use prost::Message;
 use quorate_log::proto::raft::entry::Payload;
-use quorate_log::proto::raft::{Entry, LogId, MemberEntry, Membership};
+use quorate_log::proto::raft::{Entry, LogId, MemberInfo, Membership};
 
 pub struct Input<'a>(pub &'a [u8]);
 
@@ -85,10 +85,10 @@ impl Input<'_> {
 
     pub fn membership(&mut self) -> Membership {
         Membership {
-            member_entries: self.list(4, |input| MemberEntry {
+            members: self.list(4, |input| MemberInfo {
                 id: input.number(),
                 learner: input.flag(),
-                ..MemberEntry::default()
+                ..MemberInfo::default()
             }),
         }
     }

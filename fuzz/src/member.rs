@@ -12,7 +12,7 @@ use prost::Message;
 use quorate_engine::config::{Bootstrap, Config, Founding, Limits, Timing};
 use quorate_log::MemberId;
 use quorate_log::proto::peer::Frame;
-use quorate_log::proto::raft::{MemberEntry, Membership};
+use quorate_log::proto::raft::{MemberInfo, Membership};
 use quorate_node::Node;
 use quorate_rt::{Disk, Durability, File, Io, Lane, Runtime, Transport};
 use tokio::time::Instant;
@@ -23,7 +23,7 @@ pub const PEERS: [MemberId; 2] = [2, 3];
 
 pub fn founders() -> Membership {
     Membership {
-        member_entries: [MEMBER, PEERS[0], PEERS[1]].map(|id| MemberEntry { id, ..MemberEntry::default() }).into(),
+        members: [MEMBER, PEERS[0], PEERS[1]].map(|id| MemberInfo { id, ..MemberInfo::default() }).into(),
     }
 }
 
@@ -35,7 +35,7 @@ pub fn with_member(play: impl AsyncFnOnce(Node<Paused>)) {
         FOLDER_ID.set(0);
         let founding = Founding {
             cluster_id: CLUSTER_ID,
-            member_entry: founders().member_entries.remove(0),
+            member: founders().members.remove(0),
             membership: founders(),
         };
         let config = Config {
@@ -107,7 +107,7 @@ impl Runtime for Paused {
 struct Silence;
 
 impl Transport for Silence {
-    fn send(&self, _: &MemberEntry, _: Lane, frame: Bytes) -> bool {
+    fn send(&self, _: &MemberInfo, _: Lane, frame: Bytes) -> bool {
         FOLDER_ID.set(Frame::decode(frame).unwrap().folder_id);
         true
     }

@@ -16,7 +16,7 @@ use crate::workload::{Answer, Call, Client, Workload};
 pub const RECOVERY_MAX: Duration = Duration::from_secs(20);
 
 pub fn should_serve(host: Host) -> bool {
-    member_hosts::member_entry_of(host).is_some_and(|member_entry| !member_entry.is_plain_learner())
+    member_hosts::member_on(host).is_some_and(|member| !member.is_plain_learner())
         && !cluster::machine(host, |machine| machine.wiped)
 }
 

@@ -12,7 +12,7 @@ use quorate_host::listener::Budget;
 use quorate_host::runtime::Tokio;
 use quorate_host::workers::Spawner;
 use quorate_log::membership::changes::{Change, checked_urls};
-use quorate_log::proto::raft::MemberEntry;
+use quorate_log::proto::raft::MemberInfo;
 use quorate_log::url::Url;
 use quorate_rt::signal::Signal;
 use quorate_rt::task::{unless, within};
@@ -25,9 +25,9 @@ use crate::server::{Application, Server, ServerConfig, ServerError};
 type Running<M> = Engine<Tokio, Embedded<M>>;
 
 /// The engine of the latest run. A repair begins another.
-struct Latest<M: StateMachine>(Arc<Signal<Option<Running<M>>>>);
+struct CurrentEngine<M: StateMachine>(Arc<Signal<Option<Running<M>>>>);
 
-impl<M: StateMachine> Application for Latest<M> {
+impl<M: StateMachine> Application for CurrentEngine<M> {
     type Machine = Embedded<M>;
     type Ports = ();
     type Running = Running<M>;
@@ -63,7 +63,7 @@ impl<M: StateMachine> Application for Latest<M> {
 /// commands and reads. Its methods need a tokio runtime, and it stops when it is dropped.
 pub struct Replica<M: StateMachine> {
     server: Server,
-    latest: Latest<M>,
+    latest: CurrentEngine<M>,
     time_limit: std::time::Duration,
 }
 
@@ -85,8 +85,8 @@ pub struct Peer {
 
 impl<M: StateMachine> Replica<M> {
     pub(super) fn start(config: ServerConfig) -> Result<Self, Error> {
-        let (latest, time_limit) = (Latest(Arc::new(Signal::new(None))), config.engine.timing.request());
-        let server = Server::start(config, Latest(latest.0.clone())).map_err(Error::stopped)?;
+        let (latest, time_limit) = (CurrentEngine(Arc::new(Signal::new(None))), config.engine.timing.request());
+        let server = Server::start(config, CurrentEngine(latest.0.clone())).map_err(Error::stopped)?;
         Ok(Self { server, latest, time_limit })
     }
 
@@ -124,15 +124,15 @@ impl<M: StateMachine> Replica<M> {
         engine.linearize().await?;
         let (applied, leader) = (engine.applied(), engine.status().get().leader);
         let name_of = |id| applied.profiles.iter().find(|profile| profile.id == id).map(|profile| profile.name.clone());
-        let member_entries = applied.membership.iter().flat_map(|membership| membership.member_entries.clone());
-        let peer = |MemberEntry { id, peer_urls: urls, learner, .. }| Peer {
+        let members = applied.membership.iter().flat_map(|membership| membership.members.clone());
+        let peer = |MemberInfo { id, peer_urls: urls, learner, .. }| Peer {
             id,
             name: name_of(id).unwrap_or_default(),
             urls,
             is_voter: !learner,
             is_leader: leader == Some(id),
         };
-        Ok(member_entries.map(peer).collect())
+        Ok(members.map(peer).collect())
     }
 
     /// Makes room for a replica that will [`join`](super::ReplicaBuilder::join) at `url`, and returns its id. Add one at a
@@ -142,7 +142,7 @@ impl<M: StateMachine> Replica<M> {
         let peer_urls =
             checked_urls(&[url.to_string()]).ok_or_else(|| Error::Invalid(ApiError::BadMemberUrls.to_string()))?;
         let id = Tokio::random().max(1);
-        self.change(Change::Add(MemberEntry { id, peer_urls, learner: true, to_promote: true })).await?;
+        self.change(Change::Add(MemberInfo { id, peer_urls, learner: true, to_promote: true })).await?;
         Ok(id)
     }
 

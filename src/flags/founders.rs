@@ -4,7 +4,7 @@ use quorate_engine::config::Bootstrap;
 use quorate_host::net::resolve::resolve;
 use quorate_log::bootstrap::Members;
 use quorate_log::membership::InitialCluster;
-use quorate_log::proto::raft::MemberEntry;
+use quorate_log::proto::raft::MemberInfo;
 use quorate_log::url::Url;
 
 /// Those of `--initial-cluster`, or else this member alone.
@@ -21,23 +21,23 @@ pub fn is_member(
     token: &str,
     name: &str,
     advertised: Option<&[String]>,
-) -> Result<(InitialCluster, MemberEntry), String> {
+) -> Result<(InitialCluster, MemberInfo), String> {
     let cluster = InitialCluster::new(token, members).map_err(|shared| format!("in --initial-cluster, {shared}"))?;
-    let member_entry = cluster
-        .member_entry(name)
+    let member = cluster
+        .member(name)
         .ok_or_else(|| format!("--initial-cluster has no member named {name:?}; check --name"))?;
-    if let Some(advertised) = advertised.filter(|advertised| !same_places(&member_entry.peer_urls, advertised)) {
+    if let Some(advertised) = advertised.filter(|advertised| !same_places(&member.peer_urls, advertised)) {
         return Err(format!(
             "--initial-cluster gives this member {} but --initial-advertise-peer-urls gives {}; make them agree",
-            member_entry.peer_urls.join(","),
+            member.peer_urls.join(","),
             advertised.join(","),
         ));
     }
-    Ok((cluster, member_entry))
+    Ok((cluster, member))
 }
 
-pub fn found((cluster, member_entry): (InitialCluster, MemberEntry)) -> Bootstrap {
-    Bootstrap::found(&cluster, member_entry)
+pub fn found((cluster, member): (InitialCluster, MemberInfo)) -> Bootstrap {
+    Bootstrap::found(&cluster, member)
 }
 
 pub fn join(members: Members, name: &str, peer_urls: &[String]) -> Bootstrap {

@@ -150,7 +150,7 @@ impl SecurityFlags {
         if self.client_cert_file.is_some() || self.client_key_file.is_some() {
             notes.inform("--client-cert-file and --client-key-file have no meaning here: a member never dials its own client port");
         }
-        let clients = Side {
+        let clients = TlsFlagSet {
             name: "client",
             prefix: "",
             given: client_pair,
@@ -162,7 +162,7 @@ impl SecurityFlags {
             hostnames: items(self.client_cert_allowed_hostname),
             check_origin: false,
         };
-        let peers = Side {
+        let peers = TlsFlagSet {
             name: "peer",
             prefix: "peer-",
             given: key_pair("peer-", self.peer_cert_file, self.peer_key_file)?,
@@ -205,7 +205,7 @@ impl SecurityFlags {
 }
 
 /// The flags for clients, or those for peers.
-struct Side {
+struct TlsFlagSet {
     name: &'static str,
     prefix: &'static str,
     given: Option<KeyPair>,
@@ -224,7 +224,7 @@ struct Common<'a> {
     validity_years: u8,
 }
 
-impl Side {
+impl TlsFlagSet {
     fn asks_for_certificates(&self) -> bool {
         self.ca_file.is_some() || self.flag_that_needs_a_ca().is_some()
     }

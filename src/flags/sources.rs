@@ -10,7 +10,7 @@ use clap::{Arg, ArgAction, Args, Command};
 use super::bootstrap::ServiceSecurityFlags;
 use super::data_dir::DataDirSettings;
 use super::security::SecurityFlags;
-use super::spelling::Guess;
+use super::spelling::Suggestion;
 use super::{Notes, ServerFlags, data_dir, file, foreign, leniency, spelling, values};
 
 const CONFIG_FILE: &str = "config-file";
@@ -252,7 +252,7 @@ impl Sources<'_> {
         let known: Vec<_> =
             super::names().into_iter().map(|name| (name.clone(), name)).chain(file::security_keys()).collect();
         for Unknown { subject, spelling, value } in std::mem::take(&mut self.unknown) {
-            let is_missed = |guess: &Guess| {
+            let is_missed = |guess: &Suggestion| {
                 guess.is_vital(is_set("data-dir"))
                     && !is_set(&guess.flag)
                     && value.as_ref().is_some_and(|value| !self.is_default(&guess.flag, value))

@@ -10,14 +10,14 @@ const SURE_SLIPS_MAX: usize = 1;
 const SLIPS_MAX: usize = 2;
 const LETTERS_PER_SLIP_MIN: usize = 4;
 
-pub struct Guess {
+pub struct Suggestion {
     /// The right spelling.
     pub key: String,
     pub flag: String,
     slips: usize,
 }
 
-impl Guess {
+impl Suggestion {
     /// Whether the member must not start without the setting that was meant.
     pub fn is_vital(&self, has_data_dir: bool) -> bool {
         let names_the_folder = self.flag == "name" && !has_data_dir;
@@ -43,12 +43,12 @@ pub fn slips(written: &str, right: &str) -> Option<usize> {
 }
 
 /// `known` gives each right spelling with its flag. A key of the form `section.key` may also be in the wrong place.
-pub fn guess(written: &str, known: &[(String, String)]) -> Option<Guess> {
+pub fn guess(written: &str, known: &[(String, String)]) -> Option<Suggestion> {
     // Early releases of etcd had this name for it.
     let written = &*written.replace(".ca-file", ".trusted-ca-file");
     let forms = [written].into_iter().chain(written.split_once('.').map(|(_, key)| key));
     let near = forms.flat_map(|form| known.iter().filter_map(move |(key, flag)| Some((slips(form, key)?, key, flag))));
-    near.min_by_key(|&(slips, ..)| slips).map(|(slips, key, flag)| Guess {
+    near.min_by_key(|&(slips, ..)| slips).map(|(slips, key, flag)| Suggestion {
         key: key.clone(),
         flag: flag.clone(),
         slips,

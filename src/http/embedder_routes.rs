@@ -6,7 +6,7 @@ use bytes::{Bytes, BytesMut};
 use futures_util::future::BoxFuture;
 use http::StatusCode;
 use http_body_util::{BodyExt, Full, Limited};
-use quorate_host::listener::{Request, Response, Silence};
+use quorate_host::listener::{Request, Response, RequestStalled};
 use quorate_host::runtime::Tokio;
 use quorate_node::Node;
 use quorate_rt::reservation::Direction;
@@ -41,8 +41,8 @@ impl EmbedderRoute {
         while let Some(frame) = body.frame().await {
             let frame = match frame {
                 Ok(frame) => frame,
-                Err(error) if error.downcast_ref().is_some_and(Silence::caused) => {
-                    return reply::text(StatusCode::REQUEST_TIMEOUT, format!("{Silence}\n"));
+                Err(error) if error.downcast_ref().is_some_and(RequestStalled::caused) => {
+                    return reply::text(StatusCode::REQUEST_TIMEOUT, format!("{RequestStalled}\n"));
                 }
                 Err(_) => {
                     let reason = "quorate: the body is cut short, or beyond --max-request-bytes\n";

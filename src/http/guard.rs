@@ -13,7 +13,7 @@ use http::uri::Authority;
 use http::{HeaderMap, HeaderValue, StatusCode};
 use quorate_host::listener::Request;
 
-use super::{Settings, Surface};
+use super::{Settings, ListenerKind};
 
 const ANY: &str = "*";
 
@@ -35,7 +35,7 @@ impl Refusal {
 }
 
 /// Returns the origin that may read the response, if the request has one.
-pub fn admit(settings: &Settings, surface: Surface, request: &Request) -> Result<Option<HeaderValue>, Refusal> {
+pub fn admit(settings: &Settings, surface: ListenerKind, request: &Request) -> Result<Option<HeaderValue>, Refusal> {
     let host = host_of(request);
     if !accepts_host(&settings.host_whitelist, surface, &host, request.headers()) {
         return Err(Refusal::Host(host));
@@ -51,7 +51,7 @@ pub fn admit(settings: &Settings, surface: Surface, request: &Request) -> Result
 
 /// Whether the page came from this port, as the console does. A stranger's page can pass for that by pointing its own
 /// name here, so a name counts only under TLS or on the list.
-fn is_own_page(settings: &Settings, surface: Surface, request: &Request, origin: &HeaderValue) -> bool {
+fn is_own_page(settings: &Settings, surface: ListenerKind, request: &Request, origin: &HeaderValue) -> bool {
     let Some(authority) = authority_of(request) else { return false };
     let (host, scheme) = (unbracketed(authority.host()), if surface.tls { "https" } else { "http" });
     let is_listed = settings.host_whitelist.iter().any(|name| unbracketed(name).eq_ignore_ascii_case(host));
@@ -78,7 +78,7 @@ fn names_origin(allowed: &str, origin: &HeaderValue) -> bool {
     allowed == ANY || spellings.iter().any(|spelling| spelling.as_bytes().eq_ignore_ascii_case(origin.as_bytes()))
 }
 
-fn accepts_host(whitelist: &[String], surface: Surface, host: &str, headers: &HeaderMap) -> bool {
+fn accepts_host(whitelist: &[String], surface: ListenerKind, host: &str, headers: &HeaderMap) -> bool {
     let listed = |name: &String| name == ANY || unbracketed(name).eq_ignore_ascii_case(host);
     if surface.tls || whitelist.iter().any(listed) {
         return true;

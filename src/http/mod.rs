@@ -93,7 +93,7 @@ impl Default for Settings {
 
 /// The kind of port that a request came in on.
 #[derive(Clone, Copy, Debug)]
-pub struct Surface {
+pub struct ListenerKind {
     pub tls: bool,
     pub loopback: bool,
     pub metrics_only: bool,
@@ -102,7 +102,7 @@ pub struct Surface {
 pub fn handle(
     node: Node<Tokio>,
     settings: Arc<Settings>,
-    surface: Surface,
+    surface: ListenerKind,
     request: Request,
 ) -> BoxFuture<'static, Response> {
     // No browser speaks HTTP/2 without TLS, or posts without an origin, so this skips no check that could apply to one.
@@ -124,7 +124,7 @@ pub fn handle(
     .boxed()
 }
 
-async fn route(node: Node<Tokio>, settings: &Settings, surface: Surface, request: Request) -> Response {
+async fn route(node: Node<Tokio>, settings: &Settings, surface: ListenerKind, request: Request) -> Response {
     if request.method() == Method::OPTIONS {
         return Response::default();
     }

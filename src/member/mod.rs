@@ -21,7 +21,7 @@ use quorate_rt::{Disk, Transport};
 
 pub use self::network::NetworkConfig;
 use self::network::{ClientPorts, Connections};
-use crate::http::{self, Surface};
+use crate::http::{self, ListenerKind};
 pub use crate::server::Server;
 use crate::server::{Application, ServerConfig, ServerError};
 
@@ -103,7 +103,7 @@ impl Application for NodeApplication {
                     if matches!((port_use, is_grpc(&request)), (PortUse::Grpc, false) | (PortUse::Http, true)) {
                         return ready(not_found(&request)).boxed();
                     }
-                    let surface = Surface { tls, loopback, metrics_only: port_use == PortUse::Metrics };
+                    let surface = ListenerKind { tls, loopback, metrics_only: port_use == PortUse::Metrics };
                     http::handle(node.for_connection(connection), settings.clone(), surface, request)
                 })?;
             }

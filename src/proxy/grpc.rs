@@ -26,7 +26,7 @@ use tonic::{Status, Streaming};
 
 use crate::grpc::server::call::{ending_on_bad_request, once};
 use crate::grpc::server::caller::caller_of;
-use crate::grpc::server::catalog::{METHODS, Shape};
+use crate::grpc::server::catalog::{METHODS, CallKind};
 use crate::grpc::server::checked::Checked;
 use crate::grpc::server::gzip::Gzip;
 use crate::grpc::server::metering::OpenCall;
@@ -94,13 +94,13 @@ impl ProxyServer {
             }
             let mut responses = guard.around(proxy.call(head, requests).map_err(status_of));
             // Some clients wait for the headers before they send on a stream. Others retry only if none came.
-            let first = if METHODS[position].shape == Shape::Duplex { None } else { responses.try_next().await? };
+            let first = if METHODS[position].shape == CallKind::Duplex { None } else { responses.try_next().await? };
             Ok::<_, Status>(tonic::Response::new(futures_util::stream::iter(first.map(Ok)).chain(responses).boxed()))
         });
         let serve = move |request: http::Request<Body>| async move {
             let request = request.map(|body| arriving::counted(body, reservation(Direction::Arriving)));
             // The hub bounds what watches hold, and renewals are small.
-            if METHODS[position].shape == Shape::Duplex {
+            if METHODS[position].shape == CallKind::Duplex {
                 let response = grpc.streaming(tower::service_fn(handler), request).await;
                 return response.map(|body| watch_body.lock().take().unwrap_or(body));
             }

@@ -7,12 +7,12 @@ use quorate_host::listener::{Request, Response};
 use quorate_rt::reservation::Usage;
 
 use super::grpc::ProxyServer;
-use crate::http::{Query, Settings, Surface, decoded_path, guard, metrics, not_found, probes, profile, reply};
+use crate::http::{Query, Settings, ListenerKind, decoded_path, guard, metrics, not_found, probes, profile, reply};
 
 pub async fn handle(
     proxy_server: Arc<ProxyServer>,
     settings: Arc<Settings>,
-    surface: Surface,
+    surface: ListenerKind,
     usage: Usage,
     request: Request,
 ) -> Response {

@@ -19,7 +19,7 @@ use tracing::info;
 
 use self::grpc::ProxyServer;
 use crate::client::Client;
-use crate::http::{Settings, Surface};
+use crate::http::{Settings, ListenerKind};
 use crate::server::ServerError;
 
 /// For the calls under way, and for withdrawing.
@@ -66,7 +66,7 @@ pub async fn serve(config: ProxyConfig, on_ready: impl FnOnce(), stop: impl Futu
                 http::handle(
                     proxy_server.clone(),
                     settings.clone(),
-                    Surface { tls, loopback, metrics_only },
+                    ListenerKind { tls, loopback, metrics_only },
                     connection.usage.clone(),
                     request,
                 )

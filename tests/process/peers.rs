@@ -72,7 +72,7 @@ async fn neither_a_stranger_nor_one_who_knows_a_members_folder_id_is_listened_to
 
 /// Until every founder has started, the cluster still takes protocol 1, which has no proof.
 #[tokio::test]
-async fn the_member_entry_of_a_founder_that_has_yet_to_start_cannot_be_taken() {
+async fn the_identity_of_a_founder_that_has_yet_to_start_cannot_be_taken() {
     let mut cluster = Cluster::new(3, &[CHEAP_HASHES]);
     cluster[..2].iter_mut().for_each(|member| _ = member.start());
     let root = enable_auth(&cluster[0].client().await).await;
@@ -80,9 +80,9 @@ async fn the_member_entry_of_a_founder_that_has_yet_to_start_cannot_be_taken() {
     let late = record_of(&cluster[0])
         .membership
         .unwrap()
-        .member_entries
+        .members
         .into_iter()
-        .find(|member_entry| member_entry.peer_urls == late_urls);
+        .find(|member| member.peer_urls == late_urls);
     let (term, own_port) = (root.call(STATUS, StatusRequest {}).await.unwrap().raft_term, Port::reserve());
     for victim in &cluster[..2] {
         for from in [late.as_ref().unwrap().id, 5] {

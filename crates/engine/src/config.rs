@@ -5,7 +5,7 @@ use quorate_log::membership::changes::Rules;
 use quorate_log::membership::{DEFAULT_DATACENTER, InitialCluster};
 use quorate_log::memory::budgets::Budgets;
 use quorate_log::proposals;
-use quorate_log::proto::raft::{MemberEntry, Membership};
+use quorate_log::proto::raft::{MemberInfo, Membership};
 use quorate_log::versions::PROTOCOL;
 
 use crate::JoinListener;
@@ -61,8 +61,8 @@ pub enum Bootstrap {
 }
 
 impl Bootstrap {
-    pub fn found(cluster: &InitialCluster, member_entry: MemberEntry) -> Self {
-        Self::Found(Founding { cluster_id: cluster.cluster_id(), member_entry, membership: cluster.membership() })
+    pub fn found(cluster: &InitialCluster, member: MemberInfo) -> Self {
+        Self::Found(Founding { cluster_id: cluster.cluster_id(), member, membership: cluster.membership() })
     }
 }
 
@@ -70,7 +70,7 @@ impl Bootstrap {
 #[derive(Clone, Debug)]
 pub struct Founding {
     pub cluster_id: u64,
-    pub member_entry: MemberEntry,
+    pub member: MemberInfo,
     pub membership: Membership,
 }
 

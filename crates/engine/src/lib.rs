@@ -24,7 +24,7 @@ use bytes::Bytes;
 use prost::Message;
 pub use quorate_log::Unavailable;
 use quorate_log::proto::raft::entry::Payload;
-use quorate_log::proto::raft::{Batch, LogId, MemberEntry, SnapshotMeta};
+use quorate_log::proto::raft::{Batch, LogId, MemberInfo, SnapshotMeta};
 use quorate_log::storage::damage::Damage;
 use quorate_log::storage::raft_log::StoredEntry;
 use quorate_log::storage::snapshot::SnapshotFile;
@@ -251,8 +251,8 @@ impl<R: Runtime, M: StateMachine> Engine<R, M> {
     }
 
     /// The last members that it has ever applied. Until it is ready, that can be later than [`applied`](Self::applied).
-    pub fn recorded_member_entries(&self) -> Vec<MemberEntry> {
-        self.shared.storage.identity.record().membership.clone().unwrap_or_default().member_entries
+    pub fn recorded_members(&self) -> Vec<MemberInfo> {
+        self.shared.storage.identity.record().membership.clone().unwrap_or_default().members
     }
 
     /// Resolves once the local state may be shown to clients.

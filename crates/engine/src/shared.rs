@@ -10,7 +10,7 @@ use parking_lot::Mutex;
 use quorate_log::peers::keys::SecretKey;
 use quorate_log::proposals::{Accepted, Proposals};
 use quorate_log::proto::peer::{reply, request};
-use quorate_log::proto::raft::{Entry, MemberEntry, Repair};
+use quorate_log::proto::raft::{Entry, MemberInfo, Repair};
 use quorate_log::reads::Reads;
 use quorate_log::storage::damage::{Damage, Problem};
 use quorate_log::versions::{PROOFS_SINCE, PROTOCOL_MIN};
@@ -60,7 +60,7 @@ pub struct Shared<R: Runtime, M: StateMachine> {
     /// When it last began or finished saving a vote. An election under way is given its time.
     pub last_vote: Mutex<Duration>,
     /// The term in which this member began to hand over, and when.
-    pub hand_over_began: Mutex<Option<(Term, Duration)>>,
+    pub transfer_began: Mutex<Option<(Term, Duration)>>,
     /// For each member that is receiving a snapshot: the index it will go on from, and until when to keep it.
     pub log_holds: Mutex<BTreeMap<MemberId, (LogIndex, Duration)>>,
     pub commit_watermark: CommitWatermark,
@@ -86,7 +86,7 @@ impl<R: Runtime, M: StateMachine> Shared<R, M> {
     ) -> Self {
         let record = storage.identity.record().clone();
         let term = record.vote.map_or(0, |vote| vote.term);
-        let plain_learner = record.member_entry().is_some_and(MemberEntry::is_plain_learner);
+        let plain_learner = record.member().is_some_and(MemberInfo::is_plain_learner);
         Self {
             id: record.member_id,
             cluster_id: record.cluster_id,
@@ -111,7 +111,7 @@ impl<R: Runtime, M: StateMachine> Shared<R, M> {
             status: Signal::new(Status { term, plain_learner, ..Status::default() }),
             last_contact: Mutex::new(R::now()),
             last_vote: Mutex::default(),
-            hand_over_began: Mutex::default(),
+            transfer_began: Mutex::default(),
             log_holds: Mutex::default(),
             commit_watermark: CommitWatermark::default(),
             quickest: Mutex::default(),

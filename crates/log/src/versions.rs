@@ -37,16 +37,16 @@ impl SnapshotMeta {
     pub fn raise_cluster_version(&mut self) {
         let announced =
             |id| self.profiles.iter().find(|profile| profile.id == id).map_or(0, |profile| profile.protocol);
-        let member_entries = self.membership.iter().flat_map(|membership| &membership.member_entries);
+        let members = self.membership.iter().flat_map(|membership| &membership.members);
         self.cluster_version =
-            member_entries.map(|member_entry| announced(member_entry.id)).min().unwrap_or(0).max(self.cluster_version);
+            members.map(|member| announced(member.id)).min().unwrap_or(0).max(self.cluster_version);
     }
 }
 
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::proto::raft::{MemberEntry, Membership, Profile};
+    use crate::proto::raft::{MemberInfo, Membership, Profile};
 
     #[test]
     fn a_later_release_is_accepted_while_it_still_speaks_this_one() {
@@ -58,7 +58,7 @@ mod tests {
     #[test]
     fn the_cluster_is_as_old_as_its_oldest_member() {
         let membership =
-            Some(Membership { member_entries: [1, 2].map(|id| MemberEntry { id, ..MemberEntry::default() }).into() });
+            Some(Membership { members: [1, 2].map(|id| MemberInfo { id, ..MemberInfo::default() }).into() });
         let mut meta = SnapshotMeta { membership, ..SnapshotMeta::default() };
         let versions = [&[5][..], &[5, 4], &[5, 5], &[5]].map(|announced| {
             meta.profiles =

@@ -15,7 +15,7 @@ use quorate_state::error::ApiError;
 use quorate_state::methods;
 use quorate_state::methods::Method;
 use quorate_state::proto::etcd::MemberListRequest;
-use quorate_state::random::Chance;
+use quorate_state::random::RandomSource;
 
 use crate::link::{Failure, Head, Link, Responses};
 use crate::{Client, Error, Verdict};

@@ -16,7 +16,7 @@ use std::time::Duration;
 
 use bytes::Bytes;
 use futures_util::future::BoxFuture;
-use quorate_log::proto::raft::{Entry, MemberEntry};
+use quorate_log::proto::raft::{Entry, MemberInfo};
 use quorate_log::url::Url;
 use quorate_log::{LogIndex, Term};
 use tokio::io::{AsyncRead, AsyncWrite};
@@ -145,7 +145,7 @@ pub enum Lane {
 /// It may lose, repeat and reorder them.
 pub trait Transport: Send + Sync {
     /// Never waits. Returns false if the frame is known not to have left.
-    fn send(&self, to: &MemberEntry, lane: Lane, frame: Bytes) -> bool;
+    fn send(&self, to: &MemberInfo, lane: Lane, frame: Bytes) -> bool;
 }
 
 /// Bytes in both directions, as on a TCP connection.

@@ -5,7 +5,7 @@ use std::sync::atomic::AtomicUsize;
 use std::sync::atomic::Ordering::Relaxed;
 
 use bytes::Bytes;
-use quorate_log::memory::admission::{Holdings, NoMemory};
+use quorate_log::memory::admission::{HeldBytes, NoMemory};
 
 /// Smaller messages are not counted, since a call costs about this much anyway.
 pub const UNCOUNTED_BYTES: usize = 2 << 10;
@@ -42,7 +42,7 @@ impl Reservation {
         let more = bytes.saturating_sub(self.bytes);
         let [by_process, by_connection] = self.counters().map(|used| used.fetch_add(more, Relaxed) + more);
         self.bytes += more;
-        Holdings { by_message: self.bytes, by_connection, by_process }.admit(self.bytes_max)
+        HeldBytes { by_message: self.bytes, by_connection, by_process }.admit(self.bytes_max)
     }
 
     fn counters(&self) -> [&AtomicUsize; 2] {

@@ -2,7 +2,7 @@
 
 use quorate_log::Unavailable;
 use quorate_log::memory::admission::NoMemory;
-use quorate_log::proto::peer::Denial;
+use quorate_log::proto::peer::ChangeRefusal;
 use quorate_log::storage::damage::Damage;
 
 #[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
@@ -205,18 +205,18 @@ impl From<Unavailable> for ApiError {
     }
 }
 
-impl From<Denial> for ApiError {
-    fn from(denial: Denial) -> Self {
-        match denial {
-            Denial::Busy => Self::Timeout,
-            Denial::NoSuchMember => Self::MemberNotFound,
-            Denial::UrlTaken => Self::PeerUrlExists,
-            Denial::TooManyLearners => Self::TooManyLearners,
-            Denial::TooManyMembers => Self::Invalid("the cluster has as many members as it can have"),
-            Denial::NotALearner => Self::NotLearner,
-            Denial::LearnerBehind => Self::LearnerBehind,
-            Denial::LastVoter => Self::NotEnoughMembers,
-            Denial::NoQuorumLeft => Self::Unhealthy,
+impl From<ChangeRefusal> for ApiError {
+    fn from(refusal: ChangeRefusal) -> Self {
+        match refusal {
+            ChangeRefusal::Busy => Self::Timeout,
+            ChangeRefusal::NoSuchMember => Self::MemberNotFound,
+            ChangeRefusal::UrlTaken => Self::PeerUrlExists,
+            ChangeRefusal::TooManyLearners => Self::TooManyLearners,
+            ChangeRefusal::TooManyMembers => Self::Invalid("the cluster has as many members as it can have"),
+            ChangeRefusal::NotALearner => Self::NotLearner,
+            ChangeRefusal::LearnerBehind => Self::LearnerBehind,
+            ChangeRefusal::LastVoter => Self::NotEnoughMembers,
+            ChangeRefusal::NoQuorumLeft => Self::Unhealthy,
         }
     }
 }

@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use quorate_log::url::Url;
 
-use crate::random::Chance;
+use crate::random::RandomSource;
 
 /// How much likelier a weight of 1 is than a weight of 0, which SRV records give a very small chance.
 const WEIGHT_SCALE: usize = 100;
@@ -45,7 +45,7 @@ impl Endpoints {
     }
 
     /// One that has failed of late comes last, but it does come: no client is turned away while any member is up.
-    pub fn choose(&mut self, tried: &[usize], now: Duration, mut chance: impl Chance) -> Option<usize> {
+    pub fn choose(&mut self, tried: &[usize], now: Duration, mut chance: impl RandomSource) -> Option<usize> {
         let rank = |&number: &usize| {
             let (endpoint, health) = &self.all[number];
             (matches!(*health, Health::DownSince(since) if now < since + self.retry_delay), endpoint.priority)

@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-pub trait Chance: FnMut() -> u64 {
+pub trait RandomSource: FnMut() -> u64 {
     fn below(&mut self, end: usize) -> usize {
         (self() % end as u64) as usize
     }
@@ -16,4 +16,4 @@ pub trait Chance: FnMut() -> u64 {
     }
 }
 
-impl<F: FnMut() -> u64> Chance for F {}
+impl<F: FnMut() -> u64> RandomSource for F {}

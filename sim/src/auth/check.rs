@@ -81,7 +81,7 @@ impl Rights {
 
 /// A client read, watched or wrote a key.
 #[derive(Clone, Debug)]
-pub struct Contact {
+pub struct AuthenticatedCall {
     pub user: String,
     /// The revision in the answer to its login.
     pub logged_in_at: Revision,
@@ -101,7 +101,7 @@ impl Timeline {
     }
 
     /// The user must have had the right, and still the password that the login was made with.
-    pub fn judge(&self, contact: &Contact) -> Result<(), String> {
+    pub fn judge(&self, contact: &AuthenticatedCall) -> Result<(), String> {
         let at_login = self.during((contact.logged_in_at, contact.logged_in_at));
         let passwords: Vec<_> = at_login.filter_map(|rights| Some(rights.users.get(&contact.user)?.since)).collect();
         let entitled = self.during(contact.during).any(|rights| {

@@ -29,7 +29,7 @@ use crate::cluster::member_hosts::peer_url;
 use crate::env::Host;
 use crate::env::network::End;
 use crate::env::runtime::{Sim, dice, pause_for};
-use crate::faults::kinds::Death;
+use crate::faults::kinds::CrashKind;
 use crate::probes::RECOVERY_MAX;
 use crate::run::plan::{Plan, Setup};
 use crate::run::{Outcome, simulate};
@@ -70,7 +70,7 @@ pub fn force_a_survivor(seed: u64) -> Outcome {
         }
         let lost = client.write(others[0]).await?;
         let applied = cluster::node(survivor)?.engine().applied().last?.index;
-        cluster::hosts().for_each(|host| cluster::kill(host, Death::PowerCut, FOR_GOOD));
+        cluster::hosts().for_each(|host| cluster::kill(host, CrashKind::PowerCut, FOR_GOOD));
         journal::with(|journal| {
             journal.consensus.applied.truncate(applied as usize + 1);
             journal.consensus.members.forced = true;
@@ -79,7 +79,7 @@ pub fn force_a_survivor(seed: u64) -> Outcome {
         start(survivor);
         client.look_back(survivor, kept, lost).await?;
         client.write(survivor).await?;
-        cluster::kill(survivor, Death::PowerCut, Duration::ZERO);
+        cluster::kill(survivor, CrashKind::PowerCut, Duration::ZERO);
         client.write(survivor).await.map(drop)
     })
 }
@@ -91,7 +91,7 @@ pub fn wipe_the_restored(seed: u64) -> Outcome {
         restore(&[0, 1, 2], &save(0).await?).await;
         client.write(0).await?;
         for host in [1, 2] {
-            cluster::kill(host, Death::PowerCut, dice(|dice| dice.millis(0..3000)));
+            cluster::kill(host, CrashKind::PowerCut, dice(|dice| dice.millis(0..3000)));
             cluster::disk(host).wipe();
             cluster::machine(host, |machine| machine.wiped = true);
         }
@@ -119,7 +119,7 @@ fn run_story(seed: u64, story: impl AsyncFnOnce(&mut Client) -> Option<()> + Sen
 /// Half of the time, the power goes during this start.
 fn start(host: Host) {
     cluster::heal(host);
-    let crash = dice(|dice| dice.percent(50).then(|| (dice.below(50) as u32, Death::PowerCut)));
+    let crash = dice(|dice| dice.percent(50).then(|| (dice.below(50) as u32, CrashKind::PowerCut)));
     cluster::machine(host, |machine| machine.crash_in_recovery = crash);
 }
 
@@ -132,7 +132,7 @@ async fn save(host: Host) -> Option<Bytes> {
 }
 
 async fn restore(hosts: &[Host], backup: &Bytes) {
-    hosts.iter().for_each(|&host| cluster::kill(host, Death::Killed, FOR_GOOD));
+    hosts.iter().for_each(|&host| cluster::kill(host, CrashKind::Killed, FOR_GOOD));
     let name = |host| cluster::machine(host, |machine| machine.config.name.clone());
     for &host in hosts {
         pause_for(dice(|dice| dice.millis(100..500))).await;

@@ -24,7 +24,7 @@ pub struct Consensus {
     next_index: BTreeMap<Host, LogIndex>,
     leaders: BTreeMap<Term, Host>,
     /// The pre-votes asked for, which bind nobody.
-    trial_calls: BTreeSet<(MemberId, u64)>,
+    pre_vote_calls: BTreeSet<(MemberId, u64)>,
     /// The hosts whose data has rotted. No other has reason to repair itself.
     pub rotted: BTreeSet<Host>,
     /// The hosts that have had an older copy of their folder put back, until their repair is over.
@@ -59,20 +59,20 @@ impl Consensus {
         match &frame.body {
             Some(Body::Request(request)) => match &request.kind {
                 Some(request::Kind::Append(append)) => self.check_leader(host, append.vote.unwrap_or_default().term),
-                Some(request::Kind::Ballot(ballot)) if ballot.trial => {
-                    self.trial_calls.insert((frame.from, frame.call));
+                Some(request::Kind::RequestVote(vote_request)) if vote_request.pre_vote => {
+                    self.pre_vote_calls.insert((frame.from, frame.call));
                     check_vote(host, None, stored())
                 }
                 // A candidate may ask while its own vote is still on the way to its disk.
-                Some(request::Kind::Ballot(_)) => check_vote(host, None, stored()),
+                Some(request::Kind::RequestVote(_)) => check_vote(host, None, stored()),
                 _ => Ok(()),
             },
             Some(Body::Reply(reply)) => match &reply.kind {
-                Some(reply::Kind::Ballot(result)) if result.granted && self.older_copies.contains(&host) => {
+                Some(reply::Kind::RequestVoteReply(result)) if result.granted && self.older_copies.contains(&host) => {
                     Err(("abstention", format!("member {host} voted on an older copy of its folder")))
                 }
-                Some(reply::Kind::Ballot(result)) if result.granted => {
-                    let binding = !self.trial_calls.contains(&(frame.to, frame.call));
+                Some(reply::Kind::RequestVoteReply(result)) if result.granted => {
+                    let binding = !self.pre_vote_calls.contains(&(frame.to, frame.call));
                     check_vote(host, result.vote.filter(|_| binding), stored())
                 }
                 _ => Ok(()),

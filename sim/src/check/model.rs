@@ -16,7 +16,7 @@ use quorate_state::proto::store::command::Action;
 use quorate_state::proto::store::{ClockStep, Command};
 use quorate_state::{LeaseId, Revision};
 
-use super::truth::{Change, LEASE_STEP_MAX, Truth, covers};
+use super::truth::{Change, LEASE_STEP_MAX, AppliedChanges, covers};
 use crate::auth::check::{Rights, Timeline};
 use crate::zookeeper::check;
 
@@ -44,7 +44,7 @@ struct Lease {
 
 #[derive(Default)]
 struct Model {
-    truth: Truth,
+    truth: AppliedChanges,
     rights: Rights,
     timeline: Timeline,
     znodes: check::model::Timeline,
@@ -61,7 +61,7 @@ struct Model {
     now: Duration,
 }
 
-pub fn truth_of(log: &[(Entry, Duration)]) -> (Truth, check::model::Timeline) {
+pub fn truth_of(log: &[(Entry, Duration)]) -> (AppliedChanges, check::model::Timeline) {
     let model = replay(log);
     (model.truth, model.znodes)
 }

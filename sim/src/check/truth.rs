@@ -21,7 +21,7 @@ pub struct Change {
 }
 
 #[derive(Default)]
-pub struct Truth {
+pub struct AppliedChanges {
     changes: BTreeMap<Revision, Change>,
     /// The revisions that have been made or skipped.
     spent: Revision,
@@ -36,7 +36,7 @@ pub fn covers(key: &[u8], range_end: &[u8], candidate: &[u8]) -> bool {
     }
 }
 
-impl Truth {
+impl AppliedChanges {
     pub fn revision(&self) -> Revision {
         FIRST_WRITE + self.spent - 1
     }

@@ -1,14 +1,14 @@
 //! Runs the checkers of keys, watches and leases.
 
 use super::Violation;
-use super::truth::Truth;
+use super::truth::AppliedChanges;
 use crate::keys::linearizability;
 use crate::leases::check::LeaseBounds;
 use crate::workload::History;
 use crate::{keys, leases, watch};
 
 /// The first violation that each checker finds.
-pub fn judge(history: &History, truth: &Truth, lease_bounds: &LeaseBounds) -> Vec<Violation> {
+pub fn judge(history: &History, truth: &AppliedChanges, lease_bounds: &LeaseBounds) -> Vec<Violation> {
     let mut verdicts = vec![
         keys::check::writes_are_durable(history, truth),
         keys::check::writes_apply_once(history, truth),

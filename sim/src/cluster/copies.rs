@@ -7,7 +7,7 @@ use quorate_log::proto::raft::{FolderState, MemberRecord};
 use super::{disk, hosts, is_damaged, kill, machine, member_hosts};
 use crate::env::Host;
 use crate::env::disk::SimDisk;
-use crate::faults::kinds::Death;
+use crate::faults::kinds::CrashKind;
 use crate::journal;
 
 pub fn take(host: Host) {
@@ -17,17 +17,17 @@ pub fn take(host: Host) {
 
 /// Says whether it did. A copy that some member cannot tell from its original lies outside the fault model.
 pub fn put_back(host: Host, down_for: Duration) -> bool {
-    let Some(copy) = machine(host, |machine| machine.copy.take()).filter(|copy| all_know_better(host, copy)) else {
+    let Some(copy) = machine(host, |machine| machine.copy.take()).filter(|copy| all_know_a_later_state(host, copy)) else {
         return false;
     };
-    kill(host, Death::PowerCut, down_for);
+    kill(host, CrashKind::PowerCut, down_for);
     disk(host).put_back(&copy);
     journal::with(|journal| journal.consensus.older_copies.insert(host));
     journal::note(Some(host), "an older copy of its folder is put back");
     true
 }
 
-fn all_know_better(host: Host, copy: &SimDisk) -> bool {
+fn all_know_a_later_state(host: Host, copy: &SimDisk) -> bool {
     let (Some(record), Some(wal_end)) = (copy.stored_record(), copy.wal_end()) else { return false };
     let Some(run) = record.runs.last() else { return false };
     let is_later = |known: &FolderState| {

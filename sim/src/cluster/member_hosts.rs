@@ -3,13 +3,13 @@
 use std::time::Duration;
 
 use quorate_engine::config::Bootstrap;
-use quorate_log::proto::raft::{MemberEntry, Membership};
+use quorate_log::proto::raft::{MemberInfo, Membership};
 use quorate_node::Node;
 
 use super::{disk, hosts, kill, machine};
 use crate::env::Host;
 use crate::env::runtime::Sim;
-use crate::faults::kinds::Death;
+use crate::faults::kinds::CrashKind;
 use crate::journal;
 
 /// A member that moves gets another port.
@@ -17,8 +17,8 @@ pub fn peer_url(host: Host, moves: u64) -> String {
     format!("http://host{host}:{}", 2380 + moves)
 }
 
-pub fn host_of(member_entry: &MemberEntry) -> Option<Host> {
-    member_entry.peer_urls.first()?.strip_prefix("http://host")?.split_once(':')?.0.parse().ok()
+pub fn host_of(member: &MemberInfo) -> Option<Host> {
+    member.peer_urls.first()?.strip_prefix("http://host")?.split_once(':')?.0.parse().ok()
 }
 
 /// The latest that any member has applied.
@@ -26,42 +26,42 @@ pub fn membership() -> Membership {
     journal::with(|journal| journal.consensus.members.current.clone())
 }
 
-pub fn member_entry_of(host: Host) -> Option<MemberEntry> {
+pub fn member_on(host: Host) -> Option<MemberInfo> {
     journal::with(|journal| {
         journal
             .consensus
             .members
             .current
-            .member_entries
+            .members
             .iter()
-            .find(|member_entry| host_of(member_entry) == Some(host))
+            .find(|member| host_of(member) == Some(host))
             .cloned()
     })
 }
 
 pub fn voters() -> Vec<Host> {
-    hosts().filter(|&host| member_entry_of(host).is_some_and(|member_entry| !member_entry.learner)).collect()
+    hosts().filter(|&host| member_on(host).is_some_and(|member| !member.learner)).collect()
 }
 
 pub(super) fn provision(host: Host) {
-    let Some(member_entry) = member_entry_of(host) else { return };
-    if machine(host, |machine| machine.member_id != member_entry.id) {
+    let Some(member) = member_on(host) else { return };
+    if machine(host, |machine| machine.member_id != member.id) {
         // A process that was waiting here as an earlier member may have taken the invitation already.
-        if disk(host).stored_record().is_some_and(|record| record.member_id == member_entry.id) {
-            journal::note(Some(host), format!("has the new member {:x} already", member_entry.id));
+        if disk(host).stored_record().is_some_and(|record| record.member_id == member.id) {
+            journal::note(Some(host), format!("has the new member {:x} already", member.id));
         } else {
-            journal::note(Some(host), format!("is set up for the new member {:x}", member_entry.id));
+            journal::note(Some(host), format!("is set up for the new member {:x}", member.id));
             start_afresh(host);
         }
         machine(host, |machine| {
-            (machine.member_id, machine.wiped, machine.vacant) = (member_entry.id, false, false);
+            (machine.member_id, machine.wiped, machine.vacant) = (member.id, false, false);
             machine.config.bootstrap = Bootstrap::Join { others: Vec::new(), join_listener: Default::default() };
             // Whatever it runs, the cluster may have moved on before it joined.
             machine.has_been_new = true;
         });
     }
     machine(host, |machine| {
-        (machine.url, machine.config.peer_urls) = (member_entry.peer_urls[0].clone(), member_entry.peer_urls)
+        (machine.url, machine.config.peer_urls) = (member.peer_urls[0].clone(), member.peer_urls)
     });
 }
 
@@ -70,16 +70,16 @@ pub(super) fn provision(host: Host) {
 pub fn finish_move(host: Host) {
     let has_old_flags =
         |node: Node<Sim>| machine(host, |machine| machine.config.peer_urls != node.engine().config().peer_urls);
-    if member_entry_of(host).is_none() && super::node(host).is_some_and(has_old_flags) {
+    if member_on(host).is_none() && super::node(host).is_some_and(has_old_flags) {
         journal::note(Some(host), "is restarted with the flags of its new address");
-        kill(host, Death::Killed, Duration::ZERO);
+        kill(host, CrashKind::Killed, Duration::ZERO);
     }
 }
 
 /// Returns whether the member that has stopped here was indeed removed.
 pub(super) fn handle_removed(host: Host) -> bool {
     let id = disk(host).stored_record().unwrap_or_default().member_id;
-    match member_entry_of(host) {
+    match member_on(host) {
         None => machine(host, |machine| machine.vacant = true),
         // It took an invitation that was meant for the host's last member.
         Some(_) if machine(host, |machine| machine.member_id != id) => start_afresh(host),
@@ -101,7 +101,7 @@ pub fn keep_founders_from_founding_again(wiped: Host) {
 }
 
 fn start_afresh(host: Host) {
-    kill(host, Death::Killed, Duration::ZERO);
+    kill(host, CrashKind::Killed, Duration::ZERO);
     disk(host).wipe();
     journal::with(|journal| journal.consensus.rotted.remove(&host));
     journal::with(|journal| journal.consensus.older_copies.remove(&host));

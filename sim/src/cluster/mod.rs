@@ -34,7 +34,7 @@ use crate::env::Host;
 use crate::env::disk::{SimDisk, StepFault};
 use crate::env::network::Network;
 use crate::env::runtime::{Sim, dice, elapsed, on_host, pause_for};
-use crate::faults::kinds::Death;
+use crate::faults::kinds::CrashKind;
 use crate::journal::{self, Path, Role, TimelineEvent};
 use crate::run::plan::Setup;
 
@@ -58,7 +58,7 @@ pub struct Machine {
     /// Its supervisor starts the member at this time if it is not running.
     pub restart_at: Duration,
     /// The next process dies at this step of its disk work.
-    pub crash_in_recovery: Option<(u32, Death)>,
+    pub crash_in_recovery: Option<(u32, CrashKind)>,
     /// While this is set, nothing tells peers that the member is gone.
     powered_off: bool,
     pauses: u32,
@@ -141,16 +141,16 @@ pub(crate) fn install(setup: &Setup, launcher: Launcher) {
     let founders = InitialCluster::new("sim", (0..setup.founders()).map(|host| (name(host), peer_url(host, 0))));
     let founders = founders.expect("hosts have URLs of their own");
     let machines = (0..setup.members).map(|host| {
-        let member_entry = founders.member_entry(&name(host)).unwrap_or_default();
+        let member = founders.member(&name(host)).unwrap_or_default();
         Machine {
             disk: SimDisk::new(setup.sync_latencies[host]),
-            member_id: member_entry.id,
+            member_id: member.id,
             config: Config {
                 name: name(host),
                 datacenter: datacenter(host).to_owned(),
                 peer_urls: vec![peer_url(host, 0)],
                 client_urls: vec![link::client_url(host).to_string()],
-                bootstrap: Bootstrap::found(&founders, member_entry),
+                bootstrap: Bootstrap::found(&founders, member),
                 force_new_cluster: false,
                 protocol: if setup.old_releases >> host & 1 == 1 { PROTOCOL_MIN } else { PROTOCOL },
                 member_rules: Default::default(),
@@ -321,23 +321,23 @@ fn handle_exit(host: Host, after: AfterStop) {
             fault => journal::violate("no stop without cause", format!("member {host} stopped: {fault}")),
         }
     }
-    kill(host, Death::Killed, down_for);
+    kill(host, CrashKind::Killed, down_for);
 }
 
-pub fn kill(host: Host, death: Death, down_for: Duration) {
+pub fn kill(host: Host, death: CrashKind, down_for: Duration) {
     let (process, disk) = machine(host, |machine| {
         machine.restart_at = machine.restart_at.max(elapsed().saturating_add(down_for));
-        machine.powered_off |= death == Death::PowerCut;
+        machine.powered_off |= death == CrashKind::PowerCut;
         machine.pauses = 0;
         (machine.process.take(), machine.disk.clone())
     });
     if let Some(process) = process {
         Handle::current().kill(process.tasks.id());
-        if death == Death::Killed {
+        if death == CrashKind::Killed {
             reset_connections(host);
         }
     }
-    if death == Death::PowerCut {
+    if death == CrashKind::PowerCut {
         disk.cut_power();
     }
     note_role(host);
@@ -347,7 +347,7 @@ pub fn reset_connections(host: Host) {
     hosts().for_each(|peer| transport::report_closed(peer, host));
 }
 
-pub fn crash_at_disk_step(host: Host, steps: u32, death: Death, down_for: Duration) {
+pub fn crash_at_disk_step(host: Host, steps: u32, death: CrashKind, down_for: Duration) {
     let crash = move || {
         if member_process(host).is_none() {
             journal::reach(Path::CrashInRecovery);

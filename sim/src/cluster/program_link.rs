@@ -19,11 +19,11 @@ use super::link::{SimLink, client_url};
 use crate::env::runtime::{Sim, dice, pause_for};
 
 /// Once it is set, each program keeps what it has.
-pub type Calm = Arc<Signal<bool>>;
+pub type FaultsEnded = Arc<Signal<bool>>;
 
 /// Never resolves once all is calm.
-pub async fn rest(is_calm: &Calm, typical_ms: u64) {
-    if within::<Sim, _>(dice(|dice| dice.millis(1..2 * typical_ms)), is_calm.wait_until(|&calm| calm)).await.is_some() {
+pub async fn rest(faults_ended: &FaultsEnded, typical_ms: u64) {
+    if within::<Sim, _>(dice(|dice| dice.millis(1..2 * typical_ms)), faults_ended.wait_until(|&calm| calm)).await.is_some() {
         std::future::pending().await
     }
 }
@@ -52,13 +52,13 @@ pub struct ProgramLink {
 
 impl ProgramLink {
     /// It fails now and then, until all is calm.
-    pub fn open(is_calm: &Calm) -> Self {
+    pub fn open(faults_ended: &FaultsEnded) -> Self {
         let (mut servers, shared) = (Vec::from_iter(hosts().map(client_url)), Arc::<LinkState>::default());
         dice(|dice| dice.shuffle(&mut servers));
         let settings =
             Settings { timeout: Duration::from_secs(dice(|dice| dice.pick(&[2, 6]))), ..Settings::default() };
         let client = Client::new(Arc::new(Faulty(shared.clone())), servers, settings).expect("there are hosts");
-        let failing = OwnedTask::spawn::<Sim>(fail_now_and_then(shared.clone(), is_calm.clone()));
+        let failing = OwnedTask::spawn::<Sim>(fail_now_and_then(shared.clone(), faults_ended.clone()));
         Self { client, shared, _failing: failing }
     }
 
@@ -72,14 +72,14 @@ impl ProgramLink {
     }
 }
 
-async fn fail_now_and_then(shared: Arc<LinkState>, is_calm: Calm) {
+async fn fail_now_and_then(shared: Arc<LinkState>, faults_ended: FaultsEnded) {
     let state = &shared.state;
     let suffer = async |trouble, longest_ms| {
         state.update(|state| *state = trouble);
-        within::<Sim, _>(dice(|dice| dice.millis(1..longest_ms)), is_calm.wait_until(|&calm| calm)).await;
+        within::<Sim, _>(dice(|dice| dice.millis(1..longest_ms)), faults_ended.wait_until(|&calm| calm)).await;
     };
     loop {
-        rest(&is_calm, 10_000).await;
+        rest(&faults_ended, 10_000).await;
         if dice(|dice| dice.percent(50)) {
             suffer(State::Lagging(dice(|dice| dice.millis(200..1000))), 3000).await;
         }

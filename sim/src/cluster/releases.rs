@@ -6,7 +6,7 @@ use quorate_log::versions::{PROTOCOL, PROTOCOL_MIN};
 
 use super::{disk, hosts, kill, machine};
 use crate::env::Host;
-use crate::faults::kinds::Death;
+use crate::faults::kinds::CrashKind;
 use crate::journal::{self, Path};
 
 pub fn is_old(host: Host) -> bool {
@@ -27,13 +27,13 @@ pub fn switch(host: Host, down_for: Duration) {
     journal::reach(path);
     journal::note(Some(host), format!("is restarted with protocol {protocol}"));
     machine(host, |machine| (machine.config.protocol, machine.has_been_new) = (protocol, true));
-    kill(host, Death::Killed, down_for);
+    kill(host, CrashKind::Killed, down_for);
 }
 
 /// The cluster can move on by a member's last announcement, while that member is going back.
 pub(super) fn upgrade_if_left_behind(host: Host) {
     if is_old(host) && has_cluster_moved_on() {
-        if !machine(host, |machine| machine.has_been_new) && super::member_hosts::member_entry_of(host).is_some() {
+        if !machine(host, |machine| machine.has_been_new) && super::member_hosts::member_on(host).is_some() {
             journal::violate("version gate", format!("the cluster moved on, and member {host} was never upgraded"));
         }
         switch(host, Duration::ZERO);

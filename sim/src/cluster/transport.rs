@@ -8,7 +8,7 @@ use prost::Message;
 use quorate_engine::config::Bootstrap;
 use quorate_engine::{JoinListener, Rejected};
 use quorate_log::proto::peer::Frame;
-use quorate_log::proto::raft::MemberEntry;
+use quorate_log::proto::raft::MemberInfo;
 use quorate_rt::{Lane, Transport};
 
 use super::{disk, machine, spawn_in, with};
@@ -24,7 +24,7 @@ pub struct SimTransport {
 }
 
 impl Transport for SimTransport {
-    fn send(&self, to: &MemberEntry, lane: Lane, frame: Bytes) -> bool {
+    fn send(&self, to: &MemberInfo, lane: Lane, frame: Bytes) -> bool {
         let from = self.host;
         let alive = machine(from, |machine| machine.incarnation == self.incarnation && machine.process.is_some());
         let is_removed = || disk(from).stored_record().is_none_or(|record| record.removed.contains(&to.id));

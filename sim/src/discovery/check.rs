@@ -8,7 +8,7 @@ use quorate_state::Revision;
 use quorate_state::proto::mvcc::KeyValue;
 
 use crate::check::Violation;
-use crate::check::truth::{LEASE_STEP_MAX, Truth};
+use crate::check::truth::{LEASE_STEP_MAX, AppliedChanges};
 
 pub const ELECTION: &str = "boss";
 pub const WRITER_KEY: &str = "scribe";
@@ -25,7 +25,7 @@ pub struct Term {
 }
 
 #[derive(Clone, Debug)]
-pub struct Heard {
+pub struct ResolverLog {
     pub wants_all: bool,
     pub told: Vec<Ranking>,
 }
@@ -47,7 +47,7 @@ pub struct Watched {
 pub struct Record {
     /// In the order in which they began.
     pub terms: Vec<Term>,
-    pub listeners: Vec<Heard>,
+    pub listeners: Vec<ResolverLog>,
     pub writes: Vec<(Bytes, Written)>,
     pub watches: Vec<Watched>,
     /// All keys, and what was found to agree with them.
@@ -83,7 +83,7 @@ pub struct Views {
     pub voters: Vec<Voter>,
     pub desired_instances: Vec<DesiredInstance>,
     pub subscribers: Vec<SubscriberView>,
-    pub listeners: Vec<Heard>,
+    pub listeners: Vec<ResolverLog>,
     pub running: Vec<Revision>,
     pub watch: Watched,
 }
@@ -116,7 +116,7 @@ pub fn converged(state: &[KeyValue], views: &Views) -> Result<(), String> {
     let contenders = ranking(state);
     let leader = Vec::from_iter(contenders.first().map(|leader| leader.0));
     ensure(leader.len() == 1 && views.running == leader, || format!("{:?} run, and {leader:?} leads", views.running))?;
-    for Heard { wants_all, told } in &views.listeners {
+    for ResolverLog { wants_all, told } in &views.listeners {
         let is_right =
             |last: &Ranking| if *wants_all { *last == contenders } else { last.first() == contenders.first() };
         ensure(told.last().is_some_and(is_right), || format!("a listener has {:?}, not {contenders:?}", told.last()))?;
@@ -152,7 +152,7 @@ fn is_true(view: &SubscriberView, views: &Views) -> bool {
 }
 
 /// Each jump of a member's clock may take one step off a lease.
-pub fn judge(record: &Record, truth: &Truth, clock_jumps: &[Duration]) -> Vec<Violation> {
+pub fn judge(record: &Record, truth: &AppliedChanges, clock_jumps: &[Duration]) -> Vec<Violation> {
     let (start, end) = (Bytes::from(format!("{ELECTION}/")), format!("{ELECTION}0"));
     let concerns = |kvs: &[KeyValue]| kvs.iter().any(|kv| kv.key.starts_with(&start));
     let changes = truth.changes().filter(|(_, change)| concerns(&change.kvs));
@@ -162,7 +162,7 @@ pub fn judge(record: &Record, truth: &Truth, clock_jumps: &[Duration]) -> Vec<Vi
     let verdicts = [
         ("rising tokens", tokens_rise(record)),
         ("one job at a time", jobs_run_while_leading(record, &rankings, clock_jumps)),
-        ("true leaders", record.listeners.iter().try_for_each(|heard| is_told_the_truth(heard, &rankings))),
+        ("true leaders", record.listeners.iter().try_for_each(|heard| is_told_only_applied_states(heard, &rankings))),
         ("client writes", writes_are_as_told(record, truth)),
         ("client watch", record.watches.iter().try_for_each(|watch| has_no_gap(watch, truth))),
     ];
@@ -198,7 +198,7 @@ fn jobs_run_while_leading(record: &Record, rankings: &[(Duration, Ranking)], jum
     })
 }
 
-fn is_told_the_truth(heard: &Heard, rankings: &[(Duration, Ranking)]) -> Result<(), String> {
+fn is_told_only_applied_states(heard: &ResolverLog, rankings: &[(Duration, Ranking)]) -> Result<(), String> {
     let is_same =
         |pair: &&[Ranking]| if heard.wants_all { pair[0] == pair[1] } else { pair[0].first() == pair[1].first() };
     if let Some(pair) = heard.told.windows(2).find(is_same) {
@@ -212,7 +212,7 @@ fn is_told_the_truth(heard: &Heard, rankings: &[(Duration, Ranking)]) -> Result<
     Ok(())
 }
 
-fn writes_are_as_told(record: &Record, truth: &Truth) -> Result<(), String> {
+fn writes_are_as_told(record: &Record, truth: &AppliedChanges) -> Result<(), String> {
     record.writes.iter().try_for_each(|(value, written)| {
         let versions = truth.versions(WRITER_KEY.as_bytes()).iter().filter(|kv| kv.value == value);
         let found: Vec<_> = versions.map(|kv| kv.mod_revision).collect();
@@ -225,7 +225,7 @@ fn writes_are_as_told(record: &Record, truth: &Truth) -> Result<(), String> {
     })
 }
 
-fn has_no_gap(Watched { start, events }: &Watched, truth: &Truth) -> Result<(), String> {
+fn has_no_gap(Watched { start, events }: &Watched, truth: &AppliedChanges) -> Result<(), String> {
     let mut owed = truth.versions(WRITER_KEY.as_bytes()).iter().filter(|kv| kv.mod_revision >= *start);
     let wrong = events.iter().find(|&event| owed.next() != Some(event));
     ensure(wrong.is_none(), || format!("the watch from {start} got {wrong:?}, which is not the next event"))

@@ -10,7 +10,7 @@ use quorate_remote::{Error, RETRY_INTERVAL};
 use quorate_rt::Runtime;
 use quorate_rt::signal::Signal;
 
-use super::check::{ELECTION, Heard, Term};
+use super::check::{ELECTION, ResolverLog, Term};
 use super::{Shared, record};
 use crate::cluster::program_link::ProgramLink;
 use crate::env::runtime::{Sim, dice, elapsed, pause_for};
@@ -80,13 +80,13 @@ impl Job for FakeJob<'_> {
 }
 
 pub async fn contend(shared: Arc<Shared>, number: usize) {
-    let (program_link, never) = (ProgramLink::open(&shared.is_calm), Signal::default());
+    let (program_link, never) = (ProgramLink::open(&shared.faults_ended), Signal::default());
     let ttl = Duration::from_secs(dice(|dice| dice.within(2..5)));
     let candidacy = Candidacy { name: ELECTION.to_owned(), value: format!("contender {number}").into(), ttl };
     let start = |token, deadline| {
         // Some outlast the failing of a line.
         let longest_ms = dice(|dice| dice.pick(&[3000, 3000, 15_000]));
-        let lasts = if shared.is_calm.get() { Duration::MAX } else { dice(|dice| dice.millis(1..longest_ms)) };
+        let lasts = if shared.faults_ended.get() { Duration::MAX } else { dice(|dice| dice.millis(1..longest_ms)) };
         Ok::<_, Error>(FakeJob::start(&program_link, ttl, token, deadline, lasts))
     };
     loop {
@@ -96,14 +96,14 @@ pub async fn contend(shared: Arc<Shared>, number: usize) {
 }
 
 pub async fn detect(shared: Arc<Shared>) {
-    let program_link = ProgramLink::open(&shared.is_calm);
+    let program_link = ProgramLink::open(&shared.faults_ended);
     let detector = Detector::new(&program_link.client, ELECTION).expect("the name is sound");
     join(listen(&detector, false), listen(&detector, true)).await;
 }
 
 async fn listen(detector: &Detector<Sim>, wants_all: bool) {
     let slot = record(|record| {
-        record.listeners.push(Heard { wants_all, told: Vec::new() });
+        record.listeners.push(ResolverLog { wants_all, told: Vec::new() });
         record.listeners.len() - 1
     });
     let mut listener = detector.listen(wants_all);

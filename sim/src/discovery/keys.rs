@@ -15,9 +15,9 @@ use crate::env::runtime::pause_for;
 use crate::journal::{self, Path};
 
 pub async fn write(shared: Arc<Shared>) {
-    let program_link = ProgramLink::open(&shared.is_calm);
+    let program_link = ProgramLink::open(&shared.faults_ended);
     for number in 0.. {
-        rest(&shared.is_calm, 400).await;
+        rest(&shared.faults_ended, 400).await;
         let value = Bytes::from(format!("scribe {number}"));
         record(|record| record.writes.push((value.clone(), Written::InDoubt)));
         let put = PutRequest { key: WRITER_KEY.into(), value, ..PutRequest::default() };
@@ -34,7 +34,7 @@ pub async fn write(shared: Arc<Shared>) {
 }
 
 pub async fn watch(shared: Arc<Shared>) {
-    let program_link = ProgramLink::open(&shared.is_calm);
+    let program_link = ProgramLink::open(&shared.faults_ended);
     loop {
         let create = WatchCreateRequest { key: WRITER_KEY.into(), ..WatchCreateRequest::default() };
         if let Ok((start, mut responses)) = program_link.client.watch(create).await {

@@ -16,7 +16,7 @@ use quorate_rt::task::unless;
 use self::check::{Record, Views, Voter};
 use self::registry::Subscriber;
 use crate::cluster::link::client_url;
-use crate::cluster::program_link::Calm;
+use crate::cluster::program_link::FaultsEnded;
 use crate::cluster::{self, Clients, member_hosts};
 use crate::env::runtime::{Sim, elapsed, pause_for};
 use crate::journal::{self, Path};
@@ -33,7 +33,7 @@ pub struct Programs {
 
 #[derive(Default)]
 struct Shared {
-    is_calm: Calm,
+    faults_ended: FaultsEnded,
     /// By registrant, what it wants in the registry.
     desired_instances: Mutex<[Option<check::DesiredInstance>; registry::REGISTRANTS]>,
     subscribers: Mutex<Vec<Subscriber>>,
@@ -59,8 +59,8 @@ impl Programs {
         Self { shared, _tasks: tasks }
     }
 
-    pub fn calm_down(&self) {
-        self.shared.is_calm.update(|calm| *calm = true);
+    pub fn end_faults(&self) {
+        self.shared.faults_ended.update(|calm| *calm = true);
     }
 
     /// Waits until all agree with a read of the keys.

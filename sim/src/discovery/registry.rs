@@ -28,7 +28,7 @@ pub async fn register(shared: Arc<Shared>, slot: usize) {
     for life in 1.. {
         let (service, datacenter, ttl) =
             dice(|dice| (dice.pick(&SERVICES), dice.pick(&DATACENTERS), dice.within(2..4)));
-        let (program_link, address) = (ProgramLink::open(&shared.is_calm), format!("10.0.{slot}.{life}:80"));
+        let (program_link, address) = (ProgramLink::open(&shared.faults_ended), format!("10.0.{slot}.{life}:80"));
         let desired = |healthy| Some(DesiredInstance { service, datacenter, address: address.clone(), healthy });
         shared.desired_instances.lock()[slot] = desired(true);
         let instance = Instance::new(service, &address).in_datacenter(datacenter);
@@ -39,18 +39,18 @@ pub async fn register(shared: Arc<Shared>, slot: usize) {
             }
         };
         for _ in 0..dice(|dice| dice.below(5)) {
-            rest(&shared.is_calm, 2000).await;
+            rest(&shared.faults_ended, 2000).await;
             let healthy = dice(|dice| dice.percent(60));
             registration.set_healthy(healthy);
             shared.desired_instances.lock()[slot] = desired(healthy);
         }
-        rest(&shared.is_calm, 2000).await;
+        rest(&shared.faults_ended, 2000).await;
         shared.desired_instances.lock()[slot] = None;
         if dice(|dice| dice.percent(50)) {
             registration.presence.withdraw().await.ok();
         }
         program_link.cut_for_good();
-        rest(&shared.is_calm, 500).await;
+        rest(&shared.faults_ended, 500).await;
     }
 }
 
@@ -67,7 +67,7 @@ impl Subscriber {
 }
 
 pub async fn resolve(shared: Arc<Shared>) {
-    let (program_link, fallback) = (ProgramLink::open(&shared.is_calm), dice(|dice| dice.pick(&[None, Some("west")])));
+    let (program_link, fallback) = (ProgramLink::open(&shared.faults_ended), dice(|dice| dice.pick(&[None, Some("west")])));
     let policy = Policy {
         fallback: fallback.map(str::to_owned).into_iter().collect(),
         rebalance_interval: Some(Duration::from_secs(3)),
@@ -84,7 +84,7 @@ pub async fn resolve(shared: Arc<Shared>) {
         if round < 2 {
             shared.subscribers.lock().push(subscriber);
         } else {
-            rest(&shared.is_calm, 8000).await;
+            rest(&shared.faults_ended, 8000).await;
             let mut all = shared.subscribers.lock();
             let replaced = dice(|dice| dice.below(all.len()));
             all[replaced] = subscriber;

@@ -18,7 +18,7 @@ use super::Commands;
 use crate::cluster::{Launched, MemberProcess};
 use crate::env::Host;
 use crate::env::runtime::{Sim, dice, elapsed, pause_for};
-use crate::faults::kinds::Death;
+use crate::faults::kinds::CrashKind;
 use crate::probes::RECOVERY_MAX;
 use crate::run::plan::{Plan, STORM};
 use crate::run::scenario::heal_everything;
@@ -113,17 +113,17 @@ pub async fn run_story<M: StateMachine>(plan: &Plan, commands: &Commands, record
     heal_everything();
     if sound > cluster::hosts().len() / 2 {
         record.await_service(commands).await;
-        cluster::hosts().for_each(|host| cluster::kill(host, Death::PowerCut, Duration::ZERO));
+        cluster::hosts().for_each(|host| cluster::kill(host, CrashKind::PowerCut, Duration::ZERO));
         record.await_service(commands).await;
     }
 }
 
 /// Nothing, if the replica is down, dies or takes too long.
-async fn ask<M: StateMachine, T: Send + 'static, F>(host: Host, peer_query: impl FnOnce(Running<M>) -> F) -> Option<T>
+async fn ask<M: StateMachine, T: Send + 'static, F>(host: Host, query: impl FnOnce(Running<M>) -> F) -> Option<T>
 where
     F: Future<Output = Option<T>> + Send + 'static,
 {
-    let (asking, (answer, answered)) = (peer_query(cluster::running(host)?), oneshot::channel());
+    let (asking, (answer, answered)) = (query(cluster::running(host)?), oneshot::channel());
     cluster::spawn_in(host, |_| async { drop(answer.send(asking.await)) });
     within::<Sim, _>(TIMEOUT, answered).await?.ok()?
 }

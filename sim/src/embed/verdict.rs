@@ -40,7 +40,7 @@ where
             return Err(format!("the invariant {name:?} fails after {applied} commands, in {model:?}"));
         }
         while let Some(observation) = observations.next_if(|observation| observation.applied == applied) {
-            check_sighting(&observation, &model, next.as_ref().map(|&(_, at)| at))?;
+            check_observed_state(&observation, &model, next.as_ref().map(|&(_, at)| at))?;
         }
         let Some((command, _)) = next else { break };
         let (number, command) = command.split_first_chunk().expect("clients number their commands");
@@ -61,7 +61,7 @@ where
         .map_or(Ok(()), |number| Err(format!("command {number} was acknowledged, and is not in the log")))
 }
 
-fn check_sighting<M>(observation: &Observation, model: &M, next_applied_at: Option<Duration>) -> Result<(), String>
+fn check_observed_state<M>(observation: &Observation, model: &M, next_applied_at: Option<Duration>) -> Result<(), String>
 where
     M: StateMachine + PartialEq + Debug,
 {

@@ -21,7 +21,7 @@ pub enum End {
 
 /// What a bad stretch does to every frame.
 #[derive(Clone, Copy, Debug, Default, PartialEq)]
-pub struct Noise {
+pub struct LinkFaults {
     pub loss_percent: u64,
     pub duplicate_percent: u64,
     /// Frames are held back by up to this, each by itself, so they overtake each other.
@@ -34,7 +34,7 @@ pub struct Network {
     latency: Duration,
     /// How many faults block each direction. Frames there vanish, and the sender is not told.
     blocked: BTreeMap<(End, End), u32>,
-    pub noise: Noise,
+    pub noise: LinkFaults,
     /// Of each lane between two members.
     pub bytes_per_second: u32,
     /// Lets a directed test drop chosen frames. It is given the sender.
@@ -47,7 +47,7 @@ impl Network {
         Self {
             latency,
             blocked: BTreeMap::new(),
-            noise: Noise::default(),
+            noise: LinkFaults::default(),
             drops: None,
             bytes_per_second: 100 << 20,
             last_arrival: BTreeMap::new(),
@@ -65,7 +65,7 @@ impl Network {
     /// Heals the links whose two ends are both `healthy`.
     pub fn heal(&mut self, healthy: impl Fn(End) -> bool) {
         self.blocked.retain(|&(from, to), _| !(healthy(from) && healthy(to)));
-        self.noise = Noise::default();
+        self.noise = LinkFaults::default();
     }
 
     pub fn is_open(&self, from: End, to: End) -> bool {
@@ -82,7 +82,7 @@ impl Network {
 
     /// The delay of each copy of a frame that arrives.
     pub fn frame_delays(&mut self, from: Host, to: Host, lane: Lane, bytes: usize) -> [Option<Duration>; 2] {
-        let Noise { loss_percent, duplicate_percent, jitter } = self.noise;
+        let LinkFaults { loss_percent, duplicate_percent, jitter } = self.noise;
         if !self.is_open(End::Member(from), End::Member(to)) || dice(|dice| dice.percent(loss_percent)) {
             return [None, None];
         }

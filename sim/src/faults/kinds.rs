@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use crate::env::Host;
 use crate::env::disk::FileKind;
-use crate::env::network::Noise;
+use crate::env::network::LinkFaults;
 
 /// Whom a fault strikes. Roles are looked up when it does.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -37,7 +37,7 @@ pub enum Cut {
 pub enum Kind {
     /// With a number, it waits for that many steps of the disk, or of the next recovery.
     Crash {
-        death: Death,
+        death: CrashKind,
         at_disk_step: Option<u32>,
         again_in_recovery: Option<u32>,
     },
@@ -50,7 +50,7 @@ pub enum Kind {
         cut: Cut,
         period: Duration,
     },
-    Noise(Noise),
+    LinkFaults(LinkFaults),
     /// Everyone is told that their connections to the victims have broken, though these are well.
     Reset,
     /// An outsider sends the victims frames in members' names.
@@ -78,7 +78,7 @@ pub enum Kind {
 }
 
 impl Kind {
-    pub const fn crash(death: Death) -> Self {
+    pub const fn crash(death: CrashKind) -> Self {
         Self::Crash { death, at_disk_step: None, again_in_recovery: None }
     }
 }
@@ -92,7 +92,7 @@ pub struct Fault {
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Death {
+pub enum CrashKind {
     /// The page cache survives, and peers see their connections close.
     Killed,
     PowerCut,

@@ -6,12 +6,12 @@ pub mod outsider;
 
 use std::time::Duration;
 
-use self::kinds::{Cut, Death, Fault, Kind, Victims};
+use self::kinds::{Cut, CrashKind, Fault, Kind, Victims};
 use crate::cluster;
 use crate::cluster::{copies, member_hosts, releases};
 use crate::env::Host;
 use crate::env::disk::{FileKind, StepFault};
-use crate::env::network::{End, Noise};
+use crate::env::network::{End, LinkFaults};
 use crate::env::runtime::{jump_clock, pause_for};
 use crate::journal::{self, TimelineEvent};
 
@@ -34,7 +34,7 @@ impl Fault {
         let (victims, lasts) = (self.victims.resolve(), self.lasts);
         let announce = |host| journal::record(host, TimelineEvent::Fault { kind: self.kind, lasts });
         match self.kind {
-            Kind::Noise(_) => announce(None),
+            Kind::LinkFaults(_) => announce(None),
             _ => victims.iter().for_each(|&host| announce(Some(host))),
         }
         match self.kind {
@@ -45,10 +45,10 @@ impl Fault {
                     pause_for(period).await;
                 }
             }
-            Kind::Noise(noise) => {
+            Kind::LinkFaults(noise) => {
                 cluster::with(|cluster| cluster.network.noise = noise);
                 pause_for(lasts).await;
-                cluster::with(|cluster| cluster.network.noise = Noise::default());
+                cluster::with(|cluster| cluster.network.noise = LinkFaults::default());
             }
             _ => {
                 victims.iter().for_each(|&host| self.begin(host));
@@ -71,7 +71,7 @@ impl Fault {
                 }
             }
             Kind::Tear => {
-                cluster::crash_at_disk_step(host, 0, Death::PowerCut, self.lasts);
+                cluster::crash_at_disk_step(host, 0, CrashKind::PowerCut, self.lasts);
                 disk.condition(|condition| condition.step_fault_awaits_large_write = true);
             }
             Kind::Stop => cluster::stop(host, self.lasts),
@@ -97,7 +97,7 @@ impl Fault {
             Kind::PutBack if can_be_spared(host) => _ = copies::put_back(host, self.lasts),
             Kind::OtherRelease => releases::switch(host, self.lasts),
             Kind::Wipe if can_be_spared(host) && is_known_to_all(host) => {
-                cluster::kill(host, Death::PowerCut, self.lasts);
+                cluster::kill(host, CrashKind::PowerCut, self.lasts);
                 disk.wipe();
                 cluster::machine(host, |machine| machine.wiped = true);
                 member_hosts::keep_founders_from_founding_again(host);

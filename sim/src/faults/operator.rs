@@ -4,7 +4,7 @@ use std::collections::BTreeSet;
 use std::time::Duration;
 
 use quorate_log::MemberId;
-use quorate_log::proto::raft::MemberEntry;
+use quorate_log::proto::raft::MemberInfo;
 use quorate_state::proto::etcd::alarm_request::AlarmAction;
 use quorate_state::proto::etcd::*;
 
@@ -39,9 +39,9 @@ impl Operator {
         let rest = Duration::from_millis(dice.pick(&[100, 700, 2000]));
         loop {
             pause_for(dice.around(rest)).await;
-            let member_entries = member_hosts::membership().member_entries;
-            let call = draw(&mut dice, &member_entries);
-            let anyone = host_of(&dice.pick(&member_entries)).unwrap_or(0);
+            let members = member_hosts::membership().members;
+            let call = draw(&mut dice, &members);
+            let anyone = host_of(&dice.pick(&members)).unwrap_or(0);
             let asked = if matches!(call, Call::MoveLeader(_)) { cluster::leader().unwrap_or(anyone) } else { anyone };
             if let Call::Remove(request) = &call {
                 self.asked_to_remove.insert(request.id);
@@ -57,46 +57,46 @@ impl Operator {
 
     /// Whether `hosts` hold a quorum of each membership that could still come into force.
     pub fn is_quorum(&self, hosts: &[Host]) -> bool {
-        let member_entries = member_hosts::membership().member_entries;
-        let (learners, voters): (Vec<_>, Vec<_>) = member_entries.iter().partition(|member_entry| member_entry.learner);
-        let is_in = |member_entry: &&MemberEntry| host_of(member_entry).is_some_and(|host| hosts.contains(&host));
+        let members = member_hosts::membership().members;
+        let (learners, voters): (Vec<_>, Vec<_>) = members.iter().partition(|member| member.learner);
+        let is_in = |member: &&MemberInfo| host_of(member).is_some_and(|host| hosts.contains(&host));
         // At worst, every learner outside gets a vote, and every voter inside that may be removed is.
         let outside = learners
             .iter()
-            .filter(|member_entry| host_of(member_entry).is_some())
+            .filter(|member| host_of(member).is_some())
             .chain(&voters)
-            .filter(|member_entry| !is_in(member_entry));
+            .filter(|member| !is_in(member));
         let staying = voters
             .iter()
             .copied()
             .filter(is_in)
-            .filter(|member_entry| !self.asked_to_remove.contains(&member_entry.id));
+            .filter(|member| !self.asked_to_remove.contains(&member.id));
         let outside = outside.count();
         outside == 0 || staying.count() > outside
     }
 }
 
-fn draw(dice: &mut Dice, member_entries: &[MemberEntry]) -> Call {
-    let free: Vec<Host> = cluster::hosts().filter(|&host| member_hosts::member_entry_of(host).is_none()).collect();
-    let learners: Vec<&MemberEntry> = member_entries.iter().filter(|member_entry| member_entry.learner).collect();
-    let member_entry = dice.pick(member_entries);
-    let useless = member_entries
+fn draw(dice: &mut Dice, members: &[MemberInfo]) -> Call {
+    let free: Vec<Host> = cluster::hosts().filter(|&host| member_hosts::member_on(host).is_none()).collect();
+    let learners: Vec<&MemberInfo> = members.iter().filter(|member| member.learner).collect();
+    let member = dice.pick(members);
+    let useless = members
         .iter()
-        .find(|member_entry| host_of(member_entry).is_none_or(|host| cluster::machine(host, |machine| machine.wiped)));
-    match (dice.below(20), host_of(&member_entry)) {
+        .find(|member| host_of(member).is_none_or(|host| cluster::machine(host, |machine| machine.wiped)));
+    match (dice.below(20), host_of(&member)) {
         (0..6, _) if !free.is_empty() => {
             let url = if dice.percent(10) { MISTYPED_URL.to_owned() } else { peer_url(dice.pick(&free), 0) };
             Call::Add(MemberAddRequest { peer_ur_ls: vec![url], is_learner: dice.percent(30) })
         }
         (6..9, _) if !learners.is_empty() => Call::Promote(MemberPromoteRequest { id: dice.pick(&learners).id }),
-        (9..13, _) if member_entries.len() > 3 || dice.percent(40) => {
-            Call::Remove(MemberRemoveRequest { id: useless.unwrap_or(&member_entry).id })
+        (9..13, _) if members.len() > 3 || dice.percent(40) => {
+            Call::Remove(MemberRemoveRequest { id: useless.unwrap_or(&member).id })
         }
         (13..15, Some(host)) => Call::Update(MemberUpdateRequest {
-            id: member_entry.id,
+            id: member.id,
             peer_ur_ls: vec![peer_url(host, dice.within(0..3))],
         }),
-        (15..17, _) => Call::MoveLeader(MoveLeaderRequest { target_id: member_entry.id }),
+        (15..17, _) => Call::MoveLeader(MoveLeaderRequest { target_id: member.id }),
         (17, _) => alarm(AlarmAction::Activate),
         _ => Call::Members(MemberListRequest { linearizable: true }),
     }

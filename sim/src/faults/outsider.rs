@@ -43,8 +43,8 @@ fn forgeries(mut record: MemberRecord, victim: &SecretKey) -> Vec<Bytes> {
     }
     let own = SecretKey::from_random([STRANGER; 4]);
     let pair_key = own.pair_with(victim.public()).expect("a member's key is sound");
-    let member_entries = record.membership.iter().flat_map(|membership| &membership.member_entries);
-    let peer = member_entries.map(|member_entry| member_entry.id).find(|&id| id != record.member_id);
+    let members = record.membership.iter().flat_map(|membership| &membership.members);
+    let peer = members.map(|member| member.id).find(|&id| id != record.member_id);
     let mut forgeries = Vec::new();
     for from in peer.into_iter().chain([STRANGER]) {
         let heading = Frame {
@@ -88,7 +88,7 @@ fn bodies(record: &MemberRecord, from: MemberId) -> impl Iterator<Item = Body> +
         ..Hello::default()
     };
     let requests = [
-        Kind::Ballot(Ballot { vote: vote(false), last, hand_over: true, ..Ballot::default() }),
+        Kind::RequestVote(RequestVote { vote: vote(false), last, is_transfer: true, ..RequestVote::default() }),
         Kind::Append(Append { vote: vote(true), ..Append::default() }),
         Kind::PeerQuery(Bytes::new()),
     ];

@@ -8,14 +8,14 @@ use quorate_state::proto::etcd::request_op::Request;
 use quorate_state::proto::etcd::response_op::Response;
 use quorate_state::proto::etcd::{RangeRequest, RangeResponse};
 
-use crate::check::truth::Truth;
+use crate::check::truth::AppliedChanges;
 use crate::check::{Violation, violation};
 use crate::workload::{Answer, Call, Failure, History, Operation};
 
 const COMPACTED: &str = "etcdserver: mvcc: required revision has been compacted";
 
 /// Each write puts a value of its own. This finds the revisions that hold each.
-pub(crate) fn revisions_by_value(truth: &Truth) -> BTreeMap<&Bytes, Vec<Revision>> {
+pub(crate) fn revisions_by_value(truth: &AppliedChanges) -> BTreeMap<&Bytes, Vec<Revision>> {
     let mut revisions = BTreeMap::<_, Vec<_>>::new();
     for (revision, change) in truth.changes() {
         for kv in change.kvs.iter().filter(|kv| kv.version > 0) {
@@ -28,7 +28,7 @@ pub(crate) fn revisions_by_value(truth: &Truth) -> BTreeMap<&Bytes, Vec<Revision
     revisions
 }
 
-pub(crate) fn writes_are_durable(history: &History, truth: &Truth) -> Result<(), Violation> {
+pub(crate) fn writes_are_durable(history: &History, truth: &AppliedChanges) -> Result<(), Violation> {
     let revisions = revisions_by_value(truth);
     for (at, operation) in history.operations.iter().enumerate() {
         let (Some(value), Some(revision)) = (operation.call.value_written(), operation.revision_written()) else {
@@ -43,7 +43,7 @@ pub(crate) fn writes_are_durable(history: &History, truth: &Truth) -> Result<(),
     Ok(())
 }
 
-pub(crate) fn writes_apply_once(history: &History, truth: &Truth) -> Result<(), Violation> {
+pub(crate) fn writes_apply_once(history: &History, truth: &AppliedChanges) -> Result<(), Violation> {
     let revisions = revisions_by_value(truth);
     for (at, operation) in history.operations.iter().enumerate() {
         let Some(found) = operation.call.value_written().and_then(|value| revisions.get(value)) else { continue };
@@ -62,7 +62,7 @@ pub(crate) fn writes_apply_once(history: &History, truth: &Truth) -> Result<(), 
 }
 
 /// Serializable or not, an answer is exactly the state at the revision that it names.
-pub(crate) fn reads_match_a_revision(history: &History, truth: &Truth) -> Result<(), Violation> {
+pub(crate) fn reads_match_a_revision(history: &History, truth: &AppliedChanges) -> Result<(), Violation> {
     for (at, operation) in history.operations.iter().enumerate() {
         let revision = operation.revision().unwrap_or(0);
         let sound = match (&operation.call, &operation.result) {
@@ -104,7 +104,7 @@ pub(crate) fn reads_match_a_revision(history: &History, truth: &Truth) -> Result
     Ok(())
 }
 
-fn range_matches(request: &RangeRequest, response: &RangeResponse, current: Revision, truth: &Truth) -> bool {
+fn range_matches(request: &RangeRequest, response: &RangeResponse, current: Revision, truth: &AppliedChanges) -> bool {
     let revision = if request.revision > 0 { request.revision } else { current };
     let all = truth.range(&request.key, &request.range_end, revision);
     let shown = if request.limit > 0 { all.len().min(request.limit as usize) } else { all.len() };

@@ -10,7 +10,7 @@ use quorate_state::proto::mvcc::KeyValue;
 
 use super::check::revisions_by_value;
 use super::workload::side_of;
-use crate::check::truth::Truth;
+use crate::check::truth::AppliedChanges;
 use crate::check::{Violation, violation};
 use crate::workload::{Answer, Failure, History, Intent, Operation, Pair};
 
@@ -59,7 +59,7 @@ impl Model for Registers {
 
 /// A write with an unknown outcome is left out if the truth lacks it, and otherwise must fall between its call and
 /// the time the truth has it. Either way the search only gets stricter.
-pub fn check(history: &History, truth: &Truth) -> Result<(), Violation> {
+pub fn check(history: &History, truth: &AppliedChanges) -> Result<(), Violation> {
     let revisions = revisions_by_value(truth);
     let mut pairs = BTreeMap::<Pair, Vec<(usize, porcupine_rs::Operation<Registers>)>>::new();
     for (at, operation) in history.operations.iter().enumerate() {

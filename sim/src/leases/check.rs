@@ -6,7 +6,7 @@ use std::time::Duration;
 use quorate_state::LeaseId;
 
 use super::workload::key_of;
-use crate::check::truth::{LEASE_STEP_MAX, Truth};
+use crate::check::truth::{LEASE_STEP_MAX, AppliedChanges};
 use crate::check::{Violation, violation};
 use crate::workload::{Answer, Call, History};
 
@@ -24,7 +24,7 @@ pub struct LeaseBounds {
 }
 
 #[derive(Default)]
-struct Holding {
+struct GrantedLease {
     ttl: Duration,
     /// The last grant or renewal that was acknowledged.
     renewed: Option<usize>,
@@ -33,7 +33,7 @@ struct Holding {
     revoked: bool,
 }
 
-pub(crate) fn check(history: &History, truth: &Truth, bounds: &LeaseBounds) -> Result<(), Violation> {
+pub(crate) fn check(history: &History, truth: &AppliedChanges, bounds: &LeaseBounds) -> Result<(), Violation> {
     for (id, holding) in holdings(history) {
         let (Some(renewed), false) = (holding.renewed, holding.revoked) else { continue };
         let versions = truth.versions(&key_of(id));
@@ -62,8 +62,8 @@ pub(crate) fn check(history: &History, truth: &Truth, bounds: &LeaseBounds) -> R
     Ok(())
 }
 
-fn holdings(history: &History) -> BTreeMap<LeaseId, Holding> {
-    let mut holdings = BTreeMap::<LeaseId, Holding>::new();
+fn holdings(history: &History) -> BTreeMap<LeaseId, GrantedLease> {
+    let mut holdings = BTreeMap::<LeaseId, GrantedLease>::new();
     for (at, operation) in history.operations.iter().enumerate() {
         let (id, ttl) = match (&operation.call, &operation.result) {
             (Call::Grant(grant), Ok(Answer::Grant(answer))) => (grant.id, answer.ttl),

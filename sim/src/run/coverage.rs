@@ -3,7 +3,7 @@
 use quorate_remote::zookeeper::Incoming;
 
 use crate::check::members::Members;
-use crate::check::truth::Truth;
+use crate::check::truth::AppliedChanges;
 use crate::journal::{Coverage, Path};
 use crate::workload::{Answer, Failure, History};
 
@@ -19,10 +19,10 @@ pub fn count_member_paths(history: &History, members: &Members, coverage: &mut C
         };
         *coverage.entry(path).or_default() += 1;
     }
-    let member_entries = members.past.iter().flat_map(|(membership, _)| &membership.member_entries);
-    let promoted: std::collections::BTreeSet<_> = member_entries
-        .filter(|member_entry| member_entry.to_promote && !member_entry.learner)
-        .map(|member_entry| member_entry.id)
+    let members = members.past.iter().flat_map(|(membership, _)| &membership.members);
+    let promoted: std::collections::BTreeSet<_> = members
+        .filter(|member| member.to_promote && !member.learner)
+        .map(|member| member.id)
         .collect();
     coverage.extend((!promoted.is_empty()).then_some((Path::PromotedByLeader, promoted.len() as u64)));
 }
@@ -49,7 +49,7 @@ pub fn count_znode_paths(
     ]);
 }
 
-pub fn count_client_paths(history: &History, truth: &Truth, coverage: &mut Coverage) {
+pub fn count_client_paths(history: &History, truth: &AppliedChanges, coverage: &mut Coverage) {
     let responses = || history.watches.iter().flat_map(|session| &session.responses).map(|(_, response)| response);
     let kvs = || truth.changes().flat_map(|(_, change)| &change.kvs);
     let values: std::collections::BTreeSet<_> = kvs().map(|kv| &kv.value).collect();

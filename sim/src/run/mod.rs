@@ -15,11 +15,11 @@ use quorate_state::keys::retention::Retention;
 
 use self::coverage::{count_client_paths, count_member_paths, count_znode_paths};
 use self::plan::Plan;
-use crate::check::truth::Truth;
+use crate::check::truth::AppliedChanges;
 use crate::check::{Violation, model};
 use crate::cluster::{Clients, Launcher};
 use crate::env::runtime::{self, elapsed, on_host, pause_for};
-use crate::faults::kinds::{Death, Kind};
+use crate::faults::kinds::{CrashKind, Kind};
 use crate::journal::{self, Coverage, Journal, Moment, Path, TimelineEvent};
 use crate::leases::check::LeaseBounds;
 use crate::workload::{History, Workload};
@@ -38,7 +38,7 @@ pub struct Outcome {
     pub coverage: Coverage,
     pub timeline: Vec<Moment>,
     pub history: History,
-    pub truth: Truth,
+    pub truth: AppliedChanges,
     pub discovery: crate::discovery::check::Record,
     pub services: crate::services::check::Record,
     pub znodes: (crate::zookeeper::check::Record, crate::zookeeper::check::model::Timeline),
@@ -61,7 +61,7 @@ thread_local! {
 }
 
 /// Tells the lease checker that no fault was in force from `since` until now.
-pub fn declare_calm(since: Duration) {
+pub fn declare_faults_ended(since: Duration) {
     CALM.set(Some((since, elapsed())));
 }
 
@@ -100,7 +100,7 @@ pub(crate) fn run_script(plan: &Plan, launcher: Launcher, script: impl Future<Ou
         cluster::install(&plan.setup, launcher);
         quorate_rt::task::unless(first_violation(), script).await;
         // Killing the members frees their memory, which a sweep would otherwise run out of.
-        cluster::hosts().for_each(|host| cluster::kill(host, Death::Killed, TIME_LIMIT));
+        cluster::hosts().for_each(|host| cluster::kill(host, CrashKind::Killed, TIME_LIMIT));
         pause_for(Duration::from_micros(1)).await;
     };
     SIMULATING.set(true);

@@ -9,9 +9,9 @@ use quorate_state::watch;
 
 use crate::dice::Dice;
 use crate::env::disk::FileKind;
-use crate::env::network::Noise;
+use crate::env::network::LinkFaults;
 use crate::env::runtime::Clock;
-use crate::faults::kinds::{Cut, Death, Fault, Kind, Victims};
+use crate::faults::kinds::{Cut, CrashKind, Fault, Kind, Victims};
 use crate::workload::Mix;
 
 /// How long faults strike. The phases that follow add about half as much again.
@@ -289,7 +289,7 @@ impl PlanBuilder<'_> {
             return Kind::Tear;
         }
         Kind::Crash {
-            death: self.dice.pick(&[Death::Killed, Death::PowerCut, Death::PowerCut]),
+            death: self.dice.pick(&[CrashKind::Killed, CrashKind::PowerCut, CrashKind::PowerCut]),
             at_disk_step: self.dice.percent(50).then(|| self.dice.within(0..25) as u32),
             again_in_recovery: self.dice.percent(25).then(|| self.dice.within(0..45) as u32),
         }
@@ -301,7 +301,7 @@ impl PlanBuilder<'_> {
 
     fn noise(&mut self) -> Kind {
         let (loss_percent, duplicate_percent) = (self.dice.pick(&[0, 5, 30]), self.dice.pick(&[0, 5, 30]));
-        Kind::Noise(Noise {
+        Kind::LinkFaults(LinkFaults {
             loss_percent,
             duplicate_percent,
             jitter: Duration::from_millis(self.dice.pick(&[0, 30, 800])),
@@ -314,7 +314,7 @@ impl PlanBuilder<'_> {
         self.add(victim, |d| Kind::DiskError { at_disk_step: d.dice.within(0..12) as u32 });
         if self.dice.percent(50) {
             self.at += self.dice.millis(1000..3000);
-            self.add(victim, |_| Kind::crash(Death::PowerCut));
+            self.add(victim, |_| Kind::crash(CrashKind::PowerCut));
         }
     }
 
@@ -373,7 +373,7 @@ impl PlanBuilder<'_> {
             at: self.at,
             lasts: Duration::ZERO,
             victims: witness,
-            kind: Kind::crash(Death::Killed),
+            kind: Kind::crash(CrashKind::Killed),
         });
         self.at += Duration::from_millis(1);
         let lasts = self.dice.millis(2000..5000);

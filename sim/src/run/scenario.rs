@@ -3,20 +3,20 @@
 use std::time::Duration;
 
 use futures_util::future::join_all;
-use quorate_log::proto::raft::{MemberEntry, MemberRecord};
+use quorate_log::proto::raft::{MemberInfo, MemberRecord};
 use quorate_rt::task::{unless, within};
 use quorate_state::Revision;
 use quorate_state::proto::etcd::alarm_request::AlarmAction;
 use quorate_state::proto::etcd::{HashKvRequest, PutRequest, RangeRequest};
 
 use super::plan::{Plan, STORM};
-use super::{Outcome, declare_calm, simulate};
+use super::{Outcome, declare_faults_ended, simulate};
 use crate::cluster::{Clients, member_hosts};
 use crate::discovery::Programs;
 use crate::env::Host;
 use crate::env::network::End;
 use crate::env::runtime::{Sim, dice, elapsed, pause_for};
-use crate::faults::kinds::{Cut, Death, Fault, Kind, Victims};
+use crate::faults::kinds::{Cut, CrashKind, Fault, Kind, Victims};
 use crate::faults::operator;
 use crate::faults::operator::Operator;
 use crate::journal::Path;
@@ -63,7 +63,7 @@ fn storm(plan: Plan) -> Outcome {
 
         // One voter without room holds back the writes of all, so it counts as no fault that a quorum rides out.
         cluster::hosts().for_each(|host| cluster::disk(host).condition(|condition| condition.capacity = None));
-        let is_sound = |&host: &Host| member_hosts::member_entry_of(host).is_some() && !cluster::is_damaged(host);
+        let is_sound = |&host: &Host| member_hosts::member_on(host).is_some() && !cluster::is_damaged(host);
         let mut quorum: Vec<Host> = cluster::hosts().filter(is_sound).collect();
         if !operator.is_quorum(&quorum) {
             return without_a_sound_quorum().await;
@@ -76,7 +76,7 @@ fn storm(plan: Plan) -> Outcome {
         calm(&workload, plan.mix.lease_clients > 0, programs, services, zookeeper_clients).await;
 
         journal::note(None, "the power goes everywhere");
-        cluster::hosts().for_each(|host| cluster::kill(host, Death::PowerCut, Duration::ZERO));
+        cluster::hosts().for_each(|host| cluster::kill(host, CrashKind::PowerCut, Duration::ZERO));
         every_member_serves(&workload).await;
     })
 }
@@ -92,7 +92,7 @@ async fn bare_quorum(workload: &Workload<Clients>, quorum: &[Host]) {
     journal::note(None, format!("faults heal for members {quorum:?} alone"));
     let others: Vec<Host> = cluster::hosts().filter(|host| !quorum.contains(host)).collect();
     for &host in &others {
-        let kinds = [Kind::crash(Death::PowerCut), Kind::Pause, Kind::DiskStall];
+        let kinds = [Kind::crash(CrashKind::PowerCut), Kind::Pause, Kind::DiskStall];
         let cuts = [Cut::Both, Cut::Deaf, Cut::Mute, Cut::Bridged, Cut::HalfOpen].map(Kind::Partition);
         let kind = dice(|dice| dice.pick(&[&kinds[..], &cuts].concat()));
         let fault = Fault { at: elapsed(), lasts: RECOVERY_MAX, victims: Victims::host(host), kind };
@@ -120,9 +120,9 @@ async fn calm(
     zookeeper_clients: Option<ZooKeeperClients>,
 ) {
     journal::note(None, "all faults heal");
-    programs.iter().for_each(Programs::calm_down);
-    services.iter().for_each(ServicesWorkload::calm_down);
-    zookeeper_clients.iter().for_each(ZooKeeperClients::calm_down);
+    programs.iter().for_each(Programs::end_faults);
+    services.iter().for_each(ServicesWorkload::end_faults);
+    zookeeper_clients.iter().for_each(ZooKeeperClients::end_faults);
     heal_everything();
     let ((), revision) = futures_util::future::join(workload.finish_calls(), every_member_serves(workload)).await;
     let since = elapsed();
@@ -142,18 +142,18 @@ async fn calm(
     if let Some(services) = services {
         services.converge(workload).await;
     }
-    declare_calm(since);
+    declare_faults_ended(since);
     workload.end_watches();
 }
 
 /// Every removed member stops, and every member that was added as a voter becomes one.
 pub async fn members_settle() {
     let is_unsettled = |&host: &Host| match (
-        member_hosts::member_entry_of(host),
+        member_hosts::member_on(host),
         cluster::machine(host, |machine| (machine.vacant, machine.wiped)),
     ) {
         (_, (_, true)) => false,
-        (Some(member_entry), _) => member_entry.learner && member_entry.to_promote,
+        (Some(member), _) => member.learner && member.to_promote,
         // One that was removed before it got through has nobody to tell it.
         (None, (vacant, _)) => {
             !vacant && cluster::disk(host).stored_record().is_some_and(|record| knows_a_member(&record))
@@ -171,12 +171,12 @@ pub async fn members_settle() {
 
 /// A removed member can be told so only by one that it knows of, and that is still there with its data.
 fn knows_a_member(record: &MemberRecord) -> bool {
-    let is_there = |known: &MemberEntry| {
+    let is_there = |known: &MemberInfo| {
         let host = member_hosts::host_of(known).filter(|&host| !cluster::machine(host, |machine| machine.wiped));
-        host.and_then(member_hosts::member_entry_of)
-            .is_some_and(|member_entry| (member_entry.id, &member_entry.peer_urls) == (known.id, &known.peer_urls))
+        host.and_then(member_hosts::member_on)
+            .is_some_and(|member| (member.id, &member.peer_urls) == (known.id, &known.peer_urls))
     };
-    record.membership.iter().flat_map(|membership| &membership.member_entries).any(is_there)
+    record.membership.iter().flat_map(|membership| &membership.members).any(is_there)
 }
 
 pub fn heal_everything() {

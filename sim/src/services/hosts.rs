@@ -12,24 +12,24 @@ use quorate_state::services::spec::Resources;
 
 use super::check::{HOST_MILLICORES, TTL};
 use super::machine::FakeMachine;
-use crate::cluster::program_link::{Calm, ProgramLink, rest};
+use crate::cluster::program_link::{FaultsEnded, ProgramLink, rest};
 use crate::env::runtime::{Sim, dice, pause_for};
 use crate::journal::{self, Path};
 
 const USUAL_DATACENTER: &str = "dc1";
 
-pub async fn keep_host(is_calm: Calm, number: usize) {
+pub async fn keep_host(faults_ended: FaultsEnded, number: usize) {
     let (mut machine, mut subnet, mut datacenter) = (Arc::new(FakeMachine::new(number)), 0, USUAL_DATACENTER);
     let mut clones = Vec::new();
     loop {
-        if dice(|dice| dice.percent(15)) && !is_calm.get() {
-            clones.push(OwnedTask::spawn::<Sim>(run_clone(is_calm.clone(), machine.clone())));
+        if dice(|dice| dice.percent(15)) && !faults_ended.get() {
+            clones.push(OwnedTask::spawn::<Sim>(run_clone(faults_ended.clone(), machine.clone())));
         }
         // In the end every host is in one datacenter, where all that is wanted fits.
-        let is_abroad = is_calm.wait_until(|&calm| calm && datacenter != USUAL_DATACENTER);
-        run_agent(&is_calm, &machine, &mut subnet, datacenter, unless(is_abroad, rest(&is_calm, 12_000))).await;
+        let is_abroad = faults_ended.wait_until(|&calm| calm && datacenter != USUAL_DATACENTER);
+        run_agent(&faults_ended, &machine, &mut subnet, datacenter, unless(is_abroad, rest(&faults_ended, 12_000))).await;
         let next = match dice(|dice| dice.below(6)) {
-            _ if is_calm.get() => None,
+            _ if faults_ended.get() => None,
             0 => Some(FakeMachine::new(number)),
             1 | 2 => Some(machine.copy()),
             _ => None,
@@ -40,22 +40,22 @@ pub async fn keep_host(is_calm: Calm, number: usize) {
         if let Some(next) = next {
             std::mem::replace(&mut machine, Arc::new(next)).lose_power();
         }
-        within::<Sim, _>(absence, is_calm.wait_until(|&calm| calm)).await;
-        datacenter = if dice(|dice| dice.percent(15)) && !is_calm.get() { "dc2" } else { USUAL_DATACENTER };
+        within::<Sim, _>(absence, faults_ended.wait_until(|&calm| calm)).await;
+        datacenter = if dice(|dice| dice.percent(15)) && !faults_ended.get() { "dc2" } else { USUAL_DATACENTER };
         subnet += u8::from(dice(|dice| dice.percent(15)));
     }
 }
 
-async fn run_clone(is_calm: Calm, original: Arc<FakeMachine>) {
-    rest(&is_calm, 4000).await;
+async fn run_clone(faults_ended: FaultsEnded, original: Arc<FakeMachine>) {
+    rest(&faults_ended, 4000).await;
     let clone = Arc::new(original.copy());
-    let life = within::<Sim, _>(dice(|dice| dice.millis(3000..20_000)), is_calm.wait_until(|&calm| calm));
-    run_agent(&is_calm, &clone, &mut 200, USUAL_DATACENTER, life).await;
+    let life = within::<Sim, _>(dice(|dice| dice.millis(3000..20_000)), faults_ended.wait_until(|&calm| calm));
+    run_agent(&faults_ended, &clone, &mut 200, USUAL_DATACENTER, life).await;
     pause_for(Duration::from_millis(10)).await;
     clone.lose_power();
 }
 
-async fn run_agent(is_calm: &Calm, machine: &Arc<FakeMachine>, subnet: &mut u8, datacenter: &str, end: impl Future) {
+async fn run_agent(faults_ended: &FaultsEnded, machine: &Arc<FakeMachine>, subnet: &mut u8, datacenter: &str, end: impl Future) {
     let address = |subnet| [10, 0, subnet, machine.number as u8].into();
     let host = Host {
         agent: machine.id.clone(),
@@ -68,7 +68,7 @@ async fn run_agent(is_calm: &Calm, machine: &Arc<FakeMachine>, subnet: &mut u8, 
         unenforced: None,
         refusal: None,
     };
-    let program_link = ProgramLink::open(is_calm);
+    let program_link = ProgramLink::open(faults_ended);
     let agent = Agent::new(
         program_link.client.clone(),
         format!("h{}", machine.number).into(),
@@ -78,7 +78,7 @@ async fn run_agent(is_calm: &Calm, machine: &Arc<FakeMachine>, subnet: &mut u8, 
     );
     let moving = async {
         loop {
-            rest(is_calm, 60_000).await;
+            rest(faults_ended, 60_000).await;
             *subnet += 1;
             agent.set_address(address(*subnet));
             journal::reach(Path::HostChanged);
@@ -86,12 +86,12 @@ async fn run_agent(is_calm: &Calm, machine: &Arc<FakeMachine>, subnet: &mut u8, 
     };
     let killing_runners = async {
         loop {
-            rest(is_calm, 20_000).await;
+            rest(faults_ended, 20_000).await;
             machine.kill_a_runner();
         }
     };
     if let Some(Some(_)) =
-        unless(end, unless(join3(moving, occupy_port_now_and_then(is_calm, machine), killing_runners), agent.run()))
+        unless(end, unless(join3(moving, occupy_port_now_and_then(faults_ended, machine), killing_runners), agent.run()))
             .await
     {
         journal::reach(Path::CloneRefused);
@@ -100,11 +100,11 @@ async fn run_agent(is_calm: &Calm, machine: &Arc<FakeMachine>, subnet: &mut u8, 
     program_link.cut_for_good();
 }
 
-async fn occupy_port_now_and_then(is_calm: &Calm, machine: &FakeMachine) {
+async fn occupy_port_now_and_then(faults_ended: &FaultsEnded, machine: &FakeMachine) {
     loop {
-        rest(is_calm, 20_000).await;
+        rest(faults_ended, 20_000).await;
         machine.set_port_occupied(true);
-        within::<Sim, _>(dice(|dice| dice.millis(500..12_000)), is_calm.wait_until(|&calm| calm)).await;
+        within::<Sim, _>(dice(|dice| dice.millis(500..12_000)), faults_ended.wait_until(|&calm| calm)).await;
         machine.set_port_occupied(false);
     }
 }

@@ -15,11 +15,11 @@ use quorate_rt::task::within;
 use quorate_state::proto::mvcc::KeyValue;
 use tokio::sync::oneshot;
 
-use self::check::{HOSTS, Record, Wanted};
+use self::check::{HOSTS, Record, ExpectedService};
 use self::hosts::keep_host;
 use self::operator::{SERVICES, ServiceOperator};
 use crate::cluster::Clients;
-use crate::cluster::program_link::{Calm, rest};
+use crate::cluster::program_link::{FaultsEnded, rest};
 use crate::env::runtime::{Sim, dice, elapsed, pause_for};
 use crate::journal::{self, Path};
 use crate::probes::{RECOVERY_MAX, all_keys};
@@ -34,7 +34,7 @@ fn record<T>(action: impl FnOnce(&mut Record) -> T) -> T {
 
 /// Dropping it ends the agents and the owner.
 pub struct ServicesWorkload {
-    is_calm: Calm,
+    faults_ended: FaultsEnded,
     /// The owner, with its random calls.
     has_finished: oneshot::Receiver<()>,
     _tasks: Vec<OwnedTask>,
@@ -42,23 +42,23 @@ pub struct ServicesWorkload {
 
 impl ServicesWorkload {
     pub fn start() -> Self {
-        let is_calm = Calm::default();
+        let faults_ended = FaultsEnded::default();
         let mut tasks =
-            Vec::from_iter((0..HOSTS).map(|host| OwnedTask::spawn::<Sim>(keep_host(is_calm.clone(), host))));
-        let (owner, (calling, has_finished)) = (ServiceOperator::new(&is_calm), oneshot::channel::<()>());
+            Vec::from_iter((0..HOSTS).map(|host| OwnedTask::spawn::<Sim>(keep_host(faults_ended.clone(), host))));
+        let (owner, (calling, has_finished)) = (ServiceOperator::new(&faults_ended), oneshot::channel::<()>());
         tasks.push(OwnedTask::spawn::<Sim>(owner.make_random_calls().map(|()| drop(calling))));
-        tasks.push(OwnedTask::spawn::<Sim>(ServiceOperator::new(&is_calm).keep_waiting()));
-        tasks.push(OwnedTask::spawn::<Sim>(crash_processes(is_calm.clone())));
-        Self { is_calm, has_finished, _tasks: tasks }
+        tasks.push(OwnedTask::spawn::<Sim>(ServiceOperator::new(&faults_ended).keep_waiting()));
+        tasks.push(OwnedTask::spawn::<Sim>(crash_processes(faults_ended.clone())));
+        Self { faults_ended, has_finished, _tasks: tasks }
     }
 
-    pub fn calm_down(&self) {
-        self.is_calm.update(|calm| *calm = true);
+    pub fn end_faults(&self) {
+        self.faults_ended.update(|calm| *calm = true);
     }
 
     pub async fn converge(mut self, workload: &Workload<Clients>) {
         let (owner, mut complaint) =
-            (ServiceOperator::new(&self.is_calm), "the owner's calls did not get through".to_owned());
+            (ServiceOperator::new(&self.faults_ended), "the owner's calls did not get through".to_owned());
         let story = async {
             (&mut self.has_finished).await.ok();
             // A call that it gave up on may still be on its way through a member.
@@ -116,15 +116,15 @@ async fn restart(owner: &ServiceOperator, complaint: &mut String) {
     }
 }
 
-async fn deploy_a_late_crash(owner: &ServiceOperator, good: &Wanted, complaint: &mut String) {
-    owner.declare(&[Wanted { command: "late".to_owned(), ..good.clone() }]).await;
+async fn deploy_a_late_crash(owner: &ServiceOperator, good: &ExpectedService, complaint: &mut String) {
+    owner.declare(&[ExpectedService { command: "late".to_owned(), ..good.clone() }]).await;
     *complaint = "a version that keeps crashing is not reverted".to_owned();
     while owner.wait(good.service, RECOVERY_MAX).await != Some(false) {
         pause_for(STEADY_TIME).await;
     }
 }
 
-async fn settle(workload: &Workload<Clients>, wanted: &[Wanted], complaint: &mut String) {
+async fn settle(workload: &Workload<Clients>, wanted: &[ExpectedService], complaint: &mut String) {
     let mut before = None;
     loop {
         if let Some(mut state) = all_keys(workload).await {
@@ -144,9 +144,9 @@ async fn settle(workload: &Workload<Clients>, wanted: &[Wanted], complaint: &mut
     }
 }
 
-async fn crash_processes(is_calm: Calm) {
+async fn crash_processes(faults_ended: FaultsEnded) {
     loop {
-        rest(&is_calm, 4000).await;
+        rest(&faults_ended, 4000).await;
         crash_one();
     }
 }

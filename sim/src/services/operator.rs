@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use futures_util::future::join;
 use prost::Message;
-use quorate_remote::services::waiting::Waited;
+use quorate_remote::services::waiting::WaitOutcome;
 use quorate_remote::{Error, RETRY_INTERVAL};
 use quorate_rt::task::unless;
 use quorate_state::keys::requests::one_key;
@@ -15,9 +15,9 @@ use quorate_state::proto::etcd::{DeleteRangeRequest, LeaseRevokeRequest, PutRequ
 use quorate_state::proto::own::{ApplyRequest, ControlRequest, DrainRequest, SetLockRequest, SpecFile, WaitRequest};
 
 use super::check::waits::Verdict;
-use super::check::{HOSTS, Wanted};
+use super::check::{HOSTS, ExpectedService};
 use super::record;
-use crate::cluster::program_link::{Calm, ProgramLink, rest};
+use crate::cluster::program_link::{FaultsEnded, ProgramLink, rest};
 use crate::env::runtime::{dice, elapsed, pause_for};
 use crate::faults::operator;
 use crate::journal;
@@ -27,13 +27,13 @@ pub const SERVICES: [&str; 2] = ["web", "solo"];
 
 pub struct ServiceOperator {
     program_link: ProgramLink,
-    is_calm: Calm,
+    faults_ended: FaultsEnded,
 }
 
 /// Without this, stops are slow. A cluster that has members of version 1 refuses it.
 const SHORT_DELAY: &str = "shutdown_delay = 0.3\n";
 
-fn spec(Wanted { service, command, instances }: &Wanted, deadline_seconds: u64, rest: &str) -> SpecFile {
+fn spec(ExpectedService { service, command, instances }: &ExpectedService, deadline_seconds: u64, rest: &str) -> SpecFile {
     let (policy, restarts_all, has_check, parallel) = dice(|dice| {
         let policy = dice.pick(&["balance", "pack", "prefer-separate", "require-separate"]);
         (policy, dice.percent(30), command.starts_with("sick") || dice.percent(50), dice.within(1..3))
@@ -55,8 +55,8 @@ fn control(service: &str, action: &str) -> ControlRequest {
 }
 
 impl ServiceOperator {
-    pub fn new(is_calm: &Calm) -> Self {
-        Self { program_link: ProgramLink::open(is_calm), is_calm: is_calm.clone() }
+    pub fn new(faults_ended: &FaultsEnded) -> Self {
+        Self { program_link: ProgramLink::open(faults_ended), faults_ended: faults_ended.clone() }
     }
 
     async fn attempt<In: Message, Out: Message + Default>(&self, method: Method<In, Out>, request: In) {
@@ -84,7 +84,7 @@ impl ServiceOperator {
         for service in SERVICES {
             self.apply(service, "good").await;
         }
-        while unless(self.is_calm.wait_until(|&calm| calm), rest(&self.is_calm, 1200)).await.is_some() {
+        while unless(self.faults_ended.wait_until(|&calm| calm), rest(&self.faults_ended, 1200)).await.is_some() {
             let (service, host) = dice(|dice| (dice.pick(&SERVICES), format!("h{}", dice.below(HOSTS))));
             let (key, is_off) = (format!("/quorate/services/{service}").into(), dice(|dice| dice.percent(65)));
             match dice(|dice| dice.below(24)) {
@@ -117,10 +117,10 @@ impl ServiceOperator {
     async fn apply(&self, service: &'static str, kind: &str) {
         let (command, instances) =
             dice(|dice| (format!("{kind}{}", dice.below(1000)), dice.within(1..if service == "solo" { 3 } else { 6 })));
-        self.send_specs(&[Wanted { service, command, instances: instances as i64 }], 3, "").await;
+        self.send_specs(&[ExpectedService { service, command, instances: instances as i64 }], 3, "").await;
     }
 
-    async fn send_specs(&self, wanted: &[Wanted], deadline_seconds: u64, rest: &str) -> bool {
+    async fn send_specs(&self, wanted: &[ExpectedService], deadline_seconds: u64, rest: &str) -> bool {
         for delay in [SHORT_DELAY, ""] {
             let specs = wanted.iter().map(|wanted| spec(wanted, deadline_seconds, &format!("{delay}{rest}"))).collect();
             match self
@@ -136,7 +136,7 @@ impl ServiceOperator {
         false
     }
 
-    pub async fn declare(&self, wanted: &[Wanted]) {
+    pub async fn declare(&self, wanted: &[ExpectedService]) {
         while !self.send_specs(wanted, 40, "placement.datacenter = 'dc1'").await {
             self.prepare_to_retry().await;
         }
@@ -150,8 +150,8 @@ impl ServiceOperator {
     pub async fn wait(&self, service: &'static str, timeout: Duration) -> Option<bool> {
         let (asked, request) = (elapsed(), WaitRequest { name: service.to_owned(), ..WaitRequest::default() });
         let outcome = match self.program_link.client.wait_for_service(request, Some(timeout), |_| {}).await {
-            Ok(Waited::Reached(status)) => Ok(status.instances.iter().map(|each| each.token).collect()),
-            Ok(Waited::Failed(reason)) => Err(reason),
+            Ok(WaitOutcome::Reached(status)) => Ok(status.instances.iter().map(|each| each.token).collect()),
+            Ok(WaitOutcome::Failed(reason)) => Err(reason),
             _ => return None,
         };
         match &outcome {
@@ -167,7 +167,7 @@ impl ServiceOperator {
 
     pub async fn keep_waiting(self) {
         loop {
-            rest(&self.is_calm, 500).await;
+            rest(&self.faults_ended, 500).await;
             self.wait(dice(|dice| dice.pick(&SERVICES)), Duration::from_secs(2)).await;
         }
     }
@@ -185,12 +185,12 @@ impl ServiceOperator {
     }
 
     /// Takes back all that holds anything up, and declares what is to run in the end.
-    pub async fn declare_final_state(&self) -> Vec<Wanted> {
+    pub async fn declare_final_state(&self) -> Vec<ExpectedService> {
         self.set_lock(false).await;
         let drains =
             DeleteRangeRequest { key: "/quorate/drains/".into(), range_end: "/quorate/drains0".into(), prev_kv: false };
         self.call_until_answered(methods::DELETE_RANGE, drains).await;
-        let wanted = SERVICES.into_iter().zip([4, 3]).map(|(service, end)| Wanted {
+        let wanted = SERVICES.into_iter().zip([4, 3]).map(|(service, end)| ExpectedService {
             service,
             command: "good at last".to_owned(),
             instances: dice(|dice| dice.within(1..end)) as i64,

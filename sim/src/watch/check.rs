@@ -9,10 +9,10 @@ use quorate_state::proto::mvcc::event::EventType;
 use quorate_state::proto::mvcc::{Event, KeyValue};
 
 use crate::check::Violation;
-use crate::check::truth::{Truth, covers};
+use crate::check::truth::{AppliedChanges, covers};
 use crate::workload::{History, WatchSession};
 
-pub(crate) fn check(history: &History, truth: &Truth) -> Result<(), Violation> {
+pub(crate) fn check(history: &History, truth: &AppliedChanges) -> Result<(), Violation> {
     history.watches.iter().try_for_each(|session| {
         check_session(session, history, truth).map_err(|(at, problem)| {
             let WatchSession { member, request: WatchCreateRequest { key, start_revision, .. }, .. } = session;
@@ -24,7 +24,7 @@ pub(crate) fn check(history: &History, truth: &Truth) -> Result<(), Violation> {
     })
 }
 
-fn check_session(session: &WatchSession, history: &History, truth: &Truth) -> Result<(), (Duration, String)> {
+fn check_session(session: &WatchSession, history: &History, truth: &AppliedChanges) -> Result<(), (Duration, String)> {
     let request = &session.request;
     let Some(((created_at, created), responses)) = session.responses.split_first() else { return Ok(()) };
     if !created.created || created.canceled {
@@ -112,7 +112,7 @@ fn check_header(response: &WatchResponse, next: Option<&&KeyValue>) -> Result<()
 }
 
 /// The previous value may be missing only where a compaction can have removed it.
-fn describes(event: &Event, kv: &KeyValue, with_previous: bool, compacted_at_most: Revision, truth: &Truth) -> bool {
+fn describes(event: &Event, kv: &KeyValue, with_previous: bool, compacted_at_most: Revision, truth: &AppliedChanges) -> bool {
     let previous = truth.get(&kv.key, kv.mod_revision - 1).filter(|_| with_previous);
     let may_be_gone = kv.mod_revision <= compacted_at_most && event.prev_kv.is_none();
     (event.r#type() == EventType::Delete) == (kv.version == 0) && (event.prev_kv.as_ref() == previous || may_be_gone)

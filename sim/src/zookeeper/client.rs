@@ -18,7 +18,7 @@ use super::check::ConnectionRecord;
 use super::{ELECTION, SimDial, UNREADABLE, record};
 use crate::cluster::hosts;
 use crate::cluster::link::client_url;
-use crate::cluster::program_link::Calm;
+use crate::cluster::program_link::FaultsEnded;
 use crate::env::runtime::{Sim, dice, elapsed, pause_for};
 
 const PATHS: [&str; 7] = ["/a", "/a", "/b", "/a/x", "/a/y", "/b/x", UNREADABLE];
@@ -45,15 +45,15 @@ struct Client {
     behavior: Behavior,
     writes: usize,
     session: Session,
-    is_calm: Calm,
+    faults_ended: FaultsEnded,
 }
 
 /// Once all is calm, it syncs one last time and abandons its session.
-pub async fn run(number: usize, behavior: Behavior, is_calm: Calm) {
-    let mut client = Client { number, behavior, writes: 0, session: Session::default(), is_calm };
+pub async fn run(number: usize, behavior: Behavior, faults_ended: FaultsEnded) {
+    let mut client = Client { number, behavior, writes: 0, session: Session::default(), faults_ended };
     loop {
         if let Some(connection) = client.connect().await {
-            let (connection_record, is_last) = (record(|record| record.connections.len() - 1), client.is_calm.get());
+            let (connection_record, is_last) = (record(|record| record.connections.len() - 1), client.faults_ended.get());
             let outcome = client.connection_record(connection, connection_record).await;
             record(|record| record.connections[connection_record].ended = Some(elapsed()));
             if is_last && outcome.is_ok() {
@@ -61,7 +61,7 @@ pub async fn run(number: usize, behavior: Behavior, is_calm: Calm) {
             }
         }
         // Now and then it stays away until about when the session runs out.
-        let is_stormy = !client.is_calm.get();
+        let is_stormy = !client.faults_ended.get();
         pause_for(dice(
             |dice| if is_stormy && dice.percent(8) { dice.millis(1000..3500) } else { dice.millis(1..150) },
         ))
@@ -110,7 +110,7 @@ impl Client {
         connection_record: usize,
     ) -> Result<(), Loss> {
         let (mut unanswered, mut burst) = (VecDeque::new(), vec![self.old_watches().into()]);
-        let is_last = self.is_calm.get();
+        let is_last = self.faults_ended.get();
         // One that seldom asks has its news from a watch on everything.
         let everything = Read::AddWatch { path: "/".to_owned(), mode: watch::MODE_RECURSIVE };
         burst.extend((self.behavior.rest_ms_max > BUSY_REST_MS_MAX).then(|| everything.into()));
@@ -140,7 +140,7 @@ impl Client {
             burst = Vec::new();
             if self.session.hello.session == 0 || (unanswered.is_empty() && is_last) {
                 return Ok(());
-            } else if !is_last && (self.is_calm.get() || dice(|dice| dice.percent(4))) {
+            } else if !is_last && (self.faults_ended.get() || dice(|dice| dice.percent(4))) {
                 return Err(Loss::Closed);
             } else if !is_last && unanswered.len() < 20 && !unanswered.contains(&Request::CloseSession) {
                 burst = (0..dice(|dice| dice.pick(&[1, 2, 6]))).map(|_| self.request()).collect();

@@ -20,7 +20,7 @@ use self::client::{BUSY_REST_MS_MAX, Behavior};
 pub use self::socket::SimDial;
 use crate::cluster::hosts;
 use crate::cluster::link::client_url;
-use crate::cluster::program_link::Calm;
+use crate::cluster::program_link::FaultsEnded;
 use crate::env::runtime::{Sim, elapsed};
 use crate::journal;
 use crate::probes::RECOVERY_MAX;
@@ -43,26 +43,26 @@ fn record<T>(action: impl FnOnce(&mut Record) -> T) -> T {
 
 /// Dropping it ends them all.
 pub struct ZooKeeperClients {
-    is_calm: Calm,
+    faults_ended: FaultsEnded,
     have_finished: Arc<Signal<bool>>,
     _tasks: [OwnedTask; 2],
 }
 
 impl ZooKeeperClients {
     pub fn start() -> Self {
-        let (is_calm, have_finished): (Calm, Arc<Signal<bool>>) = Default::default();
+        let (faults_ended, have_finished): (FaultsEnded, Arc<Signal<bool>>) = Default::default();
         let clients =
-            join_all(CLIENTS.into_iter().enumerate().map(|(at, behavior)| client::run(at, behavior, is_calm.clone())));
+            join_all(CLIENTS.into_iter().enumerate().map(|(at, behavior)| client::run(at, behavior, faults_ended.clone())));
         let finished = have_finished.clone();
         let clients = OwnedTask::spawn::<Sim>(async move {
             clients.await;
             finished.update(|finished| *finished = true);
         });
-        Self { is_calm, have_finished, _tasks: [clients, OwnedTask::spawn::<Sim>(detect())] }
+        Self { faults_ended, have_finished, _tasks: [clients, OwnedTask::spawn::<Sim>(detect())] }
     }
 
-    pub fn calm_down(&self) {
-        self.is_calm.update(|calm| *calm = true);
+    pub fn end_faults(&self) {
+        self.faults_ended.update(|calm| *calm = true);
     }
 
     pub async fn finish(&self) {

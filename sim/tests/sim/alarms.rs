@@ -3,7 +3,7 @@
 use std::time::Duration;
 
 use quorate_engine::config::Limits;
-use quorate_sim::faults::kinds::{Death, Kind};
+use quorate_sim::faults::kinds::{CrashKind, Kind};
 use quorate_sim::journal::{Path, reached};
 use quorate_sim::run::plan::Setup;
 use quorate_sim::run::scenario;
@@ -66,7 +66,7 @@ fn members_whose_disks_are_filled_by_others_start_and_make_room() {
         wait(1000).await;
         let all = Vec::from_iter(cluster::hosts());
         inject(&all, Kind::DiskCrowded).await;
-        all.iter().for_each(|&host| cluster::kill(host, Death::PowerCut, Duration::ZERO));
+        all.iter().for_each(|&host| cluster::kill(host, CrashKind::PowerCut, Duration::ZERO));
         while sim.read(sim.leader, "key", false).await.is_err() {
             wait(100).await;
         }

@@ -8,7 +8,7 @@ use futures_util::future::{join_all, join3};
 use futures_util::{StreamExt, stream};
 use quorate_node::{Caller, Secret};
 use quorate_rt::task::unless;
-use quorate_sim::auth::check::{Contact, Timeline};
+use quorate_sim::auth::check::{AuthenticatedCall, Timeline};
 use quorate_sim::check::model;
 use quorate_sim::env::runtime::dice;
 use quorate_sim::run::plan::Setup;
@@ -30,7 +30,7 @@ const PASSWORD: &str = "sesame";
 
 #[derive(Default)]
 struct Observations {
-    contacts: Vec<Contact>,
+    contacts: Vec<AuthenticatedCall>,
     /// Each put's key and value, with its revision unless it was refused.
     puts: Vec<(Bytes, Bytes, Option<Revision>)>,
     events: usize,
@@ -104,8 +104,8 @@ impl Session {
         }
     }
 
-    fn contact(&self, key: Bytes, during: (Revision, Revision)) -> Contact {
-        Contact { user: self.user.into(), logged_in_at: self.logged_in_at, key, during }
+    fn contact(&self, key: Bytes, during: (Revision, Revision)) -> AuthenticatedCall {
+        AuthenticatedCall { user: self.user.into(), logged_in_at: self.logged_in_at, key, during }
     }
 
     async fn administer(&self) -> Result<(), ApiError> {
@@ -232,10 +232,10 @@ fn the_checker_sees_a_right_or_a_login_that_has_outlived_its_end() {
     let (mut late_reads, mut old_logins) = (0, 0);
     for Observations { contacts, timeline, .. } in seeds(3).map(story) {
         let last = timeline.0.last().unwrap().0 + 1;
-        let is_caught = |forged: Contact| usize::from(timeline.judge(&forged).is_err());
+        let is_caught = |forged: AuthenticatedCall| usize::from(timeline.judge(&forged).is_err());
         for contact in contacts.into_iter().filter(|contact| contact.user != "root") {
-            late_reads += is_caught(Contact { logged_in_at: last, during: (last, last), ..contact.clone() });
-            old_logins += is_caught(Contact { logged_in_at: 2, ..contact });
+            late_reads += is_caught(AuthenticatedCall { logged_in_at: last, during: (last, last), ..contact.clone() });
+            old_logins += is_caught(AuthenticatedCall { logged_in_at: 2, ..contact });
         }
     }
     assert!(late_reads > 0 && old_logins > 0, "{late_reads} late reads and {old_logins} old logins were caught");

@@ -3,7 +3,7 @@
 use std::sync::LazyLock;
 use std::time::Duration;
 
-use quorate_log::proto::raft::{Entry, MemberEntry, Membership};
+use quorate_log::proto::raft::{Entry, MemberInfo, Membership};
 use quorate_rt::Event;
 use quorate_sim::check::consensus::Consensus;
 use quorate_sim::check::members::Members;
@@ -155,12 +155,12 @@ fn two_leaders_and_two_entries_at_one_index_are_caught() {
 #[test]
 fn two_changes_at_once_a_voter_from_nowhere_and_a_return_are_caught() {
     let membership = |voters: &[u64], learners: &[u64]| {
-        let member_entry = |learner| move |&id| MemberEntry { id, learner, ..MemberEntry::default() };
+        let member = |learner| move |&id| MemberInfo { id, learner, ..MemberInfo::default() };
         Membership {
-            member_entries: voters
+            members: voters
                 .iter()
-                .map(member_entry(false))
-                .chain(learners.iter().map(member_entry(true)))
+                .map(member(false))
+                .chain(learners.iter().map(member(true)))
                 .collect(),
         }
     };

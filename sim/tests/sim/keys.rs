@@ -5,8 +5,8 @@ use std::time::Duration;
 use futures_util::future::join;
 use quorate_log::proto::peer::frame::Body;
 use quorate_sim::cluster;
-use quorate_sim::env::network::Noise;
-use quorate_sim::faults::kinds::{Cut, Death, Kind};
+use quorate_sim::env::network::LinkFaults;
+use quorate_sim::faults::kinds::{Cut, CrashKind, Kind};
 use quorate_sim::journal::{Path, reached};
 use quorate_sim::run::plan::Setup;
 use quorate_sim::workload::Failure;
@@ -19,7 +19,7 @@ fn a_write_survives_a_power_cut_everywhere_right_after_its_acknowledgement() {
         let slow_disks = Setup { sync_latencies: vec![Duration::from_millis(30); members], ..Setup::plain(members) };
         run_story(slow_disks, async |test| {
             test.put(test.leader, "key", "kept").await.unwrap();
-            cluster::hosts().for_each(|host| cluster::kill(host, Death::PowerCut, Duration::ZERO));
+            cluster::hosts().for_each(|host| cluster::kill(host, CrashKind::PowerCut, Duration::ZERO));
             test.heal().await;
             test.assert_everywhere("key", "kept").await;
         });
@@ -41,7 +41,7 @@ fn a_restarted_member_serves_no_read_before_it_has_caught_up() {
         test.put(member, "key", "shown").await.unwrap();
         assert_eq!(test.read(member, "key", true).await, Ok(Some("shown".into())));
         inject(&[member], Kind::Partition(Cut::Both)).await;
-        cluster::kill(member, Death::Killed, Duration::ZERO);
+        cluster::kill(member, CrashKind::Killed, Duration::ZERO);
         until("it is up", || cluster::node(member).is_some()).await;
         assert!(is_timeout(&test.read(member, "key", true).await));
     });
@@ -52,7 +52,7 @@ fn the_proposers_quota_decides_on_every_member() {
     run_story(Setup::plain(3), async |test| {
         let (strict, lenient) = (test.followers[0], test.followers[1]);
         cluster::machine(strict, |machine| machine.node_config.quota_bytes = 6000);
-        cluster::kill(strict, Death::Killed, Duration::ZERO);
+        cluster::kill(strict, CrashKind::Killed, Duration::ZERO);
         test.heal().await;
         test.put(lenient, "key", "x".repeat(3000)).await.unwrap();
         let refusal = Failure::Refused("etcdserver: mvcc: database space exceeded".into());
@@ -90,7 +90,7 @@ fn a_write_that_only_a_deposed_leader_appended_is_sent_again() {
 #[test]
 fn a_proposal_that_arrives_twice_is_appended_once() {
     run_story(Setup::plain(3), async |test| {
-        inject(&[], Kind::Noise(Noise { duplicate_percent: 100, ..Noise::default() })).await;
+        inject(&[], Kind::LinkFaults(LinkFaults { duplicate_percent: 100, ..LinkFaults::default() })).await;
         test.put(test.followers[0], "key", "once").await.unwrap();
         wait(3500).await;
         assert!(reached(Path::DuplicateProposal) > 0);
@@ -111,7 +111,7 @@ fn a_write_hidden_in_a_snapshot_is_not_sent_again() {
         });
         let meanwhile = async {
             wait(50).await;
-            cluster::kill(test.leader, Death::Killed, Duration::ZERO);
+            cluster::kill(test.leader, CrashKind::Killed, Duration::ZERO);
             for filler in 0..20 {
                 test.put(other, "filler", format!("{filler:500}")).await.ok();
             }
@@ -135,7 +135,7 @@ fn a_failed_sync_stops_the_member_and_is_not_trusted_afterwards() {
         until("it stops", || reached(Path::DiskFailureStop) == 1).await;
         test.heal().await;
         test.assert_everywhere("key", "in doubt").await;
-        cluster::kill(0, Death::PowerCut, Duration::ZERO);
+        cluster::kill(0, CrashKind::PowerCut, Duration::ZERO);
         test.heal().await;
         test.assert_everywhere("key", "in doubt").await;
     });

@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use quorate_sim::env::Host;
 use quorate_sim::env::runtime::elapsed;
-use quorate_sim::faults::kinds::{Cut, Death, Kind};
+use quorate_sim::faults::kinds::{Cut, CrashKind, Kind};
 use quorate_sim::leases::workload::key_of;
 use quorate_sim::run::plan::Setup;
 use quorate_sim::workload::{Answer, Call};
@@ -30,7 +30,7 @@ fn a_new_leader_does_not_start_the_time_afresh() {
         let granted_at = elapsed();
         hold(&sim, 10).await;
         wait(8000).await;
-        inject(&[sim.leader], Kind::crash(Death::PowerCut)).await;
+        inject(&[sim.leader], Kind::crash(CrashKind::PowerCut)).await;
         while is_held(&sim, sim.followers[0], false).await {
             wait(100).await;
         }
@@ -42,7 +42,7 @@ fn a_new_leader_does_not_start_the_time_afresh() {
 fn time_without_a_leader_does_not_count() {
     run_story(Setup::plain(3), async |sim| {
         hold(&sim, 5).await;
-        inject(&sim.followers, Kind::crash(Death::PowerCut)).await;
+        inject(&sim.followers, Kind::crash(CrashKind::PowerCut)).await;
         wait(60_000).await;
         assert!(is_held(&sim, sim.leader, true).await);
         sim.heal().await;

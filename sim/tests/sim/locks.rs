@@ -7,7 +7,7 @@ use bytes::Bytes;
 use futures_util::future::join_all;
 use quorate_node::Caller;
 use quorate_sim::Plan;
-use quorate_sim::check::truth::Truth;
+use quorate_sim::check::truth::AppliedChanges;
 use quorate_sim::env::runtime::{dice, elapsed};
 use quorate_state::Revision;
 use quorate_state::error::ApiError;
@@ -22,7 +22,7 @@ const CONTENDERS: i64 = 4;
 const LONG_TTL: i64 = 600;
 
 #[derive(Clone, Debug)]
-struct Turn {
+struct LockHold {
     key: Bytes,
     granted_at: Revision,
     /// From the grant until the holder began to let go, unless its lease was short enough to end sooner.
@@ -31,7 +31,7 @@ struct Turn {
 
 #[derive(Default)]
 struct Observations {
-    turns: Vec<Turn>,
+    turns: Vec<LockHold>,
     expired_in_the_queue: usize,
 }
 
@@ -61,7 +61,7 @@ async fn contend(contender: i64, evidence: &Mutex<Observations>) {
                 let since = elapsed();
                 rest(1200).await;
                 let held = (ttl == LONG_TTL).then(|| (since, elapsed()));
-                evidence.lock().unwrap().turns.push(Turn { key: key.clone(), granted_at, held });
+                evidence.lock().unwrap().turns.push(LockHold { key: key.clone(), granted_at, held });
                 call!(anyone, locks.unlock(UnlockRequest { key })).await.ok();
             }
             Err(ApiError::SessionExpired | ApiError::LeaseNotFound) => {
@@ -73,14 +73,14 @@ async fn contend(contender: i64, evidence: &Mutex<Observations>) {
     }
 }
 
-fn story(seed: u64) -> (Observations, Truth) {
+fn story(seed: u64) -> (Observations, AppliedChanges) {
     let evidence = Mutex::default();
     let work = async || _ = join_all((1..=CONTENDERS).map(|contender| contend(contender, &evidence))).await;
     let truth = run_under_faults(Plan::from_seed(seed), async || {}, work, || {}).truth;
     (evidence.into_inner().unwrap(), truth)
 }
 
-fn judge(turns: &[Turn], truth: &Truth) -> Result<(), String> {
+fn judge(turns: &[LockHold], truth: &AppliedChanges) -> Result<(), String> {
     for turn in turns {
         let queue = truth.range(&"l/".into(), b"l0", turn.granted_at);
         if queue.iter().min_by_key(|kv| kv.create_revision).is_none_or(|head| head.key != turn.key) {
@@ -110,12 +110,12 @@ fn a_lock_has_one_holder_at_a_time() {
 #[test]
 fn the_checker_sees_a_grant_out_of_turn_and_two_holders() {
     let enough =
-        |(evidence, _): &(Observations, Truth)| evidence.turns.iter().filter(|turn| turn.held.is_some()).count() > 1;
+        |(evidence, _): &(Observations, AppliedChanges)| evidence.turns.iter().filter(|turn| turn.held.is_some()).count() > 1;
     let (evidence, truth) = seeds(8).map(story).find(enough).unwrap();
     let mut turns = evidence.turns.into_iter().filter(|turn| turn.held.is_some());
     let (first, second) = (turns.next().unwrap(), turns.next().unwrap());
-    let early = Turn { granted_at: first.granted_at, ..second.clone() };
+    let early = LockHold { granted_at: first.granted_at, ..second.clone() };
     assert!(judge(&[early], &truth).unwrap_err().starts_with("out of turn"));
-    let overlapping = Turn { held: first.held, ..second };
+    let overlapping = LockHold { held: first.held, ..second };
     assert!(judge(&[first, overlapping], &truth).unwrap_err().starts_with("two holders"));
 }

@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use quorate_sim::cluster::member_hosts;
 use quorate_sim::cluster::member_hosts::peer_url;
-use quorate_sim::faults::kinds::{Death, Kind};
+use quorate_sim::faults::kinds::{CrashKind, Kind};
 use quorate_sim::run::plan::Setup;
 use quorate_sim::run::scenario::{every_member_serves, heal_everything, serves};
 use quorate_sim::workload::Call;
@@ -41,7 +41,7 @@ fn an_outsider_who_has_overheard_everything_changes_nothing() {
 fn an_outsider_cannot_take_the_place_of_a_founder_that_has_yet_to_start() {
     for late in 0..3 {
         let script = async |_, workload| {
-            cluster::kill(late, Death::PowerCut, FOR_GOOD);
+            cluster::kill(late, CrashKind::PowerCut, FOR_GOOD);
             let others = Vec::from_iter(cluster::hosts().filter(|&host| host != late));
             for &host in &others {
                 serves(&workload, host).await;
@@ -60,7 +60,7 @@ fn an_outsider_cannot_take_the_place_of_a_founder_that_has_yet_to_start() {
 fn a_member_follows_a_leader_that_has_never_met_any_member_that_it_knows() {
     run_story(Setup { spares: 3, ..Setup::plain(6) }, async |test| {
         let sleeper = test.followers[0];
-        inject(&[sleeper], Kind::crash(Death::Killed)).await;
+        inject(&[sleeper], Kind::crash(CrashKind::Killed)).await;
         // Each newcomer takes the place of an older member, and the last joins after all founders but one have left.
         for (through, newcomer, leaver) in [(test.leader, 3, test.followers[1]), (3, 4, test.leader), (4, 5, 3)] {
             let add = MemberAddRequest { peer_ur_ls: vec![peer_url(newcomer, 0)], is_learner: false };
@@ -72,8 +72,8 @@ fn a_member_follows_a_leader_that_has_never_met_any_member_that_it_knows() {
             until("it has stopped", || cluster::machine(leaver, |machine| machine.vacant)).await;
         }
         test.put(5, "key", "missed").await.unwrap();
-        inject(&[4], Kind::crash(Death::PowerCut)).await;
-        cluster::kill(5, Death::PowerCut, Duration::ZERO);
+        inject(&[4], Kind::crash(CrashKind::PowerCut)).await;
+        cluster::kill(5, CrashKind::PowerCut, Duration::ZERO);
         cluster::heal(sleeper);
         serves(&test.workload, sleeper).await;
         assert_eq!(test.read(sleeper, "key", true).await, Ok(Some("missed".into())));
@@ -90,7 +90,7 @@ fn founders_of_two_releases_meet_and_prove_themselves_once_all_can() {
                     if cluster::machine(host, |machine| std::mem::replace(&mut machine.config.protocol, protocol))
                         != protocol
                     {
-                        cluster::kill(host, Death::Killed, Duration::ZERO);
+                        cluster::kill(host, CrashKind::Killed, Duration::ZERO);
                         wait(500).await;
                         serves(&workload, host).await;
                     }

@@ -3,7 +3,7 @@
 use std::sync::LazyLock;
 use std::time::Duration;
 
-use quorate_sim::check::truth::{Change, Truth};
+use quorate_sim::check::truth::{Change, AppliedChanges};
 use quorate_sim::run::plan::Setup;
 use quorate_sim::run::scenario;
 use quorate_sim::services::check::waits::Verdict;
@@ -14,7 +14,7 @@ use quorate_state::proto::mvcc::KeyValue;
 static CLEAN: LazyLock<Outcome> =
     LazyLock::new(|| scenario::run(Plan { has_services: true, ..Plan::bare(0, Setup::plain(3)) }));
 
-fn caught(record: &Record, truth: &Truth) -> Vec<&'static str> {
+fn caught(record: &Record, truth: &AppliedChanges) -> Vec<&'static str> {
     judge(record, truth, &[]).iter().map(|violation| violation.checker).collect()
 }
 
@@ -40,7 +40,7 @@ fn a_process_that_should_not_have_started_is_caught() {
 #[test]
 fn a_placement_that_should_not_have_been_made_is_caught() {
     let history = |writes: &[(&'static str, &'static str)]| {
-        let mut truth = Truth::default();
+        let mut truth = AppliedChanges::default();
         for (mod_revision, &(key, value)) in (2..).zip(writes) {
             let kv = KeyValue { key: key.into(), value: value.into(), version: 1, mod_revision, ..Default::default() };
             truth.push(Change { kvs: vec![kv], known_at: Duration::ZERO });

@@ -7,7 +7,7 @@ use quorate_log::proto::raft::{Entry, SnapshotMeta};
 use quorate_log::storage::snapshot::{Frozen, SnapshotWriter};
 use quorate_log::versions::PROTOCOL;
 use quorate_sim::cluster;
-use quorate_sim::faults::kinds::{Death, Kind};
+use quorate_sim::faults::kinds::{CrashKind, Kind};
 use quorate_sim::journal::{Path, reached};
 use quorate_sim::run::plan::Setup;
 use quorate_state::Store;
@@ -21,7 +21,7 @@ fn a_snapshot_that_the_log_already_covers_only_commits() {
     run_story(Setup::plain(3), async |test| {
         wait(500).await;
         let (follower, leader) = (test.followers[0], cluster::disk(test.leader).stored_record().unwrap());
-        inject(&[test.leader, test.followers[1]], Kind::crash(Death::PowerCut)).await;
+        inject(&[test.leader, test.followers[1]], Kind::crash(CrashKind::PowerCut)).await;
         let applied = || cluster::node(follower).unwrap().engine().applied();
         let (previous, vote) = (applied().last.unwrap(), leader.vote);
         let entries = [1, 2].map(|step| Entry { term: previous.term, index: previous.index + step, payload: None });

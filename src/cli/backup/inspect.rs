@@ -60,9 +60,9 @@ impl Inspect {
 fn facts_of_files(
     Inspection { record, snapshot, log: (first, last), segments, minor_damage, .. }: &Inspection,
 ) -> Facts {
-    let member_entries = record.membership.iter().flat_map(|membership| &membership.member_entries);
+    let members = record.membership.iter().flat_map(|membership| &membership.members);
     let members =
-        member_entries.map(|member_entry| format!("{:x} at {}", member_entry.id, member_entry.peer_urls.join(" ")));
+        members.map(|member| format!("{:x} at {}", member.id, member.peer_urls.join(" ")));
     vec![
         ("format", json!(record.format())),
         ("state_machine", json!(if record.machine.is_empty() { "quorate" } else { &record.machine })),

@@ -120,7 +120,7 @@ impl Dev {
         let name = |member: u16| format!("dev{}", member + 1);
         let founders = (0..MEMBERS).map(|member| (name(member), self.url(2 * member + 1).to_string()));
         let cluster = InitialCluster::new("quorate-dev", founders).expect("the ports differ");
-        let member_entry = cluster.member_entry(&name(member)).expect("each member is a founder");
+        let founder = cluster.member(&name(member)).expect("each member is a founder");
         MemberConfig {
             data_dir: self.data_dir.join(name(member)),
             wal_dir: None,
@@ -135,7 +135,7 @@ impl Dev {
             },
             engine: Config {
                 client_urls: vec![self.url(2 * member).to_string()],
-                ..Config::new(name(member), member_entry.peer_urls.clone(), Bootstrap::found(&cluster, member_entry))
+                ..Config::new(name(member), founder.peer_urls.clone(), Bootstrap::found(&cluster, founder))
             },
             node: Default::default(),
         }

@@ -14,7 +14,7 @@ use quorate::flags::{Failure, seconds};
 use quorate::grpc::schema::to_json;
 use quorate_host::runtime::Tokio;
 use quorate_remote::Error;
-use quorate_remote::services::waiting::Waited;
+use quorate_remote::services::waiting::WaitOutcome;
 use quorate_state::error::Code;
 use quorate_state::methods;
 use quorate_state::proto::own::*;
@@ -222,10 +222,10 @@ async fn wait(
         }
     };
     let standing = match client.wait_for_service(request, timeout, progress).await? {
-        Waited::Reached(service) => return Ok(Ok(service)),
-        Waited::Failed(cause) => return Ok(Err(format!("{name}: {}", cause.replace(char::is_control, " ")))),
-        Waited::Short(service) => tables::standing(&service),
-        Waited::Unanswered(cause) => cause,
+        WaitOutcome::Reached(service) => return Ok(Ok(service)),
+        WaitOutcome::Failed(cause) => return Ok(Err(format!("{name}: {}", cause.replace(char::is_control, " ")))),
+        WaitOutcome::Short(service) => tables::standing(&service),
+        WaitOutcome::Unanswered(cause) => cause,
     };
     Ok(Err(format!("timed out waiting for {name} to be {state}: {standing}")))
 }

@@ -5,7 +5,7 @@ use quorate_state::methods;
 use quorate_state::methods::{Method, each_method};
 
 #[derive(Clone, Copy, PartialEq, Eq)]
-pub enum Shape {
+pub enum CallKind {
     Unary,
     Replies,
     Duplex,
@@ -13,7 +13,7 @@ pub enum Shape {
 
 pub struct Listing {
     pub path: &'static str,
-    pub shape: Shape,
+    pub shape: CallKind,
     /// The messages' full names in the schema.
     pub request: fn() -> String,
     pub response: fn() -> String,
@@ -23,26 +23,26 @@ impl Listing {
     /// Its responses come as things happen, for as long as the client stays.
     pub fn is_open_ended(&self) -> bool {
         match self.shape {
-            Shape::Unary => false,
-            Shape::Replies => [methods::OBSERVE.path, methods::LOGS.path].contains(&self.path),
-            Shape::Duplex => true,
+            CallKind::Unary => false,
+            CallKind::Replies => [methods::OBSERVE.path, methods::LOGS.path].contains(&self.path),
+            CallKind::Duplex => true,
         }
     }
 
-    const fn of<In: Name, Out: Name>(method: &Method<In, Out>, shape: Shape) -> Self {
+    const fn of<In: Name, Out: Name>(method: &Method<In, Out>, shape: CallKind) -> Self {
         Self { path: method.path, shape, request: In::full_name, response: Out::full_name }
     }
 }
 
 macro_rules! shape {
     (unary) => {
-        Shape::Unary
+        CallKind::Unary
     };
     (replies) => {
-        Shape::Replies
+        CallKind::Replies
     };
     (duplex) => {
-        Shape::Duplex
+        CallKind::Duplex
     };
 }
 

@@ -9,7 +9,7 @@ use quorate_state::error::ApiError;
 use tonic::{Code, Status};
 
 use super::call::Request;
-use super::catalog::{Listing, Shape};
+use super::catalog::{Listing, CallKind};
 use super::gzip::Gzip;
 
 const API_VERSION: HeaderName = HeaderName::from_static("client-api-version");
@@ -37,7 +37,7 @@ impl CallOptions {
     ) -> Result<Self, Status> {
         let version = api_version(request.headers())?;
         method.inspect(|(_, meter)| meter.count_api_version(version));
-        let is_duplex = method.is_some_and(|(listing, _)| listing.shape == Shape::Duplex);
+        let is_duplex = method.is_some_and(|(listing, _)| listing.shape == CallKind::Duplex);
         if is_duplex {
             *request.body_mut() = quorate_host::grpc::silent_between_messages(std::mem::take(request.body_mut()));
         }

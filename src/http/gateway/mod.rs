@@ -29,7 +29,7 @@ pub use self::routes::routes;
 use super::reply;
 use crate::grpc::client::announced;
 use crate::grpc::server::catalog;
-use crate::grpc::server::catalog::{METHODS, Shape};
+use crate::grpc::server::catalog::{METHODS, CallKind};
 use crate::grpc::{schema, server};
 
 /// Base64 takes four bytes for three, and names and spaces need some room too.
@@ -49,7 +49,7 @@ const CARRIED_HEADERS: [(&str, &str); 5] = [
 
 struct Target {
     path: &'static str,
-    shape: Shape,
+    shape: CallKind,
     is_open_ended: bool,
     request: MessageDescriptor,
     response: MessageDescriptor,
@@ -71,7 +71,7 @@ pub async fn serve(node: Node<Tokio>, route: &str, request: Request) -> Response
         None => Err(Status::not_found("Not Found")),
         Some(_) if request.method() != Method::POST => Err(Status::unimplemented("Method Not Allowed")),
         Some(None) => Err(Status::unimplemented(format!("quorate: /v3/{route} is not served"))),
-        Some(Some(target)) if target.shape == Shape::Unary => target.answer(node, request).await,
+        Some(Some(target)) if target.shape == CallKind::Unary => target.answer(node, request).await,
         Some(Some(target)) => Ok(target.stream(node, request).await.unwrap_or_else(|status| {
             reply::whole(errors::http_status(status.code()), reply::JSON, errors::line(&status))
         })),
@@ -146,7 +146,7 @@ impl Target {
     }
 
     async fn requests(&'static self, objects: Objects) -> Result<Body, Status> {
-        if self.shape != Shape::Duplex {
+        if self.shape != CallKind::Duplex {
             let node = objects.node.clone();
             return Ok(Body::new(Full::new(json::parse(&node, self.request.clone(), objects.only().await?).await?)));
         }

@@ -2,7 +2,7 @@
 
 use bytes::{Buf, Bytes, BytesMut};
 use http_body_util::BodyExt;
-use quorate_host::listener::{RequestBody, Silence};
+use quorate_host::listener::{RequestBody, RequestStalled};
 use quorate_host::runtime::Tokio;
 use quorate_node::Node;
 use quorate_rt::reservation::Direction;
@@ -73,11 +73,11 @@ impl Objects {
     /// The client may be silent for any time before the object, though not within it.
     pub async fn next_of_stream(&mut self) -> Result<Option<Bytes>, Status> {
         while let Err(error) = self.skip_blanks().await {
-            if !Silence::caused(&error) {
+            if !RequestStalled::caused(&error) {
                 return Err(error);
             }
         }
-        self.next().await.map_err(|error| if Silence::caused(&error) { Silence::refusal() } else { error })
+        self.next().await.map_err(|error| if RequestStalled::caused(&error) { RequestStalled::refusal() } else { error })
     }
 
     async fn next(&mut self) -> Result<Option<Bytes>, Status> {

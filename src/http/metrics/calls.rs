@@ -5,7 +5,7 @@ use std::sync::Arc;
 use quorate_node::cluster::meters::{API_VERSIONS, CallMeter, STATUS_CODES};
 
 use super::page::Page;
-use crate::grpc::server::catalog::{Listing, METHODS, Shape};
+use crate::grpc::server::catalog::{Listing, METHODS, CallKind};
 
 const CODE_NAMES: [&str; STATUS_CODES] = [
     "OK",
@@ -49,7 +49,7 @@ pub fn write(page: &mut Page, meters: &[Arc<CallMeter>]) {
         "Calls begun, by the version of etcd's API that the client names.",
     );
     for (kind, is_unary) in [("unary", true), ("stream", false)] {
-        let of_kind = METHODS.iter().zip(meters).filter(|(listing, _)| (listing.shape == Shape::Unary) == is_unary);
+        let of_kind = METHODS.iter().zip(meters).filter(|(listing, _)| (listing.shape == CallKind::Unary) == is_unary);
         for minor in 0..=API_VERSIONS {
             let calls: u64 = of_kind.clone().map(|(_, meter)| meter.by_api_version[minor].get()).sum();
             let version = if minor < API_VERSIONS { format!("3.{minor}") } else { "unknown".to_owned() };
@@ -68,9 +68,9 @@ pub fn write(page: &mut Page, meters: &[Arc<CallMeter>]) {
 fn labels(listing: &Listing) -> String {
     let (service, method) = listing.path.trim_start_matches('/').split_once('/').unwrap_or_default();
     let kind = match listing.shape {
-        Shape::Unary => "unary",
-        Shape::Replies => "server_stream",
-        Shape::Duplex => "bidi_stream",
+        CallKind::Unary => "unary",
+        CallKind::Replies => "server_stream",
+        CallKind::Duplex => "bidi_stream",
     };
     format!("grpc_method=\"{method}\",grpc_service=\"{service}\",grpc_type=\"{kind}\"")
 }

@@ -133,7 +133,7 @@ async fn the_first_to_register_found_a_cluster_even_if_they_crash_meanwhile() {
 }
 
 #[tokio::test]
-async fn a_member_that_finds_anothers_log_takes_no_member_entry() {
+async fn a_member_that_finds_anothers_log_takes_no_place_in_the_list() {
     let log = tempfile::tempdir().unwrap();
     let flag = format!("--wal-dir={}", log.path().display());
     Member::start_sole(&[&flag]).await.stop().await;

@@ -16,7 +16,7 @@ use quorate_state::proto::own::{ApplyRequest, ListZnodesRequest, ServicesRequest
 use quorate_state::proto::store::Command;
 use quorate_state::proto::store::command::Action;
 use quorate_state::proto::znode::step::Kind;
-use quorate_state::proto::znode::znode::Life;
+use quorate_state::proto::znode::znode::Lifetime;
 use quorate_state::proto::znode::{Create, Import, SetAcl, Versioned, Znode};
 use quorate_state::zookeeper::acl;
 use quorate_state::zookeeper::acl::Acl;
@@ -170,8 +170,8 @@ async fn assert_whole(member: &mut Member, folder: &Path) -> Connection {
             .call(LIST_ZNODES, ListZnodesRequest { path: format!("/{layer}"), ..Default::default() })
             .await
             .unwrap();
-        let lives = [Some(Life::Container(true)), None, Some(Life::Owner(session)), Some(Life::TtlMs(1 << 30))];
-        assert_eq!(Vec::from_iter(tree.below.iter().map(|znode| znode.life)), lives);
+        let lives = [Some(Lifetime::Container(true)), None, Some(Lifetime::Owner(session)), Some(Lifetime::TtlMs(1 << 30))];
+        assert_eq!(Vec::from_iter(tree.below.iter().map(|znode| znode.lifetime)), lives);
         assert_eq!((tree.below[0].data.clone(), tree.znode.unwrap().creations), (None, 45));
     }
     root

@@ -6,7 +6,7 @@ mod target;
 use std::time::{Duration, Instant};
 
 use quorate_log::membership::InitialCluster;
-use quorate_sim::check::truth::{Change, Truth};
+use quorate_sim::check::truth::{Change, AppliedChanges};
 use quorate_sim::check::verdict::judge;
 use quorate_sim::dice::Dice;
 use quorate_sim::leases::check::LeaseBounds;
@@ -92,7 +92,7 @@ async fn start_behind_a_relay() -> (Cluster, Relay) {
     let urls: Vec<_> =
         cluster.iter().zip(&fronts).map(|(member, front)| (member.name.clone(), front.url().to_string())).collect();
     let founders = InitialCluster::new("storm", urls.clone()).unwrap();
-    let ids: Vec<u64> = cluster.iter().map(|member| founders.member_entry(&member.name).unwrap().id).collect();
+    let ids: Vec<u64> = cluster.iter().map(|member| founders.member(&member.name).unwrap().id).collect();
     for (number, (member, front)) in cluster.iter_mut().zip(fronts).enumerate() {
         relay.serve(number, front.address(), member.peer_port.address(), ids.clone()).await;
         member.founders = urls.iter().map(|(name, url)| format!("{name}={url}")).collect::<Vec<_>>().join(",");
@@ -127,7 +127,7 @@ async fn inject_fault(fault: Fault, cluster: &mut Cluster, relay: &Relay) {
 
 /// With no log to look into, the truth is the history that survived, read back by a watch from its beginning. Each
 /// revision is dated by the first answer that showed it.
-async fn read_the_truth(cluster: &Cluster, history: &History, now: Duration) -> Truth {
+async fn read_the_truth(cluster: &Cluster, history: &History, now: Duration) -> AppliedChanges {
     let client = cluster[0].client().await;
     let last = client.call(methods::RANGE, everything()).await.unwrap().header.unwrap().revision;
     let (key, range_end) = (everything().key, everything().range_end);
@@ -140,7 +140,7 @@ async fn read_the_truth(cluster: &Cluster, history: &History, now: Duration) -> 
         let showing = history.operations.iter().filter(|operation| operation.revision() >= Some(revision));
         showing.map(|operation| operation.ended).min().unwrap_or(now)
     };
-    let mut truth = Truth::default();
+    let mut truth = AppliedChanges::default();
     for kvs in watch.changes_through(last).await.chunk_by(|a, b| a.mod_revision == b.mod_revision) {
         assert_eq!(kvs[0].mod_revision, truth.revision() + 1, "the history has a gap");
         truth.push(Change { kvs: kvs.to_vec(), known_at: first_shown(kvs[0].mod_revision) });

@@ -12,7 +12,7 @@ use crate::machine::StateMachine;
 impl<R: Runtime, M: StateMachine> Engine<R, M> {
     pub(crate) async fn run_campaigns(self) -> Result<(), Fault> {
         let (timing, started) = (self.shared.config.timing, R::now());
-        self.hear_from_founders().await;
+        self.await_founders().await;
         let mut timer = ElectionTimer::new(timing, started, R::now(), self.election_facts(), &mut R::random);
         loop {
             R::sleep_until(timer.due()).await;

@@ -3,7 +3,7 @@
 use futures_util::StreamExt;
 use futures_util::stream::FuturesUnordered;
 use quorate_log::leadership::{Failover, LeaderLink};
-use quorate_log::proto::peer::{Ballot, BallotResult, reply, request};
+use quorate_log::proto::peer::{RequestVote, RequestVoteReply, reply, request};
 use quorate_log::proto::raft::Vote;
 use quorate_rt::task::within;
 use quorate_rt::{Event, Lane, Runtime};
@@ -54,12 +54,12 @@ impl<R: Runtime, M: StateMachine> Engine<R, M> {
             return;
         }
         let vote = Some(Vote { term: leader.term + 1, member: self.id(), won: false });
-        let ballot =
-            Ballot { vote, last: shared.storage.wal.log().last(), trial: true, hand_over: false, leader_gone: true };
-        let ask = |peer| shared.peers.call(peer, Lane::Control, request::Kind::Ballot(ballot));
+        let vote_request =
+            RequestVote { vote, last: shared.storage.wal.log().last(), pre_vote: true, is_transfer: false, leader_gone: true };
+        let ask = |peer| shared.peers.call(peer, Lane::Control, request::Kind::RequestVote(vote_request));
         let replies: FuturesUnordered<_> = plan.peers_to_ask.into_iter().map(ask).collect();
         let agreements = replies
-            .filter(|reply| std::future::ready(matches!(reply, Ok(reply::Kind::Ballot(result)) if result.granted)));
+            .filter(|reply| std::future::ready(matches!(reply, Ok(reply::Kind::RequestVoteReply(result)) if result.granted)));
         let agreed = within::<R, _>(timing.heartbeat, agreements.take(plan.agreements_needed).count()).await;
         if agreed == Some(plan.agreements_needed) && self.is_gone(leader) {
             info!("the leader {:x} is gone, so an election is called at once", leader.member);
@@ -68,12 +68,12 @@ impl<R: Runtime, M: StateMachine> Engine<R, M> {
         }
     }
 
-    pub(crate) fn answer_leader_gone(&self, ballot: Ballot) -> Option<reply::Kind> {
+    pub(crate) fn answer_leader_gone(&self, vote_request: RequestVote) -> Option<reply::Kind> {
         let (link, last) = (self.leader_link()?, self.shared.storage.wal.log().last());
-        let granted = link.agrees_to(&ballot, last, R::now(), &self.shared.config.timing);
+        let granted = link.agrees_to(&vote_request, last, R::now(), &self.shared.config.timing);
         if granted {
             *self.shared.last_vote.lock() = R::now();
         }
-        Some(reply::Kind::Ballot(BallotResult { vote: Some(link.leader), last, granted }))
+        Some(reply::Kind::RequestVoteReply(RequestVoteReply { vote: Some(link.leader), last, granted }))
     }
 }

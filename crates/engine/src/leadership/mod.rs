@@ -41,11 +41,11 @@ impl<R: Runtime, M: StateMachine> Engine<R, M> {
     fn locate(&self, latest: Membership, index: LogIndex) {
         let record = self.shared.storage.identity.record().clone();
         // A member that replays an old log passes through memberships that it knows to be over.
-        for member_entry in latest.member_entries.into_iter().filter(|_| index >= record.membership_index) {
-            let applied = record.membership.as_ref().and_then(|applied| applied.member_entry(member_entry.id));
+        for member in latest.members.into_iter().filter(|_| index >= record.membership_index) {
+            let applied = record.membership.as_ref().and_then(|applied| applied.member(member.id));
             self.shared.peers.locate(
-                member_entry.id,
-                either(&member_entry.peer_urls, applied.map_or(&[], |member_entry| &member_entry.peer_urls)),
+                member.id,
+                either(&member.peer_urls, applied.map_or(&[], |member| &member.peer_urls)),
             );
         }
     }
@@ -116,12 +116,12 @@ impl<R: Runtime, M: StateMachine> Engine<R, M> {
     fn leader_facts(&self, term: Term) -> LeaderFacts {
         let (shared, now) = (&self.shared, R::now());
         let quorum_silence = now.saturating_sub(*shared.last_contact.lock());
-        let hand_over = shared.hand_over_began.lock().filter(|&(begun_in, _)| begun_in == term);
+        let transfer = shared.transfer_began.lock().filter(|&(begun_in, _)| begun_in == term);
         LeaderFacts {
             quorum_silence,
             disk_stall: shared.storage.wal.stalled_for(now),
             is_sole_voter: self.raft.voters().len() <= 1,
-            handing_over_for: hand_over.map(|(_, began)| now.saturating_sub(began)),
+            transferring_for: transfer.map(|(_, began)| now.saturating_sub(began)),
         }
     }
 
@@ -198,21 +198,21 @@ impl<R: Runtime, M: StateMachine> Engine<R, M> {
     }
 
     /// If this member leads, passes that on to the follower that is furthest ahead, and waits for it to take over.
-    pub async fn hand_over(&self) {
+    pub async fn transfer_leadership(&self) {
         if let Some(successor) = self.successors().into_iter().next() {
-            self.hand_over_to(successor, self.shared.config.timing.election).await;
+            self.transfer_leadership_to(successor, self.shared.config.timing.election).await;
         }
     }
 
     /// Returns the member that took over in time, if any did. That need not be `successor`.
-    pub async fn hand_over_to(&self, successor: MemberId, time_limit: Duration) -> Option<MemberId> {
+    pub async fn transfer_leadership_to(&self, successor: MemberId, time_limit: Duration) -> Option<MemberId> {
         info!("handing leadership to {successor:x}");
         if let Some(term) = self.leading_term() {
-            let mut known = self.shared.hand_over_began.lock();
+            let mut known = self.shared.transfer_began.lock();
             *known = known.filter(|&(begun_in, _)| begun_in == term).or(Some((term, R::now())));
         }
         let handed_over = async {
-            self.raft.hand_over_to(successor).await;
+            self.raft.transfer_leadership_to(successor).await;
             self.shared.status.wait_for(|status| status.leader.filter(|&leader| leader != self.id())).await
         };
         within::<R, _>(time_limit, handed_over).await

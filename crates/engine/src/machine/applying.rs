@@ -4,7 +4,7 @@ use prost::Message;
 use quorate_log::proto::peer::Done;
 use quorate_log::proto::peer::refusal::Reason;
 use quorate_log::proto::raft::entry::Payload;
-use quorate_log::proto::raft::{Batch, Entry, LogId, MemberEntry, SnapshotMeta};
+use quorate_log::proto::raft::{Batch, Entry, LogId, MemberInfo, SnapshotMeta};
 use quorate_rt::{Event, Lane, Runtime};
 
 use super::StateMachine;
@@ -128,7 +128,7 @@ impl<R: Runtime, M: StateMachine> Shared<R, M> {
             self.peers.forget(id);
         }
         self.status
-            .update(|status| status.plain_learner = record.member_entry().is_some_and(MemberEntry::is_plain_learner));
+            .update(|status| status.plain_learner = record.member().is_some_and(MemberInfo::is_plain_learner));
         check_may_start(&record)
     }
 

@@ -22,9 +22,9 @@ impl Progress {
         if let Some(Payload::Membership(membership)) = &entry.payload {
             let before = self.meta.membership.replace(membership.clone()).unwrap_or_default();
             self.meta.membership_id = Some(entry.id());
-            self.meta.removed.extend(before.member_entries.iter().map(|member_entry| member_entry.id));
-            self.meta.removed.retain(|&id| membership.member_entry(id).is_none());
-            self.meta.profiles.retain(|profile| membership.member_entry(profile.id).is_some());
+            self.meta.removed.extend(before.members.iter().map(|member| member.id));
+            self.meta.removed.retain(|&id| membership.member(id).is_none());
+            self.meta.profiles.retain(|profile| membership.member(profile.id).is_some());
         }
         if let Some(profile) = profile {
             self.starts += 1;
@@ -42,7 +42,7 @@ impl Progress {
     }
 
     fn publish(&mut self, profile: Profile) {
-        if self.meta.membership.as_ref().is_some_and(|membership| membership.member_entry(profile.id).is_some()) {
+        if self.meta.membership.as_ref().is_some_and(|membership| membership.member(profile.id).is_some()) {
             self.meta.profiles.retain(|known| known.id != profile.id);
             self.meta.profiles.push(profile);
         }

@@ -2,7 +2,7 @@
 
 use quorate_log::MemberId;
 use quorate_log::membership::changes::{Change, MemberHealth};
-use quorate_log::proto::peer::{Denial, Done, MemberChange, reply, request};
+use quorate_log::proto::peer::{ChangeRefusal, Done, MemberChange, reply, request};
 use quorate_log::proto::raft::LogId;
 use quorate_rt::task::{unless, within};
 use quorate_rt::{Lane, Runtime};
@@ -17,7 +17,7 @@ const LAG_BYTES_MAX: u64 = 4 << 20;
 
 impl<R: Runtime, M: StateMachine> Engine<R, M> {
     /// Resolves once this member has applied the change, which takes effect at most once.
-    pub async fn change_members(&self, change: Change) -> Result<Result<(), Denial>, Unavailable> {
+    pub async fn change_members(&self, change: Change) -> Result<Result<(), ChangeRefusal>, Unavailable> {
         let halt = &self.shared.halt;
         let changed = within::<R, _>(self.shared.config.timing.request(), self.retry_change(&change));
         match unless(halt.requested(), changed).await {
@@ -32,7 +32,7 @@ impl<R: Runtime, M: StateMachine> Engine<R, M> {
         matches!(self.shared.halt.reason(), Some(Err(Fault::Removed)))
     }
 
-    async fn retry_change(&self, change: &Change) -> Result<Result<(), Denial>, Unavailable> {
+    async fn retry_change(&self, change: &Change) -> Result<Result<(), ChangeRefusal>, Unavailable> {
         // The membership on which a try was made whose outcome is unknown.
         let (mut in_doubt, mut was_wanting) = (None, false);
         loop {
@@ -55,8 +55,8 @@ impl<R: Runtime, M: StateMachine> Engine<R, M> {
             };
             match reply {
                 Some(reply::Kind::Done(_)) => return self.linearize().await.map(Ok).or(Err(Unavailable::Timeout)),
-                Some(reply::Kind::Denial(denial)) => match Denial::try_from(denial) {
-                    Ok(denial) if denial != Denial::Busy && in_doubt.is_none() => return Ok(Err(denial)),
+                Some(reply::Kind::ChangeRefusal(refusal)) => match ChangeRefusal::try_from(refusal) {
+                    Ok(refusal) if refusal != ChangeRefusal::Busy && in_doubt.is_none() => return Ok(Err(refusal)),
                     _ => {}
                 },
                 _ => in_doubt = Some(base),
@@ -69,26 +69,26 @@ impl<R: Runtime, M: StateMachine> Engine<R, M> {
     pub(crate) async fn answer_member_change(&self, asked: MemberChange) -> Option<reply::Kind> {
         let made =
             within::<R, _>(self.shared.config.timing.request(), self.make(asked.base?, &asked.change?)).await??;
-        Some(made.map_or_else(|denial| reply::Kind::Denial(denial.into()), |()| reply::Kind::Done(Done {})))
+        Some(made.map_or_else(|refusal| reply::Kind::ChangeRefusal(refusal.into()), |()| reply::Kind::Done(Done {})))
     }
 
-    async fn make(&self, base: LogId, change: &Change) -> Option<Result<(), Denial>> {
+    async fn make(&self, base: LogId, change: &Change) -> Option<Result<(), ChangeRefusal>> {
         let applied = self.applied();
-        if matches!(change, Change::Add(member_entry) if applied.removed.contains(&member_entry.id)) {
+        if matches!(change, Change::Add(member) if applied.removed.contains(&member.id)) {
             return None;
         }
         let current =
             applied.membership.filter(|_| applied.membership_id == Some(base) && self.leading_term().is_some());
         let rules = self.shared.config.member_rules;
         let new =
-            match current.ok_or(Denial::Busy).and_then(|old| change.applied_to(&old, rules, &self.member_health())) {
+            match current.ok_or(ChangeRefusal::Busy).and_then(|old| change.applied_to(&old, rules, &self.member_health())) {
                 Ok(new) => new,
-                Err(denial) => return Some(Err(denial)),
+                Err(refusal) => return Some(Err(refusal)),
             };
-        if new.member_entry(self.id()).is_none() {
+        if new.member(self.id()).is_none() {
             // Its successor removes it, so the cluster is never led by a stranger or left waiting for an election.
-            self.hand_over().await;
-            return Some(Err(Denial::Busy));
+            self.transfer_leadership().await;
+            return Some(Err(ChangeRefusal::Busy));
         }
         let appended = self.raft.append_membership(base, change, new).await;
         if appended == Some(Ok(())) {
@@ -119,10 +119,10 @@ impl<R: Runtime, M: StateMachine> Engine<R, M> {
         loop {
             shared.status.wait_until(|status| status.leader == Some(shared.id)).await;
             let applied = self.applied();
-            let member_entries = applied.membership.into_iter().flat_map(|membership| membership.member_entries);
-            for member_entry in member_entries.filter(|member_entry| member_entry.learner && member_entry.to_promote) {
+            let members = applied.membership.into_iter().flat_map(|membership| membership.members);
+            for member in members.filter(|member| member.learner && member.to_promote) {
                 let promotion =
-                    MemberChange { base: applied.membership_id, change: Some(Change::Promote(member_entry.id)) };
+                    MemberChange { base: applied.membership_id, change: Some(Change::Promote(member.id)) };
                 self.answer_member_change(promotion).await;
             }
             R::sleep(2 * shared.config.timing.heartbeat).await;

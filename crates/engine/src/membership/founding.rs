@@ -6,7 +6,7 @@
 use quorate_log::MemberId;
 use quorate_log::proto::peer::frame::Body;
 use quorate_log::proto::peer::{Frame, Hello, Introduction};
-use quorate_log::proto::raft::{MemberEntry, MemberRecord};
+use quorate_log::proto::raft::{MemberInfo, MemberRecord};
 use quorate_log::versions::RESTORES_SINCE;
 use quorate_rt::{Lane, Runtime};
 
@@ -17,26 +17,26 @@ use crate::{Engine, Rejected};
 /// The answers to all founders share one stream, so that strangers cannot have many opened.
 const ANY_FOUNDER: MemberId = 0;
 
-fn member_entries(record: &MemberRecord) -> impl Iterator<Item = &MemberEntry> {
-    record.membership.iter().flat_map(|membership| &membership.member_entries)
+fn members(record: &MemberRecord) -> impl Iterator<Item = &MemberInfo> {
+    record.membership.iter().flat_map(|membership| &membership.members)
 }
 
 /// Those added later are learners until they have been met.
-fn unmet_founders(record: &MemberRecord) -> impl Iterator<Item = &MemberEntry> {
-    let is_unmet = |member_entry: &&MemberEntry| {
-        member_entry.id != record.member_id && !record.peer_folders.contains_key(&member_entry.id)
+fn unmet_founders(record: &MemberRecord) -> impl Iterator<Item = &MemberInfo> {
+    let is_unmet = |member: &&MemberInfo| {
+        member.id != record.member_id && !record.peer_folders.contains_key(&member.id)
     };
-    member_entries(record).filter(|member_entry| record.is_founder && !member_entry.learner).filter(is_unmet)
+    members(record).filter(|member| record.is_founder && !member.learner).filter(is_unmet)
 }
 
-fn is_at(member_entry: &MemberEntry, urls: &[String]) -> bool {
-    member_entry.peer_urls.iter().any(|url| urls.contains(url))
+fn is_at(member: &MemberInfo, urls: &[String]) -> bool {
+    member.peer_urls.iter().any(|url| urls.contains(url))
 }
 
 impl<R: Runtime, M: StateMachine> Engine<R, M> {
     pub(crate) fn is_founding_with(&self, peer: MemberId) -> bool {
         let record = self.shared.storage.identity.record();
-        self.config().protocol >= RESTORES_SINCE && unmet_founders(&record).any(|member_entry| member_entry.id == peer)
+        self.config().protocol >= RESTORES_SINCE && unmet_founders(&record).any(|member| member.id == peer)
     }
 
     pub(crate) fn has_older_data(&self) -> bool {
@@ -45,12 +45,12 @@ impl<R: Runtime, M: StateMachine> Engine<R, M> {
     }
 
     /// Holds back a founder's first election until each of the others has spoken, is down, or has had its time.
-    pub(crate) async fn hear_from_founders(&self) {
+    pub(crate) async fn await_founders(&self) {
         let (shared, timing) = (&self.shared, self.config().timing);
         let is_waiting = || {
             let record = shared.storage.identity.record().clone();
             record.vote.is_none()
-                && unmet_founders(&record).any(|member_entry| !shared.peers.is_cut_off(member_entry.id))
+                && unmet_founders(&record).any(|member| !shared.peers.is_cut_off(member.id))
         };
         let deadline = R::now() + timing.leaderless();
         while is_waiting() && R::now() < deadline {
@@ -80,11 +80,11 @@ impl<R: Runtime, M: StateMachine> Engine<R, M> {
             self.shared.fail(Fault::Displaced(frame.cluster_id));
             return mismatch;
         }
-        let had_other_folder = |member_entry: &MemberEntry| {
-            is_at(member_entry, &hello.peer_urls)
-                && record.peer_folders.get(&member_entry.id).is_some_and(|&id| id != frame.folder_id)
+        let had_other_folder = |member: &MemberInfo| {
+            is_at(member, &hello.peer_urls)
+                && record.peer_folders.get(&member.id).is_some_and(|&id| id != frame.folder_id)
         };
-        if !hello.is_founding || !(self.has_older_data() || member_entries(&record).any(had_other_folder)) {
+        if !hello.is_founding || !(self.has_older_data() || members(&record).any(had_other_folder)) {
             return mismatch;
         }
         // It goes under the id by which the founder knows this address, and shows nothing of this cluster but its id.
@@ -95,7 +95,7 @@ impl<R: Runtime, M: StateMachine> Engine<R, M> {
             introduction: Some(Introduction { echo, ..Introduction::default() }),
             ..peers.frame(frame.from, 0, Body::Hello(Hello { has_older_data: true, ..Hello::default() }))
         };
-        let founder = MemberEntry { id: ANY_FOUNDER, peer_urls: hello.peer_urls.clone(), ..MemberEntry::default() };
+        let founder = MemberInfo { id: ANY_FOUNDER, peer_urls: hello.peer_urls.clone(), ..MemberInfo::default() };
         peers.deliver(&founder, Lane::Control, &answer, None);
         // The stream stays open, or the founder would take this member for one that is down.
         Rejected::UnknownSender(frame.from)
@@ -104,13 +104,13 @@ impl<R: Runtime, M: StateMachine> Engine<R, M> {
     /// Whether the greeting of another cluster shows that this member founded its own in that one's place.
     fn is_displaced(&self, record: &MemberRecord, frame: &Frame, hello: &Hello) -> bool {
         let is_named = unmet_founders(record)
-            .any(|member_entry| member_entry.id == frame.from || is_at(member_entry, &hello.peer_urls));
+            .any(|member| member.id == frame.from || is_at(member, &hello.peer_urls));
         if is_named && hello.has_older_data && self.answers_challenge(frame) {
             return true;
         }
         // Anyone could have sent any other greeting, so it counts only while a lie costs no data.
         let had_other_folder = hello.peer_folders.get(&frame.to).is_some_and(|&folder| folder != record.folder_id);
-        let is_for_this_member_entry = is_named || frame.to == record.member_id || member_entries(record).count() == 1;
-        record.is_founder && had_other_folder && is_for_this_member_entry && self.shared.holds_no_data()
+        let is_for_this_member = is_named || frame.to == record.member_id || members(record).count() == 1;
+        record.is_founder && had_other_folder && is_for_this_member && self.shared.holds_no_data()
     }
 }

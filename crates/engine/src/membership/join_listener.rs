@@ -6,7 +6,7 @@ use bytes::Bytes;
 use prost::Message;
 use quorate_log::proto::peer::frame::Body;
 use quorate_log::proto::peer::{Frame, Introduction};
-use quorate_log::proto::raft::{MemberEntry, MemberRecord};
+use quorate_log::proto::raft::{MemberInfo, MemberRecord};
 use quorate_rt::Runtime;
 use quorate_rt::signal::Signal;
 use quorate_rt::task::within;
@@ -76,11 +76,11 @@ fn invitation_in(frame: Bytes, others: &[String]) -> Option<Result<MemberRecord,
     else {
         return None;
     };
-    let membership = hello.membership.filter(|membership| membership.member_entry(frame.to).is_some())?;
-    let is_named = |member_entry: &MemberEntry| {
-        member_entry.id != frame.to && member_entry.peer_urls.iter().any(|url| others.contains(url))
+    let membership = hello.membership.filter(|membership| membership.member(frame.to).is_some())?;
+    let is_named = |member: &MemberInfo| {
+        member.id != frame.to && member.peer_urls.iter().any(|url| others.contains(url))
     };
-    if !others.is_empty() && !membership.member_entries.iter().any(is_named) {
+    if !others.is_empty() && !membership.members.iter().any(is_named) {
         return None;
     }
     if hello.peer_folders.contains_key(&frame.to) {

@@ -45,7 +45,7 @@ impl<R: Runtime, M: StateMachine> Engine<R, M> {
             } else if self.is_shown_to_be_wiped(hello) {
                 self.shared.fail(Fault::Wiped(from));
             }
-            self.answer_greeting(frame, is_proven, was_stranger || newly_met);
+            self.answer_hello(frame, is_proven, was_stranger || newly_met);
         } else if newly_met {
             self.send_hello(from, true);
         }
@@ -168,7 +168,7 @@ impl<R: Runtime, M: StateMachine> Engine<R, M> {
     /// anyone who says that it is wiped, but only while a lie costs no data, and its founders have not all agreed.
     fn is_shown_to_be_wiped(&self, hello: &Hello) -> bool {
         let (shared, record) = (&self.shared, self.shared.storage.identity.record().clone());
-        let is_alone = record.membership.is_some_and(|membership| membership.member_entries.len() == 1);
+        let is_alone = record.membership.is_some_and(|membership| membership.members.len() == 1);
         hello.peer_folders.get(&shared.id).is_some_and(|&folder_id| folder_id != record.folder_id)
             && shared.holds_no_data()
             && (is_alone || self.cluster_version() < PROOFS_SINCE)

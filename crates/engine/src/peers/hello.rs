@@ -5,7 +5,7 @@ use quorate_log::peers::keys::PairKey;
 use quorate_log::proto::peer::frame::Body;
 use quorate_log::proto::peer::refusal::Reason;
 use quorate_log::proto::peer::{Done, Frame, Hello, Introduction};
-use quorate_log::proto::raft::{MemberEntry, PublicKey};
+use quorate_log::proto::raft::{MemberInfo, PublicKey};
 use quorate_log::versions::PROOFS_SINCE;
 use quorate_rt::{Lane, Runtime};
 
@@ -29,17 +29,17 @@ impl<R: Runtime, M: StateMachine> Engine<R, M> {
     /// not lead a member that has missed its joining.
     pub(crate) fn awaits_voucher(&self) -> bool {
         let record = self.shared.storage.identity.record();
-        let is_learner = record.member_entry().is_some_and(|member_entry| member_entry.learner);
+        let is_learner = record.member().is_some_and(|member| member.learner);
         self.shared.knows_keys() && record.cluster_version >= PROOFS_SINCE && is_learner && record.vouchers.is_empty()
     }
 
     pub(crate) fn send_hello(&self, peer: MemberId, newly_met: bool) {
-        self.send_greeting(peer, newly_met, self.shared.peers.keyring.pair_key(peer), |_| {});
+        self.send_hello_frame(peer, newly_met, self.shared.peers.keyring.pair_key(peer), |_| {});
     }
 
     /// Answers only while one of the two lacks something, so the exchange ends. The answer goes to where the sender is
     /// known to be, whoever has sent the greeting.
-    pub(crate) fn answer_greeting(&self, frame: &Frame, is_proven: bool, newly_met: bool) {
+    pub(crate) fn answer_hello(&self, frame: &Frame, is_proven: bool, newly_met: bool) {
         let (keyring, from) = (&self.shared.peers.keyring, frame.from);
         let Some((asked, key)) = frame.introduction.as_ref().zip(self.claimed_key(frame)) else {
             if newly_met {
@@ -53,14 +53,14 @@ impl<R: Runtime, M: StateMachine> Engine<R, M> {
             && self.shared.peers.knows(from)
             && let Some(pair_key) = keyring.pair_key(from).or_else(|| keyring.secret.pair_with(key))
         {
-            self.send_greeting(from, newly_met, Some(pair_key), |introduction| {
+            self.send_hello_frame(from, newly_met, Some(pair_key), |introduction| {
                 introduction.echo = asked.challenge;
                 introduction.voucher = vouches.then(|| keyring.secret.vouch(self.cluster_id(), self.id(), from, key));
             });
         }
     }
 
-    fn send_greeting(
+    fn send_hello_frame(
         &self,
         peer: MemberId,
         newly_met: bool,
@@ -69,7 +69,7 @@ impl<R: Runtime, M: StateMachine> Engine<R, M> {
     ) {
         let (peers, hello) =
             (&self.shared.peers, Hello { is_founding: self.is_founding_with(peer), ..self.hello(peer, newly_met) });
-        let Some(member_entry) = peers.member_entry(peer) else { return };
+        let Some(member) = peers.member(peer) else { return };
         let mut frame = peers.frame(peer, 0, Body::Hello(hello.clone()));
         if self.shared.knows_keys() {
             let (keyring, record) = (&peers.keyring, self.shared.storage.identity.record().clone());
@@ -88,32 +88,32 @@ impl<R: Runtime, M: StateMachine> Engine<R, M> {
             complete(&mut introduction);
             frame.introduction = Some(introduction);
         }
-        peers.deliver(&member_entry, Lane::Control, &frame, pair_key);
+        peers.deliver(&member, Lane::Control, &frame, pair_key);
     }
 
     /// Tells the sender of `frame` that it has no place here, at the URLs that it is known by. A refusal gets none.
     pub(crate) fn refuse(&self, frame: &Frame, reason: Reason) {
         let peers = &self.shared.peers;
-        if let Some(member_entry) =
-            peers.member_entry(frame.from).filter(|_| !matches!(frame.body, Some(Body::Refusal(_))))
+        if let Some(member) =
+            peers.member(frame.from).filter(|_| !matches!(frame.body, Some(Body::Refusal(_))))
         {
-            self.send_refusal(frame, &member_entry, peers.frame(frame.from, 0, reason.into()));
+            self.send_refusal(frame, &member, peers.frame(frame.from, 0, reason.into()));
         }
     }
 
     /// A removed member has neither a URL nor a key here, so it is answered wherever it says that it is. Anyone can
     /// say so, and is told no folder id but the one that it has named itself.
     pub(crate) fn refuse_sender(&self, frame: &Frame, hello: &Hello) {
-        let member_entry = MemberEntry { id: frame.from, peer_urls: hello.peer_urls.clone(), ..MemberEntry::default() };
+        let member = MemberInfo { id: frame.from, peer_urls: hello.peer_urls.clone(), ..MemberInfo::default() };
         let mut refusal = self.shared.peers.frame(frame.from, 0, Reason::Removed(Done {}).into());
         if self.shared.knows_keys() {
             refusal.folder_id = hello.peer_folders.get(&self.id()).copied().unwrap_or_default();
         }
-        self.send_refusal(frame, &member_entry, refusal);
+        self.send_refusal(frame, &member, refusal);
     }
 
     /// It is proven for the key that `refused` claims, so a forged frame brings nothing that the true member believes.
-    fn send_refusal(&self, refused: &Frame, member_entry: &MemberEntry, mut refusal: Frame) {
+    fn send_refusal(&self, refused: &Frame, member: &MemberInfo, mut refusal: Frame) {
         let (peers, secret) = (&self.shared.peers, &self.shared.peers.keyring.secret);
         let mut pair_key = None;
         if let Some((asked, key)) = refused.introduction.as_ref().zip(self.claimed_key(refused)) {
@@ -121,7 +121,7 @@ impl<R: Runtime, M: StateMachine> Engine<R, M> {
             refusal.introduction = Some(Introduction { key: own, echo, ..Introduction::default() });
             pair_key = secret.pair_with(key);
         }
-        peers.deliver(member_entry, Lane::Control, &refusal, pair_key);
+        peers.deliver(member, Lane::Control, &refusal, pair_key);
     }
 
     pub(crate) fn claimed_key(&self, frame: &Frame) -> Option<PublicKey> {

@@ -132,16 +132,16 @@ impl<R: Runtime, M: StateMachine> Engine<R, M> {
     async fn answer(&self, from: MemberId, request: request::Kind) -> Option<reply::Kind> {
         match request {
             request::Kind::Append(append) => self.answer_append(append).await,
-            request::Kind::Ballot(_) | request::Kind::HandOver(_) if self.shared.is_repairing() => None,
-            request::Kind::Ballot(ballot) if ballot.leader_gone => self.answer_leader_gone(ballot),
-            request::Kind::Ballot(ballot) => Box::pin(self.raft.answer_ballot(ballot)).await,
-            request::Kind::HandOver(hand_over) => Box::pin(self.raft.answer_hand_over(hand_over)).await,
+            request::Kind::RequestVote(_) | request::Kind::TransferLeader(_) if self.shared.is_repairing() => None,
+            request::Kind::RequestVote(vote_request) if vote_request.leader_gone => self.answer_leader_gone(vote_request),
+            request::Kind::RequestVote(vote_request) => Box::pin(self.raft.answer_vote_request(vote_request)).await,
+            request::Kind::TransferLeader(transfer) => Box::pin(self.raft.answer_transfer_leader(transfer)).await,
             request::Kind::ReadIndex(asked) => {
                 self.read_index(Some((from, asked.term))).await.map(reply::Kind::ReadIndex)
             }
             request::Kind::TermCheck(_) => Some(reply::Kind::Term(self.voted_term())),
             request::Kind::MemberChange(change) => Box::pin(self.answer_member_change(change)).await,
-            request::Kind::PeerQuery(peer_query) => Box::pin(self.shared.peer_queries.answer(peer_query)).await,
+            request::Kind::PeerQuery(query) => Box::pin(self.shared.peer_queries.answer(query)).await,
             request::Kind::SnapshotChunk(chunk) => Box::pin(self.receive_chunk(chunk)).await,
             request::Kind::SnapshotInstall(install) => Box::pin(self.install_received(install)).await,
         }

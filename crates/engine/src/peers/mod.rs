@@ -23,7 +23,7 @@ use quorate_log::membership::changes::MEMBERS_MAX;
 use quorate_log::peers::keys::{PROOF_FIELD_BYTES, PairKey};
 use quorate_log::proto::peer::frame::Body;
 use quorate_log::proto::peer::{Frame, Reply, Request, reply, request};
-use quorate_log::proto::raft::{FolderState, MemberEntry, MemberRecord, Repair};
+use quorate_log::proto::raft::{FolderState, MemberInfo, MemberRecord, Repair};
 use quorate_log::versions::{PROOFS_SINCE, PROTOCOL_MIN};
 use quorate_rt::{Lane, Transport};
 use tokio::sync::oneshot;
@@ -46,7 +46,7 @@ struct Calls {
 #[derive(Default)]
 struct Contact {
     /// With the URLs of both lists. While a move is under way either side may be wrong, so all are tried.
-    member_entry: MemberEntry,
+    member: MemberInfo,
     logged_urls: Vec<String>,
     claimed_urls: Vec<String>,
     /// Nothing since its link was lost.
@@ -109,8 +109,8 @@ impl Peers {
             contacts: RwLock::default(),
             calls: Arc::new(Mutex::new(Calls { last_id: random >> 1, open: BTreeMap::new() })),
         };
-        let member_entries = record.membership.iter().flat_map(|membership| &membership.member_entries);
-        member_entries.for_each(|member_entry| peers.locate(member_entry.id, member_entry.peer_urls.clone()));
+        let members = record.membership.iter().flat_map(|membership| &membership.members);
+        members.for_each(|member| peers.locate(member.id, member.peer_urls.clone()));
         peers
     }
 
@@ -134,10 +134,10 @@ impl Peers {
         let mut contacts = self.contacts.write();
         let contact = contacts.entry(id).or_default();
         change(contact);
-        contact.member_entry = MemberEntry {
+        contact.member = MemberInfo {
             id,
             peer_urls: either(&contact.logged_urls, &contact.claimed_urls),
-            ..MemberEntry::default()
+            ..MemberInfo::default()
         };
     }
 
@@ -159,8 +159,8 @@ impl Peers {
     }
 
     /// With all the URLs that it is known by.
-    pub fn member_entry(&self, id: MemberId) -> Option<MemberEntry> {
-        self.contacts.read().get(&id).map(|contact| contact.member_entry.clone())
+    pub fn member(&self, id: MemberId) -> Option<MemberInfo> {
+        self.contacts.read().get(&id).map(|contact| contact.member.clone())
     }
 
     pub fn knows(&self, id: MemberId) -> bool {
@@ -192,7 +192,7 @@ impl Peers {
     }
 
     fn those(&self, test: impl Fn(&Contact) -> bool) -> Vec<MemberId> {
-        self.contacts.read().values().filter(|contact| test(contact)).map(|contact| contact.member_entry.id).collect()
+        self.contacts.read().values().filter(|contact| test(contact)).map(|contact| contact.member.id).collect()
     }
 
     pub fn is_eager(&self, id: MemberId) -> bool {
@@ -215,7 +215,7 @@ impl Peers {
     /// Returns false if the frame is known not to have left.
     pub fn send(&self, to: MemberId, lane: Lane, call: u64, body: Body) -> bool {
         let (frame, pair_key) = (self.frame(to, call, body), self.keyring.pair_key(to));
-        self.contacts.read().get(&to).is_some_and(|contact| self.deliver(&contact.member_entry, lane, &frame, pair_key))
+        self.contacts.read().get(&to).is_some_and(|contact| self.deliver(&contact.member, lane, &frame, pair_key))
     }
 
     pub fn frame(&self, to: MemberId, call: u64, body: Body) -> Frame {
@@ -225,13 +225,13 @@ impl Peers {
         Frame { to, call, first_term, known_state, body: Some(body), repairing, eager, ..self.frame_template.clone() }
     }
 
-    pub fn deliver(&self, member_entry: &MemberEntry, lane: Lane, frame: &Frame, pair_key: Option<PairKey>) -> bool {
+    pub fn deliver(&self, member: &MemberInfo, lane: Lane, frame: &Frame, pair_key: Option<PairKey>) -> bool {
         let mut encoded = Vec::with_capacity(frame.encoded_len() + PROOF_FIELD_BYTES);
         frame.encode_raw(&mut encoded);
         pair_key.iter().filter(|_| frame.protocol >= PROOFS_SINCE).for_each(|key| key.append_proof(&mut encoded));
         let bytes = encoded.len();
-        let left = self.transport.send(member_entry, lane, encoded.into());
-        self.traffic.note_sent(member_entry.id, bytes, left);
+        let left = self.transport.send(member, lane, encoded.into());
+        self.traffic.note_sent(member.id, bytes, left);
         left
     }
 

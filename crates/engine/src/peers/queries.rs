@@ -30,16 +30,16 @@ impl Default for PeerQueries {
 }
 
 impl PeerQueries {
-    pub(crate) async fn answer(&self, peer_query: Bytes) -> Option<reply::Kind> {
+    pub(crate) async fn answer(&self, query: Bytes) -> Option<reply::Kind> {
         let (answer, answered) = oneshot::channel();
-        self.asked.try_send((peer_query, answer)).ok()?;
+        self.asked.try_send((query, answer)).ok()?;
         answered.await.ok().map(reply::Kind::Answer)
     }
 }
 
 impl<R: Runtime, M: StateMachine> Engine<R, M> {
-    pub async fn ask(&self, peer: MemberId, peer_query: Bytes, time_limit: Duration) -> Option<Bytes> {
-        let call = self.shared.peers.call(peer, Lane::Control, request::Kind::PeerQuery(peer_query));
+    pub async fn ask(&self, peer: MemberId, query: Bytes, time_limit: Duration) -> Option<Bytes> {
+        let call = self.shared.peers.call(peer, Lane::Control, request::Kind::PeerQuery(query));
         if let Ok(reply::Kind::Answer(answer)) = within::<R, _>(time_limit, call).await? { Some(answer) } else { None }
     }
 

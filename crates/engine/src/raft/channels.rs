@@ -17,30 +17,30 @@ pub struct Channels;
 
 /// Lets us implement openraft's traits for tokio's types.
 #[derive(Clone)]
-pub struct Own<T>(T);
+pub struct Wrapped<T>(T);
 
 impl Mpsc for Channels {
-    type Sender<T: Send> = Own<mpsc::Sender<T>>;
-    type Receiver<T: Send> = Own<mpsc::Receiver<T>>;
-    type WeakSender<T: Send> = Own<mpsc::WeakSender<T>>;
+    type Sender<T: Send> = Wrapped<mpsc::Sender<T>>;
+    type Receiver<T: Send> = Wrapped<mpsc::Receiver<T>>;
+    type WeakSender<T: Send> = Wrapped<mpsc::WeakSender<T>>;
 
     fn channel<T: Send>(capacity: usize) -> (Self::Sender<T>, Self::Receiver<T>) {
         let (sender, receiver) = mpsc::channel(capacity);
-        (Own(sender), Own(receiver))
+        (Wrapped(sender), Wrapped(receiver))
     }
 }
 
-impl<T: Send> MpscSender<Channels, T> for Own<mpsc::Sender<T>> {
+impl<T: Send> MpscSender<Channels, T> for Wrapped<mpsc::Sender<T>> {
     fn send(&self, message: T) -> impl Future<Output = Result<(), SendError<T>>> + Send {
         self.0.send(message).map(|sent| sent.map_err(|refused| SendError(refused.0)))
     }
 
-    fn downgrade(&self) -> Own<mpsc::WeakSender<T>> {
-        Own(self.0.downgrade())
+    fn downgrade(&self) -> Wrapped<mpsc::WeakSender<T>> {
+        Wrapped(self.0.downgrade())
     }
 }
 
-impl<T: Send> MpscReceiver<T> for Own<mpsc::Receiver<T>> {
+impl<T: Send> MpscReceiver<T> for Wrapped<mpsc::Receiver<T>> {
     fn recv(&mut self) -> impl Future<Output = Option<T>> + Send {
         self.0.recv()
     }
@@ -53,36 +53,36 @@ impl<T: Send> MpscReceiver<T> for Own<mpsc::Receiver<T>> {
     }
 }
 
-impl<T: Send> MpscWeakSender<Channels, T> for Own<mpsc::WeakSender<T>> {
-    fn upgrade(&self) -> Option<Own<mpsc::Sender<T>>> {
-        self.0.upgrade().map(Own)
+impl<T: Send> MpscWeakSender<Channels, T> for Wrapped<mpsc::WeakSender<T>> {
+    fn upgrade(&self) -> Option<Wrapped<mpsc::Sender<T>>> {
+        self.0.upgrade().map(Wrapped)
     }
 }
 
 impl Oneshot for Channels {
-    type Sender<T: Send> = Own<oneshot::Sender<T>>;
+    type Sender<T: Send> = Wrapped<oneshot::Sender<T>>;
     type Receiver<T: Send> = oneshot::Receiver<T>;
     type ReceiverError = oneshot::error::RecvError;
 
     fn channel<T: Send>() -> (Self::Sender<T>, Self::Receiver<T>) {
         let (sender, receiver) = oneshot::channel();
-        (Own(sender), receiver)
+        (Wrapped(sender), receiver)
     }
 }
 
-impl<T: Send> OneshotSender<T> for Own<oneshot::Sender<T>> {
+impl<T: Send> OneshotSender<T> for Wrapped<oneshot::Sender<T>> {
     fn send(self, value: T) -> Result<(), T> {
         self.0.send(value)
     }
 }
 
-pub type AsyncMutex<T> = Own<tokio::sync::Mutex<T>>;
+pub type AsyncMutex<T> = Wrapped<tokio::sync::Mutex<T>>;
 
 impl<T: Send + 'static> Mutex<T> for AsyncMutex<T> {
     type Guard<'a> = tokio::sync::MutexGuard<'a, T>;
 
     fn new(value: T) -> Self {
-        Own(tokio::sync::Mutex::new(value))
+        Wrapped(tokio::sync::Mutex::new(value))
     }
 
     fn lock(&self) -> impl Future<Output = Self::Guard<'_>> + Send {

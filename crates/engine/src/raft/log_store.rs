@@ -18,7 +18,7 @@ pub struct LogStore<R: Runtime, M: StateMachine>(pub Arc<Shared<R, M>>);
 impl<R: Runtime, M: StateMachine> LogStore<R, M> {
     fn read(&self, indexes: Range<LogIndex>, bytes_max: u64) -> io::Result<Vec<RaftEntry>> {
         let stored_entries = self.0.storage.wal.log().entries_in(indexes, bytes_max);
-        entries_in
+        stored_entries
             .iter()
             .map(|stored| stored.entry().map(Convert::to_raft).map_err(|damage| self.0.fail(damage)))
             .collect()

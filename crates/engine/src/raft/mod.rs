@@ -27,7 +27,7 @@ use openraft::raft::{AppendEntriesRequest, AppendError, Precondition, TransferLe
 use openraft::type_config::alias::WatchReceiverOf;
 use openraft::{ChangeMembers, EntryPayload};
 use quorate_log::membership::changes::Change;
-use quorate_log::proto::peer::{Append, Ballot, BallotResult, Conflict, Denial, Done, HandOver, reply};
+use quorate_log::proto::peer::{Append, RequestVote, RequestVoteReply, Conflict, ChangeRefusal, Done, TransferLeader, reply};
 use quorate_log::proto::raft::{LogId, Membership, Vote};
 use quorate_log::{LogIndex, MemberId, Term};
 use quorate_rt::Runtime;
@@ -115,7 +115,7 @@ impl<R: Runtime, M: StateMachine> Raft<R, M> {
         self.inner.trigger().heartbeat().await.ok();
     }
 
-    pub async fn hand_over_to(&self, successor: MemberId) {
+    pub async fn transfer_leadership_to(&self, successor: MemberId) {
         self.inner.trigger().transfer_leader(successor).await.ok();
     }
 
@@ -136,12 +136,12 @@ impl<R: Runtime, M: StateMachine> Raft<R, M> {
 
     /// Appends `new` as one entry, if the latest membership is still that of `base`. Gives nothing if the change may
     /// or may not take effect.
-    pub async fn append_membership(&self, base: LogId, change: &Change, new: Membership) -> Option<Result<(), Denial>> {
+    pub async fn append_membership(&self, base: LogId, change: &Change, new: Membership) -> Option<Result<(), ChangeRefusal>> {
         let unchanged = [Precondition::LastMembershipLogId { last_membership_log_id: Some(base.to_raft()) }];
         let appended = match change {
             // openraft moves a member only this way. With the voters as they were, it too is a single entry.
             Change::Update(moved) => {
-                let nodes = new.member_entry(moved.id).map(|member| (member.id, member.clone().into()));
+                let nodes = new.member(moved.id).map(|member| (member.id, member.clone().into()));
                 self.inner
                     .change_membership_if(ChangeMembers::SetNodes(BTreeMap::from_iter(nodes)), true, unchanged)
                     .await
@@ -151,7 +151,7 @@ impl<R: Runtime, M: StateMachine> Raft<R, M> {
         match appended.map_err(RaftError::into_api_error) {
             Ok(_) => Some(Ok(())),
             Err(Some(ClientWriteError::LogEntryDiscarded(_)) | None) => None,
-            Err(Some(_)) => Some(Err(Denial::Busy)),
+            Err(Some(_)) => Some(Err(ChangeRefusal::Busy)),
         }
     }
 
@@ -169,18 +169,18 @@ impl<R: Runtime, M: StateMachine> Raft<R, M> {
         })
     }
 
-    pub async fn answer_ballot(&self, ballot: Ballot) -> Option<reply::Kind> {
-        let request = VoteRequest::new(ballot.vote?.to_raft(), ballot.last.map(Convert::to_raft));
-        let response = match ballot {
-            Ballot { trial: true, .. } => self.inner.pre_vote(request).await.ok()?,
-            Ballot { hand_over: true, .. } => self.vote_despite_lease(request).await?,
+    pub async fn answer_vote_request(&self, vote_request: RequestVote) -> Option<reply::Kind> {
+        let request = VoteRequest::new(vote_request.vote?.to_raft(), vote_request.last.map(Convert::to_raft));
+        let response = match vote_request {
+            RequestVote { pre_vote: true, .. } => self.inner.pre_vote(request).await.ok()?,
+            RequestVote { is_transfer: true, .. } => self.vote_despite_lease(request).await?,
             _ => self.inner.vote(request).await.ok()?,
         };
         let (vote, last) = (Some(Vote::from_raft(response.vote)), response.last_log_id.map(LogId::from_raft));
-        Some(reply::Kind::Ballot(BallotResult { vote, last, granted: response.vote_granted }))
+        Some(reply::Kind::RequestVoteReply(RequestVoteReply { vote, last, granted: response.vote_granted }))
     }
 
-    pub async fn answer_hand_over(&self, HandOver { leader, successor, last }: HandOver) -> Option<reply::Kind> {
+    pub async fn answer_transfer_leader(&self, TransferLeader { leader, successor, last }: TransferLeader) -> Option<reply::Kind> {
         let request = TransferLeaderRequest::new(leader?.to_raft(), successor, last.map(Convert::to_raft));
         self.inner.handle_transfer_leader(request).await.ok()?.ok()?;
         Some(reply::Kind::Done(Done {}))

@@ -13,7 +13,7 @@ use openraft::raft::{
     VoteResponse,
 };
 use quorate_log::MemberId;
-use quorate_log::proto::peer::{Ballot, HandOver, reply, request};
+use quorate_log::proto::peer::{RequestVote, TransferLeader, reply, request};
 use quorate_rt::task::unless;
 use quorate_rt::{Lane, Runtime};
 
@@ -45,12 +45,12 @@ impl<R: Runtime> From<NoReply> for RPCError<Types<R>> {
 }
 
 impl<R: Runtime, M: StateMachine> Link<R, M> {
-    async fn ballot(&self, request: VoteRequest<Types<R>>, trial: bool) -> Result<VoteResponse<Types<R>>, NoReply> {
+    async fn vote_request(&self, request: VoteRequest<Types<R>>, pre_vote: bool) -> Result<VoteResponse<Types<R>>, NoReply> {
         let (vote, last) = (Some(Convert::from_raft(request.vote)), request.last_log_id.map(Convert::from_raft));
-        let ballot =
-            Ballot { vote, last, trial, hand_over: request.leadership_transfer_from.is_some(), leader_gone: false };
-        match self.shared.ask(self.peer, Lane::Control, request::Kind::Ballot(ballot)).await? {
-            reply::Kind::Ballot(result) => {
+        let vote_request =
+            RequestVote { vote, last, pre_vote, is_transfer: request.leadership_transfer_from.is_some(), leader_gone: false };
+        match self.shared.ask(self.peer, Lane::Control, request::Kind::RequestVote(vote_request)).await? {
+            reply::Kind::RequestVoteReply(result) => {
                 let vote = result.vote.unwrap_or_default().to_raft();
                 Ok(VoteResponse::new(vote, result.last.map(Convert::to_raft), result.granted))
             }
@@ -67,11 +67,11 @@ impl<R: Runtime, M: StateMachine> NetBackoff<Types<R>> for Link<R, M> {
 
 impl<R: Runtime, M: StateMachine> NetVote<Types<R>> for Link<R, M> {
     async fn vote(&mut self, request: VoteRequest<Types<R>>, _: RPCOption) -> RpcResult<R, VoteResponse<Types<R>>> {
-        Ok(self.ballot(request, false).await?)
+        Ok(self.vote_request(request, false).await?)
     }
 
     async fn pre_vote(&mut self, request: VoteRequest<Types<R>>, _: RPCOption) -> RpcResult<R, VoteResponse<Types<R>>> {
-        Ok(self.ballot(request, true).await?)
+        Ok(self.vote_request(request, true).await?)
     }
 }
 
@@ -83,8 +83,8 @@ impl<R: Runtime, M: StateMachine> NetTransferLeader<Types<R>> for Link<R, M> {
     ) -> RpcResult<R, TransferLeaderResponse<Types<R>>> {
         let (leader, last) =
             (Some(Convert::from_raft(*request.from_leader())), request.last_log_id().copied().map(Convert::from_raft));
-        let hand_over = HandOver { leader, successor: *request.to_node_id(), last };
-        self.shared.ask(self.peer, Lane::Control, request::Kind::HandOver(hand_over)).await?;
+        let transfer = TransferLeader { leader, successor: *request.to_node_id(), last };
+        self.shared.ask(self.peer, Lane::Control, request::Kind::TransferLeader(transfer)).await?;
         Ok(Ok(()))
     }
 }

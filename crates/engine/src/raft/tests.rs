@@ -9,7 +9,7 @@ use quorate_host::disk::DataFolder;
 use quorate_host::runtime::Tokio;
 use quorate_log::membership::InitialCluster;
 use quorate_log::peers::keys::SecretKey;
-use quorate_log::proto::raft::MemberEntry;
+use quorate_log::proto::raft::MemberInfo;
 use quorate_log::storage::damage::Damage;
 use quorate_log::storage::snapshot::{SnapshotFile, SnapshotWriter};
 use quorate_rt::{Lane, Transport};
@@ -59,7 +59,7 @@ impl Frozen for Stateless {
 struct NoPeers;
 
 impl Transport for NoPeers {
-    fn send(&self, _: &MemberEntry, _: Lane, _: Bytes) -> bool {
+    fn send(&self, _: &MemberInfo, _: Lane, _: Bytes) -> bool {
         false
     }
 }
@@ -96,14 +96,14 @@ impl StoreBuilder<Types<Tokio>, LogStore<Tokio, Stateless>, Applier<Tokio, State
 fn config() -> Config {
     let (name, url) = ("only".to_owned(), "http://127.0.0.1:2380".to_owned());
     let cluster = InitialCluster::new("token", [(name.clone(), url.clone())]).unwrap();
-    let (cluster_id, member_entry, membership) =
-        (cluster.cluster_id(), cluster.member_entry(&name).unwrap(), cluster.membership());
+    let (cluster_id, member, membership) =
+        (cluster.cluster_id(), cluster.member(&name).unwrap(), cluster.membership());
     Config {
         datacenter: "dc1".to_owned(),
         name,
         peer_urls: vec![url],
         client_urls: Vec::new(),
-        bootstrap: Bootstrap::Found(Founding { cluster_id, member_entry, membership }),
+        bootstrap: Bootstrap::Found(Founding { cluster_id, member, membership }),
         force_new_cluster: false,
         protocol: quorate_log::versions::PROTOCOL,
         member_rules: Default::default(),

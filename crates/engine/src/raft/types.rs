@@ -11,7 +11,7 @@ use openraft::raft::responder::Responder;
 use openraft::vote::RaftLeaderId;
 use openraft::{EntryPayload, RaftTypeConfig};
 use quorate_log::proto::raft::entry::Payload;
-use quorate_log::proto::raft::{Entry, LogId, MemberEntry, Membership, SnapshotMeta, Vote};
+use quorate_log::proto::raft::{Entry, LogId, MemberInfo, Membership, SnapshotMeta, Vote};
 use quorate_log::{MemberId, Term};
 use quorate_rt::Runtime;
 
@@ -110,8 +110,8 @@ impl Convert for Vote {
     }
 }
 
-impl From<MemberEntry> for RaftNode {
-    fn from(member: MemberEntry) -> Self {
+impl From<MemberInfo> for RaftNode {
+    fn from(member: MemberInfo) -> Self {
         Self { peer_urls: member.peer_urls, to_promote: member.to_promote }
     }
 }
@@ -122,19 +122,19 @@ impl Convert for Membership {
     fn to_raft(self) -> RaftMembership {
         let voters = self.voters().collect();
         let nodes: BTreeMap<_, RaftNode> =
-            self.member_entries.into_iter().map(|member| (member.id, member.into())).collect();
+            self.members.into_iter().map(|member| (member.id, member.into())).collect();
         RaftMembership::new(vec![voters], nodes).expect("a membership is checked to have a voter where it enters")
     }
 
     fn from_raft(membership: RaftMembership) -> Self {
         assert!(membership.get_joint_config().len() <= 1, "voters change one at a time, with no joint configuration");
-        let member = |(&id, node): (&MemberId, &RaftNode)| MemberEntry {
+        let member = |(&id, node): (&MemberId, &RaftNode)| MemberInfo {
             id,
             peer_urls: node.peer_urls.clone(),
             to_promote: node.to_promote,
             learner: !membership.voter_ids().any(|voter| voter == id),
         };
-        Self { member_entries: membership.nodes().map(member).collect() }
+        Self { members: membership.nodes().map(member).collect() }
     }
 }
 

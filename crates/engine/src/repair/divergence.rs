@@ -1,4 +1,4 @@
-//! Notices a log with another history than the cluster's. That takes a member which forgot its votes or entries while
+//! EventBatches a log with another history than the cluster's. That takes a member which forgot its votes or entries while
 //! nobody who knew better could be reached. Raft would go on as if the logs matched.
 
 use quorate_log::MemberId;
@@ -58,10 +58,10 @@ impl<R: Runtime, M: StateMachine> Engine<R, M> {
     /// Without this, the longer of two histories could win an election, and a quorum would give up theirs.
     fn compare_logs(&self, peer: MemberId, progress: &Progress) -> Result<(), Fault> {
         let voters = Vec::from_iter(
-            self.recorded_member_entries()
+            self.recorded_members()
                 .iter()
-                .filter(|member_entry| !member_entry.learner)
-                .map(|member_entry| member_entry.id),
+                .filter(|member| !member.learner)
+                .map(|member| member.id),
         );
         let differs = progress
             .applied

@@ -36,7 +36,7 @@ impl AfterStop {
 impl<R: Runtime, M: StateMachine> Engine<R, M> {
     /// Stops as on SIGTERM: hands over, gives the requests under way until `drained`, and seals the log.
     pub async fn shut_down(&self, drained: impl Future<Output = ()>) {
-        self.hand_over().await;
+        self.transfer_leadership().await;
         drained.await;
         self.stop().await;
     }

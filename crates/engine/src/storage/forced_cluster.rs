@@ -2,7 +2,7 @@
 
 use prost::Message;
 use quorate_log::proto::raft::entry::Payload;
-use quorate_log::proto::raft::{Batch, Entry, MemberEntry, MemberRecord, Membership, Repair, Vote};
+use quorate_log::proto::raft::{Batch, Entry, MemberInfo, MemberRecord, Membership, Repair, Vote};
 use quorate_log::versions::RESTORES_SINCE;
 use quorate_rt::Runtime;
 use tracing::warn;
@@ -27,13 +27,13 @@ pub async fn force_cluster<R: Runtime, M: StateMachine>(
     wal: &Wal,
 ) -> Result<(), Fault> {
     let record = identity.record().clone();
-    let (last, member_entry) = wal.log().last().zip(record.member_entry()).ok_or(Fault::NothingToForce)?;
+    let (last, member) = wal.log().last().zip(record.member()).ok_or(Fault::NothingToForce)?;
     if record.is_older_copy() {
         warn!(
             "this folder is an older copy, so writes that its member has acknowledged are lost; keep the others' folders"
         );
     }
-    let alone = Membership { member_entries: vec![MemberEntry { learner: false, ..member_entry.clone() }] };
+    let alone = Membership { members: vec![MemberInfo { learner: false, ..member.clone() }] };
     let clock_ms = (config.protocol >= RESTORES_SINCE).then(|| R::wall_clock().as_millis() as u64);
     // Clients order by terms too, and the lost members may have reached later ones.
     let term = (last.term.max(record.vote.unwrap_or_default().term) + 1).max(clock_ms.unwrap_or(0));

@@ -159,11 +159,11 @@ async fn identify<R: Runtime>(folder: &Folder, config: &Config, machine: &str) -
         }
         // A member may be renamed or moved, but one that is both is taken for another, unless it is starting a
         // cluster of its own: restores are often made without the member's flags.
-        let is_alone = record.membership.as_ref().is_some_and(|membership| membership.member_entries.len() == 1);
+        let is_alone = record.membership.as_ref().is_some_and(|membership| membership.members.len() == 1);
         let starts_afresh = is_forced(config, &record) || (is_alone && record.newest_segment == 0);
         let moved = record
-            .member_entry()
-            .is_some_and(|member_entry| !member_entry.peer_urls.iter().any(|url| config.peer_urls.contains(url)));
+            .member()
+            .is_some_and(|member| !member.peer_urls.iter().any(|url| config.peer_urls.contains(url)));
         if moved && record.name != config.name && !starts_afresh {
             return Err(Fault::OtherMember(record.name));
         } else if moved && is_alone {
@@ -193,7 +193,7 @@ async fn identify<R: Runtime>(folder: &Folder, config: &Config, machine: &str) -
     let given = match &config.bootstrap {
         Bootstrap::Found(founding) => MemberRecord {
             cluster_id: founding.cluster_id,
-            member_id: founding.member_entry.id,
+            member_id: founding.member.id,
             membership: Some(founding.membership.clone()),
             machine: machine.to_owned(),
             is_founder: true,

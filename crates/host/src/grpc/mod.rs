@@ -13,7 +13,7 @@ use tonic::Status;
 use tonic::body::Body;
 
 use self::framing::MessageBoundaries;
-use crate::listener::{Response, Silence};
+use crate::listener::{Response, RequestStalled};
 
 /// The root cause, which tonic's own message often leaves out.
 pub fn describe(status: &Status) -> String {
@@ -45,6 +45,6 @@ pub fn silent_between_messages(body: impl http_body::Body<Data = Bytes, Error = 
     let mut gauge = MessageBoundaries::default();
     Body::new(StreamBody::new(BodyStream::new(body).filter(move |frame| {
         frame.as_ref().ok().and_then(Frame::data_ref).inspect(|data| gauge.pass(data));
-        std::future::ready(!gauge.is_between_messages() || !frame.as_ref().is_err_and(Silence::caused))
+        std::future::ready(!gauge.is_between_messages() || !frame.as_ref().is_err_and(RequestStalled::caused))
     })))
 }

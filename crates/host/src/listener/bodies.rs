@@ -19,9 +19,9 @@ use super::stall::Stall;
 /// expects silence may read on.
 #[derive(Debug, thiserror::Error)]
 #[error("quorate: the rest of the request did not arrive within --client-stall-timeout")]
-pub struct Silence;
+pub struct RequestStalled;
 
-impl Silence {
+impl RequestStalled {
     pub fn caused(status: &Status) -> bool {
         status.source().is_some_and(|cause| cause.is::<Self>())
     }
@@ -64,8 +64,8 @@ impl Body for RequestBody {
             return polled;
         }
         self.stall.poll(context).map(|()| {
-            let mut status = Silence::refusal();
-            status.set_source(Arc::new(Silence));
+            let mut status = RequestStalled::refusal();
+            status.set_source(Arc::new(RequestStalled));
             Some(Err(status))
         })
     }

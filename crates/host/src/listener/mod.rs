@@ -31,7 +31,7 @@ use tokio::time::{Instant, timeout};
 use tower::BoxError;
 use tracing::{debug, warn};
 
-pub use self::bodies::{OpenEnded, RequestBody, Silence};
+pub use self::bodies::{OpenEnded, RequestBody, RequestStalled};
 use self::bodies::{Source, Unsent};
 pub use self::budget::{Budget, BudgetError, raise_descriptor_limit};
 use self::opening::{Opened, PortProtocols};

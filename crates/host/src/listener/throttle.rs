@@ -22,7 +22,7 @@ const LEAD_BYTES_MAX: usize = 1 << 20;
 
 /// What has happened since the connection's task last woke.
 #[derive(Default)]
-struct Turn {
+struct BytesSinceYield {
     read_bytes_max: usize,
     read_bytes: usize,
     written_bytes: usize,
@@ -34,13 +34,13 @@ struct Turn {
 pub(super) struct Throttle(Arc<Shared>);
 
 struct Shared {
-    turn: Mutex<Turn>,
+    turn: Mutex<BytesSinceYield>,
     last_heard: Mutex<Instant>,
 }
 
 impl Throttle {
     pub fn new() -> Self {
-        let turn = Turn { read_bytes_max: READ_BYTES_PER_YIELD, ..Turn::default() };
+        let turn = BytesSinceYield { read_bytes_max: READ_BYTES_PER_YIELD, ..BytesSinceYield::default() };
         Self(Arc::new(Shared { turn: Mutex::new(turn), last_heard: Mutex::new(Instant::now()) }))
     }
 

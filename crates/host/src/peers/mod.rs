@@ -15,7 +15,7 @@ use quorate_engine::Engine;
 use quorate_engine::machine::StateMachine;
 use quorate_log::MemberId;
 use quorate_log::proto::peer::{Done, Packet};
-use quorate_log::proto::raft::MemberEntry;
+use quorate_log::proto::raft::MemberInfo;
 use quorate_log::url::Url;
 use quorate_rt::{Lane, Transport};
 use tokio::sync::mpsc;
@@ -93,12 +93,12 @@ impl PeerStreams {
         )
     }
 
-    fn open(&self, member_entry: &MemberEntry, lane: Lane) -> Outgoing {
+    fn open(&self, member: &MemberInfo, lane: Lane) -> Outgoing {
         let (frames, queue) = mpsc::unbounded_channel();
         let queued_bytes = Arc::<AtomicUsize>::default();
         let queue = Queue { frames: Arc::new(Mutex::new(queue)), bytes: queued_bytes.clone() };
-        self.runtime.spawn(keep_streaming(self.dialing.clone(), member_entry.clone(), lane, queue, self.lost.clone()));
-        Outgoing { peer_urls: member_entry.peer_urls.clone(), frames, queued_bytes }
+        self.runtime.spawn(keep_streaming(self.dialing.clone(), member.clone(), lane, queue, self.lost.clone()));
+        Outgoing { peer_urls: member.peer_urls.clone(), frames, queued_bytes }
     }
 }
 
@@ -112,7 +112,7 @@ impl LostLinks {
 }
 
 impl Transport for PeerStreams {
-    fn send(&self, to: &MemberEntry, lane: Lane, frame: Bytes) -> bool {
+    fn send(&self, to: &MemberInfo, lane: Lane, frame: Bytes) -> bool {
         let mut all = self.outgoing.lock();
         let outgoing = all.entry((to.id, lane)).or_insert_with(|| self.open(to, lane));
         if outgoing.peer_urls != to.peer_urls {
@@ -155,13 +155,13 @@ impl Queue {
 /// Connects whenever there is something to send, trying the peer's URLs in turn.
 async fn keep_streaming(
     dialing: Dialing,
-    member_entry: MemberEntry,
+    member: MemberInfo,
     lane: Lane,
     queue: Queue,
     lost: mpsc::UnboundedSender<MemberId>,
 ) {
     let mut last_complaint = String::new();
-    for url in member_entry.peer_urls.iter().cycle() {
+    for url in member.peer_urls.iter().cycle() {
         let Some(first) = queue.clone().packets().next().await else { return };
         // Dropping it ends this stream's reading, should its connection linger.
         let (_current, superseded) = tokio::sync::oneshot::channel::<()>();
@@ -169,12 +169,12 @@ async fn keep_streaming(
         if let Err(status) = stream_to(&dialing, url, packets).await {
             let complaint = describe(&status);
             if lane == Lane::Control && complaint != last_complaint {
-                warn!("cannot reach member {:x} at {url}: {complaint}", member_entry.id);
+                warn!("cannot reach member {:x} at {url}: {complaint}", member.id);
             }
             last_complaint = complaint;
         }
         queue.clear();
-        lost.send(member_entry.id).ok();
+        lost.send(member.id).ok();
         tokio::time::sleep(RECONNECT_PAUSE).await;
     }
 }

@@ -124,7 +124,7 @@ mod tests {
     }
 
     #[test]
-    fn a_duplicate_is_refused_and_takes_no_member_entry() {
+    fn a_duplicate_is_refused_and_takes_no_place_in_the_list() {
         let all = ["a=1", "a=2", "b=1,b=5", "junk7", "x=8,y=9", "c=3"];
         assert_eq!(step(Some("2"), &all, "a=1"), found(&[("a", "1"), ("c", "3")]));
         for own in ["a=2", "a=4", "b=1,b=5", "b=1"] {

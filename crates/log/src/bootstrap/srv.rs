@@ -130,9 +130,9 @@ mod tests {
         let listed = vec![peer("B.y.test", false), peer("A.x.test", true), peer("a.x.test", false)];
         let of_b = service(true).members(listed, "two", &[peer("b.y.test", false)]).unwrap();
         let [of_a, of_b] = [of_a, of_b].map(|members| InitialCluster::new("token", members).unwrap());
-        assert_eq!((of_a.cluster_id(), of_a.membership().member_entries.len()), (of_b.cluster_id(), 2));
-        assert_eq!(of_a.member_entry("one").unwrap().peer_urls, ["https://a.x.test:1"]);
-        assert_eq!(of_b.member_entry("two").unwrap().peer_urls, ["http://b.y.test:1"]);
+        assert_eq!((of_a.cluster_id(), of_a.membership().members.len()), (of_b.cluster_id(), 2));
+        assert_eq!(of_a.member("one").unwrap().peer_urls, ["https://a.x.test:1"]);
+        assert_eq!(of_b.member("two").unwrap().peer_urls, ["http://b.y.test:1"]);
     }
 
     #[test]

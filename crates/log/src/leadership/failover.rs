@@ -7,7 +7,7 @@ use std::time::Duration;
 
 use super::Timing;
 use crate::MemberId;
-use crate::proto::peer::Ballot;
+use crate::proto::peer::RequestVote;
 use crate::proto::raft::{LogId, Vote};
 
 /// What a follower knows of its leader.
@@ -31,11 +31,11 @@ impl LeaderLink {
     }
 
     /// Whether to tell another follower that it may call the election. `own_last` ends this member's log.
-    pub fn agrees_to(&self, ballot: &Ballot, own_last: Option<LogId>, now: Duration, timing: &Timing) -> bool {
+    pub fn agrees_to(&self, vote_request: &RequestVote, own_last: Option<LogId>, now: Duration, timing: &Timing) -> bool {
         let rank = |id: Option<LogId>| id.map(|id| (id.term, id.index));
         self.is_gone(now, timing)
-            && ballot.vote.is_some_and(|vote| vote.term == self.leader.term + 1)
-            && rank(ballot.last) >= rank(own_last)
+            && vote_request.vote.is_some_and(|vote| vote.term == self.leader.term + 1)
+            && rank(vote_request.last) >= rank(own_last)
     }
 }
 

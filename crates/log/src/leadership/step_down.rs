@@ -13,7 +13,7 @@ pub struct LeaderFacts {
     pub disk_stall: Duration,
     pub is_sole_voter: bool,
     /// Since it first tried to hand over in this term, if it has.
-    pub handing_over_for: Option<Duration>,
+    pub transferring_for: Option<Duration>,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, thiserror::Error)]
@@ -24,7 +24,7 @@ pub enum StepDown {
     DiskStalled(Duration),
     /// A leader that has begun to hand over takes no writes, and only the end of its term calls that off.
     #[error("nobody has taken over")]
-    HandOverFailed,
+    TransferFailed,
 }
 
 impl LeaderFacts {
@@ -34,7 +34,7 @@ impl LeaderFacts {
         } else if self.disk_stall > timing.disk_stalled() && !self.is_sole_voter {
             Some(StepDown::DiskStalled(self.disk_stall))
         } else {
-            self.handing_over_for.filter(|&taken| taken > timing.leaderless()).map(|_| StepDown::HandOverFailed)
+            self.transferring_for.filter(|&taken| taken > timing.leaderless()).map(|_| StepDown::TransferFailed)
         }
     }
 }

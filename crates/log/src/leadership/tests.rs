@@ -1,7 +1,7 @@
 use std::time::Duration;
 
 use super::*;
-use crate::proto::peer::Ballot;
+use crate::proto::peer::RequestVote;
 use crate::proto::raft::{LogId, Vote};
 
 const START: Duration = Duration::from_secs(1000);
@@ -50,24 +50,24 @@ fn a_leader_steps_down_only_past_each_limit() {
         quorum_silence: ms(1500),
         disk_stall: ms(4000),
         is_sole_voter: false,
-        handing_over_for: Some(ms(3000)),
+        transferring_for: Some(ms(3000)),
     };
     assert_eq!(reason(well), None);
     assert_eq!(reason(LeaderFacts { quorum_silence: ms(1501), ..well }), Some(StepDown::QuorumLost(ms(1501))));
     assert_eq!(reason(LeaderFacts { disk_stall: ms(4001), ..well }), Some(StepDown::DiskStalled(ms(4001))));
     assert_eq!(reason(LeaderFacts { disk_stall: ms(4001), is_sole_voter: true, ..well }), None);
-    assert_eq!(reason(LeaderFacts { handing_over_for: Some(ms(3001)), ..well }), Some(StepDown::HandOverFailed));
+    assert_eq!(reason(LeaderFacts { transferring_for: Some(ms(3001)), ..well }), Some(StepDown::TransferFailed));
 }
 
 #[test]
 fn a_follower_agrees_to_a_failover_only_if_it_has_lost_the_leader_too_and_is_not_ahead() {
     let (timing, last) = (Timing::default(), |index| Some(LogId { term: 3, index }));
     let link = LeaderLink { leader: Vote { term: 3, member: 1, won: true }, last_contact: START, is_cut_off: true };
-    let ballot = Ballot { vote: Some(Vote { term: 4, member: 2, won: false }), last: last(9), ..Ballot::default() };
-    assert!(link.agrees_to(&ballot, last(9), START + ms(150), &timing));
-    assert!(!link.agrees_to(&ballot, last(10), START + ms(150), &timing));
-    assert!(!link.agrees_to(&ballot, last(9), START + ms(149), &timing));
-    assert!(!LeaderLink { is_cut_off: false, ..link }.agrees_to(&ballot, last(9), START + ms(900), &timing));
+    let vote_request = RequestVote { vote: Some(Vote { term: 4, member: 2, won: false }), last: last(9), ..RequestVote::default() };
+    assert!(link.agrees_to(&vote_request, last(9), START + ms(150), &timing));
+    assert!(!link.agrees_to(&vote_request, last(10), START + ms(150), &timing));
+    assert!(!link.agrees_to(&vote_request, last(9), START + ms(149), &timing));
+    assert!(!LeaderLink { is_cut_off: false, ..link }.agrees_to(&vote_request, last(9), START + ms(900), &timing));
 }
 
 #[test]

@@ -3,9 +3,9 @@
 use std::collections::BTreeSet;
 
 use crate::MemberId;
-use crate::proto::peer::Denial;
+use crate::proto::peer::ChangeRefusal;
 pub use crate::proto::peer::member_change::Change;
-use crate::proto::raft::{MemberEntry, Membership};
+use crate::proto::raft::{MemberInfo, Membership};
 use crate::url::Url;
 
 const PEER_URLS_MAX: usize = 16;
@@ -45,7 +45,7 @@ pub fn checked_urls(texts: &[String]) -> Option<Vec<String>> {
     urls.filter(|urls| (1..=PEER_URLS_MAX).contains(&urls.len())).map(Vec::from_iter)
 }
 
-impl MemberEntry {
+impl MemberInfo {
     /// It stays a learner until someone asks for its promotion.
     pub fn is_plain_learner(&self) -> bool {
         self.learner && !self.to_promote
@@ -58,36 +58,36 @@ impl Change {
         old: &Membership,
         rules: Rules,
         member_health: &MemberHealth,
-    ) -> Result<Membership, Denial> {
+    ) -> Result<Membership, ChangeRefusal> {
         let mut new = old.clone();
-        let position = |id| old.member_entries.binary_search_by_key(&id, |member_entry| member_entry.id);
-        let existing = |id| position(id).or(Err(Denial::NoSuchMember));
+        let position = |id| old.members.binary_search_by_key(&id, |member| member.id);
+        let existing = |id| position(id).or(Err(ChangeRefusal::NoSuchMember));
         match *self {
-            Self::Add(ref member_entry) => {
-                let at = position(member_entry.id).err().filter(|_| member_entry.id != 0).ok_or(Denial::Busy)?;
-                check_urls_are_free(member_entry, old)?;
+            Self::Add(ref member) => {
+                let at = position(member.id).err().filter(|_| member.id != 0).ok_or(ChangeRefusal::Busy)?;
+                check_urls_are_free(member, old)?;
                 // Whatever it is meant to be, it has no vote until it has shown that it can be reached.
-                new.member_entries.insert(at, MemberEntry { learner: true, ..member_entry.clone() });
-                let learners = new.member_entries.iter().filter(|member_entry| member_entry.is_plain_learner()).count();
-                require(member_entry.to_promote || learners <= rules.learners_max, Denial::TooManyLearners)?;
-                require(new.member_entries.len() <= MEMBERS_MAX, Denial::TooManyMembers)?;
+                new.members.insert(at, MemberInfo { learner: true, ..member.clone() });
+                let learners = new.members.iter().filter(|member| member.is_plain_learner()).count();
+                require(member.to_promote || learners <= rules.learners_max, ChangeRefusal::TooManyLearners)?;
+                require(new.members.len() <= MEMBERS_MAX, ChangeRefusal::TooManyMembers)?;
             }
-            Self::Update(ref member_entry) => {
-                new.member_entries[existing(member_entry.id)?].peer_urls.clone_from(&member_entry.peer_urls);
-                check_urls_are_free(member_entry, old)?;
+            Self::Update(ref member) => {
+                new.members[existing(member.id)?].peer_urls.clone_from(&member.peer_urls);
+                check_urls_are_free(member, old)?;
             }
             Self::Promote(id) => {
-                require(std::mem::take(&mut new.member_entries[existing(id)?].learner), Denial::NotALearner)?;
+                require(std::mem::take(&mut new.members[existing(id)?].learner), ChangeRefusal::NotALearner)?;
                 require(
                     member_health.able.contains(&id) && member_health.caught_up.contains(&id),
-                    Denial::LearnerBehind,
+                    ChangeRefusal::LearnerBehind,
                 )?;
             }
             Self::Remove(id) => {
-                let gone = new.member_entries.remove(existing(id)?);
+                let gone = new.members.remove(existing(id)?);
                 let (voters, able) = (new.voters().count(), new.voters().filter(|id| member_health.able.contains(id)));
-                require(voters > 0, Denial::LastVoter)?;
-                require(gone.learner || !rules.strict || able.count() > voters / 2, Denial::NoQuorumLeft)?;
+                require(voters > 0, ChangeRefusal::LastVoter)?;
+                require(gone.learner || !rules.strict || able.count() > voters / 2, ChangeRefusal::NoQuorumLeft)?;
             }
         }
         Ok(new)
@@ -95,24 +95,24 @@ impl Change {
 
     pub fn is_made_in(&self, membership: &Membership) -> bool {
         match self {
-            Self::Add(added) => membership.member_entry(added.id).is_some(),
+            Self::Add(added) => membership.member(added.id).is_some(),
             Self::Update(moved) => {
-                membership.member_entry(moved.id).is_some_and(|member_entry| member_entry.peer_urls == moved.peer_urls)
+                membership.member(moved.id).is_some_and(|member| member.peer_urls == moved.peer_urls)
             }
-            Self::Promote(id) => membership.member_entry(*id).is_some_and(|member_entry| !member_entry.learner),
-            Self::Remove(id) => membership.member_entry(*id).is_none(),
+            Self::Promote(id) => membership.member(*id).is_some_and(|member| !member.learner),
+            Self::Remove(id) => membership.member(*id).is_none(),
         }
     }
 }
 
-fn check_urls_are_free(member_entry: &MemberEntry, membership: &Membership) -> Result<(), Denial> {
+fn check_urls_are_free(member: &MemberInfo, membership: &Membership) -> Result<(), ChangeRefusal> {
     let mut taken =
-        membership.member_entries.iter().filter(|other| other.id != member_entry.id).flat_map(|other| &other.peer_urls);
-    require(!taken.any(|url| member_entry.peer_urls.contains(url)), Denial::UrlTaken)
+        membership.members.iter().filter(|other| other.id != member.id).flat_map(|other| &other.peer_urls);
+    require(!taken.any(|url| member.peer_urls.contains(url)), ChangeRefusal::UrlTaken)
 }
 
-fn require(holds: bool, denial: Denial) -> Result<(), Denial> {
-    if holds { Ok(()) } else { Err(denial) }
+fn require(holds: bool, refusal: ChangeRefusal) -> Result<(), ChangeRefusal> {
+    if holds { Ok(()) } else { Err(refusal) }
 }
 
 #[cfg(test)]
@@ -124,14 +124,14 @@ mod tests {
     use crate::membership::is_well_formed;
     use crate::testing::cases;
 
-    fn member_entry(id: MemberId, host: u64) -> MemberEntry {
-        MemberEntry { id, peer_urls: vec![format!("http://host{host}:2380")], ..MemberEntry::default() }
+    fn member(id: MemberId, host: u64) -> MemberInfo {
+        MemberInfo { id, peer_urls: vec![format!("http://host{host}:2380")], ..MemberInfo::default() }
     }
 
     fn change() -> impl Strategy<Value = Change> {
         (0..4, 0..7u64, 0..7u64, any::<bool>()).prop_map(|(kind, id, host, to_promote)| match kind {
-            0 => Change::Add(MemberEntry { to_promote, ..member_entry(id, host) }),
-            1 => Change::Update(member_entry(id, host)),
+            0 => Change::Add(MemberInfo { to_promote, ..member(id, host) }),
+            1 => Change::Update(member(id, host)),
             2 => Change::Promote(id),
             _ => Change::Remove(id),
         })
@@ -142,17 +142,17 @@ mod tests {
 
         #[test]
         fn no_change_moves_two_voters_or_costs_the_quorum(steps in vec((change(), btree_set(0..7u64, 0..7)), 0..60)) {
-            let mut old = Membership { member_entries: (1..4).map(|id| member_entry(id, id)).collect() };
+            let mut old = Membership { members: (1..4).map(|id| member(id, id)).collect() };
             for (change, able) in steps {
                 let member_health = MemberHealth { caught_up: able.clone(), able };
                 let Ok(new) = change.applied_to(&old, Rules::default(), &member_health) else { continue };
                 let [before, after] = [&old, &new].map(|membership| membership.voters().collect::<BTreeSet<_>>());
                 let has_quorum = |voters: &BTreeSet<_>| voters.intersection(&member_health.able).count() > voters.len() / 2;
-                let urls: BTreeSet<_> = new.member_entries.iter().map(|member_entry| &member_entry.peer_urls).collect();
-                assert!(is_well_formed(&new) && change.is_made_in(&new) && urls.len() == new.member_entries.len());
+                let urls: BTreeSet<_> = new.members.iter().map(|member| &member.peer_urls).collect();
+                assert!(is_well_formed(&new) && change.is_made_in(&new) && urls.len() == new.members.len());
                 assert!(before.symmetric_difference(&after).count() <= 1);
                 assert!(has_quorum(&after) || !has_quorum(&before), "{change:?}");
-                assert!(new.member_entries.iter().filter(|member_entry| member_entry.is_plain_learner()).count() <= 1);
+                assert!(new.members.iter().filter(|member| member.is_plain_learner()).count() <= 1);
                 old = new;
             }
         }
@@ -161,9 +161,9 @@ mod tests {
     #[test]
     fn without_the_strict_check_only_the_last_voter_is_safe_from_removal() {
         let (rules, nobody) = (Rules { strict: false, ..Rules::default() }, MemberHealth::default());
-        let two = Membership { member_entries: vec![member_entry(1, 1), member_entry(2, 2)] };
-        assert_eq!(Change::Remove(1).applied_to(&two, Rules::default(), &nobody), Err(Denial::NoQuorumLeft));
+        let two = Membership { members: vec![member(1, 1), member(2, 2)] };
+        assert_eq!(Change::Remove(1).applied_to(&two, Rules::default(), &nobody), Err(ChangeRefusal::NoQuorumLeft));
         let one = Change::Remove(1).applied_to(&two, rules, &nobody).unwrap();
-        assert_eq!(Change::Remove(2).applied_to(&one, rules, &nobody), Err(Denial::LastVoter));
+        assert_eq!(Change::Remove(2).applied_to(&one, rules, &nobody), Err(ChangeRefusal::LastVoter));
     }
 }

@@ -7,7 +7,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use sha2::{Digest, Sha256};
 
 use crate::MemberId;
-use crate::proto::raft::{MemberEntry, Membership};
+use crate::proto::raft::{MemberInfo, Membership};
 
 pub const DEFAULT_DATACENTER: &str = "dc1";
 
@@ -35,21 +35,21 @@ impl InitialCluster {
         Ok(Self { token: token.to_owned(), peer_urls })
     }
 
-    pub fn member_entry(&self, name: &str) -> Option<MemberEntry> {
+    pub fn member(&self, name: &str) -> Option<MemberInfo> {
         let urls = self.peer_urls.get(name)?;
         let id = derive_id(urls.iter().chain([&self.token]));
-        Some(MemberEntry { id, peer_urls: urls.iter().cloned().collect(), ..MemberEntry::default() })
+        Some(MemberInfo { id, peer_urls: urls.iter().cloned().collect(), ..MemberInfo::default() })
     }
 
     pub fn membership(&self) -> Membership {
-        let mut member_entries: Vec<MemberEntry> =
-            self.peer_urls.keys().filter_map(|name| self.member_entry(name)).collect();
-        member_entries.sort_by_key(|member_entry| member_entry.id);
-        Membership { member_entries }
+        let mut members: Vec<MemberInfo> =
+            self.peer_urls.keys().filter_map(|name| self.member(name)).collect();
+        members.sort_by_key(|member| member.id);
+        Membership { members }
     }
 
     pub fn cluster_id(&self) -> u64 {
-        derive_id(self.membership().member_entries.iter().map(|member_entry| member_entry.id.to_le_bytes()))
+        derive_id(self.membership().members.iter().map(|member| member.id.to_le_bytes()))
     }
 }
 
@@ -65,16 +65,16 @@ pub fn derive_id(parts: impl Iterator<Item = impl AsRef<[u8]>>) -> u64 {
 }
 
 pub fn is_well_formed(membership: &Membership) -> bool {
-    membership.member_entries.is_sorted_by(|a, b| a.id < b.id) && membership.voters().next().is_some()
+    membership.members.is_sorted_by(|a, b| a.id < b.id) && membership.voters().next().is_some()
 }
 
 impl Membership {
-    pub fn member_entry(&self, id: MemberId) -> Option<&MemberEntry> {
-        self.member_entries.iter().find(|member_entry| member_entry.id == id)
+    pub fn member(&self, id: MemberId) -> Option<&MemberInfo> {
+        self.members.iter().find(|member| member.id == id)
     }
 
     pub fn voters(&self) -> impl Iterator<Item = MemberId> {
-        self.member_entries.iter().filter(|member_entry| !member_entry.learner).map(|member_entry| member_entry.id)
+        self.members.iter().filter(|member| !member.learner).map(|member| member.id)
     }
 }
 
@@ -103,10 +103,10 @@ mod tests {
         }
         let cluster = cluster("token", &reordered).unwrap();
         assert!(is_well_formed(&cluster.membership()));
-        let member_entry = cluster.member_entry("b").unwrap();
-        assert_eq!(member_entry.peer_urls, ["http://b:1", "http://b:2"]);
-        assert_eq!(cluster.membership().member_entry(member_entry.id), Some(&member_entry));
-        assert_eq!(cluster.member_entry("d"), None);
+        let member = cluster.member("b").unwrap();
+        assert_eq!(member.peer_urls, ["http://b:1", "http://b:2"]);
+        assert_eq!(cluster.membership().member(member.id), Some(&member));
+        assert_eq!(cluster.member("d"), None);
     }
 
     /// Founders that run different releases must still agree.
@@ -131,16 +131,16 @@ mod tests {
 
     #[test]
     fn a_membership_needs_a_voter_and_ids_in_order() {
-        let holds = |member_entries: &[(u64, bool)]| {
-            let member_entries = member_entries
+        let holds = |members: &[(u64, bool)]| {
+            let members = members
                 .iter()
-                .map(|&(id, learner)| MemberEntry { id, learner, ..MemberEntry::default() })
+                .map(|&(id, learner)| MemberInfo { id, learner, ..MemberInfo::default() })
                 .collect();
-            is_well_formed(&Membership { member_entries })
+            is_well_formed(&Membership { members })
         };
         assert!(holds(&[(1, true), (2, false)]));
-        for member_entries in [&[][..], &[(1, true)], &[(2, false), (1, false)], &[(1, false), (1, false)]] {
-            assert!(!holds(member_entries), "{member_entries:?}");
+        for members in [&[][..], &[(1, true)], &[(2, false), (1, false)], &[(1, false), (1, false)]] {
+            assert!(!holds(members), "{members:?}");
         }
     }
 }

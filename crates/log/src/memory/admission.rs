@@ -11,7 +11,7 @@ pub struct NoMemory;
 
 /// The bytes held for requests or responses, if one of them were to grow as it asks.
 #[derive(Clone, Copy, Debug)]
-pub struct Holdings {
+pub struct HeldBytes {
     pub by_message: usize,
     /// This includes the message.
     pub by_connection: usize,
@@ -19,7 +19,7 @@ pub struct Holdings {
     pub by_process: usize,
 }
 
-impl Holdings {
+impl HeldBytes {
     /// A connection's first message may take the whole budget, so that the largest request can always be served.
     pub fn admit(self, budget_bytes: usize) -> Result<(), NoMemory> {
         let has_its_share = self.by_connection - self.by_message >= budget_bytes / SHARES;
@@ -54,7 +54,7 @@ mod tests {
     #[test]
     fn a_connection_gets_its_share_and_a_small_one_is_always_served() {
         let admits = |by_message, by_connection, by_process| {
-            Holdings { by_message, by_connection, by_process }.admit(16 * MIB).is_ok()
+            HeldBytes { by_message, by_connection, by_process }.admit(16 * MIB).is_ok()
         };
         assert!(admits(16 * MIB, 16 * MIB, 16 * MIB));
         assert!(!admits(MIB, MIB, 16 * MIB + 1));

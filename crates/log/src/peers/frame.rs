@@ -30,8 +30,8 @@ impl Frame {
 fn vote_in(request: &request::Kind) -> Option<Vote> {
     match request {
         request::Kind::Append(append) => append.vote,
-        request::Kind::Ballot(ballot) => ballot.vote,
-        request::Kind::HandOver(hand_over) => hand_over.leader,
+        request::Kind::RequestVote(vote_request) => vote_request.vote,
+        request::Kind::TransferLeader(transfer) => transfer.leader,
         request::Kind::SnapshotChunk(chunk) => chunk.vote,
         request::Kind::SnapshotInstall(install) => install.vote,
         request::Kind::ReadIndex(_)
@@ -53,7 +53,7 @@ impl Body {
             Body::Request(request) => request.kind.as_ref().is_some_and(request_is_well_formed),
             Body::Reply(reply) => match &reply.kind {
                 Some(reply::Kind::Vote(vote)) => is_plausible(vote),
-                Some(reply::Kind::Ballot(result)) => result.vote.is_some_and(|vote| could_have(&vote, result.last)),
+                Some(reply::Kind::RequestVoteReply(result)) => result.vote.is_some_and(|vote| could_have(&vote, result.last)),
                 _ => true,
             },
             Body::Hello(hello) => {
@@ -69,9 +69,9 @@ fn request_is_well_formed(request: &request::Kind) -> bool {
     let leads = |vote: Option<Vote>| vote.filter(|vote| vote.won && is_plausible(vote));
     match request {
         request::Kind::Append(append) => leads(append.vote).is_some_and(|vote| continues_a_log(append, &vote)),
-        request::Kind::Ballot(ballot) => ballot.vote.is_some_and(|vote| !vote.won && could_have(&vote, ballot.last)),
-        request::Kind::HandOver(hand_over) => {
-            leads(hand_over.leader).is_some_and(|vote| could_have(&vote, hand_over.last))
+        request::Kind::RequestVote(vote_request) => vote_request.vote.is_some_and(|vote| !vote.won && could_have(&vote, vote_request.last)),
+        request::Kind::TransferLeader(transfer) => {
+            leads(transfer.leader).is_some_and(|vote| could_have(&vote, transfer.last))
         }
         request::Kind::SnapshotChunk(chunk) => leads(chunk.vote).is_some(),
         request::Kind::SnapshotInstall(install) => leads(install.vote).is_some(),
@@ -105,7 +105,7 @@ fn continues_a_log(append: &Append, vote: &Vote) -> bool {
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::proto::peer::{Ballot, BallotResult, HandOver, Reply, SnapshotChunk, SnapshotInstall};
+    use crate::proto::peer::{RequestVote, RequestVoteReply, TransferLeader, Reply, SnapshotChunk, SnapshotInstall};
     use crate::proto::raft::entry::Payload;
     use crate::proto::raft::{Entry, Membership};
 
@@ -156,9 +156,9 @@ mod tests {
     #[test]
     fn only_candidates_ask_for_votes_and_only_leaders_send_the_rest() {
         for vote in [None, CANDIDATE, LEADER, Some(ENDLESS), Some(Vote { won: false, ..ENDLESS })] {
-            assert_eq!(accepts(request::Kind::Ballot(Ballot { vote, ..Default::default() })), vote == CANDIDATE);
+            assert_eq!(accepts(request::Kind::RequestVote(RequestVote { vote, ..Default::default() })), vote == CANDIDATE);
             for kind in [
-                request::Kind::HandOver(HandOver { leader: vote, ..Default::default() }),
+                request::Kind::TransferLeader(TransferLeader { leader: vote, ..Default::default() }),
                 request::Kind::SnapshotChunk(SnapshotChunk { vote, ..Default::default() }),
                 request::Kind::SnapshotInstall(SnapshotInstall { vote, ..Default::default() }),
             ] {
@@ -173,8 +173,8 @@ mod tests {
     fn a_request_carries_its_senders_own_vote() {
         for kind in [
             request::Kind::Append(Append { vote: LEADER, ..Default::default() }),
-            request::Kind::Ballot(Ballot { vote: CANDIDATE, ..Default::default() }),
-            request::Kind::HandOver(HandOver { leader: LEADER, ..Default::default() }),
+            request::Kind::RequestVote(RequestVote { vote: CANDIDATE, ..Default::default() }),
+            request::Kind::TransferLeader(TransferLeader { leader: LEADER, ..Default::default() }),
             request::Kind::SnapshotChunk(SnapshotChunk { vote: LEADER, ..Default::default() }),
             request::Kind::SnapshotInstall(SnapshotInstall { vote: LEADER, ..Default::default() }),
         ] {
@@ -189,13 +189,13 @@ mod tests {
     fn nobody_has_an_entry_from_beyond_their_term() {
         let accepts_reply = |kind| Body::Reply(Reply { kind: Some(kind) }).is_well_formed();
         for (last, possible) in [(None, true), (id(5, 9), true), (id(6, 9), false), (id(5, u64::MAX), false)] {
-            let ballot = Ballot { vote: CANDIDATE, last, ..Default::default() };
-            assert_eq!(accepts(request::Kind::Ballot(ballot)), possible);
-            assert_eq!(accepts(request::Kind::HandOver(HandOver { leader: LEADER, successor: 2, last })), possible);
-            let result = BallotResult { vote: CANDIDATE, last, granted: true };
-            assert_eq!(accepts_reply(reply::Kind::Ballot(result)), possible);
+            let vote_request = RequestVote { vote: CANDIDATE, last, ..Default::default() };
+            assert_eq!(accepts(request::Kind::RequestVote(vote_request)), possible);
+            assert_eq!(accepts(request::Kind::TransferLeader(TransferLeader { leader: LEADER, successor: 2, last })), possible);
+            let result = RequestVoteReply { vote: CANDIDATE, last, granted: true };
+            assert_eq!(accepts_reply(reply::Kind::RequestVoteReply(result)), possible);
         }
         assert!(!accepts_reply(reply::Kind::Vote(ENDLESS)));
-        assert!(!accepts_reply(reply::Kind::Ballot(BallotResult::default())));
+        assert!(!accepts_reply(reply::Kind::RequestVoteReply(RequestVoteReply::default())));
     }
 }

@@ -3,7 +3,7 @@
 use prost::Message;
 
 use super::damage::{Damage, Problem};
-use crate::proto::raft::{LogId, MemberEntry, MemberRecord};
+use crate::proto::raft::{LogId, MemberInfo, MemberRecord};
 use crate::versions::format_for;
 use crate::{FORMAT_VERSION, checksum, membership, u32_at};
 
@@ -21,8 +21,8 @@ impl MemberRecord {
         format_for(self.cluster_version)
     }
 
-    pub fn member_entry(&self) -> Option<&MemberEntry> {
-        self.membership.as_ref()?.member_entry(self.member_id)
+    pub fn member(&self) -> Option<&MemberInfo> {
+        self.membership.as_ref()?.member(self.member_id)
     }
 
     /// Zero, unless its cluster began with a restore and it has applied an entry since.

@@ -65,7 +65,7 @@ impl Entry {
     /// Whether raft can work with it. Entries from a peer or a disk are checked before raft sees them.
     pub fn is_well_formed(&self) -> bool {
         let payload_sound = match &self.payload {
-            Some(Payload::Membership(member_entries)) => membership::is_well_formed(member_entries),
+            Some(Payload::Membership(members)) => membership::is_well_formed(members),
             _ => true,
         };
         payload_sound && self.id().is_plausible()

@@ -42,13 +42,13 @@ impl<R: Runtime> DiskQuotaReports<R> {
             was_near &= size_bytes >= allowed / 2;
 
             // A learner that is too small only stays behind.
-            let member_entries = engine.recorded_member_entries();
+            let members = engine.recorded_members();
             let is_voter =
-                member_entries.iter().any(|member_entry| member_entry.id == engine.id() && !member_entry.learner);
+                members.iter().any(|member| member.id == engine.id() && !member.learner);
             let own = DiskQuota { member: engine.id(), quota_bytes: if is_voter { allowed } else { u64::MAX } };
             self.quota.note_disk_quota(own);
             if std::mem::replace(&mut told, own.quota_bytes).min(own.quota_bytes) < configured {
-                self.report_to(member_entries.iter().map(|member_entry| member_entry.id), own).await;
+                self.report_to(members.iter().map(|member| member.id), own).await;
             }
             self.follow_quota().await;
 
@@ -59,9 +59,9 @@ impl<R: Runtime> DiskQuotaReports<R> {
 
     async fn report_to(&self, members: impl Iterator<Item = MemberId>, own: DiskQuota) {
         let engine = self.member.engine();
-        let peer_query = PeerQuery { kind: Some(peer_query::Kind::DiskQuota(own)) }.encode_to_vec();
+        let query = PeerQuery { kind: Some(peer_query::Kind::DiskQuota(own)) }.encode_to_vec();
         let peers = members.filter(|&member| member != engine.id() && engine.config().protocol >= 2);
-        join_all(peers.map(|peer| engine.ask(peer, peer_query.clone().into(), engine.config().timing.heartbeat))).await;
+        join_all(peers.map(|peer| engine.ask(peer, query.clone().into(), engine.config().timing.heartbeat))).await;
     }
 
     /// Ends the alarm even if no client writes, and keeps the snapshot small enough to send to every voter.

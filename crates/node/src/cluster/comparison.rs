@@ -44,7 +44,7 @@ impl<R: Runtime> Comparison<R> {
     pub(crate) async fn repair_if_found_to_differ(self) -> Result<(), Fault> {
         let id = self.member.engine().id();
         self.member.suspects.wait_until(|suspects| suspects.processes.get(&id) == Some(&self.process_id)).await;
-        self.member.engine().hand_over().await;
+        self.member.engine().transfer_leadership().await;
         Err(Fault::Diverged("data"))
     }
 
@@ -94,7 +94,7 @@ impl<R: Runtime> Comparison<R> {
     /// Members that do not answer, or have compacted meanwhile, are left for the next time.
     async fn collect_hashes(&self, term: Term) -> Option<Round> {
         let engine = self.member.engine();
-        let membership = engine.applied().membership.filter(|membership| membership.member_entries.len() > 1)?;
+        let membership = engine.applied().membership.filter(|membership| membership.members.len() > 1)?;
         // Only keys have history, so all members set the other sections aside at one point of the log.
         let mark = R::random();
         self.proposer.propose_as_leader(term, Action::ComparisonMark(mark)).await.then_some(())?;
@@ -105,7 +105,7 @@ impl<R: Runtime> Comparison<R> {
         let time_limit =
             engine.config().timing.request() + Duration::from_secs(size_bytes / HASHED_BYTES_PER_SECOND_MIN);
         let peers =
-            membership.member_entries.iter().map(|member_entry| member_entry.id).filter(|&id| id != engine.id());
+            membership.members.iter().map(|member| member.id).filter(|&id| id != engine.id());
         let theirs = join_all(peers.map(async |peer| {
             let answer = engine.ask(peer, asked.encode_to_vec().into(), time_limit).await?;
             Some((peer, HashAnswer::decode(answer).ok().filter(|answer| answer.compacted == compacted)?))

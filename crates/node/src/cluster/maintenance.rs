@@ -134,7 +134,7 @@ impl<R: Runtime> MaintenanceService<R> {
             if !engine.successors().contains(&successor) {
                 return Err(ApiError::BadSuccessor);
             }
-            let leader = engine.hand_over_to(successor, engine.config().timing.request()).await;
+            let leader = engine.transfer_leadership_to(successor, engine.config().timing.request()).await;
             leader.filter(|&leader| leader == successor).ok_or(ApiError::Timeout)?;
         }
         Ok(MoveLeaderResponse { header: self.member.bare_header() })

@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 use quorate_log::membership::changes::{Change, checked_urls};
-use quorate_log::proto::raft::{MemberEntry, Profile};
+use quorate_log::proto::raft::{MemberInfo, Profile};
 use quorate_rt::Runtime;
 use quorate_state::auth::Rank;
 use quorate_state::error::ApiError;
@@ -61,11 +61,11 @@ impl<R: Runtime> ClusterService<R> {
     /// A voter begins as a learner, so a mistyped URL costs the cluster nothing.
     pub async fn member_add(&self, caller: &Caller, request: MemberAddRequest) -> Result<MemberAddResponse, ApiError> {
         let (id, peer_urls) = (R::random().max(1), checked_urls(&request.peer_ur_ls).ok_or(ApiError::BadMemberUrls));
-        let member_entry =
-            peer_urls.map(|peer_urls| MemberEntry { id, peer_urls, learner: true, to_promote: !request.is_learner });
-        let members = self.change_members(caller, member_entry.clone().map(Change::Add)).await?;
         let member =
-            Member { id, peer_ur_ls: member_entry?.peer_urls, is_learner: request.is_learner, ..Member::default() };
+            peer_urls.map(|peer_urls| MemberInfo { id, peer_urls, learner: true, to_promote: !request.is_learner });
+        let members = self.change_members(caller, member.clone().map(Change::Add)).await?;
+        let member =
+            Member { id, peer_ur_ls: member?.peer_urls, is_learner: request.is_learner, ..Member::default() };
         Ok(MemberAddResponse { header: self.member.bare_header(), member: Some(member), members })
     }
 
@@ -85,10 +85,10 @@ impl<R: Runtime> ClusterService<R> {
         caller: &Caller,
         request: MemberUpdateRequest,
     ) -> Result<MemberUpdateResponse, ApiError> {
-        let member_entry = checked_urls(&request.peer_ur_ls)
+        let member = checked_urls(&request.peer_ur_ls)
             .ok_or(ApiError::BadMemberUrls)
-            .map(|peer_urls| MemberEntry { id: request.id, peer_urls, ..MemberEntry::default() });
-        let members = self.change_members(caller, member_entry.map(Change::Update)).await?;
+            .map(|peer_urls| MemberInfo { id: request.id, peer_urls, ..MemberInfo::default() });
+        let members = self.change_members(caller, member.map(Change::Update)).await?;
         Ok(MemberUpdateResponse { header: self.member.bare_header(), members })
     }
 
@@ -108,13 +108,13 @@ impl<R: Runtime> ClusterService<R> {
     }
 
     fn members(&self) -> Vec<Member> {
-        let member = |(MemberEntry { id, peer_urls, learner, .. }, Profile { name, client_urls, .. })| Member {
+        let member = |(MemberInfo { id, peer_urls, learner, .. }, Profile { name, client_urls, .. })| Member {
             id,
             name,
             peer_ur_ls: peer_urls,
             client_ur_ls: client_urls,
             is_learner: learner,
         };
-        self.member.member_entries().map(member).collect()
+        self.member.members().map(member).collect()
     }
 }

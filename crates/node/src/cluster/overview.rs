@@ -6,7 +6,7 @@ use std::time::Duration;
 use futures_util::FutureExt;
 use futures_util::future::{BoxFuture, join, join_all};
 use prost::Message;
-use quorate_log::proto::raft::MemberEntry;
+use quorate_log::proto::raft::MemberInfo;
 use quorate_log::versions::RELEASE;
 use quorate_rt::Runtime;
 use quorate_rt::task::within;
@@ -90,11 +90,11 @@ impl<R: Runtime> Overview<R> {
 
     fn known_members(&self) -> Vec<Member> {
         let named = self.member.members_with_datacenters();
-        let member = |MemberEntry { id, learner, .. }| {
+        let member = |MemberInfo { id, learner, .. }| {
             let profile = named.iter().find(|member| member.id == id).cloned();
             Member { id, is_learner: learner, ..profile.unwrap_or_default() }
         };
-        let mut members: Vec<_> = self.member.engine().recorded_member_entries().into_iter().map(member).collect();
+        let mut members: Vec<_> = self.member.engine().recorded_members().into_iter().map(member).collect();
         members.sort_by_key(Member::label);
         members
     }
@@ -103,8 +103,8 @@ impl<R: Runtime> Overview<R> {
         if member == self.member.engine().id() {
             return self.vitals().await.ok();
         }
-        let peer_query = PeerQuery { kind: Some(Kind::Vitals(VitalsQuery {})) }.encode_to_vec().into();
-        Vitals::decode(self.member.engine().ask(member, peer_query, time_limit).await?).ok()
+        let query = PeerQuery { kind: Some(Kind::Vitals(VitalsQuery {})) }.encode_to_vec().into();
+        Vitals::decode(self.member.engine().ask(member, query, time_limit).await?).ok()
     }
 
     fn expiries(self) -> BoxFuture<'static, Vec<(String, i64)>> {

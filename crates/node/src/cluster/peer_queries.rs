@@ -27,17 +27,17 @@ impl<R: Runtime> PeerQueries<R> {
     pub(crate) async fn run(self) -> Result<(), Fault> {
         let hashing = Arc::new(tokio::sync::Semaphore::new(1));
         loop {
-            let (peer_query, answer) = self.member.engine().next_peer_query().await;
-            match (PeerQuery::decode(peer_query).unwrap_or_default().kind, hashing.clone().try_acquire_owned()) {
+            let (query, answer) = self.member.engine().next_peer_query().await;
+            match (PeerQuery::decode(query).unwrap_or_default().kind, hashing.clone().try_acquire_owned()) {
                 (Some(Kind::Vitals(_)), _) => {
                     self.overview.vitals().await.map(|vitals| answer.send(vitals.encode_to_vec().into())).ok();
                 }
-                (Some(Kind::Hash(peer_query)), Ok(guard)) => {
+                (Some(Kind::Hash(query)), Ok(guard)) => {
                     let service = self.clone();
                     self.member.engine().halt().spawn::<R>(async move {
                         service
                             .comparison
-                            .hash_for_leader(peer_query)
+                            .hash_for_leader(query)
                             .await
                             .map(|hash| answer.send(hash.encode_to_vec().into()));
                         drop(guard);

@@ -8,13 +8,13 @@ use quorate_state::proto::etcd::AlarmType;
 
 /// The members that CORRUPT names, where calls can see them without waiting for the state.
 #[derive(Clone, Default, PartialEq)]
-pub struct Suspects {
+pub struct DivergedMembers {
     members: Vec<MemberId>,
     /// For each member, the last of its processes that was found to differ.
     pub processes: BTreeMap<MemberId, u64>,
 }
 
-impl Suspects {
+impl DivergedMembers {
     pub fn names(&self, member: MemberId) -> bool {
         self.members.contains(&member)
     }

@@ -16,12 +16,12 @@ use quorate_state::error::{ApiError, StoreError};
 use quorate_state::keys::{Postponed, ReadAllowance};
 use quorate_state::proto::store::Command;
 use quorate_state::proto::store::command::Action;
-use quorate_state::store::{ImageWriter, Marked};
+use quorate_state::store::{ImageWriter, FrozenSections};
 use quorate_state::zookeeper::clients;
 use quorate_state::{Store, watch};
 
 use super::summary::Summary;
-use crate::cluster::suspects::Suspects;
+use crate::cluster::suspects::DivergedMembers;
 use crate::watch::table::WatchTable;
 use crate::zookeeper::connection_table::ConnectionTable;
 
@@ -41,7 +41,7 @@ pub struct MemberState {
     /// Reached only through the state, so a reply never overtakes an event.
     connection_table: Mutex<ConnectionTable>,
     /// The sections as of the last mark for a comparison.
-    marked: Mutex<Option<(u64, Marked)>>,
+    marked: Mutex<Option<(u64, FrozenSections)>>,
     freed_bytes_at_snapshot: u64,
     /// The newest version whose commands it knows.
     protocol: u32,
@@ -52,7 +52,7 @@ pub struct MemberState {
 pub struct Published {
     pub summary: Arc<Mutex<Summary>>,
     pub tokens: Arc<Mutex<Tokens>>,
-    pub suspects: Arc<Signal<Suspects>>,
+    pub suspects: Arc<Signal<DivergedMembers>>,
 }
 
 impl MemberState {
@@ -89,7 +89,7 @@ impl MemberState {
         self.connection_table.lock()
     }
 
-    pub(crate) fn take_marked(&self, mark: u64) -> Option<Marked> {
+    pub(crate) fn take_marked(&self, mark: u64) -> Option<FrozenSections> {
         self.marked.lock().take_if(|(held, _)| *held == mark).map(|(_, image)| image)
     }
 

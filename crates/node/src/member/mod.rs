@@ -27,7 +27,7 @@ use tokio::sync::Semaphore;
 pub use self::caller::{Caller, Requester, Secret};
 use self::machine::{MemberState, Published};
 use self::summary::Summary;
-use crate::cluster::suspects::Suspects;
+use crate::cluster::suspects::DivergedMembers;
 
 /// A read of more keys than this works on a frozen view, on another thread, so that no write waits for it.
 pub const INLINE_KEYS_MAX: usize = 1024;
@@ -37,7 +37,7 @@ const BULK_READS_MAX: usize = 4;
 pub struct Member<R: Runtime> {
     engine: Engine<R, MemberState>,
     summary: Arc<Mutex<Summary>>,
-    pub suspects: Arc<Signal<Suspects>>,
+    pub suspects: Arc<Signal<DivergedMembers>>,
     state_limits: StateLimits,
     bulk_permits: Arc<Semaphore>,
     streams_closed: Signal<bool>,

@@ -11,8 +11,8 @@ use quorate_state::error::ApiError;
 use quorate_state::proto::znode::command::Kind;
 use quorate_state::proto::znode::{Connect, Link};
 use quorate_state::zookeeper::session_renewal::SessionRenewal;
-use quorate_state::zookeeper::wire::{Hello, Malformed, PASSWORD_BYTES, Welcome, take_frame};
-use quorate_state::zookeeper::words::{Facts, Followers, Mode, Word};
+use quorate_state::zookeeper::wire::{Hello, Malformed, PASSWORD_BYTES, ConnectResponse, take_frame};
+use quorate_state::zookeeper::words::{Facts, Followers, Mode, FourLetterWord};
 use sha2::{Digest, Sha256};
 
 use super::buffered_socket::BufferedSocket;
@@ -23,7 +23,7 @@ const HELLO_BYTES_MAX: usize = 1024;
 const HELLO_TIMEOUT: Duration = Duration::from_secs(10);
 
 enum FirstFrame {
-    Word(Word),
+    FourLetterWord(FourLetterWord),
     Hello(Hello),
 }
 
@@ -39,8 +39,8 @@ pub(super) fn caller_needing_leader() -> Caller {
 
 async fn read_first_frame(socket: &mut BufferedSocket) -> Result<Option<FirstFrame>, Malformed> {
     loop {
-        if let Some(word) = Word::parse(&socket.input) {
-            return Ok(Some(FirstFrame::Word(word)));
+        if let Some(word) = FourLetterWord::parse(&socket.input) {
+            return Ok(Some(FirstFrame::FourLetterWord(word)));
         } else if let Some(frame) = take_frame(&mut socket.input, HELLO_BYTES_MAX)? {
             return Hello::decode(frame).map(|hello| Some(FirstFrame::Hello(hello)));
         } else if !std::future::poll_fn(|context| socket.poll_read(context)).await {
@@ -59,7 +59,7 @@ impl<R: Runtime> ZooKeeperService<R> {
         let opening = unless(self.member.stopping(), within::<R, _>(HELLO_TIMEOUT, read_first_frame(socket))).await;
         let hello = match opening.flatten().transpose()?.flatten() {
             None => return Ok(None),
-            Some(FirstFrame::Word(word)) => {
+            Some(FirstFrame::FourLetterWord(word)) => {
                 socket.send(self.answer_word(word, client_info.port).await.unwrap_or_default().into());
                 return Ok(None);
             }
@@ -74,7 +74,7 @@ impl<R: Runtime> ZooKeeperService<R> {
     }
 
     /// It goes through the log, so afterwards this member has all that the client has ever seen.
-    async fn connect(&self, hello: &Hello) -> Result<Result<(Welcome, Option<Admitted>), CloseReason>, ApiError> {
+    async fn connect(&self, hello: &Hello) -> Result<Result<(ConnectResponse, Option<Admitted>), CloseReason>, ApiError> {
         self.member.admit(&caller_needing_leader())?;
         self.member.check_not_suspect()?;
         let zxid = async || self.member.read(|store| Ok(store.znodes().zxid())).await;
@@ -99,7 +99,7 @@ impl<R: Runtime> ZooKeeperService<R> {
         let connect = Kind::Connect(Connect { session, is_new, password_digest, timeout_ms });
         Ok(Ok(match self.proposer.propose_as_member(Priority::Urgent, connect.into()).await? {
             Response::Linked(link) => {
-                let welcome = Welcome { timeout_ms: timeout_ms as i32, session, password, ..hello.refusal() };
+                let welcome = ConnectResponse { timeout_ms: timeout_ms as i32, session, password, ..hello.refusal() };
                 (welcome, Some(Admitted { link, session_renewal }))
             }
             _ => (hello.refusal(), None),
@@ -109,25 +109,25 @@ impl<R: Runtime> ZooKeeperService<R> {
     fn followers(&self) -> Followers {
         let (engine, mut followers) = (self.member.engine(), Followers::default());
         let (heard, matched) = (engine.peers_heard_of_late(), engine.matched());
-        for member_entry in
-            engine.recorded_member_entries().iter().filter(|member_entry| heard.contains(&member_entry.id))
+        for member in
+            engine.recorded_members().iter().filter(|member| heard.contains(&member.id))
         {
-            if member_entry.learner {
+            if member.learner {
                 followers.learners += 1;
             } else {
                 followers.voters += 1;
-                followers.synced += usize::from(matched.contains_key(&member_entry.id));
+                followers.synced += usize::from(matched.contains_key(&member.id));
             }
         }
         followers
     }
 
-    async fn answer_word(&self, word: Word, port: u16) -> Result<String, ApiError> {
+    async fn answer_word(&self, word: FourLetterWord, port: u16) -> Result<String, ApiError> {
         let (engine, config) = (self.member.engine(), &self.config);
-        let (status, member_entries) =
-            (engine.status().get(), engine.applied().membership.map_or(0, |all| all.member_entries.len()));
+        let (status, members) =
+            (engine.status().get(), engine.applied().membership.map_or(0, |all| all.members.len()));
         let mode = match status.leader.filter(|_| status.ready && self.member.admit(&caller_needing_leader()).is_ok()) {
-            Some(_) if member_entries == 1 => Some(Mode::Standalone),
+            Some(_) if members == 1 => Some(Mode::Standalone),
             leader => leader.map(|leader| if leader == engine.id() { Mode::Leader } else { Mode::Follower }),
         };
         let followers = self.followers();

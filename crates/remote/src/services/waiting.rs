@@ -13,7 +13,7 @@ const SLICE: Duration = Duration::from_secs(10);
 const FIRST_SLICE: Duration = Duration::from_millis(1);
 const ANSWER_ALLOWANCE: Duration = Duration::from_secs(2);
 
-pub enum Waited {
+pub enum WaitOutcome {
     Reached(ServiceStatus),
     /// It will not be reached, for this reason.
     Failed(String),
@@ -30,29 +30,29 @@ impl<R: Runtime> Client<R> {
         mut request: WaitRequest,
         timeout: Option<Duration>,
         mut progress: impl FnMut(&ServiceStatus),
-    ) -> Result<Waited, Error> {
+    ) -> Result<WaitOutcome, Error> {
         let deadline = R::now().saturating_add(timeout.unwrap_or(Duration::MAX));
-        let mut waited = Waited::Unanswered("the cluster did not answer".to_owned());
+        let mut waited = WaitOutcome::Unanswered("the cluster did not answer".to_owned());
         while let Some(left) = deadline.checked_sub(R::now()).filter(|left| !left.is_zero()) {
             // The first answer comes at once, so that the version is known before a member can fail.
-            let (slice, is_first) = (left.min(SLICE), !matches!(waited, Waited::Short(_)));
+            let (slice, is_first) = (left.min(SLICE), !matches!(waited, WaitOutcome::Short(_)));
             request.timeout_seconds = if is_first { FIRST_SLICE } else { slice }.as_secs_f64();
             waited = match self.call(Repeat::Freely, slice + ANSWER_ALLOWANCE, methods::WAIT, request.clone()).await {
                 Ok(WaitResponse { reached: true, service, .. }) => {
-                    return Ok(Waited::Reached(service.unwrap_or_default()));
+                    return Ok(WaitOutcome::Reached(service.unwrap_or_default()));
                 }
-                Ok(WaitResponse { failure, .. }) if !failure.is_empty() => return Ok(Waited::Failed(failure)),
+                Ok(WaitResponse { failure, .. }) if !failure.is_empty() => return Ok(WaitOutcome::Failed(failure)),
                 Ok(WaitResponse { service, .. }) => {
                     let service = service.unwrap_or_default();
                     request.version.clone_from(&service.applied_version);
                     if !is_first {
                         progress(&service);
                     }
-                    Waited::Short(service)
+                    WaitOutcome::Short(service)
                 }
                 Err(Error::Unavailable(cause)) => {
                     R::sleep(RETRY_INTERVAL.min(deadline.saturating_sub(R::now()))).await;
-                    Waited::Unanswered(cause)
+                    WaitOutcome::Unanswered(cause)
                 }
                 Err(error) => return Err(error),
             };

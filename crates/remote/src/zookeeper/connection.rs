@@ -11,7 +11,7 @@ use bytes::{Bytes, BytesMut};
 use quorate_rt::task::unless;
 use quorate_rt::{Runtime, Socket};
 use quorate_state::zookeeper::wire::{
-    Event, Header, Hello, Malformed, Read, Reply, Request, Welcome, op, take_frame, xid,
+    Event, Header, Hello, Malformed, Read, Reply, Request, ConnectResponse, op, take_frame, xid,
 };
 use quorate_state::zookeeper::{Code, Zxid};
 use tokio::io::{AsyncReadExt, AsyncWrite};
@@ -51,7 +51,7 @@ pub struct Connection<R> {
     socket: Socket,
     input: BytesMut,
     output: Vec<u8>,
-    welcome: Welcome,
+    welcome: ConnectResponse,
     next_xid: i32,
     /// The xid and the operation of each, and whether the caller has made it.
     unanswered: VecDeque<(i32, i32, bool)>,
@@ -71,11 +71,11 @@ impl<R: Runtime> Connection<R> {
         let mut connection =
             Self { socket, input, output, welcome, next_xid: 1, unanswered, events, last_sent, silent_since, runtime };
         hello.encode(&mut connection.output);
-        connection.welcome = Welcome::decode(std::future::poll_fn(|context| connection.poll_frame(context)).await?)?;
+        connection.welcome = ConnectResponse::decode(std::future::poll_fn(|context| connection.poll_frame(context)).await?)?;
         if connection.welcome.timeout_ms > 0 { Ok(connection) } else { Err(Loss::Refused(Code::SESSION_EXPIRED)) }
     }
 
-    pub fn welcome(&self) -> &Welcome {
+    pub fn welcome(&self) -> &ConnectResponse {
         &self.welcome
     }
 

@@ -10,7 +10,7 @@ use std::time::Duration;
 use quorate_log::url::Url;
 use quorate_rt::task::within;
 use quorate_rt::{Dial, Runtime};
-use quorate_state::random::Chance;
+use quorate_state::random::RandomSource;
 use quorate_state::zookeeper::ensemble::Ensemble;
 use quorate_state::zookeeper::wire::{Hello, Request};
 use quorate_state::zookeeper::{Code, acl, path};

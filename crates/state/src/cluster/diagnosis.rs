@@ -289,8 +289,8 @@ mod tests {
         assert_eq!(problems(|vitals| *vitals = None), ["Member 3 does not answer."]);
         let expiring =
             |own: &mut Vitals| own.certificates.push(Certificate { file: "a.pem".into(), seconds_left: 700_000 });
-        type Harm = fn(&mut Vitals);
-        let cases: [(Harm, &str); 7] = [
+        type SetProblem = fn(&mut Vitals);
+        let cases: [(SetProblem, &str); 7] = [
             (|own| own.store_fills_memory = true, "The store fills the memory of member 3, so it takes no new data."),
             (|own| own.applied = 3000, "Member 3 lags 2000 entries behind the leader."),
             (|own| own.leader = 0, "Member 3 does not hear the leader."),

@@ -28,7 +28,7 @@ pub struct Archive {
 }
 
 #[derive(Clone)]
-struct Recent {
+struct RecentChange {
     kv: KeyValue,
     obsolete_bytes: u64,
     previous: u64,
@@ -48,8 +48,8 @@ pub struct History {
     archive: Option<Arc<Archive>>,
     /// The number of the change before the first in `full_chunks`.
     origin: u64,
-    full_chunks: Arc<Vec<Arc<Vec<Recent>>>>,
-    open_chunk: Arc<Vec<Recent>>,
+    full_chunks: Arc<Vec<Arc<Vec<RecentChange>>>>,
+    open_chunk: Arc<Vec<RecentChange>>,
 }
 
 impl History {
@@ -72,7 +72,7 @@ impl History {
         let checksum = checksum(&[&kv.key, &kv.value]);
         let chunk = Arc::make_mut(&mut self.open_chunk);
         chunk.reserve_exact(CHUNK_CHANGES - chunk.len());
-        chunk.push(Recent { kv, obsolete_bytes, previous, checksum, keeps_value: false });
+        chunk.push(RecentChange { kv, obsolete_bytes, previous, checksum, keeps_value: false });
         if self.open_chunk.len() == CHUNK_CHANGES {
             Arc::make_mut(&mut self.full_chunks).push(std::mem::take(&mut self.open_chunk));
         }
@@ -156,7 +156,7 @@ impl History {
         low..self.end()
     }
 
-    fn recent_mut(&mut self, number: u64) -> &mut Recent {
+    fn recent_mut(&mut self, number: u64) -> &mut RecentChange {
         let position = (number - self.origin - 1) as usize;
         let chunk = match position / CHUNK_CHANGES {
             full if full < self.full_chunks.len() => &mut Arc::make_mut(&mut self.full_chunks)[full],
@@ -165,7 +165,7 @@ impl History {
         &mut Arc::make_mut(chunk)[position % CHUNK_CHANGES]
     }
 
-    fn recent(&self, number: u64) -> Option<&Recent> {
+    fn recent(&self, number: u64) -> Option<&RecentChange> {
         if number <= self.archive.as_ref().map_or(0, |archive| archive.last_change) {
             return None;
         }

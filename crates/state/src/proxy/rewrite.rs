@@ -35,12 +35,12 @@ fn edit<M: Message + Default>(
 }
 
 /// An encoded message of some method.
-struct Passing<'a> {
+struct MessageRewriter<'a> {
     path: &'a str,
     outcome: Result<Bytes, ApiError>,
 }
 
-impl Passing<'_> {
+impl MessageRewriter<'_> {
     fn request<In: Message + Default, Out>(
         self,
         method: Method<In, Out>,
@@ -72,7 +72,7 @@ impl Rewrite {
         let leader = |leader: &mut Option<LeaderKey>| {
             leader.iter_mut().try_for_each(|leader| name(&mut leader.name).and(self.key(&mut leader.key)))
         };
-        Passing { path, outcome: Ok(request) }
+        MessageRewriter { path, outcome: Ok(request) }
             .request(methods::RANGE, |range| self.range(range))
             .request(methods::RANGE_STREAM, |range| self.range(range))
             .request(methods::PUT, |put| self.key(&mut put.key))
@@ -98,7 +98,7 @@ impl Rewrite {
         }
         let range = |range: &mut RangeResponse| self.strip_all(&mut range.kvs);
         let leader = |leader: &mut LeaderResponse| self.strip_all(&mut leader.kv);
-        Passing { path, outcome: Ok(response) }
+        MessageRewriter { path, outcome: Ok(response) }
             .response(methods::RANGE, range)
             .response(methods::RANGE_STREAM, |piece| piece.range_response.iter_mut().for_each(range))
             .response(methods::PUT, |put| self.strip_all(&mut put.prev_kv))

@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 
 use super::keys::{Key, SERVICES};
-use super::records::{Record, Service, Want};
+use super::records::{Record, Service, TargetState};
 use super::remarks::remarks;
 use super::spec::{Spec, check_count};
 use super::{keys, read_spec, status};
@@ -63,7 +63,7 @@ impl Edit {
             let (desired, restarts) = match readable {
                 Some(service) => (service.desired, service.restarts),
                 None => {
-                    (status::rollout(view, name)?.filter(|_| old.is_some()).map_or(Want::Run, |last| last.desired), 0)
+                    (status::rollout(view, name)?.filter(|_| old.is_some()).map_or(TargetState::Run, |last| last.desired), 0)
                 }
             };
             let service = Service { desired, restarts, spec: spec.clone() };
@@ -103,10 +103,10 @@ impl Edit {
         let mut service =
             decoded.map_err(|reason| refusal(format!("{name} is invalid, so apply its spec again: {reason}")))?;
         match (action.as_str(), *instances) {
-            ("start", None) => service.desired = Want::Run,
-            ("stop", None) => service.desired = Want::Stop,
-            ("pause", None) => service.desired = Want::Pause,
-            ("restart", None) => (service.desired, service.restarts) = (Want::Run, service.restarts.wrapping_add(1)),
+            ("start", None) => service.desired = TargetState::Run,
+            ("stop", None) => service.desired = TargetState::Stop,
+            ("pause", None) => service.desired = TargetState::Pause,
+            ("restart", None) => (service.desired, service.restarts) = (TargetState::Run, service.restarts.wrapping_add(1)),
             ("scale", Some(count)) => service.spec.instances = check_count(count).map(|()| count).map_err(invalid)?,
             _ => {
                 return Err(

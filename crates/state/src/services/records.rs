@@ -50,7 +50,7 @@ pub fn mark() -> Bytes {
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "lowercase")]
-pub enum Want {
+pub enum TargetState {
     Run,
     Pause,
     Stop,
@@ -58,7 +58,7 @@ pub enum Want {
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Service {
-    pub desired: Want,
+    pub desired: TargetState,
     /// How often `restart` has been asked for.
     pub restarts: u64,
     pub spec: Spec,
@@ -96,7 +96,7 @@ pub struct SpecVersion {
 pub struct Rollout {
     /// When the service was created. An earlier one of the same name is nothing to revert to.
     pub since: Revision,
-    pub desired: Want,
+    pub desired: TargetState,
     pub instances: u32,
     pub target: SpecVersion,
     /// The last edition that got healthy.
@@ -158,7 +158,7 @@ impl Rollout {
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Placement {
     /// `Stop` is final.
-    pub want: Want,
+    pub want: TargetState,
     pub agent: Arc<str>,
     pub edition: Arc<str>,
     /// The service's count when this was made.
@@ -227,7 +227,7 @@ pub enum State {
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
 #[serde(rename_all = "lowercase")]
-pub enum Fitness {
+pub enum InstanceHealth {
     #[default]
     Unhealthy,
     Healthy,
@@ -238,7 +238,7 @@ pub enum Fitness {
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub struct Report {
     pub state: State,
-    pub fitness: Fitness,
+    pub fitness: InstanceHealth,
     pub address: Option<String>,
     pub pid: Option<u32>,
     pub crashes: u32,

@@ -4,7 +4,7 @@ use std::collections::{BTreeMap, BTreeSet};
 
 use super::keys;
 use super::keys::{HOSTS, KNOWN_HOSTS, Key, LAST_HOSTS, LOCK, PLACEMENTS, Place, REPORTS, ROLLOUTS, SERVICES};
-use super::records::{Fitness, LastHost, Placement, Record, Report, Rollout, Service, State, Want};
+use super::records::{InstanceHealth, LastHost, Placement, Record, Report, Rollout, Service, State, TargetState};
 use crate::error::StoreError;
 use crate::keys::View;
 use crate::keys::requests::{one_key, with_prefix};
@@ -67,14 +67,14 @@ pub fn services(view: &View, only: Option<&str>) -> Result<Vec<ServiceStatus>, S
             let rollout = rollout(view, name)?.filter(|rollout| rollout.since == kv.create_revision);
             let status = ServiceStatus { name: name.to_owned(), ..counted(instances.remove(name).unwrap_or_default()) };
             let mut status = described(status, record, rollout, is_locked);
-            if only.is_some() && status.desired == word(Want::Stop) {
+            if only.is_some() && status.desired == word(TargetState::Stop) {
                 status.notes.extend(unconfirmed_stop(view, name)?);
             }
             all.push(status);
         }
     }
     let removed =
-        |(name, left)| ServiceStatus { name, state: "removed".into(), desired: word(Want::Stop), ..counted(left) };
+        |(name, left)| ServiceStatus { name, state: "removed".into(), desired: word(TargetState::Stop), ..counted(left) };
     all.extend(instances.into_iter().map(removed));
     Ok(all)
 }
@@ -92,13 +92,13 @@ fn unconfirmed_stop(view: &View, name: &str) -> Result<Option<String>, StoreErro
 
 fn instance(place: &Place, placement: Placement, report: Option<Report>, is_lost: bool) -> InstanceStatus {
     let Report { state, fitness, address, pid, crashes, note, .. } = report.unwrap_or_default();
-    let state = if placement.want == Want::Stop { State::Stopping } else { state };
+    let state = if placement.want == TargetState::Stop { State::Stopping } else { state };
     InstanceStatus {
         id: place.id,
         host: place.host.to_string(),
         state: if is_lost { "lost".to_owned() } else { word(state) },
-        healthy: state == State::Running && fitness >= Fitness::Healthy,
-        proven: state == State::Running && fitness == Fitness::Proven,
+        healthy: state == State::Running && fitness >= InstanceHealth::Healthy,
+        proven: state == State::Running && fitness == InstanceHealth::Proven,
         address: address.unwrap_or_default(),
         pid: pid.unwrap_or(0),
         crashes,
@@ -125,7 +125,7 @@ fn described(
     let (desired, wanted, version) = match (&record, &rollout) {
         (Ok(service), _) => (service.desired, service.spec.instances, service.spec.id(service.restarts)),
         (Err(_), Some(rollout)) => (rollout.desired, rollout.instances, rollout.target.id.to_string()),
-        (Err(_), None) => (Want::Run, 0, String::new()),
+        (Err(_), None) => (TargetState::Run, 0, String::new()),
     };
     (status.desired, status.wanted) = (word(desired), wanted);
     (status.applied_version, status.version) = (version.clone(), version);
@@ -143,28 +143,28 @@ fn described(
     }
 
     let placed: BTreeSet<_> = status.instances.iter().map(|each| each.id).collect();
-    status.pending = if desired == Want::Run { wanted - placed.range(..wanted).count() as u32 } else { 0 };
+    status.pending = if desired == TargetState::Run { wanted - placed.range(..wanted).count() as u32 } else { 0 };
     let is_outdated = status.instances.iter().any(|each| each.version != status.version);
     let is_updating = is_outdated
         || rollout
             .as_ref()
             .is_some_and(|rollout| !rollout.updating.is_empty() || rollout.is_regrouping || rollout.is_off_spec);
     let obstacle = match rollout.as_ref().and_then(|rollout| rollout.shortage.clone()) {
-        _ if desired != Want::Run => None,
+        _ if desired != TargetState::Run => None,
         _ if is_locked => Some("the service lock holds back starts".to_owned()),
         shortage => shortage,
     };
     let state = match desired {
         _ if record.is_err() => "invalid",
-        Want::Stop if status.instances.is_empty() => "stopped",
-        Want::Stop => "stopping",
-        Want::Pause if status.instances.iter().all(|each| each.state == word(State::Paused)) => "paused",
-        Want::Pause => "pausing",
-        Want::Run if is_updating => "updating",
-        Want::Run if status.pending > 0 => "pending",
-        Want::Run if status.healthy < wanted => "unhealthy",
-        Want::Run if rejection.is_some() => "reverted",
-        Want::Run => "running",
+        TargetState::Stop if status.instances.is_empty() => "stopped",
+        TargetState::Stop => "stopping",
+        TargetState::Pause if status.instances.iter().all(|each| each.state == word(State::Paused)) => "paused",
+        TargetState::Pause => "pausing",
+        TargetState::Run if is_updating => "updating",
+        TargetState::Run if status.pending > 0 => "pending",
+        TargetState::Run if status.healthy < wanted => "unhealthy",
+        TargetState::Run if rejection.is_some() => "reverted",
+        TargetState::Run => "running",
     };
     let is_taken_up = rollout.as_ref().is_some_and(|rollout| {
         (Some(&rollout.target), rollout.desired, rollout.instances) == (edition.as_ref(), desired, wanted)

@@ -45,9 +45,9 @@ impl ImageWriter {
 }
 
 /// All sections but the keys, at one point of the log. Keys have history, so members can compare them at any revision.
-pub struct Marked(VecDeque<Box<dyn Image>>);
+pub struct FrozenSections(VecDeque<Box<dyn Image>>);
 
-impl Marked {
+impl FrozenSections {
     pub fn hash(self) -> Result<u32, StoreError> {
         hash_all(self.0)
     }
@@ -63,9 +63,9 @@ impl Store {
         ImageWriter { keys, has_more_keys: true, others, summary: Some(Summary::default()) }
     }
 
-    pub fn mark(&self) -> Marked {
+    pub fn mark(&self) -> FrozenSections {
         let [_keys, others @ ..] = self.sections();
-        Marked(others.map(|section| section.freeze()).into())
+        FrozenSections(others.map(|section| section.freeze()).into())
     }
 
     /// A checksum of every section. It reads all of the state.

@@ -14,7 +14,7 @@ pub(super) const SEARCHED_BYTES_MAX: usize = 8 << 20;
 
 /// Which events a watch gets, and in what form.
 #[derive(Clone)]
-pub(super) struct Interest {
+pub(super) struct EventFilter {
     pub range: Arc<OwnedRange>,
     pub skips_puts: bool,
     pub skips_deletes: bool,
@@ -22,7 +22,7 @@ pub(super) struct Interest {
     pub fragment: bool,
 }
 
-impl Interest {
+impl EventFilter {
     pub fn admits(&self, kv: &KeyValue) -> bool {
         !if kv.version == 0 { self.skips_deletes } else { self.skips_puts }
     }

@@ -6,7 +6,7 @@ use std::ops::Range;
 
 use quorate_log::storage::damage::Damage;
 
-use super::interest::{Interest, SEARCHED_BYTES_MAX, event};
+use super::interest::{EventFilter, SEARCHED_BYTES_MAX, event};
 use super::outgoing::{Outgoing, PIECE_BYTES, response};
 use super::{Limits, WatchId, outgoing};
 use crate::Revision;
@@ -52,7 +52,7 @@ impl SearchBudget {
 pub(super) struct LargeRevision {
     pub watch_id: WatchId,
     pub revision: Revision,
-    pub interest: Interest,
+    pub interest: EventFilter,
     /// Its place among the items of the outbox.
     pub place: u64,
     /// From then on, nothing else may leave until it is done.
@@ -77,7 +77,7 @@ impl LargeRevision {
     pub fn new(
         watch_id: WatchId,
         revision: Revision,
-        interest: Interest,
+        interest: EventFilter,
         place: u64,
         view: &View,
         limits: &Limits,
@@ -89,7 +89,7 @@ impl LargeRevision {
         Self {
             watch_id,
             revision,
-            interest: Interest { with_previous: interest.with_previous && revision > view.compacted(), ..interest },
+            interest: EventFilter { with_previous: interest.with_previous && revision > view.compacted(), ..interest },
             place,
             has_begun: false,
             is_lost: false,

@@ -21,9 +21,9 @@ use quorate_log::memory::budgets::Budgets;
 use quorate_log::storage::damage::Damage;
 
 use self::matcher::Matcher;
-pub(crate) use self::outbox::{Delivery, Notices, Outbox};
+pub(crate) use self::outbox::{Delivery, EventBatches, Outbox};
 pub use self::outgoing::{Joiner, Outgoing, PIECE_BYTES};
-pub(crate) use self::outgoing::{Notice, response};
+pub(crate) use self::outgoing::{EventBatch, response};
 use self::stream::{Phase, Stream, cost};
 use crate::Revision;
 use crate::error::{ApiError, Code};

@@ -4,7 +4,7 @@ use std::collections::VecDeque;
 use std::sync::Arc;
 
 use super::WatchId;
-use super::outgoing::{Notice, Outgoing, PIECE_BYTES, response};
+use super::outgoing::{EventBatch, Outgoing, PIECE_BYTES, response};
 use crate::Revision;
 use crate::proto::etcd::WatchResponse;
 
@@ -12,13 +12,13 @@ const REPLY_BYTES: usize = 128;
 
 /// Whole revisions in order. Many deliveries can share them.
 #[derive(Clone)]
-pub struct Notices {
-    pub all: Arc<[Arc<Notice>]>,
+pub struct EventBatches {
+    pub all: Arc<[Arc<EventBatch>]>,
     pub bytes: usize,
 }
 
-impl From<Vec<Arc<Notice>>> for Notices {
-    fn from(all: Vec<Arc<Notice>>) -> Self {
+impl From<Vec<Arc<EventBatch>>> for EventBatches {
+    fn from(all: Vec<Arc<EventBatch>>) -> Self {
         Self { bytes: all.iter().map(|notice| notice.bytes).sum(), all: all.into() }
     }
 }
@@ -28,7 +28,7 @@ pub struct Delivery {
     fragment: bool,
     /// With these, the watch has had every event up to this revision.
     through: Revision,
-    notices: Notices,
+    notices: EventBatches,
     /// The notice that goes next, and how much of it has gone.
     next: usize,
     offset: usize,
@@ -104,7 +104,7 @@ impl Outbox {
 }
 
 impl Delivery {
-    pub fn new(watch_id: WatchId, fragment: bool, notices: Notices, through: Revision) -> Self {
+    pub fn new(watch_id: WatchId, fragment: bool, notices: EventBatches, through: Revision) -> Self {
         Self { watch_id, fragment, through, notices, next: 0, offset: 0, bytes_to_come: 0, has_begun: false }
     }
 

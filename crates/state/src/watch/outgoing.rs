@@ -36,7 +36,7 @@ pub fn encode(event: &Event) -> Vec<u8> {
 
 /// Events of one revision, encoded once for all the watches that match them. That also copies them: they may wait
 /// long for a client, and in a mapping they could rot unchecked, and keep a deleted file alive.
-pub struct Notice {
+pub struct EventBatch {
     pub revision: Revision,
     pub events: usize,
     /// What it counts for in an outbox.
@@ -44,7 +44,7 @@ pub struct Notice {
     pub encoded: Box<[u8]>,
 }
 
-impl Notice {
+impl EventBatch {
     pub fn new(event: &Event) -> Self {
         Self { revision: revision_of(event), events: 1, bytes: size_of(event), encoded: encode(event).into() }
     }

@@ -10,7 +10,7 @@ use quorate_log::storage::damage::Damage;
 
 use super::interest::event;
 use super::stream::Phase;
-use super::{Delivery, Notice, Notices, StreamId, Watches, end_of};
+use super::{Delivery, EventBatch, EventBatches, StreamId, Watches, end_of};
 use crate::keys::View;
 
 /// What a match counts for if the watch's filters or its start leave the event out.
@@ -29,14 +29,14 @@ impl Watches {
             let kv = view.history().kv(number)?;
             self.live.find(&kv.key, &mut matched);
             // Without the previous value and with it. Each is made once, for all the watches that want it.
-            let mut made: [Option<Arc<Notice>>; 2] = [None, None];
+            let mut made: [Option<Arc<EventBatch>>; 2] = [None, None];
             for (stream_id, id) in matched.drain(..) {
                 let stream = self.streams.get_mut(&stream_id).expect("a live watch has a stream");
                 let watch = stream.watches.get_mut(&id).expect("a live watch exists");
                 let with_previous = watch.interest.with_previous;
                 let slot = &mut made[usize::from(with_previous)];
                 if slot.is_none() && watch.wants(&kv) {
-                    *slot = Some(Arc::new(Notice::new(&event(view, number, kv.clone(), with_previous)?)));
+                    *slot = Some(Arc::new(EventBatch::new(&event(view, number, kv.clone(), with_previous)?)));
                 }
                 let notice = slot.as_ref().filter(|_| watch.wants(&kv));
                 let bytes = notice.map_or(UNWANTED_BYTES, |notice| notice.bytes);
@@ -66,7 +66,7 @@ impl Watches {
         for (stream_id, id) in served {
             let stream = self.streams.get_mut(&stream_id).expect("a live watch has a stream");
             let watch = stream.watches.get_mut(&id).expect("a live watch exists");
-            let notices = Notices::from(std::mem::take(&mut watch.pending));
+            let notices = EventBatches::from(std::mem::take(&mut watch.pending));
             self.event_bytes += notices.bytes;
             stream.outbox.deliver(Delivery::new(id, watch.interest.fragment, notices, view.revision()));
             watch.quiet = false;

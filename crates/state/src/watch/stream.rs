@@ -5,10 +5,10 @@ use std::sync::Arc;
 
 use quorate_log::storage::damage::Damage;
 
-use super::interest::{Interest, SEARCHED_BYTES_MAX, event};
+use super::interest::{EventFilter, SEARCHED_BYTES_MAX, event};
 use super::large::{LargeRevision, Step};
 use super::matcher::OwnedRange;
-use super::{Delivery, Limits, NO_WATCH, Notice, Outbox, Outgoing, Polled, WatchId, WatchIds, response};
+use super::{Delivery, Limits, NO_WATCH, EventBatch, Outbox, Outgoing, Polled, WatchId, WatchIds, response};
 use crate::Revision;
 use crate::keys::View;
 use crate::proto::etcd::watch_create_request::FilterType;
@@ -26,14 +26,14 @@ pub(super) enum Phase {
 }
 
 pub(super) struct Watch {
-    pub interest: Interest,
+    pub interest: EventFilter,
     pub phase: Phase,
     /// Nothing before this revision is owed to the client.
     pub next: Revision,
     pub wants_progress: bool,
     pub quiet: bool,
     /// It is empty but while changes are being published.
-    pub pending: Vec<Arc<Notice>>,
+    pub pending: Vec<Arc<EventBatch>>,
 }
 
 #[derive(Default)]
@@ -85,7 +85,7 @@ impl Stream {
         if phase == Phase::Behind {
             self.behind.push_back(id);
         }
-        let interest = Interest {
+        let interest = EventFilter {
             range: Arc::new(range),
             skips_puts: request.filters().any(|filter| filter == FilterType::Noput),
             skips_deletes: request.filters().any(|filter| filter == FilterType::Nodelete),
@@ -211,7 +211,7 @@ impl Watch {
         }
         let history = view.history();
         let mut changes = history.since(self.next).enumerate();
-        let (mut notices, mut bytes, mut whole) = (Vec::<Arc<Notice>>::new(), 0, 0);
+        let (mut notices, mut bytes, mut whole) = (Vec::<Arc<EventBatch>>::new(), 0, 0);
         let (mut revision, mut searched_bytes, mut is_large) = (0, 0, false);
         let stopped_at = loop {
             let Some((searched, number)) = changes.next() else { break None };
@@ -233,7 +233,7 @@ impl Watch {
                     is_large = whole == 0;
                     break Some(revision);
                 }
-                notices.push(Arc::new(Notice::new(&event)));
+                notices.push(Arc::new(EventBatch::new(&event)));
             }
         };
         if let Some(last) = notices.last() {

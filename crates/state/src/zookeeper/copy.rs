@@ -9,7 +9,7 @@ use super::path::Key;
 use super::tree::Tree;
 use super::wire::Stat;
 use super::{ZXID_RAISE_MAX, Zxid, path};
-use crate::proto::znode::znode::Life;
+use crate::proto::znode::znode::Lifetime;
 use crate::proto::znode::{Import, Znode};
 
 /// ZooKeeper's zxid counts elections in its upper half. The source may go through this many before its clients move.
@@ -27,12 +27,12 @@ impl Znode {
     pub fn seen(path: String, data: Option<Bytes>, acl: Vec<Acl>, stat: Stat) -> Self {
         let Stat { czxid, mzxid, pzxid, ctime_ms, mtime_ms, version, acl_version, children, .. } = stat;
         let creations = (stat.child_version.wrapping_add(children) as u32 / 2) as i32;
-        let life = (stat.owner != 0).then_some(Life::Owner(stat.owner));
+        let lifetime = (stat.owner != 0).then_some(Lifetime::Owner(stat.owner));
         Self {
             path,
             data,
             acl,
-            life,
+            lifetime,
             czxid,
             mzxid,
             pzxid,
@@ -63,8 +63,8 @@ pub fn zxid_above(source: Zxid) -> Option<Zxid> {
 impl Listing {
     /// Ephemerals are left out, and so are the counts of children, which they are part of.
     pub fn add(&mut self, znode: Znode) {
-        if is_copied(&znode.path) && !matches!(znode.life, Some(Life::Owner(_))) {
-            self.0.insert(Key::of(&znode.path), Znode { children: 0, life: None, ..znode });
+        if is_copied(&znode.path) && !matches!(znode.lifetime, Some(Lifetime::Owner(_))) {
+            self.0.insert(Key::of(&znode.path), Znode { children: 0, lifetime: None, ..znode });
         }
     }
 

@@ -8,7 +8,7 @@ use bytes::Bytes;
 
 use super::acl::{Acl, Principal};
 use super::path::Key;
-use super::tree::{Life, Tree, Znode};
+use super::tree::{Lifetime, Tree, Znode};
 use super::wire::{EventKind, Stat, flags};
 use super::{Code, SessionId, Zxid, acl, path};
 use crate::proto::znode as proto;
@@ -24,7 +24,7 @@ pub struct Change {
     pub kind: EventKind,
     pub key: Key,
     pub acl: Arc<[Acl]>,
-    pub(super) life: Life,
+    pub(super) lifetime: Lifetime,
     pub(super) has_children: bool,
 }
 
@@ -73,19 +73,19 @@ fn parent_of(path: &str) -> Result<&str, Code> {
     path::parent(path).filter(|_| !path.contains('\0')).ok_or(Code::BAD_ARGUMENTS)
 }
 
-fn life_of(create: &Create, session: SessionId) -> Result<Life, Code> {
+fn lifetime_of(create: &Create, session: SessionId) -> Result<Lifetime, Code> {
     match (create.flags, create.ttl_ms.and_then(|ttl_ms| u64::try_from(ttl_ms).ok())) {
-        (flags::PERSISTENT | flags::SEQUENTIAL, None) => Ok(Life::Persistent),
-        (flags::EPHEMERAL | flags::EPHEMERAL_SEQUENTIAL, None) => Ok(Life::Ephemeral(session)),
-        (flags::CONTAINER, None) => Ok(Life::Container),
-        (flags::TTL | flags::TTL_SEQUENTIAL, Some(ttl_ms @ 1..=TTL_MS_MAX)) => Ok(Life::Ttl(ttl_ms)),
+        (flags::PERSISTENT | flags::SEQUENTIAL, None) => Ok(Lifetime::Persistent),
+        (flags::EPHEMERAL | flags::EPHEMERAL_SEQUENTIAL, None) => Ok(Lifetime::Ephemeral(session)),
+        (flags::CONTAINER, None) => Ok(Lifetime::Container),
+        (flags::TTL | flags::TTL_SEQUENTIAL, Some(ttl_ms @ 1..=TTL_MS_MAX)) => Ok(Lifetime::Ttl(ttl_ms)),
         _ => Err(Code::BAD_ARGUMENTS),
     }
 }
 
 impl Change {
     fn of(kind: EventKind, key: &Key, node: &Znode) -> Self {
-        Self { kind, key: key.clone(), acl: node.acl.clone(), life: node.life, has_children: node.children > 0 }
+        Self { kind, key: key.clone(), acl: node.acl.clone(), lifetime: node.lifetime, has_children: node.children > 0 }
     }
 }
 
@@ -111,7 +111,7 @@ impl Edit<'_> {
     }
 
     fn create(&mut self, create: &Create, writer: &Writer) -> Result<Done, Code> {
-        let (life, parent_path) = (life_of(create, writer.session)?, parent_of(&create.path)?);
+        let (lifetime, parent_path) = (lifetime_of(create, writer.session)?, parent_of(&create.path)?);
         let acl = acl::resolve(&create.acl, writer.principals)?;
         let (parent_key, parent) = self.permitted(parent_path, acl::CREATE, writer)?;
         let numbered = flags::is_sequential(create.flags).then(|| format!("{}{:010}", create.path, parent.creations));
@@ -119,14 +119,14 @@ impl Edit<'_> {
         check_path(path)?;
         if self.tree.get(path).is_some() {
             return Err(Code::NODE_EXISTS);
-        } else if matches!(parent.life, Life::Ephemeral(_)) {
+        } else if matches!(parent.lifetime, Lifetime::Ephemeral(_)) {
             return Err(Code::EPHEMERAL_PARENT);
         }
         let (zxid, time_ms) = (self.zxid, writer.time_ms);
         let node = Znode {
             data: create.data.as_deref().map(Bytes::copy_from_slice),
             acl: parent.share_acl(&acl),
-            life,
+            lifetime,
             czxid: zxid,
             mzxid: zxid,
             pzxid: zxid,
@@ -206,11 +206,11 @@ impl Edit<'_> {
         let (parent_key, parent) = self.tree.entry(parent_of(&row.path)?).ok_or(Code::NO_NODE)?;
         let (parent_key, node) = (parent_key.clone(), Znode::from_row(row, parent.share_acl(&row.acl)));
         match self.tree.entry(&row.path) {
-            _ if matches!(parent.life, Life::Ephemeral(_)) => return Err(Code::EPHEMERAL_PARENT),
-            Some((_, Znode { life: Life::Ephemeral(_), .. })) => return Err(Code::NODE_EXISTS),
-            Some((key, &Znode { life, children, .. })) => {
+            _ if matches!(parent.lifetime, Lifetime::Ephemeral(_)) => return Err(Code::EPHEMERAL_PARENT),
+            Some((_, Znode { lifetime: Lifetime::Ephemeral(_), .. })) => return Err(Code::NODE_EXISTS),
+            Some((key, &Znode { lifetime, children, .. })) => {
                 let key = key.clone();
-                let node = self.tree.update(&key, |old| *old = Znode { life, children, ..node });
+                let node = self.tree.update(&key, |old| *old = Znode { lifetime, children, ..node });
                 self.changes.push(Change::of(EventKind::DataChanged, &key, node));
             }
             None => self.add(Key::of(&row.path), node, &parent_key, |_| {}),

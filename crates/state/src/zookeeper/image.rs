@@ -10,7 +10,7 @@ use quorate_log::storage::snapshot::{SnapshotFile, SnapshotWriter, next_rows};
 
 use super::edit::TTL_MS_MAX;
 use super::path::Key;
-use super::tree::{Life, Tree, Znode};
+use super::tree::{Lifetime, Tree, Znode};
 use super::{Session, Timed, ZXID_RAISE_MAX, Znodes, path};
 use crate::error::StoreError;
 use crate::proto::store::{self, IndexBlock};
@@ -140,11 +140,11 @@ impl Loader for ZnodesLoader<'_> {
             znodes.timers.insert(Timed::Session(id), sound(timer)?);
         }
         for ExpiryRow { path, timer } in rest.expiries {
-            let (key, _) = tree.entry(&path).filter(|(_, node)| matches!(node.life, Life::Container | Life::Ttl(_)))?;
+            let (key, _) = tree.entry(&path).filter(|(_, node)| matches!(node.lifetime, Lifetime::Container | Lifetime::Ttl(_)))?;
             znodes.timers.insert(Timed::Znode(key.clone()), sound(timer)?);
         }
         for (key, node) in tree.after("") {
-            if let Life::Ephemeral(owner) = node.life {
+            if let Lifetime::Ephemeral(owner) = node.lifetime {
                 znodes.sessions.get_mut(&owner)?.ephemerals.insert(key.clone());
             }
         }
@@ -163,12 +163,12 @@ impl<'a> ZnodesLoader<'a> {
         let (parent_key, parent) = self.tree.entry(path::parent(&row.path)?)?;
         let (key, parent_key) = (Key::of(&row.path), parent_key.clone());
         let node = Znode::from_row(row, parent.share_acl(&row.acl));
-        match (self.tree.get(&row.path), parent.life, node.life) {
-            (Some(&Znode { children, .. }), _, Life::Persistent) if path::is_built_in(&row.path) => {
+        match (self.tree.get(&row.path), parent.lifetime, node.lifetime) {
+            (Some(&Znode { children, .. }), _, Lifetime::Persistent) if path::is_built_in(&row.path) => {
                 self.tree.update(&key, |built_in| *built_in = Znode { children, ..node });
             }
-            (Some(_), ..) | (_, Life::Ephemeral(_), _) => return None,
-            (_, _, Life::Ttl(ttl_ms)) if ttl_ms > TTL_MS_MAX => return None,
+            (Some(_), ..) | (_, Lifetime::Ephemeral(_), _) => return None,
+            (_, _, Lifetime::Ttl(ttl_ms)) if ttl_ms > TTL_MS_MAX => return None,
             (None, ..) => {
                 self.tree.insert(key, node);
                 self.tree.update(&parent_key, |parent| parent.children += 1);

@@ -28,7 +28,7 @@ pub use self::edit::{Change, Done};
 use self::edit::{Edit, Writer};
 use self::image::{ZnodesImage, ZnodesLoader};
 use self::path::Key;
-use self::tree::{Life, OVERHEAD_BYTES, Tree};
+use self::tree::{Lifetime, OVERHEAD_BYTES, Tree};
 use self::wire::EventKind;
 use crate::command::Response;
 use crate::error;
@@ -313,7 +313,7 @@ impl Znodes {
                 removed.map_err(|code| (path, code))?;
             }
             import.znodes.iter().try_for_each(|row| {
-                let is_sound = row.life.is_none() && row.czxid.max(row.mzxid).max(row.pzxid) < edit.zxid;
+                let is_sound = row.lifetime.is_none() && row.czxid.max(row.mzxid).max(row.pzxid) < edit.zxid;
                 if is_sound { edit.adopt(row) } else { Err(Code::BAD_ARGUMENTS) }.map_err(|code| (&row.path, code))
             })
         });
@@ -351,17 +351,17 @@ impl Znodes {
     fn follow(&mut self, change: Change) {
         let (timed, is_emptied) =
             (|| Timed::Znode(change.key.clone()), change.kind == EventKind::ChildrenChanged && !change.has_children);
-        match (change.life, change.kind) {
-            (Life::Ephemeral(owner), kind) => match (self.sessions.get_mut(&owner), kind) {
+        match (change.lifetime, change.kind) {
+            (Lifetime::Ephemeral(owner), kind) => match (self.sessions.get_mut(&owner), kind) {
                 (Some(session), EventKind::Created) => _ = session.ephemerals.insert(change.key.clone()),
                 (Some(session), EventKind::Deleted) => _ = session.ephemerals.remove(&change.key),
                 _ => {}
             },
-            (Life::Container | Life::Ttl(_), EventKind::Deleted) => self.timers.cancel(&timed()),
-            (Life::Container, _) if is_emptied => self.timers.start(timed(), CONTAINER_GRACE_MS),
-            (Life::Ttl(ttl_ms), EventKind::Created | EventKind::DataChanged) => self.timers.start(timed(), ttl_ms),
+            (Lifetime::Container | Lifetime::Ttl(_), EventKind::Deleted) => self.timers.cancel(&timed()),
+            (Lifetime::Container, _) if is_emptied => self.timers.start(timed(), CONTAINER_GRACE_MS),
+            (Lifetime::Ttl(ttl_ms), EventKind::Created | EventKind::DataChanged) => self.timers.start(timed(), ttl_ms),
             // Its time ran out while it had children.
-            (Life::Ttl(_), _) if is_emptied && self.timers.get(&timed()).is_none() => self.timers.start(timed(), 0),
+            (Lifetime::Ttl(_), _) if is_emptied && self.timers.get(&timed()).is_none() => self.timers.start(timed(), 0),
             _ => {}
         }
         self.updates.push(Update::Changed(change));

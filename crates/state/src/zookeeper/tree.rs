@@ -12,13 +12,13 @@ use super::path::Key;
 use super::wire::Stat;
 use super::{SessionId, Zxid, acl, path};
 use crate::proto::znode as proto;
-use crate::proto::znode::znode::Life as LifeRow;
+use crate::proto::znode::znode::Lifetime as LifetimeRow;
 
 /// What a znode, an entry of an ACL or a session counts against the quota beside its texts.
 pub(super) const OVERHEAD_BYTES: usize = 64;
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
-pub enum Life {
+pub enum Lifetime {
     #[default]
     Persistent,
     Ephemeral(SessionId),
@@ -33,7 +33,7 @@ pub struct Znode {
     /// Never a view of a larger buffer.
     pub data: Option<Bytes>,
     pub acl: Arc<[Acl]>,
-    pub life: Life,
+    pub lifetime: Lifetime,
     pub czxid: Zxid,
     pub mzxid: Zxid,
     pub pzxid: Zxid,
@@ -56,7 +56,7 @@ impl Znode {
             // Creations and deletions together.
             child_version: self.creations.wrapping_mul(2).wrapping_sub(self.children),
             acl_version: self.acl_version,
-            owner: if let Life::Ephemeral(owner) = self.life { owner } else { 0 },
+            owner: if let Lifetime::Ephemeral(owner) = self.lifetime { owner } else { 0 },
             data_bytes: self.data.as_ref().map_or(0, |data| data.len() as i32),
             children: self.children,
             pzxid: self.pzxid,
@@ -65,17 +65,17 @@ impl Znode {
 
     pub fn row(&self, path: &str) -> proto::Znode {
         let Self { czxid, mzxid, pzxid, ctime_ms, mtime_ms, version, acl_version, creations, children, .. } = *self;
-        let life = match self.life {
-            Life::Persistent => None,
-            Life::Ephemeral(owner) => Some(LifeRow::Owner(owner)),
-            Life::Container => Some(LifeRow::Container(true)),
-            Life::Ttl(ttl_ms) => Some(LifeRow::TtlMs(ttl_ms)),
+        let lifetime = match self.lifetime {
+            Lifetime::Persistent => None,
+            Lifetime::Ephemeral(owner) => Some(LifetimeRow::Owner(owner)),
+            Lifetime::Container => Some(LifetimeRow::Container(true)),
+            Lifetime::Ttl(ttl_ms) => Some(LifetimeRow::TtlMs(ttl_ms)),
         };
         proto::Znode {
             path: path.to_owned(),
             data: self.data.clone(),
             acl: self.acl.to_vec(),
-            life,
+            lifetime,
             czxid,
             mzxid,
             pzxid,
@@ -91,14 +91,14 @@ impl Znode {
     /// It has no children yet.
     pub(super) fn from_row(row: &proto::Znode, acl: Arc<[Acl]>) -> Self {
         let proto::Znode { czxid, mzxid, pzxid, ctime_ms, mtime_ms, version, acl_version, creations, .. } = *row;
-        let life = match row.life {
-            None => Life::Persistent,
-            Some(LifeRow::Owner(owner)) => Life::Ephemeral(owner),
-            Some(LifeRow::Container(_)) => Life::Container,
-            Some(LifeRow::TtlMs(ttl_ms)) => Life::Ttl(ttl_ms),
+        let lifetime = match row.lifetime {
+            None => Lifetime::Persistent,
+            Some(LifetimeRow::Owner(owner)) => Lifetime::Ephemeral(owner),
+            Some(LifetimeRow::Container(_)) => Lifetime::Container,
+            Some(LifetimeRow::TtlMs(ttl_ms)) => Lifetime::Ttl(ttl_ms),
         };
         let data = row.data.as_deref().map(Bytes::copy_from_slice);
-        Self { data, acl, life, czxid, mzxid, pzxid, ctime_ms, mtime_ms, version, acl_version, creations, children: 0 }
+        Self { data, acl, lifetime, czxid, mzxid, pzxid, ctime_ms, mtime_ms, version, acl_version, creations, children: 0 }
     }
 
     /// Most znodes have their parent's ACL, and then cost no memory for it.

@@ -13,7 +13,7 @@ const VERSION: &str = concat!("3.8.0-quorate-", env!("CARGO_PKG_VERSION"), ", bu
 const NOT_SERVING: &str = "This ZooKeeper instance is not currently serving requests\n";
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Word {
+pub enum FourLetterWord {
     Ruok,
     Isro,
     Envi,
@@ -52,7 +52,7 @@ pub struct Facts<'a> {
     pub uptime: Duration,
 }
 
-impl Word {
+impl FourLetterWord {
     pub fn parse(first_bytes: &[u8]) -> Option<Self> {
         Some(match first_bytes.first_chunk()? {
             b"ruok" => Self::Ruok,

@@ -39,7 +39,7 @@ pub struct Inode {
 }
 
 #[derive(Default)]
-pub struct Medium {
+pub struct DiskContents {
     pub inodes: Vec<Inode>,
     pub names: BTreeMap<String, Name>,
     pub stored_names: BTreeMap<String, Name>,
@@ -62,7 +62,7 @@ impl NameChange {
     }
 }
 
-impl Medium {
+impl DiskContents {
     pub fn change_name(&mut self, from: Option<&str>, to: Option<&str>, name: Name) {
         let change = NameChange { from: from.map(str::to_owned), to: to.map(str::to_owned), name };
         change.apply(&mut self.names);

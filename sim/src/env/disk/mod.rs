@@ -17,7 +17,7 @@ use quorate_log::proto::raft::MemberRecord;
 use quorate_log::storage::{member_record, snapshot, wal};
 use quorate_rt::{Disk, Durability, File, Io, Space, Volume};
 
-use self::medium::{InodeId, Medium, Name, SECTOR_BYTES, parent};
+use self::medium::{InodeId, DiskContents, Name, SECTOR_BYTES, parent};
 use super::runtime::{dice, pause_for};
 
 const STALL_CHECK_INTERVAL: Duration = Duration::from_millis(20);
@@ -53,7 +53,7 @@ pub struct Condition {
 
 #[derive(Default)]
 struct State {
-    medium: Medium,
+    medium: DiskContents,
     condition: Condition,
     /// Counts the times that another program has taken all free space.
     times_filled: u64,
@@ -93,7 +93,7 @@ impl SimDisk {
     }
 
     pub fn wipe(&self) {
-        self.state.lock().medium = Medium::default();
+        self.state.lock().medium = DiskContents::default();
     }
 
     /// The member's record as a power cut would leave it.
@@ -181,7 +181,7 @@ impl SimDisk {
         error
     }
 
-    fn quickly<'a, T>(&'a self, work: impl FnOnce(&mut Medium) -> io::Result<T> + Send + 'a) -> Io<'a, T> {
+    fn quickly<'a, T>(&'a self, work: impl FnOnce(&mut DiskContents) -> io::Result<T> + Send + 'a) -> Io<'a, T> {
         async move { self.step(self.sync_latency / 16).await.and_then(|()| work(&mut self.state.lock().medium)) }
             .boxed()
     }
@@ -191,7 +191,7 @@ impl SimDisk {
     }
 }
 
-fn find(medium: &Medium, path: &str) -> io::Result<Name> {
+fn find(medium: &DiskContents, path: &str) -> io::Result<Name> {
     if path.is_empty() { Ok(Name::Folder) } else { medium.names.get(path).copied().ok_or(ErrorKind::NotFound.into()) }
 }
 

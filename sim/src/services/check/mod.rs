@@ -12,7 +12,7 @@ use serde_json::Value;
 
 use self::waits::Verdict;
 use crate::check::Violation;
-use crate::check::truth::Truth;
+use crate::check::truth::AppliedChanges;
 
 pub const HOSTS: usize = 3;
 pub const HOST_MILLICORES: u64 = 2000;
@@ -48,7 +48,7 @@ pub struct Process {
 }
 
 #[derive(Clone, Debug)]
-pub struct Wanted {
+pub struct ExpectedService {
     pub service: &'static str,
     pub command: String,
     pub instances: i64,
@@ -61,7 +61,7 @@ pub struct Record {
     /// A time for which every agent has had the chance to know of the lock.
     pub known_lock: Option<Range<Duration>>,
     pub verdicts: Vec<Verdict>,
-    pub converged: Option<(Vec<KeyValue>, Vec<Process>, Vec<Wanted>)>,
+    pub converged: Option<(Vec<KeyValue>, Vec<Process>, Vec<ExpectedService>)>,
 }
 
 pub(crate) fn json(kv: &KeyValue) -> Value {
@@ -69,7 +69,7 @@ pub(crate) fn json(kv: &KeyValue) -> Value {
 }
 
 /// Exactly the ids from 0 run, once each, and the registry has just those.
-pub fn converged(state: &[KeyValue], running: &[Process], wanted: &[Wanted]) -> Result<(), String> {
+pub fn converged(state: &[KeyValue], running: &[Process], wanted: &[ExpectedService]) -> Result<(), String> {
     let owed =
         wanted.iter().flat_map(|each| (0..each.instances).map(|id| (each.service, id, &each.command[..], false)));
     let (mut owed, mut found) = (
@@ -98,7 +98,7 @@ pub fn converged(state: &[KeyValue], running: &[Process], wanted: &[Wanted]) -> 
     Ok(())
 }
 
-pub fn judge(record: &Record, truth: &Truth, clock_jumps: &[Duration]) -> Vec<Violation> {
+pub fn judge(record: &Record, truth: &AppliedChanges, clock_jumps: &[Duration]) -> Vec<Violation> {
     let starts = || record.processes.iter().enumerate().map(|(at, new)| (new, &record.processes[..at]));
     let verdicts = [
         ("no overcommit", placements_fit(truth).or_else(|| starts().find_map(overcommits))),
@@ -115,9 +115,9 @@ pub fn judge(record: &Record, truth: &Truth, clock_jumps: &[Duration]) -> Vec<Vi
     verdicts.into_iter().filter_map(violation).collect()
 }
 
-pub(crate) type Complaint = Option<(Duration, String)>;
+pub(crate) type Problem = Option<(Duration, String)>;
 
-fn outlives(process: &Process) -> Complaint {
+fn outlives(process: &Process) -> Problem {
     (process.left_behind + process.others_hit > 0).then(|| (process.began, format!("{process:?} does not end cleanly")))
 }
 
@@ -126,7 +126,7 @@ fn place_in<'a>(kv: &'a KeyValue, prefix: &str) -> Option<[&'a str; 4]> {
     Vec::from_iter(str::from_utf8(&kv.key).ok()?.strip_prefix(prefix)?.split('/')).try_into().ok()
 }
 
-fn listed_without_listening(record: &Record, truth: &Truth) -> Complaint {
+fn listed_without_listening(record: &Record, truth: &AppliedChanges) -> Problem {
     truth.changes().find_map(|(_, change)| {
         // Other programs register too, but under no host's name.
         let is_an_agents = |kv: &&KeyValue| kv.key.starts_with(b"/quorate/registry/") && kv.key.contains(&b'@');
@@ -151,7 +151,7 @@ fn listed_without_listening(record: &Record, truth: &Truth) -> Complaint {
 }
 
 /// Only an instance whose spec names no datacenter is held to that of its last host.
-fn left_its_datacenter(truth: &Truth) -> Complaint {
+fn left_its_datacenter(truth: &AppliedChanges) -> Problem {
     truth.changes().find_map(|(revision, change)| {
         change.kvs.iter().filter(|kv| kv.version == 1).find_map(|kv| {
             let [host, service, id, _] = place_in(kv, "/quorate/placements/")?;
@@ -173,7 +173,7 @@ fn left_its_datacenter(truth: &Truth) -> Complaint {
     })
 }
 
-fn placements_fit(truth: &Truth) -> Complaint {
+fn placements_fit(truth: &AppliedChanges) -> Problem {
     let mut placed = BTreeMap::<&[u8], BTreeMap<&[u8], f64>>::new();
     truth.changes().find_map(|(revision, change)| {
         for kv in &change.kvs {
@@ -186,14 +186,14 @@ fn placements_fit(truth: &Truth) -> Complaint {
     })
 }
 
-fn overcommits((new, earlier): (&Process, &[Process])) -> Complaint {
+fn overcommits((new, earlier): (&Process, &[Process])) -> Problem {
     let beside = Vec::from_iter(earlier.iter().filter(|other| other.boot == new.boot && other.ends > new.began));
     let millicores = beside.iter().map(|other| other.millicores).sum::<u64>() + new.millicores;
     let clashes = millicores > HOST_MILLICORES || beside.iter().any(|other| other.port == new.port);
     clashes.then(|| (new.began, format!("{new:?} started beside {beside:?}")))
 }
 
-fn placed_under_lock(truth: &Truth) -> Complaint {
+fn placed_under_lock(truth: &AppliedChanges) -> Problem {
     truth.changes().filter(|&(revision, _)| truth.get(LOCK, revision).is_some()).find_map(|(revision, change)| {
         let new = change.kvs.iter().find(|kv| kv.version == 1 && kv.key.starts_with(b"/quorate/placements/"))?;
         Some((change.known_at, format!("revision {revision} makes {}", new.key.escape_ascii())))
@@ -201,7 +201,7 @@ fn placed_under_lock(truth: &Truth) -> Complaint {
 }
 
 /// A host that is cut off cannot know of the lock, and may restart what it has been running.
-fn started_under_lock(record: &Record, truth: &Truth) -> Complaint {
+fn started_under_lock(record: &Record, truth: &AppliedChanges) -> Problem {
     let known_at = |kv: &KeyValue| truth.change(kv.mod_revision).map_or(Duration::MAX, |change| change.known_at);
     let has_long_been_on = |now: Duration| {
         let latest = truth.versions(LOCK).iter().rfind(|kv| kv.version <= 1 && known_at(kv) <= now);
@@ -214,7 +214,7 @@ fn started_under_lock(record: &Record, truth: &Truth) -> Complaint {
 }
 
 /// A forward jump of the leader's clock can cut its wait short. The token has to rise even then.
-fn doubles((new, earlier): (&Process, &[Process]), clock_jumps: &[Duration]) -> Complaint {
+fn doubles((new, earlier): (&Process, &[Process]), clock_jumps: &[Duration]) -> Problem {
     let is_excused = clock_jumps.iter().any(|&jump| jump <= new.began && new.began <= jump + 2 * TTL);
     let mut same =
         earlier.iter().filter(|other| new.service == "solo" && (&other.service, other.id) == (&new.service, new.id));

@@ -4,8 +4,8 @@ use std::time::Duration;
 
 use quorate_state::proto::mvcc::KeyValue;
 
-use super::{Complaint, Process, json};
-use crate::check::truth::Truth;
+use super::{Problem, Process, json};
+use crate::check::truth::AppliedChanges;
 
 /// The owner's `min_healthy`, by the fastest clock.
 const MIN_HEALTHY: Duration = Duration::from_millis(270);
@@ -20,13 +20,13 @@ pub struct Verdict {
 }
 
 /// The key's values that were not yet known to have been replaced at that time.
-fn since<'a>(truth: &'a Truth, key: &str, time: Duration) -> &'a [KeyValue] {
+fn since<'a>(truth: &'a AppliedChanges, key: &str, time: Duration) -> &'a [KeyValue] {
     let versions = truth.versions(key.as_bytes());
     let is_known = |kv: &KeyValue| truth.change(kv.mod_revision).is_some_and(|change| change.known_at < time);
     &versions[versions.iter().rposition(is_known).unwrap_or(0)..]
 }
 
-pub fn judge(verdict: &Verdict, processes: &[Process], truth: &Truth) -> Complaint {
+pub fn judge(verdict: &Verdict, processes: &[Process], truth: &AppliedChanges) -> Problem {
     let specs =
         Vec::from_iter(since(truth, &format!("/quorate/services/{}", verdict.service), verdict.asked).iter().map(json));
     let is_true = match &verdict.outcome {

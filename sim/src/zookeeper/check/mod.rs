@@ -14,7 +14,7 @@ use quorate_state::zookeeper::wire::{Read, Reply, Request, flags, op};
 use quorate_state::zookeeper::{Code, SessionId};
 
 use self::model::{Moment, Timeline, Tree, is_readable, parent_of};
-use self::watches::Armed;
+use self::watches::ExpectedWatches;
 use super::ELECTION;
 use crate::check::Violation;
 use crate::check::truth::LEASE_STEP_MAX;
@@ -91,7 +91,7 @@ fn write_of(request: &Request) -> Option<Write> {
 fn check_answers(connections: &[&ConnectionRecord], timeline: &Timeline) -> Verdict {
     let mut seen = 0;
     for connection_record in connections {
-        let (mut sent, mut armed, mut events) = (connection_record.sent.iter(), Armed::default(), Vec::new());
+        let (mut sent, mut armed, mut events) = (connection_record.sent.iter(), ExpectedWatches::default(), Vec::new());
         for &(at, ref incoming) in &connection_record.heard {
             let Answer { zxid, outcome } = match incoming {
                 Incoming::Answer(answer) => answer,

@@ -7,14 +7,14 @@ use quorate_state::zookeeper::wire::{Event, EventKind, Read, SetWatches, watch};
 use super::model::{Tree, is_readable};
 
 #[derive(Default)]
-pub struct Armed {
+pub struct ExpectedWatches {
     data: BTreeSet<String>,
     children: BTreeSet<String>,
     persistent: BTreeSet<String>,
     recursive: BTreeSet<String>,
 }
 
-impl Armed {
+impl ExpectedWatches {
     /// Whether the connection is told of it.
     pub fn fire(&mut self, Event { kind, path }: &Event) -> bool {
         let is_about_children = *kind == EventKind::ChildrenChanged;

@@ -7,7 +7,7 @@ use std::time::Duration;
 use quorate_sim::cluster;
 use quorate_sim::env::Host;
 use quorate_sim::env::runtime::{elapsed, jump_clock};
-use quorate_sim::faults::kinds::{Cut, Death, Kind};
+use quorate_sim::faults::kinds::{Cut, CrashKind, Kind};
 use quorate_sim::journal::{Path, reached};
 use quorate_sim::run::plan::Setup;
 
@@ -39,7 +39,7 @@ fn a_leader_that_crashed_before_its_own_sync_does_not_resume_its_term() {
         let term = status(test.leader).term;
         inject(&[test.leader], Kind::DiskStall).await;
         test.put(test.leader, "key", "on the followers").await.unwrap();
-        cluster::kill(test.leader, Death::PowerCut, Duration::ZERO);
+        cluster::kill(test.leader, CrashKind::PowerCut, Duration::ZERO);
         test.heal().await;
         assert!(status(test.leader).term > term);
         test.assert_everywhere("key", "on the followers").await;
@@ -88,7 +88,7 @@ fn a_member_that_comes_back_does_not_unseat_the_leader() {
 fn no_leader_is_said_only_after_three_election_timeouts() {
     run_story(Setup::plain(3), async |test| {
         let cut_at = elapsed();
-        inject(&test.followers, Kind::crash(Death::PowerCut)).await;
+        inject(&test.followers, Kind::crash(CrashKind::PowerCut)).await;
         until("it says so", || status(test.leader).leaderless).await;
         let took = (elapsed() - cut_at).as_millis();
         assert!((2850..3200).contains(&took), "it took {took} ms, less one heartbeat since it last heard");
@@ -117,7 +117,7 @@ fn a_killed_leader_is_replaced_well_within_an_election_timeout() {
             inject(&test.followers[..1], Kind::Partition(Cut::Deaf)).await;
             test.put(test.leader, "key", "before").await.unwrap();
             cluster::with(|cluster| cluster.network.heal(|_| true));
-            inject(&[test.leader], Kind::crash(Death::Killed)).await;
+            inject(&[test.leader], Kind::crash(CrashKind::Killed)).await;
             let killed_at = elapsed();
             test.put(test.followers[1], "key", "after").await.unwrap();
             assert!(elapsed() - killed_at < Duration::from_millis(400), "{:?}", elapsed() - killed_at);

@@ -3,7 +3,7 @@
 use std::time::Duration;
 
 use quorate_sim::cluster;
-use quorate_sim::faults::kinds::{Death, Kind};
+use quorate_sim::faults::kinds::{CrashKind, Kind};
 use quorate_sim::journal::{Path, reached};
 use quorate_sim::run::plan::Setup;
 
@@ -13,7 +13,7 @@ use crate::support::{TestCluster, inject, run_story, until, wait};
 #[test]
 fn leaders_are_elected_on_disks_that_take_a_fifth_of_a_second_to_sync() {
     run_story(Setup { sync_latencies: vec![Duration::from_millis(200); 3], ..Setup::plain(3) }, async |sim| {
-        inject(&[sim.leader], Kind::crash(Death::PowerCut)).await;
+        inject(&[sim.leader], Kind::crash(CrashKind::PowerCut)).await;
         until("another leads", || cluster::leader().is_some()).await;
         sim.put(sim.followers[0], "key", "written").await.unwrap();
     });
@@ -22,7 +22,7 @@ fn leaders_are_elected_on_disks_that_take_a_fifth_of_a_second_to_sync() {
 /// Each message of a megabyte was given up on before it had crossed, and its next copy queued behind it.
 async fn catch_up_over_a_slow_link(sim: TestCluster) {
     let lagging = sim.followers[0];
-    inject(&[lagging], Kind::crash(Death::Killed)).await;
+    inject(&[lagging], Kind::crash(CrashKind::Killed)).await;
     for (number, key) in ["a", "b", "c"].into_iter().enumerate() {
         sim.put(sim.leader, key, vec![number as u8; 1 << 20]).await.unwrap();
     }

@@ -8,7 +8,7 @@ use quorate_log::MemberId;
 use quorate_sim::cluster::member_hosts;
 use quorate_sim::cluster::member_hosts::peer_url;
 use quorate_sim::env::Host;
-use quorate_sim::faults::kinds::{Cut, Death, Kind};
+use quorate_sim::faults::kinds::{Cut, CrashKind, Kind};
 use quorate_sim::journal::{Path, reached};
 use quorate_sim::run::plan::Setup;
 use quorate_sim::run::scenario::serves;
@@ -56,10 +56,10 @@ fn a_mistyped_url_costs_a_sole_member_nothing() {
     run_story(Setup::plain(1), async |sim| {
         sim.add(0, "http://hots:2380".to_owned()).await;
         wait(5000).await;
-        cluster::kill(0, Death::PowerCut, Duration::ZERO);
+        cluster::kill(0, CrashKind::PowerCut, Duration::ZERO);
         sim.heal().await;
         assert_eq!(
-            (member_hosts::membership().member_entries.len(), member_hosts::membership().voters().count()),
+            (member_hosts::membership().members.len(), member_hosts::membership().voters().count()),
             (2, 1)
         );
     });
@@ -70,7 +70,7 @@ fn the_next_leader_promotes_a_member_that_the_last_one_added() {
     run_story(three_and_a_spare(), async |sim| {
         sim.put(sim.leader, "key", "older than the member").await.unwrap();
         sim.add(sim.followers[0], peer_url(SPARE, 0)).await;
-        inject(&[sim.leader], Kind::crash(Death::PowerCut)).await;
+        inject(&[sim.leader], Kind::crash(CrashKind::PowerCut)).await;
         until("it is promoted", || member_hosts::voters().len() == 4).await;
         assert_eq!(sim.read(SPARE, "key", false).await, Ok(Some("older than the member".into())));
     });
@@ -91,14 +91,14 @@ fn a_new_member_catches_up_at_once_however_large_the_first_append() {
 fn a_member_that_slept_through_the_changes_follows_a_leader_that_it_has_never_heard_of() {
     run_story(three_and_a_spare(), async |sim| {
         let (sleeper, other) = (sim.followers[0], sim.followers[1]);
-        inject(&[sleeper], Kind::crash(Death::Killed)).await;
+        inject(&[sleeper], Kind::crash(CrashKind::Killed)).await;
         sim.add_voter(sim.leader, SPARE).await;
         sim.remove(SPARE, sim.leader).await.unwrap();
         let moved = MemberUpdateRequest { id: id_of(SPARE), peer_ur_ls: vec![peer_url(SPARE, 1)] };
         sim.call(other, Call::Update(moved)).await.unwrap();
         sim.put(SPARE, "key", "missed").await.unwrap();
-        inject(&[other], Kind::crash(Death::PowerCut)).await;
-        cluster::kill(SPARE, Death::PowerCut, Duration::ZERO);
+        inject(&[other], Kind::crash(CrashKind::PowerCut)).await;
+        cluster::kill(SPARE, CrashKind::PowerCut, Duration::ZERO);
         cluster::heal(sleeper);
         serves(&sim.workload, sleeper).await;
         assert_eq!(sim.read(sleeper, "key", true).await, Ok(Some("missed".into())));
@@ -118,7 +118,7 @@ fn a_leader_asked_to_remove_itself_says_that_it_has_and_stops() {
 #[test]
 fn a_member_that_was_removed_while_away_stops_when_it_returns() {
     run_story(Setup::plain(3), async |sim| {
-        inject(&sim.followers[..1], Kind::crash(Death::PowerCut)).await;
+        inject(&sim.followers[..1], Kind::crash(CrashKind::PowerCut)).await;
         // It has been moved too, so its log does not know where it can be answered.
         let moved =
             MemberUpdateRequest { id: id_of(sim.followers[0]), peer_ur_ls: vec![peer_url(sim.followers[0], 1)] };
@@ -127,7 +127,7 @@ fn a_member_that_was_removed_while_away_stops_when_it_returns() {
         sim.remove(sim.leader, sim.followers[0]).await.unwrap();
         [sim.leader, sim.followers[1]]
             .into_iter()
-            .for_each(|host| cluster::kill(host, Death::PowerCut, Duration::ZERO));
+            .for_each(|host| cluster::kill(host, CrashKind::PowerCut, Duration::ZERO));
         assert_eq!(reached(Path::RemovedMemberStopped), 0);
         sim.heal().await;
         until("it has stopped", || is_vacant(sim.followers[0])).await;
@@ -150,7 +150,7 @@ fn a_member_that_was_moved_and_removed_while_cut_off_stops_once_it_has_its_new_f
 }
 
 #[test]
-fn neither_a_member_entry_nor_the_lead_is_given_up_in_favour_of_a_member_that_is_down() {
+fn neither_a_member_nor_the_leadership_is_given_up_in_favour_of_a_member_that_is_down() {
     run_story(Setup::plain(3), async |sim| {
         inject(&sim.followers[..1], Kind::Partition(Cut::Both)).await;
         wait(1500).await;
@@ -173,7 +173,7 @@ fn a_wiped_member_is_replaced_at_its_own_address() {
         until("it is refused", || reached(Path::WipedRefused) > 0).await;
         sim.remove(sim.leader, wiped).await.unwrap();
         sim.add_voter(sim.leader, wiped).await;
-        inject(&[sim.leader], Kind::crash(Death::PowerCut)).await;
+        inject(&[sim.leader], Kind::crash(CrashKind::PowerCut)).await;
         serves(&sim.workload, wiped).await;
         assert_eq!(sim.read(wiped, "key", false).await, Ok(Some("kept".into())));
     });
@@ -202,20 +202,20 @@ fn the_wiped_founder_of_a_cluster_that_has_grown_never_serves() {
 fn a_forced_cluster_keeps_the_whole_log_grows_again_and_shuts_its_old_members_out() {
     run_story(three_and_a_spare(), async |sim| {
         let (survivor, old) = (sim.followers[0], sim.followers[1]);
-        inject(&[old], Kind::crash(Death::PowerCut)).await;
+        inject(&[old], Kind::crash(CrashKind::PowerCut)).await;
         // The survivor has it on its disk, and does not know yet that it is committed.
         sim.put(sim.leader, "key", "last word").await.unwrap();
-        inject(&[sim.leader], Kind::crash(Death::PowerCut)).await;
+        inject(&[sim.leader], Kind::crash(CrashKind::PowerCut)).await;
         journal::with(|journal| journal.consensus.members.forced = true);
         cluster::machine(survivor, |machine| machine.config.force_new_cluster = true);
-        cluster::kill(survivor, Death::PowerCut, Duration::ZERO);
+        cluster::kill(survivor, CrashKind::PowerCut, Duration::ZERO);
         serves(&sim.workload, survivor).await;
         cluster::machine(survivor, |machine| machine.config.force_new_cluster = false);
         assert_eq!(member_hosts::voters(), [survivor]);
 
         cluster::heal(old);
         sim.add_voter(survivor, SPARE).await;
-        cluster::kill(survivor, Death::PowerCut, Duration::ZERO);
+        cluster::kill(survivor, CrashKind::PowerCut, Duration::ZERO);
         serves(&sim.workload, survivor).await;
         sim.assert_everywhere("key", "last word").await;
         assert!(is_timeout(&sim.read(old, "key", true).await));
@@ -231,7 +231,7 @@ fn a_leader_whose_successor_has_been_removed_serves_again() {
             sim.remove(sim.leader, host).await.unwrap();
         }
         let node = cluster::node(sim.leader).unwrap();
-        assert_eq!(node.engine().hand_over_to(successor, Duration::from_secs(1)).await, None);
+        assert_eq!(node.engine().transfer_leadership_to(successor, Duration::from_secs(1)).await, None);
         sim.put(sim.leader, "k", "after").await.unwrap();
     });
 }

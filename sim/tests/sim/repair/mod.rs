@@ -8,7 +8,7 @@ use quorate_log::proto::peer::frame::Body;
 use quorate_sim::cluster;
 use quorate_sim::env::Host;
 use quorate_sim::env::disk::FileKind;
-use quorate_sim::faults::kinds::{Cut, Death, Kind};
+use quorate_sim::faults::kinds::{Cut, CrashKind, Kind};
 use quorate_sim::journal::{self, Path, TimelineEvent, reached};
 use quorate_sim::run::plan::Setup;
 
@@ -23,7 +23,7 @@ async fn rot(host: Host, file: FileKind) {
 
 async fn lose_the_log(host: Host) {
     rot(host, FileKind::Wal).await;
-    cluster::kill(host, Death::Killed, Duration::ZERO);
+    cluster::kill(host, CrashKind::Killed, Duration::ZERO);
     until("it is in repair", || is_repairing(host)).await;
 }
 
@@ -40,9 +40,9 @@ fn was_noted(text: &str) -> bool {
 fn the_only_witness_of_a_write_does_not_vote_once_it_has_lost_it() {
     run_story(Setup::plain(3), async |sim| {
         let (witness, lagging) = (sim.followers[0], sim.followers[1]);
-        inject(&[lagging], Kind::crash(Death::PowerCut)).await;
+        inject(&[lagging], Kind::crash(CrashKind::PowerCut)).await;
         sim.put(sim.leader, "key", "acknowledged").await.unwrap();
-        inject(&[sim.leader], Kind::crash(Death::PowerCut)).await;
+        inject(&[sim.leader], Kind::crash(CrashKind::PowerCut)).await;
         lose_the_log(witness).await;
         cluster::heal(lagging);
         wait(15_000).await;
@@ -68,7 +68,7 @@ fn reaching_the_commit_index_does_not_end_a_repair() {
         wait(10_000).await;
         let applied = |host| cluster::node(host).unwrap().engine().applied().last;
         assert_eq!(applied(damaged), applied(sim.leader));
-        cluster::kill(damaged, Death::PowerCut, Duration::ZERO);
+        cluster::kill(damaged, CrashKind::PowerCut, Duration::ZERO);
         wait(5000).await;
         assert!(is_repairing(damaged));
         sim.heal().await;
@@ -103,7 +103,7 @@ fn a_leader_does_not_pass_a_rotten_snapshot_on() {
     let mut setup = Setup::plain(5);
     (setup.limits.snapshot_commands, setup.limits.catch_up_entries) = (5, 0);
     run_story(setup, async |sim| {
-        inject(&sim.followers[..1], Kind::crash(Death::Killed)).await;
+        inject(&sim.followers[..1], Kind::crash(CrashKind::Killed)).await;
         fill_a_snapshot(&sim).await;
         rot(sim.leader, FileKind::Snapshot).await;
         cluster::heal(sim.followers[0]);
@@ -118,7 +118,7 @@ fn a_leader_does_not_pass_a_rotten_snapshot_on() {
 fn a_sole_member_leaves_its_damaged_files_alone() {
     run_story(Setup::plain(1), async |_| {
         rot(0, FileKind::Wal).await;
-        cluster::kill(0, Death::Killed, Duration::ZERO);
+        cluster::kill(0, CrashKind::Killed, Duration::ZERO);
         until("it gives up", || was_noted("quorate snapshot restore")).await;
         assert!(reached(Path::RepairBegun) == 0 && cluster::disk(0).holds_rotten_data());
     });
@@ -133,7 +133,7 @@ fn the_vote_survives_rot_in_either_copy() {
         inject(&[member], Kind::Partition(Cut::Both)).await;
         for _ in 0..6 {
             inject(&[member], Kind::Rot { file: FileKind::MemberRecord, loses_data: false }).await;
-            cluster::kill(member, Death::PowerCut, Duration::ZERO);
+            cluster::kill(member, CrashKind::PowerCut, Duration::ZERO);
             until("it is up", || cluster::node(member).is_some()).await;
             assert_eq!(vote(), before);
         }
@@ -147,11 +147,11 @@ fn a_wiped_member_cannot_pass_for_its_old_self() {
         let (witness, lagging) = (sim.followers[0], sim.followers[1]);
         // Followers have no reason to talk to each other, so this also shows that they meet all the same.
         wait(2000).await;
-        inject(&[lagging], Kind::crash(Death::PowerCut)).await;
+        inject(&[lagging], Kind::crash(CrashKind::PowerCut)).await;
         sim.put(sim.leader, "key", "acknowledged").await.unwrap();
         inject(&[witness], Kind::Wipe).await;
         assert!(was_noted("its folder is wiped"));
-        inject(&[sim.leader], Kind::crash(Death::PowerCut)).await;
+        inject(&[sim.leader], Kind::crash(CrashKind::PowerCut)).await;
         [witness, lagging].into_iter().for_each(cluster::heal);
         until("it is refused", || reached(Path::WipedRefused) > 0).await;
         wait(10_000).await;

@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use quorate_sim::cluster;
 use quorate_sim::cluster::copies;
-use quorate_sim::faults::kinds::{Cut, Death, Kind};
+use quorate_sim::faults::kinds::{Cut, CrashKind, Kind};
 use quorate_sim::journal::{Path, reached};
 use quorate_sim::run::plan::Setup;
 
@@ -19,12 +19,12 @@ fn an_older_copy_of_the_only_witness_of_a_write_does_not_vote() {
             wait(2000).await;
             copies::take(witness);
             if restarts {
-                cluster::kill(witness, Death::Killed, Duration::ZERO);
+                cluster::kill(witness, CrashKind::Killed, Duration::ZERO);
             } else {
                 test.put(test.leader, "filler", format!("{:2000}", "")).await.unwrap();
             }
             wait(2500).await;
-            inject(&[lagging], Kind::crash(Death::PowerCut)).await;
+            inject(&[lagging], Kind::crash(CrashKind::PowerCut)).await;
             test.put(test.leader, "key", "acknowledged").await.unwrap();
             inject(&[test.leader], Kind::Pause).await;
             assert!(copies::put_back(witness, Duration::ZERO));
@@ -46,7 +46,7 @@ fn an_older_copy_does_not_follow_a_leader_that_no_quorum_of_others_confirms() {
         let (copied, other) = (test.followers[0], test.followers[1]);
         wait(2000).await;
         copies::take(copied);
-        cluster::kill(copied, Death::Killed, Duration::ZERO);
+        cluster::kill(copied, CrashKind::Killed, Duration::ZERO);
         wait(2500).await;
         let applied = || cluster::node(copied).and_then(|node| node.engine().applied().last);
         let before = applied();

@@ -4,13 +4,13 @@ import { spellOut } from "./unicode.js";
 
 /**
  * @typedef {Record<string, string | number | boolean | undefined | ((event: Event) => unknown)>} Attributes
- * @typedef {{tag: string, attributes: Attributes, children: Child[]}} Shape
- * @typedef {Shape | string | number | false | null | undefined} Child
+ * @typedef {{tag: string, attributes: Attributes, children: Child[]}} CallKind
+ * @typedef {CallKind | string | number | false | null | undefined} Child
  */
 
 const SVG_TAGS = new Set(["svg", "path"]);
 
-/** @type {WeakMap<Node, Shape>} */
+/** @type {WeakMap<Node, CallKind>} */
 const shapes = new WeakMap();
 
 /**
@@ -19,7 +19,7 @@ const shapes = new WeakMap();
  * @param {string} tag
  * @param {Attributes} [attributes]
  * @param {...(Child | Child[])} children
- * @returns {Shape}
+ * @returns {CallKind}
  */
 export function h(tag, attributes = {}, ...children) {
   return { tag, attributes, children: children.flat() };
@@ -63,7 +63,7 @@ function text(node, content) {
 
 /**
  * @param {Element | null} old
- * @param {Shape} shape
+ * @param {CallKind} shape
  */
 function element(old, shape) {
   const { tag, attributes } = shape;

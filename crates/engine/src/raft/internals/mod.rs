@@ -58,7 +58,7 @@ impl<R: Runtime, M: StateMachine> Raft<R, M> {
         self.inner.handle_transfer_leader(TransferLeaderRequest::new(leader.to_raft(), self.id, None)).await.ok();
     }
 
-    /// openraft lifts its leader's lease only for a request that names that leader as its source. A ballot does not say
+    /// openraft lifts its leader's lease only for a request that names that leader as its source. A vote_request does not say
     /// which leader handed over, and no read here relies on the lease, so the request is made to name the current one.
     pub(super) async fn vote_despite_lease(&self, request: VoteRequest<Types<R>>) -> Option<VoteResponse<Types<R>>> {
         let current = self.inner.with_raft_state(|state| *state.vote_ref()).await.ok()?;

@@ -11,8 +11,8 @@ use quorate_log::MemberId;
 use quorate_log::membership::InitialCluster;
 use quorate_log::peers::keys::SecretKey;
 use quorate_log::proto::peer::frame::Body;
-use quorate_log::proto::peer::{Append, Ballot, BallotResult, Done, Frame, Reply, reply, request};
-use quorate_log::proto::raft::{MemberEntry, Vote};
+use quorate_log::proto::peer::{Append, RequestVote, RequestVoteReply, Done, Frame, Reply, reply, request};
+use quorate_log::proto::raft::{MemberInfo, Vote};
 use quorate_rt::{Lane, Transport};
 use tempfile::TempDir;
 use tokio::sync::mpsc;
@@ -28,7 +28,7 @@ use crate::storage::Storage;
 struct Outbox(mpsc::UnboundedSender<Frame>);
 
 impl Transport for Outbox {
-    fn send(&self, _: &MemberEntry, _: Lane, frame: Bytes) -> bool {
+    fn send(&self, _: &MemberInfo, _: Lane, frame: Bytes) -> bool {
         self.0.send(Frame::decode(frame).unwrap()).is_ok()
     }
 }
@@ -51,7 +51,7 @@ impl Member {
     async fn start() -> Self {
         let url = |name: &str| format!("http://{name}.invalid:2380");
         let cluster = InitialCluster::new("token", ["a", "b", "c"].map(|name| (name.to_owned(), url(name)))).unwrap();
-        let [own, b, c] = ["a", "b", "c"].map(|name| cluster.member_entry(name).unwrap());
+        let [own, b, c] = ["a", "b", "c"].map(|name| cluster.member(name).unwrap());
         let mut config = Config::new("a".to_owned(), vec![url("a")], Bootstrap::found(&cluster, own));
         config.timing.election = Duration::from_secs(3600);
         let (folder, halt, (outbox, sent)) = (TempDir::new().unwrap(), Halt::default(), mpsc::unbounded_channel());
@@ -74,8 +74,8 @@ impl Member {
         self.raft.campaign(false).await;
         loop {
             match self.next_request().await {
-                (request::Kind::Ballot(Ballot { vote, .. }), answer) => {
-                    answer(reply::Kind::Ballot(BallotResult { vote, last: None, granted: true }));
+                (request::Kind::RequestVote(RequestVote { vote, .. }), answer) => {
+                    answer(reply::Kind::RequestVoteReply(RequestVoteReply { vote, last: None, granted: true }));
                 }
                 (request::Kind::Append(append), _) if append.committed.is_some_and(|id| id.term > 0) => return append,
                 (_, answer) => answer(reply::Kind::Done(Done {})),
@@ -94,10 +94,10 @@ impl Member {
         (super::Convert::from_raft(vote), is_leader)
     }
 
-    async fn grants(&self, vote: Vote, hand_over: bool) -> bool {
+    async fn grants(&self, vote: Vote, is_transfer: bool) -> bool {
         let last = self.shared.storage.wal.log().last();
-        let reply = self.raft.answer_ballot(Ballot { vote: Some(vote), last, hand_over, ..Ballot::default() }).await;
-        matches!(reply, Some(reply::Kind::Ballot(BallotResult { granted: true, .. })))
+        let reply = self.raft.answer_vote_request(RequestVote { vote: Some(vote), last, is_transfer, ..RequestVote::default() }).await;
+        matches!(reply, Some(reply::Kind::RequestVoteReply(RequestVoteReply { granted: true, .. })))
     }
 }
 
@@ -126,17 +126,17 @@ async fn a_vote_for_nobody_disturbs_no_successor_whichever_comes_first() {
 }
 
 #[tokio::test]
-async fn a_forged_hand_over_starts_an_election_within_the_lease_and_with_no_pre_vote() {
+async fn a_forged_transfer_starts_an_election_within_the_lease_and_with_no_pre_vote() {
     let mut member = Member::start().await;
     let leader = Vote { term: 5, member: member.peers[0], won: true };
     member.follow(leader).await;
     member.raft.campaign_at_once(leader).await;
-    let (request::Kind::Ballot(ballot), _) = member.next_request().await else { panic!("it sent no ballot") };
-    assert_eq!((ballot.vote.unwrap().term, ballot.trial, ballot.hand_over), (6, false, true));
+    let (request::Kind::RequestVote(vote_request), _) = member.next_request().await else { panic!("it sent no request for a vote") };
+    assert_eq!((vote_request.vote.unwrap().term, vote_request.pre_vote, vote_request.is_transfer), (6, false, true));
 }
 
 #[tokio::test]
-async fn only_the_ballot_of_a_hand_over_is_granted_within_the_lease() {
+async fn only_the_vote_request_of_a_transfer_is_granted_within_the_lease() {
     let member = Member::start().await;
     member.follow(Vote { term: 5, member: member.peers[0], won: true }).await;
     let candidate = Vote { term: 6, member: member.peers[1], won: false };

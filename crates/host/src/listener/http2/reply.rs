@@ -27,13 +27,13 @@ static HTTP1_HEADERS: [HeaderName; 6] = [
     HeaderName::from_static("proxy-connection"),
 ];
 
-enum Cut {
+enum Interruption {
     ClientLeft,
     BodyFailed,
     Stalled,
 }
 
-impl From<h2::Error> for Cut {
+impl From<h2::Error> for Interruption {
     fn from(_: h2::Error) -> Self {
         Self::ClientLeft
     }
@@ -67,9 +67,9 @@ pub(super) async fn send(
     }
     let stall = (!body.is_open_ended()).then(|| Stall::after(link.listeners.0.tuning.stall_timeout));
     match send_body(body, &mut stream, stall).await {
-        Ok(()) | Err(Cut::ClientLeft) => {}
-        Err(Cut::BodyFailed) => stream.send_reset(Reason::INTERNAL_ERROR),
-        Err(Cut::Stalled) => {
+        Ok(()) | Err(Interruption::ClientLeft) => {}
+        Err(Interruption::BodyFailed) => stream.send_reset(Reason::INTERNAL_ERROR),
+        Err(Interruption::Stalled) => {
             link.listeners.warn_of_stall(&link.client);
             // The request may have taken effect, and clients read the other reasons as refusals.
             stream.send_reset(Reason::CANCEL);
@@ -81,11 +81,11 @@ async fn send_body(
     mut body: ResponseBody,
     stream: &mut SendStream<Chunk>,
     mut stall: Option<Stall>,
-) -> Result<(), Cut> {
+) -> Result<(), Interruption> {
     loop {
         let frame = poll_fn(|context| match Pin::new(&mut body).poll_frame(context) {
-            Poll::Ready(frame) => Poll::Ready(frame.transpose().or(Err(Cut::BodyFailed))),
-            Poll::Pending => stream.poll_reset(context).map(|_| Err(Cut::ClientLeft)),
+            Poll::Ready(frame) => Poll::Ready(frame.transpose().or(Err(Interruption::BodyFailed))),
+            Poll::Pending => stream.poll_reset(context).map(|_| Err(Interruption::ClientLeft)),
         });
         let Some(frame) = frame.await? else { return Ok(stream.send_data(Chunk::default(), true)?) };
         let mut chunk = match frame.into_data() {
@@ -105,13 +105,13 @@ async fn send_body(
     }
 }
 
-async fn capacity(stream: &mut SendStream<Chunk>, stall: &mut Option<Stall>) -> Result<usize, Cut> {
+async fn capacity(stream: &mut SendStream<Chunk>, stall: &mut Option<Stall>) -> Result<usize, Interruption> {
     stall.iter_mut().for_each(Stall::note_progress);
     poll_fn(|context| match stream.capacity() {
         0 => match (stream.poll_capacity(context), &mut *stall) {
             (Poll::Ready(Some(capacity)), _) => Poll::Ready(Ok(capacity?)),
-            (Poll::Ready(None), _) => Poll::Ready(Err(Cut::ClientLeft)),
-            (Poll::Pending, Some(stall)) => stall.poll(context).map(|()| Err(Cut::Stalled)),
+            (Poll::Ready(None), _) => Poll::Ready(Err(Interruption::ClientLeft)),
+            (Poll::Pending, Some(stall)) => stall.poll(context).map(|()| Err(Interruption::Stalled)),
             (Poll::Pending, None) => Poll::Pending,
         },
         capacity => Poll::Ready(Ok(capacity)),

@@ -15,7 +15,7 @@ use prost::Message;
 
 use crate::MemberId;
 use crate::proto::peer::Frame;
-use crate::proto::raft::{MemberEntry, PublicKey};
+use crate::proto::raft::{MemberInfo, PublicKey};
 
 /// The tag and the length of `Frame::proof`, as protobuf writes them.
 const PROOF_HEAD: [u8; 3] = [0xca, 0x01, blake3::OUT_LEN as u8];
@@ -87,9 +87,9 @@ impl PublicKey {
 }
 
 fn urls_statement(frame: &Frame, urls: &[String]) -> Vec<u8> {
-    let member_entry =
-        MemberEntry { id: frame.from, peer_urls: urls.to_vec(), ..MemberEntry::default() }.encode_to_vec();
-    [b"quorate urls".as_slice(), &frame.cluster_id.to_le_bytes(), &frame.to.to_le_bytes(), &member_entry].concat()
+    let member =
+        MemberInfo { id: frame.from, peer_urls: urls.to_vec(), ..MemberInfo::default() }.encode_to_vec();
+    [b"quorate urls".as_slice(), &frame.cluster_id.to_le_bytes(), &frame.to.to_le_bytes(), &member].concat()
 }
 
 impl PairKey {

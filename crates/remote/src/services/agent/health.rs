@@ -5,7 +5,7 @@ use std::time::Duration;
 
 use quorate_rt::Runtime;
 use quorate_rt::task::within;
-use quorate_state::services::records::{Fitness, State};
+use quorate_state::services::records::{InstanceHealth, State};
 use quorate_state::services::spec::Health;
 use quorate_state::services::supervision::launch::Run;
 use quorate_state::services::supervision::listeners::Listener;
@@ -84,7 +84,7 @@ impl<R: Runtime> Instance<R> {
         }
         let (mut healthy_since, mut stranger_since, mut failures) = (None::<Duration>, None, 0);
         let (mut told, mut causes, mut last_note, mut is_timed) =
-            (None::<(Fitness, _, _, _)>, BTreeSet::new(), None, readiness.is_some());
+            (None::<(InstanceHealth, _, _, _)>, BTreeSet::new(), None, readiness.is_some());
         loop {
             let address = self.agent.address();
             let Observation { outcome, unlisted, has_foreign_listener } = self.observe(&run, has_to_listen).await;
@@ -96,11 +96,11 @@ impl<R: Runtime> Instance<R> {
             healthy_since = healthy_since.or(outcome.is_ok().then_some(now));
             stranger_since = stranger_since.or(Some(now)).filter(|_| has_foreign_listener);
             let proven_at = healthy_since.map(|since| since.saturating_add(min_healthy));
-            let was_proven = matches!(told, Some((Fitness::Proven, ..)));
+            let was_proven = matches!(told, Some((InstanceHealth::Proven, ..)));
             let fitness = match proven_at {
-                None => Fitness::Unhealthy,
-                Some(at) if now >= at && (outcome.is_ok() || was_proven) => Fitness::Proven,
-                Some(_) => Fitness::Healthy,
+                None => InstanceHealth::Unhealthy,
+                Some(at) if now >= at && (outcome.is_ok() || was_proven) => InstanceHealth::Proven,
+                Some(_) => InstanceHealth::Healthy,
             };
             let (is_healthy, is_blocked) =
                 (healthy_since.is_some(), stranger_since.is_some_and(|since| now - since >= PORT_TIMEOUT));

@@ -7,9 +7,9 @@ use std::time::Duration;
 use parking_lot::Mutex;
 use quorate_rt::Runtime;
 use quorate_rt::task::unless;
-use quorate_state::random::Chance;
+use quorate_state::random::RandomSource;
 use quorate_state::services::keys::{Place, REPORTS};
-use quorate_state::services::records::{Placement, Report, State, Want};
+use quorate_state::services::records::{Placement, Report, State, TargetState};
 use quorate_state::services::supervision::launch::{Run, backoff};
 use quorate_state::services::supervision::listeners::Listener;
 use quorate_state::services::supervision::survivors::RunState;
@@ -83,7 +83,7 @@ impl<R: Runtime> Instance<R> {
                 // Its record has been deleted, so its runner is stopping it.
                 self.exit().await;
             }
-            // A survivor is on no trial.
+            // A survivor is on no pre_vote.
             let started = if self.is_alive() { Ok(None) } else { self.start(last_life).await.map(Some) };
             let began = R::now();
             let cause = match started {
@@ -102,7 +102,7 @@ impl<R: Runtime> Instance<R> {
             let pause = backoff(crashes_in_a_row, &mut R::random);
             warn!("{} starts again in {pause:.1?}: {}", self.place, cause.replace(char::is_control, " "));
             self.note_crash(cause);
-            unless(self.desired_state.wait_until(|&desired_state| desired_state != Some(Want::Run)), R::sleep(pause))
+            unless(self.desired_state.wait_until(|&desired_state| desired_state != Some(TargetState::Run)), R::sleep(pause))
                 .await;
         }
     }
@@ -151,8 +151,8 @@ impl<R: Runtime> Instance<R> {
         let permit = loop {
             let (desired_state, is_locked) = (self.desired_state.get(), shared.is_locked.get());
             let is_new = || self.desired_state.wait_until(move |&now| now != desired_state);
-            if desired_state != Some(Want::Run) || is_locked {
-                self.enter(if desired_state == Some(Want::Pause) { State::Paused } else { self.idle_state() });
+            if desired_state != Some(TargetState::Run) || is_locked {
+                self.enter(if desired_state == Some(TargetState::Pause) { State::Paused } else { self.idle_state() });
                 unless(is_new(), shared.is_locked.wait_until(|&now| now != is_locked)).await;
                 continue;
             }

@@ -26,7 +26,7 @@ use quorate_state::keys::requests::with_prefix;
 use quorate_state::proto::mvcc::KeyValue;
 use quorate_state::services::host_key::HostKey;
 use quorate_state::services::keys::{Key, LOCK, Name, PLACEMENTS, Place};
-use quorate_state::services::records::{Host, Placement, Record, Want};
+use quorate_state::services::records::{Host, Placement, Record, TargetState};
 use quorate_state::services::supervision::launch::Run;
 use tracing::warn;
 
@@ -41,7 +41,7 @@ use crate::watch::mirror::Update;
 use crate::{Client, OwnedTask};
 
 /// What the scheduler wants of a place. It is `None` once the placement has gone.
-type DesiredState = Arc<Signal<Option<Want>>>;
+type DesiredState = Arc<Signal<Option<TargetState>>>;
 
 #[derive(Clone)]
 pub struct Agent<R> {
@@ -81,7 +81,7 @@ impl<R: Runtime> Agent<R> {
             self.follow_placements().boxed(),
             self.follow_lock().boxed(),
             self.serve_logs().boxed(),
-            self.keep_vetting().boxed(),
+            self.keep_checking_trust().boxed(),
         );
         let presence = async {
             let displaced = self.keep_presence().boxed().await;
@@ -175,7 +175,7 @@ impl<R: Runtime> Agent<R> {
 
     fn supervise(&self, place: Place, placement: Placement, run: Option<Run>) -> OwnedTask {
         // Until the cluster has been heard, a survivor stays as it is.
-        let want = run.as_ref().map_or(placement.want, |run| if run.is_paused { Want::Pause } else { Want::Run });
+        let want = run.as_ref().map_or(placement.want, |run| if run.is_paused { TargetState::Pause } else { TargetState::Run });
         let (agent, desired_state) = (self.clone(), Arc::new(Signal::new(Some(want))));
         self.shared.desired_states.lock().insert(place.clone(), desired_state.clone());
         OwnedTask::spawn::<R>(async move {
@@ -186,7 +186,7 @@ impl<R: Runtime> Agent<R> {
 
     async fn told_to_stop(&self, desired_state: &DesiredState) {
         let closing = self.shared.is_closing.wait_until(|&is_closing| is_closing);
-        unless(closing, desired_state.wait_until(|desired_state| matches!(desired_state, None | Some(Want::Stop))))
+        unless(closing, desired_state.wait_until(|desired_state| matches!(desired_state, None | Some(TargetState::Stop))))
             .await;
     }
 }

@@ -12,7 +12,7 @@ use quorate_state::proto::etcd::request_op::Request;
 use quorate_state::proto::etcd::response_op::Response;
 use quorate_state::services::keys;
 use quorate_state::services::keys::{HOSTS, LOCK, PLACEMENTS, ROLLOUTS, SKIP};
-use quorate_state::services::records::{Host, Placement, Record, Rollout, Want};
+use quorate_state::services::records::{Host, Placement, Record, Rollout, TargetState};
 use quorate_state::services::spec::Spec;
 use quorate_state::services::supervision::watchdog::Order;
 use tracing::info;
@@ -55,7 +55,7 @@ impl<R: Runtime> Instance<R> {
         match self.judge(answer, known.clone())? {
             // Vetting comes after the read of a new command, so it covers whoever wrote that.
             Ok(Permit { spec, .. }) if known.is_none() && self.agent.trust_check.is_some() => {
-                let verdict = self.agent.vet_again().await;
+                let verdict = self.agent.check_trust_again().await;
                 self.report.lock().note.take_if(|note| note.starts_with(NOT_STARTED));
                 if let Err(Error::Invalid(cause)) = &verdict {
                     self.say(format!("{NOT_STARTED}{cause}"));
@@ -71,10 +71,10 @@ impl<R: Runtime> Instance<R> {
         let Answer { sent, placement, holds_host, is_locked, rollout, has_old_token } = answer;
         if has_old_token {
             info!("giving up {}, so that it is placed again with a token from after the restore", self.place);
-            self.desired_state.update(|desired_state| *desired_state = desired_state.map(|_| Want::Stop));
+            self.desired_state.update(|desired_state| *desired_state = desired_state.map(|_| TargetState::Stop));
             return None;
         }
-        let placement = placement.filter(|placement| placement.want == Want::Run && holds_host && !is_locked)?;
+        let placement = placement.filter(|placement| placement.want == TargetState::Run && holds_host && !is_locked)?;
         let edition = rollout.iter().flat_map(Rollout::editions).find(|edition| edition.id == placement.edition);
         let spec = known.or(edition.map(|edition| edition.spec.clone()));
         let has_to_listen = rollout.is_some_and(|rollout| rollout.listens);
@@ -118,7 +118,7 @@ impl<R: Runtime> Instance<R> {
                     let next = R::sleep(interval / 2);
                     match self.ask(interval).await {
                         Ok(Answer { sent, placement: Some(found), .. })
-                            if found.want != Want::Stop || found.may_finish =>
+                            if found.want != TargetState::Stop || found.may_finish =>
                         {
                             return sent;
                         }

@@ -8,7 +8,7 @@ use quorate_rt::Runtime;
 use quorate_rt::task::{unless, within};
 use quorate_state::discovery::registry;
 use quorate_state::services::keys::REPORTS;
-use quorate_state::services::records::{Fitness, Record, State, Want};
+use quorate_state::services::records::{InstanceHealth, Record, State, TargetState};
 use quorate_state::services::supervision::launch::Run;
 use quorate_state::services::supervision::survivors::RunState;
 use quorate_state::services::supervision::watchdog::Order;
@@ -43,11 +43,11 @@ impl<R: Runtime> Instance<R> {
     }
 
     pub(super) fn enter(&self, state: State) {
-        self.publish(state, Fitness::Unhealthy, false);
+        self.publish(state, InstanceHealth::Unhealthy, false);
     }
 
     /// Returns its key in the registry.
-    pub(super) fn publish(&self, state: State, fitness: Fitness, is_listed: bool) -> Bytes {
+    pub(super) fn publish(&self, state: State, fitness: InstanceHealth, is_listed: bool) -> Bytes {
         let (listing, run, mut report) = (self.listing(), self.run.lock().clone(), self.report.lock());
         report.needs_restart = false;
         if let RunState::Alive { pid } = self.agent.shared.machine.look(&self.place) {
@@ -73,7 +73,7 @@ impl<R: Runtime> Instance<R> {
 
     /// Leaves the registry, and gives that time to be known. With the cluster away, it goes on after a while.
     pub(super) async fn withdraw(&self, state: State) {
-        let (key, shared) = (self.publish(state, Fitness::Unhealthy, false), &self.agent.shared);
+        let (key, shared) = (self.publish(state, InstanceHealth::Unhealthy, false), &self.agent.shared);
         within::<R, _>(LEAVING_TIMEOUT, shared.published.wait_until(|published| published.has_sent(&key))).await;
         let delay = self.run.lock().as_ref().filter(|run| run.was_listed).map(|run| run.spec.shutdown_delay());
         if let Some(delay) = delay {
@@ -86,7 +86,7 @@ impl<R: Runtime> Instance<R> {
     pub(super) async fn serve(&self, mut readiness: Option<Readiness>) {
         loop {
             let desired_state = self.desired_state.get();
-            if desired_state == Some(Want::Pause) {
+            if desired_state == Some(TargetState::Pause) {
                 let is_new = self.desired_state.wait_until(|&now| now != desired_state);
                 if !self.current().is_paused && unless(is_new, self.withdraw(State::Running)).await.is_none() {
                     continue;
@@ -96,7 +96,7 @@ impl<R: Runtime> Instance<R> {
                 self.desired_state.wait_until(|&now| now != desired_state).await;
             } else {
                 self.set_paused(false).await;
-                unless(self.desired_state.wait_until(|&now| now == Some(Want::Pause)), self.watch_health(readiness))
+                unless(self.desired_state.wait_until(|&now| now == Some(TargetState::Pause)), self.watch_health(readiness))
                     .await;
             }
             readiness = None;
@@ -122,7 +122,7 @@ impl<R: Runtime> Instance<R> {
                         warn!("{}: {}", self.place, note.escape_debug());
                         self.enter(if is_paused { State::Running } else { State::Paused });
                     }
-                    if is_paused && self.desired_state.get() != Some(Want::Pause) {
+                    if is_paused && self.desired_state.get() != Some(TargetState::Pause) {
                         return;
                     }
                 }

@@ -64,7 +64,7 @@ impl<R: Runtime> Agent<R> {
     /// From now on it starts no new command while strangers can write to the cluster. Fails if they can now.
     pub async fn with_trust_check(self, has_credentials: bool) -> Result<Self, Error> {
         let agent = Self { trust_check: Some(TrustCheck { has_credentials, last: Default::default() }.into()), ..self };
-        agent.vet_again().await?;
+        agent.check_trust_again().await?;
         agent.client.read(methods::RANGE, one_key(LOCK.into())).await?;
         if agent.client.has_auth().await? && agent.client.may_write_specs().await {
             warn!("this agent's user may write specs, so whoever gets its credentials can run commands on every host");
@@ -73,11 +73,11 @@ impl<R: Runtime> Agent<R> {
     }
 
     /// Repeats the check, so that the log and the host's record say what is wrong before an instance is held up.
-    pub(super) async fn keep_vetting(&self) {
+    pub(super) async fn keep_checking_trust(&self) {
         let mut last_error = None;
         while self.trust_check.is_some() {
             R::sleep(INTERVAL).await;
-            match self.vet_again().await {
+            match self.check_trust_again().await {
                 Err(Error::Invalid(cause)) if last_error.as_ref() != Some(&cause) => {
                     error!("no new instance is started: {}", last_error.insert(cause));
                 }
@@ -88,13 +88,13 @@ impl<R: Runtime> Agent<R> {
     }
 
     /// The verdict is that of a round which began after the call.
-    pub(super) async fn vet_again(&self) -> Result<(), Error> {
+    pub(super) async fn check_trust_again(&self) -> Result<(), Error> {
         let (Some(trust_check), asked) = (&self.trust_check, R::now()) else { return Ok(()) };
         let mut last = trust_check.last.lock().await;
         match &*last {
             Some((began, verdict)) if *began > asked => verdict.clone(),
             _ => {
-                let (_, verdict) = last.insert((R::now(), self.vet(trust_check.has_credentials).await));
+                let (_, verdict) = last.insert((R::now(), self.check_trust(trust_check.has_credentials).await));
                 // The scheduler then stops no instance here that it could not replace.
                 self.shared.host.update(|host| match &*verdict {
                     Ok(()) => host.refusal = None,
@@ -106,7 +106,7 @@ impl<R: Runtime> Agent<R> {
         }
     }
 
-    async fn vet(&self, has_credentials: bool) -> Result<(), Error> {
+    async fn check_trust(&self, has_credentials: bool) -> Result<(), Error> {
         if self.client.has_auth().await? {
             return Ok(());
         }

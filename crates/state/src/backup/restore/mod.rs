@@ -64,7 +64,7 @@ impl Files {
             membership: membership.clone(),
             membership_index: ORIGIN.index,
             // Left in a unit file, the flag would split the members that are being restored together.
-            force_is_spent: membership.as_ref().is_some_and(|membership| membership.member_entries.len() > 1),
+            force_is_spent: membership.as_ref().is_some_and(|membership| membership.members.len() > 1),
             restored,
             cluster_version: RESTORES_SINCE,
             ..MemberRecord::default()

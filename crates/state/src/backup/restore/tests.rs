@@ -38,7 +38,7 @@ fn plan(name: &str, token: &str, revision_bump: impl Into<Option<u64>>) -> Plan 
     let cluster = InitialCluster::new(token, ["a", "b"].map(|name| (name.to_owned(), format!("http://{name}:1"))));
     let cluster = cluster.unwrap();
     Plan {
-        member_id: cluster.member_entry(name).unwrap().id,
+        member_id: cluster.member(name).unwrap().id,
         cluster,
         name: name.to_owned(),
         revision_bump: revision_bump.into(),

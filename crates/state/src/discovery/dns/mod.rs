@@ -14,7 +14,7 @@ use hickory_proto::rr::{DNSClass, Name, RData, Record, RecordType};
 pub use self::subject::Subject;
 use super::registry::names::Host;
 use super::registry::{BadInput, Instance, names};
-use crate::random::Chance;
+use crate::random::RandomSource;
 
 pub const DEFAULT_DOMAIN: &str = "quorate";
 const HEADER_BYTES: usize = 12;
@@ -128,7 +128,7 @@ impl AnswerableQuery {
         mut self,
         mut instances: Vec<Instance>,
         servers: &[IpAddr],
-        chance: &mut impl Chance,
+        chance: &mut impl RandomSource,
     ) -> Option<Vec<u8>> {
         instances.retain(|instance| instance.healthy && instance.datacenter == self.datacenter);
         let has_names_below = instances.iter().any(|instance| self.is_above(instance));

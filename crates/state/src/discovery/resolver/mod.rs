@@ -10,7 +10,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use super::registry::{Change, Instance};
-use crate::random::Chance;
+use crate::random::RandomSource;
 
 pub type SubscriberId = u64;
 
@@ -63,7 +63,7 @@ impl Subscriber {
         &mut self,
         pools: &BTreeMap<PoolKey, Pool>,
         touched: &BTreeMap<PoolKey, BTreeSet<String>>,
-        chance: &mut impl Chance,
+        chance: &mut impl RandomSource,
     ) -> bool {
         let Some((pool_key, pool)) =
             self.pool_keys.iter().map(|pool_key| (pool_key, &pools[pool_key])).find(|(_, pool)| pool.healthy > 0)
@@ -101,7 +101,7 @@ pub struct Directory {
 }
 
 impl Directory {
-    pub fn subscribe(&mut self, service: &str, datacenters: &[String], chance: &mut impl Chance) -> SubscriberId {
+    pub fn subscribe(&mut self, service: &str, datacenters: &[String], chance: &mut impl RandomSource) -> SubscriberId {
         self.subscribed += 1;
         let pool_keys: Vec<PoolKey> = datacenters.iter().map(|name| (service.to_owned(), name.clone())).collect();
         for pool_key in &pool_keys {
@@ -126,7 +126,7 @@ impl Directory {
         }
     }
 
-    pub fn handle_changes(&mut self, changes: Vec<Change>, chance: &mut impl Chance) -> Vec<SubscriberId> {
+    pub fn handle_changes(&mut self, changes: Vec<Change>, chance: &mut impl RandomSource) -> Vec<SubscriberId> {
         let mut touched = BTreeMap::<PoolKey, BTreeSet<String>>::new();
         for change in changes {
             let (pool_key, id, instance) = match change {
@@ -156,7 +156,7 @@ impl Directory {
     }
 
     /// Shuffles the orders of the subscribers that use this datacenter, or of all.
-    pub fn rebalance(&mut self, datacenter: Option<&str>, chance: &mut impl Chance) -> Vec<SubscriberId> {
+    pub fn rebalance(&mut self, datacenter: Option<&str>, chance: &mut impl RandomSource) -> Vec<SubscriberId> {
         let is_meant = |server: &Arc<Instance>| datacenter.is_none_or(|name| server.datacenter == name);
         let mut moved = Vec::new();
         for (&id, Subscriber { order, .. }) in self.subscribers.iter_mut() {
@@ -170,7 +170,7 @@ impl Directory {
     }
 
     /// From `least` to half as much again, and longer where that would have too many clients move to one server.
-    pub fn rebalance_interval(&self, least: Duration, clients: u64, chance: &mut impl Chance) -> Duration {
+    pub fn rebalance_interval(&self, least: Duration, clients: u64, chance: &mut impl RandomSource) -> Duration {
         let counts = self.subscribers.values().map(|subscriber| subscriber.order.len() as u64);
         let servers = counts.filter(|&count| count > 0).min().unwrap_or(1);
         let interval = least.max(Duration::from_secs(clients / (MOVES_PER_SERVER_SECOND * servers)));

@@ -4,7 +4,7 @@ use rand::{Rng, SeedableRng};
 
 use super::*;
 
-fn chance() -> impl Chance {
+fn chance() -> impl RandomSource {
     let mut generator = Xoshiro256PlusPlus::seed_from_u64(1);
     move || generator.next_u64()
 }
@@ -21,7 +21,7 @@ fn remove(datacenter: &str, number: usize) -> Vec<Change> {
     vec![Change::Remove { service: "web".into(), datacenter: datacenter.into(), id: number.to_string() }]
 }
 
-fn subscribe(directory: &mut Directory, datacenters: &str, chance: &mut impl Chance) -> SubscriberId {
+fn subscribe(directory: &mut Directory, datacenters: &str, chance: &mut impl RandomSource) -> SubscriberId {
     directory.subscribe("web", &datacenters.split(' ').map(String::from).collect::<Vec<_>>(), chance)
 }
 

@@ -9,7 +9,7 @@ use super::Effect;
 use crate::Revision;
 use crate::proto::etcd::WatchCreateRequest;
 use crate::proto::etcd::watch_create_request::FilterType;
-use crate::watch::{Notice, StreamId, WatchId};
+use crate::watch::{EventBatch, StreamId, WatchId};
 
 const WATCH_OVERHEAD_BYTES: usize = 512;
 
@@ -64,7 +64,7 @@ pub struct Feed {
     pub may_be_behind: bool,
     pub watches: BTreeSet<Subscriber>,
     /// Of the revision that is arriving.
-    pub fragments: Vec<Arc<Notice>>,
+    pub fragments: Vec<Arc<EventBatch>>,
     pub fragments_bytes: usize,
 }
 

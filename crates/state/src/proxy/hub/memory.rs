@@ -7,20 +7,20 @@ use std::sync::{Arc, Weak};
 
 use super::{FeedId, Hub};
 use crate::error::ApiError;
-use crate::watch::{Notice, Notices, Outbox};
+use crate::watch::{EventBatch, EventBatches, Outbox};
 
 const RECOUNT_LENGTH_MIN: usize = 1024;
 
 /// The events that have been put into outboxes. Some may have left since they were last counted.
 #[derive(Default)]
 pub struct Delivered {
-    all: Vec<(Weak<[Arc<Notice>]>, usize)>,
+    all: Vec<(Weak<[Arc<EventBatch>]>, usize)>,
     bytes: usize,
     recount_at_length: usize,
 }
 
 impl Delivered {
-    pub fn add(&mut self, notices: &Notices) {
+    pub fn add(&mut self, notices: &EventBatches) {
         if self.all.len() >= self.recount_at_length {
             self.recount();
         }

@@ -21,7 +21,7 @@ use crate::Revision;
 use crate::error::ApiError;
 use crate::proto::etcd::{ResponseHeader, WatchCreateRequest, WatchResponse};
 use crate::watch::{
-    Limits, NO_WATCH, Notice, Notices, Outgoing, PIECE_BYTES, STREAM_OVERHEAD_BYTES, StreamId, WatchId,
+    Limits, NO_WATCH, EventBatch, EventBatches, Outgoing, PIECE_BYTES, STREAM_OVERHEAD_BYTES, StreamId, WatchId,
 };
 
 /// Each feed is a call on a connection that takes 65,536, and other calls need room too.
@@ -219,7 +219,7 @@ impl Hub {
     pub fn handle_response(&mut self, id: FeedId, response: WatchResponse) -> bool {
         let (outbox_bytes, header) = (self.outbox_bytes(), response.header.unwrap_or_default());
         let Some(feed) = self.feeds.get_mut(id) else { return true };
-        for notice in Notice::pack(&response.events, PIECE_BYTES.min(self.limits.response_bytes)) {
+        for notice in EventBatch::pack(&response.events, PIECE_BYTES.min(self.limits.response_bytes)) {
             feed.fragments_bytes += notice.bytes;
             feed.fragments.push(Arc::new(notice));
         }
@@ -227,7 +227,7 @@ impl Hub {
             return self.admit_fragments(id);
         }
         feed.fragments_bytes = 0;
-        let notices = Notices::from(std::mem::take(&mut feed.fragments));
+        let notices = EventBatches::from(std::mem::take(&mut feed.fragments));
         let events = notices.all.iter().map(|notice| notice.events).sum::<usize>();
         if events > 0 {
             self.make_room_for(notices.bytes);

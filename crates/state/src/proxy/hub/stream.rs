@@ -7,7 +7,7 @@ use super::{FeedId, Topic};
 use crate::Revision;
 use crate::error::ApiError;
 use crate::proto::etcd::{ResponseHeader, WatchCreateRequest, WatchResponse};
-use crate::watch::{Delivery, NO_WATCH, Notices, Outbox, Outgoing, WatchId, WatchIds, response};
+use crate::watch::{Delivery, NO_WATCH, EventBatches, Outbox, Outgoing, WatchId, WatchIds, response};
 
 pub struct Watch {
     pub topic: Arc<Topic>,
@@ -86,7 +86,7 @@ impl Stream {
     }
 
     /// Returns how many of them were new to the watch.
-    pub fn deliver(&mut self, watch_id: WatchId, notices: &Notices, events: usize) -> usize {
+    pub fn deliver(&mut self, watch_id: WatchId, notices: &EventBatches, events: usize) -> usize {
         let watch = self.watches.get_mut(&watch_id).expect("a feed's watch exists");
         let seen = notices.all.partition_point(|notice| notice.revision < watch.next);
         let Some(last) = notices.all[seen..].last() else { return 0 };

@@ -7,7 +7,7 @@ use super::id_ranges::IdRanges;
 /// As of when each instance was last looked at.
 #[derive(Default)]
 pub struct InstanceSets {
-    /// Wanted, and either new or with a last host.
+    /// ExpectedService, and either new or with a last host.
     pub vacant: IdRanges,
     pub displaced: BTreeSet<u32>,
     pub outdated: BTreeSet<u32>,

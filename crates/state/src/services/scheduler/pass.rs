@@ -9,7 +9,7 @@ use super::service::{Placed, ServiceState};
 use crate::Revision;
 use crate::services::keys;
 use crate::services::keys::{LOCK, Name, PLACEMENTS, Place, ROLLOUTS, SERVICES};
-use crate::services::records::{Fitness, LastHost, Placement, Record, Rollout, State, Want};
+use crate::services::records::{InstanceHealth, LastHost, Placement, Record, Rollout, State, TargetState};
 
 /// It allows for an agent's clock that is a tenth slow, and ours a tenth fast.
 const WAIT_PER_TERM: f64 = 1.25;
@@ -67,7 +67,7 @@ impl Pass<'_> {
     fn remove(&mut self, place: Place) {
         let service = &*self.service;
         let has_better = service.live(place.id).any(|(other, _)| {
-            other.token < place.token || (*other != place && service.fitness(other) == Fitness::Proven)
+            other.token < place.token || (*other != place && service.fitness(other) == InstanceHealth::Proven)
         });
         if service.revision != 0 && !has_better && !service.last_hosts.contains_key(&place.id) {
             let datacenter = self.hosts.datacenter_of(&place.host);
@@ -76,11 +76,11 @@ impl Pass<'_> {
         self.set_placement(place, None);
     }
 
-    pub(super) fn set_want(&mut self, place: Place, want: Want) {
+    pub(super) fn set_want(&mut self, place: Place, want: TargetState) {
         let placement = self.service.placements[&place].placement.clone();
-        if placement.want != want && placement.want != Want::Stop {
+        if placement.want != want && placement.want != TargetState::Stop {
             // A scheduler of version 1 would not take it back.
-            let may_finish = want == Want::Stop && placement.term_seconds.is_some() && self.cluster_version >= 2;
+            let may_finish = want == TargetState::Stop && placement.term_seconds.is_some() && self.cluster_version >= 2;
             self.set_placement(place, Some(Placement { want, may_finish, ..placement }));
         }
     }
@@ -96,7 +96,7 @@ impl Pass<'_> {
         self.service
             .rollout
             .clone()
-            .filter(|rollout| may_start && rollout.desired == Want::Run && !rollout.is_regrouping)
+            .filter(|rollout| may_start && rollout.desired == TargetState::Run && !rollout.is_regrouping)
     }
 
     fn reconcile_dirty(&mut self) {
@@ -110,7 +110,7 @@ impl Pass<'_> {
                 self.reconcile(place, placed);
             }
             self.finish_move(id);
-            let has_settled = self.service.live(id).any(|(place, _)| self.service.fitness(place) == Fitness::Proven);
+            let has_settled = self.service.live(id).any(|(place, _)| self.service.fitness(place) == InstanceHealth::Proven);
             if (has_settled || self.service.revision == 0) && self.service.last_hosts.contains_key(&id) {
                 self.set_last_host(id, None);
             }
@@ -123,27 +123,27 @@ impl Pass<'_> {
         let host_key = self.hosts.get(&place.host).and_then(|host| host.record.as_ref()?.key.clone());
         let is_lost = self.hosts.has_lost(&place.host, &placement);
         match (placement.want, placement.term_seconds) {
-            (Want::Stop, _) if has_exited => self.remove(place),
+            (TargetState::Stop, _) if has_exited => self.remove(place),
             // Nothing could replace it, and its host may be back.
-            (Want::Run | Want::Pause, None)
-                if is_lost && self.is_locked && self.service.want_of(place.id) != Some(Want::Stop) =>
+            (TargetState::Run | TargetState::Pause, None)
+                if is_lost && self.is_locked && self.service.want_of(place.id) != Some(TargetState::Stop) =>
             {
                 self.service.stranded.insert(place.id);
             }
             (_, None) if is_lost => self.remove(place),
-            (Want::Stop, _) if is_lost && placement.may_finish => {
+            (TargetState::Stop, _) if is_lost && placement.may_finish => {
                 self.set_placement(place, Some(Placement { may_finish: false, ..placement }));
             }
             // No read since `seen_at` has found it wanted, whatever has become of the host's lease.
-            (Want::Stop, Some(term)) if is_lost => {
+            (TargetState::Stop, Some(term)) if is_lost => {
                 match seen_at + Duration::from_secs(term.into()).mul_f64(WAIT_PER_TERM) {
                     due if due <= self.now => self.remove(place),
                     due => _ = self.timers.insert((due, place.service, Some(place.id))),
                 }
             }
-            _ if is_lost || has_exited => self.set_want(place, Want::Stop),
+            _ if is_lost || has_exited => self.set_want(place, TargetState::Stop),
             // It was placed before its agent had a key.
-            (Want::Run | Want::Pause, Some(_)) if placement.key.is_none() && host_key.is_some() => {
+            (TargetState::Run | TargetState::Pause, Some(_)) if placement.key.is_none() && host_key.is_some() => {
                 self.set_placement(place, Some(Placement { key: host_key, ..placement }));
             }
             _ => self.service.want_of(place.id).into_iter().for_each(|want| self.set_want(place.clone(), want)),
@@ -164,11 +164,11 @@ impl Pass<'_> {
         let [older, newer, ..] = &Vec::from_iter(self.service.live(id).map(|(place, _)| place.clone()))[..] else {
             return;
         };
-        let is_healthy = |place| self.service.fitness(place) >= Fitness::Healthy;
+        let is_healthy = |place| self.service.fitness(place) >= InstanceHealth::Healthy;
         if self.is_misplaced(newer) || !(self.is_misplaced(older) || is_healthy(newer)) {
-            self.set_want(newer.clone(), Want::Stop);
-        } else if self.service.fitness(newer) == Fitness::Proven || !is_healthy(older) {
-            self.set_want(older.clone(), Want::Stop);
+            self.set_want(newer.clone(), TargetState::Stop);
+        } else if self.service.fitness(newer) == InstanceHealth::Proven || !is_healthy(older) {
+            self.set_want(older.clone(), TargetState::Stop);
         }
     }
 }

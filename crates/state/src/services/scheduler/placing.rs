@@ -7,7 +7,7 @@ use super::selection;
 use super::selection::Search;
 use crate::services::keys;
 use crate::services::keys::{DRAINS, HOSTS, Name, Place};
-use crate::services::records::{Placement, Rollout, Want};
+use crate::services::records::{Placement, Rollout, TargetState};
 
 /// After so many hosts an instance stays where it is, since it may only be slow.
 const FAILED_HOSTS_MAX: usize = 3;
@@ -109,7 +109,7 @@ impl Pass<'_> {
     fn leave_failed_host(&mut self, leaving: Vec<Place>, search: &mut Search) {
         for place in leaving {
             if search.select_untried(self.hosts, self.hosts.datacenter_of(&place.host).as_deref()).is_some() {
-                return self.set_want(place, Want::Stop);
+                return self.set_want(place, TargetState::Stop);
             }
         }
     }
@@ -134,7 +134,7 @@ impl Pass<'_> {
             Some((place, false, host)) => self.place(rollout, place.id, host),
             Some((place, true, _)) => {
                 let updating = rollout.updating.iter().copied().chain([place.id]).collect();
-                self.set_want(place, Want::Stop);
+                self.set_want(place, TargetState::Stop);
                 self.set_rollout(Some(Rollout { updating, ..rollout.clone() }));
             }
             None => {}
@@ -146,7 +146,7 @@ impl Pass<'_> {
         let (record, spec) =
             (host.record.as_ref().expect("a host that was selected has a record"), &rollout.target.spec);
         let placement = Placement {
-            want: Want::Run,
+            want: TargetState::Run,
             agent: record.agent.clone(),
             edition: rollout.target.id.clone(),
             instances: rollout.instances,

@@ -4,7 +4,7 @@ use std::collections::BTreeSet;
 
 use super::pass::Pass;
 use super::service::{Declared, Step};
-use crate::services::records::{Fitness, Rejection, Rollout, SpecVersion, Want};
+use crate::services::records::{InstanceHealth, Rejection, Rollout, SpecVersion, TargetState};
 
 /// Of the editions to go back to, the oldest and the latest are kept.
 const EARLIER_MAX: usize = 3;
@@ -39,7 +39,7 @@ impl Pass<'_> {
                 }
                 (rollout.desired, rollout.instances) = (desired, instances);
                 // A stop is the way to turn a server into a worker.
-                rollout.listens &= desired != Want::Stop;
+                rollout.listens &= desired != TargetState::Stop;
                 // It has had no time to prove itself, but it is better than nothing to go back to.
                 if rollout.stable.is_none()
                     && rollout.target.id != edition.id
@@ -68,13 +68,13 @@ impl Pass<'_> {
         rollout.is_regrouping &= !is_empty;
         if is_empty || !rollout.target.spec.restart_all_on_instance_change {
             rollout.grouped = rollout.instances;
-        } else if rollout.grouped != rollout.instances && rollout.desired == Want::Run && !self.is_locked {
+        } else if rollout.grouped != rollout.instances && rollout.desired == TargetState::Run && !self.is_locked {
             (rollout.grouped, rollout.is_regrouping) = (rollout.instances, true);
             self.rely_on_no_lock();
         }
         rollout
             .updating
-            .retain(|&id| id < rollout.instances && rollout.desired != Want::Stop && !rollout.is_regrouping);
+            .retain(|&id| id < rollout.instances && rollout.desired != TargetState::Stop && !rollout.is_regrouping);
         rollout
     }
 
@@ -109,8 +109,8 @@ impl Pass<'_> {
         for place in Vec::from_iter(
             replaced.filter(|(place, old)| self.service.is_outdated(place, old)).map(|old| old.0.clone()),
         ) {
-            if self.service.fitness(&place) == Fitness::Unhealthy || self.has_room_to_replace(&place, &rollout) {
-                self.set_want(place, Want::Stop);
+            if self.service.fitness(&place) == InstanceHealth::Unhealthy || self.has_room_to_replace(&place, &rollout) {
+                self.set_want(place, TargetState::Stop);
                 self.rely_on_no_lock();
             }
         }
@@ -176,7 +176,7 @@ impl Pass<'_> {
         // An old instance that is kept for lack of room has nothing to say about that.
         let note = note(id).filter(|_| service.instance_sets.unproven.contains(&id));
         let cause = note.or(rollout.shortage.as_ref().map(|shortage| format!(": {shortage}"))).unwrap_or_default();
-        let is_stopping = service.placements_of(id).any(|(_, old)| old.placement.want == Want::Stop);
+        let is_stopping = service.placements_of(id).any(|(_, old)| old.placement.want == TargetState::Stop);
         let is_stopping = is_stopping && !service.instance_sets.unproven.contains(&id);
         let awaited = rollout.updating.iter().copied().chain([id]).collect();
         service.step.take_if(|step| is_stopping || (&step.target, &step.awaited) != (&rollout.target.id, &awaited));

@@ -28,7 +28,7 @@ pub fn mismatch(host: &HostState, wanted: &Constraints) -> Option<&'static str> 
 }
 
 /// One more instance of a service.
-struct Demand<'a> {
+struct PlacementRequest<'a> {
     service: &'a Name,
     spec: &'a Spec,
     /// With none, any that the spec allows.
@@ -36,7 +36,7 @@ struct Demand<'a> {
     avoided: Option<&'a BTreeSet<Name>>,
 }
 
-impl Demand<'_> {
+impl PlacementRequest<'_> {
     fn reason_unsuitable(&self, host: &HostState) -> Option<&'static str> {
         let (Spec { resources, placement, port, .. }, record) = (self.spec, host.record.as_ref()?);
         let used = host.used.plus(*resources);
@@ -86,7 +86,7 @@ impl Search {
     }
 
     pub fn fits(&self, hosts: &Hosts, name: &Name) -> bool {
-        let demand = Demand { service: &self.service, spec: &self.spec, datacenters: &[], avoided: None };
+        let demand = PlacementRequest { service: &self.service, spec: &self.spec, datacenters: &[], avoided: None };
         hosts.get(name).is_some_and(|host| demand.fits(host))
     }
 
@@ -117,7 +117,7 @@ impl Search {
         let any = named.is_empty().then_some(None);
         named.into_iter().map(Some).chain(any).find_map(|datacenter| {
             let (datacenters, avoided) = (datacenter.as_slice(), avoids.then_some(&self.failed));
-            let demand = Demand { service: &self.service, spec: &self.spec, datacenters, avoided };
+            let demand = PlacementRequest { service: &self.service, spec: &self.spec, datacenters, avoided };
             let fresh = || Some(by_policy(self.spec.placement.policy));
             let selection = self.selections.entry((datacenter.clone(), avoids)).or_insert_with(fresh);
             let found = selection.as_mut()?.select(hosts, &demand);
@@ -131,7 +131,7 @@ impl Search {
         let (last, avoids) = self.unmet.as_ref()?;
         let (datacenters, avoided) = (&self.datacenters(last.as_deref()), avoids.then_some(&self.failed));
         let (demand, mut counts) =
-            (Demand { service: &self.service, spec: &self.spec, datacenters, avoided }, BTreeMap::<_, usize>::new());
+            (PlacementRequest { service: &self.service, spec: &self.spec, datacenters, avoided }, BTreeMap::<_, usize>::new());
         hosts
             .all()
             .filter_map(|host| demand.reason_unsuitable(host))
@@ -149,7 +149,7 @@ impl Search {
 
 /// Hosts only get fuller during a search, so one that has been passed over need not be looked at again.
 trait Selection {
-    fn select(&mut self, hosts: &Hosts, demand: &Demand) -> Option<Name>;
+    fn select(&mut self, hosts: &Hosts, demand: &PlacementRequest) -> Option<Name>;
 }
 
 fn by_policy(policy: Policy) -> Box<dyn Selection> {
@@ -175,7 +175,7 @@ impl Balance {
 }
 
 impl Selection for Balance {
-    fn select(&mut self, hosts: &Hosts, demand: &Demand) -> Option<Name> {
+    fn select(&mut self, hosts: &Hosts, demand: &PlacementRequest) -> Option<Name> {
         self.find(hosts, |host| demand.fits(host))
     }
 }
@@ -187,7 +187,7 @@ struct Pack {
 }
 
 impl Selection for Pack {
-    fn select(&mut self, hosts: &Hosts, demand: &Demand) -> Option<Name> {
+    fn select(&mut self, hosts: &Hosts, demand: &PlacementRequest) -> Option<Name> {
         if !self.filling.as_ref().and_then(|rank| hosts.get(&rank.2)).is_some_and(|host| demand.fits(host)) {
             let bounds = (Unbounded, self.filling.as_ref().map_or(Unbounded, Excluded));
             let rank = hosts.ranked(bounds).rfind(|(_, host)| demand.fits(host))?.0.clone();
@@ -205,7 +205,7 @@ struct PreferSeparate {
 }
 
 impl Selection for PreferSeparate {
-    fn select(&mut self, hosts: &Hosts, demand: &Demand) -> Option<Name> {
+    fn select(&mut self, hosts: &Hosts, demand: &PlacementRequest) -> Option<Name> {
         loop {
             let suits = |host: &HostState| host.instances_of(demand.service) <= self.fewest && demand.fits(host);
             if let found @ Some(_) = self.balance.find(hosts, suits) {

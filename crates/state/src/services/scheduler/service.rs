@@ -10,7 +10,7 @@ use super::instance_sets::InstanceSets;
 use crate::Revision;
 use crate::proto::mvcc::KeyValue;
 use crate::services::keys::{Name, Place};
-use crate::services::records::{Fitness, LastHost, Placement, Report, Rollout, Service, SpecVersion, Want};
+use crate::services::records::{InstanceHealth, LastHost, Placement, Report, Rollout, Service, SpecVersion, TargetState};
 
 #[derive(Default)]
 pub enum Declared {
@@ -19,7 +19,7 @@ pub enum Declared {
     Invalid,
     Valid {
         since: Revision,
-        desired: Want,
+        desired: TargetState,
         instances: u32,
         edition: SpecVersion,
     },
@@ -131,17 +131,17 @@ impl ServiceState {
 
     /// An id of which nothing is stored is vacant, and needs no visit.
     fn mark_all_dirty(&mut self) {
-        let running = self.rollout.as_ref().filter(|_| self.want_of(0) == Some(Want::Run));
+        let running = self.rollout.as_ref().filter(|_| self.want_of(0) == Some(TargetState::Run));
         self.instance_sets.vacant = IdRanges::below(running.map_or(0, |rollout| rollout.instances));
         let placed = self.placements.keys().chain(self.reports.keys()).map(|place| place.id);
         self.dirty.append(&mut placed.chain(self.last_hosts.keys().copied()).collect());
     }
 
     /// Nothing if that cannot be known, and then the instance stays as it is.
-    pub fn want_of(&self, id: u32) -> Option<Want> {
+    pub fn want_of(&self, id: u32) -> Option<TargetState> {
         match &self.rollout {
-            _ if self.revision == 0 => Some(Want::Stop),
-            Some(rollout) if id >= rollout.instances || rollout.is_regrouping => Some(Want::Stop),
+            _ if self.revision == 0 => Some(TargetState::Stop),
+            Some(rollout) if id >= rollout.instances || rollout.is_regrouping => Some(TargetState::Stop),
             rollout => rollout.as_ref().map(|rollout| rollout.desired),
         }
     }
@@ -155,7 +155,7 @@ impl ServiceState {
     pub fn live(&self, id: u32) -> impl Iterator<Item = (&Place, &Placement)> {
         self.placements_of(id)
             .map(|(place, placed)| (place, &placed.placement))
-            .filter(|live| live.1.want != Want::Stop)
+            .filter(|live| live.1.want != TargetState::Stop)
     }
 
     pub fn reports_of(&self, id: u32) -> impl Iterator<Item = &Report> {
@@ -166,7 +166,7 @@ impl ServiceState {
     pub fn has_healthy(&self, edition: &SpecVersion) -> bool {
         self.placements
             .iter()
-            .any(|(place, placed)| placed.placement.edition == edition.id && self.fitness(place) >= Fitness::Healthy)
+            .any(|(place, placed)| placed.placement.edition == edition.id && self.fitness(place) >= InstanceHealth::Healthy)
     }
 
     pub fn is_outdated(&self, place: &Place, placement: &Placement) -> bool {
@@ -177,11 +177,11 @@ impl ServiceState {
     /// Keeps what the reports say of how instances start, since they go with the instances.
     pub fn note_starts(&self, rollout: &mut Rollout) {
         rollout.start_ms = self.reports.values().filter_map(|report| report.start_ms).max().or(rollout.start_ms);
-        let healthy = self.reports.values().filter(|report| report.fitness >= Fitness::Healthy);
+        let healthy = self.reports.values().filter(|report| report.fitness >= InstanceHealth::Healthy);
         rollout.listens = healthy.map(|report| report.is_listed).min().unwrap_or(rollout.listens);
     }
 
-    pub fn fitness(&self, place: &Place) -> Fitness {
+    pub fn fitness(&self, place: &Place) -> InstanceHealth {
         self.reports.get(place).map(|report| report.fitness).unwrap_or_default()
     }
 }

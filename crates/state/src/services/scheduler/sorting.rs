@@ -3,7 +3,7 @@
 use super::pass::Pass;
 use super::selection;
 use crate::services::keys::Place;
-use crate::services::records::{Fitness, Rollout, State, Want};
+use crate::services::records::{InstanceHealth, Rollout, State, TargetState};
 use crate::services::spec::Policy;
 
 /// An instance that crashes so often before it has proven itself has failed.
@@ -32,17 +32,17 @@ impl Pass<'_> {
             let mut live = service.live(id).filter(|_| rollout.is_some());
             live.any(|(place, live)| service.is_outdated(place, live) != is_current && holds(place))
         };
-        let is_proven = |place: &Place| service.fitness(place) == Fitness::Proven;
+        let is_proven = |place: &Place| service.fitness(place) == InstanceHealth::Proven;
         let crashes = |place: &Place| service.reports.get(place).map_or(0, |report| report.crashes);
         // Somebody has deleted a placement, and its process is yet to be stopped.
         let has_stray = || {
             rollout.is_some_and(|rollout| rollout.target.spec.at_most_one)
                 && service.reports_of(id).any(|report| report.state != State::Stopped)
         };
-        let is_wanted = placed == 0 && service.want_of(id) == Some(Want::Run) && !has_stray();
+        let is_wanted = placed == 0 && service.want_of(id) == Some(TargetState::Run) && !has_stray();
         let has_last_host = service.last_hosts.contains_key(&id);
         let (outdated, outdated_unhealthy) =
-            (any(false, &|_| true), any(false, &|place| service.fitness(place) == Fitness::Unhealthy));
+            (any(false, &|_| true), any(false, &|place| service.fitness(place) == InstanceHealth::Unhealthy));
         let proven = any(true, &is_proven);
         let unproven = !proven && any(true, &|_| true);
         let crashing = if rollout.is_some_and(Rollout::has_stable_target) {
@@ -84,7 +84,7 @@ impl Pass<'_> {
         let is_new_here =
             service.live(id).count() > 1 || service.last_hosts.get(&id).is_some_and(|last| last.host != place.host);
         let should_be_well = rollout.has_stable_target() && placement.edition == rollout.target.id;
-        if !is_new_here || !should_be_well || placement.want != Want::Run || service.fitness(place) == Fitness::Proven {
+        if !is_new_here || !should_be_well || placement.want != TargetState::Run || service.fitness(place) == InstanceHealth::Proven {
             return false;
         }
         let due = service.placements[place].seen_at.saturating_add(rollout.deadline());

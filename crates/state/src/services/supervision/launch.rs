@@ -7,7 +7,7 @@ use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
 
-use crate::random::Chance;
+use crate::random::RandomSource;
 use crate::services::keys::Place;
 use crate::services::records::{Host, Placement, Record};
 use crate::services::spec::Spec;
@@ -72,7 +72,7 @@ impl Run {
 }
 
 /// The pause after so many crashes in a row.
-pub fn backoff(crashes: u32, chance: &mut impl Chance) -> Duration {
+pub fn backoff(crashes: u32, chance: &mut impl RandomSource) -> Duration {
     let least = BACKOFF_MIN.saturating_mul(2_u32.saturating_pow(crashes)).min(BACKOFF_MAX);
     least + chance.up_to(least / 2)
 }

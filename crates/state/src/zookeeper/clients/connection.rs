@@ -10,7 +10,7 @@ use std::time::Duration;
 use super::reads::Reader;
 use super::traffic_stats::Unsent;
 use super::watches::Watches;
-use super::writes::{Shape, into_write, is_write};
+use super::writes::{RequestShape, into_write, is_write};
 use super::{Output, ReceivedRequest};
 use crate::proto::znode::{Link, Writes};
 use crate::zookeeper::acl::Principal;
@@ -40,7 +40,7 @@ struct RequestHeader {
 }
 
 enum InFlight {
-    Write(Shape),
+    Write(RequestShape),
     Read(Read),
 }
 

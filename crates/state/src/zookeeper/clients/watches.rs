@@ -19,14 +19,14 @@ const ONE_SHOT: Modes = DATA | CHILDREN;
 const OVERHEAD_BYTES: usize = 256;
 
 #[derive(Default)]
-struct Held {
+struct ConnectionWatches {
     paths: BTreeSet<Arc<str>>,
     bytes: usize,
 }
 
 pub struct Watches {
     by_path: BTreeMap<Arc<str>, BTreeMap<ConnectionId, Modes>>,
-    by_connection: BTreeMap<ConnectionId, Held>,
+    by_connection: BTreeMap<ConnectionId, ConnectionWatches>,
     /// Of pairs of a path and a connection.
     count: usize,
     bytes: usize,

@@ -6,7 +6,7 @@ use crate::zookeeper::wire::{MultiStep, Reply, Request, flags, op};
 use crate::zookeeper::{Code, Done, Outcome};
 
 /// What a reply needs to know of its request.
-pub struct Shape {
+pub struct RequestShape {
     /// Of each step.
     ops: Vec<i32>,
     is_multi: bool,
@@ -16,7 +16,7 @@ pub fn is_write(request: &Request) -> bool {
     matches!(request, Request::Step(_) | Request::CreateWithStat(_) | Request::Multi(_) | Request::CloseSession)
 }
 
-pub fn into_write(request: Request) -> (Write, Shape) {
+pub fn into_write(request: Request) -> (Write, RequestShape) {
     let (op, closes_session) = (request.op(), request == Request::CloseSession);
     let (steps, shape) = match request {
         Request::Step(step) => (vec![step], None),
@@ -27,12 +27,12 @@ pub fn into_write(request: Request) -> (Write, Shape) {
                 _ => step.op(),
             };
             let ops = steps.iter().map(op_of).collect();
-            (steps.into_iter().map(|step| step.kind).collect(), Some(Shape { ops, is_multi: true }))
+            (steps.into_iter().map(|step| step.kind).collect(), Some(RequestShape { ops, is_multi: true }))
         }
         _ => (Vec::new(), None),
     };
     let write = Write { steps: steps.into_iter().map(Into::into).collect(), closes_session };
-    (write, shape.unwrap_or_else(|| Shape { ops: vec![op], is_multi: false }))
+    (write, shape.unwrap_or_else(|| RequestShape { ops: vec![op], is_multi: false }))
 }
 
 /// With the operation that a multi gives for it.
@@ -47,7 +47,7 @@ fn reply_to_step(op: i32, Done { key, stat }: Done) -> (i32, Reply) {
     }
 }
 
-impl Shape {
+impl RequestShape {
     pub fn reply(self, outcome: Outcome) -> Result<Reply, Code> {
         let Self { ops, is_multi } = self;
         match outcome {

@@ -93,7 +93,7 @@ fn rows_that_describe_no_tree_are_refused() {
         |rows| rows.summary = None,
         |rows| rows.summary.iter_mut().for_each(|summary| summary.zxid = i64::MAX),
         |rows| rows.expiries.iter_mut().for_each(|expiry| expiry.path = "/".into()),
-        |rows| rows.znodes.iter_mut().for_each(|znode| znode.life = Some(znode::Life::Owner(LINK.session))),
+        |rows| rows.znodes.iter_mut().for_each(|znode| znode.lifetime = Some(znode::Lifetime::Owner(LINK.session))),
         |rows| {
             rows.sessions
                 .iter_mut()

@@ -21,7 +21,7 @@ pub struct Hello {
 }
 
 #[derive(Clone, Default, PartialEq, Eq)]
-pub struct Welcome {
+pub struct ConnectResponse {
     /// Zero says that the session has expired.
     pub timeout_ms: i32,
     pub session: SessionId,
@@ -61,13 +61,13 @@ impl Hello {
     }
 
     /// The answer for a session that has ended, or a wrong password.
-    pub fn refusal(&self) -> Welcome {
+    pub fn refusal(&self) -> ConnectResponse {
         let password = Bytes::from_static(&[0; PASSWORD_BYTES]);
-        Welcome { timeout_ms: 0, session: 0, password, is_read_only: self.accepts_read_only.map(|_| false) }
+        ConnectResponse { timeout_ms: 0, session: 0, password, is_read_only: self.accepts_read_only.map(|_| false) }
     }
 }
 
-impl Welcome {
+impl ConnectResponse {
     pub fn encode(&self, out: &mut Vec<u8>) {
         put_frame(out, |out| {
             put!(out, PROTOCOL_VERSION, self.timeout_ms, self.session, Some(self.password.clone()));

@@ -5,7 +5,7 @@ mod jute;
 mod reply;
 mod request;
 
-pub use self::handshake::{Hello, PASSWORD_BYTES, Welcome};
+pub use self::handshake::{Hello, PASSWORD_BYTES, ConnectResponse};
 pub use self::jute::{Malformed, take_frame};
 pub use self::reply::{Event, EventKind, Header, Reply, Stat};
 pub use self::request::{MultiStep, Read, Request, SetWatches};

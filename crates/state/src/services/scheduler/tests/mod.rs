@@ -14,7 +14,7 @@ use crate::proto::store::command::Action;
 use crate::services::edits::{Edit, read_specs};
 use crate::services::host_key::HostKey;
 use crate::services::keys::{DRAINS, HOSTS, LAST_HOSTS, LOCK, PLACEMENTS, REPORTS, ROLLOUTS, SERVICES, named};
-use crate::services::records::{Fitness, State, Want};
+use crate::services::records::{InstanceHealth, State, TargetState};
 use crate::services::spec::Resources;
 use crate::services::status;
 use crate::testing::{command, put};
@@ -118,14 +118,14 @@ impl World {
             let (before, view) = (self.store.view().revision(), self.store.view().clone());
             for (place, placement) in status::placements(&view, None).unwrap() {
                 let (state, fitness) = match placement.want {
-                    Want::Run
+                    TargetState::Run
                         if self.sick.as_deref() == Some(&placement.edition) || self.sick_host == Some(&place.host) =>
                     {
-                        (State::Running, Fitness::Unhealthy)
+                        (State::Running, InstanceHealth::Unhealthy)
                     }
-                    Want::Run => (State::Running, Fitness::Proven),
-                    Want::Pause => (State::Paused, Fitness::Unhealthy),
-                    Want::Stop => (State::Stopped, Fitness::Unhealthy),
+                    TargetState::Run => (State::Running, InstanceHealth::Proven),
+                    TargetState::Pause => (State::Paused, InstanceHealth::Unhealthy),
+                    TargetState::Stop => (State::Stopped, InstanceHealth::Unhealthy),
                 };
                 let signature = placement.key.map(|_| HostKey::derive(&place.host, "").sign_exit(&place));
                 let get = |key| view.range(&one_key(key)).unwrap().kvs.pop().map(|kv| kv.value);

@@ -209,7 +209,7 @@ fn a_version_that_has_only_just_got_healthy_is_gone_back_to_and_a_mended_deadlin
         (status::placements(world.store.view(), None).unwrap().pop_first().unwrap().0, world.versions());
     world.set(
         place.key(REPORTS),
-        Some(Report { state: State::Running, fitness: Fitness::Healthy, ..world.usual.clone() }.encode()),
+        Some(Report { state: State::Running, fitness: InstanceHealth::Healthy, ..world.usual.clone() }.encode()),
     );
     world.declare("command = ['v2']");
     world.sick = Some(world.web().version);

@@ -100,7 +100,7 @@ fn an_update_takes_no_more_down_while_a_new_instance_is_ill() {
     world.schedule();
     let (stopped, well) = (
         Report { state: State::Stopped, ..Report::default() },
-        Report { state: State::Running, fitness: Fitness::Proven, ..Report::default() },
+        Report { state: State::Running, fitness: InstanceHealth::Proven, ..Report::default() },
     );
     for (id, report) in [(0, &stopped), (0, &well), (1, &stopped), (0, &Report::default()), (1, &well)] {
         world.report(id, report.clone());
@@ -170,7 +170,7 @@ fn a_moved_instance_proves_itself_before_the_old_one_goes_or_else_tries_another_
     (world.fewest_healthy, world.sick_host) = (1, Some("h1"));
     world.set(named(DRAINS, "h0"), Some("".into()));
     world.schedule();
-    world.report(0, Report { state: State::Running, fitness: Fitness::Healthy, ..Report::default() });
+    world.report(0, Report { state: State::Running, fitness: InstanceHealth::Healthy, ..Report::default() });
     assert!(world.web().instances.iter().all(|each| each.state == "running") && world.layout() == "h0 h1");
     world.settle();
     world.wait(30);
