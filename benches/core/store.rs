@@ -68,7 +68,7 @@ pub fn apply(criterion: &mut Criterion) {
         group.bench_function(name, |bencher| {
             let run = |store: &mut Store| {
                 apply_all(store, &commands);
-                assert_eq!(store.view().revision() as u64, 1 + KEYS + COMMANDS);
+                assert_eq!(store.view().revision().0 as u64, 1 + KEYS + COMMANDS);
             };
             bencher.iter_batched_ref(|| Store::load(&file).unwrap(), run, BatchSize::PerIteration);
         });

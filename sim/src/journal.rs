@@ -180,7 +180,7 @@ pub(crate) fn observe(host: Host, event: Event) {
     let now = elapsed();
     consensus(|consensus| consensus.observe(host, event, now));
     let path = match event {
-        Event::Applied(entry) => return trace((host, entry.term, entry.index)),
+        Event::Applied(entry) => return trace((host, entry.term(), entry.index())),
         Event::Leading(term) => return note(Some(host), format!("leads term {term}")),
         Event::SnapshotTaken => return reach(Path::SnapshotTaken),
         Event::SegmentDeleted => return reach(Path::SegmentDeleted),

@@ -53,3 +53,10 @@ pub use self::embed::{Failure, Simulation};
 pub use self::run::plan::Plan;
 #[doc(hidden)]
 pub use self::run::{Outcome, simulate};
+
+/// A revision as a client sees it. The checkers share no arithmetic with the code that they check.
+#[doc(hidden)]
+pub type Revision = i64;
+/// A lease's id as a client sees it.
+#[doc(hidden)]
+pub type LeaseId = i64;

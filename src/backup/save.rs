@@ -127,7 +127,7 @@ impl StoppedMember {
             Err(fault) => return Err(unfit(&fault)),
         }
         let store = inspection.store.ok_or_else(|| unfit(&"it belongs to another program's state machine"))?;
-        check_source(&store, inspection.record.member_id, inspection.log.1).map_err(|problem| unfit(&problem))?;
+        check_source(&store, inspection.record.member_id(), inspection.log.1).map_err(|problem| unfit(&problem))?;
         Ok(Self { backup: Backup::of(&store, inspection.record.cluster_version), _folder_files: folder_files })
     }
 

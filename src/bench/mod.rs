@@ -209,11 +209,11 @@ impl Run {
     /// Each client has keys of its own. One whose revision it does not know fails its first comparison, and is read.
     async fn update(&self, mut connection: BenchConnection, client: u64) -> Result<(), Status> {
         let own_keys = (self.load.keys / self.load.in_flight).max(1);
-        let mut revisions: Vec<Revision> = vec![0; own_keys as usize];
+        let mut revisions: Vec<Revision> = vec![Revision(0); own_keys as usize];
         for slot in (0..own_keys).cycle() {
             let Some(began) = self.tally.begin() else { break };
             let (put, known) = (self.put(client * own_keys + slot), &mut revisions[slot as usize]);
-            let (target, target_union) = (CompareTarget::Mod.into(), Some(TargetUnion::ModRevision(*known)));
+            let (target, target_union) = (CompareTarget::Mod.into(), Some(TargetUnion::ModRevision(known.0)));
             let read = RangeRequest { key: put.key.clone(), ..Default::default() };
             let txn = TxnRequest {
                 compare: vec![Compare { key: put.key.clone(), target, target_union, ..Default::default() }],
@@ -222,8 +222,10 @@ impl Run {
             };
             let Some(response) = self.tally.end(began, connection.call(TXN, &txn).await) else { continue };
             *known = match response.responses.first().and_then(|only| only.response.as_ref()) {
-                Some(Response::ResponseRange(range)) => range.kvs.first().map_or(0, |kv| kv.mod_revision),
-                _ => response.header.unwrap_or_default().revision,
+                Some(Response::ResponseRange(range)) => {
+                    range.kvs.first().map_or(Revision(0), |kv| Revision(kv.mod_revision))
+                }
+                _ => Revision(response.header.unwrap_or_default().revision),
             };
         }
         Ok(())

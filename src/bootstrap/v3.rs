@@ -8,6 +8,7 @@ use quorate_state::keys::requests::{created_at, one_key, with_prefix, write};
 use quorate_state::methods::{Method, RANGE, TXN};
 use quorate_state::proto::etcd::TxnRequest;
 use quorate_state::proto::mvcc::KeyValue;
+use quorate_state::{LeaseId, Revision};
 use tonic::Code;
 
 use super::{BootstrapService, LookupError};
@@ -55,7 +56,8 @@ impl BootstrapService for V3Service {
 
     async fn register(&mut self, own: &Founder) -> Result<(), LookupError> {
         let key = bytes::Bytes::from(format!("{}/members/{}", self.prefix, own.id));
-        let (absent, success) = (created_at(key.clone(), 0), vec![write(key, Some(own.value.clone().into()), 0)]);
+        let (absent, success) =
+            (created_at(key.clone(), Revision(0)), vec![write(key, Some(own.value.clone().into()), LeaseId(0))]);
         self.call(TXN, TxnRequest { compare: vec![absent], success, failure: Vec::new() }).await.map(drop)
     }
 }

@@ -12,6 +12,7 @@ use quorate::services::watchdog::WatchedJob;
 use quorate_remote::locks::candidacy::Candidacy;
 use quorate_rt::signal::Signal;
 use quorate_rt::task::unless;
+use quorate_state::Revision;
 use quorate_state::zookeeper::ensemble::Ensemble;
 use serde_json::{Value, json};
 
@@ -168,7 +169,7 @@ impl Run {
             second.await;
             Ok::<_, std::io::Error>(())
         };
-        let start = |token: i64, deadline| {
+        let start = |token: Revision, deadline| {
             let started = WatchedJob::start(&self.command, &[(TOKEN_VARIABLE, token.to_string())], deadline);
             started.map_err(|error| Failure::from(format!("cannot start the watchdog: {error}")))
         };

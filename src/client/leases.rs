@@ -14,7 +14,7 @@ pub struct Lease(quorate_remote::leases::Lease<Tokio>);
 impl Lease {
     /// As the cluster knows it.
     pub fn id(&self) -> i64 {
-        self.0.id
+        self.0.id.0
     }
 
     /// As granted. A cluster raises one that could not be renewed across an election.
@@ -47,7 +47,7 @@ impl Tenure {
     /// The fencing token: higher than that of any earlier holder. A holder can freeze for longer than its TTL, so what
     /// it acts on should refuse a token lower than one that it has seen.
     pub fn token(&self) -> i64 {
-        self.0.token
+        self.0.token.0
     }
 
     /// A transaction with this condition succeeds only while the tenure lasts.

@@ -1,11 +1,11 @@
 //! Transactions.
 
 use quorate_state::keys::requests::modified_at;
-use quorate_state::methods;
 use quorate_state::proto::etcd::compare::{CompareTarget, TargetUnion};
 use quorate_state::proto::etcd::request_op::Request;
 use quorate_state::proto::etcd::response_op::Response;
 use quorate_state::proto::etcd::{Compare, RequestOp, TxnRequest};
+use quorate_state::{Revision, methods};
 
 use super::keys::{listing, owned, put};
 use super::{Client, Error, Keys, Lease, Listing, Query};
@@ -22,7 +22,7 @@ impl Condition {
 
     /// The key last changed at `mod_revision`.
     pub fn unchanged(key: impl AsRef<[u8]>, mod_revision: i64) -> Self {
-        Self(modified_at(owned(key), mod_revision))
+        Self(modified_at(owned(key), Revision(mod_revision)))
     }
 
     /// The key is there, with this value.

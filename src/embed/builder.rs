@@ -116,9 +116,8 @@ impl ReplicaBuilder {
         let founders = self.founders.iter().map(|(name, text)| Ok((name.clone(), url(text)?.to_string())));
         let cluster = InitialCluster::new(&format!("machine {machine}"), founders.collect::<Result<Vec<_>, Error>>()?);
         let cluster = cluster.map_err(|shared| Error::Invalid(shared.to_string()))?;
-        let member = cluster
-            .member(&self.name)
-            .ok_or_else(|| Error::Invalid(format!("no founder is named {:?}", self.name)))?;
+        let member =
+            cluster.member(&self.name).ok_or_else(|| Error::Invalid(format!("no founder is named {:?}", self.name)))?;
         let own = url(&member.peer_urls[0])?;
         Ok((Bootstrap::found(&cluster, member), own))
     }

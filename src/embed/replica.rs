@@ -11,6 +11,7 @@ use quorate_engine::machine::embedded::{COMMAND_BYTES_MAX, Embedded};
 use quorate_host::listener::Budget;
 use quorate_host::runtime::Tokio;
 use quorate_host::workers::Spawner;
+use quorate_log::MemberId;
 use quorate_log::membership::changes::{Change, checked_urls};
 use quorate_log::proto::raft::MemberInfo;
 use quorate_log::url::Url;
@@ -123,14 +124,15 @@ impl<M: StateMachine> Replica<M> {
         let engine = self.engine().await?;
         engine.linearize().await?;
         let (applied, leader) = (engine.applied(), engine.status().get().leader);
-        let name_of = |id| applied.profiles.iter().find(|profile| profile.id == id).map(|profile| profile.name.clone());
+        let name_of =
+            |id| applied.profiles.iter().find(|profile| profile.id() == id).map(|profile| profile.name.clone());
         let members = applied.membership.iter().flat_map(|membership| membership.members.clone());
         let peer = |MemberInfo { id, peer_urls: urls, learner, .. }| Peer {
             id,
             name: name_of(id).unwrap_or_default(),
             urls,
             is_voter: !learner,
-            is_leader: leader == Some(id),
+            is_leader: leader == Some(MemberId(id)),
         };
         Ok(members.map(peer).collect())
     }

@@ -23,9 +23,8 @@ pub fn is_member(
     advertised: Option<&[String]>,
 ) -> Result<(InitialCluster, MemberInfo), String> {
     let cluster = InitialCluster::new(token, members).map_err(|shared| format!("in --initial-cluster, {shared}"))?;
-    let member = cluster
-        .member(name)
-        .ok_or_else(|| format!("--initial-cluster has no member named {name:?}; check --name"))?;
+    let member =
+        cluster.member(name).ok_or_else(|| format!("--initial-cluster has no member named {name:?}; check --name"))?;
     if let Some(advertised) = advertised.filter(|advertised| !same_places(&member.peer_urls, advertised)) {
         return Err(format!(
             "--initial-cluster gives this member {} but --initial-advertise-peer-urls gives {}; make them agree",

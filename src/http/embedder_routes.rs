@@ -6,7 +6,7 @@ use bytes::{Bytes, BytesMut};
 use futures_util::future::BoxFuture;
 use http::StatusCode;
 use http_body_util::{BodyExt, Full, Limited};
-use quorate_host::listener::{Request, Response, RequestStalled};
+use quorate_host::listener::{Request, RequestStalled, Response};
 use quorate_host::runtime::Tokio;
 use quorate_node::Node;
 use quorate_rt::reservation::Direction;

@@ -13,7 +13,7 @@ use http::uri::Authority;
 use http::{HeaderMap, HeaderValue, StatusCode};
 use quorate_host::listener::Request;
 
-use super::{Settings, ListenerKind};
+use super::{ListenerKind, Settings};
 
 const ANY: &str = "*";
 

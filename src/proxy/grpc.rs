@@ -26,7 +26,7 @@ use tonic::{Status, Streaming};
 
 use crate::grpc::server::call::{ending_on_bad_request, once};
 use crate::grpc::server::caller::caller_of;
-use crate::grpc::server::catalog::{METHODS, CallKind};
+use crate::grpc::server::catalog::{CallKind, METHODS};
 use crate::grpc::server::checked::Checked;
 use crate::grpc::server::gzip::Gzip;
 use crate::grpc::server::metering::OpenCall;

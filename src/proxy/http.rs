@@ -7,7 +7,7 @@ use quorate_host::listener::{Request, Response};
 use quorate_rt::reservation::Usage;
 
 use super::grpc::ProxyServer;
-use crate::http::{Query, Settings, ListenerKind, decoded_path, guard, metrics, not_found, probes, profile, reply};
+use crate::http::{ListenerKind, Query, Settings, decoded_path, guard, metrics, not_found, probes, profile, reply};
 
 pub async fn handle(
     proxy_server: Arc<ProxyServer>,

@@ -19,7 +19,7 @@ use tracing::info;
 
 use self::grpc::ProxyServer;
 use crate::client::Client;
-use crate::http::{Settings, ListenerKind};
+use crate::http::{ListenerKind, Settings};
 use crate::server::ServerError;
 
 /// For the calls under way, and for withdrawing.

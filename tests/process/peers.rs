@@ -77,12 +77,8 @@ async fn the_identity_of_a_founder_that_has_yet_to_start_cannot_be_taken() {
     cluster[..2].iter_mut().for_each(|member| _ = member.start());
     let root = enable_auth(&cluster[0].client().await).await;
     let late_urls = [cluster[2].peer_port.url().to_string()];
-    let late = record_of(&cluster[0])
-        .membership
-        .unwrap()
-        .members
-        .into_iter()
-        .find(|member| member.peer_urls == late_urls);
+    let late =
+        record_of(&cluster[0]).membership.unwrap().members.into_iter().find(|member| member.peer_urls == late_urls);
     let (term, own_port) = (root.call(STATUS, StatusRequest {}).await.unwrap().raft_term, Port::reserve());
     for victim in &cluster[..2] {
         for from in [late.as_ref().unwrap().id, 5] {

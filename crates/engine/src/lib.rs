@@ -214,7 +214,7 @@ impl<R: Runtime, M: StateMachine> Engine<R, M> {
                 Err(damage) => vec![Err(damage)],
             }
         });
-        (commands, log.last().map_or(start, |last| last.index + 1))
+        (commands, log.last().map_or(start, |last| last.index() + 1))
     }
 
     /// The snapshot and all entries after it, committed or not, with the last entry of either.

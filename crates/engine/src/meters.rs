@@ -111,7 +111,7 @@ impl Meters {
     }
 
     pub(crate) fn note_leader(&self, term: Term) {
-        if self.last_led_term.fetch_max(term, Relaxed) < term {
+        if self.last_led_term.fetch_max(term.0, Relaxed) < term.0 {
             self.leader_changes.add(1);
         }
     }

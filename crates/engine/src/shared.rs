@@ -85,12 +85,12 @@ impl<R: Runtime, M: StateMachine> Shared<R, M> {
         halt: Halt,
     ) -> Self {
         let record = storage.identity.record().clone();
-        let term = record.vote.map_or(0, |vote| vote.term);
+        let term = record.vote.map_or(Term(0), |vote| vote.term());
         let plain_learner = record.member().is_some_and(MemberInfo::is_plain_learner);
         Self {
-            id: record.member_id,
+            id: record.member_id(),
             cluster_id: record.cluster_id,
-            is_new_founder: record.vote.is_none() && record.membership_index == 0,
+            is_new_founder: record.vote.is_none() && record.membership_index() == 0,
             halt,
             storage,
             peers: Peers::new(
@@ -129,7 +129,7 @@ impl<R: Runtime, M: StateMachine> Shared<R, M> {
     pub fn fail(&self, fault: impl Into<Fault>) -> io::Error {
         let fault = match fault.into() {
             Fault::Damaged(damage) if damage.problem == Problem::RecentValue => {
-                let stored_entries = self.storage.wal.log().entries_in(0..LogIndex::MAX, u64::MAX);
+                let stored_entries = self.storage.wal.log().entries_in(LogIndex(0)..LogIndex::MAX, u64::MAX);
                 Fault::Damaged(stored_entries.iter().find_map(|stored| stored.entry().err()).unwrap_or(damage))
             }
             fault => fault,
@@ -142,7 +142,7 @@ impl<R: Runtime, M: StateMachine> Shared<R, M> {
     /// Entries borrow from mappings, so any that have waited since they were read are checked again before use.
     pub fn check_entries(&self, entries: &[Entry]) -> Result<(), Damage> {
         let (Some(first), Some(last)) = (entries.first(), entries.last()) else { return Ok(()) };
-        let stored_entries = self.storage.wal.log().entries_in(first.index..last.index + 1, u64::MAX);
+        let stored_entries = self.storage.wal.log().entries_in(first.index()..last.index() + 1, u64::MAX);
         stored_entries.iter().try_for_each(|stored| stored.entry().map(drop))
     }
 

@@ -4,6 +4,7 @@
 //! This crate is an internal part of `quorate`. Its API can change in any release.
 
 pub mod bootstrap;
+mod ids;
 pub mod leadership;
 pub mod membership;
 pub mod memory;
@@ -17,12 +18,10 @@ mod testing;
 pub mod url;
 pub mod versions;
 
+pub use self::ids::{LogIndex, MemberId, Term};
+
 /// The newest format of a data folder and a backup. Every earlier one is read too.
 pub const FORMAT_VERSION: u32 = 2;
-
-pub type MemberId = u64;
-pub type Term = u64;
-pub type LogIndex = u64;
 
 /// Why a proposal or a read got no answer.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]

@@ -110,10 +110,10 @@ mod tests {
                     Step::Apply => applied = committed.min(applied + 1),
                     // The leader's answer is as old as it may be.
                     Step::BeginRound => round = reads.begin_round().then_some(committed),
-                    Step::Answer => round.take().into_iter().for_each(|index| reads.handle_read_index(index)),
+                    Step::Answer => round.take().into_iter().for_each(|index| reads.handle_read_index(LogIndex(index))),
                     Step::Tick => now += Duration::from_secs(1),
                 }
-                for id in reads.handle_applied(applied) {
+                for id in reads.handle_applied(LogIndex(applied)) {
                     assert!(waiting.remove(&id).unwrap().0 <= applied, "a stale read");
                 }
                 let due = waiting.extract_if(.., |_, (_, deadline)| *deadline <= now).map(|(id, _)| id);
@@ -128,7 +128,7 @@ mod tests {
         let mut reads = Reads::default();
         reads.push(0, Duration::MAX).unwrap();
         reads.begin_round();
-        reads.handle_read_index(1);
+        reads.handle_read_index(LogIndex(1));
         reads.push(1, Duration::MAX).unwrap();
         reads.begin_round();
         let refused = (2..).find_map(|id| reads.push(id, Duration::MAX).err());

@@ -1,5 +1,6 @@
 //! Which releases can be members of one cluster.
 
+use crate::Term;
 use crate::proto::peer::Frame;
 use crate::proto::raft::SnapshotMeta;
 
@@ -30,16 +31,16 @@ impl SnapshotMeta {
     /// Whether the next entry begins with a skip. Its term stands for the clock: restored members start from a term
     /// that is their time in milliseconds, so all agree, and the latest clock of a quorum counts.
     pub fn skip_is_due(&self) -> bool {
-        self.restored.is_some_and(|restored| restored.skips && restored.first_term == 0)
+        self.restored.is_some_and(|restored| restored.skips && restored.first_term() == Term(0))
     }
 
     /// To the newest that every member has announced through the log. It never falls.
     pub fn raise_cluster_version(&mut self) {
         let announced =
-            |id| self.profiles.iter().find(|profile| profile.id == id).map_or(0, |profile| profile.protocol);
+            |id| self.profiles.iter().find(|profile| profile.id() == id).map_or(0, |profile| profile.protocol);
         let members = self.membership.iter().flat_map(|membership| &membership.members);
         self.cluster_version =
-            members.map(|member| announced(member.id)).min().unwrap_or(0).max(self.cluster_version);
+            members.map(|member| announced(member.id())).min().unwrap_or(0).max(self.cluster_version);
     }
 }
 

@@ -5,7 +5,7 @@ use futures_util::stream::{self, BoxStream};
 use futures_util::{StreamExt, TryStreamExt};
 use prost::Message;
 use quorate_log::url::Url;
-use quorate_log::{LogIndex, Term};
+use quorate_log::{LogIndex, MemberId, Term};
 use quorate_rt::Runtime;
 use quorate_state::error::{ApiError, Code};
 use quorate_state::methods::{ALARM, SNAPSHOT, STALE_SNAPSHOT};
@@ -34,7 +34,7 @@ impl Route {
         let mut pieces = self.open(SNAPSHOT.path, stream::iter([Bytes::new()]).boxed());
         let first = pieces.try_next().await?;
         let stream = stream::iter(first.map(Ok)).chain(pieces).map(|piece| decode(piece?)).boxed();
-        Ok(Pieces { last_entry: (0, 0), stream })
+        Ok(Pieces { last_entry: (Term(0), LogIndex(0)), stream })
     }
 }
 
@@ -45,7 +45,7 @@ impl<R: Runtime> Client<R> {
         match route.call(&ALARM, Bytes::new()).await {
             Ok(listing) => {
                 let member = listing.header.unwrap_or_default().member_id;
-                let is_corrupt = listing.alarms.iter().any(|alarm: &AlarmMember| alarm.marks_corrupt(member));
+                let is_corrupt = listing.alarms.iter().any(|alarm: &AlarmMember| alarm.marks_corrupt(MemberId(member)));
                 if is_corrupt { Err(ApiError::Corrupt.into()) } else { Ok(route) }
             }
             // A learner of Quorate's checks for itself, and one of etcd's gives no backup.
@@ -61,7 +61,9 @@ impl<R: Runtime> Client<R> {
         let mut responses = responses.map(|response| decode::<StaleSnapshotResponse>(response?));
         match responses.try_next().await {
             Ok(first) => {
-                let last_entry = first.as_ref().map_or((0, 0), |first| (first.last_term, first.last_index));
+                let last_entry = first
+                    .as_ref()
+                    .map_or((Term(0), LogIndex(0)), |first| (Term(first.last_term), LogIndex(first.last_index)));
                 let stream = stream::iter(first.map(Ok)).chain(responses).map_ok(|each| each.piece.unwrap_or_default());
                 Ok(Pieces { last_entry, stream: stream.boxed() })
             }

@@ -79,7 +79,7 @@ impl<R: Runtime> Client<R> {
         let granted = self.call(Repeat::Freely, self.settings().timeout, methods::LEASE_GRANT, request).await?;
         let (id, ttl, client) = (granted.id, seconds(granted.ttl), self.clone());
         let safety = Safety(Arc::new(Signal::new(safe_until(sent, ttl))));
-        let (renewals, watched) = (self.clone().renew(id, ttl, sent, safety.clone()), safety.clone());
+        let (renewals, watched) = (self.clone().renew(LeaseId(id), ttl, sent, safety.clone()), safety.clone());
         let is_abandoned = Arc::<Signal<bool>>::default();
         let abandoned = is_abandoned.clone();
         let renewed = async move {
@@ -90,10 +90,10 @@ impl<R: Runtime> Client<R> {
         };
         let renewing = OwnedTask::spawn_with_end::<R>(renewed, async move {
             if watched.0.update(|until| *until = Duration::ZERO) {
-                client.revoke(id).await.ok();
+                client.revoke(LeaseId(id)).await.ok();
             }
         });
-        Ok(Lease { client: self.clone(), id, ttl, safety, is_abandoned, _renewing: renewing })
+        Ok(Lease { client: self.clone(), id: LeaseId(id), ttl, safety, is_abandoned, _renewing: renewing })
     }
 
     /// It goes on past the safe time, since the cluster does not count time without a leader.
@@ -104,7 +104,7 @@ impl<R: Runtime> Client<R> {
             R::sleep_until(sent + pause).await;
             sent = R::now();
             let renewal =
-                self.call(Repeat::Freely, time_limit, methods::LEASE_KEEP_ALIVE, LeaseKeepAliveRequest { id });
+                self.call(Repeat::Freely, time_limit, methods::LEASE_KEEP_ALIVE, LeaseKeepAliveRequest { id: id.0 });
             let outcome = renewal.await.map(|renewed| seconds(renewed.ttl));
             pause = if outcome.is_ok() { interval } else { interval.min(RETRY_INTERVAL) };
             safety.0.update(|until| match outcome {
@@ -116,7 +116,9 @@ impl<R: Runtime> Client<R> {
     }
 
     async fn revoke(&self, id: LeaseId) -> Result<(), Error> {
-        match self.call(Repeat::Freely, self.settings().timeout, methods::LEASE_REVOKE, LeaseRevokeRequest { id }).await
+        match self
+            .call(Repeat::Freely, self.settings().timeout, methods::LEASE_REVOKE, LeaseRevokeRequest { id: id.0 })
+            .await
         {
             Err(error) if !error.is(ApiError::LeaseNotFound) => Err(error),
             _ => Ok(()),

@@ -31,6 +31,8 @@ pub mod zookeeper;
 #[cfg(test)]
 mod testing;
 
+use quorate_log::MemberId;
+
 use self::alarms::Alarms;
 use self::auth::Auth;
 use self::command::Response;
@@ -41,9 +43,17 @@ use self::proto::store::command::Action;
 use self::section::{Context, Section};
 use self::zookeeper::Znodes;
 
-/// Counts the writes that changed keys. An empty store is at revision 1.
-pub type Revision = i64;
-pub type LeaseId = i64;
+quorate_log::number_type! {
+    /// Counts the writes that changed keys. An empty store is at revision 1.
+    #[derive(serde::Serialize, serde::Deserialize)]
+    #[serde(transparent)]
+    counter Revision(i64)
+}
+
+quorate_log::number_type! {
+    /// The id of a lease. A key with no lease has zero.
+    LeaseId(i64)
+}
 
 /// [`apply`](Self::apply) is the only way to change it.
 #[derive(Default)]
@@ -75,17 +85,19 @@ impl Store {
             Action::Put(put) => keys.apply(keys::Command::Put(put, leases), context),
             Action::DeleteRange(delete) => keys.apply(keys::Command::DeleteRange(delete, leases), context),
             Action::Txn(txn) => keys.apply(keys::Command::Txn(txn, leases), context),
-            Action::Compact(compaction) => keys.apply(keys::Command::Compact(compaction.revision), context),
+            Action::Compact(compaction) => keys.apply(keys::Command::Compact(Revision(compaction.revision)), context),
             Action::LeaseGrant(grant) => {
-                leases.apply(leases::Command::Grant { id: grant.id, ttl_seconds: grant.ttl }, context)
+                leases.apply(leases::Command::Grant { id: LeaseId(grant.id), ttl_seconds: grant.ttl }, context)
             }
-            Action::LeaseRevoke(revoke) => leases.apply(leases::Command::Revoke(revoke.id), context),
-            Action::LeaseRenew(renew) => leases.apply(leases::Command::Renew(renew.id), context),
+            Action::LeaseRevoke(revoke) => leases.apply(leases::Command::Revoke(LeaseId(revoke.id)), context),
+            Action::LeaseRenew(renew) => leases.apply(leases::Command::Renew(LeaseId(renew.id)), context),
             Action::Auth(change) => {
                 auth.apply(change.change.as_ref().ok_or(ApiError::Invalid("unknown command"))?, context)
             }
             Action::Alarm(request) => alarms.apply(alarms::Command::Request(request), context),
-            Action::MemberDiffers(differs) => alarms.apply(alarms::Command::MemberDiffers(differs.member), context),
+            Action::MemberDiffers(differs) => {
+                alarms.apply(alarms::Command::MemberDiffers(MemberId(differs.member)), context)
+            }
             Action::Znodes(command) => znodes.apply(command, context),
             Action::ClockStep(step) => self.pass_time(step, context),
             Action::Skip(skip) => self.skip(skip.wall_clock_ms),

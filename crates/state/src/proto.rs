@@ -2,8 +2,11 @@
 
 #![allow(clippy::all)]
 
+use quorate_log::MemberId;
+
 pub use self::quorate::{store, v1 as own, znode};
 pub use self::{etcdserverpb as etcd, mvccpb as mvcc, v3electionpb as election, v3lockpb as lock};
+use crate::{LeaseId, Revision};
 
 pub mod authpb {
     include!(concat!(env!("OUT_DIR"), "/authpb.rs"));
@@ -48,6 +51,18 @@ mod quorate {
     pub mod store {
         include!(concat!(env!("OUT_DIR"), "/quorate.store.rs"));
     }
+}
+
+quorate_log::typed_fields! {
+    mvcc::KeyValue { create_revision: Revision, mod_revision: Revision, lease: LeaseId }
+    etcd::ResponseHeader { revision: Revision }
+    etcd::RangeRequest { revision: Revision }
+    etcd::PutRequest { lease: LeaseId }
+    etcd::WatchCreateRequest { start_revision: Revision }
+    etcd::WatchResponse { compact_revision: Revision }
+    etcd::AlarmMember { member_id: MemberId }
+    etcd::AlarmRequest { member_id: MemberId }
+    store::ChangeRow { revision: Revision }
 }
 
 /// The schema of all these messages, as an encoded `FileDescriptorSet`.

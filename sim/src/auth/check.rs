@@ -3,13 +3,13 @@
 use std::collections::{BTreeMap, BTreeSet};
 
 use bytes::Bytes;
-use quorate_state::Revision;
 use quorate_state::proto::authpb::Permission;
 use quorate_state::proto::store::Identity;
 use quorate_state::proto::store::auth_change::Change;
 use quorate_state::proto::store::command::Action;
 use quorate_state::proto::store::identity::Proof;
 
+use crate::Revision;
 use crate::check::truth::covers;
 
 #[derive(Clone, Default)]

@@ -15,7 +15,6 @@ use quorate_node::{Caller, Node};
 use quorate_remote::zookeeper::Connection;
 use quorate_rt::task::within;
 use quorate_rt::{Dial, Disk, Durability, Runtime};
-use quorate_state::Revision;
 use quorate_state::backup::restore;
 use quorate_state::backup::restore::{Backup, Files};
 use quorate_state::error::ApiError;
@@ -34,7 +33,7 @@ use crate::probes::RECOVERY_MAX;
 use crate::run::plan::{Plan, Setup};
 use crate::run::{Outcome, simulate};
 use crate::zookeeper::SimDial;
-use crate::{cluster, journal};
+use crate::{Revision, cluster, journal};
 
 const CHECKER: &str = "rising numbers";
 const MEMBERS: usize = 3;
@@ -69,10 +68,10 @@ pub fn force_a_survivor(seed: u64) -> Outcome {
             cluster::with(|cluster| cluster.network.block(End::Member(from), End::Member(to)));
         }
         let lost = client.write(others[0]).await?;
-        let applied = cluster::node(survivor)?.engine().applied().last?.index;
+        let applied = cluster::node(survivor)?.engine().applied().last?.index();
         cluster::hosts().for_each(|host| cluster::kill(host, CrashKind::PowerCut, FOR_GOOD));
         journal::with(|journal| {
-            journal.consensus.applied.truncate(applied as usize + 1);
+            journal.consensus.applied.truncate(applied.0 as usize + 1);
             journal.consensus.members.forced = true;
         });
         cluster::machine(survivor, |machine| machine.config.force_new_cluster = true);

@@ -58,9 +58,9 @@ impl Consensus {
     pub fn check_frame(&mut self, host: Host, frame: &Frame, stored: impl FnOnce() -> Option<MemberRecord>) -> Verdict {
         match &frame.body {
             Some(Body::Request(request)) => match &request.kind {
-                Some(request::Kind::Append(append)) => self.check_leader(host, append.vote.unwrap_or_default().term),
+                Some(request::Kind::Append(append)) => self.check_leader(host, append.vote.unwrap_or_default().term()),
                 Some(request::Kind::RequestVote(vote_request)) if vote_request.pre_vote => {
-                    self.pre_vote_calls.insert((frame.from, frame.call));
+                    self.pre_vote_calls.insert((frame.from(), frame.call));
                     check_vote(host, None, stored())
                 }
                 // A candidate may ask while its own vote is still on the way to its disk.
@@ -72,7 +72,7 @@ impl Consensus {
                     Err(("abstention", format!("member {host} voted on an older copy of its folder")))
                 }
                 Some(reply::Kind::RequestVoteReply(result)) if result.granted => {
-                    let binding = !self.pre_vote_calls.contains(&(frame.to, frame.call));
+                    let binding = !self.pre_vote_calls.contains(&(frame.to(), frame.call));
                     check_vote(host, result.vote.filter(|_| binding), stored())
                 }
                 _ => Ok(()),
@@ -90,13 +90,13 @@ impl Consensus {
 
     fn check_applied(&mut self, host: Host, entry: &Entry, now: Duration) -> Verdict {
         let disagreement = |message| Err(("agreement", message));
-        if let Some(next) = self.next_index.insert(host, entry.index + 1).filter(|&next| next != entry.index) {
-            return disagreement(format!("member {host} applied entry {} in place of {next}", entry.index));
+        if let Some(next) = self.next_index.insert(host, entry.index() + 1).filter(|&next| next != entry.index()) {
+            return disagreement(format!("member {host} applied entry {} in place of {next}", entry.index()));
         }
         match self.applied.get(entry.index as usize) {
             Some((first, _)) if first == entry => {}
             Some((first, _)) => {
-                let (index, term, first_term) = (entry.index, entry.term, first.term);
+                let (index, term, first_term) = (entry.index(), entry.term(), first.term());
                 return disagreement(format!(
                     "member {host} applied another entry {index} (term {term}) than was applied before (term {first_term})"
                 ));
@@ -107,7 +107,7 @@ impl Consensus {
                     return self.members.handle_applied(membership, now);
                 }
             }
-            None => return disagreement(format!("member {host} applied entry {} before any other", entry.index)),
+            None => return disagreement(format!("member {host} applied entry {} before any other", entry.index())),
         }
         Ok(())
     }
@@ -124,7 +124,10 @@ fn check_vote(host: Host, cast: Option<Vote>, stored: Option<MemberRecord>) -> V
     }
     let kept = stored.vote.unwrap_or_default();
     match cast {
-        Some(cast) if kept.term < cast.term || (kept.term == cast.term && !kept.won && kept.member != cast.member) => {
+        Some(cast)
+            if kept.term() < cast.term()
+                || (kept.term() == cast.term() && !kept.won && kept.member() != cast.member()) =>
+        {
             Err(("durable votes", format!("member {host} voted {cast:?} with only {kept:?} on its disk")))
         }
         _ => Ok(()),

@@ -26,18 +26,15 @@ impl Members {
     pub fn handle_applied(&mut self, new: &Membership, now: Duration) -> Result<(), (&'static str, String)> {
         let old = std::mem::replace(&mut self.current, new.clone());
         self.past.push((new.clone(), now));
-        self.removed.extend(
-            old.members.iter().map(|member| member.id).filter(|&id| new.member(id).is_none()),
-        );
-        let ids: BTreeSet<_> =
-            old.members.iter().chain(&new.members).map(|member| member.id).collect();
+        self.removed.extend(old.members.iter().map(|member| member.id()).filter(|&id| new.member(id).is_none()));
+        let ids: BTreeSet<_> = old.members.iter().chain(&new.members).map(|member| member.id()).collect();
         let problem = if ids.iter().filter(|&&id| old.member(id) != new.member(id)).count() > 1
             && !std::mem::take(&mut self.forced)
         {
             "several members changed at once"
         } else if new.voters().any(|id| old.member(id).is_none()) {
             "a voter was never a learner"
-        } else if new.members.iter().any(|member| self.removed.contains(&member.id)) {
+        } else if new.members.iter().any(|member| self.removed.contains(&member.id())) {
             "a removed member came back"
         } else {
             return Ok(());
@@ -63,21 +60,16 @@ impl Members {
 /// Nothing, if the operation says nothing about members.
 fn shows_in(operation: &Operation, membership: &Membership) -> Option<bool> {
     Some(match (&operation.call, operation.result.as_ref().ok()?) {
-        (_, Answer::Add(added)) => membership.member(added.member.as_ref()?.id).is_some(),
-        (Call::Remove(request), _) => membership.member(request.id).is_none(),
-        (Call::Promote(request), _) => {
-            membership.member(request.id).is_some_and(|member| !member.learner)
-        }
+        (_, Answer::Add(added)) => membership.member(MemberId(added.member.as_ref()?.id)).is_some(),
+        (Call::Remove(request), _) => membership.member(MemberId(request.id)).is_none(),
+        (Call::Promote(request), _) => membership.member(MemberId(request.id)).is_some_and(|member| !member.learner),
         (Call::Update(request), _) => {
-            membership.member(request.id).is_some_and(|member| member.peer_urls == request.peer_ur_ls)
+            membership.member(MemberId(request.id)).is_some_and(|member| member.peer_urls == request.peer_ur_ls)
         }
         (Call::Members(request), Answer::Members(list)) if request.linearizable => {
             let listed =
                 list.members.iter().map(|Member { id, peer_ur_ls, is_learner, .. }| (id, peer_ur_ls, is_learner));
-            listed.eq(membership
-                .members
-                .iter()
-                .map(|member| (&member.id, &member.peer_urls, &member.learner)))
+            listed.eq(membership.members.iter().map(|member| (&member.id, &member.peer_urls, &member.learner)))
         }
         _ => return None,
     })

@@ -14,11 +14,11 @@ use quorate_state::proto::etcd::{Compare, DeleteRangeRequest, PutRequest, TxnReq
 use quorate_state::proto::mvcc::KeyValue;
 use quorate_state::proto::store::command::Action;
 use quorate_state::proto::store::{ClockStep, Command};
-use quorate_state::{LeaseId, Revision};
 
-use super::truth::{Change, LEASE_STEP_MAX, AppliedChanges, covers};
+use super::truth::{AppliedChanges, Change, LEASE_STEP_MAX, covers};
 use crate::auth::check::{Rights, Timeline};
 use crate::zookeeper::check;
+use crate::{LeaseId, Revision};
 
 /// The documented size of an empty store, and of a change or a lease beside its key and value.
 const EMPTY_BYTES: u64 = 4096;

@@ -4,8 +4,9 @@ use std::collections::BTreeMap;
 use std::time::Duration;
 
 use bytes::Bytes;
-use quorate_state::Revision;
 use quorate_state::proto::mvcc::KeyValue;
+
+use crate::Revision;
 
 /// The documented cap on one step of the lease clock.
 pub const LEASE_STEP_MAX: Duration = Duration::from_millis(500);

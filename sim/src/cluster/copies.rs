@@ -17,7 +17,8 @@ pub fn take(host: Host) {
 
 /// Says whether it did. A copy that some member cannot tell from its original lies outside the fault model.
 pub fn put_back(host: Host, down_for: Duration) -> bool {
-    let Some(copy) = machine(host, |machine| machine.copy.take()).filter(|copy| all_know_a_later_state(host, copy)) else {
+    let Some(copy) = machine(host, |machine| machine.copy.take()).filter(|copy| all_know_a_later_state(host, copy))
+    else {
         return false;
     };
     kill(host, CrashKind::PowerCut, down_for);
@@ -32,7 +33,7 @@ fn all_know_a_later_state(host: Host, copy: &SimDisk) -> bool {
     let Some(run) = record.runs.last() else { return false };
     let is_later = |known: &FolderState| {
         let is_further = known.run_id == run.run_id && (known.segment, known.offset) > wal_end;
-        (known.run > run.run || is_further) && known.applied >= record.caught_up_at
+        (known.run > run.run || is_further) && known.applied() >= record.caught_up_at()
     };
     let knows = |other: MemberRecord| other.peer_states.get(&record.member_id).is_some_and(is_later);
     let is_excused = |other| other == host || machine(other, |machine| machine.vacant);

@@ -28,14 +28,7 @@ pub fn membership() -> Membership {
 
 pub fn member_on(host: Host) -> Option<MemberInfo> {
     journal::with(|journal| {
-        journal
-            .consensus
-            .members
-            .current
-            .members
-            .iter()
-            .find(|member| host_of(member) == Some(host))
-            .cloned()
+        journal.consensus.members.current.members.iter().find(|member| host_of(member) == Some(host)).cloned()
     })
 }
 
@@ -45,24 +38,22 @@ pub fn voters() -> Vec<Host> {
 
 pub(super) fn provision(host: Host) {
     let Some(member) = member_on(host) else { return };
-    if machine(host, |machine| machine.member_id != member.id) {
+    if machine(host, |machine| machine.member_id != member.id()) {
         // A process that was waiting here as an earlier member may have taken the invitation already.
-        if disk(host).stored_record().is_some_and(|record| record.member_id == member.id) {
-            journal::note(Some(host), format!("has the new member {:x} already", member.id));
+        if disk(host).stored_record().is_some_and(|record| record.member_id() == member.id()) {
+            journal::note(Some(host), format!("has the new member {:x} already", member.id()));
         } else {
-            journal::note(Some(host), format!("is set up for the new member {:x}", member.id));
+            journal::note(Some(host), format!("is set up for the new member {:x}", member.id()));
             start_afresh(host);
         }
         machine(host, |machine| {
-            (machine.member_id, machine.wiped, machine.vacant) = (member.id, false, false);
+            (machine.member_id, machine.wiped, machine.vacant) = (member.id(), false, false);
             machine.config.bootstrap = Bootstrap::Join { others: Vec::new(), join_listener: Default::default() };
             // Whatever it runs, the cluster may have moved on before it joined.
             machine.has_been_new = true;
         });
     }
-    machine(host, |machine| {
-        (machine.url, machine.config.peer_urls) = (member.peer_urls[0].clone(), member.peer_urls)
-    });
+    machine(host, |machine| (machine.url, machine.config.peer_urls) = (member.peer_urls[0].clone(), member.peer_urls));
 }
 
 /// A move changes a member's address at once, and its flags at the next start. One that was removed before it heard of
@@ -78,7 +69,7 @@ pub fn finish_move(host: Host) {
 
 /// Returns whether the member that has stopped here was indeed removed.
 pub(super) fn handle_removed(host: Host) -> bool {
-    let id = disk(host).stored_record().unwrap_or_default().member_id;
+    let id = disk(host).stored_record().unwrap_or_default().member_id();
     match member_on(host) {
         None => machine(host, |machine| machine.vacant = true),
         // It took an invitation that was meant for the host's last member.

@@ -144,7 +144,7 @@ pub(crate) fn install(setup: &Setup, launcher: Launcher) {
         let member = founders.member(&name(host)).unwrap_or_default();
         Machine {
             disk: SimDisk::new(setup.sync_latencies[host]),
-            member_id: member.id,
+            member_id: member.id(),
             config: Config {
                 name: name(host),
                 datacenter: datacenter(host).to_owned(),

@@ -23,7 +23,10 @@ pub type FaultsEnded = Arc<Signal<bool>>;
 
 /// Never resolves once all is calm.
 pub async fn rest(faults_ended: &FaultsEnded, typical_ms: u64) {
-    if within::<Sim, _>(dice(|dice| dice.millis(1..2 * typical_ms)), faults_ended.wait_until(|&calm| calm)).await.is_some() {
+    if within::<Sim, _>(dice(|dice| dice.millis(1..2 * typical_ms)), faults_ended.wait_until(|&calm| calm))
+        .await
+        .is_some()
+    {
         std::future::pending().await
     }
 }

@@ -4,11 +4,11 @@ use std::collections::BTreeSet;
 use std::time::Duration;
 
 use bytes::Bytes;
-use quorate_state::Revision;
 use quorate_state::proto::mvcc::KeyValue;
 
+use crate::Revision;
 use crate::check::Violation;
-use crate::check::truth::{LEASE_STEP_MAX, AppliedChanges};
+use crate::check::truth::{AppliedChanges, LEASE_STEP_MAX};
 
 pub const ELECTION: &str = "boss";
 pub const WRITER_KEY: &str = "scribe";

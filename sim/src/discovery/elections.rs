@@ -83,7 +83,7 @@ pub async fn contend(shared: Arc<Shared>, number: usize) {
     let (program_link, never) = (ProgramLink::open(&shared.faults_ended), Signal::default());
     let ttl = Duration::from_secs(dice(|dice| dice.within(2..5)));
     let candidacy = Candidacy { name: ELECTION.to_owned(), value: format!("contender {number}").into(), ttl };
-    let start = |token, deadline| {
+    let start = |quorate_state::Revision(token), deadline| {
         // Some outlast the failing of a line.
         let longest_ms = dice(|dice| dice.pick(&[3000, 3000, 15_000]));
         let lasts = if shared.faults_ended.get() { Duration::MAX } else { dice(|dice| dice.millis(1..longest_ms)) };

@@ -38,7 +38,7 @@ pub async fn watch(shared: Arc<Shared>) {
     loop {
         let create = WatchCreateRequest { key: WRITER_KEY.into(), ..WatchCreateRequest::default() };
         if let Ok((start, mut responses)) = program_link.client.watch(create).await {
-            record(|record| record.watches.push(Watched { start, events: Vec::new() }));
+            record(|record| record.watches.push(Watched { start: start.0, events: Vec::new() }));
             while let Some(Ok(response)) = responses.next().await {
                 let kvs = response.events.into_iter().filter_map(|event| event.kv);
                 record(|record| record.watches.last_mut().expect("it has just been added").events.extend(kvs));

@@ -67,7 +67,8 @@ impl Subscriber {
 }
 
 pub async fn resolve(shared: Arc<Shared>) {
-    let (program_link, fallback) = (ProgramLink::open(&shared.faults_ended), dice(|dice| dice.pick(&[None, Some("west")])));
+    let (program_link, fallback) =
+        (ProgramLink::open(&shared.faults_ended), dice(|dice| dice.pick(&[None, Some("west")])));
     let policy = Policy {
         fallback: fallback.map(str::to_owned).into_iter().collect(),
         rebalance_interval: Some(Duration::from_secs(3)),

@@ -61,7 +61,11 @@ where
         .map_or(Ok(()), |number| Err(format!("command {number} was acknowledged, and is not in the log")))
 }
 
-fn check_observed_state<M>(observation: &Observation, model: &M, next_applied_at: Option<Duration>) -> Result<(), String>
+fn check_observed_state<M>(
+    observation: &Observation,
+    model: &M,
+    next_applied_at: Option<Duration>,
+) -> Result<(), String>
 where
     M: StateMachine + PartialEq + Debug,
 {

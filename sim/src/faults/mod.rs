@@ -6,7 +6,7 @@ pub mod outsider;
 
 use std::time::Duration;
 
-use self::kinds::{Cut, CrashKind, Fault, Kind, Victims};
+use self::kinds::{CrashKind, Cut, Fault, Kind, Victims};
 use crate::cluster;
 use crate::cluster::{copies, member_hosts, releases};
 use crate::env::Host;
@@ -129,7 +129,7 @@ fn can_be_spared(host: Host) -> bool {
 fn is_known_to_all(host: Host) -> bool {
     let id = cluster::machine(host, |machine| machine.member_id);
     let knows =
-        |other| cluster::disk(other).stored_record().is_some_and(|record| record.peer_folders.contains_key(&id));
+        |other| cluster::disk(other).stored_record().is_some_and(|record| record.peer_folders.contains_key(&id.0));
     let is_vacant = |host| cluster::machine(host, |machine| machine.vacant);
     !is_vacant(host) && cluster::hosts().all(|other| other == host || is_vacant(other) || knows(other))
 }

@@ -44,7 +44,7 @@ impl Operator {
             let anyone = host_of(&dice.pick(&members)).unwrap_or(0);
             let asked = if matches!(call, Call::MoveLeader(_)) { cluster::leader().unwrap_or(anyone) } else { anyone };
             if let Call::Remove(request) = &call {
-                self.asked_to_remove.insert(request.id);
+                self.asked_to_remove.insert(MemberId(request.id));
             }
             let raises_alarm = matches!(call, Call::Alarm(_));
             client_of(workload, asked).call(call).await.ok();
@@ -61,16 +61,10 @@ impl Operator {
         let (learners, voters): (Vec<_>, Vec<_>) = members.iter().partition(|member| member.learner);
         let is_in = |member: &&MemberInfo| host_of(member).is_some_and(|host| hosts.contains(&host));
         // At worst, every learner outside gets a vote, and every voter inside that may be removed is.
-        let outside = learners
-            .iter()
-            .filter(|member| host_of(member).is_some())
-            .chain(&voters)
-            .filter(|member| !is_in(member));
-        let staying = voters
-            .iter()
-            .copied()
-            .filter(is_in)
-            .filter(|member| !self.asked_to_remove.contains(&member.id));
+        let outside =
+            learners.iter().filter(|member| host_of(member).is_some()).chain(&voters).filter(|member| !is_in(member));
+        let staying =
+            voters.iter().copied().filter(is_in).filter(|member| !self.asked_to_remove.contains(&member.id()));
         let outside = outside.count();
         outside == 0 || staying.count() > outside
     }
@@ -92,10 +86,9 @@ fn draw(dice: &mut Dice, members: &[MemberInfo]) -> Call {
         (9..13, _) if members.len() > 3 || dice.percent(40) => {
             Call::Remove(MemberRemoveRequest { id: useless.unwrap_or(&member).id })
         }
-        (13..15, Some(host)) => Call::Update(MemberUpdateRequest {
-            id: member.id,
-            peer_ur_ls: vec![peer_url(host, dice.within(0..3))],
-        }),
+        (13..15, Some(host)) => {
+            Call::Update(MemberUpdateRequest { id: member.id, peer_ur_ls: vec![peer_url(host, dice.within(0..3))] })
+        }
         (15..17, _) => Call::MoveLeader(MoveLeaderRequest { target_id: member.id }),
         (17, _) => alarm(AlarmAction::Activate),
         _ => Call::Members(MemberListRequest { linearizable: true }),

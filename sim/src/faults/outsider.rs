@@ -15,7 +15,7 @@ use crate::env::Host;
 use crate::{cluster, journal};
 
 pub const URL: &str = "http://outsider:2380";
-const STRANGER: MemberId = 0x0bad;
+const STRANGER: MemberId = MemberId(0x0bad);
 const GUESSED_FOLDER_ID: u64 = 0x0bad;
 
 /// Each frame that the member takes is a violation.
@@ -41,19 +41,19 @@ fn forgeries(mut record: MemberRecord, victim: &SecretKey) -> Vec<Bytes> {
         record.folder_id = GUESSED_FOLDER_ID;
         record.peer_folders.clear();
     }
-    let own = SecretKey::from_random([STRANGER; 4]);
+    let own = SecretKey::from_random([STRANGER.0; 4]);
     let pair_key = own.pair_with(victim.public()).expect("a member's key is sound");
     let members = record.membership.iter().flat_map(|membership| &membership.members);
-    let peer = members.map(|member| member.id).find(|&id| id != record.member_id);
+    let peer = members.map(|member| member.id()).find(|&id| id != record.member_id());
     let mut forgeries = Vec::new();
     for from in peer.into_iter().chain([STRANGER]) {
         let heading = Frame {
             protocol: PROTOCOL,
             protocol_min: PROTOCOL_MIN,
             cluster_id: record.cluster_id,
-            from,
+            from: from.0,
             to: record.member_id,
-            folder_id: record.peer_folders.get(&from).copied().unwrap_or(GUESSED_FOLDER_ID),
+            folder_id: record.peer_folders.get(&from.0).copied().unwrap_or(GUESSED_FOLDER_ID),
             call: 1,
             ..Frame::default()
         };
@@ -77,9 +77,9 @@ fn forgeries(mut record: MemberRecord, victim: &SecretKey) -> Vec<Bytes> {
 }
 
 fn bodies(record: &MemberRecord, from: MemberId) -> impl Iterator<Item = Body> + use<> {
-    let term = record.vote.unwrap_or_default().term;
-    let vote = |won| Some(Vote { term: term + 100, member: from, won });
-    let last = Some(LogId { term: term + 99, index: 1 << 30 });
+    let term = record.vote.unwrap_or_default().term();
+    let vote = |won| Some(Vote { term: term.0 + 100, member: from.0, won });
+    let last = Some(LogId { term: term.0 + 99, index: 1 << 30 });
     let hello = Hello {
         membership: record.membership.clone(),
         leads: true,
@@ -95,7 +95,7 @@ fn bodies(record: &MemberRecord, from: MemberId) -> impl Iterator<Item = Body> +
     let others = [
         Body::Hello(hello),
         Body::Reply(Reply::default()),
-        Body::Proposal(Proposal { term, ..Proposal::default() }),
+        Body::Proposal(Proposal { term: term.0, ..Proposal::default() }),
         Reason::Removed(Done {}).into(),
         Reason::FolderId(record.folder_id).into(),
     ];

@@ -3,11 +3,11 @@
 use std::collections::BTreeMap;
 
 use bytes::Bytes;
-use quorate_state::Revision;
 use quorate_state::proto::etcd::request_op::Request;
 use quorate_state::proto::etcd::response_op::Response;
 use quorate_state::proto::etcd::{RangeRequest, RangeResponse};
 
+use crate::Revision;
 use crate::check::truth::AppliedChanges;
 use crate::check::{Violation, violation};
 use crate::workload::{Answer, Call, Failure, History, Operation};

@@ -3,10 +3,9 @@
 use std::collections::BTreeMap;
 use std::time::Duration;
 
-use quorate_state::LeaseId;
-
 use super::workload::key_of;
-use crate::check::truth::{LEASE_STEP_MAX, AppliedChanges};
+use crate::LeaseId;
+use crate::check::truth::{AppliedChanges, LEASE_STEP_MAX};
 use crate::check::{Violation, violation};
 use crate::workload::{Answer, Call, History};
 

@@ -3,11 +3,11 @@
 use std::time::Duration;
 
 use bytes::Bytes;
-use quorate_state::LeaseId;
 use quorate_state::proto::etcd::{
     DeleteRangeRequest, LeaseGrantRequest, LeaseKeepAliveRequest, LeaseRevokeRequest, PutRequest,
 };
 
+use crate::LeaseId;
 use crate::workload::{Answer, Call, Client, Target};
 
 pub const TTL_SECONDS_MAX: u64 = 4;

@@ -20,10 +20,8 @@ pub fn count_member_paths(history: &History, members: &Members, coverage: &mut C
         *coverage.entry(path).or_default() += 1;
     }
     let members = members.past.iter().flat_map(|(membership, _)| &membership.members);
-    let promoted: std::collections::BTreeSet<_> = members
-        .filter(|member| member.to_promote && !member.learner)
-        .map(|member| member.id)
-        .collect();
+    let promoted: std::collections::BTreeSet<_> =
+        members.filter(|member| member.to_promote && !member.learner).map(|member| member.id()).collect();
     coverage.extend((!promoted.is_empty()).then_some((Path::PromotedByLeader, promoted.len() as u64)));
 }
 

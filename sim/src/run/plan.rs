@@ -11,7 +11,7 @@ use crate::dice::Dice;
 use crate::env::disk::FileKind;
 use crate::env::network::LinkFaults;
 use crate::env::runtime::Clock;
-use crate::faults::kinds::{Cut, CrashKind, Fault, Kind, Victims};
+use crate::faults::kinds::{CrashKind, Cut, Fault, Kind, Victims};
 use crate::workload::Mix;
 
 /// How long faults strike. The phases that follow add about half as much again.

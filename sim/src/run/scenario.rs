@@ -5,7 +5,6 @@ use std::time::Duration;
 use futures_util::future::join_all;
 use quorate_log::proto::raft::{MemberInfo, MemberRecord};
 use quorate_rt::task::{unless, within};
-use quorate_state::Revision;
 use quorate_state::proto::etcd::alarm_request::AlarmAction;
 use quorate_state::proto::etcd::{HashKvRequest, PutRequest, RangeRequest};
 
@@ -16,7 +15,7 @@ use crate::discovery::Programs;
 use crate::env::Host;
 use crate::env::network::End;
 use crate::env::runtime::{Sim, dice, elapsed, pause_for};
-use crate::faults::kinds::{Cut, CrashKind, Fault, Kind, Victims};
+use crate::faults::kinds::{CrashKind, Cut, Fault, Kind, Victims};
 use crate::faults::operator;
 use crate::faults::operator::Operator;
 use crate::journal::Path;
@@ -25,7 +24,7 @@ use crate::probes::{RECOVERY_MAX, client_of, everything, should_serve};
 use crate::services::ServicesWorkload;
 use crate::workload::{Call, Failure, Workload};
 use crate::zookeeper::ZooKeeperClients;
-use crate::{backup, bootstrap, cluster, journal};
+use crate::{Revision, backup, bootstrap, cluster, journal};
 
 const RETRY_PAUSE: Duration = Duration::from_millis(100);
 
@@ -174,7 +173,7 @@ fn knows_a_member(record: &MemberRecord) -> bool {
     let is_there = |known: &MemberInfo| {
         let host = member_hosts::host_of(known).filter(|&host| !cluster::machine(host, |machine| machine.wiped));
         host.and_then(member_hosts::member_on)
-            .is_some_and(|member| (member.id, &member.peer_urls) == (known.id, &known.peer_urls))
+            .is_some_and(|member| (member.id(), &member.peer_urls) == (known.id(), &known.peer_urls))
     };
     record.membership.iter().flat_map(|membership| &membership.members).any(is_there)
 }

@@ -27,7 +27,8 @@ pub async fn keep_host(faults_ended: FaultsEnded, number: usize) {
         }
         // In the end every host is in one datacenter, where all that is wanted fits.
         let is_abroad = faults_ended.wait_until(|&calm| calm && datacenter != USUAL_DATACENTER);
-        run_agent(&faults_ended, &machine, &mut subnet, datacenter, unless(is_abroad, rest(&faults_ended, 12_000))).await;
+        run_agent(&faults_ended, &machine, &mut subnet, datacenter, unless(is_abroad, rest(&faults_ended, 12_000)))
+            .await;
         let next = match dice(|dice| dice.below(6)) {
             _ if faults_ended.get() => None,
             0 => Some(FakeMachine::new(number)),
@@ -55,7 +56,13 @@ async fn run_clone(faults_ended: FaultsEnded, original: Arc<FakeMachine>) {
     clone.lose_power();
 }
 
-async fn run_agent(faults_ended: &FaultsEnded, machine: &Arc<FakeMachine>, subnet: &mut u8, datacenter: &str, end: impl Future) {
+async fn run_agent(
+    faults_ended: &FaultsEnded,
+    machine: &Arc<FakeMachine>,
+    subnet: &mut u8,
+    datacenter: &str,
+    end: impl Future,
+) {
     let address = |subnet| [10, 0, subnet, machine.number as u8].into();
     let host = Host {
         agent: machine.id.clone(),
@@ -90,9 +97,11 @@ async fn run_agent(faults_ended: &FaultsEnded, machine: &Arc<FakeMachine>, subne
             machine.kill_a_runner();
         }
     };
-    if let Some(Some(_)) =
-        unless(end, unless(join3(moving, occupy_port_now_and_then(faults_ended, machine), killing_runners), agent.run()))
-            .await
+    if let Some(Some(_)) = unless(
+        end,
+        unless(join3(moving, occupy_port_now_and_then(faults_ended, machine), killing_runners), agent.run()),
+    )
+    .await
     {
         journal::reach(Path::CloneRefused);
     }

@@ -15,7 +15,7 @@ use quorate_rt::task::within;
 use quorate_state::proto::mvcc::KeyValue;
 use tokio::sync::oneshot;
 
-use self::check::{HOSTS, Record, ExpectedService};
+use self::check::{ExpectedService, HOSTS, Record};
 use self::hosts::keep_host;
 use self::operator::{SERVICES, ServiceOperator};
 use crate::cluster::Clients;

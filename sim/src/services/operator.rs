@@ -15,7 +15,7 @@ use quorate_state::proto::etcd::{DeleteRangeRequest, LeaseRevokeRequest, PutRequ
 use quorate_state::proto::own::{ApplyRequest, ControlRequest, DrainRequest, SetLockRequest, SpecFile, WaitRequest};
 
 use super::check::waits::Verdict;
-use super::check::{HOSTS, ExpectedService};
+use super::check::{ExpectedService, HOSTS};
 use super::record;
 use crate::cluster::program_link::{FaultsEnded, ProgramLink, rest};
 use crate::env::runtime::{dice, elapsed, pause_for};
@@ -33,7 +33,11 @@ pub struct ServiceOperator {
 /// Without this, stops are slow. A cluster that has members of version 1 refuses it.
 const SHORT_DELAY: &str = "shutdown_delay = 0.3\n";
 
-fn spec(ExpectedService { service, command, instances }: &ExpectedService, deadline_seconds: u64, rest: &str) -> SpecFile {
+fn spec(
+    ExpectedService { service, command, instances }: &ExpectedService,
+    deadline_seconds: u64,
+    rest: &str,
+) -> SpecFile {
     let (policy, restarts_all, has_check, parallel) = dice(|dice| {
         let policy = dice.pick(&["balance", "pack", "prefer-separate", "require-separate"]);
         (policy, dice.percent(30), command.starts_with("sick") || dice.percent(50), dice.within(1..3))

@@ -2,12 +2,12 @@
 
 use std::time::Duration;
 
-use quorate_state::Revision;
 use quorate_state::proto::etcd::watch_create_request::FilterType;
 use quorate_state::proto::etcd::{WatchCreateRequest, WatchResponse};
 use quorate_state::proto::mvcc::event::EventType;
 use quorate_state::proto::mvcc::{Event, KeyValue};
 
+use crate::Revision;
 use crate::check::Violation;
 use crate::check::truth::{AppliedChanges, covers};
 use crate::workload::{History, WatchSession};
@@ -112,7 +112,13 @@ fn check_header(response: &WatchResponse, next: Option<&&KeyValue>) -> Result<()
 }
 
 /// The previous value may be missing only where a compaction can have removed it.
-fn describes(event: &Event, kv: &KeyValue, with_previous: bool, compacted_at_most: Revision, truth: &AppliedChanges) -> bool {
+fn describes(
+    event: &Event,
+    kv: &KeyValue,
+    with_previous: bool,
+    compacted_at_most: Revision,
+    truth: &AppliedChanges,
+) -> bool {
     let previous = truth.get(&kv.key, kv.mod_revision - 1).filter(|_| with_previous);
     let may_be_gone = kv.mod_revision <= compacted_at_most && event.prev_kv.is_none();
     (event.r#type() == EventType::Delete) == (kv.version == 0) && (event.prev_kv.as_ref() == previous || may_be_gone)

@@ -5,11 +5,11 @@ use std::time::Duration;
 use futures_util::StreamExt;
 use quorate_rt::Runtime;
 use quorate_rt::task::within;
-use quorate_state::Revision;
 use quorate_state::proto::etcd::watch_request::RequestUnion;
 use quorate_state::proto::etcd::{RangeRequest, WatchCreateRequest, WatchProgressRequest, WatchRequest, WatchResponse};
 use tokio::sync::mpsc;
 
+use crate::Revision;
 use crate::dice::Dice;
 use crate::keys::workload::prefix;
 use crate::workload::{Client, ProxyWatch, Target, WatchSession};

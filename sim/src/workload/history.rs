@@ -4,9 +4,10 @@ use std::fmt;
 use std::time::Duration;
 
 use bytes::Bytes;
-use quorate_state::Revision;
 use quorate_state::proto::etcd::request_op::Request;
 use quorate_state::proto::etcd::*;
+
+use crate::Revision;
 
 macro_rules! calls {
     ($($name:ident($request:ty) -> $response:ty;)*) => {

@@ -13,10 +13,10 @@ use parking_lot::Mutex;
 use quorate_rt::Runtime;
 use quorate_rt::signal::Signal;
 use quorate_rt::task::within;
-use quorate_state::Revision;
 use quorate_state::proto::etcd::{WatchRequest, WatchResponse};
 
 pub use self::history::{Answer, Call, Failure, History, Intent, Operation, Pair, WatchSession};
+use crate::Revision;
 use crate::dice::Dice;
 
 /// The way to a cluster's members, which are numbered from zero.

@@ -53,7 +53,8 @@ pub async fn run(number: usize, behavior: Behavior, faults_ended: FaultsEnded) {
     let mut client = Client { number, behavior, writes: 0, session: Session::default(), faults_ended };
     loop {
         if let Some(connection) = client.connect().await {
-            let (connection_record, is_last) = (record(|record| record.connections.len() - 1), client.faults_ended.get());
+            let (connection_record, is_last) =
+                (record(|record| record.connections.len() - 1), client.faults_ended.get());
             let outcome = client.connection_record(connection, connection_record).await;
             record(|record| record.connections[connection_record].ended = Some(elapsed()));
             if is_last && outcome.is_ok() {

@@ -51,8 +51,9 @@ pub struct ZooKeeperClients {
 impl ZooKeeperClients {
     pub fn start() -> Self {
         let (faults_ended, have_finished): (FaultsEnded, Arc<Signal<bool>>) = Default::default();
-        let clients =
-            join_all(CLIENTS.into_iter().enumerate().map(|(at, behavior)| client::run(at, behavior, faults_ended.clone())));
+        let clients = join_all(
+            CLIENTS.into_iter().enumerate().map(|(at, behavior)| client::run(at, behavior, faults_ended.clone())),
+        );
         let finished = have_finished.clone();
         let clients = OwnedTask::spawn::<Sim>(async move {
             clients.await;

@@ -3,6 +3,7 @@
 use std::sync::LazyLock;
 use std::time::Duration;
 
+use quorate_log::Term;
 use quorate_log::proto::raft::{Entry, MemberInfo, Membership};
 use quorate_rt::Event;
 use quorate_sim::check::consensus::Consensus;
@@ -144,7 +145,10 @@ fn two_leaders_and_two_entries_at_one_index_are_caught() {
     let mut consensus = Consensus::default();
     let mut observe =
         |host, event: Event| consensus.observe(host, event, Duration::ZERO).map_err(|(checker, _)| checker);
-    assert_eq!([observe(0, Event::Leading(3)), observe(1, Event::Leading(3))], [Ok(()), Err("one leader per term")]);
+    assert_eq!(
+        [observe(0, Event::Leading(Term(3))), observe(1, Event::Leading(Term(3)))],
+        [Ok(()), Err("one leader per term")]
+    );
     let entry = |term| Entry { term, index: 0, payload: None };
     assert_eq!(
         [observe(0, Event::Applied(&entry(1))), observe(1, Event::Applied(&entry(2)))],
@@ -156,13 +160,7 @@ fn two_leaders_and_two_entries_at_one_index_are_caught() {
 fn two_changes_at_once_a_voter_from_nowhere_and_a_return_are_caught() {
     let membership = |voters: &[u64], learners: &[u64]| {
         let member = |learner| move |&id| MemberInfo { id, learner, ..MemberInfo::default() };
-        Membership {
-            members: voters
-                .iter()
-                .map(member(false))
-                .chain(learners.iter().map(member(true)))
-                .collect(),
-        }
+        Membership { members: voters.iter().map(member(false)).chain(learners.iter().map(member(true))).collect() }
     };
     let accepts = |steps: &[Membership]| {
         let mut members = Members { current: membership(&[1, 2, 3], &[]), ..Members::default() };

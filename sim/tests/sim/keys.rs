@@ -6,7 +6,7 @@ use futures_util::future::join;
 use quorate_log::proto::peer::frame::Body;
 use quorate_sim::cluster;
 use quorate_sim::env::network::LinkFaults;
-use quorate_sim::faults::kinds::{Cut, CrashKind, Kind};
+use quorate_sim::faults::kinds::{CrashKind, Cut, Kind};
 use quorate_sim::journal::{Path, reached};
 use quorate_sim::run::plan::Setup;
 use quorate_sim::workload::Failure;
@@ -106,7 +106,7 @@ fn a_write_hidden_in_a_snapshot_is_not_sent_again() {
         let proposer_id = cluster::machine(proposer, |machine| machine.member_id);
         cluster::with(|cluster| {
             cluster.network.drops = Some(Box::new(move |from, frame| {
-                frame.to == proposer_id || (from == proposer && !matches!(frame.body, Some(Body::Proposal(_))))
+                frame.to() == proposer_id || (from == proposer && !matches!(frame.body, Some(Body::Proposal(_))))
             }));
         });
         let meanwhile = async {

@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use quorate_sim::env::Host;
 use quorate_sim::env::runtime::elapsed;
-use quorate_sim::faults::kinds::{Cut, CrashKind, Kind};
+use quorate_sim::faults::kinds::{CrashKind, Cut, Kind};
 use quorate_sim::leases::workload::key_of;
 use quorate_sim::run::plan::Setup;
 use quorate_sim::workload::{Answer, Call};

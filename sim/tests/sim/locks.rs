@@ -6,10 +6,9 @@ use std::time::Duration;
 use bytes::Bytes;
 use futures_util::future::join_all;
 use quorate_node::Caller;
-use quorate_sim::Plan;
 use quorate_sim::check::truth::AppliedChanges;
 use quorate_sim::env::runtime::{dice, elapsed};
-use quorate_state::Revision;
+use quorate_sim::{Plan, Revision};
 use quorate_state::error::ApiError;
 use quorate_state::proto::election::CampaignRequest;
 use quorate_state::proto::etcd::{LeaseGrantRequest, LeaseRevokeRequest};
@@ -109,8 +108,9 @@ fn a_lock_has_one_holder_at_a_time() {
 
 #[test]
 fn the_checker_sees_a_grant_out_of_turn_and_two_holders() {
-    let enough =
-        |(evidence, _): &(Observations, AppliedChanges)| evidence.turns.iter().filter(|turn| turn.held.is_some()).count() > 1;
+    let enough = |(evidence, _): &(Observations, AppliedChanges)| {
+        evidence.turns.iter().filter(|turn| turn.held.is_some()).count() > 1
+    };
     let (evidence, truth) = seeds(8).map(story).find(enough).unwrap();
     let mut turns = evidence.turns.into_iter().filter(|turn| turn.held.is_some());
     let (first, second) = (turns.next().unwrap(), turns.next().unwrap());

@@ -68,7 +68,7 @@ fn a_member_follows_a_leader_that_has_never_met_any_member_that_it_knows() {
             until("it is promoted", || member_hosts::voters().contains(&newcomer)).await;
             wait(500).await;
             let id = cluster::machine(leaver, |machine| machine.member_id);
-            test.call(newcomer, Call::Remove(MemberRemoveRequest { id })).await.unwrap();
+            test.call(newcomer, Call::Remove(MemberRemoveRequest { id: id.0 })).await.unwrap();
             until("it has stopped", || cluster::machine(leaver, |machine| machine.vacant)).await;
         }
         test.put(5, "key", "missed").await.unwrap();

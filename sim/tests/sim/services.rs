@@ -3,7 +3,7 @@
 use std::sync::LazyLock;
 use std::time::Duration;
 
-use quorate_sim::check::truth::{Change, AppliedChanges};
+use quorate_sim::check::truth::{AppliedChanges, Change};
 use quorate_sim::run::plan::Setup;
 use quorate_sim::run::scenario;
 use quorate_sim::services::check::waits::Verdict;

@@ -46,7 +46,7 @@ fn a_snapshot_that_the_log_already_covers_only_commits() {
                 protocol: PROTOCOL,
                 cluster_id: leader.cluster_id,
                 from: leader.member_id,
-                to: cluster::machine(follower, |machine| machine.member_id),
+                to: cluster::machine(follower, |machine| machine.member_id).0,
                 folder_id: leader.folder_id,
                 call: 1,
                 body: Some(Body::Request(Request { kind: Some(kind) })),

@@ -6,9 +6,9 @@ use clap::Args;
 use quorate::backup::folder_files::FolderFiles;
 use quorate::flags::Failure;
 use quorate_engine::check_may_start;
-use quorate_state::Store;
 use quorate_state::backup::inspection::{Inspection, UnusableFolder, inspect};
 use quorate_state::proto::etcd::AlarmType;
+use quorate_state::{Revision, Store};
 use serde_json::{Value, json};
 
 use crate::cli::output::{Output, table};
@@ -61,20 +61,19 @@ fn facts_of_files(
     Inspection { record, snapshot, log: (first, last), segments, minor_damage, .. }: &Inspection,
 ) -> Facts {
     let members = record.membership.iter().flat_map(|membership| &membership.members);
-    let members =
-        members.map(|member| format!("{:x} at {}", member.id, member.peer_urls.join(" ")));
+    let members = members.map(|member| format!("{:x} at {}", member.id(), member.peer_urls.join(" ")));
     vec![
         ("format", json!(record.format())),
         ("state_machine", json!(if record.machine.is_empty() { "quorate" } else { &record.machine })),
         ("name", json!(record.name)),
-        ("member_id", json!(format!("{:x}", record.member_id))),
+        ("member_id", json!(format!("{:x}", record.member_id()))),
         ("cluster_id", json!(format!("{:x}", record.cluster_id))),
         ("members", members.collect()),
         ("term", json!(record.vote.unwrap_or_default().term)),
         ("snapshot_index", json!(snapshot.map(|(last, _)| last.index))),
         ("snapshot_bytes", json!(snapshot.map(|(_, bytes)| bytes))),
         ("log_segments", json!(segments)),
-        ("first_index", json!(first)),
+        ("first_index", json!(first.map(|first| first.0))),
         ("last_index", json!(last.map(|last| last.index))),
         ("blemishes", json!(minor_damage)),
     ]
@@ -84,9 +83,9 @@ fn facts_of_state(store: &Store) -> Result<Facts, Failure> {
     let (view, znodes, alarms) = (store.view(), store.znodes(), store.alarms().list(AlarmType::None));
     Ok(vec![
         ("revision", json!(view.revision())),
-        ("compacted", json!(view.compacted().max(0))),
+        ("compacted", json!(view.compacted().max(Revision(0)))),
         ("keys", json!(view.key_count()?)),
-        ("hash", json!(view.hash(0)?.hash)),
+        ("hash", json!(view.hash(Revision(0))?.hash)),
         ("leases", json!(store.leases().len())),
         ("auth_enabled", json!(store.auth().is_enabled())),
         ("users", json!(store.auth().user_names().len())),

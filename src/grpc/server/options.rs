@@ -9,7 +9,7 @@ use quorate_state::error::ApiError;
 use tonic::{Code, Status};
 
 use super::call::Request;
-use super::catalog::{Listing, CallKind};
+use super::catalog::{CallKind, Listing};
 use super::gzip::Gzip;
 
 const API_VERSION: HeaderName = HeaderName::from_static("client-api-version");

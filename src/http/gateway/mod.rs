@@ -29,7 +29,7 @@ pub use self::routes::routes;
 use super::reply;
 use crate::grpc::client::announced;
 use crate::grpc::server::catalog;
-use crate::grpc::server::catalog::{METHODS, CallKind};
+use crate::grpc::server::catalog::{CallKind, METHODS};
 use crate::grpc::{schema, server};
 
 /// Base64 takes four bytes for three, and names and spaces need some room too.

@@ -77,7 +77,9 @@ impl Objects {
                 return Err(error);
             }
         }
-        self.next().await.map_err(|error| if RequestStalled::caused(&error) { RequestStalled::refusal() } else { error })
+        self.next()
+            .await
+            .map_err(|error| if RequestStalled::caused(&error) { RequestStalled::refusal() } else { error })
     }
 
     async fn next(&mut self) -> Result<Option<Bytes>, Status> {

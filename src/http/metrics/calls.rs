@@ -5,7 +5,7 @@ use std::sync::Arc;
 use quorate_node::cluster::meters::{API_VERSIONS, CallMeter, STATUS_CODES};
 
 use super::page::Page;
-use crate::grpc::server::catalog::{Listing, METHODS, CallKind};
+use crate::grpc::server::catalog::{CallKind, Listing, METHODS};
 
 const CODE_NAMES: [&str; STATUS_CODES] = [
     "OK",

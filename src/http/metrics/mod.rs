@@ -50,7 +50,7 @@ pub fn proxy_page(proxy_server: &ProxyServer) -> Response {
 fn write_server(page: &mut Page, node: &Node<Tokio>) {
     let engine = node.engine();
     let (status, meters) = (engine.status().get(), engine.meters());
-    let applied = engine.applied().last.unwrap_or_default().index;
+    let applied = engine.applied().last.unwrap_or_default().index();
     page.gauge("etcd_server_version", "The level of etcd's API on offer.")
         .labelled(&format!("server_version=\"{ETCD_VERSION}\""), 1);
     page.gauge("quorate_version", "Quorate's own version.")

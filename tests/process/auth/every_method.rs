@@ -5,6 +5,7 @@ use std::fs;
 use futures_util::stream;
 use prost::Message;
 use quorate::http::gateway_routes;
+use quorate_log::LogIndex;
 use quorate_log::proto::raft::Batch;
 use quorate_log::proto::raft::entry::Payload;
 use quorate_log::storage::{member_record, wal};
@@ -204,7 +205,7 @@ fn clients_commands_after(member: &Member, index: u64) -> Vec<Action> {
         Some((wal::segment_number(file.file_name().to_str()?)?, fs::read(file.path()).ok()?.into()))
     });
     let log = wal::recover(record.unwrap().unwrap().folder_id, &segments.collect()).unwrap().log;
-    let batches = log.entries_in(index + 1..u64::MAX, u64::MAX).into_iter().filter_map(|slot| {
+    let batches = log.entries_in(LogIndex(index + 1)..LogIndex::MAX, u64::MAX).into_iter().filter_map(|slot| {
         if let Payload::Batch(batch) = slot.entry().unwrap().payload? { Batch::decode(batch).ok() } else { None }
     });
     let commands = batches.flat_map(|batch| batch.commands).map(|command| Command::decode(command).unwrap());

@@ -3,6 +3,7 @@
 use std::time::Duration;
 
 use quorate::client::Client;
+use quorate_state::Revision;
 use quorate_state::keys::requests::{modified_at, operations};
 use quorate_state::methods::*;
 use quorate_state::proto::election::{CampaignRequest, LeaderRequest, ProclaimRequest, ResignRequest};
@@ -42,7 +43,7 @@ async fn keys_transactions_watches_and_leases_stay_inside() {
     assert_fails(tenant.call(PUT, pair("", "")).await, Code::InvalidArgument, "etcdserver: key is not provided");
 
     let success = operations([Request::RequestPut(pair("b", "")), Request::RequestRange(everything.clone())]);
-    let inner = TxnRequest { compare: vec![modified_at("a".into(), written)], success, failure: Vec::new() };
+    let inner = TxnRequest { compare: vec![modified_at("a".into(), Revision(written))], success, failure: Vec::new() };
     let outer = TxnRequest { success: operations([Request::RequestTxn(inner)]), ..TxnRequest::default() };
     let Some(Response::ResponseTxn(inner)) = tenant.call(TXN, outer).await.unwrap().responses.remove(0).response else {
         panic!()

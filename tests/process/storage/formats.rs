@@ -170,7 +170,8 @@ async fn assert_whole(member: &mut Member, folder: &Path) -> Connection {
             .call(LIST_ZNODES, ListZnodesRequest { path: format!("/{layer}"), ..Default::default() })
             .await
             .unwrap();
-        let lives = [Some(Lifetime::Container(true)), None, Some(Lifetime::Owner(session)), Some(Lifetime::TtlMs(1 << 30))];
+        let lives =
+            [Some(Lifetime::Container(true)), None, Some(Lifetime::Owner(session)), Some(Lifetime::TtlMs(1 << 30))];
         assert_eq!(Vec::from_iter(tree.below.iter().map(|znode| znode.lifetime)), lives);
         assert_eq!((tree.below[0].data.clone(), tree.znode.unwrap().creations), (None, 45));
     }

@@ -6,7 +6,7 @@ mod target;
 use std::time::{Duration, Instant};
 
 use quorate_log::membership::InitialCluster;
-use quorate_sim::check::truth::{Change, AppliedChanges};
+use quorate_sim::check::truth::{AppliedChanges, Change};
 use quorate_sim::check::verdict::judge;
 use quorate_sim::dice::Dice;
 use quorate_sim::leases::check::LeaseBounds;
@@ -137,13 +137,13 @@ async fn read_the_truth(cluster: &Cluster, history: &History, now: Duration) -> 
     let mut watch: WatchStream = Duplex::open(&client, methods::WATCH, request).await.unwrap();
 
     let first_shown = |revision: Revision| {
-        let showing = history.operations.iter().filter(|operation| operation.revision() >= Some(revision));
+        let showing = history.operations.iter().filter(|operation| operation.revision() >= Some(revision.0));
         showing.map(|operation| operation.ended).min().unwrap_or(now)
     };
     let mut truth = AppliedChanges::default();
     for kvs in watch.changes_through(last).await.chunk_by(|a, b| a.mod_revision == b.mod_revision) {
         assert_eq!(kvs[0].mod_revision, truth.revision() + 1, "the history has a gap");
-        truth.push(Change { kvs: kvs.to_vec(), known_at: first_shown(kvs[0].mod_revision) });
+        truth.push(Change { kvs: kvs.to_vec(), known_at: first_shown(Revision(kvs[0].mod_revision)) });
     }
     truth
 }

@@ -20,12 +20,12 @@ impl<R: Runtime, M: StateMachine> Engine<R, M> {
             shared.link_lost.notified().await;
             let lost_at = R::now();
             let is_in_doubt = |link: &LeaderLink| {
-                shared.peers.was_lost_since(link.leader.member, lost_at - timing.heartbeat)
+                shared.peers.was_lost_since(link.leader.member(), lost_at - timing.heartbeat)
                     && link.is_in_doubt(lost_at, R::now(), &timing)
             };
             while let Some(LeaderLink { leader, .. }) = self.leader_link().filter(is_in_doubt) {
                 // If the process is gone, this breaks the link again, whatever frames of its were still on their way.
-                self.send_hello(leader.member, false);
+                self.send_hello(leader.member(), false);
                 R::sleep(timing.heartbeat / 4).await;
                 if self.is_gone(leader) && !shared.is_repairing() {
                     self.try_to_replace(leader).await;
@@ -36,8 +36,9 @@ impl<R: Runtime, M: StateMachine> Engine<R, M> {
 
     /// Gives nothing unless this member follows another.
     fn leader_link(&self) -> Option<LeaderLink> {
-        let leader = self.shared.storage.identity.record().vote.filter(|vote| vote.won && vote.member != self.id())?;
-        let is_cut_off = self.shared.peers.is_cut_off(leader.member);
+        let leader =
+            self.shared.storage.identity.record().vote.filter(|vote| vote.won && vote.member() != self.id())?;
+        let is_cut_off = self.shared.peers.is_cut_off(leader.member());
         Some(LeaderLink { leader, last_contact: *self.shared.last_contact.lock(), is_cut_off })
     }
 
@@ -48,21 +49,27 @@ impl<R: Runtime, M: StateMachine> Engine<R, M> {
 
     async fn try_to_replace(&self, leader: Vote) {
         let (shared, timing) = (&self.shared, self.shared.config.timing);
-        let Some(plan) = Failover::plan(self.id(), leader.member, &self.raft.voters(), &timing) else { return };
+        let Some(plan) = Failover::plan(self.id(), leader.member(), &self.raft.voters(), &timing) else { return };
         R::sleep(plan.delay).await;
         if !self.is_gone(leader) || R::now() < *shared.last_vote.lock() + timing.heartbeat {
             return;
         }
-        let vote = Some(Vote { term: leader.term + 1, member: self.id(), won: false });
-        let vote_request =
-            RequestVote { vote, last: shared.storage.wal.log().last(), pre_vote: true, is_transfer: false, leader_gone: true };
+        let vote = Some(Vote { term: leader.term + 1, member: self.id().0, won: false });
+        let vote_request = RequestVote {
+            vote,
+            last: shared.storage.wal.log().last(),
+            pre_vote: true,
+            is_transfer: false,
+            leader_gone: true,
+        };
         let ask = |peer| shared.peers.call(peer, Lane::Control, request::Kind::RequestVote(vote_request));
         let replies: FuturesUnordered<_> = plan.peers_to_ask.into_iter().map(ask).collect();
-        let agreements = replies
-            .filter(|reply| std::future::ready(matches!(reply, Ok(reply::Kind::RequestVoteReply(result)) if result.granted)));
+        let agreements = replies.filter(|reply| {
+            std::future::ready(matches!(reply, Ok(reply::Kind::RequestVoteReply(result)) if result.granted))
+        });
         let agreed = within::<R, _>(timing.heartbeat, agreements.take(plan.agreements_needed).count()).await;
         if agreed == Some(plan.agreements_needed) && self.is_gone(leader) {
-            info!("the leader {:x} is gone, so an election is called at once", leader.member);
+            info!("the leader {:x} is gone, so an election is called at once", leader.member());
             R::observe(Event::FastElection);
             self.raft.campaign_at_once(leader).await;
         }

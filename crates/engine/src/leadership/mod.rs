@@ -41,12 +41,11 @@ impl<R: Runtime, M: StateMachine> Engine<R, M> {
     fn locate(&self, latest: Membership, index: LogIndex) {
         let record = self.shared.storage.identity.record().clone();
         // A member that replays an old log passes through memberships that it knows to be over.
-        for member in latest.members.into_iter().filter(|_| index >= record.membership_index) {
-            let applied = record.membership.as_ref().and_then(|applied| applied.member(member.id));
-            self.shared.peers.locate(
-                member.id,
-                either(&member.peer_urls, applied.map_or(&[], |member| &member.peer_urls)),
-            );
+        for member in latest.members.into_iter().filter(|_| index >= record.membership_index()) {
+            let applied = record.membership.as_ref().and_then(|applied| applied.member(member.id()));
+            self.shared
+                .peers
+                .locate(member.id(), either(&member.peer_urls, applied.map_or(&[], |member| &member.peer_urls)));
         }
     }
 
@@ -76,7 +75,7 @@ impl<R: Runtime, M: StateMachine> Engine<R, M> {
                 self.shared.status.wait_for(|status| status.leader.eq(&Some(self.id())).then_some(status.term)).await;
             self.note_quorum();
             if let Some(reason) = self.leader_facts(term).reason_to_step_down(&self.shared.config.timing) {
-                warn!(term, "stepping down: {reason}");
+                warn!(term = term.0, "stepping down: {reason}");
                 self.raft.step_down(term).await;
             } else {
                 self.send_hello_to_silent(self.shared.config.timing.election / 2);
@@ -160,10 +159,10 @@ impl<R: Runtime, M: StateMachine> Engine<R, M> {
         after.leader.iter().for_each(|_| shared.meters.note_leader(after.term));
         match after.leader.filter(|_| (before.term, before.leader) != (after.term, after.leader)) {
             Some(leader) if leader == shared.id => {
-                info!(term = after.term, "this member is the leader");
+                info!(term = after.term.0, "this member is the leader");
                 R::observe(Event::Leading(after.term));
             }
-            Some(leader) => info!(term = after.term, "following {leader:x}"),
+            Some(leader) => info!(term = after.term.0, "following {leader:x}"),
             None if after.leaderless && !before.leaderless && shared.is_repairing() => {
                 let LogId { term, index } = shared.storage.wal.log().last().unwrap_or_default();
                 warn!(
@@ -184,10 +183,10 @@ impl<R: Runtime, M: StateMachine> Engine<R, M> {
     /// commit index is not enough: an entry that this member acknowledged may lie beyond it.
     pub(crate) async fn record_catching_up(self) -> Result<(), Fault> {
         self.shared.status.wait_until(|status| status.ready).await;
-        let (applied, was_repairing) = (self.applied().last.unwrap_or_default().index, self.shared.is_repairing());
+        let (applied, was_repairing) = (self.applied().last.unwrap_or_default().index(), self.shared.is_repairing());
         self.shared.storage.wal.flush().await;
         let caught_up =
-            |record: &mut MemberRecord| (record.repair, record.caught_up_at) = (Repair::None.into(), applied);
+            |record: &mut MemberRecord| (record.repair, record.caught_up_at) = (Repair::None.into(), applied.0);
         self.shared.storage.identity.update(caught_up).await?;
         if was_repairing {
             self.shared.peers.handle_repaired();

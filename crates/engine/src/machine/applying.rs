@@ -5,6 +5,7 @@ use quorate_log::proto::peer::Done;
 use quorate_log::proto::peer::refusal::Reason;
 use quorate_log::proto::raft::entry::Payload;
 use quorate_log::proto::raft::{Batch, Entry, LogId, MemberInfo, SnapshotMeta};
+use quorate_log::{LogIndex, MemberId};
 use quorate_rt::{Event, Lane, Runtime};
 
 use super::StateMachine;
@@ -49,7 +50,7 @@ impl<R: Runtime, M: StateMachine> Shared<R, M> {
         });
         let (commands, answered) = (batch.commands.len(), !reply_senders.is_empty());
         let mut outcomes = Vec::with_capacity(reply_senders.len());
-        self.commit_watermark.raise(entry.index);
+        self.commit_watermark.raise(entry.index());
         self.storage.wal.note_committed(entry.id());
         let skip = self.progress.lock().meta.skip_is_due().then(|| M::skip_command(entry.term)).flatten();
         self.machine.try_write(|machine| {
@@ -66,11 +67,11 @@ impl<R: Runtime, M: StateMachine> Shared<R, M> {
             self.status.update(|status| status.ready = true);
             self.proposals_due.notify_one();
         }
-        if term_before != Some(entry.term) {
+        if term_before != Some(entry.term()) {
             self.enter_term(entry.id());
         }
         answer_all(reply_senders.into_iter().zip(outcomes.into_iter().map(Ok)));
-        self.release_reads(entry.index);
+        self.release_reads(LogIndex(entry.index));
         Ok(concerns_members)
     }
 
@@ -78,14 +79,14 @@ impl<R: Runtime, M: StateMachine> Shared<R, M> {
     pub fn restore(&self, meta: SnapshotMeta, loaded: M::Loaded) -> impl Send + 'static + use<R, M> {
         let last = meta.last.unwrap_or_default();
         // Before the new term shows, or a batch that the snapshot holds could be sent again.
-        let in_doubt = self.proposals.lock().as_mut().map(|proposals| proposals.handle_snapshot(last.term));
+        let in_doubt = self.proposals.lock().as_mut().map(|proposals| proposals.handle_snapshot(last.term()));
         time_out(in_doubt.unwrap_or_default());
-        self.commit_watermark.raise(last.index);
+        self.commit_watermark.raise(last.index());
         self.storage.wal.note_committed(last);
         let replaced = self.machine.write(|machine| machine.restore(loaded));
         *self.progress.lock() = Progress { meta, has_applied_commands: true, ..Progress::default() };
         self.enter_term(last);
-        self.release_reads(last.index);
+        self.release_reads(LogIndex(last.index));
         replaced
     }
 
@@ -101,18 +102,18 @@ impl<R: Runtime, M: StateMachine> Shared<R, M> {
     pub async fn remember_members(&self) -> Result<(), Fault> {
         let SnapshotMeta { membership_id, membership, profiles, removed, cluster_version, restored, .. } =
             self.progress.lock().meta.clone();
-        let index = membership_id.unwrap_or_default().index;
+        let index = membership_id.unwrap_or_default().index();
         let remembered = self.storage.identity.update(|record| {
-            for profile in profiles.iter().filter(|profile| profile.id != self.id) {
+            for profile in profiles.iter().filter(|profile| profile.id() != self.id) {
                 let is_same = *record.peer_folders.entry(profile.id).or_insert(profile.folder_id) == profile.folder_id;
                 if let Some(key) = profile.key.filter(|_| is_same && self.knows_keys()) {
                     record.peer_keys.entry(profile.id).or_insert(key);
                 }
             }
             record.cluster_version = record.cluster_version.max(cluster_version);
-            record.restored = restored.filter(|restored| restored.first_term > 0).or(record.restored);
-            if index >= record.membership_index {
-                (record.membership_index, record.membership, record.removed) = (index, membership, removed);
+            record.restored = restored.filter(|restored| restored.first_term() > 0).or(record.restored);
+            if index >= record.membership_index() {
+                (record.membership_index, record.membership, record.removed) = (index.0, membership, removed);
             }
             record.peer_folders.retain(|id, _| !record.removed.contains(id));
             record.peer_keys.retain(|id, _| !record.removed.contains(id));
@@ -124,23 +125,22 @@ impl<R: Runtime, M: StateMachine> Shared<R, M> {
         self.peers.set_first_term(record.first_term());
         for &id in &record.removed {
             // The leader stops replicating to it before it can learn that its removal is committed.
-            self.peers.send(id, Lane::Control, 0, Reason::Removed(Done {}).into());
-            self.peers.forget(id);
+            self.peers.send(MemberId(id), Lane::Control, 0, Reason::Removed(Done {}).into());
+            self.peers.forget(MemberId(id));
         }
-        self.status
-            .update(|status| status.plain_learner = record.member().is_some_and(MemberInfo::is_plain_learner));
+        self.status.update(|status| status.plain_learner = record.member().is_some_and(MemberInfo::is_plain_learner));
         check_may_start(&record)
     }
 
-    pub fn release_reads(&self, applied: u64) {
+    pub fn release_reads(&self, applied: LogIndex) {
         let released = self.reads.lock().as_mut().map(|reads| reads.handle_applied(applied));
         answer_all(released.into_iter().flatten().map(|reply_sender| (reply_sender, Ok(()))));
     }
 
     fn enter_term(&self, applied: LogId) {
-        let freed = self.proposals.lock().as_mut().map_or(0, |proposals| proposals.handle_term_applied(applied.term));
+        let freed = self.proposals.lock().as_mut().map_or(0, |proposals| proposals.handle_term_applied(applied.term()));
         (0..freed).for_each(|_| R::observe(Event::ProposalRetried));
-        self.status.update(|status| status.applied_term = applied.term);
+        self.status.update(|status| status.applied_term = applied.term());
         self.proposals_due.notify_one();
     }
 }

@@ -1,8 +1,8 @@
 //! How far the log is applied, and what it has said about the members.
 
-use quorate_log::Term;
 use quorate_log::proto::raft::entry::Payload;
 use quorate_log::proto::raft::{Entry, Profile, SnapshotMeta};
+use quorate_log::{MemberId, Term};
 
 #[derive(Default)]
 pub struct Progress {
@@ -23,8 +23,8 @@ impl Progress {
             let before = self.meta.membership.replace(membership.clone()).unwrap_or_default();
             self.meta.membership_id = Some(entry.id());
             self.meta.removed.extend(before.members.iter().map(|member| member.id));
-            self.meta.removed.retain(|&id| membership.member(id).is_none());
-            self.meta.profiles.retain(|profile| membership.member(profile.id).is_some());
+            self.meta.removed.retain(|&id| membership.member(MemberId(id)).is_none());
+            self.meta.profiles.retain(|profile| membership.member(profile.id()).is_some());
         }
         if let Some(profile) = profile {
             self.starts += 1;
@@ -33,17 +33,17 @@ impl Progress {
         if concerns_members {
             self.meta.raise_cluster_version();
         }
-        if let Some(restored) = self.meta.restored.as_mut().filter(|restored| restored.first_term == 0) {
+        if let Some(restored) = self.meta.restored.as_mut().filter(|restored| restored.first_term() == 0) {
             restored.first_term = entry.term;
         }
         self.commands_since_snapshot += commands as u64;
         self.has_applied_commands |= commands > 0;
-        self.meta.last.replace(entry.id()).map(|last| last.term)
+        self.meta.last.replace(entry.id()).map(|last| last.term())
     }
 
     fn publish(&mut self, profile: Profile) {
-        if self.meta.membership.as_ref().is_some_and(|membership| membership.member(profile.id).is_some()) {
-            self.meta.profiles.retain(|known| known.id != profile.id);
+        if self.meta.membership.as_ref().is_some_and(|membership| membership.member(profile.id()).is_some()) {
+            self.meta.profiles.retain(|known| known.id() != profile.id());
             self.meta.profiles.push(profile);
         }
     }

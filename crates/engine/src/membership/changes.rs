@@ -22,7 +22,7 @@ impl<R: Runtime, M: StateMachine> Engine<R, M> {
         let changed = within::<R, _>(self.shared.config.timing.request(), self.retry_change(&change));
         match unless(halt.requested(), changed).await {
             Some(Some(Ok(verdict))) => Ok(verdict),
-            _ if change == Change::Remove(self.id()) && self.is_removed() => Ok(Ok(())),
+            _ if change == Change::Remove(self.id().0) && self.is_removed() => Ok(Ok(())),
             Some(failed) => failed.unwrap_or(Err(Unavailable::Timeout)),
             None => Err(Unavailable::Stopped),
         }
@@ -80,11 +80,13 @@ impl<R: Runtime, M: StateMachine> Engine<R, M> {
         let current =
             applied.membership.filter(|_| applied.membership_id == Some(base) && self.leading_term().is_some());
         let rules = self.shared.config.member_rules;
-        let new =
-            match current.ok_or(ChangeRefusal::Busy).and_then(|old| change.applied_to(&old, rules, &self.member_health())) {
-                Ok(new) => new,
-                Err(refusal) => return Some(Err(refusal)),
-            };
+        let new = match current
+            .ok_or(ChangeRefusal::Busy)
+            .and_then(|old| change.applied_to(&old, rules, &self.member_health()))
+        {
+            Ok(new) => new,
+            Err(refusal) => return Some(Err(refusal)),
+        };
         if new.member(self.id()).is_none() {
             // Its successor removes it, so the cluster is never led by a stranger or left waiting for an election.
             self.transfer_leadership().await;
@@ -103,13 +105,13 @@ impl<R: Runtime, M: StateMachine> Engine<R, M> {
         let able = self.shared.peers.able_since(recently).into_iter().chain([self.id()]).collect();
         let (applied, matched) = (self.applied(), self.matched());
         let log = self.shared.storage.wal.log();
-        let needed = [applied.membership_id, log.purged()].into_iter().flatten().map(|id| id.index).max();
+        let needed = [applied.membership_id, log.purged()].into_iter().flatten().map(|id| id.index()).max();
         let has_caught_up = |id: &MemberId| {
             matched.get(id).is_some_and(|&index| Some(index) >= needed && log.bytes_from(index + 1) <= LAG_BYTES_MAX)
         };
         MemberHealth {
             able,
-            caught_up: applied.profiles.iter().map(|profile| profile.id).filter(has_caught_up).collect(),
+            caught_up: applied.profiles.iter().map(|profile| profile.id()).filter(has_caught_up).collect(),
         }
     }
 
@@ -121,8 +123,7 @@ impl<R: Runtime, M: StateMachine> Engine<R, M> {
             let applied = self.applied();
             let members = applied.membership.into_iter().flat_map(|membership| membership.members);
             for member in members.filter(|member| member.learner && member.to_promote) {
-                let promotion =
-                    MemberChange { base: applied.membership_id, change: Some(Change::Promote(member.id)) };
+                let promotion = MemberChange { base: applied.membership_id, change: Some(Change::Promote(member.id)) };
                 self.answer_member_change(promotion).await;
             }
             R::sleep(2 * shared.config.timing.heartbeat).await;

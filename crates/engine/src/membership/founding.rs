@@ -15,7 +15,7 @@ use crate::machine::StateMachine;
 use crate::{Engine, Rejected};
 
 /// The answers to all founders share one stream, so that strangers cannot have many opened.
-const ANY_FOUNDER: MemberId = 0;
+const ANY_FOUNDER: MemberId = MemberId(0);
 
 fn members(record: &MemberRecord) -> impl Iterator<Item = &MemberInfo> {
     record.membership.iter().flat_map(|membership| &membership.members)
@@ -23,9 +23,8 @@ fn members(record: &MemberRecord) -> impl Iterator<Item = &MemberInfo> {
 
 /// Those added later are learners until they have been met.
 fn unmet_founders(record: &MemberRecord) -> impl Iterator<Item = &MemberInfo> {
-    let is_unmet = |member: &&MemberInfo| {
-        member.id != record.member_id && !record.peer_folders.contains_key(&member.id)
-    };
+    let is_unmet =
+        |member: &&MemberInfo| member.id() != record.member_id() && !record.peer_folders.contains_key(&member.id);
     members(record).filter(|member| record.is_founder && !member.learner).filter(is_unmet)
 }
 
@@ -36,7 +35,7 @@ fn is_at(member: &MemberInfo, urls: &[String]) -> bool {
 impl<R: Runtime, M: StateMachine> Engine<R, M> {
     pub(crate) fn is_founding_with(&self, peer: MemberId) -> bool {
         let record = self.shared.storage.identity.record();
-        self.config().protocol >= RESTORES_SINCE && unmet_founders(&record).any(|member| member.id == peer)
+        self.config().protocol >= RESTORES_SINCE && unmet_founders(&record).any(|member| member.id() == peer)
     }
 
     pub(crate) fn has_older_data(&self) -> bool {
@@ -49,8 +48,7 @@ impl<R: Runtime, M: StateMachine> Engine<R, M> {
         let (shared, timing) = (&self.shared, self.config().timing);
         let is_waiting = || {
             let record = shared.storage.identity.record().clone();
-            record.vote.is_none()
-                && unmet_founders(&record).any(|member| !shared.peers.is_cut_off(member.id))
+            record.vote.is_none() && unmet_founders(&record).any(|member| !shared.peers.is_cut_off(member.id()))
         };
         let deadline = R::now() + timing.leaderless();
         while is_waiting() && R::now() < deadline {
@@ -93,24 +91,24 @@ impl<R: Runtime, M: StateMachine> Engine<R, M> {
             from: frame.to,
             folder_id: 0,
             introduction: Some(Introduction { echo, ..Introduction::default() }),
-            ..peers.frame(frame.from, 0, Body::Hello(Hello { has_older_data: true, ..Hello::default() }))
+            ..peers.frame(frame.from(), 0, Body::Hello(Hello { has_older_data: true, ..Hello::default() }))
         };
-        let founder = MemberInfo { id: ANY_FOUNDER, peer_urls: hello.peer_urls.clone(), ..MemberInfo::default() };
+        let founder = MemberInfo { id: ANY_FOUNDER.0, peer_urls: hello.peer_urls.clone(), ..MemberInfo::default() };
         peers.deliver(&founder, Lane::Control, &answer, None);
         // The stream stays open, or the founder would take this member for one that is down.
-        Rejected::UnknownSender(frame.from)
+        Rejected::UnknownSender(frame.from())
     }
 
     /// Whether the greeting of another cluster shows that this member founded its own in that one's place.
     fn is_displaced(&self, record: &MemberRecord, frame: &Frame, hello: &Hello) -> bool {
-        let is_named = unmet_founders(record)
-            .any(|member| member.id == frame.from || is_at(member, &hello.peer_urls));
+        let is_named =
+            unmet_founders(record).any(|member| member.id() == frame.from() || is_at(member, &hello.peer_urls));
         if is_named && hello.has_older_data && self.answers_challenge(frame) {
             return true;
         }
         // Anyone could have sent any other greeting, so it counts only while a lie costs no data.
         let had_other_folder = hello.peer_folders.get(&frame.to).is_some_and(|&folder| folder != record.folder_id);
-        let is_for_this_member = is_named || frame.to == record.member_id || members(record).count() == 1;
+        let is_for_this_member = is_named || frame.to() == record.member_id() || members(record).count() == 1;
         record.is_founder && had_other_folder && is_for_this_member && self.shared.holds_no_data()
     }
 }

@@ -4,6 +4,7 @@ use std::sync::Arc;
 
 use bytes::Bytes;
 use prost::Message;
+use quorate_log::MemberId;
 use quorate_log::proto::peer::frame::Body;
 use quorate_log::proto::peer::{Frame, Introduction};
 use quorate_log::proto::raft::{MemberInfo, MemberRecord};
@@ -76,10 +77,9 @@ fn invitation_in(frame: Bytes, others: &[String]) -> Option<Result<MemberRecord,
     else {
         return None;
     };
-    let membership = hello.membership.filter(|membership| membership.member(frame.to).is_some())?;
-    let is_named = |member: &MemberInfo| {
-        member.id != frame.to && member.peer_urls.iter().any(|url| others.contains(url))
-    };
+    let membership = hello.membership.filter(|membership| membership.member(MemberId(frame.to)).is_some())?;
+    let is_named =
+        |member: &MemberInfo| member.id != frame.to && member.peer_urls.iter().any(|url| others.contains(url));
     if !others.is_empty() && !membership.members.iter().any(is_named) {
         return None;
     }

@@ -17,18 +17,18 @@ impl<R: Runtime, M: StateMachine> Engine<R, M> {
 
     pub(crate) fn check_same_restore(&self, frame: &Frame) -> Result<(), Rejected> {
         let hello = if let Some(Body::Hello(hello)) = &frame.body { Some(hello) } else { None };
-        match (self.first_term(), frame.first_term) {
+        match (self.first_term(), frame.first_term()) {
             (own, other) if own == other || other == 0 => Ok(()),
-            (1.., _) => Err(Rejected::OtherRestore),
+            (Term(1..), _) => Err(Rejected::OtherRestore),
             // This member is either late, or from a later restore. The folders that the sender knows tell which.
-            (0, _) => {
+            (Term(0), _) => {
                 let record = self.shared.storage.identity.record();
                 if record.restored.is_none() || record.peer_folders.contains_key(&frame.from) {
                     return Ok(());
                 }
                 let known =
                     |id| if id == record.member_id { Some(&record.folder_id) } else { record.peer_folders.get(&id) };
-                let mut folders = hello.ok_or(Rejected::UnknownSender(frame.from))?.peer_folders.iter();
+                let mut folders = hello.ok_or(Rejected::UnknownSender(frame.from()))?.peer_folders.iter();
                 let agrees = folders.all(|(&id, folder)| known(id).is_none_or(|own| own == folder));
                 if agrees { Ok(()) } else { Err(Rejected::OtherRestore) }
             }

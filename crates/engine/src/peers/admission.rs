@@ -22,9 +22,9 @@ use crate::{Engine, Rejected};
 impl<R: Runtime, M: StateMachine> Engine<R, M> {
     /// `encoded` is the frame as it came.
     pub(crate) async fn check_sender(&self, frame: &Frame, encoded: &[u8]) -> Result<(), Rejected> {
-        let (peers, from) = (&self.shared.peers, frame.from);
+        let (peers, from) = (&self.shared.peers, frame.from());
         let hello = if let Some(Body::Hello(hello)) = &frame.body { Some(hello) } else { None };
-        let is_removed = self.shared.storage.identity.record().removed.contains(&from);
+        let is_removed = self.shared.storage.identity.record().removed.contains(&from.0);
         if let Some(hello) = hello.filter(|_| is_removed) {
             self.refuse_sender(frame, hello);
         }
@@ -43,7 +43,7 @@ impl<R: Runtime, M: StateMachine> Engine<R, M> {
             if counts || key.is_some_and(|key| key.has_signed_urls(frame, &hello.peer_urls, signature)) {
                 peers.introduce(from, &hello.peer_urls);
             } else if self.is_shown_to_be_wiped(hello) {
-                self.shared.fail(Fault::Wiped(from));
+                self.shared.fail(Fault::Wiped(from.0));
             }
             self.answer_hello(frame, is_proven, was_stranger || newly_met);
         } else if newly_met {
@@ -66,7 +66,7 @@ impl<R: Runtime, M: StateMachine> Engine<R, M> {
         };
         if is_other {
             self.refuse(frame, Reason::FolderId(frame.folder_id));
-            return Err(Rejected::OtherFolder(frame.from));
+            return Err(Rejected::OtherFolder(frame.from()));
         }
         Ok(())
     }
@@ -76,7 +76,7 @@ impl<R: Runtime, M: StateMachine> Engine<R, M> {
         let recorded = self.shared.storage.identity.record().peer_keys.get(&frame.from).copied();
         recorded.or_else(|| {
             let (key, vouchers) = (self.claimed_key(frame)?, &frame.introduction.as_ref()?.vouchers);
-            let is_vouched_for = || self.shared.storage.identity.record().is_vouched_for(frame.from, key, vouchers);
+            let is_vouched_for = || self.shared.storage.identity.record().is_vouched_for(frame.from(), key, vouchers);
             (self.answers_challenge(frame) || is_vouched_for()).then_some(key)
         })
     }
@@ -89,7 +89,7 @@ impl<R: Runtime, M: StateMachine> Engine<R, M> {
             (None, Some(Body::Reply(_))) => frame.call,
             _ => return false,
         };
-        echo == self.shared.peers.keyring.challenge_for(frame.from)
+        echo == self.shared.peers.keyring.challenge_for(frame.from())
     }
 
     fn counts_without_proof(&self, frame: &Frame) -> bool {
@@ -118,22 +118,22 @@ impl<R: Runtime, M: StateMachine> Engine<R, M> {
         } else if frame.protocol < PROOFS_SINCE {
             // Protocol 1 knows no challenge, but it echoes the number of a call.
             let check = Body::Request(Request { kind: Some(request::Kind::TermCheck(TermCheck {})) });
-            peers.send(frame.from, Lane::Control, peers.keyring.challenge_for(frame.from), check);
+            peers.send(frame.from(), Lane::Control, peers.keyring.challenge_for(frame.from()), check);
         }
-        Rejected::Unproven(frame.from)
+        Rejected::Unproven(frame.from())
     }
 
     /// Records the sender's folder id, and what it has proven, before its frame counts. Returns whether the two may
     /// have dropped each other's frames until now.
     async fn record_peer(&self, frame: &Frame, proven_key: Option<PublicKey>) -> Result<bool, Rejected> {
-        let (from, folder_id) = (frame.from, frame.folder_id);
+        let (from, folder_id) = (frame.from(), frame.folder_id);
         let said = frame.introduction.as_ref().filter(|_| proven_key.is_some());
         let vouchers = said.and_then(|said| Some((said.voucher.clone()?, said.vouchers.clone())));
         let (is_new, is_vouched_for) = {
             let record = self.shared.storage.identity.record();
-            let is_new_key = proven_key.is_some() && !record.peer_keys.contains_key(&from);
+            let is_new_key = proven_key.is_some() && !record.peer_keys.contains_key(&from.0);
             (
-                is_new_key || !record.peer_folders.contains_key(&from),
+                is_new_key || !record.peer_folders.contains_key(&from.0),
                 vouchers.is_some() && !record.has_voucher_from(from),
             )
         };
@@ -141,8 +141,8 @@ impl<R: Runtime, M: StateMachine> Engine<R, M> {
             return Ok(false);
         }
         let note = move |record: &mut MemberRecord| {
-            if *record.peer_folders.entry(from).or_insert(folder_id) == folder_id {
-                proven_key.into_iter().for_each(|key| _ = record.peer_keys.entry(from).or_insert(key));
+            if *record.peer_folders.entry(from.0).or_insert(folder_id) == folder_id {
+                proven_key.into_iter().for_each(|key| _ = record.peer_keys.entry(from.0).or_insert(key));
                 vouchers.iter().for_each(|(given, signers_own)| record.keep_vouchers(given, signers_own));
             }
         };
@@ -169,7 +169,7 @@ impl<R: Runtime, M: StateMachine> Engine<R, M> {
     fn is_shown_to_be_wiped(&self, hello: &Hello) -> bool {
         let (shared, record) = (&self.shared, self.shared.storage.identity.record().clone());
         let is_alone = record.membership.is_some_and(|membership| membership.members.len() == 1);
-        hello.peer_folders.get(&shared.id).is_some_and(|&folder_id| folder_id != record.folder_id)
+        hello.peer_folders.get(&shared.id.0).is_some_and(|&folder_id| folder_id != record.folder_id)
             && shared.holds_no_data()
             && (is_alone || self.cluster_version() < PROOFS_SINCE)
     }

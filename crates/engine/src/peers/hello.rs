@@ -40,7 +40,7 @@ impl<R: Runtime, M: StateMachine> Engine<R, M> {
     /// Answers only while one of the two lacks something, so the exchange ends. The answer goes to where the sender is
     /// known to be, whoever has sent the greeting.
     pub(crate) fn answer_hello(&self, frame: &Frame, is_proven: bool, newly_met: bool) {
-        let (keyring, from) = (&self.shared.peers.keyring, frame.from);
+        let (keyring, from) = (&self.shared.peers.keyring, frame.from());
         let Some((asked, key)) = frame.introduction.as_ref().zip(self.claimed_key(frame)) else {
             if newly_met {
                 self.send_hello(from, true);
@@ -75,7 +75,7 @@ impl<R: Runtime, M: StateMachine> Engine<R, M> {
             let (keyring, record) = (&peers.keyring, self.shared.storage.identity.record().clone());
             let mut introduction = Introduction {
                 key: Some(keyring.secret.public()),
-                challenge: if record.peer_keys.contains_key(&peer) { 0 } else { keyring.challenge_for(peer) },
+                challenge: if record.peer_keys.contains_key(&peer.0) { 0 } else { keyring.challenge_for(peer) },
                 wants_voucher: !record.has_voucher_from(peer),
                 vouchers: record.vouchers,
                 peer_keys: record.peer_keys,
@@ -94,10 +94,8 @@ impl<R: Runtime, M: StateMachine> Engine<R, M> {
     /// Tells the sender of `frame` that it has no place here, at the URLs that it is known by. A refusal gets none.
     pub(crate) fn refuse(&self, frame: &Frame, reason: Reason) {
         let peers = &self.shared.peers;
-        if let Some(member) =
-            peers.member(frame.from).filter(|_| !matches!(frame.body, Some(Body::Refusal(_))))
-        {
-            self.send_refusal(frame, &member, peers.frame(frame.from, 0, reason.into()));
+        if let Some(member) = peers.member(frame.from()).filter(|_| !matches!(frame.body, Some(Body::Refusal(_)))) {
+            self.send_refusal(frame, &member, peers.frame(frame.from(), 0, reason.into()));
         }
     }
 
@@ -105,9 +103,9 @@ impl<R: Runtime, M: StateMachine> Engine<R, M> {
     /// say so, and is told no folder id but the one that it has named itself.
     pub(crate) fn refuse_sender(&self, frame: &Frame, hello: &Hello) {
         let member = MemberInfo { id: frame.from, peer_urls: hello.peer_urls.clone(), ..MemberInfo::default() };
-        let mut refusal = self.shared.peers.frame(frame.from, 0, Reason::Removed(Done {}).into());
+        let mut refusal = self.shared.peers.frame(frame.from(), 0, Reason::Removed(Done {}).into());
         if self.shared.knows_keys() {
-            refusal.folder_id = hello.peer_folders.get(&self.id()).copied().unwrap_or_default();
+            refusal.folder_id = hello.peer_folders.get(&self.id().0).copied().unwrap_or_default();
         }
         self.send_refusal(frame, &member, refusal);
     }

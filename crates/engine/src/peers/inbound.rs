@@ -65,12 +65,12 @@ impl<R: Runtime, M: StateMachine> Engine<R, M> {
         let (bytes, frame) = (encoded.len(), Frame::decode(encoded.clone()).map_err(|_| Rejected::Malformed)?);
         self.admit(&frame, &encoded).await?;
         self.check_histories(&frame).map_err(|fault| self.shared.fail(fault)).map_err(|_| Rejected::Stopped)?;
-        self.shared.peers.traffic.note_received(frame.from, bytes);
+        self.shared.peers.traffic.note_received(frame.from(), bytes);
         if matches!(&frame.body, Some(Body::Hello(hello)) if hello.newly_met) {
-            self.handle_link_lost(frame.from);
+            self.handle_link_lost(frame.from());
         }
         self.shared.peers.note_heard(&frame, R::now());
-        let (from, call) = (frame.from, frame.call);
+        let (from, call) = (frame.from(), frame.call);
         match frame.body.ok_or(Rejected::Malformed)? {
             Body::Request(request) => {
                 let request = request.kind.ok_or(Rejected::Malformed)?;
@@ -83,7 +83,7 @@ impl<R: Runtime, M: StateMachine> Engine<R, M> {
             Body::Refusal(Refusal { reason: Some(Reason::Removed(_)) }) => drop(self.shared.fail(Fault::Removed)),
             Body::Refusal(Refusal { reason: Some(Reason::FolderId(refused)) }) => {
                 if refused == self.shared.storage.identity.record().folder_id {
-                    self.shared.fail(Fault::Wiped(from));
+                    self.shared.fail(Fault::Wiped(from.0));
                 }
             }
             Body::Refusal(Refusal { reason: None }) | Body::Hello(_) => {}
@@ -104,8 +104,8 @@ impl<R: Runtime, M: StateMachine> Engine<R, M> {
             return Err(Rejected::OtherProtocol(frame.protocol));
         } else if frame.cluster_id != shared.cluster_id {
             return Err(self.handle_other_cluster(frame));
-        } else if frame.to != shared.id {
-            return Err(Rejected::OtherMember(frame.to));
+        } else if frame.to() != shared.id {
+            return Err(Rejected::OtherMember(frame.to()));
         } else if shared.halt.is_requested() {
             return Err(Rejected::Stopped);
         } else if !frame.is_well_formed() {
@@ -133,13 +133,15 @@ impl<R: Runtime, M: StateMachine> Engine<R, M> {
         match request {
             request::Kind::Append(append) => self.answer_append(append).await,
             request::Kind::RequestVote(_) | request::Kind::TransferLeader(_) if self.shared.is_repairing() => None,
-            request::Kind::RequestVote(vote_request) if vote_request.leader_gone => self.answer_leader_gone(vote_request),
+            request::Kind::RequestVote(vote_request) if vote_request.leader_gone => {
+                self.answer_leader_gone(vote_request)
+            }
             request::Kind::RequestVote(vote_request) => Box::pin(self.raft.answer_vote_request(vote_request)).await,
             request::Kind::TransferLeader(transfer) => Box::pin(self.raft.answer_transfer_leader(transfer)).await,
             request::Kind::ReadIndex(asked) => {
-                self.read_index(Some((from, asked.term))).await.map(reply::Kind::ReadIndex)
+                self.read_index(Some((from, asked.term()))).await.map(|index| reply::Kind::ReadIndex(index.0))
             }
-            request::Kind::TermCheck(_) => Some(reply::Kind::Term(self.voted_term())),
+            request::Kind::TermCheck(_) => Some(reply::Kind::Term(self.voted_term().0)),
             request::Kind::MemberChange(change) => Box::pin(self.answer_member_change(change)).await,
             request::Kind::PeerQuery(query) => Box::pin(self.shared.peer_queries.answer(query)).await,
             request::Kind::SnapshotChunk(chunk) => Box::pin(self.receive_chunk(chunk)).await,

@@ -23,9 +23,9 @@ impl Keyring {
 
     /// A peer's key never changes, so only the new ones cost anything.
     pub fn learn(&self, record: &MemberRecord) {
-        for (&peer, &key) in record.peer_keys.iter().filter(|&(&peer, _)| self.pair_key(peer).is_none()) {
+        for (&peer, &key) in record.peer_keys.iter().filter(|&(&peer, _)| self.pair_key(MemberId(peer)).is_none()) {
             let pair_key = self.secret.pair_with(key);
-            self.pair_keys.write().extend(pair_key.map(|pair_key| (peer, pair_key)));
+            self.pair_keys.write().extend(pair_key.map(|pair_key| (MemberId(peer), pair_key)));
         }
     }
 

@@ -18,13 +18,13 @@ use std::time::Duration;
 use futures_util::FutureExt;
 use parking_lot::{Mutex, RwLock};
 use prost::Message;
-use quorate_log::MemberId;
 use quorate_log::membership::changes::MEMBERS_MAX;
 use quorate_log::peers::keys::{PROOF_FIELD_BYTES, PairKey};
 use quorate_log::proto::peer::frame::Body;
 use quorate_log::proto::peer::{Frame, Reply, Request, reply, request};
 use quorate_log::proto::raft::{FolderState, MemberInfo, MemberRecord, Repair};
 use quorate_log::versions::{PROOFS_SINCE, PROTOCOL_MIN};
+use quorate_log::{MemberId, Term};
 use quorate_rt::{Lane, Transport};
 use tokio::sync::oneshot;
 
@@ -60,7 +60,7 @@ pub struct Peers {
     pub traffic: Traffic,
     pub keyring: Keyring,
     /// The latest state in which each peer's folder has been known.
-    pub known_states: RwLock<BTreeMap<MemberId, FolderState>>,
+    pub known_states: RwLock<BTreeMap<u64, FolderState>>,
     transport: Arc<dyn Transport>,
     /// The fields that every frame of ours has.
     frame_template: Frame,
@@ -104,19 +104,19 @@ impl Peers {
             },
             repairing: AtomicBool::new(record.repair() != Repair::None),
             eager_for: AtomicU8::new(0),
-            first_term: record.first_term().into(),
+            first_term: record.first_term().0.into(),
             own_urls: Mutex::default(),
             contacts: RwLock::default(),
             calls: Arc::new(Mutex::new(Calls { last_id: random >> 1, open: BTreeMap::new() })),
         };
         let members = record.membership.iter().flat_map(|membership| &membership.members);
-        members.for_each(|member| peers.locate(member.id, member.peer_urls.clone()));
+        members.for_each(|member| peers.locate(member.id(), member.peer_urls.clone()));
         peers
     }
 
     /// By this member's own log.
     pub fn locate(&self, id: MemberId, urls: Vec<String>) {
-        if id == self.frame_template.from {
+        if id == self.frame_template.from() {
             *self.own_urls.lock() = urls;
         } else {
             self.edit(id, |contact| contact.logged_urls = urls);
@@ -125,7 +125,7 @@ impl Peers {
 
     /// By the peer's own word. A member that lags has to answer a leader that was added or has moved since.
     pub fn introduce(&self, id: MemberId, urls: &[String]) {
-        if id != self.frame_template.from && (self.knows(id) || self.contacts.read().len() < 4 * MEMBERS_MAX) {
+        if id != self.frame_template.from() && (self.knows(id) || self.contacts.read().len() < 4 * MEMBERS_MAX) {
             self.edit(id, |contact| contact.claimed_urls = urls.to_vec());
         }
     }
@@ -135,7 +135,7 @@ impl Peers {
         let contact = contacts.entry(id).or_default();
         change(contact);
         contact.member = MemberInfo {
-            id,
+            id: id.0,
             peer_urls: either(&contact.logged_urls, &contact.claimed_urls),
             ..MemberInfo::default()
         };
@@ -145,8 +145,8 @@ impl Peers {
         self.own_urls.lock().clone()
     }
 
-    pub fn set_first_term(&self, term: u64) {
-        self.first_term.store(term, Ordering::Relaxed);
+    pub fn set_first_term(&self, term: Term) {
+        self.first_term.store(term.0, Ordering::Relaxed);
     }
 
     pub fn forget(&self, id: MemberId) {
@@ -168,7 +168,7 @@ impl Peers {
     }
 
     pub fn note_heard(&self, frame: &Frame, now: Duration) {
-        if let Some(contact) = self.contacts.write().get_mut(&frame.from) {
+        if let Some(contact) = self.contacts.write().get_mut(&frame.from()) {
             (contact.heard_at, contact.repairing, contact.eager) = (Some(now), frame.repairing, frame.eager);
         }
     }
@@ -192,7 +192,7 @@ impl Peers {
     }
 
     fn those(&self, test: impl Fn(&Contact) -> bool) -> Vec<MemberId> {
-        self.contacts.read().values().filter(|contact| test(contact)).map(|contact| contact.member.id).collect()
+        self.contacts.read().values().filter(|contact| test(contact)).map(|contact| contact.member.id()).collect()
     }
 
     pub fn is_eager(&self, id: MemberId) -> bool {
@@ -221,8 +221,17 @@ impl Peers {
     pub fn frame(&self, to: MemberId, call: u64, body: Body) -> Frame {
         let (repairing, eager) = (self.repairing.load(Ordering::Relaxed), self.eager_for.load(Ordering::Relaxed) > 0);
         let first_term = self.first_term.load(Ordering::Relaxed);
-        let known_state = self.known_states.read().get(&to).copied();
-        Frame { to, call, first_term, known_state, body: Some(body), repairing, eager, ..self.frame_template.clone() }
+        let known_state = self.known_states.read().get(&to.0).copied();
+        Frame {
+            to: to.0,
+            call,
+            first_term,
+            known_state,
+            body: Some(body),
+            repairing,
+            eager,
+            ..self.frame_template.clone()
+        }
     }
 
     pub fn deliver(&self, member: &MemberInfo, lane: Lane, frame: &Frame, pair_key: Option<PairKey>) -> bool {
@@ -231,7 +240,7 @@ impl Peers {
         pair_key.iter().filter(|_| frame.protocol >= PROOFS_SINCE).for_each(|key| key.append_proof(&mut encoded));
         let bytes = encoded.len();
         let left = self.transport.send(member, lane, encoded.into());
-        self.traffic.note_sent(member.id, bytes, left);
+        self.traffic.note_sent(member.id(), bytes, left);
         left
     }
 

@@ -43,7 +43,7 @@ pub enum Incoming {
 impl<R: Runtime, M: StateMachine> Engine<R, M> {
     pub(crate) async fn receive_chunk(&self, chunk: SnapshotChunk) -> Option<reply::Kind> {
         let own_vote = self.shared.storage.identity.record().vote.unwrap_or_default();
-        if own_vote.term > chunk.vote?.term {
+        if own_vote.term() > chunk.vote?.term() {
             return Some(reply::Kind::Vote(own_vote));
         }
         self.heard_from_leader();

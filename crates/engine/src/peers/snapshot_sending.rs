@@ -27,9 +27,9 @@ pub async fn send<R: Runtime, M: StateMachine>(
     vote: Vote,
     file: SnapshotFile,
 ) -> Result<Vote, NoReply> {
-    let (index, length) = (file.meta().last.unwrap_or_default().index, file.bytes().len());
+    let (index, length) = (file.meta().last.unwrap_or_default().index(), file.bytes().len());
     // The same for each try, so that one can go on where another broke off. No other leader has this term.
-    let transfer = vote.term.rotate_left(40) ^ index;
+    let transfer = vote.term.rotate_left(40) ^ index.0;
     let (vote, started) = (Some(vote), R::now());
     // Catching up on what was written meanwhile should take no longer than the transfer did.
     let hold_log = || {
@@ -52,7 +52,7 @@ pub async fn send<R: Runtime, M: StateMachine>(
     match call_repeatedly(shared, peer, install, R::now() - started).await? {
         reply::Kind::Vote(vote) => {
             hold_log();
-            info!(peer = format_args!("{peer:x}"), index, bytes = length, "sent a snapshot");
+            info!(peer = format_args!("{peer:x}"), index = index.0, bytes = length, "sent a snapshot");
             Ok(vote)
         }
         reply::Kind::SnapshotDamaged(_) => {

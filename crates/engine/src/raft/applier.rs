@@ -58,10 +58,10 @@ impl<R: Runtime, M: StateMachine> Applier<R, M> {
                 (staged, loaded)
             }
         };
-        let index = staged.file.meta().last.unwrap_or_default().index;
+        let index = staged.file.meta().last.unwrap_or_default().index();
         let shared = self.0.clone();
         snapshots.adopt::<R, _>(staged, move |file| shared.restore(file.meta().clone(), loaded)).await?;
-        info!(index, "installed the leader's snapshot");
+        info!(index = index.0, "installed the leader's snapshot");
         R::observe(Event::SnapshotInstalled(index));
         self.0.remember_members().await
     }
@@ -119,7 +119,7 @@ impl<R: Runtime, M: StateMachine> Builder<R, M> {
         let (shared, started) = (&self.shared, R::now());
         let snapshots = &shared.storage.snapshots;
         if let Some((frozen, meta)) = self.frozen.get_mut().take() {
-            let index = meta.last.unwrap_or_default().index;
+            let index = meta.last.unwrap_or_default().index();
             let written = snapshots.write::<R, _>(frozen, meta, shared.config.limits.snapshot_piece_bytes).await?;
             let Some((frozen, staged)) = written else {
                 warn!("gave up a snapshot, since the disk has no room for it");
@@ -130,7 +130,7 @@ impl<R: Runtime, M: StateMachine> Builder<R, M> {
             let owner = shared.clone();
             let rebase = move |file| owner.machine.write(|machine| machine.snapshot_written(frozen, file));
             snapshots.adopt::<R, _>(staged, rebase).await?;
-            info!(index, bytes, took = ?R::now() - started, "wrote a snapshot");
+            info!(index = index.0, bytes, took = ?R::now() - started, "wrote a snapshot");
             R::observe(Event::SnapshotTaken);
         }
         snapshots.current().ok_or_else(|| Fault::Raft("the state could not be frozen".to_owned()))

@@ -28,7 +28,7 @@ impl<R: Runtime, M: StateMachine> LogStore<R, M> {
 impl<R: Runtime, M: StateMachine> RaftLogReader<Types<R>> for LogStore<R, M> {
     async fn try_get_log_entries<B>(&mut self, indexes: B) -> io::Result<Vec<RaftEntry>>
     where
-        B: RangeBounds<LogIndex> + Clone + Debug + Send,
+        B: RangeBounds<u64> + Clone + Debug + Send,
     {
         let start = match indexes.start_bound() {
             Bound::Included(&first) => first,
@@ -38,13 +38,13 @@ impl<R: Runtime, M: StateMachine> RaftLogReader<Types<R>> for LogStore<R, M> {
         let end = match indexes.end_bound() {
             Bound::Included(&last) => last.saturating_add(1),
             Bound::Excluded(&end) => end,
-            Bound::Unbounded => LogIndex::MAX,
+            Bound::Unbounded => u64::MAX,
         };
-        self.read(start..end, u64::MAX)
+        self.read(LogIndex(start)..LogIndex(end), u64::MAX)
     }
 
-    async fn limited_get_log_entries(&mut self, start: LogIndex, end: LogIndex) -> io::Result<Vec<RaftEntry>> {
-        let entries = self.read(start..end, self.0.config.limits.append_bytes)?;
+    async fn limited_get_log_entries(&mut self, start: u64, end: u64) -> io::Result<Vec<RaftEntry>> {
+        let entries = self.read(LogIndex(start)..LogIndex(end), self.0.config.limits.append_bytes)?;
         // If the start was purged meanwhile, the rest would be taken for what follows the follower's log.
         Ok(if entries.first().is_some_and(|first| first.log_id.index == start) { entries } else { Vec::new() })
     }
@@ -92,7 +92,7 @@ impl<R: Runtime, M: StateMachine> RaftLogStorage<Types<R>> for LogStore<R, M> {
 
     async fn truncate_after(&mut self, last: Option<RaftLogId>) -> io::Result<()> {
         R::observe(Event::LogTruncated);
-        self.0.storage.wal.truncate(last.map_or(0, |last| last.index + 1));
+        self.0.storage.wal.truncate(last.map_or(LogIndex(0), |last| LogIndex(last.index + 1)));
         Ok(())
     }
 

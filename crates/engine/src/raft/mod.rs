@@ -27,7 +27,9 @@ use openraft::raft::{AppendEntriesRequest, AppendError, Precondition, TransferLe
 use openraft::type_config::alias::WatchReceiverOf;
 use openraft::{ChangeMembers, EntryPayload};
 use quorate_log::membership::changes::Change;
-use quorate_log::proto::peer::{Append, RequestVote, RequestVoteReply, Conflict, ChangeRefusal, Done, TransferLeader, reply};
+use quorate_log::proto::peer::{
+    Append, ChangeRefusal, Conflict, Done, RequestVote, RequestVoteReply, TransferLeader, reply,
+};
 use quorate_log::proto::raft::{LogId, Membership, Vote};
 use quorate_log::{LogIndex, MemberId, Term};
 use quorate_rt::Runtime;
@@ -80,7 +82,7 @@ impl<R: Runtime, M: StateMachine> Raft<R, M> {
         let metrics = metrics.borrow_watched();
         // The stored vote of a member that led before a restart still names it.
         let leader = metrics.current_leader.filter(|&leader| leader != self.id || metrics.state.is_leader());
-        (metrics.vote.leader_id.term, leader)
+        (Term(metrics.vote.leader_id.term), leader)
     }
 
     /// Of the latest membership in the log, in the order of their ids.
@@ -90,13 +92,13 @@ impl<R: Runtime, M: StateMachine> Raft<R, M> {
 
     /// The last index known to be committed.
     pub fn committed(&self) -> LogIndex {
-        self.inner.data_metrics().borrow_watched().local_committed.map_or(0, |id| id.index)
+        self.inner.data_metrics().borrow_watched().local_committed.map_or(LogIndex(0), |id| LogIndex(id.index))
     }
 
     /// On a leader: each member, with the last index that it is known to hold.
     pub fn matched(&self) -> BTreeMap<MemberId, Option<LogIndex>> {
         let matched = self.inner.metrics().borrow_watched().replication.clone().unwrap_or_default();
-        matched.into_iter().map(|(id, last)| (id, last.map(|last| last.index))).collect()
+        matched.into_iter().map(|(id, last)| (id, last.map(|last| LogIndex(last.index)))).collect()
     }
 
     /// On a leader: when it sent the last message that a quorum has answered.
@@ -125,23 +127,28 @@ impl<R: Runtime, M: StateMachine> Raft<R, M> {
     }
 
     pub async fn purge_log(&self, through: LogIndex) {
-        self.inner.trigger().purge_log(through).await.ok();
+        self.inner.trigger().purge_log(through.0).await.ok();
     }
 
     /// Appends an entry only if this member leads `term`. `done` is told whether the entry has been applied.
     pub async fn append(&self, term: Term, batch: Bytes, done: impl FnOnce(bool) + Send + 'static) {
         let responder = OnComplete(Box::new(|result: Result<_, _>| done(result.is_ok())));
-        self.inner.write(EncodedBatch(batch)).with_leader(LeaderTerm::new(term)).responder(responder).await.ok();
+        self.inner.write(EncodedBatch(batch)).with_leader(LeaderTerm::new(term.0)).responder(responder).await.ok();
     }
 
     /// Appends `new` as one entry, if the latest membership is still that of `base`. Gives nothing if the change may
     /// or may not take effect.
-    pub async fn append_membership(&self, base: LogId, change: &Change, new: Membership) -> Option<Result<(), ChangeRefusal>> {
+    pub async fn append_membership(
+        &self,
+        base: LogId,
+        change: &Change,
+        new: Membership,
+    ) -> Option<Result<(), ChangeRefusal>> {
         let unchanged = [Precondition::LastMembershipLogId { last_membership_log_id: Some(base.to_raft()) }];
         let appended = match change {
             // openraft moves a member only this way. With the voters as they were, it too is a single entry.
             Change::Update(moved) => {
-                let nodes = new.member(moved.id).map(|member| (member.id, member.clone().into()));
+                let nodes = new.member(moved.id()).map(|member| (member.id(), member.clone().into()));
                 self.inner
                     .change_membership_if(ChangeMembers::SetNodes(BTreeMap::from_iter(nodes)), true, unchanged)
                     .await
@@ -180,8 +187,11 @@ impl<R: Runtime, M: StateMachine> Raft<R, M> {
         Some(reply::Kind::RequestVoteReply(RequestVoteReply { vote, last, granted: response.vote_granted }))
     }
 
-    pub async fn answer_transfer_leader(&self, TransferLeader { leader, successor, last }: TransferLeader) -> Option<reply::Kind> {
-        let request = TransferLeaderRequest::new(leader?.to_raft(), successor, last.map(Convert::to_raft));
+    pub async fn answer_transfer_leader(
+        &self,
+        TransferLeader { leader, successor, last }: TransferLeader,
+    ) -> Option<reply::Kind> {
+        let request = TransferLeaderRequest::new(leader?.to_raft(), MemberId(successor), last.map(Convert::to_raft));
         self.inner.handle_transfer_leader(request).await.ok()?.ok()?;
         Some(reply::Kind::Done(Done {}))
     }
@@ -200,7 +210,10 @@ impl<R: Runtime> RoleChanges<R> {
     /// The latest membership in the log, with its index.
     pub fn latest_membership(&mut self) -> (Membership, LogIndex) {
         let stored = self.0.borrow_and_update().membership_config.clone();
-        (Membership::from_raft(stored.membership().clone()), stored.log_id().map_or(0, |id| id.index))
+        (
+            Membership::from_raft(stored.membership().clone()),
+            stored.log_id().map_or(LogIndex(0), |id| LogIndex(id.index)),
+        )
     }
 
     /// Returns false once openraft has stopped.

@@ -45,10 +45,19 @@ impl<R: Runtime> From<NoReply> for RPCError<Types<R>> {
 }
 
 impl<R: Runtime, M: StateMachine> Link<R, M> {
-    async fn vote_request(&self, request: VoteRequest<Types<R>>, pre_vote: bool) -> Result<VoteResponse<Types<R>>, NoReply> {
+    async fn vote_request(
+        &self,
+        request: VoteRequest<Types<R>>,
+        pre_vote: bool,
+    ) -> Result<VoteResponse<Types<R>>, NoReply> {
         let (vote, last) = (Some(Convert::from_raft(request.vote)), request.last_log_id.map(Convert::from_raft));
-        let vote_request =
-            RequestVote { vote, last, pre_vote, is_transfer: request.leadership_transfer_from.is_some(), leader_gone: false };
+        let vote_request = RequestVote {
+            vote,
+            last,
+            pre_vote,
+            is_transfer: request.leadership_transfer_from.is_some(),
+            leader_gone: false,
+        };
         match self.shared.ask(self.peer, Lane::Control, request::Kind::RequestVote(vote_request)).await? {
             reply::Kind::RequestVoteReply(result) => {
                 let vote = result.vote.unwrap_or_default().to_raft();
@@ -83,7 +92,7 @@ impl<R: Runtime, M: StateMachine> NetTransferLeader<Types<R>> for Link<R, M> {
     ) -> RpcResult<R, TransferLeaderResponse<Types<R>>> {
         let (leader, last) =
             (Some(Convert::from_raft(*request.from_leader())), request.last_log_id().copied().map(Convert::from_raft));
-        let transfer = TransferLeader { leader, successor: *request.to_node_id(), last };
+        let transfer = TransferLeader { leader, successor: request.to_node_id().0, last };
         self.shared.ask(self.peer, Lane::Control, request::Kind::TransferLeader(transfer)).await?;
         Ok(Ok(()))
     }

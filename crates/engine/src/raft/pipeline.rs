@@ -102,7 +102,7 @@ impl<'a, R: Runtime, M: StateMachine, S> Pipeline<'a, R, M, S> {
             shared.fail(damage);
             return self.requests = None;
         }
-        append.committed.inspect(|committed| shared.commit_watermark.raise(committed.index));
+        append.committed.inspect(|committed| shared.commit_watermark.raise(committed.index()));
         let allowed = shared.config.timing.reply() + transmission_time(append.encoded_len());
         let call = shared.peers.call(*peer, *lane, request::Kind::Append(append));
         let sent_at = R::now();

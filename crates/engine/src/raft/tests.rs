@@ -7,6 +7,7 @@ use openraft::StorageError;
 use openraft::testing::log::{StoreBuilder, Suite};
 use quorate_host::disk::DataFolder;
 use quorate_host::runtime::Tokio;
+use quorate_log::LogIndex;
 use quorate_log::membership::InitialCluster;
 use quorate_log::peers::keys::SecretKey;
 use quorate_log::proto::raft::MemberInfo;
@@ -86,7 +87,7 @@ impl StoreBuilder<Types<Tokio>, LogStore<Tokio, Stateless>, Applier<Tokio, State
         let disk = Arc::new(DataFolder::open(folder.path()).unwrap());
         let (storage, _) = Storage::open::<Tokio, Stateless>(disk, &config, &halt).await.unwrap();
         // The suite expects an empty log, and a founder's begins with its membership.
-        storage.wal.truncate(0);
+        storage.wal.truncate(LogIndex(0));
         let secret = SecretKey::from_random([1; 4]);
         let shared = Arc::new(Shared::new(config, storage, secret, Arc::new(NoPeers), Stateless, halt.clone()));
         Ok((Running { halt, _folder: folder }, LogStore(shared.clone()), Applier(shared)))
@@ -96,8 +97,7 @@ impl StoreBuilder<Types<Tokio>, LogStore<Tokio, Stateless>, Applier<Tokio, State
 fn config() -> Config {
     let (name, url) = ("only".to_owned(), "http://127.0.0.1:2380".to_owned());
     let cluster = InitialCluster::new("token", [(name.clone(), url.clone())]).unwrap();
-    let (cluster_id, member, membership) =
-        (cluster.cluster_id(), cluster.member(&name).unwrap(), cluster.membership());
+    let (cluster_id, member, membership) = (cluster.cluster_id(), cluster.member(&name).unwrap(), cluster.membership());
     Config {
         datacenter: "dc1".to_owned(),
         name,

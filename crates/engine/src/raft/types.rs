@@ -10,16 +10,16 @@ use openraft::impls::{BoxedErrorSource, InlineBatch};
 use openraft::raft::responder::Responder;
 use openraft::vote::RaftLeaderId;
 use openraft::{EntryPayload, RaftTypeConfig};
+use quorate_log::MemberId;
 use quorate_log::proto::raft::entry::Payload;
 use quorate_log::proto::raft::{Entry, LogId, MemberInfo, Membership, SnapshotMeta, Vote};
-use quorate_log::{MemberId, Term};
 use quorate_rt::Runtime;
 
 use super::runtime::RaftRuntime;
 
-pub type LeaderTerm = <LeaderId<Term, MemberId> as RaftLeaderId>::Committed;
+pub type LeaderTerm = <LeaderId<u64, MemberId> as RaftLeaderId>::Committed;
 pub type RaftLogId = openraft::LogId<LeaderTerm>;
-pub type RaftVote = openraft::Vote<LeaderId<Term, MemberId>>;
+pub type RaftVote = openraft::Vote<LeaderId<u64, MemberId>>;
 pub type RaftEntry = openraft::Entry<LeaderTerm, EntryPayload<EncodedBatch, RaftMembership>>;
 pub type RaftMembership = openraft::Membership<MemberId, RaftNode>;
 pub type RaftStoredMembership = openraft::StoredMembership<LeaderTerm, RaftMembership>;
@@ -42,8 +42,8 @@ impl<R: Runtime> RaftTypeConfig for Types<R> {
     type Node = RaftNode;
     type Membership = RaftMembership;
     type MembershipEdit = openraft::ChangeMembers<MemberId, RaftNode>;
-    type Term = Term;
-    type LeaderId = LeaderId<Term, MemberId>;
+    type Term = u64;
+    type LeaderId = LeaderId<u64, MemberId>;
     type Vote = RaftVote;
     type Payload = EntryPayload<EncodedBatch, RaftMembership>;
     type Entry = RaftEntry;
@@ -102,11 +102,11 @@ impl Convert for Vote {
     type Raft = RaftVote;
 
     fn to_raft(self) -> RaftVote {
-        RaftVote { leader_id: LeaderId::new(self.term, self.member), committed: self.won }
+        RaftVote { leader_id: LeaderId::new(self.term, self.member()), committed: self.won }
     }
 
     fn from_raft(vote: RaftVote) -> Self {
-        Self { term: vote.leader_id.term, member: vote.leader_id.voted_for, won: vote.committed }
+        Self { term: vote.leader_id.term, member: vote.leader_id.voted_for.0, won: vote.committed }
     }
 }
 
@@ -122,14 +122,14 @@ impl Convert for Membership {
     fn to_raft(self) -> RaftMembership {
         let voters = self.voters().collect();
         let nodes: BTreeMap<_, RaftNode> =
-            self.members.into_iter().map(|member| (member.id, member.into())).collect();
+            self.members.into_iter().map(|member| (member.id(), member.into())).collect();
         RaftMembership::new(vec![voters], nodes).expect("a membership is checked to have a voter where it enters")
     }
 
     fn from_raft(membership: RaftMembership) -> Self {
         assert!(membership.get_joint_config().len() <= 1, "voters change one at a time, with no joint configuration");
         let member = |(&id, node): (&MemberId, &RaftNode)| MemberInfo {
-            id,
+            id: id.0,
             peer_urls: node.peer_urls.clone(),
             to_promote: node.to_promote,
             learner: !membership.voter_ids().any(|voter| voter == id),

@@ -16,7 +16,7 @@ impl<R: Runtime, M: StateMachine> Engine<R, M> {
     pub(crate) fn check_histories(&self, frame: &Frame) -> Result<(), Fault> {
         self.check_folder_states(frame)?;
         match &frame.body {
-            Some(Body::Hello(Hello { progress: Some(progress), .. })) => self.compare_logs(frame.from, progress),
+            Some(Body::Hello(Hello { progress: Some(progress), .. })) => self.compare_logs(frame.from(), progress),
             _ => Ok(()),
         }
     }
@@ -30,17 +30,17 @@ impl<R: Runtime, M: StateMachine> Engine<R, M> {
         };
         // Read after the log, the vote is no older than the leader that committed what the log has.
         let own = self.shared.storage.identity.record().vote.unwrap_or_default();
-        if vote.term < self.shared.copy_check.forgotten_term() {
+        if vote.term() < self.shared.copy_check.forgotten_term() {
             return false;
-        } else if vote.term < own.term {
+        } else if vote.term() < own.term() {
             // Raft tells it that it is deposed. Until then it may well hold entries that were never committed.
             return true;
         }
         // Two leaders of one term must not send each other into repair. The side that has lost its quorum ends the term.
-        let is_rival = own.won && own.term == vote.term && own.member != vote.member;
+        let is_rival = own.won && own.term() == vote.term() && own.member() != vote.member();
         if is_rival && self.shared.status.borrow().leaderless {
             let raft = self.raft.clone();
-            R::spawn(async move { raft.step_down(own.term).await });
+            R::spawn(async move { raft.step_down(own.term()).await });
         } else if contradicted && !is_rival {
             self.shared.fail(Fault::Diverged("log"));
         }
@@ -48,8 +48,8 @@ impl<R: Runtime, M: StateMachine> Engine<R, M> {
     }
 
     pub(crate) fn may_append(&self, append: &Append) -> bool {
-        let last_index = self.shared.storage.wal.log().last().map(|last| last.index);
-        let overlapping = append.entries.iter().take_while(|entry| Some(entry.index) <= last_index);
+        let last_index = self.shared.storage.wal.log().last().map(|last| last.index());
+        let overlapping = append.entries.iter().take_while(|entry| Some(entry.index()) <= last_index);
         let entries = Vec::from_iter(overlapping.map(|entry| (entry.id(), Some(entry.checksum()))));
         let named = [append.previous.map(|id| (id, append.previous_checksum)), append.committed.map(|id| (id, None))];
         append.vote.is_some_and(|vote| self.may_follow(vote, named.into_iter().flatten().chain(entries)))
@@ -57,12 +57,8 @@ impl<R: Runtime, M: StateMachine> Engine<R, M> {
 
     /// Without this, the longer of two histories could win an election, and a quorum would give up theirs.
     fn compare_logs(&self, peer: MemberId, progress: &Progress) -> Result<(), Fault> {
-        let voters = Vec::from_iter(
-            self.recorded_members()
-                .iter()
-                .filter(|member| !member.learner)
-                .map(|member| member.id),
-        );
+        let voters =
+            Vec::from_iter(self.recorded_members().iter().filter(|member| !member.learner).map(|member| member.id()));
         let differs = progress
             .applied
             .is_some_and(|theirs| self.shared.storage.wal.log().contradicts(theirs, progress.applied_checksum));

@@ -8,7 +8,7 @@ use parking_lot::Mutex;
 use quorate_log::proto::peer::frame::Body;
 use quorate_log::proto::peer::{Frame, Progress, ReadIndex, TermCheck, reply, request};
 use quorate_log::proto::raft::{FolderState, MemberRecord, Repair};
-use quorate_log::{MemberId, Term};
+use quorate_log::{LogIndex, MemberId, Term};
 use quorate_rt::task::within;
 use quorate_rt::{Lane, Runtime};
 use tracing::error;
@@ -26,17 +26,17 @@ pub struct CopyCheck {
 
 impl CopyCheck {
     pub fn new(record: &MemberRecord) -> Self {
-        let forgotten_term = AtomicU64::new(if record.is_older_copy() { Term::MAX } else { 0 });
+        let forgotten_term = AtomicU64::new(if record.is_older_copy() { Term::MAX.0 } else { 0 });
         Self { checked: Mutex::default(), forgotten_term }
     }
 
     pub fn forgotten_term(&self) -> Term {
-        self.forgotten_term.load(Ordering::SeqCst)
+        Term(self.forgotten_term.load(Ordering::SeqCst))
     }
 }
 
 impl<R: Runtime, M: StateMachine> Engine<R, M> {
-    fn folder_state(&self, applied: u64) -> Option<FolderState> {
+    fn folder_state(&self, applied: LogIndex) -> Option<FolderState> {
         let wal_end = self.shared.storage.wal.durable_end();
         self.shared.storage.identity.record().current_state(wal_end, applied)
     }
@@ -44,7 +44,7 @@ impl<R: Runtime, M: StateMachine> Engine<R, M> {
     /// What a greeting tells `peer`.
     pub(crate) fn progress_for(&self, peer: MemberId) -> Option<Progress> {
         let (storage, applied) = (&self.shared.storage, self.shared.progress.lock().meta.last);
-        let state = Some(self.folder_state(applied.unwrap_or_default().index)?);
+        let state = Some(self.folder_state(LogIndex(applied.unwrap_or_default().index))?);
         let checked = self.shared.copy_check.checked.lock().get(&peer).copied();
         let applied_checksum = applied.and_then(|id| storage.wal.log().checksum_of(id));
         let leads = self.leading_term().is_some();
@@ -54,7 +54,7 @@ impl<R: Runtime, M: StateMachine> Engine<R, M> {
 
     /// It comes before anything that the frame asks or answers, so an older copy neither votes nor counts a vote.
     pub(crate) fn check_folder_states(&self, frame: &Frame) -> Result<(), Fault> {
-        let Some(current) = self.folder_state(0) else { return Ok(()) };
+        let Some(current) = self.folder_state(LogIndex(0)) else { return Ok(()) };
         let mut owes_greeting = false;
         // A wiped member is no copy, and is refused for its folder's id.
         if let Some(known) = frame.known_state.filter(|known| known.folder_id == current.folder_id) {
@@ -67,13 +67,13 @@ impl<R: Runtime, M: StateMachine> Engine<R, M> {
             if is_older && (is_same_run || !self.shared.status.borrow().ready) {
                 return Err(Fault::OlderCopy(frame.from));
             }
-            if !is_same_run && self.shared.copy_check.checked.lock().insert(frame.from, known) != Some(known) {
+            if !is_same_run && self.shared.copy_check.checked.lock().insert(frame.from(), known) != Some(known) {
                 owes_greeting = true;
                 if is_older {
                     error!(
                         "this member was started on an older copy of its folder, and {:x} was not there to say so; \
                          writes that only those two had may be lost",
-                        frame.from
+                        frame.from()
                     );
                 }
             }
@@ -94,14 +94,14 @@ impl<R: Runtime, M: StateMachine> Engine<R, M> {
             }
         }
         if owes_greeting {
-            self.send_hello(frame.from, false);
+            self.send_hello(frame.from(), false);
         }
         Ok(())
     }
 
     /// Followers have no other reason to talk to each other, and any of them may be the only witness later.
     pub(crate) async fn run_progress_reports(self) -> Result<(), Fault> {
-        while self.folder_state(0).is_some() {
+        while self.folder_state(LogIndex(0)).is_some() {
             self.shared.peers.all().into_iter().for_each(|peer| self.send_hello(peer, false));
             R::sleep(self.shared.config.timing.election / 2).await;
         }
@@ -131,7 +131,7 @@ impl<R: Runtime, M: StateMachine> Engine<R, M> {
     pub(crate) async fn relearn_term(self) -> Result<(), Fault> {
         let shared = &self.shared;
         let confirm = async |peer| {
-            let read_index = request::Kind::ReadIndex(ReadIndex { term: Term::MAX });
+            let read_index = request::Kind::ReadIndex(ReadIndex { term: Term::MAX.0 });
             let Ok(reply::Kind::ReadIndex(_)) = shared.ask(peer, Lane::Control, read_index).await else { return None };
             match shared.ask(peer, Lane::Control, request::Kind::TermCheck(TermCheck {})).await {
                 Ok(reply::Kind::Term(term)) => Some(term),

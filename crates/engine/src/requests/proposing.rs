@@ -72,7 +72,7 @@ impl<R: Runtime, M: StateMachine> Engine<R, M> {
     }
 
     pub(crate) async fn accept(&self, proposal: Proposal) {
-        if self.leading_term() != Some(proposal.term) {
+        if self.leading_term() != Some(proposal.term()) {
             return;
         }
         if !self.shared.accepted.lock().admit(&proposal) {
@@ -83,17 +83,17 @@ impl<R: Runtime, M: StateMachine> Engine<R, M> {
         // An entry that was appended fails only once this member has lost the term, and then none can follow it.
         let forget_if_refused = move |applied: bool| {
             if !applied {
-                accepted.lock().forget(term, session, sequence);
+                accepted.lock().forget(Term(term), session, sequence);
             }
         };
         if self.free_space.admit(batch.len()) {
-            return self.raft.append(term, batch, forget_if_refused).await;
+            return self.raft.append(Term(term), batch, forget_if_refused).await;
         }
         // In a task of its own, so that renewals can pass it.
         let engine = self.clone();
         self.shared.halt.spawn::<R>(async move {
             match within::<R, _>(engine.shared.config.timing.request(), engine.free_space.wait_for(batch.len())).await {
-                Some(()) => engine.raft.append(term, batch, forget_if_refused).await,
+                Some(()) => engine.raft.append(Term(term), batch, forget_if_refused).await,
                 None => forget_if_refused(false),
             }
             Ok(())
@@ -107,7 +107,7 @@ impl<R: Runtime, M: StateMachine> Engine<R, M> {
         }
         let Config { name, client_urls, datacenter, .. } = &self.shared.config;
         let profile = Profile {
-            id: self.shared.id,
+            id: self.shared.id.0,
             name: name.clone(),
             client_urls: client_urls.clone(),
             folder_id: self.shared.storage.identity.record().folder_id,

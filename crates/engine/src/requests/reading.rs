@@ -43,7 +43,7 @@ impl<R: Runtime, M: StateMachine> Engine<R, M> {
                 Some(index) => {
                     shared.reads.lock().iter_mut().for_each(|reads| reads.handle_read_index(index));
                     let applied = shared.progress.lock().meta.last;
-                    applied.iter().for_each(|applied| shared.release_reads(applied.index));
+                    applied.iter().for_each(|applied| shared.release_reads(LogIndex(applied.index)));
                 }
                 None => drop(within::<R, _>(shared.config.timing.heartbeat / 2, deposed()).await),
             }
@@ -58,18 +58,18 @@ impl<R: Runtime, M: StateMachine> Engine<R, M> {
         let call = self.shared.peers.call(
             leader,
             Lane::Control,
-            request::Kind::ReadIndex(ReadIndex { term: self.voted_term() }),
+            request::Kind::ReadIndex(ReadIndex { term: self.voted_term().0 }),
         );
         match within::<R, _>(self.shared.config.timing.election, call).await? {
-            Ok(reply::Kind::ReadIndex(index)) => Some(index),
+            Ok(reply::Kind::ReadIndex(index)) => Some(LogIndex(index)),
             _ => None,
         }
     }
 
     /// No vote in a later term has left this member, since each is on its disk first.
     pub(crate) fn voted_term(&self) -> Term {
-        let recorded = self.shared.storage.identity.record().vote.map_or(0, |vote| vote.term);
-        recorded.max(self.shared.copy_check.forgotten_term())
+        let recorded = self.shared.storage.identity.record().vote.map_or(Term(0), |vote| vote.term());
+        Term(recorded.max(self.shared.copy_check.forgotten_term()).0)
     }
 
     /// Nothing, unless this member leads and a quorum has just said so. `witness` has said so already.
@@ -111,7 +111,7 @@ impl<R: Runtime, M: StateMachine> Engine<R, M> {
         while confirmed.len() < count {
             let time_limit = if voters.is_empty() { timing.election } else { timing.heartbeat / 10 };
             match within::<R, _>(time_limit, calls.next()).await.flatten() {
-                Some((peer, Ok(reply::Kind::Term(voted)))) if voted <= term => confirmed.push(peer),
+                Some((peer, Ok(reply::Kind::Term(voted)))) if voted <= term.0 => confirmed.push(peer),
                 _ if !voters.is_empty() => calls.extend(voters.drain(..).map(ask)),
                 Some(_) => {}
                 None => return false,

@@ -1,6 +1,7 @@
 //! `--force-new-cluster`: the last resort when a quorum is gone for good.
 
 use prost::Message;
+use quorate_log::Term;
 use quorate_log::proto::raft::entry::Payload;
 use quorate_log::proto::raft::{Batch, Entry, MemberInfo, MemberRecord, Membership, Repair, Vote};
 use quorate_log::versions::RESTORES_SINCE;
@@ -36,12 +37,12 @@ pub async fn force_cluster<R: Runtime, M: StateMachine>(
     let alone = Membership { members: vec![MemberInfo { learner: false, ..member.clone() }] };
     let clock_ms = (config.protocol >= RESTORES_SINCE).then(|| R::wall_clock().as_millis() as u64);
     // Clients order by terms too, and the lost members may have reached later ones.
-    let term = (last.term.max(record.vote.unwrap_or_default().term) + 1).max(clock_ms.unwrap_or(0));
+    let term = (last.term().max(record.vote.unwrap_or_default().term()) + 1).max(Term(clock_ms.unwrap_or(0)));
     let skips_anyway =
         snapshots.current().is_some_and(|file| file.meta().skip_is_due() && file.meta().last == Some(last));
     let skip = clock_ms.filter(|_| !skips_anyway).and_then(M::skip_command);
     let (index, had_company) =
-        (last.index + 1, record.membership.as_ref() != Some(&alone) || !record.peer_folders.is_empty());
+        (last.index() + 1, record.membership.as_ref() != Some(&alone) || !record.peer_folders.is_empty());
     let forced = identity.update(|record| {
         if had_company {
             record.cluster_id = R::random().max(1);
@@ -49,8 +50,8 @@ pub async fn force_cluster<R: Runtime, M: StateMachine>(
         if skip.is_some() {
             record.cluster_version = record.cluster_version.max(RESTORES_SINCE);
         }
-        record.vote = Some(Vote { term: term + 1, member: record.member_id, won: false });
-        (record.membership, record.membership_index) = (Some(alone.clone()), index);
+        record.vote = Some(Vote { term: term.0 + 1, member: record.member_id, won: false });
+        (record.membership, record.membership_index) = (Some(alone.clone()), index.0);
         (record.was_forced, record.is_founder, record.displaced_by) = (true, false, 0);
         record.peer_folders.clear();
         // An older copy has nobody left to catch up with.
@@ -61,7 +62,10 @@ pub async fn force_cluster<R: Runtime, M: StateMachine>(
     let skip =
         skip.map(|skip| Payload::Batch(Batch { commands: vec![skip], ..Batch::default() }.encode_to_vec().into()));
     let payloads = [Payload::Membership(alone)].into_iter().chain(skip);
-    wal.append(payloads.zip(index..).map(|(payload, index)| Entry { term, index, payload: Some(payload) }), drop);
+    wal.append(
+        payloads.zip(index.0..).map(|(payload, index)| Entry { term: term.0, index, payload: Some(payload) }),
+        drop,
+    );
     warn!("this member is now a cluster of one; --force-new-cluster will not act again until after a start without it");
     Ok(())
 }

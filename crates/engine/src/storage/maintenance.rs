@@ -21,11 +21,11 @@ fn release_interval_bytes(log_bytes: u64) -> u64 {
 
 impl<R: Runtime, M: StateMachine> Engine<R, M> {
     pub(crate) async fn run_maintenance(self) -> Result<(), Fault> {
-        let mut released = (None, 0);
+        let mut released = (None, LogIndex(0));
         loop {
             R::sleep(2 * self.shared.config.timing.heartbeat).await;
             let current = self.shared.storage.snapshots.current();
-            let covered = current.as_ref().and_then(|file| file.meta().last).map(|last| last.index);
+            let covered = current.as_ref().and_then(|file| file.meta().last).map(|last| last.index());
             let snapshot_bytes = current.map_or(0, |file| file.bytes().len() as u64);
             // openraft ignores a request while it is building one, so asking again does no harm.
             let wanted = self.read(M::wants_snapshot).await == Ok(true) || self.free_space.take_snapshot_request();
@@ -37,7 +37,7 @@ impl<R: Runtime, M: StateMachine> Engine<R, M> {
             }
             if self.has_passed_much_log(released, covered) {
                 let (disk, last) = (self.shared.storage.disk.clone(), self.shared.progress.lock().meta.last);
-                released = (covered, last.map_or(0, |last| last.index));
+                released = (covered, last.map_or(LogIndex(0), |last| last.index()));
                 R::blocking(move || disk.release_log_pages()).await;
             }
             if let Some(index) = self.purgeable() {
@@ -54,15 +54,16 @@ impl<R: Runtime, M: StateMachine> Engine<R, M> {
         covered: Option<LogIndex>,
     ) -> bool {
         let log = self.shared.storage.wal.log();
-        covered != covered_then || log.bytes_from(applied_then + 1) >= release_interval_bytes(log.bytes_from(0))
+        covered != covered_then
+            || log.bytes_from(applied_then + 1) >= release_interval_bytes(log.bytes_from(LogIndex(0)))
     }
 
     /// The count alone would rewrite gigabytes every few seconds, so the log must have grown in proportion too.
     fn snapshot_due(&self, covered: Option<LogIndex>, snapshot_bytes: u64, wanted: bool) -> bool {
         let limits = &self.shared.config.limits;
         let progress = self.shared.progress.lock();
-        let first = covered.map_or(0, |index| index + 1);
-        let Some(applied) = progress.meta.last.map(|last| last.index).filter(|&applied| applied >= first) else {
+        let first = covered.map_or(LogIndex(0), |index| index + 1);
+        let Some(applied) = progress.meta.last.map(|last| last.index()).filter(|&applied| applied >= first) else {
             return false;
         };
         let log = self.shared.storage.wal.log();
@@ -77,10 +78,10 @@ impl<R: Runtime, M: StateMachine> Engine<R, M> {
     /// purged already. A disk that is short of room comes before them.
     pub(crate) fn purgeable(&self) -> Option<LogIndex> {
         let (limits, affordable) = (&self.shared.config.limits, self.free_space.space_plan().catch_up_bytes);
-        let covered = self.shared.storage.snapshots.current()?.meta().last?.index;
+        let covered = self.shared.storage.snapshots.current()?.meta().last?.index();
         let log = self.shared.storage.wal.log();
         let bytes_max = affordable.unwrap_or(u64::MAX);
-        let mut kept = limits.catch_up_entries.min(covered + 1).min(bytes_max / SECTOR_BYTES as u64);
+        let mut kept = limits.catch_up_entries.min(covered.0 + 1).min(bytes_max / SECTOR_BYTES as u64);
         let bytes_max = bytes_max.min(limits.catch_up_bytes);
         while kept > 0 && log.bytes_from(covered + 1 - kept) - log.bytes_from(covered + 1) > bytes_max {
             kept -= kept.div_ceil(8);
@@ -89,7 +90,7 @@ impl<R: Runtime, M: StateMachine> Engine<R, M> {
         holds.retain(|_, &mut (_, until)| until > R::now());
         let held = holds.values().map(|&(index, _)| index).filter(|_| affordable.is_none());
         let last = held.chain([covered.checked_sub(kept)?]).min();
-        last.filter(|_| last > log.purged().map(|purged| purged.index))
+        last.filter(|_| last > log.purged().map(|purged| purged.index()))
     }
 
     /// Finds rot while the other members still have sound copies.
@@ -117,13 +118,15 @@ impl<R: Runtime, M: StateMachine> Engine<R, M> {
     /// It gives the pages back as it goes, or the whole log would count as the member's memory.
     async fn scrub_log(&self, piece_bytes: u64) -> Result<(), Fault> {
         let storage = &self.shared.storage;
-        let (mut indexes, mut held_bytes) = (0..storage.wal.log().last().map_or(0, |last| last.index + 1), 0);
+        let (mut indexes, mut held_bytes) =
+            (LogIndex(0)..storage.wal.log().last().map_or(LogIndex(0), |last| last.index() + 1), 0);
         loop {
             let stored_entries = storage.wal.log().entries_in(indexes.clone(), piece_bytes);
-            let checked = R::blocking(move || stored_entries.iter().try_fold(None, |_, stored| stored.entry().map(Some)));
+            let checked =
+                R::blocking(move || stored_entries.iter().try_fold(None, |_, stored| stored.entry().map(Some)));
             let Some(last) = checked.await? else { return Ok(()) };
-            (indexes.start, held_bytes) = (last.index + 1, held_bytes + piece_bytes);
-            if held_bytes >= release_interval_bytes(storage.wal.log().bytes_from(0)) {
+            (indexes.start, held_bytes) = (last.index() + 1, held_bytes + piece_bytes);
+            if held_bytes >= release_interval_bytes(storage.wal.log().bytes_from(LogIndex(0))) {
                 let disk = storage.disk.clone();
                 R::blocking(move || disk.release_log_pages()).await;
                 held_bytes = 0;

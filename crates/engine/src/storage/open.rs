@@ -103,7 +103,7 @@ impl Storage {
         let (loaded, recovered) = (loaded?, recovered?);
         let purged = recovered.log.purged().unwrap_or_default();
         let log = Wal::new(recovered.log);
-        log.align_with(covered).map_err(|problem| Damage::new(snapshot::path(purged.index), 0, problem))?;
+        log.align_with(covered).map_err(|problem| Damage::new(snapshot::path(purged.index()), 0, problem))?;
 
         let wal_end = recovered.tail.as_ref().map_or((0, 0), |tail| (tail.segment, tail.last_write.end as u64));
         let mut previous_length = 0;
@@ -123,7 +123,8 @@ impl Storage {
         let (mut segments, file_tasks) =
             Segments::begin(folder, identity, config.limits, recovered.segments, previous_length).await?;
         let forced = is_forced(config, &record);
-        let is_founder = record.newest_segment == 0 && record.membership_index == 0 && record.repair() == Repair::None;
+        let is_founder =
+            record.newest_segment == 0 && record.membership_index() == 0 && record.repair() == Repair::None;
         if is_founder && log.log().last().is_none() {
             // Every founder writes the same first entry, so none has to win an election to begin.
             log.append([Entry { term: 0, index: 0, payload: record.membership.map(Payload::Membership) }], drop);
@@ -161,9 +162,8 @@ async fn identify<R: Runtime>(folder: &Folder, config: &Config, machine: &str) -
         // cluster of its own: restores are often made without the member's flags.
         let is_alone = record.membership.as_ref().is_some_and(|membership| membership.members.len() == 1);
         let starts_afresh = is_forced(config, &record) || (is_alone && record.newest_segment == 0);
-        let moved = record
-            .member()
-            .is_some_and(|member| !member.peer_urls.iter().any(|url| config.peer_urls.contains(url)));
+        let moved =
+            record.member().is_some_and(|member| !member.peer_urls.iter().any(|url| config.peer_urls.contains(url)));
         if moved && record.name != config.name && !starts_afresh {
             return Err(Fault::OtherMember(record.name));
         } else if moved && is_alone {
@@ -174,7 +174,7 @@ async fn identify<R: Runtime>(folder: &Folder, config: &Config, machine: &str) -
         if record.restored.is_some() && record.first_term() == 0 {
             // The term of the first entry stands for the clock in the skip.
             let clock = Vote { term: R::wall_clock().as_millis() as u64, ..Vote::default() };
-            record.vote = record.vote.filter(|vote| vote.term >= clock.term).or(Some(clock));
+            record.vote = record.vote.filter(|vote| vote.term() >= clock.term()).or(Some(clock));
         }
         record.name.clone_from(&config.name);
         return Ok(record);
@@ -255,7 +255,7 @@ async fn check_wal_is_not_anothers(folder: &Folder, own_mark: Option<&str>) -> R
 pub async fn mark_for_repair(identity: &Identity, damage: Damage) -> Result<(), Fault> {
     let has_company = {
         let record = identity.record();
-        record.membership.iter().flat_map(|membership| membership.voters()).any(|voter| voter != record.member_id)
+        record.membership.iter().flat_map(|membership| membership.voters()).any(|voter| voter != record.member_id())
     };
     if !has_company {
         return Err(Fault::DamagedAlone(damage));

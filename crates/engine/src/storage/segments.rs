@@ -141,7 +141,7 @@ async fn start(
     previous_length: usize,
 ) -> Result<(u64, OpenFile, usize), Fault> {
     let number = highest.keys().next_back().map_or(1, |newest| newest + 1);
-    let earlier_entries_end = highest.values().flatten().max().map_or(0, |index| index + 1);
+    let earlier_entries_end = highest.values().flatten().max().map_or(0, |index| index.0 + 1);
     let start =
         SegmentStart { previous_length: previous_length as u64, capacity: capacity as u64, earlier_entries_end };
     let bytes = Write::new([Record::Start(start)]).encode(Position { folder_id, segment: number, offset: 0 });

@@ -33,7 +33,7 @@ impl Staged {
         // Its format is this member's own or the cluster's, so a later one is rot at its source.
         let opened = SnapshotFile::open(&written.path, bytes.clone()).map_err(Fault::Damaged)?;
         let last = opened.meta().last.unwrap_or_default();
-        Ok(Self { temporary: written.path.clone(), file: SnapshotFile::open(&snapshot::path(last.index), bytes)? })
+        Ok(Self { temporary: written.path.clone(), file: SnapshotFile::open(&snapshot::path(last.index()), bytes)? })
     }
 }
 
@@ -147,7 +147,7 @@ impl Snapshots {
         switch: impl FnOnce(SnapshotFile) -> T + Send + 'static,
     ) -> Result<(), Fault> {
         let _turn = self.adopting.lock().await;
-        let index = |file: &SnapshotFile| file.meta().last.unwrap_or_default().index;
+        let index = |file: &SnapshotFile| file.meta().last.unwrap_or_default().index();
         let previous = self.current();
         if previous.as_ref().is_some_and(|previous| index(previous) >= index(&staged.file)) {
             return self.folder.remove(&staged.temporary).await;

@@ -189,11 +189,11 @@ impl<R: Runtime, M: StateMachine> Engine<R, M> {
         let (disk, storage) = (&self.free_space.disk, &self.shared.storage);
         // Files are counted first: one that is removed meanwhile must not be missing from both figures.
         let current = storage.snapshots.current();
-        let covered = current.as_ref().and_then(|file| file.meta().last).map(|last| last.index);
+        let covered = current.as_ref().and_then(|file| file.meta().last).map(|last| last.index());
         let snapshot = current.map_or(0, |file| file.bytes().len() as u64);
         let (log, next_snapshot) = (disk.closed_segment_bytes(), estimate.unwrap_or(snapshot));
-        let first = covered.map_or(0, |index| index + 1);
-        let end = self.shared.progress.lock().meta.last.map_or(0, |last| last.index + 1).max(first);
+        let first = covered.map_or(LogIndex(0), |index| index + 1);
+        let end = self.shared.progress.lock().meta.last.map_or(LogIndex(0), |last| last.index() + 1).max(first);
         let uncovered_log = {
             let log = storage.wal.log();
             log.bytes_from(first) - log.bytes_from(end) + (end - first) * SECTOR_BYTES as u64
@@ -235,7 +235,7 @@ impl<R: Runtime, M: StateMachine> Engine<R, M> {
 
         let is_freeing = snapshot_needed || usage.unfinished > 0 || (is_short && self.purgeable().is_some());
         let unwritten = storage.wal.unwritten_bytes() as u64;
-        let applied = self.shared.progress.lock().meta.last.map_or(0, |last| last.index + 1);
+        let applied = self.shared.progress.lock().meta.last.map_or(LogIndex(0), |last| last.index() + 1);
         // These have yet to show in the estimate.
         let unapplied = storage.wal.log().bytes_from(applied);
         *free_space.allowance.lock() = Allowance {

@@ -176,7 +176,8 @@ impl Wal {
             let (unsealed, purges) =
                 (!records.is_empty(), records.iter().any(|record| matches!(record, Record::Purge(_))));
             records.extend(committed.map(Record::Committed));
-            let (location, written) = segments.write(&Write::new(records), ids.iter().map(|id| id.index).max()).await?;
+            let (location, written) =
+                segments.write(&Write::new(records), ids.iter().map(|id| id.index()).max()).await?;
             let records = wal::records_of(&written);
             let records = records.ok_or_else(|| {
                 Damage::new(wal::segment_path(location.segment), location.offset, Problem::Undecodable)
@@ -190,7 +191,7 @@ impl Wal {
             state.committed_as_written = committed.or(state.committed_as_written);
             state.durable_end = (location.segment, (location.offset + written.len()) as u64);
             if let Some(purged) = purged.filter(|_| purges) {
-                segments.release(purged.index);
+                segments.release(purged.index());
             }
         }
         reply_senders.into_iter().for_each(|reply_sender| reply_sender(Durable(())));

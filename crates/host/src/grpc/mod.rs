@@ -13,7 +13,7 @@ use tonic::Status;
 use tonic::body::Body;
 
 use self::framing::MessageBoundaries;
-use crate::listener::{Response, RequestStalled};
+use crate::listener::{RequestStalled, Response};
 
 /// The root cause, which tonic's own message often leaves out.
 pub fn describe(status: &Status) -> String {

@@ -114,7 +114,7 @@ impl LostLinks {
 impl Transport for PeerStreams {
     fn send(&self, to: &MemberInfo, lane: Lane, frame: Bytes) -> bool {
         let mut all = self.outgoing.lock();
-        let outgoing = all.entry((to.id, lane)).or_insert_with(|| self.open(to, lane));
+        let outgoing = all.entry((to.id(), lane)).or_insert_with(|| self.open(to, lane));
         if outgoing.peer_urls != to.peer_urls {
             *outgoing = self.open(to, lane);
         }
@@ -169,12 +169,12 @@ async fn keep_streaming(
         if let Err(status) = stream_to(&dialing, url, packets).await {
             let complaint = describe(&status);
             if lane == Lane::Control && complaint != last_complaint {
-                warn!("cannot reach member {:x} at {url}: {complaint}", member.id);
+                warn!("cannot reach member {:x} at {url}: {complaint}", member.id());
             }
             last_complaint = complaint;
         }
         queue.clear();
-        lost.send(member.id).ok();
+        lost.send(member.id()).ok();
         tokio::time::sleep(RECONNECT_PAUSE).await;
     }
 }

@@ -1,6 +1,7 @@
 //! Members enter themselves in a registry, and the first `size` of them found the cluster.
 
 use super::Members;
+use crate::MemberId;
 
 #[derive(Clone, Debug)]
 pub struct Founder {
@@ -43,7 +44,7 @@ pub enum Refusal {
 }
 
 impl Founder {
-    pub fn new(id: u64, name: &str, peer_urls: &[String]) -> Result<Self, Refusal> {
+    pub fn new(id: MemberId, name: &str, peer_urls: &[String]) -> Result<Self, Refusal> {
         let value = peer_urls.iter().map(|url| format!("{name}={url}")).collect::<Vec<_>>().join(",");
         let registration = Self { id: format!("{id:x}"), value };
         let reads_back = registration.pairs().is_some_and(|pairs| pairs.iter().all(|(read, _)| *read == name.trim()));
@@ -144,10 +145,10 @@ mod tests {
     #[test]
     fn a_member_registers_only_what_reads_back() {
         let urls = ["http://a:1".to_owned(), "http://a:2".to_owned()];
-        let Founder { id, value } = Founder::new(0xab, "a", &urls).unwrap();
+        let Founder { id, value } = Founder::new(MemberId(0xab), "a", &urls).unwrap();
         assert_eq!([id, value], ["ab", "a=http://a:1,a=http://a:2"]);
         for name in ["a,b", "a=b"] {
-            assert_eq!(Founder::new(1, name, &urls).err(), Some(Refusal::Unwritable));
+            assert_eq!(Founder::new(MemberId(1), name, &urls).err(), Some(Refusal::Unwritable));
         }
     }
 }

@@ -89,10 +89,11 @@ impl FounderSearch {
 #[cfg(test)]
 mod tests {
     use super::*;
+    use crate::MemberId;
 
     #[test]
     fn pauses_double_to_a_limit_and_start_afresh_after_an_answer() {
-        let mut search = FounderSearch::new(Founder::new(1, "a", &["http://a:1".to_owned()]).unwrap());
+        let mut search = FounderSearch::new(Founder::new(MemberId(1), "a", &["http://a:1".to_owned()]).unwrap());
         let down = || LookupError::Temporary("down".to_owned());
         for millis in [500, 1000, 2000, 4000, 8000, 16_000, 16_000] {
             assert_eq!(search.handle_list(Err(down())), Ok(Next::List { after: Duration::from_millis(millis) }));

@@ -31,10 +31,16 @@ impl LeaderLink {
     }
 
     /// Whether to tell another follower that it may call the election. `own_last` ends this member's log.
-    pub fn agrees_to(&self, vote_request: &RequestVote, own_last: Option<LogId>, now: Duration, timing: &Timing) -> bool {
-        let rank = |id: Option<LogId>| id.map(|id| (id.term, id.index));
+    pub fn agrees_to(
+        &self,
+        vote_request: &RequestVote,
+        own_last: Option<LogId>,
+        now: Duration,
+        timing: &Timing,
+    ) -> bool {
+        let rank = |id: Option<LogId>| id.map(|id| (id.term(), id.index()));
         self.is_gone(now, timing)
-            && vote_request.vote.is_some_and(|vote| vote.term == self.leader.term + 1)
+            && vote_request.vote.is_some_and(|vote| vote.term() == self.leader.term() + 1)
             && rank(vote_request.last) >= rank(own_last)
     }
 }

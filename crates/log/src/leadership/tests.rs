@@ -1,6 +1,7 @@
 use std::time::Duration;
 
 use super::*;
+use crate::MemberId;
 use crate::proto::peer::RequestVote;
 use crate::proto::raft::{LogId, Vote};
 
@@ -63,7 +64,8 @@ fn a_leader_steps_down_only_past_each_limit() {
 fn a_follower_agrees_to_a_failover_only_if_it_has_lost_the_leader_too_and_is_not_ahead() {
     let (timing, last) = (Timing::default(), |index| Some(LogId { term: 3, index }));
     let link = LeaderLink { leader: Vote { term: 3, member: 1, won: true }, last_contact: START, is_cut_off: true };
-    let vote_request = RequestVote { vote: Some(Vote { term: 4, member: 2, won: false }), last: last(9), ..RequestVote::default() };
+    let vote_request =
+        RequestVote { vote: Some(Vote { term: 4, member: 2, won: false }), last: last(9), ..RequestVote::default() };
     assert!(link.agrees_to(&vote_request, last(9), START + ms(150), &timing));
     assert!(!link.agrees_to(&vote_request, last(10), START + ms(150), &timing));
     assert!(!link.agrees_to(&vote_request, last(9), START + ms(149), &timing));
@@ -72,7 +74,10 @@ fn a_follower_agrees_to_a_failover_only_if_it_has_lost_the_leader_too_and_is_not
 
 #[test]
 fn survivors_take_turns_by_id() {
-    let plan = |own| Failover::plan(own, 2, &[1, 2, 3, 4, 5], &Timing::default());
-    assert_eq!(plan(4), Some(Failover { delay: ms(100), peers_to_ask: vec![1, 3, 5], agreements_needed: 2 }));
-    assert_eq!(plan(6), None);
+    let plan = |own| Failover::plan(own, MemberId(2), &[1, 2, 3, 4, 5].map(MemberId), &Timing::default());
+    assert_eq!(
+        plan(MemberId(4)),
+        Some(Failover { delay: ms(100), peers_to_ask: [1, 3, 5].map(MemberId).into(), agreements_needed: 2 })
+    );
+    assert_eq!(plan(MemberId(6)), None);
 }

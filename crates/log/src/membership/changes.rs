@@ -60,11 +60,12 @@ impl Change {
         member_health: &MemberHealth,
     ) -> Result<Membership, ChangeRefusal> {
         let mut new = old.clone();
-        let position = |id| old.members.binary_search_by_key(&id, |member| member.id);
+        let position = |id| old.members.binary_search_by_key(&id, |member| member.id());
         let existing = |id| position(id).or(Err(ChangeRefusal::NoSuchMember));
         match *self {
             Self::Add(ref member) => {
-                let at = position(member.id).err().filter(|_| member.id != 0).ok_or(ChangeRefusal::Busy)?;
+                let at =
+                    position(member.id()).err().filter(|_| member.id() != MemberId(0)).ok_or(ChangeRefusal::Busy)?;
                 check_urls_are_free(member, old)?;
                 // Whatever it is meant to be, it has no vote until it has shown that it can be reached.
                 new.members.insert(at, MemberInfo { learner: true, ..member.clone() });
@@ -73,18 +74,18 @@ impl Change {
                 require(new.members.len() <= MEMBERS_MAX, ChangeRefusal::TooManyMembers)?;
             }
             Self::Update(ref member) => {
-                new.members[existing(member.id)?].peer_urls.clone_from(&member.peer_urls);
+                new.members[existing(member.id())?].peer_urls.clone_from(&member.peer_urls);
                 check_urls_are_free(member, old)?;
             }
             Self::Promote(id) => {
-                require(std::mem::take(&mut new.members[existing(id)?].learner), ChangeRefusal::NotALearner)?;
+                require(std::mem::take(&mut new.members[existing(MemberId(id))?].learner), ChangeRefusal::NotALearner)?;
                 require(
-                    member_health.able.contains(&id) && member_health.caught_up.contains(&id),
+                    member_health.able.contains(&MemberId(id)) && member_health.caught_up.contains(&MemberId(id)),
                     ChangeRefusal::LearnerBehind,
                 )?;
             }
             Self::Remove(id) => {
-                let gone = new.members.remove(existing(id)?);
+                let gone = new.members.remove(existing(MemberId(id))?);
                 let (voters, able) = (new.voters().count(), new.voters().filter(|id| member_health.able.contains(id)));
                 require(voters > 0, ChangeRefusal::LastVoter)?;
                 require(gone.learner || !rules.strict || able.count() > voters / 2, ChangeRefusal::NoQuorumLeft)?;
@@ -95,19 +96,19 @@ impl Change {
 
     pub fn is_made_in(&self, membership: &Membership) -> bool {
         match self {
-            Self::Add(added) => membership.member(added.id).is_some(),
+            Self::Add(added) => membership.member(added.id()).is_some(),
             Self::Update(moved) => {
-                membership.member(moved.id).is_some_and(|member| member.peer_urls == moved.peer_urls)
+                membership.member(moved.id()).is_some_and(|member| member.peer_urls == moved.peer_urls)
             }
-            Self::Promote(id) => membership.member(*id).is_some_and(|member| !member.learner),
-            Self::Remove(id) => membership.member(*id).is_none(),
+            Self::Promote(id) => membership.member(MemberId(*id)).is_some_and(|member| !member.learner),
+            Self::Remove(id) => membership.member(MemberId(*id)).is_none(),
         }
     }
 }
 
 fn check_urls_are_free(member: &MemberInfo, membership: &Membership) -> Result<(), ChangeRefusal> {
     let mut taken =
-        membership.members.iter().filter(|other| other.id != member.id).flat_map(|other| &other.peer_urls);
+        membership.members.iter().filter(|other| other.id() != member.id()).flat_map(|other| &other.peer_urls);
     require(!taken.any(|url| member.peer_urls.contains(url)), ChangeRefusal::UrlTaken)
 }
 
@@ -125,43 +126,44 @@ mod tests {
     use crate::testing::cases;
 
     fn member(id: MemberId, host: u64) -> MemberInfo {
-        MemberInfo { id, peer_urls: vec![format!("http://host{host}:2380")], ..MemberInfo::default() }
+        MemberInfo { id: id.0, peer_urls: vec![format!("http://host{host}:2380")], ..MemberInfo::default() }
     }
 
     fn change() -> impl Strategy<Value = Change> {
         (0..4, 0..7u64, 0..7u64, any::<bool>()).prop_map(|(kind, id, host, to_promote)| match kind {
-            0 => Change::Add(MemberInfo { to_promote, ..member(id, host) }),
-            1 => Change::Update(member(id, host)),
+            0 => Change::Add(MemberInfo { to_promote, ..member(MemberId(id), host) }),
+            1 => Change::Update(member(MemberId(id), host)),
             2 => Change::Promote(id),
             _ => Change::Remove(id),
         })
     }
 
     proptest! {
-        #![proptest_config(cases(200))]
+            #![proptest_config(cases(200))]
 
-        #[test]
-        fn no_change_moves_two_voters_or_costs_the_quorum(steps in vec((change(), btree_set(0..7u64, 0..7)), 0..60)) {
-            let mut old = Membership { members: (1..4).map(|id| member(id, id)).collect() };
-            for (change, able) in steps {
-                let member_health = MemberHealth { caught_up: able.clone(), able };
-                let Ok(new) = change.applied_to(&old, Rules::default(), &member_health) else { continue };
-                let [before, after] = [&old, &new].map(|membership| membership.voters().collect::<BTreeSet<_>>());
-                let has_quorum = |voters: &BTreeSet<_>| voters.intersection(&member_health.able).count() > voters.len() / 2;
-                let urls: BTreeSet<_> = new.members.iter().map(|member| &member.peer_urls).collect();
-                assert!(is_well_formed(&new) && change.is_made_in(&new) && urls.len() == new.members.len());
-                assert!(before.symmetric_difference(&after).count() <= 1);
-                assert!(has_quorum(&after) || !has_quorum(&before), "{change:?}");
-                assert!(new.members.iter().filter(|member| member.is_plain_learner()).count() <= 1);
-                old = new;
+            #[test]
+            fn no_change_moves_two_voters_or_costs_the_quorum(steps in vec((change(), btree_set(0..7u64, 0..7)), 0..60)) {
+                let mut old = Membership { members: (1..4).map(|id| member(MemberId(id), id)).collect() };
+                for (change, able) in steps {
+                    let able: BTreeSet<_> = able.into_iter().map(MemberId).collect();
+    let member_health = MemberHealth { caught_up: able.clone(), able };
+                    let Ok(new) = change.applied_to(&old, Rules::default(), &member_health) else { continue };
+                    let [before, after] = [&old, &new].map(|membership| membership.voters().collect::<BTreeSet<_>>());
+                    let has_quorum = |voters: &BTreeSet<_>| voters.intersection(&member_health.able).count() > voters.len() / 2;
+                    let urls: BTreeSet<_> = new.members.iter().map(|member| &member.peer_urls).collect();
+                    assert!(is_well_formed(&new) && change.is_made_in(&new) && urls.len() == new.members.len());
+                    assert!(before.symmetric_difference(&after).count() <= 1);
+                    assert!(has_quorum(&after) || !has_quorum(&before), "{change:?}");
+                    assert!(new.members.iter().filter(|member| member.is_plain_learner()).count() <= 1);
+                    old = new;
+                }
             }
         }
-    }
 
     #[test]
     fn without_the_strict_check_only_the_last_voter_is_safe_from_removal() {
         let (rules, nobody) = (Rules { strict: false, ..Rules::default() }, MemberHealth::default());
-        let two = Membership { members: vec![member(1, 1), member(2, 2)] };
+        let two = Membership { members: vec![member(MemberId(1), 1), member(MemberId(2), 2)] };
         assert_eq!(Change::Remove(1).applied_to(&two, Rules::default(), &nobody), Err(ChangeRefusal::NoQuorumLeft));
         let one = Change::Remove(1).applied_to(&two, rules, &nobody).unwrap();
         assert_eq!(Change::Remove(2).applied_to(&one, rules, &nobody), Err(ChangeRefusal::LastVoter));

@@ -42,9 +42,8 @@ impl InitialCluster {
     }
 
     pub fn membership(&self) -> Membership {
-        let mut members: Vec<MemberInfo> =
-            self.peer_urls.keys().filter_map(|name| self.member(name)).collect();
-        members.sort_by_key(|member| member.id);
+        let mut members: Vec<MemberInfo> = self.peer_urls.keys().filter_map(|name| self.member(name)).collect();
+        members.sort_by_key(|member| member.id());
         Membership { members }
     }
 
@@ -65,16 +64,16 @@ pub fn derive_id(parts: impl Iterator<Item = impl AsRef<[u8]>>) -> u64 {
 }
 
 pub fn is_well_formed(membership: &Membership) -> bool {
-    membership.members.is_sorted_by(|a, b| a.id < b.id) && membership.voters().next().is_some()
+    membership.members.is_sorted_by(|a, b| a.id() < b.id()) && membership.voters().next().is_some()
 }
 
 impl Membership {
     pub fn member(&self, id: MemberId) -> Option<&MemberInfo> {
-        self.members.iter().find(|member| member.id == id)
+        self.members.iter().find(|member| member.id() == id)
     }
 
     pub fn voters(&self) -> impl Iterator<Item = MemberId> {
-        self.members.iter().filter(|member| !member.learner).map(|member| member.id)
+        self.members.iter().filter(|member| !member.learner).map(|member| member.id())
     }
 }
 
@@ -91,7 +90,7 @@ mod tests {
 
     fn ids(token: &str, members: &[(&str, &str)]) -> Vec<u64> {
         let cluster = cluster(token, members).unwrap();
-        cluster.membership().voters().chain([cluster.cluster_id()]).collect()
+        cluster.membership().voters().map(|id| id.0).chain([cluster.cluster_id()]).collect()
     }
 
     #[test]
@@ -105,7 +104,7 @@ mod tests {
         assert!(is_well_formed(&cluster.membership()));
         let member = cluster.member("b").unwrap();
         assert_eq!(member.peer_urls, ["http://b:1", "http://b:2"]);
-        assert_eq!(cluster.membership().member(member.id), Some(&member));
+        assert_eq!(cluster.membership().member(member.id()), Some(&member));
         assert_eq!(cluster.member("d"), None);
     }
 
@@ -132,10 +131,8 @@ mod tests {
     #[test]
     fn a_membership_needs_a_voter_and_ids_in_order() {
         let holds = |members: &[(u64, bool)]| {
-            let members = members
-                .iter()
-                .map(|&(id, learner)| MemberInfo { id, learner, ..MemberInfo::default() })
-                .collect();
+            let members =
+                members.iter().map(|&(id, learner)| MemberInfo { id, learner, ..MemberInfo::default() }).collect();
             is_well_formed(&Membership { members })
         };
         assert!(holds(&[(1, true), (2, false)]));

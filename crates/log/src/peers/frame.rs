@@ -2,10 +2,10 @@
 
 use std::time::Duration;
 
-use crate::membership;
 use crate::proto::peer::frame::Body;
 use crate::proto::peer::{Append, Frame, Refusal, Request, refusal, reply, request};
 use crate::proto::raft::{LogId, Vote};
+use crate::{LogIndex, Term, membership};
 
 /// The slowest link that members are patient with.
 const LINK_BYTES_PER_SECOND_MIN: u32 = 64 << 10;
@@ -23,7 +23,7 @@ impl Frame {
             Some(Body::Request(Request { kind: Some(request) })) => vote_in(request),
             _ => None,
         };
-        self.body.as_ref().is_some_and(Body::is_well_formed) && vote.is_none_or(|vote| vote.member == self.from)
+        self.body.as_ref().is_some_and(Body::is_well_formed) && vote.is_none_or(|vote| vote.member() == self.from())
     }
 }
 
@@ -53,12 +53,14 @@ impl Body {
             Body::Request(request) => request.kind.as_ref().is_some_and(request_is_well_formed),
             Body::Reply(reply) => match &reply.kind {
                 Some(reply::Kind::Vote(vote)) => is_plausible(vote),
-                Some(reply::Kind::RequestVoteReply(result)) => result.vote.is_some_and(|vote| could_have(&vote, result.last)),
+                Some(reply::Kind::RequestVoteReply(result)) => {
+                    result.vote.is_some_and(|vote| could_have(&vote, result.last))
+                }
                 _ => true,
             },
             Body::Hello(hello) => {
                 hello.membership.as_ref().is_some_and(membership::is_well_formed)
-                    && hello.membership_index < LogId::COUNT_MAX
+                    && hello.membership_index() < LogIndex(LogId::COUNT_MAX)
             }
             Body::Proposal(_) | Body::Refusal(_) => true,
         }
@@ -69,7 +71,9 @@ fn request_is_well_formed(request: &request::Kind) -> bool {
     let leads = |vote: Option<Vote>| vote.filter(|vote| vote.won && is_plausible(vote));
     match request {
         request::Kind::Append(append) => leads(append.vote).is_some_and(|vote| continues_a_log(append, &vote)),
-        request::Kind::RequestVote(vote_request) => vote_request.vote.is_some_and(|vote| !vote.won && could_have(&vote, vote_request.last)),
+        request::Kind::RequestVote(vote_request) => {
+            vote_request.vote.is_some_and(|vote| !vote.won && could_have(&vote, vote_request.last))
+        }
         request::Kind::TransferLeader(transfer) => {
             leads(transfer.leader).is_some_and(|vote| could_have(&vote, transfer.last))
         }
@@ -81,12 +85,12 @@ fn request_is_well_formed(request: &request::Kind) -> bool {
 }
 
 fn is_plausible(vote: &Vote) -> bool {
-    vote.term < LogId::COUNT_MAX
+    vote.term() < Term(LogId::COUNT_MAX)
 }
 
 /// No member has an entry from a term after its own.
 pub fn could_have(vote: &Vote, id: Option<LogId>) -> bool {
-    is_plausible(vote) && id.is_none_or(|id| id.is_plausible() && id.term <= vote.term)
+    is_plausible(vote) && id.is_none_or(|id| id.is_plausible() && id.term() <= vote.term())
 }
 
 fn continues_a_log(append: &Append, vote: &Vote) -> bool {
@@ -96,16 +100,17 @@ fn continues_a_log(append: &Append, vote: &Vote) -> bool {
         && could_have(vote, append.committed)
         && in_order.all(|(before, entry)| {
             entry.is_well_formed()
-                && entry.term <= vote.term
-                && before
-                    .map_or(entry.index == 0, |before| entry.index == before.index + 1 && entry.term >= before.term)
+                && entry.term() <= vote.term()
+                && before.map_or(entry.index() == LogIndex(0), |before| {
+                    entry.index() == before.index() + 1 && entry.term() >= before.term()
+                })
         })
 }
 
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::proto::peer::{RequestVote, RequestVoteReply, TransferLeader, Reply, SnapshotChunk, SnapshotInstall};
+    use crate::proto::peer::{Reply, RequestVote, RequestVoteReply, SnapshotChunk, SnapshotInstall, TransferLeader};
     use crate::proto::raft::entry::Payload;
     use crate::proto::raft::{Entry, Membership};
 
@@ -156,7 +161,10 @@ mod tests {
     #[test]
     fn only_candidates_ask_for_votes_and_only_leaders_send_the_rest() {
         for vote in [None, CANDIDATE, LEADER, Some(ENDLESS), Some(Vote { won: false, ..ENDLESS })] {
-            assert_eq!(accepts(request::Kind::RequestVote(RequestVote { vote, ..Default::default() })), vote == CANDIDATE);
+            assert_eq!(
+                accepts(request::Kind::RequestVote(RequestVote { vote, ..Default::default() })),
+                vote == CANDIDATE
+            );
             for kind in [
                 request::Kind::TransferLeader(TransferLeader { leader: vote, ..Default::default() }),
                 request::Kind::SnapshotChunk(SnapshotChunk { vote, ..Default::default() }),
@@ -191,7 +199,10 @@ mod tests {
         for (last, possible) in [(None, true), (id(5, 9), true), (id(6, 9), false), (id(5, u64::MAX), false)] {
             let vote_request = RequestVote { vote: CANDIDATE, last, ..Default::default() };
             assert_eq!(accepts(request::Kind::RequestVote(vote_request)), possible);
-            assert_eq!(accepts(request::Kind::TransferLeader(TransferLeader { leader: LEADER, successor: 2, last })), possible);
+            assert_eq!(
+                accepts(request::Kind::TransferLeader(TransferLeader { leader: LEADER, successor: 2, last })),
+                possible
+            );
             let result = RequestVoteReply { vote: CANDIDATE, last, granted: true };
             assert_eq!(accepts_reply(reply::Kind::RequestVoteReply(result)), possible);
         }

@@ -81,7 +81,7 @@ pub struct Proposals<W> {
 impl<W> Proposals<W> {
     pub fn new(session: u64, limits: Limits) -> Self {
         let queues = [(); 2].map(|()| Queue { commands: VecDeque::new(), bytes: 0 });
-        Self { session, limits, queues, profile: None, sent: BTreeMap::new(), next_sequence: 1, applied_term: 0 }
+        Self { session, limits, queues, profile: None, sent: BTreeMap::new(), next_sequence: 1, applied_term: Term(0) }
     }
 
     pub fn session(&self) -> u64 {
@@ -140,7 +140,7 @@ impl<W> Proposals<W> {
         });
         due.map(|(&sequence, sent)| {
             sent.attempt = Some((term, now));
-            Proposal { term, session: self.session, sequence, floor, batch: sent.encoded.clone() }
+            Proposal { term: term.0, session: self.session, sequence, floor, batch: sent.encoded.clone() }
         })
         .collect()
     }
@@ -231,10 +231,10 @@ struct Window {
 impl Accepted {
     /// Whether to append the proposal, which must be for the term that this member leads.
     pub fn admit(&mut self, proposal: &Proposal) -> bool {
-        if proposal.term > self.term {
-            *self = Self { term: proposal.term, sessions: BTreeMap::new() };
+        if proposal.term() > self.term {
+            *self = Self { term: proposal.term(), sessions: BTreeMap::new() };
         }
-        if proposal.term < self.term {
+        if proposal.term() < self.term {
             return false;
         }
         let window = self.sessions.entry(proposal.session).or_default();

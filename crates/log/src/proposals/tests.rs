@@ -64,7 +64,7 @@ struct World {
 impl World {
     fn new(time_limit: Duration) -> Self {
         let (now, frames, accepted, answered, in_doubt) = Default::default();
-        let (proposals, log) = (Proposals::new(7, SMALL), vec![(1, Batch::default())]);
+        let (proposals, log) = (Proposals::new(7, SMALL), vec![(Term(1), Batch::default())]);
         let (term, committed, applied, proposed) = (1, 1, 1, 0);
         Self {
             proposals,
@@ -72,7 +72,7 @@ impl World {
             now,
             frames,
             accepted,
-            term,
+            term: Term(term),
             log,
             committed,
             applied,
@@ -92,8 +92,8 @@ impl World {
         if !accepted.admit(&proposal) {
             return;
         }
-        if refused || proposal.term != self.term {
-            accepted.forget(proposal.term, proposal.session, proposal.sequence);
+        if refused || proposal.term() != self.term {
+            accepted.forget(proposal.term(), proposal.session, proposal.sequence);
         } else {
             self.log.push((self.term, Batch::decode(proposal.batch).unwrap()));
         }
@@ -185,7 +185,7 @@ proptest! {
 fn another_members_batch_with_the_same_sequence_answers_nobody() {
     let mut proposals = Proposals::new(7, SMALL);
     proposals.push(Priority::Normal, "x".into(), 'x', Duration::MAX / 2).unwrap();
-    let ours = Batch::decode(proposals.poll_send(1, Duration::ZERO, RESEND_AFTER).remove(0).batch).unwrap();
+    let ours = Batch::decode(proposals.poll_send(Term(1), Duration::ZERO, RESEND_AFTER).remove(0).batch).unwrap();
     assert_eq!(proposals.handle_applied(&Batch { session: 8, ..ours.clone() }), Vec::<char>::new());
     assert_eq!(proposals.handle_applied(&ours), ['x']);
 }
@@ -204,9 +204,9 @@ fn a_leader_remembers_only_the_batches_that_may_come_again() {
 fn an_urgent_command_is_sent_though_the_normal_queue_is_full() {
     let mut proposals = Proposals::new(7, SMALL);
     while proposals.push(Priority::Normal, "put".into(), 'p', Duration::MAX / 2).is_ok() {}
-    proposals.poll_send(1, Duration::ZERO, RESEND_AFTER);
+    proposals.poll_send(Term(1), Duration::ZERO, RESEND_AFTER);
     proposals.push(Priority::Urgent, "renewal".into(), 'r', Duration::MAX / 2).unwrap();
-    let sent = proposals.poll_send(1, Duration::ZERO, RESEND_AFTER);
+    let sent = proposals.poll_send(Term(1), Duration::ZERO, RESEND_AFTER);
     assert_eq!(Batch::decode(sent[0].batch.clone()).unwrap().commands, ["renewal"]);
 }
 
@@ -216,7 +216,7 @@ fn an_urgent_command_is_sent_though_the_normal_queue_is_full() {
 fn a_batch_is_never_sent_in_a_term_that_is_already_past() {
     let mut proposals = Proposals::new(7, SMALL);
     proposals.push(Priority::Normal, "put".into(), 'p', Duration::MAX / 2).unwrap();
-    proposals.handle_term_applied(2);
-    assert_eq!(proposals.poll_send(1, Duration::ZERO, RESEND_AFTER), []);
-    assert_eq!(proposals.poll_send(2, Duration::ZERO, RESEND_AFTER).len(), 1);
+    proposals.handle_term_applied(Term(2));
+    assert_eq!(proposals.poll_send(Term(1), Duration::ZERO, RESEND_AFTER), []);
+    assert_eq!(proposals.poll_send(Term(2), Duration::ZERO, RESEND_AFTER).len(), 1);
 }

@@ -5,7 +5,7 @@ use prost::Message;
 use super::damage::{Damage, Problem};
 use crate::proto::raft::{LogId, MemberInfo, MemberRecord};
 use crate::versions::format_for;
-use crate::{FORMAT_VERSION, checksum, membership, u32_at};
+use crate::{FORMAT_VERSION, Term, checksum, membership, u32_at};
 
 pub const COPIES: [&str; 2] = ["member.0", "member.1"];
 const MAGIC: &[u8; 8] = b"QRTMEMBR";
@@ -22,12 +22,12 @@ impl MemberRecord {
     }
 
     pub fn member(&self) -> Option<&MemberInfo> {
-        self.membership.as_ref()?.member(self.member_id)
+        self.membership.as_ref()?.member(self.member_id())
     }
 
     /// Zero, unless its cluster began with a restore and it has applied an entry since.
-    pub fn first_term(&self) -> u64 {
-        self.restored.map_or(0, |restored| restored.first_term)
+    pub fn first_term(&self) -> Term {
+        self.restored.unwrap_or_default().first_term()
     }
 }
 
@@ -67,7 +67,7 @@ fn decode(name: &str, bytes: &[u8]) -> Result<MemberRecord, Unreadable> {
     }
     let record = MemberRecord::decode(&content[MAGIC.len() + 4..]).map_err(|_| damaged(Problem::Undecodable))?;
     // Looser than the bound on a peer's vote: a member that was given the highest term may have counted on from it.
-    let usable = record.vote.is_none_or(|vote| vote.term < 2 * LogId::COUNT_MAX)
+    let usable = record.vote.is_none_or(|vote| vote.term() < Term(2 * LogId::COUNT_MAX))
         && record.membership.as_ref().is_none_or(membership::is_well_formed);
     if usable { Ok(record) } else { Err(damaged(Problem::Inconsistent)) }
 }

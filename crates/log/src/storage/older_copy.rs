@@ -4,6 +4,7 @@
 //! how far their folders have come, and each frame says what its sender last heard of the receiver's. A wrong verdict
 //! on a quorum would stop the cluster, so what cannot be checked counts as no evidence.
 
+use crate::LogIndex;
 use crate::proto::raft::{FolderState, MemberRecord, Repair, RepairCause};
 
 /// A peer that last heard from a member this many starts ago has nothing to check it by.
@@ -17,7 +18,7 @@ impl FolderState {
     fn has_reached(&self, other: &Self) -> bool {
         self.is_same_run(other)
             && (self.segment, self.offset) >= (other.segment, other.offset)
-            && self.term >= other.term
+            && self.term() >= other.term()
     }
 
     /// Whether a peer's word on its own folder may take the place of `known`. Word from another run does so only once
@@ -34,9 +35,9 @@ impl FolderState {
 impl MemberRecord {
     /// Ends the last run where recovery found the end of the WAL, and begins the next.
     pub fn begin_run(&mut self, run_id: u64, (segment, offset): (u64, u64)) {
-        let term = self.vote.unwrap_or_default().term;
+        let term = self.vote.unwrap_or_default().term();
         if let Some(last) = self.runs.last_mut() {
-            *last = FolderState { segment, offset, term, ..*last };
+            *last = FolderState { segment, offset, term: term.0, ..*last };
         }
         self.runs.push(FolderState {
             run: self.generation,
@@ -48,9 +49,9 @@ impl MemberRecord {
     }
 
     /// Nothing if the record has no run.
-    pub fn current_state(&self, (segment, offset): (u64, u64), applied: u64) -> Option<FolderState> {
-        let (term, applied) = (self.vote.unwrap_or_default().term, applied.max(self.caught_up_at));
-        Some(FolderState { segment, offset, term, applied, ..*self.runs.last()? })
+    pub fn current_state(&self, (segment, offset): (u64, u64), applied: LogIndex) -> Option<FolderState> {
+        let (term, applied) = (self.vote.unwrap_or_default().term(), applied.max(LogIndex(self.caught_up_at)));
+        Some(FolderState { segment, offset, term: term.0, applied: applied.0, ..*self.runs.last()? })
     }
 
     /// Whether `known` is a state that this folder, now at `current`, has never been in and has not made up for.
@@ -59,7 +60,8 @@ impl MemberRecord {
             // A whole machine was put back, with the running process.
             return !current.has_reached(known);
         }
-        let is_recent = known.applied >= self.caught_up_at && self.runs.first().is_some_and(|run| run.run <= known.run);
+        let is_recent =
+            known.applied() >= self.caught_up_at() && self.runs.first().is_some_and(|run| run.run <= known.run);
         is_recent && !self.runs.iter().any(|run| run.has_reached(known))
     }
 
@@ -91,14 +93,14 @@ mod tests {
     }
 
     fn is_older(record: &MemberRecord, known: &FolderState) -> bool {
-        record.is_older_than(known, &record.current_state((9, 0), 0).unwrap())
+        record.is_older_than(known, &record.current_state((9, 0), LogIndex(0)).unwrap())
     }
 
     #[test]
     fn a_folder_is_never_older_than_a_state_that_it_has_been_in() {
         let (mut record, mut known) = (first_run(), Vec::new());
         for run in 1..3 * RUNS_KEPT as u64 {
-            known.push(record.current_state((run, 512), 0).unwrap());
+            known.push(record.current_state((run, 512), LogIndex(0)).unwrap());
             start(&mut record, 100 + run, (run, 512));
             assert!(!known.iter().any(|known| is_older(&record, known)));
         }
@@ -111,7 +113,7 @@ mod tests {
         start(&mut later_run, 72, (1, 512));
         let voted = MemberRecord { vote: Some(Vote { term: 4, ..Vote::default() }), ..first_run() };
         for (original, wal_end) in [(later_run, (2, 0)), (first_run(), (1, 1024)), (voted, (1, 512))] {
-            let (known, mut copy) = (original.current_state(wal_end, 0).unwrap(), first_run());
+            let (known, mut copy) = (original.current_state(wal_end, LogIndex(0)).unwrap(), first_run());
             for run in 1..9 {
                 start(&mut copy, 80 + run, (run, 512));
                 assert!(is_older(&copy, &known));
@@ -128,8 +130,8 @@ mod tests {
         let mut upgraded = record.clone();
         start(&mut upgraded, 72, (1, 512));
         start(&mut record, 73, (1, 512));
-        assert!(!is_older(&record, &first_run().current_state((1, 512), 0).unwrap()));
-        assert!(is_older(&record, &upgraded.current_state((2, 0), 0).unwrap()));
+        assert!(!is_older(&record, &first_run().current_state((1, 512), LogIndex(0)).unwrap()));
+        assert!(is_older(&record, &upgraded.current_state((2, 0), LogIndex(0)).unwrap()));
     }
 
     #[test]

@@ -13,7 +13,7 @@ use super::wal;
 use crate::proto::raft::entry::Payload;
 use crate::proto::raft::wal_record::Record;
 use crate::proto::raft::{Entry, LogId};
-use crate::{LogIndex, checksum, membership};
+use crate::{LogIndex, Term, checksum, membership};
 
 /// The WAL write that holds an entry.
 #[derive(Clone, Copy, Debug, Default)]
@@ -77,7 +77,7 @@ impl LogId {
     pub const COUNT_MAX: u64 = 1 << 62;
 
     pub fn is_plausible(&self) -> bool {
-        self.term < Self::COUNT_MAX && self.index < Self::COUNT_MAX
+        self.term() < Term(Self::COUNT_MAX) && self.index() < LogIndex(Self::COUNT_MAX)
     }
 }
 
@@ -91,11 +91,11 @@ impl Log {
     }
 
     pub fn first_index(&self) -> Option<LogIndex> {
-        self.entries.front().map(|stored| stored.id.index)
+        self.entries.front().map(|stored| stored.id.index())
     }
 
     pub fn holds(&self, id: LogId) -> bool {
-        self.entries.get(self.position(id.index)).is_some_and(|stored| stored.id == id)
+        self.entries.get(self.position(id.index())).is_some_and(|stored| stored.id == id)
     }
 
     pub fn committed(&self) -> Option<LogId> {
@@ -103,25 +103,27 @@ impl Log {
     }
 
     pub fn note_committed(&mut self, id: LogId) {
-        self.committed = self.committed.filter(|known| known.index > id.index).or(Some(id));
+        self.committed = self.committed.filter(|known| known.index() > id.index()).or(Some(id));
     }
 
     pub fn checksum_of(&self, id: LogId) -> Option<u32> {
-        self.entries.get(self.position(id.index)).filter(|stored| stored.id == id).map(|stored| stored.checksum)
+        self.entries.get(self.position(id.index())).filter(|stored| stored.id == id).map(|stored| stored.checksum)
     }
 
     /// Whether a log that holds `id`, with that checksum, has another history than this one. Raft
     /// rules that out unless a member has forgotten what it promised.
     pub fn contradicts(&self, id: LogId, checksum: Option<u32>) -> bool {
-        let own = self.entries.get(self.position(id.index)).filter(|stored| stored.id.index == id.index);
+        let own = self.entries.get(self.position(id.index())).filter(|stored| stored.id.index() == id.index());
         match (own, self.committed) {
             // Each founder writes the entry of term 0 for itself.
-            (Some(own), _) if own.id == id => id.term > 0 && checksum.is_some_and(|theirs| theirs != own.checksum),
-            (Some(_), Some(committed)) if id.index <= committed.index => true,
+            (Some(own), _) if own.id == id => {
+                id.term() > Term(0) && checksum.is_some_and(|theirs| theirs != own.checksum)
+            }
+            (Some(_), Some(committed)) if id.index() <= committed.index() => true,
             // Terms never fall along a log, which tells even where the entries are purged.
             (_, Some(committed)) => {
-                (id.index <= committed.index && id.term > committed.term)
-                    || (id.index >= committed.index && id.term < committed.term)
+                (id.index() <= committed.index() && id.term() > committed.term())
+                    || (id.index() >= committed.index() && id.term() < committed.term())
             }
             (_, None) => false,
         }
@@ -129,18 +131,18 @@ impl Log {
 
     pub fn append(&mut self, entry: &Entry) -> Record {
         let encoded = Bytes::from(entry.encode_to_vec());
-        assert!(self.follows(entry.index), "raft left a hole in the log before {}", entry.index);
+        assert!(self.follows(entry.index()), "raft left a hole in the log before {}", entry.index());
         self.push(entry.id(), encoded.clone(), Location::default());
         Record::Entry(encoded)
     }
 
     pub fn truncate(&mut self, from: LogIndex) -> Record {
         self.entries.truncate(self.position(from));
-        Record::Truncate(from)
+        Record::Truncate(from.0)
     }
 
     pub fn purge(&mut self, through: LogId) -> Record {
-        self.entries.drain(..self.position(through.index + 1));
+        self.entries.drain(..self.position(through.index() + 1));
         self.purged = Some(through);
         Record::Purge(through)
     }
@@ -150,17 +152,17 @@ impl Log {
         match record {
             Record::Entry(encoded) => {
                 let entry = Entry::decode(encoded.clone()).map_err(|_| Problem::Undecodable)?;
-                let term_falls = self.entries.back().is_some_and(|last| entry.term < last.id.term);
-                if !entry.is_well_formed() || !self.follows(entry.index) || term_falls {
+                let term_falls = self.entries.back().is_some_and(|last| entry.term() < last.id.term());
+                if !entry.is_well_formed() || !self.follows(entry.index()) || term_falls {
                     return Err(Problem::Inconsistent);
                 }
                 self.push(entry.id(), encoded, location);
-                return Ok(Some(entry.index));
+                return Ok(Some(entry.index()));
             }
             Record::Purge(id) | Record::Committed(id) if !id.is_plausible() => return Err(Problem::Inconsistent),
             Record::Committed(id) => self.note_committed(id),
             Record::Purge(through) => drop(self.purge(through)),
-            Record::Truncate(from) => drop(self.truncate(from)),
+            Record::Truncate(from) => drop(self.truncate(LogIndex(from))),
             Record::Start(_) => {}
         }
         Ok(None)
@@ -168,7 +170,7 @@ impl Log {
 
     /// Swaps an entry's heap copy for its view in a segment, unless it has been replaced since.
     pub fn relocate(&mut self, id: LogId, mapped: Bytes, location: Location) {
-        let position = self.position(id.index);
+        let position = self.position(id.index());
         if let Some(stored) = self.entries.get_mut(position).filter(|stored| stored.id == id) {
             (stored.encoded, stored.location) = (mapped, location);
         }
@@ -177,25 +179,25 @@ impl Log {
     /// Makes the log continue from `snapshot`, which a crash between the two may have prevented.
     /// Fails if entries are missing that the snapshot does not cover.
     pub fn align_with(&mut self, snapshot: Option<LogId>) -> Result<Vec<Record>, Problem> {
-        let next = |id: Option<LogId>| id.map_or(0, |id| id.index + 1);
+        let next = |id: Option<LogId>| id.map_or(LogIndex(0), |id| id.index() + 1);
         if next(self.purged) > next(snapshot) {
             return Err(Problem::Missing);
         }
-        let purged_term = self.purged.map_or(0, |id| id.term);
+        let purged_term = self.purged.map_or(Term(0), |id| id.term());
         if self
             .entries
             .front()
-            .is_some_and(|first| first.id.index != next(self.purged) || first.id.term < purged_term)
+            .is_some_and(|first| first.id.index() != next(self.purged) || first.id.term() < purged_term)
         {
             return Err(Problem::Inconsistent);
         }
         let Some(last) = snapshot else { return Ok(Vec::new()) };
         if self.purged == Some(last)
-            || self.entries.get(self.position(last.index)).is_some_and(|stored| stored.id == last)
+            || self.entries.get(self.position(last.index())).is_some_and(|stored| stored.id == last)
         {
             return Ok(Vec::new());
         }
-        Ok(vec![self.truncate(0), self.purge(last)])
+        Ok(vec![self.truncate(LogIndex(0)), self.purge(last)])
     }
 
     /// The entries in `indexes`, stopping after the one that reaches `bytes_max`.
@@ -211,7 +213,7 @@ impl Log {
     /// The entries that follow a snapshot. There are none if the log does not go on from it.
     pub fn entries_after(&self, snapshot: Option<LogId>) -> Vec<StoredEntry> {
         let goes_on = snapshot.is_none_or(|last| self.purged == Some(last) || self.holds(last));
-        let first = snapshot.map_or(0, |last| last.index + 1);
+        let first = snapshot.map_or(LogIndex(0), |last| last.index() + 1);
         if goes_on { self.entries_in(first..LogIndex::MAX, u64::MAX) } else { Vec::new() }
     }
 
@@ -222,7 +224,7 @@ impl Log {
 
     /// An empty log accepts any index: its first segments may be gone, with the purge recorded further on.
     fn follows(&self, index: LogIndex) -> bool {
-        self.entries.back().is_none_or(|last| last.id.index + 1 == index)
+        self.entries.back().is_none_or(|last| last.id.index() + 1 == index)
     }
 
     fn push(&mut self, id: LogId, encoded: Bytes, location: Location) {
@@ -233,7 +235,7 @@ impl Log {
 
     /// How many entries lie before `index`.
     fn position(&self, index: LogIndex) -> usize {
-        self.first_index().map_or(0, |first| index.saturating_sub(first).min(self.entries.len() as u64) as usize)
+        self.first_index().map_or(0, |first| index.since(first).min(self.entries.len() as u64) as usize)
     }
 }
 
@@ -242,31 +244,31 @@ mod tests {
     use super::*;
 
     fn id(term: u64, index: LogIndex) -> LogId {
-        LogId { term, index }
+        LogId { term, index: index.0 }
     }
 
     fn entry(term: u64, index: LogIndex) -> Entry {
-        Entry { term, index, payload: Some(Payload::Batch(vec![1; 94].into())) }
+        Entry { term, index: index.0, payload: Some(Payload::Batch(vec![1; 94].into())) }
     }
 
     /// Entries 5 to 9 of term 2, of 100 bytes each.
     fn log() -> Log {
         let mut log = Log::default();
-        log.purge(id(2, 4));
-        (5..10).for_each(|index| drop(log.append(&entry(2, index))));
+        log.purge(id(2, LogIndex(4)));
+        (5..10).for_each(|index| drop(log.append(&entry(2, LogIndex(index)))));
         log
     }
 
     #[test]
     fn a_log_that_holds_the_snapshots_last_entry_is_kept() {
         for index in 4..10 {
-            assert_eq!(log().align_with(Some(id(2, index))), Ok(Vec::new()));
+            assert_eq!(log().align_with(Some(id(2, LogIndex(index)))), Ok(Vec::new()));
         }
     }
 
     #[test]
     fn a_log_that_ends_before_the_snapshot_or_contradicts_it_is_replaced() {
-        for snapshot in [id(2, 10), id(3, 7)] {
+        for snapshot in [id(2, LogIndex(10)), id(3, LogIndex(7))] {
             let mut log = log();
             assert_eq!(log.align_with(Some(snapshot)), Ok(vec![Record::Truncate(0), Record::Purge(snapshot)]));
             assert_eq!((log.first_index(), log.last()), (None, Some(snapshot)));
@@ -276,41 +278,44 @@ mod tests {
     #[test]
     fn entries_that_are_in_neither_the_log_nor_the_snapshot_are_missed() {
         assert_eq!(log().align_with(None), Err(Problem::Missing));
-        assert_eq!(log().align_with(Some(id(2, 3))), Err(Problem::Missing));
+        assert_eq!(log().align_with(Some(id(2, LogIndex(3)))), Err(Problem::Missing));
         let mut headless = Log::default();
-        headless.append(&entry(2, 5));
+        headless.append(&entry(2, LogIndex(5)));
         assert_eq!(headless.align_with(None), Err(Problem::Inconsistent));
     }
 
     #[test]
     fn a_read_ends_with_the_entry_that_reaches_the_size() {
         let read = |indexes, bytes_max| -> Vec<_> {
-            log().entries_in(indexes, bytes_max).iter().map(|stored| stored.entry().unwrap().index).collect()
+            log().entries_in(indexes, bytes_max).iter().map(|stored| stored.entry().unwrap().index()).collect()
         };
-        assert_eq!(read(0..100, 1), [5]);
-        assert_eq!(read(6..100, 200), [6, 7]);
-        assert_eq!(read(6..100, 201), [6, 7, 8]);
-        assert_eq!(read(6..7, 201), [6]);
-        assert!(read(10..100, 201).is_empty());
-        assert_eq!([0, 8, 10].map(|index| log().bytes_from(index)), [500, 200, 0]);
+        assert_eq!(read(LogIndex(0)..LogIndex(100), 1), [5]);
+        assert_eq!(read(LogIndex(6)..LogIndex(100), 200), [6, 7]);
+        assert_eq!(read(LogIndex(6)..LogIndex(100), 201), [6, 7, 8]);
+        assert_eq!(read(LogIndex(6)..LogIndex(7), 201), [6]);
+        assert!(read(LogIndex(10)..LogIndex(100), 201).is_empty());
+        assert_eq!([0, 8, 10].map(|index| log().bytes_from(LogIndex(index))), [500, 200, 0]);
     }
 
     #[test]
     fn rot_beneath_a_mapping_is_reported_with_its_place() {
         let mut log = log();
-        let mut rotten = entry(2, 6).encode_to_vec();
+        let mut rotten = entry(2, LogIndex(6)).encode_to_vec();
         rotten[50] ^= 1;
-        log.relocate(id(2, 6), rotten.into(), Location { segment: 3, offset: 512 });
-        assert_eq!(log.entries_in(6..7, 1)[0].entry(), Err(Damage::new(wal::segment_path(3), 512, Problem::Checksum)));
+        log.relocate(id(2, LogIndex(6)), rotten.into(), Location { segment: 3, offset: 512 });
+        assert_eq!(
+            log.entries_in(LogIndex(6)..LogIndex(7), 1)[0].entry(),
+            Err(Damage::new(wal::segment_path(3), 512, Problem::Checksum))
+        );
     }
 
     #[test]
     fn an_entry_replaced_while_it_was_being_written_stays_replaced() {
         let mut log = log();
-        log.truncate(9);
-        log.append(&entry(3, 9));
-        log.relocate(id(2, 9), entry(2, 9).encode_to_vec().into(), Location::default());
-        assert_eq!(log.entries_in(9..10, 1)[0].entry(), Ok(entry(3, 9)));
+        log.truncate(LogIndex(9));
+        log.append(&entry(3, LogIndex(9)));
+        log.relocate(id(2, LogIndex(9)), entry(2, LogIndex(9)).encode_to_vec().into(), Location::default());
+        assert_eq!(log.entries_in(LogIndex(9)..LogIndex(10), 1)[0].entry(), Ok(entry(3, LogIndex(9))));
     }
 
     #[test]
@@ -318,9 +323,9 @@ mod tests {
         let entry =
             |term, index, batch: &'static str| Entry { term, index, payload: Some(Payload::Batch(batch.into())) };
         let mut log = Log::default();
-        log.purge(id(2, 4));
+        log.purge(id(2, LogIndex(4)));
         [entry(2, 5, "a"), entry(3, 6, "b"), entry(3, 7, "c")].iter().for_each(|entry| drop(log.append(entry)));
-        log.replay(Record::Committed(id(3, 6)), Location::default()).unwrap();
+        log.replay(Record::Committed(id(3, LogIndex(6))), Location::default()).unwrap();
         let contradicts = |entry: Entry| log.contradicts(entry.id(), Some(entry.checksum()));
         for sound in [entry(1, 3, ""), entry(3, 6, "b"), entry(3, 7, "c"), entry(4, 7, "d"), entry(4, 9, "")] {
             assert!(!contradicts(sound.clone()), "{sound:?}");

@@ -40,7 +40,7 @@ pub fn path(last: LogIndex) -> String {
 
 pub fn last_index(file_name: &str) -> Option<LogIndex> {
     let index = u64::from_str_radix(file_name.strip_suffix(".snap")?, 16).ok()?;
-    path(index).ends_with(&format!("/{file_name}")).then_some(index)
+    path(LogIndex(index)).ends_with(&format!("/{file_name}")).then_some(LogIndex(index))
 }
 
 /// The offset is covered too, so a sound block in the wrong place does not pass.

@@ -43,12 +43,11 @@ impl<R: Runtime> DiskQuotaReports<R> {
 
             // A learner that is too small only stays behind.
             let members = engine.recorded_members();
-            let is_voter =
-                members.iter().any(|member| member.id == engine.id() && !member.learner);
-            let own = DiskQuota { member: engine.id(), quota_bytes: if is_voter { allowed } else { u64::MAX } };
+            let is_voter = members.iter().any(|member| member.id() == engine.id() && !member.learner);
+            let own = DiskQuota { member: engine.id().0, quota_bytes: if is_voter { allowed } else { u64::MAX } };
             self.quota.note_disk_quota(own);
             if std::mem::replace(&mut told, own.quota_bytes).min(own.quota_bytes) < configured {
-                self.report_to(members.iter().map(|member| member.id), own).await;
+                self.report_to(members.iter().map(|member| member.id()), own).await;
             }
             self.follow_quota().await;
 

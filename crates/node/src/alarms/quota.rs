@@ -56,9 +56,9 @@ impl<R: Runtime> Quota<R> {
 
     pub(crate) fn note_disk_quota(&self, DiskQuota { member, quota_bytes }: DiskQuota) {
         let (now, mut known) = (R::now(), self.known.lock());
-        let until = if member == self.member.engine().id() { Duration::MAX } else { now + 10 * self.repeat_interval() };
+        let until = if self.member.engine().id() == member { Duration::MAX } else { now + 10 * self.repeat_interval() };
         known.retain(|_, &mut (_, until)| now < until);
-        known.insert(member, (quota_bytes, until));
+        known.insert(MemberId(member), (quota_bytes, until));
     }
 
     pub fn repeat_interval(&self) -> Duration {
@@ -96,7 +96,7 @@ impl<R: Runtime> Quota<R> {
     /// A large write may find no room in the log, so an empty one with a quota of zero is refused in its place.
     async fn raise_nospace(&self) {
         let (action, caller) = (Some(Action::Put(PutRequest::default())), Some(Identity::member()));
-        let command = Command { action, caller, quota_bytes: 0, proposer: self.in_force().1, version: 0 };
+        let command = Command { action, caller, quota_bytes: 0, proposer: self.in_force().1.0, version: 0 };
         self.member.engine().propose(Priority::Urgent, command.encode_to_vec().into()).await.ok();
     }
 

@@ -34,7 +34,7 @@ impl LoggedRights {
             return Ok(());
         }
         let (engine, mut kept) = (member.engine(), self.0.lock().await);
-        let applied_end = engine.applied().last.map_or(0, |last| last.index + 1);
+        let applied_end = engine.applied().last.map_or(LogIndex(0), |last| last.index() + 1);
         let Replayed { mut store, end } = match kept.take().filter(|kept| kept.end >= applied_end) {
             Some(kept) => kept,
             None => Replayed { store: member.read(|store| Ok(store.with_auth_alone())).await?, end: applied_end },

@@ -103,7 +103,7 @@ pub fn check_source(store: &Store, member: MemberId, last: Option<LogId>) -> Res
     }
     // Only a leader makes entries of a term above zero, but a restore leaves a state without any.
     let is_blank = store.size_bytes() == Store::default().size_bytes() && !store.auth().is_enabled();
-    if last.is_none_or(|last| last.term == 0) && is_blank { Err(BadSource::Empty) } else { Ok(()) }
+    if last.is_none_or(|last| last.term() == 0) && is_blank { Err(BadSource::Empty) } else { Ok(()) }
 }
 
 fn is_corrupt(store: &Store, member: MemberId) -> bool {

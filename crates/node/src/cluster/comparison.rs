@@ -9,6 +9,7 @@ use prost::Message;
 use quorate_engine::fault::Fault;
 use quorate_log::{MemberId, Term};
 use quorate_rt::Runtime;
+use quorate_state::Revision;
 use quorate_state::cluster::comparison::{Verdict, judge};
 use quorate_state::error::ApiError;
 use quorate_state::keys::View;
@@ -24,7 +25,7 @@ use crate::member::proposer::Proposer;
 /// The slowest that a member is expected to read its data.
 const HASHED_BYTES_PER_SECOND_MIN: u64 = 10 << 20;
 /// As in etcd, the alarm names no member when there is no majority to go by.
-const UNKNOWN_MEMBER: MemberId = 0;
+const UNKNOWN_MEMBER: MemberId = MemberId(0);
 /// Members rest at least this many times as long as their last hash took.
 const REST_FACTOR: u32 = 50;
 /// An alarm that stops all members waits for this many comparisons, in case one more member can settle it.
@@ -80,7 +81,7 @@ impl<R: Runtime> Comparison<R> {
 
     async fn hash_of(&self, view: View, query: HashQuery) -> Option<HashAnswer> {
         let marked = self.member.engine().read(|state| state.take_marked(query.mark)).await.ok()??;
-        let (keys, marked_hash) = R::blocking(move || (view.hash(query.revision), marked.hash())).await;
+        let (keys, marked_hash) = R::blocking(move || (view.hash(Revision(query.revision)), marked.hash())).await;
         self.member.engine().release_log_pages().await;
         let (key_hash, compacted) = match self.member.verdict(keys) {
             Ok(keys) => (keys.hash, keys.compact_revision),
@@ -100,15 +101,14 @@ impl<R: Runtime> Comparison<R> {
         self.proposer.propose_as_leader(term, Action::ComparisonMark(mark)).await.then_some(())?;
         let (view, size_bytes) = self.member.read(|store| Ok((store.view().clone(), store.size_bytes()))).await.ok()?;
         let (revision, compacted) = (view.revision(), view.compacted());
-        let query = HashQuery { revision, mark, compacted };
+        let query = HashQuery { revision: revision.0, mark, compacted: compacted.0 };
         let asked = PeerQuery { kind: Some(peer_query::Kind::Hash(query)) };
         let time_limit =
             engine.config().timing.request() + Duration::from_secs(size_bytes / HASHED_BYTES_PER_SECOND_MIN);
-        let peers =
-            membership.members.iter().map(|member| member.id).filter(|&id| id != engine.id());
+        let peers = membership.members.iter().map(|member| member.id()).filter(|&id| id != engine.id());
         let theirs = join_all(peers.map(async |peer| {
             let answer = engine.ask(peer, asked.encode_to_vec().into(), time_limit).await?;
-            Some((peer, HashAnswer::decode(answer).ok().filter(|answer| answer.compacted == compacted)?))
+            Some((peer, HashAnswer::decode(answer).ok().filter(|answer| compacted == answer.compacted)?))
         }));
         let began = R::now();
         let (theirs, (own, took)) = join(theirs, async { (self.hash_of(view, query).await, R::now() - began) }).await;
@@ -119,24 +119,27 @@ impl<R: Runtime> Comparison<R> {
     async fn act_on(&self, term: Term, verdict: Verdict, Round { revision, answers, .. }: &Round) {
         let alarm_for_all = |action: AlarmAction| {
             let alarm =
-                AlarmRequest { action: action.into(), member_id: UNKNOWN_MEMBER, alarm: AlarmType::Corrupt.into() };
+                AlarmRequest { action: action.into(), member_id: UNKNOWN_MEMBER.0, alarm: AlarmType::Corrupt.into() };
             self.proposer.propose_as_leader(term, Action::Alarm(alarm))
         };
         let all_are_stopped = self.member.read(|store| Ok(store.alarms().stops_all())).await == Ok(true);
         match verdict {
-            Verdict::Agreed => info!(revision, members = answers.len(), "the members' data agrees"),
+            Verdict::Agreed => info!(revision = revision.0, members = answers.len(), "the members' data agrees"),
             Verdict::Undecided if all_are_stopped => {}
             Verdict::Undecided => {
                 error!(
-                    revision,
+                    revision = revision.0,
                     "the members' data differs and no majority agrees, so CORRUPT stops all: {answers:x?}"
                 );
                 alarm_for_all(AlarmAction::Activate).await;
             }
             Verdict::Differing(members) => {
                 let named = join_all(members.into_iter().map(|member| {
-                    error!(revision, "the data of {member:x} differs, so CORRUPT is raised for it: {answers:x?}");
-                    let differs = MemberDiffers { member, process: answers[&member].process };
+                    error!(
+                        revision = revision.0,
+                        "the data of {member:x} differs, so CORRUPT is raised for it: {answers:x?}"
+                    );
+                    let differs = MemberDiffers { member: member.0, process: answers[&member].process };
                     self.proposer.propose_as_leader(term, Action::MemberDiffers(differs))
                 }));
                 // All at once, since a leader that is named hands over, and can then propose no more.
@@ -147,7 +150,7 @@ impl<R: Runtime> Comparison<R> {
 }
 
 struct Round {
-    revision: i64,
+    revision: Revision,
     answers: BTreeMap<MemberId, HashAnswer>,
     voters: Vec<MemberId>,
     /// How long the leader's own hash took.

@@ -2,9 +2,9 @@
 
 use std::sync::Arc;
 
+use quorate_log::MemberId;
 use quorate_rt::Runtime;
 use quorate_rt::task::within;
-use quorate_state::Store;
 use quorate_state::auth::Rank;
 use quorate_state::command::Response;
 use quorate_state::error::ApiError;
@@ -15,6 +15,7 @@ use quorate_state::proto::etcd::{
     ResponseHeader, StatusRequest, StatusResponse,
 };
 use quorate_state::proto::store::command::Action;
+use quorate_state::{Revision, Store};
 
 use crate::ETCD_VERSION;
 use crate::auth::logins::Logins;
@@ -50,15 +51,15 @@ impl<R: Runtime> MaintenanceService<R> {
         errors.extend(
             alarms.iter().map(|alarm| format!("memberID:{} alarm:{} ", alarm.member_id, alarm.alarm().as_str_name())),
         );
-        let raft_applied_index = applied.last.unwrap_or_default().index;
+        let raft_applied_index = applied.last.unwrap_or_default().index();
         Ok(StatusResponse {
             header: self.member.complete_header(if status.ready { header } else { Some(ResponseHeader::default()) }),
             version: ETCD_VERSION.to_owned(),
             db_size: size,
-            leader: status.leader.unwrap_or(0),
-            raft_index: engine.committed().max(raft_applied_index),
-            raft_term: status.term,
-            raft_applied_index,
+            leader: status.leader.unwrap_or(MemberId(0)).0,
+            raft_index: engine.committed().max(raft_applied_index).0,
+            raft_term: status.term.0,
+            raft_applied_index: raft_applied_index.0,
             errors,
             db_size_in_use: size,
             is_learner: self.member.is_learner(),
@@ -72,7 +73,7 @@ impl<R: Runtime> MaintenanceService<R> {
         let requester = self.logins.admit_and_identify(caller).await?;
         self.member.catch_up(true).await?;
         let view = self.logins.read_as(&requester.identity, Rank::Root, |store| store.view().clone()).await?;
-        let response = self.member.in_bulk(move || view.hash(request.revision)).await?;
+        let response = self.member.in_bulk(move || view.hash(Revision(request.revision))).await?;
         Ok(HashKvResponse { header: self.member.complete_header(response.header), ..response })
     }
 
@@ -101,7 +102,7 @@ impl<R: Runtime> MaintenanceService<R> {
         let both =
             |store: &Store| (store.view().clone(), (store.znodes().zxid() > 0).then(|| store.znodes().tree().clone()));
         let (view, tree) = self.logins.read_as(&requester.identity, Rank::Root, both).await?;
-        let hashes = move || view.hash(0).map(|keys| (keys, tree.map_or(0, |tree| tree.hash())));
+        let hashes = move || view.hash(Revision(0)).map(|keys| (keys, tree.map_or(0, |tree| tree.hash())));
         let (keys, znodes) = self.member.in_bulk(hashes).await?;
         Ok(HashResponse { header: self.member.complete_header(keys.header), hash: keys.hash ^ znodes })
     }
@@ -129,12 +130,12 @@ impl<R: Runtime> MaintenanceService<R> {
         self.logins.admit_root(caller).await?;
         let (engine, successor) = (self.member.engine(), request.target_id);
         engine.leading_term().ok_or(ApiError::NotLeader)?;
-        if successor != engine.id() {
+        if engine.id() != successor {
             // A leader that has begun to hand over takes no more writes, so it begins only if the other answers.
-            if !engine.successors().contains(&successor) {
+            if !engine.successors().contains(&MemberId(successor)) {
                 return Err(ApiError::BadSuccessor);
             }
-            let leader = engine.transfer_leadership_to(successor, engine.config().timing.request()).await;
+            let leader = engine.transfer_leadership_to(MemberId(successor), engine.config().timing.request()).await;
             leader.filter(|&leader| leader == successor).ok_or(ApiError::Timeout)?;
         }
         Ok(MoveLeaderResponse { header: self.member.bare_header() })

@@ -64,8 +64,7 @@ impl<R: Runtime> ClusterService<R> {
         let member =
             peer_urls.map(|peer_urls| MemberInfo { id, peer_urls, learner: true, to_promote: !request.is_learner });
         let members = self.change_members(caller, member.clone().map(Change::Add)).await?;
-        let member =
-            Member { id, peer_ur_ls: member?.peer_urls, is_learner: request.is_learner, ..Member::default() };
+        let member = Member { id, peer_ur_ls: member?.peer_urls, is_learner: request.is_learner, ..Member::default() };
         Ok(MemberAddResponse { header: self.member.bare_header(), member: Some(member), members })
     }
 
@@ -85,9 +84,11 @@ impl<R: Runtime> ClusterService<R> {
         caller: &Caller,
         request: MemberUpdateRequest,
     ) -> Result<MemberUpdateResponse, ApiError> {
-        let member = checked_urls(&request.peer_ur_ls)
-            .ok_or(ApiError::BadMemberUrls)
-            .map(|peer_urls| MemberInfo { id: request.id, peer_urls, ..MemberInfo::default() });
+        let member = checked_urls(&request.peer_ur_ls).ok_or(ApiError::BadMemberUrls).map(|peer_urls| MemberInfo {
+            id: request.id,
+            peer_urls,
+            ..MemberInfo::default()
+        });
         let members = self.change_members(caller, member.map(Change::Update)).await?;
         Ok(MemberUpdateResponse { header: self.member.bare_header(), members })
     }

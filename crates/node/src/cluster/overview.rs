@@ -6,6 +6,7 @@ use std::time::Duration;
 use futures_util::FutureExt;
 use futures_util::future::{BoxFuture, join, join_all};
 use prost::Message;
+use quorate_log::MemberId;
 use quorate_log::proto::raft::MemberInfo;
 use quorate_log::versions::RELEASE;
 use quorate_rt::Runtime;
@@ -51,7 +52,7 @@ impl<R: Runtime> Overview<R> {
         let members = join_all(
             self.known_members()
                 .into_iter()
-                .map(|member| self.vitals_of(member.id, time_limit).map(|vitals| (member, vitals))),
+                .map(|member| self.vitals_of(MemberId(member.id), time_limit).map(|vitals| (member, vitals))),
         );
         let (members, caught_up) = join(members, within::<R, _>(time_limit, self.member.catch_up(false))).await;
         // A member that has just started learns only now whether auth is on.
@@ -60,7 +61,7 @@ impl<R: Runtime> Overview<R> {
         let overview = OverviewResponse {
             header: self.member.bare_header(),
             has_quorum: caught_up == Some(Ok(())),
-            first_term: engine.first_term(),
+            first_term: engine.first_term().0,
             members: diagnosis::place(members),
             alarms,
             corrupt_stops_all: self.member.read(|store| Ok(store.alarms().stops_all())).await?,
@@ -99,8 +100,8 @@ impl<R: Runtime> Overview<R> {
         members
     }
 
-    pub(crate) async fn vitals_of(&self, member: u64, time_limit: Duration) -> Option<Vitals> {
-        if member == self.member.engine().id() {
+    pub(crate) async fn vitals_of(&self, member: MemberId, time_limit: Duration) -> Option<Vitals> {
+        if self.member.engine().id() == member {
             return self.vitals().await.ok();
         }
         let query = PeerQuery { kind: Some(Kind::Vitals(VitalsQuery {})) }.encode_to_vec().into();
@@ -114,20 +115,20 @@ impl<R: Runtime> Overview<R> {
     pub(crate) async fn vitals(&self) -> Result<Vitals, ApiError> {
         let (engine, expiries) = (self.member.engine(), self.clone().expiries().await);
         let (stats, now) = (self.meters.stats().await?, R::wall_clock().as_secs() as i64);
-        let (status, applied) = (engine.status().get(), engine.applied().last.unwrap_or_default().index);
+        let (status, applied) = (engine.status().get(), engine.applied().last.unwrap_or_default().index());
         Ok(Vitals {
             disk_sets_quota: matches!(self.quota.in_force(), (bytes, id) if id == engine.id() && bytes < self.quota.configured_bytes),
             store_fills_memory: self.member.store_fills_memory(),
             release: RELEASE.to_owned(),
             protocol: engine.config().protocol,
             uptime_ms: (R::now() - self.member.started).as_millis() as u64,
-            term: status.term,
-            leader: status.leader.unwrap_or(0),
+            term: status.term.0,
+            leader: status.leader.unwrap_or(MemberId(0)).0,
             is_repairing: engine.is_repairing(),
-            committed: engine.committed().max(applied),
-            applied,
-            matched: engine.matched(),
-            revision: stats.revision,
+            committed: engine.committed().max(applied).0,
+            applied: applied.0,
+            matched: engine.matched().into_iter().map(|(member, index)| (member.0, index.0)).collect(),
+            revision: stats.revision.0,
             keys: stats.keys as u64,
             leases: stats.leases as u64,
             znodes: stats.znodes as u64,

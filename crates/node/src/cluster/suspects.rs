@@ -22,6 +22,6 @@ impl DivergedMembers {
     pub fn follow(&mut self, store: &Store) {
         let named = store.alarms().list(AlarmType::Corrupt).into_iter().map(|alarm| alarm.member_id);
         // An alarm that stops all members is the store's to enforce, with etcd's error.
-        self.members = named.filter(|_| !store.alarms().stops_all()).collect();
+        self.members = named.map(MemberId).filter(|_| !store.alarms().stops_all()).collect();
     }
 }

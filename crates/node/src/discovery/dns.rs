@@ -8,6 +8,7 @@ use std::time::Duration;
 use futures_util::future::join_all;
 use parking_lot::Mutex;
 use quorate_engine::fault::Fault;
+use quorate_log::MemberId;
 use quorate_rt::Runtime;
 use quorate_rt::task::within;
 use quorate_state::Revision;
@@ -110,7 +111,7 @@ impl<R: Runtime> Dns<R> {
                 .member
                 .members_with_datacenters()
                 .into_iter()
-                .filter(|member| member.id != self.member.engine().id());
+                .filter(|member| self.member.engine().id() != member.id);
             let servers = join_all(others.map(|member| self.server_of(member))).await;
             *known = Some((R::now(), servers.into_iter().flatten().collect()));
         }
@@ -119,7 +120,7 @@ impl<R: Runtime> Dns<R> {
 
     /// An NS record has no port, so only a member on this one's can stand in for it.
     async fn server_of(&self, member: Member) -> Option<IpAddr> {
-        let (vitals, own) = (self.overview.vitals_of(member.id, QUORUM_TIMEOUT).await?, &self.shared.config);
+        let (vitals, own) = (self.overview.vitals_of(MemberId(member.id), QUORUM_TIMEOUT).await?, &self.shared.config);
         let address: SocketAddr = vitals.dns_address.parse().ok()?;
         let advertised = || Some(registry::instance_of(&member)?.address.parse::<SocketAddr>().ok()?.ip());
         let ip = if address.ip().is_unspecified() { advertised()? } else { address.ip() };
@@ -156,7 +157,7 @@ impl<R: Runtime> Dns<R> {
     fn read(&self, kv: &KeyValue) -> Option<Instance> {
         let warn_once = |reason| {
             let mut warned = self.shared.warned.lock();
-            if warned.len() < WARNINGS_MAX && warned.insert((kv.mod_revision, crc32fast::hash(&kv.key))) {
+            if warned.len() < WARNINGS_MAX && warned.insert((kv.mod_revision(), crc32fast::hash(&kv.key))) {
                 warn!("DNS: {}", Unreadable { key: kv.key.to_vec(), reason });
             }
         };

@@ -56,9 +56,9 @@ impl<R: Runtime> AutoCompaction<R> {
                 && let Some(term) = self.member.engine().leading_term()
                 && (!needs_host || self.hosts_need_room().await)
             {
-                let compaction = Action::Compact(CompactionRequest { revision, physical: false });
+                let compaction = Action::Compact(CompactionRequest { revision: revision.0, physical: false });
                 if self.proposer.propose_as_leader(term, compaction).await {
-                    info!(revision, "compacted the history");
+                    info!(revision = revision.0, "compacted the history");
                     // Near the quota, the next one cannot wait for a whole period.
                     if !needs_host {
                         compactor.handle_compacted(R::now());

@@ -92,10 +92,10 @@ impl<R: Runtime> LeaseService<R> {
             .read(|store| {
                 let (header, access) = (store.view().header(), store.access(&requester.identity)?);
                 if request.keys {
-                    access.check_lease(Right::Read, request.id)?;
+                    access.check_lease(Right::Read, LeaseId(request.id))?;
                 }
                 let mut response = LeaseTimeToLiveResponse { header, id: request.id, ttl: -1, ..Default::default() };
-                let Some(lease) = store.leases().get(request.id) else { return Ok((response, None)) };
+                let Some(lease) = store.leases().get(LeaseId(request.id)) else { return Ok((response, None)) };
                 (response.ttl, response.granted_ttl) = (store.leases().remaining_seconds(lease), lease.ttl_seconds);
                 if request.keys && lease.keys.len() > INLINE_KEYS_MAX {
                     let bounds = lease.keys.first().cloned().zip(lease.keys.last().cloned());
@@ -111,7 +111,7 @@ impl<R: Runtime> LeaseService<R> {
             let listing = move || {
                 let range = KeyRange { start: &first, end: End::Through(&last) };
                 let too_many = || ApiError::explained(Code::ResourceExhausted, "the lease has too many keys to list");
-                view.keys_of_lease(request.id, range, bytes_max).ok_or_else(too_many)
+                view.keys_of_lease(LeaseId(request.id), range, bytes_max).ok_or_else(too_many)
             };
             response.keys = self.member.in_bulk(listing).await?;
         }
@@ -129,7 +129,7 @@ impl<R: Runtime> LeaseService<R> {
                 let (access, mut ids) = (store.access(&requester.identity)?, store.leases().ids_from(first));
                 for id in ids.by_ref().take(INLINE_KEYS_MAX) {
                     access.check_lease(Right::Read, id)?;
-                    leases.push(LeaseStatus { id });
+                    leases.push(LeaseStatus { id: id.0 });
                 }
                 Ok((store.view().header(), ids.next()))
             });

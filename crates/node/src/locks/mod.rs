@@ -18,6 +18,7 @@ use quorate_state::proto::election::{
 use quorate_state::proto::etcd::request_op::Request;
 use quorate_state::proto::etcd::{DeleteRangeRequest, PutRequest, TxnRequest, TxnResponse};
 use quorate_state::proto::lock::{LockRequest, LockResponse, UnlockRequest, UnlockResponse};
+use quorate_state::{LeaseId, Revision};
 
 use self::observer::Observer;
 use self::queue::Acquired;
@@ -39,7 +40,8 @@ pub struct LockService<R: Runtime> {
 
 impl<R: Runtime> LockService<R> {
     pub async fn lock(&self, caller: &Caller, request: LockRequest) -> Result<LockResponse, ApiError> {
-        let Acquired { header, key, .. } = self.acquire(caller, &request.name, request.lease, Bytes::new()).await?;
+        let Acquired { header, key, .. } =
+            self.acquire(caller, &request.name, LeaseId(request.lease), Bytes::new()).await?;
         Ok(LockResponse { header, key })
     }
 
@@ -50,8 +52,8 @@ impl<R: Runtime> LockService<R> {
 
     pub async fn campaign(&self, caller: &Caller, request: CampaignRequest) -> Result<CampaignResponse, ApiError> {
         let CampaignRequest { name, lease, value } = request;
-        let Acquired { header, key, created, lease } = self.acquire(caller, &name, lease, value).await?;
-        Ok(CampaignResponse { header, leader: Some(LeaderKey { name, key, rev: created, lease }) })
+        let Acquired { header, key, created, lease } = self.acquire(caller, &name, LeaseId(lease), value).await?;
+        Ok(CampaignResponse { header, leader: Some(LeaderKey { name, key, rev: created.0, lease: lease.0 }) })
     }
 
     pub async fn proclaim(&self, caller: &Caller, request: ProclaimRequest) -> Result<ProclaimResponse, ApiError> {
@@ -86,7 +88,7 @@ impl<R: Runtime> LockService<R> {
     }
 
     async fn if_leading(&self, caller: &Caller, leader: LeaderKey, then: Request) -> Result<TxnResponse, ApiError> {
-        let compare = vec![created_at(leader.key, leader.rev)];
+        let compare = vec![created_at(leader.key, Revision(leader.rev))];
         self.kv.txn(caller, TxnRequest { compare, success: operations([then]), failure: Vec::new() }).await
     }
 }

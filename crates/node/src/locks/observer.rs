@@ -28,7 +28,8 @@ pub struct Observer<R: Runtime> {
 impl<R: Runtime> Observer<R> {
     pub async fn start(service: LockService<R>, caller: Caller, queue: Queue) -> Result<Self, ApiError> {
         let requester = service.logins.admit_and_identify(&caller).await?;
-        let mut observer = Self { service, caller, requester, queue, leader: None, seen: 0, unsent: VecDeque::new() };
+        let mut observer =
+            Self { service, caller, requester, queue, leader: None, seen: Revision(0), unsent: VecDeque::new() };
         observer.look().await?;
         Ok(observer)
     }
@@ -36,8 +37,10 @@ impl<R: Runtime> Observer<R> {
     pub async fn next(&mut self) -> Result<LeaderResponse, ApiError> {
         loop {
             if let Some((revision, kv)) = self.unsent.pop_front() {
-                let header =
-                    self.service.member.complete_header(Some(ResponseHeader { revision, ..ResponseHeader::default() }));
+                let header = self
+                    .service
+                    .member
+                    .complete_header(Some(ResponseHeader { revision: revision.0, ..ResponseHeader::default() }));
                 return Ok(LeaderResponse { header, kv: Some(kv) });
             }
             self.follow().await?;
@@ -46,7 +49,7 @@ impl<R: Runtime> Observer<R> {
 
     async fn look(&mut self) -> Result<(), ApiError> {
         let mut response = self.service.kv.range_as(&self.requester, self.queue.head()).await?;
-        self.note(response.header.unwrap_or_default().revision, response.kvs.pop().map(|kv| kv.copied()));
+        self.note(response.header.unwrap_or_default().revision(), response.kvs.pop().map(|kv| kv.copied()));
         Ok(())
     }
 
@@ -56,7 +59,7 @@ impl<R: Runtime> Observer<R> {
             Some(leader) => (leader.key.clone(), Default::default()),
             None => (self.queue.start.clone(), self.queue.end.clone()),
         };
-        let watch = WatchCreateRequest { key, range_end, start_revision: self.seen + 1, ..Default::default() };
+        let watch = WatchCreateRequest { key, range_end, start_revision: (self.seen + 1).0, ..Default::default() };
         let events = self.service.next_events(&self.caller, &self.requester, [watch]).await?;
         let mut lost_track = events.is_empty();
         for kv in events.into_iter().filter_map(|event| event.kv) {
@@ -67,7 +70,7 @@ impl<R: Runtime> Observer<R> {
             if lost_track {
                 break;
             }
-            self.note(kv.mod_revision, Some(kv));
+            self.note(kv.mod_revision(), Some(kv));
         }
         if lost_track { self.look().await } else { Ok(()) }
     }

@@ -65,11 +65,12 @@ impl<R: Runtime> QueueEntry<R> {
     /// So every call writes the key anew, and a withdrawal needs it unchanged. A call that found the key there also
     /// leaves it once it heads the queue, where another call may have been given the turn.
     fn new(service: LockService<R>, queue: &Queue, own: KeyValue) -> Self {
-        let unchanged = modified_at(own.key.clone(), own.mod_revision);
+        let unchanged = modified_at(own.key.clone(), own.mod_revision());
         let mut remove = delete(own.key.clone());
-        if own.create_revision != own.mod_revision {
+        if own.create_revision() != own.mod_revision() {
             let (result, range_end) = (CompareResult::Greater.into(), queue.end.clone());
-            let none_older = Compare { result, range_end, ..created_at(queue.start.clone(), own.create_revision - 1) };
+            let none_older =
+                Compare { result, range_end, ..created_at(queue.start.clone(), own.create_revision() - 1) };
             let failure = operations([remove]);
             remove = Request::RequestTxn(TxnRequest { compare: vec![none_older], success: Vec::new(), failure });
         }
@@ -98,14 +99,14 @@ impl<R: Runtime> LockService<R> {
         let (requester, queue) = (self.logins.admit_and_identify(caller).await?, Queue::named(name));
         if lease == 0 {
             // Or a contender with no right to its key would leave a lease behind.
-            lease = ((R::random() >> 1) as LeaseId).max(1);
+            lease = LeaseId(((R::random() >> 1) as i64).max(1));
             let put = PutRequest { key: queue.key_of(lease), ..PutRequest::default() };
             check_rights(&self.member, &requester.identity, &Action::Txn(joining(&queue, put))).await?;
-            self.leases.lease_grant(caller, LeaseGrantRequest { id: lease, ttl: DEFAULT_TTL_SECONDS }).await?;
+            self.leases.lease_grant(caller, LeaseGrantRequest { id: lease.0, ttl: DEFAULT_TTL_SECONDS }).await?;
         }
         // On a task of its own, so that the key is withdrawn even if the caller leaves before it is written.
         let (sender, joined) = oneshot::channel();
-        let put = PutRequest { key: queue.key_of(lease), value, lease, ..PutRequest::default() };
+        let put = PutRequest { key: queue.key_of(lease), value, lease: lease.0, ..PutRequest::default() };
         let joining = self.clone().join(requester.clone(), queue.clone(), put);
         R::spawn(async move { _ = sender.send(joining.await) });
         let (mut entry, mut granted) = joined.await.map_err(|_| ApiError::Stopped)??;
@@ -122,7 +123,7 @@ impl<R: Runtime> LockService<R> {
             };
         }
         entry.withdrawal = None;
-        Ok(Acquired { header: granted, key: entry.own.key.clone(), created: entry.own.create_revision, lease })
+        Ok(Acquired { header: granted, key: entry.own.key.clone(), created: entry.own.create_revision(), lease })
     }
 
     /// Also returns a header, if the key heads the queue at once.
@@ -146,8 +147,8 @@ impl<R: Runtime> LockService<R> {
         queue: &Queue,
         own: &KeyValue,
     ) -> Result<Option<ResponseHeader>, ApiError> {
-        let ahead = Request::RequestRange(RangeRequest { keys_only: true, ..queue.last_before(own.create_revision) });
-        let compare = vec![created_at(own.key.clone(), own.create_revision)];
+        let ahead = Request::RequestRange(RangeRequest { keys_only: true, ..queue.last_before(own.create_revision()) });
+        let compare = vec![created_at(own.key.clone(), own.create_revision())];
         let look = TxnRequest { compare, success: operations([ahead]), failure: Vec::new() };
         loop {
             let response = match self.kv.txn_as(requester.clone(), look.clone()).await {
@@ -159,12 +160,12 @@ impl<R: Runtime> LockService<R> {
                 return Err(ApiError::SessionExpired);
             }
             let Some(ahead) = found(&response, 0).map(KeyValue::copied) else { return Ok(response.header) };
-            let start_revision = response.header.unwrap_or_default().revision + 1;
+            let start_revision = response.header.unwrap_or_default().revision() + 1;
             // The wait can be long, and the response borrows from files that may be deleted meanwhile.
             drop(response);
             let deletions = [&ahead.key, &own.key].map(|key| WatchCreateRequest {
                 key: key.clone(),
-                start_revision,
+                start_revision: start_revision.0,
                 filters: vec![FilterType::Noput.into()],
                 ..WatchCreateRequest::default()
             });

@@ -12,7 +12,7 @@ impl<R: Runtime> Member<R> {
         let applied = self.engine().applied();
         applied.membership.clone().unwrap_or_default().members.into_iter().map(move |member| {
             let profile =
-                applied.profiles.iter().find(|profile| profile.id == member.id).cloned().unwrap_or_default();
+                applied.profiles.iter().find(|profile| profile.id() == member.id()).cloned().unwrap_or_default();
             (member, profile)
         })
     }
@@ -30,9 +30,6 @@ impl<R: Runtime> Member<R> {
 
     pub fn is_learner(&self) -> bool {
         let engine = self.engine();
-        engine
-            .applied()
-            .membership
-            .is_some_and(|all| all.member(engine.id()).is_some_and(|member| member.learner))
+        engine.applied().membership.is_some_and(|all| all.member(engine.id()).is_some_and(|member| member.learner))
     }
 }

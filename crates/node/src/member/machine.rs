@@ -7,6 +7,7 @@ use parking_lot::{Mutex, MutexGuard};
 use prost::Message;
 use quorate_engine::fault::Fault;
 use quorate_engine::machine::StateMachine;
+use quorate_log::MemberId;
 use quorate_log::storage::damage::Damage;
 use quorate_log::storage::snapshot::SnapshotFile;
 use quorate_rt::signal::Signal;
@@ -16,7 +17,7 @@ use quorate_state::error::{ApiError, StoreError};
 use quorate_state::keys::{Postponed, ReadAllowance};
 use quorate_state::proto::store::Command;
 use quorate_state::proto::store::command::Action;
-use quorate_state::store::{ImageWriter, FrozenSections};
+use quorate_state::store::{FrozenSections, ImageWriter};
 use quorate_state::zookeeper::clients;
 use quorate_state::{Store, watch};
 
@@ -120,7 +121,7 @@ impl StateMachine for MemberState {
             (Some(Action::MemberDiffers(differs)), _) => {
                 self.published.suspects.update(|suspects| {
                     suspects.follow(&self.store);
-                    suspects.processes.insert(differs.member, differs.process);
+                    suspects.processes.insert(MemberId(differs.member), differs.process);
                 });
             }
             (Some(Action::ComparisonMark(mark)), _) => *self.marked.get_mut() = Some((*mark, self.store.mark())),

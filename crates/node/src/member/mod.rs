@@ -135,9 +135,14 @@ impl<R: Runtime> Member<R> {
 
     /// Completes a header that holds only the revision.
     pub fn complete_header(&self, header: Option<ResponseHeader>) -> Option<ResponseHeader> {
-        let (engine, revision) = (&self.engine, header?.revision);
+        let (engine, revision) = (&self.engine, header?.revision());
         let raft_term = engine.status().borrow().term;
-        Some(ResponseHeader { cluster_id: engine.cluster_id(), member_id: engine.id(), revision, raft_term })
+        Some(ResponseHeader {
+            cluster_id: engine.cluster_id(),
+            member_id: engine.id().0,
+            revision: revision.0,
+            raft_term: raft_term.0,
+        })
     }
 
     /// With no revision.

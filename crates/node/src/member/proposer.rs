@@ -97,7 +97,7 @@ impl<R: Runtime> Proposer<R> {
         self.check_memory(&action)?;
         let caller = Some(identity).filter(|identity| *identity != Identity::default());
         let (quota_bytes, proposer) = self.quota.in_force();
-        let mut command = Command { action: Some(action), caller, quota_bytes, proposer, version: 0 };
+        let mut command = Command { action: Some(action), caller, quota_bytes, proposer: proposer.0, version: 0 };
         self.quota.drop_refused_data(&mut command);
         Ok(command.for_cluster(|| self.member.engine().cluster_version())?.encode_to_vec().into())
     }

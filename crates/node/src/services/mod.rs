@@ -11,6 +11,7 @@ use bytes::Bytes;
 use futures_util::FutureExt;
 use quorate_rt::Runtime;
 use quorate_rt::task::unless;
+use quorate_state::LeaseId;
 use quorate_state::auth::Right;
 use quorate_state::command::Response;
 use quorate_state::discovery::registry::names;
@@ -160,7 +161,8 @@ impl<R: Runtime> Services<R> {
         is_set: bool,
         change: Change,
     ) -> Result<ChangesResponse, ApiError> {
-        let txn = TxnRequest { success: vec![write(key, is_set.then(records::mark), 0)], ..TxnRequest::default() };
+        let txn =
+            TxnRequest { success: vec![write(key, is_set.then(records::mark), LeaseId(0))], ..TxnRequest::default() };
         Ok(ChangesResponse { header: self.kv.txn_as(requester, txn).await?.header, changes: vec![change] })
     }
 

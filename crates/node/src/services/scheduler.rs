@@ -60,9 +60,13 @@ impl<R: Runtime> Scheduling<R> {
     async fn schedule(&self, term: Term) -> Result<(), ApiError> {
         let (member, all) = (Requester::member(), RangeRequest { serializable: true, ..with_prefix(ROOT) });
         let listed = self.kv.range_as(&member, all.clone()).await?;
-        let start_revision = listed.header.unwrap_or_default().revision + 1;
-        let create =
-            WatchCreateRequest { key: all.key, range_end: all.range_end, start_revision, ..Default::default() };
+        let start_revision = listed.header.unwrap_or_default().revision() + 1;
+        let create = WatchCreateRequest {
+            key: all.key,
+            range_end: all.range_end,
+            start_revision: start_revision.0,
+            ..Default::default()
+        };
         let requests = stream::iter([WatchRequest { request_union: Some(RequestUnion::CreateRequest(create)) }]);
         let mut watch = self.watches.watch_as(&Caller::default(), member, requests).await?;
         let (mut scheduler, mut changes, mut failures) = (Box::<Scheduler>::default(), listed.kvs, 0);
@@ -96,7 +100,7 @@ impl<R: Runtime> Scheduling<R> {
                 continue;
             }
             failures = 0;
-            while changes.last().is_none_or(|last| last.mod_revision < fence) {
+            while changes.last().is_none_or(|last| last.mod_revision() < fence) {
                 changes.extend(next_changes(&mut watch).await?);
             }
         }
@@ -106,7 +110,7 @@ impl<R: Runtime> Scheduling<R> {
     async fn commit_plan(&self, term: Term, txn: TxnRequest) -> Result<Revision, ApiError> {
         self.proposer.propose_as_leader(term, Action::Txn(txn)).await;
         let fence = self.member.read(|store| store.view().range(&one_key(FENCE.into()))).await?;
-        Ok(fence.kvs.first().map_or(0, |kv| kv.mod_revision))
+        Ok(fence.kvs.first().map_or(Revision(0), |kv| kv.mod_revision()))
     }
 }
 

@@ -11,8 +11,8 @@ use quorate_state::error::ApiError;
 use quorate_state::proto::znode::command::Kind;
 use quorate_state::proto::znode::{Connect, Link};
 use quorate_state::zookeeper::session_renewal::SessionRenewal;
-use quorate_state::zookeeper::wire::{Hello, Malformed, PASSWORD_BYTES, ConnectResponse, take_frame};
-use quorate_state::zookeeper::words::{Facts, Followers, Mode, FourLetterWord};
+use quorate_state::zookeeper::wire::{ConnectResponse, Hello, Malformed, PASSWORD_BYTES, take_frame};
+use quorate_state::zookeeper::words::{Facts, Followers, FourLetterWord, Mode};
 use sha2::{Digest, Sha256};
 
 use super::buffered_socket::BufferedSocket;
@@ -74,7 +74,10 @@ impl<R: Runtime> ZooKeeperService<R> {
     }
 
     /// It goes through the log, so afterwards this member has all that the client has ever seen.
-    async fn connect(&self, hello: &Hello) -> Result<Result<(ConnectResponse, Option<Admitted>), CloseReason>, ApiError> {
+    async fn connect(
+        &self,
+        hello: &Hello,
+    ) -> Result<Result<(ConnectResponse, Option<Admitted>), CloseReason>, ApiError> {
         self.member.admit(&caller_needing_leader())?;
         self.member.check_not_suspect()?;
         let zxid = async || self.member.read(|store| Ok(store.znodes().zxid())).await;
@@ -109,14 +112,12 @@ impl<R: Runtime> ZooKeeperService<R> {
     fn followers(&self) -> Followers {
         let (engine, mut followers) = (self.member.engine(), Followers::default());
         let (heard, matched) = (engine.peers_heard_of_late(), engine.matched());
-        for member in
-            engine.recorded_members().iter().filter(|member| heard.contains(&member.id))
-        {
+        for member in engine.recorded_members().iter().filter(|member| heard.contains(&member.id())) {
             if member.learner {
                 followers.learners += 1;
             } else {
                 followers.voters += 1;
-                followers.synced += usize::from(matched.contains_key(&member.id));
+                followers.synced += usize::from(matched.contains_key(&member.id()));
             }
         }
         followers
@@ -124,8 +125,7 @@ impl<R: Runtime> ZooKeeperService<R> {
 
     async fn answer_word(&self, word: FourLetterWord, port: u16) -> Result<String, ApiError> {
         let (engine, config) = (self.member.engine(), &self.config);
-        let (status, members) =
-            (engine.status().get(), engine.applied().membership.map_or(0, |all| all.members.len()));
+        let (status, members) = (engine.status().get(), engine.applied().membership.map_or(0, |all| all.members.len()));
         let mode = match status.leader.filter(|_| status.ready && self.member.admit(&caller_needing_leader()).is_ok()) {
             Some(_) if members == 1 => Some(Mode::Standalone),
             leader => leader.map(|leader| if leader == engine.id() { Mode::Leader } else { Mode::Follower }),

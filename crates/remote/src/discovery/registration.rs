@@ -12,10 +12,10 @@ use quorate_rt::task::unless;
 use quorate_state::discovery::registry;
 use quorate_state::discovery::registry::{BadInput, Instance, MEMBERS_SERVICE};
 use quorate_state::keys::requests::{modified_at, operations};
-use quorate_state::methods;
 use quorate_state::proto::etcd::request_op::Request;
 use quorate_state::proto::etcd::{PutRequest, TxnRequest};
 use quorate_state::proto::mvcc::KeyValue;
+use quorate_state::{LeaseId, methods};
 use tokio::sync::oneshot;
 use tracing::{info, warn};
 
@@ -92,7 +92,7 @@ impl<R: Runtime> Client<R> {
         let lease = loop {
             backoff.wait::<R>().await;
             let lease = self.grant(ttl).await?;
-            let put = PutRequest { key: key.clone(), value: value.clone(), lease: lease.id, ..PutRequest::default() };
+            let put = PutRequest { key: key.clone(), value: value.clone(), lease: lease.id.0, ..PutRequest::default() };
             match self.write(methods::PUT, put).await {
                 Ok(_) => break lease,
                 // Dropping the lease undoes it.
@@ -157,16 +157,16 @@ impl<R: Runtime> KeyWriter<R> {
                 }
                 Update::Lost(error) => return error,
             };
-            if ![0, self.lease.id].contains(&stored.lease) {
+            if ![LeaseId(0), self.lease.id].contains(&stored.lease()) {
                 self.complain("another holder has taken it over".to_owned());
                 update = mirror.next().await;
                 continue;
             }
-            if stored.lease != 0 && self.last_error.take().is_some() {
+            if stored.lease() != 0 && self.last_error.take().is_some() {
                 info!("{} is registered", self.key.escape_ascii());
             }
             let stale =
-                self.value.wait_for(|wanted| (stored.lease == 0 || *wanted != stored.value).then(|| wanted.clone()));
+                self.value.wait_for(|wanted| (stored.lease() == 0 || *wanted != stored.value).then(|| wanted.clone()));
             let wanted = match select(mirror.next().boxed(), stale.boxed()).await {
                 Either::Left((next, _)) => Err(next),
                 Either::Right((wanted, _)) => Ok(wanted),
@@ -183,8 +183,8 @@ impl<R: Runtime> KeyWriter<R> {
     }
 
     async fn replace(&self, stored: &KeyValue, value: Bytes) -> Result<(), Error> {
-        let put = PutRequest { key: self.key.clone(), value, lease: self.lease.id, ..PutRequest::default() };
-        let compare = vec![modified_at(self.key.clone(), stored.mod_revision)];
+        let put = PutRequest { key: self.key.clone(), value, lease: self.lease.id.0, ..PutRequest::default() };
+        let compare = vec![modified_at(self.key.clone(), stored.mod_revision())];
         let txn = TxnRequest { compare, success: operations([Request::RequestPut(put)]), failure: Vec::new() };
         self.client.write(methods::TXN, txn).await.map(drop)
     }

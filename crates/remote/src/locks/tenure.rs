@@ -56,7 +56,7 @@ impl QueueEntry {
             Update::Lost(error) => return Err(error),
         };
         Ok(match self.contenders_seen.standing().contenders() {
-            [Contender { key, token, .. }, ..] if *key == self.key => Rank::Head(*token),
+            [Contender { key, token, .. }, ..] if *key == self.key => Rank::Head(Revision(*token)),
             others if others.iter().any(|other| other.key == self.key) => Rank::Waiting,
             _ => Rank::Out,
         })
@@ -98,7 +98,7 @@ impl<R: Runtime> Client<R> {
     async fn stand(&self, queue: &Queue, value: Bytes, ttl: Duration) -> Result<Option<Tenure<R>>, Error> {
         let lease = self.grant(ttl).await?;
         let (key, safety) = (queue.key_of(lease.id), lease.safety.clone());
-        self.write(methods::PUT, PutRequest { key: key.clone(), value, lease: lease.id, ..PutRequest::default() })
+        self.write(methods::PUT, PutRequest { key: key.clone(), value, lease: lease.id.0, ..PutRequest::default() })
             .await?;
         let mirror = self.mirror(queue.start.clone(), queue.end.clone());
         let mut place = QueueEntry { key: key.clone(), mirror, contenders_seen: Contenders::new(queue.clone()) };
@@ -137,7 +137,7 @@ impl<R: Runtime> Tenure<R> {
     }
 
     pub async fn proclaim(&self, value: Bytes) -> Result<(), Error> {
-        let put = PutRequest { key: self.key.clone(), value, lease: self.lease.id, ..PutRequest::default() };
+        let put = PutRequest { key: self.key.clone(), value, lease: self.lease.id.0, ..PutRequest::default() };
         let txn = TxnRequest {
             compare: vec![self.guard()],
             success: operations([Request::RequestPut(put)]),

@@ -11,6 +11,7 @@ use futures_util::{FutureExt, StreamExt};
 use prost::Message;
 use quorate_rt::Runtime;
 use quorate_rt::task::{unless, yield_now};
+use quorate_state::Revision;
 use quorate_state::error::ApiError;
 use quorate_state::proto::etcd::watch_request::RequestUnion;
 use quorate_state::proto::etcd::{WatchCreateRequest, WatchRequest};
@@ -194,7 +195,9 @@ impl<R: Runtime> Proxy<R> {
                     // Or a burst would park clients that have merely had no turn.
                     yield_now().await;
                 }
-                Some(Err(Error::Compacted { oldest })) => return self.with_hub(|hub| hub.handle_compacted(id, oldest)),
+                Some(Err(Error::Compacted { oldest })) => {
+                    return self.with_hub(|hub| hub.handle_compacted(id, Revision(oldest)));
+                }
                 Some(Err(error)) => {
                     debug!("{error}");
                     return self.with_hub(|hub| hub.handle_loss(id));

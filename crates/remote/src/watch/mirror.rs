@@ -69,7 +69,7 @@ impl<R: Runtime> Follower<R> {
             let Some(session) = &mut self.session else { return self.list().await };
             let response = session.next().await.inspect_err(|_| self.session = None)?;
             for kv in response.events.into_iter().filter_map(|event| event.kv) {
-                match self.unread.back_mut().filter(|revision| revision[0].mod_revision == kv.mod_revision) {
+                match self.unread.back_mut().filter(|revision| revision[0].mod_revision() == kv.mod_revision()) {
                     Some(revision) => revision.push(kv),
                     None => self.unread.push_back(vec![kv]),
                 }
@@ -81,8 +81,9 @@ impl<R: Runtime> Follower<R> {
         self.backoff.wait::<R>().await;
         let listed = self.client.read(methods::RANGE, self.range.clone()).await?;
         let RangeRequest { key, range_end, .. } = self.range.clone();
-        let start_revision = listed.header.unwrap_or_default().revision + 1;
-        let create = WatchCreateRequest { key, range_end, start_revision, ..WatchCreateRequest::default() };
+        let start_revision = listed.header.unwrap_or_default().revision() + 1;
+        let create =
+            WatchCreateRequest { key, range_end, start_revision: start_revision.0, ..WatchCreateRequest::default() };
         self.session = Some(Session::open_once(&self.client, None, &create).await?);
         Ok(Update::Listed(listed.kvs))
     }

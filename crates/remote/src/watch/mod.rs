@@ -129,10 +129,10 @@ impl<R: Runtime> Client<R> {
     /// events, outlasts any outage, and ends after an error.
     pub async fn watch(&self, mut create: WatchCreateRequest) -> Result<(Revision, Watch), Error> {
         let session = Session::open(self, &create).await?;
-        if create.start_revision == 0 {
-            create.start_revision = session.header.revision + 1;
+        if create.start_revision() == 0 {
+            create.start_revision = (session.header.revision() + 1).0;
         }
-        let (start, watch) = (create.start_revision, Resuming { session, create, backoff: Backoff::default() });
+        let (start, watch) = (create.start_revision(), Resuming { session, create, backoff: Backoff::default() });
         Ok((
             start,
             stream::try_unfold(watch, |mut watch| async move { Ok(Some((watch.next().await?, watch))) }).boxed(),
@@ -147,8 +147,8 @@ impl<R: Runtime> Resuming<R> {
                 Ok(response) => {
                     let last = response.events.last().and_then(|event| event.kv.as_ref());
                     // The header of a response with events can be ahead of them.
-                    let through = last.map_or(response.header.unwrap_or_default().revision, |kv| kv.mod_revision);
-                    self.create.start_revision = self.create.start_revision.max(through + 1);
+                    let through = last.map_or(response.header.unwrap_or_default().revision(), |kv| kv.mod_revision());
+                    self.create.start_revision = self.create.start_revision().max(through + 1).0;
                     if last.is_some() {
                         return Ok(response);
                     }

@@ -11,7 +11,7 @@ use bytes::{Bytes, BytesMut};
 use quorate_rt::task::unless;
 use quorate_rt::{Runtime, Socket};
 use quorate_state::zookeeper::wire::{
-    Event, Header, Hello, Malformed, Read, Reply, Request, ConnectResponse, op, take_frame, xid,
+    ConnectResponse, Event, Header, Hello, Malformed, Read, Reply, Request, op, take_frame, xid,
 };
 use quorate_state::zookeeper::{Code, Zxid};
 use tokio::io::{AsyncReadExt, AsyncWrite};
@@ -71,7 +71,8 @@ impl<R: Runtime> Connection<R> {
         let mut connection =
             Self { socket, input, output, welcome, next_xid: 1, unanswered, events, last_sent, silent_since, runtime };
         hello.encode(&mut connection.output);
-        connection.welcome = ConnectResponse::decode(std::future::poll_fn(|context| connection.poll_frame(context)).await?)?;
+        connection.welcome =
+            ConnectResponse::decode(std::future::poll_fn(|context| connection.poll_frame(context)).await?)?;
         if connection.welcome.timeout_ms > 0 { Ok(connection) } else { Err(Loss::Refused(Code::SESSION_EXPIRED)) }
     }
 

@@ -21,7 +21,10 @@ pub struct Alarms {
 
 impl Alarms {
     pub(crate) fn rows(&self) -> Vec<AlarmRow> {
-        self.raised.iter().map(|(&(kind, member), &by_hand)| AlarmRow { member, kind: kind.into(), by_hand }).collect()
+        self.raised
+            .iter()
+            .map(|(&(kind, member), &by_hand)| AlarmRow { member: member.0, kind: kind.into(), by_hand })
+            .collect()
     }
 
     pub fn is_raised(&self, kind: AlarmType) -> bool {
@@ -46,12 +49,12 @@ impl Alarms {
     /// `AlarmType::None` lists all kinds.
     pub fn list(&self, kind: AlarmType) -> Vec<AlarmMember> {
         let wanted = self.raised.keys().filter(|&&(raised, _)| kind == AlarmType::None || kind == raised);
-        wanted.map(|&(kind, member_id)| AlarmMember { member_id, alarm: kind.into() }).collect()
+        wanted.map(|&(kind, member_id)| AlarmMember { member_id: member_id.0, alarm: kind.into() }).collect()
     }
 
     /// Disarming succeeds even if the alarm has cleared itself meanwhile: scripts check for the answer.
     fn handle(&mut self, request: &AlarmRequest) -> Vec<AlarmMember> {
-        let alarm = (request.alarm(), request.member_id);
+        let alarm = (request.alarm(), request.member_id());
         match request.action() {
             AlarmAction::Get => return self.list(request.alarm()),
             _ if request.alarm() == AlarmType::None => return Vec::new(),
@@ -135,7 +138,7 @@ impl Loader for &mut Alarms {
     fn read_block(&mut self, _: &mut IndexBlock) {}
 
     fn finish(self: Box<Self>, summary: &Summary, _: &SnapshotFile) -> Option<()> {
-        self.raised = summary.alarms.iter().map(|row| ((row.kind(), row.member), row.by_hand)).collect();
+        self.raised = summary.alarms.iter().map(|row| ((row.kind(), MemberId(row.member)), row.by_hand)).collect();
         Some(())
     }
 }
@@ -143,6 +146,6 @@ impl Loader for &mut Alarms {
 impl AlarmMember {
     /// Member 0 stands for all, since there was no majority to go by.
     pub fn marks_corrupt(&self, member: MemberId) -> bool {
-        self.alarm() == AlarmType::Corrupt && [member, 0].contains(&self.member_id)
+        self.alarm() == AlarmType::Corrupt && [member, MemberId(0)].contains(&MemberId(self.member_id))
     }
 }

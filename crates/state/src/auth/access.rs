@@ -157,12 +157,12 @@ impl Access<'_> {
     /// A command that is not named here needs root.
     pub fn check_action(&self, action: &Action) -> Result<(), ApiError> {
         match action {
-            Action::Put(put) => self.check_put(put).and_then(|()| self.check_lease(Right::Write, put.lease)),
+            Action::Put(put) => self.check_put(put).and_then(|()| self.check_lease(Right::Write, put.lease())),
             Action::DeleteRange(delete) => self.check_delete(delete),
             Action::Txn(txn) => self.check_txn(txn),
             Action::LeaseGrant(_) => Ok(()),
-            Action::LeaseRevoke(revoke) => self.check_lease(Right::Write, revoke.id),
-            Action::LeaseRenew(renew) => self.check_lease(Right::Write, renew.id),
+            Action::LeaseRevoke(revoke) => self.check_lease(Right::Write, LeaseId(revoke.id)),
+            Action::LeaseRenew(renew) => self.check_lease(Right::Write, LeaseId(renew.id)),
             _ => self.check_rank(Rank::Root),
         }
     }
@@ -175,7 +175,7 @@ impl Access<'_> {
         requests.try_for_each(|request| match request {
             Request::RequestRange(range) => self.check_keys(Right::Read, range.keys()),
             Request::RequestPut(put) => {
-                leases.insert(put.lease);
+                leases.insert(put.lease());
                 self.check_put(put)
             }
             Request::RequestDeleteRange(delete) => self.check_delete(delete),

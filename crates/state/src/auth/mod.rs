@@ -220,7 +220,7 @@ impl Section for Auth {
 
     fn recover(&mut self, recovery: Recovery) -> Result<(), StoreError> {
         if let Recovery::Skip { wall_clock_ms } = recovery {
-            self.skip_to(after_skip(self.next_revision() as i64, wall_clock_ms, REVISION_MAX) as u64);
+            self.skip_to(after_skip(self.next_revision() as i64, wall_clock_ms, REVISION_MAX.0) as u64);
         }
         Ok(())
     }

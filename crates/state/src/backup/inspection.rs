@@ -64,8 +64,8 @@ pub fn inspect(files: &BTreeMap<String, Bytes>) -> Result<Inspection, UnusableFo
         let inside = |path: &str| number(path.strip_prefix(folder)?.strip_prefix('/')?);
         files.iter().filter_map(|(path, bytes)| Some((inside(path)?, bytes.clone()))).collect()
     };
-    let newest = numbered(snapshot::FOLDER, snapshot::last_index).pop_last();
-    let file = newest.map(|(index, bytes)| SnapshotFile::open(&snapshot::path(index), bytes)).transpose()?;
+    let newest = numbered(snapshot::FOLDER, |name| Some(snapshot::last_index(name)?.0)).pop_last();
+    let file = newest.map(|(index, bytes)| SnapshotFile::open(&snapshot::path(LogIndex(index)), bytes)).transpose()?;
     file.iter().try_for_each(|file| file.scrub(0, usize::MAX).map(drop))?;
     found.snapshot = file.as_ref().map(|file| (file.meta().last.unwrap_or_default(), file.bytes().len()));
 
@@ -83,7 +83,7 @@ pub fn inspect(files: &BTreeMap<String, Bytes>) -> Result<Inspection, UnusableFo
         .minor_damage
         .extend(torn.map(|path| format!("{path} ends in a write that was never finished, which will be cut off")));
     let (purged, covered) = (log.purged().unwrap_or_default(), found.snapshot.map(|(last, _)| last));
-    log.align_with(covered).map_err(|problem| Damage::new(snapshot::path(purged.index), 0, problem))?;
+    log.align_with(covered).map_err(|problem| Damage::new(snapshot::path(purged.index()), 0, problem))?;
     found.log = (log.first_index(), log.last());
 
     if found.record.machine.is_empty() {

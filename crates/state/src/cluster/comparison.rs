@@ -30,11 +30,23 @@ mod tests {
 
     #[test]
     fn only_a_majority_of_voters_can_blame_a_member() {
-        assert_eq!(judge(&[(1, 7), (2, 7)], &[1, 2, 3, 4, 5]), Verdict::Agreed);
-        assert_eq!(judge(&[(1, 8), (2, 7), (3, 7)], &[1, 2, 3]), Verdict::Differing(vec![1]));
-        assert_eq!(judge(&[(1, 8), (2, 7), (3, 7)], &[1]), Verdict::Differing(vec![2, 3]));
-        assert_eq!(judge(&[(1, 8), (2, 7)], &[1, 2, 3]), Verdict::Undecided);
-        assert_eq!(judge(&[(1, 8), (2, 7), (3, 7)], &[1, 2, 3, 4, 5]), Verdict::Differing(vec![1]));
-        assert_eq!(judge(&[(1, 8), (2, 7), (3, 7)], &[1, 2]), Verdict::Undecided);
+        assert_eq!(judge(&[(MemberId(1), 7), (MemberId(2), 7)], &[1, 2, 3, 4, 5].map(MemberId)), Verdict::Agreed);
+        assert_eq!(
+            judge(&[(MemberId(1), 8), (MemberId(2), 7), (MemberId(3), 7)], &[1, 2, 3].map(MemberId)),
+            Verdict::Differing(vec![MemberId(1)])
+        );
+        assert_eq!(
+            judge(&[(MemberId(1), 8), (MemberId(2), 7), (MemberId(3), 7)], &[MemberId(1)]),
+            Verdict::Differing([2, 3].map(MemberId).into())
+        );
+        assert_eq!(judge(&[(MemberId(1), 8), (MemberId(2), 7)], &[1, 2, 3].map(MemberId)), Verdict::Undecided);
+        assert_eq!(
+            judge(&[(MemberId(1), 8), (MemberId(2), 7), (MemberId(3), 7)], &[1, 2, 3, 4, 5].map(MemberId)),
+            Verdict::Differing(vec![MemberId(1)])
+        );
+        assert_eq!(
+            judge(&[(MemberId(1), 8), (MemberId(2), 7), (MemberId(3), 7)], &[1, 2].map(MemberId)),
+            Verdict::Undecided
+        );
     }
 }

@@ -114,7 +114,7 @@ impl History {
         let archive = self.archive.as_ref().expect("a change that is not recent is archived");
         let row = archive.row(number).ok_or_else(|| archive.file.inconsistent())?;
         let change: Change = archive.file.data_block(row.offset)?;
-        let as_indexed = change.kv.as_ref().is_some_and(|kv| kv.mod_revision == row.revision);
+        let as_indexed = change.kv.as_ref().is_some_and(|kv| kv.mod_revision() == row.revision());
         if as_indexed { Ok(change) } else { Err(archive.file.inconsistent()) }
     }
 
@@ -125,9 +125,9 @@ impl History {
     /// Nothing, if compaction has dropped the change.
     pub fn link(&self, number: u64) -> Option<Link> {
         match self.recent(number) {
-            Some(recent) => Some(Link { revision: recent.kv.mod_revision, previous: recent.previous }),
+            Some(recent) => Some(Link { revision: recent.kv.mod_revision(), previous: recent.previous }),
             None => {
-                self.archive.as_ref()?.row(number).map(|row| Link { revision: row.revision, previous: row.previous })
+                self.archive.as_ref()?.row(number).map(|row| Link { revision: row.revision(), previous: row.previous })
             }
         }
     }

@@ -11,10 +11,10 @@ use super::index::{Entry, Index, Version};
 use super::key_range::{End, KeyRange};
 use super::space::{CHANGE_ROW_BYTES, Space, key_row_bytes};
 use super::view::View;
-use crate::Revision;
 use crate::error::StoreError;
 use crate::proto::store::{ChangeRow, IndexBlock, KeyRow, Summary};
 use crate::section::{Image, Loader, hash_of};
+use crate::{LeaseId, Revision};
 
 pub struct KeysImage {
     view: View,
@@ -57,7 +57,7 @@ impl Image for KeysImage {
                 let Space { written_bytes, obsolete_bytes, freed_bytes } = self.space;
                 (summary.written_bytes, summary.obsolete_bytes, summary.freed_bytes) =
                     (written_bytes, obsolete_bytes, freed_bytes);
-                (summary.revision, summary.compacted) = (self.view.revision, self.view.compacted);
+                (summary.revision, summary.compacted) = (self.view.revision.0, self.view.compacted.0);
                 (summary.skipped, summary.last_change) = (self.view.skipped.to_vec(), self.view.history.end() - 1);
                 return Ok(false);
             }
@@ -71,7 +71,7 @@ impl Image for KeysImage {
     fn hash(self: Box<Self>) -> Result<u32, StoreError> {
         let (view, Space { written_bytes, obsolete_bytes, freed_bytes }) = (self.view, self.space);
         let counters = hash_of([written_bytes, obsolete_bytes, freed_bytes, view.history.end()]);
-        Ok(hash_of([hash_of([view.hash(0)?]), hash_of(view.skipped.iter().copied()), counters]))
+        Ok(hash_of([hash_of([view.hash(Revision(0))?]), hash_of(view.skipped.iter().copied()), counters]))
     }
 }
 
@@ -89,7 +89,7 @@ impl KeysImage {
     fn write_change(&mut self, number: u64, out: &mut SnapshotWriter) -> Result<(), Damage> {
         let offset = out.data_block(&self.view.history.get(number)?);
         let link = self.view.history.link(number).expect("a change that was just read has a link");
-        self.rows.push(ChangeRow { number, revision: link.revision, previous: link.previous, offset });
+        self.rows.push(ChangeRow { number, revision: link.revision.0, previous: link.previous, offset });
         Ok(())
     }
 
@@ -105,7 +105,15 @@ impl KeysImage {
             }
             key_bytes += key.len();
             let Version { change: number, create_revision, mod_revision, count, lease, value_bytes } = entry.latest;
-            rows.push(KeyRow { key, number, create_revision, mod_revision, version: count, lease, value_bytes });
+            rows.push(KeyRow {
+                key,
+                number,
+                create_revision: create_revision.0,
+                mod_revision: mod_revision.0,
+                version: count,
+                lease: lease.0,
+                value_bytes,
+            });
         }
         None
     }
@@ -153,7 +161,7 @@ impl Loader for KeysLoader<'_> {
         let history = History::from_archive(Archive { file: file.clone(), rows, last_change });
         let (index, skipped) = (Index::from_sorted(entries), summary.skipped[..].into());
         *target = Keys {
-            view: View { index, history, revision, compacted, skipped },
+            view: View { index, history, revision: Revision(revision), compacted: Revision(compacted), skipped },
             space: Space { written_bytes, obsolete_bytes, freed_bytes },
             deletions: deletions.into(),
             key_row_bytes,
@@ -165,7 +173,14 @@ impl Loader for KeysLoader<'_> {
 
 fn entry_of(row: &KeyRow) -> Entry {
     let KeyRow { number: change, create_revision, mod_revision, version: count, lease, value_bytes, .. } = *row;
-    let latest = Version { change, create_revision, mod_revision, count, lease, value_bytes };
+    let latest = Version {
+        change,
+        create_revision: Revision(create_revision),
+        mod_revision: Revision(mod_revision),
+        count,
+        lease: LeaseId(lease),
+        value_bytes,
+    };
     Entry { key: row.key[..].into(), latest }
 }
 
@@ -173,12 +188,12 @@ fn entry_of(row: &KeyRow) -> Entry {
 fn is_sound(summary: &Summary, rows: &[ChangeRow], entries: &[Entry]) -> bool {
     let Summary { revision, compacted, last_change, .. } = *summary;
     let counters = [revision as u64, last_change, summary.written_bytes, summary.obsolete_bytes];
-    let in_history = |number: u64, at: Revision| (1..=last_change).contains(&number) && (1..=revision).contains(&at);
+    let in_history = |number: u64, at: Revision| (1..=last_change).contains(&number) && (1..=revision).contains(&at.0);
     counters.iter().all(|&counter| counter < LogId::COUNT_MAX)
         && (-1..=revision).contains(&compacted)
         && summary.skipped.iter().all(|skipped| skipped.start < skipped.end && skipped.end <= revision)
-        && rows.is_sorted_by(|a, b| a.number < b.number && a.revision <= b.revision)
-        && rows.iter().all(|row| in_history(row.number, row.revision) && row.previous < row.number)
+        && rows.is_sorted_by(|a, b| a.number < b.number && a.revision() <= b.revision())
+        && rows.iter().all(|row| in_history(row.number, row.revision()) && row.previous < row.number)
         && entries.is_sorted_by(|a, b| a.key < b.key)
         && entries.iter().all(|entry| {
             in_history(entry.latest.change, entry.latest.mod_revision) && (entry.latest.count as u64) < LogId::COUNT_MAX

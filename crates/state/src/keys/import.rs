@@ -31,16 +31,23 @@ impl Keys {
     /// Takes the next change with its numbers as they are, since the versions before it may be compacted away.
     pub(crate) fn import_change(&mut self, kv: KeyValue) -> Result<(), Contradiction> {
         let KeyValue { create_revision, mod_revision, version: count, lease, .. } = kv;
-        self.import_revision(mod_revision)?;
-        if !(0..=REVISION_MAX).contains(&count) || (count > 0 && !(1..=mod_revision).contains(&create_revision)) {
-            return Err(Contradiction::Change(mod_revision));
+        self.import_revision(Revision(mod_revision))?;
+        if !(0..=REVISION_MAX.0).contains(&count) || (count > 0 && !(1..=mod_revision).contains(&create_revision)) {
+            return Err(Contradiction::Change(Revision(mod_revision)));
         }
         let Self { view, space, deletions, .. } = self;
         let (change, value_bytes) = (view.history.end(), kv.value.len() as u32);
         let mut before = Version::default();
         let key = view.index.update(&kv.key, |latest| {
             before = latest.unwrap_or_default();
-            Version { change, create_revision, mod_revision, count, lease, value_bytes }
+            Version {
+                change,
+                create_revision: Revision(create_revision),
+                mod_revision: Revision(mod_revision),
+                count,
+                lease: LeaseId(lease),
+                value_bytes,
+            }
         });
         space.written_bytes += size_of(&kv);
         if before.is_alive() {
@@ -48,7 +55,7 @@ impl Keys {
         }
         if count == 0 {
             space.obsolete_bytes += size_of(&kv);
-            deletions.push_back((mod_revision, key));
+            deletions.push_back((Revision(mod_revision), key));
         }
         view.history.push(kv, before.change, space.obsolete_bytes);
         Ok(())

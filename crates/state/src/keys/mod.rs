@@ -36,7 +36,6 @@ use self::space::Space;
 #[cfg(test)]
 pub(crate) use self::txn::{KEYS_VISITED_MAX, READ_BYTES_MAX};
 pub use self::view::View;
-use crate::Revision;
 use crate::command::Response;
 use crate::error::{ApiError, StoreError};
 use crate::leases::Leases;
@@ -44,9 +43,10 @@ use crate::proto::etcd::{DeleteRangeRequest, PutRequest, TxnRequest};
 use crate::proto::mvcc::KeyValue;
 use crate::proto::store::{ClockStep, SkippedRevisions};
 use crate::section::{Context, Image, Loader, Recovery, Section, StepNeeded, after_skip};
+use crate::{LeaseId, Revision};
 
 /// The furthest that an import or a skip may move the revision. It leaves room to count on from there.
-pub const REVISION_MAX: Revision = (LogId::COUNT_MAX / 2) as Revision;
+pub const REVISION_MAX: Revision = Revision((LogId::COUNT_MAX / 2) as i64);
 /// What a change costs in a snapshot beside its key and value, roughly.
 const CHANGE_OVERHEAD_BYTES: u64 = 64;
 
@@ -84,15 +84,18 @@ impl Keys {
     /// After a load or an import, tells each lease which keys are its own.
     pub(crate) fn attach_to(&self, leases: &mut Leases) {
         if !leases.is_empty() {
-            self.view.alive_in(KeyRange::ALL).for_each(|entry| leases.move_key(&entry.key, 0, entry.latest.lease));
+            self.view
+                .alive_in(KeyRange::ALL)
+                .for_each(|entry| leases.move_key(&entry.key, LeaseId(0), entry.latest.lease));
         }
     }
 
     /// The revisions passed over count as compacted, and those before them stay readable.
     fn skip_to(&mut self, end: Revision) {
         let (start, view) = (self.view.revision + 1, &mut self.view);
-        let kept = view.skipped.iter().copied().filter(|skipped| skipped.end > view.compacted);
-        view.skipped = Arc::from_iter(kept.chain((start < end).then_some(SkippedRevisions { start, end })));
+        let kept = view.skipped.iter().copied().filter(|skipped| skipped.end > view.compacted.0);
+        view.skipped =
+            Arc::from_iter(kept.chain((start < end).then_some(SkippedRevisions { start: start.0, end: end.0 })));
         view.revision = end;
     }
 }
@@ -111,7 +114,7 @@ impl Section for Keys {
         let revision = self.view.revision + 1;
         Ok(match command {
             Command::Put(put, leases) => {
-                leases.check_exists(put.lease)?;
+                leases.check_exists(put.lease())?;
                 self.check_key_to_keep(put)?;
                 Response::Put(self.put(put, revision, is_answered, leases)?)
             }
@@ -141,12 +144,18 @@ impl Section for Keys {
         match recovery {
             Recovery::Restore { bump: 0 } => {}
             Recovery::Restore { bump } => {
-                let bumped = self.view.revision.checked_add_unsigned(bump).filter(|&bumped| bumped <= REVISION_MAX);
+                let bumped = self
+                    .view
+                    .revision
+                    .0
+                    .checked_add_unsigned(bump)
+                    .map(Revision)
+                    .filter(|&bumped| bumped <= REVISION_MAX);
                 self.view.revision = bumped.ok_or(ApiError::Invalid("that revision is too high"))?;
                 self.compact(self.view.revision)?;
             }
             Recovery::Skip { wall_clock_ms } => {
-                self.skip_to(after_skip(self.view.revision, wall_clock_ms, REVISION_MAX))
+                self.skip_to(Revision(after_skip(self.view.revision.0, wall_clock_ms, REVISION_MAX.0)))
             }
         }
         Ok(())

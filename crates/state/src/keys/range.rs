@@ -69,7 +69,7 @@ impl View {
         request: &'a RangeRequest,
         bytes_max: u64,
     ) -> Result<Option<(Found<'a>, RangeResponse)>, StoreError> {
-        let revision = self.check_readable(request.revision)?;
+        let revision = self.check_readable(request.revision())?;
         let mut response = RangeResponse { header: self.header(), ..RangeResponse::default() };
         if request.count_only {
             response.count = self.count(request.keys(), revision)?;
@@ -103,8 +103,8 @@ impl View {
     /// About how many keys the request would visit. It is cheap to ask.
     pub fn keys_visited(&self, request: &RangeRequest) -> usize {
         // What has changed since the revision asked for has to be looked up in history.
-        let past = (self.compacted.max(1)..self.revision).contains(&request.revision);
-        let changed_since = if past { self.history.since(request.revision + 1).count() } else { 0 };
+        let past = (self.compacted.max(Revision(1))..self.revision).contains(&request.revision());
+        let changed_since = if past { self.history.since(request.revision() + 1).count() } else { 0 };
         if request.count_only || request.range_end.is_empty() {
             return changed_since + 1;
         }
@@ -187,7 +187,7 @@ enum Rest {
 
 impl RangePieces {
     pub fn new(view: View, request: RangeRequest, piece_bytes: usize) -> Result<Self, StoreError> {
-        let revision = view.check_readable(request.revision)?;
+        let revision = view.check_readable(request.revision())?;
         let rest = if request.in_key_order() && !request.count_only {
             Rest::From { key: request.key.clone(), wanted: request.limit() }
         } else {

@@ -13,13 +13,13 @@ pub fn operations<const N: usize>(requests: [Request; N]) -> Vec<RequestOp> {
 }
 
 pub fn created_at(key: Bytes, revision: Revision) -> Compare {
-    let (target, target_union) = (CompareTarget::Create.into(), Some(TargetUnion::CreateRevision(revision)));
+    let (target, target_union) = (CompareTarget::Create.into(), Some(TargetUnion::CreateRevision(revision.0)));
     Compare { key, target, target_union, ..Compare::default() }
 }
 
 /// Zero stands for a key that is not there.
 pub fn modified_at(key: Bytes, revision: Revision) -> Compare {
-    let (target, target_union) = (CompareTarget::Mod.into(), Some(TargetUnion::ModRevision(revision)));
+    let (target, target_union) = (CompareTarget::Mod.into(), Some(TargetUnion::ModRevision(revision.0)));
     Compare { key, target, target_union, ..Compare::default() }
 }
 
@@ -29,7 +29,8 @@ pub fn delete(key: Bytes) -> Request {
 
 /// Puts the value, or deletes the key.
 pub fn write(key: Bytes, value: Option<Bytes>, lease: LeaseId) -> RequestOp {
-    let put = |value| Request::RequestPut(PutRequest { key: key.clone(), value, lease, ..PutRequest::default() });
+    let put =
+        |value| Request::RequestPut(PutRequest { key: key.clone(), value, lease: lease.0, ..PutRequest::default() });
     RequestOp { request: Some(value.map_or_else(|| delete(key.clone()), put)) }
 }
 

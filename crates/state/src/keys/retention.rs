@@ -42,7 +42,7 @@ impl Compactor {
     /// `now` is read after `revision`. Returns where to compact, until [`handle_compacted`](Self::handle_compacted).
     pub fn handle_sample(&mut self, now: Duration, revision: Revision) -> Option<Revision> {
         let point = match self.retention {
-            Retention::Revisions(kept) => revision.saturating_sub_unsigned(kept),
+            Retention::Revisions(kept) => Revision(revision.0.saturating_sub_unsigned(kept)),
             Retention::Time(kept) => {
                 if self.samples.len() < SAMPLES_MAX && self.samples.back().is_none_or(|&(_, last)| last < revision) {
                     self.samples.push_back((now, revision));
@@ -72,12 +72,12 @@ mod tests {
     use super::*;
 
     /// With one revision a second. Returns the time and the point of each compaction.
-    fn compactions(retention: Retention, seconds: u64) -> Vec<(u64, Revision)> {
+    fn compactions(retention: Retention, seconds: u64) -> Vec<(u64, i64)> {
         let mut compactor = Compactor::new(retention, Duration::ZERO);
         let samples = (0..=seconds).step_by(compactor.sample_interval().as_secs() as usize).filter_map(|second| {
-            let point = compactor.handle_sample(Duration::from_secs(second), 100 + second as Revision)?;
+            let point = compactor.handle_sample(Duration::from_secs(second), Revision(100 + second as i64))?;
             compactor.handle_compacted(Duration::from_secs(second));
-            Some((second, point))
+            Some((second, point.0))
         });
         samples.collect()
     }

@@ -9,6 +9,7 @@ use proptest::prelude::*;
 
 use super::index::{Entry, Index, Version};
 use super::key_range::KeyRange;
+use crate::Revision;
 use crate::testing::cases;
 use crate::testing::requests::{key, names, range_end};
 
@@ -33,8 +34,10 @@ fn step() -> impl Strategy<Value = Step> {
 }
 
 fn after_put(before: Option<Version>, revision: i64) -> Version {
-    let alive = before.filter(Version::is_alive).unwrap_or(Version { create_revision: revision, ..Version::default() });
-    Version { mod_revision: revision, count: alive.count + 1, ..alive }
+    let alive = before
+        .filter(Version::is_alive)
+        .unwrap_or(Version { create_revision: Revision(revision), ..Version::default() });
+    Version { mod_revision: Revision(revision), count: alive.count + 1, ..alive }
 }
 
 #[derive(Clone, Default)]
@@ -75,7 +78,7 @@ impl Pair {
             Step::Put(key) => self.set(key.clone(), after_put(self.latest(&key), self.revision)),
             Step::Delete(start, end) => {
                 for key in self.keys(&start, &end, self.revision, true) {
-                    self.set(key, Version { mod_revision: self.revision, ..Version::default() });
+                    self.set(key, Version { mod_revision: Revision(self.revision), ..Version::default() });
                 }
             }
             Step::Forget(start, end) => {
@@ -96,9 +99,10 @@ impl Pair {
     fn check(&self, start: &[u8], end: &[u8], revision: i64) {
         assert_eq!(self.index.get(start).map(|entry| entry.latest), self.latest(start));
         let (range, expected) = (KeyRange::new(start, end), self.keys(start, end, revision, true));
-        let scanned = self.index.scan(range, revision).filter(|entry| self.was_alive(&entry.key, revision));
+        let scanned = self.index.scan(range, Revision(revision)).filter(|entry| self.was_alive(&entry.key, revision));
         assert_eq!(scanned.map(|entry| entry.key.to_vec()).collect::<Vec<_>>(), expected);
-        let count = self.index.count(range, revision, &|entry| Ok::<_, ()>(self.was_alive(&entry.key, revision)));
+        let count =
+            self.index.count(range, Revision(revision), &|entry| Ok::<_, ()>(self.was_alive(&entry.key, revision)));
         assert_eq!(count, Ok(expected.len() as u64));
     }
 
@@ -129,7 +133,7 @@ fn a_count_asks_only_about_keys_that_came_or_went_since() {
         index.update(&number.to_be_bytes(), |before| after_put(before, revision));
     }
     let asked = Cell::new(0);
-    let count = index.count(KeyRange::ALL, 1000, &|_| {
+    let count = index.count(KeyRange::ALL, Revision(1000), &|_| {
         asked.update(|asked| asked + 1);
         Ok::<_, ()>(false)
     });

@@ -58,7 +58,7 @@ impl TxnRequest {
     pub fn names_single_keys(&self) -> bool {
         let is_single = |operation: &RequestOp| match &operation.request {
             Some(Request::RequestPut(_)) => true,
-            Some(Request::RequestRange(range)) => range.range_end.is_empty() && range.revision == 0,
+            Some(Request::RequestRange(range)) => range.range_end.is_empty() && range.revision() == 0,
             Some(Request::RequestDeleteRange(delete)) => delete.range_end.is_empty(),
             _ => false,
         };
@@ -103,10 +103,10 @@ impl<'a> Path<'a> {
     fn check_revisions(&self, view: &View) -> Result<(), ApiError> {
         self.check(&mut |request| match request {
             // Unlike a plain range, etcd holds a negative revision against the compaction point here.
-            Request::RequestRange(range) if range.revision != 0 && range.revision < view.compacted => {
+            Request::RequestRange(range) if range.revision() != 0 && range.revision() < view.compacted => {
                 Err(ApiError::Compacted)
             }
-            Request::RequestRange(range) => view.check_readable(range.revision).map(drop),
+            Request::RequestRange(range) => view.check_readable(range.revision()).map(drop),
             _ => Ok(()),
         })
     }
@@ -203,12 +203,12 @@ impl View {
         let order = match (Target::try_from(compare.target), &compare.target_union) {
             (Ok(Target::Version), Some(Operand::Version(operand))) => version.count.cmp(operand),
             (Ok(Target::Version), _) => version.count.cmp(&0),
-            (Ok(Target::Create), Some(Operand::CreateRevision(operand))) => version.create_revision.cmp(operand),
-            (Ok(Target::Create), _) => version.create_revision.cmp(&0),
-            (Ok(Target::Mod), Some(Operand::ModRevision(operand))) => version.mod_revision.cmp(operand),
-            (Ok(Target::Mod), _) => version.mod_revision.cmp(&0),
-            (Ok(Target::Lease), Some(Operand::Lease(operand))) => version.lease.cmp(operand),
-            (Ok(Target::Lease), _) => version.lease.cmp(&0),
+            (Ok(Target::Create), Some(Operand::CreateRevision(operand))) => version.create_revision.0.cmp(operand),
+            (Ok(Target::Create), _) => version.create_revision.0.cmp(&0),
+            (Ok(Target::Mod), Some(Operand::ModRevision(operand))) => version.mod_revision.0.cmp(operand),
+            (Ok(Target::Mod), _) => version.mod_revision.0.cmp(&0),
+            (Ok(Target::Lease), Some(Operand::Lease(operand))) => version.lease.0.cmp(operand),
+            (Ok(Target::Lease), _) => version.lease.0.cmp(&0),
             (Ok(Target::Value), Some(Operand::Value(operand))) => value()?.cmp(operand),
             (Ok(Target::Value), _) => value()?.len().cmp(&0),
             (Err(_), _) => Ordering::Equal,
@@ -268,7 +268,7 @@ impl Keys {
             Request::RequestPut(put) if put.keeps_something() && deleted.contains(&put.key) => {
                 Err(ApiError::KeyNotFound)
             }
-            Request::RequestPut(put) => self.check_key_to_keep(put).and_then(|()| leases.check_exists(put.lease)),
+            Request::RequestPut(put) => self.check_key_to_keep(put).and_then(|()| leases.check_exists(put.lease())),
             _ => Ok(()),
         })
     }

@@ -24,7 +24,7 @@ pub fn range(request: &RangeRequest) -> Result<(), ApiError> {
 pub fn put(request: &PutRequest) -> Result<(), ApiError> {
     require(!request.key.is_empty(), ApiError::EmptyKey)?;
     require(!request.ignore_value || request.value.is_empty(), ApiError::ValueProvided)?;
-    require(!request.ignore_lease || request.lease == 0, ApiError::LeaseProvided)
+    require(!request.ignore_lease || request.lease() == 0, ApiError::LeaseProvided)
 }
 
 pub fn delete_range(request: &DeleteRangeRequest) -> Result<(), ApiError> {

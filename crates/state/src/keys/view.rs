@@ -27,7 +27,13 @@ pub struct View {
 
 impl Default for View {
     fn default() -> Self {
-        Self { index: Index::default(), history: History::default(), revision: 1, compacted: -1, skipped: [].into() }
+        Self {
+            index: Index::default(),
+            history: History::default(),
+            revision: Revision(1),
+            compacted: Revision(-1),
+            skipped: [].into(),
+        }
     }
 }
 
@@ -42,14 +48,17 @@ impl View {
 
     /// Where a reader that has all of `revision` goes on.
     pub fn revision_after(&self, revision: Revision) -> Revision {
-        self.skipped.iter().find(|skipped| skipped.start == revision + 1).map_or(revision + 1, |skipped| skipped.end)
+        self.skipped
+            .iter()
+            .find(|skipped| revision + 1 == skipped.start)
+            .map_or(revision + 1, |skipped| Revision(skipped.end))
     }
 
     /// If `revision` is compacted or was skipped, the next that is neither.
     pub fn compacted_until(&self, revision: Revision) -> Option<Revision> {
         let kept = revision.max(self.compacted);
-        let skipped = self.skipped.iter().find(|skipped| (skipped.start..skipped.end).contains(&kept));
-        Some(skipped.map_or(kept, |skipped| skipped.end)).filter(|&next| next > revision)
+        let skipped = self.skipped.iter().find(|skipped| (skipped.start..skipped.end).contains(&kept.0));
+        Some(skipped.map_or(kept, |skipped| Revision(skipped.end))).filter(|&next| next > revision)
     }
 
     pub fn history(&self) -> &History {
@@ -67,12 +76,12 @@ impl View {
 
     /// The member that answers fills in the rest.
     pub fn header(&self) -> Option<ResponseHeader> {
-        Some(ResponseHeader { revision: self.revision, ..ResponseHeader::default() })
+        Some(ResponseHeader { revision: self.revision.0, ..ResponseHeader::default() })
     }
 
     pub(super) fn check_readable(&self, revision: Revision) -> Result<Revision, ApiError> {
         match revision {
-            ..=0 => Ok(self.revision),
+            Revision(..=0) => Ok(self.revision),
             _ if revision > self.revision => Err(ApiError::FutureRevision),
             _ if self.compacted_until(revision).is_some() => Err(ApiError::Compacted),
             _ => Ok(revision),
@@ -104,7 +113,15 @@ impl View {
         let Some(change) = self.history.in_force_at(entry.latest.change, revision) else { return Ok(None) };
         let KeyValue { create_revision, mod_revision, version: count, lease, value, .. } = self.history.kv(change)?;
         let value_bytes = value.len() as u32;
-        Ok(Some(Version { change, create_revision, mod_revision, count, lease, value_bytes }).filter(Version::is_alive))
+        Ok(Some(Version {
+            change,
+            create_revision: Revision(create_revision),
+            mod_revision: Revision(mod_revision),
+            count,
+            lease: LeaseId(lease),
+            value_bytes,
+        })
+        .filter(Version::is_alive))
     }
 
     /// The changes that `revision` made in `range`, in order, if the index can tell by no more than `keys_max` keys.
@@ -154,7 +171,7 @@ impl View {
         let mut hasher = crc32fast::Hasher::new();
         for number in self.retained_changes()? {
             let kv = self.history.kv(number)?;
-            if kv.mod_revision > hash_revision {
+            if kv.mod_revision() > hash_revision {
                 break;
             }
             let fields = [kv.key.len() as i64, kv.value.len() as i64, kv.create_revision, kv.mod_revision];
@@ -163,13 +180,25 @@ impl View {
             hasher.update(&kv.value);
         }
         let hash = hasher.finalize();
-        Ok(HashKvResponse { header: self.header(), hash, compact_revision: self.compacted, hash_revision })
+        Ok(HashKvResponse {
+            header: self.header(),
+            hash,
+            compact_revision: self.compacted.0,
+            hash_revision: hash_revision.0,
+        })
     }
 }
 
 impl Version {
     pub(super) fn with(&self, key: Bytes, value: Bytes) -> KeyValue {
         let Version { create_revision, mod_revision, count, lease, .. } = *self;
-        KeyValue { key, create_revision, mod_revision, version: count, value, lease }
+        KeyValue {
+            key,
+            create_revision: create_revision.0,
+            mod_revision: mod_revision.0,
+            version: count,
+            value,
+            lease: lease.0,
+        }
     }
 }

@@ -39,7 +39,7 @@ impl Keys {
         let old = wants_old.then(|| self.view.alive(&put.key)).flatten();
         let old = old.map(|old| self.view.history.kv(old.change)).transpose()?;
         let value = old.as_ref().filter(|_| put.ignore_value).map_or(&put.value, |old| &old.value).clone();
-        let lease = old.as_ref().filter(|_| put.ignore_lease).map_or(put.lease, |old| old.lease);
+        let lease = old.as_ref().filter(|_| put.ignore_lease).map_or(put.lease(), |old| old.lease());
         self.record(put.key.clone(), value, leases, |alive| Version {
             create_revision: alive.map_or(revision, |alive| alive.create_revision),
             mod_revision: revision,

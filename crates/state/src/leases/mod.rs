@@ -37,8 +37,8 @@ impl Leases {
     pub(crate) fn from_rows(rows: Vec<LeaseRow>, clock_ms: u64, renewals: u64) -> Self {
         let mut leases = Self { timers: Timers::at(clock_ms, renewals), ..Self::default() };
         for LeaseRow { id, ttl_seconds, deadline_ms, renewal } in rows {
-            leases.by_id.insert(id, Lease { id, ttl_seconds, keys: BTreeSet::new() });
-            leases.timers.insert(id, Timer { duration_ms: ttl_seconds as u64 * 1000, deadline_ms, renewal });
+            leases.by_id.insert(LeaseId(id), Lease { id: LeaseId(id), ttl_seconds, keys: BTreeSet::new() });
+            leases.timers.insert(LeaseId(id), Timer { duration_ms: ttl_seconds as u64 * 1000, deadline_ms, renewal });
         }
         leases
     }
@@ -61,7 +61,7 @@ impl Leases {
 
     pub fn rows(&self) -> impl Iterator<Item = LeaseRow> {
         self.timers.iter().map(|(&id, Timer { duration_ms, deadline_ms, renewal })| LeaseRow {
-            id,
+            id: id.0,
             ttl_seconds: (duration_ms / 1000) as i64,
             deadline_ms,
             renewal,
@@ -83,7 +83,7 @@ impl Leases {
 
     fn grant(&mut self, id: LeaseId, ttl_seconds: i64) -> Result<i64, ApiError> {
         match id {
-            0 => return Err(ApiError::LeaseNotFound),
+            LeaseId(0) => return Err(ApiError::LeaseNotFound),
             _ if ttl_seconds > TTL_SECONDS_MAX => return Err(ApiError::LeaseTtlTooLarge),
             _ if self.by_id.contains_key(&id) => return Err(ApiError::LeaseExists),
             _ => self.by_id.insert(id, Lease { id, ttl_seconds: ttl_seconds.max(1), keys: BTreeSet::new() }),
@@ -132,12 +132,16 @@ impl Section for Leases {
 
     fn apply(&mut self, command: Command, _: Context) -> Result<Response, StoreError> {
         Ok(match command {
-            Command::Grant { id, ttl_seconds } => {
-                Response::LeaseGrant(LeaseGrantResponse { id, ttl: self.grant(id, ttl_seconds)?, ..Default::default() })
-            }
-            Command::Renew(id) => {
-                Response::LeaseRenew(LeaseKeepAliveResponse { header: None, id, ttl: self.renew(id).unwrap_or(0) })
-            }
+            Command::Grant { id, ttl_seconds } => Response::LeaseGrant(LeaseGrantResponse {
+                id: id.0,
+                ttl: self.grant(id, ttl_seconds)?,
+                ..Default::default()
+            }),
+            Command::Renew(id) => Response::LeaseRenew(LeaseKeepAliveResponse {
+                header: None,
+                id: id.0,
+                ttl: self.renew(id).unwrap_or(0),
+            }),
             Command::Revoke(id) => {
                 self.end(id).ok_or(ApiError::LeaseNotFound)?;
                 Response::LeaseRevoke(LeaseRevokeResponse::default())

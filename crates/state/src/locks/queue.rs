@@ -23,7 +23,7 @@ impl Queue {
 
     pub fn key_of(&self, lease: LeaseId) -> Bytes {
         let sign = if lease < 0 { "-" } else { "" };
-        [&self.start, format!("{sign}{:x}", lease.unsigned_abs()).as_bytes()].concat().into()
+        [&self.start, format!("{sign}{:x}", lease.0.unsigned_abs()).as_bytes()].concat().into()
     }
 
     /// Another key under the name may be anything, such as a contender for `<name>/other`.
@@ -46,6 +46,6 @@ impl Queue {
 
     /// Each waits for the one just ahead, so a release wakes one waiter.
     pub fn last_before(&self, created: Revision) -> RangeRequest {
-        RangeRequest { sort_order: SortOrder::Descend.into(), max_create_revision: created - 1, ..self.head() }
+        RangeRequest { sort_order: SortOrder::Descend.into(), max_create_revision: (created - 1).0, ..self.head() }
     }
 }

@@ -6,7 +6,7 @@ use super::keys::{Key, SERVICES};
 use super::records::{Record, Service, TargetState};
 use super::remarks::remarks;
 use super::spec::{Spec, check_count};
-use super::{keys, read_spec, status};
+use super::{keys, status};
 use crate::discovery::registry::names;
 use crate::error::{ApiError, Code, StoreError};
 use crate::keys::View;
@@ -14,6 +14,7 @@ use crate::keys::requests::{modified_at, one_key, with_prefix, write};
 use crate::proto::etcd::TxnRequest;
 use crate::proto::mvcc::KeyValue;
 use crate::proto::own::{Change, ControlRequest, SpecFile};
+use crate::{LeaseId, Revision};
 
 #[derive(Default)]
 pub struct Edit {
@@ -30,11 +31,12 @@ pub fn unknown(name: &str) -> ApiError {
 }
 
 /// One that is bad refuses them all.
+#[cfg(feature = "member")]
 pub fn read_specs(files: &[SpecFile], cluster_version: u32) -> Result<BTreeMap<String, Spec>, ApiError> {
     let (mut specs, mut sources) = (BTreeMap::new(), BTreeMap::new());
     for SpecFile { file, text } in files {
         let file = if file.is_empty() { "spec" } else { file };
-        let mut spec = read_spec(file, text).map_err(invalid)?;
+        let mut spec = super::read_spec(file, text).map_err(invalid)?;
         if cluster_version < 2 {
             spec.fit_to_version_one().map_err(|flaw| invalid(format!("{}: {flaw}", file.escape_debug())))?;
         }
@@ -62,9 +64,12 @@ impl Edit {
             let readable = old.as_ref().and_then(|kv| Service::decode_as(name, &kv.value).ok());
             let (desired, restarts) = match readable {
                 Some(service) => (service.desired, service.restarts),
-                None => {
-                    (status::rollout(view, name)?.filter(|_| old.is_some()).map_or(TargetState::Run, |last| last.desired), 0)
-                }
+                None => (
+                    status::rollout(view, name)?
+                        .filter(|_| old.is_some())
+                        .map_or(TargetState::Run, |last| last.desired),
+                    0,
+                ),
             };
             let service = Service { desired, restarts, spec: spec.clone() };
             let (mut notes, edition) = (remarks(spec), service.edition());
@@ -106,7 +111,9 @@ impl Edit {
             ("start", None) => service.desired = TargetState::Run,
             ("stop", None) => service.desired = TargetState::Stop,
             ("pause", None) => service.desired = TargetState::Pause,
-            ("restart", None) => (service.desired, service.restarts) = (TargetState::Run, service.restarts.wrapping_add(1)),
+            ("restart", None) => {
+                (service.desired, service.restarts) = (TargetState::Run, service.restarts.wrapping_add(1))
+            }
             ("scale", Some(count)) => service.spec.instances = check_count(count).map(|()| count).map_err(invalid)?,
             _ => {
                 return Err(
@@ -128,8 +135,8 @@ impl Edit {
             (Some(_), Some(_)) => "updated",
         };
         if old.as_ref().map(|kv| &kv.value) != value.as_ref() {
-            self.txn.compare.push(modified_at(key.clone(), old.map_or(0, |kv| kv.mod_revision)));
-            self.txn.success.push(write(key, value, 0));
+            self.txn.compare.push(modified_at(key.clone(), old.map_or(Revision(0), |kv| kv.mod_revision())));
+            self.txn.success.push(write(key, value, LeaseId(0)));
         }
         let version = new.map(|service| service.spec.id(service.restarts)).unwrap_or_default();
         self.changes.push_mut(Change { name: name.to_owned(), change: change.to_owned(), version, notes: Vec::new() })

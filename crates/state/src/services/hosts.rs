@@ -13,6 +13,7 @@ use crate::keys::View;
 use crate::keys::requests::{modified_at, with_prefix, write};
 use crate::proto::etcd::TxnRequest;
 use crate::proto::own::HostStatus;
+use crate::{LeaseId, Revision};
 
 #[derive(Default)]
 struct Facts {
@@ -90,8 +91,8 @@ pub fn forgetting(view: &View, name: &str) -> Result<TxnRequest, StoreError> {
             Err(refusal(format!("{name} still has instances that have not been given up")))
         }
         _ => Ok(TxnRequest {
-            compare: vec![modified_at(keys::named(HOSTS, name), 0)],
-            success: [KNOWN_HOSTS, DRAINS].map(|prefix| write(keys::named(prefix, name), None, 0)).into(),
+            compare: vec![modified_at(keys::named(HOSTS, name), Revision(0))],
+            success: [KNOWN_HOSTS, DRAINS].map(|prefix| write(keys::named(prefix, name), None, LeaseId(0))).into(),
             failure: Vec::new(),
         }),
     }

@@ -72,7 +72,7 @@ impl Place {
     fn read(text: &str) -> Option<Self> {
         let mut parts = text.split('/');
         let (host, service) = (parts.next()?, parts.next()?);
-        let (id, token) = (number(parts.next()?)?, number(parts.next()?)?);
+        let (id, token) = (number(parts.next()?)?, Revision(number(parts.next()?)?));
         let is_sound = parts.next().is_none() && names::host(host).is_ok() && names::service(service).is_ok();
         is_sound.then(|| Self { service: service.into(), id, token, host: host.into() })
     }

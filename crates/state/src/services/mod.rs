@@ -17,4 +17,5 @@ mod values;
 pub mod variables;
 pub mod waiting;
 
+#[cfg(feature = "member")]
 pub use self::file::read_spec;

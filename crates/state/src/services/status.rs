@@ -64,7 +64,7 @@ pub fn services(view: &View, only: Option<&str>) -> Result<Vec<ServiceStatus>, S
     for kv in view.range(&request)?.kvs {
         if let Some(Key::Service(name)) = Key::read(&kv.key) {
             let record = Service::decode_as(name, &kv.value);
-            let rollout = rollout(view, name)?.filter(|rollout| rollout.since == kv.create_revision);
+            let rollout = rollout(view, name)?.filter(|rollout| rollout.since == kv.create_revision());
             let status = ServiceStatus { name: name.to_owned(), ..counted(instances.remove(name).unwrap_or_default()) };
             let mut status = described(status, record, rollout, is_locked);
             if only.is_some() && status.desired == word(TargetState::Stop) {
@@ -73,8 +73,12 @@ pub fn services(view: &View, only: Option<&str>) -> Result<Vec<ServiceStatus>, S
             all.push(status);
         }
     }
-    let removed =
-        |(name, left)| ServiceStatus { name, state: "removed".into(), desired: word(TargetState::Stop), ..counted(left) };
+    let removed = |(name, left)| ServiceStatus {
+        name,
+        state: "removed".into(),
+        desired: word(TargetState::Stop),
+        ..counted(left)
+    };
     all.extend(instances.into_iter().map(removed));
     Ok(all)
 }
@@ -103,7 +107,7 @@ fn instance(place: &Place, placement: Placement, report: Option<Report>, is_lost
         pid: pid.unwrap_or(0),
         crashes,
         version: placement.edition.to_string(),
-        token: place.token,
+        token: place.token.0,
         note: note.unwrap_or_default(),
     }
 }

@@ -32,7 +32,7 @@ impl Import {
         let ttl_seconds = ttl_seconds.max(1);
         // The lease clock of a new store is at zero.
         let deadline_ms = remaining_seconds.clamp(0, ttl_seconds) as u64 * 1000;
-        self.leases.insert(id, LeaseRow { id, ttl_seconds, deadline_ms, renewal: self.leases.len() as u64 + 1 });
+        self.leases.insert(id, LeaseRow { id: id.0, ttl_seconds, deadline_ms, renewal: self.leases.len() as u64 + 1 });
         Ok(())
     }
 

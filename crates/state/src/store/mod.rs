@@ -8,7 +8,7 @@ mod recovery;
 #[cfg(test)]
 mod tests;
 
-pub use self::image::{ImageWriter, FrozenSections};
+pub use self::image::{FrozenSections, ImageWriter};
 use crate::Store;
 use crate::auth::Access;
 use crate::command::Response;

@@ -1,6 +1,7 @@
 //! The size of the state, and the NOSPACE alarm that it raises and ends.
 
 use prost::Message;
+use quorate_log::MemberId;
 
 use crate::Store;
 use crate::command::Growth;
@@ -39,7 +40,7 @@ impl Store {
         // The quota may have been raised since the alarm was.
         self.end_nospace_if_room(command.quota_bytes);
         if self.size_bytes() + command.encoded_len() as u64 > command.quota_bytes {
-            self.alarms.raise_over_quota(command.proposer);
+            self.alarms.raise_over_quota(MemberId(command.proposer));
         }
         let has_room = !self.alarms.is_raised(AlarmType::Nospace);
         if has_room || growth == Growth::EachWrite { Ok(has_room) } else { Err(ApiError::NoSpace) }

@@ -42,17 +42,17 @@ mod tests {
     use crate::testing::{command, put, write_out};
 
     const NOW_MS: u64 = 1_800_000_000_000;
-    const NOW: Revision = NOW_MS as Revision * 1000;
+    const NOW: i64 = NOW_MS as i64 * 1000;
 
     #[test]
     fn numbers_rise_with_any_clock() {
         for current in [1, NOW + 5, 3 * NOW] {
-            let ends = [0, 1000, NOW_MS - 1, NOW_MS].map(|clock_ms| after_skip(current, clock_ms, REVISION_MAX));
+            let ends = [0, 1000, NOW_MS - 1, NOW_MS].map(|clock_ms| after_skip(current, clock_ms, REVISION_MAX.0));
             assert!(ends.iter().all(|end| (current + 1..1 << 53).contains(end)), "{current} became {ends:?}");
             assert!(ends[1..].is_sorted_by(|a, b| a < b), "{current} became {ends:?}");
         }
-        assert!(after_skip(1, u64::MAX, REVISION_MAX) < 1 << 53);
-        assert_eq!(after_skip(REVISION_MAX + 1, NOW_MS, REVISION_MAX), REVISION_MAX + 1);
+        assert!(after_skip(1, u64::MAX, REVISION_MAX.0) < 1 << 53);
+        assert_eq!(after_skip(REVISION_MAX.0 + 1, NOW_MS, REVISION_MAX.0), REVISION_MAX.0 + 1);
     }
 
     #[test]
@@ -74,14 +74,15 @@ mod tests {
             live.apply(&command, false).unwrap();
         }
         for mut store in [Store::load(&write_out(&mut live.freeze())).unwrap(), live] {
-            let next = [1, 2, 3, NOW - 1, NOW, NOW + 1, NOW + 2].map(|revision| store.view().compacted_until(revision));
+            let next = [1, 2, 3, NOW - 1, NOW, NOW + 1, NOW + 2]
+                .map(|revision| store.view().compacted_until(Revision(revision)).map(|until| until.0));
             assert_eq!(next, [None, None, Some(NOW), Some(NOW), None, None, Some(NOW + 1000)]);
             let mut compact = |revision| {
                 store.apply(&command(Action::Compact(CompactionRequest { revision, physical: false })), true)
             };
             assert!(matches!(compact(3), Err(StoreError::Refused(ApiError::Compacted))));
             compact(NOW).unwrap();
-            assert_eq!(store.view().compacted_until(2), Some(NOW));
+            assert_eq!(store.view().compacted_until(Revision(2)), Some(Revision(NOW)));
         }
     }
 }

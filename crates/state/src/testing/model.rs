@@ -193,7 +193,7 @@ impl Model {
                 Response::Done
             }
             Action::Alarm(alarm) => Response::Alarm(AlarmResponse { header: self.header(), alarms: self.alarm(alarm) }),
-            Action::Auth(_) | _ => unreachable!("no generated request is of another kind"),
+            _ => unreachable!("no generated request is of another kind"),
         })
     }
 

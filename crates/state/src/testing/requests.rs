@@ -7,7 +7,6 @@ use proptest::option;
 use proptest::prelude::*;
 use proptest::sample::select;
 
-use crate::Revision;
 use crate::keys::validate;
 use crate::proto::etcd::compare::TargetUnion;
 use crate::proto::etcd::request_op::Request;
@@ -182,13 +181,13 @@ fn value() -> impl Strategy<Value = Bytes> {
 }
 
 /// A drawn 1 becomes the revision after `current`, 2 becomes `current`, and so on into the past.
-pub fn aim_revision(revision: &mut Revision, current: Revision) {
+pub fn aim_revision(revision: &mut i64, current: i64) {
     if (1..100).contains(revision) {
         *revision = (current + 2 - *revision).max(1);
     }
 }
 
-pub fn aim_range(range: &mut RangeRequest, current: Revision) {
+pub fn aim_range(range: &mut RangeRequest, current: i64) {
     let RangeRequest { revision, min_mod_revision, max_mod_revision, min_create_revision, max_create_revision, .. } =
         range;
     for revision in [revision, min_mod_revision, max_mod_revision, min_create_revision, max_create_revision] {
@@ -196,7 +195,7 @@ pub fn aim_range(range: &mut RangeRequest, current: Revision) {
     }
 }
 
-pub fn aim(action: &mut Action, current: Revision) {
+pub fn aim(action: &mut Action, current: i64) {
     match action {
         Action::Compact(compaction) => aim_revision(&mut compaction.revision, current),
         Action::Txn(txn) => aim_txn(txn, current),
@@ -204,7 +203,7 @@ pub fn aim(action: &mut Action, current: Revision) {
     }
 }
 
-fn aim_txn(txn: &mut TxnRequest, current: Revision) {
+fn aim_txn(txn: &mut TxnRequest, current: i64) {
     for operand in txn.compare.iter_mut().flat_map(|compare| &mut compare.target_union) {
         if let TargetUnion::CreateRevision(revision) | TargetUnion::ModRevision(revision) = operand {
             aim_revision(revision, current);

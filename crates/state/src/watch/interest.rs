@@ -30,8 +30,8 @@ impl EventFilter {
 
 /// The previous value is the key's at the revision before, as long as history holds it.
 pub(super) fn event(view: &View, number: u64, kv: KeyValue, with_previous: bool) -> Result<Event, Damage> {
-    let replaces = with_previous && kv.create_revision != kv.mod_revision;
-    let previous = replaces.then(|| view.history().in_force_at(number, kv.mod_revision.saturating_sub(1))).flatten();
+    let replaces = with_previous && kv.create_revision() != kv.mod_revision();
+    let previous = replaces.then(|| view.history().in_force_at(number, kv.mod_revision().saturating_sub(1))).flatten();
     let previous = previous.map(|number| view.history().kv(number)).transpose()?;
     let kind = if kv.version == 0 { EventType::Delete } else { EventType::Put };
     Ok(Event { r#type: kind.into(), kv: Some(kv), prev_kv: previous.filter(|previous| previous.version > 0) })

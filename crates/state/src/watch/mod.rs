@@ -22,8 +22,8 @@ use quorate_log::storage::damage::Damage;
 
 use self::matcher::Matcher;
 pub(crate) use self::outbox::{Delivery, EventBatches, Outbox};
-pub use self::outgoing::{Joiner, Outgoing, PIECE_BYTES};
 pub(crate) use self::outgoing::{EventBatch, response};
+pub use self::outgoing::{Joiner, Outgoing, PIECE_BYTES};
 use self::stream::{Phase, Stream, cost};
 use crate::Revision;
 use crate::error::{ApiError, Code};

@@ -14,7 +14,7 @@ const EVENTS_FIELD: u32 = 11;
 const NOTICE_OVERHEAD_BYTES: usize = 80;
 
 pub fn response(watch_id: WatchId, revision: Revision) -> WatchResponse {
-    let header = Some(ResponseHeader { revision, ..ResponseHeader::default() });
+    let header = Some(ResponseHeader { revision: revision.0, ..ResponseHeader::default() });
     WatchResponse { header, watch_id, ..WatchResponse::default() }
 }
 
@@ -68,7 +68,7 @@ impl EventBatch {
 }
 
 fn revision_of(event: &Event) -> Revision {
-    event.kv.as_ref().map_or(0, |kv| kv.mod_revision)
+    event.kv.as_ref().map_or(Revision(0), |kv| kv.mod_revision())
 }
 
 /// A piece of a response. One after another, the pieces' encodings are that of the whole.

@@ -43,7 +43,7 @@ impl Watches {
                 let own_bytes = stream.outbox.bytes() + stream.pending_bytes;
                 if bytes > self.limits.room(own_bytes, self.event_bytes + pending_bytes) {
                     let first =
-                        std::mem::take(&mut watch.pending).first().map_or(kv.mod_revision, |first| first.revision);
+                        std::mem::take(&mut watch.pending).first().map_or(kv.mod_revision(), |first| first.revision);
                     (watch.phase, watch.next) = (Phase::Behind, watch.next.max(first));
                     stream.behind.push_back(id);
                     self.live.remove(&watch.interest.range, (stream_id, id));

@@ -8,7 +8,7 @@ use quorate_log::storage::damage::Damage;
 use super::interest::{EventFilter, SEARCHED_BYTES_MAX, event};
 use super::large::{LargeRevision, Step};
 use super::matcher::OwnedRange;
-use super::{Delivery, Limits, NO_WATCH, EventBatch, Outbox, Outgoing, Polled, WatchId, WatchIds, response};
+use super::{Delivery, EventBatch, Limits, NO_WATCH, Outbox, Outgoing, Polled, WatchId, WatchIds, response};
 use crate::Revision;
 use crate::keys::View;
 use crate::proto::etcd::watch_create_request::FilterType;
@@ -65,7 +65,7 @@ impl Stream {
         others_bytes: usize,
     ) -> Result<(WatchId, &Watch), &'static str> {
         let range = OwnedRange::new(request.keys().start, &request.range_end);
-        if request.start_revision < 0 {
+        if request.start_revision() < 0 {
             return Err("etcdserver: mvcc: required revision has been compacted");
         }
         if range.keys().is_empty() {
@@ -80,7 +80,7 @@ impl Stream {
         }
         let id = self.ids.assign(request.watch_id, &self.watches)?;
         self.watches_bytes = bytes;
-        let next = if request.start_revision == 0 { view.revision() + 1 } else { request.start_revision };
+        let next = if request.start_revision() == 0 { view.revision() + 1 } else { request.start_revision() };
         let phase = if next > view.revision() { Phase::Live } else { Phase::Behind };
         if phase == Phase::Behind {
             self.behind.push_back(id);
@@ -185,13 +185,13 @@ impl Watch {
     }
 
     pub fn wants(&self, kv: &KeyValue) -> bool {
-        kv.mod_revision >= self.next && self.interest.admits(kv)
+        kv.mod_revision() >= self.next && self.interest.admits(kv)
     }
 
     /// The revision for the header of a reply. Some clients resume from it, so it is behind every event still owed.
     pub fn through(&self, published: Revision) -> Revision {
         // The first revision has no event.
-        if self.phase == Phase::Live { published } else { (self.next - 1).max(1).min(published) }
+        if self.phase == Phase::Live { published } else { (self.next - 1).max(Revision(1)).min(published) }
     }
 
     /// Reads a bounded run of whole revisions, of no more than `room` bytes. Says whether it has stopped at one that
@@ -206,17 +206,21 @@ impl Watch {
     ) -> Result<bool, Damage> {
         if let Some(compact_revision) = view.compacted_until(self.next) {
             self.phase = Phase::Compacted;
-            outbox.reply(WatchResponse { canceled: true, compact_revision, ..response(id, 0) });
+            outbox.reply(WatchResponse {
+                canceled: true,
+                compact_revision: compact_revision.0,
+                ..response(id, Revision(0))
+            });
             return Ok(false);
         }
         let history = view.history();
         let mut changes = history.since(self.next).enumerate();
         let (mut notices, mut bytes, mut whole) = (Vec::<Arc<EventBatch>>::new(), 0, 0);
-        let (mut revision, mut searched_bytes, mut is_large) = (0, 0, false);
+        let (mut revision, mut searched_bytes, mut is_large) = (Revision(0), 0, false);
         let stopped_at = loop {
             let Some((searched, number)) = changes.next() else { break None };
             let kv = history.kv(number)?;
-            if std::mem::replace(&mut revision, kv.mod_revision) != kv.mod_revision {
+            if std::mem::replace(&mut revision, kv.mod_revision()) != kv.mod_revision() {
                 whole = notices.len();
                 let far = history.link(number.saturating_add(limits.catch_up_changes as u64));
                 is_large = far.is_some_and(|far| far.revision == revision);
@@ -226,7 +230,7 @@ impl Watch {
             }
             searched_bytes += kv.value.len();
             if self.interest.range.keys().contains(&kv.key) && self.wants(&kv) {
-                let event = event(view, number, kv, self.interest.with_previous && revision > view.compacted())?;
+                let event = event(view, number, kv, self.interest.with_previous && revision > view.compacted().0)?;
                 bytes += super::outgoing::size_of(&event);
                 if bytes > room {
                     notices.truncate(whole);

@@ -140,7 +140,9 @@ impl Loader for ZnodesLoader<'_> {
             znodes.timers.insert(Timed::Session(id), sound(timer)?);
         }
         for ExpiryRow { path, timer } in rest.expiries {
-            let (key, _) = tree.entry(&path).filter(|(_, node)| matches!(node.lifetime, Lifetime::Container | Lifetime::Ttl(_)))?;
+            let (key, _) = tree
+                .entry(&path)
+                .filter(|(_, node)| matches!(node.lifetime, Lifetime::Container | Lifetime::Ttl(_)))?;
             znodes.timers.insert(Timed::Znode(key.clone()), sound(timer)?);
         }
         for (key, node) in tree.after("") {

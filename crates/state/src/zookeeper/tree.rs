@@ -98,7 +98,20 @@ impl Znode {
             Some(LifetimeRow::TtlMs(ttl_ms)) => Lifetime::Ttl(ttl_ms),
         };
         let data = row.data.as_deref().map(Bytes::copy_from_slice);
-        Self { data, acl, lifetime, czxid, mzxid, pzxid, ctime_ms, mtime_ms, version, acl_version, creations, children: 0 }
+        Self {
+            data,
+            acl,
+            lifetime,
+            czxid,
+            mzxid,
+            pzxid,
+            ctime_ms,
+            mtime_ms,
+            version,
+            acl_version,
+            creations,
+            children: 0,
+        }
     }
 
     /// Most znodes have their parent's ACL, and then cost no memory for it.

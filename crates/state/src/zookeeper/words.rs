@@ -81,7 +81,7 @@ impl FourLetterWord {
                 facts.timeout_min.as_millis(),
                 facts.timeout_max.as_millis(),
                 // Tools read it into a signed number.
-                facts.id >> 1,
+                facts.id.0 >> 1,
             ),
             (Self::Srvr, Some(mode)) => summary(mode, "", znodes, clients),
             (Self::Stat, Some(mode)) => {

@@ -17,7 +17,7 @@ use quorate_log::proto::raft::MemberRecord;
 use quorate_log::storage::{member_record, snapshot, wal};
 use quorate_rt::{Disk, Durability, File, Io, Space, Volume};
 
-use self::medium::{InodeId, DiskContents, Name, SECTOR_BYTES, parent};
+use self::medium::{DiskContents, InodeId, Name, SECTOR_BYTES, parent};
 use super::runtime::{dice, pause_for};
 
 const STALL_CHECK_INTERVAL: Duration = Duration::from_millis(20);

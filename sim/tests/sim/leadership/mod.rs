@@ -7,7 +7,7 @@ use std::time::Duration;
 use quorate_sim::cluster;
 use quorate_sim::env::Host;
 use quorate_sim::env::runtime::{elapsed, jump_clock};
-use quorate_sim::faults::kinds::{Cut, CrashKind, Kind};
+use quorate_sim::faults::kinds::{CrashKind, Cut, Kind};
 use quorate_sim::journal::{Path, reached};
 use quorate_sim::run::plan::Setup;
 
@@ -63,7 +63,7 @@ fn a_leader_whose_disk_hangs_makes_way_for_a_quorum_that_it_cannot_reach() {
         let far_id = cluster::machine(far, |machine| machine.member_id);
         let leader = test.leader;
         cluster::with(|cluster| {
-            cluster.network.drops = Some(Box::new(move |from, frame| from == leader && frame.to == far_id))
+            cluster.network.drops = Some(Box::new(move |from, frame| from == leader && frame.to() == far_id))
         });
         test.put(near, "key", "stuck for a while").await.ok();
         test.put(near, "key", "written").await.unwrap();
@@ -133,7 +133,7 @@ fn a_leader_that_a_quorum_hears_keeps_its_place_through_any_false_alarm() {
             let (before, leader, deaf) = (term(), test.leader, test.followers[..deaf].to_vec());
             let ids: Vec<_> = deaf.iter().map(|&host| cluster::machine(host, |machine| machine.member_id)).collect();
             cluster::with(|cluster| {
-                cluster.network.drops = Some(Box::new(move |from, frame| from == leader && ids.contains(&frame.to)))
+                cluster.network.drops = Some(Box::new(move |from, frame| from == leader && ids.contains(&frame.to())))
             });
             for pause in (0..100).map(|round| round * 7 % 300) {
                 cluster::reset_connections(leader);

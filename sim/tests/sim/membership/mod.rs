@@ -8,7 +8,7 @@ use quorate_log::MemberId;
 use quorate_sim::cluster::member_hosts;
 use quorate_sim::cluster::member_hosts::peer_url;
 use quorate_sim::env::Host;
-use quorate_sim::faults::kinds::{Cut, CrashKind, Kind};
+use quorate_sim::faults::kinds::{CrashKind, Cut, Kind};
 use quorate_sim::journal::{Path, reached};
 use quorate_sim::run::plan::Setup;
 use quorate_sim::run::scenario::serves;
@@ -43,11 +43,11 @@ impl TestCluster {
     }
 
     async fn remove(&self, through: Host, host: Host) -> Result<Answer, Failure> {
-        self.call(through, Call::Remove(MemberRemoveRequest { id: id_of(host) })).await
+        self.call(through, Call::Remove(MemberRemoveRequest { id: id_of(host).0 })).await
     }
 
     async fn move_leader(&self, to: Host) -> Result<Answer, Failure> {
-        self.call(cluster::leader().unwrap(), Call::MoveLeader(MoveLeaderRequest { target_id: id_of(to) })).await
+        self.call(cluster::leader().unwrap(), Call::MoveLeader(MoveLeaderRequest { target_id: id_of(to).0 })).await
     }
 }
 
@@ -58,10 +58,7 @@ fn a_mistyped_url_costs_a_sole_member_nothing() {
         wait(5000).await;
         cluster::kill(0, CrashKind::PowerCut, Duration::ZERO);
         sim.heal().await;
-        assert_eq!(
-            (member_hosts::membership().members.len(), member_hosts::membership().voters().count()),
-            (2, 1)
-        );
+        assert_eq!((member_hosts::membership().members.len(), member_hosts::membership().voters().count()), (2, 1));
     });
 }
 
@@ -94,7 +91,7 @@ fn a_member_that_slept_through_the_changes_follows_a_leader_that_it_has_never_he
         inject(&[sleeper], Kind::crash(CrashKind::Killed)).await;
         sim.add_voter(sim.leader, SPARE).await;
         sim.remove(SPARE, sim.leader).await.unwrap();
-        let moved = MemberUpdateRequest { id: id_of(SPARE), peer_ur_ls: vec![peer_url(SPARE, 1)] };
+        let moved = MemberUpdateRequest { id: id_of(SPARE).0, peer_ur_ls: vec![peer_url(SPARE, 1)] };
         sim.call(other, Call::Update(moved)).await.unwrap();
         sim.put(SPARE, "key", "missed").await.unwrap();
         inject(&[other], Kind::crash(CrashKind::PowerCut)).await;
@@ -121,7 +118,7 @@ fn a_member_that_was_removed_while_away_stops_when_it_returns() {
         inject(&sim.followers[..1], Kind::crash(CrashKind::PowerCut)).await;
         // It has been moved too, so its log does not know where it can be answered.
         let moved =
-            MemberUpdateRequest { id: id_of(sim.followers[0]), peer_ur_ls: vec![peer_url(sim.followers[0], 1)] };
+            MemberUpdateRequest { id: id_of(sim.followers[0]).0, peer_ur_ls: vec![peer_url(sim.followers[0], 1)] };
         sim.call(sim.leader, Call::Update(moved)).await.unwrap();
         wait(100).await;
         sim.remove(sim.leader, sim.followers[0]).await.unwrap();
@@ -139,7 +136,7 @@ fn a_member_that_was_moved_and_removed_while_cut_off_stops_once_it_has_its_new_f
     run_story(Setup::plain(3), async |sim| {
         let host = sim.followers[0];
         inject(&[host], Kind::Partition(Cut::Both)).await;
-        let moved = MemberUpdateRequest { id: id_of(host), peer_ur_ls: vec![peer_url(host, 1)] };
+        let moved = MemberUpdateRequest { id: id_of(host).0, peer_ur_ls: vec![peer_url(host, 1)] };
         sim.call(sim.leader, Call::Update(moved)).await.unwrap();
         wait(100).await;
         sim.remove(sim.leader, host).await.unwrap();

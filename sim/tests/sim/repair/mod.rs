@@ -8,7 +8,7 @@ use quorate_log::proto::peer::frame::Body;
 use quorate_sim::cluster;
 use quorate_sim::env::Host;
 use quorate_sim::env::disk::FileKind;
-use quorate_sim::faults::kinds::{Cut, CrashKind, Kind};
+use quorate_sim::faults::kinds::{CrashKind, Cut, Kind};
 use quorate_sim::journal::{self, Path, TimelineEvent, reached};
 use quorate_sim::run::plan::Setup;
 

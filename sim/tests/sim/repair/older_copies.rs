@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use quorate_sim::cluster;
 use quorate_sim::cluster::copies;
-use quorate_sim::faults::kinds::{Cut, CrashKind, Kind};
+use quorate_sim::faults::kinds::{CrashKind, Cut, Kind};
 use quorate_sim::journal::{Path, reached};
 use quorate_sim::run::plan::Setup;
 
@@ -54,7 +54,7 @@ fn an_older_copy_does_not_follow_a_leader_that_no_quorum_of_others_confirms() {
         assert!(copies::put_back(copied, Duration::ZERO));
         until("it is noticed", || reached(Path::OlderCopyNoticed) == 1).await;
         assert!(test.put(test.leader, "key", "in doubt").await.is_err());
-        assert!(applied().is_none_or(|now| now.index < before.unwrap().index));
+        assert!(applied().is_none_or(|now| now.index() < before.unwrap().index()));
         test.heal().await;
     });
 }

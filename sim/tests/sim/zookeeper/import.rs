@@ -16,7 +16,7 @@ use quorate_sim::env::runtime::{Sim, dice};
 use quorate_sim::zookeeper::SimDial;
 use quorate_state::zookeeper::acl::Acl;
 use quorate_state::zookeeper::ensemble::Ensemble;
-use quorate_state::zookeeper::wire::{Read, Reply, Request, Stat, ConnectResponse, take_frame};
+use quorate_state::zookeeper::wire::{ConnectResponse, Read, Reply, Request, Stat, take_frame};
 use quorate_state::zookeeper::{Code, Zxid, acl, path};
 use tokio::io::{AsyncReadExt, AsyncWriteExt, DuplexStream, duplex};
 
@@ -79,7 +79,8 @@ impl Source {
                     let (xid, request) = Request::decode(frame).unwrap();
                     Reply::encode(&self.answer(request), xid, SOURCE_ZXID, &mut output);
                 } else {
-                    ConnectResponse { timeout_ms: 10_000, session: 1, ..ConnectResponse::default() }.encode(&mut output);
+                    ConnectResponse { timeout_ms: 10_000, session: 1, ..ConnectResponse::default() }
+                        .encode(&mut output);
                 }
             }
             socket.write_all(&output).await?;

@@ -50,11 +50,13 @@ fn size(bytes: u64) -> String {
 
 #[cfg(test)]
 mod tests {
+    use quorate_state::Revision;
+
     use super::*;
 
     #[test]
     fn each_form_has_all_four_figures() {
-        let status = Status { hash: 0x575d72f2, revision: 2, keys: 7, file_bytes: 20480 };
+        let status = Status { hash: 0x575d72f2, revision: Revision(2), keys: 7, file_bytes: 20480 };
         assert_eq!(Format::Simple.render(&status), "575d72f2, 2, 7, 20 kB");
         assert_eq!(Format::Json.render(&status), r#"{"hash":1465742066,"revision":2,"totalKey":7,"totalSize":20480}"#);
         let fields = "\"Hash\" : 1465742066\n\"Revision\" : 2\n\"Keys\" : 7\n\"Size\" : 20480";

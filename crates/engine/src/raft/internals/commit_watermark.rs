@@ -14,10 +14,10 @@ pub struct CommitWatermark(AtomicU64);
 
 impl CommitWatermark {
     pub fn raise(&self, committed: LogIndex) {
-        self.0.fetch_max(committed, Ordering::SeqCst);
+        self.0.fetch_max(committed.0, Ordering::SeqCst);
     }
 
     pub fn get(&self) -> LogIndex {
-        self.0.load(Ordering::SeqCst)
+        LogIndex(self.0.load(Ordering::SeqCst))
     }
 }

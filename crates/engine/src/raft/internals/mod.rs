@@ -17,7 +17,7 @@ use super::types::{Convert, Types};
 use crate::machine::StateMachine;
 
 /// No member has this id.
-const NOBODY: MemberId = 0;
+const NOBODY: MemberId = MemberId(0);
 
 /// The engine triggers heartbeats and elections itself. To openraft these times mean only how long a follower refuses
 /// other candidates, and how long a vote or a heartbeat may take to be answered, so all are as long as allowed.
@@ -48,7 +48,7 @@ impl<R: Runtime, M: StateMachine> Raft<R, M> {
     pub async fn step_down(&self, term: Term) {
         R::observe(Event::SteppedDown);
         let Ok(last) = self.inner.with_raft_state(|state| state.log_ids.last().copied()).await else { return };
-        let vote = Vote { term: term + 1, member: NOBODY, won: false }.to_raft();
+        let vote = Vote { term: term.0 + 1, member: NOBODY.0, won: false }.to_raft();
         self.vote_despite_lease(VoteRequest::new(vote, last)).await;
     }
 

@@ -11,7 +11,7 @@ use quorate_log::MemberId;
 use quorate_log::membership::InitialCluster;
 use quorate_log::peers::keys::SecretKey;
 use quorate_log::proto::peer::frame::Body;
-use quorate_log::proto::peer::{Append, RequestVote, RequestVoteReply, Done, Frame, Reply, reply, request};
+use quorate_log::proto::peer::{Append, Done, Frame, Reply, RequestVote, RequestVoteReply, reply, request};
 use quorate_log::proto::raft::{MemberInfo, Vote};
 use quorate_rt::{Lane, Transport};
 use tempfile::TempDir;
@@ -59,14 +59,20 @@ impl Member {
         let (storage, _) = Storage::open::<Tokio, Stateless>(disk, &config, &halt).await.unwrap();
         let secret = SecretKey::from_random([1; 4]);
         let shared = Arc::new(Shared::new(config, storage, secret, Arc::new(Outbox(outbox)), Stateless, halt));
-        Self { raft: Raft::start(shared.clone()).await.unwrap(), shared, sent, peers: [b.id, c.id], _folder: folder }
+        Self {
+            raft: Raft::start(shared.clone()).await.unwrap(),
+            shared,
+            sent,
+            peers: [b.id(), c.id()],
+            _folder: folder,
+        }
     }
 
     /// The next request, and a function that answers it.
     async fn next_request(&mut self) -> (request::Kind, impl FnOnce(reply::Kind) + use<>) {
         let (Frame { to, call, body, .. }, shared) = (self.sent.recv().await.unwrap(), self.shared.clone());
         let Some(Body::Request(request)) = body else { panic!("{body:?} is no request") };
-        (request.kind.unwrap(), move |kind| shared.peers.handle_reply(to, call, Reply { kind: Some(kind) }))
+        (request.kind.unwrap(), move |kind| shared.peers.handle_reply(MemberId(to), call, Reply { kind: Some(kind) }))
     }
 
     /// Wins an election, and acknowledges appends until its first entry is committed. Returns the append that says so.
@@ -77,7 +83,9 @@ impl Member {
                 (request::Kind::RequestVote(RequestVote { vote, .. }), answer) => {
                     answer(reply::Kind::RequestVoteReply(RequestVoteReply { vote, last: None, granted: true }));
                 }
-                (request::Kind::Append(append), _) if append.committed.is_some_and(|id| id.term > 0) => return append,
+                (request::Kind::Append(append), _) if append.committed.is_some_and(|id| id.term() > 0) => {
+                    return append;
+                }
                 (_, answer) => answer(reply::Kind::Done(Done {})),
             }
         }
@@ -96,7 +104,10 @@ impl Member {
 
     async fn grants(&self, vote: Vote, is_transfer: bool) -> bool {
         let last = self.shared.storage.wal.log().last();
-        let reply = self.raft.answer_vote_request(RequestVote { vote: Some(vote), last, is_transfer, ..RequestVote::default() }).await;
+        let reply = self
+            .raft
+            .answer_vote_request(RequestVote { vote: Some(vote), last, is_transfer, ..RequestVote::default() })
+            .await;
         matches!(reply, Some(reply::Kind::RequestVoteReply(RequestVoteReply { granted: true, .. })))
     }
 }
@@ -104,18 +115,18 @@ impl Member {
 #[tokio::test]
 async fn a_vote_for_nobody_ends_a_term_that_a_quorum_still_supports() {
     let mut member = Member::start().await;
-    let term = member.lead().await.vote.unwrap().term;
+    let term = member.lead().await.vote.unwrap().term();
     assert!(member.vote_and_role().await.1);
     member.raft.step_down(term).await;
-    assert_eq!(member.vote_and_role().await, (Vote { term: term + 1, member: NOBODY, won: false }, false));
+    assert_eq!(member.vote_and_role().await, (Vote { term: term.0 + 1, member: NOBODY.0, won: false }, false));
 }
 
 #[tokio::test]
 async fn a_vote_for_nobody_disturbs_no_successor_whichever_comes_first() {
     for steps_down_first in [true, false] {
         let mut member = Member::start().await;
-        let term = member.lead().await.vote.unwrap().term;
-        let successor = Vote { term: term + 1, member: member.peers[0], won: true };
+        let term = member.lead().await.vote.unwrap().term();
+        let successor = Vote { term: term.0 + 1, member: member.peers[0].0, won: true };
         if steps_down_first {
             member.raft.step_down(term).await;
         }
@@ -128,18 +139,20 @@ async fn a_vote_for_nobody_disturbs_no_successor_whichever_comes_first() {
 #[tokio::test]
 async fn a_forged_transfer_starts_an_election_within_the_lease_and_with_no_pre_vote() {
     let mut member = Member::start().await;
-    let leader = Vote { term: 5, member: member.peers[0], won: true };
+    let leader = Vote { term: 5, member: member.peers[0].0, won: true };
     member.follow(leader).await;
     member.raft.campaign_at_once(leader).await;
-    let (request::Kind::RequestVote(vote_request), _) = member.next_request().await else { panic!("it sent no request for a vote") };
+    let (request::Kind::RequestVote(vote_request), _) = member.next_request().await else {
+        panic!("it sent no request for a vote")
+    };
     assert_eq!((vote_request.vote.unwrap().term, vote_request.pre_vote, vote_request.is_transfer), (6, false, true));
 }
 
 #[tokio::test]
 async fn only_the_vote_request_of_a_transfer_is_granted_within_the_lease() {
     let member = Member::start().await;
-    member.follow(Vote { term: 5, member: member.peers[0], won: true }).await;
-    let candidate = Vote { term: 6, member: member.peers[1], won: false };
+    member.follow(Vote { term: 5, member: member.peers[0].0, won: true }).await;
+    let candidate = Vote { term: 6, member: member.peers[1].0, won: false };
     assert_eq!([member.grants(candidate, false).await, member.grants(candidate, true).await], [false, true]);
 }
 
@@ -150,7 +163,7 @@ async fn the_watermark_covers_a_commit_index_before_a_follower_can_learn_it() {
     let shared = member.shared.clone();
     let reading = std::future::poll_fn(|context| shared.machine.poll_read(context)).await.unwrap();
     let committed = member.lead().await.committed.unwrap();
-    assert_eq!(shared.commit_watermark.get(), committed.index);
+    assert_eq!(shared.commit_watermark.get(), committed.index());
     drop(reading);
 }
 

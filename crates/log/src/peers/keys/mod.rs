@@ -53,7 +53,7 @@ impl SecretKey {
 
     /// A number that nobody can work out without this key. It is never zero.
     pub fn challenge_for(&self, peer: MemberId, salt: u64) -> u64 {
-        let material = [self.0.as_bytes().as_slice(), &peer.to_le_bytes(), &salt.to_le_bytes()].concat();
+        let material = [self.0.as_bytes().as_slice(), &peer.0.to_le_bytes(), &salt.to_le_bytes()].concat();
         u64::from_le_bytes(blake3::derive_key("quorate challenge", &material).as_chunks().0[0]).max(1)
     }
 
@@ -87,8 +87,7 @@ impl PublicKey {
 }
 
 fn urls_statement(frame: &Frame, urls: &[String]) -> Vec<u8> {
-    let member =
-        MemberInfo { id: frame.from, peer_urls: urls.to_vec(), ..MemberInfo::default() }.encode_to_vec();
+    let member = MemberInfo { id: frame.from, peer_urls: urls.to_vec(), ..MemberInfo::default() }.encode_to_vec();
     [b"quorate urls".as_slice(), &frame.cluster_id.to_le_bytes(), &frame.to.to_le_bytes(), &member].concat()
 }
 

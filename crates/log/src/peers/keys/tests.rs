@@ -1,26 +1,30 @@
 use super::*;
+use crate::MemberId;
 use crate::proto::raft::MemberRecord;
 
 const CLUSTER: u64 = 7;
 
-fn secret(id: MemberId) -> SecretKey {
+fn secret(id: u64) -> SecretKey {
     SecretKey::from_random([id; 4])
 }
 
-fn pair(own: MemberId, peer: MemberId) -> PairKey {
+fn pair(own: u64, peer: u64) -> PairKey {
     secret(own).pair_with(secret(peer).public()).unwrap()
 }
 
-fn record(id: MemberId, known: &[MemberId]) -> MemberRecord {
+fn record(id: u64, known: &[u64]) -> MemberRecord {
     let peer_keys = known.iter().map(|&peer| (peer, secret(peer).public())).collect();
     MemberRecord { cluster_id: CLUSTER, member_id: id, peer_keys, ..MemberRecord::default() }
 }
 
 /// Each member meets only the one before it. Gives the last one's record.
-fn succession(ids: std::ops::RangeInclusive<MemberId>) -> MemberRecord {
+fn succession(ids: std::ops::RangeInclusive<u64>) -> MemberRecord {
     let join = |earlier: MemberRecord, mut next: MemberRecord| {
         let (signer, id) = (earlier.member_id, next.member_id);
-        next.keep_vouchers(&secret(signer).vouch(CLUSTER, signer, id, secret(id).public()), &earlier.vouchers);
+        next.keep_vouchers(
+            &secret(signer).vouch(CLUSTER, MemberId(signer), MemberId(id), secret(id).public()),
+            &earlier.vouchers,
+        );
         next
     };
     ids.map(|id| record(id, &[])).reduce(join).unwrap()
@@ -61,15 +65,22 @@ fn signed_urls_hold_for_one_sender_and_one_receiver() {
 #[test]
 fn vouchers_lead_from_any_earlier_member_that_is_not_known_to_be_removed() {
     let (vouchers, key) = (succession(1..=4).vouchers, secret(4).public());
-    assert!((1..=3).all(|known| record(9, &[known]).is_vouched_for(4, key, &vouchers)));
+    assert!((1..=3).all(|known| record(9, &[known]).is_vouched_for(MemberId(4), key, &vouchers)));
     let sleeper = record(9, &[1]);
-    assert!(!record(9, &[8]).is_vouched_for(4, key, &vouchers));
-    assert!(!sleeper.is_vouched_for(4, secret(5).public(), &vouchers) && !sleeper.is_vouched_for(5, key, &vouchers));
-    assert!(!MemberRecord { cluster_id: CLUSTER + 1, ..sleeper.clone() }.is_vouched_for(4, key, &vouchers));
+    assert!(!record(9, &[8]).is_vouched_for(MemberId(4), key, &vouchers));
+    assert!(
+        !sleeper.is_vouched_for(MemberId(4), secret(5).public(), &vouchers)
+            && !sleeper.is_vouched_for(MemberId(5), key, &vouchers)
+    );
+    assert!(!MemberRecord { cluster_id: CLUSTER + 1, ..sleeper.clone() }.is_vouched_for(MemberId(4), key, &vouchers));
     for removed in 1..=3 {
-        assert!(!MemberRecord { removed: vec![removed], ..sleeper.clone() }.is_vouched_for(4, key, &vouchers));
+        assert!(!MemberRecord { removed: vec![removed], ..sleeper.clone() }.is_vouched_for(
+            MemberId(4),
+            key,
+            &vouchers
+        ));
     }
-    assert!(!sleeper.is_vouched_for(4, key, &[secret(4).vouch(CLUSTER, 1, 4, key)]));
+    assert!(!sleeper.is_vouched_for(MemberId(4), key, &[secret(4).vouch(CLUSTER, MemberId(1), MemberId(4), key)]));
 }
 
 #[test]
@@ -77,7 +88,7 @@ fn vouchers_are_bounded_and_those_of_the_latest_members_stay() {
     let last = vouchers::VOUCHERS_MAX as u64 + 10;
     let vouchers = succession(1..=last).vouchers;
     assert_eq!(vouchers.len(), vouchers::VOUCHERS_MAX);
-    let convinces = |known| record(0, &[known]).is_vouched_for(last, secret(last).public(), &vouchers);
+    let convinces = |known| record(0, &[known]).is_vouched_for(MemberId(last), secret(last).public(), &vouchers);
     assert_eq!([9, 10].map(convinces), [false, true]);
 }
 

@@ -16,31 +16,31 @@ use crate::proto::raft::{MemberRecord, PublicKey, Voucher};
 pub const VOUCHERS_MAX: usize = 4 * MEMBERS_MAX;
 
 fn statement(cluster_id: u64, subject: MemberId, key: PublicKey) -> Vec<u8> {
-    [b"quorate voucher".as_slice(), &cluster_id.to_le_bytes(), &subject.to_le_bytes(), &key.bytes()].concat()
+    [b"quorate voucher".as_slice(), &cluster_id.to_le_bytes(), &subject.0.to_le_bytes(), &key.bytes()].concat()
 }
 
 impl SecretKey {
     pub fn vouch(&self, cluster_id: u64, signer: MemberId, subject: MemberId, key: PublicKey) -> Voucher {
         let signature = self.sign(&statement(cluster_id, subject, key));
-        Voucher { signer, signer_key: Some(self.public()), subject, signature }
+        Voucher { signer: signer.0, signer_key: Some(self.public()), subject: subject.0, signature }
     }
 }
 
 impl MemberRecord {
     pub fn has_voucher_from(&self, peer: MemberId) -> bool {
-        self.vouchers.iter().any(|voucher| (voucher.signer, voucher.subject) == (peer, self.member_id))
+        self.vouchers.iter().any(|voucher| (voucher.signer(), voucher.subject()) == (peer, self.member_id()))
     }
 
     /// Takes a peer's voucher for this member, and the peer's own. One of each signer is kept, and its subject is this
     /// member or an earlier signer.
     pub fn keep_vouchers(&mut self, given: &Voucher, signers_own: &[Voucher]) {
-        if given.subject != self.member_id || self.has_voucher_from(given.signer) {
+        if given.subject() != self.member_id() || self.has_voucher_from(given.signer()) {
             return;
         }
         let before = std::mem::take(&mut self.vouchers);
         for voucher in [given].into_iter().chain(&before).chain(signers_own) {
-            let is_new = |id| id != self.member_id && self.vouchers.iter().all(|kept| kept.signer != id);
-            if self.vouchers.len() < VOUCHERS_MAX && is_new(voucher.signer) && !is_new(voucher.subject) {
+            let is_new = |id| id != self.member_id() && self.vouchers.iter().all(|kept| kept.signer() != id);
+            if self.vouchers.len() < VOUCHERS_MAX && is_new(voucher.signer()) && !is_new(voucher.subject()) {
                 // A copy pins no network buffer.
                 self.vouchers.push(Voucher { signature: Bytes::copy_from_slice(&voucher.signature), ..*voucher });
             }
@@ -51,13 +51,13 @@ impl MemberRecord {
     /// through a member that is known to have been removed.
     pub fn is_vouched_for(&self, member: MemberId, key: PublicKey, vouchers: &[Voucher]) -> bool {
         let usable = vouchers.iter().take(VOUCHERS_MAX).filter(|voucher| !self.removed.contains(&voucher.signer));
-        let by_signer: BTreeMap<_, _> = usable.map(|voucher| (voucher.signer, voucher)).collect();
-        let leads_there = |(&root, &root_key): (&MemberId, &PublicKey)| {
-            let (mut signer, mut signer_key) = (root, root_key);
+        let by_signer: BTreeMap<_, _> = usable.map(|voucher| (voucher.signer(), voucher)).collect();
+        let leads_there = |(&root, &root_key): (&u64, &PublicKey)| {
+            let (mut signer, mut signer_key) = (MemberId(root), root_key);
             // A path that is any longer runs in a circle.
             for _ in 0..by_signer.len() {
                 let voucher = by_signer.get(&signer)?;
-                let subject = voucher.subject;
+                let subject = voucher.subject();
                 let subject_key = if subject == member { key } else { by_signer.get(&subject)?.signer_key? };
                 if !signer_key.has_signed(&statement(self.cluster_id, subject, subject_key), &voucher.signature) {
                     return None;

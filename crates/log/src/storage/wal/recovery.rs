@@ -63,8 +63,8 @@ pub fn recover(folder_id: u64, segments: &BTreeMap<u64, Bytes>) -> Result<Recove
         }
     }
     if let Some((&number, bytes)) = segments.first_key_value() {
-        let purged_end = recovered.log.purged().map_or(0, |id| id.index + 1);
-        if (Segment { folder_id, number, bytes }).start()?.earlier_entries_end > purged_end {
+        let purged_end = recovered.log.purged().map_or(LogIndex(0), |id| id.index() + 1);
+        if (Segment { folder_id, number, bytes }).start()?.earlier_entries_end > purged_end.0 {
             return Err(Damage::new(segment_path(number.saturating_sub(1)), 0, Problem::Missing));
         }
     }

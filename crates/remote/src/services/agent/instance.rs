@@ -102,8 +102,11 @@ impl<R: Runtime> Instance<R> {
             let pause = backoff(crashes_in_a_row, &mut R::random);
             warn!("{} starts again in {pause:.1?}: {}", self.place, cause.replace(char::is_control, " "));
             self.note_crash(cause);
-            unless(self.desired_state.wait_until(|&desired_state| desired_state != Some(TargetState::Run)), R::sleep(pause))
-                .await;
+            unless(
+                self.desired_state.wait_until(|&desired_state| desired_state != Some(TargetState::Run)),
+                R::sleep(pause),
+            )
+            .await;
         }
     }
 

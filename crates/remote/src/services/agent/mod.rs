@@ -175,7 +175,9 @@ impl<R: Runtime> Agent<R> {
 
     fn supervise(&self, place: Place, placement: Placement, run: Option<Run>) -> OwnedTask {
         // Until the cluster has been heard, a survivor stays as it is.
-        let want = run.as_ref().map_or(placement.want, |run| if run.is_paused { TargetState::Pause } else { TargetState::Run });
+        let want = run
+            .as_ref()
+            .map_or(placement.want, |run| if run.is_paused { TargetState::Pause } else { TargetState::Run });
         let (agent, desired_state) = (self.clone(), Arc::new(Signal::new(Some(want))));
         self.shared.desired_states.lock().insert(place.clone(), desired_state.clone());
         OwnedTask::spawn::<R>(async move {
@@ -186,7 +188,10 @@ impl<R: Runtime> Agent<R> {
 
     async fn told_to_stop(&self, desired_state: &DesiredState) {
         let closing = self.shared.is_closing.wait_until(|&is_closing| is_closing);
-        unless(closing, desired_state.wait_until(|desired_state| matches!(desired_state, None | Some(TargetState::Stop))))
-            .await;
+        unless(
+            closing,
+            desired_state.wait_until(|desired_state| matches!(desired_state, None | Some(TargetState::Stop))),
+        )
+        .await;
     }
 }

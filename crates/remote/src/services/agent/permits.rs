@@ -101,7 +101,7 @@ impl<R: Runtime> Instance<R> {
             holds_host: value(4).and_then(|value| Host::decode(value).ok()).is_some_and(|host| host.key == own.key),
             is_locked: value(1).is_some(),
             rollout: value(2).and_then(|value| Rollout::decode(value).ok()),
-            has_old_token: kv(3).is_some_and(|skip| self.place.token <= skip.mod_revision),
+            has_old_token: kv(3).is_some_and(|skip| self.place.token <= skip.mod_revision()),
         })
     }
 

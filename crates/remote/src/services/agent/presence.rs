@@ -103,7 +103,7 @@ impl<R: Runtime> Agent<R> {
     ) -> Result<NameInUse, Error> {
         let (key, host) = (keys::named(HOSTS, &self.shared.name), self.shared.host.get());
         let stored = self.stored(&key).await?;
-        let holder = Host::decode(&stored.value).ok().filter(|_| stored.lease != 0);
+        let holder = Host::decode(&stored.value).ok().filter(|_| stored.lease() != 0);
         if holder.as_ref().is_some_and(|other| other.agent != host.agent) {
             let name = &self.shared.name;
             return Err(Error::Invalid(format!(
@@ -121,13 +121,13 @@ impl<R: Runtime> Agent<R> {
                 &kept.insert(lease).0
             }
         };
-        let mut revision = stored.mod_revision;
+        let mut revision = stored.mod_revision();
         if let Some(holder) = holder.filter(|other| other.key.is_some() && other.key != host.key) {
             // It is this machine before a reboot, or a copy. Only a live agent writes its key again after a change.
             revision = self.write_if(&key, revision, vec![write(key.clone(), Some(stored.value), lease.id)]).await?;
             within::<R, _>(OBJECTION_TIME, self.overwritten(&key, revision)).await;
             let now = self.stored(&key).await?;
-            if now.lease != lease.id && Host::decode(&now.value).is_ok_and(|now| now.key == holder.key) {
+            if now.lease() != lease.id && Host::decode(&now.value).is_ok_and(|now| now.key == holder.key) {
                 return Ok(NameInUse(self.shared.name.clone()));
             }
         }
@@ -152,7 +152,7 @@ impl<R: Runtime> Agent<R> {
         loop {
             R::sleep(LOST_KEYS_INTERVAL).await;
             let Ok(mut held) =
-                self.client.read(methods::LEASE_TIME_TO_LIVE, LeaseTimeToLiveRequest { id, keys: true }).await
+                self.client.read(methods::LEASE_TIME_TO_LIVE, LeaseTimeToLiveRequest { id: id.0, keys: true }).await
             else {
                 continue;
             };
@@ -178,7 +178,7 @@ impl<R: Runtime> Agent<R> {
     async fn write_if(&self, key: &Bytes, revision: Revision, success: Vec<RequestOp>) -> Result<Revision, Error> {
         let txn = TxnRequest { compare: vec![modified_at(key.clone(), revision)], success, failure: Vec::new() };
         let response = self.client.write(methods::TXN, txn).await?;
-        response.succeeded.then(|| response.header.unwrap_or_default().revision).ok_or_else(key_changed)
+        response.succeeded.then(|| response.header.unwrap_or_default().revision()).ok_or_else(key_changed)
     }
 
     async fn overwritten(&self, key: &Bytes, revision: Revision) {
@@ -186,7 +186,7 @@ impl<R: Runtime> Agent<R> {
         loop {
             match mirror.next().await {
                 Update::Listed(kvs) | Update::Changed(kvs)
-                    if kvs.last().is_none_or(|kv| kv.mod_revision != revision) =>
+                    if kvs.last().is_none_or(|kv| kv.mod_revision() != revision) =>
                 {
                     return;
                 }

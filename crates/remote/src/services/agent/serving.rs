@@ -96,8 +96,11 @@ impl<R: Runtime> Instance<R> {
                 self.desired_state.wait_until(|&now| now != desired_state).await;
             } else {
                 self.set_paused(false).await;
-                unless(self.desired_state.wait_until(|&now| now == Some(TargetState::Pause)), self.watch_health(readiness))
-                    .await;
+                unless(
+                    self.desired_state.wait_until(|&now| now == Some(TargetState::Pause)),
+                    self.watch_health(readiness),
+                )
+                .await;
             }
             readiness = None;
         }

@@ -10,12 +10,12 @@ use quorate_rt::task::within;
 use quorate_state::cluster::known_servers::is_local;
 use quorate_state::error::Code;
 use quorate_state::keys::requests::{modified_at, one_key, write};
-use quorate_state::methods;
 use quorate_state::proto::etcd::{AuthStatusRequest, MemberListRequest, TxnRequest};
 use quorate_state::proto::own::MembersRequest;
 use quorate_state::services::keys;
 use quorate_state::services::keys::{LOCK, SERVICES};
 use quorate_state::services::records::mark;
+use quorate_state::{LeaseId, Revision, methods};
 use tracing::{error, info, warn};
 
 use super::Agent;
@@ -54,8 +54,8 @@ impl<R: Runtime> Client<R> {
 
     /// Rights are checked for the branch that is not taken too.
     async fn may_write_specs(&self) -> bool {
-        let success = vec![write(keys::named(SERVICES, "any"), Some(mark()), 0)];
-        let txn = TxnRequest { compare: vec![modified_at(LOCK.into(), -1)], success, failure: Vec::new() };
+        let success = vec![write(keys::named(SERVICES, "any"), Some(mark()), LeaseId(0))];
+        let txn = TxnRequest { compare: vec![modified_at(LOCK.into(), Revision(-1))], success, failure: Vec::new() };
         self.write(methods::TXN, txn).await.is_ok()
     }
 }

@@ -14,7 +14,7 @@ use self::pages::Pages;
 use crate::keys::Contradiction;
 use crate::proto::mvcc::KeyValue;
 use crate::store::import::{Import, ImportedLease};
-use crate::{Revision, Store};
+use crate::{LeaseId, Revision, Store};
 
 /// A revision, an underscore, and the change's position in that revision.
 const CHANGE_ID_BYTES: usize = 17;
@@ -57,24 +57,24 @@ pub fn read(bytes: Bytes, mut progress: impl FnMut(usize)) -> Result<Store, Unre
     let (pages, mut import) = (Pages::open(bytes)?, Import::default());
     for value in records(&pages, "lease")?.into_values() {
         let StoredLease { id, ttl_seconds, remaining_seconds } = decode(value, "a lease")?;
-        import.lease(ImportedLease { id, ttl_seconds, remaining_seconds })?;
+        import.lease(ImportedLease { id: LeaseId(id), ttl_seconds, remaining_seconds })?;
     }
 
     // etcd keeps a key whose lease is gone for ever. Here a later lease with that id must not come to own it.
     let mut orphans = BTreeMap::new();
     each_change(&pages, |kv| {
-        if kv.lease == 0 || import.has_lease(kv.lease) {
+        if kv.lease() == 0 || import.has_lease(kv.lease()) {
             orphans.remove(&kv.key);
         } else {
-            orphans.insert(kv.key, kv.mod_revision);
+            orphans.insert(kv.key, Revision(kv.mod_revision));
         }
         Ok(())
     })?;
     each_change(&pages, |kv| {
         progress(kv.encoded_len());
-        match orphans.get(&kv.key) == Some(&kv.mod_revision) {
+        match orphans.get(&kv.key) == Some(&kv.mod_revision()) {
             // `etcdutl snapshot restore --bump-revision` leaves a record with no key.
-            _ if kv.key.is_empty() => import.reach(kv.mod_revision),
+            _ if kv.key.is_empty() => import.reach(kv.mod_revision()),
             true => import.change(KeyValue { lease: 0, ..kv }),
             false => import.change(kv),
         }
@@ -112,9 +112,9 @@ fn each_change(pages: &Pages, mut visit: impl FnMut(KeyValue) -> Result<(), Cont
         let Some(mod_revision) = revision_of(id) else { return Err(undecodable) };
         let kv: KeyValue = decode(value, "a change")?;
         let kv = match id[CHANGE_ID_BYTES..] {
-            [TOMBSTONE] => KeyValue { key: kv.key, mod_revision, ..KeyValue::default() },
-            [] if kv == KeyValue::default() => KeyValue { mod_revision, ..kv },
-            [] if kv.mod_revision == mod_revision && kv.version > 0 && !kv.key.is_empty() => kv,
+            [TOMBSTONE] => KeyValue { key: kv.key, mod_revision: mod_revision.0, ..KeyValue::default() },
+            [] if kv == KeyValue::default() => KeyValue { mod_revision: mod_revision.0, ..kv },
+            [] if kv.mod_revision() == mod_revision && kv.version > 0 && !kv.key.is_empty() => kv,
             _ => return Err(undecodable),
         };
         Ok(visit(kv)?)
@@ -137,5 +137,5 @@ fn decode<M: Message + Default>(value: Bytes, what: &'static str) -> Result<M, U
 
 fn revision_of(change_id: &[u8]) -> Option<Revision> {
     let (revision, rest) = change_id.get(..CHANGE_ID_BYTES)?.split_first_chunk()?;
-    rest.starts_with(b"_").then(|| Revision::from_be_bytes(*revision))
+    rest.starts_with(b"_").then(|| Revision(i64::from_be_bytes(*revision)))
 }

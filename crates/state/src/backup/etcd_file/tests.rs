@@ -7,6 +7,7 @@ use super::*;
 use crate::error::{ApiError, StoreError};
 use crate::proto::etcd::RangeRequest;
 use crate::testing::{cases, compact, put, reloaded};
+use crate::{LeaseId, Revision};
 
 const PAGE_BYTES: usize = 512;
 const RECORDS_PER_LEAF: usize = 2;
@@ -18,7 +19,7 @@ type Record = (Vec<u8>, Vec<u8>);
 pub struct Database(BTreeMap<&'static str, BTreeMap<Vec<u8>, Vec<u8>>>);
 
 fn change_id(revision: Revision) -> Vec<u8> {
-    [&revision.to_be_bytes()[..], b"_", &[0; 8]].concat()
+    [&revision.0.to_be_bytes()[..], b"_", &[0; 8]].concat()
 }
 
 fn header(number: usize, kind: u16, count: usize) -> Vec<u8> {
@@ -62,7 +63,7 @@ impl Database {
         // Every third value overflows its page.
         let value = vec![mod_revision as u8; if mod_revision % 3 == 0 { PAGE_BYTES } else { 3 }].into();
         let kv = KeyValue { key: key.into(), create_revision, mod_revision, version, value, lease };
-        self.with("key", change_id(mod_revision), kv.encode_to_vec())
+        self.with("key", change_id(Revision(mod_revision)), kv.encode_to_vec())
     }
 
     fn delete(self, key: &'static str, revision: Revision) -> Self {
@@ -77,9 +78,10 @@ impl Database {
     /// A compaction at 7 is under way, and has not yet removed the version from revision 4.
     pub fn sample() -> Self {
         let keys = Self::default().put("a", [2, 4, 3], 0).put("b", [5, 5, 1], 0).put("a", [2, 6, 4], 0);
-        let keys = keys.put("c", [7, 7, 1], 99).delete("b", 8).put("c", [7, 9, 2], -1).put("d", [10, 10, 1], 5);
-        let compacted = keys.with("meta", "finishedCompactRev", change_id(4));
-        compacted.with("meta", "scheduledCompactRev", change_id(7)).lease(5, 60, 0).lease(-1, 600, 40)
+        let keys =
+            keys.put("c", [7, 7, 1], 99).delete("b", Revision(8)).put("c", [7, 9, 2], -1).put("d", [10, 10, 1], 5);
+        let compacted = keys.with("meta", "finishedCompactRev", change_id(Revision(4)));
+        compacted.with("meta", "scheduledCompactRev", change_id(Revision(7))).lease(5, 60, 0).lease(-1, 600, 40)
     }
 
     /// The root page comes last, after the branch of the last large bucket.
@@ -111,7 +113,11 @@ fn import(file: Vec<u8>) -> Result<Store, Unreadable> {
 
 /// Each key with its create revision, mod revision, version and lease.
 fn keys_at(store: &Store, revision: Revision) -> Result<Vec<(u8, [i64; 4])>, StoreError> {
-    let all = store.view().range(&RangeRequest { range_end: vec![0].into(), revision, ..RangeRequest::default() })?;
+    let all = store.view().range(&RangeRequest {
+        range_end: vec![0].into(),
+        revision: revision.0,
+        ..RangeRequest::default()
+    })?;
     assert_eq!(all.count, all.kvs.len() as i64);
     Ok(all.kvs.iter().map(|kv| (kv.key[0], [kv.create_revision, kv.mod_revision, kv.version, kv.lease])).collect())
 }
@@ -121,19 +127,19 @@ fn history_leases_and_a_scheduled_compaction_are_kept() {
     let imported = import(Database::sample().bytes()).unwrap();
     for store in [reloaded(&imported), imported] {
         let a = (b'a', [2, 6, 4, 0]);
-        assert!(matches!(keys_at(&store, 6), Err(StoreError::Refused(ApiError::Compacted))));
-        assert_eq!(keys_at(&store, 7).unwrap(), [a, (b'b', [5, 5, 1, 0]), (b'c', [7, 7, 1, 99])]);
-        assert_eq!(keys_at(&store, 0).unwrap(), [a, (b'c', [7, 9, 2, -1]), (b'd', [10, 10, 1, 5])]);
+        assert!(matches!(keys_at(&store, Revision(6)), Err(StoreError::Refused(ApiError::Compacted))));
+        assert_eq!(keys_at(&store, Revision(7)).unwrap(), [a, (b'b', [5, 5, 1, 0]), (b'c', [7, 7, 1, 99])]);
+        assert_eq!(keys_at(&store, Revision(0)).unwrap(), [a, (b'c', [7, 9, 2, -1]), (b'd', [10, 10, 1, 5])]);
         let lease =
             |id| store.leases().get(id).map(|lease| (store.leases().remaining_seconds(lease), lease.keys.len()));
-        assert_eq!([lease(5), lease(-1), lease(99)], [Some((59, 1)), Some((39, 1)), None]);
+        assert_eq!([lease(LeaseId(5)), lease(LeaseId(-1)), lease(LeaseId(99))], [Some((59, 1)), Some((39, 1)), None]);
     }
 }
 
 #[test]
 fn the_size_is_that_of_a_store_that_made_the_same_changes() {
     let database = Database::default().put("a", [2, 2, 1], 0).put("a", [2, 3, 2], 0).put("b", [4, 4, 1], 0);
-    let (mut imported, mut native) = (import(database.delete("b", 5).bytes()).unwrap(), Store::default());
+    let (mut imported, mut native) = (import(database.delete("b", Revision(5)).bytes()).unwrap(), Store::default());
     let delete = crate::testing::delete("b", "");
     for command in [put("a", vec![2; 3]), put("a", vec![3; PAGE_BYTES]), put("b", vec![4; 3]), delete] {
         native.apply(&command, false).unwrap();
@@ -141,7 +147,7 @@ fn the_size_is_that_of_a_store_that_made_the_same_changes() {
     for revision in 1..=5 {
         let after_compaction = |store: &mut Store| {
             store.apply(&compact(revision), false).unwrap();
-            (store.size_bytes(), store.view().hash(0).unwrap())
+            (store.size_bytes(), store.view().hash(Revision(0)).unwrap())
         };
         assert_eq!(after_compaction(&mut imported), after_compaction(&mut native));
     }
@@ -150,18 +156,19 @@ fn the_size_is_that_of_a_store_that_made_the_same_changes() {
 #[test]
 fn the_revision_does_not_go_back_when_the_last_changes_are_compacted_away() {
     for point in ["scheduledCompactRev", "finishedCompactRev"] {
-        let store = import(Database::default().put("a", [2, 2, 1], 0).with("meta", point, change_id(9)).bytes());
+        let store =
+            import(Database::default().put("a", [2, 2, 1], 0).with("meta", point, change_id(Revision(9))).bytes());
         let store = reloaded(&store.unwrap());
-        assert_eq!((store.view().revision(), store.view().compacted()), (9, 9));
-        assert_eq!(keys_at(&store, 9).unwrap(), [(b'a', [2, 2, 1, 0])]);
+        assert_eq!((store.view().revision().0, store.view().compacted().0), (9, 9));
+        assert_eq!(keys_at(&store, Revision(9)).unwrap(), [(b'a', [2, 2, 1, 0])]);
     }
 }
 
 #[test]
 fn a_key_whose_lease_is_gone_stays_without_one() {
     let store = import(Database::default().put("a", [2, 2, 1], 7).put("a", [2, 3, 2], 7).bytes()).unwrap();
-    assert_eq!(keys_at(&store, 2).unwrap(), [(b'a', [2, 2, 1, 7])]);
-    assert_eq!(keys_at(&store, 3).unwrap(), [(b'a', [2, 3, 2, 0])]);
+    assert_eq!(keys_at(&store, Revision(2)).unwrap(), [(b'a', [2, 2, 1, 7])]);
+    assert_eq!(keys_at(&store, Revision(3)).unwrap(), [(b'a', [2, 3, 2, 0])]);
 }
 
 #[test]
@@ -200,10 +207,10 @@ fn a_file_cut_anywhere_is_refused() {
 fn assert_refused_or_usable(file: Vec<u8>) {
     if let Ok(imported) = import(file) {
         let mut store = reloaded(&imported);
-        assert_eq!(store.view().hash(0).unwrap(), imported.view().hash(0).unwrap());
-        assert_eq!(keys_at(&store, 0).unwrap(), keys_at(&imported, 0).unwrap());
+        assert_eq!(store.view().hash(Revision(0)).unwrap(), imported.view().hash(Revision(0)).unwrap());
+        assert_eq!(keys_at(&store, Revision(0)).unwrap(), keys_at(&imported, Revision(0)).unwrap());
         store.apply(&put("a", "next"), true).unwrap();
-        store.apply(&compact(store.view().revision()), true).unwrap();
+        store.apply(&compact(store.view().revision().0), true).unwrap();
     }
 }
 
@@ -239,6 +246,6 @@ proptest! {
             prop::array::uniform7(prop_oneof![6 => -1..14_i64, 1 => Just(i64::MAX), 1 => any::<i64>()]),
     ) {
         let database = Database::sample().put("a", [created, revision, version], lease).lease(lease, ttl, remaining);
-        assert_refused_or_usable(database.with("meta", "scheduledCompactRev", change_id(compacted)).bytes());
+        assert_refused_or_usable(database.with("meta", "scheduledCompactRev", change_id(Revision(compacted))).bytes());
     }
 }

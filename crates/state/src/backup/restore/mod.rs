@@ -57,7 +57,7 @@ impl Files {
         let record = MemberRecord {
             generation: 1,
             cluster_id: cluster_id(&plan, &checksum),
-            member_id: plan.member_id,
+            member_id: plan.member_id.0,
             folder_id: folder_id.max(1),
             name: plan.name,
             vote: Some(Vote { term: plan.wall_clock_ms.max(ORIGIN.term), ..Vote::default() }),
@@ -86,7 +86,7 @@ impl Files {
     }
 
     pub fn snapshot_path() -> String {
-        snapshot::path(ORIGIN.index)
+        snapshot::path(ORIGIN.index())
     }
 
     pub fn next_snapshot_piece(&mut self) -> Result<Option<Bytes>, Unusable> {

@@ -93,7 +93,7 @@ impl Backup {
 
     pub fn status(&self) -> Result<Status, Unusable> {
         let view = self.store.view();
-        let (hash, keys) = (view.hash(0)?.hash, view.key_count()?);
+        let (hash, keys) = (view.hash(Revision(0))?.hash, view.key_count()?);
         Ok(Status { hash, revision: view.revision(), keys, file_bytes: self.file_bytes })
     }
 }

@@ -1,7 +1,6 @@
 use quorate_log::storage::snapshot::SnapshotFile;
 
 use super::*;
-use crate::Store;
 use crate::backup::etcd_file::tests::Database;
 use crate::backup::seal::{DIGEST_BYTES, SECTOR_BYTES, Seal};
 use crate::keys::REVISION_MAX;
@@ -9,6 +8,7 @@ use crate::proto::etcd::alarm_request::AlarmAction;
 use crate::proto::etcd::{AlarmRequest, AlarmType};
 use crate::proto::store::command::Action;
 use crate::testing::{command, put, write_out};
+use crate::{Revision, Store};
 
 fn store_with(value: Vec<u8>) -> Store {
     let mut store = Store::default();
@@ -38,7 +38,7 @@ fn plan(name: &str, token: &str, revision_bump: impl Into<Option<u64>>) -> Plan 
     let cluster = InitialCluster::new(token, ["a", "b"].map(|name| (name.to_owned(), format!("http://{name}:1"))));
     let cluster = cluster.unwrap();
     Plan {
-        member_id: cluster.member(name).unwrap().id,
+        member_id: cluster.member(name).unwrap().id(),
         cluster,
         name: name.to_owned(),
         revision_bump: revision_bump.into(),
@@ -59,9 +59,12 @@ fn members_restored_apart_get_one_cluster_and_one_state() {
     for file in [sealed(&bare(vec![1; 2 * PIECE_BYTES])), etcd_s()] {
         let [(a, of_a), (b, of_b)] = ["a", "b"].map(|name| restore(&file, plan(name, "token", 0)).unwrap());
         assert_eq!((a.cluster_id, &a.membership), (b.cluster_id, &of_b.meta().membership));
-        assert!(of_a.bytes() == of_b.bytes() && a.member_id != b.member_id);
+        assert!(of_a.bytes() == of_b.bytes() && a.member_id() != b.member_id());
         let (store, status) = (Store::load(&of_a).unwrap(), Backup::read(file, false, drop).unwrap().status().unwrap());
-        assert_eq!((store.view().hash(0).unwrap().hash, store.view().revision()), (status.hash, status.revision));
+        assert_eq!(
+            (store.view().hash(Revision(0)).unwrap().hash, store.view().revision()),
+            (status.hash, status.revision)
+        );
         assert_eq!(store.alarms().list(AlarmType::None), []);
     }
 }
@@ -85,10 +88,10 @@ fn another_file_token_or_bump_makes_another_cluster() {
 fn a_bump_compacts_all_history_and_stays_in_range() {
     let file = sealed(&bare(vec![1]));
     let store = Store::load(&restore(&file, plan("a", "token", 1000)).unwrap().1).unwrap();
-    assert_eq!((store.view().revision(), store.view().compacted()), (1003, 1003));
+    assert_eq!((store.view().revision().0, store.view().compacted().0), (1003, 1003));
     assert!(store.size_bytes() < store_with(vec![1]).size_bytes());
-    for bump in [REVISION_MAX as u64, u64::MAX] {
-        assert!(matches!(restore(&file, plan("a", "token", bump)), Err(Unusable::BumpTooLarge(3))));
+    for bump in [REVISION_MAX.0 as u64, u64::MAX] {
+        assert!(matches!(restore(&file, plan("a", "token", bump)), Err(Unusable::BumpTooLarge(Revision(3)))));
     }
 }
 

@@ -42,7 +42,7 @@ impl Topic {
         let create = WatchCreateRequest {
             key: self.key.clone(),
             range_end: self.range_end.clone(),
-            start_revision,
+            start_revision: start_revision.0,
             filters: self.filters.iter().map(|&filter| filter.into()).collect(),
             prev_kv: self.prev_kv,
             progress_notify: true,

@@ -21,7 +21,7 @@ use crate::Revision;
 use crate::error::ApiError;
 use crate::proto::etcd::{ResponseHeader, WatchCreateRequest, WatchResponse};
 use crate::watch::{
-    Limits, NO_WATCH, EventBatch, EventBatches, Outgoing, PIECE_BYTES, STREAM_OVERHEAD_BYTES, StreamId, WatchId,
+    EventBatch, EventBatches, Limits, NO_WATCH, Outgoing, PIECE_BYTES, STREAM_OVERHEAD_BYTES, StreamId, WatchId,
 };
 
 /// Each feed is a call on a connection that takes 65,536, and other calls need room too.
@@ -133,10 +133,11 @@ impl Hub {
             || self.watches_bytes + calls_bytes + topic.cost() > self.limits.all_watches_bytes;
         let id = if is_full { Err("quorate: the proxy has too many watches") } else { stream.id_for(create) };
         let id = id.inspect_err(|reason| self.refuse(stream_id, (*reason).to_owned())).ok()?;
-        let next = if create.start_revision == 0 { header.revision.saturating_add(1) } else { create.start_revision };
+        let next =
+            if create.start_revision() == 0 { header.revision().saturating_add(1) } else { create.start_revision() };
         let feed = self.feeds.start(topic.clone(), next, (stream_id, id));
         self.change(stream_id, |stream| stream.add(id, Watch::new(topic, feed, next, create)));
-        self.note_opened(feed, header, create.start_revision != 0);
+        self.note_opened(feed, header, create.start_revision() != 0);
         Some(feed)
     }
 
@@ -205,8 +206,8 @@ impl Hub {
         if header.cluster_id != feed.topic.cluster_id {
             return self.handle_refusal(id, "quorate: the cluster has been restored or replaced");
         }
-        feed.opened_at = Some(header.revision);
-        feed.may_be_behind = named_its_start && header.revision == (feed.next - 1).max(1);
+        feed.opened_at = Some(header.revision());
+        feed.may_be_behind = named_its_start && header.revision() == (feed.next - 1).max(Revision(1));
         // Progress shows that a feed has caught up, and a request for it may have been lost with the last one.
         let (streams, is_live) = (&self.streams, feed.is_live());
         if !is_live || feed.watches.iter().any(|(stream, id)| streams[stream].watches[id].awaits_progress) {
@@ -236,7 +237,7 @@ impl Hub {
         let feed = self.feeds.get_mut(id).expect("making room closes no feed");
         feed.may_be_behind &= events > 0;
         // The header of a response with events can be ahead of them, if it is etcd's.
-        let next = notices.all.last().map_or(header.revision, |last| last.revision).saturating_add(1);
+        let next = notices.all.last().map_or(header.revision(), |last| last.revision).saturating_add(1);
         feed.next = feed.next.max(next);
         let (mut parked, mut sent) = (Vec::new(), 0);
         for &(stream_id, watch_id) in &feed.watches {
@@ -272,7 +273,7 @@ impl Hub {
         self.feeds.get_mut(id).into_iter().for_each(|feed| feed.next = oldest);
         for (stream_id, watch_id) in self.feeds.watches_of(id) {
             if self.streams[&stream_id].watches[&watch_id].next < oldest {
-                self.cancel((stream_id, watch_id), WatchResponse { compact_revision: oldest, ..Default::default() });
+                self.cancel((stream_id, watch_id), WatchResponse { compact_revision: oldest.0, ..Default::default() });
             }
         }
     }

@@ -7,7 +7,7 @@ use super::{FeedId, Topic};
 use crate::Revision;
 use crate::error::ApiError;
 use crate::proto::etcd::{ResponseHeader, WatchCreateRequest, WatchResponse};
-use crate::watch::{Delivery, NO_WATCH, EventBatches, Outbox, Outgoing, WatchId, WatchIds, response};
+use crate::watch::{Delivery, EventBatches, NO_WATCH, Outbox, Outgoing, WatchId, WatchIds, response};
 
 pub struct Watch {
     pub topic: Arc<Topic>,
@@ -67,7 +67,7 @@ impl Stream {
 
     /// Some clients resume from its header, so that is behind every event still owed. The first revision has none.
     fn reply_about(&mut self, watch_id: WatchId, watch: &Watch, reply: WatchResponse) {
-        let header = response(watch_id, (watch.next - 1).max(1).min(self.header.revision)).header;
+        let header = response(watch_id, (watch.next - 1).max(Revision(1)).min(self.header.revision())).header;
         self.outbox.reply(WatchResponse { header, watch_id, ..reply });
     }
 

@@ -4,6 +4,7 @@ use proptest::collection::vec;
 use proptest::prelude::*;
 
 use super::*;
+use crate::Revision;
 use crate::proto::mvcc::{Event, KeyValue};
 use crate::testing::cases;
 use crate::watch::Joiner;
@@ -41,14 +42,14 @@ fn step() -> impl Strategy<Value = Step> {
 /// A feed as the cluster has it.
 struct Served {
     key: usize,
-    next: Revision,
+    next: i64,
     is_asked: bool,
 }
 
 /// A watch as its client has it.
 struct Seen {
     key: usize,
-    through: Revision,
+    through: i64,
     has_progress: bool,
 }
 
@@ -56,7 +57,7 @@ struct World {
     hub: Hub,
     /// The key that each revision wrote.
     history: Vec<usize>,
-    compacted: Revision,
+    compacted: i64,
     feeds: BTreeMap<FeedId, Option<Served>>,
     streams: [StreamId; 3],
     last_id: WatchId,
@@ -79,10 +80,10 @@ impl World {
     }
 
     fn header(&self) -> ResponseHeader {
-        ResponseHeader { revision: self.history.len() as Revision, ..ResponseHeader::default() }
+        ResponseHeader { revision: self.history.len() as i64, ..ResponseHeader::default() }
     }
 
-    fn writes(&self, key: usize, from: Revision) -> Vec<Revision> {
+    fn writes(&self, key: usize, from: i64) -> Vec<i64> {
         (1..)
             .zip(&self.history)
             .filter(|&(revision, &written)| revision >= from && written == key)
@@ -140,7 +141,7 @@ impl World {
             return self.hub.handle_opened(id, header);
         };
         if feed.next < self.compacted {
-            return self.hub.handle_compacted(id, self.compacted);
+            return self.hub.handle_compacted(id, Revision(self.compacted));
         }
         for mod_revision in self.writes(feed.key, feed.next).into_iter().take(2) {
             let kv = KeyValue { key: KEYS[feed.key].into(), mod_revision, version: 1, ..KeyValue::default() };
@@ -240,7 +241,7 @@ fn an_outage_ends_only_the_streams_that_need_a_leader() {
     assert_eq!(hub.poll(needy).unwrap().err(), Some(ApiError::NoLeader));
 }
 
-fn events(mod_revision: Revision, bytes: usize, fragment: bool) -> WatchResponse {
+fn events(mod_revision: i64, bytes: usize, fragment: bool) -> WatchResponse {
     let kv = KeyValue { mod_revision, version: 1, value: vec![0; bytes].into(), ..KeyValue::default() };
     WatchResponse { events: vec![Event { kv: Some(kv), ..Event::default() }], fragment, ..WatchResponse::default() }
 }

@@ -5,11 +5,11 @@ use std::collections::BTreeMap;
 use bytes::Bytes;
 
 use super::service::Placed;
-use crate::Revision;
 use crate::keys::requests::{modified_at, write};
 use crate::proto::etcd::TxnRequest;
 use crate::services::keys::{FENCE, Name, Place};
 use crate::services::records::{LastHost, Rollout, mark};
+use crate::{LeaseId, Revision};
 
 /// About 1,500 placements. Applying it holds up other writes for some milliseconds.
 const BATCH_BYTES: usize = 512 << 10;
@@ -71,7 +71,7 @@ impl Batch {
             let writes = self.writes.into_iter().chain([(FENCE.into(), Some(mark()))]);
             TxnRequest {
                 compare,
-                success: writes.map(|(key, value)| write(key, value, 0)).collect(),
+                success: writes.map(|(key, value)| write(key, value, LeaseId(0))).collect(),
                 failure: Vec::new(),
             }
         });

@@ -58,7 +58,7 @@ impl Scheduler {
     /// `now` is read after they have been received.
     pub fn handle_changes(&mut self, kvs: &[KeyValue], now: Duration) {
         for kv in kvs {
-            self.revision = self.revision.max(kv.mod_revision);
+            self.revision = self.revision.max(kv.mod_revision());
             self.owed.remove(&kv.key);
             Key::read(&kv.key).into_iter().for_each(|key| self.handle_change(key, kv, now));
         }
@@ -71,7 +71,7 @@ impl Scheduler {
 
     fn handle_change(&mut self, key: Key, kv: &KeyValue, now: Duration) {
         let value = (kv.version > 0).then_some(&kv.value[..]);
-        let revision = if kv.version > 0 { kv.mod_revision } else { 0 };
+        let revision = if kv.version > 0 { kv.mod_revision() } else { Revision(0) };
         match key {
             Key::Fence => self.fence = revision,
             Key::Lock => {

@@ -87,7 +87,7 @@ impl Pass<'_> {
 
     /// For a start, or for a stop that needs one.
     pub(super) fn rely_on_no_lock(&mut self) {
-        self.batch.guard(LOCK.into(), 0);
+        self.batch.guard(LOCK.into(), Revision(0));
     }
 
     /// The rollout, if instances may be started for it now.
@@ -110,7 +110,8 @@ impl Pass<'_> {
                 self.reconcile(place, placed);
             }
             self.finish_move(id);
-            let has_settled = self.service.live(id).any(|(place, _)| self.service.fitness(place) == InstanceHealth::Proven);
+            let has_settled =
+                self.service.live(id).any(|(place, _)| self.service.fitness(place) == InstanceHealth::Proven);
             if (has_settled || self.service.revision == 0) && self.service.last_hosts.contains_key(&id) {
                 self.set_last_host(id, None);
             }

@@ -5,6 +5,7 @@ use std::time::Duration;
 use super::pass::Pass;
 use super::selection;
 use super::selection::Search;
+use crate::Revision;
 use crate::services::keys;
 use crate::services::keys::{DRAINS, HOSTS, Name, Place};
 use crate::services::records::{Placement, Rollout, TargetState};
@@ -157,7 +158,7 @@ impl Pass<'_> {
             may_finish: false,
         };
         self.batch.guard(keys::named(HOSTS, &name), host.revision);
-        self.batch.guard(keys::named(DRAINS, &name), 0);
+        self.batch.guard(keys::named(DRAINS, &name), Revision(0));
         self.service.instance_sets.vacant.set(id, false);
         self.service.instance_sets.displaced.remove(&id);
         self.set_placement(

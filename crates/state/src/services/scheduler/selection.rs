@@ -130,8 +130,10 @@ impl Search {
     pub fn shortage(&self, hosts: &Hosts) -> Option<String> {
         let (last, avoids) = self.unmet.as_ref()?;
         let (datacenters, avoided) = (&self.datacenters(last.as_deref()), avoids.then_some(&self.failed));
-        let (demand, mut counts) =
-            (PlacementRequest { service: &self.service, spec: &self.spec, datacenters, avoided }, BTreeMap::<_, usize>::new());
+        let (demand, mut counts) = (
+            PlacementRequest { service: &self.service, spec: &self.spec, datacenters, avoided },
+            BTreeMap::<_, usize>::new(),
+        );
         hosts
             .all()
             .filter_map(|host| demand.reason_unsuitable(host))

@@ -10,7 +10,9 @@ use super::instance_sets::InstanceSets;
 use crate::Revision;
 use crate::proto::mvcc::KeyValue;
 use crate::services::keys::{Name, Place};
-use crate::services::records::{InstanceHealth, LastHost, Placement, Report, Rollout, Service, SpecVersion, TargetState};
+use crate::services::records::{
+    InstanceHealth, LastHost, Placement, Report, Rollout, Service, SpecVersion, TargetState,
+};
 
 #[derive(Default)]
 pub enum Declared {
@@ -32,7 +34,7 @@ impl Declared {
             Some(Err(_)) => Self::Invalid,
             Some(Ok(service)) => {
                 let (desired, instances) = (service.desired, service.spec.instances);
-                Self::Valid { since: kv.create_revision, desired, instances, edition: service.edition() }
+                Self::Valid { since: kv.create_revision(), desired, instances, edition: service.edition() }
             }
         }
     }
@@ -164,9 +166,9 @@ impl ServiceState {
     }
 
     pub fn has_healthy(&self, edition: &SpecVersion) -> bool {
-        self.placements
-            .iter()
-            .any(|(place, placed)| placed.placement.edition == edition.id && self.fitness(place) >= InstanceHealth::Healthy)
+        self.placements.iter().any(|(place, placed)| {
+            placed.placement.edition == edition.id && self.fitness(place) >= InstanceHealth::Healthy
+        })
     }
 
     pub fn is_outdated(&self, place: &Place, placement: &Placement) -> bool {

@@ -84,7 +84,11 @@ impl Pass<'_> {
         let is_new_here =
             service.live(id).count() > 1 || service.last_hosts.get(&id).is_some_and(|last| last.host != place.host);
         let should_be_well = rollout.has_stable_target() && placement.edition == rollout.target.id;
-        if !is_new_here || !should_be_well || placement.want != TargetState::Run || service.fitness(place) == InstanceHealth::Proven {
+        if !is_new_here
+            || !should_be_well
+            || placement.want != TargetState::Run
+            || service.fitness(place) == InstanceHealth::Proven
+        {
             return false;
         }
         let due = service.placements[place].seen_at.saturating_add(rollout.deadline());

@@ -4,7 +4,6 @@ use proptest::collection::vec;
 use proptest::prelude::*;
 
 use super::{Fingerprint, everything_at};
-use crate::Store;
 use crate::command::Response;
 use crate::error::{ApiError, StoreError};
 use crate::keys::{RangePieces, View};
@@ -15,6 +14,7 @@ use crate::store::ImageWriter;
 use crate::testing::model::{Model, weight};
 use crate::testing::requests::{Numbers, aim, aim_range};
 use crate::testing::{cases, compact, put, rebase, reloaded};
+use crate::{LeaseId, Revision, Store};
 
 #[derive(Clone, Debug)]
 enum Step {
@@ -104,12 +104,12 @@ fn read_in_pieces(view: &View, request: &RangeRequest, piece_bytes: usize) -> Re
 }
 
 fn assert_same_accounts(store: &Store, model: &Model) {
-    assert_eq!((store.view().revision(), store.view().compacted()), (model.revision(), model.compacted));
+    assert_eq!((store.view().revision().0, store.view().compacted().0), (model.revision(), model.compacted));
     assert_eq!(store.size_bytes(), model.size_bytes());
     assert_eq!(store.alarms().list(AlarmType::None), model.alarms(AlarmType::None));
     assert!(store.leases().rows().map(|row| row.id).eq(model.leases.keys().copied()));
     for (&id, expected) in &model.leases {
-        let lease = store.leases().get(id).unwrap();
+        let lease = store.leases().get(LeaseId(id)).unwrap();
         assert!(lease.keys.iter().map(|key| &key[..]).eq(model.keys_of(id).iter().map(|key| &key[..])));
         let left_ms = expected.left_ms.unwrap_or(expected.ttl * 1000);
         assert_eq!(store.leases().remaining_seconds(lease), (left_ms - 1).max(0) / 1000);
@@ -138,7 +138,7 @@ proptest! {
             }
             match step {
                 Step::Apply { mut action, proposer } => {
-                    aim(&mut action, model.revision());
+                    aim(&mut action, Revision(model.revision()).0);
                     let quota_bytes = quotas[proposer as usize - 1];
                     let command = Command { action: Some(action), quota_bytes, proposer, ..Command::default() };
                     let expected = model.apply(&command);
@@ -152,7 +152,7 @@ proptest! {
                     assert_same_accounts(&replicas[0].store, &model);
                 }
                 Step::Read { mut request, piece_bytes } => {
-                    aim_range(&mut request, model.revision());
+                    aim_range(&mut request, Revision(model.revision()).0);
                     let expected = model.range(&request);
                     for view in replicas.iter().map(|replica| replica.store.view()) {
                         assert_eq!(verdict(view.range(&request)), expected, "{request:?}");
@@ -178,15 +178,15 @@ proptest! {
             let current = replicas[0].store.view().revision();
             match step {
                 Step::Apply { mut action, proposer } => {
-                    aim(&mut action, current);
+                    aim(&mut action, current.0);
                     let quota_bytes = quotas[proposer as usize - 1];
                     apply_to_both(&mut replicas, &Command { action: Some(action), quota_bytes, proposer, ..Command::default() }).ok();
                 }
                 Step::Read { mut request, piece_bytes } => {
-                    aim_range(&mut request, current);
+                    aim_range(&mut request, current.0);
                     let [first, second] = replicas.each_ref().map(|replica| replica.store.view());
                     assert_eq!(read_in_pieces(second, &request, piece_bytes), verdict(first.range(&request)));
-                    assert_eq!(first.hash(request.revision), second.hash(request.revision));
+                    assert_eq!(first.hash(Revision(request.revision)), second.hash(Revision(request.revision)));
                 }
                 Step::Snapshot { replica, stage } => replicas[replica].snapshot(stage),
             }
@@ -207,9 +207,9 @@ fn the_hash_covers_history_until_it_is_compacted() {
         store.apply(&put("key", "new"), false).unwrap();
         store
     });
-    assert_ne!(first.view().hash(0), second.view().hash(0));
+    assert_ne!(first.view().hash(Revision(0)), second.view().hash(Revision(0)));
     for store in [&mut first, &mut second] {
         store.apply(&compact(3), false).unwrap();
     }
-    assert_eq!(first.view().hash(0).unwrap(), second.view().hash(0).unwrap());
+    assert_eq!(first.view().hash(Revision(0)).unwrap(), second.view().hash(Revision(0)).unwrap());
 }

@@ -3,7 +3,6 @@
 use proptest::collection::vec;
 use proptest::prelude::*;
 
-use crate::Store;
 use crate::error::ApiError;
 use crate::keys::requests::write;
 use crate::keys::{KEYS_VISITED_MAX, READ_BYTES_MAX, ReadAllowance};
@@ -14,6 +13,7 @@ use crate::proto::store::Command;
 use crate::proto::store::command::Action;
 use crate::testing::requests::{Numbers, aim};
 use crate::testing::{cases, command, put};
+use crate::{LeaseId, Revision, Store};
 
 #[test]
 fn reads_beyond_the_budget_fail_the_answer_and_change_no_verdict() {
@@ -37,7 +37,10 @@ fn reads_beyond_the_budget_fail_the_answer_and_change_no_verdict() {
     let writing = command(Action::Txn(txn(vec![read.clone(), read, Request::RequestPut(put)])));
     assert_eq!(answering.apply(&writing, true), Err(ApiError::ResponseLost.into()));
     silent.apply(&writing, false).unwrap();
-    assert_eq!((answering.view().revision(), answering.view().hash(0)), (3, silent.view().hash(0)));
+    assert_eq!(
+        (answering.view().revision().0, answering.view().hash(Revision(0))),
+        (3, silent.view().hash(Revision(0)))
+    );
 }
 
 /// One legal transaction could go through all keys 77,000 times, on every member, while nothing else was applied.
@@ -48,13 +51,13 @@ fn comparisons_and_filters_that_visit_too_many_keys_are_refused() {
     let result = CompareResult::Greater.into();
     let all_exist = Compare { key: "k".into(), range_end: "l".into(), result, ..Compare::default() };
     let mut compare_so_often = |count| {
-        let success = vec![write("done".into(), Some("".into()), 0)];
+        let success = vec![write("done".into(), Some("".into()), LeaseId(0))];
         let txn = TxnRequest { compare: vec![all_exist.clone(); count], success, failure: Vec::new() };
         let verdict = store.apply(&Command { action: Some(Action::Txn(txn)), ..put("", "") }, false);
         (verdict.map(drop), store.view().revision())
     };
-    assert_eq!(compare_so_often(KEYS_VISITED_MAX / 128 + 1), (Err(ApiError::ComparesTooMuch.into()), 129));
-    assert_eq!(compare_so_often(KEYS_VISITED_MAX / 128), (Ok(()), 130));
+    assert_eq!(compare_so_often(KEYS_VISITED_MAX / 128 + 1), (Err(ApiError::ComparesTooMuch.into()), Revision(129)));
+    assert_eq!(compare_so_often(KEYS_VISITED_MAX / 128), (Ok(()), Revision(130)));
 
     let finds_none = RangeRequest { min_mod_revision: 1000, ..super::everything_at(0) };
     let success = vec![RequestOp { request: Some(Request::RequestRange(finds_none)) }; KEYS_VISITED_MAX / 128];
@@ -69,7 +72,7 @@ proptest! {
     fn reads_that_are_left_for_later_give_the_same_answers(actions in vec(Numbers::Sensible.action(), 1..100)) {
         let (mut at_once, mut later, mut answers) = (Store::default(), Store::default(), Vec::new());
         for mut action in actions {
-            aim(&mut action, at_once.view().revision());
+            aim(&mut action, at_once.view().revision().0);
             let (command, mut none) = (command(action), ReadAllowance { keys: 0, bytes: 0 });
             answers.push((at_once.apply(&command, true), later.apply_within(&command, true, &mut none)));
         }

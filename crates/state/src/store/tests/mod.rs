@@ -3,11 +3,11 @@ mod budget;
 mod images;
 mod leases;
 
-use crate::Store;
 use crate::error::StoreError;
 use crate::keys::key_range::Key;
 use crate::proto::etcd::{HashKvResponse, RangeRequest, RangeResponse};
 use crate::proto::store::LeaseRow;
+use crate::{LeaseId, Revision, Store};
 
 fn everything_at(revision: i64) -> RangeRequest {
     RangeRequest { range_end: vec![0].into(), revision, ..RangeRequest::default() }
@@ -26,9 +26,9 @@ struct Fingerprint {
 impl Fingerprint {
     fn of(store: &Store) -> Result<Self, StoreError> {
         let leases = store.leases();
-        let with_keys = |row: LeaseRow| (row, leases.get(row.id).unwrap().keys.iter().cloned().collect());
+        let with_keys = |row: LeaseRow| (row, leases.get(LeaseId(row.id)).unwrap().keys.iter().cloned().collect());
         Ok(Self {
-            hash: store.view().hash(0)?,
+            hash: store.view().hash(Revision(0))?,
             keys: store.view().range(&everything_at(0))?,
             size_bytes: store.size_bytes(),
             leases: leases.rows().map(with_keys).collect(),

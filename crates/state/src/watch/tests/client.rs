@@ -2,7 +2,6 @@
 
 use std::collections::{BTreeMap, VecDeque};
 
-use crate::Revision;
 use crate::proto::etcd::watch_create_request::FilterType;
 use crate::proto::etcd::{WatchCreateRequest, WatchResponse};
 use crate::proto::mvcc::event::EventType;
@@ -13,7 +12,7 @@ use crate::watch::{Limits, WatchId};
 
 pub struct Open {
     request: WatchCreateRequest,
-    pub start: Revision,
+    pub start: i64,
     /// Its start was compacted away before it was asked for.
     too_late: bool,
     /// How many of the model's changes it has got past.
@@ -30,11 +29,11 @@ impl Open {
         })
     }
 
-    fn next_owed(&self, model: &Model) -> Option<Revision> {
+    fn next_owed(&self, model: &Model) -> Option<i64> {
         self.owed(model).next().map(|(_, kv)| kv.mod_revision)
     }
 
-    fn check_progress(&self, revision: Revision, model: &Model) {
+    fn check_progress(&self, revision: i64, model: &Model) {
         assert!(self.next_owed(model).is_none_or(|next| next > revision), "progress overtook an event");
         assert!(self.start <= revision + 1, "a client that resumes from this progress would go back");
     }
@@ -62,7 +61,7 @@ pub struct Client {
     pub cancelling: Vec<WatchId>,
     pub awaits_fragment_of: Option<WatchId>,
     /// The latest progress for the whole stream.
-    pub progress: Option<Revision>,
+    pub progress: Option<i64>,
 }
 
 impl Client {

@@ -5,7 +5,7 @@ mod jute;
 mod reply;
 mod request;
 
-pub use self::handshake::{Hello, PASSWORD_BYTES, ConnectResponse};
+pub use self::handshake::{ConnectResponse, Hello, PASSWORD_BYTES};
 pub use self::jute::{Malformed, take_frame};
 pub use self::reply::{Event, EventKind, Header, Reply, Stat};
 pub use self::request::{MultiStep, Read, Request, SetWatches};

@@ -35,7 +35,7 @@ pub struct Contents {
 
 impl Contents {
     pub fn of(recovered: &Recovered) -> Self {
-        let stored_entries = recovered.log.entries_in(0..LogIndex::MAX, u64::MAX);
+        let stored_entries = recovered.log.entries_in(LogIndex(0)..LogIndex::MAX, u64::MAX);
         Self {
             purged: recovered.log.purged(),
             entries: stored_entries.iter().map(|stored| stored.entry().unwrap()).collect(),
@@ -43,7 +43,7 @@ impl Contents {
     }
 
     fn first_index(&self) -> LogIndex {
-        self.purged.map_or(0, |id| id.index + 1)
+        self.purged.map_or(LogIndex(0), |id| id.index() + 1)
     }
 
     fn end(&self) -> LogIndex {
@@ -92,7 +92,7 @@ impl Folder {
 
     pub fn begin_segment(&mut self) {
         let (number, previous_length) = self.writes.last().map_or((1, 0), |last| (last.segment + 1, last.range.end));
-        let earlier_entries_end = self.highest.values().flatten().map(|index| index + 1).max().unwrap_or(0);
+        let earlier_entries_end = self.highest.values().flatten().map(|&index| index.0 + 1).max().unwrap_or(0);
         let start =
             SegmentStart { previous_length: previous_length as u64, capacity: CAPACITY as u64, earlier_entries_end };
         self.files.insert(number, vec![0; CAPACITY].into());
@@ -120,7 +120,7 @@ impl Folder {
     /// Deletes the oldest segment if the latest purge, which must be in the last write, has freed it.
     pub fn release_oldest(&mut self) {
         let (&oldest, &highest) = self.highest.first_key_value().unwrap();
-        if self.files.len() > 1 && highest <= self.contents.purged.map(|id| id.index) {
+        if self.files.len() > 1 && highest <= self.contents.purged.map(|id| id.index()) {
             self.files.remove(&oldest);
             self.highest.remove(&oldest);
             self.writes.retain(|write| write.segment != oldest);
@@ -141,23 +141,23 @@ impl Folder {
         let contents = &mut self.contents;
         match *change {
             Change::Append { bytes } => {
-                let batch = (0..bytes).map(|at| (at as u64 + contents.end()) as u8 | 1).collect();
-                let entry = Entry { term: self.term, index: contents.end(), payload: Some(Payload::Batch(batch)) };
-                *highest = Some(entry.index).max(*highest);
+                let batch = (0..bytes).map(|at| (at as u64 + contents.end().0) as u8 | 1).collect();
+                let entry = Entry { term: self.term, index: contents.end().0, payload: Some(Payload::Batch(batch)) };
+                *highest = Some(entry.index()).max(*highest);
                 contents.entries.push(entry.clone());
                 Record::Entry(entry.encode_to_vec().into())
             }
             Change::Truncate(count) => {
                 self.term += 1;
                 contents.entries.truncate(contents.entries.len().saturating_sub(count));
-                Record::Truncate(contents.end())
+                Record::Truncate(contents.end().0)
             }
             Change::Purge(count) => {
                 let index = contents.first_index() + count - 1;
                 let term = contents.entries.get(count as usize - 1).map_or(self.term, |entry| entry.term);
-                contents.entries.retain(|entry| entry.index > index);
-                contents.purged = Some(LogId { term, index });
-                Record::Purge(LogId { term, index })
+                contents.entries.retain(|entry| entry.index() > index);
+                contents.purged = Some(LogId { term, index: index.0 });
+                Record::Purge(LogId { term, index: index.0 })
             }
         }
     }

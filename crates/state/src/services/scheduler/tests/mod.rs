@@ -6,7 +6,6 @@ mod replacing;
 use std::collections::BTreeMap;
 
 use super::*;
-use crate::Store;
 use crate::command::Response;
 use crate::keys::requests::{one_key, with_prefix, write};
 use crate::proto::own::{ControlRequest, ServiceStatus, SpecFile};
@@ -18,6 +17,7 @@ use crate::services::records::{InstanceHealth, State, TargetState};
 use crate::services::spec::Resources;
 use crate::services::status;
 use crate::testing::{command, put};
+use crate::{LeaseId, Store};
 
 #[derive(Default)]
 struct World {
@@ -62,7 +62,7 @@ impl World {
     }
 
     fn set(&mut self, key: impl Into<Bytes>, value: Option<Bytes>) {
-        self.commit(TxnRequest { success: vec![write(key.into(), value, 0)], ..Default::default() });
+        self.commit(TxnRequest { success: vec![write(key.into(), value, LeaseId(0))], ..Default::default() });
     }
 
     fn commit(&mut self, txn: TxnRequest) -> bool {
@@ -156,7 +156,7 @@ impl World {
     }
 
     fn tokens(&self) -> Vec<Revision> {
-        self.web().instances.iter().map(|each| each.token).collect()
+        self.web().instances.iter().map(|each| Revision(each.token)).collect()
     }
 
     fn versions(&self) -> BTreeMap<String, usize> {

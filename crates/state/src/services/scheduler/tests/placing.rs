@@ -1,4 +1,5 @@
 use super::*;
+use crate::Revision;
 
 #[test]
 fn each_policy_picks_its_hosts() {
@@ -139,7 +140,7 @@ fn an_only_one_is_replaced_after_its_exit_or_its_term_even_across_a_change_of_le
     assert_eq!((world.layout(), &world.web().instances[0].state[..]), ("h1".into(), "lost"));
 
     let mut deposed = std::mem::take(&mut world.scheduler);
-    world.told = 0;
+    world.told = Revision(0);
     world.settle();
     world.wait(9);
     assert_eq!(world.layout(), "h1");
