@@ -5,7 +5,7 @@ use std::path::Path;
 
 use protox::prost::Message;
 
-/// These hold a password or a token, so `proto.rs` gives them a `Debug` that shows no field.
+/// Messages that hold a password or a token. `proto.rs` gives them a `Debug` that shows no field.
 const SECRET_MESSAGES: [&str; 4] = [
     ".etcdserverpb.AuthenticateRequest",
     ".etcdserverpb.AuthenticateResponse",
@@ -27,7 +27,7 @@ fn main() -> Result<(), Box<dyn Error>> {
         .enable_type_names()
         .compile_fds(descriptors.clone())?;
 
-    // The JSON gateway reads these at run time, which spares compiling a serializer for every message.
+    // The JSON gateway reads the descriptors at run time, which spares compiling a serializer for every message.
     descriptors.file.iter_mut().for_each(|file| file.source_code_info = None);
     std::fs::write(Path::new(&std::env::var("OUT_DIR")?).join("descriptors.bin"), descriptors.encode_to_vec())?;
     Ok(())

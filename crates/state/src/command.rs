@@ -1,6 +1,6 @@
-//! The responses to commands, and how each command stands to the quota, the alarms and the cluster version.
+//! The responses to commands, and how the quota, the alarms and the cluster version affect each kind of command.
 //!
-//! The matches name every kind of command, so a new one does not compile until it has an answer in each.
+//! The matches name every kind of command, so a new kind does not compile until each of them handles it.
 
 use crate::error::ApiError;
 use crate::proto::etcd::request_op::Request;
@@ -14,6 +14,7 @@ use crate::proto::store::{ClockStep, Command, Identity, Skip};
 use crate::proto::znode::Link;
 use crate::proto::znode::command::Kind;
 
+/// What applying a command returns.
 #[derive(Clone, Debug, PartialEq)]
 pub enum Response {
     Put(PutResponse),
@@ -25,13 +26,13 @@ pub enum Response {
     LeaseRenew(LeaseKeepAliveResponse),
     Alarm(AlarmResponse),
     Auth(Option<ResponseHeader>),
-    /// A ZooKeeper session has a new connection.
+    /// A ZooKeeper session has a new connection, which this identifies.
     Linked(Link),
     Done,
 }
 
 impl Response {
-    /// Only the keys know the revision, so the store completes the responses of the other sections.
+    /// Adds the header to a response from a section other than the keys, since only the keys know the revision.
     pub(crate) fn with_header(mut self, header: Option<ResponseHeader>) -> Self {
         match &mut self {
             Self::LeaseGrant(response) => response.header = header,
@@ -49,9 +50,9 @@ impl Response {
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Growth {
     None,
-    /// NOSPACE refuses the command.
+    /// The command adds to the state, and NOSPACE refuses it as a whole.
     Whole,
-    /// The command is applied, and its section refuses each write in it that adds something.
+    /// The command is applied under NOSPACE, and its section refuses each write in it that adds something.
     EachWrite,
 }
 
@@ -68,7 +69,7 @@ impl Command {
         action.as_ref().map_or(1, Action::version_needed)
     }
 
-    /// Names the version that it needs, unless the cluster has yet to reach that.
+    /// Stamps the command with the cluster version that it needs. Fails if the cluster has yet to reach that version.
     pub fn for_cluster(mut self, cluster_version: impl FnOnce() -> u32) -> Result<Self, ApiError> {
         match self.version_needed() {
             1 => {}
@@ -78,7 +79,8 @@ impl Command {
         Ok(self)
     }
 
-    /// False for a command of a later release. Refusing it would leave this member behind those that apply it.
+    /// Whether a member of `protocol` can apply the command, which is false for a command of a later release. Merely
+    /// refusing such a command would leave this member behind those that apply it.
     pub fn is_known_to(&self, protocol: u32) -> bool {
         let has_known_kind = match &self.action {
             Some(Action::Auth(auth)) => auth.change.is_some(),
@@ -108,7 +110,7 @@ impl Action {
         self.growth() != Growth::None
     }
 
-    /// Whether it is applied even while CORRUPT has stopped all members.
+    /// Whether the action is applied even while CORRUPT has stopped all members.
     pub(crate) fn applies_while_corrupt(&self) -> bool {
         match self {
             Self::Alarm(_) | Self::MemberDiffers(_) | Self::ComparisonMark(_) | Self::Skip(_) => true,

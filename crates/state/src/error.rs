@@ -1,10 +1,11 @@
-//! The refusals that clients see. Their codes and texts are protocol: clients match them literally.
+//! The errors that clients see. Their codes and texts are part of the protocol: clients match them literally.
 
 use quorate_log::Unavailable;
 use quorate_log::memory::admission::NoMemory;
 use quorate_log::proto::peer::ChangeRefusal;
 use quorate_log::storage::damage::Damage;
 
+/// An error that a client receives, with etcd's text where etcd has one.
 #[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
 pub enum ApiError {
     #[error("etcdserver: key is not provided")]
@@ -39,10 +40,10 @@ pub enum ApiError {
     TooManyRequests,
     #[error("etcdserver: no leader")]
     NoLeader,
-    /// A write that ends this way may or may not have taken effect.
+    /// The request timed out. A write that ends this way may or may not have taken effect.
     #[error("etcdserver: request timed out")]
     Timeout,
-    /// A write that was under way may or may not have taken effect.
+    /// The member has stopped. A write that was under way may or may not have taken effect.
     #[error("etcdserver: server stopped")]
     Stopped,
     #[error("etcdserver: corrupt cluster")]
@@ -121,12 +122,12 @@ pub enum ApiError {
     ResponseTooLarge,
     #[error("quorate: this transaction compares too many keys or values; give it narrower ranges")]
     ComparesTooMuch,
-    /// Not a refusal: the state has changed, on every member alike.
+    /// The transaction has taken effect, on every member alike, but its reads return too much to be sent.
     #[error("quorate: the transaction took effect, but its reads return too much to be sent")]
     ResponseLost,
     #[error("quorate: the range is too large for one response; give it a limit, or use RangeStream")]
     RangeTooLarge,
-    /// Not a refusal: the request has taken effect.
+    /// The request has taken effect, but its response is too large for this member to hold.
     #[error("quorate: the request took effect, but this member has no room for so large a response")]
     ResponseDropped,
     #[error("quorate: this needs cluster version {0}; upgrade every member, and see that each has started since")]
@@ -227,7 +228,7 @@ impl From<NoMemory> for ApiError {
     }
 }
 
-/// Why the store gave no answer. Only a refusal is the same on every member.
+/// Why a call to the store failed. A refusal is the same on every member, while damage is local to one.
 #[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
 pub enum StoreError {
     #[error(transparent)]

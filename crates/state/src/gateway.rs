@@ -1,4 +1,4 @@
-//! Which member a gateway tries for a new connection.
+//! Chooses which member a gateway tries for a new connection.
 
 use std::time::Duration;
 
@@ -9,9 +9,10 @@ use crate::random::RandomSource;
 /// How much likelier a weight of 1 is than a weight of 0, which SRV records give a very small chance.
 const WEIGHT_SCALE: usize = 100;
 
+/// A member that a gateway can pass connections on to.
 #[derive(Clone, Debug)]
 pub struct Endpoint {
-    /// With TLS if the member has to show a trusted certificate before any client is passed on to it.
+    /// The member's URL. It has TLS if the member must show a trusted certificate before any client is passed on to it.
     pub url: Url,
     /// As in an SRV record: the lowest priority comes first, and equals share the connections by weight.
     pub priority: u16,
@@ -25,6 +26,7 @@ enum Health {
     DownSince(Duration),
 }
 
+/// A gateway's endpoints, each with whether it was last up or down.
 pub struct Endpoints {
     all: Vec<(Endpoint, Health)>,
     retry_delay: Duration,
@@ -44,7 +46,8 @@ impl Endpoints {
         self.all[number].1 == Health::Up
     }
 
-    /// One that has failed of late comes last, but it does come: no client is turned away while any member is up.
+    /// Picks an endpoint that is not in `tried`, and returns its number. An endpoint that failed recently is tried
+    /// last, but still tried, so no client is turned away while any member is up.
     pub fn choose(&mut self, tried: &[usize], now: Duration, mut chance: impl RandomSource) -> Option<usize> {
         let rank = |&number: &usize| {
             let (endpoint, health) = &self.all[number];
@@ -62,14 +65,14 @@ impl Endpoints {
             point < reached
         })?;
         self.turn = self.turn.wrapping_add(1);
-        // Only one client waits to learn whether it is back.
+        // Restart the retry delay, so that only one client waits to learn whether the endpoint is back.
         if let Health::DownSince(since) = &mut self.all[chosen].1 {
             *since = now;
         }
         Some(chosen)
     }
 
-    /// Returns whether that is news.
+    /// Records whether an endpoint could be reached. Returns true if it has just gone down or come back.
     pub fn handle_outcome(&mut self, number: usize, is_up: bool, now: Duration) -> bool {
         let health = if is_up { Health::Up } else { Health::DownSince(now) };
         let was_down = matches!(std::mem::replace(&mut self.all[number].1, health), Health::DownSince(_));

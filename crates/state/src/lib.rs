@@ -1,7 +1,7 @@
 //! The replicated state, and the logic over it. Nothing here touches a socket, a file, a clock or a thread.
 //!
 //! The state is a [`Store`] of [sections](section::Section). This file lists them and routes each command to one;
-//! [`store`] has what is the same for all. Locks, the service registry and service specs are ordinary keys.
+//! [`store`] has the logic that they share. Locks, the service registry and service specs are ordinary keys.
 //!
 //! This crate is an internal part of `quorate`. Its API can change in any release.
 
@@ -44,7 +44,7 @@ use self::section::{Context, Section};
 use self::zookeeper::Znodes;
 
 quorate_log::number_type! {
-    /// Counts the writes that changed keys. An empty store is at revision 1.
+    /// An etcd revision, which counts the writes that changed keys. An empty store is at revision 1.
     #[derive(serde::Serialize, serde::Deserialize)]
     #[serde(transparent)]
     counter Revision(i64)
@@ -55,7 +55,7 @@ quorate_log::number_type! {
     LeaseId(i64)
 }
 
-/// [`apply`](Self::apply) is the only way to change it.
+/// The replicated state: keys, leases, auth, alarms and znodes. [`apply`](Self::apply) is the only way to change it.
 #[derive(Default)]
 pub struct Store {
     keys: Keys,
@@ -67,7 +67,7 @@ pub struct Store {
 
 #[deny(unused_variables)]
 impl Store {
-    /// In the order in which a snapshot has them. The keys come first.
+    /// All sections, in the order in which a snapshot has them. The keys come first.
     fn sections(&self) -> [&dyn Section; 5] {
         let Self { keys, leases, auth, alarms, znodes } = self;
         [keys, leases, auth, alarms, znodes]
@@ -101,7 +101,7 @@ impl Store {
             Action::Znodes(command) => znodes.apply(command, context),
             Action::ClockStep(step) => self.pass_time(step, context),
             Action::Skip(skip) => self.skip(skip.wall_clock_ms),
-            // Each member acts on these outside the replicated state.
+            // Each member acts on logins and comparison marks outside the replicated state.
             Action::Login(_) | Action::ComparisonMark(_) => Ok(Response::Done),
         }
     }

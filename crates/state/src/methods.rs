@@ -8,6 +8,7 @@ use crate::proto::lock::*;
 use crate::proto::own::*;
 use crate::proto::znode::Import;
 
+/// A gRPC method: its path, and the types of its request and response.
 pub struct Method<Request, Response> {
     pub path: &'static str,
     messages: PhantomData<fn(Request) -> Response>,
@@ -19,7 +20,7 @@ impl<Request, Response> Method<Request, Response> {
     }
 }
 
-/// Calls `$with!` on the whole table.
+/// Calls the macro `$with` with the table of all methods.
 #[doc(hidden)]
 #[macro_export]
 macro_rules! each_method {

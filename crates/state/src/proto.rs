@@ -8,10 +8,12 @@ pub use self::quorate::{store, v1 as own, znode};
 pub use self::{etcdserverpb as etcd, mvccpb as mvcc, v3electionpb as election, v3lockpb as lock};
 use crate::{LeaseId, Revision};
 
+/// etcd's users, roles and permissions.
 pub mod authpb {
     include!(concat!(env!("OUT_DIR"), "/authpb.rs"));
 }
 
+/// The requests and responses of etcd's v3 API.
 pub mod etcdserverpb {
     include!(concat!(env!("OUT_DIR"), "/etcdserverpb.rs"));
 
@@ -27,27 +29,33 @@ pub mod etcdserverpb {
     never_printed!(AuthenticateRequest, AuthenticateResponse, AuthUserAddRequest, AuthUserChangePasswordRequest);
 }
 
+/// etcd's key-value pairs and watch events.
 pub mod mvccpb {
     include!(concat!(env!("OUT_DIR"), "/mvccpb.rs"));
 }
 
+/// The messages of etcd's Election service.
 pub mod v3electionpb {
     include!(concat!(env!("OUT_DIR"), "/v3electionpb.rs"));
 }
 
+/// The messages of etcd's Lock service.
 pub mod v3lockpb {
     include!(concat!(env!("OUT_DIR"), "/v3lockpb.rs"));
 }
 
 mod quorate {
+    /// Quorate's own additions to the API.
     pub mod v1 {
         include!(concat!(env!("OUT_DIR"), "/quorate.v1.rs"));
     }
 
+    /// The commands that change znodes, and their rows in a snapshot.
     pub mod znode {
         include!(concat!(env!("OUT_DIR"), "/quorate.znode.rs"));
     }
 
+    /// The commands that change the store, the queries between members, and the blocks of snapshots.
     pub mod store {
         include!(concat!(env!("OUT_DIR"), "/quorate.store.rs"));
     }
@@ -65,5 +73,5 @@ quorate_log::typed_fields! {
     store::ChangeRow { revision: Revision }
 }
 
-/// The schema of all these messages, as an encoded `FileDescriptorSet`.
+/// The schema of all generated messages, as an encoded `FileDescriptorSet`.
 pub const DESCRIPTORS: &[u8] = include_bytes!(concat!(env!("OUT_DIR"), "/descriptors.bin"));

@@ -2,6 +2,7 @@
 
 use std::time::Duration;
 
+/// Random choices on top of any closure that returns random numbers.
 pub trait RandomSource: FnMut() -> u64 {
     fn below(&mut self, end: usize) -> usize {
         (self() % end as u64) as usize

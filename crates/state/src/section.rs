@@ -1,5 +1,5 @@
-//! What a part of the replicated state has to provide. No method has a default, so a section that leaves one out does
-//! not compile. docs/architecture.md walks through adding one.
+//! The traits that each part of the replicated state implements. No method has a default, so a section that leaves one
+//! out does not compile. docs/architecture.md walks through adding a section.
 
 use prost::Message;
 use quorate_log::storage::damage::Damage;
@@ -9,88 +9,95 @@ use crate::command::Response;
 use crate::error::StoreError;
 use crate::proto::store::{ClockStep, IndexBlock, Summary};
 
+/// One part of the replicated state, such as the keys or the leases.
 pub trait Section {
-    /// One of its commands, with whatever that needs of other sections.
+    /// A command for this section, with whatever the command needs of other sections.
     type Command<'a>
     where
         Self: Sized;
 
-    /// The result depends on nothing but the arguments. A refused command changes nothing, and no command may panic.
+    /// Applies a command. The result must depend only on the section and the arguments. A refused command changes
+    /// nothing, and no command may panic.
     fn apply(&mut self, command: Self::Command<'_>, context: Context) -> Result<Response, StoreError>
     where
         Self: Sized;
 
-    /// On the leader: notes in `step` which timers it has seen started, and says whether a step is needed.
+    /// On the leader: notes in `step` which of the section's timers have been started, and says whether a clock step is
+    /// needed.
     fn plan_step(&self, step: &mut ClockStep, context: Context) -> StepNeeded;
 
-    /// On every member: moves its timers on by a step from the log, and ends what has expired.
+    /// On every member: advances the section's timers by a clock step from the log, and ends what has expired.
     fn pass_time(&mut self, step: &ClockStep, context: Context);
 
-    /// What counts against the quota. It is the same on every member.
+    /// The bytes that the section counts against the quota. They are the same on every member.
     fn size_bytes(&self) -> u64;
 
-    /// About what it takes in memory, for admitting writes.
+    /// About how much memory the section takes. Members use it to decide whether to admit writes.
     fn memory_bytes(&self) -> u64;
 
-    /// Prepares it for a cluster that may have lost writes.
+    /// Prepares the section for a cluster that may have lost writes.
     fn recover(&mut self, recovery: Recovery) -> Result<(), StoreError>;
 
-    /// A copy of it as it is now. Commands wait meanwhile, so this has to be quick.
+    /// A frozen copy of the section. Commands wait meanwhile, so this has to be quick.
     fn freeze(&self) -> Box<dyn Image>;
 
-    /// Fills an empty section from a snapshot.
+    /// A loader that fills this empty section from a snapshot.
     fn loader(&mut self) -> Box<dyn Loader + '_>;
 }
 
-/// A section at one point of the log. It is saved or hashed on another thread, while commands go on.
+/// A frozen copy of a section at one point of the log. It is saved or hashed on another thread, while commands go on.
 pub trait Image: Send {
     /// Writes about one block, or adds to the summary that ends the snapshot. Returns false once all is written.
     fn save_more(&mut self, out: &mut SnapshotWriter, summary: &mut Summary) -> Result<bool, Damage>;
 
-    /// A checksum of all that is replicated. It is the same whether a member has loaded a snapshot or applied the log.
+    /// A checksum of the section's replicated state. It is the same after loading a snapshot or applying the log.
     fn hash(self: Box<Self>) -> Result<u32, StoreError>;
 }
 
+/// Fills a section from the blocks of a snapshot's index.
 pub trait Loader {
     /// Takes the section's own rows out of one block of the snapshot's index.
     fn read_block(&mut self, block: &mut IndexBlock);
 
-    /// Gives nothing if the rows contradict each other, or if using them could panic.
+    /// Fills the section with the rows read. Returns `None` if they contradict each other, or using them could panic.
     fn finish(self: Box<Self>, summary: &Summary, file: &SnapshotFile) -> Option<()>;
 }
 
 /// What the store tells a section beside the command.
 #[derive(Clone, Copy, Debug)]
 pub struct Context {
-    /// A client of this member waits for the response. Otherwise parts of it may be left out.
+    /// Whether a client of this member waits for the response. If not, parts of the response may be left out.
     pub is_answered: bool,
-    /// NOSPACE is not in force. It is false only for a command that [checks this itself](crate::command::Growth).
+    /// Whether NOSPACE is clear. Only a command that [checks this itself](crate::command::Growth) ever sees false.
     pub has_room: bool,
-    /// CORRUPT has stopped all members.
+    /// Whether CORRUPT has stopped all members.
     pub is_corrupt: bool,
 }
 
+/// How soon the leader has to propose a step of the replicated clock.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub enum StepNeeded {
-    /// No timer runs.
+    /// No timer is running, so no step is needed.
     No,
     AtInterval,
-    /// More has expired than the last step could end.
+    /// A step is needed at once, since more timers have expired than the last step could end.
     Now,
 }
 
+/// The occasion on which sections prepare for a cluster that may have lost writes.
 #[derive(Clone, Copy, Debug)]
 pub enum Recovery {
-    /// A backup is being made into a data folder. `bump` is `--bump-revision`, or zero.
+    /// A backup is being restored into a data folder. `bump` is `--bump-revision`, or zero.
     Restore { bump: u64 },
     /// The first command after a restore or `--force-new-cluster`. Each number that clients order by has to move past
     /// those that lost writes may have had: see [`after_skip`].
     Skip { wall_clock_ms: u64 },
 }
 
-/// The year 2112. It leaves half of the numbers below 2^53, which JSON's readers keep exact.
+/// The latest clock reading that a skip uses, in the year 2112. It leaves half of the numbers below 2^53, which JSON
+/// readers keep exact.
 const CLOCK_MS_MAX: u64 = (1 << 52) / 1000;
-/// The lost writes that are allowed for when the clock is behind the numbers.
+/// How many lost writes a skip allows for when the clock is behind the current number.
 const LOST_WRITES_MAX: i64 = 1 << 32;
 
 /// A number above any that lost writes may have had, and at most `max` unless `current` is beyond that.

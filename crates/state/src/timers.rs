@@ -10,16 +10,17 @@ use std::collections::{BTreeMap, BTreeSet};
 pub use crate::proto::znode::Timer;
 use crate::section::StepNeeded;
 
-/// A longer gap between steps means a paused leader, a lost quorum or a clock that jumped, and is not counted.
+/// The most time that one step counts. A longer gap means a paused leader, a lost quorum or a clock that jumped.
 pub const STEP_MS_MAX: u64 = 500;
-/// The rest run out at the next steps, so that one entry never stalls the others for long.
+/// The most timers that expire in one step. The rest expire in later ones, so that no entry stalls others for long.
 const EXPIRIES_PER_STEP_MAX: usize = 1000;
 
+/// A set of timers, one for each key, and the replicated clock that they run on.
 pub struct Timers<K> {
     by_key: BTreeMap<K, Timer>,
-    /// By the number of their latest renewal, those that have not started counting.
+    /// The timers that have not started counting, ordered by the number of their latest renewal.
     waiting: BTreeSet<(u64, K)>,
-    /// By deadline, the timers that have started counting.
+    /// The timers that have started counting, ordered by deadline.
     counting: BTreeSet<(u64, K)>,
     clock_ms: u64,
     renewals: u64,
@@ -66,7 +67,7 @@ impl<K: Clone + Ord> Timers<K> {
         }
     }
 
-    /// A timer that is running starts afresh.
+    /// Starts the timer for `key`, or restarts it if it is running.
     pub fn start(&mut self, key: K, duration_ms: u64) {
         self.renewals += 1;
         self.insert(key, Timer { duration_ms, deadline_ms: 0, renewal: self.renewals });
@@ -89,7 +90,8 @@ impl<K: Clone + Ord> Timers<K> {
         };
     }
 
-    /// The first `renewals_seen` renewals start counting. Returns the timers that have run out, which the caller cancels.
+    /// Advances the clock, and lets the first `renewals_seen` renewals start counting. Returns the timers that have run
+    /// out, which the caller cancels.
     pub fn step(&mut self, elapsed_ms: u64, renewals_seen: u64) -> Vec<K> {
         self.clock_ms += elapsed_ms.min(STEP_MS_MAX);
         while self.waiting.first().is_some_and(|&(renewal, _)| renewal <= renewals_seen)
@@ -99,7 +101,7 @@ impl<K: Clone + Ord> Timers<K> {
             timer.deadline_ms = self.clock_ms + timer.duration_ms.max(1);
             self.counting.insert((timer.deadline_ms, key));
         }
-        // Strictly past the deadline, since the leader rounds its clock down to milliseconds.
+        // A timer runs out only strictly past its deadline, since the leader rounds its clock down to milliseconds.
         let overdue = self.counting.iter().take_while(|&&(deadline_ms, _)| deadline_ms < self.clock_ms);
         overdue.take(EXPIRIES_PER_STEP_MAX).map(|(_, key)| key.clone()).collect()
     }

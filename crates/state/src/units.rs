@@ -1,10 +1,10 @@
-//! Times, sizes and shares of a processor, as people write them.
+//! Parses and formats durations, sizes and shares of a processor, as people write them.
 
 use std::time::Duration;
 
 const DURATION_MAX: Duration = Duration::from_secs(290 * 365 * 24 * 3600);
 
-/// Go's notation, such as `1h30m` or `0.5s`.
+/// Parses a duration in Go's notation, such as `1h30m` or `0.5s`.
 pub fn duration(text: &str) -> Result<Duration, String> {
     let bad = || "it is not a duration such as 500ms, 10s or 1h30m".to_owned();
     let is_numeral = |character: char| character.is_ascii_digit() || character == '.';
@@ -33,7 +33,7 @@ pub fn duration(text: &str) -> Result<Duration, String> {
     }
 }
 
-/// A bare letter is binary, as in Docker: `128M` is `128MiB`, and `128MB` is less.
+/// Parses a size into bytes. A bare letter is a binary unit, as in Docker: `128M` is `128MiB`, and `128MB` is less.
 pub fn size(text: &str) -> Result<u64, String> {
     let text = text.trim();
     let (number, unit) =
@@ -50,7 +50,7 @@ pub fn size(text: &str) -> Result<u64, String> {
     if bytes < 2_f64.powi(53) { Ok(bytes.round() as u64) } else { Err(format!("{text:?} is too large a size")) }
 }
 
-/// In thousandths of a processor, from `0.5` or `500m`.
+/// Parses a share of a processor, such as `0.5` or `500m`, into thousandths of a processor.
 pub fn millicores(text: &str) -> Result<u64, String> {
     let (number, scale) = text.trim().strip_suffix('m').map_or((text.trim(), 1000.0), |number| (number, 1.0));
     match number.trim().parse::<f64>().map(|number| number * scale) {

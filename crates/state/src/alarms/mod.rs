@@ -1,4 +1,4 @@
-//! The section of alarms. They change only through the log, so every member refuses the same commands.
+//! The store's alarms, NOSPACE and CORRUPT. They change only through the log, so all members refuse the same commands.
 
 use std::collections::BTreeMap;
 
@@ -13,9 +13,10 @@ use crate::proto::etcd::{AlarmMember, AlarmRequest, AlarmResponse, AlarmType};
 use crate::proto::store::{AlarmRow, ClockStep, IndexBlock, Summary};
 use crate::section::{Context, Image, Loader, Recovery, Section, StepNeeded, hash_of};
 
+/// The alarms that are raised, by kind and member.
 #[derive(Default)]
 pub struct Alarms {
-    /// Whether each was raised by hand.
+    /// The raised alarms. The value is true if an `AlarmRequest` raised the alarm, and false if the store did.
     raised: BTreeMap<(AlarmType, MemberId), bool>,
 }
 
@@ -31,7 +32,7 @@ impl Alarms {
         self.raised.keys().any(|&(raised, _)| raised == kind)
     }
 
-    /// CORRUPT is raised, and nobody knows whose data is right.
+    /// Whether CORRUPT stops all members, since nobody knows whose data is right. That is so if a request raised it.
     pub fn stops_all(&self) -> bool {
         self.raised.iter().any(|(&(kind, _), &by_hand)| kind == AlarmType::Corrupt && by_hand)
     }
@@ -41,18 +42,19 @@ impl Alarms {
         self.stops_all() || self.raised.contains_key(&(AlarmType::Corrupt, member))
     }
 
-    /// For each NOSPACE alarm, whether it was raised by hand.
+    /// For each NOSPACE alarm, whether an `AlarmRequest` raised it.
     pub(crate) fn nospace(&self) -> impl Iterator<Item = bool> {
         self.raised.iter().filter(|&(&(kind, _), _)| kind == AlarmType::Nospace).map(|(_, &by_hand)| by_hand)
     }
 
-    /// `AlarmType::None` lists all kinds.
+    /// The raised alarms of one kind, or of all kinds for `AlarmType::None`.
     pub fn list(&self, kind: AlarmType) -> Vec<AlarmMember> {
         let wanted = self.raised.keys().filter(|&&(raised, _)| kind == AlarmType::None || kind == raised);
         wanted.map(|&(kind, member_id)| AlarmMember { member_id: member_id.0, alarm: kind.into() }).collect()
     }
 
-    /// Disarming succeeds even if the alarm has cleared itself meanwhile: scripts check for the answer.
+    /// Lists, raises or disarms alarms. Disarming succeeds even if the alarm has cleared itself meanwhile, since
+    /// scripts check the answer.
     fn handle(&mut self, request: &AlarmRequest) -> Vec<AlarmMember> {
         let alarm = (request.alarm(), request.member_id());
         match request.action() {
@@ -73,9 +75,10 @@ impl Alarms {
     }
 }
 
+/// A command for the alarms section.
 pub enum Command<'a> {
     Request(&'a AlarmRequest),
-    /// A comparison has found that this member's data differs from a majority's.
+    /// A comparison of members has found that this member's data differs from a majority's.
     MemberDiffers(MemberId),
 }
 
@@ -106,7 +109,7 @@ impl Section for Alarms {
         0
     }
 
-    /// The alarms in a backup name members of the old cluster, and are about its disks.
+    /// A restore clears the alarms: those in a backup name members of the old cluster, and are about its disks.
     fn recover(&mut self, recovery: Recovery) -> Result<(), StoreError> {
         if matches!(recovery, Recovery::Restore { .. }) {
             self.raised.clear();
@@ -144,7 +147,7 @@ impl Loader for &mut Alarms {
 }
 
 impl AlarmMember {
-    /// Member 0 stands for all, since there was no majority to go by.
+    /// Whether this is a CORRUPT alarm for `member`. An alarm for member 0 covers all, since no majority agreed.
     pub fn marks_corrupt(&self, member: MemberId) -> bool {
         self.alarm() == AlarmType::Corrupt && [member, MemberId(0)].contains(&MemberId(self.member_id))
     }

@@ -1,4 +1,4 @@
-//! Who may do what.
+//! Permission checks: which caller may read or write which keys, and make which commands.
 
 use std::collections::BTreeSet;
 
@@ -19,7 +19,7 @@ pub enum Right {
     Write,
 }
 
-/// What a method that names no keys asks of its caller.
+/// The privilege that a method which names no keys requires of its caller.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Rank {
     LoggedIn,
@@ -30,14 +30,14 @@ pub enum Rank {
 pub struct Access<'a> {
     auth: &'a Auth,
     leases: &'a Leases,
-    /// `None` if nothing is closed to this caller.
+    /// The caller's roles, or `None` if the caller may do everything.
     roles: Option<&'a BTreeSet<String>>,
 }
 
 static NO_ROLES: BTreeSet<String> = BTreeSet::new();
 
 impl Identity {
-    /// The member itself. Nothing that a client sends leads here.
+    /// The identity of a member that acts on its own behalf. No client's request can produce it.
     pub fn member() -> Self {
         Self::unnamed(Proof::Member)
     }
@@ -54,7 +54,7 @@ impl Identity {
         Self { user, ..Self::unnamed(Proof::Certificate) }
     }
 
-    /// Whether it names a user. The login may have ended since.
+    /// Whether the identity names a user, by token or certificate. The login may have ended since.
     pub fn is_login(&self) -> bool {
         matches!(self.proof(), Proof::Token | Proof::Certificate)
     }
@@ -83,7 +83,7 @@ impl Auth {
     }
 }
 
-/// Tells who is logged in, as of when it was taken. Taking it costs next to nothing.
+/// A cheap copy of the users and auth settings, which tells whose login was valid when the copy was taken.
 pub struct Logins(Auth);
 
 impl Logins {
@@ -106,7 +106,7 @@ impl Logins {
 }
 
 impl Auth {
-    /// Fails if auth is on and the caller is not logged in.
+    /// The caller's rights. Fails if auth is on and the caller is not logged in.
     pub(crate) fn access<'a>(&'a self, identity: &Identity, leases: &'a Leases) -> Result<Access<'a>, ApiError> {
         let roles = if self.is_enabled() { self.roles_of(identity)? } else { None };
         Ok(Access { auth: self, leases, roles })
@@ -122,12 +122,12 @@ impl Access<'_> {
         allow_if(rank == Rank::LoggedIn || self.roles.is_none())
     }
 
-    /// Root passes for every role.
+    /// Checks that the caller has `role`. Root passes for every role.
     pub fn check_role(&self, role: &str) -> Result<(), ApiError> {
         allow_if(self.roles.is_none_or(|roles| roles.contains(role)))
     }
 
-    /// The right must hold for every key that `range` could contain, whether or not it exists.
+    /// Checks that the caller has `right` to every key that `range` could contain, whether or not the key exists.
     pub fn check_keys(&self, right: Right, range: KeyRange) -> Result<(), ApiError> {
         let Some(names) = self.roles else { return Ok(()) };
         let roles = names.iter().filter_map(|name| self.auth.roles.get(name));
@@ -135,16 +135,17 @@ impl Access<'_> {
         allow_if(grants::cover(all, range))
     }
 
-    /// A lease belongs to whoever has the right to all its keys.
+    /// Checks that the caller has `right` to all keys of the lease, which is what gives access to a lease.
     pub fn check_lease(&self, right: Right, id: LeaseId) -> Result<(), ApiError> {
         let Some(lease) = self.roles.and_then(|_| self.leases.get(id)) else { return Ok(()) };
         let Some((first, last)) = lease.keys.first().zip(lease.keys.last()) else { return Ok(()) };
-        // Most leases lie within one grant. Otherwise each put would cost as much as its lease has keys.
+        // Most leases' keys lie within one permission, so try their whole span first. Checking key by key would make
+        // each put cost as much as its lease has keys.
         self.check_keys(right, KeyRange { start: first, end: End::Through(last) })
             .or_else(|_| lease.keys.iter().try_for_each(|key| self.check_keys(right, KeyRange::new(key, &[]))))
     }
 
-    /// Both branches count, at every depth, so a refusal tells nothing about the keys.
+    /// Checks both branches of a transaction, at every depth, so that a refusal reveals nothing about the keys.
     pub fn check_txn(&self, txn: &TxnRequest) -> Result<(), ApiError> {
         if self.roles.is_none() {
             return Ok(());
@@ -154,7 +155,7 @@ impl Access<'_> {
         leases.into_iter().try_for_each(|id| self.check_lease(Right::Write, id))
     }
 
-    /// A command that is not named here needs root.
+    /// Checks that the caller may make a command. All but puts, deletes, transactions and lease commands need root.
     pub fn check_action(&self, action: &Action) -> Result<(), ApiError> {
         match action {
             Action::Put(put) => self.check_put(put).and_then(|()| self.check_lease(Right::Write, put.lease())),

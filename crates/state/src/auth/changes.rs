@@ -7,7 +7,7 @@ use crate::proto::authpb::{Permission, permission};
 use crate::proto::store::auth_change::Change;
 
 pub const NAME_BYTES_MAX: usize = 512;
-/// For all users and roles together. They are held in memory, and the quota does not count them.
+/// The size limit for all users and roles together. They are held in memory, and the quota does not count them.
 pub const SIZE_BYTES_MAX: usize = if cfg!(test) { 4 << 10 } else { 16 << 20 };
 
 fn refuse_if(condition: bool, refusal: ApiError) -> Result<(), ApiError> {
@@ -99,14 +99,14 @@ impl Auth {
         Ok(())
     }
 
-    /// A second grant on the same keys replaces the first, so it can take a right away.
+    /// Gives a role a permission. A second grant on the same keys replaces the first, so it can take a right away.
     fn grant(&mut self, role: &str, new: &Permission) -> Result<(), ApiError> {
         let no_keys = new.key.is_empty() || KeyRange::new(&new.key, &new.range_end).is_empty();
         refuse_if(no_keys, ApiError::InvalidAuthChange)?;
         refuse_if(permission::Type::try_from(new.perm_type).is_err(), ApiError::Invalid("unknown permission type"))?;
         let mut permissions = self.role(role)?.permissions.clone();
         let same_keys = |old: &Permission| old.key == new.key && old.range_end == new.range_end;
-        // A role from etcd can list the same keys twice.
+        // A role imported from etcd can list the same keys twice.
         permissions.iter_mut().filter(|old| same_keys(old)).for_each(|old| old.perm_type = new.perm_type);
         if !permissions.iter().any(same_keys) {
             permissions.push(copied(new));
@@ -127,7 +127,8 @@ impl Auth {
         Ok(())
     }
 
-    /// An import may have passed the bound, and must still be able to shrink.
+    /// Accounts for a user's or role's new size. Only growth is refused, since an import may have passed the limit and
+    /// must still be able to shrink.
     fn resize(&mut self, old_bytes: usize, new_bytes: usize) -> Result<(), ApiError> {
         let size_bytes = self.size_bytes - old_bytes + new_bytes;
         refuse_if(new_bytes > old_bytes && size_bytes > SIZE_BYTES_MAX, ApiError::AuthFull)?;

@@ -2,14 +2,14 @@
 
 use crate::keys::key_range::{End, KeyRange};
 
-/// Where a span stops. It never includes this key, so spans that touch leave no key between them.
+/// The exclusive end of a span of keys. Being exclusive, it leaves no key between spans that touch.
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]
 enum Limit {
     Before(Vec<u8>),
     Open,
 }
 
-/// Sorted spans that neither overlap nor touch.
+/// A set of keys, as sorted spans that neither overlap nor touch.
 #[derive(Clone, Default)]
 pub struct Grants(Vec<(Vec<u8>, Limit)>);
 
@@ -42,7 +42,7 @@ impl Grants {
     }
 }
 
-/// Whether every key of `range` is in one of `all`. A range of no keys counts as its start.
+/// Whether every key of `range` is in one of the sets in `all`. An empty range counts as its start key.
 pub fn cover<'a>(all: impl Iterator<Item = &'a Grants> + Clone, range: KeyRange) -> bool {
     let mut uncovered = range.start;
     loop {

@@ -11,6 +11,7 @@ use crate::proto::authpb::Role;
 use crate::proto::store::{AuthSummary, IndexBlock, Summary, UserRow};
 use crate::section::{Image, Loader, hash_of};
 
+/// A frozen copy of the users and roles, to be saved or hashed.
 pub struct AuthImage {
     pub summary: AuthSummary,
     pub users: VecDeque<UserRow>,
@@ -33,6 +34,7 @@ impl Image for AuthImage {
     }
 }
 
+/// Collects users and roles from a snapshot's index, and fills `target` with them.
 pub struct AuthLoader<'a> {
     pub target: &'a mut Auth,
     pub users: Vec<UserRow>,

@@ -1,4 +1,4 @@
-//! The section of users and roles, and whether a request needs a login.
+//! The store's section for auth: users, roles, and whether requests need a login.
 
 mod access;
 mod changes;
@@ -31,33 +31,35 @@ use crate::section::{Context, Image, Loader, Recovery, Section, StepNeeded, afte
 /// The name of the user that auth cannot be enabled without, and of the role that may do everything.
 pub const ROOT: &str = "root";
 
+/// The users and roles, and whether auth is enabled.
 #[derive(Clone)]
 pub struct Auth {
     summary: AuthSummary,
     users: OrdMap<String, User>,
     roles: BTreeMap<String, Role>,
-    /// Of all users and roles together.
+    /// The size of all users and roles together.
     size_bytes: usize,
 }
 
 #[derive(Clone)]
 pub struct User {
-    /// `None` for a user who only ever logs in by certificate.
+    /// The bcrypt hash of the password, or `None` for a user who only ever logs in by certificate.
     pub password_hash: Option<Vec<u8>>,
     pub roles: BTreeSet<String>,
-    /// Logins from before this auth revision were made with another password, or by an earlier user of this name.
+    /// The first auth revision whose tokens are valid. Earlier ones were issued for another password, or to an earlier
+    /// user of this name.
     logins_from: u64,
 }
 
 #[derive(Clone)]
 pub struct Role {
-    /// By key.
+    /// The role's permissions, sorted by key.
     pub permissions: Vec<Permission>,
     readable: Grants,
     writable: Grants,
 }
 
-/// What a name, a user or a permission costs beside its own bytes, roughly.
+/// Roughly what a name, a user or a permission counts against the size limit, beside its own bytes.
 const OVERHEAD_BYTES: usize = 16;
 
 impl User {
@@ -77,7 +79,7 @@ impl Role {
     fn new(mut permissions: Vec<Permission>) -> Self {
         use permission::Type::{Read, Readwrite, Write};
         permissions.sort_by(|a, b| a.key.cmp(&b.key));
-        // The numbers are compared, since the getter takes an unknown type for `Read`.
+        // Compare the raw numbers, since the getter takes an unknown type for `Read`.
         let grants = |kind: permission::Type| {
             let given = permissions.iter().filter(|given| [kind.into(), Readwrite.into()].contains(&given.perm_type));
             given.map(|given| KeyRange::new(&given.key, &given.range_end)).collect()
@@ -91,7 +93,7 @@ impl Role {
     }
 }
 
-/// A permission outlives the log or the snapshot that it came in, and must not keep that file mapped.
+/// A deep copy. A permission outlives the log or the snapshot that it came in, and must not keep that file mapped.
 fn copied(permission: &Permission) -> Permission {
     let [key, range_end] = [&permission.key, &permission.range_end].map(|bytes| Bytes::copy_from_slice(bytes));
     Permission { key, range_end, perm_type: permission.perm_type }
@@ -112,7 +114,7 @@ impl Auth {
         self.summary.enabled
     }
 
-    /// Counts the changes to users and roles, from 1.
+    /// The auth revision, which counts the changes to users and roles, from 1.
     pub fn revision(&self) -> u64 {
         self.summary.revision
     }
@@ -121,7 +123,8 @@ impl Auth {
         (self.revision() + 1).max(self.summary.skipped_end.min(LogId::COUNT_MAX))
     }
 
-    /// The next change gets `revision`. A token from lost writes would otherwise count again once its number is reached.
+    /// Makes the next change get `revision`, and records the revisions before it as skipped. Otherwise a token from
+    /// lost writes would become valid again once its revision is reached.
     fn skip_to(&mut self, revision: u64) {
         if self.summary.skipped_start == 0 {
             self.summary.skipped_start = self.revision() + 1;
@@ -129,12 +132,13 @@ impl Auth {
         self.summary.skipped_end = revision;
     }
 
-    /// Between two skips, only the present revision is known to be sound.
+    /// Whether tokens of `revision` may come from lost writes. Of the revisions between two skips, only the current one
+    /// is known to be valid.
     fn was_skipped(&self, revision: u64) -> bool {
         revision != self.revision() && (self.summary.skipped_start..self.summary.skipped_end).contains(&revision)
     }
 
-    /// Differs after any change that could take a right away.
+    /// A value that differs after any change that could take a right away.
     pub fn edition(&self) -> (u64, bool) {
         (self.revision(), self.is_enabled())
     }
@@ -167,7 +171,7 @@ impl Auth {
         Self { summary: AuthSummary { revision, ..summary }, users, roles, size_bytes }
     }
 
-    /// etcd's users and roles. As in etcd, a JWT from before `revision` does not count.
+    /// Builds the section from etcd's users and roles. As in etcd, a JWT from before `revision` is invalid.
     pub(crate) fn imported(enabled: bool, revision: u64, users: Vec<authpb::User>, roles: &[authpb::Role]) -> Self {
         let revision = revision.min(LogId::COUNT_MAX);
         let users: Vec<_> = users.into_iter().map(|user| UserRow { user: Some(user), logins_from: revision }).collect();
@@ -209,7 +213,7 @@ impl Section for Auth {
 
     fn pass_time(&mut self, _: &ClockStep, _: Context) {}
 
-    /// Users and roles have a limit of their own, so that a full cluster can still be administered.
+    /// Zero: users and roles have a limit of their own, so that a cluster over its quota can still be administered.
     fn size_bytes(&self) -> u64 {
         0
     }

@@ -1,3 +1,5 @@
+//! Tests of permissions, logins, and changes to users and roles.
+
 use bytes::Bytes;
 use proptest::collection::vec;
 use proptest::prelude::*;
@@ -19,7 +21,7 @@ fn user(name: &str, roles: &[&str]) -> authpb::User {
     authpb::User { name: name.to_owned().into(), password: "hash".into(), roles, options: None }
 }
 
-/// Ann has all of these roles.
+/// A store with auth enabled, in which the user Ann has one role for each list of permissions.
 fn store_with(roles: &[Vec<Permission>]) -> Store {
     let role_names: Vec<_> = (0..roles.len()).map(|number| number.to_string()).collect();
     let role =
@@ -46,7 +48,7 @@ fn contents(auth: &Auth) -> impl PartialEq + std::fmt::Debug + use<> {
     (auth.summary, auth.user_rows().collect::<Vec<_>>(), auth.role_rows().collect::<Vec<_>>(), auth.size_bytes)
 }
 
-/// Type 3 is unknown.
+/// Any permission, including one of the unknown type 3.
 fn permission() -> impl Strategy<Value = Permission> + Clone {
     (0..4, key(), range_end()).prop_map(|(perm_type, key, range_end)| Permission { perm_type, key, range_end })
 }
@@ -82,7 +84,7 @@ proptest! {
     ) {
         let (store, all) = (store_with(&roles), roles.concat());
         for ((start, end), right) in asked.iter().flat_map(|asked| [(asked, Right::Read), (asked, Right::Write)]) {
-            // A gap begins at an edge of some range, or at the key that follows one.
+            // A gap in the permissions begins at an edge of some range, or at the key that follows an edge.
             let edges = all.iter().flat_map(|given| [&given.key, &given.range_end]);
             let probes = edges.flat_map(|edge| [edge.to_vec(), [&edge[..], &[0]].concat()]);
             let mut probes = probes.filter(|probe| names(start, end, probe)).chain([start.to_vec()]);

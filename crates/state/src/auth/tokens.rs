@@ -1,7 +1,7 @@
 //! The simple tokens that one member knows.
 //!
-//! Logins reach every member through the log, but each times them by itself, from their last use there. So the table
-//! is no part of the replicated state, and a client whose token is gone logs in again.
+//! Logins reach every member through the log, but each member expires a token by itself, counting from its last use on
+//! that member. So the table is no part of the replicated state, and a client whose token is gone logs in again.
 
 use std::collections::BTreeMap;
 use std::time::Duration;
@@ -10,10 +10,10 @@ use sha2::{Digest, Sha256};
 
 use crate::proto::store::{Identity, Login};
 
-/// Beyond this, the quarter that has gone unused the longest is forgotten.
+/// The most tokens kept. At this limit, the least recently used quarter is dropped.
 pub const TOKENS_MAX: usize = if cfg!(test) { 8 } else { 1 << 16 };
 
-/// Only this is logged and kept, so no file holds a token that works.
+/// The SHA-256 of a token. Only the digest is logged and kept, so no file holds a token that works.
 pub type TokenDigest = [u8; 32];
 
 pub fn digest(token: &str) -> TokenDigest {
@@ -22,10 +22,11 @@ pub fn digest(token: &str) -> TokenDigest {
 
 struct Token {
     identity: Identity,
-    /// On the wall clock, so that a replay of the log revives no old login.
+    /// When the token was last used. It is wall-clock time, so that a replay of the log revives no old login.
     used_at: Duration,
 }
 
+/// The simple tokens that this member knows, by digest.
 #[derive(Default)]
 pub struct Tokens(BTreeMap<TokenDigest, Token>);
 
@@ -40,7 +41,8 @@ impl Tokens {
         self.0.insert(digest, Token { identity, used_at: Duration::from_millis(login.issued_at_ms) });
     }
 
-    /// Gives the token another `ttl`. `None` means that it is unknown here, as yet.
+    /// Returns the token's identity and gives it another `ttl`, or a bad-token identity if it has expired. `None` means
+    /// that this member does not know the token, or not yet.
     pub fn redeem(&mut self, digest: &TokenDigest, now: Duration, ttl: Duration) -> Option<Identity> {
         let token = self.0.get_mut(digest)?;
         if now.saturating_sub(token.used_at) > ttl {

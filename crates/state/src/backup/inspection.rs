@@ -18,6 +18,7 @@ use crate::Store;
 use crate::error::StoreError;
 use crate::proto::store::Command;
 
+/// Why a data folder cannot be inspected, or its log replayed.
 #[derive(Debug, thiserror::Error)]
 pub enum UnusableFolder {
     #[error("it is no data folder of Quorate's, since it has neither {} nor {}; a member's may lie inside it", COPIES[0], COPIES[1])]
@@ -34,21 +35,23 @@ pub enum UnusableFolder {
     Damaged(#[from] Damage),
 }
 
+/// What a stopped member's data folder holds.
 #[derive(Default)]
 pub struct Inspection {
     pub record: MemberRecord,
-    /// Its last entry, and its size.
+    /// The last entry that the newest snapshot covers, and the snapshot's size in bytes.
     pub snapshot: Option<(LogId, usize)>,
-    /// The first entry, if it has any, and the last that it or the snapshot has.
+    /// The index of the log's first entry, if it has any, and the last entry in the log or the snapshot.
     pub log: (Option<LogIndex>, Option<LogId>),
     pub segments: usize,
-    /// What the next start mends by itself.
+    /// Descriptions of damage that the member's next start repairs by itself.
     pub minor_damage: Vec<String>,
-    /// After the whole log, whose last entries may never have been committed. An embedder's state is not read.
+    /// The store after the whole log, whose last entries may never have been committed. It is `None` for an embedder's
+    /// own state machine, which is not read.
     pub store: Option<Store>,
 }
 
-/// `files` are by their paths in the folder. Every checksum is verified.
+/// Verifies every checksum in a data folder, and says what it holds. `files` are keyed by their paths in the folder.
 pub fn inspect(files: &BTreeMap<String, Bytes>) -> Result<Inspection, UnusableFolder> {
     let mut found = Inspection::default();
     found.record = read_record(files, &mut found.minor_damage)?;
@@ -92,7 +95,7 @@ pub fn inspect(files: &BTreeMap<String, Bytes>) -> Result<Inspection, UnusableFo
     Ok(found)
 }
 
-/// The state after a snapshot and the entries that follow it.
+/// Builds a store from a snapshot and the entries that follow it.
 pub fn replay(snapshot: Option<&SnapshotFile>, entries: &[StoredEntry]) -> Result<Store, UnusableFolder> {
     let mut store = snapshot.map(Store::load).transpose()?.unwrap_or_default();
     let mut skip_is_due = snapshot.is_some_and(|file| file.meta().skip_is_due());

@@ -1,5 +1,5 @@
-//! A snapshot as clients save it. etcdctl wants whole sectors and then their SHA-256, so the snapshot is followed by
-//! zeros, by its own length in the last sector's last eight bytes, and by that digest.
+//! The trailer that makes a snapshot a backup file. etcdctl wants whole sectors and then their SHA-256, so the snapshot
+//! is followed by zeros, by its own length in the last sector's last eight bytes, and by that digest.
 
 use bytes::Bytes;
 use sha2::{Digest, Sha256};
@@ -8,7 +8,7 @@ pub const SECTOR_BYTES: usize = 512;
 pub const DIGEST_BYTES: usize = 32;
 const LENGTH_BYTES: usize = 8;
 
-/// Sees a snapshot go by, and makes what follows it.
+/// Hashes a snapshot piece by piece, and makes the trailer that follows it.
 #[derive(Default)]
 pub struct Seal {
     hasher: Sha256,
@@ -31,12 +31,12 @@ impl Seal {
     }
 }
 
-/// Sees a backup go by, ours or etcd's, and tells whether all of it came.
+/// Hashes a backup of Quorate or etcd piece by piece, and tells whether it arrived whole.
 #[derive(Default)]
 pub struct SealCheck {
     hasher: Sha256,
     length: usize,
-    /// The latest bytes, which are the digest if no more follow.
+    /// The last bytes seen, which are the digest if no more follow.
     held_back: Vec<u8>,
 }
 
@@ -57,7 +57,7 @@ pub fn has_room_for_digest(length: usize) -> bool {
     length > SECTOR_BYTES && length % SECTOR_BYTES == DIGEST_BYTES
 }
 
-/// The snapshot in a backup whose digest has been taken off.
+/// The snapshot inside a backup whose digest has been removed, without the padding and the length.
 pub fn snapshot_in(sectors: &Bytes) -> Option<Bytes> {
     let (padded, length) = sectors.split_last_chunk::<LENGTH_BYTES>()?;
     padded.get(..usize::try_from(u64::from_le_bytes(*length)).ok()?).map(|snapshot| sectors.slice_ref(snapshot))

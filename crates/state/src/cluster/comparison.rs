@@ -1,14 +1,15 @@
-//! Judges the hashes that members give of their data.
+//! Compares the hashes of members' data, and decides which members differ.
 
 use quorate_log::MemberId;
 
+/// The outcome of a comparison of members.
 #[derive(Debug, PartialEq, Eq)]
 pub enum Verdict {
-    /// All that answered have the same.
+    /// All members that answered have the same hash.
     Agreed,
-    /// These have other data than most of the voters that answered.
+    /// These members' data differs from that of most of the voters that answered.
     Differing(Vec<MemberId>),
-    /// They differ, and no two voters make a majority.
+    /// The hashes differ, and none is shared by at least two voters that make a majority of the voters that answered.
     Undecided,
 }
 

@@ -1,4 +1,4 @@
-//! From what the members say about themselves to what is wrong, and what to do about it.
+//! Diagnoses a cluster from its members' status reports: what is wrong, and what to do about it.
 
 use std::cmp::Reverse;
 
@@ -8,16 +8,16 @@ use crate::proto::own::member_overview::Role;
 use crate::proto::own::{Finding, Member, MemberOverview, OverviewResponse, Vitals};
 use crate::units::show_size;
 
-/// More than is under way at any load.
+/// The lag that gets a warning. It is more entries than are in flight at any load.
 const LAG_ENTRIES_MAX: u64 = 1000;
-/// A heartbeat, by default.
+/// A log sync that takes longer than this gets a warning. It is the default heartbeat interval.
 const SYNC_MICROS_MAX: u64 = 100_000;
 const QUOTA_PERCENT_MAX: u64 = 80;
 const DAY_SECONDS: i64 = 24 * 3600;
 const CERTIFICATE_DAYS_MIN: i64 = 30;
 
 impl Member {
-    /// One that has never started has no name.
+    /// The member's name for messages, or its id in hex if it has never started and so has no name.
     pub fn label(&self) -> String {
         if self.name.is_empty() { format!("{:x}", self.id) } else { self.name.escape_debug().to_string() }
     }
@@ -27,7 +27,7 @@ fn finding(severity: Severity, problem: String, remedy: &str) -> Finding {
     Finding { severity: severity.into(), problem, remedy: remedy.to_owned() }
 }
 
-/// Gives each member its role and lag. A member has no vitals if it did not answer.
+/// Works out each member's role and lag. A member has no vitals if it did not answer.
 pub fn place(members: Vec<(Member, Option<Vitals>)>) -> Vec<MemberOverview> {
     let leaders = members.iter().filter_map(|(member, vitals)| vitals.clone().filter(|own| own.leader == member.id));
     let leader = leaders.max_by_key(|vitals| vitals.term);
@@ -49,7 +49,7 @@ pub fn place(members: Vec<(Member, Option<Vitals>)>) -> Vec<MemberOverview> {
     members.into_iter().map(overview).collect()
 }
 
-/// The gravest come first.
+/// The problems that an overview shows, with their remedies, the most severe first.
 pub fn findings(overview: &OverviewResponse) -> Vec<Finding> {
     let mut findings = Vec::from_iter((!overview.has_quorum).then(|| no_quorum(&overview.members)));
     let is_raised = |kind| overview.alarms.iter().any(|alarm| alarm.alarm() == kind);
@@ -83,7 +83,7 @@ pub fn findings(overview: &OverviewResponse) -> Vec<Finding> {
         findings.push(finding(Severity::Warning, problem, free_space));
     }
     findings.extend(overview.members.iter().flat_map(|member| findings_of(member, overview.has_quorum)));
-    // Alarms, compactions and deletions all go through the log.
+    // Alarms, compactions and deletions all go through the log, so remedies that use them need a quorum.
     let needs_quorum = |each: &&mut Finding| ["`etcdctl ", "Delete keys"].iter().any(|step| each.remedy.contains(step));
     for finding in findings.iter_mut().filter(needs_quorum).filter(|_| !overview.has_quorum) {
         finding.remedy = "Bring back a quorum first. Then ask again.".to_owned();
@@ -97,7 +97,10 @@ pub fn findings(overview: &OverviewResponse) -> Vec<Finding> {
     findings
 }
 
-/// The first answer with a quorum, or else with the members. Each comes with its endpoint, and `strangers` have only a header.
+/// Picks one of several endpoints' overviews: the first with a quorum, or else the first that lists members. If the
+/// endpoints are in different clusters, that becomes its only finding.
+///
+/// Each overview comes with its endpoint. `strangers` are the endpoints whose call failed, and have at most a header.
 pub fn combine(
     answers: &[(String, OverviewResponse)],
     strangers: &[(String, OverviewResponse)],
@@ -123,11 +126,11 @@ pub fn combine(
         format!("The endpoints are in different clusters: {}.", Vec::from_iter(known().map(describe)).join("; "));
     let remedy = "Check --endpoints. If they are right, find the cluster that has your data, and stop the members of \
                   the other. Delete no folder before that.";
-    // What one cluster advises about a member could destroy the other.
+    // Drop the other findings: what one cluster advises about a member could destroy the other cluster.
     Some(OverviewResponse { findings: vec![finding(Severity::Critical, problem, remedy)], ..chosen })
 }
 
-/// For a member that shows nothing, because it has not heard from a leader since its start.
+/// The finding for a member that reports nothing, because it has not heard from a leader since its start.
 pub fn not_caught_up() -> Finding {
     let problem =
         "This member has not caught up with a leader since it started, so it shows no members and no figures.";
@@ -196,7 +199,7 @@ fn findings_of(overview: &MemberOverview, has_quorum: bool) -> Vec<Finding> {
         );
     }
     match (overview.role(), overview.lag) {
-        // It may have the only copy of the data.
+        // Without a quorum, the member may have the only copy of the data, so do not advise removing it.
         (Role::Unreachable, _) if !has_quorum => {
             warn(
                 format!("Member {name} does not answer."),
@@ -257,7 +260,7 @@ mod tests {
     use crate::proto::etcd::AlarmMember;
     use crate::proto::own::Certificate;
 
-    /// Member 1 leads, and `change` is made to member 3.
+    /// The problems found in a cluster of three where member 1 leads, after `change` is made to member 3's vitals.
     fn problems(change: impl FnOnce(&mut Option<Vitals>)) -> Vec<String> {
         let sound = Vitals { leader: 1, committed: 5000, applied: 5000, quota_bytes: 1000, ..Vitals::default() };
         let leading = Vitals { matched: [(3, 4000)].into(), ..sound.clone() };

@@ -1,4 +1,4 @@
-//! The servers that a client may ask: those it was given, and the members that it has learnt of.
+//! The servers that a client may call: those it was given, and the members that it has learnt of.
 
 use core::net::IpAddr;
 
@@ -8,9 +8,10 @@ use crate::proto::etcd::MemberListResponse;
 
 const LEARNT_MAX: usize = 64;
 
+/// A client's list of servers, in the order in which it tries them.
 pub struct KnownServers {
     given: Vec<Url>,
-    /// The first is preferred.
+    /// The servers in order of preference.
     order: Vec<Url>,
     cluster_id: Option<u64>,
 }
@@ -23,7 +24,7 @@ pub fn is_local(url: &Url) -> bool {
 }
 
 impl KnownServers {
-    /// Gives nothing for no URLs.
+    /// Starts with the given URLs. Returns `None` if there are none.
     pub fn new(given: Vec<Url>) -> Option<Self> {
         (!given.is_empty()).then(|| Self { order: given.clone(), given, cluster_id: None })
     }
@@ -32,22 +33,22 @@ impl KnownServers {
         &self.order
     }
 
-    /// Calls that fail together move the client on once.
+    /// Moves `server` to the back if it is the preferred one. So calls that fail together move the client on only once.
     pub fn handle_failure(&mut self, server: &Url) {
         if self.order[0] == *server {
             self.order.rotate_left(1);
         }
     }
 
-    /// Returns false if `server` has turned out to belong to another cluster. One that was given is always believed,
-    /// since a restore changes the cluster's id.
+    /// Updates the list from `server`'s member list. Returns false if `server` has turned out to belong to another
+    /// cluster. A server that the client was given is always believed, since a restore changes the cluster's id.
     pub fn handle_members(&mut self, server: &Url, list: &MemberListResponse) -> bool {
         let header = list.header.unwrap_or_default();
         if !self.given.contains(server) && self.cluster_id != Some(header.cluster_id) {
             return false;
         }
         self.cluster_id = Some(header.cluster_id);
-        // A proxy that has a namespace leaves itself out, so that nobody goes round it.
+        // A proxy that has a namespace leaves itself out of the list, so that clients do not bypass it.
         if list.members.iter().any(|member| member.id == header.member_id) {
             let urls = list.members.iter().filter(|member| !member.is_learner).flat_map(|member| &member.client_ur_ls);
             // Proxies list themselves without a scheme.
@@ -55,7 +56,7 @@ impl KnownServers {
             let urls =
                 urls.filter_map(|text| text.parse().or_else(|_| bare(text)).ok()).filter(|url| self.may_use(url));
             let learnt: Vec<Url> = urls.take(LEARNT_MAX).collect();
-            // Proxies have no cluster id to check, and one that is reached through a mapped port may name a stranger.
+            // Proxies have no cluster id to check, and one reached through a mapped port may list an unrelated server.
             if header.cluster_id == 0 && !learnt.contains(server) {
                 return true;
             }
@@ -69,7 +70,8 @@ impl KnownServers {
         true
     }
 
-    /// A password must not lose its TLS, and a remote member's `localhost` is not ours.
+    /// Whether a learnt URL is safe to use. It must match a given URL in its use of TLS, so that no password is sent in
+    /// the clear. It may be local only if that URL is, since a remote member's `localhost` is not the client's.
     fn may_use(&self, url: &Url) -> bool {
         self.given.iter().any(|given| given.tls == url.tls && (is_local(given) || !is_local(url)))
     }

@@ -1,4 +1,4 @@
-//! Judgements about a whole cluster, from what its members report.
+//! Logic about a whole cluster, from what its members report: comparison, diagnosis and a client's list of servers.
 
 pub mod comparison;
 pub mod diagnosis;

@@ -16,13 +16,13 @@ use crate::Revision;
 use crate::proto::mvcc::KeyValue;
 use crate::proto::store::{Change, ChangeRow};
 
-/// A frozen view shares whole chunks, and a write after it copies at most one.
+/// How many recent changes a chunk holds. A frozen view shares whole chunks, and a later write copies at most one.
 const CHUNK_CHANGES: usize = if cfg!(test) { 4 } else { 128 };
 
 /// The changes in a snapshot file.
 pub struct Archive {
     pub file: SnapshotFile,
-    /// In order of number, with gaps where compaction dropped changes.
+    /// The changes' index rows in order of number, with gaps where compaction dropped changes.
     pub rows: Vec<ChangeRow>,
     pub last_change: u64,
 }
@@ -33,16 +33,18 @@ struct RecentChange {
     obsolete_bytes: u64,
     previous: u64,
     checksum: u32,
-    /// The value is the previous change's, and a view of wherever that lay.
+    /// Whether the change kept the key's previous value, and so is a view of the file that held that value.
     keeps_value: bool,
 }
 
+/// A change's revision, and the number of the previous change to the same key, or zero.
 #[derive(Clone, Copy)]
 pub struct Link {
     pub revision: Revision,
     pub previous: u64,
 }
 
+/// The retained changes by number: older ones in a snapshot file, and recent ones in memory.
 #[derive(Clone, Default)]
 pub struct History {
     archive: Option<Arc<Archive>>,
@@ -62,7 +64,7 @@ impl History {
         self.origin + (self.full_chunks.len() * CHUNK_CHANGES + self.open_chunk.len()) as u64 + 1
     }
 
-    /// What it takes once the recent changes are in a snapshot too.
+    /// The memory that the history will take once the recent changes are in a snapshot too.
     pub fn memory_bytes(&self) -> usize {
         let archived = self.archive.as_ref().map_or(0, |archive| archive.rows.len());
         (archived + self.full_chunks.len() * CHUNK_CHANGES) * size_of::<ChangeRow>()
@@ -78,19 +80,20 @@ impl History {
         }
     }
 
-    /// The last change has taken over the value of the one before it on its key.
+    /// Records that the last change kept the value of the previous change to its key.
     pub fn note_value_kept(&mut self) {
         self.recent_mut(self.end() - 1).keeps_value = true;
     }
 
-    /// Serves from `archive` all that it holds, and lets go of the files that served it before.
+    /// Switches to `archive` for all the changes that it holds, and releases the files that served them before.
     pub fn rebase(&mut self, archive: Archive) {
         let archived_chunks = (archive.last_change - self.origin) as usize / CHUNK_CHANGES;
         self.full_chunks = Arc::new(self.full_chunks[archived_chunks..].to_vec());
         self.origin += (archived_chunks * CHUNK_CHANGES) as u64;
         let last_archived = archive.last_change;
         self.archive = Some(Arc::new(archive));
-        // The rest of their chunk can take weeks to fill, and each may be the last view of a deleted segment.
+        // Clear the archived changes left in a chunk: it can take weeks to fill, and each of them may be the last view
+        // of a deleted WAL segment.
         for number in self.origin + 1..=last_archived {
             self.recent_mut(number).kv = KeyValue::default();
         }
@@ -103,7 +106,7 @@ impl History {
         }
     }
 
-    /// Reads a change that the index or a link names, and checks its bytes.
+    /// Reads a change that the index or a link names, and verifies its checksum.
     pub fn get(&self, number: u64) -> Result<Change, Damage> {
         if let Some(recent) = self.recent(number) {
             if recent.checksum != checksum(&[&recent.kv.key, &recent.kv.value]) {
@@ -122,7 +125,7 @@ impl History {
         Ok(self.get(number)?.kv.unwrap_or_default())
     }
 
-    /// Nothing, if compaction has dropped the change.
+    /// The link of change `number`, or `None` if compaction has dropped the change.
     pub fn link(&self, number: u64) -> Option<Link> {
         match self.recent(number) {
             Some(recent) => Some(Link { revision: recent.kv.mod_revision(), previous: recent.previous }),
@@ -142,7 +145,7 @@ impl History {
         }
     }
 
-    /// The changes from `revision` on, which must not be compacted away.
+    /// The numbers of the changes from `revision` on. `revision` must not be compacted away.
     pub fn since(&self, revision: Revision) -> Range<u64> {
         // Only changes before the compaction point are ever dropped, so a missing one is too early.
         let (mut low, mut high) = (1, self.end());
@@ -179,7 +182,7 @@ impl History {
 
 impl Archive {
     pub fn row(&self, number: u64) -> Option<&ChangeRow> {
-        // There are no gaps after the compaction point, so counting back from the end usually finds it.
+        // There are no gaps after the compaction point, so counting back from the end usually finds the row.
         let counted_back = (self.rows.len() as u64 + number).checked_sub(self.last_change + 1);
         let guess = counted_back.and_then(|at| self.rows.get(at as usize)).filter(|row| row.number == number);
         guess.or_else(|| self.rows.binary_search_by_key(&number, |row| row.number).ok().map(|at| &self.rows[at]))
@@ -187,7 +190,7 @@ impl Archive {
 }
 
 impl KeyValue {
-    /// For whoever keeps it long: as it is read, it keeps a segment or a snapshot on the disk.
+    /// A deep copy, for a caller that keeps it long. The original keeps a WAL segment or a snapshot on the disk.
     pub fn copied(&self) -> Self {
         Self { key: Bytes::copy_from_slice(&self.key), value: Bytes::copy_from_slice(&self.value), ..*self }
     }

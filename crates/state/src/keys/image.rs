@@ -16,6 +16,7 @@ use crate::proto::store::{ChangeRow, IndexBlock, KeyRow, Summary};
 use crate::section::{Image, Loader, hash_of};
 use crate::{LeaseId, Revision};
 
+/// A frozen view of the keys, which is written to a snapshot one block at a time.
 pub struct KeysImage {
     view: View,
     space: Space,
@@ -80,7 +81,8 @@ impl KeysImage {
         Self { view: keys.view.clone(), space: keys.space, rows: Vec::new(), stage: Stage::Plan }
     }
 
-    /// What the live store needs to serve from the finished file, and the frozen view, which can be slow to drop.
+    /// Returns the archive that lets the live store serve from the finished `file`. It also returns the frozen view,
+    /// since that can be slow to drop.
     pub fn into_archive(mut self, file: SnapshotFile) -> (Archive, View) {
         self.rows.shrink_to_fit();
         (Archive { file, rows: self.rows, last_change: self.view.history.end() - 1 }, self.view)
@@ -93,7 +95,7 @@ impl KeysImage {
         Ok(())
     }
 
-    /// Fills one block, and returns the key that begins the next.
+    /// Fills one index block with the keys from `from` on, and returns the key that begins the next block.
     fn key_rows(&self, from: &[u8], rows: &mut Vec<KeyRow>) -> Option<Bytes> {
         let compacted = self.view.compacted;
         let entries = self.view.index.scan(KeyRange { start: from, end: End::Open }, compacted);
@@ -120,13 +122,13 @@ impl KeysImage {
 }
 
 impl Keys {
-    /// What a snapshot's index takes for the keys, beyond what they count against the quota.
+    /// The bytes that the keys take in a snapshot's index, beyond what they count against the quota.
     pub(crate) fn index_row_bytes(&self) -> u64 {
         let changes = self.view.history.since(self.view.compacted);
         self.key_row_bytes + (changes.end - changes.start) * CHANGE_ROW_BYTES
     }
 
-    /// Serves from a snapshot of this same store. Returns the view that it replaces, which can be slow to drop.
+    /// Switches to serving values from a snapshot of this same store. Returns the old view, which can be slow to drop.
     pub(crate) fn rebase(&mut self, archive: Archive) -> View {
         let replaced = self.view.clone();
         self.view.history.rebase(archive);
@@ -134,7 +136,7 @@ impl Keys {
     }
 }
 
-/// Reads only the index. The changes stay in the file until they are asked for.
+/// Loads the keys from a snapshot's index alone. The changes stay in the file until they are asked for.
 pub(super) struct KeysLoader<'a> {
     pub target: &'a mut Keys,
     pub rows: Vec<ChangeRow>,
@@ -184,7 +186,8 @@ fn entry_of(row: &KeyRow) -> Entry {
     Entry { key: row.key[..].into(), latest }
 }
 
-/// Checksums show that the bytes are those written. This shows that using them cannot panic or loop for ever.
+/// Checks that using a snapshot's rows cannot panic or loop for ever. Checksums show only that the bytes are those that
+/// were written.
 fn is_sound(summary: &Summary, rows: &[ChangeRow], entries: &[Entry]) -> bool {
     let Summary { revision, compacted, last_change, .. } = *summary;
     let counters = [revision as u64, last_change, summary.written_bytes, summary.obsolete_bytes];

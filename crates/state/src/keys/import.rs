@@ -1,4 +1,4 @@
-//! Takes in another server's history of keys.
+//! Imports another server's history of keys.
 
 use super::index::Version;
 use super::key_range::KeyRange;
@@ -6,6 +6,7 @@ use super::{CHANGE_OVERHEAD_BYTES, Keys, REVISION_MAX, size_of};
 use crate::proto::mvcc::KeyValue;
 use crate::{LeaseId, Revision};
 
+/// An inconsistency in imported data.
 #[derive(Debug, PartialEq, Eq, thiserror::Error)]
 pub enum Contradiction {
     #[error("revision {0} is out of order or out of range")]
@@ -19,7 +20,7 @@ pub enum Contradiction {
 }
 
 impl Keys {
-    /// Moves on to a revision, which may have changed nothing that is still known.
+    /// Advances to `revision`, which may have no change that is still retained.
     pub(crate) fn import_revision(&mut self, revision: Revision) -> Result<(), Contradiction> {
         if !(self.view.revision..=REVISION_MAX).contains(&revision) {
             return Err(Contradiction::Revision(revision));
@@ -28,7 +29,7 @@ impl Keys {
         Ok(())
     }
 
-    /// Takes the next change with its numbers as they are, since the versions before it may be compacted away.
+    /// Adds the next change with its revisions and version as given, since earlier versions may be compacted away.
     pub(crate) fn import_change(&mut self, kv: KeyValue) -> Result<(), Contradiction> {
         let KeyValue { create_revision, mod_revision, version: count, lease, .. } = kv;
         self.import_revision(Revision(mod_revision))?;
@@ -63,7 +64,8 @@ impl Keys {
 
     pub(crate) fn finish_import(&mut self, compacted: Option<Revision>) -> Result<(), Contradiction> {
         if let Some(compacted) = compacted.filter(|&compacted| compacted >= 0) {
-            // If the last changes were deletions and have been compacted away, only this tells of their revision.
+            // If the last changes were deletions and are compacted away, only the compaction point shows their
+            // revision.
             self.import_revision(compacted.max(self.view.revision))?;
             self.compact(compacted).map_err(|_| Contradiction::Unstable)?;
         }

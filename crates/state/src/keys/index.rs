@@ -1,7 +1,7 @@
 //! The keys in order, each with its latest change: a copy-on-write B-tree.
 //!
-//! A clone is a frozen view that costs nothing until the original changes. Each subtree knows how many of its keys
-//! are alive and when one last came or went, so a range is counted without being walked, at past revisions too.
+//! A clone is a frozen view that costs nothing until the original changes. Each subtree knows how many of its keys are
+//! alive and when one was last created or deleted, so a range is counted without being walked, at past revisions too.
 
 use std::ops::Deref;
 use std::slice;
@@ -12,17 +12,17 @@ use super::key_range::{End, Key, KeyRange};
 use crate::{LeaseId, Revision};
 
 const FANOUT: usize = if cfg!(test) { 4 } else { 32 };
-/// What a key costs beside its text.
+/// The memory that an entry takes beside its key's bytes.
 const ENTRY_BYTES: usize = 104;
 
 /// One change of a key, without its value.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub struct Version {
-    /// Its number in the history.
+    /// The change's number in the history.
     pub change: u64,
     pub create_revision: Revision,
     pub mod_revision: Revision,
-    /// Zero for a deletion.
+    /// etcd's `version`: the number of puts since the key was created, or zero for a deletion.
     pub count: i64,
     pub lease: LeaseId,
     pub value_bytes: u32,
@@ -39,13 +39,14 @@ impl Version {
     }
 }
 
+/// A key in the index, with its latest change.
 #[derive(Clone, Debug)]
 pub struct Entry {
     pub key: Key,
     pub latest: Version,
 }
 
-/// `alive` holds at every revision from `settled` on.
+/// A count of live keys. `alive` is correct at every revision from `settled` on.
 #[derive(Clone, Copy, Default)]
 struct KeyCount {
     alive: u64,
@@ -58,7 +59,7 @@ enum Node {
     Branch(Row<Subtree>),
 }
 
-/// A node's items in order. It holds one too many just before it is split.
+/// A node's items in order. It holds one more than `FANOUT` just before it is split.
 #[derive(Clone)]
 struct Row<T> {
     items: Vec<T>,
@@ -66,7 +67,7 @@ struct Row<T> {
 }
 
 trait Keyed {
-    /// So many of a row's first items are found without their keys.
+    /// How many of a row's first items are left out of the search by key.
     const KEYLESS_ITEMS: usize;
 
     fn key(&self) -> &[u8];
@@ -81,7 +82,7 @@ impl Keyed for Entry {
 }
 
 impl Keyed for Subtree {
-    /// The first child takes all that is smaller than the second.
+    /// The first child needs no key: it takes every key below the second child's floor.
     const KEYLESS_ITEMS: usize = 1;
 
     fn key(&self) -> &[u8] {
@@ -108,7 +109,7 @@ impl<T: Keyed> Row<T> {
     }
 
     fn insert(&mut self, at: usize, item: T) {
-        // Doubling would leave much of the index's memory empty.
+        // Grow in small steps, since doubling would leave much of the index's memory empty.
         if self.items.len() == self.items.capacity() {
             self.items.reserve_exact(4);
         }
@@ -139,16 +140,17 @@ impl Row<Subtree> {
 
 #[derive(Clone)]
 struct Subtree {
-    /// No key in it is smaller, and every key in the subtrees before it is.
+    /// A lower bound: no key in this subtree is smaller, and every key in the subtrees before it is.
     floor: Key,
     key_count: KeyCount,
     node: Arc<Node>,
 }
 
+/// The B-tree of keys. It holds live keys, and deleted ones until compaction passes their deletion.
 #[derive(Clone)]
 pub struct Index {
     root: Subtree,
-    /// About what it takes, with its keys.
+    /// About how much memory the index takes, including its keys.
     bytes: usize,
 }
 
@@ -187,7 +189,7 @@ impl Index {
         }
     }
 
-    /// Sets a key's latest version, given the one before. Returns the key as stored.
+    /// Sets a key's latest version to what `next` makes of the one before. Returns the key as stored.
     pub fn update(&mut self, key: &[u8], next: impl FnOnce(Option<Version>) -> Version) -> Key {
         let updated = self.root.update(key, |latest| {
             self.bytes += if latest.is_none() { key.len() + ENTRY_BYTES } else { 0 };
@@ -211,14 +213,14 @@ impl Index {
         }
     }
 
-    /// The entries in `range` in key order. Some of those that are deleted as of `revision` are left out.
+    /// The entries in `range` in key order. Some, but not all, of the keys deleted as of `revision` are left out.
     pub fn scan<'a>(&'a self, range: KeyRange<'a>, revision: Revision) -> Scan<'a> {
         let mut scan = Scan { ancestors: Vec::new(), leaf: [].iter(), end: range.end, revision };
         scan.descend(&self.root.node, range.start);
         scan
     }
 
-    /// Counts the keys alive at `revision`. `was_alive` is asked about those that came or went since.
+    /// Counts the keys in `range` alive at `revision`. `was_alive` is called for those created or deleted since.
     pub fn count<E>(
         &self,
         range: KeyRange,
@@ -233,7 +235,7 @@ struct Updated {
     key: Key,
     before: KeyCount,
     after: KeyCount,
-    /// The key is new and the greatest in the subtree.
+    /// Whether the key is new and the greatest in the subtree.
     appended: bool,
 }
 
@@ -296,7 +298,8 @@ impl Subtree {
         updated
     }
 
-    /// Keys that arrive in order leave full nodes behind them.
+    /// Splits off a right sibling if the node is over full. After an append it splits near the end, so that keys that
+    /// arrive in order leave nearly full nodes behind them.
     fn split_if_full(&mut self, appended: bool) -> Option<Subtree> {
         if self.len() <= FANOUT {
             return None;
@@ -365,7 +368,7 @@ impl Subtree {
                 let first = children.child_for(range.start);
                 let end = children.partition_point(|child| range.end.admits(&child.floor)).max(first + 1);
                 for (at, child) in children.iter().enumerate().take(end).skip(first) {
-                    // Only the outer two can hold a bound of the range.
+                    // Only the first and the last of these children can hold a bound of the range.
                     let start = if at == first { range.start } else { &[] };
                     let end = if at + 1 == end { range.end } else { End::Open };
                     total += child.count(KeyRange { start, end }, revision, was_alive)?;
@@ -376,6 +379,7 @@ impl Subtree {
     }
 }
 
+/// An iterator over the entries of a key range, in key order.
 pub struct Scan<'a> {
     ancestors: Vec<slice::Iter<'a, Subtree>>,
     leaf: slice::Iter<'a, Entry>,
@@ -416,7 +420,7 @@ impl<'a> Iterator for Scan<'a> {
             if !self.end.admits(&subtree.floor) {
                 return None;
             }
-            // A queue leaves long runs of deleted keys at its head.
+            // Skip subtrees of deleted keys: a client's queue leaves long runs of them at its head.
             let all_deleted = subtree.key_count.alive == 0 && subtree.key_count.settled <= self.revision;
             match &*subtree.node {
                 _ if all_deleted => {}

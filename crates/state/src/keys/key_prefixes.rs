@@ -1,9 +1,9 @@
-//! Finds a key among a node's without visiting them. Each lies elsewhere in memory, and a plain binary search would
-//! wait for five of them at every level of the tree.
+//! Finds a key in a B-tree node while reading few of the node's keys. Each key lies elsewhere in memory, so a plain
+//! binary search would wait for five memory reads at every level of the tree.
 
 use std::cmp::Ordering;
 
-/// For up to `N` keys in order: the length of the prefix that all share, and each one's next four bytes.
+/// A search aid for up to `N` sorted keys: the length of the prefix that all share, and each key's next four bytes.
 #[derive(Clone)]
 pub struct KeyPrefixes<const N: usize> {
     shared: usize,
@@ -19,7 +19,7 @@ impl<const N: usize> KeyPrefixes<N> {
         Self { shared, count, heads: std::array::from_fn(|at| if at < count { head(key_at(at), shared) } else { 0 }) }
     }
 
-    /// `key_at` has the new key already.
+    /// Accounts for a key inserted at position `at`. `key_at` must already include the new key.
     pub fn handle_insert<'a>(&mut self, at: usize, key_at: impl Fn(usize) -> &'a [u8]) {
         let neighbour = if at == 0 { 1 } else { at - 1 };
         if self.count == 0 || !key_at(at).starts_with(&key_at(neighbour)[..self.shared]) {
@@ -29,13 +29,13 @@ impl<const N: usize> KeyPrefixes<N> {
         (self.heads[at], self.count) = (head(key_at(at), self.shared), self.count + 1);
     }
 
-    /// Like a slice's `binary_search`.
+    /// Finds `key`, with the same result as a slice's `binary_search`.
     pub fn search<'a>(&self, key: &[u8], key_at: impl Fn(usize) -> &'a [u8]) -> Result<usize, usize> {
         let (heads, wanted) = (&self.heads[..self.count], head(key, self.shared));
         let mut low = heads.iter().filter(|&&head| head < wanted).count();
         let mut high = low + heads[low..].iter().take_while(|&&head| head == wanted).count();
         let Some(last) = self.count.checked_sub(1) else { return Err(0) };
-        // The heads count only for a key that has the prefix too.
+        // The four-byte heads are meaningful only if `key` has the shared prefix too.
         match key[..self.shared.min(key.len())].cmp(&key_at(low.min(last))[..self.shared]) {
             Ordering::Less => return Err(0),
             Ordering::Greater => return Err(self.count),
@@ -66,7 +66,7 @@ mod tests {
     use super::*;
     use crate::testing::cases;
 
-    /// From few bytes, zero among them, so that long prefixes and equal heads are common.
+    /// Keys made of few distinct bytes, zero among them, so that long prefixes and equal heads are common.
     fn key() -> impl Strategy<Value = Vec<u8>> {
         (0..7usize, vec(prop::sample::select(&[0u8, 1, 255][..]), 0..7))
             .prop_map(|(ones, rest)| [vec![1; ones], rest].concat())

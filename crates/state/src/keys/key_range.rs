@@ -6,6 +6,7 @@ use std::ops::Bound;
 /// A key as the index and the leases hold it.
 pub type Key = std::sync::Arc<[u8]>;
 
+/// A range of keys, from `start` inclusive to `end`.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct KeyRange<'a> {
     pub start: &'a [u8],
@@ -23,7 +24,7 @@ pub enum End<'a> {
 impl<'a> KeyRange<'a> {
     pub const ALL: KeyRange<'static> = KeyRange { start: &[], end: End::Open };
 
-    /// An empty `range_end` means `key` alone, and a zero byte means every key from `key` on.
+    /// The range that a request names. An empty `range_end` means `key` alone, and a zero byte every key from `key` on.
     pub fn new(key: &'a [u8], range_end: &'a [u8]) -> Self {
         let end = match range_end {
             [] => End::Through(key),
@@ -55,7 +56,7 @@ impl End<'_> {
         }
     }
 
-    /// Whichever of the two admits more keys.
+    /// Whichever of the two ends admits more keys.
     pub fn later(self, other: Self) -> Self {
         match other {
             End::Through(key) | End::Before(key) if self.admits(key) => self,

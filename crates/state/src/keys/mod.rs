@@ -1,4 +1,4 @@
-//! The section of keys: their versions, their history, and the requests that read and write them.
+//! The store's section for keys: their versions, their history, and the requests that read and write them.
 
 mod history;
 mod image;
@@ -45,20 +45,21 @@ use crate::proto::store::{ClockStep, SkippedRevisions};
 use crate::section::{Context, Image, Loader, Recovery, Section, StepNeeded, after_skip};
 use crate::{LeaseId, Revision};
 
-/// The furthest that an import or a skip may move the revision. It leaves room to count on from there.
+/// The highest revision that an import or a skip may move to. It leaves enough numbers to count on from there.
 pub const REVISION_MAX: Revision = Revision((LogId::COUNT_MAX / 2) as i64);
 /// What a change costs in a snapshot beside its key and value, roughly.
 const CHANGE_OVERHEAD_BYTES: u64 = 64;
 
+/// etcd's multi-version key-value store, as a section of the replicated state.
 #[derive(Default)]
 pub struct Keys {
     view: View,
     space: Space,
     /// The deleted keys still in the index, oldest first.
     deletions: VecDeque<(Revision, Key)>,
-    /// It is there only while a command is being applied.
+    /// The read allowance and postponed reads of the command being applied. It is `None` between commands.
     postponing: Option<Postponing>,
-    /// What the keys that are alive take in a snapshot's index.
+    /// The bytes that the live keys take in a snapshot's index.
     key_row_bytes: u64,
     /// Keys written since this section was loaded. It serves metrics, and is not replicated.
     pub puts_applied: u64,
@@ -66,7 +67,7 @@ pub struct Keys {
     pub deletes_applied: u64,
 }
 
-/// What one change counts against the quota.
+/// The bytes that one change counts against the quota.
 pub fn size_of(kv: &KeyValue) -> u64 {
     (kv.key.len() + kv.value.len()) as u64 + CHANGE_OVERHEAD_BYTES
 }
@@ -76,12 +77,12 @@ impl Keys {
         &self.view
     }
 
-    /// The bytes that compactions have freed, ever.
+    /// The total bytes that all compactions so far have freed.
     pub fn freed_bytes(&self) -> u64 {
         self.space.freed_bytes
     }
 
-    /// After a load or an import, tells each lease which keys are its own.
+    /// After a load or an import, tells each lease which keys are attached to it.
     pub(crate) fn attach_to(&self, leases: &mut Leases) {
         if !leases.is_empty() {
             self.view
@@ -90,7 +91,7 @@ impl Keys {
         }
     }
 
-    /// The revisions passed over count as compacted, and those before them stay readable.
+    /// Jumps to revision `end`. The revisions passed over count as compacted, and those before them stay readable.
     fn skip_to(&mut self, end: Revision) {
         let (start, view) = (self.view.revision + 1, &mut self.view);
         let kept = view.skipped.iter().copied().filter(|skipped| skipped.end > view.compacted.0);
@@ -100,6 +101,7 @@ impl Keys {
     }
 }
 
+/// A command for the keys section. Writes come with the leases, since they attach and detach keys.
 pub enum Command<'a> {
     Put(&'a PutRequest, &'a mut Leases),
     DeleteRange(&'a DeleteRangeRequest, &'a mut Leases),

@@ -1,7 +1,8 @@
-//! The reads of a write, made after it has been applied.
+//! Long reads inside a write command, which are postponed until after it has been applied.
 //!
-//! Only the member that answers makes them. Were it to make long ones while applying, it would fall behind the leader,
-//! whose clock would run on while that member's renewals wait. So it keeps a frozen view, and reads it elsewhere.
+//! Only the member that answers the client makes these reads. If it made long ones while applying, it would fall behind
+//! the leader, whose lease clock would run on while that member's renewals wait. So it keeps a frozen view, and reads
+//! from that later.
 
 use super::txn::Budget;
 use super::{Keys, View};
@@ -10,10 +11,10 @@ use crate::error::{ApiError, StoreError};
 use crate::proto::etcd::response_op::Response as Operation;
 use crate::proto::etcd::{RangeRequest, RangeResponse, TxnResponse};
 
-/// A read of one key and no more than this costs less than a frozen view would.
+/// A read of one key up to this size is never postponed, since it costs less than a frozen view would.
 const SMALL_READ_BYTES: u64 = 4 << 10;
 
-/// What the commands of one entry may still read while they are applied.
+/// How many more keys and bytes the commands of one log entry may read while they are applied.
 #[derive(Clone, Copy)]
 pub struct ReadAllowance {
     pub keys: usize,
@@ -29,21 +30,22 @@ impl Default for ReadAllowance {
 struct Read {
     view: View,
     request: RangeRequest,
-    /// How many of the transaction's operations come before its own.
+    /// How many of the transaction's operations come before this read.
     position: usize,
 }
 
+/// The read allowance of the command being applied, and the reads that it has postponed so far.
 pub(super) struct Postponing {
     allowance: ReadAllowance,
     reads: Vec<Read>,
     pub position: usize,
 }
 
-/// The reads that a response still lacks.
+/// The postponed reads that a response still lacks.
 pub struct Postponed(Vec<Read>);
 
 impl Postponing {
-    /// Gives nothing if the read is left for later.
+    /// Makes the read now if the allowance covers it. Otherwise postpones it and returns `None`.
     pub fn read(&mut self, view: &View, request: &RangeRequest) -> Result<Option<RangeResponse>, StoreError> {
         let (keys, allowance) = (view.keys_visited(request), &mut self.allowance);
         if keys <= allowance.keys.max(1) {
@@ -59,12 +61,12 @@ impl Postponing {
 }
 
 impl Keys {
-    /// Holds for the next command.
+    /// Makes the next command postpone the reads that exceed `allowance`.
     pub(crate) fn postpone_reads_beyond(&mut self, allowance: ReadAllowance) {
         self.postponing = Some(Postponing { allowance, reads: Vec::new(), position: 0 });
     }
 
-    /// Also sets `allowance` to what the command has left of it.
+    /// Returns the last command's postponed reads, and sets `allowance` to what the command has left of it.
     pub(crate) fn take_postponed(&mut self, allowance: &mut ReadAllowance) -> Postponed {
         let postponing = self.postponing.take().expect("applying leaves it in place");
         *allowance = postponing.allowance;
@@ -77,7 +79,8 @@ impl Postponed {
         self.0.is_empty()
     }
 
-    /// The write has taken effect, so going beyond `bytes_max` is no refusal.
+    /// Makes the postponed reads and fills them into `response`. If they exceed `bytes_max`, the error says that the
+    /// write has taken effect all the same.
     pub fn complete(self, mut response: Response, bytes_max: u64) -> Result<Response, StoreError> {
         let (mut budget, mut slots) = (Budget::of(bytes_max), Vec::new());
         match &mut response {

@@ -1,4 +1,4 @@
-//! Range requests, whole or in pieces.
+//! Answers range requests, whole or in pieces.
 
 use bytes::Bytes;
 use quorate_log::storage::damage::Damage;
@@ -36,8 +36,8 @@ impl RangeRequest {
             && within(version.create_revision, self.min_create_revision, self.max_create_revision)
     }
 
-    /// How many keys are looked at before sorting. With no order and no filter, etcd sorts only the first keys,
-    /// and clients can tell.
+    /// How many keys are collected before sorting. With no sort order and no filter, etcd sorts only the first keys,
+    /// and clients can see the difference.
     fn candidates_max(&self) -> usize {
         let first_keys_only = self.in_key_order() || (self.sort_order() == SortOrder::None && !self.has_filter());
         if first_keys_only { self.limit() + 1 } else { usize::MAX }
@@ -53,7 +53,7 @@ impl View {
         Ok(self.range_up_to(request, u64::MAX)?.expect("no range is that large"))
     }
 
-    /// Gives nothing, having read no value, if the keys and values come to more than `bytes_max`.
+    /// Answers a range request, or returns `None` without fetching the values if the result would exceed `bytes_max`.
     pub fn range_up_to(&self, request: &RangeRequest, bytes_max: u64) -> Result<Option<RangeResponse>, StoreError> {
         let Some((found, mut response)) = self.select(request, bytes_max)? else { return Ok(None) };
         response.kvs.reserve_exact(found.len());
@@ -63,7 +63,7 @@ impl View {
         Ok(Some(response))
     }
 
-    /// The keys to return in their order, and the rest of the response.
+    /// Selects the keys to return, in order, and makes the rest of the response. `None` if they exceed `bytes_max`.
     fn select<'a>(
         &'a self,
         request: &'a RangeRequest,
@@ -85,7 +85,7 @@ impl View {
             if bytes > bytes_max && (request.in_key_order() || request.limit <= 0) {
                 return Ok(None);
             }
-            // A few keys out of many need no list of them all.
+            // Sort and truncate on the way, so that picking a few keys out of many needs no list of them all.
             if found.len() > request.limit().saturating_mul(2).max(SORTED_KEYS_MIN) {
                 self.sort(request, &mut found)?;
                 found.truncate(request.limit() + 1);
@@ -100,7 +100,7 @@ impl View {
         Ok((found.iter().map(size).sum::<u64>() <= bytes_max).then_some((found, response)))
     }
 
-    /// About how many keys the request would visit. It is cheap to ask.
+    /// A cheap estimate of how many keys the request would visit.
     pub fn keys_visited(&self, request: &RangeRequest) -> usize {
         // What has changed since the revision asked for has to be looked up in history.
         let past = (self.compacted.max(Revision(1))..self.revision).contains(&request.revision());
@@ -133,7 +133,7 @@ impl View {
         })
     }
 
-    /// Ties stay in key order.
+    /// Sorts `found` as the request asks. Ties stay in key order.
     fn sort(&self, request: &RangeRequest, found: &mut Found) -> Result<(), Damage> {
         let descending = request.sort_order() == SortOrder::Descend;
         let directed = |order: std::cmp::Ordering| if descending { order.reverse() } else { order };
@@ -161,7 +161,7 @@ impl View {
     }
 }
 
-/// One range in pieces of about `piece_bytes`. Only the last piece has the header, `more` and `count`.
+/// One range response in pieces of about `piece_bytes`. Only the last piece has the header, `more` and `count`.
 #[derive(Clone)]
 pub struct RangePieces {
     view: View,
@@ -173,7 +173,7 @@ pub struct RangePieces {
 
 #[derive(Clone)]
 enum Rest {
-    /// Keys in key order are read as they are sent.
+    /// For a range in key order, which is read as it is sent: the next key, and how many more are wanted.
     From {
         key: Bytes,
         wanted: usize,
@@ -199,7 +199,7 @@ impl RangePieces {
         Ok(Self { view, request, revision, piece_bytes, rest })
     }
 
-    /// About what it holds while it is being sent.
+    /// About how much memory the range holds while it is being sent.
     pub fn memory_bytes(&self) -> usize {
         let order_bytes = if let Rest::Sorted { changes, .. } = &self.rest { 8 * changes.len() } else { 0 };
         2 * self.piece_bytes + order_bytes

@@ -1,4 +1,4 @@
-//! The pieces of transactions.
+//! Constructors for the comparisons and operations of transactions.
 
 use bytes::Bytes;
 
@@ -17,7 +17,7 @@ pub fn created_at(key: Bytes, revision: Revision) -> Compare {
     Compare { key, target, target_union, ..Compare::default() }
 }
 
-/// Zero stands for a key that is not there.
+/// A comparison that holds if the key's mod revision is `revision`. Zero means that the key does not exist.
 pub fn modified_at(key: Bytes, revision: Revision) -> Compare {
     let (target, target_union) = (CompareTarget::Mod.into(), Some(TargetUnion::ModRevision(revision.0)));
     Compare { key, target, target_union, ..Compare::default() }
@@ -27,7 +27,7 @@ pub fn delete(key: Bytes) -> Request {
     Request::RequestDeleteRange(DeleteRangeRequest { key, ..DeleteRangeRequest::default() })
 }
 
-/// Puts the value, or deletes the key.
+/// An operation that puts `value`, or deletes the key if `value` is `None`.
 pub fn write(key: Bytes, value: Option<Bytes>, lease: LeaseId) -> RequestOp {
     let put =
         |value| Request::RequestPut(PutRequest { key: key.clone(), value, lease: lease.0, ..PutRequest::default() });

@@ -5,25 +5,26 @@ use std::time::Duration;
 
 use crate::Revision;
 
-/// As in etcd, a long retention is enforced hourly, and one in revisions every five minutes.
+/// The longest time between compactions. As in etcd, a long retention is enforced hourly, and a retention in revisions
+/// every five minutes.
 const PERIOD_MAX: Duration = Duration::from_secs(3600);
 const REVISIONS_PERIOD: Duration = Duration::from_secs(300);
 const SAMPLES_PER_PERIOD: u32 = 10;
 const SAMPLE_INTERVAL_MIN: Duration = Duration::from_millis(50);
-/// Two years of them. Beyond that, more history is kept than was asked for.
+/// The most samples kept, which cover two years. With a longer retention, more history is kept than was asked for.
 const SAMPLES_MAX: usize = 1 << 18;
 
-/// It is never zero.
+/// How much history automatic compaction keeps. The amount is never zero.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Retention {
     Time(Duration),
     Revisions(u64),
 }
 
-/// Every member keeps one, so that a new leader knows how old each revision is.
+/// Decides when to compact, and up to where. Every member keeps one, so that a new leader knows each revision's age.
 pub struct Compactor {
     retention: Retention,
-    /// The revision had been reached by that time.
+    /// Pairs of a time and a revision that had been reached by then, oldest first.
     samples: VecDeque<(Duration, Revision)>,
     due: Duration,
 }
@@ -39,7 +40,8 @@ impl Compactor {
         (self.period() / SAMPLES_PER_PERIOD).max(SAMPLE_INTERVAL_MIN)
     }
 
-    /// `now` is read after `revision`. Returns where to compact, until [`handle_compacted`](Self::handle_compacted).
+    /// Records the current revision, which must be read before `now`. If a compaction is due, returns the revision to
+    /// compact to, on every call until [`handle_compacted`](Self::handle_compacted).
     pub fn handle_sample(&mut self, now: Duration, revision: Revision) -> Option<Revision> {
         let point = match self.retention {
             Retention::Revisions(kept) => Revision(revision.0.saturating_sub_unsigned(kept)),
@@ -71,7 +73,7 @@ impl Compactor {
 mod tests {
     use super::*;
 
-    /// With one revision a second. Returns the time and the point of each compaction.
+    /// Runs a compactor with one revision a second. Returns the time and the revision of each compaction.
     fn compactions(retention: Retention, seconds: u64) -> Vec<(u64, i64)> {
         let mut compactor = Compactor::new(retention, Duration::ZERO);
         let samples = (0..=seconds).step_by(compactor.sample_interval().as_secs() as usize).filter_map(|second| {

@@ -1,4 +1,4 @@
-//! The B-tree against a map that remembers whether each key was alive at each revision.
+//! Tests the B-tree against a map that remembers whether each key was alive at each revision.
 
 use std::cell::Cell;
 use std::collections::BTreeMap;

@@ -1,4 +1,4 @@
-//! Transactions. Every comparison and every check comes before the first write, so one is all or nothing.
+//! Transactions. Every comparison and check comes before the first write, so a transaction is all or nothing.
 
 use std::cmp::Ordering;
 
@@ -15,13 +15,16 @@ use crate::proto::etcd::request_op::Request;
 use crate::proto::etcd::response_op::Response;
 use crate::proto::etcd::{Compare, RangeRequest, RequestOp, ResponseHeader, ResponseOp, TxnRequest, TxnResponse};
 
-/// A request of a few kilobytes can ask for the whole store thousands of times over.
+/// The most bytes that a transaction may read. A request of a few kilobytes can ask for the whole store thousands of
+/// times over.
 pub const READ_BYTES_MAX: u64 = if cfg!(test) { 1 << 20 } else { 256 << 20 };
-/// It can also have each of them visited, for nothing, while all writes wait.
+/// The most keys that a transaction's comparisons, or its reads, may visit. A small request can visit every key
+/// thousands of times and return nothing, while all writes wait.
 pub const KEYS_VISITED_MAX: usize = if cfg!(test) { 1 << 14 } else { 1 << 24 };
-/// Comparing so much of a value takes about as long as visiting a key.
+/// Comparing this many bytes of a value takes about as long as visiting a key.
 const VALUE_BYTES_PER_VISIT: usize = 64;
 
+/// What a transaction's reads have used of their limits on bytes and keys.
 pub(super) struct Budget {
     bytes_left: u64,
     keys_visited: usize,
@@ -54,7 +57,7 @@ impl TxnRequest {
         })
     }
 
-    /// With no range and no nesting.
+    /// Whether the transaction names only single keys, with no range, no nesting and no read at a given revision.
     pub fn names_single_keys(&self) -> bool {
         let is_single = |operation: &RequestOp| match &operation.request {
             Some(Request::RequestPut(_)) => true,
@@ -70,7 +73,7 @@ impl TxnRequest {
         !self.any_operation(&|request| !matches!(request, Request::RequestRange(_)))
     }
 
-    /// A transaction of comparisons alone has not asked for a stale answer.
+    /// Whether the transaction has reads, and all are serializable. Comparisons alone do not ask for a stale answer.
     pub fn is_serializable(&self) -> bool {
         let reads = |serializable| {
             self.any_operation(&|op| matches!(op, Request::RequestRange(range) if range.serializable == serializable))
@@ -102,7 +105,7 @@ impl<'a> Path<'a> {
 
     fn check_revisions(&self, view: &View) -> Result<(), ApiError> {
         self.check(&mut |request| match request {
-            // Unlike a plain range, etcd holds a negative revision against the compaction point here.
+            // etcd checks a negative revision against the compaction point here, though not in a plain range request.
             Request::RequestRange(range) if range.revision() != 0 && range.revision() < view.compacted => {
                 Err(ApiError::Compacted)
             }
@@ -132,7 +135,7 @@ impl View {
         self.read_only_txn_up_to(txn, READ_BYTES_MAX)?.ok_or(ApiError::ResponseTooLarge.into())
     }
 
-    /// Gives up before it has read more than `bytes_max`.
+    /// Answers a read-only transaction, or returns `None` rather than read more than `bytes_max`.
     pub fn read_only_txn_up_to(&self, txn: &TxnRequest, bytes_max: u64) -> Result<Option<TxnResponse>, StoreError> {
         let path = Path::choose(self, txn, &mut 0)?;
         path.check_revisions(self)?;
@@ -144,7 +147,7 @@ impl View {
         Ok((!budget.exceeded).then(|| TxnResponse { header: self.header(), ..response }))
     }
 
-    /// About how many keys its comparisons and reads could visit, in either branch.
+    /// About how many keys the transaction's comparisons and reads could visit, counting both branches.
     pub fn keys_visited_by_txn(&self, txn: &TxnRequest) -> usize {
         let compared =
             txn.compare.iter().map(|compare| self.keys_alive(KeyRange::new(&compare.key, &compare.range_end)));
@@ -156,7 +159,7 @@ impl View {
         compared.chain(read).sum()
     }
 
-    /// Leaves the read out if it would go beyond the budget, or an earlier one has.
+    /// Makes one read of a transaction. Returns `None` if it would exceed the budget, or an earlier read has.
     pub(super) fn range_within(
         &self,
         range: &RangeRequest,
@@ -173,7 +176,7 @@ impl View {
         Ok(Some(Response::ResponseRange(response)))
     }
 
-    /// A comparison holds if it does for every key in its range. With no key there, numbers count as zero.
+    /// Whether a comparison holds for every key in its range. If there is no key, numbers count as zero.
     fn holds(&self, compare: &Compare, visited: &mut usize) -> Result<bool, StoreError> {
         let mut alive = self.alive_in(KeyRange::new(&compare.key, &compare.range_end)).peekable();
         if alive.peek().is_none() {
@@ -191,7 +194,8 @@ impl View {
         Ok(true)
     }
 
-    /// An operand of the wrong kind counts as zero, and unknown enum values as etcd takes them.
+    /// Whether a comparison holds for one version of a key. An operand of the wrong kind counts as zero, and unknown
+    /// enum values are treated as etcd treats them.
     fn holds_for(&self, compare: &Compare, version: Version, visited: &mut usize) -> Result<bool, Damage> {
         use CompareTarget as Target;
         use TargetUnion as Operand;
@@ -224,7 +228,7 @@ impl View {
 }
 
 impl Keys {
-    /// Members that have no client to answer skip the reads.
+    /// Applies a transaction. Members that have no client to answer skip its reads.
     pub(super) fn txn(
         &mut self,
         txn: &TxnRequest,

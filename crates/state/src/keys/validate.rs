@@ -8,7 +8,8 @@ use crate::proto::etcd::range_request::{SortOrder, SortTarget};
 use crate::proto::etcd::request_op::Request;
 use crate::proto::etcd::{DeleteRangeRequest, PutRequest, RangeRequest, RequestOp, TxnRequest};
 
-/// Well inside the depth to which protobuf decodes, so that an accepted transaction can be read back from the log.
+/// The deepest nesting of transactions. It is well within protobuf's decoding limit, so that an accepted transaction
+/// can be read back from the log.
 pub const TXN_DEPTH_MAX: usize = 32;
 
 fn require(condition: bool, otherwise: ApiError) -> Result<(), ApiError> {
@@ -37,7 +38,8 @@ pub fn txn(request: &TxnRequest, operations_max: usize) -> Result<(), ApiError> 
     Writes::of(&request.failure).map(drop)
 }
 
-/// A nested transaction gets what its parent's longest list leaves of the budget.
+/// Checks a transaction's size, depth and operations. A nested transaction's limit is `operations_max` less the length
+/// of its parent's longest list.
 fn shape(request: &TxnRequest, operations_max: usize, depth_max: usize) -> Result<(), ApiError> {
     let longest = request.compare.len().max(request.success.len()).max(request.failure.len());
     require(longest <= operations_max && depth_max > 0, ApiError::TooManyOps)?;
@@ -51,7 +53,7 @@ fn shape(request: &TxnRequest, operations_max: usize, depth_max: usize) -> Resul
     })
 }
 
-/// What a list of operations may write.
+/// The keys that a list of operations may put or delete.
 #[derive(Default)]
 struct Writes<'a> {
     puts: BTreeSet<&'a [u8]>,
@@ -59,8 +61,8 @@ struct Writes<'a> {
 }
 
 impl<'a> Writes<'a> {
-    /// Refuses a key that is put twice, or put and deleted. As in etcd, an open-ended delete is exempt, and so is
-    /// one in a later nested transaction than the put.
+    /// Collects the writes, and refuses a key that is put twice, or both put and deleted. As in etcd, an open-ended
+    /// delete is exempt, and so is a delete in a later nested transaction than the put.
     fn of(operations: &'a [RequestOp]) -> Result<Self, ApiError> {
         let requests = || operations.iter().filter_map(|op| op.request.as_ref());
         let mut writes = Self::default();

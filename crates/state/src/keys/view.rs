@@ -1,4 +1,4 @@
-//! The keys at every retained revision. A clone is cheap, and stays as it is while writes go on.
+//! Read access to the keys at every retained revision.
 
 use std::sync::Arc;
 
@@ -14,12 +14,13 @@ use crate::proto::mvcc::KeyValue;
 use crate::proto::store::SkippedRevisions;
 use crate::{LeaseId, Revision};
 
+/// The keys at every retained revision. A clone is cheap, and stays as it is while writes go on.
 #[derive(Clone)]
 pub struct View {
     pub(super) index: Index,
     pub(super) history: History,
     pub(super) revision: Revision,
-    /// Revisions before this one cannot be read. It is -1 at first, so a compaction at 0 succeeds once.
+    /// The compaction point: earlier revisions cannot be read. It is -1 at first, so a compaction at 0 succeeds once.
     pub(super) compacted: Revision,
     /// The revisions that a restore has passed over. They count as compacted.
     pub(super) skipped: Arc<[SkippedRevisions]>,
@@ -46,7 +47,7 @@ impl View {
         self.compacted
     }
 
-    /// Where a reader that has all of `revision` goes on.
+    /// The revision that follows `revision`, passing over skipped ones.
     pub fn revision_after(&self, revision: Revision) -> Revision {
         self.skipped
             .iter()
@@ -54,7 +55,7 @@ impl View {
             .map_or(revision + 1, |skipped| Revision(skipped.end))
     }
 
-    /// If `revision` is compacted or was skipped, the next that is neither.
+    /// If `revision` is compacted or was skipped, returns the next revision that is neither.
     pub fn compacted_until(&self, revision: Revision) -> Option<Revision> {
         let kept = revision.max(self.compacted);
         let skipped = self.skipped.iter().find(|skipped| (skipped.start..skipped.end).contains(&kept.0));
@@ -74,7 +75,7 @@ impl View {
         Ok(self.range(&RangeRequest { range_end: vec![0].into(), count_only: true, ..RangeRequest::default() })?.count)
     }
 
-    /// The member that answers fills in the rest.
+    /// A response header with only the revision set. The member that answers fills in the rest.
     pub fn header(&self) -> Option<ResponseHeader> {
         Some(ResponseHeader { revision: self.revision.0, ..ResponseHeader::default() })
     }
@@ -124,7 +125,8 @@ impl View {
         .filter(Version::is_alive))
     }
 
-    /// The changes that `revision` made in `range`, in order, if the index can tell by no more than `keys_max` keys.
+    /// The numbers of the changes that `revision` made in `range`, in order, found through the index. Returns `None` if
+    /// that would visit more than `keys_max` keys, or `revision` is not past the compaction point.
     pub fn changes_to(&self, range: KeyRange, revision: Revision, keys_max: usize) -> Option<Vec<u64>> {
         // The keys that were deleted at the compaction point may have left the index.
         if revision <= self.compacted || self.entries(range, revision - 1).nth(keys_max).is_some() {
@@ -141,15 +143,15 @@ impl View {
         Some(numbers)
     }
 
-    /// The keys in `range` that end with the lease, unless they come to more than `bytes_max`.
+    /// The keys in `range` that are attached to the lease, or `None` if they come to more than `bytes_max`.
     pub fn keys_of_lease(&self, id: LeaseId, range: KeyRange, bytes_max: usize) -> Option<Vec<Bytes>> {
         let keys = || self.alive_in(range).filter(|entry| entry.latest.lease == id).map(|entry| &entry.key);
         let bytes: usize = keys().map(|key| key.len() + super::CHANGE_OVERHEAD_BYTES as usize).sum();
         (bytes <= bytes_max).then(|| keys().cloned().map(Bytes::from_owner).collect())
     }
 
-    /// The changes that a read or a watch can still reach, in order. Members agree on these, whenever each of them
-    /// last wrote a snapshot.
+    /// The numbers of the changes that a read or a watch can still reach, in order. Members agree on these, no matter
+    /// when each last wrote a snapshot.
     pub(super) fn retained_changes(&self) -> Result<impl Iterator<Item = u64> + Send + use<>, Damage> {
         let mut older = Vec::new();
         if self.compacted > 1 {

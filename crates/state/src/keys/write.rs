@@ -1,4 +1,4 @@
-//! Puts, deletions and compaction, and the account of the space they take.
+//! Applies puts, deletions and compactions, and accounts for the space that they take and free.
 
 use bytes::Bytes;
 use quorate_log::storage::damage::Damage;
@@ -86,7 +86,8 @@ impl Keys {
         self.deletions.push_back((revision, key));
     }
 
-    /// `next` is given the key's version if it is alive.
+    /// Records one change in the index, the history, the leases and the space totals. `next` makes the key's new
+    /// version, and is given the current one if the key is alive.
     fn record(&mut self, key: Bytes, value: Bytes, leases: &mut Leases, next: impl FnOnce(Option<Version>) -> Version) {
         let change = self.view.history.end();
         let value_bytes = value.len() as u32;
@@ -116,7 +117,7 @@ impl Keys {
         self.view.history.push(kv, before.change, self.space.obsolete_bytes);
     }
 
-    /// Moves the compaction point and nothing else. The next snapshot leaves out what lies behind it.
+    /// Moves the compaction point, and drops no data. The next snapshot leaves out what lies before that point.
     pub(super) fn compact(&mut self, revision: Revision) -> Result<CompactionResponse, StoreError> {
         if revision == self.view.compacted || self.view.compacted_until(revision).is_some() {
             return Err(ApiError::Compacted.into());

@@ -9,6 +9,7 @@ use crate::error::StoreError;
 use crate::proto::store::{IndexBlock, LeaseRow, Summary};
 use crate::section::{Image, Loader, hash_of};
 
+/// A frozen copy of the leases and their clock, to be saved or hashed.
 pub struct LeasesImage {
     rows: std::vec::IntoIter<LeaseRow>,
     clock_ms: u64,
@@ -37,6 +38,7 @@ impl Image for LeasesImage {
     }
 }
 
+/// Collects leases from a snapshot's index, and fills `target` with them.
 pub struct LeasesLoader<'a> {
     pub target: &'a mut Leases,
     pub rows: Vec<LeaseRow>,

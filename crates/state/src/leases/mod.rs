@@ -1,5 +1,5 @@
-//! The section of leases. A lease ends in [`Leases::pass_time`], when a step of the replicated clock passes its deadline,
-//! and the store then deletes its keys.
+//! The store's section for leases. A lease ends in [`Leases::pass_time`], when a step of the replicated clock passes
+//! its deadline, and the store then deletes its keys.
 
 mod image;
 
@@ -16,7 +16,7 @@ use crate::section::{Context, Image, Loader, Recovery, Section, StepNeeded};
 use crate::timers::{Timer, Timers};
 
 pub const TTL_SECONDS_MAX: i64 = 9_000_000_000;
-/// What a lease counts against the quota.
+/// The bytes that a lease counts against the quota.
 const LEASE_BYTES: u64 = 64;
 const LEASE_MEMORY_BYTES: u64 = 256;
 
@@ -26,6 +26,7 @@ pub struct Lease {
     pub keys: BTreeSet<Key>,
 }
 
+/// All leases, with their timers on the replicated clock.
 #[derive(Default)]
 pub struct Leases {
     by_id: BTreeMap<LeaseId, Lease>,
@@ -68,7 +69,7 @@ impl Leases {
         })
     }
 
-    /// Rounded down, and always below the TTL, since some time has passed.
+    /// The time that a lease has left, rounded down. It is always below the TTL, since some time has passed.
     pub fn remaining_seconds(&self, lease: &Lease) -> i64 {
         match self.timers.get(&lease.id).map_or(0, |timer| timer.deadline_ms) {
             0 => lease.ttl_seconds - 1,
@@ -76,7 +77,7 @@ impl Leases {
         }
     }
 
-    /// Zero stands for no lease.
+    /// Fails unless the lease exists or `id` is zero, which means no lease.
     pub(crate) fn check_exists(&self, id: LeaseId) -> Result<(), ApiError> {
         if id == 0 || self.by_id.contains_key(&id) { Ok(()) } else { Err(ApiError::LeaseNotFound) }
     }
@@ -91,7 +92,7 @@ impl Leases {
         self.renew(id).ok_or(ApiError::LeaseNotFound)
     }
 
-    /// Returns the TTL.
+    /// Restarts a lease's timer, and returns its TTL. Returns `None` if there is no such lease.
     fn renew(&mut self, id: LeaseId) -> Option<i64> {
         let ttl_seconds = self.by_id.get(&id)?.ttl_seconds;
         self.timers.start(id, ttl_seconds as u64 * 1000);
@@ -103,7 +104,7 @@ impl Leases {
         self.by_id.remove(&id).map(|lease| self.ended.push(lease))
     }
 
-    /// The leases that the last command has ended. Their keys are yet to be deleted.
+    /// Takes the leases that the last command has ended. Their keys are yet to be deleted.
     pub(crate) fn take_ended(&mut self) -> Vec<Lease> {
         std::mem::take(&mut self.ended)
     }
@@ -121,6 +122,7 @@ impl Leases {
     }
 }
 
+/// A command for the leases section.
 pub enum Command {
     Grant { id: LeaseId, ttl_seconds: i64 },
     Renew(LeaseId),
@@ -168,7 +170,7 @@ impl Section for Leases {
         self.len() as u64 * LEASE_MEMORY_BYTES
     }
 
-    /// Lease ids are random, and a lease goes on with the time that it had left.
+    /// Changes nothing: lease ids are random, and a lease goes on with the time that it had left.
     fn recover(&mut self, _: Recovery) -> Result<(), StoreError> {
         Ok(())
     }

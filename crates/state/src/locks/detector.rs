@@ -1,4 +1,4 @@
-//! Who leads an election, and what each listener has yet to hear of it.
+//! Tracks who leads an election, and which changes each listener has yet to receive.
 
 use std::collections::{BTreeMap, BTreeSet, VecDeque};
 use std::sync::Arc;
@@ -10,24 +10,24 @@ use crate::discovery::registry::Unreadable;
 use crate::proto::mvcc::KeyValue;
 use crate::zookeeper::master::Master;
 
-/// A listener that is further behind than this misses the oldest changes, and never the latest.
+/// How many standings are kept. A listener that is further behind misses the oldest changes, and never the latest.
 pub const STANDINGS_KEPT: usize = 64;
 
-/// One who stands in an election.
+/// A candidate in an election.
 #[derive(Clone, Debug, PartialEq, Eq)]
 #[non_exhaustive]
 pub struct Contender {
-    /// The key that holds its place, or the name of its znode.
+    /// The key that holds the contender's place in the election, or the name of its znode.
     pub key: Bytes,
-    /// What it says about itself, such as its address.
+    /// The value that the contender has published, such as its address.
     pub value: Bytes,
-    /// Its sequence number. The lowest leads, and each leader's is higher than the last one's.
+    /// The contender's sequence number. The lowest leads, and each leader's is higher than the previous leader's.
     pub token: i64,
-    /// In an election of Mesos masters, its value as read, unless that is malformed.
+    /// In an election of Mesos masters, the parsed `value`. It is `None` if the value is malformed.
     pub master: Option<Master>,
 }
 
-/// An election at one moment.
+/// The state of an election at one moment: its contenders, in order.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub struct Standing(Arc<[Contender]>);
 
@@ -36,18 +36,18 @@ impl Standing {
         Self(contenders.into())
     }
 
-    /// Nobody, if nobody stands or the cluster is out of sight.
+    /// The leader, or `None` if there is no contender or the cluster cannot be reached.
     pub fn leader(&self) -> Option<&Contender> {
         self.0.first()
     }
 
-    /// In order of succession, the leader first.
+    /// All contenders in order of succession, the leader first.
     pub fn contenders(&self) -> &[Contender] {
         &self.0
     }
 }
 
-/// The keys of an election. It reports a key that is no contender's once, and ignores it.
+/// Tracks an election's contenders from its keys. A key that is not a contender's is reported once, and ignored.
 pub struct Contenders {
     queue: Queue,
     contenders: BTreeMap<Bytes, Contender>,
@@ -66,7 +66,7 @@ impl Contenders {
         self.handle_changes(kvs)
     }
 
-    /// A deletion has version zero.
+    /// Applies changes to the keys, where version zero is a deletion. Returns the newly ignored keys.
     pub fn handle_changes(&mut self, kvs: &[KeyValue]) -> Vec<Unreadable> {
         let mut unreadable = Vec::new();
         for kv in kvs {
@@ -91,14 +91,14 @@ impl Contenders {
     }
 }
 
-/// The latest standings. Listeners read them at their own pace, so none can hold up another.
+/// An election's latest standings. Listeners read them at their own pace, so none can hold up another.
 #[derive(Default)]
 pub struct StandingHistory {
     recent: VecDeque<Standing>,
     published: u64,
 }
 
-/// One listener's place in the bulletins.
+/// One listener's position in a `StandingHistory`.
 pub struct Cursor {
     next: u64,
     told: Option<Standing>,
@@ -106,7 +106,7 @@ pub struct Cursor {
 }
 
 impl StandingHistory {
-    /// Returns whether that is news.
+    /// Adds a standing unless it equals the latest one. Returns whether it was added.
     pub fn publish(&mut self, standing: Standing) -> bool {
         if self.recent.back() == Some(&standing) {
             return false;
@@ -122,7 +122,7 @@ impl StandingHistory {
         self.recent.back()
     }
 
-    /// It begins with the latest standing.
+    /// A new cursor, which begins with the latest standing. Without `wants_contenders` it gets only changes of leader.
     pub fn cursor(&self, wants_contenders: bool) -> Cursor {
         Cursor { next: self.published.saturating_sub(1), told: None, wants_contenders }
     }

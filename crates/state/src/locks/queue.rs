@@ -9,6 +9,7 @@ use crate::proto::etcd::RangeRequest;
 use crate::proto::etcd::range_request::{SortOrder, SortTarget};
 use crate::{LeaseId, Revision};
 
+/// The key range that holds the contenders for one lock or election.
 #[derive(Clone)]
 pub struct Queue {
     pub start: Bytes,
@@ -26,7 +27,8 @@ impl Queue {
         [&self.start, format!("{sign}{:x}", lease.0.unsigned_abs()).as_bytes()].concat().into()
     }
 
-    /// Another key under the name may be anything, such as a contender for `<name>/other`.
+    /// Whether `key` is a contender's. Other keys under the name may be anything, such as contenders for
+    /// `<name>/other`.
     pub fn is_contender(&self, key: &[u8]) -> bool {
         let lease = key.strip_prefix(&self.start[..]).unwrap_or_default();
         let digits = lease.strip_prefix(b"-").unwrap_or(lease);
@@ -44,7 +46,8 @@ impl Queue {
         }
     }
 
-    /// Each waits for the one just ahead, so a release wakes one waiter.
+    /// A request for the contender just ahead of the one created at `created`. Each contender waits only for that one,
+    /// so a release wakes one waiter.
     pub fn last_before(&self, created: Revision) -> RangeRequest {
         RangeRequest { sort_order: SortOrder::Descend.into(), max_create_revision: (created - 1).0, ..self.head() }
     }

@@ -13,11 +13,11 @@ use crate::section::{Image, hash_of};
 
 /// Writes a frozen store, one block at a time.
 pub struct ImageWriter {
-    /// It is kept to the end, since the live store then serves values from the finished file.
+    /// The keys' image. It is kept to the end, since the live store then serves values from the finished file.
     keys: KeysImage,
     has_more_keys: bool,
     others: VecDeque<Box<dyn Image>>,
-    /// Until it is written.
+    /// The summary that the sections add to, or `None` once it has been written.
     summary: Option<Summary>,
 }
 
@@ -38,13 +38,15 @@ impl Frozen for ImageWriter {
 }
 
 impl ImageWriter {
-    /// What the live store needs to serve from the finished file, and the frozen view, which can be slow to drop.
+    /// Returns the archive that lets the live store serve from the finished `file`. It also returns the frozen view,
+    /// since that can be slow to drop.
     pub fn into_archive(self, file: SnapshotFile) -> (Archive, View) {
         self.keys.into_archive(file)
     }
 }
 
-/// All sections but the keys, at one point of the log. Keys have history, so members can compare them at any revision.
+/// All sections but the keys, frozen at one point of the log for a comparison of members. Keys have history, so members
+/// can compare them at any revision.
 pub struct FrozenSections(VecDeque<Box<dyn Image>>);
 
 impl FrozenSections {
@@ -73,7 +75,7 @@ impl Store {
         hash_all(self.sections().map(|section| section.freeze()))
     }
 
-    /// Serves values from a snapshot of this same store. Returns the view that it replaces, which can be slow to drop.
+    /// Switches to serving values from a snapshot of this same store. Returns the old view, which can be slow to drop.
     pub fn rebase(&mut self, archive: Archive) -> View {
         self.keys.rebase(archive)
     }

@@ -13,10 +13,11 @@ use crate::{LeaseId, Revision, Store};
 pub struct ImportedLease {
     pub id: LeaseId,
     pub ttl_seconds: i64,
-    /// Zero if it is unknown. The whole TTL then begins again.
+    /// The time that the lease has left. If it is unknown it is zero, and the whole TTL begins again.
     pub remaining_seconds: i64,
 }
 
+/// A store that is being built from another server's leases and changes.
 #[derive(Default)]
 pub struct Import {
     store: Store,
@@ -40,7 +41,7 @@ impl Import {
         self.leases.contains_key(&id)
     }
 
-    /// Moves on to a revision, which may have changed nothing that is still known.
+    /// Advances to `revision`, which may have no change that is still retained.
     pub fn reach(&mut self, revision: Revision) -> Result<(), Contradiction> {
         self.store.keys.import_revision(revision)
     }
@@ -60,7 +61,7 @@ impl Import {
 }
 
 impl Store {
-    /// Replaces the users and roles with etcd's.
+    /// Replaces the users and roles with those imported from etcd.
     pub fn import_auth(&mut self, enabled: bool, revision: u64, users: Vec<User>, roles: Vec<Role>) {
         self.auth = Auth::imported(enabled, revision, users, &roles);
     }

@@ -19,10 +19,10 @@ use crate::section::{Context, StepNeeded};
 use crate::zookeeper::Update;
 
 impl Store {
-    /// A pure function of the state and the command, and all or nothing.
+    /// Applies a command. The outcome is a pure function of the state and the command, and is all or nothing.
     ///
-    /// With `is_answered` false, no client waits for the response, and parts of it may be left out.
-    /// After damage the state may be half changed, and must not be used again.
+    /// With `is_answered` false, no client waits for the response, and parts of it may be left out. After an error that
+    /// reports damage, the state may be half changed, and must not be used again.
     pub fn apply(&mut self, command: &Command, is_answered: bool) -> Result<Response, StoreError> {
         let action = command.action.as_ref().ok_or(ApiError::Invalid("unknown command"))?;
         self.keys.sweep_deletions();
@@ -54,7 +54,7 @@ impl Store {
         (outcome, self.keys.take_postponed(allowance))
     }
 
-    /// The step of the replicated clock that a leader would propose, with no time in it yet, and how soon one is needed.
+    /// The clock step that a leader would propose, with its elapsed time not yet set, and how soon a step is needed.
     pub fn plan_step(&self) -> (ClockStep, StepNeeded) {
         let context = Context { is_answered: false, has_room: true, is_corrupt: self.alarms.stops_all() };
         let mut step = ClockStep::default();
@@ -72,12 +72,12 @@ impl Store {
         self.keys.view()
     }
 
-    /// Fails if auth is on and the caller is not logged in.
+    /// The caller's rights. Fails if auth is on and the caller is not logged in.
     pub fn access(&self, identity: &Identity) -> Result<Access<'_>, ApiError> {
         self.auth.access(identity, &self.leases)
     }
 
-    /// What has happened to znodes and sessions since the last call.
+    /// Takes the updates to znodes and sessions since the last call.
     pub fn take_znode_updates(&mut self) -> impl Iterator<Item = Update> + use<> {
         self.znodes.take_updates()
     }

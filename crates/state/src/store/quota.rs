@@ -1,4 +1,4 @@
-//! The size of the state, and the NOSPACE alarm that it raises and ends.
+//! The size of the state, and how the quota raises and clears the NOSPACE alarm.
 
 use prost::Message;
 use quorate_log::MemberId;
@@ -10,34 +10,36 @@ use crate::proto::etcd::AlarmType;
 use crate::proto::store::command::Action;
 use crate::proto::store::{Command, Identity};
 
-/// Kubernetes takes a size of zero for a fault.
+/// The size of an empty store. It is not zero, since Kubernetes takes a size of zero for a fault.
 const EMPTY_STORE_BYTES: u64 = 4096;
 
 impl Store {
-    /// The size held against the quota. It is the same on every member, whatever their files look like.
+    /// The size that counts against the quota. It is the same on every member, whatever their files look like.
     pub fn size_bytes(&self) -> u64 {
         EMPTY_STORE_BYTES + self.sections().iter().map(|section| section.size_bytes()).sum::<u64>()
     }
 
-    /// About what it takes outside its files.
+    /// About how much memory the store takes, not counting its files.
     pub fn memory_bytes(&self) -> u64 {
         let held: u64 = self.sections().iter().map(|section| section.memory_bytes()).sum();
-        // What a compaction has freed leaves only with later commands, which this must not keep from being admitted.
+        // Cap the estimate: memory that a compaction freed is released only by later commands, so it must not keep them
+        // from being admitted.
         held.min(4 * self.size_bytes())
     }
 
-    /// An estimate. It exceeds [`size_bytes`](Self::size_bytes), since a snapshot has each key twice.
+    /// A snapshot's estimated size. It exceeds [`size_bytes`](Self::size_bytes), since a snapshot has each key twice.
     pub fn snapshot_bytes(&self) -> u64 {
         self.size_bytes() + self.keys.index_row_bytes()
     }
 
-    /// Raises NOSPACE if the command would pass its quota. Returns whether there is room, unless the command is refused.
+    /// Raises NOSPACE if the command would exceed its quota. Fails if NOSPACE refuses the whole command, and returns
+    /// false if its section has to refuse the writes that add data.
     pub(super) fn check_quota(&mut self, command: &Command, action: &Action) -> Result<bool, ApiError> {
         let growth = action.growth();
         if growth == Growth::None {
             return Ok(true);
         }
-        // The quota may have been raised since the alarm was.
+        // The quota may have been increased since the alarm was raised.
         self.end_nospace_if_room(command.quota_bytes);
         if self.size_bytes() + command.encoded_len() as u64 > command.quota_bytes {
             self.alarms.raise_over_quota(MemberId(command.proposer));
@@ -52,12 +54,12 @@ impl Store {
         }
     }
 
-    /// Whether the next command with that quota would end an alarm.
+    /// Whether the next command with a quota of `quota_bytes` would clear a NOSPACE alarm.
     pub fn can_end_nospace(&self, quota_bytes: u64) -> bool {
         self.has_room_again(quota_bytes) && self.alarms.nospace().any(|by_hand| !by_hand)
     }
 
-    /// Whether an alarm that is raised already would refuse the action now, and nothing else would first.
+    /// Whether a NOSPACE alarm that is already raised would refuse the action now, and no other check would first.
     pub fn refuses_for_space(&self, caller: &Identity, action: &Action, quota_bytes: u64) -> bool {
         self.alarms.nospace().any(|by_hand| by_hand || !self.has_room_again(quota_bytes))
             && self.is_held_to_quota(caller, action)

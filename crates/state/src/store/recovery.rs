@@ -10,12 +10,14 @@ use crate::services::status::has_any;
 use crate::{Store, keys};
 
 impl Store {
-    /// A refusal means that a number would go out of range, and the state must not be used then.
+    /// Prepares every section for a cluster that may have lost writes. A refusal means that a number would go out of
+    /// range, and the state must not be used then.
     pub fn recover(&mut self, recovery: Recovery) -> Result<(), StoreError> {
         self.sections_mut().into_iter().try_for_each(|section| section.recover(recovery))
     }
 
-    /// If there are placements, it also leaves a key that tells the scheduler and the agents of the loss.
+    /// Moves the revisions and the zxid past those of lost writes. If there are placements, it also writes a key that
+    /// tells the scheduler and the agents of the loss.
     pub(crate) fn skip(&mut self, wall_clock_ms: u64) -> Result<Response, StoreError> {
         self.recover(Recovery::Skip { wall_clock_ms })?;
         if has_any(self.view(), PLACEMENTS)? {

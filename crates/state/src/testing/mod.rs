@@ -1,4 +1,4 @@
-//! What the core's tests share.
+//! Helpers that this crate's tests share.
 
 pub mod model;
 pub mod requests;
@@ -16,7 +16,7 @@ use crate::store::ImageWriter;
 
 pub const SNAPSHOT_NAME: &str = "snap/test.snap";
 
-/// The same cases on every run, and no files left behind.
+/// A proptest configuration that runs the same cases every time, and leaves no files behind.
 pub fn cases(cases: u32) -> Config {
     Config { cases, rng_seed: RngSeed::Fixed(1), failure_persistence: None, ..Config::default() }
 }
@@ -37,7 +37,7 @@ pub fn compact(revision: i64) -> Command {
     command(Action::Compact(CompactionRequest { revision, physical: false }))
 }
 
-/// Drains the writer after every block, since offsets must not depend on where the pieces end.
+/// Writes a whole snapshot. It drains the writer after every block, since offsets must not depend on where pieces end.
 pub fn write_out(image: &mut ImageWriter) -> SnapshotFile {
     let (mut writer, mut bytes) = (SnapshotWriter::default(), Vec::new());
     while image.write_more(&mut writer).unwrap() {

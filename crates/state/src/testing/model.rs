@@ -1,5 +1,5 @@
-//! The store written as plainly as possible: a whole map for every revision, and nothing ever dropped.
-//! It shares no logic with the real one, and takes only requests that pass validation.
+//! A reference model of the store, as plain as possible: a whole map for every revision, and nothing ever dropped. It
+//! shares no logic with the real store, and takes only requests that pass validation.
 
 use std::collections::BTreeMap;
 use std::rc::Rc;
@@ -26,20 +26,20 @@ type Keys = BTreeMap<Bytes, KeyValue>;
 pub struct Lease {
     pub ttl: i64,
     renewal: u64,
-    /// Nothing until a step has seen the latest renewal.
+    /// The time that the lease has left, or `None` until a clock step has seen the latest renewal.
     pub left_ms: Option<i64>,
 }
 
 #[derive(Clone)]
 pub struct Model {
-    /// Revision 1 comes first.
+    /// The keys at each revision, from revision 1 on.
     states: Vec<Rc<Keys>>,
-    /// A deletion has only a key and a revision.
+    /// Every change in order. A deletion has only a key and a revision.
     pub changes: Vec<KeyValue>,
     pub compacted: i64,
     pub leases: BTreeMap<i64, Lease>,
     renewals: u64,
-    /// Whether each was raised by hand.
+    /// The raised alarms, each with whether a request raised it.
     alarms: BTreeMap<(AlarmType, u64), bool>,
 }
 
@@ -67,7 +67,7 @@ impl Model {
         self.at(self.revision()).values().filter(|kv| kv.lease == lease).map(|kv| kv.key.clone()).collect()
     }
 
-    /// The keys at the compaction point, every change since, and the leases.
+    /// The size that counts against the quota: the keys at the compaction point, every change since, and the leases.
     pub fn size_bytes(&self) -> u64 {
         let since = self.changes.iter().filter(|kv| kv.mod_revision > self.compacted);
         let history: usize = self.at(self.compacted.max(1)).values().chain(since).map(weight).sum();
@@ -236,7 +236,7 @@ impl Model {
         DeleteRangeResponse { header: self.header(), deleted, prev_kvs: if delete.prev_kv { old } else { Vec::new() } }
     }
 
-    /// A bad put is reported in preference to a bad read, wherever each stands.
+    /// Runs a transaction. A read's error is set aside in `bad_read`, since a put's error wins wherever each stands.
     fn txn(&mut self, txn: &TxnRequest, before: i64, bad_read: &mut Option<ApiError>) -> Result<TxnResponse, ApiError> {
         let succeeded = txn.compare.iter().all(|compare| self.holds(compare, before));
         let mut responses = Vec::new();

@@ -1,4 +1,4 @@
-//! Strategies for requests. Keys are few, so that requests meet each other.
+//! Proptest strategies for requests. There are few distinct keys, so that requests often touch the same ones.
 
 use bytes::Bytes;
 use proptest::bool::weighted;
@@ -14,7 +14,7 @@ use crate::proto::etcd::*;
 use crate::proto::store::ClockStep;
 use crate::proto::store::command::Action;
 
-/// With the least and the greatest byte, which have a meaning in `range_end` and in prefixes.
+/// Short keys that include the least and the greatest byte, which have a meaning in `range_end` and in prefixes.
 pub fn key() -> impl Strategy<Value = Bytes> + Clone {
     vec(select(&[0, b'a', b'b', 0xff][..]), 1..=3).prop_map(Bytes::from)
 }
@@ -32,12 +32,12 @@ pub fn names(key: &[u8], range_end: &[u8], candidate: &[u8]) -> bool {
     }
 }
 
-/// Draws the numbers in requests.
+/// Which values the generated requests draw from.
 #[derive(Clone, Copy, PartialEq)]
 pub enum Numbers {
-    /// What a client would send. Revisions count backwards until [`aim`] has turned them round.
+    /// Values that a client would send. Revisions count back from the current one until [`aim`] converts them.
     Sensible,
-    /// Also the extremes, unknown enum values, empty keys and flags that contradict each other.
+    /// Sensible values, and also extremes, unknown enum values, empty keys and flags that contradict each other.
     Wild,
 }
 
@@ -147,7 +147,7 @@ impl Numbers {
             .boxed()
     }
 
-    /// Any command but an alarm.
+    /// A command on keys, leases or the clock. It is never an alarm.
     pub fn action(self) -> BoxedStrategy<Action> {
         let allowed = move |txn: &TxnRequest| self == Self::Wild || validate::txn(txn, 128).is_ok();
         let step = (self.or_extreme(100..700i64), self.or_extreme(0..20i64)).prop_map(|(elapsed, seen)| ClockStep {
@@ -169,7 +169,7 @@ impl Numbers {
         .boxed()
     }
 
-    /// Mostly disarms, since little happens under an alarm.
+    /// An alarm request. Most of them disarm, since little happens under an alarm.
     pub fn alarm(self) -> impl Strategy<Value = Action> {
         (prop_oneof![self.variant(3), Just(2)], 1..3u64, self.variant(3))
             .prop_map(|(action, member_id, alarm)| Action::Alarm(AlarmRequest { action, member_id, alarm }))
@@ -180,7 +180,8 @@ fn value() -> impl Strategy<Value = Bytes> {
     (b'x'..=b'z', select(&[0, 1, 1, 40][..])).prop_map(|(byte, length)| vec![byte; length].into())
 }
 
-/// A drawn 1 becomes the revision after `current`, 2 becomes `current`, and so on into the past.
+/// Converts a drawn revision to a real one: 1 becomes the revision after `current`, 2 becomes `current`, and so on into
+/// the past.
 pub fn aim_revision(revision: &mut i64, current: i64) {
     if (1..100).contains(revision) {
         *revision = (current + 2 - *revision).max(1);

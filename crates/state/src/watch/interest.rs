@@ -9,7 +9,8 @@ use crate::keys::View;
 use crate::proto::mvcc::event::EventType;
 use crate::proto::mvcc::{Event, KeyValue};
 
-/// Each value that catching up passes is checked, whether or not it matches.
+/// The most bytes of values that one step of catching up reads. Each value's checksum is verified, whether or not it
+/// matches the watch.
 pub(super) const SEARCHED_BYTES_MAX: usize = 8 << 20;
 
 /// Which events a watch gets, and in what form.
@@ -28,7 +29,7 @@ impl EventFilter {
     }
 }
 
-/// The previous value is the key's at the revision before, as long as history holds it.
+/// Makes the event for change `number`. The previous value is the key's at the revision before, if history holds it.
 pub(super) fn event(view: &View, number: u64, kv: KeyValue, with_previous: bool) -> Result<Event, Damage> {
     let replaces = with_previous && kv.create_revision() != kv.mod_revision();
     let previous = replaces.then(|| view.history().in_force_at(number, kv.mod_revision().saturating_sub(1))).flatten();

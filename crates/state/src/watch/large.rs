@@ -1,6 +1,7 @@
-//! A revision that is too large for an outbox. It is measured, and then read again from history as its client takes it.
+//! Sends a revision that is too large for an outbox. The revision is measured first, and then read again from history
+//! as the client takes it.
 //!
-//! Nothing is kept of the history in between, so a client that stalls holds no file.
+//! No view of the history is kept in between, so a client that stalls keeps no file on the disk.
 
 use std::ops::Range;
 
@@ -14,11 +15,12 @@ use crate::keys::View;
 use crate::proto::etcd::WatchResponse;
 use crate::proto::mvcc::Event;
 
+/// The outcome of one step of sending a large revision.
 pub(super) enum Step {
     Piece(Outgoing),
     Busy,
     Done,
-    /// History no longer holds what was measured.
+    /// History no longer holds the events that were measured.
     Lost,
 }
 
@@ -37,7 +39,7 @@ impl Changes {
     }
 }
 
-/// How much more one step may search, since writes wait meanwhile.
+/// How much more history one step may search. It is limited because writes wait meanwhile.
 struct SearchBudget {
     changes: usize,
     bytes: usize,
@@ -49,26 +51,27 @@ impl SearchBudget {
     }
 }
 
+/// The progress of sending one large revision to one watch.
 pub(super) struct LargeRevision {
     pub watch_id: WatchId,
     pub revision: Revision,
     pub interest: EventFilter,
-    /// Its place among the items of the outbox.
+    /// The revision's position in the outbox's order. The items before it are sent first.
     pub place: u64,
-    /// From then on, nothing else may leave until it is done.
+    /// Whether a piece has been sent. From then on, the stream may send nothing else until the revision is done.
     pub has_begun: bool,
     pub is_lost: bool,
     changes: Changes,
-    /// The changes before this have been measured, and come to so much in the current response.
+    /// How many of `changes` have been measured. `size` is what they add up to in the current response.
     measured: usize,
     size: usize,
     is_measured: bool,
     head: Option<WatchResponse>,
     bytes_to_come: usize,
-    /// The change to read next, and how much of its event has been read.
+    /// The position in `changes` to read next. `offset` is how many bytes of its event have been read.
     next: usize,
     offset: usize,
-    /// What has been read, and how much of it has left.
+    /// Encoded events that have been read ahead. `taken` is how many of these bytes have been sent.
     buffer: Vec<u8>,
     taken: usize,
 }
@@ -83,7 +86,7 @@ impl LargeRevision {
         limits: &Limits,
     ) -> Self {
         let all = view.history().since(revision).start..view.history().since(revision + 1).start;
-        // Or each of many narrow watches would search all of it.
+        // Look the changes up in the index if possible, or each of many narrow watches would search the whole revision.
         let keys_max = limits.catch_up_changes.min((all.end - all.start) as usize);
         let chosen = view.changes_to(interest.range.keys(), revision, keys_max);
         Self {
@@ -110,7 +113,7 @@ impl LargeRevision {
         self.buffer.len()
     }
 
-    /// It reads up to `room` bytes ahead. Without `may_send` it only measures.
+    /// Measures or reads a little further, at most `room` bytes ahead. Without `may_send` it only measures.
     pub fn step(&mut self, view: &View, limits: &Limits, room: usize, may_send: bool) -> Result<Step, Damage> {
         let mut search_budget = SearchBudget { changes: limits.catch_up_changes, bytes: SEARCHED_BYTES_MAX };
         if !self.is_measured {
@@ -184,7 +187,7 @@ impl LargeRevision {
         Outgoing { head: self.head.take(), events, bytes_to_come: self.bytes_to_come }
     }
 
-    /// Whether the client has had all of it.
+    /// Whether the whole revision has been sent.
     pub fn is_sent(&self) -> bool {
         self.has_begun && self.bytes_to_come == 0 && self.changes.get(self.measured).is_none()
     }

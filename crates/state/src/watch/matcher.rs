@@ -33,12 +33,13 @@ struct Node<T> {
     range: Arc<OwnedRange>,
     watch: T,
     priority: u32,
-    /// Of the ranges in this subtree, one that ends last.
+    /// The range in this subtree that ends last.
     furthest: Arc<OwnedRange>,
     left: Tree<T>,
     right: Tree<T>,
 }
 
+/// An interval tree of watches, which finds those whose range holds a key.
 pub struct Matcher<T> {
     root: Tree<T>,
     inserted: u64,

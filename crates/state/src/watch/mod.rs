@@ -1,8 +1,8 @@
 //! The watches of one member.
 //!
-//! A watch is *live* or *behind*. Changes are pushed to live ones as they are applied, while their stream's outbox
-//! has room. Any other reads from history when its client is ready, until it is live again or meets the compaction
-//! point. So a slow client is never skipped, and holds a bounded amount of memory.
+//! A watch is *live* or *behind*. Changes are pushed to live watches as they are applied, while their stream's outbox
+//! has capacity. A watch that is behind reads from history when its client is ready, until it is live again or meets
+//! the compaction point. So a slow client never misses an event unawares, and holds a bounded amount of memory.
 
 pub mod interest;
 mod large;
@@ -35,25 +35,26 @@ use crate::proto::etcd::{WatchCreateRequest, WatchRequest, WatchResponse};
 pub type StreamId = u64;
 pub type WatchId = i64;
 
-/// The id on a refusal, and on progress that speaks for the whole stream.
+/// The watch id in a response that refuses a watch, or that reports progress for the whole stream.
 pub const NO_WATCH: WatchId = -1;
-/// A stream has room for this much, whatever the others hold.
+/// The outbox capacity that every stream has, however much the other streams hold.
 const OUTBOX_BYTES_MIN: usize = 8 << 10;
-/// What an open stream costs beside its watches.
+/// The memory that an open stream costs beside its watches.
 pub(crate) const STREAM_OVERHEAD_BYTES: usize = 8 << 10;
 
+/// Bounds on the memory and the work that watches may take.
 #[derive(Clone, Copy, Debug)]
 pub struct Limits {
-    /// Beyond this, a stream's watches fall behind and its requests wait.
+    /// The capacity of one stream's outbox. Beyond it, the stream's watches fall behind and its requests wait.
     pub outbox_bytes: usize,
-    /// Many streams share this, so that each has less.
+    /// The capacity of all outboxes together. With many streams, each gets less than `outbox_bytes`.
     pub all_outboxes_bytes: usize,
-    /// Events are split over several responses at this size.
+    /// The size at which events are split over several responses.
     pub response_bytes: usize,
-    /// How much history is searched in one go, since writes wait meanwhile.
+    /// How many changes of history are searched in one go. It is limited because writes wait meanwhile.
     pub catch_up_changes: usize,
     pub watches_per_stream: usize,
-    /// What the watches themselves take, with their keys. One stream may have a quarter of it.
+    /// The memory that all watches themselves may take, with their keys. One stream may have a quarter of it.
     pub all_watches_bytes: usize,
 }
 
@@ -68,7 +69,7 @@ impl Limits {
         }
     }
 
-    /// A proxy has no store, and has to hold a revision whole.
+    /// The limits for a proxy, which has no store and so has to hold a revision whole.
     pub fn for_proxy(budgets: Budgets) -> Self {
         Self {
             outbox_bytes: budgets.part(128, 8 << 20),
@@ -97,21 +98,22 @@ impl Limits {
         self.outbox_bytes.min((self.all_outboxes_bytes / streams.max(1)).max(OUTBOX_BYTES_MIN))
     }
 
-    /// What a stream that holds `own_bytes` may add. Shares alone are no bound, since they shrink as streams open.
+    /// How many bytes a stream that holds `own_bytes` may add, while all streams hold `all_bytes`. Each stream's share
+    /// alone would not bound the total, since shares shrink as streams open.
     fn room(&self, own_bytes: usize, all_bytes: usize) -> usize {
         let unused = self.all_outboxes_bytes.saturating_sub(all_bytes);
         self.outbox_bytes.saturating_sub(own_bytes).min(unused.max(OUTBOX_BYTES_MIN.saturating_sub(own_bytes)))
     }
 }
 
-/// The ids of one stream.
+/// Assigns the watch ids of one stream.
 #[derive(Default)]
 pub(crate) struct WatchIds {
     next: WatchId,
 }
 
 impl WatchIds {
-    /// A client that asks for zero leaves the choice to us.
+    /// Returns the id that the client asked for if it is free, or picks one if the client asked for zero.
     pub fn assign<T>(&mut self, asked: WatchId, taken: &BTreeMap<WatchId, T>) -> Result<WatchId, &'static str> {
         match asked {
             0 => {
@@ -128,24 +130,26 @@ impl WatchIds {
     }
 }
 
+/// The outcome of polling a watch stream.
 #[derive(Debug, PartialEq)]
 pub enum Polled<T = WatchResponse> {
     Response(T),
     /// History was searched and nothing found so far. Poll again after letting others run.
     Busy,
     Idle,
-    /// A revision has left in part, and history no longer holds the rest. The stream has to end.
+    /// Part of a revision has been sent, and history no longer holds the rest. The stream has to end.
     Broken,
 }
 
+/// All watch streams of one member, with their watches and outboxes.
 pub struct Watches {
     given: Limits,
-    /// With each stream's share as they are now.
+    /// The `given` limits, with `outbox_bytes` lowered to each stream's current share.
     limits: Limits,
     streams: BTreeMap<StreamId, Stream>,
     next_stream: StreamId,
     watches_bytes: usize,
-    /// Of the events that wait on all streams.
+    /// The size of the events that wait to be sent, on all streams together.
     event_bytes: usize,
     live: Matcher<(StreamId, WatchId)>,
     /// The first change, and the first revision, not yet pushed to live watches.
@@ -202,12 +206,13 @@ impl Watches {
         self.streams.values().map(|stream| stream.outbox.bytes()).max().unwrap_or(0)
     }
 
-    /// Whether to read the stream's next request now.
+    /// Whether the stream's outbox has capacity left, so that its next request may be read.
     pub fn has_room(&self, stream_id: StreamId) -> bool {
         self.outbox_bytes(stream_id) < self.limits.outbox_bytes
     }
 
-    /// `view` must be the one last published, here and in [`poll`](Self::poll).
+    /// Handles a request to create or cancel a watch, or for progress. `view` must be the one last published, here and
+    /// in [`poll`](Self::poll).
     pub fn handle_request(&mut self, stream_id: StreamId, request: WatchRequest, view: &View) {
         let streams_bytes = self.streams.len() * STREAM_OVERHEAD_BYTES;
         let Some(stream) = self.streams.get_mut(&stream_id) else { return };
@@ -239,15 +244,15 @@ impl Watches {
         stream.answer_progress_request(view);
     }
 
-    /// Answers a request for a watch that its client has no right to.
+    /// Refuses a request for a watch that its client has no right to.
     pub fn refuse(&mut self, stream_id: StreamId, refusal: &ApiError, view: &View) {
         if let Some(stream) = self.streams.get_mut(&stream_id) {
             stream.refuse(reason_for(refusal.code(), refusal), view);
         }
     }
 
-    /// Cancels the stream's watches that fail `check`. What is in the outbox was read while they passed, and still
-    /// goes out. Returns whether any was cancelled.
+    /// Cancels the stream's watches that fail `check`, and returns whether there were any. Events already in the outbox
+    /// are still sent, since they were read while the watch passed.
     pub fn review(
         &mut self,
         stream_id: StreamId,
@@ -273,7 +278,7 @@ impl Watches {
         watches.len() < before
     }
 
-    /// Tells the watches that asked for it, and were quiet for a whole period, how far the store has come.
+    /// Sends the current revision to each watch that asked for progress and has had no event for a whole period.
     pub fn handle_progress_timer(&mut self, stream_id: StreamId, view: &View) {
         let Some(stream) = self.streams.get_mut(&stream_id) else { return };
         for (&id, watch) in &mut stream.watches {
@@ -285,7 +290,7 @@ impl Watches {
         }
     }
 
-    /// The store jumped to a snapshot. Every live watch reads what it missed from history.
+    /// Handles the store's jump to a snapshot: every live watch falls behind, and reads what it missed from history.
     pub fn handle_restore(&mut self, view: &View) {
         let (_, first_missed) = std::mem::replace(&mut self.unpublished, end_of(view));
         self.live = Matcher::default();
@@ -298,7 +303,7 @@ impl Watches {
         }
     }
 
-    /// Like [`poll_to_send`](Self::poll_to_send), but it gives responses whole.
+    /// Like [`poll_to_send`](Self::poll_to_send), but returns whole responses.
     pub fn poll(&mut self, stream_id: StreamId, view: &View) -> Result<Polled, Damage> {
         let (mut joiner, mut has_begun) = (Joiner::default(), false);
         loop {
@@ -326,7 +331,7 @@ impl Watches {
     }
 }
 
-/// The Go client knows this wording, and logs in again if it names a bad token.
+/// Formats a watch's cancel reason. etcd's Go client knows this wording, and logs in again if it names a bad token.
 pub fn reason_for(code: Code, message: impl std::fmt::Display) -> String {
     format!("rpc error: code = {code:?} desc = {message}")
 }

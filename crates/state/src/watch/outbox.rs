@@ -1,4 +1,4 @@
-//! The one ordered path on which a stream's events, progress and replies leave.
+//! The single ordered queue through which a stream sends its events, progress and replies.
 
 use std::collections::VecDeque;
 use std::sync::Arc;
@@ -10,7 +10,7 @@ use crate::proto::etcd::WatchResponse;
 
 const REPLY_BYTES: usize = 128;
 
-/// Whole revisions in order. Many deliveries can share them.
+/// The events of whole revisions, in order. Many deliveries can share them.
 #[derive(Clone)]
 pub struct EventBatches {
     pub all: Arc<[Arc<EventBatch>]>,
@@ -23,16 +23,17 @@ impl From<Vec<Arc<EventBatch>>> for EventBatches {
     }
 }
 
+/// Events that are queued for one watch, and how much of them has been sent.
 pub struct Delivery {
     watch_id: WatchId,
     fragment: bool,
-    /// With these, the watch has had every event up to this revision.
+    /// Once this delivery is sent, the watch has had every event up to this revision.
     through: Revision,
     notices: EventBatches,
-    /// The notice that goes next, and how much of it has gone.
+    /// The index of the batch to send next. `offset` is how many of its bytes have been sent.
     next: usize,
     offset: usize,
-    /// Of the response that has begun.
+    /// The bytes of the current response that are still to be sent.
     bytes_to_come: usize,
     has_begun: bool,
 }
@@ -42,12 +43,13 @@ enum Item {
     Events(Delivery),
 }
 
+/// The replies and events that wait to be sent on one stream, in order.
 #[derive(Default)]
 pub struct Outbox {
     items: VecDeque<Item>,
     replies: usize,
     event_bytes: usize,
-    /// How many items have left.
+    /// How many items have been sent in full.
     sent: u64,
 }
 
@@ -60,12 +62,12 @@ impl Outbox {
         self.event_bytes
     }
 
-    /// The place behind all that it holds now.
+    /// The position just after the last item that is queued now.
     pub fn end(&self) -> u64 {
         self.sent + self.items.len() as u64
     }
 
-    /// Whether all before `place` has left, and nothing else has left in part.
+    /// Whether all items before `place` have been sent, and no other has been sent in part.
     pub fn has_reached(&self, place: u64) -> bool {
         self.sent >= place && !matches!(self.items.front(), Some(Item::Events(delivery)) if delivery.has_begun)
     }
@@ -127,8 +129,9 @@ impl Delivery {
         Outgoing { head, events, bytes_to_come: self.bytes_to_come }
     }
 
-    /// Clients resume from a response's header, so it names no revision of which a later response has events.
-    /// The fragments of a revision count as one response, and all name that revision.
+    /// Starts the next response, and returns all of it but the events. Clients resume from a response's header, so it
+    /// names no revision of which a later response has events. The fragments of a revision count as one response, and
+    /// all name that revision.
     fn begin_response(&mut self, response_bytes: usize) -> WatchResponse {
         let (all, end) = (&self.notices.all, self.response_end(response_bytes));
         self.bytes_to_come = all[self.next..end].iter().map(|notice| notice.encoded.len()).sum();
@@ -142,8 +145,9 @@ impl Delivery {
         at > 0 && all.get(at).is_some_and(|next| next.revision == all[at - 1].revision)
     }
 
-    /// A response ends before the first revision that would take it past `response_bytes`. Only for a watch that
-    /// asked for fragments does it end inside a revision, and then it holds no other.
+    /// The index of the batch before which the next response ends: the first revision that would take it past
+    /// `response_bytes`. Only for a watch that asked for fragments does a response end inside a revision, and then it
+    /// holds no other revision.
     fn response_end(&self, response_bytes: usize) -> usize {
         let (mut bytes, mut last_boundary) = (0, None);
         for (at, notice) in self.notices.all.iter().enumerate().skip(self.next) {

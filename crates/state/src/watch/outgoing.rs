@@ -1,4 +1,4 @@
-//! Events in their encoding, and the pieces in which responses leave.
+//! Encoded events, and the pieces in which watch responses are sent.
 
 use prost::Message;
 use prost::encoding::message;
@@ -8,7 +8,8 @@ use crate::Revision;
 use crate::proto::etcd::{ResponseHeader, WatchResponse};
 use crate::proto::mvcc::Event;
 
-/// A client that stops reading leaves two pieces in its connection, however large the response is.
+/// The most bytes of events in one piece. A client that stops reading leaves two pieces in its connection, however
+/// large the response is.
 pub const PIECE_BYTES: usize = 16 << 10;
 const EVENTS_FIELD: u32 = 11;
 const NOTICE_OVERHEAD_BYTES: usize = 80;
@@ -18,12 +19,12 @@ pub fn response(watch_id: WatchId, revision: Revision) -> WatchResponse {
     WatchResponse { header, watch_id, ..WatchResponse::default() }
 }
 
-/// What an event counts for in an outbox or a response.
+/// The bytes that an event counts against the limit of an outbox or a response.
 pub fn size_of(event: &Event) -> usize {
     event.kv.iter().chain(&event.prev_kv).map(crate::keys::size_of).sum::<u64>() as usize
 }
 
-/// As a field of a response.
+/// The length of an event when it is encoded as a field of a response.
 pub fn encoded_len(event: &Event) -> usize {
     message::encoded_len(EVENTS_FIELD, event)
 }
@@ -34,12 +35,14 @@ pub fn encode(event: &Event) -> Vec<u8> {
     encoded
 }
 
-/// Events of one revision, encoded once for all the watches that match them. That also copies them: they may wait
-/// long for a client, and in a mapping they could rot unchecked, and keep a deleted file alive.
+/// Events of one revision, encoded once for all the watches that match them.
+///
+/// Encoding also copies them out of the mapped file. They may wait long for a client, and in a mapping they could be
+/// corrupted unnoticed, and keep a deleted file alive.
 pub struct EventBatch {
     pub revision: Revision,
     pub events: usize,
-    /// What it counts for in an outbox.
+    /// The bytes that the batch counts against an outbox's capacity.
     pub bytes: usize,
     pub encoded: Box<[u8]>,
 }
@@ -49,7 +52,7 @@ impl EventBatch {
         Self { revision: revision_of(event), events: 1, bytes: size_of(event), encoded: encode(event).into() }
     }
 
-    /// Small events share a notice, up to about `bytes_enough`.
+    /// Encodes events into batches. Small events of one revision share a batch, up to about `bytes_enough`.
     pub fn pack(events: &[Event], bytes_enough: usize) -> Vec<Self> {
         let (mut notices, mut encoded, mut count) = (Vec::new(), Vec::new(), 0);
         for (at, event) in events.iter().enumerate() {
@@ -71,16 +74,16 @@ fn revision_of(event: &Event) -> Revision {
     event.kv.as_ref().map_or(Revision(0), |kv| kv.mod_revision())
 }
 
-/// A piece of a response. One after another, the pieces' encodings are that of the whole.
+/// A piece of a watch response. The pieces' encodings, joined in order, are the encoding of the whole response.
 pub struct Outgoing {
-    /// All but the events. Only the first piece has it.
+    /// The response without its events. Only the first piece has it.
     pub head: Option<WatchResponse>,
     pub events: Vec<u8>,
-    /// What the later pieces of this response hold.
+    /// How many bytes the later pieces of this response hold.
     pub bytes_to_come: usize,
 }
 
-/// Makes responses of their pieces.
+/// Joins pieces back into whole responses.
 #[derive(Default)]
 pub struct Joiner {
     head: Option<WatchResponse>,

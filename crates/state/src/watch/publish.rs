@@ -1,7 +1,7 @@
 //! Pushes changes to the live watches, while commands wait.
 //!
-//! Each match uses up some of its stream's room, and a watch that finds none falls behind and is not matched again. So
-//! the work grows with the changes and with the watches, and never with their product.
+//! Each match uses up some of its stream's capacity. A watch whose stream has none left falls behind and is not matched
+//! again. So the work grows with the changes and with the watches, and never with their product.
 
 use std::collections::BTreeSet;
 use std::sync::Arc;
@@ -13,7 +13,7 @@ use super::stream::Phase;
 use super::{Delivery, EventBatch, EventBatches, StreamId, Watches, end_of};
 use crate::keys::View;
 
-/// What a match counts for if the watch's filters or its start leave the event out.
+/// The bytes that a match counts against its stream if the watch's filters or start revision leave the event out.
 const UNWANTED_BYTES: usize = 64;
 
 impl Watches {
@@ -28,7 +28,7 @@ impl Watches {
             }
             let kv = view.history().kv(number)?;
             self.live.find(&kv.key, &mut matched);
-            // Without the previous value and with it. Each is made once, for all the watches that want it.
+            // The event without the previous value, and with it. Each is made once, for all the watches that want it.
             let mut made: [Option<Arc<EventBatch>>; 2] = [None, None];
             for (stream_id, id) in matched.drain(..) {
                 let stream = self.streams.get_mut(&stream_id).expect("a live watch has a stream");

@@ -17,22 +17,23 @@ use crate::proto::mvcc::KeyValue;
 
 const WATCH_OVERHEAD_BYTES: usize = 256;
 
+/// Whether a watch gets events pushed, is catching up from history, or has been ended by a compaction.
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub(super) enum Phase {
     Live,
     Behind,
-    /// Its id stays taken until the client cancels it.
+    /// A compaction has ended the watch. Its id stays taken until the client cancels it.
     Compacted,
 }
 
 pub(super) struct Watch {
     pub interest: EventFilter,
     pub phase: Phase,
-    /// Nothing before this revision is owed to the client.
+    /// The watch's resume point: no event before this revision is owed to the client.
     pub next: Revision,
     pub wants_progress: bool,
     pub quiet: bool,
-    /// It is empty but while changes are being published.
+    /// The events matched by the publish that is under way. It is empty at all other times.
     pub pending: Vec<Arc<EventBatch>>,
 }
 
@@ -40,14 +41,14 @@ pub(super) struct Watch {
 pub(super) struct Stream {
     pub watches: BTreeMap<WatchId, Watch>,
     ids: WatchIds,
-    /// Served in turn, so that none starves.
+    /// The watches that are catching up. They are served in turn, so that none starves.
     pub behind: VecDeque<WatchId>,
     pub progress_requested: bool,
     pub outbox: Outbox,
     pub watches_bytes: usize,
-    /// Until it has begun, its watch is the first of those that are behind.
+    /// The large revision being sent, if any. Until its first piece is sent, its watch is the first in `behind`.
     pub large: Option<Box<LargeRevision>>,
-    /// What the changes that are being published have used of its room.
+    /// How much of the stream's capacity the publish that is under way has used.
     pub pending_bytes: usize,
 }
 
@@ -56,7 +57,7 @@ pub(super) fn cost(range: &OwnedRange) -> usize {
 }
 
 impl Stream {
-    /// The reasons are etcd's, where it has one.
+    /// Creates a watch, or returns the reason for refusing it. The reasons are etcd's, where etcd has one.
     pub fn create(
         &mut self,
         request: &WatchCreateRequest,
@@ -103,8 +104,9 @@ impl Stream {
         self.outbox.reply(WatchResponse { created: true, canceled: true, cancel_reason, ..refusal });
     }
 
-    /// Progress promises that all events up to its revision came before it, so it waits for watches that are
-    /// behind. Clients resume from it, so there is none while a watch's start lies further ahead.
+    /// Answers a pending progress request. Progress promises that all events up to its revision came before it, so it
+    /// waits for watches that are behind. Clients resume from it, so none is sent while a watch's start lies in the
+    /// future.
     pub fn answer_progress_request(&mut self, view: &View) {
         if self.behind.is_empty() && std::mem::take(&mut self.progress_requested) {
             let mut live = self.watches.values().filter(|watch| watch.phase == Phase::Live).peekable();
@@ -120,7 +122,8 @@ impl Stream {
         self.outbox.event_bytes() + self.large.as_ref().map_or(0, |large| large.bytes())
     }
 
-    /// It reads up to `room` bytes from history, and tells of a watch that has caught up.
+    /// Returns the stream's next piece, reading up to `room` bytes from history. Calls `goes_live` for a watch that has
+    /// caught up.
     pub fn poll(
         &mut self,
         view: &View,
@@ -128,7 +131,7 @@ impl Stream {
         room: usize,
         goes_live: impl FnOnce(Arc<OwnedRange>, WatchId),
     ) -> Result<Polled<Outgoing>, Damage> {
-        // Catching up does not wait for an empty outbox, which a busy neighbour might never allow.
+        // Catching up does not wait for an empty outbox, which a busy watch on the same stream might never allow.
         if self.large.is_none()
             && self.outbox.bytes() < room
             && let Some(id) = self.behind.pop_front()
@@ -154,7 +157,7 @@ impl Stream {
         }))
     }
 
-    /// Goes on with the large revision. Gives nothing while the outbox has its turn.
+    /// Continues the large revision, if there is one. Returns `None` when it is the outbox's turn to send.
     fn poll_large(&mut self, view: &View, limits: &Limits, room: usize) -> Result<Option<Polled<Outgoing>>, Damage> {
         let Some(mut large) = self.large.take() else { return Ok(None) };
         let had_begun = large.has_begun;
@@ -188,14 +191,14 @@ impl Watch {
         kv.mod_revision() >= self.next && self.interest.admits(kv)
     }
 
-    /// The revision for the header of a reply. Some clients resume from it, so it is behind every event still owed.
+    /// The revision for the header of a reply. Some clients resume from it, so it precedes every event still owed.
     pub fn through(&self, published: Revision) -> Revision {
-        // The first revision has no event.
+        // Revision 1 has no event, so it is always safe to name.
         if self.phase == Phase::Live { published } else { (self.next - 1).max(Revision(1)).min(published) }
     }
 
-    /// Reads a bounded run of whole revisions, of no more than `room` bytes. Says whether it has stopped at one that
-    /// is too large for that.
+    /// Queues a bounded run of whole revisions from history, of no more than `room` bytes. Returns whether it has
+    /// stopped at a revision that is too large for that.
     fn catch_up(
         &mut self,
         id: WatchId,

@@ -16,11 +16,12 @@ use crate::proto::mvcc::KeyValue;
 use crate::store::import::{Import, ImportedLease};
 use crate::{LeaseId, Revision, Store};
 
-/// A revision, an underscore, and the change's position in that revision.
+/// The length of a change's id in the `key` bucket: a revision, an underscore, and the position in that revision.
 const CHANGE_ID_BYTES: usize = 17;
-/// After a change's id, it marks a deletion.
+/// The byte that follows a change's id to mark a deletion.
 const TOMBSTONE: u8 = b't';
 
+/// Why an etcd database cannot be read.
 #[derive(Debug, PartialEq, Eq, thiserror::Error)]
 pub enum Unreadable {
     #[error("both of its meta pages are damaged")]
@@ -43,7 +44,7 @@ struct StoredLease {
     id: i64,
     #[prost(int64, tag = "2")]
     ttl_seconds: i64,
-    /// Zero unless it has been checkpointed.
+    /// The time that the lease has left. Zero unless etcd has checkpointed it.
     #[prost(int64, tag = "3")]
     remaining_seconds: i64,
 }
@@ -52,7 +53,7 @@ pub fn is_one(bytes: &[u8]) -> bool {
     Pages::has_magic(bytes)
 }
 
-/// The store's values share `bytes`. `progress` is told the size of each change that is read.
+/// Reads an etcd database into a store, whose values share `bytes`. `progress` is told the size of each change read.
 pub fn read(bytes: Bytes, mut progress: impl FnMut(usize)) -> Result<Store, Unreadable> {
     let (pages, mut import) = (Pages::open(bytes)?, Import::default());
     for value in records(&pages, "lease")?.into_values() {
@@ -60,7 +61,7 @@ pub fn read(bytes: Bytes, mut progress: impl FnMut(usize)) -> Result<Store, Unre
         import.lease(ImportedLease { id: LeaseId(id), ttl_seconds, remaining_seconds })?;
     }
 
-    // etcd keeps a key whose lease is gone for ever. Here a later lease with that id must not come to own it.
+    // etcd keeps a key whose lease is gone for ever. Detach such keys, so that no later lease with that id owns them.
     let mut orphans = BTreeMap::new();
     each_change(&pages, |kv| {
         if kv.lease() == 0 || import.has_lease(kv.lease()) {
@@ -81,7 +82,7 @@ pub fn read(bytes: Bytes, mut progress: impl FnMut(usize)) -> Result<Store, Unre
     })?;
 
     let (meta, mut compacted) = (records(&pages, "meta")?, None);
-    // Clients were told of a compaction as soon as it was scheduled.
+    // etcd tells clients of a compaction as soon as it is scheduled, so a scheduled one counts too.
     for id in ["scheduledCompactRev", "finishedCompactRev"].iter().filter_map(|name| meta.get(name.as_bytes())) {
         compacted = compacted.max(Some(revision_of(id).ok_or(Unreadable::Record("the compaction point"))?));
     }
@@ -105,7 +106,7 @@ fn read_auth(pages: &Pages, store: &mut Store) -> Result<(), Unreadable> {
     Ok(())
 }
 
-/// In the order they were made. A deletion has version zero.
+/// Visits the changes to keys in the order they were made. A deletion has version zero.
 fn each_change(pages: &Pages, mut visit: impl FnMut(KeyValue) -> Result<(), Contradiction>) -> Result<(), Unreadable> {
     pages.each_in(pages.bucket("key")?.ok_or(Unreadable::NoBucket("key"))?, |id, value| {
         let undecodable = Unreadable::Record("a change");
@@ -121,7 +122,7 @@ fn each_change(pages: &Pages, mut visit: impl FnMut(KeyValue) -> Result<(), Cont
     })
 }
 
-/// All of a small bucket. etcd makes each of them at its first start, so a missing one means lost data.
+/// Reads all of a small bucket. etcd creates its buckets at its first start, so a missing one means lost data.
 fn records(pages: &Pages, name: &'static str) -> Result<BTreeMap<Vec<u8>, Bytes>, Unreadable> {
     let mut records = BTreeMap::new();
     pages.each_in(pages.bucket(name)?.ok_or(Unreadable::NoBucket(name))?, |key, value| {

@@ -17,10 +17,11 @@ pub(super) const LEAF: u16 = 2;
 pub(super) const IS_BUCKET: u32 = 1;
 /// The part of a meta page that its checksum covers.
 const META_BYTES: usize = 56;
-/// A bucket's root page and its sequence number. With no root page, its one leaf follows.
+/// The length of a bucket's header: its root page and its sequence number. With no root page, its one leaf follows.
 const BUCKET_HEADER_BYTES: usize = 16;
 const PAGE_SIZES: std::ops::RangeInclusive<u32> = 9..=24;
 
+/// An open bbolt file, as of its newest valid meta page.
 pub struct Pages {
     bytes: Bytes,
     meta: Meta,
@@ -34,6 +35,7 @@ struct Meta {
     transaction: u64,
 }
 
+/// Where a bucket's tree is: under a root page, or inline as one leaf.
 #[derive(Clone, Copy)]
 pub enum Bucket<'a> {
     Rooted(u64),
@@ -54,7 +56,7 @@ fn u16_at(bytes: &[u8], offset: usize) -> Option<u16> {
     bytes.get(offset..)?.first_chunk().copied().map(u16::from_le_bytes)
 }
 
-/// FNV-1a.
+/// The checksum of a meta page, which is FNV-1a.
 pub(super) fn meta_checksum(bytes: &[u8]) -> u64 {
     bytes.iter().fold(0xcbf2_9ce4_8422_2325, |hash, &byte| (hash ^ u64::from(byte)).wrapping_mul(0x100_0000_01b3))
 }
@@ -106,7 +108,7 @@ impl Pages {
         Ok(found)
     }
 
-    /// Visits keys and values in order. The values share the file's bytes.
+    /// Visits a bucket's keys and values in order. The values share the file's bytes.
     pub fn each_in(
         &self,
         bucket: Bucket<'_>,
@@ -118,7 +120,8 @@ impl Pages {
         })
     }
 
-    /// No page is entered twice and no elements overlap, so the work is bounded by the file's size.
+    /// Visits a bucket's elements in order. It refuses a page that it meets twice and elements that overlap, so the
+    /// work is bounded by the file's size.
     fn walk<'a>(
         &'a self,
         bucket: Bucket<'a>,
@@ -155,7 +158,7 @@ impl Pages {
         Ok(())
     }
 
-    /// Returns the page with its overflow.
+    /// Returns a page with its overflow pages, and marks them in `entered`.
     fn enter(&self, number: u64, entered: &mut [bool]) -> Result<&[u8], &'static str> {
         if !(2..self.meta.page_count).contains(&number) {
             return Err("it lies outside the file");
@@ -178,7 +181,7 @@ fn table_of(page: &[u8]) -> Option<(u16, &[[u8; ELEMENT_BYTES]])> {
     Some((u16_at(page, 8)?, rows.get(..u16_at(page, 10)?.into())?))
 }
 
-/// `free` is where the previous element ended.
+/// Reads one element of a leaf. `free` is where the previous element ended, and is moved to the end of this one.
 fn element_of<'a>(page: &'a [u8], position: usize, row: &[u8], free: &mut usize) -> Option<Element<'a>> {
     let start = HEADER_BYTES + position * ELEMENT_BYTES + u32_at(row, 4)? as usize;
     let (key, rest) = page.get(start..).filter(|_| start >= *free)?.split_at_checked(u32_at(row, 8)? as usize)?;

@@ -1,4 +1,4 @@
-//! The files here are laid out by a small writer of our own. The interop suite reads those of real etcd.
+//! Tests of the bbolt reader, on files that a small writer here lays out. The interop suite reads those of real etcd.
 
 use proptest::prelude::*;
 
@@ -15,6 +15,7 @@ const BUCKETS: [&str; 6] = ["auth", "authRoles", "authUsers", "key", "lease", "m
 
 type Record = (Vec<u8>, Vec<u8>);
 
+/// The buckets of an etcd database, which can be written out as a bbolt file.
 #[derive(Default)]
 pub struct Database(BTreeMap<&'static str, BTreeMap<Vec<u8>, Vec<u8>>>);
 
@@ -36,7 +37,7 @@ fn leaf(records: &[Record], flags: u32) -> Vec<u8> {
     [page, data].concat()
 }
 
-/// Returns the page's number.
+/// Appends a page to the file, and returns the page's number.
 fn append(file: &mut Vec<u8>, mut page: Vec<u8>) -> u64 {
     let (number, count) = ((file.len() / PAGE_BYTES) as u64, page.len().div_ceil(PAGE_BYTES));
     page[..8].copy_from_slice(&number.to_le_bytes());
@@ -75,7 +76,7 @@ impl Database {
         self.with("lease", id.to_be_bytes(), StoredLease { id, ttl_seconds, remaining_seconds }.encode_to_vec())
     }
 
-    /// A compaction at 7 is under way, and has not yet removed the version from revision 4.
+    /// A database in which a compaction at 7 is under way, and has not yet removed the version from revision 4.
     pub fn sample() -> Self {
         let keys = Self::default().put("a", [2, 4, 3], 0).put("b", [5, 5, 1], 0).put("a", [2, 6, 4], 0);
         let keys =
@@ -84,7 +85,7 @@ impl Database {
         compacted.with("meta", "scheduledCompactRev", change_id(Revision(7))).lease(5, 60, 0).lease(-1, 600, 40)
     }
 
-    /// The root page comes last, after the branch of the last large bucket.
+    /// The database as a bbolt file. The root page comes last, after the branch of the last large bucket.
     pub fn bytes(&self) -> Vec<u8> {
         let (mut file, mut buckets) = (vec![0; 2 * PAGE_BYTES], Vec::new());
         for name in BUCKETS {
@@ -111,7 +112,7 @@ fn import(file: Vec<u8>) -> Result<Store, Unreadable> {
     read(file.into(), drop)
 }
 
-/// Each key with its create revision, mod revision, version and lease.
+/// The keys at `revision`, each with its create revision, mod revision, version and lease.
 fn keys_at(store: &Store, revision: Revision) -> Result<Vec<(u8, [i64; 4])>, StoreError> {
     let all = store.view().range(&RangeRequest {
         range_end: vec![0].into(),
@@ -203,7 +204,7 @@ fn a_file_cut_anywhere_is_refused() {
     }
 }
 
-/// bbolt has no checksums, so some damage passes. A member must then still be able to start from the result.
+/// bbolt's data pages have no checksums, so some damage passes. A member must still be able to start from the result.
 fn assert_refused_or_usable(file: Vec<u8>) {
     if let Ok(imported) = import(file) {
         let mut store = reloaded(&imported);
@@ -227,7 +228,7 @@ fn no_damaged_byte_panics_the_importer() {
 proptest! {
     #![proptest_config(cases(2000))]
 
-    /// The starts of pages hold their structure, so that is where the damage goes.
+    /// Damages the starts of pages, since those hold the structure.
     #[test]
     fn no_scattered_damage_panics_the_importer(
         edits in prop::collection::vec((any::<usize>(), 0..160_usize, prop_oneof![0..20_u8, any::<u8>()]), 1..6),

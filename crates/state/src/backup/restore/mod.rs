@@ -1,4 +1,4 @@
-//! From the bytes of a backup to the files of a member of a new cluster.
+//! Turns a backup into the data folder of one member of a new cluster.
 
 mod source;
 
@@ -23,28 +23,30 @@ use crate::store::ImageWriter;
 const ORIGIN: LogId = LogId { term: 1, index: 1 };
 const PIECE_BYTES: usize = 1 << 20;
 
+/// The member and the cluster that a backup is restored as.
 pub struct Plan {
     pub cluster: InitialCluster,
     pub member_id: MemberId,
     pub name: String,
-    /// Zero keeps the numbers. Any other is added to the revision and the zxid before the skip, and compacts all history.
+    /// `--bump-revision`. Zero keeps the revision and the zxid as they are. Any other number is added to both before
+    /// they skip past lost writes, and compacts all history.
     pub revision_bump: Option<u64>,
-    /// Since 1970. It is the member's first term, in case its clock is behind when it starts.
+    /// Milliseconds since 1970. This becomes the member's first term, in case its clock is behind when it starts.
     pub wall_clock_ms: u64,
 }
 
-/// The files of a data folder. The snapshot comes in pieces, so that little of it is ever in memory.
+/// The files of a restored data folder. The snapshot comes in pieces, so that little of it is ever in memory.
 pub struct Files {
     image: ImageWriter,
     out: SnapshotWriter,
-    /// Until the snapshot is finished.
+    /// The snapshot's metadata, or `None` once the snapshot is finished.
     meta: Option<SnapshotMeta>,
     record: MemberRecord,
     pub estimated_bytes: u64,
 }
 
 impl Files {
-    /// `folder_id` has to be random.
+    /// Prepares the files for the member in `plan`. `folder_id` has to be random.
     pub fn new(backup: Backup, plan: Plan, folder_id: u64) -> Result<Self, Unusable> {
         let Backup { mut store, checksum, .. } = backup;
         let revision = store.view().revision();
@@ -63,7 +65,7 @@ impl Files {
             vote: Some(Vote { term: plan.wall_clock_ms.max(ORIGIN.term), ..Vote::default() }),
             membership: membership.clone(),
             membership_index: ORIGIN.index,
-            // Left in a unit file, the flag would split the members that are being restored together.
+            // Ignore a `--force-new-cluster` left in a unit file: it would split the members being restored together.
             force_is_spent: membership.as_ref().is_some_and(|membership| membership.members.len() > 1),
             restored,
             cluster_version: RESTORES_SINCE,
@@ -98,13 +100,14 @@ impl Files {
         Ok(Some(self.out.take()).filter(|piece| !piece.is_empty()))
     }
 
-    /// The other files, by their paths.
+    /// The two copies of the member record, each with its path. They are the only files beside the snapshot.
     pub fn records(&self) -> [(&'static str, Vec<u8>); 2] {
         member_record::COPIES.map(|path| (path, member_record::encode(&self.record)))
     }
 }
 
-/// Members that start from different states must refuse each other, since their logs would not show the difference.
+/// Derives the cluster id from the members, the backup and the bump. Members that start from different states must
+/// refuse each other, since their logs would not show the difference.
 fn cluster_id(plan: &Plan, checksum: &[u8]) -> u64 {
     let founders = plan.cluster.cluster_id().to_le_bytes();
     let bump = plan.revision_bump.map_or_else(Vec::new, |bump| bump.to_le_bytes().to_vec());

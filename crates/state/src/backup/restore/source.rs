@@ -1,4 +1,4 @@
-//! Reads a backup, ours or etcd's, and checks all of it.
+//! Reads a backup of Quorate or etcd, and verifies all of it.
 
 use bytes::Bytes;
 use quorate_log::storage::damage::Damage;
@@ -12,10 +12,11 @@ use crate::error::StoreError;
 use crate::{Revision, Store};
 
 const MAGIC: &[u8] = b"QRTSNAPS";
-/// How errors name the file. The caller knows its path.
+/// What error messages call the file. Only the caller knows its path.
 const NAME: &str = "it";
 const STEP_BYTES: usize = 4 << 20;
 
+/// Why a backup cannot be read or restored.
 #[derive(Debug, thiserror::Error)]
 pub enum Unusable {
     #[error("it is empty")]
@@ -41,16 +42,18 @@ pub enum Unusable {
     BumpTooLarge(Revision),
 }
 
+/// A backup that has been verified and loaded into a store.
 pub struct Backup {
     pub(super) store: Store,
-    /// Of the bytes as they are, whatever digest follows them.
+    /// The SHA-256 computed from the file's content, whatever digest the file ends with.
     pub(super) checksum: [u8; DIGEST_BYTES],
     file_bytes: u64,
 }
 
+/// A summary of a backup's contents.
 #[derive(Debug, PartialEq, Eq)]
 pub struct Status {
-    /// What HashKV answers once it is restored.
+    /// The hash that HashKV returns once the backup is restored.
     pub hash: u32,
     pub revision: Revision,
     pub keys: i64,
@@ -58,10 +61,10 @@ pub struct Status {
 }
 
 impl Backup {
-    /// How many times [`read`](Self::read) goes over the file, as its progress counts.
+    /// How many passes [`read`](Self::read) makes over the file. Its progress counts the bytes of each pass.
     pub const PASSES: u64 = 2;
 
-    /// The store shares `file`. `progress` is told of each further count of bytes read.
+    /// Verifies and loads a backup. The store shares `file`. `progress` is told each further count of bytes read.
     pub fn read(file: Bytes, skip_hash_check: bool, mut progress: impl FnMut(usize)) -> Result<Self, Unusable> {
         let ours = file.starts_with(MAGIC);
         if file.is_empty() {
@@ -69,7 +72,7 @@ impl Backup {
         } else if !ours && !etcd_file::is_one(&file) {
             return Err(Unusable::Foreign);
         }
-        // One bare snapshot in 512 has the length of a backup.
+        // One in 512 snapshots without a digest happens to have the length of a backup with one.
         let sealed = has_room_for_digest(file.len()) && !(ours && SnapshotFile::open(NAME, file.clone()).is_ok());
         if !sealed && !skip_hash_check {
             return Err(Unusable::NoDigest);

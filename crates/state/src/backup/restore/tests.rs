@@ -1,3 +1,5 @@
+//! Tests of reading and restoring backups.
+
 use quorate_log::storage::snapshot::SnapshotFile;
 
 use super::*;

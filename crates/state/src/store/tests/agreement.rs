@@ -1,4 +1,4 @@
-//! The store against the model, and against a replica that answers nobody and takes its snapshots at other times.
+//! Tests the store against the model, and against a replica that answers no client and takes snapshots at other times.
 
 use proptest::collection::vec;
 use proptest::prelude::*;
@@ -41,7 +41,7 @@ fn steps(numbers: Numbers) -> impl Strategy<Value = Vec<Step>> {
     vec(step, 1..250)
 }
 
-/// The two proposers have different flags.
+/// The quotas of two proposers, which may differ as their flags can.
 fn quotas() -> impl Strategy<Value = [u64; 2]> {
     prop_oneof![2 => Just([u64::MAX; 2]), 1 => [5000..9000u64, 6000..12_000u64]]
 }

@@ -1,4 +1,5 @@
-//! A transaction of two kilobytes could ask for the whole store a hundred times over, and exhaust a member's memory.
+//! Tests of the limits on a transaction's reads. Without them, a transaction of two kilobytes could ask for the whole
+//! store a hundred times over, and exhaust a member's memory.
 
 use proptest::collection::vec;
 use proptest::prelude::*;
@@ -43,7 +44,8 @@ fn reads_beyond_the_budget_fail_the_answer_and_change_no_verdict() {
     );
 }
 
-/// One legal transaction could go through all keys 77,000 times, on every member, while nothing else was applied.
+/// Without this limit, one legal transaction could visit all keys 77,000 times, on every member, while nothing else was
+/// applied.
 #[test]
 fn comparisons_and_filters_that_visit_too_many_keys_are_refused() {
     let mut store = Store::default();

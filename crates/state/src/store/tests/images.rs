@@ -1,4 +1,4 @@
-//! Snapshots that are damaged, or that have sound checksums and describe no store.
+//! Tests of snapshots that are damaged, or that have valid checksums but inconsistent contents.
 
 use bytes::Bytes;
 use quorate_log::proto::raft::SnapshotMeta;
@@ -14,7 +14,7 @@ use crate::proto::store::command::Action;
 use crate::proto::store::{Change, ChangeRow, IndexBlock, KeyRow, LeaseRow, Summary};
 use crate::testing::{SNAPSHOT_NAME, command, compact, delete, put, reloaded, write_out};
 
-/// Has blocks of every kind, more than one of most.
+/// A store whose snapshot has blocks of every kind, and more than one of most.
 fn varied_store() -> Store {
     let mut store = Store::default();
     let grants = (1..=4).map(|id| command(Action::LeaseGrant(LeaseGrantRequest { id, ttl: 5 })));
@@ -36,7 +36,7 @@ fn read_all(bytes: &Bytes) -> Result<Fingerprint, StoreError> {
     Fingerprint::of(&Store::load(&SnapshotFile::open(SNAPSHOT_NAME, bytes.clone())?)?)
 }
 
-/// A flipped bit in the trailer was once blamed on the sound bytes that the trailer then pointed to.
+/// A flipped bit in the trailer must be blamed on the trailer, and not on the intact bytes that it then points to.
 #[test]
 fn every_flipped_bit_is_reported_where_it_lies() {
     let file = write_out(&mut varied_store().freeze());
@@ -97,7 +97,7 @@ fn compaction_leaves_nothing_of_deleted_keys() {
     assert_eq!(Fingerprint::of(&reloaded(&store)), Fingerprint::of(&store));
 }
 
-/// One key, put at revision 2 under lease 7.
+/// The parts of a snapshot that holds one key, put at revision 2 under lease 7.
 struct Parts {
     change: Change,
     row: ChangeRow,
@@ -156,8 +156,8 @@ fn an_index_that_describes_no_store_is_refused() {
     ]);
 }
 
-/// A data block was believed whatever revision it claimed. A watch that is catching up goes on from the revision of
-/// the change that it read, so one that claimed an earlier revision sent it round the same changes for ever.
+/// A watch that is catching up goes on from the revision of the change that it read. So a data block that claimed an
+/// earlier revision than its row would send the watch round the same changes for ever.
 #[test]
 fn a_change_that_contradicts_its_row_is_refused() {
     assert_inconsistent(&[|parts| parts.change.kv.as_mut().unwrap().mod_revision = 1, |parts| parts.change.kv = None]);

@@ -1,4 +1,4 @@
-//! Bounds that the model's few leases never reach.
+//! Tests of limits that the few leases in the model's tests never reach.
 
 use crate::Store;
 use crate::proto::etcd::LeaseGrantRequest;

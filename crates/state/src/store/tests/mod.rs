@@ -1,3 +1,5 @@
+//! Tests of the store as a whole, and the helpers that they share.
+
 mod agreement;
 mod budget;
 mod images;
@@ -13,7 +15,7 @@ fn everything_at(revision: i64) -> RangeRequest {
     RangeRequest { range_end: vec![0].into(), revision, ..RangeRequest::default() }
 }
 
-/// All that members must agree on.
+/// Everything in a store that members must agree on.
 #[derive(Debug, PartialEq)]
 struct Fingerprint {
     hash: HashKvResponse,

@@ -1,4 +1,4 @@
-//! One stream as its client sees it. Every response is held against the model's history.
+//! One watch stream as its client sees it. Every response is checked against the model's history.
 
 use std::collections::{BTreeMap, VecDeque};
 
@@ -10,12 +10,13 @@ use crate::testing::model::{Model, weight};
 use crate::testing::requests::names;
 use crate::watch::{Limits, WatchId};
 
+/// A watch that the client has asked for.
 pub struct Open {
     request: WatchCreateRequest,
     pub start: i64,
-    /// Its start was compacted away before it was asked for.
+    /// Whether the watch's start was already compacted away when it was asked for.
     too_late: bool,
-    /// How many of the model's changes it has got past.
+    /// How many of the model's changes the watch has got past.
     passed: usize,
 }
 
@@ -51,16 +52,17 @@ impl Open {
     }
 }
 
+/// The client of one stream, which panics on any response that breaks a guarantee.
 #[derive(Default)]
 pub struct Client {
-    /// Asked for and not yet answered.
+    /// The watches that have been asked for and not yet answered.
     creating: VecDeque<Open>,
     pub open: BTreeMap<WatchId, Open>,
-    /// Ended by a compaction, but not yet cancelled.
+    /// The watches that a compaction has ended, and the client has not yet cancelled.
     compacted: Vec<WatchId>,
     pub cancelling: Vec<WatchId>,
     pub awaits_fragment_of: Option<WatchId>,
-    /// The latest progress for the whole stream.
+    /// The revision of the latest progress response for the whole stream.
     pub progress: Option<i64>,
 }
 

@@ -1,4 +1,4 @@
-//! Watches under tiny limits, with slow clients, compactions and snapshots.
+//! Property tests of watches under tiny limits, with slow clients, compactions and snapshots.
 
 use proptest::collection::vec;
 use proptest::prelude::*;
@@ -17,7 +17,7 @@ use crate::watch::{Limits, Polled, StreamId, Watches};
 #[derive(Clone, Debug)]
 enum Step {
     Apply(Vec<Action>),
-    /// The member misses these, and is sent a snapshot.
+    /// The member misses these commands, and is sent a snapshot.
     Restore(Vec<Action>),
     Rebase,
     Request(usize, RequestUnion),
@@ -72,7 +72,7 @@ fn limits() -> impl Strategy<Value = Limits> {
 struct Stream {
     id: StreamId,
     client: Client,
-    /// It was idle, and has had no reason to poll since.
+    /// Whether the stream was idle at its last poll, and nothing has woken it since.
     asleep: bool,
 }
 
@@ -124,7 +124,7 @@ impl World {
         self.watches.handle_request(stream.id, WatchRequest { request_union: Some(request) }, self.store.view());
     }
 
-    /// Returns whether there may be more.
+    /// Polls one stream, and returns whether it may have more to send.
     fn poll(&mut self, at: usize) -> bool {
         let stream = &mut self.streams[at];
         let polled = self.watches.poll(stream.id, self.store.view()).unwrap();
@@ -178,7 +178,7 @@ impl World {
                 self.streams[at] = connect(&mut self.watches);
             }
         }
-        // An outbox with any room takes one more run of history, and the replies that go with it.
+        // An outbox with any capacity left takes one more run of history, and the replies that go with it.
         let bound = self.limits.outbox_bytes + self.limits.response_bytes + 256;
         assert!(self.streams.iter().all(|stream| self.watches.outbox_bytes(stream.id) <= bound));
     }

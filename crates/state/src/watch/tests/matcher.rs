@@ -1,4 +1,4 @@
-//! The interval tree against a list.
+//! Tests the interval tree against a plain list.
 
 use std::sync::Arc;
 

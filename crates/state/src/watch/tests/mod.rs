@@ -1,3 +1,5 @@
+//! Tests of watches.
+
 mod client;
 mod guarantees;
 mod matcher;

@@ -1,4 +1,4 @@
-//! What a client may count on beyond the order of its events.
+//! Scenario tests of what a watch client may count on beyond the order of its events.
 
 use crate::Store;
 use crate::proto::etcd::watch_request::RequestUnion;
@@ -147,7 +147,7 @@ fn a_search_through_few_but_large_values_gives_way_too() {
     assert_eq!(revisions(&member.drain()), [3]);
 }
 
-/// A few thousand watches on long keys could take all of a member's memory.
+/// Without a bound, a few thousand watches on long keys could take all of a member's memory.
 #[test]
 fn watches_take_a_bounded_amount_of_memory_and_give_it_back() {
     let store = Store::default();
@@ -178,7 +178,7 @@ fn watch_all(member: &mut Member, create: WatchCreateRequest) {
     member.drain();
 }
 
-/// Applying matched every event of a large delete against every watch, also those that filter it out.
+/// Applying must not match every event of a large delete against every watch, even those that filter it out.
 #[test]
 fn a_large_revision_takes_its_watches_out_of_the_matching_and_leaves_the_others() {
     let mut member = Member::after(many_keys(100));
@@ -201,7 +201,7 @@ fn a_narrow_watch_does_not_search_all_of_a_large_revision() {
     assert_eq!(polls.iter().filter(|polled| matches!(polled, Polled::Response(_))).count(), 1);
 }
 
-/// The shares of the first streams were large, and they kept them as more opened.
+/// The first streams get large shares of the outbox capacity, and must not keep them as more streams open.
 #[test]
 fn streams_that_open_one_after_another_stay_within_the_bound_on_all() {
     let limits = Limits { outbox_bytes: 1 << 20, all_outboxes_bytes: 1 << 20, ..SMALL };
