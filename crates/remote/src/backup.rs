@@ -16,9 +16,9 @@ use crate::calls::decode;
 use crate::link::Failure;
 use crate::{Client, Route, Verdict};
 
-/// A backup that has begun.
+/// A backup that is being streamed from a server.
 pub struct Pieces {
-    /// Where the log behind a stale one ends. Zeros if the server does not say.
+    /// For a stale backup, the term and index of the last entry in the server's log. Zeros if the server does not say.
     pub last_entry: (Term, LogIndex),
     pub stream: BoxStream<'static, Result<SnapshotResponse, Failure>>,
 }
@@ -39,7 +39,8 @@ impl Route {
 }
 
 impl<R: Runtime> Client<R> {
-    /// etcd gives a backup of whatever it has. Listing the alarms takes a quorum, and brings the server up to date.
+    /// A route to `server`, once it is known to be up to date. etcd backs up whatever state it has, so this first lists
+    /// the alarms, which needs a quorum and makes the server catch up.
     pub async fn route_if_current(&self, server: &Url) -> Result<Route, Failure> {
         let route = self.route_to(server).await?;
         match route.call(&ALARM, Bytes::new()).await {
@@ -48,13 +49,13 @@ impl<R: Runtime> Client<R> {
                 let is_corrupt = listing.alarms.iter().any(|alarm: &AlarmMember| alarm.marks_corrupt(MemberId(member)));
                 if is_corrupt { Err(ApiError::Corrupt.into()) } else { Ok(route) }
             }
-            // A learner of Quorate's checks for itself, and one of etcd's gives no backup.
+            // A Quorate learner checks for itself that it is up to date, and an etcd learner gives no backup.
             Err(Failure::Status { message, .. }) if message.ends_with("not supported for learner") => Ok(route),
             Err(failure) => Err(failure),
         }
     }
 
-    /// The password goes with the call, since a login takes a quorum.
+    /// Backs up a server that may have no quorum. The password goes with the call, since logging in needs a quorum.
     pub async fn stale_backup(&self, server: &Url) -> Result<Pieces, Failure> {
         let request = StaleSnapshotRequest { login: self.settings().login.clone() }.encode_to_vec();
         let responses = self.anonymous_route(server).open(STALE_SNAPSHOT.path, stream::iter([request.into()]).boxed());
@@ -67,7 +68,7 @@ impl<R: Runtime> Client<R> {
                 let stream = stream::iter(first.map(Ok)).chain(responses).map_ok(|each| each.piece.unwrap_or_default());
                 Ok(Pieces { last_entry, stream: stream.boxed() })
             }
-            // etcd has only the usual call, which needs no quorum there.
+            // etcd has only the ordinary Snapshot call, which needs no quorum there.
             Err(Failure::Status { code, .. }) if code == Code::Unimplemented as i32 => {
                 self.route_to(server).await?.backup().await
             }

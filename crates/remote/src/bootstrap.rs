@@ -1,4 +1,4 @@
-//! Runs a founder's search, against any bootstrap service.
+//! Finds the founding members of a new cluster, through any bootstrap service.
 
 use quorate_log::bootstrap::Members;
 use quorate_log::bootstrap::founder_list::{Founder, FounderList};
@@ -6,15 +6,15 @@ use quorate_log::bootstrap::search::{Backoff, FounderSearch, LookupError, Next};
 use quorate_rt::Runtime;
 use tracing::{info, warn};
 
-/// Where founders meet: what etcd calls a discovery service.
+/// A service through which founding members find each other. etcd calls it a discovery service.
 pub trait BootstrapService {
     fn list(&mut self) -> impl Future<Output = Result<FounderList, LookupError>>;
 
-    /// It succeeds, and changes nothing, if that id is there already.
+    /// Registers a founding member. It succeeds, and changes nothing, if that id is already registered.
     fn register(&mut self, own: &Founder) -> impl Future<Output = Result<(), LookupError>>;
 }
 
-/// Registers, and waits until all founders have.
+/// Registers `own`, and waits until all founding members have registered.
 pub async fn find_founders<R: Runtime>(service: &mut impl BootstrapService, own: Founder) -> Result<Members, String> {
     let (mut search, mut next) = (FounderSearch::new(own), Next::List { after: Default::default() });
     loop {
@@ -36,7 +36,7 @@ pub async fn find_founders<R: Runtime>(service: &mut impl BootstrapService, own:
     }
 }
 
-/// Repeats a lookup for as long as that may help.
+/// Repeats a lookup, with backoff, for as long as a retry may help.
 pub async fn retry<R: Runtime, T>(mut look_up: impl AsyncFnMut() -> Result<T, LookupError>) -> Result<T, String> {
     let mut backoff = Backoff::default();
     loop {

@@ -22,19 +22,20 @@ use crate::{Client, Error, Verdict};
 
 const ROUND_PAUSE: Duration = Duration::from_millis(50);
 const ROUND_PAUSE_MAX: Duration = Duration::from_millis(500);
-/// A token that is refused more often than this is not merely old.
+/// How many times one call logs in again. A token that is refused more often than this has not merely expired.
 const LOGINS_MAX: usize = 3;
 
+/// When a failed call may be retried.
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub enum Repeat {
-    /// A second effect would be no different from one.
+    /// Retry after any transient failure, since the call is idempotent.
     Freely,
     OnlyIfUntouched,
-    /// Freely, but once on each server.
+    /// Like `Freely`, but try each server only once.
     ForOneRound,
 }
 
-/// The server and the token for one try.
+/// The server and the auth token for one attempt at a call.
 #[derive(Clone)]
 pub struct Route {
     link: Arc<dyn Link>,
@@ -48,7 +49,7 @@ pub fn decode<M: Message + Default>(bytes: Bytes) -> Result<M, Failure> {
 }
 
 impl Route {
-    /// Without a token of the caller's, it keeps the client's own.
+    /// Uses the caller's auth token, or keeps the client's own if `token` is `None`.
     pub fn as_caller(self, token: Option<Arc<str>>) -> Self {
         Self { token: token.or(self.token), ..self }
     }
@@ -106,17 +107,17 @@ impl<R: Runtime> Client<R> {
         self.attempt(repeat, timeout, |route| async move { route.call(method, request.clone()).await }).await
     }
 
-    /// Resolves once some server has answered, and has taken the login.
+    /// Resolves once some server has answered, and has accepted the login.
     pub async fn reach(&self) -> Result<(), Error> {
         self.route().await.map(drop)
     }
 
-    /// For a call that has no place in the usual retries.
+    /// A route to a server that answers, for a call that cannot use the usual retries.
     pub async fn route(&self) -> Result<Route, Error> {
         self.attempt(Repeat::Freely, self.settings().timeout, |route| async { Ok(route) }).await
     }
 
-    /// With no greeting, which a member without a quorum may not answer.
+    /// Logs in to `server` without the initial MemberList call, which a member without a quorum may not answer.
     pub(crate) async fn route_to(&self, server: &Url) -> Result<Route, Failure> {
         let route = self.anonymous_route(server);
         Ok(Route { token: self.log_in(&route).await?, ..route })
@@ -165,7 +166,8 @@ impl<R: Runtime> Client<R> {
             self.leave(&server);
             untried -= 1;
             if untried == 0 {
-                // Most likely the endpoints are wrong, and waiting would only hide that.
+                // If no server has ever been reached, the endpoints are probably wrong,
+                // and retrying would only hide that.
                 let is_closed = |failure: &Failure| matches!(failure, Failure::NotSent(_));
                 let is_hopeless = !self.0.state.lock().has_reached_any && setbacks.values().all(is_closed);
                 if is_hopeless || repeat == Repeat::ForOneRound {
@@ -183,15 +185,16 @@ impl<R: Runtime> Client<R> {
         )))
     }
 
-    /// Later calls go to the next server.
+    /// Marks `server` as failed, so that later calls go to the next one.
     pub fn leave(&self, server: &Url) {
         let mut state = self.0.state.lock();
         state.known_servers.handle_failure(server);
         state.greeted.take_if(|(greeted, _)| greeted == server);
     }
 
-    /// A server gets no write until it has answered a greeting, so a dead one leaves no outcome in doubt.
-    /// After one round a member without a leader will do, since it can still answer some calls that a proxy passes on.
+    /// Logs in, and greets `server` with a MemberList call, so that a dead server gets no write whose outcome would be
+    /// unknown. After the first round a leaderless member will do, since it can answer some calls that a proxy
+    /// forwards.
     async fn enter(&self, server: &Url, prefers_leader: bool) -> Result<Route, Failure> {
         let _turn = self.0.login_lock.lock().await;
         let mut route = Route { link: self.0.link.clone(), server: server.clone(), token: None, needs_leader: true };
@@ -209,7 +212,7 @@ impl<R: Runtime> Client<R> {
                 route.token = self.log_in(&route).await?;
                 greeted = self.refresh_members(&route).await;
             }
-            // Who may not list the members may still have other rights.
+            // A user who may not list the members may still have other permissions.
             greeted.or_else(|failure| match failure.verdict() {
                 Verdict::Refused | Verdict::LogIn => Ok(()),
                 _ => Err(failure),
@@ -230,7 +233,7 @@ impl<R: Runtime> Client<R> {
         Ok(())
     }
 
-    /// As with etcd's client, a server that has auth off is used without a login.
+    /// Logs in, and stores the token. As with etcd's client, a server that has auth off is used without a login.
     async fn log_in(&self, route: &Route) -> Result<Option<Arc<str>>, Failure> {
         let Some(login) = &self.settings().login else { return Ok(None) };
         let anonymous = Route { token: None, ..route.clone() };

@@ -1,4 +1,4 @@
-//! What an operator asks of a cluster that may have no quorum. Each server is tried once.
+//! Fetches the overview of a cluster that may have no quorum. Each server is tried once.
 
 use std::time::Duration;
 
@@ -16,7 +16,7 @@ use crate::Client;
 use crate::link::Failure;
 
 impl<R: Runtime> Client<R> {
-    /// Asks all servers at once, since they may be of different clusters. The error says why none answered.
+    /// Asks all servers at once, since they may belong to different clusters. The error says why none answered.
     pub async fn overview(&self, time_limit: Duration) -> Result<OverviewResponse, String> {
         let (servers, mut answers, mut strangers, mut failures) = (self.servers(), Vec::new(), Vec::new(), Vec::new());
         let asked = servers.iter().map(|server| within::<R, _>(time_limit, self.overview_from(server)));
@@ -33,7 +33,7 @@ impl<R: Runtime> Client<R> {
         diagnosis::combine(&answers, &strangers).ok_or_else(|| failures.join("; "))
     }
 
-    /// A server that refuses, such as etcd, may still say which cluster it is in.
+    /// Asks one server for its overview. If it refuses, as etcd does, its Status header may still name its cluster.
     async fn overview_from(&self, server: &Url) -> Result<OverviewResponse, (Failure, Option<ResponseHeader>)> {
         let route = self.route_to(server).await.map_err(|failure| (failure, None))?;
         match route.call(&OVERVIEW, Bytes::new()).await {

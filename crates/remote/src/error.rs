@@ -5,7 +5,7 @@ use quorate_state::error::{ApiError, Code};
 
 use crate::link::Failure;
 
-/// Why something was not done.
+/// Why an operation of the client failed.
 #[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
 #[non_exhaustive]
 pub enum Error {
@@ -18,13 +18,13 @@ pub enum Error {
     /// A write was sent, and may or may not take effect. It has not been repeated.
     #[error("the write may or may not have taken effect: {0}")]
     OutcomeUnknown(String),
-    /// The cluster said no.
+    /// The cluster refused the request.
     #[error("{}", .message.escape_debug())]
     #[non_exhaustive]
     Refused {
         /// gRPC's status code.
         code: i32,
-        /// In etcd's words.
+        /// The error message, in etcd's wording.
         message: String,
     },
     /// A watch's next events are gone. Read the keys again, and watch from there.
@@ -55,17 +55,18 @@ impl Error {
     }
 }
 
+/// What a failure says about whether the call took effect, and whether to retry it.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Verdict {
-    /// It had no effect, and another server may take it.
+    /// The call had no effect, and may be retried on another server.
     Untouched,
-    /// It had no effect, and may succeed with a new token.
+    /// The call had no effect, and may succeed with a new auth token.
     LogIn,
     InDoubt,
     Refused,
 }
 
-/// How a proxy begins to say that it has reached no member.
+/// The prefix of a proxy's error message when it has reached no member, so that the call had no effect.
 pub const NOT_PASSED_ON: &str = "quorate: the proxy has sent nothing: ";
 const CANCELLED: i32 = 1;
 const DEADLINE_EXCEEDED: i32 = 4;

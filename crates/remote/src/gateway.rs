@@ -13,6 +13,7 @@ use tracing::{info, warn};
 
 const CONNECT_TIMEOUT: Duration = Duration::from_secs(2);
 
+/// Opens connections to members for a TCP gateway, and tracks which members are up.
 pub struct Gateway {
     endpoints: Mutex<Endpoints>,
     dial: Arc<dyn Dial>,
@@ -23,7 +24,7 @@ impl Gateway {
         Self { endpoints: Mutex::new(endpoints), dial }
     }
 
-    /// Tries each member at most once.
+    /// Connects to a member, trying each at most once.
     pub async fn connect<R: Runtime>(&self) -> Option<Socket> {
         let mut tried = Vec::new();
         loop {

@@ -13,19 +13,19 @@ use quorate_state::{LeaseId, methods};
 use crate::{Client, Error, OwnedTask, RETRY_INTERVAL, Repeat};
 
 const RENEWALS_PER_TTL: u32 = 4;
-/// The rest allows for a leader whose clock runs a ninth faster than ours.
+/// The share of the TTL that a holder may rely on. The rest allows for a leader whose clock is a ninth faster.
 const SAFE_SHARE_OF_TTL: f64 = 0.9;
-/// As in etcd.
+/// The longest TTL of a lease, as in etcd.
 const TTL_SECONDS_MAX: u64 = 9_000_000_000;
 
-/// Dropping it revokes the lease in the background.
+/// A lease that is renewed in the background. Dropping it revokes the lease, also in the background.
 pub struct Lease<R> {
     client: Client<R>,
     pub id: LeaseId,
-    /// As granted, which can be more than was asked for.
+    /// The TTL that was granted, which can be more than was asked for.
     pub ttl: Duration,
     pub safety: Safety,
-    /// Once this is set, the lease is left to expire.
+    /// Once this is set, renewals stop, and the lease is left to expire.
     pub is_abandoned: Arc<Signal<bool>>,
     _renewing: OwnedTask,
 }
@@ -68,13 +68,13 @@ fn seconds(ttl: i64) -> Duration {
 }
 
 impl<R: Runtime> Client<R> {
-    /// The TTL is rounded up to whole seconds.
+    /// Grants a lease, and starts renewing it. The TTL is rounded up to whole seconds.
     pub async fn grant(&self, ttl: Duration) -> Result<Lease<R>, Error> {
         let asked = ttl.as_secs().saturating_add((ttl.subsec_nanos() > 0).into());
         if !(1..=TTL_SECONDS_MAX).contains(&asked) {
             return Err(Error::Invalid(format!("bad TTL {ttl:?}: it has to be from 1 to {TTL_SECONDS_MAX} seconds")));
         }
-        // A lease that nobody has heard of holds nothing, and expires.
+        // Retrying is safe: a lease whose response was lost has no keys, and just expires.
         let (sent, request) = (R::now(), LeaseGrantRequest { id: 0, ttl: asked as i64 });
         let granted = self.call(Repeat::Freely, self.settings().timeout, methods::LEASE_GRANT, request).await?;
         let (id, ttl, client) = (granted.id, seconds(granted.ttl), self.clone());
@@ -84,7 +84,7 @@ impl<R: Runtime> Client<R> {
         let abandoned = is_abandoned.clone();
         let renewed = async move {
             if unless(abandoned.wait_until(|&abandoned| abandoned), renewals).await.is_none() {
-                // Its holder may still be acting on it, so only the holder revokes it.
+                // Stop renewing, but do not revoke: the holder may still be acting on the lease.
                 std::future::pending().await
             }
         };
@@ -96,7 +96,7 @@ impl<R: Runtime> Client<R> {
         Ok(Lease { client: self.clone(), id: LeaseId(id), ttl, safety, is_abandoned, _renewing: renewing })
     }
 
-    /// It goes on past the safe time, since the cluster does not count time without a leader.
+    /// Renews a lease until it is gone. It continues past the safe time, as the cluster does not count leaderless time.
     async fn renew(self, id: LeaseId, ttl: Duration, mut sent: Duration, safety: Safety) {
         let interval = ttl / RENEWALS_PER_TTL;
         let (time_limit, mut pause) = (interval.max(RETRY_INTERVAL).min(self.settings().timeout), interval);
@@ -127,12 +127,12 @@ impl<R: Runtime> Client<R> {
 }
 
 impl<R: Runtime> Lease<R> {
-    /// From now on, it is neither renewed nor revoked.
+    /// Stops renewing the lease, without revoking it.
     pub fn leave_to_expire(&self) {
         self.safety.0.update(|until| *until = Duration::ZERO);
     }
 
-    /// Deletes its keys too. If that fails, they go when the TTL has passed.
+    /// Revokes the lease, which deletes its keys. If that fails, they are deleted once the TTL has passed.
     pub async fn revoke(self) -> Result<(), Error> {
         self.leave_to_expire();
         self.client.revoke(self.id).await

@@ -1,5 +1,5 @@
-//! What runs away from the members: a client's calls, and the loops that are built on them. It reaches the world only
-//! through `quorate-rt` and [`link::Link`], so the simulator runs all of it.
+//! The code that runs outside the members: a client's calls, and the loops built on them, such as the agent and the
+//! proxy. It does I/O only through `quorate-rt` and [`link::Link`], so the simulator can run all of it.
 //!
 //! This crate is an internal part of `quorate`. Its API can change in any release.
 
@@ -34,18 +34,20 @@ pub use self::calls::{Repeat, Route};
 pub use self::error::{Error, NOT_PASSED_ON, Verdict};
 use self::link::Link;
 
-/// A loop that has failed begins again no sooner than this after it last began.
+/// The minimum time between the starts of two attempts in a retry loop.
 pub const RETRY_INTERVAL: Duration = Duration::from_secs(1);
 
+/// A client's login and timeouts.
 #[derive(Clone)]
 pub struct Settings {
     pub login: Option<AuthenticateRequest>,
-    /// For a call with all its tries.
+    /// The time limit for a call, including all its retries.
     pub timeout: Duration,
-    /// For a server's first answer. It grows with each round of the servers.
+    /// The time limit for the greeting, a MemberList call that precedes other calls.
+    /// It grows with each round of retries.
     pub greeting_timeout: Duration,
     pub learns_members: bool,
-    /// How long a greeting, with the members that it gave, stays good.
+    /// How long a successful greeting, and the member list that it returned, stay valid.
     pub greeting_interval: Duration,
 }
 
@@ -62,7 +64,7 @@ impl Default for Settings {
     }
 }
 
-/// Clones share their connections, their login and what they know of the members.
+/// A client of the etcd API. Clones share their connections, their login and their list of members.
 #[derive(Clone)]
 pub struct Client<R>(Arc<Shared>, PhantomData<R>);
 
@@ -70,7 +72,7 @@ struct Shared {
     link: Arc<dyn Link>,
     settings: Settings,
     state: Mutex<State>,
-    /// Held while greeting or logging in, so that many calls do it once.
+    /// Held while greeting a server or logging in, so that concurrent calls do it only once.
     login_lock: tokio::sync::Mutex<()>,
 }
 
@@ -79,12 +81,12 @@ struct State {
     /// The server that last answered a greeting, and when.
     greeted: Option<(Url, Duration)>,
     has_reached_any: bool,
-    /// The inner `None` says that auth is off.
+    /// The auth token. It is `None` before the login, and `Some(None)` if auth is off.
     token: Option<Option<Arc<str>>>,
 }
 
 impl<R: Runtime> Client<R> {
-    /// It connects on first use.
+    /// Creates a client, which connects on first use.
     pub fn new(link: Arc<dyn Link>, servers: Vec<Url>, settings: Settings) -> Result<Self, Error> {
         let known_servers =
             KnownServers::new(servers).ok_or_else(|| Error::Invalid("no endpoint is given".to_owned()))?;
@@ -96,7 +98,7 @@ impl<R: Runtime> Client<R> {
         &self.0.settings
     }
 
-    /// In the order in which they would be tried.
+    /// The known servers, in the order in which they would be tried.
     pub fn servers(&self) -> Vec<Url> {
         self.0.state.lock().known_servers.order().to_vec()
     }
@@ -112,14 +114,14 @@ impl OwnedTask {
         Self::spawn_with_end::<R>(task, async {})
     }
 
-    /// `end` runs however the task has ended.
+    /// Spawns `task`, and runs `end` after it, whether it finished or its owner was dropped.
     pub fn spawn_with_end<R: Runtime>(
         task: impl Future<Output = ()> + Send + 'static,
         end: impl Future<Output = ()> + Send + 'static,
     ) -> Self {
         let (stop, dropped) = oneshot::channel();
         R::spawn(async move {
-            // In this order, the task gets no further turn once its owner is gone.
+            // With the arguments in this order, the task is not polled again once its owner is gone.
             unless(task, dropped).await;
             end.await;
         });
@@ -127,7 +129,7 @@ impl OwnedTask {
     }
 }
 
-/// Keeps the rounds of a loop apart.
+/// Paces a retry loop, so that its attempts begin at least `RETRY_INTERVAL` apart.
 #[derive(Default)]
 pub struct Backoff {
     next: Duration,

@@ -1,4 +1,4 @@
-//! The way to servers of the etcd API. `adapters` provides it in production, and the simulator in tests.
+//! The transport to servers of the etcd API. `GrpcLink` implements it in production, and the simulator in tests.
 
 use std::sync::Arc;
 
@@ -6,17 +6,19 @@ use bytes::Bytes;
 use futures_util::stream::BoxStream;
 use quorate_log::url::Url;
 
+/// The encoded response messages of one call.
 pub type Responses = BoxStream<'static, Result<Bytes, Failure>>;
 
-/// What goes with a call beside its messages.
+/// A call's method path and metadata.
 #[derive(Clone)]
 pub struct Head {
     pub path: &'static str,
     pub token: Option<Arc<str>>,
-    /// The call ends at once on a member that has no leader.
+    /// Whether the call should fail at once on a member that has no leader.
     pub needs_leader: bool,
 }
 
+/// Why one attempt at a call failed.
 #[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
 pub enum Failure {
     /// The server cannot have seen the call.
@@ -24,13 +26,14 @@ pub enum Failure {
     NotSent(String),
     #[error("{0}")]
     Broken(String),
-    /// The server's own answer.
+    /// The server answered with this gRPC error.
     #[error("{}", .message.escape_debug())]
     Status { code: i32, message: String },
 }
 
+/// A transport that carries gRPC calls to servers.
 pub trait Link: Send + Sync {
-    /// Begins when it is first polled, and is cancelled when dropped. It never repeats a call.
-    /// If the server dies, freezes or is cut off, the call ends as broken in a bounded time.
+    /// Makes a streaming call, which begins when first polled and is cancelled when dropped. It is never retried. If
+    /// the server dies, freezes or is partitioned, the call fails with `Broken` in a bounded time.
     fn call(&self, server: &Url, head: Head, requests: BoxStream<'static, Bytes>) -> Responses;
 }

@@ -23,7 +23,7 @@ use crate::leases::Lease;
 use crate::watch::mirror::Update;
 use crate::{Backoff, Client, Error};
 
-/// A key under a lease, which is put back if it is lost. Dropping this removes it in the background.
+/// A key that is kept under a lease, and is written again if it is lost. Dropping this deletes it in the background.
 pub struct LeasedKey {
     value: Arc<Signal<Bytes>>,
     stop: oneshot::Sender<()>,
@@ -41,6 +41,7 @@ impl LeasedKey {
     }
 }
 
+/// Keeps an instance in the registry until it is dropped or withdrawn.
 pub struct Registration {
     instance: Instance,
     pub presence: LeasedKey,
@@ -53,7 +54,8 @@ impl Registration {
         self.presence.set(registry::value_of(&instance));
     }
 
-    /// Never returns. A check fails with the reason.
+    /// Runs `check` every `interval` for ever, and sets the instance's health by it.
+    /// A failing check returns the reason.
     pub async fn follow_checks<R: Runtime>(
         &self,
         mut latest: Result<(), String>,
@@ -75,7 +77,7 @@ impl Registration {
 }
 
 impl<R: Runtime> Client<R> {
-    /// Returns once the instance is in the registry.
+    /// Registers an instance, and keeps it registered. Returns once it is in the registry.
     pub async fn register(&self, instance: Instance, ttl: Duration) -> Result<Registration, Error> {
         registry::check(&instance)?;
         if instance.service == MEMBERS_SERVICE {
@@ -85,7 +87,7 @@ impl<R: Runtime> Client<R> {
         Ok(Registration { instance, presence })
     }
 
-    /// Returns once the key is stored. It takes the key over from an earlier holder, and yields it to a later one.
+    /// Keeps a key under a lease, and returns once it is stored. It displaces an earlier holder, and yields to a later.
     pub async fn maintain(&self, key: Bytes, value: Bytes, ttl: Duration) -> Result<LeasedKey, Error> {
         let mut backoff = Backoff::default();
         let deadline = R::now().saturating_add(self.settings().timeout);
@@ -95,7 +97,7 @@ impl<R: Runtime> Client<R> {
             let put = PutRequest { key: key.clone(), value: value.clone(), lease: lease.id.0, ..PutRequest::default() };
             match self.write(methods::PUT, put).await {
                 Ok(_) => break lease,
-                // Dropping the lease undoes it.
+                // Dropping the lease revokes it, which undoes the put if it did take effect.
                 Err(Error::OutcomeUnknown(_)) if R::now() < deadline => {}
                 Err(error) => return Err(error),
             }
@@ -119,7 +121,7 @@ struct KeyWriter<R> {
     ttl: Duration,
     lease: Lease<R>,
     backoff: Backoff,
-    /// The last thing that the log was told, unless all is well.
+    /// The last warning logged, so that it is not repeated. `None` while all is well.
     last_error: Option<String>,
 }
 
@@ -146,7 +148,8 @@ impl<R: Runtime> KeyWriter<R> {
         }
     }
 
-    /// Each write is guarded by the revision that it saw, so one that lands late cannot undo a newer one.
+    /// Keeps the key at its desired value until an error. Each write is guarded by the revision last seen, so a delayed
+    /// write cannot undo a newer one.
     async fn reconcile(&mut self) -> Error {
         let mut mirror = self.client.mirror(self.key.clone(), Bytes::new());
         let mut update = mirror.next().await;
@@ -173,7 +176,7 @@ impl<R: Runtime> KeyWriter<R> {
             };
             update = match wanted {
                 Err(next) => next,
-                // Whether it wins or not, the key has changed, so the mirror will speak.
+                // Whether or not the comparison succeeded, the key has changed, so the mirror will report an update.
                 Ok(wanted) => match self.replace(&stored, wanted).await {
                     Ok(()) => mirror.next().await,
                     Err(error) => return error,

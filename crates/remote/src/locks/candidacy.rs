@@ -14,21 +14,22 @@ use tracing::{info, warn};
 use super::tenure::Tenure;
 use crate::{Client, Error};
 
-/// A job is asked to stop this share of the TTL before it is killed.
+/// The TTL divided by this is the grace period between asking a job to stop and killing it.
 const GRACE_PER_TTL: u32 = 5;
 const RESIGNING_TIMEOUT: Duration = Duration::from_secs(5);
 
-/// Something that runs until a deadline by the runtime's clock, and is killed then even if its holder has frozen or died.
+/// Work that runs until a deadline on the runtime's clock, and is killed then even if its owner has frozen or died.
 /// Dropping it kills it too.
 pub trait Job: Send {
     type Exit: Send;
 
     fn set_deadline(&mut self, deadline: Duration);
     fn ask_to_stop(&mut self);
-    /// Resolves when all of it has ended. The call may be dropped and made again.
+    /// Resolves when the whole job has ended. The future may be dropped, and the method called again.
     fn ended(&mut self) -> impl Future<Output = Self::Exit> + Send;
 }
 
+/// The election to campaign in, with the candidate's value and the TTL of its lease.
 pub struct Candidacy {
     pub name: String,
     pub value: Bytes,
@@ -36,8 +37,8 @@ pub struct Candidacy {
 }
 
 impl<R: Runtime> Client<R> {
-    /// Campaigns again whenever leadership is lost. Returns when the job ends by itself, or after `stop` is set.
-    /// `start` is given the token and the first deadline.
+    /// Runs a job while leading, and campaigns again whenever leadership is lost. Returns when the job ends by itself,
+    /// or after `stop` is set. `start` is given the fencing token and the first deadline.
     pub async fn run_as_leader<J: Job, E: From<Error>>(
         &self,
         candidacy: &Candidacy,
@@ -74,7 +75,7 @@ enum TermEnd<Exit> {
     Renewed(Duration),
 }
 
-/// Returns once the job has ended, with its exit if that was its own doing.
+/// Moves the job's deadline with each lease renewal, until the job ends. Returns its exit if it ended by itself.
 async fn supervise<R: Runtime, J: Job>(tenure: &Tenure<R>, mut job: J, stop: &Signal<bool>) -> Option<J::Exit> {
     let (safety, grace) = (&tenure.lease.safety, tenure.lease.ttl / GRACE_PER_TTL);
     let mut deadline = safety.until();
@@ -88,7 +89,7 @@ async fn supervise<R: Runtime, J: Job>(tenure: &Tenure<R>, mut job: J, stop: &Si
         let (turn, ..) = select_all(turns).await;
         match turn {
             TermEnd::Doubt | TermEnd::Stop => break,
-            // Past its deadline, it was killed while this task was frozen.
+            // An exit past the deadline means that the job was killed while this task was frozen.
             TermEnd::Ended(exit) => return (R::now() < deadline).then_some(exit),
             TermEnd::Renewed(_) if R::now() >= deadline => break,
             TermEnd::Renewed(until) => deadline = until,
@@ -96,7 +97,7 @@ async fn supervise<R: Runtime, J: Job>(tenure: &Tenure<R>, mut job: J, stop: &Si
         job.set_deadline(deadline);
     }
     job.ask_to_stop();
-    // Once the key is gone, another may be leading already.
+    // Once the key is gone another candidate may already lead, so kill the job at once.
     if unless(job.ended(), tenure.lost()).await.is_some() {
         job.set_deadline(Duration::ZERO);
         job.ended().await;

@@ -20,13 +20,13 @@ use crate::{Client, Error};
 #[derive(Default)]
 struct Published {
     history: StandingHistory,
-    /// Why the election is out of sight, if it is.
+    /// Why the election cannot be observed at present, if it cannot.
     loss: Option<Error>,
     cancelled: bool,
     done: bool,
 }
 
-/// Clones and listeners share one watch, which ends with the last of them.
+/// Follows an election. Its clones and listeners share one watch, which ends when the last of them is dropped.
 #[derive(Clone)]
 pub struct Detector<R>(Arc<Shared<R>>);
 
@@ -42,18 +42,20 @@ impl<R> Drop for Shared<R> {
     }
 }
 
+/// Receives the changes in a detector's election.
 pub struct Listener<R> {
     detector: Detector<R>,
     cursor: Cursor,
 }
 
 impl<R: Runtime> Detector<R> {
-    /// It connects on first use.
+    /// Creates a detector for the election `name`. It connects on first use.
     pub fn new(client: &Client<R>, name: &str) -> Result<Self, Error> {
         Ok(Self::of(observations(client, queue_of(name)?)))
     }
 
-    /// An error says that the election is out of sight until the next item.
+    /// Creates a detector from a stream of election states.
+    /// An error means that the state is unknown until the next item.
     pub fn of(observations: impl Stream<Item = Result<Standing, Error>> + Send + 'static) -> Self {
         let unstarted = Mutex::new(Some(observations.boxed()));
         Self(Arc::new(Shared { published: Arc::default(), unstarted, runtime: PhantomData }))
@@ -68,7 +70,7 @@ impl<R: Runtime> Detector<R> {
         });
     }
 
-    /// Waits only for the first answer.
+    /// The election's latest known state. It waits only if there has been no answer yet.
     pub async fn standing(&self) -> Result<Standing, Error> {
         self.start();
         let known = |published: &Published| match &published.loss {
@@ -92,14 +94,14 @@ impl<R: Runtime> Detector<R> {
         });
     }
 
-    /// Resolves once it has been cancelled and its watch is closed.
+    /// Resolves once the detector has been cancelled and its watch is closed.
     pub async fn done(&self) {
         self.0.published.wait_until(|published| published.done).await;
     }
 }
 
 impl<R: Runtime> Listener<R> {
-    /// Gives nothing once the detector is cancelled.
+    /// Waits for the next change in the election. Returns `None` once the detector is cancelled.
     pub async fn next(&mut self) -> Option<Standing> {
         let news = |published: &Published| {
             if published.cancelled { Some(None) } else { published.history.poll(&mut self.cursor).map(Some) }

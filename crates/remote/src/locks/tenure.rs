@@ -18,12 +18,12 @@ use crate::leases::Lease;
 use crate::watch::mirror::{Mirror, Update};
 use crate::{Backoff, Client, Error, OwnedTask};
 
-/// Dropping it gives the place up in the background.
+/// A held lock or leadership. Dropping it resigns in the background.
 pub struct Tenure<R> {
     client: Client<R>,
     pub lease: Lease<R>,
     pub key: Bytes,
-    /// Higher than that of any earlier holder.
+    /// The fencing token, which is higher than that of any earlier holder.
     pub token: Revision,
     _watching: OwnedTask,
 }
@@ -62,7 +62,7 @@ impl QueueEntry {
         })
     }
 
-    /// Gives nothing if the key has gone.
+    /// Waits until this contender is first in the queue, and returns its fencing token. `None` if its key is deleted.
     async fn reach_head(&mut self) -> Result<Option<Revision>, Error> {
         loop {
             match self.next_rank().await {
@@ -74,14 +74,14 @@ impl QueueEntry {
         }
     }
 
-    /// While the cluster is out of sight, the lease alone decides.
+    /// Waits until this contender is no longer first. While the cluster is unreachable, only the lease ends the tenure.
     async fn lose_head(&mut self, token: Revision) {
         while self.next_rank().await.ok().is_none_or(|rank| matches!(rank, Rank::Head(same) if same == token)) {}
     }
 }
 
 impl<R: Runtime> Client<R> {
-    /// It outlasts any outage, and joins the queue again if it loses its place.
+    /// Waits for the lock or leadership `name`, through any outage. It joins the queue again if it loses its key.
     pub async fn campaign(&self, name: &str, value: Bytes, ttl: Duration) -> Result<Tenure<R>, Error> {
         let (queue, mut backoff) = (queue_of(name)?, Backoff::default());
         loop {
@@ -94,7 +94,7 @@ impl<R: Runtime> Client<R> {
         }
     }
 
-    /// Each try has a lease of its own, so revoking that undoes a put whose outcome is unknown.
+    /// Campaigns once. Each attempt has its own lease, so revoking that undoes a put whose outcome is unknown.
     async fn stand(&self, queue: &Queue, value: Bytes, ttl: Duration) -> Result<Option<Tenure<R>>, Error> {
         let lease = self.grant(ttl).await?;
         let (key, safety) = (queue.key_of(lease.id), lease.safety.clone());
@@ -103,7 +103,7 @@ impl<R: Runtime> Client<R> {
         let mirror = self.mirror(queue.start.clone(), queue.end.clone());
         let mut place = QueueEntry { key: key.clone(), mirror, contenders_seen: Contenders::new(queue.clone()) };
         let Some(Some(token)) = unless(safety.gone(), place.reach_head()).await.transpose()? else { return Ok(None) };
-        // After an outage, the news of its turn can come before a renewal.
+        // After an outage, the contender may reach the head before its lease is renewed, so wait for a renewal.
         while !safety.lasts::<R>(lease.ttl / 2) {
             if safety.until().is_zero()
                 || unless(place.lose_head(token), safety.moved_from(safety.until())).await.is_none()
@@ -111,7 +111,7 @@ impl<R: Runtime> Client<R> {
                 return Ok(None);
             }
         }
-        // A lease that outlasts its tenure would keep the next in line waiting for as long as it was renewed.
+        // Stop renewing when the tenure ends, or the lease would keep the next in line waiting.
         let noted = lease.is_abandoned.clone();
         let watching = OwnedTask::spawn::<R>(async move {
             unless(place.lose_head(token), safety.running_out::<R>(Duration::ZERO)).await;

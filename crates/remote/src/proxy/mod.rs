@@ -33,7 +33,7 @@ use crate::link::{Failure, Head, Responses};
 use crate::watch::mirror::Update;
 use crate::{Backoff, Client, Repeat, Verdict};
 
-/// How many of one stream's renewals are under way at once.
+/// How many lease renewals of one stream may be in flight at once.
 const RENEWALS_MAX: usize = 256;
 const HEALTH_TIMEOUT: Duration = Duration::from_secs(3);
 
@@ -42,7 +42,7 @@ type Outcomes<T> = BoxStream<'static, Result<T, Failure>>;
 #[derive(Clone)]
 pub struct Config {
     pub rewrite: Rewrite,
-    /// Without it, the list of members is the cluster's own.
+    /// How this proxy lists itself in MemberList. With `None`, MemberList returns the cluster's members.
     pub advertised: Option<RegisteredProxy>,
     pub watch_limits: Limits,
     pub response_bytes_max: usize,
@@ -57,7 +57,7 @@ impl Default for Config {
 
 #[derive(Clone)]
 pub struct Proxy<R> {
-    /// It has no login, so no caller can gain one.
+    /// The client that forwards calls. It has no login, so no caller can inherit one.
     client: Client<R>,
     shared: Arc<Shared>,
 }
@@ -77,7 +77,7 @@ impl<R: Runtime> Proxy<R> {
         Self { client, shared: Arc::new(shared) }
     }
 
-    /// Takes and gives encoded messages.
+    /// Serves one call. The requests and the responses are encoded protobuf messages.
     pub fn call(&self, head: Head, requests: BoxStream<'static, Bytes>) -> Responses {
         let proxy = self.clone();
         if head.path == methods::WATCH.path {
@@ -128,7 +128,7 @@ impl<R: Runtime> Proxy<R> {
         Ok(rewritten.boxed())
     }
 
-    /// Revoking it would delete all its keys.
+    /// Fails if the lease has keys outside the namespace, since revoking it would delete them.
     async fn check_lease_is_inside(&self, head: &Head, revoke: Bytes) -> Result<(), Failure> {
         let id = LeaseRevokeRequest::decode(revoke).or(Err(ApiError::Invalid("the proxy cannot read the message")))?.id;
         let head = Head { path: methods::LEASE_TIME_TO_LIVE.path, ..head.clone() };
@@ -142,7 +142,7 @@ impl<R: Runtime> Proxy<R> {
         Err(ApiError::explained(Code::PermissionDenied, "the lease has keys outside the proxy's namespace").into())
     }
 
-    /// A call goes to another member only if the last cannot have acted on it. How long it may take is up to its caller.
+    /// Forwards a call, and tries another member only if the last cannot have acted on it. The caller sets the timeout.
     async fn forward(&self, head: &Head, request: Bytes) -> Result<Responses, Failure> {
         let mut tries_left = self.client.servers().len();
         loop {
@@ -153,7 +153,7 @@ impl<R: Runtime> Proxy<R> {
                 Ok(first) => return Ok(stream::iter(first.map(Ok)).chain(responses).boxed()),
                 Err(failure) => failure,
             };
-            // Since 3.6, etcd's learners refuse with another code.
+            // Since 3.6, etcd's learners refuse with a code other than Unavailable, so check the message too.
             if matches!(&failure, Failure::Status { code, message }
                 if *code != Code::Unavailable as i32 && *message != ApiError::NotForLearner.to_string())
             {
@@ -192,7 +192,8 @@ impl<R: Runtime> Proxy<R> {
         self.shared.relay.lock().hub.stats()
     }
 
-    /// A member that has a leader and asks for a login counts as well.
+    /// Checks the cluster with a linearizable read.
+    /// A member that has a leader but demands a login also counts as healthy.
     pub async fn check_health(&self) -> Result<(), Failure> {
         let key = self.shared.config.rewrite.inside(b"health");
         let probe = RangeRequest { key, count_only: true, ..RangeRequest::default() };
@@ -221,7 +222,7 @@ impl<R: Runtime> Proxy<R> {
         }
     }
 
-    /// While the cluster is away, the last list stands.
+    /// Keeps the list of registered proxies current. While the cluster is unreachable, the last list stays in use.
     async fn follow_registered_proxies(&self, client: &Client<R>, prefix: &[u8]) {
         let (key, range_end) = keys_under(prefix);
         let mut mirror = client.mirror(key, range_end);
@@ -236,7 +237,7 @@ impl<R: Runtime> Proxy<R> {
     }
 }
 
-/// To a write, it must not read as a refusal.
+/// The error for an oversized response. A write gets Unknown, so that its client does not take it for a refusal.
 fn too_large(path: &str) -> Failure {
     let is_read = [methods::RANGE.path, methods::RANGE_STREAM.path].contains(&path);
     let code = if is_read { Code::ResourceExhausted } else { Code::Unknown } as i32;

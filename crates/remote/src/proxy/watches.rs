@@ -25,6 +25,7 @@ use crate::link::{Failure, Head};
 use crate::watch::{Session, cancel_reason};
 use crate::{Backoff, Error, OwnedTask, Verdict};
 
+/// The hub, with the tasks of its feeds and the wakers of its idle streams.
 pub struct Relay {
     pub hub: Hub,
     feeds: BTreeMap<FeedId, FeedTask>,
@@ -42,7 +43,7 @@ impl Relay {
     }
 }
 
-/// Closes its stream when dropped.
+/// A client's stream in the hub, which is closed when this is dropped.
 struct Attached<R: Runtime>(Proxy<R>, StreamId);
 
 impl<R: Runtime> Drop for Attached<R> {
@@ -73,7 +74,7 @@ impl<R: Runtime> Proxy<R> {
         self.with_relay(|relay| action(&mut relay.hub))
     }
 
-    /// Gives the responses in pieces.
+    /// Serves one client's Watch stream. A response may be yielded in several pieces.
     pub fn watch(
         &self,
         head: Head,
@@ -97,11 +98,11 @@ impl<R: Runtime> Proxy<R> {
         self.until_stopped(responses.map(|response| Ok(response?)).boxed())
     }
 
-    /// One at a time, since clients tell which watch has been created by the order of the answers.
+    /// Handles a stream's requests one at a time, since clients match created watches to requests by their order.
     async fn read_requests(self, id: StreamId, head: Head, mut requests: BoxStream<'static, Bytes>) {
         let mut was_admitted = false;
         while let Some(request) = requests.next().await {
-            // Without room there are responses to send, so this is polled again.
+            // No waker is needed: a full outbox has responses to send, so this is polled again.
             poll_fn(|_| if self.with_hub(|hub| hub.has_room(id)) { Poll::Ready(()) } else { Poll::Pending }).await;
             match WatchRequest::decode(request).map(|request| request.request_union) {
                 Ok(Some(RequestUnion::CreateRequest(create))) => {
@@ -127,7 +128,7 @@ impl<R: Runtime> Proxy<R> {
             backoff.wait::<R>().await;
             match Session::open_once(&self.client, head.token.clone(), &shareable).await {
                 Ok(session) => break session,
-                // A stream keeps its token, so only a new one can get further.
+                // A stream cannot change its token, so end it and let the client open a new one.
                 Err(error) if *was_admitted && Failure::from(error.clone()).verdict() == Verdict::LogIn => {
                     return self.with_hub(|hub| hub.end(id, STALE_TOKEN));
                 }
@@ -183,7 +184,7 @@ impl<R: Runtime> Proxy<R> {
 
     async fn follow(&self, id: FeedId, mut session: Session<R>, progress_asked: &Notify) {
         loop {
-            // A busy feed would otherwise never get to it.
+            // Check for a progress request first, or a busy feed would never get to it.
             progress_asked.notified().now_or_never().inspect(|()| session.ask_progress());
             match unless(progress_asked.notified(), session.next()).await {
                 None => session.ask_progress(),
@@ -192,7 +193,7 @@ impl<R: Runtime> Proxy<R> {
                     if !self.with_hub(|hub| hub.handle_response(id, response)) {
                         return self.with_hub(|hub| hub.handle_loss(id));
                     }
-                    // Or a burst would park clients that have merely had no turn.
+                    // Let the clients read, or a burst would park watches whose tasks have merely not run yet.
                     yield_now().await;
                 }
                 Some(Err(Error::Compacted { oldest })) => {
@@ -207,7 +208,8 @@ impl<R: Runtime> Proxy<R> {
     }
 }
 
-/// A client that requires a leader waits for members that are down, and gives up only on one that says it has none.
+/// Whether some member answered that it has no leader. A client that requires a leader gives up only then, and waits
+/// for members that are merely down.
 fn has_met_no_leader(setbacks: &impl ToString) -> bool {
     setbacks.to_string().contains(&ApiError::NoLeader.to_string())
 }

@@ -8,23 +8,23 @@ use quorate_state::proto::own::{ServiceStatus, WaitRequest, WaitResponse};
 
 use crate::{Client, Error, RETRY_INTERVAL, Repeat};
 
-/// One call lasts at most this long, so that a dead member is left in time.
+/// The longest that one call waits, so that the client moves on from a dead member in time.
 const SLICE: Duration = Duration::from_secs(10);
 const FIRST_SLICE: Duration = Duration::from_millis(1);
 const ANSWER_ALLOWANCE: Duration = Duration::from_secs(2);
 
 pub enum WaitOutcome {
     Reached(ServiceStatus),
-    /// It will not be reached, for this reason.
+    /// The state will never be reached. Holds the reason.
     Failed(String),
-    /// The time is up, and this is how the service stood.
+    /// The timeout expired first. Holds the service's last status.
     Short(ServiceStatus),
-    /// The time is up, and this is why the cluster did not say.
+    /// The timeout expired while the cluster was not answering. Holds the cause.
     Unanswered(String),
 }
 
 impl<R: Runtime> Client<R> {
-    /// It keeps to the version that it first finds. `progress` is told how things stand every few seconds.
+    /// Waits for a service to reach a state, on the version that it first sees. Calls `progress` every few seconds.
     pub async fn wait_for_service(
         &self,
         mut request: WaitRequest,
@@ -34,7 +34,7 @@ impl<R: Runtime> Client<R> {
         let deadline = R::now().saturating_add(timeout.unwrap_or(Duration::MAX));
         let mut waited = WaitOutcome::Unanswered("the cluster did not answer".to_owned());
         while let Some(left) = deadline.checked_sub(R::now()).filter(|left| !left.is_zero()) {
-            // The first answer comes at once, so that the version is known before a member can fail.
+            // The first call returns at once, so that the version is known before a member can fail.
             let (slice, is_first) = (left.min(SLICE), !matches!(waited, WaitOutcome::Short(_)));
             request.timeout_seconds = if is_first { FIRST_SLICE } else { slice }.as_secs_f64();
             waited = match self.call(Repeat::Freely, slice + ANSWER_ALLOWANCE, methods::WAIT, request.clone()).await {

@@ -1,4 +1,4 @@
-//! Follows the present state of a range of keys.
+//! Mirrors a range of keys: lists it, and then follows its changes.
 
 use std::collections::VecDeque;
 
@@ -13,20 +13,22 @@ use quorate_state::proto::mvcc::KeyValue;
 use super::Session;
 use crate::{Backoff, Client, Error};
 
+/// What a mirror reports about its range of keys.
 #[derive(Debug)]
 pub enum Update {
-    /// All the keys. It is never older than anything that came before it.
+    /// All the keys in the range. The list is never older than any earlier update.
     Listed(Vec<KeyValue>),
-    /// One revision. A deletion has version zero.
+    /// The changes of one revision. A deletion has version zero.
     Changed(Vec<KeyValue>),
-    /// Nothing is known until the next list.
+    /// The list or the watch failed. The keys' state is unknown until the next `Listed`.
     Lost(Error),
 }
 
+/// An endless stream of updates to a range of keys.
 pub struct Mirror(BoxStream<'static, Update>);
 
 impl Mirror {
-    /// Nothing is missed if the call is dropped.
+    /// Waits for the next update. It is cancel safe: no update is lost if the future is dropped.
     pub async fn next(&mut self) -> Update {
         self.0.next().await.expect("a mirror has no end")
     }
@@ -36,13 +38,13 @@ struct Follower<R> {
     client: Client<R>,
     range: RangeRequest,
     session: Option<Session<R>>,
-    /// At most one response.
+    /// The revisions not yet returned, from at most one watch response.
     unread: VecDeque<Vec<KeyValue>>,
     backoff: Backoff,
 }
 
 impl<R: Runtime> Client<R> {
-    /// It lists the keys at most once a second.
+    /// Mirrors a range of keys. After a failure it lists them again, at most once a second.
     pub fn mirror(&self, key: Bytes, range_end: Bytes) -> Mirror {
         let range = RangeRequest { key, range_end, ..RangeRequest::default() };
         let follower = Follower {

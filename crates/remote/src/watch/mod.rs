@@ -1,4 +1,4 @@
-//! Watches: one on a single server, and one that goes on wherever it can, with no gap.
+//! Watches: one on a single server, and one that resumes on any server without missing an event.
 
 pub mod mirror;
 
@@ -34,7 +34,7 @@ pub struct Session<R> {
     server: Url,
     requests: mpsc::Sender<RequestUnion>,
     responses: Responses,
-    /// Of the response that created it.
+    /// The header of the response that created the watch.
     pub header: ResponseHeader,
 }
 
@@ -43,7 +43,7 @@ impl<R: Runtime> Session<R> {
         client.attempt(Repeat::Freely, client.settings().timeout, |route| Self::open_on(client, route, create)).await
     }
 
-    /// For a loop that keeps its own pace.
+    /// Opens a watch, trying each server only once. It is for a caller that has its own retry loop.
     pub async fn open_once(
         client: &Client<R>,
         token: Option<Arc<str>>,
@@ -72,7 +72,7 @@ impl<R: Runtime> Session<R> {
         }
     }
 
-    /// Gives events, in whole revisions unless fragments were asked for, or progress. After an error the session is over.
+    /// The next progress or events, in whole revisions unless fragments were asked for. An error ends the session.
     pub async fn next(&mut self) -> Result<WatchResponse, Error> {
         let failure = loop {
             match within::<R, _>(PROGRESS_INTERVAL, next_response(&mut self.responses)).await {
@@ -80,7 +80,7 @@ impl<R: Runtime> Session<R> {
                 Some(Ok(WatchResponse { compact_revision: oldest @ 1.., .. })) => {
                     return Err(Error::Compacted { oldest });
                 }
-                // If the reason lasts, the next session is refused with it.
+                // Report this as transient: if the cause persists, opening the next session fails with it.
                 Some(Ok(WatchResponse { canceled: true, cancel_reason, .. })) => break refusal(&cancel_reason),
                 Some(Ok(response)) => return Ok(response),
                 Some(Err(failure)) => {
@@ -97,7 +97,7 @@ async fn next_response(responses: &mut Responses) -> Result<WatchResponse, Failu
     decode(responses.try_next().await?.ok_or_else(|| Failure::Broken("it has ended the stream".to_owned()))?)
 }
 
-/// A cancellation carries its status as text.
+/// Recovers the gRPC status from a watch's `cancel_reason`, which carries it as text.
 fn refusal(reason: &str) -> Failure {
     let message = reason.rsplit_once("desc = ").map_or(reason, |(_, message)| message).to_owned();
     let known = [ApiError::InvalidToken, ApiError::UserEmpty, ApiError::PermissionDenied];
@@ -105,7 +105,7 @@ fn refusal(reason: &str) -> Failure {
     Failure::Status { code: code.unwrap_or(Code::InvalidArgument) as i32, message }
 }
 
-/// The reverse. Go's client goes by this wording to log in again.
+/// Formats a gRPC status as a watch's `cancel_reason`. etcd's Go client relies on this wording to log in again.
 pub fn cancel_reason(code: i32, message: String) -> String {
     let is_stale = Failure::Status { code, message: message.clone() }.verdict() == Verdict::LogIn;
     match [Code::Unauthenticated, Code::PermissionDenied].into_iter().find(|&known| known as i32 == code) {
@@ -115,18 +115,19 @@ pub fn cancel_reason(code: i32, message: String) -> String {
     }
 }
 
+/// The responses of a watch that resumes by itself.
 pub type Watch = BoxStream<'static, Result<WatchResponse, Error>>;
 
 struct Resuming<R> {
     session: Session<R>,
-    /// It starts at the first revision that has not been delivered.
+    /// The request with which to resume. It starts at the first revision that has not been delivered.
     create: WatchCreateRequest,
     backoff: Backoff,
 }
 
 impl<R: Runtime> Client<R> {
-    /// Returns once the watch is in place, with the first revision that it covers. It yields only responses with
-    /// events, outlasts any outage, and ends after an error.
+    /// Opens a watch, and returns it with the first revision that it covers. The watch yields only responses with
+    /// events, resumes after any outage, and ends after an error.
     pub async fn watch(&self, mut create: WatchCreateRequest) -> Result<(Revision, Watch), Error> {
         let session = Session::open(self, &create).await?;
         if create.start_revision() == 0 {

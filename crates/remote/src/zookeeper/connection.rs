@@ -1,4 +1,4 @@
-//! One connection with its session. It works only while it is being awaited, and then also pings.
+//! A ZooKeeper client connection and its session. It does I/O, pings included, only while it is being awaited.
 
 use std::collections::VecDeque;
 use std::io;
@@ -34,15 +34,17 @@ pub enum Loss {
     Refused(Code),
 }
 
+/// A server's reply to one request, with the zxid from its header.
 #[derive(Clone, Debug, PartialEq)]
 pub struct Answer {
     pub zxid: Zxid,
     pub outcome: Result<Reply, Code>,
 }
 
+/// A message from the server: a reply or a watch event.
 #[derive(Clone, Debug, PartialEq)]
 pub enum Incoming {
-    /// To the oldest request that has none.
+    /// The reply to the oldest unanswered request.
     Answer(Answer),
     Event(Event),
 }
@@ -53,18 +55,18 @@ pub struct Connection<R> {
     output: Vec<u8>,
     welcome: ConnectResponse,
     next_xid: i32,
-    /// The xid and the operation of each, and whether the caller has made it.
+    /// The xid and opcode of each unanswered request, and whether the caller sent it, as opposed to an automatic ping.
     unanswered: VecDeque<(i32, i32, bool)>,
-    /// Those that came during a [`call`](Self::call).
+    /// The watch events that arrived during a [`call`](Self::call).
     pub events: VecDeque<Event>,
     last_sent: Duration,
-    /// When the server last spoke, or when it was last asked something while it owed nothing.
+    /// When the server last sent anything, or was last sent a request while none was outstanding.
     silent_since: Duration,
     runtime: PhantomData<R>,
 }
 
 impl<R: Runtime> Connection<R> {
-    /// It waits for the server without a limit.
+    /// Performs the handshake. It has no timeout, so the caller must set one.
     pub async fn open(socket: Socket, hello: &Hello) -> Result<Self, Loss> {
         let (input, output, welcome, unanswered, events, runtime) = Default::default();
         let (last_sent, silent_since) = (R::now(), R::now());
@@ -80,18 +82,18 @@ impl<R: Runtime> Connection<R> {
         &self.welcome
     }
 
-    /// It leaves once something is awaited.
+    /// Queues a request. It is sent the next time that the connection is awaited.
     pub fn send(&mut self, request: &Request) {
         self.push(request, true);
     }
 
-    /// Call it only when all earlier requests have their answers.
+    /// Sends a request, and waits for its reply. Call it only when all earlier requests have been answered.
     pub async fn call(&mut self, request: &Request) -> Result<Answer, Loss> {
         self.send(request);
         self.next_answer().await
     }
 
-    /// Sets events aside.
+    /// Waits for the next reply. Events that arrive meanwhile are queued in `events`.
     pub async fn next_answer(&mut self) -> Result<Answer, Loss> {
         loop {
             match self.next().await? {
@@ -101,7 +103,7 @@ impl<R: Runtime> Connection<R> {
         }
     }
 
-    /// Nothing is missed if the call is dropped.
+    /// Waits for the next reply or event. It is cancel safe: nothing is lost if the future is dropped.
     pub async fn next(&mut self) -> Result<Incoming, Loss> {
         let third = Duration::from_millis(self.welcome.timeout_ms as u64) / 3;
         loop {
@@ -149,7 +151,8 @@ impl<R: Runtime> Connection<R> {
         Ok(is_wanted.then_some(Incoming::Answer(Answer { zxid, outcome })))
     }
 
-    /// Sends meanwhile. A failure to send is left for the reading side to meet, after what has already come.
+    /// Polls for a frame, and writes pending output. A write error is left for the read side to meet, after the frames
+    /// that have already arrived.
     fn poll_frame(&mut self, context: &mut Context<'_>) -> Poll<Result<Bytes, Loss>> {
         while !self.output.is_empty()
             && let Poll::Ready(Ok(sent @ 1..)) = Pin::new(&mut self.socket).poll_write(context, &self.output)

@@ -14,11 +14,12 @@ use quorate_state::zookeeper::{Code, Zxid, copy, path};
 use super::{Connection, unreadable};
 use crate::{Client, Error};
 
-/// Znodes whose reads are on their way at once.
+/// How many znodes are read from the source at once.
 const WINDOW: usize = 64;
-/// Each round copies what has changed during the one before.
+/// The limit on rounds of copying. Each round copies what has changed during the one before.
 const ROUNDS_MAX: usize = 3;
 
+/// The phase of an import, for progress reports.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Stage {
     Reading,
@@ -26,22 +27,24 @@ pub enum Stage {
     Verifying,
 }
 
+/// The summary of a finished import.
 #[derive(Debug)]
 pub struct Imported {
     pub znodes: usize,
     pub zxid: Zxid,
-    /// A znode that the source was still changing, if a stale copy is allowed and there is one.
+    /// With `allows_stale`: the path of a znode that the source was still changing, if any.
     pub still_changing: Option<String>,
 }
 
+/// Copies znodes from the ensemble `source` into the cluster `target`.
 pub struct Importer<'a, R> {
     pub source: &'a super::Client,
     pub target: &'a Client<R>,
     /// Whether znodes that the target has and the source lacks may be replaced or deleted.
     pub overwrites: bool,
-    /// Whether it may succeed while the source keeps changing.
+    /// Whether the import may succeed while the source keeps changing.
     pub allows_stale: bool,
-    /// It is told the stage, how many znodes are done, and how many are known of.
+    /// Called with the stage, how many znodes are done, and how many are known so far.
     pub progress: &'a (dyn Fn(Stage, usize, usize) + Sync),
 }
 
@@ -66,7 +69,7 @@ impl<R: Runtime> Importer<'_, R> {
                 break;
             }
         }
-        // Ephemerals that only go away change their parents too, but leave the copy as good as it was.
+        // Deleting an ephemeral changes its parent too, but does not make the copy stale, so compare content only.
         let changing = wanted.first_not_in(&present).or_else(|| present.first_not_in(&wanted)).map(str::to_owned);
         let still_changing = match (changing, wanted.counted_further_than(&present).pop()) {
             (Some(path), _) if !self.allows_stale => {
@@ -90,7 +93,7 @@ impl<R: Runtime> Importer<'_, R> {
         Ok(Imported { znodes: wanted.0.len(), zxid: own_zxid, still_changing })
     }
 
-    /// Returns what the target then has, and its zxid.
+    /// Writes `wanted` to the target, and reads it back. Returns the target's znodes and its zxid.
     async fn write_and_verify(
         &self,
         wanted: &Listing,
@@ -118,7 +121,7 @@ impl<R: Runtime> Importer<'_, R> {
         Ok(own_zxid)
     }
 
-    /// Those above the URL's path that the target lacks, as the source has them.
+    /// The ancestors of the URL's path that the target lacks, read from the source.
     async fn missing_ancestors(&self) -> Result<Listing, Error> {
         let mut missing = Listing::default();
         for ancestor in path::ancestors(&self.source.ensemble.path) {
@@ -148,7 +151,7 @@ impl<R: Runtime> Importer<'_, R> {
         }
     }
 
-    /// Also returns the last zxid seen.
+    /// Reads the source's znodes under the URL's path. Also returns the last zxid seen.
     async fn read_source(&self) -> Result<(Listing, Zxid), Error> {
         let (top, mut listing) = (&self.source.ensemble.path, Listing::default());
         if !copy::is_copied(top) {
@@ -176,13 +179,13 @@ impl<R: Runtime> Importer<'_, R> {
     }
 }
 
-/// Older servers let `exists` tell an ephemeral whatever its ACL.
+/// The reads that fetch one znode. On older servers `exists` ignores the ACL, so it reveals an unreadable ephemeral.
 fn reads_of(path: &str) -> [Read; 4] {
     let children = Read::Children { path: path.to_owned(), watch: false, with_stat: false };
     [Read::Exists(path.to_owned(), false), Read::Data(path.to_owned(), false), Read::Acl(path.to_owned()), children]
 }
 
-/// With the names of its children. Nothing, if it is gone or ephemeral.
+/// Takes the replies to `reads_of`, and returns the znode and its children's names. `None` if it is gone or ephemeral.
 async fn next_znode<R: Runtime>(
     connection: &mut Connection<R>,
     path: &str,

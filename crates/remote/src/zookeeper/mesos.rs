@@ -18,18 +18,18 @@ struct Follower<R> {
     client: Client,
     connection: Option<Connection<R>>,
     backoff: Backoff,
-    /// The children that have been warned of, while they last.
+    /// The malformed children that have been warned about, for as long as they exist.
     reported: BTreeSet<String>,
 }
 
-/// The standing at first and after each change, or why it is out of sight. It never ends.
+/// An endless stream of the election's state, at first and after each change, or of why it cannot be observed.
 pub fn observations<R: Runtime>(client: Client) -> impl Stream<Item = Result<Standing, Error>> + Send {
     let follower = Follower::<R> { client, connection: None, backoff: Backoff::default(), reported: BTreeSet::new() };
     stream::unfold(follower, |mut follower| async move { Some((follower.next().await, follower)) })
 }
 
 impl<R: Runtime> Follower<R> {
-    /// After an error there is no connection.
+    /// The election's next state. An error drops the connection, so the next call reconnects.
     async fn next(&mut self) -> Result<Standing, Error> {
         let mut connection = match self.connection.take() {
             Some(mut connection) => {
@@ -40,7 +40,7 @@ impl<R: Runtime> Follower<R> {
             }
             None => self.backoff.after::<R, _>(self.client.connect()).await?,
         };
-        // Reads made while the children changed may show a state that never was.
+        // Read again if the children changed meanwhile, since the reads may show a state that never existed.
         let (names, children) = loop {
             connection.events.clear();
             if let Some(seen) = look(&mut connection, &self.client.ensemble.path).await?
@@ -60,7 +60,7 @@ impl<R: Runtime> Follower<R> {
     }
 }
 
-/// All children's names, and the data of the contenders, with watches on both. Nothing, if it has to look again.
+/// Reads all children's names and the contenders' data, and watches both. `None` if a change requires another read.
 async fn look<R: Runtime>(
     connection: &mut Connection<R>,
     parent: &str,

@@ -20,6 +20,7 @@ use crate::Error;
 
 pub const TIMEOUT_DEFAULT: Duration = Duration::from_secs(10);
 
+/// The settings with which to open sessions on a ZooKeeper ensemble.
 #[derive(Clone)]
 pub struct Client {
     pub ensemble: Ensemble,
@@ -29,7 +30,7 @@ pub struct Client {
 }
 
 impl Client {
-    /// Tries each server once for a new session. Its reads show all that was written before the call.
+    /// Opens a new session, trying each server once. It syncs, so reads show everything written before this call.
     pub async fn connect<R: Runtime>(&self) -> Result<Connection<R>, Error> {
         let (mut servers, mut faults) = (self.ensemble.servers.clone(), Vec::new());
         (|| R::random()).shuffle(&mut servers);

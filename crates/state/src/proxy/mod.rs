@@ -1,4 +1,4 @@
-//! The decisions of the gRPC proxy.
+//! The logic of the gRPC proxy, without any I/O.
 
 pub mod hub;
 pub mod namespace;

@@ -5,7 +5,7 @@ use crate::methods::*;
 
 pub const OUTSIDE: ApiError = ApiError::Unsupported("this proxy does not pass that call on, since it has a namespace");
 
-/// A method that is added later is refused until it is listed here.
+/// The methods that are forwarded. A method that is added later is refused until it is listed here.
 const PASSED: [&str; 23] = [
     RANGE.path,
     RANGE_STREAM.path,
@@ -24,7 +24,7 @@ const PASSED: [&str; 23] = [
     LEADER.path,
     RESIGN.path,
     OBSERVE.path,
-    // Clients need the rest to log in, and to tell whether an endpoint is well.
+    // Clients need the remaining methods to log in, and to check an endpoint's health.
     AUTHENTICATE.path,
     AUTH_STATUS.path,
     STATUS.path,

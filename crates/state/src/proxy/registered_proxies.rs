@@ -16,7 +16,7 @@ pub struct RegisteredProxy {
     pub url: String,
 }
 
-/// As a key and the end of its range.
+/// The key range of the proxies registered under `prefix`, as its start and end.
 pub fn keys_under(prefix: &[u8]) -> (Bytes, Bytes) {
     let start = [prefix, b"/"].concat();
     (start.clone().into(), prefix_end(&start).into())
@@ -31,7 +31,7 @@ impl RegisteredProxy {
         json!({ "Op": 0, "Addr": self.url, "Metadata": json!({ "name": self.name }).to_string() }).to_string().into()
     }
 
-    /// A record without a name still says where a proxy is.
+    /// Parses a proxy's record. The name is optional, since the address alone is enough to reach the proxy.
     fn read(value: &[u8]) -> Result<Self, String> {
         let record: Value = serde_json::from_slice(value).map_err(|error| format!("it is no JSON: {error}"))?;
         let url = record["Addr"].as_str().filter(|url| !url.is_empty()).ok_or("it has no address")?;
@@ -41,7 +41,7 @@ impl RegisteredProxy {
     }
 }
 
-/// They are kept by key, since a deletion tells nothing else.
+/// The registered proxies. They are stored by key, since a deletion event carries nothing else.
 #[derive(Default)]
 pub struct RegisteredProxies(BTreeMap<Vec<u8>, Result<RegisteredProxy, String>>);
 
@@ -51,7 +51,7 @@ impl RegisteredProxies {
         self.handle_changes(kvs)
     }
 
-    /// Returns the records that have become unreadable.
+    /// Applies changed keys, and returns the records that have become unreadable.
     pub fn handle_changes(&mut self, kvs: &[KeyValue]) -> Vec<Unreadable> {
         let mut unreadable = Vec::new();
         for kv in kvs {
@@ -66,7 +66,7 @@ impl RegisteredProxies {
         unreadable
     }
 
-    /// A client that took an empty list would have nowhere to go, so then `own` stands alone.
+    /// The proxies as a member list. With none registered it lists `own`, since an empty list would strand a client.
     pub fn members(&self, own: &RegisteredProxy) -> Vec<Member> {
         let mut listed: Vec<_> = self.0.values().flatten().collect();
         if listed.is_empty() {

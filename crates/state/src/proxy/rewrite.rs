@@ -17,11 +17,12 @@ use crate::proto::etcd::{
 };
 use crate::proto::mvcc::KeyValue;
 
+/// The settings by which the proxy rewrites requests and responses.
 #[derive(Clone, Debug, Default, PartialEq)]
 pub struct Rewrite {
-    /// Every key is stored with this in front.
+    /// The prefix that is added to every key.
     pub namespace: Bytes,
-    /// Serializable reads become linearizable, so that none goes back in time after a change of member.
+    /// Whether serializable reads are made linearizable, so that none goes back in time after a change of member.
     pub orders_reads: bool,
 }
 
@@ -34,7 +35,7 @@ fn edit<M: Message + Default>(
     Ok(message.encode_to_vec().into())
 }
 
-/// An encoded message of some method.
+/// An encoded message, which is rewritten by whichever chained call names its method.
 struct MessageRewriter<'a> {
     path: &'a str,
     outcome: Result<Bytes, ApiError>,
@@ -115,7 +116,8 @@ impl Rewrite {
             })
             .response(methods::LEADER, leader)
             .response(methods::OBSERVE, leader)
-            // Our client learns the members only from one of them, so it does not go round the namespace.
+            // Quorate's client trusts a member list only from a listed member,
+            // so a zero id keeps it from bypassing the proxy.
             .response(methods::MEMBER_LIST, |list| list.header.iter_mut().for_each(|header| header.member_id = 0))
             .outcome
             .or(Err(ApiError::Unavailable("the proxy cannot read the member's response")))
@@ -130,7 +132,7 @@ impl Rewrite {
         self.strip_all(response.events.iter_mut().flat_map(|event| event.kv.iter_mut().chain(&mut event.prev_kv)));
     }
 
-    /// It is always a copy, and so pins no network buffer.
+    /// Prefixes `key` with the namespace. The result is always a copy, and so keeps no network buffer alive.
     pub fn inside(&self, key: &[u8]) -> Bytes {
         [&self.namespace, key].concat().into()
     }
@@ -162,7 +164,7 @@ impl Rewrite {
         self.key(&mut delete.key)
     }
 
-    /// Decoding has bounded the depth.
+    /// Rewrites a transaction recursively. The protobuf decoder has already limited its depth.
     fn txn(&self, txn: &mut TxnRequest) -> Result<(), ApiError> {
         for compare in &mut txn.compare {
             self.range_end(&mut compare.range_end);

@@ -1,4 +1,4 @@
-//! What users do to services, as transactions that are guarded by what they were planned on.
+//! Turns users' changes to services into transactions, guarded by the revisions of the records that they replace.
 
 use std::collections::BTreeMap;
 
@@ -16,6 +16,7 @@ use crate::proto::mvcc::KeyValue;
 use crate::proto::own::{Change, ControlRequest, SpecFile};
 use crate::{LeaseId, Revision};
 
+/// A planned change to services: the transaction to commit, and what it does to each service.
 #[derive(Default)]
 pub struct Edit {
     pub txn: TxnRequest,
@@ -30,7 +31,7 @@ pub fn unknown(name: &str) -> ApiError {
     ApiError::explained(Code::NotFound, format!("unknown service {name:?}"))
 }
 
-/// One that is bad refuses them all.
+/// Parses spec files, and returns the specs by service name. One bad file fails the whole set.
 #[cfg(feature = "member")]
 pub fn read_specs(files: &[SpecFile], cluster_version: u32) -> Result<BTreeMap<String, Spec>, ApiError> {
     let (mut specs, mut sources) = (BTreeMap::new(), BTreeMap::new());

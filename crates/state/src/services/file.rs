@@ -6,7 +6,7 @@ use toml::de::DeTable;
 
 use super::spec::{SPEC_BYTES_MAX, Spec};
 
-/// Comments and spaces may take this much more.
+/// The limit on a spec file. It is above the limit on the stored spec, to allow for comments and whitespace.
 const FILE_BYTES_MAX: usize = 4 * SPEC_BYTES_MAX;
 const LIKENESS_MIN: f64 = 0.7;
 
@@ -36,7 +36,7 @@ pub fn read_spec(file: &str, text: &str) -> Result<Spec, BadSpec> {
     Ok(spec)
 }
 
-/// With dots between its parts. Nothing, if the span is in no value, or is a key itself.
+/// The dotted key of the value that contains `span`. `None` if the span is in no value, or is itself a key.
 fn key_of_value(table: &DeTable, span: &Range<usize>) -> Option<String> {
     table.iter().find_map(|(key, value)| {
         let inner = value.get_ref().as_table();
@@ -49,7 +49,7 @@ fn key_of_value(table: &DeTable, span: &Range<usize>) -> Option<String> {
     })
 }
 
-/// That of the key, or of as much of it as the file has.
+/// The byte offset of a dotted key in `text`, or of the longest leading part of the key that the file has.
 fn offset_of(text: &str, dotted: &str) -> Option<usize> {
     let root = DeTable::parse(text).ok()?;
     let (mut table, mut offset) = (Some(root.get_ref()), None);
@@ -62,7 +62,7 @@ fn offset_of(text: &str, dotted: &str) -> Option<usize> {
     offset
 }
 
-/// serde names an unknown word, and then the known ones, between backticks.
+/// Rewords a serde error for users. serde quotes the unknown word, and then the known ones, in backticks.
 fn explain(message: &str) -> String {
     let mut quoted = message.split('`').skip(1).step_by(2);
     let (kind, unknown) = match (message.split(' ').take(2).collect::<Vec<_>>().as_slice(), quoted.next()) {
@@ -115,7 +115,7 @@ mod tests {
         );
     }
 
-    /// If it changes, an upgrade restarts every instance of every service.
+    /// The spec id must be stable: if it changed, an upgrade would restart every instance of every service.
     #[test]
     fn the_id_stays_and_follows_only_what_a_process_sees() {
         let id = |text: &str, restarts| read_spec("", text).unwrap().id(restarts);

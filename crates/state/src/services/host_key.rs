@@ -1,4 +1,4 @@
-//! The key by which one copy of an agent's folder, on one boot of one machine, is told from every other.
+//! A host's signing key. It differs between copies of an agent's data folder, and between boots of one machine.
 
 use std::sync::Arc;
 
@@ -8,14 +8,16 @@ use serde::{Deserialize, Serialize};
 
 use super::keys::Place;
 
+/// The key with which an agent identifies its host, and signs the exits of `at_most_one` instances.
 pub struct HostKey(SigningKey);
 
-/// In base64.
+/// The public half of a host key, in base64.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct PublicKey(Arc<str>);
 
 impl HostKey {
-    /// `secret` is in the folder, and a copy has it too. `location` is what a copy cannot share while both are in use.
+    /// Derives the key from `secret`, which is stored in the data folder and so is shared by its copies, and from
+    /// `location`, which two copies cannot share while both are in use.
     pub fn derive(secret: &str, location: &str) -> Self {
         Self(SigningKey::from_bytes(&blake3::derive_key("quorate host key", format!("{secret} {location}").as_bytes())))
     }

@@ -1,4 +1,4 @@
-//! How hosts are doing, read from their keys.
+//! Reads the status of hosts from their keys, and builds the transaction that forgets a host.
 
 use std::collections::BTreeMap;
 
@@ -24,10 +24,10 @@ struct Facts {
     instances: u32,
 }
 
-/// One whose agent has gone is there until it is forgotten.
+/// The status of every host. A host whose agent has gone stays listed until it is forgotten.
 pub fn all(view: &View) -> Result<Vec<HostStatus>, StoreError> {
     let mut all = BTreeMap::<String, Facts>::new();
-    // A host's own record comes after the copy, and replaces it.
+    // `HOSTS` is read after `KNOWN_HOSTS`, so that a host's live record replaces the scheduler's copy.
     for prefix in [KNOWN_HOSTS, HOSTS, DRAINS] {
         for kv in view.range(&with_prefix(prefix))?.kvs {
             match Key::read(&kv.key) {
@@ -81,7 +81,7 @@ pub fn named(view: &View, name: &str) -> Result<HostStatus, StoreError> {
     found.ok_or_else(|| ApiError::explained(Code::NotFound, format!("unknown host {name:?}")).into())
 }
 
-/// The transaction fails if an agent has come meanwhile.
+/// Builds the transaction that forgets a host. The transaction fails if an agent has registered the host meanwhile.
 pub fn forgetting(view: &View, name: &str) -> Result<TxnRequest, StoreError> {
     match named(view, name)? {
         HostStatus { has_agent: true, .. } => {

@@ -1,4 +1,4 @@
-//! Where the records are. Each prefix has one kind of writer, so roles can keep them apart.
+//! The keys of the service records. Each prefix has one kind of writer, so that roles can restrict each writer.
 
 use std::fmt;
 use std::str::FromStr;
@@ -11,23 +11,26 @@ use crate::Revision;
 use crate::discovery::registry::names;
 
 pub const ROOT: &str = "/quorate/";
-/// Users write these.
+/// The prefix of service records. Users write these, and also `LOCK` and `DRAINS`.
 pub const SERVICES: &str = "/quorate/services/";
 pub const LOCK: &str = "/quorate/service-lock";
 pub const DRAINS: &str = "/quorate/drains/";
-/// The scheduler writes these. Each of its transactions writes the fence, and is guarded by the last one's.
+/// The prefix of rollouts. The scheduler writes these, and also `PLACEMENTS`, `LAST_HOSTS`, `KNOWN_HOSTS` and `FENCE`.
+/// Each of its transactions writes `FENCE`, and is guarded by the revision at which the previous one did.
 pub const ROLLOUTS: &str = "/quorate/rollouts/";
 pub const PLACEMENTS: &str = "/quorate/placements/";
 pub const LAST_HOSTS: &str = "/quorate/last-hosts/";
-/// A copy of each host's record, which stays until someone has the host forgotten.
+/// The prefix of the scheduler's copies of host records. A copy stays until a user runs `quorate host forget`.
 pub const KNOWN_HOSTS: &str = "/quorate/known-hosts/";
 pub const FENCE: &str = "/quorate/scheduler";
-/// A restore or `--force-new-cluster` writes this. Tokens up to its revision may have been overtaken by lost ones.
+/// Written by a restore or `--force-new-cluster`. A fencing token up to this key's revision is not safe to use, since
+/// the lost writes may have issued higher ones.
 pub const SKIP: &str = "/quorate/rollouts/.skip";
-/// Agents write these, under their leases.
+/// The prefix of host records. Agents write these, and also `REPORTS`, under their leases.
 pub const HOSTS: &str = "/quorate/hosts/";
 pub const REPORTS: &str = "/quorate/reports/";
 
+/// The name of a service or a host.
 pub type Name = Arc<str>;
 
 pub fn named(prefix: &str, name: &str) -> Bytes {
@@ -44,17 +47,17 @@ pub fn directs_hosts(key: &[u8]) -> bool {
     is_under(ROOT) && [SERVICES, LOCK, DRAINS, ROLLOUTS, PLACEMENTS, LAST_HOSTS, FENCE].into_iter().any(is_under)
 }
 
-/// Two spellings of a number would be two keys for one thing.
+/// Parses a number in canonical form only, since two spellings would give two keys for one thing.
 fn number<T: FromStr>(digits: &str) -> Option<T> {
     digits.parse().ok().filter(|_| digits == "0" || digits.starts_with(|first| matches!(first, '1'..='9')))
 }
 
-/// One stay of one instance on one host.
+/// Identifies a placement: one assignment of one instance to one host.
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
 pub struct Place {
     pub service: Name,
     pub id: u32,
-    /// Higher than that of the instance's earlier places.
+    /// The fencing token. It is higher than that of the instance's earlier placements.
     pub token: Revision,
     pub host: Name,
 }
@@ -64,7 +67,7 @@ impl Place {
         format!("{prefix}{}/{}/{}/{}", self.host, self.service, self.id, self.token).into()
     }
 
-    /// It sorts before every place of that instance.
+    /// A lower bound for range lookups, which sorts before every placement of the given instance.
     pub fn before(service: &Name, id: u32) -> Self {
         Self { service: service.clone(), id, token: Revision::MIN, host: service.clone() }
     }
@@ -84,6 +87,7 @@ impl fmt::Display for Place {
     }
 }
 
+/// A parsed key of one of the service records.
 pub enum Key<'a> {
     Service(&'a str),
     Lock,
@@ -98,7 +102,7 @@ pub enum Key<'a> {
 }
 
 impl<'a> Key<'a> {
-    /// Any other key is not ours to touch.
+    /// Parses a key. `None` for any other key, which the scheduler and agents must leave alone.
     pub fn read(key: &'a [u8]) -> Option<Self> {
         let key = str::from_utf8(key).ok()?;
         let service = |prefix| key.strip_prefix(prefix).filter(|name| names::service(name).is_ok());

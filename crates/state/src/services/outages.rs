@@ -1,9 +1,9 @@
-//! What `quorate status` says of services and hosts.
+//! The warnings that `quorate status` gives about services and hosts.
 
 use crate::proto::own::finding::Severity;
 use crate::proto::own::{Finding, HostStatus, ServiceStatus};
 
-/// Of each kind. The rest are only counted.
+/// The most services, and the most hosts, that get a warning each. The rest are only counted.
 const NAMED_MAX: usize = 10;
 
 pub fn findings(services: &[ServiceStatus], hosts: &[HostStatus]) -> Vec<Finding> {

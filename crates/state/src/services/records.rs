@@ -15,6 +15,7 @@ use crate::Revision;
 const VERSION: u32 = 1;
 const RECORD_BYTES_MAX: usize = 16 * SPEC_BYTES_MAX;
 
+/// A value that is stored as versioned JSON, and is validated when decoded.
 pub trait Record: Serialize + DeserializeOwned {
     fn check(&self) -> Result<(), String> {
         Ok(())
@@ -43,11 +44,12 @@ pub trait Record: Serialize + DeserializeOwned {
     }
 }
 
-/// The value of a key that says all by being there.
+/// The value for a key whose presence is all that matters, such as the service lock.
 pub fn mark() -> Bytes {
     format!("{{\"version\":{VERSION}}}").into()
 }
 
+/// The desired state of a service or of a placement.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "lowercase")]
 pub enum TargetState {
@@ -56,10 +58,11 @@ pub enum TargetState {
     Stop,
 }
 
+/// A service as its user has declared it.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Service {
     pub desired: TargetState,
-    /// How often `restart` has been asked for.
+    /// How many times `service restart` has been run. It is part of the version's id.
     pub restarts: u64,
     pub spec: Spec,
 }
@@ -84,48 +87,50 @@ impl Service {
     }
 }
 
-/// Users know it as a service's version.
+/// One version of a service: a spec, and the id that users see.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct SpecVersion {
     pub id: Arc<str>,
     pub spec: Arc<Spec>,
 }
 
-/// What the scheduler is bringing about. It goes on with this while the service's record cannot be read.
+/// The state that the scheduler is driving a service towards.
+/// The scheduler keeps following it while the service's own record is unreadable.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Rollout {
-    /// When the service was created. An earlier one of the same name is nothing to revert to.
+    /// The revision that created the service, so that it is never reverted to an earlier service of the same name.
     pub since: Revision,
     pub desired: TargetState,
     pub instances: u32,
     pub target: SpecVersion,
-    /// The last edition that got healthy.
+    /// The last version that became healthy.
     pub stable: Option<SpecVersion>,
-    /// What to go back to while `stable` is on probation, the latest last.
+    /// The versions to revert to while `stable` is on probation, oldest first.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub earlier: Vec<SpecVersion>,
-    /// How long the slowest instance last took to get healthy.
+    /// How long the slowest instance last took to become healthy.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub start_ms: Option<u64>,
-    /// All its instances were last in the registry, so a new one is not healthy until it listens.
+    /// Whether all healthy instances were last seen in the registry. If so, a new one is not healthy until it listens.
     #[serde(default, skip_serializing_if = "std::ops::Not::not")]
     pub listens: bool,
     pub rejected: Option<Rejection>,
     /// The instances that have been stopped to be replaced, and are not yet healthy again.
     pub updating: BTreeSet<u32>,
-    /// The count at which all were last started together.
+    /// The instance count at which all instances were last started together, for `restart_all_on_instance_change`.
     pub grouped: u32,
     pub is_regrouping: bool,
-    /// Why no host takes the next instance.
+    /// Why no host can take the next instance, if none can.
     pub shortage: Option<String>,
-    /// An instance is on a host that the spec's `placement` rules out.
+    /// Whether some instance is on a host that the spec's `placement` rules out.
     #[serde(default, skip_serializing_if = "std::ops::Not::not")]
     pub is_off_spec: bool,
 }
 
+/// A version that was reverted, and why.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Rejection {
-    /// Any change to it, even of a deadline, gives it another try.
+    /// The version that was reverted. Any change to its spec, even to a deadline, makes the scheduler try it again.
     pub edition: SpecVersion,
     pub reason: String,
 }
@@ -148,29 +153,29 @@ impl Rollout {
         self.stable.as_ref().is_some_and(|stable| stable.id == self.target.id)
     }
 
-    /// How long a new instance may take to prove itself.
+    /// How long a new instance may take to become healthy and stay so for `min_healthy`.
     pub fn deadline(&self) -> Duration {
         self.target.spec.update.deadline(self.start_ms.map(Duration::from_millis))
     }
 }
 
-/// It holds its share of the host until it is deleted.
+/// The scheduler's assignment of an instance to a host. It reserves resources on the host until it is deleted.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Placement {
-    /// `Stop` is final.
+    /// The instance's desired state. `Stop` is final.
     pub want: TargetState,
     pub agent: Arc<str>,
     pub edition: Arc<str>,
-    /// The service's count when this was made.
+    /// The service's instance count when the placement was made.
     pub instances: u32,
     pub resources: Resources,
     pub port: Option<u16>,
-    /// With `at_most_one`, it runs for this long from each read that finds it still wanted.
+    /// With `at_most_one`: how long the instance may run after each read that confirms that it should.
     pub term_seconds: Option<u32>,
-    /// With `at_most_one`, only the holder of this key runs it, or can confirm its exit.
+    /// With `at_most_one`: the host key whose holder alone may run the instance, or confirm its exit.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub key: Option<PublicKey>,
-    /// With `Stop`, it still counts as wanted while it stops. This is taken back if its host is lost.
+    /// With `Stop`: the agent may keep renewing the instance's term while it stops. Cleared if the host is lost.
     #[serde(default, skip_serializing_if = "std::ops::Not::not")]
     pub may_finish: bool,
 }
@@ -183,7 +188,7 @@ impl Placement {
     }
 }
 
-/// Where an instance was, and so where its files are. It is kept until the instance has proven itself again.
+/// The host on which an instance last ran, and so where its files are. Kept until the instance is `Proven` again.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct LastHost {
     pub host: Arc<str>,
@@ -192,26 +197,28 @@ pub struct LastHost {
 
 impl Record for LastHost {}
 
+/// The record that an agent publishes about its host.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Host {
-    /// Tells apart the data folders that have had this name.
+    /// The id of the agent's data folder. It tells apart the agents that have used this host name.
     pub agent: Arc<str>,
-    /// Tells apart the copies of one data folder, and the boots of one machine.
+    /// The host key. It tells apart the copies of one data folder, and the boots of one machine.
     pub key: Option<PublicKey>,
     pub datacenter: String,
     pub address: core::net::IpAddr,
     pub capacity: Resources,
     pub labels: BTreeMap<String, String>,
     pub ttl_seconds: u32,
-    /// Why resources are only counted, if they are.
+    /// Why the agent cannot enforce resource limits, if it cannot. Resources then only count for placement.
     pub unenforced: Option<String>,
-    /// Why its agent starts nothing new, if it does not.
+    /// Why the agent refuses to start new instances, if its trust check fails.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub refusal: Option<String>,
 }
 
 impl Record for Host {}
 
+/// The state of an instance, as its agent reports it.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "lowercase")]
 pub enum State {
@@ -221,7 +228,7 @@ pub enum State {
     Paused,
     Crashed,
     Stopping,
-    /// All of it has exited, and the agent will not start it again.
+    /// All of the instance's processes have exited, and the agent will not start it again.
     Stopped,
 }
 
@@ -231,10 +238,11 @@ pub enum InstanceHealth {
     #[default]
     Unhealthy,
     Healthy,
-    /// Healthy for `min_healthy`.
+    /// The instance has been healthy for `min_healthy`.
     Proven,
 }
 
+/// What an agent publishes about one placement.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub struct Report {
     pub state: State,
@@ -242,24 +250,24 @@ pub struct Report {
     pub address: Option<String>,
     pub pid: Option<u32>,
     pub crashes: u32,
-    /// The last thing that went wrong.
+    /// The instance's most recent problem, worded for users.
     pub note: Option<String>,
-    /// How often it has stopped being healthy without a crash.
+    /// How many times the instance has turned unhealthy without crashing.
     #[serde(default)]
     pub lapses: u32,
-    /// How long it last took to get healthy.
+    /// How long the instance last took to become healthy.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub start_ms: Option<u64>,
-    /// It is in the registry.
+    /// Whether the instance is in the registry.
     #[serde(default, skip_serializing_if = "std::ops::Not::not")]
     pub is_listed: bool,
-    /// Another program holds its fixed port.
+    /// Whether another program holds the instance's fixed port.
     #[serde(default, skip_serializing_if = "std::ops::Not::not")]
     pub is_blocked: bool,
-    /// Its host's address or datacenter has changed since it was started.
+    /// Whether the host's address or datacenter has changed since the instance was started.
     #[serde(default, skip_serializing_if = "std::ops::Not::not")]
     pub needs_restart: bool,
-    /// With `Stopped`, by the key in its placement.
+    /// With `Stopped`: proof of the exit, signed with the host key that the placement names.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub signature: Option<String>,
 }

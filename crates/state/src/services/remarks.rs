@@ -1,4 +1,4 @@
-//! What is allowed in a spec, but may not do what its writer expects.
+//! Warnings about specs that are valid, but may not do what their author expects.
 
 use super::spec::{STOP_TIMEOUT_DEFAULT, Spec};
 use super::variables::unknown_variable;
@@ -13,7 +13,7 @@ pub fn remarks(spec: &Spec) -> Vec<String> {
             unknown_variable(text)?
         ))
     }));
-    // A shell that is given a script expands it.
+    // An argument with whitespace may be a shell script, in which the shell does expand `$PORT`.
     let arguments = spec.command.iter().filter(|word| !word.contains(char::is_whitespace));
     let mut bare =
         arguments.chain(spec.env.values()).filter(|text| text.contains("$PORT") || text.contains("$QUORATE_"));

@@ -1,4 +1,4 @@
-//! What a user declares. The same fields are read from TOML and stored as JSON.
+//! The spec in which a user declares a service. The same fields are read from TOML and stored as JSON.
 
 use std::collections::BTreeMap;
 use std::time::Duration;
@@ -12,20 +12,21 @@ use crate::discovery::registry::{MEMBERS_SERVICE, TAGS_MAX, names};
 
 pub const INSTANCES_MAX: u32 = 1_000_000;
 pub const SPEC_BYTES_MAX: usize = 64 << 10;
-/// Less is surely a forgotten unit.
+/// The lowest memory limit. A smaller number is surely missing its unit.
 const MEMORY_BYTES_MIN: u64 = 1 << 20;
 const CHECK_INTERVAL_MIN: Duration = Duration::from_millis(50);
 pub(super) const STOP_TIMEOUT_DEFAULT: Duration = Duration::from_secs(10);
-/// Load balancers take a few seconds to act on a change: Traefik, for one, reloads at most every two.
+/// The default `shutdown_delay`. Load balancers take seconds to act: Traefik, for one, reloads at most every 2 s.
 const SHUTDOWN_DELAY_DEFAULT: Duration = Duration::from_secs(5);
 const PROBATION_DEFAULT: Duration = Duration::from_secs(300);
-/// The default deadline is this at least. Format 1 has it in every spec that gives none.
+/// The lower bound of the default `update.deadline`. Format 1 stores it in every spec that sets no deadline.
 pub const DEADLINE_MIN: Duration = Duration::from_secs(30);
 const DEADLINE_PER_START_TIME: u32 = 3;
-/// It stands in for a start that nobody has timed.
+/// The start-up time assumed for a service whose start has never been timed.
 const START_TIME_UNKNOWN: Duration = Duration::from_secs(100);
 
-/// A field that is added later has to be left out of the JSON at its default, or every service would get a new id.
+/// A service's spec. A field that is added later must be left out of the JSON while it has its default value, or every
+/// service would get a new version id.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 #[serde(deny_unknown_fields)]
 pub struct Spec {
@@ -60,7 +61,7 @@ pub struct Spec {
     pub update: Update,
 }
 
-/// In a spec, zero neither reserves nor limits.
+/// An amount of CPU and memory. In a spec, zero means no reservation and no limit.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(default, deny_unknown_fields)]
 pub struct Resources {
@@ -70,18 +71,20 @@ pub struct Resources {
     pub memory_bytes: u64,
 }
 
+/// The spec's `placement` table, which says where instances may run.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 #[serde(default, deny_unknown_fields)]
 pub struct Constraints {
     pub policy: Policy,
     pub datacenter: Option<String>,
-    /// The other datacenters that may take an instance, in order, when its own has no room.
+    /// The other datacenters to try, in order, when an instance's own has no capacity.
     #[serde(skip_serializing_if = "Vec::is_empty")]
     pub fallback: Vec<String>,
     #[serde(deserialize_with = "text_table")]
     pub labels: BTreeMap<String, String>,
 }
 
+/// How the scheduler chooses among the hosts that fit.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize)]
 #[serde(rename_all = "kebab-case")]
 pub enum Policy {
@@ -92,6 +95,7 @@ pub enum Policy {
     RequireSeparate,
 }
 
+/// The spec's `health` table, which defines the health check.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 #[serde(deny_unknown_fields)]
 pub struct Health {
@@ -105,6 +109,7 @@ pub struct Health {
     pub timeout: Duration,
 }
 
+/// The spec's `update` table, which controls rolling updates.
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
 #[serde(default, deny_unknown_fields)]
 pub struct Update {
@@ -124,7 +129,7 @@ impl Default for Update {
 }
 
 impl Update {
-    /// `start_time` is how long the service's slowest instance last took to get healthy.
+    /// The spec's deadline, or a default based on `start_time`: how long the slowest instance last took to get healthy.
     pub fn deadline(&self, start_time: Option<Duration>) -> Duration {
         let starting = start_time.unwrap_or(START_TIME_UNKNOWN).saturating_mul(DEADLINE_PER_START_TIME);
         let needed = starting.saturating_add(self.min_healthy.saturating_mul(2));
@@ -167,7 +172,7 @@ impl Resources {
 #[derive(Debug, thiserror::Error)]
 #[error("{key}: {reason}")]
 pub struct SpecError {
-    /// With dots between its parts.
+    /// The key at fault, as a dotted path.
     pub key: String,
     reason: String,
 }
@@ -181,7 +186,7 @@ fn require(key: &str, holds: bool, reason: &str) -> Result<(), SpecError> {
 }
 
 impl Spec {
-    /// The same for specs whose instances need no restart to go from one to the other.
+    /// The version id. Two specs have the same id if going from one to the other needs no restart of instances.
     pub fn id(&self, restarts: u64) -> String {
         let (placement, update) =
             (Constraints::default(), Update { deadline: Some(DEADLINE_MIN), ..Update::default() });
@@ -194,7 +199,7 @@ impl Spec {
         self.shutdown_delay.unwrap_or(SHUTDOWN_DELAY_DEFAULT)
     }
 
-    /// Makes it mean the same to members of cluster version 1, or names a key that they would misread.
+    /// Adjusts the spec to mean the same to members of cluster version 1. Fails on a key that they would misread.
     pub fn fit_to_version_one(&mut self) -> Result<(), SpecError> {
         let reason = "it can be used once every member has been upgraded";
         require("shutdown_delay", self.shutdown_delay.is_none(), reason)?;

@@ -1,4 +1,4 @@
-//! How services are doing, read from their keys.
+//! Reads the status of services from their keys.
 
 use std::collections::{BTreeMap, BTreeSet};
 
@@ -32,7 +32,7 @@ pub(super) fn rollout(view: &View, name: &str) -> Result<Option<Rollout>, StoreE
     Ok(get(view, keys::named(ROLLOUTS, name))?.and_then(|kv| Rollout::decode(&kv.value).ok()))
 }
 
-/// The keys are ordered by host, for the agents' sake, so this goes through them all.
+/// The placements of one service, or of all. The keys are ordered by host for the agents, so this scans them all.
 pub fn placements(view: &View, service: Option<&str>) -> Result<BTreeMap<Place, Placement>, StoreError> {
     let read = |kv: &KeyValue| match Key::read(&kv.key)? {
         Key::Placement(place) if service.is_none_or(|service| *place.service == *service) => {
@@ -51,7 +51,7 @@ fn word(value: impl std::fmt::Debug) -> String {
     format!("{value:?}").to_lowercase()
 }
 
-/// All of them, or the named one if it exists. One that has been removed is there while it has instances.
+/// The status of all services, or of `only` if it exists. A removed service is listed while it has instances.
 pub fn services(view: &View, only: Option<&str>) -> Result<Vec<ServiceStatus>, StoreError> {
     let mut instances = BTreeMap::<String, Vec<_>>::new();
     for (place, placement) in placements(view, only)? {
@@ -83,7 +83,7 @@ pub fn services(view: &View, only: Option<&str>) -> Result<Vec<ServiceStatus>, S
     Ok(all)
 }
 
-/// A host that is lost may only be cut off.
+/// A note for a stopped service that last ran on a lost host, which may only be partitioned and still be running it.
 fn unconfirmed_stop(view: &View, name: &str) -> Result<Option<String>, StoreError> {
     let records = view.range(&with_prefix(format!("{LAST_HOSTS}{name}/")))?.kvs;
     for host in BTreeSet::from_iter(records.iter().filter_map(|kv| Some(LastHost::decode(&kv.value).ok()?.host))) {

@@ -1,4 +1,4 @@
-//! A spec's values that may be written as numbers or as text.
+//! Serde helpers for spec values that may be written either as numbers or as text.
 
 use std::collections::BTreeMap;
 use std::fmt;
@@ -35,6 +35,7 @@ impl<T> Visitor<'_> for Amount<T> {
     }
 }
 
+/// Serde for an amount of CPU, which is written in processors and held in millicores.
 pub mod cpu {
     use super::*;
 
@@ -51,7 +52,7 @@ pub fn size<'a, D: Deserializer<'a>>(deserializer: D) -> Result<u64, D::Error> {
     deserializer.deserialize_any(Amount("a size, such as \"128MiB\"", units::size))
 }
 
-/// In whole milliseconds. A bare number is seconds.
+/// Serde for a duration, rounded to whole milliseconds. A bare number means seconds.
 pub mod time {
     use super::*;
 
@@ -66,7 +67,7 @@ pub mod time {
     }
 }
 
-/// For a key that is left out of the JSON unless it is given.
+/// Serde for an optional duration, whose key is left out of the JSON unless it is set.
 pub mod optional_time {
     use super::*;
 
@@ -82,7 +83,7 @@ pub mod optional_time {
     }
 }
 
-/// A fraction is refused, since `1.10` would become `1.1`.
+/// Text that may also be written as an integer or a boolean. A float is refused, since `1.10` would become `1.1`.
 struct Text(String);
 
 impl<'a> Deserialize<'a> for Text {

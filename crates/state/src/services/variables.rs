@@ -13,7 +13,7 @@ pub(crate) const VARIABLES: [&str; 8] = [
     "QUORATE_DATACENTER",
 ];
 
-/// Only a command beside a running instance has it.
+/// The variable with the instance's process id. Only the health, pause and resume commands get it.
 pub const PID_VARIABLE: &str = "QUORATE_PID";
 
 pub(crate) fn substitute(mut text: &str, variables: &BTreeMap<String, String>) -> String {
@@ -32,13 +32,13 @@ pub(crate) fn substitute(mut text: &str, variables: &BTreeMap<String, String>) -
     filled + text
 }
 
-/// The first `${NAME}` that [`Run::fill_in`] would leave as it is.
+/// The name in the first `${NAME}` that `Run::fill_in` would leave unexpanded.
 pub(crate) fn unknown_variable(text: &str) -> Option<&str> {
     let names = text.split("${").skip(1).filter_map(|after| Some(after.split_once('}')?.0));
     names.into_iter().find(|name| !VARIABLES.contains(name))
 }
 
-/// Any other dollar stays as it is, and no value is expanded again.
+/// Expands `${NAME}` and `$$` in one word of a command. Other dollars stay, and values are not expanded again.
 pub(crate) fn expand<'a>(mut word: &str, value: impl Fn(&str) -> Option<&'a str>) -> Result<String, String> {
     let mut expanded = String::new();
     while let Some((before, after)) = word.split_once('$') {

@@ -5,6 +5,7 @@ use super::status::PENDING;
 use crate::error::ApiError;
 use crate::proto::own::ServiceStatus;
 
+/// The state that `service wait` waits for.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum Goal {
     Running,
@@ -22,10 +23,10 @@ impl Goal {
         }
     }
 
-    /// Whether it has been reached. Fails with the reason if `version` will never run.
+    /// Whether the service has reached this goal. Fails with the reason if `version` will never run.
     pub fn is_reached(self, status: &ServiceStatus, version: &str) -> Result<bool, String> {
         let all_are = |state: &str| status.instances.iter().all(|each| each.state == PENDING || each.state == state);
-        // Instances that have yet to be placed are not stopped.
+        // A service that should run is not stopped or paused just because its instances have yet to be placed.
         let is_idle = status.desired != "run" || status.wanted == 0;
         match self {
             Self::Running if status.state == "removed" => Err("it has been removed".to_owned()),

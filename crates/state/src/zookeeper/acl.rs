@@ -1,4 +1,4 @@
-//! Who may do what to a znode.
+//! ZooKeeper's ACLs, which say who may do what to a znode.
 
 use std::net::IpAddr;
 
@@ -18,15 +18,15 @@ pub const ALL: i32 = 31;
 pub const DIGEST: &str = "digest";
 pub const IP: &str = "ip";
 pub const X509: &str = "x509";
-/// No ACL can name it, and none holds it back.
+/// The scheme of the super user. No ACL can name it, and it passes every ACL check.
 pub const SUPER: &str = "super";
 const WORLD: (&str, &str) = ("world", "anyone");
-/// Stands for all that the caller has logged in as.
+/// The scheme that stands for every identity that the caller has logged in with.
 const AUTH: &str = "auth";
 /// What a caller without ADMIN is shown in place of a digest.
 const MASK: &str = "x";
 const ENTRIES_MAX: usize = 1024;
-/// Of all the checks of one multi.
+/// The limit on the total `cost` of the ACL checks in one multi.
 pub const COST_MAX: usize = 1 << 20;
 
 impl Acl {
@@ -73,26 +73,26 @@ impl Principal {
         Self { scheme: scheme.to_owned(), id: id.into() }
     }
 
-    /// Any `user:password` is a login. It only matters whether an ACL names the outcome.
+    /// The digest principal for `user:password`. Any password is accepted: it only matters whether an ACL names it.
     pub fn by_password(secret: &[u8]) -> Self {
         let text = String::from_utf8_lossy(secret);
         let user = text.split(':').next().unwrap_or_default();
         Self::new(DIGEST, format!("{user}:{}", BASE64_STANDARD.encode(Sha1::digest(text.as_bytes()))))
     }
 
-    /// Without the digest.
+    /// The principal as `whoAmI` shows it, without the password's digest.
     pub fn shown(&self) -> Self {
         let user = self.id.split(':').next().filter(|_| self.scheme == DIGEST);
         Self::new(&self.scheme, user.unwrap_or(&self.id))
     }
 }
 
-/// The most comparisons that a check makes.
+/// The most comparisons that checking `acl` against `principals` can take.
 pub fn cost(acl: &[Acl], principals: &[Principal]) -> usize {
     acl.len() * principals.len().max(1)
 }
 
-/// Any one of the `wanted` permissions is enough.
+/// Checks that `acl` grants `principals` at least one of the `wanted` permissions.
 pub fn check(acl: &[Acl], wanted: i32, principals: &[Principal]) -> Result<(), Code> {
     let grants = |entry: &Acl| {
         entry.permissions & wanted != 0 && (entry.is_for_anyone() || principals.iter().any(|each| entry.names(each)))
@@ -101,7 +101,7 @@ pub fn check(acl: &[Acl], wanted: i32, principals: &[Principal]) -> Result<(), C
     if allowed { Ok(()) } else { Err(Code::NO_AUTH) }
 }
 
-/// What is stored for the ACL that a caller asks for.
+/// Validates a requested ACL, and returns the ACL to store: without duplicates, and with `auth` entries expanded.
 pub fn resolve(asked: &[Acl], principals: &[Principal]) -> Result<Vec<Acl>, Code> {
     let mut acl = Vec::new();
     for (at, entry) in asked.iter().enumerate() {
@@ -123,7 +123,7 @@ pub fn resolve(asked: &[Acl], principals: &[Principal]) -> Result<Vec<Acl>, Code
     if acl.is_empty() { Err(Code::INVALID_ACL) } else { Ok(acl) }
 }
 
-/// An address, and how many of its last bits do not count.
+/// Parses an address or a CIDR network into the address and the number of trailing bits to ignore.
 fn network(text: &str) -> Option<(IpAddr, u32)> {
     let (address, bits) = text.split_once('/').map_or((text, None), |(address, bits)| (address, Some(bits)));
     let address: IpAddr = address.parse().ok()?;

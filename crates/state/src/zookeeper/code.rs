@@ -2,7 +2,7 @@
 
 use std::fmt;
 
-/// A peer may send any number, so it is no enum.
+/// A ZooKeeper error code. It is not an enum, since a peer may send any number.
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub struct Code(pub i32);
 

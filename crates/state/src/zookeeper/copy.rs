@@ -1,4 +1,4 @@
-//! What it takes to make one tree a copy of another.
+//! Compares two trees of znodes, and builds the commands that make one a copy of the other.
 
 use std::collections::BTreeMap;
 
@@ -12,9 +12,9 @@ use super::{ZXID_RAISE_MAX, Zxid, path};
 use crate::proto::znode::znode::Lifetime;
 use crate::proto::znode::{Import, Znode};
 
-/// ZooKeeper's zxid counts elections in its upper half. The source may go through this many before its clients move.
+/// How many elections the source may have before its clients move over. A zxid's upper half counts elections.
 const ELECTIONS_ALLOWED: Zxid = 1024;
-/// Left unused under a znode whose children the source is still numbering.
+/// How many sequence numbers to skip under a znode for which the source is still giving them out.
 pub const SEQUENCE_GAP: i32 = 1_000_000;
 const BATCH_BYTES_ENOUGH: usize = 256 << 10;
 
@@ -23,7 +23,7 @@ const BATCH_BYTES_ENOUGH: usize = 256 << 10;
 pub struct Listing(pub BTreeMap<Key, Znode>);
 
 impl Znode {
-    /// As a server has shown it.
+    /// Builds a znode from the data, ACL and `Stat` that a server has returned.
     pub fn seen(path: String, data: Option<Bytes>, acl: Vec<Acl>, stat: Stat) -> Self {
         let Stat { czxid, mzxid, pzxid, ctime_ms, mtime_ms, version, acl_version, children, .. } = stat;
         let creations = (stat.child_version.wrapping_add(children) as u32 / 2) as i32;
@@ -45,13 +45,13 @@ impl Znode {
         }
     }
 
-    /// Whether they are the same but for what the coming and going of children changes.
+    /// Whether the znodes are equal, apart from the fields that creating and deleting children changes.
     fn has_content_of(&self, other: &Self) -> bool {
         *self == Self { pzxid: self.pzxid, creations: self.creations, ..other.clone() }
     }
 }
 
-/// Each server has its own.
+/// Whether an import copies `path`. `/zookeeper` and its descendants are left out, since each server has its own.
 pub fn is_copied(path: &str) -> bool {
     path != path::SYSTEM && !path::ancestors(path).any(|ancestor| ancestor == path::SYSTEM)
 }
@@ -61,14 +61,14 @@ pub fn zxid_above(source: Zxid) -> Option<Zxid> {
 }
 
 impl Listing {
-    /// Ephemerals are left out, and so are the counts of children, which they are part of.
+    /// Adds a znode, unless it is ephemeral or a system znode. Its child count is dropped, as that includes ephemerals.
     pub fn add(&mut self, znode: Znode) {
         if is_copied(&znode.path) && !matches!(znode.lifetime, Some(Lifetime::Owner(_))) {
             self.0.insert(Key::of(&znode.path), Znode { children: 0, lifetime: None, ..znode });
         }
     }
 
-    /// The first znode whose content is here and not in `other`.
+    /// The path of the first znode that `other` lacks, or has with different content. An untouched root does not count.
     pub fn first_not_in(&self, other: &Self) -> Option<&str> {
         let new_root = Tree::default().get(path::ROOT).map(|root| Znode { children: 0, ..root.row(path::ROOT) });
         let is_kept =
@@ -76,18 +76,18 @@ impl Listing {
         self.0.iter().find(|(key, own)| !is_kept(key, own)).map(|(key, _)| key.path())
     }
 
-    /// The first path at which they differ in any way.
+    /// The first path at which the two listings differ in any way.
     pub fn first_difference<'a>(&'a self, other: &'a Self) -> Option<&'a str> {
         self.0.keys().chain(other.0.keys()).find(|key| self.0.get(*key) != other.0.get(*key)).map(Key::path)
     }
 
-    /// The znodes under which this has given out sequence numbers that `other` would give out again.
+    /// The paths whose sequence counter is higher here than in `other`, which would give out those numbers again.
     pub fn counted_further_than(&self, other: &Self) -> Vec<String> {
         let is_ahead = |key: &Key, own: &Znode| other.0.get(key).is_some_and(|it| own.creations > it.creations);
         self.0.iter().filter(|(key, own)| is_ahead(key, own)).map(|(key, _)| key.path().to_owned()).collect()
     }
 
-    /// Where `copy` has the same znode and has counted further, its clients may hold those numbers.
+    /// Adopts the sequence counters that are higher on the same znode in `copy`, whose clients may hold those numbers.
     pub fn keep_counters_of(&mut self, copy: &Self) {
         for (key, own) in &mut self.0 {
             let same = copy.0.get(key).filter(|it| (it.czxid, it.ctime_ms) == (own.czxid, own.ctime_ms));
@@ -103,10 +103,10 @@ impl Listing {
         }
     }
 
-    /// The commands that turn `target` into this. There is one at least.
+    /// The commands that turn `target` into this listing. There is always at least one.
     pub fn imports(&self, target: &Self, zxid_min: Zxid) -> Vec<Import> {
         let removals: Vec<_> = target.0.keys().rev().filter(|key| !self.0.contains_key(*key)).map(Key::path).collect();
-        // A removal changes its parent, which is then written again.
+        // A removal changes the parent, so the parent is written again.
         let parents: std::collections::BTreeSet<_> = removals.iter().filter_map(|path| path::parent(path)).collect();
         let changed =
             self.0.iter().filter(|&(key, own)| target.0.get(key) != Some(own) || parents.contains(key.path()));

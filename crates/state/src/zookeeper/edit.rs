@@ -1,5 +1,5 @@
-//! Changes to the tree. Each is checked before it touches anything, and in ZooKeeper's order, since that decides
-//! which of two faults a client is told of.
+//! Changes to the tree. Each is fully checked before it modifies anything. The checks run in ZooKeeper's order, since
+//! that decides which of two errors a client gets.
 
 use std::cell::Cell;
 use std::sync::Arc;
@@ -28,14 +28,14 @@ pub struct Change {
     pub(super) has_children: bool,
 }
 
-/// The znode of a step, as that left it.
+/// The result of a successful step: the znode's key, and its `Stat` after the step.
 #[derive(Clone, Debug, PartialEq)]
 pub struct Done {
     pub key: Key,
     pub stat: Stat,
 }
 
-/// Who writes.
+/// The session that makes a write, with its principals and the write's time.
 pub(super) struct Writer<'a> {
     pub session: SessionId,
     pub principals: &'a [Principal],
@@ -60,7 +60,7 @@ fn check_version(wanted: i32, actual: i32) -> Result<(), Code> {
     if wanted == ANY_VERSION || wanted == actual { Ok(()) } else { Err(Code::BAD_VERSION) }
 }
 
-/// Versions wrap, but never to the one that matches any.
+/// The next version number. It wraps, but skips -1, which matches any version.
 fn next(version: i32) -> i32 {
     Some(version.wrapping_add(1)).filter(|&next| next != ANY_VERSION).unwrap_or(0)
 }
@@ -162,7 +162,7 @@ impl Edit<'_> {
         self.remove(&done.key).map(|()| done)
     }
 
-    /// No ACL applies.
+    /// Deletes a childless znode without checking any ACL.
     pub fn remove(&mut self, key: &Key) -> Result<(), Code> {
         if self.tree.get(key.path()).ok_or(Code::NO_NODE)?.children > 0 {
             return Err(Code::NOT_EMPTY);
@@ -196,8 +196,8 @@ impl Edit<'_> {
         Ok(Done { key, stat: node.stat() })
     }
 
-    /// Takes a znode with its numbers as they are, and leaves its parent's alone. One that exists keeps its children
-    /// and its kind of life.
+    /// Stores an imported znode with its zxids and counters as given, and leaves those of its parent unchanged. A znode
+    /// that already exists keeps its children and its `Lifetime`.
     pub fn adopt(&mut self, row: &proto::Znode) -> Result<(), Code> {
         check_path(&row.path)?;
         if row.acl.is_empty() || !row.acl.iter().all(Acl::is_valid) {

@@ -9,21 +9,22 @@ use super::path;
 
 pub const DEFAULT_PORT: u16 = 2181;
 
+/// A parsed ZooKeeper URL: the servers, the credentials and a path.
 #[derive(Clone, PartialEq, Eq)]
 pub struct Ensemble {
     pub servers: Vec<Url>,
-    /// Each is `user:password`.
+    /// The digest credentials, each as `user:password`.
     pub logins: Vec<String>,
     pub path: String,
 }
 
-/// It never quotes the credentials.
+/// Why a ZooKeeper URL is invalid. The message never includes the credentials.
 #[derive(Debug, PartialEq, Eq, thiserror::Error)]
 #[error("not a URL of the form zk://[user:password@]host:port,host:port/path: {0}")]
 pub struct BadEnsemble(String);
 
 impl Ensemble {
-    /// A mistyped scheme counts too, so that it is named as the fault.
+    /// Whether `text` is meant as a ZooKeeper URL. A mistyped scheme counts too, so that parsing reports the typo.
     pub fn is_meant_by(text: &str) -> bool {
         text.contains("://") && text.get(..2).is_some_and(|start| start.eq_ignore_ascii_case("zk"))
     }
@@ -55,7 +56,7 @@ impl FromStr for Ensemble {
         let (authority, path) = rest.find('/').map_or((rest, path::ROOT), |slash| rest.split_at(slash));
         let (login, hosts) =
             authority.rsplit_once('@').map_or((None, authority), |(login, hosts)| (Some(login), hosts));
-        // The rest would be quoted, and may be part of a password.
+        // Fail early: the errors below quote the host or the port, which here may be part of a password.
         if path.contains('@') {
             return Err(bad("an @ follows its first slash; a password here can have no slash, and the path no @"));
         } else if login.is_some_and(|login| !login.contains(':')) {
@@ -69,7 +70,7 @@ impl FromStr for Ensemble {
     }
 }
 
-/// Without the credentials.
+/// Formats the URL without the credentials.
 impl fmt::Display for Ensemble {
     fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
         let hosts: Vec<_> = self.servers.iter().map(|server| server.place.to_string()).collect();

@@ -1,4 +1,4 @@
-//! The znodes and the sessions in a snapshot.
+//! Writes the znodes and the sessions to a snapshot, and loads them from one.
 
 use std::collections::VecDeque;
 
@@ -36,8 +36,8 @@ impl Image for ZnodesImage {
         Ok(true)
     }
 
-    /// Deadlines count by the time left: a snapshot leaves out the clock of a
-    /// tree that was never used, so members' clocks can differ by a constant.
+    /// Hashes each deadline as the time left. A snapshot leaves out the clock of a tree that was never used, so
+    /// members' clocks can differ by a constant.
     fn hash(mut self: Box<Self>) -> Result<u32, StoreError> {
         let clock_ms = self.summary.as_mut().map_or(0, |summary| std::mem::take(&mut summary.clock_ms));
         let sessions = self.sessions.iter_mut().map(|session| &mut session.timer);
@@ -51,7 +51,7 @@ impl Image for ZnodesImage {
 }
 
 impl ZnodesImage {
-    /// A tree that was never used gives none.
+    /// The next block of rows, or `None` at the end. A tree that was never used has no rows.
     pub(super) fn next_rows(&mut self) -> Option<Rows> {
         let summary = self.summary.filter(|summary| summary.zxid > 0)?;
         let mut rest = self.tree.after(&self.written).map(|(key, node)| node.row(key.path()));
@@ -96,7 +96,8 @@ impl ZnodesImage {
     }
 }
 
-/// Checksums show that the rows are those written. This shows that using them cannot panic.
+/// Loads znodes and sessions from a snapshot. Checksums only show that the rows are as written, so this also checks
+/// that using them cannot panic.
 pub struct ZnodesLoader<'a> {
     target: &'a mut Znodes,
     tree: Tree,

@@ -1,4 +1,4 @@
-//! A Mesos master, as the contenders of its election describe it.
+//! A Mesos master, as its znode in the election describes it.
 
 use std::net::IpAddr;
 
@@ -6,22 +6,22 @@ use std::net::IpAddr;
 #[derive(Clone, Debug, PartialEq, Eq)]
 #[non_exhaustive]
 pub struct Master {
-    /// It is new each time the master starts.
+    /// The master's id, which is new each time it starts.
     pub id: String,
-    /// Its name, if it gave one.
+    /// The master's host name, if it gave one.
     pub hostname: Option<String>,
-    /// Its address, if it gave one.
+    /// The master's IP address, if it gave one.
     pub ip: Option<IpAddr>,
-    /// The port of its API.
+    /// The port of the master's API.
     pub port: u16,
-    /// Such as `master@10.0.0.1:5050`.
+    /// The master's libprocess PID, such as `master@10.0.0.1:5050`.
     pub pid: Option<String>,
-    /// The release of Mesos.
+    /// The Mesos release that the master runs.
     pub version: Option<String>,
 }
 
 impl Master {
-    /// `host:port`, with its name if it has one.
+    /// The master's `host:port`. The host is its host name if it gave one, and otherwise its IP address.
     pub fn address(&self) -> String {
         match (&self.hostname, self.ip) {
             (None, Some(ip)) => std::net::SocketAddr::new(ip, self.port).to_string(),

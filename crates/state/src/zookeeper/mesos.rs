@@ -48,7 +48,7 @@ impl Info {
     fn into_master(self) -> Result<Master, &'static str> {
         let address = self.address.unwrap_or_default();
         let in_pid = self.pid.as_ref().and_then(|pid| pid.rsplit_once('@')?.1.rsplit_once(':')?.0.parse().ok());
-        // Writers disagree on the order of the number's bytes, so it comes last. This order is that of Mesos on x86.
+        // The numeric `ip` is the last resort, since writers disagree on its byte order. This is that of Mesos on x86.
         let in_number = self.ip.filter(|&ip| ip != 0).map(|ip| Ipv4Addr::from(ip.to_le_bytes()).into());
         let ip = address.ip.and_then(|ip| ip.parse().ok()).or(in_pid).or(in_number);
         let hostname = address.hostname.into_iter().chain(self.hostname).find(|name| !name.is_empty());
@@ -62,15 +62,16 @@ impl Info {
     }
 }
 
+/// What a child's name says about its part in the election.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Name {
     Contender {
         sequence: i64,
         is_json: bool,
     },
-    /// It begins as a contender's does.
+    /// The name has a contender's prefix, but no valid sequence number.
     Malformed,
-    /// Such as `log_replicas`.
+    /// A child that is not part of the election, such as `log_replicas`.
     Other,
 }
 
@@ -85,8 +86,8 @@ impl Name {
     }
 }
 
-/// From each child's name and data. Also returns what is wrong with those that cannot be read, by name. They keep
-/// their place, since the next in line does not lead.
+/// The state of the election, from each child's name and data. Also returns the errors of unreadable children, by name.
+/// Those keep their position, since the next in line is not the leader.
 pub fn standing(children: &BTreeMap<String, Bytes>) -> (Standing, BTreeMap<String, String>) {
     let (mut nodes, mut faults) = (Vec::new(), BTreeMap::new());
     for (name, data) in children {

@@ -1,4 +1,5 @@
-//! The section of znodes and ZooKeeper sessions. Beside it are ZooKeeper's protocol, and a member's connections.
+//! ZooKeeper's znodes and sessions, as a section of the replicated state. The submodules also have the wire protocol
+//! and a member's client connections.
 
 pub mod acl;
 pub mod clients;
@@ -40,19 +41,19 @@ use crate::proto::znode::{Command, Connect, Import, Link, Write, Writes};
 use crate::section::{Context, Image, Loader, Recovery, Section, StepNeeded, after_skip};
 use crate::timers::Timers;
 
-/// Counts the writes to the tree, failed ones too, and the sessions opened and ended.
+/// ZooKeeper's transaction id. It counts writes to the tree, failed ones too, and sessions opened and ended.
 pub type Zxid = i64;
 pub type SessionId = i64;
 
-/// Leaves room to count on from there.
+/// The highest value to which an import or a restore may raise the zxid, so that counting on cannot overflow.
 pub const ZXID_RAISE_MAX: Zxid = 1 << 62;
 /// How long a container outlives its last child.
 pub const CONTAINER_GRACE_MS: u64 = 10_000;
 const SESSIONS_MAX: usize = 1 << 20;
-/// The scheme `auth` lets a small request ask for large ACLs.
+/// How much one write may grow the tree. The `auth` scheme lets a small request expand into large ACLs.
 const WRITE_GROWTH_BYTES_MAX: u64 = 128 << 20;
 
-/// What a member's connections have to hear of, in this order.
+/// An effect of a command that the member's connections must handle, in the order in which they are produced.
 #[derive(Debug)]
 pub enum Update {
     Changed(Change),
@@ -62,13 +63,14 @@ pub enum Update {
         zxid: Zxid,
         outcome: Outcome,
     },
-    /// The session has ended, or has gone on to a new connection.
+    /// This connection must close, since its session has ended or has moved to a new connection.
     Cut(Link),
 }
 
-/// A failure names its step.
+/// The result of each step of a write, or the index and the error code of the step that failed.
 pub type Outcome = Result<Vec<Done>, (usize, Code)>;
 
+/// Something that expires on a timer: a session, or a container or TTL znode.
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub enum Timed {
     Session(SessionId),
@@ -82,11 +84,12 @@ pub struct Session {
     pub ephemerals: BTreeSet<Key>,
 }
 
+/// The replicated ZooKeeper state: the tree, the sessions and their timers.
 #[derive(Default)]
 pub struct Znodes {
     tree: Tree,
     zxid: Zxid,
-    /// From the first zxid ever skipped to the last.
+    /// The range from the first zxid that a recovery has ever skipped to the last.
     skipped: Range<Zxid>,
     sessions: BTreeMap<SessionId, Session>,
     timers: Timers<Timed>,
@@ -122,7 +125,7 @@ impl Section for Znodes {
         if context.is_corrupt { needed.min(StepNeeded::AtInterval) } else { needed }
     }
 
-    /// While CORRUPT stops all members no session can be renewed, so that time does not count.
+    /// Expires timers, except while a CORRUPT alarm stops all members, since no session can be renewed then.
     fn pass_time(&mut self, step: &ClockStep, context: Context) {
         if !context.is_corrupt {
             self.expire(step.elapsed_ms, step.znode_renewals_seen);
@@ -177,12 +180,12 @@ impl Znodes {
         self.sessions.get(&link.session).is_some_and(|session| session.epoch == link.epoch)
     }
 
-    /// Takes the news that has gathered since the last call.
+    /// Takes the updates that commands have produced since the last call.
     pub fn take_updates(&mut self) -> impl Iterator<Item = Update> + use<> {
         std::mem::take(&mut self.updates).into_iter()
     }
 
-    /// Without `has_room`, nothing is created or set. Returns the link that a `Connect` has made, if it has.
+    /// Applies a command. Without `has_room`, no znode is created or set. Returns the link of a successful `Connect`.
     fn execute(&mut self, command: &Command, has_room: bool) -> Result<Option<Link>, ApiError> {
         match command.kind.as_ref().ok_or(ApiError::Invalid("unknown command"))? {
             Kind::Connect(connect) => return self.connect(connect),
@@ -215,20 +218,20 @@ impl Znodes {
         }
     }
 
-    /// Returns false, and changes nothing, if that would be too high.
+    /// Raises the zxid to at least `floor`. Returns false, and changes nothing, if `floor` exceeds `ZXID_RAISE_MAX`.
     fn raise_zxid(&mut self, floor: Zxid) -> bool {
         self.zxid = self.zxid.max(if floor <= ZXID_RAISE_MAX { floor } else { 0 });
         floor <= ZXID_RAISE_MAX
     }
 
-    /// Passes over zxids that lost writes may have had.
+    /// Jumps ahead to `zxid`, past the zxids that writes lost in a recovery may have had.
     fn skip_to(&mut self, zxid: Zxid) {
         let start = if self.skipped.is_empty() { self.zxid + 1 } else { self.skipped.start };
         (self.skipped, self.zxid) = (start..zxid, zxid);
     }
 
-    /// Whether a client that has seen `seen` may have missed a change at `zxid`. Any znode may have gone back for one
-    /// that has seen lost writes.
+    /// Whether a client whose last zxid is `seen` may have missed a change at `zxid`. If the client has seen writes
+    /// that were later lost, any znode may have changed for it.
     pub fn is_unseen(&self, zxid: Zxid, seen: Zxid) -> bool {
         zxid > seen || self.skipped.contains(&seen)
     }
@@ -257,8 +260,8 @@ impl Znodes {
         Ok(Some(Link { session: id, epoch }))
     }
 
-    /// Commands can overtake each other on their way to the log, or be lost. Refusing every later one then keeps
-    /// what took effect a prefix of what the connection sent.
+    /// Applies a connection's writes only if they are next in sequence. Commands can be reordered or lost on their way
+    /// to the log, and refusing those after a gap keeps the applied writes a prefix of those sent.
     fn write_in_order(&mut self, writes: &Writes, has_room: bool) -> Result<(), ApiError> {
         let link = writes.link.unwrap_or_default();
         let session = self.sessions.get_mut(&link.session).filter(|session| session.epoch == link.epoch);
@@ -323,7 +326,7 @@ impl Znodes {
         })
     }
 
-    /// All its ephemerals go with it, in one zxid.
+    /// Ends a session, and deletes all its ephemerals under one zxid.
     fn end_session(&mut self, id: SessionId) -> Option<Link> {
         let Session { epoch, ephemerals, .. } = self.sessions.remove(&id)?;
         self.timers.cancel(&Timed::Session(id));
@@ -332,7 +335,7 @@ impl Znodes {
         Some(Link { session: id, epoch })
     }
 
-    /// Spends a zxid. `has_steps` says that `change` may fail after it has changed the tree.
+    /// Runs `change` under a new zxid. Set `has_steps` if it can fail after modifying the tree, to have it rolled back.
     fn edit<T, E>(&mut self, has_steps: bool, change: impl FnOnce(&mut Edit) -> Result<T, E>) -> Result<T, E> {
         self.zxid += 1;
         let before = has_steps.then(|| self.tree.clone());
@@ -360,7 +363,7 @@ impl Znodes {
             (Lifetime::Container | Lifetime::Ttl(_), EventKind::Deleted) => self.timers.cancel(&timed()),
             (Lifetime::Container, _) if is_emptied => self.timers.start(timed(), CONTAINER_GRACE_MS),
             (Lifetime::Ttl(ttl_ms), EventKind::Created | EventKind::DataChanged) => self.timers.start(timed(), ttl_ms),
-            // Its time ran out while it had children.
+            // The znode's TTL expired while it had children, so it is due for deletion now.
             (Lifetime::Ttl(_), _) if is_emptied && self.timers.get(&timed()).is_none() => self.timers.start(timed(), 0),
             _ => {}
         }

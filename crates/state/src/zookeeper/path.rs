@@ -4,14 +4,14 @@ use std::borrow::Borrow;
 use std::sync::Arc;
 
 pub const ROOT: &str = "/";
-/// It and these two exist from the start, and cannot be deleted.
+/// The system znode. Like `CONFIG` and `QUOTA`, it exists from the start and cannot be deleted.
 pub const SYSTEM: &str = "/zookeeper";
 pub const CONFIG: &str = "/zookeeper/config";
 pub const QUOTA: &str = "/zookeeper/quota";
 const DEPTH_MAX: usize = 10_000;
 
-/// A path behind one character that stands for its depth. In that order, parents come before their children, and a
-/// znode's children lie side by side.
+/// A znode's sort key: its path, prefixed with one character that encodes its depth. In this order parents come before
+/// their children, and siblings are adjacent.
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub struct Key(Arc<str>);
 
@@ -43,12 +43,12 @@ fn at_depth(depth: usize, path: &str) -> String {
     key + path
 }
 
-/// As in ZooKeeper, the empty path names the root too.
+/// The text of the `Key` for `path`. As in ZooKeeper, the empty path names the root too.
 pub fn sort_key(path: &str) -> String {
     at_depth(depth(path), if path.is_empty() { ROOT } else { path })
 }
 
-/// How the keys of all descendants at that depth begin.
+/// The common prefix of the sort keys of all descendants of `path` at the given depth.
 pub fn level_prefix(path: &str, depth: usize) -> String {
     at_depth(depth, path.strip_suffix('/').unwrap_or(path)) + "/"
 }
@@ -58,7 +58,7 @@ pub fn parent(path: &str) -> Option<&str> {
     path.rsplit_once('/').map(|(parent, _)| if parent.is_empty() { ROOT } else { parent })
 }
 
-/// From the parent up to the root.
+/// The ancestors of `path`, from its parent up to the root.
 pub fn ancestors(path: &str) -> impl Iterator<Item = &str> {
     std::iter::successors(Some(path), |&path| parent(path).filter(|_| path != ROOT)).skip(1)
 }
@@ -75,7 +75,7 @@ pub fn is_built_in(path: &str) -> bool {
     [ROOT, SYSTEM, CONFIG, QUOTA].contains(&path)
 }
 
-/// ZooKeeper judges UTF-16 code units, so it refuses all that needs two.
+/// Validates a path. ZooKeeper checks UTF-16 code units, so it refuses every character that needs a surrogate pair.
 pub fn check(path: &str) -> Result<(), &'static str> {
     let is_barred =
         |character: char| character.is_control() || matches!(character, '\u{e000}'..='\u{f8ff}' | '\u{fff0}'..);

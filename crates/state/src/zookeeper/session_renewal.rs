@@ -1,25 +1,25 @@
-//! When a connection has its session renewed, and how long it may go on serving on the strength of that.
+//! Decides when a connection renews its session, and for how long it may serve requests after a renewal.
 //!
 //! A client gives up on a server that is silent for two thirds of the timeout. Requests are served only in the first
-//! third after a logged renewal was proposed, so the client knows of a loss before its session can end.
+//! third after a committed renewal was proposed, so the client notices a loss before its session can expire.
 
 use std::time::Duration;
 
-/// A busy connection renews this often in each timeout.
+/// How many times a busy connection renews its session within one session timeout.
 const RENEWALS_PER_TIMEOUT: u32 = 8;
 
 pub struct SessionRenewal {
     timeout: Duration,
-    /// When the last renewal that is known to be logged was proposed.
+    /// When the last renewal that is known to be committed was proposed.
     confirmed: Duration,
-    /// The same for the one on its way.
+    /// When the renewal in flight was proposed, if there is one.
     proposed: Option<Duration>,
-    /// Whether the client has spoken since the last was proposed.
+    /// Whether the client has sent a request since the last renewal was proposed.
     heard: bool,
 }
 
 impl SessionRenewal {
-    /// `connected` is when the connection was proposed.
+    /// Starts tracking a new connection. `connected` is when its `Connect` command was proposed.
     pub fn new(timeout: Duration, connected: Duration) -> Self {
         Self { timeout, confirmed: connected, proposed: None, heard: false }
     }
@@ -45,7 +45,7 @@ impl SessionRenewal {
         now < self.confirmed + self.timeout / 3
     }
 
-    /// This member cannot log renewals, and the client should use the time that is left to find another.
+    /// Whether a renewal has taken too long to commit. The client should use its remaining time to find another member.
     pub fn is_lost(&self, now: Duration) -> bool {
         self.proposed.is_some() && self.next_timeout().is_some_and(|limit| limit <= now)
     }

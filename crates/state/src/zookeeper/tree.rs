@@ -1,4 +1,4 @@
-//! The znodes. A clone is cheap, and stays as it is while writes go on.
+//! The tree of znodes. A clone is cheap, and is unaffected by later writes.
 
 use std::ops::Bound;
 use std::sync::Arc;
@@ -14,23 +14,24 @@ use super::{SessionId, Zxid, acl, path};
 use crate::proto::znode as proto;
 use crate::proto::znode::znode::Lifetime as LifetimeRow;
 
-/// What a znode, an entry of an ACL or a session counts against the quota beside its texts.
+/// The bytes that a znode, an ACL entry or a session counts against the quota, beyond its strings and data.
 pub(super) const OVERHEAD_BYTES: usize = 64;
 
+/// When a znode is deleted automatically, if ever.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub enum Lifetime {
     #[default]
     Persistent,
     Ephemeral(SessionId),
-    /// It goes soon after its last child.
+    /// The znode is deleted soon after its last child.
     Container,
-    /// It goes once it has no child, and has not been set for so many milliseconds.
+    /// The znode is deleted once it has no children, and its data has not been set for this many milliseconds.
     Ttl(u64),
 }
 
 #[derive(Clone, Debug, Default)]
 pub struct Znode {
-    /// Never a view of a larger buffer.
+    /// The znode's data. It is always a copy, so that it keeps no larger buffer alive.
     pub data: Option<Bytes>,
     pub acl: Arc<[Acl]>,
     pub lifetime: Lifetime,
@@ -53,7 +54,7 @@ impl Znode {
             ctime_ms: self.ctime_ms,
             mtime_ms: self.mtime_ms,
             version: self.version,
-            // Creations and deletions together.
+            // ZooKeeper's cversion counts both the creations and the deletions of children.
             child_version: self.creations.wrapping_mul(2).wrapping_sub(self.children),
             acl_version: self.acl_version,
             owner: if let Lifetime::Ephemeral(owner) = self.lifetime { owner } else { 0 },
@@ -88,7 +89,7 @@ impl Znode {
         }
     }
 
-    /// It has no children yet.
+    /// Builds a znode from its stored form. The child count starts at zero, whatever the row says.
     pub(super) fn from_row(row: &proto::Znode, acl: Arc<[Acl]>) -> Self {
         let proto::Znode { czxid, mzxid, pzxid, ctime_ms, mtime_ms, version, acl_version, creations, .. } = *row;
         let lifetime = match row.lifetime {
@@ -114,7 +115,7 @@ impl Znode {
         }
     }
 
-    /// Most znodes have their parent's ACL, and then cost no memory for it.
+    /// The ACL for a child of this znode. Most children have their parent's ACL, and then share its allocation.
     pub(super) fn share_acl(&self, acl: &[Acl]) -> Arc<[Acl]> {
         if *self.acl == *acl { self.acl.clone() } else { acl.into() }
     }
@@ -128,7 +129,7 @@ impl Znode {
 #[derive(Clone)]
 pub struct Tree {
     nodes: OrdMap<Key, Arc<Znode>>,
-    /// Beyond that of a new tree.
+    /// The size of the tree, minus that of a new tree with only the built-in znodes.
     size_bytes: i64,
 }
 
@@ -170,7 +171,7 @@ impl Tree {
         self.nodes.get_key_value(path::sort_key(path).as_str()).map(|(key, node)| (key, &**node))
     }
 
-    /// Parents come before their children.
+    /// The znodes that follow `sort_key`, in an order in which parents come before their children.
     pub fn after(&self, sort_key: &str) -> impl Iterator<Item = (&Key, &Znode)> + use<'_> {
         self.nodes.range::<_, str>((Bound::Excluded(sort_key), Bound::Unbounded)).map(|(key, node)| (key, &**node))
     }
@@ -179,7 +180,7 @@ impl Tree {
         self.level(path, path::depth(path) + 1, "")
     }
 
-    /// Level by level, from after the one at `after`, unless that is empty.
+    /// The descendants of `path`, level by level. Unless `after` is empty, it resumes after the znode at that path.
     pub fn descendants<'a>(&'a self, path: &'a str, after: &'a str) -> impl Iterator<Item = (&'a Key, &'a Znode)> {
         let depths = (path::depth(path) + 1).max(path::depth(after))..;
         let depths = depths.take_while(move |&depth| self.level(path, depth, "").next().is_some());
@@ -192,14 +193,14 @@ impl Tree {
         nodes.take_while(move |(key, _)| std::borrow::Borrow::<str>::borrow(*key).starts_with(&prefix))
     }
 
-    /// A checksum of all that is in it.
+    /// A checksum of every znode in the tree.
     pub fn hash(&self) -> u32 {
         let mut hasher = crc32fast::Hasher::new();
         self.after("").for_each(|(key, node)| hasher.update(&node.row(key.path()).encode_length_delimited_to_vec()));
         hasher.finalize()
     }
 
-    /// The caller keeps the parent's counts right, here and on removal.
+    /// Inserts a znode. As with `remove`, the caller must update the parent's counts.
     pub(super) fn insert(&mut self, key: Key, node: Znode) {
         self.size_bytes += node.size_bytes(&key);
         self.nodes.insert(key, Arc::new(node));

@@ -8,7 +8,7 @@ use super::Znodes;
 use super::clients::{Clients, Connection};
 use crate::section::Section;
 
-/// Clients choose their features by it.
+/// The version reported. It begins with a ZooKeeper release, since clients choose their features by it.
 const VERSION: &str = concat!("3.8.0-quorate-", env!("CARGO_PKG_VERSION"), ", built on 1970-01-01 00:00 UTC");
 const NOT_SERVING: &str = "This ZooKeeper instance is not currently serving requests\n";
 
@@ -23,6 +23,7 @@ pub enum FourLetterWord {
     Mntr,
 }
 
+/// A member's role, in ZooKeeper's terms.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Mode {
     Standalone,
@@ -30,20 +31,20 @@ pub enum Mode {
     Follower,
 }
 
-/// The other members that a leader has heard from of late.
+/// Counts of the other members that a leader has heard from recently.
 #[derive(Clone, Copy, Debug, Default)]
 pub struct Followers {
     pub voters: usize,
-    /// The voters whose logs are known to match its own.
+    /// The voters whose logs are known to match the leader's.
     pub synced: usize,
     pub learners: usize,
 }
 
-/// What a member knows beside the znodes.
+/// What the four-letter words report about the member itself.
 pub struct Facts<'a> {
     pub id: MemberId,
     pub name: &'a str,
-    /// None while it takes no connections.
+    /// The member's role, or `None` while it accepts no connections.
     pub mode: Option<Mode>,
     pub followers: Followers,
     pub port: u16,
@@ -80,7 +81,7 @@ impl FourLetterWord {
                 facts.timeout_min.as_millis() / 2,
                 facts.timeout_min.as_millis(),
                 facts.timeout_max.as_millis(),
-                // Tools read it into a signed number.
+                // Halved, since tools parse the id as a signed number.
                 facts.id.0 >> 1,
             ),
             (Self::Srvr, Some(mode)) => summary(mode, "", znodes, clients),
@@ -108,7 +109,7 @@ fn describe(connection: &Connection) -> String {
     format!(" /{address}[1](queued={},recved={},sent={})\n", connection.queued(), connection.received, connection.sent)
 }
 
-/// The least, the mean and the most, in milliseconds.
+/// The minimum, mean and maximum latency, in milliseconds.
 fn latencies(clients: &Clients) -> (u128, String, u128) {
     let tally = clients.tally();
     let mean = tally.latency_sum.as_secs_f64() * 1000.0 / tally.replies.max(1) as f64;
@@ -119,7 +120,7 @@ fn outstanding(clients: &Clients) -> usize {
     clients.connections().values().map(Connection::queued).sum()
 }
 
-/// As in ZooKeeper, the root counts twice.
+/// The number of znodes. As in ZooKeeper, the root counts twice.
 fn node_count(znodes: &Znodes) -> usize {
     znodes.tree().count() + 1
 }
@@ -160,7 +161,8 @@ fn measures(mode: Mode, facts: &Facts, znodes: &Znodes, clients: &Clients) -> St
         ("uptime", &facts.uptime.as_millis()),
     ];
     let Followers { voters, synced, learners } = facts.followers;
-    // Solr holds these against the followers that serve it, which learners do not. ZooKeeper calls all of them learners.
+    // Solr compares the follower counts with the servers that it can use, so they exclude Raft learners. ZooKeeper's
+    // "learners" covers both kinds.
     let of_leader: [(&str, &dyn std::fmt::Display); 3] =
         [("followers", &voters), ("synced_followers", &synced), ("learners", &(voters + learners))];
     let all = measures.iter().chain(of_leader.iter().filter(|_| mode == Mode::Leader));

@@ -1,4 +1,4 @@
-//! Brings one service from the registry, or from the membership, into a resolver.
+//! Keeps a resolver supplied with one service's instances, from the registry or from the member list.
 
 use std::sync::{Arc, Weak};
 use std::time::Duration;
@@ -19,12 +19,14 @@ use super::State;
 use crate::watch::mirror::Update;
 use crate::{Client, Error, OwnedTask};
 
-/// The membership has no key to watch.
+/// How often the member list is polled, since it has no key to watch.
 const MEMBERS_INTERVAL: Duration = Duration::from_secs(2);
 
-/// Once the service has been listed, this stays `Ok`: the last known answer serves while the cluster is away.
+/// The outcome of first listing a service.
+/// Once `Ok` it stays so, since the last known instances are used while the cluster is unreachable.
 pub type Listing = Arc<Signal<Option<Result<(), Error>>>>;
 
+/// Follows one service's instances for as long as the service has subscribers.
 pub struct Feed {
     catalog: Catalog,
     listing: Listing,
@@ -58,7 +60,7 @@ impl Feed {
         self.listing.clone()
     }
 
-    /// For the last subscriber, returns the changes that take back all that the feed has brought.
+    /// Removes a subscriber. For the last one, returns the changes that remove all of the feed's instances.
     pub fn leave(&mut self) -> Option<Vec<Change>> {
         self.subscribers -= 1;
         (self.subscribers == 0).then(|| self.catalog.handle_list(&[]).0)
@@ -80,7 +82,7 @@ impl Sink {
     fn take<R: Runtime>(&mut self, update: Update) {
         let Some(state) = self.state.upgrade() else { return };
         let state = &mut *state.lock();
-        // On another thread, this feed may just have been replaced.
+        // Another thread may have just replaced this feed.
         let is_ours = |feed: &&mut Feed| Arc::ptr_eq(&feed.listing, &self.listing);
         let Some(Feed { catalog, listing, .. }) = state.feeds.get_mut(&self.service).filter(is_ours) else { return };
         let was_lost = std::mem::replace(&mut self.is_lost, matches!(update, Update::Lost(_)));
@@ -101,7 +103,7 @@ impl Sink {
 }
 
 impl<R: Runtime> Client<R> {
-    /// That of the member that answers. etcd has none, and counts as the default.
+    /// The datacenter of the member that answers. etcd has no datacenters, so it gets the default.
     pub async fn datacenter(&self) -> Result<String, Error> {
         let list = match self.read(methods::MEMBERS, MembersRequest { serializable: true }).await {
             Err(Error::Refused { code, .. }) if code == Code::Unimplemented as i32 => Default::default(),

@@ -22,13 +22,14 @@ use crate::{Client, Error, OwnedTask};
 /// How long a call waits for a service that has no healthy instance.
 const NO_INSTANCE_WAIT: Duration = Duration::from_secs(5);
 
+/// A resolver's settings for fallback and rebalancing.
 #[derive(Clone, Debug)]
 pub struct Policy {
     /// The datacenters to use, in this order, while a subscriber's own has no healthy server.
     pub fallback: Vec<String>,
-    /// The least time between rebalancings, if there are to be any.
+    /// The minimum time between rebalances, or `None` to never rebalance.
     pub rebalance_interval: Option<Duration>,
-    /// How many clients share the servers.
+    /// How many clients share the servers. More clients lengthen the time between rebalances.
     pub cluster_size: u64,
 }
 
@@ -38,9 +39,10 @@ impl Default for Policy {
     }
 }
 
+/// Resolves service names to their healthy instances, and keeps the answers up to date.
 #[derive(Clone)]
 pub struct Resolver<R> {
-    /// Without one, only the caller feeds it.
+    /// The client that reads the registry. With `None`, the resolver knows only the instances passed to `add`.
     client: Option<Client<R>>,
     policy: Arc<Policy>,
     state: Arc<Mutex<State>>,
@@ -49,9 +51,9 @@ pub struct Resolver<R> {
 #[derive(Default)]
 struct State {
     directory: Directory,
-    /// Each counts a subscriber's changes.
+    /// For each subscriber, a count of the changes to its order of servers.
     change_signals: BTreeMap<SubscriberId, Arc<Signal<u64>>>,
-    /// A service is followed while it has subscribers.
+    /// The feed of each service that has subscribers.
     feeds: BTreeMap<String, Feed>,
     timer: Option<OwnedTask>,
 }
@@ -128,7 +130,7 @@ async fn rebalance_for_ever<R: Runtime>(state: Weak<Mutex<State>>, least: Durati
     }
 }
 
-/// Has an order of the servers all to itself.
+/// A subscription to one service. Each subscription has its own order of the servers.
 pub struct Subscription<R: Runtime> {
     resolver: Resolver<R>,
     service: String,
@@ -140,7 +142,7 @@ pub struct Subscription<R: Runtime> {
 }
 
 impl<R: Runtime> Subscription<R> {
-    /// The preferred one comes first.
+    /// The healthy servers in this subscription's order, the preferred one first.
     pub fn servers(&self) -> Vec<Arc<Instance>> {
         self.resolver.state.lock().directory.order(self.id).to_vec()
     }
@@ -158,7 +160,7 @@ impl<R: Runtime> Subscription<R> {
         Ok(())
     }
 
-    /// Changes that come together count as one.
+    /// Waits until the order of servers changes. Several changes since the last call count as one.
     pub async fn changed(&mut self) {
         let heard = self.changes_seen;
         self.changes_seen =
@@ -169,17 +171,17 @@ impl<R: Runtime> Subscription<R> {
         self.resolver.state.lock().change(|directory| directory.handle_failure(self.id, server));
     }
 
-    /// Moves later calls on to another instance, if that end of a call counts against this one.
+    /// Reports how a call to `server` ended. If the server is to blame, later calls go to another instance.
     pub fn report(&self, server: &Instance, end: CallEnd) {
         if end.blames_instance() {
             self.report_failure(server);
         }
     }
 
-    /// Makes one call, on each instance in turn until one may have seen it. The caller [reports](Self::report) how an
-    /// answered call ends.
+    /// Makes one call, trying each instance in turn until one may have received it. The caller [reports](Self::report)
+    /// how an answered call ends.
     ///
-    /// `attempt` fails at once if the call cannot be made again. With no instance at all, it waits a while for one.
+    /// `attempt` fails at once if the call cannot be made again. If there is no instance, this waits a while for one.
     pub async fn call<T, F: Future<Output = Result<T, Failure>>>(
         &self,
         timeout: Duration,

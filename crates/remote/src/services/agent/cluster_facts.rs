@@ -1,4 +1,4 @@
-//! What an agent learns from the cluster about where its host is.
+//! What an agent learns from the cluster in order to choose its host's address and datacenter.
 
 use quorate_log::membership::DEFAULT_DATACENTER;
 use quorate_log::url::Url;
@@ -12,16 +12,17 @@ use tracing::warn;
 use crate::{Backoff, Client, Error};
 
 pub struct ClusterFacts {
-    /// The agent's own first, then all that the members advertise.
+    /// The agent's own endpoints, followed by all the URLs that the members advertise.
     pub servers: Vec<Url>,
-    /// Other machines can reach the cluster, so they may be told of this host's instances.
+    /// Whether other machines can reach the cluster, and so may be given the addresses of this host's instances.
     pub listens_beyond_loopback: bool,
-    /// That of the member which answered comes first.
+    /// The members' datacenters, that of the answering member first.
     datacenters: Vec<String>,
 }
 
 impl ClusterFacts {
-    /// A host does not change its datacenter because another member has answered.
+    /// The host's datacenter: `last` if a member is still in it, so that it does not depend on which member answers.
+    /// Otherwise that of the answering member.
     pub fn datacenter_after(&self, last: Option<String>) -> String {
         let kept = last.filter(|last| self.datacenters.contains(last));
         kept.or(self.datacenters.first().cloned()).unwrap_or_else(|| DEFAULT_DATACENTER.to_owned())
@@ -48,7 +49,7 @@ impl<R: Runtime> Client<R> {
         })
     }
 
-    /// Tries again for as long as the cluster is away.
+    /// Repeats `attempt` for as long as the cluster is unavailable.
     pub async fn retry_while_unavailable<T, F: Future<Output = Result<T, Error>>>(
         &self,
         attempt: impl Fn() -> F,

@@ -1,4 +1,4 @@
-//! Whether a running instance is well, and whether it answers at its address.
+//! Checks whether a running instance is healthy, and whether it listens at its address.
 
 use std::collections::BTreeSet;
 use std::time::Duration;
@@ -14,14 +14,14 @@ use super::instance::{Instance, POLL_INTERVAL, PORT_TIMEOUT};
 use super::machine::Probe;
 use super::readiness::{Readiness, port_taken};
 
-/// With no check, it is healthy once it has lived this long.
+/// An instance with no health check is healthy once it has run for this long.
 const SETTLING_TIME: Duration = Duration::from_millis(500);
-/// An instance that is not in the registry yet is checked often, and less so with time.
+/// How often an instance is checked at first, until it is in the registry. The interval grows with its age.
 const EAGER_INTERVAL: Duration = Duration::from_millis(200);
 const INTERVAL_WITHOUT_CHECK: Duration = Duration::from_secs(2);
 const FAILURES_TO_BE_UNHEALTHY: u32 = 2;
 const CAUSES_TOLD_MAX: usize = 4;
-/// One that listens only later than this was waiting for something else, as a standby does.
+/// The longest start-up time to record. An instance that listens later was waiting for something, as a standby does.
 const START_TIME_MAX: Duration = Duration::from_secs(1800);
 const FAILING: &str = "its check fails: ";
 const UNLISTED: &str = "it is not in the registry: ";
@@ -29,7 +29,7 @@ const UNLISTED: &str = "it is not in the registry: ";
 /// What one round of checking has found.
 struct Observation {
     outcome: Result<(), String>,
-    /// Why it may not be handed out, even if it is healthy.
+    /// Why the instance must stay out of the registry even if it is healthy.
     unlisted: Option<String>,
     has_foreign_listener: bool,
 }
@@ -69,11 +69,12 @@ impl<R: Runtime> Instance<R> {
             }
             (outcome, _) => outcome.map_err(|cause| format!("{FAILING}{cause}")),
         };
-        // A check that passes where no socket listens has been forwarded by the kernel.
+        // If an HTTP or TCP check passes although no socket listens, the kernel forwards the port,
+        // so list the instance.
         Observation { outcome, unlisted: absence.filter(|_| !asks_port), has_foreign_listener }
     }
 
-    /// Never returns. It writes only when the verdict or its cause is new.
+    /// Checks the instance's health for ever. It publishes a report only when the result or its cause changes.
     pub(super) async fn watch_health(&self, readiness: Option<Readiness>) {
         let (run, began, host) = (self.current(), R::now(), &self.agent.shared.host);
         let Readiness { min_healthy, has_to_listen } = readiness.unwrap_or(Readiness::new(&run.spec, None, false));
@@ -109,13 +110,13 @@ impl<R: Runtime> Instance<R> {
                 self.note_start_time(now - began);
             }
             if is_listed && !self.current().was_listed {
-                // Its next version will have to listen before it is healthy, so this is the time to allow for.
+                // The next version must listen before it is healthy, so the time until listening is the start-up time.
                 if readiness.is_some() && now - began <= START_TIME_MAX {
                     self.note_start_time(now - began);
                 }
                 self.change_run(|run| run.was_listed = true);
             }
-            // At first a server refuses connections, and only later shows what is wrong with it.
+            // Report several causes: a server first refuses connections, and only later shows what is wrong with it.
             let cause = outcome.err().filter(|_| !is_healthy);
             let is_new_cause = cause.is_some() && causes.len() < CAUSES_TOLD_MAX && causes.insert(cause.clone());
             let verdict = (fitness, unlisted.clone(), is_blocked, address);
@@ -130,7 +131,7 @@ impl<R: Runtime> Instance<R> {
                 self.publish(State::Running, fitness, is_listed);
             }
             let usual = run.spec.health.as_ref().map_or(INTERVAL_WITHOUT_CHECK, |health| health.interval);
-            // A check that has passed is not run more often than its spec says.
+            // Once the health check passes, it runs no more often than the spec says.
             let is_eager = !is_listed && (!is_healthy || run.spec.health.is_none());
             let interval = if is_eager { usual.min(EAGER_INTERVAL.max((now - began) / 10)) } else { usual };
             let until_proven = proven_at.filter(|&at| at > now).map_or(Duration::MAX, |at| at - now);

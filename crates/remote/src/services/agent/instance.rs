@@ -1,4 +1,4 @@
-//! One place from its first start to its confirmed exit.
+//! Supervises one placement, from the instance's first start to its confirmed exit.
 
 use std::collections::BTreeMap;
 use std::ops::Range;
@@ -21,24 +21,25 @@ use super::{Agent, DesiredState};
 use crate::{Backoff, RETRY_INTERVAL};
 
 pub(super) const POLL_INTERVAL: Duration = Duration::from_millis(100);
-/// A fixed port that another program holds for this long makes it ask for another host.
+/// If another program holds an instance's fixed port for this long, the instance asks for another host.
 pub(super) const PORT_TIMEOUT: Duration = Duration::from_secs(5);
-/// After running for this long, it starts again as quickly as after its first crash.
+/// After an instance has run for this long, its restart delay goes back to that of a first crash.
 const STEADY_TIME: Duration = Duration::from_secs(30);
-/// Below the range from which systems give ports to outgoing connections.
+/// The ports to assign to instances. They lie below the ephemeral range that systems use for outgoing connections.
 const PORTS: Range<u16> = 12_000..22_000;
 const PORT_TRIES_MAX: usize = 1000;
 const WAITING: &str = "another instance on its host still has its room or its port";
 
+/// The agent's state for one placement.
 pub(super) struct Instance<R> {
     pub agent: Agent<R>,
     pub place: Place,
     placement: Placement,
     pub desired_state: DesiredState,
-    /// From its first start on.
+    /// The instance's stored state. `None` until its first start.
     pub run: Mutex<Option<Run>>,
     pub report: Mutex<Report>,
-    /// When the read that last confirmed an only instance was sent.
+    /// With `at_most_one`: when the read that last renewed the instance's term was sent.
     pub renewed: Mutex<Duration>,
 }
 
@@ -54,7 +55,7 @@ impl<R: Runtime> Instance<R> {
         let run = run.map(|run| Run { started_at: run.started_at.or(Some((host.address, host.datacenter))), ..run });
         let (crashes, start_ms) = run.as_ref().map(|run| (run.crashes, run.start_ms)).unwrap_or_default();
         let (run, report) = (Mutex::new(run), Mutex::new(Report { crashes, start_ms, ..Report::default() }));
-        // A survivor's watchdog knows its real deadline.
+        // `renewed` may be too late for a process from an earlier agent, but its watchdog has the real deadline.
         Self { agent, place, placement, desired_state, run, report, renewed: Mutex::new(R::now()) }
     }
 
@@ -80,10 +81,11 @@ impl<R: Runtime> Instance<R> {
         let (mut crashes_in_a_row, mut last_life) = (0, None);
         loop {
             if self.run.lock().is_none() {
-                // Its record has been deleted, so its runner is stopping it.
+                // If a process is alive here,
+                // its run record has been deleted and its runner is stopping it. Wait for that.
                 self.exit().await;
             }
-            // A survivor is on no pre_vote.
+            // A process taken over from an earlier agent has no readiness requirements to meet.
             let started = if self.is_alive() { Ok(None) } else { self.start(last_life).await.map(Some) };
             let began = R::now();
             let cause = match started {
@@ -110,7 +112,7 @@ impl<R: Runtime> Instance<R> {
         }
     }
 
-    /// Tells the cluster what keeps it from starting.
+    /// Reports why the instance cannot start yet.
     pub fn say(&self, note: String) {
         self.report.lock().note = Some(note);
         self.enter(self.idle_state());
@@ -205,7 +207,7 @@ impl<R: Runtime> Instance<R> {
         };
         let mut report = self.report.lock();
         report.note.take_if(|said| *said == note);
-        // A program at one other address keeps the port from an instance that asks for every address.
+        // A program that holds the port at one other address still blocks an instance that binds to every address.
         report.is_blocked = listener == Listener::ForeignElsewhere && report.crashes > 1 && report.start_ms.is_none();
     }
 
@@ -213,7 +215,7 @@ impl<R: Runtime> Instance<R> {
         if self.report.lock().crashes > 0 { State::Crashed } else { State::Starting }
     }
 
-    /// Processes that have lost their placements may still hold its room.
+    /// Waits for capacity on the host, and reserves it. Processes whose placements are gone may still be holding it.
     async fn reserve_resources(&self) {
         let (reservations, capacity) = (&self.agent.shared.reservations, self.agent.shared.host.borrow().capacity);
         let fits = |reservations: &BTreeMap<Place, (Placement, u16)>| {
@@ -239,7 +241,7 @@ impl<R: Runtime> Instance<R> {
         }
     }
 
-    /// It keeps the one that it had, if that is still free.
+    /// Picks the instance's port: the fixed one, or else its previous one if that is still free, or else a random one.
     fn take_port(&self) -> Result<u16, String> {
         let (shared, address, mut found) = (&self.agent.shared, self.agent.address(), None);
         shared.reservations.modify(|reservations| {
@@ -256,7 +258,7 @@ impl<R: Runtime> Instance<R> {
         found.ok_or_else(|| "no port is free".to_owned())
     }
 
-    /// An only instance goes on renewing its term, so that it has all its time to stop.
+    /// Stops the instance. An `at_most_one` instance keeps renewing its term meanwhile, to get its full time to stop.
     async fn stop(&self) {
         if self.is_alive() {
             unless(self.doubt(), unless(self.exit(), self.withdraw(State::Stopping))).await;

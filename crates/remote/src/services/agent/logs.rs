@@ -18,7 +18,7 @@ use crate::{Backoff, OwnedTask};
 
 impl<R: Runtime> Agent<R> {
     pub(super) async fn serve_logs(&self) {
-        // Until then, another agent may be this host.
+        // Until the host is registered, its name may belong to another agent.
         self.shared.published.wait_until(|published| published.has_registered).await;
         let (mut backoff, mut streams) = (Backoff::default(), BTreeMap::new());
         loop {

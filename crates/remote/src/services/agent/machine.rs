@@ -12,30 +12,31 @@ use quorate_state::services::supervision::listeners::Listener;
 use quorate_state::services::supervision::survivors::RunState;
 use quorate_state::services::supervision::watchdog::Order;
 
+/// A health check to run, or a pause or resume command.
 pub enum Probe {
     Http(SocketAddr, String),
     Tcp(SocketAddr),
     Command(Launch),
 }
 
-/// Instances outlive the agent, and so does what it has had remembered.
+/// The host's processes, sockets and files. Instances outlive the agent, and so do the runs passed to `remember`.
 pub trait Machine: Send + Sync {
     fn remembered(&self) -> Vec<Run>;
     fn remember(&self, run: &Run) -> Result<(), String>;
     fn forget(&self, place: &Place);
 
     fn is_free(&self, address: SocketAddr) -> bool;
-    /// As of some time after the call.
+    /// Who listens at `address`, as observed at some time after this call.
     fn listener(&self, place: &Place, address: SocketAddr) -> BoxFuture<'static, Listener>;
-    /// Whether a user of this machine other than root and the agent's serves there. It blocks.
+    /// Whether a local user other than root and the agent's own serves `url`. This call blocks.
     fn is_served_by_another_user(&self, url: &Url) -> bool;
-    /// The run has been remembered, and nothing of it is alive.
+    /// Starts the instance's process. The run must have been passed to `remember`, and must have no live process.
     fn start(&self, run: &Run, launch: Launch, live_until: Duration) -> Result<(), String>;
     fn look(&self, place: &Place) -> RunState;
-    /// Its times are by the runtime's clock.
+    /// Sends an order to the instance's watchdog. The order's times are on the runtime's clock.
     fn order(&self, place: &Place, order: Order);
 
-    /// Fails with the reason.
+    /// Runs a health check, or a pause or resume command. The error says why it failed.
     fn probe(&self, run: &Run, probe: Probe, timeout: Duration) -> BoxFuture<'static, Result<(), String>>;
     fn read_log(&self, order: &LogOrder) -> LogPiece;
 }

@@ -40,14 +40,14 @@ use self::trust_check::TrustCheck;
 use crate::watch::mirror::Update;
 use crate::{Client, OwnedTask};
 
-/// What the scheduler wants of a place. It is `None` once the placement has gone.
+/// The desired state of a placement. It is `None` once the placement has been deleted.
 type DesiredState = Arc<Signal<Option<TargetState>>>;
 
 #[derive(Clone)]
 pub struct Agent<R> {
     client: Client<R>,
     shared: Arc<Shared>,
-    /// Without it, the agent obeys any cluster.
+    /// `None` if the trust check is off, in which case the agent takes commands from any cluster.
     trust_check: Option<Arc<TrustCheck>>,
 }
 
@@ -57,10 +57,10 @@ struct Shared {
     key: HostKey,
     machine: Arc<dyn Machine>,
     published: Signal<PublishedKeys>,
-    /// Whether the service lock was on when the cluster was last heard.
+    /// Whether the service lock was on when the agent last heard from the cluster.
     is_locked: Signal<bool>,
     is_closing: Signal<bool>,
-    /// What may have a process, with its port if it has one yet. It can differ from what is placed.
+    /// The placements that may have a process, each with its port, or zero. They can differ from what is placed here.
     reservations: Signal<BTreeMap<Place, (Placement, u16)>>,
     desired_states: Mutex<BTreeMap<Place, DesiredState>>,
 }
@@ -74,8 +74,8 @@ impl<R: Runtime> Agent<R> {
         Self { client, shared: Arc::new(shared), trust_check: None }
     }
 
-    /// Returns only if another agent turns out to be this host, once the instances here have been stopped.
-    /// If it is dropped, the instances go on, and the host counts as alive for its TTL.
+    /// Runs the agent. Returns only if another agent holds this host's name, after stopping the instances here. If the
+    /// future is dropped, the instances keep running, and the host counts as alive for its TTL.
     pub async fn run(&self) -> NameInUse {
         let work = join4(
             self.follow_placements().boxed(),
@@ -88,7 +88,7 @@ impl<R: Runtime> Agent<R> {
             self.stop_instances().await;
             displaced
         };
-        // The work comes first, so that the survivors are known by then.
+        // `work` is polled first, so that an earlier agent's instances are known before `presence` can stop them.
         match select(pin!(work), pin!(presence)).await {
             Either::Left(_) => unreachable!("an agent's work has no end"),
             Either::Right((displaced, _)) => displaced,
@@ -99,7 +99,7 @@ impl<R: Runtime> Agent<R> {
         self.shared.host.borrow().address
     }
 
-    /// Its instances are listed there from now on, and restarted a few at a time.
+    /// Changes the host's address. Instances are listed at the new one from now on, and restarted a few at a time.
     pub fn set_address(&self, address: IpAddr) {
         self.shared.host.update(|host| host.address = address);
     }
@@ -109,7 +109,7 @@ impl<R: Runtime> Agent<R> {
         self.shared.published.wait_until(|published| published.has_tried).await;
     }
 
-    /// Has [`run`](Self::run) stop all instances, and waits for that. They stay placed here.
+    /// Makes [`run`](Self::run) stop all instances, and waits until it has. Their placements stay on this host.
     pub async fn stop_instances(&self) {
         self.shared.is_closing.update(|is_closing| *is_closing = true);
         self.shared.reservations.wait_until(BTreeMap::is_empty).await;
@@ -124,7 +124,7 @@ impl<R: Runtime> Agent<R> {
         }
     }
 
-    /// While the cluster is away, all stays as it was last wanted.
+    /// Follows this host's placements. While the cluster is unreachable, instances keep their last desired state.
     async fn follow_placements(&self) {
         let range = with_prefix(format!("{PLACEMENTS}{}/", self.shared.name));
         let (mut mirror, mut tasks) = (self.client.mirror(range.key, range.range_end), BTreeMap::new());
@@ -161,7 +161,7 @@ impl<R: Runtime> Agent<R> {
         }
     }
 
-    /// Returns the task for a place that is new. One that cannot be read changes nothing.
+    /// Applies a change to a placement, and returns the task for a new one. An unreadable placement is ignored.
     fn handle_placement(&self, kv: &KeyValue) -> Option<(Place, OwnedTask)> {
         let Key::Placement(place) = Key::read(&kv.key)? else { return None };
         let placement = (kv.version > 0).then(|| Placement::decode(&kv.value)).transpose().ok()?;
@@ -174,7 +174,7 @@ impl<R: Runtime> Agent<R> {
     }
 
     fn supervise(&self, place: Place, placement: Placement, run: Option<Run>) -> OwnedTask {
-        // Until the cluster has been heard, a survivor stays as it is.
+        // An instance from an earlier agent stays running or paused until the cluster has been heard from.
         let want = run
             .as_ref()
             .map_or(placement.want, |run| if run.is_paused { TargetState::Pause } else { TargetState::Run });

@@ -1,4 +1,4 @@
-//! The reads that allow an instance to start, and that keep an only instance alive.
+//! The reads from the cluster that allow an instance to start, and that keep an `at_most_one` instance alive.
 
 use std::sync::Arc;
 use std::time::Duration;
@@ -20,11 +20,12 @@ use tracing::info;
 use super::instance::Instance;
 use crate::{Error, Repeat};
 
-/// No start comes later than this after the read that allowed it was sent.
+/// The longest time from sending the read that allows a start to the start itself.
 pub const PERMIT_TIME: Duration = Duration::from_secs(2);
 const RENEWALS_PER_TERM: u32 = 5;
 const NOT_STARTED: &str = "it is not started: ";
 
+/// Permission to start an instance, with the spec to start it from.
 pub(super) struct Permit {
     /// When the read that allowed the start was sent.
     pub sent: Duration,
@@ -32,20 +33,21 @@ pub(super) struct Permit {
     pub has_to_listen: bool,
 }
 
-/// What the cluster says at one moment, which is after `sent`.
+/// The result of one read of the cluster's state, as of some moment after `sent`.
 struct Answer {
     sent: Duration,
-    /// Nothing, if it is for another agent.
+    /// The placement. `None` if it is gone, unreadable, or meant for another agent.
     placement: Option<Placement>,
     holds_host: bool,
     is_locked: bool,
     rollout: Option<Rollout>,
-    /// The place is from before a restore, so a higher token may have been in use since.
+    /// Whether the placement predates a restore, so that a higher fencing token may have been in use since.
     has_old_token: bool,
 }
 
 impl<R: Runtime> Instance<R> {
-    /// Nothing means not now. A host that is cut off restarts what it has been running, unless there may be only one.
+    /// Asks the cluster whether the instance may start. `None` means not now. A partitioned host still restarts an
+    /// instance that it has been running, unless `at_most_one` or the service lock is set.
     pub(super) async fn permit(&self) -> Option<Result<Permit, String>> {
         let known = self.run.lock().as_ref().map(|run| run.spec.clone());
         let Ok(answer) = self.ask(PERMIT_TIME).await else {
@@ -53,7 +55,7 @@ impl<R: Runtime> Instance<R> {
             return Some(Ok(Permit { sent: R::now(), spec, has_to_listen: false }));
         };
         match self.judge(answer, known.clone())? {
-            // Vetting comes after the read of a new command, so it covers whoever wrote that.
+            // The trust check runs after a new command has been read, so that it covers whoever wrote the command.
             Ok(Permit { spec, .. }) if known.is_none() && self.agent.trust_check.is_some() => {
                 let verdict = self.agent.check_trust_again().await;
                 self.report.lock().note.take_if(|note| note.starts_with(NOT_STARTED));
@@ -105,10 +107,10 @@ impl<R: Runtime> Instance<R> {
         })
     }
 
-    /// Renews the term of an only instance, and resolves when that is about to run out.
+    /// Keeps renewing an `at_most_one` instance's term, and resolves when the term is about to run out.
     ///
-    /// The scheduler waits a term from when it has marked the placement, and no read finds it wanted after that.
-    /// So this does not rest on the host's lease, which someone may revoke.
+    /// The scheduler waits a full term after it marks the placement as stopped, and no read renews the term after that.
+    /// So safety does not depend on the host's lease, which someone may revoke.
     pub(super) async fn doubt(&self) {
         let Some(term) = self.term() else { return std::future::pending().await };
         let interval = term / RENEWALS_PER_TERM;

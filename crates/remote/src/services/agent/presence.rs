@@ -1,4 +1,4 @@
-//! Keeps the host's key, and under the same lease its reports and its entries in the registry.
+//! Keeps the host's record in the cluster, and its reports and registry entries under the same lease.
 
 use std::collections::BTreeMap;
 use std::convert::Infallible;
@@ -22,12 +22,13 @@ use crate::leases::Lease;
 use crate::watch::mirror::Update;
 use crate::{Backoff, Error};
 
-/// Half of what a member takes by default.
+/// Half of the operations that a member accepts in one transaction by default.
 const WRITES_PER_TXN_MAX: usize = 64;
-/// How long a live agent has to object to another's taking its host's key.
+/// How long a live agent has to object when another agent takes over its host's record.
 const OBJECTION_TIME: Duration = Duration::from_secs(3);
 const LOST_KEYS_INTERVAL: Duration = Duration::from_secs(10);
 
+/// The error when a live agent on a copy of this data folder holds the host's name.
 #[derive(Debug, thiserror::Error)]
 #[error(
     "another agent is running as {0} on a copy of this data folder, as from a cloned machine; \
@@ -35,20 +36,20 @@ const LOST_KEYS_INTERVAL: Duration = Duration::from_secs(10);
 )]
 pub struct NameInUse(Name);
 
-/// What the agent wants the cluster to have.
+/// The reports and registry entries that the agent wants the cluster to have.
 #[derive(Default)]
 pub struct PublishedKeys {
     values: BTreeMap<Bytes, Bytes>,
-    /// Each with the number of its latest change.
+    /// The keys that have yet to be written, each with the number of its latest change.
     unsent: BTreeMap<Bytes, u64>,
     changes: u64,
-    /// To register the host.
+    /// Whether the agent has finished a first attempt to register the host, successful or not.
     pub has_tried: bool,
     pub has_registered: bool,
 }
 
 impl PublishedKeys {
-    /// A deletion is always sent, since an earlier run of the agent may have left the key.
+    /// Sets or deletes a key. A deletion is always sent, since an earlier run of the agent may have left the key.
     pub fn set(&mut self, key: Bytes, value: Option<Bytes>) {
         if value.is_none() || self.values.get(&key) != value.as_ref() {
             self.changes += 1;
@@ -63,7 +64,7 @@ impl PublishedKeys {
     }
 }
 
-/// An agent that exits leaves its lease, so that the next one finds its instances still placed.
+/// A lease that is left to expire when dropped, so that a restarted agent finds its instances still placed.
 struct UnrevokedLease<R: Runtime>(Lease<R>);
 
 impl<R: Runtime> Drop for UnrevokedLease<R> {
@@ -94,8 +95,8 @@ impl<R: Runtime> Agent<R> {
         }
     }
 
-    /// Every write is guarded by the host's key, and after any failure that key is written anew. So a write whose
-    /// outcome was unknown cannot land after a newer one.
+    /// Registers the host, and publishes its keys until something fails. Every write is guarded by the host's record,
+    /// which is rewritten after any failure. So a write with an unknown outcome cannot land after a newer one.
     async fn stay_present(
         &self,
         kept: &mut Option<UnrevokedLease<R>>,
@@ -123,7 +124,8 @@ impl<R: Runtime> Agent<R> {
         };
         let mut revision = stored.mod_revision();
         if let Some(holder) = holder.filter(|other| other.key.is_some() && other.key != host.key) {
-            // It is this machine before a reboot, or a copy. Only a live agent writes its key again after a change.
+            // The holder is this machine before a reboot, or a clone.
+            // Rewrite its record: only a live agent writes it back.
             revision = self.write_if(&key, revision, vec![write(key.clone(), Some(stored.value), lease.id)]).await?;
             within::<R, _>(OBJECTION_TIME, self.overwritten(&key, revision)).await;
             let now = self.stored(&key).await?;
@@ -147,7 +149,7 @@ impl<R: Runtime> Agent<R> {
         })
     }
 
-    /// Never returns. One read stands in for a watch on each key.
+    /// Periodically finds published keys that were deleted, and sends them again. One read replaces a watch per key.
     async fn put_back_lost_keys(&self, id: LeaseId) {
         loop {
             R::sleep(LOST_KEYS_INTERVAL).await;
@@ -195,7 +197,7 @@ impl<R: Runtime> Agent<R> {
         }
     }
 
-    /// The registry's keys sort first, so an instance that is reported healthy can be resolved.
+    /// Writes the unsent keys for ever. Registry keys sort before reports, so an instance reported healthy resolves.
     async fn publish(&self, host_key: &Bytes, revision: Revision, lease: LeaseId) -> Result<Infallible, Error> {
         let due = |published: &PublishedKeys| {
             let due = published.unsent.iter().take(WRITES_PER_TXN_MAX);

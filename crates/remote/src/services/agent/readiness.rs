@@ -1,14 +1,14 @@
-//! What a process that has just been started has to show before it counts as healthy.
+//! What a newly started process must do before it counts as healthy.
 
 use std::net::SocketAddr;
 use std::time::Duration;
 
 use quorate_state::services::spec::{DEADLINE_MIN, Spec};
 
-/// By how much it has to outlive its last crash.
+/// How much longer than its last, crashed run a process must stay healthy.
 const CRASH_MARGIN: Duration = Duration::from_secs(1);
 
-/// What a process that has just been started has to show.
+/// How long a newly started process must stay healthy, and whether it must listen on its port.
 #[derive(Clone, Copy)]
 pub(super) struct Readiness {
     pub min_healthy: Duration,
@@ -16,7 +16,7 @@ pub(super) struct Readiness {
 }
 
 impl Readiness {
-    /// One that has crashed soon after its start proves nothing until it has got further than that.
+    /// After an early crash, raises `min_healthy` beyond `last_life`, since only getting further proves anything.
     pub fn new(spec: &Spec, last_life: Option<Duration>, has_to_listen: bool) -> Self {
         let further = last_life.map(|life| life + CRASH_MARGIN).unwrap_or_default();
         let min_healthy = further.min(spec.update.deadline.unwrap_or(DEADLINE_MIN) / 3).max(spec.update.min_healthy);

@@ -1,4 +1,4 @@
-//! An instance while its process lives: its pauses, and what the cluster is told of it.
+//! An instance while its process is alive: pausing and resuming it, and publishing its report and registry entry.
 
 use std::net::SocketAddr;
 use std::time::Duration;
@@ -46,7 +46,7 @@ impl<R: Runtime> Instance<R> {
         self.publish(state, InstanceHealth::Unhealthy, false);
     }
 
-    /// Returns its key in the registry.
+    /// Queues the instance's report, and adds or removes its registry entry. Returns the entry's key.
     pub(super) fn publish(&self, state: State, fitness: InstanceHealth, is_listed: bool) -> Bytes {
         let (listing, run, mut report) = (self.listing(), self.run.lock().clone(), self.report.lock());
         report.needs_restart = false;
@@ -58,7 +58,7 @@ impl<R: Runtime> Instance<R> {
         (report.state, report.fitness, report.is_listed) = (state, fitness, is_listed);
         report.address = Some(listing.address.clone()).filter(|address| !address.is_empty());
         let key = registry::key_of(&listing);
-        // An earlier agent has listed it under the datacenter that the host had then.
+        // If the host's datacenter has changed, remove the entry that an earlier agent made under the old one.
         let earlier = run.and_then(|run| run.started_at).filter(|(_, datacenter)| *datacenter != listing.datacenter);
         self.agent.shared.published.modify(|published| {
             if let Some((_, datacenter)) = earlier {
@@ -71,7 +71,8 @@ impl<R: Runtime> Instance<R> {
         key
     }
 
-    /// Leaves the registry, and gives that time to be known. With the cluster away, it goes on after a while.
+    /// Removes the instance from the registry, and waits `shutdown_delay` for clients to notice. If the cluster is
+    /// unreachable, it continues after `LEAVING_TIMEOUT`.
     pub(super) async fn withdraw(&self, state: State) {
         let (key, shared) = (self.publish(state, InstanceHealth::Unhealthy, false), &self.agent.shared);
         within::<R, _>(LEAVING_TIMEOUT, shared.published.wait_until(|published| published.has_sent(&key))).await;
@@ -82,7 +83,7 @@ impl<R: Runtime> Instance<R> {
         }
     }
 
-    /// Never returns.
+    /// Pauses and resumes the process to follow its desired state, and checks its health while it runs. Never returns.
     pub(super) async fn serve(&self, mut readiness: Option<Readiness>) {
         loop {
             let desired_state = self.desired_state.get();
@@ -106,7 +107,8 @@ impl<R: Runtime> Instance<R> {
         }
     }
 
-    /// It is remembered as paused for as long as it may be, so after an agent's restart a command can run once too often.
+    /// Pauses or resumes the instance. It is stored as paused for as long as it might be, so after an agent's restart
+    /// the pause or resume command can run one extra time.
     async fn set_paused(&self, is_paused: bool) {
         let (run, machine, mut backoff) = (self.current(), &self.agent.shared.machine, Backoff::default());
         if !is_paused && !run.is_paused {

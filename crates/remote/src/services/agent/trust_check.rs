@@ -1,4 +1,5 @@
-//! Whoever can write to a cluster can run commands on its hosts, so an agent looks at who can before each new command.
+//! The agent's trust check. Whoever can write to a cluster can run commands on its hosts, so the agent checks who can
+//! before it starts each new command.
 
 use std::time::Duration;
 
@@ -24,17 +25,18 @@ use crate::{Client, Error};
 const OPEN: &str = "the cluster is neither on loopback nor authenticated, so whoever reaches it could run commands on this \
     host; turn on auth there and give --user or --cert, or give --allow-unauthenticated";
 const INTERVAL: Duration = Duration::from_secs(5);
-/// A member that is down can take no writes.
+/// How long to wait for each member. One that does not answer passes, since a member that is down takes no writes.
 const MEMBER_TIMEOUT: Duration = Duration::from_secs(2);
 
 pub(super) struct TrustCheck {
     has_credentials: bool,
-    /// When the last round began, and what it found. Instances that start together share one.
+    /// When the last check began, and its result. Instances that start together share one check.
     last: tokio::sync::Mutex<Option<(Duration, Result<(), Error>)>>,
 }
 
 impl<R: Runtime> Client<R> {
-    /// A cluster that would let such an agent in lets anyone in, so there is no need to ask it.
+    /// Fails unless all endpoints are local. A remote cluster that admits an agent without credentials admits anyone,
+    /// so there is no need to ask it.
     pub fn check_trust_without_credentials(&self) -> Result<(), Error> {
         if self.servers().iter().all(is_local) { Ok(()) } else { Err(Error::Invalid(OPEN.to_owned())) }
     }
@@ -52,7 +54,7 @@ impl<R: Runtime> Client<R> {
         matches!(within::<R, _>(MEMBER_TIMEOUT, asking).await, Some(Ok(answer)) if answer.admits_strangers)
     }
 
-    /// Rights are checked for the branch that is not taken too.
+    /// Tests write permission with a transaction whose comparison fails, since both branches' permissions are checked.
     async fn may_write_specs(&self) -> bool {
         let success = vec![write(keys::named(SERVICES, "any"), Some(mark()), LeaseId(0))];
         let txn = TxnRequest { compare: vec![modified_at(LOCK.into(), Revision(-1))], success, failure: Vec::new() };
@@ -61,7 +63,8 @@ impl<R: Runtime> Client<R> {
 }
 
 impl<R: Runtime> Agent<R> {
-    /// From now on it starts no new command while strangers can write to the cluster. Fails if they can now.
+    /// Turns the trust check on: no new command starts while untrusted users can write to the cluster.
+    /// Fails if they can now.
     pub async fn with_trust_check(self, has_credentials: bool) -> Result<Self, Error> {
         let agent = Self { trust_check: Some(TrustCheck { has_credentials, last: Default::default() }.into()), ..self };
         agent.check_trust_again().await?;
@@ -87,7 +90,7 @@ impl<R: Runtime> Agent<R> {
         }
     }
 
-    /// The verdict is that of a round which began after the call.
+    /// Runs the trust check, or shares the result of one that began after this call.
     pub(super) async fn check_trust_again(&self) -> Result<(), Error> {
         let (Some(trust_check), asked) = (&self.trust_check, R::now()) else { return Ok(()) };
         let mut last = trust_check.last.lock().await;
@@ -95,7 +98,7 @@ impl<R: Runtime> Agent<R> {
             Some((began, verdict)) if *began > asked => verdict.clone(),
             _ => {
                 let (_, verdict) = last.insert((R::now(), self.check_trust(trust_check.has_credentials).await));
-                // The scheduler then stops no instance here that it could not replace.
+                // With `refusal` set, the scheduler stops no instance here that it could not replace.
                 self.shared.host.update(|host| match &*verdict {
                     Ok(()) => host.refusal = None,
                     Err(Error::Invalid(cause)) => host.refusal = Some(cause.clone()),
@@ -118,7 +121,7 @@ impl<R: Runtime> Agent<R> {
         }
         servers.sort_by_key(Url::to_string);
         servers.dedup();
-        // A member on another machine that advertises its own loopback cannot be asked.
+        // A member on another machine that advertises only its loopback address cannot be queried.
         let is_spread = members.len() > 1 && !peers.iter().all(is_local);
         let all_seem_closed = servers
             .iter()

@@ -1,4 +1,4 @@
-//! Answers DNS queries from the registry. It is the authority for one domain, and knows no other.
+//! Answers DNS queries from the registry. The server is authoritative for one domain, and refuses all others.
 
 mod subject;
 #[cfg(test)]
@@ -18,13 +18,14 @@ use crate::random::RandomSource;
 
 pub const DEFAULT_DOMAIN: &str = "quorate";
 const HEADER_BYTES: usize = 12;
-/// Larger datagrams are fragmented on some paths.
+/// The limit on a reply over UDP. Larger datagrams are fragmented on some network paths.
 const DATAGRAM_BYTES_MAX: u16 = 1232;
-/// An answer is drawn at random from a service that has more.
+/// The most instances in one answer. A service with more gets a random sample.
 const INSTANCES_MAX: usize = 512;
-/// It leaves room for the longest target of an SRV record.
+/// The limit on the domain's length, so that the longest SRV target still fits in a DNS name.
 const DOMAIN_BYTES_MAX: usize = 150;
 
+/// The DNS domain for which the server is authoritative.
 #[derive(Clone, Debug)]
 pub struct Domain(Name);
 
@@ -57,21 +58,22 @@ pub enum Protocol {
     Tcp,
 }
 
-/// A query that can be answered.
+/// A valid DNS query for a name within the domain.
 pub struct AnswerableQuery {
     pub subject: Subject,
     datacenter: String,
     domain: Name,
-    /// It has the one question, and no answers yet.
+    /// The reply being built. It starts with the query's question section, and no answers.
     reply: Message,
     reply_bytes_max: usize,
     protocol: Protocol,
 }
 
 impl AnswerableQuery {
-    /// A packet that is refused may get a reply. `datacenter` serves for a name that has none.
+    /// Parses a query. On refusal, returns the error reply to send, if any.
+    /// `datacenter` is the default for a name that includes none.
     pub fn read(packet: &[u8], protocol: Protocol, domain: &Domain, datacenter: &str) -> Result<Self, Option<Vec<u8>>> {
-        // Answering a response could start two servers talking for ever.
+        // Never answer a response, which could start an endless loop between two servers.
         let header = packet.first_chunk::<HEADER_BYTES>().filter(|header| header[2] & 0x80 == 0).ok_or(None)?;
         let Ok(mut query) = Message::from_vec(packet) else {
             let id = u16::from_be_bytes([header[0], header[1]]);
@@ -112,7 +114,7 @@ impl AnswerableQuery {
         Err(reply.to_vec().ok())
     }
 
-    /// For a member that cannot read the registry, so that the client asks another.
+    /// A SERVFAIL reply, for when the member cannot read the registry. It makes the client ask another member.
     pub fn fail(mut self) -> Option<Vec<u8>> {
         self.reply.metadata.response_code = ResponseCode::ServFail;
         self.reply.to_vec().ok()
@@ -122,8 +124,8 @@ impl AnswerableQuery {
         self.subject == Subject::Apex && matches!(self.reply.queries[0].query_type(), RecordType::NS | RecordType::ANY)
     }
 
-    /// Takes all instances of the subject's service. Those of a node have its name as their id.
-    /// `servers` are the domain's name servers, this one first.
+    /// Builds the reply. `instances` must include all instances of the queried service, or for a node, all whose id is
+    /// the node's name. `servers` are the domain's name servers, this one first.
     pub fn answer(
         mut self,
         mut instances: Vec<Instance>,
@@ -149,7 +151,7 @@ impl AnswerableQuery {
             }
             _ => addresses(&places, kind),
         };
-        // Nothing may be cached, and that includes the answer that there is nothing.
+        // Every TTL is zero, so that no answer is cached, not even a negative one.
         let name = self.reply.queries[0].name().clone();
         self.reply.answers = data.into_iter().map(|data| Record::from_rdata(name.clone(), 0, data)).collect();
         if self.reply.answers.is_empty() {
@@ -161,7 +163,7 @@ impl AnswerableQuery {
         {
             self.reply.metadata.response_code = ResponseCode::NXDomain;
         }
-        // No server knows every class: RFC 1034, section 3.7.1.
+        // A reply for class ANY is never authoritative: RFC 1034, section 3.7.1.
         self.reply.metadata.authoritative = self.reply.queries[0].query_class() == DNSClass::IN;
         self.fitted()
     }
@@ -176,7 +178,8 @@ impl AnswerableQuery {
         }
     }
 
-    /// A tag or a node's name can have dots. A resolver takes NXDOMAIN to mean that nothing is below: RFC 8020.
+    /// Whether `instance` has a name below the queried one, since tags and node names can contain dots. The reply must
+    /// not be NXDOMAIN then, which resolvers take to mean that nothing is below: RFC 8020.
     fn is_above(&self, instance: &Instance) -> bool {
         let ends_in = |name: &str, end: &str| name.to_ascii_lowercase().ends_with(&format!(".{end}"));
         match &self.subject {
@@ -197,7 +200,7 @@ impl AnswerableQuery {
         RData::SOA(SOA::new(primary, mailbox, 1, 3600, 600, 86_400, 0))
     }
 
-    /// Also adds their addresses to the reply.
+    /// Builds the NS records, and adds the servers' addresses to the reply's additional section.
     fn name_servers(&mut self, servers: &[IpAddr]) -> Vec<RData> {
         let distinct = BTreeSet::from_iter(servers).into_iter();
         let named = Vec::from_iter(distinct.filter_map(|&address| Some((self.name_for(address)?, address))));
@@ -207,7 +210,7 @@ impl AnswerableQuery {
         named.into_iter().map(|(name, _)| RData::NS(NS(name))).collect()
     }
 
-    /// Also adds the targets' addresses to the reply.
+    /// Builds the SRV records, and adds the targets' addresses to the reply's additional section.
     fn services(&mut self, places: &[(Host, u16)]) -> Vec<RData> {
         let (mut data, mut seen) = (Vec::new(), BTreeSet::new());
         for &(host, port) in places {
@@ -226,7 +229,8 @@ impl AnswerableQuery {
         data
     }
 
-    /// Additional records can go unremarked. Once answers go, a client of UDP is told to ask again over TCP.
+    /// Encodes the reply within its size limit. Additional records are dropped silently. If answers are dropped too, a
+    /// UDP reply is marked truncated, so that the client retries over TCP.
     fn fitted(mut self) -> Option<Vec<u8>> {
         loop {
             let (packet, reply) = (self.reply.to_vec().ok()?, &mut self.reply);
@@ -252,7 +256,7 @@ fn place_of(address: &str) -> Option<(Host<'_>, u16)> {
     }
 }
 
-/// An alias can stand beside no other record, so one is given only if no instance has an IP address.
+/// Builds the A and AAAA records. A CNAME excludes all other records, so it is used only if no instance has an IP.
 fn addresses(places: &[(Host, u16)], kind: RecordType) -> Vec<RData> {
     let ips = || places.iter().filter_map(|place| if let Host::Ip(address) = place.0 { Some(address) } else { None });
     let is_asked_for = |address: &IpAddr| match kind {

@@ -1,10 +1,11 @@
-//! What a name within the domain stands for.
+//! Parses a DNS name within the domain into what it refers to.
 
 use core::net::IpAddr;
 
 use crate::discovery::registry::names;
 use crate::discovery::registry::names::DNS_KINDS;
 
+/// What a queried DNS name refers to.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub enum Subject {
     Service {
@@ -15,12 +16,12 @@ pub enum Subject {
     Address(IpAddr),
     /// The domain itself.
     Apex,
-    /// It has names below it and no records. Resolvers that ask label by label stop at a name that does not exist.
+    /// A name with names below it, but no records. It must exist, or resolvers that query label by label would stop.
     Branch,
     Nothing,
 }
 
-/// Takes the labels before the domain, in lower case. Also returns the datacenter, if the name has one.
+/// Parses the lower-case labels before the domain. Also returns the datacenter, if the name includes one.
 pub fn parse<'a>(labels: &[&'a str]) -> (Subject, Option<&'a str>) {
     let (rest, kind, datacenter) = match *labels {
         [] => return (Subject::Apex, None),

@@ -1,3 +1,5 @@
+//! Tests of the replies to DNS queries, valid and malformed.
+
 use hickory_proto::op::Query;
 use proptest::prelude::*;
 

@@ -5,12 +5,14 @@ use std::collections::BTreeMap;
 use super::{Instance, read};
 use crate::proto::mvcc::KeyValue;
 
+/// A change to the registered instances.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub enum Change {
     Put(Instance),
     Remove { service: String, datacenter: String, id: String },
 }
 
+/// A record that is skipped because it cannot be parsed.
 #[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
 #[error("skipping the record \"{}\": {reason}", .key.escape_ascii())]
 pub struct Unreadable {
@@ -18,7 +20,7 @@ pub struct Unreadable {
     pub reason: String,
 }
 
-/// It reports an unreadable record once, however often that is listed.
+/// The last known registry records, by key. It reports an unreadable record once, however often it is listed.
 #[derive(Default)]
 pub struct Catalog {
     records: BTreeMap<Vec<u8>, Result<Instance, String>>,
@@ -31,7 +33,7 @@ impl Catalog {
         self.update(latest)
     }
 
-    /// A deletion has version zero.
+    /// Applies changed keys, in which a deletion has version zero. Returns the changes and newly unreadable records.
     pub fn handle_changes(&mut self, kvs: &[KeyValue]) -> (Vec<Change>, Vec<Unreadable>) {
         self.update(kvs.iter().map(|kv| (kv.key.to_vec(), (kv.version > 0).then_some(&kv.value[..]))).collect())
     }

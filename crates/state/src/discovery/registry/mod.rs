@@ -14,7 +14,7 @@ pub use self::names::BadInput;
 pub use self::record::{PREFIX, key_of, keys_of, read, value_of};
 use crate::proto::own::Member;
 
-/// The members resolve under this name, and nothing else can.
+/// The reserved service name that resolves to the cluster's members.
 pub const MEMBERS_SERVICE: &str = "quorate";
 pub const TAGS_MAX: usize = 64;
 
@@ -22,19 +22,19 @@ pub const TAGS_MAX: usize = 64;
 #[derive(Clone, Debug, PartialEq, Eq)]
 #[non_exhaustive]
 pub struct Instance {
-    /// A DNS label in lower case.
+    /// The service's name, which is a DNS label in lower case.
     pub service: String,
-    /// A DNS label in lower case.
+    /// The datacenter's name, which is a DNS label in lower case.
     pub datacenter: String,
-    /// Tells it from the others of its service and datacenter.
+    /// Identifies the instance among those of the same service and datacenter.
     pub id: String,
     /// `host:port`, with brackets around an IPv6 address.
     pub address: String,
-    /// Words by which DNS can pick it.
+    /// Tags by which a DNS query can select the instance.
     pub tags: Vec<String>,
-    /// The name in its certificate, if that is not the host of its address.
+    /// The name in the instance's TLS certificate, if it differs from the host in `address`.
     pub tls_name: Option<String>,
-    /// Only healthy instances are handed out.
+    /// Whether the instance passes its health check. Lookups return only healthy instances.
     pub healthy: bool,
 }
 
@@ -45,23 +45,23 @@ impl Instance {
         Self { service, datacenter, id: address.clone(), address, tags: Vec::new(), tls_name: None, healthy: true }
     }
 
-    /// The same in another datacenter.
+    /// Sets the instance's datacenter.
     pub fn in_datacenter(self, datacenter: impl Into<String>) -> Self {
         Self { datacenter: datacenter.into(), ..self }
     }
 
-    /// The same with another id.
+    /// Sets the instance's id.
     pub fn with_id(self, id: impl Into<String>) -> Self {
         Self { id: id.into(), ..self }
     }
 
-    /// The same with one more tag.
+    /// Adds a tag to the instance.
     pub fn with_tag(mut self, tag: impl Into<String>) -> Self {
         self.tags.push(tag.into());
         self
     }
 
-    /// The same with a name for TLS.
+    /// Sets the name that the instance's TLS certificate has.
     pub fn with_tls_name(self, name: impl Into<String>) -> Self {
         Self { tls_name: Some(name.into()), ..self }
     }
@@ -79,7 +79,7 @@ pub fn check(instance: &Instance) -> Result<(), BadInput> {
     instance.tls_name.iter().try_for_each(|name| names::tls_name(name))
 }
 
-/// Nothing for a learner, which serves no clients, or for a member that has no TCP address for them.
+/// A member as an instance. `None` for a learner, which serves no clients, or a member with no TCP client URL.
 pub fn instance_of(member: &Member) -> Option<Instance> {
     let mut urls = member.client_urls.iter().filter_map(|url| url.parse::<Url>().ok());
     let url = urls.find(|url| matches!(url.place, Place::Tcp { .. })).filter(|_| !member.is_learner)?;

@@ -1,12 +1,13 @@
-//! What may be a name or an address. Names end up in keys, DNS and terminals, so they are narrow.
+//! Validates names and addresses. The rules are strict, because names end up in keys, DNS and terminals.
 
 use core::net::{IpAddr, Ipv4Addr, Ipv6Addr};
 
 const LABEL_BYTES_MAX: usize = 63;
 const NAME_BYTES_MAX: usize = 253;
-/// In a DNS name, these stand where a datacenter would.
+/// The labels that give a DNS name's kind. No datacenter may have these names, since both can precede the domain.
 pub const DNS_KINDS: [&str; 3] = ["service", "node", "addr"];
 
+/// An invalid name or address, with the reason.
 #[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
 #[error("bad {part} {text:?}: {reason}")]
 pub struct BadInput {
@@ -50,7 +51,7 @@ pub fn datacenter(text: &str) -> Result<(), BadInput> {
     label("datacenter", text)
 }
 
-/// What an agent calls its machine.
+/// Validates the name that an agent gives its host.
 pub fn host(text: &str) -> Result<(), BadInput> {
     let allowed = |character: char| character.is_ascii_alphanumeric() || matches!(character, '-' | '_' | '.');
     word(text, NAME_BYTES_MAX, allowed, "letters, digits, dots, - and _")
@@ -84,6 +85,7 @@ pub fn tls_name(text: &str) -> Result<(), BadInput> {
     checked.map_err(|reason| BadInput::new("TLS name", text, reason))
 }
 
+/// The host part of a `host:port` address.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Host<'a> {
     Ip(IpAddr),

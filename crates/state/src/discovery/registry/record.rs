@@ -10,17 +10,17 @@ pub const PREFIX: &str = "/quorate/registry/";
 const VERSION: u32 = 1;
 const VALUE_BYTES_MAX: usize = 64 << 10;
 
-/// etcd's `naming/endpoints` reads the first two fields, and ignores the rest.
+/// An instance's stored JSON. etcd's `naming/endpoints` resolver reads the first two fields, and ignores the rest.
 #[derive(Default, Serialize, Deserialize)]
 #[serde(default)]
 struct Record {
-    /// Empty for a failing instance, since that resolver knows nothing of health.
+    /// The address for etcd's resolver. Empty for an unhealthy instance, since that resolver has no notion of health.
     #[serde(rename = "Addr")]
     offered_address: String,
-    /// JSON within a string, as etcd's proxy has it. Go's gRPC uses it in map keys, which an object cannot be.
+    /// JSON within a string, as etcd's proxy writes it. Go's gRPC uses it in map keys, where an object is not allowed.
     #[serde(rename = "Metadata", skip_deserializing)]
     metadata: String,
-    /// Zero in a record that etcd's own library wrote.
+    /// The version of the format. Zero in a record that etcd's own library wrote.
     version: u32,
     address: String,
     healthy: bool,
@@ -29,7 +29,7 @@ struct Record {
     tls_name: Option<String>,
 }
 
-/// As a key and the end of its range.
+/// The key range of a service's instances, as its start and end.
 pub fn keys_of(service: &str) -> (Bytes, Bytes) {
     let start = format!("{PREFIX}{service}/").into_bytes();
     (start.clone().into(), prefix_end(&start).into())
@@ -68,7 +68,7 @@ pub fn read(key: &[u8], value: &[u8]) -> Result<Instance, String> {
     instance = instance.in_datacenter(datacenter).with_id(id);
     check(&instance).map_err(|bad| bad.to_string())?;
     if !rest.contains('/') {
-        // No other id has a slash, so this one cannot be taken for that of `dc1/<id>`.
+        // No other id contains a slash, so this one cannot collide with the record at `dc1/<id>`.
         instance.id.insert(0, '/');
     }
     Ok(instance)

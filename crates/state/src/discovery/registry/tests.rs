@@ -1,3 +1,5 @@
+//! Tests of the registry's stored format, its catalog, and the validation of names.
+
 use super::*;
 use crate::proto::mvcc::KeyValue;
 

@@ -1,9 +1,10 @@
-//! Which ends of a call count against the instance that it went to.
+//! Decides which outcomes of a call count against the instance that it went to.
 
 /// Success, and the gRPC codes that are about the request: cancelled, invalid argument, not found, already exists,
 /// permission denied and unauthenticated.
 const BLAMELESS_CODES: [i32; 7] = [0, 1, 3, 5, 6, 7, 16];
 
+/// The outcome of a call to an instance.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum CallEnd {
     /// The instance cannot have seen the call.
@@ -11,7 +12,7 @@ pub enum CallEnd {
     /// The connection or the stream broke.
     Broken,
     TimedOut,
-    /// With its gRPC code.
+    /// The instance answered, with this gRPC status code.
     Answered(i32),
 }
 
@@ -21,7 +22,7 @@ impl CallEnd {
         !matches!(self, Self::Answered(code) if BLAMELESS_CODES.contains(&code))
     }
 
-    /// Whether this same call may go on to the next instance. It must not take effect twice.
+    /// Whether the same call may be retried on the next instance, without the risk of taking effect twice.
     pub fn allows_another_try(self) -> bool {
         self == Self::NotSent
     }

@@ -28,7 +28,7 @@ struct Pool {
 }
 
 impl Pool {
-    /// Returns whether that is news.
+    /// Stores or removes an instance. Returns whether that changed the pool.
     fn set(&mut self, id: &str, instance: Option<Instance>) -> bool {
         if self.by_id.get(id).map(Arc::as_ref) == instance.as_ref() {
             return false;
@@ -51,14 +51,14 @@ impl Pool {
 }
 
 struct Subscriber {
-    /// Its own first, and then the fallbacks.
+    /// The pools to draw from: the subscriber's own datacenter first, and then the fallbacks.
     pool_keys: Vec<PoolKey>,
-    /// Healthy servers of one of those. The first is preferred.
+    /// The healthy servers of the first pool that has any, the preferred one first.
     order: Vec<Arc<Instance>>,
 }
 
 impl Subscriber {
-    /// Returns whether the order is now another.
+    /// Updates the order after the `touched` instances have changed. Returns whether the order changed.
     fn follow(
         &mut self,
         pools: &BTreeMap<PoolKey, Pool>,
@@ -83,7 +83,8 @@ impl Subscriber {
             changed |= is_touched;
             !is_touched || arrivals.remove(&server.id[..]).map(|latest| *server = latest).is_some()
         });
-        // Not at the end, or all subscribers would fail over to the same server. Nor at the front, unless none is left there.
+        // Insert at random: appending would make all subscribers fail over to the same server. The preferred server
+        // keeps the front, if there is one.
         let first_free = usize::from(!self.order.is_empty());
         for arrival in arrivals.into_values() {
             self.order.insert(first_free + chance.below(self.order.len() + 1 - first_free), arrival);
@@ -92,7 +93,7 @@ impl Subscriber {
     }
 }
 
-/// Whatever changes it returns the subscribers that have to be told.
+/// The known instances, and each subscriber's order of them. Methods that change orders return whom to notify.
 #[derive(Default)]
 pub struct Directory {
     pools: BTreeMap<PoolKey, Pool>,
@@ -169,7 +170,8 @@ impl Directory {
         moved
     }
 
-    /// From `least` to half as much again, and longer where that would have too many clients move to one server.
+    /// The time until the next rebalance: `least`, or longer if too many clients a second would move to one server,
+    /// plus up to 50% of jitter.
     pub fn rebalance_interval(&self, least: Duration, clients: u64, chance: &mut impl RandomSource) -> Duration {
         let counts = self.subscribers.values().map(|subscriber| subscriber.order.len() as u64);
         let servers = counts.filter(|&count| count > 0).min().unwrap_or(1);
@@ -181,7 +183,7 @@ impl Directory {
         self.subscribers.get(&id).map_or(&[], |subscriber| &subscriber.order)
     }
 
-    /// Healthy or not.
+    /// All known instances of a service, in every datacenter, healthy or not.
     pub fn instances<'a>(&'a self, service: &'a str) -> impl Iterator<Item = &'a Arc<Instance>> {
         let pools = self.pools.range((service.to_owned(), String::new())..);
         pools.take_while(move |(pool_key, _)| pool_key.0 == service).flat_map(|(_, pool)| pool.by_id.values())

@@ -1,4 +1,4 @@
-//! `scheme://service.datacenter`
+//! Parses a resolver target of the form `scheme://service.datacenter`.
 
 use crate::discovery::registry::{BadInput, names};
 

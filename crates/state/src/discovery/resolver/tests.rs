@@ -1,3 +1,5 @@
+//! Tests of how subscribers order, fail over between and rebalance their servers.
+
 use proptest::prelude::*;
 use rand::rngs::Xoshiro256PlusPlus;
 use rand::{Rng, SeedableRng};

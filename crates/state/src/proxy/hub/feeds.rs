@@ -1,4 +1,4 @@
-//! The proxy's own watches on the cluster, and when one can do the work of another.
+//! Feeds, which are the proxy's own watches on the cluster, and the rules for merging them.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
@@ -33,7 +33,7 @@ impl Topic {
         Self { token, cluster_id, key, range_end, filters: create.filters().collect(), prev_kv: create.prev_kv }
     }
 
-    /// What a watch on it costs. Its keys are also in its feed's request, and in that call's buffer.
+    /// The memory charged for a watch on this topic. Its keys are also in its feed's request and that call's buffer.
     pub fn cost(&self) -> usize {
         3 * (self.key.len() + self.range_end.len()) + WATCH_OVERHEAD_BYTES
     }
@@ -53,23 +53,24 @@ impl Topic {
     }
 }
 
+/// One watch of the proxy's on the cluster, which serves one or more client watches.
 pub struct Feed {
     pub topic: Arc<Topic>,
-    /// It has given all before this revision. None of its watches is owed anything earlier.
+    /// The feed has delivered every event before this revision, and none of its watches needs an earlier one.
     pub next: Revision,
-    /// The cluster's revision when it was last opened, unless it has been lost since.
+    /// The cluster's revision when the feed was last opened. `None` while the feed is not open.
     pub opened_at: Option<Revision>,
-    /// It was opened at a revision of the past, for which a member gives the one before in place of its own.
-    /// Only progress shows that it has caught up.
+    /// Whether the feed was opened at an explicit revision, for which a member's header may give the revision before it
+    /// and not the current one. Only a progress notification then shows that the feed has caught up.
     pub may_be_behind: bool,
     pub watches: BTreeSet<Subscriber>,
-    /// Of the revision that is arriving.
+    /// The events received so far of a response that is arriving in fragments.
     pub fragments: Vec<Arc<EventBatch>>,
     pub fragments_bytes: usize,
 }
 
 impl Feed {
-    /// It is past the history that it had to read.
+    /// Whether the feed has caught up with the revision that the cluster had when the feed was opened.
     pub fn is_live(&self) -> bool {
         !self.may_be_behind && self.opened_at.is_some_and(|revision| self.next > revision)
     }
@@ -78,13 +79,14 @@ impl Feed {
         (self.opened_at, self.fragments, self.fragments_bytes) = (None, Vec::new(), 0);
     }
 
-    /// No watch is made to wait for another's history.
+    /// Whether this feed can take over `other`'s watches, with none missing an event or waiting for another's history.
     fn can_replace(&self, other: &Self) -> bool {
         let is_no_worse = self.opened_at.is_some() || other.opened_at.is_none();
         (self.next <= other.next && self.is_live()) || (self.next == other.next && is_no_worse)
     }
 }
 
+/// All feeds, by id and by topic.
 #[derive(Default)]
 pub struct Feeds {
     by_id: BTreeMap<FeedId, Feed>,
@@ -131,21 +133,21 @@ impl Feeds {
         self.last_id
     }
 
-    /// A feed ends with its last watch.
+    /// Removes a watch from a feed, and closes the feed if that was its last watch.
     pub fn leave(&mut self, id: FeedId, watch: Subscriber) -> Option<Effect> {
         let watches = &mut self.get_mut(id)?.watches;
         watches.remove(&watch);
         watches.is_empty().then(|| self.remove(id)).map(|_| Effect::Close(id))
     }
 
-    /// One that is not needed and the one that can replace it, of which `id` is either.
+    /// Finds a redundant feed and the feed that can replace it, in that order. One of the two is `id`.
     pub fn find_merger(&self, id: FeedId) -> Option<(FeedId, FeedId)> {
         let siblings = self.by_topic[&self.get(id)?.topic].iter().filter(|&&sibling| sibling != id);
         let mut pairs = siblings.flat_map(|&sibling| [(id, sibling), (sibling, id)]);
         pairs.find(|(from, into)| self.by_id[into].can_replace(&self.by_id[from]))
     }
 
-    /// Returns the watches that have moved.
+    /// Moves the watches of `from` to `into`, and removes `from`. Returns the watches that moved.
     pub fn merge(&mut self, from: FeedId, into: FeedId) -> BTreeSet<Subscriber> {
         let moved = self.remove(from).watches;
         self.get_mut(into).expect("a merger is of feeds that exist").watches.extend(&moved);

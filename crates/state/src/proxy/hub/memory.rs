@@ -1,7 +1,8 @@
-//! Keeps the events that the proxy holds within its budget.
+//! Keeps the events that the proxy holds within its memory budget.
 //!
-//! An outbox with any room takes a whole revision, which all the watches of a feed share. So the events are counted
-//! once, and when they take too much, the streams that have gone unread longest are ended. Their clients resume.
+//! An outbox that is not full accepts a whole revision, whose events all the watches of a feed share. So events are
+//! counted once, and when they exceed the budget, the streams that have gone unread longest are ended. Their clients
+//! then resume.
 
 use std::sync::{Arc, Weak};
 
@@ -11,7 +12,7 @@ use crate::watch::{EventBatch, EventBatches, Outbox};
 
 const RECOUNT_LENGTH_MIN: usize = 1024;
 
-/// The events that have been put into outboxes. Some may have left since they were last counted.
+/// Tracks the memory of events put into outboxes. The total may include events that were freed since the recount.
 #[derive(Default)]
 pub struct Delivered {
     all: Vec<(Weak<[Arc<EventBatch>]>, usize)>,
@@ -37,7 +38,7 @@ impl Delivered {
 }
 
 impl Hub {
-    /// Half of the budget is for revisions that are arriving. Says whether the feed may go on with its own.
+    /// Whether the feed may keep buffering fragments. Half of the budget is for revisions that are still arriving.
     pub(super) fn admit_fragments(&mut self, id: FeedId) -> bool {
         let (own, bytes_max) =
             (self.feeds.get(id).map_or(0, |feed| feed.fragments_bytes), self.limits.all_outboxes_bytes / 2);
@@ -46,11 +47,11 @@ impl Hub {
             return false;
         }
         let sizes = || self.feeds.iter().map(|feed| feed.fragments_bytes);
-        // The one that has come furthest goes on, so that some revision always gets through.
+        // The feed that has buffered the most may continue, so that some revision always gets through.
         sizes().sum::<usize>() <= bytes_max / 2 || sizes().filter(|&bytes| bytes >= own).count() == 1
     }
 
-    /// The other half is for those in outboxes.
+    /// Ends unread streams until `bytes` more fit in the half of the budget that is for events in outboxes.
     pub(super) fn make_room_for(&mut self, bytes: usize) {
         let bytes_max = (self.limits.all_outboxes_bytes / 2).saturating_sub(bytes);
         if self.delivered.bytes <= bytes_max {
@@ -60,7 +61,7 @@ impl Hub {
         let mut holders: Vec<_> = holders.map(|(&id, stream)| (stream.read_at, id)).collect();
         holders.sort_unstable();
         let mut ended = 0;
-        // Going well below the bound, and ending twice as many each time, keeps the recounts few.
+        // Freeing well below the limit, and ending twice as many streams each round, keeps the recounts few.
         while self.delivered.recount() > bytes_max / 4 * 3 && ended < holders.len() {
             let more = &holders[ended..holders.len().min(2 * ended + 1)];
             for &(_, id) in more {

@@ -1,8 +1,8 @@
-//! Many clients' watches, served by few watches on the cluster, which are called *feeds*.
+//! Serves many clients' watches from a few watches on the cluster, which are called *feeds*.
 //!
-//! Every watch begins with a feed of its own, so the cluster checks it and gives it its revision. Feeds of one topic
-//! merge where no watch can miss an event by it. A watch whose client does not read is *parked*: it leaves its feed,
-//! and later gets a new one from where it stopped.
+//! Every watch begins with its own feed, so that the cluster checks its permissions and gives it its revision. Feeds
+//! with the same `Topic` merge when no watch would miss an event. A watch whose client does not read is *parked*: it
+//! leaves its feed, and later gets a new one that starts where it stopped.
 
 mod feeds;
 mod memory;
@@ -24,10 +24,11 @@ use crate::watch::{
     EventBatch, EventBatches, Limits, NO_WATCH, Outgoing, PIECE_BYTES, STREAM_OVERHEAD_BYTES, StreamId, WatchId,
 };
 
-/// Each feed is a call on a connection that takes 65,536, and other calls need room too.
+/// The limit on feeds. Each is a call on a connection that allows 65,536 at once, and other calls need some too.
 const FEEDS_MAX: usize = 50_000;
 pub const STALE_TOKEN: ApiError = ApiError::Unavailable("the watch's token has expired; log in and resume");
 
+/// An action that the hub asks its caller to carry out.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Effect {
     Open(FeedId),
@@ -43,10 +44,11 @@ pub struct Stats {
     pub watches: usize,
     pub parked: usize,
     pub feeds: usize,
-    /// Events that were sent without the cluster sending them again.
+    /// How many events were sent to clients beyond those received from the cluster, thanks to shared feeds.
     pub events_shared: u64,
 }
 
+/// The proxy's watch state: the clients' streams, and the feeds that serve them.
 pub struct Hub {
     limits: Limits,
     streams: BTreeMap<StreamId, Stream>,
@@ -59,7 +61,7 @@ pub struct Hub {
     reads: u64,
 }
 
-/// What clients do.
+/// The handling of clients' streams and requests.
 impl Hub {
     pub fn new(limits: Limits) -> Self {
         let (streams, feeds) = (BTreeMap::new(), Feeds::default());
@@ -77,7 +79,7 @@ impl Hub {
         }
     }
 
-    /// Call it after everything else.
+    /// Takes the effects that the caller must carry out. Call it after any other method.
     pub fn take_effects(&mut self) -> Vec<Effect> {
         std::mem::take(&mut self.effects)
     }
@@ -105,17 +107,18 @@ impl Hub {
         }
     }
 
-    /// Whether to read the stream's next request now.
+    /// Whether the stream's outbox is below its limit, so that its next request may be read.
     pub fn has_room(&self, stream_id: StreamId) -> bool {
         self.streams.get(&stream_id).is_some_and(|stream| stream.outbox.bytes() < self.outbox_bytes())
     }
 
-    /// The shares add up to a quarter of the budget, which leaves room for the revisions that exceed them.
+    /// The limit on one outbox. The limits add up to a quarter of the budget, since a whole revision may exceed them.
     fn outbox_bytes(&self) -> usize {
         self.limits.outbox_bytes_among(4 * self.streams.len())
     }
 
-    /// The cluster has created this watch, and answered with `header`. Returns the feed that stands for it there.
+    /// Adds a client's watch, which the cluster has created and answered with `header`. Returns the id of its new feed,
+    /// or `None` if the proxy refuses the watch or the stream has closed.
     pub fn handle_created(
         &mut self,
         stream_id: StreamId,
@@ -190,9 +193,9 @@ impl Hub {
     }
 }
 
-/// What becomes of feeds. News of one that has been closed is ignored.
+/// The handling of what the cluster sends on feeds. Anything about a closed feed is ignored.
 impl Hub {
-    /// The token and the request with which to open it.
+    /// The auth token and the request with which to open a feed.
     pub fn request_for(&self, feed: FeedId) -> Option<(Option<Arc<str>>, WatchCreateRequest)> {
         self.feeds.get(feed).map(|feed| feed.topic.request_from(feed.next))
     }
@@ -208,7 +211,8 @@ impl Hub {
         }
         feed.opened_at = Some(header.revision());
         feed.may_be_behind = named_its_start && header.revision() == (feed.next - 1).max(Revision(1));
-        // Progress shows that a feed has caught up, and a request for it may have been lost with the last one.
+        // Progress shows when the feed has caught up.
+        // Also, a client's progress request may have been lost with the old call.
         let (streams, is_live) = (&self.streams, feed.is_live());
         if !is_live || feed.watches.iter().any(|(stream, id)| streams[stream].watches[id].awaits_progress) {
             self.effects.push(Effect::AskProgress(id));
@@ -216,7 +220,7 @@ impl Hub {
         self.merge(id);
     }
 
-    /// It has events, or is progress. Returns false if the feed has to be given up, and opened again later.
+    /// Handles a feed's events or progress. Returns false if the caller must drop the feed's call, and reopen it later.
     pub fn handle_response(&mut self, id: FeedId, response: WatchResponse) -> bool {
         let (outbox_bytes, header) = (self.outbox_bytes(), response.header.unwrap_or_default());
         let Some(feed) = self.feeds.get_mut(id) else { return true };
@@ -236,7 +240,7 @@ impl Hub {
         }
         let feed = self.feeds.get_mut(id).expect("making room closes no feed");
         feed.may_be_behind &= events > 0;
-        // The header of a response with events can be ahead of them, if it is etcd's.
+        // Prefer the last event's revision, since etcd's header can be ahead of the events in its response.
         let next = notices.all.last().map_or(header.revision(), |last| last.revision).saturating_add(1);
         feed.next = feed.next.max(next);
         let (mut parked, mut sent) = (Vec::new(), 0);
@@ -262,12 +266,12 @@ impl Hub {
         true
     }
 
-    /// It has to be opened again.
+    /// Notes that a feed's call has ended, so that the feed has to be opened again.
     pub fn handle_loss(&mut self, id: FeedId) {
         self.feeds.get_mut(id).into_iter().for_each(Feed::lose);
     }
 
-    /// The watches that had come further than their feed go on, once it has been opened again.
+    /// Cancels the feed's watches that need compacted events. The others continue once the feed has been reopened.
     pub fn handle_compacted(&mut self, id: FeedId, oldest: Revision) {
         self.handle_loss(id);
         self.feeds.get_mut(id).into_iter().for_each(|feed| feed.next = oldest);
@@ -284,14 +288,15 @@ impl Hub {
         }
     }
 
-    /// Only the clients can get a new token. They resume by themselves when a stream ends in this way.
+    /// Ends the streams on a feed whose token has expired. Only clients can get a new token, and they resume by
+    /// themselves after this error.
     pub fn handle_stale_token(&mut self, id: FeedId) {
         for (stream_id, _) in self.feeds.watches_of(id) {
             self.end(stream_id, STALE_TOKEN);
         }
     }
 
-    /// The members that can be reached have no leader.
+    /// Ends the feed's streams that require a leader. Call it when the reachable members have none.
     pub fn handle_outage(&mut self, id: FeedId) {
         for (stream_id, _) in self.feeds.watches_of(id) {
             if self.streams[&stream_id].needs_leader {

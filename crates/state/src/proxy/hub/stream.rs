@@ -9,14 +9,15 @@ use crate::error::ApiError;
 use crate::proto::etcd::{ResponseHeader, WatchCreateRequest, WatchResponse};
 use crate::watch::{Delivery, EventBatches, NO_WATCH, Outbox, Outgoing, WatchId, WatchIds, response};
 
+/// One watch of a client.
 pub struct Watch {
     pub topic: Arc<Topic>,
-    /// It has none while it is parked.
+    /// The feed that serves the watch. `None` while the watch is parked.
     pub feed: Option<FeedId>,
-    /// Nothing before this revision is owed to the client.
+    /// The first revision whose events the client may still need.
     pub next: Revision,
     pub awaits_progress: bool,
-    /// Whether the client's last request for progress covers it.
+    /// Whether the client's last progress request covers this watch.
     is_asked_about: bool,
     fragment: bool,
     wants_progress: bool,
@@ -29,6 +30,7 @@ impl Watch {
     }
 }
 
+/// One client's Watch stream.
 #[derive(Default)]
 pub struct Stream {
     pub needs_leader: bool,
@@ -38,11 +40,11 @@ pub struct Stream {
     /// How many watches await progress.
     awaiting: usize,
     pub outbox: Outbox,
-    /// The last that the cluster sent.
+    /// The latest header that the cluster sent for this stream.
     pub header: ResponseHeader,
     pub end: Option<ApiError>,
     pub watches_bytes: usize,
-    /// When its client last took something, as a count of all such times.
+    /// The value of the hub's read counter when the client last polled the stream.
     pub read_at: u64,
 }
 
@@ -65,13 +67,14 @@ impl Stream {
         self.outbox.reply(WatchResponse { header: Some(self.header), watch_id, ..reply });
     }
 
-    /// Some clients resume from its header, so that is behind every event still owed. The first revision has none.
+    /// Queues a reply about a watch. Some clients resume from its header, so the header's revision is kept before every
+    /// undelivered event. It is at least 1, a revision that has no events.
     fn reply_about(&mut self, watch_id: WatchId, watch: &Watch, reply: WatchResponse) {
         let header = response(watch_id, (watch.next - 1).max(Revision(1)).min(self.header.revision())).header;
         self.outbox.reply(WatchResponse { header, watch_id, ..reply });
     }
 
-    /// Returns the feed that it had.
+    /// Removes a watch, and queues `notice` for the client. Returns the watch's feed, if it had one.
     pub fn cancel(&mut self, id: WatchId, notice: WatchResponse) -> Option<FeedId> {
         let watch = self.watches.remove(&id)?;
         if watch.feed.is_none() {
@@ -85,7 +88,7 @@ impl Stream {
         watch.feed
     }
 
-    /// Returns how many of them were new to the watch.
+    /// Queues the events that the watch has not had yet, and returns how many those are.
     pub fn deliver(&mut self, watch_id: WatchId, notices: &EventBatches, events: usize) -> usize {
         let watch = self.watches.get_mut(&watch_id).expect("a feed's watch exists");
         let seen = notices.all.partition_point(|notice| notice.revision < watch.next);
@@ -105,17 +108,17 @@ impl Stream {
         Some((id, self.watches.get_mut(&id).expect("a parked watch exists")))
     }
 
-    /// Returns the feeds to ask.
+    /// Marks every watch as awaiting progress. Returns the feeds on which to request it.
     pub fn await_progress(&mut self) -> BTreeSet<FeedId> {
         self.awaiting = self.watches.len();
         self.watches.values_mut().for_each(|watch| (watch.awaits_progress, watch.is_asked_about) = (true, true));
         self.watches.values().filter_map(|watch| watch.feed).collect()
     }
 
-    /// The watch's feed has given all before `next`.
+    /// Notes that the watch's feed has delivered every event before `next`.
     pub fn handle_progress(&mut self, id: WatchId, next: Revision, is_periodic: bool) {
         let watch = self.watches.get_mut(&id).expect("a feed's watch exists");
-        // Clients resume from progress, so it must not take them back.
+        // Clients resume from progress notifications, so progress must never go backwards.
         if next < watch.next {
             return;
         }
@@ -128,7 +131,8 @@ impl Stream {
         }
     }
 
-    /// Feeds move on separately. Where no one revision is true of all the watches, each is told its own.
+    /// Answers the progress request once no watch awaits progress. Feeds advance separately, so each watch gets its own
+    /// notification unless all are at the same revision.
     fn stop_awaiting_one(&mut self) {
         self.awaiting -= 1;
         if self.awaiting > 0 {

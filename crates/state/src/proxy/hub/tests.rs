@@ -39,14 +39,14 @@ fn step() -> impl Strategy<Value = Step> {
     ]
 }
 
-/// A feed as the cluster has it.
+/// The simulated cluster's side of a feed.
 struct Served {
     key: usize,
     next: i64,
     is_asked: bool,
 }
 
-/// A watch as its client has it.
+/// The simulated client's side of a watch.
 struct Seen {
     key: usize,
     through: i64,
@@ -156,7 +156,7 @@ impl World {
         self.feeds.insert(id, Some(feed));
     }
 
-    /// Until its client has heard that a watch is created, `through` is minus its start.
+    /// Reads one response and checks it. Until the client sees a watch created, `through` is minus its start revision.
     fn read(&mut self, stream: usize) -> Option<()> {
         let response = Joiner::default().join(self.hub.poll(self.streams[stream])?.unwrap()).unwrap();
         let (mut seen, revision) = (std::mem::take(&mut self.seen[stream]), response.header.unwrap().revision);
@@ -246,7 +246,7 @@ fn events(mod_revision: i64, bytes: usize, fragment: bool) -> WatchResponse {
     WatchResponse { events: vec![Event { kv: Some(kv), ..Event::default() }], fragment, ..WatchResponse::default() }
 }
 
-/// Every stream that did not read kept a whole revision, however large.
+/// Without this bound, every stream that does not read would keep a whole revision, however large.
 #[test]
 fn events_beyond_the_budget_end_the_stream_that_has_gone_unread_longest() {
     let mut hub = Hub::new(Limits { all_outboxes_bytes: 1_000_000, ..Limits::default() });

@@ -1,4 +1,4 @@
-//! One transaction in the making, with the guards for what it relies on.
+//! Collects the scheduler's writes into one transaction, with guards on the keys that they rely on.
 
 use std::collections::BTreeMap;
 
@@ -11,15 +11,17 @@ use crate::services::keys::{FENCE, Name, Place};
 use crate::services::records::{LastHost, Rollout, mark};
 use crate::{LeaseId, Revision};
 
-/// About 1,500 placements. Applying it holds up other writes for some milliseconds.
+/// The size at which a batch is full: about 1,500 placements, which delay other writes by some milliseconds.
 const BATCH_BYTES: usize = 512 << 10;
 
+/// The previous value of something that planning has changed in the scheduler's state.
 pub enum Undo {
     Placement(Place, Option<Placed>),
     Rollout(Name, Option<Box<Rollout>>),
     LastHost(Name, u32, Option<LastHost>),
 }
 
+/// The writes and guards of the transaction being planned.
 #[derive(Default)]
 pub struct Batch {
     guards: BTreeMap<Bytes, Revision>,
@@ -49,7 +51,7 @@ impl Batch {
         self.undos.len()
     }
 
-    /// Zero stands for a key that is not there.
+    /// Makes the transaction conditional on `key` being last modified at `revision`. Zero requires that it is absent.
     pub fn guard(&mut self, key: Bytes, revision: Revision) {
         let key_bytes = key.len();
         self.bytes += self.guards.insert(key, revision).map_or(key_bytes, |_| 0);

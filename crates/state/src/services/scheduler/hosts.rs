@@ -1,4 +1,4 @@
-//! The hosts, what is placed on each, and their order by load.
+//! The scheduler's view of the hosts: what is placed on each, and their order by load.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::ops::Bound;
@@ -8,21 +8,22 @@ use crate::services::keys::{Name, Place};
 use crate::services::records::{Host, Placement};
 use crate::services::spec::Resources;
 
-/// The shares of its processors and memory that are taken, and then its instances. It rises with every placement.
+/// A host's sort key: the used shares of its CPU and memory, then its instance count, then its name. It rises with
+/// every placement on the host.
 pub type Rank = (u64, usize, Name);
 
 #[derive(Default)]
 pub struct HostState {
     pub name: Name,
-    /// A host whose record cannot be read keeps its instances, and gets no more.
+    /// The host's record, if it has a readable one. With an unreadable one it keeps its instances, and gets no more.
     pub record: Option<Host>,
-    /// The copy of its record that outlasts its agent.
+    /// The copy of the record under `KNOWN_HOSTS`, which outlives the agent's lease.
     pub known: Option<Host>,
-    /// Zero once its key has gone.
+    /// The mod revision of the host's key, or zero if the key is gone.
     pub revision: Revision,
     pub is_drained: bool,
     pub used: Resources,
-    /// With their fixed ports.
+    /// The placements on the host, each with its fixed port, if it has one.
     places: BTreeMap<Place, Option<u16>>,
 }
 
@@ -67,7 +68,7 @@ impl Hosts {
         self.by_name.get(name)
     }
 
-    /// Those that have a record, the least loaded first.
+    /// The hosts that have a record and a rank within `bounds`, least loaded first.
     pub fn ranked(&self, bounds: (Bound<&Rank>, Bound<&Rank>)) -> impl DoubleEndedIterator<Item = (&Rank, &HostState)> {
         self.by_rank.range::<Rank, _>(bounds).map(|rank| (rank, &self.by_name[&rank.2]))
     }
@@ -90,12 +91,12 @@ impl Hosts {
         self.change(name, |host| host.known = known);
     }
 
-    /// Whether anything has happened since the last call that could change what fits.
+    /// Whether anything has happened since the last call that could let another instance fit on a host.
     pub fn take_room_freed(&mut self) -> bool {
         std::mem::take(&mut self.may_have_room)
     }
 
-    /// Returns the places that this concerns.
+    /// Stores a host's record. Returns the placements on that host, which need reconciling.
     pub fn set_record(&mut self, name: &Name, record: Option<Host>, revision: Revision) -> Vec<Place> {
         self.may_have_room = true;
         self.change(name, |host| {
@@ -124,7 +125,7 @@ impl Hosts {
         });
     }
 
-    /// Looks at the hosts as they would be once that placement has gone.
+    /// Calls `look` on the hosts as they would be without the given placement.
     pub fn without<T>(&mut self, place: &Place, placement: &Placement, look: impl FnOnce(&Self) -> T) -> T {
         let may_have_room = self.may_have_room;
         self.replace_placement(place, Some(placement), None);

@@ -1,8 +1,8 @@
-//! A set of instance ids that is small while they lie together, however many there are.
+//! A set of instance ids, stored as ranges so that consecutive ids take almost no memory.
 
 use std::collections::BTreeMap;
 
-/// The end of each range, by its start.
+/// Maps the start of each range of ids to its exclusive end.
 #[derive(Default)]
 pub struct IdRanges(BTreeMap<u32, u32>);
 

@@ -1,8 +1,9 @@
-//! Decides what runs where. It is told of every change to the [keys](super::keys), and answers with
-//! transactions.
+//! The scheduler, which decides what runs where.
+//! It is fed every change to the [keys](super::keys), and answers with transactions.
 //!
-//! It believes only what it is told. A plan works on the state for a moment and then undoes that, so a transaction that
-//! fails is simply planned again. The work follows the changes: only instances that one has touched are looked at.
+//! Only the changes that it is fed alter its state. Planning applies its writes to the state and then undoes them, so a
+//! transaction that fails is simply planned again. The work is incremental: only the instances that a change has
+//! touched are reconciled.
 
 mod batch;
 mod hosts;
@@ -39,23 +40,23 @@ pub struct Scheduler {
     services: BTreeMap<Name, ServiceState>,
     is_locked: bool,
     fence: Revision,
-    /// Of the latest change that it has been told of.
+    /// The latest store revision that the scheduler has been fed.
     revision: Revision,
     dirty: BTreeSet<Name>,
-    /// The services that wait for room on a host.
+    /// The services that wait for capacity on some host.
     starved: BTreeSet<Name>,
-    /// Each may name an instance.
+    /// When to reconcile a service again, and which of its instances, if any.
     timers: BTreeSet<(Duration, Name, Option<u32>)>,
-    /// Writes that belong to no service's plan: copies of hosts' records, and its own keys that someone has spoilt.
+    /// Writes outside any service's plan: copies of host records, and repairs of scheduler keys that are unreadable.
     owed: BTreeMap<Bytes, Option<Bytes>>,
     pub cluster_version: u32,
-    /// How often an instance has been looked at.
+    /// How many times an instance has been reconciled. It measures the scheduler's work.
     pub visits: u64,
 }
 
 impl Scheduler {
-    /// Takes the keys that there are, and then each change, in which a deletion has version zero.
-    /// `now` is read after they have been received.
+    /// Feeds in the existing keys at first, and after that each change. A deletion has version zero. `now` must be read
+    /// after `kvs` has been received.
     pub fn handle_changes(&mut self, kvs: &[KeyValue], now: Duration) {
         for kv in kvs {
             self.revision = self.revision.max(kv.mod_revision());
@@ -64,7 +65,7 @@ impl Scheduler {
         }
     }
 
-    /// The store has come this far. A token is above it, and so above any that a restore has lost.
+    /// Notes the store's revision. New fencing tokens are above it, and so above any that a restore has lost.
     pub fn handle_revision(&mut self, revision: Revision) {
         self.revision = self.revision.max(revision);
     }
@@ -144,7 +145,7 @@ impl Scheduler {
         places.into_iter().for_each(|place| _ = self.service(&place.service).dirty.insert(place.id));
     }
 
-    /// The revision of the last transaction of any scheduler, as far as this one has been told.
+    /// The revision of the last transaction by any scheduler, among the changes that this one has been fed.
     pub fn fence(&self) -> Revision {
         self.fence
     }
@@ -153,7 +154,7 @@ impl Scheduler {
         self.timers.first().map(|timer| timer.0)
     }
 
-    /// Nothing means that nothing is to be done until the next change or timeout.
+    /// Plans the next transaction. `None` means that there is nothing to do until the next change or timeout.
     pub fn plan(&mut self, now: Duration) -> Option<TxnRequest> {
         while self.next_timeout().is_some_and(|due| due <= now) {
             let (_, name, id) = self.timers.pop_first()?;

@@ -1,4 +1,4 @@
-//! Brings one service nearer to its rollout: instance by instance, then by updating and placing.
+//! One scheduling pass over one service: reconciles its instances, advances its update, and places instances.
 
 use std::collections::BTreeSet;
 use std::time::Duration;
@@ -11,9 +11,11 @@ use crate::services::keys;
 use crate::services::keys::{LOCK, Name, PLACEMENTS, Place, ROLLOUTS, SERVICES};
 use crate::services::records::{InstanceHealth, LastHost, Placement, Record, Rollout, State, TargetState};
 
-/// It allows for an agent's clock that is a tenth slow, and ours a tenth fast.
+/// How many terms to wait before replacing a lost `at_most_one` instance. It allows for the agent's clock running 10%
+/// slow, and the scheduler's 10% fast.
 const WAIT_PER_TERM: f64 = 1.25;
 
+/// The state that one scheduling pass over one service works on.
 pub struct Pass<'a> {
     pub service: &'a mut ServiceState,
     pub hosts: &'a mut Hosts,
@@ -24,12 +26,12 @@ pub struct Pass<'a> {
     pub token: Revision,
     pub cluster_version: u32,
     pub now: Duration,
-    /// Why an outdated instance is kept for now.
+    /// Why no host could take the replacement of an outdated instance, which is therefore kept for now.
     pub update_shortage: Option<String>,
 }
 
 impl Pass<'_> {
-    /// After any change it begins again, so each stage sees sets of instances that are current.
+    /// Runs the stages in order, and starts over after any write, so that each stage sees current instance sets.
     pub fn run(mut self) {
         let stages = [Self::follow_record, Self::reconcile_dirty, Self::roll_out, Self::find_hosts];
         let mut remaining = stages.iter();
@@ -79,13 +81,13 @@ impl Pass<'_> {
     pub(super) fn set_want(&mut self, place: Place, want: TargetState) {
         let placement = self.service.placements[&place].placement.clone();
         if placement.want != want && placement.want != TargetState::Stop {
-            // A scheduler of version 1 would not take it back.
+            // A scheduler of cluster version 1 would not clear `may_finish` when the host is lost.
             let may_finish = want == TargetState::Stop && placement.term_seconds.is_some() && self.cluster_version >= 2;
             self.set_placement(place, Some(Placement { want, may_finish, ..placement }));
         }
     }
 
-    /// For a start, or for a stop that needs one.
+    /// Guards the transaction on the service lock being off. Needed to start an instance, or to stop one for a restart.
     pub(super) fn rely_on_no_lock(&mut self) {
         self.batch.guard(LOCK.into(), Revision(0));
     }
@@ -125,7 +127,7 @@ impl Pass<'_> {
         let is_lost = self.hosts.has_lost(&place.host, &placement);
         match (placement.want, placement.term_seconds) {
             (TargetState::Stop, _) if has_exited => self.remove(place),
-            // Nothing could replace it, and its host may be back.
+            // The service lock prevents a replacement, and the host may come back, so keep the placement.
             (TargetState::Run | TargetState::Pause, None)
                 if is_lost && self.is_locked && self.service.want_of(place.id) != Some(TargetState::Stop) =>
             {
@@ -135,7 +137,8 @@ impl Pass<'_> {
             (TargetState::Stop, _) if is_lost && placement.may_finish => {
                 self.set_placement(place, Some(Placement { may_finish: false, ..placement }));
             }
-            // No read since `seen_at` has found it wanted, whatever has become of the host's lease.
+            // No read since `seen_at` can have renewed the term,
+            // so waiting it out is safe whatever the host's lease does.
             (TargetState::Stop, Some(term)) if is_lost => {
                 match seen_at + Duration::from_secs(term.into()).mul_f64(WAIT_PER_TERM) {
                     due if due <= self.now => self.remove(place),
@@ -143,7 +146,7 @@ impl Pass<'_> {
                 }
             }
             _ if is_lost || has_exited => self.set_want(place, TargetState::Stop),
-            // It was placed before its agent had a key.
+            // The placement was made before its agent had a host key, so add the key now.
             (TargetState::Run | TargetState::Pause, Some(_)) if placement.key.is_none() && host_key.is_some() => {
                 self.set_placement(place, Some(Placement { key: host_key, ..placement }));
             }
@@ -151,7 +154,8 @@ impl Pass<'_> {
         }
     }
 
-    /// Agents may share a role, so another host's word is not taken for it.
+    /// Whether the instance is reported stopped. If the placement names a host key, the report must be signed with it,
+    /// since agents may share a role and so write each other's reports.
     fn has_exited(&self, place: &Place, placement: &Placement) -> bool {
         let report = self.service.reports.get(place).filter(|report| report.state == State::Stopped);
         report.is_some_and(|report| {
@@ -160,7 +164,8 @@ impl Pass<'_> {
         })
     }
 
-    /// The older of two stays until the newer has proven itself, unless there is no point in waiting.
+    /// Stops one of a moving instance's two placements. The older stays until the newer is `Proven`, unless the older
+    /// is unhealthy. The newer goes if it is misplaced, or is unhealthy while the older need not move.
     fn finish_move(&mut self, id: u32) {
         let [older, newer, ..] = &Vec::from_iter(self.service.live(id).map(|(place, _)| place.clone()))[..] else {
             return;

@@ -1,4 +1,4 @@
-//! Finds hosts for the instances that have none, and for those that have to leave theirs.
+//! Finds hosts for instances that have none, and for instances that have to move.
 
 use std::time::Duration;
 
@@ -10,7 +10,7 @@ use crate::services::keys;
 use crate::services::keys::{DRAINS, HOSTS, Name, Place};
 use crate::services::records::{Placement, Rollout, TargetState};
 
-/// After so many hosts an instance stays where it is, since it may only be slow.
+/// After failures on this many hosts an instance stays where it is, since it may just be slow to start.
 const FAILED_HOSTS_MAX: usize = 3;
 const BLOCKED_HOST_PAUSE: Duration = Duration::from_secs(60);
 
@@ -41,7 +41,7 @@ impl Pass<'_> {
         self.set_rollout(self.service.rollout.clone().map(|rollout| Rollout { shortage, is_off_spec, ..rollout }));
     }
 
-    /// An instance that serves is not stopped for a replacement that no host would take.
+    /// Whether some host could take the instance's replacement. A serving instance is not stopped otherwise.
     pub(super) fn has_room_to_replace(&mut self, place: &Place, rollout: &Rollout) -> bool {
         if self.service.live(place.id).count() > 1 {
             return true;
@@ -58,7 +58,7 @@ impl Pass<'_> {
         has_room
     }
 
-    /// Returns the places that should try another host.
+    /// Updates the service's `failed_hosts`, and returns the placements whose instances should try another host.
     fn note_failed_hosts(&mut self) -> Vec<Place> {
         let (service, now) = (&mut *self.service, self.now);
         let instance_sets = &service.instance_sets;
@@ -80,7 +80,8 @@ impl Pass<'_> {
         leaving
     }
 
-    /// Those that can go back to their last hosts get that room before any other takes it.
+    /// Places the instances that have no placement. Those that can return to their last host go first, so that no other
+    /// instance takes that capacity.
     fn fill(&mut self, rollout: &Rollout, search: &mut Search) {
         for goes_back in [true, false] {
             let mut next = 0;
@@ -106,7 +107,7 @@ impl Pass<'_> {
         }
     }
 
-    /// Once the place has gone, its instance is filled or moved like any other.
+    /// Stops the first of `leaving` for which there is an untried host. Its instance is then placed like any other.
     fn leave_failed_host(&mut self, leaving: Vec<Place>, search: &mut Search) {
         for place in leaving {
             if search.select_untried(self.hosts, self.hosts.datacenter_of(&place.host).as_deref()).is_some() {
@@ -115,16 +116,16 @@ impl Pass<'_> {
         }
     }
 
-    /// The new one starts first, unless there may be only one.
+    /// Moves one misplaced instance. The new copy starts first, except with `at_most_one`.
     fn relocate(&mut self, rollout: &Rollout, search: &mut Search) {
         let (instance_sets, spec) = (&self.service.instance_sets, &rollout.target.spec);
         let is_busy = instance_sets.moving.len() + rollout.updating.len() >= spec.update.parallel as usize;
-        // One that a rollout waits for is down anyway, and its host may be the reason.
+        // An instance that the update waits for may always move: it is down anyway, possibly because of its host.
         let ids = rollout
             .updating
             .intersection(&instance_sets.misplaced)
             .chain(instance_sets.misplaced.iter().take_while(|_| !is_busy));
-        // Enough others may have left a host that had shrunk.
+        // Check again: enough other instances may have left a host whose capacity had shrunk.
         let mut misplaced = ids.flat_map(|&id| self.service.live(id)).filter(|(place, _)| self.is_misplaced(place));
         let next = misplaced.find_map(|(place, old)| {
             let host = search.select(self.hosts, self.hosts.datacenter_of(&place.host).as_deref())?;

@@ -1,4 +1,4 @@
-//! Takes up a service's record, and replaces its instances a few at a time.
+//! Rolling updates: follows a service's record, replaces its instances a few at a time, and reverts bad versions.
 
 use std::collections::BTreeSet;
 
@@ -6,7 +6,7 @@ use super::pass::Pass;
 use super::service::{Declared, Step};
 use crate::services::records::{InstanceHealth, Rejection, Rollout, SpecVersion, TargetState};
 
-/// Of the editions to go back to, the oldest and the latest are kept.
+/// How many versions are kept to revert to. Beyond that, the oldest and the most recent ones are kept.
 const EARLIER_MAX: usize = 3;
 
 impl Pass<'_> {
@@ -38,9 +38,10 @@ impl Pass<'_> {
                     self.service.note_starts(&mut rollout);
                 }
                 (rollout.desired, rollout.instances) = (desired, instances);
-                // A stop is the way to turn a server into a worker.
+                // Stopping a service clears `listens`,
+                // which is how users turn a server into a worker that does not listen.
                 rollout.listens &= desired != TargetState::Stop;
-                // It has had no time to prove itself, but it is better than nothing to go back to.
+                // The replaced target had no time to become stable, but it is a better revert target than none.
                 if rollout.stable.is_none()
                     && rollout.target.id != edition.id
                     && self.service.has_healthy(&rollout.target)
@@ -62,7 +63,8 @@ impl Pass<'_> {
         self.set_rollout(next);
     }
 
-    /// It waits for all to be gone, and not for all to be back, since some may never fit.
+    /// Implements `restart_all_on_instance_change`. The restart ends once all instances have exited, and does not wait
+    /// for all to be back, since some may never fit.
     fn regrouped(&mut self, mut rollout: Rollout) -> Rollout {
         let is_empty = self.service.placements.is_empty();
         rollout.is_regrouping &= !is_empty;
@@ -120,11 +122,11 @@ impl Pass<'_> {
     fn choose_next(&self, rollout: &mut Rollout) {
         let (instance_sets, parallel) = (&self.service.instance_sets, rollout.target.spec.update.parallel as usize);
         rollout.updating.retain(|id| !instance_sets.proven.contains(id) || instance_sets.outdated.contains(id));
-        // A new instance that has fallen ill holds the update up like one that is still starting. A revert goes on.
+        // A new instance that has turned unhealthy delays an update as a starting one does. A revert does not wait.
         let is_reverting = rollout.rejected.is_some();
         let in_doubt =
             instance_sets.unproven.difference(&rollout.updating).take(if is_reverting { 0 } else { parallel }).count();
-        // Those that are down already cost nothing to replace.
+        // Unhealthy instances go first, since replacing them costs no availability.
         for (ids, room) in
             [(&instance_sets.outdated_unhealthy, parallel), (&instance_sets.outdated, parallel - in_doubt)]
         {
@@ -137,7 +139,7 @@ impl Pass<'_> {
         }
     }
 
-    /// A new leader starts the time afresh.
+    /// Whether the target version's probation has ended. A new leader restarts the probation's timer.
     fn has_passed_probation(&mut self, rollout: &Rollout) -> bool {
         let (service, is_on_probation) =
             (&mut *self.service, rollout.has_stable_target() && !rollout.earlier.is_empty());
@@ -153,7 +155,8 @@ impl Pass<'_> {
         self.now >= due && service.step.is_none()
     }
 
-    /// Each step has the whole deadline, from when the old instance has gone.
+    /// Why the target version must be reverted, if it must. Each step of the update gets the whole deadline, counted
+    /// from when the old instance has exited.
     fn failure(&mut self, rollout: &Rollout) -> Option<String> {
         let service = &mut *self.service;
         let note = |id: u32| {
@@ -165,7 +168,7 @@ impl Pass<'_> {
             let failing = if has_lapsed { "keeps falling ill" } else { "keeps crashing" };
             return Some(format!("{when}instance {id} {failing}{}", note(id).unwrap_or_default()));
         }
-        // After the update, an instance that lacks a good host says nothing about its version.
+        // After the update, an instance that may be failing because of its host does not count against the version.
         let (updating, instance_sets) =
             (rollout.updating.first().filter(|_| !rollout.has_stable_target()), &service.instance_sets);
         let is_judged = |id: &&u32| !rollout.has_stable_target() || !instance_sets.failing.contains(id);
@@ -173,7 +176,7 @@ impl Pass<'_> {
             service.step = None;
             return None;
         };
-        // An old instance that is kept for lack of room has nothing to say about that.
+        // Ignore the note of an old instance that is kept for lack of capacity: it does not explain the delay.
         let note = note(id).filter(|_| service.instance_sets.unproven.contains(&id));
         let cause = note.or(rollout.shortage.as_ref().map(|shortage| format!(": {shortage}"))).unwrap_or_default();
         let is_stopping = service.placements_of(id).any(|(_, old)| old.placement.want == TargetState::Stop);
@@ -194,14 +197,14 @@ impl Pass<'_> {
     }
 }
 
-/// Every instance has reached the target, whose probation begins.
+/// Makes the target the stable version, once every instance runs it, and so begins its probation.
 fn stabilised(mut rollout: Rollout) -> Rollout {
     let (target, earlier) = (&rollout.target, &mut rollout.earlier);
     match (rollout.stable.replace(target.clone()), earlier.iter().position(|each| each.id == target.id)) {
         _ if target.spec.update.probation().is_zero() => earlier.clear(),
-        // Its owner has gone back to it, and so has no use for those that came after.
+        // The user has gone back to an earlier version, so the versions after it are no longer revert targets.
         (_, Some(at)) => earlier.truncate(at),
-        // Going back on a mere restart would mend nothing.
+        // A version that differs only by a restart is no revert target, since reverting would fix nothing.
         (Some(last), None) if last.spec.id(0) != target.spec.id(0) => earlier.push(last),
         _ => {}
     }
@@ -211,7 +214,8 @@ fn stabilised(mut rollout: Rollout) -> Rollout {
     rollout
 }
 
-/// The rejection always names the edition that was applied, even if the one gone back to has failed as well.
+/// Reverts the rollout to `way_back`.
+/// The rejection always names the version that the user applied, even if an earlier revert has failed too.
 fn reverted(mut rollout: Rollout, way_back: SpecVersion, reason: String) -> Rollout {
     rollout.earlier.retain(|each| each.id != way_back.id);
     let rejected = Some(match rollout.rejected {

@@ -9,10 +9,10 @@ use crate::services::keys::Name;
 use crate::services::records::Host;
 use crate::services::spec::{Constraints, Policy, Spec};
 
-/// An agent has no more ports to give out. It also bounds what a mistyped count can cost.
+/// An agent has no more ports than this to assign. The limit also bounds the cost of a mistyped instance count.
 const INSTANCES_PER_HOST_MAX: usize = 10_000;
 
-/// Why the spec rules that host out.
+/// Why the spec's datacenter or labels rule out `host`, if they do.
 pub fn violation(host: &Host, wanted: &Constraints) -> Option<&'static str> {
     let is_allowed = |own: &String| *own == host.datacenter || wanted.fallback.contains(&host.datacenter);
     if !wanted.datacenter.as_ref().is_none_or(is_allowed) {
@@ -22,16 +22,16 @@ pub fn violation(host: &Host, wanted: &Constraints) -> Option<&'static str> {
     }
 }
 
-/// Why no instance belongs on this host, however much room it has.
+/// Why `host` cannot have the service's instances whatever its capacity: the spec rules it out, or it is drained.
 pub fn mismatch(host: &HostState, wanted: &Constraints) -> Option<&'static str> {
     violation(host.record.as_ref()?, wanted).or(host.is_drained.then_some("drained"))
 }
 
-/// One more instance of a service.
+/// The requirements for placing one more instance of a service.
 struct PlacementRequest<'a> {
     service: &'a Name,
     spec: &'a Spec,
-    /// With none, any that the spec allows.
+    /// The acceptable datacenters. If empty, any that the spec allows.
     datacenters: &'a [String],
     avoided: Option<&'a BTreeSet<Name>>,
 }
@@ -66,17 +66,17 @@ impl PlacementRequest<'_> {
     }
 }
 
-/// The datacenter to search, or none for all, and whether to avoid the hosts where the service has failed.
+/// What a search covers: a datacenter (`None` for all), and whether to avoid hosts where the service has failed.
 type Scope = (Option<String>, bool);
 
-/// Finds hosts for a run of instances of one service.
+/// Finds hosts for several instances of one service in a row.
 pub struct Search {
     service: Name,
     spec: Arc<Spec>,
     failed: BTreeSet<Name>,
-    /// A selection that has found nothing is not asked again.
+    /// The policy's progress in each scope. It becomes `None` on finding no host, and that scope is not searched again.
     selections: BTreeMap<Scope, Option<Box<dyn Selection>>>,
-    /// The first instance for which no host was found.
+    /// The scope of the first search that found no host.
     unmet: Option<Scope>,
 }
 
@@ -90,7 +90,7 @@ impl Search {
         hosts.get(name).is_some_and(|host| demand.fits(host))
     }
 
-    /// For an instance that was last in that datacenter. A host where the service has failed is the last resort.
+    /// Picks a host for an instance that last ran in datacenter `last`. Hosts where the service has failed come last.
     pub fn select(&mut self, hosts: &Hosts, last: Option<&str>) -> Option<Name> {
         let untried = if self.failed.is_empty() { None } else { self.find(hosts, last, true) };
         untried.or_else(|| self.find(hosts, last, false)).or_else(|| self.give_up(last, false))
@@ -105,7 +105,7 @@ impl Search {
         None
     }
 
-    /// In order. With none, any will do.
+    /// The datacenters to search, in order. Empty means any.
     fn datacenters(&self, last: Option<&str>) -> Vec<String> {
         let Constraints { datacenter, fallback, .. } = &self.spec.placement;
         let own = datacenter.as_deref().or(last);
@@ -126,7 +126,7 @@ impl Search {
         })
     }
 
-    /// Why an instance has found no host, if one has not.
+    /// Explains why an instance found no host, or `None` if every instance found one.
     pub fn shortage(&self, hosts: &Hosts) -> Option<String> {
         let (last, avoids) = self.unmet.as_ref()?;
         let (datacenters, avoided) = (&self.datacenters(last.as_deref()), avoids.then_some(&self.failed));
@@ -149,7 +149,7 @@ impl Search {
     }
 }
 
-/// Hosts only get fuller during a search, so one that has been passed over need not be looked at again.
+/// A placement policy. Hosts only get fuller during a search, so a host that was skipped need not be checked again.
 trait Selection {
     fn select(&mut self, hosts: &Hosts, demand: &PlacementRequest) -> Option<Name>;
 }
@@ -162,7 +162,7 @@ fn by_policy(policy: Policy) -> Box<dyn Selection> {
     }
 }
 
-/// The least loaded host.
+/// Picks the least loaded host.
 #[derive(Default)]
 struct Balance {
     passed: Option<Rank>,
@@ -182,7 +182,7 @@ impl Selection for Balance {
     }
 }
 
-/// The most loaded host.
+/// Picks the most loaded host.
 #[derive(Default)]
 struct Pack {
     filling: Option<Rank>,
@@ -199,7 +199,7 @@ impl Selection for Pack {
     }
 }
 
-/// The least loaded of the hosts that have the fewest of the service's instances.
+/// Picks the least loaded of the hosts that have the fewest instances of the service.
 #[derive(Default)]
 struct PreferSeparate {
     fewest: usize,

@@ -14,6 +14,7 @@ use crate::services::records::{
     InstanceHealth, LastHost, Placement, Report, Rollout, Service, SpecVersion, TargetState,
 };
 
+/// What the service's record says, if there is a readable one.
 #[derive(Default)]
 pub enum Declared {
     #[default]
@@ -40,10 +41,11 @@ impl Declared {
     }
 }
 
+/// A placement, and when the scheduler saw it.
 #[derive(Clone)]
 pub struct Placed {
     pub placement: Placement,
-    /// It has been as it is since before this time.
+    /// When the scheduler saw this value of the placement. The write that stored it happened earlier.
     pub seen_at: Duration,
 }
 
@@ -58,20 +60,20 @@ pub struct Step {
 pub struct ServiceState {
     pub name: Name,
     pub declared: Declared,
-    /// Of its record, or zero.
+    /// The mod revision of the service's record, or zero if there is no record.
     pub revision: Revision,
     pub rollout: Option<Rollout>,
     pub placements: BTreeMap<Place, Placed>,
     pub reports: BTreeMap<Place, Report>,
     pub last_hosts: BTreeMap<u32, LastHost>,
-    /// The hosts on which an instance has failed to come up. One whose port was taken is tried again at that time.
+    /// The hosts on which an instance has failed to start. If its port was taken, with the time to try the host again.
     pub failed_hosts: BTreeMap<Name, Option<Duration>>,
     pub dirty: BTreeSet<u32>,
-    /// Those on lost hosts that are kept while the lock is on.
+    /// The instances on lost hosts, whose placements are kept while the service lock is on.
     pub stranded: BTreeSet<u32>,
     pub instance_sets: InstanceSets,
     pub step: Option<Step>,
-    /// An edition, and since when this scheduler has seen it run on probation.
+    /// The version on probation, and when this scheduler first saw it so.
     pub probation: Option<(Arc<str>, Duration)>,
 }
 
@@ -93,7 +95,7 @@ impl ServiceState {
         }
     }
 
-    /// Returns the one before.
+    /// Stores the rollout, and returns the previous one.
     pub fn set_rollout(&mut self, rollout: Option<Rollout>) -> Option<Rollout> {
         let aim = |rollout: &Option<Rollout>| {
             let aim = rollout.as_ref()?;
@@ -106,7 +108,7 @@ impl ServiceState {
         old
     }
 
-    /// Returns the one before.
+    /// Stores or removes a placement, and returns the previous one.
     pub fn set_placement(&mut self, hosts: &mut Hosts, place: Place, placed: Option<Placed>) -> Option<Placed> {
         let old = self.placements.remove(&place);
         let [before, after] = [&old, &placed].map(|each| each.as_ref().map(|each| &each.placement));
@@ -122,7 +124,7 @@ impl ServiceState {
         self.reports.extend(report.map(|report| (place, report)));
     }
 
-    /// Returns the one before.
+    /// Stores or removes an instance's last host, and returns the previous one.
     pub fn set_last_host(&mut self, id: u32, last: Option<LastHost>) -> Option<LastHost> {
         self.dirty.insert(id);
         match last {
@@ -131,7 +133,7 @@ impl ServiceState {
         }
     }
 
-    /// An id of which nothing is stored is vacant, and needs no visit.
+    /// Marks every instance that has a record as dirty. An id with no record is simply vacant, and needs no visit.
     fn mark_all_dirty(&mut self) {
         let running = self.rollout.as_ref().filter(|_| self.want_of(0) == Some(TargetState::Run));
         self.instance_sets.vacant = IdRanges::below(running.map_or(0, |rollout| rollout.instances));
@@ -139,7 +141,7 @@ impl ServiceState {
         self.dirty.append(&mut placed.chain(self.last_hosts.keys().copied()).collect());
     }
 
-    /// Nothing if that cannot be known, and then the instance stays as it is.
+    /// The instance's desired state. `None` if the service has no known rollout, and the instance is then left alone.
     pub fn want_of(&self, id: u32) -> Option<TargetState> {
         match &self.rollout {
             _ if self.revision == 0 => Some(TargetState::Stop),
@@ -148,12 +150,12 @@ impl ServiceState {
         }
     }
 
-    /// The oldest first.
+    /// The instance's placements, oldest first.
     pub fn placements_of(&self, id: u32) -> impl Iterator<Item = (&Place, &Placed)> {
         self.placements.range(Place::before(&self.name, id)..).take_while(move |(place, _)| place.id == id)
     }
 
-    /// Those that have not been told to stop.
+    /// The instance's placements whose desired state is not `Stop`.
     pub fn live(&self, id: u32) -> impl Iterator<Item = (&Place, &Placement)> {
         self.placements_of(id)
             .map(|(place, placed)| (place, &placed.placement))
@@ -176,7 +178,8 @@ impl ServiceState {
             || self.reports.get(place).is_some_and(|report| report.needs_restart)
     }
 
-    /// Keeps what the reports say of how instances start, since they go with the instances.
+    /// Copies `start_ms` and `listens` from the reports into the rollout,
+    /// since reports are deleted with their instances.
     pub fn note_starts(&self, rollout: &mut Rollout) {
         rollout.start_ms = self.reports.values().filter_map(|report| report.start_ms).max().or(rollout.start_ms);
         let healthy = self.reports.values().filter(|report| report.fitness >= InstanceHealth::Healthy);

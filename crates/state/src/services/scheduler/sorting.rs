@@ -1,4 +1,4 @@
-//! Sorts a service's instances by what they need.
+//! Classifies a service's instances into the sets of `InstanceSets`.
 
 use super::pass::Pass;
 use super::selection;
@@ -6,10 +6,10 @@ use crate::services::keys::Place;
 use crate::services::records::{InstanceHealth, Rollout, State, TargetState};
 use crate::services::spec::Policy;
 
-/// An instance that crashes so often before it has proven itself has failed.
+/// A new instance that crashes this many times during an update or a move has failed.
 const CRASHES_MAX: u32 = 2;
 
-/// After an update, one more is allowed, since someone may be killing instances by hand.
+/// The crash limit after an update. It allows one more, since someone may be killing instances by hand.
 const CRASHES_ON_PROBATION_MAX: u32 = 3;
 
 const LAPSES_MAX: u32 = 3;
@@ -34,7 +34,7 @@ impl Pass<'_> {
         };
         let is_proven = |place: &Place| service.fitness(place) == InstanceHealth::Proven;
         let crashes = |place: &Place| service.reports.get(place).map_or(0, |report| report.crashes);
-        // Somebody has deleted a placement, and its process is yet to be stopped.
+        // A running instance without a placement: someone has deleted the placement, and the process has yet to stop.
         let has_stray = || {
             rollout.is_some_and(|rollout| rollout.target.spec.at_most_one)
                 && service.reports_of(id).any(|report| report.state != State::Stopped)
@@ -71,7 +71,8 @@ impl Pass<'_> {
         }
     }
 
-    /// Only an instance that has just come from another host is judged by its health. Any other may have its files here.
+    /// Whether the instance should try another host. Unless its port is taken, that holds only for an instance that has
+    /// just come from another host, since any other may have its files on this one.
     fn is_failing(&mut self, id: u32) -> bool {
         let service = &*self.service;
         let (Some(rollout), Some((place, placement))) = (&service.rollout, service.live(id).last()) else {

@@ -16,7 +16,7 @@ use crate::services::variables::{VARIABLES, expand, substitute};
 const BACKOFF_MIN: Duration = Duration::from_millis(250);
 const BACKOFF_MAX: Duration = Duration::from_secs(40);
 
-/// What an agent keeps about an instance, so that it can go on after its own restart.
+/// What an agent stores about an instance, so that it can take the instance over after its own restart.
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct Run {
     pub place: Place,
@@ -25,17 +25,18 @@ pub struct Run {
     pub port: u16,
     pub crashes: u32,
     pub is_paused: bool,
-    /// Its host's address and datacenter, as its process was told them.
+    /// The host's address and datacenter, as given to the process when it started.
     pub started_at: Option<(IpAddr, String)>,
-    /// How long it last took to get healthy.
+    /// How long the instance last took to become healthy.
     pub start_ms: Option<u64>,
-    /// Its process has been in the registry, so clients may still know of it.
+    /// Whether the process has been in the registry, so that clients may still know its address.
     #[serde(default)]
     pub was_listed: bool,
 }
 
 impl Record for Run {}
 
+/// A command that is ready to run, with all variables expanded.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Launch {
     /// The program, then its arguments.
@@ -61,7 +62,7 @@ impl Run {
         VARIABLES.map(str::to_owned).into_iter().zip(values.map(ToString::to_string)).collect()
     }
 
-    /// For text that is no command. Only the agent's variables expand, since any other dollar may be part of a password.
+    /// Expands text that is not a command. Only the agent's variables expand, since other dollars may be in a password.
     pub fn fill_in(&self, text: &str, host: &Host) -> String {
         substitute(text, &self.variables(host))
     }
@@ -71,7 +72,7 @@ impl Run {
     }
 }
 
-/// The pause after so many crashes in a row.
+/// The delay before a restart after `crashes` crashes in a row: exponential, with jitter.
 pub fn backoff(crashes: u32, chance: &mut impl RandomSource) -> Duration {
     let least = BACKOFF_MIN.saturating_mul(2_u32.saturating_pow(crashes)).min(BACKOFF_MAX);
     least + chance.up_to(least / 2)

@@ -1,20 +1,22 @@
-//! Who answers at an instance's address, judged from the sockets that listen on its port.
+//! Works out which program answers at an instance's address, from the sockets that listen on its port.
 
 use core::net::IpAddr;
 
+/// A socket that listens on an instance's port.
 #[derive(Clone, Copy, Debug)]
 pub struct Socket {
     pub address: IpAddr,
     pub is_tcp: bool,
-    /// One of the instance's processes holds it.
+    /// Whether one of the instance's processes holds the socket.
     pub is_own: bool,
 }
 
+/// Who listens at an instance's address: the instance itself, another program, or nobody.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Listener {
     Own,
     Foreign,
-    /// On that port, but at another address of the machine.
+    /// The instance listens on the port, but at this other address of the machine.
     OwnElsewhere(IpAddr),
     ForeignElsewhere,
     Nobody,
@@ -27,7 +29,7 @@ pub fn listener_at(address: IpAddr, sockets: &[Socket]) -> Listener {
         bound if bound.is_unspecified() && bound.is_ipv4() == address.is_ipv4() => Some(1),
         bound => (bound.is_unspecified() && bound.is_ipv6()).then_some(0),
     };
-    // Another program's UDP socket may be only a client's, and keeps no server of TCP from its port.
+    // Ignore other programs' UDP sockets: they may just be clients, and do not keep a TCP server from the port.
     let servers = || sockets.iter().filter(|socket| socket.is_tcp || socket.is_own);
     let closest = servers().filter_map(|socket| Some((socket.is_tcp, closeness(socket)?, !socket.is_own))).max();
     match (closest, servers().max_by_key(|socket| socket.is_own)) {

@@ -1,4 +1,4 @@
-//! The decisions about the processes of one host.
+//! The logic for supervising the processes of one host, without any I/O.
 
 pub mod launch;
 pub mod listeners;

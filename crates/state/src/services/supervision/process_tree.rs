@@ -11,13 +11,14 @@ pub struct Process {
     pub group: Pid,
 }
 
+/// What a signal is sent to.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub enum Target {
     Group(Pid),
     Process(Pid),
 }
 
-/// Without the roots. An orphan stays in the tree as long as a root is a subreaper.
+/// The descendants of `roots`, excluding the roots. An orphan stays in the tree as long as a root is a subreaper.
 pub fn descendants(table: &[Process], roots: &[Pid]) -> Vec<Process> {
     let mut children = BTreeMap::<Pid, Vec<Process>>::new();
     table.iter().for_each(|process| children.entry(process.parent).or_default().push(*process));
@@ -31,8 +32,8 @@ pub fn descendants(table: &[Process], roots: &[Pid]) -> Vec<Process> {
     found
 }
 
-/// Reaches each of them once. A signal to a group also reaches what has been forked since the table was read, so that
-/// is used for each group that has no other member.
+/// The signal targets that reach each of `processes` once. A group is preferred if it has no other members, since a
+/// signal to it also reaches processes that were forked after `table` was read.
 pub fn targets(table: &[Process], processes: &[Process]) -> BTreeSet<Target> {
     let pids = BTreeSet::from_iter(processes.iter().map(|process| process.pid));
     let shared = BTreeSet::from_iter(table.iter().filter(|other| !pids.contains(&other.pid)).map(|other| other.group));

@@ -1,43 +1,45 @@
-//! Whether anything of a run is still alive. An instance outlives its agent, and can outlive its runner and its files.
+//! Decides whether any process of a run (one start of an instance) is still alive. An instance outlives its agent, and
+//! can outlive its runner process and its files.
 //!
-//! Each run has a marker, which its processes carry in their environment. Searching a machine for one is slow, so it
-//! is done only when the runner's files do not tell.
+//! Each run has a marker, which its processes carry in their environment. Searching the machine for a marker is slow,
+//! so it is done only when the runner's files are inconclusive.
 
 use std::collections::BTreeSet;
 
+/// Whether any process of a run is still alive.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub enum RunState {
     Alive {
         pid: Option<u32>,
     },
-    /// Every process that it started has gone, for this reason.
+    /// Every process of the run has exited. Holds the reason.
     Ended(String),
 }
 
-/// What the files of a run say.
+/// What a run's files in the agent's data folder say about it.
 #[derive(Clone, Debug)]
 pub enum RunFiles {
-    /// A runner is reading its orders.
+    /// A runner is alive, and is reading the run's FIFO of orders.
     InUse {
         pid: Option<u32>,
     },
     /// The runner has ended every process, and has recorded why.
     Exited(String),
-    /// They are there, but no runner reads them.
+    /// The files exist, but no runner reads them.
     Abandoned,
     Missing,
 }
 
-/// The processes that a search has found with a run's marker.
+/// Which kinds of process a search for a run's marker has found.
 #[derive(Clone, Copy, Debug)]
 pub struct Found {
     pub runner: bool,
-    /// Processes of the instance itself.
+    /// Whether any process of the instance itself was found, as opposed to its runner.
     pub instance: bool,
 }
 
 impl Found {
-    /// A runner that has lost its files stops its instance by itself. Without a runner nobody would.
+    /// Whether the agent must kill the instance, as its runner is gone. A runner that lost its files does so itself.
     pub fn needs_killing(&self) -> bool {
         self.instance && !self.runner
     }
@@ -48,7 +50,8 @@ impl Found {
 pub struct Survivors(BTreeSet<String>);
 
 impl Survivors {
-    /// Call it before a run starts, and for each marker that is found at the agent's start.
+    /// Notes that a run may have processes.
+    /// Call it before a run starts, and for each marker found at the agent's start.
     pub fn expect(&mut self, marker: String) {
         self.0.insert(marker);
     }
@@ -57,7 +60,7 @@ impl Survivors {
         self.0.remove(marker);
     }
 
-    /// Gives nothing if only a search can tell. [`handle_search`](Self::handle_search) then takes its result.
+    /// The run's state, or `None` if only a search can tell. Pass its result to [`handle_search`](Self::handle_search).
     pub fn judge(&self, marker: &str, files: &RunFiles) -> Option<RunState> {
         let cause = match files {
             &RunFiles::InUse { pid } => return Some(RunState::Alive { pid }),
@@ -69,7 +72,7 @@ impl Survivors {
         Some(RunState::Ended(cause.to_owned()))
     }
 
-    /// A run has ended only once a search finds nothing, since a process that is being killed can still act.
+    /// Takes a search's result. A run has ended only once nothing is found, since a process being killed can still act.
     pub fn handle_search(&mut self, marker: &str, files: &RunFiles, found: Found) -> RunState {
         if !found.runner && !found.instance {
             self.forget(marker);

@@ -1,20 +1,20 @@
-//! What a watchdog does with its orders. It stands between a command and whoever started it, so that the command is
-//! killed at its deadline even if that one has frozen or died.
+//! The logic of a watchdog: a process between a command and the program that started it, which kills the command at its
+//! deadline even if that program has frozen or died.
 
 use std::time::Duration;
 
-/// It is carried out even if its sender dies after giving it.
+/// An instruction to a watchdog. It is carried out even if its sender dies afterwards.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum Order {
-    /// The command is killed at this time. Once that has passed, no order gives it longer.
+    /// Sets the deadline at which the command is killed. A deadline that has passed cannot be extended.
     LiveUntil(Duration),
-    /// SIGTERM now, and SIGKILL at that time at the latest.
+    /// Sends SIGTERM now, and SIGKILL at the given time at the latest.
     StopBy(Duration),
     Freeze,
     Thaw,
 }
 
-/// Each goes to every process that the command has started.
+/// A signal for every process that the command has started.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Signal {
     /// SIGTERM, and SIGCONT so that a frozen process can act on it.
@@ -23,6 +23,7 @@ pub enum Signal {
     Thaw,
 }
 
+/// The deadlines that a watchdog enforces on its command.
 #[derive(Clone, Copy, Debug)]
 pub struct Watchdog {
     live_until: Duration,
@@ -30,7 +31,7 @@ pub struct Watchdog {
 }
 
 impl Watchdog {
-    /// The command may start only if the first order is a deadline that has not passed.
+    /// Returns `None`, and the command must not start, unless the first order is a deadline that has not passed.
     pub fn start(first: Order, now: Duration) -> Option<Self> {
         match first {
             Order::LiveUntil(live_until) if now < live_until => Some(Self { live_until, stop_by: None }),
@@ -38,7 +39,7 @@ impl Watchdog {
         }
     }
 
-    /// From this time on, all that is left of the command is killed.
+    /// The time at which all of the command's remaining processes are killed.
     pub fn deadline(&self) -> Duration {
         self.stop_by.map_or(self.live_until, |stop_by| stop_by.min(self.live_until))
     }
@@ -57,7 +58,7 @@ impl Watchdog {
         None
     }
 
-    /// The command's first process has ended. What it has left behind is killed, unless it is already stopping.
+    /// Notes that the command's first process has exited. The rest are killed at once, unless a stop is under way.
     pub fn handle_command_ended(&mut self) {
         self.stop_by.get_or_insert(Duration::ZERO);
     }

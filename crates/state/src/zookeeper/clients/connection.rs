@@ -17,18 +17,18 @@ use crate::zookeeper::acl::Principal;
 use crate::zookeeper::wire::{Read, Reply, Request};
 use crate::zookeeper::{Code, Outcome, Znodes, Zxid, acl};
 
-/// Once the output holds this much, further reads wait until it has been taken.
+/// Once a connection's output holds this many bytes, further reads wait until the output has been taken.
 const OUTPUT_BYTES_ENOUGH: usize = 256 << 10;
-/// Or once they have looked at so much, since commands wait meanwhile.
+/// Once a turn's reads have examined this many znodes and ACL entries, the rest wait, since reads block commands.
 const WORK_ENOUGH: usize = 20_000;
-/// Beyond this the connection is closed.
+/// A connection whose output reaches this size is closed.
 const OUTPUT_BYTES_MAX: usize = 128 << 20;
-/// The reads between writes that have been proposed cannot wait for room, so there are only so many.
+/// The limit on reads between proposed writes. They must be answered at once, even if the output is full.
 const READS_IN_FLIGHT_MAX: usize = 64;
 const COMMAND_BYTES_ENOUGH: usize = 256 << 10;
-/// Of all that a connection has logged in as, which goes into the log with its writes.
+/// The limit on the total size of a connection's principals, which go into the log with its writes.
 const PRINCIPALS_BYTES_MAX: usize = 8 << 10;
-/// What a request or a principal costs beside its own bytes.
+/// The memory charged for a request beyond its own bytes. A principal is charged a quarter of it.
 const OVERHEAD_BYTES: usize = 256;
 
 /// What is kept of a request until its reply.
@@ -48,23 +48,23 @@ pub struct Connection {
     link: Link,
     pub address: Option<SocketAddr>,
     principals: Vec<Principal>,
-    /// Begins and ends with a write.
+    /// The proposed writes and the reads between them, in order. It begins and ends with a write.
     in_flight: VecDeque<(RequestHeader, InFlight)>,
     reads_in_flight: usize,
     waiting: VecDeque<(RequestHeader, Request)>,
     queued_bytes: usize,
-    /// Of the next write to be proposed, and of the next to be answered.
+    /// The sequence number of the next write to propose. `awaited_sequence` is that of the next write to be answered.
     next_sequence: u64,
     awaited_sequence: u64,
     pub received: u64,
     pub sent: u64,
-    /// So many requests had come when the last round of syncs began, and when the last that has ended began.
+    /// The value of `received` when the latest sync began. `synced` is the same value for the latest finished sync.
     sync_begun: u64,
     synced: u64,
     output: Vec<u8>,
-    /// What commands have put in it since its last turn.
+    /// The bytes that applied commands have added to the output since the connection's last turn.
     pub event_bytes: usize,
-    /// What its reads have cost since its last turn, in znodes and entries of ACLs looked at.
+    /// How many znodes and ACL entries the connection's reads have examined since its last turn began.
     work: usize,
     unsent: Unsent,
     is_closed: bool,
@@ -110,7 +110,7 @@ impl Connection {
         acl::check(acl, acl::READ, &self.principals).is_ok()
     }
 
-    /// What is in the output still goes out, and nothing after it.
+    /// Closes the connection. What is already in the output is still sent, and nothing after it.
     pub fn close(&mut self) {
         self.is_closed = true;
     }
@@ -139,8 +139,8 @@ impl Connection {
         }
     }
 
-    /// Call it after each command that had answers, before the next is applied. It closes the connection rather than
-    /// begin a reply beyond `room`, and returns how much it has added.
+    /// Answers the reads that waited for the writes just answered. Call it before the next command is applied. It
+    /// closes the connection rather than begin a reply beyond `room` bytes, and returns the bytes that it added.
     pub fn answer_reads_in_flight(&mut self, znodes: &Znodes, watches: &mut Watches, room: usize) -> usize {
         let before = self.output.len();
         while let Some((header, InFlight::Read(read))) =
@@ -154,7 +154,7 @@ impl Connection {
         self.output.len() - before
     }
 
-    /// Does all that can be done now. Without `may_answer`, that is nothing that adds to the output.
+    /// Runs one turn: answers and proposes all that it can. Without `may_answer`, it only takes the existing output.
     pub fn process(&mut self, context: &mut Context, may_answer: bool) -> (Output, Unsent) {
         let mut step = Output::default();
         self.work = 0;
@@ -173,7 +173,7 @@ impl Connection {
         (step, std::mem::take(&mut self.unsent))
     }
 
-    /// Returns false if the first request is a write, or has to wait.
+    /// Answers the first waiting request. Returns false if there is none, or it is a write or has to wait for a sync.
     fn answer_first(&mut self, context: &mut Context, step: &mut Output) -> bool {
         let is_synced = self.received - (self.waiting.len() as u64) < self.synced;
         if let Some((_, Request::Sync(_))) = self.waiting.front().filter(|_| !is_synced) {
@@ -205,7 +205,7 @@ impl Connection {
 
     fn log_in(&mut self, scheme: &str, secret: &[u8], super_digest: Option<&str>) -> Result<(), Code> {
         if scheme != acl::DIGEST {
-            // An address and a certificate count from the start.
+            // The `ip` and `x509` principals are set when the connection opens, so there is nothing to add.
             let is_known =
                 scheme == acl::IP || self.principals.iter().any(|own| scheme == acl::X509 && own.scheme == scheme);
             return if is_known { Ok(()) } else { Err(Code::AUTH_FAILED) };
@@ -219,7 +219,7 @@ impl Connection {
         if bytes <= PRINCIPALS_BYTES_MAX { Ok(()) } else { Err(Code::AUTH_FAILED) }
     }
 
-    /// The next writes that follow each other, if only a few reads stand before them.
+    /// Takes the next consecutive writes to propose, provided that only a few quick reads are queued before them.
     fn next_writes(&mut self, time_ms: i64) -> Option<Writes> {
         let ahead = self.waiting.iter().take(READS_IN_FLIGHT_MAX - self.reads_in_flight);
         let reads =
@@ -254,7 +254,8 @@ impl Connection {
         let (outcome, missed) = (reader.read(read), reader.events);
         self.work += reader.work;
         missed.iter().for_each(|event| self.send(None, |out| event.encode(out)));
-        // Clients ignore this reply, and would wait for ever on watches that were not set.
+        // Clients ignore the reply to setWatches, so close the connection,
+        // or they would wait for ever on unset watches.
         self.is_closed |= outcome.is_err() && matches!(read, Read::SetWatches(_));
         self.reply(header, znodes.zxid(), &outcome);
     }
@@ -274,10 +275,11 @@ impl Connection {
     }
 }
 
+/// The member's state that a connection needs in order to serve requests.
 pub struct Context<'a> {
     pub znodes: &'a Znodes,
     pub watches: &'a mut Watches,
     pub super_digest: Option<&'a str>,
-    /// Since 1970.
+    /// The wall clock, in milliseconds since the Unix epoch.
     pub time_ms: i64,
 }

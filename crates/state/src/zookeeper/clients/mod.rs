@@ -1,7 +1,8 @@
-//! A member's connections. Nothing here is replicated.
+//! A member's ZooKeeper client connections. Nothing here is replicated. Each connection has a task, which calls
+//! `Clients::process` to exchange input and output; one such call is a *turn*.
 //!
-//! Events and replies enter a connection's output as commands are applied, so an event always comes before any reply
-//! that shows its change.
+//! Events and replies enter a connection's output as commands are applied,
+//! so an event always comes before any reply that shows its change.
 
 mod connection;
 mod reads;
@@ -25,16 +26,17 @@ use super::{Change, SessionId, Update, Znodes};
 use crate::proto::znode::command::Kind;
 use crate::proto::znode::{Command, Link, Writes};
 
-/// Any write might fire them all.
+/// With more watches than this, no write counts as quick to apply, since any write might fire them all.
 const QUICK_WATCHES_MAX: usize = 2048;
 const EVENT_BYTES_ALWAYS_ADMITTED: usize = 16 << 10;
 
+/// The memory limits for all of a member's ZooKeeper connections together.
 #[derive(Clone, Copy, Debug)]
 pub struct Limits {
-    /// One connection may have a quarter of it.
+    /// The memory for all watches. One connection may use a quarter of it.
     pub watches_bytes: usize,
-    /// Events cannot wait for a turn, nor can the reads between writes. Once all of them take this much, a connection
-    /// with more than its share is closed.
+    /// The memory for output that cannot wait for a turn: events, and replies to reads between writes. Once it is used
+    /// up, a connection with more than its share is closed.
     pub event_bytes: usize,
 }
 
@@ -51,7 +53,7 @@ impl Default for Limits {
     }
 }
 
-/// The session and the epoch.
+/// Identifies a connection by its session and its epoch, which rises each time the session reconnects.
 pub type ConnectionId = (SessionId, u64);
 
 pub fn id_of(link: Link) -> ConnectionId {
@@ -61,39 +63,40 @@ pub fn id_of(link: Link) -> ConnectionId {
 pub struct ReceivedRequest {
     pub xid: i32,
     pub request: Request,
-    /// Of its frame.
+    /// The size of the request's frame.
     pub bytes: usize,
     pub at: Duration,
 }
 
-/// What a connection's driver brings to a turn.
+/// What a connection's task passes to one call of `Clients::process`.
 pub struct Input<'a> {
     pub received: Vec<ReceivedRequest>,
-    /// The sync that the last turn to ask for one asked for has ended.
+    /// Whether the sync most recently requested by `Output::wants_sync` has finished.
     pub has_synced: bool,
-    /// The client has taken most of the earlier output, and its session has been renewed of late.
+    /// Whether requests may be served: the client has read most earlier output, and its session was renewed recently.
     pub may_answer: bool,
     pub super_digest: Option<&'a str>,
     pub now: Duration,
     pub wall_clock: Duration,
 }
 
-/// What it has to do after one.
+/// What a connection's task has to do after a call of `Clients::process`.
 #[derive(Default)]
 pub struct Output {
     pub output: Vec<u8>,
-    /// In this order. If any fails, the connection has to end.
+    /// The writes to propose, in this order. If any fails, the connection must be closed.
     pub proposals: Vec<Writes>,
-    /// It has to catch up with the leader, and then say so.
+    /// Whether the task must wait for the member to catch up with the leader, and then set `Input::has_synced`.
     pub wants_sync: bool,
-    /// Another turn is due as soon as there is room.
+    /// Whether requests remain, so that the task should call again as soon as it can take more output.
     pub has_more: bool,
-    /// Of the requests that have no reply yet.
+    /// The total size of the requests that have no reply yet.
     pub queued_bytes: usize,
-    /// The connection ends after this output.
+    /// Whether to close the connection after sending this output.
     pub is_closed: bool,
 }
 
+/// All of a member's ZooKeeper connections, and their watches.
 #[derive(Default)]
 pub struct Clients {
     limits: Limits,
@@ -134,7 +137,7 @@ impl Clients {
         }
     }
 
-    /// It is closed from the start if the session has ended or moved on since.
+    /// Adds a connection. It starts out closed if its session has meanwhile ended or moved to another connection.
     pub fn open(&mut self, link: Link, address: Option<SocketAddr>, principals: Vec<Principal>, znodes: &Znodes) {
         let mut connection = Connection::new(link, address, principals);
         if !znodes.is_current(link) {
@@ -165,7 +168,7 @@ impl Clients {
         step
     }
 
-    /// Call it after each command, with the state that it has left.
+    /// Passes a command's updates on to the connections. Call it after each command, with the resulting state.
     pub fn handle_updates(&mut self, updates: impl Iterator<Item = Update>, znodes: &Znodes) {
         let mut answered = None;
         for updates in updates {
@@ -185,13 +188,13 @@ impl Clients {
         }
     }
 
-    /// For when the state has jumped, so that events are missing, or may not be shown.
+    /// Closes every connection: after a Raft snapshot, which skips events, or when an alarm forbids serving the state.
     pub fn close_all(&mut self) {
         self.connections.values_mut().for_each(Connection::close);
         self.due.extend(self.connections.keys());
     }
 
-    /// The connections that need a turn.
+    /// Takes the ids of the connections whose tasks should call `process`.
     pub fn take_due(&mut self) -> BTreeSet<ConnectionId> {
         std::mem::take(&mut self.due)
     }
@@ -211,7 +214,7 @@ impl Clients {
                 connection.close();
                 self.watches.remove_all(id);
             } else {
-                // An event that is withheld counts too, so that the work of one command has a bound.
+                // An event that the ACL withholds is charged too, so that the work of one command is bounded.
                 let cost = frame.len() + change.acl.len();
                 (connection.event_bytes, self.event_bytes) = (connection.event_bytes + cost, self.event_bytes + cost);
                 if connection.may_read(&change.acl) {

@@ -1,4 +1,4 @@
-//! Answers from a member's own copy of the tree.
+//! Answers reads from the member's local copy of the tree.
 
 use super::watches::{Modes, Watches};
 use super::{ConnectionId, watches};
@@ -9,17 +9,18 @@ use crate::zookeeper::{Code, Znodes, acl, path};
 
 /// Later steps of a multi-read are refused once it has gathered this much.
 const MULTI_BYTES_MAX: usize = 32 << 20;
-/// What a name costs beside its text.
+/// The memory charged for a child's name in a reply, beyond its text.
 const NAME_OVERHEAD_BYTES: usize = 32;
 
+/// Serves one read request of one connection.
 pub struct Reader<'a> {
     pub id: ConnectionId,
     pub principals: &'a [Principal],
     pub znodes: &'a Znodes,
     pub watches: &'a mut Watches,
-    /// Those that the client has missed, which go before the reply.
+    /// The events that setWatches finds the client has missed. They are sent before the reply.
     pub events: Vec<Event>,
-    /// The znodes and the entries of ACLs that it has looked at.
+    /// How many znodes and ACL entries the read has examined.
     pub work: usize,
 }
 
@@ -40,7 +41,7 @@ impl<'a> Reader<'a> {
         match read {
             Read::Exists(path, _) if path.contains('\0') => Err(Code::BAD_ARGUMENTS),
             Read::Exists(path, watch) => match self.permitted(path, acl::READ) {
-                // Its events would be withheld, so a watch would leave the client waiting for ever.
+                // Set no watch: the ACL would withhold its events, and the client would wait for ever.
                 Err(Code::NO_AUTH) => Err(Code::NO_AUTH),
                 found => self.watch_if(*watch, path, watches::DATA).and(found.map(|node| Reply::Stat(node.stat()))),
             },
@@ -125,7 +126,8 @@ impl<'a> Reader<'a> {
         Reply::Multi(steps.collect())
     }
 
-    /// A one-shot watch fires at once if its znode has changed since the client last heard. The others replay nothing.
+    /// Handles setWatches. A one-shot watch fires at once if its znode has changed since the client's last zxid.
+    /// Persistent watches replay nothing.
     fn restore(&mut self, old: &SetWatches) -> Result<(), Code> {
         let one_shots = [(&old.data, EventKind::DataChanged), (&old.exists, EventKind::Created)];
         for (paths, awaited) in one_shots.into_iter().chain([(&old.children, EventKind::ChildrenChanged)]) {

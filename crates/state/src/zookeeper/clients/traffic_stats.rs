@@ -2,18 +2,18 @@
 
 use std::time::Duration;
 
-/// The frames in one connection's output. Replies are made where there is no clock, and are timed when they are taken.
+/// Counts the frames in a connection's output. Replies are built without a clock, so they are timed when taken.
 #[derive(Default)]
 pub struct Unsent {
     frames: u64,
     replies: u32,
     received_at_sum: Duration,
-    /// The first request's arrival, and the last one's.
+    /// When the first and the last of the answered requests arrived.
     received: Option<(Duration, Duration)>,
 }
 
 impl Unsent {
-    /// An event was never asked for.
+    /// Counts one frame. `asked_at` is when its request arrived, or `None` for a watch event.
     pub fn add(&mut self, asked_at: Option<Duration>) {
         self.frames += 1;
         if let Some(at) = asked_at {

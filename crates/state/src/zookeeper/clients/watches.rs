@@ -7,7 +7,7 @@ use super::{ConnectionId, Limits};
 use crate::zookeeper::wire::EventKind;
 use crate::zookeeper::{Code, path};
 
-/// A set of the ways to watch a path.
+/// A bit set of watch modes: `DATA`, `CHILDREN`, `PERSISTENT` and `RECURSIVE`.
 pub type Modes = u8;
 pub const DATA: Modes = 1;
 pub const CHILDREN: Modes = 2;
@@ -15,7 +15,7 @@ pub const PERSISTENT: Modes = 4;
 pub const RECURSIVE: Modes = 8;
 const ONE_SHOT: Modes = DATA | CHILDREN;
 
-/// What a watched path costs beside its text.
+/// The memory charged for a watched path, beyond its text.
 const OVERHEAD_BYTES: usize = 256;
 
 #[derive(Default)]
@@ -27,7 +27,7 @@ struct ConnectionWatches {
 pub struct Watches {
     by_path: BTreeMap<Arc<str>, BTreeMap<ConnectionId, Modes>>,
     by_connection: BTreeMap<ConnectionId, ConnectionWatches>,
-    /// Of pairs of a path and a connection.
+    /// The number of watched paths, counted once for each connection that watches them.
     count: usize,
     bytes: usize,
     bytes_max: usize,
@@ -92,7 +92,7 @@ impl Watches {
         held.paths.iter().for_each(|path| self.remove(id, path, Modes::MAX));
     }
 
-    /// Returns who is to be told, each once, and spends their one-shot watches.
+    /// Returns the connections to notify of an event, each once, and removes the one-shot watches that it fires.
     pub fn fire(&mut self, kind: EventKind, path: &str) -> Vec<ConnectionId> {
         if self.count == 0 {
             return Vec::new();

@@ -1,4 +1,4 @@
-//! From a request to a write for the log, and from its outcome to the reply.
+//! Converts a request into a write for the log, and the write's outcome into the reply.
 
 use crate::proto::znode::step::Kind;
 use crate::proto::znode::{Create, Write};
@@ -7,7 +7,7 @@ use crate::zookeeper::{Code, Done, Outcome};
 
 /// What a reply needs to know of its request.
 pub struct RequestShape {
-    /// Of each step.
+    /// The opcode of each step.
     ops: Vec<i32>,
     is_multi: bool,
 }
@@ -35,7 +35,7 @@ pub fn into_write(request: Request) -> (Write, RequestShape) {
     (write, shape.unwrap_or_else(|| RequestShape { ops: vec![op], is_multi: false }))
 }
 
-/// With the operation that a multi gives for it.
+/// The reply to one successful step, with the opcode that labels it in a multi's reply.
 fn reply_to_step(op: i32, Done { key, stat }: Done) -> (i32, Reply) {
     match op {
         op::CREATE => (op, Reply::Path(key.path().to_owned())),
@@ -59,7 +59,7 @@ impl RequestShape {
                     replies.next().map_or(Reply::Empty, |one| one.1)
                 })
             }
-            // ZooKeeper answers a missing TTL for the multi as a whole.
+            // A create that lacks its TTL fails the multi as a whole, as in ZooKeeper.
             Err((culprit, _)) if ops.get(culprit) == Some(&op::ERROR) => Err(Code::MARSHALLING),
             Err((culprit, code)) if is_multi => {
                 let code_of = |at: usize| match at.cmp(&culprit) {

@@ -1,4 +1,4 @@
-//! Any bytes are decoded or refused, and what is decoded is encoded as it was.
+//! Tests of the wire format: any input is decoded or refused without a panic, and what is decoded round-trips.
 
 use bytes::{Bytes, BytesMut};
 use proptest::prelude::*;
@@ -6,7 +6,7 @@ use proptest::prelude::*;
 use crate::testing::cases;
 use crate::zookeeper::wire::{Event, Hello, Malformed, Reply, Request, take_frame};
 
-/// Small numbers pass for lengths, flags and operations.
+/// Random frame bodies, mostly of small numbers, which pass for lengths, flags and opcodes.
 fn words() -> impl Strategy<Value = Vec<u8>> {
     let word = prop_oneof![8 => (-1..3_i32).prop_map(|n| n.to_be_bytes().to_vec()), 2 => Just(vec![0]), 1 => any::<[u8; 4]>().prop_map(Vec::from)];
     prop::collection::vec(word, 0..24).prop_map(|words| words.concat())

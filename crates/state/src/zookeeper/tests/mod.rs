@@ -1,4 +1,4 @@
-//! What neither the simulator nor the comparison with ZooKeeper reaches.
+//! Tests of what neither the simulator nor the comparison with ZooKeeper covers.
 
 mod codec;
 mod names;

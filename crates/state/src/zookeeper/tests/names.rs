@@ -1,4 +1,4 @@
-//! URLs, addresses in ACLs, and what masters write.
+//! Tests of ZooKeeper URLs, addresses in ACLs, and the znodes of Mesos masters.
 
 use crate::zookeeper::acl;
 use crate::zookeeper::acl::{Acl, Principal};

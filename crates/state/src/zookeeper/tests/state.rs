@@ -1,4 +1,4 @@
-//! The replicated state: order, timers, imports and snapshots.
+//! Tests of the replicated state: the order of writes, timers, imports and snapshots.
 
 use crate::Store;
 use crate::proto::etcd::alarm_request::AlarmAction;
@@ -35,7 +35,7 @@ fn writes(link: Link, sequence: u64, steps: impl IntoIterator<Item = step::Kind>
     Kind::Writes(Writes { link: Some(link), sequence, writes, ..Writes::default() })
 }
 
-/// After four writes.
+/// A tree with one session, whose four writes have created one znode of each lifetime.
 fn varied() -> Znodes {
     let mut znodes = Znodes::default();
     let paths =
@@ -123,7 +123,7 @@ fn an_import_is_all_or_nothing() {
     assert!(!apply(&mut znodes, Kind::Import(Import { zxid_min: i64::MAX, ..Import::default() })));
 }
 
-/// A multi of checks against a long ACL once held up every member for seconds.
+/// Without a limit, a multi of checks against a long ACL would block every member for seconds.
 #[test]
 fn a_multi_may_spend_only_so_much_on_acls() {
     let mut znodes = varied();
@@ -142,7 +142,7 @@ fn a_multi_may_spend_only_so_much_on_acls() {
     assert!(matches!(last, Some(Update::Answered { outcome: Err((1049, Code::QUOTA_EXCEEDED)), .. })), "{last:?}");
 }
 
-/// Nobody can renew under that alarm, and all sessions once ended with it.
+/// No session can be renewed during a CORRUPT alarm, so all would expire if that time counted.
 #[test]
 fn no_session_ends_while_members_disagree() {
     let mut store = Store::default();

@@ -1,4 +1,4 @@
-//! The first frame in each direction.
+//! The session handshake, which is the first frame in each direction.
 
 use bytes::Bytes;
 
@@ -8,21 +8,21 @@ use crate::zookeeper::{SessionId, Zxid};
 pub const PASSWORD_BYTES: usize = 16;
 const PROTOCOL_VERSION: i32 = 0;
 
-/// It has no `Debug`, because of the password.
+/// ZooKeeper's ConnectRequest. It does not derive `Debug`, because it holds the session's password.
 #[derive(Clone, Default, PartialEq, Eq)]
 pub struct Hello {
     pub last_zxid_seen: Zxid,
     pub timeout_ms: i32,
-    /// Zero asks for a new one.
+    /// The session to resume, or zero for a new session.
     pub session: SessionId,
     pub password: Bytes,
-    /// Old clients leave it out, and then want none back.
+    /// Whether the client accepts a read-only server. Old clients omit the flag, and expect none in the response.
     pub accepts_read_only: Option<bool>,
 }
 
 #[derive(Clone, Default, PartialEq, Eq)]
 pub struct ConnectResponse {
-    /// Zero says that the session has expired.
+    /// The negotiated session timeout. Zero means that the session has expired.
     pub timeout_ms: i32,
     pub session: SessionId,
     pub password: Bytes,

@@ -1,13 +1,14 @@
-//! ZooKeeper's encoding of values: big-endian numbers, and a length before each text and list.
+//! Jute, ZooKeeper's serialization format: big-endian numbers, and a length before each string and list.
 
 use bytes::{Buf, BufMut, Bytes, BytesMut};
 
 use crate::proto::znode::{Acl, Principal};
 
 const LENGTH_BYTES: usize = 4;
-/// In place of a length.
+/// The length that encodes a null buffer, string or list.
 const NULL: i32 = -1;
 
+/// Why a frame cannot be decoded.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, thiserror::Error)]
 pub enum Malformed {
     #[error("a frame claims {0} bytes, which is beyond the limit")]
@@ -18,7 +19,7 @@ pub enum Malformed {
     Invalid(&'static str),
 }
 
-/// Takes the first frame off the buffer, if all of it has come. No room is set aside for the length that it claims.
+/// Takes the first frame off the buffer, if all of it has arrived. It allocates nothing for the claimed length.
 pub fn take_frame(buffer: &mut BytesMut, bytes_max: usize) -> Result<Option<Bytes>, Malformed> {
     let Some(length) = buffer.first_chunk().copied().map(u32::from_be_bytes) else { return Ok(None) };
     if length as usize > bytes_max {
@@ -38,6 +39,7 @@ pub(super) fn put_frame(out: &mut Vec<u8>, fill: impl FnOnce(&mut Vec<u8>)) {
     out[start..start + LENGTH_BYTES].copy_from_slice(&length.to_be_bytes());
 }
 
+/// A value that can be encoded in, and decoded from, the Jute format.
 pub(super) trait Jute: Sized {
     fn put(&self, out: &mut Vec<u8>);
     fn get(input: &mut Bytes) -> Result<Self, Malformed>;
@@ -53,7 +55,7 @@ macro_rules! put {
 }
 pub(super) use put;
 
-/// For a struct whose fields simply follow each other.
+/// Implements `Jute` for a struct whose fields are encoded one after another.
 macro_rules! record {
     ($name:ident: $($field:ident),*) => {
         impl $crate::zookeeper::wire::jute::Jute for $name {
@@ -102,7 +104,7 @@ impl Jute for bool {
     }
 }
 
-/// Every item takes a byte at least, so no length can be more than what is left.
+/// Reads a length, or `None` for null. Every item takes at least a byte, so a length beyond the input is an error.
 fn get_length(input: &mut Bytes) -> Result<Option<usize>, Malformed> {
     match get(input)? {
         NULL => Ok(None),
@@ -130,7 +132,7 @@ impl Jute for Option<Bytes> {
     }
 }
 
-/// Some clients send null for the empty text. Bytes that are no UTF-8 become a character that no path may have.
+/// Null decodes as the empty string, as some clients mean it. Invalid UTF-8 becomes U+FFFD, which no path may contain.
 impl Jute for String {
     fn put(&self, out: &mut Vec<u8>) {
         put_bytes(self.as_bytes(), out);

@@ -10,7 +10,7 @@ pub use self::jute::{Malformed, take_frame};
 pub use self::reply::{Event, EventKind, Header, Reply, Stat};
 pub use self::request::{MultiStep, Read, Request, SetWatches};
 
-/// The numbers of the operations.
+/// The opcodes of requests.
 pub mod op {
     pub const CREATE: i32 = 1;
     pub const DELETE: i32 = 2;
@@ -41,11 +41,11 @@ pub mod op {
     pub const ADD_WATCH: i32 = 106;
     pub const WHO_AM_I: i32 = 107;
     pub const CLOSE_SESSION: i32 = -11;
-    /// In a multi, a failed step or the end of the list.
+    /// In a multi, marks a failed step or the end of the list.
     pub const ERROR: i32 = -1;
 }
 
-/// The xids that do not count requests.
+/// The reserved xids, which are outside the sequence of a client's requests.
 pub mod xid {
     pub const EVENT: i32 = -1;
     pub const PING: i32 = -2;
@@ -68,7 +68,7 @@ pub mod flags {
     }
 }
 
-/// The modes in which a watch is added, and the kinds by which it is removed.
+/// The modes of addWatch, and the watch kinds of checkWatches and removeWatches.
 pub mod watch {
     pub const MODE_PERSISTENT: i32 = 0;
     pub const MODE_RECURSIVE: i32 = 1;

@@ -8,7 +8,7 @@ use super::{op, xid};
 use crate::proto::znode::{Acl, Principal};
 use crate::zookeeper::{Code, SessionId, Zxid};
 
-/// The state that every event reports.
+/// The session state that every event reports: SyncConnected.
 const CONNECTED: i32 = 3;
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
@@ -27,6 +27,7 @@ pub struct Stat {
 }
 record!(Stat: czxid, mzxid, ctime_ms, mtime_ms, version, child_version, acl_version, owner, data_bytes, children, pzxid);
 
+/// The header of every reply and watch event.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Header {
     pub xid: i32,
@@ -36,7 +37,7 @@ pub struct Header {
 record!(Header: xid, zxid, code);
 
 impl Header {
-    /// Leaves the rest of the frame.
+    /// Reads the header off the front of `frame`, and leaves the body.
     pub fn take(frame: &mut Bytes) -> Result<Self, Malformed> {
         get(frame)
     }
@@ -50,6 +51,7 @@ pub enum EventKind {
     ChildrenChanged = 4,
 }
 
+/// A watch event.
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub struct Event {
     pub kind: EventKind,
@@ -62,7 +64,7 @@ impl Event {
         put_frame(out, |out| put!(out, header, self.kind as i32, CONNECTED, self.path));
     }
 
-    /// From what follows the header.
+    /// Decodes an event from the part of its frame after the header.
     pub fn decode(mut body: Bytes) -> Result<Self, Malformed> {
         let kinds = [EventKind::Created, EventKind::Deleted, EventKind::DataChanged, EventKind::ChildrenChanged];
         let (number, _state, path): (i32, i32, _) = (get(&mut body)?, get(&mut body)?, get(&mut body)?);
@@ -84,7 +86,7 @@ pub enum Reply {
     Acl(Vec<Acl>, Stat),
     Number(i32),
     Principals(Vec<Principal>),
-    /// Each step that holds has its operation beside it.
+    /// The result of each step: its opcode and reply, or its error code.
     Multi(Vec<Result<(i32, Reply), Code>>),
 }
 
@@ -120,7 +122,7 @@ impl Reply {
         }
     }
 
-    /// From what follows a header that has no error, given the operation that was asked for.
+    /// Decodes the body of a successful reply. `op` is the opcode of the request that it answers.
     pub fn decode(op: i32, mut body: Bytes) -> Result<Self, Malformed> {
         let get_step = |op, input: &mut Bytes| match op {
             op::ERROR => Ok(Err(Code(get(input)?))),

@@ -8,7 +8,7 @@ use crate::proto::znode::step::Kind;
 use crate::proto::znode::{Create, SetAcl, SetData, Step, Versioned};
 use crate::zookeeper::Zxid;
 
-/// What a member answers by itself. Where there is a flag beside the path, it asks for a watch.
+/// A request that a member answers locally. A `bool` beside a path says whether to set a watch.
 #[derive(Clone, Debug, PartialEq)]
 pub enum Read {
     Exists(String, bool),
@@ -20,10 +20,10 @@ pub enum Read {
     },
     Acl(String),
     CountDescendants(String),
-    /// The session's own, that begin with this.
+    /// Lists the session's ephemerals whose paths begin with this prefix.
     Ephemerals(String),
     WhoAmI,
-    /// Only of data and children.
+    /// A multi-read, which can hold only `Data` and `Children` reads.
     Multi(Vec<Read>),
     Ping,
     SetWatches(Box<SetWatches>),
@@ -54,7 +54,7 @@ pub struct SetWatches {
 }
 
 impl SetWatches {
-    /// Those fit the older request, which every server knows.
+    /// Whether there is no persistent watch, so that the older setWatches request, which every server knows, will do.
     fn are_all_one_shot(&self) -> bool {
         self.persistent.is_empty() && self.recursive.is_empty()
     }
@@ -63,7 +63,7 @@ impl SetWatches {
 #[derive(Clone, Debug, PartialEq)]
 pub struct MultiStep {
     pub kind: Kind,
-    /// A plain create asks for the Stat, which the other creates always get.
+    /// Whether a plain create asks for the `Stat`, as create2 does. Container and TTL creates always get it.
     pub asks_for_stat: bool,
 }
 
@@ -136,7 +136,7 @@ impl Kind {
         }
     }
 
-    /// Of those that a multi can hold.
+    /// Decodes one of the operations that a multi can hold.
     fn get(op: i32, input: &mut Bytes) -> Result<Self, Malformed> {
         Ok(match op {
             op::CREATE | op::CREATE_WITH_STAT | op::CREATE_CONTAINER | op::CREATE_TTL => {
@@ -160,7 +160,8 @@ fn get_create(op: i32, input: &mut Bytes) -> Result<Create, Malformed> {
     Ok(Create { path, data, acl, flags, ttl_ms: (op == op::CREATE_TTL).then(|| get(input)).transpose()? })
 }
 
-/// Each item follows its operation, a flag that is set after the last, and an error code.
+/// Encodes a multi's items. Each follows a header of its opcode, a `done` flag and an error code. A final header with
+/// `done` set ends the list.
 pub(super) fn put_items<T>(
     items: &[T],
     out: &mut Vec<u8>,
@@ -227,7 +228,7 @@ impl Read {
         }
     }
 
-    /// As in ZooKeeper, it sets no watch.
+    /// Decodes one step of a multi-read. As in ZooKeeper, its watch flag is ignored.
     fn get_in_multi(op: i32, input: &mut Bytes) -> Result<Self, Malformed> {
         match (op, get(input)?, get::<bool>(input)?) {
             (op::GET_DATA, path, _) => Ok(Self::Data(path, false)),
@@ -294,7 +295,7 @@ impl Request {
         });
     }
 
-    /// Also returns the xid.
+    /// Decodes a frame into its xid and its request.
     pub fn decode(mut frame: Bytes) -> Result<(i32, Self), Malformed> {
         let input = &mut frame;
         let (xid, op) = (get(input)?, get(input)?);
@@ -312,7 +313,7 @@ impl Request {
             op::SASL => Self::Sasl,
             op => Read::get(op, input)?.map_or(Self::Unknown(op), Self::Read),
         };
-        // As in ZooKeeper, only the operation that is meant for it makes a container.
+        // As in ZooKeeper, a plain create with the container flag makes a persistent znode.
         Ok(match request {
             Self::Step(Kind::Create(create)) if op == op::CREATE && create.flags == flags::CONTAINER => {
                 (xid, Self::Step(Kind::Create(Create { flags: flags::PERSISTENT, ..create })))

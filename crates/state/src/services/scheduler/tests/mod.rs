@@ -1,4 +1,4 @@
-//! Stories on a real store, with agents that obey at once.
+//! Scheduler scenarios on a real store, with simulated agents that obey at once.
 
 mod placing;
 mod replacing;
@@ -25,17 +25,17 @@ struct World {
     scheduler: Scheduler,
     told: Revision,
     now: Duration,
-    /// Instances of this edition never get healthy.
+    /// Instances of this version never become healthy.
     sick: Option<String>,
-    /// Nor does any on this host.
+    /// Instances on this host never become healthy.
     sick_host: Option<&'static str>,
-    /// What every running instance reports beside its state.
+    /// The other fields of every instance's report, besides its state and health.
     usual: Report,
     fewest_healthy: u32,
 }
 
 impl World {
-    /// Each has 4 processors and 4 GiB.
+    /// A world with `count` hosts, each with 4 processors and 4 GiB.
     fn with_hosts(count: usize) -> Self {
         let mut world = Self { usual: Report { start_ms: Some(500), ..Report::default() }, ..Self::default() };
         (0..count).for_each(|number| world.add_host(&format!("h{number}"), 4));
@@ -75,7 +75,7 @@ impl World {
         reports.into_iter().for_each(|kv| self.set(kv.key, None));
     }
 
-    /// Lines are parted by semicolons. The service is `web`, and its command `v1`, unless they say otherwise.
+    /// Stores a spec whose lines are separated by semicolons. The name defaults to `web`, and the command to `v1`.
     fn declare(&mut self, lines: &str) {
         let mut text = lines.replace("; ", "\n");
         for (key, default) in [("name =", "name = 'web'\n"), ("command =", "command = ['v1']\n")] {

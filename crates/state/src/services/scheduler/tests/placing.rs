@@ -1,3 +1,5 @@
+//! Tests of placement policies, drains, the service lock and rolling updates.
+
 use super::*;
 use crate::Revision;
 

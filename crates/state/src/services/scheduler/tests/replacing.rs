@@ -1,4 +1,4 @@
-//! Verdicts, reverts, and where a replacement goes.
+//! Tests of the outcome of `service wait`, of reverts, and of where replacements are placed.
 
 use super::*;
 use crate::services::hosts;
@@ -9,7 +9,7 @@ impl World {
         Goal::Running.is_reached(&self.web(), &self.web().applied_version)
     }
 
-    /// For the newest place of that instance.
+    /// Writes a report for the newest placement of instance `id`, and runs the scheduler.
     fn report(&mut self, id: u32, report: Report) {
         let places = status::placements(self.store.view(), Some("web")).unwrap().into_keys();
         self.set(places.filter(|place| place.id == id).max().unwrap().key(REPORTS), Some(report.encode()));
