@@ -1,4 +1,4 @@
-//! A TCP gateway with its port.
+//! Runs the TCP gateway on its port.
 
 use std::sync::Arc;
 
@@ -16,7 +16,7 @@ use crate::server::ServerError;
 pub struct GatewayConfig {
     pub url: Url,
     pub endpoints: Endpoints,
-    /// For the endpoints whose certificates are checked.
+    /// The TLS settings for the endpoints whose certificates are checked.
     pub tls: Connecting,
 }
 

@@ -1,3 +1,5 @@
+//! The `quorate` binary: tunes the allocator, and runs the command line.
+
 mod cli;
 
 use std::ffi::{c_int, c_long};
@@ -8,7 +10,7 @@ use std::time::Duration;
 static ALLOCATOR: mimalloc::MiMalloc = mimalloc::MiMalloc;
 
 const COLLECT_INTERVAL: Duration = Duration::from_millis(500);
-/// `mi_option_arena_reserve`, in KiB.
+/// mimalloc's number for the option `mi_option_arena_reserve`, whose value is in KiB.
 const ARENA_RESERVE_OPTION: c_int = 23;
 const SMALL_ARENA_KIB: c_long = 32 << 10;
 
@@ -18,9 +20,10 @@ unsafe extern "C" {
     safe fn mi_option_set(option: c_int, value: c_long);
 }
 
-/// mimalloc returns freed memory only in the course of later large allocations, which a member at rest never makes.
+/// Has mimalloc return freed memory to the system at intervals. By itself it does that only during later large
+/// allocations, which an idle member never makes.
 fn return_freed_memory() {
-    // It does nothing on a thread that has never allocated.
+    // Allocate once, since `mi_collect` does nothing on a thread that has never allocated.
     drop(std::hint::black_box(Box::new(0)));
     loop {
         std::thread::sleep(COLLECT_INTERVAL);
@@ -28,8 +31,8 @@ fn return_freed_memory() {
     }
 }
 
-/// mimalloc sets aside 1 GiB at a time, and glibc 64 MiB for each thread. Under `ulimit -v` or `-d` that counts as
-/// used, and would leave no room for a file or a stack.
+/// Shrinks the allocators' arenas under `ulimit -v` or `-d`. mimalloc reserves 1 GiB at a time, and glibc 64 MiB for
+/// each thread. That counts against the limit, and would leave no address space for a file or a stack.
 fn reserve_little_under_a_limit() {
     if quorate_host::memory::resource_limits() != (u64::MAX, u64::MAX) {
         mi_option_set(ARENA_RESERVE_OPTION, SMALL_ARENA_KIB);

@@ -1,4 +1,5 @@
-//! Reads the keys that sign and check JWTs. No error quotes a file or its name, in case a secret stands in for that.
+//! Reads the keys that sign and verify JWTs. No error quotes a file or its name, in case a secret was given as the
+//! name.
 
 use std::fs::File;
 use std::io::Read;
@@ -26,7 +27,8 @@ enum Family {
     Ed,
 }
 
-/// With a private key alone, the public one is derived from it. With a public key alone, tokens are only checked.
+/// Loads the JWT keys. Given only a private key, it derives the public one. Given only a public key, the result can
+/// verify tokens but not issue them.
 pub fn load(method: &str, public: Option<&Path>, private: Option<&Path>, ttl: Duration) -> Result<Jwt, String> {
     let algorithm: Algorithm = method.parse().map_err(|_| {
         format!("{method} is not supported, since the library in use lacks the P-521 curve; use ES384 or EdDSA")
@@ -76,7 +78,7 @@ fn without_mark(pem: &[u8]) -> &[u8] {
     pem.strip_prefix("\u{feff}".as_bytes()).unwrap_or(pem)
 }
 
-/// A certificate serves too.
+/// Parses a public key from PEM. A certificate is accepted too.
 fn public_key(family: Family, pem: &[u8]) -> Option<DecodingKey> {
     match family {
         Family::Rsa => DecodingKey::from_rsa_pem(pem).ok(),
@@ -100,7 +102,7 @@ fn key_pair(family: Family, pem: &[u8]) -> Option<(EncodingKey, DecodingKey)> {
     })
 }
 
-/// `openssl ecparam` and cfssl write the bare SEC1 form, which the signing library does not read.
+/// Wraps a SEC1 key in PKCS#8. `openssl ecparam` and cfssl write bare SEC1, which the signing library does not read.
 fn as_pkcs8(curve: ObjectIdentifier, sec1: &[u8]) -> Option<Vec<u8>> {
     let algorithm = AlgorithmIdentifierRef { oid: EC_PUBLIC_KEY, parameters: Some((&curve).into()) };
     PrivateKeyInfo::new(algorithm, sec1).to_der().ok()

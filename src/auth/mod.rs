@@ -1,3 +1,3 @@
-//! What logins need from files.
+//! Loads the key files that authentication needs.
 
 pub mod jwt_keys;

@@ -11,9 +11,9 @@ use quorate_log::storage::member_record::COPIES;
 use quorate_log::storage::{snapshot, wal};
 
 pub struct FolderFiles {
-    /// By their paths in the data folder.
+    /// The files' contents, by their paths in the data folder.
     pub files: BTreeMap<String, Bytes>,
-    /// No member can start on them meanwhile.
+    /// A lock on the folder, so that no member can start on it meanwhile.
     _lock: File,
 }
 

@@ -23,9 +23,9 @@ pub enum BackupError {
     NotBegun(#[from] Error),
 }
 
-/// Is told how far a long job has come.
+/// Receives progress reports from a long job.
 pub trait Progress {
-    /// Both count bytes, and the total may be an estimate.
+    /// Reports that `done` of `total` bytes are finished. The total may be an estimate.
     fn report(&mut self, done: u64, total: u64);
 }
 
@@ -37,18 +37,18 @@ fn cannot_use(path: &Path) -> impl Fn(Unusable) -> BackupError {
     |problem| BackupError::Unusable { path: path.to_owned(), problem }
 }
 
-/// A backup that has been read and found sound.
+/// A backup file that has been read and verified.
 pub struct BackupFile {
     path: PathBuf,
     backup: Backup,
 }
 
-/// For the folder of the log, in which a restore writes nothing.
+/// Checks that the WAL folder is empty. A restore writes nothing in it.
 pub fn check_empty(folder: &Path) -> Result<(), BackupError> {
     staging::check_empty(folder).map_err(cannot_write(folder))
 }
 
-/// A data folder that is being restored. From here on no member takes it for a new one, whenever this process dies.
+/// A data folder that is being restored. Once claimed, no member takes it for a new one, even if this process dies.
 pub struct Target {
     path: PathBuf,
     folder: StagedFolder,
@@ -75,7 +75,7 @@ impl BackupFile {
         self.backup.status().map_err(cannot_use(&self.path))
     }
 
-    /// Returns the new cluster's id.
+    /// Writes a new member's data folder from the backup, and returns the new cluster's id.
     pub fn restore(self, plan: Plan, target: Target, mut progress: impl Progress) -> Result<u64, BackupError> {
         let Target { path, mut folder } = target;
         let (unusable, unwritable) = (cannot_use(&self.path), cannot_write(&path));
@@ -87,7 +87,7 @@ impl BackupFile {
             progress.report(done, files.estimated_bytes);
         }
         snapshot.sync_all().map_err(&unwritable)?;
-        // The records come last: with the first of them the folder counts as whole.
+        // The member records come last, since the folder counts as complete once the first of them exists.
         for (path, bytes) in files.records() {
             let mut file = folder.create_file(path).map_err(&unwritable)?;
             file.write_all(&bytes).and_then(|()| file.sync_all()).map_err(&unwritable)?;

@@ -1,6 +1,6 @@
 //! Saves a backup, from a server or from a stopped member's folder.
 //!
-//! A file at the path is replaced only by a whole backup. Dropping a future leaves nothing behind.
+//! An existing file is replaced only by a complete backup. Dropping a future leaves no partial file.
 
 use std::path::Path;
 use std::time::Duration;
@@ -20,12 +20,13 @@ use super::folder_files::FolderFiles;
 use super::restore::{BackupError, Progress};
 use crate::client::{ClientBuilder, Error};
 
-/// A server that sends nothing for this long is given up on.
+/// How long a server may send nothing before the transfer from it is abandoned.
 const SILENCE_MAX: Duration = Duration::from_secs(120);
-/// How long each server has to show that it is current, and how long if a stale backup will do.
+/// How long each server has to confirm that it is current. `TIMEOUT_BEFORE_STALE` applies if a stale backup will do.
 const TIMEOUT: Duration = Duration::from_secs(30);
 const TIMEOUT_BEFORE_STALE: Duration = Duration::from_secs(3);
 
+/// Whether a quorum confirmed that a saved backup is current.
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub enum Age {
     Current,
@@ -41,14 +42,14 @@ async fn from_server<T>(time_limit: Duration, answer: impl Future<Output = Resul
     tokio::time::timeout(time_limit, answer).await.unwrap_or_else(silent)
 }
 
-/// Tries every server for a current backup. With `allow_stale` it then takes the one that has come furthest.
+/// Tries each server for a current backup. Failing that, `allow_stale` takes one from the server whose log is furthest.
 pub async fn save(
     cluster: ClientBuilder,
     path: &Path,
     allow_stale: bool,
     mut progress: impl Progress,
 ) -> Result<Age, BackupError> {
-    // A slow disk on this side holds up the answers to pings too.
+    // The keepalive is long because a slow disk on this side also delays the answers to pings.
     let client = cluster.keepalive(SILENCE_MAX, SILENCE_MAX).build()?.0;
     let (servers, mut failures) = (client.servers(), Vec::new());
     let time_limit = if allow_stale { TIMEOUT_BEFORE_STALE } else { TIMEOUT };
@@ -86,7 +87,7 @@ pub async fn save(
     })
 }
 
-/// The inner failure is the server's, and another may do better.
+/// Writes a server's backup to `file`. The outer error is local. The inner one is the server's, so another may succeed.
 async fn receive(
     begun: Result<Pieces, Failure>,
     mut file: StagedFile,
@@ -111,7 +112,7 @@ async fn receive(
     }
 }
 
-/// The state of a stopped member after its whole log. Every checksum is verified first, and nothing is changed.
+/// A stopped member's state with its whole log applied. Every checksum is verified first, and no file is changed.
 pub struct StoppedMember {
     backup: Backup,
     _folder_files: FolderFiles,

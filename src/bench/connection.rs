@@ -1,5 +1,5 @@
-//! gRPC calls made straight on HTTP/2. A generator that shares its machine with the servers has to cost less than they
-//! do, and tonic's channel costs several times as much.
+//! gRPC calls made directly on HTTP/2. A load generator that shares its machine with the servers has to cost less than
+//! they do, and tonic's channel costs several times as much.
 
 use bytes::{Buf, Bytes, BytesMut};
 use h2::client::{ResponseFuture, SendRequest};
@@ -20,7 +20,7 @@ use crate::grpc::client::connection::Dialer;
 
 const WINDOW_BYTES: u32 = 16 << 20;
 
-/// Clones share the connection.
+/// An HTTP/2 connection for benchmark calls. Clones share it.
 #[derive(Clone)]
 pub struct BenchConnection {
     streams: SendRequest<Bytes>,
@@ -33,7 +33,7 @@ fn broken(error: impl ToString) -> Status {
 }
 
 impl BenchConnection {
-    /// They go to the servers in turn.
+    /// Opens `count` connections, spread over `urls` in round-robin order.
     pub async fn to_each(
         urls: &[Url],
         dialer: &Dialer,
@@ -94,6 +94,7 @@ impl BenchConnection {
     }
 }
 
+/// Reads the response messages of one gRPC call.
 pub struct Responses {
     body: RecvStream,
     chunk: Bytes,

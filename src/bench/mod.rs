@@ -30,7 +30,7 @@ pub const LIST_KEYS: u64 = 500;
 const KEY_DIGITS: usize = 10;
 const PACE: Duration = Duration::from_millis(5);
 const PREPARING_IN_FLIGHT: u64 = 256;
-/// Values begin anywhere in this much noise, so that no two need be alike and none compresses.
+/// The size of the random buffer that values are cut from at random offsets, so that they vary and none compresses.
 const NOISE_BYTES: usize = 1 << 20;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, clap::ValueEnum)]
@@ -53,6 +53,7 @@ pub enum Workload {
     Steady,
 }
 
+/// The connections and parameters of a benchmark.
 pub struct Load {
     pub connections: Vec<BenchConnection>,
     pub prefix: Vec<u8>,
@@ -86,7 +87,7 @@ impl Load {
         self.clients(Workload::Fill, PREPARING_IN_FLIGHT, self.start(None)).await?.first_failure.map_or(Ok(()), Err)
     }
 
-    /// They end by themselves after `ttl`.
+    /// Grants `count` leases, which are left to expire after `ttl`.
     pub async fn grant_leases(&self, count: u64, ttl: Duration) -> Result<(), Status> {
         let mut clients = JoinSet::new();
         for (client, mut connection) in (0..PREPARING_IN_FLIGHT).zip(self.connections.iter().cycle().cloned()) {
@@ -206,7 +207,8 @@ impl Run {
         Ok(())
     }
 
-    /// Each client has keys of its own. One whose revision it does not know fails its first comparison, and is read.
+    /// Runs compare-and-put transactions on this client's own keys. If a key's revision is unknown, its first
+    /// comparison fails, and the transaction reads the key instead.
     async fn update(&self, mut connection: BenchConnection, client: u64) -> Result<(), Status> {
         let own_keys = (self.load.keys / self.load.in_flight).max(1);
         let mut revisions: Vec<Revision> = vec![Revision(0); own_keys as usize];

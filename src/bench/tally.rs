@@ -8,12 +8,14 @@ use tonic::Status;
 
 const LATENCY_MICROS_MAX: u64 = 3_600_000_000;
 
+/// Collects the results of a run's operations.
 pub struct Tally {
     from: Instant,
     until: Option<Instant>,
     figures: Mutex<Figures>,
 }
 
+/// The results of a benchmark run.
 #[derive(Clone)]
 pub struct Figures {
     pub took: Duration,
@@ -26,7 +28,7 @@ pub struct Figures {
 }
 
 impl Tally {
-    /// With no `length`, it runs until its work is done.
+    /// Starts counting after `warm_up`. With no `length`, the run lasts until its work is done.
     pub fn start(warm_up: Duration, length: Option<Duration>) -> Self {
         let from = Instant::now() + warm_up;
         let latencies_micros = Histogram::new_with_max(LATENCY_MICROS_MAX, 3).expect("the bounds are sound");
@@ -35,7 +37,7 @@ impl Tally {
         Self { from, until: length.map(|length| from + length), figures: Mutex::new(figures) }
     }
 
-    /// The time, unless the run is over.
+    /// Returns the start time for an operation, or `None` if the run is over.
     pub fn begin(&self) -> Option<Instant> {
         Some(Instant::now()).filter(|&now| self.until.is_none_or(|until| now < until))
     }

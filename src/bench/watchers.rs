@@ -18,7 +18,7 @@ use tonic::Status;
 use super::connection::{BenchConnection, Responses};
 use super::{Figures, Load};
 
-/// Its watches last until it is dropped.
+/// An open Watch call. Its watches last until it is dropped.
 pub struct WatchStream {
     _requests: SendStream<Bytes>,
     responses: Responses,
@@ -48,7 +48,7 @@ impl WatchStream {
 }
 
 impl Load {
-    /// Each is on a key of its own, between those that are written.
+    /// Opens `count` watchers that no write matches. Each has its own key, which sorts between the written keys.
     pub async fn open_idle_watchers(&self, count: u64) -> Result<Vec<WatchStream>, Status> {
         self.open_watchers(count, |number| ([&self.key(number)[..], b"/idle"].concat().into(), Bytes::new())).await
     }

@@ -13,21 +13,22 @@ use quorate_state::zookeeper::acl::Acl;
 use quorate_state::zookeeper::wire::{Read, Request, flags};
 use quorate_state::zookeeper::{acl, path};
 
+/// The parameters of a ZooKeeper benchmark.
 #[derive(Clone, Copy)]
 pub struct Load {
     pub connections: usize,
-    /// On each connection.
+    /// The number of requests in flight on each connection.
     pub in_flight: usize,
     pub znodes: usize,
     pub value_bytes: usize,
-    /// Of the requests, which otherwise read.
+    /// The percentage of requests that write. The rest read.
     pub write_percent: usize,
     pub warm_up: Duration,
     pub duration: Duration,
 }
 
 impl Load {
-    /// Returns the requests answered in a second. It works under a path of its own, which it deletes afterwards.
+    /// Runs the load, and returns the requests answered per second. It uses its own path, and deletes that afterwards.
     pub async fn run(self, client: &Client) -> Result<f64, Error> {
         let mut connections = Vec::new();
         for server in client.ensemble.servers.iter().cycle().take(self.connections) {
@@ -72,7 +73,7 @@ impl Load {
         self.pipeline(connection, steps.map(Request::Step)).await
     }
 
-    /// A new request is made for each answer.
+    /// Sends all requests, keeping `in_flight` of them outstanding: each answer releases the next.
     async fn pipeline(
         &self,
         connection: &mut Connection<Tokio>,

@@ -11,10 +11,11 @@ use quorate_log::bootstrap::srv::Peer;
 
 use super::LookupError;
 
+/// A DNS resolver for finding members.
 pub struct Dns(TokioResolver);
 
 impl Dns {
-    /// With no `servers`, it asks the system's.
+    /// Creates a resolver that queries `servers`, or the system's DNS servers if there are none.
     pub fn new(servers: &[SocketAddr]) -> Result<Self, String> {
         let name_server = |address: &SocketAddr| {
             let mut server = NameServerConfig::udp_and_tcp(address.ip());
@@ -31,7 +32,8 @@ impl Dns {
         builder.build().map(Self).map_err(unusable)
     }
 
-    /// Only the answer that there are none counts as none. A founder with half of the list would found another cluster.
+    /// Looks up the peers in an SRV record set. Only a definite "no records" gives an empty list, and other failures
+    /// are errors, since a founder with half of the list would bootstrap a different cluster.
     pub async fn peers(&self, record_name: &str, tls: bool) -> Result<Vec<Peer>, LookupError> {
         let name = Name::from_ascii(record_name);
         let name = name.map_err(|error| LookupError::Permanent(format!("{record_name:?} is no DNS name: {error}")))?;
@@ -52,7 +54,7 @@ impl Dns {
         Ok(peers)
     }
 
-    /// A host that has no address yet is a member all the same.
+    /// Resolves a host's addresses. A host that has no address yet is still returned, since it is still a member.
     pub async fn peer(&self, host: &str, port: u16, tls: bool) -> Peer {
         let short = host.trim_end_matches('.');
         let addresses = match short.parse::<IpAddr>() {

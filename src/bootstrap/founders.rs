@@ -1,4 +1,4 @@
-//! Finds the founders of a cluster, and keeps trying while that may help.
+//! Finds the founding members of a cluster, and retries after temporary failures.
 
 use std::net::SocketAddr;
 use std::path::Path;
@@ -14,24 +14,27 @@ use quorate_remote::bootstrap::{find_founders, retry};
 
 use super::{Dns, LookupError, V2Service, V3Service};
 
+/// Where the founders are looked up: in DNS, or in a bootstrap service with etcd's v2 or v3 API.
 pub enum Source {
     Dns { service: Service, servers: Vec<SocketAddr> },
     V2(V2Service),
     V3(V3Service),
 }
 
+/// Looks up the founding members of a cluster.
 pub struct Bootstrapper {
     pub source: Source,
-    /// The cluster's ids are derived from it.
+    /// The cluster token, from which the cluster's and the members' ids are derived.
     pub token: String,
 }
 
-/// Whether a member would found or join a cluster on this folder. One that it will refuse must not register as a founder.
+/// Whether the data folder is new, so that a member would found or join a cluster on it. A member that will refuse its
+/// folder must not register as a founder.
 pub fn is_new(data_dir: &Path, wal_dir: Option<&Path>) -> bool {
     let has = |name: &str| data_dir.join(name).exists();
     let names = |folder: &Path| folder.read_dir().into_iter().flatten().flatten().map(|entry| entry.file_name());
     let fills = |name: &str| names(&data_dir.join(name)).next().is_some();
-    // A folder for the log may have things of its own in it.
+    // The WAL folder may hold unrelated files, so only the WAL's own count.
     let is_of_a_log = |name: &str| [".wal", wal::OWNER_SUFFIX].iter().any(|suffix| name.ends_with(suffix));
     let has_a_log = wal_dir.into_iter().flat_map(names).any(|name| is_of_a_log(&name.to_string_lossy()));
     let has_data = has_a_log || fills(wal::FOLDER) || fills(snapshot::FOLDER);
@@ -50,14 +53,14 @@ impl Bootstrapper {
     }
 }
 
-/// Its id is the one that the member will have, which is the same at every try.
+/// Builds this member's entry for a bootstrap service. It has the member's future id, which is the same at every try.
 fn registration(token: &str, name: &str, peer_urls: &[String]) -> Result<Founder, String> {
     let alone = InitialCluster::new(token, peer_urls.iter().map(|url| (name.to_owned(), url.clone())));
     let member = alone.ok().and_then(|alone| alone.member(name)).ok_or("this member has no peer URL")?;
     Founder::new(member.id, name, &member.peer_urls).map_err(|refusal| refusal.to_string())
 }
 
-/// Each try has a resolver of its own, which remembers no failure.
+/// Looks up the founders in DNS. Each try makes a new resolver, so that no failure is cached.
 async fn look_up(
     service: &Service,
     servers: &[SocketAddr],
@@ -77,7 +80,7 @@ async fn look_up(
     service.members(listed, name, &advertised).map_err(|refusal| LookupError::Permanent(refusal.to_string()))
 }
 
-/// Where the clients of a domain find their cluster.
+/// Looks up a cluster's client endpoints in a domain's SRV records.
 pub async fn endpoints(service: &Service, servers: &[SocketAddr], allows_plain: bool) -> Result<Vec<Peer>, String> {
     let (dns, mut listed) = (Dns::new(servers)?, Vec::new());
     for tls in [true, false] {

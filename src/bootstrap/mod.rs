@@ -1,4 +1,4 @@
-//! Asks DNS and registries who the founders are.
+//! Bootstrap: finds the founding members through DNS or a bootstrap service.
 
 mod dns;
 pub mod founders;

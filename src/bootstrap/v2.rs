@@ -1,4 +1,4 @@
-//! A registry behind a discovery URL: a folder in etcd's v2 API.
+//! The bootstrap service behind a `--discovery` URL: a directory in etcd's v2 API.
 
 use std::time::Duration;
 
@@ -11,6 +11,7 @@ use super::{BootstrapService, LookupError, Web, within};
 const KEY_NOT_FOUND: u32 = 100;
 const KEY_EXISTS: u32 = 105;
 
+/// A client for a bootstrap service with etcd's v2 API.
 pub struct V2Service {
     pub web: Web,
     pub request_timeout: Duration,
@@ -33,7 +34,7 @@ struct Node {
 }
 
 impl V2Service {
-    /// Returns nothing for the error that is `expected`.
+    /// Sends a request, and returns the node in the answer. Returns `None` if the error code is `expected`.
     async fn ask(&self, method: Method, path: &str, form: String, expected: u32) -> Result<Option<Node>, LookupError> {
         let (status, body) = within(self.request_timeout, self.web.request(method, path, form)).await??;
         let problem = format!("the answer is {status}: {:?}", String::from_utf8_lossy(&body[..body.len().min(200)]));

@@ -1,4 +1,4 @@
-//! A registry in any server of the v3 API, with the keys that etcd 3.6 uses.
+//! The bootstrap service in any server of etcd's v3 API, with the keys that etcd 3.6 uses.
 
 use prost::Message;
 use quorate_host::runtime::Tokio;
@@ -13,6 +13,7 @@ use tonic::Code;
 
 use super::{BootstrapService, LookupError};
 
+/// A client for a bootstrap service with etcd's v3 API.
 pub struct V3Service {
     client: Client<Tokio>,
     prefix: String,

@@ -26,12 +26,12 @@ type Failure = Box<dyn Error + Send + Sync>;
 /// An http or https URL. Its path and its login may be secrets, so errors show neither.
 pub struct WebAddress {
     pub tls: bool,
-    /// An IPv6 address keeps its brackets.
+    /// The host. An IPv6 address keeps its brackets.
     host: String,
     port: u16,
-    /// With no final slash.
+    /// The path, with no trailing slash.
     path: String,
-    /// `name:password`
+    /// The URL's credentials, as `name:password`.
     pub login: Option<Vec<u8>>,
 }
 
@@ -90,6 +90,7 @@ impl WebAddress {
     }
 }
 
+/// An HTTP client for one base URL.
 pub struct Web {
     pub base: WebAddress,
     pub proxy: Option<WebAddress>,
@@ -97,7 +98,7 @@ pub struct Web {
 }
 
 impl Web {
-    /// `path` goes after that of the base.
+    /// Sends a request for `path`, which is appended to the base URL's path.
     pub(super) async fn request(
         &self,
         method: Method,
@@ -144,7 +145,7 @@ impl Web {
 
 async fn send(socket: Socket, request: Request<Full<Bytes>>) -> Result<Response<Incoming>, Failure> {
     let (mut sender, connection) = hyper::client::conn::http1::handshake(TokioIo::new(socket)).await?;
-    // It ends when the response has been read or dropped.
+    // The task ends when the response has been read or dropped.
     tokio::spawn(connection.with_upgrades());
     Ok(sender.send_request(request).await?)
 }

@@ -15,7 +15,7 @@ use super::connection::endpoints::Endpoints;
 use super::process;
 
 const PERCENTILES: [(&str, f64); 5] = [("p50", 0.5), ("p90", 0.9), ("p99", 0.99), ("p99.9", 0.999), ("max", 1.0)];
-/// Beyond the run itself.
+/// How long the idle leases outlast the run.
 const IDLE_LEASE_TTL: Duration = Duration::from_secs(120);
 
 #[derive(Args)]

@@ -19,7 +19,7 @@ use super::connection::endpoints::Endpoints;
 use super::output::Output;
 use super::process;
 
-/// After this, the TTL is left to do the job.
+/// How long deregistering may take at exit. After that, the instance is left to expire by its TTL.
 pub const FAREWELL_TIMEOUT: Duration = Duration::from_secs(5);
 
 #[derive(Args)]

@@ -66,7 +66,7 @@ impl Start {
         let listen = format!("{every_address}{}", self.listen_addr).parse::<quorate_log::url::Endpoint>();
         let url = Url { tls: false, ..listen.map_err(|bad| format!("--listen-addr: {bad}"))?.url(false)? };
 
-        // Clients check the members' certificates themselves, so a record may lead out of the domain.
+        // Clients check the members' certificates themselves, so a record may point outside the domain.
         let records = self.srv.records(false, self.insecure_discovery).await?;
         let mut ca_file = self.trusted_ca_file.filter(|file| !file.is_empty()).map(PathBuf::from);
         if ca_file.take_if(|_| records.is_none() || self.insecure_discovery).is_some() {
@@ -92,7 +92,7 @@ impl Start {
     }
 }
 
-/// A gateway that connects to itself would go on doing so until it has no descriptor left.
+/// Whether `endpoint` is the gateway's own address. It would connect to itself until it ran out of descriptors.
 fn leads_to(endpoint: &Url, listening: &Url) -> bool {
     let is_local = |address: &SocketAddr| UdpSocket::bind((address.ip(), 0)).is_ok();
     let reaches = |target: &SocketAddr, own: &SocketAddr| {

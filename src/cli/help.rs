@@ -6,7 +6,7 @@ use clap::{Args, Command};
 use clap_complete::Shell;
 use quorate::flags::Failure;
 
-/// Each is shown under the subcommand that it uses. The first for each of [`FIRST_STEPS`] is also shown at the top.
+/// Each example is shown under its subcommand. The first for each of [`FIRST_STEPS`] is also shown in the main help.
 const EXAMPLES: &str = "\
 quorate dev
 quorate dev --port 12379 --data-dir /tmp/try
@@ -67,7 +67,7 @@ pub struct Completions {
 
 impl Completions {
     pub fn run(self, mut command: Command) -> Result<(), Failure> {
-        // It would panic on a closed pipe.
+        // Generate into a buffer, since `clap_complete` would panic on a closed pipe.
         let mut script = Vec::new();
         clap_complete::generate(self.shell, &mut command, "quorate", &mut script);
         Ok(std::io::stdout().write_all(&script)?)

@@ -84,7 +84,7 @@ impl Keys {
 }
 
 fn describe(KeyValue { key, value, create_revision, mod_revision, version, lease, .. }: &KeyValue) -> Value {
-    // A lease's id has more digits than many readers of JSON keep, so it is in hex, as etcdctl takes it.
+    // The lease id is in hex, as etcdctl takes it, since it has more digits than many JSON parsers keep.
     let lease = (*lease != 0).then(|| format!("{lease:x}"));
     let numbers =
         json!({ "create_revision": create_revision, "mod_revision": mod_revision, "version": version, "lease": lease });

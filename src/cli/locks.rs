@@ -22,7 +22,7 @@ use super::process;
 use super::process::Exit;
 
 const TOKEN_VARIABLE: &str = "QUORATE_FENCING_TOKEN";
-/// As in a shell.
+/// The exit code for a command that cannot be run, as in a shell.
 const CANNOT_RUN: u8 = 127;
 
 #[derive(Args)]
@@ -102,7 +102,7 @@ impl Election {
         Ok(endpoints.client().await?.detector(&self.name)?)
     }
 
-    /// What stands for a contender in a line of text.
+    /// Returns the text that represents a contender in the output.
     fn label(&self, contender: &Contender) -> Vec<u8> {
         match &contender.master {
             Some(master) => master.address().into(),
@@ -113,7 +113,7 @@ impl Election {
 
     async fn show(&self, detector: Detector) -> Result<(), Failure> {
         let standing = detector.standing().await?;
-        // A URL can hold a password.
+        // Show a ZooKeeper URL in its parsed form, since the given one can hold a password.
         let name = self.name.parse::<Ensemble>().map_or_else(|_| self.name.clone(), |ensemble| ensemble.to_string());
         let leader = standing.leader().ok_or_else(|| format!("the election {name:?} has no leader"))?;
         if Ensemble::is_meant_by(&self.name) && leader.master.is_none() {
@@ -190,7 +190,7 @@ pub struct Watchdog {
 
 impl Watchdog {
     pub fn run(self) -> Result<(), Failure> {
-        // A service manager signals every process. This one has to outlast the command.
+        // Catch stop signals: a service manager signals every process, and this one has to outlast the command.
         let _caught = process::stop_signal()?;
         let (program, arguments) = self.command.split_first().ok_or("no command is given")?;
         let code = watchdog::guard_job(self.descriptor, program, arguments).unwrap_or_else(|error| {

@@ -31,7 +31,7 @@ use self::cluster::{dev, status};
 use self::process::systemd;
 use self::services::agent;
 
-/// Beyond the time for handing over and draining.
+/// How long a member may take to stop, in addition to the time for leadership transfer and draining.
 const STOP_TIMEOUT: std::time::Duration = std::time::Duration::from_secs(60);
 
 /// A consensus engine and coordination server that speaks etcd's API and ZooKeeper's protocol.
@@ -187,7 +187,7 @@ async fn serve(flags: ServerFlags, mut notes: Notes) -> Result<(), Failure> {
     unless(running, stop_signal).await;
     systemd::notify("STOPPING=1");
     server.stop();
-    // A hung disk would keep the member from ever finishing. Nothing acknowledged depends on that.
+    // Limit the wait, since a hung disk could block the stop for ever. No acknowledged write depends on a clean stop.
     let impatience = unless(tokio::time::sleep(stop_limit), process::stop_signal()?);
     let stopped = unless(impatience, server.stopped()).await;
     Ok(stopped.ok_or("gave up waiting for the member to stop, at a second signal or because its disk hangs")??)

@@ -19,7 +19,7 @@ impl Output {
         if self.json {
             return writeln!(out, "{}", json());
         }
-        // A pipe gets the exact bytes. A terminal gets text, so that a stored value cannot drive it.
+        // A pipe gets the exact bytes. A terminal gets escaped text, so that a stored value cannot control it.
         let (is_terminal, mut out) = (out.is_terminal(), io::BufWriter::new(out));
         for line in lines {
             if is_terminal { out.write_all(as_text(line.as_ref()).as_bytes()) } else { out.write_all(line.as_ref()) }?;
@@ -29,7 +29,8 @@ impl Output {
     }
 }
 
-/// The first row is the headings. No cell can break its line.
+/// Lays out rows as aligned lines, the first being the headings. Control characters become spaces, so that no cell can
+/// break its line.
 pub fn table<const N: usize>(rows: impl IntoIterator<Item = [String; N]>) -> Vec<String> {
     let rows: Vec<_> = rows.into_iter().map(|row| row.map(|cell| cell.replace(char::is_control, " "))).collect();
     let widths: [usize; N] =
@@ -40,7 +41,7 @@ pub fn table<const N: usize>(rows: impl IntoIterator<Item = [String; N]>) -> Vec
     rows.iter().map(|row| line(row).trim_end().to_owned()).collect()
 }
 
-/// Bytes that are not UTF-8 go in a field `<name>_base64`.
+/// Adds byte strings to a JSON object as text. One that is not UTF-8 goes in a field `<name>_base64` instead.
 pub fn with_bytes<const N: usize>(mut object: Value, fields: [(&str, &[u8]); N]) -> Value {
     for (name, bytes) in fields {
         match str::from_utf8(bytes) {

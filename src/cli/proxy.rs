@@ -22,7 +22,7 @@ use super::connection::tls::ClientTlsFlags;
 use super::process;
 use super::process::systemd;
 
-/// How long a call waits for some member to answer a greeting.
+/// How long a call waits for some member to answer the client's initial request.
 const ROUTING_TIMEOUT: Duration = Duration::from_secs(5);
 
 #[derive(Subcommand)]

@@ -19,7 +19,7 @@ use super::output::Output;
 
 const SESSION_TIMEOUT: Duration = Duration::from_secs(40);
 const TEMPLATE: &str = "{msg:9} {wide_bar} {pos}/{len} znodes";
-/// Between two lines of progress, where there is no terminal for a bar.
+/// The time between two lines of progress, when there is no terminal for a progress bar.
 const LINE_INTERVAL: Duration = Duration::from_secs(5);
 
 #[derive(Subcommand)]

@@ -1,4 +1,4 @@
-//! How a client reaches its cluster.
+//! The builder that configures a client's endpoints, TLS, login and timeouts.
 
 use std::path::PathBuf;
 use std::time::Duration;
@@ -14,11 +14,11 @@ use crate::grpc::client::link::GrpcLink;
 
 const DIAL_TIMEOUT: Duration = Duration::from_secs(2);
 const TLS_DIAL_TIMEOUT: Duration = Duration::from_secs(5);
-/// etcd drops a client that pings more often than every five seconds.
+/// The shortest keepalive interval allowed. etcd drops a client that pings more often than every five seconds.
 const PING_INTERVAL_MIN: Duration = Duration::from_secs(6);
 const PING_TIMEOUT: Duration = Duration::from_secs(5);
 
-/// The settings of a [`Client`]. Any of those for TLS turns it on for endpoints that have no scheme.
+/// The settings of a [`Client`]. Setting any TLS option turns TLS on for the endpoints that have no scheme.
 #[derive(Clone)]
 #[must_use]
 pub struct ClientBuilder {
@@ -42,39 +42,40 @@ impl ClientBuilder {
         self
     }
 
-    /// The CAs that vouch for the members, as PEM, in place of the system's. The file is read again when it changes.
+    /// Verifies members against the CAs in this PEM file, not the system's. The file is read again when it changes.
     pub fn ca_file(self, path: impl Into<PathBuf>) -> Self {
         self.tls(|tls| tls.trust = Trust::CaFile(path.into()))
     }
 
-    /// The certificate to show, and its key, as PEM. They are read again when they change.
+    /// Sets the client's certificate and private key, as PEM files. They are read again when they change.
     pub fn identity(self, cert_file: impl Into<PathBuf>, key_file: impl Into<PathBuf>) -> Self {
         self.tls(|tls| tls.identity = Some(KeyPair { cert_file: cert_file.into(), key_file: key_file.into() }))
     }
 
-    /// The client logs in when it has to, and again when its token has expired.
+    /// Sets the user and password. The client logs in when it has to, and again when its token has expired.
     pub fn login(mut self, user: impl Into<String>, password: impl Into<String>) -> Self {
         self.settings.login = Some(AuthenticateRequest { name: user.into(), password: password.into() });
         self
     }
 
-    /// For one call with all its tries. The default is 30 s.
+    /// Sets the time limit for one call, including all its retries. The default is 30 s.
     pub fn timeout(mut self, timeout: Duration) -> Self {
         self.settings.timeout = timeout;
         self
     }
 
-    /// For connecting to one member. The default is 2 s, or 5 s with TLS.
+    /// Sets the time limit for connecting to one member. The default is 2 s, or 5 s with TLS.
     pub fn dial_timeout(self, timeout: Duration) -> Self {
         Self { dial_timeout: Some(timeout), ..self }
     }
 
-    /// A member that is silent for `interval`, at least 6 s, is pinged, and given up after `timeout`, by default 5 s.
+    /// Pings a member that has been silent for `interval`, and drops the connection if it does not answer within
+    /// `timeout`. The interval is at least 6 s, which is its default. The default timeout is 5 s.
     pub fn keepalive(self, interval: Duration, timeout: Duration) -> Self {
         Self { ping: (interval.max(PING_INTERVAL_MIN), timeout), ..self }
     }
 
-    /// Whether to fail over to members that are not among the endpoints. It does by default.
+    /// Sets whether the client may fail over to members that are not among the given endpoints. It may by default.
     pub fn learn_members(mut self, learns: bool) -> Self {
         self.settings.learns_members = learns;
         self
@@ -90,7 +91,7 @@ impl ClientBuilder {
         self.settings.login.is_some() || self.tls.as_ref().is_some_and(|tls| tls.identity.is_some())
     }
 
-    /// A response fails if it would take those that are being read beyond this.
+    /// Limits the total size of the responses that are being read. A response that would exceed it fails.
     #[doc(hidden)]
     pub fn reading_at_most(self, bytes: usize) -> Self {
         Self { reading_bytes_max: Some(bytes), ..self }
@@ -102,13 +103,13 @@ impl ClientBuilder {
         self.learn_members(true)
     }
 
-    /// Returns once a member has answered and taken the login.
+    /// Builds the client, and returns once a member has answered and accepted the login, if there is one.
     pub async fn connect(self) -> Result<Client, Error> {
         let client = self.build()?;
         client.0.reach().await.map(|()| client)
     }
 
-    /// The client connects on first use.
+    /// Builds the client without connecting. It connects on first use.
     pub fn build(self) -> Result<Client, Error> {
         let (urls, dialer) = self.way()?;
         let settings = Settings { greeting_timeout: dialer.timeout, ..self.settings };

@@ -13,7 +13,7 @@ pub(super) fn owned(bytes: impl AsRef<[u8]>) -> Bytes {
     Bytes::copy_from_slice(bytes.as_ref())
 }
 
-/// One key or a range of them. Text and bytes convert to the one key.
+/// One key or a range of keys. A string or a byte slice converts into the single key.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Keys {
     key: Bytes,
@@ -29,14 +29,14 @@ impl Keys {
         }
     }
 
-    /// From `start` up to, but not including, `end`.
+    /// Every key from `start` up to, but not including, `end`.
     pub fn between(start: impl AsRef<[u8]>, end: impl AsRef<[u8]>) -> Self {
         let key = if start.as_ref().is_empty() { owned([0]) } else { owned(start) };
-        // On the wire these two ends mean "one key" and "no end". Here nothing lies before them.
+        // On the wire, the ends `""` and `"\0"` mean "one key" and "no end". Here they make the range empty.
         Self { range_end: if matches!(end.as_ref(), [] | [0]) { key.clone() } else { owned(end) }, key }.guarded()
     }
 
-    /// An empty range from the lowest key would read as "all keys".
+    /// Moves an empty range off the lowest key, where the server would read it as "all keys".
     fn guarded(self) -> Self {
         if self.range_end == [0][..] { Self { key: owned([1]), range_end: owned([1]) } } else { self }
     }
@@ -52,29 +52,29 @@ impl<K: AsRef<[u8]>> From<K> for Keys {
     }
 }
 
-/// A read of some keys. It is linearizable, and in the order of the keys.
+/// A linearizable read of some keys, which returns them in key order.
 #[derive(Clone, Debug)]
 #[must_use]
 pub struct Query(pub(super) RangeRequest);
 
 impl Query {
-    /// All of `keys`, as they are now.
+    /// Creates a query for all of `keys` at the current revision.
     pub fn new(keys: impl Into<Keys>) -> Self {
         let Keys { key, range_end } = keys.into();
         Self(RangeRequest { key, range_end, ..RangeRequest::default() })
     }
 
-    /// As they were at `revision`.
+    /// Reads the keys as they were at `revision`.
     pub fn at(self, revision: i64) -> Self {
         Self(RangeRequest { revision, ..self.0 })
     }
 
-    /// No more than the first `count`. Zero means all.
+    /// Returns at most the first `count` keys. Zero means no limit.
     pub fn limit(self, count: u32) -> Self {
         Self(RangeRequest { limit: count.into(), ..self.0 })
     }
 
-    /// With empty values.
+    /// Returns only the keys, and leaves their values empty.
     pub fn keys_only(self) -> Self {
         Self(RangeRequest { keys_only: true, ..self.0 })
     }
@@ -86,21 +86,21 @@ impl From<Keys> for Query {
     }
 }
 
-/// A key as it is stored.
+/// A stored key with its value and metadata.
 #[derive(Clone, Debug, PartialEq, Eq)]
 #[non_exhaustive]
 pub struct KeyValue {
-    /// Never empty.
+    /// The key, which is never empty.
     pub key: Bytes,
-    /// Any bytes.
+    /// The value, which can be any bytes.
     pub value: Bytes,
-    /// When it was made.
+    /// The revision at which the key was created.
     pub create_revision: i64,
-    /// When it last changed.
+    /// The revision at which the key last changed.
     pub mod_revision: i64,
-    /// Counts its writes since it was made.
+    /// The number of writes to the key since it was created, starting at 1.
     pub version: i64,
-    /// The lease with which it will end, or zero.
+    /// The id of the lease that the key is attached to, or zero if there is none.
     pub lease: i64,
 }
 
@@ -112,11 +112,11 @@ fn key_value(mvcc::KeyValue { key, value, create_revision, mod_revision, version
 #[derive(Clone, Debug, PartialEq, Eq)]
 #[non_exhaustive]
 pub struct Listing {
-    /// The cluster's revision when it was read. To follow the keys, watch from the next one.
+    /// The cluster's revision at the time of the read. To follow the keys, watch from the next revision.
     pub revision: i64,
-    /// What was found.
+    /// The keys that were found, in key order.
     pub kvs: Vec<KeyValue>,
-    /// How many keys there are, whatever the limit.
+    /// The number of keys in the range, regardless of the query's limit.
     pub count: i64,
 }
 
@@ -129,20 +129,22 @@ pub(super) fn listing(response: RangeResponse) -> Listing {
 #[derive(Clone, Debug, PartialEq, Eq)]
 #[non_exhaustive]
 pub struct Event {
-    /// The key after the change. Of a deleted one, only `key` and `mod_revision` are set.
+    /// The key after the change. For a deletion, only `key` and `mod_revision` are set.
     pub kv: KeyValue,
-    /// Whether it was deleted, or its lease ended.
+    /// Whether the key was deleted, either explicitly or because its lease ended.
     pub deleted: bool,
 }
 
-/// Gives every change once and in order. When a member fails it goes on with another, however long that takes.
+/// A watch on some keys, which delivers every change once and in order. When a member fails, the watch resumes on
+/// another, however long that takes.
 pub struct Watch {
     responses: quorate_remote::watch::Watch,
     failure: Option<Error>,
 }
 
 impl Watch {
-    /// The changes of one or more whole revisions. Nothing is missed if the call is dropped. An error is final.
+    /// Waits for the changes of one or more whole revisions. Dropping the future loses nothing. After an error, every
+    /// later call returns the same error.
     pub async fn next(&mut self) -> Result<Vec<Event>, Error> {
         let event = |event: mvcc::Event| Event {
             deleted: event.r#type() == mvcc::event::EventType::Delete,
@@ -161,22 +163,22 @@ impl Watch {
 }
 
 impl Client {
-    /// One key, if it is there.
+    /// Reads one key. Returns `None` if it does not exist.
     pub async fn get(&self, key: impl AsRef<[u8]>) -> Result<Option<KeyValue>, Error> {
         Ok(self.list(Query::new(key)).await?.kvs.pop())
     }
 
-    /// Takes [`Keys`] or a [`Query`].
+    /// Reads the keys that a [`Keys`] or a [`Query`] selects.
     pub async fn list(&self, query: impl Into<Query>) -> Result<Listing, Error> {
         self.0.read(methods::RANGE, query.into().0).await.map(listing)
     }
 
-    /// Returns the revision of the write.
+    /// Sets a key to a value, and returns the revision of the write.
     pub async fn put(&self, key: impl AsRef<[u8]>, value: impl AsRef<[u8]>) -> Result<i64, Error> {
         self.store(put(key, value, None)).await
     }
 
-    /// Like [`put`](Self::put), for a key that ends with `lease`.
+    /// Like [`put`](Self::put), but attaches the key to `lease`, so that it is deleted when the lease ends.
     pub async fn put_leased(
         &self,
         key: impl AsRef<[u8]>,
@@ -190,17 +192,17 @@ impl Client {
         Ok(self.0.write(methods::PUT, request).await?.header.unwrap_or_default().revision)
     }
 
-    /// Returns how many keys there were.
+    /// Deletes a key or a range of keys, and returns how many were deleted.
     pub async fn delete(&self, keys: impl Into<Keys>) -> Result<i64, Error> {
         Ok(self.0.write(methods::DELETE_RANGE, keys.into().deletion()).await?.deleted)
     }
 
-    /// It sees every change that is made after it has returned, and may see some from just before.
+    /// Starts a watch on `keys`. It sees every change made after this call returns, and may see some from just before.
     pub async fn watch(&self, keys: impl Into<Keys>) -> Result<Watch, Error> {
         self.watch_from(keys, 0).await
     }
 
-    /// It begins with the changes of `revision`.
+    /// Starts a watch on `keys` that begins with the changes made at `revision`.
     pub async fn watch_from(&self, keys: impl Into<Keys>, revision: i64) -> Result<Watch, Error> {
         if revision < 0 {
             return Err(Error::Invalid(format!("bad revision {revision}: it is negative")));

@@ -21,27 +21,27 @@ pub struct MesosBuilder {
 }
 
 impl Detector {
-    /// For the masters that contend at `zk://[user:password@]host1,host2/path`, on ZooKeeper or on Quorate. With
-    /// `zks://` it uses TLS. Each [`Contender`](super::Contender) then has its `master`.
+    /// Starts building a detector for the Mesos masters at `zk://[user:password@]host1,host2/path`, on ZooKeeper or on
+    /// Quorate. A `zks://` URL uses TLS. Each [`Contender`](super::Contender) then has its `master`.
     pub fn mesos(url: impl Into<String>) -> MesosBuilder {
         MesosBuilder { url: url.into(), tls: Connecting::default(), timeout: zookeeper::TIMEOUT_DEFAULT }
     }
 }
 
 impl MesosBuilder {
-    /// The CAs that vouch for the servers, as PEM, in place of the system's.
+    /// Verifies the servers against the CAs in this PEM file, not the system's.
     pub fn ca_file(mut self, path: impl Into<PathBuf>) -> Self {
         self.tls.trust = Trust::CaFile(path.into());
         self
     }
 
-    /// The certificate to show, and its key, as PEM.
+    /// Sets the client's certificate and private key, as PEM files.
     pub fn identity(mut self, cert_file: impl Into<PathBuf>, key_file: impl Into<PathBuf>) -> Self {
         self.tls.identity = Some(KeyPair { cert_file: cert_file.into(), key_file: key_file.into() });
         self
     }
 
-    /// The default is 10 s. A server that falls silent is given up within two thirds of it.
+    /// Sets the ZooKeeper session timeout, 10 s by default. A silent server is abandoned within two thirds of it.
     pub fn session_timeout(self, timeout: Duration) -> Self {
         Self { timeout, ..self }
     }
@@ -51,7 +51,7 @@ impl MesosBuilder {
         Self { tls, ..self }
     }
 
-    /// The detector connects on first use.
+    /// Builds the detector without connecting. It connects on first use.
     pub fn build(self) -> Result<Detector, Error> {
         Ok(Detector(detector::Detector::of(mesos::observations::<Tokio>(self.client()?))))
     }

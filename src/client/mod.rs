@@ -65,17 +65,17 @@ impl Client {
         Self::builder(endpoints).connect().await
     }
 
-    /// For TLS, a login and timeouts.
+    /// Returns a builder, for a client that needs TLS, a login or other timeouts.
     pub fn builder(endpoints: impl IntoIterator<Item: Into<String>>) -> ClientBuilder {
         ClientBuilder::new(endpoints.into_iter().map(Into::into).collect())
     }
 
-    /// Those given and those learnt, in the order in which they would be tried.
+    /// Returns the given endpoints and those learnt from the cluster, in the order in which they would be tried.
     pub fn endpoints(&self) -> Vec<String> {
         self.0.servers().iter().map(ToString::to_string).collect()
     }
 
-    /// The datacenter of the member that answers. That of etcd is `dc1`.
+    /// Returns the datacenter of the member that answers. etcd has no datacenters, and counts as `dc1`.
     pub async fn datacenter(&self) -> Result<String, Error> {
         self.0.datacenter().await
     }

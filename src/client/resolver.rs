@@ -24,54 +24,55 @@ pub struct ResolverBuilder {
 }
 
 impl ResolverBuilder {
-    /// Feeds it from this cluster's registry. While the cluster is away, it keeps the last known answer.
+    /// Feeds the resolver from this cluster's registry. While the cluster is unreachable, it keeps the last answer.
     pub fn registry(self, client: &Client) -> Self {
         Self { client: Some(client.clone()), ..self }
     }
 
-    /// The datacenters to use, in this order, while a subscriber's own has no healthy instance.
+    /// Sets the datacenters to use, in this order, while a subscriber's own has no healthy instance.
     pub fn fallback(mut self, datacenters: impl IntoIterator<Item: Into<String>>) -> Self {
         self.policy.fallback = datacenters.into_iter().map(Into::into).collect();
         self
     }
 
-    /// Rebalancings come after this time, or up to half as much again. The default is 2 minutes, and `None` means never.
+    /// Sets the least time between rebalancings; the actual time is up to 50% longer. The default is 2 minutes, and
+    /// `None` means never.
     pub fn rebalance_interval(mut self, least: Option<Duration>) -> Self {
         self.policy.rebalance_interval = least;
         self
     }
 
-    /// How many clients share the servers. Rebalancing slows so that at most 64 a second move to each server.
+    /// Sets how many clients share the servers. Rebalancing slows so that at most 64 a second move to each server.
     pub fn cluster_size(mut self, clients: u64) -> Self {
         self.policy.cluster_size = clients;
         self
     }
 
-    /// The scheme of targets, in place of `quorate`.
+    /// Sets the URL scheme of channel targets, which is `quorate` by default.
     pub fn scheme(self, scheme: impl Into<String>) -> Self {
         Self { scheme: scheme.into(), ..self }
     }
 
-    /// Channels use TLS, and check each instance's TLS name against the system's CAs.
+    /// Makes channels use TLS, and verify each instance's TLS name against the system's CAs.
     pub fn tls(mut self) -> Self {
         self.tls.get_or_insert_default();
         self
     }
 
-    /// The same, against the CAs in this PEM file.
+    /// Makes channels use TLS, and verify each instance's TLS name against the CAs in this PEM file.
     pub fn ca_file(mut self, path: impl Into<PathBuf>) -> Self {
         self.tls.get_or_insert_default().trust = Trust::CaFile(path.into());
         self
     }
 
-    /// Channels use TLS, and show this certificate.
+    /// Makes channels use TLS, and present this client certificate and key.
     pub fn identity(mut self, cert_file: impl Into<PathBuf>, key_file: impl Into<PathBuf>) -> Self {
         self.tls.get_or_insert_default().identity =
             Some(KeyPair { cert_file: cert_file.into(), key_file: key_file.into() });
         self
     }
 
-    /// Nothing happens until someone subscribes.
+    /// Builds the resolver. It does nothing until the first subscription.
     pub fn build(self) -> Result<Resolver, Error> {
         Ok(Resolver {
             inner: resolver::Resolver::new(self.client.map(|client| client.0), self.policy)?,
@@ -81,7 +82,8 @@ impl ResolverBuilder {
     }
 }
 
-/// Knows the instances of the services that it has subscribers for, and those that it is given. Clones share them.
+/// Resolves services to their instances. It knows the registered instances of the services that have subscribers, and
+/// any that are [added](Self::add) directly. Clones share this state.
 #[derive(Clone)]
 pub struct Resolver {
     inner: resolver::Resolver<Tokio>,
@@ -90,34 +92,35 @@ pub struct Resolver {
 }
 
 impl Client {
-    /// A resolver that is fed by the registry, with the default settings.
+    /// Returns a resolver with the default settings, fed by this cluster's registry.
     pub fn resolver(&self) -> Resolver {
         Resolver::builder().registry(self).build().expect("the defaults are sound")
     }
 }
 
 impl Resolver {
-    /// Without a [`registry`](ResolverBuilder::registry), it knows only what is [added](Self::add).
+    /// Returns a builder. Without a [`registry`](ResolverBuilder::registry), the resolver knows only the instances that
+    /// are [added](Self::add).
     pub fn builder() -> ResolverBuilder {
         ResolverBuilder { client: None, policy: Policy::default(), scheme: DEFAULT_SCHEME.to_owned(), tls: None }
     }
 
-    /// Replaces an instance of the same service, datacenter and id.
+    /// Adds an instance to this resolver, replacing any with the same service, datacenter and id.
     pub fn add(&self, instance: Instance) -> Result<(), Error> {
         self.inner.add(instance)
     }
 
-    /// Goes by the instance's service, datacenter and id.
+    /// Removes the instance with the same service, datacenter and id from this resolver.
     pub fn remove(&self, instance: &Instance) {
         self.inner.remove(instance.clone());
     }
 
-    /// In all datacenters, healthy or not.
+    /// Returns the known instances of `service` in all datacenters, healthy or not.
     pub fn instances(&self, service: &str) -> Vec<Arc<Instance>> {
         self.inner.instances(service)
     }
 
-    /// The instance at `address`, healthy or not.
+    /// Returns the instance of `service` at `address` in `datacenter`, healthy or not.
     pub fn lookup(&self, service: &str, datacenter: &str, address: &str) -> Option<Arc<Instance>> {
         self.inner.at_address(service, datacenter, address)
     }
@@ -127,39 +130,40 @@ impl Resolver {
         self.inner.rebalance(datacenter);
     }
 
-    /// Returns once the registry has been read. A service that has no instance yet is no error.
+    /// Subscribes to the healthy instances of a service, and returns once the registry has been read. A service that
+    /// has no instance yet is not an error.
     pub async fn subscribe(&self, service: &str, datacenter: &str) -> Result<Subscription, Error> {
         let mut subscription = self.inner.subscribe(service, datacenter)?;
         subscription.ready().await.map(|()| Subscription(subscription))
     }
 
-    /// A channel for a tonic client, to `quorate://service.datacenter`.
+    /// Returns a channel for a tonic client. `target` has the form `quorate://service.datacenter`.
     pub async fn channel(&self, target: &str) -> Result<Channel, Error> {
         let (service, datacenter) = target::parse(target, &self.scheme)?;
         Ok(Channel::new(self.subscribe(service, datacenter).await?.0, self.tls.clone()))
     }
 }
 
-/// The healthy instances of one service in one datacenter, in an order of its own.
+/// The healthy instances of one service in one datacenter. Each subscription has its own order of preference.
 pub struct Subscription(resolver::Subscription<Tokio>);
 
 impl Subscription {
-    /// It stays the same until it fails or leaves, or the datacenter is rebalanced.
+    /// Returns the instance to use. It stays the same until it fails or leaves, or the datacenter is rebalanced.
     pub fn preferred(&self) -> Option<Arc<Instance>> {
         self.0.preferred()
     }
 
-    /// The preferred one, and then those to fail over to.
+    /// Returns the preferred instance, followed by those to fail over to.
     pub fn servers(&self) -> Vec<Arc<Instance>> {
         self.0.servers()
     }
 
-    /// Resolves when [`servers`](Self::servers) has changed since this last resolved.
+    /// Resolves when [`servers`](Self::servers) has changed since this method last resolved.
     pub async fn changed(&mut self) {
         self.0.changed().await;
     }
 
-    /// Sends `server` to the back of this subscription's order.
+    /// Reports that `server` has failed, which moves it to the back of this subscription's order.
     pub fn report_failure(&self, server: &Instance) {
         self.0.report_failure(server);
     }

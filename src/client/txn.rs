@@ -15,17 +15,17 @@ use super::{Client, Error, Keys, Lease, Listing, Query};
 pub struct Condition(pub(super) Compare);
 
 impl Condition {
-    /// There is no such key.
+    /// Holds if the key does not exist.
     pub fn absent(key: impl AsRef<[u8]>) -> Self {
         Self::unchanged(key, 0)
     }
 
-    /// The key last changed at `mod_revision`.
+    /// Holds if the key last changed at `mod_revision`.
     pub fn unchanged(key: impl AsRef<[u8]>, mod_revision: i64) -> Self {
         Self(modified_at(owned(key), Revision(mod_revision)))
     }
 
-    /// The key is there, with this value.
+    /// Holds if the key exists and has this value.
     pub fn equals(key: impl AsRef<[u8]>, value: impl AsRef<[u8]>) -> Self {
         let (target, target_union) = (CompareTarget::Value.into(), Some(TargetUnion::Value(owned(value))));
         Self(Compare { key: owned(key), target, target_union, ..Compare::default() })
@@ -37,34 +37,34 @@ impl Condition {
 pub struct Operation(Request);
 
 impl Operation {
-    /// As [`Client::put`].
+    /// Sets a key to a value, like [`Client::put`].
     pub fn put(key: impl AsRef<[u8]>, value: impl AsRef<[u8]>) -> Self {
         Self(Request::RequestPut(put(key, value, None)))
     }
 
-    /// As [`Client::put_leased`].
+    /// Sets a key to a value and attaches it to `lease`, like [`Client::put_leased`].
     pub fn put_leased(key: impl AsRef<[u8]>, value: impl AsRef<[u8]>, lease: &Lease) -> Self {
         Self(Request::RequestPut(put(key, value, Some(lease))))
     }
 
-    /// As [`Client::delete`].
+    /// Deletes a key or a range of keys, like [`Client::delete`].
     pub fn delete(keys: impl Into<Keys>) -> Self {
         Self(Request::RequestDeleteRange(keys.into().deletion()))
     }
 
-    /// As [`Client::list`].
+    /// Reads keys, like [`Client::list`]. The result is in [`TxnOutcome::listings`].
     pub fn list(query: impl Into<Query>) -> Self {
         Self(Request::RequestRange(query.into().0))
     }
 }
 
-/// Conditions and operations that take effect together, in one revision.
+/// A transaction: conditions and operations that take effect atomically, in one revision.
 #[derive(Clone, Debug, Default)]
 #[must_use]
 pub struct Txn(TxnRequest);
 
 impl Txn {
-    /// With no conditions, it succeeds.
+    /// Creates an empty transaction. One with no conditions always succeeds.
     pub fn new() -> Self {
         Self::default()
     }
@@ -75,13 +75,13 @@ impl Txn {
         self
     }
 
-    /// Adds a step for when all conditions hold.
+    /// Adds an operation to run if all conditions hold.
     pub fn then(mut self, operation: Operation) -> Self {
         self.0.success.push(RequestOp { request: Some(operation.0) });
         self
     }
 
-    /// Adds a step for when one does not.
+    /// Adds an operation to run if any condition does not hold.
     pub fn otherwise(mut self, operation: Operation) -> Self {
         self.0.failure.push(RequestOp { request: Some(operation.0) });
         self
@@ -94,14 +94,14 @@ impl Txn {
 pub struct TxnOutcome {
     /// Whether all conditions held.
     pub succeeded: bool,
-    /// The cluster's revision after it.
+    /// The cluster's revision after the transaction.
     pub revision: i64,
-    /// One for each [`Operation::list`] that ran.
+    /// The result of each [`Operation::list`] that ran, in order.
     pub listings: Vec<Listing>,
 }
 
 impl Client {
-    /// A condition that does not hold is no error.
+    /// Runs a transaction. A condition that does not hold is not an error: see [`TxnOutcome::succeeded`].
     pub async fn txn(&self, Txn(request): Txn) -> Result<TxnOutcome, Error> {
         let response = match request.is_read_only() {
             true => self.0.read(methods::TXN, request).await?,

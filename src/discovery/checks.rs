@@ -1,4 +1,4 @@
-//! Asks an instance whether it is well.
+//! HTTP and TCP health checks of an instance.
 
 use std::str::FromStr;
 use std::sync::Arc;
@@ -16,15 +16,16 @@ use quorate_log::url::Url;
 use quorate_state::discovery::registry::{BadInput, names};
 use tower::BoxError;
 
+/// An HTTP or TCP health check.
 #[derive(Clone)]
 pub struct Check {
     server: Url,
-    /// Without one, a connection is enough.
+    /// The path to request over HTTP. With `None`, the check passes once a TCP connection is made.
     path: Option<Uri>,
     tls: Arc<Connector>,
 }
 
-/// From an http or https URL.
+/// Parses an HTTP check from an `http` or `https` URL.
 impl FromStr for Check {
     type Err = BadInput;
 
@@ -51,7 +52,7 @@ impl Check {
         Ok(Self { server: Url::http(host, port), path: None, tls: Arc::default() })
     }
 
-    /// Fails with the reason.
+    /// Runs the check once. The error is the reason why it failed.
     pub async fn run(&self, timeout: Duration) -> Result<(), String> {
         match tokio::time::timeout(timeout, self.ask()).await {
             Ok(outcome) => outcome.map_err(|error| root_cause(&*error)),
@@ -66,7 +67,7 @@ impl Check {
             socket = self.tls.connect_for(&["http/1.1"], self.server.host_name(), socket).await?;
         }
         let (mut sender, connection) = hyper::client::conn::http1::handshake(TokioIo::new(socket)).await?;
-        // It ends when the response is dropped.
+        // The task ends when the response is dropped.
         tokio::spawn(connection);
         let request = Request::get(path).header(HOST, self.server.place.to_string()).body(Empty::<Bytes>::new())?;
         match sender.send_request(request).await?.status() {

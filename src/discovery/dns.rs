@@ -17,12 +17,12 @@ use tokio::net::{TcpListener, TcpStream, UdpSocket};
 use tokio::sync::Semaphore;
 use tokio::time::{sleep, timeout};
 
-/// Beyond these, queries wait in the system's buffers.
+/// The most UDP queries in progress. Further ones wait in the system's buffers.
 const DATAGRAMS_MAX: usize = 1024;
-/// They come out of the descriptors that a member keeps for its own use.
+/// The most TCP connections. They count against the descriptors that a member keeps for its own use.
 const CONNECTIONS_MAX: usize = 32;
 const QUERY_BYTES_MAX: usize = 4096;
-/// For one query and its answer.
+/// The time limit for one query and its answer over TCP.
 const CONNECTION_TIMEOUT: Duration = Duration::from_secs(3);
 const ERROR_PAUSE: Duration = Duration::from_millis(10);
 
@@ -33,7 +33,7 @@ pub struct DnsPortError {
     error: io::Error,
 }
 
-/// It outlives a member's restart.
+/// The bound UDP and TCP sockets for DNS. They stay open while a member restarts in the same process.
 pub struct DnsPort {
     datagrams: std::net::UdpSocket,
     connections: std::net::TcpListener,
@@ -54,7 +54,7 @@ impl DnsPort {
         bind().map_err(|error| DnsPortError { address, error })
     }
 
-    /// It serves until the workers stop.
+    /// Starts answering queries on `workers`, until those stop.
     pub fn serve(&self, dns: Dns<Tokio>, workers: &Spawner) -> io::Result<()> {
         let (datagrams, connections, other) = (self.datagrams.try_clone()?, self.connections.try_clone()?, dns.clone());
         let report =
@@ -133,7 +133,7 @@ async fn serve_connections(listener: std::net::TcpListener, dns: Dns<Tokio>) -> 
         };
         let (dns, permits) = (dns.clone(), permits.clone());
         tokio::spawn(async move {
-            // While others may be waiting, a connection gets one answer.
+            // Close after one answer if all permits are taken, since other clients may be waiting.
             while matches!(timeout(CONNECTION_TIMEOUT, exchange(&mut socket, &dns)).await, Ok(Ok(())))
                 && permits.available_permits() > 0
             {}

@@ -1,4 +1,4 @@
-//! How a replica finds its place.
+//! The builder that configures a replica, and how it founds or joins its cluster.
 
 use std::path::PathBuf;
 
@@ -10,8 +10,8 @@ use quorate_log::url::Url;
 use super::{Error, Replica, StateMachine};
 use crate::server::{PeerConfig, ServerConfig};
 
-/// The settings of a [`Replica`]. It needs either [`founders`](Self::founders) or [`join`](Self::join), which count only
-/// while the data folder is empty.
+/// The settings of a [`Replica`]. It needs either [`founders`](Self::founders) or [`join`](Self::join), which take
+/// effect only while the data folder is empty.
 #[derive(Clone, Debug)]
 #[must_use]
 pub struct ReplicaBuilder {
@@ -30,7 +30,7 @@ fn url(text: &str) -> Result<Url, Error> {
 }
 
 impl ReplicaBuilder {
-    /// `data_dir` is created if need be, and is locked while the replica runs.
+    /// Starts the settings of the replica `name`. `data_dir` is created if needed, and locked while the replica runs.
     pub fn new(name: impl Into<String>, data_dir: impl Into<PathBuf>) -> Self {
         let (founders, joins_at, listen, tls, snapshot_every, force_new_cluster) = Default::default();
         Self {
@@ -45,42 +45,42 @@ impl ReplicaBuilder {
         }
     }
 
-    /// The name and the URL, such as `http://10.0.0.1:7000`, of each replica that begins the cluster, this one among them.
-    /// All of them must be given the same list.
+    /// Bootstraps a new cluster from these replicas, this one among them. Each is a name and a URL, such as
+    /// `http://10.0.0.1:7000`. All founders must be given the same list.
     pub fn founders(mut self, founders: impl IntoIterator<Item = (impl Into<String>, impl Into<String>)>) -> Self {
         self.founders = founders.into_iter().map(|(name, url)| (name.into(), url.into())).collect();
         self
     }
 
-    /// Waits at `url` for the cluster on which [`Replica::add_peer`] has been called with it.
+    /// Joins an existing cluster: the replica waits at `url`, which must be given to [`Replica::add_peer`] there.
     pub fn join(self, url: impl Into<String>) -> Self {
         Self { joins_at: Some(url.into()), ..self }
     }
 
-    /// Where to listen, if that is not the URL by which the others reach this replica.
+    /// Sets the URL to listen on, if it differs from the URL by which the other replicas reach this one.
     pub fn listen(self, url: impl Into<String>) -> Self {
         Self { listen: Some(url.into()), ..self }
     }
 
-    /// For `https` URLs: this replica's certificate and key, and the CAs that vouch for all replicas, as PEM. Without TLS,
-    /// whoever reaches the port can change the state.
+    /// Sets the PEM files for `https` URLs: this replica's certificate and key, and the CAs that sign all replicas'
+    /// certificates. Without TLS, whoever reaches the port can change the state.
     pub fn tls(self, cert_file: impl Into<PathBuf>, key_file: impl Into<PathBuf>, ca_file: impl Into<PathBuf>) -> Self {
         Self { tls: Some((KeyPair { cert_file: cert_file.into(), key_file: key_file.into() }, ca_file.into())), ..self }
     }
 
-    /// How many commands pass between snapshots, if the log has also grown in proportion. The default is 100,000.
+    /// Sets how many commands pass between snapshots, if the log has also grown in proportion. The default is 100,000.
     pub fn snapshot_every(self, commands: u64) -> Self {
         Self { snapshot_every: Some(commands.max(1)), ..self }
     }
 
-    /// For when a quorum is gone for good: this replica's whole log becomes a new cluster of one, which shuts the old
-    /// replicas out. Commands that never reached it are lost. Stop all survivors first. It acts once, and again only
-    /// after a start without it.
+    /// Recovers from a permanent loss of quorum: this replica's whole log becomes a new cluster of one, which shuts the
+    /// old replicas out. Commands that never reached this replica are lost. Stop all survivors first. The setting acts
+    /// once, and again only after a start without it.
     pub fn force_new_cluster(self) -> Self {
         Self { force_new_cluster: true, ..self }
     }
 
-    /// Returns at once. The replica runs on threads of its own.
+    /// Starts the replica on its own threads, and returns at once. Use [`Replica::ready`] to wait for it.
     pub fn start<M: StateMachine>(self) -> Result<Replica<M>, Error> {
         let (bootstrap, own) = self.bootstrap(M::NAME)?;
         let listen = self.listen.as_deref().map_or(Ok(own.clone()), url)?;
@@ -101,7 +101,7 @@ impl ReplicaBuilder {
         Replica::start(ServerConfig { data_dir: self.data_dir, wal_dir: None, peers, engine })
     }
 
-    /// Also returns this replica's URL.
+    /// Returns how the replica founds or joins its cluster, and its own URL.
     fn bootstrap(&self, machine: &str) -> Result<(Bootstrap, Url), Error> {
         if machine.is_empty() {
             return Err(Error::Invalid("the state machine's NAME is empty".to_owned()));

@@ -23,38 +23,40 @@ pub struct MemberBuilder {
     routes: Vec<EmbedderRoute>,
 }
 
-/// A member of a Quorate cluster on threads of its own, with all that the binary serves. It stops when it is dropped.
+/// A member of a Quorate cluster that runs on its own threads, and serves all that the binary does. It stops when it is
+/// dropped.
 ///
 /// It installs no signal handler and no logger, and reads no `ETCD_*` variable. It logs through `tracing`.
 pub struct Member(Server);
 
 impl Member {
-    /// `flags` are those of the `quorate` binary, such as `--data-dir=/var/lib/app`. Those of the log have no effect.
+    /// Returns a builder for a member with these flags of the `quorate` binary, such as `--data-dir=/var/lib/app`. The
+    /// logging flags have no effect.
     pub fn builder(flags: impl IntoIterator<Item: Into<OsString>>) -> MemberBuilder {
         MemberBuilder { flags: flags.into_iter().map(Into::into).collect(), routes: Vec::new() }
     }
 
-    /// Resolves once it has caught up with a leader and serves clients, or with the error that stopped it first.
+    /// Resolves once the member has caught up with a leader and serves clients, or with the error that stopped it.
     pub async fn ready(&self) -> Result<(), Error> {
         self.0.serving().await.map_err(Error::Stopped)
     }
 
-    /// Has it hand over its leadership, finish the requests under way, and stop. Any thread may call it.
+    /// Asks the member to transfer its leadership, finish the requests in flight, and stop. Any thread may call this.
     pub fn stop(&self) {
         self.0.stop();
     }
 
-    /// Resolves once its ports and its data folder are free, with the error that stopped it, if one did.
+    /// Resolves once the member has stopped and freed its ports and data folder, with any error that stopped it.
     pub async fn stopped(&self) -> Result<(), Error> {
         self.0.stopped().await.map_err(Error::stopped)
     }
 }
 
 impl MemberBuilder {
-    /// Serves `path` and all below it on the client ports, with their TLS and their checks of `Origin` and `Host`, but
-    /// with no login. The longest path that matches wins.
+    /// Serves `path` and all paths below it with `handler` on the client ports. Their TLS and their checks of `Origin`
+    /// and `Host` apply, but no login is required. The longest path that matches wins.
     ///
-    /// `handler` runs on a thread that serves other clients too, so it must not block. A request's body can have
+    /// `handler` runs on a thread that serves other clients too, so it must not block. A request's body is limited to
     /// `--max-request-bytes`.
     pub fn route<F>(
         mut self,
@@ -69,7 +71,7 @@ impl MemberBuilder {
         self
     }
 
-    /// Returns once any discovery has ended, and does not wait for a quorum.
+    /// Starts the member. It waits for any bootstrap through the `--discovery*` flags, but not for a quorum.
     pub async fn start(self) -> Result<Member, Error> {
         for EmbedderRoute { path, .. } in &self.routes {
             if !path.starts_with('/') || crate::http::is_reserved(path) {

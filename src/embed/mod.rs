@@ -1,7 +1,7 @@
 //! Consensus inside a program of your own.
 //!
-//! A [`Replica`] replicates any [`StateMachine`], and a `Member` is the whole server. The crate's `examples/` show both,
-//! and `quorate-sim` runs a state machine under simulated faults.
+//! A [`Replica`] replicates any [`StateMachine`], and a `Member` is the whole server. The crate's `examples/` show
+//! both, and `quorate-sim` runs a state machine under simulated faults.
 
 #![warn(missing_docs)]
 
@@ -13,7 +13,7 @@ mod replica;
 use quorate_engine::Unavailable;
 #[doc(inline)]
 pub use quorate_engine::machine::embedded::StateMachine;
-/// The types of a route's requests and responses.
+/// The crates that define the types of a route's requests and responses.
 pub use {bytes, http};
 
 pub use self::builder::ReplicaBuilder;
@@ -21,20 +21,20 @@ pub use self::builder::ReplicaBuilder;
 pub use self::member::{Member, MemberBuilder};
 pub use self::replica::{Peer, Replica};
 
-/// Why something was not done.
+/// An error from a replica or an embedded member.
 #[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
 #[non_exhaustive]
 pub enum Error {
-    /// A setting or a request is wrong, or the cluster's rules forbid it. Nothing took effect.
+    /// A setting or a request is invalid, or the cluster's rules forbid it. Nothing took effect.
     #[error("{0}")]
     Invalid(String),
-    /// Too much is waiting already. Nothing took effect.
+    /// Too many requests are waiting already. Nothing took effect.
     #[error("too many requests are waiting")]
     Overloaded,
     /// No quorum answered in time, or the replica stopped meanwhile. A change may or may not take effect.
     #[error("no quorum answered in time, so a change may or may not take effect")]
     OutcomeUnknown,
-    /// It could not start, or has stopped. The text says why, and what to do.
+    /// The replica or member could not start, or has stopped. The text says why, and what to do.
     #[error("{0}")]
     Stopped(String),
 }

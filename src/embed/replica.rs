@@ -25,7 +25,7 @@ use crate::server::{Application, Server, ServerConfig, ServerError};
 
 type Running<M> = Engine<Tokio, Embedded<M>>;
 
-/// The engine of the latest run. A repair begins another.
+/// The replica's current engine. A repair replaces it with a new one.
 struct CurrentEngine<M: StateMachine>(Arc<Signal<Option<Running<M>>>>);
 
 impl<M: StateMachine> Application for CurrentEngine<M> {
@@ -60,27 +60,27 @@ impl<M: StateMachine> Application for CurrentEngine<M> {
     }
 }
 
-/// One copy of a replicated `M`, with its log, its snapshots and its connections to the other copies. Any replica takes
-/// commands and reads. Its methods need a tokio runtime, and it stops when it is dropped.
+/// One copy of the replicated state machine `M`, with its log, snapshots and connections to the other replicas. Any
+/// replica accepts commands and reads. Its methods need a tokio runtime, and it stops when it is dropped.
 pub struct Replica<M: StateMachine> {
     server: Server,
     latest: CurrentEngine<M>,
     time_limit: std::time::Duration,
 }
 
-/// A replica, as the cluster knows it.
+/// A replica's entry in the cluster's membership.
 #[derive(Clone, Debug, PartialEq, Eq)]
 #[non_exhaustive]
 pub struct Peer {
-    /// It never changes, and is never given again.
+    /// The replica's id, which never changes and is never reused.
     pub id: u64,
-    /// Empty until it has started.
+    /// The replica's name, which is empty until the replica has started.
     pub name: String,
-    /// Where the others reach it.
+    /// The URLs at which the other replicas reach this one.
     pub urls: Vec<String>,
-    /// One that is added gets its vote once it has caught up.
+    /// Whether the replica votes. An added replica becomes a voter once it has caught up.
     pub is_voter: bool,
-    /// Whether the replica that was asked takes this one for the leader.
+    /// Whether this replica is the leader, according to the replica that was asked.
     pub is_leader: bool,
 }
 
@@ -91,13 +91,13 @@ impl<M: StateMachine> Replica<M> {
         Ok(Self { server, latest, time_limit })
     }
 
-    /// Resolves once it has caught up with a leader, or with the error that stopped it first.
+    /// Resolves once the replica has caught up with a leader, or with the error that stopped it first.
     pub async fn ready(&self) -> Result<(), Error> {
         self.server.serving().await.map_err(Error::Stopped)
     }
 
-    /// Resolves once a quorum has the command on disk and this replica has applied it. It takes effect at most once, and
-    /// an election only delays it. A command can have 16 MiB.
+    /// Replicates a command of up to 16 MiB, and returns its output once a quorum has it on disk and this replica has
+    /// applied it. The command takes effect at most once, and an election only delays it.
     pub async fn propose(&self, command: impl Into<Bytes>) -> Result<M::Output, Error> {
         let command = command.into();
         if command.len() > COMMAND_BYTES_MAX {
@@ -109,17 +109,19 @@ impl<M: StateMachine> Replica<M> {
         Ok(self.engine().await?.execute(command).await?)
     }
 
-    /// Reads a state that has every command acknowledged anywhere before the call. Commands wait while `read` runs.
+    /// Runs a linearizable read: the state has every command acknowledged anywhere before the call. No command is
+    /// applied while `read` runs.
     pub async fn read<T>(&self, read: impl FnOnce(&M) -> T) -> Result<T, Error> {
         Ok(self.engine().await?.query(true, read).await?)
     }
 
-    /// Asks no quorum, so the state may be old. It is never older than one that this replica has shown before.
+    /// Reads this replica's state without a quorum. The state may be stale, but is never older than one that this
+    /// replica has shown before.
     pub async fn read_local<T>(&self, read: impl FnOnce(&M) -> T) -> Result<T, Error> {
         Ok(self.engine().await?.query(false, read).await?)
     }
 
-    /// All replicas, this one too.
+    /// Lists all replicas in the cluster, including this one.
     pub async fn peers(&self) -> Result<Vec<Peer>, Error> {
         let engine = self.engine().await?;
         engine.linearize().await?;
@@ -137,8 +139,8 @@ impl<M: StateMachine> Replica<M> {
         Ok(members.map(peer).collect())
     }
 
-    /// Makes room for a replica that will [`join`](super::ReplicaBuilder::join) at `url`, and returns its id. Add one at a
-    /// time.
+    /// Adds a replica that will [`join`](super::ReplicaBuilder::join) at `url` to the membership, and returns its id.
+    /// Add one at a time.
     pub async fn add_peer(&self, url: &str) -> Result<u64, Error> {
         let url = url.parse::<Url>().map_err(|bad| Error::Invalid(bad.to_string()))?;
         let peer_urls =
@@ -148,17 +150,17 @@ impl<M: StateMachine> Replica<M> {
         Ok(id)
     }
 
-    /// That replica then stops. It is refused if no quorum would be left.
+    /// Removes the replica `id` from the cluster, after which it stops. This is refused if no quorum would be left.
     pub async fn remove_peer(&self, id: u64) -> Result<(), Error> {
         self.change(Change::Remove(id)).await
     }
 
-    /// Has it hand over its leadership, and stop.
+    /// Asks the replica to transfer its leadership and stop.
     pub fn stop(&self) {
         self.server.stop();
     }
 
-    /// Resolves once its port and its data folder are free, with the error that stopped it, if one did.
+    /// Resolves once the replica has stopped and freed its port and data folder, with any error that stopped it.
     pub async fn stopped(&self) -> Result<(), Error> {
         self.server.stopped().await.map_err(Error::stopped)
     }

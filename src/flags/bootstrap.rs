@@ -1,4 +1,4 @@
-//! The flags by which founders find each other, in place of `--initial-cluster`.
+//! The bootstrap flags, by which founding members find each other without `--initial-cluster`.
 
 use std::net::{AddrParseError, IpAddr, SocketAddr};
 use std::path::PathBuf;
@@ -80,6 +80,7 @@ pub struct ServiceSecurityFlags {
     discovery_password: Option<String>,
 }
 
+/// A DNS server's address, whose port is 53 unless one is given.
 #[derive(Clone)]
 pub struct DnsServer(pub SocketAddr);
 
@@ -91,14 +92,14 @@ impl FromStr for DnsServer {
     }
 }
 
-/// A discovery that is yet to run.
+/// A lookup of the founding members that has yet to run.
 pub struct PendingBootstrap {
     discovery: Bootstrapper,
     joins: bool,
 }
 
 impl PendingBootstrap {
-    /// Replaces the bootstrap of `config`. Nothing is asked of anyone unless the data folder is new.
+    /// Finds the members, and sets `config.engine.bootstrap`. It contacts nobody unless the data folder is new.
     pub async fn settle(mut self, config: &mut MemberConfig) -> Result<(), String> {
         let engine = &mut config.engine;
         if !is_new(&config.data_dir, config.wal_dir.as_deref()) {

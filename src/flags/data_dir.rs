@@ -1,4 +1,5 @@
-//! The data folder, where flags or variables stand beside `--config-file`. Dropping one would start an empty store.
+//! Chooses the data folder when flags or variables name one beside `--config-file`. Ignoring them could start an empty
+//! store.
 
 use std::path::Path;
 
@@ -16,7 +17,8 @@ impl DataDirSettings<'_> {
     }
 }
 
-/// Whether the folder that was `given` stays in force. It does if the file names none, and the default is not in use.
+/// Whether the folder `given` by flags or variables is used despite the file. It is if the file sets no `data-dir`, and
+/// the default folder is not in use.
 pub fn is_kept(given: &DataDirSettings, file: &DataDirSettings) -> Result<bool, String> {
     let Some(asked) = given.folder() else { return Ok(false) };
     let other = file.folder().unwrap_or_else(|| "default.etcd".to_owned());

@@ -29,14 +29,15 @@ const SECURITY_KEYS: [(&str, &str, &str); 11] = [
     ("skip-client-san-verification", "", "peer-skip-client-san-verification"),
 ];
 
+/// One key of the configuration file, with its value.
 pub struct Entry {
-    /// In lower case, since etcd ignores case. One in a section is `section.key`.
+    /// The key, in lower case since etcd ignores case. A key in a section is `section.key`.
     pub key: String,
-    /// Nothing, if it is neither a value nor a list of values.
+    /// The value as text, or `None` if it is neither a scalar nor a list of scalars.
     pub value: Option<String>,
 }
 
-/// Keys without a value are left out.
+/// Reads the entries of a configuration file. Keys without a value are left out.
 pub fn read(path: &Path, warnings: &mut Vec<String>) -> Result<Vec<Entry>, String> {
     let mut all = Vec::new();
     let document = yaml::load(&text_of(path)?, warnings)?;
@@ -95,7 +96,7 @@ pub fn flag_of(section: &str, key: &str) -> Option<String> {
     }
 }
 
-/// Each as `section.key`, with its flag.
+/// Returns each key of the security sections, as `section.key`, with its flag.
 pub fn security_keys() -> impl Iterator<Item = (String, String)> {
     let in_section = |section| {
         SECURITY_KEYS.iter().filter_map(move |(key, ..)| Some((format!("{section}.{key}"), flag_of(section, key)?)))
@@ -103,7 +104,7 @@ pub fn security_keys() -> impl Iterator<Item = (String, String)> {
     [CLIENT_SECTION, PEER_SECTION].into_iter().flat_map(in_section)
 }
 
-/// A list becomes its items with commas between.
+/// Returns a scalar's text, or a list's items joined with commas.
 fn text(node: &Node) -> Option<String> {
     let scalar = |node: &Node| match node {
         Node::Null => Some(String::new()),

@@ -2,10 +2,11 @@
 
 use super::values;
 
+/// A group of etcd's flags that Quorate ignores or refuses for the same reason.
 pub struct Foreign {
-    /// With spaces between.
+    /// The names of the flags that take a value, separated by spaces.
     flags: &'static str,
-    /// Flags that need no value.
+    /// The names of the flags that need no value, separated by spaces.
     switches: &'static str,
     verdict: Verdict,
     reason: &'static str,
@@ -13,9 +14,9 @@ pub struct Foreign {
 
 enum Verdict {
     NoMeaning,
-    /// It has no meaning, and takes any value or none.
+    /// The flag has no effect, and takes any value or none.
     Obsolete,
-    /// Unless the value is this one, which asks for nothing.
+    /// The flag is refused unless it has this value, which turns its feature off.
     RefusedUnless(&'static str),
     Refused,
 }
@@ -109,7 +110,8 @@ impl Foreign {
         self.switches.split_whitespace().any(|own| own == name)
     }
 
-    /// The line for the log, or the refusal. Neither shows the value, which can be a password.
+    /// Returns the line to log for the flag, or the reason to refuse it. Neither shows the value, which can be a
+    /// password.
     pub fn judge(&self, name: &str, value: &str) -> Result<String, String> {
         let value = if self.is_switch(name) && !matches!(self.verdict, Verdict::Obsolete) {
             values::switch(value).map_err(|problem| format!("--{name}: {problem}"))?.to_string()

@@ -1,4 +1,4 @@
-//! From a list of members to what a new data folder does.
+//! Turns a list of members into the `Bootstrap` by which a new data folder founds or joins a cluster.
 
 use quorate_engine::config::Bootstrap;
 use quorate_host::net::resolve::resolve;
@@ -7,7 +7,7 @@ use quorate_log::membership::InitialCluster;
 use quorate_log::proto::raft::MemberInfo;
 use quorate_log::url::Url;
 
-/// Those of `--initial-cluster`, or else this member alone.
+/// Returns the members in `--initial-cluster`, or this member alone if that is empty.
 pub fn listed(initial_cluster: Option<&str>, name: &str, peer_urls: &[String]) -> Result<Members, String> {
     match initial_cluster.filter(|members| !members.trim().is_empty()) {
         Some(members) => members.split(',').filter(|pair| !pair.trim().is_empty()).map(parse_member).collect(),
@@ -15,7 +15,7 @@ pub fn listed(initial_cluster: Option<&str>, name: &str, peer_urls: &[String]) -
     }
 }
 
-/// The cluster, and this member's entry in it, which has to agree with the URLs that were `advertised` by flag.
+/// Returns the initial cluster and this member's entry in it. The entry must agree with any `advertised` peer URLs.
 pub fn is_member(
     members: Members,
     token: &str,

@@ -6,7 +6,7 @@ use std::str::FromStr;
 use super::{Notes, values};
 
 const COMPACT_HASH_CHECK: &str = "CompactHashCheck";
-/// Each sets the gates of its stage that are not named.
+/// `AllAlpha` and `AllBeta` each set all gates of their stage that are not named individually.
 const ALL_ALPHA: &str = "AllAlpha";
 const ALL_BETA: &str = "AllBeta";
 const NO_BBOLT: &str = "there is no bbolt file to tune or defragment";

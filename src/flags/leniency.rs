@@ -1,16 +1,17 @@
-//! Turns the values that etcd starts with into the one spelling and the range that a flag takes here.
+//! Normalizes the flag values that etcd accepts into the one spelling and the range that each flag takes here.
 
 use clap::Arg;
 
 use super::{Notes, REQUEST_BYTES_MAX, values};
 
 const NUMBERS: [&str; 6] = ["COUNT", "MS", "BYTES", "SECONDS", "COST", "YEARS"];
-/// Less is surely meant as seconds, and would keep a member busy with pings or checks.
+/// A smaller bare number is surely meant as seconds. As nanoseconds, it would keep a member busy with pings or checks.
 const NANOSECONDS_MIN: i128 = 1_000_000;
-/// A century stands in for Go's longest time.
+/// The longest duration: a century, which stands in for Go's maximum.
 const NANOSECONDS_MAX: i128 = 100 * 365 * 24 * 3600 * 1_000_000_000;
 
-/// Empty for the default. A bad value stays as it is, for the flag's own parser to refuse.
+/// Returns the normalized value, or an empty string for the default. A bad value is returned unchanged, for the flag's
+/// own parser to refuse.
 pub fn usual_form(flag: &Arg, value: &str, is_in_file: bool, notes: &mut Notes) -> String {
     let name = flag.get_long().unwrap_or_default();
     let kind = flag.get_value_names().map_or("", |names| names[0].as_str());

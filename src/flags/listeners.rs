@@ -68,7 +68,7 @@ pub struct ListenerFlags {
 }
 
 impl ListenerFlags {
-    /// TLS is yet to be added.
+    /// Builds the network settings without TLS, which `SecurityFlags::apply` adds later.
     pub fn to_config(&self) -> Result<NetworkConfig, String> {
         if self.listen_client_urls.is_empty() || self.listen_peer_urls.is_empty() {
             return Err("--listen-client-urls and --listen-peer-urls each need a URL".to_owned());

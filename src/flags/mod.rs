@@ -44,20 +44,20 @@ use crate::member::MemberConfig;
 pub type Failure = Box<dyn std::error::Error + Send + Sync>;
 
 const ELECTION_TIMEOUT_MS_MAX: u64 = 50_000;
-/// Well inside what a frame between members can carry.
+/// The upper bound on `--max-request-bytes`, well below what a frame between members can carry.
 const REQUEST_BYTES_MAX: u64 = 64 << 20;
-/// etcd takes this value for no value, and templates write it out.
+/// etcd treats this value of `--initial-cluster` as unset, and configuration templates spell it out.
 const DEFAULT_INITIAL_CLUSTER: &str = "default=http://localhost:2380";
 const PROGRESS_INTERVAL_MIN: Duration = Duration::from_millis(100);
 
-/// Every flag's name, whether it works, has no meaning or is refused.
+/// Returns the name of every known flag, including those that have no effect or are refused.
 pub fn names() -> Vec<String> {
     let command = ServerFlags::augment_args(clap::Command::new("quorate"));
     let own = command.get_arguments().filter_map(|arg| arg.get_long().map(str::to_owned));
     own.chain(foreign::names().map(str::to_owned)).collect()
 }
 
-/// What there is to say about the settings. It is held back until they have set up the log.
+/// Remarks and warnings about the settings, held back until the settings have set up logging.
 #[derive(Default)]
 pub struct Notes {
     remarks: Vec<String>,
@@ -155,7 +155,7 @@ enum ClusterState {
 }
 
 impl ServerFlags {
-    /// A discovery has to run before the member starts.
+    /// Builds the member's settings. If a `PendingBootstrap` is returned too, it must run before the member starts.
     pub fn into_config(self, notes: &mut Notes) -> Result<(MemberConfig, Option<PendingBootstrap>), Failure> {
         let data_dir = self.data_dir.clone().unwrap_or_else(|| format!("{}.etcd", self.name).into());
         let mut network = self.listeners.to_config()?;
@@ -227,7 +227,8 @@ impl ServerFlags {
         })
     }
 
-    /// The reason matters only if the data folder turns out to be empty: a member that has data ignores these flags.
+    /// Decides how a new member founds or joins its cluster. An error matters only if the data folder turns out to be
+    /// empty, since a member that has data ignores these flags.
     fn bootstrap(&self, peer_urls: &[String]) -> Result<Bootstrap, String> {
         let is_renamed = self.name != "default" && self.initial_cluster_state == ClusterState::New;
         let listed = self.initial_cluster.as_deref().filter(|list| !(is_renamed && *list == DEFAULT_INITIAL_CLUSTER));

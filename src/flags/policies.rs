@@ -1,4 +1,4 @@
-//! The flags for upkeep, membership and logins.
+//! The flags for maintenance, membership and logins.
 
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
@@ -90,7 +90,8 @@ impl PolicyFlags {
         Ok(())
     }
 
-    /// Nothing turns the comparison off, since 0 and false are etcd's defaults, which many files write out.
+    /// Returns the interval that the flags set for the comparison of members. No flag turns the comparison off, since 0
+    /// and false are etcd's defaults, which many files spell out.
     fn comparison_interval(&self) -> Option<Duration> {
         let is_enabled = self.compact_hash_check_enabled
             || self.feature_gates.as_ref().is_some_and(FeatureGates::compact_hash_check);
@@ -102,7 +103,7 @@ impl PolicyFlags {
         let retention = self.auto_compaction_retention.as_deref().unwrap_or("0").trim();
         let kept = match (self.auto_compaction_mode, retention.parse::<u64>()) {
             (CompactionMode::Revision, Ok(revisions)) => Retention::Revisions(revisions),
-            // etcd keeps a revision for each nanosecond of it.
+            // Given a duration in revision mode, etcd keeps one revision for each nanosecond.
             (CompactionMode::Revision, Err(_)) if duration(retention).is_ok() => {
                 notes.warn("--auto-compaction-retention is a time and the mode is revision, so all history is kept");
                 Retention::Revisions(0)
@@ -115,7 +116,7 @@ impl PolicyFlags {
     }
 }
 
-/// Its errors quote nothing, in case a secret was pasted in place of a file's name.
+/// Parses `--auth-token`. Errors quote none of it, in case a secret was pasted in place of a file name.
 fn jwt(text: &str, notes: &mut Notes) -> Result<Option<Jwt>, String> {
     let mut parts = text.split(',').map(str::trim).filter(|part| !part.is_empty());
     match parts.next() {

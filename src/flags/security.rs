@@ -1,4 +1,4 @@
-//! The TLS flags. One that could not take effect is an error or a warning, never passed over.
+//! The TLS flags. A flag that could not take effect causes an error or a warning, and is never silently ignored.
 
 use std::path::{Path, PathBuf};
 
@@ -204,7 +204,7 @@ impl SecurityFlags {
     }
 }
 
-/// The flags for clients, or those for peers.
+/// The TLS flags for one side: clients or peers.
 struct TlsFlagSet {
     name: &'static str,
     prefix: &'static str,

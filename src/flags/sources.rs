@@ -15,13 +15,13 @@ use super::{Notes, ServerFlags, data_dir, file, foreign, leniency, spelling, val
 
 const CONFIG_FILE: &str = "config-file";
 const FEATURE_GATES: &str = "feature-gates";
-/// These guard something, as all the TLS flags do.
+/// The flags that count as security settings, in addition to all the TLS flags.
 const OTHER_SECURITY_FLAGS: [&str; 6] =
     ["cors", "host-whitelist", "auth-token", "auth-token-ttl", "bcrypt-cost", "zk-super-digest"];
 
 struct Setting {
     value: String,
-    /// The variable or the file, or nothing for the command line.
+    /// The variable or file that the value came from, or `None` for the command line.
     origin: Option<String>,
 }
 
@@ -44,20 +44,21 @@ struct Sources<'a> {
     unknown: Vec<Unknown>,
 }
 
-/// A key or a variable that is no setting.
+/// A key in the file, or a variable, that matches no setting.
 struct Unknown {
-    /// As a message names it.
+    /// How messages refer to the key or variable.
     subject: String,
     spelling: String,
     value: Option<String>,
 }
 
-/// What is not a known flag is passed on, for clap to answer or refuse.
+/// Merges the arguments, variables and configuration file into arguments for clap. An unknown flag is passed on, for
+/// clap to answer or refuse.
 pub fn gather(arguments: Vec<OsString>, notes: &mut Notes) -> Result<Vec<OsString>, String> {
     gather_from(arguments, true, notes)
 }
 
-/// The same without the variables, which belong to the program that embeds a member.
+/// Like `gather`, but ignores the environment, which belongs to the program that embeds a member.
 pub fn gather_given(arguments: Vec<OsString>, notes: &mut Notes) -> Result<Vec<OsString>, String> {
     gather_from(arguments, false, notes)
 }
@@ -84,7 +85,8 @@ fn gather_from(arguments: Vec<OsString>, reads_variables: bool, notes: &mut Note
     settings.into_iter().filter_map(|(name, setting)| sources.argument(&name, setting).transpose()).collect()
 }
 
-/// Moves over to the file's settings those without which the member would found an empty cluster.
+/// Carries `data-dir` and `initial-cluster-state` over to the file's settings, where dropping them would make the
+/// member found an empty cluster.
 fn keep_place(others: &mut Settings, from_file: &mut Settings) -> Result<(), String> {
     let [given, file] = [&*others, &*from_file].map(|settings| {
         let [data_dir, name] = ["data-dir", "name"].map(|flag| settings.get(flag).map(|setting| &setting.value[..]));
@@ -104,10 +106,10 @@ impl Sources<'_> {
         self.command.get_arguments().find(|arg| arg.get_long() == Some(name))
     }
 
-    /// etcd's flags lose their `experimental-` from one release to the next, so both spellings count.
+    /// Returns a known flag's usual name. etcd drops `experimental-` between releases, so both spellings are accepted.
     fn known(&self, spelling: &str) -> Option<String> {
         let name = spelling.strip_prefix("experimental-").unwrap_or(spelling);
-        // That is how etcd 3.5's file spells it.
+        // etcd 3.5's configuration file uses this spelling.
         let name = if name == "snapshot-catch-up-entries" { "snapshot-catchup-entries" } else { name };
         (self.arg(name).is_some() || foreign::find(name).is_some()).then(|| name.to_owned())
     }
@@ -130,7 +132,7 @@ impl Sources<'_> {
             .is_some_and(|flag| flag.get_default_values().iter().any(|default| default.to_str().is_some_and(is)))
     }
 
-    /// As in Go, one dash is as good as two, and the last value given wins.
+    /// Parses the command line. As in Go, one dash is as good as two, and the last value given wins.
     fn command_line(&mut self, arguments: Vec<OsString>) -> Result<(Settings, Vec<OsString>), String> {
         let not_text = |_| "an argument is not valid UTF-8".to_owned();
         let arguments = arguments.into_iter().map(|each| each.into_string().map_err(not_text));
@@ -171,7 +173,8 @@ impl Sources<'_> {
         Ok((settings, Vec::new()))
     }
 
-    /// An unknown variable is not fatal, since Kubernetes sets the likes of `ETCD_SERVICE_PORT`.
+    /// Adds the `ETCD_*` variables. An unknown one is not fatal, since Kubernetes sets the likes of
+    /// `ETCD_SERVICE_PORT`.
     fn add_environment(&mut self, settings: &mut Settings) -> Result<(), String> {
         for (variable, value) in std::env::vars_os().collect::<BTreeMap<_, _>>() {
             let variable = variable.to_string_lossy().into_owned();
@@ -198,7 +201,7 @@ impl Sources<'_> {
         Ok(())
     }
 
-    /// The flag that a key of the file sets, and its rank: the spelling that etcd reads wins over those that it ignores.
+    /// Returns the flag that a key of the file sets, and its rank. The spelling that etcd reads outranks the others.
     fn flag_of(&self, key: &str) -> Option<(String, u8)> {
         let Some((section, key)) = key.split_once('.') else {
             let name = self.known(key).filter(|name| name != CONFIG_FILE)?;
@@ -208,7 +211,7 @@ impl Sources<'_> {
         if let Some(name) = file::flag_of(section, key).and_then(|name| self.known(&name)) {
             return Some((name, 3));
         }
-        // Such as `peer-client-cert-auth`, which etcd's sample file once had there.
+        // Accept a flag's own name in its section, such as `peer-client-cert-auth` in an old etcd sample file.
         let name = self.known(key).filter(|name| is_about_security(name))?;
         let fits = (section == file::CLIENT_SECTION && !name.starts_with("peer-"))
             || (section == file::PEER_SECTION && !name.starts_with("client-"));
@@ -247,7 +250,8 @@ impl Sources<'_> {
         Ok(settings)
     }
 
-    /// etcd ignores them all. Here, one that is surely a slip for a missing guard or folder stops the start.
+    /// Warns of unknown keys and variables, which etcd ignores. One that is surely a typo for a missing security or
+    /// folder setting is an error.
     fn judge_unknown(&mut self, is_set: impl Fn(&str) -> bool) -> Result<(), String> {
         let known: Vec<_> =
             super::names().into_iter().map(|name| (name.clone(), name)).chain(file::security_keys()).collect();
@@ -271,7 +275,7 @@ impl Sources<'_> {
         Ok(())
     }
 
-    /// As in etcd, a file replaces flags and variables. But a guard that was asked for is never dropped.
+    /// Warns of the flags and variables that the file overrides, as in etcd. Losing a security setting is an error.
     fn set_aside(&mut self, others: &Settings, from_file: &Settings) -> Result<(), String> {
         for (name, setting) in others {
             if from_file.get(name).is_none_or(|own| own.value != setting.value) {
@@ -285,7 +289,8 @@ impl Sources<'_> {
         Ok(())
     }
 
-    /// A bad value from a variable or the file is reported here, while its origin is known.
+    /// Turns a setting into an argument for clap. A bad value from a variable or the file is reported here, while its
+    /// origin is known.
     fn argument(&mut self, name: &str, Setting { value, origin }: Setting) -> Result<Option<OsString>, String> {
         let located =
             |problem: String| origin.as_ref().map_or(problem.clone(), |origin| format!("in {origin}, {problem}"));

@@ -1,15 +1,17 @@
-//! What an unknown key or variable was probably meant to be.
+//! Guesses which setting an unknown key or variable was meant to be.
 
-/// Without one of these, a member lets in more than was meant, or starts on other data.
+/// The flags whose loss to a typo would let in more than was meant, or start the member on other data.
 const VITAL: &str = "config-file data-dir wal-dir initial-cluster initial-cluster-state host-whitelist cipher-suites \
     tls-min-version trusted-ca-file client-cert-auth client-crl-file client-cert-allowed-cn \
     client-cert-allowed-hostname peer-trusted-ca-file peer-client-cert-auth peer-crl-file peer-cert-allowed-cn \
     peer-cert-allowed-hostname";
-/// Two can also lead to another program's variable, as from `client-cert-auth` to `client-cert-path`.
+/// The most typos in a guess that counts as certain. Two can also turn a flag into another program's variable, as from
+/// `client-cert-auth` to `client-cert-path`.
 const SURE_SLIPS_MAX: usize = 1;
 const SLIPS_MAX: usize = 2;
 const LETTERS_PER_SLIP_MIN: usize = 4;
 
+/// The setting that a misspelt key or variable was probably meant to be.
 pub struct Suggestion {
     /// The right spelling.
     pub key: String,
@@ -31,7 +33,8 @@ pub fn is_guard(key: &str) -> bool {
     VITAL.split_whitespace().any(|vital| flags.iter().any(|flag| flag == vital))
 }
 
-/// How many letters are wrong, missing, extra or swapped, if they are few. Case and punctuation do not count.
+/// Counts the wrong, missing, extra or swapped letters, or returns `None` if there are many. Case and punctuation are
+/// ignored.
 pub fn slips(written: &str, right: &str) -> Option<usize> {
     let [written, right] = [written, right].map(|text| {
         let letters: String = text.chars().filter(|each| each.is_alphanumeric()).collect();
@@ -42,9 +45,10 @@ pub fn slips(written: &str, right: &str) -> Option<usize> {
     is_comparable.then(|| strsim::osa_distance(&written, &right)).filter(|&slips| slips <= most)
 }
 
-/// `known` gives each right spelling with its flag. A key of the form `section.key` may also be in the wrong place.
+/// Finds the closest of the `known` spellings, each given with its flag. A key of the form `section.key` may also be in
+/// the wrong section.
 pub fn guess(written: &str, known: &[(String, String)]) -> Option<Suggestion> {
-    // Early releases of etcd had this name for it.
+    // Early releases of etcd called `trusted-ca-file` just `ca-file`.
     let written = &*written.replace(".ca-file", ".trusted-ca-file");
     let forms = [written].into_iter().chain(written.split_once('.').map(|(_, key)| key));
     let near = forms.flat_map(|form| known.iter().filter_map(move |(key, flag)| Some((slips(form, key)?, key, flag))));

@@ -1,4 +1,4 @@
-//! Lists, durations and other values, written as etcd takes them.
+//! Parsers for lists, durations and other values, in the forms that etcd accepts.
 
 use std::net::{SocketAddr, ToSocketAddrs};
 use std::ops::Deref;
@@ -8,7 +8,7 @@ use std::time::Duration;
 use quorate_state::discovery::registry::{BadInput, names};
 pub use quorate_state::units::duration;
 
-/// Items between commas. Spaces around them and empty ones do not count.
+/// A comma-separated list. Spaces around items and empty items are ignored.
 #[derive(Clone, Debug)]
 pub struct List<T>(pub Vec<T>);
 
@@ -33,13 +33,13 @@ impl<T> Deref for List<T> {
     }
 }
 
-/// A plain number, or a duration.
+/// Parses a time above zero, given as a number of seconds or as a duration.
 pub fn seconds(text: &str) -> Result<Duration, String> {
     let time = duration(text).or_else(|_| duration(&format!("{}s", text.trim())));
     time.ok().filter(|time| !time.is_zero()).ok_or_else(|| "it is not a number of seconds above zero".to_owned())
 }
 
-/// A whole number as Go and YAML 1.1 write it: `10_000`, `0x10`, `010` in octal, or `8.5e+09` as Helm does.
+/// Parses a whole number as Go and YAML 1.1 write it: `10_000`, `0x10`, `010` in octal, or `8.5e+09` as Helm does.
 pub fn integer(text: &str) -> Option<i128> {
     let text = text.trim().replace('_', "").to_ascii_lowercase();
     let (sign, unsigned) = text.strip_prefix('-').map_or((1, text.trim_start_matches('+')), |rest| (-1, rest));
@@ -61,7 +61,7 @@ pub fn datacenter(text: &str) -> Result<String, BadInput> {
     names::datacenter(text.trim()).map(|()| text.trim().to_owned())
 }
 
-/// A name's IPv4 address is preferred, and no host at all means every address.
+/// Resolves `host:port`. It prefers a name's IPv4 address, and an empty host means every address.
 pub fn socket_address(text: &str) -> Result<SocketAddr, String> {
     let (host, port) = text.trim().rsplit_once(':').ok_or("it has no port; write host:port")?;
     let port = port.parse().map_err(|_| format!("the port {port:?} is not a number up to 65535"))?;

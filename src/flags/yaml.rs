@@ -10,6 +10,7 @@ use super::spelling::is_guard;
 const DEPTH_MAX: usize = 64;
 const MERGE_KEY: &str = "<<";
 
+/// A parsed YAML value.
 pub enum Node {
     Null,
     Scalar { text: String, is_plain: bool },
@@ -20,14 +21,14 @@ pub enum Node {
 struct Loader<'a> {
     parser: Parser<&'a [u8]>,
     anchors: BTreeMap<String, Rc<Node>>,
-    /// Of the last event.
+    /// The line of the last parser event.
     line: u64,
     warnings: &'a mut Vec<String>,
 }
 
-/// The first document that holds anything.
+/// Parses the first YAML document in `text` that is not empty.
 pub fn load(text: &str, warnings: &mut Vec<String>) -> Result<Rc<Node>, String> {
-    // The parser needs the last line of a block of text to be ended.
+    // The parser needs the last line of a block scalar to end with a newline.
     let text = format!("{text}\n");
     let mut loader = Loader { parser: Parser::new(), anchors: BTreeMap::new(), line: 0, warnings };
     loader.parser.set_input(text.as_bytes());
@@ -72,7 +73,7 @@ impl Loader<'_> {
         documents.any(|document| !matches!(document.as_deref(), Ok(Node::Null)))
     }
 
-    /// Nothing, at the end of a list or a map.
+    /// Parses the next node. Returns `None` at the end of a list or a map.
     fn node(&mut self, depth: usize) -> Result<Option<Rc<Node>>, String> {
         if depth > DEPTH_MAX {
             return Err(format!("line {} is nested more than {DEPTH_MAX} deep", self.line));
@@ -126,7 +127,7 @@ impl Loader<'_> {
                 let Node::Map { entries: merged, .. } = &**source else {
                     return Err(format!("line {line} merges something that is not a map"));
                 };
-                // Unlike YAML's rules, etcd lets a merge replace the keys above it.
+                // Contrary to YAML's rules, etcd lets a merge replace the keys above it.
                 for key in merged.keys().filter(|key| written.contains(*key)) {
                     self.warnings.push(format!("line {line} merges {key:?} in, so the earlier value has no effect"));
                 }

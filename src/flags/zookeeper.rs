@@ -12,13 +12,13 @@ use quorate_state::zookeeper::path;
 use super::values::{List, duration};
 use crate::member::NetworkConfig;
 
-/// Well inside what a frame between members can carry.
+/// The upper bound on `--zk-max-frame-bytes`, well below what a frame between members can carry.
 const FRAME_BYTES_MAX: u64 = 32 << 20;
 const TIMEOUT_MIN: Duration = Duration::from_millis(100);
-/// The protocol counts milliseconds in 31 bits.
+/// The longest session timeout. ZooKeeper's protocol counts milliseconds in 31 bits.
 const TIMEOUT_MAX: Duration = Duration::from_millis(i32::MAX as u64);
 
-/// A place to listen.
+/// A `zk://` or `zks://` URL to listen on.
 #[derive(Clone)]
 pub struct ZkUrl(pub Url);
 

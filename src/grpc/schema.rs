@@ -1,4 +1,4 @@
-//! The messages' schema at run time.
+//! The protobuf schema, for reflection at run time.
 
 use std::sync::LazyLock;
 
@@ -12,7 +12,7 @@ pub fn descriptor(full_name: &str) -> MessageDescriptor {
     SCHEMA.get_message_by_name(full_name).expect("every message type was generated from the schema")
 }
 
-/// For scripts: with every field, and with numbers as numbers.
+/// Converts a message to JSON for scripts: every field is present, and 64-bit integers are numbers.
 pub fn to_json<M: prost::Name>(message: &M) -> serde_json::Value {
     let dynamic = DynamicMessage::decode(descriptor(&M::full_name()), &message.encode_to_vec()[..]);
     let options =

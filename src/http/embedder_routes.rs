@@ -18,7 +18,7 @@ type Handler = dyn Fn(http::Request<Bytes>) -> BoxFuture<'static, http::Response
 
 #[derive(Clone)]
 pub struct EmbedderRoute {
-    /// It serves this path, and all below it.
+    /// The route serves this path and all paths below it.
     pub path: String,
     pub handler: Arc<Handler>,
 }

@@ -1,7 +1,7 @@
-//! Keeps web pages out, unless the operator has let them in.
+//! Refuses requests from web pages, unless the operator has allowed their origin.
 //!
-//! A page can post to any address, so refusing to share the response is not enough: the request must not run. A page
-//! can also point its own name at this machine, and then its reads carry no origin, only that name as the host.
+//! A page can post to any address, so withholding the response is not enough: the request must not run. A page can also
+//! point its own name at this machine (DNS rebinding), and then its reads carry no origin, only that name as the host.
 
 use std::net::IpAddr;
 
@@ -17,6 +17,7 @@ use super::{ListenerKind, Settings};
 
 const ANY: &str = "*";
 
+/// Why a request's `Origin` or `Host` was refused.
 #[derive(Debug, thiserror::Error)]
 pub enum Refusal {
     #[error("requests from the origin {0:?} are refused; name it in --cors to allow them")]
@@ -34,7 +35,7 @@ impl Refusal {
     }
 }
 
-/// Returns the origin that may read the response, if the request has one.
+/// Checks a request's `Host` and `Origin`. Returns the origin to allow in the CORS headers, if one is needed.
 pub fn admit(settings: &Settings, surface: ListenerKind, request: &Request) -> Result<Option<HeaderValue>, Refusal> {
     let host = host_of(request);
     if !accepts_host(&settings.host_whitelist, surface, &host, request.headers()) {
@@ -49,8 +50,8 @@ pub fn admit(settings: &Settings, surface: ListenerKind, request: &Request) -> R
     }
 }
 
-/// Whether the page came from this port, as the console does. A stranger's page can pass for that by pointing its own
-/// name here, so a name counts only under TLS or on the list.
+/// Whether the page was served from this port, as the console is. Another site's page can fake that by pointing its own
+/// name here, so a name counts only under TLS or on the host whitelist.
 fn is_own_page(settings: &Settings, surface: ListenerKind, request: &Request, origin: &HeaderValue) -> bool {
     let Some(authority) = authority_of(request) else { return false };
     let (host, scheme) = (unbracketed(authority.host()), if surface.tls { "https" } else { "http" });
@@ -70,7 +71,7 @@ pub fn share_with(origin: Option<HeaderValue>, headers: &mut HeaderMap) {
     }
 }
 
-/// etcd makes operators write the port, but browsers leave out a scheme's usual one.
+/// Whether a `--cors` entry matches `origin`. etcd makes operators write the port, but browsers omit a default port.
 fn names_origin(allowed: &str, origin: &HeaderValue) -> bool {
     let allowed = allowed.trim_end_matches('/');
     let usual_port = if allowed.starts_with("https:") { ":443" } else { ":80" };
@@ -83,7 +84,7 @@ fn accepts_host(whitelist: &[String], surface: ListenerKind, host: &str, headers
     if surface.tls || whitelist.iter().any(listed) {
         return true;
     }
-    // As in etcd, the list does not bind a metrics port, which probes reach by any address.
+    // As in etcd, the whitelist does not apply to a metrics port, which probes reach by any address.
     if !whitelist.is_empty() && !surface.metrics_only {
         return false;
     }
@@ -97,7 +98,7 @@ fn is_from_browser(headers: &HeaderMap) -> bool {
         || headers.get(USER_AGENT).is_some_and(|agent| agent.as_bytes().starts_with(b"Mozilla/"))
 }
 
-/// Without the port. It is empty if the request names none that can be read.
+/// Returns the request's host without the port, or an empty string if it has no valid one.
 fn host_of(request: &Request) -> String {
     authority_of(request).map(|authority| unbracketed(authority.host()).to_owned()).unwrap_or_default()
 }

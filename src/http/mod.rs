@@ -1,4 +1,4 @@
-//! Everything on a client or metrics port: gRPC is passed on, and the rest is served here.
+//! Routes the requests on client and metrics ports: gRPC goes to the gRPC server, and the rest is served here.
 
 mod console;
 pub mod embedder_routes;
@@ -38,7 +38,7 @@ enum Route {
     OtherProfile,
 }
 
-/// `{*rest}` does not match an empty rest, so such paths have a line of their own.
+/// The member's own HTTP paths. `{*rest}` does not match an empty rest, so such paths have a line of their own.
 const ROUTES: &[(&str, Route)] = &[
     ("/v3/", Route::Gateway),
     ("/v3/{*rest}", Route::Gateway),
@@ -66,6 +66,7 @@ static ROUTER: LazyLock<matchit::Router<Route>> = LazyLock::new(|| {
     router
 });
 
+/// Which HTTP features a port serves, and to which origins and hosts.
 #[derive(Clone, Debug)]
 pub struct Settings {
     /// The origins whose pages may send requests, or `*`.
@@ -177,7 +178,7 @@ async fn route(node: Node<Tokio>, settings: &Settings, surface: ListenerKind, re
     }
 }
 
-/// Whether a path is a member's own, or may come to be, so that no embedder can have it.
+/// Whether a path belongs to the member, now or possibly later, so that no embedder may route it.
 pub(crate) fn is_reserved(path: &str) -> bool {
     let first_part = |path| str::split(path, '/').nth(1);
     ROUTES.iter().map(|&(own, _)| own).chain(["/v2"]).any(|own| first_part(own) == first_part(path))
@@ -191,6 +192,7 @@ pub(crate) fn decoded_path(uri: &Uri) -> Cow<'_, str> {
     percent_encoding::percent_decode_str(uri.path()).decode_utf8_lossy()
 }
 
+/// A URL's query string.
 #[derive(Clone, Copy)]
 pub(crate) struct Query<'a>(&'a str);
 

@@ -1,4 +1,4 @@
-//! Responses that no browser takes for a page.
+//! Builds HTTP responses with an explicit content type and `nosniff`, so that no browser mistakes one for a page.
 
 use bytes::Bytes;
 use http::header::{CONTENT_TYPE, X_CONTENT_TYPE_OPTIONS};

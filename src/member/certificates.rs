@@ -1,4 +1,4 @@
-//! When a member's certificates run out.
+//! Reads the expiry times of a member's certificates.
 
 use std::path::PathBuf;
 
@@ -6,7 +6,7 @@ use quorate_host::tls::files;
 use quorate_host::tls::x509::Certificate;
 use quorate_node::cluster::overview::Certificates;
 
-/// They are read at each call, since they may have been replaced.
+/// The paths of a member's certificates. The files are read at each call, since they may have been replaced.
 #[derive(Debug)]
 pub struct CertificateFiles(pub Vec<PathBuf>);
 

@@ -34,7 +34,7 @@ pub struct MemberConfig {
     pub node: quorate_node::Config,
 }
 
-/// Returns at once. The member runs on threads of its own.
+/// Starts a member on its own threads, and returns at once.
 pub fn start(MemberConfig { data_dir, wal_dir, network, engine, mut node }: MemberConfig) -> io::Result<Server> {
     node.fit(memory::budgets());
     let server = ServerConfig { data_dir, wal_dir, peers: network.peers.clone(), engine };

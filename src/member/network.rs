@@ -19,20 +19,20 @@ use crate::server::{PeerConfig, ServerError};
 #[derive(Clone, Debug)]
 pub struct NetworkConfig {
     pub client_urls: Vec<Url>,
-    /// If there are any, these serve clients all but gRPC, and `client_urls` serve only gRPC.
+    /// If not empty, these URLs serve clients everything but gRPC, and `client_urls` serve only gRPC.
     pub client_http_urls: Vec<Url>,
     pub metrics_urls: Vec<Url>,
     pub zookeeper_urls: Vec<Url>,
     pub peers: PeerConfig,
     pub dns: Option<DnsConfig>,
-    /// It covers the ports for metrics and for ZooKeeper too.
+    /// The TLS settings of the client ports, which also cover the ports for metrics and ZooKeeper.
     pub client_tls: Option<Accepting>,
     pub client_tuning: Tuning,
     pub http: http::Settings,
 }
 
 impl NetworkConfig {
-    /// Without TLS, and with the default timeouts.
+    /// Returns settings without TLS, and with the default timeouts.
     pub fn plain(client_urls: Vec<Url>, peer_urls: Vec<Url>) -> Self {
         Self {
             client_urls,
@@ -61,7 +61,8 @@ impl NetworkConfig {
         self.client_urls.iter().chain(&self.client_http_urls).map(exposure).max().unwrap_or_default()
     }
 
-    /// Self-signed ones are left out, since they are renewed unasked.
+    /// Returns the certificates whose expiry is reported. Self-signed ones are left out, since they renew
+    /// automatically.
     pub(crate) fn certificates(&self) -> CertificateFiles {
         let shown = self.client_tls.iter().chain(&self.peers.incoming_tls).filter_map(|tls| match &tls.identity {
             Identity::Given(pair) => Some(pair),
@@ -73,6 +74,7 @@ impl NetworkConfig {
     }
 }
 
+/// All the bound ports of a member except those for peers.
 pub struct ClientPorts {
     pub client: Vec<Port>,
     pub client_http: Vec<Port>,
@@ -84,15 +86,15 @@ pub struct ClientPorts {
     budget: Budget,
 }
 
-/// The connections of one run of a member.
+/// A member's client and metrics connections, from one start of its engine to the next.
 pub struct Connections {
     pub clients: Listeners,
-    /// They have a cap of their own, so that probes get through when clients have used up theirs.
+    /// The connections to metrics ports. They have their own cap, so that probes get through when clients fill theirs.
     pub monitors: Listeners,
 }
 
 impl ClientPorts {
-    /// Takes every port or none.
+    /// Binds all the client ports, or none if any fails.
     pub fn take(config: &NetworkConfig, budget: Budget) -> Result<Self, ServerError> {
         let bind = |urls| Port::bind_all(urls, config.peers.reuse_port);
         let bind_dns =

@@ -38,7 +38,7 @@ pub struct ProxyServer {
     pub proxy: Proxy<Tokio>,
     pub meters: Vec<Arc<CallMeter>>,
     request_bytes_max: usize,
-    /// Of requests under way, and as much of responses that wait for their clients.
+    /// The memory budget for requests in flight, and separately for responses that clients have yet to read.
     held_bytes_max: usize,
     usage: Usage,
 }
@@ -93,13 +93,14 @@ impl ProxyServer {
                 return Ok(tonic::Response::new(futures_util::stream::empty().boxed()));
             }
             let mut responses = guard.around(proxy.call(head, requests).map_err(status_of));
-            // Some clients wait for the headers before they send on a stream. Others retry only if none came.
+            // Duplex clients may wait for the headers before they send. Other clients retry only if no headers came, so
+            // theirs wait for the first response.
             let first = if METHODS[position].shape == CallKind::Duplex { None } else { responses.try_next().await? };
             Ok::<_, Status>(tonic::Response::new(futures_util::stream::iter(first.map(Ok)).chain(responses).boxed()))
         });
         let serve = move |request: http::Request<Body>| async move {
             let request = request.map(|body| arriving::counted(body, reservation(Direction::Arriving)));
-            // The hub bounds what watches hold, and renewals are small.
+            // Duplex responses need no reservation: the proxy's watch hub bounds watches, and renewals are small.
             if METHODS[position].shape == CallKind::Duplex {
                 let response = grpc.streaming(tower::service_fn(handler), request).await;
                 return response.map(|body| watch_body.lock().take().unwrap_or(body));
@@ -111,7 +112,7 @@ impl ProxyServer {
     }
 }
 
-/// A response that finds no room gives way to trailers that say so.
+/// Reserves memory for each large response. One that does not fit is replaced by trailers with an error.
 fn unsent(body: Body, reservation: impl Fn() -> Reservation + Send + 'static) -> Body {
     if http_body::Body::is_end_stream(&body) {
         return body;

@@ -1,4 +1,4 @@
-//! Everything on a proxy's ports: gRPC is passed on, and health and metrics are served here.
+//! Routes the requests on a proxy's ports: gRPC is passed on, and health and metrics are served here.
 
 use std::sync::Arc;
 

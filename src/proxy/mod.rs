@@ -1,4 +1,4 @@
-//! A gRPC proxy with its ports.
+//! Runs the gRPC proxy on its ports.
 
 pub mod grpc;
 pub mod http;
@@ -22,7 +22,7 @@ use crate::client::Client;
 use crate::http::{ListenerKind, Settings};
 use crate::server::ServerError;
 
-/// For the calls under way, and for withdrawing.
+/// How long a stopping proxy waits for calls in flight, and for withdrawing its registration.
 const STOP_TIMEOUT: Duration = Duration::from_secs(5);
 
 pub struct ProxyConfig {
@@ -38,8 +38,9 @@ pub struct ProxyConfig {
     pub registration: Option<ProxyRegistration>,
 }
 
+/// The settings with which a proxy registers itself under `--resolver-prefix`.
 pub struct ProxyRegistration {
-    /// Unlike the one that callers go through, it may have a login.
+    /// The client that registers the proxy. Unlike the client that forwards calls, it may have a login.
     pub client: Client,
     pub prefix: String,
     pub ttl: Duration,

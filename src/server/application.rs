@@ -14,17 +14,18 @@ use quorate_rt::{Disk, Transport};
 
 use super::ServerError;
 
-/// A server takes its application's ports once, and starts the application again after each repair.
+/// What a server runs. The server binds its ports once, and starts the application again after each repair.
 pub(crate) trait Application: Send + 'static {
     type Machine: StateMachine;
     type Ports;
     type Running;
-    /// The clients' connections of one run.
+    /// The clients' connections, from one start of the application to the next.
     type Connections;
 
     fn take_ports(&self, budget: Budget) -> Result<Self::Ports, ServerError>;
 
-    /// It is called once the data folder is known to be this member's, since self-signed certificates go there.
+    /// Creates any self-signed certificates. They go in the data folder, so this is called only once that is known to
+    /// be this member's.
     fn make_certificates(_ports: &Self::Ports) -> Result<(), ServerError> {
         Ok(())
     }
@@ -38,7 +39,7 @@ pub(crate) trait Application: Send + 'static {
 
     fn engine(running: &Self::Running) -> &Engine<Tokio, Self::Machine>;
 
-    /// Lets clients in.
+    /// Starts accepting client connections.
     fn open(&self, running: &Self::Running, ports: &Self::Ports, workers: &Spawner) -> io::Result<Self::Connections>;
 
     /// Resolves if a port stops accepting connections.
@@ -46,6 +47,6 @@ pub(crate) trait Application: Send + 'static {
         std::future::pending().await
     }
 
-    /// Gives the requests under way their time.
+    /// Gives the requests in flight time to finish.
     async fn drain(_running: &Self::Running, _connections: &Self::Connections) {}
 }

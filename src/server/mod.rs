@@ -1,4 +1,4 @@
-//! An engine on threads of its own, with its peer ports and its data folder. It starts again by itself to repair.
+//! Runs an engine on its own threads, with its peer ports and data folder. It restarts by itself to repair damage.
 
 pub mod application;
 mod peer_ports;
@@ -54,9 +54,9 @@ pub enum ServerError {
 
 #[derive(Clone, Copy, PartialEq, Eq)]
 enum Stop {
-    /// The cluster goes on without this member.
+    /// Only this member stops, and the cluster goes on without it.
     Alone,
-    /// Nobody is left to hand over to, and the others need this member's vote until they have drained too.
+    /// All members stop. None is left to take over leadership, and each keeps voting until the others have drained too.
     WithCluster,
 }
 
@@ -98,13 +98,13 @@ impl Server {
         unless(self.0.ready.wait_until(|&ready| ready), self.stopped()).await.unwrap_or(Ok(()))
     }
 
-    /// Like [`ready`](Self::ready), but a stop that comes first is an error too.
+    /// Like [`ready`](Self::ready), but also fails if the member is stopped before it is ready.
     pub(crate) async fn serving(&self) -> Result<(), String> {
         self.ready().await.map_err(|error| error.to_string())?;
         if self.0.ready.get() { Ok(()) } else { Err("it was stopped before it was ready".to_owned()) }
     }
 
-    /// Has the member hand over leadership, finish the requests under way, and stop.
+    /// Asks the member to transfer its leadership, finish the requests in flight, and stop.
     pub fn stop(&self) {
         self.request(Stop::Alone);
     }
@@ -123,7 +123,7 @@ impl Server {
         self.0.stop_requested.update(|requested| _ = requested.get_or_insert(stop));
     }
 
-    /// By the time it resolves, the ports and the data folder are free.
+    /// Resolves once the member has stopped, and its ports and data folder are free.
     pub async fn stopped(&self) -> Result<(), Arc<ServerError>> {
         self.0.outcome.wait_for(Option::clone).await
     }
@@ -135,7 +135,7 @@ fn run(config: ServerConfig, application: &impl Application, control: &Control) 
     loop {
         let workers = Workers::start()?;
         let outcome = runtime.block_on(resources.serve(application, control, workers.spawner()));
-        // This waits for disk operations under way, so none of them can overlap a restart.
+        // Dropping the runtime waits for disk operations in flight, so none of them can overlap a restart.
         drop((workers, runtime));
         match outcome? {
             AfterStop::Exit => return Ok(()),
@@ -154,7 +154,7 @@ impl<T: Application> Drop for Resources<T> {
 }
 
 impl<T: Application> Resources<T> {
-    /// Ports come first, so that a member that cannot have them leaves no folder behind.
+    /// Binds the ports and opens the data folder. Ports come first, so that a failure to bind leaves no folder behind.
     fn take(mut config: ServerConfig, application: &T) -> Result<Self, ServerError> {
         config.engine.limits.fit(memory::budgets());
         let budget = Budget::of_this_process()?;
@@ -207,8 +207,8 @@ impl<T: Application> Resources<T> {
         Ok(engine.finished(drain()).await)
     }
 
-    /// Also opens the peer ports: at once for a member that waits to be invited, and otherwise after its recovery.
-    /// Gives nothing if it is told to stop while it waits.
+    /// Starts the application, and opens the peer ports: at once for a member that waits to be invited, and otherwise
+    /// after recovery. Returns `None` if it is told to stop while it waits.
     async fn start(
         &self,
         application: &T,

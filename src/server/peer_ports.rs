@@ -24,7 +24,7 @@ pub struct PeerConfig {
 }
 
 impl PeerConfig {
-    /// Without TLS, and with the default timeouts.
+    /// Returns settings without TLS, and with the default timeouts.
     pub fn plain(urls: Vec<Url>) -> Self {
         let (read_timeout, write_timeout) = (peers::SILENCE_MAX, peers::SILENCE_MAX);
         Self {
@@ -67,7 +67,7 @@ impl PeerPorts {
         Ok(self.tls.iter().try_for_each(|acceptor| acceptor.load().map(drop))?)
     }
 
-    /// They run on the engine's thread.
+    /// Creates the listeners for the peer ports, which run on the engine's thread.
     pub fn listeners(&self) -> Listeners {
         Listeners::new(self.tuning, self.tls.clone(), self.connections_max, Spawner::here())
     }

@@ -1,4 +1,4 @@
-//! An agent on this machine.
+//! Sets up and runs an agent on this machine.
 
 use std::collections::BTreeMap;
 use std::net::IpAddr;
@@ -24,21 +24,22 @@ pub const TTL_SECONDS_DEFAULT: u32 = 15;
 pub struct AgentConfig {
     pub name: String,
     pub data_dir: PathBuf,
-    /// Without these, they are found from the cluster.
+    /// The host's datacenter. If this or `address` is `None`, it is worked out from the cluster.
     pub datacenter: Option<String>,
     pub address: Option<IpAddr>,
     pub capacity: Resources,
     pub labels: BTreeMap<String, String>,
     pub ttl_seconds: u32,
-    /// Or the reason why resources are only counted.
+    /// The cgroups that enforce limits, or the reason why resources are only counted.
     pub cgroups: Result<Cgroups, String>,
     pub allows_open_cluster: bool,
 }
 
+/// An agent that runs instances on this machine.
 #[derive(Clone)]
 pub struct LocalAgent {
     pub agent: Agent<Tokio>,
-    /// Unless its address was given.
+    /// The facts for finding the host's address again, or `None` if the address was given.
     cluster_facts: Option<Arc<ClusterFacts>>,
 }
 
@@ -47,7 +48,7 @@ fn address_in(cluster_facts: &ClusterFacts) -> IpAddr {
 }
 
 impl LocalAgent {
-    /// Waits for the cluster.
+    /// Opens the data folder and sets up the agent. It waits until the cluster can be reached.
     pub async fn prepare(config: AgentConfig, builder: ClientBuilder) -> Result<Self, Error> {
         let AgentConfig { name, data_dir, capacity, labels, ttl_seconds, cgroups, .. } = config;
         let (has_credentials, client) = (builder.has_credentials(), builder.build()?.into_remote());
@@ -96,7 +97,7 @@ impl LocalAgent {
         }
     }
 
-    /// A machine that has lost its address and has no other yet keeps the last.
+    /// Updates the host's address when the machine's changes. If the machine has no new one yet, the last stays.
     async fn follow_address(&self) -> NameInUse {
         let Some(cluster_facts) = &self.cluster_facts else { return std::future::pending().await };
         loop {

@@ -13,7 +13,8 @@ fn pids() -> impl Iterator<Item = Pid> {
     fs::read_dir("/proc").into_iter().flatten().flatten().filter_map(|entry| entry.file_name().to_str()?.parse().ok())
 }
 
-/// From the state on. They follow the program's name, which is in brackets and can hold anything.
+/// Returns the fields of `/proc/<pid>/stat` from the state on. They follow the program's name, which is in parentheses
+/// and can hold anything.
 pub fn stat_fields(pid: Pid) -> Vec<String> {
     let stat = fs::read(format!("/proc/{pid}/stat")).unwrap_or_default();
     let fields = stat.rsplit(|&byte| byte == b')').next().unwrap_or_default();
@@ -28,7 +29,7 @@ pub fn table() -> Vec<Process> {
     pids().filter_map(read).collect()
 }
 
-/// Each process that was started with the variable, and its value.
+/// Returns each process that was started with the environment variable `name`, and the variable's value.
 pub fn with_variable(name: &str) -> Vec<(Pid, String)> {
     let value = |pid| {
         let environment = fs::read(format!("/proc/{pid}/environ")).ok()?;
@@ -41,7 +42,7 @@ pub fn with_variable(name: &str) -> Vec<(Pid, String)> {
 
 pub fn signal(target: Target, signal: libc::c_int) {
     let (Target::Group(id) | Target::Process(id)) = target;
-    // Lower numbers would stand for every process, or for this one's group.
+    // `kill` would take lower ids to mean every process, or this process's own group.
     if let Ok(id @ 2..) = libc::pid_t::try_from(id) {
         // SAFETY: no memory is involved.
         unsafe { libc::kill(if matches!(target, Target::Group(_)) { -id } else { id }, signal) };
@@ -55,18 +56,19 @@ pub fn signal_descendants(signals: &[libc::c_int]) {
     }
 }
 
-/// These, and all that they have started.
+/// Kills the processes in `roots`, and all their descendants.
 pub fn kill_trees(roots: &[Pid]) {
     let below = descendants(&table(), roots).into_iter().map(|process| process.pid);
     below.chain(roots.iter().copied()).for_each(|pid| signal(Target::Process(pid), libc::SIGKILL));
 }
 
-/// From now on, a descendant whose parent ends becomes this process's child, and so cannot leave its tree.
+/// Makes this process a subreaper: an orphaned descendant becomes its child, and so cannot leave its tree.
 pub fn become_subreaper() {
     // SAFETY: the call takes numbers only.
     unsafe { libc::prctl(libc::PR_SET_CHILD_SUBREAPER, 1 as libc::c_ulong) };
 }
 
+/// The outcome of one attempt to reap a child process.
 pub enum Reaped {
     Child(Pid, ExitStatus),
     NoneHasEnded,
@@ -83,13 +85,13 @@ pub fn reap(waits: bool) -> Reaped {
     }
 }
 
-/// Returns whether that child had ended.
+/// Reaps the child `pid` without waiting, and returns whether it had ended.
 pub fn reap_child(pid: Pid) -> bool {
     // SAFETY: the call accepts a null pointer for the status.
     unsafe { libc::waitpid(pid as libc::pid_t, std::ptr::null_mut(), libc::WNOHANG) > 0 }
 }
 
-/// For a subreaper. Returns once all have gone.
+/// Kills and reaps all descendants, and returns once none is left. This process must be a subreaper.
 pub fn end_descendants() {
     loop {
         match reap(false) {

@@ -1,4 +1,4 @@
-//! What a member is told at its start, beside its engine's settings.
+//! A member's settings, apart from those of its engine.
 
 use std::sync::Arc;
 use std::time::Duration;
@@ -22,19 +22,19 @@ pub struct Config {
     pub progress_interval: Duration,
     /// The size of one piece of a streamed range.
     pub range_piece_bytes: usize,
-    /// For all requests that have arrived in part.
+    /// The memory budget for all requests that have arrived only in part.
     pub arriving_bytes_max: usize,
-    /// For all responses that wait for their clients.
+    /// The memory budget for all responses that their clients have yet to read.
     pub unsent_bytes_max: usize,
     pub txn_read_bytes_max: usize,
-    /// For turning responses into JSON.
+    /// The memory budget for converting responses to JSON.
     pub conversion_bytes_max: usize,
     pub state_limits: StateLimits,
     pub watch: watch::Limits,
     pub znode_clients: clients::Limits,
-    /// Without it, history stays until a client compacts it.
+    /// How much history auto-compaction keeps. With `None`, history stays until a client compacts it.
     pub retention: Option<Retention>,
-    /// Without `retention`: how much history is kept once the churn of hosts is about to fill the quota.
+    /// If `retention` is `None`: how much history is kept once the cluster has hosts and their churn nears the quota.
     pub retention_with_hosts: Option<Duration>,
     /// How often the leader compares the members' data.
     pub comparison_interval: Option<Duration>,

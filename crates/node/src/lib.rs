@@ -1,4 +1,5 @@
-//! One member serving etcd's API and ZooKeeper's protocol: it validates, proposes, reads, times leases and feeds watches.
+//! One member serving etcd's API and ZooKeeper's protocol. It validates requests, proposes commands, serves reads,
+//! times leases and feeds watches.
 //!
 //! Each feature is a folder with a service, which holds only what it needs. [`Node::start`] builds them, and starts
 //! their background tasks. The services share what is in [`member`].
@@ -60,7 +61,7 @@ use self::services::scheduler::Scheduling;
 use self::watch::WatchService;
 use self::zookeeper::ZooKeeperService;
 
-/// The level of etcd's API on offer. Clients parse it, so it is plain `x.y.z`.
+/// The version of etcd's API that Quorate offers. Clients parse it, so it is plain `x.y.z`.
 pub const ETCD_VERSION: &str = "3.7.0";
 
 /// A handle to a running member, and so to its [`Api`]. Clones are handles to the same member.
@@ -75,7 +76,7 @@ pub struct Api<R: Runtime> {
     pub auth: AuthService<R>,
     pub backup: BackupService<R>,
     pub cluster: ClusterService<R>,
-    /// Only if the member is to serve DNS.
+    /// The DNS service, if the member is configured to serve DNS.
     pub dns: Option<Dns<R>>,
     pub health: Health<R>,
     pub kv: KvService<R>,
@@ -122,13 +123,13 @@ impl<R: Runtime> Node<R> {
         &self.api.config
     }
 
-    /// Ends the streams, and gives requests under way until `drained` resolves.
+    /// Ends all streams, then waits a limited time for `drained`, so that requests in flight can finish.
     pub async fn drain(&self, drained: impl Future<Output = ()>) {
         self.member.close_streams();
         unless(R::sleep(self.engine().config().timing.leaderless()), drained).await;
     }
 
-    /// A handle for the calls of one connection, whose reservations count against that connection too.
+    /// Returns a handle for the calls of one connection. Its memory reservations also count against that connection.
     pub fn for_connection(&self, connection: Arc<Connection>) -> Self {
         Self { api: self.api.clone(), connection: Some(connection) }
     }
@@ -137,7 +138,7 @@ impl<R: Runtime> Node<R> {
         self.connection.as_ref()
     }
 
-    /// It starts out empty.
+    /// Opens an empty reservation in the memory budget for `direction`.
     pub fn reservation(&self, direction: Direction) -> Reservation {
         self.reservations.open(direction, self.connection().map(|connection| &connection.usage))
     }
@@ -239,7 +240,7 @@ impl<R: Runtime> Api<R> {
         }
     }
 
-    /// They end with the engine.
+    /// Starts the background tasks, which end when the engine stops.
     fn start_tasks(&self, proposer: &Arc<Proposer<R>>) {
         let (member, quota, halt) = (&self.member, &proposer.quota, self.member.engine().halt());
         let Config { comparison_interval, retention, retention_with_hosts, .. } = self.config;

@@ -86,7 +86,7 @@ impl Dev {
             data_dir: self.data_dir.join("agent"),
             datacenter: None,
             address: Some(Ipv4Addr::LOCALHOST.into()),
-            // It stands for a whole fleet, so examples fit on the smallest machine.
+            // This agent stands in for a whole fleet, so it claims enough CPU for examples on the smallest machine.
             capacity: Resources { millicores: facts::capacity().millicores.max(MILLICORES_MIN), ..facts::capacity() },
             labels: Default::default(),
             ttl_seconds: TTL_SECONDS_DEFAULT,

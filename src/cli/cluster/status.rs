@@ -12,9 +12,9 @@ use crate::cli::connection::endpoints::Endpoints;
 use crate::cli::output::{Output, table};
 use crate::cli::process::Exit;
 
-/// Beyond the two election timeouts that a member gives the others.
+/// How long to wait for the overview. It exceeds the two election timeouts that a member waits for its peers.
 const TIMEOUT: std::time::Duration = std::time::Duration::from_secs(15);
-/// Every other failure of a command exits with 1, so that stands for the worst.
+/// The exit code for a critical finding. It is 1 because every other failure of a command exits with 1 too.
 const EXIT_CRITICAL: u8 = 1;
 const EXIT_WARNING: u8 = 3;
 
@@ -49,7 +49,7 @@ impl Status {
     }
 }
 
-/// Many readers of JSON round a number of 64 bits.
+/// Rewrites cluster and member ids as hex strings, since many JSON parsers round 64-bit numbers.
 fn with_ids_in_hex(mut value: Value) -> Value {
     match &mut value {
         Value::Array(items) => items.iter_mut().for_each(|item| *item = with_ids_in_hex(item.take())),

@@ -77,7 +77,7 @@ impl LoginFlags {
 }
 
 impl Endpoints {
-    /// Zero means no limit.
+    /// Returns `--command-timeout`, if it is given. Zero becomes a timeout that never passes in practice.
     pub fn command_timeout(&self) -> Option<Duration> {
         self.command_timeout
             .map(|timeout| if timeout.is_zero() { Duration::from_secs(u32::MAX.into()) } else { timeout })
@@ -96,7 +96,7 @@ impl Endpoints {
         Ok(self.login.apply(self.tls.apply(builder)?)?)
     }
 
-    /// It takes only the flags for TLS, and starts the log.
+    /// Starts logging, and builds a detector for Mesos masters. Of the connection flags, only those for TLS apply.
     pub fn mesos_detector(&self, url: &str) -> Result<Detector, Failure> {
         LogFlags::for_commands().start()?;
         if self.login.is_given() {
@@ -106,13 +106,13 @@ impl Endpoints {
         Ok(Detector::mesos(url).connecting(tls).build()?)
     }
 
-    /// It also starts the log, where the client's loops say what goes wrong.
+    /// Connects a client. It also starts logging, through which the client's background tasks report problems.
     pub async fn client(&self) -> Result<Client, Failure> {
         LogFlags::for_commands().start()?;
         self.builder().await?.connect().await.map_err(explained)
     }
 
-    /// With one login for all.
+    /// Opens `count` benchmark connections, which share one login.
     pub async fn connections(&self, count: usize) -> Result<Vec<BenchConnection>, Failure> {
         let builder = self.builder().await?;
         let token = builder.clone().build()?.0.route().await.map_err(explained)?.token;

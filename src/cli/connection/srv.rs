@@ -19,7 +19,7 @@ pub struct SrvFlags {
 }
 
 impl SrvFlags {
-    /// Gives `given` unless a domain is named.
+    /// Returns the endpoints from SRV records if `--discovery-srv` names a domain, and otherwise those `given`.
     pub async fn endpoints(
         &self,
         given: &[List<String>],
@@ -32,7 +32,7 @@ impl SrvFlags {
         })
     }
 
-    /// Nothing, unless a domain is named.
+    /// Looks up the SRV records. Returns `None` unless `--discovery-srv` names a domain.
     pub async fn records(&self, trusts_public_cas: bool, allows_plain: bool) -> Result<Option<Vec<Peer>>, String> {
         let Some(domain) = self.discovery_srv.clone().filter(|domain| !domain.is_empty()) else { return Ok(None) };
         let suffix = self.discovery_srv_name.clone().filter(|suffix| !suffix.is_empty());

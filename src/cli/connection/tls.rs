@@ -25,7 +25,7 @@ pub struct ClientTlsFlags {
 }
 
 impl ClientTlsFlags {
-    /// Whether the system's CAs play no part.
+    /// Whether the flags replace the system's CAs, with a CA file or by skipping verification.
     pub fn has_own_trust(&self) -> bool {
         self.cacert.is_some() || self.insecure_skip_tls_verify
     }

@@ -1,4 +1,4 @@
-//! What belongs to the whole process: signals, panics, and what others can read of it.
+//! Process-wide concerns: signals, panics, and hiding passwords from other processes.
 
 pub(crate) mod systemd;
 
@@ -11,7 +11,7 @@ use quorate::services::processes::stat_fields;
 use quorate_rt::task::unless;
 use tokio::signal::unix::{SignalKind, signal};
 
-/// A panic is a broken invariant. A member must not go on with one of its tasks missing.
+/// Makes any panic end the process. A panic is a broken invariant, and a member must not go on with a task missing.
 pub fn exit_on_panic() {
     let report = std::panic::take_hook();
     std::panic::set_hook(Box::new(move |panic| {
@@ -20,24 +20,24 @@ pub fn exit_on_panic() {
     }));
 }
 
-/// Caught, a file size limit becomes a failed write with a message.
+/// Catches SIGXFSZ, so that exceeding the file size limit fails the write with a message and does not kill the process.
 pub fn catch_file_size_limit() -> io::Result<()> {
     signal(SignalKind::from_raw(libc::SIGXFSZ)).map(drop)
 }
 
-/// Listens from the call on, and resolves at the first SIGTERM or SIGINT.
+/// Starts listening for SIGTERM and SIGINT at once, and returns a future that resolves at the first of them.
 pub fn stop_signal() -> io::Result<impl Future<Output = ()>> {
     catch_file_size_limit()?;
     let (mut terminate, mut interrupt) = (signal(SignalKind::terminate())?, signal(SignalKind::interrupt())?);
     Ok(async move { _ = unless(terminate.recv(), interrupt.recv()).await })
 }
 
-/// `quorate get --prefix "" | head` is no failure.
+/// Whether the error is a closed pipe, which is not a failure: `quorate get --prefix "" | head` causes one.
 pub fn is_closed_pipe(failure: &(dyn Error + 'static)) -> bool {
     failure.downcast_ref::<io::Error>().is_some_and(|error| error.kind() == io::ErrorKind::BrokenPipe)
 }
 
-/// Ends the process with another program's exit code, and no message.
+/// An error that ends the process with this exit code, such as another program's, and no message.
 #[derive(Debug, thiserror::Error)]
 #[error("exit code {0}")]
 pub struct Exit(pub u8);
@@ -49,10 +49,11 @@ pub fn host_name() -> String {
     std::ffi::CStr::from_bytes_until_nul(&name).unwrap_or_default().to_string_lossy().into_owned()
 }
 
-/// Blots a password out of the arguments and variables that `/proc` shows, and closes this process's memory to its
-/// user's other programs. Call it once they have been parsed.
+/// Overwrites passwords in the arguments and variables that `/proc` shows, and closes this process's memory to its
+/// user's other programs. Call it after they have been parsed.
 pub fn hide_password() -> io::Result<()> {
-    /// `arg_start`, counted from the state. `arg_end`, `env_start` and `env_end` follow.
+    /// The index of `arg_start` in `/proc/<pid>/stat`, counted from the state field. `arg_end`, `env_start` and
+    /// `env_end` follow.
     const FIRST_BOUND: usize = 45;
     const NAMES: [&[u8]; 4] = [b"--user", b"--password", b"QUORATE_USER", b"QUORATE_PASSWORD"];
     let memory = File::options().read(true).write(true).open("/proc/self/mem");

@@ -7,7 +7,7 @@ use std::os::unix::ffi::OsStrExt;
 use socket2::{Domain, SockAddr, Socket, Type};
 use tracing::warn;
 
-/// It does nothing outside systemd.
+/// Sends `state` to systemd's notification socket. It does nothing outside systemd.
 pub fn notify(state: &str) {
     if let Some(address) = std::env::var_os("NOTIFY_SOCKET").filter(|address| !address.is_empty())
         && let Err(error) = send(address.as_bytes().to_vec(), state)
@@ -17,7 +17,7 @@ pub fn notify(state: &str) {
 }
 
 fn send(mut address: Vec<u8>, state: &str) -> io::Result<()> {
-    // This is how systemd writes a name in the abstract namespace.
+    // systemd writes a name in the abstract namespace with a leading `@`.
     if let Some(first @ b'@') = address.first_mut() {
         *first = 0;
     }

@@ -19,7 +19,7 @@ use crate::cli::process;
 use crate::cli::process::systemd;
 
 const TTL_SECONDS: std::ops::RangeInclusive<u64> = 2..=86_400;
-/// `EX_CONFIG`. The systemd unit does not restart after it.
+/// The exit code when another agent has this host's name: `EX_CONFIG`, after which the systemd unit does not restart.
 const EXIT_NAME_IN_USE: u8 = 78;
 
 #[derive(Args)]
@@ -79,7 +79,7 @@ fn ttl(text: &str) -> Result<u32, String> {
 }
 
 impl Agent {
-    /// When it exits, its instances go on, for the next agent to find.
+    /// Runs the agent until it is stopped. Its instances keep running, for the next agent to adopt.
     pub async fn run(self) -> Result<(), Failure> {
         process::hide_password()?;
         self.log.start()?;
@@ -118,13 +118,13 @@ pub struct Runner {
 
 impl Runner {
     pub fn run(self) -> Result<(), Failure> {
-        // A service manager may signal every process. This one has to outlast the instance.
+        // Catch stop signals: a service manager may signal every process, and this one has to outlast the instance.
         let _caught = process::stop_signal()?;
         Ok(if self.watchdog { runner::run_watchdog(&self.folder) } else { runner::run(&self.folder) }?)
     }
 }
 
-/// It prints why the command has failed, if it has.
+/// Runs the hidden `probe` subcommand, which prints the reason if the probe's command fails.
 pub fn guard_probe() -> Result<(), Failure> {
     let _caught = process::stop_signal()?;
     Ok(std::io::stdout().write_all(probe::guard_probe()?.unwrap_or_default().as_bytes())?)

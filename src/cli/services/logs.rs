@@ -13,7 +13,7 @@ use crate::cli::output::Output;
 use crate::cli::process;
 
 pub async fn print(client: &Client, output: Output, request: LogsRequest) -> Result<(), Failure> {
-    // This gives the usual errors, and leaves the client on a member that works.
+    // Read the service first: that gives the usual errors, and leaves the client on a member that works.
     client.read(methods::SERVICES, ServicesRequest { name: request.name.clone() }).await.map_err(plain)?;
     let mut pieces =
         client.route().await?.open(methods::LOGS.path, stream::iter([request.encode_to_vec().into()]).boxed());

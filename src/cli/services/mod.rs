@@ -162,7 +162,7 @@ impl Service {
     }
 }
 
-/// A member's own words, which name this program once already.
+/// Turns a refusal into the member's message without its `quorate: ` prefix, which is added again on printing.
 fn plain(error: Error) -> Failure {
     match error {
         Error::Refused { message, .. } => message.trim_start_matches("quorate: ").replace(char::is_control, " ").into(),
@@ -200,7 +200,7 @@ async fn show(client: &Client, output: Output, name: Option<String>) -> Result<(
     }?)
 }
 
-/// The inner error says why the state was not reached.
+/// Waits for a service to reach `state`. The inner error says why it did not.
 async fn wait(
     client: &Client,
     name: &str,
@@ -215,7 +215,7 @@ async fn wait(
         ..Default::default()
     };
     let mut last = String::new();
-    // Only a person wants to know what is taking so long.
+    // Print progress only to a terminal, since only a person wants to know what is taking so long.
     let progress = |service: &ServiceStatus| {
         if std::io::stderr().is_terminal() && std::mem::replace(&mut last, tables::standing(service)) != last {
             eprintln!("waiting: {last}");

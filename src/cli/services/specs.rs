@@ -1,4 +1,4 @@
-//! Reads the files of specs. A member judges what is in them.
+//! Reads the files of service specs. A member validates their contents.
 
 use std::collections::BTreeSet;
 use std::fs;
@@ -16,20 +16,20 @@ pub fn from_files(paths: &[PathBuf]) -> Result<Vec<SpecFile>, String> {
     paths.iter().map(read).collect()
 }
 
-/// Subfolders count too. Hidden names do not, since editors and Git keep their own files under them.
+/// Reads the `.toml` files in a folder and its subfolders. It skips hidden names, which editors and Git use.
 pub fn from_folder(folder: &Path, prunes: bool) -> Result<Vec<SpecFile>, String> {
     let is_spec = |path: &Path| path.extension().is_some_and(|end| end.eq_ignore_ascii_case("toml"));
     let (mut folders, mut visited, mut files) = (vec![folder.to_owned()], BTreeSet::new(), Vec::new());
     while let Some(folder) = folders.pop() {
         let unreadable = |error| format!("cannot read the folder {folder:?}: {error}");
-        // Links are followed, or their services would be pruned. They can lead in a circle.
+        // Symlinks are followed, or their services would be pruned. They can form a cycle, so visit each folder once.
         if !visited.insert(folder.canonicalize().map_err(unreadable)?) {
             continue;
         }
         for entry in fs::read_dir(&folder).map_err(unreadable)? {
             match entry.map_err(unreadable)?.path() {
                 path if path.file_name().is_some_and(|name| name.as_encoded_bytes().starts_with(b".")) => {}
-                // It may be a folder of specs on a disk that is not mounted.
+                // A dangling link may point to a folder of specs on a disk that is not mounted.
                 path if prunes && !path.exists() => return Err(format!("{path:?} is a link that leads nowhere")),
                 path if path.is_dir() => folders.push(path),
                 path => files.extend(is_spec(&path).then_some(path)),

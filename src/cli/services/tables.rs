@@ -1,4 +1,4 @@
-//! Services and hosts, for people.
+//! Formats services and hosts as tables for people to read.
 
 use quorate_state::proto::own::{HostStatus, InstanceStatus, ServiceStatus, ServicesResponse};
 use quorate_state::units::show_size;
@@ -15,7 +15,7 @@ fn summary(service: &ServiceStatus) -> Vec<String> {
     [&first].into_iter().chain(notes).map(|line| line.replace(char::is_control, " ")).collect()
 }
 
-/// On one line, with what ails the first instance that is not well.
+/// Summarizes a service on one line, with the note on its first unhealthy instance.
 pub fn standing(service: &ServiceStatus) -> String {
     let fails = service.instances.iter().find(|each| !each.healthy && !each.note.is_empty());
     let cause = fails.map(|each| format!("instance {}: {}", each.id, each.note.replace(char::is_control, " ")));

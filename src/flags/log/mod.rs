@@ -1,4 +1,4 @@
-//! The log: its level, its form and where it goes.
+//! The logging flags: level, format and outputs.
 
 #[cfg(feature = "cli")]
 mod start;

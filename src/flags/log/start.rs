@@ -11,7 +11,7 @@ use tracing_subscriber::fmt::writer::{BoxMakeWriter, MakeWriterExt};
 use super::{Format, Level, LogFlags};
 
 impl LogFlags {
-    /// `QUORATE_LOG` overrides the level, in the syntax of `tracing`'s filters.
+    /// Installs the logger. `QUORATE_LOG` overrides the level, in the syntax of `tracing`'s filters.
     pub fn start(&self) -> Result<(), String> {
         let level = match self.log_level {
             Level::Debug => "debug",
@@ -19,7 +19,7 @@ impl LogFlags {
             Level::Warn => "warn",
             Level::Error => "error",
         };
-        // openraft reports every failed call. The engine says what matters once.
+        // Other crates are off by default: openraft logs every failed call, and the engine logs what matters once.
         let filter =
             EnvFilter::try_from_env("QUORATE_LOG").unwrap_or_else(|_| EnvFilter::new(format!("off,quorate={level}")));
         let mut places: Vec<_> = self.log_outputs.iter().map(|place| canonical(place)).collect();
@@ -38,7 +38,7 @@ impl LogFlags {
     }
 }
 
-/// systemd passes standard error on to its journal.
+/// Normalizes the name of a log output. The journal is `stderr`, since systemd passes standard error on to it.
 fn canonical(place: &str) -> &str {
     if matches!(place, "default" | "systemd/journal") { "stderr" } else { place.trim_start_matches("file://") }
 }

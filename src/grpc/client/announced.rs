@@ -1,4 +1,4 @@
-//! Counts the responses that are read whole from another call.
+//! Reserves memory for gRPC responses by the length that their prefixes announce.
 
 use futures_util::StreamExt;
 use http_body::Frame;
@@ -8,7 +8,8 @@ use quorate_rt::reservation::{Reservation, UNCOUNTED_BYTES};
 use quorate_state::error::ApiError;
 use tonic::body::Body;
 
-/// tonic sets a message's whole length aside when it sees the prefix, and keeps that until the call ends.
+/// Grows `reservation` to the longest message that `body` announces. tonic allocates a message's whole length when it
+/// sees the prefix, and keeps that buffer until the call ends.
 pub(crate) fn counted(body: Body, mut reservation: Reservation) -> Body {
     let mut gauge = MessageBoundaries::default();
     Body::new(StreamBody::new(BodyStream::new(body).map(move |frame| {

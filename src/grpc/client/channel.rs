@@ -27,10 +27,12 @@ use super::replay::Recording;
 
 const DIAL_TIMEOUT: Duration = Duration::from_secs(3);
 
-/// Give it to a tonic client, in place of tonic's own channel. Clones share one connection.
+/// A gRPC channel to the instances of a service, for a tonic client to use in place of tonic's own channel. Clones
+/// share one connection.
 ///
-/// New calls go to the preferred instance, and calls under way finish where they began. A call goes on to the next
-/// instance only if the last one cannot have seen it. Any other failure is the caller's, and moves later calls on.
+/// New calls go to the preferred instance, and calls in flight finish where they began. A call is retried on the next
+/// instance only if the last one cannot have seen it. Any other failure is returned to the caller, and moves later
+/// calls to another instance.
 #[derive(Clone)]
 pub struct Channel(Arc<Shared>);
 
@@ -43,7 +45,7 @@ struct Shared {
 
 impl Channel {
     pub(crate) fn new(subscription: Subscription<Tokio>, tls: Option<Arc<Connector>>) -> Self {
-        // gRPC servers by default drop a client that pings, so the system's keepalive has to do.
+        // gRPC servers by default drop a client that pings, so rely on TCP keepalive instead.
         let (has_tls, dialer) =
             (tls.is_some(), Dialer { tls: tls.unwrap_or_default(), timeout: DIAL_TIMEOUT, ping: None });
         Self(Arc::new(Shared { subscription, dialer, has_tls, current: Mutex::default() }))
@@ -98,7 +100,7 @@ where
     }
 }
 
-/// tonic leaves it to the channel to keep `Request::set_timeout`.
+/// Parses the `grpc-timeout` header. tonic leaves it to the channel to enforce `Request::set_timeout`.
 fn timeout_in(headers: &HeaderMap) -> Option<Duration> {
     let text = headers.get("grpc-timeout")?.to_str().ok()?;
     let (count, unit) = text.split_at_checked(text.len().checked_sub(1)?)?;
@@ -118,7 +120,7 @@ fn code_in(headers: &HeaderMap) -> i32 {
     headers.get(Status::GRPC_STATUS).map_or(0, |code| Code::from_bytes(code.as_bytes()).into())
 }
 
-/// What a [`Channel`] receives.
+/// The body of a response received through a [`Channel`].
 pub struct ResponseBody {
     incoming: Incoming,
     channel: Channel,

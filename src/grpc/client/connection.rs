@@ -1,4 +1,4 @@
-//! An HTTP/2 connection to one server, which knows whether a failed request can have been seen.
+//! An HTTP/2 connection to one server. It can tell whether the server may have seen a request that failed.
 
 use std::error::Error;
 use std::io;
@@ -20,16 +20,17 @@ use tokio::io::{AsyncRead, AsyncWrite, ReadBuf};
 use tokio::sync::{Mutex, oneshot};
 use tonic::body::Body;
 
+/// The TLS settings and timeouts for connecting to servers.
 #[derive(Clone)]
 pub struct Dialer {
     pub tls: Arc<Connector>,
-    /// Up to the server's first bytes of HTTP/2.
+    /// The time limit for connecting, up to the server's first bytes of HTTP/2.
     pub timeout: Duration,
-    /// The silence after which a server with calls under way is pinged, and how long it may take to answer.
+    /// The silence after which a server with calls in flight is pinged, and how long it may take to answer.
     pub ping: Option<(Duration, Duration)>,
 }
 
-/// It connects when needed. Calls under way go on after it is dropped, and then the connection closes.
+/// An HTTP/2 connection that connects when needed. Once it is dropped, calls in flight finish, and then it closes.
 pub struct Http2Connection {
     url: Url,
     tls_name: String,
@@ -42,7 +43,7 @@ impl Http2Connection {
         Self { tls_name: tls_name.unwrap_or(url.host_name()).to_owned(), url, dialer, sender: Mutex::default() }
     }
 
-    /// Takes a request whose URI is only a path.
+    /// Sends a request whose URI is only a path, connecting first if needed.
     pub async fn send(&self, mut request: http::Request<Body>) -> Result<http::Response<Incoming>, Failure> {
         let mut uri = request.uri().clone().into_parts();
         uri.scheme = Some(if self.url.tls { http::uri::Scheme::HTTPS } else { http::uri::Scheme::HTTP });
@@ -53,7 +54,7 @@ impl Http2Connection {
         let mut sender = connected.map_err(|error| Failure::NotSent(root_cause(&error)))?;
         sender.try_send_request(request).await.map_err(|mut failure| {
             let (is_returned, error) = (failure.take_message().is_some(), failure.into_error());
-            // These are a server's promise that it has not begun the call, and never will.
+            // A graceful GOAWAY or a REFUSED_STREAM promises that the server has not begun the call, and never will.
             let declined = error.source().and_then(|cause| cause.downcast_ref::<h2::Error>()).is_some_and(|cause| {
                 cause.is_remote()
                     && cause.reason()
@@ -88,13 +89,13 @@ impl Http2Connection {
         let socket = TokioIo::new(FirstReadReporter { socket, heard: Some(heard) });
         let (sender, connection) = builder.handshake(socket).await.map_err(io::Error::other)?;
         tokio::spawn(connection);
-        // The system accepts connections for a server that is frozen or about to exit.
+        // Wait for the server's first bytes: the kernel accepts connections even for one that is frozen or exiting.
         hearing.await.unwrap_or_else(|_| Err(io::ErrorKind::ConnectionAborted.into()))?;
         Ok(slot.insert(sender).clone())
     }
 }
 
-/// Reports how the first read went.
+/// A socket that reports the outcome of its first read.
 struct FirstReadReporter {
     socket: Socket,
     heard: Option<oneshot::Sender<io::Result<()>>>,

@@ -1,4 +1,4 @@
-//! A client's calls, over gRPC.
+//! Carries a client's calls over gRPC.
 
 use std::collections::BTreeMap;
 use std::error::Error;
@@ -25,11 +25,11 @@ use super::connection::{Dialer, Http2Connection};
 
 const CONNECTIONS_MAX: usize = 128;
 
-/// It keeps a connection to each server that it has called.
+/// The `Link` for gRPC. It keeps a connection to each server that it has called.
 pub struct GrpcLink {
     dialer: Dialer,
     connections: Mutex<BTreeMap<String, Arc<Http2Connection>>>,
-    /// Of all the responses that are being read.
+    /// The limit on the total size of the responses that are being read.
     reading_bytes_max: Option<usize>,
     usage: Usage,
 }
@@ -48,7 +48,7 @@ impl Link for GrpcLink {
         }
         let new_connection = || Arc::new(Http2Connection::new(server.clone(), None, self.dialer.clone()));
         let http2 = connections.entry(server.to_string()).or_insert_with(new_connection).clone();
-        // A watch's events come in fragments.
+        // Watches are exempt from the limit, since their events come in fragments.
         let bytes_max = self.reading_bytes_max.filter(|_| head.path != methods::WATCH.path);
         let reservation =
             bytes_max.map(|max| Reservation::new(Direction::Unsent, max, self.usage.clone(), Usage::default()));
@@ -81,7 +81,7 @@ async fn open(
     Ok(grpc.streaming(request, PathAndQuery::from_static(head.path), Raw).await?.into_inner())
 }
 
-/// Only a status that was made on this side has a source.
+/// Classifies a status as the server's answer or a local failure. Only a status made on this side has a source.
 fn failure_of(status: Status) -> Failure {
     let ours = std::iter::successors(status.source(), |&cause| cause.source()).find_map(|cause| cause.downcast_ref());
     match (ours, status.source()) {

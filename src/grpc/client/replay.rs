@@ -11,19 +11,19 @@ use parking_lot::Mutex;
 use tonic::Status;
 use tonic::body::Body;
 
-/// gRPC's usual limit on a message, and some.
+/// The most bytes kept for a replay: a little more than gRPC's usual limit on a message.
 const KEPT_BYTES_MAX: usize = 5 << 20;
 
 struct RecordedBody {
     source: Body,
-    /// All that has been read from it, until that is too much or no longer needed.
+    /// All that has been read from `source`, or `None` once that is too much or no longer needed.
     kept: Option<VecDeque<Bytes>>,
     kept_bytes: usize,
-    /// Only the latest replay may read on.
+    /// The number of replays so far. Only the latest may read further from `source`.
     replays: u64,
 }
 
-/// The latest replay goes on after this is dropped.
+/// Records a request body, so that it can be replayed. The latest replay continues after this is dropped.
 pub struct Recording(Arc<Mutex<RecordedBody>>);
 
 impl Recording {

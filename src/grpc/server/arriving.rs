@@ -1,4 +1,4 @@
-//! Follows a stream's requests as they arrive.
+//! Reserves memory for a stream's requests as they arrive.
 
 use futures_util::StreamExt;
 use http_body::Frame;
@@ -7,8 +7,8 @@ use quorate_host::grpc::framing::MessageBoundaries;
 use quorate_rt::reservation::{Reservation, UNCOUNTED_BYTES};
 use tonic::body::Body;
 
-/// Counts the buffer in which tonic gathers them. It keeps the size of the longest message for as long as the stream
-/// lasts, and so does its room.
+/// Grows `reservation` with the buffer in which tonic gathers requests. That buffer, and so the reservation, keeps the
+/// size of the longest message for as long as the stream lasts.
 pub(crate) fn counted(body: Body, mut reservation: Reservation) -> Body {
     let mut gauge = MessageBoundaries::default();
     Body::new(StreamBody::new(BodyStream::new(body).map(move |frame| {

@@ -1,4 +1,4 @@
-//! One call by way of tonic, for methods that stream and for those that are not the member's own.
+//! Serves a call through tonic. It is used for streaming methods, and for those outside the member's method table.
 
 use std::sync::Arc;
 
@@ -85,7 +85,7 @@ impl Call {
         self.grpc().streaming(tower::service_fn(handler), self.request).await
     }
 
-    /// Like [`duplex`](Self::duplex), but tonic only reads the requests.
+    /// Like [`duplex`](Self::duplex), but tonic only decodes the requests, and `watch::body` encodes the responses.
     pub(crate) async fn watch<In, S, F>(self, serve: impl FnOnce(BoxStream<'static, In>) -> F + Send) -> Response
     where
         In: Message + Default + 'static,
@@ -106,7 +106,7 @@ impl Call {
     }
 }
 
-/// Why a call's requests have ended early.
+/// Holds the error that ended a call's request stream early, if any did.
 #[derive(Clone, Default)]
 pub(crate) struct BadRequest(Arc<Mutex<Option<Status>>>);
 
@@ -120,7 +120,7 @@ pub(crate) fn ending_on_bad_request<In: Send + 'static>(input: Streaming<In>) ->
 }
 
 impl BadRequest {
-    /// Ends the call with the reason, after the responses that are ready.
+    /// Wraps `responses`, so that a bad request ends the call with its error after the responses that are ready.
     pub(crate) fn around<Out>(
         self,
         mut responses: impl Stream<Item = Result<Out, Status>> + Unpin,
@@ -141,7 +141,7 @@ async fn single<In>(mut input: Streaming<In>) -> Result<In, Status> {
     }
 }
 
-/// Clients know an oversized message by another code and text than tonic's.
+/// Rewrites tonic's error for an oversized message to the code and text that etcd's clients expect.
 fn as_etcd_says(status: Status) -> Status {
     let numbers: Vec<&str> = status.message().split(' ').filter(|word| word.parse::<usize>().is_ok()).collect();
     match (status.code(), numbers.as_slice()) {

@@ -1,4 +1,4 @@
-//! What a request says about who sent it.
+//! Extracts the `Caller` from a request's metadata and connection.
 
 use std::sync::Arc;
 

@@ -1,9 +1,10 @@
-//! The served methods as data, for the code that treats them all alike.
+//! A table of the served gRPC methods, for the code that treats them all alike.
 
 use prost::Name;
 use quorate_state::methods;
 use quorate_state::methods::{Method, each_method};
 
+/// Whether a method is unary, streams its responses (`Replies`), or streams both ways (`Duplex`).
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub enum CallKind {
     Unary,
@@ -11,16 +12,17 @@ pub enum CallKind {
     Duplex,
 }
 
+/// One entry in the table of served methods.
 pub struct Listing {
     pub path: &'static str,
     pub shape: CallKind,
-    /// The messages' full names in the schema.
+    /// Returns the full schema name of the request message. `response` does so for the response message.
     pub request: fn() -> String,
     pub response: fn() -> String,
 }
 
 impl Listing {
-    /// Its responses come as things happen, for as long as the client stays.
+    /// Whether the method streams responses as things happen, for as long as the client stays.
     pub fn is_open_ended(&self) -> bool {
         match self.shape {
             CallKind::Unary => false,
@@ -53,7 +55,7 @@ macro_rules! list {
 }
 each_method!(list);
 
-/// The busiest methods come first, so a search is as quick as a hash.
+/// Returns a method's index in `METHODS`. The busiest come first, so a linear search is as quick as a hash.
 pub fn position(path: &str) -> Option<usize> {
     METHODS.iter().position(|method| method.path == path)
 }

@@ -10,10 +10,10 @@ use super::catalog::{self, METHODS};
 use super::items;
 use crate::grpc::schema;
 
-/// Counts the items of a long request before the codec inside sees it.
+/// A codec wrapper that counts the items of a long request before the inner codec decodes it.
 pub struct Checked<C> {
     inner: C,
-    /// In the catalog.
+    /// The method's index in `METHODS`.
     method: Option<usize>,
 }
 

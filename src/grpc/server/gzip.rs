@@ -1,5 +1,4 @@
-//! Calls whose messages are compressed. They are inflated before anything else reads them, so every other check sees
-//! their true size.
+//! Handles gzip for gRPC. Requests are inflated before anything else reads them, so every check sees their true size.
 
 use std::io::{Read, Write};
 use std::sync::Arc;
@@ -22,11 +21,12 @@ use tonic::body::Body;
 use super::limits::too_large;
 
 const COMPRESSED: u8 = 1;
-/// More is worked on by another thread, so that no other connection waits for it.
+/// Larger messages are inflated or deflated on another thread, so that no other connection waits for them.
 const INLINE_BYTES_MAX: usize = 32 << 10;
-/// That bounds the memory of messages that are being inflated, before they have room.
+/// Limits concurrent gzip jobs. That bounds the memory of messages being inflated, which have no reservation yet.
 static TURNS: Semaphore = Semaphore::const_new(4);
-/// Each message says whether it is compressed. A shorter one gains nothing, and a longer one would be held twice.
+/// The sizes of the responses that are compressed, which gRPC allows message by message. A shorter one would gain
+/// nothing, and a longer one would be held in memory twice.
 const DEFLATED_BYTES: std::ops::RangeInclusive<usize> = 256..=8 << 20;
 
 #[derive(Clone)]
@@ -47,7 +47,7 @@ impl Gzip {
         Body::new(StreamBody::new(messages))
     }
 
-    /// With its prefix.
+    /// Reads the next whole message, including its gRPC prefix.
     async fn next_message(&self, body: &mut Body, unread: &mut Bytes) -> Result<Option<(Bytes, Reservation)>, Status> {
         let (mut message, mut reservation) = (Vec::new(), (self.reservation)(Direction::Arriving));
         loop {
@@ -99,7 +99,8 @@ impl Gzip {
         Body::new(StreamBody::new(frames))
     }
 
-    /// A message that comes in pieces stays as it is, since it is sent before its compressed length could be known.
+    /// Compresses a chunk of whole messages. A message that comes in pieces is left as it is, since it is sent before
+    /// its compressed length could be known.
     async fn deflate(&self, chunk: Bytes, gauge: &mut MessageBoundaries) -> Bytes {
         let begins_whole = gauge.is_between_messages();
         gauge.pass(&chunk);
@@ -121,12 +122,12 @@ fn length_in(message: &[u8]) -> Option<usize> {
 }
 
 async fn elsewhere<T: Send + 'static>(work: impl FnOnce() -> T + Send + 'static) -> T {
-    // The turn goes with the work, which a client that leaves does not stop.
+    // The closure holds the permit, because it keeps running even if the client leaves.
     let turn = TURNS.acquire().await;
     Tokio::blocking(move || (work(), drop(turn)).0).await
 }
 
-/// Takes and gives a message with its prefix. It stops as soon as there is too much, and then yields nothing.
+/// Inflates a message; input and output both have the gRPC prefix. Returns `None` as soon as it exceeds `bytes_max`.
 fn inflate_up_to(message: &[u8], bytes_max: usize) -> Result<Option<Bytes>, Status> {
     let mut inflated = vec![0; PREFIX_BYTES];
     let outcome = MultiGzDecoder::new(&message[PREFIX_BYTES..]).take(bytes_max as u64 + 1).read_to_end(&mut inflated);

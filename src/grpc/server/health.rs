@@ -14,7 +14,7 @@ use super::call::{Call, Request};
 pub const CHECK: &str = "/grpc.health.v1.Health/Check";
 pub const WATCH: &str = "/grpc.health.v1.Health/Watch";
 
-/// On the wire, the request is one string in field 1 and the response one number there, as prost encodes these types.
+/// The request is one string in field 1, and the response one number in field 1. prost encodes these types just so.
 type Service = String;
 type ServingStatus = i32;
 
@@ -24,7 +24,7 @@ const SERVICE_UNKNOWN: ServingStatus = 3;
 
 const REQUEST_BYTES_MAX: usize = 4 << 10;
 
-/// A member or a proxy.
+/// The server whose health is reported: a member or a proxy.
 pub trait Subject: Send + Sync + 'static {
     fn is_live(&self) -> impl Future<Output = bool> + Send;
     fn stopped(&self) -> impl Future<Output = ApiError> + Send;

@@ -5,12 +5,12 @@ use prost::encoding::{DecodeContext, WireType, decode_key, decode_varint, skip_f
 use prost_reflect::{Kind, MessageDescriptor};
 use quorate_state::error::ApiError;
 
-/// What an item takes once it is decoded, roughly.
+/// Roughly the memory that one decoded item takes.
 pub const ITEM_BYTES: usize = 160;
-/// An item that means anything takes this much at least: a key of one byte, in a message of its own.
+/// The smallest encoding of a meaningful item: a key of one byte, in a message of its own.
 const ENCODED_ITEM_BYTES_MIN: usize = 5;
 const ITEMS_ALWAYS_TAKEN: usize = 1024;
-/// Decoding refuses what is deeper.
+/// The deepest nesting that is counted. Decoding refuses anything deeper.
 const DEPTH_MAX: usize = 100;
 
 struct Count {
@@ -19,7 +19,7 @@ struct Count {
     txn_operations_max: usize,
 }
 
-/// Refuses a request that cannot be valid for its number of items, as soon as that shows. Returns that number.
+/// Returns the number of items in a request, or refuses it as soon as it has too many to be valid.
 pub fn check(kind: &MessageDescriptor, encoded: &[u8], txn_operations_max: usize) -> Result<usize, ApiError> {
     let items_max = encoded.len() / ENCODED_ITEM_BYTES_MIN + ITEMS_ALWAYS_TAKEN;
     let mut count = Count { items: 0, items_max, txn_operations_max };
@@ -41,8 +41,8 @@ pub fn too_many(kind: &MessageDescriptor) -> ApiError {
 }
 
 impl Count {
-    /// Returns how much of the limit on operations the message uses, or nothing if it is beyond a limit. It stops at
-    /// what is malformed, as decoding will.
+    /// Counts a message's items. Returns how much of the limit on operations it uses, or `None` if it exceeds a limit.
+    /// It stops at malformed input, as decoding will.
     fn walk(&mut self, kind: &MessageDescriptor, mut encoded: &[u8], depth_left: usize) -> Option<usize> {
         let (is_txn, mut lengths, mut longest, mut nested) = (is_txn(kind), [0; 4], 0, 0);
         while depth_left > 0

@@ -1,4 +1,4 @@
-//! The limits on the messages of a call, and the refusals that go with them.
+//! The limits on a call's messages, and the errors for exceeding them.
 
 use quorate_host::runtime::Tokio;
 use quorate_node::Node;
@@ -15,7 +15,7 @@ pub(crate) fn not_one_request() -> Status {
     Status::internal("grpc: a unary call takes exactly one request")
 }
 
-/// Clients match this text.
+/// The error for an oversized message. Clients match its text.
 pub(crate) fn too_large(size: impl std::fmt::Display, limit: impl std::fmt::Display) -> Status {
     Status::resource_exhausted(format!("grpc: received message larger than max ({size} vs. {limit})"))
 }

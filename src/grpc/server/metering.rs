@@ -1,4 +1,4 @@
-//! Counts a call as its bytes pass, with a few atomic additions and no lock.
+//! Records a call's metrics as its bytes pass, with a few atomic additions and no lock.
 
 use std::pin::Pin;
 use std::sync::Arc;
@@ -18,7 +18,7 @@ use tonic::{Code, Status};
 
 use super::call::Request;
 
-/// For a call that streams.
+/// Serves a streaming call, and records its bytes and final status.
 pub(crate) fn measure<F: Future<Output = Response> + Send + 'static>(
     mut call: OpenCall,
     request: Request,
@@ -37,6 +37,7 @@ pub(crate) fn measure<F: Future<Output = Response> + Send + 'static>(
     measured.boxed()
 }
 
+/// Records the metrics of one call in flight.
 pub(crate) struct OpenCall {
     meter: Arc<CallMeter>,
     began: Instant,
@@ -71,7 +72,7 @@ impl OpenCall {
     }
 }
 
-/// A call without a status is one that its client left.
+/// A call that is dropped without a status counts as cancelled, since its client has left.
 impl Drop for OpenCall {
     fn drop(&mut self) {
         self.end(Code::Cancelled);

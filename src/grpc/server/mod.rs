@@ -1,4 +1,4 @@
-//! Hands gRPC calls to a member.
+//! Dispatches gRPC calls to a member's services.
 
 pub(crate) mod arriving;
 pub(crate) mod call;
@@ -102,7 +102,8 @@ macro_rules! handler {
 
 macro_rules! route {
     ($($shape:ident $name:ident $path:literal $service:ident.$function:ident($request:ty) -> $response:ty;)*) => {
-        /// In the order of [`METHODS`]. Each is boxed, so that a call does not carry the state of the largest method.
+        /// The handlers, in the order of [`METHODS`]. Each future is boxed, so that a call does not carry the state of
+        /// the largest method.
         const HANDLERS: &[Handler] = &[$(handler!($shape $service.$function)),*];
     };
 }

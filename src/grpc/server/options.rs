@@ -1,4 +1,4 @@
-//! How a call is carried, as its method and its metadata decide. Members and proxies follow the same terms.
+//! Per-call options, such as compression, that follow from the method and metadata. Members and proxies share them.
 
 use futures_util::FutureExt;
 use futures_util::future::BoxFuture;
@@ -17,11 +17,11 @@ const ENCODING: HeaderName = HeaderName::from_static("grpc-encoding");
 const ACCEPT_ENCODING: HeaderName = HeaderName::from_static("grpc-accept-encoding");
 const GZIP: &str = "gzip";
 
-/// etcd's Go client takes a learner's refusal to another member only if it has the code of the client's own release,
-/// which changed with this one. A watch or a renewal still goes on only after `Unavailable`.
+/// The etcd release that changed the code of a learner's refusal. etcd's Go client retries on another member only if it
+/// gets the code of its own release. A watch or a renewal still resumes only after `Unavailable`.
 const LEARNER_CODE_CHANGED: (usize, usize) = (3, 6);
 
-/// What is to be done to the response.
+/// The changes to make to a call's response.
 pub(crate) struct CallOptions {
     gzip: Option<Gzip>,
     has_new_learner_code: bool,
@@ -29,7 +29,7 @@ pub(crate) struct CallOptions {
 }
 
 impl CallOptions {
-    /// Leaves a request whose messages are not compressed. The health service has no `method`.
+    /// Reads the options from `request`, and decompresses its body. `method` is `None` for the health service.
     pub fn take(
         request: &mut Request,
         method: Option<(&Listing, &CallMeter)>,
@@ -84,7 +84,7 @@ impl CallOptions {
     }
 }
 
-/// The major and minor number, if the client gives them.
+/// Parses the major and minor number of the client's API version, if it gives them.
 fn api_version(headers: &HeaderMap) -> Result<Option<(usize, usize)>, Status> {
     let Some(value) = headers.get(API_VERSION) else { return Ok(None) };
     let text = std::str::from_utf8(value.as_bytes());
@@ -93,7 +93,7 @@ fn api_version(headers: &HeaderMap) -> Result<Option<(usize, usize)>, Status> {
     Ok(numbers.next().zip(numbers.next()))
 }
 
-/// As in etcd, a client that sends gzip is answered in it. Older ones do not list what they take.
+/// Whether to compress responses to a client that sends gzip, as etcd does. Older clients list no accepted encodings.
 fn takes_gzip(headers: &HeaderMap) -> bool {
     let lists_it = |list: &HeaderValue| list.to_str().is_ok_and(|list| list.split(',').any(|name| name.trim() == GZIP));
     !headers.contains_key(ACCEPT_ENCODING) || headers.get_all(ACCEPT_ENCODING).iter().any(lists_it)

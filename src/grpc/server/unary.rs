@@ -1,4 +1,4 @@
-//! Calls with one request and one response. They are nearly all calls, and take a shorter way than tonic's.
+//! Unary calls. Nearly all calls are unary, so they take a shorter path than tonic's.
 
 use std::pin::Pin;
 use std::task::{Context, Poll};
@@ -26,7 +26,7 @@ use super::limits::{message_bytes_max, not_one_request, too_large};
 use super::metering::OpenCall;
 use crate::grpc::schema;
 
-/// A long request comes with its room, to be held while it waits for its answer.
+/// Reads and decodes the request. A long one comes with a memory reservation, to be held until it is answered.
 pub(crate) async fn read<In: Name + Default>(
     node: &Node<Tokio>,
     mut body: Body,
@@ -73,7 +73,7 @@ pub(crate) async fn read<In: Name + Default>(
         .map_err(|error| Status::internal(format!("grpc: error unmarshalling request: {error}")))
 }
 
-/// Returns how long the whole will be, once that is known.
+/// Checks the gRPC prefix, and returns the message's length including that prefix. Returns `None` until it has arrived.
 fn check_prefix(received: &[u8], message_bytes_max: usize) -> Result<Option<usize>, Status> {
     let Some(&[compressed, a, b, c, d]) = received.first_chunk::<PREFIX_BYTES>() else { return Ok(None) };
     match u32::from_be_bytes([a, b, c, d]) as usize {
@@ -99,18 +99,19 @@ pub(crate) fn respond(node: &Node<Tokio>, outcome: Result<impl Answer, Status>, 
     }
 }
 
+/// The result of a unary method, which can be encoded as a response body.
 pub(crate) trait Answer {
     fn into_body(self, node: &Node<Tokio>, call: &OpenCall) -> Result<Body, ApiError>;
 }
 
 impl<M: Message> Answer for M {
-    /// The request may have changed something, so a lack of room must not read as a refusal.
+    /// Encodes the response. The request may have changed something, so a lack of memory must not read as a refusal.
     fn into_body(self, node: &Node<Tokio>, call: &OpenCall) -> Result<Body, ApiError> {
         whole(&self, node, call).or(Err(ApiError::ResponseDropped))
     }
 }
 
-/// A large range is sent piece by piece.
+/// The response to a Range call, which is sent piece by piece if it is large.
 pub(super) struct RangeAnswer(pub Ranged);
 
 impl Answer for RangeAnswer {

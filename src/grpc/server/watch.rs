@@ -23,7 +23,7 @@ struct Pieces {
     end: Option<Status>,
 }
 
-/// Says whether more of its response is to come.
+/// Appends a piece to `chunk`, and returns whether more of the same response is to come.
 fn append(chunk: &mut Vec<u8>, piece: Outgoing) -> Result<bool, Status> {
     if let Some(head) = piece.head {
         let length = i32::try_from(head.encoded_len() + piece.events.len() + piece.bytes_to_come).map_err(|_| {

@@ -6,15 +6,15 @@ use quorate_host::listener::Response;
 
 use super::{not_found, reply};
 
-/// Each file of `assets/`, by name.
+/// The name and content of each file in `assets/`.
 const ASSETS: &[(&str, &str)] = include!(concat!(env!("OUT_DIR"), "/console.rs"));
 
-/// With trusted types and no policy for them, no text can be turned into markup.
+/// The content security policy. It requires trusted types and allows no policy for them, so no text can become markup.
 const POLICY: &str = "default-src 'none'; script-src 'self'; style-src 'self'; img-src 'self'; connect-src 'self'; \
                       base-uri 'none'; form-action 'none'; frame-ancestors 'none'; \
                       require-trusted-types-for 'script'; trusted-types 'none'";
 
-/// `name` is what follows `/ui/`.
+/// Serves the console file `name`, which is the path after `/ui/`. With `None`, it redirects `/ui` to `/ui/`.
 pub fn serve(name: Option<&str>) -> Response {
     let Some(name) = name.map(|name| if name.is_empty() { "index.html" } else { name }) else {
         let mut response = reply::text(StatusCode::TEMPORARY_REDIRECT, "");

@@ -29,7 +29,7 @@ pub fn response(status: Status) -> Response {
     reply::json(http_status(code), &json!({ "code": code as i32, "message": message, "error": message }))
 }
 
-/// The last line of a stream that failed.
+/// Formats the last line of a stream that failed.
 pub fn line(status: &Status) -> String {
     let (code, http) = (status.code() as i32, http_status(status.code()));
     let error = json!({

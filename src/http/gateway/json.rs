@@ -13,20 +13,22 @@ use tonic::Status;
 use super::objects::count_values;
 use crate::grpc::server::items;
 
-/// A larger message is converted away from the tasks that keep the cluster going.
+/// Larger messages are converted on a blocking thread, away from the tasks that keep the cluster going.
 const INLINE_BYTES_MAX: usize = 64 << 10;
-/// Converting takes many times a message's size. So each large one takes its part of these, and a quarter at least.
+/// Shares of the memory for conversions, which take many times a message's size. Each large conversion holds permits in
+/// proportion to its need, and at least a quarter of them.
 static TURNS: Semaphore = Semaphore::const_new(TURN_PARTS);
 const TURN_PARTS: usize = 64;
-/// What a value of a request takes on the way, and what an item of a response's lists does, roughly.
+/// Roughly the memory that converting one JSON value of a request takes. `ITEM_BYTES` is that for one list item of a
+/// response.
 const VALUE_BYTES: usize = 256;
 const ITEM_BYTES: usize = 1024;
-/// As base64, in a buffer that doubles.
+/// The memory that rendering takes for each byte of a response: base64, in a buffer that grows by doubling.
 const RENDERED_BYTES_PER_BYTE: usize = 4;
-/// A value that means anything takes this much of a request at least, on average.
+/// The least average size of a JSON value in a meaningful request.
 const JSON_VALUE_BYTES_MIN: usize = 6;
 
-/// Returns the message with gRPC's framing.
+/// Converts a JSON request to a protobuf message with gRPC's framing.
 pub async fn parse(node: &Node<Tokio>, kind: MessageDescriptor, json: Bytes) -> Result<Bytes, Status> {
     let mut reservation = node.reservation(Direction::Arriving);
     if json.len() > UNCOUNTED_BYTES {
@@ -49,7 +51,7 @@ pub async fn parse(node: &Node<Tokio>, kind: MessageDescriptor, json: Bytes) -> 
     .await
 }
 
-/// A number may come as text, and `"+1"` would be read as 1.
+/// Refuses a count of instances with a plus sign. A number may come as a string, and `"+1"` would be read as 1.
 fn refuse_signed_count(kind: &MessageDescriptor, json: &[u8]) -> Result<(), Status> {
     let request = (kind.name() == "ControlRequest").then(|| serde_json::from_slice::<serde_json::Value>(json).ok());
     match request.flatten().as_ref().and_then(|request| request["instances"].as_str()) {
@@ -60,7 +62,7 @@ fn refuse_signed_count(kind: &MessageDescriptor, json: &[u8]) -> Result<(), Stat
     }
 }
 
-/// Returns the JSON, with the two halves of `envelope` around it.
+/// Converts an encoded response to JSON, with the two halves of `envelope` around it.
 pub async fn render(
     node: &Node<Tokio>,
     kind: MessageDescriptor,
@@ -104,7 +106,7 @@ async fn convert(
     if input.len() <= INLINE_BYTES_MAX {
         return work(input);
     }
-    // The turn goes with the work, which a client that leaves does not stop.
+    // The closure holds the permits, because it keeps running even if the client leaves.
     let turn = TURNS.acquire_many(parts.max(TURN_PARTS / 4) as u32).await;
     Tokio::blocking(move || (work(input), drop(turn)).0).await
 }

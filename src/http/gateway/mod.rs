@@ -32,10 +32,11 @@ use crate::grpc::server::catalog;
 use crate::grpc::server::catalog::{CallKind, METHODS};
 use crate::grpc::{schema, server};
 
-/// Base64 takes four bytes for three, and names and spaces need some room too.
+/// How much larger than its message a JSON request may be. Base64 takes four bytes for three, and names and spaces add
+/// more.
 const JSON_BYTES_PER_MESSAGE_BYTE: usize = 2;
 
-/// JSON is made whole in memory, and takes several times this on the way.
+/// The largest response that is converted. JSON is built whole in memory, which takes several times this size.
 const RESPONSE_BYTES_MAX: usize = 128 << 20;
 
 /// The HTTP headers that reach the call, and the metadata that each becomes.
@@ -55,7 +56,7 @@ struct Target {
     response: MessageDescriptor,
 }
 
-/// `None` is a route of etcd's whose method is not served.
+/// The gRPC method of each route, or `None` for a route of etcd's whose method is not served.
 static TARGETS: LazyLock<HashMap<&str, Option<Target>>> = LazyLock::new(|| {
     let target = |position: usize| {
         let method = &METHODS[position];
@@ -65,7 +66,7 @@ static TARGETS: LazyLock<HashMap<&str, Option<Target>>> = LazyLock::new(|| {
     routes().map(|(route, path)| (route, catalog::position(&path).map(target))).collect()
 });
 
-/// `route` is the path below `/v3/`.
+/// Serves a JSON request. `route` is the path below `/v3/`.
 pub async fn serve(node: Node<Tokio>, route: &str, request: Request) -> Response {
     let served = match TARGETS.get(route) {
         None => Err(Status::not_found("Not Found")),
@@ -87,12 +88,12 @@ impl Target {
             .await
             .map_err(explain_size)?
             .ok_or_else(|| Status::internal("quorate: the call gave no answer"))?;
-        // A call that is left before its status counts as cancelled.
+        // Read the trailers, since a call that is dropped before its status counts as cancelled.
         responses.trailers().await?;
         Ok(reply::whole(StatusCode::OK, reply::JSON, self.render(node, response, ["", ""]).await?))
     }
 
-    /// Each response is one line and one HTTP chunk, because some clients parse chunk by chunk.
+    /// Serves a streaming method. Each response is one line and one HTTP chunk, because some clients parse by chunk.
     async fn stream(&'static self, node: Node<Tokio>, request: Request) -> Result<Response, Status> {
         let responses = self.call(node.clone(), request).await?;
         let render = move |response| self.render(node.clone(), response, ["{\"result\":", "}\n"]);
@@ -108,7 +109,8 @@ impl Target {
         Ok(response)
     }
 
-    /// The response is counted while it waits for its turn, and then its JSON until the client has taken it.
+    /// Converts a response to JSON. Memory is reserved for the response while it waits for conversion, and then for the
+    /// JSON until the client has read it.
     async fn render(&self, node: Node<Tokio>, response: Bytes, envelope: [&'static str; 2]) -> Result<Bytes, Status> {
         let counted = |bytes: Bytes| match bytes.len() {
             ..=UNCOUNTED_BYTES => Ok(bytes),
@@ -131,7 +133,7 @@ impl Target {
             server::limits::message_bytes_max(&node).saturating_mul(JSON_BYTES_PER_MESSAGE_BYTE),
             node.clone(),
         );
-        // The request is a new one, so it lacks the certificate's name: a browser presents a certificate unasked.
+        // The new request deliberately lacks the certificate's name, since a browser presents a certificate unasked.
         let mut call = http::Request::new(self.requests(objects).await?);
         *call.uri_mut() = Uri::from_static(self.path);
         *call.headers_mut() = metadata(&head.headers);

@@ -8,6 +8,7 @@ use quorate_node::Node;
 use quorate_rt::reservation::Direction;
 use tonic::Status;
 
+/// Reads the JSON objects of a request body, one at a time.
 pub struct Objects {
     body: RequestBody,
     unread: Bytes,
@@ -15,7 +16,7 @@ pub struct Objects {
     pub node: Node<Tokio>,
 }
 
-/// Finds where an object ends. Whether it is valid is for the parser to say.
+/// Finds where a JSON object ends, and leaves validation to the parser.
 #[derive(Default)]
 struct Scanner {
     depth: usize,
@@ -37,9 +38,9 @@ impl Scanner {
     }
 }
 
-/// About how many values an object holds, unless that is more than `values_max`, or a list is longer than `list_max`.
+/// Estimates the number of values in a JSON object. Returns `None` above `values_max`, or for a list above `list_max`.
 pub fn count_values(json: &[u8], values_max: usize, list_max: usize) -> Option<usize> {
-    // For each list that is open, the depth of objects at which it stands, and its length.
+    // `lists` holds, for each open list, the object depth at which it began and its length.
     let (mut scanner, mut lists, mut values) = (Scanner::default(), Vec::new(), 0);
     for &byte in json {
         scanner.ends_at(byte);
@@ -64,13 +65,13 @@ impl Objects {
         Self { body, unread: Bytes::new(), object_bytes_max, node }
     }
 
-    /// The one object of a body. An empty body stands for an empty object.
+    /// Reads the body's only object. An empty body stands for an empty object.
     pub async fn only(mut self) -> Result<Bytes, Status> {
         let Some(object) = self.next().await? else { return Ok(Bytes::from_static(b"{}")) };
         if self.skip_blanks().await? { Err(invalid("the body goes on after its JSON object")) } else { Ok(object) }
     }
 
-    /// The client may be silent for any time before the object, though not within it.
+    /// Reads a stream's next object. The client may be silent for any time before the object, though not within it.
     pub async fn next_of_stream(&mut self) -> Result<Option<Bytes>, Status> {
         while let Err(error) = self.skip_blanks().await {
             if !RequestStalled::caused(&error) {
@@ -106,7 +107,7 @@ impl Objects {
         Err(invalid("the body ends in the middle of a JSON object"))
     }
 
-    /// Says whether anything follows them.
+    /// Skips whitespace, and returns whether anything follows it.
     async fn skip_blanks(&mut self) -> Result<bool, Status> {
         let mut skipped = 0;
         while self.fill().await? {
@@ -122,7 +123,7 @@ impl Objects {
         Ok(false)
     }
 
-    /// Says whether there is anything left to read.
+    /// Refills `unread` if it is empty, and returns whether there is anything left to read.
     async fn fill(&mut self) -> Result<bool, Status> {
         while self.unread.is_empty() {
             let Some(frame) = self.body.frame().await else { return Ok(false) };

@@ -1,4 +1,4 @@
-//! Clients' calls, under the names and labels of Go's gRPC metrics.
+//! The metrics of clients' calls, under the names and labels of Go's gRPC metrics.
 
 use std::sync::Arc;
 
@@ -32,7 +32,7 @@ pub fn write(page: &mut Page, meters: &[Arc<CallMeter>]) {
     page.counter("grpc_server_started_total", "Calls begun, over gRPC or the JSON gateway.");
     methods.iter().for_each(|(labels, meter)| page.labelled(labels, meter.started.get()));
 
-    // Zeros are written too: a rate misses the first errors of a series that begins with them.
+    // Zeros are written too, since `rate()` misses the first errors of a series that begins with them.
     page.counter("grpc_server_handled_total", "Calls ended, by status.");
     for (labels, meter) in &methods {
         for (code, handled) in CODE_NAMES.iter().zip(&meter.handled) {

@@ -1,4 +1,4 @@
-//! `/metrics`: the figures of one member or proxy, under the names that etcd's dashboards and alerts query.
+//! `/metrics`: the metrics of one member or proxy, under the names that etcd's dashboards and alerts query.
 
 mod calls;
 mod page;

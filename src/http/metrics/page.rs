@@ -1,11 +1,12 @@
-//! Prometheus's text format. Names, help and labels are all ours, so nothing needs escaping.
+//! Writes Prometheus's text format. Names, help and labels all come from this program, so nothing needs escaping.
 //!
-//! The figures live below the adapters and are only read here, so a metrics crate would add nothing but a second copy.
+//! The lower layers keep the values, which are only read here, so a metrics crate would add nothing but a second copy.
 
 use std::fmt::{Display, Write};
 
 use quorate_engine::meters::Histogram;
 
+/// A page of metrics that is being written.
 #[derive(Default)]
 pub struct Page {
     pub text: String,

@@ -1,4 +1,4 @@
-//! What the system says about this process. A figure that it does not give is left out.
+//! The process metrics: CPU, memory and descriptors. A metric that the system does not provide is left out.
 
 use std::fs;
 

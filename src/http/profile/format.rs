@@ -75,7 +75,7 @@ struct Function {
 struct Builder {
     profile: Profile,
     strings: HashMap<String, i64>,
-    /// By name and file.
+    /// Function ids, by the string indexes of their name and file.
     functions: HashMap<(i64, i64), u64>,
 }
 
@@ -119,7 +119,7 @@ impl Builder {
         })
     }
 
-    /// A location has a line for each function that is inlined there.
+    /// Adds a location and returns its id. It has one line for each function that is inlined there.
     fn location(&mut self, symbols: &[Symbol]) -> u64 {
         let line = |symbol: &Symbol| Line {
             function_id: self.function(symbol.name(), symbol.filename().into_owned()),

@@ -15,8 +15,8 @@ use super::{Query, reply};
 const SECONDS_DEFAULT: u64 = 30;
 const SECONDS_MAX: u64 = 300;
 const SAMPLES_PER_SECOND: u32 = 100;
-/// Unwinding a stack from a signal could wait for a lock that the interrupted code holds in one of these libraries. So
-/// samples that fall in them are dropped, and with them the time spent in system calls.
+/// Libraries whose samples are dropped, and with them the time spent in system calls. Unwinding a stack from a signal
+/// could wait for a lock that the interrupted code holds in one of them.
 const UNSAFE_TO_UNWIND: [&str; 5] = ["libc", "libgcc", "pthread", "vdso", "ld-linux"];
 
 pub async fn cpu(stopping: impl Future, query: Query<'_>) -> Response {

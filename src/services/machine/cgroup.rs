@@ -1,4 +1,4 @@
-//! Limits through cgroup v2: one group for each instance, under a group that is the agent's to manage.
+//! Enforces resource limits through cgroup v2: one group for each instance, under a group that the agent manages.
 
 use std::path::{Path, PathBuf};
 use std::{fs, io};
@@ -9,15 +9,17 @@ use quorate_state::services::supervision::process_tree::{Pid, Target};
 use crate::services::processes::signal;
 
 const MOUNT: &str = "/sys/fs/cgroup";
-/// A group with children that have limits can hold no process itself, so those and the runners go into this one.
+/// The child group for the runners and the parent group's own processes. A group whose children have limits can hold no
+/// process itself.
 const LEAF: &str = "agent";
 const HOLDING_UNIT: &str = "quorate-instances.service";
 const MEMBERS: &str = "cgroup.procs";
 const CONTROLLERS: &str = "+cpu +memory";
 const PERIOD_MICROS: u64 = 100_000;
-/// The kernel's least quota.
+/// The smallest CPU quota that the kernel accepts.
 const QUOTA_MICROS_MIN: u64 = 1000;
 
+/// The parent cgroup under which the agent creates its instances' groups.
 pub struct Cgroups(PathBuf);
 
 fn has_controllers(file: &Path) -> io::Result<bool> {
@@ -25,7 +27,7 @@ fn has_controllers(file: &Path) -> io::Result<bool> {
     Ok(["cpu", "memory"].iter().all(|wanted| listed.split_whitespace().any(|each| each == *wanted)))
 }
 
-/// A process of another PID namespace is listed as zero.
+/// Returns the processes in a group. It skips those of another PID namespace, which are listed as zero.
 fn members(group: &Path) -> Vec<Pid> {
     let listed = fs::read_to_string(group.join(MEMBERS)).unwrap_or_default();
     listed.lines().filter_map(|line| line.parse().ok()).filter(|&pid| pid != 0).collect()
@@ -36,7 +38,8 @@ fn own_group() -> Option<PathBuf> {
     listing.lines().find_map(|line| line.strip_prefix("0::/")).map(|path| Path::new(MOUNT).join(path))
 }
 
-/// systemd starts the next agent in the unit's own group, and the kernel refuses that once it has limits below.
+/// Whether `group` is the agent's own systemd unit. systemd starts the next agent in that group, which the kernel
+/// refuses once there are limits below it.
 fn is_own_unit(group: &Path) -> bool {
     std::env::var_os("INVOCATION_ID").is_some() && own_group().as_deref() == Some(group)
 }
@@ -46,13 +49,14 @@ pub(super) fn out_of_memory_kills(instance: &Path) -> u64 {
     events.lines().find_map(|line| line.strip_prefix("oom_kill ")?.parse().ok()).unwrap_or(0)
 }
 
-/// Takes a runner out of the agent's group, so that it shares its instance's fate and not the agent's.
+/// Moves the calling runner out of the agent's group, so that it shares its instance's fate and not the agent's.
 pub(super) fn join_beside(instance: &Path) {
     fs::write(instance.with_file_name(LEAF).join(MEMBERS), "0").ok();
 }
 
 impl Cgroups {
-    /// That of the unit which holds the instances, or else the one that this process is alone in. Fails with the reason.
+    /// Finds a cgroup to manage: that of `HOLDING_UNIT`, or else one that this process is alone in. The error says why
+    /// there is none.
     pub fn delegated() -> Result<Self, String> {
         let own =
             own_group().filter(|own| own.join("cgroup.controllers").exists()).ok_or("this machine has no cgroup v2")?;
@@ -99,15 +103,16 @@ impl Cgroups {
         }
         if limits.memory_bytes > 0 {
             write("memory.max", limits.memory_bytes.to_string())?;
-            // Otherwise the kernel kills one process, and the instance goes on without it. Linux has this from 4.19.
+            // Kill the whole group on OOM, or the instance would go on with one process missing. Needs Linux 4.19.
             write("memory.oom.group", "1".to_owned()).ok();
-            // There is no such file without swap.
+            // Errors are ignored, since the file does not exist without swap.
             write("memory.swap.max", "0".to_owned()).ok();
         }
         Ok(group)
     }
 
-    /// Returns whether it was empty. It goes by the list of members, since `cgroup.kill` exists only from Linux 5.14.
+    /// Kills a group's processes, and returns whether it was already empty. It goes by the list of processes, since
+    /// `cgroup.kill` exists only from Linux 5.14.
     pub fn kill(&self, name: &str) -> bool {
         let members = members(&self.0.join(name));
         members.iter().for_each(|&pid| signal(Target::Process(pid), libc::SIGKILL));

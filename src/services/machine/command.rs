@@ -12,7 +12,7 @@ use serde::{Deserialize, Serialize};
 
 use super::create_folder;
 
-/// The rest of an agent's environment may hold its password.
+/// The only variables that commands inherit. The rest of an agent's environment may hold its password.
 const INHERITED: [&str; 7] = ["PATH", "HOME", "USER", "LANG", "LC_ALL", "TZ", "TMPDIR"];
 
 pub fn inherited() -> impl Iterator<Item = (&'static str, OsString)> {
@@ -23,7 +23,7 @@ pub fn inherited() -> impl Iterator<Item = (&'static str, OsString)> {
 pub struct CommandSpec {
     pub launch: Launch,
     pub user: Option<String>,
-    /// It is made if no other is named.
+    /// The working folder that is created and used if the spec names none.
     pub own_folder: PathBuf,
 }
 
@@ -59,7 +59,7 @@ struct User {
 }
 
 impl User {
-    /// By name, or by a number, which needs no account.
+    /// Looks up a user by name or by numeric id. A numeric id needs no account.
     fn find(text: &str) -> io::Result<Self> {
         let (name, number) = (CString::new(text)?, text.parse::<u32>().ok());
         let (mut entry, mut texts) = (std::mem::MaybeUninit::<libc::passwd>::uninit(), vec![0; 16 << 10]);

@@ -1,4 +1,4 @@
-//! What the system says of this machine.
+//! Facts about this machine: its capacity and its addresses.
 
 use std::io;
 use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr, ToSocketAddrs, UdpSocket};
@@ -6,7 +6,7 @@ use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr, ToSocketAddrs, UdpSocket}
 use quorate_log::url::{Place, Url};
 use quorate_state::services::spec::Resources;
 
-/// Addresses that are kept for examples, and so lie along the default route.
+/// Addresses reserved for documentation, which therefore lie along the default route.
 const ANYWHERE: [IpAddr; 2] =
     [IpAddr::V4(Ipv4Addr::new(203, 0, 113, 1)), IpAddr::V6(Ipv6Addr::new(0x2001, 0xdb8, 0, 0, 0, 0, 0, 1))];
 
@@ -18,9 +18,9 @@ pub fn capacity() -> Resources {
     Resources { millicores: cores * 1000, memory_bytes: pages * page_bytes }
 }
 
-/// The first by which this machine reaches one of the servers, and others could reach it.
-/// With `is_reached_from_afar`, a server on
-/// loopback has clients on other machines too. Nothing is sent.
+/// Returns the first local address that routes to one of `servers` and is not loopback, or else a loopback address.
+/// With `is_reached_from_afar`, a server on loopback has clients on other machines too, so the default route is tried
+/// as well. No packet is sent.
 pub fn address_towards(servers: &[Url], is_reached_from_afar: bool) -> IpAddr {
     let resolve = |server: &Url| match server.place {
         Place::Tcp { port, .. } => (server.host_name(), port).to_socket_addrs().ok()?.min_by_key(SocketAddr::is_ipv6),

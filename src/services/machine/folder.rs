@@ -1,4 +1,4 @@
-//! An agent's data folder, and who it is.
+//! An agent's data folder, which holds the agent's identity.
 
 use std::fs::{self, File, OpenOptions};
 use std::io::{self, Write};
@@ -19,7 +19,8 @@ pub struct AgentFolder {
     pub id: Arc<str>,
     name: String,
     secret: String,
-    /// No copy of the folder has it: one on this machine is another file, and one elsewhere is in another boot.
+    /// A hash of the folder's inode and the machine's boot id, which no copy of the folder shares: a copy on this
+    /// machine has another inode, and one elsewhere another boot id.
     pub(super) location: String,
     _lock: File,
 }
@@ -47,9 +48,10 @@ impl AgentFolder {
         Ok(Self { path, id, name: name.to_owned(), secret, location, _lock: lock })
     }
 
-    /// From now on the folder is this host's. It also puts back what someone has deleted while the agent runs.
+    /// Creates the subfolders and identity files, which ties the folder to this host. It also restores any that were
+    /// deleted while the agent runs.
     pub(super) fn lay_out(&self) -> io::Result<()> {
-        // Instances that run as other users pass through to their own folders.
+        // Instances that run as other users must be able to traverse `work` to reach their own folders.
         create_folder(&self.path.join("work"), 0o711)?;
         ["runs", "logs"].iter().try_for_each(|part| create_folder(&self.path.join(part), 0o700))?;
         for (file, text) in [(IDENTITY, format!("{} {}\n", self.id, self.name)), (SECRET, self.secret.clone())] {

@@ -1,4 +1,4 @@
-//! Tells the sockets of an instance from those of other programs.
+//! Tells an instance's listening sockets from those of other programs.
 
 use std::collections::BTreeMap;
 use std::net::SocketAddr;
@@ -19,24 +19,25 @@ use tokio::time::Instant;
 
 use crate::services::processes;
 
-/// However many instances ask, the kernel's tables are read no more often than this.
+/// The least time between reads of the kernel's socket tables, however many instances are checked.
 const READ_INTERVAL: Duration = Duration::from_millis(100);
-/// A daemon listens on behalf of these.
+/// Container clients, on whose behalf a daemon listens.
 const CONTAINER_CLIENTS: [&str; 4] = ["docker", "docker-compose", "nerdctl", "podman"];
 
-/// A file in `/proc/<pid>/fd`, and where it leads.
+/// A link in `/proc/<pid>/fd`, and its target.
 type Descriptor = (PathBuf, PathBuf);
 
+/// Finds who listens on instances' ports, and caches what it has read.
 #[derive(Default)]
 pub(super) struct Listeners {
-    /// With when the read began.
+    /// When the last read of the socket tables began, and the rows that it found.
     last_read: tokio::sync::Mutex<Option<(Instant, Vec<Row>)>>,
-    /// While an instance keeps these open, nothing else has to be read.
+    /// The sockets that each instance was found to listen on. While it keeps them open, no table has to be read.
     found: Mutex<BTreeMap<Place, (SocketAddr, Vec<Descriptor>)>>,
 }
 
 impl Listeners {
-    /// `pid` is that of the instance's first process.
+    /// Finds who listens at `address`: the instance, another program or nobody. `pid` is the instance's first process.
     pub async fn at(self: Arc<Self>, place: Place, pid: Option<Pid>, address: SocketAddr) -> Listener {
         let is_open = |(file, socket): &Descriptor| fs::read_link(file).is_ok_and(|now| now == *socket);
         if self.found.lock().get(&place).is_some_and(|(at, held)| *at == address && held.iter().all(is_open)) {
@@ -77,11 +78,11 @@ fn judge(rows: &[Row], pid: Option<Pid>, address: SocketAddr) -> (Listener, Vec<
         cannot_tell |= CONTAINER_CLIENTS.contains(&name.trim_end());
         match descriptors(process.pid) {
             Ok(all) => held.extend(all.into_iter().filter(|(_, link)| rows.iter().any(|row| link_of(row) == *link))),
-            // A program with more rights than the agent hides its files. So does one that has ended.
+            // Descriptors are unreadable if the process has more privileges than the agent, or if it has ended.
             Err(_) => cannot_tell |= processes::stat_fields(process.pid).first().is_some_and(|state| state != "Z"),
         }
     }
-    // The port was free when the instance started, so it has the benefit of the doubt.
+    // When in doubt, count a socket as the instance's, since the port was free when the instance started.
     let is_own = |row: &Row| cannot_tell || held.iter().any(|(_, link)| *link == link_of(row));
     let sockets = rows.iter().map(|row| Socket { address: row.local.ip(), is_tcp: row.is_tcp, is_own: is_own(row) });
     (listener_at(address.ip(), &Vec::from_iter(sockets)), held)

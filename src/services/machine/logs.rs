@@ -1,4 +1,4 @@
-//! An instance's output, in files that are named by where they begin in all that it has ever written.
+//! Stores an instance's output in rotating files, each named by its offset in all that the instance has ever written.
 
 use std::fs::{self, File, OpenOptions};
 use std::io::{self, Write};
@@ -46,7 +46,7 @@ impl LogWriter {
 }
 
 impl Write for LogWriter {
-    /// A file ends with a whole line, unless that would make it twice its size.
+    /// Appends to the log, and rotates a full file at the end of a line, or mid-line once it is twice its size.
     fn write(&mut self, bytes: &[u8]) -> io::Result<usize> {
         let is_deleted = self.file.metadata()?.nlink() == 0;
         if is_deleted || self.bytes >= FILE_BYTES * if self.is_at_line_start { 1 } else { 2 } {
@@ -63,7 +63,7 @@ impl Write for LogWriter {
     }
 }
 
-/// From `from`, or from the oldest that is kept. A piece that is cut is cut after a line, if it has one.
+/// Reads a piece from offset `from`, or from the oldest byte kept. A full piece ends at a line break, if it has one.
 pub fn read(folder: &Path, from: u64) -> io::Result<LogPiece> {
     let starts = starts(folder)?;
     let at = starts.partition_point(|&start| start <= from).saturating_sub(1);

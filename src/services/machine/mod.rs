@@ -1,6 +1,7 @@
-//! An agent's machine. Each instance runs under a [runner], which outlives the agent.
+//! Runs instances on the agent's machine. Each runs under a [runner], which outlives the agent.
 //!
-//! A runner holds its FIFO of orders open for as long as it lives. So the agent finds its survivors without a pid.
+//! A runner holds its FIFO of orders open for as long as it lives, so a new agent finds surviving runners without a
+//! pid.
 
 mod cgroup;
 mod command;
@@ -53,10 +54,11 @@ use crate::discovery::checks::Check;
 
 const RUN: &str = "run.json";
 
+/// The `Machine` that runs instances as real processes.
 pub struct LocalMachine {
     folder: AgentFolder,
     cgroups: Option<Cgroups>,
-    /// They have to be reaped.
+    /// The runners that this agent has started, kept so that they can be reaped.
     runners: Mutex<BTreeMap<Place, Child>>,
     survivors: Mutex<Survivors>,
     listeners: Arc<Listeners>,
@@ -70,7 +72,7 @@ fn create_folder(path: &Path, mode: u32) -> io::Result<()> {
     DirBuilder::new().recursive(true).mode(mode).create(path)
 }
 
-/// A reader sees the old contents or the new. No sync is needed, since the processes that it tells of die with the power.
+/// Replaces a file atomically. No sync is needed, since a power loss also ends the processes that the file describes.
 fn replace_file(path: &Path, contents: impl AsRef<[u8]>) -> io::Result<()> {
     let draft = path.with_extension("new");
     fs::write(&draft, contents).and_then(|()| fs::rename(draft, path))
@@ -83,7 +85,7 @@ impl LocalMachine {
         Self { folder, cgroups, runners: Mutex::default(), survivors, listeners: Arc::default() }
     }
 
-    /// Until this, the folder can still be given to a host of another name.
+    /// Ties the data folder to this host. Until then, it can still be given to a host of another name.
     pub fn claim_folder(&self, datacenter: &str) -> io::Result<()> {
         self.folder.lay_out().and_then(|()| self.folder.note_datacenter(datacenter))
     }
@@ -100,7 +102,7 @@ impl LocalMachine {
         self.folder.path.join(kind).join(service).join(id.to_string())
     }
 
-    /// No other process on the machine has it in its environment.
+    /// Returns the marker of a run: a value that no other process on the machine has in its environment.
     fn marker(&self, place: &Place) -> String {
         marker_prefix(&self.folder) + &Self::run_name(place)
     }
@@ -123,7 +125,7 @@ impl LocalMachine {
         let path = std::ffi::CString::new(folder.join(ORDERS).into_os_string().into_encoded_bytes())?;
         // SAFETY: the pointer is to a live string that ends in a zero.
         succeeded(unsafe { libc::mkfifo(path.as_ptr(), 0o600) })?;
-        // Open both ways, it never ends for the runner, and counts as read from the moment that the runner exists.
+        // Opened both ways, the FIFO never ends for the runner, and has a reader from the moment the runner exists.
         let mut orders = OpenOptions::new().read(true).write(true).open(folder.join(ORDERS))?;
         orders.write_all(&encode(Order::LiveUntil(live_until)))?;
         let mut runner = own_program(runner::SUBCOMMAND);
@@ -144,7 +146,7 @@ impl LocalMachine {
     }
 }
 
-/// It fails unless a runner is there.
+/// Opens a runner's FIFO for writing orders. It fails unless the runner is alive.
 fn open_orders(folder: &Path) -> io::Result<File> {
     OpenOptions::new().write(true).custom_flags(libc::O_NONBLOCK).open(folder.join(ORDERS))
 }
@@ -165,7 +167,7 @@ fn read_run_files(folder: &Path) -> RunFiles {
 }
 
 impl Machine for LocalMachine {
-    /// What cannot be told from its record is ended.
+    /// Reads the recorded runs. A run whose record is unreadable is stopped, and its folder removed.
     fn remembered(&self) -> Vec<Run> {
         let read = |folder: PathBuf| {
             let run = fs::read(folder.join(RUN)).ok().and_then(|bytes| Run::decode(&bytes).ok());
@@ -201,9 +203,9 @@ impl Machine for LocalMachine {
     }
 
     fn is_free(&self, address: SocketAddr) -> bool {
-        // It never listens, since a runner that is forked just now would hold the port for a moment.
+        // Only bind, and never listen, since a runner that is forked just now would hold the port for a moment.
         let socket = if address.is_ipv4() { TcpSocket::new_v4() } else { TcpSocket::new_v6() };
-        // Every address, since the instance may ask for that, and the host's own may be that of a router.
+        // Test every address, since the instance may bind to all, and the host's own address may be a router's.
         let any: IpAddr = if address.is_ipv4() { [0; 4].into() } else { [0_u16; 8].into() };
         socket
             .and_then(|socket| socket.set_reuseaddr(true).and_then(|()| socket.bind((any, address.port()).into())))
@@ -215,7 +217,7 @@ impl Machine for LocalMachine {
         self.listeners.clone().at(place.clone(), pid, address).boxed()
     }
 
-    /// Its connections count too, since they outlast the socket that accepted them.
+    /// Checks who owns the port's sockets. Connections count too, since they outlast the socket that accepted them.
     fn is_served_by_another_user(&self, url: &Url) -> bool {
         match &url.place {
             url::Place::Unix(path) => fs::metadata(path).is_ok_and(|file| !is_own_user(file.uid())),

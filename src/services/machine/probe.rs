@@ -1,4 +1,5 @@
-//! A check's or a hook's command. It runs under a watchdog of its own, so that nothing of it outlives it or the agent.
+//! Runs a health check's or a hook's command under its own watchdog, so that no process of it outlives the command or
+//! the agent.
 
 use std::io::{self, BufRead, BufReader, Cursor, Read};
 use std::process::Stdio;
@@ -16,10 +17,11 @@ use crate::services::watchdog::{encode, guard, own_program};
 
 /// The hidden subcommand that calls [`guard_probe`].
 pub const SUBCOMMAND: &str = "probe";
-/// For the watchdog to start, and to end what it has to.
+/// The time added to a command's timeout, for the watchdog to start and to kill what is left.
 const WATCHDOG_ALLOWANCE: Duration = Duration::from_secs(10);
 
-/// Fails with the reason. Dropping it closes the watchdog's input, which kills the command.
+/// Runs the command, and fails with the reason if it does. Dropping the future closes the watchdog's input, which kills
+/// the command.
 pub(super) async fn run(mut command_spec: CommandSpec, timeout: Duration) -> Result<(), String> {
     let marker = format!("probe-{:016x}", rand::random::<u64>());
     command_spec.launch.variables.insert(MARKER_VARIABLE.to_owned(), marker.clone());
@@ -49,7 +51,7 @@ fn timed_out(timeout: Duration) -> String {
     format!("it did not end within {timeout:?}")
 }
 
-/// The watchdog's side. Returns why the command has failed, if it has.
+/// Runs a probe's command inside the watchdog process. Returns why the command failed, if it did.
 pub fn guard_probe() -> io::Result<Option<String>> {
     let (mut input, mut line) = (BufReader::new(io::stdin()), String::new());
     input.read_line(&mut line)?;

@@ -1,5 +1,5 @@
-//! The two processes between an agent and one instance. The inner keeps its log, and is its watchdog. The outer only
-//! waits, so that whichever of them is killed, the other still has all of the instance below it.
+//! The runner: two processes between an agent and one instance. The inner one writes the instance's log, and is its
+//! watchdog. The outer one only waits, so that if either is killed, the other still has the whole instance below it.
 
 use std::fs::{self, File};
 use std::io::{self, Read, Write};
@@ -24,12 +24,12 @@ use crate::services::watchdog::{encode, guard, own_program, succeeded};
 
 /// The hidden subcommand that calls [`run`].
 pub const SUBCOMMAND: &str = "runner";
-/// The files that it leaves for the agent: the id of the command's process and group, and at last how it ended.
+/// The file in which the runner leaves the id of the command's process and group. `EXIT` later says how it ended.
 pub(super) const GROUP: &str = "group";
 pub(super) const EXIT: &str = "exit";
 pub(super) const ORDERS: &str = "orders";
 const CONFIG_FILE: &str = "brief.json";
-/// The instance may have passed the log's pipe to another program.
+/// How long to wait for the last output after the instance ends. It may have passed the log's pipe to another program.
 const LAST_WORDS_TIMEOUT: Duration = Duration::from_millis(500);
 const ORDERS_LOOK_INTERVAL: Duration = Duration::from_secs(1);
 
@@ -51,7 +51,7 @@ impl RunnerConfig {
     }
 }
 
-/// The outer process.
+/// Runs the runner's outer process.
 pub fn run(folder: &Path) -> io::Result<()> {
     RunnerConfig::load(folder)?.cgroup.iter().for_each(|instance| cgroup::join_beside(instance));
     become_subreaper();
@@ -60,7 +60,7 @@ pub fn run(folder: &Path) -> io::Result<()> {
     if status.success() { Ok(()) } else { replace_file(&folder.join(EXIT), "its runner was killed") }
 }
 
-/// The inner process. Its orders come on standard input.
+/// Runs the runner's inner process, which reads its orders from standard input.
 pub fn run_watchdog(folder: &Path) -> io::Result<()> {
     let config = RunnerConfig::load(folder)?;
     let out_of_memory_kills = || config.cgroup.as_deref().map(cgroup::out_of_memory_kills);
@@ -88,7 +88,7 @@ pub(super) fn describe(status: ExitStatus) -> String {
 fn supervise(config: &RunnerConfig, folder: &Path) -> io::Result<ExitStatus> {
     let (mut command, (mut output, input)) = (config.command_spec.command()?, io::pipe()?);
     command.stdout(input.try_clone()?).stderr(input);
-    // Opened here, since by the time the child writes to it, that may be another user.
+    // Open the file before forking, since the child may be another user by the time it writes.
     if let Some(members) = config
         .cgroup
         .as_ref()
@@ -104,7 +104,7 @@ fn supervise(config: &RunnerConfig, folder: &Path) -> io::Result<ExitStatus> {
     let (mut log, (done, finished)) = (LogWriter::open(&config.logs)?, mpsc::channel::<()>());
     std::thread::Builder::new().spawn(move || {
         let mut buffer = vec![0; 64 << 10];
-        // A full disk costs lines, and does not hold the instance up.
+        // Ignore write errors: a full disk loses lines, but does not block the instance.
         while let Ok(length @ 1..) = output.read(&mut buffer) {
             log.write_all(&buffer[..length]).ok();
         }
@@ -118,7 +118,7 @@ fn supervise(config: &RunnerConfig, folder: &Path) -> io::Result<ExitStatus> {
     status
 }
 
-/// Once its FIFO has been deleted or moved, no agent could ever stop the instance, and one would start a second.
+/// Stops the instance once its FIFO is deleted or moved. No agent could stop it then, and one would start a second.
 fn stop_when_out_of_reach(mut orders: File, path: &Path, stop_timeout: Duration) -> io::Result<()> {
     let identity = |file: fs::Metadata| (file.dev(), file.ino());
     let own = identity(orders.metadata()?);

@@ -12,19 +12,20 @@ use quorate_state::services::supervision::watchdog::{Order, Signal, Watchdog};
 use super::{read_order, since_boot, succeeded};
 use crate::services::processes::{Reaped, become_subreaper, reap, signal_descendants};
 
-/// Timers stand still while a machine is suspended, so the clock is read this often while there is a deadline.
+/// How often the clock is read while there is a deadline, since timers stand still while a machine is suspended.
 const CLOCK_INTERVAL: Duration = Duration::from_millis(50);
 const NO_DEADLINE: Duration = Duration::from_nanos(u64::MAX);
 
 enum Event {
     Order(Order),
     CommandEnded(ExitStatus),
-    /// With the command's end, if that has not been told.
+    /// All processes have ended. It carries the command's exit status, unless `CommandEnded` has reported that.
     AllEnded(Option<ExitStatus>),
 }
 
-/// The first order is the deadline, and the end of the orders kills the command. `started` is given its process's id.
-/// Returns once all that it has started has ended, in whatever group or session. This process may have no other child.
+/// Runs `command` under `orders`. The first order sets the deadline, and the end of the orders kills the command.
+/// `started` is given its pid. Returns once all its descendants have ended, in whatever group or session. This process
+/// must have no other child.
 pub fn guard(
     mut orders: impl Read + Send + 'static,
     mut command: Command,
@@ -64,7 +65,7 @@ pub fn guard(
         match events.recv_timeout(time_limit) {
             Ok(Event::Order(order)) => match watchdog.handle_order(order, since_boot()) {
                 Some(Signal::Terminate) => signal_descendants(&[libc::SIGTERM, libc::SIGCONT]),
-                // The second round reaches what was being forked during the first.
+                // The second round reaches processes that were being forked during the first.
                 Some(Signal::Freeze) => (0..2).for_each(|_| signal_descendants(&[libc::SIGSTOP])),
                 Some(Signal::Thaw) => signal_descendants(&[libc::SIGCONT]),
                 None => {}
@@ -80,7 +81,7 @@ pub fn guard(
 }
 
 fn reap_all(command: Pid, events: &mpsc::Sender<Event>) {
-    // The command's end is held back for one look, since most leave nothing behind that would have to be searched for.
+    // Poll once more before reporting the command's end, since most commands leave no process to search for.
     let mut untold = None;
     loop {
         match reap(untold.is_none()) {

@@ -1,4 +1,5 @@
-//! A leader's command. Orders travel over a socket, so it dies with its holder.
+//! Runs the command of `quorate leader run` under a watchdog. Orders travel over a socket, so the command dies with the
+//! process that started it.
 
 use std::ffi::OsString;
 use std::io::{self, IsTerminal, Write};
@@ -17,18 +18,19 @@ use crate::services::processes::{become_subreaper, end_descendants};
 /// The hidden subcommand that calls [`guard_job`].
 pub const SUBCOMMAND: &str = "watchdog";
 
-/// As a shell reports it.
+/// Returns the exit code as a shell reports it: 128 plus the signal, for a command that was killed.
 fn code_of(status: ExitStatus) -> u8 {
     status.code().or(status.signal().map(|signal| 128 + signal)).unwrap_or(1) as u8
 }
 
+/// A handle to a command that runs under a watchdog process.
 pub struct WatchedJob {
     watchdog: tokio::process::Child,
     orders: UnixStream,
 }
 
 impl WatchedJob {
-    /// This process may have no other child.
+    /// Starts `command` under a watchdog that kills it at `deadline`. This process must have no other child.
     pub fn start(command: &[OsString], variables: &[(&str, String)], deadline: Duration) -> io::Result<Self> {
         become_subreaper();
         let (mut orders, theirs) = UnixStream::pair()?;
@@ -36,7 +38,8 @@ impl WatchedJob {
         orders.write_all(&encode(Order::LiveUntil(deadline)))?;
         let (mut watchdog, descriptor) = (tokio::process::Command::from(own_program(SUBCOMMAND)), theirs.as_raw_fd());
         watchdog.args([&descriptor.to_string(), "--"]).args(command);
-        // In a group of its own, so that Ctrl-Z does not stop it. Such a group cannot read the terminal.
+        // The watchdog gets its own process group, so that Ctrl-Z does not stop it. Such a group cannot read the
+        // terminal.
         watchdog.envs(variables.iter().cloned()).process_group(0);
         if io::stdin().is_terminal() {
             watchdog.stdin(Stdio::null());
@@ -67,7 +70,7 @@ impl Job for WatchedJob {
     }
 }
 
-/// The watchdog's side. Returns the command's exit code.
+/// Runs the command inside the watchdog process, with orders from `descriptor`. Returns the command's exit code.
 pub fn guard_job(descriptor: RawFd, program: &OsString, arguments: &[OsString]) -> io::Result<u8> {
     // SAFETY: the call takes numbers only, and fails for a descriptor that is not open.
     let copy = unsafe { libc::fcntl(descriptor, libc::F_DUPFD_CLOEXEC, 0) };

@@ -1,4 +1,4 @@
-//! Runs a command under a process of its own, which kills it at a deadline even if its holder has frozen or died.
+//! Runs a command under a watchdog process, which kills it at a deadline even if its starter has frozen or died.
 
 mod guard;
 mod job;
@@ -15,7 +15,7 @@ use quorate_state::services::supervision::watchdog::Order;
 pub use self::guard::guard;
 pub use self::job::{SUBCOMMAND, WatchedJob, guard_job};
 
-/// Unlike `Instant`, it is the same for all processes, and counts time spent suspended.
+/// Returns the time since boot. Unlike `Instant`, it is the same for all processes, and counts time spent suspended.
 fn since_boot() -> Duration {
     let mut time = libc::timespec { tv_sec: 0, tv_nsec: 0 };
     // SAFETY: the pointer is to a live value of the type that the call fills in.
@@ -24,7 +24,8 @@ fn since_boot() -> Duration {
     Duration::new(time.tv_sec as u64, time.tv_nsec as u32)
 }
 
-/// A letter, and a time in nanoseconds since boot. A watchdog can be older than its holder, so this never changes.
+/// Encodes an order as a letter and a time in nanoseconds since boot. The format must never change, since a watchdog
+/// can be from an older release than the sender.
 pub fn encode(order: Order) -> [u8; 9] {
     let (letter, time) = match order {
         Order::LiveUntil(time) => (b'L', time),
@@ -32,14 +33,14 @@ pub fn encode(order: Order) -> [u8; 9] {
         Order::Freeze => (b'F', Duration::ZERO),
         Order::Thaw => (b'T', Duration::ZERO),
     };
-    // A pause between the two readings only makes it earlier.
+    // A pause between the two clock readings only makes the deadline earlier.
     let time = since_boot().saturating_add(time.saturating_sub(Tokio::now()));
     let mut bytes = [letter; 9];
     bytes[1..].copy_from_slice(&u64::try_from(time.as_nanos()).unwrap_or(u64::MAX).to_le_bytes());
     bytes
 }
 
-/// Its time is since boot.
+/// Reads one order, whose time counts from boot. Returns `None` for an unknown letter.
 fn read_order(orders: &mut impl Read) -> io::Result<Option<Order>> {
     let mut bytes = [0; 9];
     orders.read_exact(&mut bytes)?;
@@ -50,7 +51,7 @@ fn read_order(orders: &mut impl Read) -> io::Result<Option<Order>> {
     Ok(known.into_iter().find_map(|(known, order)| (known == letter).then_some(order)))
 }
 
-/// This program, by a path that works even after an upgrade has replaced the file.
+/// Returns a command that runs this program, by a path that works even after an upgrade has replaced the file.
 pub fn own_program(subcommand: &str) -> Command {
     let mut command = Command::new("/proc/self/exe");
     command.arg0("quorate").arg(subcommand);

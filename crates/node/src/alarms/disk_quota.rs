@@ -1,4 +1,5 @@
-//! Works out what this member's disk allows, tells the other members, and ends NOSPACE once there is room again.
+//! Works out the quota that this member's disk allows and reports it to the other members. Also clears NOSPACE once
+//! there is enough space again.
 
 use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
@@ -18,7 +19,7 @@ use crate::alarms::quota::Quota;
 use crate::member::Member;
 use crate::member::proposer::Proposer;
 
-/// Keeps the quota within what the voters' disks allow.
+/// The background task that keeps the quota within what every voter's disk allows.
 #[derive(Clone)]
 pub struct DiskQuotaReports<R: Runtime> {
     pub(crate) member: Arc<Member<R>>,
@@ -41,7 +42,7 @@ impl<R: Runtime> DiskQuotaReports<R> {
             }
             was_near &= size_bytes >= allowed / 2;
 
-            // A learner that is too small only stays behind.
+            // A learner's disk does not limit the quota: if it is too small, only that learner falls behind.
             let members = engine.recorded_members();
             let is_voter = members.iter().any(|member| member.id() == engine.id() && !member.learner);
             let own = DiskQuota { member: engine.id().0, quota_bytes: if is_voter { allowed } else { u64::MAX } };
@@ -63,7 +64,7 @@ impl<R: Runtime> DiskQuotaReports<R> {
         join_all(peers.map(|peer| engine.ask(peer, query.clone().into(), engine.config().timing.heartbeat))).await;
     }
 
-    /// Ends the alarm even if no client writes, and keeps the snapshot small enough to send to every voter.
+    /// Clears NOSPACE even if no client writes, and keeps the snapshot small enough to send to every voter.
     async fn follow_quota(&self) {
         let (engine, (quota_bytes, member)) = (self.member.engine(), self.quota.in_force());
         let state = engine.read(|state| {
@@ -76,10 +77,10 @@ impl<R: Runtime> DiskQuotaReports<R> {
         if is_too_large && member != engine.id() {
             engine.request_snapshot();
         }
-        // A member that has just started has yet to hear of the others' disks.
+        // A member that has just started has not yet received the other members' disk quotas.
         let has_heard = R::now() >= self.member.started + 2 * self.quota.repeat_interval();
         if let Some(term) = engine.leading_term().filter(|_| can_end && has_heard) {
-            // Any command ends it, and this one only lists the alarms.
+            // Applying any command clears the alarm, so propose a harmless one that only lists the alarms.
             let listing = self.proposer.propose_as_leader(term, Action::Alarm(AlarmRequest::default()));
             within::<R, _>(self.quota.repeat_interval(), listing).await;
         }

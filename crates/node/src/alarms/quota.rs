@@ -1,6 +1,6 @@
-//! The quota in force: the configured one, or less if the disk of any voter has no room for that.
+//! The quota in force: the configured one, or a lower one if some voter's disk cannot hold that much.
 //!
-//! It travels in each command, so the store raises and ends NOSPACE for a disk just as it does for the flag.
+//! Each command carries it, so the store raises and clears NOSPACE for a small disk just as for the configured quota.
 
 use std::collections::BTreeMap;
 use std::sync::Arc;
@@ -24,15 +24,16 @@ use quorate_state::proto::znode::step;
 
 use crate::member::Member;
 
-/// A voter repeats what its disk allows this often, in heartbeats. Its word lapses after ten times as long.
+/// How often a voter repeats its disk quota, in heartbeats. A report expires after ten such intervals.
 const REPEAT_HEARTBEATS: u32 = 5;
-/// A larger command is worth a look at the state, even before this member has noticed the alarm.
+/// A command above this size is checked against the quota even before this member has noticed a NOSPACE alarm.
 const SMALL_COMMAND_BYTES_MAX: usize = 4 << 10;
 
+/// Tracks the quota in force, and refuses writes that exceed it before they are proposed.
 pub struct Quota<R: Runtime> {
     member: Arc<Member<R>>,
     pub configured_bytes: u64,
-    /// What each member's disk allows, and until when that counts.
+    /// The quota that each member's disk allows, and when that report expires.
     known: Mutex<BTreeMap<MemberId, (u64, Duration)>>,
     pub is_alarm_raised: AtomicBool,
 }
@@ -46,7 +47,7 @@ impl<R: Runtime> Quota<R> {
         Self { member, configured_bytes, known: Mutex::default(), is_alarm_raised: AtomicBool::new(false) }
     }
 
-    /// The least quota that counts now, and the member whose it is.
+    /// Returns the lowest quota that applies now, and the member that it comes from.
     pub(crate) fn in_force(&self) -> (u64, MemberId) {
         let configured = (self.configured_bytes, self.member.engine().id());
         let known = self.known.lock();
@@ -65,7 +66,7 @@ impl<R: Runtime> Quota<R> {
         REPEAT_HEARTBEATS * self.member.engine().config().timing.heartbeat
     }
 
-    /// Under NOSPACE a write is refused here, since in the log it would take room all the same.
+    /// Refuses a write under NOSPACE before it is proposed, since its log entry would take disk space all the same.
     pub(crate) async fn check_space(&self, identity: &Identity, action: &Action) -> Result<(), ApiError> {
         let is_large = action.encoded_len() > SMALL_COMMAND_BYTES_MAX;
         let shortage = || {
@@ -84,7 +85,7 @@ impl<R: Runtime> Quota<R> {
         if !seems_short {
             return Ok(());
         }
-        // Another member may have answered the compaction that made room.
+        // Catch up before refusing: a compaction acknowledged by another member may have freed space.
         Box::pin(self.member.catch_up(false)).await?;
         let Some(Shortage { is_alarm_raised }) = shortage().await? else { return Ok(()) };
         if !is_alarm_raised {
@@ -93,15 +94,15 @@ impl<R: Runtime> Quota<R> {
         Err(ApiError::NoSpace)
     }
 
-    /// A large write may find no room in the log, so an empty one with a quota of zero is refused in its place.
+    /// Raises NOSPACE by proposing an empty put with a quota of zero, since the refused write may not fit in the log.
     async fn raise_nospace(&self) {
         let (action, caller) = (Some(Action::Put(PutRequest::default())), Some(Identity::member()));
         let command = Command { action, caller, quota_bytes: 0, proposer: self.in_force().1.0, version: 0 };
         self.member.engine().propose(Priority::Urgent, command.encode_to_vec().into()).await.ok();
     }
 
-    /// A session's writes keep their order only through the log, so under NOSPACE they go there without their data.
-    /// A quota of zero makes sure that they are refused.
+    /// Strips the data from large ZooKeeper writes under NOSPACE, and sets a quota of zero so that they are refused.
+    /// They must still go through the log, since only that keeps a session's writes in order.
     pub(crate) fn drop_refused_data(&self, command: &mut Command) {
         let Command { action: Some(action @ Action::Znodes(_)), quota_bytes, .. } = command else { return };
         let is_refused =

@@ -1,4 +1,4 @@
-//! Signed tokens, with etcd's claims. Any member that has the key can check one, so they need no table.
+//! Signed tokens (JWTs) with etcd's claims. Any member that has the key can verify one, so no token table is needed.
 
 use std::time::Duration;
 
@@ -7,8 +7,9 @@ use quorate_state::error::ApiError;
 use quorate_state::proto::store::Identity;
 use serde::{Deserialize, Serialize};
 
+/// Issues and verifies JWTs with one algorithm and its keys.
 pub struct Jwt {
-    /// `None` on a member that only checks tokens.
+    /// The signing key, or `None` on a member that only verifies tokens.
     signing: Option<EncodingKey>,
     verifying: DecodingKey,
     algorithm: Algorithm,
@@ -20,7 +21,7 @@ pub struct Jwt {
 struct Claims {
     username: String,
     revision: u64,
-    /// In seconds since 1970.
+    /// The expiry time, in seconds since 1970.
     exp: Option<u64>,
     #[serde(skip_serializing)]
     nbf: Option<u64>,
@@ -29,7 +30,7 @@ struct Claims {
 impl Jwt {
     pub fn new(algorithm: Algorithm, signing: Option<EncodingKey>, verifying: DecodingKey, ttl: Duration) -> Self {
         let mut validation = Validation::new(algorithm);
-        // The library would read the system's clock.
+        // `verify` checks the times itself, because the library would read the system clock.
         (validation.validate_exp, validation.validate_nbf, validation.validate_aud) = (false, false, false);
         validation.required_spec_claims.clear();
         Self { signing, verifying, algorithm, validation, ttl }

@@ -1,4 +1,4 @@
-//! The rights by which a member answers before it has applied its log.
+//! Checks permissions against the auth changes in the log, for a member that has not applied its log yet.
 
 use prost::Message;
 use quorate_log::LogIndex;
@@ -12,6 +12,7 @@ use quorate_state::proto::store::{Command, Identity};
 
 use crate::member::Member;
 
+/// Caches the users and roles that result from the auth changes in the unapplied log.
 #[derive(Default)]
 pub struct LoggedRights(tokio::sync::Mutex<Option<Replayed>>);
 
@@ -22,8 +23,8 @@ struct Replayed {
 }
 
 impl LoggedRights {
-    /// A member that has just started applies nothing beyond its snapshot until it hears from a leader. What it answers
-    /// meanwhile has to go by the changes of auth in its log.
+    /// Checks that `identity` has `rank` according to the auth changes in the log. A member that has just started
+    /// applies nothing beyond its snapshot until it hears from a leader. Once the member is ready, this always passes.
     pub async fn check_rank<R: Runtime>(
         &self,
         member: &Member<R>,

@@ -1,4 +1,4 @@
-//! Tells who a caller is. What a caller may do is for the store to say.
+//! Identifies callers by token or certificate. The store decides what they may do.
 
 use std::sync::Arc;
 
@@ -15,6 +15,7 @@ use super::passwords::Passwords;
 use super::{Config, SIMPLE_TOKEN_DIGITS};
 use crate::member::{Caller, Member, Requester, Secret};
 
+/// Identifies callers, and checks whether they are logged in or root.
 pub struct Logins<R: Runtime> {
     member: Arc<Member<R>>,
     pub config: Config,
@@ -29,18 +30,18 @@ impl<R: Runtime> Logins<R> {
         Self { member, config, passwords, tokens, logged_rights: LoggedRights::default() }
     }
 
-    /// Checks a rank by the changes of auth in the log, while the member has yet to apply them.
+    /// Checks that `identity` has `rank` according to the auth changes in the log, if the member has yet to apply them.
     pub async fn check_rank_by_log(&self, identity: &Identity, rank: Rank) -> Result<(), ApiError> {
         self.logged_rights.check_rank(&self.member, identity, rank).await
     }
 
-    /// Admits the caller, and says who it is.
+    /// Checks that this member can serve the call, and identifies the caller.
     pub async fn admit_and_identify(&self, caller: &Caller) -> Result<Requester, ApiError> {
         self.member.admit(caller)?;
         self.identify(caller).await
     }
 
-    /// Whether auth is on does not matter here: it may be by the time the request is served.
+    /// Identifies the caller even while auth is off, since auth may be on by the time the request is served.
     pub async fn identify(&self, caller: &Caller) -> Result<Requester, ApiError> {
         let identity = match (&caller.token, &caller.common_name) {
             (Some(Secret(token)), _) if !token.is_empty() => {
@@ -52,7 +53,8 @@ impl<R: Runtime> Logins<R> {
         Ok(Requester { identity, connection: caller.connection.clone() })
     }
 
-    /// The token may come from a member that is further on than this one.
+    /// Returns the identity behind a valid token. It catches up if needed, since the member that issued the token may
+    /// be ahead of this one.
     async fn owner_of(&self, token: &str) -> Result<Option<Identity>, ApiError> {
         let config = &self.config;
         if let Some(jwt) = &config.jwt {
@@ -60,7 +62,7 @@ impl<R: Runtime> Logins<R> {
             let is_ahead = || identity.auth_revision > self.member.summary().logins.revision();
             if is_ahead() {
                 self.member.catch_up(false).await?;
-                // It is from a history that a restore has undone, and no change of password would end it.
+                // The token is from a history that a restore has undone, so no password change would revoke it.
                 if is_ahead() {
                     return Ok(None);
                 }
@@ -79,7 +81,7 @@ impl<R: Runtime> Logins<R> {
         Ok(redeem())
     }
 
-    /// For a method that has no command for the store to check. It goes by what this member knows.
+    /// Checks that `identity` has `rank` in the local state, for methods with no command for the store to check.
     pub async fn check_rank(&self, identity: &Identity, rank: Rank) -> Result<(), ApiError> {
         self.read_as(identity, rank, |_| ()).await
     }
@@ -94,7 +96,7 @@ impl<R: Runtime> Logins<R> {
         self.member.read(|store| Ok(store.access(identity)?.check_rank(rank).map(|()| read(store))?)).await
     }
 
-    /// Admits only a caller who is root after every change acknowledged so far.
+    /// Admits the caller only if it is root according to every change acknowledged so far.
     pub async fn admit_root(&self, caller: &Caller) -> Result<Requester, ApiError> {
         let requester = self.admit_and_identify(caller).await?;
         self.member.catch_up(false).await?;

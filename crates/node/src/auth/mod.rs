@@ -1,4 +1,4 @@
-//! The Auth service, and the checks of who a caller is.
+//! The Auth service, and the identification of callers.
 
 pub mod jwt;
 mod logged_rights;
@@ -14,14 +14,15 @@ use quorate_rt::Runtime;
 
 use self::jwt::Jwt;
 
-/// For a name and a password together.
+/// The limit on the combined length of a user name and a password.
 pub(crate) const LOGIN_BYTES_MAX: usize = 64 << 10;
-/// In hex.
+/// The length of a simple token, in hex digits.
 const SIMPLE_TOKEN_DIGITS: usize = 32;
 
+/// The settings for tokens and password hashing.
 #[derive(Clone, Debug)]
 pub struct Config {
-    /// Without it, tokens are simple ones.
+    /// The keys for JWTs. With `None`, the member issues etcd's simple tokens.
     pub jwt: Option<Arc<Jwt>>,
     /// How long a simple token lasts after its last use.
     pub token_ttl: Duration,

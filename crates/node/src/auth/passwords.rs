@@ -7,11 +7,12 @@ use quorate_rt::Runtime;
 use quorate_state::error::ApiError;
 use tokio::sync::Semaphore;
 
-/// bcrypt ignores the rest.
+/// The longest password allowed. bcrypt would ignore any further bytes.
 const PASSWORD_BYTES_MAX: usize = 72;
-/// Those at work and those that wait. Any more are refused.
+/// The limit on running and queued password jobs together. Further ones are refused.
 const JOBS_MAX: usize = 1024;
 
+/// A bounded queue of bcrypt jobs.
 pub struct Passwords {
     cost: u32,
     queue: Semaphore,
@@ -33,7 +34,7 @@ impl Passwords {
         Ok(hash.format_for_version(bcrypt::Version::TwoA).into())
     }
 
-    /// With no hash it fails, and takes as long, so that the time does not tell which users exist.
+    /// Checks a password against its hash. With no hash it fails as slowly, so timing does not show which users exist.
     pub async fn verify<R: Runtime>(&self, password: String, hash: Option<Vec<u8>>) -> Result<(), ApiError> {
         let cost = self.cost;
         let verify = move || match hash.and_then(|hash| String::from_utf8(hash).ok()) {
@@ -52,12 +53,12 @@ impl Passwords {
     ) -> Result<T, ApiError> {
         let _queued = self.queue.try_acquire().map_err(|_| ApiError::TooManyRequests)?;
         let thread = self.threads.clone().acquire_owned().await.map_err(|_| ApiError::Stopped)?;
-        // The work holds the permit, since it goes on when its caller has gone.
+        // The closure holds the permit, because it keeps running even if the caller is cancelled.
         Ok(R::blocking(move || (work(), thread).0).await)
     }
 }
 
-/// A hash that a client made itself, in base64.
+/// Decodes and validates a base64 bcrypt hash that a client computed itself.
 pub fn decode_hash(encoded: &str) -> Result<Bytes, ApiError> {
     use base64::Engine;
     let hash = base64::prelude::BASE64_STANDARD.decode(encoded).ok().and_then(|hash| String::from_utf8(hash).ok());

@@ -1,4 +1,4 @@
-//! Keeps out of the log what `apply` would refuse for lack of a right. `apply` still has the last word.
+//! Checks permissions before proposing, so that forbidden commands stay out of the log. `apply` checks them again.
 
 use futures_util::FutureExt;
 use quorate_rt::Runtime;
@@ -17,14 +17,14 @@ pub async fn check_rights<R: Runtime>(
     member.engine().ready().await?;
     let check = |store: &Store| Ok(store.access(identity)?.check_action(action)?);
     let verdict = match action {
-        // A renewal that waited for a long command could come too late.
+        // Skip the check if the state is busy: a renewal that waited for a long command could come too late.
         Action::LeaseRenew(_) if identity.is_login() => member.read(check).now_or_never().unwrap_or(Ok(())),
         _ => member.read(check).await,
     };
     if verdict.is_ok() {
         return Ok(());
     }
-    // The right may have been given through a member that is further on.
+    // Catch up and retry: the permission may have been granted through a member that is ahead of this one.
     member.catch_up(false).await?;
     member.read(check).await
 }

@@ -21,7 +21,7 @@ use crate::member::{Caller, Member, Requester};
 
 type Header = Option<ResponseHeader>;
 
-/// The methods whose request goes into the log as it is.
+/// Defines the Auth methods whose request is proposed unchanged.
 macro_rules! changes {
     ($($method:ident($request:ty) as $change:ident -> $response:ident;)*) => {$(
         pub async fn $method(&self, caller: &Caller, request: $request) -> Result<$response, ApiError> {
@@ -40,15 +40,15 @@ pub struct AuthService<R: Runtime> {
 }
 
 impl<R: Runtime> AuthService<R> {
-    /// A token names the auth revision at which its password was checked. So one that races with a change of that
-    /// password is void from the start.
+    /// Checks a password and issues a token. The token records the auth revision of the check, so one that races with a
+    /// change of that password is never valid.
     pub async fn authenticate(
         &self,
         caller: &Caller,
         request: AuthenticateRequest,
     ) -> Result<AuthenticateResponse, ApiError> {
         self.member.admit_on_learner(caller)?;
-        // A login may wait long for its turn, and nobody has been let in yet.
+        // Limit the size first: an unauthenticated request may wait long in the hashing queue.
         if request.name.len() + request.password.len() > LOGIN_BYTES_MAX {
             return Err(ApiError::AuthFailed);
         }
@@ -96,7 +96,7 @@ impl<R: Runtime> AuthService<R> {
         caller: &Caller,
         request: AuthUserAddRequest,
     ) -> Result<AuthUserAddResponse, ApiError> {
-        // The store checks again, but only after the work of hashing.
+        // The store checks for root too, but only after the password has been hashed.
         let requester = self.logins.admit_root(caller).await?;
         let password = match (request.password, request.hashed_password) {
             _ if request.options.is_some_and(|options| options.no_password) => Bytes::new(),
@@ -116,14 +116,15 @@ impl<R: Runtime> AuthService<R> {
         let hash = match (request.password, request.hashed_password) {
             (password, _) if !password.is_empty() => self.logins.passwords.hash::<R>(password).await?,
             (_, hash) if !hash.is_empty() => decode_hash(&hash)?,
-            // As in etcd, no password matches from now on.
+            // As in etcd, an empty hash means that no password matches from now on.
             _ => Bytes::new(),
         };
         let change = Change::SetPassword(NewPassword { user: request.name, hash });
         Ok(AuthUserChangePasswordResponse { header: self.change_auth(requester, change).await? })
     }
 
-    /// As in etcd, it needs no login, so that a client can ask whether to log in. A bad token is still refused.
+    /// Reports whether auth is on. As in etcd, this needs no login, so that a client can ask whether to log in. A bad
+    /// token is still refused.
     pub async fn auth_status(&self, caller: &Caller, _: AuthStatusRequest) -> Result<AuthStatusResponse, ApiError> {
         let identity = Some(self.logins.admit_and_identify(caller).await?.identity)
             .filter(|identity| *identity != Identity::default());
@@ -148,7 +149,7 @@ impl<R: Runtime> AuthService<R> {
         Ok(AuthRoleListResponse { header, roles })
     }
 
-    /// Users may look themselves up.
+    /// Returns a user's roles. Root may look up anyone, and other users only themselves.
     pub async fn user_get(
         &self,
         caller: &Caller,
@@ -162,7 +163,7 @@ impl<R: Runtime> AuthService<R> {
         Ok(AuthUserGetResponse { header, roles })
     }
 
-    /// Users may look up their own roles.
+    /// Returns a role's permissions. Root may look up any role, and other users only their own.
     pub async fn role_get(
         &self,
         caller: &Caller,

@@ -1,4 +1,4 @@
-//! A backup, made piece by piece from a frozen store as its client takes it. It needs no room on the member's disk.
+//! Streams a backup from a frozen store, piece by piece as the client reads it. It needs no disk space on the member.
 
 use std::sync::Arc;
 
@@ -31,25 +31,27 @@ const PIECE_BYTES: usize = 256 << 10;
 const NO_QUORUM: &str = "this member has no quorum, so its backup could be stale; \
                          save from another, or use `quorate snapshot save --allow-stale`";
 
+/// Encodes a frozen store as a backup file, one piece at a time.
 pub struct Backup {
-    /// Until all of it is written.
+    /// The frozen store that is being encoded, or `None` once all of it is written.
     image: Option<ImageWriter>,
     writer: SnapshotWriter,
     seal: Seal,
-    /// One large value makes more than a piece, and clients limit the size of a message.
+    /// Encoded bytes not yet returned. One large value can exceed a piece, and clients limit the size of a message.
     unsent: Bytes,
     digest: Option<Bytes>,
     expected_bytes: u64,
 }
 
 impl Backup {
-    /// It has the cluster's format, so that a release which a member can go back to can restore it too.
+    /// Starts a backup of `store`. It uses the format of the cluster version, so that any release that a member can be
+    /// downgraded to can restore it.
     pub fn of(store: &Store, cluster_version: u32) -> Self {
         let (writer, (seal, unsent, digest)) = (SnapshotWriter::new(format_for(cluster_version)), Default::default());
         Self { image: Some(store.freeze()), writer, seal, unsent, digest, expected_bytes: store.size_bytes() }
     }
 
-    /// As from etcd, the digest is a piece of its own.
+    /// Returns the next piece, or `None` at the end. As in etcd, the digest is a separate last piece.
     pub fn next_piece(&mut self) -> Result<Option<Bytes>, Damage> {
         if self.unsent.is_empty() {
             self.write_more()?;
@@ -62,7 +64,7 @@ impl Backup {
         Ok(Some(piece))
     }
 
-    /// An estimate until the end is near. The digest does not count.
+    /// The number of bytes still to come, without the digest. It is an estimate until the end is near.
     pub fn remaining_bytes(&self) -> u64 {
         self.image.as_ref().map_or(0, |_| self.expected_bytes.max(1)).max(self.unsent.len() as u64)
     }
@@ -74,7 +76,7 @@ impl Backup {
             more = image.write_more(&mut self.writer)?;
         }
         if !more {
-            // A restore begins a new log with new members.
+            // The metadata is empty, since a restore begins a new log with new members.
             self.writer.finish(SnapshotMeta::default());
         }
         self.unsent = self.writer.take();
@@ -88,6 +90,7 @@ impl Backup {
     }
 }
 
+/// Why a member cannot be the source of a backup.
 #[derive(Debug, thiserror::Error)]
 pub enum BadSource {
     #[error("the alarm CORRUPT names this member; save from another")]
@@ -96,12 +99,12 @@ pub enum BadSource {
     Empty,
 }
 
-/// Whether even a stale backup may come from that member, whose log ends with `last`.
+/// Checks that `member`, whose log ends with `last`, is fit to be the source of even a stale backup.
 pub fn check_source(store: &Store, member: MemberId, last: Option<LogId>) -> Result<(), BadSource> {
     if is_corrupt(store, member) {
         return Err(BadSource::Corrupt);
     }
-    // Only a leader makes entries of a term above zero, but a restore leaves a state without any.
+    // Entries above term zero come only from a leader. A restored member has none, but its store is not blank.
     let is_blank = store.size_bytes() == Store::default().size_bytes() && !store.auth().is_enabled();
     if last.is_none_or(|last| last.term() == 0) && is_blank { Err(BadSource::Empty) } else { Ok(()) }
 }
@@ -122,7 +125,7 @@ pub struct BackupService<R: Runtime> {
 }
 
 impl<R: Runtime> BackupService<R> {
-    /// It holds every write that was acknowledged before the call, or fails.
+    /// Streams a backup that holds every write acknowledged before the call, or fails if that cannot be confirmed.
     pub async fn snapshot(
         &self,
         caller: &Caller,
@@ -135,7 +138,7 @@ impl<R: Runtime> BackupService<R> {
         };
         let identity =
             match unless(self.member.engine().status().wait_until(|status| status.leaderless), confirmed).await {
-                // etcdctl would try again for ever if it were told that the member is unavailable.
+                // Not `Unavailable`, which etcdctl would retry for ever.
                 None | Some(Err(ApiError::Timeout)) => {
                     return Err(ApiError::explained(Code::FailedPrecondition, NO_QUORUM));
                 }
@@ -148,20 +151,20 @@ impl<R: Runtime> BackupService<R> {
         self.pieces_of(caller, header, backup)
     }
 
-    /// Without a quorum the member cannot tell which of its last entries were acknowledged, and after a start it has
-    /// applied none. So the state is built afresh from all of them, and that state says who is root.
+    /// Streams a backup without a quorum. The member cannot tell which of its last entries were acknowledged, and has
+    /// applied none after a restart. So it replays the whole log into a new store, which also decides who is root.
     pub async fn stale_snapshot(
         &self,
         caller: &Caller,
         request: StaleSnapshotRequest,
     ) -> Result<impl Stream<Item = Result<StaleSnapshotResponse, ApiError>> + Send + use<R>, ApiError> {
         let engine = self.member.engine();
-        // The call may wait long for its turn, and nobody has been let in yet.
+        // Limit the size first: an unauthenticated request may wait long in a queue.
         if request.login.as_ref().is_some_and(|login| login.name.len() + login.password.len() > LOGIN_BYTES_MAX) {
             return Err(ApiError::AuthFailed);
         }
         let mut identity = self.logins.identify(caller).await?.identity;
-        // Replaying is much work, so where the applied state can refuse a caller, it does.
+        // Replaying is expensive, so first refuse the callers that the applied state already rules out.
         if engine.status().get().ready {
             if let Some(login) = &request.login {
                 identity =
@@ -174,7 +177,7 @@ impl<R: Runtime> BackupService<R> {
             return Err(ApiError::Unavailable("this member is in the middle of a repair, and lacks data"));
         }
         let (snapshot, entries, last) = engine.stored();
-        // The work holds the turn, since it goes on when its caller has gone.
+        // The closure holds the lock, because it keeps running even if the caller is cancelled.
         let (store, _guard) = R::blocking(move || (replay(snapshot.as_ref(), &entries), guard)).await;
         let store = match store {
             Ok(store) => store,
@@ -206,8 +209,8 @@ impl<R: Runtime> BackupService<R> {
         backup: Backup,
     ) -> Result<impl Stream<Item = Result<SnapshotResponse, ApiError>> + Send + use<R>, ApiError> {
         let header = self.member.complete_header(header);
-        // What is read at once can be as long as a value, and is held again on its way out. But no setting may
-        // leave an idle member without room for a backup.
+        // One read can be as long as a value, and is held a second time while it is sent. The cap ensures that no
+        // setting leaves an idle member without memory for a backup.
         let bytes = (2 * self.request_bytes_max).min(self.reservations.unsent_bytes_max / 4);
         let usage = caller.connection.as_ref().map(|connection| &connection.usage);
         let reservation = self.reservations.reserve_to_send(bytes, usage)?;
@@ -223,14 +226,14 @@ impl<R: Runtime> BackupService<R> {
     }
 }
 
-/// What a login is checked against.
+/// The password hash and auth revision that a login is checked against.
 struct Password {
     hash: Option<Vec<u8>>,
     auth_revision: u64,
 }
 
 impl Password {
-    /// Nothing while auth is off.
+    /// Looks up the user that `login` names. Returns `None` while auth is off.
     fn of(store: &Store, login: &AuthenticateRequest) -> Option<Self> {
         let auth = Some(store.auth()).filter(|auth| auth.is_enabled())?;
         let hash = auth.user(&login.name).ok().and_then(|user| user.password_hash.clone());

@@ -1,4 +1,4 @@
-//! Compares the members' data. Checksums catch what a disk does; this catches what a bug or bad memory has done.
+//! The comparison of members' data. Checksums catch disk faults; this catches the effects of bugs and bad memory.
 
 use std::collections::BTreeMap;
 use std::sync::Arc;
@@ -22,13 +22,14 @@ use tracing::{error, info};
 use crate::member::Member;
 use crate::member::proposer::Proposer;
 
-/// The slowest that a member is expected to read its data.
+/// The slowest rate at which a member is expected to hash its data. It sets the time limit for an answer.
 const HASHED_BYTES_PER_SECOND_MIN: u64 = 10 << 20;
 /// As in etcd, the alarm names no member when there is no majority to go by.
 const UNKNOWN_MEMBER: MemberId = MemberId(0);
-/// Members rest at least this many times as long as their last hash took.
+/// The pause between comparisons is at least this many times as long as the leader's last hash took.
 const REST_FACTOR: u32 = 50;
-/// An alarm that stops all members waits for this many comparisons, in case one more member can settle it.
+/// How many comparisons in a row must be undecided before CORRUPT stops all members. One more member's answer may yet
+/// settle it.
 const UNDECIDED_ROUNDS: u32 = 3;
 
 /// Compares the members' data, and repairs this member if its own differs.
@@ -36,12 +37,13 @@ const UNDECIDED_ROUNDS: u32 = 3;
 pub struct Comparison<R: Runtime> {
     pub(crate) member: Arc<Member<R>>,
     pub(crate) proposer: Arc<Proposer<R>>,
-    /// Tells this start of the member from others.
+    /// A random id that distinguishes this start of the member from its other starts.
     pub(crate) process_id: u64,
 }
 
 impl<R: Runtime> Comparison<R> {
-    /// Its data must not stay, since it could lead and pass that on in a snapshot.
+    /// Waits until this member is found to differ, then transfers leadership and fails, which starts a repair. The data
+    /// must go, since the member could lead and pass it on in a snapshot.
     pub(crate) async fn repair_if_found_to_differ(self) -> Result<(), Fault> {
         let id = self.member.engine().id();
         self.member.suspects.wait_until(|suspects| suspects.processes.get(&id) == Some(&self.process_id)).await;
@@ -49,7 +51,8 @@ impl<R: Runtime> Comparison<R> {
         Err(Fault::Diverged("data"))
     }
 
-    /// A comparison also follows soon after any member's start, when its data has come from a disk.
+    /// While this member leads, compares the members every `interval`, and also soon after any member starts, since
+    /// that member's data has just been loaded from disk.
     pub(crate) async fn run(self, interval: Duration) -> Result<(), Fault> {
         let (engine, soon) = (self.member.engine(), interval.min(5 * self.member.engine().config().timing.election));
         let (mut last, mut rest, mut starts, mut undecided) = (R::now(), Duration::ZERO, None, 0);
@@ -57,7 +60,7 @@ impl<R: Runtime> Comparison<R> {
             R::sleep(soon).await;
             let has_news = undecided > 0 || starts != Some(engine.starts_applied());
             let is_due = R::now() >= last + rest && (has_news || R::now() >= last + interval);
-            // Until version 2, a member that differs could be stopped only together with all others.
+            // Before cluster version 2, a member that differs could be stopped only together with all others.
             let Some(term) = engine.leading_term().filter(|_| is_due && engine.cluster_version() >= 2) else {
                 continue;
             };
@@ -85,18 +88,18 @@ impl<R: Runtime> Comparison<R> {
         self.member.engine().release_log_pages().await;
         let (key_hash, compacted) = match self.member.verdict(keys) {
             Ok(keys) => (keys.hash, keys.compact_revision),
-            // It has applied all that the leader had, so it has not counted the same revisions.
+            // This member has applied all that the leader had, so a missing revision means that its data differs.
             Err(ApiError::FutureRevision) => (0, query.compacted),
             Err(_) => return None,
         };
         Some(HashAnswer { key_hash, compacted, marked_hash: marked_hash.ok()?, process: self.process_id })
     }
 
-    /// Members that do not answer, or have compacted meanwhile, are left for the next time.
+    /// Collects the members' hashes. Members that do not answer, or have compacted meanwhile, are left out this round.
     async fn collect_hashes(&self, term: Term) -> Option<Round> {
         let engine = self.member.engine();
         let membership = engine.applied().membership.filter(|membership| membership.members.len() > 1)?;
-        // Only keys have history, so all members set the other sections aside at one point of the log.
+        // Only keys have history, so a mark in the log has all members freeze the other sections at the same point.
         let mark = R::random();
         self.proposer.propose_as_leader(term, Action::ComparisonMark(mark)).await.then_some(())?;
         let (view, size_bytes) = self.member.read(|store| Ok((store.view().clone(), store.size_bytes()))).await.ok()?;
@@ -142,7 +145,7 @@ impl<R: Runtime> Comparison<R> {
                     let differs = MemberDiffers { member: member.0, process: answers[&member].process };
                     self.proposer.propose_as_leader(term, Action::MemberDiffers(differs))
                 }));
-                // All at once, since a leader that is named hands over, and can then propose no more.
+                // Propose all at once: a leader that is named transfers its leadership, and can then propose no more.
                 join(named, async { all_are_stopped && alarm_for_all(AlarmAction::Deactivate).await }).await;
             }
         }

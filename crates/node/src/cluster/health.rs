@@ -11,6 +11,7 @@ use quorate_state::proto::etcd::AlarmType;
 
 use crate::member::Member;
 
+/// One check of a health probe.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Check {
     /// The local state can be read, however old it is.
@@ -22,8 +23,8 @@ pub enum Check {
     NoCorruption,
 }
 
-/// A member that fails these is restarted, which brings no quorum back. So they do not ask for one, not even from a
-/// member that has yet to catch up. The names are etcd's.
+/// The checks of `/livez`, under etcd's names. A member that fails them is restarted, which restores no quorum. So they
+/// require none, not even of a member that has yet to catch up.
 pub const LIVENESS: &[(&str, Check)] = &[("serializable_read", Check::Running)];
 
 pub const READINESS: &[(&str, Check)] = &[
@@ -33,6 +34,7 @@ pub const READINESS: &[(&str, Check)] = &[
     ("non_learner", Check::NonLearner),
 ];
 
+/// Why a health check failed.
 #[derive(Debug, thiserror::Error)]
 pub enum Unhealthy {
     #[error("ALARM {}", .0.as_str_name())]
@@ -73,8 +75,8 @@ impl<R: Runtime> Health<R> {
         }
     }
 
-    /// A healthy member has no alarm but the `excused`, and can read. A `serializable` check serves as a liveness
-    /// probe, so it asks for no quorum.
+    /// Checks that the member can read and has no alarm except those in `excused`. A `serializable` check serves as a
+    /// liveness probe, so it needs no quorum.
     pub async fn check_health(&self, serializable: bool, excused: &[AlarmType]) -> Result<(), Unhealthy> {
         for alarm in [AlarmType::Corrupt, AlarmType::Nospace].into_iter().filter(|alarm| !excused.contains(alarm)) {
             self.check_alarm(alarm).await?;
@@ -82,7 +84,8 @@ impl<R: Runtime> Health<R> {
         self.check(if serializable { Check::Running } else { Check::LinearizableRead }).await
     }
 
-    /// A member that is busy with a long command is alive, and a restart would only have it apply that again.
+    /// Checks that the state is readable, without waiting. A member that is busy with a long command passes: it is
+    /// alive, and a restart would only make it apply the command again.
     fn can_read(&self) -> Result<(), ApiError> {
         self.member.read(|_| Ok(())).now_or_never().unwrap_or(Ok(()))
     }

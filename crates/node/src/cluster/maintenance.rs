@@ -22,7 +22,7 @@ use crate::auth::logins::Logins;
 use crate::member::proposer::{Proposer, propose};
 use crate::member::{Caller, Member};
 
-/// etcd's Maintenance service, but for backups.
+/// etcd's Maintenance service, except for backups.
 #[derive(Clone)]
 pub struct MaintenanceService<R: Runtime> {
     pub(crate) member: Arc<Member<R>>,
@@ -32,7 +32,8 @@ pub struct MaintenanceService<R: Runtime> {
 }
 
 impl<R: Runtime> MaintenanceService<R> {
-    /// A member that cannot catch up still answers, since that is when operators ask. It gives no revision then.
+    /// Reports the member's status. A member that cannot catch up still answers, since that is when operators ask, but
+    /// it gives no revision.
     pub async fn status(&self, caller: &Caller, _: StatusRequest) -> Result<StatusResponse, ApiError> {
         self.member.admit_on_learner(caller)?;
         let engine = self.member.engine();
@@ -95,7 +96,7 @@ impl<R: Runtime> MaintenanceService<R> {
         Ok(AlarmResponse { header: self.member.complete_header(header), alarms })
     }
 
-    /// Unlike HashKV, it covers the znodes.
+    /// Hashes the keys and, unlike HashKV, the znodes too.
     pub async fn hash(&self, caller: &Caller, _: HashRequest) -> Result<HashResponse, ApiError> {
         let requester = self.logins.admit_and_identify(caller).await?;
         self.member.catch_up(true).await?;
@@ -107,7 +108,7 @@ impl<R: Runtime> MaintenanceService<R> {
         Ok(HashResponse { header: self.member.complete_header(keys.header), hash: keys.hash ^ znodes })
     }
 
-    /// Compaction frees space by itself.
+    /// Does nothing beyond checking the caller, since compaction frees space by itself.
     pub async fn defragment(&self, caller: &Caller, _: DefragmentRequest) -> Result<DefragmentResponse, ApiError> {
         let requester = self.logins.admit_and_identify(caller).await?;
         self.member.catch_up(true).await?;
@@ -131,7 +132,7 @@ impl<R: Runtime> MaintenanceService<R> {
         let (engine, successor) = (self.member.engine(), request.target_id);
         engine.leading_term().ok_or(ApiError::NotLeader)?;
         if engine.id() != successor {
-            // A leader that has begun to hand over takes no more writes, so it begins only if the other answers.
+            // A leadership transfer blocks writes, so begin one only if the target has been answering.
             if !engine.successors().contains(&MemberId(successor)) {
                 return Err(ApiError::BadSuccessor);
             }

@@ -58,7 +58,7 @@ impl<R: Runtime> ClusterService<R> {
         })
     }
 
-    /// A voter begins as a learner, so a mistyped URL costs the cluster nothing.
+    /// Adds a member. A voter begins as a learner, so a mistyped URL cannot cost the cluster its quorum.
     pub async fn member_add(&self, caller: &Caller, request: MemberAddRequest) -> Result<MemberAddResponse, ApiError> {
         let (id, peer_urls) = (R::random().max(1), checked_urls(&request.peer_ur_ls).ok_or(ApiError::BadMemberUrls));
         let member =
@@ -74,7 +74,7 @@ impl<R: Runtime> ClusterService<R> {
         request: MemberRemoveRequest,
     ) -> Result<MemberRemoveResponse, ApiError> {
         let mut members = self.change_members(caller, Ok(Change::Remove(request.id))).await?;
-        // A member is told of its own removal, and may never apply it.
+        // A member that removes itself learns of it from a peer, and may never apply the change.
         members.retain(|member| member.id != request.id);
         Ok(MemberRemoveResponse { header: self.member.bare_header(), members })
     }

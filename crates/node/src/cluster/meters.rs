@@ -1,4 +1,4 @@
-//! The figures that a member reports about its clients' calls and its data.
+//! The metrics that a member keeps on its clients' calls and its data.
 
 use std::sync::Arc;
 use std::time::Duration;
@@ -12,21 +12,21 @@ use crate::member::Member;
 
 /// gRPC's status codes run from 0 to 16.
 pub const STATUS_CODES: usize = 17;
-/// Clients name their API's version as they like, so only so many of 3.0, 3.1 and on are told apart.
+/// How many API versions (3.0, 3.1 and so on) get their own counter. It is bounded, since clients can claim any.
 pub const API_VERSIONS: usize = 16;
 
-/// The calls of one method.
+/// The metrics of one gRPC method.
 #[derive(Default)]
 pub struct CallMeter {
-    /// It has one answer, which waits for no other client.
+    /// Whether the method is unary and never waits for another client, as Lock does.
     pub is_prompt: bool,
     pub started: Counter,
-    /// By status code.
+    /// Finished calls, indexed by status code.
     pub handled: [Counter; STATUS_CODES],
     pub handling_times: Histogram,
     pub received_bytes: Counter,
     pub sent_bytes: Counter,
-    /// By the minor number. The last is for all others.
+    /// Calls, indexed by the minor number of the client's API version. The last counter is for all other versions.
     pub by_api_version: [Counter; API_VERSIONS + 1],
 }
 
@@ -37,7 +37,7 @@ impl CallMeter {
     }
 }
 
-/// One for each method. They are not global, because several members may share a process.
+/// One meter for each gRPC method. They are not global, because several members may share a process.
 #[derive(Clone)]
 pub(crate) struct Calls(Vec<Arc<CallMeter>>);
 
@@ -56,12 +56,13 @@ impl Default for Calls {
     }
 }
 
+/// A member's counts of data, requests and watches at one moment.
 pub struct Stats {
     pub keys: i64,
     pub leases: usize,
     pub znodes: usize,
     pub sessions: usize,
-    /// Of both protocols, that have one answer and get it without waiting for others.
+    /// The number of answered etcd and ZooKeeper requests, without streams and calls that wait for other clients.
     pub requests: u64,
     pub request_time: Duration,
     pub size_bytes: u64,
@@ -74,7 +75,7 @@ pub struct Stats {
     pub watches_behind: usize,
 }
 
-/// The figures behind `/metrics` and `quorate status`.
+/// The source of the metrics in `/metrics` and `quorate status`.
 #[derive(Clone)]
 pub struct Meters<R: Runtime> {
     pub(crate) member: Arc<Member<R>>,
@@ -82,12 +83,12 @@ pub struct Meters<R: Runtime> {
 }
 
 impl<R: Runtime> Meters<R> {
-    /// One for each method, in the order of their table.
+    /// One meter for each gRPC method, in the order of the table in `quorate_state::methods`.
     pub fn call_meters(&self) -> &[Arc<CallMeter>] {
         &self.calls.0
     }
 
-    /// Of the local state as it is, so it needs no quorum.
+    /// Reads the statistics from the local state as it is, so it needs no quorum.
     pub async fn stats(&self) -> Result<Stats, ApiError> {
         let prompt = self.call_meters().iter().filter(|meter| meter.is_prompt).map(|meter| &meter.handling_times);
         let (calls, call_time) = prompt.fold((0, Duration::ZERO), |(calls, time), each| {

@@ -1,4 +1,4 @@
-//! The members: changing them, their health and figures, and the comparison of their data.
+//! Cluster operations: membership changes, health, metrics, and the comparison of members' data.
 
 pub(crate) mod comparison;
 pub mod health;

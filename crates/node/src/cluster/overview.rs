@@ -1,4 +1,4 @@
-//! The whole cluster at a glance, as far as this member can see it.
+//! The overview of the whole cluster, as far as this member can see it.
 
 use std::sync::Arc;
 use std::time::Duration;
@@ -27,13 +27,13 @@ use crate::discovery::DnsConfig;
 use crate::member;
 use crate::member::Caller;
 
-/// The certificates that this member has been given to show.
+/// The TLS certificates that this member is configured to present.
 pub trait Certificates: std::fmt::Debug + Send + Sync {
-    /// Each one's file, and its end in seconds since 1970. It blocks.
+    /// Returns each certificate's file and its expiry time, in seconds since 1970. This call blocks.
     fn expiries(&self) -> Vec<(String, i64)>;
 }
 
-/// What `quorate status` shows.
+/// Gathers the cluster overview that `quorate status` shows.
 #[derive(Clone)]
 pub struct Overview<R: Runtime> {
     pub(crate) member: Arc<member::Member<R>>,
@@ -55,7 +55,7 @@ impl<R: Runtime> Overview<R> {
                 .map(|member| self.vitals_of(MemberId(member.id), time_limit).map(|vitals| (member, vitals))),
         );
         let (members, caught_up) = join(members, within::<R, _>(time_limit, self.member.catch_up(false))).await;
-        // A member that has just started learns only now whether auth is on.
+        // Check for root again: a member that has just started learns only now whether auth is on.
         let alarms =
             self.logins.read_as(&requester.identity, Rank::Root, |store| store.alarms().list(AlarmType::None)).await?;
         let overview = OverviewResponse {
@@ -75,14 +75,14 @@ impl<R: Runtime> Overview<R> {
             }
             return Ok(OverviewResponse { findings, ..overview });
         }
-        // Its state may be from before auth was turned on, so it tells no more than its health checks do.
+        // This member's state may predate auth being turned on, so reveal no more than the health checks do.
         findings.truncate(1);
         findings.push(diagnosis::not_caught_up());
         let OverviewResponse { header, first_term, .. } = overview;
         Ok(OverviewResponse { header, first_term, findings, ..OverviewResponse::default() })
     }
 
-    /// For a caller that is known to be root, on a member that has caught up.
+    /// Finds problems with services and hosts. The caller must be known to be root, and the member caught up.
     async fn service_findings(&self) -> Result<Vec<Finding>, ApiError> {
         let view = self.member.read_keys(|store| Ok(store.view().clone())).await?;
         let find = move || Ok::<_, StoreError>(outages::findings(&status::services(&view, None)?, &hosts::all(&view)?));

@@ -1,4 +1,4 @@
-//! What other members ask of this one.
+//! Queries from other members: vitals, hashes and disk quotas.
 
 use std::sync::Arc;
 
@@ -13,7 +13,7 @@ use crate::cluster::comparison::Comparison;
 use crate::cluster::overview::Overview;
 use crate::member::Member;
 
-/// Answers what other members ask of this one outside the log.
+/// Answers the queries that other members send to this one outside the log.
 #[derive(Clone)]
 pub struct PeerQueries<R: Runtime> {
     pub(crate) member: Arc<Member<R>>,
@@ -23,7 +23,7 @@ pub struct PeerQueries<R: Runtime> {
 }
 
 impl<R: Runtime> PeerQueries<R> {
-    /// A hash takes long, so it runs beside the rest, and one at a time.
+    /// Answers queries until the member stops. Hashing is slow, so it runs in a separate task, one query at a time.
     pub(crate) async fn run(self) -> Result<(), Fault> {
         let hashing = Arc::new(tokio::sync::Semaphore::new(1));
         loop {

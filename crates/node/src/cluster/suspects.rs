@@ -1,4 +1,4 @@
-//! Which members the alarm CORRUPT names.
+//! Tracks which members the CORRUPT alarm names.
 
 use std::collections::BTreeMap;
 
@@ -6,11 +6,11 @@ use quorate_log::MemberId;
 use quorate_state::Store;
 use quorate_state::proto::etcd::AlarmType;
 
-/// The members that CORRUPT names, where calls can see them without waiting for the state.
+/// The members that the CORRUPT alarm names, kept where calls can read them without waiting for the state.
 #[derive(Clone, Default, PartialEq)]
 pub struct DivergedMembers {
     members: Vec<MemberId>,
-    /// For each member, the last of its processes that was found to differ.
+    /// For each member, the id of its latest process whose data was found to differ.
     pub processes: BTreeMap<MemberId, u64>,
 }
 
@@ -21,7 +21,7 @@ impl DivergedMembers {
 
     pub fn follow(&mut self, store: &Store) {
         let named = store.alarms().list(AlarmType::Corrupt).into_iter().map(|alarm| alarm.member_id);
-        // An alarm that stops all members is the store's to enforce, with etcd's error.
+        // The store itself enforces an alarm that stops all members, with etcd's error.
         self.members = named.map(MemberId).filter(|_| !store.alarms().stops_all()).collect();
     }
 }

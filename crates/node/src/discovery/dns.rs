@@ -1,4 +1,4 @@
-//! DNS, from this member's copy of the registry.
+//! Answers DNS queries from this member's copy of the service registry.
 
 use std::collections::BTreeSet;
 use std::net::{IpAddr, SocketAddr};
@@ -26,15 +26,16 @@ use crate::cluster::overview::Overview;
 use crate::keys::KvService;
 use crate::member::{self, Requester};
 
-/// After this, an old answer is worth more than a late one.
+/// How long a query waits for a quorum. After that, a stale answer is better than a late one.
 const QUORUM_TIMEOUT: Duration = Duration::from_millis(500);
 const CONFIRMATION_INTERVAL: Duration = Duration::from_secs(1);
 const CONFIRMATION_TIMEOUT: Duration = Duration::from_secs(5);
 const SERVERS_KEPT_TIME: Duration = Duration::from_secs(5);
 const INLINE_RECORDS_MAX: usize = 256;
-/// Unreadable records beyond this many get no warning.
+/// The most unreadable registry records that are warned about.
 const WARNINGS_MAX: usize = 4096;
 
+/// Answers DNS queries for services and members.
 #[derive(Clone)]
 pub struct Dns<R: Runtime> {
     member: Arc<member::Member<R>>,
@@ -45,9 +46,9 @@ pub struct Dns<R: Runtime> {
 
 struct Shared {
     config: DnsConfig,
-    /// The state has all that was acknowledged before this time.
+    /// The local state includes every write that was acknowledged before this time.
     confirmed: Mutex<Option<Duration>>,
-    /// The other members that serve the domain, and when they were asked.
+    /// When the other members were last queried, and the addresses of those that serve this domain.
     other_servers: tokio::sync::Mutex<Option<(Duration, Vec<IpAddr>)>>,
     warned: Mutex<BTreeSet<(Revision, u32)>>,
 }
@@ -65,7 +66,8 @@ impl<R: Runtime> Dns<R> {
         dns
     }
 
-    /// Without it, the first query after a quiet time could not be answered during an election.
+    /// Confirms the state with a quorum at intervals. Otherwise the first query after a quiet time could not be
+    /// answered during an election.
     async fn keep_confirming(self) -> Result<(), Fault> {
         loop {
             self.confirm(CONFIRMATION_TIMEOUT).await;
@@ -85,7 +87,7 @@ impl<R: Runtime> Dns<R> {
         is_confirmed
     }
 
-    /// Some packets get no reply. `here` is the address that the query came to.
+    /// Returns the reply to a DNS packet, or `None` if it gets none. `here` is the address that the query came to.
     pub async fn answer(&self, packet: &[u8], protocol: Protocol, here: IpAddr) -> Option<Vec<u8>> {
         let (domain, datacenter) = (&self.shared.config.domain, &self.member.engine().config().datacenter);
         let query_to_answer = match AnswerableQuery::read(packet, protocol, domain, datacenter) {
@@ -118,7 +120,8 @@ impl<R: Runtime> Dns<R> {
         known.iter().flat_map(|(_, servers)| servers).copied().collect()
     }
 
-    /// An NS record has no port, so only a member on this one's can stand in for it.
+    /// Returns the address of `member` if it serves the same domain on the same port. An NS record has no port, so a
+    /// member on another port cannot stand in for this one.
     async fn server_of(&self, member: Member) -> Option<IpAddr> {
         let (vitals, own) = (self.overview.vitals_of(MemberId(member.id), QUORUM_TIMEOUT).await?, &self.shared.config);
         let address: SocketAddr = vitals.dns_address.parse().ok()?;

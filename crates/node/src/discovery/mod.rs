@@ -1,4 +1,4 @@
-//! Finding services.
+//! Service discovery through DNS.
 
 pub mod dns;
 
@@ -7,13 +7,14 @@ use std::time::Duration;
 
 use quorate_state::discovery::dns::Domain;
 
-/// An agent's default TTL: an answer is then no staler than the record of a host that has just died.
+/// The default of `DnsConfig::stale_max`. It equals an agent's default TTL, so an answer is no staler than the record
+/// of a host that has just died.
 pub const STALE_MAX_DEFAULT: Duration = Duration::from_secs(15);
 
 #[derive(Clone, Debug)]
 pub struct DnsConfig {
     pub address: SocketAddr,
     pub domain: Domain,
-    /// For this long after a quorum has last confirmed its state, a member answers from it.
+    /// How long a member keeps answering from its state after a quorum last confirmed that state.
     pub stale_max: Duration,
 }

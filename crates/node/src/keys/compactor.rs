@@ -16,7 +16,8 @@ use crate::member::Member;
 use crate::member::proposer::Proposer;
 
 const HOSTS_INTERVAL: Duration = Duration::from_secs(1);
-/// Below the level at which NOSPACE ends, and `status` warns.
+/// The share of the quota at which `retention_with_hosts` takes effect. It is below the levels at which NOSPACE clears
+/// and `quorate status` warns.
 const HOSTS_QUOTA_PERCENT: u64 = 75;
 
 /// Compacts the history on the leader.
@@ -59,7 +60,7 @@ impl<R: Runtime> AutoCompaction<R> {
                 let compaction = Action::Compact(CompactionRequest { revision: revision.0, physical: false });
                 if self.proposer.propose_as_leader(term, compaction).await {
                     info!(revision = revision.0, "compacted the history");
-                    // Near the quota, the next one cannot wait for a whole period.
+                    // Near the quota, the next compaction cannot wait for a whole period.
                     if !needs_host {
                         compactor.handle_compacted(R::now());
                     }

@@ -1,4 +1,4 @@
-//! Ranges. A large one is read from a frozen view piece by piece, as its client takes it.
+//! Range reads. A large range is read from a frozen view piece by piece, as the client consumes it.
 
 use futures_util::stream::BoxStream;
 use futures_util::{StreamExt, TryStreamExt};
@@ -12,16 +12,18 @@ use quorate_state::proto::etcd::{RangeRequest, RangeResponse, RangeStreamRespons
 use super::KvService;
 use crate::member::{Caller, INLINE_KEYS_MAX, Requester};
 
-/// A range of up to so many pieces is read in one go.
+/// A range of up to this many pieces is read in one go.
 const WHOLE_PIECES_MAX: u64 = 4;
-/// gRPC's clients take no more in one message.
+/// The largest message that gRPC clients accept.
 const RESPONSE_BYTES_MAX: usize = i32::MAX as usize;
 
+/// The pieces of a large range response.
 pub type Pieces = BoxStream<'static, Result<RangeResponse, ApiError>>;
 
+/// The response to a range request, whole or in pieces.
 pub enum Ranged {
     Whole(RangeResponse),
-    /// One after another, the pieces' encodings are that of the whole response.
+    /// A large response. The pieces' encodings, concatenated, are the encoding of the whole response.
     InPieces {
         encoded_bytes: usize,
         pieces: Pieces,
@@ -111,7 +113,7 @@ impl<R: Runtime> KvService<R> {
         })
     }
 
-    /// The rights are checked against the very state that is read.
+    /// Validates a range request and runs `read`. Permissions are checked against the same state that is read.
     async fn read_range<T>(
         &self,
         requester: &Requester,
@@ -150,7 +152,7 @@ impl<R: Runtime> KvService<R> {
     }
 }
 
-/// Only the last piece has a header.
+/// Sets `header` on a piece that has one, which only the last piece does.
 fn with_header(piece: RangeResponse, header: Option<ResponseHeader>) -> RangeResponse {
     RangeResponse { header: piece.header.and(header), ..piece }
 }

@@ -1,4 +1,4 @@
-//! The leader's part in the time of leases and sessions: it measures, and proposes the steps of the replicated clock.
+//! The clock of leases and sessions. The leader measures time, and proposes it as steps of the replicated clock.
 
 use std::sync::Arc;
 use std::time::Duration;
@@ -16,7 +16,7 @@ use crate::member::proposer::Proposer;
 
 const STEP_INTERVAL: Duration = Duration::from_millis(STEP_MS_MAX / 2);
 
-/// Moves the timers of all sections on, while this member leads.
+/// The background task that advances all replicated timers while this member leads.
 #[derive(Clone)]
 pub struct Clock<R: Runtime> {
     pub(crate) member: Arc<Member<R>>,
@@ -28,7 +28,7 @@ impl<R: Runtime> Clock<R> {
         self.member.while_leading(|term| self.step_through(term)).await
     }
 
-    /// One step is on its way at a time, so a leader without a quorum counts nothing.
+    /// Proposes clock steps during `term`, one at a time, so that a leader without a quorum counts no time.
     async fn step_through(&self, term: Term) {
         let now_ms = || R::now().as_millis() as u64;
         let mut counted_to_ms = now_ms();
@@ -36,7 +36,7 @@ impl<R: Runtime> Clock<R> {
             if self.member.read(|store| Ok(store.plan_step().1)).await != Ok(StepNeeded::Now) {
                 R::sleep_until(Duration::from_millis(counted_to_ms) + STEP_INTERVAL).await;
             }
-            // The renewals are read before the time, so all of them were sent before it.
+            // Read the renewals before the time, so that all of them were sent before that time.
             let planned = self.member.read(|store| Ok(store.plan_step())).await;
             let since_ms = std::mem::replace(&mut counted_to_ms, now_ms());
             let Ok((seen, StepNeeded::AtInterval | StepNeeded::Now)) = planned else { continue };

@@ -24,7 +24,7 @@ use crate::auth::logins::Logins;
 use crate::member::proposer::{Proposer, propose};
 use crate::member::{Caller, INLINE_KEYS_MAX, Member};
 
-/// Beyond this, a stream's next renewal is not read until an earlier one is answered.
+/// The most unanswered renewals on one stream. At the limit, the next is not read until one is answered.
 const RENEWALS_IN_FLIGHT_MAX: usize = 1024;
 
 /// etcd's Lease service.
@@ -58,7 +58,7 @@ impl<R: Runtime> LeaseService<R> {
         propose!(self, requester, LeaseRevoke(request) -> LeaseRevoke)
     }
 
-    /// Renewals go through the log, so a new leader knows of every one that was acknowledged.
+    /// Serves a stream of renewals. They go through the log, so a new leader knows of every one that was acknowledged.
     pub async fn lease_keep_alive<S: Stream<Item = LeaseKeepAliveRequest> + Send + 'static>(
         &self,
         caller: &Caller,
@@ -119,7 +119,8 @@ impl<R: Runtime> LeaseService<R> {
         Ok(response)
     }
 
-    /// Commands go on between its pages, so a lease that begins or ends meanwhile may or may not be listed.
+    /// Lists the leases. Commands are applied between pages, so a lease that begins or ends meanwhile may or may not be
+    /// listed.
     pub async fn lease_leases(&self, caller: &Caller, _: LeaseLeasesRequest) -> Result<LeaseLeasesResponse, ApiError> {
         let requester = self.logins.admit_and_identify(caller).await?;
         self.member.catch_up(false).await?;

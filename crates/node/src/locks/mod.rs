@@ -1,4 +1,4 @@
-//! The Lock and Election services. Both are made of ordinary keys, and need the caller's rights to those.
+//! The Lock and Election services. Both are built on ordinary keys, and need the caller's permissions on those keys.
 
 mod observer;
 mod queue;
@@ -64,7 +64,7 @@ impl<R: Runtime> LockService<R> {
         response.succeeded.then_some(ProclaimResponse { header: response.header }).ok_or(ApiError::NotElected)
     }
 
-    /// Succeeds also for one who no longer leads.
+    /// Gives up the leadership of an election. It also succeeds if the caller no longer leads.
     pub async fn resign(&self, caller: &Caller, request: ResignRequest) -> Result<ResignResponse, ApiError> {
         let leader = request.leader.ok_or(ApiError::LeaderKeyMissing)?;
         let delete = delete(leader.key.clone());

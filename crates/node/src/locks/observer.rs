@@ -1,4 +1,4 @@
-//! Follows an election: each leader that it finds, and each value that this leader proclaims.
+//! Follows an election for Observe: reports each leader that it finds, and each value that the leader proclaims.
 
 use std::collections::VecDeque;
 
@@ -13,15 +13,16 @@ use quorate_state::proto::mvcc::KeyValue;
 use super::LockService;
 use crate::member::{Caller, Requester};
 
+/// The state of one Observe call.
 pub struct Observer<R: Runtime> {
     service: LockService<R>,
     caller: Caller,
     requester: Requester,
     queue: Queue,
-    /// As of `seen`.
+    /// The leader's key as of revision `seen`.
     leader: Option<KeyValue>,
     seen: Revision,
-    /// At most one watch response.
+    /// The changes not yet sent to the client. They come from at most one watch response.
     unsent: VecDeque<(Revision, KeyValue)>,
 }
 
@@ -53,7 +54,7 @@ impl<R: Runtime> Observer<R> {
         Ok(())
     }
 
-    /// Watches the leader's key, or with no leader the whole queue, whose first key then leads.
+    /// Waits for a change of the leader's key, or, with no leader, of the whole queue, whose first key will lead.
     async fn follow(&mut self) -> Result<(), ApiError> {
         let (key, range_end) = match &self.leader {
             Some(leader) => (leader.key.clone(), Default::default()),

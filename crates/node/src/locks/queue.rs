@@ -1,4 +1,4 @@
-//! A contender's wait for the head of a queue.
+//! The queue of a lock or an election: joining it, waiting to reach its head, and withdrawing.
 
 use bytes::Bytes;
 use futures_util::future::select;
@@ -25,12 +25,12 @@ use super::LockService;
 use crate::auth::screening::check_rights;
 use crate::member::{Caller, Requester};
 
-/// As in etcd, for a contender that names no lease.
+/// The TTL of the lease granted to a contender that names none, as in etcd.
 const DEFAULT_TTL_SECONDS: i64 = 60;
-/// After these, an abandoned key stays until its lease ends.
+/// How often a withdrawal is tried. After that, an abandoned key stays until its lease ends.
 const WITHDRAWAL_TRIES_MAX: usize = 16;
 
-/// The first key that the step at `position` has read.
+/// Returns the first key that the transaction's operation at `position` has read.
 fn found(response: &TxnResponse, position: usize) -> Option<&KeyValue> {
     match &response.responses.get(position)?.response {
         Some(Response::ResponseRange(range)) => range.kvs.first(),
@@ -38,7 +38,7 @@ fn found(response: &TxnResponse, position: usize) -> Option<&KeyValue> {
     }
 }
 
-/// Writes the contender's key, and then reads it and the head of the queue.
+/// Builds the transaction that writes the contender's key, and then reads that key and the head of the queue.
 fn joining(queue: &Queue, put: PutRequest) -> TxnRequest {
     let own = Request::RequestRange(RangeRequest { key: put.key.clone(), keys_only: true, ..Default::default() });
     let head = Request::RequestRange(RangeRequest { keys_only: true, ..queue.head() });
@@ -53,7 +53,7 @@ pub struct Acquired {
     pub lease: LeaseId,
 }
 
-/// A contender's key. Dropping this withdraws it.
+/// A contender's key in a queue. Dropping this value withdraws the key.
 struct QueueEntry<R: Runtime> {
     service: LockService<R>,
     own: KeyValue,
@@ -61,9 +61,9 @@ struct QueueEntry<R: Runtime> {
 }
 
 impl<R: Runtime> QueueEntry<R> {
-    /// A withdrawal can land late, after the client has asked again with the same lease and been given its turn.
-    /// So every call writes the key anew, and a withdrawal needs it unchanged. A call that found the key there also
-    /// leaves it once it heads the queue, where another call may have been given the turn.
+    /// Prepares the withdrawal. It can land late, after the client has retried with the same lease and got the lock. So
+    /// every call rewrites the key, and a withdrawal requires it unchanged. If the key existed before this call, it
+    /// also stays once it heads the queue, since another call may have been granted the lock with it.
     fn new(service: LockService<R>, queue: &Queue, own: KeyValue) -> Self {
         let unchanged = modified_at(own.key.clone(), own.mod_revision());
         let mut remove = delete(own.key.clone());
@@ -98,13 +98,13 @@ impl<R: Runtime> LockService<R> {
     ) -> Result<Acquired, ApiError> {
         let (requester, queue) = (self.logins.admit_and_identify(caller).await?, Queue::named(name));
         if lease == 0 {
-            // Or a contender with no right to its key would leave a lease behind.
+            // Check permissions before granting, or a contender that may not write its key would leave a lease behind.
             lease = LeaseId(((R::random() >> 1) as i64).max(1));
             let put = PutRequest { key: queue.key_of(lease), ..PutRequest::default() };
             check_rights(&self.member, &requester.identity, &Action::Txn(joining(&queue, put))).await?;
             self.leases.lease_grant(caller, LeaseGrantRequest { id: lease.0, ttl: DEFAULT_TTL_SECONDS }).await?;
         }
-        // On a task of its own, so that the key is withdrawn even if the caller leaves before it is written.
+        // Join in a separate task, so that the key is withdrawn even if the caller leaves before it is written.
         let (sender, joined) = oneshot::channel();
         let put = PutRequest { key: queue.key_of(lease), value, lease: lease.0, ..PutRequest::default() };
         let joining = self.clone().join(requester.clone(), queue.clone(), put);
@@ -114,7 +114,7 @@ impl<R: Runtime> LockService<R> {
             let waiting = Box::pin(self.wait_for_head(caller, &requester, &queue, &entry.own));
             let waited = select(waiting, Box::pin(self.member.stream_end(caller).map(Err))).await.factor_first().0;
             granted = match waited {
-                // A member that stops waits for its calls, but not for tasks.
+                // Withdraw here and not on drop: a stopping member waits for its calls, but not for tasks.
                 Err(ApiError::Stopped) if let Some(withdrawal) = entry.withdrawal.clone() => {
                     self.kv.txn_as(Requester::member(), withdrawal).await.ok();
                     return Err(ApiError::Stopped);
@@ -126,7 +126,7 @@ impl<R: Runtime> LockService<R> {
         Ok(Acquired { header: granted, key: entry.own.key.clone(), created: entry.own.create_revision(), lease })
     }
 
-    /// Also returns a header, if the key heads the queue at once.
+    /// Writes the contender's key. Also returns a response header if the key heads the queue at once.
     async fn join(
         self,
         requester: Requester,
@@ -139,7 +139,7 @@ impl<R: Runtime> LockService<R> {
         Ok((QueueEntry::new(self, &queue, own.copied()), granted))
     }
 
-    /// The turn is given by one linearizable read, which finds the key still there and none ahead of it.
+    /// Waits until one linearizable read finds the contender's key still there and no key ahead of it.
     async fn wait_for_head(
         &self,
         caller: &Caller,
@@ -152,7 +152,7 @@ impl<R: Runtime> LockService<R> {
         let look = TxnRequest { compare, success: operations([ahead]), failure: Vec::new() };
         loop {
             let response = match self.kv.txn_as(requester.clone(), look.clone()).await {
-                // An outage costs nobody their place.
+                // Retry, so that an outage costs no contender its place.
                 Err(ApiError::Timeout) => continue,
                 response => response?,
             };
@@ -173,7 +173,7 @@ impl<R: Runtime> LockService<R> {
         }
     }
 
-    /// The first events of any of the watches. There are none if one is cancelled, as by a compaction.
+    /// Opens the watches, and returns the first events from any: none if one is cancelled, as by a compaction.
     pub(super) async fn next_events<const N: usize>(
         &self,
         caller: &Caller,
@@ -190,7 +190,7 @@ impl<R: Runtime> LockService<R> {
         }
     }
 
-    /// The member does it in its own name, since the caller may have lost the right to the key that it wrote.
+    /// Deletes an abandoned key as the member itself, since the caller may have lost its permission on the key.
     async fn withdraw(self, withdrawal: TxnRequest) {
         for _ in 0..WITHDRAWAL_TRIES_MAX {
             match self.kv.txn_as(Requester::member(), withdrawal.clone()).await {

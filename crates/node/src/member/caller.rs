@@ -1,4 +1,4 @@
-//! Who makes a call.
+//! The caller of a request, before and after it is identified.
 
 use std::sync::Arc;
 
@@ -9,15 +9,15 @@ use quorate_state::proto::store::Identity;
 /// What came with a request: its metadata, and its connection.
 #[derive(Clone, Debug, Default)]
 pub struct Caller {
-    /// It would rather fail at once than wait on a member that has no leader.
+    /// Whether the caller would rather fail at once than wait on a member that has no leader.
     pub needs_leader: bool,
     pub token: Option<Secret>,
-    /// From a client certificate that the listener has verified.
+    /// The common name of the client's certificate, if the listener has verified one.
     pub common_name: Option<Arc<str>>,
     pub connection: Option<Arc<Connection>>,
 }
 
-/// A token. Its `Debug` does not show it.
+/// An auth token, which `Debug` does not print.
 #[derive(Clone)]
 pub struct Secret(pub String);
 
@@ -27,7 +27,7 @@ impl std::fmt::Debug for Secret {
     }
 }
 
-/// A caller whose token or certificate has been checked. What it may do is for the store to say.
+/// A caller whose token or certificate has been checked. The store decides what it may do.
 #[derive(Clone)]
 pub struct Requester {
     pub identity: Identity,
@@ -35,12 +35,12 @@ pub struct Requester {
 }
 
 impl Requester {
-    /// The member itself, which has every right.
+    /// The member itself as a requester, with every permission.
     pub fn member() -> Self {
         Self { identity: Identity::member(), connection: None }
     }
 
-    /// What its connection holds of the memory budgets.
+    /// The memory that the requester's connection has reserved.
     pub fn usage(&self) -> Option<&Usage> {
         self.connection.as_ref().map(|connection| &connection.usage)
     }

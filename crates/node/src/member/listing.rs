@@ -1,4 +1,4 @@
-//! The members of the cluster, as far as this one has applied.
+//! Lists the cluster's members from the state that this member has applied.
 
 use quorate_log::proto::raft::{MemberInfo, Profile};
 use quorate_rt::Runtime;
@@ -7,7 +7,7 @@ use quorate_state::proto::own;
 use super::Member;
 
 impl<R: Runtime> Member<R> {
-    /// A member that has never started has an empty profile.
+    /// Returns each member's membership entry and profile. A member that has never started has an empty profile.
     pub fn members(&self) -> impl Iterator<Item = (MemberInfo, Profile)> {
         let applied = self.engine().applied();
         applied.membership.clone().unwrap_or_default().members.into_iter().map(move |member| {

@@ -1,4 +1,4 @@
-//! The store, with its watches, its ZooKeeper connections and the tokens of its logins, as the engine's state machine.
+//! The engine's state machine: the store, with its watches, ZooKeeper connections and login tokens.
 
 use std::sync::Arc;
 
@@ -26,29 +26,31 @@ use crate::cluster::suspects::DivergedMembers;
 use crate::watch::table::WatchTable;
 use crate::zookeeper::connection_table::ConnectionTable;
 
-/// Less than this is not worth a snapshot.
+/// Compaction must free at least this much to make a snapshot worthwhile.
 const FREED_BYTES_MIN: u64 = 1 << 20;
-/// Any write might match them all.
+/// With more live watches than this, no write counts as quick to apply, since it might match them all.
 const QUICK_WATCHES_MAX: usize = 2048;
 
+/// The result of applying a command: its response, and the reads left to do after applying.
 pub type Outcome = Result<(Response, Postponed), ApiError>;
 
+/// The state machine that a member's engine replicates.
 pub struct MemberState {
     store: Store,
     published: Published,
     read_allowance: ReadAllowance,
-    /// Reached only through the state, so it has always seen exactly what the store has.
+    /// The watches. They are reached only through the state, so they have always seen exactly what the store has.
     watch_table: Mutex<WatchTable>,
-    /// Reached only through the state, so a reply never overtakes an event.
+    /// The ZooKeeper connections. They are reached only through the state, so a reply never overtakes an event.
     connection_table: Mutex<ConnectionTable>,
-    /// The sections as of the last mark for a comparison.
+    /// The last mark for a comparison of members, and the store's sections as they were frozen at that mark.
     marked: Mutex<Option<(u64, FrozenSections)>>,
     freed_bytes_at_snapshot: u64,
-    /// The newest version whose commands it knows.
+    /// The newest protocol version whose commands this member knows.
     protocol: u32,
 }
 
-/// What applying keeps up to date for calls that must not wait for a command.
+/// Data that the state machine keeps up to date for calls that must not wait for a command to be applied.
 #[derive(Clone)]
 pub struct Published {
     pub summary: Arc<Mutex<Summary>>,
@@ -171,7 +173,7 @@ impl StateMachine for MemberState {
         self.watch_table.get_mut().publish(&self.store)
     }
 
-    /// Compaction has freed half of the data.
+    /// Asks for a snapshot once compaction has freed half of the data.
     fn wants_snapshot(&self) -> bool {
         self.freed_bytes_since_snapshot() >= self.store.size_bytes().max(FREED_BYTES_MIN)
     }

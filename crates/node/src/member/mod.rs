@@ -1,4 +1,4 @@
-//! What every service is built on: the engine, the applied state, and the way into the log.
+//! What every service is built on: the engine, the applied state, and the proposer.
 
 mod caller;
 mod listing;
@@ -33,7 +33,7 @@ use crate::cluster::suspects::DivergedMembers;
 pub const INLINE_KEYS_MAX: usize = 1024;
 const BULK_READS_MAX: usize = 4;
 
-/// The engine, and the ways to read the state that it has applied.
+/// The engine, with methods for reading the state that it has applied.
 pub struct Member<R: Runtime> {
     engine: Engine<R, MemberState>,
     summary: Arc<Mutex<Summary>>,
@@ -61,7 +61,7 @@ impl<R: Runtime> Member<R> {
         &self.engine
     }
 
-    /// Unlike [`read`](Self::read), it never waits for a command.
+    /// Returns a summary of the applied state. Unlike [`read`](Self::read), this never waits for a command.
     pub fn summary(&self) -> MutexGuard<'_, Summary> {
         self.summary.lock()
     }
@@ -70,7 +70,8 @@ impl<R: Runtime> Member<R> {
         self.streams_closed.update(|closed| *closed = true);
     }
 
-    /// As in etcd, a learner refuses nearly everything, and clients go on to another member.
+    /// Checks that this member can serve the call. As in etcd, a learner refuses nearly everything, and clients move on
+    /// to another member.
     pub fn admit(&self, caller: &Caller) -> Result<(), ApiError> {
         if self.engine.status().borrow().plain_learner {
             Err(ApiError::NotForLearner)
@@ -83,7 +84,7 @@ impl<R: Runtime> Member<R> {
         if caller.needs_leader && self.engine.status().borrow().leaderless { Err(ApiError::NoLeader) } else { Ok(()) }
     }
 
-    /// Runs `work` through each of this member's terms as leader, from when every earlier leader's entries are applied.
+    /// Runs `work` during each term that this member leads, starting once all earlier leaders' entries are applied.
     pub async fn while_leading<F: Future>(&self, work: impl Fn(Term) -> F) -> Result<(), Fault> {
         let (status, id) = (self.engine.status(), Some(self.engine.id()));
         let leading = |status: &Status| status.leader == id && status.applied_term == status.term;
@@ -93,7 +94,8 @@ impl<R: Runtime> Member<R> {
         }
     }
 
-    /// Resolves when a stream has to end. An election alone ends none.
+    /// Resolves when the caller's stream must end: the member stops, or has no leader and the caller requires one. An
+    /// election alone ends no stream.
     pub fn stream_end(self: &Arc<Self>, caller: &Caller) -> impl Future<Output = ApiError> + Send + use<R> {
         let (member, needs_leader) = (self.clone(), caller.needs_leader);
         async move {
@@ -111,18 +113,19 @@ impl<R: Runtime> Member<R> {
         Ok(self.engine.ready().await?)
     }
 
-    /// Reads the local state as it is. Commands wait meanwhile.
+    /// Reads the local state as it is. No command is applied meanwhile.
     pub async fn read<T>(&self, read: impl FnOnce(&Store) -> Result<T, StoreError>) -> Result<T, ApiError> {
         self.verdict(self.engine.read(|state| read(state.store())).await?)
     }
 
-    /// Like [`read`](Self::read), for keys: none is shown while members disagree about them.
+    /// Like [`read`](Self::read), but fails while a CORRUPT alarm covers this member, so that no suspect key is shown.
     pub async fn read_keys<T>(&self, read: impl FnOnce(&Store) -> Result<T, StoreError>) -> Result<T, ApiError> {
         self.check_not_suspect()?;
         self.read(|store| if store.alarms().stops_all() { Err(ApiError::Corrupt.into()) } else { read(store) }).await
     }
 
-    /// Damage is this member's problem, and the client should try another.
+    /// Converts a store error for the client. Damage is reported to the engine and becomes `Stopped`, since it affects
+    /// only this member and the client should try another.
     pub fn verdict<T>(&self, result: Result<T, impl Into<StoreError>>) -> Result<T, ApiError> {
         result.map_err(|error| match error.into() {
             StoreError::Refused(refusal) => refusal,
@@ -145,18 +148,18 @@ impl<R: Runtime> Member<R> {
         })
     }
 
-    /// With no revision.
+    /// Returns a response header with no revision.
     pub fn bare_header(&self) -> Option<ResponseHeader> {
         self.complete_header(Some(ResponseHeader::default()))
     }
 
-    /// Runs long reading on another thread. Only a few run at once, which bounds their memory and leaves CPU for writes.
+    /// Runs a long read on another thread. Only a few run at once, which bounds their memory and leaves CPU for writes.
     pub fn in_bulk<T: Send + 'static, E: Into<StoreError> + Send + 'static>(
         &self,
         work: impl FnOnce() -> Result<T, E> + Send + 'static,
     ) -> impl Future<Output = Result<T, ApiError>> + Send {
         async move {
-            // The turn goes with the work, which a client that leaves does not stop.
+            // The closure holds the permit, because it keeps running even if the client leaves.
             let permit = self.bulk_permits.clone().acquire_owned().await;
             self.verdict(R::blocking(move || (work(), drop(permit)).0).await)
         }

@@ -1,4 +1,4 @@
-//! The way into the log. Every command passes here.
+//! Checks, encodes and proposes commands. Every command reaches the log through this module.
 
 use std::sync::Arc;
 
@@ -17,6 +17,7 @@ use crate::alarms::quota::Quota;
 use crate::auth::screening::check_rights;
 use crate::services::local_users::check_local_user;
 
+/// Turns actions into commands, proposes them, and waits for their responses.
 pub struct Proposer<R: Runtime> {
     pub member: Arc<Member<R>>,
     pub quota: Arc<Quota<R>>,
@@ -24,7 +25,7 @@ pub struct Proposer<R: Runtime> {
     pub read_limits: ReadLimits,
 }
 
-/// How much the reads of a write may return, once applying has left them for later.
+/// Size limits on what a write may return from the reads that are done after it is applied.
 #[derive(Clone, Copy)]
 pub struct ReadLimits {
     pub txn_bytes: usize,
@@ -34,7 +35,7 @@ pub struct ReadLimits {
 impl<R: Runtime> Proposer<R> {
     /// Proposes a client's command, unless it is sure to be refused. It resolves once this member has applied it.
     pub async fn propose_for(&self, requester: Requester, action: Action) -> Result<Response, ApiError> {
-        // With auth off, a write does not wait for a look at the state.
+        // With auth off, skip the permission check, so that a write does not wait to read the state.
         if !self.member.engine().status().borrow().ready || self.member.summary().logins.are_required() {
             Box::pin(check_rights(&self.member, &requester.identity, &action)).await?;
         }
@@ -43,14 +44,14 @@ impl<R: Runtime> Proposer<R> {
         self.propose(requester.identity, action).await
     }
 
-    /// Queues the command at once, so commands keep the order of the calls.
+    /// Proposes a command. It is queued before the future is polled, so commands keep the order of the calls.
     pub fn propose(
         &self,
         identity: Identity,
         action: Action,
     ) -> impl Future<Output = Result<Response, ApiError>> + use<R> {
         let too_large = action.encoded_len() > self.request_bytes_max;
-        // Behind a backlog of puts, a renewal would come too late for a lease whose holder is well.
+        // Renewals are urgent: behind a backlog of puts, one could come too late for a lease whose holder is alive.
         let priority = if matches!(action, Action::LeaseRenew(_)) { Priority::Urgent } else { Priority::Normal };
         let command = if too_large { Err(ApiError::RequestTooLarge) } else { self.check_may_answer(&action) };
         let command = command.and_then(|()| self.encode_command(identity, action));
@@ -58,7 +59,7 @@ impl<R: Runtime> Proposer<R> {
         self.response_to(proposed)
     }
 
-    /// Proposes a command of the member's own, which needs no right.
+    /// Proposes one of the member's own commands, which needs no permission.
     pub fn propose_as_member(
         &self,
         priority: Priority,
@@ -86,13 +87,13 @@ impl<R: Runtime> Proposer<R> {
         }
     }
 
-    /// Proposes a command of the member's own only while it leads `term`, and says whether it was applied.
+    /// Proposes one of the member's own commands, only while it leads `term`. Returns whether it was applied.
     pub async fn propose_as_leader(&self, term: Term, action: Action) -> bool {
         let Ok(command) = self.encode_command(Identity::member(), action) else { return false };
         self.member.engine().propose_as_leader(term, command).await
     }
 
-    /// Every command passes here, so none reaches the log before all members know it.
+    /// Encodes a command, and checks it against the cluster version so that none is logged before all members know it.
     fn encode_command(&self, identity: Identity, action: Action) -> Result<bytes::Bytes, ApiError> {
         self.check_memory(&action)?;
         let caller = Some(identity).filter(|identity| *identity != Identity::default());
@@ -102,7 +103,7 @@ impl<R: Runtime> Proposer<R> {
         Ok(command.for_cluster(|| self.member.engine().cluster_version())?.encode_to_vec().into())
     }
 
-    /// Refuses what adds to a store that already fills its share of this member's memory.
+    /// Refuses an action that would grow a store that already fills its share of this member's memory.
     fn check_memory(&self, action: &Action) -> Result<(), ApiError> {
         if self.member.store_fills_memory() && action.grows() {
             let cause = "the store fills this member's memory; delete keys and compact, or give it more";
@@ -111,7 +112,8 @@ impl<R: Runtime> Proposer<R> {
         Ok(())
     }
 
-    /// A suspect still renews leases, and lets an operator log in and disarm its alarm.
+    /// Refuses actions while CORRUPT names this member. It still renews leases, and lets an operator log in and disarm
+    /// the alarm.
     fn check_may_answer(&self, action: &Action) -> Result<(), ApiError> {
         match action {
             Action::Alarm(_) | Action::Login(_) | Action::LeaseRenew(_) => Ok(()),

@@ -1,10 +1,10 @@
-//! What a member knows of its state without waiting for the command that is being applied.
+//! A summary of the state that can be read without waiting for the command that is being applied.
 
 use quorate_state::Store;
 use quorate_state::auth::Logins;
 use quorate_state::proto::etcd::{AlarmMember, AlarmType, ResponseHeader};
 
-/// As of the last entry that was applied.
+/// A summary of the store as of the last applied entry.
 pub struct Summary {
     pub header: Option<ResponseHeader>,
     pub alarms: Vec<AlarmMember>,

@@ -1,4 +1,5 @@
-//! Without auth, loopback is open to every user of the machine. Only root and the member's own may direct the hosts.
+//! Restricts which local users may change what hosts run. Without auth, loopback is open to every user of the machine,
+//! so only root and the user who runs the member are allowed.
 
 use quorate_rt::Runtime;
 use quorate_state::error::{ApiError, Code};
@@ -32,7 +33,8 @@ pub async fn check_local_user<R: Runtime>(
     if needs_own_user { Box::pin(require_own_user(member, requester)).await } else { Ok(()) }
 }
 
-/// A member can write any key.
+/// Restricts membership changes to root and the member's own user, if the cluster has services or hosts but no auth. An
+/// added member could write any key.
 pub async fn check_local_user_for_members<R: Runtime>(
     member: &Member<R>,
     requester: &Requester,

@@ -1,4 +1,4 @@
-//! Relays instances' logs. Each piece is fetched only when its reader is ready, so nothing piles up here.
+//! Relays instances' logs from agents to clients. A piece is fetched only when its reader is ready, so none piles up.
 
 use std::collections::{BTreeMap, VecDeque};
 use std::time::Duration;
@@ -21,12 +21,12 @@ use crate::member::{Caller, Requester};
 
 const AGENT_TIMEOUT: Duration = Duration::from_secs(5);
 const ORDERS_WAITING_MAX: usize = 16;
-/// For instances that are placed nowhere, this many guesses are made at where their logs are.
+/// The most (instance, host) pairs that are tried to find the logs of instances that have no placement.
 const GUESSES_MAX: usize = 1024;
 
 type LogFetch = (LogOrder, oneshot::Sender<LogPiece>);
 
-/// The streams that agents have opened to this member, by host. Of several, the latest is used.
+/// The log streams that agents have opened to this member, by host. If a host has several, the latest is used.
 #[derive(Default)]
 pub struct Agents(Mutex<BTreeMap<String, Vec<mpsc::Sender<LogFetch>>>>);
 
@@ -51,7 +51,7 @@ impl<R: Runtime, S> Drop for AgentStream<R, S> {
 }
 
 impl<R: Runtime, S: Stream<Item = LogPiece> + Unpin> AgentStream<R, S> {
-    /// Gives nothing once the agent has left.
+    /// Passes on the answer to the last order, and waits for the next order. Returns `None` once the agent has left.
     async fn next_order(&mut self) -> Option<LogOrder> {
         if let Some(asker) = self.asker.take() {
             asker.send(self.pieces.next().await?).ok();
@@ -62,16 +62,16 @@ impl<R: Runtime, S: Stream<Item = LogPiece> + Unpin> AgentStream<R, S> {
     }
 }
 
-/// An instance's id, and a host.
+/// Where a log is kept: an instance's id and a host's name.
 type Source = (u32, String);
 
 struct Reader<R: Runtime> {
     service: Services<R>,
     requester: Requester,
     request: LogsRequest,
-    /// Where each goes on, and whether its reader has been told that it cannot be reached.
+    /// For each source, the offset to continue from, and whether the client has been told that it is unreachable.
     cursors: BTreeMap<Source, (u64, bool)>,
-    /// Those that are left of this round, each with whether the instance is known to be there.
+    /// The sources left to read in this round, each with whether the instance is known to be on that host.
     round: VecDeque<(Source, bool)>,
     next_round: Duration,
 }
@@ -128,7 +128,7 @@ impl<R: Runtime> Services<R> {
 }
 
 impl<R: Runtime> Reader<R> {
-    /// The reader's right is checked anew each time.
+    /// Lists the sources to read in the next round. The client's permission is checked again each time.
     async fn begin_round(&mut self) -> Result<(), ApiError> {
         let (began, LogsRequest { name, instance, .. }) = (R::now(), &self.request);
         let (_, service) = self.service.service_as(&self.requester, name).await?;
@@ -183,7 +183,7 @@ impl<R: Runtime> Reader<R> {
 
     async fn fetch(&self, (instance, host): &Source, start: u64, is_expected: bool) -> Option<LogPiece> {
         let find = || self.service.agents.0.lock().get(host)?.last().cloned();
-        // An agent that has just started opens its stream in a moment.
+        // Wait for the stream, since an agent that has just started opens it shortly.
         while is_expected && find().is_none() {
             R::sleep(LOOK_INTERVAL).await;
         }

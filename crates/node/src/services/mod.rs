@@ -1,4 +1,4 @@
-//! What users do with services and hosts. Each call needs the right to the key that it is about.
+//! The API for managing services and hosts. Each call needs permission on the key of the service or host concerned.
 
 pub(crate) mod local_users;
 mod logs;
@@ -34,13 +34,13 @@ use crate::keys::KvService;
 use crate::member::proposer::Proposer;
 use crate::member::{Caller, Member, Requester};
 
-/// An edit that loses to others this often gives up.
+/// How many times an edit may conflict with other edits before it gives up.
 const EDIT_TRIES_MAX: usize = 16;
 const WAIT_SECONDS_DEFAULT: f64 = 30.0;
 const WAIT_SECONDS_MAX: f64 = 600.0;
 const LOOK_INTERVAL: Duration = Duration::from_millis(100);
 
-/// With no name, that is all of them.
+/// The range that covers the key of the named service, or of all services if `name` is empty.
 fn service_keys(name: &str) -> RangeRequest {
     if name.is_empty() { with_prefix(SERVICES) } else { one_key(keys::named(SERVICES, name)) }
 }
@@ -60,7 +60,7 @@ pub struct Services<R: Runtime> {
 }
 
 impl<R: Runtime> Services<R> {
-    /// The state after all that has been acknowledged, for one who has that right to those keys.
+    /// Returns a view with every acknowledged write, after checking that `requester` has `right` on `keys`.
     async fn view_for(&self, requester: &Requester, right: Right, keys: &[RangeRequest]) -> Result<View, ApiError> {
         self.member.catch_up(false).await?;
         self.member
@@ -80,7 +80,8 @@ impl<R: Runtime> Services<R> {
         Ok((self.member.complete_header(view.header()), self.member.in_bulk(move || look(&view)).await?))
     }
 
-    /// Plans again until no other edit has come between. It may have more operations than a client's transaction.
+    /// Plans and commits an edit, and plans again if another edit came between. Its transaction may have more
+    /// operations than a client's may.
     async fn edit(
         &self,
         requester: Requester,
@@ -139,7 +140,7 @@ impl<R: Runtime> Services<R> {
         self.set_mark(requester, key, !undrain, changed(name, if undrain { "undrained" } else { "draining" })).await
     }
 
-    /// It needs the right to drain the host.
+    /// Removes a host that is gone from the list of hosts. It needs the same permission as draining that host.
     pub async fn forget_host(&self, caller: &Caller, request: ForgetRequest) -> Result<ChangesResponse, ApiError> {
         let (requester, name) = (self.logins.admit_and_identify(caller).await?, request.name);
         for _ in 0..EDIT_TRIES_MAX {
@@ -223,7 +224,7 @@ impl<R: Runtime> Services<R> {
     }
 }
 
-/// A look goes through all placements, so in a large cluster one who waits looks less often.
+/// Returns when to poll next. A poll reads all placements, so the pause grows by the time that the last one took.
 fn next_look<R: Runtime>(began: Duration) -> Duration {
     R::now() + LOOK_INTERVAL + (R::now() - began)
 }

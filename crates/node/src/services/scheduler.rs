@@ -1,4 +1,4 @@
-//! The leader's part in services: it feeds the scheduler, and commits what that plans.
+//! Runs the scheduler on the leader: feeds it changes, and commits the transactions that it plans.
 
 use std::sync::Arc;
 use std::time::Duration;
@@ -24,13 +24,13 @@ use crate::member::proposer::Proposer;
 use crate::member::{Caller, Member, Requester};
 use crate::watch::WatchService;
 
-/// Until there is a service or a host, it looks this often, and has no watch that would cost other writes anything.
+/// How often the leader checks for a first service or host. Until then it has no watch, which would slow other writes.
 const IDLE_INTERVAL: Duration = Duration::from_millis(200);
 const RETRY_PAUSE: Duration = Duration::from_millis(20);
 const RETRY_PAUSE_MAX: Duration = Duration::from_secs(1);
 const SLEEP_MAX: Duration = Duration::from_secs(3600);
 const FAILURES_BEFORE_WARNING: u32 = 10;
-/// A plan is made after this many changes at the latest.
+/// The scheduler plans after this many changes at the latest, even if more are waiting.
 const CHANGES_PER_PLAN_MAX: usize = 20_000;
 
 /// Runs the scheduler while this member leads.
@@ -56,7 +56,7 @@ impl<R: Runtime> Scheduling<R> {
         }
     }
 
-    /// Ends if it loses track of the keys.
+    /// Feeds the scheduler and commits its plans. Returns an error if its watch on the keys is lost.
     async fn schedule(&self, term: Term) -> Result<(), ApiError> {
         let (member, all) = (Requester::member(), RangeRequest { serializable: true, ..with_prefix(ROOT) });
         let listed = self.kv.range_as(&member, all.clone()).await?;
@@ -106,7 +106,8 @@ impl<R: Runtime> Scheduling<R> {
         }
     }
 
-    /// Returns the fence's revision afterwards. A transaction that lands later still finds the fence moved, or moves it.
+    /// Proposes a plan, and returns the fence key's revision afterwards. If the transaction lands later, it still
+    /// either finds the fence moved or moves it.
     async fn commit_plan(&self, term: Term, txn: TxnRequest) -> Result<Revision, ApiError> {
         self.proposer.propose_as_leader(term, Action::Txn(txn)).await;
         let fence = self.member.read(|store| store.view().range(&one_key(FENCE.into()))).await?;

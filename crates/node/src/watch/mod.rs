@@ -22,7 +22,7 @@ use crate::auth::logins::Logins;
 use crate::member::machine::MemberState;
 use crate::member::{Caller, Member, Requester};
 
-/// How many requests are read before a response gets its turn.
+/// How many requests are read from a stream before it may send a response.
 const REQUESTS_PER_POLL: usize = 64;
 pub(crate) const SEARCHES_MAX: usize = 2;
 const RESPONSES_PER_CHECK: u8 = 32;
@@ -33,19 +33,20 @@ fn lacks_login(response: &WatchResponse) -> bool {
     [ApiError::InvalidToken, ApiError::UserEmpty].iter().any(|lack| response.cancel_reason.ends_with(&lack.to_string()))
 }
 
+/// The responses of one Watch call, with large ones in pieces.
 pub struct WatchStream<R: Runtime, S> {
     member: Arc<Member<R>>,
     search_permits: Arc<Semaphore>,
     progress_interval: Duration,
     id: StreamId,
-    /// A client that has finished sending still gets its events.
+    /// The client's requests, or `None` once it has finished sending. It still gets its events then.
     requests: Option<S>,
     progress_timer: Pin<Box<R::Sleep>>,
-    /// `None` once the stream has ended.
+    /// Resolves when the stream must end. `None` once it has ended.
     end: Option<BoxFuture<'static, ApiError>>,
-    /// While responses flow, the end and the timer are looked at only now and then.
+    /// Counts responses, so that a busy stream polls `end` and the progress timer only now and then.
     responses_since_check: u8,
-    /// It is a client's, and had all the login that it needed when it opened.
+    /// Whether the stream ends when its login lapses: true for a client that had any login it needed at opening.
     ends_with_login: bool,
 }
 
@@ -55,12 +56,12 @@ pub struct WatchService<R: Runtime> {
     pub(crate) member: Arc<Member<R>>,
     pub(crate) logins: Arc<Logins<R>>,
     pub(crate) progress_interval: Duration,
-    /// Streams that search history take turns.
+    /// Limits how many streams search history at a time.
     pub(crate) search_permits: Arc<Semaphore>,
 }
 
 impl<R: Runtime> WatchService<R> {
-    /// The most bytes that wait for any one watching client.
+    /// Returns the largest number of bytes queued for any one watch stream.
     pub async fn largest_watch_backlog(&self) -> usize {
         self.member.engine().read(|state| state.watch_table().watches.largest_outbox_bytes()).await.unwrap_or(0)
     }
@@ -82,7 +83,7 @@ impl<R: Runtime> WatchService<R> {
         Ok(WholeResponses(self.open_watch_stream(caller, requester, requests).await?, Joiner::default()))
     }
 
-    /// Gives the responses in pieces.
+    /// Opens a client's watch stream, which yields large responses in pieces.
     pub async fn watch_to_send<S>(&self, caller: &Caller, requests: S) -> Result<WatchStream<R, S>, ApiError> {
         let requester = self.logins.admit_and_identify(caller).await?;
         let mut stream = self.open_watch_stream(caller, requester.clone(), requests).await?;
@@ -97,7 +98,7 @@ impl<R: Runtime> WatchService<R> {
         requests: S,
     ) -> Result<WatchStream<R, S>, ApiError> {
         self.member.check_not_suspect()?;
-        // A watch from "now" on a member that is still replaying would deliver old events as new.
+        // Wait until ready: a watch from "now" on a member that is still replaying would deliver old events as new.
         let mut end = self.member.stream_end(caller).boxed();
         let ready = self.member.engine().status().wait_until(|status| status.ready).map(Ok);
         futures_util::future::select(std::pin::pin!(ready), (&mut end).map(Err)).await.factor_first().0?;
@@ -115,6 +116,7 @@ impl<R: Runtime> WatchService<R> {
     }
 }
 
+/// A watch stream whose pieces are joined into whole responses.
 pub struct WholeResponses<R: Runtime, S>(WatchStream<R, S>, Joiner);
 
 impl<R: Runtime, S: Stream<Item = WatchRequest> + Unpin> Stream for WholeResponses<R, S> {
@@ -131,8 +133,8 @@ impl<R: Runtime, S: Stream<Item = WatchRequest> + Unpin> Stream for WholeRespons
 }
 
 impl<R: Runtime, S: Stream<Item = WatchRequest> + Unpin> WatchStream<R, S> {
-    /// Streams that search history take turns, so that however many there are, other calls on their thread go on.
-    /// A task holds the turn, since a stream whose client has stopped reading is not polled.
+    /// Wakes the stream once it gets a permit to search history, so that many searches cannot starve other calls on
+    /// their thread. A task holds the permit, since a stream whose client has stopped reading is not polled.
     fn wake_in_turn(&self, waker: Waker) {
         let permits = self.search_permits.clone();
         R::spawn(async move {
@@ -186,7 +188,7 @@ impl<R: Runtime, S: Stream<Item = WatchRequest> + Unpin> WatchStream<R, S> {
             watch_table.watches.handle_progress_timer(self.id, store.view());
         }
         for _ in 0..REQUESTS_PER_POLL {
-            // Without room there are responses to send, so this stream will be polled again.
+            // A stream with no capacity for requests has responses to send, so it will be polled again.
             let requests = self.requests.as_mut().filter(|_| watch_table.watches.has_room(self.id));
             match requests.map(|requests| requests.poll_next_unpin(context)) {
                 Some(Poll::Ready(Some(request))) => watch_table.handle_request(self.id, request, store),
@@ -207,7 +209,7 @@ impl<R: Runtime, S: Stream<Item = WatchRequest> + Unpin> Stream for WatchStream<
             return Poll::Ready(None);
         }
         let item = ready!(self.poll_response(context)).and_then(|response| match &response.head {
-            // etcd's client gives a cancelled watch up, but logs in and resumes all its watches if the stream breaks.
+            // etcd's client abandons a cancelled watch, but logs in and resumes all its watches if the stream breaks.
             Some(head) if head.canceled && self.ends_with_login && lacks_login(head) => Err(LOGIN_ENDED),
             _ => Ok(response),
         });

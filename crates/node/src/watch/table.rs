@@ -1,4 +1,4 @@
-//! A member's watch streams, each with its owner and the means to wake it.
+//! A member's watch streams, each with its owner's identity and its waker.
 
 use std::collections::BTreeMap;
 use std::task::Waker;
@@ -13,10 +13,10 @@ use quorate_state::watch::{Limits, StreamId, Watches};
 
 pub struct WatchTable {
     pub watches: Watches,
-    /// The streams that wait for events.
+    /// The wakers of the streams that wait for events.
     pub idle: BTreeMap<StreamId, Waker>,
     owners: BTreeMap<StreamId, Identity>,
-    /// The edition of the rights that every watch has been held against.
+    /// The auth state, as `Auth::edition` gives it, against which all watches were last checked.
     reviewed: (u64, bool),
 }
 
@@ -37,7 +37,7 @@ impl WatchTable {
         Ok(())
     }
 
-    /// A snapshot is about to replace the state.
+    /// Prepares the watches for `loaded`, the snapshot that is about to replace the state.
     pub fn handle_restore(&mut self, loaded: &Store) {
         self.review(loaded);
         self.watches.handle_restore(loaded.view());
@@ -66,7 +66,7 @@ impl WatchTable {
         self.watches.handle_request(id, request, store.view());
     }
 
-    /// Cancels the watches that have lost their right. It comes before they are shown any newer state.
+    /// Cancels the watches whose owners have lost permission. It must run before they are shown any newer state.
     fn review(&mut self, store: &Store) {
         if std::mem::replace(&mut self.reviewed, store.auth().edition()) == self.reviewed {
             return;

@@ -1,4 +1,4 @@
-//! The Znodes service, by which root sees and fills the tree whatever its ACLs say.
+//! The Znodes service, with which root lists and imports znodes regardless of their ACLs.
 
 use prost::Message;
 use quorate_rt::Runtime;

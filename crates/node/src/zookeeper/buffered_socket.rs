@@ -1,4 +1,4 @@
-//! A connection's socket, with what has come and what has yet to go.
+//! A connection's socket, with buffers for received and unsent bytes.
 
 use std::collections::VecDeque;
 use std::io;
@@ -11,10 +11,10 @@ use quorate_rt::task::within;
 use quorate_rt::{Runtime, Socket};
 use tokio::io::{AsyncReadExt, AsyncWrite, AsyncWriteExt};
 
-/// Reads begin small, since most connections are idle.
+/// The smallest read buffer. It is small because most connections are idle.
 const READ_BYTES_MIN: usize = 512;
 const READ_BYTES_MAX: usize = 64 << 10;
-/// For the last bytes to be taken.
+/// How long closing waits for the client to read the last bytes.
 const CLOSE_TIMEOUT: Duration = Duration::from_secs(2);
 
 pub struct BufferedSocket {
@@ -39,9 +39,9 @@ impl BufferedSocket {
         self.unsent.extend((!bytes.is_empty()).then_some(bytes));
     }
 
-    /// Says whether more has come. If not, none will.
+    /// Reads into `input`, and returns whether any bytes came. `false` means that the input has ended.
     pub fn poll_read(&mut self, context: &mut Context<'_>) -> Poll<bool> {
-        // An empty buffer may still hold the room of a large frame.
+        // Free an empty buffer that still has the capacity of a large frame.
         if self.input.is_empty() && self.input.try_reclaim(2 * READ_BYTES_MAX) {
             self.input = BytesMut::new();
         }
@@ -50,7 +50,7 @@ impl BufferedSocket {
         Poll::Ready(self.last_read_bytes > 0)
     }
 
-    /// Ready once all has gone.
+    /// Writes the unsent bytes. It is ready once all are written and flushed.
     pub fn poll_send(&mut self, context: &mut Context<'_>) -> Poll<io::Result<()>> {
         while let Some(first) = self.unsent.front_mut() {
             let sent = ready!(Pin::new(&mut self.socket).poll_write(context, first))?;
@@ -64,7 +64,8 @@ impl BufferedSocket {
         Pin::new(&mut self.socket).poll_flush(context)
     }
 
-    /// It reads on until the client closes too, since unread bytes would have the last replies destroyed by a reset.
+    /// Sends what is left and closes. It reads until the client closes too, since unread bytes would cause a TCP reset
+    /// that destroys the last replies.
     pub async fn close<R: Runtime>(mut self) {
         let closing = async {
             std::future::poll_fn(|context| self.poll_send(context)).await?;

@@ -6,7 +6,7 @@ use std::sync::Arc;
 use quorate_state::zookeeper::clients::{Clients, ConnectionId, Limits};
 use tokio::sync::Notify;
 
-/// A member's connections, each with the means to wake its task.
+/// A member's ZooKeeper connections, each with the notifier that wakes its task.
 pub struct ConnectionTable {
     pub clients: Clients,
     pub notifiers: BTreeMap<ConnectionId, Arc<Notify>>,

@@ -1,4 +1,4 @@
-//! A connection's first frame: a four-letter word, or a session to open or take over.
+//! Handles a connection's first frame: a four-letter word, or a request to open or resume a session.
 
 use std::time::Duration;
 
@@ -27,12 +27,13 @@ enum FirstFrame {
     Hello(Hello),
 }
 
+/// A session that the handshake has opened or resumed on a connection.
 pub struct Admitted {
     pub link: Link,
     pub session_renewal: SessionRenewal,
 }
 
-/// A client of ZooKeeper would rather try another member than wait on one that has no leader.
+/// The `Caller` for ZooKeeper clients, which would rather try another member than wait on one that has no leader.
 pub(super) fn caller_needing_leader() -> Caller {
     Caller { needs_leader: true, ..Caller::default() }
 }
@@ -50,7 +51,8 @@ async fn read_first_frame(socket: &mut BufferedSocket) -> Result<Option<FirstFra
 }
 
 impl<R: Runtime> ZooKeeperService<R> {
-    /// Without an answer, a client tries another member.
+    /// Reads and answers the first frame, and returns the session if one is admitted. If this member cannot serve, it
+    /// sends no answer, so that the client tries another.
     pub(super) async fn handshake(
         &self,
         socket: &mut BufferedSocket,
@@ -73,7 +75,7 @@ impl<R: Runtime> ZooKeeperService<R> {
         Ok(admitted)
     }
 
-    /// It goes through the log, so afterwards this member has all that the client has ever seen.
+    /// Opens or resumes a session through the log, so that afterwards the member has all that the client has seen.
     async fn connect(
         &self,
         hello: &Hello,

@@ -19,9 +19,10 @@ use crate::auth::logins::Logins;
 use crate::member::Member;
 use crate::member::proposer::Proposer;
 
+/// The settings for serving ZooKeeper's clients.
 #[derive(Clone, Debug)]
 pub struct Config {
-    /// A session's timeout is what its client asks for, within these.
+    /// The lower bound on the session timeout that a client asks for. `timeout_max` is the upper bound.
     pub timeout_min: Duration,
     pub timeout_max: Duration,
     pub frame_bytes_max: usize,
@@ -40,11 +41,11 @@ impl Default for Config {
 #[derive(Clone, Debug, Default)]
 pub struct ClientInfo {
     pub address: Option<SocketAddr>,
-    /// The port that it connected to.
+    /// The port that the client connected to.
     pub port: u16,
-    /// The subject of its certificate, if that has been verified.
+    /// The subject of the client's certificate, if the listener has verified one.
     pub subject: Option<String>,
-    /// What its connection holds of the memory budgets.
+    /// The memory that the client's connection has reserved.
     pub usage: Usage,
 }
 

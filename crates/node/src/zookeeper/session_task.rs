@@ -1,4 +1,4 @@
-//! The task of one connection that has a session: it reads, takes turns, proposes and writes.
+//! The task that serves one connection with a session: it reads and processes requests, proposes writes, and replies.
 
 use std::pin::{Pin, pin};
 use std::sync::Arc;
@@ -25,19 +25,19 @@ use super::buffered_socket::BufferedSocket;
 use super::handshake::{Admitted, caller_needing_leader};
 use super::{ClientInfo, CloseReason, ZooKeeperService};
 
-/// Beyond this, nothing more is read from a connection until some of its requests are answered.
+/// With this many bytes of requests queued, the connection is not read until some are answered.
 const QUEUED_BYTES_ENOUGH: usize = 2 << 20;
-/// Beyond this, nothing more is answered until the client has taken some.
+/// With this many bytes unsent, no more requests are answered until the client has read some.
 const UNSENT_BYTES_ENOUGH: usize = 256 << 10;
-/// What a piece of output costs beside its buffer.
+/// The memory that a piece of output costs in addition to its buffer.
 const PIECE_OVERHEAD_BYTES: usize = 128;
 
-/// How something ended that was asked of the cluster.
+/// The outcome of a write, renewal or sync that was sent to the cluster.
 enum RequestOutcome {
     Written,
     Renewed,
     Synced,
-    /// A write may or may not have taken effect, and the protocol can say that only by closing.
+    /// The request failed. A write may or may not have taken effect, which the protocol can express only by closing.
     Failed,
 }
 
@@ -53,7 +53,7 @@ struct SessionTask<'a, R: Runtime> {
     held: Option<Reservation>,
     has_synced: bool,
     has_failed: bool,
-    /// Once it is set, no more is read, and the connection ends when all is answered.
+    /// The result to end with. Once it is set, nothing more is read, and the connection ends when all is answered.
     ending: Option<Result<(), CloseReason>>,
 }
 
@@ -179,7 +179,7 @@ impl<R: Runtime> SessionTask<'_, R> {
                 .boxed(),
             );
         }
-        // A client that takes its replies is alive, though its pings may be stuck behind its other requests.
+        // A client that reads its replies is alive, though its pings may be stuck behind its other requests.
         if step.queued_bytes > 0 && self.has_room() {
             self.session_renewal.handle_request();
         }
@@ -205,13 +205,13 @@ impl<R: Runtime> SessionTask<'_, R> {
             .push(proposed.map(|outcome| if outcome.is_ok() { success } else { RequestOutcome::Failed }).boxed());
     }
 
-    /// Says whether anything has happened that calls for a turn.
+    /// Polls the socket, pending requests and renewal timer. Returns whether anything happened that needs processing.
     fn poll_events(&mut self, context: &mut Context<'_>) -> bool {
         self.has_failed |= matches!(self.socket.poll_send(context), Poll::Ready(Err(_)));
         let mut has_events = false;
         while let Poll::Ready(Some(outcome)) = self.pending_requests.poll_next_unpin(context) {
             match outcome {
-                // The task has been notified of it.
+                // Applying the write has already notified this task.
                 RequestOutcome::Written => continue,
                 RequestOutcome::Renewed => self.session_renewal.handle_renewed(),
                 RequestOutcome::Synced => self.has_synced = true,

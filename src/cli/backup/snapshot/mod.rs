@@ -125,7 +125,7 @@ impl Snapshot {
 
 impl Save {
     async fn run(self) -> Result<(Value, String), Failure> {
-        // Until this is read a signal may end the process, since there is nothing to clean up.
+        // Read the folder before catching signals: until then a signal may end the process, with nothing to clean up.
         let stopped = self.data_dir.as_deref().map(|folder| StoppedMember::read(folder, self.wal_dir.as_deref()));
         let saving = async {
             let saved = match stopped {
@@ -157,7 +157,7 @@ impl Source {
 }
 
 impl Restore {
-    /// A signal ends it like a power cut, and leaves a folder on which no member starts.
+    /// Restores the data folder. A signal kills it as a power cut would, and leaves a folder on which no member starts.
     fn run(self) -> Result<(Value, String), Failure> {
         let (plan, data_dir) = (self.plan()?, self.data_dir.unwrap_or_else(|| format!("{}.etcd", self.name).into()));
         process::catch_file_size_limit()?;

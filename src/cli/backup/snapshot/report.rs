@@ -40,7 +40,7 @@ fn table(cells: [String; 4]) -> String {
     format!("{rule}\n{headings}\n{rule}\n{values}\n{rule}")
 }
 
-/// In powers of 1,000, with a decimal only below 10.
+/// Formats a size in powers of 1,000, with a decimal place only below 10.
 fn size(bytes: u64) -> String {
     const UNITS: [&str; 5] = ["B", "kB", "MB", "GB", "TB"];
     let power = (bytes.max(1).ilog(1000) as usize).min(UNITS.len() - 1);
