@@ -1,4 +1,5 @@
-//! How soon a change reaches 1,000 subscribers, beside 1,000 plain watches, and how evenly 1,000 clients spread.
+//! Measures how soon a registry change reaches 1,000 subscribers, compared with 1,000 plain watches, and how evenly
+//! 1,000 clients spread over the instances.
 
 use std::collections::BTreeMap;
 use std::process::Stdio;
@@ -37,7 +38,7 @@ async fn subscribe(resolvers: impl Iterator<Item = Resolver>) -> Result<Vec<(Res
     Ok(try_join_all(resolvers.map(subscribe)).await?)
 }
 
-/// From sending each write until the last listener has woken.
+/// Measures, for each write, the time from sending it until the last listener has woken.
 async fn delays(
     clients: &[Client],
     audience: Audience,

@@ -19,7 +19,7 @@ use tonic_health::pb::{HealthCheckRequest, HealthCheckResponse};
 
 type Failure = Box<dyn std::error::Error + Send + Sync>;
 
-/// Any gRPC service would do. This one takes its time, so that calls are always under way, and signs its answers.
+/// An example gRPC service. It answers slowly, so that calls are always in flight, and names itself in each response.
 struct Slow(u16);
 
 #[tonic::async_trait]
@@ -55,7 +55,7 @@ impl Running {
         Ok(Self { port: address.port(), registration, stop, serving })
     }
 
-    /// It need not wait for clients to hear of it: a call that it declines goes to the next instance.
+    /// Stops the instance. Clients need not hear of that first: a call that it declines goes to the next instance.
     async fn exit(self) -> Result<(), Failure> {
         drop(self.stop);
         self.registration.deregister().await?;
@@ -94,7 +94,7 @@ pub async fn run(endpoint: &str, rounds: usize) -> Result<Tally, Failure> {
             resolver.rebalance("dc1");
             tokio::time::sleep(Duration::from_millis(30)).await;
         }
-        // The calls are now most likely with the newcomer. It leaves, and so does the oldest.
+        // Calls now most likely go to the newest instance. Stop both it and the oldest.
         instances.push(Running::start(&client).await?);
         newcomer.exit().await?;
         instances.remove(0).exit().await?;

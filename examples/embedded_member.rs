@@ -1,4 +1,4 @@
-//! A whole member inside a program, with a route of the program's own on the client port.
+//! Runs a whole Quorate member inside a program, and adds the program's own HTTP route to the client port.
 //!
 //! ```sh
 //! cargo run --example embedded_member    # it takes the flags of `quorate`
@@ -23,7 +23,7 @@ async fn main() -> Result<(), Box<dyn Error>> {
     member.ready().await?;
     println!("The member serves. Ctrl-C stops it.");
     tokio::select! {
-        // It has met a fault, or has been removed from its cluster.
+        // The member stopped by itself, after a fault or because it was removed from its cluster.
         outcome = member.stopped() => outcome?,
         _ = tokio::signal::ctrl_c() => member.stop(),
     }

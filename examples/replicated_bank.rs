@@ -1,4 +1,4 @@
-//! A bank of your own on three replicas, and the same bank under simulated faults.
+//! A custom state machine, a bank, on three replicas. A test runs the same bank under simulated faults.
 //!
 //! ```sh
 //! cargo run --example replicated_bank    # run it twice: the balances are kept
@@ -25,7 +25,7 @@ impl Default for Bank {
     }
 }
 
-/// Any encoding will do for commands and snapshots, as long as later versions of the program still read it.
+/// Encodes a command. Any encoding works for commands and snapshots, as long as later versions can still read it.
 fn transfer(from: u8, to: u8, amount: u8) -> Vec<u8> {
     vec![from, to, amount]
 }
@@ -33,7 +33,7 @@ fn transfer(from: u8, to: u8, amount: u8) -> Vec<u8> {
 impl StateMachine for Bank {
     const NAME: &'static str = "bank";
 
-    /// What the payer has left.
+    /// The payer's remaining balance, or why the transfer was refused.
     type Output = Result<u64, &'static str>;
 
     fn apply(&mut self, command: &[u8]) -> Self::Output {
@@ -56,7 +56,7 @@ impl StateMachine for Bank {
 
 #[tokio::main]
 async fn main() -> Result<(), Box<dyn Error>> {
-    // In earnest, each replica is a process on a machine of its own.
+    // In production, each replica is a separate process on its own machine.
     let mut replicas: Vec<Replica<Bank>> = Vec::new();
     for (name, _) in FOUNDERS {
         replicas.push(ReplicaBuilder::new(name, format!("quorate-bank/{name}")).founders(FOUNDERS).start()?);
@@ -78,7 +78,7 @@ async fn main() -> Result<(), Box<dyn Error>> {
     Ok(())
 }
 
-/// It needs `quorate-sim` among the dev-dependencies, and `--cfg madsim`.
+/// Runs the bank in the simulator. This needs `quorate-sim` among the dev-dependencies, and `--cfg madsim`.
 #[test]
 fn money_is_neither_made_nor_lost() -> Result<(), quorate_sim::Failure> {
     quorate_sim::Simulation::<Bank>::new(|dice| {

@@ -1,4 +1,4 @@
-//! The core's hot paths, with no disk or network beneath them.
+//! Benchmarks of the store, the WAL and watches, without a disk or a network.
 
 mod store;
 mod wal;

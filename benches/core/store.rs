@@ -14,7 +14,7 @@ pub const PREFIX: &str = "/registry/pods/";
 const KEYS: u64 = 100_000;
 const COMMANDS: u64 = 1000;
 
-/// Neighbouring numbers give keys that lie far apart.
+/// The key for `number`. Consecutive numbers give keys that sort far apart.
 pub fn key(number: u64) -> Bytes {
     format!("{PREFIX}{:016x}", number.wrapping_mul(0x9e37_79b9_7f4a_7c15)).into()
 }
@@ -31,7 +31,7 @@ pub fn put(number: u64) -> Command {
     command(Action::Put(put_request(number)))
 }
 
-/// An update as Kubernetes makes it, of a key that [`filled`] wrote.
+/// A transaction that updates a key written by [`filled`] if its revision is unchanged, as Kubernetes does.
 fn guarded_put(number: u64) -> Command {
     let (target, target_union) = (CompareTarget::Mod.into(), Some(TargetUnion::ModRevision(number as i64 + 2)));
     let compare = vec![Compare { key: key(number), target, target_union, ..Compare::default() }];

@@ -10,7 +10,7 @@ use crate::store::{PREFIX, apply_all, key, put};
 
 const CHANGES: u64 = 100;
 
-/// Returns how many events were waiting.
+/// Polls the stream until it has nothing more to send. Returns the number of events.
 fn drain(watches: &mut Watches, stream: StreamId, store: &Store) -> u64 {
     let mut events = 0;
     loop {
@@ -22,7 +22,7 @@ fn drain(watches: &mut Watches, stream: StreamId, store: &Store) -> u64 {
     }
 }
 
-/// From applied changes to responses, with a watch on each prefix.
+/// Measures how fast applied changes become watch responses, with one watch on each prefix.
 pub fn publish(criterion: &mut Criterion) {
     let (before, mut after) = (Store::default(), Store::default());
     apply_all(&mut after, &Vec::from_iter((0..CHANGES).map(put)));

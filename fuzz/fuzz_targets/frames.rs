@@ -1,7 +1,7 @@
-//! Peers' frames, given to a real member. It must refuse the malformed ones, and consensus must outlive the rest.
+//! Fuzzes a real member with peer frames. It must refuse malformed frames, and consensus must survive the rest.
 //!
-//! Raft cannot survive peers that contradict what they said before, such as two leaders of one term. So a run is either
-//! one frame of any content, or many that stay true to one history, in any order and with any payloads.
+//! Raft cannot survive peers that contradict themselves, such as two leaders of one term. So a run is either one frame
+//! of any content, or many frames that agree with one history, in any order and with any payloads.
 
 #![no_main]
 
@@ -37,7 +37,7 @@ fn frame(from: MemberId, body: Option<Body>) -> Bytes {
     .into()
 }
 
-/// They speak protocol 1, so the member's own folder id gets them in.
+/// Sends a hello message from each peer. They use protocol 1, where knowing the member's folder id is proof enough.
 async fn meet_peers(node: &Node<Paused>) {
     let peer_folders = [(MEMBER, folder_id().await)].into();
     let hello = Hello { membership: Some(founders()), peer_folders, ..Hello::default() };
@@ -78,7 +78,7 @@ fn any_request(input: &mut Input) -> Kind {
 async fn send_anything(node: &Node<Paused>, input: &mut Input<'_>) {
     let bytes = match input.below(3) {
         0 => input.rest(),
-        // Later fields replace earlier ones, so the fuzzer can change the heading but need not guess it.
+        // In protobuf, later fields replace earlier ones, so the fuzzer can change the header but need not guess it.
         1 => [frame(PEERS[0], None), input.rest()].concat().into(),
         _ => frame(PEERS[0], request(any_request(input))),
     };
@@ -87,7 +87,7 @@ async fn send_anything(node: &Node<Paused>, input: &mut Input<'_>) {
     assert!(received.is_err() || body.is_some_and(|body| body.is_well_formed()));
 }
 
-/// One term, as its leader knew it.
+/// The vote and the log of one term's leader.
 #[derive(Clone)]
 struct LeaderTerm {
     vote: Vote,
@@ -225,7 +225,7 @@ libfuzzer_sys::fuzz_target!(|bytes: &[u8]| {
         tokio::time::sleep(Duration::from_millis(10)).await;
         node.engine().halt().request(Ok(()));
         let outcome = node.engine().stopped().await;
-        // A forged snapshot may prove damaged later, and a peer may disown the member's folder.
+        // A forged snapshot may turn out to be damaged later, and a peer may reject the member's folder id.
         let has_cause = |fault: &Fault| {
             fault.leads_to_repair()
                 || matches!(fault, Fault::Wiped(_) | Fault::Removed | Fault::UnknownCommand | Fault::Outdated(_))

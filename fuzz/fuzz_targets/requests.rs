@@ -1,4 +1,4 @@
-//! Any requests, through validation, `apply`, reads and watches. Two replicas must agree, and neither see damage.
+//! Fuzzes validation, `apply`, reads and watches with any requests. Two replicas must agree, and report no damage.
 
 #![no_main]
 

@@ -1,4 +1,4 @@
-//! Any snapshot is either reported as damage or gives a store that can be used.
+//! Fuzzes snapshot loading: any file is either reported as damaged or gives a usable store.
 
 #![no_main]
 

@@ -1,4 +1,4 @@
-//! Any segments are either reported as damage or give a log that raft can go on from.
+//! Fuzzes WAL recovery: any segments are either reported as damaged or give a log that Raft can continue.
 
 #![no_main]
 
@@ -15,7 +15,7 @@ use quorate_log::storage::wal::{Position, SECTOR_BYTES, Write};
 
 const FOLDER_ID: u64 = 1;
 
-/// Writes records with sound checksums. Left to itself it writes a true log, so that the fuzzer gets far.
+/// Writes WAL records with valid checksums. By default they form a valid log, so that the fuzzer reaches deep code.
 #[derive(Default)]
 struct Writer {
     next: LogId,
@@ -102,7 +102,7 @@ libfuzzer_sys::fuzz_target!(|bytes: &[u8]| {
         Err(damage) => assert!(damage.file.starts_with(wal::FOLDER)),
         Ok(mut recovered) => {
             assert!(recovered.segments.keys().eq(segments.keys()));
-            // The member writes this range again, and then numbers a segment after the last.
+            // After recovery the member rewrites this range and creates the next segment, so both must be possible.
             if let Some(tail) = recovered.tail {
                 assert!(wal::records_of(&segments[&tail.segment].slice(tail.last_write)).is_some());
                 assert!(tail.segment < u64::MAX);

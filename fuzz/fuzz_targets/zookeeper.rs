@@ -1,5 +1,5 @@
-//! Any bytes as frames in either direction. Requests go on through a connection and `apply`, and the tree that they
-//! leave has to survive a snapshot.
+//! Fuzzes the decoding of ZooKeeper frames, in both directions. Decoded requests then pass through a connection and
+//! `apply`, and the resulting tree must survive a snapshot.
 
 #![no_main]
 
@@ -20,7 +20,7 @@ libfuzzer_sys::fuzz_target!(|bytes: &[u8]| {
     clients.open(link, None, Vec::new(), &znodes);
     take_frame(&mut BytesMut::from(bytes), 1 << 20).ok();
 
-    // A length of one byte is much easier to stumble on.
+    // Frames get a one-byte length here, which the fuzzer guesses much more easily than the real one.
     let mut rest = bytes::Bytes::copy_from_slice(bytes);
     while let Some(&length) = rest.first() {
         let frame = rest.split_to(rest.len().min(usize::from(length) + 1)).slice(1..);

@@ -1,4 +1,4 @@
-//! Does to a store all that a member does: validates, applies, reads, watches and takes snapshots.
+//! Uses a store as a member does: validates, applies, reads, watches and takes snapshots.
 
 use prost::Message;
 use quorate_log::storage::damage::Damage;
@@ -25,14 +25,15 @@ const SMALL: Limits = Limits {
 
 pub struct Exercise {
     store: Store,
-    /// Answers nobody and takes no snapshots. Only a store that was not forged has one, and must agree with it.
+    /// A second replica, which answers no client and takes no snapshots. It must agree with `store`. A store from a
+    /// forged snapshot has none.
     twin: Option<Store>,
     frozen: Option<ImageWriter>,
     watches: Watches,
     stream: StreamId,
 }
 
-/// Parts damage, which ends the run, from a refusal, which is an answer.
+/// Separates damage, which ends the run, from a refusal, which is a normal response.
 fn verdict<T>(result: Result<T, StoreError>) -> Result<Result<T, ApiError>, Damage> {
     match result {
         Ok(answer) => Ok(Ok(answer)),
@@ -77,7 +78,7 @@ impl Exercise {
         panic!("a watch never catches up");
     }
 
-    /// A peer can propose what validation would refuse, so that is applied too.
+    /// Applies the command even if validation would refuse it, since a peer can propose such a command.
     fn apply(&mut self, command: &Command) -> Result<(), Damage> {
         if passes_validation(command) {
             assert_eq!(Command::decode(&command.encode_to_vec()[..]).as_ref(), Ok(command));
@@ -120,7 +121,7 @@ impl Exercise {
         Ok(())
     }
 
-    /// Begins one, or finishes the one begun.
+    /// Begins a snapshot, or finishes the one in progress.
     fn snapshot(&mut self) -> Result<(), Damage> {
         match self.frozen.take() {
             None => self.frozen = Some(self.store.freeze()),

@@ -1,4 +1,4 @@
-//! Reads the fuzzer's bytes as a row of choices. Once they run out, every choice is zero.
+//! Reads the fuzzer's bytes as a sequence of choices. Once the bytes run out, every choice is zero.
 
 use bytes::Bytes;
 use prost::Message;
@@ -25,7 +25,7 @@ impl Input<'_> {
         (if bound > 256 { low | usize::from(self.byte()) << 8 } else { low }) % bound
     }
 
-    /// Mostly small, so that numbers meet each other, and otherwise at the edge of a type or a bound.
+    /// A number that is usually small, so that values collide, and otherwise at the edge of a type or a limit.
     pub fn number(&mut self) -> u64 {
         match self.byte() {
             small @ 0..224 => u64::from(small % 16),
@@ -50,7 +50,7 @@ impl Input<'_> {
         Bytes::copy_from_slice(std::mem::take(&mut self.0))
     }
 
-    /// Leaves the wire format to the fuzzer, which so reaches what the generators here never thought of.
+    /// Decodes a message from the fuzzer's raw bytes, to reach cases that the generators here do not produce.
     pub fn message<M: Message + Default>(&mut self) -> M {
         M::decode(self.bytes(255)).unwrap_or_default()
     }
@@ -67,7 +67,7 @@ impl Input<'_> {
         items.get_mut(self.below(items.len().max(1)))
     }
 
-    /// Changes a few bytes, and perhaps the length.
+    /// Corrupts a few of `bytes`, and sometimes changes their length.
     pub fn damage(&mut self, bytes: &mut Vec<u8>) {
         for _ in 0..self.below(4) {
             if let Some(byte) = self.one_of(bytes) {

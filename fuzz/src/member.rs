@@ -1,4 +1,4 @@
-//! A real member on a disk in memory and a clock that costs nothing. Its two peers are played by the fuzzer.
+//! A real member with an in-memory disk and a virtual clock. The fuzzer plays its two peers.
 
 use std::cell::Cell;
 use std::collections::BTreeMap;
@@ -55,7 +55,7 @@ pub fn with_member(play: impl AsyncFnOnce(Node<Paused>)) {
     });
 }
 
-/// As the member gives it in its first greeting.
+/// Waits for the member's first hello message, and returns the folder id in it.
 pub async fn folder_id() -> u64 {
     while FOLDER_ID.get() == 0 {
         tokio::time::sleep(Duration::from_millis(1)).await;
@@ -97,7 +97,7 @@ impl Runtime for Paused {
         work()
     }
 
-    /// The same on every run, so that a finding replays.
+    /// Returns the same sequence on every run, so that a failure can be replayed.
     fn random() -> u64 {
         DRAWN.set(DRAWN.get().wrapping_add(0x9e37_79b9_7f4a_7c15));
         DRAWN.get()

@@ -1,4 +1,4 @@
-//! Clients' requests, valid or not.
+//! Generates client requests, both valid and invalid.
 
 use bytes::Bytes;
 use quorate_state::keys::validate::TXN_DEPTH_MAX;
@@ -16,7 +16,7 @@ impl Input<'_> {
         self.bytes(2)
     }
 
-    /// An enum's value, known or not.
+    /// A value for a protobuf enum, which may name no variant.
     fn variant(&mut self) -> i32 {
         self.below(6) as i32
     }

@@ -1,4 +1,4 @@
-//! Snapshots of a store: true ones, and forgeries with sound checksums.
+//! Generates snapshots of a store: valid ones, and forgeries with valid checksums.
 
 use bytes::Bytes;
 use quorate_log::proto::raft::SnapshotMeta;
@@ -28,7 +28,7 @@ impl Input<'_> {
         write_out(&mut store.freeze()).unwrap()
     }
 
-    /// Takes a true snapshot apart, changes some fields, and frames it again.
+    /// Decodes a valid snapshot, changes some fields, and encodes it again.
     pub fn forged_snapshot(&mut self, meta: SnapshotMeta) -> Bytes {
         let (file, mut index) = (self.true_snapshot(), IndexBlock::default());
         let gathered = file.read_index(|block: IndexBlock| {
@@ -104,7 +104,7 @@ impl Input<'_> {
         Some(())
     }
 
-    /// Replaces one of the fields.
+    /// Overwrites one of the given fields with a number that the fuzzer chooses.
     fn forge(&mut self, unsigned: &mut [&mut u64], signed: &mut [&mut i64]) {
         let at = self.below(unsigned.len() + signed.len());
         match unsigned.get_mut(at) {

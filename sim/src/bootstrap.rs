@@ -1,4 +1,4 @@
-//! Would-be founders meet at a bootstrap service that fails, while they themselves are killed and started again.
+//! The bootstrap scenario: candidates use a bootstrap service that loses messages, while they are killed and restarted.
 
 use std::cell::RefCell;
 use std::time::Duration;
@@ -16,7 +16,7 @@ use crate::run::plan::{Plan, Setup};
 use crate::run::{Outcome, simulate};
 
 const FAULTS_END: Duration = Duration::from_secs(5);
-/// It allows for the longest pause between two tries.
+/// The time limit for the bootstrap. It allows for the longest pause between two retries.
 const TIME_MAX: Duration = Duration::from_secs(30);
 
 #[derive(Clone, Copy)]
@@ -25,7 +25,7 @@ struct FlakyService<'a> {
     entries: &'a RefCell<Vec<(u64, Founder)>>,
 }
 
-/// One way of a request or its answer.
+/// Delays one request or reply. Until faults have ended, it may also be lost.
 async fn travel() -> Result<(), LookupError> {
     pause_for(dice(|dice| dice.millis(1..300))).await;
     let is_lost = elapsed() < FAULTS_END && dice(|dice| dice.percent(25));
@@ -63,7 +63,8 @@ async fn run_candidate(mut service: FlakyService<'_>, number: u64) -> Result<Mem
     find_founders::<Sim>(&mut service, own).await
 }
 
-/// More candidates come than the cluster has places. Exactly enough have to become founders, all with the same list.
+/// Bootstraps with more candidates than the cluster's size. Exactly that size must become founding members, all with
+/// the same member list.
 pub fn founders_agree(seed: u64) -> Outcome {
     simulate(Plan::bare(seed, Setup::plain(1)), |_, _| async {
         let (size, entries) = (dice(|dice| dice.pick(&[1, 3, 5])), RefCell::default());

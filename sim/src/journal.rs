@@ -15,7 +15,7 @@ use crate::faults::kinds::Kind;
 
 macro_rules! paths {
     ($($path:ident $name:literal,)*) => {
-        /// Paths that only faults or tiny limits lead to. A sweep that misses one has not tested it.
+        /// The rare code paths, which only faults or tiny limits lead to. A sweep that misses one has not tested it.
         #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
         pub enum Path { $($path,)* }
 
@@ -92,8 +92,10 @@ paths! {
     QuorumAloneServed "served by a bare quorum",
 }
 
+/// How often each rare path was reached.
 pub type Coverage = BTreeMap<Path, u64>;
 
+/// A member's state, as the timeline shows it.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub enum Role {
     Down,
@@ -112,14 +114,16 @@ pub enum TimelineEvent {
     Note(String),
 }
 
+/// One entry in a run's timeline.
 #[derive(Clone, Debug)]
 pub struct Moment {
     pub at: Duration,
-    /// `None` for the cluster as a whole.
+    /// The host that the event concerns, or `None` for the whole cluster.
     pub host: Option<Host>,
     pub event: TimelineEvent,
 }
 
+/// Everything that is recorded while a simulation runs.
 #[derive(Default)]
 pub struct Journal {
     pub trace: DefaultHasher,
@@ -140,7 +144,7 @@ pub fn with<T>(action: impl FnOnce(&mut Journal) -> T) -> T {
     JOURNAL.with_borrow_mut(action)
 }
 
-/// Folds something that happened, and its time, into the trace hash.
+/// Adds an event and the current time to the trace hash.
 pub fn trace(what: impl Hash) {
     let at = elapsed();
     with(|journal| (at, what).hash(&mut journal.trace));

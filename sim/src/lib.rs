@@ -1,7 +1,7 @@
-//! Runs Quorate's members, the code that ships, on a simulated network, disk and clock, and checks what they promise.
+//! Runs Quorate's production code on a simulated network, disk and clock, injects faults, and checks its guarantees.
 //!
-//! [`Simulation`] does the same for a state machine of your own. A seed always plays out the same way. The crate's other
-//! modules are hidden from these docs, and **carry no promise** from one release to the next.
+//! [`Simulation`] does the same for a state machine of your own. The same seed always gives the same run. The crate's
+//! other modules are hidden from these docs, and **may change** from one release to the next.
 
 #[cfg(not(madsim))]
 compile_error!(
@@ -54,7 +54,7 @@ pub use self::run::plan::Plan;
 #[doc(hidden)]
 pub use self::run::{Outcome, simulate};
 
-/// A revision as a client sees it. The checkers share no arithmetic with the code that they check.
+/// A revision as a client sees it. It is a plain integer, so that the checkers share no arithmetic with the members.
 #[doc(hidden)]
 pub type Revision = i64;
 /// A lease's id as a client sees it.

@@ -78,7 +78,7 @@ fn main() -> ExitCode {
 }
 
 impl Run {
-    /// Returns whether it was clean, and the run to report.
+    /// Runs one seed. Returns whether it passed, and the run to report.
     fn single(&self, seed: u64) -> (bool, Option<Outcome>) {
         if let Some(filter) = &self.log {
             let stamp: fn(&mut Writer) -> std::fmt::Result = |out| {
@@ -130,7 +130,7 @@ impl Run {
             "{seeds_run} seeds, {failed} failed: {simulated} simulated seconds and {operations} operations in {took:.1?}, \
              {speed:.0} simulated seconds per CPU second"
         );
-        // A handful of seeds is not expected to reach everything.
+        // A sweep of only a few seeds is not expected to reach every rare path.
         let thin = failed == 0 && seeds_run >= 200 && !missed.is_empty();
         if thin {
             println!("FAILED: never reached {}", missed.join(", "));
@@ -138,7 +138,7 @@ impl Run {
         (failed == 0 && !thin, shown)
     }
 
-    /// Prints a failure and how to replay it. Returns its smallest form.
+    /// Prints a failure and the command that replays it. Returns the failure, shrunk unless the flags forbid that.
     fn explain(&self, failure: Outcome) -> Outcome {
         let all = Plan::from_seed(failure.plan.seed).faults.len();
         let keep_whole = self.no_shrink || self.log.is_some();

@@ -1,4 +1,4 @@
-//! How a story asks whether the cluster serves, and what it holds.
+//! Helpers with which a scenario finds out which members should serve, and reads all keys.
 
 use std::time::Duration;
 
@@ -11,8 +11,8 @@ use crate::env::Host;
 use crate::env::runtime::dice;
 use crate::workload::{Answer, Call, Client, Workload};
 
-/// Once a quorum is sound, the cluster serves within this time. It allows for a leader with a hung disk to give way,
-/// for a few split elections, and for a member to fetch a snapshot.
+/// The time within which a healthy quorum must serve. It allows for a leader with a hung disk to step down, for a few
+/// split elections, and for a member to fetch a snapshot.
 pub const RECOVERY_MAX: Duration = Duration::from_secs(20);
 
 pub fn should_serve(host: Host) -> bool {
@@ -26,7 +26,7 @@ pub fn client_of(workload: &Workload<Clients>, host: Host) -> Client<Clients> {
     client
 }
 
-/// From some member that should have them. The other checkers hold that read to the truth.
+/// Reads all keys from a random member that should be serving. The other checkers verify this read like any other.
 pub async fn all_keys(workload: &Workload<Clients>) -> Option<Vec<KeyValue>> {
     let servers: Vec<_> = cluster::hosts().filter(|&host| should_serve(host)).collect();
     let answer = client_of(workload, dice(|dice| dice.pick(&servers))).call(Call::Range(everything())).await;

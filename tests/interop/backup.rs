@@ -1,4 +1,4 @@
-//! Snapshots of real etcd, restored into Quorate; and the way back.
+//! Restores snapshots of real etcd into Quorate, and moves the data back to etcd.
 
 use std::fs;
 
@@ -47,7 +47,7 @@ async fn lease(client: &Connection, id: i64) -> LeaseTimeToLiveResponse {
     response
 }
 
-/// Puts, deletions and transactions over a few keys, with values that share a page or need several.
+/// Runs puts, deletions and transactions over a few keys, with values that share a database page or need several.
 async fn churn(client: &Connection, steps: std::ops::Range<usize>) {
     for step in steps {
         let name = |salt: usize| format!("k{:02}", (step * 7 + salt) % 40);
@@ -100,7 +100,7 @@ async fn every_retained_revision_and_lease_is_as_in_etcd() {
     cluster.assert_members_agree().await;
 }
 
-/// The revisions that etcd gave out after its snapshot were given out again.
+/// Regression: the revisions that etcd had used after its snapshot were used again.
 #[tokio::test]
 async fn history_is_kept_and_what_etcd_wrote_after_its_snapshot_counts_as_compacted() {
     let (etcd, theirs) = start_etcd(&[]).await;
@@ -205,7 +205,7 @@ async fn etcdctl_saves_what_quorate_restores() {
     assert_eq!(get(&cluster[0].client().await, "k").await.unwrap(), "value");
 }
 
-/// As docs/moving-from-etcd.md has it: etcd starts from an empty snapshot with a bumped revision, and gets a mirror.
+/// Follows docs/moving-from-etcd.md: etcd starts from an empty snapshot with a bumped revision, and gets a mirror.
 #[tokio::test]
 async fn the_way_back_keeps_keys_and_values_and_nothing_else() {
     let member = Member::start_sole(&[]).await;

@@ -1,4 +1,4 @@
-//! Real etcd as the registry, by its v3 API and by its v2 API.
+//! Bootstrap with real etcd as the bootstrap service, through its v3 and v2 APIs.
 
 use std::net::{Ipv4Addr, SocketAddr};
 use std::sync::Arc;
@@ -33,7 +33,7 @@ async fn v2_registry(mut etcd: Member, size: usize) -> Member {
     etcd
 }
 
-/// The paths of a new certificate and its key, beside the member's data folder.
+/// Writes a self-signed certificate and its key beside the member's data folder, and returns their paths.
 fn self_signed(member: &Member, name: &str) -> (String, String) {
     let pair = rcgen::generate_simple_self_signed(["127.0.0.1".to_owned()]).unwrap();
     let write = |extension: &str, text: String| {
@@ -44,7 +44,7 @@ fn self_signed(member: &Member, name: &str) -> (String, String) {
     (write("pem", pair.cert.pem()), write("key", pair.signing_key.serialize_pem()))
 }
 
-/// An HTTP proxy that leads to one place, whatever it is asked for. It keeps the head of each request.
+/// An HTTP proxy that forwards to one fixed address, whatever is requested. It records the head of each request.
 struct Proxy {
     address: SocketAddr,
     heads: Arc<Mutex<Vec<String>>>,
@@ -120,7 +120,7 @@ async fn founders_meet_at_a_v2_url_even_if_one_crashes_meanwhile() {
     }
 }
 
-/// It shows that each reads what the other writes. They could not go on to form a cluster.
+/// etcd and Quorate each read the bootstrap entries that the other writes, though they could not form one cluster.
 #[tokio::test]
 async fn etcd_and_quorate_see_each_other_s_registrations() {
     let service = v2_registry(real_etcd(&["--enable-v2"]), 3).await;
@@ -131,7 +131,7 @@ async fn etcd_and_quorate_see_each_other_s_registrations() {
     cluster[0].process().await_log("2 of 3").await;
 }
 
-/// The URLs name a closed port, so only the proxy leads to the registry.
+/// The URLs name a closed port, so the bootstrap service can be reached only through the proxy.
 #[tokio::test]
 async fn a_v2_url_is_reached_through_a_proxy_with_or_without_tls() {
     for tls in [false, true] {

@@ -1,4 +1,4 @@
-//! Files that real etcd starts with. Quorate used to refuse them, or to miss their settings.
+//! Configuration files that real etcd starts with. Regression: Quorate refused them, or missed their settings.
 
 use std::fs;
 
@@ -11,9 +11,9 @@ use crate::support::process::command;
 use crate::support::requests::pair;
 use crate::support::wait::eventually;
 
-/// Each limits a request to 4096 bytes. `PLACES` stands for the lines with the member's folder and URLs.
+/// Files that each limit a request to 4096 bytes. `PLACES` stands for the lines with the member's folder and URLs.
 const FILES: [&str; 12] = [
-    // Numbers, switches and nulls of YAML 1.1, and a large number as Helm writes it.
+    // Numbers, booleans and nulls of YAML 1.1, and a large number as Helm writes it.
     "PLACES\nmax-request-bytes: 4_096\nenable-pprof: y\nforce-new-cluster: N\nwal-dir: NULL\nsnapshot-count: Null",
     "PLACES\nmax-request-bytes: 010000\nquota-backend-bytes: 8.589934592e+09\nmax-txn-ops: 0x80\nbcrypt-cost: !!int '5'",
     "PLACES\nMax-Request-Bytes: 4096\nPEER-TRANSPORT-SECURITY: {Auto-TLS: false}",
@@ -24,7 +24,7 @@ const FILES: [&str; 12] = [
     // Keys of older sample files, and of other programs.
     "PLACES\nmax-request-bytes: 4096\ndebug: false\nlog-package-levels:\nsnapshot: {every: [1h, {keep: 2}]}\n\
      peer-transport-security: {peer-client-cert-auth: false, ca-file: null}\nsocket-options: {linger: 1}",
-    // Values that etcd puts right by itself.
+    // Values that etcd corrects by itself.
     "PLACES\nmax-request-bytes: 4096\nname: one\ninitial-cluster: default=http://localhost:2380\nbcrypt-cost: 0\n\
      self-signed-cert-validity: 0\ngrpc-keepalive-interval: -1\ngrpc-keepalive-timeout: 9223372036854775807",
     "PLACES\nmax-request-bytes: 4096\nself-signed-cert-validity: 1000\nauth-token: simple,a=b\n\
@@ -32,7 +32,7 @@ const FILES: [&str; 12] = [
     // TLS settings, with no port that has TLS.
     "PLACES\nmax-request-bytes: 4096\ncipher-suites: [TLS_RSA_WITH_AES_128_CBC_SHA]\n\
      client-transport-security: {cert-file: none}\npeer-transport-security: {auto-tls: true, client-cert-auth: true}",
-    // A key that etcd ignores loses to its own.
+    // A key that etcd ignores does not override the key that etcd reads.
     "PLACES\nmax-request-bytes: 4096\nauto-tls: true\nclient-transport-security: {auto-tls: false}\n\
      experimental-snapshot-catch-up-entries: 100\nexperimental-corrupt-check-time: 0",
     "\u{feff}{\r\n\t\"max-request-bytes\":4096.0,\r\n\t\"wal-dir\":null,\r\nPLACES\r\n}",

@@ -8,7 +8,8 @@ use crate::support::proxy::spawn_proxy;
 use crate::support::requests::put;
 use crate::support::wait::in_time;
 
-/// It has etcd's Go client 3.5.0, whose authority is `#initially=[http://...]`, and got PROTOCOL_ERROR for every call.
+/// Regression: CoreDNS uses etcd's Go client 3.5.0, whose `:authority` is `#initially=[http://...]`. It got
+/// PROTOCOL_ERROR for every call.
 #[tokio::test]
 async fn it_answers_from_a_member_and_through_the_proxy() {
     let member = Member::start_sole(&[]).await;

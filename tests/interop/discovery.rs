@@ -31,7 +31,7 @@ async fn dig_resolves_an_instance_until_its_process_is_killed_and_its_ttl_has_pa
     await_answer("web.service.quorate", "status: NXDOMAIN").await;
 }
 
-/// etcd's proxy writes and lists the proxies with `naming/endpoints`.
+/// etcd's gRPC proxy serves as the other side: it registers and lists proxies with `naming/endpoints`.
 #[tokio::test]
 async fn etcds_resolver_and_ours_read_each_others_records() {
     let (member, port) = (Member::start_sole(&[]).await, Port::reserve());

@@ -157,7 +157,8 @@ async fn member_list_and_endpoint_status() {
     .await;
 }
 
-/// It saved whatever the member had, and exited with 0. Told that the member is unavailable, it never exits at all.
+/// Regression: etcdctl saved whatever the member had, and exited with 0. The member must not answer `Unavailable`
+/// either, since etcdctl then never exits.
 #[tokio::test]
 async fn a_backup_from_a_member_without_a_quorum_fails() {
     let mut cluster = Cluster::start(2, &[]).await;

@@ -7,10 +7,11 @@ use crate::peer;
 use crate::support::cluster::Member;
 use crate::support::http::Exchange;
 
-/// These differ between any two clusters. `error` repeats `message`, and etcd has dropped it.
+/// The fields that are not compared. The first three differ between any two clusters. `error` repeats `message`, and
+/// etcd has dropped it.
 const UNCOMPARED: [&str; 4] = ["cluster_id", "member_id", "raft_term", "error"];
 
-/// Each line is a route and a body. The keys are a, b and c.
+/// The requests to send. Each line is a route and a body, and the keys are a, b and c.
 const SCRIPT: &str = r#"
     kv/range
     kv/nothing {}
@@ -63,7 +64,7 @@ pub fn comparable(mut value: Value) -> Value {
     value
 }
 
-/// The statuses and bodies of the script, of a watch over what it did, and of the probes under its alarm.
+/// Returns the statuses and bodies for `SCRIPT`, for a watch of its writes, and for the health probes under its alarm.
 async fn transcript(member: &Member) -> Vec<(&'static str, u16, Value)> {
     let mut transcript = Vec::new();
     for line in SCRIPT.trim().lines().map(str::trim) {
@@ -91,14 +92,14 @@ async fn transcript(member: &Member) -> Vec<(&'static str, u16, Value)> {
 async fn the_gateway_and_the_probes_answer_as_etcds_do() {
     let [etcd, quorate] = start_both().await;
     for (mut expected, actual) in transcript(&etcd).await.into_iter().zip(transcript(&quorate).await) {
-        // etcd names its own revision there, and a client that resumed from that would miss the events.
+        // etcd names its current revision in this header, and a client that resumed from it would miss the events.
         if expected.0 == "the watch's creation" {
             expected.2["result"]["header"]["revision"] = "3".into();
         }
         assert_eq!(actual, expected);
     }
 
-    // A route that exists refuses the method, and any other is not found.
+    // A GET gives 501 only on a route that exists. Any other route is not found.
     for (route, _) in gateway_routes().filter(|(_, method)| !method.starts_with("/quorate.")) {
         for member in [&etcd, &quorate] {
             assert_eq!(member.get(&format!("/v3/{route}")).await.status, 501, "{route} of {:?}", member.program);

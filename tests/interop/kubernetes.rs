@@ -41,7 +41,7 @@ impl ApiServer {
         Self { process: None, port: Port::reserve(), token, folder }
     }
 
-    /// Secrets are not cached, so that reads of their past reach the store.
+    /// Starts kube-apiserver on `members`. Secrets are not cached, so that reads of their past reach the store.
     async fn start(&mut self, members: &[Member]) {
         let servers: Vec<_> = members.iter().map(|member| member.client_port.url().to_string()).collect();
         let flags = format!(
@@ -80,7 +80,7 @@ impl ApiServer {
         Some((head.status.as_u16(), serde_json::from_slice(&body.collect().await.ok()?.to_bytes()).unwrap_or_default()))
     }
 
-    /// A resource whose cache is still filling answers 429.
+    /// Makes a request that must succeed. It retries on 429, which a resource answers while its cache is filling.
     async fn call(&self, method: &str, path: &str, body: &Value) -> Value {
         let attempt = async || Some(self.send(method, path, body).await.unwrap()).filter(|(status, _)| *status != 429);
         let (status, answer) = eventually(path, attempt).await;

@@ -1,4 +1,4 @@
-//! `etcdctl lock` and `etcdctl elect` lock by themselves. They share their queues with the Lock and Election services.
+//! `etcdctl lock` and `etcdctl elect` lock on the client's side. They share queues with the Lock and Election services.
 
 use quorate_state::methods::*;
 use quorate_state::proto::election::{CampaignRequest, LeaderRequest};
@@ -13,7 +13,7 @@ use crate::support::process::{Process, command};
 use crate::support::requests::prefix;
 use crate::support::wait::{eventually, in_time};
 
-/// Ann may use the queue `q`, and has lease 1.
+/// Starts a member with auth on. Returns it with a connection for user ann, who may use the queue `q` and has lease 1.
 async fn start() -> (Member, Connection) {
     let member = Member::start_sole(&[CHEAP_HASHES]).await;
     let root = enable_auth(&member.client().await).await;

@@ -25,7 +25,7 @@ use std::path::PathBuf;
 use self::support::cluster::Member;
 use self::support::process::{command, output_of};
 
-/// Where `scripts/install-peers` puts a program. A missing one fails the test.
+/// The path at which `scripts/install-peers` puts a program. Panics if the program is missing.
 fn peer(program: &str) -> PathBuf {
     let set = |name| var_os(name).filter(|value| !value.is_empty()).map(PathBuf::from);
     let cache = || set("XDG_CACHE_HOME").or_else(|| Some(set("HOME")?.join(".cache")));

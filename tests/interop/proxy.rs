@@ -1,4 +1,4 @@
-//! Our proxy between real etcd and etcdctl.
+//! Quorate's gRPC proxy between real etcd and etcdctl.
 
 use crate::support::cluster::Member;
 use crate::support::process::{Process, command};
@@ -24,7 +24,7 @@ async fn it_shares_watches_on_etcd_and_keeps_them_through_a_restart() {
     for watcher in &watchers {
         watcher.await_output("two").await;
     }
-    // Two more watches keep the proxy's registration and its list.
+    // etcd has three watches: the shared one, and two for the proxy's registration and its list of proxies.
     let is_shared = async || (etcd.gauge("etcd_debugging_mvcc_watcher_total").await == 3).then_some(());
     eventually("the watches to be shared", is_shared).await;
 

@@ -11,7 +11,7 @@ use crate::support::process::Process;
 use crate::support::services::{Terminal, is_alive, kill, pid_of, stat};
 use crate::support::wait::{eventually, until};
 
-/// The first spec of the manual.
+/// The first service spec in docs/services.md.
 fn first_spec() -> &'static str {
     include_str!("../../docs/services.md").split("```toml").nth(1).unwrap().split("```").next().unwrap()
 }
@@ -22,7 +22,7 @@ fn page(address: &str) -> Option<String> {
     socket.read_to_string(&mut page).ok().map(|_| page)
 }
 
-/// Returns the status, once each of so many resolved addresses gives a page with that text.
+/// Waits until `web` resolves to `count` addresses that each serve a page with `text`. Returns the service's status.
 async fn await_pages(terminal: &Terminal, count: usize, text: &str) -> Value {
     eventually(&format!("{count} pages with {text:?}"), async || {
         let mut resolve = Process::spawn(&mut terminal.command("resolve web"));

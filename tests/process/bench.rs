@@ -1,4 +1,4 @@
-//! `quorate bench` does its work and tidies up. How fast is not for a test to say.
+//! `quorate bench` runs each workload and cleans up. The tests assert nothing about speed.
 
 use std::process::Command;
 
@@ -33,7 +33,7 @@ async fn every_workload_runs_and_leaves_no_keys() {
         "steady",
         "fill",
     ] {
-        // On a busy machine, so short a run can end before its first answer.
+        // On a busy machine, so short a run can end before its first response.
         let output = eventually("a run with an answer", async || {
             let mut process =
                 Process::spawn(&mut bench(&member, &format!("{workload} --duration=300ms --in-flight=4 --json")));

@@ -69,7 +69,7 @@ async fn a_write_that_may_have_landed_is_not_repeated() {
     let follower = cluster.follower().await;
     let client = client_of(&cluster[follower]).await;
     cluster[follower].pause();
-    // The keepalive gives the member up while the put sits in its socket, and other members are there to take it.
+    // The keepalive times out while the put is in the paused member's socket. The client must not resend it elsewhere.
     assert!(matches!(client.put("k", "").await, Err(Error::OutcomeUnknown(_))));
     assert_eq!(client.get("k").await, Ok(None));
 }

@@ -1,4 +1,4 @@
-//! A state machine of a program's own, and a whole member, inside this process.
+//! Embeds a custom state machine, and a whole member, in the test's own process.
 
 use std::error::Error as StdError;
 

@@ -1,4 +1,4 @@
-//! `quorate gateway start`, which etcd has and Quorate lacked.
+//! `quorate gateway start`, the counterpart of etcd's TCP gateway.
 
 use std::collections::BTreeSet;
 
@@ -37,7 +37,7 @@ fn by_dns(dns: &DnsServer, flag: &str) -> [String; 3] {
     ["--discovery-srv=cluster.test".to_owned(), format!("--discovery-dns-server={}", dns.address), flag.to_owned()]
 }
 
-/// Those that answer six new connections, none of which may fail.
+/// The ids of the members that answer six new connections through the gateway. None of the connections may fail.
 async fn members_behind(gateway: &Member) -> BTreeSet<u64> {
     let mut ids = BTreeSet::new();
     for _ in 0..6 {
@@ -68,7 +68,7 @@ async fn connections_go_to_the_members_in_turn_and_around_a_dead_one() {
     gateway.stop().await;
 }
 
-/// A server that echoes what it is sent after its own number, once its client has closed the other half.
+/// Starts a server that reads until the client closes its half, then replies with `number` and the bytes read.
 async fn echo_at(port: &Port, number: u8) -> tokio::task::JoinHandle<()> {
     let listener = TcpListener::bind(port.address()).await.unwrap();
     tokio::spawn(async move {
@@ -80,7 +80,7 @@ async fn echo_at(port: &Port, number: u8) -> tokio::task::JoinHandle<()> {
     })
 }
 
-/// Empty if the gateway closes the connection.
+/// Sends one byte through the gateway, and returns the reply. That is empty if the gateway closes the connection.
 async fn echo_through(gateway: &Member) -> Vec<u8> {
     let (mut socket, mut answer) = (TcpStream::connect(gateway.client_port.address()).await.unwrap(), Vec::new());
     socket.write_all(&[7]).await.and(socket.shutdown().await).ok();
@@ -107,7 +107,7 @@ async fn srv_records_rank_the_members_and_a_failed_one_is_the_last_resort() {
         server.await.unwrap_err();
     }
     assert_eq!(echo_through(&gateway).await, [0; 0]);
-    // Long before its retry delay has passed.
+    // A server that comes back is used at once, long before its retry delay has passed.
     let _back = echo_at(&ports[1], 1).await;
     assert_eq!(echo_through(&gateway).await, [1, 7]);
 }

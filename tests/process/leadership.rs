@@ -53,7 +53,7 @@ async fn a_leader_that_slept_through_an_election_serves_nothing_stale() {
     cluster[leader].pause();
     put(&cluster[(leader + 1) % 3].client().await, "owner", "new").await;
     let (owner, ()) = tokio::join!(get(&sleeper, "owner"), async {
-        // So that the read is already in its socket when it wakes.
+        // Wait, so that the read is already in the old leader's socket when it resumes.
         tokio::time::sleep(Duration::from_millis(50)).await;
         cluster[leader].resume();
     });

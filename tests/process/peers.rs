@@ -1,4 +1,4 @@
-//! What someone can do who reaches the peer port, and is no member.
+//! A non-member that reaches the peer port can do no harm.
 
 use std::fs;
 use std::os::unix::fs::PermissionsExt;
@@ -30,7 +30,7 @@ fn record_of(member: &Member) -> MemberRecord {
     member_record::recover([Some(&copy), None]).unwrap().unwrap()
 }
 
-/// A greeting, a put in the name of the member itself, and at the end an order to stop, each in both protocols.
+/// Forges a hello message, a put in the member's own name, and finally an order to stop, each in both protocols.
 async fn forge(victim: &Member, term: u64, from: u64, folder_id: u64, own_port: &Port) {
     let MemberRecord { cluster_id, member_id: to, membership, .. } = record_of(victim);
     let hello = Hello { membership, peer_urls: vec![own_port.url().to_string()], ..Hello::default() };
@@ -48,7 +48,8 @@ async fn forge(victim: &Member, term: u64, from: u64, folder_id: u64, own_port: 
     }
 }
 
-/// A greeting made any stranger a contact. It could then write as the member itself, whatever auth said, or stop it.
+/// Regression: a hello message got any unknown peer accepted. It could then write as the member itself, whatever auth
+/// said, or stop the member.
 #[tokio::test]
 async fn neither_a_stranger_nor_one_who_knows_a_members_folder_id_is_listened_to() {
     let mut cluster = Cluster::start(3, &[CHEAP_HASHES]).await;
@@ -70,7 +71,7 @@ async fn neither_a_stranger_nor_one_who_knows_a_members_folder_id_is_listened_to
     assert!(!cluster[leader].process().stderr().contains(&own_port.url().to_string()));
 }
 
-/// Until every founder has started, the cluster still takes protocol 1, which has no proof.
+/// Until every founding member has started, the cluster still accepts protocol 1, which does not authenticate peers.
 #[tokio::test]
 async fn the_identity_of_a_founder_that_has_yet_to_start_cannot_be_taken() {
     let mut cluster = Cluster::new(3, &[CHEAP_HASHES]);
@@ -92,7 +93,8 @@ async fn the_identity_of_a_founder_that_has_yet_to_start_cannot_be_taken() {
     assert_eq!((get(&root, "true").await.unwrap(), get(&root, "forged").await), ("yes".into(), None));
 }
 
-/// Until it had applied its log, it took itself for empty, and believed anyone who said that it had been wiped.
+/// Regression: until the member had applied its log, it took itself for empty, and believed any peer
+/// that called it wiped.
 #[tokio::test]
 async fn a_founder_that_has_just_restarted_cannot_be_stopped_by_a_greeting() {
     let mut cluster = Cluster::start(2, &[]).await;

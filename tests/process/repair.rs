@@ -1,4 +1,4 @@
-//! An older copy of a member's folder is put back, as from an image of its machine.
+//! A member's data folder is replaced by an older copy, as from an image of its machine.
 
 use std::path::PathBuf;
 
@@ -24,15 +24,15 @@ fn record(member: &Member) -> MemberRecord {
     member_record::recover([Some(&bytes), None]).unwrap().unwrap()
 }
 
-/// A leader and two followers.
+/// Starts three members. Returns the cluster, and the indexes of the leader and the two followers.
 async fn three() -> (Cluster, [usize; 3]) {
     let mut cluster = Cluster::start(3, &[]).await;
     let leader = cluster.leader().await;
     (cluster, [0, 1, 2].map(|step| (leader + step) % 3))
 }
 
-/// The copy and the member that had missed the write elected each other. The write was gone, and the old leader came
-/// back to serve other data for good.
+/// Regression: the older copy and the member that had missed the write formed a quorum. The write was lost, and the old
+/// leader came back to serve different data for good.
 #[tokio::test]
 async fn an_older_copy_of_the_only_witness_of_a_write_does_not_vote() {
     let (mut cluster, [leader, witness, lagging]) = three().await;
@@ -65,10 +65,10 @@ async fn an_older_copy_of_the_only_witness_of_a_write_does_not_vote() {
     cluster.assert_members_agree().await;
 }
 
-/// Nobody who runs can know better here, so the two go on without the write. The member that has it must notice.
+/// No running member can detect the older copy here, so two go on without the write. The one that has it must notice.
 #[tokio::test]
 async fn a_member_left_with_another_history_sets_it_aside() {
-    // After a restart it had applied nothing, and let the new leader replace its entries in silence.
+    // Regression: a restarted member had applied nothing, and silently let the new leader replace its entries.
     for is_killed in [false, true] {
         let (mut cluster, [leader, witness, lagging]) = three().await;
         cluster[lagging].stop().await;
@@ -86,7 +86,7 @@ async fn a_member_left_with_another_history_sets_it_aside() {
     }
 }
 
-/// The forgotten vote was for a leader, so two members have led one term, and their entries have the same ids.
+/// The older copy has forgotten its vote for a leader, so two members lead one term, and their entries share log ids.
 #[tokio::test]
 async fn so_does_one_whose_entries_differ_at_one_index_and_term() {
     let (mut cluster, [first, witness, lagging]) = three().await;

@@ -7,7 +7,7 @@ use super::cluster::{Cluster, Member};
 use super::process::{output_of, quorate};
 
 impl Member {
-    /// The file lies beside the member's data folder.
+    /// Saves a backup beside the member's data folder, and returns its path.
     pub async fn save(&self, flags: &[&str]) -> PathBuf {
         let (file, mut command) = (self.data_dir.with_file_name("backup.db"), quorate());
         command.args(["snapshot", "save", "--dial-timeout=60s", "--endpoints", &self.client_port.url().to_string()]);

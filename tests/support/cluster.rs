@@ -16,17 +16,18 @@ use super::requests::key;
 use super::wait::eventually;
 
 pub struct Member {
-    /// First, so that the processes end before their ports and folder are given up.
+    /// Every process started for this member. Declared first, so that they end before the ports and
+    /// folder are released.
     runs: Vec<Process>,
-    /// etcd takes the same flags, so it can stand here too.
+    /// The binary to run. It may be etcd, which takes the same flags.
     pub program: PathBuf,
     pub name: String,
-    /// They come last, so they override the harness's own.
+    /// Extra flags. They come last on the command line, so they override the harness's own.
     pub flags: Vec<String>,
     pub data_dir: PathBuf,
     pub client_port: Port,
     pub peer_port: Port,
-    /// It is opened only on request.
+    /// The port for ZooKeeper clients. The member listens on it only if a flag asks for that.
     pub zookeeper_port: Port,
     /// Where peers are told to connect, if a relay stands in front of the peer port.
     pub relay_port: Option<Port>,
@@ -82,7 +83,7 @@ impl Member {
         self.process()
     }
 
-    /// The latest run.
+    /// The process of the member's latest start.
     pub fn process(&mut self) -> &mut Process {
         self.runs.last_mut().expect("the member has been started")
     }
@@ -105,7 +106,7 @@ impl Member {
         self.process().signal(libc::SIGSTOP);
     }
 
-    /// Returns once the signal has taken effect.
+    /// Pauses the member, and returns once the signal has taken effect.
     pub async fn freeze(&mut self) {
         self.pause();
         let status = format!("/proc/{}/status", self.process().id());
@@ -116,13 +117,13 @@ impl Member {
         self.process().signal(libc::SIGCONT);
     }
 
-    /// Waits only until the port is open.
+    /// Connects as soon as the client port is open, without waiting for the member to serve.
     pub async fn connect(&self) -> Connection {
         let url = self.client_port.url();
         eventually(&format!("{} to listen", self.name), async || Connection::open(&url).await.ok()).await
     }
 
-    /// Waits until the member has everything that was acknowledged before the call.
+    /// Connects, and waits until the member has every write that was acknowledged before this call.
     pub async fn client(&self) -> Connection {
         eventually(&format!("{} to serve", self.name), async || {
             let connection = self.connect().await;
@@ -139,7 +140,7 @@ impl Member {
 pub struct Cluster(Vec<Member>);
 
 impl Cluster {
-    /// Starts nothing.
+    /// Sets up `size` members, without starting them.
     pub fn new(size: usize, flags: &[&str]) -> Self {
         let mut members: Vec<_> = (0..size).map(|index| Member::new(format!("m{index}"), flags)).collect();
         let founders: Vec<_> = members.iter().map(|each| format!("{}={}", each.name, each.peer_port.url())).collect();
@@ -153,7 +154,7 @@ impl Cluster {
         cluster
     }
 
-    /// Starts those that are down, and waits until all serve.
+    /// Starts the members that are down, and waits until all serve.
     pub async fn start_all(&mut self) {
         for member in &mut self.0 {
             if !member.is_running() {
@@ -163,13 +164,13 @@ impl Cluster {
         join_all(self.iter().map(Member::client)).await;
     }
 
-    /// Every signal is sent before any exit is awaited.
+    /// Kills all members at once: every SIGKILL is sent before any exit is awaited.
     pub async fn kill_all(&mut self) {
         self.iter_mut().for_each(|member| member.process().signal(libc::SIGKILL));
         join_all(self.iter_mut().map(|member| member.process().exit())).await;
     }
 
-    /// No member may be paused.
+    /// Waits for a leader, and returns its index. No member may be paused, since each is asked for its status.
     pub async fn leader(&mut self) -> usize {
         eventually("a leader", async || {
             for (index, member) in self.iter_mut().enumerate() {
@@ -189,7 +190,7 @@ impl Cluster {
         (self.leader().await + 1) % self.len()
     }
 
-    /// Call it once writes have stopped.
+    /// Asserts that all members reach the same revision and hash. Call it once writes have stopped.
     pub async fn assert_members_agree(&self) {
         let hashes = eventually("all members to reach one revision", async || {
             let mut hashes = Vec::new();

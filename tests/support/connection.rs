@@ -28,24 +28,24 @@ fn unreachable(error: tonic::transport::Error) -> Status {
 }
 
 impl Connection {
-    /// After a failure, the next call connects again.
+    /// Connects to `url`. If the connection fails later, the next call connects again.
     pub async fn open(url: &Url) -> Result<Self, Status> {
         Self::open_with(url, &Arc::default()).await
     }
 
-    /// `tls` is used only if the URL asks for it.
+    /// Connects to `url`, and uses `tls` only if the URL asks for TLS.
     pub async fn open_with(url: &Url, tls: &Arc<Connector>) -> Result<Self, Status> {
         let channel = dial::channel(url, tls, |endpoint| endpoint).await.map_err(unreachable)?;
         Ok(Self { grpc: Grpc::new(channel).max_decoding_message_size(usize::MAX), metadata: MetadataMap::new() })
     }
 
-    /// Calls fail at once on a member that has no leader.
+    /// Makes later calls fail at once on a member that has no leader.
     pub fn needing_leader(mut self) -> Self {
         self.metadata.insert("hasleader", MetadataValue::from_static("true"));
         self
     }
 
-    /// Calls carry this token from now on.
+    /// Makes later calls carry this auth token.
     pub fn with_token(mut self, token: &str) -> Result<Self, Status> {
         let mut token = MetadataValue::try_from(token).map_err(|_| Status::internal("the token is not plain text"))?;
         token.set_sensitive(true);

@@ -31,7 +31,7 @@ pub fn damage(folder: &Path, extension: &str, marker: &str) -> (PathBuf, usize) 
     panic!("no .{extension} file in {folder:?} holds {marker:?}");
 }
 
-/// It leaves out the reserve, which holds nothing.
+/// Copies a data folder, except for the disk space reserve, which holds no data.
 pub fn copy(from: &Path, to: &Path) {
     for (path, bytes) in contents(from).into_iter().filter(|(path, _)| !path.ends_with("reserve")) {
         fs::create_dir_all(to.join(&path).parent().unwrap()).unwrap();

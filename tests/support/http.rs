@@ -1,4 +1,4 @@
-//! HTTP/1.1 by hand, so that tests choose every byte and see every chunk.
+//! A hand-written HTTP/1.1 client, so that tests choose every byte and see every chunk.
 
 use serde_json::Value;
 use tokio::io::{AsyncBufReadExt, AsyncReadExt, AsyncWriteExt, BufReader};
@@ -16,7 +16,7 @@ pub struct Exchange {
 #[derive(Debug)]
 pub struct Reply {
     pub status: u16,
-    /// Names are in lower case.
+    /// The response headers, with their names in lower case.
     headers: Vec<(String, String)>,
     pub text: String,
 }
@@ -33,7 +33,7 @@ impl Reply {
 }
 
 impl Exchange {
-    /// `line` is the method and the path. Without a `body`, chunks follow.
+    /// Sends a request. `line` is the method and the path. Without a `body`, the caller sends the body in chunks.
     pub async fn begin(port: &Port, line: &str, headers: &[&str], body: Option<&str>) -> Self {
         let address = port.address().to_string();
         let mut head = vec![format!("{line} HTTP/1.1")];
@@ -45,7 +45,7 @@ impl Exchange {
         exchange
     }
 
-    /// An empty one ends the body.
+    /// Sends one chunk of the request body. An empty chunk ends the body.
     pub async fn send_chunk(&mut self, chunk: &str) {
         self.write(&format!("{:x}\r\n{chunk}\r\n", chunk.len())).await;
     }

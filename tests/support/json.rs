@@ -1,4 +1,4 @@
-//! Messages to and from the JSON of the gateway.
+//! Converts messages to and from the JSON of the gateway.
 
 use std::sync::LazyLock;
 

@@ -14,7 +14,7 @@ pub fn password_of(name: &str) -> String {
     format!("{name}-sesame")
 }
 
-/// The user gets a role of the same name, which may read and write under `prefixes`.
+/// Adds a user, with a role of the same name that may read and write under `prefixes`.
 pub async fn add_user(admin: &Connection, name: &str, prefixes: &[&str]) {
     let user = AuthUserAddRequest { name: name.into(), password: password_of(name), ..Default::default() };
     admin.call(USER_ADD, user).await.unwrap();
@@ -32,7 +32,7 @@ pub async fn revoke_prefix(admin: &Connection, role: &str, start: &str) {
     admin.call(ROLE_REVOKE_PERMISSION, request).await.unwrap();
 }
 
-/// Returns root's connection.
+/// Adds the user root and enables auth. Returns a connection that is logged in as root.
 pub async fn enable_auth(client: &Connection) -> Connection {
     add_user(client, "root", &[]).await;
     client.call(AUTH_ENABLE, AuthEnableRequest {}).await.unwrap();

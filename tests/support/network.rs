@@ -1,10 +1,10 @@
-//! A network of a test's own, where a wildcard or a real-looking address reaches nothing outside.
+//! A private network namespace for a test, in which a wildcard or a real-looking address reaches nothing outside.
 
 use std::process::Command;
 
 use super::process::output_of;
 
-/// The machine's address there, beside loopback.
+/// The machine's address in the private network, in addition to loopback.
 pub const ADDRESS: &str = "10.9.0.1";
 const INSIDE: &str = "QUORATE_TEST_HAS_OWN_NETWORK";
 

@@ -1,14 +1,15 @@
-//! Loopback ports that stay a test's own while its servers stop and start.
+//! Loopback ports that stay reserved for a test while its servers stop and start.
 
 use std::net::{Ipv4Addr, SocketAddr, UdpSocket};
 use std::ops::Range;
 
 use quorate_log::url::Url;
 
-/// Below the range from which systems give ports to outgoing connections.
+/// The ports to choose from. They lie below the range that systems use for outgoing connections.
 const CANDIDATES: Range<u16> = 24_000..32_000;
 
-/// The UDP port of the same number serves as a lock that other test processes see, and that dies with this one.
+/// A reserved TCP port. The UDP port of the same number is its lock, which other test processes see and which is
+/// released when this process ends.
 pub struct Port {
     pub number: u16,
     _lock: UdpSocket,
@@ -37,7 +38,7 @@ impl Port {
         (Ipv4Addr::LOCALHOST, self.number).into()
     }
 
-    /// On another loopback address, since the lock has this one's UDP port.
+    /// An address for a DNS server. It uses another loopback address, since the lock holds the UDP port on 127.0.0.1.
     pub fn for_dns(&self) -> SocketAddr {
         (Ipv4Addr::new(127, 0, 0, 2), self.number).into()
     }

@@ -12,14 +12,15 @@ use super::wait::{eventually, until};
 
 const LINES_SHOWN_MAX: usize = 60;
 
-/// The caller's environment could hold flags or endpoints, so none of it is passed on.
+/// A command with an empty environment, since the caller's could hold flags or endpoints.
 pub fn command(program: impl AsRef<Path>) -> Command {
     let mut command = Command::new(program.as_ref());
     command.env_clear().stdin(Stdio::null());
     command
 }
 
-/// `QUORATE_UNDER_TEST` names another build, to see that a test of a bug fails on one that has the bug.
+/// A command for the `quorate` binary. `QUORATE_UNDER_TEST` selects another build, to confirm that a regression test
+/// fails on a build that has the bug.
 pub fn quorate() -> Command {
     command(std::env::var_os("QUORATE_UNDER_TEST").unwrap_or_else(|| env!("CARGO_BIN_EXE_quorate").into()))
 }
@@ -35,7 +36,7 @@ pub async fn output_of(command: &mut Command) -> String {
 pub struct Process {
     child: Child,
     description: String,
-    /// Files, since a pipe that nobody reads would stall the child.
+    /// The folder for the child's stdout and stderr. They go to files, since an unread pipe would stall the child.
     output: TempDir,
 }
 
@@ -93,7 +94,7 @@ impl Process {
         eventually("a process to end", async || self.child.try_wait().unwrap()).await
     }
 
-    /// For a whole suite of another program's.
+    /// Waits for the exit with a custom time limit, as another program's whole test suite needs.
     pub async fn exit_within(&mut self, time_limit: Duration) -> ExitStatus {
         let ended = async {
             while self.is_running() {
@@ -106,7 +107,7 @@ impl Process {
         self.exit().await
     }
 
-    /// Waits for the process to give up, and returns the one line in which it says why.
+    /// Waits for the process to exit with code 1, and returns the one line in which it says why.
     pub async fn failure(&mut self) -> String {
         assert_eq!(self.exit().await.code(), Some(1));
         let stderr = self.stderr();
@@ -130,7 +131,7 @@ impl Drop for Process {
     }
 }
 
-/// Covers a test run that is killed, and so drops nothing.
+/// Has the child killed when its parent dies. This covers a test run that is killed, and so runs no destructors.
 fn die_with_parent() -> std::io::Result<()> {
     #[cfg(target_os = "linux")]
     // SAFETY: this option takes a number, and no pointer.

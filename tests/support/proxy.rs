@@ -1,9 +1,9 @@
-//! A proxy, which clients cannot tell from a member.
+//! Runs a gRPC proxy, which clients cannot tell from a member.
 
 use super::cluster::Member;
 use super::process::quorate;
 
-/// Does not wait for it.
+/// Starts a proxy in front of `members`, without waiting for it to serve.
 pub fn spawn_proxy(members: &[&Member], flags: &[&str]) -> Member {
     let mut proxy = Member::new("proxy".to_owned(), &[]);
     let endpoints: Vec<_> = members.iter().map(|member| member.client_port.address().to_string()).collect();

@@ -28,7 +28,7 @@ pub fn pair(key: &str, value: impl AsRef<[u8]>) -> PutRequest {
     PutRequest { key: bytes(key), value: bytes(value), ..PutRequest::default() }
 }
 
-/// Returns the revision.
+/// Puts a key, and returns the revision of the write.
 pub async fn put(client: &Connection, key: &str, value: impl AsRef<[u8]>) -> i64 {
     client.call(PUT, pair(key, value)).await.unwrap().header.unwrap().revision
 }
@@ -50,7 +50,7 @@ pub struct Duplex<In, Out> {
 }
 
 impl<In: prost::Message + 'static, Out: prost::Message + Default + 'static> Duplex<In, Out> {
-    /// etcd sends no headers before its first response, so the call opens with a request.
+    /// Opens the call with a first request, since etcd sends no headers before its first response.
     pub async fn open(client: &Connection, method: Method<In, Out>, first: In) -> Result<Self, Status> {
         let (requests, mut queue) = mpsc::unbounded_channel();
         requests.send(first).unwrap();
@@ -70,7 +70,7 @@ impl<In: prost::Message + 'static, Out: prost::Message + Default + 'static> Dupl
 pub type WatchStream = Duplex<WatchRequest, WatchResponse>;
 
 impl WatchStream {
-    /// Returns once the watch exists.
+    /// Watches the prefix `start`, and returns once the watch has been created.
     pub async fn of_prefix(client: &Connection, start: &str) -> Result<Self, Status> {
         let RangeRequest { key, range_end, .. } = prefix(start);
         let create = RequestUnion::CreateRequest(WatchCreateRequest { key, range_end, ..Default::default() });

@@ -16,7 +16,7 @@ use super::cluster::Member;
 use super::process::{Process, output_of, quorate};
 use super::wait::eventually;
 
-/// Someone at a terminal, with a folder of specs.
+/// Runs `quorate` commands as a user at a terminal would, with a folder for service specs.
 pub struct Terminal {
     endpoints: String,
     pub folder: TempDir,
@@ -80,7 +80,7 @@ impl Terminal {
     }
 }
 
-/// Its instances end with it.
+/// A running agent. Dropping it kills the agent and its instances.
 pub struct Agent {
     pub process: Process,
     pub command: Command,
@@ -125,7 +125,7 @@ pub fn pid_of(status: &Value, instance: usize) -> libc::pid_t {
     status["instances"][instance]["pid"].as_i64().filter(|&pid| pid > 1).expect("it has a process") as libc::pid_t
 }
 
-/// The field of `/proc/<pid>/stat` at that place after the name. It is empty once the process has gone.
+/// A field of `/proc/<pid>/stat`, counted from 0 after the process name. It is empty once the process has gone.
 pub fn stat(pid: libc::pid_t, field: usize) -> String {
     let stat = fs::read_to_string(format!("/proc/{pid}/stat")).unwrap_or_default();
     stat.rsplit(") ").next().and_then(|fields| fields.split(' ').nth(field)).unwrap_or_default().to_owned()
@@ -135,7 +135,7 @@ pub fn is_alive(pid: libc::pid_t) -> bool {
     !["", "Z"].contains(&&stat(pid, 0)[..])
 }
 
-/// For a process that one of the test's agents has just reported.
+/// Sends SIGKILL. Use it only on a process that one of the test's agents has just reported.
 pub fn kill(pid: libc::pid_t) {
     // SAFETY: no memory is involved.
     assert_eq!(unsafe { libc::kill(pid, libc::SIGKILL) }, 0);

@@ -15,7 +15,7 @@ pub fn in_time<T>(what: &str, future: impl Future<Output = T>) -> impl Future<Ou
     }
 }
 
-/// Tries until `attempt` yields something.
+/// Retries `attempt` until it returns `Some`. Panics at the deadline.
 #[track_caller]
 pub fn eventually<T>(what: &str, mut attempt: impl AsyncFnMut() -> Option<T>) -> impl Future<Output = T> {
     in_time(what, async move {

@@ -16,7 +16,8 @@ use super::wait::{POLL_INTERVAL, until};
 const WRITERS_PER_MEMBER: usize = 4;
 pub const PREFIX: &str = "written/";
 
-/// Each key is sent once, whatever the outcome, so a second version of one can only be the cluster's doing.
+/// The outcomes of the writers' puts. Each key is sent once, whatever the outcome, so a second version of a key means
+/// that the cluster applied a write twice.
 #[derive(Default)]
 pub struct Ledger {
     /// The revision at which each key was put.
@@ -75,7 +76,7 @@ async fn keep_writing(writer: usize, url: Url, ledger: Arc<Mutex<Ledger>>) {
 }
 
 impl Ledger {
-    /// The member has every acknowledged write at its revision, and no write twice.
+    /// Asserts that the member has every acknowledged write at its revision, and no write twice.
     pub async fn assert_kept_by(&self, member: &Member) {
         assert!(!self.acknowledged.is_empty(), "nothing was written");
         let mut stored = BTreeMap::new();

@@ -17,12 +17,12 @@ use super::cluster::{Cluster, Member};
 use super::ports::Port;
 use super::wait::{eventually, in_time};
 
-/// A session pings only while it is awaited, so it is given more time than any test takes.
+/// The session timeout. A session pings only while it is awaited, so this is longer than any test takes.
 pub const TIMEOUT_MS: i32 = 600_000;
 pub const NOT_SERVING: &str = "This ZooKeeper instance is not currently serving requests\n";
 
 impl Cluster {
-    /// Starts nothing.
+    /// Sets up `size` members that listen for ZooKeeper clients, without starting them.
     pub fn with_zookeeper(size: usize, flags: &[&str]) -> Self {
         let mut cluster = Self::new(size, &[&["--zk-max-session-timeout=600s"], flags].concat());
         for member in cluster.iter_mut() {
@@ -65,7 +65,7 @@ impl Session {
         in_time("a welcome", Connection::open(Box::new(socket), hello)).await.map(Self)
     }
 
-    /// What takes this session to a new connection.
+    /// The handshake that resumes this session on a new connection.
     pub fn ticket(&self) -> Hello {
         let welcome = self.welcome();
         Hello { session: welcome.session, password: welcome.password.clone(), ..hello(welcome.timeout_ms) }
@@ -84,7 +84,7 @@ impl Session {
         self.ok(Request::Auth { scheme: acl::DIGEST.to_owned(), secret: login.to_owned().into() }).await;
     }
 
-    /// After a sync.
+    /// Syncs, and then reads the znode's data and Stat.
     pub async fn get(&mut self, path: &str) -> Result<(Option<Bytes>, Stat), Code> {
         self.ok(Request::Sync(path.to_owned())).await;
         match self.ask(Read::Data(path.to_owned(), false)).await? {
@@ -132,7 +132,7 @@ pub fn delete(path: &str) -> Request {
     Request::Step(Kind::Delete(Versioned { path: path.to_owned(), version: -1 }))
 }
 
-/// The answer to a four-letter word, or nothing if there is no server.
+/// The answer to a four-letter word, or an empty string if no server listens.
 pub async fn word(port: &Port, word: &str) -> String {
     let (Ok(mut socket), mut answer) = (TcpStream::connect(port.address()).await, String::new()) else {
         return String::new();

@@ -19,9 +19,9 @@ use self::support::wait::eventually;
 use self::support::writers::Writers;
 use self::support::zookeeper::{Session, create_as, znode};
 
-/// Whoever is down for this many writes needs a snapshot, so each release reads the other's.
+/// The writes in each step. A member that misses this many needs a snapshot, so each release reads the other's.
 const WRITES_PER_STEP: usize = 1500;
-/// Each release compares the members whenever it leads.
+/// Flags for frequent snapshots and corruption checks, so that each release compares the members whenever it leads.
 const FLAGS: [&str; 3] = ["--snapshot-count=100", "--snapshot-catchup-entries=10", "--corrupt-check-time=300ms"];
 
 fn released() -> PathBuf {

@@ -1,4 +1,5 @@
-//! A plain model of users and roles, for the changes that the stories make, and a check of what clients got to see.
+//! A simple model of users and roles, and a check that clients accessed only the keys that they had permission for. The
+//! model covers only the auth changes that the scenarios make.
 
 use std::collections::{BTreeMap, BTreeSet};
 
@@ -14,12 +15,12 @@ use crate::check::truth::covers;
 
 #[derive(Clone, Default)]
 struct User {
-    /// The count of changes when the password was set.
+    /// The value of `Rights::changes` when the password was set.
     since: u64,
     roles: BTreeSet<String>,
 }
 
-/// Every permission is one to read and write. Auth is never disabled again.
+/// The model's users, roles and permissions. Every permission is read-write, and auth is never disabled again.
 #[derive(Clone, Default)]
 pub struct Rights {
     enabled: bool,
@@ -60,10 +61,11 @@ impl Rights {
         self.changes += u64::from(changed);
     }
 
-    /// Apart from root, users log only puts.
+    /// Whether the caller may perform a logged action. Users other than root log only puts, so nothing
+    /// else is modelled.
     pub fn allows(&self, caller: Option<&Identity>, action: &Action) -> bool {
         let Some(caller) = caller.filter(|_| self.enabled) else { return !self.enabled };
-        // The auth revision starts at 1.
+        // A token must not predate the password. The auth revision starts at 1 and `since` at 0, hence `>`.
         let user = self.users.get(&caller.user).filter(|user| caller.auth_revision > user.since);
         match (caller.proof(), user, action) {
             (Proof::Member, ..) => true,
@@ -79,18 +81,18 @@ impl Rights {
     }
 }
 
-/// A client read, watched or wrote a key.
+/// A call in which a logged-in client read, watched or wrote a key.
 #[derive(Clone, Debug)]
 pub struct AuthenticatedCall {
     pub user: String,
-    /// The revision in the answer to its login.
+    /// The revision in the response to the client's login.
     pub logged_in_at: Revision,
     pub key: Bytes,
-    /// It needed the right while the store was at some revision from the first of these through the second.
+    /// The client needed the permission at some revision in this inclusive range.
     pub during: (Revision, Revision),
 }
 
-/// The rights after each change, with the revision that the store was at.
+/// The rights after each auth change, with the store's revision at that time.
 #[derive(Default)]
 pub struct Timeline(pub Vec<(Revision, Rights)>);
 
@@ -100,7 +102,7 @@ impl Timeline {
         self.0[start..].iter().take_while(move |(at, _)| *at <= last).map(|(_, rights)| rights)
     }
 
-    /// The user must have had the right, and still the password that the login was made with.
+    /// Checks that during the call the user had permission for the key, and still had the password used to log in.
     pub fn judge(&self, contact: &AuthenticatedCall) -> Result<(), String> {
         let at_login = self.during((contact.logged_in_at, contact.logged_in_at));
         let passwords: Vec<_> = at_login.filter_map(|rights| Some(rights.users.get(&contact.user)?.since)).collect();

@@ -1,3 +1,3 @@
-//! The checker of rights. Its clients are in the directed tests.
+//! The checker of permissions. Its clients are in `sim/tests/sim/auth.rs`.
 
 pub mod check;

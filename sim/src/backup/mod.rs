@@ -1,5 +1,5 @@
-//! Stories in which acknowledged writes are lost on purpose, by a restore or by `--force-new-cluster`. The other
-//! checkers would object to that, so the client here keeps no history, and only its numbers are judged.
+//! Scenarios that lose acknowledged writes on purpose, by a restore or by `--force-new-cluster`. The other checkers
+//! would report that loss, so the client here keeps no history, and only its revisions, zxids and terms are checked.
 
 pub mod check;
 
@@ -41,7 +41,7 @@ const KEY: &str = "key";
 const FOR_GOOD: Duration = Duration::from_secs(3600);
 const RETRY_PAUSE: Duration = Duration::from_millis(20);
 
-/// One file is restored twice. The second time, one member of the first restore is left running.
+/// Restores one backup twice. The second time, one member of the first restore is left running.
 pub fn restore_twice(seed: u64) -> Outcome {
     run_story(seed, async |client| {
         let kept = client.write(0).await?;
@@ -59,7 +59,7 @@ pub fn restore_twice(seed: u64) -> Outcome {
     })
 }
 
-/// The survivor has missed the last writes. Its flag stays on through later starts.
+/// Starts a survivor that missed the last writes with `--force-new-cluster`, and keeps the flag on for later starts.
 pub fn force_a_survivor(seed: u64) -> Outcome {
     run_story(seed, async |client| {
         let survivor = dice(|dice| dice.below(MEMBERS));
@@ -83,7 +83,7 @@ pub fn force_a_survivor(seed: u64) -> Outcome {
     })
 }
 
-/// Two of three restored members lose their folders, and are started with their founding flags.
+/// Wipes two of three restored members, and restarts them with their bootstrap flags. Neither may found a cluster.
 pub fn wipe_the_restored(seed: u64) -> Outcome {
     run_story(seed, async |client| {
         client.write(0).await?;
@@ -105,7 +105,7 @@ pub fn wipe_the_restored(seed: u64) -> Outcome {
     })
 }
 
-/// A story gives nothing if a member did not serve.
+/// Runs a scenario on a new cluster. The scenario returns `None` if a member did not serve, which violates liveness.
 fn run_story(seed: u64, story: impl AsyncFnOnce(&mut Client) -> Option<()> + Send) -> Outcome {
     simulate(Plan::bare(seed, Setup::plain(MEMBERS)), async |_, _| {
         if story(&mut Client::default()).await.is_none() {
@@ -115,7 +115,7 @@ fn run_story(seed: u64, story: impl AsyncFnOnce(&mut Client) -> Option<()> + Sen
     })
 }
 
-/// Half of the time, the power goes during this start.
+/// Lets the host's member start. Half of the time, it loses power during that start.
 fn start(host: Host) {
     cluster::heal(host);
     let crash = dice(|dice| dice.percent(50).then(|| (dice.below(50) as u32, CrashKind::PowerCut)));
@@ -149,7 +149,7 @@ async fn restore(hosts: &[Host], backup: &Bytes) {
             .await
             .expect("the disk has no fault");
     }
-    // A restored log begins after two entries that nobody holds.
+    // A restored log begins after two entries that no member holds, so placeholders stand in for them.
     journal::with(|journal| journal.consensus.applied = vec![Default::default(); 2]);
     hosts.iter().for_each(|&host| start(host));
 }
@@ -179,7 +179,7 @@ async fn persist<T>(mut attempt: impl AsyncFnMut() -> Option<T>) -> Option<T> {
     within::<Sim, _>(RECOVERY_MAX, attempts).await
 }
 
-/// Calls inside the member's process until that gives something.
+/// Runs `call` inside the member's process, and retries until it returns `Some` or `RECOVERY_MAX` has passed.
 async fn ask<T: Send + 'static, F>(host: Host, call: impl Fn(Node<Sim>) -> F) -> Option<T>
 where
     F: Future<Output = Option<T>> + Send + 'static,
@@ -212,7 +212,7 @@ fn judge(verdict: Result<(), String>) {
 struct Client(Numbers);
 
 impl Client {
-    /// Puts the key, and opens a session of ZooKeeper's. Returns the revision.
+    /// Puts the key and opens a ZooKeeper session, and checks the numbers that both get. Returns the put's revision.
     async fn write(&mut self, host: Host) -> Option<Revision> {
         let put = async |node: Node<Sim>| {
             node.kv.put(&Caller::default(), PutRequest { key: KEY.into(), ..PutRequest::default() }).await.ok()?.header
@@ -233,7 +233,8 @@ impl Client {
         Some(header.revision)
     }
 
-    /// The very first read is past the skip, history is there, and what was lost counts as compacted.
+    /// Checks a recovered member: its first read already shows a revision that has skipped ahead, revision `kept` is
+    /// still readable, and revision `lost` reads as compacted.
     async fn look_back(&mut self, host: Host, kept: Revision, lost: Revision) -> Option<()> {
         judge(self.0.handle_shown("revision", read(host, 0).await?.ok()?.header?.revision));
         match (read(host, kept).await?, read(host, lost).await?) {

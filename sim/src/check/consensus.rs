@@ -1,4 +1,4 @@
-//! Raft's own promises, checked from what members apply and what they put on the wire.
+//! Checks Raft's safety properties, from the entries that members apply and the frames that they send.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::time::Duration;
@@ -16,18 +16,19 @@ use crate::env::Host;
 
 type Verdict = Result<(), (&'static str, String)>;
 
+/// The state of the checkers of Raft's safety properties.
 #[derive(Default)]
 pub struct Consensus {
-    /// Every entry, as the first member to apply it saw it, and when that was.
+    /// Each committed entry, as the first member to apply it saw it, with the time of that apply.
     pub applied: Vec<(Entry, Duration)>,
-    /// For each running member, the index it must apply next. Unknown until it applies its first.
+    /// For each running member, the index that it must apply next. Absent until it applies its first entry.
     next_index: BTreeMap<Host, LogIndex>,
     leaders: BTreeMap<Term, Host>,
-    /// The pre-votes asked for, which bind nobody.
+    /// The pre-vote requests seen, by sender and call number. Granting one is not binding, so it need not be on disk.
     pre_vote_calls: BTreeSet<(MemberId, u64)>,
-    /// The hosts whose data has rotted. No other has reason to repair itself.
+    /// The hosts whose stored data has been corrupted. No other host has a reason to repair itself.
     pub rotted: BTreeSet<Host>,
-    /// The hosts that have had an older copy of their folder put back, until their repair is over.
+    /// The hosts whose data folder was replaced by an older copy, until their repair ends.
     pub older_copies: BTreeSet<Host>,
     pub members: Members,
 }
@@ -54,7 +55,7 @@ impl Consensus {
         Ok(())
     }
 
-    /// `stored` reads the sender's record as a power cut would leave it.
+    /// Checks a frame that `host` sends. `stored` reads the sender's member record as a power cut would leave it.
     pub fn check_frame(&mut self, host: Host, frame: &Frame, stored: impl FnOnce() -> Option<MemberRecord>) -> Verdict {
         match &frame.body {
             Some(Body::Request(request)) => match &request.kind {
@@ -63,7 +64,7 @@ impl Consensus {
                     self.pre_vote_calls.insert((frame.from(), frame.call));
                     check_vote(host, None, stored())
                 }
-                // A candidate may ask while its own vote is still on the way to its disk.
+                // A candidate may request votes before its own vote is on disk.
                 Some(request::Kind::RequestVote(_)) => check_vote(host, None, stored()),
                 _ => Ok(()),
             },
@@ -113,7 +114,7 @@ impl Consensus {
     }
 }
 
-/// A member in repair takes no part in elections, and a vote is on the disk before it is on the wire.
+/// Checks that a member in repair takes no part in elections, and that a vote is on disk before it is sent.
 fn check_vote(host: Host, cast: Option<Vote>, stored: Option<MemberRecord>) -> Verdict {
     let stored = stored.unwrap_or_default();
     if stored.repair != 0 {
@@ -134,7 +135,7 @@ fn check_vote(host: Host, cast: Option<Vote>, stored: Option<MemberRecord>) -> V
     }
 }
 
-/// A copy that rot in the member's mapping cannot reach.
+/// Copies the entry out of the member's memory-mapped file, so that a later bit flip there cannot change it.
 fn detached(entry: &Entry) -> Entry {
     let mut entry = entry.clone();
     if let Some(Payload::Batch(batch)) = &mut entry.payload {

@@ -1,4 +1,4 @@
-//! The membership as the agreed log has it, and what clients were told about it.
+//! Checks the membership changes in the committed log, and what clients were told about them.
 
 use std::collections::BTreeSet;
 use std::time::Duration;
@@ -12,13 +12,14 @@ use crate::workload::{Answer, Call, History, Operation};
 
 const CHECKER: &str = "membership";
 
+/// The membership checker, with every membership in the committed log.
 #[derive(Default)]
 pub struct Members {
     pub current: Membership,
     pub removed: BTreeSet<MemberId>,
-    /// Each membership, and when it was first applied.
+    /// Every membership so far, with the time when it was first applied.
     pub past: Vec<(Membership, Duration)>,
-    /// The next change is that of `--force-new-cluster`.
+    /// Set if the next change comes from `--force-new-cluster`, which may change several members at once.
     pub forced: bool,
 }
 
@@ -42,7 +43,7 @@ impl Members {
         Err((CHECKER, format!("{problem}: {old:x?} became {new:x?}")))
     }
 
-    /// Each acknowledged change, and each linearizable list, shows in a membership that was in force during the call.
+    /// Checks that each acknowledged change and each linearizable list matches a membership in force during the call.
     pub fn judge(&self, history: &History) -> Result<(), Violation> {
         for (at, operation) in history.operations.iter().enumerate() {
             let first = self.past.partition_point(|&(_, since)| since < operation.began).saturating_sub(1);
@@ -57,7 +58,7 @@ impl Members {
     }
 }
 
-/// Nothing, if the operation says nothing about members.
+/// Whether `membership` matches the operation's response. `None` if the operation says nothing about members.
 fn shows_in(operation: &Operation, membership: &Membership) -> Option<bool> {
     Some(match (&operation.call, operation.result.as_ref().ok()?) {
         (_, Answer::Add(added)) => membership.member(MemberId(added.member.as_ref()?.id)).is_some(),

@@ -1,7 +1,7 @@
-//! The checkers. They share message types with the code that they judge, and nothing else.
+//! The checkers. They share message types with the code under test, and nothing else.
 //!
-//! [`consensus`] watches members as they run. The others judge what clients saw against the [`truth`], so they work on
-//! real processes too.
+//! [`consensus`] observes members as they run. The others compare what clients saw with the true history of the keys
+//! ([`truth`]), so they work on real processes too.
 
 pub mod consensus;
 pub mod members;
@@ -14,12 +14,13 @@ use std::time::Duration;
 
 use crate::workload::History;
 
+/// A broken guarantee, as one checker reports it.
 #[derive(Clone, Debug)]
 pub struct Violation {
     pub checker: &'static str,
     pub message: String,
     pub at: Duration,
-    /// The operations that show it, as positions in the history.
+    /// The operations that show the violation, as indexes into the history.
     pub operations: Vec<usize>,
 }
 

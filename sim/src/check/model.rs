@@ -1,4 +1,5 @@
-//! A plain store for the commands that the workloads send. Run over the agreed log, it gives the truth.
+//! A simple model of the store, for the commands that the workloads send. It applies the committed log
+//! to produce the true history.
 
 use std::collections::BTreeMap;
 use std::time::Duration;
@@ -20,7 +21,7 @@ use crate::auth::check::{Rights, Timeline};
 use crate::zookeeper::check;
 use crate::{LeaseId, Revision};
 
-/// The documented size of an empty store, and of a change or a lease beside its key and value.
+/// The documented sizes: of an empty store, and of the overhead that each change or lease adds to its key and value.
 const EMPTY_BYTES: u64 = 4096;
 const OVERHEAD_BYTES: u64 = 64;
 
@@ -28,7 +29,7 @@ fn size_of(kv: &KeyValue) -> u64 {
     (kv.key.len() + kv.value.len()) as u64 + OVERHEAD_BYTES
 }
 
-/// In any branch.
+/// Whether any branch of the transaction has a put, also in nested transactions.
 fn puts(txn: &TxnRequest) -> bool {
     txn.success.iter().chain(&txn.failure).any(|operation| match &operation.request {
         Some(Request::RequestTxn(nested)) => puts(nested),
@@ -56,7 +57,7 @@ struct Model {
     history_bytes: u64,
     out_of_space: bool,
     alarm_raised_by_hand: bool,
-    /// Of the revision being made.
+    /// The changes of the revision that is being built.
     written: Vec<KeyValue>,
     now: Duration,
 }
@@ -92,8 +93,9 @@ fn replay(log: &[(Entry, Duration)]) -> Model {
 }
 
 impl Model {
-    /// The alarm goes up when a command would pass the quota, and comes down below four fifths of it. Each command
-    /// brings its own quota, which counts before one that adds data, and after any that succeeds.
+    /// Updates the NOSPACE alarm, and returns whether the command may be applied. The alarm is raised when a command
+    /// would exceed the quota, and cleared below four fifths of it. Each command carries its own quota, which is
+    /// checked before a command that adds data, and after any command that succeeds.
     fn has_room_for(&mut self, action: &Action, length: u64, quota_bytes: u64) -> bool {
         let size = self.size();
         let grows =
@@ -107,7 +109,7 @@ impl Model {
         EMPTY_BYTES + self.history_bytes + self.leases.len() as u64 * OVERHEAD_BYTES
     }
 
-    /// Of the commands that add no data.
+    /// Whether the action fails. Only actions that add no data are considered.
     fn fails(&self, action: &Action) -> bool {
         match action {
             Action::Compact(compaction) => !(self.compacted + 1..=self.truth.revision()).contains(&compaction.revision),
@@ -141,7 +143,7 @@ impl Model {
                 self.rights.change(auth.change.expect("a change is named"));
                 self.timeline.0.push((self.truth.revision(), self.rights.clone()));
             }
-            // Simulated wall clocks are never behind.
+            // Simulated wall clocks are never behind the revision, so the clock alone decides where it skips to.
             Action::Skip(skip) => self.truth.skip_to(skip.wall_clock_ms as Revision * 1000),
             Action::LeaseRenew(renew) => self.renew(renew.id),
             Action::LeaseRevoke(revoke) => self.revoke(revoke.id),
@@ -149,7 +151,7 @@ impl Model {
                 self.step(step);
                 self.znodes.step(step, self.now);
             }
-            // No plan has both znodes and a quota that can be reached.
+            // No plan has both znodes and a reachable quota, so only an alarm raised by hand refuses znode writes.
             Action::Znodes(command) => self.znodes.apply(command, !self.alarm_raised_by_hand, self.now),
             _ => {}
         }
@@ -201,7 +203,8 @@ impl Model {
             match &operation.request {
                 Some(Request::RequestPut(put)) => self.put(put),
                 Some(Request::RequestDeleteRange(delete)) => self.delete_range(delete),
-                // Its comparisons see no earlier write, since the workloads nest it alone.
+                // The workloads nest a transaction only as a branch's sole step, so its comparisons see
+                // no earlier write.
                 Some(Request::RequestTxn(nested)) => self.txn(nested),
                 _ => {}
             }

@@ -1,4 +1,4 @@
-//! What really happened to the keys, revision by revision.
+//! The true history of the keys, revision by revision.
 
 use std::collections::BTreeMap;
 use std::time::Duration;
@@ -8,23 +8,25 @@ use quorate_state::proto::mvcc::KeyValue;
 
 use crate::Revision;
 
-/// The documented cap on one step of the lease clock.
+/// The documented limit on how far the lease clock advances in one step.
 pub const LEASE_STEP_MAX: Duration = Duration::from_millis(500);
 
 const FIRST_WRITE: Revision = 2;
 
+/// What one revision changed.
 #[derive(Clone, Debug)]
 pub struct Change {
-    /// A deletion has version zero.
+    /// The keys that changed. A deletion has version zero.
     pub kvs: Vec<KeyValue>,
-    /// It had happened by this time.
+    /// A time by which the change had happened.
     pub known_at: Duration,
 }
 
+/// The true history of the keys, which the checkers compare responses with.
 #[derive(Default)]
 pub struct AppliedChanges {
     changes: BTreeMap<Revision, Change>,
-    /// The revisions that have been made or skipped.
+    /// How many revisions have been written or skipped.
     spent: Revision,
     versions: BTreeMap<Bytes, Vec<KeyValue>>,
 }
@@ -46,7 +48,7 @@ impl AppliedChanges {
         self.spent += revision - self.revision();
     }
 
-    /// Adds the next revision.
+    /// Appends `change` as the next revision.
     pub fn push(&mut self, change: Change) {
         change.kvs.iter().for_each(|kv| self.versions.entry(kv.key.clone()).or_default().push(kv.clone()));
         self.spent += 1;

@@ -7,7 +7,7 @@ use crate::leases::check::LeaseBounds;
 use crate::workload::History;
 use crate::{keys, leases, watch};
 
-/// The first violation that each checker finds.
+/// Runs every checker of keys, watches and leases, and returns the first violation that each finds.
 pub fn judge(history: &History, truth: &AppliedChanges, lease_bounds: &LeaseBounds) -> Vec<Violation> {
     let mut verdicts = vec![
         keys::check::writes_are_durable(history, truth),
@@ -18,7 +18,7 @@ pub fn judge(history: &History, truth: &AppliedChanges, lease_bounds: &LeaseBoun
         watch::check::check(history, truth),
         leases::check::check(history, truth, lease_bounds),
     ];
-    // The search for an order takes long when there is none, so it runs only if nothing simpler has failed.
+    // The linearizability search is slow when no valid order exists, so it runs only if the other checks pass.
     if verdicts.iter().all(Result::is_ok) {
         verdicts.push(linearizability::check(history, truth));
     }

@@ -1,4 +1,4 @@
-//! Clients' connections to the simulated members.
+//! Connects the workload's clients to the simulated members.
 
 use std::time::Duration;
 
@@ -17,10 +17,11 @@ use crate::env::runtime::{Sim, dice, elapsed, pause_for};
 use crate::journal;
 use crate::workload::{Answer, Call, Failure, ProxyWatch, Target};
 
+/// The simulated cluster, as the target of a workload.
 #[derive(Clone, Copy)]
 pub struct Clients;
 
-/// Resolves when a message has crossed, and never if it is lost.
+/// Waits for one message to cross the network. Never resolves if the message is lost.
 async fn cross(from: End, to: End) {
     match with(|cluster| cluster.network.client_delay(from, to)) {
         Some(delay) => pause_for(delay).await,
@@ -62,7 +63,7 @@ impl Target for Clients {
         host: Host,
         requests: impl Stream<Item = WatchRequest> + Send + Unpin + 'static,
     ) -> BoxStream<'static, WatchResponse> {
-        // The channel stands for the connection's window: a client that does not read holds the member up.
+        // The channel models the connection's flow-control window: a client that does not read blocks the member.
         let (window, mut responses) = mpsc::channel(2);
         spawn_on(host, |node| async move {
             let forward = async {
@@ -70,7 +71,7 @@ impl Target for Clients {
                 let mut responses = node.watches.watch(&caller(), requests).await.ok()?;
                 loop {
                     let response = responses.next().await?.ok()?;
-                    // Encoded as it leaves, so that later rot in the member's mappings cannot reach it.
+                    // Copied as it leaves, so that a later bit flip in the member's mapped files cannot change it.
                     let response = detach(&response);
                     cross(End::Member(host), End::Clients).await;
                     window.send(response).await.ok()?;

@@ -1,4 +1,4 @@
-//! Copies of members' folders, and when one may be put back.
+//! Copies members' data folders, and decides when an older copy may be put back.
 
 use std::time::Duration;
 
@@ -15,7 +15,8 @@ pub fn take(host: Host) {
     machine(host, |machine| machine.copy = copy);
 }
 
-/// Says whether it did. A copy that some member cannot tell from its original lies outside the fault model.
+/// Replaces the host's data folder with its last copy, and returns whether it did. It does not if some member could not
+/// tell that the copy is older, since that is outside the fault model.
 pub fn put_back(host: Host, down_for: Duration) -> bool {
     let Some(copy) = machine(host, |machine| machine.copy.take()).filter(|copy| all_know_a_later_state(host, copy))
     else {
@@ -38,7 +39,7 @@ fn all_know_a_later_state(host: Host, copy: &SimDisk) -> bool {
     let knows = |other: MemberRecord| other.peer_states.get(&record.member_id).is_some_and(is_later);
     let is_excused = |other| other == host || machine(other, |machine| machine.vacant);
     let is_same_member = disk(host).stored_record().is_some_and(|now| now.folder_id == record.folder_id);
-    // Protocol 1 remembers nothing of its peers' progress, and no member goes back to it from version 2.
+    // Protocol 1 records nothing of peers' progress. From cluster version 2 on, no member goes back to it.
     (is_same_member && record.cluster_version >= 2 && record.membership == Some(member_hosts::membership()))
         && hosts().all(|other| is_excused(other) || disk(other).stored_record().is_some_and(knows))
 }

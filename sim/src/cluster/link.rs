@@ -1,4 +1,4 @@
-//! The real client's connections to the simulated members.
+//! Connects the production client to the simulated members.
 
 use std::time::Duration;
 
@@ -26,6 +26,7 @@ pub fn client_url(host: Host) -> Url {
     Url::http(format!("host{host}"), 2379)
 }
 
+/// The production client's transport over the simulated network.
 pub struct SimLink;
 
 impl Link for SimLink {
@@ -35,7 +36,7 @@ impl Link for SimLink {
     }
 }
 
-/// A message that is lost takes its connection with it.
+/// Waits for one message to cross the network. A lost message breaks its connection once the keepalive times out.
 async fn cross(from: End, to: End) -> Result<(), Failure> {
     let delay = with(|cluster| cluster.network.client_delay(from, to));
     pause_for(delay.unwrap_or(KEEPALIVE)).await;
@@ -66,7 +67,7 @@ async fn open(host: Host, head: Head, requests: BoxStream<'static, Bytes>) -> Re
     if let Err(lost) = cross(here, there).await {
         return stream::iter([Err(lost)]).boxed();
     }
-    // The channel stands for the connection's window. `None` is the call's proper end.
+    // The channel models the connection's flow-control window. `None` marks the normal end of the call.
     let (window, arrivals) = mpsc::channel(2);
     let is_up = spawn_on(host, |node| async move {
         let caller = Caller {
@@ -107,7 +108,7 @@ fn decoded<M: Message + Default>(requests: BoxStream<'static, Bytes>) -> impl St
     requests.map(|bytes| M::decode(bytes).expect("clients send sound messages"))
 }
 
-/// Encoded as they leave, so that later rot in the member's mappings cannot reach them.
+/// Encodes responses as they leave, so that a later bit flip in the member's mapped files cannot change them.
 fn encoded<M: Message>(responses: impl Stream<Item = Result<M, ApiError>> + Send + 'static) -> Served {
     responses.map_ok(|response| response.encode_to_vec().into()).boxed()
 }

@@ -12,7 +12,7 @@ use crate::env::runtime::Sim;
 use crate::faults::kinds::CrashKind;
 use crate::journal;
 
-/// A member that moves gets another port.
+/// The host's peer URL after `moves` changes of address. Each change gives it another port.
 pub fn peer_url(host: Host, moves: u64) -> String {
     format!("http://host{host}:{}", 2380 + moves)
 }
@@ -21,7 +21,7 @@ pub fn host_of(member: &MemberInfo) -> Option<Host> {
     member.peer_urls.first()?.strip_prefix("http://host")?.split_once(':')?.0.parse().ok()
 }
 
-/// The latest that any member has applied.
+/// The latest membership that any member has applied.
 pub fn membership() -> Membership {
     journal::with(|journal| journal.consensus.members.current.clone())
 }
@@ -39,7 +39,7 @@ pub fn voters() -> Vec<Host> {
 pub(super) fn provision(host: Host) {
     let Some(member) = member_on(host) else { return };
     if machine(host, |machine| machine.member_id != member.id()) {
-        // A process that was waiting here as an earlier member may have taken the invitation already.
+        // A process that was waiting here to join as an earlier member may already have accepted the new invitation.
         if disk(host).stored_record().is_some_and(|record| record.member_id() == member.id()) {
             journal::note(Some(host), format!("has the new member {:x} already", member.id()));
         } else {
@@ -49,15 +49,16 @@ pub(super) fn provision(host: Host) {
         machine(host, |machine| {
             (machine.member_id, machine.wiped, machine.vacant) = (member.id(), false, false);
             machine.config.bootstrap = Bootstrap::Join { others: Vec::new(), join_listener: Default::default() };
-            // Whatever it runs, the cluster may have moved on before it joined.
+            // The cluster version may have risen before this member joined, so it counts as upgraded on either release.
             machine.has_been_new = true;
         });
     }
     machine(host, |machine| (machine.url, machine.config.peer_urls) = (member.peer_urls[0].clone(), member.peer_urls));
 }
 
-/// A move changes a member's address at once, and its flags at the next start. One that was removed before it heard of
-/// the move asks to be answered at the old address, so it needs that start to learn that it is out.
+/// Restarts a removed member that still runs with the flags of its old peer URL. A move changes a member's address at
+/// once, but its flags only at the next start. A member that was removed before it heard of the move asks for replies
+/// at the old address, so without a restart it never learns of its removal.
 pub fn finish_move(host: Host) {
     let has_old_flags =
         |node: Node<Sim>| machine(host, |machine| machine.config.peer_urls != node.engine().config().peer_urls);
@@ -67,20 +68,20 @@ pub fn finish_move(host: Host) {
     }
 }
 
-/// Returns whether the member that has stopped here was indeed removed.
+/// Handles a member that stopped because it believes that it was removed. Returns whether it really was.
 pub(super) fn handle_removed(host: Host) -> bool {
     let id = disk(host).stored_record().unwrap_or_default().member_id();
     match member_on(host) {
         None => machine(host, |machine| machine.vacant = true),
-        // It took an invitation that was meant for the host's last member.
+        // The process accepted an invitation that was meant for the host's previous member.
         Some(_) if machine(host, |machine| machine.member_id != id) => start_afresh(host),
         Some(_) => {}
     }
     journal::with(|journal| journal.consensus.members.removed.contains(&id))
 }
 
-/// Wiped founders that make a quorum of the first membership cannot tell that they are not new. The manual says to take
-/// their founding flags away, and here that is done at the last moment.
+/// Takes the bootstrap flags away from a wiped founding member, once wiped founders make a quorum of the first
+/// membership. Such a quorum cannot tell that the cluster exists, so the manual says to remove those flags.
 pub fn keep_founders_from_founding_again(wiped: Host) {
     let founds =
         |host| machine(host, |machine| machine.wiped && matches!(machine.config.bootstrap, Bootstrap::Found(_)));

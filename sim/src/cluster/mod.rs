@@ -1,4 +1,4 @@
-//! The simulated hosts, and the life of the member processes on them.
+//! The simulated hosts, and how the member processes on them start, stop, pause and crash.
 
 mod clients;
 pub mod copies;
@@ -42,33 +42,34 @@ const SUPERVISOR_INTERVAL: Duration = Duration::from_millis(50);
 
 struct Process {
     tasks: NodeHandle,
-    /// Set once it has recovered its data.
+    /// Set once the member has recovered its data.
     member_process: Option<Arc<dyn MemberProcess>>,
 }
 
+/// One simulated host, with its disk, its member's settings and its process.
 pub struct Machine {
     pub disk: SimDisk,
     pub member_id: MemberId,
-    /// These two take effect at the next start.
+    /// Changes to this and to `node_config` take effect at the member's next start.
     pub config: Config,
     pub node_config: quorate_node::Config,
     process: Option<Process>,
-    /// Counts the processes started, so that a dead one is told from its successor.
+    /// Counts the processes started, to tell a dead process from its successor.
     incarnation: u64,
-    /// Its supervisor starts the member at this time if it is not running.
+    /// The supervisor starts the member at this time if it is not running.
     pub restart_at: Duration,
-    /// The next process dies at this step of its disk work.
+    /// If set, the next process crashes after this many disk operations.
     pub crash_in_recovery: Option<(u32, CrashKind)>,
-    /// While this is set, nothing tells peers that the member is gone.
+    /// While this is set, peers get no connection reset to tell them that the member is gone.
     powered_off: bool,
     pauses: u32,
     pub wiped: bool,
     copy: Option<SimDisk>,
-    /// It has run the newer release at some time.
+    /// Whether the host has ever run the newer release.
     has_been_new: bool,
-    /// It has never had a member, or its member has been removed and has stopped.
+    /// Whether the host has no member: it never had one, or its member was removed and has stopped.
     pub vacant: bool,
-    /// Where it listens for peers.
+    /// The URL at which the host listens for peers.
     url: String,
     role: Role,
 }
@@ -90,7 +91,7 @@ thread_local! {
     static CLUSTER: RefCell<Option<Cluster>> = const { RefCell::new(None) };
 }
 
-/// `action` must not run members' code that could come back here.
+/// Runs `action` on this thread's cluster. `action` must not run member code that could call this function again.
 pub fn with<T>(action: impl FnOnce(&mut Cluster) -> T) -> T {
     CLUSTER.with_borrow_mut(|cluster| action(cluster.as_mut().expect("called inside a simulation")))
 }
@@ -115,7 +116,7 @@ pub fn member_process(host: Host) -> Option<Arc<dyn MemberProcess>> {
     machine(host, |machine| machine.process.as_ref()?.member_process.clone())
 }
 
-/// The resident, if it is a `T`.
+/// The host's running member process, if it is of type `T`.
 pub fn running<T: Clone + 'static>(host: Host) -> Option<T> {
     (member_process(host)? as Arc<dyn Any + Send + Sync>).downcast_ref().cloned()
 }
@@ -124,12 +125,12 @@ pub fn node(host: Host) -> Option<Node<Sim>> {
     running(host)
 }
 
-/// The running member that leads the highest term.
+/// The host of the running member that leads the highest term.
 pub fn leader() -> Option<Host> {
     hosts().filter_map(|host| Some((member_process(host)?.leading_term()?, host))).max().map(|(_, host)| host)
 }
 
-/// Whether it has lost data, or may yet find that it has.
+/// Whether the host's member has lost data, or has corrupt data that it may still discover.
 pub fn is_damaged(host: Host) -> bool {
     let marked = disk(host).stored_record().is_some_and(|record| record.repair != 0);
     let is_older_copy = journal::with(|journal| journal.consensus.older_copies.contains(&host));
@@ -179,7 +180,7 @@ pub(crate) fn install(setup: &Setup, launcher: Launcher) {
     madsim::task::spawn(supervise());
 }
 
-/// Restarts members that are down, as a service manager would, and keeps an eye on those that are up.
+/// Restarts members that are down, as a service manager would, and checks the queues and alarms of those that are up.
 async fn supervise() {
     loop {
         for host in hosts() {
@@ -212,7 +213,8 @@ fn note_role(host: Host) {
     }
 }
 
-/// A queue takes one more item while it is below its bound, so it may exceed that by the largest item.
+/// Checks that the member's queues are bounded. A queue accepts an item while it is below its limit, so it may exceed
+/// the limit by the largest item.
 fn check_queues(host: Host, node: &Node<Sim>) {
     let (limits, largest_item) = with(|cluster| (cluster.setup.limits, cluster.setup.largest_item_bytes));
     let watch = node.config().watch;
@@ -232,7 +234,7 @@ fn check_queues(host: Host, node: &Node<Sim>) {
     }
 }
 
-/// Runs `task` inside the member's process, if there is one and it is up.
+/// Spawns `task` inside the host's member process. Returns false if no member is up there.
 pub fn spawn_in<F>(host: Host, task: impl FnOnce(Arc<dyn MemberProcess>) -> F) -> bool
 where
     F: Future<Output = ()> + Send + 'static,
@@ -243,7 +245,7 @@ where
     up.map(|(tasks, member_process)| tasks.spawn(on_host(Some(host), task(member_process)))).is_some()
 }
 
-/// The same, where that is a member of Quorate's own.
+/// Spawns `task` inside the host's member process. Returns false unless a Quorate `Node` is up there.
 pub fn spawn_on<F>(host: Host, task: impl FnOnce(Node<Sim>) -> F) -> bool
 where
     F: Future<Output = ()> + Send + 'static,
@@ -280,7 +282,7 @@ fn start(host: Host) {
     }));
 }
 
-/// A member may stop only for a reason that the faults have given it.
+/// Handles a member's exit, and reports a violation unless an injected fault explains it.
 fn handle_exit(host: Host, after: AfterStop) {
     let (disk_failed, wiped) =
         machine(host, |machine| (machine.disk.condition(|condition| condition.failed), machine.wiped));
@@ -303,15 +305,16 @@ fn handle_exit(host: Host, after: AfterStop) {
             Fault::Io { .. } if disk_failed => journal::reach(Path::DiskFailureStop),
             Fault::Damaged(_) if rotted => journal::reach(Path::DamageWhileRunning),
             Fault::DamagedAlone(_) if rotted => down_for *= 10,
-            // The flip has hit the number of the format, and the operator does as the message says.
+            // The bit flip hit the snapshot's format version. Remove the snapshots, as the error message advises.
             Fault::LaterSnapshot { .. } if rotted => disk(host).remove_snapshots(),
             Fault::OlderCopy(_) if is_older_copy => journal::reach(Path::OlderCopyNoticed),
-            // It went back while the last announcement was still to be committed. The operator does as the message says.
+            // The member was rolled back while its last version announcement was still uncommitted. Upgrade it again,
+            // as the error message advises.
             Fault::Outdated(_) if releases::is_old(host) && machine(host, |machine| machine.has_been_new) => {
                 return releases::switch(host, down_for);
             }
             Fault::Removed if member_hosts::handle_removed(host) => journal::reach(Path::RemovedMemberStopped),
-            // Its leader is cut off, or word meant for the host's last member was still on its way.
+            // The joining member's leader is cut off, or a message for the host's previous member was still in flight.
             Fault::NotInvited(_) | Fault::Wiped(_) if !wiped && disk(host).stored_record().is_none() => {}
             Fault::NotInvited(_) if wiped => {}
             Fault::Wiped(_) | Fault::Displaced(_) if wiped => {
@@ -358,7 +361,7 @@ pub fn crash_at_disk_step(host: Host, steps: u32, death: CrashKind, down_for: Du
     disk(host).condition(|condition| condition.step_fault = Some((steps, StepFault::Crash(Box::new(crash)))));
 }
 
-/// As on SIGTERM.
+/// Stops the member gracefully, as SIGTERM does.
 pub fn stop(host: Host, down_for: Duration) {
     machine(host, |machine| machine.restart_at = machine.restart_at.max(elapsed() + down_for));
     spawn_in(host, |member_process| async move { member_process.stop().await });

@@ -1,4 +1,4 @@
-//! What runs on a simulated host: a member of Quorate's own, or an engine with an embedder's state machine.
+//! The process on a simulated host: a Quorate member, or an engine with an embedder's state machine.
 
 use std::any::Any;
 use std::sync::Arc;
@@ -20,7 +20,9 @@ use crate::journal::Role;
 
 const DRAIN_TIME: Duration = Duration::from_millis(20);
 
+/// A member that is starting. It resolves to the running process, or to the fault that stopped it.
 pub type Launched = BoxFuture<'static, Result<Arc<dyn MemberProcess>, Fault>>;
+/// A function that starts a member on a simulated disk and transport.
 pub type Launcher = fn(quorate_node::Config, Config, Arc<dyn Disk>, Arc<dyn Transport>) -> Launched;
 
 pub fn launch_member(
@@ -32,7 +34,7 @@ pub fn launch_member(
     async { Ok(Arc::new(Node::<Sim>::start(node, config, disk, transport).await?) as Arc<dyn MemberProcess>) }.boxed()
 }
 
-/// What the hosts and the faults need of it.
+/// What the simulated hosts and the faults need from a running member.
 pub trait MemberProcess: Any + Send + Sync {
     fn receive(&self, frame: Bytes) -> BoxFuture<'_, Result<(), Rejected>>;
     fn handle_link_lost(&self, peer: MemberId);
@@ -40,7 +42,7 @@ pub trait MemberProcess: Any + Send + Sync {
     fn is_removed(&self) -> bool;
 
     fn role(&self) -> Role;
-    /// As on SIGTERM.
+    /// Stops the member gracefully, as SIGTERM does.
     fn stop(&self) -> BoxFuture<'_, ()>;
     fn finished(&self) -> BoxFuture<'_, AfterStop>;
 }

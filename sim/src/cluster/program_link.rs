@@ -1,4 +1,4 @@
-//! One program's own way to the cluster, which can lag and be cut while others go on.
+//! One client program's link to the cluster, which can lag or be cut independently of other programs' links.
 
 use std::sync::Arc;
 use std::time::Duration;
@@ -18,10 +18,10 @@ use super::hosts;
 use super::link::{SimLink, client_url};
 use crate::env::runtime::{Sim, dice, pause_for};
 
-/// Once it is set, each program keeps what it has.
+/// Set once faults have ended. From then on, each program stops making changes and keeps its current state.
 pub type FaultsEnded = Arc<Signal<bool>>;
 
-/// Never resolves once all is calm.
+/// Sleeps for a random time of about `typical_ms`. Never resolves once faults have ended.
 pub async fn rest(faults_ended: &FaultsEnded, typical_ms: u64) {
     if within::<Sim, _>(dice(|dice| dice.millis(1..2 * typical_ms)), faults_ended.wait_until(|&calm| calm))
         .await
@@ -35,7 +35,7 @@ pub async fn rest(faults_ended: &FaultsEnded, typical_ms: u64) {
 enum State {
     #[default]
     Sound,
-    /// Each answer is so late, as when a line is about to fail.
+    /// Each response is delayed by this much, as on a link that is about to fail.
     Lagging(Duration),
     Cut,
 }
@@ -43,10 +43,11 @@ enum State {
 #[derive(Default)]
 struct LinkState {
     state: Signal<State>,
-    /// When a lease was last asked for or renewed, by the program's clock.
+    /// When the program last sent a lease grant or renewal, by its own clock.
     lease_asked_at: Signal<Duration>,
 }
 
+/// One program's client, over a link with faults of its own.
 pub struct ProgramLink {
     pub client: Client<Sim>,
     shared: Arc<LinkState>,
@@ -54,7 +55,7 @@ pub struct ProgramLink {
 }
 
 impl ProgramLink {
-    /// It fails now and then, until all is calm.
+    /// Opens a link that lags and fails at random, until faults have ended.
     pub fn open(faults_ended: &FaultsEnded) -> Self {
         let (mut servers, shared) = (Vec::from_iter(hosts().map(client_url)), Arc::<LinkState>::default());
         dice(|dice| dice.shuffle(&mut servers));
@@ -69,7 +70,7 @@ impl ProgramLink {
         self.shared.lease_asked_at.get()
     }
 
-    /// To the cluster, the program has died.
+    /// Cuts the link permanently, so that to the cluster the program appears to have died.
     pub fn cut_for_good(self) {
         self.shared.state.update(|state| *state = State::Cut);
     }

@@ -1,4 +1,4 @@
-//! The real proxy, in front of the simulated members.
+//! Runs the production gRPC proxy in front of the simulated members.
 
 use std::sync::Arc;
 use std::time::Duration;

@@ -1,4 +1,4 @@
-//! Members of two releases in one cluster.
+//! Upgrades and rolls back members, so that two releases run in one cluster.
 
 use std::time::Duration;
 
@@ -17,7 +17,7 @@ pub fn has_cluster_moved_on() -> bool {
     hosts().any(|host| disk(host).stored_record().is_some_and(|record| record.cluster_version == PROTOCOL))
 }
 
-/// Restarts the member on the other release. As the manual says, none goes back once the cluster has moved on.
+/// Restarts the member on the other release. As the manual says, none is rolled back once the cluster version rises.
 pub fn switch(host: Host, down_for: Duration) {
     let (protocol, path) = match is_old(host) {
         true => (PROTOCOL, Path::Upgraded),
@@ -30,7 +30,8 @@ pub fn switch(host: Host, down_for: Duration) {
     kill(host, CrashKind::Killed, down_for);
 }
 
-/// The cluster can move on by a member's last announcement, while that member is going back.
+/// Upgrades a member that is on the old release after the cluster version has risen. That can happen when the member's
+/// last version announcement commits while it is being rolled back.
 pub(super) fn upgrade_if_left_behind(host: Host) {
     if is_old(host) && has_cluster_moved_on() {
         if !machine(host, |machine| machine.has_been_new) && super::member_hosts::member_on(host).is_some() {

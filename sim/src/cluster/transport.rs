@@ -1,4 +1,4 @@
-//! Members' real encoded frames, over the simulated network.
+//! Carries members' encoded peer frames over the simulated network.
 
 use std::time::Duration;
 
@@ -18,6 +18,7 @@ use crate::env::runtime::{on_host, pause_for};
 use crate::faults::outsider;
 use crate::journal;
 
+/// The peer transport of one member process.
 pub struct SimTransport {
     pub host: Host,
     pub incarnation: u64,
@@ -63,7 +64,8 @@ fn host_at(urls: &[String]) -> Option<Host> {
     with(|cluster| cluster.machines.iter().position(|machine| urls.contains(&machine.url)))
 }
 
-/// A member that has yet to join has no engine, and waits for an invitation.
+/// Delivers a frame to a member that waits for an invitation to join, and so has no engine yet. Returns whether the
+/// host has such a member.
 fn offer_to_joiner(host: Host, frame: Bytes, delay: Duration) -> bool {
     let waiting = machine(host, |machine| match (&machine.process, &machine.config.bootstrap) {
         (Some(process), Bootstrap::Join { join_listener, .. }) => Some((process.tasks.clone(), join_listener.clone())),
@@ -78,7 +80,7 @@ fn offer_to_joiner(host: Host, frame: Bytes, delay: Duration) -> bool {
     waiting.map(offer_to_joiner).is_some()
 }
 
-/// Tells `host` that its connection to `peer` has closed, if word can reach it.
+/// Tells `host` that its connection to `peer` has closed, unless the link from `peer` is blocked.
 pub(super) fn report_closed(host: Host, peer: Host) {
     if with(|cluster| cluster.network.is_open(End::Member(peer), End::Member(host))) {
         let peer = machine(peer, |machine| machine.member_id);

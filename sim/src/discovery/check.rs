@@ -1,4 +1,4 @@
-//! What programs on the real client were told, held against the truth.
+//! Checks what the service discovery programs were told against the true history of the keys.
 
 use std::collections::BTreeSet;
 use std::time::Duration;
@@ -13,10 +13,10 @@ use crate::check::truth::{AppliedChanges, LEASE_STEP_MAX};
 pub const ELECTION: &str = "boss";
 pub const WRITER_KEY: &str = "scribe";
 
-/// Tokens and values, the leader first.
+/// The fencing token and value of each contender in an election, the leader first.
 pub type Ranking = Vec<(Revision, Bytes)>;
 
-/// The time for which a leader's job ran.
+/// The period during which the job of an election's leader ran.
 #[derive(Clone, Debug)]
 pub struct Term {
     pub token: Revision,
@@ -24,12 +24,14 @@ pub struct Term {
     pub ends: Duration,
 }
 
+/// Every ranking that one listener of a leader detector was told.
 #[derive(Clone, Debug)]
 pub struct ResolverLog {
     pub wants_all: bool,
     pub told: Vec<Ranking>,
 }
 
+/// The outcome of a write, as the client reported it.
 #[derive(Clone, Copy, Debug)]
 pub enum Written {
     At(Revision),
@@ -37,23 +39,26 @@ pub enum Written {
     Not,
 }
 
+/// The start revision and the events of one of the client's watches.
 #[derive(Clone, Debug, Default)]
 pub struct Watched {
     pub start: Revision,
     pub events: Vec<KeyValue>,
 }
 
+/// What the service discovery programs did and saw during a run.
 #[derive(Clone, Default)]
 pub struct Record {
-    /// In the order in which they began.
+    /// The jobs of the election's leaders, in the order in which they began.
     pub terms: Vec<Term>,
     pub listeners: Vec<ResolverLog>,
     pub writes: Vec<(Bytes, Written)>,
     pub watches: Vec<Watched>,
-    /// All keys, and what was found to agree with them.
+    /// Once the programs have converged: all keys, and the programs' views that agreed with them.
     pub converged: Option<(Vec<KeyValue>, Views)>,
 }
 
+/// An instance that a program wants to have in the registry.
 #[derive(Clone, Debug)]
 pub struct DesiredInstance {
     pub service: &'static str,
@@ -62,6 +67,7 @@ pub struct DesiredInstance {
     pub healthy: bool,
 }
 
+/// The addresses that a resolver's subscriber currently knows for its service.
 #[derive(Clone, Debug)]
 pub struct SubscriberView {
     pub service: &'static str,
@@ -69,15 +75,16 @@ pub struct SubscriberView {
     pub addresses: Vec<String>,
 }
 
+/// A voting member, which resolvers list as an instance of the service `quorate`.
 #[derive(Clone, Debug)]
 pub struct Voter {
     pub address: String,
     pub datacenter: &'static str,
-    /// One that does not may never have told the cluster its address.
+    /// Whether the voter is expected to serve. One that is not may never have told the cluster its client address.
     pub serves: bool,
 }
 
-/// What the programs believe at one moment.
+/// What the service discovery programs believe at one moment.
 #[derive(Clone, Debug)]
 pub struct Views {
     pub voters: Vec<Voter>,
@@ -97,7 +104,7 @@ fn ensure(holds: bool, complaint: impl FnOnce() -> String) -> Result<(), String>
     if holds { Ok(()) } else { Err(complaint()) }
 }
 
-/// Takes all keys.
+/// Checks that the programs' views agree with `state`, which holds all keys in the store.
 pub fn converged(state: &[KeyValue], views: &Views) -> Result<(), String> {
     let registered = state.iter().filter(|kv| kv.key.starts_with(b"/quorate/registry/"));
     let is_healthy = |kv: &KeyValue| String::from_utf8_lossy(&kv.value).contains(r#""healthy":true"#);
@@ -126,7 +133,7 @@ pub fn converged(state: &[KeyValue], views: &Views) -> Result<(), String> {
 }
 
 fn is_true(view: &SubscriberView, views: &Views) -> bool {
-    // For each datacenter, the addresses that have to be known, and those that may be.
+    // For one datacenter: the addresses that the subscriber must know, and those that it may know.
     let bounds = |datacenter: &&str| -> [BTreeSet<&String>; 2] {
         let voters =
             || views.voters.iter().filter(|voter| view.service == "quorate" && voter.datacenter == *datacenter);
@@ -151,7 +158,8 @@ fn is_true(view: &SubscriberView, views: &Views) -> bool {
     known.is_empty()
 }
 
-/// Each jump of a member's clock may take one step off a lease.
+/// Runs the checkers of elections and of the client's writes and watches. Each jump of a member's clock may shorten a
+/// lease by one step of the lease clock.
 pub fn judge(record: &Record, truth: &AppliedChanges, clock_jumps: &[Duration]) -> Vec<Violation> {
     let (start, end) = (Bytes::from(format!("{ELECTION}/")), format!("{ELECTION}0"));
     let concerns = |kvs: &[KeyValue]| kvs.iter().any(|kv| kv.key.starts_with(&start));

@@ -1,4 +1,4 @@
-//! Contenders that run a job while they lead, and detectors that follow them.
+//! Election contenders that run a job while they lead, and detectors that follow the leader.
 
 use std::sync::Arc;
 use std::time::Duration;
@@ -16,12 +16,12 @@ use crate::cluster::program_link::ProgramLink;
 use crate::env::runtime::{Sim, dice, elapsed, pause_for};
 use crate::journal::{self, Path};
 
-/// Its term in the record says when it ends, whether or not anyone is looking.
+/// A leader's job. Its `Term` in the record holds its end time, so the job ends on time even if nothing polls it.
 struct FakeJob<'a> {
     program_link: &'a ProgramLink,
     ttl: Duration,
     term: usize,
-    /// When it would end with no deadline.
+    /// When the job would end if it had no deadline.
     finishes: Duration,
 }
 
@@ -49,7 +49,7 @@ impl<'a> FakeJob<'a> {
 
 impl Drop for FakeJob<'_> {
     fn drop(&mut self) {
-        // A run that was cut short has given up its record by now.
+        // The term is missing if the run was cut short, since the record has been taken by then.
         record(|record| record.terms.get_mut(self.term).map(|term| term.ends = term.ends.min(elapsed())));
     }
 }
@@ -65,7 +65,7 @@ impl Job for FakeJob<'_> {
         self.end_at(elapsed() + deadline.saturating_sub(Sim::now()));
     }
 
-    /// Half of them take no notice.
+    /// Half of the jobs ignore the request to stop.
     fn ask_to_stop(&mut self) {
         journal::reach(Path::DeposedInDoubt);
         if dice(|dice| dice.percent(50)) {
@@ -84,7 +84,7 @@ pub async fn contend(shared: Arc<Shared>, number: usize) {
     let ttl = Duration::from_secs(dice(|dice| dice.within(2..5)));
     let candidacy = Candidacy { name: ELECTION.to_owned(), value: format!("contender {number}").into(), ttl };
     let start = |quorate_state::Revision(token), deadline| {
-        // Some outlast the failing of a line.
+        // Some jobs run long enough to outlast a failure of the program's link.
         let longest_ms = dice(|dice| dice.pick(&[3000, 3000, 15_000]));
         let lasts = if shared.faults_ended.get() { Duration::MAX } else { dice(|dice| dice.millis(1..longest_ms)) };
         Ok::<_, Error>(FakeJob::start(&program_link, ttl, token, deadline, lasts))

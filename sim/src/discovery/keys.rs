@@ -43,7 +43,7 @@ pub async fn watch(shared: Arc<Shared>) {
                 let kvs = response.events.into_iter().filter_map(|event| event.kv);
                 record(|record| record.watches.last_mut().expect("it has just been added").events.extend(kvs));
             }
-            // Until the next one is in place, nothing is owed.
+            // No events are expected until the next watch has been created.
             record(|record| record.watches.push(Watched { start: i64::MAX, events: Vec::new() }));
         }
         pause_for(RETRY_INTERVAL).await;

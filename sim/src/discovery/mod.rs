@@ -1,4 +1,5 @@
-//! Programs on the real client: registrants, resolvers, contenders, detectors, and a writer with its watcher.
+//! The service discovery workload. Its programs use the production client: registrants, resolvers, election contenders,
+//! leader detectors, and a writer with its watcher.
 
 pub mod check;
 mod elections;
@@ -25,7 +26,7 @@ use crate::workload::Workload;
 
 const LOOK_INTERVAL: Duration = Duration::from_millis(500);
 
-/// Dropping it ends them all.
+/// The running service discovery programs. Dropping this stops them all.
 pub struct Programs {
     shared: Arc<Shared>,
     _tasks: Vec<OwnedTask>,
@@ -34,7 +35,7 @@ pub struct Programs {
 #[derive(Default)]
 struct Shared {
     faults_ended: FaultsEnded,
-    /// By registrant, what it wants in the registry.
+    /// The instance that each registrant wants in the registry, if any.
     desired_instances: Mutex<[Option<check::DesiredInstance>; registry::REGISTRANTS]>,
     subscribers: Mutex<Vec<Subscriber>>,
 }
@@ -63,7 +64,7 @@ impl Programs {
         self.shared.faults_ended.update(|calm| *calm = true);
     }
 
-    /// Waits until all agree with a read of the keys.
+    /// Waits until every program's view agrees with a read of all keys, or reports a violation.
     pub async fn converge(self, workload: &Workload<Clients>) {
         let mut complaint = "no member could be read".to_owned();
         let agreement = async {

@@ -1,4 +1,4 @@
-//! Instances that come, fail and go, and resolvers whose subscribers come and go.
+//! Programs that register instances, change their health and leave, and resolvers with changing subscribers.
 
 use std::sync::Arc;
 use std::task::Poll;
@@ -18,7 +18,7 @@ use crate::env::runtime::{Sim, dice, pause_for};
 use crate::journal::{self, Path};
 
 pub const REGISTRANTS: usize = 3;
-/// gRPC codes. The first is about the request, and the second about the instance.
+/// gRPC status codes. `NOT_FOUND` is an error about the request, and `UNAVAILABLE` one about the instance.
 const NOT_FOUND: i32 = 5;
 const UNAVAILABLE: i32 = 14;
 const SERVICES: [&str; 3] = ["web", "web", "web2"];
@@ -54,7 +54,7 @@ pub async fn register(shared: Arc<Shared>, slot: usize) {
     }
 }
 
-/// It knows only what it read when it was last told of a change.
+/// A resolver's subscriber. Its view holds only what it read when it was last notified of a change.
 pub struct Subscriber {
     view: Arc<parking_lot::Mutex<SubscriberView>>,
     _listening: OwnedTask,
@@ -108,7 +108,8 @@ async fn listen(mut subscription: Subscription<Sim>, view: Arc<parking_lot::Mute
     }
 }
 
-/// Makes a call as a channel does. The instances answer at once and at random, so no change of the registry comes between.
+/// Makes one call through the subscription, as a gRPC channel does, and checks how it fails over. The instances give
+/// random results at once, so the registry cannot change during the call.
 async fn call(subscription: &Subscription<Sim>) {
     let (before, mut seen_by, mut tries) = (subscription.servers(), 0, 0);
     let attempt = |_| {

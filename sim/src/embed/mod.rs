@@ -18,23 +18,24 @@ use crate::run::{on_fresh_thread, run_script};
 type Commands = dyn Fn(&mut Dice) -> Vec<u8> + Send + Sync;
 type Invariant<M> = dyn Fn(&M) -> bool + Send + Sync;
 
-/// Replicas of `M` under crashes, power cuts, partitions, slow and rotting disks and drifting clocks, while clients
-/// propose commands and read.
+/// Runs replicas of the state machine `M` under crashes, power cuts, partitions, slow disks, disk corruption and clock
+/// drift, while clients propose commands and read.
 ///
-/// Each seed checks that every replica gives the outputs and the states of one `M` that applies the agreed commands in
-/// turn, that each acknowledged command is applied exactly once, that no read is stale, and that the replicas serve again
-/// once the faults end. So it finds an `apply` that is not deterministic or that panics, and a snapshot that loses state.
+/// Each seed checks that every replica gives the same outputs and states as a single `M` that applies the committed
+/// commands in order, that each acknowledged command is applied exactly once, that no read is stale, and that the
+/// replicas serve again once faults have ended. So it finds an `apply` that is not deterministic or that panics, and a
+/// snapshot that loses state.
 #[must_use]
 pub struct Simulation<M> {
     commands: std::sync::Arc<Commands>,
     invariants: Vec<(String, Box<Invariant<M>>)>,
 }
 
-/// What went wrong in one seed. Running that seed alone shows it again.
+/// A check that failed in one seed. Running that seed alone reproduces it.
 #[derive(Clone, PartialEq, Eq)]
 #[non_exhaustive]
 pub struct Failure {
-    /// It decides the whole run.
+    /// The seed that failed. It determines the whole run.
     pub seed: u64,
     /// What was seen, and what was expected.
     pub message: String,
@@ -45,18 +46,18 @@ where
     M: StateMachine + PartialEq + Debug,
     M::Output: PartialEq + Debug,
 {
-    /// `commands` makes up the clients' commands, from nothing but its dice.
+    /// Creates a simulation whose clients call `commands` for each command. It must depend only on the `Dice` given.
     pub fn new(commands: impl Fn(&mut Dice) -> Vec<u8> + Send + Sync + 'static) -> Self {
         Self { commands: std::sync::Arc::new(commands), invariants: Vec::new() }
     }
 
-    /// Something that has to hold after every command.
+    /// Adds a named invariant, which must hold after every command.
     pub fn invariant(mut self, name: impl Into<String>, holds: impl Fn(&M) -> bool + Send + Sync + 'static) -> Self {
         self.invariants.push((name.into(), Box::new(holds)));
         self
     }
 
-    /// Stops at the first seed that fails. Each simulates 30 s of faults, and the recovery from them.
+    /// Runs the seeds in order, and stops at the first that fails. Each simulates 30 s of faults, and the recovery.
     pub fn run(&self, seeds: Range<u64>) -> Result<(), Failure> {
         seeds.into_iter().try_for_each(|seed| self.run_one(seed).map_err(|message| Failure { seed, message }))
     }
@@ -79,7 +80,7 @@ impl fmt::Display for Failure {
     }
 }
 
-/// As `Display`, since it is mostly read in a test's `unwrap`.
+/// Formats like `Display`, since a failure is mostly read in the message of a test's `unwrap`.
 impl Debug for Failure {
     fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
         fmt::Display::fmt(self, formatter)

@@ -1,4 +1,4 @@
-//! The clients of an embedder's state machine, through a storm and the calm after it.
+//! The scenario for an embedder's state machine: clients propose and read during the fault phase and the recovery.
 
 use std::cell::{Cell, RefCell};
 use std::error::Error;
@@ -26,10 +26,11 @@ use crate::{cluster, journal};
 
 const CLIENTS: usize = 4;
 const TIMEOUT: Duration = Duration::from_secs(3);
-/// Before each command, and before the state in a snapshot.
+/// The size of the number that precedes each command, and the state in a snapshot.
 pub const NUMBER_BYTES: usize = 8;
 
-/// Commands may be alike, so each carries a number. The count of those applied tells which state a read has seen.
+/// Wraps the embedder's state machine. Commands may be equal, so each carries a unique number, which this strips. It
+/// also counts the commands applied, which identifies the state that a read saw.
 #[derive(Default)]
 pub struct Counted<M> {
     applied: u64,
@@ -70,6 +71,7 @@ pub fn launch<M: StateMachine>(
     .boxed()
 }
 
+/// The state that one linearizable read saw on a replica.
 pub struct Observation {
     pub host: Host,
     pub asked_at: Duration,
@@ -77,9 +79,10 @@ pub struct Observation {
     pub snapshot: Vec<u8>,
 }
 
+/// The outputs and states that the clients saw during a run.
 pub struct Record<M: StateMachine> {
     commands: Cell<u64>,
-    /// By the number of the command.
+    /// The output of each acknowledged command, with the command's number and the host that answered.
     pub outputs: RefCell<Vec<(u64, Host, M::Output)>>,
     pub observations: RefCell<Vec<Observation>>,
 }
@@ -108,7 +111,7 @@ pub async fn run_story<M: StateMachine>(plan: &Plan, commands: &Commands, record
     });
     within::<Sim, _>(STORM, join(join_all(injections), join_all(clients))).await;
 
-    // Without a quorum of undamaged disks, nothing but safety is owed.
+    // Without a quorum of undamaged disks, only safety is checked.
     let sound = cluster::hosts().filter(|&host| !cluster::is_damaged(host)).count();
     heal_everything();
     if sound > cluster::hosts().len() / 2 {
@@ -118,7 +121,7 @@ pub async fn run_story<M: StateMachine>(plan: &Plan, commands: &Commands, record
     }
 }
 
-/// Nothing, if the replica is down, dies or takes too long.
+/// Runs `query` on the host's replica. Returns `None` if the replica is down, dies or takes too long.
 async fn ask<M: StateMachine, T: Send + 'static, F>(host: Host, query: impl FnOnce(Running<M>) -> F) -> Option<T>
 where
     F: Future<Output = Option<T>> + Send + 'static,

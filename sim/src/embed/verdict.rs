@@ -1,4 +1,4 @@
-//! Holds what the replicas said against one state machine that applies the agreed log.
+//! Checks the replicas' outputs and reads against a single state machine that applies the committed log.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::fmt::Debug;

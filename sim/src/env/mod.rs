@@ -1,8 +1,8 @@
-//! The simulated world beneath a member. It stands where `quorate_host` stands in production.
+//! The simulated disk, network and runtime. They replace `quorate_host`, which provides the real ones.
 
 pub mod disk;
 pub mod network;
 pub mod runtime;
 
-/// A machine that runs one member, by its position in the cluster.
+/// A simulated machine that runs one member, identified by its index in the cluster.
 pub type Host = usize;

@@ -1,4 +1,4 @@
-//! The links between hosts, and between clients and hosts.
+//! The simulated network: the links between hosts, and between clients and hosts.
 
 use std::collections::BTreeMap;
 use std::time::Duration;
@@ -9,35 +9,37 @@ use quorate_rt::Lane;
 use super::Host;
 use super::runtime::{dice, elapsed};
 
-/// Keeps frames that are meant to stay in order apart.
+/// The least time between the arrivals of two frames on one lane, which keeps them in order.
 const FRAME_SPACING: Duration = Duration::from_micros(20);
 
+/// One end of a network link.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub enum End {
     Member(Host),
-    /// All clients, whose view of the hosts is cut independently of the hosts' view of each other.
+    /// All clients together. Their links to the hosts are cut independently of the links between hosts.
     Clients,
 }
 
-/// What a bad stretch does to every frame.
+/// The loss, duplication and delay that apply to all traffic during a network fault.
 #[derive(Clone, Copy, Debug, Default, PartialEq)]
 pub struct LinkFaults {
     pub loss_percent: u64,
     pub duplicate_percent: u64,
-    /// Frames are held back by up to this, each by itself, so they overtake each other.
+    /// Each frame is delayed independently by up to this much, so frames are reordered.
     pub jitter: Duration,
 }
 
+/// Decides from a frame and its sender whether to drop the frame.
 pub type FrameFilter = Box<dyn Fn(Host, &Frame) -> bool>;
 
 pub struct Network {
     latency: Duration,
-    /// How many faults block each direction. Frames there vanish, and the sender is not told.
+    /// How many faults block each direction of a link. Blocked frames vanish, and the sender is not told.
     blocked: BTreeMap<(End, End), u32>,
     pub noise: LinkFaults,
-    /// Of each lane between two members.
+    /// The bandwidth of each lane between two members.
     pub bytes_per_second: u32,
-    /// Lets a directed test drop chosen frames. It is given the sender.
+    /// A filter with which a scripted scenario drops chosen frames. It is given the sender and the frame.
     pub drops: Option<FrameFilter>,
     last_arrival: BTreeMap<(Host, Host, Lane), Duration>,
 }
@@ -62,7 +64,7 @@ impl Network {
         self.blocked.entry((from, to)).and_modify(|faults| *faults = faults.saturating_sub(1));
     }
 
-    /// Heals the links whose two ends are both `healthy`.
+    /// Unblocks the links whose two ends are both `healthy`, and ends all loss, duplication and jitter.
     pub fn heal(&mut self, healthy: impl Fn(End) -> bool) {
         self.blocked.retain(|&(from, to), _| !(healthy(from) && healthy(to)));
         self.noise = LinkFaults::default();
@@ -72,7 +74,7 @@ impl Network {
         self.blocked.get(&(from, to)).is_none_or(|&faults| faults == 0)
     }
 
-    /// How long a message between a client and a member takes, if it arrives. TCP never repeats one.
+    /// The delay of a message between a client and a member, or `None` if it is lost. TCP never duplicates one.
     pub fn client_delay(&self, from: End, to: End) -> Option<Duration> {
         dice(|dice| {
             let arrives = self.is_open(from, to) && !dice.percent(self.noise.loss_percent / 8);
@@ -80,7 +82,7 @@ impl Network {
         })
     }
 
-    /// The delay of each copy of a frame that arrives.
+    /// The delays of a frame and of its duplicate. Each is `None` if that copy does not arrive.
     pub fn frame_delays(&mut self, from: Host, to: Host, lane: Lane, bytes: usize) -> [Option<Duration>; 2] {
         let LinkFaults { loss_percent, duplicate_percent, jitter } = self.noise;
         if !self.is_open(End::Member(from), End::Member(to)) || dice(|dice| dice.percent(loss_percent)) {

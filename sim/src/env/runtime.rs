@@ -1,4 +1,4 @@
-//! Tasks and time from madsim, with a clock of its own for each host.
+//! The simulated runtime: tasks and time from madsim, with a separate clock for each host.
 
 use std::cell::{Cell, RefCell};
 use std::pin::Pin;
@@ -12,14 +12,15 @@ use quorate_rt::{Event, Runtime};
 use super::Host;
 use crate::dice::Dice;
 
-/// A run that polls this often is spinning without letting time pass.
+/// A run that polls its tasks this many times is taken to be spinning without letting time pass.
 const POLLS_MAX: u64 = 40_000_000;
 const MILLION: u64 = 1_000_000;
 
+/// A host's clock, as an offset and a rate relative to the true time.
 #[derive(Clone, Copy, Debug)]
 pub struct Clock {
     pub offset: Duration,
-    /// A million is the true rate.
+    /// The clock's rate in parts per million, where a million is the true rate.
     pub rate_ppm: u64,
 }
 
@@ -35,13 +36,13 @@ struct World {
     time: TimeHandle,
     dice: Dice,
     clocks: Vec<Clock>,
-    /// Takes the events that members report.
+    /// Receives the events that members report.
     observe: fn(Host, Event),
 }
 
 thread_local! {
     static WORLD: RefCell<Option<World>> = const { RefCell::new(None) };
-    /// The host whose task is running. Clients and faults run on none, with the true clock.
+    /// The host whose task is running. It is `None` for clients and faults, which use the true clock.
     static CURRENT: Cell<Option<Host>> = const { Cell::new(None) };
     static POLLS: Cell<u64> = const { Cell::new(0) };
 }
@@ -71,7 +72,7 @@ pub fn jump_clock(host: Host, by: Duration) {
     with(|world| world.clocks[host].offset += by);
 }
 
-/// Changes the rate from now on, without a jump.
+/// Changes the rate of the host's clock from now on, without making it jump.
 pub fn set_clock_rate(host: Host, rate_ppm: u64) {
     with(|world| {
         let (clock, elapsed) = (&mut world.clocks[host], world.time.elapsed());
@@ -81,7 +82,7 @@ pub fn set_clock_rate(host: Host, rate_ppm: u64) {
     });
 }
 
-/// Sleeps for a true duration, which may be shorter than the millisecond that madsim's own sleeps last.
+/// Sleeps for `duration` of true time. Unlike madsim's own sleep, this may be shorter than a millisecond.
 pub fn pause_for(duration: Duration) -> madsim::time::Sleep {
     with(|world| {
         let mut sleep = world.time.sleep(duration);
@@ -90,7 +91,7 @@ pub fn pause_for(duration: Duration) -> madsim::time::Sleep {
     })
 }
 
-/// Makes `task` see the clock of `host`.
+/// Runs `task` as part of `host`, so that it sees that host's clock.
 pub fn on_host<F: Future>(host: Option<Host>, task: F) -> impl Future<Output = F::Output> {
     let mut task = Box::pin(task);
     std::future::poll_fn(move |context| {
@@ -109,6 +110,7 @@ impl World {
     }
 }
 
+/// The simulator's implementation of `Runtime`.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord)]
 pub struct Sim;
 
@@ -146,9 +148,10 @@ impl Runtime for Sim {
     }
 }
 
+/// A sleep until a deadline on the current host's clock.
 pub struct Sleep {
     deadline: Duration,
-    /// madsim adds a timer at every poll, so its sleep is polled once for each waker.
+    /// madsim adds a timer at every poll, so its sleep is polled only once for each waker.
     timer: Option<(madsim::time::Sleep, Waker)>,
 }
 

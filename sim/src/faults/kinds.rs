@@ -1,4 +1,4 @@
-//! The faults, as data.
+//! The types that describe a fault: its kind, its time and its victims.
 
 use std::time::Duration;
 
@@ -6,42 +6,45 @@ use crate::env::Host;
 use crate::env::disk::FileKind;
 use crate::env::network::LinkFaults;
 
-/// Whom a fault strikes. Roles are looked up when it does.
+/// The hosts that a fault strikes. The leader is looked up at the moment when the fault strikes.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Victims {
     /// Host `n` is struck if bit `n` is set.
     Hosts(u8),
-    /// The same, counting round from the leader, which is bit 0.
+    /// The host `n` places after the leader, wrapping around, is struck if bit `n` is set. Bit 0 is the leader.
     FromLeader(u8),
 }
 
+/// The shape of a network partition: which links it blocks.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Cut {
-    /// Between the victims and the rest, both ways.
+    /// The victims and the other hosts cannot reach each other, in either direction.
     Both,
-    /// The victims can send but not hear.
+    /// The victims can send to the other hosts, but receive nothing from them.
     Deaf,
-    /// The victims can hear but not send.
+    /// The victims can receive from the other hosts, but not send to them.
     Mute,
-    /// Both ways, but one other host still reaches everybody.
+    /// The victims are cut off in both directions, except from one other host that still reaches everybody.
     Bridged,
-    /// What each victim sends to the next host vanishes, as on a connection whose far end has forgotten it.
+    /// What each victim sends to the next host vanishes, as on a half-open connection.
     HalfOpen,
-    /// Between the victims and the clients.
+    /// The victims and the clients cannot reach each other.
     Clients,
-    /// Clients reach the victims, but get no answers.
+    /// Clients' requests reach the victims, but the responses are lost.
     Answers,
 }
 
+/// What a fault does to its victims.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum Kind {
-    /// With a number, it waits for that many steps of the disk, or of the next recovery.
+    /// The member is killed or loses power: at once, or after `at_disk_step` disk operations. With `again_in_recovery`,
+    /// it crashes again after that many disk operations of its next start.
     Crash {
         death: CrashKind,
         at_disk_step: Option<u32>,
         again_in_recovery: Option<u32>,
     },
-    /// The power goes in the middle of the next write of several sectors.
+    /// Power is lost in the middle of the next multi-sector write, which tears it.
     Tear,
     Stop,
     Pause,
@@ -51,28 +54,28 @@ pub enum Kind {
         period: Duration,
     },
     LinkFaults(LinkFaults),
-    /// Everyone is told that their connections to the victims have broken, though these are well.
+    /// Every member is told that its connections to the victims have broken, though the victims are healthy.
     Reset,
-    /// An outsider sends the victims frames in members' names.
+    /// A non-member sends the victims forged frames in members' names.
     Forge,
     ClockJump(Duration),
     DiskStall,
     DiskError {
         at_disk_step: u32,
     },
-    /// Writes fail with no warning, as under a user's quota.
+    /// Writes that grow a file fail without warning, as under a per-user disk quota.
     DiskFull,
-    /// Another program takes all free space, which the member can see.
+    /// Another program takes all free disk space. The member can see that none is left.
     DiskCrowded,
-    /// Unless it is `reckless`, it spares the disks of a quorum.
+    /// A bit flips in a stored file. Unless `loses_data` is set, the data of a quorum is left undamaged.
     Rot {
         file: FileKind,
         loses_data: bool,
     },
     Wipe,
-    /// The folder is copied as it lies on the disk, while the member runs.
+    /// The data folder is copied as it is stored on disk, while the member runs.
     Copy,
-    /// The last copy takes the folder's place.
+    /// The data folder is replaced by the last copy that was taken of it.
     PutBack,
     OtherRelease,
 }
@@ -83,6 +86,7 @@ impl Kind {
     }
 }
 
+/// One planned fault: when it strikes, for how long, which hosts, and how.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub struct Fault {
     pub at: Duration,
@@ -93,7 +97,7 @@ pub struct Fault {
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum CrashKind {
-    /// The page cache survives, and peers see their connections close.
+    /// The process is killed. The page cache survives, and peers see their connections close.
     Killed,
     PowerCut,
 }

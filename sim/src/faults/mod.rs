@@ -1,4 +1,4 @@
-//! What each fault does to the cluster.
+//! Injects faults into the simulated cluster, and ends them.
 
 pub mod kinds;
 pub mod operator;
@@ -29,7 +29,7 @@ impl Victims {
 }
 
 impl Fault {
-    /// Strikes at once, and resolves when the fault is over. If the future is dropped, the fault stays.
+    /// Injects the fault at once, and resolves when it is over. If the future is dropped, the fault stays in force.
     pub async fn inject(self) {
         let (victims, lasts) = (self.victims.resolve(), self.lasts);
         let announce = |host| journal::record(host, TimelineEvent::Fault { kind: self.kind, lasts });
@@ -125,7 +125,8 @@ fn can_be_spared(host: Host) -> bool {
     voters.iter().filter(|&&other| other != host && !cluster::is_damaged(other)).count() > voters.len() / 2
 }
 
-/// No member can notice a wipe of a folder that it has not met, so that lies outside the fault model.
+/// Whether every other member has recorded the host's folder id. A member that has not could not detect a wipe, which
+/// is therefore outside the fault model.
 fn is_known_to_all(host: Host) -> bool {
     let id = cluster::machine(host, |machine| machine.member_id);
     let knows =

@@ -1,4 +1,4 @@
-//! Someone who changes the members, moves the leader and raises alarms while the faults go on.
+//! A simulated operator who changes the membership, transfers leadership and raises alarms during the fault phase.
 
 use std::collections::BTreeSet;
 use std::time::Duration;
@@ -19,9 +19,10 @@ use crate::workload::{Call, Workload};
 
 const MISTYPED_URL: &str = "http://hots:2380";
 
+/// Makes random membership changes, leadership transfers and alarm calls.
 #[derive(Default)]
 pub struct Operator {
-    /// A removal that was not acknowledged may yet take effect.
+    /// Every member whose removal was requested. A removal that was not acknowledged may still take effect.
     asked_to_remove: BTreeSet<MemberId>,
 }
 
@@ -60,7 +61,7 @@ impl Operator {
         let members = member_hosts::membership().members;
         let (learners, voters): (Vec<_>, Vec<_>) = members.iter().partition(|member| member.learner);
         let is_in = |member: &&MemberInfo| host_of(member).is_some_and(|host| hosts.contains(&host));
-        // At worst, every learner outside gets a vote, and every voter inside that may be removed is.
+        // In the worst case, every learner outside `hosts` is promoted, and every requested removal inside happens.
         let outside =
             learners.iter().filter(|member| host_of(member).is_some()).chain(&voters).filter(|member| !is_in(member));
         let staying =

@@ -1,4 +1,4 @@
-//! Someone who reaches the peer ports, has no member's key, and sends every kind of frame in others' names.
+//! A non-member that reaches the peer ports without a member's key, and forges every kind of frame.
 
 use bytes::Bytes;
 use prost::Message;
@@ -18,7 +18,7 @@ pub const URL: &str = "http://outsider:2380";
 const STRANGER: MemberId = MemberId(0x0bad);
 const GUESSED_FOLDER_ID: u64 = 0x0bad;
 
-/// Each frame that the member takes is a violation.
+/// Sends the host's member every forged frame, and reports a violation if it accepts one.
 pub fn forge_frames_for(host: Host) {
     let (disk, protocol) = cluster::machine(host, |machine| (machine.disk.clone(), machine.config.protocol));
     let Some((record, key)) = disk.stored_record().zip(disk.stored_key()).filter(|_| protocol >= PROOFS_SINCE) else {
@@ -34,8 +34,8 @@ pub fn forge_frames_for(host: Host) {
     });
 }
 
-/// It has overheard all that the member has said. Only in protocol 1, where they are the only secret, it lacks the
-/// folder ids.
+/// Builds the frames of a non-member that has overheard all of the member's traffic. It lacks the folder ids only under
+/// protocol 1, where they are the only secret.
 fn forgeries(mut record: MemberRecord, victim: &SecretKey) -> Vec<Bytes> {
     if record.cluster_version < PROOFS_SINCE {
         record.folder_id = GUESSED_FOLDER_ID;

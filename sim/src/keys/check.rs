@@ -1,4 +1,4 @@
-//! What clients were told about keys, held against the truth and against each other.
+//! Checks the responses about keys against the true history, and against each other.
 
 use std::collections::BTreeMap;
 
@@ -14,7 +14,7 @@ use crate::workload::{Answer, Call, Failure, History, Operation};
 
 const COMPACTED: &str = "etcdserver: mvcc: required revision has been compacted";
 
-/// Each write puts a value of its own. This finds the revisions that hold each.
+/// Maps each value to the revisions that wrote it. Every write puts a unique value, so a value identifies its write.
 pub(crate) fn revisions_by_value(truth: &AppliedChanges) -> BTreeMap<&Bytes, Vec<Revision>> {
     let mut revisions = BTreeMap::<_, Vec<_>>::new();
     for (revision, change) in truth.changes() {
@@ -61,7 +61,7 @@ pub(crate) fn writes_apply_once(history: &History, truth: &AppliedChanges) -> Re
     Ok(())
 }
 
-/// Serializable or not, an answer is exactly the state at the revision that it names.
+/// Checks that each response, serializable or not, shows exactly the state at the revision that it names.
 pub(crate) fn reads_match_a_revision(history: &History, truth: &AppliedChanges) -> Result<(), Violation> {
     for (at, operation) in history.operations.iter().enumerate() {
         let revision = operation.revision().unwrap_or(0);
@@ -111,8 +111,8 @@ fn range_matches(request: &RangeRequest, response: &RangeResponse, current: Revi
     (&response.kvs[..], response.count, response.more) == (&all[..shown], all.len() as i64, shown < all.len())
 }
 
-/// A linearizable answer is no older than any that was given before it was asked for. A serializable one is no
-/// older than any that the same member gave, even before a restart.
+/// Checks that a linearizable response is no older than any response given before its request began, and that a
+/// serializable one is no older than any that the same member gave, even before a restart.
 pub(crate) fn revisions_follow_real_time(history: &History) -> Result<(), Violation> {
     let answered = history.operations.iter().enumerate().filter(|(_, operation)| operation.revision().is_some());
     let mut by_start: Vec<(usize, &Operation)> = answered.collect();
@@ -121,7 +121,7 @@ pub(crate) fn revisions_follow_real_time(history: &History) -> Result<(), Violat
     by_end.sort_by_key(|(_, operation)| operation.ended);
 
     let mut finished = by_end.into_iter().peekable();
-    // The highest revision shown so far and by which operation: by each member, and under `None` by any.
+    // The highest revision shown so far, with its operation: for each member, and under `None` for all.
     let mut highest = BTreeMap::new();
     for (at, operation) in by_start {
         while let Some((earlier, done)) = finished.next_if(|(_, done)| done.ended < operation.began) {

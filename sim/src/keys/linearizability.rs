@@ -1,4 +1,4 @@
-//! Searches for an order of the operations on each pair of registers that explains every answer.
+//! The linearizability checker. For each pair of keys, it searches for an order that explains every response.
 
 use std::collections::BTreeMap;
 use std::time::Duration;
@@ -16,12 +16,12 @@ use crate::workload::{Answer, Failure, History, Intent, Operation, Pair};
 
 type Values = [Option<Bytes>; 2];
 
-/// What the client learned. Of a write with an unknown outcome it learned nothing.
+/// What the client learned from an operation. From a write with an unknown outcome it learned nothing.
 #[derive(Clone, Debug)]
 enum Seen {
     Nothing,
     Replaced(Option<Bytes>),
-    /// The state before the operation, and whether it wrote.
+    /// Both values before the operation, and whether the operation wrote.
     Both(Values, bool),
 }
 
@@ -57,8 +57,9 @@ impl Model for Registers {
     }
 }
 
-/// A write with an unknown outcome is left out if the truth lacks it, and otherwise must fall between its call and
-/// the time the truth has it. Either way the search only gets stricter.
+/// Checks that the operations on each pair of keys are linearizable. A write with an unknown outcome is left out if the
+/// true history lacks it, and otherwise must fall between its call and its time in that history. Both rules only make
+/// the check stricter.
 pub fn check(history: &History, truth: &AppliedChanges) -> Result<(), Violation> {
     let revisions = revisions_by_value(truth);
     let mut pairs = BTreeMap::<Pair, Vec<(usize, porcupine_rs::Operation<Registers>)>>::new();

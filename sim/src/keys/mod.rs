@@ -1,4 +1,4 @@
-//! Clients of keys, and their checkers.
+//! The key-value workload, and its checkers.
 
 pub(crate) mod check;
 pub mod linearizability;

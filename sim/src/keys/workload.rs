@@ -58,9 +58,9 @@ impl Intent {
 
 pub(crate) async fn run<T: Target>(mut client: Client<T>) {
     let mix = client.workload.mix.clone();
-    // What the first key of each pair held when this client last looked.
+    // What the first key of each pair held when this client last saw it.
     let mut last_seen = vec![None; mix.register_pairs];
-    // Some clients only read, so a member that takes no writes is still asked.
+    // Some clients only read, so that a member which accepts no writes still gets reads.
     let write_percent = client.dice.pick(&[0, 30, 60, 60, 90]).max(if client.id == 1 { 60 } else { 0 });
     while client.is_working() {
         let pair = client.dice.below(mix.register_pairs);
@@ -89,7 +89,7 @@ pub(crate) async fn run<T: Target>(mut client: Client<T>) {
     }
 }
 
-/// Serializable reads, pages and reads of the past.
+/// Makes a random range read, which may be serializable, have a limit, or be at a past revision.
 async fn other_read<T: Target>(client: &mut Client<T>) -> Result<Answer, crate::workload::Failure> {
     let past = (client.latest_revision() - client.dice.within(0..40) as i64).max(1);
     let request = RangeRequest {

@@ -1,4 +1,4 @@
-//! A lease never ends early by its holder's clock, and in calm times not much late.
+//! Checks that a lease never expires early by its holder's clock, nor much too late once faults have ended.
 
 use std::collections::BTreeMap;
 use std::time::Duration;
@@ -9,25 +9,26 @@ use crate::check::truth::{AppliedChanges, LEASE_STEP_MAX};
 use crate::check::{Violation, violation};
 use crate::workload::{Answer, Call, History};
 
-/// A renewal waits for one step and an expiry for another, and each has to commit.
+/// How late a lease may expire. Its renewal and its expiry each wait for a step of the lease clock to commit.
 const LATENESS_MAX: Duration = Duration::from_millis(1500);
 
+/// The clock errors and the fault-free period of a run, which bound when a lease or session may expire.
 #[derive(Clone, Debug, Default)]
 pub struct LeaseBounds {
     /// How much faster or slower than true time a member's clock may run, as a fraction.
     pub drift: f64,
-    /// When a member's clock jumped. Each jump may take one capped step off a lease.
+    /// The times at which a member's clock jumped. Each jump may shorten a lease by up to `LEASE_STEP_MAX`.
     pub clock_jumps: Vec<Duration>,
-    /// A stretch without faults, if there was one.
+    /// The start and end of a period without faults, if there was one.
     pub calm: Option<(Duration, Duration)>,
 }
 
 #[derive(Default)]
 struct GrantedLease {
     ttl: Duration,
-    /// The last grant or renewal that was acknowledged.
+    /// The index in the history of the last acknowledged grant or renewal.
     renewed: Option<usize>,
-    /// The last one that was tried.
+    /// When the last grant or attempted renewal ended.
     last_tried: Duration,
     revoked: bool,
 }
@@ -40,7 +41,7 @@ pub(crate) fn check(history: &History, truth: &AppliedChanges, bounds: &LeaseBou
         let ended = truth.change(last.mod_revision).filter(|_| last.version == 0).map(|change| change.known_at);
         let sent = history.operations[renewed].began;
 
-        // A jump shortly before the renewal can still be in the step that follows it.
+        // A jump shortly before the renewal can still count in the lease clock's next step.
         let jumps =
             |until| bounds.clock_jumps.iter().filter(|&&at| at + 2 * LEASE_STEP_MAX >= sent && at <= until).count();
         if let Some(ended) = ended

@@ -1,4 +1,4 @@
-//! Holders of leases, and their checker.
+//! The lease workload, and its checker.
 
 pub mod check;
 pub mod workload;

@@ -1,4 +1,4 @@
-//! Holders that take a lease, attach a key, renew for a while, and then let go.
+//! Clients that are granted a lease, attach keys, renew it for a while, and then revoke it or let it expire.
 
 use std::time::Duration;
 
@@ -12,7 +12,7 @@ use crate::workload::{Answer, Call, Client, Target};
 
 pub const TTL_SECONDS_MAX: u64 = 4;
 
-/// Nothing but the end of the lease deletes this key, so the truth shows when that was.
+/// The key attached to `lease`. Only the lease's end deletes it, so the true history shows when the lease ended.
 pub fn key_of(lease: LeaseId) -> Bytes {
     format!("l/{lease}").into()
 }

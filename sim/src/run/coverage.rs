@@ -1,4 +1,4 @@
-//! Counts the rare paths that show only in what clients saw.
+//! Counts the rare paths that can only be detected afterwards, from the records of a run.
 
 use quorate_remote::zookeeper::Incoming;
 

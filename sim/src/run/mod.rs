@@ -1,4 +1,4 @@
-//! One simulation, from an empty thread to a verdict.
+//! Runs one simulation on a fresh thread, and then runs the checkers on its records.
 
 pub(crate) mod coverage;
 pub mod plan;
@@ -26,12 +26,13 @@ use crate::workload::{History, Workload};
 use crate::{check, cluster};
 
 const STACK_BYTES: usize = 16 << 20;
-/// No scenario lasts this long unless it is stuck.
+/// The limit on a run's simulated time. No scenario lasts this long unless it is stuck.
 const TIME_LIMIT: Duration = Duration::from_secs(600);
 
+/// The result of one simulation: its violations, and the records that the checkers used.
 pub struct Outcome {
     pub plan: Plan,
-    /// In order of time.
+    /// What the checkers found, in order of time.
     pub violations: Vec<Violation>,
     pub trace_hash: u64,
     pub simulated: Duration,
@@ -45,7 +46,7 @@ pub struct Outcome {
 }
 
 impl Outcome {
-    /// For tests.
+    /// Panics if a checker found a violation. It is meant for tests.
     #[track_caller]
     pub fn assert_clean(&self) -> &Self {
         let violations: Vec<_> = self.violations.iter().map(Violation::to_string).collect();
@@ -65,8 +66,8 @@ pub fn declare_faults_ended(since: Duration) {
     CALM.set(Some((since, elapsed())));
 }
 
-/// Starts the plan's cluster and clients, runs `script`, and judges all that happened.
-/// The plan's faults are for the script to use.
+/// Starts the plan's cluster and clients, runs `script`, and then runs all checkers. The plan's faults are not injected
+/// here: that is up to the script.
 pub fn simulate<F: Future<Output = ()>>(
     plan: Plan,
     script: impl FnOnce(Plan, Workload<Clients>) -> F + Send,
@@ -82,7 +83,7 @@ pub fn simulate<F: Future<Output = ()>>(
     })
 }
 
-/// A fresh thread has fresh thread-locals, and with them fresh seeds for the standard library's hash maps.
+/// Calls `run` on a new thread, which has fresh thread-locals and so fresh seeds for the standard library's hash maps.
 pub(crate) fn on_fresh_thread<T: Send>(run: impl FnOnce() -> T + Send) -> T {
     capture_panics();
     std::thread::scope(|scope| {
@@ -91,7 +92,7 @@ pub(crate) fn on_fresh_thread<T: Send>(run: impl FnOnce() -> T + Send) -> T {
     })
 }
 
-/// Starts the plan's hosts, and runs `script` until it ends or something goes wrong.
+/// Starts the plan's hosts, and runs `script` until it ends, a checker fails or something panics.
 pub(crate) fn run_script(plan: &Plan, launcher: Launcher, script: impl Future<Output = ()>) -> Journal {
     let mut world = madsim::runtime::Runtime::with_seed_and_config(plan.seed, madsim::Config::default());
     world.set_time_limit(TIME_LIMIT);
@@ -157,14 +158,14 @@ fn judge(plan: Plan, mut history: History, mut journal: Journal) -> Outcome {
     }
 }
 
-/// Once something has gone wrong, what follows only buries it.
+/// Resolves once a checker has failed. The run stops there, since later events would only obscure the cause.
 async fn first_violation() {
     while journal::with(|journal| journal.violations.is_empty()) {
         pause_for(Duration::from_millis(500)).await;
     }
 }
 
-/// A panic inside a simulation becomes a violation with its message, and is not printed.
+/// Installs a panic hook that keeps the message of a panic inside a simulation for its violation, and prints nothing.
 fn capture_panics() {
     static INSTALLED: Once = Once::new();
     INSTALLED.call_once(|| {

@@ -1,4 +1,4 @@
-//! From a seed to a whole run: the cluster, its knobs, its clients and its faults.
+//! Derives a run's plan from its seed: the cluster, its settings, its clients and its faults.
 
 use std::time::Duration;
 
@@ -14,14 +14,15 @@ use crate::env::runtime::Clock;
 use crate::faults::kinds::{CrashKind, Cut, Fault, Kind, Victims};
 use crate::workload::Mix;
 
-/// How long faults strike. The phases that follow add about half as much again.
+/// The length of the fault phase. The phases that follow add about half as much again.
 pub const STORM: Duration = Duration::from_secs(30);
 
+/// The hosts of a simulated cluster, with their settings, clocks and latencies.
 #[derive(Clone, Debug)]
 pub struct Setup {
-    /// The number of hosts.
+    /// The number of hosts, including the spares.
     pub members: usize,
-    /// The last hosts begin with no member.
+    /// How many hosts, counted from the last, begin without a member.
     pub spares: usize,
     /// Host `n` begins on the previous release if bit `n` is set.
     pub old_releases: u8,
@@ -29,17 +30,17 @@ pub struct Setup {
     pub limits: Limits,
     pub node: quorate_node::Config,
     pub clocks: Vec<Clock>,
-    /// Of the network, one way.
+    /// The one-way latency of the network.
     pub latency: Duration,
     pub sync_latencies: Vec<Duration>,
-    /// How many calls ask to fail at once on a member without a leader.
+    /// The percentage of calls that ask to fail at once if their member has no leader.
     pub needs_leader_percent: u64,
-    /// An upper bound on what one command, or the events of one, can cost a queue.
+    /// An upper bound on the bytes that one command, or its watch events, can add to a queue.
     pub largest_item_bytes: usize,
 }
 
 impl Setup {
-    /// Default flags, true clocks, and a fast network and disk.
+    /// A setup with default flags, true clocks, and a fast network and disk.
     pub fn plain(members: usize) -> Self {
         Self {
             members,
@@ -60,7 +61,7 @@ impl Setup {
         self.members - self.spares
     }
 
-    /// How far any clock's rate is from the true one, as a fraction.
+    /// The largest deviation of any clock's rate from the true rate, as a fraction.
     pub fn drift(&self) -> f64 {
         self.clocks.iter().map(|clock| clock.rate_ppm.abs_diff(Clock::TRUE.rate_ppm)).max().unwrap_or(0) as f64 / 1e6
     }
@@ -133,23 +134,24 @@ fn draw_limits(dice: &mut Dice) -> Limits {
     }
 }
 
+/// Everything that a seed chooses before its run starts: the cluster, the workloads and the faults.
 #[derive(Clone, Debug)]
 pub struct Plan {
     pub seed: u64,
     pub setup: Setup,
     pub mix: Mix,
-    /// Whether programs on the real client run too.
+    /// Whether the service discovery programs run, on the production client.
     pub has_programs: bool,
-    /// Whether agents run services, which an owner keeps changing.
+    /// Whether agents run services, which an operator keeps changing.
     pub has_services: bool,
     /// Whether clients of ZooKeeper's protocol run.
     pub has_znodes: bool,
-    /// In order of time, each with its number, which stays when others are left out.
+    /// The faults in order of time. Each has a number, which it keeps when other faults are left out.
     pub faults: Vec<(usize, Fault)>,
 }
 
 impl Plan {
-    /// No clients and no faults, for a script that brings its own.
+    /// A plan with no clients and no faults, for a script that supplies its own.
     pub fn bare(seed: u64, setup: Setup) -> Self {
         Self {
             seed,
@@ -163,7 +165,7 @@ impl Plan {
     }
 
     pub fn from_seed(seed: u64) -> Self {
-        // With every odd seed, an operator changes the members.
+        // Odd seeds get two spare hosts, with which an operator changes the membership.
         Self::with_spares(seed, if seed % 2 == 1 { 2 } else { 0 })
     }
 
@@ -184,7 +186,7 @@ impl Plan {
         };
         setup.node.retention = (mix.compacts && dice.percent(30)).then_some(Retention::Time(Duration::from_secs(2)));
         setup.node.retention_with_hosts = (mix.compacts && seed % 8 >= 6).then_some(Duration::from_secs(2));
-        // With only some kinds on, those that are get a chance to go deep.
+        // Each seed enables only some kinds of fault, so that those strike often enough to reach rare states.
         let mut kinds: Vec<Draw> = DRAWS.into_iter().filter(|_| dice.percent(45)).collect();
         kinds.push(dice.pick(&DRAWS));
         if dice.percent(20) {
@@ -200,7 +202,7 @@ impl Plan {
         };
         let gap_ms = builder.dice.pick(&[1500, 4000, 8000]);
         loop {
-            // Faults come in clusters, so that one strikes while the cluster deals with another.
+            // Faults come in bursts, so that one strikes while the cluster is still handling another.
             builder.at +=
                 if builder.dice.percent(35) { builder.dice.millis(0..300) } else { builder.dice.millis(0..gap_ms) };
             if builder.at >= STORM {
@@ -208,7 +210,7 @@ impl Plan {
             }
             builder.dice.pick(&kinds)(&mut builder);
         }
-        // The model does not know what znodes count against a quota.
+        // The model does not know how znodes count against a quota, so seeds with znodes get no `DiskCrowded`.
         let has_znodes = seed % 16 < 8;
         if !has_znodes && builder.dice.percent(40) {
             builder.at = builder.dice.millis(0..STORM.as_millis() as u64);
@@ -236,7 +238,7 @@ impl Plan {
 struct PlanBuilder<'a> {
     dice: &'a mut Dice,
     members: usize,
-    /// Rot may strike a quorum, after which only safety is owed.
+    /// Whether corruption may damage a quorum, after which only safety is checked.
     loses_data: bool,
     at: Duration,
     faults: Vec<Fault>,
@@ -308,7 +310,7 @@ impl PlanBuilder<'_> {
         })
     }
 
-    /// What a failed sync left in the page cache shows only when the power goes later.
+    /// Adds a disk error, and often a later power cut, which reveals what a failed sync left only in the page cache.
     fn disk_error(&mut self) {
         let victim = Victims::host(self.dice.below(self.members));
         self.add(victim, |d| Kind::DiskError { at_disk_step: d.dice.within(0..12) as u32 });
@@ -323,7 +325,8 @@ impl PlanBuilder<'_> {
         self.add(victim, |_| Kind::OtherRelease);
     }
 
-    /// Often the copy's original is the only follower that has the last writes, and the leader goes as it comes back.
+    /// Copies a host's data folder, and later puts the copy back. Often that host is the only follower with the last
+    /// writes, and the leader is paused or cut off just as the copy is put back.
     fn older_copy(&mut self) {
         let host = self.dice.below(self.members);
         self.add(Victims::host(host), |_| Kind::Copy);
@@ -347,7 +350,7 @@ impl PlanBuilder<'_> {
         self.faults.push(Fault { at: self.at, lasts, victims: Victims::host(host), kind: Kind::PutBack });
     }
 
-    /// Much rot is found only by a restart.
+    /// Adds a bit flip, and often a crash after it, since much corruption is found only at a restart.
     fn rot(&mut self) {
         let victims = self.victims();
         let file = self.dice.pick(&[FileKind::Wal, FileKind::Wal, FileKind::Snapshot, FileKind::MemberRecord]);
@@ -358,7 +361,7 @@ impl PlanBuilder<'_> {
         }
     }
 
-    /// Writes reach a bare quorum. Then the leader goes, and the one follower that could vouch for them loses its data.
+    /// Lets writes reach only a minimal quorum. Then the leader is cut off, and a follower with the writes loses data.
     fn lose_only_follower_with_entry(&mut self) {
         let (lagging, witness) =
             (Victims::FromLeader(if self.members == 5 { 0b11000 } else { 0b100 }), Victims::FromLeader(0b10));

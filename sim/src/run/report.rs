@@ -1,4 +1,4 @@
-//! A run as one HTML page: a timeline of roles, faults and operations, with what went wrong.
+//! Renders a run as one HTML page: a timeline of roles, faults and operations, with any violations.
 
 use std::fmt::{self, Display, Write};
 use std::time::Duration;
@@ -15,7 +15,7 @@ const STYLE: &str = include_str!("report.css");
 const LEGEND: [&str; 10] =
     ["Leader", "Follower", "Starting", "Leaderless", "Repairing", "Paused", "Down", "fault", "refused", "unknown"];
 
-/// Shows as text, whatever it holds.
+/// Displays its content with HTML's special characters escaped.
 struct Text<T>(T);
 
 impl<T: Display> Display for Text<T> {
@@ -27,6 +27,7 @@ impl<T: Display> Display for Text<T> {
     }
 }
 
+/// Displays a run's outcome as an HTML page.
 pub struct Report<'a>(pub &'a Outcome);
 
 impl Display for Report<'_> {

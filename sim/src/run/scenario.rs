@@ -1,4 +1,4 @@
-//! The story of every seed: a storm of faults, a bare quorum, calm, and a last power cut.
+//! The scenario that every seed runs, in four phases: faults, a minimal quorum, recovery, and a final power cut.
 
 use std::time::Duration;
 
@@ -28,7 +28,7 @@ use crate::{Revision, backup, bootstrap, cluster, journal};
 
 const RETRY_PAUSE: Duration = Duration::from_millis(100);
 
-/// One seed in this many also tells each story of a recovery or a bootstrap, on a cluster of its own.
+/// Each restore or bootstrap scenario also runs in one seed out of this many, on a separate cluster.
 const STORY_INTERVAL: usize = 16;
 
 pub fn run(plan: Plan) -> Outcome {
@@ -57,10 +57,10 @@ fn storm(plan: Plan) -> Outcome {
             (plan.has_services.then(ServicesWorkload::start), plan.has_znodes.then(ZooKeeperClients::start));
         let work =
             async { if plan.setup.spares > 0 { operator.work(&workload).await } else { std::future::pending().await } };
-        // Faults that are in force when the storm ends stay in force.
+        // Faults that are in force when the fault phase ends stay in force.
         within::<Sim, _>(STORM, futures_util::future::join(join_all(injections), work)).await;
 
-        // One voter without room holds back the writes of all, so it counts as no fault that a quorum rides out.
+        // One voter without disk space blocks all writes, so a quorum cannot tolerate this fault. End it everywhere.
         cluster::hosts().for_each(|host| cluster::disk(host).condition(|condition| condition.capacity = None));
         let is_sound = |&host: &Host| member_hosts::member_on(host).is_some() && !cluster::is_damaged(host);
         let mut quorum: Vec<Host> = cluster::hosts().filter(is_sound).collect();
@@ -80,7 +80,7 @@ fn storm(plan: Plan) -> Outcome {
     })
 }
 
-/// Nothing is owed but safety, which the clients go on testing.
+/// Ends a run in which no quorum is undamaged. Only safety is required, and the clients keep testing it.
 async fn without_a_sound_quorum() {
     journal::note(None, "faults heal, but no quorum is undamaged");
     heal_everything();
@@ -100,7 +100,7 @@ async fn bare_quorum(workload: &Workload<Clients>, quorum: &[Host]) {
     cluster::with(|cluster| cluster.network.heal(|end| !matches!(end, End::Member(host) if others.contains(&host))));
     quorum.iter().for_each(|&host| cluster::heal(host));
 
-    // Through any of them: a leader outside may go on leading by way of only some.
+    // Any member of the quorum may serve: a leader outside it may keep leading while it reaches only some of them.
     let attempts = quorum.iter().map(|&host| Box::pin(serves(workload, host)));
     match within::<Sim, _>(RECOVERY_MAX, futures_util::future::select_all(attempts)).await {
         Some(_) if others.is_empty() => {}
@@ -145,7 +145,7 @@ async fn calm(
     workload.end_watches();
 }
 
-/// Every removed member stops, and every member that was added as a voter becomes one.
+/// Waits until every removed member has stopped, and every member that was added as a voter has been promoted.
 pub async fn members_settle() {
     let is_unsettled = |&host: &Host| match (
         member_hosts::member_on(host),
@@ -153,7 +153,7 @@ pub async fn members_settle() {
     ) {
         (_, (_, true)) => false,
         (Some(member), _) => member.learner && member.to_promote,
-        // One that was removed before it got through has nobody to tell it.
+        // A member that was removed before it reached the cluster has no peer to tell it so.
         (None, (vacant, _)) => {
             !vacant && cluster::disk(host).stored_record().is_some_and(|record| knows_a_member(&record))
         }
@@ -168,7 +168,8 @@ pub async fn members_settle() {
     }
 }
 
-/// A removed member can be told so only by one that it knows of, and that is still there with its data.
+/// Whether the record names a member that still exists and has its data. Only such a member can tell a
+/// removed member of its removal.
 fn knows_a_member(record: &MemberRecord) -> bool {
     let is_there = |known: &MemberInfo| {
         let host = member_hosts::host_of(known).filter(|&host| !cluster::machine(host, |machine| machine.wiped));
@@ -183,8 +184,8 @@ pub fn heal_everything() {
     cluster::hosts().for_each(cluster::heal);
 }
 
-/// Has each member that still has its folder take a write, and show all its keys and its hash for the checkers to
-/// judge. Returns the revision of the last write.
+/// Has each member that still has its data folder accept a write, and return all its keys and its hash for the
+/// checkers. Returns the revision of the last write.
 pub async fn every_member_serves(workload: &Workload<Clients>) -> Revision {
     let hosts: Vec<Host> = cluster::hosts().filter(|&host| should_serve(host)).collect();
     let all_served = within::<Sim, _>(RECOVERY_MAX, async {
@@ -199,14 +200,14 @@ pub async fn every_member_serves(workload: &Workload<Clients>) -> Revision {
     })
 }
 
-/// A removal can take effect late.
+/// Resolves once the host no longer has to serve. That can happen at any time, since a removal can take effect late.
 async fn is_excused(host: Host) {
     while should_serve(host) {
         pause_for(RETRY_PAUSE).await;
     }
 }
 
-/// Tries until a write and then a linearizable read succeed on `host`.
+/// Retries until a write and then a linearizable read succeed on `host`. Returns the write's revision.
 pub async fn serves(workload: &Workload<Clients>, host: Host) -> Revision {
     let mut client = client_of(workload, host);
     loop {

@@ -1,4 +1,4 @@
-//! Many seeds on many threads, and the shrinking of one that fails.
+//! Runs a range of seeds on many threads, and shrinks a failing seed to fewer faults.
 
 use std::ops::Range;
 use std::sync::atomic::{AtomicU64, Ordering};
@@ -10,18 +10,19 @@ use super::scenario;
 use crate::journal::{Coverage, Path};
 use crate::{Outcome, Plan};
 
+/// The totals and the failures from running a range of seeds.
 #[derive(Default)]
 pub struct Sweep {
     pub seeds_run: u64,
     pub simulated: Duration,
     pub operations: u64,
     pub coverage: Coverage,
-    /// In order of seed.
+    /// The runs that failed, in order of seed.
     pub failures: Vec<Outcome>,
 }
 
 impl Sweep {
-    /// Stops taking seeds once `failures_max` have failed. `on_seed` hears of each as it ends.
+    /// Runs the seeds, and starts no more once `failures_max` have failed. `on_seed` is called as each seed ends.
     pub fn run(seeds: Range<u64>, threads: usize, failures_max: usize, on_seed: impl Fn(&Outcome) + Sync) -> Self {
         let (next, sweep) = (AtomicU64::new(seeds.start), Mutex::new(Self::default()));
         let work = || {
@@ -55,13 +56,13 @@ impl Sweep {
     }
 }
 
-/// Leaves out faults, many at a time and then one by one, for as long as the same checker still fails.
+/// Removes faults from a failing run, many at a time and then one by one, as long as the same checker still fails.
 pub fn shrink(mut failure: Outcome, run: impl Fn(Plan) -> Outcome) -> Outcome {
     let Some(checker) = failure.violations.first().map(|violation| violation.checker) else { return failure };
     let mut stride = failure.plan.faults.len().max(1);
     loop {
         let (before, mut end) = (failure.plan.faults.len(), failure.plan.faults.len());
-        // From the back, since leaving out a late fault changes nothing before it.
+        // Start with the last faults, since removing a late fault changes nothing before it.
         while end > 0 {
             let (mut plan, start) = (failure.plan.clone(), end.saturating_sub(stride));
             plan.faults.drain(start..end);

@@ -1,4 +1,5 @@
-//! What happens to hosts: agents are killed, machines reboot, are wiped, cloned and moved, and strangers take ports.
+//! Faults on the agents' hosts: agents are killed, machines reboot or are wiped, cloned or moved, and unrelated
+//! programs take ports.
 
 use std::sync::Arc;
 use std::time::Duration;
@@ -25,7 +26,7 @@ pub async fn keep_host(faults_ended: FaultsEnded, number: usize) {
         if dice(|dice| dice.percent(15)) && !faults_ended.get() {
             clones.push(OwnedTask::spawn::<Sim>(run_clone(faults_ended.clone(), machine.clone())));
         }
-        // In the end every host is in one datacenter, where all that is wanted fits.
+        // Once faults have ended, every host returns to one datacenter, so that all wanted instances fit there.
         let is_abroad = faults_ended.wait_until(|&calm| calm && datacenter != USUAL_DATACENTER);
         run_agent(&faults_ended, &machine, &mut subnet, datacenter, unless(is_abroad, rest(&faults_ended, 12_000)))
             .await;
@@ -36,7 +37,7 @@ pub async fn keep_host(faults_ended: FaultsEnded, number: usize) {
             _ => None,
         };
         let absence = dice(|dice| if dice.percent(50) { dice.millis(50..1000) } else { dice.millis(1000..9000) });
-        // Its tasks end at their next turn.
+        // Let the agent's tasks end, which they do when they are next scheduled.
         pause_for(Duration::from_millis(10)).await;
         if let Some(next) = next {
             std::mem::replace(&mut machine, Arc::new(next)).lose_power();

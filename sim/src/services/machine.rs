@@ -1,4 +1,5 @@
-//! A host whose processes are entries in the record. Each says when it ends, whether or not an agent is looking.
+//! A fake machine for an agent. Its processes are entries in the record, and each holds its own end time, so it ends
+//! even if no agent is watching.
 
 use std::collections::BTreeMap;
 use std::net::SocketAddr;
@@ -24,24 +25,24 @@ use super::{record, tree};
 use crate::env::runtime::{Sim, dice, elapsed, pause_for};
 use crate::journal::{self, Path};
 
-/// Long enough for an update to be over.
+/// How long a `late` command runs before it crashes. An update is over by then.
 const LATE_CRASH_TIME: Duration = Duration::from_secs(4);
 const FOR_EVER: Duration = Duration::from_secs(1 << 20);
 
-/// One boot of one machine.
+/// One boot of one fake machine.
 pub struct FakeMachine {
-    /// Of its agent's folder.
+    /// The id in the agent's data folder.
     pub id: Arc<str>,
     pub number: usize,
     boot: u64,
-    /// Each with the position of its latest process in the record.
+    /// The runs that the agent has remembered, each with the index of its latest process in the record.
     runs: Mutex<BTreeMap<Place, (Run, Option<usize>)>>,
-    /// Of each run's latest process, by the true clock. A run whose runner has been killed has none.
+    /// The watchdog of each run's latest process, on the true clock. A run whose runner has been killed has none.
     watchdogs: Mutex<BTreeMap<Place, Watchdog>>,
     survivors: Mutex<Survivors>,
-    /// How much longer than its agent means it, by a slow clock, its watchdogs take.
+    /// The factor by which a slow clock makes the watchdogs take longer than the agent intends.
     slowness: f64,
-    /// Another program listens on the fixed port.
+    /// Whether an unrelated program listens on the fixed port.
     is_port_occupied: Mutex<bool>,
 }
 
@@ -53,7 +54,7 @@ impl FakeMachine {
         Self { id, number, boot, runs, watchdogs, survivors, slowness, is_port_occupied }
     }
 
-    /// Another boot on a copy of its folder: its own after a power cut, or a clone's.
+    /// A new boot with a copy of this machine's agent folder: the same machine after a power cut, or a clone.
     pub fn copy(&self) -> Self {
         let runs = self.runs.lock().iter().map(|(place, (run, at))| (place.clone(), (run.clone(), *at))).collect();
         Self { id: self.id.clone(), runs: Mutex::new(runs), ..Self::new(self.number) }
@@ -67,7 +68,7 @@ impl FakeMachine {
         self.for_each_live(|process| (process.ends, process.finishes) = (elapsed(), elapsed()));
     }
 
-    /// It gets the port unless a process listens there already.
+    /// Makes an unrelated program take or release the fixed port. It cannot take a port that an instance listens on.
     pub fn set_port_occupied(&self, is_there: bool) {
         let mut is_free = true;
         self.for_each_live(|process| is_free &= process.port != FIXED_PORT || process.listens_from > elapsed());
@@ -81,8 +82,8 @@ impl FakeMachine {
         }
     }
 
-    /// Kills the runner of one instance, which then goes on unwatched. Only one without a deadline is chosen, since no
-    /// promise about deadlines survives this.
+    /// Kills the runner of one instance, which keeps running unsupervised. Only an instance without a deadline is
+    /// chosen, since no guarantee about deadlines survives this.
     pub fn kill_a_runner(&self) {
         let has_no_deadline = |watchdog: &Watchdog| watchdog.deadline() > elapsed() + FOR_EVER / 2;
         let mut watchdogs = self.watchdogs.lock();
@@ -97,7 +98,8 @@ impl FakeMachine {
         self.with_live(place, |_| ()).is_some()
     }
 
-    /// As a search of `/proc` does, it also kills what it finds without a runner.
+    /// Looks for the runner and the instance of `place`. Like the real search of `/proc`, it kills an
+    /// instance that has no runner.
     fn search(&self, place: &Place) -> Found {
         let is_alive = self.is_alive(place);
         let found = Found { runner: is_alive && self.watchdogs.lock().contains_key(place), instance: is_alive };
@@ -135,7 +137,7 @@ impl FakeMachine {
     }
 }
 
-/// It goes on for a while as if nothing were wrong.
+/// Makes a process fail to bind its port. It keeps running for a while, without ever listening.
 fn lose_the_port(process: &mut Process) {
     process.listens_from = Duration::MAX;
     process.finishes = process.finishes.min(elapsed() + Duration::from_secs(8));

@@ -1,4 +1,4 @@
-//! Real agents on fake machines, and an owner who keeps changing what they run.
+//! The services workload: production agents on fake machines, and an operator who keeps changing the services.
 
 pub mod check;
 mod hosts;
@@ -25,17 +25,17 @@ use crate::journal::{self, Path};
 use crate::probes::{RECOVERY_MAX, all_keys};
 use crate::workload::Workload;
 
-/// It also has to stay so for this long, with no write.
+/// How long the services must stay converged, without any write.
 const STEADY_TIME: Duration = Duration::from_millis(1500);
 
 fn record<T>(action: impl FnOnce(&mut Record) -> T) -> T {
     journal::with(|journal| action(&mut journal.services))
 }
 
-/// Dropping it ends the agents and the owner.
+/// The running agents and their operator. Dropping this stops them.
 pub struct ServicesWorkload {
     faults_ended: FaultsEnded,
-    /// The owner, with its random calls.
+    /// Resolves once the operator has finished its random calls.
     has_finished: oneshot::Receiver<()>,
     _tasks: Vec<OwnedTask>,
 }
@@ -61,7 +61,7 @@ impl ServicesWorkload {
             (ServiceOperator::new(&self.faults_ended), "the owner's calls did not get through".to_owned());
         let story = async {
             (&mut self.has_finished).await.ok();
-            // A call that it gave up on may still be on its way through a member.
+            // A call that the operator gave up on may still be in flight in a member.
             pause_for(Duration::from_secs(1)).await;
             let wanted = owner.declare_final_state().await;
             settle(workload, &wanted, &mut complaint).await;

@@ -1,4 +1,4 @@
-//! Someone who applies, scales, stops, drains and locks at random, and now and then reaches for etcdctl.
+//! A simulated operator who applies, scales, stops, drains and locks at random, and sometimes edits the keys directly.
 
 use std::time::Duration;
 
@@ -30,7 +30,7 @@ pub struct ServiceOperator {
     faults_ended: FaultsEnded,
 }
 
-/// Without this, stops are slow. A cluster that has members of version 1 refuses it.
+/// A spec line that makes instances stop sooner. A cluster with members of protocol version 1 refuses it.
 const SHORT_DELAY: &str = "shutdown_delay = 0.3\n";
 
 fn spec(
@@ -77,13 +77,14 @@ impl ServiceOperator {
         }
     }
 
-    /// The operator's last alarm can take effect after the storm has ended. Only that one is disarmed.
+    /// Disarms the membership operator's alarm, and no other, then waits before a retry. That operator's last alarm can
+    /// take effect after the fault phase has ended.
     async fn prepare_to_retry(&self) {
         self.attempt(methods::ALARM, operator::alarm_request(AlarmAction::Deactivate)).await;
         pause_for(RETRY_INTERVAL).await;
     }
 
-    /// Returns once all is calm, and its last call has ended.
+    /// Makes random calls. Returns once faults have ended and the last call has finished.
     pub async fn make_random_calls(self) {
         for service in SERVICES {
             self.apply(service, "good").await;
@@ -100,7 +101,7 @@ impl ServiceOperator {
                     self.attempt(methods::CONTROL, control(service, action)).await;
                 }
                 12..15 => self.attempt(methods::SET_LOCK, SetLockRequest { unlock: true }).await,
-                // So that the lock lands while the scheduler is at work.
+                // Set the lock together with a scale, so that it lands while the scheduler is at work.
                 15 | 16 => {
                     let lock = async {
                         pause_for(dice(|dice| dice.millis(0..40))).await;
@@ -150,7 +151,7 @@ impl ServiceOperator {
         self.call_until_answered(methods::CONTROL, control(service, "restart")).await;
     }
 
-    /// Records the verdict, and returns whether it was a success.
+    /// Runs `service wait`, records its result, and returns whether it succeeded. `None` if it gave no result.
     pub async fn wait(&self, service: &'static str, timeout: Duration) -> Option<bool> {
         let (asked, request) = (elapsed(), WaitRequest { name: service.to_owned(), ..WaitRequest::default() });
         let outcome = match self.program_link.client.wait_for_service(request, Some(timeout), |_| {}).await {
@@ -188,7 +189,7 @@ impl ServiceOperator {
         self.call_until_answered(methods::SET_LOCK, SetLockRequest { unlock: !is_on }).await;
     }
 
-    /// Takes back all that holds anything up, and declares what is to run in the end.
+    /// Releases the service lock and all drains, then applies and starts the services that must run in the end.
     pub async fn declare_final_state(&self) -> Vec<ExpectedService> {
         self.set_lock(false).await;
         let drains =

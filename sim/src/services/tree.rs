@@ -1,4 +1,4 @@
-//! What a fake process has forked, and which of that the watchdog's choice of signals would miss.
+//! Generates a random process tree for an instance, to test which processes the watchdog's signals reach.
 
 use quorate_state::services::supervision::process_tree::{Pid, Process, Target, descendants, targets};
 
@@ -8,7 +8,8 @@ use crate::journal::{self, Path};
 const WATCHDOG: Pid = 10;
 const COMMAND: Pid = 11;
 
-/// Returns how many of the command's processes would be left, and how many others would be hit.
+/// Generates a process tree and picks the watchdog's signal targets. Returns how many of the command's processes they
+/// miss, and how many unrelated processes they hit.
 pub fn draw_and_signal() -> (usize, usize) {
     let others = [(1, 0, 1), (5, 1, WATCHDOG), (WATCHDOG, 5, WATCHDOG), (99, 1, 99)];
     let others = others.map(|(pid, parent, group)| Process { pid, parent, group });

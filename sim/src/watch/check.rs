@@ -1,4 +1,4 @@
-//! A watch delivers exactly the truth from its start: in order, once, in whole revisions and with no gap.
+//! Checks that a watch delivers exactly the true history from its start: in order, once, in whole revisions, no gaps.
 
 use std::time::Duration;
 
@@ -50,7 +50,7 @@ fn check_session(session: &WatchSession, history: &History, truth: &AppliedChang
     };
     let owed = truth.changes().filter(|&(revision, _)| revision >= start).flat_map(|(_, change)| &change.kvs);
     let mut owed = owed.filter(wanted).peekable();
-    // The client may take all up to here as delivered.
+    // The revision through which the client may assume that all events have been delivered.
     let mut through = start - 1;
     check_header(created, owed.peek()).map_err(|problem| (*created_at, problem))?;
 
@@ -100,7 +100,7 @@ fn check_session(session: &WatchSession, history: &History, truth: &AppliedChang
     Ok(())
 }
 
-/// Clients resume from a header.
+/// Checks that the response's header is not ahead of the next undelivered event, since clients resume from headers.
 fn check_header(response: &WatchResponse, next: Option<&&KeyValue>) -> Result<(), String> {
     let named = response.header.unwrap_or_default().revision;
     match next {
@@ -111,7 +111,7 @@ fn check_header(response: &WatchResponse, next: Option<&&KeyValue>) -> Result<()
     }
 }
 
-/// The previous value may be missing only where a compaction can have removed it.
+/// Whether the event has the right type and previous value. That may be missing only if compaction could remove it.
 fn describes(
     event: &Event,
     kv: &KeyValue,

@@ -1,4 +1,4 @@
-//! Watchers, and their checker.
+//! The watch workload, and its checker.
 
 pub(crate) mod check;
 pub(crate) mod workload;

@@ -16,10 +16,11 @@ use crate::workload::{Client, ProxyWatch, Target, WatchSession};
 
 /// After this long without a response the client asks for progress, and after twice as long it reconnects.
 const SILENCE: Duration = Duration::from_millis(700);
-/// A proxy's client stays for longer, so that the proxy has to resume for it.
+/// How many `SILENCE` periods a proxy's client waits before it reconnects. It waits longer than a direct client, so
+/// that the proxy has to resume the watch for it.
 const PROXY_SILENCES: usize = 12;
 
-/// What watches must agree on to be shared.
+/// Chooses the parts of a watch request that must be equal for the proxy to share the watch.
 pub(crate) fn topic(dice: &mut Dice) -> WatchCreateRequest {
     let RangeRequest { key, range_end, .. } = prefix(dice.pick(&["", "r/", "r/0/", "l/"]));
     WatchCreateRequest {
@@ -56,7 +57,7 @@ pub(crate) async fn run<T: Target>(
     }
 }
 
-/// Moves the request's start along. Returns whether the watch was created.
+/// Follows one watch on one connection, and advances `request.start_revision`. Returns whether the watch was created.
 async fn follow<T: Target>(
     client: &mut Client<T>,
     request: &mut WatchCreateRequest,

@@ -44,15 +44,16 @@ calls! {
     MoveLeader(MoveLeaderRequest) -> MoveLeaderResponse;
 }
 
+/// Why a call did not succeed: it was refused, or its outcome is unknown.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub enum Failure {
-    /// The client may take it that nothing happened.
+    /// The request was refused, so the client may assume that it had no effect.
     Refused(String),
     Unknown(String),
 }
 
 impl Failure {
-    /// Reads a gRPC status as clients do. "No leader" is given only before anything is proposed.
+    /// Classifies a gRPC status as clients do. "No leader" is a refusal, since it comes only before any proposal.
     pub fn from_status(code: i32, message: String) -> Self {
         const DEFINITE_CODES: [i32; 5] = [3, 5, 8, 9, 11];
         let definite = DEFINITE_CODES.contains(&code)
@@ -62,7 +63,7 @@ impl Failure {
 }
 
 impl Call {
-    /// The value that tells this write from all others.
+    /// The value that this call writes, which is unique and so identifies the write.
     pub fn value_written(&self) -> Option<&Bytes> {
         match self {
             Call::Put(put) => Some(&put.value),
@@ -79,12 +80,13 @@ impl Call {
     }
 }
 
+/// One call by a client, with its times and its result.
 #[derive(Clone, Debug)]
 pub struct Operation {
     pub client: usize,
     pub member: usize,
     pub call: Call,
-    /// For the operations whose order is searched for.
+    /// Set for the operations that the linearizability checker puts in order.
     pub intent: Option<(Pair, Intent)>,
     pub began: Duration,
     pub ended: Duration,
@@ -93,7 +95,7 @@ pub struct Operation {
 
 impl Operation {
     pub fn revision(&self) -> Option<Revision> {
-        // Answers about members have none.
+        // Responses about members carry no revision.
         let has_one = !matches!(
             self.call,
             Call::Add(_)
@@ -106,7 +108,7 @@ impl Operation {
         self.result.as_ref().ok().filter(|_| has_one).map(|answer| answer.header().revision)
     }
 
-    /// The revision that the client was told it made.
+    /// The revision that the operation created according to its response, if it wrote anything.
     pub fn revision_written(&self) -> Option<Revision> {
         self.revision().filter(|_| match &self.result {
             Ok(Answer::Put(_)) => true,
@@ -141,21 +143,22 @@ impl fmt::Display for Operation {
 /// One watch on one connection.
 #[derive(Clone, Debug)]
 pub struct WatchSession {
-    /// `None` for the proxy.
+    /// The member that serves the watch, or `None` for the proxy.
     pub member: Option<usize>,
     pub began: Duration,
     pub request: WatchCreateRequest,
-    /// It goes on from where an earlier session broke off.
+    /// Whether this watch continues from where an earlier one broke off.
     pub resumed: bool,
     pub responses: Vec<(Duration, WatchResponse)>,
 }
 
+/// Every call and watch of a workload's clients.
 #[derive(Clone, Debug, Default)]
 pub struct History {
-    /// In the order in which they began.
+    /// Every call, in the order in which they began.
     pub operations: Vec<Operation>,
     pub watches: Vec<WatchSession>,
-    /// When each compaction was asked for, by a client or by the retention.
+    /// The time and revision of each compaction that a client or the retention setting asked for.
     compactions: Vec<(Duration, Revision)>,
     clients: usize,
 }
@@ -192,15 +195,16 @@ impl History {
         self.compactions.push((from, revision));
     }
 
-    /// No member can have compacted further than this at `time`.
+    /// The highest revision whose compaction was asked for by `time`. No member may have compacted further.
     pub fn compaction_asked_by(&self, time: Duration) -> Revision {
         self.compactions.iter().filter(|&&(at, _)| at <= time).map(|&(_, revision)| revision).max().unwrap_or(0)
     }
 }
 
-/// The number of a pair of registers.
+/// The index of a pair of keys, each of which the workload uses as a register.
 pub type Pair = usize;
 
+/// An operation on a pair of keys, as the linearizability checker models it.
 #[derive(Clone, Debug)]
 pub enum Intent {
     Read,

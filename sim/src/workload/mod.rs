@@ -1,4 +1,4 @@
-//! Clients that load a cluster and write down all they see. They run on simulated members and on real ones.
+//! Clients that put load on a cluster and record all that they see. They run against simulated and real members.
 
 mod history;
 pub mod start;
@@ -19,28 +19,28 @@ pub use self::history::{Answer, Call, Failure, History, Intent, Operation, Pair,
 use crate::Revision;
 use crate::dice::Dice;
 
-/// The way to a cluster's members, which are numbered from zero.
+/// The cluster that a workload runs against. Its members are numbered from zero.
 pub trait Target: Clone + Send + Sync + 'static {
     type Runtime: Runtime;
 
     fn members(&self) -> usize;
     /// The time since the run began.
     fn now(&self) -> Duration;
-    /// May never resolve.
+    /// Sends one call to a member. The future may never resolve.
     fn call(&self, member: usize, call: Call) -> impl Future<Output = Result<Answer, Failure>> + Send;
-    /// Ends when the connection does.
+    /// Opens a watch stream on a member. The stream ends when the connection does.
     fn watch(
         &self,
         member: usize,
         requests: impl Stream<Item = WatchRequest> + Send + Unpin + 'static,
     ) -> BoxStream<'static, WatchResponse>;
-    /// Starts a proxy in front of all the members, if there is a way to.
+    /// Starts a proxy in front of all the members, if this target supports one.
     fn proxy(&self) -> Option<ProxyWatch> {
         None
     }
 }
 
-/// Opens a watch stream on a proxy.
+/// A function that opens a watch stream on a proxy.
 pub type ProxyWatch = Arc<dyn Fn(BoxStream<'static, WatchRequest>) -> BoxStream<'static, WatchResponse> + Send + Sync>;
 
 /// How many clients of each kind there are, and how they behave.
@@ -49,7 +49,7 @@ pub struct Mix {
     pub register_clients: usize,
     pub register_pairs: usize,
     pub watch_clients: usize,
-    /// They watch the same keys through one proxy.
+    /// The number of clients that watch the same keys through one proxy.
     pub proxied_watch_clients: usize,
     pub lease_clients: usize,
     pub compacts: bool,
@@ -77,7 +77,7 @@ impl Mix {
 pub(crate) enum Phase {
     #[default]
     Working,
-    /// Only watches go on.
+    /// Clients start no new calls, and only watches continue.
     Quiet,
     Over,
 }
@@ -88,7 +88,7 @@ pub(crate) struct Shared {
     pub(crate) phase: Signal<Phase>,
     /// The highest revision that any client has been shown.
     pub(crate) latest_revision: Mutex<Revision>,
-    /// How far each watching client has come.
+    /// For each watching client, the revision through which it has received all events.
     pub(crate) watched_through: Signal<Vec<Revision>>,
     working: Signal<usize>,
 }
@@ -108,13 +108,13 @@ impl<T: Target> Workload<T> {
         Client { id, member: dice.below(self.target.members()), dice, writes: 0, workload: self.clone() }
     }
 
-    /// Has clients start nothing new, and waits for what they have started. Watches go on.
+    /// Tells the clients to start no new calls, and waits for those in flight. Watches continue.
     pub async fn finish_calls(&self) {
         self.shared.phase.update(|phase| *phase = Phase::Quiet);
         self.shared.working.wait_until(|&clients| clients == 0).await;
     }
 
-    /// Resolves once every watching client knows that it has seen all up to `revision`.
+    /// Resolves once every watching client knows that it has received all events through `revision`.
     pub async fn watches_reach(&self, revision: Revision) {
         self.shared.watched_through.wait_until(|all| all.iter().all(|&through| through >= revision)).await;
     }
@@ -137,9 +137,10 @@ impl<T: Target> Workload<T> {
     }
 }
 
+/// One client of a workload. Its calls are recorded in the history.
 pub struct Client<T> {
     pub(crate) id: usize,
-    /// The member that it talks to.
+    /// The member that the client sends its calls to.
     pub member: usize,
     pub(crate) dice: Dice,
     writes: u64,
@@ -151,14 +152,14 @@ impl<T: Target> Client<T> {
         self.perform(call, None).await
     }
 
-    /// A value that no other write has.
+    /// Returns a value that no other write uses.
     pub fn fresh_value(&mut self) -> Bytes {
         self.writes += 1;
         let padding = if self.dice.percent(30) { self.dice.below(self.workload.mix.value_bytes_max) } else { 0 };
         format!("{}.{}{}", self.id, self.writes, "_".repeat(padding)).into()
     }
 
-    /// The operation is in the history from its start, so one that a run cuts short counts as unknown.
+    /// Makes a call and records it. It is recorded at its start, so if the run ends first, its outcome is unknown.
     pub(crate) async fn perform(&mut self, call: Call, intent: Option<(Pair, Intent)>) -> Result<Answer, Failure> {
         let Workload { target, mix, shared } = &self.workload;
         let at = shared.history.lock().begin(self.id, self.member, call.clone(), intent, target.now());
@@ -182,7 +183,7 @@ impl<T: Target> Client<T> {
         self.member = self.dice.below(self.workload.target.members());
     }
 
-    /// Cut short when the work ends.
+    /// Sleeps for about `typical`, or until the clients are told to stop.
     pub(crate) async fn rest(&mut self, typical: Duration) {
         let ended = self.workload.shared.phase.wait_until(|&phase| phase > Phase::Working);
         within::<T::Runtime, _>(self.dice.around(typical), ended).await;

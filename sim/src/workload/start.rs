@@ -35,7 +35,7 @@ impl<T: Target> Workload<T> {
     }
 }
 
-/// Compacts, and compares the members' hashes.
+/// A client that compacts the history, and fetches members' hashes for the checker to compare.
 async fn maintain<T: Target>(mut client: Client<T>) {
     while client.is_working() {
         client.rest(Duration::from_secs(2)).await;

@@ -1,4 +1,4 @@
-//! A client that pipelines requests, keeps its watches, and takes its session from member to member.
+//! A ZooKeeper client that pipelines requests, restores its watches, and moves its session from member to member.
 
 use std::collections::{BTreeSet, VecDeque};
 use std::sync::Arc;
@@ -24,11 +24,12 @@ use crate::env::runtime::{Sim, dice, elapsed, pause_for};
 const PATHS: [&str; 7] = ["/a", "/a", "/b", "/a/x", "/a/y", "/b/x", UNREADABLE];
 pub const BUSY_REST_MS_MAX: u64 = 700;
 
+/// A client's session timeout, share of writes and pace.
 #[derive(Clone, Copy)]
 pub struct Behavior {
     pub timeout_ms: i32,
     pub write_percent: u64,
-    /// Between two bursts of requests, during the storm.
+    /// The longest pause between two bursts of requests, until faults have ended.
     pub rest_ms_max: u64,
 }
 
@@ -48,7 +49,7 @@ struct Client {
     faults_ended: FaultsEnded,
 }
 
-/// Once all is calm, it syncs one last time and abandons its session.
+/// Runs one client. Once faults have ended, it syncs one last time and abandons its session.
 pub async fn run(number: usize, behavior: Behavior, faults_ended: FaultsEnded) {
     let mut client = Client { number, behavior, writes: 0, session: Session::default(), faults_ended };
     loop {
@@ -61,7 +62,7 @@ pub async fn run(number: usize, behavior: Behavior, faults_ended: FaultsEnded) {
                 return;
             }
         }
-        // Now and then it stays away until about when the session runs out.
+        // Sometimes stay disconnected until about when the session expires.
         let is_stormy = !client.faults_ended.get();
         pause_for(dice(
             |dice| if is_stormy && dice.percent(8) { dice.millis(1000..3500) } else { dice.millis(1..150) },
@@ -112,7 +113,7 @@ impl Client {
     ) -> Result<(), Loss> {
         let (mut unanswered, mut burst) = (VecDeque::new(), vec![self.old_watches().into()]);
         let is_last = self.faults_ended.get();
-        // One that seldom asks has its news from a watch on everything.
+        // A client that seldom sends requests learns of changes through a recursive watch on the root.
         let everything = Read::AddWatch { path: "/".to_owned(), mode: watch::MODE_RECURSIVE };
         burst.extend((self.behavior.rest_ms_max > BUSY_REST_MS_MAX).then(|| everything.into()));
         burst.extend(is_last.then(|| Request::Sync("/".to_owned())));

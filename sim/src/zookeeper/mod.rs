@@ -1,4 +1,4 @@
-//! Clients of ZooKeeper's protocol, and a detector of the masters that they stand for.
+//! The ZooKeeper workload: clients that also register as Mesos masters, and a detector that follows the masters.
 
 pub mod check;
 mod client;
@@ -29,11 +29,11 @@ pub const ELECTION: &str = "/masters";
 /// Nobody may read the znodes whose paths begin with this.
 pub const UNREADABLE: &str = "/a/z";
 const CLIENTS: [Behavior; 4] = [
-    // One that never writes is never held up by a write.
+    // This client never writes, so no write ever holds it up.
     Behavior { timeout_ms: 1500, write_percent: 0, rest_ms_max: BUSY_REST_MS_MAX },
     Behavior { timeout_ms: 3000, write_percent: 50, rest_ms_max: BUSY_REST_MS_MAX },
     Behavior { timeout_ms: 1500, write_percent: 70, rest_ms_max: BUSY_REST_MS_MAX },
-    // This one stays connected while its member is cut off, and then sent a snapshot.
+    // This client stays connected while its member is cut off, and then while that member is sent a snapshot.
     Behavior { timeout_ms: 40_000, write_percent: 0, rest_ms_max: 8000 },
 ];
 
@@ -41,7 +41,7 @@ fn record<T>(action: impl FnOnce(&mut Record) -> T) -> T {
     journal::with(|journal| action(&mut journal.znodes))
 }
 
-/// Dropping it ends them all.
+/// The running ZooKeeper clients and their detector. Dropping this stops them all.
 pub struct ZooKeeperClients {
     faults_ended: FaultsEnded,
     have_finished: Arc<Signal<bool>>,

@@ -20,6 +20,7 @@ use crate::journal;
 const RETRANSMISSION: Duration = Duration::from_millis(300);
 const WINDOW_BYTES: usize = 2048;
 
+/// Dials the simulated members' ZooKeeper ports.
 pub struct SimDial;
 
 impl Dial for SimDial {
@@ -56,7 +57,7 @@ async fn cross(from: End, to: End) {
     }
 }
 
-/// Bytes arrive in order, late, and cut anywhere.
+/// Carries one direction of a connection. Bytes arrive in order, delayed, and split at any point.
 async fn carry(
     mut source: ReadHalf<DuplexStream>,
     mut sink: WriteHalf<DuplexStream>,
@@ -68,7 +69,7 @@ async fn carry(
         let wanted = dice(|dice| if dice.percent(5) { 1 + dice.below(40) } else { WINDOW_BYTES });
         let length = source.read(&mut buffer[..wanted]).await.unwrap_or(0);
         cross(from, to).await;
-        // Nothing comes from a machine that has no power, not even word that the connection is gone.
+        // A machine without power sends nothing, not even a connection reset.
         while machine(host, |machine| machine.is_powered_off()) {
             pause_for(RETRANSMISSION).await;
         }

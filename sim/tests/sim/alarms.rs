@@ -1,4 +1,4 @@
-//! Disks with a capacity, and history that gives way to the quota.
+//! Scenarios with disks of limited capacity, and with history that is compacted to stay under the quota.
 
 use std::time::Duration;
 
@@ -25,7 +25,7 @@ fn value(round: usize, number: usize) -> String {
     format!("{:VALUE_BYTES$}", format!("{round} {number}"))
 }
 
-/// Returns how many values were taken.
+/// Puts values until NOSPACE refuses one. Returns how many were accepted.
 async fn put_until_refused(sim: &TestCluster, round: usize) -> usize {
     for number in 0..1000 {
         match sim.put(sim.leader, "key", value(round, number)).await {
@@ -43,7 +43,7 @@ async fn delete_and_compact(sim: &TestCluster) {
     wait(3000).await;
 }
 
-/// A member wrote until its disk was full. Here that is a stop without cause.
+/// Regression: a member wrote until its disk was full, which the simulator reports as a stop without cause.
 #[test]
 fn the_smallest_disk_sets_the_quota_again_and_again() {
     run_story(setup(512 << 10), async |sim| {
@@ -85,7 +85,7 @@ fn seeds_with_a_crowded_disk_are_clean() {
     }
 }
 
-/// The first host to join cut everyone's history to an hour, however much of the quota was free.
+/// Regression: the first host to register cut all history to an hour, however much of the quota was free.
 #[test]
 fn hosts_cost_history_only_near_the_quota() {
     let (mut setup, kept) = (Setup::plain(1), Duration::from_secs(2));

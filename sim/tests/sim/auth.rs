@@ -1,4 +1,4 @@
-//! Users read, watch and write while root takes their rights away and gives them back.
+//! Users read, watch and write while root revokes their permissions and grants them again.
 
 use std::pin::pin;
 use std::sync::{Arc, Mutex};
@@ -21,9 +21,9 @@ use quorate_state::proto::etcd::*;
 use crate::support::direct_calls::{ask, call, call_until_answered, rest, run_under_faults, seeds};
 use crate::support::wait;
 
-/// Each has a role of the same name.
+/// The users other than root. Each has a role of the same name.
 const USERS: [&str; 2] = ["ann", "bob"];
-/// Any role may be given any of these.
+/// The keys in use. Any role may be granted any of them.
 const KEYS: [&str; 2] = ["a", "b"];
 const PASSWORD: &str = "sesame";
 
@@ -67,7 +67,7 @@ fn own_role(name: &str) -> AuthUserGrantRoleRequest {
     AuthUserGrantRoleRequest { user: name.into(), role: name.into() }
 }
 
-/// A first try that timed out may have made a repeat fail, so the verdicts do not matter.
+/// Creates the users and roles, and enables auth. Errors are ignored: a retry can fail if a timed-out try took effect.
 async fn enable_auth() {
     let anyone = Caller::default();
     for name in ["root", USERS[0], USERS[1]] {
@@ -93,7 +93,7 @@ impl Session {
         }
     }
 
-    /// It tries a dead token a few times more, in case some member still takes it.
+    /// Logs in and calls `act` repeatedly. An invalid token is tried a few more times, in case a member still takes it.
     async fn repeat(user: &'static str, rest_ms: u64, act: impl AsyncFn(&Self) -> Result<(), ApiError>) {
         loop {
             let session = Self::open(user).await;
@@ -145,7 +145,7 @@ impl Session {
         let (key, serializable) = (any_key(), dice(|dice| dice.percent(50)));
         let request = RangeRequest { key: key.clone(), serializable, ..Default::default() };
         let at = revision(call!(self.caller, kv.range(request)).await?.header);
-        // A member that lags may not know yet that auth is on, but then it has no key to show.
+        // A lagging member may not know yet that auth is on, but then it has no key to show either.
         evidence.lock().unwrap().contacts.extend((at > 1).then(|| self.contact(key, (at, at))));
         Ok(())
     }
@@ -183,7 +183,7 @@ impl Session {
 fn story(seed: u64) -> Observations {
     let evidence = &Shared::default();
     let work = async || {
-        // Root's own puts move the revision, which dates the changes of rights.
+        // Root's own puts advance the revision, by which the changes of permissions are dated.
         let root = futures_util::future::join(
             Session::repeat("root", 600, async |root| root.administer().await),
             Session::repeat("root", 200, async |root| root.put(evidence).await),

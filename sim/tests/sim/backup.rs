@@ -1,4 +1,4 @@
-//! No number is given out twice, and no empty cluster is founded, after a restore or `--force-new-cluster`.
+//! After a restore or `--force-new-cluster`, no revision or zxid is used twice, and no empty cluster is founded.
 
 use quorate_sim::backup;
 use quorate_sim::backup::check::Numbers;

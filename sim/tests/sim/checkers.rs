@@ -1,4 +1,4 @@
-//! Each checker is shown a true history with one lie put in.
+//! Each checker must fail on the history of a correct run that has been altered in one place.
 
 use std::sync::LazyLock;
 use std::time::Duration;
@@ -37,7 +37,7 @@ fn last(history: &mut History, wanted: impl Fn(&Operation) -> bool) -> &mut Oper
     history.operations.iter_mut().rev().find(|operation| operation.result.is_ok() && wanted(operation)).unwrap()
 }
 
-/// Gives a late read the answer of an early one of its kind on the same member.
+/// Makes a read stale: gives the last operation that matches `wanted` the response of the first one.
 fn make_stale(history: &mut History, wanted: impl Fn(&Operation) -> bool) {
     let late = last(history, &wanted).clone();
     let early = history.operations.iter().find(|early| wanted(early) && early.result.is_ok()).unwrap().clone();
@@ -48,7 +48,7 @@ fn is_register_read(operation: &Operation) -> bool {
     matches!(operation.intent, Some((_, Intent::Read)))
 }
 
-/// The responses of a watch that has events in at least three.
+/// The responses of a watch that has events in more than three of them, and the index of the second with events.
 fn responses(history: &mut History) -> (&mut Vec<(Duration, WatchResponse)>, usize) {
     let with_events = |responses: &[(Duration, WatchResponse)]| -> Vec<usize> {
         (0..responses.len()).filter(|&at| !responses[at].1.events.is_empty()).collect()

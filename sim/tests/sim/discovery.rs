@@ -1,4 +1,4 @@
-//! The checkers of programs on the real client are shown a true record with one lie put in.
+//! The service discovery checkers must fail on the record of a correct run that has been altered in one place.
 
 use std::sync::LazyLock;
 use std::time::Duration;

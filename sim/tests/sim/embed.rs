@@ -1,4 +1,4 @@
-//! An embedder's mistakes are found.
+//! `Simulation` finds the bugs in an embedder's state machine.
 
 use std::sync::atomic::{AtomicU64, Ordering};
 

@@ -1,4 +1,4 @@
-//! A write is acknowledged only when it is safe, takes effect at most once, and has one verdict everywhere.
+//! A write is acknowledged only once it is durable, takes effect at most once, and has the same result on every member.
 
 use std::time::Duration;
 
@@ -124,8 +124,8 @@ fn a_write_hidden_in_a_snapshot_is_not_sent_again() {
     });
 }
 
-/// After a failed sync Linux shows the data and takes it for clean. A member that restarted, acknowledged that write
-/// as part of its log and only synced again would lose it with the power.
+/// After a failed sync, Linux keeps the data in the page cache and marks it clean. A member that restarted, counted
+/// that write as part of its log and only synced again would lose it at a power cut.
 #[test]
 fn a_failed_sync_stops_the_member_and_is_not_trusted_afterwards() {
     run_story(Setup::plain(1), async |test| {

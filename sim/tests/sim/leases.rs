@@ -1,4 +1,4 @@
-//! Lease time belongs to the cluster, and not to any one leader.
+//! A lease's remaining time is cluster state, and does not depend on any one leader.
 
 use std::time::Duration;
 

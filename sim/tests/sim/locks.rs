@@ -1,4 +1,4 @@
-//! Contenders lock and campaign on one name. They hang up, ask again elsewhere with the same lease, and let leases end.
+//! Contenders lock and campaign on one name. They cancel, retry elsewhere with the same lease, and let leases expire.
 
 use std::sync::Mutex;
 use std::time::Duration;
@@ -17,14 +17,14 @@ use quorate_state::proto::lock::{LockRequest, UnlockRequest};
 use crate::support::direct_calls::{call, call_until_answered, rest, run_under_faults, seeds};
 
 const CONTENDERS: i64 = 4;
-/// It outlasts the story.
+/// A lease TTL, in seconds, that outlasts the scenario.
 const LONG_TTL: i64 = 600;
 
 #[derive(Clone, Debug)]
 struct LockHold {
     key: Bytes,
     granted_at: Revision,
-    /// From the grant until the holder began to let go, unless its lease was short enough to end sooner.
+    /// The time from the grant until the holder began to unlock. `None` if its lease was short enough to expire sooner.
     held: Option<(Duration, Duration)>,
 }
 
@@ -49,7 +49,7 @@ async fn acquire(lease: i64) -> Result<(Bytes, Revision), ApiError> {
     Ok((key, header.expect("every response has a header").revision))
 }
 
-/// Each round has a lease of its own, so a release that lands late cannot end a later turn.
+/// Takes and releases the lock repeatedly. Each round has its own lease, so a late release cannot end a later hold.
 async fn contend(contender: i64, evidence: &Mutex<Observations>) {
     let anyone = Caller::default();
     for id in contender * 1000.. {

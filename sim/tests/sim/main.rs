@@ -1,5 +1,5 @@
-//! The simulator's tests: a fixed set of seeds, directed stories about the safety rules, and proof that the checkers
-//! can fail.
+//! The simulator's tests: a fixed set of seeds, scripted scenarios for the safety rules, and proof that
+//! the checkers can fail.
 
 mod alarms;
 mod auth;

@@ -1,4 +1,4 @@
-//! Only members are listened to, and they need no help to recognise each other.
+//! Members accept peer messages only from other members, and need no help to authenticate each other.
 
 use std::time::Duration;
 
@@ -17,7 +17,7 @@ fn version_of(host: usize) -> u32 {
     cluster::disk(host).stored_record().unwrap().cluster_version
 }
 
-/// Whoever had seen one frame, or had only sent a greeting, could propose, call an election or stop a member.
+/// Regression: anyone who had seen a frame, or only sent a hello message, could propose, campaign or stop a member.
 #[test]
 fn an_outsider_who_has_overheard_everything_changes_nothing() {
     for members in [1, 3] {
@@ -36,7 +36,7 @@ fn an_outsider_who_has_overheard_everything_changes_nothing() {
     }
 }
 
-/// The first to claim a founder's id was recorded as that founder, and the true one was then refused as wiped.
+/// Regression: the first to claim a founding member's id was recorded, and the real member was then refused as wiped.
 #[test]
 fn an_outsider_cannot_take_the_place_of_a_founder_that_has_yet_to_start() {
     for late in 0..3 {
@@ -61,7 +61,7 @@ fn a_member_follows_a_leader_that_has_never_met_any_member_that_it_knows() {
     run_story(Setup { spares: 3, ..Setup::plain(6) }, async |test| {
         let sleeper = test.followers[0];
         inject(&[sleeper], Kind::crash(CrashKind::Killed)).await;
-        // Each newcomer takes the place of an older member, and the last joins after all founders but one have left.
+        // Each new member replaces an older one, and the last joins after all founding members but one have left.
         for (through, newcomer, leaver) in [(test.leader, 3, test.followers[1]), (3, 4, test.leader), (4, 5, 3)] {
             let add = MemberAddRequest { peer_ur_ls: vec![peer_url(newcomer, 0)], is_learner: false };
             test.call(through, Call::Add(add)).await.unwrap();
@@ -80,7 +80,7 @@ fn a_member_follows_a_leader_that_has_never_met_any_member_that_it_knows() {
     });
 }
 
-/// As in a rolling upgrade. A member of protocol 1 answers no challenge, and proves nothing.
+/// Mixes protocols as a rolling upgrade does. A member on protocol 1 answers no challenge, so it cannot authenticate.
 #[test]
 fn founders_of_two_releases_meet_and_prove_themselves_once_all_can() {
     for seed in 0..5 {

@@ -1,4 +1,4 @@
-//! A fixed set of seeds, and the promise that each plays out the same way every time.
+//! Runs a fixed set of seeds, and checks that a seed gives the same run every time.
 
 use std::process::Command;
 
@@ -42,7 +42,7 @@ fn a_seed_gives_one_trace_in_one_process_on_parallel_threads_and_in_another_proc
 
 #[test]
 fn shrinking_finds_the_faults_that_matter_and_the_report_shows_the_failure_as_text() {
-    // Stands in for a bug that takes two of the faults together.
+    // Simulates a bug that needs two particular faults together.
     let run = |plan: Plan| {
         let numbers: Vec<usize> = plan.faults.iter().map(|(number, _)| *number).collect();
         let mut outcome = quorate_sim::simulate(plan, async |_, _| {});

@@ -1,4 +1,4 @@
-//! The checkers of services are shown a true record with one lie put in.
+//! The services checkers must fail on the record of a correct run that has been altered in one place.
 
 use std::sync::LazyLock;
 use std::time::Duration;

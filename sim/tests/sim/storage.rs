@@ -14,8 +14,8 @@ use quorate_state::Store;
 
 use crate::support::{inject, run_story, wait};
 
-/// A follower whose log reached beyond a snapshot, but which did not know that far to be committed, installed it and
-/// tripped an assertion in raft. The story plays the leader's part itself.
+/// Regression: a follower's log reached beyond a snapshot, but its commit index did not. It installed the snapshot and
+/// tripped an assertion in Raft. The scenario sends the leader's messages itself.
 #[test]
 fn a_snapshot_that_the_log_already_covers_only_commits() {
     run_story(Setup::plain(3), async |test| {

@@ -1,4 +1,4 @@
-//! etcd and Quorate take each other's signed tokens, under keys as openssl writes them.
+//! etcd and Quorate accept each other's JWTs, with keys in the formats that openssl writes.
 
 use quorate_state::methods::RANGE;
 use tempfile::TempDir;

@@ -1,4 +1,4 @@
-//! etcd's Go client, when its login ends under it.
+//! How etcd's Go client behaves when its login becomes invalid while in use.
 
 use quorate_state::methods::USER_CHANGE_PASSWORD;
 use quorate_state::proto::etcd::AuthUserChangePasswordRequest;
@@ -10,7 +10,7 @@ use crate::support::process::{Process, command};
 use crate::support::proxy::spawn_proxy;
 use crate::support::requests::put;
 
-/// The watch was cancelled with a reason. The client drops that, and closes the watch for good.
+/// Regression: the watch was cancelled with a reason, which the Go client ignores, closing the watch for good.
 #[tokio::test]
 async fn a_watch_logs_in_again_and_misses_nothing() {
     let member = Member::start_sole(&[CHEAP_HASHES]).await;

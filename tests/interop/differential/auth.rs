@@ -29,7 +29,7 @@ use crate::support::requests::Duplex;
 const STEPS: usize = 2500;
 const USERS: [&str; 4] = ["root", "ann", "bob", "cy"];
 const ROLES: [&str; 4] = ["root", "r1", "r2", "r3"];
-/// Some touch, some overlap, and some leave a gap of one key.
+/// The key ranges that roles are granted. Some are adjacent, some overlap, and some leave a gap of one key.
 const GRANTS: [(&[u8], &[u8]); 8] = [
     (b"\0", b"a"),
     (b"a", b"b"),
@@ -51,7 +51,7 @@ struct Run {
     servers: ServerPair,
     generate: Generator,
     anonymous: [Connection; 2],
-    /// One for each user, since etcd ends only one of a user's tokens when the password changes.
+    /// Each user's token on each server. A user has only one, since etcd revokes only one when the password changes.
     tokens: BTreeMap<&'static str, [String; 2]>,
 }
 
@@ -71,7 +71,7 @@ fn is_comparable(txn: &TxnRequest) -> bool {
 }
 
 impl Run {
-    /// Goes on without a login if that fails.
+    /// Makes later calls as user `name`, or without a login if logging in fails.
     async fn act_as(&mut self, name: &'static str) {
         self.servers.clients = self.anonymous.clone();
         if let Some(tokens) = self.tokens.get(name) {
@@ -84,7 +84,7 @@ impl Run {
         }
         let password = if self.generate.one_in(10) { "wrong".to_owned() } else { password_of(name) };
         let logins = both(self.anonymous.each_ref(), async |client| authenticate(client, name, &password).await).await;
-        // Just after a user without a password is deleted, etcd may still give the reason that was meant for it.
+        // Just after a user without a password is deleted, etcd may still give the error meant for that user.
         let reason = |status: &Status| {
             (!status.message().contains("authentication failed")).then(|| (status.code(), status.message().to_owned()))
         };
@@ -99,7 +99,7 @@ impl Run {
     async fn manage(&mut self) {
         let (servers, generate) = (&mut self.servers, &mut self.generate);
         let (name, role) = (generate.pick(&USERS).to_owned(), generate.pick(&ROLES).to_owned());
-        // Were everyone root, nothing would be refused.
+        // Grant the root role rarely: if everyone had it, nothing would be refused.
         let granted =
             if name == "root" || generate.one_in(20) { role.clone() } else { generate.pick(&ROLES[1..]).into() };
         let (password, (key, range_end)) = (password_of(&name), generate.pick(&GRANTS));
@@ -108,7 +108,7 @@ impl Run {
             0..8 => _ = servers.call(AUTH_ENABLE, AuthEnableRequest {}).await,
             8 => _ = servers.call(AUTH_DISABLE, AuthDisableRequest {}).await,
             9..15 => {
-                // Only those who may list users can ask etcd 3.5.
+                // etcd 3.5 answers AuthStatus only for those who may list users.
                 let lists = servers.ask(USER_LIST, &AuthUserListRequest {}).await;
                 if lists.iter().all(Result::is_ok) {
                     servers.call(AUTH_STATUS, AuthStatusRequest {}).await;
@@ -141,7 +141,7 @@ impl Run {
         }
     }
 
-    /// Returns whether a request for keys was served.
+    /// Sends one random request. Returns whether it was a request for keys, and was served.
     async fn work(&mut self) -> bool {
         let (servers, generate) = (&mut self.servers, &mut self.generate);
         let (id, range, delete, txn) = (generate.lease(), generate.range(), generate.delete(), generate.txn());

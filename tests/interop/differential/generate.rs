@@ -1,4 +1,4 @@
-//! Random requests, valid or not, over few keys so that they meet.
+//! Generates random requests, valid or not, over few keys so that they collide.
 //!
 //! | Never generated | Why |
 //! | --- | --- |
@@ -23,7 +23,7 @@ const WATCH_IDS: [i64; 6] = [1, 2, 3, 40, -7, i64::MAX];
 
 pub struct Generator {
     random: StdRng,
-    /// What the servers last said, so that revisions fall on both sides of each edge.
+    /// The servers' latest revision. With `compacted`, it lets generated revisions fall on both sides of each boundary.
     pub revision: i64,
     pub compacted: i64,
 }
@@ -61,7 +61,7 @@ impl Generator {
         if self.one_in(100) { Bytes::new() } else { self.valid_key() }
     }
 
-    /// One key, a prefix, an open end, or two bounds in either order.
+    /// A random key and range end: one key, a prefix, an open end, or two bounds in either order.
     fn keys(&mut self) -> (Bytes, Bytes) {
         let key = self.key();
         let end = match self.below(6) {
@@ -122,7 +122,7 @@ impl Generator {
         }
     }
 
-    /// Over the request limit, or over gRPC's as well.
+    /// A put that exceeds the request size limit, and sometimes gRPC's message size limit too.
     pub fn oversized_put(&mut self) -> PutRequest {
         let value = vec![0; self.pick(&[1600 << 10, 2100 << 10])].into();
         PutRequest { key: self.valid_key(), value, ..PutRequest::default() }
@@ -141,7 +141,7 @@ impl Generator {
         let may_delete = self.one_in(2);
         let mut txn = self.nested_txn(3, may_delete);
         if self.one_in(25) {
-            // Around the limit on operations, which nested transactions share.
+            // Pad to about the limit on operations, which nested transactions share.
             let read = RangeRequest { key: self.valid_key(), ..RangeRequest::default() };
             txn.failure.resize(125 + self.below(6), RequestOp { request: Some(Request::RequestRange(read)) });
         }
@@ -165,7 +165,7 @@ impl Generator {
         }
     }
 
-    /// Now and then with an operand of another kind, or a number that names no target or result.
+    /// A random comparison. Sometimes its operand is of the wrong kind, or its target or result is an unknown number.
     fn compare(&mut self) -> Compare {
         let (key, range_end) = if self.one_in(4) { self.keys() } else { (self.key(), Bytes::new()) };
         let kind = self.below(5) as i32;
@@ -185,7 +185,7 @@ impl Generator {
         }
     }
 
-    /// The TTL is refused, or outlasts the test.
+    /// A lease grant whose TTL either is refused or outlasts the test.
     pub fn long_grant(&mut self) -> LeaseGrantRequest {
         let ttl = self.pick(&[3600, 3600, 86_400, 9_000_000_000, 9_000_000_001, i64::MAX]);
         LeaseGrantRequest { id: self.pick(&LEASES), ttl }
@@ -200,7 +200,7 @@ impl Generator {
         WatchCreateRequest {
             key,
             range_end,
-            // A start in the future has to be reached before progress is reported, so it is never far.
+            // A watch reports no progress until its start is reached, so a start in the future is kept close.
             start_revision: self.sometimes(2, Self::some_revision).min(self.revision + 5),
             progress_notify: self.one_in(4),
             filters: self.sometimes(3, |this| this.several(2, |this| this.pick(&[0, 0, 1, 1, 7]))),

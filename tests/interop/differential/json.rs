@@ -1,4 +1,4 @@
-//! The random requests as JSON, in each of its spellings, to both gateways.
+//! Sends the random requests to both servers' JSON gateways, in each spelling that the JSON allows.
 
 use prost_reflect::SerializeOptions;
 use quorate_state::proto::etcd::*;

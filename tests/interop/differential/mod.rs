@@ -29,7 +29,7 @@ const DEFAULT_SEED: u64 = 1;
 const OPEN_WATCHES_MAX: usize = 12;
 const EVERY_KEY: Bytes = Bytes::from_static(b"\0");
 
-/// A run in which one of these never came up has not tested it.
+/// The kinds of request, response and error that a run must produce. One that never came up has not been tested.
 const EXPECTED: &[&str] = &[
     "Range",
     "Put",
@@ -95,18 +95,18 @@ async fn etcd_and_quorate_give_the_same_answers() {
     assert!(unseen.is_empty(), "never seen: {unseen:?}");
 }
 
-/// From one start of the servers to their stop.
+/// The state of the test from one start of the servers to their stop.
 struct Run<'a> {
     servers: &'a mut ServerPair,
     generate: &'a mut Generator,
     watchers: [Watcher; 2],
-    /// All but the first watch, which sees every key and is never cancelled.
+    /// The ids of the open watches, except the first watch, which sees every key and is never cancelled.
     open_watches: BTreeSet<i64>,
     latest_start: i64,
 }
 
 impl<'a> Run<'a> {
-    /// The first watch replays the history, so after a restart all that was kept is compared.
+    /// Opens the first watch. It replays the history, so after a restart everything that was kept is compared.
     async fn begin(servers: &'a mut ServerPair, generate: &'a mut Generator) -> Self {
         let first = RequestUnion::CreateRequest(WatchCreateRequest {
             start_revision: generate.compacted.max(1),
@@ -194,7 +194,7 @@ impl<'a> Run<'a> {
     }
 
     async fn compact(&mut self) {
-        // Otherwise timing would decide which watches a compaction overtakes.
+        // Let the watches catch up first, or timing would decide which of them the compaction overtakes.
         self.compare_events().await;
         let request = self.generate.compaction();
         if self.call(COMPACT, request).await.is_some() {
@@ -208,7 +208,8 @@ impl<'a> Run<'a> {
         self.servers.note_if(!response.keys.is_empty(), "lease with keys");
     }
 
-    /// The servers name this lease and may lengthen it. It is ended at once, since expiry cannot be kept in step.
+    /// Grants a short lease, whose id the servers choose and whose TTL they may raise. It is revoked at once, since the
+    /// two servers would not expire it at the same time.
     async fn grant_briefly(&mut self) {
         let request = LeaseGrantRequest { id: 0, ttl: self.generate.pick(&[i64::MIN, -1, 0, 1, 2, 3]) };
         let grants = self.servers.ask(LEASE_GRANT, &request).await.map(Result::unwrap);
@@ -234,7 +235,7 @@ impl<'a> Run<'a> {
                 assert_eq!(quorate.revision, (create.start_revision - 1).max(1));
                 etcd.revision = quorate.revision;
             }
-            // It may not have begun to catch up, or have met a compaction.
+            // Quorate's header may be lower: the watch may not have begun to catch up, or have met a compaction.
             RequestUnion::CancelRequest(_) if quorate.revision < etcd.revision => etcd.revision = quorate.revision,
             _ => {}
         }
@@ -259,7 +260,7 @@ impl<'a> Run<'a> {
             _ => {
                 assert_eq!(self.watch_reply(&request).await.compact_revision, self.generate.compacted);
                 self.servers.note("watch compacted");
-                // As clients do. Until then etcd reports no progress.
+                // Cancel the compacted watch, as clients do. Until then, etcd reports no progress.
                 self.cancel_watch(reply.watch_id).await;
             }
         }
@@ -268,12 +269,13 @@ impl<'a> Run<'a> {
     async fn cancel_some_watch(&mut self) {
         let choices: Vec<_> = self.open_watches.iter().copied().chain([self.generate.watch_id()]).collect();
         let id = self.generate.pick(&choices);
-        // A watch that is cancelled loses the events still on their way.
+        // Compare first, since a cancelled watch loses the events that are still in flight.
         self.compare_events().await;
         self.cancel_watch(id).await;
     }
 
-    /// A reply to an unknown id would be found among the later ones.
+    /// Cancels a watch on both servers. An unknown id should get no reply; a stray one would show up
+    /// among later replies.
     async fn cancel_watch(&mut self, watch_id: i64) {
         let request = RequestUnion::CancelRequest(WatchCancelRequest { watch_id });
         self.send_to_watchers(Some(request.clone()));
@@ -287,7 +289,8 @@ impl<'a> Run<'a> {
         self.call(PUT, PutRequest { key, value, ..PutRequest::default() }).await.unwrap();
     }
 
-    /// Writes first, so that every watch has begun and no earlier progress response can pass for the one awaited.
+    /// Compares the events of all watches. It writes first, so that every watch has started and no earlier progress
+    /// response can be mistaken for the awaited one.
     async fn compare_events(&mut self) {
         let goal = self.latest_start.max(self.generate.revision + 1);
         while self.generate.revision < goal {

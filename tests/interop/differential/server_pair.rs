@@ -15,7 +15,7 @@ use crate::support::wait::in_time;
 
 const SHOWN_CHARACTERS_MAX: usize = 6000;
 
-/// etcd is first in every pair.
+/// An etcd server and a Quorate member. In every array of two, etcd comes first.
 pub struct ServerPair {
     pub members: [Member; 2],
     pub clients: [Connection; 2],
@@ -30,7 +30,7 @@ pub async fn both<T, U>([etcd, quorate]: [T; 2], act: impl AsyncFn(T) -> U) -> [
 
 impl ServerPair {
     pub async fn start() -> Self {
-        // Both then restart from a snapshot and a log. etcd is only ever stopped cleanly, so it need not sync.
+        // With this snapshot count, both restart from a snapshot and a log. etcd only stops cleanly, so need not sync.
         let mut etcd = Member::sole(&["--snapshot-count=700", "--unsafe-no-fsync", "--log-level=error", CHEAP_HASHES]);
         etcd.program = peer("etcd");
         let mut members = [etcd, Member::sole(&["--snapshot-count=700", CHEAP_HASHES])];
@@ -70,7 +70,7 @@ impl ServerPair {
         etcd
     }
 
-    /// Leaves the comparison to the caller.
+    /// Sends the request to both servers, and returns both outcomes without comparing them.
     pub async fn ask<In, Out>(&mut self, method: Method<In, Out>, request: &In) -> [Outcome<Out>; 2]
     where
         In: prost::Message + Clone + 'static,
@@ -81,7 +81,7 @@ impl ServerPair {
         in_time(method.path, both(self.clients.each_ref(), call)).await
     }
 
-    /// Returns nothing if both refuse.
+    /// Sends the request to both servers, and asserts that they agree. Returns `None` if both refuse it.
     pub async fn call<In, Out>(&mut self, method: Method<In, Out>, request: In) -> Option<Out>
     where
         In: prost::Message + Clone + Debug + 'static,

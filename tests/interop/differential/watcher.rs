@@ -13,7 +13,7 @@ use crate::support::connection::Connection;
 use crate::support::requests::WatchStream;
 use crate::support::wait::in_time;
 
-/// etcd drops a progress request while a watch is catching up, so it is sent until it is answered.
+/// How often a progress request is resent. etcd drops such a request while a watch is catching up.
 const PROGRESS_RETRY: Duration = Duration::from_millis(10);
 
 pub struct Watcher {
@@ -50,7 +50,7 @@ impl Watcher {
         self.replies.pop_front().unwrap()
     }
 
-    /// Returns the progress response that promises all events through `revision`.
+    /// Waits for a progress response that covers all events through `revision`, and returns it.
     pub async fn catch_up(&mut self, revision: i64) -> WatchResponse {
         let reached = |progress: &mut WatchResponse| progress.header().revision >= revision;
         let ask_until_reached = async {

@@ -1,8 +1,8 @@
 //! The same requests go to real ZooKeeper and to Quorate, and all that comes back has to be the same.
 //!
-//! Times are ignored, a session's id stands for its place, and zxids have to pair off one to one and in order. Lists
-//! that ZooKeeper keeps in hash order are sorted: children, ephemerals, logins, the entries that `auth` expands to,
-//! and the events of a session's end.
+//! Times are ignored, session ids are compared by their position, and zxids must correspond one to one and in order.
+//! Lists that ZooKeeper keeps in hash order are sorted: children, ephemerals, logins, the entries that `auth` expands
+//! to, and the events of a session's end.
 
 use std::collections::{BTreeMap, BTreeSet};
 
@@ -24,7 +24,7 @@ use crate::support::zookeeper::{Session, TIMEOUT_MS, create, delete, hello};
 const OPERATIONS: usize = 10_000;
 const OPERATIONS_PER_ROUND: usize = 250;
 
-/// ZooKeeper's first, and Quorate's second.
+/// One session on each server: ZooKeeper's first, and Quorate's second.
 type Pair = [Session; 2];
 
 struct ServerPair<'a> {
@@ -63,7 +63,7 @@ impl ServerPair<'_> {
         pair
     }
 
-    /// Takes the zxids out, and puts them in order of appearance.
+    /// Makes replies comparable: zeroes their times and zxids, and numbers their owners. Returns the zxids in order.
     fn normalise(&self, side: usize, heard: &mut [Incoming]) -> Vec<Zxid> {
         let mut zxids = Vec::new();
         for incoming in heard {
@@ -79,7 +79,7 @@ impl ServerPair<'_> {
         zxids
     }
 
-    /// Pipelines the requests. Returns ZooKeeper's last outcome.
+    /// Pipelines the requests to both servers, and compares what comes back. Returns ZooKeeper's last outcome.
     async fn compare(&mut self, pair: &mut Pair, requests: [&[Request]; 2], sorts_events: bool) -> Result<Reply, Code> {
         self.recent.push(format!("{:x}: {:?}", pair[0].welcome().session, requests[0]));
         let mut heard = [Vec::new(), Vec::new()];
@@ -124,7 +124,8 @@ impl ServerPair<'_> {
         self.compare(pair, [&requests, &requests], false).await
     }
 
-    /// ZooKeeper 3.8.0 lets `exists` see an unreadable znode, and later releases refuse it as they refuse getData.
+    /// Adapts the requests so that ZooKeeper 3.8.0 answers as 3.9 does. 3.8.0 lets `exists` see an unreadable znode,
+    /// and later releases refuse it as they refuse getData.
     async fn as_3_9_answers(&mut self, pair: &mut Pair, run: &[Request]) -> Vec<Request> {
         let mut run = run.to_vec();
         if let Request::Read(Read::Exists(path, watch)) = run[0].clone()
@@ -141,7 +142,7 @@ impl ServerPair<'_> {
             .unwrap();
     }
 
-    /// Each session hears what it is owed.
+    /// Pings on every session, so that each receives its pending events and those are compared.
     async fn settle(&mut self, pairs: &mut [Pair], sorts_events: bool) {
         for pair in pairs {
             self.compare(pair, [&[Read::Ping.into()], &[Read::Ping.into()]], sorts_events).await.unwrap();
@@ -154,7 +155,7 @@ impl ServerPair<'_> {
         self.settle(pairs, true).await;
     }
 
-    /// Moves to a new connection, and claims watches as of some earlier zxid.
+    /// Moves the sessions to new connections, and sets their watches as of some earlier zxid.
     async fn reconnect(&mut self, pair: &mut Pair, role: Role, generator: &mut Generator) {
         self.ask(pair, Read::Ping).await.unwrap();
         for (session, port) in pair.iter_mut().zip(self.ports) {
@@ -174,7 +175,7 @@ impl ServerPair<'_> {
         self.compare(pair, [&requests[0], &requests[1]], false).await.unwrap();
     }
 
-    /// The two would delete it at different times.
+    /// Deletes the container once it has become empty, since the two servers would delete it at different times.
     async fn remove_spent_container(&mut self, janitor: &mut Pair) {
         if let Ok(Reply::Stat(Stat { children: 0, child_version: 1.., .. })) =
             self.ask(janitor, Read::Exists(CONTAINER.to_owned(), false)).await
@@ -183,7 +184,7 @@ impl ServerPair<'_> {
         }
     }
 
-    /// Compares the whole tree on the way.
+    /// Empties the tree on both servers, and compares every znode on the way.
     async fn clear(&mut self, janitor: &mut Pair) {
         let (mut paths, mut next) = (vec![path::ROOT.to_owned()], 0);
         while let Some(parent) = paths.get(next).cloned() {
@@ -218,7 +219,7 @@ impl ServerPair<'_> {
                 _ => {
                     let count = generator.0.pick(&[1, 1, 2, 8]).min(left);
                     let requests: Vec<_> = (0..count).map(|_| generator.request(roles[at])).collect();
-                    // ZooKeeper holds a write against the old ACL for as long as a setACL is uncommitted.
+                    // ZooKeeper checks a write against the old ACL for as long as a setACL is uncommitted.
                     for run in requests.chunk_by(|one, next| one.op() != op::SET_ACL && next.op() != op::EXISTS) {
                         let theirs = self.as_3_9_answers(&mut pairs[at], run).await;
                         self.compare(&mut pairs[at], [&theirs, run], false).await.ok();
@@ -254,7 +255,7 @@ async fn random_requests_get_the_same_answers_and_events() {
     let codes: BTreeSet<_> = servers.outcomes.iter().map(|&(_, code)| code).collect();
     assert_eq!(codes, [-121, -114, -111, -110, -108, -103, -102, -101, -8, -5, 0].into());
     let succeeded: BTreeSet<_> = servers.outcomes.iter().filter(|&&(_, code)| code == 0).map(|&(op, _)| op).collect();
-    // A check stands only in a multi, 10 and 20 are not for clients, and reconfig and SASL always fail.
+    // A check is valid only in a multi, opcodes 10 and 20 are not for clients, and reconfig and SASL always fail.
     let served = (1..=22).chain(100..=107).filter(|op| ![op::CHECK, 10, 20, op::RECONFIG, op::SASL].contains(op));
     assert_eq!(succeeded, served.chain([op::CLOSE_SESSION]).collect());
     assert!(servers.events > 1000, "only {} events", servers.events);

@@ -15,7 +15,7 @@ use quorate_state::zookeeper::acl::{Acl, Principal};
 use quorate_state::zookeeper::wire::{Read, Request, flags, watch};
 
 pub const LOGINS: [&str; 2] = ["ann:secret", "bob:sesame"];
-/// The only place where containers are made.
+/// The only path at which container znodes are created.
 pub const CONTAINER: &str = "/box";
 const PATHS: [&str; 14] =
     ["/a", "/a", "/a", "/b", "/b", "/a/x", "/a/x", "/a/y", "/b/x", "/a/x/é", "/a/0000000001", "/", CONTAINER, "/box/x"];
@@ -38,10 +38,10 @@ const ODD_PATHS: [&str; 16] = [
     "/no/such",
 ];
 
-/// How a session watches.
+/// The kind of watches that a session sets.
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub enum Role {
-    /// No other session watches.
+    /// The session is the only one that sets watches.
     SoleWatcher,
     OneShot,
     Lasting(i32),

@@ -80,7 +80,7 @@ async fn an_ensemble_moves_in_with_its_numbers_and_acls() {
     source.ok(delete("/app/null")).await;
     let printed = output_of(&mut import(&real, "/app", &cluster[0], &[login, &root, "--overwrite", "--json"])).await;
     assert_eq!(serde_json::from_str::<serde_json::Value>(&printed).unwrap()["znodes"], 3001);
-    // The copy has given out one more number than the source.
+    // The copy has given out one more sequence number than the source.
     let (data, stat) = source.get("/app").await.unwrap();
     let (copied, copied_stat) = target.get("/app").await.unwrap();
     let expected = Stat { child_version: stat.child_version + 2, pzxid: copied_stat.pzxid, ..stat };

@@ -1,4 +1,4 @@
-//! kazoo's own tests. Those of TLS, SASL, reconfig and read-only mode are left out, and one that dials outside names.
+//! Runs kazoo's own tests, except those of TLS, SASL, reconfig and read-only mode, and one that dials external hosts.
 
 use std::time::Duration;
 

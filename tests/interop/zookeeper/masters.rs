@@ -11,16 +11,16 @@ use crate::support::process::{Process, output_of, quorate};
 use crate::support::wait::{in_time, until};
 use crate::support::zookeeper::{Session, create, create_as, znode};
 
-/// The id "old", the address 10.0.0.1 as a number, and the port 5051.
+/// A master's protobuf record, with the id "old", the address 10.0.0.1 as a number, and the port 5051.
 const OLD_MASTER: &[u8] = b"\x0a\x03old\x10\x8a\x80\x80\x08\x18\xbb\x27";
-/// The id "both", and the same number.
+/// A master's protobuf record, with the id "both" and the address 10.0.0.1 as a number.
 const TWIN: &[u8] = b"\x0a\x04both\x10\x8a\x80\x80\x08";
 
 fn contender(label: &str, data: impl Into<bytes::Bytes>) -> Request {
     create_as(znode(&format!("/mesos/{label}"), data, flags::EPHEMERAL_SEQUENTIAL))
 }
 
-/// Returns a watch that has printed "b.example:5050" last.
+/// Follows a series of masters with `quorate leader watch`. Returns that process, whose last line is "b.example:5050".
 async fn follow_masters(port: &Port) -> Process {
     let url = format!("zk://ann:secret@127.0.0.1:{},{}/mesos", Port::reserve().number, port.address());
     let watch = Process::spawn(quorate().args(["leader", "watch", &url]));

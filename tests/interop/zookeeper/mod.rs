@@ -1,4 +1,4 @@
-//! Quorate beside real ZooKeeper, and under its real clients.
+//! Compares Quorate with real ZooKeeper, and runs real ZooKeeper clients against Quorate.
 
 mod differential;
 mod generate;
@@ -21,10 +21,10 @@ use crate::support::zookeeper::{Session, TIMEOUT_MS, word};
 
 const SUPER_LOGIN: &str = "super:test";
 const SUPER_DIGEST: &str = "super:D/InIHSb7yEEbrWz8b9l71RjZJU=";
-/// The virtual machine starts sooner with these.
+/// Flags that make the JVM start sooner.
 const QUICK_JAVA: [&str; 2] = ["-XX:TieredStopAtLevel=1", "-XX:+UseSerialGC"];
 
-/// One real server.
+/// A running server of real ZooKeeper.
 struct ZooKeeper {
     process: Process,
     port: Port,
@@ -43,7 +43,7 @@ impl ZooKeeper {
         );
         std::fs::write(home.path().join("zoo.cfg"), settings).unwrap();
         let server = Self { process: Self::spawn(&home), port, home };
-        // It never answers a connection that it has accepted while it was starting.
+        // Each try has a timeout: ZooKeeper never answers a connection that it accepted while it was starting.
         let ask = async || timeout(Duration::from_secs(1), word(&server.port, "srvr")).await.ok()?.find("Mode:");
         eventually("ZooKeeper to serve", ask).await;
         server

@@ -17,7 +17,8 @@ use crate::support::wait::eventually;
 
 const NOBODY: u32 = 65534;
 
-/// PostgreSQL does not run as root, and nobody else may be able to read root's cache. So all lies in a copy.
+/// A world-readable copy of the Patroni and PostgreSQL programs. PostgreSQL does not run as root, and other users may
+/// be unable to read root's cache.
 struct Site {
     folder: TempDir,
     postgres: PathBuf,
@@ -112,7 +113,7 @@ impl<'a> Patroni<'a> {
     }
 }
 
-/// PostgreSQL would outlive a Patroni that is killed.
+/// Stops PostgreSQL too, which would outlive a Patroni that is killed.
 impl Drop for Patroni<'_> {
     fn drop(&mut self) {
         self.process.end();

@@ -1,4 +1,4 @@
-//! The shell that zkCli.sh starts, and with it the Java client.
+//! Runs the shell that zkCli.sh starts, which also tests the Java client.
 
 use std::fs::{self, File};
 
@@ -42,7 +42,7 @@ ls /
 quit
 ";
 
-/// What the commands printed, and what they complained of, less times, zxids and what other threads print.
+/// Runs the script. Returns the shell's output, errors and events, without times, zxids and other threads' output.
 async fn transcript(port: &Port) -> (Vec<String>, String, Vec<String>) {
     let script = tempfile::NamedTempFile::new().unwrap();
     fs::write(&script, SCRIPT).unwrap();

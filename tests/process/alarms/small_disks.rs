@@ -22,7 +22,7 @@ const MIB: usize = 1 << 20;
 const VALUE_BYTES: usize = MIB / 2;
 const NO_SPACE: &str = "etcdserver: mvcc: database space exceeded";
 
-/// A file system in memory. A process holds it in a namespace of its own, so making it takes no privilege.
+/// A small in-memory file system. A process holds it in its own namespace, so creating it needs no privilege.
 struct SmallDisk {
     path: PathBuf,
     _holder: Process,
@@ -46,7 +46,7 @@ impl SmallDisk {
         disk
     }
 
-    /// Takes all that is free.
+    /// Fills all free disk space with the file `name`, and returns its path.
     fn fill(&self, name: &str) -> PathBuf {
         let path = self.path.join(name);
         let mut file = File::options().create(true).append(true).open(&path).unwrap();
@@ -59,7 +59,7 @@ fn size_of(path: &Path) -> usize {
     path.metadata().map_or(0, |file| file.len() as usize)
 }
 
-/// Returns how many values were taken. A put may time out while room is being made.
+/// Puts values until one is refused, and returns how many were accepted. A put may time out while space is freed.
 async fn put_until_refused(member: &mut Member, under: &str) -> usize {
     let (client, mut count) = (member.client().await, 0);
     loop {
@@ -91,7 +91,8 @@ async fn await_end_of_alarm(client: &Connection) {
     eventually("the alarm to end", async || alarms(client).await.is_empty().then_some(())).await;
 }
 
-/// Members wrote until their disks were full, and stopped. Each start then began a snapshot that did not fit.
+/// Regression: members wrote until their disks were full, and stopped. Each start then began a snapshot
+/// that did not fit.
 #[tokio::test]
 async fn nospace_comes_while_there_is_room_to_compact() {
     let (mut cluster, mut disks) = (Cluster::new(3, &[]), Vec::new());
@@ -139,7 +140,7 @@ async fn the_smallest_disk_sets_the_quota_and_a_snapshot_that_is_too_large_stops
     await_end_of_alarm(&client).await;
 }
 
-/// Writes that are refused or change nothing filled the log, which no quota counts.
+/// Regression: writes that were refused or changed nothing filled the disk with log, which no quota counts.
 #[tokio::test]
 async fn log_without_data_never_fills_a_disk() {
     let mut cluster = Cluster::with_zookeeper(1, &[]);
@@ -186,11 +187,11 @@ async fn member_with_data(mebibytes: usize) -> (Member, SmallDisk) {
     (member, disk)
 }
 
-/// A member could not even write its record on a full disk, so it never started to let anything be deleted.
+/// Regression: on a full disk a member could not write its member record, so it never started and nothing was freed.
 #[tokio::test]
 async fn a_member_starts_and_recovers_on_a_disk_that_another_program_has_filled() {
     let (mut member, disk) = member_with_data(64).await;
-    // The reserve follows the data at the next measurement, and nothing but its file shows that.
+    // The reserve grows with the data at the next measurement, and only the size of its file shows that.
     let reserve = member.data_dir.join("reserve");
     until("a reserve", || size_of(&reserve) > 15 * MIB).await;
     member.kill().await;
@@ -205,7 +206,7 @@ async fn a_member_starts_and_recovers_on_a_disk_that_another_program_has_filled(
     assert_eq!(count(&client, "b").await, 8);
 }
 
-/// This is how a release without a reserve left its folder.
+/// The test leaves the data folder as a release without a disk space reserve did.
 #[tokio::test]
 async fn so_does_one_that_stopped_in_a_snapshot_that_did_not_fit() {
     let (mut member, disk) = member_with_data(40).await;
@@ -225,7 +226,7 @@ async fn so_does_one_that_stopped_in_a_snapshot_that_did_not_fit() {
     await_end_of_alarm(&client).await;
 }
 
-/// What a repair had set aside left no room for the data that it fetched.
+/// Regression: the files that a repair had set aside left no disk space for the data that it fetched.
 #[tokio::test]
 async fn damaged_files_give_way_to_the_repair() {
     let mut cluster = Cluster::new(3, &[]);

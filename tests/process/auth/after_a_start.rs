@@ -1,4 +1,4 @@
-//! A member that has started, and has no leader to catch up with.
+//! Auth on a member that has restarted, and has no leader to catch up with.
 
 use quorate_state::methods::{AUTH_DISABLE, DEFRAGMENT, OVERVIEW, STATUS};
 use quorate_state::proto::etcd::{AuthDisableRequest, DefragmentRequest, StatusRequest};
@@ -9,7 +9,7 @@ use crate::support::cluster::Cluster;
 use crate::support::logins::{CHEAP_HASHES, enable_auth, log_in};
 use crate::support::requests::assert_fails;
 
-/// It went by its snapshot, in which auth was still off, and answered anyone.
+/// Regression: the member went by its snapshot, in which auth was still off, and answered anyone.
 #[tokio::test]
 async fn it_goes_by_the_last_switch_of_auth_in_its_log() {
     let mut cluster = Cluster::start(2, &[CHEAP_HASHES]).await;

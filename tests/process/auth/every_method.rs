@@ -1,4 +1,4 @@
-//! Calls every method and route with auth on. One that is added later is called too, and has to refuse.
+//! Calls every method and route with auth on. A method that is added later is called too, and must refuse.
 
 use std::fs;
 
@@ -23,8 +23,8 @@ use crate::support::logins::{CHEAP_HASHES, add_user, enable_auth, log_in, token_
 use crate::support::requests::{pair, prefix, put};
 use crate::support::wait::in_time;
 
-/// Each line is a method and a request that root could make. Any other method gets an empty one.
-/// The key `k` is on lease 1.
+/// Sample requests. Each line is a method and a request that root could make. Any other method gets an empty request.
+/// The key `k` is attached to lease 1.
 const SAMPLES: &str = r#"
     Range {"key": "aw=="}
     RangeStream {"key": "aw=="}
@@ -54,7 +54,7 @@ const SAMPLES: &str = r#"
     Resign {"leader": {"key": "aw==", "rev": 2}}
 "#;
 
-/// As in etcd 3.7, and Members as MemberList.
+/// The calls that any logged-in user may make, as in etcd 3.7. Members is treated like MemberList.
 const OPEN_TO_ANY_LOGIN: [&str; 7] = [
     r#"LeaseGrant {"TTL": 600}"#,
     r#"LeaseTimeToLive {"ID": 1}"#,
@@ -77,7 +77,7 @@ fn samples(path: &str) -> Vec<&'static str> {
     if found.is_empty() { vec!["{}"] } else { found }
 }
 
-/// Each sample with its first response as JSON, or the error.
+/// Sends each sample of `method`. Returns each with its first response as JSON, or with the error.
 async fn answers<In, Out>(client: &Connection, method: Method<In, Out>) -> Vec<(&'static str, String)>
 where
     In: prost::Name + Default + 'static,
@@ -171,8 +171,8 @@ async fn nothing_that_etcd_guards_is_open() {
     }
 }
 
-/// Changes of auth were refused only when applied, and so was all that a user had no right to. So anyone could fill
-/// every member's log.
+/// Regression: auth changes, and all that a user had no permission for, were refused only when applied. So anyone could
+/// fill every member's log.
 #[tokio::test]
 async fn no_refused_call_makes_a_log_entry() {
     let mut member = Member::start_sole(&[CHEAP_HASHES]).await;
@@ -194,7 +194,7 @@ async fn no_refused_call_makes_a_log_entry() {
     put(&root, "last", "").await;
     member.stop().await;
 
-    // Any login may have a lease.
+    // Any logged-in user may be granted a lease.
     let actions = clients_commands_after(&member, before);
     assert!(matches!(actions[..], [Action::LeaseGrant(_), Action::Put(_)]), "{actions:?}");
 }

@@ -1,4 +1,4 @@
-//! Signed tokens.
+//! Signed auth tokens (JWT).
 
 use quorate_state::methods::*;
 use quorate_state::proto::etcd::AuthUserDeleteRequest;

@@ -1,4 +1,4 @@
-//! Logins and rights.
+//! Logins and permissions.
 
 mod after_a_start;
 mod every_method;

@@ -55,7 +55,7 @@ async fn an_idle_token_expires_and_counts_for_nothing_with_auth_off() {
     member.kill().await;
     tokio::time::sleep(Duration::from_millis(1100)).await;
 
-    // The log still holds the login, and the time at which it was made.
+    // The log still holds the login and its time, so the TTL of each start decides whether it has expired.
     for (ttl, expired) in [("--auth-token-ttl=1", true), ("--auth-token-ttl=3600", false)] {
         member.flags.push(ttl.into());
         member.start().await_log("ready to serve").await;
@@ -72,7 +72,7 @@ async fn an_idle_token_expires_and_counts_for_nothing_with_auth_off() {
 
 #[tokio::test]
 async fn a_hash_that_etcd_made_verifies() {
-    // etcd 3.5.30 made it from the password "r".
+    // etcd 3.5.30 made this hash from the password "r".
     let hash = "$2a$04$DLYelhbPCo8QAXRbNFdyH.nYFS04/EDf2L8r1x6b0Fzp1P9SmUsTu";
     let member = Member::start_sole(&[CHEAP_HASHES]).await;
     let root = enable_auth(&member.client().await).await;
@@ -106,7 +106,7 @@ async fn the_member_needs_no_login_to_end_leases_and_compact() {
     assert_eq!(eventually("a compaction", compacted).await.code(), Code::OutOfRange);
 }
 
-/// They were refused only when applied, so anyone could fill every member's log.
+/// Regression: such writes were refused only when applied, so anyone could fill every member's log.
 #[tokio::test]
 async fn writes_with_no_login_stay_out_of_the_log() {
     let member = Member::start_sole(&[CHEAP_HASHES]).await;

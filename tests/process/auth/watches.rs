@@ -1,4 +1,4 @@
-//! A watch ends when its right does, and its stream when its login does.
+//! A watch ends when its permission is revoked, and its stream ends when its login becomes invalid.
 
 use quorate_state::methods::{USER_DELETE, WATCH};
 use quorate_state::proto::etcd::watch_request::RequestUnion;
@@ -49,7 +49,7 @@ async fn a_watch_is_cancelled_with_the_reason_and_others_go_on() {
     unused.send(create());
     assert_told_to_log_in(unused).await;
 
-    // A client that cannot log in must not be kept resuming.
+    // A new watch is cancelled outright, so that a client which cannot log in does not keep resuming.
     let refusal = WatchStream::open(&ann, WATCH, create()).await.unwrap().next().await.unwrap();
     assert_eq!(refusal.cancel_reason, "rpc error: code = Unauthenticated desc = etcdserver: invalid auth token");
 }

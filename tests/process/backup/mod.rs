@@ -157,7 +157,7 @@ async fn an_old_member_cannot_return_though_names_and_urls_are_the_same() {
     assert_eq!(get(&cluster[0].client().await, "key").await.unwrap(), "new");
     cluster[2].process().await_log("cluster ID mismatch").await;
 
-    // Restored too, it takes its place.
+    // Once the third member is restored too, it joins the others.
     put(&cluster[1].client().await, "key", "after the restore").await;
     cluster[2].kill().await;
     fs::remove_dir_all(&cluster[2].data_dir).unwrap();
@@ -257,7 +257,7 @@ async fn only_a_new_or_empty_folder_is_filled() {
     }
     assert!(files::contents(&new.data_dir) == before);
 
-    // Like a mount point, it has to stay the folder that it is. A restore that was killed has left a file in it.
+    // The data folder may be a mount point, so it must keep its inode. A killed restore has left a file in it.
     let wal_dir = mounted.data_dir.with_file_name("wal");
     let folders = ["lost+found", "restore.tmp/snap"].map(|name| mounted.data_dir.join(name));
     folders.iter().chain([&wal_dir.join("lost+found")]).for_each(|folder| fs::create_dir_all(folder).unwrap());
@@ -271,7 +271,7 @@ async fn only_a_new_or_empty_folder_is_filled() {
     assert_eq!(get(&mounted.client().await, "key").await.unwrap(), "new");
 }
 
-/// This is how Kubernetes' own guide has it done.
+/// Kubernetes' own guide restores a snapshot this way.
 #[tokio::test]
 async fn a_restore_with_no_flags_serves_a_member_of_any_name_and_address() {
     let ((_old, file), mut member) = (member_and_backup().await, Member::sole(&[]));

@@ -1,4 +1,4 @@
-//! A backup is current or fails, unless a flag asks for what a survivor has.
+//! A backup is either current or fails, unless a flag asks for the possibly stale data of a survivor.
 
 use std::fs;
 use std::path::{Path, PathBuf};
@@ -32,7 +32,7 @@ impl Backup {
         Process::spawn(quorate().args(["snapshot", "save", "--dial-timeout=60s"]).arg(&self.file).args(flags))
     }
 
-    /// Returns the status of what was saved.
+    /// Saves a backup, and returns its `snapshot status` as JSON.
     async fn save(&self, flags: &[&str]) -> Value {
         assert!(self.start_saving(flags).exit().await.success());
         serde_json::from_str(&output_of(quorate().args(["snapshot", "status", "-w=json"]).arg(&self.file)).await)
@@ -56,13 +56,13 @@ fn data_dir(folder: &Path) -> String {
     format!("--data-dir={}", folder.display())
 }
 
-/// This is all that etcdctl does.
+/// Requests a snapshot with the one call that etcdctl makes, and returns the code of the refusal.
 async fn refusal_of_a_backup(member: &Member) -> Code {
     let request = futures_util::stream::iter([SnapshotRequest {}]);
     async { member.connect().await.stream(SNAPSHOT, request).await?.message().await }.await.unwrap_err().code()
 }
 
-/// A member without a quorum gave what it had, so a nightly job replaced a good backup with a stale one.
+/// Regression: a member without a quorum sent what it had, so a nightly job replaced a good backup with a stale one.
 #[tokio::test]
 async fn a_member_that_is_cut_off_gives_no_backup_and_the_next_endpoint_is_tried() {
     let (mut cluster, backup) = (Cluster::start(3, &[]).await, Backup::new());
@@ -95,7 +95,7 @@ async fn no_backup_comes_from_a_member_that_corrupt_names() {
     assert_mentions(&backup.refusal(&[&endpoints(&cluster[1..])]).await, &["corrupt"]);
 }
 
-/// After a start without a quorum it has applied nothing, not even that auth is on.
+/// A member that restarts without a quorum has applied nothing, not even the entry that enables auth.
 #[tokio::test]
 async fn a_restarted_survivor_gives_its_whole_log_and_only_to_root() {
     let (mut cluster, backup) = (Cluster::start(3, &[CHEAP_HASHES]).await, Backup::new());

@@ -1,4 +1,4 @@
-//! A DNS server on loopback that knows only what it is told.
+//! A DNS server on loopback that serves only the records that a test adds.
 
 use std::net::{Ipv4Addr, SocketAddr};
 use std::sync::Arc;
@@ -14,7 +14,7 @@ const NO_SUCH_NAME: u8 = 3;
 
 #[derive(Default)]
 struct Zone {
-    /// Each with its name and type.
+    /// The name, type and data of each record.
     records: Vec<(Vec<u8>, u16, Vec<u8>)>,
     failing: Option<Vec<u8>>,
     queries: usize,
@@ -30,7 +30,7 @@ fn encode(name: &str) -> Vec<u8> {
 }
 
 impl DnsServer {
-    /// It ends with the test's runtime.
+    /// Starts the server, which runs until the test's runtime ends.
     pub async fn start() -> Self {
         let socket = UdpSocket::bind((Ipv4Addr::LOCALHOST, 0)).await.unwrap();
         let server = Self { address: socket.local_addr().unwrap(), zone: Arc::default() };
@@ -70,7 +70,7 @@ impl DnsServer {
 impl Zone {
     fn answer(&mut self, query: &[u8]) -> Vec<u8> {
         self.queries += 1;
-        // So that no two members see the same order.
+        // Rotate the records, so that no two members see the same order.
         self.records.rotate_left(1);
         let name_end = HEADER_BYTES + query[HEADER_BYTES..].iter().position(|&byte| byte == 0).unwrap() + 1;
         let (name, kind) = (query[HEADER_BYTES..name_end].to_ascii_lowercase(), &query[name_end..][..2]);

@@ -1,4 +1,4 @@
-//! Founders that find each other by DNS, or through another Quorate. The interop suite has the v2 API.
+//! Bootstrap by DNS, or with another Quorate cluster as the bootstrap service. The interop suite covers the v2 API.
 
 pub mod dns_server;
 
@@ -18,7 +18,7 @@ use crate::tls::pki::Pki;
 const SIZE_KEY: &str = "/_etcd/registry/token/_config/size";
 const RECORDS: &str = "_etcd-server._tcp.cluster.test";
 
-/// Members that are not told of each other.
+/// A cluster, not yet started, whose members have no `--initial-cluster`.
 fn unintroduced(size: usize, flags: &[&str]) -> Cluster {
     let mut cluster = Cluster::new(size, flags);
     cluster.iter_mut().for_each(|member| member.founders.clear());
@@ -39,7 +39,7 @@ async fn peer_urls(member: &Member) -> Vec<String> {
     list.members.into_iter().flat_map(|member| member.peer_ur_ls).collect()
 }
 
-/// The records name an address, so that members dial each other without the machine's resolver.
+/// The SRV records name an IP address, so that members dial each other without the machine's resolver.
 #[tokio::test]
 async fn srv_records_found_a_cluster_and_are_not_asked_for_again() {
     let dns = DnsServer::start().await;

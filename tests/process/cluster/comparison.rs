@@ -1,4 +1,4 @@
-//! The comparison of members.
+//! The periodic comparison of members' data, which raises the CORRUPT alarm.
 
 use std::fs;
 
@@ -47,7 +47,7 @@ async fn stop_with_snapshot(cluster: &mut Cluster) {
     })
     .await;
     cluster[0].stop().await;
-    // A stop can come between the naming of one snapshot and the removal of the last.
+    // A stop can come between renaming a new snapshot and removing the previous one.
     whole().iter().rev().skip(1).for_each(|older| fs::remove_file(older).unwrap());
 }
 
@@ -57,7 +57,7 @@ async fn await_alarms(client: &Connection, member_id: u64) {
     eventually("the alarm", listed).await;
 }
 
-/// Nothing was compared without a flag, and with one the alarm stopped all members.
+/// Regression: members were not compared without a flag, and with the flag the alarm stopped all members.
 #[tokio::test]
 async fn a_member_whose_keys_differ_stops_serving_under_default_settings() {
     assert_only_the_forged_member_stops(&[SNAPSHOT_SOON], async |member| {
@@ -115,7 +115,7 @@ async fn two_members_that_differ_stop_until_a_third_settles_it() {
     assert_eq!(get(&cluster[1].client().await, "key").await.unwrap(), "marker");
 }
 
-/// A snapshot leaves out the clock of a tree that was never used, and the hash counted that clock.
+/// Regression: a snapshot omits the clock of a znode tree that was never used, but the hash included that clock.
 #[tokio::test]
 async fn a_restart_before_the_first_session_raises_no_alarm() {
     let mut cluster = Cluster::start_with_zookeeper(3, &[SNAPSHOT_SOON, OFTEN]).await;

@@ -1,4 +1,4 @@
-//! A newcomer's first minutes: `quorate dev`, with `put`, `get`, `del` and `watch`.
+//! A new user's first commands: `quorate dev`, with `put`, `get`, `del` and `watch`.
 
 use std::process::Command;
 
@@ -87,7 +87,7 @@ async fn the_dev_cluster_serves_the_subcommands_and_keeps_its_data() {
     press_ctrl_c(&mut cluster).await;
 }
 
-/// Ctrl-C once took seconds: the leader offered its role to a member that had stopped, and waited for the answer.
+/// Regression: Ctrl-C took seconds, since the leader began a leadership transfer to a stopped member and waited for it.
 #[tokio::test]
 async fn ctrl_c_waits_for_no_successor() {
     let dev = Dev::new();

@@ -14,7 +14,7 @@ pub async fn status(members: &[Member], flags: &[&str]) -> (i32, String) {
     (process.exit().await.code().unwrap(), process.stdout())
 }
 
-/// A loaded machine can add findings of its own for a while.
+/// Waits until `quorate status` exits with `code` and prints `parts`. Load can add other findings for a while.
 async fn await_status(cluster: &Cluster, code: i32, parts: &[&str]) {
     eventually(&format!("exit code {code} with {parts:?}"), async || {
         let (actual, text) = status(cluster, &[]).await;

@@ -21,7 +21,7 @@ async fn no_call_of_the_example_fails_through_a_rebalance_or_a_graceful_exit() {
     assert!(tally.failures.is_empty() && tally.answers_by_port.len() >= 10, "{tally:#?}");
 }
 
-/// Members serve gRPC's health checks too, so they can stand in for a service.
+/// Makes a gRPC health check. Members serve those too, so they can stand in for a service's instances.
 async fn check(channel: &Channel) -> Result<(), tonic::Status> {
     HealthClient::new(channel.clone()).check(HealthCheckRequest::default()).await.map(drop)
 }

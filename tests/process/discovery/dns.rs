@@ -79,7 +79,7 @@ async fn without_a_quorum_a_member_gives_what_it_last_knew_for_a_while_and_after
     assert_eq!(over_udp(&port, "web.service.quorate.").await.metadata.response_code, ResponseCode::ServFail);
 }
 
-/// A connected socket takes a reply only from the address that it asked.
+/// Sends one DNS query. The socket is connected, so it accepts a reply only from the address that it asked.
 async fn ask(server: &str, name: &str, kind: RecordType) -> Vec<String> {
     let socket = UdpSocket::bind(if server.starts_with('[') { "[::1]:0" } else { "127.0.0.1:0" }).await.unwrap();
     socket.connect(server).await.unwrap();

@@ -13,7 +13,7 @@ use crate::support::cluster::Member;
 use crate::support::process::{Process, quorate};
 use crate::support::wait::in_time;
 
-/// Long enough that no loaded machine loses a lease by it.
+/// A lease TTL that is too long to expire, even on a loaded machine.
 pub(crate) const LONG: Duration = Duration::from_secs(600);
 
 pub(crate) async fn client_of(member: &Member) -> Client {

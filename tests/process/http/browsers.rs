@@ -1,4 +1,4 @@
-//! A web page gets in only where the operator has said so.
+//! A web page can reach the client port only where the operator has allowed it.
 
 use crate::assert_mentions;
 use crate::support::cluster::Member;

@@ -1,4 +1,4 @@
-//! The console's files, and the origin that they may post from. A browser drives it in the interop suite.
+//! The web console's files, and the origin that they may post from. The interop suite drives it in a browser.
 
 use crate::assert_mentions;
 use crate::support::cluster::Member;
@@ -25,7 +25,7 @@ async fn only_a_page_from_this_port_may_post() {
     }
 }
 
-/// With `*` any name reaches the port, as on one that is not on loopback.
+/// With `--host-whitelist=*`, any host name reaches the port, as it does on a port that is not on loopback.
 #[tokio::test]
 async fn a_name_that_a_stranger_has_pointed_here_is_not_the_consoles() {
     for (flag, status) in [("--host-whitelist=*", 403), ("--host-whitelist=quorate.example", 200)] {

@@ -8,7 +8,7 @@ use crate::support::http::Exchange;
 use crate::support::requests::{get, put};
 use crate::support::wait::eventually;
 
-/// The response without its header, which holds ids.
+/// Posts JSON to the gateway. Returns the response without its header, whose ids vary.
 async fn call(member: &Member, path: &str, body: &str) -> Value {
     let reply = member.post(path, body).await;
     assert_eq!((reply.status, reply.header("content-type")), (200, Some("application/json")), "{reply:?}");

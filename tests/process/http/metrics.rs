@@ -6,7 +6,7 @@ use crate::support::cluster::{Cluster, Member};
 use crate::support::requests::{WatchStream, pair, put};
 use crate::support::wait::eventually;
 
-/// The sum of the samples that carry all the labels. There has to be one.
+/// The sum of the samples of metric `name` that carry all the labels. Panics if there is none.
 async fn metric(member: &Member, name: &str, labels: &[&str]) -> f64 {
     let page = member.get("/metrics").await.text;
     let samples = page.lines().filter(|line| line.split(['{', ' ']).next() == Some(name));
@@ -79,8 +79,8 @@ async fn leaders_peers_snapshots_and_failed_writes_are_counted() {
     reaches(&cluster[survivor], "etcd_server_has_leader", &[], |has| has == 0.0).await;
 }
 
-/// Only a full queue counted as a failure, so etcd's alert on members that are down never fired. Its alert on slow
-/// peers had no metric at all.
+/// Regression: only a full queue counted as a failure, so etcd's alert on members that are down never fired. Its alert
+/// on slow peers had no metric at all.
 #[tokio::test]
 async fn a_dead_peer_keeps_failing_and_a_live_one_has_round_trips() {
     const FAILURES: &str = "etcd_network_peer_sent_failures_total";

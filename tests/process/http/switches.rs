@@ -1,4 +1,4 @@
-//! What the flags turn on and off.
+//! The HTTP routes that flags turn on and off.
 
 use quorate_state::methods::PUT;
 use tonic::Code;

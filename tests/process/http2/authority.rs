@@ -1,5 +1,5 @@
-//! etcd's Go client 3.5.0 names its endpoints in `:authority`, and other gRPC clients put a socket's path there. Each
-//! call of theirs ended in PROTOCOL_ERROR.
+//! etcd's Go client 3.5.0 names its endpoints in `:authority`, and other gRPC clients put a socket's path there.
+//! Regression: each of their calls ended in PROTOCOL_ERROR.
 
 use quorate_host::tls::Connector;
 use quorate_rt::Socket;
@@ -24,7 +24,7 @@ fn spellings() -> Vec<Vec<u8>> {
     let long = "http://10.0.0.1:2379;".repeat(2000);
     let values = [GO_CLIENT, "", "/run/etcd.sock", "run%2Fetcd.sock", "a:1,b:2", "::1:2379", "étcd", "a b", &long];
     let mut spellings: Vec<_> = values.map(|value| field(":authority", value)).into();
-    // These say `:authority` and `/run/etcd.sock`.
+    // These are the Huffman codes of `:authority` and `/run/etcd.sock`.
     let name = huffman(b"\xb8\x3b\x53\x39\xec\x32\x7d\x7f");
     let path = huffman(b"\x62\xcb\x6a\x60\xa9\x24\x8b\xa0\xe4\xeb");
     spellings.extend([
@@ -48,7 +48,7 @@ async fn assert_takes_any_authority(mut wire: RawConnection, request: &[u8]) {
             assert!(response.len() > 5, "no answer for {}", authority.escape_ascii());
         }
     }
-    // With padding and a priority, and byte by byte.
+    // Send a request with padding and a priority, one byte at a time.
     let (stream, head) = (wire.new_stream(), call_head(RANGE.path, &field(":authority", GO_CLIENT)));
     let headers = frame(HEADERS, END_HEADERS | 0x8 | 0x20, stream, &[&[3, 0, 0, 0, 0, 9], &head[..], &[0; 3]].concat());
     for byte in [headers, frame(DATA, END_STREAM, stream, request)].concat() {
@@ -74,7 +74,7 @@ async fn any_authority_is_taken_under_tls() {
     assert_takes_any_authority(wire, &framed(&key("any"))).await;
 }
 
-/// The refusal of a foreign origin repeats it, which shows what the server took each index for.
+/// The refusal of a foreign origin quotes that origin, which shows how the server decoded each HPACK index.
 #[tokio::test]
 async fn other_fields_keep_their_meaning_while_authorities_enter_and_leave_the_table() {
     let member = Member::start_sole(&[]).await;
@@ -111,7 +111,7 @@ async fn a_strange_authority_lets_no_web_page_in() {
             let response = as_text(wire.call(&head, WHOLE, &framed(&key("secret"))).await);
             assert!(response.starts_with("quorate: ") && !response.contains("the value"), "{response}");
         }
-        // These say `localhost:2379` and `www.example.com`.
+        // The two hosts are the Huffman codes of `localhost:2379` and `www.example.com`.
         let local = &b"\xa0\xe4\x1d\x13\x9d\x09\xb8\x26\x5d\x7f"[..];
         for (host, is_let_in) in [(local, true), (b"\xf1\xe3\xc2\xe5\xf2\x3a\x6b\xa0\xab\x90\xf4\xff", false)] {
             let first = [field(":method", "GET"), field(":scheme", "http"), vec![0x41], huffman(host)];

@@ -1,4 +1,4 @@
-//! HTTP/2 by hand, for what no library will send.
+//! A hand-written HTTP/2 client, for frames that no library will send.
 
 use std::collections::VecDeque;
 
@@ -24,7 +24,7 @@ pub fn frame(kind: u8, flags: u8, stream: u32, payload: &[u8]) -> Vec<u8> {
     [&(payload.len() as u32).to_be_bytes()[1..], &[kind, flags], &stream.to_be_bytes(), payload].concat()
 }
 
-/// The number begins in the low `bits` of `first`.
+/// Encodes an HPACK integer, which begins in the low `bits` of the byte `first`.
 fn integer(first: u8, bits: u32, value: usize) -> Vec<u8> {
     let full = (1 << bits) - 1;
     let mut bytes = vec![first | value.min(full) as u8];
@@ -40,18 +40,18 @@ pub fn text(bytes: &[u8]) -> Vec<u8> {
     [&integer(0, 7, bytes.len()), bytes].concat()
 }
 
-/// A field that stays out of the table.
+/// Encodes an HPACK field that is not added to the dynamic table.
 pub fn field(name: &str, value: impl AsRef<[u8]>) -> Vec<u8> {
     [vec![0], text(name.as_bytes()), text(value.as_ref())].concat()
 }
 
-/// `authority` is encoded already.
+/// Encodes the headers of a gRPC call. `authority` is a field that is already encoded.
 pub fn call_head(path: &str, authority: &[u8]) -> Vec<u8> {
     let first = [field(":method", "POST"), field(":scheme", "http"), authority.to_vec()];
     [first.concat(), field(":path", path), field("content-type", "application/grpc")].concat()
 }
 
-/// An encoder that enters every field in its table, and names all that it can by their index.
+/// An HPACK encoder that adds every field to its dynamic table, and refers to fields by index wherever it can.
 #[derive(Default)]
 pub struct Table(VecDeque<(String, String)>);
 
@@ -84,7 +84,7 @@ impl RawConnection {
         Self::over(Box::new(socket)).await
     }
 
-    /// Its windows are as wide as they can be.
+    /// Starts HTTP/2 on `socket`, with the largest possible flow-control windows.
     pub async fn over(socket: Socket) -> Self {
         let mut wire = Self { socket, streams: 0 };
         wire.write(b"PRI * HTTP/2.0\r\n\r\nSM\r\n\r\n").await;
@@ -105,7 +105,7 @@ impl RawConnection {
         self.socket.flush().await.unwrap();
     }
 
-    /// A frame's kind, flags, stream and payload.
+    /// Reads one frame, and returns its kind, flags, stream and payload.
     async fn read(&mut self) -> (u8, u8, u32, Vec<u8>) {
         let mut head = [0; 9];
         in_time("a frame", self.socket.read_exact(&mut head)).await.unwrap();
@@ -116,7 +116,7 @@ impl RawConnection {
         (kind, flags, u32::from_be_bytes(stream), payload)
     }
 
-    /// The body of that stream's response.
+    /// Reads the response body of stream `wanted`.
     pub async fn response(&mut self, wanted: u32) -> Vec<u8> {
         let mut body = Vec::new();
         loop {
@@ -131,7 +131,7 @@ impl RawConnection {
         }
     }
 
-    /// The reason for which the server resets that stream.
+    /// Waits until the server resets stream `wanted`, and returns the error code.
     pub async fn reset_of(&mut self, wanted: u32) -> u32 {
         loop {
             if let (RST_STREAM, _, stream, reason) = self.read().await
@@ -142,7 +142,7 @@ impl RawConnection {
         }
     }
 
-    /// The head is cut into frames of `piece_bytes`.
+    /// Sends a request on a new stream, with its headers split into frames of `piece_bytes`. Returns the stream's id.
     pub async fn begin(&mut self, head: &[u8], piece_bytes: usize, body: &[u8]) -> u32 {
         let (stream, last) = (self.new_stream(), (head.len() - 1) / piece_bytes);
         let pieces = head.chunks(piece_bytes).enumerate().flat_map(|(number, piece)| {

@@ -1,4 +1,4 @@
-//! h2 closes a connection that looks like an attack to it, and so closed those of clients that were only busy.
+//! The h2 crate closes connections that look like attacks. Regression: it closed those of clients that were only busy.
 
 use std::time::Duration;
 
@@ -12,7 +12,7 @@ use crate::support::requests::key;
 
 const CANCEL: [u8; 4] = [0, 0, 0, 8];
 
-/// The 21st call that had timed out while the server was paused ended the connection with `too_many_resets`.
+/// Regression: the 21st call to time out while the server was paused ended the connection with `too_many_resets`.
 #[tokio::test]
 async fn calls_that_time_out_during_a_pause_leave_the_connection_open() {
     for server in &mut member_and_proxy(&[]).await {
@@ -33,8 +33,8 @@ async fn calls_that_time_out_during_a_pause_leave_the_connection_open() {
     }
 }
 
-/// Data that crosses a stream's end counted as an error, and 1,024 of those in a connection's life ended it. So did 100
-/// empty frames.
+/// Regression: data that arrived after a stream's end counted as an error, and 1,024 errors ended a connection. So did
+/// 100 empty frames.
 #[tokio::test]
 async fn late_and_empty_frames_leave_the_connection_open() {
     for server in &member_and_proxy(&[]).await {
@@ -56,8 +56,8 @@ async fn late_and_empty_frames_leave_the_connection_open() {
     }
 }
 
-/// A client sends each lease's renewal in a frame of its own. Some 34,000 that waited ended its connection with
-/// `too_many_data_frames`.
+/// A client sends each lease renewal in a separate frame. Regression: about 34,000 waiting renewals ended the
+/// connection with `too_many_data_frames`.
 #[tokio::test]
 async fn the_renewals_of_very_many_leases_wait_their_turn() {
     for server in &member_and_proxy(&[]).await {
@@ -65,7 +65,7 @@ async fn the_renewals_of_very_many_leases_wait_their_turn() {
         let (client, renewal) = (Client::of(server).await, framed(&LeaseKeepAliveRequest { id }));
         let (response, mut requests) = client.open(LEASE_KEEP_ALIVE.path, &[]).await;
         (0..100_000).for_each(|_| requests.send_data(renewal.clone(), false).unwrap());
-        // The connection has taken all of them once it takes what comes after.
+        // Once there is capacity for more data, the connection has accepted all the renewals.
         requests.reserve_capacity(1);
         std::future::poll_fn(|context| requests.poll_capacity(context)).await.unwrap().unwrap();
         client.call(RANGE.path, &[], framed(&key("any"))).await.next::<RangeResponse>().await;
@@ -76,7 +76,7 @@ async fn the_renewals_of_very_many_leases_wait_their_turn() {
     }
 }
 
-/// More than 16 KiB failed the call, and more than 64 KiB the connection.
+/// Regression: more than 16 KiB of metadata failed the call, and more than 64 KiB closed the connection.
 #[tokio::test]
 async fn long_metadata_is_taken_up_to_a_bound_for_the_connection() {
     for server in &member_and_proxy(&[]).await {
@@ -84,7 +84,7 @@ async fn long_metadata_is_taken_up_to_a_bound_for_the_connection() {
         let head = |bytes| [call_head(RANGE.path, &[]), field("baggage", vec![b'x'; bytes])].concat();
         assert!(wire.call(&head(900 << 10), 16 << 10, &request).await.len() > 5);
 
-        // Through the table, each of these costs the client a few hundred bytes.
+        // With the HPACK table, each of these 1 MB header blocks costs the client only a few hundred bytes.
         let mut table = Table::default();
         let mut heavy =
             || [head(0), (0..250).flat_map(|_| table.field("baggage", &"x".repeat(4000))).collect()].concat();
@@ -98,7 +98,7 @@ async fn long_metadata_is_taken_up_to_a_bound_for_the_connection() {
     }
 }
 
-/// A proxy passes each cancellation on, and so lost its own connection, with the calls of all its other clients.
+/// Regression: a proxy forwards each cancellation, and so lost its connection to the member, with all clients' calls.
 #[tokio::test]
 async fn a_proxy_keeps_its_connection_through_calls_that_time_out_on_a_paused_member() {
     let [mut member, proxy] = member_and_proxy(&[]).await;

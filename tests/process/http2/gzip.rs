@@ -1,4 +1,4 @@
-//! Compressed calls, which were all refused.
+//! Calls compressed with gzip. Regression: they were all refused.
 
 use std::io::{Read, Write};
 
@@ -41,7 +41,7 @@ async fn a_call_in_gzip_is_answered_in_gzip() {
         let (response, mut requests) = client.open(WATCH.path, GZIP).await;
         let create = RequestUnion::CreateRequest(WatchCreateRequest { key: "k/0".into(), ..Default::default() });
         let create = WatchRequest { request_union: Some(create) };
-        // A stream may mix both kinds of message, and frames end anywhere.
+        // A stream may mix compressed and plain messages, and frames may end anywhere.
         let both = [compressed(&create), framed(&create)].concat();
         both.chunks(3).for_each(|piece| requests.send_data(piece.to_vec().into(), false).unwrap());
         let mut watch = Replies::of(response).await;
@@ -56,7 +56,7 @@ async fn a_call_in_gzip_is_answered_in_gzip() {
         }
         assert_eq!(next_inflated::<WatchResponse>(&mut watch).await.events.len(), 1);
 
-        // A member sends this one in pieces.
+        // A member sends this large response in pieces.
         let (is_compressed, all) =
             client.call(RANGE.path, GZIP, compressed(&prefix("k/"))).await.next_raw().await.unwrap();
         assert!(is_compressed || RangeResponse::decode(&all[..]).unwrap().kvs.len() == 6);

@@ -1,4 +1,4 @@
-//! Clients that use HTTP/2 and gRPC in ways that our own do not, on members and proxies.
+//! Tests members and proxies with clients that use HTTP/2 and gRPC in ways that Quorate's own client does not.
 
 mod authority;
 mod frames;
@@ -73,7 +73,7 @@ impl Replies {
         Self { headers: head.headers, body, unread: Vec::new() }
     }
 
-    /// Says whether there was more.
+    /// Reads one data frame. Returns false if the body has ended.
     async fn read_frame(&mut self) -> bool {
         let Some(data) = in_time("data", self.body.data()).await.transpose().unwrap() else { return false };
         self.body.flow_control().release_capacity(data.len()).unwrap();
@@ -81,7 +81,7 @@ impl Replies {
         true
     }
 
-    /// Whether the next message is compressed, and its bytes.
+    /// Reads the next message. Returns whether it is compressed, and its bytes.
     async fn next_raw(&mut self) -> Result<(bool, Vec<u8>), Status> {
         loop {
             if let Some((&[compressed, length @ ..], rest)) = self.unread.split_first_chunk::<5>()
@@ -100,7 +100,7 @@ impl Replies {
         M::decode(&self.next_raw().await.unwrap().1[..]).unwrap()
     }
 
-    /// Reads all that is left.
+    /// Reads the rest of the response, and returns its gRPC status.
     async fn status(mut self) -> (Code, String) {
         loop {
             if let Err(status) = self.next_raw().await {

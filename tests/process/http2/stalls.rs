@@ -1,5 +1,5 @@
-//! A call whose client stopped in the middle kept its memory, and the files that it read from, as long as the
-//! connection lasted.
+//! Clients that stall in the middle of a call. Regression: such a call kept its memory, and the files that it read
+//! from, for as long as the connection lasted.
 
 use std::time::Duration;
 
@@ -30,7 +30,7 @@ async fn fill(member: &Member) -> i64 {
     revision
 }
 
-/// Its buffer is small, so that the server soon has to wait.
+/// Connects with a small receive buffer, so that the server soon has to wait.
 async fn narrow_socket(server: &Member) -> TcpStream {
     let socket = TcpSocket::new_v4().unwrap();
     socket.set_recv_buffer_size(64 << 10).unwrap();
@@ -90,7 +90,7 @@ async fn a_response_that_is_not_read_is_ended_and_its_connection_goes_on() {
     join_all(cases.map(async |(server, (path, request))| {
         let client = Client::of(server).await;
         let mut replies = client.call(path, &[], request.clone()).await;
-        // This opens no window.
+        // Read without releasing capacity, so that the flow-control window stays shut.
         let end = loop {
             if let Err(end) = in_time("a reset", replies.body.data()).await.unwrap() {
                 break end;
@@ -119,7 +119,7 @@ async fn a_socket_that_is_not_read_is_closed() {
     tokio::join!(join_all(as_json), join_all(over_grpc));
 }
 
-/// Backups took no room, so one connection could hold any number of them.
+/// Regression: backups did not count against the memory for responses, so one connection could hold any number.
 #[tokio::test]
 async fn backups_that_are_not_read_count_as_responses() {
     let member = Member::start_sole(&[]).await;
@@ -135,7 +135,7 @@ async fn backups_that_are_not_read_count_as_responses() {
     eventually("room again", async || (backup().await.status().await.0 == Code::Ok).then_some(())).await;
 }
 
-/// Each of these takes longer than the timeout, with pauses far below it.
+/// Each call in this test takes longer than the stall timeout, but its pauses are far shorter.
 #[tokio::test]
 async fn slow_clients_and_silent_streams_live_on() {
     const STEPS: usize = 50;

@@ -1,4 +1,4 @@
-//! What depends on the metadata `client-api-version`.
+//! Behaviour that depends on the gRPC metadata `client-api-version`.
 
 use quorate_state::methods::{MEMBER_ADD, PUT, RANGE, WATCH};
 use quorate_state::proto::etcd::{MemberAddRequest, RangeRequest, WatchRequest};
@@ -11,7 +11,7 @@ use crate::support::wait::eventually;
 
 const VERSION: &str = "client-api-version";
 
-/// etcd's Go client 3.6 takes a write to another member only after `FailedPrecondition`, and was told `Unavailable`.
+/// Regression: etcd's Go client 3.6 retries a write elsewhere only after `FailedPrecondition`, but got `Unavailable`.
 #[tokio::test]
 async fn a_learner_refuses_with_the_code_that_the_client_retries_on() {
     let voter = Member::start_sole(&[]).await;
@@ -29,7 +29,7 @@ async fn a_learner_refuses_with_the_code_that_the_client_retries_on() {
         let metadata = [(VERSION, version.as_bytes())];
         let put = client.call(PUT.path, &metadata, framed(&pair("key", "value"))).await;
         assert_eq!(put.status().await, (code, refusal.clone()), "{version}");
-        // After any other code, every Go client gives a watch up for good.
+        // A watch keeps the old code, since after any other every Go client gives it up for good.
         let watch = client.call(WATCH.path, &metadata, framed(&WatchRequest::default())).await;
         assert_eq!(watch.status().await, (old, refusal.clone()), "{version}");
     }

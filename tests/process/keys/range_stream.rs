@@ -1,4 +1,4 @@
-//! `RangeStream` is `Range` in pieces.
+//! `RangeStream`, which returns the result of a `Range` in pieces.
 
 use futures_util::TryStreamExt;
 use quorate_state::methods::{RANGE, RANGE_STREAM};

@@ -1,4 +1,4 @@
-//! No files import each other in a circle. A module and the modules inside it may name each other freely.
+//! Checks that no files import each other in a cycle. A module and its submodules may refer to each other freely.
 
 use std::collections::{BTreeMap, BTreeSet};
 

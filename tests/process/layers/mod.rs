@@ -1,5 +1,5 @@
-//! What Cargo cannot hold: the pure crates use no impure part of `std`, the crates that the simulator runs use no part
-//! of tokio that needs its runtime, and no files import each other in a circle.
+//! Layering rules that Cargo cannot enforce: the pure crates use no impure part of `std`, the crates that the simulator
+//! runs use no part of tokio that needs its runtime, and no files import each other in a cycle.
 
 mod circles;
 mod source;
@@ -9,7 +9,7 @@ use self::source::{Name, Source, read_crate};
 const PURE_CRATES: [&str; 2] = ["log", "state"];
 const SIMULATED_CRATES: [&str; 4] = ["rt", "engine", "node", "remote"];
 
-/// The rest of `std` reaches the world, or holds locks and tasks.
+/// The modules of `std` that pure crates may use. The others reach the outside world, or hold locks and tasks.
 const PURE_STD: &[&str] = &[
     "array",
     "borrow",
@@ -68,7 +68,7 @@ fn broken_rule(package: &str, module: &[String], name: &[&str]) -> Option<&'stat
         ["openraft", ..] if module.get(1).is_none_or(|first| first != "raft") => Some("only `raft` names openraft"),
         _ if PURE_CRATES.contains(&package) => is_impure(name).then_some("this crate is pure"),
         ["tokio", "sync", ..] => None,
-        // These are traits and buffers, and reach nothing by themselves.
+        // These traits do no I/O by themselves.
         ["tokio", "io", "AsyncRead" | "AsyncReadExt" | "AsyncWrite" | "AsyncWriteExt", ..] => None,
         // Cargo turns a feature on for every crate once `host` asks for it.
         ["tokio", ..] => Some("real I/O belongs to `host`"),
@@ -84,7 +84,7 @@ fn is_impure(name: &[&str]) -> bool {
     }
 }
 
-/// Each is the name at fault, and the rule.
+/// Each name in `source` that breaks a rule, with that rule.
 fn violations(package: &str, module: &[String], source: &Source) -> Vec<(String, &'static str)> {
     let judge = |name: &Name| {
         let rule = broken_rule(package, module, &name.iter().map(String::as_str).collect::<Vec<_>>())?;

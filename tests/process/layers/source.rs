@@ -1,4 +1,4 @@
-//! Finds what a source file names. It reads tokens, so comments and strings do not count and macro bodies do.
+//! Finds the names that a source file uses. It reads tokens, so comments and strings do not count, but macro bodies do.
 
 use std::collections::BTreeMap;
 use std::path::Path;
@@ -11,11 +11,11 @@ pub type Name = Vec<String>;
 #[derive(Default)]
 pub struct Source {
     pub names: Vec<Name>,
-    /// The modules that it declares and that have files of their own.
+    /// The submodules that the file declares and that have files of their own.
     pub children: Vec<Name>,
 }
 
-/// Each module that has a file of its own. `root` is the crate's first file, from the top of the repository.
+/// Parses each module of a crate that has its own file. `root` is the crate's root file, relative to the repository.
 pub fn read_crate(root: &str) -> BTreeMap<Name, Source> {
     let root = Path::new(env!("CARGO_MANIFEST_DIR")).join(root);
     let (mut modules, mut unread) = (BTreeMap::new(), vec![vec!["crate".to_owned()]]);
@@ -32,14 +32,14 @@ pub fn read_crate(root: &str) -> BTreeMap<Name, Source> {
 }
 
 impl Source {
-    /// Leaves out whatever is marked `#[cfg(test)]`.
+    /// Parses the source of `module`, except for items that are marked `#[cfg(test)]`.
     pub fn parse(module: &[String], text: &str) -> Self {
         let mut source = Self::default();
         source.scan(module, text.parse().expect("the source is made of Rust's tokens"), &[]);
         source
     }
 
-    /// Inside the braces of an import, `prefix` is the path before them.
+    /// Collects the names in `tokens`. Inside the braces of an import, `prefix` is the path before them.
     fn scan(&mut self, module: &[String], tokens: TokenStream, prefix: &[String]) {
         let tokens = Vec::from_iter(tokens);
         let mut rest = tokens.as_slice();
@@ -70,7 +70,7 @@ impl Source {
         }
     }
 
-    /// Returns the tokens after the path.
+    /// Collects the path at the start of `tokens`, and returns the tokens after it.
     fn scan_path<'a>(&mut self, module: &[String], mut tokens: &'a [TokenTree], mut path: Name) -> &'a [TokenTree] {
         loop {
             if let Some(branches) = braced(&tokens[0]) {

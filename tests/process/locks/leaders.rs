@@ -76,7 +76,7 @@ async fn a_waiter_that_gives_up_leaves_the_queue() {
     await_contenders(&client, 0).await;
 }
 
-/// The command prints its token and the id of a grandchild. Neither takes any notice of SIGTERM.
+/// Runs `leader run` with a command that prints its fencing token and a grandchild's pid. Both ignore SIGTERM.
 fn run_stubborn(member: &Member, value: &str, ttl: u32) -> Process {
     let mut run = command(member, &format!("leader run db {value} --ttl {ttl} -- /bin/sh -c"));
     Process::spawn(run.arg("trap '' TERM; /bin/sleep 600 & echo $QUORATE_FENCING_TOKEN $!; wait"))
@@ -155,7 +155,7 @@ async fn the_whole_command_ends_when_its_watchdog_is_killed() {
     until("the command to be killed", || stat(&grandchild).split(' ').nth(2).is_none_or(|state| state == "Z")).await;
 }
 
-/// The cluster does not count time without a leader, so the lease used to live on, and its key with it.
+/// Regression: the cluster does not count time without a leader, so the lease and its key outlived the outage.
 #[tokio::test]
 async fn a_tenure_that_was_lost_in_an_outage_makes_way_though_it_is_kept() {
     let mut member = Member::start_sole(&[]).await;

@@ -28,7 +28,7 @@ async fn await_queue(client: &Connection, expected: &[&str]) {
     .await;
 }
 
-/// Returns once the contender has its key.
+/// Starts a Lock call under `lease`, and returns once its key exists.
 async fn contend(client: &Connection, lease: i64) -> JoinHandle<Result<LockResponse, Status>> {
     grant(client, lease).await;
     let own = client.clone();
@@ -55,7 +55,7 @@ async fn waiters_get_the_lock_in_order_unless_they_leave_or_lose_their_lease() {
     await_queue(&client, &["l/1", "l/4", "l/5a", "l/6"]).await;
     cluster[2].stop().await;
     assert_fails(outcome(stopped).await, Code::Unavailable, "etcdserver: server stopped");
-    // A member gives its calls only so long to end, so the key may be left to its lease.
+    // A stopping member gives its calls limited time to end, so the key may remain until its lease ends.
     client.call(LEASE_REVOKE, LeaseRevokeRequest { id: 4 }).await.unwrap();
     assert!(!next.is_finished());
 

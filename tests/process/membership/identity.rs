@@ -40,7 +40,7 @@ async fn a_wiped_member_cannot_pass_for_its_old_self() {
     let reason = cluster[0].start().failure().await;
     assert_mentions(&reason, &["another data folder", "start it on its own folder, or replace it with a new member"]);
 
-    // The remedy works.
+    // The remedy that the error message suggests works.
     put(&cluster[1].client().await, "after", "the wipe").await;
     cluster[0].data_dir = own_folder;
     cluster[0].start();

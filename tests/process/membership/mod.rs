@@ -28,7 +28,7 @@ fn addition(url: &str, is_learner: bool) -> MemberAddRequest {
     MemberAddRequest { peer_ur_ls: vec![url.to_owned()], is_learner }
 }
 
-/// Not yet started.
+/// A new member for the cluster of `beside`, not yet started.
 fn newcomer(beside: &Member, flags: &[&str]) -> Member {
     let mut member = Member::new("new".to_owned(), &[&[EXISTING], flags].concat());
     member.founders = format!("{},new={}", beside.founders, member.peer_port.url());
@@ -137,7 +137,7 @@ async fn a_wiped_member_cannot_join_as_its_old_self() {
     cluster[0].flags.push(EXISTING.to_owned());
     assert_mentions(&cluster[0].start().failure().await, &["another data folder", "replace it with a new member"]);
 
-    // The remedy works, with the folder as that start left it.
+    // The suggested remedy works, even with the data folder as the failed start left it.
     let (client, url) = (cluster[1].client().await, cluster[0].peer_port.url().to_string());
     let id = list(&client).await.into_iter().find(|member| member.name == "m0").unwrap().id;
     client.call(MEMBER_REMOVE, MemberRemoveRequest { id }).await.unwrap();

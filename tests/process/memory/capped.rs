@@ -52,7 +52,7 @@ async fn put_three_megabytes(member: &Member) {
     }
 }
 
-/// A transaction of 1 KiB read 255 MB out of 3 MB, and aborted the member.
+/// Regression: a transaction of 1 KiB read 255 MB from a store of 3 MB, and the member aborted.
 #[tokio::test]
 async fn transactions_that_read_more_than_there_is_room_for_get_an_error() {
     for limit in LIMITS {
@@ -70,7 +70,7 @@ async fn transactions_that_read_more_than_there_is_room_for_get_an_error() {
     }
 }
 
-/// The proxy set aside all that a response announced.
+/// Regression: the proxy allocated the whole length that a response announced.
 #[tokio::test]
 async fn a_proxy_outlives_a_response_that_it_has_no_room_for() {
     let member = Member::start_sole(&[]).await;
@@ -83,7 +83,7 @@ async fn a_proxy_outlives_a_response_that_it_has_no_room_for() {
     assert_eq!(eventually("a range", async || client.call(RANGE, prefix("k/")).await.ok()).await.kvs.len(), 3);
 }
 
-/// The watches of one stream could take 512 MiB, whatever the member had.
+/// Regression: the watches of one stream could take 512 MiB, however little memory the member had.
 #[tokio::test]
 async fn watches_on_long_keys_are_refused_in_time() {
     let uncapped = Member::start_sole(&[]).await;
@@ -104,7 +104,7 @@ async fn watches_on_long_keys_are_refused_in_time() {
     }
 }
 
-/// So could those of a ZooKeeper connection take 256 MiB.
+/// Regression: the watches of one ZooKeeper connection could take 256 MiB, however little memory the member had.
 #[tokio::test]
 async fn znode_watches_on_long_paths_are_refused_in_time() {
     let mut cluster = Cluster::with_zookeeper(1, &[]);
@@ -119,7 +119,7 @@ async fn znode_watches_on_long_paths_are_refused_in_time() {
     }
 }
 
-/// The index holds every key, and the quota allowed four times as much of them as the member had memory.
+/// Regression: the in-memory index holds every key, and the quota allowed keys of four times the member's memory.
 #[tokio::test]
 async fn a_store_that_fills_the_memory_takes_no_more_until_it_is_emptied() {
     let member = capped_member("-v");
@@ -145,7 +145,7 @@ struct EmptyOperations {
     success: Vec<Vec<u8>>,
 }
 
-/// A million empty operations were decoded before they were counted, which took 125 MiB.
+/// Regression: a million empty operations were decoded before they were counted, which took 125 MiB.
 #[tokio::test]
 async fn a_million_empty_operations_are_refused_before_they_are_decoded() {
     let mut member = Member::start_sole(&[]).await;

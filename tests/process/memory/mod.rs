@@ -1,4 +1,4 @@
-//! No request within the limits takes a member's memory, or holds up its other clients.
+//! No request within the limits exhausts a member's memory, or holds up its other clients.
 
 mod capped;
 pub(crate) mod overload;
@@ -26,7 +26,7 @@ fn txn(requests: impl IntoIterator<Item = Request>) -> TxnRequest {
     TxnRequest { success, ..TxnRequest::default() }
 }
 
-/// The keys begin with `k/`, and each has the value `v`.
+/// Writes `keys` keys of `key_bytes` bytes under `k/`, each with the value `v`.
 async fn fill(client: &Connection, keys: usize, key_bytes: usize, lease: i64) {
     let put = |number| PutRequest { lease, ..pair(&format!("k/{number:06}{}", "-".repeat(key_bytes - 8)), "v") };
     for first in (0..keys).step_by(128) {

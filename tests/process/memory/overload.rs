@@ -1,4 +1,4 @@
-//! Clients that ask for much and take nothing.
+//! Clients that request much data and read none of it.
 
 use futures_util::{StreamExt, stream};
 use quorate_state::methods::{RANGE, WATCH};
@@ -57,7 +57,7 @@ async fn a_connection_that_reads_nothing_is_refused_and_costs_the_others_nothing
     }
 }
 
-/// Each stream kept a buffer as large as its longest request, and a connection may have 65,536 streams.
+/// Regression: each stream kept a buffer as large as its longest request, and a connection may have 65,536 streams.
 #[tokio::test]
 async fn the_buffers_of_a_connections_streams_are_bounded() {
     let member = Member::start_sole(&[]).await;

@@ -16,7 +16,7 @@ const KEYS: usize = 3000;
 const KEY_BYTES: usize = 3000;
 const WATCHERS: usize = 32;
 
-/// Each has a connection of its own, and they differ in `fragment` and `prev_kv`.
+/// Watches `k/` on a new connection. The low two bits of `number` choose `fragment` and `prev_kv`.
 async fn watch(server: &Member, start_revision: i64, number: usize) -> WatchStream {
     let (RangeRequest { key, range_end, .. }, fragment, prev_kv) = (prefix("k/"), number & 1 > 0, number & 2 > 0);
     let create = WatchCreateRequest { key, range_end, start_revision, fragment, prev_kv, ..Default::default() };
@@ -33,7 +33,7 @@ async fn watchers(server: &Member, start_revision: i64) -> Vec<WatchStream> {
     watchers
 }
 
-/// One watcher of each kind reads, and the others do not.
+/// Asserts that the first four watchers, one of each kind, receive the whole revision. The others do not read.
 async fn assert_some_get_it_whole(watchers: &mut [WatchStream], revision: i64) {
     for (number, watcher) in watchers.iter_mut().enumerate().take(4) {
         let (mut events, mut responses) = (Vec::new(), 0);
@@ -51,7 +51,7 @@ async fn assert_some_get_it_whole(watchers: &mut [WatchStream], revision: i64) {
     }
 }
 
-/// A delete of a million keys was copied for each of 100 watchers that did not read, which took 4 GiB.
+/// Regression: a delete of a million keys was copied for each of 100 watchers that did not read, which took 4 GiB.
 #[tokio::test]
 async fn a_large_delete_is_not_held_for_each_watcher_of_a_member_or_proxy() {
     let mut member = Member::start_sole(&[]).await;
@@ -69,7 +69,7 @@ async fn a_large_delete_is_not_held_for_each_watcher_of_a_member_or_proxy() {
     assert!(grown[0] < 160 && grown[1] < 100, "the member and the proxy have grown by {grown:?} MiB");
 }
 
-/// Each watcher that caught up on one revision read all of it into memory.
+/// Regression: each watcher that caught up on one revision read all of it into memory.
 #[tokio::test]
 async fn watchers_that_catch_up_on_a_large_revocation_hold_little_of_it() {
     let mut member = Member::start_sole(&[]).await;
@@ -87,7 +87,7 @@ async fn watchers_that_catch_up_on_a_large_revocation_hold_little_of_it() {
     assert!(grown < 100, "the member has grown by {grown} MiB");
 }
 
-/// Every header named the store's revision. A client that resumed from one missed the rest of the history.
+/// Regression: every header named the store's revision, so a client that resumed from one missed the remaining events.
 #[tokio::test]
 async fn no_header_is_ahead_of_events_still_to_come() {
     let member = Member::start_sole(&[]).await;
@@ -115,7 +115,7 @@ async fn no_header_is_ahead_of_events_still_to_come() {
     }
 }
 
-/// A follower copied a large delete for each of its watches. Renewals waited behind that, and a lease ran out.
+/// Regression: a follower copied a large delete for each watch. Renewals waited behind that, and a lease expired.
 #[tokio::test]
 async fn a_lease_outlives_a_large_delete_under_the_watches_of_a_follower() {
     let mut cluster = Cluster::start(3, &[]).await;

@@ -1,4 +1,4 @@
-//! What goes on while a long command is applied.
+//! What a member still answers while it applies a long command.
 
 use std::time::Duration;
 
@@ -15,7 +15,7 @@ use crate::support::logins::{CHEAP_HASHES, enable_auth};
 use crate::support::requests::{pair, prefix};
 use crate::support::wait::in_time;
 
-/// `Status` waited for the command that was being applied, so a busy member looked dead.
+/// Regression: `Status` waited for the command that was being applied, so a busy member looked dead.
 #[tokio::test]
 async fn status_answers_while_a_command_is_applied() {
     const ANSWERS: usize = 16;
@@ -38,7 +38,7 @@ async fn status_answers_while_a_command_is_applied() {
                 if answers == ANSWERS || status.raft_applied_index > before {
                     return answers;
                 }
-                // The command may be committed a moment before it is begun.
+                // The command may be committed a moment before the member begins to apply it.
                 tokio::time::sleep(Duration::from_millis(2)).await;
             }
         };

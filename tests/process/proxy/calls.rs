@@ -1,4 +1,4 @@
-//! Calls go through as their callers made them.
+//! The proxy forwards calls as their callers made them.
 
 use quorate_state::methods::*;
 use quorate_state::proto::etcd::*;

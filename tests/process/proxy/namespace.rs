@@ -1,4 +1,4 @@
-//! A namespace looks like a whole cluster.
+//! To a proxy's clients, its namespace looks like a whole cluster.
 
 use std::time::Duration;
 
@@ -98,7 +98,7 @@ where
 {
     let path = method.path;
     if path == CAMPAIGN.path {
-        // Or it would wait behind the lock of the same empty name.
+        // Delete the lock's key first, or the campaign would wait behind the lock of the same empty name.
         let lock = DeleteRangeRequest { key: "/".into(), range_end: "0".into(), prev_kv: false };
         tenant.call(DELETE_RANGE, lock).await.unwrap();
     }
@@ -110,7 +110,7 @@ where
     path.rsplit('/').next().filter(|_| !refusal.is_some_and(is_refused))
 }
 
-/// Calls on znodes went through, and so did backups of all keys, compactions, and changes of members and of auth.
+/// Regression: the proxy forwarded znode calls, backups of all keys, compactions, and membership and auth changes.
 #[tokio::test]
 async fn nothing_that_reaches_outside_is_passed_on() {
     let member = Member::start_sole(&[]).await;

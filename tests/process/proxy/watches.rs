@@ -1,4 +1,4 @@
-//! Watches are shared, but never across users, and none loses an event by it.
+//! The proxy shares watches, but never across users, and sharing loses no event.
 
 use quorate_state::methods::{USER_CHANGE_PASSWORD, WATCH};
 use quorate_state::proto::etcd::watch_request::RequestUnion;
@@ -87,7 +87,7 @@ async fn a_token_that_is_no_longer_good_ends_the_stream_so_that_its_client_logs_
     );
 }
 
-/// etcdctl requires a leader, and was once told that there is none when the member was merely down.
+/// Regression: etcdctl's watch requires a leader, and was told that there is none when the member was merely down.
 #[tokio::test]
 async fn a_watch_that_requires_a_leader_outlasts_its_members_restart() {
     let mut member = Member::start_sole(&["--election-timeout=5000"]).await;
@@ -100,7 +100,7 @@ async fn a_watch_that_requires_a_leader_outlasts_its_members_restart() {
     assert_eq!(watch.changes_through(revision).await.len(), 1);
 }
 
-/// The new watch was refused, and etcd's client does not log in again for that.
+/// Regression: the new watch was refused, and etcd's client does not log in again after such a refusal.
 #[tokio::test]
 async fn so_does_a_new_watch_on_a_stream_whose_token_has_expired() {
     let member = Member::start_sole(&[CHEAP_HASHES, "--auth-token-ttl=2"]).await;

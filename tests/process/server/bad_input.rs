@@ -43,7 +43,7 @@ impl Message for Raw {
     }
 }
 
-/// Afterwards the member has the keys and the term that it had before, and takes writes.
+/// Runs `abuse` on a new member, which must then have the same keys and term as before, and accept writes.
 async fn withstands(abuse: impl AsyncFnOnce(&Member, &Connection)) {
     let mut member = Member::start_sole(&[]).await;
     let client = member.client().await;
@@ -86,7 +86,7 @@ async fn invalid_and_oversized_requests_get_etcds_errors() {
         invalid(commit(txn((0..129).map(|number| write(&number.to_string())))).await, too_many);
         invalid(commit(nested(40)).await, too_many);
         assert_eq!(commit(nested(200)).await.unwrap_err().code(), Code::Internal);
-        // The first write is sound, and must not outlive the refusal of the second.
+        // The first write is valid, and must not survive the refusal of the second.
         let half_sound = txn([write("k"), Request::RequestPut(PutRequest { lease: 404, ..pair("other", "") })]);
         assert_fails(commit(half_sound).await, Code::NotFound, "etcdserver: requested lease not found");
     })
@@ -161,7 +161,7 @@ async fn the_peer_port_takes_only_frames_from_peers() {
         ] {
             assert_mentions(&refusal(frame.encode_to_vec()).await, &[reason]);
         }
-        // A stranger's frame is dropped, and its stream stays open for it to introduce itself.
+        // An unknown peer's frame is dropped, and its stream stays open so that it can introduce itself.
         let close_reason = Frame { body: Some(Reason::Removed(Done {}).into()), ..addressed };
         peer.call(DELIVER, Packet { frame: close_reason.encode_to_vec().into() }).await.unwrap();
 

@@ -1,4 +1,4 @@
-//! Flags, variables and the file; the log; and systemd.
+//! Configuration by flags, environment variables and file; logging; and systemd.
 
 use std::fs;
 use std::process::Command;
@@ -12,7 +12,7 @@ use crate::support::process::{command, output_of, quorate};
 use crate::support::requests::pair;
 use crate::support::wait::{in_time, until};
 
-/// Shows that `max-request-bytes` is 4096.
+/// Asserts that the member's `max-request-bytes` is 4096.
 async fn assert_is_limited(member: &Member) {
     let client = member.client().await;
     client.call(PUT, pair("key", [0; 3000])).await.unwrap();
@@ -122,7 +122,7 @@ async fn flags_without_meaning_get_a_line_and_go_s_spellings_work() {
     assert!(!log.contains("hush"));
 }
 
-/// Each of these stopped the start, though nothing was at stake.
+/// Regression: each of these harmless mistakes stopped the member from starting.
 #[tokio::test]
 async fn harmless_slips_get_a_warning() {
     let mut member = Member::sole(&[]);
@@ -147,7 +147,7 @@ async fn flags_take_what_go_takes() {
     assert_is_limited(&Member::start_sole(&flags.split(' ').collect::<Vec<_>>()).await).await;
 }
 
-/// `--feature-gates` was ignored whole.
+/// Regression: `--feature-gates` was ignored entirely.
 #[tokio::test]
 async fn a_gate_has_the_members_compared() {
     let gates = ["--feature-gates=CompactHashCheck=true", "--feature-gates= LeaseCheckpoint = true,"];

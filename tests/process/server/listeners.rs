@@ -90,7 +90,7 @@ async fn a_crowd_of_connections_waits_and_leaves_the_member_its_files() {
         crowd.push(TcpStream::connect(member.client_port.address()).await.unwrap());
     }
     member.process().await_log("48 connections are open, so new ones wait").await;
-    // Enough for the log to need new files.
+    // Write enough that the WAL needs new files.
     for _ in 0..3 {
         put(&early, "key", vec![1; 1 << 20]).await;
     }

@@ -1,4 +1,4 @@
-//! One member's process: its settings, its ports, its start and its end.
+//! One member's process: its settings, its ports, its start-up and its shutdown.
 
 pub(crate) mod bad_input;
 pub(crate) mod configuration;

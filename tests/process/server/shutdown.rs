@@ -16,7 +16,7 @@ async fn a_leader_that_is_told_to_stop_hands_over_and_exits_cleanly() {
     let mut cluster = Cluster::start(3, &[]).await;
     let writers = Writers::start(cluster.iter());
     for signal in [libc::SIGTERM, libc::SIGINT] {
-        // A leader gives its successor one election timeout, which a loaded machine can miss.
+        // A leadership transfer gets one election timeout, which a loaded machine can miss.
         eventually("a leader to see its successor before it exits", async || {
             cluster.start_all().await;
             writers.await_more(100).await;

@@ -1,4 +1,4 @@
-//! The registry holds only addresses where the instance itself answers.
+//! The registry lists only addresses at which the instance itself answers.
 
 use std::net::TcpListener;
 

@@ -1,4 +1,4 @@
-//! Only one copy runs, and nothing that it has started outlives it.
+//! Only one copy of an instance runs, and no process that it has started outlives it.
 
 use std::fs;
 use std::path::Path;
@@ -11,7 +11,8 @@ use crate::support::process::{Process, command, output_of};
 use crate::support::services::{Terminal, is_alive, kill, pid_of, stat};
 use crate::support::wait::{eventually, until};
 
-/// Each appends the id of a process that is out of the command's group. The last has no trace of it in its environment.
+/// Shell commands that each start a process outside the instance's process group, and append its pid to `log`. The last
+/// process also has an empty environment, so nothing there links it to the instance.
 fn escapes(log: &Path) -> String {
     let sleeper = format!("sh -c 'echo $$$$ >>{}; exec sleep 600'", log.display());
     format!("timeout 600 {sleeper} & setsid {sleeper} & (env -i setsid {sleeper} &)")
@@ -148,7 +149,7 @@ async fn deleting_the_agents_files_gives_no_second_copy_and_the_log_goes_on() {
     assert_mentions(status["instances"][0]["note"].as_str().unwrap(), &["were deleted"]);
 }
 
-/// A folder stands in for the kernel's cgroups. systemd cannot start a unit again whose own group has limits below it.
+/// A folder stands in for the kernel's cgroups. systemd cannot restart a unit whose own cgroup has limits below it.
 #[tokio::test]
 async fn under_systemd_limits_are_set_below_the_holding_unit_and_never_below_the_agents() {
     if !is_isolated().await {

@@ -9,7 +9,7 @@ use crate::support::process::{Process, command};
 use crate::support::services::{Terminal, is_alive, kill, pid_of, stat};
 use crate::support::wait::{eventually, until};
 
-/// It prints the id of a grandchild. Neither takes any notice of SIGTERM.
+/// A script that prints the pid of a grandchild. Both ignore SIGTERM.
 const STUBBORN: &str = "trap '' TERM; sleep 600 & echo $!; wait";
 
 async fn grandchild(terminal: &Terminal, number: usize) -> libc::pid_t {
@@ -116,7 +116,7 @@ async fn a_restarted_agent_finds_its_survivors_and_takes_no_stranger_for_one() {
     terminal.run("service start web").await;
     terminal.await_state("running").await;
 
-    // With its runner killed, what is left of the group is known by its environment.
+    // Once the runner is killed, the agent identifies the remaining processes by their environment.
     kill(stat(pid, 1).parse().unwrap());
     grandchild(&terminal, 1).await;
     assert!(!is_alive(first));

@@ -1,4 +1,4 @@
-//! Services on real agents. The interop suite has the whole story, with a real web server.
+//! Services on real agents. The interop suite has an end-to-end scenario with a real web server.
 
 mod addresses;
 mod commands;
@@ -19,12 +19,12 @@ async fn one_host(flags: &str) -> (Member, Terminal, Agent) {
     (member, terminal, agent)
 }
 
-/// The service `web`, which runs a script.
+/// The spec of a service `web` that runs a shell script. `rest` holds further lines of the spec.
 fn script(script: &str, rest: &str) -> String {
     format!("name = 'web'\ncommand = ['sh', '-c', '''{script}''']\n{rest}")
 }
 
-/// A shell command that passes connections at that address and the instance's port on to the member.
+/// A shell command that listens at `address` on the instance's port, and forwards connections to the member.
 fn server(member: &Member, address: &str) -> String {
     let (program, behind) = (env!("CARGO_BIN_EXE_quorate"), member.client_port.address());
     format!("{program} gateway start --endpoints {behind} --listen-addr {address}:$PORT")

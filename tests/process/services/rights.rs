@@ -20,7 +20,7 @@ use crate::support::requests::{prefix, put};
 use crate::support::services::{Terminal, is_alive, pid_of};
 use crate::support::wait::eventually;
 
-/// It listens on loopback all the same, and an agent never goes from plain text to TLS.
+/// Makes a member advertise a remote URL. It still listens on loopback, and agents never switch from plain text to TLS.
 const FAR_AWAY: &str = "--advertise-client-urls=https://cluster.invalid:2379";
 
 #[tokio::test]
@@ -88,7 +88,7 @@ async fn an_agent_sees_through_a_wildcard_port_and_looks_again_before_each_new_c
     assert!(agent.runs().is_empty());
 }
 
-/// A socket belongs to the user by whose rights its thread uses files. Only root can take another's.
+/// Runs `open` under another file-system user id, which then owns the sockets that it opens. `None` unless run as root.
 fn as_another_user<T: Send>(open: impl FnOnce() -> T + Send) -> Option<T> {
     let opening = || {
         // SAFETY: the calls take numbers only, and change nothing beyond this thread.
@@ -154,7 +154,7 @@ async fn a_forged_report_of_an_exit_starts_no_second_copy() {
     let token = &before["instances"][0]["token"];
     let forged = r#"{"version":1,"state":"stopped","fitness":"unhealthy","crashes":0}"#;
     put(&member.client().await, &format!("/quorate/reports/a/web/0/{token}"), forged).await;
-    // The scheduler has dealt with the report by the time it has placed this.
+    // The scheduler has handled the forged report by the time that it has placed this later service.
     terminal.write("later.toml", &script("exec sleep 600", "").replace("'web'", "'later'"));
     terminal.run("service apply later.toml").await;
     assert!(Process::spawn(&mut terminal.command("service wait later")).exit().await.success());

@@ -1,4 +1,4 @@
-//! A member that the log no longer reaches.
+//! A member that lags behind the start of the leader's log catches up by snapshot.
 
 use futures_util::{StreamExt, stream};
 
@@ -6,7 +6,7 @@ use crate::support::cluster::Cluster;
 use crate::support::requests::{get, put};
 use crate::support::wait::eventually;
 
-/// More than the 32 MiB of log that stay behind a snapshot.
+/// How much the lagging member misses: more than the 32 MiB of log that are kept behind a snapshot.
 const MEGABYTES_MISSED: u8 = 40;
 
 #[tokio::test]
@@ -15,7 +15,7 @@ async fn a_lagging_member_catches_up_by_snapshot() {
     let value = |number: u8| vec![number; 1 << 20];
     let lagging = cluster.follower().await;
 
-    // Nothing outside a member tells when its log is purged, so the absence is repeated until it was long enough.
+    // A purge of the log cannot be seen from outside, so the outage is repeated until it was long enough.
     eventually("a snapshot to be installed", async || {
         cluster[lagging].kill().await;
         let leader = cluster.leader().await;
@@ -35,7 +35,7 @@ async fn a_lagging_member_catches_up_by_snapshot() {
     .await;
     cluster.assert_members_agree().await;
 
-    // What it received is on its disk, and the log goes on from there.
+    // The snapshot that the member received is on its disk, and its log continues from there.
     put(&cluster[lagging].client().await, "after", "the snapshot").await;
     cluster[lagging].kill().await;
     cluster.start_all().await;

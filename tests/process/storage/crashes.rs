@@ -3,7 +3,7 @@
 use crate::support::cluster::{Cluster, Member};
 use crate::support::writers::Writers;
 
-/// So that kills also land around snapshots.
+/// Frequent snapshots, so that kills also land around them.
 const FLAGS: &[&str] = &["--snapshot-count", "200"];
 
 #[tokio::test]

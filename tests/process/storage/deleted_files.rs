@@ -1,4 +1,4 @@
-//! A deleted file takes its room for as long as the member maps it.
+//! A deleted file keeps its disk space for as long as the member has it memory-mapped.
 
 use std::fs;
 
@@ -10,8 +10,8 @@ use crate::support::cluster::Member;
 use crate::support::requests::{bytes, get, prefix, put};
 use crate::support::wait::{eventually, until};
 
-/// Each change borrows from its segment. Those that a snapshot had taken over kept doing so until 128 had gathered,
-/// and so did the keys of those who waited for a lock.
+/// Each change borrows its bytes from a mapped WAL segment. Regression: changes already in a snapshot kept their
+/// segment mapped until 128 had accumulated, and so did the keys of clients that waited for a lock.
 #[tokio::test]
 async fn rare_puts_and_long_waits_keep_no_deleted_file() {
     let mut member = Member::start_sole(&["--snapshot-count=1", "--snapshot-catchup-entries=1"]).await;

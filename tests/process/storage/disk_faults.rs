@@ -19,7 +19,7 @@ const SNAPSHOTS: &[&str] = &["--snapshot-count", "10"];
 
 #[tokio::test]
 async fn a_full_disk_stops_the_member_and_loses_nothing() {
-    // Room for the first two segments of the WAL, but not for the third.
+    // The file size limit allows the first two WAL segments, but not the third.
     const FILE_BYTES_MAX: libc::rlim_t = 300 << 10;
     let mut member = Member::sole(&[]);
     let mut command = member.command();
@@ -43,11 +43,11 @@ async fn a_full_disk_stops_the_member_and_loses_nothing() {
     put(&member.client().await, "room", "again").await;
 }
 
-/// Leaves the member stopped, with a bit of the marker flipped in a file of that extension.
+/// Writes the marker, stops the member, and flips a bit of the marker in a file with that extension.
 async fn write_and_damage(member: &mut Member, extension: &str) -> (PathBuf, usize) {
     let client = member.client().await;
     put(&client, "marked", MARKER).await;
-    // Damage to the very last write would pass for a write that a crash tore.
+    // Write more, since damage to the very last write would look like a torn write.
     for number in 0..20 {
         put(&client, "later", number.to_string()).await;
     }
@@ -65,7 +65,8 @@ fn assert_locates(message: &str, file: &Path, flipped_at: usize) {
     assert!((offset..offset + 512).contains(&flipped_at), "{offset} is not the record that holds {flipped_at}");
 }
 
-/// A snapshot's values are checked when they are first read, so a member may start before it meets the damage.
+/// Reads the marker if the member serves, and asserts that it is intact. A snapshot's values are checked when they are
+/// first read, so a member may start before it finds the damage.
 async fn read_marker_if_served(member: &Member) {
     if let Ok(client) = Connection::open(&member.client_port.url()).await
         && let Ok(response) = client.call(RANGE, key("marked")).await
@@ -79,7 +80,7 @@ async fn sole_member_gives_up(flags: &[&str], extension: &str) {
     let (file, flipped_at) = write_and_damage(&mut member, extension).await;
     let before = files::contents(&member.data_dir);
 
-    // With the usual count, no new snapshot is begun before the damage is met.
+    // With the default snapshot count, no new snapshot begins before the damage is found.
     member.flags.clear();
     member.start();
     eventually("the member to give up", async || {
@@ -113,7 +114,7 @@ async fn member_repairs_itself(flags: &[&str], extension: &str) {
     assert_eq!(get(&cluster[0].client().await, "marked").await.unwrap(), MARKER);
     cluster.assert_members_agree().await;
 
-    // It votes again, or the two that are left could elect nobody.
+    // The repaired member must vote again, or the two remaining members could elect no leader.
     let leader = cluster.leader().await;
     cluster[leader.max(1)].kill().await;
     put(&cluster[0].client().await, "voted", "again").await;

@@ -1,4 +1,4 @@
-//! What an earlier release has stored opens whole. The fixtures hold every kind of stored state, and never change.
+//! Data that an earlier release stored opens intact. The fixtures hold every kind of stored state, and never change.
 
 use std::fs;
 use std::path::{Path, PathBuf};
@@ -33,7 +33,7 @@ use crate::support::services::Terminal;
 use crate::support::wait::eventually;
 use crate::support::zookeeper::{Session, TIMEOUT_MS, create, create_as, delete, hello, set, znode};
 
-/// The first is in the data folder's snapshot, and the second only in its log.
+/// The two sets of data in a fixture: the first is in the data folder's snapshot, and the second only in its log.
 const LAYERS: [&str; 2] = ["snapshot", "log"];
 const LEASE_SECONDS: i64 = 1_000_000;
 
@@ -41,7 +41,7 @@ fn fixture(format: u32) -> PathBuf {
     Path::new(env!("CARGO_MANIFEST_DIR")).join(format!("tests/fixtures/format-{format}"))
 }
 
-/// Returns the session's id and password, in hex.
+/// Writes one layer of a fixture's data. Returns the id and password of its ZooKeeper session, in hex.
 async fn fill(member: &Member, root: &Connection, layer: &str, lease: i64) -> String {
     let name = |rest: &str| format!("{layer}/{rest}");
     put(root, &name("compacted"), "gone").await;
@@ -129,7 +129,7 @@ async fn write_the_fixtures_of_this_format() {
     .unwrap();
 }
 
-/// Returns root's connection.
+/// Starts the member, and asserts that it has all the data of the fixture in `folder`. Returns root's connection.
 async fn assert_whole(member: &mut Member, folder: &Path) -> Connection {
     member.start().await_log("ready to serve").await;
     let (root, tickets) =
@@ -212,7 +212,7 @@ async fn a_folder_whose_cluster_has_moved_on_is_refused_untouched() {
     assert_eq!(files::contents(&member.data_dir), before);
 }
 
-/// It was called damage, so a member with peers set its data aside.
+/// Regression: a later format was reported as damage, so a member with peers set its data aside.
 #[tokio::test]
 async fn a_snapshot_of_a_later_format_is_refused_and_left_in_place() {
     let mut member = Member::sole(&[]);
@@ -226,7 +226,7 @@ async fn a_snapshot_of_a_later_format_is_refused_and_left_in_place() {
     assert_eq!(fs::read(path).unwrap(), bytes);
 }
 
-/// It was applied as a refusal, and the member went on without what the others had made of it.
+/// Regression: an unknown command was applied as a refusal, so the member went on without its effect on the others.
 #[tokio::test]
 async fn a_member_stops_at_a_command_that_it_does_not_know() {
     let mut member = Member::start_sole(&[]).await;
@@ -236,7 +236,7 @@ async fn a_member_stops_at_a_command_that_it_does_not_know() {
     let mut bytes = fs::read(&path).unwrap();
     let command = Command { action: Some(Action::Put(pair("key", "marker"))), ..Command::default() }.encode_to_vec();
     let at = bytes.windows(command.len()).position(|window| window == command).unwrap();
-    // The tag of a put becomes that of field 2047, which no kind of command has. Then the checksums follow.
+    // Change the put's tag to that of field 2047, which no kind of command has. Then recompute the checksums.
     let unknown = [&[0xfa, 0x7f, command[1] - 1][..], &command[3..]].concat();
     bytes[at..at + unknown.len()].copy_from_slice(&unknown);
     let start = at / wal::SECTOR_BYTES * wal::SECTOR_BYTES;
@@ -254,7 +254,7 @@ async fn a_service_and_an_agents_folder_of_format_1_go_on_under_the_same_version
     let listing = fs::read_to_string(folder.join("keys.txt")).unwrap();
     let lines = Vec::from_iter(listing.lines());
     let mut puts = lines.chunks(2).map(|record| pair(record[0], record[1]));
-    // The host came first, and the service with the next revision, which its rollout names.
+    // Put the host first, and the service at the next revision, which is the one that its rollout names.
     let client = member.client().await;
     client.call(PUT, puts.next().unwrap()).await.unwrap();
     let success = puts.map(|put| RequestOp { request: Some(Operation::RequestPut(put)) }).collect();

@@ -1,4 +1,4 @@
-//! A log that is kept apart from the data folder.
+//! A WAL that is kept outside the data folder.
 
 use std::fs;
 use std::path::Path;

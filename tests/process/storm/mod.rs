@@ -1,4 +1,4 @@
-//! The simulator's workload and checkers on real processes, since the adapters are outside the simulator.
+//! Runs the simulator's workload and checkers on real processes, to cover the sockets, files and gRPC that it omits.
 
 mod relay;
 mod target;
@@ -23,7 +23,7 @@ use crate::support::ports::Port;
 use crate::support::requests::{Duplex, WatchStream};
 use crate::support::wait::{eventually, in_time, until};
 
-/// Longer than an election takes.
+/// How long each fault lasts, which is longer than an election takes.
 const FAULT_LASTS: Duration = Duration::from_millis(1800);
 const WRITES_BETWEEN_FAULTS: usize = 30;
 
@@ -125,8 +125,8 @@ async fn inject_fault(fault: Fault, cluster: &mut Cluster, relay: &Relay) {
     cluster.start_all().await;
 }
 
-/// With no log to look into, the truth is the history that survived, read back by a watch from its beginning. Each
-/// revision is dated by the first answer that showed it.
+/// Builds the true history from what survived, since the test cannot read the members' log. A watch reads it back from
+/// the beginning, and each revision is dated by the first response that showed it.
 async fn read_the_truth(cluster: &Cluster, history: &History, now: Duration) -> AppliedChanges {
     let client = cluster[0].client().await;
     let last = client.call(methods::RANGE, everything()).await.unwrap().header.unwrap().revision;

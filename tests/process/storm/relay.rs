@@ -1,4 +1,4 @@
-//! Stands in front of the members' peer ports, and holds back what chosen members send to chosen others.
+//! A relay in front of the members' peer ports, which holds back what chosen members send to chosen others.
 
 use std::collections::BTreeSet;
 use std::net::SocketAddr;
@@ -8,12 +8,12 @@ use quorate_rt::signal::Signal;
 use tokio::io::{AsyncReadExt, AsyncWriteExt};
 use tokio::net::{TcpListener, TcpStream};
 
-/// The key of a frame's `from` field.
+/// The protobuf tag of a frame's `from` field.
 const FROM_FIELD: u8 = 0x19;
 
 #[derive(Clone, Default)]
 pub struct Relay {
-    /// Pairs of sender and receiver.
+    /// The blocked links, as pairs of sender and receiver.
     blocked: Arc<Signal<BTreeSet<(usize, usize)>>>,
     held: Arc<Signal<usize>>,
 }
@@ -37,7 +37,7 @@ impl Relay {
         self.held.get()
     }
 
-    /// All members connect from one address, so a connection's sender is known by the id in its frames.
+    /// Relays one connection. All members connect from one address, so the id in its frames identifies the sender.
     async fn carry(
         self,
         mut sender: TcpStream,

@@ -1,4 +1,4 @@
-//! The simulator's clients, over gRPC.
+//! Connects the simulator's clients to real members, over gRPC.
 
 use std::sync::Arc;
 use std::time::{Duration, Instant};

@@ -1,4 +1,4 @@
-//! The client port.
+//! TLS on the client port.
 
 use std::fs;
 use std::os::unix::fs::PermissionsExt;

@@ -1,4 +1,4 @@
-//! `quorate status` warns of a certificate's end, and sees it replaced.
+//! `quorate status` warns that a certificate is about to expire, and notices when it is replaced.
 
 use rcgen::date_time_ymd;
 

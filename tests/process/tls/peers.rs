@@ -1,4 +1,4 @@
-//! The peer port. With two members, each needs the other for a write.
+//! TLS on the peer port. The clusters have two members, so a write needs both.
 
 use super::https;
 use super::pki::{Pki, params};

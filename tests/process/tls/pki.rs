@@ -13,7 +13,7 @@ pub struct Pki {
     folder: TempDir,
 }
 
-/// Its serial number is its name.
+/// The parameters of a certificate for `host`, with `name` as both its common name and its serial number.
 pub fn params(name: &str, host: &str) -> CertificateParams {
     let mut params = CertificateParams::new([host.to_owned()]).unwrap();
     params.distinguished_name.push(DnType::CommonName, name);
@@ -88,7 +88,7 @@ impl Pki {
         ]
     }
 
-    /// A client that trusts this CA.
+    /// The TLS settings of a client that trusts this CA.
     pub fn client(&self, identity: Option<KeyPair>) -> Connecting {
         Connecting { identity, trust: Trust::CaFile(self.ca_file.clone()), ..Connecting::default() }
     }

@@ -1,4 +1,4 @@
-//! TLS that cannot work as asked stops the member before it has made a folder.
+//! TLS settings that cannot work stop the member before it has created a data folder.
 
 use std::fs;
 
@@ -31,7 +31,7 @@ async fn flags_that_cannot_take_effect() {
     }
 }
 
-/// Drops the version and the extensions, as `openssl x509 -req` does, and returns PEM.
+/// Drops a certificate's version and extensions, as `openssl x509 -req` does, and returns PEM.
 fn as_version_1(certificate: &[u8]) -> String {
     let split = |der: &[u8]| yasna::parse_der(der, |list| list.collect_sequence_of(|item| item.read_der())).unwrap();
     let join = |items: &[Vec<u8>]| {

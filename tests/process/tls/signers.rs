@@ -1,4 +1,4 @@
-//! Which certificates can sign others. Each in the trusted file was once believed to, whatever it said of itself.
+//! Which certificates may sign others. Regression: every one in the trusted file could, whatever its own constraints.
 
 use std::fs;
 
@@ -13,7 +13,8 @@ use super::{admits, start_secure};
 
 type Change = fn(&mut CertificateParams);
 
-/// Gives the certificate to trust, and one for root that descends from it. Each change makes one signer from a CA.
+/// Builds a chain with one CA for each of `signers`, which modifies that CA. Returns the top certificate, to be
+/// trusted, and a certificate for user root at the chain's end.
 fn chain(pki: &Pki, signers: &[Change]) -> (String, KeyPair) {
     let leaf = params("root", "in.test");
     let cas = signers.iter().enumerate().map(|(depth, change)| {
@@ -62,7 +63,7 @@ fn chains() -> Vec<(&'static str, Vec<Change>, bool)> {
     chains
 }
 
-/// All ports share one check of clients, and all outgoing connections one check of servers.
+/// All ports share one check of clients, and all outgoing connections one check of servers, so one of each is tested.
 #[tokio::test]
 async fn both_ends_believe_only_a_valid_ca_within_its_limits() {
     let (pki, scratch) = (Pki::new(), Pki::new());

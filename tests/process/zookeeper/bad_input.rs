@@ -1,4 +1,4 @@
-//! A bad client loses its own connection, and a bad URL or flag is named.
+//! A misbehaving client loses only its own connection, and the error for an invalid URL or flag names it.
 
 use quorate_state::zookeeper::Code;
 use quorate_state::zookeeper::wire::{Read, Reply, Request, watch};

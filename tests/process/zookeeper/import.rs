@@ -25,7 +25,7 @@ async fn next_number(session: &mut Session) -> u32 {
     path["/locks/".len()..].parse().unwrap()
 }
 
-/// It used to warn, and exit with 0.
+/// Regression: the import only warned, and exited with 0.
 #[tokio::test]
 async fn a_source_that_keeps_counting_fails_the_import_or_is_left_room() {
     let (source, target) = (Cluster::start_with_zookeeper(1, &[]).await, Cluster::start_with_zookeeper(1, &[]).await);
@@ -56,7 +56,7 @@ async fn a_source_that_keeps_counting_fails_the_import_or_is_left_room() {
     assert!(next_number(&mut target[0].session().await).await > next_number(&mut setter).await + 500_000);
 }
 
-/// A second import set the counter back to the source's.
+/// Regression: a second import set the sequence counter back to the source's.
 #[tokio::test]
 async fn a_second_import_keeps_the_numbers_that_the_copy_has_given_out() {
     let (source, target) = (Cluster::start_with_zookeeper(1, &[]).await, Cluster::start_with_zookeeper(1, &[]).await);

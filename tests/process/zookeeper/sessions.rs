@@ -86,7 +86,7 @@ async fn each_pipelined_read_sees_exactly_the_writes_before_it() {
     let follower = cluster.follower().await;
     let mut session = cluster[follower].session().await;
     session.ok(create("/n", "")).await;
-    // Some runs of reads are longer than those that may stand between two writes on their way.
+    // Some runs of reads exceed the number that may wait between two writes in flight.
     let reads_after = |version: i32| if version % 100 == 0 { 200 } else { version % 3 };
     for version in 1..=2000 {
         session.send(&set("/n", ""));

@@ -1,4 +1,4 @@
-//! What newer clients and Solr expect, and ZooKeeper 3.8.0 cannot show.
+//! What newer ZooKeeper clients and Solr expect, which a comparison with ZooKeeper 3.8.0 cannot test.
 
 use quorate_state::proto::znode::step::Kind;
 use quorate_state::proto::znode::{Create, SetAcl};
@@ -10,7 +10,7 @@ use crate::support::cluster::{Cluster, Member};
 use crate::support::wait::eventually;
 use crate::support::zookeeper::{create, create_as, set, word, znode};
 
-/// `exists` gave the Stat and took a watch, whose event was then withheld, so its client waited for ever.
+/// Regression: `exists` returned the Stat and set a watch whose event was then withheld, so the client waited for ever.
 #[tokio::test]
 async fn exists_needs_the_right_to_read() {
     let cluster = Cluster::start_with_zookeeper(1, &[]).await;
@@ -33,7 +33,7 @@ async fn exists_needs_the_right_to_read() {
     assert_eq!(events, [(EventKind::Created, "/secret/child".to_owned())]);
 }
 
-/// A `create2` in a multi was answered as a plain create.
+/// Regression: a `create2` in a multi was answered as a plain create.
 #[tokio::test]
 async fn a_create_in_a_multi_gets_its_stat_if_it_asks() {
     let cluster = Cluster::start_with_zookeeper(1, &[]).await;
@@ -54,7 +54,7 @@ async fn counts_followers(leader: &Member, count: usize) {
     .await;
 }
 
-/// Solr holds the leader's count against the followers that it finds. There was no count, so it showed red.
+/// Regression: Solr compares the leader's follower count with the followers that it finds. Without one it showed red.
 #[tokio::test]
 async fn a_leader_counts_its_followers() {
     let mut cluster = Cluster::start_with_zookeeper(3, &["--election-timeout=3000"]).await;

@@ -1,4 +1,4 @@
-//! What an operator does to a disk with a member's folder on it: copies it, puts a copy back, and moves files away.
+//! What an operator does to a member's disk: copies it, puts a copy back, and removes snapshots.
 
 use quorate_log::storage::{snapshot, wal};
 
@@ -16,13 +16,13 @@ impl SimDisk {
         self.state.lock().medium = copy.state.lock().medium.stored_copy();
     }
 
-    /// The last segment, and an offset in it that no stored write passes.
+    /// The number of the last WAL segment, and an offset in it at or beyond the end of every stored write.
     pub fn wal_end(&self) -> Option<(u64, u64)> {
         let medium = &self.state.lock().medium;
         let numbers = medium.stored_names.keys().filter_map(|path| wal::segment_number(path.strip_prefix("wal/")?));
         let last = numbers.max()?;
         let used = medium.stored_file(&wal::segment_path(last))?.stored.iter().rposition(|&byte| byte != 0)?;
-        // A write can end in zeros.
+        // Add a sector, since a write can end in zeros.
         Some((last, (used.next_multiple_of(SECTOR_BYTES) + SECTOR_BYTES) as u64))
     }
 

@@ -1,4 +1,4 @@
-//! What a disk holds, what its page cache holds, and what a power cut leaves of the difference.
+//! The contents of a disk and of its page cache, and which unsynced changes survive a power cut.
 
 use std::cell::UnsafeCell;
 use std::collections::{BTreeMap, BTreeSet};
@@ -13,31 +13,34 @@ pub const SECTOR_BYTES: usize = 512;
 
 pub type InodeId = usize;
 
+/// What a directory entry refers to.
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub enum Name {
     Folder,
     File(InodeId),
 }
 
-/// An atomic change of names: a create has no `from`, and a removal no `to`.
+/// An atomic change to directory entries: a creation has no `from`, and a removal has no `to`.
 struct NameChange {
     from: Option<String>,
     to: Option<String>,
     name: Name,
 }
 
+/// A file's contents, both in the page cache and as stored on disk.
 #[derive(Default)]
 pub struct Inode {
     pub cached: Vec<u8>,
     pub stored: Vec<u8>,
     dirty_sectors: BTreeSet<usize>,
-    /// Where the last synced write began, leaving out writes of zeros.
+    /// The offset of the last synced write, not counting writes that are all zeros.
     pub last_synced_write: usize,
     last_write: usize,
     pub rotten: bool,
     mappings: Vec<(usize, Weak<Mapping>)>,
 }
 
+/// A disk's files and directory entries, both as cached and as stored.
 #[derive(Default)]
 pub struct DiskContents {
     pub inodes: Vec<Inode>,
@@ -74,7 +77,7 @@ impl DiskContents {
         self.unsynced_changes.extract_if(.., touches).for_each(|change| change.apply(&mut self.stored_names));
     }
 
-    /// Each unsynced sector and each unsynced change of a name is kept or lost by itself.
+    /// Simulates a power cut: each unsynced sector and directory change is kept or lost independently.
     pub fn cut_power(&mut self, dice: &mut Dice) {
         let kept_percent = dice.pick(&[0, 30, 50, 80]);
         for change in std::mem::take(&mut self.unsynced_changes) {
@@ -91,7 +94,7 @@ impl DiskContents {
         }
     }
 
-    /// A file takes its room for as long as it has a name or a mapping.
+    /// The disk space in use. A file counts for as long as it has a name or a memory mapping.
     pub fn used_bytes(&self) -> u64 {
         let id_of = |name: &Name| if let Name::File(id) = name { Some(*id) } else { None };
         let named: BTreeSet<InodeId> = self.names.values().filter_map(id_of).collect();
@@ -99,7 +102,7 @@ impl DiskContents {
         self.reserved_bytes + kept.map(|(_, inode)| inode.cached.len() as u64).sum::<u64>()
     }
 
-    /// What a snapshot of the whole disk would hold.
+    /// A copy of the stored data without the page cache, as an image of the whole disk would hold.
     pub fn stored_copy(&self) -> Self {
         let mut copy = Self { names: self.stored_names.clone(), ..Self::default() };
         copy.names.retain(|path, _| parent(path).is_empty() || self.stored_names.contains_key(parent(path)));
@@ -144,7 +147,7 @@ impl Inode {
         self.last_synced_write = self.last_write;
     }
 
-    /// Sectors that do not land count as clean all the same, as in Linux after a failed sync.
+    /// Stores the dirty sectors that `lands` picks. The rest become clean too, as in Linux after a failed sync.
     pub fn write_back(&mut self, mut lands: impl FnMut() -> bool) {
         for sector in std::mem::take(&mut self.dirty_sectors).into_iter().filter(|_| lands()) {
             let bytes = sector * SECTOR_BYTES..self.cached.len().min((sector + 1) * SECTOR_BYTES);
@@ -164,7 +167,7 @@ impl Inode {
         self.mappings.iter().any(|(_, mapping)| mapping.strong_count() > 0)
     }
 
-    /// The flip shows in live mappings too, as it does once the kernel has read the page again.
+    /// Flips one bit of the file. Live mappings show the flip too, as they do once the kernel has reread the page.
     pub fn flip_bit(&mut self, offset: usize, bit: u32) {
         self.rotten = true;
         self.stored[offset] ^= 1 << bit;

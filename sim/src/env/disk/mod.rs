@@ -1,4 +1,4 @@
-//! A host's disk: slow, and open to stalls, errors, rot and power cuts. madsim's own loses nothing.
+//! A simulated disk, with latency, stalls, errors, corruption and power cuts. madsim's own disk never loses data.
 
 mod copy;
 mod medium;
@@ -22,6 +22,7 @@ use super::runtime::{dice, pause_for};
 
 const STALL_CHECK_INTERVAL: Duration = Duration::from_millis(20);
 
+/// The kinds of file that a corruption fault can target.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum FileKind {
     Wal,
@@ -29,25 +30,26 @@ pub enum FileKind {
     MemberRecord,
 }
 
-/// What happens at a chosen step. A write and its sync are two steps.
+/// A fault that strikes at a chosen disk operation, or step. A write and its sync are two steps.
 pub enum StepFault {
     Error,
-    /// The process dies in this call, and the step never happens.
+    /// The closure kills the process, and the operation never happens.
     Crash(Box<dyn FnOnce() + Send>),
 }
 
+/// The faults and limits that currently apply to a disk.
 #[derive(Default)]
 pub struct Condition {
-    /// These count the faults in force.
+    /// How many stall faults are in force. `full` counts the disk-full faults in the same way.
     pub stalled: u32,
     pub full: u32,
-    /// The room for the member's files and its reserve, if that has a limit.
+    /// The disk space for the member's files and its reserve, in bytes. `None` means unlimited.
     pub capacity: Option<u64>,
-    /// With the number of steps to go.
+    /// A pending fault, with the number of disk operations that pass before it strikes.
     pub step_fault: Option<(u32, StepFault)>,
-    /// Only the sync of a write of several sectors counts as a step, so that a power cut there can tear it.
+    /// If set, `step_fault` waits for the sync of a multi-sector write, so that a power cut there can tear the write.
     pub step_fault_awaits_large_write: bool,
-    /// The running process has been given an error, so it has reason to stop.
+    /// Whether the running process has been given a disk error, which is a valid reason for it to stop.
     pub failed: bool,
 }
 
@@ -81,7 +83,7 @@ impl SimDisk {
         change(&mut self.state.lock().condition)
     }
 
-    /// Another program takes all that is free.
+    /// Takes all free disk space, as another program might.
     pub fn fill_up(&self) {
         let state = &mut *self.state.lock();
         state.condition.capacity = Some(state.medium.used_bytes());
@@ -96,7 +98,7 @@ impl SimDisk {
         self.state.lock().medium = DiskContents::default();
     }
 
-    /// The member's record as a power cut would leave it.
+    /// The member record as a power cut would leave it.
     pub fn stored_record(&self) -> Option<MemberRecord> {
         let state = self.state.lock();
         let copies = member_record::COPIES.map(|path| state.medium.stored_file(path).map(|inode| &inode.stored[..]));
@@ -108,7 +110,7 @@ impl SimDisk {
         key_file::COPIES.into_iter().find_map(|path| key_file::decode(&state.medium.stored_file(path)?.stored))
     }
 
-    /// Whether the member may still come upon rot in its WAL or snapshot.
+    /// Whether the member may still find corruption in its WAL or snapshots.
     pub fn holds_rotten_data(&self) -> bool {
         let medium = &self.state.lock().medium;
         let in_use = |id: InodeId| {
@@ -118,8 +120,8 @@ impl SimDisk {
         medium.inodes.iter().enumerate().any(|(id, inode)| inode.rotten && (inode.is_mapped() || in_use(id)))
     }
 
-    /// Flips one stored bit, and says where. Two places are outside the fault model and spared: the very last write
-    /// of the WAL, and the only sound copy of the member's record.
+    /// Flips one stored bit in a file of this kind, and returns where. It spares two places that are outside the fault
+    /// model: the very last WAL write, and the only intact copy of the member record.
     pub fn rot(&self, kind: FileKind) -> Option<String> {
         let medium = &mut self.state.lock().medium;
         let is_kind = |path: &str| match kind {
@@ -141,7 +143,7 @@ impl SimDisk {
         }
         files.retain(|&(.., length)| length > 0);
         let (path, id, length) = (!files.is_empty()).then(|| dice(|dice| dice.pick(&files)))?;
-        // Most of a sector of the WAL is padding, where rot would test nothing.
+        // Prefer a nonzero byte: most of a WAL sector is padding, where corruption would test nothing.
         let candidates = (0..8).map(|_| dice(|dice| dice.below(length))).collect::<Vec<_>>();
         let offset = candidates.iter().find(|&&at| medium.inodes[id].stored[at] != 0).unwrap_or(&candidates[0]);
         medium.inodes[id].flip_bit(*offset, dice(|dice| dice.below(8)) as u32);
@@ -265,8 +267,8 @@ struct SimFile {
 }
 
 impl SimFile {
-    /// A member can see how much room there is. So running out is no cause to stop unless the room went while the
-    /// write was under way, or the member has never had the chance to keep a reserve, or has used it up.
+    /// Fails if the file cannot grow to `end`. A member can see the free disk space, so running out is a valid reason
+    /// to stop only if the space was taken during the write, or the member never got a reserve or has used it up.
     fn check_room(&self, end: usize, crowdings_before: u64) -> io::Result<()> {
         let state = &mut *self.disk.state.lock();
         let growth = end.saturating_sub(state.medium.inodes[self.inode].cached.len()) as u64;

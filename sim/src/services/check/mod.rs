@@ -1,4 +1,4 @@
-//! What ran on the hosts, against what was placed there and what was allowed.
+//! Checks the processes that ran on the hosts against their placements, the hosts' resources and the service lock.
 
 pub mod waits;
 
@@ -20,16 +20,18 @@ pub const TTL: Duration = Duration::from_secs(3);
 pub const FIXED_PORT: i64 = 80;
 const LOCK: &[u8] = b"/quorate/service-lock";
 
+/// The record of one fake process that an agent started for an instance.
 #[derive(Clone, Debug)]
 pub struct Process {
     pub host: usize,
-    /// Tells a clone from its original, and one boot from the next.
+    /// Identifies one boot of one machine. It differs between a clone and its original, and from one boot to the next.
     pub boot: u64,
-    /// Its host's, as it was told them.
+    /// The host's address as the process was told it. The same goes for `datacenter`.
     pub address: String,
     pub datacenter: String,
     pub listens_from: Duration,
-    /// Of the processes that it forks, those that its end does not reach; and the others that it does.
+    /// How many of its forked processes the watchdog's signals miss. `others_hit` counts unrelated ones
+    /// that they reach.
     pub left_behind: usize,
     pub others_hit: usize,
     pub service: String,
@@ -38,15 +40,16 @@ pub struct Process {
     pub port: i64,
     pub command: String,
     pub millicores: u64,
-    /// Of its placement.
+    /// Whether this is the first process of its placement, rather than a restart.
     pub is_first: bool,
     pub began: Duration,
     pub ends: Duration,
-    /// When it would end with no deadline.
+    /// When the process would end if it had no deadline.
     pub finishes: Duration,
     pub is_frozen: bool,
 }
 
+/// A service as the operator wants it to run.
 #[derive(Clone, Debug)]
 pub struct ExpectedService {
     pub service: &'static str,
@@ -54,11 +57,12 @@ pub struct ExpectedService {
     pub instances: i64,
 }
 
+/// What the agents ran and the operator saw during a run.
 #[derive(Clone, Debug, Default)]
 pub struct Record {
-    /// In order of their starts.
+    /// Every process that an agent started, in the order of their starts.
     pub processes: Vec<Process>,
-    /// A time for which every agent has had the chance to know of the lock.
+    /// A period during which every agent has had the chance to learn of the service lock.
     pub known_lock: Option<Range<Duration>>,
     pub verdicts: Vec<Verdict>,
     pub converged: Option<(Vec<KeyValue>, Vec<Process>, Vec<ExpectedService>)>,
@@ -68,7 +72,7 @@ pub(crate) fn json(kv: &KeyValue) -> Value {
     serde_json::from_slice(&kv.value).unwrap_or_default()
 }
 
-/// Exactly the ids from 0 run, once each, and the registry has just those.
+/// Checks that exactly the wanted instances run, with ids from 0 and once each, and that the registry lists just those.
 pub fn converged(state: &[KeyValue], running: &[Process], wanted: &[ExpectedService]) -> Result<(), String> {
     let owed =
         wanted.iter().flat_map(|each| (0..each.instances).map(|id| (each.service, id, &each.command[..], false)));
@@ -121,14 +125,14 @@ fn outlives(process: &Process) -> Problem {
     (process.left_behind + process.others_hit > 0).then(|| (process.began, format!("{process:?} does not end cleanly")))
 }
 
-/// The host, service, id and token in a key with that prefix.
+/// Parses the host, service, instance id and fencing token from a key that starts with `prefix`.
 fn place_in<'a>(kv: &'a KeyValue, prefix: &str) -> Option<[&'a str; 4]> {
     Vec::from_iter(str::from_utf8(&kv.key).ok()?.strip_prefix(prefix)?.split('/')).try_into().ok()
 }
 
 fn listed_without_listening(record: &Record, truth: &AppliedChanges) -> Problem {
     truth.changes().find_map(|(_, change)| {
-        // Other programs register too, but under no host's name.
+        // Other programs register too, but only an agent's entries have `@` and a host name in their key.
         let is_an_agents = |kv: &&KeyValue| kv.key.starts_with(b"/quorate/registry/") && kv.key.contains(&b'@');
         let wrong = change.kvs.iter().filter(|kv| kv.version > 0).filter(is_an_agents).find(|entry| {
             !record.processes.iter().any(|Process { service, id, host, port, listens_from, ends, .. }| {
@@ -150,7 +154,8 @@ fn listed_without_listening(record: &Record, truth: &AppliedChanges) -> Problem 
     })
 }
 
-/// Only an instance whose spec names no datacenter is held to that of its last host.
+/// Finds a replacement that was placed outside the datacenter of its last host. The rule applies only to instances
+/// whose spec names no datacenter.
 fn left_its_datacenter(truth: &AppliedChanges) -> Problem {
     truth.changes().find_map(|(revision, change)| {
         change.kvs.iter().filter(|kv| kv.version == 1).find_map(|kv| {
@@ -200,7 +205,8 @@ fn placed_under_lock(truth: &AppliedChanges) -> Problem {
     })
 }
 
-/// A host that is cut off cannot know of the lock, and may restart what it has been running.
+/// Finds a process that started under the service lock. A host that is cut off cannot know of the lock, and may restart
+/// what it has been running.
 fn started_under_lock(record: &Record, truth: &AppliedChanges) -> Problem {
     let known_at = |kv: &KeyValue| truth.change(kv.mod_revision).map_or(Duration::MAX, |change| change.known_at);
     let has_long_been_on = |now: Duration| {
@@ -213,7 +219,8 @@ fn started_under_lock(record: &Record, truth: &AppliedChanges) -> Problem {
     Some((start.began, format!("{start:?} started")))
 }
 
-/// A forward jump of the leader's clock can cut its wait short. The token has to rise even then.
+/// Finds an `at_most_one` instance that runs twice at once, or whose fencing token fell. A forward jump of the leader's
+/// clock can cut its wait short and so excuses an overlap, but the token must rise even then.
 fn doubles((new, earlier): (&Process, &[Process]), clock_jumps: &[Duration]) -> Problem {
     let is_excused = clock_jumps.iter().any(|&jump| jump <= new.began && new.began <= jump + 2 * TTL);
     let mut same =

@@ -1,4 +1,4 @@
-//! What `service wait` said, against the specs that were applied and the processes that ran.
+//! Checks the results of `service wait` against the specs that were applied and the processes that ran.
 
 use std::time::Duration;
 
@@ -7,19 +7,20 @@ use quorate_state::proto::mvcc::KeyValue;
 use super::{Problem, Process, json};
 use crate::check::truth::AppliedChanges;
 
-/// The owner's `min_healthy`, by the fastest clock.
+/// The true time that the specs' `min_healthy` takes on the fastest clock.
 const MIN_HEALTHY: Duration = Duration::from_millis(270);
 
+/// The result of one `service wait`.
 #[derive(Clone, Debug)]
 pub struct Verdict {
     pub service: &'static str,
     pub asked: Duration,
     pub answered: Duration,
-    /// The tokens of the instances that it was shown, or the reason why it failed.
+    /// The fencing tokens of the instances that the wait reported, or the reason why it failed.
     pub outcome: Result<Vec<i64>, String>,
 }
 
-/// The key's values that were not yet known to have been replaced at that time.
+/// The versions of `key` that were not yet known to have been replaced at `time`.
 fn since<'a>(truth: &'a AppliedChanges, key: &str, time: Duration) -> &'a [KeyValue] {
     let versions = truth.versions(key.as_bytes());
     let is_known = |kv: &KeyValue| truth.change(kv.mod_revision).is_some_and(|change| change.known_at < time);
@@ -48,7 +49,7 @@ pub fn judge(verdict: &Verdict, processes: &[Process], truth: &AppliedChanges) -
             rejected
                 .any(|command| !command.is_null() && specs.iter().any(|record| record["spec"]["command"] == command))
         }
-        // It has been replaced, removed or spoilt.
+        // Any other failure requires that the spec was replaced, removed or made invalid.
         Err(_) => specs.len() > 1 || specs.iter().all(|record| record["spec"].is_null()),
     };
     (!is_true).then(|| (verdict.answered, format!("{verdict:?} fits none of {specs:?}")))

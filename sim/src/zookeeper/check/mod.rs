@@ -1,4 +1,4 @@
-//! Holds what ZooKeeper's clients heard against every state that the tree was in.
+//! Checks what ZooKeeper clients received against every state of the znode tree.
 
 pub mod model;
 mod watches;
@@ -20,12 +20,12 @@ use crate::check::Violation;
 use crate::check::truth::LEASE_STEP_MAX;
 use crate::leases::check::LeaseBounds;
 
-/// A renewal waits for one step and an expiry for another, and each has to commit.
+/// How late a session may expire. Its renewal and its expiry each wait for a step of the lease clock to commit.
 const LATENESS_MAX: Duration = Duration::from_millis(1500);
-/// For a detector to find a member once all is calm, and read from it.
+/// The time allowed for a detector to find a member and read from it, once faults have ended.
 const DETECTION_MAX: Duration = Duration::from_secs(5);
 
-/// One connection that had a session.
+/// What a client sent and received on one connection that had a session.
 #[derive(Clone, Debug, Default)]
 pub struct ConnectionRecord {
     pub session: SessionId,
@@ -37,12 +37,13 @@ pub struct ConnectionRecord {
     pub heard: Vec<(Duration, Incoming)>,
 }
 
+/// What the ZooKeeper clients and the detector saw during a run.
 #[derive(Clone, Default)]
 pub struct Record {
-    /// In the order in which they were welcomed.
+    /// Every connection that had a session, in the order in which their handshakes finished.
     pub connections: Vec<ConnectionRecord>,
     pub told_expired: Vec<(SessionId, Duration)>,
-    /// The data of each master that the detector reported, or nothing when it lost sight.
+    /// Each report of the detector, with its time: the data of each master, or `None` if it had lost contact.
     pub observations: Vec<(Duration, Option<Vec<Bytes>>)>,
 }
 
@@ -52,7 +53,7 @@ fn ensure(holds: bool, checker: &'static str, at: Duration, message: impl FnOnce
     if holds { Ok(()) } else { Err(Violation { checker, message: message(), at, operations: Vec::new() }) }
 }
 
-/// The first violation of each kind.
+/// Runs the ZooKeeper checkers, and returns the first violation that each finds.
 pub fn judge(record: &Record, timeline: &Timeline, bounds: &LeaseBounds) -> Vec<Violation> {
     let mut sessions = BTreeMap::<SessionId, Vec<&ConnectionRecord>>::new();
     record
@@ -131,7 +132,7 @@ fn check_answers(connections: &[&ConnectionRecord], timeline: &Timeline) -> Verd
             ensure(events == owed, "no missed watch", at, || format!("{}, after {events:?} and not {owed:?}", told()))?;
             (seen, events) = (zxid, Vec::new());
         }
-        // Events of a setWatches whose reply never came cannot be placed.
+        // Check the events after the last reply. Those of a setWatches that got no reply cannot be placed.
         if sent.len() < connection_record.sent.len() {
             let changes = timeline.moments[seen + 1..].iter().flat_map(|moment| &moment.events);
             let owed: Vec<_> = changes.filter(|event| armed.fire(event)).cloned().collect();
@@ -164,7 +165,7 @@ fn reply_to_read(read: &Read, tree: &Tree, session: SessionId) -> Result<Reply, 
     })
 }
 
-/// Nothing, if that moment was not this write's.
+/// The reply that the model expects for a write, or `None` if `moment` is not this write's.
 fn reply_to_write(request: &Request, moment: &Moment, session: SessionId) -> Option<Result<Reply, Code>> {
     let (author, write, outcome) = moment.write.clone()?;
     (author == session && Some(&write) == write_of(request).as_ref()).then(|| match (request, outcome) {
@@ -184,7 +185,7 @@ fn reply_to_write(request: &Request, moment: &Moment, session: SessionId) -> Opt
     })
 }
 
-/// Only a container, a znode with a TTL, and a create that asks for it get their Stat.
+/// Drops the Stat from a create's reply, unless the request asked for it or the znode is a container or has a TTL.
 fn as_asked(step: &Kind, asks_for_stat: bool, reply: (i32, Reply)) -> (i32, Reply) {
     match (step, reply) {
         (Kind::Create(create), (_, Reply::Created(path, _)))
@@ -196,7 +197,8 @@ fn as_asked(step: &Kind, asks_for_stat: bool, reply: (i32, Reply)) -> (i32, Repl
     }
 }
 
-/// What takes effect during a connection is the first few of its writes, each once, and nothing of an earlier one's.
+/// Checks that the writes applied during a connection are a prefix of those sent on it, each applied once, and include
+/// none from an earlier connection.
 fn check_order(connections: &[&ConnectionRecord], timeline: &Timeline) -> Verdict {
     for (at, connection_record) in connections.iter().enumerate() {
         let during = connection_record.welcomed..connections.get(at + 1).map_or(Duration::MAX, |next| next.welcomed);
@@ -214,7 +216,8 @@ fn check_order(connections: &[&ConnectionRecord], timeline: &Timeline) -> Verdic
     Ok(())
 }
 
-/// An answer tells the client that it has two thirds of its timeout left, so a logged renewal has to stand behind it.
+/// Checks that a recent logged renewal backs each reply, since a reply tells the client that two thirds
+/// of its timeout remain.
 fn check_renewals(connection_record: &ConnectionRecord, timeline: &Timeline, bounds: &LeaseBounds) -> Verdict {
     let third = (connection_record.timeout / 3).div_f64(1.0 - bounds.drift);
     let renewals = timeline.renewed.get(&connection_record.session).map_or(&[][..], Vec::as_slice);
@@ -228,7 +231,8 @@ fn check_renewals(connection_record: &ConnectionRecord, timeline: &Timeline, bou
     })
 }
 
-/// Its ephemerals go with it in the model, to which all reads and events are held.
+/// Checks that the session expires neither early nor late. Its ephemeral znodes need no check here: the model deletes
+/// them with the session, and all reads and events are checked against the model.
 fn check_lifetime(connections: &[&ConnectionRecord], timeline: &Timeline, bounds: &LeaseBounds) -> Verdict {
     let last = connections.last().expect("a session is known by its visits");
     let (session, end) = (last.session, timeline.ends.get(&last.session).copied());
@@ -254,7 +258,7 @@ fn check_lifetime(connections: &[&ConnectionRecord], timeline: &Timeline, bounds
     })
 }
 
-/// The detector reports states that were, in their order, and in the end the last.
+/// Checks that the detector reports only lists of masters that existed, in order, and finally the latest.
 fn check_observations(record: &Record, timeline: &Timeline, bounds: &LeaseBounds) -> Verdict {
     let masters = |moment: &Moment| -> Vec<Bytes> {
         moment

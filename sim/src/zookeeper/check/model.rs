@@ -1,4 +1,5 @@
-//! A plain tree for the requests that the workload sends. Run over the agreed log, it gives every state.
+//! A simple model of the znode tree, for the requests that the workload sends. It applies the committed log to produce
+//! the tree at every zxid.
 
 use std::collections::BTreeMap;
 use std::sync::Arc;
@@ -17,6 +18,7 @@ use crate::zookeeper::UNREADABLE;
 /// The documented time by which a container outlives its last child.
 const CONTAINER_GRACE_MS: u64 = 10_000;
 
+/// A znode in the model.
 #[derive(Clone, Default)]
 pub struct Node {
     pub data: Option<Bytes>,
@@ -28,13 +30,13 @@ pub struct Node {
 
 pub type Tree = BTreeMap<String, Node>;
 
-/// The reply of each step of a write, with the Stat of every create, or the step that failed.
+/// A write's result: each step's reply, with a Stat for every create, or the index and code of the step that failed.
 pub type Verdict = Result<Vec<(i32, Reply)>, (usize, Code)>;
 
-/// What one zxid did.
+/// The effect of one zxid: the resulting tree, its watch events, and the write that caused it.
 #[derive(Clone, Default)]
 pub struct Moment {
-    /// When some member first applied it.
+    /// When a member first applied this zxid.
     pub at: Duration,
     pub tree: Arc<Tree>,
     pub events: Vec<Event>,
@@ -53,16 +55,17 @@ struct Timer {
     deadline_ms: Option<u64>,
 }
 
+/// The model of the znode tree and its sessions, with the state at every zxid.
 pub struct Timeline {
-    /// By zxid.
+    /// The effect of each zxid, indexed by zxid.
     pub moments: Vec<Moment>,
-    /// When each session ended, and whether by its timeout.
+    /// When each session ended, and whether it expired.
     pub ends: BTreeMap<SessionId, (Duration, bool)>,
     /// When each session's connections and renewals were logged.
     pub renewed: BTreeMap<SessionId, Vec<Duration>>,
     pub writes_out_of_order: u64,
     pub nodes_reaped: u64,
-    /// The epoch and the next sequence number of each.
+    /// The epoch and the next sequence number of each live session.
     sessions: BTreeMap<SessionId, (u64, u64)>,
     timers: BTreeMap<Timed, Timer>,
     renewals: u64,
@@ -104,12 +107,13 @@ impl Default for Timeline {
     }
 }
 
-/// One zxid in the making.
+/// The changes of a zxid that is not yet committed.
 struct Draft {
     zxid: Zxid,
     tree: Tree,
     events: Vec<Event>,
-    /// Each is started with that duration, started with none unless it runs, or cancelled.
+    /// Timer changes, by path: a duration starts the timer, zero starts it only if it is not running,
+    /// `None` cancels it.
     timers: Vec<(String, Option<u64>)>,
 }
 

@@ -1,4 +1,4 @@
-//! The events that one connection is owed.
+//! Tracks one connection's watches, to predict the events that it must receive.
 
 use std::collections::BTreeSet;
 
@@ -6,6 +6,7 @@ use quorate_state::zookeeper::wire::{Event, EventKind, Read, SetWatches, watch};
 
 use super::model::{Tree, is_readable};
 
+/// The watches that the server should hold for one connection.
 #[derive(Default)]
 pub struct ExpectedWatches {
     data: BTreeSet<String>,
@@ -15,7 +16,7 @@ pub struct ExpectedWatches {
 }
 
 impl ExpectedWatches {
-    /// Whether the connection is told of it.
+    /// Returns whether the connection must receive the event, and removes the one-shot watches that it fires.
     pub fn fire(&mut self, Event { kind, path }: &Event) -> bool {
         let is_about_children = *kind == EventKind::ChildrenChanged;
         let by_data = !is_about_children && self.data.remove(path);
@@ -28,7 +29,7 @@ impl ExpectedWatches {
         is_watched && is_readable(path)
     }
 
-    /// Returns the events that the read itself brings.
+    /// Sets the watches that `read` asks for. Returns the missed events that a setWatches must replay.
     pub fn arm(&mut self, read: &Read, tree: &Tree) -> Vec<Event> {
         match read {
             Read::Exists(path, _) | Read::Data(path, _) | Read::Children { path, .. }

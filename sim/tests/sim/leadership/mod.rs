@@ -1,4 +1,4 @@
-//! Leaders that have lost their place neither answer nor hold the cluster up.
+//! A deposed leader neither answers clients nor holds the cluster up.
 
 pub(crate) mod slowness;
 
@@ -17,7 +17,7 @@ fn status(host: Host) -> quorate_engine::Status {
     cluster::node(host).expect("the member is up").engine().status().get()
 }
 
-/// With a clock this slow, a leader that trusted a lease would still hold it long after its successor's first write.
+/// With so slow a clock, a leader that trusted a leader lease would hold it long after its successor's first write.
 #[test]
 fn a_deposed_leader_gives_no_stale_read_whatever_its_clock_says() {
     run_story(Setup::plain(3), async |test| {
@@ -31,8 +31,8 @@ fn a_deposed_leader_gives_no_stale_read_whatever_its_clock_says() {
     });
 }
 
-/// By default openraft lets a restarted leader resume its term. One that crashed before its own sync then gave out
-/// the log ids of acknowledged writes a second time.
+/// Regression: by default, openraft lets a restarted leader resume its term. A leader that crashed before its own sync
+/// then reused the log ids of acknowledged writes.
 #[test]
 fn a_leader_that_crashed_before_its_own_sync_does_not_resume_its_term() {
     run_story(Setup::plain(3), async |test| {
@@ -113,7 +113,7 @@ fn a_leader_that_is_stopped_hands_over_without_an_election_timeout() {
 fn a_killed_leader_is_replaced_well_within_an_election_timeout() {
     for members in [3, 5] {
         run_story(Setup::plain(members), async |test| {
-            // One follower lacks the last entry, so it cannot be the one to win.
+            // One follower lacks the last entry, so it cannot win the election.
             inject(&test.followers[..1], Kind::Partition(Cut::Deaf)).await;
             test.put(test.leader, "key", "before").await.unwrap();
             cluster::with(|cluster| cluster.network.heal(|_| true));

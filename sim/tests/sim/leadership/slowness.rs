@@ -1,4 +1,4 @@
-//! Disks and links that stay slow. A deadline that is too short for them would keep the cluster retrying for ever.
+//! Scenarios with disks and links that stay slow. Too short a timeout would keep the cluster retrying for ever.
 
 use std::time::Duration;
 
@@ -9,7 +9,7 @@ use quorate_sim::run::plan::Setup;
 
 use crate::support::{TestCluster, inject, run_story, until, wait};
 
-/// A vote once had a third of the election timeout for three syncs, so with syncs of 110 ms no leader was ever elected.
+/// Regression: a vote had a third of the election timeout for three syncs, so 110 ms syncs never elected a leader.
 #[test]
 fn leaders_are_elected_on_disks_that_take_a_fifth_of_a_second_to_sync() {
     run_story(Setup { sync_latencies: vec![Duration::from_millis(200); 3], ..Setup::plain(3) }, async |sim| {
@@ -19,7 +19,8 @@ fn leaders_are_elected_on_disks_that_take_a_fifth_of_a_second_to_sync() {
     });
 }
 
-/// Each message of a megabyte was given up on before it had crossed, and its next copy queued behind it.
+/// Makes a follower catch up over a slow link. Regression: each 1 MB message timed out before it had arrived, and its
+/// retry queued behind it.
 async fn catch_up_over_a_slow_link(sim: TestCluster) {
     let lagging = sim.followers[0];
     inject(&[lagging], Kind::crash(CrashKind::Killed)).await;

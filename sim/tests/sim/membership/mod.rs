@@ -1,4 +1,5 @@
-//! Membership changes one voter at a time, any leader completes what another began, and nobody comes back.
+//! Membership changes one voter at a time, any leader completes a change that another began, and no
+//! removed member comes back.
 
 pub(crate) mod releases;
 
@@ -73,7 +74,7 @@ fn the_next_leader_promotes_a_member_that_the_last_one_added() {
     });
 }
 
-/// The leader once waited out the deadline of an append that the newcomer had dropped before it had joined.
+/// Regression: the leader waited for the timeout of an append that the new member had dropped before it joined.
 #[test]
 fn a_new_member_catches_up_at_once_however_large_the_first_append() {
     run_story(Setup { largest_item_bytes: 2 << 20, ..three_and_a_spare() }, async |sim| {
@@ -116,7 +117,7 @@ fn a_leader_asked_to_remove_itself_says_that_it_has_and_stops() {
 fn a_member_that_was_removed_while_away_stops_when_it_returns() {
     run_story(Setup::plain(3), async |sim| {
         inject(&sim.followers[..1], Kind::crash(CrashKind::PowerCut)).await;
-        // It has been moved too, so its log does not know where it can be answered.
+        // The member's peer URL changes too, so its own log lacks the address at which it can be answered.
         let moved =
             MemberUpdateRequest { id: id_of(sim.followers[0]).0, peer_ur_ls: vec![peer_url(sim.followers[0], 1)] };
         sim.call(sim.leader, Call::Update(moved)).await.unwrap();
@@ -176,7 +177,7 @@ fn a_wiped_member_is_replaced_at_its_own_address() {
     });
 }
 
-/// Its flags still say that it founds a cluster of one, which needs nobody's vote.
+/// The wiped member's flags still say that it founds a cluster of one, which needs no other vote.
 #[test]
 fn the_wiped_founder_of_a_cluster_that_has_grown_never_serves() {
     run_story(Setup { spares: 2, ..Setup::plain(3) }, async |sim| {
@@ -200,7 +201,7 @@ fn a_forced_cluster_keeps_the_whole_log_grows_again_and_shuts_its_old_members_ou
     run_story(three_and_a_spare(), async |sim| {
         let (survivor, old) = (sim.followers[0], sim.followers[1]);
         inject(&[old], Kind::crash(CrashKind::PowerCut)).await;
-        // The survivor has it on its disk, and does not know yet that it is committed.
+        // The survivor has this write on disk, but does not know yet that it is committed.
         sim.put(sim.leader, "key", "last word").await.unwrap();
         inject(&[sim.leader], Kind::crash(CrashKind::PowerCut)).await;
         journal::with(|journal| journal.consensus.members.forced = true);
@@ -219,7 +220,8 @@ fn a_forced_cluster_keeps_the_whole_log_grows_again_and_shuts_its_old_members_ou
     });
 }
 
-/// A removal and a hand-over once crossed. The one voter that was left had its quorum, and so handed over for ever.
+/// Regression: a removal raced with a leadership transfer. The one remaining voter still had a quorum, and so stayed in
+/// the transfer for ever.
 #[test]
 fn a_leader_whose_successor_has_been_removed_serves_again() {
     run_story(Setup::plain(3), async |sim| {

@@ -1,4 +1,4 @@
-//! Members of two releases.
+//! Scenarios in which members run two different releases.
 
 use std::time::Duration;
 

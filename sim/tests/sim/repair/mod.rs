@@ -14,7 +14,7 @@ use quorate_sim::run::plan::Setup;
 
 use crate::support::{TestCluster, inject, is_timeout, run_story, until, wait};
 
-/// Enough flips that one is sure to hit a record.
+/// Corrupts a file of this kind, with enough bit flips that one is sure to hit a record.
 async fn rot(host: Host, file: FileKind) {
     for _ in 0..9 {
         inject(&[host], Kind::Rot { file, loses_data: true }).await;
@@ -54,7 +54,7 @@ fn the_only_witness_of_a_write_does_not_vote_once_it_has_lost_it() {
     });
 }
 
-/// With five members, a leader can commit an entry on the strength of an acknowledgement given before the loss. A
+/// With five members, a leader can commit an entry by counting an acknowledgement that was sent before the data loss. A
 /// member that voted again as soon as it reached the commit index could then help elect a leader without that entry.
 #[test]
 fn reaching_the_commit_index_does_not_end_a_repair() {
@@ -145,7 +145,7 @@ fn the_vote_survives_rot_in_either_copy() {
 fn a_wiped_member_cannot_pass_for_its_old_self() {
     run_story(Setup::plain(3), async |sim| {
         let (witness, lagging) = (sim.followers[0], sim.followers[1]);
-        // Followers have no reason to talk to each other, so this also shows that they meet all the same.
+        // Followers need not talk to each other, so this also shows that they record each other's folder ids anyway.
         wait(2000).await;
         inject(&[lagging], Kind::crash(CrashKind::PowerCut)).await;
         sim.put(sim.leader, "key", "acknowledged").await.unwrap();

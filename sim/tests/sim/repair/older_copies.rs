@@ -1,4 +1,4 @@
-//! An older copy of a member's folder is put back, as from an image of its machine.
+//! Scenarios in which a member's data folder is replaced by an older copy, as from an image of its machine.
 
 use std::time::Duration;
 
@@ -10,7 +10,7 @@ use quorate_sim::run::plan::Setup;
 
 use crate::support::{inject, run_story, until, wait};
 
-/// The copy and the member that had missed the write elected each other, and the write was gone.
+/// Regression: the older copy and the member that had missed the write formed a quorum, and the write was lost.
 #[test]
 fn an_older_copy_of_the_only_witness_of_a_write_does_not_vote() {
     for restarts in [true, false] {
@@ -39,7 +39,7 @@ fn an_older_copy_of_the_only_witness_of_a_write_does_not_vote() {
     }
 }
 
-/// It has forgotten that it elected another, and would let the deposed leader commit.
+/// The older copy has forgotten its vote for a new leader, and would let the deposed leader commit.
 #[test]
 fn an_older_copy_does_not_follow_a_leader_that_no_quorum_of_others_confirms() {
     run_story(Setup::plain(3), async |test| {

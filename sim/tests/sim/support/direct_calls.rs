@@ -1,4 +1,4 @@
-//! For stories whose clients call members directly, under the faults that a seed draws.
+//! Helpers for scenarios whose clients call members directly, under a seed's faults.
 
 use std::time::Duration;
 
@@ -12,13 +12,13 @@ use quorate_sim::{Outcome, Plan, cluster, simulate};
 use quorate_state::error::ApiError;
 use tokio::sync::oneshot;
 
-/// `QUORATE_STORIES` asks for more than `usual`. They are even, since odd seeds need an operator.
+/// Returns `usual` seeds, or as many as `QUORATE_STORIES` says. All are even, since odd seeds need an operator.
 pub fn seeds(usual: u64) -> impl Iterator<Item = u64> {
     let count = std::env::var("QUORATE_STORIES").map_or(usual, |count| count.parse().expect("a count is a number"));
     (0..count).map(|number| number * 2)
 }
 
-/// Runs `prepare` in peace, and then `work` until the storm is over. `conclude` has the last word.
+/// Runs `prepare` without faults, then `work` during the fault phase, then `conclude`. All checkers must pass.
 pub fn run_under_faults(
     plan: Plan,
     prepare: impl AsyncFnOnce() + Send,
@@ -45,7 +45,7 @@ pub async fn rest(millis_max: u64) {
     pause_for(dice(|dice| dice.millis(1..millis_max))).await;
 }
 
-/// Calls any member. A caller that runs out of patience hangs up, which cancels the call.
+/// Calls a random member. If the caller times out, it disconnects, which cancels the call.
 pub async fn ask<T, F>(call: impl FnOnce(Node<Sim>) -> F) -> Result<T, ApiError>
 where
     T: Send + 'static,
@@ -81,7 +81,7 @@ macro_rules! call {
 }
 pub(crate) use call;
 
-/// Calls until there is a verdict.
+/// Calls a unary method, and retries until it succeeds or gives an error that is not transient.
 macro_rules! call_until_answered {
     ($caller:expr, $service:ident.$method:ident($request:expr)) => {
         loop {

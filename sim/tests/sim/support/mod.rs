@@ -1,4 +1,4 @@
-//! What directed stories are told with.
+//! Helpers for scripted scenarios.
 
 pub(crate) mod direct_calls;
 
@@ -21,12 +21,12 @@ pub const FOR_GOOD: Duration = Duration::from_secs(3600);
 
 pub struct TestCluster {
     pub workload: Workload<Clients>,
-    /// The roles as they were when the story began.
+    /// The leader when the scenario began. `followers` holds the other voters at that time.
     pub leader: Host,
     pub followers: Vec<Host>,
 }
 
-/// Tells the story under several seeds, on a cluster that already serves. All the checkers judge it too.
+/// Runs the scenario under several seeds, on a cluster that already serves. All the checkers run too.
 pub fn run_story<F: Future<Output = ()>>(setup: Setup, story: impl Fn(TestCluster) -> F + Sync) {
     for seed in 0..5 {
         let script = async |_, workload: Workload<Clients>| {
@@ -51,7 +51,7 @@ pub async fn until(what: &str, holds: impl Fn() -> bool) {
     }
 }
 
-/// The fault stays until all are healed.
+/// Injects a fault on `hosts`, which stays in force until the scenario heals it.
 pub async fn inject(hosts: &[Host], kind: Kind) {
     let victims = Victims::Hosts(hosts.iter().map(|host| 1 << host).sum());
     within::<Sim, _>(Duration::ZERO, Fault { at: elapsed(), lasts: FOR_GOOD, victims, kind }.inject()).await;
@@ -69,7 +69,7 @@ impl TestCluster {
         client_of(&self.workload, host).call(call).await
     }
 
-    /// Each value may be put only once in a story.
+    /// Puts a key through `host`. A scenario may put each value only once, since the checkers identify writes by value.
     pub async fn put(&self, host: Host, key: &'static str, value: impl Into<Bytes>) -> Result<Answer, Failure> {
         self.call(host, Call::Put(PutRequest { key: key.into(), value: value.into(), ..PutRequest::default() })).await
     }

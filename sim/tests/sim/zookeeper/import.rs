@@ -1,4 +1,4 @@
-//! An ensemble's znodes are imported over an older copy, again and again until the import says that it is done.
+//! Imports an ensemble's znodes over an older copy of them, and retries until the import reports success.
 
 use std::collections::BTreeMap;
 use std::sync::{Arc, Mutex};
@@ -27,7 +27,7 @@ const SOURCE_ZXID: Zxid = 7 << 32;
 
 type Tree = BTreeMap<String, (Option<Bytes>, Stat)>;
 
-/// It is large enough to take several commands.
+/// Generates a random tree, large enough that importing it takes several commands.
 fn draw_tree() -> Tree {
     let mut paths = vec![TOP.to_owned()];
     for _ in 0..40 {
@@ -58,7 +58,7 @@ fn children_of(tree: &Tree, parent: &str) -> Vec<String> {
     children.map(|path| path[parent.len() + 1..].to_owned()).collect()
 }
 
-/// An ensemble that nobody writes to.
+/// A fake ZooKeeper ensemble that serves a fixed tree.
 struct Source(Tree);
 
 impl Dial for Source {
@@ -108,7 +108,7 @@ fn client_over(dial: Arc<dyn Dial>) -> zookeeper::Client {
     zookeeper::Client { ensemble, dial, timeout: Duration::from_secs(6) }
 }
 
-/// Returns how many tries failed.
+/// Imports `tree`, and retries until that succeeds. Returns how many tries failed.
 async fn import(tree: &Tree) -> usize {
     let source = client_over(Arc::new(Source(tree.clone())));
     let settings = Settings { timeout: Duration::from_secs(1), ..Settings::default() };
@@ -123,7 +123,7 @@ async fn import(tree: &Tree) -> usize {
     failures
 }
 
-/// As one of the ensemble's clients sees the cluster after the move.
+/// Reads the imported tree and the current zxid from the cluster, as a ZooKeeper client sees them.
 async fn look() -> Result<(Tree, Zxid), Error> {
     let mut connection = client_over(Arc::new(SimDial)).connect::<Sim>().await?;
     let (mut tree, mut unread) = (Tree::new(), vec![TOP.to_owned()]);
@@ -143,7 +143,7 @@ async fn look() -> Result<(Tree, Zxid), Error> {
 #[test]
 fn an_import_that_says_it_is_done_has_left_an_exact_copy() {
     let (failures, looks) = (Mutex::new(0), Mutex::new(0));
-    // The others may draw a quota that the tree does not fit.
+    // Seeds without znodes may have a quota that the tree does not fit.
     for seed in seeds(12).filter(|&seed| Plan::from_seed(seed).has_znodes) {
         let work = async || {
             let tree = draw_tree();

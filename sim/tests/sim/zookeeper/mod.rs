@@ -1,4 +1,5 @@
-//! The checkers of ZooKeeper's clients are shown a true record with one lie put in, and a story about sessions.
+//! The ZooKeeper checkers must fail on the record of a correct run that has been altered in one place.
+//! One scenario tests sessions.
 
 pub(crate) mod import;
 
@@ -36,7 +37,7 @@ fn assert_caught(checker: &str, lie: impl FnOnce(&mut Record)) {
     assert!(caught.contains(&checker), "caught by {caught:?}");
 }
 
-/// The last answer to a request of that kind.
+/// The last reply that matches `wanted`, with the time when its request was sent.
 fn last_answer(record: &mut Record, wanted: impl Fn(&Request, &Answer) -> bool) -> (&mut Duration, &mut Answer) {
     let pairs = record.connections.iter_mut().flat_map(|connection| {
         let answers = connection
@@ -111,7 +112,8 @@ fn a_master_that_never_stood_is_caught() {
     assert_caught("masters detected", |record| record.observations.clear());
 }
 
-/// A member stops reading from a client with many requests waiting. It then missed its pings, and let its session expire.
+/// Regression: a member stops reading from a client with many requests waiting, so it missed the client's pings and let
+/// the session expire.
 #[test]
 fn a_session_lasts_while_its_client_takes_replies() {
     run_story(Setup::plain(1), |test| async move {

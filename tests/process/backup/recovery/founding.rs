@@ -1,5 +1,5 @@
-//! Members that had lost their folders took their founding flags at their word. The cluster with the data had another
-//! id, so it never refused them, and they served an empty store.
+//! Regression tests: members that had lost their data folders bootstrapped again, as their flags said. The cluster with
+//! the data had another id, so it never refused them, and they served an empty store.
 
 use super::{FORCE, add_voter, restore_over, wipe};
 use crate::assert_mentions;
@@ -8,7 +8,7 @@ use crate::support::cluster::{Cluster, Member};
 use crate::support::requests::{get, put};
 use crate::support::wait::until;
 
-/// With this, a member that is slow to answer is waited for through any load.
+/// A long election timeout, so that a member that is slow to answer is waited for even on a loaded machine.
 const PATIENT: &str = "--election-timeout=3000";
 
 async fn restored(size: usize, flags: &[&str]) -> Cluster {
@@ -36,7 +36,7 @@ async fn assert_none_serves(wiped: &mut [Member]) {
 
 #[tokio::test]
 async fn wiped_members_of_a_restored_cluster_found_nothing_and_remember_why() {
-    // With another token, the members' ids differ too.
+    // With another cluster token, the members' ids differ too.
     for flags in [&[][..], &["--initial-cluster-token=second"]] {
         let mut cluster = restored(3, flags).await;
         assert_none_serves(&mut cluster[..2]).await;
@@ -68,7 +68,7 @@ async fn an_empty_cluster_stops_when_the_member_with_the_data_starts_later() {
     for member in &mut cluster[..2] {
         wipe(member).await;
     }
-    // A quorum of founders cannot tell that it is not new.
+    // A quorum of wiped founding members cannot tell that the cluster already exists.
     cluster[..2].iter_mut().for_each(|member| _ = member.start());
     assert_eq!(get(&cluster[0].client().await, "key").await, None);
     let text = status(&cluster, &[]).await.1;
@@ -84,14 +84,15 @@ async fn an_empty_cluster_stops_when_the_member_with_the_data_starts_later() {
 async fn the_wiped_first_member_of_a_restored_cluster_that_has_grown_gives_way() {
     let mut first = restored(1, &[]).await;
     let _second = add_voter(&first[0], "second").await;
-    // Its first election then waits for four seconds.
+    // With these timeouts, the member's first election waits for four seconds.
     first[0].flags.extend(["--heartbeat-interval=1000", "--election-timeout=5000"].map(str::to_owned));
     wipe(&mut first[0]).await;
     first[0].start();
     assert_gives_way(&mut first[0]).await;
 }
 
-/// The member that was left over refused the new folders, and that stopped the new members for good.
+/// Regression: the member left from the first restore refused the new data folders, which stopped their
+/// members for good.
 #[tokio::test]
 async fn a_member_of_an_earlier_restore_of_the_same_file_is_kept_apart() {
     let old = Member::start_sole(&[]).await;
@@ -111,7 +112,7 @@ async fn a_member_of_an_earlier_restore_of_the_same_file_is_kept_apart() {
     assert_eq!(get(&cluster[2].client().await, "key").await.unwrap(), "second restore");
 }
 
-/// It asked only until one endpoint had a quorum, and then said that nothing was wrong.
+/// Regression: `quorate status` asked only until one endpoint had a quorum, and then said that nothing was wrong.
 #[tokio::test]
 async fn status_notices_endpoints_of_different_clusters() {
     let members = [Member::start_sole(&[]).await, Member::start_sole(&[]).await];

@@ -1,4 +1,4 @@
-//! What follows a restore or `--force-new-cluster`, and the accidents around them.
+//! What follows a restore or `--force-new-cluster`, including operators' mistakes.
 
 mod founding;
 mod numbers;
@@ -37,7 +37,7 @@ async fn voters(member: &Member) -> usize {
     .await
 }
 
-/// Returns once the new member votes.
+/// Adds a member to the cluster of `beside`, and returns it once it is a voter.
 async fn add_voter(beside: &Member, name: &str) -> Member {
     let (mut member, before) =
         (Member::new(name.to_owned(), &["--initial-cluster-state=existing"]), voters(beside).await);

@@ -1,5 +1,5 @@
-//! After a restore or `--force-new-cluster`, the numbers of lost writes were given to other writes. Caches went stale
-//! without a sign, and fencing tokens went back.
+//! Regression tests: after a restore or `--force-new-cluster`, the revisions and zxids of lost writes were reused.
+//! Caches went stale without notice, and fencing tokens fell.
 
 use quorate_state::keys::requests::operations;
 use quorate_state::methods::{COMPACT, HASH_KV, RANGE, TXN, WATCH};
@@ -30,7 +30,7 @@ async fn watch_from(client: &Connection, start_revision: i64) -> WatchStream {
     stream
 }
 
-/// Returns the revision of a new write.
+/// Asserts that revision `kept` is readable and `lost` is gone. Returns the revision of a new write.
 async fn assert_only_lost_revisions_are_gone(client: &Connection, kept: i64, lost: i64) -> i64 {
     let at = |revision| RangeRequest { revision, ..key("key") };
     let now = client.call(RANGE, key("key")).await.unwrap().header.unwrap().revision;
@@ -109,7 +109,7 @@ async fn a_watch_crosses_the_skip_right_after_a_large_revision() {
 async fn any_bump_skips_too_and_only_zero_keeps_the_numbers() {
     let mut cluster = Cluster::start(1, &[]).await;
     let (kept, file) = (put(&cluster[0].client().await, "key", "kept").await, cluster[0].save(&[]).await);
-    // The second is ahead of the clock.
+    // The second bump goes beyond the revision that the clock would give.
     for bump in ["--bump-revision=1000", "--bump-revision=5000000000000000"] {
         let mut revisions = Vec::new();
         for _ in 0..2 {
@@ -143,13 +143,13 @@ async fn a_zookeeper_client_that_saw_lost_writes_is_served_and_its_watches_fire(
     }
 }
 
-/// The restore brought an old placement back, and the agent started it: the tokens went 4, 12, 4.
+/// Regression: the restore brought an old placement back, and the agent started it, so fencing tokens went 4, 12, 4.
 #[tokio::test]
 async fn no_instance_starts_with_a_token_from_before_the_restore() {
     let mut cluster = Cluster::start(1, &[]).await;
     let terminal = Terminal::at(&[&cluster[0]]);
     let (_agent, log) = (terminal.agent("a", "--ttl 600"), terminal.folder.path().join("tokens"));
-    // The instance may run as another user.
+    // Make the log writable for all, since the instance may run as another user.
     std::fs::write(&log, "").unwrap();
     for (path, mode) in [(terminal.folder.path(), 0o755), (&log, 0o666)] {
         std::fs::set_permissions(path, std::os::unix::fs::PermissionsExt::from_mode(mode)).unwrap();

@@ -1,4 +1,4 @@
-//! Starts that split a cluster, or began an empty one.
+//! Regression tests for starts that split a cluster, or founded an empty one.
 
 use std::fs;
 use std::time::Duration;
@@ -10,7 +10,8 @@ use crate::support::process::{Process, quorate};
 use crate::support::requests::{get, put};
 use crate::support::wait::in_time;
 
-/// Left in the unit file, the flag split the cluster at the next restart, and both halves took writes.
+/// Regression: left in the unit file, `--force-new-cluster` split the cluster at the next restart, and both halves
+/// accepted writes.
 #[tokio::test]
 async fn the_flag_acts_once_and_again_after_a_start_without_it() {
     let mut cluster = Cluster::start(2, &[]).await;
@@ -36,7 +37,7 @@ async fn the_flag_acts_once_and_again_after_a_start_without_it() {
     assert_eq!(voters(survivor).await, 1);
 }
 
-/// The member took the folder for a new one, and served an empty store with auth off.
+/// Regression: the member took the half-restored folder for a new one, and served an empty store with auth off.
 #[tokio::test]
 async fn no_member_starts_on_a_restore_that_was_killed() {
     let old = Member::start_sole(&[]).await;
@@ -53,7 +54,7 @@ async fn no_member_starts_on_a_restore_that_was_killed() {
         let wal_dir = format!("--wal-dir={}", member.data_dir.join("log").display());
         let flags = Vec::from_iter(has_wal_dir.then_some(&wal_dir[..]));
         member.flags.extend(flags.iter().map(ToString::to_string));
-        // A restore may finish before the signal comes.
+        // Retry, since a restore may finish before the signal arrives.
         loop {
             exists.then(|| fs::create_dir(&member.data_dir).unwrap());
             let mut restore = Process::spawn(&mut member.restore_command(&file, &flags));
@@ -75,7 +76,7 @@ async fn no_member_starts_on_a_restore_that_was_killed() {
         }
         assert_mentions(&member.start().failure().await, &["never finished", "snapshot restore"]);
 
-        // So it is with the snapshot in place, and after another try that fails.
+        // The start is also refused with the snapshot folder in place, and after another restore that fails.
         fs::create_dir_all(member.data_dir.join("snap")).unwrap();
         Process::spawn(&mut member.restore_command(&home.join("no such file"), &flags)).failure().await;
         assert_mentions(&member.start().failure().await, &["never finished"]);
@@ -86,7 +87,7 @@ async fn no_member_starts_on_a_restore_that_was_killed() {
     }
 }
 
-/// The flag was dropped with a warning, and the member founded an empty cluster in another folder.
+/// Regression: `--data-dir` was ignored with a warning, and the member founded an empty cluster in another folder.
 #[tokio::test]
 async fn a_data_folder_beside_a_configuration_file_is_used_or_refused() {
     let mut member = Member::start_sole(&[]).await;
@@ -108,7 +109,7 @@ async fn a_data_folder_beside_a_configuration_file_is_used_or_refused() {
     assert!(!home.join("other").exists() && !home.join("m0.etcd").exists());
 }
 
-/// The new folder had not seen the flag, so its member left the two that were restored with it.
+/// Regression: the restored folder had not seen `--force-new-cluster`, so its member left the two restored with it.
 #[tokio::test]
 async fn a_flag_left_in_place_does_not_split_a_restored_cluster() {
     let source = Member::start_sole(&[]).await;
