@@ -1,4 +1,4 @@
-//! What an engine is told at start.
+//! The configuration that an engine starts with.
 
 pub use quorate_log::leadership::Timing;
 use quorate_log::membership::changes::Rules;
@@ -17,17 +17,17 @@ pub struct Config {
     pub peer_urls: Vec<String>,
     pub client_urls: Vec<String>,
     pub bootstrap: Bootstrap,
-    /// Leave the other members behind, and go on as a cluster of one.
+    /// Drop all other members, and continue as a cluster of one.
     pub force_new_cluster: bool,
     pub member_rules: Rules,
     pub timing: Timing,
     pub limits: Limits,
-    /// The version of the peer protocol that it speaks. Only the simulator lowers it, to mix releases.
+    /// The version of the peer protocol that the member speaks. Only the simulator lowers it, to mix releases.
     pub protocol: u32,
 }
 
 impl Config {
-    /// With the usual settings, and no clients.
+    /// A configuration with the default settings and no client URLs.
     pub fn new(name: String, peer_urls: Vec<String>, bootstrap: Bootstrap) -> Self {
         let (client_urls, force_new_cluster, member_rules, timing, limits) = Default::default();
         let datacenter = DEFAULT_DATACENTER.to_owned();
@@ -50,13 +50,13 @@ impl Config {
 #[derive(Clone, Debug)]
 pub enum Bootstrap {
     Found(Founding),
-    /// Waits for the leader of a cluster to which it has been added.
+    /// Wait to be contacted by the leader of a cluster to which the member has been added.
     Join {
-        /// Peer URLs of the other members. If there are any, that cluster has to have one of them.
+        /// Peer URLs of the other members. If any are given, the inviting cluster must include one of them.
         others: Vec<String>,
         join_listener: JoinListener,
     },
-    /// With the reason.
+    /// The member can neither found nor join a cluster, for this reason.
     Impossible(String),
 }
 
@@ -66,7 +66,7 @@ impl Bootstrap {
     }
 }
 
-/// How a member founds a cluster together with others.
+/// The ids and the initial membership with which a member founds a cluster.
 #[derive(Clone, Debug)]
 pub struct Founding {
     pub cluster_id: u64,
@@ -74,30 +74,30 @@ pub struct Founding {
     pub membership: Membership,
 }
 
-/// The simulator shrinks these, so that rare paths become common.
+/// The sizes of the engine's queues, files and messages. The simulator shrinks them, so that rare paths become common.
 #[derive(Clone, Copy, Debug)]
 pub struct Limits {
     pub proposals: proposals::Limits,
     pub waiting_reads: usize,
-    /// Segments double from the first size to the second.
+    /// The size of the first WAL segment after a start. Each later one doubles, up to `segment_bytes`.
     pub first_segment_bytes: usize,
     pub segment_bytes: usize,
-    /// Raft waits while this much is not yet written.
+    /// Raft waits for the WAL while this many bytes of entries are not yet written.
     pub unwritten_bytes: usize,
-    /// One message to a follower ends with the entry that reaches this size.
+    /// An append message to a follower ends with the entry that reaches this size.
     pub append_bytes: u64,
-    /// How many such messages may be unanswered.
+    /// How many append messages to one follower may be unanswered.
     pub appends_in_flight: usize,
     /// A snapshot is due after this many commands, if the log has also grown by half the last snapshot's size.
     pub snapshot_commands: u64,
-    /// One is due regardless once the log outgrows both this and the last snapshot.
+    /// A snapshot is due, whatever the number of commands, once the log outgrows both this and the last snapshot.
     pub snapshot_log_bytes: u64,
     /// Snapshots are written, synced and sent in pieces of this size.
     pub snapshot_piece_bytes: usize,
-    /// How much log stays behind a snapshot, for followers that lag a little. The smaller bound holds.
+    /// How many entries are kept behind a snapshot for lagging followers, unless they exceed `catch_up_bytes`.
     pub catch_up_entries: u64,
     pub catch_up_bytes: u64,
-    /// This much of the disk is kept from other programs for the log, beside room for the next snapshot.
+    /// The disk space that is reserved for the log, in addition to the space for the next snapshot.
     pub reserve_bytes: u64,
 }
 

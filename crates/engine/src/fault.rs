@@ -1,4 +1,4 @@
-//! Why a member stopped, or would not start. Each says what to do about it.
+//! Errors that stop a member, or keep it from starting.
 
 use std::any::Any;
 use std::io;
@@ -9,9 +9,11 @@ use quorate_log::FORMAT_VERSION;
 use quorate_log::storage::damage::{Damage, Problem};
 use quorate_log::versions::PROTOCOL;
 
+/// Why a member stopped, or would not start. The messages say what to do about it.
 #[derive(Clone, Debug, thiserror::Error)]
 pub enum Fault {
-    /// Never retried: after a failed sync the kernel may have dropped the pages, and a second sync would succeed.
+    /// A disk operation failed. It is never retried: after a failed sync the kernel may have dropped the pages, and a
+    /// second sync would succeed.
     #[error("cannot {action} {path:?}: {error}; {}", remedy(.error))]
     Io { action: &'static str, path: String, error: Arc<io::Error> },
     #[error("{0}")]
@@ -92,7 +94,7 @@ pub enum Fault {
 }
 
 impl Fault {
-    /// The binary exits at any panic. An embedder's program goes on, and has to hear of it.
+    /// Turns a panic into a fault. The binary exits at any panic, but an embedding program goes on and must be told.
     pub fn of_panic(panic: Box<dyn Any + Send>) -> Self {
         let text = panic.downcast_ref::<String>().map(String::as_str).or(panic.downcast_ref::<&str>().copied());
         Self::Panicked(text.unwrap_or_default().to_owned())

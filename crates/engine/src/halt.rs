@@ -10,7 +10,7 @@ use quorate_rt::task::unless;
 
 use crate::fault::Fault;
 
-/// Ends all of a member's tasks, and keeps the first reason given.
+/// A shared stop signal that ends all of a member's tasks, and keeps the first reason given.
 #[derive(Clone, Default)]
 pub struct Halt(Arc<Signal<Option<Result<(), Fault>>>>);
 
@@ -31,7 +31,7 @@ impl Halt {
         self.0.wait_for(Option::clone).await
     }
 
-    /// The task runs until the member halts, and halts it by failing.
+    /// Spawns a task that runs until the member halts. If the task fails or panics, it halts the member.
     pub fn spawn<R: Runtime>(&self, task: impl Future<Output = Result<(), Fault>> + Send + 'static) {
         let halt = self.clone();
         R::spawn(async move {

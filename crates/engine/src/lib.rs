@@ -1,4 +1,4 @@
-//! Consensus for any state machine. Only the module `raft` names openraft.
+//! Raft consensus for any state machine. Only the module `raft` uses openraft directly.
 //!
 //! This crate is an internal part of `quorate`. Its API can change in any release.
 
@@ -49,6 +49,7 @@ pub use self::storage::check_may_start;
 use self::storage::space::FreeSpace;
 use self::storage::{ReservingDisk, Storage, open_secret_key};
 
+/// A member's view of the term and the leader, and whether it is ready to serve.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub struct Status {
     pub term: Term,
@@ -60,7 +61,7 @@ pub struct Status {
     /// This member has caught up with a leader since it started. Until then its state may be older than what it
     /// has already shown to clients.
     pub ready: bool,
-    /// It is a learner, and not merely waiting for its promotion.
+    /// This member was added as a learner, and is not a new voter that only awaits its promotion.
     pub plain_learner: bool,
 }
 
@@ -164,7 +165,7 @@ impl<R: Runtime, M: StateMachine> Engine<R, M> {
         self.shared.storage.identity.record().has_lost_its_files()
     }
 
-    /// The size of the proposals that wait here.
+    /// The size of this member's proposals that are not yet applied, in the fuller of its two queues.
     pub fn backlog_bytes(&self) -> usize {
         self.shared.proposals.lock().as_ref().map_or(0, |proposals| proposals.backlog_bytes())
     }
@@ -174,18 +175,18 @@ impl<R: Runtime, M: StateMachine> Engine<R, M> {
         self.raft.committed()
     }
 
-    /// How far each member's log reaches. Only a leader knows.
+    /// The last log index that each member is known to hold. It is empty unless this member leads.
     pub fn matched(&self) -> std::collections::BTreeMap<MemberId, LogIndex> {
         self.raft.matched().into_iter().filter_map(|(id, last)| Some((id, last?))).collect()
     }
 
-    /// Reads the local state as it is. Commands wait meanwhile.
+    /// Reads the local state, which may be stale. No command is applied during the read.
     pub async fn read<T>(&self, read: impl FnOnce(&M) -> T) -> Result<T, Unavailable> {
         let machine = std::future::poll_fn(|context| self.poll_read(context)).await?;
         Ok(read(&machine))
     }
 
-    /// Pending while a command is being applied.
+    /// Polls for read access to the local state. It is pending while a command is being applied.
     pub fn poll_read(
         &self,
         context: &Context<'_>,
@@ -198,8 +199,8 @@ impl<R: Runtime, M: StateMachine> Engine<R, M> {
         self.shared.progress.lock().meta.clone()
     }
 
-    /// The commands in this member's log from `start` on, committed or not, and the index after them. They are read
-    /// as they are taken, which blocks.
+    /// The commands in this member's log from `start` on, committed or not, and the index after them.
+    /// The iterator reads them lazily from the WAL, which blocks.
     pub fn logged_commands(
         &self,
         start: LogIndex,
@@ -217,9 +218,9 @@ impl<R: Runtime, M: StateMachine> Engine<R, M> {
         (commands, log.last().map_or(start, |last| last.index() + 1))
     }
 
-    /// The snapshot and all entries after it, committed or not, with the last entry of either.
+    /// The current snapshot, all entries after it (committed or not), and the id of the last entry in either.
     pub fn stored(&self) -> (Option<SnapshotFile>, Vec<StoredEntry>, Option<LogId>) {
-        // Nothing is purged while the log is held, so the two leave no gap.
+        // Nothing is purged while the log is locked, so there is no gap between the snapshot and the entries.
         let log = self.shared.storage.wal.log();
         let snapshot = self.shared.storage.snapshots.current();
         let covered = snapshot.as_ref().and_then(|file| file.meta().last);
@@ -228,12 +229,12 @@ impl<R: Runtime, M: StateMachine> Engine<R, M> {
         (snapshot, entries, last)
     }
 
-    /// The newest version of the protocol that all members speak, as far as this one has applied. It never falls.
+    /// The newest protocol version that all members speak, as far as this member has applied. It never falls.
     pub fn cluster_version(&self) -> u32 {
         self.shared.cluster_version()
     }
 
-    /// Counts the starts of members that this one has applied since its own.
+    /// How many starts of members this member has applied from the log since its own start.
     pub fn starts_applied(&self) -> u64 {
         self.shared.progress.lock().starts
     }
@@ -244,13 +245,14 @@ impl<R: Runtime, M: StateMachine> Engine<R, M> {
         names.into_iter().filter(|name| name.starts_with(storage::DIVERGED_PREFIX)).collect()
     }
 
-    /// After a read of all the state, its pages need not count as this member's memory.
+    /// Drops the WAL's mapped pages, so that they do not count as this member's memory after a read of all the state.
     pub async fn release_log_pages(&self) {
         let disk = self.shared.storage.disk.clone();
         R::blocking(move || disk.release_log_pages()).await;
     }
 
-    /// The last members that it has ever applied. Until it is ready, that can be later than [`applied`](Self::applied).
+    /// The latest membership that this member has ever applied, from its member record.
+    /// Until the member is ready, that can be later than [`applied`](Self::applied).
     pub fn recorded_members(&self) -> Vec<MemberInfo> {
         self.shared.storage.identity.record().membership.clone().unwrap_or_default().members
     }
@@ -265,7 +267,7 @@ impl<R: Runtime, M: StateMachine> Engine<R, M> {
         waited.ok_or(Unavailable::Timeout)?.ok_or(Unavailable::Stopped)
     }
 
-    /// A read of the state met damage. The member halts, and repairs itself when it starts again.
+    /// Reports damage that a read of the state found. The member halts, and repairs itself when it starts again.
     pub fn report(&self, damage: Damage) {
         self.shared.fail(damage);
     }

@@ -1,4 +1,4 @@
-//! What one member has counted and timed since it started. Nothing that it decides depends on these.
+//! A member's metrics: counters and timings since it started. None of the member's decisions depends on them.
 
 use std::collections::BTreeMap;
 use std::sync::Arc;
@@ -26,19 +26,19 @@ impl Counter {
     }
 }
 
-/// After so long without a write, a disk is no longer judged by its last.
+/// After this long without a WAL write, earlier writes no longer count towards the recent sync time.
 const SYNC_MEMORY: Duration = Duration::from_secs(60);
 
-/// Bounds double from 125 µs to about 8 s, so they include all of etcd's, which alerts may name.
+/// The bucket bounds double from 125 µs to about 8 s, so they include all of etcd's, which alerts may name.
 const BUCKETS: usize = 17;
 const FIRST_BOUND_MICROS: u64 = 125;
 
 #[derive(Default)]
 pub struct Histogram {
-    /// The last one has no bound.
+    /// The number of samples in each bucket. The last bucket has no upper bound.
     counts: [Counter; BUCKETS + 1],
     sum_nanos: Counter,
-    /// A mean in which each sample counts for an eighth.
+    /// An exponential moving average, in which each new sample has a weight of one eighth.
     recent_nanos: AtomicU64,
 }
 
@@ -54,7 +54,7 @@ impl Histogram {
         self.recent_nanos.store(self.recent_nanos.load(Relaxed) / 8 * 7 + taken.as_nanos() as u64 / 8, Relaxed);
     }
 
-    /// Each upper bound, with the number of samples that lie between it and the one before.
+    /// Each bucket's upper bound, with the number of samples between it and the previous bound.
     pub fn buckets(&self) -> impl Iterator<Item = (Option<Duration>, u64)> {
         self.counts.iter().enumerate().map(|(bucket, count)| (Self::bound(bucket), count.get()))
     }
@@ -68,9 +68,9 @@ impl Histogram {
 pub struct PeerTraffic {
     pub sent_bytes: u64,
     pub received_bytes: u64,
-    /// Frames that met a full queue, and connections that broke or could not be made, with the frames on them.
+    /// Counts the frames that met a full queue, and the connections that broke or could not be made.
     pub send_failures: u64,
-    /// Of heartbeats, so only a leader adds to it.
+    /// The round-trip times of heartbeats, so only a leader adds samples.
     pub round_trips: Arc<Histogram>,
 }
 
@@ -93,16 +93,17 @@ impl Traffic {
     }
 }
 
+/// A member's counters of leader changes and proposals.
 #[derive(Default)]
 pub struct Meters {
-    /// One for each term whose leader this member has known.
+    /// The number of terms whose leader this member has known.
     pub leader_changes: Counter,
     pub proposals_failed: Counter,
     proposals_pending: AtomicU64,
     last_led_term: AtomicU64,
 }
 
-/// Counts as pending until it is dropped.
+/// A guard that counts one proposal as pending until it is dropped.
 pub(crate) struct PendingProposal(Arc<Meters>);
 
 impl Meters {
@@ -143,12 +144,12 @@ impl<R: Runtime, M: StateMachine> Engine<R, M> {
         self.shared.peers.traffic.0.lock().clone()
     }
 
-    /// The transport took frames for `peer`, and then could not deliver them.
+    /// Counts a failure in which the transport accepted frames for `peer`, and then could not deliver them.
     pub fn note_send_failure(&self, peer: MemberId) {
         self.shared.peers.traffic.note_sent(peer, 0, false);
     }
 
-    /// Within an election timeout. Those in repair are left out.
+    /// The peers heard from within the last election timeout, except those that are in repair.
     pub fn peers_heard_of_late(&self) -> Vec<MemberId> {
         self.shared.peers.able_since(R::now().saturating_sub(self.shared.config.timing.election))
     }
@@ -158,14 +159,14 @@ impl<R: Runtime, M: StateMachine> Engine<R, M> {
         &self.shared.storage.wal.write_times
     }
 
-    /// Or how long the one under way has taken, if that is more.
+    /// The recent average time of a WAL write and sync, or the time that the current one has taken if that is longer.
     pub fn recent_sync_time(&self) -> Duration {
         let wal = &self.shared.storage.wal;
         let mean = Duration::from_nanos(wal.write_times.recent_nanos.load(Relaxed));
         wal.stalled_for(R::now()).max(if wal.idle_for(R::now()) < SYNC_MEMORY { mean } else { Duration::ZERO })
     }
 
-    /// How long it took for each piece of this member's own snapshots.
+    /// How long it took to write and sync each piece of this member's own snapshots.
     pub fn snapshot_write_times(&self) -> &Histogram {
         &self.shared.storage.snapshots.piece_times
     }

@@ -40,14 +40,14 @@ pub struct Shared<R: Runtime, M: StateMachine> {
     pub config: Config,
     pub id: MemberId,
     pub cluster_id: u64,
-    /// It has founded its folder, and had cast no vote when it started.
+    /// This member is a founding member, and had cast no vote when it started.
     is_new_founder: bool,
     pub halt: Halt,
     pub storage: Storage,
     pub peers: Peers,
     pub machine: MachineLock<M>,
     pub progress: Mutex<Progress>,
-    /// These two are `None` once the member has stopped.
+    /// The waiting proposals. This and `reads` are `None` once the member has stopped.
     pub proposals: Mutex<Option<Proposals<ReplySender<M::Outcome>>>>,
     pub reads: Mutex<Option<Reads<ReplySender<()>>>>,
     pub proposals_due: Notify,
@@ -55,13 +55,16 @@ pub struct Shared<R: Runtime, M: StateMachine> {
     pub link_lost: Notify,
     pub accepted: Arc<Mutex<Accepted>>,
     pub status: Signal<Status>,
-    /// When this member last heard from a leader, or as the leader from a quorum. At first, when it started.
+    /// When this member last heard from a leader or, as the leader, from a quorum.
+    /// At first it is the time of the start.
     pub last_contact: Mutex<Duration>,
-    /// When it last began or finished saving a vote. An election under way is given its time.
+    /// When this member last began or finished saving a vote.
+    /// Its election timer restarts from then, so that an election under way can finish.
     pub last_vote: Mutex<Duration>,
-    /// The term in which this member began to hand over, and when.
+    /// The term in which this member began a leadership transfer, and when.
     pub transfer_began: Mutex<Option<(Term, Duration)>>,
-    /// For each member that is receiving a snapshot: the index it will go on from, and until when to keep it.
+    /// For each member that is receiving a snapshot: the index after which it needs the log, and
+    /// until when to keep that.
     pub log_holds: Mutex<BTreeMap<MemberId, (LogIndex, Duration)>>,
     pub commit_watermark: CommitWatermark,
     /// The voters that answered the last round of reads.
@@ -69,7 +72,7 @@ pub struct Shared<R: Runtime, M: StateMachine> {
     pub peer_queries: PeerQueries,
     pub copy_check: CopyCheck,
     pub new_run_known: Notify,
-    /// The voters whose last greeting named an entry that contradicts this member's log.
+    /// The voters whose last hello message named an entry that contradicts this member's log.
     pub differing_logs: Mutex<Vec<MemberId>>,
     pub meters: Arc<Meters>,
     runtime: PhantomData<R>,
@@ -139,14 +142,14 @@ impl<R: Runtime, M: StateMachine> Shared<R, M> {
         error
     }
 
-    /// Entries borrow from mappings, so any that have waited since they were read are checked again before use.
+    /// Verifies the entries' checksums again. Entries borrow from mapped files, which can become corrupt after a read.
     pub fn check_entries(&self, entries: &[Entry]) -> Result<(), Damage> {
         let (Some(first), Some(last)) = (entries.first(), entries.last()) else { return Ok(()) };
         let stored_entries = self.storage.wal.log().entries_in(first.index()..last.index() + 1, u64::MAX);
         stored_entries.iter().try_for_each(|stored| stored.entry().map(drop))
     }
 
-    /// Waits for the WAL, and fails if the member halts first.
+    /// Waits until the WAL is synced, and fails if the member halts first.
     pub async fn flush(&self) -> io::Result<()> {
         let flushed = unless(self.halt.requested(), self.storage.wal.flush()).await;
         flushed.ok_or_else(|| io::Error::other("the member is stopping"))
@@ -156,7 +159,7 @@ impl<R: Runtime, M: StateMachine> Shared<R, M> {
         within::<R, _>(self.config.timing.reply(), self.peers.call(peer, lane, request)).await.unwrap_or(Err(NoReply))
     }
 
-    /// Waits for the caller's thread to run the tasks that are ready, so that their requests make one batch.
+    /// Wakes `task` after the caller's thread has run its ready tasks, so that their requests form one batch.
     pub fn wake_soon(self: &Arc<Self>, task: fn(&Self) -> &Notify) {
         let shared = self.clone();
         R::spawn(async move { task(&shared).notify_one() });
@@ -167,12 +170,13 @@ impl<R: Runtime, M: StateMachine> Shared<R, M> {
         applied.max(self.storage.identity.record().cluster_version).max(PROTOCOL_MIN)
     }
 
-    /// Only a simulated member of an earlier release does not.
+    /// Whether this member's protocol version has peer keys. It is false only for a simulated earlier release.
     pub fn knows_keys(&self) -> bool {
         self.config.protocol >= PROOFS_SINCE
     }
 
-    /// After a restart a member has applied nothing either, whatever its log holds.
+    /// Whether this member is a new founder that has applied no command.
+    /// Having applied none is not enough, since that is also true just after a restart, whatever the log holds.
     pub fn holds_no_data(&self) -> bool {
         self.is_new_founder && !self.progress.lock().has_applied_commands
     }

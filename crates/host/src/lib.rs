@@ -1,5 +1,5 @@
 //! The traits of `quorate-rt` on a real machine: tokio's clock and tasks, files, the connections between members, and
-//! TLS. It translates, and decides nothing.
+//! TLS. This crate only adapts them to the system, and makes no decisions of its own.
 //!
 //! This crate is an internal part of `quorate`. Its API can change in any release.
 

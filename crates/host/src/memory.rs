@@ -7,7 +7,8 @@ use quorate_log::memory::budgets::Budgets;
 /// `ulimit -v` and `-d` count address space, of which the allocator takes about twice what is in use.
 const ADDRESS_BYTES_PER_BYTE: u64 = 2;
 
-/// The least of the machine's memory, the limits of its control groups, and what `ulimit -v` and `-d` allow.
+/// This process's memory budgets, from the least of the machine's memory, its cgroups' limits, and
+/// `ulimit -v` and `-d`.
 pub fn budgets() -> Budgets {
     let (address_space_bytes, data_bytes) = resource_limits();
     let groups = std::fs::read_to_string("/proc/self/cgroup").unwrap_or_default();
@@ -21,7 +22,7 @@ pub fn budgets() -> Budgets {
     }
 }
 
-/// On the address space, and on the private part of it. It allocates nothing.
+/// The soft limits on the address space (`ulimit -v`) and on its private part (`ulimit -d`). It does not allocate.
 pub fn resource_limits() -> (u64, u64) {
     let soft_limit = |resource| {
         let mut limit = libc::rlimit { rlim_cur: libc::RLIM_INFINITY, rlim_max: libc::RLIM_INFINITY };
@@ -38,8 +39,8 @@ fn machine_bytes() -> Option<u64> {
     u64::try_from(pages).ok()?.checked_mul(u64::try_from(page_bytes).ok()?)
 }
 
-/// Each line of `groups` names a hierarchy's controllers, which are none in version 2, and the group in it.
-/// The groups above count too, and a container may see its own as the root.
+/// The lowest memory limit of the process's cgroups. Each line of `groups` names a hierarchy's controllers (none in
+/// version 2) and the group in it. Ancestor groups count too, and a container may see its own group as the root.
 fn group_limit(mount: &Path, groups: &str) -> Option<u64> {
     let limit_in = |line: &str| {
         let (controllers, group) = line.split_once(':')?.1.split_once(':')?;

@@ -7,9 +7,10 @@ use quorate_rt::{Runtime, ThreadSpawner};
 
 static ORIGIN: LazyLock<Instant> = LazyLock::new(Instant::now);
 const HEAD_START: Duration = Duration::from_secs(24 * 3600);
-/// A later time might not fit an `Instant`.
+/// The cap on deadlines, since a later time might overflow an `Instant`.
 const NEVER: Duration = Duration::from_secs(1 << 40);
 
+/// The production runtime, on tokio and the system's clocks.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord)]
 pub struct Tokio;
 

@@ -1,5 +1,5 @@
-//! The threads that serve clients. A connection and all its calls stay on one of them, which halves the cost of a
-//! call, and none of them is the thread of the engine, so no flood of calls can hold up a heartbeat.
+//! The threads that serve clients. A connection and all its calls stay on one thread, which halves the cost of a call.
+//! The engine runs on none of them, so no flood of calls can delay a heartbeat.
 
 use std::cell::OnceCell;
 use std::io;
@@ -11,12 +11,13 @@ use quorate_rt::ThreadSpawner;
 use tokio::runtime::{Builder, Handle, Runtime};
 use tokio::sync::oneshot;
 
-/// Dropping it ends the threads with all their tasks, and waits for them.
+/// The threads that serve clients. Dropping this ends them with all their tasks, and waits for them.
 pub struct Workers {
     spawner: Spawner,
     threads: Vec<(oneshot::Sender<()>, JoinHandle<()>)>,
 }
 
+/// Spawns tasks on the worker threads in turn.
 #[derive(Clone)]
 pub struct Spawner {
     runtimes: Arc<[Handle]>,
@@ -43,7 +44,7 @@ fn work(runtime: &Runtime, stopped: oneshot::Receiver<()>) {
 }
 
 impl Workers {
-    /// One core is left for the engine and the disk.
+    /// Starts a thread for each core but one, which is left for the engine and the disk. There is at least one thread.
     pub fn start() -> io::Result<Self> {
         let count = std::thread::available_parallelism().map_or(1, |cores| (cores.get() - 1).max(1));
         let (mut runtimes, mut threads) = (Vec::new(), Vec::new());
@@ -69,7 +70,7 @@ impl Drop for Workers {
 }
 
 impl Spawner {
-    /// Keeps tasks on the caller's runtime.
+    /// A spawner that keeps tasks on the caller's runtime.
     pub fn here() -> Self {
         Self { runtimes: [Handle::current()].into(), turn: Arc::default() }
     }

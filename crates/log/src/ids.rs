@@ -1,8 +1,8 @@
-//! Numbers that must not be taken for each other. Protobuf messages hold them as plain integers, and
-//! `proto` gives each such field a method of the same name that returns the right type.
+//! Distinct types for numbers that must not be confused. Protobuf messages hold them as plain integers, and `proto`
+//! gives each such field a method of the same name that returns the right type.
 
-/// Defines a number of its own kind, which prints as the integer inside it. It can be compared with a plain
-/// integer, but not with a number of another kind.
+/// Defines a newtype over an integer, which prints as that integer.
+/// It can be compared with a plain integer, but not with another such newtype.
 #[macro_export]
 macro_rules! number_type {
     ($(#[$attribute:meta])* $name:ident($integer:ty)) => {
@@ -91,7 +91,7 @@ macro_rules! number_type {
     )*};
 }
 
-/// Gives messages a method for each of these fields, which returns the field as its own kind of number.
+/// Gives protobuf messages a method for each listed field, which returns the field wrapped in its newtype.
 #[macro_export]
 macro_rules! typed_fields {
     ($($message:ty { $($field:ident: $kind:ident),* })*) => {$(
@@ -108,7 +108,7 @@ number_type! {
     MemberId(u64)
 }
 
-/// openraft's test suite for log stores makes its ids this way.
+/// openraft's test suite for log stores needs this conversion to make its ids.
 impl From<u64> for MemberId {
     fn from(id: u64) -> Self {
         Self(id)

@@ -20,13 +20,13 @@ pub mod versions;
 
 pub use self::ids::{LogIndex, MemberId, Term};
 
-/// The newest format of a data folder and a backup. Every earlier one is read too.
+/// The newest format version of data folders and backups. Every earlier version can be read too.
 pub const FORMAT_VERSION: u32 = 2;
 
 /// Why a proposal or a read got no answer.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Unavailable {
-    /// It was refused, and had no effect.
+    /// Too many requests are waiting. This one was refused, and had no effect.
     Overloaded,
     /// No quorum answered in time. A proposal may or may not take effect.
     Timeout,
@@ -34,7 +34,7 @@ pub enum Unavailable {
     Stopped,
 }
 
-/// Reads a little-endian field, or nothing if the bytes end before it does.
+/// Reads a little-endian `u32` at `offset`, or returns `None` if the bytes end too early.
 pub fn u32_at(bytes: &[u8], offset: usize) -> Option<u32> {
     bytes.get(offset..)?.first_chunk().copied().map(u32::from_le_bytes)
 }

@@ -5,14 +5,14 @@ use std::time::Duration;
 
 use crate::LogIndex;
 
-/// Beyond this many, reads are refused.
+/// The most reads that may wait at once. Further reads are refused.
 pub const WAITING_READS_MAX: usize = 1 << 18;
 
-/// `W` stands for whoever waits. Each is held with its deadline.
+/// The linearizable reads that wait on one member, each with its deadline. `W` is the handle of a waiting caller.
 pub struct Reads<W> {
     arrived: VecDeque<(Duration, W)>,
     in_round: VecDeque<(Duration, W)>,
-    /// With the index that this member must apply first.
+    /// The reads that the leader has confirmed, each with the index that this member must apply first.
     confirmed: VecDeque<(LogIndex, Duration, W)>,
     count_max: usize,
 }
@@ -28,7 +28,7 @@ impl<W> Reads<W> {
         Self { arrived: VecDeque::new(), in_round: VecDeque::new(), confirmed: VecDeque::new(), count_max }
     }
 
-    /// Says whether it is the first for the next round, or hands the waiter back if there are too many.
+    /// Queues a read, and returns whether it is the first for the next round. Returns the waiter if too many wait.
     pub fn push(&mut self, waiter: W, deadline: Duration) -> Result<bool, W> {
         if self.arrived.len() + self.in_round.len() + self.confirmed.len() >= self.count_max {
             return Err(waiter);
@@ -37,24 +37,25 @@ impl<W> Reads<W> {
         Ok(self.arrived.len() == 1)
     }
 
-    /// Call it before asking the leader, and again before each retry. Returns false if nobody waits.
+    /// Moves the new reads into the round.
+    /// Call it before asking the leader for a read index, and again before each retry. Returns false if no read waits.
     pub fn begin_round(&mut self) -> bool {
         self.in_round.append(&mut self.arrived);
         !self.in_round.is_empty()
     }
 
-    /// The leader answered the round that was begun last.
+    /// Takes the leader's read index for the round that was begun last.
     pub fn handle_read_index(&mut self, index: LogIndex) {
         self.confirmed.extend(self.in_round.drain(..).map(|(deadline, waiter)| (index, deadline, waiter)));
     }
 
-    /// Returns the reads that may go ahead.
+    /// Removes and returns the reads whose read index is now applied.
     pub fn handle_applied(&mut self, applied: LogIndex) -> Vec<W> {
         let next = || self.confirmed.pop_front_if(|(index, ..)| *index <= applied).map(|(.., waiter)| waiter);
         std::iter::from_fn(next).collect()
     }
 
-    /// Returns the reads whose time is up.
+    /// Removes and returns the reads whose deadline has passed.
     pub fn handle_timeout(&mut self, now: Duration) -> Vec<W> {
         let mut expired = Vec::new();
         while let Some((.., waiter)) = self.confirmed.pop_front_if(|(_, deadline, _)| *deadline <= now) {
@@ -108,7 +109,7 @@ mod tests {
                     }
                     Step::Commit => committed += 1,
                     Step::Apply => applied = committed.min(applied + 1),
-                    // The leader's answer is as old as it may be.
+                    // The leader answers with the oldest index allowed: the commit index when the round began.
                     Step::BeginRound => round = reads.begin_round().then_some(committed),
                     Step::Answer => round.take().into_iter().for_each(|index| reads.handle_read_index(LogIndex(index))),
                     Step::Tick => now += Duration::from_secs(1),

@@ -3,15 +3,17 @@
 use std::fmt;
 use std::str::FromStr;
 
+/// A URL with the scheme `http`, `https`, `unix` or `unixs`.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Url {
     pub tls: bool,
     pub place: Place,
 }
 
+/// The address in a URL: a TCP host and port, or a Unix socket.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub enum Place {
-    /// An IPv6 address keeps its brackets.
+    /// A host and port. An IPv6 address keeps its brackets.
     Tcp { host: String, port: u16 },
     /// The socket file's path. As in etcd, `unix://host:port` is a file named `host:port`.
     Unix(String),
@@ -39,7 +41,7 @@ impl Url {
         }
     }
 
-    /// "Every address" is no place to connect to, so it becomes `localhost`.
+    /// This URL with a wildcard address replaced by `localhost`, since a client cannot connect to a wildcard.
     pub fn reachable(&self) -> Self {
         match &self.place {
             Place::Tcp { host, port } if host == "0.0.0.0" || host == "[::]" => {
@@ -90,7 +92,7 @@ impl fmt::Display for Url {
     }
 }
 
-/// A URL, or a host and port that have TLS if other flags ask for it.
+/// An endpoint as a user gives it: a URL, or a bare host and port that uses TLS if other flags ask for it.
 #[derive(Clone)]
 pub struct Endpoint {
     url: Url,

@@ -4,22 +4,25 @@ use crate::Term;
 use crate::proto::peer::Frame;
 use crate::proto::raft::SnapshotMeta;
 
-/// Counts the changes to what members say to each other, new kinds of command included.
+/// This release's version of the peer protocol. It rises with each change to what members send, new commands included.
 pub const PROTOCOL: u32 = 2;
-/// The oldest that this release still works with.
+/// The oldest version of the peer protocol that this release works with.
 pub const PROTOCOL_MIN: u32 = 1;
-/// From this version on, members prove who they are.
+/// The protocol version from which members authenticate their frames with a MAC.
 pub const PROOFS_SINCE: u32 = 2;
-/// From this version on, a restore or `--force-new-cluster` skips revisions, and members tell two restores apart.
+/// The protocol version from which a restore or `--force-new-cluster` skips revisions, and members
+/// tell two restores apart.
 pub const RESTORES_SINCE: u32 = 2;
 pub const RELEASE: &str = env!("CARGO_PKG_VERSION");
 
-/// The format that a member writes, so that every other member can read its snapshots and it can go back itself.
+/// The file format to write at this cluster version, so that every other member can read this member's snapshots, and
+/// this member can be rolled back.
 pub fn format_for(cluster_version: u32) -> u32 {
     if cluster_version >= 2 { 2 } else { 1 }
 }
 
 impl Frame {
+    /// Whether the sender's protocol versions overlap with this release's.
     /// A sender that names no oldest version works only with its own.
     pub fn is_compatible(&self) -> bool {
         let oldest = if self.protocol_min == 0 { self.protocol } else { self.protocol_min };
@@ -28,13 +31,14 @@ impl Frame {
 }
 
 impl SnapshotMeta {
-    /// Whether the next entry begins with a skip. Its term stands for the clock: restored members start from a term
-    /// that is their time in milliseconds, so all agree, and the latest clock of a quorum counts.
+    /// Whether the next entry is the first after a restore, and must skip the revisions that the old cluster may have
+    /// used. Its term stands for the clock: restored members start from a term that is their time in milliseconds, so
+    /// all agree, and the latest clock of a quorum counts.
     pub fn skip_is_due(&self) -> bool {
         self.restored.is_some_and(|restored| restored.skips && restored.first_term() == Term(0))
     }
 
-    /// To the newest that every member has announced through the log. It never falls.
+    /// Raises the cluster version to the newest that every member has announced through the log. It never falls.
     pub fn raise_cluster_version(&mut self) {
         let announced =
             |id| self.profiles.iter().find(|profile| profile.id() == id).map_or(0, |profile| profile.protocol);

@@ -4,15 +4,15 @@ use std::sync::Arc;
 
 use crate::reservation::Usage;
 
-/// What all calls of one connection share.
+/// The state that all calls of one client connection share.
 #[derive(Debug, Default)]
 pub struct Connection {
     pub usage: Usage,
     pub local_client: Option<Arc<dyn LocalClient>>,
 }
 
-/// A client on this machine that has shown no certificate.
+/// A client that connects from this machine and has presented no certificate.
 pub trait LocalClient: std::fmt::Debug + Send + Sync {
-    /// Whether it is known to run as root, or as this member's user. It blocks.
+    /// Whether the client is known to run as root, or as the same user as this member. This call blocks.
     fn is_own_user(&self) -> bool;
 }

@@ -21,21 +21,22 @@ use quorate_log::url::Url;
 use quorate_log::{LogIndex, Term};
 use tokio::io::{AsyncRead, AsyncWrite};
 
-/// Tasks, time and randomness. A marker type: openraft reaches its runtime without a value to hold.
+/// The source of tasks, time and randomness.
+/// It is a marker type because openraft calls its runtime without holding a value.
 pub trait Runtime: Copy + Debug + Default + Ord + Send + Sync + Unpin + 'static {
     type Sleep: Future<Output = ()> + Send + 'static;
 
-    /// Never goes back, and starts at least a day above zero so that timeouts can be subtracted from it.
+    /// The monotonic time. It starts at least a day above zero, so that timeouts can be subtracted from it.
     fn now() -> Duration;
     /// The time since 1970. It can jump either way, so it serves only for timestamps and credentials.
     fn wall_clock() -> Duration;
     fn sleep_until(deadline: Duration) -> Self::Sleep;
     fn spawn(task: impl Future<Output = ()> + Send + 'static);
-    /// Runs work that would hold up other tasks.
+    /// Runs blocking or slow work where it does not hold up other tasks.
     fn blocking<T: Send + 'static>(work: impl FnOnce() -> T + Send + 'static) -> impl Future<Output = T> + Send;
     fn random() -> u64;
 
-    /// A way to the calling thread, if that is not the engine's own.
+    /// A handle that runs closures on the calling thread, or `None` if that is the engine's own thread.
     fn thread_spawner() -> Option<ThreadSpawner> {
         None
     }
@@ -47,17 +48,17 @@ pub trait Runtime: Copy + Debug + Default + Ord + Send + Sync + Unpin + 'static 
     }
 }
 
-/// Has a closure run on one particular thread.
+/// Runs a closure on one particular thread.
 pub type ThreadSpawner = Arc<dyn Fn(Box<dyn FnOnce() + Send>) + Send + Sync>;
 
-/// What a member has just done. The simulator checks and counts these.
+/// Something that a member has just done. The simulator checks and counts these events.
 #[derive(Clone, Copy, Debug)]
 pub enum Event<'a> {
     Applied(&'a Entry),
     Leading(Term),
     SteppedDown,
     FastElection,
-    /// A batch was lost with its term, and goes to the next leader.
+    /// A batch of proposals was lost when its term ended, and will be sent to the next leader.
     ProposalRetried,
     DuplicateProposalDropped,
     LogTruncated,
@@ -69,48 +70,51 @@ pub enum Event<'a> {
     RepairFinished,
 }
 
+/// The future of an I/O operation.
 pub type Io<'a, T> = BoxFuture<'a, io::Result<T>>;
 
 /// A member's data folder. Paths are relative to it, and `""` is the folder itself.
 ///
 /// A new name, a rename or a removal survives a power cut only once its folder is synced.
 pub trait Disk: Send + Sync {
-    /// The names in a folder, or none if it does not exist.
+    /// Lists the names in a folder. The list is empty if the folder does not exist.
     fn list<'a>(&'a self, folder: &'a str) -> Io<'a, Vec<String>>;
-    /// Succeeds if the folder exists.
+    /// Creates a folder. It is no error if the folder exists already.
     fn create_folder<'a>(&'a self, folder: &'a str) -> Io<'a, ()>;
     fn sync_folder<'a>(&'a self, folder: &'a str) -> Io<'a, ()>;
-    /// Makes a new, empty file. One of the same name is unlinked, never emptied, since it may be mapped.
+    /// Creates an empty file. An existing file of that name is unlinked, never truncated, since it may be mapped.
     fn create<'a>(&'a self, path: &'a str) -> Io<'a, Arc<dyn File>>;
-    /// Also returns the file's length.
+    /// Opens an existing file, and returns it with its length.
     fn open<'a>(&'a self, path: &'a str) -> Io<'a, (Arc<dyn File>, usize)>;
     fn rename<'a>(&'a self, from: &'a str, to: &'a str) -> Io<'a, ()>;
     fn remove<'a>(&'a self, path: &'a str) -> Io<'a, ()>;
-    /// The log's pages were only passed through, and need not count as this process's memory. Views stay valid.
+    /// Drops the WAL's mapped pages, so that they no longer count as this process's memory. Views stay valid.
     fn release_log_pages(&self) {}
 
-    /// Whether the log is on another file system than the rest. Only then is there a [`Volume::Log`].
+    /// Whether the WAL is on a different file system from the data folder. Only then is there a [`Volume::Log`].
     fn is_log_apart(&self) -> bool {
         false
     }
     fn space(&self, _volume: Volume) -> Io<'_, Space> {
         Box::pin(std::future::ready(Ok(Space::PLENTY)))
     }
-    /// Keeps just that much from other programs, across restarts too.
+    /// Sets the disk space that is kept from other programs to exactly that many bytes. It persists across restarts.
     fn reserve(&self, _volume: Volume, _bytes: u64) -> Io<'_, ()> {
         Box::pin(std::future::ready(Ok(())))
     }
 }
 
+/// One of a member's file systems: the data folder's, or the WAL's if that is a separate one.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Volume {
     Data,
     Log,
 }
 
+/// The free and the reserved disk space on a volume.
 #[derive(Clone, Copy, Debug)]
 pub struct Space {
-    /// No more than [`PLENTY`](Self::PLENTY) has, so sums cannot overflow.
+    /// The free disk space. It never exceeds that of [`PLENTY`](Self::PLENTY), so sums cannot overflow.
     pub free_bytes: u64,
     pub reserved_bytes: u64,
 }
@@ -119,20 +123,22 @@ impl Space {
     pub const PLENTY: Self = Self { free_bytes: 1 << 60, reserved_bytes: 0 };
 }
 
+/// Whether a write is synced to the disk, or may stay in the page cache.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Durability {
     Cached,
-    /// This write and all before it are on the disk when it returns.
+    /// This write and all earlier ones are on the disk when the call returns.
     Synced,
 }
 
+/// An open file in the data folder.
 pub trait File: Send + Sync {
     fn write(&self, offset: usize, data: Bytes, durability: Durability) -> Io<'_, ()>;
-    /// Borrows a written range without copying it. The caller never changes those bytes again.
+    /// Returns a view of a written range without copying it. The caller must never change those bytes again.
     fn view(&self, range: Range<usize>) -> io::Result<Bytes>;
 }
 
-/// Frames in one lane do not hold up those in another.
+/// One of the independent channels to a peer. Frames in one lane do not hold up those in another.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub enum Lane {
     /// Heartbeats, votes and replies.
@@ -141,14 +147,14 @@ pub enum Lane {
     Snapshot,
 }
 
-/// Carries frames to peers, who pass them to `Engine::receive`.
+/// Carries frames (the messages between members) to peers, who pass them to `Engine::receive`.
 /// It may lose, repeat and reorder them.
 pub trait Transport: Send + Sync {
-    /// Never waits. Returns false if the frame is known not to have left.
+    /// Sends a frame without waiting. Returns false if the frame is known not to have been sent.
     fn send(&self, to: &MemberInfo, lane: Lane, frame: Bytes) -> bool;
 }
 
-/// Bytes in both directions, as on a TCP connection.
+/// A byte stream in both directions, such as a TCP connection.
 pub trait Duplex: AsyncRead + AsyncWrite + Send + Unpin {}
 impl<S: AsyncRead + AsyncWrite + Send + Unpin> Duplex for S {}
 

@@ -1,4 +1,4 @@
-//! Bounds the memory of the requests that are still arriving, and of the responses that are not yet taken.
+//! Bounds the memory held by requests that are still arriving, and by responses that clients have not yet read.
 
 use std::sync::Arc;
 use std::sync::atomic::AtomicUsize;
@@ -7,8 +7,9 @@ use std::sync::atomic::Ordering::Relaxed;
 use bytes::Bytes;
 use quorate_log::memory::admission::{HeldBytes, NoMemory};
 
-/// Smaller messages are not counted, since a call costs about this much anyway.
+/// Messages up to this size need no reservation, since a call costs about this much memory anyway.
 pub const UNCOUNTED_BYTES: usize = 2 << 10;
+/// What memory is held for: a request that is arriving, or a response that is not yet sent.
 #[derive(Clone, Copy)]
 pub enum Direction {
     Arriving,
@@ -19,7 +20,7 @@ pub enum Direction {
 #[derive(Clone, Debug, Default)]
 pub struct Usage(Arc<[AtomicUsize; 2]>);
 
-/// Gives its bytes back when it is dropped.
+/// The memory that one message holds against a server's budget. Dropping the reservation releases it.
 pub struct Reservation {
     bytes: usize,
     direction: Direction,
@@ -33,7 +34,7 @@ impl Reservation {
         Self { bytes: 0, direction, bytes_max, all, connection }
     }
 
-    /// The reservation ends with the last view of the bytes.
+    /// Attaches the reservation to `bytes`, so that it is released when the last view of them is dropped.
     pub fn around(self, bytes: impl AsRef<[u8]> + Send + 'static) -> Bytes {
         Bytes::from_owner(Counted { bytes, _reservation: self })
     }
@@ -67,7 +68,7 @@ impl Drop for Reservation {
     }
 }
 
-/// The budgets of one server, and what all its connections hold of them.
+/// One server's memory budgets for requests and responses, and how much of them its connections hold.
 #[derive(Clone)]
 pub struct Reservations {
     pub arriving_bytes_max: usize,
@@ -76,7 +77,7 @@ pub struct Reservations {
 }
 
 impl Reservations {
-    /// It starts out empty. `connection` is that of the call, if it came over one.
+    /// Opens a reservation of zero bytes. `connection` is the usage of the call's connection, if it has one.
     pub fn open(&self, direction: Direction, connection: Option<&Usage>) -> Reservation {
         let bytes_max = match direction {
             Direction::Arriving => self.arriving_bytes_max,

@@ -1,13 +1,14 @@
 //! A value that tasks can wait on.
 //!
-//! tokio's `watch` channel wakes its waiters in an order drawn from a process-wide generator, so a seed would not
-//! replay with it.
+//! tokio's `watch` channel wakes its waiters in an order drawn from a process-wide random generator, so a simulation
+//! that used it could not be replayed from its seed.
 
 use std::sync::atomic::{AtomicU64, Ordering};
 
 use parking_lot::{RwLock, RwLockReadGuard};
 use tokio::sync::Notify;
 
+/// A shared value that wakes waiting tasks when it changes, in a deterministic order.
 #[derive(Default)]
 pub struct Signal<T> {
     value: RwLock<T>,
@@ -24,12 +25,12 @@ impl<T> Signal<T> {
         self.value.read()
     }
 
-    /// Counts the changes.
+    /// How many times the value has changed.
     pub fn version(&self) -> u64 {
         self.version.load(Ordering::Acquire)
     }
 
-    /// `change` says whether it changed anything.
+    /// Edits the value in place. `change` returns whether it changed anything, and waiters are woken only if so.
     pub fn modify(&self, change: impl FnOnce(&mut T) -> bool) -> bool {
         let mut value = self.value.write();
         let changed = change(&mut value);
@@ -41,7 +42,7 @@ impl<T> Signal<T> {
         changed
     }
 
-    /// Has every waiter look again.
+    /// Wakes every waiter to check its condition again.
     pub fn wake(&self) {
         self.changed.notify_waiters();
     }
@@ -66,7 +67,7 @@ impl<T: Clone + PartialEq> Signal<T> {
         self.borrow().clone()
     }
 
-    /// Returns whether the value is now another.
+    /// Edits the value, and returns whether it differs from before. Waiters are woken only if it does.
     pub fn update(&self, change: impl FnOnce(&mut T)) -> bool {
         self.modify(|value| {
             let before = value.clone();

@@ -9,7 +9,7 @@ use pin_project_lite::pin_project;
 use crate::Runtime;
 
 pin_project! {
-    /// Yields nothing if `interrupt` comes first. The order of polling is fixed, as replay requires.
+    /// A future that yields `None` if `interrupt` finishes first. It polls in a fixed order, so simulations replay.
     pub struct Unless<F, I> {
         #[pin]
         future: F,
@@ -38,7 +38,7 @@ pub fn within<R: Runtime, F: Future>(limit: Duration, future: F) -> Unless<F, R:
     unless(R::sleep(limit), future)
 }
 
-/// Lets the tasks that are ready have their turn first.
+/// Yields once, so that other tasks that are ready run first.
 pub async fn yield_now() {
     let mut has_yielded = false;
     let turn = std::future::poll_fn(|context| {

@@ -24,7 +24,8 @@ impl<R: Runtime, M: StateMachine> Engine<R, M> {
                     && link.is_in_doubt(lost_at, R::now(), &timing)
             };
             while let Some(LeaderLink { leader, .. }) = self.leader_link().filter(is_in_doubt) {
-                // If the process is gone, this breaks the link again, whatever frames of its were still on their way.
+                // If the leader's process is dead, this send breaks the link again, even if late
+                // frames from it have arrived.
                 self.send_hello(leader.member(), false);
                 R::sleep(timing.heartbeat / 4).await;
                 if self.is_gone(leader) && !shared.is_repairing() {
@@ -34,7 +35,7 @@ impl<R: Runtime, M: StateMachine> Engine<R, M> {
         }
     }
 
-    /// Gives nothing unless this member follows another.
+    /// The state of the link to the leader, or `None` unless this member follows another.
     fn leader_link(&self) -> Option<LeaderLink> {
         let leader =
             self.shared.storage.identity.record().vote.filter(|vote| vote.won && vote.member() != self.id())?;

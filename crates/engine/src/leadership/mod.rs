@@ -1,4 +1,4 @@
-//! Who leads, as far as this member can tell: heartbeats, the quorum check, and handing over.
+//! Tracks who the leader is, and runs heartbeats, the quorum check and leadership transfers.
 
 pub(crate) mod campaign;
 pub(crate) mod failover;
@@ -25,7 +25,7 @@ impl<R: Runtime, M: StateMachine> Engine<R, M> {
         (status.leader == Some(self.shared.id)).then_some(status.term)
     }
 
-    /// Follows raft's view of the term, the leader and the members.
+    /// Copies each change in Raft's view of the term, the leader and the members to the status and the peers' URLs.
     pub(crate) async fn run_observer(self) -> Result<(), Fault> {
         let mut changes = self.raft.role_changes();
         loop {
@@ -40,7 +40,7 @@ impl<R: Runtime, M: StateMachine> Engine<R, M> {
 
     fn locate(&self, latest: Membership, index: LogIndex) {
         let record = self.shared.storage.identity.record().clone();
-        // A member that replays an old log passes through memberships that it knows to be over.
+        // A member that replays an old log passes through memberships that it knows to be outdated, and ignores those.
         for member in latest.members.into_iter().filter(|_| index >= record.membership_index()) {
             let applied = record.membership.as_ref().and_then(|applied| applied.member(member.id()));
             self.shared
@@ -68,7 +68,8 @@ impl<R: Runtime, M: StateMachine> Engine<R, M> {
         }
     }
 
-    /// Apart from the ticker, which must go on while raft waits for a stalled disk.
+    /// Sends the leader's heartbeats, or steps down.
+    /// It is a separate task from the ticker, which must keep running while Raft waits for a stalled disk.
     pub(crate) async fn run_heartbeats(self) -> Result<(), Fault> {
         loop {
             let term =
@@ -85,7 +86,8 @@ impl<R: Runtime, M: StateMachine> Engine<R, M> {
         }
     }
 
-    /// They may not know this member, or may know that it has been removed, or may be new and waiting for a leader.
+    /// Sends a hello message to each peer that has been silent for that long.
+    /// Such a peer may not know this member, may know that it has been removed, or may be new and waiting for a leader.
     pub(crate) fn send_hello_to_silent(&self, silence: Duration) {
         let silent = self.shared.peers.silent_since(R::now().saturating_sub(silence));
         silent.into_iter().for_each(|peer| self.send_hello(peer, false));
@@ -95,7 +97,7 @@ impl<R: Runtime, M: StateMachine> Engine<R, M> {
         let MemberRecord { membership, membership_index, peer_folders, .. } =
             self.shared.storage.identity.record().clone();
         let (leads, peer_urls) = (self.leading_term().is_some(), self.shared.peers.own_urls());
-        // It may have been moved while it was away, and then only its flags know where it is.
+        // This member's URLs may have been changed while it was down, and then only its flags have the new ones.
         let is_lost = self.shared.status.borrow().leaderless;
         let peer_urls = either(&peer_urls, if is_lost { &self.shared.config.peer_urls } else { &[] });
         Hello {
@@ -145,7 +147,7 @@ impl<R: Runtime, M: StateMachine> Engine<R, M> {
             let (term, leader) = self.raft.term_and_leader();
             status.term = status.term.max(term);
             if leader == Some(shared.id) && (before.term, before.leader) != (status.term, leader) {
-                // Winning an election is hearing from a quorum.
+                // Winning an election counts as hearing from a quorum.
                 shared.note_contact(R::now());
             }
             status.leaderless = R::now() >= *shared.last_contact.lock() + shared.config.timing.leaderless();
@@ -179,8 +181,9 @@ impl<R: Runtime, M: StateMachine> Engine<R, M> {
         }
     }
 
-    /// Ends any repair once an entry proposed after the loss is applied and on this member's own disk. Reaching the
-    /// commit index is not enough: an entry that this member acknowledged may lie beyond it.
+    /// Records that the member has caught up, and ends any repair, once an entry proposed since its start is applied
+    /// and on its own disk. Reaching the commit index is not enough: an entry that it acknowledged and lost may lie
+    /// beyond.
     pub(crate) async fn record_catching_up(self) -> Result<(), Fault> {
         self.shared.status.wait_until(|status| status.ready).await;
         let (applied, was_repairing) = (self.applied().last.unwrap_or_default().index(), self.shared.is_repairing());
@@ -196,14 +199,16 @@ impl<R: Runtime, M: StateMachine> Engine<R, M> {
         Ok(())
     }
 
-    /// If this member leads, passes that on to the follower that is furthest ahead, and waits for it to take over.
+    /// If this member leads, transfers leadership to the follower that is furthest ahead, and waits
+    /// for it to take over.
     pub async fn transfer_leadership(&self) {
         if let Some(successor) = self.successors().into_iter().next() {
             self.transfer_leadership_to(successor, self.shared.config.timing.election).await;
         }
     }
 
-    /// Returns the member that took over in time, if any did. That need not be `successor`.
+    /// Transfers leadership to `successor`.
+    /// Returns the member that took over in time, if any, which may be another one.
     pub async fn transfer_leadership_to(&self, successor: MemberId, time_limit: Duration) -> Option<MemberId> {
         info!("handing leadership to {successor:x}");
         if let Some(term) = self.leading_term() {

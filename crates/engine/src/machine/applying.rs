@@ -1,4 +1,4 @@
-//! The applied state, and the answers that applying releases.
+//! Applies entries and snapshots to the state machine, and answers the proposals and reads that waited for them.
 
 use prost::Message;
 use quorate_log::proto::peer::Done;
@@ -19,7 +19,7 @@ const QUICK_ENTRIES_MAX: usize = 4;
 const QUICK_BATCH_BYTES_MAX: usize = 4 << 10;
 
 impl<R: Runtime, M: StateMachine> Shared<R, M> {
-    /// Whether applying these takes less than passing them to another thread would.
+    /// Whether applying these entries takes less time than passing them to another thread would.
     pub fn are_quick(&self, entries: &[Entry]) -> bool {
         let is_quick = |entry: &Entry| match &entry.payload {
             Some(Payload::Batch(encoded)) if encoded.len() <= QUICK_BATCH_BYTES_MAX => {
@@ -31,15 +31,16 @@ impl<R: Runtime, M: StateMachine> Shared<R, M> {
         entries.len() <= QUICK_ENTRIES_MAX && entries.iter().all(is_quick)
     }
 
-    /// Returns whether the entry says something about members. Unless it is quick, it belongs on a blocking thread.
+    /// Applies one entry, and returns whether it has a membership or a member's profile.
+    /// Call it on a blocking thread unless `are_quick` holds.
     pub fn apply(&self, entry: &Entry) -> Result<bool, Fault> {
         self.check_entries(std::slice::from_ref(entry))?;
-        // A later version may have given any entry a meaning that this release cannot see.
+        // A later protocol version may have given any entry a meaning that this release does not know.
         let cluster_version = self.progress.lock().meta.cluster_version;
         if cluster_version > self.config.protocol {
             return Err(Fault::Outdated(cluster_version));
         }
-        // No member can decode what one cannot, so all of them skip the same batches.
+        // A batch that one member cannot decode is undecodable on all, so they all skip the same batches.
         let batch = match &entry.payload {
             Some(Payload::Batch(encoded)) => Batch::decode(encoded.clone()).unwrap_or_default(),
             _ => Batch::default(),
@@ -75,10 +76,10 @@ impl<R: Runtime, M: StateMachine> Shared<R, M> {
         Ok(concerns_members)
     }
 
-    /// Returns the state that was replaced.
+    /// Replaces the state with one loaded from a snapshot, and returns the old state for the caller to drop.
     pub fn restore(&self, meta: SnapshotMeta, loaded: M::Loaded) -> impl Send + 'static + use<R, M> {
         let last = meta.last.unwrap_or_default();
-        // Before the new term shows, or a batch that the snapshot holds could be sent again.
+        // This must come before the new term is published, or a batch that the snapshot includes could be sent again.
         let in_doubt = self.proposals.lock().as_mut().map(|proposals| proposals.handle_snapshot(last.term()));
         time_out(in_doubt.unwrap_or_default());
         self.commit_watermark.raise(last.index());
@@ -97,8 +98,8 @@ impl<R: Runtime, M: StateMachine> Shared<R, M> {
         Ok((frozen, progress.meta.clone()))
     }
 
-    /// Copies the applied membership, folder ids and keys to the member's record, which outlives a damaged log. So a
-    /// member knows them even of peers that it has never met.
+    /// Copies the applied membership, folder ids and keys to the member record, which survives a damaged log.
+    /// So a member knows the folder ids and keys even of peers that it has never met.
     pub async fn remember_members(&self) -> Result<(), Fault> {
         let SnapshotMeta { membership_id, membership, profiles, removed, cluster_version, restored, .. } =
             self.progress.lock().meta.clone();
@@ -124,7 +125,8 @@ impl<R: Runtime, M: StateMachine> Shared<R, M> {
         self.peers.keyring.learn(&record);
         self.peers.set_first_term(record.first_term());
         for &id in &record.removed {
-            // The leader stops replicating to it before it can learn that its removal is committed.
+            // Tell the removed member: the leader stops replicating to it before it can learn that
+            // its removal committed.
             self.peers.send(MemberId(id), Lane::Control, 0, Reason::Removed(Done {}).into());
             self.peers.forget(MemberId(id));
         }

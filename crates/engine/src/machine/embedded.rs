@@ -1,4 +1,4 @@
-//! An embedder's state machine, as the engine's.
+//! Adapts an embedding program's state machine to the engine's.
 
 use std::error::Error as StdError;
 
@@ -13,34 +13,36 @@ use super::Frozen;
 use crate::fault::Fault;
 use crate::{Engine, Unavailable, machine};
 
-/// Well inside what a frame between members can carry.
+/// The size limit of a command, well below what a frame between members can carry.
 pub const COMMAND_BYTES_MAX: usize = 16 << 20;
 
 /// A state that changes only by commands. Every replica begins with the default, and applies the same commands in the
 /// same order.
 pub trait StateMachine: Default + Send + Sync + 'static {
-    /// Names the machine for good, and is not empty. A replica refuses the folders and clusters of any other.
+    /// The machine's permanent name, which must not be empty.
+    /// A replica refuses data folders and clusters of another name.
     const NAME: &'static str;
 
     /// What the proposer of a command gets back.
     type Output: Send + 'static;
 
-    /// It must depend on nothing but the state and `command`: no clock, no randomness, no order of a hash map. It must
-    /// not panic, whatever the bytes, since every replica would stop at that command for good.
+    /// Applies a command. The result must depend only on the state and `command`: no clock, no randomness, no order of
+    /// a hash map. It must not panic, whatever the bytes, since every replica would stop at that command for good.
     fn apply(&mut self, command: &[u8]) -> Self::Output;
 
-    /// All of the state. Commands wait meanwhile.
+    /// Serializes the whole state. No command is applied meanwhile.
     fn snapshot(&self) -> Vec<u8>;
 
-    /// From what `snapshot` gave, in this version of the program or an earlier one. An error stops the replica, and
-    /// leaves its files as they are.
+    /// Rebuilds the state from bytes that `snapshot` returned, in this version of the program or an earlier one.
+    /// An error stops the replica, and leaves its files as they are.
     fn restore(snapshot: &[u8]) -> Result<Self, Box<dyn StdError + Send + Sync>>;
 }
 
+/// Wraps an embedding program's state machine, so that the engine can replicate it.
 #[derive(Default)]
 pub struct Embedded<M>(M);
 
-/// What is left to write.
+/// The bytes of an embedded machine's snapshot that are not yet written.
 pub struct Image(Bytes);
 
 impl Frozen for Image {

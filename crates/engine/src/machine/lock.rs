@@ -1,5 +1,5 @@
-//! The state machine behind a lock that readers wait for without holding a thread. One command can take seconds,
-//! and readers that parked the runtime's threads meanwhile would stop the heartbeats too.
+//! The lock around the state machine, which readers wait for without blocking a thread. One command can take seconds,
+//! and readers that blocked the runtime's threads meanwhile would stop the heartbeats too.
 
 use std::ops::Deref;
 use std::task::{Context, Poll, Waker};
@@ -28,7 +28,7 @@ impl<M> MachineLock<M> {
     pub fn poll_read(&self, context: &Context<'_>) -> Poll<Result<impl Deref<Target = M> + use<'_, M>, Unavailable>> {
         let state = self.state.try_read().or_else(|| {
             self.readers.lock().push(context.waker().clone());
-            // The writer may have left before it could see the waker.
+            // Try again, since the writer may have unlocked before the waker was registered.
             self.state.try_read()
         });
         match state {
@@ -38,12 +38,12 @@ impl<M> MachineLock<M> {
         }
     }
 
-    /// Nothing while anyone else is at work, so that the caller need not fear waiting for them.
+    /// Reads the state only if nobody holds the lock, so that the caller never waits. Otherwise returns `None`.
     pub fn peek<T>(&self, look: impl FnOnce(&M) -> T) -> Option<T> {
         (!self.state.is_locked()).then(|| self.state.try_read()).flatten().map(|state| look(&state.machine))
     }
 
-    /// Holds its thread while another writer is at work.
+    /// Changes the state. It blocks the thread while the lock is held elsewhere.
     pub fn write<T>(&self, change: impl FnOnce(&mut M) -> T) -> T {
         self.locked(|state| change(&mut state.machine))
     }

@@ -1,4 +1,4 @@
-//! What the engine replicates.
+//! The state machine that the engine replicates.
 
 pub(crate) mod applying;
 pub mod embedded;
@@ -12,9 +12,11 @@ use quorate_log::storage::snapshot::SnapshotFile;
 
 use crate::fault::Fault;
 
-/// Damage from any method stops the member, which then repairs itself from its peers.
+/// A state that the engine replicates by applying commands.
+/// If any method reports damage, the member stops and then repairs itself from its peers.
 pub trait StateMachine: Send + Sync + 'static {
-    /// A data folder keeps it, so that no other kind of machine takes the folder for a damaged one of its own.
+    /// The name of this kind of machine.
+    /// The data folder stores it, so that another kind does not mistake the folder for a damaged one of its own.
     const KIND: &'static str = "";
 
     /// What the proposer of a command gets back.
@@ -23,48 +25,50 @@ pub trait StateMachine: Send + Sync + 'static {
     /// The state as read from a snapshot.
     type Loaded: Send + 'static;
 
-    /// Must depend on nothing but the state and `command`, and must not panic whatever the bytes.
-    /// With `answered` false the outcome is thrown away. A fault stops the member, and is no verdict on the command.
+    /// Applies a command. It must depend only on the state and `command`, and must not panic whatever the bytes.
+    /// If `answered` is false the outcome is discarded. A fault stops the member, and is not the command's result.
     fn apply(&mut self, command: Bytes, answered: bool) -> Result<Self::Outcome, Fault>;
 
-    /// The command that passes over the numbers that lost writes may have had, if the state has any such.
+    /// The command that skips the numbers, such as revisions, that writes lost in a restore or a forced cluster may
+    /// have used. `None` if the state has no such numbers.
     fn skip_command(_wall_clock_ms: u64) -> Option<Bytes> {
         None
     }
 
-    /// Whether a few dozen such commands surely take no more than milliseconds, so that heartbeats can wait for them.
+    /// Whether a few dozen such commands are sure to take only milliseconds, so that heartbeats can wait for them.
     fn is_quick(&self, _command: Bytes) -> bool {
         false
     }
 
-    /// Whether anyone here waits for changes that others propose.
+    /// Whether any client of this member waits for changes that other members propose, as a watch does.
     fn is_watched(&self) -> bool {
         false
     }
 
-    /// Follows each run of commands, before anyone can read the state.
+    /// Called after each batch of commands, before anyone can read the state.
     fn finish_applying(&mut self) -> Result<(), Damage> {
         Ok(())
     }
 
-    /// Whether a snapshot would now give much space back.
+    /// Whether a snapshot would now free much disk space.
     fn wants_snapshot(&self) -> bool {
         false
     }
 
-    /// The size of a snapshot taken now, if that can be told quickly. It should rather be too high.
+    /// The size of a snapshot taken now, if that can be estimated quickly. Too high is better than too low.
     fn snapshot_bytes(&self) -> Option<u64> {
         None
     }
 
-    /// Must be quick, since commands wait meanwhile.
+    /// Takes a point-in-time view of the state for a snapshot. It must be quick, since commands wait meanwhile.
     fn freeze(&mut self) -> Self::Frozen;
 
-    /// `frozen` is now durable in `file`. What is returned is dropped where that holds nobody up.
+    /// Called once `frozen` is durable in `file`.
+    /// The returned value is dropped on a blocking thread, so that a slow drop delays nothing.
     fn snapshot_written(&mut self, frozen: Self::Frozen, file: SnapshotFile) -> impl Send + 'static + use<Self>;
 
     fn load(file: &SnapshotFile) -> Result<Self::Loaded, Fault>;
 
-    /// Replaces the state. What is returned is dropped where that holds nobody up.
+    /// Replaces the state. The returned value is dropped on a blocking thread, so that a slow drop delays nothing.
     fn restore(&mut self, loaded: Self::Loaded) -> impl Send + 'static + use<Self>;
 }

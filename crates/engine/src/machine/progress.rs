@@ -4,19 +4,20 @@ use quorate_log::proto::raft::entry::Payload;
 use quorate_log::proto::raft::{Entry, Profile, SnapshotMeta};
 use quorate_log::{MemberId, Term};
 
+/// The engine's own account of the entries applied so far.
 #[derive(Default)]
 pub struct Progress {
     /// How far the log is applied, and the members as of that point.
     pub meta: SnapshotMeta,
     pub commands_since_snapshot: u64,
-    /// A snapshot counts as some.
+    /// Whether any command has been applied. Loading a snapshot counts as applying some.
     pub has_applied_commands: bool,
     /// How many profiles have been applied. A member proposes one at each start.
     pub starts: u64,
 }
 
 impl Progress {
-    /// Returns the term that was applied before.
+    /// Accounts for an applied entry, and returns the term of the entry that was applied before it.
     pub fn advance(&mut self, entry: &Entry, commands: usize, profile: Option<Profile>) -> Option<Term> {
         let concerns_members = profile.is_some() || matches!(entry.payload, Some(Payload::Membership(_)));
         if let Some(Payload::Membership(membership)) = &entry.payload {

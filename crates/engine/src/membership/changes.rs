@@ -1,4 +1,4 @@
-//! Changes of membership: any member takes one to the leader, which makes it if the rules allow.
+//! Membership changes: any member forwards one to the leader, which makes it if the rules allow.
 
 use quorate_log::MemberId;
 use quorate_log::membership::changes::{Change, MemberHealth};
@@ -16,7 +16,7 @@ use crate::{Engine, Unavailable};
 const LAG_BYTES_MAX: u64 = 4 << 20;
 
 impl<R: Runtime, M: StateMachine> Engine<R, M> {
-    /// Resolves once this member has applied the change, which takes effect at most once.
+    /// Changes the membership. Resolves once this member has applied the change, which takes effect at most once.
     pub async fn change_members(&self, change: Change) -> Result<Result<(), ChangeRefusal>, Unavailable> {
         let halt = &self.shared.halt;
         let changed = within::<R, _>(self.shared.config.timing.request(), self.retry_change(&change));
@@ -33,18 +33,18 @@ impl<R: Runtime, M: StateMachine> Engine<R, M> {
     }
 
     async fn retry_change(&self, change: &Change) -> Result<Result<(), ChangeRefusal>, Unavailable> {
-        // The membership on which a try was made whose outcome is unknown.
+        // `in_doubt` is the base membership of an attempt whose outcome is unknown.
         let (mut in_doubt, mut was_wanting) = (None, false);
         loop {
             self.linearize().await?;
             let applied = self.applied();
             let base = applied.membership_id;
             let made = applied.membership.is_some_and(|membership| change.is_made_in(&membership));
-            // Even a try that was denied may have been made, if its frame came twice.
+            // Even an attempt that was refused may have taken effect, if its frame was delivered twice.
             if made && was_wanting {
                 return Ok(Ok(()));
             } else if in_doubt.is_some_and(|tried_on| tried_on != base) {
-                // It may have been made and undone.
+                // The change may have been made and then undone.
                 return if made { Ok(Ok(())) } else { Err(Unavailable::Timeout) };
             }
             was_wanting |= !made;
@@ -65,7 +65,7 @@ impl<R: Runtime, M: StateMachine> Engine<R, M> {
         }
     }
 
-    /// Nothing, if the change may or may not take effect.
+    /// Makes a membership change as the leader. Returns `None` if it may or may not take effect.
     pub(crate) async fn answer_member_change(&self, asked: MemberChange) -> Option<reply::Kind> {
         let made =
             within::<R, _>(self.shared.config.timing.request(), self.make(asked.base?, &asked.change?)).await??;
@@ -88,7 +88,8 @@ impl<R: Runtime, M: StateMachine> Engine<R, M> {
             Err(refusal) => return Some(Err(refusal)),
         };
         if new.member(self.id()).is_none() {
-            // Its successor removes it, so the cluster is never led by a stranger or left waiting for an election.
+            // A leader leaves its own removal to its successor, so the cluster is never led by a non-member or left
+            // waiting for an election.
             self.transfer_leadership().await;
             return Some(Err(ChangeRefusal::Busy));
         }
@@ -99,7 +100,8 @@ impl<R: Runtime, M: StateMachine> Engine<R, M> {
         appended
     }
 
-    /// A learner has caught up only once its folder id is replicated, or a later leader might not notice a wipe.
+    /// Which members are healthy, and which have caught up. A learner has caught up only once its folder id is in the
+    /// log, or a later leader might not notice that it was wiped.
     pub(crate) fn member_health(&self) -> MemberHealth {
         let recently = R::now().saturating_sub(self.shared.config.timing.election);
         let able = self.shared.peers.able_since(recently).into_iter().chain([self.id()]).collect();
@@ -115,7 +117,7 @@ impl<R: Runtime, M: StateMachine> Engine<R, M> {
         }
     }
 
-    /// Gives their vote to the members that were added as voters, whichever leader added them.
+    /// Promotes the learners that were added as voters, whichever leader added them.
     pub(crate) async fn run_promotions(self) -> Result<(), Fault> {
         let shared = &self.shared;
         loop {

@@ -1,7 +1,7 @@
-//! Keeps members that have lost their folders from founding an empty cluster where one with data stands.
+//! Keeps members that have lost their data folders from founding an empty cluster in place of one that has data.
 //!
-//! If that one has the id that their flags give, it refuses them by their folder ids. After a restore or
-//! `--force-new-cluster` it has another, so greetings count across clusters here, and nothing else does.
+//! If the existing cluster has the id that their flags give, it refuses them by their folder ids. After a restore or
+//! `--force-new-cluster` it has another id. So hello messages from other clusters are heeded here, and no other frames.
 
 use quorate_log::MemberId;
 use quorate_log::proto::peer::frame::Body;
@@ -14,14 +14,14 @@ use crate::fault::Fault;
 use crate::machine::StateMachine;
 use crate::{Engine, Rejected};
 
-/// The answers to all founders share one stream, so that strangers cannot have many opened.
+/// The answers to all founders go under this id and share one stream, so that unknown peers cannot have many opened.
 const ANY_FOUNDER: MemberId = MemberId(0);
 
 fn members(record: &MemberRecord) -> impl Iterator<Item = &MemberInfo> {
     record.membership.iter().flat_map(|membership| &membership.members)
 }
 
-/// Those added later are learners until they have been met.
+/// The other founding members that this one has not met. Members added later are learners until they have been met.
 fn unmet_founders(record: &MemberRecord) -> impl Iterator<Item = &MemberInfo> {
     let is_unmet =
         |member: &&MemberInfo| member.id() != record.member_id() && !record.peer_folders.contains_key(&member.id);
@@ -43,7 +43,7 @@ impl<R: Runtime, M: StateMachine> Engine<R, M> {
         self.config().protocol >= RESTORES_SINCE && (record.restored.is_some() || record.was_forced)
     }
 
-    /// Holds back a founder's first election until each of the others has spoken, is down, or has had its time.
+    /// Delays a founder's first election until each other founder has answered or is down, or a time limit has passed.
     pub(crate) async fn await_founders(&self) {
         let (shared, timing) = (&self.shared, self.config().timing);
         let is_waiting = || {
@@ -56,8 +56,8 @@ impl<R: Runtime, M: StateMachine> Engine<R, M> {
         }
     }
 
-    /// A wiped sole founder has nobody to ask, and waits only a few heartbeats to be told. A leader greets it that
-    /// often, and without one this does.
+    /// Sends hello messages to silent peers while there is no leader to do so. A wiped sole founder has no peer to ask,
+    /// and waits only a few heartbeats to be told, so they go out at every heartbeat.
     pub(crate) async fn run_hellos_without_leader(self) -> Result<(), Fault> {
         let (shared, timing) = (&self.shared, self.config().timing);
         loop {
@@ -85,7 +85,7 @@ impl<R: Runtime, M: StateMachine> Engine<R, M> {
         if !hello.is_founding || !(self.has_older_data() || members(&record).any(had_other_folder)) {
             return mismatch;
         }
-        // It goes under the id by which the founder knows this address, and shows nothing of this cluster but its id.
+        // The answer uses the member id by which the founder knows this address, and reveals only this cluster's id.
         let (peers, echo) = (&self.shared.peers, frame.introduction.as_ref().map_or(0, |asked| asked.challenge));
         let answer = Frame {
             from: frame.to,
@@ -95,18 +95,18 @@ impl<R: Runtime, M: StateMachine> Engine<R, M> {
         };
         let founder = MemberInfo { id: ANY_FOUNDER.0, peer_urls: hello.peer_urls.clone(), ..MemberInfo::default() };
         peers.deliver(&founder, Lane::Control, &answer, None);
-        // The stream stays open, or the founder would take this member for one that is down.
+        // This error keeps the stream open. Otherwise the founder would think that this member is down.
         Rejected::UnknownSender(frame.from())
     }
 
-    /// Whether the greeting of another cluster shows that this member founded its own in that one's place.
+    /// Whether a hello message from another cluster shows that this member has founded its cluster in that one's place.
     fn is_displaced(&self, record: &MemberRecord, frame: &Frame, hello: &Hello) -> bool {
         let is_named =
             unmet_founders(record).any(|member| member.id() == frame.from() || is_at(member, &hello.peer_urls));
         if is_named && hello.has_older_data && self.answers_challenge(frame) {
             return true;
         }
-        // Anyone could have sent any other greeting, so it counts only while a lie costs no data.
+        // Any other hello message could be forged, so it is believed only while this member has no data to lose.
         let had_other_folder = hello.peer_folders.get(&frame.to).is_some_and(|&folder| folder != record.folder_id);
         let is_for_this_member = is_named || frame.to() == record.member_id() || members(record).count() == 1;
         record.is_founder && had_other_folder && is_for_this_member && self.shared.holds_no_data()

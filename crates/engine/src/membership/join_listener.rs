@@ -1,4 +1,5 @@
-//! How a member with an empty folder learns who it is: the leader that has added it keeps calling.
+//! How a joining member with an empty folder learns its identity: from an invitation, which is a hello message that the
+//! leader keeps sending to a member that has been added.
 
 use std::sync::Arc;
 
@@ -26,7 +27,7 @@ enum State {
     Answered(Box<Result<MemberRecord, Fault>>),
 }
 
-/// Takes the frames that come while there is no engine yet.
+/// Receives the frames that arrive before the engine has started, and waits for the leader's invitation among them.
 #[derive(Clone, Default)]
 pub struct JoinListener(Arc<Signal<State>>);
 
@@ -42,7 +43,7 @@ impl JoinListener {
         self.0.wait_until(|state| matches!(state, State::Open { .. })).await;
     }
 
-    /// Drops any frame but an invitation.
+    /// Takes a frame from a peer. Any frame but an invitation is dropped.
     pub fn offer_frame(&self, frame: Bytes) {
         self.0.modify(|state| {
             let State::Open { others } = state else { return false };
@@ -50,7 +51,7 @@ impl JoinListener {
         });
     }
 
-    /// Returns all of the new member's record that the cluster decides.
+    /// Waits for an invitation, and returns the parts of the new member record that the cluster decides.
     pub(crate) async fn wait<R: Runtime>(&self, others: &[String], config: &Config) -> Result<MemberRecord, Fault> {
         let own_urls = config.peer_urls.join(",");
         info!("waiting for the cluster's leader to call at {own_urls}");
@@ -72,7 +73,7 @@ impl JoinListener {
 
 fn invitation_in(frame: Bytes, others: &[String]) -> Option<Result<MemberRecord, Fault>> {
     let frame = Frame::decode(frame).ok().filter(|frame| frame.is_compatible() && frame.is_well_formed())?;
-    // Any other member may still take this address for that of one since removed.
+    // Only the leader can invite: another member may still think that this address belongs to a removed member.
     let Some(Body::Hello(mut hello)) = frame.body.filter(|body| matches!(body, Body::Hello(hello) if hello.leads))
     else {
         return None;

@@ -1,5 +1,5 @@
-//! Keeps the members of two restores of one file apart. They have the same ids, and only the term of their first
-//! entry differs.
+//! Keeps apart the members of two clusters restored from one backup.
+//! They have the same ids, and only the term of their first entry differs.
 
 use quorate_log::Term;
 use quorate_log::proto::peer::Frame;
@@ -10,7 +10,7 @@ use crate::machine::StateMachine;
 use crate::{Engine, Rejected};
 
 impl<R: Runtime, M: StateMachine> Engine<R, M> {
-    /// Zero, unless the cluster began with a restore and this member has applied an entry since.
+    /// The term of the first entry after a restore. Zero if the cluster was not restored, or no entry is applied yet.
     pub fn first_term(&self) -> Term {
         self.shared.storage.identity.record().first_term()
     }
@@ -20,7 +20,7 @@ impl<R: Runtime, M: StateMachine> Engine<R, M> {
         match (self.first_term(), frame.first_term()) {
             (own, other) if own == other || other == 0 => Ok(()),
             (Term(1..), _) => Err(Rejected::OtherRestore),
-            // This member is either late, or from a later restore. The folders that the sender knows tell which.
+            // This member either lags, or is from a later restore. The folder ids that the sender knows tell which.
             (Term(0), _) => {
                 let record = self.shared.storage.identity.record();
                 if record.restored.is_none() || record.peer_folders.contains_key(&frame.from) {

@@ -1,11 +1,11 @@
-//! Whether a frame is from the member that it names.
+//! Authenticates frames: checks that each is from the member that it names.
 //!
-//! A frame counts if it is proven under the sender's key. That key is recorded once, beside the sender's folder id, and
-//! comes from the log, from an invitation, from a path of vouchers, or from whoever answers a challenge at the URL of
-//! the sender's entry in the membership.
+//! A frame is accepted if its MAC is valid for the sender's key. That key is recorded once, beside the sender's folder
+//! id. It comes from the log, from an invitation, from a path of vouchers, or from whoever answers a challenge at the
+//! sender's peer URL in the membership.
 //!
-//! Protocol 1 has no proof. While the cluster is at that version, a frame also counts if it shows a folder id that only
-//! members have been told.
+//! Protocol 1 has no MAC. While the cluster is at that version, a frame is also accepted if it shows a folder id that
+//! only members have been told.
 
 use quorate_log::proto::peer::frame::Body;
 use quorate_log::proto::peer::refusal::Reason;
@@ -20,7 +20,7 @@ use crate::machine::StateMachine;
 use crate::{Engine, Rejected};
 
 impl<R: Runtime, M: StateMachine> Engine<R, M> {
-    /// `encoded` is the frame as it came.
+    /// Authenticates the sender of `frame`, and answers a hello message. `encoded` is the frame as it was received.
     pub(crate) async fn check_sender(&self, frame: &Frame, encoded: &[u8]) -> Result<(), Rejected> {
         let (peers, from) = (&self.shared.peers, frame.from());
         let hello = if let Some(Body::Hello(hello)) = &frame.body { Some(hello) } else { None };
@@ -56,7 +56,8 @@ impl<R: Runtime, M: StateMachine> Engine<R, M> {
         }
     }
 
-    /// A wiped member has forgotten its votes and its log, so it must not pass for its old self.
+    /// Refuses a sender whose folder id or key has changed.
+    /// A wiped member has lost its votes and its log, so it must not pass for its old self.
     fn check_folder(&self, frame: &Frame) -> Result<(), Rejected> {
         let is_other = {
             let record = self.shared.storage.identity.record();
@@ -71,7 +72,8 @@ impl<R: Runtime, M: StateMachine> Engine<R, M> {
         Ok(())
     }
 
-    /// The sender's key, if there is reason to believe in it. That says nothing about the frame yet.
+    /// The sender's public key, if it is recorded, vouched for, or comes with the answer to a challenge.
+    /// The frame's MAC has yet to be checked against it.
     fn trusted_key(&self, frame: &Frame) -> Option<PublicKey> {
         let recorded = self.shared.storage.identity.record().peer_keys.get(&frame.from).copied();
         recorded.or_else(|| {
@@ -81,8 +83,8 @@ impl<R: Runtime, M: StateMachine> Engine<R, M> {
         })
     }
 
-    /// Whether the frame is from whoever listens at its sender's URL. That holds even if it is of another cluster, and
-    /// answers a greeting with [`refuse`](Self::refuse).
+    /// Whether the frame echoes this member's challenge, and so is from whoever listens at its sender's peer URL. That
+    /// holds even for a frame from another cluster, and for an answer to a hello message by [`refuse`](Self::refuse).
     pub(crate) fn answers_challenge(&self, frame: &Frame) -> bool {
         let echo = match (&frame.introduction, &frame.body) {
             (Some(introduction), _) => introduction.echo,
@@ -116,15 +118,15 @@ impl<R: Runtime, M: StateMachine> Engine<R, M> {
         if frame.protocol < PROOFS_SINCE && self.cluster_version() >= PROOFS_SINCE {
             return Rejected::NoProofs(frame.protocol);
         } else if frame.protocol < PROOFS_SINCE {
-            // Protocol 1 knows no challenge, but it echoes the number of a call.
+            // Protocol 1 has no challenge field, but a reply echoes the id of its call.
             let check = Body::Request(Request { kind: Some(request::Kind::TermCheck(TermCheck {})) });
             peers.send(frame.from(), Lane::Control, peers.keyring.challenge_for(frame.from()), check);
         }
         Rejected::Unproven(frame.from())
     }
 
-    /// Records the sender's folder id, and what it has proven, before its frame counts. Returns whether the two may
-    /// have dropped each other's frames until now.
+    /// Records the sender's folder id, and its key and vouchers if authenticated, before the frame is acted on.
+    /// Returns whether the two members may have dropped each other's frames until now.
     async fn record_peer(&self, frame: &Frame, proven_key: Option<PublicKey>) -> Result<bool, Rejected> {
         let (from, folder_id) = (frame.from(), frame.folder_id);
         let said = frame.introduction.as_ref().filter(|_| proven_key.is_some());
@@ -147,7 +149,7 @@ impl<R: Runtime, M: StateMachine> Engine<R, M> {
             }
         };
         let (shared, (done, recorded)) = (self.shared.clone(), oneshot::channel());
-        // In a task of its own, because the caller goes away with its connection.
+        // Write in a separate task, because the caller is cancelled if its connection closes.
         self.shared.halt.spawn::<R>(async move {
             shared.storage.identity.update(note).await?;
             shared.peers.keyring.learn(&shared.storage.identity.record());
@@ -155,7 +157,7 @@ impl<R: Runtime, M: StateMachine> Engine<R, M> {
             Ok(())
         });
         recorded.await.map_err(|_| Rejected::Stopped)?;
-        // Another may have been recorded first.
+        // Another folder id or key may have been recorded for the sender meanwhile.
         self.check_folder(frame)?;
         let newly_met = is_new && self.shared.knows_keys();
         if newly_met {
@@ -164,8 +166,9 @@ impl<R: Runtime, M: StateMachine> Engine<R, M> {
         Ok(newly_met)
     }
 
-    /// A wiped founder knows no key, and the cluster may have no member left at the URLs in its flags. So it believes
-    /// anyone who says that it is wiped, but only while a lie costs no data, and its founders have not all agreed.
+    /// Whether to believe an unauthenticated hello message which says that this member was wiped. A wiped founder knows
+    /// no peer's key, and no member may be left at the URLs in its flags. So it believes anyone, but only while it has
+    /// no data to lose, and either is the sole member or its founders have not all agreed on a version with keys.
     fn is_shown_to_be_wiped(&self, hello: &Hello) -> bool {
         let (shared, record) = (&self.shared, self.shared.storage.identity.record().clone());
         let is_alone = record.membership.is_some_and(|membership| membership.members.len() == 1);
@@ -175,7 +178,8 @@ impl<R: Runtime, M: StateMachine> Engine<R, M> {
     }
 }
 
-/// Such a refusal is meant for whoever has claimed this member's id, and that may have been someone else.
+/// Whether the frame is a refusal addressed to one key.
+/// It is meant for whoever claimed this member's id with that key, and that may have been someone else.
 fn is_for_one_key(frame: &Frame) -> bool {
     frame.introduction.is_some() && matches!(frame.body, Some(Body::Refusal(_)))
 }

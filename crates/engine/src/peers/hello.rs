@@ -1,4 +1,4 @@
-//! Greetings and refusals: the frames that introduce their sender, since its receiver may not know its key.
+//! Sends hello messages and refusals. These frames carry the sender's key, since the receiver may not know it yet.
 
 use quorate_log::MemberId;
 use quorate_log::peers::keys::PairKey;
@@ -14,7 +14,7 @@ use crate::fault::Fault;
 use crate::machine::StateMachine;
 
 impl<R: Runtime, M: StateMachine> Engine<R, M> {
-    /// Every two members exchange keys and vouchers, followers too, while both are still there to do so.
+    /// Has every pair of members exchange keys and vouchers, followers too, while both are still there to do so.
     pub(crate) async fn run_introductions(self) -> Result<(), Fault> {
         while self.shared.knows_keys() {
             let mut unmet = self.shared.peers.all();
@@ -25,8 +25,8 @@ impl<R: Runtime, M: StateMachine> Engine<R, M> {
         Ok(())
     }
 
-    /// A learner gets no vote before it has announced itself. It waits with that for a voucher, without which it could
-    /// not lead a member that has missed its joining.
+    /// Whether this learner must wait for a voucher before it announces its profile, which its promotion requires.
+    /// Without a voucher it could not lead a member that missed its joining.
     pub(crate) fn awaits_voucher(&self) -> bool {
         let record = self.shared.storage.identity.record();
         let is_learner = record.member().is_some_and(|member| member.learner);
@@ -37,8 +37,8 @@ impl<R: Runtime, M: StateMachine> Engine<R, M> {
         self.send_hello_frame(peer, newly_met, self.shared.peers.keyring.pair_key(peer), |_| {});
     }
 
-    /// Answers only while one of the two lacks something, so the exchange ends. The answer goes to where the sender is
-    /// known to be, whoever has sent the greeting.
+    /// Answers a hello message, but only while one side lacks a key or a voucher, so that the exchange ends.
+    /// The answer goes to the named member's known URLs, whoever really sent the message.
     pub(crate) fn answer_hello(&self, frame: &Frame, is_proven: bool, newly_met: bool) {
         let (keyring, from) = (&self.shared.peers.keyring, frame.from());
         let Some((asked, key)) = frame.introduction.as_ref().zip(self.claimed_key(frame)) else {
@@ -91,7 +91,7 @@ impl<R: Runtime, M: StateMachine> Engine<R, M> {
         peers.deliver(&member, Lane::Control, &frame, pair_key);
     }
 
-    /// Tells the sender of `frame` that it has no place here, at the URLs that it is known by. A refusal gets none.
+    /// Sends a refusal to the sender of `frame`, at its known URLs. A refusal is never answered with another.
     pub(crate) fn refuse(&self, frame: &Frame, reason: Reason) {
         let peers = &self.shared.peers;
         if let Some(member) = peers.member(frame.from()).filter(|_| !matches!(frame.body, Some(Body::Refusal(_)))) {
@@ -99,8 +99,8 @@ impl<R: Runtime, M: StateMachine> Engine<R, M> {
         }
     }
 
-    /// A removed member has neither a URL nor a key here, so it is answered wherever it says that it is. Anyone can
-    /// say so, and is told no folder id but the one that it has named itself.
+    /// Tells a removed member of its removal. Its URLs and key are forgotten, so the refusal goes to the URLs in
+    /// `hello`. Anyone can send that, so the refusal reveals no folder id except the one that `hello` named.
     pub(crate) fn refuse_sender(&self, frame: &Frame, hello: &Hello) {
         let member = MemberInfo { id: frame.from, peer_urls: hello.peer_urls.clone(), ..MemberInfo::default() };
         let mut refusal = self.shared.peers.frame(frame.from(), 0, Reason::Removed(Done {}).into());
@@ -110,7 +110,8 @@ impl<R: Runtime, M: StateMachine> Engine<R, M> {
         self.send_refusal(frame, &member, refusal);
     }
 
-    /// It is proven for the key that `refused` claims, so a forged frame brings nothing that the true member believes.
+    /// Sends a refusal with a MAC for the key that `refused` claims, so that a forged frame cannot provoke a refusal
+    /// that the real member would believe.
     fn send_refusal(&self, refused: &Frame, member: &MemberInfo, mut refusal: Frame) {
         let (peers, secret) = (&self.shared.peers, &self.shared.peers.keyring.secret);
         let mut pair_key = None;

@@ -1,4 +1,4 @@
-//! Frames from peers: who may send them, whether they make sense, and the answers.
+//! Receives frames from peers: checks their sender and their form, and answers requests.
 
 use bytes::Bytes;
 use futures_util::StreamExt;
@@ -19,7 +19,8 @@ use crate::machine::StateMachine;
 /// Beyond this many requests in progress, and as many waiting, peers are made to wait.
 pub const REQUESTS_MAX: usize = 256;
 
-/// Work for the member's own task, where a connection that closes cannot cancel it halfway.
+/// A peer's request or proposal, queued for the member's own task so that a closing connection cannot
+/// cancel it halfway.
 pub enum Inbound {
     Request { from: MemberId, call: u64, request: request::Kind },
     Proposal(Proposal),
@@ -45,10 +46,10 @@ pub enum Rejected {
     OtherRestore,
     #[error("the frame is for member {0:x}, and another listens at that address")]
     OtherMember(MemberId),
-    /// No reason to end the stream, on which the sender may be about to introduce itself.
+    /// The sender is not a known member. The stream stays open, since it may be about to send a hello message.
     #[error("member {0:x} is not in the receiver's cluster")]
     UnknownSender(MemberId),
-    /// Nor is this, since the two may be about to exchange keys.
+    /// The frame has no valid MAC. The stream stays open, since the two members may be about to exchange keys.
     #[error("the frame does not prove that it is from member {0:x}")]
     Unproven(MemberId),
     #[error("the sender speaks peer protocol {0}, and the cluster has moved on from it; run a later release")]
@@ -60,7 +61,7 @@ pub enum Rejected {
 }
 
 impl<R: Runtime, M: StateMachine> Engine<R, M> {
-    /// Waits while the member is too busy for more.
+    /// Handles one encoded frame from a peer. It waits while too many requests are queued.
     pub async fn receive(&self, encoded: Bytes) -> Result<(), Rejected> {
         let (bytes, frame) = (encoded.len(), Frame::decode(encoded.clone()).map_err(|_| Rejected::Malformed)?);
         self.admit(&frame, &encoded).await?;
@@ -91,13 +92,13 @@ impl<R: Runtime, M: StateMachine> Engine<R, M> {
         Ok(())
     }
 
-    /// The transport has lost its connection to `peer`, and with it any frame on the way.
+    /// Reports that the transport has lost its connection to `peer`, and with it any frames in flight.
     pub fn handle_link_lost(&self, peer: MemberId) {
         self.shared.peers.handle_link_lost(peer, R::now());
         self.shared.link_lost.notify_one();
     }
 
-    /// Passes only a frame that is for this member, makes sense, and is from the member that it names.
+    /// Accepts a frame only if it is for this member, is well formed, and is from the member that it names.
     async fn admit(&self, frame: &Frame, encoded: &[u8]) -> Result<(), Rejected> {
         let shared = &self.shared;
         if !frame.is_compatible() {
@@ -115,7 +116,7 @@ impl<R: Runtime, M: StateMachine> Engine<R, M> {
         self.check_sender(frame, encoded).await
     }
 
-    /// Requests begin in the order they came, so pipelined appends reach raft in order.
+    /// Serves peers' requests. They begin in the order of arrival, so pipelined appends reach Raft in order.
     pub(crate) async fn run_server(self, mut inbox: mpsc::Receiver<Inbound>) -> Result<(), Fault> {
         let requests = futures_util::stream::poll_fn(|context| inbox.poll_recv(context));
         let answer = async |inbound| match inbound {

@@ -1,4 +1,4 @@
-//! This member's key, and the pair key for each peer whose key is in its record.
+//! This member's secret key, and the pair key shared with each peer whose public key is in the member record.
 
 use std::collections::BTreeMap;
 
@@ -9,7 +9,7 @@ use quorate_log::proto::raft::MemberRecord;
 
 pub struct Keyring {
     pub secret: SecretKey,
-    /// Drawn at each start, so that no challenge is used in two runs.
+    /// A random number drawn at each start, so that no challenge is reused after a restart.
     salt: u64,
     pair_keys: RwLock<BTreeMap<MemberId, PairKey>>,
 }
@@ -21,7 +21,7 @@ impl Keyring {
         keyring
     }
 
-    /// A peer's key never changes, so only the new ones cost anything.
+    /// Derives the pair keys that are missing. A peer's key never changes, so existing ones are not derived again.
     pub fn learn(&self, record: &MemberRecord) {
         for (&peer, &key) in record.peer_keys.iter().filter(|&(&peer, _)| self.pair_key(MemberId(peer)).is_none()) {
             let pair_key = self.secret.pair_with(key);
@@ -37,7 +37,7 @@ impl Keyring {
         self.pair_keys.read().get(&peer).copied()
     }
 
-    /// It is sent only to where `peer` is known to be, so whoever echoes it listens there.
+    /// The challenge for `peer`. It is sent only to that peer's known URLs, so whoever echoes it listens there.
     pub fn challenge_for(&self, peer: MemberId) -> u64 {
         self.secret.challenge_for(peer, self.salt)
     }

@@ -38,42 +38,44 @@ const EAGER_HEARTBEATS: u8 = 10;
 pub struct NoReply;
 
 struct Calls {
-    /// Starts at random, so that a reply to an earlier run of this member matches nothing.
+    /// The id of the last call. It starts at random, so that a reply from before a restart matches no call.
     last_id: u64,
     open: BTreeMap<u64, (MemberId, oneshot::Sender<Reply>)>,
 }
 
 #[derive(Default)]
 struct Contact {
-    /// With the URLs of both lists. While a move is under way either side may be wrong, so all are tried.
+    /// The peer, with both its logged and its claimed URLs.
+    /// Either list may be stale during a URL change, so all are tried.
     member: MemberInfo,
     logged_urls: Vec<String>,
     claimed_urls: Vec<String>,
-    /// Nothing since its link was lost.
+    /// When a frame last came from the peer, or `None` if none has since its link was lost.
     heard_at: Option<Duration>,
     lost_at: Option<Duration>,
     repairing: bool,
     eager: bool,
 }
 
+/// A member's view of its peers: their URLs and keys, when each was last heard, and the calls that await replies.
 pub struct Peers {
     pub traffic: Traffic,
     pub keyring: Keyring,
-    /// The latest state in which each peer's folder has been known.
+    /// The latest known state of each peer's data folder.
     pub known_states: RwLock<BTreeMap<u64, FolderState>>,
     transport: Arc<dyn Transport>,
-    /// The fields that every frame of ours has.
+    /// The header fields that are the same in all of this member's frames.
     frame_template: Frame,
     first_term: AtomicU64,
     own_urls: Mutex<Vec<String>>,
     repairing: AtomicBool,
-    /// Until this many more heartbeats have passed.
+    /// For how many more heartbeats this member's frames ask to be told of each commit at once.
     eager_for: AtomicU8,
     contacts: RwLock<BTreeMap<MemberId, Contact>>,
     calls: Arc<Mutex<Calls>>,
 }
 
-/// The reply to come. It has no deadline of its own.
+/// The future of a peer's reply. It has no timeout of its own.
 pub struct Call {
     id: u64,
     reply: oneshot::Receiver<Reply>,
@@ -114,7 +116,7 @@ impl Peers {
         peers
     }
 
-    /// By this member's own log.
+    /// Sets a member's peer URLs as this member's own log gives them.
     pub fn locate(&self, id: MemberId, urls: Vec<String>) {
         if id == self.frame_template.from() {
             *self.own_urls.lock() = urls;
@@ -123,7 +125,8 @@ impl Peers {
         }
     }
 
-    /// By the peer's own word. A member that lags has to answer a leader that was added or has moved since.
+    /// Sets the peer URLs that a peer claims for itself.
+    /// A lagging member needs them to answer a leader that was added or has moved since.
     pub fn introduce(&self, id: MemberId, urls: &[String]) {
         if id != self.frame_template.from() && (self.knows(id) || self.contacts.read().len() < 4 * MEMBERS_MAX) {
             self.edit(id, |contact| contact.claimed_urls = urls.to_vec());
@@ -158,7 +161,7 @@ impl Peers {
         self.those(|_| true)
     }
 
-    /// With all the URLs that it is known by.
+    /// The peer `id`, with all the URLs that are known for it.
     pub fn member(&self, id: MemberId) -> Option<MemberInfo> {
         self.contacts.read().get(&id).map(|contact| contact.member.clone())
     }
@@ -173,7 +176,7 @@ impl Peers {
         }
     }
 
-    /// Those that have been heard since then, and can vote.
+    /// The peers that have been heard from since that time, and are not in repair.
     pub fn able_since(&self, since: Duration) -> Vec<MemberId> {
         self.those(|contact| contact.heard_at >= Some(since) && !contact.repairing)
     }
@@ -186,7 +189,7 @@ impl Peers {
         self.contacts.read().get(&id).is_some_and(|contact| contact.lost_at >= Some(since))
     }
 
-    /// Its link has broken, and nothing has come from it since.
+    /// Whether the link to the peer has broken, and nothing has come from it since.
     pub fn is_cut_off(&self, id: MemberId) -> bool {
         self.contacts.read().get(&id).is_some_and(|contact| contact.lost_at.is_some() && contact.heard_at.is_none())
     }
@@ -199,7 +202,7 @@ impl Peers {
         self.contacts.read().get(&id).is_some_and(|contact| contact.eager)
     }
 
-    /// A client waits for this member to apply something.
+    /// Notes that a client waits for this member to apply something, so the leader should report commits at once.
     pub fn note_waiting(&self) {
         self.eager_for.store(EAGER_HEARTBEATS, Ordering::Relaxed);
     }
@@ -212,7 +215,7 @@ impl Peers {
         self.repairing.store(false, Ordering::Relaxed);
     }
 
-    /// Returns false if the frame is known not to have left.
+    /// Sends a frame to a peer. Returns false if the frame is known not to have been sent.
     pub fn send(&self, to: MemberId, lane: Lane, call: u64, body: Body) -> bool {
         let (frame, pair_key) = (self.frame(to, call, body), self.keyring.pair_key(to));
         self.contacts.read().get(&to).is_some_and(|contact| self.deliver(&contact.member, lane, &frame, pair_key))
@@ -273,7 +276,7 @@ impl Peers {
     }
 }
 
-/// The URLs of both lists, each once.
+/// The union of two lists of URLs, in order.
 pub fn either(first: &[String], second: &[String]) -> Vec<String> {
     first.iter().chain(second.iter().filter(|url| !first.contains(url))).cloned().collect()
 }

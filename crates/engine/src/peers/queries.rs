@@ -1,4 +1,4 @@
-//! Lets the layer above ask the same layer on another member, outside the log.
+//! Lets the layer above the engine send a query to the same layer on another member, outside the log.
 
 use std::time::Duration;
 
@@ -14,7 +14,7 @@ use crate::machine::StateMachine;
 
 type PeerQuery = (Bytes, oneshot::Sender<Bytes>);
 
-/// Any more are dropped.
+/// The most queries that may wait for an answer. Further queries are dropped.
 const WAITING_MAX: usize = 64;
 
 pub struct PeerQueries {
@@ -43,7 +43,7 @@ impl<R: Runtime, M: StateMachine> Engine<R, M> {
         if let Ok(reply::Kind::Answer(answer)) = within::<R, _>(time_limit, call).await? { Some(answer) } else { None }
     }
 
-    /// Dropping the sender declines the question.
+    /// Waits for a peer's next query, and returns it with the sender for its answer. Dropping that declines the query.
     pub async fn next_peer_query(&self) -> PeerQuery {
         self.shared.peer_queries.waiting.lock().await.recv().await.expect("the sender lives as long as the receiver")
     }

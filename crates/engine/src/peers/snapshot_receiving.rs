@@ -14,10 +14,10 @@ use crate::machine::StateMachine;
 use crate::raft::SnapshotData;
 use crate::storage::{INCOMING, OpenFile, Staged};
 
-/// What has come of a snapshot is deleted once no more has for this long.
+/// A partly received snapshot is deleted once no chunk has arrived for this long.
 const SILENCE_MAX: Duration = Duration::from_secs(120);
 
-/// The one snapshot that a member is receiving.
+/// The state of the snapshot transfer that a member is receiving. There is at most one.
 #[derive(Default)]
 pub enum Incoming {
     #[default]
@@ -28,12 +28,12 @@ pub enum Incoming {
         length: usize,
         heard_at: Duration,
     },
-    /// The disk had no room for this much of it.
+    /// The disk had no space for `length` bytes of the snapshot.
     TooLarge {
         transfer: u64,
         length: usize,
     },
-    /// Kept for a sender that missed the answer.
+    /// The transfer has ended. Its reply is kept in case the sender missed it.
     Finished {
         transfer: u64,
         reply: Option<reply::Kind>,
@@ -53,7 +53,7 @@ impl<R: Runtime, M: StateMachine> Engine<R, M> {
     async fn store_chunk(&self, chunk: SnapshotChunk) -> Result<Option<reply::Kind>, Fault> {
         let (mut incoming, snapshots) = (self.incoming.lock().await, &self.shared.storage.snapshots);
         match &*incoming {
-            // The install outlasted its sender's patience.
+            // The install took so long that the sender timed out and began the transfer again.
             Incoming::Finished { transfer, reply: reply @ Some(reply::Kind::Vote(_)) }
                 if *transfer == chunk.transfer =>
             {
@@ -98,7 +98,7 @@ impl<R: Runtime, M: StateMachine> Engine<R, M> {
     }
 
     pub(crate) async fn install_received(&self, install: SnapshotInstall) -> Option<reply::Kind> {
-        // Held to the end, so that no other transfer replaces the file before it has its name.
+        // Hold the lock to the end, so that no other transfer replaces the file before it gets its final name.
         let mut incoming = self.incoming.lock().await;
         let reply = match &*incoming {
             Incoming::Finished { transfer, reply } if *transfer == install.transfer => return reply.clone(),
@@ -136,8 +136,8 @@ impl<R: Runtime, M: StateMachine> Engine<R, M> {
         if !self.may_follow(vote, meta.last.map(|last| (last, None))) {
             return None;
         }
-        // Installing what the log already holds would take raft's account of its writes backwards, which it asserts
-        // against. Such a snapshot says only that the entry is committed.
+        // Installing a snapshot that the log already holds would move openraft's write progress backwards, and fail an
+        // assertion. Such a snapshot says only that its last entry is committed.
         if meta.last.is_some_and(|last| self.shared.storage.wal.log().holds(last)) {
             let commit = Append { vote: Some(vote), previous: meta.last, committed: meta.last, ..Append::default() };
             return match self.answer_append(commit).await? {

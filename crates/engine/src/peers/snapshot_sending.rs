@@ -1,4 +1,4 @@
-//! Streams a snapshot to a member that the log can no longer reach.
+//! Streams a snapshot to a member that needs entries which the log has already purged.
 
 use std::time::Duration;
 
@@ -17,10 +17,10 @@ use super::NoReply;
 use crate::machine::StateMachine;
 use crate::shared::Shared;
 
-/// Tries at one request before the transfer starts over.
+/// The least number of times that one request is tried before the transfer starts over.
 const ATTEMPTS: usize = 4;
 
-/// Returns the receiver's vote.
+/// Sends the snapshot to `peer` and has it installed. Returns the receiver's vote.
 pub async fn send<R: Runtime, M: StateMachine>(
     shared: &Shared<R, M>,
     peer: MemberId,
@@ -28,10 +28,11 @@ pub async fn send<R: Runtime, M: StateMachine>(
     file: SnapshotFile,
 ) -> Result<Vote, NoReply> {
     let (index, length) = (file.meta().last.unwrap_or_default().index(), file.bytes().len());
-    // The same for each try, so that one can go on where another broke off. No other leader has this term.
+    // The id is the same for each attempt, so that one can resume where another broke off.
+    // No other leader has this term.
     let transfer = vote.term.rotate_left(40) ^ index.0;
     let (vote, started) = (Some(vote), R::now());
-    // Catching up on what was written meanwhile should take no longer than the transfer did.
+    // Keep the log after the snapshot. Catching up on it should take no longer than the transfer did.
     let hold_log = || {
         let until = R::now() + (R::now() - started).max(5 * shared.config.timing.reply());
         shared.log_holds.lock().insert(peer, (index, until));
@@ -65,8 +66,8 @@ pub async fn send<R: Runtime, M: StateMachine>(
     }
 }
 
-/// Repeats a request that times out, for at least `patience`, and takes a late reply to any try.
-/// One that is refused is not repeated.
+/// Repeats a request that times out, for at least `time_limit`, and accepts a late reply to any attempt.
+/// A request that is refused is not repeated.
 async fn call_repeatedly<R: Runtime, M: StateMachine>(
     shared: &Shared<R, M>,
     peer: MemberId,

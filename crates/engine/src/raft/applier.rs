@@ -24,10 +24,11 @@ const ENTRIES_PER_TURN: usize = 256;
 
 pub type Snapshot<M> = openraft::Snapshot<LeaderTerm, RaftMembership, SnapshotData<M>>;
 
+/// A snapshot as it passes through openraft.
 pub enum SnapshotData<M: StateMachine> {
     /// A member's current snapshot.
     Stored(SnapshotFile),
-    /// One from the leader, checked and loaded.
+    /// A snapshot from the leader, verified and loaded.
     Received(Staged, M::Loaded),
 }
 
@@ -108,9 +109,10 @@ impl<R: Runtime, M: StateMachine> RaftStateMachine<Types<R>> for Applier<R, M> {
     }
 }
 
+/// Writes a snapshot from a point-in-time view of the state.
 pub struct Builder<R: Runtime, M: StateMachine> {
     shared: Arc<Shared<R, M>>,
-    /// Behind a lock only because openraft wants a builder to be `Sync`.
+    /// The state to write. It is behind a lock only because openraft requires a builder to be `Sync`.
     frozen: Mutex<Option<(M::Frozen, SnapshotMeta)>>,
 }
 
@@ -123,7 +125,7 @@ impl<R: Runtime, M: StateMachine> Builder<R, M> {
             let written = snapshots.write::<R, _>(frozen, meta, shared.config.limits.snapshot_piece_bytes).await?;
             let Some((frozen, staged)) = written else {
                 warn!("gave up a snapshot, since the disk has no room for it");
-                // openraft wants one all the same, and ignores it if it is no later than the last.
+                // openraft requires a snapshot anyway, and ignores one that is no newer than its last.
                 return snapshots.current().map_or_else(empty_snapshot, Ok);
             };
             let bytes = staged.file.bytes().len();

@@ -1,4 +1,5 @@
-//! openraft's channels. tokio's need no runtime and wake in a fixed order, all but `watch`.
+//! The channels that openraft uses. Most are tokio's, which need no runtime and wake in a fixed order.
+//! tokio's `watch` does not wake in a fixed order, so that one is built on `Signal`.
 
 use std::sync::Arc;
 use std::sync::atomic::{AtomicUsize, Ordering};

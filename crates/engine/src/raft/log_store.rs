@@ -45,7 +45,8 @@ impl<R: Runtime, M: StateMachine> RaftLogReader<Types<R>> for LogStore<R, M> {
 
     async fn limited_get_log_entries(&mut self, start: u64, end: u64) -> io::Result<Vec<RaftEntry>> {
         let entries = self.read(LogIndex(start)..LogIndex(end), self.0.config.limits.append_bytes)?;
-        // If the start was purged meanwhile, the rest would be taken for what follows the follower's log.
+        // If the start was purged meanwhile, openraft would mistake the remaining entries for those
+        // that the follower needs next.
         Ok(if entries.first().is_some_and(|first| first.log_id.index == start) { entries } else { Vec::new() })
     }
 
@@ -70,7 +71,7 @@ impl<R: Runtime, M: StateMachine> RaftLogStorage<Types<R>> for LogStore<R, M> {
     }
 
     async fn save_vote(&mut self, vote: &RaftVote) -> io::Result<()> {
-        // openraft takes a durable vote to mean that all it wrote before is durable too.
+        // openraft assumes that once a vote is durable, all earlier writes are too, so the WAL is flushed first.
         *self.0.last_vote.lock() = R::now();
         self.0.flush().await?;
         let saved = self.0.storage.identity.update(|record| record.vote = Some(Convert::from_raft(*vote))).await;

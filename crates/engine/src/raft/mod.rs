@@ -1,7 +1,7 @@
-//! openraft, over our storage, our peers and our runtime. No other module names it.
+//! Runs openraft on the engine's storage, peers and runtime. No other module uses openraft directly.
 //!
-//! [`Raft`] speaks in our own types. The methods in this file use openraft as its docs describe; all that relies on
-//! more than that is in [`internals`].
+//! [`Raft`] takes and returns Quorate's own types.
+//! The methods in this file use openraft as its docs describe; all that relies on more than that is in [`internals`].
 
 mod applier;
 mod channels;
@@ -43,6 +43,7 @@ use crate::fault::Fault;
 use crate::machine::StateMachine;
 use crate::shared::Shared;
 
+/// A handle to the member's openraft instance.
 /// Its methods do nothing once openraft has stopped, since that halts the member anyway.
 pub struct Raft<R: Runtime, M: StateMachine> {
     inner: openraft::Raft<Types<R>, Applier<R, M>>,
@@ -67,7 +68,7 @@ impl<R: Runtime, M: StateMachine> Raft<R, M> {
         self.inner.shutdown().await.ok();
     }
 
-    /// Why it has stopped by itself.
+    /// Why openraft has stopped by itself.
     pub fn fault(&self) -> Fault {
         let state = self.inner.metrics().borrow_watched().running_state.clone();
         Fault::Raft(state.err().map_or_else(|| "its task ended".to_owned(), |fatal| fatal.to_string()))
@@ -80,12 +81,12 @@ impl<R: Runtime, M: StateMachine> Raft<R, M> {
     pub fn term_and_leader(&self) -> (Term, Option<MemberId>) {
         let metrics = self.inner.server_metrics();
         let metrics = metrics.borrow_watched();
-        // The stored vote of a member that led before a restart still names it.
+        // After a restart, a former leader's stored vote still names it, although it no longer leads.
         let leader = metrics.current_leader.filter(|&leader| leader != self.id || metrics.state.is_leader());
         (Term(metrics.vote.leader_id.term), leader)
     }
 
-    /// Of the latest membership in the log, in the order of their ids.
+    /// The voters of the latest membership in the log, sorted by id.
     pub fn voters(&self) -> Vec<MemberId> {
         self.inner.voter_ids().collect()
     }
@@ -121,7 +122,7 @@ impl<R: Runtime, M: StateMachine> Raft<R, M> {
         self.inner.trigger().transfer_leader(successor).await.ok();
     }
 
-    /// It is ignored while a snapshot is being written.
+    /// Asks for a snapshot. The request is ignored while one is being written.
     pub async fn take_snapshot(&self) {
         self.inner.trigger().snapshot().await.ok();
     }
@@ -136,8 +137,8 @@ impl<R: Runtime, M: StateMachine> Raft<R, M> {
         self.inner.write(EncodedBatch(batch)).with_leader(LeaderTerm::new(term.0)).responder(responder).await.ok();
     }
 
-    /// Appends `new` as one entry, if the latest membership is still that of `base`. Gives nothing if the change may
-    /// or may not take effect.
+    /// Appends `new` as one entry, if the latest membership is still that of `base`.
+    /// Returns `None` if the change may or may not take effect.
     pub async fn append_membership(
         &self,
         base: LogId,
@@ -146,7 +147,7 @@ impl<R: Runtime, M: StateMachine> Raft<R, M> {
     ) -> Option<Result<(), ChangeRefusal>> {
         let unchanged = [Precondition::LastMembershipLogId { last_membership_log_id: Some(base.to_raft()) }];
         let appended = match change {
-            // openraft moves a member only this way. With the voters as they were, it too is a single entry.
+            // openraft changes a member's URLs only this way. Since the voters stay the same, it too is a single entry.
             Change::Update(moved) => {
                 let nodes = new.member(moved.id()).map(|member| (member.id(), member.clone().into()));
                 self.inner
@@ -196,14 +197,14 @@ impl<R: Runtime, M: StateMachine> Raft<R, M> {
         Some(reply::Kind::Done(Done {}))
     }
 
-    /// Returns this member's vote afterwards.
+    /// Installs a snapshot from `leader`, and returns this member's vote afterwards.
     pub async fn install_snapshot(&self, leader: Vote, data: SnapshotData<M>) -> Option<Vote> {
         let response = self.inner.install_full_snapshot(leader.to_raft(), data.with_meta()).await.ok()?;
         Some(Vote::from_raft(response.vote))
     }
 }
 
-/// Tells of each change to the term, the leader or the members.
+/// A subscription to changes of the term, the leader or the members.
 pub struct RoleChanges<R: Runtime>(WatchReceiverOf<Types<R>, RaftServerMetrics<Types<R>>>);
 
 impl<R: Runtime> RoleChanges<R> {
@@ -216,7 +217,7 @@ impl<R: Runtime> RoleChanges<R> {
         )
     }
 
-    /// Returns false once openraft has stopped.
+    /// Waits for the next change. Returns false once openraft has stopped.
     pub async fn next(&mut self) -> bool {
         self.0.changed().await.is_ok()
     }

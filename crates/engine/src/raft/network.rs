@@ -1,4 +1,4 @@
-//! openraft's calls to other members, as frames.
+//! Sends openraft's calls to other members as frames.
 
 use std::sync::Arc;
 

@@ -1,4 +1,4 @@
-//! Appends on their way to one follower.
+//! Pipelines the leader's appends to one follower.
 
 use std::collections::VecDeque;
 use std::pin::Pin;
@@ -20,13 +20,13 @@ use crate::machine::StateMachine;
 use crate::peers::{Call, NoReply};
 use crate::shared::Shared;
 
-/// News of a commit waits this long for the next entries to carry it, unless someone waits on that follower.
-/// That halves the messages of writes that come one after another.
+/// How long a new commit index waits for the next entries to carry it, unless a client waits on that follower.
+/// That halves the number of messages for sequential writes.
 const COMMIT_NOTICE_DELAY: Duration = Duration::from_millis(3);
 
 type Timer<R> = Pin<Box<<R as Runtime>::Sleep>>;
 
-/// The way to one peer.
+/// openraft's client for one peer, on one lane.
 pub struct Link<R: Runtime, M: StateMachine> {
     pub shared: Arc<Shared<R, M>>,
     pub peer: MemberId,
@@ -39,9 +39,9 @@ struct Unanswered {
     call: Call,
     previous: Option<RaftLogId>,
     last: Option<RaftLogId>,
-    /// It was sent before the one ahead of it was answered, so it may have overtaken that one.
+    /// This append was sent before the previous one was answered, so it may have overtaken that one.
     pipelined: bool,
-    /// It carries the news of an append without entries, which was not sent and is still owed its answer.
+    /// This append replaces an empty one that only carried a commit index. openraft still expects an answer to that.
     carries_commit_notice: bool,
     sent_at: Duration,
     allowed: Duration,
@@ -53,11 +53,12 @@ pub struct Pipeline<'a, R: Runtime, M: StateMachine, S> {
     link: &'a Link<R, M>,
     requests: Option<S>,
     unanswered: VecDeque<Unanswered>,
-    /// An append without entries, and when it has to go.
+    /// A delayed append without entries, which only carries a commit index, and the timer for sending it.
     commit_notice: Option<(AppendEntriesRequest<Types<R>>, Timer<R>)>,
-    /// The second of two answers to one reply.
+    /// The second result to yield, when one reply answers both a commit notice and the append that replaced it.
     owed: Option<Option<RaftLogId>>,
-    /// One timer serves many appends: it is set again only when it fires.
+    /// The timer for the oldest append's reply.
+    /// One timer serves many appends, since it is set again only when it fires.
     reply_timer: Option<Timer<R>>,
 }
 
@@ -134,7 +135,7 @@ impl<'a, R: Runtime, M: StateMachine, S> Pipeline<'a, R, M, S> {
     }
 }
 
-/// No field is ever pinned through it.
+/// No field is ever pinned through a pinned `Pipeline`.
 impl<R: Runtime, M: StateMachine, S> Unpin for Pipeline<'_, R, M, S> {}
 
 impl<R: Runtime, M: StateMachine, S> Stream for Pipeline<'_, R, M, S>
@@ -169,10 +170,10 @@ where
         if self.link.lane == Lane::Control && reply.is_ok() {
             self.link.shared.peers.traffic.note_round_trip(self.link.peer, R::now() - answered.sent_at);
         }
-        // A slow link is not a dead one: each answer gives the next its full time.
+        // Each reply restarts the next append's timeout, so that a slow link is not taken for a dead one.
         self.unanswered.iter_mut().take(1).for_each(|next| next.deadline = R::now() + next.allowed);
         if answered.allowed > 2 * self.link.shared.config.timing.reply() {
-            // It may be set for that large append, and too late for the next.
+            // The timer may be set for this large append's deadline, which is too late for the next append.
             self.reply_timer = None;
         }
 
@@ -183,7 +184,8 @@ where
             }
             (Ok(reply::Kind::Done(_)), _) => return Poll::Ready(Some(Ok(Ok(answered.last)))),
             (Ok(reply::Kind::Vote(vote)), _) => Ok(Err(AppendError::HigherVote(vote.to_raft()))),
-            // Taken for a conflict, it would look as if the follower had lost entries that it acknowledged.
+            // The append may have overtaken another.
+            // Reported as a conflict, it would look as if the follower had lost entries that it acknowledged.
             (Ok(reply::Kind::Conflict(_)), _) if answered.pipelined => {
                 Err(RPCError::Network(NetworkError::from_string("appends arrived out of order")))
             }

@@ -26,7 +26,7 @@ use crate::machine::{Frozen, StateMachine};
 use crate::shared::Shared;
 use crate::storage::Storage;
 
-/// The suite applies only blank and membership entries, and those are the engine's own.
+/// A state machine with no state. The suite applies only blank and membership entries, which the engine handles itself.
 pub(super) struct Stateless;
 
 impl StateMachine for Stateless {
@@ -65,7 +65,7 @@ impl Transport for NoPeers {
     }
 }
 
-/// Halts the member's tasks before its folder goes.
+/// A guard that halts the member's tasks before its temporary folder is deleted.
 struct Running {
     halt: Halt,
     _folder: TempDir,
@@ -86,7 +86,7 @@ impl StoreBuilder<Types<Tokio>, LogStore<Tokio, Stateless>, Applier<Tokio, State
         let (folder, halt, config) = (TempDir::new().unwrap(), Halt::default(), config());
         let disk = Arc::new(DataFolder::open(folder.path()).unwrap());
         let (storage, _) = Storage::open::<Tokio, Stateless>(disk, &config, &halt).await.unwrap();
-        // The suite expects an empty log, and a founder's begins with its membership.
+        // The suite expects an empty log, but a founding member's log begins with a membership entry.
         storage.wal.truncate(LogIndex(0));
         let secret = SecretKey::from_random([1; 4]);
         let shared = Arc::new(Shared::new(config, storage, secret, Arc::new(NoPeers), Stateless, halt.clone()));

@@ -25,13 +25,14 @@ pub type RaftMembership = openraft::Membership<MemberId, RaftNode>;
 pub type RaftStoredMembership = openraft::StoredMembership<LeaderTerm, RaftMembership>;
 pub type RaftSnapshotMeta = openraft::SnapshotMeta<LeaderTerm, RaftMembership>;
 
-/// What a member's entry says beside its id and whether it votes.
+/// The fields of a membership entry that openraft does not track itself: all but the id and whether the member votes.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub struct RaftNode {
     peer_urls: Vec<String>,
     to_promote: bool,
 }
 
+/// The set of types with which openraft is instantiated.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord)]
 pub struct Types<R>(PhantomData<R>);
 
@@ -53,7 +54,7 @@ impl<R: Runtime> RaftTypeConfig for Types<R> {
     type ErrorSource = BoxedErrorSource;
 }
 
-/// Prints as its size, so that users' data stays out of the logs.
+/// An encoded batch of commands. It prints as its size, so that users' data stays out of the logs.
 #[derive(Clone)]
 pub struct EncodedBatch(pub Bytes);
 
@@ -69,6 +70,7 @@ impl fmt::Debug for EncodedBatch {
     }
 }
 
+/// A callback that openraft calls with the result of a write.
 pub struct OnComplete<T>(pub Box<dyn FnOnce(T) + Send>);
 
 impl<R: Runtime, T: 'static> Responder<Types<R>, T> for OnComplete<T> {
@@ -77,7 +79,7 @@ impl<R: Runtime, T: 'static> Responder<Types<R>, T> for OnComplete<T> {
     }
 }
 
-/// Between one of our messages and openraft's type for the same thing.
+/// Converts between one of Quorate's protobuf messages and openraft's type for the same thing.
 pub trait Convert {
     type Raft;
 

@@ -1,5 +1,5 @@
-//! EventBatches a log with another history than the cluster's. That takes a member which forgot its votes or entries while
-//! nobody who knew better could be reached. Raft would go on as if the logs matched.
+//! Detects a log that has diverged from the cluster's. That can happen if a member lost votes or entries while no peer
+//! that knew of them was reachable. Raft would go on as if the logs matched.
 
 use quorate_log::MemberId;
 use quorate_log::proto::peer::frame::Body;
@@ -12,7 +12,7 @@ use crate::fault::Fault;
 use crate::machine::StateMachine;
 
 impl<R: Runtime, M: StateMachine> Engine<R, M> {
-    /// Holds what a frame says of its sender's and its receiver's progress against this member's own.
+    /// Checks what a frame says about its sender's and its receiver's progress against this member's folder and log.
     pub(crate) fn check_histories(&self, frame: &Frame) -> Result<(), Fault> {
         self.check_folder_states(frame)?;
         match &frame.body {
@@ -21,22 +21,23 @@ impl<R: Runtime, M: StateMachine> Engine<R, M> {
         }
     }
 
-    /// Whether raft may be given what the leader of `vote` sends. `entries` are some of that leader's, with their
-    /// checksums. If they contradict this member's log, it halts for repair.
+    /// Whether Raft may be given what the leader of `vote` sends. `entries` are the ids and checksums of some of that
+    /// leader's entries. If they contradict this member's log, the member halts for repair.
     pub(crate) fn may_follow(&self, vote: Vote, entries: impl IntoIterator<Item = (LogId, Option<u32>)>) -> bool {
         let contradicted = {
             let log = self.shared.storage.wal.log();
             entries.into_iter().any(|(id, checksum)| log.contradicts(id, checksum))
         };
-        // Read after the log, the vote is no older than the leader that committed what the log has.
+        // The vote is read after the log, so it is no older than the leader that committed the log's entries.
         let own = self.shared.storage.identity.record().vote.unwrap_or_default();
         if vote.term() < self.shared.copy_check.forgotten_term() {
             return false;
         } else if vote.term() < own.term() {
-            // Raft tells it that it is deposed. Until then it may well hold entries that were never committed.
+            // Raft will tell this leader that it is deposed. Until then it may hold entries that were never committed.
             return true;
         }
-        // Two leaders of one term must not send each other into repair. The side that has lost its quorum ends the term.
+        // Two leaders of one term must not send each other into repair.
+        // The side that has lost its quorum ends the term.
         let is_rival = own.won && own.term() == vote.term() && own.member() != vote.member();
         if is_rival && self.shared.status.borrow().leaderless {
             let raft = self.raft.clone();
@@ -55,7 +56,8 @@ impl<R: Runtime, M: StateMachine> Engine<R, M> {
         append.vote.is_some_and(|vote| self.may_follow(vote, named.into_iter().flatten().chain(entries)))
     }
 
-    /// Without this, the longer of two histories could win an election, and a quorum would give up theirs.
+    /// Compares a peer's last applied entry with this log, and fails if a quorum of voters contradicts it.
+    /// Otherwise the longer of two diverged logs could win an election, and a quorum would give up theirs.
     fn compare_logs(&self, peer: MemberId, progress: &Progress) -> Result<(), Fault> {
         let voters =
             Vec::from_iter(self.recorded_members().iter().filter(|member| !member.learner).map(|member| member.id()));

@@ -1,4 +1,5 @@
-//! Has peers remember how far this member's folder has come, and takes a member on an older copy through its repair.
+//! Has peers remember how far this member's data folder has advanced, and repairs a member that was
+//! started on an older copy of its folder.
 
 use std::collections::BTreeMap;
 use std::sync::atomic::{AtomicU64, Ordering};
@@ -17,8 +18,9 @@ use crate::Engine;
 use crate::fault::Fault;
 use crate::machine::StateMachine;
 
+/// The state of the check whether this member runs on an older copy of its data folder.
 pub struct CopyCheck {
-    /// For each peer, the last state from an earlier run that it has named, and that has passed the check.
+    /// For each peer, the last state of an earlier run of this member that the peer reported and that has been checked.
     checked: Mutex<BTreeMap<MemberId, FolderState>>,
     /// The latest term that this member may have voted in and forgotten.
     forgotten_term: AtomicU64,
@@ -41,7 +43,7 @@ impl<R: Runtime, M: StateMachine> Engine<R, M> {
         self.shared.storage.identity.record().current_state(wal_end, applied)
     }
 
-    /// What a greeting tells `peer`.
+    /// The progress to report to `peer` in a hello message.
     pub(crate) fn progress_for(&self, peer: MemberId) -> Option<Progress> {
         let (storage, applied) = (&self.shared.storage, self.shared.progress.lock().meta.last);
         let state = Some(self.folder_state(LogIndex(applied.unwrap_or_default().index))?);
@@ -52,18 +54,19 @@ impl<R: Runtime, M: StateMachine> Engine<R, M> {
         Some(Progress { state, checked, applied, applied_checksum, peer_states })
     }
 
-    /// It comes before anything that the frame asks or answers, so an older copy neither votes nor counts a vote.
+    /// Fails if the frame shows this member's folder to be an older copy, and notes the sender's own state.
+    /// It runs before the frame is acted on, so an older copy neither votes nor counts a vote.
     pub(crate) fn check_folder_states(&self, frame: &Frame) -> Result<(), Fault> {
         let Some(current) = self.folder_state(LogIndex(0)) else { return Ok(()) };
         let mut owes_greeting = false;
-        // A wiped member is no copy, and is refused for its folder's id.
+        // A wiped member is not an older copy. It is refused for its folder id instead.
         if let Some(known) = frame.known_state.filter(|known| known.folder_id == current.folder_id) {
             let is_same_run = known.run_id == current.run_id;
             let is_older = {
                 let record = self.shared.storage.identity.record();
                 record.repair() == Repair::None && record.is_older_than(&known, &current)
             };
-            // Once it has caught up, a repair would have nothing left to do.
+            // Once this member has caught up, a repair would have nothing left to do.
             if is_older && (is_same_run || !self.shared.status.borrow().ready) {
                 return Err(Fault::OlderCopy(frame.from));
             }
@@ -89,7 +92,8 @@ impl<R: Runtime, M: StateMachine> Engine<R, M> {
                     self.shared.new_run_known.notify_one();
                 }
             } else {
-                // Answering only what names this run, or nothing, keeps two members from greeting each other for ever.
+                // Answer only if the frame names this run or none, so that two members do not
+                // exchange hello messages for ever.
                 owes_greeting |= is_new_run && frame.known_state.is_none_or(|known| known.run_id == current.run_id);
             }
         }
@@ -99,7 +103,8 @@ impl<R: Runtime, M: StateMachine> Engine<R, M> {
         Ok(())
     }
 
-    /// Followers have no other reason to talk to each other, and any of them may be the only witness later.
+    /// Sends every peer this member's progress periodically. Followers have no other reason to talk to each other, and
+    /// any of them may later be the only one that can expose an older copy.
     pub(crate) async fn run_progress_reports(self) -> Result<(), Fault> {
         while self.folder_state(LogIndex(0)).is_some() {
             self.shared.peers.all().into_iter().for_each(|peer| self.send_hello(peer, false));
@@ -108,7 +113,7 @@ impl<R: Runtime, M: StateMachine> Engine<R, M> {
         Ok(())
     }
 
-    /// A peer's new run is recorded at once, and its progress once in an election timeout.
+    /// Writes the peers' states to the member record: a new run at once, and other progress once per election timeout.
     pub(crate) async fn run_progress_recorder(self) -> Result<(), Fault> {
         loop {
             within::<R, _>(self.shared.config.timing.election, self.shared.new_run_known.notified()).await;
@@ -126,8 +131,9 @@ impl<R: Runtime, M: StateMachine> Engine<R, M> {
         self.shared.storage.identity.update(record_them).await
     }
 
-    /// An older copy may have helped to elect a later leader than the one that calls now. So it follows none until one
-    /// has shown, as for a read, that a quorum without this member has voted in no later term.
+    /// Finds the latest term in which an older copy may have voted. It may have helped to elect a later leader than the
+    /// one that contacts it now. So it follows no leader until one has shown, by ReadIndex, that a quorum without this
+    /// member has voted in no later term.
     pub(crate) async fn relearn_term(self) -> Result<(), Fault> {
         let shared = &self.shared;
         let confirm = async |peer| {

@@ -1,4 +1,4 @@
-//! How a member stops, and when it starts again to repair itself. The server and the simulator both follow this.
+//! How a member stops, and when it restarts to repair itself. The server and the simulator share this logic.
 
 use quorate_log::proto::raft::{Repair, RepairCause};
 use quorate_rt::Runtime;
@@ -13,19 +13,19 @@ use crate::storage::mark_for_repair;
 /// What the process that runs a member does when the member has stopped.
 #[derive(Debug)]
 pub enum AfterStop {
-    /// It was told to stop, or has been removed from its cluster. A service manager should not start it again.
+    /// The member was told to stop, or has been removed from its cluster. A service manager should not restart it.
     Exit,
-    /// It has marked its folder for repair, which goes on when it is started again on the same folder.
+    /// The member has marked its folder for repair, which continues when it is started again on the same folder.
     Restart(Fault),
     Fail(Fault),
 }
 
 impl AfterStop {
-    /// `was_ready` is false for a member that never caught up, or could not start at all.
+    /// Decides from how the member stopped. `was_ready` is false if it never caught up, or could not start at all.
     pub fn of(outcome: Result<(), Fault>, was_ready: bool) -> Self {
         match outcome {
             Ok(()) => Self::Exit,
-            // One that finds at its start that it was removed earlier has been started by mistake.
+            // A member that learns of its removal before it is ready was started by mistake, so that case is a failure.
             Err(Fault::Removed) if was_ready => Self::Exit,
             Err(fault @ (Fault::Damaged(_) | Fault::OlderCopy(_) | Fault::Diverged(_))) => Self::Restart(fault),
             Err(fault) => Self::Fail(fault),
@@ -34,15 +34,16 @@ impl AfterStop {
 }
 
 impl<R: Runtime, M: StateMachine> Engine<R, M> {
-    /// Stops as on SIGTERM: hands over, gives the requests under way until `drained`, and seals the log.
+    /// Stops gracefully, as on SIGTERM: transfers leadership, waits for `drained` so that requests
+    /// can finish, and then calls `stop`.
     pub async fn shut_down(&self, drained: impl Future<Output = ()>) {
         self.transfer_leadership().await;
         drained.await;
         self.stop().await;
     }
 
-    /// Resolves when the member has stopped. One that has been removed waits for `drained`, so that it can answer the
-    /// call that removed it.
+    /// Resolves when the member has stopped.
+    /// A member that has been removed first waits for `drained`, so that it can answer the call that removed it.
     pub async fn finished(&self, drained: impl Future<Output = ()>) -> AfterStop {
         let after = AfterStop::of(self.stopped().await, self.status().get().ready);
         if matches!(after, AfterStop::Exit) && self.is_removed() {
@@ -52,7 +53,7 @@ impl<R: Runtime, M: StateMachine> Engine<R, M> {
         after
     }
 
-    /// Seals the log and stops, without handing over.
+    /// Flushes the WAL, ends it with an empty write, and stops the member. It does not transfer leadership.
     pub async fn stop(&self) {
         let wal = &self.shared.storage.wal;
         let sealed = async {

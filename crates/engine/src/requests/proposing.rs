@@ -17,8 +17,8 @@ use crate::machine::StateMachine;
 use crate::{Engine, Unavailable};
 
 impl<R: Runtime, M: StateMachine> Engine<R, M> {
-    /// Resolves once a quorum has the command on disk and this member has applied it. It takes effect at most once,
-    /// and commands of one priority are queued in the order of the calls, whether or not the futures are polled.
+    /// Proposes a command, and resolves once a quorum has it on disk and this member has applied it. It takes effect at
+    /// most once. Commands of one priority are queued in the order of the calls, even if the futures are not polled.
     pub fn propose(
         &self,
         priority: Priority,
@@ -40,8 +40,8 @@ impl<R: Runtime, M: StateMachine> Engine<R, M> {
         async move { outcome.await.unwrap_or(Err(Unavailable::Stopped)).inspect_err(|_| pending.fail()) }
     }
 
-    /// Appends a command only if this member still leads `term`, and never tries again. Resolves when the command is
-    /// applied or given up on, and says which.
+    /// Appends a command only if this member still leads `term`, and never retries.
+    /// Resolves to true once the command is applied, or to false once it is given up.
     pub async fn propose_as_leader(&self, term: Term, command: Bytes) -> bool {
         let Some(batch) = self.shared.proposals.lock().as_mut().map(|proposals| proposals.single_shot(command)) else {
             return false;
@@ -80,7 +80,7 @@ impl<R: Runtime, M: StateMachine> Engine<R, M> {
         }
         let Proposal { term, session, sequence, batch, .. } = proposal;
         let accepted = self.shared.accepted.clone();
-        // An entry that was appended fails only once this member has lost the term, and then none can follow it.
+        // An appended entry fails only once this member has lost the term, and then no duplicate can be appended.
         let forget_if_refused = move |applied: bool| {
             if !applied {
                 accepted.lock().forget(Term(term), session, sequence);
@@ -89,7 +89,7 @@ impl<R: Runtime, M: StateMachine> Engine<R, M> {
         if self.free_space.admit(batch.len()) {
             return self.raft.append(Term(term), batch, forget_if_refused).await;
         }
-        // In a task of its own, so that renewals can pass it.
+        // Wait for disk space in a separate task, so that lease renewals can overtake this batch.
         let engine = self.clone();
         self.shared.halt.spawn::<R>(async move {
             match within::<R, _>(engine.shared.config.timing.request(), engine.free_space.wait_for(batch.len())).await {
@@ -100,7 +100,7 @@ impl<R: Runtime, M: StateMachine> Engine<R, M> {
         });
     }
 
-    /// Proposes this member's profile until it has been applied since the start.
+    /// Proposes this member's profile, unless it has been applied since the member started.
     pub(crate) fn announce(&self) {
         if self.awaits_voucher() {
             return;

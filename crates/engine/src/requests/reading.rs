@@ -1,8 +1,9 @@
-//! Linearizable reads, by ReadIndex. No clock is trusted: after a read has arrived, a quorum says that it has voted in
-//! no later term than the leader's. Then no other leader can have committed anything before the read.
+//! Linearizable reads, by ReadIndex. No clock is trusted: after a read has arrived, a quorum confirms that it has voted
+//! in no later term than the leader's. Then no other leader can have committed anything before the read.
 //!
-//! openraft would have the leader call every follower for each round. Here a follower's own request counts as its word,
-//! and the leader calls only as many as it lacks, so with three members a round is one message each way.
+//! openraft would have the leader call every follower for each round. Here a follower's request counts as its own
+//! confirmation, and the leader calls only as many others as it needs. With three members a round is one message each
+//! way.
 
 use futures_util::stream::FuturesUnordered;
 use futures_util::{FutureExt, StreamExt};
@@ -66,22 +67,24 @@ impl<R: Runtime, M: StateMachine> Engine<R, M> {
         }
     }
 
-    /// No vote in a later term has left this member, since each is on its disk first.
+    /// The latest term in which this member may have voted.
+    /// No later vote can have been sent, since each is synced first.
     pub(crate) fn voted_term(&self) -> Term {
         let recorded = self.shared.storage.identity.record().vote.map_or(Term(0), |vote| vote.term());
         Term(recorded.max(self.shared.copy_check.forgotten_term()).0)
     }
 
-    /// Nothing, unless this member leads and a quorum has just said so. `witness` has said so already.
+    /// The index that a read must wait for, or `None` unless this member leads and a quorum has just confirmed that.
+    /// `confirmed_by` is a member that has confirmed already, with the term of its vote.
     pub(crate) async fn read_index(&self, confirmed_by: Option<(MemberId, Term)>) -> Option<LogIndex> {
         let (shared, term) = (&self.shared, self.leading_term()?);
         if shared.status.borrow().applied_term < term {
-            // Until then it does not know how far earlier leaders have committed.
+            // Until a leader has applied an entry of its own term, it does not know how far earlier leaders committed.
             let caught_up = shared.status.wait_until(|status| status.applied_term >= term);
             Box::pin(within::<R, _>(shared.config.timing.election, caught_up)).await?;
         }
         let index = shared.commit_watermark.get();
-        // The membership in force is this one or the next, and their quorums overlap.
+        // The membership in force is the applied one or the next, and their quorums overlap.
         let mut unheard: Vec<_> = shared.progress.lock().meta.membership.as_ref()?.voters().collect();
         let may_stay_unheard = (unheard.len() - 1) / 2;
         for (confirmed, _) in
@@ -95,7 +98,8 @@ impl<R: Runtime, M: StateMachine> Engine<R, M> {
         }
     }
 
-    /// Asks those that were quickest last time, and the rest only if one of them fails or is slow.
+    /// Whether `count` of `voters` confirm that they have voted in no term after `term`.
+    /// It asks those that were quickest last time, and the rest only if one of them fails or is slow.
     async fn hear_from(&self, count: usize, mut voters: Vec<MemberId>, term: Term) -> bool {
         let (shared, timing) = (&self.shared, self.shared.config.timing);
         let mut confirmed = std::mem::take(&mut *shared.quickest.lock());

@@ -1,5 +1,5 @@
-//! Whoever waits for a proposal or a read. Waking a task from another thread costs a system call, so all the answers
-//! for one thread go there together.
+//! Delivers the results of proposals and reads to their callers.
+//! Waking a task from another thread costs a system call, so all the results for one thread are sent there together.
 
 use std::sync::Arc;
 
@@ -10,7 +10,8 @@ use crate::Unavailable;
 
 type Answer<T> = Result<T, Unavailable>;
 
-/// One that is dropped tells its client that the member has stopped.
+/// The handle through which one waiting caller gets its result.
+/// If it is dropped, the caller gets `Unavailable::Stopped`.
 pub struct ReplySender<T> {
     answer: oneshot::Sender<Answer<T>>,
     thread_spawner: Option<ThreadSpawner>,

@@ -1,4 +1,4 @@
-//! The disk, with errors that name the file and the operation.
+//! Wraps the disk, so that errors name the file and the operation.
 
 use std::io;
 use std::ops::Range;
@@ -41,7 +41,7 @@ impl Folder {
         Ok(OpenFile { path: path.to_owned(), file })
     }
 
-    /// Also returns a view of all that the file holds.
+    /// Opens a file, and returns it with a view of its whole contents.
     pub async fn open(&self, path: &str) -> Result<(OpenFile, Bytes), Fault> {
         let (file, length) = self.0.open(path).await.map_err(failed_to("open", path))?;
         let file = OpenFile { path: path.to_owned(), file };
@@ -57,7 +57,7 @@ impl Folder {
         self.0.remove(path).await.map_err(failed_to("remove", path))
     }
 
-    /// What is free or in the reserve. A log that has no disk of its own is on the data's.
+    /// The disk space that is free or reserved on `volume`. A WAL without its own disk is on the data folder's.
     pub async fn available_bytes(&self, volume: Volume) -> Result<u64, Fault> {
         let volume = if self.0.is_log_apart() { volume } else { Volume::Data };
         let space = self.0.space(volume).await.map_err(failed_to("measure", ""))?;

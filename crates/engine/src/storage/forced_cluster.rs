@@ -13,14 +13,14 @@ use crate::config::Config;
 use crate::fault::Fault;
 use crate::machine::StateMachine;
 
-/// The flag acts only at the first of the starts in a row that have it. Left in a unit file, it would otherwise split
-/// the cluster at the first restart after members were added.
+/// Whether `--force-new-cluster` acts at this start. It acts only at the first of consecutive starts that have it: left
+/// in a unit file, it would otherwise split the cluster at the first restart after members were added.
 pub fn is_forced(config: &Config, record: &MemberRecord) -> bool {
     config.force_new_cluster && !record.force_is_spent
 }
 
-/// Ends the log with a membership of one, so that the member commits all that it holds, and with a skip. The cluster's
-/// id changes first: after a crash between the two, the member must not lead alone where its old peers would listen.
+/// Appends a membership of one, so that the member commits all that it holds, and a command that skips revisions. The
+/// cluster id changes first, so that after a crash in between the member cannot lead alone where its old peers listen.
 pub async fn force_cluster<R: Runtime, M: StateMachine>(
     config: &Config,
     identity: &Identity,
@@ -36,7 +36,7 @@ pub async fn force_cluster<R: Runtime, M: StateMachine>(
     }
     let alone = Membership { members: vec![MemberInfo { learner: false, ..member.clone() }] };
     let clock_ms = (config.protocol >= RESTORES_SINCE).then(|| R::wall_clock().as_millis() as u64);
-    // Clients order by terms too, and the lost members may have reached later ones.
+    // Clients use terms for ordering too, and the lost members may have reached later terms.
     let term = (last.term().max(record.vote.unwrap_or_default().term()) + 1).max(Term(clock_ms.unwrap_or(0)));
     let skips_anyway =
         snapshots.current().is_some_and(|file| file.meta().skip_is_due() && file.meta().last == Some(last));
@@ -54,7 +54,7 @@ pub async fn force_cluster<R: Runtime, M: StateMachine>(
         (record.membership, record.membership_index) = (Some(alone.clone()), index.0);
         (record.was_forced, record.is_founder, record.displaced_by) = (true, false, 0);
         record.peer_folders.clear();
-        // An older copy has nobody left to catch up with.
+        // End any repair: an older copy has no peer left to catch up with.
         record.set_repair(Repair::None);
         (record.peer_keys, record.vouchers) = Default::default();
     });

@@ -1,4 +1,4 @@
-//! Keeps the member's record on disk: who it is, how it voted, and whom it has met.
+//! Keeps the member record on disk: the member's identity, its vote, and the peers that it has met.
 
 use std::sync::Arc;
 
@@ -12,13 +12,14 @@ use quorate_rt::Durability;
 use super::folder::Folder;
 use crate::fault::Fault;
 
+/// A shared handle that reads and durably updates the member record.
 #[derive(Clone)]
 pub struct Identity(Arc<Inner>);
 
 struct Inner {
     folder: Folder,
     durable: RwLock<MemberRecord>,
-    /// Holds the generation of the last write begun.
+    /// Serializes the writes, and holds the generation of the last write that was begun.
     writing: tokio::sync::Mutex<u64>,
 }
 
@@ -34,12 +35,12 @@ impl Identity {
         })
     }
 
-    /// Nothing may rely on `record` before the first [`rewrite`](Self::rewrite).
+    /// Wraps `record` without writing it, so nothing may rely on it before the first [`rewrite`](Self::rewrite).
     pub(super) fn new(folder: Folder, record: MemberRecord) -> Self {
         Self(Arc::new(Inner { folder, durable: RwLock::new(record), writing: tokio::sync::Mutex::new(0) }))
     }
 
-    /// Only what is on the disk is ever seen here.
+    /// The record as it is on the disk. A change shows here only once it is synced.
     pub fn record(&self) -> RwLockReadGuard<'_, MemberRecord> {
         self.0.durable.read()
     }
@@ -51,12 +52,12 @@ impl Identity {
         if record == *self.record() {
             return Ok(());
         }
-        // The operations of a write that a halt cancelled may still be running, so this one keeps out of their way.
+        // The I/O of a write that a halt cancelled may still be running, so use other temporary names after one.
         let suffix = if *begun > self.record().generation { "next.tmp" } else { "tmp" };
         record.generation = record.generation.max(*begun).saturating_add(1);
         *begun = record.generation;
         let bytes = Bytes::from(member_record::encode(&record));
-        // Side by side, since an election waits for this.
+        // Write both copies concurrently, since an election waits for this.
         let copies = COPIES.map(async |name| {
             let temporary = format!("{name}.{suffix}");
             self.0.folder.create(&temporary).await?.write(0, bytes.clone(), Durability::Synced).await?;
@@ -68,7 +69,7 @@ impl Identity {
         Ok(())
     }
 
-    /// Mends a copy that is damaged or a step behind.
+    /// Writes both copies again, which repairs a copy that is damaged or a generation behind.
     pub async fn rewrite(&self) -> Result<(), Fault> {
         self.update(|record| record.generation = record.generation.saturating_add(1)).await
     }

@@ -1,4 +1,4 @@
-//! Background care of the disk: when to take a snapshot, how much log to keep, and looking for rot.
+//! Background work on the disk: when to take a snapshot, how much log to keep, and scrubbing for corruption.
 
 use std::time::Duration;
 
@@ -10,11 +10,12 @@ use crate::Engine;
 use crate::fault::Fault;
 use crate::machine::StateMachine;
 
-/// The scrubber rests this long after each piece, which holds it to about 20 MiB a second.
+/// The scrubber pauses this long after each piece, which limits it to about 20 MiB a second.
 const SCRUB_PAUSE: Duration = Duration::from_millis(50);
 const RELEASED_BYTES_MIN: u64 = 4 << 20;
 
-/// Values that clients read are mapped in again after each release, so a long log is released seldom.
+/// How many bytes of the log are read between two releases of its mapped pages.
+/// Values that clients read are paged in again after each release, so a long log is released less often.
 fn release_interval_bytes(log_bytes: u64) -> u64 {
     (log_bytes / 16).max(RELEASED_BYTES_MIN)
 }
@@ -27,7 +28,7 @@ impl<R: Runtime, M: StateMachine> Engine<R, M> {
             let current = self.shared.storage.snapshots.current();
             let covered = current.as_ref().and_then(|file| file.meta().last).map(|last| last.index());
             let snapshot_bytes = current.map_or(0, |file| file.bytes().len() as u64);
-            // openraft ignores a request while it is building one, so asking again does no harm.
+            // openraft ignores a snapshot request while it is building a snapshot, so asking again does no harm.
             let wanted = self.read(M::wants_snapshot).await == Ok(true) || self.free_space.take_snapshot_request();
             let space_plan = self.free_space.space_plan();
             if space_plan.snapshot_fits
@@ -47,7 +48,7 @@ impl<R: Runtime, M: StateMachine> Engine<R, M> {
         }
     }
 
-    /// Whether applying or a snapshot has read much of the log since then.
+    /// Whether applying or a snapshot has read much of the log since its mapped pages were last released.
     fn has_passed_much_log(
         &self,
         (covered_then, applied_then): (Option<LogIndex>, LogIndex),
@@ -58,7 +59,8 @@ impl<R: Runtime, M: StateMachine> Engine<R, M> {
             || log.bytes_from(applied_then + 1) >= release_interval_bytes(log.bytes_from(LogIndex(0)))
     }
 
-    /// The count alone would rewrite gigabytes every few seconds, so the log must have grown in proportion too.
+    /// Whether to take a snapshot now. Going by the number of commands alone would rewrite gigabytes every few seconds,
+    /// so the log must also have grown in proportion to the snapshot.
     fn snapshot_due(&self, covered: Option<LogIndex>, snapshot_bytes: u64, wanted: bool) -> bool {
         let limits = &self.shared.config.limits;
         let progress = self.shared.progress.lock();
@@ -74,8 +76,8 @@ impl<R: Runtime, M: StateMachine> Engine<R, M> {
             || wanted
     }
 
-    /// The last index that neither a lagging follower nor one receiving a snapshot is likely to need, unless it is
-    /// purged already. A disk that is short of room comes before them.
+    /// The last index that neither a lagging follower nor one receiving a snapshot is likely to need, or `None` if it
+    /// is purged already. When disk space is short, less is kept for those followers.
     pub(crate) fn purgeable(&self) -> Option<LogIndex> {
         let (limits, affordable) = (&self.shared.config.limits, self.free_space.space_plan().catch_up_bytes);
         let covered = self.shared.storage.snapshots.current()?.meta().last?.index();
@@ -93,7 +95,7 @@ impl<R: Runtime, M: StateMachine> Engine<R, M> {
         last.filter(|_| last > log.purged().map(|purged| purged.index()))
     }
 
-    /// Finds rot while the other members still have sound copies.
+    /// Verifies all stored data periodically, to find corruption while the other members still have intact copies.
     pub(crate) async fn run_scrubber(self) -> Result<(), Fault> {
         let (storage, piece_bytes) = (&self.shared.storage, self.shared.config.limits.snapshot_piece_bytes);
         let interval = self.shared.config.timing.scrub;
@@ -103,7 +105,7 @@ impl<R: Runtime, M: StateMachine> Engine<R, M> {
             while let Some((file, offset)) = next {
                 next =
                     R::blocking(move || file.scrub(offset, piece_bytes).map(|more| more.map(|at| (file, at)))).await?;
-                // A snapshot that has been replaced is no longer worth its space.
+                // Stop scrubbing a snapshot that has been replaced, since holding it keeps its disk space in use.
                 next.take_if(|(file, _)| {
                     storage.snapshots.current().is_none_or(|current| current.name() != file.name())
                 });
@@ -115,7 +117,8 @@ impl<R: Runtime, M: StateMachine> Engine<R, M> {
         }
     }
 
-    /// It gives the pages back as it goes, or the whole log would count as the member's memory.
+    /// Verifies every log entry. It releases mapped pages as it goes, or the whole log would count as
+    /// the member's memory.
     async fn scrub_log(&self, piece_bytes: u64) -> Result<(), Fault> {
         let storage = &self.shared.storage;
         let (mut indexes, mut held_bytes) =

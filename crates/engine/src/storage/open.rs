@@ -1,4 +1,4 @@
-//! Opens a data folder: founds it, recovers it, or sets its damaged files aside.
+//! Opens a data folder: initializes it, recovers it, or moves its damaged files aside.
 
 use std::collections::BTreeMap;
 use std::sync::Arc;
@@ -33,7 +33,7 @@ pub struct Storage {
 }
 
 impl Storage {
-    /// Also returns the state in the newest snapshot.
+    /// Opens the data folder, and returns it with the state loaded from the newest snapshot, if there is one.
     pub async fn open<R: Runtime, M: StateMachine>(
         disk: Arc<dyn Disk>,
         config: &Config,
@@ -74,7 +74,7 @@ impl Storage {
         Self::recover::<R, M>(&folder, &identity, config, halt).await
     }
 
-    /// Changes no file until all of them have been found sound.
+    /// Recovers the snapshot and the WAL. It changes no file until all of them have been found intact.
     async fn recover<R: Runtime, M: StateMachine>(
         folder: &Folder,
         identity: &Identity,
@@ -112,13 +112,13 @@ impl Storage {
                 warn!(file = file.path, offset = tail.last_write.end, "cut off a write that was never finished");
                 R::observe(Event::TornTailCut);
             }
-            // After a failed sync the kernel takes these pages for clean, so a sync alone would not write them.
+            // After a failed sync the kernel marks these pages clean, so a sync alone would not write them.
             let again = Bytes::copy_from_slice(&bytes[tail.last_write.clone()]);
             file.write(tail.last_write.start, again, Durability::Synced).await?;
             previous_length = tail.last_write.end;
         }
         snapshots.tidy().await?;
-        // Before the WAL grows, or an older copy could seem to have come as far as its original.
+        // Begin the run before the WAL grows, or an older copy could seem to have advanced as far as its original.
         identity.update(|record| begin_run::<R>(record, wal_end, config.protocol)).await?;
         let (mut segments, file_tasks) =
             Segments::begin(folder, identity, config.limits, recovered.segments, previous_length).await?;
@@ -151,15 +151,15 @@ fn begin_run<R: Runtime>(record: &mut MemberRecord, wal_end: (u64, u64), protoco
     }
 }
 
-/// Changes nothing, so a folder that is not ours is refused untouched.
+/// Reads the member record, or builds one for a new folder. It writes nothing, so a wrong folder is refused untouched.
 async fn identify<R: Runtime>(folder: &Folder, config: &Config, machine: &str) -> Result<MemberRecord, Fault> {
     let names = folder.list("").await?;
     if let Some(mut record) = Identity::read(folder, &names).await? {
         if record.machine != machine {
             return Err(Fault::OtherMachine);
         }
-        // A member may be renamed or moved, but one that is both is taken for another, unless it is starting a
-        // cluster of its own: restores are often made without the member's flags.
+        // A member may change its name or its peer URLs. If both differ, the folder is taken to be another member's,
+        // unless this one is starting its own cluster: restores are often made without the member's flags.
         let is_alone = record.membership.as_ref().is_some_and(|membership| membership.members.len() == 1);
         let starts_afresh = is_forced(config, &record) || (is_alone && record.newest_segment == 0);
         let moved =
@@ -172,7 +172,7 @@ async fn identify<R: Runtime>(folder: &Folder, config: &Config, machine: &str) -
         let displaced_by = if is_forced(config, &record) { 0 } else { record.displaced_by };
         check_may_start(&MemberRecord { displaced_by, ..record.clone() })?;
         if record.restored.is_some() && record.first_term() == 0 {
-            // The term of the first entry stands for the clock in the skip.
+            // The skip of revisions after a restore uses the first entry's term as its clock.
             let clock = Vote { term: R::wall_clock().as_millis() as u64, ..Vote::default() };
             record.vote = record.vote.filter(|vote| vote.term() >= clock.term()).or(Some(clock));
         }
@@ -213,7 +213,7 @@ async fn identify<R: Runtime>(folder: &Folder, config: &Config, machine: &str) -
     Ok(MemberRecord { folder_id: R::random().max(1), name: config.name.clone(), ..given })
 }
 
-/// Whether the member may still take part in its cluster.
+/// Fails if the record shows that the member may no longer take part in its cluster.
 pub fn check_may_start(record: &MemberRecord) -> Result<(), Fault> {
     match record {
         MemberRecord { refused_by: peer @ 1.., .. } => Err(Fault::Wiped(*peer)),
@@ -224,7 +224,7 @@ pub fn check_may_start(record: &MemberRecord) -> Result<(), Fault> {
     }
 }
 
-/// A folder for the log may be the root of a file system, with things of its own in it.
+/// Whether a file is one of the member's. The WAL's folder may be the root of a file system, with other things in it.
 fn is_data(name: &str) -> bool {
     [".wal", ".snap", ".tmp"].iter().any(|suffix| name.ends_with(suffix))
 }
@@ -233,8 +233,8 @@ fn owner_mark(identity: &Identity) -> String {
     wal::owner_mark(identity.record().folder_id)
 }
 
-/// The log can be kept elsewhere, and a wrong flag must not be taken for damage: given to all members, it would have
-/// them all set their data aside. Returns whether the mark is there.
+/// Checks that the WAL's folder is this member's, and returns whether its owner mark exists. A wrong `--wal-dir` must
+/// not be taken for damage: given to all members, it would make them all move their data aside.
 async fn check_wal_owner(folder: &Folder, identity: &Identity) -> Result<bool, Fault> {
     let mark = owner_mark(identity);
     let marked = check_wal_is_not_anothers(folder, Some(&mark)).await?;
@@ -243,15 +243,15 @@ async fn check_wal_owner(folder: &Folder, identity: &Identity) -> Result<bool, F
 
 async fn check_wal_is_not_anothers(folder: &Folder, own_mark: Option<&str>) -> Result<bool, Fault> {
     let mut marks = folder.list(wal::FOLDER).await?;
-    // etcd's segments have other names.
+    // etcd's segments end in `.wal` too, but are named differently, so they show another owner.
     marks.retain(|name| {
         name.ends_with(wal::OWNER_SUFFIX) || (name.ends_with(".wal") && wal::segment_number(name).is_none())
     });
     if marks.iter().all(|mark| Some(mark.as_str()) == own_mark) { Ok(!marks.is_empty()) } else { Err(Fault::OtherWal) }
 }
 
-/// From here until it has caught up, the member takes no part in elections: it may have lost entries that it
-/// acknowledged, and its vote could elect a leader without them.
+/// Marks the member record for repair, or fails if there is no other voter. Until the member has caught up it takes no
+/// part in elections: it may have lost entries that it acknowledged, and its vote could elect a leader without them.
 pub async fn mark_for_repair(identity: &Identity, damage: Damage) -> Result<(), Fault> {
     let has_company = {
         let record = identity.record();
@@ -262,7 +262,7 @@ pub async fn mark_for_repair(identity: &Identity, damage: Damage) -> Result<(), 
     }
     warn!("{damage}; this member will set its data aside and fetch it again from the leader");
     let mark = |record: &mut MemberRecord| {
-        // An older copy has forgotten its votes, whatever else befalls it.
+        // Keep the cause of an older copy, which has lost its votes whatever other damage it has.
         if !record.is_older_copy() {
             record.set_repair_cause(RepairCause::Damage);
         }

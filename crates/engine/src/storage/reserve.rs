@@ -1,4 +1,4 @@
-//! A disk that knows the sizes of the member's files, and draws on a reserve for a write that would not fit.
+//! A disk that tracks the sizes of the member's files, and draws on reserved space for a write that would not fit.
 
 use std::collections::BTreeMap;
 use std::io::{self, ErrorKind};
@@ -17,12 +17,12 @@ use tokio::sync::Notify;
 use super::segments::SPARE;
 use super::snapshots::{INCOMING, OUTGOING};
 
-/// Stays free beside every write, for the file system's own blocks.
+/// The space that is left free beyond every write, for the file system's own blocks.
 const SLACK_BYTES: u64 = 64 << 10;
-/// The reserve grows by no more at a time, since writes on a nearly full disk wait meanwhile.
+/// The most that the reserve grows in one step, since writes on a nearly full disk wait meanwhile.
 const GROWTH_BYTES_MAX: u64 = 64 << 20;
 const DAMAGED_PREFIX: &str = "damaged-";
-/// Of a damaged segment that had to stay on the log's own disk.
+/// The suffix of a damaged segment that had to stay on the WAL's own disk.
 const DAMAGED_SUFFIX: &str = ".damaged";
 
 #[derive(Clone)]
@@ -47,7 +47,7 @@ impl ReservingDisk {
         Self(Arc::new(Inner { disk, lengths, promised_bytes, removed_bytes, leftovers, resizing, room_changed }))
     }
 
-    /// Notified when the room is worth measuring again.
+    /// Notified when the disk space should be measured again.
     pub fn room_changed(&self) -> &Notify {
         &self.0.room_changed
     }
@@ -56,7 +56,7 @@ impl ReservingDisk {
         self.0.lengths.lock().get(path).map_or(0, |length| length.load(Relaxed))
     }
 
-    /// Of all segments but the newest.
+    /// The total size of all WAL segments but the newest.
     pub fn closed_segment_bytes(&self) -> u64 {
         let lengths = self.0.lengths.lock();
         let segments = lengths.iter().filter(|(path, _)| path.starts_with(wal::FOLDER) && path.ends_with(".wal"));
@@ -68,7 +68,7 @@ impl ReservingDisk {
         self.0.removed_bytes.swap(0, Relaxed)
     }
 
-    /// Brings the reserve towards that size, as far as the disk has room.
+    /// Moves the size of the reserve towards `wanted`, as far as the free disk space allows.
     pub async fn keep_reserve(&self, volume: Volume, wanted: u64) -> io::Result<()> {
         let _turn = self.0.resizing.lock().await;
         let Space { free_bytes, reserved_bytes } = self.space(volume).await?;
@@ -77,7 +77,7 @@ impl ReservingDisk {
         if bytes.abs_diff(reserved_bytes) > reserved_bytes / 32 { self.reserve(volume, bytes).await } else { Ok(()) }
     }
 
-    /// What repairs have set aside. Each folder comes after its files.
+    /// The paths and sizes of the damaged files that repairs have moved aside. Each folder is listed after its files.
     pub async fn damaged_files(&self) -> io::Result<Vec<(String, u64)>> {
         let mut paths = Vec::new();
         for folder in self.list("").await?.into_iter().filter(|name| name.starts_with(DAMAGED_PREFIX)) {
@@ -90,7 +90,7 @@ impl ReservingDisk {
         }
         if self.is_log_apart() {
             let names = self.list(wal::FOLDER).await?.into_iter().filter(|name| name.ends_with(DAMAGED_SUFFIX));
-            // They take nothing of the data folder's disk.
+            // These count as zero bytes, since they are not on the data folder's disk.
             paths.extend(names.map(|name| (format!("{}/{name}", wal::FOLDER), 0)));
         }
         Ok(paths)
@@ -100,19 +100,21 @@ impl ReservingDisk {
         if self.is_log_apart() && path.starts_with(wal::FOLDER) { Volume::Log } else { Volume::Data }
     }
 
-    /// Runs `work`, which takes that much of the disk.
+    /// Runs `work`, which needs `bytes` of disk space, after taking that from the reserve if necessary.
     async fn taking<T>(&self, volume: Volume, bytes: u64, work: impl Future<Output = io::Result<T>>) -> io::Result<T> {
         let _promise = PendingWrite::of(&self.0.promised_bytes, bytes);
         self.make_room(volume).await?;
         let outcome = work.await;
-        // A user's quota does not show in the free space, so this is the only sign that the next start needs room.
+        // A user's disk quota does not show in the free space, so this error is the only sign that
+        // the next start needs the reserved space.
         if outcome.as_ref().is_err_and(|error| error.kind() == ErrorKind::QuotaExceeded) {
             self.reserve(volume, 0).await.ok();
         }
         outcome
     }
 
-    /// Gives up no more of the reserve than is needed, or whatever fills the disk would take the rest.
+    /// Frees disk space for the writes under way.
+    /// It releases no more of the reserve than they need, or whatever is filling the disk would take the rest.
     async fn make_room(&self, volume: Volume) -> io::Result<()> {
         let needed = || self.0.promised_bytes.load(Relaxed) + SLACK_BYTES;
         if self.space(volume).await?.free_bytes >= needed() + GROWTH_BYTES_MAX {
@@ -141,7 +143,7 @@ impl ReservingDisk {
     }
 }
 
-/// Ends with its write, even one that is cancelled.
+/// A guard that counts a write's bytes as pending until the write finishes or is cancelled.
 struct PendingWrite<'a>(&'a AtomicU64, u64);
 
 impl<'a> PendingWrite<'a> {
@@ -188,7 +190,8 @@ impl Disk for ReservingDisk {
             if self.volume_of(from) == self.volume_of(to) {
                 self.0.disk.rename(from, to).await?;
             } else {
-                // Only damaged segments leave the log's disk, and they have to be copied.
+                // Only damaged segments leave the WAL's disk.
+                // They have to be copied, and stay there if they do not fit.
                 let length = self.0.disk.open(from).await?.1 as u64;
                 let fits = self.space(Volume::Data).await?.free_bytes >= length + 2 * SLACK_BYTES;
                 let in_place = format!("{from}{DAMAGED_SUFFIX}");

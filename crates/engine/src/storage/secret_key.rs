@@ -10,7 +10,7 @@ use super::Storage;
 use super::folder::Folder;
 use crate::fault::Fault;
 
-/// Makes the key if the folder has none, and mends a copy that is missing or damaged.
+/// Reads the secret key, or creates it if the folder has none. Rewrites a copy that is missing or damaged.
 pub async fn open_secret_key<R: Runtime>(storage: &Storage) -> Result<SecretKey, Fault> {
     let folder = &Folder(storage.disk.clone());
     let (names, mut sound, mut unsound) = (folder.list("").await?, None, Vec::new());
@@ -27,7 +27,7 @@ pub async fn open_secret_key<R: Runtime>(storage: &Storage) -> Result<SecretKey,
         (None, None) => SecretKey::from_random(std::array::from_fn(|_| R::random())),
     };
     if unsound.is_empty() {
-        // Opening the storage has synced the folder, in case the last process did not.
+        // The copies are durable: opening the storage has synced the folder, in case the last process did not.
         return Ok(key);
     }
     let bytes = Bytes::from(file::encode(&key));

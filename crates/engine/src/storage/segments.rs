@@ -1,4 +1,5 @@
-//! The WAL's files. One task writes them; slow chores go to another, so that they never delay an acknowledgement.
+//! The WAL's segment files. One task writes them, and another does the slow file work, so that it
+//! never delays an acknowledgement.
 
 use std::collections::BTreeMap;
 
@@ -18,7 +19,7 @@ use crate::config::Limits;
 use crate::fault::Fault;
 
 pub(super) const SPARE: &str = "wal/spare.tmp";
-/// On a small disk a segment takes no more than this part of what is available, in whole blocks.
+/// On a small disk a segment takes at most `1 / DISK_PARTS` of the available space, in whole blocks.
 const DISK_PARTS: u64 = 32;
 const BLOCK_BYTES: u64 = 4096;
 static ZEROS: [u8; 1 << 20] = [0; 1 << 20];
@@ -29,6 +30,7 @@ pub struct SpareSegment {
     capacity: usize,
 }
 
+/// Slow file work that the WAL's writer leaves to a background task.
 pub enum FileTask {
     Prepare { capacity: usize, ready: oneshot::Sender<SpareSegment> },
     Note { newest: u64 },
@@ -46,12 +48,12 @@ pub struct Segments {
     length: usize,
     capacity: usize,
     spare: Option<oneshot::Receiver<SpareSegment>>,
-    /// At most two chores are queued for each segment.
+    /// The queue to the background task. It needs no bound, since at most two tasks are queued for each segment.
     file_tasks: mpsc::UnboundedSender<FileTask>,
 }
 
 impl Segments {
-    /// Begins a fresh segment after the recovered ones, where no torn sector can come back to life.
+    /// Begins a new segment after the recovered ones, so that sectors of a torn write cannot reappear among new writes.
     pub async fn begin(
         folder: &Folder,
         identity: &Identity,
@@ -71,7 +73,7 @@ impl Segments {
         self.number
     }
 
-    /// Writes and syncs. Returns where the write went, and a view of it.
+    /// Writes and syncs. Returns the write's location, and a view of the written bytes.
     pub async fn write(&mut self, write: &Write, highest: Option<LogIndex>) -> Result<(Location, Bytes), Fault> {
         // A write larger than a whole segment simply extends the new one.
         if self.length + write.length() > self.capacity {
@@ -88,7 +90,8 @@ impl Segments {
         Ok((Location { segment: self.number, offset }, self.file.view(offset..self.length)?))
     }
 
-    /// The purge must be durable. Its record is in the current segment, which stays.
+    /// Deletes the segments that hold no entry after `purged`. The purge record must be durable already.
+    /// It is in the current segment, which is never deleted.
     pub fn release(&mut self, purged: LogIndex) {
         while let Some(oldest) = self.highest.first_entry()
             && *oldest.key() < self.number
@@ -109,7 +112,7 @@ impl Segments {
 
     async fn roll(&mut self, at_least: usize) -> Result<(), Fault> {
         let Ok(SpareSegment { file, capacity }) = self.order_spare(at_least).await else {
-            // The chores failed, and are halting the member with the cause.
+            // The background task has failed, and is halting the member with the cause.
             return std::future::pending().await;
         };
         (self.number, self.file, self.length) =
@@ -131,7 +134,8 @@ async fn prepare(folder: &Folder, capacity: usize) -> Result<SpareSegment, Fault
     Ok(SpareSegment { file, capacity })
 }
 
-/// A segment gets its name only once its first write is durable, so that write can never be merely torn.
+/// Starts the next segment in `file`. It gets its final name only once its first write is durable, so a broken first
+/// write is always damage, and never a torn write.
 async fn start(
     folder: &Folder,
     folder_id: u64,
@@ -165,7 +169,7 @@ pub async fn run_file_tasks<R: Runtime>(
             FileTask::Note { newest } => identity.update(|record| record.newest_segment = newest).await?,
             FileTask::Delete { number } => {
                 folder.remove(&wal::segment_path(number)).await?;
-                // Removals that a power cut undoes out of order would leave a gap.
+                // Sync after each removal, or a power cut could undo them out of order and leave a gap.
                 folder.sync(wal::FOLDER).await?;
                 R::observe(Event::SegmentDeleted);
             }

@@ -1,4 +1,4 @@
-//! Snapshot files. One counts once it has its name, which it gets only after it is whole and synced.
+//! Snapshot files. A snapshot is valid once it has its final name, which it gets only after it is complete and synced.
 
 use std::sync::Arc;
 use std::sync::atomic::AtomicBool;
@@ -21,7 +21,7 @@ use crate::meters::Histogram;
 pub const OUTGOING: &str = "snap/own.tmp";
 pub const INCOMING: &str = "snap/received.tmp";
 
-/// A whole, synced snapshot under a temporary name.
+/// A complete, synced snapshot that still has a temporary name.
 pub struct Staged {
     temporary: String,
     pub file: SnapshotFile,
@@ -30,7 +30,7 @@ pub struct Staged {
 impl Staged {
     pub fn new(written: &OpenFile, length: usize) -> Result<Self, Fault> {
         let bytes = written.view(0..length)?;
-        // Its format is this member's own or the cluster's, so a later one is rot at its source.
+        // The file's format is this member's own or the cluster's, so a later format means corruption at its source.
         let opened = SnapshotFile::open(&written.path, bytes.clone()).map_err(Fault::Damaged)?;
         let last = opened.meta().last.unwrap_or_default();
         Ok(Self { temporary: written.path.clone(), file: SnapshotFile::open(&snapshot::path(last.index()), bytes)? })
@@ -74,12 +74,12 @@ impl Snapshots {
         Ok(self.available_bytes(Volume::Data).await? >= bytes as u64 + 2 * FLOOR_BYTES)
     }
 
-    /// Whether one has been given up for lack of room since the last call.
+    /// Whether a snapshot has been abandoned for lack of disk space since the last call.
     pub fn take_abandoned(&self) -> bool {
         self.abandoned.swap(false, Relaxed)
     }
 
-    /// Removes what a crash left behind.
+    /// Removes the superseded and unfinished snapshots that a crash left behind.
     pub(super) async fn tidy(&self) -> Result<(), Fault> {
         let current = self.current();
         for name in self.folder.list(snapshot::FOLDER).await? {
@@ -96,15 +96,15 @@ impl Snapshots {
         self.folder.create(temporary).await
     }
 
-    /// Removes a received snapshot that was not adopted.
+    /// Removes a received snapshot that did not become the current one.
     pub async fn discard_incoming(&self) -> Result<(), Fault> {
         let names = self.folder.list(snapshot::FOLDER).await?;
         let left = names.iter().any(|name| INCOMING.ends_with(&format!("/{name}")));
         if left { self.folder.remove(INCOMING).await } else { Ok(()) }
     }
 
-    /// Each piece is synced as it is written: one large sync at the end would stall the WAL's.
-    /// Gives up, and leaves nothing, before a piece that would fill the disk.
+    /// Writes a snapshot under a temporary name. Each piece is synced, since one large sync would stall the WAL's
+    /// syncs. If a piece would fill the disk, it removes the file and returns `None`.
     pub async fn write<R: Runtime, F: Frozen>(
         &self,
         mut frozen: F,
@@ -140,7 +140,7 @@ impl Snapshots {
         Ok(Some((frozen, Staged::new(&file, length)?)))
     }
 
-    /// Makes `staged` the current snapshot and calls `switch`, unless a later one has got there first.
+    /// Makes `staged` the current snapshot and calls `switch`, unless the current one is at least as recent.
     pub async fn adopt<R: Runtime, T: Send + 'static>(
         &self,
         staged: Staged,

@@ -1,4 +1,4 @@
-//! Measures the room on the disks, keeps the reserve, and holds entries back while room is being made for them.
+//! Measures disk space, maintains the reserve, and delays entries while space is being freed for them.
 
 use std::collections::VecDeque;
 use std::sync::atomic::AtomicBool;
@@ -21,37 +21,39 @@ use crate::fault::Fault;
 use crate::machine::StateMachine;
 
 const SMALL_ENTRY_BYTES_MAX: u64 = 4 << 10;
-/// A removed file is freed only once it is unmapped, and some file systems take their time after that.
+/// How long a removed file's space may take to show as free.
+/// It must be unmapped first, and some file systems are slow after that.
 const FREEING_TIME: Duration = Duration::from_secs(2);
-/// After a snapshot has been given up, the next waits this long unless there is more room.
+/// After a snapshot has been abandoned, the next waits this long unless more disk space becomes available.
 const RETRY_INTERVAL: Duration = Duration::from_secs(60);
 const DAMAGED_COUNT_INTERVAL: Duration = Duration::from_secs(10);
-/// A leader whose snapshot was refused offers it again sooner than this.
+/// How long space counts as short after the leader's snapshot was refused. The leader offers it again within this time.
 const REFUSAL_MEMORY: Duration = Duration::from_secs(5);
 
-/// What the last measurement asks of upkeep.
+/// What the last measurement of disk space tells the maintenance task to do.
 #[derive(Clone, Copy, Default)]
 pub struct SpacePlan {
     pub snapshot_fits: bool,
     pub snapshot_needed: bool,
-    /// While room is short, no more log than this stays behind the snapshot.
+    /// While disk space is short, the most log that may be kept behind the snapshot.
     pub catch_up_bytes: Option<u64>,
 }
 
-/// How many bytes of entries may come before the next measurement.
+/// How many bytes of entries may be appended before the next measurement.
 struct Allowance {
     large: u64,
     small: u64,
     max: u64,
-    /// Unless room is being made, one more entry may pass: it may be the deletion that makes some.
+    /// One entry may exceed the allowance, unless space is being freed already. It may be the deletion that frees some.
     may_exceed: bool,
 }
 
+/// Admits entries to the log according to the last measurement of disk space.
 pub struct FreeSpace {
     pub disk: ReservingDisk,
     space_plan: Mutex<SpacePlan>,
     allowance: Mutex<Allowance>,
-    /// Held by the first of the entries that wait, so that they keep their order.
+    /// Held by the first of the entries that wait for disk space, so that they keep their order.
     queue: tokio::sync::Mutex<()>,
     measured: Notify,
     snapshot_bytes_max: Signal<u64>,
@@ -75,12 +77,12 @@ impl FreeSpace {
         self.snapshot_requested.swap(false, Relaxed)
     }
 
-    /// The leader's snapshot did not fit.
+    /// Notes that the leader's snapshot was refused because it did not fit on the disk.
     pub fn note_refusal(&self, now: Duration) {
         *self.refused_until.lock() = now + REFUSAL_MEMORY;
     }
 
-    /// Whether entries of that size may go to the log at once. Only small ones pass those that wait.
+    /// Whether entries of that size may be appended at once. Only small ones may overtake those that are waiting.
     pub fn admit(&self, bytes: usize) -> bool {
         (bytes as u64 <= SMALL_ENTRY_BYTES_MAX || self.queue.try_lock().is_ok()) && self.take(bytes as u64)
     }
@@ -110,16 +112,16 @@ impl FreeSpace {
     }
 }
 
-/// What one measurement leaves for the next.
+/// The state that is carried from one measurement of disk space to the next.
 #[derive(Default)]
 struct Memory {
-    /// The current snapshot, and the most that it can shrink by. An estimate that is too low must not look like
-    /// shrinkage, or snapshots would follow each other without end.
+    /// The current snapshot's index, and the most that it can shrink by.
+    /// An estimate that is too low must not look like shrinkage, or snapshots would follow each other without end.
     snapshot: Option<(Option<LogIndex>, u64)>,
-    /// The highest estimate since then.
+    /// The highest estimate of the next snapshot's size since the current one was taken.
     estimate_peak: u64,
     removed: VecDeque<(Duration, u64)>,
-    /// When a snapshot was given up, and what was available and estimated then.
+    /// When a snapshot was abandoned, with the available space and the estimated snapshot size at that time.
     abandoned: Option<(Duration, u64, u64)>,
     damaged: Vec<(String, u64)>,
     damaged_due: Option<Duration>,
@@ -136,7 +138,7 @@ impl Memory {
         bytes.saturating_sub(estimate)
     }
 
-    /// The size of the files whose room may not show as free yet.
+    /// The size of recently removed files, whose space may not show as free yet.
     fn being_freed(&mut self, now: Duration, removed_bytes: u64) -> u64 {
         self.removed.retain(|&(at, _)| now < at + FREEING_TIME);
         self.removed.extend((removed_bytes > 0).then_some((now, removed_bytes)));
@@ -153,13 +155,13 @@ impl Memory {
 }
 
 impl<R: Runtime, M: StateMachine> Engine<R, M> {
-    /// The largest snapshot that this member's disks can go on replacing. It is for the layer above to keep the state
-    /// within that.
+    /// The largest snapshot that this member's disks have the space to keep replacing.
+    /// The layer above the engine must keep the state within that size.
     pub fn snapshot_bytes_max(&self) -> &Signal<u64> {
         &self.free_space.snapshot_bytes_max
     }
 
-    /// Has a snapshot taken soon, if one fits.
+    /// Asks for a snapshot to be taken soon, if one fits on the disk.
     pub fn request_snapshot(&self) {
         self.free_space.snapshot_requested.store(true, Relaxed);
     }
@@ -167,7 +169,8 @@ impl<R: Runtime, M: StateMachine> Engine<R, M> {
     pub(crate) async fn run_space(self) -> Result<(), Fault> {
         let mut memory = Memory::default();
         loop {
-            // What is set aside can be deleted by hand, and a failure to count it only makes the disk look smaller.
+            // Count the damaged files again, since an operator may delete them.
+            // A failure only makes the disk look smaller.
             if memory.damaged_due.is_none_or(|due| !memory.damaged.is_empty() && R::now() >= due) {
                 memory.damaged = self.free_space.disk.damaged_files().await.unwrap_or_default();
                 memory.damaged_due = Some(R::now() + DAMAGED_COUNT_INTERVAL);
@@ -175,7 +178,7 @@ impl<R: Runtime, M: StateMachine> Engine<R, M> {
             let Ok(estimate) = self.read(M::snapshot_bytes).await else { return Ok(()) };
             let usage = self.measure(&mut memory, estimate).await?;
             let is_short = self.advise(&mut memory, &usage, estimate.is_some());
-            // While there is a leader, those files are not the last copy of anything.
+            // While there is a leader, the damaged files are not the last copy of anything.
             if is_short && self.shared.status.get().leader.is_some() {
                 self.remove_damaged(std::mem::take(&mut memory.damaged)).await;
             }
@@ -187,7 +190,7 @@ impl<R: Runtime, M: StateMachine> Engine<R, M> {
 
     async fn measure(&self, memory: &mut Memory, estimate: Option<u64>) -> Result<Usage, Fault> {
         let (disk, storage) = (&self.free_space.disk, &self.shared.storage);
-        // Files are counted first: one that is removed meanwhile must not be missing from both figures.
+        // Count the files before the free space, so that a file removed meanwhile is not missing from both figures.
         let current = storage.snapshots.current();
         let covered = current.as_ref().and_then(|file| file.meta().last).map(|last| last.index());
         let snapshot = current.map_or(0, |file| file.bytes().len() as u64);
@@ -217,7 +220,7 @@ impl<R: Runtime, M: StateMachine> Engine<R, M> {
         Ok(usage)
     }
 
-    /// Says whether room is short.
+    /// Updates the space plan, the allowance and the snapshot limit from `usage`. Returns whether disk space is short.
     fn advise(&self, memory: &mut Memory, usage: &Usage, is_estimated: bool) -> bool {
         let (free_space, storage, now) = (&self.free_space, &self.shared.storage, R::now());
         if storage.snapshots.take_abandoned() {
@@ -225,7 +228,7 @@ impl<R: Runtime, M: StateMachine> Engine<R, M> {
         }
         let is_refusing = now < *free_space.refused_until.lock();
         let is_short = usage.is_short() || is_refusing;
-        // A state of unknown size may have shrunk, and only trying tells.
+        // A state of unknown size may have shrunk, and only trying a snapshot tells whether it fits.
         let snapshot_fits = (usage.snapshot_fits() || !is_estimated) && memory.may_try_again(now, usage);
         let has_excess = usage.uncovered_log + usage.snapshot > usage.next_snapshot + FLOOR_BYTES
             && usage.uncovered_log + usage.shrinkage > FLOOR_BYTES;
@@ -236,7 +239,7 @@ impl<R: Runtime, M: StateMachine> Engine<R, M> {
         let is_freeing = snapshot_needed || usage.unfinished > 0 || (is_short && self.purgeable().is_some());
         let unwritten = storage.wal.unwritten_bytes() as u64;
         let applied = self.shared.progress.lock().meta.last.map_or(LogIndex(0), |last| last.index() + 1);
-        // These have yet to show in the estimate.
+        // Entries that are not applied yet are missing from the estimate of the snapshot's size.
         let unapplied = storage.wal.log().bytes_from(applied);
         *free_space.allowance.lock() = Allowance {
             large: usage.entry_bytes_beside_snapshot().saturating_sub(unapplied),
@@ -265,7 +268,7 @@ impl<R: Runtime, M: StateMachine> Engine<R, M> {
         }
     }
 
-    /// The reserve holds no data, so a member goes on without one.
+    /// Resizes the reserve on each disk. It holds no data, so a failure does not stop the member.
     async fn keep_reserves(&self, usage: &Usage) {
         let for_log = usage.log_available.map(|_| (Volume::Log, usage.reserve));
         for (volume, bytes) in [(Volume::Data, usage.reserve_wanted())].into_iter().chain(for_log) {

@@ -19,7 +19,7 @@ use super::segments::Segments;
 use crate::fault::Fault;
 use crate::meters::Histogram;
 
-/// Only the WAL's writer can make one, after a sync.
+/// Proof that a write is durable. Only the WAL's writer can create one, after a sync.
 pub struct Durable(());
 
 type OnDurable = Box<dyn FnOnce(Durable) + Send>;
@@ -27,11 +27,11 @@ type OnDurable = Box<dyn FnOnce(Durable) + Send>;
 #[derive(Default)]
 struct Unwritten {
     records: Vec<Record>,
-    /// Of the entries among the records.
+    /// The ids of the entries among `records`.
     ids: Vec<LogId>,
     bytes: usize,
     reply_senders: Vec<OnDurable>,
-    /// Write even if there is no record.
+    /// Make a write even if there is no record, to prove that the previous write was synced.
     seal: bool,
 }
 
@@ -39,7 +39,7 @@ struct Unwritten {
 struct State {
     log: Log,
     unwritten: Unwritten,
-    /// Since when the last write has held records and been the last.
+    /// Since when the last write, which holds records, has been waiting for an empty write to follow it.
     unsealed_since: Option<Duration>,
     unsealed: bool,
     writing_since: Option<Duration>,
@@ -71,7 +71,8 @@ impl Wal {
         MutexGuard::map(self.state.lock(), |state| &mut state.log)
     }
 
-    /// The entries can be read at once. Returns how many bytes now wait for the disk.
+    /// Appends entries, which can be read at once, and calls `on_durable` after they are synced.
+    /// Returns how many bytes now wait to be written.
     pub fn append(
         &self,
         entries: impl IntoIterator<Item = Entry>,
@@ -89,7 +90,8 @@ impl Wal {
         })
     }
 
-    /// The next write records it. After a restart, it tells entries that a leader may replace from a lost history.
+    /// Notes that `id` is committed, for the next write to record.
+    /// After a restart, that tells entries which a leader may replace from a log that has diverged.
     pub fn note_committed(&self, id: LogId) {
         self.state.lock().log.note_committed(id);
     }
@@ -115,7 +117,8 @@ impl Wal {
         }
     }
 
-    /// Rot in the very last write cannot be told from a tear. An empty write after it proves that it was synced.
+    /// Appends an empty write once the WAL has been idle for `idle`. Corruption of the very last write cannot be told
+    /// from a torn write, and a write after it proves that it was synced.
     pub fn seal_if_idle(&self, now: Duration, idle: Duration) {
         let mut state = self.state.lock();
         if state.unsealed && now >= *state.unsealed_since.get_or_insert(now) + idle {
@@ -124,12 +127,12 @@ impl Wal {
         }
     }
 
-    /// Of the entries that wait for the next write.
+    /// The size of the entries that wait for the next write.
     pub fn unwritten_bytes(&self) -> usize {
         self.state.lock().unwritten.bytes
     }
 
-    /// Zero until the first write since the start.
+    /// The segment and offset at which the last synced write ends. Both are zero until the first write since the start.
     pub fn durable_end(&self) -> (u64, u64) {
         self.state.lock().durable_end
     }
@@ -164,7 +167,7 @@ impl Wal {
         }
     }
 
-    /// Says whether there was anything to write.
+    /// Writes and syncs all that is pending, and returns whether there was anything to write.
     pub(super) async fn write_once(&self, segments: &mut Segments) -> Result<bool, Fault> {
         let (Unwritten { mut records, ids, reply_senders, seal, .. }, purged, committed) = {
             let mut state = self.state.lock();

@@ -18,12 +18,13 @@ use rustix::fs::FallocateFlags;
 
 use crate::runtime::Tokio;
 
-/// A file that holds nothing but room.
+/// The name of the file that reserves disk space. It holds no data.
 const RESERVE: &str = "reserve";
 
+/// A member's data folder, locked against other processes.
 pub struct DataFolder {
     root: Locked,
-    /// Stands in for the subfolder of the log.
+    /// The folder of `--wal-dir`, which replaces the WAL's subfolder.
     wal: Option<Locked>,
     is_log_apart: bool,
     log_mappings: Mappings,
@@ -76,13 +77,15 @@ impl DataFolder {
 
     pub fn with_wal_in(self, folder: &Path) -> Result<Self, OpenError> {
         let is_root = folder.canonicalize().ok() == self.root.path.canonicalize().ok();
-        // The log's own subfolder serves as well, and leaves the two kinds of file apart.
+        // If `--wal-dir` is the data folder itself, use the usual subfolder, which keeps the WAL
+        // apart from other files.
         let wal = (!is_root).then(|| Locked::take(folder, "--wal-dir")).transpose()?;
         let is_log_apart = wal.as_ref().map_or(self.is_log_apart, |wal| are_apart(&self.root.path, &wal.path));
         Ok(Self { wal, is_log_apart, ..self })
     }
 
-    /// Handles to a stopped member may live on, and so may a forked copy of the lock. Nothing may be written after this.
+    /// Releases the folder locks explicitly, since handles to a stopped member may live on, and so may a forked copy of
+    /// a lock. Nothing may be written after this.
     pub fn unlock(&self) {
         self.wal.iter().chain([&self.root]).for_each(|folder| drop(folder.lock.unlock()));
     }
@@ -152,7 +155,7 @@ impl Disk for DataFolder {
     fn rename<'a>(&'a self, from: &'a str, to: &'a str) -> Io<'a, ()> {
         let to = self.locate(to);
         self.at(from, move |from| match fs::rename(from, &to) {
-            // Only damaged files leave the log's folder, and nothing relies on that being atomic.
+            // Only damaged files leave the WAL's folder, and nothing relies on that move being atomic.
             Err(error) if error.kind() == ErrorKind::CrossesDevices => {
                 fs::copy(from, &to)?;
                 fs::File::open(to)?.sync_all()?;
@@ -181,9 +184,9 @@ impl Disk for DataFolder {
     fn space(&self, volume: Volume) -> Io<'_, Space> {
         self.at(&Self::reserve_path(volume), |reserve| {
             let disk = rustix::fs::statvfs(reserve.parent().unwrap_or(reserve))?;
-            // A file system that has no size gives zeros.
+            // A file system without a size limit reports zero blocks.
             let free_bytes = if disk.f_blocks == 0 { u64::MAX } else { disk.f_bavail.saturating_mul(disk.f_frsize) };
-            // A copy of the folder may have made it sparse.
+            // Count the allocated blocks, since copying the folder may have made the reserve file sparse.
             let reserved_bytes = reserve.metadata().map_or(0, |file| file.len().min(file.blocks() * 512));
             Ok(Space { free_bytes: free_bytes.min(Space::PLENTY.free_bytes), reserved_bytes })
         })
@@ -196,7 +199,7 @@ impl Disk for DataFolder {
             let held = before.len().min(before.blocks() * 512);
             file.set_len(held.min(bytes))?;
             if bytes > held {
-                // A failure can leave a part of it taken, and the disk full.
+                // A failed `fallocate` can keep part of the space and leave the disk full, so shrink the file back.
                 rustix::fs::fallocate(&file, FallocateFlags::empty(), 0, bytes)
                     .inspect_err(|_| drop(file.set_len(held)))?;
             }
@@ -207,7 +210,7 @@ impl Disk for DataFolder {
 
 struct DiskFile {
     file: Arc<fs::File>,
-    /// The whole file, as long as it was when last mapped.
+    /// The latest mapping, which covers the whole file at the length that it had then.
     mapping: Mutex<Option<Arc<MmapRaw>>>,
     noted_in: Option<Mappings>,
 }

@@ -1,4 +1,4 @@
-//! Files and folders that get their names only when whole, and leave nothing behind after a failure.
+//! Files and folders that get their final names only when complete, and leave nothing behind after a failure.
 
 use std::fs::{self, DirBuilder, File, OpenOptions, TryLockError};
 use std::io::{self, ErrorKind, Write};
@@ -9,15 +9,15 @@ use bytes::Bytes;
 use quorate_log::storage::member_record::COPIES;
 use quorate_log::storage::snapshot;
 
-/// A restore builds its files in this folder, inside its target. Until there is a member's record beside it, it marks
-/// the target as unfinished.
+/// The folder, inside the target, in which a restore builds its files.
+/// Until there is a member record beside it, it marks the target as unfinished.
 const UNFINISHED: &str = "restore.tmp";
-/// A freshly made file system has it.
+/// A newly made file system has this folder, so a target that holds only it counts as empty.
 const LOST_AND_FOUND: &str = "lost+found";
 
-/// The whole of a file that nobody is writing.
+/// Maps a whole file into memory. Nobody may be writing to the file.
 pub fn map(path: &Path) -> io::Result<Bytes> {
-    // Asked before opening it, which would wait for ever on a named pipe.
+    // Check before opening the file, since opening a named pipe would block for ever.
     if !fs::metadata(path)?.is_file() {
         return Err(io::Error::other("it is not a regular file"));
     }
@@ -30,18 +30,18 @@ fn has_record(folder: &Path) -> bool {
     COPIES.iter().any(|name| folder.join(name).exists())
 }
 
-/// What a restore of `folder` has left, if one was begun and never finished. Format 1 built it beside a new folder.
+/// The path that an unfinished restore of `folder` has left, if any. Format 1 built a restore beside a new folder.
 pub fn unfinished_restore(folder: &Path) -> Option<PathBuf> {
     let mut places = [folder.join(UNFINISHED)].into_iter().chain(with_suffix(folder, UNFINISHED));
     places.find(|place| place.exists()).filter(|_| !has_record(folder))
 }
 
-/// Whether it is a member's, or was meant to be by a restore.
+/// Whether `folder` holds a member record or an unfinished restore.
 pub fn is_in_use(folder: &Path) -> bool {
     has_record(folder) || unfinished_restore(folder).is_some()
 }
 
-/// A folder that does not exist counts as empty, and so does one that holds only an unfinished restore.
+/// Fails unless `folder` is empty. It counts as empty if it does not exist, or holds only an unfinished restore.
 pub fn check_empty(folder: &Path) -> io::Result<()> {
     let entries = match fs::read_dir(folder) {
         Err(error) if error.kind() == ErrorKind::NotFound => return Ok(()),
@@ -71,6 +71,7 @@ fn with_suffix(path: &Path, suffix: &str) -> io::Result<PathBuf> {
     Ok(path.with_file_name(name))
 }
 
+/// A file that is written under a temporary name, and renamed by `commit`. Otherwise it is removed when dropped.
 pub struct StagedFile {
     file: File,
     temporary: PathBuf,
@@ -105,21 +106,22 @@ impl Drop for StagedFile {
     }
 }
 
-/// The target may be a mount point, which no rename can replace, so it is built inside, and its entries are moved up.
+/// A data folder that a restore is building. The target may be a mount point, which no rename can replace, so the files
+/// are built in a subfolder and then moved up.
 pub struct StagedFolder {
     target: PathBuf,
     staging: PathBuf,
-    /// The entries at the top, in the order in which they were made.
+    /// The top-level files and folders, in the order in which they were created.
     entries: Vec<PathBuf>,
-    /// The target and the folders above it, as far as they were made for it, innermost first.
+    /// The target and its ancestors, as far as this restore created them, innermost first.
     new_folders: Vec<PathBuf>,
-    /// What a failure has to remove. The mark of an earlier restore is not among it.
+    /// The paths to remove after a failure. The staging folder of an earlier restore is not among them.
     unfinished: Vec<PathBuf>,
     lock: Option<File>,
 }
 
 impl StagedFolder {
-    /// The mark is on the disk when it returns.
+    /// Locks `target` and creates the staging folder, which marks it as unfinished. That mark is synced on return.
     pub fn create(target: &Path) -> io::Result<Self> {
         let target: PathBuf = std::path::absolute(target)?.components().collect();
         let new_folders = target.ancestors().take_while(|folder| !folder.exists()).map(Into::into).collect();
@@ -128,7 +130,7 @@ impl StagedFolder {
         folder.claim().map(|()| folder)
     }
 
-    /// The lock is the one that a member takes, so neither a member nor another restore can be at work here.
+    /// Takes the same lock as a member does, so that no member or other restore can use the target, and prepares it.
     fn claim(&mut self) -> io::Result<()> {
         let make = |folder| DirBuilder::new().recursive(true).mode(0o700).create(folder);
         make(&self.target)?;
@@ -145,7 +147,7 @@ impl StagedFolder {
         fs::read_dir(&self.staging)?.try_for_each(|entry| remove(&entry?.path()))
     }
 
-    /// `path` may name one folder before the file. The caller syncs the file.
+    /// Creates a file in the staging folder. `path` may name one folder before the file. The caller syncs the file.
     pub fn create_file(&mut self, path: &str) -> io::Result<File> {
         let folder = path.split_once('/').map(|(folder, _)| folder);
         if let Some(folder) = folder {
@@ -156,7 +158,7 @@ impl StagedFolder {
         create_private(&self.staging.join(path))
     }
 
-    /// No entry appears in the target before those that were made earlier.
+    /// Moves the files and folders into the target, durably and in the order in which they were created.
     pub fn commit(mut self) -> io::Result<()> {
         let folders = self.entries.iter().map(|entry| self.staging.join(entry)).filter(|path| path.is_dir());
         folders.chain([self.staging.clone()]).try_for_each(|folder| sync_folder(&folder))?;

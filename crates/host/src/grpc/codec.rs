@@ -7,11 +7,11 @@ use prost::Message;
 use tonic::Status;
 use tonic::codec::{BufferSettings, DecodeBuf, Decoder, EncodeBuf, Encoder};
 
-/// tonic's default is 8 KiB each way for every call, which most calls never need.
+/// The initial size of a call's buffers. tonic's default is 8 KiB each way, which most calls never need.
 const INITIAL_BUFFER_BYTES: usize = 512;
 const YIELD_BYTES: usize = 64 << 10;
 
-/// Writes `Out` and reads `In`.
+/// A protobuf codec that encodes `Out` and decodes `In`.
 pub struct Codec<Out, In>(PhantomData<fn(Out) -> In>);
 
 impl<Out, In> Default for Codec<Out, In> {
@@ -64,7 +64,7 @@ impl<Out, In: Message + Default> Decoder for Codec<Out, In> {
     }
 }
 
-/// Messages that are already encoded, and stay so.
+/// A codec that passes encoded messages through as bytes.
 pub struct Raw;
 
 impl tonic::codec::Codec for Raw {

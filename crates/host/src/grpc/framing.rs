@@ -1,4 +1,4 @@
-//! How gRPC marks off a message: a byte that says whether it is compressed, and its length.
+//! gRPC's message framing: each message has a prefix with a compression flag and its length.
 
 use bytes::{BufMut, Bytes};
 use prost::Message;
@@ -10,7 +10,7 @@ pub fn prefix(length: u32) -> [u8; PREFIX_BYTES] {
     [0, a, b, c, d]
 }
 
-/// For a message that is known to be below 4 GiB.
+/// Encodes a message with its prefix. The message must be smaller than 4 GiB.
 pub fn framed(message: &impl Message) -> Bytes {
     framed_with_length(message, message.encoded_len()).into()
 }
@@ -22,15 +22,15 @@ pub fn framed_with_length(message: &impl Message, length: usize) -> Vec<u8> {
     bytes
 }
 
-/// Follows the framing, wherever chunks happen to end.
+/// Tracks where gRPC messages begin and end in a byte stream, however the stream is cut into chunks.
 #[derive(Default)]
 pub struct MessageBoundaries {
-    /// Of the current message, with its prefix.
+    /// How many bytes of the current message have arrived, including its prefix.
     arrived: usize,
-    /// What its prefix has said so far.
+    /// The current message's length, as far as its prefix has arrived.
     length: u32,
     pub longest: usize,
-    /// The same by the prefixes, which is known before the messages have come.
+    /// The greatest length that any prefix has announced, which is known before the message has arrived.
     pub longest_announced: usize,
 }
 
@@ -42,7 +42,7 @@ impl MessageBoundaries {
     pub fn pass(&mut self, mut data: &[u8]) {
         while let Some(&byte) = data.first() {
             let taken = if self.arrived < PREFIX_BYTES {
-                // The first byte, a flag, is shifted out again.
+                // The first byte is the compression flag, which the four length bytes shift out again.
                 self.length = self.length << 8 | u32::from(byte);
                 1
             } else {

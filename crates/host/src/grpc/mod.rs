@@ -1,4 +1,4 @@
-//! What gRPC between members shares with gRPC for clients.
+//! The gRPC code that is shared by the peer port and the client API.
 
 pub mod codec;
 pub mod framing;
@@ -15,7 +15,7 @@ use tonic::body::Body;
 use self::framing::MessageBoundaries;
 use crate::listener::{RequestStalled, Response};
 
-/// The root cause, which tonic's own message often leaves out.
+/// Describes a status by its root cause, which tonic's own message often leaves out.
 pub fn describe(status: &Status) -> String {
     status.source().map_or_else(|| status.message().escape_debug().to_string(), root_cause)
 }
@@ -40,7 +40,7 @@ pub fn root_cause(error: &(dyn Error + 'static)) -> String {
     std::iter::successors(Some(error), |&cause| cause.source()).last().unwrap_or(error).to_string()
 }
 
-/// Lets the client be silent for any time, except in the middle of a message.
+/// Wraps a request body so that the stall timeout applies only in the middle of a message, and not between messages.
 pub fn silent_between_messages(body: impl http_body::Body<Data = Bytes, Error = Status> + Send + 'static) -> Body {
     let mut gauge = MessageBoundaries::default();
     Body::new(StreamBody::new(BodyStream::new(body).filter(move |frame| {

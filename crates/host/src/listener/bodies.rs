@@ -15,8 +15,8 @@ use super::Response;
 use super::http2::inbox::Inbox;
 use super::stall::Stall;
 
-/// The source of the error that a request's body gives when nothing has come for the stall timeout. A reader that
-/// expects silence may read on.
+/// The cause of the error that a request body yields when nothing has arrived for the stall timeout.
+/// A reader that expects silence may keep reading.
 #[derive(Debug, thiserror::Error)]
 #[error("quorate: the rest of the request did not arrive within --client-stall-timeout")]
 pub struct RequestStalled;
@@ -26,12 +26,13 @@ impl RequestStalled {
         status.source().is_some_and(|cause| cause.is::<Self>())
     }
 
-    /// The same error, but final for every reader.
+    /// A status with this error's message but not its cause, so that no reader keeps reading after it.
     pub fn refusal() -> Status {
         Status::unavailable(Self.to_string())
     }
 }
 
+/// The body of an HTTP/1 or HTTP/2 request, which yields an error if the client stalls.
 pub struct RequestBody {
     source: Source,
     stall: Stall,
@@ -78,12 +79,13 @@ impl Body for RequestBody {
     }
 }
 
-/// Among a response's extensions, it lets the client leave the response unread for as long as it likes. That is for
-/// streams without an end, such as watches, which bound their own backlog.
+/// A response extension that exempts the response from the stall timeout, so the client may leave it unread.
+/// It is for endless streams, such as watches, which bound their own backlog.
 #[derive(Clone, Copy)]
 pub struct OpenEnded;
 
-/// Knows whether a connection holds any part of a response that must not stall. Each such part has a marker.
+/// Tracks whether a connection holds unsent chunks of a response to which the stall timeout applies.
+/// Each such chunk holds a weak reference to it.
 #[derive(Clone, Default)]
 pub(super) struct Unsent(Arc<()>);
 

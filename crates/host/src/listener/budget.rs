@@ -1,13 +1,13 @@
-//! Shares out the process's file descriptors, so that no number of clients keeps a member from its disk or peers.
+//! Divides the process's file descriptors, so that no number of clients can keep a member from its disk or its peers.
 
 use std::io;
 
 use crate::memory;
 
-/// For the data folder, the log, the runtime, and connections to other members.
+/// The descriptors kept for the data folder, the WAL, the runtime, and connections to other members.
 const OWN_USE: usize = 128;
 const DESCRIPTORS_MIN: usize = 256;
-/// Stands in for "unlimited".
+/// The limit that is assumed if the real one is higher, or unlimited.
 const DESCRIPTORS_MAX: usize = 1 << 20;
 
 /// The most connections that each kind of port holds at once.
@@ -51,7 +51,8 @@ fn descriptor_limit() -> io::Result<libc::rlimit> {
     }
 }
 
-/// Lifts the soft limit to the hard one, as Go does for etcd. If the system refuses, the old limit holds.
+/// Raises the soft limit on open files to the hard one, as Go does for etcd.
+/// If the system refuses, the old limit holds.
 pub fn raise_descriptor_limit() {
     if let Ok(limit) = descriptor_limit() {
         let raised = libc::rlimit { rlim_cur: limit.rlim_max, ..limit };

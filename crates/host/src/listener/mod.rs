@@ -42,12 +42,13 @@ use crate::net::write_buffer;
 use crate::tls::{Acceptor, Certified};
 use crate::workers::Spawner;
 
-/// Kubernetes holds a stream open for every watch, on few connections.
+/// The default limit on a connection's streams.
+/// It is high because Kubernetes holds a stream open for every watch, on few connections.
 pub const STREAMS_PER_CONNECTION_MAX: u32 = 1 << 16;
-/// How long an HTTP/1 connection may take over its next request's headers. It does not run during a response.
+/// How long an HTTP/1 connection may take to send its next request's headers. The time does not run during a response.
 const HEADERS_TIMEOUT: Duration = Duration::from_secs(120);
 const ACCEPT_PAUSE: Duration = Duration::from_millis(100);
-/// Anyone who connects can cause warnings, and must not be able to fill the log with them.
+/// The least time between two warnings. Anyone who connects can cause them, and must not be able to flood the log.
 const WARNING_INTERVAL_MIN: Duration = Duration::from_secs(1);
 
 pub type Request = http::Request<RequestBody>;
@@ -57,21 +58,22 @@ pub type Response = http::Response<tonic::body::Body>;
 #[derive(Clone, Debug)]
 pub struct ConnectionInfo {
     pub tls: bool,
-    /// At a loopback address or a socket file.
+    /// The request came to a loopback address or a Unix socket.
     pub loopback: bool,
-    /// The same for all requests of a connection.
+    /// The state that all requests of the connection share.
     pub connection: Arc<Connection>,
 }
 
+/// The timeouts and limits of a listener's connections.
 #[derive(Clone, Copy, Debug)]
 pub struct Tuning {
-    /// From the accept to the first bytes of HTTP, with the TLS handshake between.
+    /// How long a client has from the accept to its first bytes of HTTP, including the TLS handshake.
     pub opening_timeout: Duration,
     /// The silence after which an HTTP/2 connection is pinged.
     pub ping_interval: Option<Duration>,
     pub ping_timeout: Duration,
     pub streams_max: u32,
-    /// How long a client may send nothing more of a request, or take nothing more of a response.
+    /// How long a client may go without sending more of a request, or without reading more of a response.
     pub stall_timeout: Duration,
 }
 
@@ -87,7 +89,7 @@ impl Default for Tuning {
     }
 }
 
-/// The connections of some ports, which share a cap and can be drained together.
+/// Serves a group of ports, whose connections share one limit and can be drained together.
 #[derive(Clone)]
 pub struct Listeners(Arc<Shared>);
 
@@ -132,7 +134,7 @@ impl Listeners {
         })
     }
 
-    /// Serves another protocol than HTTP, with the same TLS and cap. A failure is logged as a warning.
+    /// Serves a protocol other than HTTP, with the same TLS and connection limit. A failure is logged as a warning.
     pub fn serve_sockets<H, F, E>(&self, port: &Port, protocol: &'static str, handle: H) -> io::Result<()>
     where
         H: Fn(Socket, Option<SocketAddr>, Certified) -> F + Clone + Send + Sync + 'static,
@@ -190,7 +192,7 @@ impl Listeners {
         Ok(())
     }
 
-    /// Resolves if one of the ports can accept no more, ever.
+    /// Resolves if one of the ports fails permanently, and can accept no more connections.
     pub async fn failed(&self) -> ListenError {
         loop {
             self.0.failed.notified().await;
@@ -200,7 +202,7 @@ impl Listeners {
         }
     }
 
-    /// Takes no more requests, and waits for those under way.
+    /// Stops accepting requests, and waits for those under way.
     pub async fn drain(&self) {
         self.0.draining.update(|draining| *draining = true);
         self.0.connections.wait_until(|&open| open == 0).await;
@@ -210,7 +212,7 @@ impl Listeners {
         self.0.draining.wait_until(|&draining| draining).await;
     }
 
-    /// At the cap, newcomers wait in the system's backlog until a connection ends.
+    /// Waits until another connection is allowed. At the limit, new connections wait in the system's listen backlog.
     async fn take_permit(&self) -> OwnedSemaphorePermit {
         if self.0.permits.available_permits() == 0 {
             let open = self.0.connections_max;
@@ -249,7 +251,7 @@ impl Listeners {
             Some(Ok(Err(error))) if error.kind() == io::ErrorKind::InvalidData => {
                 self.warn(format_args!("refused a connection from {}: {error}", describe(remote)));
             }
-            // Health probes connect and leave without a word.
+            // Health probes connect and close without sending anything, so this is no warning.
             _ => debug!("a connection ended before its first request"),
         }
         self.0.connections.update(|open| *open -= 1);
@@ -297,7 +299,7 @@ struct Link {
     listeners: Listeners,
     throttle: Throttle,
     unsent: Unsent,
-    /// As the log names it.
+    /// The client's address, as log messages show it.
     client: String,
 }
 
@@ -313,7 +315,7 @@ where
             .map(move |response| Ok::<_, Infallible>(unsent.track(response)))
     });
     let mut builder = http1::Builder::new();
-    // Without `writev`, hyper copies each response into a buffer of its own, which no room accounts for.
+    // Without `writev`, hyper copies each response into its own buffer, which no memory budget accounts for.
     builder.timer(TokioTimer::new()).header_read_timeout(HEADERS_TIMEOUT).writev(true);
     let mut connection = pin!(builder.serve_connection(TokioIo::new(socket), service));
     if let Some(finished) = unless(link.listeners.drain_begun(), connection.as_mut()).await {
@@ -327,7 +329,7 @@ fn describe(remote: Option<SocketAddr>) -> String {
     remote.map_or_else(|| "a socket file".to_owned(), |remote| remote.ip().to_string())
 }
 
-/// Other errors of `accept` concern one connection, or a shortage that can pass.
+/// Whether an error of `accept` is permanent. The others concern one connection, or a temporary shortage.
 fn is_lasting(error: &io::Error) -> bool {
     matches!(error.raw_os_error(), Some(libc::EBADF | libc::EINVAL | libc::ENOTSOCK))
 }

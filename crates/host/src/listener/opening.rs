@@ -1,4 +1,4 @@
-//! A connection's first bytes: whether it speaks TLS, the handshake, and which HTTP follows.
+//! Reads a connection's first bytes: detects TLS, does the handshake, and detects the version of HTTP.
 
 use std::io;
 use std::net::IpAddr;
@@ -14,13 +14,14 @@ use crate::tls::{Acceptor, Certified};
 
 const TLS_HANDSHAKE_RECORD: u8 = 22;
 
-/// What a port lets in.
+/// Whether a port accepts plaintext, TLS, or both.
 #[derive(Clone)]
 pub struct PortProtocols {
     pub takes_plain: bool,
     pub tls: Option<Arc<Acceptor>>,
 }
 
+/// A connection after any TLS handshake, with its first bytes read.
 pub struct Opened {
     pub socket: Peeked,
     pub tls: bool,
@@ -34,8 +35,8 @@ impl Opened {
 }
 
 impl PortProtocols {
-    /// It reads until the version of HTTP is plain to see. No other protocol that is served begins like HTTP/2, or like
-    /// TLS.
+    /// Does the TLS handshake, if any, and reads until the version of HTTP is clear.
+    /// No other protocol that is served begins like HTTP/2 or TLS.
     pub async fn open(&self, socket: Socket, remote: Option<IpAddr>) -> io::Result<Opened> {
         let mut socket = Peeked { socket, seen: Vec::new() };
         socket.peek_more().await?;
@@ -53,7 +54,7 @@ impl PortProtocols {
     }
 }
 
-/// A socket whose reader gets the bytes that were looked at first.
+/// A socket that gives its reader the bytes that were peeked at, before any others.
 pub struct Peeked {
     socket: Socket,
     seen: Vec<u8>,

@@ -1,4 +1,4 @@
-//! Bound sockets.
+//! Binds TCP ports and Unix sockets, and accepts their connections.
 
 use std::net::{Ipv6Addr, SocketAddr, ToSocketAddrs};
 use std::os::unix::fs::FileTypeExt;
@@ -13,9 +13,10 @@ use tokio::net::{TcpListener, TcpStream, UnixListener, UnixStream};
 use crate::net::sockets::LocalEnd;
 
 const BACKLOG: i32 = 4096;
-/// The silence before the first probe, and between probes.
+/// The idle time before the first TCP keepalive probe, and between probes.
 const TCP_KEEPALIVE: Duration = Duration::from_secs(30);
-/// Left alone, Linux queues megabytes, and a slow client would have to take a third of them before it seemed to move.
+/// The limit on a socket's unsent bytes. By default Linux queues megabytes, and a slow client would have to read a
+/// third of them before it seemed to make progress.
 #[cfg(target_os = "linux")]
 const QUEUED_BYTES_MAX: u32 = 256 << 10;
 
@@ -31,7 +32,7 @@ pub struct ListenError {
     pub(super) error: io::Error,
 }
 
-/// A bound port or socket file. It outlives a member's restart, during which connections wait.
+/// A bound TCP port or Unix socket. It stays bound while a member restarts in the same process, and connections wait.
 pub struct Port {
     socket: socket2::Socket,
     pub(super) url: Url,
@@ -40,7 +41,7 @@ pub struct Port {
 }
 
 impl Port {
-    /// URLs that differ only in their use of TLS share a port.
+    /// Binds the URLs. Those that differ only in their use of TLS share a port.
     pub fn bind_all(urls: &[Url], reuse_port: bool) -> Result<Vec<Self>, ListenError> {
         let mut ports = Vec::<Self>::new();
         for url in urls {
@@ -58,7 +59,7 @@ impl Port {
         Ok(ports)
     }
 
-    /// Zero for a socket file.
+    /// The TCP port number, or zero for a Unix socket.
     pub fn number(&self) -> u16 {
         self.socket.local_addr().ok().and_then(|address| address.as_socket()).map_or(0, |address| address.port())
     }
@@ -75,7 +76,7 @@ impl Port {
 
 impl Drop for Port {
     fn drop(&mut self) {
-        // A child that an embedder has just forked holds the socket too.
+        // Closing is not enough, since a child that an embedding program has just forked holds the socket too.
         self.socket.shutdown(std::net::Shutdown::Both).ok();
         if let Place::Unix(path) = &self.url.place {
             fs::remove_file(path).ok();
@@ -83,14 +84,14 @@ impl Drop for Port {
     }
 }
 
-/// A name's IPv4 address is preferred, since that is where `localhost` clients look first.
+/// Binds a TCP port. A host name's IPv4 address is preferred, since clients of `localhost` try that first.
 fn bind_tcp(authority: &str, reuse_port: bool) -> io::Result<socket2::Socket> {
     let address = authority.to_socket_addrs()?.min_by_key(SocketAddr::is_ipv6);
     let address = address.ok_or(io::ErrorKind::AddrNotAvailable)?;
     if !address.ip().is_unspecified() {
         return listen_at(address, reuse_port);
     }
-    // As in etcd, either way of saying "every address" takes both families, where the system has both.
+    // As in etcd, `0.0.0.0` and `[::]` each listen on both IPv4 and IPv6, where the system has both.
     match listen_at((Ipv6Addr::UNSPECIFIED, address.port()).into(), reuse_port) {
         Err(error) if error.kind() != io::ErrorKind::AddrInUse => listen_at(address, reuse_port),
         both => both,
@@ -108,7 +109,7 @@ fn listen_at(address: SocketAddr, reuse_port: bool) -> io::Result<socket2::Socke
     socket.listen(BACKLOG).map(|()| socket)
 }
 
-/// Replaces the file that a killed process left, but neither a live socket nor a file of another kind.
+/// Binds a Unix socket. It replaces the file that a killed process left, but not a live socket or another kind of file.
 fn bind_unix(path: &str) -> io::Result<socket2::Socket> {
     let is_socket = fs::symlink_metadata(path).is_ok_and(|file| file.file_type().is_socket());
     let refused = |error: io::Error| error.kind() == io::ErrorKind::ConnectionRefused;
@@ -120,13 +121,13 @@ fn bind_unix(path: &str) -> io::Result<socket2::Socket> {
     socket.listen(BACKLOG).map(|()| socket)
 }
 
-/// A port as one runtime sees it.
+/// A port that is registered with one tokio runtime.
 pub(super) enum Accepting {
     Tcp(TcpListener),
     Unix(UnixListener),
 }
 
-/// A connection that belongs to no runtime yet.
+/// An accepted connection that is not yet registered with a tokio runtime.
 pub(super) enum UnregisteredSocket {
     Tcp(std::net::TcpStream),
     Unix(std::os::unix::net::UnixStream),
@@ -147,9 +148,9 @@ pub(super) struct Accepted {
 }
 
 pub(super) struct Origin {
-    /// A socket file's clients have no address.
+    /// The client's address, or `None` on a Unix socket.
     pub address: Option<SocketAddr>,
-    /// It came to a loopback address or a socket file.
+    /// The connection came to a loopback address or a Unix socket.
     pub loopback: bool,
     pub local_end: Option<LocalEnd>,
 }

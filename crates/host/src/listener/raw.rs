@@ -1,4 +1,4 @@
-//! Accepts connections whose bytes are not ours to read.
+//! Accepts connections and passes them on unread, with no TLS or protocol detection.
 
 use std::sync::Arc;
 
@@ -9,7 +9,8 @@ use tracing::warn;
 use super::{ACCEPT_PAUSE, ListenError, Port, is_lasting};
 
 impl Port {
-    /// Resolves if the port can accept no more, ever. At `connections_max`, newcomers wait in the system's backlog.
+    /// Passes each connection to `serve`, and resolves only if the port fails permanently.
+    /// At `connections_max`, new connections wait in the system's listen backlog.
     pub async fn serve_raw<F>(&self, connections_max: usize, serve: impl Fn(Socket) -> F) -> ListenError
     where
         F: Future<Output = ()> + Send + 'static,

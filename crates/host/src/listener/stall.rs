@@ -6,11 +6,11 @@ use std::time::Duration;
 
 use tokio::time::{Instant, Sleep, sleep};
 
-/// The last such part of the time is timed apart. So after a pause of this process, what the client has sent
-/// meanwhile is read before it is judged.
+/// The last `1 / PARTS` of the timeout has its own timer.
+/// So after a pause of this process, what the client has sent meanwhile is read before the client counts as stalled.
 const PARTS: u32 = 8;
 
-/// Times a wait for the client. It costs nothing until there is one.
+/// The timer for a client that makes no progress. It allocates nothing until the first wait.
 pub(super) struct Stall {
     timeout: Duration,
     timer: Option<Pin<Box<Sleep>>>,
@@ -32,7 +32,8 @@ impl Stall {
         self.phase = Phase::NotWaiting;
     }
 
-    /// Call it while waiting. It is ready once the timeout has passed without progress, and then starts anew.
+    /// Call this while waiting for the client.
+    /// It is ready once the timeout has passed without progress, and then restarts.
     pub fn poll(&mut self, context: &mut Context<'_>) -> Poll<()> {
         let timer = self.timer.get_or_insert_with(|| Box::pin(sleep(self.timeout)));
         loop {

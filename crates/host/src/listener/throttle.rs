@@ -1,4 +1,4 @@
-//! Paces a connection's reading, and ends a connection whose client has stopped taking its responses.
+//! Paces a connection's reading, and closes a connection whose client has stopped reading its responses.
 
 use std::io;
 use std::pin::{Pin, pin};
@@ -13,14 +13,14 @@ use tokio::time::Instant;
 use super::bodies::Unsent;
 use super::stall::Stall;
 
-/// After this much, the calls that it concerns get to run. That bounds the frames and cancelled calls that wait for
-/// them, without turning any client away.
+/// A connection yields after reading this much, so that its calls get to run.
+/// That bounds the queued frames and cancelled calls, without refusing any client.
 const READ_BYTES_PER_YIELD: usize = 128 << 10;
-/// A frame can call for an answer that no flow control covers. So while the socket is full, a client may send only this
-/// much more than half of what it takes.
+/// While the socket's send buffer is full, a client may send only this much more than half of what it reads.
+/// A frame can call for an answer that flow control does not cover.
 const LEAD_BYTES_MAX: usize = 1 << 20;
 
-/// What has happened since the connection's task last woke.
+/// The reads and writes since the connection's task last woke.
 #[derive(Default)]
 struct BytesSinceYield {
     read_bytes_max: usize,
@@ -52,7 +52,7 @@ impl Throttle {
         *self.0.last_heard.lock()
     }
 
-    /// Runs the connection that has the socket. Yields nothing if it stalls.
+    /// Runs the connection that uses the throttled socket. Returns `None` if the client stalls.
     pub async fn drive<F: Future>(&self, stall_timeout: Duration, unsent: &Unsent, connection: F) -> Option<F::Output> {
         let (mut connection, mut stall, mut lead_bytes) = (pin!(connection), Stall::after(stall_timeout), 0);
         std::future::poll_fn(|context| {
@@ -95,7 +95,7 @@ impl<S: AsyncRead + Unpin> AsyncRead for Throttled<S> {
         let Self { socket, throttle } = self.get_mut();
         let (mut turn, before) = (throttle.0.turn.lock(), into.filled().len());
         if turn.read_bytes >= turn.read_bytes_max {
-            // `drive` wakes the task.
+            // No waker is registered here, since `drive` wakes the task.
             turn.was_read_put_off = true;
             return Poll::Pending;
         }

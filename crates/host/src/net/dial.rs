@@ -16,10 +16,10 @@ use crate::tls::Connector;
 
 const CONNECT_TIMEOUT: Duration = Duration::from_secs(2);
 const KEEPALIVE: Duration = Duration::from_secs(15);
-/// This one covers the handshake too.
+/// The connect timeout for a URL with TLS, which covers the handshake too.
 const TLS_CONNECT_TIMEOUT: Duration = Duration::from_secs(5);
 
-/// `tls` is used only if the URL asks for it. After a failure, the channel's next call connects again.
+/// Opens a gRPC channel. `tls` is used only if the URL asks for it. After a failure, the next call connects again.
 pub async fn channel(
     url: &Url,
     tls: &Arc<Connector>,
@@ -39,7 +39,7 @@ pub fn authority(url: &Url) -> String {
     }
 }
 
-/// Up to where TLS would begin.
+/// Connects to the URL's address without TLS, even if the URL has it.
 pub async fn plain(url: &Url) -> io::Result<Socket> {
     Ok(match &url.place {
         Place::Tcp { port, .. } => {

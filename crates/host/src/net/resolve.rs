@@ -1,10 +1,10 @@
-//! The addresses that a URL stands for.
+//! Resolves a URL to socket addresses.
 
 use std::net::{SocketAddr, ToSocketAddrs};
 
 use quorate_log::url::{Place, Url};
 
-/// Empty if the name is unknown, or names a socket file. It blocks.
+/// The addresses of the URL's host, or none if the name is unknown or the URL is a Unix socket. This call blocks.
 pub fn resolve(url: &Url) -> Vec<SocketAddr> {
     match &url.place {
         Place::Tcp { .. } => url.place.to_string().to_socket_addrs().map(Iterator::collect).unwrap_or_default(),

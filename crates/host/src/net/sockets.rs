@@ -9,21 +9,22 @@ use quorate_rt::connection::LocalClient;
 
 const TCP_LISTEN: u8 = 0x0a;
 const UDP_UNCONNECTED: u8 = 0x07;
-/// A table that changes while it is read can leave a row out.
+/// How many times a socket is looked for, since a `/proc/net` table that changes while it is read can omit a row.
 const READS_MAX: usize = 3;
 
+/// One socket, as a table in `/proc/net` lists it.
 #[derive(Clone, Copy)]
 pub struct Row {
     pub local: SocketAddr,
     remote: SocketAddr,
     state: u8,
     pub uid: u32,
-    /// Zero if no process holds it, and then the user means nothing.
+    /// The socket's inode. It is zero if no process holds the socket, and then `uid` means nothing.
     pub inode: u64,
     pub is_tcp: bool,
 }
 
-/// The address is in words of four bytes, each printed as a number of this machine.
+/// Parses an address from `/proc/net`, where it is printed in hex as words of four bytes in native byte order.
 fn address(text: &str) -> Option<SocketAddr> {
     let (words, port) = text.split_once(':')?;
     let word = |at: usize| Some(u32::from_str_radix(words.get(at * 8..at * 8 + 8)?, 16).ok()?.to_ne_bytes());
@@ -57,15 +58,15 @@ pub fn tcp() -> impl Iterator<Item = Row> {
 }
 
 pub fn listening() -> Vec<Row> {
-    // The kernel lists those first, so the connections need not be read.
+    // The kernel lists listening sockets first, so the connections need not be read.
     let tcp = ["tcp", "tcp6"].into_iter().flat_map(|table| rows(table).take_while(|row| row.state == TCP_LISTEN));
     tcp.chain(["udp", "udp6"].into_iter().flat_map(rows).filter(|row| row.state == UDP_UNCONNECTED)).collect()
 }
 
-/// The other end of a connection within this machine.
+/// The client's end of a connection within this machine.
 #[derive(Debug)]
 pub enum LocalEnd {
-    /// Its user is looked up on first use, since few connections need that.
+    /// A TCP client. Its user is looked up on first use, since few connections need that.
     Tcp {
         client: SocketAddr,
         server: SocketAddr,
@@ -87,7 +88,7 @@ impl LocalClient for LocalEnd {
     }
 }
 
-/// Whether it is root's, or that of this process's user.
+/// Whether `uid` is root, or this process's effective user.
 pub fn is_own_user(uid: u32) -> bool {
     // SAFETY: the call takes nothing.
     uid == 0 || uid == unsafe { libc::geteuid() }

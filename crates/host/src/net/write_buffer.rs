@@ -10,7 +10,7 @@ use bytes::{Buf, BytesMut};
 use parking_lot::Mutex;
 use tokio::io::{AsyncRead, AsyncWrite, ReadBuf};
 
-/// A write that would take the buffer beyond this goes to the socket instead.
+/// The size of the buffer. A write that would exceed it first sends the buffered bytes to the socket.
 const BUFFER_BYTES_MAX: usize = 64 << 10;
 
 struct Buffered<S> {
@@ -18,10 +18,10 @@ struct Buffered<S> {
     unsent: BytesMut,
 }
 
-/// A socket whose flushes are put off until the connection has done all it can.
+/// A socket whose flushes are deferred until the end of each poll of its connection.
 pub struct WriteBuffer<S>(Arc<Mutex<Buffered<S>>>);
 
-/// Runs the connection that `connect` makes of the socket, and sends what it wrote after each of its turns.
+/// Runs the connection that `connect` builds on the socket, and sends what it has written after each poll.
 pub async fn drive<S: AsyncWrite + Unpin, F: Future>(
     socket: S,
     connect: impl FnOnce(WriteBuffer<S>) -> F,

@@ -32,7 +32,7 @@ use crate::tls::Connector;
 
 const DELIVER: &str = "/quorate.peer.Peer/Deliver";
 pub const FRAME_BYTES_MAX: usize = 256 << 20;
-/// A member opens one, and each can have a whole frame waiting.
+/// The limit on a peer connection's streams. A member opens only one, and each can have a whole frame buffered.
 pub const STREAMS_PER_CONNECTION_MAX: u32 = 4;
 const RECONNECT_PAUSE: Duration = Duration::from_millis(25);
 pub const PING_INTERVAL: Duration = Duration::from_secs(2);
@@ -65,16 +65,17 @@ struct Outgoing {
     queued_bytes: Arc<AtomicUsize>,
 }
 
+/// The transport between members, which holds the outgoing stream to each peer on each lane.
 pub struct PeerStreams {
     runtime: tokio::runtime::Handle,
     dialing: Dialing,
     outgoing: Mutex<BTreeMap<(MemberId, Lane), Outgoing>>,
     lost: mpsc::UnboundedSender<MemberId>,
-    /// Frames beyond this are dropped, and the engine sends them again.
+    /// The limit on each stream's queue. Further frames are dropped, and the engine sends them again.
     queue_bytes_max: usize,
 }
 
-/// Tells the engine of broken streams.
+/// Reports broken streams to the engine.
 pub struct LostLinks(mpsc::UnboundedReceiver<MemberId>);
 
 impl PeerStreams {
@@ -126,7 +127,7 @@ impl Transport for PeerStreams {
     }
 }
 
-/// Shared, because each stream in turn must own a handle to it.
+/// The frames that wait for one peer and lane. It is shared, because each successive stream must own a handle to it.
 #[derive(Clone)]
 struct Queue {
     frames: Arc<Mutex<mpsc::UnboundedReceiver<Bytes>>>,
@@ -163,7 +164,7 @@ async fn keep_streaming(
     let mut last_complaint = String::new();
     for url in member.peer_urls.iter().cycle() {
         let Some(first) = queue.clone().packets().next().await else { return };
-        // Dropping it ends this stream's reading, should its connection linger.
+        // Dropping `_current` stops this stream from reading the queue, in case its connection lingers.
         let (_current, superseded) = tokio::sync::oneshot::channel::<()>();
         let packets = futures_util::stream::iter([first]).chain(queue.clone().packets()).take_until(superseded);
         if let Err(status) = stream_to(&dialing, url, packets).await {

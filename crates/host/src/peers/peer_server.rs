@@ -1,4 +1,4 @@
-//! The peer port.
+//! Serves the peer port, on which a member receives frames.
 
 use std::sync::{Arc, OnceLock};
 
@@ -14,10 +14,10 @@ use crate::grpc::{not_found, silent_between_messages};
 use crate::listener::{Request, Response};
 use crate::runtime::Tokio;
 
-/// Whom the peer port hands its frames to.
+/// The recipient of the frames that arrive on the peer port.
 pub struct PeerServer<M: StateMachine> {
     pub engine: OnceLock<Engine<Tokio, M>>,
-    /// Until there is an engine.
+    /// Receives the frames until the engine has started.
     pub join_listener: JoinListener,
 }
 
@@ -36,7 +36,7 @@ impl<M: StateMachine> PeerServer<M> {
 
 /// Serves the peer port. A rejected frame ends its stream, which tells the sender why.
 pub async fn handle<M: StateMachine>(peer_server: Arc<PeerServer<M>>, request: Request) -> Response {
-    // A web page can post any bytes to this port, but never without an origin.
+    // Refuse browsers: a web page can post any bytes to this port, but always with an `Origin` header.
     if request.headers().contains_key(http::header::ORIGIN) {
         let mut refusal = Response::default();
         *refusal.status_mut() = http::StatusCode::FORBIDDEN;

@@ -1,4 +1,4 @@
-//! The server's half of a handshake.
+//! The server's side of a TLS handshake.
 
 use std::io;
 use std::net::IpAddr;
@@ -18,17 +18,18 @@ use super::verify::ClientVerifier;
 use super::x509::Certificate;
 use super::{Accepting, Certified, CommonName, Identity, KeyPair, TlsError, files, origin};
 
+/// Does the TLS handshake of incoming connections, and verifies their client certificates.
 pub struct Acceptor {
     settings: Accepting,
     pair: KeyPair,
     config: Reloading<ServerConfig>,
-    /// Two handshakes must not each make a certificate.
+    /// Held while the self-signed certificate is renewed, so that two handshakes do not each make one.
     renewing: Mutex<()>,
 }
 
 impl Acceptor {
-    /// Given files are checked at once. A self-signed certificate is made only by `load` or a handshake, so that a
-    /// data folder that turns out not to be ours stays untouched.
+    /// Creates the acceptor, and checks the files of a given certificate at once. A self-signed certificate is made
+    /// only by `load` or a handshake, so that a data folder that turns out not to be ours stays untouched.
     pub fn new(settings: Accepting) -> Result<Arc<Self>, TlsError> {
         let pair = match &settings.identity {
             Identity::Given(pair) => pair.clone(),
@@ -44,7 +45,8 @@ impl Acceptor {
         Ok(Arc::new(acceptor))
     }
 
-    /// It blocks.
+    /// The current configuration, after renewing a self-signed certificate and reloading changed files.
+    /// This call blocks.
     pub fn load(&self) -> Result<Arc<ServerConfig>, TlsError> {
         let renewal = match &self.settings.identity {
             #[cfg(feature = "self-signed")]
@@ -71,12 +73,12 @@ impl Acceptor {
         };
         let mut config = builder.with_cert_resolver(files::identity(&self.pair, &protocols.provider)?);
         config.alpn_protocols = vec![b"h2".to_vec(), b"http/1.1".to_vec(), b"http/1.0".to_vec()];
-        // A resumed session would skip the checks of a certificate that has expired since.
+        // Turn off session resumption, which would skip the checks of a certificate that has expired since.
         (config.session_storage, config.send_tls13_tickets) = (Arc::new(NoServerSessionStorage {}), 0);
         Ok(config)
     }
 
-    /// A refusal is an error of the kind `InvalidData`.
+    /// Does the handshake, and checks any client certificate. A refusal is an error of the kind `InvalidData`.
     pub async fn accept(self: &Arc<Self>, socket: Socket, remote: Option<IpAddr>) -> io::Result<(Socket, Certified)> {
         let refusal = |reason: String| io::Error::new(io::ErrorKind::InvalidData, reason);
         let acceptor = self.clone();

@@ -1,5 +1,5 @@
-//! Whom a CA file stands for. webpki builds the chain, but takes each trusted certificate for a bare name and key, and
-//! reads no key usage. So what those certificates say about themselves is checked here.
+//! Verifies certificates against trusted CAs. webpki builds the chain, but treats each trusted certificate as a bare
+//! name and key, and reads no key usage. So the constraints in those certificates are checked here.
 
 use std::cell::Cell;
 use std::path::Path;
@@ -14,10 +14,11 @@ use super::explain::explain;
 use super::x509::{Certificate, Purpose};
 use super::{TlsError, files};
 
+/// The trusted CA certificates, from a CA file or the system.
 #[derive(Debug, Default)]
 pub struct Authorities {
     certificates: Vec<CertificateDer<'static>>,
-    /// One for each certificate.
+    /// The trust anchor of each of `certificates`, in the same order.
     anchors: Vec<TrustAnchor<'static>>,
 }
 
@@ -46,7 +47,8 @@ impl Authorities {
         self.anchors.iter().map(|anchor| DistinguishedName::in_sequence(&anchor.subject)).collect()
     }
 
-    /// A certificate that is itself listed needs no chain, and may be marked as a CA, as `openssl req -x509` does.
+    /// Verifies the chain of `leaf`. A certificate that is itself trusted needs no chain, and may be marked as a CA, as
+    /// `openssl req -x509` does.
     pub fn verify(
         &self,
         leaf: &CertificateDer<'_>,
@@ -61,7 +63,7 @@ impl Authorities {
             let refusal = |fault| Error::General(format!("the certificate of {:?} {fault}", leaf.subject));
             return check_use(&leaf, purpose, seconds).map_err(refusal);
         }
-        // Another chain may still do, as when a CA is listed beside its renewal.
+        // Only note why a chain fails, since another may still pass, as when a CA is listed beside its renewal.
         let objection = Cell::new(None);
         let check = |path: &VerifiedPath<'_>| {
             self.check_signers(path, purpose, seconds).map_err(|reason| {
@@ -102,7 +104,7 @@ fn check_use(certificate: &Certificate, purpose: Purpose, now: i64) -> Result<()
     }
 }
 
-/// Version 1 has no way to mark a CA, so there only a root counts as one.
+/// Checks that `signer` may sign certificates. X.509 version 1 cannot mark a CA, so there only a root counts as one.
 fn check_signer(signer: &Certificate, cas_below: u64) -> Result<(), &'static str> {
     match signer {
         _ if !(signer.is_ca || (signer.is_version_1 && signer.is_self_issued)) => Err("is no CA"),
@@ -112,7 +114,7 @@ fn check_signer(signer: &Certificate, cas_below: u64) -> Result<(), &'static str
     }
 }
 
-/// rustls chooses its alert by these.
+/// Converts webpki's error to the variant of rustls, which chooses its TLS alert by that.
 fn translate(error: webpki::Error) -> Error {
     Error::InvalidCertificate(match error {
         webpki::Error::BadDer | webpki::Error::BadDerTime => CertificateError::BadEncoding,

@@ -1,4 +1,4 @@
-//! The client's half of a handshake.
+//! The client's side of a TLS handshake.
 
 use std::io;
 use std::path::Path;
@@ -16,12 +16,13 @@ use super::verify::ServerVerifier;
 use super::x509::Certificate;
 use super::{Connecting, TlsError, Trust, files};
 
+/// Does the TLS handshake of outgoing connections, and verifies the servers' certificates.
 pub struct Connector {
     settings: Connecting,
     config: Reloading<ClientConfig>,
 }
 
-/// It believes the system's CAs, and shows no certificate.
+/// The default connector trusts the system's CAs, and presents no client certificate.
 impl Default for Connector {
     fn default() -> Self {
         Self { settings: Connecting::default(), config: Reloading::new([]) }
@@ -29,7 +30,7 @@ impl Default for Connector {
 }
 
 impl Connector {
-    /// Given files are checked at once.
+    /// Creates the connector, and checks any files that the settings name at once.
     pub fn new(settings: Connecting) -> Result<Arc<Self>, TlsError> {
         let identity = settings.identity.iter().flat_map(|pair| [pair.cert_file.clone(), pair.key_file.clone()]);
         let mut paths: Vec<_> = identity.chain(settings.crl_file.clone()).collect();
@@ -68,7 +69,7 @@ impl Connector {
         self.handshake(host, socket, |config| config).await
     }
 
-    /// It offers these protocols in place of HTTP/2.
+    /// Does the handshake, and offers `protocols` by ALPN in place of HTTP/2.
     pub async fn connect_for(self: &Arc<Self>, protocols: &[&str], host: &str, socket: Socket) -> io::Result<Socket> {
         let alpn_protocols = protocols.iter().map(|name| name.as_bytes().to_vec()).collect();
         self.handshake(host, socket, |mut config| {

@@ -18,7 +18,7 @@ pub fn explain(error: &Error) -> String {
             _ => error.to_string(),
         };
     };
-    // rustls passes these causes on only as opaque values.
+    // rustls exposes these causes only as opaque values, so match on their debug output.
     let is = |name| format!("{problem:?}").contains(name);
     if is("UnsupportedCertVersion") {
         format!("the certificate is of X.509 version 1, and only version 3 is accepted; {REISSUE}")

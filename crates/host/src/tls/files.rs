@@ -29,7 +29,7 @@ pub fn read(path: &Path) -> Result<Vec<u8>, TlsError> {
 }
 
 pub fn certificates(path: &Path) -> Result<Vec<CertificateDer<'static>>, TlsError> {
-    // The parser's own errors quote the file, which could be a key.
+    // The parser's own errors are not passed on: they quote the file, which could be a private key.
     match CertificateDer::pem_slice_iter(&read(path)?).collect::<Result<Vec<_>, _>>() {
         Ok(found) if found.is_empty() => Err(TlsError::file(path, "it holds no certificate in PEM form")),
         Ok(found) => Ok(found),
@@ -58,7 +58,7 @@ pub fn identity(pair: &KeyPair, provider: &CryptoProvider) -> Result<Arc<SingleC
     }
 }
 
-/// The file holds one list in DER form, or any number in PEM form.
+/// The serial numbers that a CRL file revokes. The file holds one list in DER form, or any number in PEM form.
 pub fn revoked_serials(path: Option<&Path>) -> Result<BTreeSet<Vec<u8>>, TlsError> {
     let Some(path) = path else { return Ok(BTreeSet::new()) };
     let (bytes, bad) = (read(path)?, || TlsError::file(path, "it is no revocation list in PEM or DER form"));
@@ -71,7 +71,7 @@ pub fn revoked_serials(path: Option<&Path>) -> Result<BTreeSet<Vec<u8>>, TlsErro
     Ok(serials.map_err(|_| bad())?.into_iter().flatten().collect())
 }
 
-/// Something built from files, and built again when their contents change.
+/// A value that is built from files, and rebuilt when their contents change.
 pub struct Reloading<T> {
     paths: Vec<PathBuf>,
     current: Mutex<Option<Loaded<T>>>,
@@ -80,11 +80,12 @@ pub struct Reloading<T> {
 struct Loaded<T> {
     built: Arc<T>,
     from: Fingerprint,
-    /// A failed build is tried again, since its cause may have passed, but each cause is logged once.
+    /// The last error that was logged.
+    /// A failed build is retried, since its cause may pass, but each cause is logged once.
     complaint: Option<TlsError>,
 }
 
-/// Contents rather than times, which a quick rewrite or a swapped link can leave as they were.
+/// The hash of each file's contents. Modification times could miss a quick rewrite or a swapped link.
 type Fingerprint = Vec<Option<[u8; 32]>>;
 
 impl<T> Reloading<T> {
@@ -92,8 +93,8 @@ impl<T> Reloading<T> {
         Self { paths: paths.into_iter().collect(), current: Mutex::default() }
     }
 
-    /// It blocks. Once a build has succeeded, bad files leave the last good one in use: a certificate and its key
-    /// cannot be replaced in the same instant.
+    /// Returns the value, rebuilt if the files have changed. This call blocks. If a rebuild fails, the last good value
+    /// stays in use, since a certificate and its key cannot be replaced in the same instant.
     pub fn get(&self, build: impl FnOnce() -> Result<T, TlsError>) -> Result<Arc<T>, TlsError> {
         let mut current = self.current.lock();
         let now: Fingerprint = self.paths.iter().map(|path| Some(Sha256::digest(read(path).ok()?).into())).collect();

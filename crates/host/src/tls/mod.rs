@@ -22,13 +22,14 @@ pub use self::protocols::{Protocols, Version};
 #[cfg(feature = "self-signed")]
 pub use self::self_signed::SelfSigned;
 
-/// A certificate, with any intermediates after it, and its private key.
+/// The files of a certificate, with any intermediates after it, and of its private key.
 #[derive(Clone, Debug)]
 pub struct KeyPair {
     pub cert_file: PathBuf,
     pub key_file: PathBuf,
 }
 
+/// Where a server's certificate comes from.
 #[derive(Clone, Debug)]
 pub enum Identity {
     Given(KeyPair),
@@ -36,58 +37,59 @@ pub enum Identity {
     SelfSigned(SelfSigned),
 }
 
-/// The TLS of a port.
+/// The TLS settings of a port.
 #[derive(Clone, Debug)]
 pub struct Accepting {
     pub identity: Identity,
-    /// With it, every client has to show a certificate.
+    /// The rules for client certificates. If they are set, every client must present a certificate.
     pub clients: Option<ClientRules>,
     pub protocols: Protocols,
 }
 
+/// Which client certificates a port accepts.
 #[derive(Clone, Debug, Default)]
 pub struct ClientRules {
     pub ca_file: PathBuf,
     pub crl_file: Option<PathBuf>,
-    /// An empty list allows all.
+    /// The common names that a certificate may have. An empty list allows all.
     pub allowed_common_names: Vec<String>,
-    /// An empty list allows all.
+    /// A certificate must be valid for one of these host names or IP addresses. An empty list allows all.
     pub allowed_hostnames: Vec<String>,
-    /// A certificate that names hosts has to name the one it comes from.
+    /// A certificate that names hosts must name the host that the connection comes from.
     pub check_origin: bool,
-    /// Requests carry the certificate's common name, as their user.
+    /// The certificate's common name is attached to each request as its user.
     pub name_is_user: bool,
 }
 
-/// The TLS of outgoing connections.
+/// The TLS settings of outgoing connections.
 #[derive(Clone, Debug, Default)]
 pub struct Connecting {
     pub identity: Option<KeyPair>,
-    /// The identity may have no common name, which a server would take for a user.
+    /// Refuse a client certificate that has a common name, which a server would take for a user.
     pub is_nameless: bool,
     pub trust: Trust,
     pub crl_file: Option<PathBuf>,
     pub protocols: Protocols,
 }
 
-/// Which servers to believe.
+/// Which servers' certificates to trust.
 #[derive(Clone, Debug, Default)]
 pub enum Trust {
     #[default]
     SystemCas,
     CaFile(PathBuf),
-    /// The traffic is encrypted, but anyone could be at the other end.
+    /// No verification: the traffic is encrypted, but anyone could be at the other end.
     Anyone,
 }
 
-/// A listener adds this to the requests of a connection whose client certificate it has verified.
+/// The common name of a verified client certificate. A listener adds it to the extensions of each request.
 #[derive(Clone)]
 pub struct CommonName(pub Arc<str>);
 
-/// What a verified client certificate says, if there is one.
+/// The names in a connection's verified client certificate. Both are `None` if there is no such certificate.
 #[derive(Default)]
 pub struct Certified {
-    /// Only where it stands for a user.
+    /// The common name, which is set only on a port where it names the user.
     pub common_name: Option<CommonName>,
     pub subject: Option<String>,
 }

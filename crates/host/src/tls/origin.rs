@@ -7,7 +7,8 @@ use super::x509::Certificate;
 
 const HOST_NAME_BYTES_MAX: usize = 1025;
 
-/// It blocks on DNS. A certificate that names no host passes, as in etcd.
+/// Whether the certificate names the address `remote`, directly or through DNS, which blocks.
+/// As in etcd, a certificate that names no host passes.
 pub fn is_named(certificate: &Certificate, remote: IpAddr) -> bool {
     let Certificate { addresses, dns_names, .. } = certificate;
     if (addresses.is_empty() && dns_names.is_empty()) || addresses.contains(&remote) {

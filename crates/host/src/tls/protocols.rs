@@ -1,4 +1,4 @@
-//! Which versions and cipher suites may be agreed on.
+//! Which TLS versions and cipher suites may be negotiated.
 
 use std::sync::Arc;
 
@@ -11,6 +11,7 @@ pub enum Version {
     Tls13,
 }
 
+/// The allowed TLS versions and cipher suites.
 #[derive(Clone, Debug)]
 pub struct Protocols {
     pub(super) versions: Vec<&'static SupportedProtocolVersion>,
@@ -29,8 +30,9 @@ impl Default for Protocols {
 }
 
 impl Protocols {
-    /// Suites go by their IANA names, and an empty list allows all. As in etcd, a list that names no suite of
-    /// TLS 1.3 leaves that version alone. Also returns the names that rustls has no suite for.
+    /// Selects the versions and suites, and also returns the names in `suites` that rustls lacks. Suites go by their
+    /// IANA names, and an empty list allows all. As in etcd, a list with no TLS 1.3 suite does not restrict that
+    /// version.
     pub fn new(min: Version, max: Version, suites: &[String]) -> Result<(Self, Vec<String>), String> {
         if min > max {
             return Err("--tls-min-version is above --tls-max-version".to_owned());
@@ -62,7 +64,7 @@ fn iana_name(suite: &SupportedCipherSuite) -> String {
     suite.suite().as_str().unwrap_or_default().replace("TLS13_", "TLS_")
 }
 
-/// Go also knows the ChaCha20 suites without their hash.
+/// Whether `name` names the suite. Go also accepts the names of the ChaCha20 suites without their hash.
 fn is_named(suite: &SupportedCipherSuite, name: &str) -> bool {
     let own = iana_name(suite);
     own == name || (name.ends_with("_POLY1305") && own.strip_suffix("_SHA256") == Some(name))

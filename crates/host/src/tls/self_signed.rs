@@ -14,9 +14,10 @@ use super::x509::Certificate;
 use super::{KeyPair, TlsError, files};
 
 const YEAR: Duration = Duration::from_secs(365 * 24 * 3600);
-/// The certificate is dated back, for clients whose clocks are behind.
+/// How far a new certificate is backdated, for clients whose clocks are behind.
 const CLOCK_ALLOWANCE: Duration = Duration::from_secs(3600);
 
+/// The settings of a self-signed certificate: where it is kept, which hosts it names, and how long it is valid.
 #[derive(Clone, Debug)]
 pub struct SelfSigned {
     pub folder: PathBuf,
@@ -57,7 +58,8 @@ impl SelfSigned {
         Ok((params.self_signed(&key)?.pem(), key.serialize_pem()))
     }
 
-    /// The certificate goes last. After a crash it is missing, rather than beside a key that is not its own.
+    /// Saves the key and then the certificate.
+    /// After a crash the certificate is missing, rather than beside a wrong key.
     fn save(&self, pair: &KeyPair, certificate: &str, key: &str) -> io::Result<()> {
         DirBuilder::new().recursive(true).mode(0o700).create(&self.folder)?;
         if pair.cert_file.exists() {

@@ -1,4 +1,4 @@
-//! Judges the certificate at the other end. To the check of its chain, this adds what etcd's flags ask for.
+//! Verifies the other end's certificate: its chain, and the further checks that etcd's flags ask for.
 
 use std::collections::BTreeSet;
 use std::sync::Arc;
@@ -19,7 +19,8 @@ fn parse(der: &[u8]) -> Result<Certificate, Error> {
     Certificate::parse(der).map_err(|_| CertificateError::BadEncoding.into())
 }
 
-/// As in etcd, the serial number alone decides, and the list is believed as it stands.
+/// Fails if a certificate of the chain is revoked.
+/// As in etcd, the serial number alone decides, and the revocation list itself is not verified.
 fn check_revocation(
     revoked: &BTreeSet<Vec<u8>>,
     leaf: &CertificateDer<'_>,
@@ -36,7 +37,7 @@ fn check_revocation(
     Ok(())
 }
 
-/// Both kinds of verifier leave the handshake's signatures to rustls.
+/// Implements the methods with which both verifiers leave the handshake's signatures to rustls.
 macro_rules! verify_signatures {
     () => {
         fn verify_tls12_signature(
@@ -120,7 +121,7 @@ impl ClientCertVerifier for ClientVerifier {
 
 #[derive(Debug)]
 pub struct ServerVerifier {
-    /// Without them, any server is believed.
+    /// The trusted CAs. With `None`, any server is trusted.
     authorities: Option<Authorities>,
     revoked: BTreeSet<Vec<u8>>,
     provider: Arc<CryptoProvider>,

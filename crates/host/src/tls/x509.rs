@@ -1,4 +1,4 @@
-//! The few fields of certificates and revocation lists that rustls does not show. Nothing is verified here.
+//! Parses the few fields of certificates and revocation lists that rustls does not expose. Nothing is verified here.
 
 use std::net::IpAddr;
 
@@ -28,27 +28,30 @@ const KEYWORDS: [(ObjectIdentifier, &str); 9] = [
     (rfc4519::DC, "DC"),
 ];
 
+/// An extended key usage: authenticating a server or a client.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Purpose {
     Server,
     Client,
 }
 
+/// The fields of an X.509 certificate that Quorate reads.
 pub struct Certificate {
     pub serial: Vec<u8>,
     pub common_name: String,
-    /// As RFC 2253 writes it, which is how ZooKeeper's ACLs name it.
+    /// The subject in the form of RFC 2253, which is how ZooKeeper's ACLs name it.
     pub subject: String,
-    /// In seconds since 1970.
+    /// The start of the validity period, in seconds since 1970.
     pub not_before: i64,
-    /// In seconds since 1970.
+    /// The end of the validity period, in seconds since 1970.
     pub not_after: i64,
     pub dns_names: Vec<String>,
     pub addresses: Vec<IpAddr>,
     pub is_version_1: bool,
     pub is_self_issued: bool,
     pub is_ca: bool,
-    /// `None` if the certificate sets no limit, as for the next two.
+    /// How many CAs may follow this one in a chain.
+    /// This, `signs_certificates` and `purposes` are `None` if the certificate sets no such limit.
     pub path_length: Option<u64>,
     pub signs_certificates: Option<bool>,
     pub purposes: Option<Vec<Purpose>>,
@@ -99,20 +102,21 @@ fn address(name: &GeneralName) -> Option<IpAddr> {
     Some(v4.or_else(|_| <[u8; 16]>::try_from(octets.as_bytes()).map(IpAddr::from)).ok()?.to_canonical())
 }
 
-/// Of several the last one counts, as in etcd. One that is not UTF-8 is empty, since a lossy reading could make two
-/// names one.
+/// The subject's common name, or the last of several, as in etcd.
+/// A name that is not UTF-8 is returned as empty, since a lossy conversion could make two names equal.
 fn common_name(subject: &Name) -> String {
     let last = subject.0.iter().flat_map(|part| part.0.iter()).rfind(|attribute| attribute.oid == rfc4519::CN);
     last.and_then(|attribute| str::from_utf8(attribute.value.value()).ok()).unwrap_or_default().to_owned()
 }
 
-/// The library writes RFC 4514, whose keywords and escapes differ from those that ZooKeeper's ACLs hold.
+/// Formats a subject by RFC 2253. `x509_cert` writes RFC 4514, whose keywords and escapes differ from
+/// those in ZooKeeper's ACLs.
 fn subject_text(subject: &Name) -> String {
     let parts = subject.0.iter().rev().map(|part| Vec::from_iter(part.0.iter().map(attribute_text)).join("+"));
     Vec::from_iter(parts).join(",")
 }
 
-/// What has no keyword, or is no text, is given in hex.
+/// Formats one attribute of a subject. Its value is given in hex if it has no keyword, or is not text.
 fn attribute_text(AttributeTypeAndValue { oid, value }: &AttributeTypeAndValue) -> String {
     let keyword = KEYWORDS.iter().find(|(known, _)| oid == known).map(|&(_, keyword)| keyword);
     let text = str::from_utf8(value.value()).ok().filter(|_| value.tag() != Tag::BmpString);
@@ -127,8 +131,8 @@ fn attribute_text(AttributeTypeAndValue { oid, value }: &AttributeTypeAndValue) 
     format!("{keyword}={}", String::from_iter(escaped))
 }
 
-/// `CertificateList` of RFC 5280. The library's own type and rustls both refuse version 1, which `openssl ca -gencrl`
-/// can write.
+/// `CertificateList` of RFC 5280. The type in `x509_cert` and rustls both refuse version 1, which
+/// `openssl ca -gencrl` can write.
 #[derive(Sequence)]
 struct RevocationList<'a> {
     fields: RevocationListFields<'a>,

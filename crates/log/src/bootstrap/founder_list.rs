@@ -1,24 +1,26 @@
-//! Members enter themselves in a registry, and the first `size` of them found the cluster.
+//! Bootstrap through a bootstrap service: members register there, and the first `size` of them found the cluster.
 
 use super::Members;
 use crate::MemberId;
 
+/// One member's registration with the bootstrap service.
 #[derive(Clone, Debug)]
 pub struct Founder {
-    /// The last part of its key.
+    /// The last part of the registration's key, which is the member's id in hex.
     pub id: String,
     /// `name=url`, for each of the member's peer URLs, with commas between.
     pub value: String,
 }
 
-/// What a registry holds under one token.
+/// What a bootstrap service holds under one token: the size of the cluster, and the registrations.
 #[derive(Default)]
 pub struct FounderList {
     pub size: Option<String>,
-    /// Each with the revision or index at which it was created.
+    /// The registrations, each with the revision or index at which it was created.
     pub entries: Vec<(u64, Founder)>,
 }
 
+/// What a member does after reading the list of founders.
 #[derive(Debug, PartialEq, Eq)]
 pub enum Step {
     Register,
@@ -26,6 +28,7 @@ pub enum Step {
     Found(Members),
 }
 
+/// Why a member cannot found a cluster through the bootstrap service.
 #[derive(Debug, PartialEq, Eq, thiserror::Error)]
 pub enum Refusal {
     #[error("the registry has no _config/size under this token; set it to the number of founders")]
@@ -51,7 +54,7 @@ impl Founder {
         if reads_back { Ok(registration) } else { Err(Refusal::Unwritable) }
     }
 
-    /// Sorted. Nothing, unless it describes one member.
+    /// The sorted pairs of name and URL, or `None` unless they describe exactly one member.
     fn pairs(&self) -> Option<Vec<(&str, &str)>> {
         let pairs = self.value.split(',').map(|pair| pair.split_once('=').map(|(name, url)| (name.trim(), url.trim())));
         let mut pairs: Vec<_> = pairs.collect::<Option<_>>()?;
@@ -65,14 +68,16 @@ impl Founder {
     }
 }
 
-/// A member that finds its own registration goes on with it, so a crash after registering costs nothing.
+/// Decides what the member `own` does next.
+/// A member that finds its own registration continues with it, so a crash after registering does no harm.
 pub fn next_step(mut listing: FounderList, own: &Founder) -> Result<Step, Refusal> {
     let size = listing.size.ok_or(Refusal::NoSize)?;
     let size = size.trim().parse().ok().filter(|&size: &usize| size > 0).ok_or(Refusal::BadSize(size))?;
     listing.entries.sort_by(|a, b| (a.0, &a.1.id).cmp(&(b.0, &b.1.id)));
     let entries = || listing.entries.iter().map(|(_, registration)| registration);
 
-    // One that is malformed, or lost a race for a name, does not count as a founder. Otherwise it would spoil the token for all.
+    // A registration that is malformed, or lost a race for a name, does not count.
+    // Otherwise it would make the token unusable for everyone.
     let mut founders = Vec::<&Founder>::new();
     for next in entries().filter(|next| next.pairs().is_some()) {
         if founders.len() < size && !founders.iter().any(|earlier| earlier.clashes_with(next)) {
@@ -100,7 +105,7 @@ pub fn next_step(mut listing: FounderList, own: &Founder) -> Result<Step, Refusa
 mod tests {
     use super::*;
 
-    /// Each registration's id is its last character. They are listed in reverse, as a registry may.
+    /// Runs `next_step`. Each registration's id is its last character. They are listed in reverse, as a service may do.
     fn step(size: Option<&str>, values: &[&str], own: &str) -> Result<Step, Refusal> {
         let entry = |value: &str| Founder { id: value[value.len() - 1..].to_owned(), value: value.to_owned() };
         let entries = values.iter().enumerate().rev().map(|(at, value)| (at as u64, entry(value))).collect();

@@ -1,8 +1,8 @@
-//! Who the founders of a cluster are, by what a registry or DNS says. Every founder has to reach the same answer.
+//! Finds a cluster's founding members through a bootstrap service or DNS. All of them must reach the same answer.
 
 pub mod founder_list;
 pub mod search;
 pub mod srv;
 
-/// Names with their peer URLs, as `--initial-cluster` lists them.
+/// Pairs of a member's name and a peer URL, as `--initial-cluster` lists them.
 pub type Members = Vec<(String, String)>;

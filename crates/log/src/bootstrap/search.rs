@@ -1,4 +1,4 @@
-//! One founder's dealings with a bootstrap service: what to ask next, and how long to wait first.
+//! One founding member's exchange with a bootstrap service: what to request next, and how long to wait first.
 
 use std::time::Duration;
 
@@ -11,17 +11,17 @@ const RETRY_PAUSE_MAX: Duration = Duration::from_secs(16);
 /// Why DNS or a bootstrap service gave no answer.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub enum LookupError {
-    /// Another try may succeed.
+    /// A failure after which a retry may succeed.
     Temporary(String),
     Permanent(String),
 }
 
-/// The pauses between tries, which double up to a limit.
+/// The pause between retries, which doubles up to a limit.
 #[derive(Default)]
 pub struct Backoff(Duration);
 
 impl Backoff {
-    /// The pause before the next try, or the reason to give up.
+    /// Returns the pause before the next try, or the reason to give up.
     pub fn handle_error(&mut self, error: &LookupError) -> Result<Duration, String> {
         match error {
             LookupError::Permanent(problem) => Err(problem.clone()),
@@ -33,6 +33,7 @@ impl Backoff {
     }
 }
 
+/// The next request to the bootstrap service and the pause before it, or the founding members once all are known.
 #[derive(Debug, PartialEq, Eq)]
 pub enum Next {
     List { after: Duration },
@@ -40,7 +41,8 @@ pub enum Next {
     Found(Members),
 }
 
-/// It begins with a list. Each method fails with the reason why the member cannot be a founder.
+/// One member's search for the other founding members. The caller begins by listing the registrations.
+/// An error from a method is the reason why the member cannot be a founder.
 pub struct FounderSearch {
     own: Founder,
     last_step: Option<Step>,
@@ -56,7 +58,7 @@ impl FounderSearch {
         &self.own
     }
 
-    /// How many founders have registered and how many are needed, while it waits for the rest.
+    /// How many founders have registered and how many are needed, or `None` unless the member is waiting for the rest.
     pub fn progress(&self) -> Option<(usize, usize)> {
         if let Some(Step::Wait { found, size }) = self.last_step { Some((found, size)) } else { None }
     }
@@ -67,7 +69,7 @@ impl FounderSearch {
             Err(error) => return self.backoff.handle_error(&error).map(|after| Next::List { after }),
         };
         let step = next_step(listing, &self.own).map_err(|refusal| refusal.to_string())?;
-        // A service that keeps saying the same is not asked again at once.
+        // Pause if the step is the same as last time, so that the service is not polled in a tight loop.
         let after = if self.last_step.as_ref() == Some(&step) { POLL_PAUSE } else { Duration::ZERO };
         self.backoff = Backoff::default();
         Ok(match self.last_step.insert(step) {

@@ -1,20 +1,21 @@
-//! Each SRV record of a domain names one member.
+//! Bootstrap through DNS: each SRV record of a domain names one member.
 
 use super::Members;
 
-/// A peer URL, with the addresses that its host has.
+/// A peer URL, with the IP addresses that its host resolves to.
 #[derive(Clone, Debug, Default)]
 pub struct Peer {
     pub tls: bool,
-    /// Without a final dot.
+    /// The host name, without a final dot.
     pub host: String,
     pub port: u16,
     pub addresses: Vec<String>,
-    /// These two are its record's.
+    /// The SRV record's priority. `weight` comes from the same record.
     pub priority: u16,
     pub weight: u16,
 }
 
+/// Why a domain's SRV records cannot be used.
 #[derive(Debug, PartialEq, Eq, thiserror::Error)]
 pub enum Refusal {
     #[error("there are no SRV records at {0} or {1}")]
@@ -34,10 +35,12 @@ pub enum Refusal {
     Plain(String),
 }
 
+/// The domain whose SRV records list a cluster's members.
 pub struct Service {
     pub domain: String,
-    /// Tells apart several clusters in one domain.
+    /// A suffix of the SRV service name, which tells apart several clusters in one domain.
     pub suffix: Option<String>,
+    /// Certificates are verified against public CAs, so hosts with TLS must be inside the domain.
     /// Anyone can get a public certificate for a host of their own, and forge a record that leads there.
     pub trusts_public_cas: bool,
 }
@@ -74,7 +77,7 @@ impl Service {
         outside.map_or(Ok(()), |outside| Err(Refusal::OutsideDomain(outside.url(), ca_flag)))
     }
 
-    /// Those that a client may use. Those with TLS push the others out.
+    /// The listed endpoints that a client may use. If any has TLS, those without it are left out.
     pub fn endpoints(&self, mut listed: Vec<Peer>, allows_plain: bool) -> Result<Vec<Peer>, Refusal> {
         self.check_domain(&listed, "--cacert")?;
         match (listed.iter().any(|peer| peer.tls), listed.first()) {
@@ -88,9 +91,10 @@ impl Service {
         Ok(listed)
     }
 
-    /// DNS has no names for members, so the others get their URLs as names. Ids do not depend on names.
+    /// The founding members that the records list.
+    /// DNS has no member names, so the other members get their URLs as names. Member ids do not depend on names.
     pub fn members(&self, mut listed: Vec<Peer>, name: &str, advertised: &[Peer]) -> Result<Members, Refusal> {
-        // Resolvers change order and case as they like. A place that is listed with both schemes gets TLS.
+        // Resolvers may change order and case. A host and port that is listed with both schemes gets TLS.
         listed.iter_mut().for_each(|peer| peer.host.make_ascii_lowercase());
         listed.sort_by_key(|peer| (peer.host.clone(), peer.port, !peer.tls));
         listed.dedup_by_key(|peer| (peer.host.clone(), peer.port));
@@ -114,7 +118,7 @@ mod tests {
     use super::*;
     use crate::membership::InitialCluster;
 
-    /// A host's address is its first letter.
+    /// A peer whose address is the first letter of its host name.
     fn peer(host: &str, tls: bool) -> Peer {
         Peer { tls, host: host.to_owned(), port: 1, addresses: vec![host[..1].to_lowercase()], ..Peer::default() }
     }

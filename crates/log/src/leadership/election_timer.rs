@@ -1,7 +1,7 @@
 //! When to call an election.
 //!
-//! openraft's own timer adds two timeouts together, and allows a vote only the shorter of them to be synced and
-//! answered. With this one, a vote has a whole election timeout, so a cluster on slow disks still elects a leader.
+//! openraft's own timer adds two timeouts together, and gives a vote only the shorter of them to be synced and
+//! answered. This timer gives a vote a whole election timeout, so a cluster on slow disks still elects a leader.
 
 use std::time::Duration;
 
@@ -10,41 +10,43 @@ use super::Timing;
 pub struct ElectionTimer {
     timing: Timing,
     started: Duration,
-    /// The election timeout, with this round's random part.
+    /// The election timeout, plus this round's jitter.
     timeout: Duration,
     due: Duration,
 }
 
-/// What a member knows when its timer fires.
+/// What a member knows when its election timer fires.
 #[derive(Clone, Copy, Debug, Default)]
 pub struct ElectionFacts {
     pub is_leader: bool,
     pub is_sole_voter: bool,
-    /// It may have lost entries that it acknowledged, so it must not stand.
+    /// The member may have lost entries that it acknowledged, so it must not become a candidate.
     pub is_repairing: bool,
-    /// When it last heard from a leader. At first, when it started.
+    /// When the member last heard from a leader, or when it started if it has heard from none.
     pub last_contact: Duration,
-    /// When it last began or finished saving a vote, if it ever has.
+    /// When the member last began or finished saving a vote, if it ever has.
     pub last_vote: Option<Duration>,
 }
 
+/// What a member does when its election timer fires.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum ElectionStep {
     Wait,
-    /// It cannot stand, so it only tells its peers where it is, and learns whether it has been removed.
+    /// The member cannot be a candidate, so it only sends hello messages.
+    /// They tell its peers where it is, and it learns whether it has been removed.
     SendHellos,
     Campaign {
         with_pre_vote: bool,
     },
 }
 
-/// Up to a third of the election timeout.
+/// A random delay of up to a third of the election timeout.
 fn jitter(timing: Timing, random: &mut impl FnMut() -> u64) -> Duration {
     timing.election.mul_f64((random() % 1000) as f64 / 3000.0)
 }
 
 impl ElectionTimer {
-    /// `now` is later than `started` if the member has first waited for the other founders.
+    /// Creates the timer. `now` is later than `started` if the member has first waited for the other founding members.
     pub fn new(
         timing: Timing,
         started: Duration,
@@ -53,10 +55,10 @@ impl ElectionTimer {
         random: &mut impl FnMut() -> u64,
     ) -> Self {
         let due = match facts {
-            // It may be the wiped founder of a cluster that has grown since, whose members need time to say so.
+            // This may be the wiped founder of a cluster that has grown since, whose members need time to refuse it.
             ElectionFacts { is_sole_voter: true, last_vote: None, .. } => started + 4 * timing.heartbeat,
             ElectionFacts { is_sole_voter: true, .. } => started,
-            // Members that start together need not wait for a leader that never was. If there is one, pre-votes fail.
+            // Members that start together have no leader to wait for. If there is one, their pre-votes fail.
             _ => now + timing.election / 8 + jitter(timing, random),
         };
         Self { timing, started, timeout: timing.election + jitter(timing, random), due }

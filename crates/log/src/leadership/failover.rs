@@ -1,7 +1,7 @@
-//! When followers elect at once, because the leader's process is seen to be gone.
+//! Fast failover: followers hold an election at once when they see that the leader's process has died.
 //!
-//! A follower takes it for gone when their connection has broken and a heartbeat is overdue as well. It then asks the
-//! other voters whether they see the same. Asking changes nothing, so a leader that a quorum hears keeps its place.
+//! A follower suspects that when its connection to the leader has broken and a heartbeat is overdue. It then asks the
+//! other voters whether they see the same. Asking changes nothing, so a leader that a quorum hears stays the leader.
 
 use std::time::Duration;
 
@@ -10,7 +10,7 @@ use crate::MemberId;
 use crate::proto::peer::RequestVote;
 use crate::proto::raft::{LogId, Vote};
 
-/// What a follower knows of its leader.
+/// What a follower knows about its leader and the connection to it.
 #[derive(Clone, Copy, Debug)]
 pub struct LeaderLink {
     pub leader: Vote,
@@ -24,13 +24,13 @@ impl LeaderLink {
         self.is_cut_off && self.last_contact + timing.heartbeat * 3 / 2 <= now
     }
 
-    /// Whether to keep looking at a connection that broke at `lost_at`. After an election timeout the ordinary election
-    /// takes over, and a frame that was already on its way proves nothing.
+    /// Whether to keep watching a connection that broke at `lost_at`. After an election timeout the ordinary election
+    /// takes over. A frame that was already in flight does not show that the leader is alive.
     pub fn is_in_doubt(&self, lost_at: Duration, now: Duration, timing: &Timing) -> bool {
         now < lost_at + timing.election && self.last_contact <= lost_at + timing.heartbeat
     }
 
-    /// Whether to tell another follower that it may call the election. `own_last` ends this member's log.
+    /// Whether to grant another follower's pre-vote for a fast failover. `own_last` is this member's last log entry.
     pub fn agrees_to(
         &self,
         vote_request: &RequestVote,
@@ -45,18 +45,19 @@ impl LeaderLink {
     }
 }
 
-/// One voter's part in replacing a leader that is gone.
+/// One voter's plan for replacing a leader that has died.
 #[derive(Debug, PartialEq, Eq)]
 pub struct Failover {
-    /// All see the leader go at the same moment, and would split the vote, so they take turns by id.
+    /// How long this voter waits first.
+    /// All see the leader die at once and would split the vote, so they take turns by id.
     pub delay: Duration,
     pub peers_to_ask: Vec<MemberId>,
-    /// With its own, these make a quorum.
+    /// How many peers must agree to make a quorum together with this voter.
     pub agreements_needed: usize,
 }
 
 impl Failover {
-    /// Gives nothing for a learner. `voters` are in the order of their ids.
+    /// The plan for the member `own`, or `None` if it is a learner. `voters` must be sorted by id.
     pub fn plan(own: MemberId, leader: MemberId, voters: &[MemberId], timing: &Timing) -> Option<Self> {
         let survivors = || voters.iter().copied().filter(|&id| id != leader);
         let turn = survivors().position(|id| id == own)?;

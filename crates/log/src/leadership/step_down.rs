@@ -1,4 +1,4 @@
-//! When a leader gives up its term. One that can send but not work would keep its followers from electing another.
+//! When a leader steps down. A leader that sends heartbeats but cannot commit would keep others from being elected.
 
 use std::time::Duration;
 
@@ -7,22 +7,23 @@ use super::Timing;
 /// What a leader knows at each heartbeat.
 #[derive(Clone, Copy, Debug, Default)]
 pub struct LeaderFacts {
-    /// Since a quorum last answered.
+    /// The time since a quorum last answered.
     pub quorum_silence: Duration,
-    /// How long the oldest unfinished write to its log has taken.
+    /// How long the oldest unfinished write to the leader's WAL has taken.
     pub disk_stall: Duration,
     pub is_sole_voter: bool,
-    /// Since it first tried to hand over in this term, if it has.
+    /// The time since the leader first began a leadership transfer in this term, if it has.
     pub transferring_for: Option<Duration>,
 }
 
+/// Why a leader steps down.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, thiserror::Error)]
 pub enum StepDown {
     #[error("no quorum has answered for {0:.1?}")]
     QuorumLost(Duration),
     #[error("a write to the disk has taken {0:.1?} so far")]
     DiskStalled(Duration),
-    /// A leader that has begun to hand over takes no writes, and only the end of its term calls that off.
+    /// A leadership transfer did not finish. The leader takes no writes during one, and only a new term cancels it.
     #[error("nobody has taken over")]
     TransferFailed,
 }

@@ -2,12 +2,13 @@
 
 use std::time::Duration;
 
+/// A member's configured intervals, from which its timeouts are derived.
 #[derive(Clone, Copy, Debug)]
 pub struct Timing {
     pub heartbeat: Duration,
     /// The election timeout, which is at least five heartbeats.
     pub election: Duration,
-    /// The pause between two passes that check all stored data.
+    /// The pause between two passes of the scrubber, which verifies all stored data.
     pub scrub: Duration,
 }
 
@@ -24,7 +25,7 @@ impl Timing {
         Duration::from_secs(5) + 2 * self.election
     }
 
-    /// Until this has passed without a leader, clients see only a pause.
+    /// How long a member goes without a leader before it reports "no leader". Until then clients see only a pause.
     pub fn leaderless(&self) -> Duration {
         3 * self.election
     }
@@ -34,13 +35,13 @@ impl Timing {
         self.election * 3 / 2
     }
 
-    /// A leader whose disk has hung for this long steps down. It could be needed for a quorum while its heartbeats
-    /// keep the others from electing anyone.
+    /// A leader whose disk has hung for this long steps down.
+    /// It may be needed for a quorum, while its heartbeats keep the others from electing a new leader.
     pub fn disk_stalled(&self) -> Duration {
         4 * self.election
     }
 
-    /// How long a new member waits to be invited.
+    /// How long a joining member waits for its invitation, which is the leader's first hello message to it.
     pub fn invitation(&self) -> Duration {
         20 * self.election
     }

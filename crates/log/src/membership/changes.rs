@@ -13,11 +13,12 @@ const URL_BYTES_MAX: usize = 512;
 
 pub const MEMBERS_MAX: usize = 32;
 
+/// The configurable limits on membership changes.
 #[derive(Clone, Copy, Debug)]
 pub struct Rules {
-    /// Refuse to remove a voter if those that are left and able would be no quorum.
+    /// Refuse to remove a voter if the healthy voters that remain would not make a quorum.
     pub strict: bool,
-    /// Members that are only waiting for their promotion do not count.
+    /// The most learners allowed. Members that were added as voters, and only await promotion, do not count.
     pub learners_max: usize,
 }
 
@@ -27,15 +28,15 @@ impl Default for Rules {
     }
 }
 
-/// What the leader sees of the members, itself included.
+/// The health of the members as the leader sees it, the leader included.
 #[derive(Default)]
 pub struct MemberHealth {
-    /// They answer, and could vote.
+    /// The members that answer and are not in repair, and so could vote.
     pub able: BTreeSet<MemberId>,
     pub caught_up: BTreeSet<MemberId>,
 }
 
-/// The peer URLs of a member, sorted and in one spelling, unless any is invalid.
+/// Validates a member's peer URLs, and returns them normalized and sorted. Returns `None` if they are invalid.
 pub fn checked_urls(texts: &[String]) -> Option<Vec<String>> {
     let parse = |text: &String| {
         let plain = text.len() <= URL_BYTES_MAX && !text.contains(char::is_control);
@@ -46,7 +47,7 @@ pub fn checked_urls(texts: &[String]) -> Option<Vec<String>> {
 }
 
 impl MemberInfo {
-    /// It stays a learner until someone asks for its promotion.
+    /// Whether the member was added as a learner, and so stays one until someone asks for its promotion.
     pub fn is_plain_learner(&self) -> bool {
         self.learner && !self.to_promote
     }
@@ -67,7 +68,7 @@ impl Change {
                 let at =
                     position(member.id()).err().filter(|_| member.id() != MemberId(0)).ok_or(ChangeRefusal::Busy)?;
                 check_urls_are_free(member, old)?;
-                // Whatever it is meant to be, it has no vote until it has shown that it can be reached.
+                // Even a member added as a voter starts as a learner, until it has shown that it can be reached.
                 new.members.insert(at, MemberInfo { learner: true, ..member.clone() });
                 let learners = new.members.iter().filter(|member| member.is_plain_learner()).count();
                 require(member.to_promote || learners <= rules.learners_max, ChangeRefusal::TooManyLearners)?;

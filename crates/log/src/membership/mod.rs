@@ -1,4 +1,4 @@
-//! How members and clusters get their ids.
+//! The membership of a cluster, and how members and clusters get their ids.
 
 pub mod changes;
 
@@ -11,7 +11,7 @@ use crate::proto::raft::{MemberInfo, Membership};
 
 pub const DEFAULT_DATACENTER: &str = "dc1";
 
-/// A cluster as its founders' flags describe it. Every founder derives the same ids from the same flags.
+/// A cluster as the flags of its founding members describe it. Each of them derives the same ids from the same flags.
 #[derive(Clone, Debug)]
 pub struct InitialCluster {
     token: String,
@@ -23,7 +23,7 @@ pub struct InitialCluster {
 pub struct SharedUrl(pub String);
 
 impl InitialCluster {
-    /// A name that is repeated has several URLs.
+    /// Takes pairs of a name and a peer URL. A name that is repeated is one member with several URLs.
     pub fn new(token: &str, members: impl IntoIterator<Item = (String, String)>) -> Result<Self, SharedUrl> {
         let mut peer_urls = BTreeMap::<String, BTreeSet<String>>::new();
         for (name, url) in members {
@@ -52,7 +52,7 @@ impl InitialCluster {
     }
 }
 
-/// Never zero, which clients read as "none".
+/// Hashes `parts` to an id. The id is never zero, which clients read as "none".
 pub fn derive_id(parts: impl Iterator<Item = impl AsRef<[u8]>>) -> u64 {
     let mut hasher = Sha256::new();
     for part in parts {

@@ -1,25 +1,26 @@
-//! What a process admits when its memory is short.
+//! Admission control: which requests, responses and writes a process accepts when memory is short.
 
 /// A connection that holds less than this is never refused, so stalled clients cannot shut the others out.
 const ALWAYS_ADMITTED_BYTES: usize = 256 << 10;
-/// A connection that already holds this fraction of the budget gets no more.
+/// A connection that already holds `1 / SHARES` of the budget gets no more.
 const SHARES: usize = 4;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, thiserror::Error)]
 #[error("the memory for requests and responses is used up")]
 pub struct NoMemory;
 
-/// The bytes held for requests or responses, if one of them were to grow as it asks.
+/// The bytes that would be held for requests or responses if one message grew as it asks to.
 #[derive(Clone, Copy, Debug)]
 pub struct HeldBytes {
     pub by_message: usize,
-    /// This includes the message.
+    /// The bytes held by the message's connection, including the message.
     pub by_connection: usize,
-    /// This includes the connection.
+    /// The bytes held by the whole process, including the connection.
     pub by_process: usize,
 }
 
 impl HeldBytes {
+    /// Decides whether the message may grow.
     /// A connection's first message may take the whole budget, so that the largest request can always be served.
     pub fn admit(self, budget_bytes: usize) -> Result<(), NoMemory> {
         let has_its_share = self.by_connection - self.by_message >= budget_bytes / SHARES;
@@ -38,7 +39,8 @@ pub struct StateLimits {
 impl StateLimits {
     pub const NONE: Self = Self { memory_bytes: u64::MAX, mapped_bytes: u64::MAX };
 
-    /// `size_bytes` is the state's size against the quota, and `memory_bytes` what it takes outside its files.
+    /// Whether the state is over either limit.
+    /// `size_bytes` is its size as the quota counts it, and `memory_bytes` is what it takes outside its files.
     pub fn are_exceeded(&self, size_bytes: u64, memory_bytes: u64) -> bool {
         // The index takes address space on the heap, and again in each snapshot.
         memory_bytes > self.memory_bytes || size_bytes + 2 * memory_bytes > self.mapped_bytes

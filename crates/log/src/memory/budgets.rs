@@ -1,4 +1,4 @@
-//! Shares out the memory that a member or a proxy may use.
+//! Divides the memory that a member or a proxy may use among its queues and buffers.
 //!
 //! Members of one cluster may have different amounts. So a budget decides only what is admitted or answered, and never
 //! what a command does.
@@ -7,23 +7,24 @@ use super::admission::StateLimits;
 
 const MIB: usize = 1 << 20;
 
+/// The memory and address space that a process may use, from which each budget is derived.
 #[derive(Clone, Copy, Debug)]
 pub struct Budgets {
     pub memory_bytes: u64,
-    /// Mapped files count against this too.
+    /// The limit on address space. Mapped files count against it too.
     pub address_space_bytes: u64,
 }
 
 impl Budgets {
-    /// With each at its largest.
+    /// Unlimited memory, which puts every budget at its maximum.
     pub const FULL: Self = Self { memory_bytes: u64::MAX, address_space_bytes: u64::MAX };
 
-    /// One of so many equal parts of the memory, up to `bytes_max`.
+    /// The memory divided by `parts`, but at most `bytes_max`.
     pub fn part(&self, parts: u64, bytes_max: usize) -> usize {
         (self.memory_bytes / parts).min(bytes_max as u64) as usize
     }
 
-    /// There is always room for a few of the longest.
+    /// The budget for requests that are still arriving. It always fits a few requests of the maximum size.
     pub fn arriving_bytes(&self, request_bytes_max: usize) -> usize {
         self.part(16, 256 * MIB).max(request_bytes_max.saturating_mul(4))
     }
@@ -36,17 +37,17 @@ impl Budgets {
         self.part(16, 256 * MIB)
     }
 
-    /// For turning responses into JSON.
+    /// The budget for converting responses to JSON.
     pub fn conversion_bytes(&self) -> usize {
         self.part(8, usize::MAX)
     }
 
-    /// For each queue of writes.
+    /// The budget for each queue of proposals.
     pub fn backlog_bytes(&self) -> usize {
         self.part(32, 128 * MIB)
     }
 
-    /// For the entries not yet written, and for each queue to a peer.
+    /// The budget for entries not yet written to the WAL, and for each send queue to a peer.
     pub fn replication_bytes(&self) -> usize {
         self.part(32, 64 * MIB)
     }
@@ -59,12 +60,12 @@ impl Budgets {
         self.part(128 << 10, usize::MAX)
     }
 
-    /// The state is mapped up to three times over: in the log, and in an old snapshot and a new one.
+    /// The limits on the replicated state. It is mapped up to three times: in the log, an old snapshot and a new one.
     pub fn state(&self) -> StateLimits {
         StateLimits { memory_bytes: self.memory_bytes / 2, mapped_bytes: self.address_space_bytes / 8 }
     }
 
-    /// For the responses that a proxy is reading from its members.
+    /// The budget for the responses that a proxy is reading from members.
     pub fn proxy_reading_bytes(&self) -> usize {
         self.part(8, usize::MAX)
     }

@@ -1,4 +1,4 @@
-//! How a process shares out its memory, and what it admits.
+//! How a process divides its memory into budgets, and what it admits under them.
 
 pub mod admission;
 pub mod budgets;

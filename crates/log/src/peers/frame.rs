@@ -1,4 +1,5 @@
-//! Frames between members: how long one may take, and whether it makes sense. Raft asserts what it is given.
+//! Frames between members: how long one may take to arrive, and whether it is well formed.
+//! openraft asserts on its input, so frames are checked first.
 
 use std::time::Duration;
 
@@ -7,17 +8,18 @@ use crate::proto::peer::{Append, Frame, Refusal, Request, refusal, reply, reques
 use crate::proto::raft::{LogId, Vote};
 use crate::{LogIndex, Term, membership};
 
-/// The slowest link that members are patient with.
+/// The slowest link speed that the timeouts allow for.
 const LINK_BYTES_PER_SECOND_MIN: u32 = 64 << 10;
 
-/// Added to every deadline for a frame. One that is given up on too early is sent again behind its own first copy,
-/// and then none ever arrives in time.
+/// The extra time that a frame of this size gets on every deadline.
+/// A frame that times out too early is resent behind its own first copy, and then no copy ever arrives in time.
 pub fn transmission_time(bytes: usize) -> Duration {
     Duration::from_secs(bytes as u64) / LINK_BYTES_PER_SECOND_MIN
 }
 
 impl Frame {
-    /// A member leads or campaigns only in its own name.
+    /// Whether the body is well formed, and any vote in a request names the sender.
+    /// A member leads or campaigns only for itself.
     pub fn is_well_formed(&self) -> bool {
         let vote = match &self.body {
             Some(Body::Request(Request { kind: Some(request) })) => vote_in(request),
@@ -88,7 +90,7 @@ fn is_plausible(vote: &Vote) -> bool {
     vote.term() < Term(LogId::COUNT_MAX)
 }
 
-/// No member has an entry from a term after its own.
+/// Whether a member with this vote could hold the entry `id`. No member has an entry from a term after its own.
 pub fn could_have(vote: &Vote, id: Option<LogId>) -> bool {
     is_plausible(vote) && id.is_none_or(|id| id.is_plausible() && id.term() <= vote.term())
 }
@@ -176,7 +178,7 @@ mod tests {
         assert!(!Body::Request(Request { kind: None }).is_well_formed());
     }
 
-    /// An append whose vote named its receiver as the leader made raft take the lead and then assert that it had not.
+    /// An append whose vote named its receiver as the leader would make openraft take the lead, and fail an assertion.
     #[test]
     fn a_request_carries_its_senders_own_vote() {
         for kind in [

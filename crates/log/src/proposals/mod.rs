@@ -1,8 +1,8 @@
 //! Makes each proposal take effect at most once, while elections stay invisible to clients.
 //!
-//! A batch is sent to the leader of one term, and only that leader may append it. Within the term it can be sent
-//! any number of times, because the leader remembers what it accepted ([`Accepted`]). Once its proposer has applied
-//! an entry of a later term without meeting the batch, the batch can never commit, and is sent afresh.
+//! A batch is sent to the leader of one term, and only that leader may append it. Within the term it can be sent any
+//! number of times, because the leader remembers what it accepted ([`Accepted`]). Once its proposer has applied an
+//! entry of a later term without seeing the batch, the batch can never commit, and is sent to the new leader.
 
 #[cfg(test)]
 mod tests;
@@ -18,13 +18,14 @@ use crate::peers::frame::transmission_time;
 use crate::proto::peer::Proposal;
 use crate::proto::raft::{Batch, Profile};
 
+/// The bounds on a member's batches and queues of proposals.
 #[derive(Clone, Copy, Debug)]
 pub struct Limits {
-    /// A batch closes once it holds this much.
+    /// A batch takes no more commands once it holds this many bytes.
     pub batch_bytes: usize,
-    /// While this many are on their way, commands gather into larger batches.
+    /// While this many batches of one priority are in flight, further commands gather into larger batches.
     pub batches_in_flight: usize,
-    /// Beyond this, commands are refused.
+    /// Commands are refused while their queue holds this many bytes.
     pub backlog_bytes: usize,
 }
 
@@ -34,20 +35,20 @@ impl Default for Limits {
     }
 }
 
-/// What a waiting command costs beside its own bytes.
+/// The memory that a waiting command is charged for, beside its own bytes.
 const COMMAND_OVERHEAD_BYTES: usize = 1024;
 
-/// Each has a queue and bounds of its own, so that neither waits behind the other.
+/// The priority of a command. Each priority has its own queue and limits, so that neither waits behind the other.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Priority {
-    /// Small commands with a deadline of their own, such as renewals.
+    /// Small commands with a deadline of their own, such as lease renewals.
     Urgent,
     Normal,
 }
 
 struct Queue<W> {
     commands: VecDeque<Queued<W>>,
-    /// Of these and of those sent.
+    /// The cost of the queued commands, and of those that were sent and are not yet applied.
     bytes: usize,
 }
 
@@ -63,11 +64,11 @@ struct Sent<W> {
     priority: Priority,
     cost: usize,
     deadline: Duration,
-    /// The term whose leader may have it, and when it was last sent there.
+    /// The term whose leader may have the batch, and when the batch was last sent to that leader.
     attempt: Option<(Term, Duration)>,
 }
 
-/// One member's proposals that are not applied yet. `W` stands for whoever waits for a command.
+/// One member's proposals that are not applied yet. `W` is the handle of a caller that waits for a command.
 pub struct Proposals<W> {
     session: u64,
     limits: Limits,
@@ -88,7 +89,7 @@ impl<W> Proposals<W> {
         self.session
     }
 
-    /// Of the fuller queue.
+    /// The size of the fuller of the two queues, including its batches in flight.
     pub fn backlog_bytes(&self) -> usize {
         self.queues[0].bytes.max(self.queues[1].bytes)
     }
@@ -97,7 +98,7 @@ impl<W> Proposals<W> {
         self.sent.values().filter(|sent| sent.priority == priority).count() < self.limits.batches_in_flight
     }
 
-    /// Says whether it is the first in its queue, or hands the waiter back if the backlog is full.
+    /// Queues a command, and returns whether it is the first in its queue. Returns the waiter if the backlog is full.
     pub fn push(&mut self, priority: Priority, command: Bytes, waiter: W, deadline: Duration) -> Result<bool, W> {
         let queue = &mut self.queues[priority as usize];
         if queue.bytes >= self.limits.backlog_bytes {
@@ -108,21 +109,23 @@ impl<W> Proposals<W> {
         Ok(queue.commands.len() == 1)
     }
 
-    /// Has the profile ride with the next batch.
+    /// Adds the member's profile to the next batch.
     pub fn announce(&mut self, profile: Profile) {
         self.profile = Some(profile);
     }
 
-    /// Spends a sequence number on a batch that the caller appends itself, and that is never sent again.
+    /// Encodes a batch of one command, with its own sequence number. The caller appends it, and it is never resent.
     pub fn single_shot(&mut self, command: Bytes) -> Bytes {
         self.next_sequence += 1;
         let sequence = self.next_sequence - 1;
         Batch { session: self.session, sequence, commands: vec![command], profile: None }.encode_to_vec().into()
     }
 
-    /// What to send to the leader of `term`: new batches, freed ones, and those unanswered for `resend_after`.
+    /// The batches to send to the leader of `term`: new ones, those lost with an earlier term, and
+    /// those unanswered for `resend_after`.
     pub fn poll_send(&mut self, term: Term, now: Duration, resend_after: Duration) -> Vec<Proposal> {
-        // The caller may have read the term just before a later one was applied, and nothing would free these again.
+        // The caller may have read the term just before a later one was applied.
+        // A batch sent in the old term would never be released for resending.
         if term < self.applied_term {
             return Vec::new();
         }
@@ -145,7 +148,7 @@ impl<W> Proposals<W> {
         .collect()
     }
 
-    /// The waiters for an applied batch, in the order of its commands. Another member's batch has none.
+    /// Returns the waiters for an applied batch, in the order of its commands. Another member's batch has none.
     pub fn handle_applied(&mut self, batch: &Batch) -> Vec<W> {
         if batch.session != self.session {
             return Vec::new();
@@ -156,19 +159,20 @@ impl<W> Proposals<W> {
         })
     }
 
-    /// Every entry up to one of `term` is applied, so batches of earlier terms are lost for good.
-    /// Returns how many that frees to be sent again.
+    /// Notes that an entry of `term` is applied, so unapplied batches sent in earlier terms can never commit.
+    /// Marks them to be sent again, and returns how many there are.
     pub fn handle_term_applied(&mut self, term: Term) -> usize {
         self.applied_term = term;
         self.sent.values_mut().filter_map(|sent| sent.attempt.take_if(|(tried_in, _)| *tried_in < term)).count()
     }
 
-    /// A snapshot ending in `term` hides whether it holds the batches sent up to then. Returns their waiters.
+    /// Gives up on the batches sent up to `term`, and returns their waiters.
+    /// An installed snapshot that ends in `term` does not show whether it includes them.
     pub fn handle_snapshot(&mut self, term: Term) -> Vec<W> {
         self.abandon(|sent| sent.attempt.is_some_and(|(tried_in, _)| tried_in <= term))
     }
 
-    /// Returns the waiters whose time is up.
+    /// Removes and returns the waiters whose deadline has passed.
     pub fn handle_timeout(&mut self, now: Duration) -> Vec<W> {
         let mut waiters = self.abandon(|sent| sent.deadline <= now);
         for queue in &mut self.queues {
@@ -190,7 +194,7 @@ impl<W> Proposals<W> {
             .collect()
     }
 
-    /// A batch expires with its oldest command, so it takes only commands of about the same age.
+    /// Forms the next batch. A batch expires with its oldest command, so it takes only commands of about the same age.
     fn close_batch(&mut self, priority: Priority, deadline_if_empty: Duration) {
         const AGE_SPREAD_MAX: Duration = Duration::from_millis(250);
         let queue = &mut self.queues[priority as usize].commands;
@@ -215,7 +219,8 @@ fn cost(command: &Bytes) -> usize {
     command.len() + COMMAND_OVERHEAD_BYTES
 }
 
-/// The batches that a leader has appended in its term. Memory is enough: no member leads one term twice.
+/// The batches that a leader has appended in its term, for dropping duplicates.
+/// They need not be on disk, since a restarted leader never resumes its term.
 #[derive(Default)]
 pub struct Accepted {
     term: Term,
@@ -243,7 +248,7 @@ impl Accepted {
         proposal.sequence >= window.floor && window.sequences.insert(proposal.sequence)
     }
 
-    /// Raft turned an admitted proposal down, so it may come again.
+    /// Forgets an admitted proposal that Raft did not append, so that it is admitted if it comes again.
     pub fn forget(&mut self, term: Term, session: u64, sequence: u64) {
         if let Some(window) = self.sessions.get_mut(&session).filter(|_| term == self.term) {
             window.sequences.remove(&sequence);

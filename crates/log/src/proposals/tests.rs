@@ -1,4 +1,4 @@
-//! One proposer and a row of leaders, over a network that loses, repeats and reorders.
+//! Tests one proposer against a series of leaders, over a network that loses, repeats and reorders frames.
 
 use proptest::collection::vec;
 use proptest::prelude::*;
@@ -14,13 +14,13 @@ const SMALL: Limits = Limits { batch_bytes: 2, batches_in_flight: 3, backlog_byt
 enum Step {
     Propose,
     Send,
-    /// Delivers any frame ever sent. Raft may turn it down.
+    /// Delivers any frame ever sent. If `refused`, Raft does not append it.
     Deliver {
         frame: Index,
         recent: bool,
         refused: bool,
     },
-    /// The new leader has only some of the entries that are not committed.
+    /// Elects a new leader, which has only `kept` of the uncommitted entries.
     Elect {
         kept: usize,
     },
@@ -44,13 +44,13 @@ fn step(snapshots: bool) -> impl Strategy<Value = Step> {
     ]
 }
 
-/// A command is one number, and so is its waiter.
+/// A proposer and a model of the cluster. Each command is one number, and its waiter is the same number.
 struct World {
     proposals: Proposals<u8>,
     time_limit: Duration,
     now: Duration,
     frames: Vec<Proposal>,
-    /// Two members take turns to lead.
+    /// The state of each of two members, which lead in alternate terms.
     accepted: [Accepted; 2],
     term: Term,
     log: Vec<(Term, Batch)>,
@@ -143,7 +143,7 @@ impl World {
         assert!(self.proposals.backlog_bytes() <= SMALL.backlog_bytes + COMMAND_OVERHEAD_BYTES);
     }
 
-    /// Runs without faults, with every old frame turning up again, and then checks the whole history.
+    /// Runs without faults while every old frame is delivered again, and then checks the whole history.
     fn settle(&mut self) {
         for _ in 0..20 {
             self.take(Step::Tick);
@@ -199,7 +199,7 @@ fn a_leader_remembers_only_the_batches_that_may_come_again() {
     assert_eq!(accepted.sessions[&7].sequences, BTreeSet::from([998, 999]));
 }
 
-/// Renewals once waited behind a backlog of puts, so that leases ran out though their holders were well.
+/// If lease renewals waited behind a backlog of puts, the leases of healthy clients would expire.
 #[test]
 fn an_urgent_command_is_sent_though_the_normal_queue_is_full() {
     let mut proposals = Proposals::new(7, SMALL);
@@ -210,8 +210,8 @@ fn an_urgent_command_is_sent_though_the_normal_queue_is_full() {
     assert_eq!(Batch::decode(sent[0].batch.clone()).unwrap().commands, ["renewal"]);
 }
 
-/// A proposer that had read the term just before the next was applied stamped its batch with the old one, where it
-/// stayed until it timed out.
+/// A proposer can read the term just before the next is applied.
+/// A batch sent in the old term would be stuck there until it timed out.
 #[test]
 fn a_batch_is_never_sent_in_a_term_that_is_already_past() {
     let mut proposals = Proposals::new(7, SMALL);

@@ -1,6 +1,6 @@
-//! Stored bytes that are not what was written.
+//! Errors for stored bytes that differ from what was written.
 
-/// Where stored data is wrong, and how. It is never a command's verdict: the member repairs itself or stops.
+/// Where stored data is corrupt, and how. It is never the result of a command: the member repairs itself or stops.
 #[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
 #[error("{file} is damaged at offset {offset}: {problem}")]
 pub struct Damage {
@@ -10,6 +10,7 @@ pub struct Damage {
     pub problem: Problem,
 }
 
+/// What is wrong with a damaged file.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, thiserror::Error)]
 pub enum Problem {
     #[error("its checksum does not match")]
@@ -22,10 +23,10 @@ pub enum Problem {
     Undecodable,
     #[error("a record contradicts the others")]
     Inconsistent,
-    /// No damage, as far as anyone can tell. The engine stops at it, and repairs nothing.
+    /// The file has a later format, and is not known to be damaged. The engine stops, and repairs nothing.
     #[error("it has format {0}, which only a later release reads")]
     LaterFormat(u32),
-    /// Found by the store, which does not know where in the WAL the value lies.
+    /// A value in the WAL fails its checksum. The store finds this, and does not know where in the WAL the value is.
     #[error("a value no longer matches its checksum")]
     RecentValue,
 }

@@ -10,6 +10,7 @@ use crate::{FORMAT_VERSION, Term, checksum, membership, u32_at};
 pub const COPIES: [&str; 2] = ["member.0", "member.1"];
 const MAGIC: &[u8; 8] = b"QRTMEMBR";
 
+/// Why a member record cannot be read.
 #[derive(Debug, PartialEq, Eq)]
 pub enum Unreadable {
     Damaged(Damage),
@@ -25,7 +26,7 @@ impl MemberRecord {
         self.membership.as_ref()?.member(self.member_id())
     }
 
-    /// Zero, unless its cluster began with a restore and it has applied an entry since.
+    /// The term of the first entry after a restore. Zero if the cluster was not restored, or no entry is applied yet.
     pub fn first_term(&self) -> Term {
         self.restored.unwrap_or_default().first_term()
     }
@@ -37,7 +38,7 @@ pub fn encode(record: &MemberRecord) -> Vec<u8> {
     bytes
 }
 
-/// Picks the newest sound copy. With no copy at all the folder is new.
+/// Picks the newest intact copy of the record. Returns `None` if neither copy exists, which means a new folder.
 pub fn recover(copies: [Option<&[u8]>; 2]) -> Result<Option<MemberRecord>, Unreadable> {
     let mut newest: Option<MemberRecord> = None;
     let mut damage = None;
@@ -66,7 +67,7 @@ fn decode(name: &str, bytes: &[u8]) -> Result<MemberRecord, Unreadable> {
         return Err(Unreadable::OtherFormat(version));
     }
     let record = MemberRecord::decode(&content[MAGIC.len() + 4..]).map_err(|_| damaged(Problem::Undecodable))?;
-    // Looser than the bound on a peer's vote: a member that was given the highest term may have counted on from it.
+    // Looser than the bound on a peer's vote: a member that was sent the highest term allowed may have gone past it.
     let usable = record.vote.is_none_or(|vote| vote.term() < Term(2 * LogId::COUNT_MAX))
         && record.membership.as_ref().is_none_or(membership::is_well_formed);
     if usable { Ok(record) } else { Err(damaged(Problem::Inconsistent)) }
@@ -82,7 +83,7 @@ mod tests {
         MemberRecord { generation, member_id: 3, folder_id: 9, name: "one".into(), vote, ..MemberRecord::default() }
     }
 
-    /// Every flipped bit, and every shorter length.
+    /// Copies of `sound` with each bit flipped in turn, and cut to each shorter length.
     fn damaged_copies(sound: &[u8]) -> impl Iterator<Item = Vec<u8>> {
         let flipped = (0..sound.len() * 8).map(|bit| {
             let mut bytes = sound.to_vec();
@@ -126,8 +127,8 @@ mod tests {
         assert_eq!(recover([Some(&newer), Some(&ours)]), Err(Unreadable::OtherFormat(FORMAT_VERSION + 1)));
     }
 
-    /// A record was believed once its checksum held. Raft then got a membership without a voter, or a term that
-    /// overflows at the next election, both of which are refused when they come from a peer.
+    /// A valid checksum is not enough. A membership without a voter, or a term that overflows at the next election,
+    /// must be refused from the disk as it is from a peer.
     #[test]
     fn a_record_that_raft_cannot_work_with_is_damage() {
         let voterless = MemberRecord { membership: Some(Membership::default()), ..record(5) };

@@ -1,13 +1,13 @@
-//! Tells a data folder from an older copy of itself.
+//! Detects a data folder that has been replaced by an older copy of itself.
 //!
-//! A copy has the folder's id, but has forgotten the entries and votes that came after it. So members tell each other
-//! how far their folders have come, and each frame says what its sender last heard of the receiver's. A wrong verdict
-//! on a quorum would stop the cluster, so what cannot be checked counts as no evidence.
+//! A copy has the folder's id, but lacks the entries and votes that came after it. So members tell each other how far
+//! their folders have advanced, and each frame says what its sender last heard of the receiver's. A false alarm on a
+//! quorum would stop the cluster, so a state that cannot be checked counts as no evidence.
 
 use crate::LogIndex;
 use crate::proto::raft::{FolderState, MemberRecord, Repair, RepairCause};
 
-/// A peer that last heard from a member this many starts ago has nothing to check it by.
+/// How many runs the member record keeps. A state that a peer knows from an earlier run cannot be checked.
 const RUNS_KEPT: usize = 64;
 
 impl FolderState {
@@ -21,8 +21,8 @@ impl FolderState {
             && self.term() >= other.term()
     }
 
-    /// Whether a peer's word on its own folder may take the place of `known`. Word from another run does so only once
-    /// the peer has `checked` what is known, or an older copy would erase the evidence against it.
+    /// Whether this state, which a peer reports of its own folder, may replace `known`. A state from another run does
+    /// so only once the peer has `checked` the known one, or an older copy would erase the evidence against it.
     pub fn supersedes(&self, known: Option<&Self>, checked: Option<&Self>) -> bool {
         match known {
             None => true,
@@ -33,7 +33,7 @@ impl FolderState {
 }
 
 impl MemberRecord {
-    /// Ends the last run where recovery found the end of the WAL, and begins the next.
+    /// Records that the last run ended where recovery found the end of the WAL, and begins the next run.
     pub fn begin_run(&mut self, run_id: u64, (segment, offset): (u64, u64)) {
         let term = self.vote.unwrap_or_default().term();
         if let Some(last) = self.runs.last_mut() {
@@ -48,16 +48,17 @@ impl MemberRecord {
         self.runs.drain(..self.runs.len().saturating_sub(RUNS_KEPT));
     }
 
-    /// Nothing if the record has no run.
+    /// The folder's state in the current run, given the end of its WAL. `None` if the record has no run.
     pub fn current_state(&self, (segment, offset): (u64, u64), applied: LogIndex) -> Option<FolderState> {
         let (term, applied) = (self.vote.unwrap_or_default().term(), applied.max(LogIndex(self.caught_up_at)));
         Some(FolderState { segment, offset, term: term.0, applied: applied.0, ..*self.runs.last()? })
     }
 
-    /// Whether `known` is a state that this folder, now at `current`, has never been in and has not made up for.
+    /// Whether this folder, now at `current`, is an older copy: it has never been in the state
+    /// `known`, and has not caught up since.
     pub fn is_older_than(&self, known: &FolderState, current: &FolderState) -> bool {
         if current.is_same_run(known) {
-            // A whole machine was put back, with the running process.
+            // A whole machine was rolled back, including the running process.
             return !current.has_reached(known);
         }
         let is_recent =
@@ -69,7 +70,8 @@ impl MemberRecord {
         self.repair() != Repair::None && self.repair_cause() == RepairCause::OlderCopy
     }
 
-    /// Its files have been set aside, or are about to be. An older copy keeps a whole state, only not the latest.
+    /// Whether the member's files have been moved aside for a repair, or are about to be.
+    /// That excludes an older copy, which keeps a complete but outdated state.
     pub fn has_lost_its_files(&self) -> bool {
         self.repair() != Repair::None && !self.is_older_copy()
     }
@@ -85,7 +87,7 @@ mod tests {
         record.begin_run(run_id, wal_end);
     }
 
-    /// In its first run, whose WAL has come to segment 1 and offset 512.
+    /// The record of a member in its first run. The tests take its WAL to end at segment 1, offset 512.
     fn first_run() -> MemberRecord {
         let mut record = MemberRecord::default();
         start(&mut record, 71, (0, 0));
@@ -123,7 +125,7 @@ mod tests {
         }
     }
 
-    /// The release of format 1 drops the runs when it writes the record.
+    /// A release that knows only format 1 drops the runs when it writes the record.
     #[test]
     fn a_record_without_runs_is_older_only_than_runs_that_came_after_it() {
         let mut record = MemberRecord { runs: Vec::new(), ..first_run() };

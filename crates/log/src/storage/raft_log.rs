@@ -15,17 +15,18 @@ use crate::proto::raft::wal_record::Record;
 use crate::proto::raft::{Entry, LogId};
 use crate::{LogIndex, Term, checksum, membership};
 
-/// The WAL write that holds an entry.
+/// The position of the WAL write that holds an entry.
 #[derive(Clone, Copy, Debug, Default)]
 pub struct Location {
     pub segment: u64,
     pub offset: usize,
 }
 
+/// An encoded log entry, with its checksum and its location in the WAL.
 #[derive(Clone, Debug)]
 pub struct StoredEntry {
     id: LogId,
-    /// On the heap until the entry is written, and a view of the segment after that.
+    /// The encoded entry: on the heap until it is written, and a view of the mapped segment after that.
     encoded: Bytes,
     checksum: u32,
     location: Location,
@@ -34,7 +35,7 @@ pub struct StoredEntry {
 }
 
 impl StoredEntry {
-    /// Checks the bytes at every read, since the disk can rot beneath a mapping.
+    /// Decodes the entry. Its checksum is verified at every read, since a mapped file can become corrupt on disk.
     pub fn entry(&self) -> Result<Entry, Damage> {
         let sound = checksum(&[&self.encoded]) == self.checksum;
         let entry = sound.then(|| Entry::decode(self.encoded.clone()).ok()).flatten();
@@ -44,6 +45,7 @@ impl StoredEntry {
     }
 }
 
+/// A member's Raft log, indexed in memory.
 #[derive(Debug, Default)]
 pub struct Log {
     purged: Option<LogId>,
@@ -62,7 +64,7 @@ impl Entry {
         checksum(&[&self.encode_to_vec()])
     }
 
-    /// Whether raft can work with it. Entries from a peer or a disk are checked before raft sees them.
+    /// Whether the entry is safe to give to openraft. Entries from a peer or a disk are checked with this first.
     pub fn is_well_formed(&self) -> bool {
         let payload_sound = match &self.payload {
             Some(Payload::Membership(members)) => membership::is_well_formed(members),
@@ -73,7 +75,7 @@ impl Entry {
 }
 
 impl LogId {
-    /// No cluster lives to count this far, so arithmetic on plausible ids cannot overflow.
+    /// The bound on terms and indexes. No cluster counts this far, and arithmetic on ids below it cannot overflow.
     pub const COUNT_MAX: u64 = 1 << 62;
 
     pub fn is_plausible(&self) -> bool {
@@ -110,17 +112,17 @@ impl Log {
         self.entries.get(self.position(id.index())).filter(|stored| stored.id == id).map(|stored| stored.checksum)
     }
 
-    /// Whether a log that holds `id`, with that checksum, has another history than this one. Raft
-    /// rules that out unless a member has forgotten what it promised.
+    /// Whether a log that holds `id`, with that checksum, has diverged from this one.
+    /// Raft rules that out unless a member has lost votes or entries that it acknowledged.
     pub fn contradicts(&self, id: LogId, checksum: Option<u32>) -> bool {
         let own = self.entries.get(self.position(id.index())).filter(|stored| stored.id.index() == id.index());
         match (own, self.committed) {
-            // Each founder writes the entry of term 0 for itself.
+            // Each founding member writes its own entry of term 0, so its checksum is not compared.
             (Some(own), _) if own.id == id => {
                 id.term() > Term(0) && checksum.is_some_and(|theirs| theirs != own.checksum)
             }
             (Some(_), Some(committed)) if id.index() <= committed.index() => true,
-            // Terms never fall along a log, which tells even where the entries are purged.
+            // Terms never decrease along a log, which reveals a conflict even where the entries are purged.
             (_, Some(committed)) => {
                 (id.index() <= committed.index() && id.term() > committed.term())
                     || (id.index() >= committed.index() && id.term() < committed.term())
@@ -147,7 +149,7 @@ impl Log {
         Record::Purge(through)
     }
 
-    /// Repeats a recorded change. Returns the index of the entry, if the record is one.
+    /// Applies a WAL record to the log. Returns the entry's index if the record is an entry.
     pub fn replay(&mut self, record: Record, location: Location) -> Result<Option<LogIndex>, Problem> {
         match record {
             Record::Entry(encoded) => {
@@ -168,7 +170,7 @@ impl Log {
         Ok(None)
     }
 
-    /// Swaps an entry's heap copy for its view in a segment, unless it has been replaced since.
+    /// Replaces an entry's heap copy with its view in a segment, unless the entry has been overwritten since.
     pub fn relocate(&mut self, id: LogId, mapped: Bytes, location: Location) {
         let position = self.position(id.index());
         if let Some(stored) = self.entries.get_mut(position).filter(|stored| stored.id == id) {
@@ -176,7 +178,7 @@ impl Log {
         }
     }
 
-    /// Makes the log continue from `snapshot`, which a crash between the two may have prevented.
+    /// Makes the log continue from `snapshot`, in case a crash came between saving the snapshot and updating the log.
     /// Fails if entries are missing that the snapshot does not cover.
     pub fn align_with(&mut self, snapshot: Option<LogId>) -> Result<Vec<Record>, Problem> {
         let next = |id: Option<LogId>| id.map_or(LogIndex(0), |id| id.index() + 1);
@@ -210,7 +212,7 @@ impl Log {
             .collect()
     }
 
-    /// The entries that follow a snapshot. There are none if the log does not go on from it.
+    /// The entries that follow a snapshot. There are none if the log does not continue from it.
     pub fn entries_after(&self, snapshot: Option<LogId>) -> Vec<StoredEntry> {
         let goes_on = snapshot.is_none_or(|last| self.purged == Some(last) || self.holds(last));
         let first = snapshot.map_or(LogIndex(0), |last| last.index() + 1);
@@ -222,7 +224,8 @@ impl Log {
         self.entries.get(self.position(index)).map_or(0, |stored| self.bytes_appended - stored.bytes_before)
     }
 
-    /// An empty log accepts any index: its first segments may be gone, with the purge recorded further on.
+    /// Whether `index` may be appended next.
+    /// An empty log accepts any index: its first segments may be deleted, with the purge recorded in a later one.
     fn follows(&self, index: LogIndex) -> bool {
         self.entries.back().is_none_or(|last| last.id.index() + 1 == index)
     }
@@ -251,7 +254,7 @@ mod tests {
         Entry { term, index: index.0, payload: Some(Payload::Batch(vec![1; 94].into())) }
     }
 
-    /// Entries 5 to 9 of term 2, of 100 bytes each.
+    /// A log with entries 5 to 9 of term 2, of 100 bytes each.
     fn log() -> Log {
         let mut log = Log::default();
         log.purge(id(2, LogIndex(4)));

@@ -1,4 +1,4 @@
-//! The snapshot file, for any state machine: a row of checksummed blocks.
+//! The snapshot file, for any state machine: a sequence of checksummed blocks.
 //!
 //! Data blocks come first and are read on demand, by offset. Index blocks follow and are read at start.
 //! The last block is the footer, and the file ends with the footer's offset.
@@ -18,10 +18,10 @@ const PREAMBLE_BYTES: usize = 12;
 const BLOCK_HEADER_BYTES: usize = 8;
 const TRAILER_BYTES: usize = 8;
 pub const ROWS_PER_BLOCK: usize = if cfg!(test) { 3 } else { 4096 };
-/// A row can be as large as a request.
+/// A block takes no more rows once it holds this many bytes, since one row can be as large as a request.
 pub const BLOCK_BYTES_ENOUGH: usize = 1 << 20;
 
-/// One block's worth of rows that vary in size.
+/// Takes rows of varying size from `next` until they fill one block.
 pub fn next_rows<T: Message>(mut next: impl FnMut() -> Option<T>) -> Vec<T> {
     let (mut rows, mut bytes) = (Vec::new(), 0);
     while rows.len() < ROWS_PER_BLOCK
@@ -43,12 +43,12 @@ pub fn last_index(file_name: &str) -> Option<LogIndex> {
     path(LogIndex(index)).ends_with(&format!("/{file_name}")).then_some(LogIndex(index))
 }
 
-/// The offset is covered too, so a sound block in the wrong place does not pass.
+/// A block's checksum. It covers the offset too, so that an intact block in the wrong place fails.
 fn block_checksum(offset: usize, length_and_payload: &[u8]) -> u32 {
     checksum(&[&(offset as u64).to_le_bytes(), length_and_payload])
 }
 
-/// Lays out a snapshot. The caller drains it with [`take`](Self::take), so only a piece is ever in memory.
+/// Encodes a snapshot. The caller drains it with [`take`](Self::take), so only a piece is ever in memory.
 pub struct SnapshotWriter {
     buffer: Vec<u8>,
     format: u32,
@@ -67,7 +67,7 @@ impl SnapshotWriter {
         Self { buffer: [MAGIC.as_slice(), &format.to_le_bytes()].concat(), format, taken: 0, index_offset: None }
     }
 
-    /// Returns the offset by which to read the block back.
+    /// Appends a data block, and returns the offset by which to read it back.
     pub fn data_block(&mut self, message: &impl Message) -> u64 {
         assert!(self.index_offset.is_none(), "data blocks come before index blocks");
         self.block(message) as u64
@@ -105,7 +105,7 @@ impl SnapshotWriter {
     }
 }
 
-/// A snapshot's bytes, usually a mapping. Every read checks its block.
+/// A snapshot's bytes, usually a mapped file. Every read verifies its block's checksum.
 #[derive(Clone)]
 pub struct SnapshotFile {
     name: Arc<str>,
@@ -116,7 +116,7 @@ pub struct SnapshotFile {
 }
 
 impl SnapshotFile {
-    /// Reads nothing but the footer, if that is sound.
+    /// Opens a snapshot. Only the header and the footer are read, unless the footer is damaged.
     pub fn open(name: &str, bytes: Bytes) -> Result<Self, Damage> {
         let mut file = Self { name: name.into(), bytes, meta: Arc::default(), index_offset: 0, footer_offset: 0 };
         let (body, trailer) = file.bytes.split_last_chunk().ok_or_else(|| file.damage(0, Problem::CutShort))?;
@@ -173,7 +173,8 @@ impl SnapshotFile {
         Ok(())
     }
 
-    /// Checks about `bytes_max` of blocks from `offset` on, and returns where to go on, if anywhere. Start at zero.
+    /// Verifies about `bytes_max` of blocks from `offset` on, which is zero at first.
+    /// Returns the next offset, or `None` at the end.
     pub fn scrub(&self, offset: usize, bytes_max: usize) -> Result<Option<usize>, Damage> {
         let mut next = offset.max(PREAMBLE_BYTES);
         while next <= self.footer_offset {
@@ -183,18 +184,19 @@ impl SnapshotFile {
             }
         }
         match Self::open(&self.name, self.bytes.clone()) {
-            // It had a known format when it was opened.
+            // The file had a known format when it was opened, so a later one now is corruption.
             Err(Damage { problem: Problem::LaterFormat(_), .. }) => Err(self.damage(0, Problem::Checksum)),
             reopened => reopened.map(|_| None),
         }
     }
 
-    /// For an index whose blocks are sound, but which does not describe a state.
+    /// The error for an index whose blocks pass their checksums, but do not describe a valid state.
     pub fn inconsistent(&self) -> Damage {
         self.damage(self.index_offset, Problem::Inconsistent)
     }
 
-    /// When the trailer leads to no footer, either may be at fault. Only a walk from the start tells which.
+    /// Finds the first damaged block. When the trailer points to no footer, either may be at fault, and only a scan
+    /// from the start tells which.
     fn first_damage(&self) -> Damage {
         let mut offset = PREAMBLE_BYTES;
         while offset + TRAILER_BYTES < self.bytes.len()
@@ -226,8 +228,8 @@ impl SnapshotFile {
     }
 }
 
-/// A state as it was at one point, written out while commands go on.
+/// A point-in-time view of a state machine, which is written to a snapshot while commands go on being applied.
 pub trait Frozen: Send + 'static {
-    /// Writes a little, and returns false once all is written.
+    /// Writes the next small part of the state, and returns false once all of it is written.
     fn write_more(&mut self, out: &mut SnapshotWriter) -> Result<bool, Damage>;
 }

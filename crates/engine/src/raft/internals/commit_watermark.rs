@@ -7,8 +7,8 @@ use quorate_log::LogIndex;
 /// The highest commit index that this member has applied, or sent to a follower.
 ///
 /// openraft's own commit index reaches its metrics only after followers may have been told of it, so a read at that
-/// index could miss a write that a follower has acknowledged. This relies on a commit index leaving openraft in only two
-/// ways, each of which raises the watermark first: as entries or a snapshot to apply, and in an append.
+/// index could miss a write that a follower has acknowledged. The watermark relies on a commit index leaving openraft
+/// in only two ways, each of which raises it first: as entries or a snapshot to apply, and in an append.
 #[derive(Default)]
 pub struct CommitWatermark(AtomicU64);
 

@@ -1,5 +1,5 @@
-//! All that relies on how openraft works inside, and not on what its docs promise. `tests.rs` has a test for each
-//! reliance: run them, and the simulator's sweep, before moving to another release.
+//! The code that relies on openraft's internals, and not on what its docs promise. `tests.rs` tests each assumption:
+//! run those tests, and the simulator's sweep, before moving to another release of openraft.
 
 pub mod commit_watermark;
 
@@ -19,8 +19,9 @@ use crate::machine::StateMachine;
 /// No member has this id.
 const NOBODY: MemberId = MemberId(0);
 
-/// The engine triggers heartbeats and elections itself. To openraft these times mean only how long a follower refuses
-/// other candidates, and how long a vote or a heartbeat may take to be answered, so all are as long as allowed.
+/// openraft's configuration. The engine triggers heartbeats and elections itself, so these times set only how long a
+/// follower refuses other candidates, and how long a vote or a heartbeat may take to be answered. All are as long as
+/// openraft allows.
 pub(super) fn config(timing: &Timing) -> openraft::Config {
     let election_ms = (timing.election.as_millis() as u64).max(3);
     openraft::Config {
@@ -43,8 +44,8 @@ pub(super) fn config(timing: &Timing) -> openraft::Config {
 }
 
 impl<R: Runtime, M: StateMachine> Raft<R, M> {
-    /// Ends `term` on this member, by a forged request to vote for nobody in the next one. openraft has no call for it.
-    /// It disturbs no successor, whose won vote in that term ranks higher.
+    /// Ends `term` on this member, by a forged vote request for nobody in the next term: openraft has no call to step
+    /// down. A successor is not disturbed, since its won vote in that term ranks higher.
     pub async fn step_down(&self, term: Term) {
         R::observe(Event::SteppedDown);
         let Ok(last) = self.inner.with_raft_state(|state| state.log_ids.last().copied()).await else { return };
@@ -52,14 +53,15 @@ impl<R: Runtime, M: StateMachine> Raft<R, M> {
         self.vote_despite_lease(VoteRequest::new(vote, last)).await;
     }
 
-    /// Calls an election with no pre-vote, by a forged hand-over from `leader`. That is the one kind of election which
-    /// the other followers do not refuse for an election timeout after they last heard from it.
+    /// Calls an election with no pre-vote, by forging a leadership transfer from `leader`.
+    /// The other followers refuse any other election for an election timeout after they last heard from the leader.
     pub async fn campaign_at_once(&self, leader: Vote) {
         self.inner.handle_transfer_leader(TransferLeaderRequest::new(leader.to_raft(), self.id, None)).await.ok();
     }
 
-    /// openraft lifts its leader's lease only for a request that names that leader as its source. A vote_request does not say
-    /// which leader handed over, and no read here relies on the lease, so the request is made to name the current one.
+    /// Handles a vote request while ignoring the leader's lease. openraft lifts the lease only for a transfer that
+    /// names the current leader, and `RequestVote` names none. No read here relies on the lease, so the current leader
+    /// is filled in.
     pub(super) async fn vote_despite_lease(&self, request: VoteRequest<Types<R>>) -> Option<VoteResponse<Types<R>>> {
         let current = self.inner.with_raft_state(|state| *state.vote_ref()).await.ok()?;
         self.inner.vote(VoteRequest { leadership_transfer_from: Some(current), ..request }).await.ok()

@@ -1,4 +1,5 @@
-//! One real member of three, whose peers are played by the test. Its election timeout is an hour, so no lease ends.
+//! Tests the assumptions about openraft on one real member of three, whose peers the test plays.
+//! The election timeout is an hour, so no leader lease expires.
 
 use std::sync::Arc;
 use std::time::Duration;
@@ -159,7 +160,7 @@ async fn only_the_vote_request_of_a_transfer_is_granted_within_the_lease() {
 #[tokio::test]
 async fn the_watermark_covers_a_commit_index_before_a_follower_can_learn_it() {
     let mut member = Member::start().await;
-    // While the state is being read nothing is applied, so only the append can have raised it.
+    // Nothing is applied while the state is being read, so only the append can have raised the watermark.
     let shared = member.shared.clone();
     let reading = std::future::poll_fn(|context| shared.machine.poll_read(context)).await.unwrap();
     let committed = member.lead().await.committed.unwrap();

@@ -1,24 +1,24 @@
-//! Takes out of header blocks each `:authority` that h2 would refuse.
+//! Removes from HTTP/2 header blocks each `:authority` that h2 would refuse.
 //!
-//! gRPC clients put their target there as it is: a socket's path, a list of endpoints, or nothing. h2 refuses what is
-//! not a host and port, but takes a request with no authority at all. No guard is weaker for it, since a client could
-//! always leave it out.
+//! gRPC clients put their target there unchanged: a socket's path, a list of endpoints, or nothing. h2 refuses anything
+//! but a host and port, but accepts a request with no authority at all. This weakens no check, since a client could
+//! always leave the field out.
 //!
-//! Other fields are passed over without being decoded (RFC 7541 has the format). A removed field may have entered the
-//! client's table of fields and not h2's, so indexes are lowered to match. h2's table then holds no more bytes than the
-//! client's, and so has every entry that the client can still name.
+//! Other fields are skipped without being decoded (RFC 7541 has the format). A removed field may have entered the
+//! client's dynamic table and not h2's, so indexes are lowered to match. h2's table then holds no more bytes than the
+//! client's, and so has every entry that the client can still refer to.
 
 use std::borrow::Cow;
 
 use http::uri::Authority;
 
 const NAME: &[u8] = b":authority";
-/// In the static table, with an empty value.
+/// The index of `:authority` in HPACK's static table, where its value is empty.
 const AUTHORITY_INDEX: usize = 1;
 const NEWEST_INDEX: usize = 62;
 
-/// The characters of the Huffman code by their number of bits, as far as any can be in an authority. The code is
-/// canonical, so this order gives the codes themselves.
+/// The characters of HPACK's Huffman code by code length, up to the longest that an authority can contain.
+/// The code is canonical, so this order gives the codes themselves.
 const CHARACTERS: [&[u8]; 14] = [
     b"",
     b"",
@@ -36,7 +36,8 @@ const CHARACTERS: [&[u8]; 14] = [
     b"\0$@[]~",
 ];
 
-/// A bit for each entry of the client's table, the newest lowest. Its 4,096 bytes hold at most 128 entries.
+/// Which entries of the client's HPACK dynamic table are authorities, and which were removed.
+/// Each entry has one bit, the newest lowest. The table's 4,096 bytes hold at most 128 entries.
 #[derive(Clone, Copy, Default)]
 pub struct Table {
     authorities: u128,
@@ -44,7 +45,7 @@ pub struct Table {
 }
 
 impl Table {
-    /// Returns the block that h2 should get, if that is another. One that is malformed is left for h2 to refuse.
+    /// Returns the rewritten header block, or `None` if it needs no change. A malformed block is left for h2 to refuse.
     pub fn repair(&mut self, block: &[u8]) -> Option<Vec<u8>> {
         let (mut rest, mut mended, mut copied) = (block, Vec::new(), 0);
         while let Some(&first) = rest.first() {
@@ -53,7 +54,7 @@ impl Table {
                 0x80.. => (7, false, false),
                 0x40.. => (6, true, true),
                 0x20.. => {
-                    // A change of the table's size.
+                    // A dynamic table size update.
                     integer(&mut rest, 5)?;
                     continue;
                 }
@@ -98,7 +99,7 @@ impl Table {
     }
 }
 
-/// It begins in the low `bits` of the first byte.
+/// Reads an HPACK integer, which begins in the low `bits` of the first byte.
 fn integer(rest: &mut &[u8], bits: u32) -> Option<usize> {
     let full = (1 << bits) - 1;
     let mut value = usize::from(*rest.split_off_first()?) & full;
@@ -115,7 +116,7 @@ fn integer(rest: &mut &[u8], bits: u32) -> Option<usize> {
     None
 }
 
-/// The higher bits of `first` are kept.
+/// Writes an HPACK integer that begins in the low `bits` of the first byte. The higher bits come from `first`.
 fn put_integer(block: &mut Vec<u8>, first: u8, bits: u32, value: usize) {
     let full = (1usize << bits) - 1;
     block.push(first & !(full as u8) | value.min(full) as u8);
@@ -146,7 +147,7 @@ impl<'a> Text<'a> {
         may_be && self.decode().is_some_and(|name| *name == *NAME)
     }
 
-    /// Gives up at a character that no authority has.
+    /// Decodes the string. Returns `None` at a Huffman code that is longer than any in an authority.
     fn decode(&self) -> Option<Cow<'a, [u8]>> {
         if !self.is_huffman {
             return Some(self.bytes.into());

@@ -1,4 +1,4 @@
-//! Looks through a client's frames before h2 does, and mends those that h2 would refuse and etcd takes.
+//! Filters a client's HTTP/2 frames before h2 reads them, and rewrites those that h2 would refuse but etcd accepts.
 
 use std::io;
 use std::pin::Pin;
@@ -13,9 +13,9 @@ use super::{HEADERS_BYTES_MAX, PREFACE};
 use crate::listener::stall::Stall;
 
 const HEAD_BYTES: usize = 9;
-/// The protocol's default, which the server does not raise.
+/// HTTP/2's default limit on a frame's payload, which the server does not raise.
 const PAYLOAD_BYTES_MAX: usize = 16 << 10;
-/// Above h2's limit, so that headers somewhat beyond that fail only their own call.
+/// The limit on a header block. It is above h2's, so that headers somewhat over that fail only their own call.
 const BLOCK_BYTES_MAX: usize = 2 * HEADERS_BYTES_MAX as usize;
 
 const DATA: u8 = 0;
@@ -28,18 +28,19 @@ const PADDED: u8 = 0x8;
 const PRIORITY: u8 = 0x20;
 const PRIORITY_BYTES: usize = 5;
 
+/// A socket whose incoming HTTP/2 frames are filtered for h2.
 pub struct Filtered<S> {
     socket: S,
     frames: Frames,
-    /// The start of a frame that has to be seen whole.
+    /// The start of a frame that cannot be filtered until more of it has arrived.
     partial: Vec<u8>,
-    /// For h2, before anything more from the socket.
+    /// Filtered bytes that h2 gets before anything more is read from the socket.
     ready: BytesMut,
     stall: Stall,
 }
 
 struct Frames {
-    /// How many more bytes belong to a frame that goes through as it is.
+    /// How many more bytes belong to a frame that passes through unchanged.
     passing_bytes: usize,
     block: Option<Block>,
     table: Table,
@@ -52,14 +53,14 @@ struct Block {
     fields: Vec<u8>,
 }
 
-/// What becomes of the next bytes.
+/// What to do with the next bytes of input: keep that many, or replace them.
 enum Step {
     Keep(usize),
     Replace(usize, Vec<u8>),
 }
 
 impl Frames {
-    /// Yields nothing if it needs more input.
+    /// Decides what to do with the start of `input`. Returns `None` if more input is needed.
     fn step(&mut self, input: &[u8]) -> io::Result<Option<Step>> {
         if self.passing_bytes == 0 {
             let Some((&[l0, l1, l2, kind, flags, stream @ ..], rest)) = input.split_first_chunk::<HEAD_BYTES>() else {
@@ -75,7 +76,7 @@ impl Frames {
                 }
                 return rest.get(..length).map(|payload| self.take_headers(stream, flags, payload)).transpose();
             } else if kind == DATA && length == 0 && flags == 0 && stream != 0 {
-                // It says nothing, and h2 closes a connection at the hundredth.
+                // Drop an empty DATA frame: it carries nothing, and h2 closes the connection at the hundredth.
                 return Ok(Some(Step::Replace(HEAD_BYTES, Vec::new())));
             }
             self.passing_bytes = HEAD_BYTES + length;
@@ -122,7 +123,7 @@ fn malformed(cause: &str) -> io::Error {
 }
 
 impl Block {
-    /// As few as will do, since h2 limits their number.
+    /// Encodes the block in as few frames as possible, since h2 limits their number.
     fn frames(&self) -> Vec<u8> {
         let (mut frames, mut rest) = (Vec::with_capacity(HEAD_BYTES + self.fields.len()), &self.fields[..]);
         let (mut kind, mut flags) = (HEADERS, self.end_stream);
@@ -145,7 +146,7 @@ impl<S> Filtered<S> {
         Self { socket, frames, partial: Vec::new(), ready: BytesMut::new(), stall: Stall::after(stall_timeout) }
     }
 
-    /// Returns how many of the bytes h2 can have where they are. Nearly always that is all of them.
+    /// Filters newly read bytes, and returns how many h2 can use in place, which is nearly always all of them.
     fn filter(&mut self, fresh: &[u8]) -> io::Result<usize> {
         let mut joined = std::mem::take(&mut self.partial);
         let mut is_in_place = joined.is_empty();
@@ -194,7 +195,7 @@ impl<S: AsyncRead + Unpin> AsyncRead for Filtered<S> {
         into.put_slice(&this.ready[..length]);
         this.ready.advance(length);
         if this.ready.is_empty() {
-            // One long header block must not cost the connection that memory for good.
+            // Free the buffer, so that one long header block does not cost the connection that memory for good.
             this.ready = BytesMut::new();
         }
         Poll::Ready(Ok(()))

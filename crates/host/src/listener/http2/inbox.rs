@@ -1,7 +1,7 @@
-//! What has arrived of a request's body, and waits for the call to read it.
+//! Buffers the part of a request's body that has arrived, until the call reads it.
 //!
-//! h2 keeps each frame apart, at many times the size of a lease's renewal. Here they are joined as they come, and the
-//! window opens only as they are read, so the window alone bounds the memory.
+//! h2 stores each frame separately, at many times the size of a lease renewal. Here frames are joined as they arrive,
+//! and the flow-control window opens only as they are read, so the window alone bounds the memory.
 
 use std::sync::{Arc, Weak};
 use std::task::{Context, Poll, Waker};
@@ -11,17 +11,18 @@ use h2::RecvStream;
 use parking_lot::Mutex;
 use tonic::Status;
 
-/// The reader's own buffer grows to what it is given at once.
+/// The most bytes given to the reader at once, since its own buffer grows to that size.
 const TAKE_BYTES_MAX: usize = 16 << 10;
 
+/// The reading end of the buffer for one request's body.
 pub struct Inbox(Arc<Mutex<Contents>>);
 
-/// The stream's task holds this, and fills the inbox whether or not the call reads.
+/// The writing end of an inbox. The stream's task holds it, and fills the inbox whether or not the call reads.
 pub struct InboxWriter(Weak<Mutex<Contents>>);
 
 struct Contents {
     stream: RecvStream,
-    /// A body of one frame is never copied.
+    /// The oldest unread bytes, kept apart from `newer` so that a body of one frame is never copied.
     oldest: Bytes,
     newer: BytesMut,
     end: Option<End>,
@@ -68,7 +69,7 @@ impl Inbox {
 }
 
 impl InboxWriter {
-    /// Call it each time that the task wakes, before the call is polled.
+    /// Moves newly arrived data into the inbox. Call it each time that the task wakes, before the call is polled.
     pub fn fill(&self, context: &mut Context<'_>) {
         let Some(contents) = self.0.upgrade() else { return };
         let contents = &mut *contents.lock();
@@ -88,7 +89,7 @@ impl InboxWriter {
     }
 }
 
-/// A call may read its requests in a task of its own, which must not wait for ever.
+/// Ends the body, since a call may read it in a separate task, which must not wait for ever.
 impl Drop for InboxWriter {
     fn drop(&mut self) {
         if let Some(contents) = self.0.upgrade() {
@@ -105,7 +106,7 @@ impl Contents {
     }
 }
 
-/// The connection's other streams need the window, and this one's response may go on for long.
+/// Returns the unread bytes to the flow-control window. Other streams need it, and this one's response may last long.
 impl Drop for Contents {
     fn drop(&mut self) {
         if let unread @ 1.. = self.unread_bytes() {

@@ -1,4 +1,4 @@
-//! Serves HTTP/2 with h2 itself. hyper can neither end a response that has stalled, nor lift h2's guard against small
+//! Serves HTTP/2 directly with h2. hyper can neither end a response that has stalled, nor turn off h2's limit on small
 //! frames, which a client with many leases runs into.
 
 mod authority;
@@ -28,10 +28,10 @@ pub(super) const PREFACE: &[u8] = b"PRI * HTTP/2.0\r\n\r\nSM\r\n\r\n";
 const STREAM_WINDOW_BYTES: u32 = 4 << 20;
 const CONNECTION_WINDOW_BYTES: u32 = 16 << 20;
 const HEADERS_BYTES_MAX: u32 = 1 << 20;
-/// What a request has beyond this counts against its connection while the call lasts.
+/// A request's header bytes beyond this count against its connection's limit while the call lasts.
 const USUAL_HEADERS_BYTES: usize = 16 << 10;
 const CONNECTION_HEADERS_BYTES_MAX: usize = 64 << 20;
-/// HTTP/2 counts this much beside a header's name and value.
+/// The overhead that HTTP/2 counts for each header, beside its name and value.
 const FIELD_OVERHEAD_BYTES: usize = 32;
 
 pub(super) async fn serve<S, F>(socket: S, link: Arc<Link>, handle: impl Fn(Request) -> F) -> Result<(), h2::Error>
@@ -46,8 +46,8 @@ where
         .initial_window_size(STREAM_WINDOW_BYTES)
         .initial_connection_window_size(CONNECTION_WINDOW_BYTES)
         .max_header_list_size(HEADERS_BYTES_MAX)
-        // These three bound memory by closing the connection, and busy clients trip them all. `Throttle` and `Inbox` bound
-        // the same memory by making the client wait.
+        // These three limits bound memory by closing the connection, and busy clients exceed them all.
+        // They are off, since `Throttle` and `Inbox` bound the same memory by making the client wait.
         .max_pending_accept_reset_streams(usize::MAX)
         .max_local_error_reset_streams(None)
         .data_frame_budget(usize::MAX);
@@ -99,7 +99,7 @@ fn headers_bytes<B>(request: &http::Request<B>) -> usize {
     target + request.uri().authority().map_or(0, |authority| authority.as_str().len()) + fields.sum::<usize>()
 }
 
-/// Returns once the client has sent nothing for `interval`, and then nothing for `patience` after a ping.
+/// Returns once the client has sent nothing for `interval`, and then nothing for `time_limit` after a ping.
 async fn await_silence(mut pings: PingPong, throttle: &Throttle, interval: Duration, time_limit: Duration) {
     loop {
         while let Some(rest) = interval.checked_sub(throttle.last_heard().elapsed()) {
@@ -109,7 +109,7 @@ async fn await_silence(mut pings: PingPong, throttle: &Throttle, interval: Durat
         loop {
             match timeout(time_limit, &mut pong).await {
                 Ok(Ok(_)) => break,
-                // The answer can be behind much else.
+                // The client is still sending, and its answer to the ping may be queued behind other data.
                 Err(_) if throttle.last_heard() > heard => heard = throttle.last_heard(),
                 _ => return,
             }

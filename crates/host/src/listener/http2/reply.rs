@@ -1,4 +1,4 @@
-//! Sends one response, as fast as its client takes it.
+//! Sends one HTTP/2 response, as fast as its client reads it.
 
 use std::future::poll_fn;
 use std::pin::{Pin, pin};
@@ -15,9 +15,9 @@ use crate::listener::bodies::{Chunk, ResponseBody};
 use crate::listener::stall::Stall;
 use crate::listener::{Link, Response};
 
-/// A stream asks for no more of the connection's window at once, so that all streams get their turn.
+/// The most of the connection's flow-control window that a stream asks for at once, so that all streams get a turn.
 const SLICE_BYTES_MAX: usize = 64 << 10;
-/// An embedder's route may set these, which HTTP/2 forbids.
+/// Headers that HTTP/2 forbids. They are removed, since an embedding program's route may set them.
 static HTTP1_HEADERS: [HeaderName; 6] = [
     CONNECTION,
     TE,
@@ -47,7 +47,7 @@ pub(super) async fn send(
 ) {
     let response = {
         let mut response = pin!(response);
-        // A call that was cancelled before its turn is never begun.
+        // Check for a reset first, so that a call that is already cancelled never starts.
         poll_fn(|context| match responder.poll_reset(context) {
             Poll::Ready(_) => Poll::Ready(None),
             Poll::Pending => response.as_mut().poll(context).map(Some),
@@ -71,7 +71,7 @@ pub(super) async fn send(
         Err(Interruption::BodyFailed) => stream.send_reset(Reason::INTERNAL_ERROR),
         Err(Interruption::Stalled) => {
             link.listeners.warn_of_stall(&link.client);
-            // The request may have taken effect, and clients read the other reasons as refusals.
+            // The request may have taken effect, and clients would read any other reset code as a refusal.
             stream.send_reset(Reason::CANCEL);
         }
     }
@@ -92,7 +92,7 @@ async fn send_body(
             Ok(chunk) => chunk,
             Err(frame) => return Ok(stream.send_trailers(frame.into_trailers().unwrap_or_default())?),
         };
-        // What h2 is given beyond the window would stay there unseen, for as long as the client likes.
+        // Give h2 only what the window allows. It would buffer the rest, unseen here, for as long as the client likes.
         while chunk.has_remaining() {
             stream.reserve_capacity(chunk.remaining().min(SLICE_BYTES_MAX));
             let slice = chunk.split_to(capacity(stream, &mut stall).await?.min(chunk.remaining()));

@@ -1,5 +1,5 @@
-//! The file format of a member's secret key. It is kept in two copies, and apart from the member's record, which a
-//! release that knows no keys would write again without it.
+//! The file format of a member's secret key, which is kept in two copies. It is stored apart from the member record,
+//! because a release without keys would rewrite that record and drop the key.
 
 use ed25519_dalek::SigningKey;
 
@@ -14,7 +14,7 @@ pub fn encode(key: &SecretKey) -> Vec<u8> {
     [MAGIC.as_slice(), seed, &checksum(&[MAGIC, seed]).to_le_bytes()].concat()
 }
 
-/// Nothing, if the copy is damaged.
+/// Decodes one copy of the key file, or returns `None` if it is damaged.
 pub fn decode(bytes: &[u8]) -> Option<SecretKey> {
     let key = SecretKey(SigningKey::from_bytes(bytes.get(MAGIC.len()..)?.first_chunk()?));
     (encode(&key) == bytes).then_some(key)

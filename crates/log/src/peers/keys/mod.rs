@@ -1,7 +1,8 @@
-//! The keys by which members prove to each other who they are.
+//! The keys with which members authenticate each other.
 //!
-//! Each data folder has one Ed25519 key. Two members derive a pair key from theirs by X25519, and each frame between
-//! them ends with a MAC under it. The key also signs the little that has to convince a member with no pair key yet.
+//! Each data folder has one Ed25519 key. Two members derive a shared pair key from theirs by X25519, and each frame
+//! between them ends with a MAC under it. The Ed25519 key also signs vouchers and peer URLs, for a member that has no
+//! pair key yet.
 
 pub mod file;
 pub mod vouchers;
@@ -21,10 +22,11 @@ use crate::proto::raft::{MemberInfo, PublicKey};
 const PROOF_HEAD: [u8; 3] = [0xca, 0x01, blake3::OUT_LEN as u8];
 pub const PROOF_FIELD_BYTES: usize = PROOF_HEAD.len() + blake3::OUT_LEN;
 
+/// The private Ed25519 key of a member's data folder.
 #[derive(Clone)]
 pub struct SecretKey(SigningKey);
 
-/// Only its two members know it.
+/// The MAC key for the frames between two members. Only those two know it.
 #[derive(Clone, Copy)]
 pub struct PairKey([u8; 32]);
 
@@ -43,7 +45,8 @@ impl SecretKey {
         PublicKey { first, second, third, fourth }
     }
 
-    /// Nothing, if `peer` is no key, or one with which anyone could work out the result.
+    /// Derives the pair key shared with `peer`.
+    /// Returns `None` if `peer` is not a valid key, or is a weak one with which anyone could compute the result.
     pub fn pair_with(&self, peer: PublicKey) -> Option<PairKey> {
         let shared = peer.point()?.to_montgomery().mul_clamped(self.0.to_scalar_bytes());
         let mut both = [self.public().bytes(), peer.bytes()];
@@ -51,13 +54,13 @@ impl SecretKey {
         Some(PairKey(blake3::derive_key("quorate pair key", [shared.to_bytes(), both[0], both[1]].as_flattened())))
     }
 
-    /// A number that nobody can work out without this key. It is never zero.
+    /// A challenge for `peer`: a number that nobody can compute without this key. It is never zero.
     pub fn challenge_for(&self, peer: MemberId, salt: u64) -> u64 {
         let material = [self.0.as_bytes().as_slice(), &peer.0.to_le_bytes(), &salt.to_le_bytes()].concat();
         u64::from_le_bytes(blake3::derive_key("quorate challenge", &material).as_chunks().0[0]).max(1)
     }
 
-    /// Says where the sender of `frame` is, to its receiver alone.
+    /// Signs the peer URLs of the sender of `frame`. The signature is valid only for that frame's receiver.
     pub fn sign_urls(&self, frame: &Frame, urls: &[String]) -> Bytes {
         self.sign(&urls_statement(frame, urls))
     }
@@ -92,8 +95,8 @@ fn urls_statement(frame: &Frame, urls: &[String]) -> Vec<u8> {
 }
 
 impl PairKey {
-    /// Ends an encoded frame with the field `proof`, which covers all that comes before it. That names the cluster,
-    /// the sender and the receiver, so the frame is good for nothing else.
+    /// Appends the field `proof` to an encoded frame: a MAC of all the bytes before it.
+    /// Those name the cluster, the sender and the receiver, so the frame is valid for no others.
     pub fn append_proof(&self, encoded: &mut Vec<u8>) {
         let proof = blake3::keyed_hash(&self.0, encoded);
         encoded.extend_from_slice(&PROOF_HEAD);
@@ -102,7 +105,7 @@ impl PairKey {
 
     pub fn proves(&self, encoded: &[u8]) -> bool {
         let Some((rest, proof)) = encoded.split_last_chunk::<{ blake3::OUT_LEN }>() else { return false };
-        // A hash compares in constant time.
+        // `blake3::Hash` compares in constant time.
         rest.strip_suffix(&PROOF_HEAD).is_some_and(|covered| blake3::keyed_hash(&self.0, covered) == *proof)
     }
 }

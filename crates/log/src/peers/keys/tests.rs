@@ -17,7 +17,7 @@ fn record(id: u64, known: &[u64]) -> MemberRecord {
     MemberRecord { cluster_id: CLUSTER, member_id: id, peer_keys, ..MemberRecord::default() }
 }
 
-/// Each member meets only the one before it. Gives the last one's record.
+/// Has each member meet only the one before it, and returns the last member's record.
 fn succession(ids: std::ops::RangeInclusive<u64>) -> MemberRecord {
     let join = |earlier: MemberRecord, mut next: MemberRecord| {
         let (signer, id) = (earlier.member_id, next.member_id);

@@ -1,7 +1,8 @@
-//! How a member convinces one that has never heard of it, as a leader must with a follower that missed its joining.
+//! Vouchers: signatures with which a member proves its key to a peer that has never heard of it.
+//! A leader needs them for a follower that missed its joining.
 //!
-//! Members vouch for the keys of those that they meet, and pass on the vouchers that they hold themselves. So each
-//! holds a path to itself from every member that has been there since before it joined.
+//! Members sign the keys of the peers that they meet, and pass on the vouchers that they hold themselves.
+//! So each member holds a path of vouchers to itself from every member that has been there since before it joined.
 
 use std::collections::BTreeMap;
 
@@ -12,7 +13,7 @@ use crate::MemberId;
 use crate::membership::changes::MEMBERS_MAX;
 use crate::proto::raft::{MemberRecord, PublicKey, Voucher};
 
-/// Beyond this, those of the members that were met longest ago are dropped.
+/// The most vouchers that a member keeps. Beyond this, those from the members that were met longest ago are dropped.
 pub const VOUCHERS_MAX: usize = 4 * MEMBERS_MAX;
 
 fn statement(cluster_id: u64, subject: MemberId, key: PublicKey) -> Vec<u8> {
@@ -31,8 +32,8 @@ impl MemberRecord {
         self.vouchers.iter().any(|voucher| (voucher.signer(), voucher.subject()) == (peer, self.member_id()))
     }
 
-    /// Takes a peer's voucher for this member, and the peer's own. One of each signer is kept, and its subject is this
-    /// member or an earlier signer.
+    /// Stores a peer's voucher for this member, and the vouchers that the peer holds.
+    /// One voucher per signer is kept, and its subject must be this member or a signer that is already kept.
     pub fn keep_vouchers(&mut self, given: &Voucher, signers_own: &[Voucher]) {
         if given.subject() != self.member_id() || self.has_voucher_from(given.signer()) {
             return;
@@ -41,7 +42,7 @@ impl MemberRecord {
         for voucher in [given].into_iter().chain(&before).chain(signers_own) {
             let is_new = |id| id != self.member_id() && self.vouchers.iter().all(|kept| kept.signer() != id);
             if self.vouchers.len() < VOUCHERS_MAX && is_new(voucher.signer()) && !is_new(voucher.subject()) {
-                // A copy pins no network buffer.
+                // Copy the signature, so that it does not keep a network buffer alive.
                 self.vouchers.push(Voucher { signature: Bytes::copy_from_slice(&voucher.signature), ..*voucher });
             }
         }
@@ -54,7 +55,7 @@ impl MemberRecord {
         let by_signer: BTreeMap<_, _> = usable.map(|voucher| (voucher.signer(), voucher)).collect();
         let leads_there = |(&root, &root_key): (&u64, &PublicKey)| {
             let (mut signer, mut signer_key) = (MemberId(root), root_key);
-            // A path that is any longer runs in a circle.
+            // A path with more steps than there are signers is a cycle.
             for _ in 0..by_signer.len() {
                 let voucher = by_signer.get(&signer)?;
                 let subject = voucher.subject();

@@ -1,7 +1,7 @@
 //! The framing of the write-ahead log.
 //!
-//! A segment is a row of writes. Each starts on a sector boundary, so that no write touches a sector holding an
-//! earlier one, and none is begun before the previous one is synced. Recovery rests on those two facts.
+//! A segment is a sequence of writes. Each starts on a sector boundary, so that no write touches a sector holding an
+//! earlier one, and none is begun before the previous one is synced. Recovery relies on those two facts.
 
 mod recovery;
 
@@ -19,12 +19,12 @@ use crate::{checksum, u32_at};
 pub const SECTOR_BYTES: usize = 512;
 pub const FOLDER: &str = "wal";
 const HEADER_BYTES: usize = 16;
-/// The last format that changed how writes are laid out.
+/// The last format version that changed the layout of writes.
 const HEADER_FORMAT: u32 = 1;
 
 pub const OWNER_SUFFIX: &str = ".owner";
 
-/// The name of the empty file that says whose log this is.
+/// The name of the empty file that marks which data folder a WAL belongs to.
 pub fn owner_mark(folder_id: u64) -> String {
     format!("{folder_id:016x}{OWNER_SUFFIX}")
 }
@@ -38,8 +38,8 @@ pub fn segment_number(file_name: &str) -> Option<u64> {
     segment_path(number).ends_with(&format!("/{file_name}")).then_some(number)
 }
 
-/// Where a write belongs. It seeds the header's checksum, so bytes from elsewhere never pass for a write:
-/// not a misdirected sector, another member's file, or a user's value made to look like a header.
+/// Where a write belongs. It seeds the header's checksum, so that a misdirected sector, another member's file, or a
+/// user's value made to look like a header never passes for a write.
 #[derive(Clone, Copy, Debug)]
 pub struct Position {
     pub folder_id: u64,
@@ -54,7 +54,7 @@ impl Position {
     }
 }
 
-/// Records on their way to the disk together.
+/// The records that go to the disk together in one write.
 pub struct Write(WalWrite);
 
 impl Write {
@@ -62,7 +62,7 @@ impl Write {
         Self(WalWrite { records: records.into_iter().map(|record| WalRecord { record: Some(record) }).collect() })
     }
 
-    /// The room that it takes in a segment.
+    /// The bytes that the write takes in a segment, including its header and padding.
     pub fn length(&self) -> usize {
         (HEADER_BYTES + self.0.encoded_len()).next_multiple_of(SECTOR_BYTES)
     }
@@ -93,14 +93,14 @@ fn decode(payload: Bytes) -> Option<impl Iterator<Item = Record> + use<>> {
     Some(WalWrite::decode(payload).ok()?.records.into_iter().filter_map(|record| record.record))
 }
 
-/// The header at `position`, if it is sound.
+/// The header at `position`, if it is valid.
 fn header_at(segment: &[u8], position: Position) -> Option<&[u8]> {
     let header = segment.get(position.offset..position.offset + HEADER_BYTES)?;
     let sound = u32_at(header, 4)? == HEADER_FORMAT && u32_at(header, 0)? == position.header_checksum(&header[4..]);
     sound.then_some(header)
 }
 
-/// The payload of the write at `position` and the offset of the next, if the write is whole.
+/// The payload of the write at `position` and the offset of the next write, if the write is intact.
 fn write_at(segment: &Bytes, position: Position) -> Option<(Bytes, usize)> {
     let header = header_at(segment, position)?;
     let start = position.offset + HEADER_BYTES;

@@ -1,4 +1,4 @@
-//! From the bytes of the segments to a log, or to the place where they are damaged.
+//! Rebuilds the log from the bytes of the WAL segments, or finds where they are damaged.
 //!
 //! | What is found                                           | Verdict                               |
 //! | ------------------------------------------------------- | ------------------------------------- |
@@ -22,6 +22,7 @@ use crate::proto::raft::{LogId, SegmentStart};
 use crate::storage::damage::{Damage, Problem};
 use crate::storage::raft_log::{Location, Log};
 
+/// What recovery found in the WAL.
 #[derive(Debug, Default)]
 pub struct Recovered {
     pub log: Log,
@@ -34,7 +35,7 @@ pub struct Recovered {
 #[derive(Debug, PartialEq, Eq)]
 pub struct Tail {
     pub segment: u64,
-    /// This write may be only in the page cache, so it must be written and synced again.
+    /// The range of the last intact write. It may be only in the page cache, so it must be written and synced again.
     pub last_write: Range<usize>,
     /// Part of a later write was found and cut off.
     pub torn: bool,
@@ -94,7 +95,7 @@ impl Segment<'_> {
         }
     }
 
-    /// Replays the whole writes that begin before `limit`, and returns the last of them.
+    /// Replays the intact writes that begin before `limit`, and returns the range of the last one.
     fn replay(&self, limit: u64, recovered: &mut Recovered) -> Result<Range<usize>, Damage> {
         let mut write = 0..0;
         let mut highest = None;

@@ -1,4 +1,4 @@
-//! Generated logs, with a power cut in every write and rot in every sector.
+//! Tests recovery on generated logs, with a power cut in every write and corruption in every sector.
 
 use proptest::collection::vec;
 use proptest::prelude::*;
@@ -9,12 +9,12 @@ use crate::testing::cases;
 
 #[derive(Clone, Debug)]
 enum Step {
-    /// After a purge, up to `released` segments are deleted.
+    /// Writes the changes. If they purge entries, up to `released` segments are then deleted.
     Write {
         changes: Vec<Change>,
         released: usize,
     },
-    /// A start cuts this write off and begins a segment. The write's sectors all reach the disk later.
+    /// A restart cuts this write off and begins a new segment. All of the write's sectors reach the disk later.
     Revive(Vec<Change>),
     Restart,
 }
@@ -40,7 +40,7 @@ fn steps() -> impl Strategy<Value = Vec<Step>> {
     vec(step, 0..25)
 }
 
-/// Calls `on_write` with the folder before and after each write.
+/// Runs the steps, and calls `on_write` with the folder before and after each write.
 fn generate(steps: Vec<Step>, mut on_write: impl FnMut(&Folder, &Folder)) -> Folder {
     let mut folder = Folder::new();
     for step in steps {
@@ -74,7 +74,7 @@ fn assert_recovers(found: &Folder, expected: &Folder, torn: bool) {
     assert_eq!(recovered.log.align_with(expected.contents.purged), Ok(Vec::new()));
 }
 
-/// The last write counts if all of it reached the disk, and otherwise leaves no trace in the log.
+/// Asserts that the last write counts if all of it reached the disk, and otherwise leaves no trace in the log.
 fn assert_all_or_nothing(before: &Folder, after: &Folder, tear: impl FnOnce(&mut Vec<u8>)) {
     let (write, mut found) = (after.last_write(), after.clone());
     found.edit(write.segment, tear);

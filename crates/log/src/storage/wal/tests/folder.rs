@@ -1,4 +1,4 @@
-//! Segments in memory, written by the rules that the engine follows, beside a plain list of what they hold.
+//! A model of the WAL: segments in memory, written by the engine's rules, beside a plain list of what they hold.
 
 use std::collections::BTreeMap;
 use std::ops::Range;
@@ -23,7 +23,7 @@ pub enum Change {
     },
     /// A new leader replaces up to this many entries.
     Truncate(usize),
-    /// This many entries go. More than there are stands for a snapshot from the leader.
+    /// Purges this many entries. A count beyond the log's length stands for a snapshot from the leader.
     Purge(u64),
 }
 
@@ -55,7 +55,7 @@ impl Contents {
 pub struct Written {
     pub segment: u64,
     pub range: Range<usize>,
-    /// Without the padding.
+    /// The length of the write without its padding.
     pub used_bytes: usize,
 }
 
@@ -63,7 +63,7 @@ pub struct Written {
 pub struct Folder {
     pub files: BTreeMap<u64, Bytes>,
     pub contents: Contents,
-    /// Those that count, in the files that remain.
+    /// The writes that recovery should find, in the files that remain.
     pub writes: Vec<Written>,
     pub highest: BTreeMap<u64, Option<LogIndex>>,
     term: u64,
@@ -100,7 +100,7 @@ impl Folder {
         self.write_at(number, 0, &Write::new([Record::Start(start)]));
     }
 
-    /// Returns the folder as it was just before the write, with a new segment if it needed one.
+    /// Writes the changes. Returns the folder as it was just before, with a new segment if the write needed one.
     pub fn write(&mut self, changes: &[Change]) -> Self {
         let mut after = self.clone();
         let mut highest = None;

@@ -1,4 +1,4 @@
-//! The rows of the recovery table in order, and then writes that are sound but wrong.
+//! Tests each row of the table in `recovery.rs` in order, and then writes with valid checksums but invalid contents.
 
 use prost::Message;
 
@@ -9,7 +9,7 @@ use crate::proto::raft::{Entry, LogId, Membership, SegmentStart};
 use crate::storage::damage::{Damage, Problem};
 use crate::storage::wal::{Tail, Write, recover, segment_number, segment_path};
 
-/// Each segment has its start, then one entry at offset 512 and one from 1024 to 2048.
+/// A folder of `count` segments. Each has its start record, one entry at offset 512, and one from 1024 to 2048.
 fn segments(count: u64) -> Folder {
     let mut folder = Folder::new();
     for number in 1..=count {
@@ -50,7 +50,7 @@ fn a_broken_last_write_is_cut_off() {
 fn a_broken_write_before_a_sound_header_is_damage() {
     let folder = flipped(segments(2), 2, 530);
     assert_damage(&folder, 2, 512, Problem::Checksum);
-    // The header is proof enough, even if its own write is torn.
+    // A later header proves the damage, even if that header's own write is torn.
     assert_damage(&flipped(folder, 2, 1600), 2, 512, Problem::Checksum);
 }
 
@@ -127,8 +127,8 @@ fn records_that_make_no_log_are_damage() {
     }
 }
 
-/// Recovery checked that indexes follow each other, but not that terms never fall, which raft takes for granted when
-/// it searches the log. A peer's entries were held to both.
+/// openraft assumes that terms never decrease when it searches the log.
+/// So recovery must check that, as is done for a peer's entries.
 #[test]
 fn a_term_that_falls_is_damage() {
     assert_damage(&followed_by([entry(5, 2, None), entry(4, 3, None)]), 1, 2048, Problem::Inconsistent);
@@ -138,8 +138,7 @@ fn a_term_that_falls_is_damage() {
     assert_eq!(log.align_with(Some(purged)), Err(Problem::Inconsistent));
 }
 
-/// The fuzzer wrote a sound segment with the highest number there is. Recovery took it, and numbering the next one
-/// overflowed. Every other counter on the disk already had a bound.
+/// An intact segment with the highest possible number must be refused, since the next segment's number would overflow.
 #[test]
 fn a_segment_number_that_cannot_be_counted_on_from_is_damage() {
     let mut folder = Folder::default();
