@@ -37,7 +37,7 @@ deb:
     cargo build --release --bin quorate
     scripts/deb "${CARGO_TARGET_DIR:-target}/release/quorate"
 
-# Install from git and from the packaged crate, and embed from a crate outside the workspace
+# Install from git and from the packaged crates, and embed from a crate outside the workspace
 packages *args:
     scripts/check-packages {{args}}
 
