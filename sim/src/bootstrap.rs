@@ -4,6 +4,7 @@ use std::cell::RefCell;
 use std::time::Duration;
 
 use futures_util::future::join_all;
+use quorate_log::MemberId;
 use quorate_log::bootstrap::Members;
 use quorate_log::bootstrap::founder_list::{Founder, FounderList};
 use quorate_log::bootstrap::search::LookupError;
@@ -51,7 +52,7 @@ impl BootstrapService for FlakyService<'_> {
 }
 
 async fn run_candidate(mut service: FlakyService<'_>, number: u64) -> Result<Members, String> {
-    let own = Founder::new(number, &format!("m{number}"), &[format!("http://m{number}:2380")]);
+    let own = Founder::new(MemberId(number), &format!("m{number}"), &[format!("http://m{number}:2380")]);
     let own = own.expect("the name is plain");
     while elapsed() < FAULTS_END {
         if let Some(outcome) =

@@ -54,7 +54,7 @@ impl Bootstrapper {
 fn registration(token: &str, name: &str, peer_urls: &[String]) -> Result<Founder, String> {
     let alone = InitialCluster::new(token, peer_urls.iter().map(|url| (name.to_owned(), url.clone())));
     let member = alone.ok().and_then(|alone| alone.member(name)).ok_or("this member has no peer URL")?;
-    Founder::new(member.id, name, &member.peer_urls).map_err(|refusal| refusal.to_string())
+    Founder::new(member.id(), name, &member.peer_urls).map_err(|refusal| refusal.to_string())
 }
 
 /// Each try has a resolver of its own, which remembers no failure.

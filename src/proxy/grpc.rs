@@ -1,5 +1,6 @@
 //! Hands gRPC calls to the proxy, with their messages still encoded.
 
+use crate::grpc::status_of;
 use std::sync::Arc;
 
 use bytes::Bytes;
@@ -122,7 +123,7 @@ fn unsent(body: Body, reservation: impl Fn() -> Reservation + Send + 'static) ->
             match reservation.grow_to(data.len()) {
                 Ok(()) => Frame::data(reservation.around(data)),
                 Err(_) => Frame::trailers(
-                    crate::grpc::status_of(ApiError::ResponseDropped).into_http::<()>().into_parts().0.headers,
+                    status_of(ApiError::ResponseDropped).into_http::<()>().into_parts().0.headers,
                 ),
             }
         }

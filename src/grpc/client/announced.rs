@@ -1,5 +1,6 @@
 //! Counts the responses that are read whole from another call.
 
+use crate::grpc::status_of;
 use futures_util::StreamExt;
 use http_body::Frame;
 use http_body_util::{BodyStream, StreamBody};
@@ -18,7 +19,7 @@ pub(crate) fn counted(body: Body, mut reservation: Reservation) -> Body {
             reservation
                 .grow_to(gauge.longest_announced)
                 .or(Err(ApiError::ResponseDropped))
-                .map_err(crate::grpc::status_of)?;
+                .map_err(status_of)?;
         }
         frame
     })))

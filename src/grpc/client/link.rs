@@ -1,5 +1,6 @@
 //! A client's calls, over gRPC.
 
+use crate::grpc::status_of;
 use std::collections::BTreeMap;
 use std::error::Error;
 use std::sync::Arc;
@@ -68,7 +69,7 @@ async fn open(
     }
     if let Some(token) = head.token {
         let token = MetadataValue::try_from(&*token);
-        let mut token = token.map_err(|_| crate::grpc::status_of(quorate_state::error::ApiError::InvalidToken))?;
+        let mut token = token.map_err(|_| status_of(quorate_state::error::ApiError::InvalidToken))?;
         token.set_sensitive(true);
         request.metadata_mut().insert("token", token);
     }

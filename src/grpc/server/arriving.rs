@@ -1,5 +1,6 @@
 //! Follows a stream's requests as they arrive.
 
+use crate::grpc::status_of;
 use futures_util::StreamExt;
 use http_body::Frame;
 use http_body_util::{BodyStream, StreamBody};
@@ -15,7 +16,7 @@ pub(crate) fn counted(body: Body, mut reservation: Reservation) -> Body {
         let before = gauge.longest.max(UNCOUNTED_BYTES);
         frame.as_ref().ok().and_then(Frame::data_ref).inspect(|data| gauge.pass(data));
         if gauge.longest > before {
-            reservation.grow_to(gauge.longest).map_err(crate::grpc::status_of).and(frame)
+            reservation.grow_to(gauge.longest).map_err(status_of).and(frame)
         } else {
             frame
         }

@@ -1,5 +1,6 @@
 //! One call by way of tonic, for methods that stream and for those that are not the member's own.
 
+use crate::grpc::status_of;
 use std::sync::Arc;
 
 use futures_util::stream::BoxStream;
@@ -63,7 +64,7 @@ impl Call {
     {
         let handler = once(|input| async move {
             Ok::<_, Status>(tonic::Response::new(
-                serve(single(input).await?).await.map_err(crate::grpc::status_of)?.map_err(crate::grpc::status_of),
+                serve(single(input).await?).await.map_err(status_of)?.map_err(status_of),
             ))
         });
         self.grpc().streaming(tower::service_fn(handler), self.request).await
@@ -79,7 +80,7 @@ impl Call {
         let handler = once(|input: Streaming<In>| async move {
             let (requests, guard) = ending_on_bad_request(input);
             let responses =
-                Box::pin(serve(requests).await.map_err(crate::grpc::status_of)?.map_err(crate::grpc::status_of));
+                Box::pin(serve(requests).await.map_err(status_of)?.map_err(status_of));
             Ok::<_, Status>(tonic::Response::new(guard.around(responses)))
         });
         self.grpc().streaming(tower::service_fn(handler), self.request).await
@@ -97,7 +98,7 @@ impl Call {
         let handler = once(|input: Streaming<In>| async move {
             let (requests, guard) = ending_on_bad_request(input);
             *slot = Some(watch::body(
-                guard.around(serve(requests).await.map_err(crate::grpc::status_of)?.map_err(crate::grpc::status_of)),
+                guard.around(serve(requests).await.map_err(status_of)?.map_err(status_of)),
             ));
             Ok::<_, Status>(tonic::Response::new(futures_util::stream::empty::<Result<(), Status>>()))
         });

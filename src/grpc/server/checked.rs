@@ -1,5 +1,6 @@
 //! Refuses a streamed request that would take too much memory once decoded.
 
+use crate::grpc::status_of;
 use bytes::Buf;
 use prost_reflect::MessageDescriptor;
 use quorate_rt::reservation::UNCOUNTED_BYTES;
@@ -50,7 +51,7 @@ impl<D: Decoder<Error = Status>> Decoder for Checked<D> {
         if buffer.remaining() > UNCOUNTED_BYTES
             && let Some(kind) = self.kind()
         {
-            items::check(&kind, buffer.chunk(), usize::MAX).map_err(crate::grpc::status_of)?;
+            items::check(&kind, buffer.chunk(), usize::MAX).map_err(status_of)?;
         }
         self.inner.decode(buffer)
     }

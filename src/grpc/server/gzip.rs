@@ -1,6 +1,7 @@
 //! Calls whose messages are compressed. They are inflated before anything else reads them, so every other check sees
 //! their true size.
 
+use crate::grpc::status_of;
 use std::io::{Read, Write};
 use std::sync::Arc;
 
@@ -69,7 +70,7 @@ impl Gzip {
             }
             message.extend_from_slice(&unread.split_to(wanted.min(unread.len())));
             if message.len() > UNCOUNTED_BYTES {
-                reservation.grow_to(message.capacity()).map_err(crate::grpc::status_of)?;
+                reservation.grow_to(message.capacity()).map_err(status_of)?;
             }
         }
     }

@@ -14,6 +14,7 @@ pub(crate) mod options;
 pub(crate) mod unary;
 pub(crate) mod watch;
 
+use crate::grpc::status_of;
 use std::sync::Arc;
 
 use bytes::Bytes;
@@ -78,7 +79,7 @@ macro_rules! handler {
             let (caller, body) = (caller_of(&request, node.connection()), request.into_body());
             Box::pin(async move {
                 let outcome = match unary::read(&node, body, &call).await {
-                    Ok((input, _reservation)) => node.$service.$function(&caller, input).await$(.map($answer))?.map_err(crate::grpc::status_of),
+                    Ok((input, _reservation)) => node.$service.$function(&caller, input).await$(.map($answer))?.map_err(status_of),
                     Err(status) => Err(status),
                 };
                 unary::respond(&node, outcome, call)

@@ -1,5 +1,6 @@
 //! Calls with one request and one response. They are nearly all calls, and take a shorter way than tonic's.
 
+use crate::grpc::status_of;
 use std::pin::Pin;
 use std::task::{Context, Poll};
 
@@ -49,7 +50,7 @@ pub(crate) async fn read<In: Name + Default>(
             reservation
                 .get_or_insert_with(|| node.reservation(Direction::Arriving))
                 .grow_to(first.len() + joined.capacity())
-                .map_err(crate::grpc::status_of)?;
+                .map_err(status_of)?;
         }
         check_prefix(if joined.is_empty() { &first } else { &joined }, message_bytes_max(node))?;
     }
@@ -60,12 +61,12 @@ pub(crate) async fn read<In: Name + Default>(
     message.advance(PREFIX_BYTES);
     if message.len() > UNCOUNTED_BYTES {
         let items = items::check(&schema::descriptor(&In::full_name()), &message, node.config().txn_operations_max)
-            .map_err(crate::grpc::status_of)?;
+            .map_err(status_of)?;
         if items * ITEM_BYTES > UNCOUNTED_BYTES {
             reservation
                 .get_or_insert_with(|| node.reservation(Direction::Arriving))
                 .grow_to(message.len() + items * ITEM_BYTES)
-                .map_err(crate::grpc::status_of)?;
+                .map_err(status_of)?;
         }
     }
     In::decode(message)
@@ -85,7 +86,7 @@ fn check_prefix(received: &[u8], message_bytes_max: usize) -> Result<Option<usiz
 }
 
 pub(crate) fn respond(node: &Node<Tokio>, outcome: Result<impl Answer, Status>, mut call: OpenCall) -> Response {
-    match outcome.and_then(|answer| Ok(answer.into_body(node, &call).map_err(crate::grpc::status_of)?)) {
+    match outcome.and_then(|answer| answer.into_body(node, &call).map_err(status_of)) {
         Ok(body) => {
             call.end(Code::Ok);
             let mut response = Response::new(body);
@@ -124,7 +125,7 @@ impl Answer for RangeAnswer {
         let data =
             prefix.chain(pieces.map_ok(|piece| piece.encode_to_vec())).map_ok(|bytes| Frame::data(Bytes::from(bytes)));
         // A failure in the middle of a message can only reset the stream.
-        let frames = data.map_err(crate::grpc::status_of).chain(stream::iter([Ok(Frame::trailers(success()))]));
+        let frames = data.map_err(status_of).chain(stream::iter([Ok(Frame::trailers(success()))]));
         Ok(Body::new(StreamBody::new(frames)))
     }
 }

@@ -1,5 +1,6 @@
 //! Turns JSON into gRPC messages and back, guided by the schema at run time.
 
+use crate::grpc::status_of;
 use bytes::Bytes;
 use prost_reflect::{DeserializeOptions, DynamicMessage, MessageDescriptor, SerializeOptions};
 use quorate_host::grpc::framing::framed;
@@ -34,8 +35,8 @@ pub async fn parse(node: &Node<Tokio>, kind: MessageDescriptor, json: Bytes) -> 
         let list_max = if items::is_txn(&kind) { node.config().txn_operations_max } else { usize::MAX };
         let values = count_values(&json, values_max, list_max)
             .ok_or_else(|| items::too_many(&kind))
-            .map_err(crate::grpc::status_of)?;
-        reservation.grow_to(values * VALUE_BYTES).map_err(crate::grpc::status_of)?;
+            .map_err(status_of)?;
+        reservation.grow_to(values * VALUE_BYTES).map_err(status_of)?;
     }
     convert(json, 0, move |json| {
         let _reservation = reservation;

@@ -5,6 +5,7 @@ mod json;
 mod objects;
 mod routes;
 
+use crate::grpc::status_of;
 use std::collections::HashMap;
 use std::convert::Infallible;
 use std::sync::LazyLock;
@@ -117,11 +118,8 @@ impl Target {
                 .map(|reservation| reservation.around(bytes))
                 .or(Err(ApiError::ResponseDropped)),
         };
-        Ok(counted(
-            json::render(&node, self.response.clone(), counted(response).map_err(crate::grpc::status_of)?, envelope)
-                .await?,
-        )
-        .map_err(crate::grpc::status_of)?)
+        let response = counted(response).map_err(status_of)?;
+ counted(json::render(&node, self.response.clone(), response, envelope).await?).map_err(status_of)
     }
 
     async fn call(&'static self, node: Node<Tokio>, request: Request) -> Result<Streaming<Bytes>, Status> {

@@ -1,5 +1,6 @@
 //! Cuts a request body into JSON objects as it arrives, wherever its chunks happen to end.
 
+use crate::grpc::status_of;
 use bytes::{Buf, Bytes, BytesMut};
 use http_body_util::BodyExt;
 use quorate_host::listener::{RequestBody, RequestStalled};
@@ -101,7 +102,7 @@ impl Objects {
             if end.is_some() {
                 return Ok(Some(reservation.around(object)));
             }
-            reservation.grow_to(object.capacity()).map_err(crate::grpc::status_of)?;
+            reservation.grow_to(object.capacity()).map_err(status_of)?;
         }
         Err(invalid("the body ends in the middle of a JSON object"))
     }
