@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use quorate_host::listener::{Budget, Port};
 use quorate_host::runtime::Tokio;
-use quorate_host::tls::{Connecting, Connector};
+use quorate_host::tls::{ClientTlsSettings, Connector};
 use quorate_log::url::Url;
 use quorate_remote::gateway::Gateway;
 use quorate_rt::task::unless;
@@ -17,7 +17,7 @@ pub struct GatewayConfig {
     pub url: Url,
     pub endpoints: Endpoints,
     /// The TLS settings for the endpoints whose certificates are checked.
-    pub tls: Connecting,
+    pub tls: ClientTlsSettings,
 }
 
 /// Serves until `stop` resolves, whether or not the cluster can be reached.

@@ -54,9 +54,13 @@ fn any_request(input: &mut Input) -> Kind {
     let vote = input.maybe(|input| Vote { term: input.number(), member: input.below(5) as u64, won: input.flag() });
     let last = input.maybe(Input::log_id);
     match input.below(4) {
-        0 => {
-            Kind::RequestVote(RequestVote { vote, last, pre_vote: input.flag(), is_transfer: input.flag(), leader_gone: input.flag() })
-        }
+        0 => Kind::RequestVote(RequestVote {
+            vote,
+            last,
+            pre_vote: input.flag(),
+            is_transfer: input.flag(),
+            leader_gone: input.flag(),
+        }),
         1 => Kind::TransferLeader(TransferLeader { leader: vote, successor: input.number(), last }),
         2 => Kind::SnapshotChunk(SnapshotChunk { transfer: 0, offset: input.number(), data: input.bytes(9), vote }),
         _ => {

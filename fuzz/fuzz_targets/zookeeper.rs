@@ -11,7 +11,7 @@ use quorate_state::proto::znode::{Command, Connect};
 use quorate_state::zookeeper::Znodes;
 use quorate_state::zookeeper::clients::{Clients, Input, ReceivedRequest, id_of};
 use quorate_state::zookeeper::image::Loader;
-use quorate_state::zookeeper::wire::{Event, Hello, Reply, Request, ConnectResponse, take_frame};
+use quorate_state::zookeeper::wire::{ConnectResponse, Event, Hello, Reply, Request, take_frame};
 
 libfuzzer_sys::fuzz_target!(|bytes: &[u8]| {
     let (mut znodes, mut clients) = (Znodes::default(), Clients::default());

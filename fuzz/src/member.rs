@@ -22,9 +22,7 @@ pub const MEMBER: MemberId = 1;
 pub const PEERS: [MemberId; 2] = [2, 3];
 
 pub fn founders() -> Membership {
-    Membership {
-        members: [MEMBER, PEERS[0], PEERS[1]].map(|id| MemberInfo { id, ..MemberInfo::default() }).into(),
-    }
+    Membership { members: [MEMBER, PEERS[0], PEERS[1]].map(|id| MemberInfo { id, ..MemberInfo::default() }).into() }
 }
 
 pub fn with_member(play: impl AsyncFnOnce(Node<Paused>)) {
@@ -33,11 +31,8 @@ pub fn with_member(play: impl AsyncFnOnce(Node<Paused>)) {
         ORIGIN.set(Instant::now());
         DRAWN.set(0);
         FOLDER_ID.set(0);
-        let founding = Founding {
-            cluster_id: CLUSTER_ID,
-            member: founders().members.remove(0),
-            membership: founders(),
-        };
+        let founding =
+            Founding { cluster_id: CLUSTER_ID, member: founders().members.remove(0), membership: founders() };
         let config = Config {
             name: "fuzzed".into(),
             datacenter: "dc1".into(),

@@ -50,8 +50,8 @@ pub fn load(method: &str, public: Option<&Path>, private: Option<&Path>, ttl: Du
         _ => Family::Rsa,
     };
     let unfit = |option| format!("{option} holds no key for {method} in PEM form, without a passphrase");
-    let pair = private.map(|pem| key_pair(family, without_mark(&pem)).ok_or_else(|| unfit("priv-key"))).transpose()?;
-    let given = public.map(|pem| public_key(family, without_mark(&pem)).ok_or_else(|| unfit("pub-key"))).transpose()?;
+    let pair = private.map(|pem| key_pair(family, without_bom(&pem)).ok_or_else(|| unfit("priv-key"))).transpose()?;
+    let given = public.map(|pem| public_key(family, without_bom(&pem)).ok_or_else(|| unfit("pub-key"))).transpose()?;
     let (signing, derived) = pair.unzip();
     let (signs, verifying) = (signing.is_some(), given.or(derived).ok_or("jwt needs a priv-key or a pub-key")?);
     let jwt = Jwt::new(algorithm, signing, verifying, ttl);
@@ -74,7 +74,7 @@ fn read(option: &str, path: Option<&Path>) -> Result<Option<Vec<u8>>, String> {
     }
 }
 
-fn without_mark(pem: &[u8]) -> &[u8] {
+fn without_bom(pem: &[u8]) -> &[u8] {
     pem.strip_prefix("\u{feff}".as_bytes()).unwrap_or(pem)
 }
 

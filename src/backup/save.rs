@@ -11,10 +11,10 @@ use quorate_engine::check_may_start;
 use quorate_engine::fault::Fault;
 use quorate_host::disk::staging::StagedFile;
 use quorate_node::backup::{Backup, check_source};
-use quorate_remote::backup::Pieces;
+use quorate_remote::backup::BackupStream;
 use quorate_remote::link::Failure;
 use quorate_state::backup::inspection::inspect;
-use quorate_state::backup::seal::SealCheck;
+use quorate_state::backup::seal::DigestCheck;
 
 use super::folder_files::FolderFiles;
 use super::restore::{BackupError, Progress};
@@ -89,7 +89,7 @@ pub async fn save(
 
 /// Writes a server's backup to `file`. The outer error is local. The inner one is the server's, so another may succeed.
 async fn receive(
-    begun: Result<Pieces, Failure>,
+    begun: Result<BackupStream, Failure>,
     mut file: StagedFile,
     progress: &mut impl Progress,
 ) -> std::io::Result<Result<(), Failure>> {
@@ -97,7 +97,7 @@ async fn receive(
         Ok(pieces) => pieces.stream,
         Err(failure) => return Ok(Err(failure)),
     };
-    let (mut check, mut done) = (SealCheck::default(), 0);
+    let (mut check, mut done) = (DigestCheck::default(), 0);
     loop {
         let piece = match from_server(SILENCE_MAX, pieces.try_next()).await {
             Ok(Some(piece)) => piece,

@@ -23,7 +23,7 @@ use tokio::task::JoinSet;
 use tonic::Status;
 
 pub use self::connection::BenchConnection;
-pub use self::tally::Figures;
+pub use self::tally::BenchResults;
 use self::tally::Tally;
 
 pub const LIST_KEYS: u64 = 500;
@@ -74,7 +74,7 @@ struct Run {
 }
 
 impl Load {
-    pub async fn run(self: &Arc<Self>, workload: Workload) -> Result<Figures, Status> {
+    pub async fn run(self: &Arc<Self>, workload: Workload) -> Result<BenchResults, Status> {
         match workload {
             Workload::Watch => watchers::run(self).await,
             Workload::Fill => self.clients(workload, self.in_flight, self.start(None)).await,
@@ -122,7 +122,7 @@ impl Load {
         Arc::new(Run { load: self.clone(), tally, noise, next_key: AtomicU64::new(0) })
     }
 
-    async fn clients(&self, workload: Workload, count: u64, run: Arc<Run>) -> Result<Figures, Status> {
+    async fn clients(&self, workload: Workload, count: u64, run: Arc<Run>) -> Result<BenchResults, Status> {
         let mut clients = JoinSet::new();
         for (client, connection) in (0..count).zip(self.connections.iter().cycle().cloned()) {
             let run = run.clone();

@@ -12,12 +12,12 @@ const LATENCY_MICROS_MAX: u64 = 3_600_000_000;
 pub struct Tally {
     from: Instant,
     until: Option<Instant>,
-    figures: Mutex<Figures>,
+    figures: Mutex<BenchResults>,
 }
 
 /// The results of a benchmark run.
 #[derive(Clone)]
-pub struct Figures {
+pub struct BenchResults {
     pub took: Duration,
     pub latencies_micros: Histogram<u64>,
     /// The longest time in which no operation succeeded.
@@ -33,7 +33,7 @@ impl Tally {
         let from = Instant::now() + warm_up;
         let latencies_micros = Histogram::new_with_max(LATENCY_MICROS_MAX, 3).expect("the bounds are sound");
         let (took, longest_gap, failures, first_failure) = Default::default();
-        let figures = Figures { took, latencies_micros, longest_gap, failures, first_failure, last_success: from };
+        let figures = BenchResults { took, latencies_micros, longest_gap, failures, first_failure, last_success: from };
         Self { from, until: length.map(|length| from + length), figures: Mutex::new(figures) }
     }
 
@@ -61,9 +61,9 @@ impl Tally {
         }
     }
 
-    pub fn figures(&self) -> Figures {
+    pub fn figures(&self) -> BenchResults {
         let (end, figures) = (self.until.unwrap_or_else(Instant::now), self.figures.lock().clone());
         let longest_gap = figures.longest_gap.max(end.saturating_duration_since(figures.last_success));
-        Figures { took: end.saturating_duration_since(self.from), longest_gap, ..figures }
+        BenchResults { took: end.saturating_duration_since(self.from), longest_gap, ..figures }
     }
 }

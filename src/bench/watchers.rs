@@ -16,7 +16,7 @@ use tokio::task::JoinSet;
 use tonic::Status;
 
 use super::connection::{BenchConnection, Responses};
-use super::{Figures, Load};
+use super::{BenchResults, Load};
 
 /// An open Watch call. Its watches last until it is dropped.
 pub struct WatchStream {
@@ -65,7 +65,7 @@ impl Load {
     }
 }
 
-pub(super) async fn run(load: &Arc<Load>) -> Result<Figures, Status> {
+pub(super) async fn run(load: &Arc<Load>) -> Result<BenchResults, Status> {
     let streams = load.open_watchers(load.watchers, |_| (load.prefix.clone().into(), load.end())).await?;
     // When the put under way was sent, and how many watchers have yet to see it.
     let (round, seen_by_all) = (Arc::new(Mutex::new((Instant::now(), 0u64))), Arc::new(Notify::new()));

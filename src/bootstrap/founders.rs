@@ -9,7 +9,7 @@ use quorate_log::bootstrap::founder_list::Founder;
 use quorate_log::bootstrap::srv::{Peer, Service};
 use quorate_log::membership::InitialCluster;
 use quorate_log::storage::{member_record, snapshot, wal};
-use quorate_log::url::{Place, Url};
+use quorate_log::url::{Location, Url};
 use quorate_remote::bootstrap::{find_founders, retry};
 
 use super::{Dns, LookupError, V2Service, V3Service};
@@ -73,7 +73,7 @@ async fn look_up(
         listed.extend(dns.peers(&service.record_name(tls), tls).await?);
     }
     for url in urls.iter().filter_map(|url| url.parse::<Url>().ok()) {
-        if let Place::Tcp { port, .. } = url.place {
+        if let Location::Tcp { port, .. } = url.place {
             advertised.push(dns.peer(url.host_name(), port, url.tls).await);
         }
     }

@@ -3,7 +3,7 @@
 use prost::Message;
 use quorate_host::runtime::Tokio;
 use quorate_log::bootstrap::founder_list::{Founder, FounderList};
-use quorate_remote::{Client, Error, Repeat};
+use quorate_remote::{Client, Error, RetryPolicy};
 use quorate_state::keys::requests::{created_at, one_key, with_prefix, write};
 use quorate_state::methods::{Method, RANGE, TXN};
 use quorate_state::proto::etcd::TxnRequest;
@@ -29,7 +29,7 @@ impl V3Service {
         method: Method<In, Out>,
         request: In,
     ) -> Result<Out, LookupError> {
-        let outcome = self.client.call(Repeat::ForOneRound, self.client.settings().timeout, method, request).await;
+        let outcome = self.client.call(RetryPolicy::ForOneRound, self.client.settings().timeout, method, request).await;
         outcome.map_err(|error| {
             let Error::Refused { code, .. } = error else { return LookupError::Temporary(error.to_string()) };
             match Code::from(code) {

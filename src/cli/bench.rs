@@ -5,7 +5,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use clap::{Args, value_parser};
-use quorate::bench::{Figures, LIST_KEYS, Load, Workload};
+use quorate::bench::{BenchResults, LIST_KEYS, Load, Workload};
 use quorate::flags::{Failure, duration};
 use quorate_host::grpc::describe;
 use quorate_rt::task::unless;
@@ -69,16 +69,16 @@ impl Bench {
         } else if matches!(self.workload, Workload::List | Workload::Page) && self.keys < LIST_KEYS {
             return Err(format!("this workload needs --keys of at least {LIST_KEYS}").into());
         } else if self.threads == 1 {
-            return self.load_and_tidy().await;
+            return self.run_and_clean_up().await;
         }
         let threads =
             tokio::runtime::Builder::new_multi_thread().worker_threads(self.threads.into()).enable_all().build()?;
-        let outcome = threads.spawn(self.load_and_tidy()).await;
+        let outcome = threads.spawn(self.run_and_clean_up()).await;
         threads.shutdown_background();
         outcome?
     }
 
-    async fn load_and_tidy(self) -> Result<(), Failure> {
+    async fn run_and_clean_up(self) -> Result<(), Failure> {
         let usual_in_flight = match self.workload {
             Workload::List | Workload::Page => 16,
             Workload::Steady => 1,
@@ -108,7 +108,7 @@ impl Bench {
         Ok(tidied.map_err(|status| format!("cannot delete the keys: {}", describe(&status)))?)
     }
 
-    async fn measure(&self, load: &Arc<Load>, keys_present: u64) -> Result<Figures, tonic::Status> {
+    async fn measure(&self, load: &Arc<Load>, keys_present: u64) -> Result<BenchResults, tonic::Status> {
         if matches!(self.workload, Workload::Get | Workload::List | Workload::Page) && keys_present < self.keys {
             load.fill().await?;
         }
@@ -117,8 +117,8 @@ impl Bench {
         load.run(self.workload).await
     }
 
-    fn print(&self, figures: &Figures) -> Result<(), Failure> {
-        let Figures { took, latencies_micros, longest_gap, failures, .. } = figures;
+    fn print(&self, figures: &BenchResults) -> Result<(), Failure> {
+        let BenchResults { took, latencies_micros, longest_gap, failures, .. } = figures;
         let (operations, reason) = (latencies_micros.len(), figures.first_failure.as_ref().map(describe));
         if operations == 0 {
             return Err(format!("no operation succeeded: {}", reason.as_deref().unwrap_or("none ended in time")).into());

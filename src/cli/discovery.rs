@@ -20,16 +20,16 @@ use super::output::Output;
 use super::process;
 
 /// How long deregistering may take at exit. After that, the instance is left to expire by its TTL.
-pub const FAREWELL_TIMEOUT: Duration = Duration::from_secs(5);
+pub const DEREGISTER_TIMEOUT: Duration = Duration::from_secs(5);
 
 #[derive(Args)]
-struct Place {
+struct DatacenterFlags {
     /// [default: that of the member which answers]
     #[arg(long, value_name = "NAME", env = "QUORATE_DATACENTER", value_parser = datacenter)]
     datacenter: Option<String>,
 }
 
-impl Place {
+impl DatacenterFlags {
     async fn settle(&self, client: &Client) -> Result<String, Failure> {
         Ok(if let Some(given) = &self.datacenter { given.clone() } else { client.datacenter().await? })
     }
@@ -43,7 +43,7 @@ pub struct Register {
     #[arg(value_name = "HOST:PORT")]
     address: String,
     #[command(flatten)]
-    place: Place,
+    place: DatacenterFlags,
     /// Tells it from the others in its datacenter [default: its address]
     #[arg(long)]
     id: Option<String>,
@@ -104,7 +104,7 @@ impl Register {
         let Instance { service, address, datacenter, .. } = &instance;
         self.output.print(|| describe(&instance), [format!("registered {address} as {service} in {datacenter}")]).ok();
         unless(stop_signal, registration.0.follow_checks::<Tokio>(first, self.check_interval, health)).await;
-        let left = tokio::time::timeout(FAREWELL_TIMEOUT, registration.deregister()).await;
+        let left = tokio::time::timeout(DEREGISTER_TIMEOUT, registration.deregister()).await;
         let left = left.map_err(Failure::from).and_then(|outcome| Ok(outcome?));
         left.map_err(|error| {
             format!("cannot deregister, so the instance stays until its TTL has passed: {error}").into()
@@ -117,7 +117,7 @@ pub struct Resolve {
     /// The service. The members are the service `quorate`
     name: String,
     #[command(flatten)]
-    place: Place,
+    place: DatacenterFlags,
     /// The datacenters to use, in this order, if that one has no healthy instance
     #[arg(long, value_name = "NAMES", default_value = "", hide_default_value = true)]
     fallback: List<String>,

@@ -10,7 +10,7 @@ use quorate::flags::{Failure, List, duration};
 use quorate::gateway::{GatewayConfig, serve};
 use quorate_host::listener::raise_descriptor_limit;
 use quorate_host::net::resolve::resolve;
-use quorate_host::tls::{Connecting, Trust};
+use quorate_host::tls::{ClientTlsSettings, Trust};
 use quorate_log::bootstrap::srv::Peer;
 use quorate_log::url::Url;
 use quorate_state::gateway::{Endpoint, Endpoints};
@@ -87,7 +87,8 @@ impl Start {
         } else if let Some(own) = endpoints.iter().find(|endpoint| leads_to(&endpoint.url, &url)) {
             return Err(format!("the endpoint {} is this gateway's own --listen-addr", own.url.place).into());
         }
-        let tls = Connecting { trust: ca_file.map_or(Trust::Anyone, Trust::CaFile), ..Connecting::default() };
+        let tls =
+            ClientTlsSettings { trust: ca_file.map_or(Trust::Anyone, Trust::CaFile), ..ClientTlsSettings::default() };
         Ok(GatewayConfig { url, endpoints: Endpoints::new(endpoints, self.retry_delay), tls })
     }
 }

@@ -173,7 +173,7 @@ async fn serve(flags: ServerFlags, mut notes: Notes) -> Result<(), Failure> {
     let mut stop_signal = std::pin::pin!(process::stop_signal()?);
     if let Some(pending_bootstrap) = pending_bootstrap {
         match unless(&mut stop_signal, pending_bootstrap.settle(&mut config)).await {
-            Some(outcome) => outcome.map_err(|problem| format!("discovery: {problem}"))?,
+            Some(outcome) => outcome.map_err(|problem| format!("bootstrap: {problem}"))?,
             None => return Ok(()),
         }
     }
@@ -188,7 +188,7 @@ async fn serve(flags: ServerFlags, mut notes: Notes) -> Result<(), Failure> {
     systemd::notify("STOPPING=1");
     server.stop();
     // Limit the wait, since a hung disk could block the stop for ever. No acknowledged write depends on a clean stop.
-    let impatience = unless(tokio::time::sleep(stop_limit), process::stop_signal()?);
-    let stopped = unless(impatience, server.stopped()).await;
+    let stop_deadline = unless(tokio::time::sleep(stop_limit), process::stop_signal()?);
+    let stopped = unless(stop_deadline, server.stopped()).await;
     Ok(stopped.ok_or("gave up waiting for the member to stop, at a second signal or because its disk hangs")??)
 }

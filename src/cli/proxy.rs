@@ -10,7 +10,7 @@ use quorate::flags::{ConnectionFlags, Failure, List, Notes, ProtocolFlags, durat
 use quorate::proxy::{ProxyConfig, ProxyRegistration, serve};
 use quorate_host::listener::raise_descriptor_limit;
 use quorate_host::memory;
-use quorate_host::tls::{Accepting, ClientRules, Identity, SelfSigned};
+use quorate_host::tls::{ClientRules, Identity, SelfSigned, ServerTlsSettings};
 use quorate_log::url::{Endpoint, Url};
 use quorate_remote::proxy::Config;
 use quorate_state::proxy::registered_proxies::RegisteredProxy;
@@ -225,7 +225,7 @@ impl ClusterFlags {
         let endpoints = self.srv.endpoints(&self.endpoints, self.tls.has_own_trust(), self.insecure_discovery).await?;
         let mut builder = self.tls.apply(Client::builder(endpoints))?.timeout(ROUTING_TIMEOUT);
         if self.tls.has_identity() {
-            builder = builder.tls(|tls| tls.is_nameless = true);
+            builder = builder.tls(|tls| tls.forbids_common_name = true);
         }
         builder = builder.keepalive(self.dial_keepalive_time, self.dial_keepalive_timeout.max(Duration::from_secs(1)));
         Ok(match self.endpoints_auto_sync_interval {
@@ -236,7 +236,7 @@ impl ClusterFlags {
 }
 
 impl PortTlsFlags {
-    fn accepting(self, url: &Url, notes: &mut Notes) -> Result<Option<Accepting>, String> {
+    fn accepting(self, url: &Url, notes: &mut Notes) -> Result<Option<ServerTlsSettings>, String> {
         let protocols = self.protocols.with_suites(&self.listen_cipher_suites, notes)?;
         let identity = match key_pair("", self.cert_file, self.key_file)? {
             Some(pair) => {
@@ -263,6 +263,6 @@ impl PortTlsFlags {
             check_origin: false,
             name_is_user: false,
         });
-        Ok(Some(Accepting { identity, clients, protocols }))
+        Ok(Some(ServerTlsSettings { identity, clients, protocols }))
     }
 }

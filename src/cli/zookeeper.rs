@@ -10,7 +10,7 @@ use parking_lot::Mutex;
 use quorate::bench::zookeeper::Load;
 use quorate::client::Detector;
 use quorate::flags::{Failure, duration, key_pair};
-use quorate_host::tls::{Connecting, Trust};
+use quorate_host::tls::{ClientTlsSettings, Trust};
 use quorate_remote::zookeeper::Client;
 use quorate_remote::zookeeper::import::{Imported, Importer, Stage};
 
@@ -104,10 +104,10 @@ impl Zk {
 
 impl Source {
     fn client(self) -> Result<Client, Failure> {
-        let tls = Connecting {
+        let tls = ClientTlsSettings {
             identity: key_pair("source-", self.source_cert_file, self.source_key_file)?,
             trust: self.source_cacert.map_or(Trust::SystemCas, Trust::CaFile),
-            ..Connecting::default()
+            ..ClientTlsSettings::default()
         };
         let mut client = Detector::mesos(self.url).connecting(tls).session_timeout(SESSION_TIMEOUT).client()?;
         if self.source_auth.iter().any(|login| !login.contains(':')) {

@@ -3,7 +3,7 @@
 use std::path::PathBuf;
 use std::time::Duration;
 
-use quorate_host::tls::{Connecting, Connector, KeyPair, Trust};
+use quorate_host::tls::{ClientTlsSettings, Connector, KeyPair, Trust};
 use quorate_log::url::{Endpoint, Url};
 use quorate_remote::Settings;
 use quorate_state::proto::etcd::AuthenticateRequest;
@@ -23,7 +23,7 @@ const PING_TIMEOUT: Duration = Duration::from_secs(5);
 #[must_use]
 pub struct ClientBuilder {
     endpoints: Vec<String>,
-    tls: Option<Connecting>,
+    tls: Option<ClientTlsSettings>,
     dial_timeout: Option<Duration>,
     ping: (Duration, Duration),
     reading_bytes_max: Option<usize>,
@@ -37,7 +37,7 @@ impl ClientBuilder {
     }
 
     #[doc(hidden)]
-    pub fn tls(mut self, change: impl FnOnce(&mut Connecting)) -> Self {
+    pub fn tls(mut self, change: impl FnOnce(&mut ClientTlsSettings)) -> Self {
         change(self.tls.get_or_insert_default());
         self
     }
@@ -82,7 +82,7 @@ impl ClientBuilder {
     }
 
     #[doc(hidden)]
-    pub fn connecting(&self) -> Connecting {
+    pub fn connecting(&self) -> ClientTlsSettings {
         self.tls.clone().unwrap_or_default()
     }
 

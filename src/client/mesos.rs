@@ -4,7 +4,7 @@ use std::path::PathBuf;
 use std::time::Duration;
 
 use quorate_host::runtime::Tokio;
-use quorate_host::tls::{Connecting, Connector, KeyPair, Trust};
+use quorate_host::tls::{ClientTlsSettings, Connector, KeyPair, Trust};
 use quorate_remote::locks::detector;
 use quorate_remote::zookeeper;
 use quorate_remote::zookeeper::mesos;
@@ -16,7 +16,7 @@ use super::{Detector, Error};
 #[must_use]
 pub struct MesosBuilder {
     url: String,
-    tls: Connecting,
+    tls: ClientTlsSettings,
     timeout: Duration,
 }
 
@@ -24,7 +24,7 @@ impl Detector {
     /// Starts building a detector for the Mesos masters at `zk://[user:password@]host1,host2/path`, on ZooKeeper or on
     /// Quorate. A `zks://` URL uses TLS. Each [`Contender`](super::Contender) then has its `master`.
     pub fn mesos(url: impl Into<String>) -> MesosBuilder {
-        MesosBuilder { url: url.into(), tls: Connecting::default(), timeout: zookeeper::TIMEOUT_DEFAULT }
+        MesosBuilder { url: url.into(), tls: ClientTlsSettings::default(), timeout: zookeeper::TIMEOUT_DEFAULT }
     }
 }
 
@@ -47,7 +47,7 @@ impl MesosBuilder {
     }
 
     #[doc(hidden)]
-    pub fn connecting(self, tls: Connecting) -> Self {
+    pub fn connecting(self, tls: ClientTlsSettings) -> Self {
         Self { tls, ..self }
     }
 

@@ -5,7 +5,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use quorate_host::runtime::Tokio;
-use quorate_host::tls::{Connecting, Connector, KeyPair, Trust};
+use quorate_host::tls::{ClientTlsSettings, Connector, KeyPair, Trust};
 use quorate_remote::discovery::resolver;
 use quorate_remote::discovery::resolver::Policy;
 use quorate_state::discovery::resolver::target;
@@ -20,7 +20,7 @@ pub struct ResolverBuilder {
     client: Option<Client>,
     policy: Policy,
     scheme: String,
-    tls: Option<Connecting>,
+    tls: Option<ClientTlsSettings>,
 }
 
 impl ResolverBuilder {

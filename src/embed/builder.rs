@@ -3,7 +3,7 @@
 use std::path::PathBuf;
 
 use quorate_engine::config::{Bootstrap, Config};
-use quorate_host::tls::{Accepting, ClientRules, Connecting, Identity, KeyPair, Protocols, Trust};
+use quorate_host::tls::{ClientRules, ClientTlsSettings, Identity, KeyPair, Protocols, ServerTlsSettings, Trust};
 use quorate_log::membership::InitialCluster;
 use quorate_log::url::Url;
 
@@ -63,7 +63,7 @@ impl ReplicaBuilder {
     }
 
     /// Sets the PEM files for `https` URLs: this replica's certificate and key, and the CAs that sign all replicas'
-    /// certificates. Without TLS, whoever reaches the port can change the state.
+    /// certificates. Without TLS, replicas still authenticate each other, but their traffic can be read.
     pub fn tls(self, cert_file: impl Into<PathBuf>, key_file: impl Into<PathBuf>, ca_file: impl Into<PathBuf>) -> Self {
         Self { tls: Some((KeyPair { cert_file: cert_file.into(), key_file: key_file.into() }, ca_file.into())), ..self }
     }
@@ -90,10 +90,10 @@ impl ReplicaBuilder {
         let mut peers = PeerConfig::plain(vec![listen]);
         if let Some((pair, ca_file)) = self.tls {
             let (identity, trust) = (Some(pair.clone()), Trust::CaFile(ca_file.clone()));
-            peers.outgoing_tls = Connecting { identity, trust, ..Connecting::default() };
+            peers.outgoing_tls = ClientTlsSettings { identity, trust, ..ClientTlsSettings::default() };
             let clients = Some(ClientRules { ca_file, ..ClientRules::default() });
             peers.incoming_tls =
-                Some(Accepting { identity: Identity::Given(pair), clients, protocols: Protocols::default() });
+                Some(ServerTlsSettings { identity: Identity::Given(pair), clients, protocols: Protocols::default() });
         }
         let mut engine = Config::new(self.name, vec![own.to_string()], bootstrap);
         engine.force_new_cluster = self.force_new_cluster;

@@ -92,7 +92,7 @@ impl MemberBuilder {
             pending_bootstrap
                 .settle(&mut config)
                 .await
-                .map_err(|problem| Error::Stopped(format!("discovery: {problem}")))?;
+                .map_err(|problem| Error::Stopped(format!("bootstrap: {problem}")))?;
         }
         config.network.http.embedder_routes = self.routes;
         crate::member::start(config).map(Member).map_err(Error::stopped)

@@ -7,7 +7,7 @@ use std::time::Duration;
 
 use clap::Args;
 use quorate_engine::config::Bootstrap;
-use quorate_host::tls::{Connecting, Connector, KeyPair, Trust};
+use quorate_host::tls::{ClientTlsSettings, Connector, KeyPair, Trust};
 use quorate_log::bootstrap::srv::Service;
 use quorate_log::url::{Endpoint, Url};
 use tracing::info;
@@ -36,7 +36,7 @@ pub struct BootstrapFlags {
     /// Meet the other founders under this token at --discovery-endpoints
     #[arg(long, value_name = "TOKEN")]
     discovery_token: Option<String>,
-    /// The members of the Quorate or etcd cluster that serves as the registry
+    /// The members of the Quorate or etcd cluster that serves as the bootstrap service
     #[arg(long, value_name = "URLS")]
     discovery_endpoints: Option<List<Endpoint>>,
     /// Meet the other founders at this URL of a v2 discovery service
@@ -48,7 +48,7 @@ pub struct BootstrapFlags {
     /// How long an endpoint may take to accept a connection
     #[arg(long, value_name = "DURATION", default_value = "2s", value_parser = duration)]
     discovery_dial_timeout: Duration,
-    /// How long the registry may take to answer, before the next try
+    /// How long the bootstrap service may take to answer, before the next try
     #[arg(long, value_name = "DURATION", default_value = "5s", value_parser = duration)]
     discovery_request_timeout: Duration,
     #[command(flatten)]
@@ -57,16 +57,16 @@ pub struct BootstrapFlags {
 
 #[derive(Args)]
 pub struct ServiceSecurityFlags {
-    /// Whether the registry may be reached without TLS
+    /// Whether the bootstrap service may be reached without TLS
     #[arg(long, default_value = "true")]
     discovery_insecure_transport: bool,
-    /// Believe any certificate of the registry
+    /// Believe any certificate of the bootstrap service
     #[arg(long)]
     discovery_insecure_skip_tls_verify: bool,
-    /// The CAs that vouch for the registry [default: the system's]
+    /// The CAs that vouch for the bootstrap service [default: the system's]
     #[arg(long, value_name = "FILE")]
     discovery_cacert: Option<PathBuf>,
-    /// The certificate to show to the registry
+    /// The certificate to show to the bootstrap service
     #[arg(long, value_name = "FILE")]
     discovery_cert: Option<PathBuf>,
     /// Its private key
@@ -94,7 +94,7 @@ impl FromStr for DnsServer {
 
 /// A lookup of the founding members that has yet to run.
 pub struct PendingBootstrap {
-    discovery: Bootstrapper,
+    bootstrapper: Bootstrapper,
     joins: bool,
 }
 
@@ -105,20 +105,25 @@ impl PendingBootstrap {
         if !is_new(&config.data_dir, config.wal_dir.as_deref()) {
             engine.bootstrap = Bootstrap::Impossible("it was emptied while the member was starting".to_owned());
             return Ok(());
-        } else if self.joins && !matches!(self.discovery.source, Source::Dns { .. }) {
-            return Err("a registry lists only founders; join a cluster with --initial-cluster".to_owned());
+        } else if self.joins && !matches!(self.bootstrapper.source, Source::Dns { .. }) {
+            return Err("a bootstrap service lists only founders; join a cluster with --initial-cluster".to_owned());
         }
-        let mut members = self.discovery.members(&engine.name, &engine.peer_urls).await?;
+        let mut members = self.bootstrapper.members(&engine.name, &engine.peer_urls).await?;
         for (_, url) in &mut members {
             *url = url.parse::<Url>().map_err(|bad| format!("among the members found, {bad}"))?.to_string();
         }
         info!(
-            "discovery: the members are at {}",
+            "bootstrap: the members are at {}",
             members.iter().map(|(_, url)| &url[..]).collect::<Vec<_>>().join(", ")
         );
         engine.bootstrap = match self.joins {
             true => founders::join(members, &engine.name, &engine.peer_urls),
-            false => founders::found(founders::is_member(members, &self.discovery.token, &engine.name, None)?),
+            false => founders::found(founders::initial_cluster_with_member(
+                members,
+                &self.bootstrapper.token,
+                &engine.name,
+                None,
+            )?),
         };
         Ok(())
     }
@@ -135,7 +140,7 @@ impl ServerFlags {
         network: &NetworkConfig,
         notes: &mut Notes,
     ) -> Result<Option<PendingBootstrap>, String> {
-        let flags = &self.discovery;
+        let flags = &self.bootstrap;
         let listed = self.initial_cluster.as_deref().unwrap_or_default().trim();
         flags.check_combination(!["", DEFAULT_INITIAL_CLUSTER].contains(&listed), notes)?;
         let discovery = if let Some(domain) = &flags.discovery_srv {
@@ -148,7 +153,7 @@ impl ServerFlags {
             return Ok(None);
         };
         let joins = self.initial_cluster_state == ClusterState::Existing;
-        Ok(Some(PendingBootstrap { discovery, joins }))
+        Ok(Some(PendingBootstrap { bootstrapper, joins }))
     }
 }
 
@@ -236,7 +241,7 @@ impl ServiceSecurityFlags {
         ])
     }
 
-    fn connecting(&self) -> Result<Connecting, String> {
+    fn connecting(&self) -> Result<ClientTlsSettings, String> {
         let identity = match (self.discovery_cert.clone(), self.discovery_key.clone()) {
             (Some(cert_file), Some(key_file)) => Some(KeyPair { cert_file, key_file }),
             (None, None) => None,
@@ -248,7 +253,7 @@ impl ServiceSecurityFlags {
             (None, true) => Trust::Anyone,
             _ => return Err("--discovery-cacert would have no effect with --discovery-insecure-skip-tls-verify".into()),
         };
-        Ok(Connecting { identity, trust, ..Connecting::default() })
+        Ok(ClientTlsSettings { identity, trust, ..ClientTlsSettings::default() })
     }
 
     fn log_in(&self, builder: ClientBuilder) -> Result<ClientBuilder, &'static str> {

@@ -48,7 +48,7 @@ pub fn read(path: &Path, warnings: &mut Vec<String>) -> Result<Vec<Entry>, Strin
     };
     for (key, node) in top {
         let key = key.to_lowercase();
-        let is_like_a_section = SECTIONS.iter().any(|section| spelling::slips(&key, section).is_some());
+        let is_like_a_section = SECTIONS.iter().any(|section| spelling::typos(&key, section).is_some());
         match &**node {
             // Any other map with an anchor is there only to be merged somewhere else.
             Node::Map { entries, has_anchor } if is_like_a_section || !has_anchor => {

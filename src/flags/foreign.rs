@@ -3,7 +3,7 @@
 use super::values;
 
 /// A group of etcd's flags that Quorate ignores or refuses for the same reason.
-pub struct Foreign {
+pub struct UnsupportedFlags {
     /// The names of the flags that take a value, separated by spaces.
     flags: &'static str,
     /// The names of the flags that need no value, separated by spaces.
@@ -21,19 +21,19 @@ enum Verdict {
     Refused,
 }
 
-const fn no_meaning(flags: &'static str, switches: &'static str, reason: &'static str) -> Foreign {
-    Foreign { flags, switches, verdict: Verdict::NoMeaning, reason }
+const fn no_meaning(flags: &'static str, switches: &'static str, reason: &'static str) -> UnsupportedFlags {
+    UnsupportedFlags { flags, switches, verdict: Verdict::NoMeaning, reason }
 }
 
-const fn refused_if_on(switches: &'static str, reason: &'static str) -> Foreign {
-    Foreign { flags: "", switches, verdict: Verdict::RefusedUnless("false"), reason }
+const fn refused_if_on(switches: &'static str, reason: &'static str) -> UnsupportedFlags {
+    UnsupportedFlags { flags: "", switches, verdict: Verdict::RefusedUnless("false"), reason }
 }
 
 const NO_V2: &str = "there is no v2 API, which etcd itself dropped in 3.6";
 const NO_TRACES: &str = "Quorate exports no traces";
 const NO_ROTATION: &str = "Quorate does not rotate logs; use the journal, or logrotate with copytruncate";
 
-const FOREIGN: &[Foreign] = &[
+const FOREIGN: &[UnsupportedFlags] = &[
     no_meaning(
         "backend-bbolt-freelist-type backend-batch-interval backend-batch-limit bootstrap-defrag-threshold-megabytes",
         "memory-mlock txn-mode-write-with-shared-buffer stop-grpc-service-on-defrag",
@@ -60,7 +60,7 @@ const FOREIGN: &[Foreign] = &[
     no_meaning("", "unsafe-no-fsync", "writes are always synced"),
     no_meaning("metrics", "", "there is one set of metrics"),
     no_meaning("logger", "", "there is one logger"),
-    Foreign {
+    UnsupportedFlags {
         flags: "",
         switches: "cluster-active-size cluster-remove-delay cluster-sync-interval config force max-result-buffer \
             max-retry-attempts peer-heartbeat-interval peer-election-timeout retry-interval snapshot v vv \
@@ -74,13 +74,13 @@ const FOREIGN: &[Foreign] = &[
         NO_V2,
     ),
     refused_if_on("enable-v2", NO_V2),
-    Foreign { flags: "proxy", switches: "", verdict: Verdict::RefusedUnless("off"), reason: NO_V2 },
-    Foreign { flags: "enable-v2v3", switches: "", verdict: Verdict::Refused, reason: NO_V2 },
+    UnsupportedFlags { flags: "proxy", switches: "", verdict: Verdict::RefusedUnless("off"), reason: NO_V2 },
+    UnsupportedFlags { flags: "enable-v2v3", switches: "", verdict: Verdict::Refused, reason: NO_V2 },
     no_meaning("discovery-fallback", "", "there is no v2 proxy to fall back on, so a full cluster is an error"),
     no_meaning(
         "discovery-keepalive-time discovery-keepalive-timeout",
         "",
-        "the registry is polled, and --discovery-request-timeout finds a dead connection",
+        "the bootstrap service is polled, and --discovery-request-timeout finds a dead connection",
     ),
     refused_if_on("enable-distributed-tracing", NO_TRACES),
     no_meaning(
@@ -94,14 +94,14 @@ const FOREIGN: &[Foreign] = &[
 ];
 
 pub fn names() -> impl Iterator<Item = &'static str> {
-    FOREIGN.iter().flat_map(Foreign::names)
+    FOREIGN.iter().flat_map(UnsupportedFlags::names)
 }
 
-pub fn find(name: &str) -> Option<&'static Foreign> {
+pub fn find(name: &str) -> Option<&'static UnsupportedFlags> {
     FOREIGN.iter().find(|foreign| foreign.names().any(|own| own == name))
 }
 
-impl Foreign {
+impl UnsupportedFlags {
     fn names(&self) -> impl Iterator<Item = &'static str> + use<> {
         self.flags.split_whitespace().chain(self.switches.split_whitespace())
     }

@@ -16,7 +16,7 @@ pub fn listed(initial_cluster: Option<&str>, name: &str, peer_urls: &[String]) -
 }
 
 /// Returns the initial cluster and this member's entry in it. The entry must agree with any `advertised` peer URLs.
-pub fn is_member(
+pub fn initial_cluster_with_member(
     members: Members,
     token: &str,
     name: &str,

@@ -12,7 +12,7 @@ const NANOSECONDS_MAX: i128 = 100 * 365 * 24 * 3600 * 1_000_000_000;
 
 /// Returns the normalized value, or an empty string for the default. A bad value is returned unchanged, for the flag's
 /// own parser to refuse.
-pub fn usual_form(flag: &Arg, value: &str, is_in_file: bool, notes: &mut Notes) -> String {
+pub fn normalize_value(flag: &Arg, value: &str, is_in_file: bool, notes: &mut Notes) -> String {
     let name = flag.get_long().unwrap_or_default();
     let kind = flag.get_value_names().map_or("", |names| names[0].as_str());
     let usual = match (kind, values::integer(value)) {

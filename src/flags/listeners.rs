@@ -4,7 +4,7 @@ use std::net::SocketAddr;
 use std::time::Duration;
 
 use clap::Args;
-use quorate_host::listener::{STREAMS_PER_CONNECTION_MAX, Tuning};
+use quorate_host::listener::{ListenerSettings, STREAMS_PER_CONNECTION_MAX};
 use quorate_host::peers;
 use quorate_log::url::Url;
 use quorate_node::discovery::DnsConfig;
@@ -127,9 +127,9 @@ fn stall_timeout(text: &str) -> Result<Duration, String> {
 }
 
 impl ConnectionFlags {
-    pub fn to_tuning(&self) -> Tuning {
+    pub fn to_tuning(&self) -> ListenerSettings {
         let pings = !self.grpc_keepalive_interval.is_zero() && !self.grpc_keepalive_timeout.is_zero();
-        Tuning {
+        ListenerSettings {
             ping_interval: pings.then_some(self.grpc_keepalive_interval),
             ping_timeout: self.grpc_keepalive_timeout,
             streams_max: match self.max_concurrent_streams {
@@ -137,7 +137,7 @@ impl ConnectionFlags {
                 count => count.min(STREAMS_PER_CONNECTION_MAX),
             },
             stall_timeout: self.client_stall_timeout,
-            ..Tuning::default()
+            ..ListenerSettings::default()
         }
     }
 }

@@ -135,7 +135,7 @@ pub struct ServerFlags {
     #[arg(long, value_name = "DURATION", default_value = "10m", value_parser = duration)]
     watch_progress_notify_interval: Duration,
     #[command(flatten)]
-    discovery: BootstrapFlags,
+    bootstrap: BootstrapFlags,
     #[command(flatten)]
     listeners: ListenerFlags,
     #[command(flatten)]
@@ -237,7 +237,8 @@ impl ServerFlags {
             return Ok(founders::join(members, &self.name, peer_urls));
         }
         let advertised = self.initial_advertise_peer_urls.as_ref().map(|_| peer_urls);
-        founders::is_member(members, &self.initial_cluster_token, &self.name, advertised).map(founders::found)
+        founders::initial_cluster_with_member(members, &self.initial_cluster_token, &self.name, advertised)
+            .map(founders::found)
     }
 }
 

@@ -3,7 +3,9 @@
 use std::path::{Path, PathBuf};
 
 use clap::Args;
-use quorate_host::tls::{Accepting, ClientRules, Connecting, Identity, KeyPair, Protocols, SelfSigned, Trust, Version};
+use quorate_host::tls::{
+    ClientRules, ClientTlsSettings, Identity, KeyPair, Protocols, SelfSigned, ServerTlsSettings, Trust, Version,
+};
 use quorate_log::url::Url;
 
 use super::Notes;
@@ -181,10 +183,10 @@ impl SecurityFlags {
                 --peer-cert-file and --peer-key-file, or drop the flags that check peers' certificates"
                 .to_owned());
         }
-        network.peers.outgoing_tls = Connecting {
+        network.peers.outgoing_tls = ClientTlsSettings {
             identity: key_pair("peer-client-", self.peer_client_cert_file, self.peer_client_key_file)?
                 .or(peers.given.clone()),
-            is_nameless: false,
+            forbids_common_name: false,
             trust: if peers_self_signed {
                 Trust::Anyone
             } else {
@@ -250,7 +252,7 @@ impl TlsFlagSet {
         }
     }
 
-    fn accepting(self, urls: &[Url], common: &Common, notes: &mut Notes) -> Result<Option<Accepting>, String> {
+    fn accepting(self, urls: &[Url], common: &Common, notes: &mut Notes) -> Result<Option<ServerTlsSettings>, String> {
         let Some(secure) = urls.iter().find(|url| url.tls) else { return Ok(None) };
         let prefix = self.prefix;
         if let Some(flag) = self.flag_that_needs_a_ca().filter(|_| self.ca_file.is_none()) {
@@ -282,6 +284,6 @@ impl TlsFlagSet {
             check_origin: self.check_origin,
             name_is_user: self.cert_auth,
         });
-        Ok(Some(Accepting { identity, clients, protocols: common.protocols.clone() }))
+        Ok(Some(ServerTlsSettings { identity, clients, protocols: common.protocols.clone() }))
     }
 }

@@ -77,17 +77,17 @@ fn gather_from(arguments: Vec<OsString>, reads_variables: bool, notes: &mut Note
     let has_file = settings.contains_key(CONFIG_FILE);
     if let Some(path) = settings.remove(CONFIG_FILE) {
         let mut from_file = sources.file(&path.value).map_err(|problem| format!("in {:?}, {problem}", path.value))?;
-        keep_place(&mut settings, &mut from_file)?;
-        sources.set_aside(&settings, &from_file)?;
+        keep_data_dir_and_cluster_state(&mut settings, &mut from_file)?;
+        sources.check_overridden_by_file(&settings, &from_file)?;
         settings = from_file;
     }
-    sources.judge_unknown(|name| settings.contains_key(name) || (has_file && name == CONFIG_FILE))?;
+    sources.report_unknown(|name| settings.contains_key(name) || (has_file && name == CONFIG_FILE))?;
     settings.into_iter().filter_map(|(name, setting)| sources.argument(&name, setting).transpose()).collect()
 }
 
 /// Carries `data-dir` and `initial-cluster-state` over to the file's settings, where dropping them would make the
 /// member found an empty cluster.
-fn keep_place(others: &mut Settings, from_file: &mut Settings) -> Result<(), String> {
+fn keep_data_dir_and_cluster_state(others: &mut Settings, from_file: &mut Settings) -> Result<(), String> {
     let [given, file] = [&*others, &*from_file].map(|settings| {
         let [data_dir, name] = ["data-dir", "name"].map(|flag| settings.get(flag).map(|setting| &setting.value[..]));
         DataDirSettings { data_dir, name }
@@ -119,9 +119,9 @@ impl Sources<'_> {
             || foreign::find(name).is_some_and(|flag| flag.is_switch(name))
     }
 
-    fn usual_form(&mut self, name: &str, value: &str, is_in_file: bool) -> String {
+    fn normalize_value(&mut self, name: &str, value: &str, is_in_file: bool) -> String {
         let flag = self.command.get_arguments().find(|arg| arg.get_long() == Some(name));
-        flag.map_or_else(|| value.to_owned(), |flag| leniency::usual_form(flag, value, is_in_file, self.notes))
+        flag.map_or_else(|| value.to_owned(), |flag| leniency::normalize_value(flag, value, is_in_file, self.notes))
     }
 
     fn is_default(&self, name: &str, value: &str) -> bool {
@@ -166,7 +166,7 @@ impl Sources<'_> {
             };
             let value = match settings.get(&name) {
                 Some(earlier) if name == FEATURE_GATES => format!("{},{value}", earlier.value),
-                _ => self.usual_form(&name, &value, false),
+                _ => self.normalize_value(&name, &value, false),
             };
             settings.insert(name, Setting { value, origin: None });
         }
@@ -185,7 +185,7 @@ impl Sources<'_> {
                 continue;
             };
             let value = value.to_str().ok_or_else(|| format!("{variable} is not valid UTF-8"))?.trim();
-            let value = self.usual_form(&name, value, false);
+            let value = self.normalize_value(&name, value, false);
             match settings.get(&name) {
                 None => _ = settings.insert(name, Setting { value, origin: Some(variable) }),
                 Some(first) if first.value == value => {}
@@ -224,7 +224,7 @@ impl Sources<'_> {
             let top = key.split('.').next().unwrap_or_default();
             match (self.flag_of(&key), value) {
                 (Some((name, rank)), Some(value)) => {
-                    known.push((rank, self.usual_form(&name, &value, true), name, key))
+                    known.push((rank, self.normalize_value(&name, &value, true), name, key))
                 }
                 (Some((name, _)), None) if self.arg(&name).is_some() => {
                     return Err(format!("{key} has to be a value, or a list of values"));
@@ -252,7 +252,7 @@ impl Sources<'_> {
 
     /// Warns of unknown keys and variables, which etcd ignores. One that is surely a typo for a missing security or
     /// folder setting is an error.
-    fn judge_unknown(&mut self, is_set: impl Fn(&str) -> bool) -> Result<(), String> {
+    fn report_unknown(&mut self, is_set: impl Fn(&str) -> bool) -> Result<(), String> {
         let known: Vec<_> =
             super::names().into_iter().map(|name| (name.clone(), name)).chain(file::security_keys()).collect();
         for Unknown { subject, spelling, value } in std::mem::take(&mut self.unknown) {
@@ -276,7 +276,7 @@ impl Sources<'_> {
     }
 
     /// Warns of the flags and variables that the file overrides, as in etcd. Losing a security setting is an error.
-    fn set_aside(&mut self, others: &Settings, from_file: &Settings) -> Result<(), String> {
+    fn check_overridden_by_file(&mut self, others: &Settings, from_file: &Settings) -> Result<(), String> {
         for (name, setting) in others {
             if from_file.get(name).is_none_or(|own| own.value != setting.value) {
                 let what = setting.origin.clone().unwrap_or_else(|| format!("--{name}"));

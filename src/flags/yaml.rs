@@ -5,7 +5,7 @@ use std::rc::Rc;
 
 use libyaml_safer::{EventData, Parser, ScalarStyle};
 
-use super::spelling::is_guard;
+use super::spelling::is_access_control_key;
 
 const DEPTH_MAX: usize = 64;
 const MERGE_KEY: &str = "<<";
@@ -115,8 +115,8 @@ impl Loader<'_> {
                     self.warnings.push(format!("line {line} sets {key:?} again, so the earlier value has no effect"));
                 }
                 if let Some(earlier) = entries.insert(key.clone(), value.clone())
-                    && let Some(guard) =
-                        keys_of(&earlier).find(|&old| is_guard(old) && keys_of(&value).all(|new| new != old))
+                    && let Some(guard) = keys_of(&earlier)
+                        .find(|&old| is_access_control_key(old) && keys_of(&value).all(|new| new != old))
                 {
                     return Err(format!("line {line} sets {key:?} again, which drops its {guard:?}; join the two"));
                 }

@@ -36,13 +36,17 @@ impl Refusal {
 }
 
 /// Checks a request's `Host` and `Origin`. Returns the origin to allow in the CORS headers, if one is needed.
-pub fn admit(settings: &Settings, surface: ListenerKind, request: &Request) -> Result<Option<HeaderValue>, Refusal> {
+pub fn admit(
+    settings: &Settings,
+    listener_kind: ListenerKind,
+    request: &Request,
+) -> Result<Option<HeaderValue>, Refusal> {
     let host = host_of(request);
-    if !accepts_host(&settings.host_whitelist, surface, &host, request.headers()) {
+    if !accepts_host(&settings.host_whitelist, listener_kind, &host, request.headers()) {
         return Err(Refusal::Host(host));
     }
     match request.headers().get(ORIGIN).cloned() {
-        Some(origin) if is_own_page(settings, surface, request, &origin) => Ok(None),
+        Some(origin) if is_own_page(settings, listener_kind, request, &origin) => Ok(None),
         Some(origin) if !settings.cors.iter().any(|allowed| names_origin(allowed, &origin)) => {
             Err(Refusal::Origin(origin))
         }
@@ -52,16 +56,16 @@ pub fn admit(settings: &Settings, surface: ListenerKind, request: &Request) -> R
 
 /// Whether the page was served from this port, as the console is. Another site's page can fake that by pointing its own
 /// name here, so a name counts only under TLS or on the host whitelist.
-fn is_own_page(settings: &Settings, surface: ListenerKind, request: &Request, origin: &HeaderValue) -> bool {
+fn is_own_page(settings: &Settings, listener_kind: ListenerKind, request: &Request, origin: &HeaderValue) -> bool {
     let Some(authority) = authority_of(request) else { return false };
-    let (host, scheme) = (unbracketed(authority.host()), if surface.tls { "https" } else { "http" });
+    let (host, scheme) = (unbracketed(authority.host()), if listener_kind.tls { "https" } else { "http" });
     let is_listed = settings.host_whitelist.iter().any(|name| unbracketed(name).eq_ignore_ascii_case(host));
     let is_genuine =
-        surface.tls || is_listed || host.eq_ignore_ascii_case("localhost") || host.parse::<IpAddr>().is_ok();
+        listener_kind.tls || is_listed || host.eq_ignore_ascii_case("localhost") || host.parse::<IpAddr>().is_ok();
     is_genuine && origin.as_bytes().eq_ignore_ascii_case(format!("{scheme}://{authority}").as_bytes())
 }
 
-pub fn share_with(origin: Option<HeaderValue>, headers: &mut HeaderMap) {
+pub fn add_cors_headers(origin: Option<HeaderValue>, headers: &mut HeaderMap) {
     headers.insert(VARY, HeaderValue::from_static("origin"));
     if let Some(origin) = origin {
         let allowed = "accept, content-type, authorization, grpc-metadata-hasleader, grpc-metadata-token";
@@ -79,17 +83,17 @@ fn names_origin(allowed: &str, origin: &HeaderValue) -> bool {
     allowed == ANY || spellings.iter().any(|spelling| spelling.as_bytes().eq_ignore_ascii_case(origin.as_bytes()))
 }
 
-fn accepts_host(whitelist: &[String], surface: ListenerKind, host: &str, headers: &HeaderMap) -> bool {
+fn accepts_host(whitelist: &[String], listener_kind: ListenerKind, host: &str, headers: &HeaderMap) -> bool {
     let listed = |name: &String| name == ANY || unbracketed(name).eq_ignore_ascii_case(host);
-    if surface.tls || whitelist.iter().any(listed) {
+    if listener_kind.tls || whitelist.iter().any(listed) {
         return true;
     }
     // As in etcd, the whitelist does not apply to a metrics port, which probes reach by any address.
-    if !whitelist.is_empty() && !surface.metrics_only {
+    if !whitelist.is_empty() && !listener_kind.metrics_only {
         return false;
     }
     let is_local = host.eq_ignore_ascii_case("localhost") || host.parse().is_ok_and(|ip: IpAddr| ip.is_loopback());
-    !surface.loopback || is_local || !is_from_browser(headers)
+    !listener_kind.loopback || is_local || !is_from_browser(headers)
 }
 
 fn is_from_browser(headers: &HeaderMap) -> bool {

@@ -103,34 +103,34 @@ pub struct ListenerKind {
 pub fn handle(
     node: Node<Tokio>,
     settings: Arc<Settings>,
-    surface: ListenerKind,
+    listener_kind: ListenerKind,
     request: Request,
 ) -> BoxFuture<'static, Response> {
     // No browser speaks HTTP/2 without TLS, or posts without an origin, so this skips no check that could apply to one.
     let from_grpc_client = request.version() == Version::HTTP_2
         && quorate_host::grpc::is_grpc(&request)
         && !request.headers().contains_key(ORIGIN);
-    if from_grpc_client && !surface.metrics_only {
+    if from_grpc_client && !listener_kind.metrics_only {
         return grpc::server::handle(node, request);
     }
     async move {
-        let origin = match guard::admit(&settings, surface, &request) {
+        let origin = match guard::admit(&settings, listener_kind, &request) {
             Ok(origin) => origin,
             Err(refusal) => return reply::text(refusal.status(), format!("quorate: {refusal}\n")),
         };
-        let mut response = route(node, &settings, surface, request).await;
-        guard::share_with(origin, response.headers_mut());
+        let mut response = route(node, &settings, listener_kind, request).await;
+        guard::add_cors_headers(origin, response.headers_mut());
         response
     }
     .boxed()
 }
 
-async fn route(node: Node<Tokio>, settings: &Settings, surface: ListenerKind, request: Request) -> Response {
+async fn route(node: Node<Tokio>, settings: &Settings, listener_kind: ListenerKind, request: Request) -> Response {
     if request.method() == Method::OPTIONS {
         return Response::default();
     }
     if quorate_host::grpc::is_grpc(&request) {
-        return if surface.metrics_only {
+        return if listener_kind.metrics_only {
             quorate_host::grpc::not_found(&request)
         } else {
             grpc::server::handle(node, request).await
@@ -141,18 +141,18 @@ async fn route(node: Node<Tokio>, settings: &Settings, surface: ListenerKind, re
     let Ok(matched) = ROUTER.at(&path) else {
         let covering = settings.embedder_routes.iter().filter(|route| route.covers(&path));
         return match covering.max_by_key(|route| route.path.len()) {
-            Some(route) if !surface.metrics_only => route.serve(&node, request).await,
+            Some(route) if !listener_kind.metrics_only => route.serve(&node, request).await,
             _ => not_found(),
         };
     };
     let (rest, reads) = (matched.params.get("rest"), matches!(*request.method(), Method::GET | Method::HEAD));
     match matched.value {
-        Route::Gateway | Route::Console | Route::ConsoleFile if surface.metrics_only => not_found(),
+        Route::Gateway | Route::Console | Route::ConsoleFile if listener_kind.metrics_only => not_found(),
         Route::Gateway if settings.gateway => gateway::serve(node, rest.unwrap_or_default(), request).await,
         Route::Gateway => {
             reply::text(StatusCode::NOT_FOUND, "quorate: the JSON gateway is off; see --enable-grpc-gateway\n")
         }
-        Route::Profile if settings.pprof && reads && !surface.metrics_only => {
+        Route::Profile if settings.pprof && reads && !listener_kind.metrics_only => {
             profile::cpu(node.member.stopping(), query).await
         }
         Route::Profile | Route::OtherProfile => reply::text(

@@ -103,8 +103,8 @@ impl Application for NodeApplication {
                     if matches!((port_use, is_grpc(&request)), (PortUse::Grpc, false) | (PortUse::Http, true)) {
                         return ready(not_found(&request)).boxed();
                     }
-                    let surface = ListenerKind { tls, loopback, metrics_only: port_use == PortUse::Metrics };
-                    http::handle(node.for_connection(connection), settings.clone(), surface, request)
+                    let listener_kind = ListenerKind { tls, loopback, metrics_only: port_use == PortUse::Metrics };
+                    http::handle(node.for_connection(connection), settings.clone(), listener_kind, request)
                 })?;
             }
         }

@@ -4,10 +4,10 @@ use std::collections::BTreeSet;
 use std::net::ToSocketAddrs;
 use std::sync::Arc;
 
-use quorate_host::listener::{Budget, Listeners, Port, Tuning};
-use quorate_host::tls::{Accepting, Acceptor, Identity};
+use quorate_host::listener::{Budget, ListenerSettings, Listeners, Port};
+use quorate_host::tls::{Acceptor, Identity, ServerTlsSettings};
 use quorate_host::workers::Spawner;
-use quorate_log::url::{Place, Url};
+use quorate_log::url::{Location, Url};
 use quorate_node::Exposure;
 use quorate_node::discovery::DnsConfig;
 
@@ -26,8 +26,8 @@ pub struct NetworkConfig {
     pub peers: PeerConfig,
     pub dns: Option<DnsConfig>,
     /// The TLS settings of the client ports, which also cover the ports for metrics and ZooKeeper.
-    pub client_tls: Option<Accepting>,
-    pub client_tuning: Tuning,
+    pub client_tls: Option<ServerTlsSettings>,
+    pub client_tuning: ListenerSettings,
     pub http: http::Settings,
 }
 
@@ -42,7 +42,7 @@ impl NetworkConfig {
             peers: PeerConfig::plain(peer_urls),
             dns: None,
             client_tls: None,
-            client_tuning: Tuning::default(),
+            client_tuning: ListenerSettings::default(),
             http: http::Settings::default(),
         }
     }
@@ -51,8 +51,8 @@ impl NetworkConfig {
         let is_loopback =
             |place: String| place.to_socket_addrs().is_ok_and(|mut all| all.all(|each| each.ip().is_loopback()));
         let exposure = |url: &Url| match url.place {
-            Place::Unix(_) => Exposure::Loopback,
-            Place::Tcp { .. } if is_loopback(url.place.to_string()) => Exposure::Loopback,
+            Location::Unix(_) => Exposure::Loopback,
+            Location::Tcp { .. } if is_loopback(url.place.to_string()) => Exposure::Loopback,
             _ if url.tls && self.client_tls.as_ref().is_some_and(|tls| tls.clients.is_some()) => {
                 Exposure::WithCertificate
             }
@@ -82,7 +82,7 @@ pub struct ClientPorts {
     pub zookeeper: Vec<Port>,
     pub dns: Option<DnsPort>,
     pub tls: Option<Arc<Acceptor>>,
-    tuning: Tuning,
+    tuning: ListenerSettings,
     budget: Budget,
 }
 

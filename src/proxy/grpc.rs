@@ -1,6 +1,5 @@
 //! Hands gRPC calls to the proxy, with their messages still encoded.
 
-use crate::grpc::status_of;
 use std::sync::Arc;
 
 use bytes::Bytes;
@@ -16,7 +15,7 @@ use quorate_host::runtime::Tokio;
 use quorate_log::memory::budgets::Budgets;
 use quorate_node::cluster::meters::CallMeter;
 use quorate_remote::NOT_PASSED_ON;
-use quorate_remote::link::{Failure, Head};
+use quorate_remote::link::{CallMetadata, Failure};
 use quorate_remote::proxy::Proxy;
 use quorate_rt::reservation::{Direction, Reservation, UNCOUNTED_BYTES, Usage};
 use quorate_state::error::ApiError;
@@ -83,7 +82,7 @@ impl ProxyServer {
         };
         let caller = caller_of(&request, None);
         let token = caller.token.map(|token| token.0.into());
-        let head = Head { path: METHODS[position].path, token, needs_leader: caller.needs_leader };
+        let head = CallMetadata { path: METHODS[position].path, token, needs_leader: caller.needs_leader };
         let mut grpc = Grpc::new(Checked::new(Raw, head.path)).max_decoding_message_size(self.request_bytes_max);
         let watch_body = Arc::<Mutex<Option<Body>>>::default();
         let slot = watch_body.clone();
@@ -124,7 +123,7 @@ fn unsent(body: Body, reservation: impl Fn() -> Reservation + Send + 'static) ->
             match reservation.grow_to(data.len()) {
                 Ok(()) => Frame::data(reservation.around(data)),
                 Err(_) => Frame::trailers(
-                    status_of(ApiError::ResponseDropped).into_http::<()>().into_parts().0.headers,
+                    crate::grpc::status_of(ApiError::ResponseDropped).into_http::<()>().into_parts().0.headers,
                 ),
             }
         }

@@ -12,15 +12,15 @@ use crate::http::{ListenerKind, Query, Settings, decoded_path, guard, metrics, n
 pub async fn handle(
     proxy_server: Arc<ProxyServer>,
     settings: Arc<Settings>,
-    surface: ListenerKind,
+    listener_kind: ListenerKind,
     usage: Usage,
     request: Request,
 ) -> Response {
-    if let Err(refusal) = guard::admit(&settings, surface, &request) {
+    if let Err(refusal) = guard::admit(&settings, listener_kind, &request) {
         return reply::text(refusal.status(), "quorate: the proxy takes no requests from web pages\n");
     }
     if quorate_host::grpc::is_grpc(&request) {
-        let is_served = request.version() == Version::HTTP_2 && !surface.metrics_only;
+        let is_served = request.version() == Version::HTTP_2 && !listener_kind.metrics_only;
         return if is_served {
             proxy_server.handle_grpc(usage, request).await
         } else {
@@ -33,7 +33,7 @@ pub async fn handle(
         "/health" => probes::verdict(proxy.check_health().await),
         "/proxy/health" => probes::verdict(if proxy.is_stopping() { Err("the proxy is stopping") } else { Ok(()) }),
         "/metrics" | "/proxy/metrics" => metrics::proxy_page(&proxy_server),
-        "/debug/pprof/profile" if settings.pprof && !surface.metrics_only => {
+        "/debug/pprof/profile" if settings.pprof && !listener_kind.metrics_only => {
             profile::cpu(proxy.stopping(), Query::of(&uri)).await
         }
         _ => not_found(),

@@ -7,8 +7,8 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use futures_util::future::{join, select};
-use quorate_host::listener::{Budget, ConnectionInfo, Listeners, Port, Tuning};
-use quorate_host::tls::{Accepting, Acceptor};
+use quorate_host::listener::{Budget, ConnectionInfo, ListenerSettings, Listeners, Port};
+use quorate_host::tls::{Acceptor, ServerTlsSettings};
 use quorate_host::workers::Workers;
 use quorate_log::memory::budgets::Budgets;
 use quorate_log::url::Url;
@@ -28,8 +28,8 @@ const STOP_TIMEOUT: Duration = Duration::from_secs(5);
 pub struct ProxyConfig {
     pub url: Url,
     pub metrics_url: Option<Url>,
-    pub tls: Option<Accepting>,
-    pub tuning: Tuning,
+    pub tls: Option<ServerTlsSettings>,
+    pub tuning: ListenerSettings,
     pub request_bytes_max: usize,
     pub budgets: Budgets,
     pub pprof: bool,
@@ -87,12 +87,12 @@ pub async fn serve(config: ProxyConfig, on_ready: impl FnOnce(), stop: impl Futu
         clients.drain().await;
     };
     let mut broken = None;
-    let impatience = async {
+    let stop_deadline = async {
         let failed = select(Box::pin(clients.failed()), Box::pin(monitors.failed()));
         broken = unless(stop, failed).await.map(|failure| failure.factor_first().0);
         proxy.stop();
         tokio::time::sleep(STOP_TIMEOUT).await;
     };
-    unless(impatience, join(proxy_registration, served)).await;
+    unless(stop_deadline, join(proxy_registration, served)).await;
     broken.map_or(Ok(()), |failure| Err(failure.into()))
 }

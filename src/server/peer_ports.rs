@@ -3,9 +3,9 @@
 use std::sync::Arc;
 use std::time::Duration;
 
-use quorate_host::listener::{Budget, Listeners, Port, Tuning};
-use quorate_host::peers::{self, Dialing};
-use quorate_host::tls::{Accepting, Acceptor, Connecting, Connector};
+use quorate_host::listener::{Budget, ListenerSettings, Listeners, Port};
+use quorate_host::peers::{self, PeerDialer};
+use quorate_host::tls::{Acceptor, ClientTlsSettings, Connector, ServerTlsSettings};
 use quorate_host::workers::Spawner;
 use quorate_log::url::Url;
 
@@ -14,8 +14,8 @@ use super::ServerError;
 #[derive(Clone, Debug)]
 pub struct PeerConfig {
     pub urls: Vec<Url>,
-    pub incoming_tls: Option<Accepting>,
-    pub outgoing_tls: Connecting,
+    pub incoming_tls: Option<ServerTlsSettings>,
+    pub outgoing_tls: ClientTlsSettings,
     /// How long a peer that connects to this member may stay silent when it should speak.
     pub read_timeout: Duration,
     /// How long a peer that this member connects to may stay silent when it should speak.
@@ -30,7 +30,7 @@ impl PeerConfig {
         Self {
             urls,
             incoming_tls: None,
-            outgoing_tls: Connecting::default(),
+            outgoing_tls: ClientTlsSettings::default(),
             read_timeout,
             write_timeout,
             reuse_port: false,
@@ -40,9 +40,9 @@ impl PeerConfig {
 
 pub(super) struct PeerPorts {
     pub ports: Vec<Port>,
-    pub dialing: Dialing,
+    pub dialing: PeerDialer,
     tls: Option<Arc<Acceptor>>,
-    tuning: Tuning,
+    tuning: ListenerSettings,
     connections_max: usize,
 }
 
@@ -50,14 +50,17 @@ impl PeerPorts {
     pub fn take(config: &PeerConfig, budget: Budget) -> Result<Self, ServerError> {
         Ok(Self {
             tls: config.incoming_tls.clone().map(Acceptor::new).transpose()?,
-            dialing: Dialing { tls: Connector::new(config.outgoing_tls.clone())?, silence_max: config.write_timeout },
+            dialing: PeerDialer {
+                tls: Connector::new(config.outgoing_tls.clone())?,
+                silence_max: config.write_timeout,
+            },
             ports: Port::bind_all(&config.urls, config.reuse_port)?,
-            tuning: Tuning {
+            tuning: ListenerSettings {
                 opening_timeout: config.read_timeout,
                 streams_max: peers::STREAMS_PER_CONNECTION_MAX,
                 ping_interval: Some(peers::PING_INTERVAL),
                 ping_timeout: config.read_timeout,
-                ..Tuning::default()
+                ..ListenerSettings::default()
             },
             connections_max: budget.peers,
         })

@@ -18,7 +18,7 @@ use tracing::warn;
 use super::machine::{AgentFolder, Cgroups, LocalMachine, facts};
 use crate::client::{ClientBuilder, Error};
 
-const ADDRESS_LOOK_INTERVAL: Duration = Duration::from_secs(2);
+const ADDRESS_POLL_INTERVAL: Duration = Duration::from_secs(2);
 pub const TTL_SECONDS_DEFAULT: u32 = 15;
 
 pub struct AgentConfig {
@@ -101,7 +101,7 @@ impl LocalAgent {
     async fn follow_address(&self) -> NameInUse {
         let Some(cluster_facts) = &self.cluster_facts else { return std::future::pending().await };
         loop {
-            Tokio::sleep(ADDRESS_LOOK_INTERVAL).await;
+            Tokio::sleep(ADDRESS_POLL_INTERVAL).await;
             let (last, cluster_facts) = (self.agent.address(), cluster_facts.clone());
             if !facts::has_address(last) || (last.is_loopback() && cluster_facts.listens_beyond_loopback) {
                 let found = Tokio::blocking(move || address_in(&cluster_facts)).await;

@@ -13,7 +13,7 @@ use crate::support::http::Exchange;
 use crate::support::ports::Port;
 use crate::{ctl, real_etcd};
 
-fn unintroduced(size: usize, flags: &[&str]) -> Cluster {
+fn without_initial_cluster(size: usize, flags: &[&str]) -> Cluster {
     let mut cluster = Cluster::new(size, flags);
     cluster.iter_mut().for_each(|member| member.founders.clear());
     cluster
@@ -24,7 +24,7 @@ async fn assert_has_members(member: &Member, count: usize) {
     assert_eq!(ctl(member, "member list").await.lines().count(), count);
 }
 
-async fn v2_registry(mut etcd: Member, size: usize) -> Member {
+async fn v2_service(mut etcd: Member, size: usize) -> Member {
     etcd.start();
     etcd.client().await;
     let (form, body) = (["Content-Type: application/x-www-form-urlencoded"], format!("value={size}"));
@@ -87,8 +87,10 @@ async fn founders_meet_in_etcd_s_v3_api_behind_a_login() {
     for words in [&format!("put {prefix}/_config/size 3"), "user add root:hush", "user add idle:hush", "auth enable"] {
         ctl(&etcd, words).await;
     }
-    let mut cluster =
-        unintroduced(3, &["--discovery-token=token", &format!("--discovery-endpoints={}", etcd.client_port.url())]);
+    let mut cluster = without_initial_cluster(
+        3,
+        &["--discovery-token=token", &format!("--discovery-endpoints={}", etcd.client_port.url())],
+    );
     assert!(cluster[0].start().failure().await.contains("check --discovery-user"));
     for (user, cause) in [("root:wrong", "authentication failed"), ("idle:hush", "permission denied")] {
         cluster[0].flags.push(format!("--discovery-user={user}"));
@@ -106,9 +108,9 @@ async fn founders_meet_in_etcd_s_v3_api_behind_a_login() {
 
 #[tokio::test]
 async fn founders_meet_at_a_v2_url_even_if_one_crashes_meanwhile() {
-    let etcd = v2_registry(real_etcd(&["--enable-v2"]), 3).await;
+    let etcd = v2_service(real_etcd(&["--enable-v2"]), 3).await;
     let url = format!("--discovery={}/v2/keys/token", etcd.client_port.url());
-    let mut cluster = unintroduced(4, &[&url, "--discovery-fallback=proxy"]);
+    let mut cluster = without_initial_cluster(4, &[&url, "--discovery-fallback=proxy"]);
     cluster[0].start().await_log("1 of 3").await;
     cluster[0].kill().await;
     cluster[..3].iter_mut().for_each(|member| _ = member.start());
@@ -123,8 +125,9 @@ async fn founders_meet_at_a_v2_url_even_if_one_crashes_meanwhile() {
 /// etcd and Quorate each read the bootstrap entries that the other writes, though they could not form one cluster.
 #[tokio::test]
 async fn etcd_and_quorate_see_each_other_s_registrations() {
-    let service = v2_registry(real_etcd(&["--enable-v2"]), 3).await;
-    let mut cluster = unintroduced(2, &[&format!("--discovery={}/v2/keys/token", service.client_port.url())]);
+    let service = v2_service(real_etcd(&["--enable-v2"]), 3).await;
+    let mut cluster =
+        without_initial_cluster(2, &[&format!("--discovery={}/v2/keys/token", service.client_port.url())]);
     cluster[0].start().await_log("1 of 3").await;
     cluster[1].program = service.program.clone();
     cluster[1].start().await_log("found peer from discovery server").await;
@@ -143,11 +146,11 @@ async fn a_v2_url_is_reached_through_a_proxy_with_or_without_tls() {
             etcd.client_port.url(),
             Url { tls: true, ..secure.url() }
         ));
-        let etcd = v2_registry(etcd, 1).await;
+        let etcd = v2_service(etcd, 1).await;
         let proxy = Proxy::to(if tls { secure.address() } else { etcd.client_port.address() }).await;
         let url = format!("{}/v2/keys/token", Url { tls, ..closed.url() });
         let through = format!("--discovery-proxy=http://name:p%40ss@{}", proxy.address);
-        let mut cluster = unintroduced(1, &[&format!("--discovery={url}"), &through]);
+        let mut cluster = without_initial_cluster(1, &[&format!("--discovery={url}"), &through]);
         if tls {
             cluster[0].flags.push(format!("--discovery-cacert={other_cert}"));
             cluster[0].start().await_log("certificate").await;

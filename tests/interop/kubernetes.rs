@@ -6,7 +6,7 @@ use std::fs;
 use bytes::Bytes;
 use http_body_util::{BodyExt, Full};
 use hyper_util::rt::TokioIo;
-use quorate_host::tls::{Connecting, Connector, Trust};
+use quorate_host::tls::{ClientTlsSettings, Connector, Trust};
 use quorate_state::methods::{LEASE_TIME_TO_LIVE, RANGE};
 use quorate_state::proto::etcd::{LeaseTimeToLiveRequest, RangeRequest};
 use serde_json::{Value, json};
@@ -67,7 +67,8 @@ impl ApiServer {
     }
 
     async fn send(&self, method: &str, path: &str, body: &Value) -> Option<(u16, Value)> {
-        let connector = Connector::new(Connecting { trust: Trust::Anyone, ..Connecting::default() }).unwrap();
+        let connector =
+            Connector::new(ClientTlsSettings { trust: Trust::Anyone, ..ClientTlsSettings::default() }).unwrap();
         let socket = Box::new(TcpStream::connect(self.port.address()).await.ok()?);
         let socket = TokioIo::new(connector.connect_for(&["http/1.1"], "127.0.0.1", socket).await.ok()?);
         let (mut sender, connection) = hyper::client::conn::http1::handshake(socket).await.ok()?;

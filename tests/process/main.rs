@@ -20,6 +20,7 @@ mod auth;
 mod backup;
 mod bench;
 mod bootstrap;
+mod fault_injection;
 mod gateway;
 mod http;
 mod http2;
@@ -27,7 +28,6 @@ mod layers;
 mod locks;
 mod memory;
 mod proxy;
-mod storm;
 mod tls;
 mod zookeeper;
 

@@ -88,7 +88,7 @@ async fn a_member_left_with_another_history_sets_it_aside() {
 
 /// The older copy has forgotten its vote for a leader, so two members lead one term, and their entries share log ids.
 #[tokio::test]
-async fn so_does_one_whose_entries_differ_at_one_index_and_term() {
+async fn a_member_whose_entries_differ_at_one_index_and_term_sets_them_aside() {
     let (mut cluster, [first, witness, lagging]) = three().await;
     cluster[lagging].stop().await;
     cluster[witness].stop().await;

@@ -19,7 +19,7 @@ pub const PREFIX: &str = "written/";
 /// The outcomes of the writers' puts. Each key is sent once, whatever the outcome, so a second version of a key means
 /// that the cluster applied a write twice.
 #[derive(Default)]
-pub struct Ledger {
+pub struct WriteOutcomes {
     /// The revision at which each key was put.
     pub acknowledged: BTreeMap<String, i64>,
     pub errors: Vec<tonic::Status>,
@@ -27,7 +27,7 @@ pub struct Ledger {
 
 pub struct Writers {
     tasks: JoinSet<()>,
-    ledger: Arc<Mutex<Ledger>>,
+    ledger: Arc<Mutex<WriteOutcomes>>,
 }
 
 impl Writers {
@@ -47,7 +47,7 @@ impl Writers {
         until("writes to be acknowledged", || acknowledged() >= goal).await;
     }
 
-    pub async fn finish(mut self) -> Ledger {
+    pub async fn finish(mut self) -> WriteOutcomes {
         self.tasks.shutdown().await;
         std::mem::take(&mut self.ledger.lock())
     }
@@ -57,7 +57,7 @@ fn value_of(key: &str) -> String {
     key.repeat(4)
 }
 
-async fn keep_writing(writer: usize, url: Url, ledger: Arc<Mutex<Ledger>>) {
+async fn keep_writing(writer: usize, url: Url, ledger: Arc<Mutex<WriteOutcomes>>) {
     let mut keys = (0..).map(|sequence: u64| format!("{PREFIX}{writer}/{sequence}"));
     loop {
         if let Ok(client) = Connection::open(&url).await {
@@ -75,7 +75,7 @@ async fn keep_writing(writer: usize, url: Url, ledger: Arc<Mutex<Ledger>>) {
     }
 }
 
-impl Ledger {
+impl WriteOutcomes {
     /// Asserts that the member has every acknowledged write at its revision, and no write twice.
     pub async fn assert_kept_by(&self, member: &Member) {
         assert!(!self.acknowledged.is_empty(), "nothing was written");

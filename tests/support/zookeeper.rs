@@ -4,7 +4,7 @@ use std::ops::{Deref, DerefMut};
 
 use bytes::Bytes;
 use quorate_host::runtime::Tokio;
-use quorate_remote::zookeeper::{Connection, Loss};
+use quorate_remote::zookeeper::{Connection, ConnectionError};
 use quorate_state::proto::znode::step::Kind;
 use quorate_state::proto::znode::{Create, SetData, Versioned};
 use quorate_state::zookeeper::acl::Acl;
@@ -59,14 +59,14 @@ impl Session {
         eventually("a session", async || Self::try_open(port, hello).await.ok()).await
     }
 
-    pub async fn try_open(port: &Port, hello: &Hello) -> Result<Self, Loss> {
+    pub async fn try_open(port: &Port, hello: &Hello) -> Result<Self, ConnectionError> {
         let socket = TcpStream::connect(port.address()).await?;
         socket.set_nodelay(true)?;
         in_time("a welcome", Connection::open(Box::new(socket), hello)).await.map(Self)
     }
 
     /// The handshake that resumes this session on a new connection.
-    pub fn ticket(&self) -> Hello {
+    pub fn resume_request(&self) -> Hello {
         let welcome = self.welcome();
         Hello { session: welcome.session, password: welcome.password.clone(), ..hello(welcome.timeout_ms) }
     }

@@ -27,7 +27,7 @@ impl Counter {
 }
 
 /// After this long without a WAL write, earlier writes no longer count towards the recent sync time.
-const SYNC_MEMORY: Duration = Duration::from_secs(60);
+const SYNC_TIME_MAX_AGE: Duration = Duration::from_secs(60);
 
 /// The bucket bounds double from 125 µs to about 8 s, so they include all of etcd's, which alerts may name.
 const BUCKETS: usize = 17;
@@ -150,8 +150,8 @@ impl<R: Runtime, M: StateMachine> Engine<R, M> {
     }
 
     /// The peers heard from within the last election timeout, except those that are in repair.
-    pub fn peers_heard_of_late(&self) -> Vec<MemberId> {
-        self.shared.peers.able_since(R::now().saturating_sub(self.shared.config.timing.election))
+    pub fn recently_heard_peers(&self) -> Vec<MemberId> {
+        self.shared.peers.responsive_since(R::now().saturating_sub(self.shared.config.timing.election))
     }
 
     /// How long it took to write and sync each batch of the WAL.
@@ -163,7 +163,7 @@ impl<R: Runtime, M: StateMachine> Engine<R, M> {
     pub fn recent_sync_time(&self) -> Duration {
         let wal = &self.shared.storage.wal;
         let mean = Duration::from_nanos(wal.write_times.recent_nanos.load(Relaxed));
-        wal.stalled_for(R::now()).max(if wal.idle_for(R::now()) < SYNC_MEMORY { mean } else { Duration::ZERO })
+        wal.stalled_for(R::now()).max(if wal.idle_for(R::now()) < SYNC_TIME_MAX_AGE { mean } else { Duration::ZERO })
     }
 
     /// How long it took to write and sync each piece of this member's own snapshots.

@@ -160,7 +160,7 @@ impl<R: Runtime, M: StateMachine> Shared<R, M> {
     }
 
     /// Wakes `task` after the caller's thread has run its ready tasks, so that their requests form one batch.
-    pub fn wake_soon(self: &Arc<Self>, task: fn(&Self) -> &Notify) {
+    pub fn wake_after_ready_tasks(self: &Arc<Self>, task: fn(&Self) -> &Notify) {
         let shared = self.clone();
         R::spawn(async move { task(&shared).notify_one() });
     }
@@ -171,7 +171,7 @@ impl<R: Runtime, M: StateMachine> Shared<R, M> {
     }
 
     /// Whether this member's protocol version has peer keys. It is false only for a simulated earlier release.
-    pub fn knows_keys(&self) -> bool {
+    pub fn supports_peer_keys(&self) -> bool {
         self.config.protocol >= PROOFS_SINCE
     }
 

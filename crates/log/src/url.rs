@@ -7,12 +7,12 @@ use std::str::FromStr;
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Url {
     pub tls: bool,
-    pub place: Place,
+    pub place: Location,
 }
 
 /// The address in a URL: a TCP host and port, or a Unix socket.
 #[derive(Clone, Debug, PartialEq, Eq)]
-pub enum Place {
+pub enum Location {
     /// A host and port. An IPv6 address keeps its brackets.
     Tcp { host: String, port: u16 },
     /// The socket file's path. As in etcd, `unix://host:port` is a file named `host:port`.
@@ -28,14 +28,14 @@ pub struct BadUrl {
 
 impl Url {
     pub fn http(host: impl Into<String>, port: u16) -> Self {
-        Self { tls: false, place: Place::Tcp { host: host.into(), port } }
+        Self { tls: false, place: Location::Tcp { host: host.into(), port } }
     }
 
     /// The name that a certificate for this URL has to carry.
     pub fn host_name(&self) -> &str {
         match &self.place {
-            Place::Tcp { host, .. } => host.trim_matches(['[', ']']),
-            Place::Unix(path) => {
+            Location::Tcp { host, .. } => host.trim_matches(['[', ']']),
+            Location::Unix(path) => {
                 path.split_once(':').map(|(host, _)| host).filter(|host| !host.contains('/')).unwrap_or("localhost")
             }
         }
@@ -44,7 +44,7 @@ impl Url {
     /// This URL with a wildcard address replaced by `localhost`, since a client cannot connect to a wildcard.
     pub fn reachable(&self) -> Self {
         match &self.place {
-            Place::Tcp { host, port } if host == "0.0.0.0" || host == "[::]" => {
+            Location::Tcp { host, port } if host == "0.0.0.0" || host == "[::]" => {
                 Self { tls: self.tls, ..Self::http("localhost", *port) }
             }
             _ => self.clone(),
@@ -61,7 +61,7 @@ impl FromStr for Url {
         let rest = rest.strip_suffix('/').unwrap_or(rest);
         match scheme.to_ascii_lowercase().as_str() {
             "unix" | "unixs" if rest.is_empty() => Err(bad("it names no socket file")),
-            scheme @ ("unix" | "unixs") => Ok(Self { tls: scheme == "unixs", place: Place::Unix(rest.to_owned()) }),
+            scheme @ ("unix" | "unixs") => Ok(Self { tls: scheme == "unixs", place: Location::Unix(rest.to_owned()) }),
             scheme @ ("http" | "https") => {
                 let authority: http::uri::Authority =
                     rest.parse().map_err(|_| bad("it has a path, or its host is invalid"))?;
@@ -76,7 +76,7 @@ impl FromStr for Url {
     }
 }
 
-impl fmt::Display for Place {
+impl fmt::Display for Location {
     fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
         match self {
             Self::Tcp { host, port } => write!(formatter, "{host}:{port}"),
@@ -87,7 +87,7 @@ impl fmt::Display for Place {
 
 impl fmt::Display for Url {
     fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let scheme = if matches!(self.place, Place::Unix(_)) { "unix" } else { "http" };
+        let scheme = if matches!(self.place, Location::Unix(_)) { "unix" } else { "http" };
         write!(formatter, "{scheme}{}://{}", if self.tls { "s" } else { "" }, self.place)
     }
 }

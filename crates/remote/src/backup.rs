@@ -14,10 +14,10 @@ use quorate_state::proto::own::{StaleSnapshotRequest, StaleSnapshotResponse};
 
 use crate::calls::decode;
 use crate::link::Failure;
-use crate::{Client, Route, Verdict};
+use crate::{Client, FailureKind, Route};
 
 /// A backup that is being streamed from a server.
-pub struct Pieces {
+pub struct BackupStream {
     /// For a stale backup, the term and index of the last entry in the server's log. Zeros if the server does not say.
     pub last_entry: (Term, LogIndex),
     pub stream: BoxStream<'static, Result<SnapshotResponse, Failure>>,
@@ -25,16 +25,16 @@ pub struct Pieces {
 
 impl Failure {
     pub fn may_lack_quorum(&self) -> bool {
-        matches!(self, Self::Status { .. }) && matches!(self.verdict(), Verdict::Untouched | Verdict::InDoubt)
+        matches!(self, Self::Status { .. }) && matches!(self.verdict(), FailureKind::NotApplied | FailureKind::InDoubt)
     }
 }
 
 impl Route {
-    pub async fn backup(&self) -> Result<Pieces, Failure> {
+    pub async fn backup(&self) -> Result<BackupStream, Failure> {
         let mut pieces = self.open(SNAPSHOT.path, stream::iter([Bytes::new()]).boxed());
         let first = pieces.try_next().await?;
         let stream = stream::iter(first.map(Ok)).chain(pieces).map(|piece| decode(piece?)).boxed();
-        Ok(Pieces { last_entry: (Term(0), LogIndex(0)), stream })
+        Ok(BackupStream { last_entry: (Term(0), LogIndex(0)), stream })
     }
 }
 
@@ -56,7 +56,7 @@ impl<R: Runtime> Client<R> {
     }
 
     /// Backs up a server that may have no quorum. The password goes with the call, since logging in needs a quorum.
-    pub async fn stale_backup(&self, server: &Url) -> Result<Pieces, Failure> {
+    pub async fn stale_backup(&self, server: &Url) -> Result<BackupStream, Failure> {
         let request = StaleSnapshotRequest { login: self.settings().login.clone() }.encode_to_vec();
         let responses = self.anonymous_route(server).open(STALE_SNAPSHOT.path, stream::iter([request.into()]).boxed());
         let mut responses = responses.map(|response| decode::<StaleSnapshotResponse>(response?));
@@ -66,7 +66,7 @@ impl<R: Runtime> Client<R> {
                     .as_ref()
                     .map_or((Term(0), LogIndex(0)), |first| (Term(first.last_term), LogIndex(first.last_index)));
                 let stream = stream::iter(first.map(Ok)).chain(responses).map_ok(|each| each.piece.unwrap_or_default());
-                Ok(Pieces { last_entry, stream: stream.boxed() })
+                Ok(BackupStream { last_entry, stream: stream.boxed() })
             }
             // etcd has only the ordinary Snapshot call, which needs no quorum there.
             Err(Failure::Status { code, .. }) if code == Code::Unimplemented as i32 => {

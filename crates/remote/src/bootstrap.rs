@@ -31,7 +31,7 @@ pub async fn find_founders<R: Runtime>(service: &mut impl BootstrapService, own:
             }
         };
         if let Some((found, size)) = search.progress().filter(|&now| Some(now) != progress) {
-            info!("discovery: {found} of {size} founders have registered; waiting");
+            info!("bootstrap: {found} of {size} founders have registered; waiting");
         }
     }
 }
@@ -49,6 +49,6 @@ pub async fn retry<R: Runtime, T>(mut look_up: impl AsyncFnMut() -> Result<T, Lo
 
 fn report(error: &LookupError) {
     if let LookupError::Temporary(problem) = error {
-        warn!("discovery: {problem}; trying again");
+        warn!("bootstrap: {problem}; trying again");
     }
 }

@@ -17,8 +17,8 @@ use quorate_state::methods::Method;
 use quorate_state::proto::etcd::MemberListRequest;
 use quorate_state::random::RandomSource;
 
-use crate::link::{Failure, Head, Link, Responses};
-use crate::{Client, Error, Verdict};
+use crate::link::{CallMetadata, Failure, Link, Responses};
+use crate::{Client, Error, FailureKind};
 
 const ROUND_PAUSE: Duration = Duration::from_millis(50);
 const ROUND_PAUSE_MAX: Duration = Duration::from_millis(500);
@@ -27,11 +27,11 @@ const LOGINS_MAX: usize = 3;
 
 /// When a failed call may be retried.
 #[derive(Clone, Copy, PartialEq, Eq)]
-pub enum Repeat {
+pub enum RetryPolicy {
     /// Retry after any transient failure, since the call is idempotent.
-    Freely,
-    OnlyIfUntouched,
-    /// Like `Freely`, but try each server only once.
+    Idempotent,
+    OnlyIfNotApplied,
+    /// Like `Idempotent`, but try each server only once.
     ForOneRound,
 }
 
@@ -61,7 +61,7 @@ impl Route {
     pub fn open(&self, path: &'static str, requests: BoxStream<'static, Bytes>) -> Responses {
         self.link.call(
             &self.server,
-            Head { path, token: self.token.clone(), needs_leader: self.needs_leader },
+            CallMetadata { path, token: self.token.clone(), needs_leader: self.needs_leader },
             requests,
         )
     }
@@ -85,7 +85,7 @@ impl<R: Runtime> Client<R> {
         method: Method<In, Out>,
         request: In,
     ) -> Result<Out, Error> {
-        self.call(Repeat::Freely, self.settings().timeout, method, request).await
+        self.call(RetryPolicy::Idempotent, self.settings().timeout, method, request).await
     }
 
     pub async fn write<In: Message, Out: Message + Default>(
@@ -93,12 +93,12 @@ impl<R: Runtime> Client<R> {
         method: Method<In, Out>,
         request: In,
     ) -> Result<Out, Error> {
-        self.call(Repeat::OnlyIfUntouched, self.settings().timeout, method, request).await
+        self.call(RetryPolicy::OnlyIfNotApplied, self.settings().timeout, method, request).await
     }
 
     pub async fn call<In: Message, Out: Message + Default>(
         &self,
-        repeat: Repeat,
+        repeat: RetryPolicy,
         timeout: Duration,
         method: Method<In, Out>,
         request: In,
@@ -114,7 +114,7 @@ impl<R: Runtime> Client<R> {
 
     /// A route to a server that answers, for a call that cannot use the usual retries.
     pub async fn route(&self) -> Result<Route, Error> {
-        self.attempt(Repeat::Freely, self.settings().timeout, |route| async { Ok(route) }).await
+        self.attempt(RetryPolicy::Idempotent, self.settings().timeout, |route| async { Ok(route) }).await
     }
 
     /// Logs in to `server` without the initial MemberList call, which a member without a quorum may not answer.
@@ -129,12 +129,12 @@ impl<R: Runtime> Client<R> {
 
     pub async fn attempt<T, F: Future<Output = Result<T, Failure>>>(
         &self,
-        repeat: Repeat,
+        repeat: RetryPolicy,
         timeout: Duration,
         mut call: impl FnMut(Route) -> F,
     ) -> Result<T, Error> {
         let deadline = R::now().saturating_add(timeout);
-        let (mut setbacks, mut round, mut logins) = (BTreeMap::<String, Failure>::new(), 1, 0);
+        let (mut server_failures, mut round, mut logins) = (BTreeMap::<String, Failure>::new(), 1, 0);
         let mut untried = self.servers().len();
         while R::now() < deadline {
             let server = self.0.state.lock().known_servers.order()[0].clone();
@@ -149,19 +149,19 @@ impl<R: Runtime> Client<R> {
                 },
             };
             match (failure.verdict(), route, failure) {
-                (Verdict::LogIn, Some(route), _) if self.settings().login.is_some() && logins < LOGINS_MAX => {
+                (FailureKind::LogIn, Some(route), _) if self.settings().login.is_some() && logins < LOGINS_MAX => {
                     self.0.state.lock().token.take_if(|token| *token == route.token);
                     logins += 1;
                     continue;
                 }
-                (Verdict::Refused | Verdict::LogIn, _, Failure::Status { code, message }) => {
+                (FailureKind::Refused | FailureKind::LogIn, _, Failure::Status { code, message }) => {
                     return Err(Error::Refused { code, message });
                 }
-                (Verdict::InDoubt, Some(_), failure) if repeat == Repeat::OnlyIfUntouched => {
+                (FailureKind::InDoubt, Some(_), failure) if repeat == RetryPolicy::OnlyIfNotApplied => {
                     self.leave(&server);
                     return Err(Error::OutcomeUnknown(format!("{server}: {failure}")));
                 }
-                (_, _, failure) => _ = setbacks.insert(server.to_string(), failure),
+                (_, _, failure) => _ = server_failures.insert(server.to_string(), failure),
             }
             self.leave(&server);
             untried -= 1;
@@ -169,8 +169,8 @@ impl<R: Runtime> Client<R> {
                 // If no server has ever been reached, the endpoints are probably wrong,
                 // and retrying would only hide that.
                 let is_closed = |failure: &Failure| matches!(failure, Failure::NotSent(_));
-                let is_hopeless = !self.0.state.lock().has_reached_any && setbacks.values().all(is_closed);
-                if is_hopeless || repeat == Repeat::ForOneRound {
+                let is_hopeless = !self.0.state.lock().has_reached_any && server_failures.values().all(is_closed);
+                if is_hopeless || repeat == RetryPolicy::ForOneRound {
                     break;
                 }
                 let pause = ROUND_PAUSE.saturating_mul(round).min(ROUND_PAUSE_MAX);
@@ -178,10 +178,11 @@ impl<R: Runtime> Client<R> {
                 (untried, round) = (self.servers().len(), round + 1);
             }
         }
-        let setbacks: Vec<_> = setbacks.iter().map(|(server, failure)| format!("{server}: {failure}")).collect();
+        let server_failures: Vec<_> =
+            server_failures.iter().map(|(server, failure)| format!("{server}: {failure}")).collect();
         Err(Error::Unavailable(format!(
             "cannot reach {}",
-            if setbacks.is_empty() { "a server in no time".to_owned() } else { setbacks.join(", ") }
+            if server_failures.is_empty() { "a server in no time".to_owned() } else { server_failures.join(", ") }
         )))
     }
 
@@ -208,13 +209,13 @@ impl<R: Runtime> Client<R> {
         if !self.0.state.lock().greeted.as_ref().is_some_and(is_fresh) {
             route.needs_leader = prefers_leader;
             let mut greeted = self.refresh_members(&route).await;
-            if greeted.as_ref().is_err_and(|failure| failure.verdict() == Verdict::LogIn) {
+            if greeted.as_ref().is_err_and(|failure| failure.verdict() == FailureKind::LogIn) {
                 route.token = self.log_in(&route).await?;
                 greeted = self.refresh_members(&route).await;
             }
             // A user who may not list the members may still have other permissions.
             greeted.or_else(|failure| match failure.verdict() {
-                Verdict::Refused | Verdict::LogIn => Ok(()),
+                FailureKind::Refused | FailureKind::LogIn => Ok(()),
                 _ => Err(failure),
             })?;
             let mut state = self.0.state.lock();

@@ -18,19 +18,21 @@ use crate::link::Failure;
 impl<R: Runtime> Client<R> {
     /// Asks all servers at once, since they may belong to different clusters. The error says why none answered.
     pub async fn overview(&self, time_limit: Duration) -> Result<OverviewResponse, String> {
-        let (servers, mut answers, mut strangers, mut failures) = (self.servers(), Vec::new(), Vec::new(), Vec::new());
+        let (servers, mut answers, mut failed_endpoints, mut failures) =
+            (self.servers(), Vec::new(), Vec::new(), Vec::new());
         let asked = servers.iter().map(|server| within::<R, _>(time_limit, self.overview_from(server)));
         for (server, outcome) in servers.iter().zip(join_all(asked).await) {
             match outcome {
                 Some(Ok(overview)) => answers.push((server.to_string(), overview)),
                 Some(Err((failure, header))) => {
                     failures.push(format!("{server}: {failure}"));
-                    strangers.push((server.to_string(), OverviewResponse { header, ..OverviewResponse::default() }));
+                    failed_endpoints
+                        .push((server.to_string(), OverviewResponse { header, ..OverviewResponse::default() }));
                 }
                 None => failures.push(format!("{server}: it does not answer")),
             }
         }
-        diagnosis::combine(&answers, &strangers).ok_or_else(|| failures.join("; "))
+        diagnosis::combine(&answers, &failed_endpoints).ok_or_else(|| failures.join("; "))
     }
 
     /// Asks one server for its overview. If it refuses, as etcd does, its Status header may still name its cluster.

@@ -50,16 +50,16 @@ impl Error {
         matches!(self, Self::Refused { message, .. } if *message == refusal.to_string())
     }
 
-    pub(crate) fn is_passing(&self) -> bool {
+    pub(crate) fn is_transient(&self) -> bool {
         matches!(self, Self::Unavailable(_) | Self::OutcomeUnknown(_))
     }
 }
 
 /// What a failure says about whether the call took effect, and whether to retry it.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Verdict {
+pub enum FailureKind {
     /// The call had no effect, and may be retried on another server.
-    Untouched,
+    NotApplied,
     /// The call had no effect, and may succeed with a new auth token.
     LogIn,
     InDoubt,
@@ -74,27 +74,27 @@ const INTERNAL: i32 = 13;
 const STALE_RIGHTS: &str = "etcdserver: revision of auth store is old";
 
 impl Failure {
-    pub fn verdict(&self) -> Verdict {
+    pub fn verdict(&self) -> FailureKind {
         let (code, message) = match self {
-            Self::NotSent(_) => return Verdict::Untouched,
-            Self::Broken(_) => return Verdict::InDoubt,
+            Self::NotSent(_) => return FailureKind::NotApplied,
+            Self::Broken(_) => return FailureKind::InDoubt,
             Self::Status { code, message } => (*code, message),
         };
         let is_any = |refusals: &[ApiError]| refusals.iter().any(|refusal| *message == refusal.to_string());
         if is_any(&[ApiError::NoLeader, ApiError::NotForLearner, ApiError::TooManyRequests])
             || message.starts_with(NOT_PASSED_ON)
         {
-            Verdict::Untouched
+            FailureKind::NotApplied
         } else if is_any(&[ApiError::InvalidToken, ApiError::UserEmpty]) || message == STALE_RIGHTS {
-            Verdict::LogIn
+            FailureKind::LogIn
         } else if is_any(&[ApiError::NoPasswordUser, ApiError::PasswordTooLong]) {
-            Verdict::Refused
+            FailureKind::Refused
         } else if [CANCELLED, Code::Unknown as i32, DEADLINE_EXCEEDED, INTERNAL, Code::Unavailable as i32]
             .contains(&code)
         {
-            Verdict::InDoubt
+            FailureKind::InDoubt
         } else {
-            Verdict::Refused
+            FailureKind::Refused
         }
     }
 }

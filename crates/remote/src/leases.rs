@@ -10,7 +10,7 @@ use quorate_state::error::ApiError;
 use quorate_state::proto::etcd::{LeaseGrantRequest, LeaseKeepAliveRequest, LeaseRevokeRequest};
 use quorate_state::{LeaseId, methods};
 
-use crate::{Client, Error, OwnedTask, RETRY_INTERVAL, Repeat};
+use crate::{Client, Error, OwnedTask, RETRY_INTERVAL, RetryPolicy};
 
 const RENEWALS_PER_TTL: u32 = 4;
 /// The share of the TTL that a holder may rely on. The rest allows for a leader whose clock is a ninth faster.
@@ -24,7 +24,7 @@ pub struct Lease<R> {
     pub id: LeaseId,
     /// The TTL that was granted, which can be more than was asked for.
     pub ttl: Duration,
-    pub safety: Safety,
+    pub safety: SafeUntil,
     /// Once this is set, renewals stop, and the lease is left to expire.
     pub is_abandoned: Arc<Signal<bool>>,
     _renewing: OwnedTask,
@@ -32,9 +32,9 @@ pub struct Lease<R> {
 
 /// The time, by this machine's clock, before which a lease cannot expire. It is zero once the lease is gone.
 #[derive(Clone)]
-pub struct Safety(Arc<Signal<Duration>>);
+pub struct SafeUntil(Arc<Signal<Duration>>);
 
-impl Safety {
+impl SafeUntil {
     pub fn until(&self) -> Duration {
         self.0.get()
     }
@@ -76,9 +76,10 @@ impl<R: Runtime> Client<R> {
         }
         // Retrying is safe: a lease whose response was lost has no keys, and just expires.
         let (sent, request) = (R::now(), LeaseGrantRequest { id: 0, ttl: asked as i64 });
-        let granted = self.call(Repeat::Freely, self.settings().timeout, methods::LEASE_GRANT, request).await?;
+        let granted =
+            self.call(RetryPolicy::Idempotent, self.settings().timeout, methods::LEASE_GRANT, request).await?;
         let (id, ttl, client) = (granted.id, seconds(granted.ttl), self.clone());
-        let safety = Safety(Arc::new(Signal::new(safe_until(sent, ttl))));
+        let safety = SafeUntil(Arc::new(Signal::new(safe_until(sent, ttl))));
         let (renewals, watched) = (self.clone().renew(LeaseId(id), ttl, sent, safety.clone()), safety.clone());
         let is_abandoned = Arc::<Signal<bool>>::default();
         let abandoned = is_abandoned.clone();
@@ -97,14 +98,18 @@ impl<R: Runtime> Client<R> {
     }
 
     /// Renews a lease until it is gone. It continues past the safe time, as the cluster does not count leaderless time.
-    async fn renew(self, id: LeaseId, ttl: Duration, mut sent: Duration, safety: Safety) {
+    async fn renew(self, id: LeaseId, ttl: Duration, mut sent: Duration, safety: SafeUntil) {
         let interval = ttl / RENEWALS_PER_TTL;
         let (time_limit, mut pause) = (interval.max(RETRY_INTERVAL).min(self.settings().timeout), interval);
         while !safety.until().is_zero() {
             R::sleep_until(sent + pause).await;
             sent = R::now();
-            let renewal =
-                self.call(Repeat::Freely, time_limit, methods::LEASE_KEEP_ALIVE, LeaseKeepAliveRequest { id: id.0 });
+            let renewal = self.call(
+                RetryPolicy::Idempotent,
+                time_limit,
+                methods::LEASE_KEEP_ALIVE,
+                LeaseKeepAliveRequest { id: id.0 },
+            );
             let outcome = renewal.await.map(|renewed| seconds(renewed.ttl));
             pause = if outcome.is_ok() { interval } else { interval.min(RETRY_INTERVAL) };
             safety.0.update(|until| match outcome {
@@ -117,7 +122,12 @@ impl<R: Runtime> Client<R> {
 
     async fn revoke(&self, id: LeaseId) -> Result<(), Error> {
         match self
-            .call(Repeat::Freely, self.settings().timeout, methods::LEASE_REVOKE, LeaseRevokeRequest { id: id.0 })
+            .call(
+                RetryPolicy::Idempotent,
+                self.settings().timeout,
+                methods::LEASE_REVOKE,
+                LeaseRevokeRequest { id: id.0 },
+            )
             .await
         {
             Err(error) if !error.is(ApiError::LeaseNotFound) => Err(error),

@@ -30,8 +30,8 @@ use quorate_state::cluster::known_servers::KnownServers;
 use quorate_state::proto::etcd::AuthenticateRequest;
 use tokio::sync::oneshot;
 
-pub use self::calls::{Repeat, Route};
-pub use self::error::{Error, NOT_PASSED_ON, Verdict};
+pub use self::calls::{RetryPolicy, Route};
+pub use self::error::{Error, FailureKind, NOT_PASSED_ON};
 use self::link::Link;
 
 /// The minimum time between the starts of two attempts in a retry loop.

@@ -11,7 +11,7 @@ pub type Responses = BoxStream<'static, Result<Bytes, Failure>>;
 
 /// A call's method path and metadata.
 #[derive(Clone)]
-pub struct Head {
+pub struct CallMetadata {
     pub path: &'static str,
     pub token: Option<Arc<str>>,
     /// Whether the call should fail at once on a member that has no leader.
@@ -35,5 +35,5 @@ pub enum Failure {
 pub trait Link: Send + Sync {
     /// Makes a streaming call, which begins when first polled and is cancelled when dropped. It is never retried. If
     /// the server dies, freezes or is partitioned, the call fails with `Broken` in a bounded time.
-    fn call(&self, server: &Url, head: Head, requests: BoxStream<'static, Bytes>) -> Responses;
+    fn call(&self, server: &Url, head: CallMetadata, requests: BoxStream<'static, Bytes>) -> Responses;
 }

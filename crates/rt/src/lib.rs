@@ -92,7 +92,7 @@ pub trait Disk: Send + Sync {
     fn release_log_pages(&self) {}
 
     /// Whether the WAL is on a different file system from the data folder. Only then is there a [`Volume::Log`].
-    fn is_log_apart(&self) -> bool {
+    fn has_separate_wal_volume(&self) -> bool {
         false
     }
     fn space(&self, _volume: Volume) -> Io<'_, Space> {

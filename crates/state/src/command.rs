@@ -27,7 +27,7 @@ pub enum Response {
     Alarm(AlarmResponse),
     Auth(Option<ResponseHeader>),
     /// A ZooKeeper session has a new connection, which this identifies.
-    Linked(Link),
+    SessionConnected(Link),
     Done,
 }
 
@@ -48,7 +48,7 @@ impl Response {
 
 /// Whether a command adds to the state, and so what NOSPACE does to it.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Growth {
+pub enum QuotaEffect {
     None,
     /// The command adds to the state, and NOSPACE refuses it as a whole.
     Whole,
@@ -92,22 +92,22 @@ impl Command {
 }
 
 impl Action {
-    pub fn growth(&self) -> Growth {
+    pub fn growth(&self) -> QuotaEffect {
         let is_put = |request: &Request| matches!(request, Request::RequestPut(_));
         match self {
-            Self::Put(_) | Self::LeaseGrant(_) => Growth::Whole,
-            Self::Txn(txn) if txn.any_operation(&is_put) => Growth::Whole,
-            Self::Znodes(znodes) if znodes.grows() => Growth::EachWrite,
-            Self::Txn(_) | Self::Znodes(_) | Self::DeleteRange(_) | Self::Compact(_) => Growth::None,
+            Self::Put(_) | Self::LeaseGrant(_) => QuotaEffect::Whole,
+            Self::Txn(txn) if txn.any_operation(&is_put) => QuotaEffect::Whole,
+            Self::Znodes(znodes) if znodes.grows() => QuotaEffect::EachWrite,
+            Self::Txn(_) | Self::Znodes(_) | Self::DeleteRange(_) | Self::Compact(_) => QuotaEffect::None,
             Self::LeaseRevoke(_) | Self::LeaseRenew(_) | Self::ClockStep(_) | Self::Auth(_) | Self::Login(_) => {
-                Growth::None
+                QuotaEffect::None
             }
-            Self::Alarm(_) | Self::MemberDiffers(_) | Self::ComparisonMark(_) | Self::Skip(_) => Growth::None,
+            Self::Alarm(_) | Self::MemberDiffers(_) | Self::ComparisonMark(_) | Self::Skip(_) => QuotaEffect::None,
         }
     }
 
     pub fn grows(&self) -> bool {
-        self.growth() != Growth::None
+        self.growth() != QuotaEffect::None
     }
 
     /// Whether the action is applied even while CORRUPT has stopped all members.

@@ -69,7 +69,7 @@ pub enum ApiError {
     #[error("etcdserver: not leader")]
     NotLeader,
     #[error("etcdserver: bad leader transferee")]
-    BadSuccessor,
+    BadTransferee,
     #[error("etcdserver: user name is empty")]
     UserEmpty,
     #[error("etcdserver: user name already exists")]
@@ -177,7 +177,7 @@ impl ApiError {
             | TooManyLearners
             | NotEnoughMembers
             | NotLeader
-            | BadSuccessor
+            | BadTransferee
             | NeedsClusterVersion(_) => Code::FailedPrecondition,
             Explained(code, _) => *code,
             Unsupported(_) => Code::Unimplemented,

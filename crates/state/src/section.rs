@@ -67,9 +67,9 @@ pub trait Loader {
 #[derive(Clone, Copy, Debug)]
 pub struct Context {
     /// Whether a client of this member waits for the response. If not, parts of the response may be left out.
-    pub is_answered: bool,
+    pub has_waiting_client: bool,
     /// Whether NOSPACE is clear. Only a command that [checks this itself](crate::command::Growth) ever sees false.
-    pub has_room: bool,
+    pub is_within_quota: bool,
     /// Whether CORRUPT has stopped all members.
     pub is_corrupt: bool,
 }
@@ -90,7 +90,7 @@ pub enum Recovery {
     /// A backup is being restored into a data folder. `bump` is `--bump-revision`, or zero.
     Restore { bump: u64 },
     /// The first command after a restore or `--force-new-cluster`. Each number that clients order by has to move past
-    /// those that lost writes may have had: see [`after_skip`].
+    /// those that lost writes may have had: see [`number_after_skip`].
     Skip { wall_clock_ms: u64 },
 }
 
@@ -105,7 +105,7 @@ const LOST_WRITES_MAX: i64 = 1 << 32;
 /// Nobody knows how far the old cluster got, or how often the same file has been restored. But no cluster makes a
 /// million revisions a second, so the microseconds since 1970 are above them all. Where the clock is behind, the result
 /// still rises with it, so that two restores of one file differ.
-pub fn after_skip(current: i64, wall_clock_ms: u64, max: i64) -> i64 {
+pub fn number_after_skip(current: i64, wall_clock_ms: u64, max: i64) -> i64 {
     let clock_ms = wall_clock_ms.min(CLOCK_MS_MAX) as i64;
     if clock_ms * 1000 > current {
         clock_ms * 1000

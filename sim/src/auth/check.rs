@@ -11,7 +11,7 @@ use quorate_state::proto::store::command::Action;
 use quorate_state::proto::store::identity::Proof;
 
 use crate::Revision;
-use crate::check::truth::covers;
+use crate::check::applied_changes::covers;
 
 #[derive(Clone, Default)]
 struct User {
@@ -56,7 +56,7 @@ impl Rights {
                 let all = self.roles.get_mut(&request.role);
                 all.is_some_and(|all| all.extract_if(.., |given| given.key == request.key).count() > 0)
             }
-            Change::Disable(_) | Change::DeleteRole(_) => unreachable!("no story makes this change"),
+            Change::Disable(_) | Change::DeleteRole(_) => unreachable!("no scenario makes this change"),
         };
         self.changes += u64::from(changed);
     }

@@ -38,19 +38,19 @@ use crate::{Revision, cluster, journal};
 const CHECKER: &str = "rising numbers";
 const MEMBERS: usize = 3;
 const KEY: &str = "key";
-const FOR_GOOD: Duration = Duration::from_secs(3600);
+const REST_OF_RUN: Duration = Duration::from_secs(3600);
 const RETRY_PAUSE: Duration = Duration::from_millis(20);
 
 /// Restores one backup twice. The second time, one member of the first restore is left running.
 pub fn restore_twice(seed: u64) -> Outcome {
-    run_story(seed, async |client| {
+    run_scenario(seed, async |client| {
         let kept = client.write(0).await?;
         let backup = save(0).await?;
         let mut lost = client.write(1).await?;
         let left = dice(|dice| dice.below(MEMBERS));
         for hosts in [Vec::from_iter(0..MEMBERS), (0..MEMBERS).filter(|&host| host != left).collect()] {
             restore(&hosts, &backup).await;
-            client.look_back(hosts[0], kept, lost).await?;
+            client.check_recovered_history(hosts[0], kept, lost).await?;
             for &host in &hosts {
                 lost = client.write(host).await?;
             }
@@ -61,7 +61,7 @@ pub fn restore_twice(seed: u64) -> Outcome {
 
 /// Starts a survivor that missed the last writes with `--force-new-cluster`, and keeps the flag on for later starts.
 pub fn force_a_survivor(seed: u64) -> Outcome {
-    run_story(seed, async |client| {
+    run_scenario(seed, async |client| {
         let survivor = dice(|dice| dice.below(MEMBERS));
         let (others, kept) = ([1, 2].map(|step| (survivor + step) % MEMBERS), client.write(survivor).await?);
         for (from, to) in others.into_iter().flat_map(|other| [(survivor, other), (other, survivor)]) {
@@ -69,14 +69,14 @@ pub fn force_a_survivor(seed: u64) -> Outcome {
         }
         let lost = client.write(others[0]).await?;
         let applied = cluster::node(survivor)?.engine().applied().last?.index();
-        cluster::hosts().for_each(|host| cluster::kill(host, CrashKind::PowerCut, FOR_GOOD));
+        cluster::hosts().for_each(|host| cluster::kill(host, CrashKind::PowerCut, REST_OF_RUN));
         journal::with(|journal| {
             journal.consensus.applied.truncate(applied.0 as usize + 1);
             journal.consensus.members.forced = true;
         });
         cluster::machine(survivor, |machine| machine.config.force_new_cluster = true);
         start(survivor);
-        client.look_back(survivor, kept, lost).await?;
+        client.check_recovered_history(survivor, kept, lost).await?;
         client.write(survivor).await?;
         cluster::kill(survivor, CrashKind::PowerCut, Duration::ZERO);
         client.write(survivor).await.map(drop)
@@ -85,7 +85,7 @@ pub fn force_a_survivor(seed: u64) -> Outcome {
 
 /// Wipes two of three restored members, and restarts them with their bootstrap flags. Neither may found a cluster.
 pub fn wipe_the_restored(seed: u64) -> Outcome {
-    run_story(seed, async |client| {
+    run_scenario(seed, async |client| {
         client.write(0).await?;
         restore(&[0, 1, 2], &save(0).await?).await;
         client.write(0).await?;
@@ -106,9 +106,9 @@ pub fn wipe_the_restored(seed: u64) -> Outcome {
 }
 
 /// Runs a scenario on a new cluster. The scenario returns `None` if a member did not serve, which violates liveness.
-fn run_story(seed: u64, story: impl AsyncFnOnce(&mut Client) -> Option<()> + Send) -> Outcome {
+fn run_scenario(seed: u64, scenario: impl AsyncFnOnce(&mut Client) -> Option<()> + Send) -> Outcome {
     simulate(Plan::bare(seed, Setup::plain(MEMBERS)), async |_, _| {
-        if story(&mut Client::default()).await.is_none() {
+        if scenario(&mut Client::default()).await.is_none() {
             journal::violate("liveness", format!("a member did not serve within {RECOVERY_MAX:?} of a recovery"));
         }
         journal::with(|journal| journal.consensus.applied.clear());
@@ -125,13 +125,13 @@ fn start(host: Host) {
 async fn save(host: Host) -> Option<Bytes> {
     let frozen = async |node: Node<Sim>| node.engine().read(|state| state.store().freeze()).await.ok();
     let (mut image, mut out) = (ask(host, frozen).await?, SnapshotWriter::default());
-    while image.write_more(&mut out).expect("nothing has rotted") {}
+    while image.write_more(&mut out).expect("nothing is corrupt") {}
     out.finish(SnapshotMeta::default());
     Some(out.take())
 }
 
 async fn restore(hosts: &[Host], backup: &Bytes) {
-    hosts.iter().for_each(|&host| cluster::kill(host, CrashKind::Killed, FOR_GOOD));
+    hosts.iter().for_each(|&host| cluster::kill(host, CrashKind::Killed, REST_OF_RUN));
     let name = |host| cluster::machine(host, |machine| machine.config.name.clone());
     for &host in hosts {
         pause_for(dice(|dice| dice.millis(100..500))).await;
@@ -235,7 +235,7 @@ impl Client {
 
     /// Checks a recovered member: its first read already shows a revision that has skipped ahead, revision `kept` is
     /// still readable, and revision `lost` reads as compacted.
-    async fn look_back(&mut self, host: Host, kept: Revision, lost: Revision) -> Option<()> {
+    async fn check_recovered_history(&mut self, host: Host, kept: Revision, lost: Revision) -> Option<()> {
         judge(self.0.handle_shown("revision", read(host, 0).await?.ok()?.header?.revision));
         match (read(host, kept).await?, read(host, lost).await?) {
             (Ok(old), Err(ApiError::Compacted)) if old.kvs.first().is_some_and(|kv| kv.mod_revision == kept) => {}

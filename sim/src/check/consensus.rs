@@ -27,7 +27,7 @@ pub struct Consensus {
     /// The pre-vote requests seen, by sender and call number. Granting one is not binding, so it need not be on disk.
     pre_vote_calls: BTreeSet<(MemberId, u64)>,
     /// The hosts whose stored data has been corrupted. No other host has a reason to repair itself.
-    pub rotted: BTreeSet<Host>,
+    pub corrupted: BTreeSet<Host>,
     /// The hosts whose data folder was replaced by an older copy, until their repair ends.
     pub older_copies: BTreeSet<Host>,
     pub members: Members,
@@ -47,8 +47,11 @@ impl Consensus {
             Event::RepairFinished => _ = self.older_copies.remove(&host),
             Event::Leading(term) => return self.check_leader(host, term),
             Event::SnapshotInstalled(index) => _ = self.next_index.insert(host, index + 1),
-            Event::RepairBegun if !self.rotted.contains(&host) => {
-                return Err(("no damage without cause", format!("member {host} found damage, and nothing had rotted")));
+            Event::RepairBegun if !self.corrupted.contains(&host) => {
+                return Err((
+                    "no damage without cause",
+                    format!("member {host} found damage, and nothing had been corrupted"),
+                ));
             }
             _ => {}
         }

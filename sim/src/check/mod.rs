@@ -1,12 +1,12 @@
 //! The checkers. They share message types with the code under test, and nothing else.
 //!
 //! [`consensus`] observes members as they run. The others compare what clients saw with the true history of the keys
-//! ([`truth`]), so they work on real processes too.
+//! ([`applied_changes`]), so they work on real processes too.
 
+pub mod applied_changes;
 pub mod consensus;
 pub mod members;
 pub mod model;
-pub mod truth;
 pub mod verdict;
 
 use std::fmt;

@@ -16,7 +16,7 @@ use quorate_state::proto::mvcc::KeyValue;
 use quorate_state::proto::store::command::Action;
 use quorate_state::proto::store::{ClockStep, Command};
 
-use super::truth::{AppliedChanges, Change, LEASE_STEP_MAX, covers};
+use super::applied_changes::{AppliedChanges, Change, LEASE_STEP_MAX, covers};
 use crate::auth::check::{Rights, Timeline};
 use crate::zookeeper::check;
 use crate::{LeaseId, Revision};
@@ -45,7 +45,7 @@ struct Lease {
 
 #[derive(Default)]
 struct Model {
-    truth: AppliedChanges,
+    applied_changes: AppliedChanges,
     rights: Rights,
     timeline: Timeline,
     znodes: check::model::Timeline,
@@ -64,7 +64,7 @@ struct Model {
 
 pub fn truth_of(log: &[(Entry, Duration)]) -> (AppliedChanges, check::model::Timeline) {
     let model = replay(log);
-    (model.truth, model.znodes)
+    (model.applied_changes, model.znodes)
 }
 
 pub fn rights_of(log: &[(Entry, Duration)]) -> Timeline {
@@ -80,7 +80,7 @@ fn replay(log: &[(Entry, Duration)]) -> Model {
             let (length, command) = (command.len() as u64, Command::decode(command).expect("and sound commands"));
             let action = command.action.expect("with an action");
             if model.rights.allows(command.caller.as_ref(), &action)
-                && model.has_room_for(&action, length, command.quota_bytes)
+                && model.fits_quota(&action, length, command.quota_bytes)
             {
                 let fails = model.fails(&action);
                 model.apply(action);
@@ -96,7 +96,7 @@ impl Model {
     /// Updates the NOSPACE alarm, and returns whether the command may be applied. The alarm is raised when a command
     /// would exceed the quota, and cleared below four fifths of it. Each command carries its own quota, which is
     /// checked before a command that adds data, and after any command that succeeds.
-    fn has_room_for(&mut self, action: &Action, length: u64, quota_bytes: u64) -> bool {
+    fn fits_quota(&mut self, action: &Action, length: u64, quota_bytes: u64) -> bool {
         let size = self.size();
         let grows =
             matches!(action, Action::Put(_) | Action::LeaseGrant(_)) || matches!(action, Action::Txn(txn) if puts(txn));
@@ -112,16 +112,19 @@ impl Model {
     /// Whether the action fails. Only actions that add no data are considered.
     fn fails(&self, action: &Action) -> bool {
         match action {
-            Action::Compact(compaction) => !(self.compacted + 1..=self.truth.revision()).contains(&compaction.revision),
+            Action::Compact(compaction) => {
+                !(self.compacted + 1..=self.applied_changes.revision()).contains(&compaction.revision)
+            }
             Action::LeaseRevoke(revoke) => !self.leases.contains_key(&revoke.id),
             _ => false,
         }
     }
 
     fn compact(&mut self, revision: Revision) {
-        if revision > self.compacted && revision <= self.truth.revision() {
-            let kvs = self.truth.changes().flat_map(|(_, change)| &change.kvs);
-            let kept = kvs.filter(|&kv| kv.mod_revision > revision || self.truth.get(&kv.key, revision) == Some(kv));
+        if revision > self.compacted && revision <= self.applied_changes.revision() {
+            let kvs = self.applied_changes.changes().flat_map(|(_, change)| &change.kvs);
+            let kept =
+                kvs.filter(|&kv| kv.mod_revision > revision || self.applied_changes.get(&kv.key, revision) == Some(kv));
             (self.history_bytes, self.compacted) = (kept.map(size_of).sum(), revision);
         }
     }
@@ -141,10 +144,10 @@ impl Model {
             }
             Action::Auth(auth) => {
                 self.rights.change(auth.change.expect("a change is named"));
-                self.timeline.0.push((self.truth.revision(), self.rights.clone()));
+                self.timeline.0.push((self.applied_changes.revision(), self.rights.clone()));
             }
             // Simulated wall clocks are never behind the revision, so the clock alone decides where it skips to.
-            Action::Skip(skip) => self.truth.skip_to(skip.wall_clock_ms as Revision * 1000),
+            Action::Skip(skip) => self.applied_changes.skip_to(skip.wall_clock_ms as Revision * 1000),
             Action::LeaseRenew(renew) => self.renew(renew.id),
             Action::LeaseRevoke(revoke) => self.revoke(revoke.id),
             Action::ClockStep(step) => {
@@ -158,13 +161,13 @@ impl Model {
     }
 
     fn next_revision(&self) -> Revision {
-        self.truth.revision() + 1
+        self.applied_changes.revision() + 1
     }
 
     fn commit(&mut self) {
         if !self.written.is_empty() {
             self.history_bytes += self.written.iter().map(size_of).sum::<u64>();
-            self.truth.push(Change { kvs: std::mem::take(&mut self.written), known_at: self.now });
+            self.applied_changes.push(Change { kvs: std::mem::take(&mut self.written), known_at: self.now });
         }
     }
 

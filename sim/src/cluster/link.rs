@@ -8,7 +8,7 @@ use futures_util::{FutureExt, Stream, StreamExt, TryStreamExt};
 use prost::Message;
 use quorate_log::url::Url;
 use quorate_node::{Caller, Node, Secret};
-use quorate_remote::link::{Failure, Head, Link, Responses};
+use quorate_remote::link::{CallMetadata, Failure, Link, Responses};
 use quorate_rt::task::unless;
 use quorate_state::error::ApiError;
 use quorate_state::methods::each_method;
@@ -30,7 +30,7 @@ pub fn client_url(host: Host) -> Url {
 pub struct SimLink;
 
 impl Link for SimLink {
-    fn call(&self, server: &Url, head: Head, requests: BoxStream<'static, Bytes>) -> Responses {
+    fn call(&self, server: &Url, head: CallMetadata, requests: BoxStream<'static, Bytes>) -> Responses {
         let host = hosts().find(|&host| client_url(host) == *server).expect("clients know only of hosts");
         open(host, head, requests).flatten_stream().boxed()
     }
@@ -47,7 +47,7 @@ fn silence() -> Failure {
     Failure::Broken("the keepalive timed out".to_owned())
 }
 
-async fn fall_silent(host: Host) {
+async fn await_keepalive_timeout(host: Host) {
     let (there, here) = (End::Member(host), End::Clients);
     let answers = || {
         with(|cluster| cluster.network.is_open(here, there) && cluster.network.is_open(there, here))
@@ -62,7 +62,7 @@ async fn fall_silent(host: Host) {
     }
 }
 
-async fn open(host: Host, head: Head, requests: BoxStream<'static, Bytes>) -> Responses {
+async fn open(host: Host, head: CallMetadata, requests: BoxStream<'static, Bytes>) -> Responses {
     let (there, here) = (End::Member(host), End::Clients);
     if let Err(lost) = cross(here, there).await {
         return stream::iter([Err(lost)]).boxed();
@@ -89,7 +89,7 @@ async fn open(host: Host, head: Head, requests: BoxStream<'static, Bytes>) -> Re
         return stream::iter([Err(Failure::NotSent("connection refused".to_owned()))]).boxed();
     }
     let responses = stream::try_unfold(arrivals, move |mut arrivals| async move {
-        let arrival = unless(fall_silent(host), arrivals.recv()).await.ok_or_else(silence)?;
+        let arrival = unless(await_keepalive_timeout(host), arrivals.recv()).await.ok_or_else(silence)?;
         if arrival.is_none() && machine(host, |machine| machine.powered_off) {
             pause_for(KEEPALIVE).await;
         }

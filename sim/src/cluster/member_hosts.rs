@@ -44,13 +44,13 @@ pub(super) fn provision(host: Host) {
             journal::note(Some(host), format!("has the new member {:x} already", member.id()));
         } else {
             journal::note(Some(host), format!("is set up for the new member {:x}", member.id()));
-            start_afresh(host);
+            kill_and_wipe(host);
         }
         machine(host, |machine| {
             (machine.member_id, machine.wiped, machine.vacant) = (member.id(), false, false);
             machine.config.bootstrap = Bootstrap::Join { others: Vec::new(), join_listener: Default::default() };
             // The cluster version may have risen before this member joined, so it counts as upgraded on either release.
-            machine.has_been_new = true;
+            machine.has_run_new_release = true;
         });
     }
     machine(host, |machine| (machine.url, machine.config.peer_urls) = (member.peer_urls[0].clone(), member.peer_urls));
@@ -74,7 +74,7 @@ pub(super) fn handle_removed(host: Host) -> bool {
     match member_on(host) {
         None => machine(host, |machine| machine.vacant = true),
         // The process accepted an invitation that was meant for the host's previous member.
-        Some(_) if machine(host, |machine| machine.member_id != id) => start_afresh(host),
+        Some(_) if machine(host, |machine| machine.member_id != id) => kill_and_wipe(host),
         Some(_) => {}
     }
     journal::with(|journal| journal.consensus.members.removed.contains(&id))
@@ -82,7 +82,7 @@ pub(super) fn handle_removed(host: Host) -> bool {
 
 /// Takes the bootstrap flags away from a wiped founding member, once wiped founders make a quorum of the first
 /// membership. Such a quorum cannot tell that the cluster exists, so the manual says to remove those flags.
-pub fn keep_founders_from_founding_again(wiped: Host) {
+pub fn drop_bootstrap_flags_if_quorum_wiped(wiped: Host) {
     let founds =
         |host| machine(host, |machine| machine.wiped && matches!(machine.config.bootstrap, Bootstrap::Found(_)));
     if hosts().filter(|&host| founds(host)).count() > super::with(|cluster| cluster.setup.founders()) / 2 {
@@ -92,9 +92,9 @@ pub fn keep_founders_from_founding_again(wiped: Host) {
     }
 }
 
-fn start_afresh(host: Host) {
+fn kill_and_wipe(host: Host) {
     kill(host, CrashKind::Killed, Duration::ZERO);
     disk(host).wipe();
-    journal::with(|journal| journal.consensus.rotted.remove(&host));
+    journal::with(|journal| journal.consensus.corrupted.remove(&host));
     journal::with(|journal| journal.consensus.older_copies.remove(&host));
 }

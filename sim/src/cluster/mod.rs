@@ -66,7 +66,7 @@ pub struct Machine {
     pub wiped: bool,
     copy: Option<SimDisk>,
     /// Whether the host has ever run the newer release.
-    has_been_new: bool,
+    has_run_new_release: bool,
     /// Whether the host has no member: it never had one, or its member was removed and has stopped.
     pub vacant: bool,
     /// The URL at which the host listens for peers.
@@ -134,7 +134,7 @@ pub fn leader() -> Option<Host> {
 pub fn is_damaged(host: Host) -> bool {
     let marked = disk(host).stored_record().is_some_and(|record| record.repair != 0);
     let is_older_copy = journal::with(|journal| journal.consensus.older_copies.contains(&host));
-    marked || is_older_copy || machine(host, |machine| machine.wiped || machine.disk.holds_rotten_data())
+    marked || is_older_copy || machine(host, |machine| machine.wiped || machine.disk.holds_corrupt_data())
 }
 
 pub(crate) fn install(setup: &Setup, launcher: Launcher) {
@@ -167,7 +167,7 @@ pub(crate) fn install(setup: &Setup, launcher: Launcher) {
             pauses: 0,
             wiped: false,
             copy: None,
-            has_been_new: false,
+            has_run_new_release: false,
             vacant: host >= setup.founders(),
             url: peer_url(host, 0),
             role: Role::Down,
@@ -286,7 +286,7 @@ fn start(host: Host) {
 fn handle_exit(host: Host, after: AfterStop) {
     let (disk_failed, wiped) =
         machine(host, |machine| (machine.disk.condition(|condition| condition.failed), machine.wiped));
-    let rotted = journal::with(|journal| journal.consensus.rotted.contains(&host));
+    let corrupted = journal::with(|journal| journal.consensus.corrupted.contains(&host));
     let is_older_copy = journal::with(|journal| journal.consensus.older_copies.contains(&host));
     let mut down_for = dice(|dice| dice.millis(0..1000));
     let fault = match after {
@@ -303,14 +303,14 @@ fn handle_exit(host: Host, after: AfterStop) {
         journal::note(Some(host), format!("stopped: {fault}"));
         match fault {
             Fault::Io { .. } if disk_failed => journal::reach(Path::DiskFailureStop),
-            Fault::Damaged(_) if rotted => journal::reach(Path::DamageWhileRunning),
-            Fault::DamagedAlone(_) if rotted => down_for *= 10,
+            Fault::Damaged(_) if corrupted => journal::reach(Path::DamageWhileRunning),
+            Fault::DamagedAlone(_) if corrupted => down_for *= 10,
             // The bit flip hit the snapshot's format version. Remove the snapshots, as the error message advises.
-            Fault::LaterSnapshot { .. } if rotted => disk(host).remove_snapshots(),
+            Fault::LaterSnapshot { .. } if corrupted => disk(host).remove_snapshots(),
             Fault::OlderCopy(_) if is_older_copy => journal::reach(Path::OlderCopyNoticed),
             // The member was rolled back while its last version announcement was still uncommitted. Upgrade it again,
             // as the error message advises.
-            Fault::Outdated(_) if releases::is_old(host) && machine(host, |machine| machine.has_been_new) => {
+            Fault::Outdated(_) if releases::is_old(host) && machine(host, |machine| machine.has_run_new_release) => {
                 return releases::switch(host, down_for);
             }
             Fault::Removed if member_hosts::handle_removed(host) => journal::reach(Path::RemovedMemberStopped),
@@ -358,7 +358,7 @@ pub fn crash_at_disk_step(host: Host, steps: u32, death: CrashKind, down_for: Du
         journal::note(Some(host), format!("{death:?} between two disk operations"));
         kill(host, death, down_for);
     };
-    disk(host).condition(|condition| condition.step_fault = Some((steps, StepFault::Crash(Box::new(crash)))));
+    disk(host).condition(|condition| condition.arm(steps, StepFault::Crash(Box::new(crash))));
 }
 
 /// Stops the member gracefully, as SIGTERM does.

@@ -7,7 +7,7 @@ use bytes::Bytes;
 use futures_util::StreamExt;
 use futures_util::stream::{self, BoxStream};
 use quorate_log::url::Url;
-use quorate_remote::link::{Failure, Head, Link, Responses};
+use quorate_remote::link::{CallMetadata, Failure, Link, Responses};
 use quorate_remote::{Client, OwnedTask, Settings};
 use quorate_rt::Runtime;
 use quorate_rt::signal::Signal;
@@ -23,7 +23,7 @@ pub type FaultsEnded = Arc<Signal<bool>>;
 
 /// Sleeps for a random time of about `typical_ms`. Never resolves once faults have ended.
 pub async fn rest(faults_ended: &FaultsEnded, typical_ms: u64) {
-    if within::<Sim, _>(dice(|dice| dice.millis(1..2 * typical_ms)), faults_ended.wait_until(|&calm| calm))
+    if within::<Sim, _>(dice(|dice| dice.millis(1..2 * typical_ms)), faults_ended.wait_until(|&have_ended| have_ended))
         .await
         .is_some()
     {
@@ -78,16 +78,17 @@ impl ProgramLink {
 
 async fn fail_now_and_then(shared: Arc<LinkState>, faults_ended: FaultsEnded) {
     let state = &shared.state;
-    let suffer = async |trouble, longest_ms| {
+    let hold_state = async |trouble, longest_ms| {
         state.update(|state| *state = trouble);
-        within::<Sim, _>(dice(|dice| dice.millis(1..longest_ms)), faults_ended.wait_until(|&calm| calm)).await;
+        within::<Sim, _>(dice(|dice| dice.millis(1..longest_ms)), faults_ended.wait_until(|&have_ended| have_ended))
+            .await;
     };
     loop {
         rest(&faults_ended, 10_000).await;
         if dice(|dice| dice.percent(50)) {
-            suffer(State::Lagging(dice(|dice| dice.millis(200..1000))), 3000).await;
+            hold_state(State::Lagging(dice(|dice| dice.millis(200..1000))), 3000).await;
         }
-        suffer(State::Cut, 5000).await;
+        hold_state(State::Cut, 5000).await;
         state.update(|state| *state = State::Sound);
     }
 }
@@ -95,7 +96,7 @@ async fn fail_now_and_then(shared: Arc<LinkState>, faults_ended: FaultsEnded) {
 struct Faulty(Arc<LinkState>);
 
 impl Link for Faulty {
-    fn call(&self, server: &Url, head: Head, requests: BoxStream<'static, Bytes>) -> Responses {
+    fn call(&self, server: &Url, head: CallMetadata, requests: BoxStream<'static, Bytes>) -> Responses {
         if self.0.state.get() == State::Cut {
             return stream::iter([Err(Failure::NotSent("the network is unreachable".to_owned()))]).boxed();
         }

@@ -6,7 +6,7 @@ use std::time::Duration;
 use futures_util::StreamExt;
 use futures_util::future::ready;
 use prost::Message;
-use quorate_remote::link::Head;
+use quorate_remote::link::CallMetadata;
 use quorate_remote::proxy::{Config, Proxy};
 use quorate_remote::{Client, Settings};
 use quorate_state::methods;
@@ -26,7 +26,7 @@ pub fn start() -> ProxyWatch {
     let proxy =
         Proxy::new(client, Config { watch_limits: with(|cluster| cluster.setup.node.watch), ..Config::default() });
     Arc::new(move |requests| {
-        let head = Head { path: methods::WATCH.path, token: None, needs_leader: dice(|dice| dice.percent(30)) };
+        let head = CallMetadata { path: methods::WATCH.path, token: None, needs_leader: dice(|dice| dice.percent(30)) };
         let responses = proxy.call(head, requests.map(|request| request.encode_to_vec().into()).boxed());
         let proxy = proxy.clone();
         let decoded = responses.scan((), move |(), response| {

@@ -13,7 +13,7 @@ pub fn is_old(host: Host) -> bool {
     machine(host, |machine| machine.config.protocol < PROTOCOL)
 }
 
-pub fn has_cluster_moved_on() -> bool {
+pub fn has_cluster_version_risen() -> bool {
     hosts().any(|host| disk(host).stored_record().is_some_and(|record| record.cluster_version == PROTOCOL))
 }
 
@@ -21,20 +21,20 @@ pub fn has_cluster_moved_on() -> bool {
 pub fn switch(host: Host, down_for: Duration) {
     let (protocol, path) = match is_old(host) {
         true => (PROTOCOL, Path::Upgraded),
-        false if has_cluster_moved_on() => return,
+        false if has_cluster_version_risen() => return,
         false => (PROTOCOL_MIN, Path::Downgraded),
     };
     journal::reach(path);
     journal::note(Some(host), format!("is restarted with protocol {protocol}"));
-    machine(host, |machine| (machine.config.protocol, machine.has_been_new) = (protocol, true));
+    machine(host, |machine| (machine.config.protocol, machine.has_run_new_release) = (protocol, true));
     kill(host, CrashKind::Killed, down_for);
 }
 
 /// Upgrades a member that is on the old release after the cluster version has risen. That can happen when the member's
 /// last version announcement commits while it is being rolled back.
 pub(super) fn upgrade_if_left_behind(host: Host) {
-    if is_old(host) && has_cluster_moved_on() {
-        if !machine(host, |machine| machine.has_been_new) && super::member_hosts::member_on(host).is_some() {
+    if is_old(host) && has_cluster_version_risen() {
+        if !machine(host, |machine| machine.has_run_new_release) && super::member_hosts::member_on(host).is_some() {
             journal::violate("version gate", format!("the cluster moved on, and member {host} was never upgraded"));
         }
         switch(host, Duration::ZERO);

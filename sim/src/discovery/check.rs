@@ -8,7 +8,7 @@ use quorate_state::proto::mvcc::KeyValue;
 
 use crate::Revision;
 use crate::check::Violation;
-use crate::check::truth::{AppliedChanges, LEASE_STEP_MAX};
+use crate::check::applied_changes::{AppliedChanges, LEASE_STEP_MAX};
 
 pub const ELECTION: &str = "boss";
 pub const WRITER_KEY: &str = "scribe";
@@ -26,7 +26,7 @@ pub struct Term {
 
 /// Every ranking that one listener of a leader detector was told.
 #[derive(Clone, Debug)]
-pub struct ResolverLog {
+pub struct DetectorLog {
     pub wants_all: bool,
     pub told: Vec<Ranking>,
 }
@@ -51,7 +51,7 @@ pub struct Watched {
 pub struct Record {
     /// The jobs of the election's leaders, in the order in which they began.
     pub terms: Vec<Term>,
-    pub listeners: Vec<ResolverLog>,
+    pub listeners: Vec<DetectorLog>,
     pub writes: Vec<(Bytes, Written)>,
     pub watches: Vec<Watched>,
     /// Once the programs have converged: all keys, and the programs' views that agreed with them.
@@ -90,7 +90,7 @@ pub struct Views {
     pub voters: Vec<Voter>,
     pub desired_instances: Vec<DesiredInstance>,
     pub subscribers: Vec<SubscriberView>,
-    pub listeners: Vec<ResolverLog>,
+    pub listeners: Vec<DetectorLog>,
     pub running: Vec<Revision>,
     pub watch: Watched,
 }
@@ -123,7 +123,7 @@ pub fn converged(state: &[KeyValue], views: &Views) -> Result<(), String> {
     let contenders = ranking(state);
     let leader = Vec::from_iter(contenders.first().map(|leader| leader.0));
     ensure(leader.len() == 1 && views.running == leader, || format!("{:?} run, and {leader:?} leads", views.running))?;
-    for ResolverLog { wants_all, told } in &views.listeners {
+    for DetectorLog { wants_all, told } in &views.listeners {
         let is_right =
             |last: &Ranking| if *wants_all { *last == contenders } else { last.first() == contenders.first() };
         ensure(told.last().is_some_and(is_right), || format!("a listener has {:?}, not {contenders:?}", told.last()))?;
@@ -160,21 +160,21 @@ fn is_true(view: &SubscriberView, views: &Views) -> bool {
 
 /// Runs the checkers of elections and of the client's writes and watches. Each jump of a member's clock may shorten a
 /// lease by one step of the lease clock.
-pub fn judge(record: &Record, truth: &AppliedChanges, clock_jumps: &[Duration]) -> Vec<Violation> {
+pub fn judge(record: &Record, applied_changes: &AppliedChanges, clock_jumps: &[Duration]) -> Vec<Violation> {
     let (start, end) = (Bytes::from(format!("{ELECTION}/")), format!("{ELECTION}0"));
     let concerns = |kvs: &[KeyValue]| kvs.iter().any(|kv| kv.key.starts_with(&start));
-    let changes = truth.changes().filter(|(_, change)| concerns(&change.kvs));
-    let rankings =
-        changes.map(|(revision, change)| (change.known_at, ranking(&truth.range(&start, end.as_bytes(), revision))));
+    let changes = applied_changes.changes().filter(|(_, change)| concerns(&change.kvs));
+    let rankings = changes
+        .map(|(revision, change)| (change.known_at, ranking(&applied_changes.range(&start, end.as_bytes(), revision))));
     let rankings: Vec<_> = rankings.collect();
     let verdicts = [
         ("rising tokens", tokens_rise(record)),
         ("one job at a time", jobs_run_while_leading(record, &rankings, clock_jumps)),
         ("true leaders", record.listeners.iter().try_for_each(|heard| is_told_only_applied_states(heard, &rankings))),
-        ("client writes", writes_are_as_told(record, truth)),
-        ("client watch", record.watches.iter().try_for_each(|watch| has_no_gap(watch, truth))),
+        ("client writes", writes_are_as_told(record, applied_changes)),
+        ("client watch", record.watches.iter().try_for_each(|watch| has_no_gap(watch, applied_changes))),
     ];
-    let at = truth.change(truth.revision()).map(|last| last.known_at).unwrap_or_default();
+    let at = applied_changes.change(applied_changes.revision()).map(|last| last.known_at).unwrap_or_default();
     let violation = |(checker, verdict): (_, Result<_, _>)| {
         Some(Violation { checker, message: verdict.err()?, at, operations: Vec::new() })
     };
@@ -206,7 +206,7 @@ fn jobs_run_while_leading(record: &Record, rankings: &[(Duration, Ranking)], jum
     })
 }
 
-fn is_told_only_applied_states(heard: &ResolverLog, rankings: &[(Duration, Ranking)]) -> Result<(), String> {
+fn is_told_only_applied_states(heard: &DetectorLog, rankings: &[(Duration, Ranking)]) -> Result<(), String> {
     let is_same =
         |pair: &&[Ranking]| if heard.wants_all { pair[0] == pair[1] } else { pair[0].first() == pair[1].first() };
     if let Some(pair) = heard.told.windows(2).find(is_same) {
@@ -220,9 +220,9 @@ fn is_told_only_applied_states(heard: &ResolverLog, rankings: &[(Duration, Ranki
     Ok(())
 }
 
-fn writes_are_as_told(record: &Record, truth: &AppliedChanges) -> Result<(), String> {
+fn writes_are_as_told(record: &Record, applied_changes: &AppliedChanges) -> Result<(), String> {
     record.writes.iter().try_for_each(|(value, written)| {
-        let versions = truth.versions(WRITER_KEY.as_bytes()).iter().filter(|kv| kv.value == value);
+        let versions = applied_changes.versions(WRITER_KEY.as_bytes()).iter().filter(|kv| kv.value == value);
         let found: Vec<_> = versions.map(|kv| kv.mod_revision).collect();
         let fits = match *written {
             Written::At(revision) => found == [revision],
@@ -233,8 +233,8 @@ fn writes_are_as_told(record: &Record, truth: &AppliedChanges) -> Result<(), Str
     })
 }
 
-fn has_no_gap(Watched { start, events }: &Watched, truth: &AppliedChanges) -> Result<(), String> {
-    let mut owed = truth.versions(WRITER_KEY.as_bytes()).iter().filter(|kv| kv.mod_revision >= *start);
+fn has_no_gap(Watched { start, events }: &Watched, applied_changes: &AppliedChanges) -> Result<(), String> {
+    let mut owed = applied_changes.versions(WRITER_KEY.as_bytes()).iter().filter(|kv| kv.mod_revision >= *start);
     let wrong = events.iter().find(|&event| owed.next() != Some(event));
     ensure(wrong.is_none(), || format!("the watch from {start} got {wrong:?}, which is not the next event"))
 }

@@ -10,7 +10,7 @@ use quorate_remote::{Error, RETRY_INTERVAL};
 use quorate_rt::Runtime;
 use quorate_rt::signal::Signal;
 
-use super::check::{ELECTION, ResolverLog, Term};
+use super::check::{DetectorLog, ELECTION, Term};
 use super::{Shared, record};
 use crate::cluster::program_link::ProgramLink;
 use crate::env::runtime::{Sim, dice, elapsed, pause_for};
@@ -103,7 +103,7 @@ pub async fn detect(shared: Arc<Shared>) {
 
 async fn listen(detector: &Detector<Sim>, wants_all: bool) {
     let slot = record(|record| {
-        record.listeners.push(ResolverLog { wants_all, told: Vec::new() });
+        record.listeners.push(DetectorLog { wants_all, told: Vec::new() });
         record.listeners.len() - 1
     });
     let mut listener = detector.listen(wants_all);

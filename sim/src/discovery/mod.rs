@@ -27,7 +27,7 @@ use crate::workload::Workload;
 const LOOK_INTERVAL: Duration = Duration::from_millis(500);
 
 /// The running service discovery programs. Dropping this stops them all.
-pub struct Programs {
+pub struct DiscoveryWorkload {
     shared: Arc<Shared>,
     _tasks: Vec<OwnedTask>,
 }
@@ -44,7 +44,7 @@ fn record<T>(action: impl FnOnce(&mut Record) -> T) -> T {
     journal::with(|journal| action(&mut journal.discovery))
 }
 
-impl Programs {
+impl DiscoveryWorkload {
     pub fn start() -> Self {
         let shared = Arc::<Shared>::default();
         let mut tasks = vec![
@@ -61,7 +61,7 @@ impl Programs {
     }
 
     pub fn end_faults(&self) {
-        self.shared.faults_ended.update(|calm| *calm = true);
+        self.shared.faults_ended.update(|have_ended| *have_ended = true);
     }
 
     /// Waits until every program's view agrees with a read of all keys, or reports a violation.
@@ -81,7 +81,7 @@ impl Programs {
         };
         match unless(Sim::sleep(RECOVERY_MAX), agreement).await {
             Some(()) => journal::reach(Path::ProgramsConverged),
-            None => journal::violate("convergence", format!("after {RECOVERY_MAX:?} of calm, {complaint}")),
+            None => journal::violate("convergence", format!("after {RECOVERY_MAX:?} without faults, {complaint}")),
         }
     }
 

@@ -9,7 +9,7 @@ use quorate_remote::link::Failure;
 use quorate_remote::{OwnedTask, RETRY_INTERVAL};
 use quorate_rt::task::unless;
 use quorate_state::discovery::registry::Instance;
-use quorate_state::discovery::resolver::blame::CallEnd;
+use quorate_state::discovery::resolver::blame::CallOutcome;
 
 use super::Shared;
 use super::check::{DesiredInstance, SubscriberView};
@@ -123,7 +123,7 @@ async fn call(subscription: &Subscription<Sim>) {
         Ok(std::future::poll_fn(move |_| outcome.clone().map_or(Poll::Pending, Poll::Ready)))
     };
     let answer = subscription.call(Duration::ZERO, attempt).await.ok();
-    answer.iter().for_each(|(server, code)| subscription.report(server, CallEnd::Answered(*code)));
+    answer.iter().for_each(|(server, code)| subscription.report(server, CallOutcome::Answered(*code)));
     if seen_by > 1 {
         journal::violate("calls at most once", format!("{seen_by} instances may have seen one call"));
     }

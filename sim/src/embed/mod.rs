@@ -2,7 +2,7 @@
 
 #![warn(missing_docs)]
 
-mod story;
+mod scenario;
 mod verdict;
 
 use std::fmt::{self, Debug};
@@ -10,7 +10,7 @@ use std::ops::Range;
 
 use quorate_engine::machine::embedded::StateMachine;
 
-use self::story::{Record, launch};
+use self::scenario::{Record, launch};
 use crate::dice::Dice;
 use crate::run::plan::Plan;
 use crate::run::{on_fresh_thread, run_script};
@@ -65,7 +65,7 @@ where
     fn run_one(&self, seed: u64) -> Result<(), String> {
         on_fresh_thread(|| {
             let (plan, record) = (Plan::with_spares(seed, 0), Record::<M>::default());
-            let journal = run_script(&plan, launch::<M>, story::run_story(&plan, &*self.commands, &record));
+            let journal = run_script(&plan, launch::<M>, scenario::run_scenario(&plan, &*self.commands, &record));
             match journal.violations.first() {
                 Some(violation) => Err(violation.to_string()),
                 None => verdict::judge(&journal.consensus.applied, record, &self.invariants),

@@ -10,7 +10,7 @@ use quorate_log::proto::raft::entry::Payload;
 use quorate_log::proto::raft::{Batch, Entry};
 
 use super::Invariant;
-use super::story::{Observation, Record};
+use super::scenario::{Observation, Record};
 
 pub fn judge<M>(
     log: &[(Entry, Duration)],

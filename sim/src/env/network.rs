@@ -36,7 +36,7 @@ pub struct Network {
     latency: Duration,
     /// How many faults block each direction of a link. Blocked frames vanish, and the sender is not told.
     blocked: BTreeMap<(End, End), u32>,
-    pub noise: LinkFaults,
+    pub link_faults: LinkFaults,
     /// The bandwidth of each lane between two members.
     pub bytes_per_second: u32,
     /// A filter with which a scripted scenario drops chosen frames. It is given the sender and the frame.
@@ -49,7 +49,7 @@ impl Network {
         Self {
             latency,
             blocked: BTreeMap::new(),
-            noise: LinkFaults::default(),
+            link_faults: LinkFaults::default(),
             drops: None,
             bytes_per_second: 100 << 20,
             last_arrival: BTreeMap::new(),
@@ -67,7 +67,7 @@ impl Network {
     /// Unblocks the links whose two ends are both `healthy`, and ends all loss, duplication and jitter.
     pub fn heal(&mut self, healthy: impl Fn(End) -> bool) {
         self.blocked.retain(|&(from, to), _| !(healthy(from) && healthy(to)));
-        self.noise = LinkFaults::default();
+        self.link_faults = LinkFaults::default();
     }
 
     pub fn is_open(&self, from: End, to: End) -> bool {
@@ -77,14 +77,14 @@ impl Network {
     /// The delay of a message between a client and a member, or `None` if it is lost. TCP never duplicates one.
     pub fn client_delay(&self, from: End, to: End) -> Option<Duration> {
         dice(|dice| {
-            let arrives = self.is_open(from, to) && !dice.percent(self.noise.loss_percent / 8);
-            arrives.then(|| dice.around(self.latency) + dice.around(self.noise.jitter / 4))
+            let arrives = self.is_open(from, to) && !dice.percent(self.link_faults.loss_percent / 8);
+            arrives.then(|| dice.around(self.latency) + dice.around(self.link_faults.jitter / 4))
         })
     }
 
     /// The delays of a frame and of its duplicate. Each is `None` if that copy does not arrive.
     pub fn frame_delays(&mut self, from: Host, to: Host, lane: Lane, bytes: usize) -> [Option<Duration>; 2] {
-        let LinkFaults { loss_percent, duplicate_percent, jitter } = self.noise;
+        let LinkFaults { loss_percent, duplicate_percent, jitter } = self.link_faults;
         if !self.is_open(End::Member(from), End::Member(to)) || dice(|dice| dice.percent(loss_percent)) {
             return [None, None];
         }

@@ -21,9 +21,9 @@ pub enum Cut {
     /// The victims and the other hosts cannot reach each other, in either direction.
     Both,
     /// The victims can send to the other hosts, but receive nothing from them.
-    Deaf,
+    InboundBlocked,
     /// The victims can receive from the other hosts, but not send to them.
-    Mute,
+    OutboundBlocked,
     /// The victims are cut off in both directions, except from one other host that still reaches everybody.
     Bridged,
     /// What each victim sends to the next host vanishes, as on a half-open connection.
@@ -45,7 +45,7 @@ pub enum Kind {
         again_in_recovery: Option<u32>,
     },
     /// Power is lost in the middle of the next multi-sector write, which tears it.
-    Tear,
+    TornWrite,
     Stop,
     Pause,
     Partition(Cut),
@@ -66,9 +66,9 @@ pub enum Kind {
     /// Writes that grow a file fail without warning, as under a per-user disk quota.
     DiskFull,
     /// Another program takes all free disk space. The member can see that none is left.
-    DiskCrowded,
+    DiskFilledByOthers,
     /// A bit flips in a stored file. Unless `loses_data` is set, the data of a quorum is left undamaged.
-    Rot {
+    Corrupt {
         file: FileKind,
         loses_data: bool,
     },

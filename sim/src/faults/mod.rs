@@ -45,10 +45,10 @@ impl Fault {
                     pause_for(period).await;
                 }
             }
-            Kind::LinkFaults(noise) => {
-                cluster::with(|cluster| cluster.network.noise = noise);
+            Kind::LinkFaults(link_faults) => {
+                cluster::with(|cluster| cluster.network.link_faults = link_faults);
                 pause_for(lasts).await;
-                cluster::with(|cluster| cluster.network.noise = LinkFaults::default());
+                cluster::with(|cluster| cluster.network.link_faults = LinkFaults::default());
             }
             _ => {
                 victims.iter().for_each(|&host| self.begin(host));
@@ -70,7 +70,7 @@ impl Fault {
                     None => cluster::kill(host, death, self.lasts),
                 }
             }
-            Kind::Tear => {
+            Kind::TornWrite => {
                 cluster::crash_at_disk_step(host, 0, CrashKind::PowerCut, self.lasts);
                 disk.condition(|condition| condition.step_fault_awaits_large_write = true);
             }
@@ -81,26 +81,28 @@ impl Fault {
             Kind::ClockJump(by) => jump_clock(host, by),
             Kind::DiskStall => disk.condition(|condition| condition.stalled += 1),
             Kind::DiskFull => disk.condition(|condition| condition.full += 1),
-            Kind::DiskCrowded => disk.fill_up(),
+            Kind::DiskFilledByOthers => disk.fill_up(),
             Kind::DiskError { at_disk_step } => {
-                disk.condition(|condition| condition.step_fault = Some((at_disk_step, StepFault::Error)));
+                disk.condition(|condition| condition.arm(at_disk_step, StepFault::Error));
             }
-            Kind::Rot { file, loses_data } if loses_data || file == FileKind::MemberRecord || can_be_spared(host) => {
-                if let Some(place) = disk.rot(file) {
+            Kind::Corrupt { file, loses_data }
+                if loses_data || file == FileKind::MemberRecord || quorum_survives_damage_to(host) =>
+            {
+                if let Some(place) = disk.corrupt(file) {
                     journal::with(|journal| {
-                        journal.consensus.rotted.extend((file != FileKind::MemberRecord).then_some(host))
+                        journal.consensus.corrupted.extend((file != FileKind::MemberRecord).then_some(host))
                     });
                     journal::note(Some(host), format!("a bit flips in {place}"));
                 }
             }
             Kind::Copy => copies::take(host),
-            Kind::PutBack if can_be_spared(host) => _ = copies::put_back(host, self.lasts),
+            Kind::PutBack if quorum_survives_damage_to(host) => _ = copies::put_back(host, self.lasts),
             Kind::OtherRelease => releases::switch(host, self.lasts),
-            Kind::Wipe if can_be_spared(host) && is_known_to_all(host) => {
+            Kind::Wipe if quorum_survives_damage_to(host) && is_known_to_all(host) => {
                 cluster::kill(host, CrashKind::PowerCut, self.lasts);
                 disk.wipe();
                 cluster::machine(host, |machine| machine.wiped = true);
-                member_hosts::keep_founders_from_founding_again(host);
+                member_hosts::drop_bootstrap_flags_if_quorum_wiped(host);
                 journal::note(Some(host), "its folder is wiped");
             }
             _ => {}
@@ -113,14 +115,14 @@ impl Fault {
             Kind::Pause => cluster::resume(host),
             Kind::DiskStall => cluster::disk(host).condition(|condition| lift(&mut condition.stalled)),
             Kind::DiskFull => cluster::disk(host).condition(|condition| lift(&mut condition.full)),
-            Kind::DiskCrowded => cluster::disk(host).condition(|condition| condition.capacity = None),
+            Kind::DiskFilledByOthers => cluster::disk(host).condition(|condition| condition.capacity = None),
             _ => {}
         }
     }
 }
 
 /// Whether a quorum stays undamaged if this host is damaged too.
-fn can_be_spared(host: Host) -> bool {
+fn quorum_survives_damage_to(host: Host) -> bool {
     let voters = member_hosts::voters();
     voters.iter().filter(|&&other| other != host && !cluster::is_damaged(other)).count() > voters.len() / 2
 }
@@ -152,8 +154,8 @@ fn links(cut: Cut, victims: &[Host]) -> Vec<(End, End)> {
             Cut::Both | Cut::Bridged => {
                 links.extend(others.iter().flat_map(|&other| [(victim, other), (other, victim)]))
             }
-            Cut::Deaf => links.extend(others.iter().map(|&other| (other, victim))),
-            Cut::Mute => links.extend(others.iter().map(|&other| (victim, other))),
+            Cut::InboundBlocked => links.extend(others.iter().map(|&other| (other, victim))),
+            Cut::OutboundBlocked => links.extend(others.iter().map(|&other| (victim, other))),
             Cut::HalfOpen => links.push((victim, next)),
             Cut::Clients => links.extend([(victim, End::Clients), (End::Clients, victim)]),
             Cut::Answers => links.push((victim, End::Clients)),

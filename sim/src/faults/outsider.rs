@@ -15,7 +15,7 @@ use crate::env::Host;
 use crate::{cluster, journal};
 
 pub const URL: &str = "http://outsider:2380";
-const STRANGER: MemberId = MemberId(0x0bad);
+const UNKNOWN_PEER: MemberId = MemberId(0x0bad);
 const GUESSED_FOLDER_ID: u64 = 0x0bad;
 
 /// Sends the host's member every forged frame, and reports a violation if it accepts one.
@@ -41,12 +41,12 @@ fn forgeries(mut record: MemberRecord, victim: &SecretKey) -> Vec<Bytes> {
         record.folder_id = GUESSED_FOLDER_ID;
         record.peer_folders.clear();
     }
-    let own = SecretKey::from_random([STRANGER.0; 4]);
+    let own = SecretKey::from_random([UNKNOWN_PEER.0; 4]);
     let pair_key = own.pair_with(victim.public()).expect("a member's key is sound");
     let members = record.membership.iter().flat_map(|membership| &membership.members);
     let peer = members.map(|member| member.id()).find(|&id| id != record.member_id());
     let mut forgeries = Vec::new();
-    for from in peer.into_iter().chain([STRANGER]) {
+    for from in peer.into_iter().chain([UNKNOWN_PEER]) {
         let heading = Frame {
             protocol: PROTOCOL,
             protocol_min: PROTOCOL_MIN,

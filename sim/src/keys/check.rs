@@ -8,16 +8,16 @@ use quorate_state::proto::etcd::response_op::Response;
 use quorate_state::proto::etcd::{RangeRequest, RangeResponse};
 
 use crate::Revision;
-use crate::check::truth::AppliedChanges;
+use crate::check::applied_changes::AppliedChanges;
 use crate::check::{Violation, violation};
 use crate::workload::{Answer, Call, Failure, History, Operation};
 
 const COMPACTED: &str = "etcdserver: mvcc: required revision has been compacted";
 
 /// Maps each value to the revisions that wrote it. Every write puts a unique value, so a value identifies its write.
-pub(crate) fn revisions_by_value(truth: &AppliedChanges) -> BTreeMap<&Bytes, Vec<Revision>> {
+pub(crate) fn revisions_by_value(applied_changes: &AppliedChanges) -> BTreeMap<&Bytes, Vec<Revision>> {
     let mut revisions = BTreeMap::<_, Vec<_>>::new();
-    for (revision, change) in truth.changes() {
+    for (revision, change) in applied_changes.changes() {
         for kv in change.kvs.iter().filter(|kv| kv.version > 0) {
             let held = revisions.entry(&kv.value).or_default();
             if held.last() != Some(&revision) {
@@ -28,8 +28,8 @@ pub(crate) fn revisions_by_value(truth: &AppliedChanges) -> BTreeMap<&Bytes, Vec
     revisions
 }
 
-pub(crate) fn writes_are_durable(history: &History, truth: &AppliedChanges) -> Result<(), Violation> {
-    let revisions = revisions_by_value(truth);
+pub(crate) fn writes_are_durable(history: &History, applied_changes: &AppliedChanges) -> Result<(), Violation> {
+    let revisions = revisions_by_value(applied_changes);
     for (at, operation) in history.operations.iter().enumerate() {
         let (Some(value), Some(revision)) = (operation.call.value_written(), operation.revision_written()) else {
             continue;
@@ -43,8 +43,8 @@ pub(crate) fn writes_are_durable(history: &History, truth: &AppliedChanges) -> R
     Ok(())
 }
 
-pub(crate) fn writes_apply_once(history: &History, truth: &AppliedChanges) -> Result<(), Violation> {
-    let revisions = revisions_by_value(truth);
+pub(crate) fn writes_apply_once(history: &History, applied_changes: &AppliedChanges) -> Result<(), Violation> {
+    let revisions = revisions_by_value(applied_changes);
     for (at, operation) in history.operations.iter().enumerate() {
         let Some(found) = operation.call.value_written().and_then(|value| revisions.get(value)) else { continue };
         let may_have_written =
@@ -62,29 +62,36 @@ pub(crate) fn writes_apply_once(history: &History, truth: &AppliedChanges) -> Re
 }
 
 /// Checks that each response, serializable or not, shows exactly the state at the revision that it names.
-pub(crate) fn reads_match_a_revision(history: &History, truth: &AppliedChanges) -> Result<(), Violation> {
+pub(crate) fn reads_match_a_revision(history: &History, applied_changes: &AppliedChanges) -> Result<(), Violation> {
     for (at, operation) in history.operations.iter().enumerate() {
         let revision = operation.revision().unwrap_or(0);
         let sound = match (&operation.call, &operation.result) {
-            _ if revision > truth.revision() => false,
-            (Call::Range(request), Ok(Answer::Range(response))) => range_matches(request, response, revision, truth),
+            _ if revision > applied_changes.revision() => false,
+            (Call::Range(request), Ok(Answer::Range(response))) => {
+                range_matches(request, response, revision, applied_changes)
+            }
             (Call::Range(request), Err(Failure::Refused(reason))) if reason == COMPACTED => {
                 request.revision > 0 && history.compaction_asked_by(operation.ended) > request.revision
             }
             (Call::Put(request), Ok(Answer::Put(response))) if request.prev_kv => {
-                response.prev_kv.as_ref() == truth.get(&request.key, revision - 1)
+                response.prev_kv.as_ref() == applied_changes.get(&request.key, revision - 1)
             }
             (Call::Delete(request), Ok(Answer::Delete(response))) => {
                 let before = if response.deleted > 0 { revision - 1 } else { revision };
-                response.prev_kvs == truth.range(&request.key, &request.range_end, before)
-                    && truth.range(&request.key, &request.range_end, revision).is_empty()
+                response.prev_kvs == applied_changes.range(&request.key, &request.range_end, before)
+                    && applied_changes.range(&request.key, &request.range_end, revision).is_empty()
             }
             (Call::Txn(request), Ok(Answer::Txn(response))) => {
                 let branch = if response.succeeded { &request.success } else { &request.failure };
                 branch.len() == response.responses.len()
                     && branch.iter().zip(&response.responses).all(|step| match (&step.0.request, &step.1.response) {
                         (Some(Request::RequestRange(request)), Some(Response::ResponseRange(response))) => {
-                            range_matches(request, response, response.header.unwrap_or_default().revision, truth)
+                            range_matches(
+                                request,
+                                response,
+                                response.header.unwrap_or_default().revision,
+                                applied_changes,
+                            )
                         }
                         (Some(Request::RequestRange(_)), _) => false,
                         _ => true,
@@ -104,9 +111,14 @@ pub(crate) fn reads_match_a_revision(history: &History, truth: &AppliedChanges) 
     Ok(())
 }
 
-fn range_matches(request: &RangeRequest, response: &RangeResponse, current: Revision, truth: &AppliedChanges) -> bool {
+fn range_matches(
+    request: &RangeRequest,
+    response: &RangeResponse,
+    current: Revision,
+    applied_changes: &AppliedChanges,
+) -> bool {
     let revision = if request.revision > 0 { request.revision } else { current };
-    let all = truth.range(&request.key, &request.range_end, revision);
+    let all = applied_changes.range(&request.key, &request.range_end, revision);
     let shown = if request.limit > 0 { all.len().min(request.limit as usize) } else { all.len() };
     (&response.kvs[..], response.count, response.more) == (&all[..shown], all.len() as i64, shown < all.len())
 }

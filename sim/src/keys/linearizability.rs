@@ -10,7 +10,7 @@ use quorate_state::proto::mvcc::KeyValue;
 
 use super::check::revisions_by_value;
 use super::workload::side_of;
-use crate::check::truth::AppliedChanges;
+use crate::check::applied_changes::AppliedChanges;
 use crate::check::{Violation, violation};
 use crate::workload::{Answer, Failure, History, Intent, Operation, Pair};
 
@@ -60,8 +60,8 @@ impl Model for Registers {
 /// Checks that the operations on each pair of keys are linearizable. A write with an unknown outcome is left out if the
 /// true history lacks it, and otherwise must fall between its call and its time in that history. Both rules only make
 /// the check stricter.
-pub fn check(history: &History, truth: &AppliedChanges) -> Result<(), Violation> {
-    let revisions = revisions_by_value(truth);
+pub fn check(history: &History, applied_changes: &AppliedChanges) -> Result<(), Violation> {
+    let revisions = revisions_by_value(applied_changes);
     let mut pairs = BTreeMap::<Pair, Vec<(usize, porcupine_rs::Operation<Registers>)>>::new();
     for (at, operation) in history.operations.iter().enumerate() {
         let Some((pair, intent)) = operation.intent.clone() else { continue };
@@ -70,7 +70,7 @@ pub fn check(history: &History, truth: &AppliedChanges) -> Result<(), Violation>
             Err(Failure::Refused(_)) => continue,
             Err(Failure::Unknown(_)) => {
                 let revision = operation.call.value_written().and_then(|value| revisions.get(value));
-                let Some(change) = revision.and_then(|found| truth.change(found[0])) else { continue };
+                let Some(change) = revision.and_then(|found| applied_changes.change(found[0])) else { continue };
                 (Seen::Nothing, change.known_at)
             }
         };

@@ -5,7 +5,7 @@ use std::time::Duration;
 
 use super::workload::key_of;
 use crate::LeaseId;
-use crate::check::truth::{AppliedChanges, LEASE_STEP_MAX};
+use crate::check::applied_changes::{AppliedChanges, LEASE_STEP_MAX};
 use crate::check::{Violation, violation};
 use crate::workload::{Answer, Call, History};
 
@@ -20,7 +20,7 @@ pub struct LeaseBounds {
     /// The times at which a member's clock jumped. Each jump may shorten a lease by up to `LEASE_STEP_MAX`.
     pub clock_jumps: Vec<Duration>,
     /// The start and end of a period without faults, if there was one.
-    pub calm: Option<(Duration, Duration)>,
+    pub fault_free: Option<(Duration, Duration)>,
 }
 
 #[derive(Default)]
@@ -33,12 +33,17 @@ struct GrantedLease {
     revoked: bool,
 }
 
-pub(crate) fn check(history: &History, truth: &AppliedChanges, bounds: &LeaseBounds) -> Result<(), Violation> {
-    for (id, holding) in holdings(history) {
+pub(crate) fn check(
+    history: &History,
+    applied_changes: &AppliedChanges,
+    bounds: &LeaseBounds,
+) -> Result<(), Violation> {
+    for (id, holding) in granted_leases(history) {
         let (Some(renewed), false) = (holding.renewed, holding.revoked) else { continue };
-        let versions = truth.versions(&key_of(id));
+        let versions = applied_changes.versions(&key_of(id));
         let Some(last) = versions.last() else { continue };
-        let ended = truth.change(last.mod_revision).filter(|_| last.version == 0).map(|change| change.known_at);
+        let ended =
+            applied_changes.change(last.mod_revision).filter(|_| last.version == 0).map(|change| change.known_at);
         let sent = history.operations[renewed].began;
 
         // A jump shortly before the renewal can still count in the lease clock's next step.
@@ -51,9 +56,9 @@ pub(crate) fn check(history: &History, truth: &AppliedChanges, bounds: &LeaseBou
                 format!("lease {id} of {:?} was renewed at {sent:.3?} and had ended by {ended:.3?}", holding.ttl);
             return violation("lease never early", history, &[renewed], message);
         }
-        if let Some((calm_from, calm_until)) = bounds.calm {
-            let due = holding.last_tried.max(calm_from) + holding.ttl.div_f64(1.0 - bounds.drift) + LATENESS_MAX;
-            if due < ended.unwrap_or(Duration::MAX).min(calm_until) {
+        if let Some((fault_free_from, fault_free_until)) = bounds.fault_free {
+            let due = holding.last_tried.max(fault_free_from) + holding.ttl.div_f64(1.0 - bounds.drift) + LATENESS_MAX;
+            if due < ended.unwrap_or(Duration::MAX).min(fault_free_until) {
                 let message = format!("lease {id} of {:?} was due by {due:.3?}, and ended at {ended:.3?}", holding.ttl);
                 return violation("lease not late", history, &[renewed], message);
             }
@@ -62,24 +67,24 @@ pub(crate) fn check(history: &History, truth: &AppliedChanges, bounds: &LeaseBou
     Ok(())
 }
 
-fn holdings(history: &History) -> BTreeMap<LeaseId, GrantedLease> {
-    let mut holdings = BTreeMap::<LeaseId, GrantedLease>::new();
+fn granted_leases(history: &History) -> BTreeMap<LeaseId, GrantedLease> {
+    let mut granted_leases = BTreeMap::<LeaseId, GrantedLease>::new();
     for (at, operation) in history.operations.iter().enumerate() {
         let (id, ttl) = match (&operation.call, &operation.result) {
             (Call::Grant(grant), Ok(Answer::Grant(answer))) => (grant.id, answer.ttl),
             (Call::Renew(renew), Ok(Answer::Renew(answer))) => (renew.id, answer.ttl),
             (Call::Renew(renew), _) => (renew.id, 0),
             (Call::Revoke(revoke), _) => {
-                holdings.entry(revoke.id).or_default().revoked = true;
+                granted_leases.entry(revoke.id).or_default().revoked = true;
                 continue;
             }
             _ => continue,
         };
-        let holding = holdings.entry(id).or_default();
+        let holding = granted_leases.entry(id).or_default();
         holding.last_tried = operation.ended;
         if ttl > 0 {
             (holding.ttl, holding.renewed) = (Duration::from_secs(ttl as u64), Some(at));
         }
     }
-    holdings
+    granted_leases
 }

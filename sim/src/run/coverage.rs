@@ -2,8 +2,8 @@
 
 use quorate_remote::zookeeper::Incoming;
 
+use crate::check::applied_changes::AppliedChanges;
 use crate::check::members::Members;
-use crate::check::truth::AppliedChanges;
 use crate::journal::{Coverage, Path};
 use crate::workload::{Answer, Failure, History};
 
@@ -47,9 +47,9 @@ pub fn count_znode_paths(
     ]);
 }
 
-pub fn count_client_paths(history: &History, truth: &AppliedChanges, coverage: &mut Coverage) {
+pub fn count_client_paths(history: &History, applied_changes: &AppliedChanges, coverage: &mut Coverage) {
     let responses = || history.watches.iter().flat_map(|session| &session.responses).map(|(_, response)| response);
-    let kvs = || truth.changes().flat_map(|(_, change)| &change.kvs);
+    let kvs = || applied_changes.changes().flat_map(|(_, change)| &change.kvs);
     let values: std::collections::BTreeSet<_> = kvs().map(|kv| &kv.value).collect();
     let failed =
         |test: fn(&Failure) -> bool| history.operations.iter().filter(move |op| op.result.as_ref().is_err_and(test));

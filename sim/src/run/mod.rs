@@ -15,7 +15,7 @@ use quorate_state::keys::retention::Retention;
 
 use self::coverage::{count_client_paths, count_member_paths, count_znode_paths};
 use self::plan::Plan;
-use crate::check::truth::AppliedChanges;
+use crate::check::applied_changes::AppliedChanges;
 use crate::check::{Violation, model};
 use crate::cluster::{Clients, Launcher};
 use crate::env::runtime::{self, elapsed, on_host, pause_for};
@@ -39,7 +39,7 @@ pub struct Outcome {
     pub coverage: Coverage,
     pub timeline: Vec<Moment>,
     pub history: History,
-    pub truth: AppliedChanges,
+    pub applied_changes: AppliedChanges,
     pub discovery: crate::discovery::check::Record,
     pub services: crate::services::check::Record,
     pub znodes: (crate::zookeeper::check::Record, crate::zookeeper::check::model::Timeline),
@@ -58,12 +58,12 @@ impl Outcome {
 thread_local! {
     static SIMULATING: Cell<bool> = const { Cell::new(false) };
     static PANIC: RefCell<Option<String>> = const { RefCell::new(None) };
-    static CALM: Cell<Option<(Duration, Duration)>> = const { Cell::new(None) };
+    static FAULT_FREE_PERIOD: Cell<Option<(Duration, Duration)>> = const { Cell::new(None) };
 }
 
 /// Tells the lease checker that no fault was in force from `since` until now.
 pub fn declare_faults_ended(since: Duration) {
-    CALM.set(Some((since, elapsed())));
+    FAULT_FREE_PERIOD.set(Some((since, elapsed())));
 }
 
 /// Starts the plan's cluster and clients, runs `script`, and then runs all checkers. The plan's faults are not injected
@@ -114,11 +114,15 @@ pub(crate) fn run_script(plan: &Plan, launcher: Launcher, script: impl Future<Ou
 }
 
 fn judge(plan: Plan, mut history: History, mut journal: Journal) -> Outcome {
-    let (truth, znode_timeline) = model::truth_of(&journal.consensus.applied);
-    let bounds = LeaseBounds { drift: plan.setup.drift(), clock_jumps: clock_jumps(&journal), calm: CALM.get() };
+    let (applied_changes, znode_timeline) = model::truth_of(&journal.consensus.applied);
+    let bounds = LeaseBounds {
+        drift: plan.setup.drift(),
+        clock_jumps: clock_jumps(&journal),
+        fault_free: FAULT_FREE_PERIOD.get(),
+    };
     let with_hosts = plan.setup.node.retention_with_hosts.filter(|_| plan.has_services).map(Retention::Time);
     if let Some(Retention::Time(kept)) = plan.setup.node.retention.or(with_hosts) {
-        for (revision, change) in truth.changes() {
+        for (revision, change) in applied_changes.changes() {
             let jumps = bounds.clock_jumps.iter().copied().filter(|&jump| jump >= change.known_at);
             history.allow_compaction(
                 jumps.fold(change.known_at + kept.div_f64(1.0 + bounds.drift), Duration::min),
@@ -126,10 +130,14 @@ fn judge(plan: Plan, mut history: History, mut journal: Journal) -> Outcome {
             );
         }
     }
-    journal.violations.extend(check::verdict::judge(&history, &truth, &bounds));
+    journal.violations.extend(check::verdict::judge(&history, &applied_changes, &bounds));
     journal.violations.extend(journal.consensus.members.judge(&history).err());
-    journal.violations.extend(crate::discovery::check::judge(&journal.discovery, &truth, &bounds.clock_jumps));
-    journal.violations.extend(crate::services::check::judge(&journal.services, &truth, &bounds.clock_jumps));
+    journal.violations.extend(crate::discovery::check::judge(
+        &journal.discovery,
+        &applied_changes,
+        &bounds.clock_jumps,
+    ));
+    journal.violations.extend(crate::services::check::judge(&journal.services, &applied_changes, &bounds.clock_jumps));
     journal.violations.extend(crate::zookeeper::check::judge(&journal.znodes, &znode_timeline, &bounds));
     count_znode_paths(&journal.znodes, &znode_timeline, &mut journal.coverage);
     let is_cut_off =
@@ -140,7 +148,7 @@ fn judge(plan: Plan, mut history: History, mut journal: Journal) -> Outcome {
     journal.coverage.retain(|_, count| *count > 0);
     count_member_paths(&history, &journal.consensus.members, &mut journal.coverage);
     journal.violations.sort_by_key(|violation| violation.at);
-    count_client_paths(&history, &truth, &mut journal.coverage);
+    count_client_paths(&history, &applied_changes, &mut journal.coverage);
     let trace_hash = journal.trace_hash();
     let Journal { violations, coverage, timeline, discovery, services, znodes, .. } = journal;
     Outcome {
@@ -151,7 +159,7 @@ fn judge(plan: Plan, mut history: History, mut journal: Journal) -> Outcome {
         coverage,
         timeline,
         history,
-        truth,
+        applied_changes,
         discovery,
         services,
         znodes: (znodes, znode_timeline),

@@ -15,7 +15,7 @@ use crate::faults::kinds::{CrashKind, Cut, Fault, Kind, Victims};
 use crate::workload::Mix;
 
 /// The length of the fault phase. The phases that follow add about half as much again.
-pub const STORM: Duration = Duration::from_secs(30);
+pub const FAULT_PHASE_DURATION: Duration = Duration::from_secs(30);
 
 /// The hosts of a simulated cluster, with their settings, clocks and latencies.
 #[derive(Clone, Debug)]
@@ -141,7 +141,7 @@ pub struct Plan {
     pub setup: Setup,
     pub mix: Mix,
     /// Whether the service discovery programs run, on the production client.
-    pub has_programs: bool,
+    pub has_discovery: bool,
     /// Whether agents run services, which an operator keeps changing.
     pub has_services: bool,
     /// Whether clients of ZooKeeper's protocol run.
@@ -157,7 +157,7 @@ impl Plan {
             seed,
             setup,
             mix: Mix::NONE,
-            has_programs: false,
+            has_discovery: false,
             has_services: false,
             has_znodes: false,
             faults: Vec::new(),
@@ -172,12 +172,12 @@ impl Plan {
     pub(crate) fn with_spares(seed: u64, spares: usize) -> Self {
         let dice = &mut Dice::new(seed);
         let mut setup = Setup::draw(dice, spares);
-        let has_programs = seed % 4 < 2;
+        let has_discovery = seed % 4 < 2;
         let mix = Mix {
             register_clients: dice.pick(&[2, 3, 4, 6]),
             register_pairs: dice.pick(&[1, 2, 8]),
             watch_clients: dice.below(3),
-            proxied_watch_clients: if has_programs { 3 } else { 0 },
+            proxied_watch_clients: if has_discovery { 3 } else { 0 },
             lease_clients: dice.below(3),
             compacts: dice.percent(70),
             value_bytes_max: dice.pick(&[16, 600, 1500]),
@@ -205,25 +205,25 @@ impl Plan {
             // Faults come in bursts, so that one strikes while the cluster is still handling another.
             builder.at +=
                 if builder.dice.percent(35) { builder.dice.millis(0..300) } else { builder.dice.millis(0..gap_ms) };
-            if builder.at >= STORM {
+            if builder.at >= FAULT_PHASE_DURATION {
                 break;
             }
             builder.dice.pick(&kinds)(&mut builder);
         }
-        // The model does not know how znodes count against a quota, so seeds with znodes get no `DiskCrowded`.
+        // The model does not know how znodes count against a quota, so seeds with znodes get no `DiskFilledByOthers`.
         let has_znodes = seed % 16 < 8;
         if !has_znodes && builder.dice.percent(40) {
-            builder.at = builder.dice.millis(0..STORM.as_millis() as u64);
-            builder.inject(|_| Kind::DiskCrowded);
+            builder.at = builder.dice.millis(0..FAULT_PHASE_DURATION.as_millis() as u64);
+            builder.inject(|_| Kind::DiskFilledByOthers);
         }
-        builder.faults.retain(|fault| fault.at < STORM);
+        builder.faults.retain(|fault| fault.at < FAULT_PHASE_DURATION);
         builder.faults.sort_by_key(|fault| fault.at);
         Self {
             seed,
             setup,
             mix,
-            has_programs,
-            has_services: !has_programs,
+            has_discovery,
+            has_services: !has_discovery,
             has_znodes,
             faults: builder.faults.into_iter().enumerate().collect(),
         }
@@ -254,14 +254,14 @@ const DRAWS: [Draw; 17] = [
     |d| d.inject(|d| Kind::Partition(d.cut())),
     |d| d.inject(|d| Kind::Flap { cut: d.cut(), period: d.dice.millis(100..1200) }),
     |d| d.inject(|d| Kind::Partition(d.dice.pick(&[Cut::Clients, Cut::Answers]))),
-    |d| d.inject(PlanBuilder::noise),
+    |d| d.inject(PlanBuilder::link_faults),
     |d| d.inject(|d| d.dice.pick(&[Kind::Reset, Kind::Reset, Kind::Forge])),
     |d| d.inject(|d| Kind::ClockJump(d.dice.pick(&[200, 2000, 3_600_000].map(Duration::from_millis)))),
     |d| d.inject(|d| d.dice.pick(&[Kind::DiskStall, Kind::DiskStall, Kind::DiskFull])),
     |d| d.disk_error(),
-    |d| d.rot(),
+    |d| d.corrupt(),
     |d| d.inject(|d| if d.dice.percent(25) { Kind::Wipe } else { Kind::Partition(Cut::Both) }),
-    |d| d.add(Victims::LEADER, |d| Kind::Partition(d.dice.pick(&[Cut::Both, Cut::Deaf]))),
+    |d| d.add(Victims::LEADER, |d| Kind::Partition(d.dice.pick(&[Cut::Both, Cut::InboundBlocked]))),
     |d| d.lose_only_follower_with_entry(),
     |d| d.older_copy(),
 ];
@@ -288,7 +288,7 @@ impl PlanBuilder<'_> {
 
     fn crash(&mut self) -> Kind {
         if self.dice.percent(15) {
-            return Kind::Tear;
+            return Kind::TornWrite;
         }
         Kind::Crash {
             death: self.dice.pick(&[CrashKind::Killed, CrashKind::PowerCut, CrashKind::PowerCut]),
@@ -298,10 +298,10 @@ impl PlanBuilder<'_> {
     }
 
     fn cut(&mut self) -> Cut {
-        self.dice.pick(&[Cut::Both, Cut::Both, Cut::Deaf, Cut::Mute, Cut::Bridged, Cut::HalfOpen])
+        self.dice.pick(&[Cut::Both, Cut::Both, Cut::InboundBlocked, Cut::OutboundBlocked, Cut::Bridged, Cut::HalfOpen])
     }
 
-    fn noise(&mut self) -> Kind {
+    fn link_faults(&mut self) -> Kind {
         let (loss_percent, duplicate_percent) = (self.dice.pick(&[0, 5, 30]), self.dice.pick(&[0, 5, 30]));
         Kind::LinkFaults(LinkFaults {
             loss_percent,
@@ -351,10 +351,10 @@ impl PlanBuilder<'_> {
     }
 
     /// Adds a bit flip, and often a crash after it, since much corruption is found only at a restart.
-    fn rot(&mut self) {
+    fn corrupt(&mut self) {
         let victims = self.victims();
         let file = self.dice.pick(&[FileKind::Wal, FileKind::Wal, FileKind::Snapshot, FileKind::MemberRecord]);
-        self.add(victims, |d| Kind::Rot { file, loses_data: d.loses_data });
+        self.add(victims, |d| Kind::Corrupt { file, loses_data: d.loses_data });
         if self.dice.percent(60) {
             self.at += self.dice.millis(1..100);
             self.add(victims, Self::crash);
@@ -369,7 +369,7 @@ impl PlanBuilder<'_> {
         self.faults.push(Fault { at: self.at, lasts, victims: lagging, kind: Kind::Partition(Cut::Both) });
         self.at += lasts - Duration::from_millis(5);
         self.add(witness, |d| {
-            if d.dice.percent(85) { Kind::Rot { file: FileKind::Wal, loses_data: false } } else { Kind::Wipe }
+            if d.dice.percent(85) { Kind::Corrupt { file: FileKind::Wal, loses_data: false } } else { Kind::Wipe }
         });
         self.at += Duration::from_millis(1);
         self.faults.push(Fault {

@@ -8,10 +8,10 @@ use quorate_rt::task::{unless, within};
 use quorate_state::proto::etcd::alarm_request::AlarmAction;
 use quorate_state::proto::etcd::{HashKvRequest, PutRequest, RangeRequest};
 
-use super::plan::{Plan, STORM};
+use super::plan::{FAULT_PHASE_DURATION, Plan};
 use super::{Outcome, declare_faults_ended, simulate};
 use crate::cluster::{Clients, member_hosts};
-use crate::discovery::Programs;
+use crate::discovery::DiscoveryWorkload;
 use crate::env::Host;
 use crate::env::network::End;
 use crate::env::runtime::{Sim, dice, elapsed, pause_for};
@@ -29,16 +29,18 @@ use crate::{Revision, backup, bootstrap, cluster, journal};
 const RETRY_PAUSE: Duration = Duration::from_millis(100);
 
 /// Each restore or bootstrap scenario also runs in one seed out of this many, on a separate cluster.
-const STORY_INTERVAL: usize = 16;
+const EXTRA_SCENARIO_INTERVAL: usize = 16;
 
 pub fn run(plan: Plan) -> Outcome {
-    let stories =
+    let extra_scenarios =
         [backup::restore_twice, backup::force_a_survivor, backup::wipe_the_restored, bootstrap::founders_agree];
-    let story_outcome = stories.get(plan.seed as usize % STORY_INTERVAL).map(|story| story(plan.seed));
-    let mut outcome = storm(plan);
-    if let Some(story) = story_outcome {
-        outcome.violations.extend(story.violations);
-        story
+    let extra_outcome = extra_scenarios
+        .get(plan.seed as usize % EXTRA_SCENARIO_INTERVAL)
+        .map(|extra_scenario| extra_scenario(plan.seed));
+    let mut outcome = run_phases(plan);
+    if let Some(extra_scenario) = extra_outcome {
+        outcome.violations.extend(extra_scenario.violations);
+        extra_scenario
             .coverage
             .get(&Path::FoundersAgreed)
             .inspect(|&&count| _ = outcome.coverage.insert(Path::FoundersAgreed, count));
@@ -46,33 +48,33 @@ pub fn run(plan: Plan) -> Outcome {
     outcome
 }
 
-fn storm(plan: Plan) -> Outcome {
+fn run_phases(plan: Plan) -> Outcome {
     simulate(plan, |plan, workload| async move {
         let injections = plan.faults.iter().map(async |(_, fault)| {
             pause_for(fault.at.saturating_sub(elapsed())).await;
             fault.inject().await;
         });
-        let (mut operator, programs) = (Operator::default(), plan.has_programs.then(Programs::start));
+        let (mut operator, programs) = (Operator::default(), plan.has_discovery.then(DiscoveryWorkload::start));
         let (services, zookeeper_clients) =
             (plan.has_services.then(ServicesWorkload::start), plan.has_znodes.then(ZooKeeperClients::start));
         let work =
             async { if plan.setup.spares > 0 { operator.work(&workload).await } else { std::future::pending().await } };
         // Faults that are in force when the fault phase ends stay in force.
-        within::<Sim, _>(STORM, futures_util::future::join(join_all(injections), work)).await;
+        within::<Sim, _>(FAULT_PHASE_DURATION, futures_util::future::join(join_all(injections), work)).await;
 
         // One voter without disk space blocks all writes, so a quorum cannot tolerate this fault. End it everywhere.
         cluster::hosts().for_each(|host| cluster::disk(host).condition(|condition| condition.capacity = None));
         let is_sound = |&host: &Host| member_hosts::member_on(host).is_some() && !cluster::is_damaged(host);
         let mut quorum: Vec<Host> = cluster::hosts().filter(is_sound).collect();
         if !operator.is_quorum(&quorum) {
-            return without_a_sound_quorum().await;
+            return safety_only_phase().await;
         }
         dice(|dice| dice.shuffle(&mut quorum));
         while operator.is_quorum(&quorum[1..]) {
             quorum.remove(0);
         }
-        bare_quorum(&workload, &quorum).await;
-        calm(&workload, plan.mix.lease_clients > 0, programs, services, zookeeper_clients).await;
+        minimal_quorum_phase(&workload, &quorum).await;
+        recovery_phase(&workload, plan.mix.lease_clients > 0, programs, services, zookeeper_clients).await;
 
         journal::note(None, "the power goes everywhere");
         cluster::hosts().for_each(|host| cluster::kill(host, CrashKind::PowerCut, Duration::ZERO));
@@ -81,18 +83,19 @@ fn storm(plan: Plan) -> Outcome {
 }
 
 /// Ends a run in which no quorum is undamaged. Only safety is required, and the clients keep testing it.
-async fn without_a_sound_quorum() {
+async fn safety_only_phase() {
     journal::note(None, "faults heal, but no quorum is undamaged");
     heal_everything();
     pause_for(Duration::from_secs(5)).await;
 }
 
-async fn bare_quorum(workload: &Workload<Clients>, quorum: &[Host]) {
+async fn minimal_quorum_phase(workload: &Workload<Clients>, quorum: &[Host]) {
     journal::note(None, format!("faults heal for members {quorum:?} alone"));
     let others: Vec<Host> = cluster::hosts().filter(|host| !quorum.contains(host)).collect();
     for &host in &others {
         let kinds = [Kind::crash(CrashKind::PowerCut), Kind::Pause, Kind::DiskStall];
-        let cuts = [Cut::Both, Cut::Deaf, Cut::Mute, Cut::Bridged, Cut::HalfOpen].map(Kind::Partition);
+        let cuts =
+            [Cut::Both, Cut::InboundBlocked, Cut::OutboundBlocked, Cut::Bridged, Cut::HalfOpen].map(Kind::Partition);
         let kind = dice(|dice| dice.pick(&[&kinds[..], &cuts].concat()));
         let fault = Fault { at: elapsed(), lasts: RECOVERY_MAX, victims: Victims::host(host), kind };
         within::<Sim, _>(Duration::ZERO, fault.inject()).await;
@@ -111,15 +114,15 @@ async fn bare_quorum(workload: &Workload<Clients>, quorum: &[Host]) {
     }
 }
 
-async fn calm(
+async fn recovery_phase(
     workload: &Workload<Clients>,
     with_leases: bool,
-    programs: Option<Programs>,
+    programs: Option<DiscoveryWorkload>,
     services: Option<ServicesWorkload>,
     zookeeper_clients: Option<ZooKeeperClients>,
 ) {
     journal::note(None, "all faults heal");
-    programs.iter().for_each(Programs::end_faults);
+    programs.iter().for_each(DiscoveryWorkload::end_faults);
     services.iter().for_each(ServicesWorkload::end_faults);
     zookeeper_clients.iter().for_each(ZooKeeperClients::end_faults);
     heal_everything();
@@ -191,7 +194,8 @@ pub async fn every_member_serves(workload: &Workload<Clients>) -> Revision {
     let all_served = within::<Sim, _>(RECOVERY_MAX, async {
         let served = join_all(hosts.iter().map(|&host| unless(is_excused(host), serves(workload, host)))).await;
         let revision = served.into_iter().flatten().max().unwrap_or(0);
-        join_all(hosts.iter().map(|&host| unless(is_excused(host), shows_everything(workload, host, revision)))).await;
+        join_all(hosts.iter().map(|&host| unless(is_excused(host), read_all_keys_and_hash(workload, host, revision))))
+            .await;
         revision
     });
     all_served.await.unwrap_or_else(|| {
@@ -224,7 +228,7 @@ pub async fn serves(workload: &Workload<Clients>, host: Host) -> Revision {
     }
 }
 
-async fn shows_everything(workload: &Workload<Clients>, host: Host, revision: Revision) {
+async fn read_all_keys_and_hash(workload: &Workload<Clients>, host: Host, revision: Revision) {
     let mut client = client_of(workload, host);
     while client.call(Call::Range(everything())).await.is_err()
         || cluster::node(host).is_none_or(|node| node.engine().is_repairing())

@@ -19,7 +19,7 @@ use crate::journal::{self, Path};
 
 const USUAL_DATACENTER: &str = "dc1";
 
-pub async fn keep_host(faults_ended: FaultsEnded, number: usize) {
+pub async fn run_host_with_faults(faults_ended: FaultsEnded, number: usize) {
     let (mut machine, mut subnet, mut datacenter) = (Arc::new(FakeMachine::new(number)), 0, USUAL_DATACENTER);
     let mut clones = Vec::new();
     loop {
@@ -27,9 +27,16 @@ pub async fn keep_host(faults_ended: FaultsEnded, number: usize) {
             clones.push(OwnedTask::spawn::<Sim>(run_clone(faults_ended.clone(), machine.clone())));
         }
         // Once faults have ended, every host returns to one datacenter, so that all wanted instances fit there.
-        let is_abroad = faults_ended.wait_until(|&calm| calm && datacenter != USUAL_DATACENTER);
-        run_agent(&faults_ended, &machine, &mut subnet, datacenter, unless(is_abroad, rest(&faults_ended, 12_000)))
-            .await;
+        let must_change_datacenter =
+            faults_ended.wait_until(|&have_ended| have_ended && datacenter != USUAL_DATACENTER);
+        run_agent(
+            &faults_ended,
+            &machine,
+            &mut subnet,
+            datacenter,
+            unless(must_change_datacenter, rest(&faults_ended, 12_000)),
+        )
+        .await;
         let next = match dice(|dice| dice.below(6)) {
             _ if faults_ended.get() => None,
             0 => Some(FakeMachine::new(number)),
@@ -42,7 +49,7 @@ pub async fn keep_host(faults_ended: FaultsEnded, number: usize) {
         if let Some(next) = next {
             std::mem::replace(&mut machine, Arc::new(next)).lose_power();
         }
-        within::<Sim, _>(absence, faults_ended.wait_until(|&calm| calm)).await;
+        within::<Sim, _>(absence, faults_ended.wait_until(|&have_ended| have_ended)).await;
         datacenter = if dice(|dice| dice.percent(15)) && !faults_ended.get() { "dc2" } else { USUAL_DATACENTER };
         subnet += u8::from(dice(|dice| dice.percent(15)));
     }
@@ -51,7 +58,8 @@ pub async fn keep_host(faults_ended: FaultsEnded, number: usize) {
 async fn run_clone(faults_ended: FaultsEnded, original: Arc<FakeMachine>) {
     rest(&faults_ended, 4000).await;
     let clone = Arc::new(original.copy());
-    let life = within::<Sim, _>(dice(|dice| dice.millis(3000..20_000)), faults_ended.wait_until(|&calm| calm));
+    let life =
+        within::<Sim, _>(dice(|dice| dice.millis(3000..20_000)), faults_ended.wait_until(|&have_ended| have_ended));
     run_agent(&faults_ended, &clone, &mut 200, USUAL_DATACENTER, life).await;
     pause_for(Duration::from_millis(10)).await;
     clone.lose_power();
@@ -114,7 +122,8 @@ async fn occupy_port_now_and_then(faults_ended: &FaultsEnded, machine: &FakeMach
     loop {
         rest(faults_ended, 20_000).await;
         machine.set_port_occupied(true);
-        within::<Sim, _>(dice(|dice| dice.millis(500..12_000)), faults_ended.wait_until(|&calm| calm)).await;
+        within::<Sim, _>(dice(|dice| dice.millis(500..12_000)), faults_ended.wait_until(|&have_ended| have_ended))
+            .await;
         machine.set_port_occupied(false);
     }
 }

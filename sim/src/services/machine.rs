@@ -14,7 +14,7 @@ use quorate_remote::services::agent::machine::{Machine, Probe};
 use quorate_rt::Runtime;
 use quorate_state::proto::own::{LogOrder, LogPiece};
 use quorate_state::services::host_key::HostKey;
-use quorate_state::services::keys::Place;
+use quorate_state::services::keys::PlacementId;
 use quorate_state::services::supervision::launch::{Launch, Run};
 use quorate_state::services::supervision::listeners::{Listener, Socket, listener_at};
 use quorate_state::services::supervision::survivors::{Found, RunFiles, RunState, Survivors};
@@ -36,9 +36,9 @@ pub struct FakeMachine {
     pub number: usize,
     boot: u64,
     /// The runs that the agent has remembered, each with the index of its latest process in the record.
-    runs: Mutex<BTreeMap<Place, (Run, Option<usize>)>>,
+    runs: Mutex<BTreeMap<PlacementId, (Run, Option<usize>)>>,
     /// The watchdog of each run's latest process, on the true clock. A run whose runner has been killed has none.
-    watchdogs: Mutex<BTreeMap<Place, Watchdog>>,
+    watchdogs: Mutex<BTreeMap<PlacementId, Watchdog>>,
     survivors: Mutex<Survivors>,
     /// The factor by which a slow clock makes the watchdogs take longer than the agent intends.
     slowness: f64,
@@ -94,13 +94,13 @@ impl FakeMachine {
         }
     }
 
-    fn is_alive(&self, place: &Place) -> bool {
+    fn is_alive(&self, place: &PlacementId) -> bool {
         self.with_live(place, |_| ()).is_some()
     }
 
     /// Looks for the runner and the instance of `place`. Like the real search of `/proc`, it kills an
     /// instance that has no runner.
-    fn search(&self, place: &Place) -> Found {
+    fn search(&self, place: &PlacementId) -> Found {
         let is_alive = self.is_alive(place);
         let found = Found { runner: is_alive && self.watchdogs.lock().contains_key(place), instance: is_alive };
         if found.needs_killing() {
@@ -121,7 +121,7 @@ impl FakeMachine {
         i64::from(port) == FIXED_PORT && *self.is_port_occupied.lock()
     }
 
-    fn with_live<T>(&self, place: &Place, action: impl FnOnce(&mut Process) -> T) -> Option<T> {
+    fn with_live<T>(&self, place: &PlacementId, action: impl FnOnce(&mut Process) -> T) -> Option<T> {
         let at = self.runs.lock().get(place)?.1?;
         record(|record| {
             record
@@ -144,7 +144,7 @@ fn lose_the_port(process: &mut Process) {
     process.ends = process.ends.min(process.finishes);
 }
 
-fn marker(place: &Place) -> String {
+fn marker(place: &PlacementId) -> String {
     format!("{}.{}.{}", place.service, place.id, place.token)
 }
 
@@ -165,7 +165,7 @@ impl Machine for FakeMachine {
         Ok(())
     }
 
-    fn forget(&self, place: &Place) {
+    fn forget(&self, place: &PlacementId) {
         self.runs.lock().remove(place);
         self.watchdogs.lock().remove(place);
         self.survivors.lock().forget(&marker(place));
@@ -175,7 +175,7 @@ impl Machine for FakeMachine {
         true
     }
 
-    fn listener(&self, place: &Place, address: SocketAddr) -> BoxFuture<'static, Listener> {
+    fn listener(&self, place: &PlacementId, address: SocketAddr) -> BoxFuture<'static, Listener> {
         let own = self.with_live(place, |process| process.listens_from <= elapsed()).filter(|&listens| listens);
         let stranger = self.is_taken(address.port()).then_some(false).inspect(|_| journal::reach(Path::PortBlocked));
         let sockets =
@@ -196,7 +196,7 @@ impl Machine for FakeMachine {
         let watchdog = watchdog.ok_or("its time had passed before it could start")?;
         self.watchdogs.lock().insert(run.place.clone(), watchdog);
         self.survivors.lock().expect(marker(&run.place));
-        let (left_behind, others_hit) = tree::draw_and_signal();
+        let (left_behind, others_hit) = tree::count_signal_errors();
         let mut runs = self.runs.lock();
         let latest = &mut runs.get_mut(&run.place).expect("it has been remembered").1;
         let mut process = Process {
@@ -230,7 +230,7 @@ impl Machine for FakeMachine {
         Ok(())
     }
 
-    fn look(&self, place: &Place) -> RunState {
+    fn run_state(&self, place: &PlacementId) -> RunState {
         let files = match (self.watchdogs.lock().contains_key(place), self.is_alive(place)) {
             (true, true) => RunFiles::InUse { pid: None },
             (true, false) => RunFiles::Exited("it has ended".to_owned()),
@@ -240,7 +240,7 @@ impl Machine for FakeMachine {
         survivors.judge(&marker, &files).unwrap_or_else(|| survivors.handle_search(&marker, &files, self.search(place)))
     }
 
-    fn order(&self, place: &Place, order: Order) {
+    fn order(&self, place: &PlacementId, order: Order) {
         let obeys_after = dice(|dice| if dice.percent(70) { dice.millis(0..200) } else { Duration::from_secs(3600) });
         let order = match order {
             Order::LiveUntil(time) => Order::LiveUntil(self.true_time(time)),

@@ -16,7 +16,7 @@ use quorate_state::proto::mvcc::KeyValue;
 use tokio::sync::oneshot;
 
 use self::check::{ExpectedService, HOSTS, Record};
-use self::hosts::keep_host;
+use self::hosts::run_host_with_faults;
 use self::operator::{SERVICES, ServiceOperator};
 use crate::cluster::Clients;
 use crate::cluster::program_link::{FaultsEnded, rest};
@@ -43,8 +43,9 @@ pub struct ServicesWorkload {
 impl ServicesWorkload {
     pub fn start() -> Self {
         let faults_ended = FaultsEnded::default();
-        let mut tasks =
-            Vec::from_iter((0..HOSTS).map(|host| OwnedTask::spawn::<Sim>(keep_host(faults_ended.clone(), host))));
+        let mut tasks = Vec::from_iter(
+            (0..HOSTS).map(|host| OwnedTask::spawn::<Sim>(run_host_with_faults(faults_ended.clone(), host))),
+        );
         let (owner, (calling, has_finished)) = (ServiceOperator::new(&faults_ended), oneshot::channel::<()>());
         tasks.push(OwnedTask::spawn::<Sim>(owner.make_random_calls().map(|()| drop(calling))));
         tasks.push(OwnedTask::spawn::<Sim>(ServiceOperator::new(&faults_ended).keep_waiting()));
@@ -53,13 +54,13 @@ impl ServicesWorkload {
     }
 
     pub fn end_faults(&self) {
-        self.faults_ended.update(|calm| *calm = true);
+        self.faults_ended.update(|have_ended| *have_ended = true);
     }
 
     pub async fn converge(mut self, workload: &Workload<Clients>) {
         let (owner, mut complaint) =
             (ServiceOperator::new(&self.faults_ended), "the owner's calls did not get through".to_owned());
-        let story = async {
+        let scenario = async {
             (&mut self.has_finished).await.ok();
             // A call that the operator gave up on may still be in flight in a member.
             pause_for(Duration::from_secs(1)).await;
@@ -79,7 +80,7 @@ impl ServicesWorkload {
             }
             settle(workload, &wanted, &mut complaint).await;
         };
-        match within::<Sim, _>(8 * RECOVERY_MAX, story).await {
+        match within::<Sim, _>(8 * RECOVERY_MAX, scenario).await {
             Some(()) => journal::reach(Path::ServicesConverged),
             None => journal::violate("services converge", complaint),
         }

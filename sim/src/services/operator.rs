@@ -89,7 +89,10 @@ impl ServiceOperator {
         for service in SERVICES {
             self.apply(service, "good").await;
         }
-        while unless(self.faults_ended.wait_until(|&calm| calm), rest(&self.faults_ended, 1200)).await.is_some() {
+        while unless(self.faults_ended.wait_until(|&have_ended| have_ended), rest(&self.faults_ended, 1200))
+            .await
+            .is_some()
+        {
             let (service, host) = dice(|dice| (dice.pick(&SERVICES), format!("h{}", dice.below(HOSTS))));
             let (key, is_off) = (format!("/quorate/services/{service}").into(), dice(|dice| dice.percent(65)));
             match dice(|dice| dice.below(24)) {

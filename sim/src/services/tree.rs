@@ -10,7 +10,7 @@ const COMMAND: Pid = 11;
 
 /// Generates a process tree and picks the watchdog's signal targets. Returns how many of the command's processes they
 /// miss, and how many unrelated processes they hit.
-pub fn draw_and_signal() -> (usize, usize) {
+pub fn count_signal_errors() -> (usize, usize) {
     let others = [(1, 0, 1), (5, 1, WATCHDOG), (WATCHDOG, 5, WATCHDOG), (99, 1, 99)];
     let others = others.map(|(pid, parent, group)| Process { pid, parent, group });
     let mut own = vec![Process { pid: COMMAND, parent: WATCHDOG, group: COMMAND }];

@@ -9,12 +9,12 @@ use quorate_state::proto::mvcc::{Event, KeyValue};
 
 use crate::Revision;
 use crate::check::Violation;
-use crate::check::truth::{AppliedChanges, covers};
+use crate::check::applied_changes::{AppliedChanges, covers};
 use crate::workload::{History, WatchSession};
 
-pub(crate) fn check(history: &History, truth: &AppliedChanges) -> Result<(), Violation> {
+pub(crate) fn check(history: &History, applied_changes: &AppliedChanges) -> Result<(), Violation> {
     history.watches.iter().try_for_each(|session| {
-        check_session(session, history, truth).map_err(|(at, problem)| {
+        check_session(session, history, applied_changes).map_err(|(at, problem)| {
             let WatchSession { member, request: WatchCreateRequest { key, start_revision, .. }, .. } = session;
             let (checker, server) = member
                 .map_or(("proxied watch", "the proxy".to_owned()), |member| ("watch", format!("member {member}")));
@@ -24,7 +24,11 @@ pub(crate) fn check(history: &History, truth: &AppliedChanges) -> Result<(), Vio
     })
 }
 
-fn check_session(session: &WatchSession, history: &History, truth: &AppliedChanges) -> Result<(), (Duration, String)> {
+fn check_session(
+    session: &WatchSession,
+    history: &History,
+    applied_changes: &AppliedChanges,
+) -> Result<(), (Duration, String)> {
     let request = &session.request;
     let Some(((created_at, created), responses)) = session.responses.split_first() else { return Ok(()) };
     if !created.created || created.canceled {
@@ -48,7 +52,7 @@ fn check_session(session: &WatchSession, history: &History, truth: &AppliedChang
         let filter = if kv.version == 0 { FilterType::Nodelete } else { FilterType::Noput };
         covers(&request.key, &request.range_end, &kv.key) && !request.filters().any(|skipped| skipped == filter)
     };
-    let owed = truth.changes().filter(|&(revision, _)| revision >= start).flat_map(|(_, change)| &change.kvs);
+    let owed = applied_changes.changes().filter(|&(revision, _)| revision >= start).flat_map(|(_, change)| &change.kvs);
     let mut owed = owed.filter(wanted).peekable();
     // The revision through which the client may assume that all events have been delivered.
     let mut through = start - 1;
@@ -70,7 +74,7 @@ fn check_session(session: &WatchSession, history: &History, truth: &AppliedChang
             let revision = response.header.unwrap_or_default().revision;
             if let Some(skipped) = owed.peek().filter(|kv| kv.mod_revision <= revision) {
                 return fail(format!("had progress to {revision} before the event of {}", skipped.mod_revision));
-            } else if revision < through || revision > truth.revision() {
+            } else if revision < through || revision > applied_changes.revision() {
                 return fail(format!("had progress to {revision} after {through}"));
             }
             through = revision;
@@ -79,7 +83,7 @@ fn check_session(session: &WatchSession, history: &History, truth: &AppliedChang
             let Some(kv) = owed.next().filter(|&kv| event.kv.as_ref() == Some(kv)) else {
                 return fail(format!("got {:?} after revision {through}, which is not the next event", event.kv));
             };
-            if !describes(event, kv, request.prev_kv, compacted_at_most, truth) {
+            if !describes(event, kv, request.prev_kv, compacted_at_most, applied_changes) {
                 return fail(format!("got a wrong type or previous value: {event:?}"));
             }
             through = kv.mod_revision;
@@ -117,9 +121,9 @@ fn describes(
     kv: &KeyValue,
     with_previous: bool,
     compacted_at_most: Revision,
-    truth: &AppliedChanges,
+    applied_changes: &AppliedChanges,
 ) -> bool {
-    let previous = truth.get(&kv.key, kv.mod_revision - 1).filter(|_| with_previous);
+    let previous = applied_changes.get(&kv.key, kv.mod_revision - 1).filter(|_| with_previous);
     let may_be_gone = kv.mod_revision <= compacted_at_most && event.prev_kv.is_none();
     (event.r#type() == EventType::Delete) == (kv.version == 0) && (event.prev_kv.as_ref() == previous || may_be_gone)
 }

@@ -5,7 +5,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use bytes::Bytes;
-use quorate_remote::zookeeper::{Answer, Connection, Incoming, Loss};
+use quorate_remote::zookeeper::{Answer, Connection, ConnectionError, Incoming};
 use quorate_rt::Dial;
 use quorate_rt::task::within;
 use quorate_state::proto::znode::step::Kind;
@@ -38,7 +38,7 @@ struct Session {
     hello: Hello,
     /// The one-shot watches that have not fired, by the event that each waits for.
     watches: BTreeSet<(EventKind, String)>,
-    lasting: BTreeSet<(i32, String)>,
+    persistent_watches: BTreeSet<(i32, String)>,
 }
 
 struct Client {
@@ -54,18 +54,17 @@ pub async fn run(number: usize, behavior: Behavior, faults_ended: FaultsEnded) {
     let mut client = Client { number, behavior, writes: 0, session: Session::default(), faults_ended };
     loop {
         if let Some(connection) = client.connect().await {
-            let (connection_record, is_last) =
-                (record(|record| record.connections.len() - 1), client.faults_ended.get());
-            let outcome = client.connection_record(connection, connection_record).await;
-            record(|record| record.connections[connection_record].ended = Some(elapsed()));
+            let (number, is_last) = (record(|record| record.connections.len() - 1), client.faults_ended.get());
+            let outcome = client.run_connection(connection, number).await;
+            record(|record| record.connections[number].ended = Some(elapsed()));
             if is_last && outcome.is_ok() {
                 return;
             }
         }
         // Sometimes stay disconnected until about when the session expires.
-        let is_stormy = !client.faults_ended.get();
+        let is_fault_phase = !client.faults_ended.get();
         pause_for(dice(
-            |dice| if is_stormy && dice.percent(8) { dice.millis(1000..3500) } else { dice.millis(1..150) },
+            |dice| if is_fault_phase && dice.percent(8) { dice.millis(1000..3500) } else { dice.millis(1..150) },
         ))
         .await;
     }
@@ -82,17 +81,17 @@ impl Client {
                 let welcome = connection.welcome();
                 (hello.session, hello.password) = (welcome.session, welcome.password.clone());
                 let timeout = Duration::from_millis(welcome.timeout_ms as u64);
-                let connection_record = ConnectionRecord {
+                let started = ConnectionRecord {
                     session: hello.session,
                     timeout,
                     began,
-                    welcomed: elapsed(),
+                    connected_at: elapsed(),
                     ..ConnectionRecord::default()
                 };
-                record(|record| record.connections.push(connection_record));
+                record(|record| record.connections.push(started));
                 Some(connection)
             }
-            Err(Loss::Refused(Code::SESSION_EXPIRED)) => {
+            Err(ConnectionError::Refused(Code::SESSION_EXPIRED)) => {
                 record(|record| record.told_expired.push((hello.session, elapsed())));
                 self.forget_session();
                 None
@@ -106,11 +105,7 @@ impl Client {
         self.session = Session { hello, ..Session::default() };
     }
 
-    async fn connection_record(
-        &mut self,
-        mut connection: Connection<Sim>,
-        connection_record: usize,
-    ) -> Result<(), Loss> {
+    async fn run_connection(&mut self, mut connection: Connection<Sim>, number: usize) -> Result<(), ConnectionError> {
         let (mut unanswered, mut burst) = (VecDeque::new(), vec![self.old_watches().into()]);
         let is_last = self.faults_ended.get();
         // A client that seldom sends requests learns of changes through a recursive watch on the root.
@@ -120,7 +115,7 @@ impl Client {
         loop {
             for request in burst {
                 connection.send(&request);
-                record(|record| record.connections[connection_record].sent.push((elapsed(), request.clone())));
+                record(|record| record.connections[number].sent.push((elapsed(), request.clone())));
                 unanswered.push_back(request);
             }
             let rest_ms_max = if is_last { BUSY_REST_MS_MAX } else { self.behavior.rest_ms_max };
@@ -128,7 +123,7 @@ impl Client {
                 elapsed() + dice(|dice| if dice.percent(25) { dice.millis(0..5) } else { dice.millis(0..rest_ms_max) });
             while let Some(incoming) = within::<Sim, _>(rest_until.saturating_sub(elapsed()), connection.next()).await {
                 let incoming = incoming?;
-                record(|record| record.connections[connection_record].heard.push((elapsed(), incoming.clone())));
+                record(|record| record.connections[number].heard.push((elapsed(), incoming.clone())));
                 match incoming {
                     Incoming::Event(event) => self.session.watches.retain(|(kind, path)| {
                         let is_spent = *kind == event.kind
@@ -143,7 +138,7 @@ impl Client {
             if self.session.hello.session == 0 || (unanswered.is_empty() && is_last) {
                 return Ok(());
             } else if !is_last && (self.faults_ended.get() || dice(|dice| dice.percent(4))) {
-                return Err(Loss::Closed);
+                return Err(ConnectionError::Closed);
             } else if !is_last && unanswered.len() < 20 && !unanswered.contains(&Request::CloseSession) {
                 burst = (0..dice(|dice| dice.pick(&[1, 2, 6]))).map(|_| self.request()).collect();
             }
@@ -151,11 +146,12 @@ impl Client {
     }
 
     fn old_watches(&self) -> Read {
-        let Session { hello, watches, lasting } = &self.session;
+        let Session { hello, watches, persistent_watches } = &self.session;
         let one_shot =
             |wanted| watches.iter().filter(|(kind, _)| *kind == wanted).map(|(_, path)| path.clone()).collect();
-        let by_mode =
-            |wanted| lasting.iter().filter(|(mode, _)| *mode == wanted).map(|(_, path)| path.clone()).collect();
+        let by_mode = |wanted| {
+            persistent_watches.iter().filter(|(mode, _)| *mode == wanted).map(|(_, path)| path.clone()).collect()
+        };
         Read::SetWatches(Box::new(SetWatches {
             seen: hello.last_zxid_seen,
             data: one_shot(EventKind::DataChanged),
@@ -167,7 +163,7 @@ impl Client {
     }
 
     fn learn(&mut self, request: &Request, answer: &Answer) {
-        let Session { hello, watches, lasting } = &mut self.session;
+        let Session { hello, watches, persistent_watches } = &mut self.session;
         hello.last_zxid_seen = answer.zxid;
         match (request, answer.outcome.is_ok()) {
             (Request::Read(Read::Exists(path, true)), false) if answer.outcome == Err(Code::NO_NODE) => {
@@ -179,7 +175,7 @@ impl Client {
             (Request::Read(Read::Children { path, watch: true, .. }), true) => {
                 watches.insert((EventKind::ChildrenChanged, path.clone()))
             }
-            (Request::Read(Read::AddWatch { path, mode }), _) => lasting.insert((*mode, path.clone())),
+            (Request::Read(Read::AddWatch { path, mode }), _) => persistent_watches.insert((*mode, path.clone())),
             (Request::CloseSession, _) => {
                 self.forget_session();
                 false

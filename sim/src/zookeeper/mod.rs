@@ -63,7 +63,7 @@ impl ZooKeeperClients {
     }
 
     pub fn end_faults(&self) {
-        self.faults_ended.update(|calm| *calm = true);
+        self.faults_ended.update(|have_ended| *have_ended = true);
     }
 
     pub async fn finish(&self) {

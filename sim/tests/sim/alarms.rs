@@ -12,7 +12,7 @@ use quorate_sim::workload::{Call, Failure};
 use quorate_sim::{Plan, cluster, simulate};
 use quorate_state::proto::etcd::{CompactionRequest, DeleteRangeRequest};
 
-use crate::support::{TestCluster, inject, run_story, wait};
+use crate::support::{TestCluster, inject, run_scenario, wait};
 
 const VALUE_BYTES: usize = 6000;
 
@@ -46,7 +46,7 @@ async fn delete_and_compact(sim: &TestCluster) {
 /// Regression: a member wrote until its disk was full, which the simulator reports as a stop without cause.
 #[test]
 fn the_smallest_disk_sets_the_quota_again_and_again() {
-    run_story(setup(512 << 10), async |sim| {
+    run_scenario(setup(512 << 10), async |sim| {
         cluster::disk(sim.followers[0]).condition(|condition| condition.capacity = Some(3 << 20));
         wait(1000).await;
         for round in 0..2 {
@@ -59,13 +59,13 @@ fn the_smallest_disk_sets_the_quota_again_and_again() {
 
 #[test]
 fn members_whose_disks_are_filled_by_others_start_and_make_room() {
-    run_story(setup(256 << 10), async |sim| {
+    run_scenario(setup(256 << 10), async |sim| {
         for number in 0..100 {
             sim.put(sim.leader, "key", value(0, number)).await.unwrap();
         }
         wait(1000).await;
         let all = Vec::from_iter(cluster::hosts());
-        inject(&all, Kind::DiskCrowded).await;
+        inject(&all, Kind::DiskFilledByOthers).await;
         all.iter().for_each(|&host| cluster::kill(host, CrashKind::PowerCut, Duration::ZERO));
         while sim.read(sim.leader, "key", false).await.is_err() {
             wait(100).await;
@@ -79,8 +79,8 @@ fn members_whose_disks_are_filled_by_others_start_and_make_room() {
 
 #[test]
 fn seeds_with_a_crowded_disk_are_clean() {
-    let is_crowded = |plan: &Plan| plan.faults.iter().any(|(_, fault)| fault.kind == Kind::DiskCrowded);
-    for plan in (250..).map(Plan::from_seed).filter(is_crowded).take(8) {
+    let is_filled_by_others = |plan: &Plan| plan.faults.iter().any(|(_, fault)| fault.kind == Kind::DiskFilledByOthers);
+    for plan in (250..).map(Plan::from_seed).filter(is_filled_by_others).take(8) {
         scenario::run(plan).assert_clean();
     }
 }

@@ -29,7 +29,7 @@ const PASSWORD: &str = "sesame";
 
 #[derive(Default)]
 struct Observations {
-    contacts: Vec<AuthenticatedCall>,
+    calls: Vec<AuthenticatedCall>,
     /// Each put's key and value, with its revision unless it was refused.
     puts: Vec<(Bytes, Bytes, Option<Revision>)>,
     events: usize,
@@ -127,31 +127,31 @@ impl Session {
         }
     }
 
-    async fn put(&self, evidence: &Shared) -> Result<(), ApiError> {
+    async fn put(&self, observations: &Shared) -> Result<(), ApiError> {
         let (key, value) = (any_key(), Bytes::from(dice(|dice| dice.roll()).to_string()));
         let request = PutRequest { key: key.clone(), value: value.clone(), ..Default::default() };
         let written = call!(self.caller, kv.put(request)).await.map(|response| revision(response.header));
-        let mut evidence = evidence.lock().unwrap();
+        let mut observations = observations.lock().unwrap();
         if let Ok(at) = written {
-            evidence.contacts.push(self.contact(key.clone(), (at - 1, at - 1)));
+            observations.calls.push(self.contact(key.clone(), (at - 1, at - 1)));
         }
         if matches!(written, Ok(_) | Err(ApiError::PermissionDenied | ApiError::InvalidToken)) {
-            evidence.puts.push((key, value, written.clone().ok()));
+            observations.puts.push((key, value, written.clone().ok()));
         }
         written.map(drop)
     }
 
-    async fn read(&self, evidence: &Shared) -> Result<(), ApiError> {
+    async fn read(&self, observations: &Shared) -> Result<(), ApiError> {
         let (key, serializable) = (any_key(), dice(|dice| dice.percent(50)));
         let request = RangeRequest { key: key.clone(), serializable, ..Default::default() };
         let at = revision(call!(self.caller, kv.range(request)).await?.header);
         // A lagging member may not know yet that auth is on, but then it has no key to show either.
-        evidence.lock().unwrap().contacts.extend((at > 1).then(|| self.contact(key, (at, at))));
+        observations.lock().unwrap().calls.extend((at > 1).then(|| self.contact(key, (at, at))));
         Ok(())
     }
 
-    async fn watch(&self, evidence: &Shared) -> Result<(), ApiError> {
-        let (session, evidence) = (self.clone(), evidence.clone());
+    async fn watch(&self, observations: &Shared) -> Result<(), ApiError> {
+        let (session, observations) = (self.clone(), observations.clone());
         let create = RequestUnion::CreateRequest(WatchCreateRequest { key: any_key(), ..Default::default() });
         let requests = stream::iter([WatchRequest { request_union: Some(create) }]);
         ask(|node| async move {
@@ -161,15 +161,15 @@ impl Session {
                     ApiError::Unavailable(reason) if reason.contains("log in") => ApiError::InvalidToken,
                     end => end,
                 })?;
-                let mut evidence = evidence.lock().unwrap();
-                evidence.events += response.events.len();
+                let mut observations = observations.lock().unwrap();
+                observations.events += response.events.len();
                 let kvs = response.events.into_iter().filter_map(|event| event.kv);
                 let sent_at = revision(response.header);
-                evidence
-                    .contacts
+                observations
+                    .calls
                     .extend(kvs.map(|kv| session.contact(kv.key.to_vec().into(), (kv.mod_revision, sent_at))));
                 if response.canceled {
-                    evidence.watches_cancelled += usize::from(!response.created && response.compact_revision == 0);
+                    observations.watches_cancelled += usize::from(!response.created && response.compact_revision == 0);
                     let bad_token = response.cancel_reason.ends_with("invalid auth token");
                     return if bad_token { Err(ApiError::InvalidToken) } else { Ok(()) };
                 }
@@ -180,48 +180,48 @@ impl Session {
     }
 }
 
-fn story(seed: u64) -> Observations {
-    let evidence = &Shared::default();
+fn scenario(seed: u64) -> Observations {
+    let observations = &Shared::default();
     let work = async || {
         // Root's own puts advance the revision, by which the changes of permissions are dated.
         let root = futures_util::future::join(
             Session::repeat("root", 600, async |root| root.administer().await),
-            Session::repeat("root", 200, async |root| root.put(evidence).await),
+            Session::repeat("root", 200, async |root| root.put(observations).await),
         );
         let users = USERS.map(|user| {
             join3(
-                Session::repeat(user, 400, async |user| user.put(evidence).await),
-                Session::repeat(user, 200, async |user| user.read(evidence).await),
-                Session::repeat(user, 200, async |user| user.watch(evidence).await),
+                Session::repeat(user, 400, async |user| user.put(observations).await),
+                Session::repeat(user, 200, async |user| user.read(observations).await),
+                Session::repeat(user, 200, async |user| user.watch(observations).await),
             )
         });
         futures_util::future::join(root, join_all(users)).await;
     };
     let conclude = || {
-        evidence.lock().unwrap().timeline = journal::with(|journal| model::rights_of(&journal.consensus.applied));
+        observations.lock().unwrap().timeline = journal::with(|journal| model::rights_of(&journal.consensus.applied));
     };
-    let truth = run_under_faults(Plan::from_seed(seed), enable_auth, work, conclude).truth;
-    let evidence = std::mem::take(&mut *evidence.lock().unwrap());
-    for (key, value, written_at) in &evidence.puts {
-        let stored = truth.versions(key).iter().find(|kv| kv.value == value);
+    let applied_changes = run_under_faults(Plan::from_seed(seed), enable_auth, work, conclude).applied_changes;
+    let observations = std::mem::take(&mut *observations.lock().unwrap());
+    for (key, value, written_at) in &observations.puts {
+        let stored = applied_changes.versions(key).iter().find(|kv| kv.value == value);
         assert_eq!(stored.map(|kv| kv.mod_revision), *written_at, "seed {seed}: the model judges a put otherwise");
     }
-    evidence
+    observations
 }
 
 #[test]
 fn nothing_is_read_watched_or_written_without_the_right() {
     let (mut events, mut cancelled, mut refused) = (0, 0, 0);
     for seed in seeds(6) {
-        let evidence = story(seed);
+        let observations = scenario(seed);
         assert_eq!(
-            evidence.contacts.iter().try_for_each(|contact| evidence.timeline.judge(contact)),
+            observations.calls.iter().try_for_each(|contact| observations.timeline.judge(contact)),
             Ok(()),
             "seed {seed}"
         );
-        events += evidence.events;
-        cancelled += evidence.watches_cancelled;
-        refused += evidence.puts.iter().filter(|(.., written_at)| written_at.is_none()).count();
+        events += observations.events;
+        cancelled += observations.watches_cancelled;
+        refused += observations.puts.iter().filter(|(.., written_at)| written_at.is_none()).count();
     }
     assert!(events > 0 && cancelled > 0 && refused > 0, "{events} events, {cancelled} cancelled, {refused} refused");
 }
@@ -229,10 +229,10 @@ fn nothing_is_read_watched_or_written_without_the_right() {
 #[test]
 fn the_checker_sees_a_right_or_a_login_that_has_outlived_its_end() {
     let (mut late_reads, mut old_logins) = (0, 0);
-    for Observations { contacts, timeline, .. } in seeds(3).map(story) {
+    for Observations { calls, timeline, .. } in seeds(3).map(scenario) {
         let last = timeline.0.last().unwrap().0 + 1;
         let is_caught = |forged: AuthenticatedCall| usize::from(timeline.judge(&forged).is_err());
-        for contact in contacts.into_iter().filter(|contact| contact.user != "root") {
+        for contact in calls.into_iter().filter(|contact| contact.user != "root") {
             late_reads += is_caught(AuthenticatedCall { logged_in_at: last, during: (last, last), ..contact.clone() });
             old_logins += is_caught(AuthenticatedCall { logged_in_at: 2, ..contact });
         }
@@ -244,7 +244,7 @@ fn the_checker_sees_a_right_or_a_login_that_has_outlived_its_end() {
 fn a_flood_of_logins_is_cut_off_and_holds_up_no_write() {
     let mut setup = Setup::plain(1);
     setup.node.auth.bcrypt_cost = 4;
-    let story = async |_, _| {
+    let scenario = async |_, _| {
         enable_auth().await;
         let (root, node) = (Session::open("root").await, cluster::node(0).unwrap());
         let guess = || {
@@ -260,5 +260,5 @@ fn a_flood_of_logins_is_cut_off_and_holds_up_no_write() {
         let count = |kind| refusals.iter().filter(|&refusal| *refusal == kind).count();
         assert_eq!((count(ApiError::AuthFailed), count(ApiError::TooManyRequests)), (1024, 76));
     };
-    simulate(Plan::bare(0, setup), story).assert_clean();
+    simulate(Plan::bare(0, setup), scenario).assert_clean();
 }

@@ -28,8 +28,10 @@ static CLEAN: LazyLock<Outcome> = LazyLock::new(|| {
 fn assert_caught(checker: &str, lie: impl FnOnce(&mut History)) {
     let mut history = CLEAN.history.clone();
     lie(&mut history);
-    let calm = LeaseBounds { calm: Some((Duration::ZERO, Duration::from_secs(30))), ..LeaseBounds::default() };
-    let caught: Vec<_> = judge(&history, &CLEAN.truth, &calm).iter().map(|violation| violation.checker).collect();
+    let fault_free =
+        LeaseBounds { fault_free: Some((Duration::ZERO, Duration::from_secs(30))), ..LeaseBounds::default() };
+    let caught: Vec<_> =
+        judge(&history, &CLEAN.applied_changes, &fault_free).iter().map(|violation| violation.checker).collect();
     assert!(caught.contains(&checker), "caught by {caught:?}");
 }
 
@@ -84,7 +86,7 @@ fn a_wrong_or_stale_read_is_caught() {
 fn a_history_with_no_order_is_caught_from_its_values_alone() {
     let mut history = CLEAN.history.clone();
     make_stale(&mut history, is_register_read);
-    assert_eq!(linearizability::check(&history, &CLEAN.truth).unwrap_err().checker, "linearizability");
+    assert_eq!(linearizability::check(&history, &CLEAN.applied_changes).unwrap_err().checker, "linearizability");
 }
 
 #[test]

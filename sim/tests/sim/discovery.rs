@@ -9,7 +9,7 @@ use quorate_sim::run::scenario;
 use quorate_sim::{Outcome, Plan};
 
 static CLEAN: LazyLock<Outcome> = LazyLock::new(|| {
-    let run = |seed| scenario::run(Plan { has_programs: true, ..Plan::bare(seed, Setup::plain(3)) });
+    let run = |seed| scenario::run(Plan { has_discovery: true, ..Plan::bare(seed, Setup::plain(3)) });
     let is_rich = |outcome: &Outcome| {
         let (_, views) = outcome.assert_clean().discovery.converged.as_ref().unwrap();
         views.subscribers.iter().any(|view| view.service != "quorate" && !view.addresses.is_empty())
@@ -21,7 +21,8 @@ static CLEAN: LazyLock<Outcome> = LazyLock::new(|| {
 fn assert_caught(checker: &str, lie: impl FnOnce(&mut Record)) {
     let mut record = CLEAN.discovery.clone();
     lie(&mut record);
-    let caught: Vec<_> = judge(&record, &CLEAN.truth, &[]).iter().map(|violation| violation.checker).collect();
+    let caught: Vec<_> =
+        judge(&record, &CLEAN.applied_changes, &[]).iter().map(|violation| violation.checker).collect();
     assert!(caught.contains(&checker), "caught by {caught:?}");
 }
 

@@ -11,13 +11,13 @@ use quorate_sim::journal::{Path, reached};
 use quorate_sim::run::plan::Setup;
 use quorate_sim::workload::Failure;
 
-use crate::support::{inject, is_timeout, run_story, until, wait};
+use crate::support::{inject, is_timeout, run_scenario, until, wait};
 
 #[test]
 fn a_write_survives_a_power_cut_everywhere_right_after_its_acknowledgement() {
     for members in [1, 3, 5] {
         let slow_disks = Setup { sync_latencies: vec![Duration::from_millis(30); members], ..Setup::plain(members) };
-        run_story(slow_disks, async |test| {
+        run_scenario(slow_disks, async |test| {
             test.put(test.leader, "key", "kept").await.unwrap();
             cluster::hosts().for_each(|host| cluster::kill(host, CrashKind::PowerCut, Duration::ZERO));
             test.heal().await;
@@ -28,7 +28,7 @@ fn a_write_survives_a_power_cut_everywhere_right_after_its_acknowledgement() {
 
 #[test]
 fn no_write_is_acknowledged_while_only_a_minority_can_sync() {
-    run_story(Setup::plain(3), async |test| {
+    run_scenario(Setup::plain(3), async |test| {
         inject(&test.followers, Kind::DiskStall).await;
         assert!(is_timeout(&test.put(test.leader, "key", "unsafe").await));
     });
@@ -36,7 +36,7 @@ fn no_write_is_acknowledged_while_only_a_minority_can_sync() {
 
 #[test]
 fn a_restarted_member_serves_no_read_before_it_has_caught_up() {
-    run_story(Setup::plain(3), async |test| {
+    run_scenario(Setup::plain(3), async |test| {
         let member = test.followers[0];
         test.put(member, "key", "shown").await.unwrap();
         assert_eq!(test.read(member, "key", true).await, Ok(Some("shown".into())));
@@ -49,7 +49,7 @@ fn a_restarted_member_serves_no_read_before_it_has_caught_up() {
 
 #[test]
 fn the_proposers_quota_decides_on_every_member() {
-    run_story(Setup::plain(3), async |test| {
+    run_scenario(Setup::plain(3), async |test| {
         let (strict, lenient) = (test.followers[0], test.followers[1]);
         cluster::machine(strict, |machine| machine.node_config.quota_bytes = 6000);
         cluster::kill(strict, CrashKind::Killed, Duration::ZERO);
@@ -66,7 +66,7 @@ fn the_proposers_quota_decides_on_every_member() {
 
 #[test]
 fn an_election_is_a_pause_to_a_write_that_the_old_leader_never_got() {
-    run_story(Setup::plain(3), async |test| {
+    run_scenario(Setup::plain(3), async |test| {
         inject(&[test.leader], Kind::Partition(Cut::Both)).await;
         test.put(test.followers[0], "key", "once").await.unwrap();
         assert_eq!(reached(Path::ForwardedRetry), 1);
@@ -76,7 +76,7 @@ fn an_election_is_a_pause_to_a_write_that_the_old_leader_never_got() {
 
 #[test]
 fn a_write_that_only_a_deposed_leader_appended_is_sent_again() {
-    run_story(Setup::plain(3), async |test| {
+    run_scenario(Setup::plain(3), async |test| {
         inject(&[test.leader], Kind::Partition(Cut::Both)).await;
         let heal_after_the_election = async {
             until("another leads", || cluster::leader().is_some_and(|leader| leader != test.leader)).await;
@@ -89,7 +89,7 @@ fn a_write_that_only_a_deposed_leader_appended_is_sent_again() {
 
 #[test]
 fn a_proposal_that_arrives_twice_is_appended_once() {
-    run_story(Setup::plain(3), async |test| {
+    run_scenario(Setup::plain(3), async |test| {
         inject(&[], Kind::LinkFaults(LinkFaults { duplicate_percent: 100, ..LinkFaults::default() })).await;
         test.put(test.followers[0], "key", "once").await.unwrap();
         wait(3500).await;
@@ -101,7 +101,7 @@ fn a_proposal_that_arrives_twice_is_appended_once() {
 fn a_write_hidden_in_a_snapshot_is_not_sent_again() {
     let mut setup = Setup::plain(3);
     (setup.limits.snapshot_log_bytes, setup.limits.catch_up_entries) = (1, 0);
-    run_story(setup, async |test| {
+    run_scenario(setup, async |test| {
         let (proposer, other) = (test.followers[0], test.followers[1]);
         let proposer_id = cluster::machine(proposer, |machine| machine.member_id);
         cluster::with(|cluster| {
@@ -128,7 +128,7 @@ fn a_write_hidden_in_a_snapshot_is_not_sent_again() {
 /// that write as part of its log and only synced again would lose it at a power cut.
 #[test]
 fn a_failed_sync_stops_the_member_and_is_not_trusted_afterwards() {
-    run_story(Setup::plain(1), async |test| {
+    run_scenario(Setup::plain(1), async |test| {
         wait(2000).await;
         inject(&[0], Kind::DiskError { at_disk_step: 1 }).await;
         assert!(matches!(test.put(0, "key", "in doubt").await, Err(Failure::Unknown(_))));

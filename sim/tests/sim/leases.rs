@@ -10,7 +10,7 @@ use quorate_sim::run::plan::Setup;
 use quorate_sim::workload::{Answer, Call};
 use quorate_state::proto::etcd::{LeaseGrantRequest, LeaseKeepAliveRequest, PutRequest};
 
-use crate::support::{TestCluster, inject, run_story, wait};
+use crate::support::{TestCluster, inject, run_scenario, wait};
 
 const LEASE: i64 = 7;
 
@@ -26,7 +26,7 @@ async fn is_held(sim: &TestCluster, host: Host, serializable: bool) -> bool {
 
 #[test]
 fn a_new_leader_does_not_start_the_time_afresh() {
-    run_story(Setup::plain(3), async |sim| {
+    run_scenario(Setup::plain(3), async |sim| {
         let granted_at = elapsed();
         hold(&sim, 10).await;
         wait(8000).await;
@@ -40,7 +40,7 @@ fn a_new_leader_does_not_start_the_time_afresh() {
 
 #[test]
 fn time_without_a_leader_does_not_count() {
-    run_story(Setup::plain(3), async |sim| {
+    run_scenario(Setup::plain(3), async |sim| {
         hold(&sim, 5).await;
         inject(&sim.followers, Kind::crash(CrashKind::PowerCut)).await;
         wait(60_000).await;
@@ -54,7 +54,7 @@ fn time_without_a_leader_does_not_count() {
 #[test]
 fn a_deposed_leader_ends_no_lease_that_its_successor_renews() {
     for fault in [Kind::Pause, Kind::Partition(Cut::Both)] {
-        run_story(Setup::plain(3), |sim| async move {
+        run_scenario(Setup::plain(3), |sim| async move {
             hold(&sim, 3).await;
             inject(&[sim.leader], fault).await;
             for _ in 0..8 {
@@ -70,7 +70,7 @@ fn a_deposed_leader_ends_no_lease_that_its_successor_renews() {
 
 #[test]
 fn a_clock_that_jumps_takes_one_step_off_a_lease_at_most() {
-    run_story(Setup::plain(1), async |sim| {
+    run_scenario(Setup::plain(1), async |sim| {
         hold(&sim, 3).await;
         wait(600).await;
         inject(&[0], Kind::ClockJump(Duration::from_secs(3600))).await;

@@ -6,7 +6,7 @@ use std::time::Duration;
 use bytes::Bytes;
 use futures_util::future::join_all;
 use quorate_node::Caller;
-use quorate_sim::check::truth::AppliedChanges;
+use quorate_sim::check::applied_changes::AppliedChanges;
 use quorate_sim::env::runtime::{dice, elapsed};
 use quorate_sim::{Plan, Revision};
 use quorate_state::error::ApiError;
@@ -50,7 +50,7 @@ async fn acquire(lease: i64) -> Result<(Bytes, Revision), ApiError> {
 }
 
 /// Takes and releases the lock repeatedly. Each round has its own lease, so a late release cannot end a later hold.
-async fn contend(contender: i64, evidence: &Mutex<Observations>) {
+async fn contend(contender: i64, observations: &Mutex<Observations>) {
     let anyone = Caller::default();
     for id in contender * 1000.. {
         let ttl = dice(|dice| dice.pick(&[LONG_TTL, LONG_TTL, 2]));
@@ -60,11 +60,11 @@ async fn contend(contender: i64, evidence: &Mutex<Observations>) {
                 let since = elapsed();
                 rest(1200).await;
                 let held = (ttl == LONG_TTL).then(|| (since, elapsed()));
-                evidence.lock().unwrap().turns.push(LockHold { key: key.clone(), granted_at, held });
+                observations.lock().unwrap().turns.push(LockHold { key: key.clone(), granted_at, held });
                 call!(anyone, locks.unlock(UnlockRequest { key })).await.ok();
             }
             Err(ApiError::SessionExpired | ApiError::LeaseNotFound) => {
-                evidence.lock().unwrap().expired_in_the_queue += 1
+                observations.lock().unwrap().expired_in_the_queue += 1
             }
             Err(error) => panic!("a contender was refused: {error}"),
         }
@@ -72,16 +72,16 @@ async fn contend(contender: i64, evidence: &Mutex<Observations>) {
     }
 }
 
-fn story(seed: u64) -> (Observations, AppliedChanges) {
-    let evidence = Mutex::default();
-    let work = async || _ = join_all((1..=CONTENDERS).map(|contender| contend(contender, &evidence))).await;
-    let truth = run_under_faults(Plan::from_seed(seed), async || {}, work, || {}).truth;
-    (evidence.into_inner().unwrap(), truth)
+fn scenario(seed: u64) -> (Observations, AppliedChanges) {
+    let observations = Mutex::default();
+    let work = async || _ = join_all((1..=CONTENDERS).map(|contender| contend(contender, &observations))).await;
+    let applied_changes = run_under_faults(Plan::from_seed(seed), async || {}, work, || {}).applied_changes;
+    (observations.into_inner().unwrap(), applied_changes)
 }
 
-fn judge(turns: &[LockHold], truth: &AppliedChanges) -> Result<(), String> {
+fn judge(turns: &[LockHold], applied_changes: &AppliedChanges) -> Result<(), String> {
     for turn in turns {
-        let queue = truth.range(&"l/".into(), b"l0", turn.granted_at);
+        let queue = applied_changes.range(&"l/".into(), b"l0", turn.granted_at);
         if queue.iter().min_by_key(|kv| kv.create_revision).is_none_or(|head| head.key != turn.key) {
             return Err(format!("out of turn: {turn:?} in {queue:?}"));
         }
@@ -98,24 +98,24 @@ fn judge(turns: &[LockHold], truth: &AppliedChanges) -> Result<(), String> {
 fn a_lock_has_one_holder_at_a_time() {
     let (mut turns, mut expired) = (0, 0);
     for seed in seeds(8) {
-        let (evidence, truth) = story(seed);
-        assert_eq!(judge(&evidence.turns, &truth), Ok(()), "seed {seed}");
-        turns += evidence.turns.len();
-        expired += evidence.expired_in_the_queue;
+        let (observations, applied_changes) = scenario(seed);
+        assert_eq!(judge(&observations.turns, &applied_changes), Ok(()), "seed {seed}");
+        turns += observations.turns.len();
+        expired += observations.expired_in_the_queue;
     }
     assert!(turns > 0 && expired > 0, "{turns} turns, and {expired} expired in the queue");
 }
 
 #[test]
 fn the_checker_sees_a_grant_out_of_turn_and_two_holders() {
-    let enough = |(evidence, _): &(Observations, AppliedChanges)| {
-        evidence.turns.iter().filter(|turn| turn.held.is_some()).count() > 1
+    let enough = |(observations, _): &(Observations, AppliedChanges)| {
+        observations.turns.iter().filter(|turn| turn.held.is_some()).count() > 1
     };
-    let (evidence, truth) = seeds(8).map(story).find(enough).unwrap();
-    let mut turns = evidence.turns.into_iter().filter(|turn| turn.held.is_some());
+    let (observations, applied_changes) = seeds(8).map(scenario).find(enough).unwrap();
+    let mut turns = observations.turns.into_iter().filter(|turn| turn.held.is_some());
     let (first, second) = (turns.next().unwrap(), turns.next().unwrap());
     let early = LockHold { granted_at: first.granted_at, ..second.clone() };
-    assert!(judge(&[early], &truth).unwrap_err().starts_with("out of turn"));
+    assert!(judge(&[early], &applied_changes).unwrap_err().starts_with("out of turn"));
     let overlapping = LockHold { held: first.held, ..second };
-    assert!(judge(&[first, overlapping], &truth).unwrap_err().starts_with("two holders"));
+    assert!(judge(&[first, overlapping], &applied_changes).unwrap_err().starts_with("two holders"));
 }

@@ -11,7 +11,7 @@ use quorate_sim::workload::Call;
 use quorate_sim::{Plan, cluster, simulate};
 use quorate_state::proto::etcd::{MemberAddRequest, MemberRemoveRequest};
 
-use crate::support::{FOR_GOOD, inject, run_story, until, wait};
+use crate::support::{REST_OF_RUN, inject, run_scenario, until, wait};
 
 fn version_of(host: usize) -> u32 {
     cluster::disk(host).stored_record().unwrap().cluster_version
@@ -21,7 +21,7 @@ fn version_of(host: usize) -> u32 {
 #[test]
 fn an_outsider_who_has_overheard_everything_changes_nothing() {
     for members in [1, 3] {
-        run_story(Setup::plain(members), async |test| {
+        run_scenario(Setup::plain(members), async |test| {
             until("all have announced themselves", || cluster::hosts().all(|host| version_of(host) == 2)).await;
             let terms = || {
                 Vec::from_iter(cluster::hosts().map(|host| cluster::node(host).unwrap().engine().status().get().term))
@@ -41,7 +41,7 @@ fn an_outsider_who_has_overheard_everything_changes_nothing() {
 fn an_outsider_cannot_take_the_place_of_a_founder_that_has_yet_to_start() {
     for late in 0..3 {
         let script = async |_, workload| {
-            cluster::kill(late, CrashKind::PowerCut, FOR_GOOD);
+            cluster::kill(late, CrashKind::PowerCut, REST_OF_RUN);
             let others = Vec::from_iter(cluster::hosts().filter(|&host| host != late));
             for &host in &others {
                 serves(&workload, host).await;
@@ -58,7 +58,7 @@ fn an_outsider_cannot_take_the_place_of_a_founder_that_has_yet_to_start() {
 
 #[test]
 fn a_member_follows_a_leader_that_has_never_met_any_member_that_it_knows() {
-    run_story(Setup { spares: 3, ..Setup::plain(6) }, async |test| {
+    run_scenario(Setup { spares: 3, ..Setup::plain(6) }, async |test| {
         let sleeper = test.followers[0];
         inject(&[sleeper], Kind::crash(CrashKind::Killed)).await;
         // Each new member replaces an older one, and the last joins after all founding members but one have left.

@@ -3,7 +3,7 @@
 use std::sync::LazyLock;
 use std::time::Duration;
 
-use quorate_sim::check::truth::{AppliedChanges, Change};
+use quorate_sim::check::applied_changes::{AppliedChanges, Change};
 use quorate_sim::run::plan::Setup;
 use quorate_sim::run::scenario;
 use quorate_sim::services::check::waits::Verdict;
@@ -14,8 +14,8 @@ use quorate_state::proto::mvcc::KeyValue;
 static CLEAN: LazyLock<Outcome> =
     LazyLock::new(|| scenario::run(Plan { has_services: true, ..Plan::bare(0, Setup::plain(3)) }));
 
-fn caught(record: &Record, truth: &AppliedChanges) -> Vec<&'static str> {
-    judge(record, truth, &[]).iter().map(|violation| violation.checker).collect()
+fn caught(record: &Record, applied_changes: &AppliedChanges) -> Vec<&'static str> {
+    judge(record, applied_changes, &[]).iter().map(|violation| violation.checker).collect()
 }
 
 #[test]
@@ -25,27 +25,30 @@ fn a_process_that_should_not_have_started_is_caught() {
     let with =
         |extra: Process| Record { processes: [record.processes.clone(), vec![extra]].concat(), ..record.clone() };
     let twin = Process { host: 9, boot: 9, token: last.token + 1, ..last.clone() };
-    assert_eq!(caught(&with(twin.clone()), &CLEAN.truth), ["at most one"]);
-    assert_eq!(caught(&with(Process { began: Duration::MAX, token: 0, ..twin }), &CLEAN.truth), ["at most one"]);
+    assert_eq!(caught(&with(twin.clone()), &CLEAN.applied_changes), ["at most one"]);
+    assert_eq!(
+        caught(&with(Process { began: Duration::MAX, token: 0, ..twin }), &CLEAN.applied_changes),
+        ["at most one"]
+    );
     for (port, millicores) in [(last.port, 0), (1, 2000)] {
         assert_eq!(
-            caught(&with(Process { id: 99, port, millicores, ..last.clone() }), &CLEAN.truth),
+            caught(&with(Process { id: 99, port, millicores, ..last.clone() }), &CLEAN.applied_changes),
             ["no overcommit"]
         );
     }
     let locked = Record { known_lock: Some(last.began..last.ends), ..record.clone() };
-    assert_eq!(caught(&locked, &CLEAN.truth), ["service lock"]);
+    assert_eq!(caught(&locked, &CLEAN.applied_changes), ["service lock"]);
 }
 
 #[test]
 fn a_placement_that_should_not_have_been_made_is_caught() {
     let history = |writes: &[(&'static str, &'static str)]| {
-        let mut truth = AppliedChanges::default();
+        let mut applied_changes = AppliedChanges::default();
         for (mod_revision, &(key, value)) in (2..).zip(writes) {
             let kv = KeyValue { key: key.into(), value: value.into(), version: 1, mod_revision, ..Default::default() };
-            truth.push(Change { kvs: vec![kv], known_at: Duration::ZERO });
+            applied_changes.push(Change { kvs: vec![kv], known_at: Duration::ZERO });
         }
-        truth
+        applied_changes
     };
     let (lock, placement) =
         (("/quorate/service-lock", ""), ("/quorate/placements/h0/web/0/1", r#"{"resources":{"cpu":2}}"#));
@@ -65,14 +68,14 @@ fn a_false_verdict_a_deaf_instance_and_a_process_left_behind_are_caught() {
     let with = |change: fn(&mut Process)| {
         let mut record = record.clone();
         record.processes.iter_mut().for_each(change);
-        caught(&record, &CLEAN.truth)
+        caught(&record, &CLEAN.applied_changes)
     };
     assert_eq!(with(|process| process.left_behind = 1), ["nothing outlives"]);
     assert_eq!(with(|process| process.listens_from = Duration::MAX), ["true registry"]);
     assert_eq!(with(|process| process.command.push('!')), ["true verdicts"]);
     let outcome = Err("it has been reverted".to_owned());
     let verdicts = vec![Verdict { service: "solo", asked: Duration::MAX, answered: Duration::MAX, outcome }];
-    assert_eq!(caught(&Record { verdicts, ..record.clone() }, &CLEAN.truth), ["true verdicts"]);
+    assert_eq!(caught(&Record { verdicts, ..record.clone() }, &CLEAN.applied_changes), ["true verdicts"]);
 }
 
 #[test]

@@ -12,13 +12,13 @@ use quorate_sim::journal::{Path, reached};
 use quorate_sim::run::plan::Setup;
 use quorate_state::Store;
 
-use crate::support::{inject, run_story, wait};
+use crate::support::{inject, run_scenario, wait};
 
 /// Regression: a follower's log reached beyond a snapshot, but its commit index did not. It installed the snapshot and
 /// tripped an assertion in Raft. The scenario sends the leader's messages itself.
 #[test]
 fn a_snapshot_that_the_log_already_covers_only_commits() {
-    run_story(Setup::plain(3), async |test| {
+    run_scenario(Setup::plain(3), async |test| {
         wait(500).await;
         let (follower, leader) = (test.followers[0], cluster::disk(test.leader).stored_record().unwrap());
         inject(&[test.leader, test.followers[1]], Kind::crash(CrashKind::PowerCut)).await;

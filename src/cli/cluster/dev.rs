@@ -68,7 +68,7 @@ impl Dev {
                 });
                 agent.insert((prepared, task)).0.agent.registered().await;
             }
-            self.greet(&zookeeper)?;
+            self.print_welcome(&zookeeper)?;
             Ok::<_, Failure>(select_all(servers.iter().map(|server| Box::pin(server.stopped()))).await.0?)
         };
         let outcome = unless(stop_signal, running).await;
@@ -141,7 +141,7 @@ impl Dev {
         }
     }
 
-    fn greet(&self, zookeeper: &[Url]) -> std::io::Result<()> {
+    fn print_welcome(&self, zookeeper: &[Url]) -> std::io::Result<()> {
         let endpoints: Vec<_> = (0..MEMBERS).map(|member| self.url(2 * member).to_string()).collect();
         let program = std::env::args().next().unwrap_or_else(|| "quorate".to_owned());
         let flag = if self.port == DEFAULT_PORT { String::new() } else { format!(" --endpoints {}", endpoints[0]) };

@@ -224,7 +224,7 @@ async fn wait(
     let standing = match client.wait_for_service(request, timeout, progress).await? {
         WaitOutcome::Reached(service) => return Ok(Ok(service)),
         WaitOutcome::Failed(cause) => return Ok(Err(format!("{name}: {}", cause.replace(char::is_control, " ")))),
-        WaitOutcome::Short(service) => tables::standing(&service),
+        WaitOutcome::TimedOut(service) => tables::standing(&service),
         WaitOutcome::Unanswered(cause) => cause,
     };
     Ok(Err(format!("timed out waiting for {name} to be {state}: {standing}")))

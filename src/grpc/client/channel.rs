@@ -17,7 +17,7 @@ use quorate_log::url::Url;
 use quorate_remote::discovery::resolver::{CallError, Subscription};
 use quorate_remote::link::Failure;
 use quorate_state::discovery::registry::Instance;
-use quorate_state::discovery::resolver::blame::CallEnd;
+use quorate_state::discovery::resolver::blame::CallOutcome;
 use tonic::body::Body;
 use tonic::{Code, Status};
 use tower::BoxError;
@@ -78,7 +78,11 @@ impl Channel {
         })?;
         let (head, incoming) = response.into_parts();
         let body = ResponseBody { incoming, channel: self.clone(), server };
-        body.report(if head.status.is_success() { CallEnd::Answered(code_in(&head.headers)) } else { CallEnd::Broken });
+        body.report(if head.status.is_success() {
+            CallOutcome::Answered(code_in(&head.headers))
+        } else {
+            CallOutcome::Broken
+        });
         Ok(http::Response::from_parts(head, body))
     }
 }
@@ -128,7 +132,7 @@ pub struct ResponseBody {
 }
 
 impl ResponseBody {
-    fn report(&self, end: CallEnd) {
+    fn report(&self, end: CallOutcome) {
         self.channel.0.subscription.report(&self.server, end);
     }
 }
@@ -140,8 +144,8 @@ impl http_body::Body for ResponseBody {
     fn poll_frame(mut self: Pin<&mut Self>, context: &mut Context<'_>) -> Poll<Option<Result<Frame<Bytes>, BoxError>>> {
         let frame = ready!(Pin::new(&mut self.incoming).poll_frame(context));
         match &frame {
-            Some(Ok(frame)) => self.report(CallEnd::Answered(frame.trailers_ref().map_or(0, code_in))),
-            Some(Err(_)) => self.report(CallEnd::Broken),
+            Some(Ok(frame)) => self.report(CallOutcome::Answered(frame.trailers_ref().map_or(0, code_in))),
+            Some(Err(_)) => self.report(CallOutcome::Broken),
             None => {}
         }
         Poll::Ready(frame.map(|frame| frame.map_err(BoxError::from)))

@@ -1,6 +1,5 @@
 //! Carries a client's calls over gRPC.
 
-use crate::grpc::status_of;
 use std::collections::BTreeMap;
 use std::error::Error;
 use std::sync::Arc;
@@ -13,7 +12,7 @@ use parking_lot::Mutex;
 use quorate_host::grpc::codec::Raw;
 use quorate_host::grpc::root_cause;
 use quorate_log::url::Url;
-use quorate_remote::link::{Failure, Head, Link, Responses};
+use quorate_remote::link::{CallMetadata, Failure, Link, Responses};
 use quorate_rt::reservation::{Direction, Reservation, Usage};
 use quorate_state::methods;
 use tonic::Status;
@@ -23,6 +22,7 @@ use tonic::metadata::MetadataValue;
 
 use super::announced;
 use super::connection::{Dialer, Http2Connection};
+use crate::grpc::status_of;
 
 const CONNECTIONS_MAX: usize = 128;
 
@@ -42,7 +42,7 @@ impl GrpcLink {
 }
 
 impl Link for GrpcLink {
-    fn call(&self, server: &Url, head: Head, requests: BoxStream<'static, Bytes>) -> Responses {
+    fn call(&self, server: &Url, head: CallMetadata, requests: BoxStream<'static, Bytes>) -> Responses {
         let mut connections = self.connections.lock();
         if connections.len() > CONNECTIONS_MAX {
             connections.clear();
@@ -59,7 +59,7 @@ impl Link for GrpcLink {
 
 async fn open(
     http2: Arc<Http2Connection>,
-    head: Head,
+    head: CallMetadata,
     requests: BoxStream<'static, Bytes>,
     mut reservation: Option<Reservation>,
 ) -> Result<tonic::Streaming<Bytes>, Status> {

@@ -1,6 +1,5 @@
 //! Serves a call through tonic. It is used for streaming methods, and for those outside the member's method table.
 
-use crate::grpc::status_of;
 use std::sync::Arc;
 
 use futures_util::stream::BoxStream;
@@ -10,13 +9,14 @@ use prost::Message;
 use quorate_host::grpc::codec::Codec;
 use quorate_host::listener::Response;
 use quorate_state::error::ApiError;
-use quorate_state::watch::Outgoing;
+use quorate_state::watch::ResponsePiece;
 use tonic::body::Body;
 use tonic::server::Grpc;
 use tonic::{Code, Status, Streaming};
 
 use super::checked::Checked;
 use super::{limits, watch};
+use crate::grpc::status_of;
 
 pub(crate) type Request = http::Request<Body>;
 
@@ -79,8 +79,7 @@ impl Call {
     {
         let handler = once(|input: Streaming<In>| async move {
             let (requests, guard) = ending_on_bad_request(input);
-            let responses =
-                Box::pin(serve(requests).await.map_err(status_of)?.map_err(status_of));
+            let responses = Box::pin(serve(requests).await.map_err(status_of)?.map_err(status_of));
             Ok::<_, Status>(tonic::Response::new(guard.around(responses)))
         });
         self.grpc().streaming(tower::service_fn(handler), self.request).await
@@ -90,16 +89,14 @@ impl Call {
     pub(crate) async fn watch<In, S, F>(self, serve: impl FnOnce(BoxStream<'static, In>) -> F + Send) -> Response
     where
         In: Message + Default + 'static,
-        S: Stream<Item = Result<Outgoing, ApiError>> + Send + Unpin + 'static,
+        S: Stream<Item = Result<ResponsePiece, ApiError>> + Send + Unpin + 'static,
         F: Future<Output = Result<S, ApiError>> + Send,
     {
         let mut body = None;
         let slot = &mut body;
         let handler = once(|input: Streaming<In>| async move {
             let (requests, guard) = ending_on_bad_request(input);
-            *slot = Some(watch::body(
-                guard.around(serve(requests).await.map_err(status_of)?.map_err(status_of)),
-            ));
+            *slot = Some(watch::body(guard.around(serve(requests).await.map_err(status_of)?.map_err(status_of))));
             Ok::<_, Status>(tonic::Response::new(futures_util::stream::empty::<Result<(), Status>>()))
         });
         let response = self.grpc().streaming(tower::service_fn(handler), self.request).await;
@@ -115,7 +112,7 @@ pub(crate) fn ending_on_bad_request<In: Send + 'static>(input: Streaming<In>) ->
     let failure = BadRequest::default();
     let noted = failure.clone();
     let requests = input.scan((), move |(), message| {
-        std::future::ready(message.map_err(|status| *noted.0.lock() = Some(as_etcd_says(status))).ok())
+        std::future::ready(message.map_err(|status| *noted.0.lock() = Some(with_etcd_size_error(status))).ok())
     });
     (requests.boxed(), failure)
 }
@@ -134,16 +131,16 @@ impl BadRequest {
 }
 
 async fn single<In>(mut input: Streaming<In>) -> Result<In, Status> {
-    let message = input.message().await.map_err(as_etcd_says)?;
+    let message = input.message().await.map_err(with_etcd_size_error)?;
     // Reading to the end keeps HTTP/2 from resetting a stream that is merely unfinished.
-    match (message, input.message().await.map_err(as_etcd_says)?) {
+    match (message, input.message().await.map_err(with_etcd_size_error)?) {
         (Some(message), None) => Ok(message),
         _ => Err(limits::not_one_request()),
     }
 }
 
 /// Rewrites tonic's error for an oversized message to the code and text that etcd's clients expect.
-fn as_etcd_says(status: Status) -> Status {
+fn with_etcd_size_error(status: Status) -> Status {
     let numbers: Vec<&str> = status.message().split(' ').filter(|word| word.parse::<usize>().is_ok()).collect();
     match (status.code(), numbers.as_slice()) {
         (Code::OutOfRange, [size, limit]) => limits::too_large(size, limit),

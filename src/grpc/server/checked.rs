@@ -1,6 +1,5 @@
 //! Refuses a streamed request that would take too much memory once decoded.
 
-use crate::grpc::status_of;
 use bytes::Buf;
 use prost_reflect::MessageDescriptor;
 use quorate_rt::reservation::UNCOUNTED_BYTES;
@@ -9,7 +8,7 @@ use tonic::codec::{BufferSettings, DecodeBuf, Decoder};
 
 use super::catalog::{self, METHODS};
 use super::items;
-use crate::grpc::schema;
+use crate::grpc::{schema, status_of};
 
 /// A codec wrapper that counts the items of a long request before the inner codec decodes it.
 pub struct Checked<C> {

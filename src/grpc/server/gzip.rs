@@ -1,6 +1,5 @@
 //! Handles gzip for gRPC. Requests are inflated before anything else reads them, so every check sees their true size.
 
-use crate::grpc::status_of;
 use std::io::{Read, Write};
 use std::sync::Arc;
 
@@ -20,12 +19,13 @@ use tonic::Status;
 use tonic::body::Body;
 
 use super::limits::too_large;
+use crate::grpc::status_of;
 
 const COMPRESSED: u8 = 1;
 /// Larger messages are inflated or deflated on another thread, so that no other connection waits for them.
 const INLINE_BYTES_MAX: usize = 32 << 10;
 /// Limits concurrent gzip jobs. That bounds the memory of messages being inflated, which have no reservation yet.
-static TURNS: Semaphore = Semaphore::const_new(4);
+static PERMITS: Semaphore = Semaphore::const_new(4);
 /// The sizes of the responses that are compressed, which gRPC allows message by message. A shorter one would gain
 /// nothing, and a longer one would be held in memory twice.
 const DEFLATED_BYTES: std::ops::RangeInclusive<usize> = 256..=8 << 20;
@@ -82,35 +82,36 @@ impl Gzip {
         {
             return Ok(inflated);
         }
-        elsewhere(move || inflate_up_to(&message, bytes_max)).await?.ok_or_else(|| {
+        on_blocking_thread(move || inflate_up_to(&message, bytes_max)).await?.ok_or_else(|| {
             let words = "grpc: received message after decompression larger than max";
             Status::resource_exhausted(format!("{words} {bytes_max}"))
         })
     }
 
     pub fn deflating(self, body: Body) -> Body {
-        let frames = try_unfold((self, body, MessageBoundaries::default()), |(gzip, mut body, mut gauge)| async move {
-            let Some(frame) = body.frame().await.transpose()? else { return Ok(None) };
-            let frame = match frame.into_data() {
-                Ok(data) => Frame::data(gzip.deflate(data, &mut gauge).await),
-                Err(trailers) => trailers,
-            };
-            Ok::<_, Status>(Some((frame, (gzip, body, gauge))))
-        });
+        let frames =
+            try_unfold((self, body, MessageBoundaries::default()), |(gzip, mut body, mut boundaries)| async move {
+                let Some(frame) = body.frame().await.transpose()? else { return Ok(None) };
+                let frame = match frame.into_data() {
+                    Ok(data) => Frame::data(gzip.deflate(data, &mut boundaries).await),
+                    Err(trailers) => trailers,
+                };
+                Ok::<_, Status>(Some((frame, (gzip, body, boundaries))))
+            });
         Body::new(StreamBody::new(frames))
     }
 
     /// Compresses a chunk of whole messages. A message that comes in pieces is left as it is, since it is sent before
     /// its compressed length could be known.
-    async fn deflate(&self, chunk: Bytes, gauge: &mut MessageBoundaries) -> Bytes {
-        let begins_whole = gauge.is_between_messages();
-        gauge.pass(&chunk);
-        if !begins_whole || !gauge.is_between_messages() || !DEFLATED_BYTES.contains(&chunk.len()) {
+    async fn deflate(&self, chunk: Bytes, boundaries: &mut MessageBoundaries) -> Bytes {
+        let begins_whole = boundaries.is_between_messages();
+        boundaries.pass(&chunk);
+        if !begins_whole || !boundaries.is_between_messages() || !DEFLATED_BYTES.contains(&chunk.len()) {
             return chunk;
         }
         let whole = chunk.clone();
         let work = move || deflate_each(&whole);
-        let deflated = if chunk.len() <= INLINE_BYTES_MAX { work() } else { elsewhere(work).await };
+        let deflated = if chunk.len() <= INLINE_BYTES_MAX { work() } else { on_blocking_thread(work).await };
         let mut reservation = (self.reservation)(Direction::Unsent);
         deflated
             .filter(|bytes| reservation.grow_to(bytes.capacity()).is_ok())
@@ -122,9 +123,9 @@ fn length_in(message: &[u8]) -> Option<usize> {
     Some(message.get(1..PREFIX_BYTES)?.get_u32() as usize)
 }
 
-async fn elsewhere<T: Send + 'static>(work: impl FnOnce() -> T + Send + 'static) -> T {
+async fn on_blocking_thread<T: Send + 'static>(work: impl FnOnce() -> T + Send + 'static) -> T {
     // The closure holds the permit, because it keeps running even if the client leaves.
-    let turn = TURNS.acquire().await;
+    let turn = PERMITS.acquire().await;
     Tokio::blocking(move || (work(), drop(turn)).0).await
 }
 

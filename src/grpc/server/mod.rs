@@ -14,7 +14,6 @@ pub(crate) mod options;
 pub(crate) mod unary;
 pub(crate) mod watch;
 
-use crate::grpc::status_of;
 use std::sync::Arc;
 
 use bytes::Bytes;
@@ -35,6 +34,7 @@ use self::gzip::Gzip;
 use self::limits::message_bytes_max;
 use self::metering::OpenCall;
 use self::options::CallOptions;
+use crate::grpc::status_of;
 
 /// Serves a call, whether it came as gRPC or the JSON gateway made it.
 pub fn handle<B>(node: Node<Tokio>, request: http::Request<B>) -> BoxFuture<'static, Response>

@@ -39,7 +39,7 @@ impl CallOptions {
         method.inspect(|(_, meter)| meter.count_api_version(version));
         let is_duplex = method.is_some_and(|(listing, _)| listing.shape == CallKind::Duplex);
         if is_duplex {
-            *request.body_mut() = quorate_host::grpc::silent_between_messages(std::mem::take(request.body_mut()));
+            *request.body_mut() = quorate_host::grpc::allow_idle_between_messages(std::mem::take(request.body_mut()));
         }
         let gzip = match request.headers_mut().remove(ENCODING) {
             Some(name) if name == GZIP => Some(gzip()),

@@ -1,6 +1,5 @@
 //! Unary calls. Nearly all calls are unary, so they take a shorter path than tonic's.
 
-use crate::grpc::status_of;
 use std::pin::Pin;
 use std::task::{Context, Poll};
 
@@ -15,7 +14,7 @@ use quorate_host::grpc::framing::{PREFIX_BYTES, framed_with_length, prefix};
 use quorate_host::listener::Response;
 use quorate_host::runtime::Tokio;
 use quorate_node::Node;
-use quorate_node::keys::ranges::Ranged;
+use quorate_node::keys::ranges::RangeResult;
 use quorate_rt::reservation::{Direction, Reservation, UNCOUNTED_BYTES};
 use quorate_state::error::ApiError;
 use tonic::body::Body;
@@ -25,7 +24,7 @@ use super::items;
 use super::items::ITEM_BYTES;
 use super::limits::{message_bytes_max, not_one_request, too_large};
 use super::metering::OpenCall;
-use crate::grpc::schema;
+use crate::grpc::{schema, status_of};
 
 /// Reads and decodes the request. A long one comes with a memory reservation, to be held until it is answered.
 pub(crate) async fn read<In: Name + Default>(
@@ -113,13 +112,13 @@ impl<M: Message> Answer for M {
 }
 
 /// The response to a Range call, which is sent piece by piece if it is large.
-pub(super) struct RangeAnswer(pub Ranged);
+pub(super) struct RangeAnswer(pub RangeResult);
 
 impl Answer for RangeAnswer {
     fn into_body(self, node: &Node<Tokio>, call: &OpenCall) -> Result<Body, ApiError> {
         let (encoded_bytes, pieces) = match self.0 {
-            Ranged::Whole(response) => return whole(&response, node, call),
-            Ranged::InPieces { encoded_bytes, pieces } => (encoded_bytes, pieces),
+            RangeResult::Whole(response) => return whole(&response, node, call),
+            RangeResult::InPieces { encoded_bytes, pieces } => (encoded_bytes, pieces),
         };
         call.sent(PREFIX_BYTES + encoded_bytes);
         let prefix = stream::iter([Ok(prefix(encoded_bytes as u32).to_vec())]);

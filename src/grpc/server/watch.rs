@@ -9,22 +9,22 @@ use futures_util::{Stream, StreamExt};
 use http_body::Frame;
 use prost::Message;
 use quorate_host::grpc::framing::prefix;
-use quorate_state::watch::{Outgoing, PIECE_BYTES};
+use quorate_state::watch::{PIECE_BYTES, ResponsePiece};
 use tonic::Status;
 use tonic::body::Body;
 
-pub(crate) fn body(pieces: impl Stream<Item = Result<Outgoing, Status>> + Send + 'static) -> Body {
+pub(crate) fn body(pieces: impl Stream<Item = Result<ResponsePiece, Status>> + Send + 'static) -> Body {
     Body::new(Pieces { pieces: Some(pieces.boxed()), is_inside_a_response: false, end: None })
 }
 
 struct Pieces {
-    pieces: Option<BoxStream<'static, Result<Outgoing, Status>>>,
+    pieces: Option<BoxStream<'static, Result<ResponsePiece, Status>>>,
     is_inside_a_response: bool,
     end: Option<Status>,
 }
 
 /// Appends a piece to `chunk`, and returns whether more of the same response is to come.
-fn append(chunk: &mut Vec<u8>, piece: Outgoing) -> Result<bool, Status> {
+fn append(chunk: &mut Vec<u8>, piece: ResponsePiece) -> Result<bool, Status> {
     if let Some(head) = piece.head {
         let length = i32::try_from(head.encoded_len() + piece.events.len() + piece.bytes_to_come).map_err(|_| {
             Status::resource_exhausted("quorate: a revision is too large for one response; ask for fragments")

@@ -1,6 +1,5 @@
 //! Turns JSON into gRPC messages and back, guided by the schema at run time.
 
-use crate::grpc::status_of;
 use bytes::Bytes;
 use prost_reflect::{DeserializeOptions, DynamicMessage, MessageDescriptor, SerializeOptions};
 use quorate_host::grpc::framing::framed;
@@ -13,13 +12,14 @@ use tonic::Status;
 
 use super::objects::count_values;
 use crate::grpc::server::items;
+use crate::grpc::status_of;
 
 /// Larger messages are converted on a blocking thread, away from the tasks that keep the cluster going.
 const INLINE_BYTES_MAX: usize = 64 << 10;
 /// Shares of the memory for conversions, which take many times a message's size. Each large conversion holds permits in
 /// proportion to its need, and at least a quarter of them.
-static TURNS: Semaphore = Semaphore::const_new(TURN_PARTS);
-const TURN_PARTS: usize = 64;
+static PERMITS: Semaphore = Semaphore::const_new(PERMIT_COUNT);
+const PERMIT_COUNT: usize = 64;
 /// Roughly the memory that converting one JSON value of a request takes. `ITEM_BYTES` is that for one list item of a
 /// response.
 const VALUE_BYTES: usize = 256;
@@ -35,9 +35,8 @@ pub async fn parse(node: &Node<Tokio>, kind: MessageDescriptor, json: Bytes) -> 
     if json.len() > UNCOUNTED_BYTES {
         let values_max = json.len() / JSON_VALUE_BYTES_MIN + UNCOUNTED_BYTES;
         let list_max = if items::is_txn(&kind) { node.config().txn_operations_max } else { usize::MAX };
-        let values = count_values(&json, values_max, list_max)
-            .ok_or_else(|| items::too_many(&kind))
-            .map_err(status_of)?;
+        let values =
+            count_values(&json, values_max, list_max).ok_or_else(|| items::too_many(&kind)).map_err(status_of)?;
         reservation.grow_to(values * VALUE_BYTES).map_err(status_of)?;
     }
     convert(json, 0, move |json| {
@@ -72,12 +71,13 @@ pub async fn render(
 ) -> Result<Bytes, Status> {
     let mut parts = 0;
     if encoded.len() > INLINE_BYTES_MAX {
-        let (kind, counted, _turn) = (kind.clone(), encoded.clone(), TURNS.acquire_many(TURN_PARTS as u32 / 4).await);
+        let (kind, counted, _turn) =
+            (kind.clone(), encoded.clone(), PERMITS.acquire_many(PERMIT_COUNT as u32 / 4).await);
         let items = Tokio::blocking(move || items::count(&kind, &counted)).await;
         let bytes = encoded.len() * RENDERED_BYTES_PER_BYTE + items * ITEM_BYTES;
-        parts = bytes.div_ceil(node.config().conversion_bytes_max / TURN_PARTS);
+        parts = bytes.div_ceil(node.config().conversion_bytes_max / PERMIT_COUNT);
     }
-    if parts > TURN_PARTS {
+    if parts > PERMIT_COUNT {
         return Err(too_large_to_render());
     }
     convert(encoded, parts, move |encoded| {
@@ -108,6 +108,6 @@ async fn convert(
         return work(input);
     }
     // The closure holds the permits, because it keeps running even if the client leaves.
-    let turn = TURNS.acquire_many(parts.max(TURN_PARTS / 4) as u32).await;
+    let turn = PERMITS.acquire_many(parts.max(PERMIT_COUNT / 4) as u32).await;
     Tokio::blocking(move || (work(input), drop(turn)).0).await
 }

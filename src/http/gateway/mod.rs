@@ -5,7 +5,6 @@ mod json;
 mod objects;
 mod routes;
 
-use crate::grpc::status_of;
 use std::collections::HashMap;
 use std::convert::Infallible;
 use std::sync::LazyLock;
@@ -31,7 +30,7 @@ use super::reply;
 use crate::grpc::client::announced;
 use crate::grpc::server::catalog;
 use crate::grpc::server::catalog::{CallKind, METHODS};
-use crate::grpc::{schema, server};
+use crate::grpc::{schema, server, status_of};
 
 /// How much larger than its message a JSON request may be. Base64 takes four bytes for three, and names and spaces add
 /// more.
@@ -121,7 +120,7 @@ impl Target {
                 .or(Err(ApiError::ResponseDropped)),
         };
         let response = counted(response).map_err(status_of)?;
- counted(json::render(&node, self.response.clone(), response, envelope).await?).map_err(status_of)
+        counted(json::render(&node, self.response.clone(), response, envelope).await?).map_err(status_of)
     }
 
     async fn call(&'static self, node: Node<Tokio>, request: Request) -> Result<Streaming<Bytes>, Status> {

@@ -1,6 +1,5 @@
 //! Cuts a request body into JSON objects as it arrives, wherever its chunks happen to end.
 
-use crate::grpc::status_of;
 use bytes::{Buf, Bytes, BytesMut};
 use http_body_util::BodyExt;
 use quorate_host::listener::{RequestBody, RequestStalled};
@@ -8,6 +7,8 @@ use quorate_host::runtime::Tokio;
 use quorate_node::Node;
 use quorate_rt::reservation::Direction;
 use tonic::Status;
+
+use crate::grpc::status_of;
 
 /// Reads the JSON objects of a request body, one at a time.
 pub struct Objects {

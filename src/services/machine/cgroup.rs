@@ -50,7 +50,7 @@ pub(super) fn out_of_memory_kills(instance: &Path) -> u64 {
 }
 
 /// Moves the calling runner out of the agent's group, so that it shares its instance's fate and not the agent's.
-pub(super) fn join_beside(instance: &Path) {
+pub(super) fn move_runner_to_leaf(instance: &Path) {
     fs::write(instance.with_file_name(LEAF).join(MEMBERS), "0").ok();
 }
 

@@ -3,7 +3,7 @@
 use std::io;
 use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr, ToSocketAddrs, UdpSocket};
 
-use quorate_log::url::{Place, Url};
+use quorate_log::url::{Location, Url};
 use quorate_state::services::spec::Resources;
 
 /// Addresses reserved for documentation, which therefore lie along the default route.
@@ -19,19 +19,21 @@ pub fn capacity() -> Resources {
 }
 
 /// Returns the first local address that routes to one of `servers` and is not loopback, or else a loopback address.
-/// With `is_reached_from_afar`, a server on loopback has clients on other machines too, so the default route is tried
+/// With `has_remote_clients`, a server on loopback has clients on other machines too, so the default route is tried
 /// as well. No packet is sent.
-pub fn address_towards(servers: &[Url], is_reached_from_afar: bool) -> IpAddr {
+pub fn address_towards(servers: &[Url], has_remote_clients: bool) -> IpAddr {
     let resolve = |server: &Url| match server.place {
-        Place::Tcp { port, .. } => (server.host_name(), port).to_socket_addrs().ok()?.min_by_key(SocketAddr::is_ipv6),
-        Place::Unix(_) => None,
+        Location::Tcp { port, .. } => {
+            (server.host_name(), port).to_socket_addrs().ok()?.min_by_key(SocketAddr::is_ipv6)
+        }
+        Location::Unix(_) => None,
     };
     let source = |there: SocketAddr| {
         let any: IpAddr = if there.is_ipv4() { [0; 4].into() } else { [0_u16; 8].into() };
         let socket = UdpSocket::bind((any, 0)).ok()?;
         socket.connect(there).and_then(|()| socket.local_addr()).ok().map(|here| here.ip())
     };
-    let afar = ANYWHERE.into_iter().filter(|_| is_reached_from_afar).map(|ip| SocketAddr::new(ip, 9));
+    let afar = ANYWHERE.into_iter().filter(|_| has_remote_clients).map(|ip| SocketAddr::new(ip, 9));
     let mut loopback = None;
     for here in servers.iter().filter_map(resolve).chain(afar).filter_map(source) {
         if !here.is_loopback() {

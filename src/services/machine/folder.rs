@@ -50,7 +50,7 @@ impl AgentFolder {
 
     /// Creates the subfolders and identity files, which ties the folder to this host. It also restores any that were
     /// deleted while the agent runs.
-    pub(super) fn lay_out(&self) -> io::Result<()> {
+    pub(super) fn create_layout(&self) -> io::Result<()> {
         // Instances that run as other users must be able to traverse `work` to reach their own folders.
         create_folder(&self.path.join("work"), 0o711)?;
         ["runs", "logs"].iter().try_for_each(|part| create_folder(&self.path.join(part), 0o700))?;

@@ -12,7 +12,7 @@ use quorate_host::net::sockets;
 use quorate_host::net::sockets::Row;
 use quorate_host::runtime::Tokio;
 use quorate_rt::Runtime;
-use quorate_state::services::keys::Place;
+use quorate_state::services::keys::PlacementId;
 use quorate_state::services::supervision::listeners::{Listener, Socket, listener_at};
 use quorate_state::services::supervision::process_tree::{Pid, descendants};
 use tokio::time::Instant;
@@ -33,12 +33,12 @@ pub(super) struct Listeners {
     /// When the last read of the socket tables began, and the rows that it found.
     last_read: tokio::sync::Mutex<Option<(Instant, Vec<Row>)>>,
     /// The sockets that each instance was found to listen on. While it keeps them open, no table has to be read.
-    found: Mutex<BTreeMap<Place, (SocketAddr, Vec<Descriptor>)>>,
+    found: Mutex<BTreeMap<PlacementId, (SocketAddr, Vec<Descriptor>)>>,
 }
 
 impl Listeners {
     /// Finds who listens at `address`: the instance, another program or nobody. `pid` is the instance's first process.
-    pub async fn at(self: Arc<Self>, place: Place, pid: Option<Pid>, address: SocketAddr) -> Listener {
+    pub async fn at(self: Arc<Self>, place: PlacementId, pid: Option<Pid>, address: SocketAddr) -> Listener {
         let is_open = |(file, socket): &Descriptor| fs::read_link(file).is_ok_and(|now| now == *socket);
         if self.found.lock().get(&place).is_some_and(|(at, held)| *at == address && held.iter().all(is_open)) {
             return Listener::Own;
@@ -53,7 +53,7 @@ impl Listeners {
         listener
     }
 
-    pub fn forget(&self, place: &Place) {
+    pub fn forget(&self, place: &PlacementId) {
         self.found.lock().remove(place);
     }
 

@@ -34,7 +34,7 @@ use quorate_log::url::Url;
 use quorate_remote::services::agent::machine::{Machine, Probe};
 use quorate_state::discovery::registry::names;
 use quorate_state::proto::own::{LogOrder, LogPiece};
-use quorate_state::services::keys::Place;
+use quorate_state::services::keys::PlacementId;
 use quorate_state::services::records::Record;
 use quorate_state::services::supervision::launch::{Launch, Run};
 use quorate_state::services::supervision::listeners::Listener;
@@ -59,7 +59,7 @@ pub struct LocalMachine {
     folder: AgentFolder,
     cgroups: Option<Cgroups>,
     /// The runners that this agent has started, kept so that they can be reaped.
-    runners: Mutex<BTreeMap<Place, Child>>,
+    runners: Mutex<BTreeMap<PlacementId, Child>>,
     survivors: Mutex<Survivors>,
     listeners: Arc<Listeners>,
 }
@@ -87,14 +87,14 @@ impl LocalMachine {
 
     /// Ties the data folder to this host. Until then, it can still be given to a host of another name.
     pub fn claim_folder(&self, datacenter: &str) -> io::Result<()> {
-        self.folder.lay_out().and_then(|()| self.folder.note_datacenter(datacenter))
+        self.folder.create_layout().and_then(|()| self.folder.note_datacenter(datacenter))
     }
 
-    fn run_name(Place { service, id, token, .. }: &Place) -> String {
+    fn run_name(PlacementId { service, id, token, .. }: &PlacementId) -> String {
         format!("{service}.{id}.{token}")
     }
 
-    fn run_folder(&self, place: &Place) -> PathBuf {
+    fn run_folder(&self, place: &PlacementId) -> PathBuf {
         self.folder.path.join("runs").join(Self::run_name(place))
     }
 
@@ -103,7 +103,7 @@ impl LocalMachine {
     }
 
     /// Returns the marker of a run: a value that no other process on the machine has in its environment.
-    fn marker(&self, place: &Place) -> String {
+    fn marker(&self, place: &PlacementId) -> String {
         marker_prefix(&self.folder) + &Self::run_name(place)
     }
 
@@ -189,12 +189,12 @@ impl Machine for LocalMachine {
 
     fn remember(&self, run: &Run) -> Result<(), String> {
         let folder = self.run_folder(&run.place);
-        let made = self.folder.lay_out().and_then(|()| create_folder(&folder, 0o700));
+        let made = self.folder.create_layout().and_then(|()| create_folder(&folder, 0o700));
         let saved = made.and_then(|()| replace_file(&folder.join(RUN), run.encode()));
         saved.map_err(|error| format!("cannot write in {folder:?}: {error}"))
     }
 
-    fn forget(&self, place: &Place) {
+    fn forget(&self, place: &PlacementId) {
         self.runners.lock().remove(place).map(|mut runner| runner.wait());
         self.survivors.lock().forget(&self.marker(place));
         self.listeners.forget(place);
@@ -212,16 +212,16 @@ impl Machine for LocalMachine {
             .is_ok()
     }
 
-    fn listener(&self, place: &Place, address: SocketAddr) -> BoxFuture<'static, Listener> {
-        let pid = if let RunState::Alive { pid } = self.look(place) { pid } else { None };
+    fn listener(&self, place: &PlacementId, address: SocketAddr) -> BoxFuture<'static, Listener> {
+        let pid = if let RunState::Alive { pid } = self.run_state(place) { pid } else { None };
         self.listeners.clone().at(place.clone(), pid, address).boxed()
     }
 
     /// Checks who owns the port's sockets. Connections count too, since they outlast the socket that accepted them.
     fn is_served_by_another_user(&self, url: &Url) -> bool {
         match &url.place {
-            url::Place::Unix(path) => fs::metadata(path).is_ok_and(|file| !is_own_user(file.uid())),
-            url::Place::Tcp { port, .. } => sockets::tcp().any(|row| {
+            url::Location::Unix(path) => fs::metadata(path).is_ok_and(|file| !is_own_user(file.uid())),
+            url::Location::Tcp { port, .. } => sockets::tcp().any(|row| {
                 let ip = row.local.ip();
                 row.local.port() == *port && (ip.is_loopback() || ip.is_unspecified()) && !is_own_user(row.uid)
             }),
@@ -232,7 +232,7 @@ impl Machine for LocalMachine {
         self.launch(run, launch, live_until).map_err(|error| format!("it cannot be started: {error}"))
     }
 
-    fn look(&self, place: &Place) -> RunState {
+    fn run_state(&self, place: &PlacementId) -> RunState {
         let (marker, files) = (self.marker(place), read_run_files(&self.run_folder(place)));
         let is_in_use = matches!(files, RunFiles::InUse { .. });
         if !is_in_use && self.cgroups.as_ref().is_some_and(|cgroups| !cgroups.kill(&marker)) {
@@ -246,7 +246,7 @@ impl Machine for LocalMachine {
         })
     }
 
-    fn order(&self, place: &Place, order: Order) {
+    fn order(&self, place: &PlacementId, order: Order) {
         open_orders(&self.run_folder(place)).and_then(|mut orders| orders.write_all(&encode(order))).ok();
     }
 

@@ -30,8 +30,8 @@ pub(super) const EXIT: &str = "exit";
 pub(super) const ORDERS: &str = "orders";
 const CONFIG_FILE: &str = "brief.json";
 /// How long to wait for the last output after the instance ends. It may have passed the log's pipe to another program.
-const LAST_WORDS_TIMEOUT: Duration = Duration::from_millis(500);
-const ORDERS_LOOK_INTERVAL: Duration = Duration::from_secs(1);
+const FINAL_OUTPUT_TIMEOUT: Duration = Duration::from_millis(500);
+const ORDERS_POLL_INTERVAL: Duration = Duration::from_secs(1);
 
 #[derive(Serialize, Deserialize)]
 pub(super) struct RunnerConfig {
@@ -53,7 +53,7 @@ impl RunnerConfig {
 
 /// Runs the runner's outer process.
 pub fn run(folder: &Path) -> io::Result<()> {
-    RunnerConfig::load(folder)?.cgroup.iter().for_each(|instance| cgroup::join_beside(instance));
+    RunnerConfig::load(folder)?.cgroup.iter().for_each(|instance| cgroup::move_runner_to_leaf(instance));
     become_subreaper();
     let status = own_program(SUBCOMMAND).arg("--watchdog").arg(folder).status()?;
     end_descendants();
@@ -112,14 +112,14 @@ fn supervise(config: &RunnerConfig, folder: &Path) -> io::Result<ExitStatus> {
     })?;
     let orders = File::from(io::stdin().as_fd().try_clone_to_owned()?);
     let (own, path, stop_timeout) = (orders.try_clone()?, folder.join(ORDERS), config.stop_timeout);
-    std::thread::Builder::new().spawn(move || stop_when_out_of_reach(own, &path, stop_timeout))?;
+    std::thread::Builder::new().spawn(move || stop_when_fifo_is_gone(own, &path, stop_timeout))?;
     let status = guard(orders, command, |group| _ = replace_file(&folder.join(GROUP), group.to_string()));
-    finished.recv_timeout(LAST_WORDS_TIMEOUT).ok();
+    finished.recv_timeout(FINAL_OUTPUT_TIMEOUT).ok();
     status
 }
 
 /// Stops the instance once its FIFO is deleted or moved. No agent could stop it then, and one would start a second.
-fn stop_when_out_of_reach(mut orders: File, path: &Path, stop_timeout: Duration) -> io::Result<()> {
+fn stop_when_fifo_is_gone(mut orders: File, path: &Path, stop_timeout: Duration) -> io::Result<()> {
     let identity = |file: fs::Metadata| (file.dev(), file.ino());
     let own = identity(orders.metadata()?);
     let is_within_reach = || match fs::metadata(path) {
@@ -127,7 +127,7 @@ fn stop_when_out_of_reach(mut orders: File, path: &Path, stop_timeout: Duration)
         Err(error) => error.kind() != io::ErrorKind::NotFound,
     };
     while is_within_reach() {
-        std::thread::sleep(ORDERS_LOOK_INTERVAL);
+        std::thread::sleep(ORDERS_POLL_INTERVAL);
     }
     orders.write_all(&encode(Order::StopBy(Tokio::now().saturating_add(stop_timeout))))
 }

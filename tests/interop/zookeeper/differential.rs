@@ -6,7 +6,7 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
-use quorate_remote::zookeeper::{Answer, Incoming, Loss};
+use quorate_remote::zookeeper::{Answer, ConnectionError, Incoming};
 use quorate_sim::dice::Dice;
 use quorate_state::proto::znode::SetAcl;
 use quorate_state::proto::znode::step::Kind;
@@ -164,9 +164,9 @@ impl ServerPair<'_> {
         }
         let mut old = SetWatches::default();
         match role {
-            Role::Lasting(watch::MODE_PERSISTENT) => old.persistent = generator.some_paths(),
-            Role::Lasting(_) => old.recursive = generator.some_paths(),
-            Role::Blind => {}
+            Role::Persistent(watch::MODE_PERSISTENT) => old.persistent = generator.some_paths(),
+            Role::Persistent(_) => old.recursive = generator.some_paths(),
+            Role::NoWatches => {}
             _ => [old.data, old.exists, old.children] = [(); 3].map(|()| generator.some_paths()),
         }
         let (&theirs, &ours) = self.zxids.iter().nth_back(generator.0.below(self.zxids.len().min(20))).unwrap();
@@ -246,9 +246,9 @@ async fn random_requests_get_the_same_answers_and_events() {
         ServerPair { ports: [&real.port, &ours[0].zookeeper_port], zxids, sessions, recent, outcomes, events: 0 };
     let (mut generator, mut janitor) = (Generator(Dice::new(seed)), servers.open().await);
     servers.log_in(&mut janitor, SUPER_LOGIN).await;
-    let [persistent, recursive] = [watch::MODE_PERSISTENT, watch::MODE_RECURSIVE].map(Role::Lasting);
+    let [persistent, recursive] = [watch::MODE_PERSISTENT, watch::MODE_RECURSIVE].map(Role::Persistent);
     for round in 0..OPERATIONS / OPERATIONS_PER_ROUND {
-        let alone = [Role::SoleWatcher, Role::Blind, Role::Blind, Role::Blind];
+        let alone = [Role::SoleWatcher, Role::NoWatches, Role::NoWatches, Role::NoWatches];
         let roles = if round % 4 == 0 { alone } else { [Role::OneShot, Role::OneShot, persistent, recursive] };
         servers.play_round(&mut janitor, &mut generator, roles).await;
     }
@@ -272,9 +272,9 @@ async fn connections_are_refused_and_closed_alike() {
         assert_eq!(session.ask(Read::Reconfig).await, Err(Code::RECONFIG_DISABLED));
 
         let wrong = Session::try_open(port, &Hello { password: vec![7; 16].into(), ..session.header() }).await;
-        assert!(matches!(wrong, Err(Loss::Refused(Code::SESSION_EXPIRED))));
+        assert!(matches!(wrong, Err(ConnectionError::Refused(Code::SESSION_EXPIRED))));
         let ahead = Session::try_open(port, &Hello { last_zxid_seen: 1 << 40, ..hello(TIMEOUT_MS) }).await;
-        assert!(matches!(ahead, Err(Loss::Closed)));
+        assert!(matches!(ahead, Err(ConnectionError::Closed)));
 
         let unknown_scheme = Request::Auth { scheme: "none".to_owned(), secret: "x".into() };
         for (request, code) in

@@ -44,8 +44,8 @@ pub enum Role {
     /// The session is the only one that sets watches.
     SoleWatcher,
     OneShot,
-    Lasting(i32),
-    Blind,
+    Persistent(i32),
+    NoWatches,
 }
 
 pub struct Generator(pub Dice);
@@ -77,8 +77,8 @@ impl Generator {
             (83, _) => Request::Sync(path),
             (84..86, Role::SoleWatcher) => Read::CheckWatches { path, kind }.into(),
             (86..88, Role::SoleWatcher | Role::OneShot) => Read::RemoveWatches { path, kind }.into(),
-            (84..88, Role::Lasting(mode)) => Read::AddWatch { path: self.0.pick(&PATHS).to_owned(), mode }.into(),
-            (88, Role::Lasting(_)) => Read::RemoveWatches { path, kind: watch::KIND_ANY }.into(),
+            (84..88, Role::Persistent(mode)) => Read::AddWatch { path: self.0.pick(&PATHS).to_owned(), mode }.into(),
+            (88, Role::Persistent(_)) => Read::RemoveWatches { path, kind: watch::KIND_ANY }.into(),
             _ => Read::Data(path, watch).into(),
         }
     }

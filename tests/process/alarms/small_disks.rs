@@ -208,7 +208,7 @@ async fn a_member_starts_and_recovers_on_a_disk_that_another_program_has_filled(
 
 /// The test leaves the data folder as a release without a disk space reserve did.
 #[tokio::test]
-async fn so_does_one_that_stopped_in_a_snapshot_that_did_not_fit() {
+async fn a_member_recovers_after_stopping_in_a_snapshot_that_did_not_fit() {
     let (mut member, disk) = member_with_data(40).await;
     member.kill().await;
     for unneeded in ["reserve", "wal/spare.tmp"] {

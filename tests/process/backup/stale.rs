@@ -130,7 +130,7 @@ async fn a_stopped_members_folder_gives_its_whole_log() {
 }
 
 #[tokio::test]
-async fn so_does_a_folder_of_format_1() {
+async fn a_stopped_folder_of_format_1_gives_its_whole_log() {
     let fixture = Path::new(env!("CARGO_MANIFEST_DIR")).join("tests/fixtures/format-1");
     let expected: Value = serde_json::from_slice(&fs::read(fixture.join("inspect.json")).unwrap()).unwrap();
     let saved = Backup::new().save(&[&data_dir(&fixture.join("data"))]).await;

@@ -19,7 +19,7 @@ const SIZE_KEY: &str = "/_etcd/registry/token/_config/size";
 const RECORDS: &str = "_etcd-server._tcp.cluster.test";
 
 /// A cluster, not yet started, whose members have no `--initial-cluster`.
-fn unintroduced(size: usize, flags: &[&str]) -> Cluster {
+fn without_initial_cluster(size: usize, flags: &[&str]) -> Cluster {
     let mut cluster = Cluster::new(size, flags);
     cluster.iter_mut().for_each(|member| member.founders.clear());
     cluster
@@ -27,11 +27,11 @@ fn unintroduced(size: usize, flags: &[&str]) -> Cluster {
 
 fn by_dns(size: usize, dns: &DnsServer, flags: &[&str]) -> Cluster {
     let server = format!("--discovery-dns-server={}", dns.address);
-    unintroduced(size, &[&["--discovery-srv=cluster.test", &server], flags].concat())
+    without_initial_cluster(size, &[&["--discovery-srv=cluster.test", &server], flags].concat())
 }
 
-fn by_registry(size: usize, endpoints: &str) -> Cluster {
-    unintroduced(size, &["--discovery-token=token", &format!("--discovery-endpoints={endpoints}")])
+fn by_service(size: usize, endpoints: &str) -> Cluster {
+    without_initial_cluster(size, &["--discovery-token=token", &format!("--discovery-endpoints={endpoints}")])
 }
 
 async fn peer_urls(member: &Member) -> Vec<String> {
@@ -102,7 +102,7 @@ async fn an_added_member_joins_by_srv_records() {
 #[tokio::test]
 async fn the_first_to_register_found_a_cluster_even_if_they_crash_meanwhile() {
     let (mut service, closed) = (Member::sole(&[]), Port::reserve());
-    let mut cluster = by_registry(4, &format!("{},{}", closed.url(), service.client_port.address()));
+    let mut cluster = by_service(4, &format!("{},{}", closed.url(), service.client_port.address()));
     cluster[0].start().await_log("trying again").await;
     cluster[0].stop().await;
     service.start();
@@ -140,14 +140,14 @@ async fn a_member_that_finds_anothers_log_takes_no_place_in_the_list() {
     let service = Member::start_sole(&[]).await;
     let client = service.client().await;
     let revision = put(&client, SIZE_KEY, "1").await;
-    let mut cluster = by_registry(1, &service.client_port.url().to_string());
+    let mut cluster = by_service(1, &service.client_port.url().to_string());
     cluster[0].flags.push(flag);
     assert_mentions(&cluster[0].start().failure().await, &["its own --wal-dir"]);
     assert_eq!(put(&client, "next", "").await, revision + 1);
 }
 
 #[tokio::test]
-async fn a_registry_with_tls_is_verified_and_shown_a_certificate() {
+async fn a_bootstrap_service_with_tls_is_verified_and_shown_a_certificate() {
     let (pki, mut service) = (Pki::new(), Member::sole(&[]));
     let (url, pair) = (Url { tls: true, ..service.client_port.url() }, pki.issue("client"));
     service
@@ -162,7 +162,7 @@ async fn a_registry_with_tls_is_verified_and_shown_a_certificate() {
     let put_size = ["put", SIZE_KEY, "1", "--dial-timeout=60s", "--endpoints", &endpoints];
     output_of(quorate().args(put_size).args(tls_flags("", &pki))).await;
 
-    let (mut cluster, other) = (by_registry(1, &service.client_port.address().to_string()), Pki::new());
+    let (mut cluster, other) = (by_service(1, &service.client_port.address().to_string()), Pki::new());
     cluster[0].flags.extend(tls_flags("discovery-", &other));
     cluster[0].start().await_log("certificate").await;
     cluster[0].stop().await;
@@ -192,7 +192,7 @@ async fn flags_that_conflict_or_would_drop_a_guard_are_refused() {
         (&v2, "--discovery-proxy=socks5://name:hush@127.0.0.1:1", "not a URL"),
         (&srv, "--discovery-cert=cert.pem", "would have no effect"),
     ] {
-        let mut cluster = unintroduced(1, &way.split(' ').chain(flags.split(' ')).collect::<Vec<_>>());
+        let mut cluster = without_initial_cluster(1, &way.split(' ').chain(flags.split(' ')).collect::<Vec<_>>());
         let reason = cluster[0].start().failure().await;
         assert_mentions(&reason, &[cause]);
         assert!(!reason.contains("hush"), "{reason}");

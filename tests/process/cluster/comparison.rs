@@ -67,7 +67,7 @@ async fn a_member_whose_keys_differ_stops_serving_under_default_settings() {
 }
 
 #[tokio::test]
-async fn so_does_one_whose_znodes_differ() {
+async fn a_member_whose_znodes_differ_stops_serving() {
     assert_only_the_forged_member_stops(&[SNAPSHOT_SOON, OFTEN], async |member| {
         member.session().await.ok(create("/znode", "marker")).await;
     })

@@ -77,7 +77,7 @@ async fn a_waiter_that_gives_up_leaves_the_queue() {
 }
 
 /// Runs `leader run` with a command that prints its fencing token and a grandchild's pid. Both ignore SIGTERM.
-fn run_stubborn(member: &Member, value: &str, ttl: u32) -> Process {
+fn run_ignoring_sigterm(member: &Member, value: &str, ttl: u32) -> Process {
     let mut run = command(member, &format!("leader run db {value} --ttl {ttl} -- /bin/sh -c"));
     Process::spawn(run.arg("trap '' TERM; /bin/sleep 600 & echo $QUORATE_FENCING_TOKEN $!; wait"))
 }
@@ -91,12 +91,12 @@ async fn term(runner: &Process, number: usize) -> (i64, String) {
 #[tokio::test]
 async fn the_command_ends_though_its_runner_is_frozen_or_killed() {
     let member = Member::start_sole(&[]).await;
-    let mut first = run_stubborn(&member, "a", 3);
+    let mut first = run_ignoring_sigterm(&member, "a", 3);
     let (first_token, grandchild) = term(&first, 0).await;
     first.signal(libc::SIGSTOP);
     until("the command to be killed", || !Path::new(&grandchild).exists()).await;
 
-    let mut second = run_stubborn(&member, "b", 600);
+    let mut second = run_ignoring_sigterm(&member, "b", 600);
     let (second_token, grandchild) = term(&second, 0).await;
     assert!(second_token > first_token);
     assert_eq!(output_of(&mut command(&member, "leader show db")).await, "b\n");
@@ -111,7 +111,7 @@ async fn the_command_is_stopped_when_the_cluster_is_away_and_started_again_with_
     let mut member = Member::start_sole(&[]).await;
     let watch = Process::spawn(&mut command(&member, "leader watch db"));
     watch.await_output("no leader\n").await;
-    let runner = run_stubborn(&member, "a", 3);
+    let runner = run_ignoring_sigterm(&member, "a", 3);
     let (token, grandchild) = term(&runner, 0).await;
     watch.await_output("no leader\na\n").await;
     member.kill().await;
@@ -143,7 +143,7 @@ async fn the_runner_passes_on_signals_and_exit_codes_and_resigns() {
 #[tokio::test]
 async fn the_whole_command_ends_when_its_watchdog_is_killed() {
     let member = Member::start_sole(&[]).await;
-    let mut runner = run_stubborn(&member, "a", 600);
+    let mut runner = run_ignoring_sigterm(&member, "a", 600);
     let stat = |folder: &str| std::fs::read_to_string(format!("{folder}/stat")).unwrap_or_default();
     let parent = |folder: &str| stat(folder).split(' ').nth(3).unwrap().to_owned();
     let (_, grandchild) = term(&runner, 0).await;

@@ -1,6 +1,6 @@
 //! The proxy's flags, and TLS on both of its sides.
 
-use quorate_host::tls::{Connecting, Connector, KeyPair, Trust};
+use quorate_host::tls::{ClientTlsSettings, Connector, KeyPair, Trust};
 use quorate_state::methods::RANGE;
 use rcgen::DnType;
 
@@ -63,7 +63,7 @@ async fn with_auto_tls_the_metrics_port_stays_plain_and_serves_no_keys() {
     let (member, port) = (Member::start_sole(&[]).await, Port::reserve());
     let mut proxy = spawn_proxy(&[&member], &["--auto-tls", &format!("--metrics-addr={}", port.url())]);
     proxy.process().await_log("ready to pass on").await;
-    let trusting = Connector::new(Connecting { trust: Trust::Anyone, ..Connecting::default() }).unwrap();
+    let trusting = Connector::new(ClientTlsSettings { trust: Trust::Anyone, ..ClientTlsSettings::default() }).unwrap();
     put(&Connection::open_with(&https(&proxy.client_port), &trusting).await.unwrap(), "k", "v").await;
     assert_eq!(Exchange::begin(&port, "GET /health", &[], Some("")).await.reply().await.status, 200);
     assert!(Connection::open(&port.url()).await.unwrap().call(RANGE, key("k")).await.is_err());

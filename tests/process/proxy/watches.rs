@@ -102,7 +102,7 @@ async fn a_watch_that_requires_a_leader_outlasts_its_members_restart() {
 
 /// Regression: the new watch was refused, and etcd's client does not log in again after such a refusal.
 #[tokio::test]
-async fn so_does_a_new_watch_on_a_stream_whose_token_has_expired() {
+async fn a_new_watch_works_on_a_stream_whose_token_has_expired() {
     let member = Member::start_sole(&[CHEAP_HASHES, "--auth-token-ttl=2"]).await;
     enable_auth(&member.client().await).await;
     let proxy = spawn_proxy(&[&member], &[]);

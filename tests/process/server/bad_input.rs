@@ -44,7 +44,7 @@ impl Message for Raw {
 }
 
 /// Runs `abuse` on a new member, which must then have the same keys and term as before, and accept writes.
-async fn withstands(abuse: impl AsyncFnOnce(&Member, &Connection)) {
+async fn assert_unharmed_by(abuse: impl AsyncFnOnce(&Member, &Connection)) {
     let mut member = Member::start_sole(&[]).await;
     let client = member.client().await;
     let revision = put(&client, "k", "v").await;
@@ -66,7 +66,7 @@ fn noise(random: &mut StdRng, length_max: usize) -> Vec<u8> {
 
 #[tokio::test]
 async fn invalid_and_oversized_requests_get_etcds_errors() {
-    withstands(async |_, client| {
+    assert_unharmed_by(async |_, client| {
         let invalid = |outcome: Result<(), _>, message| assert_fails(outcome, Code::InvalidArgument, message);
         let put = async |request| client.call(PUT, request).await.map(drop);
         invalid(put(pair("", "v")).await, "etcdserver: key is not provided");
@@ -95,7 +95,7 @@ async fn invalid_and_oversized_requests_get_etcds_errors() {
 
 #[tokio::test]
 async fn messages_that_cannot_be_decoded_are_refused() {
-    withstands(async |_, client| {
+    assert_unharmed_by(async |_, client| {
         let whole = pair("k", "cut short").encode_to_vec();
         let paths = [PUT.path, RANGE.path, TXN.path, methods::WATCH.path, methods::LEASE_KEEP_ALIVE.path];
         for path in paths {
@@ -125,7 +125,7 @@ async fn garbage_on_either_port_ends_only_its_connection() {
         socket.shutdown().await.ok();
         in_time("the member to hang up", socket.read_to_end(&mut Vec::new())).await.ok();
     }
-    withstands(async |member, _| {
+    assert_unharmed_by(async |member, _| {
         let mut random = StdRng::seed_from_u64(1);
         for opening in OPENINGS.iter().cycle().take(100) {
             let bytes = [opening, noise(&mut random, 2000).as_slice()].concat();
@@ -139,7 +139,7 @@ async fn garbage_on_either_port_ends_only_its_connection() {
 #[tokio::test]
 async fn the_peer_port_takes_only_frames_from_peers() {
     const DELIVER: Method<Packet, Done> = Method::at("/quorate.peer.Peer/Deliver");
-    withstands(async |member, client| {
+    assert_unharmed_by(async |member, client| {
         let peer = Connection::open(&member.peer_port.url()).await.unwrap();
         let refusal = async |frame: Vec<u8>| {
             let status = peer.call(DELIVER, Packet { frame: frame.into() }).await.unwrap_err();
@@ -162,8 +162,8 @@ async fn the_peer_port_takes_only_frames_from_peers() {
             assert_mentions(&refusal(frame.encode_to_vec()).await, &[reason]);
         }
         // An unknown peer's frame is dropped, and its stream stays open so that it can introduce itself.
-        let close_reason = Frame { body: Some(Reason::Removed(Done {}).into()), ..addressed };
-        peer.call(DELIVER, Packet { frame: close_reason.encode_to_vec().into() }).await.unwrap();
+        let refusal = Frame { body: Some(Reason::Removed(Done {}).into()), ..addressed };
+        peer.call(DELIVER, Packet { frame: refusal.encode_to_vec().into() }).await.unwrap();
 
         // Neither port serves the other's calls.
         assert_eq!(peer.call(PUT, pair("k", "wrong port")).await.unwrap_err().code(), Code::Unimplemented);

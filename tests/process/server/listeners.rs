@@ -4,7 +4,7 @@ use std::fs;
 use std::os::unix::process::CommandExt;
 use std::process::Command;
 
-use quorate_host::tls::{Connecting, Connector, Trust};
+use quorate_host::tls::{ClientTlsSettings, Connector, Trust};
 use quorate_state::methods::RANGE;
 use tokio::io::{AsyncReadExt, AsyncWriteExt};
 use tokio::net::TcpStream;
@@ -42,7 +42,7 @@ async fn socket_files_serve_survive_a_kill_and_go_with_a_stop() {
     let mut rival = Member::sole(&[&format!("--listen-client-urls={}", urls[0])]);
     assert_mentions(&rival.start().failure().await, &["another program or file has that path"]);
     let trust = Trust::CaFile(member.data_dir.join("fixtures/client/cert.pem"));
-    let connector = Connector::new(Connecting { trust, ..Connecting::default() }).unwrap();
+    let connector = Connector::new(ClientTlsSettings { trust, ..ClientTlsSettings::default() }).unwrap();
     for url in urls {
         let client = Connection::open_with(&url.parse().unwrap(), &connector).await.unwrap();
         assert_eq!(get(&client, "key").await.unwrap(), "value");

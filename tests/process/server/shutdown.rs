@@ -24,7 +24,7 @@ async fn a_leader_that_is_told_to_stop_hands_over_and_exits_cleanly() {
             let process = cluster[leader].process();
             process.signal(signal);
             assert_eq!(process.exit().await.code(), Some(0));
-            process.stderr().split_once("handing leadership to")?.1.contains("following").then_some(())
+            process.stderr().split_once("transferring leadership to")?.1.contains("following").then_some(())
         })
         .await;
         writers.await_more(100).await;

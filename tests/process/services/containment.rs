@@ -13,7 +13,7 @@ use crate::support::wait::{eventually, until};
 
 /// Shell commands that each start a process outside the instance's process group, and append its pid to `log`. The last
 /// process also has an empty environment, so nothing there links it to the instance.
-fn escapes(log: &Path) -> String {
+fn leave_process_group(log: &Path) -> String {
     let sleeper = format!("sh -c 'echo $$$$ >>{}; exec sleep 600'", log.display());
     format!("timeout 600 {sleeper} & setsid {sleeper} & (env -i setsid {sleeper} &)")
 }
@@ -30,7 +30,7 @@ async fn logged(log: &Path, count: usize) -> Vec<libc::pid_t> {
 async fn what_has_left_the_group_is_paused_and_ended_with_the_instance_even_if_a_runner_is_killed() {
     let (_member, terminal, mut agent) = one_host("--ttl 600").await;
     let log = terminal.folder.path().join("pids");
-    terminal.apply(&script(&format!("{}; wait", escapes(&log)), "at_most_one = true")).await;
+    terminal.apply(&script(&format!("{}; wait", leave_process_group(&log)), "at_most_one = true")).await;
     let first = logged(&log, 3).await;
     terminal.run("service pause web").await;
     until("a freeze", || first.iter().all(|&pid| stat(pid, 0) == "T")).await;
@@ -61,7 +61,7 @@ async fn nothing_outlives_a_check_or_a_hook_and_no_check_outlives_the_agent() {
         format!(
             "['sh', '-c', \"touch {}; {}; {wait}; test ! -e {} || sleep 600\"]",
             log.display(),
-            escapes(log),
+            leave_process_group(log),
             hang.display()
         )
     };
@@ -90,7 +90,7 @@ async fn nothing_outlives_a_leaders_command() {
     let terminal = Terminal::at(&[&member]);
     for victim in ["runner", "watchdog"] {
         let log = terminal.folder.path().join(victim);
-        let job = format!("echo $PPID >{}; {}; wait", log.display(), escapes(&log).replace("$$$$", "$$"));
+        let job = format!("echo $PPID >{}; {}; wait", log.display(), leave_process_group(&log).replace("$$$$", "$$"));
         let mut runner =
             Process::spawn(terminal.command(&format!("leader run {victim} a --ttl 600 -- /bin/sh -c")).arg(job));
         let pids = logged(&log, 4).await;

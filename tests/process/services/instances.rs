@@ -10,7 +10,7 @@ use crate::support::services::{Terminal, is_alive, kill, pid_of, stat};
 use crate::support::wait::{eventually, until};
 
 /// A script that prints the pid of a grandchild. Both ignore SIGTERM.
-const STUBBORN: &str = "trap '' TERM; sleep 600 & echo $!; wait";
+const IGNORES_SIGTERM: &str = "trap '' TERM; sleep 600 & echo $!; wait";
 
 async fn grandchild(terminal: &Terminal, number: usize) -> libc::pid_t {
     eventually("a grandchild", async || {
@@ -46,7 +46,7 @@ async fn an_instance_gets_its_arguments_variables_folder_and_user_and_nothing_of
 #[tokio::test]
 async fn the_whole_group_is_frozen_thawed_and_at_last_killed_and_a_crash_is_restarted() {
     let (_member, terminal, _agent) = one_host("--ttl 600").await;
-    terminal.apply(&script(STUBBORN, "stop_timeout = 0.2")).await;
+    terminal.apply(&script(IGNORES_SIGTERM, "stop_timeout = 0.2")).await;
     let first = grandchild(&terminal, 0).await;
     kill(pid_of(&terminal.await_state("running").await, 0));
     let second = grandchild(&terminal, 1).await;
@@ -106,7 +106,7 @@ async fn own_commands_check_pause_and_resume_and_an_instance_leaves_the_registry
 #[tokio::test]
 async fn a_restarted_agent_finds_its_survivors_and_takes_no_stranger_for_one() {
     let (_member, terminal, mut agent) = one_host("--ttl 600").await;
-    terminal.apply(&script(STUBBORN, "stop_timeout = 0")).await;
+    terminal.apply(&script(IGNORES_SIGTERM, "stop_timeout = 0")).await;
     let (pid, first) = (pid_of(&terminal.await_state("running").await, 0), grandchild(&terminal, 0).await);
     assert_mentions(&Process::spawn(&mut agent.command).failure().await, &["another agent is using it"]);
     agent.kill().await;

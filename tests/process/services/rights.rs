@@ -21,11 +21,11 @@ use crate::support::services::{Terminal, is_alive, pid_of};
 use crate::support::wait::eventually;
 
 /// Makes a member advertise a remote URL. It still listens on loopback, and agents never switch from plain text to TLS.
-const FAR_AWAY: &str = "--advertise-client-urls=https://cluster.invalid:2379";
+const REMOTE_CLIENT_URL: &str = "--advertise-client-urls=https://cluster.invalid:2379";
 
 #[tokio::test]
 async fn an_agent_refuses_an_open_cluster_and_with_its_own_role_cannot_write_a_spec() {
-    let member = Member::start_sole(&[CHEAP_HASHES, FAR_AWAY]).await;
+    let member = Member::start_sole(&[CHEAP_HASHES, REMOTE_CLIENT_URL]).await;
     let mut terminal = Terminal::at(&[&member]);
     assert_mentions(&terminal.agent("a", "").process.failure().await, &["neither on loopback nor authenticated"]);
     let closed = Port::reserve();

@@ -87,8 +87,12 @@ async fn fill(member: &Member, root: &Connection, layer: &str, lease: i64) -> St
         session.ok(request).await;
     }
     member.session().await.ok(Request::CloseSession).await;
-    let ticket = session.ticket();
-    format!("{:016x}{}\n", ticket.session, String::from_iter(ticket.password.iter().map(|byte| format!("{byte:02x}"))))
+    let resume_request = session.resume_request();
+    format!(
+        "{:016x}{}\n",
+        resume_request.session,
+        String::from_iter(resume_request.password.iter().map(|byte| format!("{byte:02x}")))
+    )
 }
 
 #[tokio::test]
@@ -145,7 +149,7 @@ async fn assert_whole(member: &mut Member, folder: &Path) -> Connection {
     assert_eq!(Vec::from_iter(services.iter().map(|service| service.name.as_str())), ["log", "snapshot"]);
     assert_eq!(root.call(LEASE_LEASES, LeaseLeasesRequest {}).await.unwrap().leases.len(), 2);
 
-    for ((layer, id), ticket) in LAYERS.into_iter().zip(1..).zip(tickets.lines()) {
+    for ((layer, id), resume_request) in LAYERS.into_iter().zip(1..).zip(tickets.lines()) {
         let user = log_in(&root, layer).await;
         assert_eq!(user.call(RANGE, prefix(&format!("{layer}/"))).await.unwrap().count, 3);
         assert_eq!(get(&user, &format!("{layer}/leased")).await.unwrap(), &b"\0\xff"[..]);
@@ -153,10 +157,12 @@ async fn assert_whole(member: &mut Member, folder: &Path) -> Connection {
         let lease = root.call(LEASE_TIME_TO_LIVE, LeaseTimeToLiveRequest { id, keys: true }).await.unwrap();
         assert_eq!((lease.granted_ttl, lease.keys), (LEASE_SECONDS, vec![format!("{layer}/leased").into()]));
 
-        let session = i64::from_str_radix(&ticket[..16], 16).unwrap();
-        let password = (16..48).step_by(2).map(|at| u8::from_str_radix(&ticket[at..at + 2], 16).unwrap()).collect();
-        let ticket = Hello { session, password, last_zxid_seen: facts["zxid"].as_i64().unwrap(), ..hello(TIMEOUT_MS) };
-        let mut resumed = Session::try_open(&member.zookeeper_port, &ticket).await.unwrap();
+        let session = i64::from_str_radix(&resume_request[..16], 16).unwrap();
+        let password =
+            (16..48).step_by(2).map(|at| u8::from_str_radix(&resume_request[at..at + 2], 16).unwrap()).collect();
+        let resume_request =
+            Hello { session, password, last_zxid_seen: facts["zxid"].as_i64().unwrap(), ..hello(TIMEOUT_MS) };
+        let mut resumed = Session::try_open(&member.zookeeper_port, &resume_request).await.unwrap();
         assert_eq!(
             resumed.ok(Read::Ephemerals("/".into())).await,
             Reply::Names(vec![format!("/{layer}/lock-0000000040")])

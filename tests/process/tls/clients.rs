@@ -3,7 +3,7 @@
 use std::fs;
 use std::os::unix::fs::PermissionsExt;
 
-use quorate_host::tls::{Connecting, Connector, Protocols, Trust, Version};
+use quorate_host::tls::{ClientTlsSettings, Connector, Protocols, Trust, Version};
 use quorate_state::methods::RANGE;
 use rcgen::date_time_ymd;
 
@@ -115,10 +115,10 @@ async fn a_leaf_marked_as_a_ca_is_refused_with_the_remedy() {
 #[tokio::test]
 async fn versions_and_suites_are_held_to() {
     let (aes, chacha) = ("TLS_ECDHE_ECDSA_WITH_AES_128_GCM_SHA256", "TLS_ECDHE_ECDSA_WITH_CHACHA20_POLY1305");
-    let client = |version, suites: &[String]| Connecting {
+    let client = |version, suites: &[String]| ClientTlsSettings {
         trust: Trust::Anyone,
         protocols: Protocols::new(version, version, suites).unwrap().0,
-        ..Connecting::default()
+        ..ClientTlsSettings::default()
     };
     let suites = format!("--cipher-suites={chacha},TLS_RSA_WITH_AES_128_CBC_SHA");
     let mut old = start_secure(["--auto-tls".into(), "--tls-max-version=TLS1.2".into(), suites]).await;
@@ -139,7 +139,7 @@ async fn a_self_signed_certificate_is_private_and_kept_until_it_expires() {
     let (cert_file, key_file) = (folder.join("cert.pem"), folder.join("key.pem"));
     assert_eq!(fs::metadata(&key_file).unwrap().permissions().mode() & 0o777, 0o600);
     let pki = Pki::new();
-    let pinned = |path| Connecting { trust: Trust::CaFile(path), ..Connecting::default() };
+    let pinned = |path| ClientTlsSettings { trust: Trust::CaFile(path), ..ClientTlsSettings::default() };
     let first = pinned(pki.write("first.pem", fs::read(&cert_file).unwrap()));
     member.kill().await;
     member.start().await_log("ready to serve").await;

@@ -1,8 +1,8 @@
 //! What a listener tells the member about a client's certificate.
 
 use quorate::grpc::server::caller::caller_of;
-use quorate_host::listener::{Listeners, Port, Tuning};
-use quorate_host::tls::{Accepting, Acceptor, ClientRules, Connector, Identity, Protocols};
+use quorate_host::listener::{ListenerSettings, Listeners, Port};
+use quorate_host::tls::{Acceptor, ClientRules, Connector, Identity, Protocols, ServerTlsSettings};
 use quorate_host::workers::Spawner;
 use quorate_state::methods::RANGE;
 use tonic::Status;
@@ -27,10 +27,13 @@ async fn requests_carry_the_common_name_only_under_certificate_auth() {
             name_is_user,
         };
         let identity = Identity::Given(pki.issue("server"));
-        let acceptor = Acceptor::new(Accepting { identity, clients: Some(rules), protocols: Protocols::default() });
+        let acceptor =
+            Acceptor::new(ServerTlsSettings { identity, clients: Some(rules), protocols: Protocols::default() });
         let reserved = ports::Port::reserve();
-        let (url, listeners) =
-            (https(&reserved), Listeners::new(Tuning::default(), Some(acceptor.unwrap()), 1, Spawner::here()));
+        let (url, listeners) = (
+            https(&reserved),
+            Listeners::new(ListenerSettings::default(), Some(acceptor.unwrap()), 1, Spawner::here()),
+        );
         let port = Port::bind_all(std::slice::from_ref(&url), false).unwrap().remove(0);
         let echo = |_, request| {
             let name = caller_of(&request, None).common_name;

@@ -10,7 +10,7 @@ mod signers;
 mod users;
 mod zookeeper;
 
-use quorate_host::tls::{Connecting, Connector};
+use quorate_host::tls::{ClientTlsSettings, Connector};
 use quorate_log::url::Url;
 use quorate_state::methods::RANGE;
 
@@ -39,7 +39,7 @@ pub async fn start_secure(flags: impl IntoIterator<Item = String>) -> Member {
 }
 
 /// Whether a read on a new connection succeeds.
-pub async fn admits(member: &Member, client: Connecting) -> bool {
+pub async fn admits(member: &Member, client: ClientTlsSettings) -> bool {
     let (url, connector) = (https(&member.client_port), Connector::new(client).unwrap());
     let read = async { Connection::open_with(&url, &connector).await?.call(RANGE, key("any")).await };
     in_time("a verdict", read).await.is_ok()

@@ -3,7 +3,7 @@
 use std::fs;
 use std::path::PathBuf;
 
-use quorate_host::tls::{Connecting, KeyPair, Trust};
+use quorate_host::tls::{ClientTlsSettings, KeyPair, Trust};
 use rcgen::{BasicConstraints, CertificateParams, CertifiedIssuer, DnType, IsCa, RevokedCertParams, date_time_ymd};
 use tempfile::TempDir;
 
@@ -89,7 +89,7 @@ impl Pki {
     }
 
     /// The TLS settings of a client that trusts this CA.
-    pub fn client(&self, identity: Option<KeyPair>) -> Connecting {
-        Connecting { identity, trust: Trust::CaFile(self.ca_file.clone()), ..Connecting::default() }
+    pub fn client(&self, identity: Option<KeyPair>) -> ClientTlsSettings {
+        ClientTlsSettings { identity, trust: Trust::CaFile(self.ca_file.clone()), ..ClientTlsSettings::default() }
     }
 }

@@ -2,7 +2,7 @@
 
 use std::fs;
 
-use quorate_host::tls::{Connecting, KeyPair};
+use quorate_host::tls::{ClientTlsSettings, KeyPair};
 use rcgen::{
     BasicConstraints, CertificateParams, ExtendedKeyUsagePurpose, GeneralSubtree, IsCa, Issuer, KeyUsagePurpose,
     NameConstraints, date_time_ymd,
@@ -116,5 +116,5 @@ async fn a_ca_can_be_listed_beside_its_expired_self() {
         KeyPair { cert_file: pki.write("app.pem", app.pem()), key_file: pki.write("app.key", key.serialize_pem()) };
     let flag = format!("--trusted-ca-file={}", pki.write("both.pem", both).display());
     let member = start_secure(pki.flags("", &pki.issue("server")).into_iter().chain([flag])).await;
-    assert!(admits(&member, Connecting { identity: Some(app), ..pki.client(None) }).await);
+    assert!(admits(&member, ClientTlsSettings { identity: Some(app), ..pki.client(None) }).await);
 }

@@ -5,7 +5,7 @@ use std::sync::Arc;
 use quorate::client::Detector;
 use quorate_host::tls::{Connector, KeyPair};
 use quorate_log::url::Url;
-use quorate_remote::zookeeper::{Connection, Loss};
+use quorate_remote::zookeeper::{Connection, ConnectionError};
 use quorate_rt::Dial;
 use quorate_state::proto::znode::Create;
 use quorate_state::zookeeper::acl::Acl;
@@ -27,7 +27,7 @@ async fn a_certificate_is_a_login() {
     let open = async |identity: Option<KeyPair>| {
         let connector: Arc<Connector> = Connector::new(pki.client(identity)).unwrap();
         let socket = connector.dial(Url { tls: true, ..member.zookeeper_port.url() }).await?;
-        Ok::<_, Loss>(Session(Connection::open(socket, &hello(40_000)).await?))
+        Ok::<_, ConnectionError>(Session(Connection::open(socket, &hello(40_000)).await?))
     };
     assert!(open(None).await.is_err() && Session::try_open(&member.zookeeper_port, &hello(4000)).await.is_err());
 

@@ -1,6 +1,6 @@
 //! Sessions outlive members, and end when they should.
 
-use quorate_remote::zookeeper::{Incoming, Loss};
+use quorate_remote::zookeeper::{ConnectionError, Incoming};
 use quorate_state::zookeeper::Code;
 use quorate_state::zookeeper::wire::{Event, EventKind, Read, Reply, SetWatches, flags};
 
@@ -16,11 +16,11 @@ async fn a_session_outlives_its_member_and_then_the_whole_cluster() {
     let (mut session, other) = (cluster[leader].session().await, (leader + 1) % 3);
     session.ok(create_as(znode("/lock", "mine", flags::EPHEMERAL))).await;
     session.ok(create("/config", "old")).await;
-    let (seen, ticket) = (session.get("/config").await.unwrap().1.mzxid, session.ticket());
+    let (seen, resume_request) = (session.get("/config").await.unwrap().1.mzxid, session.resume_request());
 
     cluster[leader].kill().await;
     cluster[other].session().await.ok(set("/config", "new")).await;
-    session = Session::open_with(&cluster[other].zookeeper_port, &ticket).await;
+    session = Session::open_with(&cluster[other].zookeeper_port, &resume_request).await;
     session
         .ok(Read::SetWatches(Box::new(SetWatches { seen, data: vec!["/config".into()], ..Default::default() })))
         .await;
@@ -29,9 +29,9 @@ async fn a_session_outlives_its_member_and_then_the_whole_cluster() {
     cluster.start_all().await;
     cluster.kill_all().await;
     cluster.start_all().await;
-    session = Session::open_with(&cluster[leader].zookeeper_port, &ticket).await;
+    session = Session::open_with(&cluster[leader].zookeeper_port, &resume_request).await;
     assert_eq!(session.ok(Read::Ephemerals(String::new())).await, Reply::Names(vec!["/lock".into()]));
-    assert_eq!(session.get("/lock").await.unwrap().1.owner, ticket.session);
+    assert_eq!(session.get("/lock").await.unwrap().1.owner, resume_request.session);
 }
 
 #[tokio::test]
@@ -42,13 +42,13 @@ async fn a_silent_session_ends_and_takes_its_ephemerals() {
     watcher.get("/lock").await.unwrap();
     watcher.ok(Read::Exists("/lock".into(), true)).await;
 
-    let ticket = quorate_state::zookeeper::wire::Hello { timeout_ms: 1, ..holder.ticket() };
-    Session::try_open(&cluster[2].zookeeper_port, &ticket).await.ok();
+    let resume_request = quorate_state::zookeeper::wire::Hello { timeout_ms: 1, ..holder.resume_request() };
+    Session::try_open(&cluster[2].zookeeper_port, &resume_request).await.ok();
     holder.await_close().await;
     let gone = Incoming::Event(Event { kind: EventKind::Deleted, path: "/lock".into() });
     assert_eq!(in_time("the lock to go", watcher.next()).await.unwrap(), gone);
-    let refusal = Session::try_open(&cluster[2].zookeeper_port, &ticket).await.err();
-    assert!(matches!(refusal, Some(Loss::Refused(Code::SESSION_EXPIRED))));
+    let refusal = Session::try_open(&cluster[2].zookeeper_port, &resume_request).await.err();
+    assert!(matches!(refusal, Some(ConnectionError::Refused(Code::SESSION_EXPIRED))));
 }
 
 #[tokio::test]
@@ -77,7 +77,7 @@ async fn a_member_without_a_quorum_drops_its_clients_and_says_so() {
     let port = &cluster[0].zookeeper_port;
     eventually("the member to own up", async || (word(port, "srvr").await == NOT_SERVING).then_some(())).await;
     assert_eq!([word(port, "ruok").await, word(port, "isro").await], ["imok", "null"]);
-    assert!(matches!(Session::try_open(port, &hello(4000)).await, Err(Loss::Closed)));
+    assert!(matches!(Session::try_open(port, &hello(4000)).await, Err(ConnectionError::Closed)));
 }
 
 #[tokio::test]

@@ -20,18 +20,18 @@ async fn a_backup_holds_znodes_and_sessions_and_a_bump_raises_the_zxid() {
     session.ok(create_as(znode("/app/lock-", "", flags::EPHEMERAL_SEQUENTIAL))).await;
     let (file, before) = (old[0].save(&[]).await, session.get("/app").await);
     let last_zxid_seen = session.call(&set("/app", "lost")).await.unwrap().zxid;
-    let ticket = Hello { last_zxid_seen, ..session.ticket() };
+    let resume_request = Hello { last_zxid_seen, ..session.resume_request() };
 
     let mut plain = Cluster::with_zookeeper(1, &[]);
     plain[0].restore(&file, &["--bump-revision=0"]).await;
     plain.start_all().await;
-    assert!(Session::try_open(&plain[0].zookeeper_port, &ticket).await.is_err());
+    assert!(Session::try_open(&plain[0].zookeeper_port, &resume_request).await.is_err());
     plain[0].process().await_log("it has seen zxid 0x4, and this cluster is at 0x3").await;
 
     let mut bumped = Cluster::with_zookeeper(1, &[]);
     bumped[0].restore(&file, &["--bump-revision=1000", "--mark-compacted"]).await;
     bumped.start_all().await;
-    let mut session = Session::open_with(&bumped[0].zookeeper_port, &ticket).await;
+    let mut session = Session::open_with(&bumped[0].zookeeper_port, &resume_request).await;
     assert_eq!(session.get("/app").await, before);
     assert_eq!(session.ok(Read::Ephemerals("/".into())).await, Reply::Names(vec!["/app/lock-0000000000".into()]));
     assert!(session.call(&set("/app", "")).await.unwrap().zxid >= 1004);

@@ -16,7 +16,7 @@ use tracing::{info, warn};
 use crate::Engine;
 use crate::fault::Fault;
 use crate::machine::StateMachine;
-use crate::peers::either;
+use crate::peers::merge_urls;
 use crate::requests::reply_sender::time_out;
 
 impl<R: Runtime, M: StateMachine> Engine<R, M> {
@@ -45,7 +45,7 @@ impl<R: Runtime, M: StateMachine> Engine<R, M> {
             let applied = record.membership.as_ref().and_then(|applied| applied.member(member.id()));
             self.shared
                 .peers
-                .locate(member.id(), either(&member.peer_urls, applied.map_or(&[], |member| &member.peer_urls)));
+                .locate(member.id(), merge_urls(&member.peer_urls, applied.map_or(&[], |member| &member.peer_urls)));
         }
     }
 
@@ -61,7 +61,7 @@ impl<R: Runtime, M: StateMachine> Engine<R, M> {
             shared.storage.wal.seal_if_idle(now, shared.config.timing.election);
             shared.peers.handle_heartbeat_passed();
             if shared.machine.peek(M::is_watched) != Some(false) {
-                shared.peers.note_waiting();
+                shared.peers.request_prompt_commits();
             }
             self.note_quorum();
             self.refresh_status();
@@ -99,7 +99,7 @@ impl<R: Runtime, M: StateMachine> Engine<R, M> {
         let (leads, peer_urls) = (self.leading_term().is_some(), self.shared.peers.own_urls());
         // This member's URLs may have been changed while it was down, and then only its flags have the new ones.
         let is_lost = self.shared.status.borrow().leaderless;
-        let peer_urls = either(&peer_urls, if is_lost { &self.shared.config.peer_urls } else { &[] });
+        let peer_urls = merge_urls(&peer_urls, if is_lost { &self.shared.config.peer_urls } else { &[] });
         Hello {
             membership,
             membership_index,
@@ -210,7 +210,7 @@ impl<R: Runtime, M: StateMachine> Engine<R, M> {
     /// Transfers leadership to `successor`.
     /// Returns the member that took over in time, if any, which may be another one.
     pub async fn transfer_leadership_to(&self, successor: MemberId, time_limit: Duration) -> Option<MemberId> {
-        info!("handing leadership to {successor:x}");
+        info!("transferring leadership to {successor:x}");
         if let Some(term) = self.leading_term() {
             let mut known = self.shared.transfer_began.lock();
             *known = known.filter(|&(begun_in, _)| begun_in == term).or(Some((term, R::now())));
@@ -224,7 +224,7 @@ impl<R: Runtime, M: StateMachine> Engine<R, M> {
 
     /// If this member leads, the voters that could take over, the furthest ahead first.
     pub fn successors(&self) -> Vec<MemberId> {
-        let able = self.shared.peers.able_since(R::now().saturating_sub(self.shared.config.timing.election / 2));
+        let able = self.shared.peers.responsive_since(R::now().saturating_sub(self.shared.config.timing.election / 2));
         let (matched, voters) = (self.raft.matched(), self.raft.voters().into_iter().filter(|id| able.contains(id)));
         let mut ranked: Vec<_> = voters.filter_map(|id| Some((*matched.get(&id)?, id))).collect();
         ranked.sort_unstable();

@@ -107,7 +107,7 @@ impl<R: Runtime, M: StateMachine> Shared<R, M> {
         let remembered = self.storage.identity.update(|record| {
             for profile in profiles.iter().filter(|profile| profile.id() != self.id) {
                 let is_same = *record.peer_folders.entry(profile.id).or_insert(profile.folder_id) == profile.folder_id;
-                if let Some(key) = profile.key.filter(|_| is_same && self.knows_keys()) {
+                if let Some(key) = profile.key.filter(|_| is_same && self.supports_peer_keys()) {
                     record.peer_keys.entry(profile.id).or_insert(key);
                 }
             }

@@ -6,7 +6,7 @@ use bytes::Bytes;
 use quorate_log::proposals::Priority;
 use quorate_log::proto::raft::StatePiece;
 use quorate_log::storage::damage::Damage;
-use quorate_log::storage::snapshot::{BLOCK_BYTES_ENOUGH, SnapshotFile, SnapshotWriter};
+use quorate_log::storage::snapshot::{BLOCK_BYTES_TARGET, SnapshotFile, SnapshotWriter};
 use quorate_rt::Runtime;
 
 use super::Frozen;
@@ -43,11 +43,11 @@ pub trait StateMachine: Default + Send + Sync + 'static {
 pub struct Embedded<M>(M);
 
 /// The bytes of an embedded machine's snapshot that are not yet written.
-pub struct Image(Bytes);
+pub struct EmbeddedSnapshot(Bytes);
 
-impl Frozen for Image {
+impl Frozen for EmbeddedSnapshot {
     fn write_more(&mut self, out: &mut SnapshotWriter) -> Result<bool, Damage> {
-        out.index_block(&StatePiece { bytes: self.0.split_to(self.0.len().min(BLOCK_BYTES_ENOUGH)) });
+        out.index_block(&StatePiece { bytes: self.0.split_to(self.0.len().min(BLOCK_BYTES_TARGET)) });
         Ok(!self.0.is_empty())
     }
 }
@@ -56,18 +56,18 @@ impl<M: StateMachine> machine::StateMachine for Embedded<M> {
     const KIND: &'static str = M::NAME;
 
     type Outcome = M::Output;
-    type Frozen = Image;
+    type Frozen = EmbeddedSnapshot;
     type Loaded = M;
 
     fn apply(&mut self, command: Bytes, _: bool) -> Result<M::Output, Fault> {
         Ok(self.0.apply(&command))
     }
 
-    fn freeze(&mut self) -> Image {
-        Image(self.0.snapshot().into())
+    fn freeze(&mut self) -> EmbeddedSnapshot {
+        EmbeddedSnapshot(self.0.snapshot().into())
     }
 
-    fn snapshot_written(&mut self, frozen: Image, _: SnapshotFile) -> impl Send + 'static + use<M> {
+    fn snapshot_written(&mut self, frozen: EmbeddedSnapshot, _: SnapshotFile) -> impl Send + 'static + use<M> {
         frozen
     }
 

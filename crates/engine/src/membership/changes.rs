@@ -34,20 +34,20 @@ impl<R: Runtime, M: StateMachine> Engine<R, M> {
 
     async fn retry_change(&self, change: &Change) -> Result<Result<(), ChangeRefusal>, Unavailable> {
         // `in_doubt` is the base membership of an attempt whose outcome is unknown.
-        let (mut in_doubt, mut was_wanting) = (None, false);
+        let (mut in_doubt, mut was_absent) = (None, false);
         loop {
             self.linearize().await?;
             let applied = self.applied();
             let base = applied.membership_id;
-            let made = applied.membership.is_some_and(|membership| change.is_made_in(&membership));
+            let made = applied.membership.is_some_and(|membership| change.is_applied_in(&membership));
             // Even an attempt that was refused may have taken effect, if its frame was delivered twice.
-            if made && was_wanting {
+            if made && was_absent {
                 return Ok(Ok(()));
             } else if in_doubt.is_some_and(|tried_on| tried_on != base) {
                 // The change may have been made and then undone.
                 return if made { Ok(Ok(())) } else { Err(Unavailable::Timeout) };
             }
-            was_wanting |= !made;
+            was_absent |= !made;
             let asked = MemberChange { base, change: Some(change.clone()) };
             let reply = match self.shared.status.wait_for(|status| status.leader).await {
                 leader if leader == self.id() => self.answer_member_change(asked).await,
@@ -104,7 +104,7 @@ impl<R: Runtime, M: StateMachine> Engine<R, M> {
     /// log, or a later leader might not notice that it was wiped.
     pub(crate) fn member_health(&self) -> MemberHealth {
         let recently = R::now().saturating_sub(self.shared.config.timing.election);
-        let able = self.shared.peers.able_since(recently).into_iter().chain([self.id()]).collect();
+        let able = self.shared.peers.responsive_since(recently).into_iter().chain([self.id()]).collect();
         let (applied, matched) = (self.applied(), self.matched());
         let log = self.shared.storage.wal.log();
         let needed = [applied.membership_id, log.purged()].into_iter().flatten().map(|id| id.index()).max();

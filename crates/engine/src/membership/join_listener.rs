@@ -33,7 +33,7 @@ pub struct JoinListener(Arc<Signal<State>>);
 
 impl std::fmt::Debug for JoinListener {
     fn fmt(&self, formatter: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
-        formatter.write_str("Door")
+        formatter.write_str("JoinListener")
     }
 }
 

@@ -35,17 +35,17 @@ impl<R: Runtime, M: StateMachine> Engine<R, M> {
         let key = self.trusted_key(frame);
         let pair_key = peers.keyring.pair_key(from).or_else(|| peers.keyring.secret.pair_with(key?));
         let is_proven = pair_key.is_some_and(|pair_key| pair_key.proves(encoded));
-        let counts = is_proven || self.counts_without_proof(frame);
+        let counts = is_proven || self.is_accepted_without_mac(frame);
         let newly_met = counts && self.record_peer(frame, key.filter(|_| is_proven)).await?;
         if let Some(hello) = hello {
-            let was_stranger = !peers.knows(from);
+            let was_unknown = !peers.knows(from);
             let signature = frame.introduction.as_ref().map_or(&[][..], |said| &said.urls_signature);
             if counts || key.is_some_and(|key| key.has_signed_urls(frame, &hello.peer_urls, signature)) {
                 peers.introduce(from, &hello.peer_urls);
             } else if self.is_shown_to_be_wiped(hello) {
                 self.shared.fail(Fault::Wiped(from.0));
             }
-            self.answer_hello(frame, is_proven, was_stranger || newly_met);
+            self.answer_hello(frame, is_proven, was_unknown || newly_met);
         } else if newly_met {
             self.send_hello(from, true);
         }
@@ -94,10 +94,10 @@ impl<R: Runtime, M: StateMachine> Engine<R, M> {
         echo == self.shared.peers.keyring.challenge_for(frame.from())
     }
 
-    fn counts_without_proof(&self, frame: &Frame) -> bool {
-        if !self.shared.knows_keys() {
+    fn is_accepted_without_mac(&self, frame: &Frame) -> bool {
+        if !self.shared.supports_peer_keys() {
             return true;
-        } else if self.cluster_version() >= PROOFS_SINCE || is_for_one_key(frame) {
+        } else if self.cluster_version() >= PROOFS_SINCE || is_refusal_for_claimed_key(frame) {
             return false;
         }
         let record = self.shared.storage.identity.record();
@@ -159,7 +159,7 @@ impl<R: Runtime, M: StateMachine> Engine<R, M> {
         recorded.await.map_err(|_| Rejected::Stopped)?;
         // Another folder id or key may have been recorded for the sender meanwhile.
         self.check_folder(frame)?;
-        let newly_met = is_new && self.shared.knows_keys();
+        let newly_met = is_new && self.shared.supports_peer_keys();
         if newly_met {
             self.handle_link_lost(from);
         }
@@ -180,6 +180,6 @@ impl<R: Runtime, M: StateMachine> Engine<R, M> {
 
 /// Whether the frame is a refusal addressed to one key.
 /// It is meant for whoever claimed this member's id with that key, and that may have been someone else.
-fn is_for_one_key(frame: &Frame) -> bool {
+fn is_refusal_for_claimed_key(frame: &Frame) -> bool {
     frame.introduction.is_some() && matches!(frame.body, Some(Body::Refusal(_)))
 }

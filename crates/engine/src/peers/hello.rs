@@ -16,7 +16,7 @@ use crate::machine::StateMachine;
 impl<R: Runtime, M: StateMachine> Engine<R, M> {
     /// Has every pair of members exchange keys and vouchers, followers too, while both are still there to do so.
     pub(crate) async fn run_introductions(self) -> Result<(), Fault> {
-        while self.shared.knows_keys() {
+        while self.shared.supports_peer_keys() {
             let mut unmet = self.shared.peers.all();
             unmet.retain(|&peer| !self.shared.storage.identity.record().has_voucher_from(peer));
             unmet.into_iter().for_each(|peer| self.send_hello(peer, false));
@@ -30,7 +30,10 @@ impl<R: Runtime, M: StateMachine> Engine<R, M> {
     pub(crate) fn awaits_voucher(&self) -> bool {
         let record = self.shared.storage.identity.record();
         let is_learner = record.member().is_some_and(|member| member.learner);
-        self.shared.knows_keys() && record.cluster_version >= PROOFS_SINCE && is_learner && record.vouchers.is_empty()
+        self.shared.supports_peer_keys()
+            && record.cluster_version >= PROOFS_SINCE
+            && is_learner
+            && record.vouchers.is_empty()
     }
 
     pub(crate) fn send_hello(&self, peer: MemberId, newly_met: bool) {
@@ -71,7 +74,7 @@ impl<R: Runtime, M: StateMachine> Engine<R, M> {
             (&self.shared.peers, Hello { is_founding: self.is_founding_with(peer), ..self.hello(peer, newly_met) });
         let Some(member) = peers.member(peer) else { return };
         let mut frame = peers.frame(peer, 0, Body::Hello(hello.clone()));
-        if self.shared.knows_keys() {
+        if self.shared.supports_peer_keys() {
             let (keyring, record) = (&peers.keyring, self.shared.storage.identity.record().clone());
             let mut introduction = Introduction {
                 key: Some(keyring.secret.public()),
@@ -104,7 +107,7 @@ impl<R: Runtime, M: StateMachine> Engine<R, M> {
     pub(crate) fn refuse_sender(&self, frame: &Frame, hello: &Hello) {
         let member = MemberInfo { id: frame.from, peer_urls: hello.peer_urls.clone(), ..MemberInfo::default() };
         let mut refusal = self.shared.peers.frame(frame.from(), 0, Reason::Removed(Done {}).into());
-        if self.shared.knows_keys() {
+        if self.shared.supports_peer_keys() {
             refusal.folder_id = hello.peer_folders.get(&self.id().0).copied().unwrap_or_default();
         }
         self.send_refusal(frame, &member, refusal);
@@ -124,6 +127,6 @@ impl<R: Runtime, M: StateMachine> Engine<R, M> {
     }
 
     pub(crate) fn claimed_key(&self, frame: &Frame) -> Option<PublicKey> {
-        frame.introduction.as_ref().filter(|_| self.shared.knows_keys())?.key
+        frame.introduction.as_ref().filter(|_| self.shared.supports_peer_keys())?.key
     }
 }

@@ -139,7 +139,7 @@ impl Peers {
         change(contact);
         contact.member = MemberInfo {
             id: id.0,
-            peer_urls: either(&contact.logged_urls, &contact.claimed_urls),
+            peer_urls: merge_urls(&contact.logged_urls, &contact.claimed_urls),
             ..MemberInfo::default()
         };
     }
@@ -177,7 +177,7 @@ impl Peers {
     }
 
     /// The peers that have been heard from since that time, and are not in repair.
-    pub fn able_since(&self, since: Duration) -> Vec<MemberId> {
+    pub fn responsive_since(&self, since: Duration) -> Vec<MemberId> {
         self.those(|contact| contact.heard_at >= Some(since) && !contact.repairing)
     }
 
@@ -203,7 +203,7 @@ impl Peers {
     }
 
     /// Notes that a client waits for this member to apply something, so the leader should report commits at once.
-    pub fn note_waiting(&self) {
+    pub fn request_prompt_commits(&self) {
         self.eager_for.store(EAGER_HEARTBEATS, Ordering::Relaxed);
     }
 
@@ -277,7 +277,7 @@ impl Peers {
 }
 
 /// The union of two lists of URLs, in order.
-pub fn either(first: &[String], second: &[String]) -> Vec<String> {
+pub fn merge_urls(first: &[String], second: &[String]) -> Vec<String> {
     first.iter().chain(second.iter().filter(|url| !first.contains(url))).cloned().collect()
 }
 

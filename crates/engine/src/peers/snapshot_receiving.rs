@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use quorate_log::peers::frame::could_have;
+use quorate_log::peers::frame::could_hold_entry;
 use quorate_log::proto::peer::{Append, SnapshotChunk, SnapshotDamaged, SnapshotInstall, reply};
 use quorate_log::proto::raft::Vote;
 use quorate_rt::{Durability, Runtime};
@@ -61,7 +61,7 @@ impl<R: Runtime, M: StateMachine> Engine<R, M> {
             }
             Incoming::Arriving { transfer, .. } if *transfer == chunk.transfer => {}
             &Incoming::TooLarge { transfer, length }
-                if transfer == chunk.transfer && !snapshots.has_room_for(length).await? =>
+                if transfer == chunk.transfer && !snapshots.has_space_for(length).await? =>
             {
                 self.free_space.note_refusal(R::now());
                 return Ok(None);
@@ -76,7 +76,7 @@ impl<R: Runtime, M: StateMachine> Engine<R, M> {
         *heard_at = R::now();
         if chunk.offset == *length as u64 {
             let size = chunk.data.len();
-            if !snapshots.has_room_for(size).await? {
+            if !snapshots.has_space_for(size).await? {
                 warn!("refused the leader's snapshot, since the disk has no room for it");
                 *incoming = Incoming::TooLarge { transfer: chunk.transfer, length: *length + size };
                 self.free_space.note_refusal(R::now());
@@ -130,10 +130,10 @@ impl<R: Runtime, M: StateMachine> Engine<R, M> {
             Err(fault) => return Err(self.shared.fail(fault)).ok(),
         };
         let meta = data.file().meta();
-        if meta.last.is_none() || meta.membership.is_none() || !could_have(&vote, meta.last) {
+        if meta.last.is_none() || meta.membership.is_none() || !could_hold_entry(&vote, meta.last) {
             return None;
         }
-        if !self.may_follow(vote, meta.last.map(|last| (last, None))) {
+        if !self.may_accept_from_leader(vote, meta.last.map(|last| (last, None))) {
             return None;
         }
         // Installing a snapshot that the log already holds would move openraft's write progress backwards, and fail an

@@ -23,7 +23,11 @@ impl<R: Runtime, M: StateMachine> Engine<R, M> {
 
     /// Whether Raft may be given what the leader of `vote` sends. `entries` are the ids and checksums of some of that
     /// leader's entries. If they contradict this member's log, the member halts for repair.
-    pub(crate) fn may_follow(&self, vote: Vote, entries: impl IntoIterator<Item = (LogId, Option<u32>)>) -> bool {
+    pub(crate) fn may_accept_from_leader(
+        &self,
+        vote: Vote,
+        entries: impl IntoIterator<Item = (LogId, Option<u32>)>,
+    ) -> bool {
         let contradicted = {
             let log = self.shared.storage.wal.log();
             entries.into_iter().any(|(id, checksum)| log.contradicts(id, checksum))
@@ -53,7 +57,7 @@ impl<R: Runtime, M: StateMachine> Engine<R, M> {
         let overlapping = append.entries.iter().take_while(|entry| Some(entry.index()) <= last_index);
         let entries = Vec::from_iter(overlapping.map(|entry| (entry.id(), Some(entry.checksum()))));
         let named = [append.previous.map(|id| (id, append.previous_checksum)), append.committed.map(|id| (id, None))];
-        append.vote.is_some_and(|vote| self.may_follow(vote, named.into_iter().flatten().chain(entries)))
+        append.vote.is_some_and(|vote| self.may_accept_from_leader(vote, named.into_iter().flatten().chain(entries)))
     }
 
     /// Compares a peer's last applied entry with this log, and fails if a quorum of voters contradicts it.

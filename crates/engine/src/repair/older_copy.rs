@@ -58,7 +58,7 @@ impl<R: Runtime, M: StateMachine> Engine<R, M> {
     /// It runs before the frame is acted on, so an older copy neither votes nor counts a vote.
     pub(crate) fn check_folder_states(&self, frame: &Frame) -> Result<(), Fault> {
         let Some(current) = self.folder_state(LogIndex(0)) else { return Ok(()) };
-        let mut owes_greeting = false;
+        let mut owes_hello = false;
         // A wiped member is not an older copy. It is refused for its folder id instead.
         if let Some(known) = frame.known_state.filter(|known| known.folder_id == current.folder_id) {
             let is_same_run = known.run_id == current.run_id;
@@ -71,7 +71,7 @@ impl<R: Runtime, M: StateMachine> Engine<R, M> {
                 return Err(Fault::OlderCopy(frame.from));
             }
             if !is_same_run && self.shared.copy_check.checked.lock().insert(frame.from(), known) != Some(known) {
-                owes_greeting = true;
+                owes_hello = true;
                 if is_older {
                     error!(
                         "this member was started on an older copy of its folder, and {:x} was not there to say so; \
@@ -94,10 +94,10 @@ impl<R: Runtime, M: StateMachine> Engine<R, M> {
             } else {
                 // Answer only if the frame names this run or none, so that two members do not
                 // exchange hello messages for ever.
-                owes_greeting |= is_new_run && frame.known_state.is_none_or(|known| known.run_id == current.run_id);
+                owes_hello |= is_new_run && frame.known_state.is_none_or(|known| known.run_id == current.run_id);
             }
         }
-        if owes_greeting {
+        if owes_hello {
             self.send_hello(frame.from(), false);
         }
         Ok(())
@@ -146,7 +146,7 @@ impl<R: Runtime, M: StateMachine> Engine<R, M> {
         };
         while shared.copy_check.forgotten_term() == Term::MAX {
             R::sleep(shared.config.timing.heartbeat).await;
-            let heard = shared.peers.able_since(R::now().saturating_sub(shared.config.timing.election));
+            let heard = shared.peers.responsive_since(R::now().saturating_sub(shared.config.timing.election));
             if let Some(term) = join_all(heard.into_iter().map(confirm)).await.into_iter().flatten().max() {
                 shared.copy_check.forgotten_term.store(term, Ordering::SeqCst);
             }

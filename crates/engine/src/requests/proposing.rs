@@ -29,10 +29,10 @@ impl<R: Runtime, M: StateMachine> Engine<R, M> {
         let queued = self.shared.proposals.lock().as_mut().map(|proposals| {
             proposals
                 .push(priority, command, reply_sender, deadline)
-                .map(|first| first && proposals.has_room_in_flight(priority))
+                .map(|first| first && proposals.can_send_batch(priority))
         });
         match queued {
-            Some(Ok(true)) => self.shared.wake_soon(|shared| &shared.proposals_due),
+            Some(Ok(true)) => self.shared.wake_after_ready_tasks(|shared| &shared.proposals_due),
             Some(Err(reply_sender)) => answer_all([(reply_sender, Err(Unavailable::Overloaded))]),
             _ => {}
         }
@@ -43,7 +43,9 @@ impl<R: Runtime, M: StateMachine> Engine<R, M> {
     /// Appends a command only if this member still leads `term`, and never retries.
     /// Resolves to true once the command is applied, or to false once it is given up.
     pub async fn propose_as_leader(&self, term: Term, command: Bytes) -> bool {
-        let Some(batch) = self.shared.proposals.lock().as_mut().map(|proposals| proposals.single_shot(command)) else {
+        let Some(batch) =
+            self.shared.proposals.lock().as_mut().map(|proposals| proposals.encode_untracked_batch(command))
+        else {
             return false;
         };
         let (done, applied) = oneshot::channel();
@@ -64,7 +66,7 @@ impl<R: Runtime, M: StateMachine> Engine<R, M> {
                 if leader == self.shared.id {
                     self.accept(proposal).await;
                 } else {
-                    self.shared.peers.note_waiting();
+                    self.shared.peers.request_prompt_commits();
                     self.shared.peers.send(leader, Lane::Entries, 0, Body::Proposal(proposal));
                 }
             }
@@ -113,7 +115,7 @@ impl<R: Runtime, M: StateMachine> Engine<R, M> {
             folder_id: self.shared.storage.identity.record().folder_id,
             datacenter: datacenter.clone(),
             protocol: self.shared.config.protocol,
-            key: self.shared.knows_keys().then(|| self.shared.peers.keyring.secret.public()),
+            key: self.shared.supports_peer_keys().then(|| self.shared.peers.keyring.secret.public()),
         };
         if self.shared.status.borrow().ready && self.shared.progress.lock().meta.profiles.contains(&profile) {
             return;

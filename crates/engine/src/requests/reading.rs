@@ -25,7 +25,7 @@ impl<R: Runtime, M: StateMachine> Engine<R, M> {
         let deadline = R::now() + self.shared.config.timing.request();
         match self.shared.reads.lock().as_mut().map(|reads| reads.push(reply_sender, deadline).ok()) {
             Some(None) => return Err(Unavailable::Overloaded),
-            Some(Some(true)) => self.shared.wake_soon(|shared| &shared.reads_due),
+            Some(Some(true)) => self.shared.wake_after_ready_tasks(|shared| &shared.reads_due),
             _ => {}
         }
         confirmed.await.unwrap_or(Err(Unavailable::Stopped))
@@ -55,7 +55,7 @@ impl<R: Runtime, M: StateMachine> Engine<R, M> {
         if leader == self.shared.id {
             return self.read_index(None).await;
         }
-        self.shared.peers.note_waiting();
+        self.shared.peers.request_prompt_commits();
         let call = self.shared.peers.call(
             leader,
             Lane::Control,
@@ -94,13 +94,13 @@ impl<R: Runtime, M: StateMachine> Engine<R, M> {
         }
         match unheard.len().saturating_sub(may_stay_unheard) {
             0 => Some(index),
-            lacking => Box::pin(self.hear_from(lacking, unheard, term)).await.then_some(index),
+            lacking => Box::pin(self.confirm_term_with(lacking, unheard, term)).await.then_some(index),
         }
     }
 
     /// Whether `count` of `voters` confirm that they have voted in no term after `term`.
     /// It asks those that were quickest last time, and the rest only if one of them fails or is slow.
-    async fn hear_from(&self, count: usize, mut voters: Vec<MemberId>, term: Term) -> bool {
+    async fn confirm_term_with(&self, count: usize, mut voters: Vec<MemberId>, term: Term) -> bool {
         let (shared, timing) = (&self.shared, self.shared.config.timing);
         let mut confirmed = std::mem::take(&mut *shared.quickest.lock());
         voters.sort_by_key(|voter| !confirmed.contains(voter));

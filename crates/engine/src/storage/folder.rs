@@ -59,7 +59,7 @@ impl Folder {
 
     /// The disk space that is free or reserved on `volume`. A WAL without its own disk is on the data folder's.
     pub async fn available_bytes(&self, volume: Volume) -> Result<u64, Fault> {
-        let volume = if self.0.is_log_apart() { volume } else { Volume::Data };
+        let volume = if self.0.has_separate_wal_volume() { volume } else { Volume::Data };
         let space = self.0.space(volume).await.map_err(failed_to("measure", ""))?;
         Ok(space.free_bytes + space.reserved_bytes)
     }

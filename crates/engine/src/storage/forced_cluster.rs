@@ -41,10 +41,10 @@ pub async fn force_cluster<R: Runtime, M: StateMachine>(
     let skips_anyway =
         snapshots.current().is_some_and(|file| file.meta().skip_is_due() && file.meta().last == Some(last));
     let skip = clock_ms.filter(|_| !skips_anyway).and_then(M::skip_command);
-    let (index, had_company) =
+    let (index, had_peers) =
         (last.index() + 1, record.membership.as_ref() != Some(&alone) || !record.peer_folders.is_empty());
     let forced = identity.update(|record| {
-        if had_company {
+        if had_peers {
             record.cluster_id = R::random().max(1);
         }
         if skip.is_some() {

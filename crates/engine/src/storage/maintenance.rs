@@ -36,7 +36,7 @@ impl<R: Runtime, M: StateMachine> Engine<R, M> {
             {
                 self.raft.take_snapshot().await;
             }
-            if self.has_passed_much_log(released, covered) {
+            if self.should_release_log_pages(released, covered) {
                 let (disk, last) = (self.shared.storage.disk.clone(), self.shared.progress.lock().meta.last);
                 released = (covered, last.map_or(LogIndex(0), |last| last.index()));
                 R::blocking(move || disk.release_log_pages()).await;
@@ -49,7 +49,7 @@ impl<R: Runtime, M: StateMachine> Engine<R, M> {
     }
 
     /// Whether applying or a snapshot has read much of the log since its mapped pages were last released.
-    fn has_passed_much_log(
+    fn should_release_log_pages(
         &self,
         (covered_then, applied_then): (Option<LogIndex>, LogIndex),
         covered: Option<LogIndex>,

@@ -17,5 +17,5 @@ pub use self::identity::Identity;
 pub use self::open::{DIVERGED_PREFIX, Storage, check_may_start, mark_for_repair};
 pub use self::reserve::ReservingDisk;
 pub use self::secret_key::open_secret_key;
-pub use self::snapshots::{INCOMING, OUTGOING, Snapshots, Staged};
+pub use self::snapshots::{INCOMING, OWN_SNAPSHOT_TMP, Snapshots, Staged};
 pub use self::wal::Wal;

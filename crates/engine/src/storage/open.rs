@@ -253,11 +253,11 @@ async fn check_wal_is_not_anothers(folder: &Folder, own_mark: Option<&str>) -> R
 /// Marks the member record for repair, or fails if there is no other voter. Until the member has caught up it takes no
 /// part in elections: it may have lost entries that it acknowledged, and its vote could elect a leader without them.
 pub async fn mark_for_repair(identity: &Identity, damage: Damage) -> Result<(), Fault> {
-    let has_company = {
+    let has_other_voters = {
         let record = identity.record();
         record.membership.iter().flat_map(|membership| membership.voters()).any(|voter| voter != record.member_id())
     };
-    if !has_company {
+    if !has_other_voters {
         return Err(Fault::DamagedAlone(damage));
     }
     warn!("{damage}; this member will set its data aside and fetch it again from the leader");

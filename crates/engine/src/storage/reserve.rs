@@ -15,7 +15,7 @@ use quorate_rt::{Disk, Durability, File, Io, Space, Volume};
 use tokio::sync::Notify;
 
 use super::segments::SPARE;
-use super::snapshots::{INCOMING, OUTGOING};
+use super::snapshots::{INCOMING, OWN_SNAPSHOT_TMP};
 
 /// The space that is left free beyond every write, for the file system's own blocks.
 const SLACK_BYTES: u64 = 64 << 10;
@@ -32,24 +32,24 @@ struct Inner {
     disk: Arc<dyn Disk>,
     lengths: Mutex<BTreeMap<String, Arc<AtomicU64>>>,
     /// By how much the writes under way will grow their files.
-    promised_bytes: AtomicU64,
+    pending_write_bytes: AtomicU64,
     removed_bytes: AtomicU64,
     /// The unfinished files that an earlier run may have left.
     leftovers: Mutex<Vec<&'static str>>,
     resizing: tokio::sync::Mutex<()>,
-    room_changed: Notify,
+    space_changed: Notify,
 }
 
 impl ReservingDisk {
     pub fn new(disk: Arc<dyn Disk>) -> Self {
-        let (lengths, promised_bytes, removed_bytes, resizing, room_changed) = Default::default();
-        let leftovers = Mutex::new(vec![SPARE, OUTGOING, INCOMING]);
-        Self(Arc::new(Inner { disk, lengths, promised_bytes, removed_bytes, leftovers, resizing, room_changed }))
+        let (lengths, pending_write_bytes, removed_bytes, resizing, space_changed) = Default::default();
+        let leftovers = Mutex::new(vec![SPARE, OWN_SNAPSHOT_TMP, INCOMING]);
+        Self(Arc::new(Inner { disk, lengths, pending_write_bytes, removed_bytes, leftovers, resizing, space_changed }))
     }
 
     /// Notified when the disk space should be measured again.
-    pub fn room_changed(&self) -> &Notify {
-        &self.0.room_changed
+    pub fn space_changed(&self) -> &Notify {
+        &self.0.space_changed
     }
 
     pub fn length_of(&self, path: &str) -> u64 {
@@ -72,7 +72,7 @@ impl ReservingDisk {
     pub async fn keep_reserve(&self, volume: Volume, wanted: u64) -> io::Result<()> {
         let _turn = self.0.resizing.lock().await;
         let Space { free_bytes, reserved_bytes } = self.space(volume).await?;
-        let spare = free_bytes.saturating_sub(self.0.promised_bytes.load(Relaxed) + 2 * SLACK_BYTES);
+        let spare = free_bytes.saturating_sub(self.0.pending_write_bytes.load(Relaxed) + 2 * SLACK_BYTES);
         let bytes = wanted.min(reserved_bytes + spare.min(GROWTH_BYTES_MAX));
         if bytes.abs_diff(reserved_bytes) > reserved_bytes / 32 { self.reserve(volume, bytes).await } else { Ok(()) }
     }
@@ -88,7 +88,7 @@ impl ReservingDisk {
             }
             paths.push((folder, 0));
         }
-        if self.is_log_apart() {
+        if self.has_separate_wal_volume() {
             let names = self.list(wal::FOLDER).await?.into_iter().filter(|name| name.ends_with(DAMAGED_SUFFIX));
             // These count as zero bytes, since they are not on the data folder's disk.
             paths.extend(names.map(|name| (format!("{}/{name}", wal::FOLDER), 0)));
@@ -97,13 +97,18 @@ impl ReservingDisk {
     }
 
     fn volume_of(&self, path: &str) -> Volume {
-        if self.is_log_apart() && path.starts_with(wal::FOLDER) { Volume::Log } else { Volume::Data }
+        if self.has_separate_wal_volume() && path.starts_with(wal::FOLDER) { Volume::Log } else { Volume::Data }
     }
 
     /// Runs `work`, which needs `bytes` of disk space, after taking that from the reserve if necessary.
-    async fn taking<T>(&self, volume: Volume, bytes: u64, work: impl Future<Output = io::Result<T>>) -> io::Result<T> {
-        let _promise = PendingWrite::of(&self.0.promised_bytes, bytes);
-        self.make_room(volume).await?;
+    async fn with_disk_space<T>(
+        &self,
+        volume: Volume,
+        bytes: u64,
+        work: impl Future<Output = io::Result<T>>,
+    ) -> io::Result<T> {
+        let _promise = PendingWrite::of(&self.0.pending_write_bytes, bytes);
+        self.free_space_for_writes(volume).await?;
         let outcome = work.await;
         // A user's disk quota does not show in the free space, so this error is the only sign that
         // the next start needs the reserved space.
@@ -115,8 +120,8 @@ impl ReservingDisk {
 
     /// Frees disk space for the writes under way.
     /// It releases no more of the reserve than they need, or whatever is filling the disk would take the rest.
-    async fn make_room(&self, volume: Volume) -> io::Result<()> {
-        let needed = || self.0.promised_bytes.load(Relaxed) + SLACK_BYTES;
+    async fn free_space_for_writes(&self, volume: Volume) -> io::Result<()> {
+        let needed = || self.0.pending_write_bytes.load(Relaxed) + SLACK_BYTES;
         if self.space(volume).await?.free_bytes >= needed() + GROWTH_BYTES_MAX {
             return Ok(());
         }
@@ -125,7 +130,7 @@ impl ReservingDisk {
         let lacking = needed().saturating_sub(free_bytes);
         if lacking > 0 && reserved_bytes > 0 {
             self.reserve(volume, reserved_bytes.saturating_sub(lacking)).await?;
-            self.0.room_changed.notify_one();
+            self.0.space_changed.notify_one();
         }
         if lacking > reserved_bytes {
             let leftovers = std::mem::take(&mut *self.0.leftovers.lock());
@@ -165,7 +170,7 @@ impl Disk for ReservingDisk {
     }
 
     fn create_folder<'a>(&'a self, folder: &'a str) -> Io<'a, ()> {
-        self.taking(Volume::Data, 0, async { self.0.disk.create_folder(folder).await }).boxed()
+        self.with_disk_space(Volume::Data, 0, async { self.0.disk.create_folder(folder).await }).boxed()
     }
 
     fn sync_folder<'a>(&'a self, folder: &'a str) -> Io<'a, ()> {
@@ -177,7 +182,7 @@ impl Disk for ReservingDisk {
             self.0.leftovers.lock().retain(|&leftover| leftover != path);
             Ok(self.track(path, self.0.disk.create(path).await?, 0))
         };
-        self.taking(self.volume_of(path), 0, create).boxed()
+        self.with_disk_space(self.volume_of(path), 0, create).boxed()
     }
 
     fn open<'a>(&'a self, path: &'a str) -> Io<'a, (Arc<dyn File>, usize)> {
@@ -216,8 +221,8 @@ impl Disk for ReservingDisk {
         self.0.disk.release_log_pages();
     }
 
-    fn is_log_apart(&self) -> bool {
-        self.0.disk.is_log_apart()
+    fn has_separate_wal_volume(&self) -> bool {
+        self.0.disk.has_separate_wal_volume()
     }
 
     fn space(&self, volume: Volume) -> Io<'_, Space> {
@@ -243,7 +248,7 @@ impl File for ReservingFile {
             0 => self.file.write(offset, data, durability),
             growth => {
                 let write = async move { self.file.write(offset, data, durability).await };
-                self.disk.taking(self.volume, growth, write).boxed()
+                self.disk.with_disk_space(self.volume, growth, write).boxed()
             }
         }
     }

@@ -9,7 +9,7 @@ use quorate_log::proto::raft::SnapshotMeta;
 use quorate_log::storage::damage::Damage;
 use quorate_log::storage::snapshot;
 use quorate_log::storage::snapshot::{SnapshotFile, SnapshotWriter};
-use quorate_log::storage::space::FLOOR_BYTES;
+use quorate_log::storage::space::MIN_FREE_BYTES;
 use quorate_log::versions::format_for;
 use quorate_rt::{Durability, Runtime, Volume};
 
@@ -18,7 +18,7 @@ use crate::fault::Fault;
 use crate::machine::Frozen;
 use crate::meters::Histogram;
 
-pub const OUTGOING: &str = "snap/own.tmp";
+pub const OWN_SNAPSHOT_TMP: &str = "snap/own.tmp";
 pub const INCOMING: &str = "snap/received.tmp";
 
 /// A complete, synced snapshot that still has a temporary name.
@@ -70,8 +70,8 @@ impl Snapshots {
         self.folder.available_bytes(volume).await
     }
 
-    pub async fn has_room_for(&self, bytes: usize) -> Result<bool, Fault> {
-        Ok(self.available_bytes(Volume::Data).await? >= bytes as u64 + 2 * FLOOR_BYTES)
+    pub async fn has_space_for(&self, bytes: usize) -> Result<bool, Fault> {
+        Ok(self.available_bytes(Volume::Data).await? >= bytes as u64 + 2 * MIN_FREE_BYTES)
     }
 
     /// Whether a snapshot has been abandoned for lack of disk space since the last call.
@@ -85,7 +85,7 @@ impl Snapshots {
         for name in self.folder.list(snapshot::FOLDER).await? {
             let path = format!("{}/{name}", snapshot::FOLDER);
             let superseded = snapshot::last_index(&name).is_some() && current.iter().all(|file| file.name() != path);
-            if superseded || path == OUTGOING || path == INCOMING {
+            if superseded || path == OWN_SNAPSHOT_TMP || path == INCOMING {
                 self.folder.remove(&path).await?;
             }
         }
@@ -111,7 +111,7 @@ impl Snapshots {
         meta: SnapshotMeta,
         piece_bytes: usize,
     ) -> Result<Option<(F, Staged)>, Fault> {
-        let file = self.create(OUTGOING).await?;
+        let file = self.create(OWN_SNAPSHOT_TMP).await?;
         let (mut writer, mut length, mut more) = (SnapshotWriter::new(format_for(meta.cluster_version)), 0, true);
         while more {
             (frozen, writer, more) = R::blocking(move || {
@@ -125,8 +125,8 @@ impl Snapshots {
                 writer.finish(meta.clone());
             }
             let piece = writer.take();
-            if !self.has_room_for(piece.len()).await? {
-                self.folder.remove(OUTGOING).await?;
+            if !self.has_space_for(piece.len()).await? {
+                self.folder.remove(OWN_SNAPSHOT_TMP).await?;
                 R::blocking(move || drop((file, frozen))).await;
                 self.abandoned.store(true, Relaxed);
                 return Ok(None);

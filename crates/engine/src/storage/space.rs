@@ -7,7 +7,7 @@ use std::time::Duration;
 
 use parking_lot::Mutex;
 use quorate_log::LogIndex;
-use quorate_log::storage::space::{FLOOR_BYTES, Usage};
+use quorate_log::storage::space::{MIN_FREE_BYTES, Usage};
 use quorate_log::storage::wal::SECTOR_BYTES;
 use quorate_rt::signal::Signal;
 use quorate_rt::task::within;
@@ -15,7 +15,7 @@ use quorate_rt::{Disk, Runtime, Volume};
 use tokio::sync::Notify;
 use tracing::{debug, warn};
 
-use super::{INCOMING, OUTGOING, ReservingDisk};
+use super::{INCOMING, OWN_SNAPSHOT_TMP, ReservingDisk};
 use crate::Engine;
 use crate::fault::Fault;
 use crate::machine::StateMachine;
@@ -28,7 +28,7 @@ const FREEING_TIME: Duration = Duration::from_secs(2);
 const RETRY_INTERVAL: Duration = Duration::from_secs(60);
 const DAMAGED_COUNT_INTERVAL: Duration = Duration::from_secs(10);
 /// How long space counts as short after the leader's snapshot was refused. The leader offers it again within this time.
-const REFUSAL_MEMORY: Duration = Duration::from_secs(5);
+const REFUSAL_TIMEOUT: Duration = Duration::from_secs(5);
 
 /// What the last measurement of disk space tells the maintenance task to do.
 #[derive(Clone, Copy, Default)]
@@ -79,7 +79,7 @@ impl FreeSpace {
 
     /// Notes that the leader's snapshot was refused because it did not fit on the disk.
     pub fn note_refusal(&self, now: Duration) {
-        *self.refused_until.lock() = now + REFUSAL_MEMORY;
+        *self.refused_until.lock() = now + REFUSAL_TIMEOUT;
     }
 
     /// Whether entries of that size may be appended at once. Only small ones may overtake those that are waiting.
@@ -105,7 +105,7 @@ impl FreeSpace {
             return false;
         }
         if cost > left {
-            self.disk.room_changed().notify_one();
+            self.disk.space_changed().notify_one();
         }
         [large, small, max].into_iter().for_each(|left| *left = left.saturating_sub(cost));
         true
@@ -114,7 +114,7 @@ impl FreeSpace {
 
 /// The state that is carried from one measurement of disk space to the next.
 #[derive(Default)]
-struct Memory {
+struct MeasurementHistory {
     /// The current snapshot's index, and the most that it can shrink by.
     /// An estimate that is too low must not look like shrinkage, or snapshots would follow each other without end.
     snapshot: Option<(Option<LogIndex>, u64)>,
@@ -128,7 +128,7 @@ struct Memory {
     snapshot_bytes_max: Option<u64>,
 }
 
-impl Memory {
+impl MeasurementHistory {
     fn shrinkage(&mut self, covered: Option<LogIndex>, snapshot_bytes: u64, estimate: u64) -> u64 {
         self.estimate_peak = self.estimate_peak.max(estimate);
         let (index, bytes) = self.snapshot.get_or_insert((covered, snapshot_bytes));
@@ -148,7 +148,7 @@ impl Memory {
     fn may_try_again(&mut self, now: Duration, usage: &Usage) -> bool {
         self.abandoned.take_if(|&mut (at, available, estimate)| {
             let gained = (usage.available + estimate).saturating_sub(available + usage.next_snapshot);
-            now >= at + RETRY_INTERVAL || gained > (usage.next_snapshot / 8).max(FLOOR_BYTES)
+            now >= at + RETRY_INTERVAL || gained > (usage.next_snapshot / 8).max(MIN_FREE_BYTES)
         });
         self.abandoned.is_none()
     }
@@ -167,7 +167,7 @@ impl<R: Runtime, M: StateMachine> Engine<R, M> {
     }
 
     pub(crate) async fn run_space(self) -> Result<(), Fault> {
-        let mut memory = Memory::default();
+        let mut memory = MeasurementHistory::default();
         loop {
             // Count the damaged files again, since an operator may delete them.
             // A failure only makes the disk look smaller.
@@ -177,18 +177,18 @@ impl<R: Runtime, M: StateMachine> Engine<R, M> {
             }
             let Ok(estimate) = self.read(M::snapshot_bytes).await else { return Ok(()) };
             let usage = self.measure(&mut memory, estimate).await?;
-            let is_short = self.advise(&mut memory, &usage, estimate.is_some());
+            let is_short = self.update_space_plan(&mut memory, &usage, estimate.is_some());
             // While there is a leader, the damaged files are not the last copy of anything.
             if is_short && self.shared.status.get().leader.is_some() {
                 self.remove_damaged(std::mem::take(&mut memory.damaged)).await;
             }
             self.keep_reserves(&usage).await;
-            within::<R, _>(2 * self.shared.config.timing.heartbeat, self.free_space.disk.room_changed().notified())
+            within::<R, _>(2 * self.shared.config.timing.heartbeat, self.free_space.disk.space_changed().notified())
                 .await;
         }
     }
 
-    async fn measure(&self, memory: &mut Memory, estimate: Option<u64>) -> Result<Usage, Fault> {
+    async fn measure(&self, memory: &mut MeasurementHistory, estimate: Option<u64>) -> Result<Usage, Fault> {
         let (disk, storage) = (&self.free_space.disk, &self.shared.storage);
         // Count the files before the free space, so that a file removed meanwhile is not missing from both figures.
         let current = storage.snapshots.current();
@@ -203,7 +203,7 @@ impl<R: Runtime, M: StateMachine> Engine<R, M> {
         };
         let mut usage = Usage {
             snapshot,
-            unfinished: disk.length_of(OUTGOING),
+            unfinished: disk.length_of(OWN_SNAPSHOT_TMP),
             incoming: disk.length_of(INCOMING),
             log,
             uncovered_log: uncovered_log.min(log),
@@ -214,14 +214,14 @@ impl<R: Runtime, M: StateMachine> Engine<R, M> {
             ..Usage::default()
         };
         usage.available = storage.snapshots.available_bytes(Volume::Data).await?;
-        if disk.is_log_apart() {
+        if disk.has_separate_wal_volume() {
             usage.log_available = Some(storage.snapshots.available_bytes(Volume::Log).await?);
         }
         Ok(usage)
     }
 
     /// Updates the space plan, the allowance and the snapshot limit from `usage`. Returns whether disk space is short.
-    fn advise(&self, memory: &mut Memory, usage: &Usage, is_estimated: bool) -> bool {
+    fn update_space_plan(&self, memory: &mut MeasurementHistory, usage: &Usage, is_estimated: bool) -> bool {
         let (free_space, storage, now) = (&self.free_space, &self.shared.storage, R::now());
         if storage.snapshots.take_abandoned() {
             memory.abandoned = Some((now, usage.available, usage.next_snapshot));
@@ -230,8 +230,8 @@ impl<R: Runtime, M: StateMachine> Engine<R, M> {
         let is_short = usage.is_short() || is_refusing;
         // A state of unknown size may have shrunk, and only trying a snapshot tells whether it fits.
         let snapshot_fits = (usage.snapshot_fits() || !is_estimated) && memory.may_try_again(now, usage);
-        let has_excess = usage.uncovered_log + usage.snapshot > usage.next_snapshot + FLOOR_BYTES
-            && usage.uncovered_log + usage.shrinkage > FLOOR_BYTES;
+        let has_excess = usage.uncovered_log + usage.snapshot > usage.next_snapshot + MIN_FREE_BYTES
+            && usage.uncovered_log + usage.shrinkage > MIN_FREE_BYTES;
         let snapshot_needed = snapshot_fits && (usage.snapshot_frees_enough() || (is_refusing && has_excess));
         *free_space.space_plan.lock() =
             SpacePlan { snapshot_fits, snapshot_needed, catch_up_bytes: is_short.then(|| usage.catch_up_bytes()) };

@@ -30,7 +30,7 @@ struct Unwritten {
     /// The ids of the entries among `records`.
     ids: Vec<LogId>,
     bytes: usize,
-    reply_senders: Vec<OnDurable>,
+    on_durable_callbacks: Vec<OnDurable>,
     /// Make a write even if there is no record, to prove that the previous write was synced.
     seal: bool,
 }
@@ -85,7 +85,7 @@ impl Wal {
                 unwritten.records.push(record);
                 unwritten.ids.push(entry.id());
             }
-            unwritten.reply_senders.push(Box::new(on_durable));
+            unwritten.on_durable_callbacks.push(Box::new(on_durable));
             unwritten.bytes
         })
     }
@@ -169,7 +169,7 @@ impl Wal {
 
     /// Writes and syncs all that is pending, and returns whether there was anything to write.
     pub(super) async fn write_once(&self, segments: &mut Segments) -> Result<bool, Fault> {
-        let (Unwritten { mut records, ids, reply_senders, seal, .. }, purged, committed) = {
+        let (Unwritten { mut records, ids, on_durable_callbacks, seal, .. }, purged, committed) = {
             let mut state = self.state.lock();
             let committed = state.log.committed().filter(|&id| Some(id) != state.committed_as_written);
             (std::mem::take(&mut state.unwritten), state.log.purged(), committed)
@@ -197,7 +197,7 @@ impl Wal {
                 segments.release(purged.index());
             }
         }
-        reply_senders.into_iter().for_each(|reply_sender| reply_sender(Durable(())));
+        on_durable_callbacks.into_iter().for_each(|reply_sender| reply_sender(Durable(())));
         Ok(due)
     }
 }

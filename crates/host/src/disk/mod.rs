@@ -26,7 +26,7 @@ pub struct DataFolder {
     root: Locked,
     /// The folder of `--wal-dir`, which replaces the WAL's subfolder.
     wal: Option<Locked>,
-    is_log_apart: bool,
+    has_separate_wal_volume: bool,
     log_mappings: Mappings,
 }
 
@@ -64,15 +64,15 @@ impl Locked {
     }
 }
 
-fn are_apart(one: &Path, other: &Path) -> bool {
+fn are_on_different_devices(one: &Path, other: &Path) -> bool {
     matches!((one.metadata(), other.metadata()), (Ok(one), Ok(other)) if one.dev() != other.dev())
 }
 
 impl DataFolder {
     pub fn open(root: &Path) -> Result<Self, OpenError> {
         let root = Locked::take(root, "--data-dir")?;
-        let is_log_apart = are_apart(&root.path, &root.path.join(wal::FOLDER));
-        Ok(Self { root, wal: None, is_log_apart, log_mappings: Arc::default() })
+        let has_separate_wal_volume = are_on_different_devices(&root.path, &root.path.join(wal::FOLDER));
+        Ok(Self { root, wal: None, has_separate_wal_volume, log_mappings: Arc::default() })
     }
 
     pub fn with_wal_in(self, folder: &Path) -> Result<Self, OpenError> {
@@ -80,8 +80,10 @@ impl DataFolder {
         // If `--wal-dir` is the data folder itself, use the usual subfolder, which keeps the WAL
         // apart from other files.
         let wal = (!is_root).then(|| Locked::take(folder, "--wal-dir")).transpose()?;
-        let is_log_apart = wal.as_ref().map_or(self.is_log_apart, |wal| are_apart(&self.root.path, &wal.path));
-        Ok(Self { wal, is_log_apart, ..self })
+        let has_separate_wal_volume = wal
+            .as_ref()
+            .map_or(self.has_separate_wal_volume, |wal| are_on_different_devices(&self.root.path, &wal.path));
+        Ok(Self { wal, has_separate_wal_volume, ..self })
     }
 
     /// Releases the folder locks explicitly, since handles to a stopped member may live on, and so may a forked copy of
@@ -177,8 +179,8 @@ impl Disk for DataFolder {
         }
     }
 
-    fn is_log_apart(&self) -> bool {
-        self.is_log_apart
+    fn has_separate_wal_volume(&self) -> bool {
+        self.has_separate_wal_volume
     }
 
     fn space(&self, volume: Volume) -> Io<'_, Space> {

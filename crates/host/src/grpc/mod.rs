@@ -41,7 +41,7 @@ pub fn root_cause(error: &(dyn Error + 'static)) -> String {
 }
 
 /// Wraps a request body so that the stall timeout applies only in the middle of a message, and not between messages.
-pub fn silent_between_messages(body: impl http_body::Body<Data = Bytes, Error = Status> + Send + 'static) -> Body {
+pub fn allow_idle_between_messages(body: impl http_body::Body<Data = Bytes, Error = Status> + Send + 'static) -> Body {
     let mut gauge = MessageBoundaries::default();
     Body::new(StreamBody::new(BodyStream::new(body).filter(move |frame| {
         frame.as_ref().ok().and_then(Frame::data_ref).inspect(|data| gauge.pass(data));

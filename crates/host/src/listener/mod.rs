@@ -39,7 +39,7 @@ use self::port::{Accepted, Origin};
 pub use self::port::{ListenError, Port};
 use self::throttle::Throttle;
 use crate::net::write_buffer;
-use crate::tls::{Acceptor, Certified};
+use crate::tls::{Acceptor, ClientCertNames};
 use crate::workers::Spawner;
 
 /// The default limit on a connection's streams.
@@ -66,7 +66,7 @@ pub struct ConnectionInfo {
 
 /// The timeouts and limits of a listener's connections.
 #[derive(Clone, Copy, Debug)]
-pub struct Tuning {
+pub struct ListenerSettings {
     /// How long a client has from the accept to its first bytes of HTTP, including the TLS handshake.
     pub opening_timeout: Duration,
     /// The silence after which an HTTP/2 connection is pinged.
@@ -77,7 +77,7 @@ pub struct Tuning {
     pub stall_timeout: Duration,
 }
 
-impl Default for Tuning {
+impl Default for ListenerSettings {
     fn default() -> Self {
         Self {
             opening_timeout: Duration::from_secs(30),
@@ -94,7 +94,7 @@ impl Default for Tuning {
 pub struct Listeners(Arc<Shared>);
 
 struct Shared {
-    tuning: Tuning,
+    tuning: ListenerSettings,
     tls: Option<Arc<Acceptor>>,
     spawner: Spawner,
     connections_max: usize,
@@ -107,7 +107,7 @@ struct Shared {
 }
 
 impl Listeners {
-    pub fn new(tuning: Tuning, tls: Option<Arc<Acceptor>>, connections_max: usize, spawner: Spawner) -> Self {
+    pub fn new(tuning: ListenerSettings, tls: Option<Arc<Acceptor>>, connections_max: usize, spawner: Spawner) -> Self {
         Self(Arc::new(Shared {
             tuning,
             tls,
@@ -137,7 +137,7 @@ impl Listeners {
     /// Serves a protocol other than HTTP, with the same TLS and connection limit. A failure is logged as a warning.
     pub fn serve_sockets<H, F, E>(&self, port: &Port, protocol: &'static str, handle: H) -> io::Result<()>
     where
-        H: Fn(Socket, Option<SocketAddr>, Certified) -> F + Clone + Send + Sync + 'static,
+        H: Fn(Socket, Option<SocketAddr>, ClientCertNames) -> F + Clone + Send + Sync + 'static,
         F: Future<Output = Result<(), E>> + Send + 'static,
         E: std::fmt::Display,
     {
@@ -176,7 +176,7 @@ impl Listeners {
                                 serve.clone(),
                             ));
                         }
-                        Err(error) if is_lasting(&error) => return error,
+                        Err(error) if is_permanent_accept_error(&error) => return error,
                         Err(error) => {
                             listeners.warn(format_args!("cannot accept a connection at {url}: {error}"));
                             tokio::time::sleep(ACCEPT_PAUSE).await;
@@ -330,6 +330,6 @@ fn describe(remote: Option<SocketAddr>) -> String {
 }
 
 /// Whether an error of `accept` is permanent. The others concern one connection, or a temporary shortage.
-fn is_lasting(error: &io::Error) -> bool {
+fn is_permanent_accept_error(error: &io::Error) -> bool {
     matches!(error.raw_os_error(), Some(libc::EBADF | libc::EINVAL | libc::ENOTSOCK))
 }

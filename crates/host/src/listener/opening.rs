@@ -10,7 +10,7 @@ use quorate_rt::Socket;
 use tokio::io::{AsyncRead, AsyncReadExt, AsyncWrite, ReadBuf};
 
 use super::http2::PREFACE as HTTP2_PREFACE;
-use crate::tls::{Acceptor, Certified};
+use crate::tls::{Acceptor, ClientCertNames};
 
 const TLS_HANDSHAKE_RECORD: u8 = 22;
 
@@ -25,7 +25,7 @@ pub struct PortProtocols {
 pub struct Opened {
     pub socket: Peeked,
     pub tls: bool,
-    pub certified: Certified,
+    pub certified: ClientCertNames,
 }
 
 impl Opened {
@@ -45,7 +45,7 @@ impl PortProtocols {
                 let (socket, certified) = acceptor.accept(Box::new(socket), remote).await?;
                 Opened { socket: Peeked { socket, seen: Vec::new() }, tls: true, certified }
             }
-            _ => Opened { socket, tls: false, certified: Certified::default() },
+            _ => Opened { socket, tls: false, certified: ClientCertNames::default() },
         };
         while opened.socket.seen.len() < HTTP2_PREFACE.len() && HTTP2_PREFACE.starts_with(&opened.socket.seen) {
             opened.socket.peek_more().await?;

@@ -5,7 +5,7 @@ use std::os::unix::fs::FileTypeExt;
 use std::time::Duration;
 use std::{fs, io};
 
-use quorate_log::url::{Place, Url};
+use quorate_log::url::{Location, Url};
 use quorate_rt::Socket;
 use socket2::{Domain, SockAddr, SockRef, TcpKeepalive, Type};
 use tokio::net::{TcpListener, TcpStream, UnixListener, UnixStream};
@@ -22,10 +22,10 @@ const QUEUED_BYTES_MAX: u32 = 256 << 10;
 
 #[derive(Debug, thiserror::Error)]
 #[error("cannot listen on {url}: {error}; {}", match (.error.kind(), &.url.place) {
-    (io::ErrorKind::AddrInUse, Place::Tcp { .. }) => "stop the program that has the port, or choose another",
-    (io::ErrorKind::AddrInUse, Place::Unix(_)) => "another program or file has that path, so choose another",
-    (_, Place::Tcp { .. }) => "give an address of this machine, and a port that this user may open",
-    (_, Place::Unix(_)) => "give a short path, in a folder that this user can write",
+    (io::ErrorKind::AddrInUse, Location::Tcp { .. }) => "stop the program that has the port, or choose another",
+    (io::ErrorKind::AddrInUse, Location::Unix(_)) => "another program or file has that path, so choose another",
+    (_, Location::Tcp { .. }) => "give an address of this machine, and a port that this user may open",
+    (_, Location::Unix(_)) => "give a short path, in a folder that this user can write",
 })]
 pub struct ListenError {
     pub(super) url: Url,
@@ -49,8 +49,8 @@ impl Port {
                 continue;
             }
             let socket = match &url.place {
-                Place::Tcp { .. } => bind_tcp(&url.place.to_string(), reuse_port),
-                Place::Unix(path) => bind_unix(path),
+                Location::Tcp { .. } => bind_tcp(&url.place.to_string(), reuse_port),
+                Location::Unix(path) => bind_unix(path),
             };
             let takes = |tls| urls.iter().any(|other| other.place == url.place && other.tls == tls);
             let socket = socket.map_err(|error| ListenError { url: url.clone(), error })?;
@@ -64,12 +64,14 @@ impl Port {
         self.socket.local_addr().ok().and_then(|address| address.as_socket()).map_or(0, |address| address.port())
     }
 
-    pub(super) fn register(&self) -> io::Result<Accepting> {
+    pub(super) fn register(&self) -> io::Result<RegisteredListener> {
         let socket = self.socket.try_clone()?;
         socket.set_nonblocking(true)?;
         match self.url.place {
-            Place::Tcp { .. } => TcpListener::from_std(socket.into()).map(Accepting::Tcp),
-            Place::Unix(_) => UnixListener::from_std(std::os::fd::OwnedFd::from(socket).into()).map(Accepting::Unix),
+            Location::Tcp { .. } => TcpListener::from_std(socket.into()).map(RegisteredListener::Tcp),
+            Location::Unix(_) => {
+                UnixListener::from_std(std::os::fd::OwnedFd::from(socket).into()).map(RegisteredListener::Unix)
+            }
         }
     }
 }
@@ -78,7 +80,7 @@ impl Drop for Port {
     fn drop(&mut self) {
         // Closing is not enough, since a child that an embedding program has just forked holds the socket too.
         self.socket.shutdown(std::net::Shutdown::Both).ok();
-        if let Place::Unix(path) = &self.url.place {
+        if let Location::Unix(path) = &self.url.place {
             fs::remove_file(path).ok();
         }
     }
@@ -122,7 +124,7 @@ fn bind_unix(path: &str) -> io::Result<socket2::Socket> {
 }
 
 /// A port that is registered with one tokio runtime.
-pub(super) enum Accepting {
+pub(super) enum RegisteredListener {
     Tcp(TcpListener),
     Unix(UnixListener),
 }
@@ -155,7 +157,7 @@ pub(super) struct Origin {
     pub local_end: Option<LocalEnd>,
 }
 
-impl Accepting {
+impl RegisteredListener {
     pub async fn accept(&self) -> io::Result<Accepted> {
         match self {
             Self::Tcp(listener) => {

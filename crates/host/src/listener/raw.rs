@@ -6,7 +6,7 @@ use quorate_rt::Socket;
 use tokio::sync::Semaphore;
 use tracing::warn;
 
-use super::{ACCEPT_PAUSE, ListenError, Port, is_lasting};
+use super::{ACCEPT_PAUSE, ListenError, Port, is_permanent_accept_error};
 
 impl Port {
     /// Passes each connection to `serve`, and resolves only if the port fails permanently.
@@ -30,7 +30,7 @@ impl Port {
                         drop(permit);
                     });
                 }
-                Err(error) if is_lasting(&error) => return failure(error),
+                Err(error) if is_permanent_accept_error(&error) => return failure(error),
                 Err(error) => {
                     warn!("cannot accept a connection at {}: {error}", self.url.place);
                     tokio::time::sleep(ACCEPT_PAUSE).await;

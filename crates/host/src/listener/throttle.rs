@@ -18,7 +18,7 @@ use super::stall::Stall;
 const READ_BYTES_PER_YIELD: usize = 128 << 10;
 /// While the socket's send buffer is full, a client may send only this much more than half of what it reads.
 /// A frame can call for an answer that flow control does not cover.
-const LEAD_BYTES_MAX: usize = 1 << 20;
+const READ_AHEAD_BYTES_MAX: usize = 1 << 20;
 
 /// The reads and writes since the connection's task last woke.
 #[derive(Default)]
@@ -65,7 +65,7 @@ impl Throttle {
             if !turn.was_socket_full {
                 lead_bytes = 0;
             }
-            if lead_bytes < LEAD_BYTES_MAX {
+            if lead_bytes < READ_AHEAD_BYTES_MAX {
                 next.read_bytes_max = READ_BYTES_PER_YIELD;
                 if turn.was_read_put_off {
                     context.waker().wake_by_ref();

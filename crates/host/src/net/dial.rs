@@ -5,7 +5,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use hyper_util::rt::TokioIo;
-use quorate_log::url::{Place, Url};
+use quorate_log::url::{Location, Url};
 pub use quorate_rt::Socket;
 use quorate_rt::{Dial, Io};
 use socket2::{SockRef, TcpKeepalive};
@@ -34,22 +34,22 @@ pub async fn channel(
 
 pub fn authority(url: &Url) -> String {
     match url.place {
-        Place::Tcp { .. } => url.place.to_string(),
-        Place::Unix(_) => "localhost".to_owned(),
+        Location::Tcp { .. } => url.place.to_string(),
+        Location::Unix(_) => "localhost".to_owned(),
     }
 }
 
 /// Connects to the URL's address without TLS, even if the URL has it.
 pub async fn plain(url: &Url) -> io::Result<Socket> {
     Ok(match &url.place {
-        Place::Tcp { port, .. } => {
+        Location::Tcp { port, .. } => {
             let socket = TcpStream::connect((url.host_name(), *port)).await?;
             socket.set_nodelay(true)?;
             SockRef::from(&socket)
                 .set_tcp_keepalive(&TcpKeepalive::new().with_time(KEEPALIVE).with_interval(KEEPALIVE / 3))?;
             Box::new(socket)
         }
-        Place::Unix(path) => Box::new(UnixStream::connect(path).await?),
+        Location::Unix(path) => Box::new(UnixStream::connect(path).await?),
     })
 }
 

@@ -41,12 +41,12 @@ pub const SILENCE_MAX: Duration = Duration::from_secs(5);
 
 /// How this member connects to others.
 #[derive(Clone)]
-pub struct Dialing {
+pub struct PeerDialer {
     pub tls: Arc<Connector>,
     pub silence_max: Duration,
 }
 
-impl Dialing {
+impl PeerDialer {
     pub async fn connect(&self, url: &str) -> Result<Channel, Status> {
         let url = url.parse::<Url>().map_err(|bad| Status::invalid_argument(bad.to_string()))?;
         let tune =
@@ -68,7 +68,7 @@ struct Outgoing {
 /// The transport between members, which holds the outgoing stream to each peer on each lane.
 pub struct PeerStreams {
     runtime: tokio::runtime::Handle,
-    dialing: Dialing,
+    dialing: PeerDialer,
     outgoing: Mutex<BTreeMap<(MemberId, Lane), Outgoing>>,
     lost: mpsc::UnboundedSender<MemberId>,
     /// The limit on each stream's queue. Further frames are dropped, and the engine sends them again.
@@ -79,7 +79,7 @@ pub struct PeerStreams {
 pub struct LostLinks(mpsc::UnboundedReceiver<MemberId>);
 
 impl PeerStreams {
-    pub fn new(dialing: Dialing) -> (Arc<Self>, LostLinks) {
+    pub fn new(dialing: PeerDialer) -> (Arc<Self>, LostLinks) {
         let (lost, links) = mpsc::unbounded_channel();
         let queue_bytes_max = crate::memory::budgets().replication_bytes();
         (
@@ -155,7 +155,7 @@ impl Queue {
 
 /// Connects whenever there is something to send, trying the peer's URLs in turn.
 async fn keep_streaming(
-    dialing: Dialing,
+    dialing: PeerDialer,
     member: MemberInfo,
     lane: Lane,
     queue: Queue,
@@ -181,7 +181,7 @@ async fn keep_streaming(
 }
 
 async fn stream_to(
-    dialing: &Dialing,
+    dialing: &PeerDialer,
     url: &str,
     packets: impl futures_util::Stream<Item = Packet> + Send + 'static,
 ) -> Result<(), Status> {

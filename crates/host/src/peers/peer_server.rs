@@ -10,7 +10,7 @@ use tonic::{Status, Streaming};
 
 use super::{DELIVER, FRAME_BYTES_MAX};
 use crate::grpc::codec::Codec;
-use crate::grpc::{not_found, silent_between_messages};
+use crate::grpc::{allow_idle_between_messages, not_found};
 use crate::listener::{Request, Response};
 use crate::runtime::Tokio;
 
@@ -56,6 +56,6 @@ pub async fn handle<M: StateMachine>(peer_server: Arc<PeerServer<M>>, request: R
     });
     let grpc = tonic::server::Grpc::new(Codec::<Done, Packet>::default());
     grpc.max_decoding_message_size(FRAME_BYTES_MAX)
-        .client_streaming(deliver, request.map(silent_between_messages))
+        .client_streaming(deliver, request.map(allow_idle_between_messages))
         .await
 }

@@ -16,11 +16,11 @@ use super::explain::explain_handshake;
 use super::files::Reloading;
 use super::verify::ClientVerifier;
 use super::x509::Certificate;
-use super::{Accepting, Certified, CommonName, Identity, KeyPair, TlsError, files, origin};
+use super::{ClientCertNames, CommonName, Identity, KeyPair, ServerTlsSettings, TlsError, files, origin};
 
 /// Does the TLS handshake of incoming connections, and verifies their client certificates.
 pub struct Acceptor {
-    settings: Accepting,
+    settings: ServerTlsSettings,
     pair: KeyPair,
     config: Reloading<ServerConfig>,
     /// Held while the self-signed certificate is renewed, so that two handshakes do not each make one.
@@ -30,7 +30,7 @@ pub struct Acceptor {
 impl Acceptor {
     /// Creates the acceptor, and checks the files of a given certificate at once. A self-signed certificate is made
     /// only by `load` or a handshake, so that a data folder that turns out not to be ours stays untouched.
-    pub fn new(settings: Accepting) -> Result<Arc<Self>, TlsError> {
+    pub fn new(settings: ServerTlsSettings) -> Result<Arc<Self>, TlsError> {
         let pair = match &settings.identity {
             Identity::Given(pair) => pair.clone(),
             #[cfg(feature = "self-signed")]
@@ -62,7 +62,7 @@ impl Acceptor {
     }
 
     fn build(&self) -> Result<ServerConfig, TlsError> {
-        let Accepting { clients, protocols, .. } = &self.settings;
+        let ServerTlsSettings { clients, protocols, .. } = &self.settings;
         let builder = ServerConfig::builder_with_provider(protocols.provider.clone());
         let builder = builder.with_protocol_versions(&protocols.versions).map_err(TlsError::setup)?;
         let builder = match clients {
@@ -79,12 +79,16 @@ impl Acceptor {
     }
 
     /// Does the handshake, and checks any client certificate. A refusal is an error of the kind `InvalidData`.
-    pub async fn accept(self: &Arc<Self>, socket: Socket, remote: Option<IpAddr>) -> io::Result<(Socket, Certified)> {
+    pub async fn accept(
+        self: &Arc<Self>,
+        socket: Socket,
+        remote: Option<IpAddr>,
+    ) -> io::Result<(Socket, ClientCertNames)> {
         let refusal = |reason: String| io::Error::new(io::ErrorKind::InvalidData, reason);
         let acceptor = self.clone();
         let config = spawn_blocking(move || acceptor.load()).await?.map_err(|error| refusal(error.to_string()))?;
         let stream = TlsAcceptor::from(config).accept(socket).await.map_err(explain_handshake)?;
-        let Some(rules) = &self.settings.clients else { return Ok((Box::new(stream), Certified::default())) };
+        let Some(rules) = &self.settings.clients else { return Ok((Box::new(stream), ClientCertNames::default())) };
 
         let leaf = stream.get_ref().1.peer_certificates().and_then(|chain| Certificate::parse(chain.first()?).ok());
         let leaf = leaf.ok_or_else(|| refusal("it showed no certificate".to_owned()))?;
@@ -98,6 +102,6 @@ impl Acceptor {
             )));
         }
         let common_name = (rules.name_is_user && !name.is_empty()).then(|| CommonName(name.into()));
-        Ok((Box::new(stream), Certified { common_name, subject }))
+        Ok((Box::new(stream), ClientCertNames { common_name, subject }))
     }
 }

@@ -14,24 +14,24 @@ use super::explain::explain_handshake;
 use super::files::Reloading;
 use super::verify::ServerVerifier;
 use super::x509::Certificate;
-use super::{Connecting, TlsError, Trust, files};
+use super::{ClientTlsSettings, TlsError, Trust, files};
 
 /// Does the TLS handshake of outgoing connections, and verifies the servers' certificates.
 pub struct Connector {
-    settings: Connecting,
+    settings: ClientTlsSettings,
     config: Reloading<ClientConfig>,
 }
 
 /// The default connector trusts the system's CAs, and presents no client certificate.
 impl Default for Connector {
     fn default() -> Self {
-        Self { settings: Connecting::default(), config: Reloading::new([]) }
+        Self { settings: ClientTlsSettings::default(), config: Reloading::new([]) }
     }
 }
 
 impl Connector {
     /// Creates the connector, and checks any files that the settings name at once.
-    pub fn new(settings: Connecting) -> Result<Arc<Self>, TlsError> {
+    pub fn new(settings: ClientTlsSettings) -> Result<Arc<Self>, TlsError> {
         let identity = settings.identity.iter().flat_map(|pair| [pair.cert_file.clone(), pair.key_file.clone()]);
         let mut paths: Vec<_> = identity.chain(settings.crl_file.clone()).collect();
         if let Trust::CaFile(path) = &settings.trust {
@@ -47,15 +47,15 @@ impl Connector {
 
     fn load(&self) -> Result<Arc<ClientConfig>, TlsError> {
         self.config.get(|| {
-            let Connecting { identity, protocols, .. } = &self.settings;
+            let ClientTlsSettings { identity, protocols, .. } = &self.settings;
             let builder = ClientConfig::builder_with_provider(protocols.provider.clone());
             let builder = builder.with_protocol_versions(&protocols.versions).map_err(TlsError::setup)?;
             let verifier = Arc::new(ServerVerifier::new(&self.settings)?);
             let builder = builder.dangerous().with_custom_certificate_verifier(verifier);
             identity
                 .iter()
-                .filter(|_| self.settings.is_nameless)
-                .try_for_each(|pair| check_nameless(&pair.cert_file))?;
+                .filter(|_| self.settings.forbids_common_name)
+                .try_for_each(|pair| check_no_common_name(&pair.cert_file))?;
             let mut config = match identity {
                 Some(pair) => builder.with_client_cert_resolver(files::identity(pair, &protocols.provider)?),
                 None => builder.with_no_client_auth(),
@@ -91,7 +91,7 @@ impl Connector {
     }
 }
 
-fn check_nameless(cert_file: &Path) -> Result<(), TlsError> {
+fn check_no_common_name(cert_file: &Path) -> Result<(), TlsError> {
     let chain = files::certificates(cert_file)?;
     let own = chain.first().and_then(|der| Certificate::parse(der).ok());
     match own.ok_or_else(|| TlsError::file(cert_file, "it is no certificate"))?.common_name {

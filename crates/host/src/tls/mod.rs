@@ -39,7 +39,7 @@ pub enum Identity {
 
 /// The TLS settings of a port.
 #[derive(Clone, Debug)]
-pub struct Accepting {
+pub struct ServerTlsSettings {
     pub identity: Identity,
     /// The rules for client certificates. If they are set, every client must present a certificate.
     pub clients: Option<ClientRules>,
@@ -63,10 +63,10 @@ pub struct ClientRules {
 
 /// The TLS settings of outgoing connections.
 #[derive(Clone, Debug, Default)]
-pub struct Connecting {
+pub struct ClientTlsSettings {
     pub identity: Option<KeyPair>,
     /// Refuse a client certificate that has a common name, which a server would take for a user.
-    pub is_nameless: bool,
+    pub forbids_common_name: bool,
     pub trust: Trust,
     pub crl_file: Option<PathBuf>,
     pub protocols: Protocols,
@@ -88,7 +88,7 @@ pub struct CommonName(pub Arc<str>);
 
 /// The names in a connection's verified client certificate. Both are `None` if there is no such certificate.
 #[derive(Default)]
-pub struct Certified {
+pub struct ClientCertNames {
     /// The common name, which is set only on a port where it names the user.
     pub common_name: Option<CommonName>,
     pub subject: Option<String>,

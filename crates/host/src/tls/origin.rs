@@ -30,12 +30,12 @@ fn reverse_lookup(address: IpAddr) -> Option<String> {
     let (address, mut name) = (socket2::SockAddr::from(SocketAddr::new(address, 0)), [0_u8; HOST_NAME_BYTES_MAX]);
     // SAFETY: each pointer comes with its value's true length, and a null service of length 0 is allowed.
     let failure = unsafe {
-        let (host, reservation) = (name.as_mut_ptr().cast(), name.len() as libc::socklen_t);
+        let (host, host_capacity) = (name.as_mut_ptr().cast(), name.len() as libc::socklen_t);
         libc::getnameinfo(
             address.as_ptr().cast(),
             address.len(),
             host,
-            reservation,
+            host_capacity,
             std::ptr::null_mut(),
             0,
             libc::NI_NAMEREQD,

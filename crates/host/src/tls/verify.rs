@@ -13,7 +13,7 @@ use rustls::{CertificateError, DigitallySignedStruct, DistinguishedName, Error, 
 
 use super::authorities::Authorities;
 use super::x509::{Certificate, Purpose};
-use super::{ClientRules, Connecting, TlsError, Trust, files};
+use super::{ClientRules, ClientTlsSettings, TlsError, Trust, files};
 
 fn parse(der: &[u8]) -> Result<Certificate, Error> {
     Certificate::parse(der).map_err(|_| CertificateError::BadEncoding.into())
@@ -128,7 +128,7 @@ pub struct ServerVerifier {
 }
 
 impl ServerVerifier {
-    pub fn new(settings: &Connecting) -> Result<Self, TlsError> {
+    pub fn new(settings: &ClientTlsSettings) -> Result<Self, TlsError> {
         let authorities = match &settings.trust {
             Trust::SystemCas => Some(Authorities::of_system()),
             Trust::CaFile(path) => Some(Authorities::from_file(path)?),

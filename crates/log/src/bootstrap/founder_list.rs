@@ -31,9 +31,9 @@ pub enum Step {
 /// Why a member cannot found a cluster through the bootstrap service.
 #[derive(Debug, PartialEq, Eq, thiserror::Error)]
 pub enum Refusal {
-    #[error("the registry has no _config/size under this token; set it to the number of founders")]
+    #[error("the bootstrap service has no _config/size under this token; set it to the number of founders")]
     NoSize,
-    #[error("the registry's _config/size is {0:?}, which is no number of members")]
+    #[error("the bootstrap service's _config/size is {0:?}, which is no number of members")]
     BadSize(String),
     #[error(
         "the cluster is full: {0} other members registered first; add this one with `etcdctl member add`, \

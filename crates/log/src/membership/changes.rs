@@ -95,7 +95,7 @@ impl Change {
         Ok(new)
     }
 
-    pub fn is_made_in(&self, membership: &Membership) -> bool {
+    pub fn is_applied_in(&self, membership: &Membership) -> bool {
         match self {
             Self::Add(added) => membership.member(added.id()).is_some(),
             Self::Update(moved) => {
@@ -152,7 +152,7 @@ mod tests {
                     let [before, after] = [&old, &new].map(|membership| membership.voters().collect::<BTreeSet<_>>());
                     let has_quorum = |voters: &BTreeSet<_>| voters.intersection(&member_health.able).count() > voters.len() / 2;
                     let urls: BTreeSet<_> = new.members.iter().map(|member| &member.peer_urls).collect();
-                    assert!(is_well_formed(&new) && change.is_made_in(&new) && urls.len() == new.members.len());
+                    assert!(is_well_formed(&new) && change.is_applied_in(&new) && urls.len() == new.members.len());
                     assert!(before.symmetric_difference(&after).count() <= 1);
                     assert!(has_quorum(&after) || !has_quorum(&before), "{change:?}");
                     assert!(new.members.iter().filter(|member| member.is_plain_learner()).count() <= 1);

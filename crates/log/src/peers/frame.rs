@@ -56,7 +56,7 @@ impl Body {
             Body::Reply(reply) => match &reply.kind {
                 Some(reply::Kind::Vote(vote)) => is_plausible(vote),
                 Some(reply::Kind::RequestVoteReply(result)) => {
-                    result.vote.is_some_and(|vote| could_have(&vote, result.last))
+                    result.vote.is_some_and(|vote| could_hold_entry(&vote, result.last))
                 }
                 _ => true,
             },
@@ -74,10 +74,10 @@ fn request_is_well_formed(request: &request::Kind) -> bool {
     match request {
         request::Kind::Append(append) => leads(append.vote).is_some_and(|vote| continues_a_log(append, &vote)),
         request::Kind::RequestVote(vote_request) => {
-            vote_request.vote.is_some_and(|vote| !vote.won && could_have(&vote, vote_request.last))
+            vote_request.vote.is_some_and(|vote| !vote.won && could_hold_entry(&vote, vote_request.last))
         }
         request::Kind::TransferLeader(transfer) => {
-            leads(transfer.leader).is_some_and(|vote| could_have(&vote, transfer.last))
+            leads(transfer.leader).is_some_and(|vote| could_hold_entry(&vote, transfer.last))
         }
         request::Kind::SnapshotChunk(chunk) => leads(chunk.vote).is_some(),
         request::Kind::SnapshotInstall(install) => leads(install.vote).is_some(),
@@ -91,15 +91,15 @@ fn is_plausible(vote: &Vote) -> bool {
 }
 
 /// Whether a member with this vote could hold the entry `id`. No member has an entry from a term after its own.
-pub fn could_have(vote: &Vote, id: Option<LogId>) -> bool {
+pub fn could_hold_entry(vote: &Vote, id: Option<LogId>) -> bool {
     is_plausible(vote) && id.is_none_or(|id| id.is_plausible() && id.term() <= vote.term())
 }
 
 fn continues_a_log(append: &Append, vote: &Vote) -> bool {
     let mut last = append.previous;
     let mut in_order = append.entries.iter().map(|entry| (last.replace(entry.id()), entry));
-    could_have(vote, append.previous)
-        && could_have(vote, append.committed)
+    could_hold_entry(vote, append.previous)
+        && could_hold_entry(vote, append.committed)
         && in_order.all(|(before, entry)| {
             entry.is_well_formed()
                 && entry.term() <= vote.term()

@@ -94,7 +94,7 @@ impl<W> Proposals<W> {
         self.queues[0].bytes.max(self.queues[1].bytes)
     }
 
-    pub fn has_room_in_flight(&self, priority: Priority) -> bool {
+    pub fn can_send_batch(&self, priority: Priority) -> bool {
         self.sent.values().filter(|sent| sent.priority == priority).count() < self.limits.batches_in_flight
     }
 
@@ -115,7 +115,7 @@ impl<W> Proposals<W> {
     }
 
     /// Encodes a batch of one command, with its own sequence number. The caller appends it, and it is never resent.
-    pub fn single_shot(&mut self, command: Bytes) -> Bytes {
+    pub fn encode_untracked_batch(&mut self, command: Bytes) -> Bytes {
         self.next_sequence += 1;
         let sequence = self.next_sequence - 1;
         Batch { session: self.session, sequence, commands: vec![command], profile: None }.encode_to_vec().into()
@@ -130,7 +130,7 @@ impl<W> Proposals<W> {
             return Vec::new();
         }
         for priority in [Priority::Urgent, Priority::Normal] {
-            while self.has_room_in_flight(priority)
+            while self.can_send_batch(priority)
                 && (!self.queues[priority as usize].commands.is_empty() || self.profile.is_some())
             {
                 self.close_batch(priority, now + 4 * resend_after);

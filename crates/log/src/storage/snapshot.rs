@@ -19,13 +19,13 @@ const BLOCK_HEADER_BYTES: usize = 8;
 const TRAILER_BYTES: usize = 8;
 pub const ROWS_PER_BLOCK: usize = if cfg!(test) { 3 } else { 4096 };
 /// A block takes no more rows once it holds this many bytes, since one row can be as large as a request.
-pub const BLOCK_BYTES_ENOUGH: usize = 1 << 20;
+pub const BLOCK_BYTES_TARGET: usize = 1 << 20;
 
 /// Takes rows of varying size from `next` until they fill one block.
 pub fn next_rows<T: Message>(mut next: impl FnMut() -> Option<T>) -> Vec<T> {
     let (mut rows, mut bytes) = (Vec::new(), 0);
     while rows.len() < ROWS_PER_BLOCK
-        && bytes < BLOCK_BYTES_ENOUGH
+        && bytes < BLOCK_BYTES_TARGET
         && let Some(row) = next()
     {
         bytes += row.encoded_len();

@@ -4,7 +4,7 @@
 //! So the state may fill half of the member's share of a disk, less a margin for the log between two snapshots.
 
 /// Disk space that neither entries nor snapshots may use. It is for votes, and for the record that purges the log.
-pub const FLOOR_BYTES: u64 = 32 << 10;
+pub const MIN_FREE_BYTES: u64 = 32 << 10;
 const MARGIN_BYTES_MAX: u64 = 256 << 20;
 
 /// One measurement of a member's disk usage, in bytes.
@@ -40,13 +40,13 @@ impl Usage {
         let at_once = self.available + self.unfinished + self.damaged + self.shared(self.log - self.uncovered_log);
         match self.log_available {
             Some(available) if available + self.log < self.reserve / 2 * 3 => 0,
-            _ if at_once < self.next_snapshot + 2 * FLOOR_BYTES => lasting.min(at_once / 2),
+            _ if at_once < self.next_snapshot + 2 * MIN_FREE_BYTES => lasting.min(at_once / 2),
             _ => lasting,
         }
     }
 
     pub fn snapshot_fits(&self) -> bool {
-        self.available + self.unfinished >= self.next_snapshot + 2 * FLOOR_BYTES
+        self.available + self.unfinished >= self.next_snapshot + 2 * MIN_FREE_BYTES
     }
 
     /// Whether disk space is short, so that the member should free what it can.
@@ -57,7 +57,7 @@ impl Usage {
     /// Whether a snapshot would free enough disk space to be worth taking. The less is left, the less it has to free.
     pub fn snapshot_frees_enough(&self) -> bool {
         let is_enough = |freed: u64, headroom: u64, margin: u64| {
-            headroom < margin / 4 * 3 && freed >= (margin / 8).min(headroom).max(FLOOR_BYTES)
+            headroom < margin / 4 * 3 && freed >= (margin / 8).min(headroom).max(MIN_FREE_BYTES)
         };
         let growth = self.next_snapshot.saturating_sub(self.snapshot);
         let freed = (self.shared(self.uncovered_log) + self.shrinkage).saturating_sub(growth);
@@ -77,12 +77,12 @@ impl Usage {
 
     /// The larger allowance for small entries such as lease renewals, which may use some of what large entries leave.
     pub fn small_entry_bytes_beside_snapshot(&self) -> u64 {
-        self.log_headroom().saturating_sub(2 * FLOOR_BYTES) / 2
+        self.log_headroom().saturating_sub(2 * MIN_FREE_BYTES) / 2
     }
 
     /// How many bytes of entries fit on the disk at all, beside a segment that is zeroed in advance.
     pub fn entry_bytes_max(&self) -> u64 {
-        (self.log_available.unwrap_or(self.available) / 8 * 7).saturating_sub(FLOOR_BYTES)
+        (self.log_available.unwrap_or(self.available) / 8 * 7).saturating_sub(MIN_FREE_BYTES)
     }
 
     /// How much space to reserve on the data folder's disk, for the log and the next snapshot.

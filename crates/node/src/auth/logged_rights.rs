@@ -5,7 +5,7 @@ use quorate_log::LogIndex;
 use quorate_log::storage::damage::Damage;
 use quorate_rt::Runtime;
 use quorate_state::Store;
-use quorate_state::auth::Rank;
+use quorate_state::auth::Privilege;
 use quorate_state::error::ApiError;
 use quorate_state::proto::store::command::Action;
 use quorate_state::proto::store::{Command, Identity};
@@ -25,11 +25,11 @@ struct Replayed {
 impl LoggedRights {
     /// Checks that `identity` has `rank` according to the auth changes in the log. A member that has just started
     /// applies nothing beyond its snapshot until it hears from a leader. Once the member is ready, this always passes.
-    pub async fn check_rank<R: Runtime>(
+    pub async fn check_privilege<R: Runtime>(
         &self,
         member: &Member<R>,
         identity: &Identity,
-        rank: Rank,
+        rank: Privilege,
     ) -> Result<(), ApiError> {
         if member.engine().status().get().ready {
             return Ok(());
@@ -51,6 +51,6 @@ impl LoggedRights {
             Ok::<_, Damage>(store)
         });
         let store = member.verdict(replayed.await)?;
-        kept.insert(Replayed { store, end }).store.access(identity)?.check_rank(rank)
+        kept.insert(Replayed { store, end }).store.access(identity)?.check_privilege(rank)
     }
 }

@@ -6,7 +6,7 @@ use parking_lot::Mutex;
 use quorate_rt::Runtime;
 use quorate_state::Store;
 use quorate_state::auth::tokens::Tokens;
-use quorate_state::auth::{Rank, tokens};
+use quorate_state::auth::{Privilege, tokens};
 use quorate_state::error::ApiError;
 use quorate_state::proto::store::Identity;
 
@@ -31,8 +31,8 @@ impl<R: Runtime> Logins<R> {
     }
 
     /// Checks that `identity` has `rank` according to the auth changes in the log, if the member has yet to apply them.
-    pub async fn check_rank_by_log(&self, identity: &Identity, rank: Rank) -> Result<(), ApiError> {
-        self.logged_rights.check_rank(&self.member, identity, rank).await
+    pub async fn check_privilege_by_log(&self, identity: &Identity, rank: Privilege) -> Result<(), ApiError> {
+        self.logged_rights.check_privilege(&self.member, identity, rank).await
     }
 
     /// Checks that this member can serve the call, and identifies the caller.
@@ -73,34 +73,34 @@ impl<R: Runtime> Logins<R> {
             return Ok(None);
         }
         let digest = tokens::digest(token);
-        let redeem = || self.tokens.lock().redeem(&digest, R::wall_clock(), config.token_ttl);
-        if let Some(identity) = redeem() {
+        let validate_and_renew = || self.tokens.lock().validate_and_renew(&digest, R::wall_clock(), config.token_ttl);
+        if let Some(identity) = validate_and_renew() {
             return Ok(Some(identity));
         }
         self.member.catch_up(false).await?;
-        Ok(redeem())
+        Ok(validate_and_renew())
     }
 
     /// Checks that `identity` has `rank` in the local state, for methods with no command for the store to check.
-    pub async fn check_rank(&self, identity: &Identity, rank: Rank) -> Result<(), ApiError> {
+    pub async fn check_privilege(&self, identity: &Identity, rank: Privilege) -> Result<(), ApiError> {
         self.read_as(identity, rank, |_| ()).await
     }
 
     pub async fn read_as<T>(
         &self,
         identity: &Identity,
-        rank: Rank,
+        rank: Privilege,
         read: impl FnOnce(&Store) -> T,
     ) -> Result<T, ApiError> {
-        self.check_rank_by_log(identity, rank).await?;
-        self.member.read(|store| Ok(store.access(identity)?.check_rank(rank).map(|()| read(store))?)).await
+        self.check_privilege_by_log(identity, rank).await?;
+        self.member.read(|store| Ok(store.access(identity)?.check_privilege(rank).map(|()| read(store))?)).await
     }
 
     /// Admits the caller only if it is root according to every change acknowledged so far.
     pub async fn admit_root(&self, caller: &Caller) -> Result<Requester, ApiError> {
         let requester = self.admit_and_identify(caller).await?;
         self.member.catch_up(false).await?;
-        self.check_rank(&requester.identity, Rank::Root).await?;
+        self.check_privilege(&requester.identity, Privilege::Root).await?;
         Ok(requester)
     }
 }

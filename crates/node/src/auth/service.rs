@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use bytes::Bytes;
 use quorate_rt::Runtime;
-use quorate_state::auth::{Access, Auth, Rank, tokens};
+use quorate_state::auth::{Access, Auth, Privilege, tokens};
 use quorate_state::command::Response;
 use quorate_state::error::ApiError;
 use quorate_state::proto::authpb::User;
@@ -47,7 +47,7 @@ impl<R: Runtime> AuthService<R> {
         caller: &Caller,
         request: AuthenticateRequest,
     ) -> Result<AuthenticateResponse, ApiError> {
-        self.member.admit_on_learner(caller)?;
+        self.member.admit_even_on_learner(caller)?;
         // Limit the size first: an unauthenticated request may wait long in the hashing queue.
         if request.name.len() + request.password.len() > LOGIN_BYTES_MAX {
             return Err(ApiError::AuthFailed);
@@ -133,7 +133,7 @@ impl<R: Runtime> AuthService<R> {
             .member
             .read(|store| {
                 identity.iter().try_for_each(|identity| store.access(identity).map(drop))?;
-                Ok((store.view().header(), store.auth().edition()))
+                Ok((store.view().header(), store.auth().change_stamp()))
             })
             .await?;
         Ok(AuthStatusResponse { header: self.member.complete_header(header), enabled, auth_revision })
@@ -156,7 +156,11 @@ impl<R: Runtime> AuthService<R> {
         request: AuthUserGetRequest,
     ) -> Result<AuthUserGetResponse, ApiError> {
         let roles_of_user = |identity: &Identity, access: Access, auth: &Auth| {
-            access.check_rank(if identity.user == request.name { Rank::LoggedIn } else { Rank::Root })?;
+            access.check_privilege(if identity.user == request.name {
+                Privilege::LoggedIn
+            } else {
+                Privilege::Root
+            })?;
             Ok(auth.user(&request.name)?.roles.iter().cloned().collect())
         };
         let (header, roles) = self.read_auth(caller, roles_of_user).await?;
@@ -185,7 +189,7 @@ impl<R: Runtime> AuthService<R> {
     }
 
     async fn read_auth_as_root<T>(&self, caller: &Caller, read: fn(&Auth) -> T) -> Result<(Header, T), ApiError> {
-        self.read_auth(caller, |_, access, auth| access.check_rank(Rank::Root).map(|()| read(auth))).await
+        self.read_auth(caller, |_, access, auth| access.check_privilege(Privilege::Root).map(|()| read(auth))).await
     }
 
     async fn read_auth<T>(

@@ -13,9 +13,9 @@ use quorate_rt::Runtime;
 use quorate_rt::reservation::Reservations;
 use quorate_rt::task::unless;
 use quorate_state::Store;
-use quorate_state::auth::Rank;
+use quorate_state::auth::Privilege;
 use quorate_state::backup::inspection::{UnusableFolder, replay};
-use quorate_state::backup::seal::{DIGEST_BYTES, Seal};
+use quorate_state::backup::seal::{BackupTrailer, DIGEST_BYTES};
 use quorate_state::error::{ApiError, Code};
 use quorate_state::proto::etcd::{AlarmType, AuthenticateRequest, ResponseHeader, SnapshotRequest, SnapshotResponse};
 use quorate_state::proto::own::{StaleSnapshotRequest, StaleSnapshotResponse};
@@ -36,7 +36,7 @@ pub struct Backup {
     /// The frozen store that is being encoded, or `None` once all of it is written.
     image: Option<ImageWriter>,
     writer: SnapshotWriter,
-    seal: Seal,
+    seal: BackupTrailer,
     /// Encoded bytes not yet returned. One large value can exceed a piece, and clients limit the size of a message.
     unsent: Bytes,
     digest: Option<Bytes>,
@@ -131,7 +131,7 @@ impl<R: Runtime> BackupService<R> {
         caller: &Caller,
         _: SnapshotRequest,
     ) -> Result<impl Stream<Item = Result<SnapshotResponse, ApiError>> + Send + use<R>, ApiError> {
-        self.member.admit_on_learner(caller)?;
+        self.member.admit_even_on_learner(caller)?;
         let confirmed = async {
             let identity = self.logins.identify(caller).await?.identity;
             self.member.catch_up(false).await.map(|()| identity)
@@ -147,7 +147,8 @@ impl<R: Runtime> BackupService<R> {
         let (id, version) = (self.member.engine().id(), self.member.engine().cluster_version());
         let freeze =
             |store: &Store| (!is_corrupt(store, id)).then(|| (store.view().header(), Backup::of(store, version)));
-        let (header, backup) = self.logins.read_as(&identity, Rank::Root, freeze).await?.ok_or(ApiError::Corrupt)?;
+        let (header, backup) =
+            self.logins.read_as(&identity, Privilege::Root, freeze).await?.ok_or(ApiError::Corrupt)?;
         self.pieces_of(caller, header, backup)
     }
 
@@ -170,7 +171,7 @@ impl<R: Runtime> BackupService<R> {
                 identity =
                     self.log_in_to(self.member.read(|store| Ok(Password::of(store, login))).await?, login).await?;
             }
-            self.logins.check_rank(&identity, Rank::Root).await?;
+            self.logins.check_privilege(&identity, Privilege::Root).await?;
         }
         let guard = self.replaying.clone().lock_owned().await;
         if engine.has_lost_its_files() {
@@ -187,7 +188,7 @@ impl<R: Runtime> BackupService<R> {
         if let Some(login) = &request.login {
             identity = self.log_in_to(Password::of(&store, login), login).await?;
         }
-        store.access(&identity)?.check_rank(Rank::Root)?;
+        store.access(&identity)?.check_privilege(Privilege::Root)?;
         check_source(&store, engine.id(), last).map_err(|bad| ApiError::explained(Code::FailedPrecondition, bad))?;
         let LogId { term: last_term, index: last_index } = last.unwrap_or_default();
         let version = engine.cluster_version();

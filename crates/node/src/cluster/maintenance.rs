@@ -5,7 +5,7 @@ use std::sync::Arc;
 use quorate_log::MemberId;
 use quorate_rt::Runtime;
 use quorate_rt::task::within;
-use quorate_state::auth::Rank;
+use quorate_state::auth::Privilege;
 use quorate_state::command::Response;
 use quorate_state::error::ApiError;
 use quorate_state::proto::etcd::alarm_request::AlarmAction;
@@ -35,12 +35,12 @@ impl<R: Runtime> MaintenanceService<R> {
     /// Reports the member's status. A member that cannot catch up still answers, since that is when operators ask, but
     /// it gives no revision.
     pub async fn status(&self, caller: &Caller, _: StatusRequest) -> Result<StatusResponse, ApiError> {
-        self.member.admit_on_learner(caller)?;
+        self.member.admit_even_on_learner(caller)?;
         let engine = self.member.engine();
         let settled = engine.status().wait_until(|status| status.ready || status.leaderless);
         within::<R, _>(engine.config().timing.leaderless(), settled).await;
         let requester = self.logins.identify(caller).await?;
-        self.logins.check_rank_by_log(&requester.identity, Rank::LoggedIn).await?;
+        self.logins.check_privilege_by_log(&requester.identity, Privilege::LoggedIn).await?;
         let (status, applied) = (engine.status().get(), engine.applied());
         let (header, size, alarms) = {
             let summary = self.member.summary();
@@ -73,8 +73,8 @@ impl<R: Runtime> MaintenanceService<R> {
     pub async fn hash_kv(&self, caller: &Caller, request: HashKvRequest) -> Result<HashKvResponse, ApiError> {
         let requester = self.logins.admit_and_identify(caller).await?;
         self.member.catch_up(true).await?;
-        let view = self.logins.read_as(&requester.identity, Rank::Root, |store| store.view().clone()).await?;
-        let response = self.member.in_bulk(move || view.hash(Revision(request.revision))).await?;
+        let view = self.logins.read_as(&requester.identity, Privilege::Root, |store| store.view().clone()).await?;
+        let response = self.member.run_bulk_read(move || view.hash(Revision(request.revision))).await?;
         Ok(HashKvResponse { header: self.member.complete_header(response.header), ..response })
     }
 
@@ -89,7 +89,7 @@ impl<R: Runtime> MaintenanceService<R> {
         self.member.catch_up(false).await?;
         let (header, alarms) = self
             .logins
-            .read_as(&requester.identity, Rank::LoggedIn, |store| {
+            .read_as(&requester.identity, Privilege::LoggedIn, |store| {
                 (store.view().header(), store.alarms().list(request.alarm()))
             })
             .await?;
@@ -102,9 +102,9 @@ impl<R: Runtime> MaintenanceService<R> {
         self.member.catch_up(true).await?;
         let both =
             |store: &Store| (store.view().clone(), (store.znodes().zxid() > 0).then(|| store.znodes().tree().clone()));
-        let (view, tree) = self.logins.read_as(&requester.identity, Rank::Root, both).await?;
+        let (view, tree) = self.logins.read_as(&requester.identity, Privilege::Root, both).await?;
         let hashes = move || view.hash(Revision(0)).map(|keys| (keys, tree.map_or(0, |tree| tree.hash())));
-        let (keys, znodes) = self.member.in_bulk(hashes).await?;
+        let (keys, znodes) = self.member.run_bulk_read(hashes).await?;
         Ok(HashResponse { header: self.member.complete_header(keys.header), hash: keys.hash ^ znodes })
     }
 
@@ -112,14 +112,14 @@ impl<R: Runtime> MaintenanceService<R> {
     pub async fn defragment(&self, caller: &Caller, _: DefragmentRequest) -> Result<DefragmentResponse, ApiError> {
         let requester = self.logins.admit_and_identify(caller).await?;
         self.member.catch_up(true).await?;
-        self.logins.check_rank(&requester.identity, Rank::Root).await?;
-        Ok(DefragmentResponse { header: self.member.bare_header() })
+        self.logins.check_privilege(&requester.identity, Privilege::Root).await?;
+        Ok(DefragmentResponse { header: self.member.header_without_revision() })
     }
 
     pub async fn downgrade(&self, caller: &Caller, _: DowngradeRequest) -> Result<DowngradeResponse, ApiError> {
         let requester = self.logins.admit_and_identify(caller).await?;
         self.member.catch_up(true).await?;
-        self.logins.check_rank(&requester.identity, Rank::Root).await?;
+        self.logins.check_privilege(&requester.identity, Privilege::Root).await?;
         Err(ApiError::Unsupported("there is no earlier storage format to go back to"))
     }
 
@@ -134,11 +134,11 @@ impl<R: Runtime> MaintenanceService<R> {
         if engine.id() != successor {
             // A leadership transfer blocks writes, so begin one only if the target has been answering.
             if !engine.successors().contains(&MemberId(successor)) {
-                return Err(ApiError::BadSuccessor);
+                return Err(ApiError::BadTransferee);
             }
             let leader = engine.transfer_leadership_to(MemberId(successor), engine.config().timing.request()).await;
             leader.filter(|&leader| leader == successor).ok_or(ApiError::Timeout)?;
         }
-        Ok(MoveLeaderResponse { header: self.member.bare_header() })
+        Ok(MoveLeaderResponse { header: self.member.header_without_revision() })
     }
 }

@@ -5,7 +5,7 @@ use std::sync::Arc;
 use quorate_log::membership::changes::{Change, checked_urls};
 use quorate_log::proto::raft::{MemberInfo, Profile};
 use quorate_rt::Runtime;
-use quorate_state::auth::Rank;
+use quorate_state::auth::Privilege;
 use quorate_state::error::ApiError;
 use quorate_state::proto::etcd::{
     Member, MemberAddRequest, MemberAddResponse, MemberListRequest, MemberListResponse, MemberPromoteRequest,
@@ -43,8 +43,8 @@ impl<R: Runtime> ClusterService<R> {
     ) -> Result<MemberListResponse, ApiError> {
         let requester = self.logins.admit_and_identify(caller).await?;
         self.member.catch_up(!request.linearizable).await?;
-        self.logins.check_rank(&requester.identity, Rank::LoggedIn).await?;
-        Ok(MemberListResponse { header: self.member.bare_header(), members: self.members() })
+        self.logins.check_privilege(&requester.identity, Privilege::LoggedIn).await?;
+        Ok(MemberListResponse { header: self.member.header_without_revision(), members: self.members() })
     }
 
     pub async fn list_members(&self, caller: &Caller, request: MembersRequest) -> Result<MembersResponse, ApiError> {
@@ -65,7 +65,7 @@ impl<R: Runtime> ClusterService<R> {
             peer_urls.map(|peer_urls| MemberInfo { id, peer_urls, learner: true, to_promote: !request.is_learner });
         let members = self.change_members(caller, member.clone().map(Change::Add)).await?;
         let member = Member { id, peer_ur_ls: member?.peer_urls, is_learner: request.is_learner, ..Member::default() };
-        Ok(MemberAddResponse { header: self.member.bare_header(), member: Some(member), members })
+        Ok(MemberAddResponse { header: self.member.header_without_revision(), member: Some(member), members })
     }
 
     pub async fn member_remove(
@@ -76,7 +76,7 @@ impl<R: Runtime> ClusterService<R> {
         let mut members = self.change_members(caller, Ok(Change::Remove(request.id))).await?;
         // A member that removes itself learns of it from a peer, and may never apply the change.
         members.retain(|member| member.id != request.id);
-        Ok(MemberRemoveResponse { header: self.member.bare_header(), members })
+        Ok(MemberRemoveResponse { header: self.member.header_without_revision(), members })
     }
 
     pub async fn member_update(
@@ -90,7 +90,7 @@ impl<R: Runtime> ClusterService<R> {
             ..MemberInfo::default()
         });
         let members = self.change_members(caller, member.map(Change::Update)).await?;
-        Ok(MemberUpdateResponse { header: self.member.bare_header(), members })
+        Ok(MemberUpdateResponse { header: self.member.header_without_revision(), members })
     }
 
     pub async fn member_promote(
@@ -99,7 +99,7 @@ impl<R: Runtime> ClusterService<R> {
         request: MemberPromoteRequest,
     ) -> Result<MemberPromoteResponse, ApiError> {
         let members = self.change_members(caller, Ok(Change::Promote(request.id))).await?;
-        Ok(MemberPromoteResponse { header: self.member.bare_header(), members })
+        Ok(MemberPromoteResponse { header: self.member.header_without_revision(), members })
     }
 
     async fn change_members(&self, caller: &Caller, change: Result<Change, ApiError>) -> Result<Vec<Member>, ApiError> {

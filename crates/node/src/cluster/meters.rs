@@ -19,7 +19,7 @@ pub const API_VERSIONS: usize = 16;
 #[derive(Default)]
 pub struct CallMeter {
     /// Whether the method is unary and never waits for another client, as Lock does.
-    pub is_prompt: bool,
+    pub is_non_blocking_unary: bool,
     pub started: Counter,
     /// Finished calls, indexed by status code.
     pub handled: [Counter; STATUS_CODES],
@@ -45,7 +45,10 @@ impl Default for Calls {
     fn default() -> Self {
         let waiting = [methods::LOCK.path, methods::CAMPAIGN.path, methods::WAIT.path, methods::OVERVIEW.path];
         let meter = |shape, path| {
-            Arc::new(CallMeter { is_prompt: shape == "unary" && !waiting.contains(&path), ..CallMeter::default() })
+            Arc::new(CallMeter {
+                is_non_blocking_unary: shape == "unary" && !waiting.contains(&path),
+                ..CallMeter::default()
+            })
         };
         macro_rules! meters {
             ($($shape:ident $name:ident $path:literal $service:ident.$function:ident($request:ty) -> $response:ty;)*) => {
@@ -90,20 +93,21 @@ impl<R: Runtime> Meters<R> {
 
     /// Reads the statistics from the local state as it is, so it needs no quorum.
     pub async fn stats(&self) -> Result<Stats, ApiError> {
-        let prompt = self.call_meters().iter().filter(|meter| meter.is_prompt).map(|meter| &meter.handling_times);
+        let prompt =
+            self.call_meters().iter().filter(|meter| meter.is_non_blocking_unary).map(|meter| &meter.handling_times);
         let (calls, call_time) = prompt.fold((0, Duration::ZERO), |(calls, time), each| {
             (calls + each.buckets().map(|(_, count)| count).sum::<u64>(), time + each.sum())
         });
         let stats = self.member.engine().read(|state| {
             let (store, view) = (state.store(), state.store().view());
             let streams: Vec<_> = state.watch_table().watches.stats().collect();
-            let tally = state.connection_table().clients.tally();
+            let traffic = state.connection_table().clients.traffic();
             view.key_count().map(|keys| Stats {
                 keys,
                 znodes: store.znodes().tree().count(),
                 sessions: store.znodes().sessions().len(),
-                requests: calls + tally.replies,
-                request_time: call_time + tally.latency_sum,
+                requests: calls + traffic.replies,
+                request_time: call_time + traffic.latency_sum,
                 leases: store.leases().len(),
                 size_bytes: store.size_bytes(),
                 revision: view.revision(),

@@ -11,7 +11,7 @@ use quorate_log::proto::raft::MemberInfo;
 use quorate_log::versions::RELEASE;
 use quorate_rt::Runtime;
 use quorate_rt::task::within;
-use quorate_state::auth::Rank;
+use quorate_state::auth::Privilege;
 use quorate_state::cluster::diagnosis;
 use quorate_state::error::{ApiError, StoreError};
 use quorate_state::proto::etcd::AlarmType;
@@ -47,7 +47,7 @@ pub struct Overview<R: Runtime> {
 impl<R: Runtime> Overview<R> {
     pub async fn overview(&self, caller: &Caller, _: OverviewRequest) -> Result<OverviewResponse, ApiError> {
         let (engine, requester) = (self.member.engine(), self.logins.identify(caller).await?);
-        self.logins.check_rank(&requester.identity, Rank::Root).await?;
+        self.logins.check_privilege(&requester.identity, Privilege::Root).await?;
         let time_limit = 2 * engine.config().timing.election;
         let members = join_all(
             self.known_members()
@@ -56,13 +56,15 @@ impl<R: Runtime> Overview<R> {
         );
         let (members, caught_up) = join(members, within::<R, _>(time_limit, self.member.catch_up(false))).await;
         // Check for root again: a member that has just started learns only now whether auth is on.
-        let alarms =
-            self.logins.read_as(&requester.identity, Rank::Root, |store| store.alarms().list(AlarmType::None)).await?;
+        let alarms = self
+            .logins
+            .read_as(&requester.identity, Privilege::Root, |store| store.alarms().list(AlarmType::None))
+            .await?;
         let overview = OverviewResponse {
-            header: self.member.bare_header(),
+            header: self.member.header_without_revision(),
             has_quorum: caught_up == Some(Ok(())),
             first_term: engine.first_term().0,
-            members: diagnosis::place(members),
+            members: diagnosis::with_roles_and_lag(members),
             alarms,
             corrupt_stops_all: self.member.read(|store| Ok(store.alarms().stops_all())).await?,
             findings: Vec::new(),
@@ -86,7 +88,7 @@ impl<R: Runtime> Overview<R> {
     async fn service_findings(&self) -> Result<Vec<Finding>, ApiError> {
         let view = self.member.read_keys(|store| Ok(store.view().clone())).await?;
         let find = move || Ok::<_, StoreError>(outages::findings(&status::services(&view, None)?, &hosts::all(&view)?));
-        self.member.in_bulk(find).await
+        self.member.run_bulk_read(find).await
     }
 
     fn known_members(&self) -> Vec<Member> {

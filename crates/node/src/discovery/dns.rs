@@ -154,7 +154,7 @@ impl<R: Runtime> Dns<R> {
         let kvs = self.kv.range_as(&Requester::member(), request).await?.kvs;
         let is_quick = kvs.len() <= INLINE_RECORDS_MAX;
         let read_all = move || Ok::<_, ApiError>(kvs.iter().filter_map(|kv| dns.read(kv)).collect());
-        if is_quick { read_all() } else { self.member.in_bulk(read_all).await }
+        if is_quick { read_all() } else { self.member.run_bulk_read(read_all).await }
     }
 
     fn read(&self, kv: &KeyValue) -> Option<Instance> {

@@ -55,7 +55,7 @@ impl<R: Runtime> AutoCompaction<R> {
                 && let Some(revision) = compactor.handle_sample(R::now(), latest).filter(|&point| point > compacted)
                 && self.member.read(|store| Ok(store.view().compacted_until(revision))).await == Ok(None)
                 && let Some(term) = self.member.engine().leading_term()
-                && (!needs_host || self.hosts_need_room().await)
+                && (!needs_host || self.hosts_near_quota().await)
             {
                 let compaction = Action::Compact(CompactionRequest { revision: revision.0, physical: false });
                 if self.proposer.propose_as_leader(term, compaction).await {
@@ -70,7 +70,7 @@ impl<R: Runtime> AutoCompaction<R> {
         }
     }
 
-    async fn hosts_need_room(&self) -> bool {
+    async fn hosts_near_quota(&self) -> bool {
         let size_bytes = self.member.read(|store| Ok(store.size_bytes())).await.unwrap_or(0);
         size_bytes >= self.quota.in_force().0 / 100 * HOSTS_QUOTA_PERCENT && self.member.has_keys_in(&[HOSTS]).await
     }

@@ -21,7 +21,7 @@ const RESPONSE_BYTES_MAX: usize = i32::MAX as usize;
 pub type Pieces = BoxStream<'static, Result<RangeResponse, ApiError>>;
 
 /// The response to a range request, whole or in pieces.
-pub enum Ranged {
+pub enum RangeResult {
     Whole(RangeResponse),
     /// A large response. The pieces' encodings, concatenated, are the encoding of the whole response.
     InPieces {
@@ -30,7 +30,7 @@ pub enum Ranged {
     },
 }
 
-impl Ranged {
+impl RangeResult {
     async fn whole(self) -> Result<RangeResponse, ApiError> {
         let join = |mut whole: RangeResponse, mut piece: RangeResponse| {
             whole.kvs.append(&mut piece.kvs);
@@ -48,8 +48,8 @@ impl<R: Runtime> KvService<R> {
         self.range_to_send(caller, request).await?.whole().await
     }
 
-    pub async fn range_to_send(&self, caller: &Caller, request: RangeRequest) -> Result<Ranged, ApiError> {
-        if request.serializable { self.member.admit_on_learner(caller) } else { self.member.admit(caller) }?;
+    pub async fn range_to_send(&self, caller: &Caller, request: RangeRequest) -> Result<RangeResult, ApiError> {
+        if request.serializable { self.member.admit_even_on_learner(caller) } else { self.member.admit(caller) }?;
         self.look_up(&self.logins.identify(caller).await?, request).await
     }
 
@@ -69,36 +69,37 @@ impl<R: Runtime> KvService<R> {
         let requester = &self.logins.admit_and_identify(caller).await?;
         let view = self.read_range(requester, &request, |view| Ok(view.clone())).await?;
         let (header, piece_bytes) = (self.member.complete_header(view.header()), self.range_piece_bytes);
-        let pieces = self.member.in_bulk(move || RangePieces::new(view, request, piece_bytes)).await?;
+        let pieces = self.member.run_bulk_read(move || RangePieces::new(view, request, piece_bytes)).await?;
         Ok(self
             .stream_of(pieces, header, requester)?
             .map_ok(|piece| RangeStreamResponse { range_response: Some(piece) })
             .boxed())
     }
 
-    async fn look_up(&self, requester: &Requester, request: RangeRequest) -> Result<Ranged, ApiError> {
+    async fn look_up(&self, requester: &Requester, request: RangeRequest) -> Result<RangeResult, ApiError> {
         let attempt = self.read_range(requester, &request, |view| {
             let is_quick = view.keys_visited(&request) <= INLINE_KEYS_MAX;
             let whole = is_quick.then(|| view.range_up_to(&request, self.whole_bytes_max())).transpose()?;
             Ok(whole.flatten().ok_or_else(|| view.clone()))
         });
         match attempt.await? {
-            Ok(response) => {
-                Ok(Ranged::Whole(RangeResponse { header: self.member.complete_header(response.header), ..response }))
-            }
-            Err(view) => Box::pin(self.look_up_in_bulk(view, request, requester)).await,
+            Ok(response) => Ok(RangeResult::Whole(RangeResponse {
+                header: self.member.complete_header(response.header),
+                ..response
+            })),
+            Err(view) => Box::pin(self.look_up_on_frozen_view(view, request, requester)).await,
         }
     }
 
-    async fn look_up_in_bulk(
+    async fn look_up_on_frozen_view(
         &self,
         view: View,
         request: RangeRequest,
         requester: &Requester,
-    ) -> Result<Ranged, ApiError> {
+    ) -> Result<RangeResult, ApiError> {
         let (header, whole_bytes_max, piece_bytes) =
             (self.member.complete_header(view.header()), self.whole_bytes_max(), self.range_piece_bytes);
-        let found = self.member.in_bulk(move || {
+        let found = self.member.run_bulk_read(move || {
             if let Some(response) = view.range_up_to(&request, whole_bytes_max)? {
                 return Ok(Ok(RangeResponse { header, ..response }));
             }
@@ -106,9 +107,9 @@ impl<R: Runtime> KvService<R> {
             Ok::<_, StoreError>(Err((encoded_bytes(pieces.clone(), header)?, pieces)))
         });
         Ok(match found.await? {
-            Ok(response) => Ranged::Whole(response),
+            Ok(response) => RangeResult::Whole(response),
             Err((encoded_bytes, pieces)) => {
-                Ranged::InPieces { encoded_bytes, pieces: self.stream_of(pieces, header, requester)? }
+                RangeResult::InPieces { encoded_bytes, pieces: self.stream_of(pieces, header, requester)? }
             }
         })
     }
@@ -144,7 +145,8 @@ impl<R: Runtime> KvService<R> {
         let stream = futures_util::stream::try_unfold(
             (self.member.clone(), pieces, reservation),
             move |(member, mut pieces, reservation)| async move {
-                let (piece, pieces) = member.in_bulk(move || pieces.next_piece().map(|piece| (piece, pieces))).await?;
+                let (piece, pieces) =
+                    member.run_bulk_read(move || pieces.next_piece().map(|piece| (piece, pieces))).await?;
                 Ok(piece.map(|piece| (with_header(piece, header), (member, pieces, reservation))))
             },
         );

@@ -25,11 +25,11 @@ pub struct Clock<R: Runtime> {
 
 impl<R: Runtime> Clock<R> {
     pub(crate) async fn run(self) -> Result<(), Fault> {
-        self.member.while_leading(|term| self.step_through(term)).await
+        self.member.while_leading(|term| self.propose_steps_in_term(term)).await
     }
 
     /// Proposes clock steps during `term`, one at a time, so that a leader without a quorum counts no time.
-    async fn step_through(&self, term: Term) {
+    async fn propose_steps_in_term(&self, term: Term) {
         let now_ms = || R::now().as_millis() as u64;
         let mut counted_to_ms = now_ms();
         loop {

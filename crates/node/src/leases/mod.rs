@@ -113,7 +113,7 @@ impl<R: Runtime> LeaseService<R> {
                 let too_many = || ApiError::explained(Code::ResourceExhausted, "the lease has too many keys to list");
                 view.keys_of_lease(LeaseId(request.id), range, bytes_max).ok_or_else(too_many)
             };
-            response.keys = self.member.in_bulk(listing).await?;
+            response.keys = self.member.run_bulk_read(listing).await?;
         }
         response.header = self.member.complete_header(response.header);
         Ok(response)

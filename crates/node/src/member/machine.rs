@@ -14,7 +14,7 @@ use quorate_rt::signal::Signal;
 use quorate_state::auth::tokens::Tokens;
 use quorate_state::command::Response;
 use quorate_state::error::{ApiError, StoreError};
-use quorate_state::keys::{Postponed, ReadAllowance};
+use quorate_state::keys::{PostponedReads, ReadAllowance};
 use quorate_state::proto::store::Command;
 use quorate_state::proto::store::command::Action;
 use quorate_state::store::{FrozenSections, ImageWriter};
@@ -32,7 +32,7 @@ const FREED_BYTES_MIN: u64 = 1 << 20;
 const QUICK_WATCHES_MAX: usize = 2048;
 
 /// The result of applying a command: its response, and the reads left to do after applying.
-pub type Outcome = Result<(Response, Postponed), ApiError>;
+pub type Outcome = Result<(Response, PostponedReads), ApiError>;
 
 /// The state machine that a member's engine replicates.
 pub struct MemberState {

@@ -76,11 +76,11 @@ impl<R: Runtime> Member<R> {
         if self.engine.status().borrow().plain_learner {
             Err(ApiError::NotForLearner)
         } else {
-            self.admit_on_learner(caller)
+            self.admit_even_on_learner(caller)
         }
     }
 
-    pub fn admit_on_learner(&self, caller: &Caller) -> Result<(), ApiError> {
+    pub fn admit_even_on_learner(&self, caller: &Caller) -> Result<(), ApiError> {
         if caller.needs_leader && self.engine.status().borrow().leaderless { Err(ApiError::NoLeader) } else { Ok(()) }
     }
 
@@ -120,7 +120,7 @@ impl<R: Runtime> Member<R> {
 
     /// Like [`read`](Self::read), but fails while a CORRUPT alarm covers this member, so that no suspect key is shown.
     pub async fn read_keys<T>(&self, read: impl FnOnce(&Store) -> Result<T, StoreError>) -> Result<T, ApiError> {
-        self.check_not_suspect()?;
+        self.check_not_corrupt()?;
         self.read(|store| if store.alarms().stops_all() { Err(ApiError::Corrupt.into()) } else { read(store) }).await
     }
 
@@ -149,12 +149,12 @@ impl<R: Runtime> Member<R> {
     }
 
     /// Returns a response header with no revision.
-    pub fn bare_header(&self) -> Option<ResponseHeader> {
+    pub fn header_without_revision(&self) -> Option<ResponseHeader> {
         self.complete_header(Some(ResponseHeader::default()))
     }
 
     /// Runs a long read on another thread. Only a few run at once, which bounds their memory and leaves CPU for writes.
-    pub fn in_bulk<T: Send + 'static, E: Into<StoreError> + Send + 'static>(
+    pub fn run_bulk_read<T: Send + 'static, E: Into<StoreError> + Send + 'static>(
         &self,
         work: impl FnOnce() -> Result<T, E> + Send + 'static,
     ) -> impl Future<Output = Result<T, ApiError>> + Send {
@@ -172,7 +172,7 @@ impl<R: Runtime> Member<R> {
     }
 
     /// Fails if CORRUPT names this member, with a code that makes clients try another.
-    pub fn check_not_suspect(&self) -> Result<(), ApiError> {
+    pub fn check_not_corrupt(&self) -> Result<(), ApiError> {
         if self.suspects.borrow().names(self.engine.id()) {
             return Err(ApiError::Unavailable("the alarm CORRUPT names this member, so use another"));
         }

@@ -53,7 +53,8 @@ impl<R: Runtime> Proposer<R> {
         let too_large = action.encoded_len() > self.request_bytes_max;
         // Renewals are urgent: behind a backlog of puts, one could come too late for a lease whose holder is alive.
         let priority = if matches!(action, Action::LeaseRenew(_)) { Priority::Urgent } else { Priority::Normal };
-        let command = if too_large { Err(ApiError::RequestTooLarge) } else { self.check_may_answer(&action) };
+        let command =
+            if too_large { Err(ApiError::RequestTooLarge) } else { self.check_allowed_while_corrupt(&action) };
         let command = command.and_then(|()| self.encode_command(identity, action));
         let proposed = command.map(|command| self.member.engine().propose(priority, command));
         self.response_to(proposed)
@@ -81,7 +82,7 @@ impl<R: Runtime> Proposer<R> {
                 (response, reads) => {
                     let is_txn = matches!(response, Response::Txn(_));
                     let bytes_max = if is_txn { read_limits.txn_bytes } else { read_limits.other_bytes };
-                    member.in_bulk(move || reads.complete(response, bytes_max as u64)).await
+                    member.run_bulk_read(move || reads.complete(response, bytes_max as u64)).await
                 }
             }
         }
@@ -114,10 +115,10 @@ impl<R: Runtime> Proposer<R> {
 
     /// Refuses actions while CORRUPT names this member. It still renews leases, and lets an operator log in and disarm
     /// the alarm.
-    fn check_may_answer(&self, action: &Action) -> Result<(), ApiError> {
+    fn check_allowed_while_corrupt(&self, action: &Action) -> Result<(), ApiError> {
         match action {
             Action::Alarm(_) | Action::Login(_) | Action::LeaseRenew(_) => Ok(()),
-            _ => self.member.check_not_suspect(),
+            _ => self.member.check_not_corrupt(),
         }
     }
 }

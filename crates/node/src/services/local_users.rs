@@ -51,7 +51,7 @@ async fn require_own_user<R: Runtime>(member: &Member<R>, requester: &Requester)
     let Some(client) = requester.connection.as_ref().and_then(|connection| connection.local_client.clone()) else {
         return Ok(());
     };
-    if member.in_bulk(move || Ok::<_, ApiError>(client.is_own_user())).await? {
+    if member.run_bulk_read(move || Ok::<_, ApiError>(client.is_own_user())).await? {
         Ok(())
     } else {
         Err(ApiError::explained(Code::PermissionDenied, REFUSAL))

@@ -16,7 +16,7 @@ use quorate_state::services::keys;
 use quorate_state::services::keys::HOSTS;
 use tokio::sync::{mpsc, oneshot};
 
-use super::{LOOK_INTERVAL, Services, next_look};
+use super::{POLL_INTERVAL, Services, next_poll_time};
 use crate::member::{Caller, Requester};
 
 const AGENT_TIMEOUT: Duration = Duration::from_secs(5);
@@ -144,7 +144,7 @@ impl<R: Runtime> Reader<R> {
                 ids.take(GUESSES_MAX).flat_map(|id| agents.keys().map(move |host| ((id, host.clone()), false)));
             self.round = guesses.take(GUESSES_MAX).collect();
         }
-        self.next_round = next_look::<R>(began);
+        self.next_round = next_poll_time::<R>(began);
         Ok(())
     }
 
@@ -185,7 +185,7 @@ impl<R: Runtime> Reader<R> {
         let find = || self.service.agents.0.lock().get(host)?.last().cloned();
         // Wait for the stream, since an agent that has just started opens it shortly.
         while is_expected && find().is_none() {
-            R::sleep(LOOK_INTERVAL).await;
+            R::sleep(POLL_INTERVAL).await;
         }
         let agent = find()?;
         let (asker, answer) = oneshot::channel();

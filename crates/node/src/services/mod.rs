@@ -38,7 +38,7 @@ use crate::member::{Caller, Member, Requester};
 const EDIT_TRIES_MAX: usize = 16;
 const WAIT_SECONDS_DEFAULT: f64 = 30.0;
 const WAIT_SECONDS_MAX: f64 = 600.0;
-const LOOK_INTERVAL: Duration = Duration::from_millis(100);
+const POLL_INTERVAL: Duration = Duration::from_millis(100);
 
 /// The range that covers the key of the named service, or of all services if `name` is empty.
 fn service_keys(name: &str) -> RangeRequest {
@@ -77,7 +77,7 @@ impl<R: Runtime> Services<R> {
         view: View,
         look: impl FnOnce(&View) -> Result<T, StoreError> + Send + 'static,
     ) -> Result<(Option<ResponseHeader>, T), ApiError> {
-        Ok((self.member.complete_header(view.header()), self.member.in_bulk(move || look(&view)).await?))
+        Ok((self.member.complete_header(view.header()), self.member.run_bulk_read(move || look(&view)).await?))
     }
 
     /// Plans and commits an edit, and plans again if another edit came between. Its transaction may have more
@@ -107,7 +107,7 @@ impl<R: Runtime> Services<R> {
             (self.logins.admit_and_identify(caller).await?, request);
         self.view_for(&requester, Right::Write, &[]).await?;
         let cluster_version = self.member.engine().cluster_version();
-        let specs = self.member.in_bulk(move || edits::read_specs(&specs, cluster_version)).await?;
+        let specs = self.member.run_bulk_read(move || edits::read_specs(&specs, cluster_version)).await?;
         let mut keys: Vec<_> = specs.keys().map(|name| service_keys(name)).collect();
         keys.extend((prune || specs.is_empty()).then(|| service_keys("")));
         let plan = move |view: &View| {
@@ -146,7 +146,7 @@ impl<R: Runtime> Services<R> {
         for _ in 0..EDIT_TRIES_MAX {
             let view = self.view_for(&requester, Right::Write, &[one_key(keys::named(DRAINS, &name))]).await?;
             let host = name.clone();
-            let (_, txn) = self.look(view, move |view| hosts::forgetting(view, &host)).await?;
+            let (_, txn) = self.look(view, move |view| hosts::forget_txn(view, &host)).await?;
             let done = self.kv.txn_as(Requester { identity: Identity::member(), ..requester.clone() }, txn).await?;
             if done.succeeded {
                 return Ok(ChangesResponse { header: done.header, changes: vec![changed(name, "forgotten")] });
@@ -209,7 +209,7 @@ impl<R: Runtime> Services<R> {
                 return Ok(WaitResponse { header, reached, service: Some(service), failure });
             }
             if let Some(end) =
-                unless(R::sleep_until(deadline.min(next_look::<R>(began))), self.member.stream_end(caller)).await
+                unless(R::sleep_until(deadline.min(next_poll_time::<R>(began))), self.member.stream_end(caller)).await
             {
                 return Err(end);
             }
@@ -225,6 +225,6 @@ impl<R: Runtime> Services<R> {
 }
 
 /// Returns when to poll next. A poll reads all placements, so the pause grows by the time that the last one took.
-fn next_look<R: Runtime>(began: Duration) -> Duration {
-    R::now() + LOOK_INTERVAL + (R::now() - began)
+fn next_poll_time<R: Runtime>(began: Duration) -> Duration {
+    R::now() + POLL_INTERVAL + (R::now() - began)
 }

@@ -44,10 +44,10 @@ pub struct Scheduling<R: Runtime> {
 
 impl<R: Runtime> Scheduling<R> {
     pub(crate) async fn run(self) -> Result<(), Fault> {
-        self.member.while_leading(|term| self.schedule_through(term)).await
+        self.member.while_leading(|term| self.schedule_in_term(term)).await
     }
 
-    async fn schedule_through(&self, term: Term) {
+    async fn schedule_in_term(&self, term: Term) {
         loop {
             if self.member.has_keys_in(&[SERVICES, PLACEMENTS, ROLLOUTS, LAST_HOSTS, HOSTS]).await {
                 self.schedule(term).boxed().await.ok();

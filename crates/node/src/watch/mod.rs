@@ -14,7 +14,7 @@ use quorate_rt::task::yield_now;
 use quorate_state::Store;
 use quorate_state::error::ApiError;
 use quorate_state::proto::etcd::{WatchRequest, WatchResponse};
-use quorate_state::watch::{Joiner, Outgoing, Polled, StreamId};
+use quorate_state::watch::{Polled, ResponseJoiner, ResponsePiece, StreamId};
 use tokio::sync::Semaphore;
 
 use self::table::WatchTable;
@@ -71,7 +71,7 @@ impl<R: Runtime> WatchService<R> {
         caller: &Caller,
         requests: S,
     ) -> Result<WholeResponses<R, S>, ApiError> {
-        Ok(WholeResponses(self.watch_to_send(caller, requests).await?, Joiner::default()))
+        Ok(WholeResponses(self.watch_to_send(caller, requests).await?, ResponseJoiner::default()))
     }
 
     pub(crate) async fn watch_as<S: Stream<Item = WatchRequest> + Unpin>(
@@ -80,7 +80,7 @@ impl<R: Runtime> WatchService<R> {
         requester: Requester,
         requests: S,
     ) -> Result<WholeResponses<R, S>, ApiError> {
-        Ok(WholeResponses(self.open_watch_stream(caller, requester, requests).await?, Joiner::default()))
+        Ok(WholeResponses(self.open_watch_stream(caller, requester, requests).await?, ResponseJoiner::default()))
     }
 
     /// Opens a client's watch stream, which yields large responses in pieces.
@@ -97,7 +97,7 @@ impl<R: Runtime> WatchService<R> {
         requester: Requester,
         requests: S,
     ) -> Result<WatchStream<R, S>, ApiError> {
-        self.member.check_not_suspect()?;
+        self.member.check_not_corrupt()?;
         // Wait until ready: a watch from "now" on a member that is still replaying would deliver old events as new.
         let mut end = self.member.stream_end(caller).boxed();
         let ready = self.member.engine().status().wait_until(|status| status.ready).map(Ok);
@@ -117,7 +117,7 @@ impl<R: Runtime> WatchService<R> {
 }
 
 /// A watch stream whose pieces are joined into whole responses.
-pub struct WholeResponses<R: Runtime, S>(WatchStream<R, S>, Joiner);
+pub struct WholeResponses<R: Runtime, S>(WatchStream<R, S>, ResponseJoiner);
 
 impl<R: Runtime, S: Stream<Item = WatchRequest> + Unpin> Stream for WholeResponses<R, S> {
     type Item = Result<WatchResponse, ApiError>;
@@ -135,7 +135,7 @@ impl<R: Runtime, S: Stream<Item = WatchRequest> + Unpin> Stream for WholeRespons
 impl<R: Runtime, S: Stream<Item = WatchRequest> + Unpin> WatchStream<R, S> {
     /// Wakes the stream once it gets a permit to search history, so that many searches cannot starve other calls on
     /// their thread. A task holds the permit, since a stream whose client has stopped reading is not polled.
-    fn wake_in_turn(&self, waker: Waker) {
+    fn wake_with_search_permit(&self, waker: Waker) {
         let permits = self.search_permits.clone();
         R::spawn(async move {
             let _permit = permits.acquire().await;
@@ -144,7 +144,7 @@ impl<R: Runtime, S: Stream<Item = WatchRequest> + Unpin> WatchStream<R, S> {
         });
     }
 
-    fn poll_response(&mut self, context: &mut Context<'_>) -> Poll<Result<Outgoing, ApiError>> {
+    fn poll_response(&mut self, context: &mut Context<'_>) -> Poll<Result<ResponsePiece, ApiError>> {
         let member = self.member.clone();
         let state = ready!(member.engine().poll_read(context))?;
         let (view, watch_table) = (state.store().view(), &mut *state.watch_table());
@@ -168,7 +168,7 @@ impl<R: Runtime, S: Stream<Item = WatchRequest> + Unpin> WatchStream<R, S> {
                     continue;
                 }
                 Polled::Idle => _ = watch_table.idle.insert(self.id, context.waker().clone()),
-                Polled::Busy => self.wake_in_turn(context.waker().clone()),
+                Polled::Busy => self.wake_with_search_permit(context.waker().clone()),
             }
             return Poll::Pending;
         }
@@ -202,7 +202,7 @@ impl<R: Runtime, S: Stream<Item = WatchRequest> + Unpin> WatchStream<R, S> {
 }
 
 impl<R: Runtime, S: Stream<Item = WatchRequest> + Unpin> Stream for WatchStream<R, S> {
-    type Item = Result<Outgoing, ApiError>;
+    type Item = Result<ResponsePiece, ApiError>;
 
     fn poll_next(mut self: Pin<&mut Self>, context: &mut Context<'_>) -> Poll<Option<Self::Item>> {
         if self.end.is_none() {

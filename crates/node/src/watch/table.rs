@@ -16,13 +16,13 @@ pub struct WatchTable {
     /// The wakers of the streams that wait for events.
     pub idle: BTreeMap<StreamId, Waker>,
     owners: BTreeMap<StreamId, Identity>,
-    /// The auth state, as `Auth::edition` gives it, against which all watches were last checked.
+    /// The auth state, as `Auth::change_stamp` gives it, against which all watches were last checked.
     reviewed: (u64, bool),
 }
 
 impl WatchTable {
     pub fn new(limits: Limits, store: &Store) -> Self {
-        let (watches, reviewed) = (Watches::new(limits, store.view()), store.auth().edition());
+        let (watches, reviewed) = (Watches::new(limits, store.view()), store.auth().change_stamp());
         Self { watches, idle: BTreeMap::new(), owners: BTreeMap::new(), reviewed }
     }
 
@@ -32,14 +32,14 @@ impl WatchTable {
 
     /// Pushes what has just been applied to the live watches.
     pub fn publish(&mut self, store: &Store) -> Result<(), Damage> {
-        self.review(store);
+        self.cancel_unauthorized(store);
         self.watches.publish(store.view())?.iter().filter_map(|stream| self.idle.remove(stream)).for_each(Waker::wake);
         Ok(())
     }
 
     /// Prepares the watches for `loaded`, the snapshot that is about to replace the state.
     pub fn handle_restore(&mut self, loaded: &Store) {
-        self.review(loaded);
+        self.cancel_unauthorized(loaded);
         self.watches.handle_restore(loaded.view());
         std::mem::take(&mut self.idle).into_values().for_each(Waker::wake);
     }
@@ -67,16 +67,15 @@ impl WatchTable {
     }
 
     /// Cancels the watches whose owners have lost permission. It must run before they are shown any newer state.
-    fn review(&mut self, store: &Store) {
-        if std::mem::replace(&mut self.reviewed, store.auth().edition()) == self.reviewed {
+    fn cancel_unauthorized(&mut self, store: &Store) {
+        if std::mem::replace(&mut self.reviewed, store.auth().change_stamp()) == self.reviewed {
             return;
         }
         for (&id, owner) in &self.owners {
             let access = store.access(owner);
-            if self
-                .watches
-                .review(id, store.view(), |keys| access.as_ref().map_err(Clone::clone)?.check_keys(Right::Read, keys))
-            {
+            if self.watches.cancel_unauthorized(id, store.view(), |keys| {
+                access.as_ref().map_err(Clone::clone)?.check_keys(Right::Read, keys)
+            }) {
                 self.idle.remove(&id).into_iter().for_each(Waker::wake);
             }
         }

@@ -25,13 +25,13 @@ impl<R: Runtime> ZooKeeperService<R> {
         path::check(&request.path).map_err(|_| ApiError::Invalid("that is no path of a znode"))?;
         let (zxid, tree) =
             self.member.read_keys(|store| Ok((store.znodes().zxid(), store.znodes().tree().clone()))).await?;
-        Ok(ListZnodesResponse { header: self.member.bare_header(), zxid, ..page(&tree, &request) })
+        Ok(ListZnodesResponse { header: self.member.header_without_revision(), zxid, ..page(&tree, &request) })
     }
 
     pub async fn import_znodes(&self, caller: &Caller, import: Import) -> Result<ImportZnodesResponse, ApiError> {
         self.proposer.propose_for(self.logins.admit_and_identify(caller).await?, Kind::Import(import).into()).await?;
         Ok(ImportZnodesResponse {
-            header: self.member.bare_header(),
+            header: self.member.header_without_revision(),
             zxid: self.member.read(|store| Ok(store.znodes().zxid())).await?,
         })
     }

@@ -81,7 +81,7 @@ impl<R: Runtime> ZooKeeperService<R> {
         hello: &Hello,
     ) -> Result<Result<(ConnectResponse, Option<Admitted>), CloseReason>, ApiError> {
         self.member.admit(&caller_needing_leader())?;
-        self.member.check_not_suspect()?;
+        self.member.check_not_corrupt()?;
         let zxid = async || self.member.read(|store| Ok(store.znodes().zxid())).await;
         if hello.last_zxid_seen > zxid().await? {
             self.member.catch_up(false).await?;
@@ -103,7 +103,7 @@ impl<R: Runtime> ZooKeeperService<R> {
         let session_renewal = SessionRenewal::new(timeout, R::now());
         let connect = Kind::Connect(Connect { session, is_new, password_digest, timeout_ms });
         Ok(Ok(match self.proposer.propose_as_member(Priority::Urgent, connect.into()).await? {
-            Response::Linked(link) => {
+            Response::SessionConnected(link) => {
                 let welcome = ConnectResponse { timeout_ms: timeout_ms as i32, session, password, ..hello.refusal() };
                 (welcome, Some(Admitted { link, session_renewal }))
             }
@@ -113,7 +113,7 @@ impl<R: Runtime> ZooKeeperService<R> {
 
     fn followers(&self) -> Followers {
         let (engine, mut followers) = (self.member.engine(), Followers::default());
-        let (heard, matched) = (engine.peers_heard_of_late(), engine.matched());
+        let (heard, matched) = (engine.recently_heard_peers(), engine.matched());
         for member in engine.recorded_members().iter().filter(|member| heard.contains(&member.id())) {
             if member.learner {
                 followers.learners += 1;

@@ -57,7 +57,7 @@ pub enum CloseReason {
     #[error("it has seen zxid {seen:#x}, and this cluster is at {own:#x}; restart it, or raise the zxid")]
     Ahead { seen: i64, own: i64 },
     #[error("its requests or its unread replies and events take up too much memory")]
-    NoRoom,
+    OutOfMemory,
 }
 
 /// Serves ZooKeeper's protocol, and the Znodes service.

@@ -107,7 +107,7 @@ impl<R: Runtime> SessionTask<'_, R> {
             let (received, had_room) = (self.take_frames(), self.has_room());
             let Some(step) = self.process(received).await else { return Ok(()) };
             let (has_more, is_closed) = (step.has_more, step.is_closed);
-            self.carry_out(step)?;
+            self.apply_output(step)?;
             let is_done = self.ending.is_some() && self.queued_bytes == 0;
             if is_closed || is_done || self.has_failed || self.session_renewal.is_lost(R::now()) {
                 return self.ending.take().unwrap_or(Ok(()));
@@ -166,7 +166,7 @@ impl<R: Runtime> SessionTask<'_, R> {
         step.await.ok()
     }
 
-    fn carry_out(&mut self, step: Output) -> Result<(), CloseReason> {
+    fn apply_output(&mut self, step: Output) -> Result<(), CloseReason> {
         for writes in step.proposals {
             self.propose(Priority::Normal, Kind::Writes(writes), RequestOutcome::Written);
         }
@@ -191,12 +191,12 @@ impl<R: Runtime> SessionTask<'_, R> {
                 .service
                 .reservations
                 .reserve_to_send(step.output.capacity() + PIECE_OVERHEAD_BYTES, Some(&self.usage));
-            self.socket.send(reservation.map_err(|_| CloseReason::NoRoom)?.around(step.output));
+            self.socket.send(reservation.map_err(|_| CloseReason::OutOfMemory)?.around(step.output));
         }
         self.queued_bytes = step.queued_bytes;
         self.held = None;
         let held = self.held.insert(self.service.reservations.open(Direction::Arriving, Some(&self.usage)));
-        held.grow_to(self.socket.input.len() + self.queued_bytes).map_err(|_| CloseReason::NoRoom)
+        held.grow_to(self.socket.input.len() + self.queued_bytes).map_err(|_| CloseReason::OutOfMemory)
     }
 
     fn propose(&mut self, priority: Priority, kind: Kind, success: RequestOutcome) {

@@ -132,16 +132,16 @@ impl<R: Runtime> KeyWriter<R> {
             let error = match unless(safety.gone(), self.reconcile()).await {
                 Some(error) => Some(error),
                 None => {
-                    self.complain("its lease has ended; registering again".to_owned());
+                    self.warn_once("its lease has ended; registering again".to_owned());
                     self.client.grant(self.ttl).await.map(|lease| self.lease = lease).err()
                 }
             };
-            error.into_iter().for_each(|error| self.complain(error.to_string()));
+            error.into_iter().for_each(|error| self.warn_once(error.to_string()));
             self.backoff.wait::<R>().await;
         }
     }
 
-    fn complain(&mut self, last_error: String) {
+    fn warn_once(&mut self, last_error: String) {
         if self.last_error.as_ref() != Some(&last_error) {
             warn!("{}: {last_error}", self.key.escape_ascii());
             self.last_error = Some(last_error);
@@ -161,7 +161,7 @@ impl<R: Runtime> KeyWriter<R> {
                 Update::Lost(error) => return error,
             };
             if ![LeaseId(0), self.lease.id].contains(&stored.lease()) {
-                self.complain("another holder has taken it over".to_owned());
+                self.warn_once("another holder has taken it over".to_owned());
                 update = mirror.next().await;
                 continue;
             }

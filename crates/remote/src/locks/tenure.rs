@@ -86,16 +86,16 @@ impl<R: Runtime> Client<R> {
         let (queue, mut backoff) = (queue_of(name)?, Backoff::default());
         loop {
             backoff.wait::<R>().await;
-            match self.stand(&queue, value.clone(), ttl).await {
+            match self.campaign_once(&queue, value.clone(), ttl).await {
                 Ok(Some(tenure)) => return Ok(tenure),
-                Err(error) if !error.is_passing() && !error.is(ApiError::LeaseNotFound) => return Err(error),
+                Err(error) if !error.is_transient() && !error.is(ApiError::LeaseNotFound) => return Err(error),
                 _ => {}
             }
         }
     }
 
     /// Campaigns once. Each attempt has its own lease, so revoking that undoes a put whose outcome is unknown.
-    async fn stand(&self, queue: &Queue, value: Bytes, ttl: Duration) -> Result<Option<Tenure<R>>, Error> {
+    async fn campaign_once(&self, queue: &Queue, value: Bytes, ttl: Duration) -> Result<Option<Tenure<R>>, Error> {
         let lease = self.grant(ttl).await?;
         let (key, safety) = (queue.key_of(lease.id), lease.safety.clone());
         self.write(methods::PUT, PutRequest { key: key.clone(), value, lease: lease.id.0, ..PutRequest::default() })

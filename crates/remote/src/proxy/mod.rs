@@ -24,14 +24,14 @@ use quorate_state::proxy::hub::Stats;
 use quorate_state::proxy::namespace;
 use quorate_state::proxy::registered_proxies::{RegisteredProxies, RegisteredProxy, keys_under};
 use quorate_state::proxy::rewrite::Rewrite;
-use quorate_state::watch::{Joiner, Limits};
+use quorate_state::watch::{Limits, ResponseJoiner};
 use tracing::{info, warn};
 
 use self::watches::Relay;
 use crate::discovery::registration::LeasedKey;
-use crate::link::{Failure, Head, Responses};
+use crate::link::{CallMetadata, Failure, Responses};
 use crate::watch::mirror::Update;
-use crate::{Backoff, Client, Repeat, Verdict};
+use crate::{Backoff, Client, FailureKind, RetryPolicy};
 
 /// How many lease renewals of one stream may be in flight at once.
 const RENEWALS_MAX: usize = 256;
@@ -78,10 +78,10 @@ impl<R: Runtime> Proxy<R> {
     }
 
     /// Serves one call. The requests and the responses are encoded protobuf messages.
-    pub fn call(&self, head: Head, requests: BoxStream<'static, Bytes>) -> Responses {
+    pub fn call(&self, head: CallMetadata, requests: BoxStream<'static, Bytes>) -> Responses {
         let proxy = self.clone();
         if head.path == methods::WATCH.path {
-            let mut joiner = Joiner::default();
+            let mut joiner = ResponseJoiner::default();
             let join =
                 move |piece| std::future::ready(Ok(joiner.join(piece).map(|whole| whole.encode_to_vec().into())));
             return self.watch(head, requests).try_filter_map(join).boxed();
@@ -110,7 +110,7 @@ impl<R: Runtime> Proxy<R> {
         if may_wait { self.until_stopped(responses) } else { responses }
     }
 
-    async fn pass(self, head: Head, request: Bytes) -> Result<Responses, Failure> {
+    async fn pass(self, head: CallMetadata, request: Bytes) -> Result<Responses, Failure> {
         let Config { rewrite, advertised, .. } = &self.shared.config;
         if let Some(own) = advertised.as_ref().filter(|_| head.path == methods::MEMBER_LIST.path) {
             let members = self.shared.registered_proxies.lock().members(own);
@@ -129,9 +129,9 @@ impl<R: Runtime> Proxy<R> {
     }
 
     /// Fails if the lease has keys outside the namespace, since revoking it would delete them.
-    async fn check_lease_is_inside(&self, head: &Head, revoke: Bytes) -> Result<(), Failure> {
+    async fn check_lease_is_inside(&self, head: &CallMetadata, revoke: Bytes) -> Result<(), Failure> {
         let id = LeaseRevokeRequest::decode(revoke).or(Err(ApiError::Invalid("the proxy cannot read the message")))?.id;
-        let head = Head { path: methods::LEASE_TIME_TO_LIVE.path, ..head.clone() };
+        let head = CallMetadata { path: methods::LEASE_TIME_TO_LIVE.path, ..head.clone() };
         let mut responses =
             self.forward(&head, LeaseTimeToLiveRequest { id, keys: true }.encode_to_vec().into()).await?;
         let lease = responses.try_next().await?.and_then(|response| LeaseTimeToLiveResponse::decode(response).ok());
@@ -143,7 +143,7 @@ impl<R: Runtime> Proxy<R> {
     }
 
     /// Forwards a call, and tries another member only if the last cannot have acted on it. The caller sets the timeout.
-    async fn forward(&self, head: &Head, request: Bytes) -> Result<Responses, Failure> {
+    async fn forward(&self, head: &CallMetadata, request: Bytes) -> Result<Responses, Failure> {
         let mut tries_left = self.client.servers().len();
         loop {
             let mut route = self.client.route().await?.as_caller(head.token.clone());
@@ -160,7 +160,7 @@ impl<R: Runtime> Proxy<R> {
                 return Err(failure);
             }
             self.client.leave(&route.server);
-            if failure.verdict() != Verdict::Untouched || tries_left == 0 {
+            if failure.verdict() != FailureKind::NotApplied || tries_left == 0 {
                 return Err(failure);
             }
             tries_left -= 1;
@@ -197,8 +197,13 @@ impl<R: Runtime> Proxy<R> {
     pub async fn check_health(&self) -> Result<(), Failure> {
         let key = self.shared.config.rewrite.inside(b"health");
         let probe = RangeRequest { key, count_only: true, ..RangeRequest::default() };
-        match self.client.call(Repeat::Freely, HEALTH_TIMEOUT, methods::RANGE, probe).await.map_err(Failure::from) {
-            Err(failure) if failure.verdict() != Verdict::LogIn && failure != ApiError::PermissionDenied.into() => {
+        match self
+            .client
+            .call(RetryPolicy::Idempotent, HEALTH_TIMEOUT, methods::RANGE, probe)
+            .await
+            .map_err(Failure::from)
+        {
+            Err(failure) if failure.verdict() != FailureKind::LogIn && failure != ApiError::PermissionDenied.into() => {
                 Err(failure)
             }
             _ => Ok(()),

@@ -16,14 +16,14 @@ use quorate_state::error::ApiError;
 use quorate_state::proto::etcd::watch_request::RequestUnion;
 use quorate_state::proto::etcd::{WatchCreateRequest, WatchRequest};
 use quorate_state::proxy::hub::{Effect, FeedId, Hub, STALE_TOKEN};
-use quorate_state::watch::{Limits, Outgoing, StreamId};
+use quorate_state::watch::{Limits, ResponsePiece, StreamId};
 use tokio::sync::Notify;
 use tracing::debug;
 
 use super::Proxy;
-use crate::link::{Failure, Head};
+use crate::link::{CallMetadata, Failure};
 use crate::watch::{Session, cancel_reason};
-use crate::{Backoff, Error, OwnedTask, Verdict};
+use crate::{Backoff, Error, FailureKind, OwnedTask};
 
 /// The hub, with the tasks of its feeds and the wakers of its idle streams.
 pub struct Relay {
@@ -77,9 +77,9 @@ impl<R: Runtime> Proxy<R> {
     /// Serves one client's Watch stream. A response may be yielded in several pieces.
     pub fn watch(
         &self,
-        head: Head,
+        head: CallMetadata,
         requests: BoxStream<'static, Bytes>,
-    ) -> BoxStream<'static, Result<Outgoing, Failure>> {
+    ) -> BoxStream<'static, Result<ResponsePiece, Failure>> {
         let attached = Attached(self.clone(), self.with_hub(|hub| hub.open(head.needs_leader)));
         // A client that has finished sending still gets its events.
         let mut reading = self.clone().read_requests(attached.1, head, requests).boxed().fuse();
@@ -99,7 +99,7 @@ impl<R: Runtime> Proxy<R> {
     }
 
     /// Handles a stream's requests one at a time, since clients match created watches to requests by their order.
-    async fn read_requests(self, id: StreamId, head: Head, mut requests: BoxStream<'static, Bytes>) {
+    async fn read_requests(self, id: StreamId, head: CallMetadata, mut requests: BoxStream<'static, Bytes>) {
         let mut was_admitted = false;
         while let Some(request) = requests.next().await {
             // No waker is needed: a full outbox has responses to send, so this is polled again.
@@ -120,7 +120,7 @@ impl<R: Runtime> Proxy<R> {
         }
     }
 
-    async fn create(&self, id: StreamId, head: &Head, mut create: WatchCreateRequest, was_admitted: &mut bool) {
+    async fn create(&self, id: StreamId, head: &CallMetadata, mut create: WatchCreateRequest, was_admitted: &mut bool) {
         self.shared.config.rewrite.watch(&mut create);
         let shareable = WatchCreateRequest { watch_id: 0, fragment: true, progress_notify: true, ..create.clone() };
         let mut backoff = Backoff::default();
@@ -129,7 +129,7 @@ impl<R: Runtime> Proxy<R> {
             match Session::open_once(&self.client, head.token.clone(), &shareable).await {
                 Ok(session) => break session,
                 // A stream cannot change its token, so end it and let the client open a new one.
-                Err(error) if *was_admitted && Failure::from(error.clone()).verdict() == Verdict::LogIn => {
+                Err(error) if *was_admitted && Failure::from(error.clone()).verdict() == FailureKind::LogIn => {
                     return self.with_hub(|hub| hub.end(id, STALE_TOKEN));
                 }
                 Err(Error::Refused { code, message }) => {
@@ -174,7 +174,7 @@ impl<R: Runtime> Proxy<R> {
         let opened = Session::open_once(&self.client, token, &create).await.map_err(Failure::from);
         self.with_hub(|hub| match &opened {
             Ok(session) => hub.handle_opened(id, session.header),
-            Err(failure) if failure.verdict() == Verdict::LogIn => hub.handle_stale_token(id),
+            Err(failure) if failure.verdict() == FailureKind::LogIn => hub.handle_stale_token(id),
             Err(Failure::Status { code, message }) => hub.handle_refusal(id, &cancel_reason(*code, message.clone())),
             Err(failure) if has_met_no_leader(failure) => hub.handle_outage(id),
             Err(failure) => debug!("{failure}"),
@@ -210,6 +210,6 @@ impl<R: Runtime> Proxy<R> {
 
 /// Whether some member answered that it has no leader. A client that requires a leader gives up only then, and waits
 /// for members that are merely down.
-fn has_met_no_leader(setbacks: &impl ToString) -> bool {
-    setbacks.to_string().contains(&ApiError::NoLeader.to_string())
+fn has_met_no_leader(server_failures: &impl ToString) -> bool {
+    server_failures.to_string().contains(&ApiError::NoLeader.to_string())
 }

@@ -6,7 +6,7 @@ use quorate_rt::Runtime;
 use quorate_state::methods;
 use quorate_state::proto::own::{ServiceStatus, WaitRequest, WaitResponse};
 
-use crate::{Client, Error, RETRY_INTERVAL, Repeat};
+use crate::{Client, Error, RETRY_INTERVAL, RetryPolicy};
 
 /// The longest that one call waits, so that the client moves on from a dead member in time.
 const SLICE: Duration = Duration::from_secs(10);
@@ -18,7 +18,7 @@ pub enum WaitOutcome {
     /// The state will never be reached. Holds the reason.
     Failed(String),
     /// The timeout expired first. Holds the service's last status.
-    Short(ServiceStatus),
+    TimedOut(ServiceStatus),
     /// The timeout expired while the cluster was not answering. Holds the cause.
     Unanswered(String),
 }
@@ -35,9 +35,12 @@ impl<R: Runtime> Client<R> {
         let mut waited = WaitOutcome::Unanswered("the cluster did not answer".to_owned());
         while let Some(left) = deadline.checked_sub(R::now()).filter(|left| !left.is_zero()) {
             // The first call returns at once, so that the version is known before a member can fail.
-            let (slice, is_first) = (left.min(SLICE), !matches!(waited, WaitOutcome::Short(_)));
+            let (slice, is_first) = (left.min(SLICE), !matches!(waited, WaitOutcome::TimedOut(_)));
             request.timeout_seconds = if is_first { FIRST_SLICE } else { slice }.as_secs_f64();
-            waited = match self.call(Repeat::Freely, slice + ANSWER_ALLOWANCE, methods::WAIT, request.clone()).await {
+            waited = match self
+                .call(RetryPolicy::Idempotent, slice + ANSWER_ALLOWANCE, methods::WAIT, request.clone())
+                .await
+            {
                 Ok(WaitResponse { reached: true, service, .. }) => {
                     return Ok(WaitOutcome::Reached(service.unwrap_or_default()));
                 }
@@ -48,7 +51,7 @@ impl<R: Runtime> Client<R> {
                     if !is_first {
                         progress(&service);
                     }
-                    WaitOutcome::Short(service)
+                    WaitOutcome::TimedOut(service)
                 }
                 Err(Error::Unavailable(cause)) => {
                     R::sleep(RETRY_INTERVAL.min(deadline.saturating_sub(R::now()))).await;

@@ -23,7 +23,7 @@ use tracing::info;
 
 use crate::calls::decode;
 use crate::link::{Failure, Responses};
-use crate::{Backoff, Client, Error, Repeat, Route, Verdict};
+use crate::{Backoff, Client, Error, FailureKind, RetryPolicy, Route};
 
 /// How often progress is asked for, so that a quiet watch can resume after a compaction that did not concern it.
 const PROGRESS_INTERVAL: Duration = Duration::from_secs(15);
@@ -40,7 +40,9 @@ pub struct Session<R> {
 
 impl<R: Runtime> Session<R> {
     pub async fn open(client: &Client<R>, create: &WatchCreateRequest) -> Result<Self, Error> {
-        client.attempt(Repeat::Freely, client.settings().timeout, |route| Self::open_on(client, route, create)).await
+        client
+            .attempt(RetryPolicy::Idempotent, client.settings().timeout, |route| Self::open_on(client, route, create))
+            .await
     }
 
     /// Opens a watch, trying each server only once. It is for a caller that has its own retry loop.
@@ -50,7 +52,7 @@ impl<R: Runtime> Session<R> {
         create: &WatchCreateRequest,
     ) -> Result<Self, Error> {
         let open = |route: Route| Self::open_on(client, route.as_caller(token.clone()), create);
-        client.attempt(Repeat::ForOneRound, client.settings().timeout, open).await
+        client.attempt(RetryPolicy::ForOneRound, client.settings().timeout, open).await
     }
 
     pub fn ask_progress(&self) {
@@ -107,7 +109,7 @@ fn refusal(reason: &str) -> Failure {
 
 /// Formats a gRPC status as a watch's `cancel_reason`. etcd's Go client relies on this wording to log in again.
 pub fn cancel_reason(code: i32, message: String) -> String {
-    let is_stale = Failure::Status { code, message: message.clone() }.verdict() == Verdict::LogIn;
+    let is_stale = Failure::Status { code, message: message.clone() }.verdict() == FailureKind::LogIn;
     match [Code::Unauthenticated, Code::PermissionDenied].into_iter().find(|&known| known as i32 == code) {
         Some(code) => reason_for(code, message),
         None if is_stale => reason_for(Code::InvalidArgument, message),
@@ -154,7 +156,7 @@ impl<R: Runtime> Resuming<R> {
                         return Ok(response);
                     }
                 }
-                Err(error) if error.is_passing() => {
+                Err(error) if error.is_transient() => {
                     info!("{error}; resuming");
                     self.resume().await?;
                 }
@@ -167,7 +169,7 @@ impl<R: Runtime> Resuming<R> {
         let session = loop {
             self.backoff.wait::<R>().await;
             match Session::open_once(&self.session.client, None, &self.create).await {
-                Err(error) if error.is_passing() => {}
+                Err(error) if error.is_transient() => {}
                 outcome => break outcome?,
             }
         };

@@ -21,7 +21,7 @@ const READ_BYTES: usize = 16 << 10;
 
 /// Why a connection is of no more use.
 #[derive(Debug, thiserror::Error)]
-pub enum Loss {
+pub enum ConnectionError {
     #[error(transparent)]
     Io(#[from] io::Error),
     #[error("the server has closed the connection")]
@@ -67,7 +67,7 @@ pub struct Connection<R> {
 
 impl<R: Runtime> Connection<R> {
     /// Performs the handshake. It has no timeout, so the caller must set one.
-    pub async fn open(socket: Socket, hello: &Hello) -> Result<Self, Loss> {
+    pub async fn open(socket: Socket, hello: &Hello) -> Result<Self, ConnectionError> {
         let (input, output, welcome, unanswered, events, runtime) = Default::default();
         let (last_sent, silent_since) = (R::now(), R::now());
         let mut connection =
@@ -75,7 +75,11 @@ impl<R: Runtime> Connection<R> {
         hello.encode(&mut connection.output);
         connection.welcome =
             ConnectResponse::decode(std::future::poll_fn(|context| connection.poll_frame(context)).await?)?;
-        if connection.welcome.timeout_ms > 0 { Ok(connection) } else { Err(Loss::Refused(Code::SESSION_EXPIRED)) }
+        if connection.welcome.timeout_ms > 0 {
+            Ok(connection)
+        } else {
+            Err(ConnectionError::Refused(Code::SESSION_EXPIRED))
+        }
     }
 
     pub fn welcome(&self) -> &ConnectResponse {
@@ -88,13 +92,13 @@ impl<R: Runtime> Connection<R> {
     }
 
     /// Sends a request, and waits for its reply. Call it only when all earlier requests have been answered.
-    pub async fn call(&mut self, request: &Request) -> Result<Answer, Loss> {
+    pub async fn call(&mut self, request: &Request) -> Result<Answer, ConnectionError> {
         self.send(request);
         self.next_answer().await
     }
 
     /// Waits for the next reply. Events that arrive meanwhile are queued in `events`.
-    pub async fn next_answer(&mut self) -> Result<Answer, Loss> {
+    pub async fn next_answer(&mut self) -> Result<Answer, ConnectionError> {
         loop {
             match self.next().await? {
                 Incoming::Answer(answer) => return Ok(answer),
@@ -104,7 +108,7 @@ impl<R: Runtime> Connection<R> {
     }
 
     /// Waits for the next reply or event. It is cancel safe: nothing is lost if the future is dropped.
-    pub async fn next(&mut self) -> Result<Incoming, Loss> {
+    pub async fn next(&mut self) -> Result<Incoming, ConnectionError> {
         let third = Duration::from_millis(self.welcome.timeout_ms as u64) / 3;
         loop {
             let frame = match take_frame(&mut self.input, FRAME_BYTES_MAX)? {
@@ -120,7 +124,7 @@ impl<R: Runtime> Connection<R> {
                 Some(Some(incoming)) => return Ok(incoming),
                 Some(None) => {}
                 None if self.unanswered.is_empty() => self.push(&Read::Ping.into(), false),
-                None => return Err(Loss::Silent(third)),
+                None => return Err(ConnectionError::Silent(third)),
             }
         }
     }
@@ -153,7 +157,7 @@ impl<R: Runtime> Connection<R> {
 
     /// Polls for a frame, and writes pending output. A write error is left for the read side to meet, after the frames
     /// that have already arrived.
-    fn poll_frame(&mut self, context: &mut Context<'_>) -> Poll<Result<Bytes, Loss>> {
+    fn poll_frame(&mut self, context: &mut Context<'_>) -> Poll<Result<Bytes, ConnectionError>> {
         while !self.output.is_empty()
             && let Poll::Ready(Ok(sent @ 1..)) = Pin::new(&mut self.socket).poll_write(context, &self.output)
         {
@@ -166,7 +170,7 @@ impl<R: Runtime> Connection<R> {
             }
             self.input.reserve(READ_BYTES);
             if std::task::ready!(pin!(self.socket.read_buf(&mut self.input)).poll(context))? == 0 {
-                return Poll::Ready(Err(Loss::Closed));
+                return Poll::Ready(Err(ConnectionError::Closed));
             }
             self.silent_since = R::now();
         }

@@ -15,7 +15,7 @@ use quorate_state::zookeeper::ensemble::Ensemble;
 use quorate_state::zookeeper::wire::{Hello, Request};
 use quorate_state::zookeeper::{Code, acl, path};
 
-pub use self::connection::{Answer, Connection, Incoming, Loss};
+pub use self::connection::{Answer, Connection, ConnectionError, Incoming};
 use crate::Error;
 
 pub const TIMEOUT_DEFAULT: Duration = Duration::from_secs(10);
@@ -36,7 +36,10 @@ impl Client {
         (|| R::random()).shuffle(&mut servers);
         for server in servers {
             let (place, time_limit) = (server.place.clone(), self.timeout / 3);
-            match within::<R, _>(time_limit, self.connect_to(server)).await.unwrap_or(Err(Loss::Silent(time_limit))) {
+            match within::<R, _>(time_limit, self.connect_to(server))
+                .await
+                .unwrap_or(Err(ConnectionError::Silent(time_limit)))
+            {
                 Ok(connection) => return Ok(connection),
                 Err(loss) => faults.push(format!("{place}: {loss}")),
             }
@@ -44,7 +47,7 @@ impl Client {
         Err(Error::Unavailable(format!("no ZooKeeper server answers ({})", faults.join("; "))))
     }
 
-    async fn connect_to<R: Runtime>(&self, server: Url) -> Result<Connection<R>, Loss> {
+    async fn connect_to<R: Runtime>(&self, server: Url) -> Result<Connection<R>, ConnectionError> {
         let timeout_ms = self.timeout.as_millis().try_into().unwrap_or(i32::MAX);
         let hello =
             Hello { timeout_ms, password: vec![0; 16].into(), accepts_read_only: Some(false), ..Hello::default() };
@@ -52,14 +55,14 @@ impl Client {
         let logins = self.ensemble.logins.iter();
         let logins = logins.map(|login| Request::Auth { scheme: acl::DIGEST.to_owned(), secret: login.clone().into() });
         for request in logins.chain([Request::Sync(path::ROOT.to_owned())]) {
-            connection.call(&request).await?.outcome.map_err(Loss::Refused)?;
+            connection.call(&request).await?.outcome.map_err(ConnectionError::Refused)?;
         }
         Ok(connection)
     }
 }
 
-impl From<Loss> for Error {
-    fn from(loss: Loss) -> Self {
+impl From<ConnectionError> for Error {
+    fn from(loss: ConnectionError) -> Self {
         Self::Unavailable(format!("the connection to ZooKeeper is lost: {loss}"))
     }
 }

@@ -21,7 +21,7 @@ pub enum Right {
 
 /// The privilege that a method which names no keys requires of its caller.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Rank {
+pub enum Privilege {
     LoggedIn,
     Root,
 }
@@ -118,8 +118,8 @@ fn allow_if(allowed: bool) -> Result<(), ApiError> {
 }
 
 impl Access<'_> {
-    pub fn check_rank(&self, rank: Rank) -> Result<(), ApiError> {
-        allow_if(rank == Rank::LoggedIn || self.roles.is_none())
+    pub fn check_privilege(&self, rank: Privilege) -> Result<(), ApiError> {
+        allow_if(rank == Privilege::LoggedIn || self.roles.is_none())
     }
 
     /// Checks that the caller has `role`. Root passes for every role.
@@ -164,7 +164,7 @@ impl Access<'_> {
             Action::LeaseGrant(_) => Ok(()),
             Action::LeaseRevoke(revoke) => self.check_lease(Right::Write, LeaseId(revoke.id)),
             Action::LeaseRenew(renew) => self.check_lease(Right::Write, LeaseId(renew.id)),
-            _ => self.check_rank(Rank::Root),
+            _ => self.check_privilege(Privilege::Root),
         }
     }
 

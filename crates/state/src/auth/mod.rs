@@ -15,7 +15,7 @@ use bytes::Bytes;
 use imbl::OrdMap;
 use quorate_log::proto::raft::LogId;
 
-pub use self::access::{Access, Logins, Rank, Right};
+pub use self::access::{Access, Logins, Privilege, Right};
 use self::grants::Grants;
 use self::image::{AuthImage, AuthLoader};
 use crate::command::Response;
@@ -26,7 +26,7 @@ use crate::proto::authpb;
 use crate::proto::authpb::{Permission, UserAddOptions, permission};
 use crate::proto::store::auth_change::Change;
 use crate::proto::store::{AuthSummary, ClockStep, UserRow};
-use crate::section::{Context, Image, Loader, Recovery, Section, StepNeeded, after_skip};
+use crate::section::{Context, Image, Loader, Recovery, Section, StepNeeded, number_after_skip};
 
 /// The name of the user that auth cannot be enabled without, and of the role that may do everything.
 pub const ROOT: &str = "root";
@@ -139,7 +139,7 @@ impl Auth {
     }
 
     /// A value that differs after any change that could take a right away.
-    pub fn edition(&self) -> (u64, bool) {
+    pub fn change_stamp(&self) -> (u64, bool) {
         (self.revision(), self.is_enabled())
     }
 
@@ -224,7 +224,7 @@ impl Section for Auth {
 
     fn recover(&mut self, recovery: Recovery) -> Result<(), StoreError> {
         if let Recovery::Skip { wall_clock_ms } = recovery {
-            self.skip_to(after_skip(self.next_revision() as i64, wall_clock_ms, REVISION_MAX.0) as u64);
+            self.skip_to(number_after_skip(self.next_revision() as i64, wall_clock_ms, REVISION_MAX.0) as u64);
         }
         Ok(())
     }

@@ -43,7 +43,7 @@ impl Tokens {
 
     /// Returns the token's identity and gives it another `ttl`, or a bad-token identity if it has expired. `None` means
     /// that this member does not know the token, or not yet.
-    pub fn redeem(&mut self, digest: &TokenDigest, now: Duration, ttl: Duration) -> Option<Identity> {
+    pub fn validate_and_renew(&mut self, digest: &TokenDigest, now: Duration, ttl: Duration) -> Option<Identity> {
         let token = self.0.get_mut(digest)?;
         if now.saturating_sub(token.used_at) > ttl {
             return Some(Identity::bad_token());
@@ -65,7 +65,7 @@ mod tests {
     }
 
     fn user(tokens: &mut Tokens, name: &str, at_seconds: u64) -> Option<String> {
-        tokens.redeem(&digest(name), Duration::from_secs(at_seconds), TTL).map(|identity| identity.user)
+        tokens.validate_and_renew(&digest(name), Duration::from_secs(at_seconds), TTL).map(|identity| identity.user)
     }
 
     #[test]

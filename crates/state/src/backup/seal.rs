@@ -10,12 +10,12 @@ const LENGTH_BYTES: usize = 8;
 
 /// Hashes a snapshot piece by piece, and makes the trailer that follows it.
 #[derive(Default)]
-pub struct Seal {
+pub struct BackupTrailer {
     hasher: Sha256,
     length: usize,
 }
 
-impl Seal {
+impl BackupTrailer {
     pub fn update(&mut self, piece: &[u8]) {
         self.hasher.update(piece);
         self.length += piece.len();
@@ -33,14 +33,14 @@ impl Seal {
 
 /// Hashes a backup of Quorate or etcd piece by piece, and tells whether it arrived whole.
 #[derive(Default)]
-pub struct SealCheck {
+pub struct DigestCheck {
     hasher: Sha256,
     length: usize,
     /// The last bytes seen, which are the digest if no more follow.
     held_back: Vec<u8>,
 }
 
-impl SealCheck {
+impl DigestCheck {
     pub fn update(&mut self, piece: &[u8]) {
         self.length += piece.len();
         self.held_back.extend(piece);
@@ -49,11 +49,11 @@ impl SealCheck {
     }
 
     pub fn holds(self) -> bool {
-        has_room_for_digest(self.length) && self.hasher.finalize()[..] == self.held_back[..]
+        has_backup_length(self.length) && self.hasher.finalize()[..] == self.held_back[..]
     }
 }
 
-pub fn has_room_for_digest(length: usize) -> bool {
+pub fn has_backup_length(length: usize) -> bool {
     length > SECTOR_BYTES && length % SECTOR_BYTES == DIGEST_BYTES
 }
 
@@ -70,7 +70,7 @@ mod tests {
     #[test]
     fn a_snapshot_of_any_length_becomes_whole_sectors_and_their_digest() {
         for length in 1..3 * SECTOR_BYTES {
-            let (snapshot, mut seal) = (vec![7; length], Seal::default());
+            let (snapshot, mut seal) = (vec![7; length], BackupTrailer::default());
             snapshot.chunks(100).for_each(|piece| seal.update(piece));
             let mut sectors = Bytes::from([&snapshot[..], &seal.finish()].concat());
             let digest = sectors.split_off(sectors.len() - DIGEST_BYTES);
@@ -83,11 +83,11 @@ mod tests {
     #[test]
     fn only_a_whole_backup_passes_the_check_however_it_is_cut_up() {
         let holds = |backup: &[u8], piece_bytes| {
-            let mut check = SealCheck::default();
+            let mut check = DigestCheck::default();
             backup.chunks(piece_bytes).for_each(|piece| check.update(piece));
             check.holds()
         };
-        let (snapshot, mut seal) = ([7; 600], Seal::default());
+        let (snapshot, mut seal) = ([7; 600], BackupTrailer::default());
         seal.update(&snapshot);
         let mut backup = [&snapshot[..], &seal.finish()].concat();
         assert!((1..100).all(|piece_bytes| holds(&backup, piece_bytes)));

@@ -28,7 +28,7 @@ fn finding(severity: Severity, problem: String, remedy: &str) -> Finding {
 }
 
 /// Works out each member's role and lag. A member has no vitals if it did not answer.
-pub fn place(members: Vec<(Member, Option<Vitals>)>) -> Vec<MemberOverview> {
+pub fn with_roles_and_lag(members: Vec<(Member, Option<Vitals>)>) -> Vec<MemberOverview> {
     let leaders = members.iter().filter_map(|(member, vitals)| vitals.clone().filter(|own| own.leader == member.id));
     let leader = leaders.max_by_key(|vitals| vitals.term);
     let overview = |(member, vitals): (Member, Option<Vitals>)| {
@@ -100,15 +100,15 @@ pub fn findings(overview: &OverviewResponse) -> Vec<Finding> {
 /// Picks one of several endpoints' overviews: the first with a quorum, or else the first that lists members. If the
 /// endpoints are in different clusters, that becomes its only finding.
 ///
-/// Each overview comes with its endpoint. `strangers` are the endpoints whose call failed, and have at most a header.
+/// Each overview comes with its endpoint. `failed_endpoints` are the endpoints whose call failed, and have at most a header.
 pub fn combine(
     answers: &[(String, OverviewResponse)],
-    strangers: &[(String, OverviewResponse)],
+    failed_endpoints: &[(String, OverviewResponse)],
 ) -> Option<OverviewResponse> {
     let overviews = answers.iter().map(|(_, overview)| overview);
     let chosen = overviews.min_by_key(|overview| (!overview.has_quorum, overview.members.is_empty()))?.clone();
     let id = |overview: &OverviewResponse| overview.header.unwrap_or_default().cluster_id;
-    let known = || answers.iter().chain(strangers).filter(|(_, overview)| id(overview) != 0);
+    let known = || answers.iter().chain(failed_endpoints).filter(|(_, overview)| id(overview) != 0);
     let differ = |one: &OverviewResponse, other: &OverviewResponse| {
         id(one) != id(other) || (one.first_term != other.first_term && one.first_term.min(other.first_term) > 0)
     };
@@ -191,7 +191,8 @@ fn no_quorum(members: &[MemberOverview]) -> Finding {
 fn findings_of(overview: &MemberOverview, has_quorum: bool) -> Vec<Finding> {
     let (name, mut findings) = (overview.member.clone().unwrap_or_default().label(), Vec::new());
     let mut warn = |problem, remedy| findings.push(finding(Severity::Warning, problem, remedy));
-    let is_unmet_voter = overview.member.as_ref().is_some_and(|member| member.name.is_empty() && !member.is_learner);
+    let is_unstarted_voter =
+        overview.member.as_ref().is_some_and(|member| member.name.is_empty() && !member.is_learner);
     for folder in overview.vitals.iter().flat_map(|vitals| &vitals.diverged_folders) {
         warn(
             format!("Member {name} had data that differed from the cluster's, and has kept it in {folder:?}."),
@@ -206,7 +207,7 @@ fn findings_of(overview: &MemberOverview, has_quorum: bool) -> Vec<Finding> {
                 "Start it, or check its log and its peer URL. Keep its folder.",
             );
         }
-        (Role::Unreachable, _) if is_unmet_voter => warn(
+        (Role::Unreachable, _) if is_unstarted_voter => warn(
             format!("Member {name} does not answer."),
             "It has never been in this cluster. Start it, and keep its folder: if the others were started on empty \
              ones by mistake, it has the only data.",
@@ -266,8 +267,9 @@ mod tests {
         let leading = Vitals { matched: [(3, 4000)].into(), ..sound.clone() };
         let mut vitals = [Some(leading), Some(sound.clone()), Some(sound)];
         change(&mut vitals[2]);
-        let members =
-            place((1..).zip(vitals).map(|(id, vitals)| (Member { id, ..Member::default() }, vitals)).collect());
+        let members = with_roles_and_lag(
+            (1..).zip(vitals).map(|(id, vitals)| (Member { id, ..Member::default() }, vitals)).collect(),
+        );
         let overview = OverviewResponse { has_quorum: true, members, ..OverviewResponse::default() };
         findings(&overview).into_iter().map(|finding| finding.problem).collect()
     }
@@ -276,7 +278,7 @@ mod tests {
     fn without_a_quorum_nothing_is_advised_that_needs_one() {
         let full = Vitals { size_bytes: 900, quota_bytes: 1000, store_fills_memory: true, ..Vitals::default() };
         let member = |id| Member { id, name: format!("m{id}"), ..Member::default() };
-        let members = place(vec![(member(1), Some(full)), (member(2), None), (member(3), None)]);
+        let members = with_roles_and_lag(vec![(member(1), Some(full)), (member(2), None), (member(3), None)]);
         let alarms =
             [AlarmType::Nospace, AlarmType::Corrupt].map(|alarm| AlarmMember { member_id: 1, alarm: alarm.into() });
         let all = findings(&OverviewResponse { members, alarms: alarms.into(), ..OverviewResponse::default() });

@@ -2,7 +2,7 @@
 
 use core::net::IpAddr;
 
-use quorate_log::url::{Place, Url};
+use quorate_log::url::{Location, Url};
 
 use crate::proto::etcd::MemberListResponse;
 
@@ -18,7 +18,7 @@ pub struct KnownServers {
 
 pub fn is_local(url: &Url) -> bool {
     let host = url.host_name();
-    matches!(url.place, Place::Unix(_))
+    matches!(url.place, Location::Unix(_))
         || host == "localhost"
         || host.parse::<IpAddr>().is_ok_and(|ip| ip.is_loopback())
 }

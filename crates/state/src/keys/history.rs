@@ -136,7 +136,7 @@ impl History {
     }
 
     /// Follows a key's links back from `number` to the change in force at `revision`.
-    pub fn in_force_at(&self, mut number: u64, revision: Revision) -> Option<u64> {
+    pub fn change_at_revision(&self, mut number: u64, revision: Revision) -> Option<u64> {
         loop {
             match self.link(number)? {
                 link if link.revision <= revision => return Some(number),

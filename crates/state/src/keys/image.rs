@@ -3,7 +3,7 @@
 use bytes::Bytes;
 use quorate_log::proto::raft::LogId;
 use quorate_log::storage::damage::Damage;
-use quorate_log::storage::snapshot::{BLOCK_BYTES_ENOUGH, ROWS_PER_BLOCK, SnapshotFile, SnapshotWriter};
+use quorate_log::storage::snapshot::{BLOCK_BYTES_TARGET, ROWS_PER_BLOCK, SnapshotFile, SnapshotWriter};
 
 use super::Keys;
 use super::history::{Archive, History};
@@ -102,7 +102,7 @@ impl KeysImage {
         let mut key_bytes = 0;
         for entry in entries.filter(|entry| entry.latest.is_alive() || entry.latest.mod_revision > compacted) {
             let key = Bytes::copy_from_slice(&entry.key);
-            if rows.len() == ROWS_PER_BLOCK || key_bytes >= BLOCK_BYTES_ENOUGH {
+            if rows.len() == ROWS_PER_BLOCK || key_bytes >= BLOCK_BYTES_TARGET {
                 return Some(key);
             }
             key_bytes += key.len();

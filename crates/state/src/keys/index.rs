@@ -34,8 +34,8 @@ impl Version {
     }
 
     fn key_count(&self) -> KeyCount {
-        let settled = if self.is_alive() { self.create_revision } else { self.mod_revision };
-        KeyCount { alive: self.is_alive().into(), settled }
+        let stable_since = if self.is_alive() { self.create_revision } else { self.mod_revision };
+        KeyCount { alive: self.is_alive().into(), stable_since }
     }
 }
 
@@ -46,11 +46,11 @@ pub struct Entry {
     pub latest: Version,
 }
 
-/// A count of live keys. `alive` is correct at every revision from `settled` on.
+/// A count of live keys. `alive` is correct at every revision from `stable_since` on.
 #[derive(Clone, Copy, Default)]
 struct KeyCount {
     alive: u64,
-    settled: Revision,
+    stable_since: Revision,
 }
 
 #[derive(Clone)]
@@ -241,7 +241,10 @@ struct Updated {
 
 impl Subtree {
     fn new(node: Node) -> Self {
-        let add = |a: KeyCount, b: KeyCount| KeyCount { alive: a.alive + b.alive, settled: a.settled.max(b.settled) };
+        let add = |a: KeyCount, b: KeyCount| KeyCount {
+            alive: a.alive + b.alive,
+            stable_since: a.stable_since.max(b.stable_since),
+        };
         let (floor, key_count) = match &node {
             Node::Leaf(entries) => (
                 entries.first().map(|first| &first.key),
@@ -294,7 +297,7 @@ impl Subtree {
             }
         };
         self.key_count.alive = self.key_count.alive + updated.after.alive - updated.before.alive;
-        self.key_count.settled = self.key_count.settled.max(updated.after.settled);
+        self.key_count.stable_since = self.key_count.stable_since.max(updated.after.stable_since);
         updated
     }
 
@@ -330,15 +333,15 @@ impl Subtree {
                     children.rearrange(|items| items.remove(at));
                 } else if at > 0 && children[at - 1].len() + children[at].len() <= FANOUT / 2 {
                     let right = children.rearrange(|items| items.remove(at));
-                    children.items[at - 1].add_counts(&right);
+                    children.items[at - 1].merge_right(&right);
                 }
             }
         }
     }
 
-    fn add_counts(&mut self, right: &Subtree) {
+    fn merge_right(&mut self, right: &Subtree) {
         self.key_count.alive += right.key_count.alive;
-        self.key_count.settled = self.key_count.settled.max(right.key_count.settled);
+        self.key_count.stable_since = self.key_count.stable_since.max(right.key_count.stable_since);
         match (Arc::make_mut(&mut self.node), &*right.node) {
             (Node::Leaf(left), Node::Leaf(right)) => left.rearrange(|items| items.extend_from_slice(right)),
             (Node::Branch(left), Node::Branch(right)) => left.rearrange(|items| items.extend_from_slice(right)),
@@ -352,7 +355,7 @@ impl Subtree {
         revision: Revision,
         was_alive: &impl Fn(&Entry) -> Result<bool, E>,
     ) -> Result<u64, E> {
-        if range == KeyRange::ALL && self.key_count.settled <= revision {
+        if range == KeyRange::ALL && self.key_count.stable_since <= revision {
             return Ok(self.key_count.alive);
         }
         let mut total = 0;
@@ -361,7 +364,8 @@ impl Subtree {
                 let from_start = &entries[entries.search(range.start).unwrap_or_else(|at| at)..];
                 for entry in from_start.iter().take_while(|entry| range.end.admits(&entry.key)) {
                     let key_count = entry.latest.key_count();
-                    total += if key_count.settled <= revision { key_count.alive } else { was_alive(entry)?.into() };
+                    total +=
+                        if key_count.stable_since <= revision { key_count.alive } else { was_alive(entry)?.into() };
                 }
             }
             Node::Branch(children) => {
@@ -421,7 +425,7 @@ impl<'a> Iterator for Scan<'a> {
                 return None;
             }
             // Skip subtrees of deleted keys: a client's queue leaves long runs of them at its head.
-            let all_deleted = subtree.key_count.alive == 0 && subtree.key_count.settled <= self.revision;
+            let all_deleted = subtree.key_count.alive == 0 && subtree.key_count.stable_since <= self.revision;
             match &*subtree.node {
                 _ if all_deleted => {}
                 Node::Branch(children) => self.ancestors.push(children.iter()),

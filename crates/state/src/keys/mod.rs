@@ -27,10 +27,10 @@ use quorate_log::proto::raft::LogId;
 pub use self::history::Archive;
 pub(crate) use self::image::KeysImage;
 use self::image::KeysLoader;
-pub use self::import::Contradiction;
+pub use self::import::ImportError;
 use self::key_range::{Key, KeyRange};
-use self::postponed::Postponing;
-pub use self::postponed::{Postponed, ReadAllowance};
+use self::postponed::ReadPostponer;
+pub use self::postponed::{PostponedReads, ReadAllowance};
 pub use self::range::RangePieces;
 use self::space::Space;
 #[cfg(test)]
@@ -42,7 +42,7 @@ use crate::leases::Leases;
 use crate::proto::etcd::{DeleteRangeRequest, PutRequest, TxnRequest};
 use crate::proto::mvcc::KeyValue;
 use crate::proto::store::{ClockStep, SkippedRevisions};
-use crate::section::{Context, Image, Loader, Recovery, Section, StepNeeded, after_skip};
+use crate::section::{Context, Image, Loader, Recovery, Section, StepNeeded, number_after_skip};
 use crate::{LeaseId, Revision};
 
 /// The highest revision that an import or a skip may move to. It leaves enough numbers to count on from there.
@@ -58,7 +58,7 @@ pub struct Keys {
     /// The deleted keys still in the index, oldest first.
     deletions: VecDeque<(Revision, Key)>,
     /// The read allowance and postponed reads of the command being applied. It is `None` between commands.
-    postponing: Option<Postponing>,
+    postponing: Option<ReadPostponer>,
     /// The bytes that the live keys take in a snapshot's index.
     key_row_bytes: u64,
     /// Keys written since this section was loaded. It serves metrics, and is not replicated.
@@ -112,18 +112,18 @@ pub enum Command<'a> {
 impl Section for Keys {
     type Command<'a> = Command<'a>;
 
-    fn apply(&mut self, command: Command, Context { is_answered, .. }: Context) -> Result<Response, StoreError> {
+    fn apply(&mut self, command: Command, Context { has_waiting_client, .. }: Context) -> Result<Response, StoreError> {
         let revision = self.view.revision + 1;
         Ok(match command {
             Command::Put(put, leases) => {
                 leases.check_exists(put.lease())?;
-                self.check_key_to_keep(put)?;
-                Response::Put(self.put(put, revision, is_answered, leases)?)
+                self.check_kept_key_exists(put)?;
+                Response::Put(self.put(put, revision, has_waiting_client, leases)?)
             }
             Command::DeleteRange(delete, leases) => {
-                Response::DeleteRange(self.delete_range(delete, revision, is_answered, leases)?)
+                Response::DeleteRange(self.delete_range(delete, revision, has_waiting_client, leases)?)
             }
-            Command::Txn(txn, leases) => Response::Txn(self.txn(txn, is_answered, leases)?),
+            Command::Txn(txn, leases) => Response::Txn(self.txn(txn, has_waiting_client, leases)?),
             Command::Compact(revision) => Response::Compact(self.compact(revision)?),
         })
     }
@@ -157,7 +157,7 @@ impl Section for Keys {
                 self.compact(self.view.revision)?;
             }
             Recovery::Skip { wall_clock_ms } => {
-                self.skip_to(Revision(after_skip(self.view.revision.0, wall_clock_ms, REVISION_MAX.0)))
+                self.skip_to(Revision(number_after_skip(self.view.revision.0, wall_clock_ms, REVISION_MAX.0)))
             }
         }
         Ok(())

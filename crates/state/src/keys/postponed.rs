@@ -35,16 +35,16 @@ struct Read {
 }
 
 /// The read allowance of the command being applied, and the reads that it has postponed so far.
-pub(super) struct Postponing {
+pub(super) struct ReadPostponer {
     allowance: ReadAllowance,
     reads: Vec<Read>,
     pub position: usize,
 }
 
 /// The postponed reads that a response still lacks.
-pub struct Postponed(Vec<Read>);
+pub struct PostponedReads(Vec<Read>);
 
-impl Postponing {
+impl ReadPostponer {
     /// Makes the read now if the allowance covers it. Otherwise postpones it and returns `None`.
     pub fn read(&mut self, view: &View, request: &RangeRequest) -> Result<Option<RangeResponse>, StoreError> {
         let (keys, allowance) = (view.keys_visited(request), &mut self.allowance);
@@ -63,18 +63,18 @@ impl Postponing {
 impl Keys {
     /// Makes the next command postpone the reads that exceed `allowance`.
     pub(crate) fn postpone_reads_beyond(&mut self, allowance: ReadAllowance) {
-        self.postponing = Some(Postponing { allowance, reads: Vec::new(), position: 0 });
+        self.postponing = Some(ReadPostponer { allowance, reads: Vec::new(), position: 0 });
     }
 
     /// Returns the last command's postponed reads, and sets `allowance` to what the command has left of it.
-    pub(crate) fn take_postponed(&mut self, allowance: &mut ReadAllowance) -> Postponed {
+    pub(crate) fn take_postponed(&mut self, allowance: &mut ReadAllowance) -> PostponedReads {
         let postponing = self.postponing.take().expect("applying leaves it in place");
         *allowance = postponing.allowance;
-        Postponed(postponing.reads)
+        PostponedReads(postponing.reads)
     }
 }
 
-impl Postponed {
+impl PostponedReads {
     pub fn is_empty(&self) -> bool {
         self.0.is_empty()
     }

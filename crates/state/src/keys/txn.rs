@@ -232,7 +232,7 @@ impl Keys {
     pub(super) fn txn(
         &mut self,
         txn: &TxnRequest,
-        is_answered: bool,
+        has_waiting_client: bool,
         leases: &mut Leases,
     ) -> Result<TxnResponse, StoreError> {
         let path = Path::choose(&self.view, txn, &mut 0)?;
@@ -241,16 +241,19 @@ impl Keys {
         let (revision, mut budget) = (self.view.revision + 1, Budget::of(READ_BYTES_MAX));
         let response = path.run(&mut |request| {
             let response = match request {
-                Request::RequestRange(range) if is_answered => match &mut self.postponing {
+                Request::RequestRange(range) if has_waiting_client => match &mut self.postponing {
                     Some(postponing) => postponing.read(&self.view, range)?.map(Response::ResponseRange),
                     None => self.view.range_within(range, &mut budget)?,
                 },
                 Request::RequestPut(put) => {
-                    Some(Response::ResponsePut(self.put(put, revision, is_answered, leases)?))
+                    Some(Response::ResponsePut(self.put(put, revision, has_waiting_client, leases)?))
                 }
-                Request::RequestDeleteRange(delete) => {
-                    Some(Response::ResponseDeleteRange(self.delete_range(delete, revision, is_answered, leases)?))
-                }
+                Request::RequestDeleteRange(delete) => Some(Response::ResponseDeleteRange(self.delete_range(
+                    delete,
+                    revision,
+                    has_waiting_client,
+                    leases,
+                )?)),
                 Request::RequestRange(_) | Request::RequestTxn(_) => None,
             };
             self.postponing.iter_mut().for_each(|postponing| postponing.position += 1);
@@ -269,10 +272,10 @@ impl Keys {
                 deleted.insert(KeyRange::new(&delete.key, &delete.range_end));
                 Ok(())
             }
-            Request::RequestPut(put) if put.keeps_something() && deleted.contains(&put.key) => {
+            Request::RequestPut(put) if put.keeps_value_or_lease() && deleted.contains(&put.key) => {
                 Err(ApiError::KeyNotFound)
             }
-            Request::RequestPut(put) => self.check_key_to_keep(put).and_then(|()| leases.check_exists(put.lease())),
+            Request::RequestPut(put) => self.check_kept_key_exists(put).and_then(|()| leases.check_exists(put.lease())),
             _ => Ok(()),
         })
     }

@@ -111,7 +111,7 @@ impl View {
         if entry.latest.mod_revision <= revision {
             return Ok(Some(entry.latest).filter(Version::is_alive));
         }
-        let Some(change) = self.history.in_force_at(entry.latest.change, revision) else { return Ok(None) };
+        let Some(change) = self.history.change_at_revision(entry.latest.change, revision) else { return Ok(None) };
         let KeyValue { create_revision, mod_revision, version: count, lease, value, .. } = self.history.kv(change)?;
         let value_bytes = value.len() as u32;
         Ok(Some(Version {
@@ -127,14 +127,14 @@ impl View {
 
     /// The numbers of the changes that `revision` made in `range`, in order, found through the index. Returns `None` if
     /// that would visit more than `keys_max` keys, or `revision` is not past the compaction point.
-    pub fn changes_to(&self, range: KeyRange, revision: Revision, keys_max: usize) -> Option<Vec<u64>> {
+    pub fn changes_in_revision(&self, range: KeyRange, revision: Revision, keys_max: usize) -> Option<Vec<u64>> {
         // The keys that were deleted at the compaction point may have left the index.
         if revision <= self.compacted || self.entries(range, revision - 1).nth(keys_max).is_some() {
             return None;
         }
         let mut numbers = Vec::new();
         for entry in self.entries(range, revision - 1) {
-            let mut number = self.history.in_force_at(entry.latest.change, revision).unwrap_or(0);
+            let mut number = self.history.change_at_revision(entry.latest.change, revision).unwrap_or(0);
             while let Some(link) = self.history.link(number).filter(|link| link.revision == revision) {
                 numbers.push(std::mem::replace(&mut number, link.previous));
             }

@@ -18,24 +18,28 @@ use crate::proto::etcd::{
 const SWEEP_KEYS_MAX: usize = 256;
 
 impl PutRequest {
-    pub(super) fn keeps_something(&self) -> bool {
+    pub(super) fn keeps_value_or_lease(&self) -> bool {
         self.ignore_value || self.ignore_lease
     }
 }
 
 impl Keys {
-    pub(super) fn check_key_to_keep(&self, put: &PutRequest) -> Result<(), ApiError> {
-        if put.keeps_something() && self.view.alive(&put.key).is_none() { Err(ApiError::KeyNotFound) } else { Ok(()) }
+    pub(super) fn check_kept_key_exists(&self, put: &PutRequest) -> Result<(), ApiError> {
+        if put.keeps_value_or_lease() && self.view.alive(&put.key).is_none() {
+            Err(ApiError::KeyNotFound)
+        } else {
+            Ok(())
+        }
     }
 
     pub(super) fn put(
         &mut self,
         put: &PutRequest,
         revision: Revision,
-        is_answered: bool,
+        has_waiting_client: bool,
         leases: &mut Leases,
     ) -> Result<PutResponse, Damage> {
-        let wants_old = put.keeps_something() || (put.prev_kv && is_answered);
+        let wants_old = put.keeps_value_or_lease() || (put.prev_kv && has_waiting_client);
         let old = wants_old.then(|| self.view.alive(&put.key)).flatten();
         let old = old.map(|old| self.view.history.kv(old.change)).transpose()?;
         let value = old.as_ref().filter(|_| put.ignore_value).map_or(&put.value, |old| &old.value).clone();
@@ -57,13 +61,13 @@ impl Keys {
         &mut self,
         delete: &DeleteRangeRequest,
         revision: Revision,
-        is_answered: bool,
+        has_waiting_client: bool,
         leases: &mut Leases,
     ) -> Result<DeleteRangeResponse, StoreError> {
         let previous =
             || RangeRequest { key: delete.key.clone(), range_end: delete.range_end.clone(), ..Default::default() };
         let prev_kvs = match &mut self.postponing {
-            _ if !(delete.prev_kv && is_answered) => Vec::new(),
+            _ if !(delete.prev_kv && has_waiting_client) => Vec::new(),
             Some(postponing) => postponing.read(&self.view, &previous())?.unwrap_or_default().kvs,
             None => self.view.range(&previous())?.kvs,
         };

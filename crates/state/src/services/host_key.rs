@@ -6,7 +6,7 @@ use base64::prelude::{BASE64_STANDARD_NO_PAD, Engine};
 use ed25519_dalek::{Signature, Signer, SigningKey, VerifyingKey};
 use serde::{Deserialize, Serialize};
 
-use super::keys::Place;
+use super::keys::PlacementId;
 
 /// The key with which an agent identifies its host, and signs the exits of `at_most_one` instances.
 pub struct HostKey(SigningKey);
@@ -26,13 +26,13 @@ impl HostKey {
         PublicKey(BASE64_STANDARD_NO_PAD.encode(self.0.verifying_key()).into())
     }
 
-    pub fn sign_exit(&self, place: &Place) -> String {
+    pub fn sign_exit(&self, place: &PlacementId) -> String {
         BASE64_STANDARD_NO_PAD.encode(self.0.sign(&exit_statement(place)).to_bytes())
     }
 }
 
 impl PublicKey {
-    pub fn has_signed_exit(&self, place: &Place, signature: &str) -> bool {
+    pub fn has_signed_exit(&self, place: &PlacementId, signature: &str) -> bool {
         let decode = |text: &str| BASE64_STANDARD_NO_PAD.decode(text).unwrap_or_default();
         match (VerifyingKey::try_from(&decode(&self.0)[..]), Signature::from_slice(&decode(signature))) {
             (Ok(key), Ok(signature)) => key.verify_strict(&exit_statement(place), &signature).is_ok(),
@@ -41,6 +41,6 @@ impl PublicKey {
     }
 }
 
-fn exit_statement(place: &Place) -> bytes::Bytes {
+fn exit_statement(place: &PlacementId) -> bytes::Bytes {
     place.key("quorate exit ")
 }

@@ -82,7 +82,7 @@ pub fn named(view: &View, name: &str) -> Result<HostStatus, StoreError> {
 }
 
 /// Builds the transaction that forgets a host. The transaction fails if an agent has registered the host meanwhile.
-pub fn forgetting(view: &View, name: &str) -> Result<TxnRequest, StoreError> {
+pub fn forget_txn(view: &View, name: &str) -> Result<TxnRequest, StoreError> {
     match named(view, name)? {
         HostStatus { has_agent: true, .. } => {
             Err(refusal(format!("{name} has an agent; drain it, stop the agent, and wait for its TTL")))

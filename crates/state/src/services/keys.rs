@@ -54,7 +54,7 @@ fn number<T: FromStr>(digits: &str) -> Option<T> {
 
 /// Identifies a placement: one assignment of one instance to one host.
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
-pub struct Place {
+pub struct PlacementId {
     pub service: Name,
     pub id: u32,
     /// The fencing token. It is higher than that of the instance's earlier placements.
@@ -62,7 +62,7 @@ pub struct Place {
     pub host: Name,
 }
 
-impl Place {
+impl PlacementId {
     pub fn key(&self, prefix: &str) -> Bytes {
         format!("{prefix}{}/{}/{}/{}", self.host, self.service, self.id, self.token).into()
     }
@@ -81,7 +81,7 @@ impl Place {
     }
 }
 
-impl fmt::Display for Place {
+impl fmt::Display for PlacementId {
     fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
         write!(formatter, "instance {} of {}", self.id, self.service)
     }
@@ -93,12 +93,12 @@ pub enum Key<'a> {
     Lock,
     Drain(&'a str),
     Rollout(&'a str),
-    Placement(Place),
+    Placement(PlacementId),
     LastHost(&'a str, u32),
     KnownHost(&'a str),
     Fence,
     Host(&'a str),
-    Report(Place),
+    Report(PlacementId),
 }
 
 impl<'a> Key<'a> {
@@ -107,7 +107,7 @@ impl<'a> Key<'a> {
         let key = str::from_utf8(key).ok()?;
         let service = |prefix| key.strip_prefix(prefix).filter(|name| names::service(name).is_ok());
         let host = |prefix| key.strip_prefix(prefix).filter(|name| names::host(name).is_ok());
-        let place = |prefix| key.strip_prefix(prefix).and_then(Place::read);
+        let place = |prefix| key.strip_prefix(prefix).and_then(PlacementId::read);
         let last_host = || {
             let (name, id) = key.strip_prefix(LAST_HOSTS)?.split_once('/')?;
             names::service(name).ok().and(number(id)).map(|id| Self::LastHost(name, id))

@@ -138,14 +138,14 @@ pub struct Rejection {
 impl Record for Rollout {
     fn check(&self) -> Result<(), String> {
         check_count(self.instances)?;
-        self.editions()
+        self.spec_versions()
             .chain(&self.earlier)
             .try_for_each(|edition| edition.spec.check().map_err(|flaw| flaw.to_string()))
     }
 }
 
 impl Rollout {
-    pub fn editions(&self) -> impl Iterator<Item = &SpecVersion> {
+    pub fn spec_versions(&self) -> impl Iterator<Item = &SpecVersion> {
         self.stable.iter().chain([&self.target])
     }
 

@@ -3,7 +3,7 @@
 use std::collections::{BTreeMap, BTreeSet};
 
 use super::keys;
-use super::keys::{HOSTS, KNOWN_HOSTS, Key, LAST_HOSTS, LOCK, PLACEMENTS, Place, REPORTS, ROLLOUTS, SERVICES};
+use super::keys::{HOSTS, KNOWN_HOSTS, Key, LAST_HOSTS, LOCK, PLACEMENTS, PlacementId, REPORTS, ROLLOUTS, SERVICES};
 use super::records::{InstanceHealth, LastHost, Placement, Record, Report, Rollout, Service, State, TargetState};
 use crate::error::StoreError;
 use crate::keys::View;
@@ -33,7 +33,7 @@ pub(super) fn rollout(view: &View, name: &str) -> Result<Option<Rollout>, StoreE
 }
 
 /// The placements of one service, or of all. The keys are ordered by host for the agents, so this scans them all.
-pub fn placements(view: &View, service: Option<&str>) -> Result<BTreeMap<Place, Placement>, StoreError> {
+pub fn placements(view: &View, service: Option<&str>) -> Result<BTreeMap<PlacementId, Placement>, StoreError> {
     let read = |kv: &KeyValue| match Key::read(&kv.key)? {
         Key::Placement(place) if service.is_none_or(|service| *place.service == *service) => {
             Some((place, Placement::decode(&kv.value).ok()?))
@@ -94,7 +94,7 @@ fn unconfirmed_stop(view: &View, name: &str) -> Result<Option<String>, StoreErro
     Ok(None)
 }
 
-fn instance(place: &Place, placement: Placement, report: Option<Report>, is_lost: bool) -> InstanceStatus {
+fn instance(place: &PlacementId, placement: Placement, report: Option<Report>, is_lost: bool) -> InstanceStatus {
     let Report { state, fitness, address, pid, crashes, note, .. } = report.unwrap_or_default();
     let state = if placement.want == TargetState::Stop { State::Stopping } else { state };
     InstanceStatus {

@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 
 use crate::auth::Auth;
-use crate::keys::Contradiction;
+use crate::keys::ImportError;
 use crate::leases::{Leases, TTL_SECONDS_MAX};
 use crate::proto::authpb::{Role, User};
 use crate::proto::mvcc::KeyValue;
@@ -25,10 +25,10 @@ pub struct Import {
 }
 
 impl Import {
-    pub fn lease(&mut self, lease: ImportedLease) -> Result<(), Contradiction> {
+    pub fn lease(&mut self, lease: ImportedLease) -> Result<(), ImportError> {
         let ImportedLease { id, ttl_seconds, remaining_seconds } = lease;
         if id == 0 || ttl_seconds > TTL_SECONDS_MAX || self.has_lease(id) {
-            return Err(Contradiction::Lease(id));
+            return Err(ImportError::Lease(id));
         }
         let ttl_seconds = ttl_seconds.max(1);
         // The lease clock of a new store is at zero.
@@ -42,15 +42,15 @@ impl Import {
     }
 
     /// Advances to `revision`, which may have no change that is still retained.
-    pub fn reach(&mut self, revision: Revision) -> Result<(), Contradiction> {
+    pub fn reach(&mut self, revision: Revision) -> Result<(), ImportError> {
         self.store.keys.import_revision(revision)
     }
 
-    pub fn change(&mut self, kv: KeyValue) -> Result<(), Contradiction> {
+    pub fn change(&mut self, kv: KeyValue) -> Result<(), ImportError> {
         self.store.keys.import_change(kv)
     }
 
-    pub fn finish(self, compacted: Option<Revision>) -> Result<Store, Contradiction> {
+    pub fn finish(self, compacted: Option<Revision>) -> Result<Store, ImportError> {
         let Self { mut store, leases } = self;
         store.keys.finish_import(compacted)?;
         let renewals = leases.len() as u64;

@@ -13,7 +13,7 @@ use crate::Store;
 use crate::auth::Access;
 use crate::command::Response;
 use crate::error::{ApiError, StoreError};
-use crate::keys::{Postponed, ReadAllowance, View};
+use crate::keys::{PostponedReads, ReadAllowance, View};
 use crate::proto::store::{ClockStep, Command, Identity};
 use crate::section::{Context, StepNeeded};
 use crate::zookeeper::Update;
@@ -21,9 +21,9 @@ use crate::zookeeper::Update;
 impl Store {
     /// Applies a command. The outcome is a pure function of the state and the command, and is all or nothing.
     ///
-    /// With `is_answered` false, no client waits for the response, and parts of it may be left out. After an error that
+    /// With `has_waiting_client` false, no client waits for the response, and parts of it may be left out. After an error that
     /// reports damage, the state may be half changed, and must not be used again.
-    pub fn apply(&mut self, command: &Command, is_answered: bool) -> Result<Response, StoreError> {
+    pub fn apply(&mut self, command: &Command, has_waiting_client: bool) -> Result<Response, StoreError> {
         let action = command.action.as_ref().ok_or(ApiError::Invalid("unknown command"))?;
         self.keys.sweep_deletions();
         if self.auth.is_enabled() {
@@ -33,12 +33,12 @@ impl Store {
         if is_corrupt && !action.applies_while_corrupt() {
             return Err(ApiError::Corrupt.into());
         }
-        let has_room = self.check_quota(command, action)?;
-        let response = self.route(action, Context { is_answered, has_room, is_corrupt })?;
+        let is_within_quota = self.check_quota(command, action)?;
+        let response = self.route(action, Context { has_waiting_client, is_within_quota, is_corrupt })?;
         for lease in self.leases.take_ended() {
             self.keys.delete_all(lease.keys, &mut self.leases);
         }
-        self.end_nospace_if_room(command.quota_bytes);
+        self.clear_nospace_if_under_quota(command.quota_bytes);
         Ok(response.with_header(self.view().header()))
     }
 
@@ -46,17 +46,17 @@ impl Store {
     pub fn apply_within(
         &mut self,
         command: &Command,
-        is_answered: bool,
+        has_waiting_client: bool,
         allowance: &mut ReadAllowance,
-    ) -> (Result<Response, StoreError>, Postponed) {
+    ) -> (Result<Response, StoreError>, PostponedReads) {
         self.keys.postpone_reads_beyond(*allowance);
-        let outcome = self.apply(command, is_answered);
+        let outcome = self.apply(command, has_waiting_client);
         (outcome, self.keys.take_postponed(allowance))
     }
 
     /// The clock step that a leader would propose, with its elapsed time not yet set, and how soon a step is needed.
     pub fn plan_step(&self) -> (ClockStep, StepNeeded) {
-        let context = Context { is_answered: false, has_room: true, is_corrupt: self.alarms.stops_all() };
+        let context = Context { has_waiting_client: false, is_within_quota: true, is_corrupt: self.alarms.stops_all() };
         let mut step = ClockStep::default();
         let needed = self.sections().map(|section| section.plan_step(&mut step, context));
         (step, needed.into_iter().fold(StepNeeded::No, Ord::max))

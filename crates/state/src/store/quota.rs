@@ -4,7 +4,7 @@ use prost::Message;
 use quorate_log::MemberId;
 
 use crate::Store;
-use crate::command::Growth;
+use crate::command::QuotaEffect;
 use crate::error::ApiError;
 use crate::proto::etcd::AlarmType;
 use crate::proto::store::command::Action;
@@ -36,32 +36,32 @@ impl Store {
     /// false if its section has to refuse the writes that add data.
     pub(super) fn check_quota(&mut self, command: &Command, action: &Action) -> Result<bool, ApiError> {
         let growth = action.growth();
-        if growth == Growth::None {
+        if growth == QuotaEffect::None {
             return Ok(true);
         }
         // The quota may have been increased since the alarm was raised.
-        self.end_nospace_if_room(command.quota_bytes);
+        self.clear_nospace_if_under_quota(command.quota_bytes);
         if self.size_bytes() + command.encoded_len() as u64 > command.quota_bytes {
             self.alarms.raise_over_quota(MemberId(command.proposer));
         }
-        let has_room = !self.alarms.is_raised(AlarmType::Nospace);
-        if has_room || growth == Growth::EachWrite { Ok(has_room) } else { Err(ApiError::NoSpace) }
+        let is_within_quota = !self.alarms.is_raised(AlarmType::Nospace);
+        if is_within_quota || growth == QuotaEffect::EachWrite { Ok(is_within_quota) } else { Err(ApiError::NoSpace) }
     }
 
-    pub(super) fn end_nospace_if_room(&mut self, quota_bytes: u64) {
-        if self.alarms.is_raised(AlarmType::Nospace) && self.has_room_again(quota_bytes) {
+    pub(super) fn clear_nospace_if_under_quota(&mut self, quota_bytes: u64) {
+        if self.alarms.is_raised(AlarmType::Nospace) && self.is_well_under_quota(quota_bytes) {
             self.alarms.clear_over_quota();
         }
     }
 
     /// Whether the next command with a quota of `quota_bytes` would clear a NOSPACE alarm.
     pub fn can_end_nospace(&self, quota_bytes: u64) -> bool {
-        self.has_room_again(quota_bytes) && self.alarms.nospace().any(|by_hand| !by_hand)
+        self.is_well_under_quota(quota_bytes) && self.alarms.nospace().any(|by_hand| !by_hand)
     }
 
     /// Whether a NOSPACE alarm that is already raised would refuse the action now, and no other check would first.
     pub fn refuses_for_space(&self, caller: &Identity, action: &Action, quota_bytes: u64) -> bool {
-        self.alarms.nospace().any(|by_hand| by_hand || !self.has_room_again(quota_bytes))
+        self.alarms.nospace().any(|by_hand| by_hand || !self.is_well_under_quota(quota_bytes))
             && self.is_held_to_quota(caller, action)
     }
 
@@ -76,7 +76,7 @@ impl Store {
             && self.access(caller).and_then(|access| access.check_action(action)).is_ok()
     }
 
-    fn has_room_again(&self, quota_bytes: u64) -> bool {
+    fn is_well_under_quota(&self, quota_bytes: u64) -> bool {
         self.size_bytes() < quota_bytes / 5 * 4
     }
 }

@@ -22,7 +22,7 @@ impl Store {
         self.recover(Recovery::Skip { wall_clock_ms })?;
         if has_any(self.view(), PLACEMENTS)? {
             let put = PutRequest { key: SKIP.into(), value: mark(), ..PutRequest::default() };
-            let context = Context { is_answered: false, has_room: true, is_corrupt: false };
+            let context = Context { has_waiting_client: false, is_within_quota: true, is_corrupt: false };
             self.keys.apply(keys::Command::Put(&put, &mut self.leases), context)?;
         }
         Ok(Response::Done)
@@ -40,7 +40,7 @@ mod tests {
     use crate::proto::store::auth_change::Change;
     use crate::proto::store::command::Action;
     use crate::proto::store::{AuthChange, Command, Identity};
-    use crate::section::after_skip;
+    use crate::section::number_after_skip;
     use crate::testing::{command, put, write_out};
 
     const NOW_MS: u64 = 1_800_000_000_000;
@@ -49,12 +49,13 @@ mod tests {
     #[test]
     fn numbers_rise_with_any_clock() {
         for current in [1, NOW + 5, 3 * NOW] {
-            let ends = [0, 1000, NOW_MS - 1, NOW_MS].map(|clock_ms| after_skip(current, clock_ms, REVISION_MAX.0));
+            let ends =
+                [0, 1000, NOW_MS - 1, NOW_MS].map(|clock_ms| number_after_skip(current, clock_ms, REVISION_MAX.0));
             assert!(ends.iter().all(|end| (current + 1..1 << 53).contains(end)), "{current} became {ends:?}");
             assert!(ends[1..].is_sorted_by(|a, b| a < b), "{current} became {ends:?}");
         }
-        assert!(after_skip(1, u64::MAX, REVISION_MAX.0) < 1 << 53);
-        assert_eq!(after_skip(REVISION_MAX.0 + 1, NOW_MS, REVISION_MAX.0), REVISION_MAX.0 + 1);
+        assert!(number_after_skip(1, u64::MAX, REVISION_MAX.0) < 1 << 53);
+        assert_eq!(number_after_skip(REVISION_MAX.0 + 1, NOW_MS, REVISION_MAX.0), REVISION_MAX.0 + 1);
     }
 
     #[test]

@@ -34,14 +34,14 @@ pub fn names(key: &[u8], range_end: &[u8], candidate: &[u8]) -> bool {
 
 /// Which values the generated requests draw from.
 #[derive(Clone, Copy, PartialEq)]
-pub enum Numbers {
-    /// Values that a client would send. Revisions count back from the current one until [`aim`] converts them.
+pub enum ValueKind {
+    /// Values that a client would send. Revisions count back from the current one until [`resolve_revisions`] converts them.
     Sensible,
     /// Sensible values, and also extremes, unknown enum values, empty keys and flags that contradict each other.
     Wild,
 }
 
-impl Numbers {
+impl ValueKind {
     fn or_extreme(self, usual: impl Strategy<Value = i64> + 'static) -> BoxedStrategy<i64> {
         match self {
             Self::Sensible => usual.boxed(),
@@ -182,38 +182,38 @@ fn value() -> impl Strategy<Value = Bytes> {
 
 /// Converts a drawn revision to a real one: 1 becomes the revision after `current`, 2 becomes `current`, and so on into
 /// the past.
-pub fn aim_revision(revision: &mut i64, current: i64) {
+pub fn resolve_revision(revision: &mut i64, current: i64) {
     if (1..100).contains(revision) {
         *revision = (current + 2 - *revision).max(1);
     }
 }
 
-pub fn aim_range(range: &mut RangeRequest, current: i64) {
+pub fn resolve_range_revisions(range: &mut RangeRequest, current: i64) {
     let RangeRequest { revision, min_mod_revision, max_mod_revision, min_create_revision, max_create_revision, .. } =
         range;
     for revision in [revision, min_mod_revision, max_mod_revision, min_create_revision, max_create_revision] {
-        aim_revision(revision, current);
+        resolve_revision(revision, current);
     }
 }
 
-pub fn aim(action: &mut Action, current: i64) {
+pub fn resolve_revisions(action: &mut Action, current: i64) {
     match action {
-        Action::Compact(compaction) => aim_revision(&mut compaction.revision, current),
-        Action::Txn(txn) => aim_txn(txn, current),
+        Action::Compact(compaction) => resolve_revision(&mut compaction.revision, current),
+        Action::Txn(txn) => resolve_txn_revisions(txn, current),
         _ => {}
     }
 }
 
-fn aim_txn(txn: &mut TxnRequest, current: i64) {
+fn resolve_txn_revisions(txn: &mut TxnRequest, current: i64) {
     for operand in txn.compare.iter_mut().flat_map(|compare| &mut compare.target_union) {
         if let TargetUnion::CreateRevision(revision) | TargetUnion::ModRevision(revision) = operand {
-            aim_revision(revision, current);
+            resolve_revision(revision, current);
         }
     }
     for request in txn.success.iter_mut().chain(&mut txn.failure).flat_map(|op| &mut op.request) {
         match request {
-            Request::RequestRange(range) => aim_range(range, current),
-            Request::RequestTxn(nested) => aim_txn(nested, current),
+            Request::RequestRange(range) => resolve_range_revisions(range, current),
+            Request::RequestTxn(nested) => resolve_txn_revisions(nested, current),
             _ => {}
         }
     }

@@ -32,7 +32,8 @@ impl EventFilter {
 /// Makes the event for change `number`. The previous value is the key's at the revision before, if history holds it.
 pub(super) fn event(view: &View, number: u64, kv: KeyValue, with_previous: bool) -> Result<Event, Damage> {
     let replaces = with_previous && kv.create_revision() != kv.mod_revision();
-    let previous = replaces.then(|| view.history().in_force_at(number, kv.mod_revision().saturating_sub(1))).flatten();
+    let previous =
+        replaces.then(|| view.history().change_at_revision(number, kv.mod_revision().saturating_sub(1))).flatten();
     let previous = previous.map(|number| view.history().kv(number)).transpose()?;
     let kind = if kv.version == 0 { EventType::Delete } else { EventType::Put };
     Ok(Event { r#type: kind.into(), kv: Some(kv), prev_kv: previous.filter(|previous| previous.version > 0) })

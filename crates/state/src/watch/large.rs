@@ -8,7 +8,7 @@ use std::ops::Range;
 use quorate_log::storage::damage::Damage;
 
 use super::interest::{EventFilter, SEARCHED_BYTES_MAX, event};
-use super::outgoing::{Outgoing, PIECE_BYTES, response};
+use super::outgoing::{PIECE_BYTES, ResponsePiece, response};
 use super::{Limits, WatchId, outgoing};
 use crate::Revision;
 use crate::keys::View;
@@ -17,7 +17,7 @@ use crate::proto::mvcc::Event;
 
 /// The outcome of one step of sending a large revision.
 pub(super) enum Step {
-    Piece(Outgoing),
+    Piece(ResponsePiece),
     Busy,
     Done,
     /// History no longer holds the events that were measured.
@@ -88,7 +88,7 @@ impl LargeRevision {
         let all = view.history().since(revision).start..view.history().since(revision + 1).start;
         // Look the changes up in the index if possible, or each of many narrow watches would search the whole revision.
         let keys_max = limits.catch_up_changes.min((all.end - all.start) as usize);
-        let chosen = view.changes_to(interest.range.keys(), revision, keys_max);
+        let chosen = view.changes_in_revision(interest.range.keys(), revision, keys_max);
         Self {
             watch_id,
             revision,
@@ -113,13 +113,13 @@ impl LargeRevision {
         self.buffer.len()
     }
 
-    /// Measures or reads a little further, at most `room` bytes ahead. Without `may_send` it only measures.
-    pub fn step(&mut self, view: &View, limits: &Limits, room: usize, may_send: bool) -> Result<Step, Damage> {
+    /// Measures or reads a little further, at most `capacity` bytes ahead. Without `may_send` it only measures.
+    pub fn step(&mut self, view: &View, limits: &Limits, capacity: usize, may_send: bool) -> Result<Step, Damage> {
         let mut search_budget = SearchBudget { changes: limits.catch_up_changes, bytes: SEARCHED_BYTES_MAX };
         if !self.is_measured {
             self.measure(view, limits, &mut search_budget)?;
         } else if may_send && self.buffer.is_empty() {
-            self.read(view, room, &mut search_budget)?;
+            self.read(view, capacity, &mut search_budget)?;
         }
         Ok(match () {
             () if self.is_lost => Step::Lost,
@@ -155,8 +155,8 @@ impl LargeRevision {
         Ok(())
     }
 
-    fn read(&mut self, view: &View, room: usize, search_budget: &mut SearchBudget) -> Result<(), Damage> {
-        let length = self.bytes_to_come.min(room);
+    fn read(&mut self, view: &View, capacity: usize, search_budget: &mut SearchBudget) -> Result<(), Damage> {
+        let length = self.bytes_to_come.min(capacity);
         self.buffer.reserve_exact(length);
         while self.buffer.len() < length && !search_budget.is_spent() && !self.is_lost {
             // A previous value that has been compacted away since leaves the events shorter than was announced.
@@ -174,7 +174,7 @@ impl LargeRevision {
         Ok(())
     }
 
-    fn take_piece(&mut self) -> Outgoing {
+    fn take_piece(&mut self) -> ResponsePiece {
         let events = self.buffer[self.taken..self.buffer.len().min(self.taken + PIECE_BYTES)].to_vec();
         (self.taken, self.bytes_to_come) = (self.taken + events.len(), self.bytes_to_come - events.len());
         if self.taken == self.buffer.len() {
@@ -184,7 +184,7 @@ impl LargeRevision {
             (self.is_measured, self.size, self.next) = (false, 0, self.measured);
         }
         self.has_begun = true;
-        Outgoing { head: self.head.take(), events, bytes_to_come: self.bytes_to_come }
+        ResponsePiece { head: self.head.take(), events, bytes_to_come: self.bytes_to_come }
     }
 
     /// Whether the whole revision has been sent.

@@ -23,7 +23,7 @@ use quorate_log::storage::damage::Damage;
 use self::matcher::Matcher;
 pub(crate) use self::outbox::{Delivery, EventBatches, Outbox};
 pub(crate) use self::outgoing::{EventBatch, response};
-pub use self::outgoing::{Joiner, Outgoing, PIECE_BYTES};
+pub use self::outgoing::{PIECE_BYTES, ResponseJoiner, ResponsePiece};
 use self::stream::{Phase, Stream, cost};
 use crate::Revision;
 use crate::error::{ApiError, Code};
@@ -100,7 +100,7 @@ impl Limits {
 
     /// How many bytes a stream that holds `own_bytes` may add, while all streams hold `all_bytes`. Each stream's share
     /// alone would not bound the total, since shares shrink as streams open.
-    fn room(&self, own_bytes: usize, all_bytes: usize) -> usize {
+    fn capacity(&self, own_bytes: usize, all_bytes: usize) -> usize {
         let unused = self.all_outboxes_bytes.saturating_sub(all_bytes);
         self.outbox_bytes.saturating_sub(own_bytes).min(unused.max(OUTBOX_BYTES_MIN.saturating_sub(own_bytes)))
     }
@@ -173,7 +173,7 @@ impl Watches {
     pub fn open(&mut self) -> StreamId {
         self.next_stream += 1;
         self.streams.insert(self.next_stream, Stream::default());
-        self.share_out();
+        self.update_outbox_share();
         self.next_stream
     }
 
@@ -182,10 +182,10 @@ impl Watches {
         self.watches_bytes -= stream.watches_bytes;
         self.event_bytes -= stream.event_bytes();
         stream.watches.into_iter().for_each(|(id, watch)| self.live.remove(&watch.interest.range, (stream_id, id)));
-        self.share_out();
+        self.update_outbox_share();
     }
 
-    fn share_out(&mut self) {
+    fn update_outbox_share(&mut self) {
         self.limits.outbox_bytes = self.given.outbox_bytes_among(self.streams.len());
     }
 
@@ -253,7 +253,7 @@ impl Watches {
 
     /// Cancels the stream's watches that fail `check`, and returns whether there were any. Events already in the outbox
     /// are still sent, since they were read while the watch passed.
-    pub fn review(
+    pub fn cancel_unauthorized(
         &mut self,
         stream_id: StreamId,
         view: &View,
@@ -283,8 +283,8 @@ impl Watches {
         let Some(stream) = self.streams.get_mut(&stream_id) else { return };
         for (&id, watch) in &mut stream.watches {
             let due = std::mem::replace(&mut watch.quiet, true) && watch.wants_progress;
-            let room = stream.outbox.bytes() < self.limits.outbox_bytes;
-            if due && room && watch.phase == Phase::Live && watch.has_begun(view) {
+            let capacity = stream.outbox.bytes() < self.limits.outbox_bytes;
+            if due && capacity && watch.phase == Phase::Live && watch.has_begun(view) {
                 stream.outbox.reply(response(id, view.revision()));
             }
         }
@@ -305,7 +305,7 @@ impl Watches {
 
     /// Like [`poll_to_send`](Self::poll_to_send), but returns whole responses.
     pub fn poll(&mut self, stream_id: StreamId, view: &View) -> Result<Polled, Damage> {
-        let (mut joiner, mut has_begun) = (Joiner::default(), false);
+        let (mut joiner, mut has_begun) = (ResponseJoiner::default(), false);
         loop {
             match self.poll_to_send(stream_id, view)? {
                 Polled::Response(piece) => match joiner.join(piece) {
@@ -321,11 +321,11 @@ impl Watches {
     }
 
     /// The next piece of the stream's responses. Call it only when the client can take one.
-    pub fn poll_to_send(&mut self, stream_id: StreamId, view: &View) -> Result<Polled<Outgoing>, Damage> {
+    pub fn poll_to_send(&mut self, stream_id: StreamId, view: &View) -> Result<Polled<ResponsePiece>, Damage> {
         let Some(stream) = self.streams.get_mut(&stream_id) else { return Ok(Polled::Idle) };
         let (limits, others_bytes) = (&self.limits, self.event_bytes - stream.event_bytes());
-        let room = limits.room(0, others_bytes).min(limits.response_bytes).max(1);
-        let polled = stream.poll(view, limits, room, |range, id| self.live.insert(range, (stream_id, id)));
+        let capacity = limits.capacity(0, others_bytes).min(limits.response_bytes).max(1);
+        let polled = stream.poll(view, limits, capacity, |range, id| self.live.insert(range, (stream_id, id)));
         self.event_bytes = others_bytes + stream.event_bytes();
         polled
     }

@@ -4,7 +4,7 @@ use std::collections::VecDeque;
 use std::sync::Arc;
 
 use super::WatchId;
-use super::outgoing::{EventBatch, Outgoing, PIECE_BYTES, response};
+use super::outgoing::{EventBatch, PIECE_BYTES, ResponsePiece, response};
 use crate::Revision;
 use crate::proto::etcd::WatchResponse;
 
@@ -19,7 +19,7 @@ pub struct EventBatches {
 
 impl From<Vec<Arc<EventBatch>>> for EventBatches {
     fn from(all: Vec<Arc<EventBatch>>) -> Self {
-        Self { bytes: all.iter().map(|notice| notice.bytes).sum(), all: all.into() }
+        Self { bytes: all.iter().map(|batch| batch.bytes).sum(), all: all.into() }
     }
 }
 
@@ -29,7 +29,7 @@ pub struct Delivery {
     fragment: bool,
     /// Once this delivery is sent, the watch has had every event up to this revision.
     through: Revision,
-    notices: EventBatches,
+    batches: EventBatches,
     /// The index of the batch to send next. `offset` is how many of its bytes have been sent.
     next: usize,
     offset: usize,
@@ -78,25 +78,25 @@ impl Outbox {
     }
 
     pub fn deliver(&mut self, delivery: Delivery) {
-        if delivery.next < delivery.notices.all.len() {
-            self.event_bytes += delivery.notices.bytes;
+        if delivery.next < delivery.batches.all.len() {
+            self.event_bytes += delivery.batches.bytes;
             self.items.push_back(Item::Events(delivery));
         }
     }
 
-    pub fn pop(&mut self, response_bytes: usize) -> Option<Outgoing> {
+    pub fn pop(&mut self, response_bytes: usize) -> Option<ResponsePiece> {
         let piece = match self.items.pop_front()? {
             Item::Reply(response) => {
                 self.replies -= 1;
-                Outgoing { head: Some(response), events: Vec::new(), bytes_to_come: 0 }
+                ResponsePiece { head: Some(response), events: Vec::new(), bytes_to_come: 0 }
             }
             Item::Events(mut delivery) => {
                 let piece = delivery.next_piece(response_bytes);
-                if delivery.next < delivery.notices.all.len() {
+                if delivery.next < delivery.batches.all.len() {
                     self.items.push_front(Item::Events(delivery));
                     return Some(piece);
                 }
-                self.event_bytes -= delivery.notices.bytes;
+                self.event_bytes -= delivery.batches.bytes;
                 piece
             }
         };
@@ -106,42 +106,42 @@ impl Outbox {
 }
 
 impl Delivery {
-    pub fn new(watch_id: WatchId, fragment: bool, notices: EventBatches, through: Revision) -> Self {
-        Self { watch_id, fragment, through, notices, next: 0, offset: 0, bytes_to_come: 0, has_begun: false }
+    pub fn new(watch_id: WatchId, fragment: bool, batches: EventBatches, through: Revision) -> Self {
+        Self { watch_id, fragment, through, batches, next: 0, offset: 0, bytes_to_come: 0, has_begun: false }
     }
 
-    pub fn skipping(self, notices: usize) -> Self {
-        Self { next: notices, ..self }
+    pub fn skipping(self, batches: usize) -> Self {
+        Self { next: batches, ..self }
     }
 
-    fn next_piece(&mut self, response_bytes: usize) -> Outgoing {
+    fn next_piece(&mut self, response_bytes: usize) -> ResponsePiece {
         let head = (self.bytes_to_come == 0).then(|| self.begin_response(response_bytes));
         let length = self.bytes_to_come.min(PIECE_BYTES);
         let mut events = Vec::with_capacity(length);
         while events.len() < length {
-            let rest = &self.notices.all[self.next].encoded[self.offset..];
+            let rest = &self.batches.all[self.next].encoded[self.offset..];
             let taken = rest.len().min(length - events.len());
             events.extend_from_slice(&rest[..taken]);
             (self.next, self.offset) =
                 if taken == rest.len() { (self.next + 1, 0) } else { (self.next, self.offset + taken) };
         }
         (self.bytes_to_come, self.has_begun) = (self.bytes_to_come - length, true);
-        Outgoing { head, events, bytes_to_come: self.bytes_to_come }
+        ResponsePiece { head, events, bytes_to_come: self.bytes_to_come }
     }
 
     /// Starts the next response, and returns all of it but the events. Clients resume from a response's header, so it
     /// names no revision of which a later response has events. The fragments of a revision count as one response, and
     /// all name that revision.
     fn begin_response(&mut self, response_bytes: usize) -> WatchResponse {
-        let (all, end) = (&self.notices.all, self.response_end(response_bytes));
-        self.bytes_to_come = all[self.next..end].iter().map(|notice| notice.encoded.len()).sum();
+        let (all, end) = (&self.batches.all, self.response_end(response_bytes));
+        self.bytes_to_come = all[self.next..end].iter().map(|batch| batch.encoded.len()).sum();
         let is_last = end == all.len() && !self.splits_a_revision(self.next);
         let revision = if is_last { self.through } else { all[end - 1].revision };
         WatchResponse { fragment: self.splits_a_revision(end), ..response(self.watch_id, revision) }
     }
 
     fn splits_a_revision(&self, at: usize) -> bool {
-        let all = &self.notices.all;
+        let all = &self.batches.all;
         at > 0 && all.get(at).is_some_and(|next| next.revision == all[at - 1].revision)
     }
 
@@ -150,19 +150,19 @@ impl Delivery {
     /// holds no other revision.
     fn response_end(&self, response_bytes: usize) -> usize {
         let (mut bytes, mut last_boundary) = (0, None);
-        for (at, notice) in self.notices.all.iter().enumerate().skip(self.next) {
+        for (at, batch) in self.batches.all.iter().enumerate().skip(self.next) {
             if at > self.next && !self.splits_a_revision(at) {
                 if self.splits_a_revision(self.next) {
                     return at;
                 }
                 last_boundary = Some(at);
             }
-            bytes += notice.bytes;
+            bytes += batch.bytes;
             let cut = last_boundary.or((self.fragment && at > self.next).then_some(at));
             if let Some(cut) = cut.filter(|_| bytes > response_bytes) {
                 return cut;
             }
         }
-        self.notices.all.len()
+        self.batches.all.len()
     }
 }

@@ -12,7 +12,7 @@ use crate::proto::mvcc::Event;
 /// large the response is.
 pub const PIECE_BYTES: usize = 16 << 10;
 const EVENTS_FIELD: u32 = 11;
-const NOTICE_OVERHEAD_BYTES: usize = 80;
+const BATCH_OVERHEAD_BYTES: usize = 80;
 
 pub fn response(watch_id: WatchId, revision: Revision) -> WatchResponse {
     let header = Some(ResponseHeader { revision: revision.0, ..ResponseHeader::default() });
@@ -54,19 +54,19 @@ impl EventBatch {
 
     /// Encodes events into batches. Small events of one revision share a batch, up to about `bytes_enough`.
     pub fn pack(events: &[Event], bytes_enough: usize) -> Vec<Self> {
-        let (mut notices, mut encoded, mut count) = (Vec::new(), Vec::new(), 0);
+        let (mut batches, mut encoded, mut count) = (Vec::new(), Vec::new(), 0);
         for (at, event) in events.iter().enumerate() {
             message::encode(EVENTS_FIELD, event, &mut encoded);
             count += 1;
             let revision = revision_of(event);
             if encoded.len() >= bytes_enough || events.get(at + 1).map(revision_of) != Some(revision) {
-                let bytes = encoded.len() + NOTICE_OVERHEAD_BYTES;
-                notices.push(Self { revision, events: count, bytes, encoded: encoded[..].into() });
+                let bytes = encoded.len() + BATCH_OVERHEAD_BYTES;
+                batches.push(Self { revision, events: count, bytes, encoded: encoded[..].into() });
                 encoded.clear();
                 count = 0;
             }
         }
-        notices
+        batches
     }
 }
 
@@ -75,7 +75,7 @@ fn revision_of(event: &Event) -> Revision {
 }
 
 /// A piece of a watch response. The pieces' encodings, joined in order, are the encoding of the whole response.
-pub struct Outgoing {
+pub struct ResponsePiece {
     /// The response without its events. Only the first piece has it.
     pub head: Option<WatchResponse>,
     pub events: Vec<u8>,
@@ -85,13 +85,13 @@ pub struct Outgoing {
 
 /// Joins pieces back into whole responses.
 #[derive(Default)]
-pub struct Joiner {
+pub struct ResponseJoiner {
     head: Option<WatchResponse>,
     events: Vec<u8>,
 }
 
-impl Joiner {
-    pub fn join(&mut self, piece: Outgoing) -> Option<WatchResponse> {
+impl ResponseJoiner {
+    pub fn join(&mut self, piece: ResponsePiece) -> Option<WatchResponse> {
         self.head = self.head.take().or(piece.head);
         self.events.extend(piece.events);
         let mut whole = self.head.take_if(|_| piece.bytes_to_come == 0)?;

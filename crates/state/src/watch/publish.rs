@@ -38,10 +38,10 @@ impl Watches {
                 if slot.is_none() && watch.wants(&kv) {
                     *slot = Some(Arc::new(EventBatch::new(&event(view, number, kv.clone(), with_previous)?)));
                 }
-                let notice = slot.as_ref().filter(|_| watch.wants(&kv));
-                let bytes = notice.map_or(UNWANTED_BYTES, |notice| notice.bytes);
+                let batch = slot.as_ref().filter(|_| watch.wants(&kv));
+                let bytes = batch.map_or(UNWANTED_BYTES, |batch| batch.bytes);
                 let own_bytes = stream.outbox.bytes() + stream.pending_bytes;
-                if bytes > self.limits.room(own_bytes, self.event_bytes + pending_bytes) {
+                if bytes > self.limits.capacity(own_bytes, self.event_bytes + pending_bytes) {
                     let first =
                         std::mem::take(&mut watch.pending).first().map_or(kv.mod_revision(), |first| first.revision);
                     (watch.phase, watch.next) = (Phase::Behind, watch.next.max(first));
@@ -52,9 +52,9 @@ impl Watches {
                 }
                 charged.extend((stream.pending_bytes == 0).then_some(stream_id));
                 stream.pending_bytes += bytes;
-                if let Some(notice) = notice {
+                if let Some(batch) = batch {
                     served.extend(watch.pending.is_empty().then_some((stream_id, id)));
-                    watch.pending.push(notice.clone());
+                    watch.pending.push(batch.clone());
                     pending_bytes += bytes;
                 }
             }
@@ -66,9 +66,9 @@ impl Watches {
         for (stream_id, id) in served {
             let stream = self.streams.get_mut(&stream_id).expect("a live watch has a stream");
             let watch = stream.watches.get_mut(&id).expect("a live watch exists");
-            let notices = EventBatches::from(std::mem::take(&mut watch.pending));
-            self.event_bytes += notices.bytes;
-            stream.outbox.deliver(Delivery::new(id, watch.interest.fragment, notices, view.revision()));
+            let batches = EventBatches::from(std::mem::take(&mut watch.pending));
+            self.event_bytes += batches.bytes;
+            stream.outbox.deliver(Delivery::new(id, watch.interest.fragment, batches, view.revision()));
             watch.quiet = false;
             woken.insert(stream_id);
         }

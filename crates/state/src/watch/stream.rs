@@ -8,7 +8,7 @@ use quorate_log::storage::damage::Damage;
 use super::interest::{EventFilter, SEARCHED_BYTES_MAX, event};
 use super::large::{LargeRevision, Step};
 use super::matcher::OwnedRange;
-use super::{Delivery, EventBatch, Limits, NO_WATCH, Outbox, Outgoing, Polled, WatchId, WatchIds, response};
+use super::{Delivery, EventBatch, Limits, NO_WATCH, Outbox, Polled, ResponsePiece, WatchId, WatchIds, response};
 use crate::Revision;
 use crate::keys::View;
 use crate::proto::etcd::watch_create_request::FilterType;
@@ -122,22 +122,22 @@ impl Stream {
         self.outbox.event_bytes() + self.large.as_ref().map_or(0, |large| large.bytes())
     }
 
-    /// Returns the stream's next piece, reading up to `room` bytes from history. Calls `goes_live` for a watch that has
+    /// Returns the stream's next piece, reading up to `capacity` bytes from history. Calls `goes_live` for a watch that has
     /// caught up.
     pub fn poll(
         &mut self,
         view: &View,
         limits: &Limits,
-        room: usize,
+        capacity: usize,
         goes_live: impl FnOnce(Arc<OwnedRange>, WatchId),
-    ) -> Result<Polled<Outgoing>, Damage> {
+    ) -> Result<Polled<ResponsePiece>, Damage> {
         // Catching up does not wait for an empty outbox, which a busy watch on the same stream might never allow.
         if self.large.is_none()
-            && self.outbox.bytes() < room
+            && self.outbox.bytes() < capacity
             && let Some(id) = self.behind.pop_front()
         {
             let watch = self.watches.get_mut(&id).expect("a watch that is behind exists");
-            let is_large = watch.catch_up(id, view, limits, room, &mut self.outbox)?;
+            let is_large = watch.catch_up(id, view, limits, capacity, &mut self.outbox)?;
             match watch.phase {
                 Phase::Live => goes_live(watch.interest.range.clone(), id),
                 Phase::Behind if is_large => {
@@ -150,7 +150,7 @@ impl Stream {
             }
             self.answer_progress_request(view);
         }
-        Ok(self.poll_large(view, limits, room)?.unwrap_or_else(|| match self.outbox.pop(limits.response_bytes) {
+        Ok(self.poll_large(view, limits, capacity)?.unwrap_or_else(|| match self.outbox.pop(limits.response_bytes) {
             Some(piece) => Polled::Response(piece),
             None if self.behind.is_empty() => Polled::Idle,
             None => Polled::Busy,
@@ -158,7 +158,12 @@ impl Stream {
     }
 
     /// Continues the large revision, if there is one. Returns `None` when it is the outbox's turn to send.
-    fn poll_large(&mut self, view: &View, limits: &Limits, room: usize) -> Result<Option<Polled<Outgoing>>, Damage> {
+    fn poll_large(
+        &mut self,
+        view: &View,
+        limits: &Limits,
+        capacity: usize,
+    ) -> Result<Option<Polled<ResponsePiece>>, Damage> {
         let Some(mut large) = self.large.take() else { return Ok(None) };
         let had_begun = large.has_begun;
         // The watch may have been cancelled since, and its id given to another.
@@ -167,7 +172,7 @@ impl Stream {
         if !had_begun && watch.is_none() {
             return Ok(None);
         }
-        let step = large.step(view, limits, room, had_begun || self.outbox.has_reached(large.place))?;
+        let step = large.step(view, limits, capacity, had_begun || self.outbox.has_reached(large.place))?;
         if let Some(watch) = watch.filter(|_| matches!(step, Step::Piece(_) | Step::Done)) {
             (watch.next, watch.quiet) = (view.revision_after(large.revision), watch.quiet && !large.has_begun);
             self.behind.rotate_left(1);
@@ -197,14 +202,14 @@ impl Watch {
         if self.phase == Phase::Live { published } else { (self.next - 1).max(Revision(1)).min(published) }
     }
 
-    /// Queues a bounded run of whole revisions from history, of no more than `room` bytes. Returns whether it has
+    /// Queues a bounded run of whole revisions from history, of no more than `capacity` bytes. Returns whether it has
     /// stopped at a revision that is too large for that.
     fn catch_up(
         &mut self,
         id: WatchId,
         view: &View,
         limits: &Limits,
-        room: usize,
+        capacity: usize,
         outbox: &mut Outbox,
     ) -> Result<bool, Damage> {
         if let Some(compact_revision) = view.compacted_until(self.next) {
@@ -218,13 +223,13 @@ impl Watch {
         }
         let history = view.history();
         let mut changes = history.since(self.next).enumerate();
-        let (mut notices, mut bytes, mut whole) = (Vec::<Arc<EventBatch>>::new(), 0, 0);
+        let (mut batches, mut bytes, mut whole) = (Vec::<Arc<EventBatch>>::new(), 0, 0);
         let (mut revision, mut searched_bytes, mut is_large) = (Revision(0), 0, false);
         let stopped_at = loop {
             let Some((searched, number)) = changes.next() else { break None };
             let kv = history.kv(number)?;
             if std::mem::replace(&mut revision, kv.mod_revision()) != kv.mod_revision() {
-                whole = notices.len();
+                whole = batches.len();
                 let far = history.link(number.saturating_add(limits.catch_up_changes as u64));
                 is_large = far.is_some_and(|far| far.revision == revision);
                 if is_large || searched_bytes >= SEARCHED_BYTES_MAX || searched >= limits.catch_up_changes {
@@ -235,17 +240,17 @@ impl Watch {
             if self.interest.range.keys().contains(&kv.key) && self.wants(&kv) {
                 let event = event(view, number, kv, self.interest.with_previous && revision > view.compacted().0)?;
                 bytes += super::outgoing::size_of(&event);
-                if bytes > room {
-                    notices.truncate(whole);
+                if bytes > capacity {
+                    batches.truncate(whole);
                     is_large = whole == 0;
                     break Some(revision);
                 }
-                notices.push(Arc::new(EventBatch::new(&event)));
+                batches.push(Arc::new(EventBatch::new(&event)));
             }
         };
-        if let Some(last) = notices.last() {
+        if let Some(last) = batches.last() {
             let through = if stopped_at.is_some() { last.revision } else { view.revision() };
-            outbox.deliver(Delivery::new(id, self.interest.fragment, notices.into(), through));
+            outbox.deliver(Delivery::new(id, self.interest.fragment, batches.into(), through));
             self.quiet = false;
         }
         (self.phase, self.next) = match stopped_at {

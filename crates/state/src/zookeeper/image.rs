@@ -11,7 +11,7 @@ use quorate_log::storage::snapshot::{SnapshotFile, SnapshotWriter, next_rows};
 use super::edit::TTL_MS_MAX;
 use super::path::Key;
 use super::tree::{Lifetime, Tree, Znode};
-use super::{Session, Timed, ZXID_RAISE_MAX, Znodes, path};
+use super::{Session, TimerKey, ZXID_RAISE_MAX, Znodes, path};
 use crate::error::StoreError;
 use crate::proto::store::{self, IndexBlock};
 use crate::proto::znode as proto;
@@ -74,11 +74,11 @@ impl ZnodesImage {
             link: Some(Link { session: id, epoch: session.epoch }),
             password_digest: session.password_digest.clone(),
             next_sequence: session.next_sequence,
-            timer: znodes.timers.get(&Timed::Session(id)),
+            timer: znodes.timers.get(&TimerKey::Session(id)),
         });
         let expiries = znodes.timers.iter().filter_map(|(timed, timer)| match timed {
-            Timed::Znode(key) => Some(ExpiryRow { path: key.path().to_owned(), timer: Some(timer) }),
-            Timed::Session(_) => None,
+            TimerKey::Znode(key) => Some(ExpiryRow { path: key.path().to_owned(), timer: Some(timer) }),
+            TimerKey::Session(_) => None,
         });
         Self {
             tree: znodes.tree.clone(),
@@ -138,13 +138,13 @@ impl Loader for ZnodesLoader<'_> {
             let Link { session: id, epoch } = link.filter(|link| is_count(link.epoch) && is_count(next_sequence))?;
             let password_digest = Bytes::copy_from_slice(&password_digest);
             znodes.sessions.insert(id, Session { password_digest, epoch, next_sequence, ephemerals: [].into() });
-            znodes.timers.insert(Timed::Session(id), sound(timer)?);
+            znodes.timers.insert(TimerKey::Session(id), sound(timer)?);
         }
         for ExpiryRow { path, timer } in rest.expiries {
             let (key, _) = tree
                 .entry(&path)
                 .filter(|(_, node)| matches!(node.lifetime, Lifetime::Container | Lifetime::Ttl(_)))?;
-            znodes.timers.insert(Timed::Znode(key.clone()), sound(timer)?);
+            znodes.timers.insert(TimerKey::Znode(key.clone()), sound(timer)?);
         }
         for (key, node) in tree.after("") {
             if let Lifetime::Ephemeral(owner) = node.lifetime {

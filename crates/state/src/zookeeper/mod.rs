@@ -38,7 +38,7 @@ use crate::proto::store::ClockStep;
 use crate::proto::store::command::Action;
 use crate::proto::znode::command::Kind;
 use crate::proto::znode::{Command, Connect, Import, Link, Write, Writes};
-use crate::section::{Context, Image, Loader, Recovery, Section, StepNeeded, after_skip};
+use crate::section::{Context, Image, Loader, Recovery, Section, StepNeeded, number_after_skip};
 use crate::timers::Timers;
 
 /// ZooKeeper's transaction id. It counts writes to the tree, failed ones too, and sessions opened and ended.
@@ -64,7 +64,7 @@ pub enum Update {
         outcome: Outcome,
     },
     /// This connection must close, since its session has ended or has moved to a new connection.
-    Cut(Link),
+    Disconnected(Link),
 }
 
 /// The result of each step of a write, or the index and the error code of the step that failed.
@@ -72,7 +72,7 @@ pub type Outcome = Result<Vec<Done>, (usize, Code)>;
 
 /// Something that expires on a timer: a session, or a container or TTL znode.
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]
-pub enum Timed {
+pub enum TimerKey {
     Session(SessionId),
     Znode(Key),
 }
@@ -92,7 +92,7 @@ pub struct Znodes {
     /// The range from the first zxid that a recovery has ever skipped to the last.
     skipped: Range<Zxid>,
     sessions: BTreeMap<SessionId, Session>,
-    timers: Timers<Timed>,
+    timers: Timers<TimerKey>,
     updates: Vec<Update>,
 }
 
@@ -116,7 +116,7 @@ impl Section for Znodes {
     type Command<'a> = &'a Command;
 
     fn apply(&mut self, command: &Command, context: Context) -> Result<Response, StoreError> {
-        Ok(self.execute(command, context.has_room)?.map_or(Response::Done, Response::Linked))
+        Ok(self.execute(command, context.is_within_quota)?.map_or(Response::Done, Response::SessionConnected))
     }
 
     fn plan_step(&self, step: &mut ClockStep, context: Context) -> StepNeeded {
@@ -147,7 +147,9 @@ impl Section for Znodes {
                 let zxid = self.zxid.checked_add_unsigned(bump).filter(|&zxid| zxid <= ZXID_RAISE_MAX);
                 self.skip_to(zxid.ok_or(ApiError::Invalid("that zxid is too high"))?);
             }
-            Recovery::Skip { wall_clock_ms } => self.skip_to(after_skip(self.zxid, wall_clock_ms, ZXID_RAISE_MAX)),
+            Recovery::Skip { wall_clock_ms } => {
+                self.skip_to(number_after_skip(self.zxid, wall_clock_ms, ZXID_RAISE_MAX))
+            }
         }
         Ok(())
     }
@@ -185,17 +187,17 @@ impl Znodes {
         std::mem::take(&mut self.updates).into_iter()
     }
 
-    /// Applies a command. Without `has_room`, no znode is created or set. Returns the link of a successful `Connect`.
-    fn execute(&mut self, command: &Command, has_room: bool) -> Result<Option<Link>, ApiError> {
+    /// Applies a command. Without `is_within_quota`, no znode is created or set. Returns the link of a successful `Connect`.
+    fn execute(&mut self, command: &Command, is_within_quota: bool) -> Result<Option<Link>, ApiError> {
         match command.kind.as_ref().ok_or(ApiError::Invalid("unknown command"))? {
             Kind::Connect(connect) => return self.connect(connect),
-            Kind::Writes(writes) => self.write_in_order(writes, has_room)?,
+            Kind::Writes(writes) => self.write_in_order(writes, is_within_quota)?,
             Kind::Renew(link) => {
-                let timed = Timed::Session(link.session);
+                let timed = TimerKey::Session(link.session);
                 let timer = self.timers.get(&timed).filter(|_| self.is_current(*link)).ok_or(NOT_CURRENT)?;
                 self.timers.start(timed, timer.duration_ms);
             }
-            Kind::Import(_) if !has_room => return Err(ApiError::NoSpace),
+            Kind::Import(_) if !is_within_quota => return Err(ApiError::NoSpace),
             Kind::Import(import) => self.import(import)?,
             Kind::AuditMark(_) => {}
         }
@@ -206,14 +208,14 @@ impl Znodes {
         for timed in self.timers.step(elapsed_ms, renewals_seen) {
             self.timers.cancel(&timed);
             match timed {
-                Timed::Session(id) => {
+                TimerKey::Session(id) => {
                     let link = self.end_session(id);
-                    self.updates.extend(link.map(Update::Cut));
+                    self.updates.extend(link.map(Update::Disconnected));
                 }
-                Timed::Znode(key) if self.tree.get(key.path()).is_some_and(|node| node.children == 0) => {
+                TimerKey::Znode(key) if self.tree.get(key.path()).is_some_and(|node| node.children == 0) => {
                     self.edit(false, |edit| edit.remove(&key)).ok();
                 }
-                Timed::Znode(_) => {}
+                TimerKey::Znode(_) => {}
             }
         }
     }
@@ -232,7 +234,7 @@ impl Znodes {
 
     /// Whether a client whose last zxid is `seen` may have missed a change at `zxid`. If the client has seen writes
     /// that were later lost, any znode may have changed for it.
-    pub fn is_unseen(&self, zxid: Zxid, seen: Zxid) -> bool {
+    pub fn may_have_missed(&self, zxid: Zxid, seen: Zxid) -> bool {
         zxid > seen || self.skipped.contains(&seen)
     }
 
@@ -250,19 +252,19 @@ impl Znodes {
                 1
             }
             Some(session) if session.password_digest == connect.password_digest => {
-                self.updates.push(Update::Cut(Link { session: id, epoch: session.epoch }));
+                self.updates.push(Update::Disconnected(Link { session: id, epoch: session.epoch }));
                 (session.epoch, session.next_sequence) = (session.epoch + 1, 0);
                 session.epoch
             }
             _ => return Ok(None),
         };
-        self.timers.start(Timed::Session(id), connect.timeout_ms.into());
+        self.timers.start(TimerKey::Session(id), connect.timeout_ms.into());
         Ok(Some(Link { session: id, epoch }))
     }
 
     /// Applies a connection's writes only if they are next in sequence. Commands can be reordered or lost on their way
     /// to the log, and refusing those after a gap keeps the applied writes a prefix of those sent.
-    fn write_in_order(&mut self, writes: &Writes, has_room: bool) -> Result<(), ApiError> {
+    fn write_in_order(&mut self, writes: &Writes, is_within_quota: bool) -> Result<(), ApiError> {
         let link = writes.link.unwrap_or_default();
         let session = self.sessions.get_mut(&link.session).filter(|session| session.epoch == link.epoch);
         let session = session.ok_or(NOT_CURRENT)?;
@@ -275,20 +277,20 @@ impl Znodes {
             if write.closes_session {
                 self.end_session(link.session);
                 let answer = Update::Answered { link, sequence, zxid: self.zxid, outcome: Ok(Vec::new()) };
-                self.updates.extend([answer, Update::Cut(link)]);
+                self.updates.extend([answer, Update::Disconnected(link)]);
                 break;
             }
-            let outcome = self.write(write, &writer, has_room);
+            let outcome = self.write(write, &writer, is_within_quota);
             self.updates.push(Update::Answered { link, sequence, zxid: self.zxid, outcome });
         }
         Ok(())
     }
 
-    fn write(&mut self, write: &Write, writer: &Writer, has_room: bool) -> Outcome {
+    fn write(&mut self, write: &Write, writer: &Writer, is_within_quota: bool) -> Outcome {
         let size_bytes_max = self.tree.size_bytes() + WRITE_GROWTH_BYTES_MAX;
         self.edit(write.steps.len() > 1, |edit| {
             let steps = write.steps.iter().enumerate().map(|(at, step)| {
-                let fits = !step.grows() || (has_room && edit.tree.size_bytes() < size_bytes_max);
+                let fits = !step.grows() || (is_within_quota && edit.tree.size_bytes() < size_bytes_max);
                 if fits && edit.acl_cost.get() < acl::COST_MAX {
                     edit.step(step, writer)
                 } else {
@@ -329,7 +331,7 @@ impl Znodes {
     /// Ends a session, and deletes all its ephemerals under one zxid.
     fn end_session(&mut self, id: SessionId) -> Option<Link> {
         let Session { epoch, ephemerals, .. } = self.sessions.remove(&id)?;
-        self.timers.cancel(&Timed::Session(id));
+        self.timers.cancel(&TimerKey::Session(id));
         self.edit(false, |edit| ephemerals.iter().try_for_each(|key| edit.remove(key)))
             .expect("ephemerals exist, and have no children");
         Some(Link { session: id, epoch })
@@ -353,7 +355,7 @@ impl Znodes {
     /// Keeps the sessions and the timers in step with the tree.
     fn follow(&mut self, change: Change) {
         let (timed, is_emptied) =
-            (|| Timed::Znode(change.key.clone()), change.kind == EventKind::ChildrenChanged && !change.has_children);
+            (|| TimerKey::Znode(change.key.clone()), change.kind == EventKind::ChildrenChanged && !change.has_children);
         match (change.lifetime, change.kind) {
             (Lifetime::Ephemeral(owner), kind) => match (self.sessions.get_mut(&owner), kind) {
                 (Some(session), EventKind::Created) => _ = session.ephemerals.insert(change.key.clone()),

@@ -111,9 +111,9 @@ fn describe(connection: &Connection) -> String {
 
 /// The minimum, mean and maximum latency, in milliseconds.
 fn latencies(clients: &Clients) -> (u128, String, u128) {
-    let tally = clients.tally();
-    let mean = tally.latency_sum.as_secs_f64() * 1000.0 / tally.replies.max(1) as f64;
-    (tally.latency_min.unwrap_or_default().as_millis(), format!("{mean:.4}"), tally.latency_max.as_millis())
+    let traffic = clients.traffic();
+    let mean = traffic.latency_sum.as_secs_f64() * 1000.0 / traffic.replies.max(1) as f64;
+    (traffic.latency_min.unwrap_or_default().as_millis(), format!("{mean:.4}"), traffic.latency_max.as_millis())
 }
 
 fn outstanding(clients: &Clients) -> usize {
@@ -126,12 +126,12 @@ fn node_count(znodes: &Znodes) -> usize {
 }
 
 fn summary(mode: Mode, listing: &str, znodes: &Znodes, clients: &Clients) -> String {
-    let (tally, (least, mean, most)) = (clients.tally(), latencies(clients));
+    let (traffic, (least, mean, most)) = (clients.traffic(), latencies(clients));
     format!(
         "Zookeeper version: {VERSION}\n{listing}Latency min/avg/max: {least}/{mean}/{most}\nReceived: {}\nSent: {}\n\
          Connections: {}\nOutstanding: {}\nZxid: {:#x}\nMode: {}\nNode count: {}\n",
-        tally.received,
-        tally.sent,
+        traffic.received,
+        traffic.sent,
         clients.connections().len(),
         outstanding(clients),
         znodes.zxid(),
@@ -141,7 +141,7 @@ fn summary(mode: Mode, listing: &str, znodes: &Znodes, clients: &Clients) -> Str
 }
 
 fn measures(mode: Mode, facts: &Facts, znodes: &Znodes, clients: &Clients) -> String {
-    let (tally, (least, mean, most)) = (clients.tally(), latencies(clients));
+    let (traffic, (least, mean, most)) = (clients.traffic(), latencies(clients));
     let ephemerals: usize = znodes.sessions().values().map(|session| session.ephemerals.len()).sum();
     let measures: [(&str, &dyn std::fmt::Display); 15] = [
         ("version", &VERSION),
@@ -149,8 +149,8 @@ fn measures(mode: Mode, facts: &Facts, znodes: &Znodes, clients: &Clients) -> St
         ("avg_latency", &mean),
         ("max_latency", &most),
         ("min_latency", &least),
-        ("packets_received", &tally.received),
-        ("packets_sent", &tally.sent),
+        ("packets_received", &traffic.received),
+        ("packets_sent", &traffic.sent),
         ("num_alive_connections", &clients.connections().len()),
         ("outstanding_requests", &outstanding(clients)),
         ("znode_count", &node_count(znodes)),

@@ -1,7 +1,7 @@
 //! A simulated disk, with latency, stalls, errors, corruption and power cuts. madsim's own disk never loses data.
 
+mod contents;
 mod copy;
-mod medium;
 
 use std::future::ready;
 use std::io::{self, ErrorKind};
@@ -17,7 +17,7 @@ use quorate_log::proto::raft::MemberRecord;
 use quorate_log::storage::{member_record, snapshot, wal};
 use quorate_rt::{Disk, Durability, File, Io, Space, Volume};
 
-use self::medium::{DiskContents, InodeId, Name, SECTOR_BYTES, parent};
+use self::contents::{DiskContents, InodeId, Name, SECTOR_BYTES, parent};
 use super::runtime::{dice, pause_for};
 
 const STALL_CHECK_INTERVAL: Duration = Duration::from_millis(20);
@@ -53,9 +53,16 @@ pub struct Condition {
     pub failed: bool,
 }
 
+impl Condition {
+    /// Plans a fault after `steps` disk operations of any size, in place of one that has not happened yet.
+    pub fn arm(&mut self, steps: u32, fault: StepFault) {
+        (self.step_fault, self.step_fault_awaits_large_write) = (Some((steps, fault)), false);
+    }
+}
+
 #[derive(Default)]
 struct State {
-    medium: DiskContents,
+    contents: DiskContents,
     condition: Condition,
     /// Counts the times that another program has taken all free space.
     times_filled: u64,
@@ -63,7 +70,7 @@ struct State {
 
 impl State {
     fn free_bytes(&self) -> u64 {
-        let free = |capacity: u64| capacity.saturating_sub(self.medium.used_bytes());
+        let free = |capacity: u64| capacity.saturating_sub(self.contents.used_bytes());
         self.condition.capacity.map_or(Space::PLENTY.free_bytes, free)
     }
 }
@@ -86,58 +93,58 @@ impl SimDisk {
     /// Takes all free disk space, as another program might.
     pub fn fill_up(&self) {
         let state = &mut *self.state.lock();
-        state.condition.capacity = Some(state.medium.used_bytes());
+        state.condition.capacity = Some(state.contents.used_bytes());
         state.times_filled += 1;
     }
 
     pub fn cut_power(&self) {
-        dice(|dice| self.state.lock().medium.cut_power(dice));
+        dice(|dice| self.state.lock().contents.cut_power(dice));
     }
 
     pub fn wipe(&self) {
-        self.state.lock().medium = DiskContents::default();
+        self.state.lock().contents = DiskContents::default();
     }
 
     /// The member record as a power cut would leave it.
     pub fn stored_record(&self) -> Option<MemberRecord> {
         let state = self.state.lock();
-        let copies = member_record::COPIES.map(|path| state.medium.stored_file(path).map(|inode| &inode.stored[..]));
+        let copies = member_record::COPIES.map(|path| state.contents.stored_file(path).map(|inode| &inode.stored[..]));
         member_record::recover(copies).ok().flatten()
     }
 
     pub fn stored_key(&self) -> Option<SecretKey> {
         let state = self.state.lock();
-        key_file::COPIES.into_iter().find_map(|path| key_file::decode(&state.medium.stored_file(path)?.stored))
+        key_file::COPIES.into_iter().find_map(|path| key_file::decode(&state.contents.stored_file(path)?.stored))
     }
 
     /// Whether the member may still find corruption in its WAL or snapshots.
-    pub fn holds_rotten_data(&self) -> bool {
-        let medium = &self.state.lock().medium;
+    pub fn holds_corrupt_data(&self) -> bool {
+        let contents = &self.state.lock().contents;
         let in_use = |id: InodeId| {
-            let mut names = medium.names.iter().chain(&medium.stored_names);
+            let mut names = contents.names.iter().chain(&contents.stored_names);
             names.any(|(path, name)| *name == Name::File(id) && [wal::FOLDER, snapshot::FOLDER].contains(&parent(path)))
         };
-        medium.inodes.iter().enumerate().any(|(id, inode)| inode.rotten && (inode.is_mapped() || in_use(id)))
+        contents.inodes.iter().enumerate().any(|(id, inode)| inode.is_corrupt && (inode.is_mapped() || in_use(id)))
     }
 
     /// Flips one stored bit in a file of this kind, and returns where. It spares two places that are outside the fault
     /// model: the very last WAL write, and the only intact copy of the member record.
-    pub fn rot(&self, kind: FileKind) -> Option<String> {
-        let medium = &mut self.state.lock().medium;
+    pub fn corrupt(&self, kind: FileKind) -> Option<String> {
+        let contents = &mut self.state.lock().contents;
         let is_kind = |path: &str| match kind {
             FileKind::Wal => parent(path) == wal::FOLDER && path.ends_with(".wal"),
             FileKind::Snapshot => parent(path) == snapshot::FOLDER && path.ends_with(".snap"),
             FileKind::MemberRecord => member_record::COPIES.contains(&path),
         };
         let mut files = Vec::new();
-        for (path, &name) in medium.stored_names.iter().filter(|(path, _)| is_kind(path)) {
+        for (path, &name) in contents.stored_names.iter().filter(|(path, _)| is_kind(path)) {
             let Name::File(id) = name else { continue };
-            let stored = &medium.inodes[id].stored;
+            let stored = &contents.inodes[id].stored;
             files.push((path.clone(), id, stored.iter().rposition(|&byte| byte != 0).map_or(0, |last| last + 1)));
         }
-        let sound_files = files.iter().filter(|(_, id, _)| !medium.inodes[*id].rotten).count();
+        let sound_files = files.iter().filter(|(_, id, _)| !contents.inodes[*id].is_corrupt).count();
         match (kind, files.last_mut()) {
-            (FileKind::Wal, Some((_, id, length))) => *length = medium.inodes[*id].last_synced_write,
+            (FileKind::Wal, Some((_, id, length))) => *length = contents.inodes[*id].last_synced_write,
             (FileKind::MemberRecord, _) if sound_files < 2 => return None,
             _ => {}
         }
@@ -145,8 +152,8 @@ impl SimDisk {
         let (path, id, length) = (!files.is_empty()).then(|| dice(|dice| dice.pick(&files)))?;
         // Prefer a nonzero byte: most of a WAL sector is padding, where corruption would test nothing.
         let candidates = (0..8).map(|_| dice(|dice| dice.below(length))).collect::<Vec<_>>();
-        let offset = candidates.iter().find(|&&at| medium.inodes[id].stored[at] != 0).unwrap_or(&candidates[0]);
-        medium.inodes[id].flip_bit(*offset, dice(|dice| dice.below(8)) as u32);
+        let offset = candidates.iter().find(|&&at| contents.inodes[id].stored[at] != 0).unwrap_or(&candidates[0]);
+        contents.inodes[id].flip_bit(*offset, dice(|dice| dice.below(8)) as u32);
         Some(format!("{path} at {offset}"))
     }
 
@@ -183,8 +190,11 @@ impl SimDisk {
         error
     }
 
-    fn quickly<'a, T>(&'a self, work: impl FnOnce(&mut DiskContents) -> io::Result<T> + Send + 'a) -> Io<'a, T> {
-        async move { self.step(self.sync_latency / 16).await.and_then(|()| work(&mut self.state.lock().medium)) }
+    fn metadata_operation<'a, T>(
+        &'a self,
+        work: impl FnOnce(&mut DiskContents) -> io::Result<T> + Send + 'a,
+    ) -> Io<'a, T> {
+        async move { self.step(self.sync_latency / 16).await.and_then(|()| work(&mut self.state.lock().contents)) }
             .boxed()
     }
 
@@ -193,70 +203,73 @@ impl SimDisk {
     }
 }
 
-fn find(medium: &DiskContents, path: &str) -> io::Result<Name> {
-    if path.is_empty() { Ok(Name::Folder) } else { medium.names.get(path).copied().ok_or(ErrorKind::NotFound.into()) }
+fn find(contents: &DiskContents, path: &str) -> io::Result<Name> {
+    if path.is_empty() { Ok(Name::Folder) } else { contents.names.get(path).copied().ok_or(ErrorKind::NotFound.into()) }
 }
 
 impl Disk for SimDisk {
     fn list<'a>(&'a self, folder: &'a str) -> Io<'a, Vec<String>> {
-        self.quickly(move |medium| {
-            let paths = medium.names.keys().filter(|path| parent(path) == folder);
+        self.metadata_operation(move |contents| {
+            let paths = contents.names.keys().filter(|path| parent(path) == folder);
             Ok(paths.map(|path| path[folder.len()..].trim_start_matches('/').to_owned()).collect())
         })
     }
 
     fn create_folder<'a>(&'a self, folder: &'a str) -> Io<'a, ()> {
-        self.quickly(move |medium| {
-            if find(medium, folder).is_err() {
-                medium.change_name(None, Some(folder), Name::Folder);
+        self.metadata_operation(move |contents| {
+            if find(contents, folder).is_err() {
+                contents.change_name(None, Some(folder), Name::Folder);
             }
             Ok(())
         })
     }
 
     fn sync_folder<'a>(&'a self, folder: &'a str) -> Io<'a, ()> {
-        async move { self.step(self.sync_latency).await.map(|()| self.state.lock().medium.sync_folder(folder)) }.boxed()
+        async move { self.step(self.sync_latency).await.map(|()| self.state.lock().contents.sync_folder(folder)) }
+            .boxed()
     }
 
     fn create<'a>(&'a self, path: &'a str) -> Io<'a, Arc<dyn File>> {
-        self.quickly(move |medium| {
-            find(medium, parent(path))?;
-            let inode = medium.inodes.len();
-            medium.inodes.push(Default::default());
-            medium.change_name(None, Some(path), Name::File(inode));
+        self.metadata_operation(move |contents| {
+            find(contents, parent(path))?;
+            let inode = contents.inodes.len();
+            contents.inodes.push(Default::default());
+            contents.change_name(None, Some(path), Name::File(inode));
             Ok(self.file(inode))
         })
     }
 
     fn open<'a>(&'a self, path: &'a str) -> Io<'a, (Arc<dyn File>, usize)> {
-        self.quickly(move |medium| match find(medium, path)? {
-            Name::File(inode) => Ok((self.file(inode), medium.inodes[inode].cached.len())),
+        self.metadata_operation(move |contents| match find(contents, path)? {
+            Name::File(inode) => Ok((self.file(inode), contents.inodes[inode].cached.len())),
             Name::Folder => Err(ErrorKind::IsADirectory.into()),
         })
     }
 
     fn rename<'a>(&'a self, from: &'a str, to: &'a str) -> Io<'a, ()> {
-        self.quickly(move |medium| {
-            find(medium, parent(to))?;
-            find(medium, from).map(|name| medium.change_name(Some(from), Some(to), name))
+        self.metadata_operation(move |contents| {
+            find(contents, parent(to))?;
+            find(contents, from).map(|name| contents.change_name(Some(from), Some(to), name))
         })
     }
 
     fn remove<'a>(&'a self, path: &'a str) -> Io<'a, ()> {
-        self.quickly(move |medium| find(medium, path).map(|name| medium.change_name(Some(path), None, name)))
+        self.metadata_operation(move |contents| {
+            find(contents, path).map(|name| contents.change_name(Some(path), None, name))
+        })
     }
 
     fn space(&self, _: Volume) -> Io<'_, Space> {
         let state = self.state.lock();
-        ready(Ok(Space { free_bytes: state.free_bytes(), reserved_bytes: state.medium.reserved_bytes })).boxed()
+        ready(Ok(Space { free_bytes: state.free_bytes(), reserved_bytes: state.contents.reserved_bytes })).boxed()
     }
 
     fn reserve(&self, _: Volume, bytes: u64) -> Io<'_, ()> {
         let state = &mut *self.state.lock();
-        if bytes > state.medium.reserved_bytes + state.free_bytes() {
+        if bytes > state.contents.reserved_bytes + state.free_bytes() {
             return ready(Err(ErrorKind::StorageFull.into())).boxed();
         }
-        state.medium.reserved_bytes = bytes;
+        state.contents.reserved_bytes = bytes;
         ready(Ok(())).boxed()
     }
 }
@@ -269,19 +282,19 @@ struct SimFile {
 impl SimFile {
     /// Fails if the file cannot grow to `end`. A member can see the free disk space, so running out is a valid reason
     /// to stop only if the space was taken during the write, or the member never got a reserve or has used it up.
-    fn check_room(&self, end: usize, crowdings_before: u64) -> io::Result<()> {
+    fn check_disk_space(&self, end: usize, times_filled_before: u64) -> io::Result<()> {
         let state = &mut *self.disk.state.lock();
-        let growth = end.saturating_sub(state.medium.inodes[self.inode].cached.len()) as u64;
+        let growth = end.saturating_sub(state.contents.inodes[self.inode].cached.len()) as u64;
         if growth == 0 || growth <= state.free_bytes() {
             return Ok(());
         }
-        let is_crowded = state.times_filled > 0 && state.medium.reserved_bytes == 0;
-        state.condition.failed |= is_crowded || state.times_filled != crowdings_before;
+        let is_filled_by_others = state.times_filled > 0 && state.contents.reserved_bytes == 0;
+        state.condition.failed |= is_filled_by_others || state.times_filled != times_filled_before;
         Err(ErrorKind::StorageFull.into())
     }
 
-    fn inode<T>(&self, action: impl FnOnce(&mut medium::Inode) -> T) -> T {
-        action(&mut self.disk.state.lock().medium.inodes[self.inode])
+    fn inode<T>(&self, action: impl FnOnce(&mut contents::Inode) -> T) -> T {
+        action(&mut self.disk.state.lock().contents.inodes[self.inode])
     }
 }
 
@@ -291,7 +304,7 @@ impl File for SimFile {
             let grows = self.inode(|inode| offset + data.len() > inode.cached.len());
             let times_filled = self.disk.state.lock().times_filled;
             let mut written = self.disk.step(self.disk.sync_latency / 16).await;
-            written = written.and_then(|()| self.check_room(offset + data.len(), times_filled));
+            written = written.and_then(|()| self.check_disk_space(offset + data.len(), times_filled));
             if grows && self.disk.condition(|condition| condition.full > 0) {
                 written = Err(self.disk.fail(ErrorKind::StorageFull.into()));
             }

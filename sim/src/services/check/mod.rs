@@ -12,7 +12,7 @@ use serde_json::Value;
 
 use self::waits::Verdict;
 use crate::check::Violation;
-use crate::check::truth::AppliedChanges;
+use crate::check::applied_changes::AppliedChanges;
 
 pub const HOSTS: usize = 3;
 pub const HOST_MILLICORES: u64 = 2000;
@@ -102,16 +102,19 @@ pub fn converged(state: &[KeyValue], running: &[Process], wanted: &[ExpectedServ
     Ok(())
 }
 
-pub fn judge(record: &Record, truth: &AppliedChanges, clock_jumps: &[Duration]) -> Vec<Violation> {
+pub fn judge(record: &Record, applied_changes: &AppliedChanges, clock_jumps: &[Duration]) -> Vec<Violation> {
     let starts = || record.processes.iter().enumerate().map(|(at, new)| (new, &record.processes[..at]));
     let verdicts = [
-        ("no overcommit", placements_fit(truth).or_else(|| starts().find_map(overcommits))),
-        ("service lock", placed_under_lock(truth).or_else(|| started_under_lock(record, truth))),
-        ("at most one", starts().find_map(|start| doubles(start, clock_jumps))),
+        ("no overcommit", placements_fit(applied_changes).or_else(|| starts().find_map(overcommits))),
+        ("service lock", placed_under_lock(applied_changes).or_else(|| started_under_lock(record, applied_changes))),
+        ("at most one", starts().find_map(|start| runs_twice(start, clock_jumps))),
         ("nothing outlives", record.processes.iter().find_map(outlives)),
-        ("true registry", listed_without_listening(record, truth)),
-        ("replacements stay", left_its_datacenter(truth)),
-        ("true verdicts", record.verdicts.iter().find_map(|each| waits::judge(each, &record.processes, truth))),
+        ("true registry", listed_without_listening(record, applied_changes)),
+        ("replacements stay", left_its_datacenter(applied_changes)),
+        (
+            "true verdicts",
+            record.verdicts.iter().find_map(|each| waits::judge(each, &record.processes, applied_changes)),
+        ),
     ];
     let violation = |(checker, verdict): (_, Option<_>)| {
         verdict.map(|(at, message)| Violation { checker, message, at, operations: Vec::new() })
@@ -130,8 +133,8 @@ fn place_in<'a>(kv: &'a KeyValue, prefix: &str) -> Option<[&'a str; 4]> {
     Vec::from_iter(str::from_utf8(&kv.key).ok()?.strip_prefix(prefix)?.split('/')).try_into().ok()
 }
 
-fn listed_without_listening(record: &Record, truth: &AppliedChanges) -> Problem {
-    truth.changes().find_map(|(_, change)| {
+fn listed_without_listening(record: &Record, applied_changes: &AppliedChanges) -> Problem {
+    applied_changes.changes().find_map(|(_, change)| {
         // Other programs register too, but only an agent's entries have `@` and a host name in their key.
         let is_an_agents = |kv: &&KeyValue| kv.key.starts_with(b"/quorate/registry/") && kv.key.contains(&b'@');
         let wrong = change.kvs.iter().filter(|kv| kv.version > 0).filter(is_an_agents).find(|entry| {
@@ -156,16 +159,18 @@ fn listed_without_listening(record: &Record, truth: &AppliedChanges) -> Problem 
 
 /// Finds a replacement that was placed outside the datacenter of its last host. The rule applies only to instances
 /// whose spec names no datacenter.
-fn left_its_datacenter(truth: &AppliedChanges) -> Problem {
-    truth.changes().find_map(|(revision, change)| {
+fn left_its_datacenter(applied_changes: &AppliedChanges) -> Problem {
+    applied_changes.changes().find_map(|(revision, change)| {
         change.kvs.iter().filter(|kv| kv.version == 1).find_map(|kv| {
             let [host, service, id, _] = place_in(kv, "/quorate/placements/")?;
-            let read = |key: String| truth.get(key.as_bytes(), revision).map(json);
+            let read = |key: String| applied_changes.get(key.as_bytes(), revision).map(json);
             let last = read(format!("/quorate/last-hosts/{service}/{id}"))?;
             let is_bound =
                 read(format!("/quorate/rollouts/{service}"))?["target"]["spec"]["placement"]["datacenter"].is_null();
-            let has_other =
-                truth.range(&"/quorate/placements/".into(), b"/quorate/placements0", revision).iter().any(|other| {
+            let has_other = applied_changes
+                .range(&"/quorate/placements/".into(), b"/quorate/placements0", revision)
+                .iter()
+                .any(|other| {
                     other.key != kv.key
                         && place_in(other, "/quorate/placements/").is_some_and(|place| place[1..3] == [service, id])
                 });
@@ -178,9 +183,9 @@ fn left_its_datacenter(truth: &AppliedChanges) -> Problem {
     })
 }
 
-fn placements_fit(truth: &AppliedChanges) -> Problem {
+fn placements_fit(applied_changes: &AppliedChanges) -> Problem {
     let mut placed = BTreeMap::<&[u8], BTreeMap<&[u8], f64>>::new();
-    truth.changes().find_map(|(revision, change)| {
+    applied_changes.changes().find_map(|(revision, change)| {
         for kv in &change.kvs {
             let Some(place) = kv.key.strip_prefix(b"/quorate/placements/") else { continue };
             placed.entry(&place[..2]).or_default().insert(place, json(kv)["resources"]["cpu"].as_f64().unwrap_or(0.0));
@@ -198,19 +203,22 @@ fn overcommits((new, earlier): (&Process, &[Process])) -> Problem {
     clashes.then(|| (new.began, format!("{new:?} started beside {beside:?}")))
 }
 
-fn placed_under_lock(truth: &AppliedChanges) -> Problem {
-    truth.changes().filter(|&(revision, _)| truth.get(LOCK, revision).is_some()).find_map(|(revision, change)| {
-        let new = change.kvs.iter().find(|kv| kv.version == 1 && kv.key.starts_with(b"/quorate/placements/"))?;
-        Some((change.known_at, format!("revision {revision} makes {}", new.key.escape_ascii())))
-    })
+fn placed_under_lock(applied_changes: &AppliedChanges) -> Problem {
+    applied_changes.changes().filter(|&(revision, _)| applied_changes.get(LOCK, revision).is_some()).find_map(
+        |(revision, change)| {
+            let new = change.kvs.iter().find(|kv| kv.version == 1 && kv.key.starts_with(b"/quorate/placements/"))?;
+            Some((change.known_at, format!("revision {revision} makes {}", new.key.escape_ascii())))
+        },
+    )
 }
 
 /// Finds a process that started under the service lock. A host that is cut off cannot know of the lock, and may restart
 /// what it has been running.
-fn started_under_lock(record: &Record, truth: &AppliedChanges) -> Problem {
-    let known_at = |kv: &KeyValue| truth.change(kv.mod_revision).map_or(Duration::MAX, |change| change.known_at);
+fn started_under_lock(record: &Record, applied_changes: &AppliedChanges) -> Problem {
+    let known_at =
+        |kv: &KeyValue| applied_changes.change(kv.mod_revision).map_or(Duration::MAX, |change| change.known_at);
     let has_long_been_on = |now: Duration| {
-        let latest = truth.versions(LOCK).iter().rfind(|kv| kv.version <= 1 && known_at(kv) <= now);
+        let latest = applied_changes.versions(LOCK).iter().rfind(|kv| kv.version <= 1 && known_at(kv) <= now);
         latest.is_some_and(|kv| kv.version == 1 && known_at(kv) + PERMIT_TIME < now)
     };
     let is_known = |now| record.known_lock.as_ref().is_some_and(|time| time.contains(&now));
@@ -221,7 +229,7 @@ fn started_under_lock(record: &Record, truth: &AppliedChanges) -> Problem {
 
 /// Finds an `at_most_one` instance that runs twice at once, or whose fencing token fell. A forward jump of the leader's
 /// clock can cut its wait short and so excuses an overlap, but the token must rise even then.
-fn doubles((new, earlier): (&Process, &[Process]), clock_jumps: &[Duration]) -> Problem {
+fn runs_twice((new, earlier): (&Process, &[Process]), clock_jumps: &[Duration]) -> Problem {
     let is_excused = clock_jumps.iter().any(|&jump| jump <= new.began && new.began <= jump + 2 * TTL);
     let mut same =
         earlier.iter().filter(|other| new.service == "solo" && (&other.service, other.id) == (&new.service, new.id));

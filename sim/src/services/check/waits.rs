@@ -5,7 +5,7 @@ use std::time::Duration;
 use quorate_state::proto::mvcc::KeyValue;
 
 use super::{Problem, Process, json};
-use crate::check::truth::AppliedChanges;
+use crate::check::applied_changes::AppliedChanges;
 
 /// The true time that the specs' `min_healthy` takes on the fastest clock.
 const MIN_HEALTHY: Duration = Duration::from_millis(270);
@@ -21,15 +21,16 @@ pub struct Verdict {
 }
 
 /// The versions of `key` that were not yet known to have been replaced at `time`.
-fn since<'a>(truth: &'a AppliedChanges, key: &str, time: Duration) -> &'a [KeyValue] {
-    let versions = truth.versions(key.as_bytes());
-    let is_known = |kv: &KeyValue| truth.change(kv.mod_revision).is_some_and(|change| change.known_at < time);
+fn since<'a>(applied_changes: &'a AppliedChanges, key: &str, time: Duration) -> &'a [KeyValue] {
+    let versions = applied_changes.versions(key.as_bytes());
+    let is_known = |kv: &KeyValue| applied_changes.change(kv.mod_revision).is_some_and(|change| change.known_at < time);
     &versions[versions.iter().rposition(is_known).unwrap_or(0)..]
 }
 
-pub fn judge(verdict: &Verdict, processes: &[Process], truth: &AppliedChanges) -> Problem {
-    let specs =
-        Vec::from_iter(since(truth, &format!("/quorate/services/{}", verdict.service), verdict.asked).iter().map(json));
+pub fn judge(verdict: &Verdict, processes: &[Process], applied_changes: &AppliedChanges) -> Problem {
+    let specs = Vec::from_iter(
+        since(applied_changes, &format!("/quorate/services/{}", verdict.service), verdict.asked).iter().map(json),
+    );
     let is_true = match &verdict.outcome {
         Ok(tokens) => specs.iter().any(|record| {
             let has_proven_itself = |id: i64| {
@@ -43,8 +44,9 @@ pub fn judge(verdict: &Verdict, processes: &[Process], truth: &AppliedChanges) -
             record["desired"] == "run" && (0..record["spec"]["instances"].as_i64().unwrap_or(0)).all(has_proven_itself)
         }),
         Err(reason) if reason.contains("has been reverted") => {
-            let rollouts =
-                since(truth, &format!("/quorate/rollouts/{}", verdict.service), verdict.asked).iter().map(json);
+            let rollouts = since(applied_changes, &format!("/quorate/rollouts/{}", verdict.service), verdict.asked)
+                .iter()
+                .map(json);
             let mut rejected = rollouts.map(|rollout| rollout["rejected"]["edition"]["spec"]["command"].clone());
             rejected
                 .any(|command| !command.is_null() && specs.iter().any(|record| record["spec"]["command"] == command))

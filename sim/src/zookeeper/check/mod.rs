@@ -17,7 +17,7 @@ use self::model::{Moment, Timeline, Tree, is_readable, parent_of};
 use self::watches::ExpectedWatches;
 use super::ELECTION;
 use crate::check::Violation;
-use crate::check::truth::LEASE_STEP_MAX;
+use crate::check::applied_changes::LEASE_STEP_MAX;
 use crate::leases::check::LeaseBounds;
 
 /// How late a session may expire. Its renewal and its expiry each wait for a step of the lease clock to commit.
@@ -31,7 +31,7 @@ pub struct ConnectionRecord {
     pub session: SessionId,
     pub timeout: Duration,
     pub began: Duration,
-    pub welcomed: Duration,
+    pub connected_at: Duration,
     pub ended: Option<Duration>,
     pub sent: Vec<(Duration, Request)>,
     pub heard: Vec<(Duration, Incoming)>,
@@ -201,7 +201,8 @@ fn as_asked(step: &Kind, asks_for_stat: bool, reply: (i32, Reply)) -> (i32, Repl
 /// none from an earlier connection.
 fn check_order(connections: &[&ConnectionRecord], timeline: &Timeline) -> Verdict {
     for (at, connection_record) in connections.iter().enumerate() {
-        let during = connection_record.welcomed..connections.get(at + 1).map_or(Duration::MAX, |next| next.welcomed);
+        let during =
+            connection_record.connected_at..connections.get(at + 1).map_or(Duration::MAX, |next| next.connected_at);
         let writes =
             timeline.moments.iter().filter(|moment| during.contains(&moment.at)).flat_map(|moment| &moment.write);
         let applied: Vec<_> = writes
@@ -209,7 +210,7 @@ fn check_order(connections: &[&ConnectionRecord], timeline: &Timeline) -> Verdic
             .map(|(_, write, _)| write.clone())
             .collect();
         let sent: Vec<_> = connection_record.sent.iter().filter_map(|(_, request)| write_of(request)).collect();
-        ensure(sent.starts_with(&applied), "session order", connection_record.welcomed, || {
+        ensure(sent.starts_with(&applied), "session order", connection_record.connected_at, || {
             format!("session {:x} sent {sent:?}, and {applied:?} took effect", connection_record.session)
         })?;
     }
@@ -251,9 +252,9 @@ fn check_lifetime(connections: &[&ConnectionRecord], timeline: &Timeline, bounds
             )
         })?;
     }
-    let Some(((calm_from, calm_until), left)) = bounds.calm.zip(last.ended) else { return Ok(()) };
-    let due = left.max(calm_from) + (last.timeout * 9 / 8).div_f64(1.0 - bounds.drift) + LATENESS_MAX;
-    ensure(due >= end.map_or(Duration::MAX, |(ended, _)| ended).min(calm_until), "session not late", due, || {
+    let Some(((fault_free_from, fault_free_until), left)) = bounds.fault_free.zip(last.ended) else { return Ok(()) };
+    let due = left.max(fault_free_from) + (last.timeout * 9 / 8).div_f64(1.0 - bounds.drift) + LATENESS_MAX;
+    ensure(due >= end.map_or(Duration::MAX, |(ended, _)| ended).min(fault_free_until), "session not late", due, || {
         format!("session {session:x} of {:?} was due by {due:.3?}, and ended at {end:.3?}", last.timeout)
     })
 }
@@ -277,7 +278,7 @@ fn check_observations(record: &Record, timeline: &Timeline, bounds: &LeaseBounds
         rest = &rest[found.unwrap_or(0)..];
     }
     let Some((_, until)) =
-        bounds.calm.filter(|&(from, until)| !record.connections.is_empty() && from + DETECTION_MAX < until)
+        bounds.fault_free.filter(|&(from, until)| !record.connections.is_empty() && from + DETECTION_MAX < until)
     else {
         return Ok(());
     };
@@ -287,6 +288,6 @@ fn check_observations(record: &Record, timeline: &Timeline, bounds: &LeaseBounds
         timeline.moments[recent..].iter().any(|moment| Some(&masters(moment)) == last),
         "masters detected",
         until,
-        || format!("once all was calm, the detector still reported {last:?}"),
+        || format!("once the faults had ended, the detector still reported {last:?}"),
     )
 }

@@ -12,7 +12,7 @@ use quorate_state::proto::znode::{Command, Create, Write, Writes, command};
 use quorate_state::zookeeper::wire::{Event, EventKind, Reply, Stat, flags, op};
 use quorate_state::zookeeper::{Code, SessionId, Zxid};
 
-use crate::check::truth::LEASE_STEP_MAX;
+use crate::check::applied_changes::LEASE_STEP_MAX;
 use crate::zookeeper::UNREADABLE;
 
 /// The documented time by which a container outlives its last child.
@@ -195,7 +195,7 @@ impl Draft {
 }
 
 impl Timeline {
-    pub fn apply(&mut self, command: Command, has_room: bool, now: Duration) {
+    pub fn apply(&mut self, command: Command, accepts_data: bool, now: Duration) {
         match command.kind.expect("a kind is named") {
             command::Kind::Connect(connect) => {
                 if connect.is_new {
@@ -213,7 +213,7 @@ impl Timeline {
                 self.start(timed.clone(), self.timers[&timed].duration_ms);
                 self.renewed.entry(link.session).or_default().push(now);
             }
-            command::Kind::Writes(writes) => self.write(writes, has_room, now),
+            command::Kind::Writes(writes) => self.write(writes, accepts_data, now),
             _ => {}
         }
     }
@@ -241,7 +241,7 @@ impl Timeline {
         }
     }
 
-    fn write(&mut self, writes: Writes, has_room: bool, now: Duration) {
+    fn write(&mut self, writes: Writes, accepts_data: bool, now: Duration) {
         let link = writes.link.expect("writes name their link");
         match self.sessions.get_mut(&link.session) {
             Some(next) if *next == (link.epoch, writes.sequence) => next.1 += writes.writes.len() as u64,
@@ -250,7 +250,7 @@ impl Timeline {
         for write in writes.writes {
             let mut draft = self.draft();
             let steps = write.steps.iter().flat_map(|step| &step.kind).enumerate().map(|(at, step)| {
-                let is_refused = !has_room && matches!(step, Kind::Create(_) | Kind::SetData(_));
+                let is_refused = !accepts_data && matches!(step, Kind::Create(_) | Kind::SetData(_));
                 let outcome =
                     if is_refused { Err(Code::QUOTA_EXCEEDED) } else { draft.step(step, link.session, writes.time_ms) };
                 outcome.map_err(|code| (at, code))

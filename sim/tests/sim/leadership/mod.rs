@@ -11,7 +11,7 @@ use quorate_sim::faults::kinds::{CrashKind, Cut, Kind};
 use quorate_sim::journal::{Path, reached};
 use quorate_sim::run::plan::Setup;
 
-use crate::support::{inject, is_timeout, run_story, until, wait};
+use crate::support::{inject, is_timeout, run_scenario, until, wait};
 
 fn status(host: Host) -> quorate_engine::Status {
     cluster::node(host).expect("the member is up").engine().status().get()
@@ -20,7 +20,7 @@ fn status(host: Host) -> quorate_engine::Status {
 /// With so slow a clock, a leader that trusted a leader lease would hold it long after its successor's first write.
 #[test]
 fn a_deposed_leader_gives_no_stale_read_whatever_its_clock_says() {
-    run_story(Setup::plain(3), async |test| {
+    run_scenario(Setup::plain(3), async |test| {
         test.put(test.leader, "key", "old").await.unwrap();
         quorate_sim::env::runtime::set_clock_rate(test.leader, 10_000);
         inject(&[test.leader], Kind::Partition(Cut::Both)).await;
@@ -35,7 +35,7 @@ fn a_deposed_leader_gives_no_stale_read_whatever_its_clock_says() {
 /// then reused the log ids of acknowledged writes.
 #[test]
 fn a_leader_that_crashed_before_its_own_sync_does_not_resume_its_term() {
-    run_story(Setup::plain(3), async |test| {
+    run_scenario(Setup::plain(3), async |test| {
         let term = status(test.leader).term;
         inject(&[test.leader], Kind::DiskStall).await;
         test.put(test.leader, "key", "on the followers").await.unwrap();
@@ -48,8 +48,8 @@ fn a_leader_that_crashed_before_its_own_sync_does_not_resume_its_term() {
 
 #[test]
 fn a_leader_that_can_send_but_not_hear_makes_way() {
-    run_story(Setup::plain(3), async |test| {
-        inject(&[test.leader], Kind::Partition(Cut::Deaf)).await;
+    run_scenario(Setup::plain(3), async |test| {
+        inject(&[test.leader], Kind::Partition(Cut::InboundBlocked)).await;
         test.put(test.followers[0], "key", "written").await.unwrap();
         assert_eq!(reached(Path::StepDown), 1);
     });
@@ -57,7 +57,7 @@ fn a_leader_that_can_send_but_not_hear_makes_way() {
 
 #[test]
 fn a_leader_whose_disk_hangs_makes_way_for_a_quorum_that_it_cannot_reach() {
-    run_story(Setup::plain(3), async |test| {
+    run_scenario(Setup::plain(3), async |test| {
         let (near, far) = (test.followers[0], test.followers[1]);
         inject(&[test.leader], Kind::DiskStall).await;
         let far_id = cluster::machine(far, |machine| machine.member_id);
@@ -73,7 +73,7 @@ fn a_leader_whose_disk_hangs_makes_way_for_a_quorum_that_it_cannot_reach() {
 
 #[test]
 fn a_member_that_comes_back_does_not_unseat_the_leader() {
-    run_story(Setup::plain(3), async |test| {
+    run_scenario(Setup::plain(3), async |test| {
         let (term, member) = (status(test.leader).term, test.followers[0]);
         inject(&[member], Kind::Partition(Cut::Both)).await;
         wait(10_000).await;
@@ -86,7 +86,7 @@ fn a_member_that_comes_back_does_not_unseat_the_leader() {
 
 #[test]
 fn no_leader_is_said_only_after_three_election_timeouts() {
-    run_story(Setup::plain(3), async |test| {
+    run_scenario(Setup::plain(3), async |test| {
         let cut_at = elapsed();
         inject(&test.followers, Kind::crash(CrashKind::PowerCut)).await;
         until("it says so", || status(test.leader).leaderless).await;
@@ -99,7 +99,7 @@ fn no_leader_is_said_only_after_three_election_timeouts() {
 
 #[test]
 fn a_leader_that_is_stopped_hands_over_without_an_election_timeout() {
-    run_story(Setup::plain(3), async |test| {
+    run_scenario(Setup::plain(3), async |test| {
         let stopped_at = elapsed();
         inject(&[test.leader], Kind::Stop).await;
         wait(5).await;
@@ -112,9 +112,9 @@ fn a_leader_that_is_stopped_hands_over_without_an_election_timeout() {
 #[test]
 fn a_killed_leader_is_replaced_well_within_an_election_timeout() {
     for members in [3, 5] {
-        run_story(Setup::plain(members), async |test| {
+        run_scenario(Setup::plain(members), async |test| {
             // One follower lacks the last entry, so it cannot win the election.
-            inject(&test.followers[..1], Kind::Partition(Cut::Deaf)).await;
+            inject(&test.followers[..1], Kind::Partition(Cut::InboundBlocked)).await;
             test.put(test.leader, "key", "before").await.unwrap();
             cluster::with(|cluster| cluster.network.heal(|_| true));
             inject(&[test.leader], Kind::crash(CrashKind::Killed)).await;
@@ -128,7 +128,7 @@ fn a_killed_leader_is_replaced_well_within_an_election_timeout() {
 #[test]
 fn a_leader_that_a_quorum_hears_keeps_its_place_through_any_false_alarm() {
     for (members, deaf) in [(3, 0), (3, 1), (5, 2)] {
-        run_story(Setup::plain(members), async |test| {
+        run_scenario(Setup::plain(members), async |test| {
             let term = || cluster::node(test.leader).unwrap().engine().leading_term();
             let (before, leader, deaf) = (term(), test.leader, test.followers[..deaf].to_vec());
             let ids: Vec<_> = deaf.iter().map(|&host| cluster::machine(host, |machine| machine.member_id)).collect();

@@ -7,12 +7,12 @@ use quorate_sim::faults::kinds::{CrashKind, Kind};
 use quorate_sim::journal::{Path, reached};
 use quorate_sim::run::plan::Setup;
 
-use crate::support::{TestCluster, inject, run_story, until, wait};
+use crate::support::{TestCluster, inject, run_scenario, until, wait};
 
 /// Regression: a vote had a third of the election timeout for three syncs, so 110 ms syncs never elected a leader.
 #[test]
 fn leaders_are_elected_on_disks_that_take_a_fifth_of_a_second_to_sync() {
-    run_story(Setup { sync_latencies: vec![Duration::from_millis(200); 3], ..Setup::plain(3) }, async |sim| {
+    run_scenario(Setup { sync_latencies: vec![Duration::from_millis(200); 3], ..Setup::plain(3) }, async |sim| {
         inject(&[sim.leader], Kind::crash(CrashKind::PowerCut)).await;
         until("another leads", || cluster::leader().is_some()).await;
         sim.put(sim.followers[0], "key", "written").await.unwrap();
@@ -35,7 +35,7 @@ async fn catch_up_over_a_slow_link(sim: TestCluster) {
 
 #[test]
 fn the_log_crosses_a_slow_link() {
-    run_story(Setup::plain(3), async |sim| {
+    run_scenario(Setup::plain(3), async |sim| {
         catch_up_over_a_slow_link(sim).await;
         assert_eq!(reached(Path::SnapshotInstall), 0);
     });
@@ -45,7 +45,7 @@ fn the_log_crosses_a_slow_link() {
 fn a_snapshot_crosses_a_slow_link() {
     let mut setup = Setup::plain(3);
     (setup.limits.snapshot_log_bytes, setup.limits.catch_up_entries) = (3 << 20, 0);
-    run_story(setup, async |sim| {
+    run_scenario(setup, async |sim| {
         catch_up_over_a_slow_link(sim).await;
         assert_eq!(reached(Path::SnapshotInstall), 1);
     });

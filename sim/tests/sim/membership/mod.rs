@@ -17,7 +17,7 @@ use quorate_sim::workload::{Answer, Call, Failure};
 use quorate_sim::{cluster, journal};
 use quorate_state::proto::etcd::{MemberAddRequest, MemberRemoveRequest, MemberUpdateRequest, MoveLeaderRequest};
 
-use crate::support::{TestCluster, inject, is_timeout, run_story, until, wait};
+use crate::support::{TestCluster, inject, is_timeout, run_scenario, until, wait};
 
 const SPARE: Host = 3;
 
@@ -54,7 +54,7 @@ impl TestCluster {
 
 #[test]
 fn a_mistyped_url_costs_a_sole_member_nothing() {
-    run_story(Setup::plain(1), async |sim| {
+    run_scenario(Setup::plain(1), async |sim| {
         sim.add(0, "http://hots:2380".to_owned()).await;
         wait(5000).await;
         cluster::kill(0, CrashKind::PowerCut, Duration::ZERO);
@@ -65,7 +65,7 @@ fn a_mistyped_url_costs_a_sole_member_nothing() {
 
 #[test]
 fn the_next_leader_promotes_a_member_that_the_last_one_added() {
-    run_story(three_and_a_spare(), async |sim| {
+    run_scenario(three_and_a_spare(), async |sim| {
         sim.put(sim.leader, "key", "older than the member").await.unwrap();
         sim.add(sim.followers[0], peer_url(SPARE, 0)).await;
         inject(&[sim.leader], Kind::crash(CrashKind::PowerCut)).await;
@@ -77,7 +77,7 @@ fn the_next_leader_promotes_a_member_that_the_last_one_added() {
 /// Regression: the leader waited for the timeout of an append that the new member had dropped before it joined.
 #[test]
 fn a_new_member_catches_up_at_once_however_large_the_first_append() {
-    run_story(Setup { largest_item_bytes: 2 << 20, ..three_and_a_spare() }, async |sim| {
+    run_scenario(Setup { largest_item_bytes: 2 << 20, ..three_and_a_spare() }, async |sim| {
         sim.put(sim.leader, "key", vec![b'x'; 1 << 20]).await.unwrap();
         sim.add(sim.leader, peer_url(SPARE, 0)).await;
         wait(2000).await;
@@ -87,7 +87,7 @@ fn a_new_member_catches_up_at_once_however_large_the_first_append() {
 
 #[test]
 fn a_member_that_slept_through_the_changes_follows_a_leader_that_it_has_never_heard_of() {
-    run_story(three_and_a_spare(), async |sim| {
+    run_scenario(three_and_a_spare(), async |sim| {
         let (sleeper, other) = (sim.followers[0], sim.followers[1]);
         inject(&[sleeper], Kind::crash(CrashKind::Killed)).await;
         sim.add_voter(sim.leader, SPARE).await;
@@ -105,7 +105,7 @@ fn a_member_that_slept_through_the_changes_follows_a_leader_that_it_has_never_he
 
 #[test]
 fn a_leader_asked_to_remove_itself_says_that_it_has_and_stops() {
-    run_story(Setup::plain(3), async |sim| {
+    run_scenario(Setup::plain(3), async |sim| {
         sim.remove(sim.leader, sim.leader).await.unwrap();
         until("it has stopped", || is_vacant(sim.leader)).await;
         sim.put(sim.followers[0], "key", "after").await.unwrap();
@@ -115,7 +115,7 @@ fn a_leader_asked_to_remove_itself_says_that_it_has_and_stops() {
 
 #[test]
 fn a_member_that_was_removed_while_away_stops_when_it_returns() {
-    run_story(Setup::plain(3), async |sim| {
+    run_scenario(Setup::plain(3), async |sim| {
         inject(&sim.followers[..1], Kind::crash(CrashKind::PowerCut)).await;
         // The member's peer URL changes too, so its own log lacks the address at which it can be answered.
         let moved =
@@ -134,7 +134,7 @@ fn a_member_that_was_removed_while_away_stops_when_it_returns() {
 
 #[test]
 fn a_member_that_was_moved_and_removed_while_cut_off_stops_once_it_has_its_new_flags() {
-    run_story(Setup::plain(3), async |sim| {
+    run_scenario(Setup::plain(3), async |sim| {
         let host = sim.followers[0];
         inject(&[host], Kind::Partition(Cut::Both)).await;
         let moved = MemberUpdateRequest { id: id_of(host).0, peer_ur_ls: vec![peer_url(host, 1)] };
@@ -149,7 +149,7 @@ fn a_member_that_was_moved_and_removed_while_cut_off_stops_once_it_has_its_new_f
 
 #[test]
 fn neither_a_member_nor_the_leadership_is_given_up_in_favour_of_a_member_that_is_down() {
-    run_story(Setup::plain(3), async |sim| {
+    run_scenario(Setup::plain(3), async |sim| {
         inject(&sim.followers[..1], Kind::Partition(Cut::Both)).await;
         wait(1500).await;
         let refused = sim.remove(sim.leader, sim.followers[1]).await;
@@ -163,7 +163,7 @@ fn neither_a_member_nor_the_leadership_is_given_up_in_favour_of_a_member_that_is
 
 #[test]
 fn a_wiped_member_is_replaced_at_its_own_address() {
-    run_story(Setup::plain(3), async |sim| {
+    run_scenario(Setup::plain(3), async |sim| {
         let wiped = sim.followers[0];
         sim.put(sim.leader, "key", "kept").await.unwrap();
         inject(&[wiped], Kind::Wipe).await;
@@ -180,7 +180,7 @@ fn a_wiped_member_is_replaced_at_its_own_address() {
 /// The wiped member's flags still say that it founds a cluster of one, which needs no other vote.
 #[test]
 fn the_wiped_founder_of_a_cluster_that_has_grown_never_serves() {
-    run_story(Setup { spares: 2, ..Setup::plain(3) }, async |sim| {
+    run_scenario(Setup { spares: 2, ..Setup::plain(3) }, async |sim| {
         sim.add_voter(0, 1).await;
         sim.add_voter(0, 2).await;
         sim.move_leader(1).await.unwrap();
@@ -198,7 +198,7 @@ fn the_wiped_founder_of_a_cluster_that_has_grown_never_serves() {
 
 #[test]
 fn a_forced_cluster_keeps_the_whole_log_grows_again_and_shuts_its_old_members_out() {
-    run_story(three_and_a_spare(), async |sim| {
+    run_scenario(three_and_a_spare(), async |sim| {
         let (survivor, old) = (sim.followers[0], sim.followers[1]);
         inject(&[old], Kind::crash(CrashKind::PowerCut)).await;
         // The survivor has this write on disk, but does not know yet that it is committed.
@@ -224,7 +224,7 @@ fn a_forced_cluster_keeps_the_whole_log_grows_again_and_shuts_its_old_members_ou
 /// the transfer for ever.
 #[test]
 fn a_leader_whose_successor_has_been_removed_serves_again() {
-    run_story(Setup::plain(3), async |sim| {
+    run_scenario(Setup::plain(3), async |sim| {
         let successor = id_of(sim.followers[1]);
         for &host in &sim.followers {
             sim.remove(sim.leader, host).await.unwrap();

@@ -6,11 +6,11 @@ use quorate_sim::cluster;
 use quorate_sim::cluster::releases;
 use quorate_sim::run::plan::Setup;
 
-use crate::support::{run_story, until};
+use crate::support::{run_scenario, until};
 
 #[test]
 fn the_cluster_moves_on_only_with_its_last_member() {
-    run_story(Setup { old_releases: 0b111, ..Setup::plain(3) }, async |test| {
+    run_scenario(Setup { old_releases: 0b111, ..Setup::plain(3) }, async |test| {
         let version = |host| cluster::node(host).map(|node| node.engine().cluster_version());
         for (step, host) in [0, 1, 0, 2, 0].into_iter().enumerate() {
             assert_eq!([0, 1, 2].map(version), [Some(1); 3]);

@@ -12,17 +12,17 @@ use quorate_sim::faults::kinds::{CrashKind, Cut, Kind};
 use quorate_sim::journal::{self, Path, TimelineEvent, reached};
 use quorate_sim::run::plan::Setup;
 
-use crate::support::{TestCluster, inject, is_timeout, run_story, until, wait};
+use crate::support::{TestCluster, inject, is_timeout, run_scenario, until, wait};
 
 /// Corrupts a file of this kind, with enough bit flips that one is sure to hit a record.
-async fn rot(host: Host, file: FileKind) {
+async fn corrupt(host: Host, file: FileKind) {
     for _ in 0..9 {
-        inject(&[host], Kind::Rot { file, loses_data: true }).await;
+        inject(&[host], Kind::Corrupt { file, loses_data: true }).await;
     }
 }
 
 async fn lose_the_log(host: Host) {
-    rot(host, FileKind::Wal).await;
+    corrupt(host, FileKind::Wal).await;
     cluster::kill(host, CrashKind::Killed, Duration::ZERO);
     until("it is in repair", || is_repairing(host)).await;
 }
@@ -38,7 +38,7 @@ fn was_noted(text: &str) -> bool {
 
 #[test]
 fn the_only_witness_of_a_write_does_not_vote_once_it_has_lost_it() {
-    run_story(Setup::plain(3), async |sim| {
+    run_scenario(Setup::plain(3), async |sim| {
         let (witness, lagging) = (sim.followers[0], sim.followers[1]);
         inject(&[lagging], Kind::crash(CrashKind::PowerCut)).await;
         sim.put(sim.leader, "key", "acknowledged").await.unwrap();
@@ -58,7 +58,7 @@ fn the_only_witness_of_a_write_does_not_vote_once_it_has_lost_it() {
 /// member that voted again as soon as it reached the commit index could then help elect a leader without that entry.
 #[test]
 fn reaching_the_commit_index_does_not_end_a_repair() {
-    run_story(Setup::plain(5), async |sim| {
+    run_scenario(Setup::plain(5), async |sim| {
         let damaged = sim.followers[0];
         cluster::with(|cluster| {
             cluster.network.drops =
@@ -89,9 +89,9 @@ fn rot_in_a_leaders_snapshot_is_found_and_repaired_while_it_runs() {
     let mut setup = Setup::plain(3);
     (setup.limits.snapshot_commands, setup.limits.catch_up_entries, setup.timing.scrub) =
         (5, 0, Duration::from_secs(2));
-    run_story(setup, async |sim| {
+    run_scenario(setup, async |sim| {
         fill_a_snapshot(&sim).await;
-        rot(sim.leader, FileKind::Snapshot).await;
+        corrupt(sim.leader, FileKind::Snapshot).await;
         until("it is repaired", || reached(Path::RepairFinished) == 1).await;
         assert!(reached(Path::DamageWhileRunning) == 1 && was_noted(".snap is damaged at offset"));
         sim.assert_everywhere("key", "kept").await;
@@ -102,10 +102,10 @@ fn rot_in_a_leaders_snapshot_is_found_and_repaired_while_it_runs() {
 fn a_leader_does_not_pass_a_rotten_snapshot_on() {
     let mut setup = Setup::plain(5);
     (setup.limits.snapshot_commands, setup.limits.catch_up_entries) = (5, 0);
-    run_story(setup, async |sim| {
+    run_scenario(setup, async |sim| {
         inject(&sim.followers[..1], Kind::crash(CrashKind::Killed)).await;
         fill_a_snapshot(&sim).await;
-        rot(sim.leader, FileKind::Snapshot).await;
+        corrupt(sim.leader, FileKind::Snapshot).await;
         cluster::heal(sim.followers[0]);
         until("the leader is repaired", || reached(Path::RepairFinished) == 1).await;
         sim.heal().await;
@@ -116,23 +116,23 @@ fn a_leader_does_not_pass_a_rotten_snapshot_on() {
 
 #[test]
 fn a_sole_member_leaves_its_damaged_files_alone() {
-    run_story(Setup::plain(1), async |_| {
-        rot(0, FileKind::Wal).await;
+    run_scenario(Setup::plain(1), async |_| {
+        corrupt(0, FileKind::Wal).await;
         cluster::kill(0, CrashKind::Killed, Duration::ZERO);
         until("it gives up", || was_noted("quorate snapshot restore")).await;
-        assert!(reached(Path::RepairBegun) == 0 && cluster::disk(0).holds_rotten_data());
+        assert!(reached(Path::RepairBegun) == 0 && cluster::disk(0).holds_corrupt_data());
     });
 }
 
 #[test]
 fn the_vote_survives_rot_in_either_copy() {
-    run_story(Setup::plain(3), async |sim| {
+    run_scenario(Setup::plain(3), async |sim| {
         let member = sim.followers[0];
         let vote = || cluster::disk(member).stored_record().unwrap().vote.unwrap();
         let before = vote();
         inject(&[member], Kind::Partition(Cut::Both)).await;
         for _ in 0..6 {
-            inject(&[member], Kind::Rot { file: FileKind::MemberRecord, loses_data: false }).await;
+            inject(&[member], Kind::Corrupt { file: FileKind::MemberRecord, loses_data: false }).await;
             cluster::kill(member, CrashKind::PowerCut, Duration::ZERO);
             until("it is up", || cluster::node(member).is_some()).await;
             assert_eq!(vote(), before);
@@ -143,7 +143,7 @@ fn the_vote_survives_rot_in_either_copy() {
 
 #[test]
 fn a_wiped_member_cannot_pass_for_its_old_self() {
-    run_story(Setup::plain(3), async |sim| {
+    run_scenario(Setup::plain(3), async |sim| {
         let (witness, lagging) = (sim.followers[0], sim.followers[1]);
         // Followers need not talk to each other, so this also shows that they record each other's folder ids anyway.
         wait(2000).await;

@@ -8,13 +8,13 @@ use quorate_sim::faults::kinds::{CrashKind, Cut, Kind};
 use quorate_sim::journal::{Path, reached};
 use quorate_sim::run::plan::Setup;
 
-use crate::support::{inject, run_story, until, wait};
+use crate::support::{inject, run_scenario, until, wait};
 
 /// Regression: the older copy and the member that had missed the write formed a quorum, and the write was lost.
 #[test]
 fn an_older_copy_of_the_only_witness_of_a_write_does_not_vote() {
     for restarts in [true, false] {
-        run_story(Setup::plain(3), async |test| {
+        run_scenario(Setup::plain(3), async |test| {
             let (witness, lagging) = (test.followers[0], test.followers[1]);
             wait(2000).await;
             copies::take(witness);
@@ -42,7 +42,7 @@ fn an_older_copy_of_the_only_witness_of_a_write_does_not_vote() {
 /// The older copy has forgotten its vote for a new leader, and would let the deposed leader commit.
 #[test]
 fn an_older_copy_does_not_follow_a_leader_that_no_quorum_of_others_confirms() {
-    run_story(Setup::plain(3), async |test| {
+    run_scenario(Setup::plain(3), async |test| {
         let (copied, other) = (test.followers[0], test.followers[1]);
         wait(2000).await;
         copies::take(copied);

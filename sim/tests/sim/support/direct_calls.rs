@@ -6,15 +6,16 @@ use futures_util::future::{join, join_all};
 use quorate_node::Node;
 use quorate_rt::task::{unless, within};
 use quorate_sim::env::runtime::{Sim, dice, elapsed, pause_for};
-use quorate_sim::run::plan::STORM;
+use quorate_sim::run::plan::FAULT_PHASE_DURATION;
 use quorate_sim::workload::Mix;
 use quorate_sim::{Outcome, Plan, cluster, simulate};
 use quorate_state::error::ApiError;
 use tokio::sync::oneshot;
 
-/// Returns `usual` seeds, or as many as `QUORATE_STORIES` says. All are even, since odd seeds need an operator.
+/// Returns `usual` seeds, or as many as `QUORATE_SCENARIO_SEEDS` says. All are even, since odd seeds need an operator.
 pub fn seeds(usual: u64) -> impl Iterator<Item = u64> {
-    let count = std::env::var("QUORATE_STORIES").map_or(usual, |count| count.parse().expect("a count is a number"));
+    let count =
+        std::env::var("QUORATE_SCENARIO_SEEDS").map_or(usual, |count| count.parse().expect("a count is a number"));
     (0..count).map(|number| number * 2)
 }
 
@@ -34,7 +35,7 @@ pub fn run_under_faults(
             pause_for((start + fault.at).saturating_sub(elapsed())).await;
             fault.inject().await;
         });
-        within::<Sim, _>(STORM, join(join_all(injections), work())).await;
+        within::<Sim, _>(FAULT_PHASE_DURATION, join(join_all(injections), work())).await;
         conclude();
     });
     outcome.assert_clean();

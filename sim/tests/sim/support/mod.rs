@@ -17,7 +17,7 @@ use quorate_sim::workload::{Answer, Call, Failure, Workload};
 use quorate_sim::{Plan, cluster, simulate};
 use quorate_state::proto::etcd::{PutRequest, RangeRequest};
 
-pub const FOR_GOOD: Duration = Duration::from_secs(3600);
+pub const REST_OF_RUN: Duration = Duration::from_secs(3600);
 
 pub struct TestCluster {
     pub workload: Workload<Clients>,
@@ -27,13 +27,13 @@ pub struct TestCluster {
 }
 
 /// Runs the scenario under several seeds, on a cluster that already serves. All the checkers run too.
-pub fn run_story<F: Future<Output = ()>>(setup: Setup, story: impl Fn(TestCluster) -> F + Sync) {
+pub fn run_scenario<F: Future<Output = ()>>(setup: Setup, scenario: impl Fn(TestCluster) -> F + Sync) {
     for seed in 0..5 {
         let script = async |_, workload: Workload<Clients>| {
             every_member_serves(&workload).await;
             let leader = cluster::leader().expect("a cluster that serves has a leader");
             let followers = member_hosts::voters().into_iter().filter(|&host| host != leader).collect();
-            story(TestCluster { workload, leader, followers }).await;
+            scenario(TestCluster { workload, leader, followers }).await;
         };
         simulate(Plan::bare(seed, setup.clone()), script).assert_clean();
     }
@@ -54,7 +54,7 @@ pub async fn until(what: &str, holds: impl Fn() -> bool) {
 /// Injects a fault on `hosts`, which stays in force until the scenario heals it.
 pub async fn inject(hosts: &[Host], kind: Kind) {
     let victims = Victims::Hosts(hosts.iter().map(|host| 1 << host).sum());
-    within::<Sim, _>(Duration::ZERO, Fault { at: elapsed(), lasts: FOR_GOOD, victims, kind }.inject()).await;
+    within::<Sim, _>(Duration::ZERO, Fault { at: elapsed(), lasts: REST_OF_RUN, victims, kind }.inject()).await;
 }
 
 pub fn is_timeout<T>(result: &Result<T, Failure>) -> bool {

@@ -20,7 +20,7 @@ use quorate_state::proto::znode::SetData;
 use quorate_state::proto::znode::step::Kind;
 use quorate_state::zookeeper::wire::{Hello, Read, Reply, Request};
 
-use crate::support::{run_story, wait};
+use crate::support::{run_scenario, wait};
 
 static CLEAN: LazyLock<Outcome> = LazyLock::new(|| {
     let outcome = scenario::run(Plan { has_znodes: true, ..Plan::bare(1, Setup::plain(3)) });
@@ -32,8 +32,9 @@ static CLEAN: LazyLock<Outcome> = LazyLock::new(|| {
 fn assert_caught(checker: &str, lie: impl FnOnce(&mut Record)) {
     let (mut record, timeline) = (CLEAN.znodes.0.clone(), &CLEAN.znodes.1);
     lie(&mut record);
-    let calm = LeaseBounds { calm: Some((Duration::ZERO, Duration::from_secs(30))), ..LeaseBounds::default() };
-    let caught: Vec<_> = judge(&record, timeline, &calm).iter().map(|violation| violation.checker).collect();
+    let fault_free =
+        LeaseBounds { fault_free: Some((Duration::ZERO, Duration::from_secs(30))), ..LeaseBounds::default() };
+    let caught: Vec<_> = judge(&record, timeline, &fault_free).iter().map(|violation| violation.checker).collect();
     assert!(caught.contains(&checker), "caught by {caught:?}");
 }
 
@@ -116,7 +117,7 @@ fn a_master_that_never_stood_is_caught() {
 /// the session expire.
 #[test]
 fn a_session_lasts_while_its_client_takes_replies() {
-    run_story(Setup::plain(1), |test| async move {
+    run_scenario(Setup::plain(1), |test| async move {
         let socket = Arc::new(SimDial).dial(client_url(test.leader)).await.unwrap();
         let mut connection = Connection::<Sim>::open(socket, &Hello::default()).await.unwrap();
         let set = SetData { path: "/".to_owned(), data: Some(vec![0; 200].into()), version: -1 };

@@ -179,7 +179,8 @@ impl Restore {
         let peer_urls: Vec<_> = given.unwrap_or(&default).iter().map(Url::to_string).collect();
         let members = founders::listed(self.initial_cluster.as_deref(), &self.name, &peer_urls)?;
         let advertised = given.map(|_| &peer_urls[..]);
-        let (cluster, member) = founders::is_member(members, &self.initial_cluster_token, &self.name, advertised)?;
+        let (cluster, member) =
+            founders::initial_cluster_with_member(members, &self.initial_cluster_token, &self.name, advertised)?;
         Ok(Plan {
             cluster,
             member_id: member.id(),

@@ -9,7 +9,7 @@ use crate::support::requests::{get, put};
 use crate::support::wait::until;
 
 /// A long election timeout, so that a member that is slow to answer is waited for even on a loaded machine.
-const PATIENT: &str = "--election-timeout=3000";
+const LONG_ELECTION_TIMEOUT: &str = "--election-timeout=3000";
 
 async fn restored(size: usize, flags: &[&str]) -> Cluster {
     let old = Member::start_sole(&[]).await;
@@ -24,7 +24,7 @@ async fn assert_gives_way(member: &mut Member) {
 async fn assert_none_serves(wiped: &mut [Member]) {
     for member in wiped.iter_mut() {
         wipe(member).await;
-        member.flags.push(PATIENT.to_owned());
+        member.flags.push(LONG_ELECTION_TIMEOUT.to_owned());
     }
     wiped.iter_mut().for_each(|member| _ = member.start());
     for member in wiped {

@@ -132,8 +132,8 @@ async fn a_zookeeper_client_that_saw_lost_writes_is_served_and_its_watches_fire(
     for _ in 0..2 {
         restore_over(&mut cluster, &file, &[]).await;
         cluster[0].client().await;
-        let ticket = Hello { last_zxid_seen: seen, ..session.ticket() };
-        session = Session::try_open(&cluster[0].zookeeper_port, &ticket).await.unwrap();
+        let resume_request = Hello { last_zxid_seen: seen, ..session.resume_request() };
+        session = Session::try_open(&cluster[0].zookeeper_port, &resume_request).await.unwrap();
         let watches = SetWatches { seen, data: vec!["/app".to_owned()], ..SetWatches::default() };
         session.ok(Read::SetWatches(Box::new(watches))).await;
         session.ok(Read::Data("/app".to_owned(), false)).await;

@@ -59,7 +59,7 @@ where
             None => std::future::pending().await,
         }
     };
-    let headers_room = Arc::new(Semaphore::new(CONNECTION_HEADERS_BYTES_MAX));
+    let header_budget = Arc::new(Semaphore::new(CONNECTION_HEADERS_BYTES_MAX));
     let serving = async move {
         let mut draining = pin!(listeners.drain_begun().fuse());
         loop {
@@ -70,7 +70,7 @@ where
             let Some((request, mut responder)) = accepted.transpose()? else { return Ok(()) };
             let excess = headers_bytes(&request).checked_sub(USUAL_HEADERS_BYTES);
             let Ok(reservation) =
-                excess.map(|bytes| headers_room.clone().try_acquire_many_owned(bytes as u32)).transpose()
+                excess.map(|bytes| header_budget.clone().try_acquire_many_owned(bytes as u32)).transpose()
             else {
                 responder.send_reset(Reason::REFUSED_STREAM);
                 continue;

@@ -12,7 +12,7 @@ use quorate_rt::signal::Signal;
 use quorate_rt::task::{unless, within};
 use quorate_state::discovery::registry;
 use quorate_state::discovery::registry::{Change, Instance, names};
-use quorate_state::discovery::resolver::blame::CallEnd;
+use quorate_state::discovery::resolver::blame::CallOutcome;
 use quorate_state::discovery::resolver::{Directory, SubscriberId};
 
 use self::feed::Feed;
@@ -172,7 +172,7 @@ impl<R: Runtime> Subscription<R> {
     }
 
     /// Reports how a call to `server` ended. If the server is to blame, later calls go to another instance.
-    pub fn report(&self, server: &Instance, end: CallEnd) {
+    pub fn report(&self, server: &Instance, end: CallOutcome) {
         if end.blames_instance() {
             self.report_failure(server);
         }
@@ -194,14 +194,14 @@ impl<R: Runtime> Subscription<R> {
             let call = attempt(server.clone()).map_err(CallError::Unavailable)?;
             let (end, reason) = match unless(R::sleep_until(deadline), call).await {
                 Some(Ok(answer)) => return Ok((server, answer)),
-                Some(Err(Failure::NotSent(reason))) => (CallEnd::NotSent, reason),
-                Some(Err(failure)) => (CallEnd::Broken, failure.to_string()),
-                None => (CallEnd::TimedOut, String::new()),
+                Some(Err(Failure::NotSent(reason))) => (CallOutcome::NotSent, reason),
+                Some(Err(failure)) => (CallOutcome::Broken, failure.to_string()),
+                None => (CallOutcome::TimedOut, String::new()),
             };
             self.report(&server, end);
             match end {
                 _ if end.allows_another_try() => failures.push((server, reason)),
-                CallEnd::TimedOut => return Err(CallError::TimedOut),
+                CallOutcome::TimedOut => return Err(CallError::TimedOut),
                 _ => return Err(CallError::Unavailable(format!("{}: {reason}", server.address))),
             }
         }

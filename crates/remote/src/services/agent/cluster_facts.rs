@@ -57,8 +57,8 @@ impl<R: Runtime> Client<R> {
         let (mut backoff, mut has_warned) = (Backoff::default(), false);
         loop {
             match backoff.after::<R, _>(attempt()).await {
-                Err(error) if error.is_passing() && std::mem::replace(&mut has_warned, true) => {}
-                Err(error) if error.is_passing() => warn!("waiting for the cluster: {error}"),
+                Err(error) if error.is_transient() && std::mem::replace(&mut has_warned, true) => {}
+                Err(error) if error.is_transient() => warn!("waiting for the cluster: {error}"),
                 outcome => return outcome,
             }
         }

@@ -41,7 +41,7 @@ impl<R: Runtime> Instance<R> {
             Health { http: Some(path), .. } => {
                 Probe::Http(address, run.fill_in(path, &self.agent.shared.host.borrow()))
             }
-            Health { command: Some(command), .. } => self.beside(run, command),
+            Health { command: Some(command), .. } => self.auxiliary_command(run, command),
             _ => Probe::Tcp(address),
         });
         let asks_port = matches!(probe, Some(Probe::Http(..) | Probe::Tcp(_)));
@@ -83,7 +83,7 @@ impl<R: Runtime> Instance<R> {
             self.enter(State::Running);
             R::sleep(if run.spec.health.is_none() { SETTLING_TIME } else { Duration::ZERO }).await;
         }
-        let (mut healthy_since, mut stranger_since, mut failures) = (None::<Duration>, None, 0);
+        let (mut healthy_since, mut foreign_listener_since, mut failures) = (None::<Duration>, None, 0);
         let (mut told, mut causes, mut last_note, mut is_timed) =
             (None::<(InstanceHealth, _, _, _)>, BTreeSet::new(), None, readiness.is_some());
         loop {
@@ -95,7 +95,7 @@ impl<R: Runtime> Instance<R> {
                 self.report.lock().lapses += 1;
             }
             healthy_since = healthy_since.or(outcome.is_ok().then_some(now));
-            stranger_since = stranger_since.or(Some(now)).filter(|_| has_foreign_listener);
+            foreign_listener_since = foreign_listener_since.or(Some(now)).filter(|_| has_foreign_listener);
             let proven_at = healthy_since.map(|since| since.saturating_add(min_healthy));
             let was_proven = matches!(told, Some((InstanceHealth::Proven, ..)));
             let fitness = match proven_at {
@@ -104,7 +104,7 @@ impl<R: Runtime> Instance<R> {
                 Some(_) => InstanceHealth::Healthy,
             };
             let (is_healthy, is_blocked) =
-                (healthy_since.is_some(), stranger_since.is_some_and(|since| now - since >= PORT_TIMEOUT));
+                (healthy_since.is_some(), foreign_listener_since.is_some_and(|since| now - since >= PORT_TIMEOUT));
             let (is_listed, is_blocked) = (is_healthy && unlisted.is_none(), is_blocked && run.spec.port.is_some());
             if is_healthy && std::mem::take(&mut is_timed) {
                 self.note_start_time(now - began);

@@ -8,7 +8,7 @@ use parking_lot::Mutex;
 use quorate_rt::Runtime;
 use quorate_rt::task::unless;
 use quorate_state::random::RandomSource;
-use quorate_state::services::keys::{Place, REPORTS};
+use quorate_state::services::keys::{PlacementId, REPORTS};
 use quorate_state::services::records::{Placement, Report, State, TargetState};
 use quorate_state::services::supervision::launch::{Run, backoff};
 use quorate_state::services::supervision::listeners::Listener;
@@ -33,7 +33,7 @@ const WAITING: &str = "another instance on its host still has its room or its po
 /// The agent's state for one placement.
 pub(super) struct Instance<R> {
     pub agent: Agent<R>,
-    pub place: Place,
+    pub place: PlacementId,
     placement: Placement,
     pub desired_state: DesiredState,
     /// The instance's stored state. `None` until its first start.
@@ -46,7 +46,7 @@ pub(super) struct Instance<R> {
 impl<R: Runtime> Instance<R> {
     pub fn new(
         agent: Agent<R>,
-        place: Place,
+        place: PlacementId,
         placement: Placement,
         run: Option<Run>,
         desired_state: DesiredState,
@@ -89,7 +89,9 @@ impl<R: Runtime> Instance<R> {
             let started = if self.is_alive() { Ok(None) } else { self.start(last_life).await.map(Some) };
             let began = R::now();
             let cause = match started {
-                Ok(readiness) => unless(self.serve(readiness), unless(self.doubt(), self.exit())).await.flatten(),
+                Ok(readiness) => {
+                    unless(self.serve(readiness), unless(self.renew_term_until_expiring(), self.exit())).await.flatten()
+                }
                 Err(cause) => Some(cause),
             };
             let Some(cause) = cause else {
@@ -113,7 +115,7 @@ impl<R: Runtime> Instance<R> {
     }
 
     /// Reports why the instance cannot start yet.
-    pub fn say(&self, note: String) {
+    pub fn report_waiting(&self, note: String) {
         self.report.lock().note = Some(note);
         self.enter(self.idle_state());
     }
@@ -135,12 +137,12 @@ impl<R: Runtime> Instance<R> {
     }
 
     fn is_alive(&self) -> bool {
-        matches!(self.agent.shared.machine.look(&self.place), RunState::Alive { .. })
+        matches!(self.agent.shared.machine.run_state(&self.place), RunState::Alive { .. })
     }
 
     pub async fn exit(&self) -> String {
         loop {
-            match self.agent.shared.machine.look(&self.place) {
+            match self.agent.shared.machine.run_state(&self.place) {
                 RunState::Alive { .. } => R::sleep(POLL_INTERVAL).await,
                 RunState::Ended(cause) => return cause,
             }
@@ -202,7 +204,7 @@ impl<R: Runtime> Instance<R> {
                 Listener::Foreign => self.report.lock().is_blocked |= R::now() - began >= PORT_TIMEOUT,
                 listener => break listener,
             }
-            self.say(note.clone());
+            self.report_waiting(note.clone());
             R::sleep(RETRY_INTERVAL).await;
         };
         let mut report = self.report.lock();
@@ -218,8 +220,8 @@ impl<R: Runtime> Instance<R> {
     /// Waits for capacity on the host, and reserves it. Processes whose placements are gone may still be holding it.
     async fn reserve_resources(&self) {
         let (reservations, capacity) = (&self.agent.shared.reservations, self.agent.shared.host.borrow().capacity);
-        let fits = |reservations: &BTreeMap<Place, (Placement, u16)>| {
-            let is_rival = |(place, (_, port)): (&Place, &(_, u16))| {
+        let fits = |reservations: &BTreeMap<PlacementId, (Placement, u16)>| {
+            let is_rival = |(place, (_, port)): (&PlacementId, &(_, u16))| {
                 (&place.service, place.id) == (&self.place.service, self.place.id) || Some(*port) == self.placement.port
             };
             let used =
@@ -228,7 +230,7 @@ impl<R: Runtime> Instance<R> {
         };
         loop {
             if !fits(&reservations.borrow()) {
-                self.say(WAITING.to_owned());
+                self.report_waiting(WAITING.to_owned());
             }
             reservations.wait_until(fits).await;
             self.report.lock().note.take_if(|note| note == WAITING);
@@ -261,8 +263,8 @@ impl<R: Runtime> Instance<R> {
     /// Stops the instance. An `at_most_one` instance keeps renewing its term meanwhile, to get its full time to stop.
     async fn stop(&self) {
         if self.is_alive() {
-            unless(self.doubt(), unless(self.exit(), self.withdraw(State::Stopping))).await;
-            if unless(self.doubt(), self.end_process()).await.is_none() {
+            unless(self.renew_term_until_expiring(), unless(self.exit(), self.withdraw(State::Stopping))).await;
+            if unless(self.renew_term_until_expiring(), self.end_process()).await.is_none() {
                 self.exit().await;
             }
             self.report.lock().pid = None;

@@ -6,7 +6,7 @@ use std::time::Duration;
 use futures_util::future::BoxFuture;
 use quorate_log::url::Url;
 use quorate_state::proto::own::{LogOrder, LogPiece};
-use quorate_state::services::keys::Place;
+use quorate_state::services::keys::PlacementId;
 use quorate_state::services::supervision::launch::{Launch, Run};
 use quorate_state::services::supervision::listeners::Listener;
 use quorate_state::services::supervision::survivors::RunState;
@@ -23,18 +23,18 @@ pub enum Probe {
 pub trait Machine: Send + Sync {
     fn remembered(&self) -> Vec<Run>;
     fn remember(&self, run: &Run) -> Result<(), String>;
-    fn forget(&self, place: &Place);
+    fn forget(&self, place: &PlacementId);
 
     fn is_free(&self, address: SocketAddr) -> bool;
     /// Who listens at `address`, as observed at some time after this call.
-    fn listener(&self, place: &Place, address: SocketAddr) -> BoxFuture<'static, Listener>;
+    fn listener(&self, place: &PlacementId, address: SocketAddr) -> BoxFuture<'static, Listener>;
     /// Whether a local user other than root and the agent's own serves `url`. This call blocks.
     fn is_served_by_another_user(&self, url: &Url) -> bool;
     /// Starts the instance's process. The run must have been passed to `remember`, and must have no live process.
     fn start(&self, run: &Run, launch: Launch, live_until: Duration) -> Result<(), String>;
-    fn look(&self, place: &Place) -> RunState;
+    fn run_state(&self, place: &PlacementId) -> RunState;
     /// Sends an order to the instance's watchdog. The order's times are on the runtime's clock.
-    fn order(&self, place: &Place, order: Order);
+    fn order(&self, place: &PlacementId, order: Order);
 
     /// Runs a health check, or a pause or resume command. The error says why it failed.
     fn probe(&self, run: &Run, probe: Probe, timeout: Duration) -> BoxFuture<'static, Result<(), String>>;

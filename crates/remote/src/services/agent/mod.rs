@@ -25,7 +25,7 @@ use quorate_rt::task::unless;
 use quorate_state::keys::requests::with_prefix;
 use quorate_state::proto::mvcc::KeyValue;
 use quorate_state::services::host_key::HostKey;
-use quorate_state::services::keys::{Key, LOCK, Name, PLACEMENTS, Place};
+use quorate_state::services::keys::{Key, LOCK, Name, PLACEMENTS, PlacementId};
 use quorate_state::services::records::{Host, Placement, Record, TargetState};
 use quorate_state::services::supervision::launch::Run;
 use tracing::warn;
@@ -61,8 +61,8 @@ struct Shared {
     is_locked: Signal<bool>,
     is_closing: Signal<bool>,
     /// The placements that may have a process, each with its port, or zero. They can differ from what is placed here.
-    reservations: Signal<BTreeMap<Place, (Placement, u16)>>,
-    desired_states: Mutex<BTreeMap<Place, DesiredState>>,
+    reservations: Signal<BTreeMap<PlacementId, (Placement, u16)>>,
+    desired_states: Mutex<BTreeMap<PlacementId, DesiredState>>,
 }
 
 impl<R: Runtime> Agent<R> {
@@ -84,7 +84,7 @@ impl<R: Runtime> Agent<R> {
             self.keep_checking_trust().boxed(),
         );
         let presence = async {
-            let displaced = self.keep_presence().boxed().await;
+            let displaced = self.keep_host_registered().boxed().await;
             self.stop_instances().await;
             displaced
         };
@@ -142,7 +142,7 @@ impl<R: Runtime> Agent<R> {
             let kvs = match update {
                 Update::Listed(kvs) => {
                     let is_listed =
-                        |place: &Place| kvs.binary_search_by(|kv| kv.key.cmp(&place.key(PLACEMENTS))).is_ok();
+                        |place: &PlacementId| kvs.binary_search_by(|kv| kv.key.cmp(&place.key(PLACEMENTS))).is_ok();
                     let desired_states = self.shared.desired_states.lock();
                     desired_states
                         .iter()
@@ -162,7 +162,7 @@ impl<R: Runtime> Agent<R> {
     }
 
     /// Applies a change to a placement, and returns the task for a new one. An unreadable placement is ignored.
-    fn handle_placement(&self, kv: &KeyValue) -> Option<(Place, OwnedTask)> {
+    fn handle_placement(&self, kv: &KeyValue) -> Option<(PlacementId, OwnedTask)> {
         let Key::Placement(place) = Key::read(&kv.key)? else { return None };
         let placement = (kv.version > 0).then(|| Placement::decode(&kv.value)).transpose().ok()?;
         let placement = placement.filter(|placement| placement.is_for(&self.shared.host.borrow()));
@@ -173,7 +173,7 @@ impl<R: Runtime> Agent<R> {
         Some((place.clone(), self.supervise(place, placement?, None)))
     }
 
-    fn supervise(&self, place: Place, placement: Placement, run: Option<Run>) -> OwnedTask {
+    fn supervise(&self, place: PlacementId, placement: Placement, run: Option<Run>) -> OwnedTask {
         // An instance from an earlier agent stays running or paused until the cluster has been heard from.
         let want = run
             .as_ref()

@@ -18,7 +18,7 @@ use quorate_state::services::supervision::watchdog::Order;
 use tracing::info;
 
 use super::instance::Instance;
-use crate::{Error, Repeat};
+use crate::{Error, RetryPolicy};
 
 /// The longest time from sending the read that allows a start to the start itself.
 pub const PERMIT_TIME: Duration = Duration::from_secs(2);
@@ -60,7 +60,7 @@ impl<R: Runtime> Instance<R> {
                 let verdict = self.agent.check_trust_again().await;
                 self.report.lock().note.take_if(|note| note.starts_with(NOT_STARTED));
                 if let Err(Error::Invalid(cause)) = &verdict {
-                    self.say(format!("{NOT_STARTED}{cause}"));
+                    self.report_waiting(format!("{NOT_STARTED}{cause}"));
                 }
                 verdict.ok()?;
                 self.judge(self.ask(PERMIT_TIME).await.ok()?, Some(spec))
@@ -77,7 +77,7 @@ impl<R: Runtime> Instance<R> {
             return None;
         }
         let placement = placement.filter(|placement| placement.want == TargetState::Run && holds_host && !is_locked)?;
-        let edition = rollout.iter().flat_map(Rollout::editions).find(|edition| edition.id == placement.edition);
+        let edition = rollout.iter().flat_map(Rollout::spec_versions).find(|edition| edition.id == placement.edition);
         let spec = known.or(edition.map(|edition| edition.spec.clone()));
         let has_to_listen = rollout.is_some_and(|rollout| rollout.listens);
         let permit = spec.map(|spec| Permit { sent, spec, has_to_listen });
@@ -91,7 +91,8 @@ impl<R: Runtime> Instance<R> {
             success: operations(keys.map(|key| Request::RequestRange(one_key(key)))),
             ..TxnRequest::default()
         };
-        let (sent, read) = (R::now(), self.agent.client.call(Repeat::Freely, timeout, methods::TXN, txn).await?);
+        let (sent, read) =
+            (R::now(), self.agent.client.call(RetryPolicy::Idempotent, timeout, methods::TXN, txn).await?);
         let kv = |at: usize| match read.responses.get(at)?.response.as_ref()? {
             Response::ResponseRange(range) => range.kvs.first(),
             _ => None,
@@ -111,7 +112,7 @@ impl<R: Runtime> Instance<R> {
     ///
     /// The scheduler waits a full term after it marks the placement as stopped, and no read renews the term after that.
     /// So safety does not depend on the host's lease, which someone may revoke.
-    pub(super) async fn doubt(&self) {
+    pub(super) async fn renew_term_until_expiring(&self) {
         let Some(term) = self.term() else { return std::future::pending().await };
         let interval = term / RENEWALS_PER_TERM;
         loop {

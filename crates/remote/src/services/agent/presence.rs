@@ -74,11 +74,11 @@ impl<R: Runtime> Drop for UnrevokedLease<R> {
 }
 
 impl<R: Runtime> Agent<R> {
-    pub(super) async fn keep_presence(&self) -> NameInUse {
+    pub(super) async fn keep_host_registered(&self) -> NameInUse {
         let (mut backoff, mut lease, mut last_error) = (Backoff::default(), None, None);
         loop {
             backoff.wait::<R>().await;
-            let error = match self.stay_present(&mut lease, &mut last_error).await {
+            let error = match self.register_and_publish(&mut lease, &mut last_error).await {
                 Ok(displaced) => return displaced,
                 Err(error) => error,
             };
@@ -97,7 +97,7 @@ impl<R: Runtime> Agent<R> {
 
     /// Registers the host, and publishes its keys until something fails. Every write is guarded by the host's record,
     /// which is rewritten after any failure. So a write with an unknown outcome cannot land after a newer one.
-    async fn stay_present(
+    async fn register_and_publish(
         &self,
         kept: &mut Option<UnrevokedLease<R>>,
         last_error: &mut Option<Error>,

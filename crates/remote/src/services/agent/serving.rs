@@ -50,9 +50,9 @@ impl<R: Runtime> Instance<R> {
     pub(super) fn publish(&self, state: State, fitness: InstanceHealth, is_listed: bool) -> Bytes {
         let (listing, run, mut report) = (self.listing(), self.run.lock().clone(), self.report.lock());
         report.needs_restart = false;
-        if let RunState::Alive { pid } = self.agent.shared.machine.look(&self.place) {
+        if let RunState::Alive { pid } = self.agent.shared.machine.run_state(&self.place) {
             report.pid = pid.or(report.pid);
-            report.needs_restart = run.iter().any(|run| run.has_outdated_facts(&self.agent.shared.host.borrow()));
+            report.needs_restart = run.iter().any(|run| run.has_outdated_location(&self.agent.shared.host.borrow()));
         }
         report.note = report.note.as_ref().map(|note| note.chars().take(NOTE_CHARACTERS_MAX).collect());
         (report.state, report.fitness, report.is_listed) = (state, fitness, is_listed);
@@ -118,8 +118,9 @@ impl<R: Runtime> Instance<R> {
         match if is_paused { &run.spec.pause_command } else { &run.spec.resume_command } {
             None => machine.order(&self.place, if is_paused { Order::Freeze } else { Order::Thaw }),
             Some(command) => {
-                while let Err(cause) =
-                    backoff.after::<R, _>(machine.probe(&run, self.beside(&run, command), PAUSE_COMMAND_TIMEOUT)).await
+                while let Err(cause) = backoff
+                    .after::<R, _>(machine.probe(&run, self.auxiliary_command(&run, command), PAUSE_COMMAND_TIMEOUT))
+                    .await
                 {
                     let note =
                         format!("its {} command has failed: {cause}", if is_paused { "pause" } else { "resume" });
@@ -136,9 +137,9 @@ impl<R: Runtime> Instance<R> {
         self.change_run(|run| run.is_paused = is_paused);
     }
 
-    pub(super) fn beside(&self, run: &Run, command: &[String]) -> Probe {
+    pub(super) fn auxiliary_command(&self, run: &Run, command: &[String]) -> Probe {
         let mut launch = run.launch(command, &self.agent.shared.host.borrow());
-        if let RunState::Alive { pid: Some(pid) } = self.agent.shared.machine.look(&self.place) {
+        if let RunState::Alive { pid: Some(pid) } = self.agent.shared.machine.run_state(&self.place) {
             launch.variables.insert(PID_VARIABLE.to_owned(), pid.to_string());
         }
         Probe::Command(launch)

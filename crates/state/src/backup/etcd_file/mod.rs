@@ -11,7 +11,7 @@ use bytes::Bytes;
 use prost::Message;
 
 use self::pages::Pages;
-use crate::keys::Contradiction;
+use crate::keys::ImportError;
 use crate::proto::mvcc::KeyValue;
 use crate::store::import::{Import, ImportedLease};
 use crate::{LeaseId, Revision, Store};
@@ -35,7 +35,7 @@ pub enum Unreadable {
     #[error("it is a bbolt file, but has no {0:?} bucket as etcd's has")]
     NoBucket(&'static str),
     #[error("it is damaged: {0}")]
-    Contradiction(#[from] Contradiction),
+    ImportError(#[from] ImportError),
 }
 
 #[derive(Message)]
@@ -49,7 +49,7 @@ struct StoredLease {
     remaining_seconds: i64,
 }
 
-pub fn is_one(bytes: &[u8]) -> bool {
+pub fn is_bbolt_file(bytes: &[u8]) -> bool {
     Pages::has_magic(bytes)
 }
 
@@ -107,7 +107,7 @@ fn read_auth(pages: &Pages, store: &mut Store) -> Result<(), Unreadable> {
 }
 
 /// Visits the changes to keys in the order they were made. A deletion has version zero.
-fn each_change(pages: &Pages, mut visit: impl FnMut(KeyValue) -> Result<(), Contradiction>) -> Result<(), Unreadable> {
+fn each_change(pages: &Pages, mut visit: impl FnMut(KeyValue) -> Result<(), ImportError>) -> Result<(), Unreadable> {
     pages.each_in(pages.bucket("key")?.ok_or(Unreadable::NoBucket("key"))?, |id, value| {
         let undecodable = Unreadable::Record("a change");
         let Some(mod_revision) = revision_of(id) else { return Err(undecodable) };

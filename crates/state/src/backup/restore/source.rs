@@ -7,7 +7,7 @@ use quorate_log::{FORMAT_VERSION, u32_at};
 use sha2::{Digest, Sha256};
 
 use crate::backup::etcd_file;
-use crate::backup::seal::{DIGEST_BYTES, has_room_for_digest, snapshot_in};
+use crate::backup::seal::{DIGEST_BYTES, has_backup_length, snapshot_in};
 use crate::error::StoreError;
 use crate::{Revision, Store};
 
@@ -69,11 +69,11 @@ impl Backup {
         let ours = file.starts_with(MAGIC);
         if file.is_empty() {
             return Err(Unusable::Empty);
-        } else if !ours && !etcd_file::is_one(&file) {
+        } else if !ours && !etcd_file::is_bbolt_file(&file) {
             return Err(Unusable::Foreign);
         }
         // One in 512 snapshots without a digest happens to have the length of a backup with one.
-        let sealed = has_room_for_digest(file.len()) && !(ours && SnapshotFile::open(NAME, file.clone()).is_ok());
+        let sealed = has_backup_length(file.len()) && !(ours && SnapshotFile::open(NAME, file.clone()).is_ok());
         if !sealed && !skip_hash_check {
             return Err(Unusable::NoDigest);
         }

@@ -4,7 +4,7 @@ use quorate_log::storage::snapshot::SnapshotFile;
 
 use super::*;
 use crate::backup::etcd_file::tests::Database;
-use crate::backup::seal::{DIGEST_BYTES, SECTOR_BYTES, Seal};
+use crate::backup::seal::{BackupTrailer, DIGEST_BYTES, SECTOR_BYTES};
 use crate::keys::REVISION_MAX;
 use crate::proto::etcd::alarm_request::AlarmAction;
 use crate::proto::etcd::{AlarmRequest, AlarmType};
@@ -26,7 +26,7 @@ fn bare(value: Vec<u8>) -> Bytes {
 }
 
 fn sealed(snapshot: &[u8]) -> Bytes {
-    let mut seal = Seal::default();
+    let mut seal = BackupTrailer::default();
     seal.update(snapshot);
     [snapshot, &seal.finish()].concat().into()
 }

@@ -133,10 +133,10 @@ impl AnswerableQuery {
         chance: &mut impl RandomSource,
     ) -> Option<Vec<u8>> {
         instances.retain(|instance| instance.healthy && instance.datacenter == self.datacenter);
-        let has_names_below = instances.iter().any(|instance| self.is_above(instance));
-        instances.retain(|instance| self.means(instance));
+        let has_names_below = instances.iter().any(|instance| self.has_name_below(instance));
+        instances.retain(|instance| self.matches_subject(instance));
         chance.shuffle(&mut instances);
-        let mut places: Vec<_> = instances.iter().filter_map(|instance| place_of(&instance.address)).collect();
+        let mut places: Vec<_> = instances.iter().filter_map(|instance| host_and_port(&instance.address)).collect();
         let kind = self.reply.queries[0].query_type();
         let data = match self.subject {
             Subject::Apex if kind == RecordType::SOA => vec![self.authority(servers)],
@@ -165,10 +165,10 @@ impl AnswerableQuery {
         }
         // A reply for class ANY is never authoritative: RFC 1034, section 3.7.1.
         self.reply.metadata.authoritative = self.reply.queries[0].query_class() == DNSClass::IN;
-        self.fitted()
+        self.encode_within_limit()
     }
 
-    fn means(&self, instance: &Instance) -> bool {
+    fn matches_subject(&self, instance: &Instance) -> bool {
         match &self.subject {
             Subject::Service { tag, .. } => {
                 tag.as_ref().is_none_or(|tag| instance.tags.iter().any(|own| own.eq_ignore_ascii_case(tag)))
@@ -180,7 +180,7 @@ impl AnswerableQuery {
 
     /// Whether `instance` has a name below the queried one, since tags and node names can contain dots. The reply must
     /// not be NXDOMAIN then, which resolvers take to mean that nothing is below: RFC 8020.
-    fn is_above(&self, instance: &Instance) -> bool {
+    fn has_name_below(&self, instance: &Instance) -> bool {
         let ends_in = |name: &str, end: &str| name.to_ascii_lowercase().ends_with(&format!(".{end}"));
         match &self.subject {
             Subject::Service { tag: Some(tag), .. } => instance.tags.iter().any(|own| ends_in(own, tag)),
@@ -231,7 +231,7 @@ impl AnswerableQuery {
 
     /// Encodes the reply within its size limit. Additional records are dropped silently. If answers are dropped too, a
     /// UDP reply is marked truncated, so that the client retries over TCP.
-    fn fitted(mut self) -> Option<Vec<u8>> {
+    fn encode_within_limit(mut self) -> Option<Vec<u8>> {
         loop {
             let (packet, reply) = (self.reply.to_vec().ok()?, &mut self.reply);
             if packet.len() <= self.reply_bytes_max {
@@ -249,7 +249,7 @@ impl AnswerableQuery {
     }
 }
 
-fn place_of(address: &str) -> Option<(Host<'_>, u16)> {
+fn host_and_port(address: &str) -> Option<(Host<'_>, u16)> {
     match names::address(address).ok()? {
         (Host::Name("localhost"), port) => Some((Host::Ip(Ipv4Addr::LOCALHOST.into()), port)),
         place => Some(place),

@@ -6,7 +6,7 @@ const BLAMELESS_CODES: [i32; 7] = [0, 1, 3, 5, 6, 7, 16];
 
 /// The outcome of a call to an instance.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum CallEnd {
+pub enum CallOutcome {
     /// The instance cannot have seen the call.
     NotSent,
     /// The connection or the stream broke.
@@ -16,7 +16,7 @@ pub enum CallEnd {
     Answered(i32),
 }
 
-impl CallEnd {
+impl CallOutcome {
     /// Whether later calls should prefer another instance.
     pub fn blames_instance(self) -> bool {
         !matches!(self, Self::Answered(code) if BLAMELESS_CODES.contains(&code))

@@ -141,7 +141,7 @@ impl Feeds {
     }
 
     /// Finds a redundant feed and the feed that can replace it, in that order. One of the two is `id`.
-    pub fn find_merger(&self, id: FeedId) -> Option<(FeedId, FeedId)> {
+    pub fn find_mergeable_pair(&self, id: FeedId) -> Option<(FeedId, FeedId)> {
         let siblings = self.by_topic[&self.get(id)?.topic].iter().filter(|&&sibling| sibling != id);
         let mut pairs = siblings.flat_map(|&sibling| [(id, sibling), (sibling, id)]);
         pairs.find(|(from, into)| self.by_id[into].can_replace(&self.by_id[from]))

@@ -21,16 +21,16 @@ pub struct Delivered {
 }
 
 impl Delivered {
-    pub fn add(&mut self, notices: &EventBatches) {
+    pub fn add(&mut self, batches: &EventBatches) {
         if self.all.len() >= self.recount_at_length {
             self.recount();
         }
-        self.all.push((Arc::downgrade(&notices.all), notices.bytes));
-        self.bytes += notices.bytes;
+        self.all.push((Arc::downgrade(&batches.all), batches.bytes));
+        self.bytes += batches.bytes;
     }
 
     fn recount(&mut self) -> usize {
-        self.all.retain(|(notices, _)| notices.strong_count() > 0);
+        self.all.retain(|(batches, _)| batches.strong_count() > 0);
         self.recount_at_length = (2 * self.all.len()).max(RECOUNT_LENGTH_MIN);
         self.bytes = self.all.iter().map(|(_, bytes)| bytes).sum();
         self.bytes

@@ -21,7 +21,7 @@ use crate::Revision;
 use crate::error::ApiError;
 use crate::proto::etcd::{ResponseHeader, WatchCreateRequest, WatchResponse};
 use crate::watch::{
-    EventBatch, EventBatches, Limits, NO_WATCH, Outgoing, PIECE_BYTES, STREAM_OVERHEAD_BYTES, StreamId, WatchId,
+    EventBatch, EventBatches, Limits, NO_WATCH, PIECE_BYTES, ResponsePiece, STREAM_OVERHEAD_BYTES, StreamId, WatchId,
 };
 
 /// The limit on feeds. Each is a call on a connection that allows 65,536 at once, and other calls need some too.
@@ -163,7 +163,7 @@ impl Hub {
     }
 
     /// The next piece of the stream's responses. Call it only when the client can take one.
-    pub fn poll(&mut self, stream_id: StreamId) -> Option<Result<Outgoing, ApiError>> {
+    pub fn poll(&mut self, stream_id: StreamId) -> Option<Result<ResponsePiece, ApiError>> {
         let (outbox_bytes, stream) = (self.outbox_bytes(), self.streams.get_mut(&stream_id)?);
         while stream.outbox.bytes() < outbox_bytes.div_ceil(2)
             && let Some((id, watch)) = stream.unpark()
@@ -186,9 +186,9 @@ impl Hub {
         self.effects.push(Effect::Wake(stream_id));
     }
 
-    fn cancel(&mut self, (stream_id, id): (StreamId, WatchId), notice: WatchResponse) {
+    fn cancel(&mut self, (stream_id, id): (StreamId, WatchId), batch: WatchResponse) {
         let mut feed = None;
-        self.change(stream_id, |stream| feed = stream.cancel(id, notice));
+        self.change(stream_id, |stream| feed = stream.cancel(id, batch));
         self.effects.extend(feed.and_then(|feed| self.feeds.leave(feed, (stream_id, id))));
     }
 }
@@ -224,24 +224,24 @@ impl Hub {
     pub fn handle_response(&mut self, id: FeedId, response: WatchResponse) -> bool {
         let (outbox_bytes, header) = (self.outbox_bytes(), response.header.unwrap_or_default());
         let Some(feed) = self.feeds.get_mut(id) else { return true };
-        for notice in EventBatch::pack(&response.events, PIECE_BYTES.min(self.limits.response_bytes)) {
-            feed.fragments_bytes += notice.bytes;
-            feed.fragments.push(Arc::new(notice));
+        for batch in EventBatch::pack(&response.events, PIECE_BYTES.min(self.limits.response_bytes)) {
+            feed.fragments_bytes += batch.bytes;
+            feed.fragments.push(Arc::new(batch));
         }
         if response.fragment {
             return self.admit_fragments(id);
         }
         feed.fragments_bytes = 0;
-        let notices = EventBatches::from(std::mem::take(&mut feed.fragments));
-        let events = notices.all.iter().map(|notice| notice.events).sum::<usize>();
+        let batches = EventBatches::from(std::mem::take(&mut feed.fragments));
+        let events = batches.all.iter().map(|batch| batch.events).sum::<usize>();
         if events > 0 {
-            self.make_room_for(notices.bytes);
-            self.delivered.add(&notices);
+            self.make_room_for(batches.bytes);
+            self.delivered.add(&batches);
         }
-        let feed = self.feeds.get_mut(id).expect("making room closes no feed");
+        let feed = self.feeds.get_mut(id).expect("freeing memory closes no feed");
         feed.may_be_behind &= events > 0;
         // Prefer the last event's revision, since etcd's header can be ahead of the events in its response.
-        let next = notices.all.last().map_or(header.revision(), |last| last.revision).saturating_add(1);
+        let next = batches.all.last().map_or(header.revision(), |last| last.revision).saturating_add(1);
         feed.next = feed.next.max(next);
         let (mut parked, mut sent) = (Vec::new(), 0);
         for &(stream_id, watch_id) in &feed.watches {
@@ -251,7 +251,7 @@ impl Hub {
             if events == 0 {
                 stream.handle_progress(watch_id, next, is_periodic && bytes_before < outbox_bytes);
             } else if bytes_before < outbox_bytes && stream.end.is_none() {
-                sent += stream.deliver(watch_id, &notices, events);
+                sent += stream.deliver(watch_id, &batches, events);
             } else {
                 stream.park(watch_id);
                 parked.push((stream_id, watch_id));
@@ -306,7 +306,7 @@ impl Hub {
     }
 
     fn merge(&mut self, id: FeedId) {
-        while let Some((from, into)) = self.feeds.find_merger(id) {
+        while let Some((from, into)) = self.feeds.find_mergeable_pair(id) {
             let mut awaits_progress = false;
             for (stream_id, watch_id) in self.feeds.merge(from, into) {
                 let watch = self.streams.get_mut(&stream_id).and_then(|stream| stream.watches.get_mut(&watch_id));

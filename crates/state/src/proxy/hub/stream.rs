@@ -7,7 +7,7 @@ use super::{FeedId, Topic};
 use crate::Revision;
 use crate::error::ApiError;
 use crate::proto::etcd::{ResponseHeader, WatchCreateRequest, WatchResponse};
-use crate::watch::{Delivery, EventBatches, NO_WATCH, Outbox, Outgoing, WatchId, WatchIds, response};
+use crate::watch::{Delivery, EventBatches, NO_WATCH, Outbox, ResponsePiece, WatchId, WatchIds, response};
 
 /// One watch of a client.
 pub struct Watch {
@@ -74,14 +74,14 @@ impl Stream {
         self.outbox.reply(WatchResponse { header, watch_id, ..reply });
     }
 
-    /// Removes a watch, and queues `notice` for the client. Returns the watch's feed, if it had one.
-    pub fn cancel(&mut self, id: WatchId, notice: WatchResponse) -> Option<FeedId> {
+    /// Removes a watch, and queues `batch` for the client. Returns the watch's feed, if it had one.
+    pub fn cancel(&mut self, id: WatchId, batch: WatchResponse) -> Option<FeedId> {
         let watch = self.watches.remove(&id)?;
         if watch.feed.is_none() {
             self.parked.retain(|&parked| parked != id);
         }
         self.watches_bytes -= watch.topic.cost();
-        self.reply_about(id, &watch, WatchResponse { canceled: true, ..notice });
+        self.reply_about(id, &watch, WatchResponse { canceled: true, ..batch });
         if watch.awaits_progress {
             self.stop_awaiting_one();
         }
@@ -89,13 +89,13 @@ impl Stream {
     }
 
     /// Queues the events that the watch has not had yet, and returns how many those are.
-    pub fn deliver(&mut self, watch_id: WatchId, notices: &EventBatches, events: usize) -> usize {
+    pub fn deliver(&mut self, watch_id: WatchId, batches: &EventBatches, events: usize) -> usize {
         let watch = self.watches.get_mut(&watch_id).expect("a feed's watch exists");
-        let seen = notices.all.partition_point(|notice| notice.revision < watch.next);
-        let Some(last) = notices.all[seen..].last() else { return 0 };
+        let seen = batches.all.partition_point(|batch| batch.revision < watch.next);
+        let Some(last) = batches.all[seen..].last() else { return 0 };
         watch.next = last.revision.saturating_add(1);
-        self.outbox.deliver(Delivery::new(watch_id, watch.fragment, notices.clone(), last.revision).skipping(seen));
-        events - notices.all[..seen].iter().map(|notice| notice.events).sum::<usize>()
+        self.outbox.deliver(Delivery::new(watch_id, watch.fragment, batches.clone(), last.revision).skipping(seen));
+        events - batches.all[..seen].iter().map(|batch| batch.events).sum::<usize>()
     }
 
     pub fn park(&mut self, id: WatchId) {
@@ -148,7 +148,7 @@ impl Stream {
         answers.into_iter().for_each(|(id, revision)| self.outbox.reply(response(id, revision)));
     }
 
-    pub fn pop(&mut self, response_bytes: usize) -> Option<Result<Outgoing, ApiError>> {
+    pub fn pop(&mut self, response_bytes: usize) -> Option<Result<ResponsePiece, ApiError>> {
         if let Some(error) = &self.end {
             return Some(Err(error.clone()));
         }

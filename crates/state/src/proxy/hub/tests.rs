@@ -7,7 +7,7 @@ use super::*;
 use crate::Revision;
 use crate::proto::mvcc::{Event, KeyValue};
 use crate::testing::cases;
-use crate::watch::Joiner;
+use crate::watch::ResponseJoiner;
 
 const KEYS: [&str; 2] = ["a", "b"];
 /// The first two streams have one token, and the third another.
@@ -158,7 +158,7 @@ impl World {
 
     /// Reads one response and checks it. Until the client sees a watch created, `through` is minus its start revision.
     fn read(&mut self, stream: usize) -> Option<()> {
-        let response = Joiner::default().join(self.hub.poll(self.streams[stream])?.unwrap()).unwrap();
+        let response = ResponseJoiner::default().join(self.hub.poll(self.streams[stream])?.unwrap()).unwrap();
         let (mut seen, revision) = (std::mem::take(&mut self.seen[stream]), response.header.unwrap().revision);
         let is_meant = |(id, watch): &(&WatchId, &mut Seen)| {
             **id == response.watch_id || (response.watch_id == NO_WATCH && watch.through >= 0)
@@ -223,8 +223,8 @@ fn a_watch_does_not_resume_in_another_cluster() {
     world.take(Step::Create { stream: 0, key: 0, back: None });
     world.take(Step::Read(0));
     world.hub.handle_opened(1, ResponseHeader { cluster_id: 9, ..world.header() });
-    let notice = world.hub.poll(world.streams[0]).unwrap().unwrap().head.unwrap();
-    assert!(notice.canceled && notice.cancel_reason.contains("restored"), "{notice:?}");
+    let batch = world.hub.poll(world.streams[0]).unwrap().unwrap().head.unwrap();
+    assert!(batch.canceled && batch.cancel_reason.contains("restored"), "{batch:?}");
 }
 
 #[test]

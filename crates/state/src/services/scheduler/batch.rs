@@ -7,7 +7,7 @@ use bytes::Bytes;
 use super::service::Placed;
 use crate::keys::requests::{modified_at, write};
 use crate::proto::etcd::TxnRequest;
-use crate::services::keys::{FENCE, Name, Place};
+use crate::services::keys::{FENCE, Name, PlacementId};
 use crate::services::records::{LastHost, Rollout, mark};
 use crate::{LeaseId, Revision};
 
@@ -16,7 +16,7 @@ const BATCH_BYTES: usize = 512 << 10;
 
 /// The previous value of something that planning has changed in the scheduler's state.
 pub enum Undo {
-    Placement(Place, Option<Placed>),
+    Placement(PlacementId, Option<Placed>),
     Rollout(Name, Option<Box<Rollout>>),
     LastHost(Name, u32, Option<LastHost>),
 }
@@ -31,10 +31,10 @@ pub struct Batch {
 }
 
 impl Batch {
-    pub fn new(fence: Revision, owed: &BTreeMap<Bytes, Option<Bytes>>) -> Self {
+    pub fn new(fence: Revision, pending_writes: &BTreeMap<Bytes, Option<Bytes>>) -> Self {
         let mut batch = Self::default();
         batch.guard(FENCE.into(), fence);
-        for (key, value) in owed {
+        for (key, value) in pending_writes {
             if batch.is_full() {
                 break;
             }

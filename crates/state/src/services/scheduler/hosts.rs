@@ -4,7 +4,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::ops::Bound;
 
 use crate::Revision;
-use crate::services::keys::{Name, Place};
+use crate::services::keys::{Name, PlacementId};
 use crate::services::records::{Host, Placement};
 use crate::services::spec::Resources;
 
@@ -24,7 +24,7 @@ pub struct HostState {
     pub is_drained: bool,
     pub used: Resources,
     /// The placements on the host, each with its fixed port, if it has one.
-    places: BTreeMap<Place, Option<u16>>,
+    places: BTreeMap<PlacementId, Option<u16>>,
 }
 
 impl HostState {
@@ -32,9 +32,9 @@ impl HostState {
         self.places.values().any(|&taken| taken == Some(port))
     }
 
-    pub fn places_of(&self, service: &Name) -> impl Iterator<Item = &Place> {
+    pub fn placements_of_service(&self, service: &Name) -> impl Iterator<Item = &PlacementId> {
         self.places
-            .range(Place::before(service, 0)..)
+            .range(PlacementId::before(service, 0)..)
             .map(|placement| placement.0)
             .take_while(move |place| place.service == *service)
     }
@@ -44,7 +44,7 @@ impl HostState {
     }
 
     pub fn instances_of(&self, service: &Name) -> usize {
-        self.places_of(service).count()
+        self.placements_of_service(service).count()
     }
 
     fn rank(&self, name: &Name) -> Option<Rank> {
@@ -60,7 +60,7 @@ impl HostState {
 pub struct Hosts {
     by_name: BTreeMap<Name, HostState>,
     by_rank: BTreeSet<Rank>,
-    may_have_room: bool,
+    may_have_capacity: bool,
 }
 
 impl Hosts {
@@ -92,29 +92,29 @@ impl Hosts {
     }
 
     /// Whether anything has happened since the last call that could let another instance fit on a host.
-    pub fn take_room_freed(&mut self) -> bool {
-        std::mem::take(&mut self.may_have_room)
+    pub fn take_capacity_freed(&mut self) -> bool {
+        std::mem::take(&mut self.may_have_capacity)
     }
 
     /// Stores a host's record. Returns the placements on that host, which need reconciling.
-    pub fn set_record(&mut self, name: &Name, record: Option<Host>, revision: Revision) -> Vec<Place> {
-        self.may_have_room = true;
+    pub fn set_record(&mut self, name: &Name, record: Option<Host>, revision: Revision) -> Vec<PlacementId> {
+        self.may_have_capacity = true;
         self.change(name, |host| {
             (host.record, host.revision) = (record, revision);
             host.places.keys().cloned().collect()
         })
     }
 
-    pub fn set_drained(&mut self, name: &Name, is_drained: bool) -> Vec<Place> {
-        self.may_have_room = true;
+    pub fn set_drained(&mut self, name: &Name, is_drained: bool) -> Vec<PlacementId> {
+        self.may_have_capacity = true;
         self.change(name, |host| {
             host.is_drained = is_drained;
             host.places.keys().cloned().collect()
         })
     }
 
-    pub fn replace_placement(&mut self, place: &Place, old: Option<&Placement>, new: Option<&Placement>) {
-        self.may_have_room |= new.is_none();
+    pub fn replace_placement(&mut self, place: &PlacementId, old: Option<&Placement>, new: Option<&Placement>) {
+        self.may_have_capacity |= new.is_none();
         self.change(&place.host, |host| {
             let [old_share, new_share] = [old, new].map(|each| each.map(|each| each.resources).unwrap_or_default());
             host.used = host.used.minus(old_share).plus(new_share);
@@ -126,12 +126,12 @@ impl Hosts {
     }
 
     /// Calls `look` on the hosts as they would be without the given placement.
-    pub fn without<T>(&mut self, place: &Place, placement: &Placement, look: impl FnOnce(&Self) -> T) -> T {
-        let may_have_room = self.may_have_room;
+    pub fn without<T>(&mut self, place: &PlacementId, placement: &Placement, look: impl FnOnce(&Self) -> T) -> T {
+        let may_have_capacity = self.may_have_capacity;
         self.replace_placement(place, Some(placement), None);
         let seen = look(self);
         self.replace_placement(place, None, Some(placement));
-        self.may_have_room = may_have_room;
+        self.may_have_capacity = may_have_capacity;
         seen
     }
 

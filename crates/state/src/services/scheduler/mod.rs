@@ -28,7 +28,7 @@ use self::hosts::Hosts;
 use self::pass::Pass;
 use self::service::{Declared, Placed, ServiceState};
 use super::keys;
-use super::keys::{KNOWN_HOSTS, Key, Name, Place};
+use super::keys::{KNOWN_HOSTS, Key, Name, PlacementId};
 use super::records::{Host, LastHost, Placement, Record, Report, Rollout};
 use crate::Revision;
 use crate::proto::etcd::TxnRequest;
@@ -44,11 +44,11 @@ pub struct Scheduler {
     revision: Revision,
     dirty: BTreeSet<Name>,
     /// The services that wait for capacity on some host.
-    starved: BTreeSet<Name>,
+    waiting_for_capacity: BTreeSet<Name>,
     /// When to reconcile a service again, and which of its instances, if any.
     timers: BTreeSet<(Duration, Name, Option<u32>)>,
     /// Writes outside any service's plan: copies of host records, and repairs of scheduler keys that are unreadable.
-    owed: BTreeMap<Bytes, Option<Bytes>>,
+    pending_writes: BTreeMap<Bytes, Option<Bytes>>,
     pub cluster_version: u32,
     /// How many times an instance has been reconciled. It measures the scheduler's work.
     pub visits: u64,
@@ -60,7 +60,7 @@ impl Scheduler {
     pub fn handle_changes(&mut self, kvs: &[KeyValue], now: Duration) {
         for kv in kvs {
             self.revision = self.revision.max(kv.mod_revision());
-            self.owed.remove(&kv.key);
+            self.pending_writes.remove(&kv.key);
             Key::read(&kv.key).into_iter().for_each(|key| self.handle_change(key, kv, now));
         }
     }
@@ -85,7 +85,7 @@ impl Scheduler {
                 Ok(rollout) => _ = self.service(&name.into()).set_rollout(rollout),
                 Err(_) => {
                     let last = self.service(&name.into()).rollout.as_ref().map(Record::encode);
-                    self.owed.insert(kv.key.to_vec().into(), last);
+                    self.pending_writes.insert(kv.key.to_vec().into(), last);
                 }
             },
             Key::Placement(place) => match value.map(Placement::decode).transpose() {
@@ -94,7 +94,7 @@ impl Scheduler {
                 }
                 Err(_) => {
                     let last = self.service(&place.service).placements.get(&place).map(|last| last.placement.encode());
-                    self.owed.insert(kv.key.to_vec().into(), last);
+                    self.pending_writes.insert(kv.key.to_vec().into(), last);
                 }
             },
             Key::Report(place) => {
@@ -124,8 +124,8 @@ impl Scheduler {
     fn keep_known(&mut self, name: &str) {
         let (Some(host), key) = (self.hosts.get(&name.into()), keys::named(KNOWN_HOSTS, name)) else { return };
         match &host.record {
-            Some(_) if host.record == host.known => _ = self.owed.remove(&key),
-            Some(record) => _ = self.owed.insert(key, Some(record.encode())),
+            Some(_) if host.record == host.known => _ = self.pending_writes.remove(&key),
+            Some(record) => _ = self.pending_writes.insert(key, Some(record.encode())),
             None => {}
         }
     }
@@ -135,13 +135,13 @@ impl Scheduler {
         self.services.entry(name.clone()).or_insert_with(|| ServiceState::new(name.clone()))
     }
 
-    fn set_placement(&mut self, place: Place, placed: Option<Placed>) {
+    fn set_placement(&mut self, place: PlacementId, placed: Option<Placed>) {
         self.service(&place.service);
         let service = self.services.get_mut(&place.service).expect("it has just been made");
         service.set_placement(&mut self.hosts, place, placed);
     }
 
-    fn mark_dirty(&mut self, places: Vec<Place>) {
+    fn mark_dirty(&mut self, places: Vec<PlacementId>) {
         places.into_iter().for_each(|place| _ = self.service(&place.service).dirty.insert(place.id));
     }
 
@@ -160,10 +160,10 @@ impl Scheduler {
             let (_, name, id) = self.timers.pop_first()?;
             self.service(&name).dirty.extend(id);
         }
-        let mut batch = Batch::new(self.fence, &self.owed);
+        let mut batch = Batch::new(self.fence, &self.pending_writes);
         while !batch.is_full() {
-            if self.hosts.take_room_freed() {
-                self.dirty.append(&mut self.starved);
+            if self.hosts.take_capacity_freed() {
+                self.dirty.append(&mut self.waiting_for_capacity);
             }
             let Some(name) = self.dirty.pop_first() else { break };
             self.reconcile(name, &mut batch, now);
@@ -186,7 +186,7 @@ impl Scheduler {
         Pass { service, hosts, batch, timers, visits, is_locked, token, cluster_version, now, update_shortage: None }
             .run();
         if service.rollout.as_ref().is_some_and(|rollout| rollout.shortage.is_some()) {
-            self.starved.insert(name.clone());
+            self.waiting_for_capacity.insert(name.clone());
         }
         if batch.is_full() {
             self.dirty.insert(name);

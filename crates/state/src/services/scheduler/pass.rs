@@ -8,7 +8,7 @@ use super::hosts::Hosts;
 use super::service::{Placed, ServiceState};
 use crate::Revision;
 use crate::services::keys;
-use crate::services::keys::{LOCK, Name, PLACEMENTS, Place, ROLLOUTS, SERVICES};
+use crate::services::keys::{LOCK, Name, PLACEMENTS, PlacementId, ROLLOUTS, SERVICES};
 use crate::services::records::{InstanceHealth, LastHost, Placement, Record, Rollout, State, TargetState};
 
 /// How many terms to wait before replacing a lost `at_most_one` instance. It allows for the agent's clock running 10%
@@ -53,7 +53,7 @@ impl Pass<'_> {
         }
     }
 
-    pub(super) fn set_placement(&mut self, place: Place, placement: Option<Placement>) {
+    pub(super) fn set_placement(&mut self, place: PlacementId, placement: Option<Placement>) {
         let value = placement.as_ref().map(Record::encode);
         let placed = placement.map(|placement| Placed { placement, seen_at: self.now });
         let old = self.service.set_placement(self.hosts, place.clone(), placed);
@@ -66,7 +66,7 @@ impl Pass<'_> {
         self.batch.write(keys::last_host(&name, id), value, Undo::LastHost(name, id, old));
     }
 
-    fn remove(&mut self, place: Place) {
+    fn remove(&mut self, place: PlacementId) {
         let service = &*self.service;
         let has_better = service.live(place.id).any(|(other, _)| {
             other.token < place.token || (*other != place && service.fitness(other) == InstanceHealth::Proven)
@@ -78,7 +78,7 @@ impl Pass<'_> {
         self.set_placement(place, None);
     }
 
-    pub(super) fn set_want(&mut self, place: Place, want: TargetState) {
+    pub(super) fn set_desired_state(&mut self, place: PlacementId, want: TargetState) {
         let placement = self.service.placements[&place].placement.clone();
         if placement.want != want && placement.want != TargetState::Stop {
             // A scheduler of cluster version 1 would not clear `may_finish` when the host is lost.
@@ -121,7 +121,7 @@ impl Pass<'_> {
         }
     }
 
-    fn reconcile(&mut self, place: Place, Placed { placement, seen_at }: Placed) {
+    fn reconcile(&mut self, place: PlacementId, Placed { placement, seen_at }: Placed) {
         let has_exited = self.has_exited(&place, &placement);
         let host_key = self.hosts.get(&place.host).and_then(|host| host.record.as_ref()?.key.clone());
         let is_lost = self.hosts.has_lost(&place.host, &placement);
@@ -129,7 +129,7 @@ impl Pass<'_> {
             (TargetState::Stop, _) if has_exited => self.remove(place),
             // The service lock prevents a replacement, and the host may come back, so keep the placement.
             (TargetState::Run | TargetState::Pause, None)
-                if is_lost && self.is_locked && self.service.want_of(place.id) != Some(TargetState::Stop) =>
+                if is_lost && self.is_locked && self.service.desired_state_of(place.id) != Some(TargetState::Stop) =>
             {
                 self.service.stranded.insert(place.id);
             }
@@ -145,18 +145,22 @@ impl Pass<'_> {
                     due => _ = self.timers.insert((due, place.service, Some(place.id))),
                 }
             }
-            _ if is_lost || has_exited => self.set_want(place, TargetState::Stop),
+            _ if is_lost || has_exited => self.set_desired_state(place, TargetState::Stop),
             // The placement was made before its agent had a host key, so add the key now.
             (TargetState::Run | TargetState::Pause, Some(_)) if placement.key.is_none() && host_key.is_some() => {
                 self.set_placement(place, Some(Placement { key: host_key, ..placement }));
             }
-            _ => self.service.want_of(place.id).into_iter().for_each(|want| self.set_want(place.clone(), want)),
+            _ => self
+                .service
+                .desired_state_of(place.id)
+                .into_iter()
+                .for_each(|want| self.set_desired_state(place.clone(), want)),
         }
     }
 
     /// Whether the instance is reported stopped. If the placement names a host key, the report must be signed with it,
     /// since agents may share a role and so write each other's reports.
-    fn has_exited(&self, place: &Place, placement: &Placement) -> bool {
+    fn has_exited(&self, place: &PlacementId, placement: &Placement) -> bool {
         let report = self.service.reports.get(place).filter(|report| report.state == State::Stopped);
         report.is_some_and(|report| {
             let signature = report.signature.as_deref().unwrap_or_default();
@@ -172,9 +176,9 @@ impl Pass<'_> {
         };
         let is_healthy = |place| self.service.fitness(place) >= InstanceHealth::Healthy;
         if self.is_misplaced(newer) || !(self.is_misplaced(older) || is_healthy(newer)) {
-            self.set_want(newer.clone(), TargetState::Stop);
+            self.set_desired_state(newer.clone(), TargetState::Stop);
         } else if self.service.fitness(newer) == InstanceHealth::Proven || !is_healthy(older) {
-            self.set_want(older.clone(), TargetState::Stop);
+            self.set_desired_state(older.clone(), TargetState::Stop);
         }
     }
 }

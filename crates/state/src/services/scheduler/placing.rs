@@ -7,7 +7,7 @@ use super::selection;
 use super::selection::Search;
 use crate::Revision;
 use crate::services::keys;
-use crate::services::keys::{DRAINS, HOSTS, Name, Place};
+use crate::services::keys::{DRAINS, HOSTS, Name, PlacementId};
 use crate::services::records::{Placement, Rollout, TargetState};
 
 /// After failures on this many hosts an instance stays where it is, since it may just be slow to start.
@@ -42,7 +42,7 @@ impl Pass<'_> {
     }
 
     /// Whether some host could take the instance's replacement. A serving instance is not stopped otherwise.
-    pub(super) fn has_room_to_replace(&mut self, place: &Place, rollout: &Rollout) -> bool {
+    pub(super) fn has_capacity_to_replace(&mut self, place: &PlacementId, rollout: &Rollout) -> bool {
         if self.service.live(place.id).count() > 1 {
             return true;
         }
@@ -59,7 +59,7 @@ impl Pass<'_> {
     }
 
     /// Updates the service's `failed_hosts`, and returns the placements whose instances should try another host.
-    fn note_failed_hosts(&mut self) -> Vec<Place> {
+    fn note_failed_hosts(&mut self) -> Vec<PlacementId> {
         let (service, now) = (&mut *self.service, self.now);
         let instance_sets = &service.instance_sets;
         let is_settled =
@@ -108,10 +108,10 @@ impl Pass<'_> {
     }
 
     /// Stops the first of `leaving` for which there is an untried host. Its instance is then placed like any other.
-    fn leave_failed_host(&mut self, leaving: Vec<Place>, search: &mut Search) {
+    fn leave_failed_host(&mut self, leaving: Vec<PlacementId>, search: &mut Search) {
         for place in leaving {
             if search.select_untried(self.hosts, self.hosts.datacenter_of(&place.host).as_deref()).is_some() {
-                return self.set_want(place, TargetState::Stop);
+                return self.set_desired_state(place, TargetState::Stop);
             }
         }
     }
@@ -136,7 +136,7 @@ impl Pass<'_> {
             Some((place, false, host)) => self.place(rollout, place.id, host),
             Some((place, true, _)) => {
                 let updating = rollout.updating.iter().copied().chain([place.id]).collect();
-                self.set_want(place, TargetState::Stop);
+                self.set_desired_state(place, TargetState::Stop);
                 self.set_rollout(Some(Rollout { updating, ..rollout.clone() }));
             }
             None => {}
@@ -163,7 +163,7 @@ impl Pass<'_> {
         self.service.instance_sets.vacant.set(id, false);
         self.service.instance_sets.displaced.remove(&id);
         self.set_placement(
-            Place { service: self.service.name.clone(), id, token: self.token, host: name },
+            PlacementId { service: self.service.name.clone(), id, token: self.token, host: name },
             Some(placement),
         );
     }

@@ -59,13 +59,13 @@ impl Pass<'_> {
                 next = Some(rollout);
             }
         }
-        let next = next.map(|rollout| self.regrouped(rollout));
+        let next = next.map(|rollout| self.apply_restart_all(rollout));
         self.set_rollout(next);
     }
 
     /// Implements `restart_all_on_instance_change`. The restart ends once all instances have exited, and does not wait
     /// for all to be back, since some may never fit.
-    fn regrouped(&mut self, mut rollout: Rollout) -> Rollout {
+    fn apply_restart_all(&mut self, mut rollout: Rollout) -> Rollout {
         let is_empty = self.service.placements.is_empty();
         rollout.is_regrouping &= !is_empty;
         if is_empty || !rollout.target.spec.restart_all_on_instance_change {
@@ -94,13 +94,13 @@ impl Pass<'_> {
             self.service.note_starts(&mut rollout);
             return self.set_rollout(Some(stabilised(rollout)));
         }
-        let way_back = if rollout.has_stable_target() { rollout.earlier.last() } else { rollout.stable.as_ref() };
-        match way_back.cloned() {
+        let revert_target = if rollout.has_stable_target() { rollout.earlier.last() } else { rollout.stable.as_ref() };
+        match revert_target.cloned() {
             None => self.service.step = None,
-            Some(way_back) => {
+            Some(revert_target) => {
                 if let Some(reason) = self.failure(&rollout) {
                     let updating = self.service.rollout.as_ref().map(|old| old.updating.clone()).unwrap_or_default();
-                    return self.set_rollout(Some(reverted(Rollout { updating, ..rollout }, way_back, reason)));
+                    return self.set_rollout(Some(reverted(Rollout { updating, ..rollout }, revert_target, reason)));
                 }
             }
         }
@@ -111,8 +111,10 @@ impl Pass<'_> {
         for place in Vec::from_iter(
             replaced.filter(|(place, old)| self.service.is_outdated(place, old)).map(|old| old.0.clone()),
         ) {
-            if self.service.fitness(&place) == InstanceHealth::Unhealthy || self.has_room_to_replace(&place, &rollout) {
-                self.set_want(place, TargetState::Stop);
+            if self.service.fitness(&place) == InstanceHealth::Unhealthy
+                || self.has_capacity_to_replace(&place, &rollout)
+            {
+                self.set_desired_state(place, TargetState::Stop);
                 self.rely_on_no_lock();
             }
         }
@@ -214,15 +216,15 @@ fn stabilised(mut rollout: Rollout) -> Rollout {
     rollout
 }
 
-/// Reverts the rollout to `way_back`.
+/// Reverts the rollout to `revert_target`.
 /// The rejection always names the version that the user applied, even if an earlier revert has failed too.
-fn reverted(mut rollout: Rollout, way_back: SpecVersion, reason: String) -> Rollout {
-    rollout.earlier.retain(|each| each.id != way_back.id);
+fn reverted(mut rollout: Rollout, revert_target: SpecVersion, reason: String) -> Rollout {
+    rollout.earlier.retain(|each| each.id != revert_target.id);
     let rejected = Some(match rollout.rejected {
         Some(first) => {
             Rejection { reason: format!("{}; then version {}: {reason}", first.reason, rollout.target.id), ..first }
         }
         None => Rejection { edition: rollout.target, reason },
     });
-    Rollout { target: way_back.clone(), stable: Some(way_back), rejected, listens: false, ..rollout }
+    Rollout { target: revert_target.clone(), stable: Some(revert_target), rejected, listens: false, ..rollout }
 }

@@ -9,7 +9,7 @@ use super::id_ranges::IdRanges;
 use super::instance_sets::InstanceSets;
 use crate::Revision;
 use crate::proto::mvcc::KeyValue;
-use crate::services::keys::{Name, Place};
+use crate::services::keys::{Name, PlacementId};
 use crate::services::records::{
     InstanceHealth, LastHost, Placement, Report, Rollout, Service, SpecVersion, TargetState,
 };
@@ -63,8 +63,8 @@ pub struct ServiceState {
     /// The mod revision of the service's record, or zero if there is no record.
     pub revision: Revision,
     pub rollout: Option<Rollout>,
-    pub placements: BTreeMap<Place, Placed>,
-    pub reports: BTreeMap<Place, Report>,
+    pub placements: BTreeMap<PlacementId, Placed>,
+    pub reports: BTreeMap<PlacementId, Report>,
     pub last_hosts: BTreeMap<u32, LastHost>,
     /// The hosts on which an instance has failed to start. If its port was taken, with the time to try the host again.
     pub failed_hosts: BTreeMap<Name, Option<Duration>>,
@@ -109,7 +109,7 @@ impl ServiceState {
     }
 
     /// Stores or removes a placement, and returns the previous one.
-    pub fn set_placement(&mut self, hosts: &mut Hosts, place: Place, placed: Option<Placed>) -> Option<Placed> {
+    pub fn set_placement(&mut self, hosts: &mut Hosts, place: PlacementId, placed: Option<Placed>) -> Option<Placed> {
         let old = self.placements.remove(&place);
         let [before, after] = [&old, &placed].map(|each| each.as_ref().map(|each| &each.placement));
         hosts.replace_placement(&place, before, after);
@@ -118,7 +118,7 @@ impl ServiceState {
         old
     }
 
-    pub fn set_report(&mut self, place: Place, report: Option<Report>) {
+    pub fn set_report(&mut self, place: PlacementId, report: Option<Report>) {
         self.dirty.insert(place.id);
         self.reports.remove(&place);
         self.reports.extend(report.map(|report| (place, report)));
@@ -135,14 +135,14 @@ impl ServiceState {
 
     /// Marks every instance that has a record as dirty. An id with no record is simply vacant, and needs no visit.
     fn mark_all_dirty(&mut self) {
-        let running = self.rollout.as_ref().filter(|_| self.want_of(0) == Some(TargetState::Run));
+        let running = self.rollout.as_ref().filter(|_| self.desired_state_of(0) == Some(TargetState::Run));
         self.instance_sets.vacant = IdRanges::below(running.map_or(0, |rollout| rollout.instances));
         let placed = self.placements.keys().chain(self.reports.keys()).map(|place| place.id);
         self.dirty.append(&mut placed.chain(self.last_hosts.keys().copied()).collect());
     }
 
     /// The instance's desired state. `None` if the service has no known rollout, and the instance is then left alone.
-    pub fn want_of(&self, id: u32) -> Option<TargetState> {
+    pub fn desired_state_of(&self, id: u32) -> Option<TargetState> {
         match &self.rollout {
             _ if self.revision == 0 => Some(TargetState::Stop),
             Some(rollout) if id >= rollout.instances || rollout.is_regrouping => Some(TargetState::Stop),
@@ -151,19 +151,19 @@ impl ServiceState {
     }
 
     /// The instance's placements, oldest first.
-    pub fn placements_of(&self, id: u32) -> impl Iterator<Item = (&Place, &Placed)> {
-        self.placements.range(Place::before(&self.name, id)..).take_while(move |(place, _)| place.id == id)
+    pub fn placements_of(&self, id: u32) -> impl Iterator<Item = (&PlacementId, &Placed)> {
+        self.placements.range(PlacementId::before(&self.name, id)..).take_while(move |(place, _)| place.id == id)
     }
 
     /// The instance's placements whose desired state is not `Stop`.
-    pub fn live(&self, id: u32) -> impl Iterator<Item = (&Place, &Placement)> {
+    pub fn live(&self, id: u32) -> impl Iterator<Item = (&PlacementId, &Placement)> {
         self.placements_of(id)
             .map(|(place, placed)| (place, &placed.placement))
             .filter(|live| live.1.want != TargetState::Stop)
     }
 
     pub fn reports_of(&self, id: u32) -> impl Iterator<Item = &Report> {
-        let reports = self.reports.range(Place::before(&self.name, id)..);
+        let reports = self.reports.range(PlacementId::before(&self.name, id)..);
         reports.take_while(move |(place, _)| place.id == id).map(|(_, report)| report)
     }
 
@@ -173,7 +173,7 @@ impl ServiceState {
         })
     }
 
-    pub fn is_outdated(&self, place: &Place, placement: &Placement) -> bool {
+    pub fn is_outdated(&self, place: &PlacementId, placement: &Placement) -> bool {
         self.rollout.as_ref().is_some_and(|rollout| placement.edition != rollout.target.id)
             || self.reports.get(place).is_some_and(|report| report.needs_restart)
     }
@@ -186,7 +186,7 @@ impl ServiceState {
         rollout.listens = healthy.map(|report| report.is_listed).min().unwrap_or(rollout.listens);
     }
 
-    pub fn fitness(&self, place: &Place) -> InstanceHealth {
+    pub fn fitness(&self, place: &PlacementId) -> InstanceHealth {
         self.reports.get(place).map(|report| report.fitness).unwrap_or_default()
     }
 }

@@ -2,7 +2,7 @@
 
 use super::pass::Pass;
 use super::selection;
-use crate::services::keys::Place;
+use crate::services::keys::PlacementId;
 use crate::services::records::{InstanceHealth, Rollout, State, TargetState};
 use crate::services::spec::Policy;
 
@@ -15,12 +15,12 @@ const CRASHES_ON_PROBATION_MAX: u32 = 3;
 const LAPSES_MAX: u32 = 3;
 
 impl Pass<'_> {
-    pub(super) fn is_misplaced(&self, place: &Place) -> bool {
+    pub(super) fn is_misplaced(&self, place: &PlacementId) -> bool {
         let (Some(host), Some(rollout)) = (self.hosts.get(&place.host), &self.service.rollout) else { return false };
         let has_shrunk = host.record.as_ref().is_some_and(|record| !host.used.is_within(record.capacity));
         let wanted = &rollout.target.spec.placement;
-        let is_crowded =
-            wanted.policy == Policy::RequireSeparate && host.places_of(&place.service).next() != Some(place);
+        let is_crowded = wanted.policy == Policy::RequireSeparate
+            && host.placements_of_service(&place.service).next() != Some(place);
         has_shrunk || is_crowded || selection::mismatch(host, wanted).is_some()
     }
 
@@ -28,18 +28,18 @@ impl Pass<'_> {
         let failing = self.is_failing(id);
         let (service, placed) = (&*self.service, self.service.placements_of(id).count());
         let rollout = service.rollout.as_ref();
-        let any = |is_current: bool, holds: &dyn Fn(&Place) -> bool| {
+        let any = |is_current: bool, holds: &dyn Fn(&PlacementId) -> bool| {
             let mut live = service.live(id).filter(|_| rollout.is_some());
             live.any(|(place, live)| service.is_outdated(place, live) != is_current && holds(place))
         };
-        let is_proven = |place: &Place| service.fitness(place) == InstanceHealth::Proven;
-        let crashes = |place: &Place| service.reports.get(place).map_or(0, |report| report.crashes);
+        let is_proven = |place: &PlacementId| service.fitness(place) == InstanceHealth::Proven;
+        let crashes = |place: &PlacementId| service.reports.get(place).map_or(0, |report| report.crashes);
         // A running instance without a placement: someone has deleted the placement, and the process has yet to stop.
         let has_stray = || {
             rollout.is_some_and(|rollout| rollout.target.spec.at_most_one)
                 && service.reports_of(id).any(|report| report.state != State::Stopped)
         };
-        let is_wanted = placed == 0 && service.want_of(id) == Some(TargetState::Run) && !has_stray();
+        let is_wanted = placed == 0 && service.desired_state_of(id) == Some(TargetState::Run) && !has_stray();
         let has_last_host = service.last_hosts.contains_key(&id);
         let (outdated, outdated_unhealthy) =
             (any(false, &|_| true), any(false, &|place| service.fitness(place) == InstanceHealth::Unhealthy));
@@ -50,7 +50,7 @@ impl Pass<'_> {
         } else {
             any(true, &|place| crashes(place) >= CRASHES_MAX)
         };
-        let lapses = |place: &Place| service.reports.get(place).map_or(0, |report| report.lapses);
+        let lapses = |place: &PlacementId| service.reports.get(place).map_or(0, |report| report.lapses);
         let crashing = crashing || (placed == 1 && any(true, &|place| lapses(place) >= LAPSES_MAX));
         let misplaced = placed == 1 && service.live(id).any(|(place, _)| self.is_misplaced(place));
 

@@ -8,7 +8,7 @@ use std::time::Duration;
 use serde::{Deserialize, Serialize};
 
 use crate::random::RandomSource;
-use crate::services::keys::Place;
+use crate::services::keys::PlacementId;
 use crate::services::records::{Host, Placement, Record};
 use crate::services::spec::Spec;
 use crate::services::variables::{VARIABLES, expand, substitute};
@@ -19,7 +19,7 @@ const BACKOFF_MAX: Duration = Duration::from_secs(40);
 /// What an agent stores about an instance, so that it can take the instance over after its own restart.
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct Run {
-    pub place: Place,
+    pub place: PlacementId,
     pub placement: Placement,
     pub spec: Arc<Spec>,
     pub port: u16,
@@ -56,7 +56,7 @@ impl Run {
     }
 
     fn variables(&self, host: &Host) -> BTreeMap<String, String> {
-        let Place { service, id, token, host: host_name } = &self.place;
+        let PlacementId { service, id, token, host: host_name } = &self.place;
         let values: [&dyn ToString; VARIABLES.len()] =
             [&self.port, id, &self.placement.instances, service, token, host_name, &host.address, &host.datacenter];
         VARIABLES.map(str::to_owned).into_iter().zip(values.map(ToString::to_string)).collect()
@@ -67,7 +67,7 @@ impl Run {
         substitute(text, &self.variables(host))
     }
 
-    pub fn has_outdated_facts(&self, host: &Host) -> bool {
+    pub fn has_outdated_location(&self, host: &Host) -> bool {
         self.started_at.as_ref().is_some_and(|(address, name)| (address, name) != (&host.address, &host.datacenter))
     }
 }

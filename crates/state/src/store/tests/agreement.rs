@@ -12,7 +12,7 @@ use crate::proto::store::Command;
 use crate::proto::store::command::Action;
 use crate::store::ImageWriter;
 use crate::testing::model::{Model, weight};
-use crate::testing::requests::{Numbers, aim, aim_range};
+use crate::testing::requests::{ValueKind, resolve_range_revisions, resolve_revisions};
 use crate::testing::{cases, compact, put, rebase, reloaded};
 use crate::{LeaseId, Revision, Store};
 
@@ -30,7 +30,7 @@ enum Stage {
     Restart,
 }
 
-fn steps(numbers: Numbers) -> impl Strategy<Value = Vec<Step>> {
+fn steps(numbers: ValueKind) -> impl Strategy<Value = Vec<Step>> {
     let action = prop_oneof![50 => numbers.action(), 1 => numbers.alarm()];
     let stage = prop_oneof![2 => Just(Stage::Freeze), 2 => Just(Stage::Rebase), 1 => Just(Stage::Restart)];
     let step = prop_oneof![
@@ -129,7 +129,7 @@ proptest! {
     #![proptest_config(cases(200))]
 
     #[test]
-    fn answers_as_the_model_does(steps in steps(Numbers::Sensible), quotas in quotas()) {
+    fn answers_as_the_model_does(steps in steps(ValueKind::Sensible), quotas in quotas()) {
         let (mut replicas, mut model) = (<[Replica; 2]>::default(), Model::default());
         let (halfway, mut kept) = (steps.len() / 2, None);
         for (at, step) in steps.into_iter().enumerate() {
@@ -138,7 +138,7 @@ proptest! {
             }
             match step {
                 Step::Apply { mut action, proposer } => {
-                    aim(&mut action, Revision(model.revision()).0);
+                    resolve_revisions(&mut action, Revision(model.revision()).0);
                     let quota_bytes = quotas[proposer as usize - 1];
                     let command = Command { action: Some(action), quota_bytes, proposer, ..Command::default() };
                     let expected = model.apply(&command);
@@ -152,7 +152,7 @@ proptest! {
                     assert_same_accounts(&replicas[0].store, &model);
                 }
                 Step::Read { mut request, piece_bytes } => {
-                    aim_range(&mut request, Revision(model.revision()).0);
+                    resolve_range_revisions(&mut request, Revision(model.revision()).0);
                     let expected = model.range(&request);
                     for view in replicas.iter().map(|replica| replica.store.view()) {
                         assert_eq!(verdict(view.range(&request)), expected, "{request:?}");
@@ -172,18 +172,18 @@ proptest! {
     #![proptest_config(cases(100))]
 
     #[test]
-    fn unvalidated_commands_neither_panic_nor_divide_replicas(steps in steps(Numbers::Wild), quotas in quotas()) {
+    fn unvalidated_commands_neither_panic_nor_divide_replicas(steps in steps(ValueKind::Wild), quotas in quotas()) {
         let mut replicas = <[Replica; 2]>::default();
         for step in steps {
             let current = replicas[0].store.view().revision();
             match step {
                 Step::Apply { mut action, proposer } => {
-                    aim(&mut action, current.0);
+                    resolve_revisions(&mut action, current.0);
                     let quota_bytes = quotas[proposer as usize - 1];
                     apply_to_both(&mut replicas, &Command { action: Some(action), quota_bytes, proposer, ..Command::default() }).ok();
                 }
                 Step::Read { mut request, piece_bytes } => {
-                    aim_range(&mut request, current.0);
+                    resolve_range_revisions(&mut request, current.0);
                     let [first, second] = replicas.each_ref().map(|replica| replica.store.view());
                     assert_eq!(read_in_pieces(second, &request, piece_bytes), verdict(first.range(&request)));
                     assert_eq!(first.hash(Revision(request.revision)), second.hash(Revision(request.revision)));

@@ -12,7 +12,7 @@ use crate::proto::etcd::request_op::Request;
 use crate::proto::etcd::{Compare, PutRequest, RangeRequest, RequestOp, TxnRequest};
 use crate::proto::store::Command;
 use crate::proto::store::command::Action;
-use crate::testing::requests::{Numbers, aim};
+use crate::testing::requests::{ValueKind, resolve_revisions};
 use crate::testing::{cases, command, put};
 use crate::{LeaseId, Revision, Store};
 
@@ -71,10 +71,10 @@ proptest! {
     #![proptest_config(cases(100))]
 
     #[test]
-    fn reads_that_are_left_for_later_give_the_same_answers(actions in vec(Numbers::Sensible.action(), 1..100)) {
+    fn reads_that_are_left_for_later_give_the_same_answers(actions in vec(ValueKind::Sensible.action(), 1..100)) {
         let (mut at_once, mut later, mut answers) = (Store::default(), Store::default(), Vec::new());
         for mut action in actions {
-            aim(&mut action, at_once.view().revision().0);
+            resolve_revisions(&mut action, at_once.view().revision().0);
             let (command, mut none) = (command(action), ReadAllowance { keys: 0, bytes: 0 });
             answers.push((at_once.apply(&command, true), later.apply_within(&command, true, &mut none)));
         }

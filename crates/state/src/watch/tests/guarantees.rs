@@ -10,7 +10,7 @@ use crate::proto::etcd::watch_request::RequestUnion;
 use crate::proto::etcd::{WatchCancelRequest, WatchCreateRequest, WatchProgressRequest, WatchRequest};
 use crate::proto::store::command::Action;
 use crate::testing::model::Model;
-use crate::testing::requests::{Numbers, aim, aim_revision, key, range_end};
+use crate::testing::requests::{ValueKind, key, range_end, resolve_revision, resolve_revisions};
 use crate::testing::{cases, command, rebase, reloaded};
 use crate::watch::{Limits, Polled, StreamId, Watches};
 
@@ -43,7 +43,7 @@ fn step() -> impl Strategy<Value = Step> {
         1 => (-2..5i64).prop_map(|watch_id| RequestUnion::CancelRequest(WatchCancelRequest { watch_id })),
         2 => Just(RequestUnion::ProgressRequest(WatchProgressRequest {})),
     ];
-    let action = Numbers::Sensible.action();
+    let action = ValueKind::Sensible.action();
     prop_oneof![
         30 => vec(action.clone(), 1..4).prop_map(Step::Apply),
         2 => vec(action, 0..8).prop_map(Step::Restore),
@@ -98,7 +98,7 @@ impl World {
 
     fn apply(&mut self, actions: Vec<Action>) {
         for mut action in actions {
-            aim(&mut action, self.model.revision());
+            resolve_revisions(&mut action, self.model.revision());
             let command = command(action);
             assert_eq!(self.store.apply(&command, false).is_ok(), self.model.apply(&command).is_ok());
         }
@@ -113,7 +113,7 @@ impl World {
             RequestUnion::CreateRequest(create) => {
                 match create.start_revision {
                     100.. => create.start_revision += self.model.revision() - 99,
-                    _ => aim_revision(&mut create.start_revision, self.model.revision()),
+                    _ => resolve_revision(&mut create.start_revision, self.model.revision()),
                 }
                 stream.client.note_create(create, &self.model);
             }

@@ -164,7 +164,7 @@ fn watches_take_a_bounded_amount_of_memory_and_give_it_back() {
     ask(&mut watches, streams[0], RequestUnion::CancelRequest(WatchCancelRequest { watch_id: 0 }));
     watches.close(streams[1]);
     assert!(!ask(&mut watches, streams[2], long()), "one stream has only its share");
-    watches.review(streams[2], store.view(), |_| Err(crate::error::ApiError::PermissionDenied));
+    watches.cancel_unauthorized(streams[2], store.view(), |_| Err(crate::error::ApiError::PermissionDenied));
     assert_eq!([0, 4, 5].map(|at| ask(&mut watches, streams[at], long())), [true; 3]);
 }
 

@@ -104,7 +104,7 @@ pub struct Clients {
     watches: Watches,
     due: BTreeSet<ConnectionId>,
     event_bytes: usize,
-    tally: TrafficStats,
+    traffic: TrafficStats,
 }
 
 impl Clients {
@@ -120,8 +120,8 @@ impl Clients {
         self.watches.count()
     }
 
-    pub fn tally(&self) -> TrafficStats {
-        self.tally
+    pub fn traffic(&self) -> TrafficStats {
+        self.traffic
     }
 
     /// Whether a small command surely takes little time to apply.
@@ -155,7 +155,7 @@ impl Clients {
         let Some(connection) = self.connections.get_mut(&id) else {
             return Output { is_closed: true, ..Output::default() };
         };
-        self.tally.received += input.received.len() as u64;
+        self.traffic.received += input.received.len() as u64;
         input.received.into_iter().for_each(|received_request| connection.handle_request(received_request));
         if input.has_synced {
             connection.handle_synced();
@@ -163,7 +163,7 @@ impl Clients {
         let (super_digest, time_ms) = (input.super_digest, input.wall_clock.as_millis() as i64);
         let mut context = Context { znodes, watches: &mut self.watches, super_digest, time_ms };
         let (step, unsent) = connection.process(&mut context, input.may_answer);
-        self.tally.add(unsent, input.now);
+        self.traffic.add(unsent, input.now);
         self.event_bytes -= std::mem::take(&mut connection.event_bytes);
         step
     }
@@ -178,7 +178,7 @@ impl Clients {
                     self.with(id_of(link), |connection| connection.handle_answer(sequence, zxid, outcome));
                     answered = Some(id_of(link));
                 }
-                Update::Cut(link) => self.with(id_of(link), Connection::close),
+                Update::Disconnected(link) => self.with(id_of(link), Connection::close),
             }
         }
         if let Some(connection) = answered.and_then(|id| self.connections.get_mut(&id)) {

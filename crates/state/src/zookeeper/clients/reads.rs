@@ -137,10 +137,10 @@ impl<'a> Reader<'a> {
                     (None, EventKind::Created) => None,
                     (None, _) => Some(EventKind::Deleted),
                     (Some(node), EventKind::DataChanged) => {
-                        self.znodes.is_unseen(node.mzxid, old.seen).then_some(awaited)
+                        self.znodes.may_have_missed(node.mzxid, old.seen).then_some(awaited)
                     }
                     (Some(node), EventKind::ChildrenChanged) => {
-                        self.znodes.is_unseen(node.pzxid, old.seen).then_some(awaited)
+                        self.znodes.may_have_missed(node.pzxid, old.seen).then_some(awaited)
                     }
                     (Some(_), _) => Some(awaited),
                 };

@@ -223,12 +223,12 @@ fn only_its_own_host_confirms_an_only_ones_exit_and_a_copy_of_that_host_waits_ou
 fn a_host_is_lost_until_it_is_forgotten() {
     let mut world = World::with_hosts(1);
     world.settle();
-    assert!(hosts::forgetting(world.store.view(), "h0").is_err());
+    assert!(hosts::forget_txn(world.store.view(), "h0").is_err());
     world.lose("h0");
     world.settle();
     let lost = hosts::named(world.store.view(), "h0").unwrap();
     assert_eq!((&lost.state[..], &lost.address[..], lost.has_agent), ("lost", "10.0.0.1", false));
-    world.commit(hosts::forgetting(world.store.view(), "h0").unwrap());
+    world.commit(hosts::forget_txn(world.store.view(), "h0").unwrap());
     world.settle();
     assert_eq!(hosts::all(world.store.view()).unwrap(), []);
 }

@@ -36,7 +36,7 @@ pub struct Inode {
     /// The offset of the last synced write, not counting writes that are all zeros.
     pub last_synced_write: usize,
     last_write: usize,
-    pub rotten: bool,
+    pub is_corrupt: bool,
     mappings: Vec<(usize, Weak<Mapping>)>,
 }
 
@@ -108,14 +108,14 @@ impl DiskContents {
         copy.names.retain(|path, _| parent(path).is_empty() || self.stored_names.contains_key(parent(path)));
         for name in copy.names.values_mut() {
             let Name::File(id) = name else { continue };
-            let Inode { stored, last_synced_write, rotten, .. } = &self.inodes[*id];
+            let Inode { stored, last_synced_write, is_corrupt, .. } = &self.inodes[*id];
             let (cached, stored) = (stored.clone(), stored.clone());
             *id = copy.inodes.len();
             copy.inodes.push(Inode {
                 cached,
                 stored,
                 last_synced_write: *last_synced_write,
-                rotten: *rotten,
+                is_corrupt: *is_corrupt,
                 ..Inode::default()
             });
         }
@@ -169,7 +169,7 @@ impl Inode {
 
     /// Flips one bit of the file. Live mappings show the flip too, as they do once the kernel has reread the page.
     pub fn flip_bit(&mut self, offset: usize, bit: u32) {
-        self.rotten = true;
+        self.is_corrupt = true;
         self.stored[offset] ^= 1 << bit;
         self.cached[offset] ^= 1 << bit;
         for (start, mapping) in self.mappings.iter().filter_map(|(start, weak)| Some((*start, weak.upgrade()?))) {

@@ -91,13 +91,13 @@ async fn start_behind_a_relay() -> (Cluster, Relay) {
     let fronts = [(); 3].map(|()| Port::reserve());
     let urls: Vec<_> =
         cluster.iter().zip(&fronts).map(|(member, front)| (member.name.clone(), front.url().to_string())).collect();
-    let founders = InitialCluster::new("storm", urls.clone()).unwrap();
+    let founders = InitialCluster::new("faults", urls.clone()).unwrap();
     let ids: Vec<u64> = cluster.iter().map(|member| founders.member(&member.name).unwrap().id).collect();
     for (number, (member, front)) in cluster.iter_mut().zip(fronts).enumerate() {
         relay.serve(number, front.address(), member.peer_port.address(), ids.clone()).await;
         member.founders = urls.iter().map(|(name, url)| format!("{name}={url}")).collect::<Vec<_>>().join(",");
         member.relay_port = Some(front);
-        member.flags.push("--initial-cluster-token=storm".to_owned());
+        member.flags.push("--initial-cluster-token=faults".to_owned());
     }
     cluster.start_all().await;
     (cluster, relay)

@@ -20,7 +20,7 @@ use crate::env::Host;
 use crate::env::runtime::{Sim, dice, elapsed, pause_for};
 use crate::faults::kinds::CrashKind;
 use crate::probes::RECOVERY_MAX;
-use crate::run::plan::{Plan, STORM};
+use crate::run::plan::{FAULT_PHASE_DURATION, Plan};
 use crate::run::scenario::heal_everything;
 use crate::{cluster, journal};
 
@@ -93,7 +93,7 @@ impl<M: StateMachine> Default for Record<M> {
     }
 }
 
-pub async fn run_story<M: StateMachine>(plan: &Plan, commands: &Commands, record: &Record<M>) {
+pub async fn run_scenario<M: StateMachine>(plan: &Plan, commands: &Commands, record: &Record<M>) {
     let injections = plan.faults.iter().map(async |(_, fault)| {
         pause_for(fault.at.saturating_sub(elapsed())).await;
         fault.inject().await;
@@ -109,7 +109,7 @@ pub async fn run_story<M: StateMachine>(plan: &Plan, commands: &Commands, record
             };
         }
     });
-    within::<Sim, _>(STORM, join(join_all(injections), join_all(clients))).await;
+    within::<Sim, _>(FAULT_PHASE_DURATION, join(join_all(injections), join_all(clients))).await;
 
     // Without a quorum of undamaged disks, only safety is checked.
     let sound = cluster::hosts().filter(|&host| !cluster::is_damaged(host)).count();
