@@ -143,7 +143,7 @@ impl ServerFlags {
         let flags = &self.bootstrap;
         let listed = self.initial_cluster.as_deref().unwrap_or_default().trim();
         flags.check_combination(!["", DEFAULT_INITIAL_CLUSTER].contains(&listed), notes)?;
-        let discovery = if let Some(domain) = &flags.discovery_srv {
+        let bootstrapper = if let Some(domain) = &flags.discovery_srv {
             Bootstrapper { source: flags.dns(domain, network), token: self.initial_cluster_token.clone() }
         } else if let Some(token) = &flags.discovery_token {
             Bootstrapper { source: flags.v3(token)?, token: token.clone() }
