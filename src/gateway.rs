@@ -33,7 +33,7 @@ pub async fn serve(config: GatewayConfig, on_ready: impl FnOnce(), stop: impl Fu
             }
         }
     });
-    info!("ready to pass on connections at {}", config.url.place);
+    info!("ready to pass on connections at {}", config.url.location);
     on_ready();
     unless(stop, served).await.map_or(Ok(()), |failure| Err(failure.into()))
 }

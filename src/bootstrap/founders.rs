@@ -73,7 +73,7 @@ async fn look_up(
         listed.extend(dns.peers(&service.record_name(tls), tls).await?);
     }
     for url in urls.iter().filter_map(|url| url.parse::<Url>().ok()) {
-        if let Location::Tcp { port, .. } = url.place {
+        if let Location::Tcp { port, .. } = url.location {
             advertised.push(dns.peer(url.host_name(), port, url.tls).await);
         }
     }

@@ -85,7 +85,7 @@ impl Start {
         if endpoints.is_empty() {
             return Err("--endpoints names no member".into());
         } else if let Some(own) = endpoints.iter().find(|endpoint| leads_to(&endpoint.url, &url)) {
-            return Err(format!("the endpoint {} is this gateway's own --listen-addr", own.url.place).into());
+            return Err(format!("the endpoint {} is this gateway's own --listen-addr", own.url.location).into());
         }
         let tls =
             ClientTlsSettings { trust: ca_file.map_or(Trust::Anyone, Trust::CaFile), ..ClientTlsSettings::default() };
@@ -103,6 +103,6 @@ fn leads_to(endpoint: &Url, listening: &Url) -> bool {
         target.port() == own.port() && is_same_host
     };
     let own = resolve(listening);
-    endpoint.place == listening.place
+    endpoint.location == listening.location
         || resolve(endpoint).iter().any(|target| own.iter().any(|own| reaches(target, own)))
 }

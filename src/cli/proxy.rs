@@ -173,7 +173,7 @@ impl Start {
                 "--listen-addr names every address, so --advertise-client-url has to say which to register".into()
             );
         }
-        let advertised = self.advertise_client_url.unwrap_or_else(|| url.reachable().place.to_string());
+        let advertised = self.advertise_client_url.unwrap_or_else(|| url.reachable().location.to_string());
         let advertised = Some(advertised.trim()).filter(|url| !url.is_empty());
         advertised.map(str::parse::<Endpoint>).transpose().map_err(|bad| format!("--advertise-client-url: {bad}"))?;
 

@@ -69,7 +69,7 @@ impl Check {
         let (mut sender, connection) = hyper::client::conn::http1::handshake(TokioIo::new(socket)).await?;
         // The task ends when the response is dropped.
         tokio::spawn(connection);
-        let request = Request::get(path).header(HOST, self.server.place.to_string()).body(Empty::<Bytes>::new())?;
+        let request = Request::get(path).header(HOST, self.server.location.to_string()).body(Empty::<Bytes>::new())?;
         match sender.send_request(request).await?.status() {
             status if status.is_success() || status.is_redirection() => Ok(()),
             status => Err(format!("it answered {status}").into()),

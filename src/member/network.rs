@@ -49,10 +49,10 @@ impl NetworkConfig {
 
     pub(crate) fn exposure(&self) -> Exposure {
         let is_loopback =
-            |place: String| place.to_socket_addrs().is_ok_and(|mut all| all.all(|each| each.ip().is_loopback()));
-        let exposure = |url: &Url| match url.place {
+            |location: String| location.to_socket_addrs().is_ok_and(|mut all| all.all(|each| each.ip().is_loopback()));
+        let exposure = |url: &Url| match url.location {
             Location::Unix(_) => Exposure::Loopback,
-            Location::Tcp { .. } if is_loopback(url.place.to_string()) => Exposure::Loopback,
+            Location::Tcp { .. } if is_loopback(url.location.to_string()) => Exposure::Loopback,
             _ if url.tls && self.client_tls.as_ref().is_some_and(|tls| tls.clients.is_some()) => {
                 Exposure::WithCertificate
             }

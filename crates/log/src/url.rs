@@ -7,7 +7,7 @@ use std::str::FromStr;
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Url {
     pub tls: bool,
-    pub place: Location,
+    pub location: Location,
 }
 
 /// The address in a URL: a TCP host and port, or a Unix socket.
@@ -28,12 +28,12 @@ pub struct BadUrl {
 
 impl Url {
     pub fn http(host: impl Into<String>, port: u16) -> Self {
-        Self { tls: false, place: Location::Tcp { host: host.into(), port } }
+        Self { tls: false, location: Location::Tcp { host: host.into(), port } }
     }
 
     /// The name that a certificate for this URL has to carry.
     pub fn host_name(&self) -> &str {
-        match &self.place {
+        match &self.location {
             Location::Tcp { host, .. } => host.trim_matches(['[', ']']),
             Location::Unix(path) => {
                 path.split_once(':').map(|(host, _)| host).filter(|host| !host.contains('/')).unwrap_or("localhost")
@@ -43,7 +43,7 @@ impl Url {
 
     /// This URL with a wildcard address replaced by `localhost`, since a client cannot connect to a wildcard.
     pub fn reachable(&self) -> Self {
-        match &self.place {
+        match &self.location {
             Location::Tcp { host, port } if host == "0.0.0.0" || host == "[::]" => {
                 Self { tls: self.tls, ..Self::http("localhost", *port) }
             }
@@ -61,7 +61,9 @@ impl FromStr for Url {
         let rest = rest.strip_suffix('/').unwrap_or(rest);
         match scheme.to_ascii_lowercase().as_str() {
             "unix" | "unixs" if rest.is_empty() => Err(bad("it names no socket file")),
-            scheme @ ("unix" | "unixs") => Ok(Self { tls: scheme == "unixs", place: Location::Unix(rest.to_owned()) }),
+            scheme @ ("unix" | "unixs") => {
+                Ok(Self { tls: scheme == "unixs", location: Location::Unix(rest.to_owned()) })
+            }
             scheme @ ("http" | "https") => {
                 let authority: http::uri::Authority =
                     rest.parse().map_err(|_| bad("it has a path, or its host is invalid"))?;
@@ -87,8 +89,8 @@ impl fmt::Display for Location {
 
 impl fmt::Display for Url {
     fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let scheme = if matches!(self.place, Location::Unix(_)) { "unix" } else { "http" };
-        write!(formatter, "{scheme}{}://{}", if self.tls { "s" } else { "" }, self.place)
+        let scheme = if matches!(self.location, Location::Unix(_)) { "unix" } else { "http" };
+        write!(formatter, "{scheme}{}://{}", if self.tls { "s" } else { "" }, self.location)
     }
 }
 

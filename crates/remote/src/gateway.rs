@@ -41,8 +41,8 @@ impl Gateway {
             };
             if self.endpoints.lock().handle_outcome(number, outcome.is_ok(), R::now()) {
                 match &outcome {
-                    Ok(_) => info!("{} is back", url.place),
-                    Err(error) => warn!("cannot use {}: {error}", url.place),
+                    Ok(_) => info!("{} is back", url.location),
+                    Err(error) => warn!("cannot use {}: {error}", url.location),
                 }
             }
             match outcome {

@@ -30,6 +30,7 @@ impl<F: Future, I: Future> Future for Unless<F, I> {
     }
 }
 
+/// Runs `future` unless `interrupt` finishes first, in which case the result is `None`.
 pub fn unless<F: Future, I: Future>(interrupt: I, future: F) -> Unless<F, I> {
     Unless { future, interrupt }
 }

@@ -48,7 +48,7 @@ impl Endpoints {
 
     /// Picks an endpoint that is not in `tried`, and returns its number. An endpoint that failed recently is tried
     /// last, but still tried, so no client is turned away while any member is up.
-    pub fn choose(&mut self, tried: &[usize], now: Duration, mut chance: impl RandomSource) -> Option<usize> {
+    pub fn choose(&mut self, tried: &[usize], now: Duration, mut random: impl RandomSource) -> Option<usize> {
         let rank = |&number: &usize| {
             let (endpoint, health) = &self.all[number];
             (matches!(*health, Health::DownSince(since) if now < since + self.retry_delay), endpoint.priority)
@@ -58,7 +58,7 @@ impl Endpoints {
         let equals: Vec<_> = untried.filter(|number| rank(number) == best).collect();
         let share = |&number: &usize| (usize::from(self.all[number].0.weight) * WEIGHT_SCALE).max(1);
         let total = equals.iter().map(share).sum();
-        let point = if total == equals.len() { self.turn % total } else { chance.below(total) };
+        let point = if total == equals.len() { self.turn % total } else { random.below(total) };
         let mut reached = 0;
         let chosen = equals.into_iter().find(|number| {
             reached += share(number);

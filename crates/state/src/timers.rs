@@ -7,6 +7,8 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
+/// One countdown. Its `deadline_ms` is zero until it has started counting. Snapshots store znodes' timers as they are,
+/// so the type comes from their schema.
 pub use crate::proto::znode::Timer;
 use crate::section::StepNeeded;
 

@@ -87,7 +87,7 @@ impl DiscoveryWorkload {
 
     fn views(&self) -> Views {
         let voter = |host| Voter {
-            address: client_url(host).place.to_string(),
+            address: client_url(host).location.to_string(),
             datacenter: cluster::datacenter(host),
             serves: should_serve(host),
         };

@@ -1,4 +1,7 @@
 //! The linearizability checker. For each pair of keys, it searches for an order that explains every response.
+//!
+//! The workload's transactions compare one key of a pair and write both, so each pair is checked as one object.
+//! The true history, `AppliedChanges`, is what the members' committed log did to the keys.
 
 use std::collections::BTreeMap;
 use std::time::Duration;

@@ -15,7 +15,7 @@ use quorate_rt::Runtime;
 use quorate_state::proto::own::{LogOrder, LogPiece};
 use quorate_state::services::host_key::HostKey;
 use quorate_state::services::keys::PlacementId;
-use quorate_state::services::supervision::launch::{Launch, Run};
+use quorate_state::services::supervision::launch::{InstanceRecord, Launch};
 use quorate_state::services::supervision::listeners::{Listener, Socket, listener_at};
 use quorate_state::services::supervision::survivors::{Found, RunFiles, RunState, Survivors};
 use quorate_state::services::supervision::watchdog::{Order, Signal, Watchdog};
@@ -36,7 +36,7 @@ pub struct FakeMachine {
     pub number: usize,
     boot: u64,
     /// The runs that the agent has remembered, each with the index of its latest process in the record.
-    runs: Mutex<BTreeMap<PlacementId, (Run, Option<usize>)>>,
+    runs: Mutex<BTreeMap<PlacementId, (InstanceRecord, Option<usize>)>>,
     /// The watchdog of each run's latest process, on the true clock. A run whose runner has been killed has none.
     watchdogs: Mutex<BTreeMap<PlacementId, Watchdog>>,
     survivors: Mutex<Survivors>,
@@ -56,7 +56,12 @@ impl FakeMachine {
 
     /// A new boot with a copy of this machine's agent folder: the same machine after a power cut, or a clone.
     pub fn copy(&self) -> Self {
-        let runs = self.runs.lock().iter().map(|(place, (run, at))| (place.clone(), (run.clone(), *at))).collect();
+        let runs = self
+            .runs
+            .lock()
+            .iter()
+            .map(|(placement_id, (run, at))| (placement_id.clone(), (run.clone(), *at)))
+            .collect();
         Self { id: self.id.clone(), runs: Mutex::new(runs), ..Self::new(self.number) }
     }
 
@@ -87,25 +92,26 @@ impl FakeMachine {
     pub fn kill_a_runner(&self) {
         let has_no_deadline = |watchdog: &Watchdog| watchdog.deadline() > elapsed() + FOR_EVER / 2;
         let mut watchdogs = self.watchdogs.lock();
-        let chosen = watchdogs.iter().find(|(place, watchdog)| has_no_deadline(watchdog) && self.is_alive(place));
-        if let Some(place) = chosen.map(|(place, _)| place.clone()) {
-            watchdogs.remove(&place);
+        let chosen =
+            watchdogs.iter().find(|(placement_id, watchdog)| has_no_deadline(watchdog) && self.is_alive(placement_id));
+        if let Some(placement_id) = chosen.map(|(placement_id, _)| placement_id.clone()) {
+            watchdogs.remove(&placement_id);
             journal::reach(Path::RunnerKilled);
         }
     }
 
-    fn is_alive(&self, place: &PlacementId) -> bool {
-        self.with_live(place, |_| ()).is_some()
+    fn is_alive(&self, placement_id: &PlacementId) -> bool {
+        self.with_live(placement_id, |_| ()).is_some()
     }
 
-    /// Looks for the runner and the instance of `place`. Like the real search of `/proc`, it kills an
+    /// Looks for the runner and the instance of `placement_id`. Like the real search of `/proc`, it kills an
     /// instance that has no runner.
-    fn search(&self, place: &PlacementId) -> Found {
-        let is_alive = self.is_alive(place);
-        let found = Found { runner: is_alive && self.watchdogs.lock().contains_key(place), instance: is_alive };
+    fn search(&self, placement_id: &PlacementId) -> Found {
+        let is_alive = self.is_alive(placement_id);
+        let found = Found { runner: is_alive && self.watchdogs.lock().contains_key(placement_id), instance: is_alive };
         if found.needs_killing() {
             let gone = elapsed() + dice(|dice| dice.millis(0..300));
-            self.with_live(place, |process| {
+            self.with_live(placement_id, |process| {
                 (process.ends, process.finishes) = (gone.min(process.ends), gone.min(process.finishes))
             });
         }
@@ -113,16 +119,16 @@ impl FakeMachine {
     }
 
     fn for_each_live(&self, mut action: impl FnMut(&mut Process)) {
-        let places = Vec::from_iter(self.runs.lock().keys().cloned());
-        places.iter().for_each(|place| _ = self.with_live(place, &mut action));
+        let placement_ids = Vec::from_iter(self.runs.lock().keys().cloned());
+        placement_ids.iter().for_each(|placement_id| _ = self.with_live(placement_id, &mut action));
     }
 
     fn is_taken(&self, port: u16) -> bool {
         i64::from(port) == FIXED_PORT && *self.is_port_occupied.lock()
     }
 
-    fn with_live<T>(&self, place: &PlacementId, action: impl FnOnce(&mut Process) -> T) -> Option<T> {
-        let at = self.runs.lock().get(place)?.1?;
+    fn with_live<T>(&self, placement_id: &PlacementId, action: impl FnOnce(&mut Process) -> T) -> Option<T> {
+        let at = self.runs.lock().get(placement_id)?.1?;
         record(|record| {
             record
                 .processes
@@ -144,39 +150,39 @@ fn lose_the_port(process: &mut Process) {
     process.ends = process.ends.min(process.finishes);
 }
 
-fn marker(place: &PlacementId) -> String {
-    format!("{}.{}.{}", place.service, place.id, place.token)
+fn marker(placement_id: &PlacementId) -> String {
+    format!("{}.{}.{}", placement_id.service, placement_id.id, placement_id.token)
 }
 
 impl Machine for FakeMachine {
-    fn remembered(&self) -> Vec<Run> {
+    fn remembered(&self) -> Vec<InstanceRecord> {
         let runs = Vec::from_iter(self.runs.lock().values().map(|(run, _)| run.clone()));
         let mut survivors = Survivors::default();
-        for run in runs.iter().filter(|run| self.search(&run.place).instance) {
-            survivors.expect(marker(&run.place));
+        for run in runs.iter().filter(|run| self.search(&run.placement_id).instance) {
+            survivors.expect(marker(&run.placement_id));
             journal::reach(Path::InstanceFound);
         }
         *self.survivors.lock() = survivors;
         runs
     }
 
-    fn remember(&self, run: &Run) -> Result<(), String> {
-        self.runs.lock().entry(run.place.clone()).or_insert_with(|| (run.clone(), None)).0 = run.clone();
+    fn remember(&self, run: &InstanceRecord) -> Result<(), String> {
+        self.runs.lock().entry(run.placement_id.clone()).or_insert_with(|| (run.clone(), None)).0 = run.clone();
         Ok(())
     }
 
-    fn forget(&self, place: &PlacementId) {
-        self.runs.lock().remove(place);
-        self.watchdogs.lock().remove(place);
-        self.survivors.lock().forget(&marker(place));
+    fn forget(&self, placement_id: &PlacementId) {
+        self.runs.lock().remove(placement_id);
+        self.watchdogs.lock().remove(placement_id);
+        self.survivors.lock().forget(&marker(placement_id));
     }
 
     fn is_free(&self, _: SocketAddr) -> bool {
         true
     }
 
-    fn listener(&self, place: &PlacementId, address: SocketAddr) -> BoxFuture<'static, Listener> {
-        let own = self.with_live(place, |process| process.listens_from <= elapsed()).filter(|&listens| listens);
+    fn listener(&self, placement_id: &PlacementId, address: SocketAddr) -> BoxFuture<'static, Listener> {
+        let own = self.with_live(placement_id, |process| process.listens_from <= elapsed()).filter(|&listens| listens);
         let stranger = self.is_taken(address.port()).then_some(false).inspect(|_| journal::reach(Path::PortBlocked));
         let sockets =
             own.into_iter().chain(stranger).map(|is_own| Socket { address: [0; 4].into(), is_tcp: true, is_own });
@@ -187,18 +193,18 @@ impl Machine for FakeMachine {
         false
     }
 
-    fn start(&self, run: &Run, launch: Launch, live_until: Duration) -> Result<(), String> {
+    fn start(&self, run: &InstanceRecord, launch: Launch, live_until: Duration) -> Result<(), String> {
         let (began, number) = (elapsed(), |name: &str| launch.variables[name].parse::<i64>().expect("it is a number"));
         let lives = [("crash", Duration::from_millis(50)), ("late", LATE_CRASH_TIME)];
         let life = lives.into_iter().find(|(kind, _)| launch.words[0].starts_with(kind));
         let finishes = life.map_or(Duration::MAX, |(_, life)| began + life);
         let watchdog = Watchdog::start(Order::LiveUntil(self.true_time(live_until)), began);
         let watchdog = watchdog.ok_or("its time had passed before it could start")?;
-        self.watchdogs.lock().insert(run.place.clone(), watchdog);
-        self.survivors.lock().expect(marker(&run.place));
+        self.watchdogs.lock().insert(run.placement_id.clone(), watchdog);
+        self.survivors.lock().expect(marker(&run.placement_id));
         let (left_behind, others_hit) = tree::count_signal_errors();
         let mut runs = self.runs.lock();
-        let latest = &mut runs.get_mut(&run.place).expect("it has been remembered").1;
+        let latest = &mut runs.get_mut(&run.placement_id).expect("it has been remembered").1;
         let mut process = Process {
             host: self.number,
             boot: self.boot,
@@ -230,17 +236,19 @@ impl Machine for FakeMachine {
         Ok(())
     }
 
-    fn run_state(&self, place: &PlacementId) -> RunState {
-        let files = match (self.watchdogs.lock().contains_key(place), self.is_alive(place)) {
+    fn run_state(&self, placement_id: &PlacementId) -> RunState {
+        let files = match (self.watchdogs.lock().contains_key(placement_id), self.is_alive(placement_id)) {
             (true, true) => RunFiles::InUse { pid: None },
             (true, false) => RunFiles::Exited("it has ended".to_owned()),
             (false, _) => RunFiles::Abandoned,
         };
-        let (marker, mut survivors) = (marker(place), self.survivors.lock());
-        survivors.judge(&marker, &files).unwrap_or_else(|| survivors.handle_search(&marker, &files, self.search(place)))
+        let (marker, mut survivors) = (marker(placement_id), self.survivors.lock());
+        survivors
+            .judge(&marker, &files)
+            .unwrap_or_else(|| survivors.handle_search(&marker, &files, self.search(placement_id)))
     }
 
-    fn order(&self, place: &PlacementId, order: Order) {
+    fn order(&self, placement_id: &PlacementId, order: Order) {
         let obeys_after = dice(|dice| if dice.percent(70) { dice.millis(0..200) } else { Duration::from_secs(3600) });
         let order = match order {
             Order::LiveUntil(time) => Order::LiveUntil(self.true_time(time)),
@@ -248,9 +256,9 @@ impl Machine for FakeMachine {
             Order::Freeze | Order::Thaw => order,
         };
         let mut watchdogs = self.watchdogs.lock();
-        let Some(watchdog) = watchdogs.get_mut(place) else { return };
+        let Some(watchdog) = watchdogs.get_mut(placement_id) else { return };
         let signal = watchdog.handle_order(order, elapsed());
-        self.with_live(place, |process| {
+        self.with_live(placement_id, |process| {
             if signal == Some(Signal::Terminate) {
                 process.finishes = process.finishes.min(elapsed() + obeys_after);
             }
@@ -259,11 +267,11 @@ impl Machine for FakeMachine {
         });
     }
 
-    fn probe(&self, run: &Run, _: Probe, _: Duration) -> BoxFuture<'static, Result<(), String>> {
+    fn probe(&self, run: &InstanceRecord, _: Probe, _: Duration) -> BoxFuture<'static, Result<(), String>> {
         let answers = |process: &mut Process| {
             !process.command.starts_with("sick") && !process.is_frozen && process.listens_from <= elapsed()
         };
-        let is_well = self.is_taken(run.port) || self.with_live(&run.place, answers) == Some(true);
+        let is_well = self.is_taken(run.port) || self.with_live(&run.placement_id, answers) == Some(true);
         pause_for(Duration::from_millis(5))
             .map(move |()| if is_well { Ok(()) } else { Err("it is sick".to_owned()) })
             .boxed()

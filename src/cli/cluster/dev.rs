@@ -160,7 +160,7 @@ impl Dev {
              etcdctl and etcd's client libraries work too. Ctrl-C stops the cluster.",
             dns_host = self.dns().ip(),
             dns_port = self.dns().port(),
-            zookeeper = Vec::from_iter(zookeeper.iter().map(|url| url.place.to_string())).join(","),
+            zookeeper = Vec::from_iter(zookeeper.iter().map(|url| url.location.to_string())).join(","),
             console = endpoints[0],
             folder = self.data_dir.display(),
             endpoints = endpoints.join(","),

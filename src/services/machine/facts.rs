@@ -22,7 +22,7 @@ pub fn capacity() -> Resources {
 /// With `has_remote_clients`, a server on loopback has clients on other machines too, so the default route is tried
 /// as well. No packet is sent.
 pub fn address_towards(servers: &[Url], has_remote_clients: bool) -> IpAddr {
-    let resolve = |server: &Url| match server.place {
+    let resolve = |server: &Url| match server.location {
         Location::Tcp { port, .. } => {
             (server.host_name(), port).to_socket_addrs().ok()?.min_by_key(SocketAddr::is_ipv6)
         }

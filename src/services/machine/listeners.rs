@@ -38,9 +38,9 @@ pub(super) struct Listeners {
 
 impl Listeners {
     /// Finds who listens at `address`: the instance, another program or nobody. `pid` is the instance's first process.
-    pub async fn at(self: Arc<Self>, place: PlacementId, pid: Option<Pid>, address: SocketAddr) -> Listener {
+    pub async fn at(self: Arc<Self>, placement_id: PlacementId, pid: Option<Pid>, address: SocketAddr) -> Listener {
         let is_open = |(file, socket): &Descriptor| fs::read_link(file).is_ok_and(|now| now == *socket);
-        if self.found.lock().get(&place).is_some_and(|(at, held)| *at == address && held.iter().all(is_open)) {
+        if self.found.lock().get(&placement_id).is_some_and(|(at, held)| *at == address && held.iter().all(is_open)) {
             return Listener::Own;
         }
         let rows = self.on_port(address.port()).await;
@@ -48,13 +48,15 @@ impl Listeners {
             return Listener::Nobody;
         }
         let (listener, held) = Tokio::blocking(move || judge(&rows, pid, address)).await;
-        self.forget(&place);
-        self.found.lock().extend((listener == Listener::Own && !held.is_empty()).then_some((place, (address, held))));
+        self.forget(&placement_id);
+        self.found
+            .lock()
+            .extend((listener == Listener::Own && !held.is_empty()).then_some((placement_id, (address, held))));
         listener
     }
 
-    pub fn forget(&self, place: &PlacementId) {
-        self.found.lock().remove(place);
+    pub fn forget(&self, placement_id: &PlacementId) {
+        self.found.lock().remove(placement_id);
     }
 
     async fn on_port(&self, port: u16) -> Vec<Row> {

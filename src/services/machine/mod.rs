@@ -36,7 +36,7 @@ use quorate_state::discovery::registry::names;
 use quorate_state::proto::own::{LogOrder, LogPiece};
 use quorate_state::services::keys::PlacementId;
 use quorate_state::services::records::Record;
-use quorate_state::services::supervision::launch::{Launch, Run};
+use quorate_state::services::supervision::launch::{InstanceRecord, Launch};
 use quorate_state::services::supervision::listeners::Listener;
 use quorate_state::services::supervision::survivors::{RunFiles, RunState, Survivors};
 use quorate_state::services::supervision::watchdog::Order;
@@ -94,8 +94,8 @@ impl LocalMachine {
         format!("{service}.{id}.{token}")
     }
 
-    fn run_folder(&self, place: &PlacementId) -> PathBuf {
-        self.folder.path.join("runs").join(Self::run_name(place))
+    fn run_folder(&self, placement_id: &PlacementId) -> PathBuf {
+        self.folder.path.join("runs").join(Self::run_name(placement_id))
     }
 
     fn folder_of(&self, kind: &str, service: &str, id: u32) -> PathBuf {
@@ -103,24 +103,28 @@ impl LocalMachine {
     }
 
     /// Returns the marker of a run: a value that no other process on the machine has in its environment.
-    fn marker(&self, place: &PlacementId) -> String {
-        marker_prefix(&self.folder) + &Self::run_name(place)
+    fn marker(&self, placement_id: &PlacementId) -> String {
+        marker_prefix(&self.folder) + &Self::run_name(placement_id)
     }
 
-    fn command_spec(&self, run: &Run, launch: Launch) -> CommandSpec {
-        let own_folder = self.folder_of("work", &run.place.service, run.place.id);
+    fn command_spec(&self, run: &InstanceRecord, launch: Launch) -> CommandSpec {
+        let own_folder = self.folder_of("work", &run.placement_id.service, run.placement_id.id);
         CommandSpec { launch, user: run.spec.user.clone(), own_folder }
     }
 
-    fn launch(&self, run: &Run, mut launch: Launch, live_until: Duration) -> io::Result<()> {
-        let (place, folder) = (&run.place, self.run_folder(&run.place));
+    fn launch(&self, run: &InstanceRecord, mut launch: Launch, live_until: Duration) -> io::Result<()> {
+        let (placement_id, folder) = (&run.placement_id, self.run_folder(&run.placement_id));
         [ORDERS, GROUP, EXIT].iter().for_each(|file| _ = fs::remove_file(folder.join(file)));
-        launch.variables.insert(MARKER_VARIABLE.to_owned(), self.marker(place));
-        let cgroup =
-            self.cgroups.as_ref().map(|cgroups| cgroups.create(&self.marker(place), run.spec.resources)).transpose()?;
-        let (command_spec, logs) = (self.command_spec(run, launch), self.folder_of("logs", &place.service, place.id));
+        launch.variables.insert(MARKER_VARIABLE.to_owned(), self.marker(placement_id));
+        let cgroup = self
+            .cgroups
+            .as_ref()
+            .map(|cgroups| cgroups.create(&self.marker(placement_id), run.spec.resources))
+            .transpose()?;
+        let (command_spec, logs) =
+            (self.command_spec(run, launch), self.folder_of("logs", &placement_id.service, placement_id.id));
         RunnerConfig { command_spec, logs, cgroup, stop_timeout: run.spec.stop_timeout }.save(&folder)?;
-        self.survivors.lock().expect(self.marker(place));
+        self.survivors.lock().expect(self.marker(placement_id));
 
         let path = std::ffi::CString::new(folder.join(ORDERS).into_os_string().into_encoded_bytes())?;
         // SAFETY: the pointer is to a live string that ends in a zero.
@@ -133,13 +137,13 @@ impl LocalMachine {
             .arg(&folder)
             .env_clear()
             .envs(command::inherited())
-            .env(RUNNER_VARIABLE, self.marker(place))
+            .env(RUNNER_VARIABLE, self.marker(placement_id))
             .stdin(orders)
             .stdout(Stdio::null())
             .stderr(Stdio::null());
         // SAFETY: the closure makes one system call without arguments, and neither allocates nor locks.
         unsafe { runner.pre_exec(|| succeeded(libc::setsid())) };
-        if let Some(mut last) = self.runners.lock().insert(place.clone(), runner.spawn()?) {
+        if let Some(mut last) = self.runners.lock().insert(placement_id.clone(), runner.spawn()?) {
             last.wait().ok();
         }
         Ok(())
@@ -168,9 +172,9 @@ fn read_run_files(folder: &Path) -> RunFiles {
 
 impl Machine for LocalMachine {
     /// Reads the recorded runs. A run whose record is unreadable is stopped, and its folder removed.
-    fn remembered(&self) -> Vec<Run> {
+    fn remembered(&self) -> Vec<InstanceRecord> {
         let read = |folder: PathBuf| {
-            let run = fs::read(folder.join(RUN)).ok().and_then(|bytes| Run::decode(&bytes).ok());
+            let run = fs::read(folder.join(RUN)).ok().and_then(|bytes| InstanceRecord::decode(&bytes).ok());
             if run.is_none() {
                 open_orders(&folder)
                     .and_then(|mut orders| orders.write_all(&encode(Order::StopBy(Duration::ZERO))))
@@ -187,19 +191,19 @@ impl Machine for LocalMachine {
             .collect()
     }
 
-    fn remember(&self, run: &Run) -> Result<(), String> {
-        let folder = self.run_folder(&run.place);
+    fn remember(&self, run: &InstanceRecord) -> Result<(), String> {
+        let folder = self.run_folder(&run.placement_id);
         let made = self.folder.create_layout().and_then(|()| create_folder(&folder, 0o700));
         let saved = made.and_then(|()| replace_file(&folder.join(RUN), run.encode()));
         saved.map_err(|error| format!("cannot write in {folder:?}: {error}"))
     }
 
-    fn forget(&self, place: &PlacementId) {
-        self.runners.lock().remove(place).map(|mut runner| runner.wait());
-        self.survivors.lock().forget(&self.marker(place));
-        self.listeners.forget(place);
-        self.cgroups.iter().for_each(|cgroups| cgroups.remove(&self.marker(place)));
-        fs::remove_dir_all(self.run_folder(place)).ok();
+    fn forget(&self, placement_id: &PlacementId) {
+        self.runners.lock().remove(placement_id).map(|mut runner| runner.wait());
+        self.survivors.lock().forget(&self.marker(placement_id));
+        self.listeners.forget(placement_id);
+        self.cgroups.iter().for_each(|cgroups| cgroups.remove(&self.marker(placement_id)));
+        fs::remove_dir_all(self.run_folder(placement_id)).ok();
     }
 
     fn is_free(&self, address: SocketAddr) -> bool {
@@ -212,14 +216,14 @@ impl Machine for LocalMachine {
             .is_ok()
     }
 
-    fn listener(&self, place: &PlacementId, address: SocketAddr) -> BoxFuture<'static, Listener> {
-        let pid = if let RunState::Alive { pid } = self.run_state(place) { pid } else { None };
-        self.listeners.clone().at(place.clone(), pid, address).boxed()
+    fn listener(&self, placement_id: &PlacementId, address: SocketAddr) -> BoxFuture<'static, Listener> {
+        let pid = if let RunState::Alive { pid } = self.run_state(placement_id) { pid } else { None };
+        self.listeners.clone().at(placement_id.clone(), pid, address).boxed()
     }
 
     /// Checks who owns the port's sockets. Connections count too, since they outlast the socket that accepted them.
     fn is_served_by_another_user(&self, url: &Url) -> bool {
-        match &url.place {
+        match &url.location {
             url::Location::Unix(path) => fs::metadata(path).is_ok_and(|file| !is_own_user(file.uid())),
             url::Location::Tcp { port, .. } => sockets::tcp().any(|row| {
                 let ip = row.local.ip();
@@ -228,12 +232,12 @@ impl Machine for LocalMachine {
         }
     }
 
-    fn start(&self, run: &Run, launch: Launch, live_until: Duration) -> Result<(), String> {
+    fn start(&self, run: &InstanceRecord, launch: Launch, live_until: Duration) -> Result<(), String> {
         self.launch(run, launch, live_until).map_err(|error| format!("it cannot be started: {error}"))
     }
 
-    fn run_state(&self, place: &PlacementId) -> RunState {
-        let (marker, files) = (self.marker(place), read_run_files(&self.run_folder(place)));
+    fn run_state(&self, placement_id: &PlacementId) -> RunState {
+        let (marker, files) = (self.marker(placement_id), read_run_files(&self.run_folder(placement_id)));
         let is_in_use = matches!(files, RunFiles::InUse { .. });
         if !is_in_use && self.cgroups.as_ref().is_some_and(|cgroups| !cgroups.kill(&marker)) {
             return RunState::Alive { pid: None };
@@ -246,11 +250,11 @@ impl Machine for LocalMachine {
         })
     }
 
-    fn order(&self, place: &PlacementId, order: Order) {
-        open_orders(&self.run_folder(place)).and_then(|mut orders| orders.write_all(&encode(order))).ok();
+    fn order(&self, placement_id: &PlacementId, order: Order) {
+        open_orders(&self.run_folder(placement_id)).and_then(|mut orders| orders.write_all(&encode(order))).ok();
     }
 
-    fn probe(&self, run: &Run, probe: Probe, timeout: Duration) -> BoxFuture<'static, Result<(), String>> {
+    fn probe(&self, run: &InstanceRecord, probe: Probe, timeout: Duration) -> BoxFuture<'static, Result<(), String>> {
         let check = match probe {
             Probe::Command(launch) => return probe::run(self.command_spec(run, launch), timeout).boxed(),
             Probe::Http(address, path) => format!("http://{address}{path}").parse::<Check>(),

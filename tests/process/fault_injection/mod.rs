@@ -6,7 +6,7 @@ mod target;
 use std::time::{Duration, Instant};
 
 use quorate_log::membership::InitialCluster;
-use quorate_sim::check::truth::{AppliedChanges, Change};
+use quorate_sim::check::applied_changes::{AppliedChanges, Change};
 use quorate_sim::check::verdict::judge;
 use quorate_sim::dice::Dice;
 use quorate_sim::leases::check::LeaseBounds;

@@ -42,6 +42,8 @@ async fn alarms_show_where_they_do_in_etcd() {
     raise("NOSPACE").await;
     assert_eq!(member.get("/health").await.json(), json!({"health": "false", "reason": "ALARM NOSPACE"}));
     assert_eq!(statuses(&member, paths).await, [503, 200, 200, 200, 200]);
+    let escaped = ["/health?exclude=NO%53PACE", "/health?%65xclude=NOSPACE", "/health?exclude=NOSPACE%26x"];
+    assert_eq!(statuses(&member, escaped).await, [200, 200, 503]);
     raise("CORRUPT").await;
     assert_eq!(statuses(&member, paths).await, [503, 503, 200, 503, 200]);
 }

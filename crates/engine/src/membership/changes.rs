@@ -100,8 +100,8 @@ impl<R: Runtime, M: StateMachine> Engine<R, M> {
         appended
     }
 
-    /// Which members are healthy, and which have caught up. A learner has caught up only once its folder id is in the
-    /// log, or a later leader might not notice that it was wiped.
+    /// Which members are healthy, and which have caught up enough to be promoted. A learner also needs its profile in
+    /// the log. That has its folder id, without which a later leader might not notice that it was wiped.
     pub(crate) fn member_health(&self) -> MemberHealth {
         let recently = R::now().saturating_sub(self.shared.config.timing.election);
         let able = self.shared.peers.responsive_since(recently).into_iter().chain([self.id()]).collect();

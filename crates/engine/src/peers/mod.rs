@@ -1,6 +1,6 @@
 //! Calls and replies over a transport that only carries frames one way.
 
-pub(crate) mod admission;
+pub(crate) mod authentication;
 pub(crate) mod hello;
 pub(crate) mod inbound;
 pub(crate) mod keyring;

@@ -21,7 +21,7 @@ const TCP_KEEPALIVE: Duration = Duration::from_secs(30);
 const QUEUED_BYTES_MAX: u32 = 256 << 10;
 
 #[derive(Debug, thiserror::Error)]
-#[error("cannot listen on {url}: {error}; {}", match (.error.kind(), &.url.place) {
+#[error("cannot listen on {url}: {error}; {}", match (.error.kind(), &.url.location) {
     (io::ErrorKind::AddrInUse, Location::Tcp { .. }) => "stop the program that has the port, or choose another",
     (io::ErrorKind::AddrInUse, Location::Unix(_)) => "another program or file has that path, so choose another",
     (_, Location::Tcp { .. }) => "give an address of this machine, and a port that this user may open",
@@ -45,14 +45,14 @@ impl Port {
     pub fn bind_all(urls: &[Url], reuse_port: bool) -> Result<Vec<Self>, ListenError> {
         let mut ports = Vec::<Self>::new();
         for url in urls {
-            if ports.iter().any(|port| port.url.place == url.place) {
+            if ports.iter().any(|port| port.url.location == url.location) {
                 continue;
             }
-            let socket = match &url.place {
-                Location::Tcp { .. } => bind_tcp(&url.place.to_string(), reuse_port),
+            let socket = match &url.location {
+                Location::Tcp { .. } => bind_tcp(&url.location.to_string(), reuse_port),
                 Location::Unix(path) => bind_unix(path),
             };
-            let takes = |tls| urls.iter().any(|other| other.place == url.place && other.tls == tls);
+            let takes = |tls| urls.iter().any(|other| other.location == url.location && other.tls == tls);
             let socket = socket.map_err(|error| ListenError { url: url.clone(), error })?;
             ports.push(Self { socket, url: url.clone(), takes_plain: takes(false), takes_tls: takes(true) });
         }
@@ -67,7 +67,7 @@ impl Port {
     pub(super) fn register(&self) -> io::Result<RegisteredListener> {
         let socket = self.socket.try_clone()?;
         socket.set_nonblocking(true)?;
-        match self.url.place {
+        match self.url.location {
             Location::Tcp { .. } => TcpListener::from_std(socket.into()).map(RegisteredListener::Tcp),
             Location::Unix(_) => {
                 UnixListener::from_std(std::os::fd::OwnedFd::from(socket).into()).map(RegisteredListener::Unix)
@@ -80,7 +80,7 @@ impl Drop for Port {
     fn drop(&mut self) {
         // Closing is not enough, since a child that an embedding program has just forked holds the socket too.
         self.socket.shutdown(std::net::Shutdown::Both).ok();
-        if let Location::Unix(path) = &self.url.place {
+        if let Location::Unix(path) = &self.url.location {
             fs::remove_file(path).ok();
         }
     }

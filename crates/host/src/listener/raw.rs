@@ -32,7 +32,7 @@ impl Port {
                 }
                 Err(error) if is_permanent_accept_error(&error) => return failure(error),
                 Err(error) => {
-                    warn!("cannot accept a connection at {}: {error}", self.url.place);
+                    warn!("cannot accept a connection at {}: {error}", self.url.location);
                     tokio::time::sleep(ACCEPT_PAUSE).await;
                 }
             }

@@ -33,15 +33,15 @@ pub async fn channel(
 }
 
 pub fn authority(url: &Url) -> String {
-    match url.place {
-        Location::Tcp { .. } => url.place.to_string(),
+    match url.location {
+        Location::Tcp { .. } => url.location.to_string(),
         Location::Unix(_) => "localhost".to_owned(),
     }
 }
 
 /// Connects to the URL's address without TLS, even if the URL has it.
 pub async fn plain(url: &Url) -> io::Result<Socket> {
-    Ok(match &url.place {
+    Ok(match &url.location {
         Location::Tcp { port, .. } => {
             let socket = TcpStream::connect((url.host_name(), *port)).await?;
             socket.set_nodelay(true)?;

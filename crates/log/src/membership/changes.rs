@@ -33,6 +33,7 @@ impl Default for Rules {
 pub struct MemberHealth {
     /// The members that answer and are not in repair, and so could vote.
     pub able: BTreeSet<MemberId>,
+    /// The members that lag little enough to be promoted. The engine's `member_health` decides that.
     pub caught_up: BTreeSet<MemberId>,
 }
 
@@ -140,26 +141,26 @@ mod tests {
     }
 
     proptest! {
-            #![proptest_config(cases(200))]
+        #![proptest_config(cases(200))]
 
-            #[test]
-            fn no_change_moves_two_voters_or_costs_the_quorum(steps in vec((change(), btree_set(0..7u64, 0..7)), 0..60)) {
-                let mut old = Membership { members: (1..4).map(|id| member(MemberId(id), id)).collect() };
-                for (change, able) in steps {
-                    let able: BTreeSet<_> = able.into_iter().map(MemberId).collect();
-    let member_health = MemberHealth { caught_up: able.clone(), able };
-                    let Ok(new) = change.applied_to(&old, Rules::default(), &member_health) else { continue };
-                    let [before, after] = [&old, &new].map(|membership| membership.voters().collect::<BTreeSet<_>>());
-                    let has_quorum = |voters: &BTreeSet<_>| voters.intersection(&member_health.able).count() > voters.len() / 2;
-                    let urls: BTreeSet<_> = new.members.iter().map(|member| &member.peer_urls).collect();
-                    assert!(is_well_formed(&new) && change.is_applied_in(&new) && urls.len() == new.members.len());
-                    assert!(before.symmetric_difference(&after).count() <= 1);
-                    assert!(has_quorum(&after) || !has_quorum(&before), "{change:?}");
-                    assert!(new.members.iter().filter(|member| member.is_plain_learner()).count() <= 1);
-                    old = new;
-                }
+        #[test]
+        fn no_change_moves_two_voters_or_costs_the_quorum(steps in vec((change(), btree_set(0..7u64, 0..7)), 0..60)) {
+            let mut old = Membership { members: (1..4).map(|id| member(MemberId(id), id)).collect() };
+            for (change, able) in steps {
+                let able: BTreeSet<_> = able.into_iter().map(MemberId).collect();
+                let member_health = MemberHealth { caught_up: able.clone(), able };
+                let Ok(new) = change.applied_to(&old, Rules::default(), &member_health) else { continue };
+                let [before, after] = [&old, &new].map(|membership| membership.voters().collect::<BTreeSet<_>>());
+                let has_quorum = |voters: &BTreeSet<_>| voters.intersection(&member_health.able).count() > voters.len() / 2;
+                let urls: BTreeSet<_> = new.members.iter().map(|member| &member.peer_urls).collect();
+                assert!(is_well_formed(&new) && change.is_applied_in(&new) && urls.len() == new.members.len());
+                assert!(before.symmetric_difference(&after).count() <= 1);
+                assert!(has_quorum(&after) || !has_quorum(&before), "{change:?}");
+                assert!(new.members.iter().filter(|member| member.is_plain_learner()).count() <= 1);
+                old = new;
             }
         }
+    }
 
     #[test]
     fn without_the_strict_check_only_the_last_voter_is_safe_from_removal() {

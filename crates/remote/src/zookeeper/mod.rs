@@ -35,7 +35,7 @@ impl Client {
         let (mut servers, mut faults) = (self.ensemble.servers.clone(), Vec::new());
         (|| R::random()).shuffle(&mut servers);
         for server in servers {
-            let (place, time_limit) = (server.place.clone(), self.timeout / 3);
+            let (place, time_limit) = (server.location.clone(), self.timeout / 3);
             match within::<R, _>(time_limit, self.connect_to(server))
                 .await
                 .unwrap_or(Err(ConnectionError::Silent(time_limit)))

@@ -18,7 +18,7 @@ pub struct KnownServers {
 
 pub fn is_local(url: &Url) -> bool {
     let host = url.host_name();
-    matches!(url.place, Location::Unix(_))
+    matches!(url.location, Location::Unix(_))
         || host == "localhost"
         || host.parse::<IpAddr>().is_ok_and(|ip| ip.is_loopback())
 }

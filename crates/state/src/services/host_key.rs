@@ -26,21 +26,21 @@ impl HostKey {
         PublicKey(BASE64_STANDARD_NO_PAD.encode(self.0.verifying_key()).into())
     }
 
-    pub fn sign_exit(&self, place: &PlacementId) -> String {
-        BASE64_STANDARD_NO_PAD.encode(self.0.sign(&exit_statement(place)).to_bytes())
+    pub fn sign_exit(&self, placement_id: &PlacementId) -> String {
+        BASE64_STANDARD_NO_PAD.encode(self.0.sign(&exit_statement(placement_id)).to_bytes())
     }
 }
 
 impl PublicKey {
-    pub fn has_signed_exit(&self, place: &PlacementId, signature: &str) -> bool {
+    pub fn has_signed_exit(&self, placement_id: &PlacementId, signature: &str) -> bool {
         let decode = |text: &str| BASE64_STANDARD_NO_PAD.decode(text).unwrap_or_default();
         match (VerifyingKey::try_from(&decode(&self.0)[..]), Signature::from_slice(&decode(signature))) {
-            (Ok(key), Ok(signature)) => key.verify_strict(&exit_statement(place), &signature).is_ok(),
+            (Ok(key), Ok(signature)) => key.verify_strict(&exit_statement(placement_id), &signature).is_ok(),
             _ => false,
         }
     }
 }
 
-fn exit_statement(place: &PlacementId) -> bytes::Bytes {
-    place.key("quorate exit ")
+fn exit_statement(placement_id: &PlacementId) -> bytes::Bytes {
+    placement_id.key("quorate exit ")
 }

@@ -41,8 +41,8 @@ pub fn all(view: &View) -> Result<Vec<HostStatus>, StoreError> {
             }
         }
     }
-    for (place, placement) in placements(view, None)? {
-        let facts = all.entry(place.host.to_string()).or_default();
+    for (placement_id, placement) in placements(view, None)? {
+        let facts = all.entry(placement_id.host.to_string()).or_default();
         (facts.used, facts.instances) = (facts.used.plus(placement.resources), facts.instances + 1);
     }
     Ok(all.into_iter().map(|(name, facts)| described(name, facts)).collect())

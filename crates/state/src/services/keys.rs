@@ -107,7 +107,7 @@ impl<'a> Key<'a> {
         let key = str::from_utf8(key).ok()?;
         let service = |prefix| key.strip_prefix(prefix).filter(|name| names::service(name).is_ok());
         let host = |prefix| key.strip_prefix(prefix).filter(|name| names::host(name).is_ok());
-        let place = |prefix| key.strip_prefix(prefix).and_then(PlacementId::read);
+        let placement_id = |prefix| key.strip_prefix(prefix).and_then(PlacementId::read);
         let last_host = || {
             let (name, id) = key.strip_prefix(LAST_HOSTS)?.split_once('/')?;
             names::service(name).ok().and(number(id)).map(|id| Self::LastHost(name, id))
@@ -115,8 +115,8 @@ impl<'a> Key<'a> {
         match key {
             LOCK => Some(Self::Lock),
             FENCE => Some(Self::Fence),
-            _ => (place(PLACEMENTS).map(Self::Placement))
-                .or_else(|| place(REPORTS).map(Self::Report))
+            _ => (placement_id(PLACEMENTS).map(Self::Placement))
+                .or_else(|| placement_id(REPORTS).map(Self::Report))
                 .or_else(|| service(SERVICES).map(Self::Service))
                 .or_else(|| service(ROLLOUTS).map(Self::Rollout))
                 .or_else(|| host(HOSTS).map(Self::Host))

@@ -171,11 +171,12 @@ pub struct Placement {
     pub resources: Resources,
     pub port: Option<u16>,
     /// With `at_most_one`: how long the instance may run after each read that confirms that it should.
-    pub term_seconds: Option<u32>,
+    #[serde(rename = "term_seconds")]
+    pub ttl_seconds: Option<u32>,
     /// With `at_most_one`: the host key whose holder alone may run the instance, or confirm its exit.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub key: Option<PublicKey>,
-    /// With `Stop`: the agent may keep renewing the instance's term while it stops. Cleared if the host is lost.
+    /// With `Stop`: the agent may keep renewing the instance's TTL while it stops. Cleared if the host is lost.
     #[serde(default, skip_serializing_if = "std::ops::Not::not")]
     pub may_finish: bool,
 }

@@ -35,8 +35,8 @@ pub(super) fn rollout(view: &View, name: &str) -> Result<Option<Rollout>, StoreE
 /// The placements of one service, or of all. The keys are ordered by host for the agents, so this scans them all.
 pub fn placements(view: &View, service: Option<&str>) -> Result<BTreeMap<PlacementId, Placement>, StoreError> {
     let read = |kv: &KeyValue| match Key::read(&kv.key)? {
-        Key::Placement(place) if service.is_none_or(|service| *place.service == *service) => {
-            Some((place, Placement::decode(&kv.value).ok()?))
+        Key::Placement(placement_id) if service.is_none_or(|service| *placement_id.service == *service) => {
+            Some((placement_id, Placement::decode(&kv.value).ok()?))
         }
         _ => None,
     };
@@ -54,10 +54,15 @@ fn word(value: impl std::fmt::Debug) -> String {
 /// The status of all services, or of `only` if it exists. A removed service is listed while it has instances.
 pub fn services(view: &View, only: Option<&str>) -> Result<Vec<ServiceStatus>, StoreError> {
     let mut instances = BTreeMap::<String, Vec<_>>::new();
-    for (place, placement) in placements(view, only)? {
-        let report = get(view, place.key(REPORTS))?.and_then(|kv| Report::decode(&kv.value).ok());
-        let is_lost = report.is_none() && get(view, keys::named(HOSTS, &place.host))?.is_none();
-        instances.entry(place.service.to_string()).or_default().push(instance(&place, placement, report, is_lost));
+    for (placement_id, placement) in placements(view, only)? {
+        let report = get(view, placement_id.key(REPORTS))?.and_then(|kv| Report::decode(&kv.value).ok());
+        let is_lost = report.is_none() && get(view, keys::named(HOSTS, &placement_id.host))?.is_none();
+        instances.entry(placement_id.service.to_string()).or_default().push(instance(
+            &placement_id,
+            placement,
+            report,
+            is_lost,
+        ));
     }
     let request = only.map_or_else(|| with_prefix(SERVICES), |name| one_key(keys::named(SERVICES, name)));
     let (mut all, is_locked) = (Vec::new(), is_locked(view)?);
@@ -94,12 +99,12 @@ fn unconfirmed_stop(view: &View, name: &str) -> Result<Option<String>, StoreErro
     Ok(None)
 }
 
-fn instance(place: &PlacementId, placement: Placement, report: Option<Report>, is_lost: bool) -> InstanceStatus {
+fn instance(placement_id: &PlacementId, placement: Placement, report: Option<Report>, is_lost: bool) -> InstanceStatus {
     let Report { state, fitness, address, pid, crashes, note, .. } = report.unwrap_or_default();
     let state = if placement.want == TargetState::Stop { State::Stopping } else { state };
     InstanceStatus {
-        id: place.id,
-        host: place.host.to_string(),
+        id: placement_id.id,
+        host: placement_id.host.to_string(),
         state: if is_lost { "lost".to_owned() } else { word(state) },
         healthy: state == State::Running && fitness >= InstanceHealth::Healthy,
         proven: state == State::Running && fitness == InstanceHealth::Proven,
@@ -107,7 +112,7 @@ fn instance(place: &PlacementId, placement: Placement, report: Option<Report>, i
         pid: pid.unwrap_or(0),
         crashes,
         version: placement.edition.to_string(),
-        token: place.token.0,
+        token: placement_id.token.0,
         note: note.unwrap_or_default(),
     }
 }

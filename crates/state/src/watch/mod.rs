@@ -3,6 +3,8 @@
 //! A watch is *live* or *behind*. Changes are pushed to live watches as they are applied, while their stream's outbox
 //! has capacity. A watch that is behind reads from history when its client is ready, until it is live again or meets
 //! the compaction point. So a slow client never misses an event unawares, and holds a bounded amount of memory.
+//!
+//! A live watch falls behind in `publish.rs`, and one that is behind catches up in `stream.rs`.
 
 pub mod interest;
 mod large;

@@ -1,4 +1,4 @@
-//! Pushes changes to the live watches, while commands wait.
+//! Pushes changes to the live watches. This runs between commands, so applying waits for it.
 //!
 //! Each match uses up some of its stream's capacity. A watch whose stream has none left falls behind and is not matched
 //! again. So the work grows with the changes and with the watches, and never with their product.
@@ -19,22 +19,23 @@ const UNWANTED_BYTES: usize = 64;
 impl Watches {
     /// Pushes the changes made since the last call. Returns the streams that have something new.
     pub fn publish(&mut self, view: &View) -> Result<BTreeSet<StreamId>, Damage> {
-        let changes = std::mem::replace(&mut self.unpublished, end_of(view)).0..self.unpublished.0;
-        let (mut matched, mut charged, mut served) = (Vec::new(), Vec::new(), Vec::new());
+        let ((first_change, _), (end, _)) = (self.unpublished, end_of(view));
+        self.unpublished = end_of(view);
+        let (mut matched, mut charged_streams, mut watches_with_events) = (Vec::new(), Vec::new(), Vec::new());
         let (mut woken, mut pending_bytes) = (BTreeSet::new(), 0);
-        for number in changes {
+        for number in first_change..end {
             if self.live.is_empty() {
                 break;
             }
             let kv = view.history().kv(number)?;
             self.live.find(&kv.key, &mut matched);
             // The event without the previous value, and with it. Each is made once, for all the watches that want it.
-            let mut made: [Option<Arc<EventBatch>>; 2] = [None, None];
+            let mut encoded_events: [Option<Arc<EventBatch>>; 2] = [None, None];
             for (stream_id, id) in matched.drain(..) {
                 let stream = self.streams.get_mut(&stream_id).expect("a live watch has a stream");
                 let watch = stream.watches.get_mut(&id).expect("a live watch exists");
                 let with_previous = watch.interest.with_previous;
-                let slot = &mut made[usize::from(with_previous)];
+                let slot = &mut encoded_events[usize::from(with_previous)];
                 if slot.is_none() && watch.wants(&kv) {
                     *slot = Some(Arc::new(EventBatch::new(&event(view, number, kv.clone(), with_previous)?)));
                 }
@@ -50,20 +51,20 @@ impl Watches {
                     woken.insert(stream_id);
                     continue;
                 }
-                charged.extend((stream.pending_bytes == 0).then_some(stream_id));
+                charged_streams.extend((stream.pending_bytes == 0).then_some(stream_id));
                 stream.pending_bytes += bytes;
                 if let Some(batch) = batch {
-                    served.extend(watch.pending.is_empty().then_some((stream_id, id)));
+                    watches_with_events.extend(watch.pending.is_empty().then_some((stream_id, id)));
                     watch.pending.push(batch.clone());
                     pending_bytes += bytes;
                 }
             }
         }
-        for stream_id in charged {
+        for stream_id in charged_streams {
             self.streams.get_mut(&stream_id).expect("a live watch has a stream").pending_bytes = 0;
         }
-        served.sort_unstable();
-        for (stream_id, id) in served {
+        watches_with_events.sort_unstable();
+        for (stream_id, id) in watches_with_events {
             let stream = self.streams.get_mut(&stream_id).expect("a live watch has a stream");
             let watch = stream.watches.get_mut(&id).expect("a live watch exists");
             let batches = EventBatches::from(std::mem::take(&mut watch.pending));

@@ -1,4 +1,5 @@
-//! ZooKeeper's ACLs, which say who may do what to a znode.
+//! ZooKeeper's ACLs, which say who may do what to a znode. Writes are checked against them in `edit.rs`, and reads in
+//! `clients/reads.rs`.
 
 use std::net::IpAddr;
 

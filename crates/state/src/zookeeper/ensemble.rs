@@ -73,7 +73,7 @@ impl FromStr for Ensemble {
 /// Formats the URL without the credentials.
 impl fmt::Display for Ensemble {
     fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let hosts: Vec<_> = self.servers.iter().map(|server| server.place.to_string()).collect();
+        let hosts: Vec<_> = self.servers.iter().map(|server| server.location.to_string()).collect();
         let scheme = if self.servers.iter().any(|server| server.tls) { "zks" } else { "zk" };
         write!(formatter, "{scheme}://{}{}", hosts.join(","), self.path)
     }

@@ -172,7 +172,8 @@ fn left_its_datacenter(applied_changes: &AppliedChanges) -> Problem {
                 .iter()
                 .any(|other| {
                     other.key != kv.key
-                        && place_in(other, "/quorate/placements/").is_some_and(|place| place[1..3] == [service, id])
+                        && place_in(other, "/quorate/placements/")
+                            .is_some_and(|placement_id| placement_id[1..3] == [service, id])
                 });
             let has_left = last["host"] != host
                 && !last["datacenter"].is_null()
@@ -187,8 +188,11 @@ fn placements_fit(applied_changes: &AppliedChanges) -> Problem {
     let mut placed = BTreeMap::<&[u8], BTreeMap<&[u8], f64>>::new();
     applied_changes.changes().find_map(|(revision, change)| {
         for kv in &change.kvs {
-            let Some(place) = kv.key.strip_prefix(b"/quorate/placements/") else { continue };
-            placed.entry(&place[..2]).or_default().insert(place, json(kv)["resources"]["cpu"].as_f64().unwrap_or(0.0));
+            let Some(placement_id) = kv.key.strip_prefix(b"/quorate/placements/") else { continue };
+            placed
+                .entry(&placement_id[..2])
+                .or_default()
+                .insert(placement_id, json(kv)["resources"]["cpu"].as_f64().unwrap_or(0.0));
         }
         let (host, _) =
             placed.iter().find(|(_, shares)| shares.values().sum::<f64>() * 1000.0 > HOST_MILLICORES as f64)?;

@@ -7,7 +7,7 @@ use quorate_rt::Runtime;
 use quorate_rt::task::within;
 use quorate_state::services::records::{InstanceHealth, State};
 use quorate_state::services::spec::Health;
-use quorate_state::services::supervision::launch::Run;
+use quorate_state::services::supervision::launch::InstanceRecord;
 use quorate_state::services::supervision::listeners::Listener;
 
 use super::instance::{Instance, POLL_INTERVAL, PORT_TIMEOUT};
@@ -35,7 +35,7 @@ struct Observation {
 }
 
 impl<R: Runtime> Instance<R> {
-    async fn observe(&self, run: &Run, has_to_listen: bool) -> Observation {
+    async fn observe(&self, run: &InstanceRecord, has_to_listen: bool) -> Observation {
         let (machine, address) = (&self.agent.shared.machine, self.address(run));
         let probe = run.spec.health.as_ref().map(|health| match health {
             Health { http: Some(path), .. } => {
@@ -49,7 +49,7 @@ impl<R: Runtime> Instance<R> {
             Some((probe, health)) => machine.probe(run, probe, health.timeout).await,
             None => Ok(()),
         };
-        let listener = machine.listener(&self.place, address).await;
+        let listener = machine.listener(&self.placement_id, address).await;
         let absence = match listener {
             Listener::Own => None,
             Listener::Foreign => Some(port_taken(address)),

@@ -7,7 +7,7 @@ use futures_util::future::BoxFuture;
 use quorate_log::url::Url;
 use quorate_state::proto::own::{LogOrder, LogPiece};
 use quorate_state::services::keys::PlacementId;
-use quorate_state::services::supervision::launch::{Launch, Run};
+use quorate_state::services::supervision::launch::{InstanceRecord, Launch};
 use quorate_state::services::supervision::listeners::Listener;
 use quorate_state::services::supervision::survivors::RunState;
 use quorate_state::services::supervision::watchdog::Order;
@@ -21,22 +21,22 @@ pub enum Probe {
 
 /// The host's processes, sockets and files. Instances outlive the agent, and so do the runs passed to `remember`.
 pub trait Machine: Send + Sync {
-    fn remembered(&self) -> Vec<Run>;
-    fn remember(&self, run: &Run) -> Result<(), String>;
-    fn forget(&self, place: &PlacementId);
+    fn remembered(&self) -> Vec<InstanceRecord>;
+    fn remember(&self, run: &InstanceRecord) -> Result<(), String>;
+    fn forget(&self, placement_id: &PlacementId);
 
     fn is_free(&self, address: SocketAddr) -> bool;
     /// Who listens at `address`, as observed at some time after this call.
-    fn listener(&self, place: &PlacementId, address: SocketAddr) -> BoxFuture<'static, Listener>;
+    fn listener(&self, placement_id: &PlacementId, address: SocketAddr) -> BoxFuture<'static, Listener>;
     /// Whether a local user other than root and the agent's own serves `url`. This call blocks.
     fn is_served_by_another_user(&self, url: &Url) -> bool;
     /// Starts the instance's process. The run must have been passed to `remember`, and must have no live process.
-    fn start(&self, run: &Run, launch: Launch, live_until: Duration) -> Result<(), String>;
-    fn run_state(&self, place: &PlacementId) -> RunState;
+    fn start(&self, run: &InstanceRecord, launch: Launch, live_until: Duration) -> Result<(), String>;
+    fn run_state(&self, placement_id: &PlacementId) -> RunState;
     /// Sends an order to the instance's watchdog. The order's times are on the runtime's clock.
-    fn order(&self, place: &PlacementId, order: Order);
+    fn order(&self, placement_id: &PlacementId, order: Order);
 
     /// Runs a health check, or a pause or resume command. The error says why it failed.
-    fn probe(&self, run: &Run, probe: Probe, timeout: Duration) -> BoxFuture<'static, Result<(), String>>;
+    fn probe(&self, run: &InstanceRecord, probe: Probe, timeout: Duration) -> BoxFuture<'static, Result<(), String>>;
     fn read_log(&self, order: &LogOrder) -> LogPiece;
 }

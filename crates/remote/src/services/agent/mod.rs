@@ -27,7 +27,7 @@ use quorate_state::proto::mvcc::KeyValue;
 use quorate_state::services::host_key::HostKey;
 use quorate_state::services::keys::{Key, LOCK, Name, PLACEMENTS, PlacementId};
 use quorate_state::services::records::{Host, Placement, Record, TargetState};
-use quorate_state::services::supervision::launch::Run;
+use quorate_state::services::supervision::launch::InstanceRecord;
 use tracing::warn;
 
 pub use self::cluster_facts::ClusterFacts;
@@ -128,25 +128,30 @@ impl<R: Runtime> Agent<R> {
     async fn follow_placements(&self) {
         let range = with_prefix(format!("{PLACEMENTS}{}/", self.shared.name));
         let (mut mirror, mut tasks) = (self.client.mirror(range.key, range.range_end), BTreeMap::new());
-        for run in self.shared.machine.remembered().into_iter().filter(|run| run.place.host == self.shared.name) {
+        for run in self.shared.machine.remembered().into_iter().filter(|run| run.placement_id.host == self.shared.name)
+        {
             self.shared.reservations.modify(|reservations| {
-                reservations.insert(run.place.clone(), (run.placement.clone(), run.port)).is_none()
+                reservations.insert(run.placement_id.clone(), (run.placement.clone(), run.port)).is_none()
             });
-            tasks.insert(run.place.clone(), self.supervise(run.place.clone(), run.placement.clone(), Some(run)));
+            tasks.insert(
+                run.placement_id.clone(),
+                self.supervise(run.placement_id.clone(), run.placement.clone(), Some(run)),
+            );
         }
         let mut was_lost = false;
         loop {
             let update = mirror.next().await;
-            tasks.retain(|place, _| self.shared.desired_states.lock().contains_key(place));
+            tasks.retain(|placement_id, _| self.shared.desired_states.lock().contains_key(placement_id));
             let was_lost = std::mem::replace(&mut was_lost, matches!(update, Update::Lost(_)));
             let kvs = match update {
                 Update::Listed(kvs) => {
-                    let is_listed =
-                        |place: &PlacementId| kvs.binary_search_by(|kv| kv.key.cmp(&place.key(PLACEMENTS))).is_ok();
+                    let is_listed = |placement_id: &PlacementId| {
+                        kvs.binary_search_by(|kv| kv.key.cmp(&placement_id.key(PLACEMENTS))).is_ok()
+                    };
                     let desired_states = self.shared.desired_states.lock();
                     desired_states
                         .iter()
-                        .filter(|(place, _)| !is_listed(place))
+                        .filter(|(placement_id, _)| !is_listed(placement_id))
                         .for_each(|(_, desired_state)| _ = desired_state.update(|desired_state| *desired_state = None));
                     kvs
                 }
@@ -163,26 +168,26 @@ impl<R: Runtime> Agent<R> {
 
     /// Applies a change to a placement, and returns the task for a new one. An unreadable placement is ignored.
     fn handle_placement(&self, kv: &KeyValue) -> Option<(PlacementId, OwnedTask)> {
-        let Key::Placement(place) = Key::read(&kv.key)? else { return None };
+        let Key::Placement(placement_id) = Key::read(&kv.key)? else { return None };
         let placement = (kv.version > 0).then(|| Placement::decode(&kv.value)).transpose().ok()?;
         let placement = placement.filter(|placement| placement.is_for(&self.shared.host.borrow()));
-        if let Some(desired_state) = self.shared.desired_states.lock().get(&place) {
+        if let Some(desired_state) = self.shared.desired_states.lock().get(&placement_id) {
             desired_state.update(|desired_state| *desired_state = placement.map(|placement| placement.want));
             return None;
         }
-        Some((place.clone(), self.supervise(place, placement?, None)))
+        Some((placement_id.clone(), self.supervise(placement_id, placement?, None)))
     }
 
-    fn supervise(&self, place: PlacementId, placement: Placement, run: Option<Run>) -> OwnedTask {
+    fn supervise(&self, placement_id: PlacementId, placement: Placement, run: Option<InstanceRecord>) -> OwnedTask {
         // An instance from an earlier agent stays running or paused until the cluster has been heard from.
         let want = run
             .as_ref()
             .map_or(placement.want, |run| if run.is_paused { TargetState::Pause } else { TargetState::Run });
         let (agent, desired_state) = (self.clone(), Arc::new(Signal::new(Some(want))));
-        self.shared.desired_states.lock().insert(place.clone(), desired_state.clone());
+        self.shared.desired_states.lock().insert(placement_id.clone(), desired_state.clone());
         OwnedTask::spawn::<R>(async move {
-            Instance::new(agent.clone(), place.clone(), placement, run, desired_state).supervise().await;
-            agent.shared.desired_states.lock().remove(&place);
+            Instance::new(agent.clone(), placement_id.clone(), placement, run, desired_state).supervise().await;
+            agent.shared.desired_states.lock().remove(&placement_id);
         })
     }
 

@@ -22,7 +22,7 @@ use crate::{Error, RetryPolicy};
 
 /// The longest time from sending the read that allows a start to the start itself.
 pub const PERMIT_TIME: Duration = Duration::from_secs(2);
-const RENEWALS_PER_TERM: u32 = 5;
+const RENEWALS_PER_TTL: u32 = 5;
 const NOT_STARTED: &str = "it is not started: ";
 
 /// Permission to start an instance, with the spec to start it from.
@@ -51,7 +51,7 @@ impl<R: Runtime> Instance<R> {
     pub(super) async fn permit(&self) -> Option<Result<Permit, String>> {
         let known = self.run.lock().as_ref().map(|run| run.spec.clone());
         let Ok(answer) = self.ask(PERMIT_TIME).await else {
-            let spec = known.filter(|_| self.term().is_none() && !self.agent.shared.is_locked.get())?;
+            let spec = known.filter(|_| self.ttl().is_none() && !self.agent.shared.is_locked.get())?;
             return Some(Ok(Permit { sent: R::now(), spec, has_to_listen: false }));
         };
         match self.judge(answer, known.clone())? {
@@ -72,7 +72,7 @@ impl<R: Runtime> Instance<R> {
     fn judge(&self, answer: Answer, known: Option<Arc<Spec>>) -> Option<Result<Permit, String>> {
         let Answer { sent, placement, holds_host, is_locked, rollout, has_old_token } = answer;
         if has_old_token {
-            info!("giving up {}, so that it is placed again with a token from after the restore", self.place);
+            info!("giving up {}, so that it is placed again with a token from after the restore", self.placement_id);
             self.desired_state.update(|desired_state| *desired_state = desired_state.map(|_| TargetState::Stop));
             return None;
         }
@@ -85,8 +85,9 @@ impl<R: Runtime> Instance<R> {
     }
 
     async fn ask(&self, timeout: Duration) -> Result<Answer, Error> {
-        let (rollout, host) = (keys::named(ROLLOUTS, &self.place.service), keys::named(HOSTS, &self.place.host));
-        let keys = [self.place.key(PLACEMENTS), LOCK.into(), rollout, SKIP.into(), host];
+        let (rollout, host) =
+            (keys::named(ROLLOUTS, &self.placement_id.service), keys::named(HOSTS, &self.placement_id.host));
+        let keys = [self.placement_id.key(PLACEMENTS), LOCK.into(), rollout, SKIP.into(), host];
         let txn = TxnRequest {
             success: operations(keys.map(|key| Request::RequestRange(one_key(key)))),
             ..TxnRequest::default()
@@ -104,17 +105,17 @@ impl<R: Runtime> Instance<R> {
             holds_host: value(4).and_then(|value| Host::decode(value).ok()).is_some_and(|host| host.key == own.key),
             is_locked: value(1).is_some(),
             rollout: value(2).and_then(|value| Rollout::decode(value).ok()),
-            has_old_token: kv(3).is_some_and(|skip| self.place.token <= skip.mod_revision()),
+            has_old_token: kv(3).is_some_and(|skip| self.placement_id.token <= skip.mod_revision()),
         })
     }
 
-    /// Keeps renewing an `at_most_one` instance's term, and resolves when the term is about to run out.
+    /// Keeps renewing an `at_most_one` instance's TTL, and resolves when the TTL is about to run out.
     ///
-    /// The scheduler waits a full term after it marks the placement as stopped, and no read renews the term after that.
+    /// The scheduler waits a full TTL after it marks the placement as stopped, and no read renews the TTL after that.
     /// So safety does not depend on the host's lease, which someone may revoke.
-    pub(super) async fn renew_term_until_expiring(&self) {
-        let Some(term) = self.term() else { return std::future::pending().await };
-        let interval = term / RENEWALS_PER_TERM;
+    pub(super) async fn renew_until_ttl_runs_out(&self) {
+        let Some(ttl) = self.ttl() else { return std::future::pending().await };
+        let interval = ttl / RENEWALS_PER_TTL;
         loop {
             let renewal = async {
                 loop {
@@ -129,9 +130,9 @@ impl<R: Runtime> Instance<R> {
                     }
                 }
             };
-            let last_chance = *self.renewed.lock() + term - interval;
+            let last_chance = *self.renewed.lock() + ttl - interval;
             let Some(sent) = unless(R::sleep_until(last_chance), renewal).await else { return };
-            self.agent.shared.machine.order(&self.place, Order::LiveUntil(sent + term));
+            self.agent.shared.machine.order(&self.placement_id, Order::LiveUntil(sent + ttl));
             *self.renewed.lock() = sent;
             R::sleep_until(sent + interval).await;
         }

@@ -16,9 +16,9 @@ pub(super) struct Readiness {
 }
 
 impl Readiness {
-    /// After an early crash, raises `min_healthy` beyond `last_life`, since only getting further proves anything.
-    pub fn new(spec: &Spec, last_life: Option<Duration>, has_to_listen: bool) -> Self {
-        let further = last_life.map(|life| life + CRASH_MARGIN).unwrap_or_default();
+    /// After an early crash, raises `min_healthy` beyond `short_uptime`, since only getting further proves anything.
+    pub fn new(spec: &Spec, short_uptime: Option<Duration>, has_to_listen: bool) -> Self {
+        let further = short_uptime.map(|life| life + CRASH_MARGIN).unwrap_or_default();
         let min_healthy = further.min(spec.update.deadline.unwrap_or(DEADLINE_MIN) / 3).max(spec.update.min_healthy);
         Self { min_healthy, has_to_listen }
     }

@@ -9,7 +9,7 @@ use quorate_rt::task::{unless, within};
 use quorate_state::discovery::registry;
 use quorate_state::services::keys::REPORTS;
 use quorate_state::services::records::{InstanceHealth, Record, State, TargetState};
-use quorate_state::services::supervision::launch::Run;
+use quorate_state::services::supervision::launch::InstanceRecord;
 use quorate_state::services::supervision::survivors::RunState;
 use quorate_state::services::supervision::watchdog::Order;
 use quorate_state::services::variables::PID_VARIABLE;
@@ -25,19 +25,19 @@ const PAUSE_COMMAND_TIMEOUT: Duration = Duration::from_secs(30);
 const NOTE_CHARACTERS_MAX: usize = 300;
 
 impl<R: Runtime> Instance<R> {
-    pub(super) fn current(&self) -> Run {
+    pub(super) fn current(&self) -> InstanceRecord {
         self.run.lock().clone().expect("what has a process has a run")
     }
 
-    pub(super) fn address(&self, run: &Run) -> SocketAddr {
+    pub(super) fn address(&self, run: &InstanceRecord) -> SocketAddr {
         (self.agent.address(), run.port).into()
     }
 
     fn listing(&self) -> registry::Instance {
-        let (place, run) = (&self.place, self.run.lock().clone());
+        let (placement_id, run) = (&self.placement_id, self.run.lock().clone());
         let address = run.as_ref().map(|run| self.address(run).to_string()).unwrap_or_default();
-        let mut listing =
-            registry::Instance::new(&*place.service, address).with_id(format!("{}@{}", place.id, place.host));
+        let mut listing = registry::Instance::new(&*placement_id.service, address)
+            .with_id(format!("{}@{}", placement_id.id, placement_id.host));
         listing.tags = run.map(|run| run.spec.tags.clone()).unwrap_or_default();
         listing.in_datacenter(&self.agent.shared.host.borrow().datacenter)
     }
@@ -50,7 +50,7 @@ impl<R: Runtime> Instance<R> {
     pub(super) fn publish(&self, state: State, fitness: InstanceHealth, is_listed: bool) -> Bytes {
         let (listing, run, mut report) = (self.listing(), self.run.lock().clone(), self.report.lock());
         report.needs_restart = false;
-        if let RunState::Alive { pid } = self.agent.shared.machine.run_state(&self.place) {
+        if let RunState::Alive { pid } = self.agent.shared.machine.run_state(&self.placement_id) {
             report.pid = pid.or(report.pid);
             report.needs_restart = run.iter().any(|run| run.has_outdated_location(&self.agent.shared.host.borrow()));
         }
@@ -65,7 +65,7 @@ impl<R: Runtime> Instance<R> {
                 published.set(registry::key_of(&listing.clone().in_datacenter(datacenter)), None);
             }
             published.set(key.clone(), is_listed.then(|| registry::value_of(&listing)));
-            published.set(self.place.key(REPORTS), Some(report.encode()));
+            published.set(self.placement_id.key(REPORTS), Some(report.encode()));
             true
         });
         key
@@ -116,7 +116,7 @@ impl<R: Runtime> Instance<R> {
         }
         self.change_run(|run| run.is_paused = true);
         match if is_paused { &run.spec.pause_command } else { &run.spec.resume_command } {
-            None => machine.order(&self.place, if is_paused { Order::Freeze } else { Order::Thaw }),
+            None => machine.order(&self.placement_id, if is_paused { Order::Freeze } else { Order::Thaw }),
             Some(command) => {
                 while let Err(cause) = backoff
                     .after::<R, _>(machine.probe(&run, self.auxiliary_command(&run, command), PAUSE_COMMAND_TIMEOUT))
@@ -125,7 +125,7 @@ impl<R: Runtime> Instance<R> {
                     let note =
                         format!("its {} command has failed: {cause}", if is_paused { "pause" } else { "resume" });
                     if self.report.lock().note.replace(note.clone()).as_ref() != Some(&note) {
-                        warn!("{}: {}", self.place, note.escape_debug());
+                        warn!("{}: {}", self.placement_id, note.escape_debug());
                         self.enter(if is_paused { State::Running } else { State::Paused });
                     }
                     if is_paused && self.desired_state.get() != Some(TargetState::Pause) {
@@ -137,9 +137,9 @@ impl<R: Runtime> Instance<R> {
         self.change_run(|run| run.is_paused = is_paused);
     }
 
-    pub(super) fn auxiliary_command(&self, run: &Run, command: &[String]) -> Probe {
+    pub(super) fn auxiliary_command(&self, run: &InstanceRecord, command: &[String]) -> Probe {
         let mut launch = run.launch(command, &self.agent.shared.host.borrow());
-        if let RunState::Alive { pid: Some(pid) } = self.agent.shared.machine.run_state(&self.place) {
+        if let RunState::Alive { pid: Some(pid) } = self.agent.shared.machine.run_state(&self.placement_id) {
             launch.variables.insert(PID_VARIABLE.to_owned(), pid.to_string());
         }
         Probe::Command(launch)

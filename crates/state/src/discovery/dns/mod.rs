@@ -130,34 +130,34 @@ impl AnswerableQuery {
         mut self,
         mut instances: Vec<Instance>,
         servers: &[IpAddr],
-        chance: &mut impl RandomSource,
+        random: &mut impl RandomSource,
     ) -> Option<Vec<u8>> {
         instances.retain(|instance| instance.healthy && instance.datacenter == self.datacenter);
         let has_names_below = instances.iter().any(|instance| self.has_name_below(instance));
         instances.retain(|instance| self.matches_subject(instance));
-        chance.shuffle(&mut instances);
-        let mut places: Vec<_> = instances.iter().filter_map(|instance| host_and_port(&instance.address)).collect();
+        random.shuffle(&mut instances);
+        let mut targets: Vec<_> = instances.iter().filter_map(|instance| host_and_port(&instance.address)).collect();
         let kind = self.reply.queries[0].query_type();
         let data = match self.subject {
-            Subject::Apex if kind == RecordType::SOA => vec![self.authority(servers)],
+            Subject::Apex if kind == RecordType::SOA => vec![self.soa_record(servers)],
             Subject::Apex if kind == RecordType::NS => self.name_servers(servers),
             Subject::Apex if kind == RecordType::ANY => {
-                [vec![self.authority(servers)], self.name_servers(servers)].concat()
+                [vec![self.soa_record(servers)], self.name_servers(servers)].concat()
             }
             Subject::Address(address) => addresses(&[(Host::Ip(address), 0)], kind),
             Subject::Service { .. } if kind == RecordType::SRV => {
-                places.truncate(INSTANCES_MAX);
-                self.services(&places)
+                targets.truncate(INSTANCES_MAX);
+                self.srv_records(&targets)
             }
-            _ => addresses(&places, kind),
+            _ => addresses(&targets, kind),
         };
         // Every TTL is zero, so that no answer is cached, not even a negative one.
         let name = self.reply.queries[0].name().clone();
         self.reply.answers = data.into_iter().map(|data| Record::from_rdata(name.clone(), 0, data)).collect();
         if self.reply.answers.is_empty() {
-            self.reply.authorities.push(Record::from_rdata(self.domain.clone(), 0, self.authority(servers)));
+            self.reply.authorities.push(Record::from_rdata(self.domain.clone(), 0, self.soa_record(servers)));
         }
-        if places.is_empty()
+        if targets.is_empty()
             && !has_names_below
             && !matches!(self.subject, Subject::Apex | Subject::Branch | Subject::Address(_))
         {
@@ -193,7 +193,7 @@ impl AnswerableQuery {
         name_of(&format!("{}.addr.{}", subject::label_of(address), self.datacenter))?.append_domain(&self.domain).ok()
     }
 
-    fn authority(&self, servers: &[IpAddr]) -> RData {
+    fn soa_record(&self, servers: &[IpAddr]) -> RData {
         let primary = servers.first().and_then(|&address| self.name_for(address));
         let [primary, mailbox] =
             [primary, self.domain.prepend_label("hostmaster").ok()].map(|name| name.unwrap_or(self.domain.clone()));
@@ -211,9 +211,9 @@ impl AnswerableQuery {
     }
 
     /// Builds the SRV records, and adds the targets' addresses to the reply's additional section.
-    fn services(&mut self, places: &[(Host, u16)]) -> Vec<RData> {
+    fn srv_records(&mut self, targets: &[(Host, u16)]) -> Vec<RData> {
         let (mut data, mut seen) = (Vec::new(), BTreeSet::new());
-        for &(host, port) in places {
+        for &(host, port) in targets {
             let target = match host {
                 Host::Ip(address) => self.name_for(address),
                 Host::Name(name) => name_of(name),
@@ -252,19 +252,20 @@ impl AnswerableQuery {
 fn host_and_port(address: &str) -> Option<(Host<'_>, u16)> {
     match names::address(address).ok()? {
         (Host::Name("localhost"), port) => Some((Host::Ip(Ipv4Addr::LOCALHOST.into()), port)),
-        place => Some(place),
+        target => Some(target),
     }
 }
 
 /// Builds the A and AAAA records. A CNAME excludes all other records, so it is used only if no instance has an IP.
-fn addresses(places: &[(Host, u16)], kind: RecordType) -> Vec<RData> {
-    let ips = || places.iter().filter_map(|place| if let Host::Ip(address) = place.0 { Some(address) } else { None });
+fn addresses(targets: &[(Host, u16)], kind: RecordType) -> Vec<RData> {
+    let ips =
+        || targets.iter().filter_map(|target| if let Host::Ip(address) = target.0 { Some(address) } else { None });
     let is_asked_for = |address: &IpAddr| match kind {
         RecordType::A => address.is_ipv4(),
         RecordType::AAAA => address.is_ipv6(),
         kind => kind == RecordType::ANY,
     };
-    match places.first() {
+    match targets.first() {
         Some((Host::Name(name), _)) if ips().next().is_none() => {
             name_of(name).map(|name| RData::CNAME(CNAME(name))).into_iter().collect()
         }

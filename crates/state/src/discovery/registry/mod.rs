@@ -82,7 +82,7 @@ pub fn check(instance: &Instance) -> Result<(), BadInput> {
 /// A member as an instance. `None` for a learner, which serves no clients, or a member with no TCP client URL.
 pub fn instance_of(member: &Member) -> Option<Instance> {
     let mut urls = member.client_urls.iter().filter_map(|url| url.parse::<Url>().ok());
-    let url = urls.find(|url| matches!(url.place, Location::Tcp { .. })).filter(|_| !member.is_learner)?;
-    let instance = Instance::new(MEMBERS_SERVICE, url.place.to_string());
+    let url = urls.find(|url| matches!(url.location, Location::Tcp { .. })).filter(|_| !member.is_learner)?;
+    let instance = Instance::new(MEMBERS_SERVICE, url.location.to_string());
     Some(instance.with_id(format!("{:x}", member.id)).in_datacenter(&member.datacenter))
 }

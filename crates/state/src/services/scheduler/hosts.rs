@@ -24,23 +24,23 @@ pub struct HostState {
     pub is_drained: bool,
     pub used: Resources,
     /// The placements on the host, each with its fixed port, if it has one.
-    places: BTreeMap<PlacementId, Option<u16>>,
+    placement_ids: BTreeMap<PlacementId, Option<u16>>,
 }
 
 impl HostState {
     pub fn has_taken(&self, port: u16) -> bool {
-        self.places.values().any(|&taken| taken == Some(port))
+        self.placement_ids.values().any(|&taken| taken == Some(port))
     }
 
     pub fn placements_of_service(&self, service: &Name) -> impl Iterator<Item = &PlacementId> {
-        self.places
+        self.placement_ids
             .range(PlacementId::before(service, 0)..)
             .map(|placement| placement.0)
-            .take_while(move |place| place.service == *service)
+            .take_while(move |placement_id| placement_id.service == *service)
     }
 
     pub fn instances(&self) -> usize {
-        self.places.len()
+        self.placement_ids.len()
     }
 
     pub fn instances_of(&self, service: &Name) -> usize {
@@ -52,7 +52,7 @@ impl HostState {
         let share = |used: u64, all: u64| (used.min(all) as f64 / all.max(1) as f64 * 1e9) as u64;
         let load =
             share(self.used.millicores, capacity.millicores) + share(self.used.memory_bytes, capacity.memory_bytes);
-        Some((load, self.places.len(), name.clone()))
+        Some((load, self.placement_ids.len(), name.clone()))
     }
 }
 
@@ -101,7 +101,7 @@ impl Hosts {
         self.may_have_capacity = true;
         self.change(name, |host| {
             (host.record, host.revision) = (record, revision);
-            host.places.keys().cloned().collect()
+            host.placement_ids.keys().cloned().collect()
         })
     }
 
@@ -109,28 +109,33 @@ impl Hosts {
         self.may_have_capacity = true;
         self.change(name, |host| {
             host.is_drained = is_drained;
-            host.places.keys().cloned().collect()
+            host.placement_ids.keys().cloned().collect()
         })
     }
 
-    pub fn replace_placement(&mut self, place: &PlacementId, old: Option<&Placement>, new: Option<&Placement>) {
+    pub fn replace_placement(&mut self, placement_id: &PlacementId, old: Option<&Placement>, new: Option<&Placement>) {
         self.may_have_capacity |= new.is_none();
-        self.change(&place.host, |host| {
+        self.change(&placement_id.host, |host| {
             let [old_share, new_share] = [old, new].map(|each| each.map(|each| each.resources).unwrap_or_default());
             host.used = host.used.minus(old_share).plus(new_share);
             match new {
-                Some(new) => host.places.insert(place.clone(), new.port),
-                None => host.places.remove(place),
+                Some(new) => host.placement_ids.insert(placement_id.clone(), new.port),
+                None => host.placement_ids.remove(placement_id),
             }
         });
     }
 
     /// Calls `look` on the hosts as they would be without the given placement.
-    pub fn without<T>(&mut self, place: &PlacementId, placement: &Placement, look: impl FnOnce(&Self) -> T) -> T {
+    pub fn without<T>(
+        &mut self,
+        placement_id: &PlacementId,
+        placement: &Placement,
+        look: impl FnOnce(&Self) -> T,
+    ) -> T {
         let may_have_capacity = self.may_have_capacity;
-        self.replace_placement(place, Some(placement), None);
+        self.replace_placement(placement_id, Some(placement), None);
         let seen = look(self);
-        self.replace_placement(place, None, Some(placement));
+        self.replace_placement(placement_id, None, Some(placement));
         self.may_have_capacity = may_have_capacity;
         seen
     }
@@ -143,7 +148,7 @@ impl Hosts {
         host.rank(name).map(|rank| self.by_rank.remove(&rank));
         let outcome = change(host);
         self.by_rank.extend(host.rank(name));
-        if host.revision == 0 && host.known.is_none() && !host.is_drained && host.places.is_empty() {
+        if host.revision == 0 && host.known.is_none() && !host.is_drained && host.placement_ids.is_empty() {
             self.by_name.remove(name);
         }
         outcome

@@ -88,23 +88,27 @@ impl Scheduler {
                     self.pending_writes.insert(kv.key.to_vec().into(), last);
                 }
             },
-            Key::Placement(place) => match value.map(Placement::decode).transpose() {
+            Key::Placement(placement_id) => match value.map(Placement::decode).transpose() {
                 Ok(placement) => {
-                    self.set_placement(place, placement.map(|placement| Placed { placement, seen_at: now }))
+                    self.set_placement(placement_id, placement.map(|placement| Placed { placement, seen_at: now }))
                 }
                 Err(_) => {
-                    let last = self.service(&place.service).placements.get(&place).map(|last| last.placement.encode());
+                    let last = self
+                        .service(&placement_id.service)
+                        .placements
+                        .get(&placement_id)
+                        .map(|last| last.placement.encode());
                     self.pending_writes.insert(kv.key.to_vec().into(), last);
                 }
             },
-            Key::Report(place) => {
+            Key::Report(placement_id) => {
                 let report = value.and_then(|value| Report::decode(value).ok());
-                self.service(&place.service).set_report(place, report);
+                self.service(&placement_id.service).set_report(placement_id, report);
             }
             Key::Host(name) => {
                 let record = value.and_then(|value| Host::decode(value).ok());
-                let places = self.hosts.set_record(&name.into(), record, revision);
-                self.mark_dirty(places);
+                let placement_ids = self.hosts.set_record(&name.into(), record, revision);
+                self.mark_dirty(placement_ids);
                 self.keep_known(name);
             }
             Key::KnownHost(name) => {
@@ -115,8 +119,8 @@ impl Scheduler {
                 self.service(&name.into()).set_last_host(id, value.and_then(|value| LastHost::decode(value).ok()));
             }
             Key::Drain(name) => {
-                let places = self.hosts.set_drained(&name.into(), value.is_some());
-                self.mark_dirty(places);
+                let placement_ids = self.hosts.set_drained(&name.into(), value.is_some());
+                self.mark_dirty(placement_ids);
             }
         }
     }
@@ -135,14 +139,16 @@ impl Scheduler {
         self.services.entry(name.clone()).or_insert_with(|| ServiceState::new(name.clone()))
     }
 
-    fn set_placement(&mut self, place: PlacementId, placed: Option<Placed>) {
-        self.service(&place.service);
-        let service = self.services.get_mut(&place.service).expect("it has just been made");
-        service.set_placement(&mut self.hosts, place, placed);
+    fn set_placement(&mut self, placement_id: PlacementId, placed: Option<Placed>) {
+        self.service(&placement_id.service);
+        let service = self.services.get_mut(&placement_id.service).expect("it has just been made");
+        service.set_placement(&mut self.hosts, placement_id, placed);
     }
 
-    fn mark_dirty(&mut self, places: Vec<PlacementId>) {
-        places.into_iter().for_each(|place| _ = self.service(&place.service).dirty.insert(place.id));
+    fn mark_dirty(&mut self, placement_ids: Vec<PlacementId>) {
+        placement_ids
+            .into_iter()
+            .for_each(|placement_id| _ = self.service(&placement_id.service).dirty.insert(placement_id.id));
     }
 
     /// The revision of the last transaction by any scheduler, among the changes that this one has been fed.
@@ -171,7 +177,7 @@ impl Scheduler {
         let (txn, undos) = batch.finish();
         for undo in undos.into_iter().rev() {
             match undo {
-                Undo::Placement(place, placed) => self.set_placement(place, placed),
+                Undo::Placement(placement_id, placed) => self.set_placement(placement_id, placed),
                 Undo::Rollout(name, rollout) => _ = self.service(&name).set_rollout(rollout.map(|rollout| *rollout)),
                 Undo::LastHost(name, id, last) => _ = self.service(&name).set_last_host(id, last),
             }

@@ -13,7 +13,7 @@ use crate::services::records::{InstanceHealth, LastHost, Placement, Record, Roll
 
 /// How many terms to wait before replacing a lost `at_most_one` instance. It allows for the agent's clock running 10%
 /// slow, and the scheduler's 10% fast.
-const WAIT_PER_TERM: f64 = 1.25;
+const WAIT_PER_TTL: f64 = 1.25;
 
 /// The state that one scheduling pass over one service works on.
 pub struct Pass<'a> {
@@ -53,11 +53,11 @@ impl Pass<'_> {
         }
     }
 
-    pub(super) fn set_placement(&mut self, place: PlacementId, placement: Option<Placement>) {
+    pub(super) fn set_placement(&mut self, placement_id: PlacementId, placement: Option<Placement>) {
         let value = placement.as_ref().map(Record::encode);
         let placed = placement.map(|placement| Placed { placement, seen_at: self.now });
-        let old = self.service.set_placement(self.hosts, place.clone(), placed);
-        self.batch.write(place.key(PLACEMENTS), value, Undo::Placement(place, old));
+        let old = self.service.set_placement(self.hosts, placement_id.clone(), placed);
+        self.batch.write(placement_id.key(PLACEMENTS), value, Undo::Placement(placement_id, old));
     }
 
     pub(super) fn set_last_host(&mut self, id: u32, last: Option<LastHost>) {
@@ -66,24 +66,25 @@ impl Pass<'_> {
         self.batch.write(keys::last_host(&name, id), value, Undo::LastHost(name, id, old));
     }
 
-    fn remove(&mut self, place: PlacementId) {
+    fn remove(&mut self, placement_id: PlacementId) {
         let service = &*self.service;
-        let has_better = service.live(place.id).any(|(other, _)| {
-            other.token < place.token || (*other != place && service.fitness(other) == InstanceHealth::Proven)
+        let has_better = service.live(placement_id.id).any(|(other, _)| {
+            other.token < placement_id.token
+                || (*other != placement_id && service.fitness(other) == InstanceHealth::Proven)
         });
-        if service.revision != 0 && !has_better && !service.last_hosts.contains_key(&place.id) {
-            let datacenter = self.hosts.datacenter_of(&place.host);
-            self.set_last_host(place.id, Some(LastHost { host: place.host.clone(), datacenter }));
+        if service.revision != 0 && !has_better && !service.last_hosts.contains_key(&placement_id.id) {
+            let datacenter = self.hosts.datacenter_of(&placement_id.host);
+            self.set_last_host(placement_id.id, Some(LastHost { host: placement_id.host.clone(), datacenter }));
         }
-        self.set_placement(place, None);
+        self.set_placement(placement_id, None);
     }
 
-    pub(super) fn set_desired_state(&mut self, place: PlacementId, want: TargetState) {
-        let placement = self.service.placements[&place].placement.clone();
+    pub(super) fn set_desired_state(&mut self, placement_id: PlacementId, want: TargetState) {
+        let placement = self.service.placements[&placement_id].placement.clone();
         if placement.want != want && placement.want != TargetState::Stop {
             // A scheduler of cluster version 1 would not clear `may_finish` when the host is lost.
-            let may_finish = want == TargetState::Stop && placement.term_seconds.is_some() && self.cluster_version >= 2;
-            self.set_placement(place, Some(Placement { want, may_finish, ..placement }));
+            let may_finish = want == TargetState::Stop && placement.ttl_seconds.is_some() && self.cluster_version >= 2;
+            self.set_placement(placement_id, Some(Placement { want, may_finish, ..placement }));
         }
     }
 
@@ -106,14 +107,16 @@ impl Pass<'_> {
             && let Some(id) = self.service.dirty.pop_first()
         {
             *self.visits += 1;
-            for (place, placed) in
-                Vec::from_iter(self.service.placements_of(id).map(|(place, placed)| (place.clone(), placed.clone())))
-            {
-                self.reconcile(place, placed);
+            for (placement_id, placed) in Vec::from_iter(
+                self.service.placements_of(id).map(|(placement_id, placed)| (placement_id.clone(), placed.clone())),
+            ) {
+                self.reconcile(placement_id, placed);
             }
             self.finish_move(id);
-            let has_settled =
-                self.service.live(id).any(|(place, _)| self.service.fitness(place) == InstanceHealth::Proven);
+            let has_settled = self
+                .service
+                .live(id)
+                .any(|(placement_id, _)| self.service.fitness(placement_id) == InstanceHealth::Proven);
             if (has_settled || self.service.revision == 0) && self.service.last_hosts.contains_key(&id) {
                 self.set_last_host(id, None);
             }
@@ -121,60 +124,64 @@ impl Pass<'_> {
         }
     }
 
-    fn reconcile(&mut self, place: PlacementId, Placed { placement, seen_at }: Placed) {
-        let has_exited = self.has_exited(&place, &placement);
-        let host_key = self.hosts.get(&place.host).and_then(|host| host.record.as_ref()?.key.clone());
-        let is_lost = self.hosts.has_lost(&place.host, &placement);
-        match (placement.want, placement.term_seconds) {
-            (TargetState::Stop, _) if has_exited => self.remove(place),
+    fn reconcile(&mut self, placement_id: PlacementId, Placed { placement, seen_at }: Placed) {
+        let has_exited = self.has_exited(&placement_id, &placement);
+        let host_key = self.hosts.get(&placement_id.host).and_then(|host| host.record.as_ref()?.key.clone());
+        let is_lost = self.hosts.has_lost(&placement_id.host, &placement);
+        match (placement.want, placement.ttl_seconds) {
+            (TargetState::Stop, _) if has_exited => self.remove(placement_id),
             // The service lock prevents a replacement, and the host may come back, so keep the placement.
             (TargetState::Run | TargetState::Pause, None)
-                if is_lost && self.is_locked && self.service.desired_state_of(place.id) != Some(TargetState::Stop) =>
+                if is_lost
+                    && self.is_locked
+                    && self.service.desired_state_of(placement_id.id) != Some(TargetState::Stop) =>
             {
-                self.service.stranded.insert(place.id);
+                self.service.stranded.insert(placement_id.id);
             }
-            (_, None) if is_lost => self.remove(place),
+            (_, None) if is_lost => self.remove(placement_id),
             (TargetState::Stop, _) if is_lost && placement.may_finish => {
-                self.set_placement(place, Some(Placement { may_finish: false, ..placement }));
+                self.set_placement(placement_id, Some(Placement { may_finish: false, ..placement }));
             }
-            // No read since `seen_at` can have renewed the term,
+            // No read since `seen_at` can have renewed the TTL,
             // so waiting it out is safe whatever the host's lease does.
-            (TargetState::Stop, Some(term)) if is_lost => {
-                match seen_at + Duration::from_secs(term.into()).mul_f64(WAIT_PER_TERM) {
-                    due if due <= self.now => self.remove(place),
-                    due => _ = self.timers.insert((due, place.service, Some(place.id))),
+            (TargetState::Stop, Some(ttl)) if is_lost => {
+                match seen_at + Duration::from_secs(ttl.into()).mul_f64(WAIT_PER_TTL) {
+                    due if due <= self.now => self.remove(placement_id),
+                    due => _ = self.timers.insert((due, placement_id.service, Some(placement_id.id))),
                 }
             }
-            _ if is_lost || has_exited => self.set_desired_state(place, TargetState::Stop),
+            _ if is_lost || has_exited => self.set_desired_state(placement_id, TargetState::Stop),
             // The placement was made before its agent had a host key, so add the key now.
             (TargetState::Run | TargetState::Pause, Some(_)) if placement.key.is_none() && host_key.is_some() => {
-                self.set_placement(place, Some(Placement { key: host_key, ..placement }));
+                self.set_placement(placement_id, Some(Placement { key: host_key, ..placement }));
             }
             _ => self
                 .service
-                .desired_state_of(place.id)
+                .desired_state_of(placement_id.id)
                 .into_iter()
-                .for_each(|want| self.set_desired_state(place.clone(), want)),
+                .for_each(|want| self.set_desired_state(placement_id.clone(), want)),
         }
     }
 
     /// Whether the instance is reported stopped. If the placement names a host key, the report must be signed with it,
     /// since agents may share a role and so write each other's reports.
-    fn has_exited(&self, place: &PlacementId, placement: &Placement) -> bool {
-        let report = self.service.reports.get(place).filter(|report| report.state == State::Stopped);
+    fn has_exited(&self, placement_id: &PlacementId, placement: &Placement) -> bool {
+        let report = self.service.reports.get(placement_id).filter(|report| report.state == State::Stopped);
         report.is_some_and(|report| {
             let signature = report.signature.as_deref().unwrap_or_default();
-            placement.key.as_ref().is_none_or(|key| key.has_signed_exit(place, signature))
+            placement.key.as_ref().is_none_or(|key| key.has_signed_exit(placement_id, signature))
         })
     }
 
     /// Stops one of a moving instance's two placements. The older stays until the newer is `Proven`, unless the older
     /// is unhealthy. The newer goes if it is misplaced, or is unhealthy while the older need not move.
     fn finish_move(&mut self, id: u32) {
-        let [older, newer, ..] = &Vec::from_iter(self.service.live(id).map(|(place, _)| place.clone()))[..] else {
+        let [older, newer, ..] =
+            &Vec::from_iter(self.service.live(id).map(|(placement_id, _)| placement_id.clone()))[..]
+        else {
             return;
         };
-        let is_healthy = |place| self.service.fitness(place) >= InstanceHealth::Healthy;
+        let is_healthy = |placement_id| self.service.fitness(placement_id) >= InstanceHealth::Healthy;
         if self.is_misplaced(newer) || !(self.is_misplaced(older) || is_healthy(newer)) {
             self.set_desired_state(newer.clone(), TargetState::Stop);
         } else if self.service.fitness(newer) == InstanceHealth::Proven || !is_healthy(older) {

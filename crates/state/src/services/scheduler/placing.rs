@@ -32,9 +32,9 @@ impl Pass<'_> {
                 return self.rely_on_no_lock();
             }
             shortage = search.shortage(self.hosts).or(self.update_shortage.take());
-            let mut places = self.service.instance_sets.misplaced.iter().flat_map(|&id| self.service.live(id));
-            is_off_spec = places.any(|(place, _)| {
-                let host = self.hosts.get(&place.host).and_then(|host| host.record.as_ref());
+            let mut placement_ids = self.service.instance_sets.misplaced.iter().flat_map(|&id| self.service.live(id));
+            is_off_spec = placement_ids.any(|(placement_id, _)| {
+                let host = self.hosts.get(&placement_id.host).and_then(|host| host.record.as_ref());
                 host.is_some_and(|host| selection::violation(host, &rollout.target.spec.placement).is_some())
             });
         }
@@ -42,14 +42,14 @@ impl Pass<'_> {
     }
 
     /// Whether some host could take the instance's replacement. A serving instance is not stopped otherwise.
-    pub(super) fn has_capacity_to_replace(&mut self, place: &PlacementId, rollout: &Rollout) -> bool {
-        if self.service.live(place.id).count() > 1 {
+    pub(super) fn has_capacity_to_replace(&mut self, placement_id: &PlacementId, rollout: &Rollout) -> bool {
+        if self.service.live(placement_id.id).count() > 1 {
             return true;
         }
         let mut search = Search::new(self.service.name.clone(), rollout.target.spec.clone(), Default::default());
-        let shortage = self.hosts.without(place, &self.service.placements[place].placement, |hosts| {
-            if !search.fits(hosts, &place.host) {
-                search.select(hosts, hosts.datacenter_of(&place.host).as_deref());
+        let shortage = self.hosts.without(placement_id, &self.service.placements[placement_id].placement, |hosts| {
+            if !search.fits(hosts, &placement_id.host) {
+                search.select(hosts, hosts.datacenter_of(&placement_id.host).as_deref());
             }
             search.shortage(hosts)
         });
@@ -69,12 +69,15 @@ impl Pass<'_> {
         service.failed_hosts.retain(|_, until| until.map_or(!is_settled, |until| now < until));
         let newest = instance_sets.failing.iter().filter_map(|&id| Some(service.live(id).last()?.0.clone()));
         let mut leaving = Vec::from_iter(newest);
-        leaving.retain(|place| {
-            let is_blocked = service.reports.get(place).is_some_and(|report| report.is_blocked);
+        leaving.retain(|placement_id| {
+            let is_blocked = service.reports.get(placement_id).is_some_and(|report| report.is_blocked);
             if is_blocked || service.failed_hosts.len() < FAILED_HOSTS_MAX {
-                service.failed_hosts.entry(place.host.clone()).or_insert(is_blocked.then(|| now + BLOCKED_HOST_PAUSE));
+                service
+                    .failed_hosts
+                    .entry(placement_id.host.clone())
+                    .or_insert(is_blocked.then(|| now + BLOCKED_HOST_PAUSE));
             }
-            service.failed_hosts.contains_key(&place.host)
+            service.failed_hosts.contains_key(&placement_id.host)
         });
         self.timers.extend(service.failed_hosts.values().flatten().map(|&until| (until, service.name.clone(), None)));
         leaving
@@ -109,9 +112,9 @@ impl Pass<'_> {
 
     /// Stops the first of `leaving` for which there is an untried host. Its instance is then placed like any other.
     fn leave_failed_host(&mut self, leaving: Vec<PlacementId>, search: &mut Search) {
-        for place in leaving {
-            if search.select_untried(self.hosts, self.hosts.datacenter_of(&place.host).as_deref()).is_some() {
-                return self.set_desired_state(place, TargetState::Stop);
+        for placement_id in leaving {
+            if search.select_untried(self.hosts, self.hosts.datacenter_of(&placement_id.host).as_deref()).is_some() {
+                return self.set_desired_state(placement_id, TargetState::Stop);
             }
         }
     }
@@ -126,17 +129,18 @@ impl Pass<'_> {
             .intersection(&instance_sets.misplaced)
             .chain(instance_sets.misplaced.iter().take_while(|_| !is_busy));
         // Check again: enough other instances may have left a host whose capacity had shrunk.
-        let mut misplaced = ids.flat_map(|&id| self.service.live(id)).filter(|(place, _)| self.is_misplaced(place));
-        let next = misplaced.find_map(|(place, old)| {
-            let host = search.select(self.hosts, self.hosts.datacenter_of(&place.host).as_deref())?;
-            Some((place.clone(), old.term_seconds.is_some() || spec.at_most_one, host))
+        let mut misplaced =
+            ids.flat_map(|&id| self.service.live(id)).filter(|(placement_id, _)| self.is_misplaced(placement_id));
+        let next = misplaced.find_map(|(placement_id, old)| {
+            let host = search.select(self.hosts, self.hosts.datacenter_of(&placement_id.host).as_deref())?;
+            Some((placement_id.clone(), old.ttl_seconds.is_some() || spec.at_most_one, host))
         });
         drop(misplaced);
         match next {
-            Some((place, false, host)) => self.place(rollout, place.id, host),
-            Some((place, true, _)) => {
-                let updating = rollout.updating.iter().copied().chain([place.id]).collect();
-                self.set_desired_state(place, TargetState::Stop);
+            Some((placement_id, false, host)) => self.place(rollout, placement_id.id, host),
+            Some((placement_id, true, _)) => {
+                let updating = rollout.updating.iter().copied().chain([placement_id.id]).collect();
+                self.set_desired_state(placement_id, TargetState::Stop);
                 self.set_rollout(Some(Rollout { updating, ..rollout.clone() }));
             }
             None => {}
@@ -154,7 +158,7 @@ impl Pass<'_> {
             instances: rollout.instances,
             resources: spec.resources,
             port: spec.port,
-            term_seconds: spec.at_most_one.then_some(record.ttl_seconds),
+            ttl_seconds: spec.at_most_one.then_some(record.ttl_seconds),
             key: record.key.clone().filter(|_| spec.at_most_one),
             may_finish: false,
         };

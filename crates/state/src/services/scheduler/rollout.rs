@@ -108,13 +108,13 @@ impl Pass<'_> {
             rollout.earlier.clear();
         }
         let replaced = rollout.updating.iter().flat_map(|&id| self.service.live(id));
-        for place in Vec::from_iter(
-            replaced.filter(|(place, old)| self.service.is_outdated(place, old)).map(|old| old.0.clone()),
+        for placement_id in Vec::from_iter(
+            replaced.filter(|(placement_id, old)| self.service.is_outdated(placement_id, old)).map(|old| old.0.clone()),
         ) {
-            if self.service.fitness(&place) == InstanceHealth::Unhealthy
-                || self.has_capacity_to_replace(&place, &rollout)
+            if self.service.fitness(&placement_id) == InstanceHealth::Unhealthy
+                || self.has_capacity_to_replace(&placement_id, &rollout)
             {
-                self.set_desired_state(place, TargetState::Stop);
+                self.set_desired_state(placement_id, TargetState::Stop);
                 self.rely_on_no_lock();
             }
         }

@@ -109,19 +109,24 @@ impl ServiceState {
     }
 
     /// Stores or removes a placement, and returns the previous one.
-    pub fn set_placement(&mut self, hosts: &mut Hosts, place: PlacementId, placed: Option<Placed>) -> Option<Placed> {
-        let old = self.placements.remove(&place);
+    pub fn set_placement(
+        &mut self,
+        hosts: &mut Hosts,
+        placement_id: PlacementId,
+        placed: Option<Placed>,
+    ) -> Option<Placed> {
+        let old = self.placements.remove(&placement_id);
         let [before, after] = [&old, &placed].map(|each| each.as_ref().map(|each| &each.placement));
-        hosts.replace_placement(&place, before, after);
-        self.dirty.insert(place.id);
-        self.placements.extend(placed.map(|placed| (place, placed)));
+        hosts.replace_placement(&placement_id, before, after);
+        self.dirty.insert(placement_id.id);
+        self.placements.extend(placed.map(|placed| (placement_id, placed)));
         old
     }
 
-    pub fn set_report(&mut self, place: PlacementId, report: Option<Report>) {
-        self.dirty.insert(place.id);
-        self.reports.remove(&place);
-        self.reports.extend(report.map(|report| (place, report)));
+    pub fn set_report(&mut self, placement_id: PlacementId, report: Option<Report>) {
+        self.dirty.insert(placement_id.id);
+        self.reports.remove(&placement_id);
+        self.reports.extend(report.map(|report| (placement_id, report)));
     }
 
     /// Stores or removes an instance's last host, and returns the previous one.
@@ -137,7 +142,7 @@ impl ServiceState {
     fn mark_all_dirty(&mut self) {
         let running = self.rollout.as_ref().filter(|_| self.desired_state_of(0) == Some(TargetState::Run));
         self.instance_sets.vacant = IdRanges::below(running.map_or(0, |rollout| rollout.instances));
-        let placed = self.placements.keys().chain(self.reports.keys()).map(|place| place.id);
+        let placed = self.placements.keys().chain(self.reports.keys()).map(|placement_id| placement_id.id);
         self.dirty.append(&mut placed.chain(self.last_hosts.keys().copied()).collect());
     }
 
@@ -152,30 +157,32 @@ impl ServiceState {
 
     /// The instance's placements, oldest first.
     pub fn placements_of(&self, id: u32) -> impl Iterator<Item = (&PlacementId, &Placed)> {
-        self.placements.range(PlacementId::before(&self.name, id)..).take_while(move |(place, _)| place.id == id)
+        self.placements
+            .range(PlacementId::before(&self.name, id)..)
+            .take_while(move |(placement_id, _)| placement_id.id == id)
     }
 
     /// The instance's placements whose desired state is not `Stop`.
     pub fn live(&self, id: u32) -> impl Iterator<Item = (&PlacementId, &Placement)> {
         self.placements_of(id)
-            .map(|(place, placed)| (place, &placed.placement))
+            .map(|(placement_id, placed)| (placement_id, &placed.placement))
             .filter(|live| live.1.want != TargetState::Stop)
     }
 
     pub fn reports_of(&self, id: u32) -> impl Iterator<Item = &Report> {
         let reports = self.reports.range(PlacementId::before(&self.name, id)..);
-        reports.take_while(move |(place, _)| place.id == id).map(|(_, report)| report)
+        reports.take_while(move |(placement_id, _)| placement_id.id == id).map(|(_, report)| report)
     }
 
     pub fn has_healthy(&self, edition: &SpecVersion) -> bool {
-        self.placements.iter().any(|(place, placed)| {
-            placed.placement.edition == edition.id && self.fitness(place) >= InstanceHealth::Healthy
+        self.placements.iter().any(|(placement_id, placed)| {
+            placed.placement.edition == edition.id && self.fitness(placement_id) >= InstanceHealth::Healthy
         })
     }
 
-    pub fn is_outdated(&self, place: &PlacementId, placement: &Placement) -> bool {
+    pub fn is_outdated(&self, placement_id: &PlacementId, placement: &Placement) -> bool {
         self.rollout.as_ref().is_some_and(|rollout| placement.edition != rollout.target.id)
-            || self.reports.get(place).is_some_and(|report| report.needs_restart)
+            || self.reports.get(placement_id).is_some_and(|report| report.needs_restart)
     }
 
     /// Copies `start_ms` and `listens` from the reports into the rollout,
@@ -186,7 +193,7 @@ impl ServiceState {
         rollout.listens = healthy.map(|report| report.is_listed).min().unwrap_or(rollout.listens);
     }
 
-    pub fn fitness(&self, place: &PlacementId) -> InstanceHealth {
-        self.reports.get(place).map(|report| report.fitness).unwrap_or_default()
+    pub fn fitness(&self, placement_id: &PlacementId) -> InstanceHealth {
+        self.reports.get(placement_id).map(|report| report.fitness).unwrap_or_default()
     }
 }

@@ -15,12 +15,14 @@ const CRASHES_ON_PROBATION_MAX: u32 = 3;
 const LAPSES_MAX: u32 = 3;
 
 impl Pass<'_> {
-    pub(super) fn is_misplaced(&self, place: &PlacementId) -> bool {
-        let (Some(host), Some(rollout)) = (self.hosts.get(&place.host), &self.service.rollout) else { return false };
+    pub(super) fn is_misplaced(&self, placement_id: &PlacementId) -> bool {
+        let (Some(host), Some(rollout)) = (self.hosts.get(&placement_id.host), &self.service.rollout) else {
+            return false;
+        };
         let has_shrunk = host.record.as_ref().is_some_and(|record| !host.used.is_within(record.capacity));
         let wanted = &rollout.target.spec.placement;
         let is_crowded = wanted.policy == Policy::RequireSeparate
-            && host.placements_of_service(&place.service).next() != Some(place);
+            && host.placements_of_service(&placement_id.service).next() != Some(placement_id);
         has_shrunk || is_crowded || selection::mismatch(host, wanted).is_some()
     }
 
@@ -30,10 +32,12 @@ impl Pass<'_> {
         let rollout = service.rollout.as_ref();
         let any = |is_current: bool, holds: &dyn Fn(&PlacementId) -> bool| {
             let mut live = service.live(id).filter(|_| rollout.is_some());
-            live.any(|(place, live)| service.is_outdated(place, live) != is_current && holds(place))
+            live.any(|(placement_id, live)| {
+                service.is_outdated(placement_id, live) != is_current && holds(placement_id)
+            })
         };
-        let is_proven = |place: &PlacementId| service.fitness(place) == InstanceHealth::Proven;
-        let crashes = |place: &PlacementId| service.reports.get(place).map_or(0, |report| report.crashes);
+        let is_proven = |placement_id: &PlacementId| service.fitness(placement_id) == InstanceHealth::Proven;
+        let crashes = |placement_id: &PlacementId| service.reports.get(placement_id).map_or(0, |report| report.crashes);
         // A running instance without a placement: someone has deleted the placement, and the process has yet to stop.
         let has_stray = || {
             rollout.is_some_and(|rollout| rollout.target.spec.at_most_one)
@@ -41,18 +45,20 @@ impl Pass<'_> {
         };
         let is_wanted = placed == 0 && service.desired_state_of(id) == Some(TargetState::Run) && !has_stray();
         let has_last_host = service.last_hosts.contains_key(&id);
-        let (outdated, outdated_unhealthy) =
-            (any(false, &|_| true), any(false, &|place| service.fitness(place) == InstanceHealth::Unhealthy));
+        let (outdated, outdated_unhealthy) = (
+            any(false, &|_| true),
+            any(false, &|placement_id| service.fitness(placement_id) == InstanceHealth::Unhealthy),
+        );
         let proven = any(true, &is_proven);
         let unproven = !proven && any(true, &|_| true);
         let crashing = if rollout.is_some_and(Rollout::has_stable_target) {
-            placed == 1 && any(true, &|place| crashes(place) >= CRASHES_ON_PROBATION_MAX)
+            placed == 1 && any(true, &|placement_id| crashes(placement_id) >= CRASHES_ON_PROBATION_MAX)
         } else {
-            any(true, &|place| crashes(place) >= CRASHES_MAX)
+            any(true, &|placement_id| crashes(placement_id) >= CRASHES_MAX)
         };
-        let lapses = |place: &PlacementId| service.reports.get(place).map_or(0, |report| report.lapses);
-        let crashing = crashing || (placed == 1 && any(true, &|place| lapses(place) >= LAPSES_MAX));
-        let misplaced = placed == 1 && service.live(id).any(|(place, _)| self.is_misplaced(place));
+        let lapses = |placement_id: &PlacementId| service.reports.get(placement_id).map_or(0, |report| report.lapses);
+        let crashing = crashing || (placed == 1 && any(true, &|placement_id| lapses(placement_id) >= LAPSES_MAX));
+        let misplaced = placed == 1 && service.live(id).any(|(placement_id, _)| self.is_misplaced(placement_id));
 
         let instance_sets = &mut self.service.instance_sets;
         instance_sets.vacant.set(id, is_wanted && !has_last_host);
@@ -75,24 +81,24 @@ impl Pass<'_> {
     /// just come from another host, since any other may have its files on this one.
     fn is_failing(&mut self, id: u32) -> bool {
         let service = &*self.service;
-        let (Some(rollout), Some((place, placement))) = (&service.rollout, service.live(id).last()) else {
+        let (Some(rollout), Some((placement_id, placement))) = (&service.rollout, service.live(id).last()) else {
             return false;
         };
-        let report = service.reports.get(place);
+        let report = service.reports.get(placement_id);
         if report.is_some_and(|report| report.is_blocked) {
             return true;
         }
-        let is_new_here =
-            service.live(id).count() > 1 || service.last_hosts.get(&id).is_some_and(|last| last.host != place.host);
+        let is_new_here = service.live(id).count() > 1
+            || service.last_hosts.get(&id).is_some_and(|last| last.host != placement_id.host);
         let should_be_well = rollout.has_stable_target() && placement.edition == rollout.target.id;
         if !is_new_here
             || !should_be_well
             || placement.want != TargetState::Run
-            || service.fitness(place) == InstanceHealth::Proven
+            || service.fitness(placement_id) == InstanceHealth::Proven
         {
             return false;
         }
-        let due = service.placements[place].seen_at.saturating_add(rollout.deadline());
+        let due = service.placements[placement_id].seen_at.saturating_add(rollout.deadline());
         if self.now < due {
             self.timers.insert((due, service.name.clone(), Some(id)));
         }

@@ -1,25 +1,21 @@
-//! Turns a spec's command into the exact arguments and variables of one instance.
+//! What an agent stores about an instance, and how that becomes the exact arguments and variables of its command.
 
 use core::net::IpAddr;
 use std::collections::BTreeMap;
 use std::sync::Arc;
-use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
 
-use crate::random::RandomSource;
 use crate::services::keys::PlacementId;
 use crate::services::records::{Host, Placement, Record};
 use crate::services::spec::Spec;
 use crate::services::variables::{VARIABLES, expand, substitute};
 
-const BACKOFF_MIN: Duration = Duration::from_millis(250);
-const BACKOFF_MAX: Duration = Duration::from_secs(40);
-
 /// What an agent stores about an instance, so that it can take the instance over after its own restart.
 #[derive(Clone, Debug, Serialize, Deserialize)]
-pub struct Run {
-    pub place: PlacementId,
+pub struct InstanceRecord {
+    #[serde(rename = "place")]
+    pub placement_id: PlacementId,
     pub placement: Placement,
     pub spec: Arc<Spec>,
     pub port: u16,
@@ -34,7 +30,7 @@ pub struct Run {
     pub was_listed: bool,
 }
 
-impl Record for Run {}
+impl Record for InstanceRecord {}
 
 /// A command that is ready to run, with all variables expanded.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
@@ -45,7 +41,7 @@ pub struct Launch {
     pub folder: Option<String>,
 }
 
-impl Run {
+impl InstanceRecord {
     pub fn launch(&self, command: &[String], host: &Host) -> Launch {
         let fill_in = |text| self.fill_in(text, host);
         let mut variables = self.variables(host);
@@ -56,7 +52,7 @@ impl Run {
     }
 
     fn variables(&self, host: &Host) -> BTreeMap<String, String> {
-        let PlacementId { service, id, token, host: host_name } = &self.place;
+        let PlacementId { service, id, token, host: host_name } = &self.placement_id;
         let values: [&dyn ToString; VARIABLES.len()] =
             [&self.port, id, &self.placement.instances, service, token, host_name, &host.address, &host.datacenter];
         VARIABLES.map(str::to_owned).into_iter().zip(values.map(ToString::to_string)).collect()
@@ -70,12 +66,6 @@ impl Run {
     pub fn has_outdated_location(&self, host: &Host) -> bool {
         self.started_at.as_ref().is_some_and(|(address, name)| (address, name) != (&host.address, &host.datacenter))
     }
-}
-
-/// The delay before a restart after `crashes` crashes in a row: exponential, with jitter.
-pub fn backoff(crashes: u32, chance: &mut impl RandomSource) -> Duration {
-    let least = BACKOFF_MIN.saturating_mul(2_u32.saturating_pow(crashes)).min(BACKOFF_MAX);
-    least + chance.up_to(least / 2)
 }
 
 #[cfg(test)]
@@ -96,13 +86,5 @@ mod tests {
         let texts =
             [":${PORT}/${PORT}", "pa$$word ${OTHER} ${PORT", "$${PORT}"].map(|text| substitute(text, &variables));
         assert_eq!(texts, [":80/80", "pa$$word ${OTHER} ${PORT", "${PORT}"]);
-    }
-
-    #[test]
-    fn the_pause_doubles_up_to_a_bound() {
-        assert_eq!(
-            [1, 2, 3, 8, u32::MAX].map(|crashes| backoff(crashes, &mut || 0).as_millis()),
-            [500, 1000, 2000, 40_000, 40_000]
-        );
     }
 }

@@ -3,5 +3,6 @@
 pub mod launch;
 pub mod listeners;
 pub mod process_tree;
+pub mod restart;
 pub mod survivors;
 pub mod watchdog;

@@ -116,10 +116,11 @@ impl World {
         loop {
             self.schedule();
             let (before, view) = (self.store.view().revision(), self.store.view().clone());
-            for (place, placement) in status::placements(&view, None).unwrap() {
+            for (placement_id, placement) in status::placements(&view, None).unwrap() {
                 let (state, fitness) = match placement.want {
                     TargetState::Run
-                        if self.sick.as_deref() == Some(&placement.edition) || self.sick_host == Some(&place.host) =>
+                        if self.sick.as_deref() == Some(&placement.edition)
+                            || self.sick_host == Some(&placement_id.host) =>
                     {
                         (State::Running, InstanceHealth::Unhealthy)
                     }
@@ -127,11 +128,11 @@ impl World {
                     TargetState::Pause => (State::Paused, InstanceHealth::Unhealthy),
                     TargetState::Stop => (State::Stopped, InstanceHealth::Unhealthy),
                 };
-                let signature = placement.key.map(|_| HostKey::derive(&place.host, "").sign_exit(&place));
+                let signature = placement.key.map(|_| HostKey::derive(&placement_id.host, "").sign_exit(&placement_id));
                 let get = |key| view.range(&one_key(key)).unwrap().kvs.pop().map(|kv| kv.value);
                 let report = Some(Report { state, fitness, signature, ..self.usual.clone() }.encode());
-                if get(named(HOSTS, &place.host)).is_some() && get(place.key(REPORTS)) != report {
-                    self.set(place.key(REPORTS), report);
+                if get(named(HOSTS, &placement_id.host)).is_some() && get(placement_id.key(REPORTS)) != report {
+                    self.set(placement_id.key(REPORTS), report);
                 }
             }
             if self.store.view().revision() == before {

@@ -208,10 +208,10 @@ fn a_version_that_has_only_just_got_healthy_is_gone_back_to_and_a_mended_deadlin
     let mut world = World::with_hosts(1);
     world.declare("");
     world.schedule();
-    let (place, first) =
+    let (placement_id, first) =
         (status::placements(world.store.view(), None).unwrap().pop_first().unwrap().0, world.versions());
     world.set(
-        place.key(REPORTS),
+        placement_id.key(REPORTS),
         Some(Report { state: State::Running, fitness: InstanceHealth::Healthy, ..world.usual.clone() }.encode()),
     );
     world.declare("command = ['v2']");

@@ -11,8 +11,11 @@ impl World {
 
     /// Writes a report for the newest placement of instance `id`, and runs the scheduler.
     fn report(&mut self, id: u32, report: Report) {
-        let places = status::placements(self.store.view(), Some("web")).unwrap().into_keys();
-        self.set(places.filter(|place| place.id == id).max().unwrap().key(REPORTS), Some(report.encode()));
+        let placement_ids = status::placements(self.store.view(), Some("web")).unwrap().into_keys();
+        self.set(
+            placement_ids.filter(|placement_id| placement_id.id == id).max().unwrap().key(REPORTS),
+            Some(report.encode()),
+        );
         self.schedule();
     }
 
@@ -201,12 +204,12 @@ fn an_instance_that_is_only_slow_is_left_alone_after_a_few_hosts() {
 fn only_its_own_host_confirms_an_only_ones_exit_and_a_copy_of_that_host_waits_out_the_term() {
     let mut world = World::with_hosts(2);
     world.apply("at_most_one = true");
-    let (place, _) = status::placements(world.store.view(), None).unwrap().pop_first().unwrap();
+    let (placement_id, _) = status::placements(world.store.view(), None).unwrap().pop_first().unwrap();
     world.control("restart", None);
     world.schedule();
-    let signature = Some(HostKey::derive("h1", "").sign_exit(&place));
+    let signature = Some(HostKey::derive("h1", "").sign_exit(&placement_id));
     world.report(0, Report { state: State::Stopped, signature, ..Report::default() });
-    assert_eq!(world.tokens(), [place.token]);
+    assert_eq!(world.tokens(), [placement_id.token]);
 
     world.now += Duration::from_secs(60);
     let stored = world.store.view().range(&one_key(named(HOSTS, "h0"))).unwrap().kvs.remove(0).value;
@@ -215,7 +218,7 @@ fn only_its_own_host_confirms_an_only_ones_exit_and_a_copy_of_that_host_waits_ou
     for (seconds, is_replaced) in [(0, false), (9, false), (1, true)] {
         world.now += Duration::from_secs(seconds);
         world.schedule();
-        assert_eq!(world.tokens() != [place.token], is_replaced);
+        assert_eq!(world.tokens() != [placement_id.token], is_replaced);
     }
 }
 

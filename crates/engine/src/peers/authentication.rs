@@ -1,8 +1,9 @@
-//! Authenticates frames: checks that each is from the member that it names.
+//! Authenticates frames: checks that each is from the member that it names, and refuses a member whose data folder has
+//! been wiped or replaced.
 //!
 //! A frame is accepted if its MAC is valid for the sender's key. That key is recorded once, beside the sender's folder
-//! id. It comes from the log, from an invitation, from a path of vouchers, or from whoever answers a challenge at the
-//! sender's peer URL in the membership.
+//! id. It comes from the log, from the leader that added this member, from a path of vouchers, or from whoever answers
+//! a challenge at the sender's peer URL in the membership.
 //!
 //! Protocol 1 has no MAC. While the cluster is at that version, a frame is also accepted if it shows a folder id that
 //! only members have been told.
@@ -35,21 +36,21 @@ impl<R: Runtime, M: StateMachine> Engine<R, M> {
         let key = self.trusted_key(frame);
         let pair_key = peers.keyring.pair_key(from).or_else(|| peers.keyring.secret.pair_with(key?));
         let is_proven = pair_key.is_some_and(|pair_key| pair_key.proves(encoded));
-        let counts = is_proven || self.is_accepted_without_mac(frame);
-        let newly_met = counts && self.record_peer(frame, key.filter(|_| is_proven)).await?;
+        let is_accepted = is_proven || self.is_accepted_without_mac(frame);
+        let newly_met = is_accepted && self.record_peer(frame, key.filter(|_| is_proven)).await?;
         if let Some(hello) = hello {
             let was_unknown = !peers.knows(from);
-            let signature = frame.introduction.as_ref().map_or(&[][..], |said| &said.urls_signature);
-            if counts || key.is_some_and(|key| key.has_signed_urls(frame, &hello.peer_urls, signature)) {
+            let signature = frame.introduction.as_ref().map_or(&[][..], |introduction| &introduction.urls_signature);
+            if is_accepted || key.is_some_and(|key| key.has_signed_urls(frame, &hello.peer_urls, signature)) {
                 peers.introduce(from, &hello.peer_urls);
-            } else if self.is_shown_to_be_wiped(hello) {
+            } else if self.is_this_member_shown_to_be_wiped(hello) {
                 self.shared.fail(Fault::Wiped(from.0));
             }
             self.answer_hello(frame, is_proven, was_unknown || newly_met);
         } else if newly_met {
             self.send_hello(from, true);
         }
-        match counts {
+        match is_accepted {
             true if peers.knows(from) => Ok(()),
             true => Err(Rejected::UnknownSender(from)),
             false => Err(self.drop_unproven(frame)),
@@ -84,7 +85,7 @@ impl<R: Runtime, M: StateMachine> Engine<R, M> {
     }
 
     /// Whether the frame echoes this member's challenge, and so is from whoever listens at its sender's peer URL. That
-    /// holds even for a frame from another cluster, and for an answer to a hello message by [`refuse`](Self::refuse).
+    /// holds even for a frame from another cluster. A plain reply has no `echo` field, and echoes it as its call id.
     pub(crate) fn answers_challenge(&self, frame: &Frame) -> bool {
         let echo = match (&frame.introduction, &frame.body) {
             (Some(introduction), _) => introduction.echo,
@@ -129,8 +130,9 @@ impl<R: Runtime, M: StateMachine> Engine<R, M> {
     /// Returns whether the two members may have dropped each other's frames until now.
     async fn record_peer(&self, frame: &Frame, proven_key: Option<PublicKey>) -> Result<bool, Rejected> {
         let (from, folder_id) = (frame.from(), frame.folder_id);
-        let said = frame.introduction.as_ref().filter(|_| proven_key.is_some());
-        let vouchers = said.and_then(|said| Some((said.voucher.clone()?, said.vouchers.clone())));
+        let introduction = frame.introduction.as_ref().filter(|_| proven_key.is_some());
+        let vouchers =
+            introduction.and_then(|introduction| Some((introduction.voucher.clone()?, introduction.vouchers.clone())));
         let (is_new, is_vouched_for) = {
             let record = self.shared.storage.identity.record();
             let is_new_key = proven_key.is_some() && !record.peer_keys.contains_key(&from.0);
@@ -169,7 +171,7 @@ impl<R: Runtime, M: StateMachine> Engine<R, M> {
     /// Whether to believe an unauthenticated hello message which says that this member was wiped. A wiped founder knows
     /// no peer's key, and no member may be left at the URLs in its flags. So it believes anyone, but only while it has
     /// no data to lose, and either is the sole member or its founders have not all agreed on a version with keys.
-    fn is_shown_to_be_wiped(&self, hello: &Hello) -> bool {
+    fn is_this_member_shown_to_be_wiped(&self, hello: &Hello) -> bool {
         let (shared, record) = (&self.shared, self.shared.storage.identity.record().clone());
         let is_alone = record.membership.is_some_and(|membership| membership.members.len() == 1);
         hello.peer_folders.get(&shared.id.0).is_some_and(|&folder_id| folder_id != record.folder_id)
