@@ -15,6 +15,8 @@ lint: lint-text lint-fuzz
     cargo clippy --workspace --all-targets -- -D warnings
     @# --all-targets leaves out what runs only when named.
     cargo clippy --workspace --test interop --test upgrade --bench discovery -- -D warnings
+    cargo clippy --package quorate --no-default-features -- -D warnings
+    cargo clippy --package quorate --no-default-features --features member -- -D warnings
 
 # The part of that for the fuzz targets, which are outside the workspace
 lint-fuzz *args:

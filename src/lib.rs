@@ -14,6 +14,7 @@ pub mod embed;
 
 #[doc(hidden)]
 pub mod grpc;
+#[cfg_attr(not(feature = "member"), expect(dead_code, reason = "a replica uses only part of it"))]
 mod server;
 
 #[cfg(feature = "member")]

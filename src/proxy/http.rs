@@ -7,7 +7,8 @@ use quorate_host::listener::{Request, Response};
 use quorate_rt::reservation::Usage;
 
 use super::grpc::ProxyServer;
-use crate::http::{ListenerKind, Query, Settings, decoded_path, guard, metrics, not_found, probes, profile, reply};
+use super::metrics;
+use crate::http::{ListenerKind, Query, Settings, decoded_path, guard, not_found, probes, profile, reply};
 
 pub async fn handle(
     proxy_server: Arc<ProxyServer>,
@@ -32,7 +33,7 @@ pub async fn handle(
         _ if !matches!(*request.method(), Method::GET | Method::HEAD) => not_found(),
         "/health" => probes::verdict(proxy.check_health().await),
         "/proxy/health" => probes::verdict(if proxy.is_stopping() { Err("the proxy is stopping") } else { Ok(()) }),
-        "/metrics" | "/proxy/metrics" => metrics::proxy_page(&proxy_server),
+        "/metrics" | "/proxy/metrics" => metrics::page(&proxy_server),
         "/debug/pprof/profile" if settings.pprof && !listener_kind.metrics_only => {
             profile::cpu(proxy.stopping(), Query::of(&uri)).await
         }

@@ -1,8 +1,8 @@
-//! `/metrics`: the metrics of one member or proxy, under the names that etcd's dashboards and alerts query.
+//! `/metrics`: the metrics of one member, under the names that etcd's dashboards and alerts query.
 
-mod calls;
-mod page;
-mod process;
+pub mod calls;
+pub mod page;
+pub mod process;
 
 use http::StatusCode;
 use quorate_host::listener::Response;
@@ -13,9 +13,8 @@ use quorate_rt::Runtime;
 
 use self::page::Page;
 use super::reply;
-use crate::proxy::grpc::ProxyServer;
 
-const CONTENT_TYPE: &str = "text/plain; version=0.0.4; charset=utf-8";
+pub const CONTENT_TYPE: &str = "text/plain; version=0.0.4; charset=utf-8";
 
 pub async fn page(node: Node<Tokio>) -> Response {
     let stats = node.meters.stats().await;
@@ -29,22 +28,6 @@ pub async fn page(node: Node<Tokio>) -> Response {
         page.text
     });
     reply::whole(StatusCode::OK, CONTENT_TYPE, text.await)
-}
-
-pub fn proxy_page(proxy_server: &ProxyServer) -> Response {
-    let (mut page, stats) = (Page::default(), proxy_server.proxy.stats());
-    let coalescing = stats.watches - stats.parked - stats.feeds;
-    page.gauge("etcd_grpc_proxy_watchers_coalescing_total", "Watches that use another's watch on the cluster.")
-        .value(coalescing);
-    page.counter("etcd_grpc_proxy_events_coalescing_total", "Events sent that the cluster did not have to send again.")
-        .value(stats.events_shared);
-    page.gauge("quorate_proxy_watch_streams", "Clients' watch streams.").value(stats.streams);
-    page.gauge("quorate_proxy_watches", "Clients' watches.").value(stats.watches);
-    page.gauge("quorate_proxy_slow_watches", "Watches that wait for their client to read.").value(stats.parked);
-    page.gauge("quorate_proxy_cluster_watches", "The proxy's own watches on the cluster.").value(stats.feeds);
-    calls::write(&mut page, &proxy_server.meters);
-    process::write(&mut page);
-    reply::whole(StatusCode::OK, CONTENT_TYPE, page.text)
 }
 
 fn write_server(page: &mut Page, node: &Node<Tokio>) {

@@ -24,6 +24,7 @@ pub struct Acceptor {
     pair: KeyPair,
     config: Reloading<ServerConfig>,
     /// Held while the self-signed certificate is renewed, so that two handshakes do not each make one.
+    #[cfg_attr(not(feature = "self-signed"), expect(dead_code))]
     renewing: Mutex<()>,
 }
 

@@ -13,7 +13,9 @@ use crate::keys::View;
 use crate::keys::requests::{modified_at, one_key, with_prefix, write};
 use crate::proto::etcd::TxnRequest;
 use crate::proto::mvcc::KeyValue;
-use crate::proto::own::{Change, ControlRequest, SpecFile};
+#[cfg(feature = "member")]
+use crate::proto::own::SpecFile;
+use crate::proto::own::{Change, ControlRequest};
 use crate::{LeaseId, Revision};
 
 /// A planned change to services: the transaction to commit, and what it does to each service.
