@@ -9,6 +9,7 @@ use std::time::Duration;
 
 use bytes::Bytes;
 use prost::Message;
+use quorate_engine::AfterStop;
 use quorate_engine::Rejected;
 use quorate_engine::fault::Fault;
 use quorate_fuzz::input::Input;
@@ -26,9 +27,9 @@ fn frame(from: MemberId, body: Option<Body>) -> Bytes {
         protocol: 1,
         protocol_min: 1,
         cluster_id: CLUSTER_ID,
-        from,
-        to: MEMBER,
-        folder_id: from,
+        from: from.0,
+        to: MEMBER.0,
+        folder_id: from.0,
         call: 1,
         body,
         ..Frame::default()
@@ -39,7 +40,7 @@ fn frame(from: MemberId, body: Option<Body>) -> Bytes {
 
 /// Sends a hello message from each peer. They use protocol 1, where knowing the member's folder id is proof enough.
 async fn meet_peers(node: &Node<Paused>) {
-    let peer_folders = [(MEMBER, folder_id().await)].into();
+    let peer_folders = [(MEMBER.0, folder_id().await)].into();
     let hello = Hello { membership: Some(founders()), peer_folders, ..Hello::default() };
     for peer in PEERS {
         node.engine().receive(frame(peer, Some(Body::Hello(hello.clone())))).await.unwrap();
@@ -102,7 +103,7 @@ struct LeaderTerm {
 
 impl LeaderTerm {
     fn successor(&self, input: &mut Input) -> Self {
-        let vote = Vote { term: self.vote.term + 1, member: PEERS[input.below(2)], won: true };
+        let vote = Vote { term: self.vote.term + 1, member: PEERS[input.below(2)].0, won: true };
         let kept = self.log.len().saturating_sub(input.below(4)).max(self.committed).max(1);
         let mut leader_term = Self { vote, log: self.log[..kept].to_vec(), committed: self.committed };
         leader_term.push(None);
@@ -207,7 +208,7 @@ async fn play_a_history(node: &Node<Paused>, input: &mut Input<'_>) {
             _ => {
                 let leader_term = input.one_of(&mut leader_terms).unwrap();
                 for kind in leader_term.requests(input) {
-                    let received = node.engine().receive(frame(leader_term.vote.member, request(kind))).await;
+                    let received = node.engine().receive(frame(MemberId(leader_term.vote.member), request(kind))).await;
                     assert!(
                         matches!(received, Ok(()) | Err(Rejected::Stopped)),
                         "a true frame was refused: {received:?}"
@@ -228,12 +229,13 @@ libfuzzer_sys::fuzz_target!(|bytes: &[u8]| {
         }
         tokio::time::sleep(Duration::from_millis(10)).await;
         node.engine().halt().request(Ok(()));
-        let outcome = node.engine().stopped().await;
+        let outcome = node.engine().finished(async {}).await;
         // A forged snapshot may turn out to be damaged later, and a peer may reject the member's folder id.
-        let has_cause = |fault: &Fault| {
-            fault.leads_to_repair()
-                || matches!(fault, Fault::Wiped(_) | Fault::Removed | Fault::UnknownCommand | Fault::Outdated(_))
-        };
-        assert!(outcome.as_ref().err().is_none_or(has_cause), "{outcome:?}");
+        if let AfterStop::Fail(fault) = outcome {
+            assert!(
+                matches!(fault, Fault::Wiped(_) | Fault::Removed | Fault::UnknownCommand | Fault::Outdated(_)),
+                "{fault:?}"
+            );
+        }
     });
 });

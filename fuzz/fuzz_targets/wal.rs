@@ -2,6 +2,7 @@
 
 #![no_main]
 
+use quorate_log::LogIndex;
 use std::collections::BTreeMap;
 
 use bytes::Bytes;
@@ -81,7 +82,7 @@ fn segments(input: &mut Input) -> BTreeMap<u64, Bytes> {
 fn assert_usable(mut log: Log, snapshot: Option<LogId>) {
     let mut last = log.purged();
     let mut meets_snapshot = last == snapshot || snapshot.is_none();
-    for stored in log.entries_in(0..u64::MAX, u64::MAX) {
+    for stored in log.entries_in(LogIndex(0)..LogIndex::MAX, u64::MAX) {
         let entry = stored.entry().unwrap();
         assert!(entry.is_well_formed());
         assert_eq!(entry.index, last.map_or(0, |last| last.index + 1));

@@ -6,18 +6,31 @@
 use std::time::Duration;
 
 use bytes::BytesMut;
+use quorate_fuzz::snapshots::write_out;
+use quorate_state::Store;
+use quorate_state::command::Response;
+use quorate_state::proto::store::command::Action;
+use quorate_state::proto::store::{ClockStep, Command};
 use quorate_state::proto::znode::command::Kind;
-use quorate_state::proto::znode::{Command, Connect};
-use quorate_state::zookeeper::Znodes;
+use quorate_state::proto::znode::{self, Connect};
 use quorate_state::zookeeper::clients::{Clients, Input, ReceivedRequest, id_of};
-use quorate_state::zookeeper::image::Loader;
 use quorate_state::zookeeper::wire::{ConnectResponse, Event, Hello, Reply, Request, take_frame};
 
+fn command(action: Action) -> Command {
+    Command { action: Some(action), ..Command::default() }
+}
+
+fn for_znodes(kind: Kind) -> Command {
+    command(Action::Znodes(znode::Command { kind: Some(kind) }))
+}
+
 libfuzzer_sys::fuzz_target!(|bytes: &[u8]| {
-    let (mut znodes, mut clients) = (Znodes::default(), Clients::default());
+    let (mut store, mut clients) = (Store::default(), Clients::default());
     let connect = Connect { session: 1, is_new: true, timeout_ms: 60_000, ..Connect::default() };
-    let link = znodes.apply(&Command { kind: Some(Kind::Connect(connect)) }, true).unwrap().unwrap();
-    clients.open(link, None, Vec::new(), &znodes);
+    let Ok(Response::SessionConnected(link)) = store.apply(&for_znodes(Kind::Connect(connect)), true) else {
+        panic!("a new session was refused")
+    };
+    clients.open(link, None, Vec::new(), store.znodes());
     take_frame(&mut BytesMut::from(bytes), 1 << 20).ok();
 
     // Frames get a one-byte length here, which the fuzzer guesses much more easily than the real one.
@@ -30,14 +43,14 @@ libfuzzer_sys::fuzz_target!(|bytes: &[u8]| {
         let received = vec![ReceivedRequest { xid, request, bytes: length.into(), at: Duration::ZERO }];
         let (now, wall_clock) = (Duration::ZERO, Duration::ZERO);
         let input = Input { received, has_synced: true, may_answer: true, super_digest: None, now, wall_clock };
-        for writes in clients.process(id_of(link), input, &znodes).proposals {
-            znodes.apply(&Command { kind: Some(Kind::Writes(writes)) }, true).ok();
-            znodes.step(500, u64::MAX);
-            clients.handle_updates(znodes.take_updates(), &znodes);
+        for writes in clients.process(id_of(link), input, store.znodes()).proposals {
+            store.apply(&for_znodes(Kind::Writes(writes)), true).ok();
+            store
+                .apply(&command(Action::ClockStep(ClockStep { elapsed_ms: 500, ..store.plan_step().0 })), false)
+                .unwrap();
+            clients.handle_updates(store.take_znode_updates(), store.znodes());
         }
     }
-    let (mut image, mut loader) = (znodes.freeze(), Loader::default());
-    std::iter::from_fn(|| image.next_rows()).for_each(|rows| loader.take(rows));
-    let loaded = loader.finish().unwrap();
-    assert_eq!((loaded.tree().hash(), loaded.size_bytes()), (znodes.tree().hash(), znodes.size_bytes()));
+    let loaded = Store::load(&write_out(&mut store.freeze()).unwrap()).unwrap();
+    assert_eq!((loaded.hash(), loaded.size_bytes()), (store.hash(), store.size_bytes()));
 });

@@ -2,6 +2,7 @@
 
 use prost::Message;
 use quorate_log::storage::damage::Damage;
+use quorate_state::Revision;
 use quorate_state::Store;
 use quorate_state::error::{ApiError, StoreError};
 use quorate_state::keys::{RangePieces, validate};
@@ -114,9 +115,9 @@ impl Exercise {
     }
 
     fn hash(&self, revision: i64) -> Result<(), Damage> {
-        let hash = verdict(self.store.view().hash(revision))?;
+        let hash = verdict(self.store.view().hash(Revision(revision)))?;
         if let Some(twin) = &self.twin {
-            assert_eq!(verdict(twin.view().hash(revision))?, hash);
+            assert_eq!(verdict(twin.view().hash(Revision(revision)))?, hash);
         }
         Ok(())
     }

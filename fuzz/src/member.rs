@@ -18,11 +18,13 @@ use quorate_rt::{Disk, Durability, File, Io, Lane, Runtime, Transport};
 use tokio::time::Instant;
 
 pub const CLUSTER_ID: u64 = 9;
-pub const MEMBER: MemberId = 1;
-pub const PEERS: [MemberId; 2] = [2, 3];
+pub const MEMBER: MemberId = MemberId(1);
+pub const PEERS: [MemberId; 2] = [MemberId(2), MemberId(3)];
 
 pub fn founders() -> Membership {
-    Membership { members: [MEMBER, PEERS[0], PEERS[1]].map(|id| MemberInfo { id, ..MemberInfo::default() }).into() }
+    Membership {
+        members: [MEMBER, PEERS[0], PEERS[1]].map(|id| MemberInfo { id: id.0, ..MemberInfo::default() }).into(),
+    }
 }
 
 pub fn with_member(play: impl AsyncFnOnce(Node<Paused>)) {
