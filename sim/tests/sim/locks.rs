@@ -8,6 +8,7 @@ use futures_util::future::join_all;
 use quorate_node::Caller;
 use quorate_sim::check::applied_changes::AppliedChanges;
 use quorate_sim::env::runtime::{dice, elapsed};
+use quorate_sim::faults::kinds::Kind;
 use quorate_sim::{Plan, Revision};
 use quorate_state::error::ApiError;
 use quorate_state::proto::election::CampaignRequest;
@@ -50,7 +51,7 @@ async fn acquire(lease: i64) -> Result<(Bytes, Revision), ApiError> {
 }
 
 /// Takes and releases the lock repeatedly. Each round has its own lease, so a late release cannot end a later hold.
-async fn contend(contender: i64, observations: &Mutex<Observations>) {
+async fn contend(contender: i64, fills_a_disk: bool, observations: &Mutex<Observations>) {
     let anyone = Caller::default();
     for id in contender * 1000.. {
         let ttl = dice(|dice| dice.pick(&[LONG_TTL, LONG_TTL, 2]));
@@ -66,6 +67,7 @@ async fn contend(contender: i64, observations: &Mutex<Observations>) {
             Err(ApiError::SessionExpired | ApiError::LeaseNotFound) => {
                 observations.lock().unwrap().expired_in_the_queue += 1
             }
+            Err(ApiError::NoSpace) if fills_a_disk => {}
             Err(error) => panic!("a contender was refused: {error}"),
         }
         call_until_answered!(anyone, leases.lease_revoke(LeaseRevokeRequest { id })).ok();
@@ -73,9 +75,11 @@ async fn contend(contender: i64, observations: &Mutex<Observations>) {
 }
 
 fn scenario(seed: u64) -> (Observations, AppliedChanges) {
-    let observations = Mutex::default();
-    let work = async || _ = join_all((1..=CONTENDERS).map(|contender| contend(contender, &observations))).await;
-    let applied_changes = run_under_faults(Plan::from_seed(seed), async || {}, work, || {}).applied_changes;
+    let (plan, observations) = (Plan::from_seed(seed), Mutex::default());
+    let fills_a_disk = plan.faults.iter().any(|(_, fault)| matches!(fault.kind, Kind::DiskFilledByOthers));
+    let work =
+        async || _ = join_all((1..=CONTENDERS).map(|contender| contend(contender, fills_a_disk, &observations))).await;
+    let applied_changes = run_under_faults(plan, async || {}, work, || {}).applied_changes;
     (observations.into_inner().unwrap(), applied_changes)
 }
 

@@ -121,12 +121,16 @@ impl<R: Runtime, M: StateMachine> NetStreamAppend<Types<R>> for Link<R, M> {
     fn stream_append<'s, S>(
         &'s mut self,
         requests: S,
-        _: RPCOption,
+        option: RPCOption,
     ) -> BoxFuture<'s, RpcResult<R, BoxStream<'s, RpcResult<R, AppendResult<Types<R>>>>>>
     where
         S: Stream<Item = AppendEntriesRequest<Types<R>>> + Send + Unpin + 'static,
     {
-        let pipeline = Pipeline::new(self, requests);
+        // openraft sends a peer no heartbeat while the last one is unanswered. So a heartbeat has to fail within an
+        // election timeout, or one lost reply would start an election. Entries may wait longer for a slow disk.
+        let is_heartbeat = self.lane == Lane::Control;
+        let reply_timeout = if is_heartbeat { option.hard_ttl() } else { self.shared.config.timing.reply() };
+        let pipeline = Pipeline::new(self, requests, reply_timeout);
         std::future::ready(Ok(pipeline.boxed())).boxed()
     }
 }

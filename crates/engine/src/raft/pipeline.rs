@@ -52,6 +52,8 @@ struct Unanswered {
 pub struct Pipeline<'a, R: Runtime, M: StateMachine, S> {
     link: &'a Link<R, M>,
     requests: Option<S>,
+    /// How long the peer has to answer an append, beside the time that its transmission takes.
+    reply_timeout: Duration,
     unanswered: VecDeque<Unanswered>,
     /// A delayed append without entries, which only carries a commit index, and the timer for sending it.
     commit_notice: Option<(AppendEntriesRequest<Types<R>>, Timer<R>)>,
@@ -63,10 +65,11 @@ pub struct Pipeline<'a, R: Runtime, M: StateMachine, S> {
 }
 
 impl<'a, R: Runtime, M: StateMachine, S> Pipeline<'a, R, M, S> {
-    pub fn new(link: &'a Link<R, M>, requests: S) -> Self {
+    pub fn new(link: &'a Link<R, M>, requests: S, reply_timeout: Duration) -> Self {
         Self {
             link,
             requests: Some(requests),
+            reply_timeout,
             unanswered: VecDeque::new(),
             commit_notice: None,
             owed: None,
@@ -104,7 +107,7 @@ impl<'a, R: Runtime, M: StateMachine, S> Pipeline<'a, R, M, S> {
             return self.requests = None;
         }
         append.committed.inspect(|committed| shared.commit_watermark.raise(committed.index()));
-        let allowed = shared.config.timing.reply() + transmission_time(append.encoded_len());
+        let allowed = self.reply_timeout + transmission_time(append.encoded_len());
         let call = shared.peers.call(*peer, *lane, request::Kind::Append(append));
         let sent_at = R::now();
         let (pipelined, deadline) = (!self.unanswered.is_empty(), sent_at + allowed);

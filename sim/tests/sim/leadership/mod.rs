@@ -56,6 +56,18 @@ fn a_leader_that_can_send_but_not_hear_makes_way() {
 }
 
 #[test]
+fn one_lost_round_of_replies_to_heartbeats_starts_no_election() {
+    run_scenario(Setup::plain(3), async |test| {
+        let term = status(test.leader).term;
+        inject(&[test.leader], Kind::Partition(Cut::InboundBlocked)).await;
+        wait(150).await;
+        test.heal().await;
+        wait(4000).await;
+        assert_eq!((cluster::leader(), status(test.leader).term), (Some(test.leader), term));
+    });
+}
+
+#[test]
 fn a_leader_whose_disk_hangs_makes_way_for_a_quorum_that_it_cannot_reach() {
     run_scenario(Setup::plain(3), async |test| {
         let (near, far) = (test.followers[0], test.followers[1]);

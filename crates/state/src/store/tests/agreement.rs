@@ -79,13 +79,18 @@ fn verdict<T>(result: Result<T, StoreError>) -> Result<T, ApiError> {
 }
 
 fn apply_to_both([answering, silent]: &mut [Replica; 2], command: &Command) -> Result<Response, ApiError> {
-    let before = answering.fingerprint();
+    let nospace = |replica: &Replica| replica.store.alarms().list(AlarmType::Nospace);
+    let (mut before, nospace_before) = (answering.fingerprint(), nospace(answering));
     let outcome = verdict(answering.store.apply(command, true));
     assert_eq!(verdict(silent.store.apply(command, false)).err(), outcome.clone().err());
     let after = answering.fingerprint();
     assert_eq!(silent.fingerprint(), after);
     assert_eq!(silent.store.alarms().rows(), answering.store.alarms().rows());
     if outcome.is_err() {
+        // The check of the quota raises or clears NOSPACE even if the command is then refused.
+        if nospace(answering) != nospace_before {
+            before.all_sections = after.all_sections;
+        }
         assert_eq!(after, before, "a refused command changed the store");
     }
     outcome
