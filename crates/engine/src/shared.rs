@@ -61,6 +61,8 @@ pub struct Shared<R: Runtime, M: StateMachine> {
     /// When this member last began or finished saving a vote.
     /// Its election timer restarts from then, so that an election under way can finish.
     pub last_vote: Mutex<Duration>,
+    /// When this member last became the leader.
+    pub leading_since: Mutex<Duration>,
     /// The term in which this member began a leadership transfer, and when.
     pub transfer_began: Mutex<Option<(Term, Duration)>>,
     /// For each member that is receiving a snapshot: the index after which it needs the log, and
@@ -114,6 +116,7 @@ impl<R: Runtime, M: StateMachine> Shared<R, M> {
             status: Signal::new(Status { term, plain_learner, ..Status::default() }),
             last_contact: Mutex::new(R::now()),
             last_vote: Mutex::default(),
+            leading_since: Mutex::default(),
             transfer_began: Mutex::default(),
             log_holds: Mutex::default(),
             commit_watermark: CommitWatermark::default(),

@@ -161,6 +161,7 @@ impl<R: Runtime, M: StateMachine> Engine<R, M> {
         after.leader.iter().for_each(|_| shared.meters.note_leader(after.term));
         match after.leader.filter(|_| (before.term, before.leader) != (after.term, after.leader)) {
             Some(leader) if leader == shared.id => {
+                *shared.leading_since.lock() = R::now();
                 info!(term = after.term.0, "this member is the leader");
                 R::observe(Event::Leading(after.term));
             }

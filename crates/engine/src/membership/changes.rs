@@ -90,7 +90,11 @@ impl<R: Runtime, M: StateMachine> Engine<R, M> {
         if new.member(self.id()).is_none() {
             // A leader leaves its own removal to its successor, so the cluster is never led by a non-member or left
             // waiting for an election.
-            self.transfer_leadership().await;
+            // A new leader first lets other changes through. Otherwise two members that are both to be removed would
+            // pass the leadership back and forth, and nothing would commit.
+            if R::now() >= *self.shared.leading_since.lock() + 5 * self.shared.config.timing.heartbeat {
+                self.transfer_leadership().await;
+            }
             return Some(Err(ChangeRefusal::Busy));
         }
         let appended = self.raft.append_membership(base, change, new).await;

@@ -9,6 +9,7 @@ use quorate_log::MemberId;
 use quorate_sim::cluster::member_hosts;
 use quorate_sim::cluster::member_hosts::peer_url;
 use quorate_sim::env::Host;
+use quorate_sim::env::runtime::elapsed;
 use quorate_sim::faults::kinds::{CrashKind, Cut, Kind};
 use quorate_sim::journal::{Path, reached};
 use quorate_sim::run::plan::Setup;
@@ -158,6 +159,17 @@ fn neither_a_member_nor_the_leadership_is_given_up_in_favour_of_a_member_that_is
         assert_eq!(refused.unwrap_err(), Failure::Refused("etcdserver: bad leader transferee".into()));
         sim.move_leader(sim.followers[1]).await.unwrap();
         assert_eq!((cluster::leader(), member_hosts::voters().len()), (Some(sim.followers[1]), 3));
+    });
+}
+
+/// Regression: two members that were both to be removed passed the leadership back and forth, and nothing committed.
+#[test]
+fn a_new_leader_leads_for_a_while_before_it_gives_way_to_its_own_removal() {
+    run_scenario(Setup::plain(3), async |sim| {
+        let (successor, asked_at) = (sim.followers[0], elapsed());
+        sim.move_leader(successor).await.unwrap();
+        sim.remove(sim.leader, successor).await.unwrap();
+        assert!(elapsed() - asked_at >= Duration::from_millis(500));
     });
 }
 
