@@ -2,6 +2,7 @@
 
 mod console;
 pub mod embedder_routes;
+mod errors;
 mod gateway;
 pub(crate) mod guard;
 pub(crate) mod metrics;
@@ -36,6 +37,14 @@ enum Route {
     Metrics,
     Profile,
     OtherProfile,
+}
+
+impl Route {
+    /// Whether `--listen-metrics-urls` answers it too. Those ports may have weaker protection than the client ports.
+    fn is_on_metrics_ports(self) -> bool {
+        use Route::*;
+        matches!(self, Health | Liveness | Readiness | Version | Metrics | Profile | OtherProfile)
+    }
 }
 
 /// The member's own HTTP paths. `{*rest}` does not match an empty rest, so such paths have a line of their own.
@@ -147,7 +156,7 @@ async fn route(node: Node<Tokio>, settings: &Settings, listener_kind: ListenerKi
     };
     let (rest, reads) = (matched.params.get("rest"), matches!(*request.method(), Method::GET | Method::HEAD));
     match matched.value {
-        Route::Gateway | Route::Console | Route::ConsoleFile if listener_kind.metrics_only => not_found(),
+        route if listener_kind.metrics_only && !route.is_on_metrics_ports() => not_found(),
         Route::Gateway if settings.gateway => gateway::serve(node, rest.unwrap_or_default(), request).await,
         Route::Gateway => {
             reply::text(StatusCode::NOT_FOUND, "quorate: the JSON gateway is off; see --enable-grpc-gateway\n")
@@ -159,6 +168,7 @@ async fn route(node: Node<Tokio>, settings: &Settings, listener_kind: ListenerKi
             StatusCode::NOT_FOUND,
             "quorate: the only profile is GET /debug/pprof/profile, on a client port with --enable-pprof\n",
         ),
+        // Every route below this one is for GET and HEAD only.
         _ if !reads => {
             let mut response = reply::text(StatusCode::METHOD_NOT_ALLOWED, "Method Not Allowed\n");
             response.headers_mut().insert(ALLOW, HeaderValue::from_static("GET, HEAD"));

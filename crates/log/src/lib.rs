@@ -21,7 +21,8 @@ pub mod versions;
 pub use self::ids::{LogIndex, MemberId, Term};
 
 /// The newest format version of data folders and backups. Every earlier version can be read too.
-pub const FORMAT_VERSION: u32 = 2;
+/// It rises with the protocol, so that an earlier release refuses a file with state that it would silently drop.
+pub const FORMAT_VERSION: u32 = versions::PROTOCOL;
 
 /// Why a proposal or a read got no answer.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]

@@ -18,7 +18,7 @@ pub const RELEASE: &str = env!("CARGO_PKG_VERSION");
 /// The file format to write at this cluster version, so that every other member can read this member's snapshots, and
 /// this member can be rolled back.
 pub fn format_for(cluster_version: u32) -> u32 {
-    if cluster_version >= 2 { 2 } else { 1 }
+    cluster_version.clamp(1, PROTOCOL)
 }
 
 impl Frame {

@@ -65,6 +65,7 @@ pub struct Store {
     znodes: Znodes,
 }
 
+// Never match a section with `_` here: that would leave it out of snapshots, hashes and the quota.
 #[deny(unused_variables)]
 impl Store {
     /// All sections, in the order in which a snapshot has them. The keys come first.

@@ -22,6 +22,10 @@ pub trait Section {
     where
         Self: Sized;
 
+    /// The first cluster version whose members all have this section. Until the cluster has reached it, the comparison
+    /// of members leaves the section out, so an upgraded member still agrees with the others.
+    fn since_version(&self) -> u32;
+
     /// On the leader: notes in `step` which of the section's timers have been started, and says whether a clock step is
     /// needed.
     fn plan_step(&self, step: &mut ClockStep, context: Context) -> StepNeeded;
@@ -68,7 +72,7 @@ pub trait Loader {
 pub struct Context {
     /// Whether a client of this member waits for the response. If not, parts of the response may be left out.
     pub has_waiting_client: bool,
-    /// Whether NOSPACE is clear. Only a command that [checks this itself](crate::command::Growth) ever sees false.
+    /// Whether NOSPACE is clear. Only a command that [checks this itself](crate::command::QuotaEffect) ever sees false.
     pub is_within_quota: bool,
     /// Whether CORRUPT has stopped all members.
     pub is_corrupt: bool,

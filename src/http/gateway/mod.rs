@@ -1,6 +1,5 @@
 //! The JSON gateway. Each request becomes a gRPC call inside the process, so both kinds meet the same checks.
 
-mod errors;
 mod json;
 mod objects;
 mod routes;
@@ -26,7 +25,7 @@ use tonic::{Code, Status, Streaming};
 
 use self::objects::Objects;
 pub use self::routes::routes;
-use super::reply;
+use super::{errors, reply};
 use crate::grpc::client::announced;
 use crate::grpc::server::catalog;
 use crate::grpc::server::catalog::{CallKind, METHODS};

@@ -84,7 +84,8 @@ impl<R: Runtime> Comparison<R> {
 
     async fn hash_of(&self, view: View, query: HashQuery) -> Option<HashAnswer> {
         let marked = self.member.engine().read(|state| state.take_marked(query.mark)).await.ok()??;
-        let (keys, marked_hash) = R::blocking(move || (view.hash(Revision(query.revision)), marked.hash())).await;
+        let (keys, marked_hash) =
+            R::blocking(move || (view.hash(Revision(query.revision)), marked.hash(query.cluster_version))).await;
         self.member.engine().release_log_pages().await;
         let (key_hash, compacted) = match self.member.verdict(keys) {
             Ok(keys) => (keys.hash, keys.compact_revision),
@@ -104,7 +105,8 @@ impl<R: Runtime> Comparison<R> {
         self.proposer.propose_as_leader(term, Action::ComparisonMark(mark)).await.then_some(())?;
         let (view, size_bytes) = self.member.read(|store| Ok((store.view().clone(), store.size_bytes()))).await.ok()?;
         let (revision, compacted) = (view.revision(), view.compacted());
-        let query = HashQuery { revision: revision.0, mark, compacted: compacted.0 };
+        let query =
+            HashQuery { revision: revision.0, mark, compacted: compacted.0, cluster_version: engine.cluster_version() };
         let asked = PeerQuery { kind: Some(peer_query::Kind::Hash(query)) };
         let time_limit =
             engine.config().timing.request() + Duration::from_secs(size_bytes / HASHED_BYTES_PER_SECOND_MIN);

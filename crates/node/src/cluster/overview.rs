@@ -86,7 +86,7 @@ impl<R: Runtime> Overview<R> {
 
     /// Finds problems with services and hosts. The caller must be known to be root, and the member caught up.
     async fn service_findings(&self) -> Result<Vec<Finding>, ApiError> {
-        let view = self.member.read_keys(|store| Ok(store.view().clone())).await?;
+        let view = self.member.read_data(|store| Ok(store.view().clone())).await?;
         let find = move || Ok::<_, StoreError>(outages::findings(&status::services(&view, None)?, &hosts::all(&view)?));
         self.member.run_bulk_read(find).await
     }

@@ -60,7 +60,7 @@ impl<R: Runtime> KvService<R> {
             return propose!(self, requester, Txn(request) -> Txn);
         }
         self.member.catch_up(request.is_serializable()).await?;
-        let attempt = self.member.read_keys(|store| {
+        let attempt = self.member.read_data(|store| {
             store.access(&requester.identity)?.check_txn(&request)?;
             let view = store.view();
             let is_quick = view.keys_visited_by_txn(&request) <= INLINE_KEYS_MAX;

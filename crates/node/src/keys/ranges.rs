@@ -124,7 +124,7 @@ impl<R: Runtime> KvService<R> {
         validate::range(request)?;
         self.member.catch_up(request.serializable).await?;
         self.member
-            .read_keys(|store| {
+            .read_data(|store| {
                 store.access(&requester.identity)?.check_keys(Right::Read, request.keys())?;
                 read(store.view())
             })

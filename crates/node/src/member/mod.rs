@@ -119,7 +119,7 @@ impl<R: Runtime> Member<R> {
     }
 
     /// Like [`read`](Self::read), but fails while a CORRUPT alarm covers this member, so that no suspect key is shown.
-    pub async fn read_keys<T>(&self, read: impl FnOnce(&Store) -> Result<T, StoreError>) -> Result<T, ApiError> {
+    pub async fn read_data<T>(&self, read: impl FnOnce(&Store) -> Result<T, StoreError>) -> Result<T, ApiError> {
         self.check_not_corrupt()?;
         self.read(|store| if store.alarms().stops_all() { Err(ApiError::Corrupt.into()) } else { read(store) }).await
     }

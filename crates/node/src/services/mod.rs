@@ -64,7 +64,7 @@ impl<R: Runtime> Services<R> {
     async fn view_for(&self, requester: &Requester, right: Right, keys: &[RangeRequest]) -> Result<View, ApiError> {
         self.member.catch_up(false).await?;
         self.member
-            .read_keys(|store| {
+            .read_data(|store| {
                 let access = store.access(&requester.identity)?;
                 keys.iter().try_for_each(|keys| access.check_keys(right, KeyRange::new(&keys.key, &keys.range_end)))?;
                 Ok(store.view().clone())

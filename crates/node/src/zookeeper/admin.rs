@@ -24,7 +24,7 @@ impl<R: Runtime> ZooKeeperService<R> {
         self.logins.admit_root(caller).await?;
         path::check(&request.path).map_err(|_| ApiError::Invalid("that is no path of a znode"))?;
         let (zxid, tree) =
-            self.member.read_keys(|store| Ok((store.znodes().zxid(), store.znodes().tree().clone()))).await?;
+            self.member.read_data(|store| Ok((store.znodes().zxid(), store.znodes().tree().clone()))).await?;
         Ok(ListZnodesResponse { header: self.member.header_without_revision(), zxid, ..page(&tree, &request) })
     }
 

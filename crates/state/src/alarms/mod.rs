@@ -95,6 +95,10 @@ impl Section for Alarms {
         })
     }
 
+    fn since_version(&self) -> u32 {
+        1
+    }
+
     fn plan_step(&self, _: &mut ClockStep, _: Context) -> StepNeeded {
         StepNeeded::No
     }

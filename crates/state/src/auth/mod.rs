@@ -207,6 +207,10 @@ impl Section for Auth {
         Ok(Response::Auth(None))
     }
 
+    fn since_version(&self) -> u32 {
+        1
+    }
+
     fn plan_step(&self, _: &mut ClockStep, _: Context) -> StepNeeded {
         StepNeeded::No
     }

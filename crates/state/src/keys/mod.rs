@@ -128,6 +128,10 @@ impl Section for Keys {
         })
     }
 
+    fn since_version(&self) -> u32 {
+        1
+    }
+
     fn plan_step(&self, _: &mut ClockStep, _: Context) -> StepNeeded {
         StepNeeded::No
     }

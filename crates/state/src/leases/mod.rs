@@ -151,6 +151,10 @@ impl Section for Leases {
         })
     }
 
+    fn since_version(&self) -> u32 {
+        1
+    }
+
     fn plan_step(&self, step: &mut ClockStep, _: Context) -> StepNeeded {
         step.renewals_seen = self.timers.renewals();
         self.timers.step_needed()

@@ -47,11 +47,18 @@ impl ImageWriter {
 
 /// All sections but the keys, frozen at one point of the log for a comparison of members. Keys have history, so members
 /// can compare them at any revision.
-pub struct FrozenSections(VecDeque<Box<dyn Image>>);
+pub struct FrozenSections(Vec<FrozenSection>);
+
+struct FrozenSection {
+    since_version: u32,
+    image: Box<dyn Image>,
+}
 
 impl FrozenSections {
-    pub fn hash(self) -> Result<u32, StoreError> {
-        hash_all(self.0)
+    /// A checksum of the sections that every member of a cluster at `cluster_version` has.
+    pub fn hash(self, cluster_version: u32) -> Result<u32, StoreError> {
+        let shared = self.0.into_iter().filter(|section| section.since_version <= cluster_version);
+        hash_all(shared.map(|section| section.image))
     }
 }
 
@@ -61,13 +68,18 @@ fn hash_all(images: impl IntoIterator<Item = Box<dyn Image>>) -> Result<u32, Sto
 
 impl Store {
     pub fn freeze(&self) -> ImageWriter {
-        let (keys, others) = (KeysImage::of(&self.keys), self.mark().0);
+        let (keys, others) =
+            (KeysImage::of(&self.keys), self.mark().0.into_iter().map(|section| section.image).collect());
         ImageWriter { keys, has_more_keys: true, others, summary: Some(Summary::default()) }
     }
 
     pub fn mark(&self) -> FrozenSections {
         let [_keys, others @ ..] = self.sections();
-        FrozenSections(others.map(|section| section.freeze()).into())
+        FrozenSections(
+            others
+                .map(|section| FrozenSection { since_version: section.since_version(), image: section.freeze() })
+                .into(),
+        )
     }
 
     /// A checksum of every section. It reads all of the state.
@@ -91,5 +103,30 @@ impl Store {
         loaders.into_iter().try_for_each(|loader| loader.finish(&summary, file)).ok_or_else(|| file.inconsistent())?;
         store.keys.attach_to(&mut store.leases);
         Ok(store)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use quorate_log::versions::PROTOCOL;
+
+    use super::*;
+    use crate::proto::store::AlarmRow;
+
+    #[test]
+    fn a_section_of_a_later_release_is_compared_only_once_all_members_have_it() {
+        let later_release = || {
+            let mut frozen = Store::default().mark();
+            frozen.0.push(FrozenSection { since_version: PROTOCOL + 1, image: Box::new(Vec::<AlarmRow>::new()) });
+            frozen
+        };
+        let own = Store::default().mark().hash(PROTOCOL);
+        assert_eq!(later_release().hash(PROTOCOL), own);
+        assert_ne!(later_release().hash(PROTOCOL + 1), own);
+    }
+
+    #[test]
+    fn no_section_needs_a_later_version_than_this_release_has() {
+        assert!(Store::default().sections().iter().all(|section| section.since_version() <= PROTOCOL));
     }
 }

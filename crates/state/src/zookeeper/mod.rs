@@ -119,6 +119,10 @@ impl Section for Znodes {
         Ok(self.execute(command, context.is_within_quota)?.map_or(Response::Done, Response::SessionConnected))
     }
 
+    fn since_version(&self) -> u32 {
+        1
+    }
+
     fn plan_step(&self, step: &mut ClockStep, context: Context) -> StepNeeded {
         step.znode_renewals_seen = self.timers.renewals();
         let needed = self.timers.step_needed();

@@ -11,7 +11,7 @@ use quorate_log::membership::InitialCluster;
 use quorate_log::proto::raft::{LogId, MemberRecord, Restored, SnapshotMeta, Vote};
 use quorate_log::storage::snapshot::{Frozen, SnapshotWriter};
 use quorate_log::storage::{member_record, snapshot};
-use quorate_log::versions::RESTORES_SINCE;
+use quorate_log::versions::PROTOCOL;
 use sha2::{Digest, Sha256};
 
 pub use self::source::{Backup, Status, Unusable};
@@ -68,7 +68,7 @@ impl Files {
             // Ignore a `--force-new-cluster` left in a unit file: it would split the members being restored together.
             force_is_spent: membership.as_ref().is_some_and(|membership| membership.members.len() > 1),
             restored,
-            cluster_version: RESTORES_SINCE,
+            cluster_version: PROTOCOL,
             ..MemberRecord::default()
         };
         let meta = SnapshotMeta {
@@ -76,7 +76,7 @@ impl Files {
             membership_id: Some(ORIGIN),
             membership,
             restored,
-            cluster_version: RESTORES_SINCE,
+            cluster_version: PROTOCOL,
             ..SnapshotMeta::default()
         };
         let (image, estimated_bytes) = (store.freeze(), store.size_bytes());
@@ -111,6 +111,6 @@ impl Files {
 fn cluster_id(plan: &Plan, checksum: &[u8]) -> u64 {
     let founders = plan.cluster.cluster_id().to_le_bytes();
     let bump = plan.revision_bump.map_or_else(Vec::new, |bump| bump.to_le_bytes().to_vec());
-    let digest = Sha256::digest([&founders, checksum, &bump, &RESTORES_SINCE.to_le_bytes()].concat());
+    let digest = Sha256::digest([&founders, checksum, &bump, &PROTOCOL.to_le_bytes()].concat());
     u64::from_be_bytes(*digest.first_chunk().expect("a digest has 32 bytes")).max(1)
 }
