@@ -159,7 +159,7 @@ impl ServerPair<'_> {
     async fn reconnect(&mut self, pair: &mut Pair, role: Role, generator: &mut Generator) {
         self.ask(pair, Read::Ping).await.unwrap();
         for (session, port) in pair.iter_mut().zip(self.ports) {
-            let mut old = std::mem::replace(session, Session::try_open(port, &session.header()).await.unwrap());
+            let mut old = std::mem::replace(session, Session::try_open(port, &session.resume_request()).await.unwrap());
             old.await_close().await;
         }
         let mut old = SetWatches::default();
@@ -271,7 +271,7 @@ async fn connections_are_refused_and_closed_alike() {
         assert_eq!((session.welcome().timeout_ms, session.welcome().is_read_only), (TIMEOUT_MS, Some(false)));
         assert_eq!(session.ask(Read::Reconfig).await, Err(Code::RECONFIG_DISABLED));
 
-        let wrong = Session::try_open(port, &Hello { password: vec![7; 16].into(), ..session.header() }).await;
+        let wrong = Session::try_open(port, &Hello { password: vec![7; 16].into(), ..session.resume_request() }).await;
         assert!(matches!(wrong, Err(ConnectionError::Refused(Code::SESSION_EXPIRED))));
         let ahead = Session::try_open(port, &Hello { last_zxid_seen: 1 << 40, ..hello(TIMEOUT_MS) }).await;
         assert!(matches!(ahead, Err(ConnectionError::Closed)));
