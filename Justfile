@@ -47,6 +47,10 @@ packages *args:
 sim *args:
     cargo run --release -p quorate-sim -- {{args}}
 
+# Run fresh seeds until stopped, and keep each failure in target/soak
+soak *args:
+    cargo run --release -p quorate-sim -- soak {{args}}
+
 # Plant known bugs in a copy of the sources, and see the simulator catch each
 mutants *args:
     scripts/mutants {{args}}

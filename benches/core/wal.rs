@@ -4,7 +4,7 @@ use bytes::Bytes;
 use criterion::{Criterion, Throughput};
 use quorate_log::proto::raft::entry::Payload;
 use quorate_log::proto::raft::wal_record::Record;
-use quorate_log::proto::raft::{Entry, SegmentStart};
+use quorate_log::proto::raft::{Entry, LogEnd, SegmentStart};
 use quorate_log::storage::raft_log::Log;
 use quorate_log::storage::wal;
 use quorate_log::storage::wal::{Position, Write};
@@ -14,7 +14,10 @@ const ENTRY_BYTES: usize = 320;
 fn write_of(log: &mut Log, entries: u64) -> Write {
     let first = log.last().map_or(0, |last| last.index + 1);
     let payload = Some(Payload::Batch(Bytes::from_static(&[7; ENTRY_BYTES])));
-    Write::new((first..first + entries).map(|index| log.append(&Entry { term: 1, index, payload: payload.clone() })))
+    Write::new(
+        (first..first + entries).map(|index| log.append(&Entry { term: 1, index, payload: payload.clone() })),
+        LogEnd::default(),
+    )
 }
 
 fn at(offset: usize) -> Position {
@@ -36,7 +39,7 @@ pub fn append(criterion: &mut Criterion) {
 }
 
 pub fn replay(criterion: &mut Criterion) {
-    let mut segment = Write::new([Record::Start(SegmentStart::default())]).encode(at(0)).to_vec();
+    let mut segment = Write::new([Record::Start(SegmentStart::default())], LogEnd::default()).encode(at(0)).to_vec();
     let mut log = Log::default();
     while segment.len() < 16 << 20 {
         segment.extend_from_slice(&write_of(&mut log, 64).encode(at(segment.len())));

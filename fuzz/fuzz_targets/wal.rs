@@ -9,7 +9,7 @@ use bytes::Bytes;
 use prost::Message;
 use quorate_fuzz::input::Input;
 use quorate_log::proto::raft::wal_record::Record;
-use quorate_log::proto::raft::{Entry, LogId, SegmentStart, WalRecord};
+use quorate_log::proto::raft::{Entry, LogEnd, LogId, SegmentStart, WalRecord};
 use quorate_log::storage::raft_log::Log;
 use quorate_log::storage::wal;
 use quorate_log::storage::wal::{Position, SECTOR_BYTES, Write};
@@ -52,8 +52,8 @@ impl Writer {
             _ => [self.previous_length, capacity as u64, 0],
         };
         let start = SegmentStart { previous_length: start[0], capacity: start[1], earlier_entries_end: start[2] };
-        let writes = input.list(4, |input| Write::new(input.list(4, |input| self.record(input)).into_iter().flatten()));
-        let first = (input.byte() != 0xff).then(|| Write::new([Record::Start(start)]));
+        let writes = input.list(4, |input| Write::new(input.list(4, |input| self.record(input)).into_iter().flatten(), LogEnd::default()));
+        let first = (input.byte() != 0xff).then(|| Write::new([Record::Start(start)], LogEnd::default()));
         let mut bytes = Vec::new();
         for write in first.into_iter().chain(writes) {
             bytes.extend(write.encode(Position { folder_id: FOLDER_ID, segment, offset: bytes.len() }));
@@ -99,6 +99,8 @@ libfuzzer_sys::fuzz_target!(|bytes: &[u8]| {
     let input = &mut Input(bytes);
     let snapshot = input.maybe(Input::log_id).filter(LogId::is_plausible);
     let segments = segments(input);
+    let salvage = wal::scan(FOLDER_ID, &segments, 0);
+    assert!(salvage.end.and_then(|end| end.last).is_none_or(|last| last.is_plausible()));
     match wal::recover(FOLDER_ID, &segments) {
         Err(damage) => assert!(damage.file.starts_with(wal::FOLDER)),
         Ok(mut recovered) => {

@@ -5,13 +5,18 @@ use std::collections::BTreeMap;
 use std::hash::{DefaultHasher, Hash, Hasher};
 use std::time::Duration;
 
+use quorate_log::proto::raft::Membership;
+use quorate_log::proto::raft::entry::Payload;
 use quorate_rt::Event;
+use tokio::sync::oneshot;
 
 use crate::check::Violation;
 use crate::check::consensus::Consensus;
+use crate::check::state_hash::Sample;
 use crate::env::Host;
 use crate::env::runtime::elapsed;
-use crate::faults::kinds::Kind;
+use crate::faults::kinds::{Kind, RareEvent};
+use crate::run::usage::Usage;
 
 macro_rules! paths {
     ($($path:ident $name:literal,)*) => {
@@ -37,6 +42,21 @@ paths! {
     TornTail "torn tail",
     RepairBegun "repair begun",
     RepairFinished "repair finished",
+    EveryVoterDamaged "every voter damaged at once",
+    ReturnedWithoutQuorum "cluster came back with no sound quorum",
+    EntriesFetched "damaged entries fetched from a peer",
+    SnapshotsCombined "snapshot combined from several members",
+    FilesRebuilt "files rebuilt",
+    AimedFault "fault just after a rare event",
+    OldLeaderRead "read sent to a cut-off leader",
+    BackupSaved "backup saved",
+    StaleBackupSaved "stale backup saved",
+    BackupRestored "a run's backup restored",
+    DnsAnswered "DNS listed instances",
+    DnsFailed "DNS refused a stale answer",
+    WatchLostRights "watch cancelled for lost rights",
+    LockGranted "lock granted",
+    LockHolderObserved "election observed",
     DamageWhileRunning "damage found while running",
     ForwardedRetry "forwarded retry",
     DuplicateProposal "duplicate proposal dropped",
@@ -129,6 +149,16 @@ pub struct Journal {
     pub trace: DefaultHasher,
     pub timeline: Vec<Moment>,
     pub coverage: Coverage,
+    pub usage: Usage,
+    pub samples: Vec<Sample>,
+    /// Set once every voter has been damaged with a copy of everything left: the members then, and how many
+    /// memberships there had been.
+    pub copies_left_among: Option<(Membership, usize)>,
+    /// The faults that wait for a rare event.
+    aimed: Vec<(RareEvent, oneshot::Sender<Host>)>,
+    pub backups: Vec<crate::backup::workload::Saved>,
+    pub dns: Vec<crate::discovery::dns::Lookup>,
+    pub locks: crate::locks::check::Record,
     pub violations: Vec<Violation>,
     pub consensus: Consensus,
     pub discovery: crate::discovery::check::Record,
@@ -180,16 +210,45 @@ pub fn consensus<T>(check: impl FnOnce(&mut Consensus) -> Result<T, (&'static st
     }
 }
 
+/// Resolves to the next host that reports `event`.
+pub async fn next_host_with(event: RareEvent) -> Host {
+    let (sender, host) = oneshot::channel();
+    with(|journal| journal.aimed.push((event, sender)));
+    let Ok(host) = host.await else { return std::future::pending().await };
+    reach(Path::AimedFault);
+    host
+}
+
+fn release_aimed_faults(host: Host, event: Event) {
+    let rare = match event {
+        Event::RepairBegun => RareEvent::RepairBegun,
+        Event::RepairFinished => RareEvent::RepairFinished,
+        Event::SnapshotInstalled(_) => RareEvent::SnapshotInstalled,
+        Event::SnapshotTaken(_) => RareEvent::SnapshotTaken,
+        Event::Applied(entry) if matches!(entry.payload, Some(Payload::Membership(_))) => RareEvent::MembersChanged,
+        Event::Leading(_) => RareEvent::Elected,
+        Event::LogTruncated => RareEvent::LogTruncated,
+        Event::SegmentDeleted => RareEvent::SegmentDeleted,
+        _ => return,
+    };
+    with(|journal| {
+        journal.aimed.extract_if(.., |(awaited, _)| *awaited == rare).for_each(|(_, fault)| _ = fault.send(host))
+    });
+}
+
 pub(crate) fn observe(host: Host, event: Event) {
+    release_aimed_faults(host, event);
     let now = elapsed();
     consensus(|consensus| consensus.observe(host, event, now));
     let path = match event {
         Event::Applied(entry) => return trace((host, entry.term(), entry.index())),
         Event::Leading(term) => return note(Some(host), format!("leads term {term}")),
-        Event::SnapshotTaken => return reach(Path::SnapshotTaken),
+        Event::SnapshotTaken(_) => return reach(Path::SnapshotTaken),
         Event::SegmentDeleted => return reach(Path::SegmentDeleted),
         Event::DuplicateProposalDropped => return reach(Path::DuplicateProposal),
         Event::ProposalRetried => return reach(Path::ForwardedRetry),
+        Event::EntriesFetched => return reach(Path::EntriesFetched),
+        Event::SnapshotsCombined => Path::SnapshotsCombined,
         Event::SteppedDown => Path::StepDown,
         Event::FastElection => Path::FastElection,
         Event::LogTruncated => Path::LogTruncation,

@@ -34,6 +34,8 @@ pub mod keys;
 #[doc(hidden)]
 pub mod leases;
 #[doc(hidden)]
+pub mod locks;
+#[doc(hidden)]
 pub mod probes;
 #[doc(hidden)]
 pub mod run;

@@ -1,13 +1,17 @@
-//! `quorate-sim`: runs one seed or sweeps many.
+//! `quorate-sim`: runs one seed, sweeps a range of them, or runs fresh ones until it is stopped.
 
+use std::convert::Infallible;
+use std::num::NonZeroUsize;
 use std::ops::Range;
 use std::path::PathBuf;
 use std::process::ExitCode;
-use std::time::{Duration, Instant};
+use std::time::{Duration, Instant, SystemTime};
 
 use clap::{Args, Parser};
 use indicatif::{ProgressBar, ProgressStyle};
+use parking_lot::Mutex;
 use quorate_sim::env::runtime::{current_host, elapsed};
+use quorate_sim::faults::kinds::Fault;
 use quorate_sim::journal::Path;
 use quorate_sim::run::report::Report;
 use quorate_sim::run::scenario;
@@ -24,6 +28,21 @@ static ALLOCATOR: mimalloc::MiMalloc = mimalloc::MiMalloc;
 enum Command {
     /// Run one seed, or sweep a range of them
     Run(Run),
+    /// Run fresh seeds until stopped, and keep each failure in a file with the command that replays it
+    Soak(Soak),
+}
+
+#[derive(Args)]
+struct Soak {
+    /// Where to keep the failures
+    #[arg(long, value_name = "FOLDER", default_value = "target/soak")]
+    keep_in: PathBuf,
+    /// The first seed [default: the microseconds since 1970]
+    #[arg(long, value_name = "N")]
+    from: Option<u64>,
+    /// How many seeds to run at once [default: one for each core]
+    #[arg(long, value_name = "COUNT")]
+    threads: Option<NonZeroUsize>,
 }
 
 #[derive(Args)]
@@ -44,6 +63,12 @@ struct Run {
     /// Print the members' logs through this filter, such as `info` or `quorate=debug`
     #[arg(long, value_name = "FILTER", conflicts_with = "seeds")]
     log: Option<String>,
+    /// Also print how often a sweep has used each field of a request, and each error
+    #[arg(long, conflicts_with = "seed")]
+    usage: bool,
+    /// In a sweep, count a seed as failed only if this checker fails
+    #[arg(long, value_name = "NAME", conflicts_with = "seed")]
+    checker: Option<String>,
     /// Do not look for the fewest faults that still fail
     #[arg(long)]
     no_shrink: bool,
@@ -52,7 +77,7 @@ struct Run {
     failures: u32,
     /// How many seeds to run at once [default: one for each core]
     #[arg(long, value_name = "COUNT")]
-    threads: Option<std::num::NonZeroUsize>,
+    threads: Option<NonZeroUsize>,
 }
 
 fn seed_range(text: &str) -> Result<Range<u64>, String> {
@@ -63,7 +88,14 @@ fn seed_range(text: &str) -> Result<Range<u64>, String> {
 }
 
 fn main() -> ExitCode {
-    let Command::Run(run) = Command::parse();
+    let run = match Command::parse() {
+        Command::Run(run) => run,
+        Command::Soak(soak) => {
+            let Err(error) = soak.run();
+            eprintln!("quorate-sim: cannot write to {:?}: {error}", soak.keep_in);
+            return ExitCode::FAILURE;
+        }
+    };
     let (clean, shown) = match run.seeds.clone() {
         Some(seeds) => run.sweep(seeds),
         None => run.single(run.seed.unwrap_or_default()),
@@ -104,12 +136,13 @@ impl Run {
     }
 
     fn sweep(&self, seeds: Range<u64>) -> (bool, Option<Outcome>) {
-        let threads = self.threads.or_else(|| std::thread::available_parallelism().ok()).map_or(1, usize::from);
+        let threads = threads_or_all(self.threads);
         let style =
             ProgressStyle::with_template("{wide_bar} {pos}/{len} seeds, {eta} left").expect("the template is sound");
         let (total, started) = (seeds.end - seeds.start, (Instant::now(), cpu_time()));
         let progress = ProgressBar::new(total).with_style(style);
         let sweep = Sweep::run(seeds, threads, self.failures as usize, |outcome| {
+            outcome.violations.retain(|violation| self.checker.as_ref().is_none_or(|only| only == violation.checker));
             progress.inc(1);
             if let Some(violation) = outcome.violations.first() {
                 progress.suspend(|| eprintln!("seed {} failed: {}", outcome.plan.seed, violation.checker));
@@ -122,7 +155,10 @@ impl Run {
             (started.0.elapsed(), sweep.simulated.as_secs_f64() / (cpu_time() - started.1).as_secs_f64());
 
         Path::ALL.iter().for_each(|path| println!("{:>10}  {}", sweep.coverage.get(path).unwrap_or(&0), path.name()));
-        let missed = sweep.paths_missed();
+        if self.usage {
+            sweep.usage.iter().for_each(|(name, count)| println!("{count:>10}  {name}"));
+        }
+        let missed = sweep.missed();
         let Sweep { seeds_run, simulated, operations, failures, .. } = sweep;
         let (failed, simulated) = (failures.len(), simulated.as_secs());
         let shown = failures.into_iter().map(|failure| self.explain(failure)).reduce(|first, _| first);
@@ -140,25 +176,59 @@ impl Run {
 
     /// Prints a failure and the command that replays it. Returns the failure, shrunk unless the flags forbid that.
     fn explain(&self, failure: Outcome) -> Outcome {
-        let all = Plan::from_seed(failure.plan.seed).faults.len();
         let keep_whole = self.no_shrink || self.log.is_some();
         let failure = if keep_whole { failure } else { shrink(failure, scenario::run) };
-        let Plan { seed, faults, .. } = &failure.plan;
-        failure.violations.iter().take(3).for_each(|violation| println!("seed {seed}: {violation}"));
-        if !keep_whole {
-            println!("it fails with {} of its {all} faults:", faults.len());
-            for (number, fault) in faults {
-                println!(
-                    "  {number}: at {:.3?} for {:.3?}, {:?} on {:?}",
-                    fault.at, fault.lasts, fault.kind, fault.victims
-                );
-            }
-        }
-        let numbers: Vec<_> = faults.iter().map(|(number, _)| number.to_string()).collect();
-        let only = if faults.len() < all { format!(" --faults {}", numbers.join(",")) } else { String::new() };
-        println!("replay: cargo run --release -p quorate-sim -- run --seed {seed} --no-shrink{only}");
+        print!("{}", describe(&failure, !keep_whole));
         failure
     }
+}
+
+impl Soak {
+    fn run(&self) -> std::io::Result<Infallible> {
+        const SEEDS_PER_ROUND: u64 = 200;
+        std::fs::create_dir_all(&self.keep_in)?;
+        let now = || SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default().as_micros() as u64;
+        let (first, mut failed) = (self.from.unwrap_or_else(now), 0);
+        let mut next = first;
+        loop {
+            // Each failure is written at once, since the only way to end a soak is to kill it.
+            let kept = Mutex::new(Ok(()));
+            let keep = |outcome: &mut Outcome| {
+                if !outcome.violations.is_empty() {
+                    let path = self.keep_in.join(format!("{}.txt", outcome.plan.seed));
+                    println!("seed {} failed: see {}", outcome.plan.seed, path.display());
+                    std::fs::write(path, describe(outcome, false)).unwrap_or_else(|error| *kept.lock() = Err(error));
+                }
+            };
+            let seeds = next..next.saturating_add(SEEDS_PER_ROUND);
+            next = seeds.end;
+            failed += Sweep::run(seeds, threads_or_all(self.threads), usize::MAX, keep).failures.len();
+            kept.into_inner()?;
+            println!("seeds {first}..{next}: {failed} failed");
+        }
+    }
+}
+
+/// The first violations of a run, with the faults that are left if it `is_shrunk`, and the command that replays it.
+fn describe(failure: &Outcome, is_shrunk: bool) -> String {
+    let Plan { seed, faults, .. } = &failure.plan;
+    let all = Plan::from_seed(*seed).faults.len();
+    let mut lines =
+        Vec::from_iter(failure.violations.iter().take(3).map(|violation| format!("seed {seed}: {violation}")));
+    if is_shrunk {
+        lines.push(format!("it fails with {} of its {all} faults:", faults.len()));
+        lines.extend(faults.iter().map(|(number, Fault { at, lasts, kind, victims })| {
+            format!("  {number}: at {at:.3?} for {lasts:.3?}, {kind:?} on {victims:?}")
+        }));
+    }
+    let numbers: Vec<_> = faults.iter().map(|(number, _)| number.to_string()).collect();
+    let only = if faults.len() < all { format!(" --faults {}", numbers.join(",")) } else { String::new() };
+    lines.push(format!("replay: cargo run --release -p quorate-sim -- run --seed {seed} --no-shrink{only}\n"));
+    lines.join("\n")
+}
+
+fn threads_or_all(threads: Option<NonZeroUsize>) -> usize {
+    threads.or_else(|| std::thread::available_parallelism().ok()).map_or(1, usize::from)
 }
 
 fn cpu_time() -> Duration {

@@ -22,6 +22,7 @@ use std::process::ExitCode;
 use clap::{CommandFactory, FromArgMatches, Parser, Subcommand};
 use quorate::flags;
 use quorate::flags::{Failure, Notes, ServerFlags};
+use quorate_host::disk::restart_on_unreadable_sector;
 use quorate_host::listener::raise_descriptor_limit;
 use quorate_node::ETCD_VERSION;
 use quorate_rt::task::unless;
@@ -170,6 +171,8 @@ async fn serve(flags: ServerFlags, mut notes: Notes) -> Result<(), Failure> {
     log.start()?;
     notes.log();
     raise_descriptor_limit();
+    // A process that cannot find its own program leaves the restart to its service manager.
+    restart_on_unreadable_sector().ok();
     let mut stop_signal = std::pin::pin!(process::stop_signal()?);
     if let Some(pending_bootstrap) = pending_bootstrap {
         match unless(&mut stop_signal, pending_bootstrap.settle(&mut config)).await {

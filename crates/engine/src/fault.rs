@@ -6,6 +6,7 @@ use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::sync::Arc;
 
 use quorate_log::FORMAT_VERSION;
+use quorate_log::proto::raft::LogId;
 use quorate_log::storage::damage::{Damage, Problem};
 use quorate_log::versions::PROTOCOL;
 
@@ -25,6 +26,10 @@ pub enum Fault {
     OlderCopy(u64),
     #[error("this member's {0} differs from the cluster's; it will set its data aside and fetch the leader's")]
     Diverged(&'static str),
+    /// Not an error: the member starts again on files that a repair has rebuilt. `snapshot` is the last entry in their
+    /// snapshot, and `last` the last of all.
+    #[error("this member has rebuilt its damaged files")]
+    Rebuilt { snapshot: Option<LogId>, last: Option<LogId> },
     #[error("{0}; no other member has the data, so the files are left as they are: use `quorate snapshot restore`")]
     DamagedAlone(Damage),
     #[error("{0}, and so is its other copy; this member's identity and vote are lost, so replace it with a new member")]

@@ -130,6 +130,7 @@ impl<R: Runtime, M: StateMachine> Engine<R, M> {
         halt.spawn::<R>(engine.clone().run_progress_reports());
         halt.spawn::<R>(engine.clone().run_progress_recorder());
         halt.spawn::<R>(engine.clone().relearn_term());
+        halt.spawn::<R>(engine.clone().run_rebuild());
         if engine.shared.storage.wal.log().last().is_none() {
             engine.shared.peers.silent_since(R::now()).into_iter().for_each(|peer| engine.send_hello(peer, true));
         }

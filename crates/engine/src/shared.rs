@@ -12,6 +12,7 @@ use quorate_log::proposals::{Accepted, Proposals};
 use quorate_log::proto::peer::{reply, request};
 use quorate_log::proto::raft::{Entry, MemberInfo, Repair};
 use quorate_log::reads::Reads;
+use quorate_log::repair::TornTail;
 use quorate_log::storage::damage::{Damage, Problem};
 use quorate_log::versions::{PROOFS_SINCE, PROTOCOL_MIN};
 use quorate_log::{LogIndex, MemberId, Term};
@@ -27,12 +28,14 @@ use crate::halt::Halt;
 use crate::machine::StateMachine;
 use crate::machine::lock::MachineLock;
 use crate::machine::progress::Progress;
+use crate::machine::snapshot_point::SnapshotPoint;
 use crate::meters::Meters;
 use crate::peers::keyring::Keyring;
 use crate::peers::queries::PeerQueries;
 use crate::peers::{NoReply, Peers};
 use crate::raft::internals::commit_watermark::CommitWatermark;
 use crate::repair::older_copy::CopyCheck;
+use crate::repair::rebuild::Rebuild;
 use crate::requests::reply_sender::ReplySender;
 use crate::storage::Storage;
 
@@ -73,6 +76,10 @@ pub struct Shared<R: Runtime, M: StateMachine> {
     pub quickest: Mutex<Vec<MemberId>>,
     pub peer_queries: PeerQueries,
     pub copy_check: CopyCheck,
+    pub rebuild: Rebuild,
+    /// Set from a start that has cut off a torn write, until the member has caught up.
+    pub torn_tail: Mutex<Option<TornTail>>,
+    pub snapshot_point: SnapshotPoint<M>,
     pub new_run_known: Notify,
     /// The voters whose last hello message named an entry that contradicts this member's log.
     pub differing_logs: Mutex<Vec<MemberId>>,
@@ -97,6 +104,9 @@ impl<R: Runtime, M: StateMachine> Shared<R, M> {
             cluster_id: record.cluster_id,
             is_new_founder: record.vote.is_none() && record.membership_index() == 0,
             halt,
+            rebuild: Rebuild::new(&storage),
+            torn_tail: Mutex::new(storage.had_torn_tail.then(|| TornTail::new(R::now(), &config.timing))),
+            snapshot_point: SnapshotPoint::default(),
             storage,
             peers: Peers::new(
                 transport,

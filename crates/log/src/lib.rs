@@ -12,6 +12,7 @@ pub mod peers;
 pub mod proposals;
 pub mod proto;
 pub mod reads;
+pub mod repair;
 pub mod storage;
 #[cfg(test)]
 mod testing;

@@ -27,4 +27,7 @@ crate::typed_fields! {
     peer::ReadIndex { term: Term }
     peer::Proposal { term: Term }
     peer::Hello { membership_index: LogIndex }
+    peer::Holdings { membership_index: LogIndex }
+    peer::StoredSnapshot { index: LogIndex }
+    peer::FetchEntries { first_index: LogIndex }
 }

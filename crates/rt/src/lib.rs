@@ -17,6 +17,7 @@ use std::time::Duration;
 use bytes::Bytes;
 use futures_util::future::BoxFuture;
 use quorate_log::proto::raft::{Entry, MemberInfo};
+use quorate_log::storage::snapshot::SnapshotFile;
 use quorate_log::url::Url;
 use quorate_log::{LogIndex, Term};
 use tokio::io::{AsyncRead, AsyncWrite};
@@ -52,7 +53,7 @@ pub trait Runtime: Copy + Debug + Default + Ord + Send + Sync + Unpin + 'static 
 pub type ThreadSpawner = Arc<dyn Fn(Box<dyn FnOnce() + Send>) + Send + Sync>;
 
 /// Something that a member has just done. The simulator checks and counts these events.
-#[derive(Clone, Copy, Debug)]
+#[derive(Clone, Copy)]
 pub enum Event<'a> {
     Applied(&'a Entry),
     Leading(Term),
@@ -64,9 +65,13 @@ pub enum Event<'a> {
     LogTruncated,
     SegmentDeleted,
     TornTailCut,
-    SnapshotTaken,
+    SnapshotTaken(&'a SnapshotFile),
     SnapshotInstalled(LogIndex),
     RepairBegun,
+    /// A member in repair has got entries from a peer, to fill a gap in its log.
+    EntriesFetched,
+    /// A member in repair has made a snapshot from the blocks of several members.
+    SnapshotsCombined,
     RepairFinished,
 }
 

@@ -1,115 +1,148 @@
-//! A simple model of users and roles, and a check that clients accessed only the keys that they had permission for. The
-//! model covers only the auth changes that the scenarios make.
+//! The part of the checks on responses that is about auth, and the check that watches show nothing without permission.
 
-use std::collections::{BTreeMap, BTreeSet};
+use std::cell::RefCell;
+use std::collections::BTreeMap;
+use std::time::Duration;
 
+use base64::prelude::*;
 use bytes::Bytes;
-use quorate_state::proto::authpb::Permission;
-use quorate_state::proto::store::Identity;
+use quorate_state::error::ApiError;
+use quorate_state::proto::etcd::*;
 use quorate_state::proto::store::auth_change::Change;
-use quorate_state::proto::store::command::Action;
-use quorate_state::proto::store::identity::Proof;
+use quorate_state::proto::store::{AuthChange, Identity};
 
-use crate::Revision;
-use crate::check::applied_changes::covers;
+use super::model::{Access, Rights};
+use crate::check::Violation;
+use crate::check::model::{Replay, State};
+use crate::workload::{Answer, Call, History, Login, WatchSession};
 
-#[derive(Clone, Default)]
-struct User {
-    /// The value of `Rights::changes` when the password was set.
-    since: u64,
-    roles: BTreeSet<String>,
+thread_local! {
+    /// The results of bcrypt, which is slow on purpose.
+    static VERIFIED: RefCell<BTreeMap<(Bytes, String), bool>> = const { RefCell::new(BTreeMap::new()) };
 }
 
-/// The model's users, roles and permissions. Every permission is read-write, and auth is never disabled again.
-#[derive(Clone, Default)]
-pub struct Rights {
-    enabled: bool,
-    changes: u64,
-    users: BTreeMap<String, User>,
-    roles: BTreeMap<String, Vec<Permission>>,
+fn is_hash_of(hash: &Bytes, password: &str) -> bool {
+    let verify = || str::from_utf8(hash).is_ok_and(|hash| bcrypt::verify(password, hash).unwrap_or(false));
+    VERIFIED.with_borrow_mut(|known| *known.entry((hash.clone(), password.to_owned())).or_insert_with(verify))
 }
 
-impl Rights {
-    pub fn change(&mut self, change: Change) {
-        let since = self.changes + 1;
-        let changed = match change {
-            Change::Enable(_) => return self.enabled = true,
-            Change::AddUser(user) => {
-                let name = String::from_utf8_lossy(&user.name).into_owned();
-                !self.users.contains_key(&name) && self.users.insert(name, User { since, ..User::default() }).is_none()
-            }
-            Change::DeleteUser(request) => self.users.remove(&request.name).is_some(),
-            Change::SetPassword(new) => self.users.get_mut(&new.user).map(|user| user.since = since).is_some(),
-            Change::GrantRole(request) => {
-                self.users.get_mut(&request.user).is_some_and(|user| user.roles.insert(request.role))
-            }
-            Change::RevokeRole(request) => {
-                self.users.get_mut(&request.name).is_some_and(|user| user.roles.remove(&request.role))
-            }
-            Change::AddRole(request) => {
-                !self.roles.contains_key(&request.name) && self.roles.insert(request.name, Vec::new()).is_none()
-            }
-            Change::GrantPermission(request) => {
-                self.roles.get_mut(&request.name).map(|all| all.extend(request.perm)).is_some()
-            }
-            Change::RevokePermission(request) => {
-                let all = self.roles.get_mut(&request.role);
-                all.is_some_and(|all| all.extract_if(.., |given| given.key == request.key).count() > 0)
-            }
-            Change::Disable(_) | Change::DeleteRole(_) => unreachable!("no scenario makes this change"),
-        };
-        self.changes += u64::from(changed);
-    }
-
-    /// Whether the caller may perform a logged action. Users other than root log only puts, so nothing
-    /// else is modelled.
-    pub fn allows(&self, caller: Option<&Identity>, action: &Action) -> bool {
-        let Some(caller) = caller.filter(|_| self.enabled) else { return !self.enabled };
-        // A token must not predate the password. The auth revision starts at 1 and `since` at 0, hence `>`.
-        let user = self.users.get(&caller.user).filter(|user| caller.auth_revision > user.since);
-        match (caller.proof(), user, action) {
-            (Proof::Member, ..) => true,
-            (Proof::Token, Some(user), Action::Put(put)) => self.has_right(user, &put.key),
-            (Proof::Token, Some(user), _) => user.roles.contains("root"),
-            _ => false,
+/// A client's identity. A token gets the latest auth revision at which it can have been issued.
+pub fn identity_of(login: &Login, history: &History, replay: &Replay) -> Identity {
+    match *login {
+        Login::Anonymous => Identity::default(),
+        Login::Certificate(user) => Identity::by_certificate(user.to_owned()),
+        Login::Token { user, issued_by, .. } => {
+            let issue = &history.operations[issued_by];
+            let Call::Authenticate(request) = &issue.call else { unreachable!("only logins return tokens") };
+            let states = replay.states_during(issue.began, issue.ended).iter();
+            let latest = states.rev().find(|state| log_in(request, &state.rights).is_ok());
+            Identity::by_token(user.to_owned(), latest.map_or(0, |state| state.rights.revision()))
         }
     }
+}
 
-    fn has_right(&self, user: &User, key: &[u8]) -> bool {
-        let mut given = user.roles.iter().filter_map(|role| self.roles.get(role)).flatten();
-        user.roles.contains("root") || given.any(|given| covers(&given.key, &given.range_end, key))
+fn log_in(request: &AuthenticateRequest, rights: &Rights) -> Result<(), ApiError> {
+    match rights.users.get(&request.name).map(|user| &user.password_hash) {
+        _ if !rights.enabled => Err(ApiError::AuthNotEnabled),
+        Some(None) => Err(ApiError::NoPasswordUser),
+        Some(Some(hash)) if is_hash_of(hash, &request.password) => Ok(()),
+        _ => Err(ApiError::AuthFailed),
     }
 }
 
-/// A call in which a logged-in client read, watched or wrote a key.
-#[derive(Clone, Debug)]
-pub struct AuthenticatedCall {
-    pub user: String,
-    /// The revision in the response to the client's login.
-    pub logged_in_at: Revision,
-    pub key: Bytes,
-    /// The client needed the permission at some revision in this inclusive range.
-    pub during: (Revision, Revision),
+pub fn is_change(call: &Call) -> bool {
+    use Call::*;
+    matches!(call, EnableAuth(_) | DisableAuth(_) | AddUser(_) | DeleteUser(_) | SetPassword(_) | GrantRole(_))
+        || matches!(call, RevokeRole(_) | AddRole(_) | DeleteRole(_) | GrantPermission(_) | RevokePermission(_))
 }
 
-/// The rights after each auth change, with the store's revision at that time.
-#[derive(Default)]
-pub struct Timeline(pub Vec<(Revision, Rights)>);
-
-impl Timeline {
-    fn during(&self, (first, last): (Revision, Revision)) -> impl Iterator<Item = &Rights> {
-        let start = self.0.partition_point(|(at, _)| *at < first).saturating_sub(1);
-        self.0[start..].iter().take_while(move |(at, _)| *at <= last).map(|(_, rights)| rights)
+/// Whether a logged change is what a member should make of the call.
+pub fn is_made_of(made: &AuthChange, call: &Call) -> bool {
+    let is_given = |hash: &Bytes, password: &str, hashed: &str| match password {
+        "" => BASE64_STANDARD.encode(hash) == hashed,
+        _ => is_hash_of(hash, password),
+    };
+    match (made.change.as_ref().expect("a change is named"), call) {
+        (Change::Enable(_), Call::EnableAuth(_)) | (Change::Disable(_), Call::DisableAuth(_)) => true,
+        (Change::AddUser(user), Call::AddUser(asked)) => {
+            let has_none = asked.options.unwrap_or_default().no_password;
+            (user.name == asked.name && user.options == asked.options && user.roles.is_empty())
+                && (has_none || is_given(&user.password, &asked.password, &asked.hashed_password))
+        }
+        (Change::SetPassword(new), Call::SetPassword(asked)) => {
+            new.user == asked.name && is_given(&new.hash, &asked.password, &asked.hashed_password)
+        }
+        (Change::DeleteUser(made), Call::DeleteUser(asked)) => made == asked,
+        (Change::GrantRole(made), Call::GrantRole(asked)) => made == asked,
+        (Change::RevokeRole(made), Call::RevokeRole(asked)) => made == asked,
+        (Change::AddRole(made), Call::AddRole(asked)) => made == asked,
+        (Change::DeleteRole(made), Call::DeleteRole(asked)) => made == asked,
+        (Change::GrantPermission(made), Call::GrantPermission(asked)) => made == asked,
+        (Change::RevokePermission(made), Call::RevokePermission(asked)) => made == asked,
+        _ => false,
     }
+}
 
-    /// Checks that during the call the user had permission for the key, and still had the password used to log in.
-    pub fn judge(&self, contact: &AuthenticatedCall) -> Result<(), String> {
-        let at_login = self.during((contact.logged_in_at, contact.logged_in_at));
-        let passwords: Vec<_> = at_login.filter_map(|rights| Some(rights.users.get(&contact.user)?.since)).collect();
-        let entitled = self.during(contact.during).any(|rights| {
-            let user = rights.users.get(&contact.user).filter(|user| passwords.contains(&user.since));
-            user.is_some_and(|user| rights.has_right(user, &contact.key))
-        });
-        if entitled { Ok(()) } else { Err(format!("no right for {contact:?}")) }
+/// What a call of the Auth service that changes nothing returns. `None` stands for any answer.
+pub fn read(
+    call: &Call,
+    login: &Login,
+    access: Result<Access, ApiError>,
+    rights: &Rights,
+) -> Result<Option<Answer>, ApiError> {
+    let header = None;
+    Ok(Some(match call {
+        Call::Authenticate(request) => return log_in(request, rights).map(|()| None),
+        Call::AuthStatus(_) => {
+            (*login != Login::Anonymous).then_some(access).transpose()?;
+            Answer::AuthStatus(AuthStatusResponse { header, enabled: rights.enabled, auth_revision: rights.revision() })
+        }
+        Call::Users(_) => {
+            access?.check_root()?;
+            Answer::Users(AuthUserListResponse { header, users: rights.users.keys().cloned().collect() })
+        }
+        Call::Roles(_) => {
+            access?.check_root()?;
+            Answer::Roles(AuthRoleListResponse { header, roles: rights.roles.keys().cloned().collect() })
+        }
+        Call::GetUser(request) => {
+            access.and_then(|access| if request.name == login.user() { Ok(()) } else { access.check_root() })?;
+            let user = rights.users.get(&request.name).ok_or(ApiError::UserNotFound)?;
+            Answer::GetUser(AuthUserGetResponse { header, roles: user.roles.iter().cloned().collect() })
+        }
+        Call::GetRole(request) => {
+            access?.has_role(&request.role).then_some(()).ok_or(ApiError::PermissionDenied)?;
+            let perm = rights.roles.get(&request.role).ok_or(ApiError::RoleNotFound)?.clone();
+            Answer::GetRole(AuthRoleGetResponse { header, perm })
+        }
+        other => unreachable!("{other:?} is no read of the Auth service"),
+    }))
+}
+
+/// Checks that a user got each event only if allowed to read the watched keys at some time since the event, and that a
+/// watch was refused or cancelled only for a reason that held at some time.
+pub fn check_watches(history: &History, replay: &Replay) -> Result<(), Violation> {
+    for WatchSession { login, request, responses, .. } in
+        history.watches.iter().filter(|watch| watch.login != Login::ROOT)
+    {
+        let identity = identity_of(login, history, replay);
+        let verdict = |state: &State| state.rights.of(&identity)?.check_read(&request.key, &request.range_end);
+        for (at, response) in responses {
+            let mut states = replay.states_during(Duration::ZERO, *at).iter().rev();
+            let is_sound = match response.events.last().and_then(|event| event.kv.as_ref()) {
+                Some(kv) => {
+                    states.take_while(|state| state.revision >= kv.mod_revision).any(|state| verdict(state).is_ok())
+                }
+                None if response.cancel_reason.ends_with(&ApiError::PermissionDenied.to_string()) => {
+                    states.any(|state| verdict(state) == Err(ApiError::PermissionDenied))
+                }
+                None => true,
+            };
+            if !is_sound {
+                let message = format!("the watch of {:?} as {login:?} got {response:?}", request.key);
+                return Err(Violation { checker: "permissions", message, at: *at, operations: Vec::new() });
+            }
+        }
     }
+    Ok(())
 }

@@ -1,3 +1,5 @@
-//! The checker of permissions. Its clients are in `sim/tests/sim/auth.rs`.
+//! Users whose rights change while they read, write and watch.
 
 pub mod check;
+pub mod model;
+pub mod workload;

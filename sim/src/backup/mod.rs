@@ -2,6 +2,7 @@
 //! would report that loss, so the client here keeps no history, and only its revisions, zxids and terms are checked.
 
 pub mod check;
+pub mod workload;
 
 use std::sync::Arc;
 use std::time::Duration;
@@ -20,16 +21,20 @@ use quorate_state::backup::restore::{Backup, Files};
 use quorate_state::error::ApiError;
 use quorate_state::keys::requests;
 use quorate_state::proto::etcd::{PutRequest, RangeRequest, RangeResponse};
+use quorate_state::proto::mvcc::KeyValue;
 use quorate_state::zookeeper::wire::{Hello, Request};
 
 use self::check::Numbers;
+use self::workload::Saved;
+use crate::cluster::direct_calls::root;
 use crate::cluster::link::client_url;
 use crate::cluster::member_hosts::peer_url;
 use crate::env::Host;
 use crate::env::network::End;
-use crate::env::runtime::{Sim, dice, pause_for};
+use crate::env::runtime::{Sim, dice, elapsed, pause_for};
 use crate::faults::kinds::CrashKind;
-use crate::probes::RECOVERY_MAX;
+use crate::journal::Path;
+use crate::probes::{RECOVERY_MAX, everything};
 use crate::run::plan::{Plan, Setup};
 use crate::run::{Outcome, simulate};
 use crate::zookeeper::SimDial;
@@ -59,6 +64,30 @@ pub fn restore_twice(seed: u64) -> Outcome {
     })
 }
 
+/// Restores a backup that another run has saved. The keys at its revision have to be `kvs`, and revisions have to go on
+/// above that run's `last_revision`.
+pub fn restore_a_runs_backup(seed: u64, saved: &Saved, kvs: &[KeyValue], last_revision: Revision) -> Outcome {
+    run_scenario(seed, async |client| {
+        restore(&Vec::from_iter(0..MEMBERS), &saved.file).await;
+        let request = RangeRequest { revision: saved.revision, ..everything() };
+        let read = move |node: Node<Sim>| {
+            let request = request.clone();
+            async move { node.kv.range(&root(), request).await.ok() }
+        };
+        let restored = ask(dice(|dice| dice.below(MEMBERS)), read).await?;
+        if restored.kvs != kvs {
+            journal::violate(
+                workload::CHECKER,
+                format!("the backup of revision {} restores other keys", saved.revision),
+            );
+        }
+        judge(client.0.handle_given("revision", last_revision));
+        judge(client.0.handle_given("revision", restored.header?.revision));
+        journal::reach(Path::BackupRestored);
+        Some(())
+    })
+}
+
 /// Starts a survivor that missed the last writes with `--force-new-cluster`, and keeps the flag on for later starts.
 pub fn force_a_survivor(seed: u64) -> Outcome {
     run_scenario(seed, async |client| {
@@ -73,6 +102,7 @@ pub fn force_a_survivor(seed: u64) -> Outcome {
         journal::with(|journal| {
             journal.consensus.applied.truncate(applied.0 as usize + 1);
             journal.consensus.members.forced = true;
+            journal.consensus.acknowledged.clear();
         });
         cluster::machine(survivor, |machine| machine.config.force_new_cluster = true);
         start(survivor);
@@ -94,10 +124,14 @@ pub fn wipe_the_restored(seed: u64) -> Outcome {
             cluster::disk(host).wipe();
             cluster::machine(host, |machine| machine.wiped = true);
         }
-        pause_for(Duration::from_secs(8)).await;
+        let has_voted = |host| cluster::disk(host).stored_record().is_some_and(|record| record.vote.is_some());
+        let deadline = elapsed() + Duration::from_secs(8);
+        while elapsed() < deadline && ![1, 2].into_iter().any(has_voted) {
+            pause_for(Duration::from_millis(10)).await;
+        }
         for host in [1, 2] {
-            let record = cluster::disk(host).stored_record()?;
-            if record.vote.is_some() || record.displaced_by == 0 {
+            let record = cluster::disk(host).stored_record();
+            if has_voted(host) || record.as_ref().is_none_or(|record| record.displaced_by == 0) {
                 journal::violate("no empty cluster", format!("member {host} went on founding: {record:?}"));
             }
         }
@@ -108,10 +142,12 @@ pub fn wipe_the_restored(seed: u64) -> Outcome {
 /// Runs a scenario on a new cluster. The scenario returns `None` if a member did not serve, which violates liveness.
 fn run_scenario(seed: u64, scenario: impl AsyncFnOnce(&mut Client) -> Option<()> + Send) -> Outcome {
     simulate(Plan::bare(seed, Setup::plain(MEMBERS)), async |_, _| {
+        // Two restores of one file have snapshots at the same entries.
+        journal::with(|journal| journal.consensus.snapshots = None);
         if scenario(&mut Client::default()).await.is_none() {
             journal::violate("liveness", format!("a member did not serve within {RECOVERY_MAX:?} of a recovery"));
         }
-        journal::with(|journal| journal.consensus.applied.clear());
+        journal::with(|journal| (journal.consensus.applied, journal.samples) = Default::default());
     })
 }
 

@@ -5,9 +5,9 @@ use std::time::Duration;
 
 use bytes::Bytes;
 use quorate_log::proto::peer::frame::Body;
-use quorate_log::proto::peer::{Frame, reply, request};
+use quorate_log::proto::peer::{Frame, Reply, Request, reply, request};
 use quorate_log::proto::raft::entry::Payload;
-use quorate_log::proto::raft::{Entry, MemberRecord, Vote};
+use quorate_log::proto::raft::{Entry, LogId, MemberRecord, Vote};
 use quorate_log::{LogIndex, MemberId, Term};
 use quorate_rt::Event;
 
@@ -31,6 +31,12 @@ pub struct Consensus {
     /// The hosts whose data folder was replaced by an older copy, until their repair ends.
     pub older_copies: BTreeSet<Host>,
     pub members: Members,
+    /// The last entry of each append that has yet to be answered, by its sender and call number.
+    open_appends: BTreeMap<(MemberId, u64), LogId>,
+    /// The latest entry that has been acknowledged from each data folder, by the folder's id.
+    pub acknowledged: BTreeMap<u64, LogId>,
+    /// A checksum of the first snapshot that was taken at each entry, unless snapshots need not be equal.
+    pub snapshots: Option<BTreeMap<Option<LogId>, (Host, u32)>>,
 }
 
 impl Consensus {
@@ -46,6 +52,17 @@ impl Consensus {
             }
             Event::RepairFinished => _ = self.older_copies.remove(&host),
             Event::Leading(term) => return self.check_leader(host, term),
+            Event::SnapshotTaken(file) => {
+                let own = (host, quorate_log::checksum(&[file.bytes()]));
+                let first = self.snapshots.as_mut().map_or(own, |all| *all.entry(file.meta().last).or_insert(own));
+                // A fault may have struck the new file already.
+                if first.1 != own.1 && !self.corrupted.contains(&host) && !self.corrupted.contains(&first.0) {
+                    return Err((
+                        "equal snapshots",
+                        format!("members {} and {host} differ in {}", first.0, file.name()),
+                    ));
+                }
+            }
             Event::SnapshotInstalled(index) => _ = self.next_index.insert(host, index + 1),
             Event::RepairBegun if !self.corrupted.contains(&host) => {
                 return Err((
@@ -60,6 +77,7 @@ impl Consensus {
 
     /// Checks a frame that `host` sends. `stored` reads the sender's member record as a power cut would leave it.
     pub fn check_frame(&mut self, host: Host, frame: &Frame, stored: impl FnOnce() -> Option<MemberRecord>) -> Verdict {
+        self.check_acknowledgements(host, frame)?;
         match &frame.body {
             Some(Body::Request(request)) => match &request.kind {
                 Some(request::Kind::Append(append)) => self.check_leader(host, append.vote.unwrap_or_default().term()),
@@ -81,6 +99,36 @@ impl Consensus {
                 }
                 _ => Ok(()),
             },
+            _ => Ok(()),
+        }
+    }
+
+    /// Checks that a member takes part in an election only with every committed entry that it has acknowledged.
+    fn check_acknowledgements(&mut self, host: Host, frame: &Frame) -> Verdict {
+        let last = match &frame.body {
+            Some(Body::Request(Request { kind: Some(request::Kind::Append(append)) })) => {
+                self.open_appends.extend(append.entries.last().map(|last| ((frame.from(), frame.call), last.id())));
+                return Ok(());
+            }
+            Some(Body::Reply(Reply { kind: Some(reply::Kind::Done(_)) })) => {
+                if let Some(id) = self.open_appends.remove(&(frame.to(), frame.call)) {
+                    let latest = self.acknowledged.entry(frame.folder_id).or_insert(id);
+                    *latest = id.max(*latest);
+                }
+                return Ok(());
+            }
+            Some(Body::Request(Request { kind: Some(request::Kind::RequestVote(asked)) })) => asked.last,
+            Some(Body::Reply(Reply { kind: Some(reply::Kind::RequestVoteReply(reply)) })) if reply.granted => {
+                reply.last
+            }
+            _ => return Ok(()),
+        };
+        let is_committed =
+            |id: &&LogId| self.applied.get(id.index as usize).is_some_and(|(entry, _)| entry.id() == **id);
+        match self.acknowledged.get(&frame.folder_id).filter(is_committed) {
+            Some(&owed) if last < Some(owed) && !self.older_copies.contains(&host) => {
+                Err(("kept acknowledgements", format!("member {host} acknowledged {owed:?}, and votes with {last:?}")))
+            }
             _ => Ok(()),
         }
     }

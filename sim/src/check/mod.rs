@@ -7,6 +7,8 @@ pub mod applied_changes;
 pub mod consensus;
 pub mod members;
 pub mod model;
+pub mod responses;
+pub mod state_hash;
 pub mod verdict;
 
 use std::fmt;

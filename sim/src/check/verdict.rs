@@ -9,7 +9,7 @@ use crate::{keys, leases, watch};
 
 /// Runs every checker of keys, watches and leases, and returns the first violation that each finds.
 pub fn judge(history: &History, applied_changes: &AppliedChanges, lease_bounds: &LeaseBounds) -> Vec<Violation> {
-    let mut verdicts = vec![
+    let verdicts = [
         keys::check::writes_are_durable(history, applied_changes),
         keys::check::writes_apply_once(history, applied_changes),
         keys::check::reads_match_a_revision(history, applied_changes),
@@ -17,10 +17,7 @@ pub fn judge(history: &History, applied_changes: &AppliedChanges, lease_bounds: 
         keys::check::hashes_agree(history),
         watch::check::check(history, applied_changes),
         leases::check::check(history, applied_changes, lease_bounds),
+        linearizability::check(history, applied_changes),
     ];
-    // The linearizability search is slow when no valid order exists, so it runs only if the other checks pass.
-    if verdicts.iter().all(Result::is_ok) {
-        verdicts.push(linearizability::check(history, applied_changes));
-    }
     verdicts.into_iter().filter_map(Result::err).collect()
 }

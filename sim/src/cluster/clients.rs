@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use futures_util::stream::{self, BoxStream};
 use futures_util::{Stream, StreamExt};
-use quorate_node::{Caller, Node};
+use quorate_node::{Caller, Node, Secret};
 use quorate_rt::task::unless;
 use quorate_state::error::ApiError;
 use quorate_state::proto::etcd::{WatchRequest, WatchResponse};
@@ -15,7 +15,8 @@ use crate::env::Host;
 use crate::env::network::End;
 use crate::env::runtime::{Sim, dice, elapsed, pause_for};
 use crate::journal;
-use crate::workload::{Answer, Call, Failure, ProxyWatch, Target};
+use crate::run::usage;
+use crate::workload::{Answer, Call, Failure, Login, ProxyWatch, Target};
 
 /// The simulated cluster, as the target of a workload.
 #[derive(Clone, Copy)]
@@ -29,9 +30,14 @@ async fn cross(from: End, to: End) {
     }
 }
 
-fn caller() -> Caller {
+fn caller(login: &Login) -> Caller {
     let percent = with(|cluster| cluster.setup.needs_leader_percent);
-    Caller { needs_leader: dice(|dice| dice.percent(percent)), ..Caller::default() }
+    let (token, common_name) = match login {
+        Login::Anonymous => (None, None),
+        Login::Certificate(user) => (None, Some((*user).into())),
+        Login::Token { token, .. } => (Some(Secret(token.clone())), None),
+    };
+    Caller { needs_leader: dice(|dice| dice.percent(percent)), token, common_name, connection: None }
 }
 
 impl Target for Clients {
@@ -45,30 +51,33 @@ impl Target for Clients {
         elapsed()
     }
 
-    async fn call(&self, host: Host, call: Call) -> Result<Answer, Failure> {
+    async fn call(&self, host: Host, login: &Login, call: Call) -> Result<Answer, Failure> {
         cross(End::Clients, End::Member(host)).await;
-        let (reply, replied) = oneshot::channel();
-        if !spawn_on(host, |node| async move { _ = reply.send(serve(&node, call).await) }) {
+        let ((reply, replied), caller) = (oneshot::channel(), caller(login));
+        if !spawn_on(host, |node| async move { _ = reply.send(serve(&node, &caller, call).await) }) {
             return Err(Failure::Refused("connection refused".to_owned()));
         }
         let result = replied.await;
         cross(End::Member(host), End::Clients).await;
         let result = result.map_err(|_| Failure::Unknown("connection reset".to_owned()))?;
         journal::trace((host, result.as_ref().ok().map(|answer| answer.header().revision)));
-        result.map_err(|error| Failure::from_status(error.code() as i32, error.to_string()))
+        result
+            .inspect_err(usage::note_error)
+            .map_err(|error| Failure::from_status(error.code() as i32, error.to_string()))
     }
 
     fn watch(
         &self,
         host: Host,
+        login: &Login,
         requests: impl Stream<Item = WatchRequest> + Send + Unpin + 'static,
     ) -> BoxStream<'static, WatchResponse> {
         // The channel models the connection's flow-control window: a client that does not read blocks the member.
-        let (window, mut responses) = mpsc::channel(2);
+        let ((window, mut responses), caller) = (mpsc::channel(2), caller(login));
         spawn_on(host, |node| async move {
             let forward = async {
                 cross(End::Clients, End::Member(host)).await;
-                let mut responses = node.watches.watch(&caller(), requests).await.ok()?;
+                let mut responses = node.watches.watch(&caller, requests).await.ok()?;
                 loop {
                     let response = responses.next().await?.ok()?;
                     // Copied as it leaves, so that a later bit flip in the member's mapped files cannot change it.
@@ -91,8 +100,13 @@ fn detach<M: prost::Message + Default>(message: &M) -> M {
     M::decode(bytes::Bytes::from(message.encode_to_vec())).expect("a message decodes as it was encoded")
 }
 
-async fn serve(node: &Node<Sim>, call: Call) -> Result<Answer, ApiError> {
-    let caller = &caller();
+async fn serve(node: &Node<Sim>, caller: &Caller, call: Call) -> Result<Answer, ApiError> {
+    /// Boxes each method's future, or every call would allocate room for the largest of them.
+    macro_rules! ask {
+        ($answer:ident, $service:ident.$method:ident($request:expr)) => {
+            Answer::$answer(detach(&Box::pin(node.$service.$method(caller, $request)).await?))
+        };
+    }
     Ok(match call {
         Call::Range(request) if dice(|dice| dice.percent(10)) => {
             let mut pieces = std::pin::pin!(node.kv.range_stream(caller, request).await?);
@@ -102,21 +116,42 @@ async fn serve(node: &Node<Sim>, call: Call) -> Result<Answer, ApiError> {
             }
             Answer::Range(prost::Message::decode(&merged[..]).expect("messages merge by concatenation"))
         }
-        Call::Range(request) => Answer::Range(detach(&node.kv.range(caller, request).await?)),
-        Call::Put(request) => Answer::Put(detach(&node.kv.put(caller, request).await?)),
-        Call::Delete(request) => Answer::Delete(detach(&node.kv.delete_range(caller, request).await?)),
-        Call::Txn(request) => Answer::Txn(detach(&node.kv.txn(caller, request).await?)),
-        Call::Compact(request) => Answer::Compact(node.kv.compact(caller, request).await?),
-        Call::Grant(request) => Answer::Grant(node.leases.lease_grant(caller, request).await?),
-        Call::Revoke(request) => Answer::Revoke(node.leases.lease_revoke(caller, request).await?),
-        Call::Hash(request) => Answer::Hash(node.maintenance.hash_kv(caller, request).await?),
-        Call::Alarm(request) => Answer::Alarm(node.maintenance.alarm(caller, request).await?),
-        Call::Add(request) => Answer::Add(node.cluster.member_add(caller, request).await?),
-        Call::Remove(request) => Answer::Remove(node.cluster.member_remove(caller, request).await?),
-        Call::Update(request) => Answer::Update(node.cluster.member_update(caller, request).await?),
-        Call::Promote(request) => Answer::Promote(node.cluster.member_promote(caller, request).await?),
-        Call::Members(request) => Answer::Members(node.cluster.member_list(caller, request).await?),
-        Call::MoveLeader(request) => Answer::MoveLeader(node.maintenance.move_leader(caller, request).await?),
+        Call::Range(request) => ask!(Range, kv.range(request)),
+        Call::Put(request) => ask!(Put, kv.put(request)),
+        Call::Delete(request) => ask!(Delete, kv.delete_range(request)),
+        Call::Txn(request) => ask!(Txn, kv.txn(request)),
+        Call::Compact(request) => ask!(Compact, kv.compact(request)),
+        Call::Grant(request) => ask!(Grant, leases.lease_grant(request)),
+        Call::Revoke(request) => ask!(Revoke, leases.lease_revoke(request)),
+        Call::TimeToLive(request) => ask!(TimeToLive, leases.lease_time_to_live(request)),
+        Call::Leases(request) => ask!(Leases, leases.lease_leases(request)),
+        Call::Hash(request) => ask!(Hash, maintenance.hash_kv(request)),
+        Call::HashAll(request) => ask!(HashAll, maintenance.hash(request)),
+        Call::Status(request) => ask!(Status, maintenance.status(request)),
+        Call::Alarm(request) => ask!(Alarm, maintenance.alarm(request)),
+        Call::Add(request) => ask!(Add, cluster.member_add(request)),
+        Call::Remove(request) => ask!(Remove, cluster.member_remove(request)),
+        Call::Update(request) => ask!(Update, cluster.member_update(request)),
+        Call::Promote(request) => ask!(Promote, cluster.member_promote(request)),
+        Call::Members(request) => ask!(Members, cluster.member_list(request)),
+        Call::MoveLeader(request) => ask!(MoveLeader, maintenance.move_leader(request)),
+        Call::Authenticate(request) => ask!(Authenticate, auth.authenticate(request)),
+        Call::AuthStatus(request) => ask!(AuthStatus, auth.auth_status(request)),
+        Call::EnableAuth(request) => ask!(EnableAuth, auth.auth_enable(request)),
+        Call::DisableAuth(request) => ask!(DisableAuth, auth.auth_disable(request)),
+        Call::AddUser(request) => ask!(AddUser, auth.user_add(request)),
+        Call::DeleteUser(request) => ask!(DeleteUser, auth.user_delete(request)),
+        Call::SetPassword(request) => ask!(SetPassword, auth.user_change_password(request)),
+        Call::GrantRole(request) => ask!(GrantRole, auth.user_grant_role(request)),
+        Call::RevokeRole(request) => ask!(RevokeRole, auth.user_revoke_role(request)),
+        Call::GetUser(request) => ask!(GetUser, auth.user_get(request)),
+        Call::Users(request) => ask!(Users, auth.user_list(request)),
+        Call::AddRole(request) => ask!(AddRole, auth.role_add(request)),
+        Call::DeleteRole(request) => ask!(DeleteRole, auth.role_delete(request)),
+        Call::GrantPermission(request) => ask!(GrantPermission, auth.role_grant_permission(request)),
+        Call::RevokePermission(request) => ask!(RevokePermission, auth.role_revoke_permission(request)),
+        Call::GetRole(request) => ask!(GetRole, auth.role_get(request)),
+        Call::Roles(request) => ask!(Roles, auth.role_list(request)),
         Call::Renew(request) => {
             let mut renewals = std::pin::pin!(node.leases.lease_keep_alive(caller, stream::iter([request])).await?);
             Answer::Renew(renewals.next().await.ok_or(ApiError::Stopped)??)

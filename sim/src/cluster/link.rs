@@ -18,6 +18,8 @@ use super::{hosts, machine, spawn_on, with};
 use crate::env::Host;
 use crate::env::network::End;
 use crate::env::runtime::{Sim, pause_for};
+use crate::run::usage;
+use crate::workload::Login;
 
 /// How long it takes the keepalive to notice a silent server.
 const KEEPALIVE: Duration = Duration::from_secs(2);
@@ -73,13 +75,14 @@ async fn open(host: Host, head: CallMetadata, requests: BoxStream<'static, Bytes
         let caller = Caller {
             needs_leader: head.needs_leader,
             token: head.token.map(|token| Secret(token.to_string())),
-            ..Caller::default()
+            common_name: Some(Login::ROOT.user().into()),
+            connection: None,
         };
         let forward = async {
             let served = serve(&node, &caller, head.path, requests).await;
             let mut responses = served.unwrap_or_else(|refusal| stream::iter([Err(refusal)]).boxed());
             while let Some(response) = responses.next().await {
-                window.send(Some(response.map_err(Failure::from))).await.ok()?;
+                window.send(Some(response.inspect_err(usage::note_error).map_err(Failure::from))).await.ok()?;
             }
             window.send(None).await.ok()
         };

@@ -2,6 +2,7 @@
 
 mod clients;
 pub mod copies;
+pub mod direct_calls;
 pub mod link;
 pub mod member_hosts;
 mod process;
@@ -30,6 +31,7 @@ pub use self::clients::Clients;
 use self::member_hosts::peer_url;
 pub use self::process::{Launched, Launcher, MemberProcess, launch_member};
 use self::transport::SimTransport;
+use crate::check::state_hash;
 use crate::env::Host;
 use crate::env::disk::{SimDisk, StepFault};
 use crate::env::network::Network;
@@ -39,6 +41,8 @@ use crate::journal::{self, Path, Role, TimelineEvent};
 use crate::run::plan::Setup;
 
 const SUPERVISOR_INTERVAL: Duration = Duration::from_millis(50);
+/// The supervisor hashes each member's state about once in this many intervals.
+const TICKS_PER_STATE_HASH: usize = 160;
 
 struct Process {
     tasks: NodeHandle,
@@ -192,6 +196,9 @@ async fn supervise() {
             }
             note_role(host);
             node(host).iter().for_each(|node| check_queues(host, node));
+            if dice(|dice| dice.below(TICKS_PER_STATE_HASH) == 0) {
+                state_hash::sample(host);
+            }
             if let Some(Some(Err(Unhealthy::Alarm(_)))) =
                 node(host).map(|node| node.health.check(Check::NoCorruption).now_or_never())
             {
@@ -304,6 +311,7 @@ fn handle_exit(host: Host, after: AfterStop) {
         match fault {
             Fault::Io { .. } if disk_failed => journal::reach(Path::DiskFailureStop),
             Fault::Damaged(_) if corrupted => journal::reach(Path::DamageWhileRunning),
+            Fault::Rebuilt { .. } if corrupted => journal::reach(Path::FilesRebuilt),
             Fault::DamagedAlone(_) if corrupted => down_for *= 10,
             // The bit flip hit the snapshot's format version. Remove the snapshots, as the error message advises.
             Fault::LaterSnapshot { .. } if corrupted => disk(host).remove_snapshots(),

@@ -106,7 +106,8 @@ fn ensure(holds: bool, complaint: impl FnOnce() -> String) -> Result<(), String>
 
 /// Checks that the programs' views agree with `state`, which holds all keys in the store.
 pub fn converged(state: &[KeyValue], views: &Views) -> Result<(), String> {
-    let registered = state.iter().filter(|kv| kv.key.starts_with(b"/quorate/registry/"));
+    // Entries with `@` and a host name are agents'.
+    let registered = state.iter().filter(|kv| kv.key.starts_with(b"/quorate/registry/") && !kv.key.contains(&b'@'));
     let is_healthy = |kv: &KeyValue| String::from_utf8_lossy(&kv.value).contains(r#""healthy":true"#);
     let registered: BTreeSet<_> = registered.map(|kv| (kv.key.clone(), is_healthy(kv))).collect();
     let key = |DesiredInstance { service, datacenter, address, .. }: &DesiredInstance| {

@@ -18,6 +18,7 @@ use super::Commands;
 use crate::cluster::{Launched, MemberProcess};
 use crate::env::Host;
 use crate::env::runtime::{Sim, dice, elapsed, pause_for};
+use crate::faults::damage;
 use crate::faults::kinds::CrashKind;
 use crate::probes::RECOVERY_MAX;
 use crate::run::plan::{FAULT_PHASE_DURATION, Plan};
@@ -111,10 +112,10 @@ pub async fn run_scenario<M: StateMachine>(plan: &Plan, commands: &Commands, rec
     });
     within::<Sim, _>(FAULT_PHASE_DURATION, join(join_all(injections), join_all(clients))).await;
 
-    // Without a quorum of undamaged disks, only safety is checked.
+    // Without a quorum of undamaged disks or a copy of everything, only safety is checked.
     let sound = cluster::hosts().filter(|&host| !cluster::is_damaged(host)).count();
     heal_everything();
-    if sound > cluster::hosts().len() / 2 {
+    if sound > cluster::hosts().len() / 2 || damage::copies_are_left() {
         record.await_service(commands).await;
         cluster::hosts().for_each(|host| cluster::kill(host, CrashKind::PowerCut, Duration::ZERO));
         record.await_service(commands).await;

@@ -36,6 +36,8 @@ struct World {
     time: TimeHandle,
     dice: Dice,
     clocks: Vec<Clock>,
+    /// How far each host's wall clock has been set back.
+    wall_clocks_behind: Vec<Duration>,
     /// Receives the events that members report.
     observe: fn(Host, Event),
 }
@@ -52,7 +54,8 @@ fn with<T>(action: impl FnOnce(&mut World) -> T) -> T {
 }
 
 pub(crate) fn install(seed: u64, clocks: Vec<Clock>, observe: fn(Host, Event)) {
-    WORLD.set(Some(World { time: TimeHandle::current(), dice: Dice::new(!seed), clocks, observe }));
+    let wall_clocks_behind = vec![Duration::ZERO; clocks.len()];
+    WORLD.set(Some(World { time: TimeHandle::current(), dice: Dice::new(!seed), clocks, wall_clocks_behind, observe }));
 }
 
 /// The true time since the run began.
@@ -70,6 +73,10 @@ pub fn current_host() -> Option<Host> {
 
 pub fn jump_clock(host: Host, by: Duration) {
     with(|world| world.clocks[host].offset += by);
+}
+
+pub fn set_wall_clock_back(host: Host, by: Duration) {
+    with(|world| world.wall_clocks_behind[host] += by);
 }
 
 /// Changes the rate of the host's clock from now on, without making it jump.
@@ -124,6 +131,7 @@ impl Runtime for Sim {
     fn wall_clock() -> Duration {
         const START_OF_2030: Duration = Duration::from_secs(1_893_456_000);
         START_OF_2030 + elapsed()
+            - CURRENT.get().map_or(Duration::ZERO, |host| with(|world| world.wall_clocks_behind[host]))
     }
 
     fn sleep_until(deadline: Duration) -> Sleep {

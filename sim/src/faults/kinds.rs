@@ -3,7 +3,7 @@
 use std::time::Duration;
 
 use crate::env::Host;
-use crate::env::disk::FileKind;
+use crate::env::disk::{FileKind, Harm};
 use crate::env::network::LinkFaults;
 
 /// The hosts that a fault strikes. The leader is looked up at the moment when the fault strikes.
@@ -13,6 +13,22 @@ pub enum Victims {
     Hosts(u8),
     /// The host `n` places after the leader, wrapping around, is struck if bit `n` is set. Bit 0 is the leader.
     FromLeader(u8),
+    /// The fault waits for a member to report this event, and then strikes at once. Host `n` places after that member is
+    /// struck if bit `n` is set.
+    After(RareEvent, u8),
+}
+
+/// An event after which a cluster is briefly in a state that faults at random times seldom hit.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum RareEvent {
+    RepairBegun,
+    RepairFinished,
+    SnapshotInstalled,
+    SnapshotTaken,
+    MembersChanged,
+    Elected,
+    LogTruncated,
+    SegmentDeleted,
 }
 
 /// The shape of a network partition: which links it blocks.
@@ -59,6 +75,8 @@ pub enum Kind {
     /// A non-member sends the victims forged frames in members' names.
     Forge,
     ClockJump(Duration),
+    /// The wall clock is set back. The monotonic clock goes on.
+    WallClockBack(Duration),
     DiskStall,
     DiskError {
         at_disk_step: u32,
@@ -67,11 +85,14 @@ pub enum Kind {
     DiskFull,
     /// Another program takes all free disk space. The member can see that none is left.
     DiskFilledByOthers,
-    /// A bit flips in a stored file. Unless `loses_data` is set, the data of a quorum is left undamaged.
+    /// A stored file is damaged. Unless `loses_data` is set, the data of a quorum is left undamaged.
     Corrupt {
         file: FileKind,
+        harm: Harm,
         loses_data: bool,
     },
+    /// These files are damaged on every voter, so that a copy of everything is left. The victims are then killed.
+    CorruptEverywhere(&'static [FileKind]),
     Wipe,
     /// The data folder is copied as it is stored on disk, while the member runs.
     Copy,

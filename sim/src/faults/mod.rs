@@ -1,25 +1,29 @@
 //! Injects faults into the simulated cluster, and ends them.
 
+pub mod damage;
 pub mod kinds;
 pub mod operator;
 pub mod outsider;
+pub mod schedule;
 
 use std::time::Duration;
 
+use self::damage::quorum_survives_damage_to;
 use self::kinds::{CrashKind, Cut, Fault, Kind, Victims};
 use crate::cluster;
 use crate::cluster::{copies, member_hosts, releases};
 use crate::env::Host;
 use crate::env::disk::{FileKind, StepFault};
 use crate::env::network::{End, LinkFaults};
-use crate::env::runtime::{jump_clock, pause_for};
+use crate::env::runtime::{dice, jump_clock, pause_for, set_wall_clock_back};
 use crate::journal::{self, TimelineEvent};
 
 impl Victims {
-    fn resolve(self) -> Vec<Host> {
+    async fn resolve(self) -> Vec<Host> {
         let (bits, origin) = match self {
             Self::Hosts(bits) => (bits, 0),
             Self::FromLeader(bits) => (bits, cluster::leader().unwrap_or(0)),
+            Self::After(event, bits) => (bits, journal::next_host_with(event).await),
         };
         cluster::hosts()
             .filter(|step| bits >> step & 1 == 1)
@@ -29,9 +33,9 @@ impl Victims {
 }
 
 impl Fault {
-    /// Injects the fault at once, and resolves when it is over. If the future is dropped, the fault stays in force.
+    /// Injects the fault, and resolves when it is over. If the future is dropped, the fault stays in force.
     pub async fn inject(self) {
-        let (victims, lasts) = (self.victims.resolve(), self.lasts);
+        let (victims, lasts) = (self.victims.resolve().await, self.lasts);
         let announce = |host| journal::record(host, TimelineEvent::Fault { kind: self.kind, lasts });
         match self.kind {
             Kind::LinkFaults(_) => announce(None),
@@ -49,6 +53,12 @@ impl Fault {
                 cluster::with(|cluster| cluster.network.link_faults = link_faults);
                 pause_for(lasts).await;
                 cluster::with(|cluster| cluster.network.link_faults = LinkFaults::default());
+            }
+            Kind::CorruptEverywhere(files) => {
+                damage::corrupt_every_voter(files);
+                victims
+                    .iter()
+                    .for_each(|&host| cluster::kill(host, CrashKind::Killed, dice(|dice| dice.around(lasts))));
             }
             _ => {
                 victims.iter().for_each(|&host| self.begin(host));
@@ -79,21 +89,17 @@ impl Fault {
             Kind::Forge => outsider::forge_frames_for(host),
             Kind::Pause => cluster::pause(host),
             Kind::ClockJump(by) => jump_clock(host, by),
+            Kind::WallClockBack(by) => set_wall_clock_back(host, by),
             Kind::DiskStall => disk.condition(|condition| condition.stalled += 1),
             Kind::DiskFull => disk.condition(|condition| condition.full += 1),
             Kind::DiskFilledByOthers => disk.fill_up(),
             Kind::DiskError { at_disk_step } => {
                 disk.condition(|condition| condition.arm(at_disk_step, StepFault::Error));
             }
-            Kind::Corrupt { file, loses_data }
+            Kind::Corrupt { file, harm, loses_data }
                 if loses_data || file == FileKind::MemberRecord || quorum_survives_damage_to(host) =>
             {
-                if let Some(place) = disk.corrupt(file) {
-                    journal::with(|journal| {
-                        journal.consensus.corrupted.extend((file != FileKind::MemberRecord).then_some(host))
-                    });
-                    journal::note(Some(host), format!("a bit flips in {place}"));
-                }
+                damage::corrupt(host, file, harm)
             }
             Kind::Copy => copies::take(host),
             Kind::PutBack if quorum_survives_damage_to(host) => _ = copies::put_back(host, self.lasts),
@@ -119,12 +125,6 @@ impl Fault {
             _ => {}
         }
     }
-}
-
-/// Whether a quorum stays undamaged if this host is damaged too.
-fn quorum_survives_damage_to(host: Host) -> bool {
-    let voters = member_hosts::voters();
-    voters.iter().filter(|&&other| other != host && !cluster::is_damaged(other)).count() > voters.len() / 2
 }
 
 /// Whether every other member has recorded the host's folder id. A member that has not could not detect a wipe, which

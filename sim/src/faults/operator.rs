@@ -80,7 +80,11 @@ fn draw(dice: &mut Dice, members: &[MemberInfo]) -> Call {
         .find(|member| host_of(member).is_none_or(|host| cluster::machine(host, |machine| machine.wiped)));
     match (dice.below(20), host_of(&member)) {
         (0..6, _) if !free.is_empty() => {
-            let url = if dice.percent(10) { MISTYPED_URL.to_owned() } else { peer_url(dice.pick(&free), 0) };
+            let url = if dice.percent(10) {
+                dice.pick(&[MISTYPED_URL, MISTYPED_URL, "hots"]).to_owned()
+            } else {
+                peer_url(dice.pick(&free), 0)
+            };
             Call::Add(MemberAddRequest { peer_ur_ls: vec![url], is_learner: dice.percent(30) })
         }
         (6..9, _) if !learners.is_empty() => Call::Promote(MemberPromoteRequest { id: dice.pick(&learners).id }),
@@ -92,6 +96,12 @@ fn draw(dice: &mut Dice, members: &[MemberInfo]) -> Call {
         }
         (15..17, _) => Call::MoveLeader(MoveLeaderRequest { target_id: member.id }),
         (17, _) => alarm(AlarmAction::Activate),
+        // Slips: a member that does not exist, one that votes already, and a URL that is taken.
+        (18, _) => match dice.below(3) {
+            0 => Call::Promote(MemberPromoteRequest { id: member.id ^ 1 }),
+            1 => Call::Promote(MemberPromoteRequest { id: member.id }),
+            _ => Call::Add(MemberAddRequest { peer_ur_ls: member.peer_urls, is_learner: true }),
+        },
         _ => Call::Members(MemberListRequest { linearizable: true }),
     }
 }

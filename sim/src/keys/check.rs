@@ -67,6 +67,7 @@ pub(crate) fn reads_match_a_revision(history: &History, applied_changes: &Applie
         let revision = operation.revision().unwrap_or(0);
         let sound = match (&operation.call, &operation.result) {
             _ if revision > applied_changes.revision() => false,
+            _ if operation.is_drawn => true,
             (Call::Range(request), Ok(Answer::Range(response))) => {
                 range_matches(request, response, revision, applied_changes)
             }

@@ -2,4 +2,5 @@
 
 pub(crate) mod check;
 pub mod linearizability;
+pub mod races;
 pub mod workload;

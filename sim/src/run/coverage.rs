@@ -71,6 +71,10 @@ pub fn count_client_paths(history: &History, applied_changes: &AppliedChanges, c
             history.watches.iter().filter(|session| session.resumed && session.responses.len() > 1).count(),
         ),
         (Path::WatchCompacted, responses().filter(|response| response.compact_revision > 0).count()),
+        (
+            Path::WatchLostRights,
+            responses().filter(|response| !response.created && !response.cancel_reason.is_empty()).count(),
+        ),
         (Path::WatchFragment, responses().filter(|response| response.fragment).count()),
         (
             Path::UnknownOutcomeApplied,

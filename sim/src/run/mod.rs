@@ -5,6 +5,7 @@ pub mod plan;
 pub mod report;
 pub mod scenario;
 pub mod sweep;
+pub mod usage;
 
 use std::cell::{Cell, RefCell};
 use std::panic::AssertUnwindSafe;
@@ -15,15 +16,20 @@ use quorate_state::keys::retention::Retention;
 
 use self::coverage::{count_client_paths, count_member_paths, count_znode_paths};
 use self::plan::Plan;
+use self::usage::Usage;
+use crate::backup::workload::Saved;
 use crate::check::applied_changes::AppliedChanges;
-use crate::check::{Violation, model};
+use crate::check::model::Replay;
+use crate::check::responses::Responses;
+use crate::check::{Violation, model, state_hash};
 use crate::cluster::{Clients, Launcher};
+use crate::discovery::dns;
 use crate::env::runtime::{self, elapsed, on_host, pause_for};
 use crate::faults::kinds::{CrashKind, Kind};
 use crate::journal::{self, Coverage, Journal, Moment, Path, TimelineEvent};
 use crate::leases::check::LeaseBounds;
 use crate::workload::{History, Workload};
-use crate::{check, cluster};
+use crate::{auth, check, cluster, locks};
 
 const STACK_BYTES: usize = 16 << 20;
 /// The limit on a run's simulated time. No scenario lasts this long unless it is stuck.
@@ -37,9 +43,14 @@ pub struct Outcome {
     pub trace_hash: u64,
     pub simulated: Duration,
     pub coverage: Coverage,
+    pub usage: Usage,
     pub timeline: Vec<Moment>,
     pub history: History,
     pub applied_changes: AppliedChanges,
+    pub replay: Replay,
+    pub backups: Vec<Saved>,
+    pub dns: Vec<dns::Lookup>,
+    pub locks: locks::check::Record,
     pub discovery: crate::discovery::check::Record,
     pub services: crate::services::check::Record,
     pub znodes: (crate::zookeeper::check::Record, crate::zookeeper::check::model::Timeline),
@@ -75,6 +86,7 @@ pub fn simulate<F: Future<Output = ()>>(
     on_fresh_thread(|| {
         let mut clients = None;
         let journal = run_script(&plan, cluster::launch_member, async {
+            journal::with(|journal| journal.consensus.snapshots = Some(Default::default()));
             let workload = Workload::start(Clients, plan.mix.clone(), plan.seed);
             clients = Some(workload.clone());
             script(plan.clone(), workload).await;
@@ -114,7 +126,7 @@ pub(crate) fn run_script(plan: &Plan, launcher: Launcher, script: impl Future<Ou
 }
 
 fn judge(plan: Plan, mut history: History, mut journal: Journal) -> Outcome {
-    let (applied_changes, znode_timeline) = model::truth_of(&journal.consensus.applied);
+    let (applied_changes, znode_timeline, replay) = model::truth_of(&journal.consensus.applied);
     let bounds = LeaseBounds {
         drift: plan.setup.drift(),
         clock_jumps: clock_jumps(&journal),
@@ -132,6 +144,21 @@ fn judge(plan: Plan, mut history: History, mut journal: Journal) -> Outcome {
     }
     journal.violations.extend(check::verdict::judge(&history, &applied_changes, &bounds));
     journal.violations.extend(journal.consensus.members.judge(&history).err());
+    let responses =
+        Responses { history: &history, applied_changes: &applied_changes, replay: &replay, setup: &plan.setup };
+    journal.violations.extend(responses.check().err());
+    journal.violations.extend(auth::check::check_watches(&history, &replay).err());
+    journal.violations.extend(state_hash::judge(&journal.samples, &journal.consensus.applied).err());
+    let violation = |checker, at, message| Violation { checker, message, at, operations: Vec::new() };
+    let wrong_lookup = journal.dns.iter().find_map(|lookup| {
+        dns::judge(lookup, &applied_changes, bounds.drift)
+            .err()
+            .map(|problem| violation(dns::CHECKER, lookup.ended, problem))
+    });
+    let wrong_lock = locks::check::judge(&journal.locks, &applied_changes).err();
+    journal.violations.extend(
+        wrong_lookup.into_iter().chain(wrong_lock.map(|problem| violation(locks::check::CHECKER, elapsed(), problem))),
+    );
     journal.violations.extend(crate::discovery::check::judge(
         &journal.discovery,
         &applied_changes,
@@ -149,8 +176,11 @@ fn judge(plan: Plan, mut history: History, mut journal: Journal) -> Outcome {
     count_member_paths(&history, &journal.consensus.members, &mut journal.coverage);
     journal.violations.sort_by_key(|violation| violation.at);
     count_client_paths(&history, &applied_changes, &mut journal.coverage);
+    usage::count_requests(&history, &mut journal.usage);
+    crate::zookeeper::usage::count_requests(&journal.znodes, &mut journal.usage);
     let trace_hash = journal.trace_hash();
-    let Journal { violations, coverage, timeline, discovery, services, znodes, .. } = journal;
+    let Journal { violations, coverage, usage, backups, dns, locks, timeline, discovery, services, znodes, .. } =
+        journal;
     Outcome {
         plan,
         violations,
@@ -160,6 +190,11 @@ fn judge(plan: Plan, mut history: History, mut journal: Journal) -> Outcome {
         timeline,
         history,
         applied_changes,
+        usage,
+        replay,
+        backups,
+        dns,
+        locks,
         discovery,
         services,
         znodes: (znodes, znode_timeline),

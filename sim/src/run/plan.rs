@@ -7,15 +7,17 @@ use quorate_log::proposals;
 use quorate_state::keys::retention::Retention;
 use quorate_state::watch;
 
+use crate::auth;
 use crate::dice::Dice;
-use crate::env::disk::FileKind;
-use crate::env::network::LinkFaults;
+use crate::discovery::dns;
 use crate::env::runtime::Clock;
-use crate::faults::kinds::{CrashKind, Cut, Fault, Kind, Victims};
-use crate::workload::Mix;
+use crate::faults::kinds::Fault;
+use crate::faults::schedule;
+use crate::workload::{Mix, grammar};
 
 /// The length of the fault phase. The phases that follow add about half as much again.
 pub const FAULT_PHASE_DURATION: Duration = Duration::from_secs(30);
+const REPLICATED_BYTES_PER_SECOND_MIN: f64 = 12_000.0;
 
 /// The hosts of a simulated cluster, with their settings, clocks and latencies.
 #[derive(Clone, Debug)]
@@ -67,7 +69,7 @@ impl Setup {
     }
 
     fn draw(dice: &mut Dice, spares: usize) -> Self {
-        let members = dice.pick(&[1, 3, 3, 3, 3, 3, 3, 5, 5, 5]) + spares;
+        let members = dice.pick(&[1, 2, 3, 3, 3, 3, 3, 3, 4, 5, 5, 5]) + spares;
         let drift_ppm = dice.pick(&[0, 1000, 20_000, 100_000]);
         let mut clock = || Clock {
             offset: Clock::TRUE.offset + Duration::from_millis(dice.within(0..1_000_000_000)),
@@ -77,7 +79,7 @@ impl Setup {
         let (heartbeat, election) = dice.pick(&[(100, 1000), (100, 1000), (100, 500), (200, 1000)]);
         let [heartbeat, election, scrub] =
             [heartbeat, election, dice.pick(&[3000, 3_600_000])].map(Duration::from_millis);
-        Self {
+        let mut setup = Self {
             timing: Timing { heartbeat, election, scrub },
             limits: draw_limits(dice),
             node: quorate_node::Config {
@@ -90,6 +92,8 @@ impl Setup {
                     ..watch::Limits::default()
                 },
                 zookeeper: short_sessions(),
+                request_bytes_max: grammar::REQUEST_BYTES_MAX,
+                auth: quorate_node::auth::Config { bcrypt_cost: auth::workload::BCRYPT_COST, ..Default::default() },
                 comparison_interval: Some(Duration::from_secs(dice.pick(&[3, 60]))),
                 ..quorate_node::Config::default()
             },
@@ -101,13 +105,25 @@ impl Setup {
             needs_leader_percent: 30,
             spares,
             ..Self::plain(members)
-        }
+        };
+        setup.let_followers_outpace_clients();
+        setup
+    }
+
+    /// Tiny appends, one at a time, to a slow and distant disk carry less than the clients write. A follower that is
+    /// behind would never catch up, so such a setup gets more appends in flight.
+    fn let_followers_outpace_clients(&mut self) {
+        let round_trip = 2 * self.latency + self.sync_latencies.iter().copied().max().unwrap_or_default();
+        let needed = (REPLICATED_BYTES_PER_SECOND_MIN * round_trip.as_secs_f64()) as u64;
+        self.limits.appends_in_flight =
+            self.limits.appends_in_flight.max(needed.div_ceil(self.limits.append_bytes) as usize);
     }
 }
 
 fn short_sessions() -> quorate_node::zookeeper::Config {
     quorate_node::zookeeper::Config {
         timeout_min: Duration::from_secs(1),
+        super_digest: Some(crate::zookeeper::SUPER_DIGEST.to_owned()),
         ..quorate_node::zookeeper::Config::default()
     }
 }
@@ -146,6 +162,10 @@ pub struct Plan {
     pub has_services: bool,
     /// Whether clients of ZooKeeper's protocol run.
     pub has_znodes: bool,
+    /// Whether clients of the Lock and Election services run.
+    pub has_locks: bool,
+    /// Whether a client saves backups, of which the last is restored in the end.
+    pub has_backups: bool,
     /// The faults in order of time. Each has a number, which it keeps when other faults are left out.
     pub faults: Vec<(usize, Fault)>,
 }
@@ -160,226 +180,51 @@ impl Plan {
             has_discovery: false,
             has_services: false,
             has_znodes: false,
+            has_locks: false,
+            has_backups: false,
             faults: Vec::new(),
         }
     }
 
     pub fn from_seed(seed: u64) -> Self {
-        // Odd seeds get two spare hosts, with which an operator changes the membership.
-        Self::with_spares(seed, if seed % 2 == 1 { 2 } else { 0 })
+        // Two spare hosts let an operator change the membership.
+        Self::with_spares(seed, if Dice::new(!seed).percent(50) { 2 } else { 0 })
     }
 
-    pub(crate) fn with_spares(seed: u64, spares: usize) -> Self {
+    pub fn with_spares(seed: u64, spares: usize) -> Self {
         let dice = &mut Dice::new(seed);
         let mut setup = Setup::draw(dice, spares);
-        let has_discovery = seed % 4 < 2;
+        let [has_discovery, has_services, has_znodes, has_locks, has_backups, has_auth, has_dns] =
+            [50, 50, 50, 25, 30, 30, 40].map(|chance| dice.percent(chance));
         let mix = Mix {
             register_clients: dice.pick(&[2, 3, 4, 6]),
             register_pairs: dice.pick(&[1, 2, 8]),
             watch_clients: dice.below(3),
             proxied_watch_clients: if has_discovery { 3 } else { 0 },
             lease_clients: dice.below(3),
+            drawing_clients: dice.pick(&[1, 1, 2]),
+            has_auth,
             compacts: dice.percent(70),
             value_bytes_max: dice.pick(&[16, 600, 1500]),
             rest: Duration::from_millis(dice.pick(&[200, 400, 800])),
             time_limit: Duration::from_millis(dice.pick(&[700, 2500, 8000])),
         };
         setup.node.retention = (mix.compacts && dice.percent(30)).then_some(Retention::Time(Duration::from_secs(2)));
-        setup.node.retention_with_hosts = (mix.compacts && seed % 8 >= 6).then_some(Duration::from_secs(2));
-        // Each seed enables only some kinds of fault, so that those strike often enough to reach rare states.
-        let mut kinds: Vec<Draw> = DRAWS.into_iter().filter(|_| dice.percent(45)).collect();
-        kinds.push(dice.pick(&DRAWS));
+        setup.node.retention_with_hosts = (mix.compacts && dice.percent(25)).then_some(Duration::from_secs(2));
+        setup.node.dns = (has_dns && (has_discovery || has_services)).then(dns::config);
+        if dice.percent(20) {
+            setup.node.quota_bytes = dice.pick(&[12_000, 25_000, 60_000]);
+        }
         if dice.percent(20) {
             setup.old_releases = dice.within(1..1 << setup.members) as u8;
-            kinds.extend([(|d| d.other_release()) as Draw; 2]);
         }
-        let mut builder = PlanBuilder {
-            members: setup.members,
-            loses_data: dice.percent(8),
-            at: Duration::ZERO,
-            faults: Vec::new(),
-            dice,
-        };
-        let gap_ms = builder.dice.pick(&[1500, 4000, 8000]);
-        loop {
-            // Faults come in bursts, so that one strikes while the cluster is still handling another.
-            builder.at +=
-                if builder.dice.percent(35) { builder.dice.millis(0..300) } else { builder.dice.millis(0..gap_ms) };
-            if builder.at >= FAULT_PHASE_DURATION {
-                break;
-            }
-            builder.dice.pick(&kinds)(&mut builder);
-        }
-        // The model does not know how znodes count against a quota, so seeds with znodes get no `DiskFilledByOthers`.
-        let has_znodes = seed % 16 < 8;
-        if !has_znodes && builder.dice.percent(40) {
-            builder.at = builder.dice.millis(0..FAULT_PHASE_DURATION.as_millis() as u64);
-            builder.inject(|_| Kind::DiskFilledByOthers);
-        }
-        builder.faults.retain(|fault| fault.at < FAULT_PHASE_DURATION);
-        builder.faults.sort_by_key(|fault| fault.at);
-        Self {
-            seed,
-            setup,
-            mix,
-            has_discovery,
-            has_services: !has_discovery,
-            has_znodes,
-            faults: builder.faults.into_iter().enumerate().collect(),
-        }
+        let faults = schedule::draw(dice, setup.members, setup.old_releases != 0, FAULT_PHASE_DURATION);
+        let faults = faults.into_iter().enumerate().collect();
+        Self { seed, setup, mix, has_discovery, has_services, has_znodes, has_locks, has_backups, faults }
     }
 
     pub fn keeping_faults(mut self, numbers: &[usize]) -> Self {
         self.faults.retain(|(number, _)| numbers.contains(number));
         self
-    }
-}
-
-struct PlanBuilder<'a> {
-    dice: &'a mut Dice,
-    members: usize,
-    /// Whether corruption may damage a quorum, after which only safety is checked.
-    loses_data: bool,
-    at: Duration,
-    faults: Vec<Fault>,
-}
-
-type Draw = fn(&mut PlanBuilder);
-
-const DRAWS: [Draw; 17] = [
-    |d| d.inject(|d| d.crash()),
-    |d| d.add(Victims::ALL, PlanBuilder::crash),
-    |d| d.inject(|_| Kind::Stop),
-    |d| d.inject(|_| Kind::Pause),
-    |d| d.inject(|d| Kind::Partition(d.cut())),
-    |d| d.inject(|d| Kind::Flap { cut: d.cut(), period: d.dice.millis(100..1200) }),
-    |d| d.inject(|d| Kind::Partition(d.dice.pick(&[Cut::Clients, Cut::Answers]))),
-    |d| d.inject(PlanBuilder::link_faults),
-    |d| d.inject(|d| d.dice.pick(&[Kind::Reset, Kind::Reset, Kind::Forge])),
-    |d| d.inject(|d| Kind::ClockJump(d.dice.pick(&[200, 2000, 3_600_000].map(Duration::from_millis)))),
-    |d| d.inject(|d| d.dice.pick(&[Kind::DiskStall, Kind::DiskStall, Kind::DiskFull])),
-    |d| d.disk_error(),
-    |d| d.corrupt(),
-    |d| d.inject(|d| if d.dice.percent(25) { Kind::Wipe } else { Kind::Partition(Cut::Both) }),
-    |d| d.add(Victims::LEADER, |d| Kind::Partition(d.dice.pick(&[Cut::Both, Cut::InboundBlocked]))),
-    |d| d.lose_only_follower_with_entry(),
-    |d| d.older_copy(),
-];
-
-impl PlanBuilder<'_> {
-    fn victims(&mut self) -> Victims {
-        match self.dice.below(4) {
-            0 => Victims::LEADER,
-            1 | 2 => Victims::host(self.dice.below(self.members)),
-            _ => Victims::FromLeader(self.dice.within(1..1 << self.members) as u8),
-        }
-    }
-
-    fn inject(&mut self, kind: fn(&mut Self) -> Kind) {
-        let victims = self.victims();
-        self.add(victims, kind);
-    }
-
-    fn add(&mut self, victims: Victims, kind: impl FnOnce(&mut Self) -> Kind) {
-        let longest_ms = self.dice.pick(&[200, 1500, 3000, 7000]);
-        let fault = Fault { at: self.at, lasts: self.dice.millis(1..longest_ms), victims, kind: kind(self) };
-        self.faults.push(fault);
-    }
-
-    fn crash(&mut self) -> Kind {
-        if self.dice.percent(15) {
-            return Kind::TornWrite;
-        }
-        Kind::Crash {
-            death: self.dice.pick(&[CrashKind::Killed, CrashKind::PowerCut, CrashKind::PowerCut]),
-            at_disk_step: self.dice.percent(50).then(|| self.dice.within(0..25) as u32),
-            again_in_recovery: self.dice.percent(25).then(|| self.dice.within(0..45) as u32),
-        }
-    }
-
-    fn cut(&mut self) -> Cut {
-        self.dice.pick(&[Cut::Both, Cut::Both, Cut::InboundBlocked, Cut::OutboundBlocked, Cut::Bridged, Cut::HalfOpen])
-    }
-
-    fn link_faults(&mut self) -> Kind {
-        let (loss_percent, duplicate_percent) = (self.dice.pick(&[0, 5, 30]), self.dice.pick(&[0, 5, 30]));
-        Kind::LinkFaults(LinkFaults {
-            loss_percent,
-            duplicate_percent,
-            jitter: Duration::from_millis(self.dice.pick(&[0, 30, 800])),
-        })
-    }
-
-    /// Adds a disk error, and often a later power cut, which reveals what a failed sync left only in the page cache.
-    fn disk_error(&mut self) {
-        let victim = Victims::host(self.dice.below(self.members));
-        self.add(victim, |d| Kind::DiskError { at_disk_step: d.dice.within(0..12) as u32 });
-        if self.dice.percent(50) {
-            self.at += self.dice.millis(1000..3000);
-            self.add(victim, |_| Kind::crash(CrashKind::PowerCut));
-        }
-    }
-
-    fn other_release(&mut self) {
-        let victim = Victims::host(self.dice.below(self.members));
-        self.add(victim, |_| Kind::OtherRelease);
-    }
-
-    /// Copies a host's data folder, and later puts the copy back. Often that host is the only follower with the last
-    /// writes, and the leader is paused or cut off just as the copy is put back.
-    fn older_copy(&mut self) {
-        let host = self.dice.below(self.members);
-        self.add(Victims::host(host), |_| Kind::Copy);
-        if self.dice.percent(40) {
-            self.faults.push(Fault {
-                at: self.at,
-                lasts: Duration::ZERO,
-                victims: Victims::host(host),
-                kind: Kind::Stop,
-            });
-        }
-        self.at += self.dice.millis(1500..4000);
-        let is_only_witness = self.dice.percent(60);
-        if is_only_witness {
-            let (lasts, victims) = (self.dice.millis(300..1200), Victims::host((host + 1) % self.members));
-            self.faults.push(Fault { at: self.at, lasts, victims, kind: Kind::Partition(Cut::Both) });
-            self.at += lasts;
-            self.add(Victims::LEADER, |d| d.dice.pick(&[Kind::Pause, Kind::Partition(Cut::Both)]));
-        }
-        let lasts = self.dice.millis(0..500);
-        self.faults.push(Fault { at: self.at, lasts, victims: Victims::host(host), kind: Kind::PutBack });
-    }
-
-    /// Adds a bit flip, and often a crash after it, since much corruption is found only at a restart.
-    fn corrupt(&mut self) {
-        let victims = self.victims();
-        let file = self.dice.pick(&[FileKind::Wal, FileKind::Wal, FileKind::Snapshot, FileKind::MemberRecord]);
-        self.add(victims, |d| Kind::Corrupt { file, loses_data: d.loses_data });
-        if self.dice.percent(60) {
-            self.at += self.dice.millis(1..100);
-            self.add(victims, Self::crash);
-        }
-    }
-
-    /// Lets writes reach only a minimal quorum. Then the leader is cut off, and a follower with the writes loses data.
-    fn lose_only_follower_with_entry(&mut self) {
-        let (lagging, witness) =
-            (Victims::FromLeader(if self.members == 5 { 0b11000 } else { 0b100 }), Victims::FromLeader(0b10));
-        let lasts = self.dice.millis(500..2500);
-        self.faults.push(Fault { at: self.at, lasts, victims: lagging, kind: Kind::Partition(Cut::Both) });
-        self.at += lasts - Duration::from_millis(5);
-        self.add(witness, |d| {
-            if d.dice.percent(85) { Kind::Corrupt { file: FileKind::Wal, loses_data: false } } else { Kind::Wipe }
-        });
-        self.at += Duration::from_millis(1);
-        self.faults.push(Fault {
-            at: self.at,
-            lasts: Duration::ZERO,
-            victims: witness,
-            kind: Kind::crash(CrashKind::Killed),
-        });
-        self.at += Duration::from_millis(1);
-        let lasts = self.dice.millis(2000..5000);
-        self.faults.push(Fault { at: self.at, lasts, victims: Victims::LEADER, kind: Kind::Partition(Cut::Both) });
     }
 }

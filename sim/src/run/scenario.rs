@@ -10,21 +10,23 @@ use quorate_state::proto::etcd::{HashKvRequest, PutRequest, RangeRequest};
 
 use super::plan::{FAULT_PHASE_DURATION, Plan};
 use super::{Outcome, declare_faults_ended, simulate};
+use crate::check::state_hash;
 use crate::cluster::{Clients, member_hosts};
-use crate::discovery::DiscoveryWorkload;
+use crate::discovery::{DiscoveryWorkload, dns};
 use crate::env::Host;
 use crate::env::network::End;
 use crate::env::runtime::{Sim, dice, elapsed, pause_for};
 use crate::faults::kinds::{CrashKind, Cut, Fault, Kind, Victims};
-use crate::faults::operator;
 use crate::faults::operator::Operator;
+use crate::faults::{damage, operator};
 use crate::journal::Path;
+use crate::keys::races;
 use crate::leases::workload::TTL_SECONDS_MAX;
 use crate::probes::{RECOVERY_MAX, client_of, everything, should_serve};
 use crate::services::ServicesWorkload;
 use crate::workload::{Call, Failure, Workload};
 use crate::zookeeper::ZooKeeperClients;
-use crate::{Revision, backup, bootstrap, cluster, journal};
+use crate::{Revision, backup, bootstrap, cluster, journal, locks};
 
 const RETRY_PAUSE: Duration = Duration::from_millis(100);
 
@@ -32,18 +34,21 @@ const RETRY_PAUSE: Duration = Duration::from_millis(100);
 const EXTRA_SCENARIO_INTERVAL: usize = 16;
 
 pub fn run(plan: Plan) -> Outcome {
-    let extra_scenarios =
-        [backup::restore_twice, backup::force_a_survivor, backup::wipe_the_restored, bootstrap::founders_agree];
-    let extra_outcome = extra_scenarios
-        .get(plan.seed as usize % EXTRA_SCENARIO_INTERVAL)
-        .map(|extra_scenario| extra_scenario(plan.seed));
+    let (seed, extra_scenarios) = (
+        plan.seed,
+        [backup::restore_twice, backup::force_a_survivor, backup::wipe_the_restored, bootstrap::founders_agree],
+    );
     let mut outcome = run_phases(plan);
-    if let Some(extra_scenario) = extra_outcome {
-        outcome.violations.extend(extra_scenario.violations);
-        extra_scenario
-            .coverage
-            .get(&Path::FoundersAgreed)
-            .inspect(|&&count| _ = outcome.coverage.insert(Path::FoundersAgreed, count));
+    let extra = extra_scenarios.get(seed as usize % EXTRA_SCENARIO_INTERVAL).map(|scenario| scenario(seed));
+    let restored = outcome.backups.last().filter(|_| outcome.violations.is_empty()).map(|saved| {
+        let kvs = outcome.applied_changes.range(&vec![0].into(), &[0], saved.revision);
+        backup::restore_a_runs_backup(seed, saved, &kvs, outcome.applied_changes.revision())
+    });
+    for other in extra.into_iter().chain(restored) {
+        let is_its_own = |(path, _): &(Path, u64)| [Path::FoundersAgreed, Path::BackupRestored].contains(path);
+        outcome.coverage.extend(other.coverage.into_iter().filter(is_its_own));
+        outcome.violations.extend(other.violations);
+        outcome.simulated += other.simulated;
     }
     outcome
 }
@@ -52,8 +57,14 @@ fn run_phases(plan: Plan) -> Outcome {
     simulate(plan, |plan, workload| async move {
         let injections = plan.faults.iter().map(async |(_, fault)| {
             pause_for(fault.at.saturating_sub(elapsed())).await;
-            fault.inject().await;
+            unless(read_while_vulnerable(fault, &workload), fault.inject()).await;
         });
+        let has_dns = plan.setup.node.dns.is_some();
+        let others = (
+            plan.has_locks.then(locks::start),
+            plan.has_backups.then(backup::workload::start),
+            has_dns.then(dns::start),
+        );
         let (mut operator, programs) = (Operator::default(), plan.has_discovery.then(DiscoveryWorkload::start));
         let (services, zookeeper_clients) =
             (plan.has_services.then(ServicesWorkload::start), plan.has_znodes.then(ZooKeeperClients::start));
@@ -64,17 +75,27 @@ fn run_phases(plan: Plan) -> Outcome {
 
         // One voter without disk space blocks all writes, so a quorum cannot tolerate this fault. End it everywhere.
         cluster::hosts().for_each(|host| cluster::disk(host).condition(|condition| condition.capacity = None));
+        raise_quota();
         let is_sound = |&host: &Host| member_hosts::member_on(host).is_some() && !cluster::is_damaged(host);
         let mut quorum: Vec<Host> = cluster::hosts().filter(is_sound).collect();
-        if !operator.is_quorum(&quorum) {
+        let has_sound_quorum = operator.is_quorum(&quorum);
+        if has_sound_quorum {
+            dice(|dice| dice.shuffle(&mut quorum));
+            while operator.is_quorum(&quorum[1..]) {
+                quorum.remove(0);
+            }
+            minimal_quorum_phase(&workload, &quorum).await;
+        } else if !damage::copies_are_left() {
             return safety_only_phase().await;
         }
-        dice(|dice| dice.shuffle(&mut quorum));
-        while operator.is_quorum(&quorum[1..]) {
-            quorum.remove(0);
-        }
-        minimal_quorum_phase(&workload, &quorum).await;
+        drop(others);
         recovery_phase(&workload, plan.mix.lease_clients > 0, programs, services, zookeeper_clients).await;
+        if has_dns {
+            dns::every_member_answers().await;
+        }
+        if !has_sound_quorum {
+            journal::reach(Path::ReturnedWithoutQuorum);
+        }
 
         journal::note(None, "the power goes everywhere");
         cluster::hosts().for_each(|host| cluster::kill(host, CrashKind::PowerCut, Duration::ZERO));
@@ -82,7 +103,28 @@ fn run_phases(plan: Plan) -> Outcome {
     })
 }
 
-/// Ends a run in which no quorum is undamaged. Only safety is required, and the clients keep testing it.
+/// Runs the clients that aim reads at this fault, if any. Never returns.
+async fn read_while_vulnerable(fault: &Fault, workload: &Workload<Clients>) {
+    match (fault.kind, fault.victims) {
+        _ if workload.mix.register_clients == 0 => std::future::pending().await,
+        (Kind::Partition(_), Victims::FromLeader(bits)) if bits & 1 == 1 => races::read_from_old_leader(workload).await,
+        (Kind::LinkFaults(link), _) if !link.jitter.is_zero() => races::read_after_writes(workload).await,
+        _ => std::future::pending().await,
+    }
+}
+
+/// Restarts the members that have a small quota with the default one, since the later phases have to write.
+fn raise_quota() {
+    let default = quorate_node::Config::default().quota_bytes;
+    for host in cluster::hosts() {
+        if cluster::machine(host, |machine| std::mem::replace(&mut machine.node_config.quota_bytes, default)) < default
+        {
+            cluster::kill(host, CrashKind::Killed, Duration::ZERO);
+        }
+    }
+}
+
+/// Ends a run in which no quorum is undamaged, and data may be lost. Only safety is required, and the clients keep testing it.
 async fn safety_only_phase() {
     journal::note(None, "faults heal, but no quorum is undamaged");
     heal_everything();
@@ -187,8 +229,8 @@ pub fn heal_everything() {
     cluster::hosts().for_each(cluster::heal);
 }
 
-/// Has each member that still has its data folder accept a write, and return all its keys and its hash for the
-/// checkers. Returns the revision of the last write.
+/// Has each member that still has its data folder accept a write, and show all its keys and the hash of its whole
+/// state to the checkers. Returns the revision of the last write.
 pub async fn every_member_serves(workload: &Workload<Clients>) -> Revision {
     let hosts: Vec<Host> = cluster::hosts().filter(|&host| should_serve(host)).collect();
     let all_served = within::<Sim, _>(RECOVERY_MAX, async {
@@ -235,5 +277,11 @@ async fn read_all_keys_and_hash(workload: &Workload<Clients>, host: Host, revisi
     {
         pause_for(RETRY_PAUSE).await;
     }
-    client.call(Call::Hash(HashKvRequest { revision })).await.ok();
+    // The revision may have been compacted by now, and then the latest serves as well.
+    while (client.call(Call::Hash(HashKvRequest { revision })).await.is_err()
+        && client.call(Call::Hash(HashKvRequest::default())).await.is_err())
+        || !state_hash::sample(host)
+    {
+        pause_for(RETRY_PAUSE).await;
+    }
 }

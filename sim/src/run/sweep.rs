@@ -7,6 +7,7 @@ use std::time::Duration;
 use parking_lot::Mutex;
 
 use super::scenario;
+use super::usage::{self, Usage};
 use crate::journal::{Coverage, Path};
 use crate::{Outcome, Plan};
 
@@ -17,21 +18,22 @@ pub struct Sweep {
     pub simulated: Duration,
     pub operations: u64,
     pub coverage: Coverage,
+    pub usage: Usage,
     /// The runs that failed, in order of seed.
     pub failures: Vec<Outcome>,
 }
 
 impl Sweep {
     /// Runs the seeds, and starts no more once `failures_max` have failed. `on_seed` is called as each seed ends.
-    pub fn run(seeds: Range<u64>, threads: usize, failures_max: usize, on_seed: impl Fn(&Outcome) + Sync) -> Self {
+    pub fn run(seeds: Range<u64>, threads: usize, failures_max: usize, on_seed: impl Fn(&mut Outcome) + Sync) -> Self {
         let (next, sweep) = (AtomicU64::new(seeds.start), Mutex::new(Self::default()));
         let work = || {
             while sweep.lock().failures.len() < failures_max
                 && let seed = next.fetch_add(1, Ordering::Relaxed)
                 && seed < seeds.end
             {
-                let outcome = scenario::run(Plan::from_seed(seed));
-                on_seed(&outcome);
+                let mut outcome = scenario::run(Plan::from_seed(seed));
+                on_seed(&mut outcome);
                 sweep.lock().add(outcome);
             }
         };
@@ -41,8 +43,10 @@ impl Sweep {
         sweep
     }
 
-    pub fn paths_missed(&self) -> Vec<&'static str> {
-        Path::ALL.iter().filter(|path| !self.coverage.contains_key(path)).map(|path| path.name()).collect()
+    /// The rare paths that no seed has reached, and the fields and errors that none has used.
+    pub fn missed(&self) -> Vec<&'static str> {
+        let paths = Path::ALL.iter().filter(|path| self.coverage.get(path).is_none_or(|&count| count == 0));
+        paths.map(|path| path.name()).chain(usage::never_used(&self.usage)).collect()
     }
 
     fn add(&mut self, outcome: Outcome) {
@@ -50,6 +54,7 @@ impl Sweep {
         self.simulated += outcome.simulated;
         self.operations += outcome.history.operations.len() as u64;
         outcome.coverage.iter().for_each(|(&path, count)| *self.coverage.entry(path).or_default() += count);
+        outcome.usage.iter().for_each(|(&name, count)| *self.usage.entry(name).or_default() += count);
         if !outcome.violations.is_empty() {
             self.failures.push(outcome);
         }

@@ -79,7 +79,7 @@ async fn run_agent(
         datacenter: datacenter.to_owned(),
         address: address(*subnet),
         capacity: Resources { millicores: HOST_MILLICORES, memory_bytes: 1 << 30 },
-        labels: Default::default(),
+        labels: [("disk".to_owned(), if machine.number == 0 { "hdd" } else { "ssd" }.to_owned())].into(),
         ttl_seconds: TTL.as_secs() as u32,
         unenforced: None,
         refusal: None,

@@ -35,6 +35,8 @@ pub struct FakeMachine {
     pub id: Arc<str>,
     pub number: usize,
     boot: u64,
+    /// How many agents have started during this boot.
+    agents: Mutex<u32>,
     /// The runs that the agent has remembered, each with the index of its latest process in the record.
     runs: Mutex<BTreeMap<PlacementId, (InstanceRecord, Option<usize>)>>,
     /// The watchdog of each run's latest process, on the true clock. A run whose runner has been killed has none.
@@ -50,8 +52,8 @@ impl FakeMachine {
     pub fn new(number: usize) -> Self {
         let (id, boot, slowness) =
             dice(|dice| (format!("{:x}", dice.roll()).into(), dice.roll(), dice.pick(&[1.0, 1.1])));
-        let (runs, watchdogs, survivors, is_port_occupied) = Default::default();
-        Self { id, number, boot, runs, watchdogs, survivors, slowness, is_port_occupied }
+        let (agents, runs, watchdogs, survivors, is_port_occupied) = Default::default();
+        Self { id, number, boot, agents, runs, watchdogs, survivors, slowness, is_port_occupied }
     }
 
     /// A new boot with a copy of this machine's agent folder: the same machine after a power cut, or a clone.
@@ -156,6 +158,7 @@ fn marker(placement_id: &PlacementId) -> String {
 
 impl Machine for FakeMachine {
     fn remembered(&self) -> Vec<InstanceRecord> {
+        *self.agents.lock() += 1;
         let runs = Vec::from_iter(self.runs.lock().values().map(|(run, _)| run.clone()));
         let mut survivors = Survivors::default();
         for run in runs.iter().filter(|run| self.search(&run.placement_id).instance) {
@@ -208,6 +211,7 @@ impl Machine for FakeMachine {
         let mut process = Process {
             host: self.number,
             boot: self.boot,
+            agent: *self.agents.lock(),
             address: launch.variables["QUORATE_ADDRESS"].clone(),
             datacenter: launch.variables["QUORATE_DATACENTER"].clone(),
             listens_from: began + dice(|dice| dice.millis(0..400)),
@@ -215,6 +219,7 @@ impl Machine for FakeMachine {
             others_hit,
             service: launch.variables["QUORATE_SERVICE"].clone(),
             id: number("QUORATE_INSTANCE"),
+            instance_count: number("QUORATE_INSTANCE_COUNT"),
             token: number("QUORATE_FENCING_TOKEN"),
             port: number("PORT"),
             command: launch.words[0].clone(),
@@ -224,6 +229,8 @@ impl Machine for FakeMachine {
             ends: watchdog.deadline().min(finishes),
             finishes,
             is_frozen: false,
+            frozen_at: None,
+            terminated_at: None,
         };
         if self.is_taken(run.port) {
             lose_the_port(&mut process);
@@ -259,8 +266,13 @@ impl Machine for FakeMachine {
         let Some(watchdog) = watchdogs.get_mut(placement_id) else { return };
         let signal = watchdog.handle_order(order, elapsed());
         self.with_live(placement_id, |process| {
-            if signal == Some(Signal::Terminate) {
-                process.finishes = process.finishes.min(elapsed() + obeys_after);
+            match signal {
+                Some(Signal::Terminate) => {
+                    process.finishes = process.finishes.min(elapsed() + obeys_after);
+                    process.terminated_at = Some(elapsed());
+                }
+                Some(Signal::Freeze) => process.frozen_at = Some(elapsed()),
+                Some(Signal::Thaw) | None => {}
             }
             process.is_frozen = signal.map_or(process.is_frozen, |signal| signal == Signal::Freeze);
             process.ends = watchdog.deadline().min(process.finishes);

@@ -17,7 +17,7 @@ use tokio::sync::oneshot;
 
 use self::check::{ExpectedService, HOSTS, Record};
 use self::hosts::run_host_with_faults;
-use self::operator::{SERVICES, ServiceOperator};
+use self::operator::{LONG_DEADLINE_SECONDS, SERVICES, SHORT_DEADLINE_SECONDS, ServiceOperator};
 use crate::cluster::Clients;
 use crate::cluster::program_link::{FaultsEnded, rest};
 use crate::env::runtime::{Sim, dice, elapsed, pause_for};
@@ -72,10 +72,13 @@ impl ServicesWorkload {
                     pause_for(STEADY_TIME).await;
                 }
             }
+            record(|record| record.steady_from = Some(elapsed()));
             match dice(|dice| dice.below(10)) {
                 0..3 => crash_under_the_lock(&owner).await,
                 3 | 4 => restart(&owner, &mut complaint).await,
-                5 => deploy_a_late_crash(&owner, &wanted[0], &mut complaint).await,
+                5 => deploy_a_failure(&owner, &wanted[0], "late", LONG_DEADLINE_SECONDS, &mut complaint).await,
+                6 => deploy_a_failure(&owner, &wanted[0], "sick", SHORT_DEADLINE_SECONDS, &mut complaint).await,
+                7 => pause_and_resume(&owner, &wanted[0], &mut complaint).await,
                 _ => return,
             }
             settle(workload, &wanted, &mut complaint).await;
@@ -107,7 +110,7 @@ async fn restart(owner: &ServiceOperator, complaint: &mut String) {
         })
     };
     let (before, service) = (layout(), dice(|dice| dice.pick(&SERVICES)));
-    owner.restart(service).await;
+    owner.control(service, "restart").await;
     *complaint = format!("the restart of {service} does not end");
     while owner.wait(service, RECOVERY_MAX).await != Some(true) {
         pause_for(STEADY_TIME).await;
@@ -117,9 +120,25 @@ async fn restart(owner: &ServiceOperator, complaint: &mut String) {
     }
 }
 
-async fn deploy_a_late_crash(owner: &ServiceOperator, good: &ExpectedService, complaint: &mut String) {
-    owner.declare(&[ExpectedService { command: "late".to_owned(), ..good.clone() }]).await;
-    *complaint = "a version that keeps crashing is not reverted".to_owned();
+async fn pause_and_resume(owner: &ServiceOperator, wanted: &ExpectedService, complaint: &mut String) {
+    let is_paused = |each: &&check::Process| each.service == wanted.service && each.ends > elapsed() && each.is_frozen;
+    owner.control(wanted.service, "pause").await;
+    *complaint = format!("{} is not paused", wanted.service);
+    while record(|record| record.processes.iter().filter(is_paused).count()) as i64 != wanted.instances {
+        pause_for(STEADY_TIME).await;
+    }
+    owner.control(wanted.service, "start").await;
+}
+
+async fn deploy_a_failure(
+    owner: &ServiceOperator,
+    good: &ExpectedService,
+    command: &str,
+    deadline_seconds: u64,
+    complaint: &mut String,
+) {
+    owner.declare(&[ExpectedService { command: command.to_owned(), ..good.clone() }], deadline_seconds).await;
+    *complaint = format!("the version that runs {command:?} is not reverted");
     while owner.wait(good.service, RECOVERY_MAX).await != Some(false) {
         pause_for(STEADY_TIME).await;
     }

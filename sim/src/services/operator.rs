@@ -24,6 +24,9 @@ use crate::journal;
 use crate::journal::Path;
 
 pub const SERVICES: [&str; 2] = ["web", "solo"];
+pub const SHORT_DEADLINE_SECONDS: u64 = 3;
+/// An `update.deadline` that a good version meets once faults have ended.
+pub const LONG_DEADLINE_SECONDS: u64 = 40;
 
 pub struct ServiceOperator {
     program_link: ProgramLink,
@@ -46,11 +49,27 @@ fn spec(
         if *service == "solo" { "at_most_one = true\nresources.cpu = 0.5\nport = 80" } else { "resources.cpu = 1" };
     let check = if has_check { "health = { tcp = true, interval = 1 }" } else { "" };
     let text = format!(
-        "name = '{service}'\ncommand = ['{command}']\ninstances = {instances}\n{own}\n{check}\nstop_timeout = 2\n{rest}\n\
+        "name = '{service}'\ncommand = ['{command}']\ninstances = {instances}\n{own}\n{check}\n{rest}\n\
          restart_all_on_instance_change = {restarts_all}\nplacement.policy = '{policy}'\n\
          update = {{ parallel = {parallel}, min_healthy = 0.3, deadline = {deadline_seconds} }}"
     );
     SpecFile { file: String::new(), text }
+}
+
+/// Spec lines for the fault phase only, since they can keep a service from converging soon or at all.
+fn draw_demands(service: &str) -> String {
+    let constraints = [
+        "placement.labels.disk = 'ssd'",
+        "placement.datacenter = 'dc1'",
+        "placement.datacenter = 'dc2'\nplacement.fallback = ['dc1']",
+    ];
+    dice(|dice| {
+        // With 12 s, a process that ignores SIGTERM would still run when its replacement starts, but for its TTL.
+        let stop_timeout = if service == "solo" && dice.percent(40) { 12 } else { 2 };
+        let memory = if dice.percent(20) { "resources.memory = '600MiB'" } else { "" };
+        let constraint = if dice.percent(25) { dice.pick(&constraints) } else { "" };
+        format!("stop_timeout = {stop_timeout}\n{memory}\n{constraint}")
+    })
 }
 
 fn control(service: &str, action: &str) -> ControlRequest {
@@ -125,7 +144,8 @@ impl ServiceOperator {
     async fn apply(&self, service: &'static str, kind: &str) {
         let (command, instances) =
             dice(|dice| (format!("{kind}{}", dice.below(1000)), dice.within(1..if service == "solo" { 3 } else { 6 })));
-        self.send_specs(&[ExpectedService { service, command, instances: instances as i64 }], 3, "").await;
+        let wanted = ExpectedService { service, command, instances: instances as i64 };
+        self.send_specs(&[wanted], SHORT_DEADLINE_SECONDS, &draw_demands(service)).await;
     }
 
     async fn send_specs(&self, wanted: &[ExpectedService], deadline_seconds: u64, rest: &str) -> bool {
@@ -144,14 +164,14 @@ impl ServiceOperator {
         false
     }
 
-    pub async fn declare(&self, wanted: &[ExpectedService]) {
-        while !self.send_specs(wanted, 40, "placement.datacenter = 'dc1'").await {
+    pub async fn declare(&self, wanted: &[ExpectedService], deadline_seconds: u64) {
+        while !self.send_specs(wanted, deadline_seconds, "stop_timeout = 2\nplacement.datacenter = 'dc1'").await {
             self.prepare_to_retry().await;
         }
     }
 
-    pub async fn restart(&self, service: &str) {
-        self.call_until_answered(methods::CONTROL, control(service, "restart")).await;
+    pub async fn control(&self, service: &str, action: &str) {
+        self.call_until_answered(methods::CONTROL, control(service, action)).await;
     }
 
     /// Runs `service wait`, records its result, and returns whether it succeeded. `None` if it gave no result.
@@ -204,9 +224,9 @@ impl ServiceOperator {
             instances: dice(|dice| dice.within(1..end)) as i64,
         });
         let wanted: Vec<_> = wanted.collect();
-        self.declare(&wanted).await;
+        self.declare(&wanted, LONG_DEADLINE_SECONDS).await;
         for service in SERVICES {
-            self.call_until_answered(methods::CONTROL, control(service, "start")).await;
+            self.control(service, "start").await;
         }
         wanted
     }

@@ -10,7 +10,7 @@ use quorate_state::proto::mvcc::{Event, KeyValue};
 use crate::Revision;
 use crate::check::Violation;
 use crate::check::applied_changes::{AppliedChanges, covers};
-use crate::workload::{History, WatchSession};
+use crate::workload::{History, Login, WatchSession};
 
 pub(crate) fn check(history: &History, applied_changes: &AppliedChanges) -> Result<(), Violation> {
     history.watches.iter().try_for_each(|session| {
@@ -31,7 +31,11 @@ fn check_session(
 ) -> Result<(), (Duration, String)> {
     let request = &session.request;
     let Some(((created_at, created), responses)) = session.responses.split_first() else { return Ok(()) };
-    if !created.created || created.canceled {
+    // The checker of permissions judges why a user's watch was refused or cancelled.
+    let lacks_rights = |response: &WatchResponse| session.login != Login::ROOT && !response.cancel_reason.is_empty();
+    if lacks_rights(created) {
+        return Ok(());
+    } else if !created.created || created.canceled {
         return Err((*created_at, format!("was not created: {created:?}")));
     }
     let start = if request.start_revision > 0 {
@@ -64,7 +68,8 @@ fn check_session(
         if response.canceled {
             check_header(response, owed.peek()).or_else(fail)?;
             let justified = response.compact_revision > through + 1 && response.compact_revision <= compacted_at_most;
-            return if justified {
+            let was_asked = response.compact_revision == 0 && session.cancelled_at.is_some_and(|asked| asked <= *at);
+            return if justified || was_asked || lacks_rights(response) {
                 Ok(())
             } else {
                 fail(format!("was cancelled after revision {through}: {response:?}"))
@@ -123,7 +128,8 @@ fn describes(
     compacted_at_most: Revision,
     applied_changes: &AppliedChanges,
 ) -> bool {
-    let previous = applied_changes.get(&kv.key, kv.mod_revision - 1).filter(|_| with_previous);
+    // A key that is created has none, even if the same transaction has just deleted it.
+    let previous = applied_changes.get(&kv.key, kv.mod_revision - 1).filter(|_| with_previous && kv.version != 1);
     let may_be_gone = kv.mod_revision <= compacted_at_most && event.prev_kv.is_none();
     (event.r#type() == EventType::Delete) == (kv.version == 0) && (event.prev_kv.as_ref() == previous || may_be_gone)
 }

@@ -6,7 +6,9 @@ use futures_util::StreamExt;
 use quorate_rt::Runtime;
 use quorate_rt::task::within;
 use quorate_state::proto::etcd::watch_request::RequestUnion;
-use quorate_state::proto::etcd::{RangeRequest, WatchCreateRequest, WatchProgressRequest, WatchRequest, WatchResponse};
+use quorate_state::proto::etcd::{
+    RangeRequest, WatchCancelRequest, WatchCreateRequest, WatchProgressRequest, WatchRequest, WatchResponse,
+};
 use tokio::sync::mpsc;
 
 use crate::Revision;
@@ -22,7 +24,7 @@ const PROXY_SILENCES: usize = 12;
 
 /// Chooses the parts of a watch request that must be equal for the proxy to share the watch.
 pub(crate) fn topic(dice: &mut Dice) -> WatchCreateRequest {
-    let RangeRequest { key, range_end, .. } = prefix(dice.pick(&["", "r/", "r/0/", "l/"]));
+    let RangeRequest { key, range_end, .. } = prefix(dice.pick(&["", "r/", "r/0/", "l/", "~", "~b/"]));
     WatchCreateRequest {
         range_end,
         key: if key.is_empty() { vec![0].into() } else { key },
@@ -48,7 +50,7 @@ pub(crate) async fn run<T: Target>(
     };
     let mut resumed = false;
     loop {
-        resumed |= follow(&mut client, &mut request, resumed, slot, proxy.as_ref()).await;
+        resumed |= follow(&mut client, &mut request, resumed, Some(slot), proxy.as_ref()).await;
         T::Runtime::sleep(client.dice.millis(1..300)).await;
         client.switch_member();
         if client.is_working() && client.dice.percent(15) {
@@ -58,11 +60,11 @@ pub(crate) async fn run<T: Target>(
 }
 
 /// Follows one watch on one connection, and advances `request.start_revision`. Returns whether the watch was created.
-async fn follow<T: Target>(
+pub(crate) async fn follow<T: Target>(
     client: &mut Client<T>,
     request: &mut WatchCreateRequest,
     resumed: bool,
-    slot: usize,
+    slot: Option<usize>,
     proxy: Option<&ProxyWatch>,
 ) -> bool {
     let (target, shared) = (client.workload.target.clone(), client.workload.shared.clone());
@@ -72,13 +74,15 @@ async fn follow<T: Target>(
     let queued = futures_util::stream::poll_fn(move |context| queue.poll_recv(context));
     let (mut responses, silences_max) = match proxy {
         Some(proxy) => (proxy(queued.boxed()), PROXY_SILENCES),
-        None => (target.watch(client.member, queued), 2),
+        None => (target.watch(client.member, &client.login, queued), 2),
     };
     let session = {
         let watches = &mut shared.history.lock().watches;
         watches.push(WatchSession {
             member: proxy.is_none().then_some(client.member),
+            login: client.login.clone(),
             began: target.now(),
+            cancelled_at: None,
             request: request.clone(),
             resumed,
             responses: Vec::new(),
@@ -98,13 +102,20 @@ async fn follow<T: Target>(
         };
         (created, silences) = (true, 0);
         request.start_revision = next_start(&response, request.start_revision);
-        shared.watched_through.update(|all| all[slot] = request.start_revision - 1);
+        if let Some(slot) = slot {
+            shared.watched_through.update(|all| all[slot] = request.start_revision - 1);
+        }
+        // A response to a progress request names no watch.
+        let watch_id = if response.watch_id < 0 { request.watch_id } else { response.watch_id };
         let ends = response.canceled || (client.is_working() && client.dice.percent(1));
         shared.history.lock().watches[session].responses.push((target.now(), response));
         if ends {
             break;
         }
-        if client.dice.percent(10) {
+        if client.is_working() && client.dice.below(200) == 0 {
+            shared.history.lock().watches[session].cancelled_at.get_or_insert(target.now());
+            send(RequestUnion::CancelRequest(WatchCancelRequest { watch_id }));
+        } else if client.dice.percent(10) {
             send(RequestUnion::ProgressRequest(WatchProgressRequest {}));
         }
         if client.is_working() && client.dice.percent(3) {
@@ -117,7 +128,8 @@ async fn follow<T: Target>(
 fn next_start(response: &WatchResponse, start: Revision) -> Revision {
     let current = response.header.unwrap_or_default().revision;
     match response.events.last().and_then(|event| event.kv.as_ref()) {
-        _ if response.canceled => response.compact_revision,
+        _ if response.compact_revision > 0 => response.compact_revision,
+        _ if response.canceled => start,
         _ if response.created && start > 0 => start,
         // The rest of the revision is still to come.
         Some(kv) if response.fragment => kv.mod_revision,

@@ -1,5 +1,6 @@
 //! Clients that put load on a cluster and record all that they see. They run against simulated and real members.
 
+pub mod grammar;
 mod history;
 pub mod start;
 
@@ -15,7 +16,9 @@ use quorate_rt::signal::Signal;
 use quorate_rt::task::within;
 use quorate_state::proto::etcd::{WatchRequest, WatchResponse};
 
-pub use self::history::{Answer, Call, Failure, History, Intent, Operation, Pair, WatchSession};
+pub use self::history::{
+    Answer, Call, DRAWN_PREFIX, Failure, History, Intent, Login, Operation, Pair, WatchSession, steps_of,
+};
 use crate::Revision;
 use crate::dice::Dice;
 
@@ -27,11 +30,12 @@ pub trait Target: Clone + Send + Sync + 'static {
     /// The time since the run began.
     fn now(&self) -> Duration;
     /// Sends one call to a member. The future may never resolve.
-    fn call(&self, member: usize, call: Call) -> impl Future<Output = Result<Answer, Failure>> + Send;
+    fn call(&self, member: usize, login: &Login, call: Call) -> impl Future<Output = Result<Answer, Failure>> + Send;
     /// Opens a watch stream on a member. The stream ends when the connection does.
     fn watch(
         &self,
         member: usize,
+        login: &Login,
         requests: impl Stream<Item = WatchRequest> + Send + Unpin + 'static,
     ) -> BoxStream<'static, WatchResponse>;
     /// Starts a proxy in front of all the members, if this target supports one.
@@ -52,6 +56,10 @@ pub struct Mix {
     /// The number of clients that watch the same keys through one proxy.
     pub proxied_watch_clients: usize,
     pub lease_clients: usize,
+    /// The number of clients that draw their requests from the whole grammar.
+    pub drawing_clients: usize,
+    /// Whether an administrator keeps changing the rights of users who read, write and watch.
+    pub has_auth: bool,
     pub compacts: bool,
     pub value_bytes_max: usize,
     /// Clients work in bursts, with about this long between them.
@@ -66,6 +74,8 @@ impl Mix {
         watch_clients: 0,
         proxied_watch_clients: 0,
         lease_clients: 0,
+        drawing_clients: 0,
+        has_auth: false,
         compacts: false,
         value_bytes_max: 16,
         rest: Duration::from_millis(300),
@@ -105,7 +115,8 @@ impl<T: Target> Workload<T> {
     pub fn client(&self, seed: u64) -> Client<T> {
         let mut dice = Dice::new(seed);
         let id = self.shared.history.lock().new_client();
-        Client { id, member: dice.below(self.target.members()), dice, writes: 0, workload: self.clone() }
+        let member = dice.below(self.target.members());
+        Client { id, member, login: Login::ROOT, dice, writes: 0, workload: self.clone() }
     }
 
     /// Tells the clients to start no new calls, and waits for those in flight. Watches continue.
@@ -142,6 +153,7 @@ pub struct Client<T> {
     pub(crate) id: usize,
     /// The member that the client sends its calls to.
     pub member: usize,
+    pub login: Login,
     pub(crate) dice: Dice,
     writes: u64,
     pub(crate) workload: Workload<T>,
@@ -152,6 +164,15 @@ impl<T: Target> Client<T> {
         self.perform(call, None).await
     }
 
+    pub(crate) async fn perform(&mut self, call: Call, intent: Option<(Pair, Intent)>) -> Result<Answer, Failure> {
+        self.record_and_call(call, intent, false).await.1
+    }
+
+    /// Makes a call that only the model of the log can judge. Also returns its index in the history.
+    pub(crate) async fn call_drawn(&mut self, call: Call) -> (usize, Result<Answer, Failure>) {
+        self.record_and_call(call, None, true).await
+    }
+
     /// Returns a value that no other write uses.
     pub fn fresh_value(&mut self) -> Bytes {
         self.writes += 1;
@@ -160,15 +181,30 @@ impl<T: Target> Client<T> {
     }
 
     /// Makes a call and records it. It is recorded at its start, so if the run ends first, its outcome is unknown.
-    pub(crate) async fn perform(&mut self, call: Call, intent: Option<(Pair, Intent)>) -> Result<Answer, Failure> {
+    async fn record_and_call(
+        &mut self,
+        call: Call,
+        intent: Option<(Pair, Intent)>,
+        is_drawn: bool,
+    ) -> (usize, Result<Answer, Failure>) {
         let Workload { target, mix, shared } = &self.workload;
-        let at = shared.history.lock().begin(self.id, self.member, call.clone(), intent, target.now());
-        let answer = within::<T::Runtime, _>(mix.time_limit, target.call(self.member, call)).await;
+        let at = shared.history.lock().begin(Operation {
+            client: self.id,
+            member: self.member,
+            login: self.login.clone(),
+            call: call.clone(),
+            is_drawn,
+            intent,
+            began: target.now(),
+            ended: target.now(),
+            result: Err(Failure::Unknown("the run ended".to_owned())),
+        });
+        let answer = within::<T::Runtime, _>(mix.time_limit, target.call(self.member, &self.login, call)).await;
         let result = answer.unwrap_or_else(|| Err(Failure::Unknown("the client gave up".to_owned())));
         let revision = shared.history.lock().end(at, result.clone(), target.now()).revision();
         let mut latest = shared.latest_revision.lock();
         *latest = revision.unwrap_or(0).max(*latest);
-        result
+        (at, result)
     }
 
     pub(crate) fn is_working(&self) -> bool {

@@ -7,9 +7,9 @@ use quorate_rt::Runtime;
 use quorate_rt::task::unless;
 use quorate_state::proto::etcd::{CompactionRequest, HashKvRequest};
 
-use super::{Call, Client, Mix, Phase, Target, Workload};
+use super::{Call, Client, Mix, Phase, Target, Workload, grammar};
 use crate::dice::Dice;
-use crate::{keys, leases, watch};
+use crate::{auth, keys, leases, watch};
 
 impl<T: Target> Workload<T> {
     pub fn start(target: T, mix: Mix, seed: u64) -> Self {
@@ -17,6 +17,14 @@ impl<T: Target> Workload<T> {
         let mut dice = Dice::new(seed);
         (0..mix.register_clients).for_each(|_| workload.spawn(keys::workload::run(workload.client(dice.roll()))));
         (0..mix.lease_clients).for_each(|_| workload.spawn(leases::workload::run(workload.client(dice.roll()))));
+        (0..mix.drawing_clients).for_each(|_| workload.spawn(grammar::run(workload.client(dice.roll()))));
+        if mix.has_auth {
+            workload.spawn(auth::workload::administer(workload.client(dice.roll())));
+            for user in auth::workload::USERS {
+                workload.spawn(auth::workload::act_as(workload.client(dice.roll()), user));
+                workload.spawn(auth::workload::watch_as(workload.client(dice.roll()), user));
+            }
+        }
         if mix.register_clients > 0 {
             workload.spawn(maintain(workload.client(dice.roll())));
         }
@@ -42,7 +50,7 @@ async fn maintain<T: Target>(mut client: Client<T>) {
         let revision = (client.latest_revision() - client.dice.pick(&[0, 1, 5, 30])).max(1);
         if client.workload.mix.compacts && client.dice.percent(50) {
             client.switch_member();
-            client.call(Call::Compact(CompactionRequest { revision, physical: false })).await.ok();
+            client.call(Call::Compact(CompactionRequest { revision, physical: revision % 2 == 0 })).await.ok();
             continue;
         }
         for _ in 0..2 {

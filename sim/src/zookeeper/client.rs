@@ -1,68 +1,78 @@
 //! A ZooKeeper client that pipelines requests, restores its watches, and moves its session from member to member.
 
-use std::collections::{BTreeSet, VecDeque};
+use std::collections::VecDeque;
+use std::net::SocketAddr;
 use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::Duration;
 
-use bytes::Bytes;
-use quorate_remote::zookeeper::{Answer, Connection, ConnectionError, Incoming};
-use quorate_rt::Dial;
+use quorate_node::zookeeper::ClientInfo;
+use quorate_remote::zookeeper::{Connection, ConnectionError, Incoming};
 use quorate_rt::task::within;
-use quorate_state::proto::znode::step::Kind;
-use quorate_state::proto::znode::{Create, SetData, Versioned};
-use quorate_state::zookeeper::acl::Acl;
-use quorate_state::zookeeper::wire::{EventKind, Hello, MultiStep, Read, Request, SetWatches, flags, watch};
-use quorate_state::zookeeper::{Code, acl};
+use quorate_state::proto::znode::Principal;
+use quorate_state::zookeeper::Code;
+use quorate_state::zookeeper::wire::{Hello, Read, Request, watch};
 
 use super::check::ConnectionRecord;
-use super::{ELECTION, SimDial, UNREADABLE, record};
-use crate::cluster::hosts;
-use crate::cluster::link::client_url;
+use super::check::requests::is_malformed;
+use super::grammar::{Grammar, log_in};
+use super::identities::Login;
+use super::record;
+use super::session::Session;
+use super::socket::dial;
 use crate::cluster::program_link::FaultsEnded;
+use crate::cluster::{hosts, machine};
+use crate::env::Host;
 use crate::env::runtime::{Sim, dice, elapsed, pause_for};
 
-const PATHS: [&str; 7] = ["/a", "/a", "/b", "/a/x", "/a/y", "/b/x", UNREADABLE];
 pub const BUSY_REST_MS_MAX: u64 = 700;
+const HANDSHAKE_TIMEOUT: Duration = Duration::from_secs(1);
 
-/// A client's session timeout, share of writes and pace.
+/// A client's session timeout, share of writes, pace and identity.
 #[derive(Clone, Copy)]
 pub struct Behavior {
     pub timeout_ms: i32,
     pub write_percent: u64,
     /// The longest pause between two bursts of requests, until faults have ended.
     pub rest_ms_max: u64,
-}
-
-#[derive(Default)]
-struct Session {
-    hello: Hello,
-    /// The one-shot watches that have not fired, by the event that each waits for.
-    watches: BTreeSet<(EventKind, String)>,
-    persistent_watches: BTreeSet<(i32, String)>,
+    pub address: Option<&'static str>,
+    /// The subject of the client's certificate.
+    pub subject: Option<&'static str>,
+    /// The login that the client sends on every connection.
+    pub login: Option<Login>,
 }
 
 struct Client {
-    number: usize,
     behavior: Behavior,
-    writes: usize,
+    grammar: Grammar,
     session: Session,
+    /// Whether the client has sent a malformed request on its latest connection.
+    has_misbehaved: Arc<AtomicBool>,
     faults_ended: FaultsEnded,
 }
 
 /// Runs one client. Once faults have ended, it syncs one last time and abandons its session.
 pub async fn run(number: usize, behavior: Behavior, faults_ended: FaultsEnded) {
-    let mut client = Client { number, behavior, writes: 0, session: Session::default(), faults_ended };
+    let (grammar, session) = (Grammar::new(number, behavior.write_percent), Session::default());
+    let mut client = Client { behavior, grammar, session, has_misbehaved: Arc::default(), faults_ended };
     loop {
         if let Some(connection) = client.connect().await {
             let (number, is_last) = (record(|record| record.connections.len() - 1), client.faults_ended.get());
             let outcome = client.run_connection(connection, number).await;
             record(|record| record.connections[number].ended = Some(elapsed()));
-            if is_last && outcome.is_ok() {
-                return;
+            match outcome {
+                Ok(()) if is_last => return,
+                Err(ConnectionError::Malformed(fault)) => {
+                    record(|record| record.connections[number].unreadable_frame = Some((elapsed(), fault)))
+                }
+                _ => {}
             }
         }
-        // Sometimes stay disconnected until about when the session expires.
         let is_fault_phase = !client.faults_ended.get();
+        if is_fault_phase && client.session.hello.session != 0 && dice(|dice| dice.percent(5)) {
+            client.try_wrong_password().await;
+        }
+        // Sometimes stay disconnected until about when the session expires.
         pause_for(dice(
             |dice| if is_fault_phase && dice.percent(8) { dice.millis(1000..3500) } else { dice.millis(1..150) },
         ))
@@ -70,20 +80,35 @@ pub async fn run(number: usize, behavior: Behavior, faults_ended: FaultsEnded) {
     }
 }
 
+fn any_host() -> Host {
+    let count = hosts().len();
+    dice(|dice| dice.below(count))
+}
+
 impl Client {
+    /// Returns `None` if the member does not answer in time.
+    async fn open(&mut self, host: Host, hello: Hello) -> Option<Result<Connection<Sim>, ConnectionError>> {
+        let address = self.behavior.address.map(|ip| SocketAddr::new(ip.parse().expect("it is an address"), 1));
+        let subject = self.behavior.subject.map(str::to_owned);
+        self.has_misbehaved = Arc::default();
+        let dialing = dial(host, ClientInfo { address, subject, ..ClientInfo::default() }, self.has_misbehaved.clone());
+        within::<Sim, _>(HANDSHAKE_TIMEOUT, async { Connection::open(dialing.await?, &hello).await }).await
+    }
+
     async fn connect(&mut self) -> Option<Connection<Sim>> {
-        let (hello, began) = (&mut self.session.hello, elapsed());
-        hello.timeout_ms = self.behavior.timeout_ms;
-        let server = client_url(dice(|dice| dice.below(hosts().len())));
-        let opening = async { Connection::open(Arc::new(SimDial).dial(server).await?, hello).await };
-        match within::<Sim, _>(Duration::from_secs(1), opening).await? {
+        let (host, began) = (any_host(), elapsed());
+        self.session.hello.timeout_ms = self.behavior.timeout_ms;
+        match self.open(host, self.session.hello.clone()).await? {
             Ok(connection) => {
-                let welcome = connection.welcome();
+                let (hello, welcome) = (&mut self.session.hello, connection.welcome());
                 (hello.session, hello.password) = (welcome.session, welcome.password.clone());
-                let timeout = Duration::from_millis(welcome.timeout_ms as u64);
+                let by_address = self.behavior.address.map(|ip| Principal::new("ip", ip));
+                let by_subject = self.behavior.subject.map(|subject| Principal::new("x509", subject));
                 let started = ConnectionRecord {
                     session: hello.session,
-                    timeout,
+                    timeout: Duration::from_millis(welcome.timeout_ms as u64),
+                    principals: by_address.into_iter().chain(by_subject).collect(),
+                    super_digest: machine(host, |machine| machine.node_config.zookeeper.super_digest.clone()),
                     began,
                     connected_at: elapsed(),
                     ..ConnectionRecord::default()
@@ -92,28 +117,38 @@ impl Client {
                 Some(connection)
             }
             Err(ConnectionError::Refused(Code::SESSION_EXPIRED)) => {
-                record(|record| record.told_expired.push((hello.session, elapsed())));
-                self.forget_session();
+                record(|record| record.told_expired.push((self.session.hello.session, elapsed())));
+                self.session.forget();
                 None
             }
             Err(_) => None,
         }
     }
 
-    fn forget_session(&mut self) {
-        let hello = Hello { last_zxid_seen: self.session.hello.last_zxid_seen, ..Hello::default() };
-        self.session = Session { hello, ..Session::default() };
+    async fn try_wrong_password(&mut self) {
+        let hello = Hello { password: vec![0; 16].into(), ..self.session.hello.clone() };
+        if let Some(Ok(_)) = self.open(any_host(), hello).await {
+            record(|record| record.resumed_without_password.push((self.session.hello.session, elapsed())));
+        }
+    }
+
+    fn first_requests(&self, is_last: bool) -> Vec<Request> {
+        let mut requests = vec![self.session.old_watches().into()];
+        requests.extend(self.behavior.login.map(log_in));
+        dice(|dice| dice.shuffle(&mut requests));
+        // A client that seldom sends requests learns of changes through a recursive watch on the root.
+        let everything = Read::AddWatch { path: "/".to_owned(), mode: watch::MODE_RECURSIVE };
+        requests.extend((self.behavior.rest_ms_max > BUSY_REST_MS_MAX).then(|| everything.into()));
+        requests.extend(is_last.then(|| Request::Sync("/".to_owned())));
+        requests
     }
 
     async fn run_connection(&mut self, mut connection: Connection<Sim>, number: usize) -> Result<(), ConnectionError> {
-        let (mut unanswered, mut burst) = (VecDeque::new(), vec![self.old_watches().into()]);
         let is_last = self.faults_ended.get();
-        // A client that seldom sends requests learns of changes through a recursive watch on the root.
-        let everything = Read::AddWatch { path: "/".to_owned(), mode: watch::MODE_RECURSIVE };
-        burst.extend((self.behavior.rest_ms_max > BUSY_REST_MS_MAX).then(|| everything.into()));
-        burst.extend(is_last.then(|| Request::Sync("/".to_owned())));
+        let (mut unanswered, mut burst) = (VecDeque::new(), self.first_requests(is_last));
         loop {
             for request in burst {
+                self.has_misbehaved.fetch_or(is_malformed(&request), Ordering::Relaxed);
                 connection.send(&request);
                 record(|record| record.connections[number].sent.push((elapsed(), request.clone())));
                 unanswered.push_back(request);
@@ -125,13 +160,11 @@ impl Client {
                 let incoming = incoming?;
                 record(|record| record.connections[number].heard.push((elapsed(), incoming.clone())));
                 match incoming {
-                    Incoming::Event(event) => self.session.watches.retain(|(kind, path)| {
-                        let is_spent = *kind == event.kind
-                            || event.kind == EventKind::Deleted
-                            || (*kind != EventKind::ChildrenChanged && event.kind != EventKind::ChildrenChanged);
-                        *path != event.path || !is_spent
-                    }),
-                    Incoming::Answer(answer) => self.learn(&unanswered.pop_front().expect("it was asked"), &answer),
+                    Incoming::Event(event) => self.session.handle_event(&event),
+                    Incoming::Answer(answer) => {
+                        self.session.handle_answer(&unanswered.pop_front().expect("it was asked"), &answer);
+                        answer.outcome.iter().for_each(|reply| self.grammar.learn(reply));
+                    }
                 }
             }
             burst = Vec::new();
@@ -140,97 +173,9 @@ impl Client {
             } else if !is_last && (self.faults_ended.get() || dice(|dice| dice.percent(4))) {
                 return Err(ConnectionError::Closed);
             } else if !is_last && unanswered.len() < 20 && !unanswered.contains(&Request::CloseSession) {
-                burst = (0..dice(|dice| dice.pick(&[1, 2, 6]))).map(|_| self.request()).collect();
+                let seen = self.session.hello.last_zxid_seen;
+                burst = dice(|dice| (0..dice.pick(&[1, 2, 6])).map(|_| self.grammar.request(dice, seen)).collect());
             }
         }
-    }
-
-    fn old_watches(&self) -> Read {
-        let Session { hello, watches, persistent_watches } = &self.session;
-        let one_shot =
-            |wanted| watches.iter().filter(|(kind, _)| *kind == wanted).map(|(_, path)| path.clone()).collect();
-        let by_mode = |wanted| {
-            persistent_watches.iter().filter(|(mode, _)| *mode == wanted).map(|(_, path)| path.clone()).collect()
-        };
-        Read::SetWatches(Box::new(SetWatches {
-            seen: hello.last_zxid_seen,
-            data: one_shot(EventKind::DataChanged),
-            exists: one_shot(EventKind::Created),
-            children: one_shot(EventKind::ChildrenChanged),
-            persistent: by_mode(watch::MODE_PERSISTENT),
-            recursive: by_mode(watch::MODE_RECURSIVE),
-        }))
-    }
-
-    fn learn(&mut self, request: &Request, answer: &Answer) {
-        let Session { hello, watches, persistent_watches } = &mut self.session;
-        hello.last_zxid_seen = answer.zxid;
-        match (request, answer.outcome.is_ok()) {
-            (Request::Read(Read::Exists(path, true)), false) if answer.outcome == Err(Code::NO_NODE) => {
-                watches.insert((EventKind::Created, path.clone()))
-            }
-            (Request::Read(Read::Exists(path, true) | Read::Data(path, true)), true) => {
-                watches.insert((EventKind::DataChanged, path.clone()))
-            }
-            (Request::Read(Read::Children { path, watch: true, .. }), true) => {
-                watches.insert((EventKind::ChildrenChanged, path.clone()))
-            }
-            (Request::Read(Read::AddWatch { path, mode }), _) => persistent_watches.insert((*mode, path.clone())),
-            (Request::CloseSession, _) => {
-                self.forget_session();
-                false
-            }
-            _ => false,
-        };
-    }
-
-    fn request(&mut self) -> Request {
-        let (path, watch) = dice(|dice| (dice.pick(&PATHS).to_owned(), dice.percent(60)));
-        match dice(|dice| (dice.percent(self.behavior.write_percent), dice.below(40))) {
-            (true, 0) if dice(|dice| dice.percent(40)) => Request::CloseSession,
-            (true, 0..3) => {
-                let data = format!(r#"{{"id": "{}-{}", "hostname": "master"}}"#, self.number, self.writes).into();
-                Request::Step(self.create(format!("{ELECTION}/json.info_"), Some(data), flags::EPHEMERAL_SEQUENTIAL))
-            }
-            (true, 3) => Request::Step(self.create(ELECTION.to_owned(), None, flags::PERSISTENT)),
-            (true, 4..10) => Request::Multi((0..3).map(|_| self.multi_step()).collect()),
-            (true, _) => Request::Step(self.step(false)),
-            (false, 0) => Read::AddWatch { path, mode: watch.into() }.into(),
-            (false, 1..7) => Request::Sync(path),
-            (false, 7..10) => Read::Ephemerals(String::new()).into(),
-            (false, 10..20) => Read::Exists(path, watch).into(),
-            (false, 20..30) => Read::Data(path, watch).into(),
-            (false, _) => Read::Children { path, watch, with_stat: true }.into(),
-        }
-    }
-
-    fn multi_step(&mut self) -> MultiStep {
-        MultiStep { kind: self.step(true), asks_for_stat: dice(|dice| dice.percent(50)) }
-    }
-
-    fn step(&mut self, is_in_multi: bool) -> Kind {
-        let (path, version) = dice(|dice| (dice.pick(&PATHS).to_owned(), dice.pick(&[-1, -1, -1, 0, 1])));
-        match dice(|dice| dice.below(10)) {
-            0 if is_in_multi => Kind::Check(Versioned { path, version }),
-            0..4 => {
-                let kinds =
-                    [flags::PERSISTENT, flags::CONTAINER, flags::TTL, flags::EPHEMERAL, flags::EPHEMERAL_SEQUENTIAL];
-                let kind = dice(|dice| dice.pick(&kinds[..if path.len() > 2 { 5 } else { 3 }]));
-                self.create(path, None, kind)
-            }
-            4..6 => Kind::Delete(Versioned { path, version }),
-            _ => Kind::SetData(SetData { path, data: Some(self.fresh_data()), version }),
-        }
-    }
-
-    fn create(&mut self, path: String, data: Option<Bytes>, flags: i32) -> Kind {
-        let (fresh, ttl_ms) = (self.fresh_data(), (flags == flags::TTL).then_some(800));
-        let acl = vec![Acl::for_anyone(if path.starts_with(UNREADABLE) { acl::ALL & !acl::READ } else { acl::ALL })];
-        Kind::Create(Create { path, data: data.or(Some(fresh)), acl, flags, ttl_ms })
-    }
-
-    fn fresh_data(&mut self) -> Bytes {
-        self.writes += 1;
-        format!("{}:{}", self.number, self.writes).into()
     }
 }

@@ -2,7 +2,11 @@
 
 pub mod check;
 mod client;
+mod grammar;
+mod identities;
+mod session;
 mod socket;
+pub mod usage;
 
 use std::sync::Arc;
 use std::time::Duration;
@@ -17,6 +21,8 @@ use quorate_state::zookeeper::ensemble::Ensemble;
 
 use self::check::Record;
 use self::client::{BUSY_REST_MS_MAX, Behavior};
+pub use self::identities::SUPER_DIGEST;
+use self::identities::{ALICE, BOB, SUBJECT};
 pub use self::socket::SimDial;
 use crate::cluster::hosts;
 use crate::cluster::link::client_url;
@@ -26,15 +32,21 @@ use crate::journal;
 use crate::probes::RECOVERY_MAX;
 
 pub const ELECTION: &str = "/masters";
-/// Nobody may read the znodes whose paths begin with this.
-pub const UNREADABLE: &str = "/a/z";
+const READER: Behavior = Behavior {
+    timeout_ms: 1500,
+    write_percent: 0,
+    rest_ms_max: BUSY_REST_MS_MAX,
+    address: None,
+    subject: None,
+    login: None,
+};
 const CLIENTS: [Behavior; 4] = [
     // This client never writes, so no write ever holds it up.
-    Behavior { timeout_ms: 1500, write_percent: 0, rest_ms_max: BUSY_REST_MS_MAX },
-    Behavior { timeout_ms: 3000, write_percent: 50, rest_ms_max: BUSY_REST_MS_MAX },
-    Behavior { timeout_ms: 1500, write_percent: 70, rest_ms_max: BUSY_REST_MS_MAX },
+    READER,
+    Behavior { timeout_ms: 3000, write_percent: 50, address: Some("10.0.0.1"), login: Some(ALICE), ..READER },
+    Behavior { write_percent: 70, address: Some("10.0.1.2"), subject: Some(SUBJECT), login: Some(BOB), ..READER },
     // This client stays connected while its member is cut off, and then while that member is sent a snapshot.
-    Behavior { timeout_ms: 40_000, write_percent: 0, rest_ms_max: 8000 },
+    Behavior { timeout_ms: 40_000, rest_ms_max: 8000, address: Some("fd00::3"), ..READER },
 ];
 
 fn record<T>(action: impl FnOnce(&mut Record) -> T) -> T {

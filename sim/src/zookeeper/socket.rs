@@ -2,10 +2,11 @@
 
 use std::io;
 use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::Duration;
 
 use quorate_log::url::Url;
-use quorate_node::zookeeper::ClientInfo;
+use quorate_node::zookeeper::{ClientInfo, CloseReason};
 use quorate_rt::{Dial, Io, Runtime, Socket};
 use tokio::io::{AsyncReadExt, AsyncWriteExt, DuplexStream, ReadHalf, WriteHalf, duplex, split};
 
@@ -26,26 +27,31 @@ pub struct SimDial;
 impl Dial for SimDial {
     fn dial(self: Arc<Self>, server: Url) -> Io<'static, Socket> {
         let host = hosts().find(|&host| client_url(host) == server).expect("clients know only of hosts");
-        Box::pin(async move {
-            cross(End::Clients, End::Member(host)).await;
-            let ((client, near), (far, member)) = (duplex(WINDOW_BYTES), duplex(WINDOW_BYTES));
-            let is_up = spawn_on(host, |node| async move {
-                if let Err(close_reason) = node.zookeeper.serve(Box::new(member), ClientInfo::default()).await {
-                    journal::violate(
-                        "no dismissal without cause",
-                        format!("member {host} sent a client away: {close_reason}"),
-                    );
-                }
-            });
-            if !is_up {
-                return Err(io::ErrorKind::ConnectionRefused.into());
-            }
-            let ((from_client, to_client), (from_member, to_member)) = (split(near), split(far));
-            Sim::spawn(carry(from_client, to_member, host, [End::Clients, End::Member(host)]));
-            Sim::spawn(carry(from_member, to_client, host, [End::Member(host), End::Clients]));
-            Ok(Box::new(client) as Socket)
-        })
+        Box::pin(dial(host, ClientInfo::default(), Arc::default()))
     }
+}
+
+/// Connects to `host`. A client sets `has_misbehaved` before it sends a malformed request.
+pub async fn dial(host: Host, client_info: ClientInfo, has_misbehaved: Arc<AtomicBool>) -> io::Result<Socket> {
+    cross(End::Clients, End::Member(host)).await;
+    let ((client, near), (far, member)) = (duplex(WINDOW_BYTES), duplex(WINDOW_BYTES));
+    let is_up = spawn_on(host, |node| async move {
+        match node.zookeeper.serve(Box::new(member), client_info).await {
+            Ok(()) => {}
+            Err(CloseReason::Malformed(_)) if has_misbehaved.load(Ordering::Relaxed) => {}
+            Err(close_reason) => journal::violate(
+                "no dismissal without cause",
+                format!("member {host} sent a client away: {close_reason}"),
+            ),
+        }
+    });
+    if !is_up {
+        return Err(io::ErrorKind::ConnectionRefused.into());
+    }
+    let ((from_client, to_client), (from_member, to_member)) = (split(near), split(far));
+    Sim::spawn(carry(from_client, to_member, host, [End::Clients, End::Member(host)]));
+    Sim::spawn(carry(from_member, to_client, host, [End::Member(host), End::Clients]));
+    Ok(Box::new(client))
 }
 
 async fn cross(from: End, to: End) {

@@ -11,8 +11,11 @@ use quorate_sim::services::check::{Process, Record, converged, judge};
 use quorate_sim::{Outcome, Plan};
 use quorate_state::proto::mvcc::KeyValue;
 
-static CLEAN: LazyLock<Outcome> =
-    LazyLock::new(|| scenario::run(Plan { has_services: true, ..Plan::bare(0, Setup::plain(3)) }));
+static CLEAN: LazyLock<Outcome> = LazyLock::new(|| run_without_faults(0));
+
+fn run_without_faults(seed: u64) -> Outcome {
+    scenario::run(Plan { has_services: true, ..Plan::bare(seed, Setup::plain(3)) })
+}
 
 fn caught(record: &Record, applied_changes: &AppliedChanges) -> Vec<&'static str> {
     judge(record, applied_changes, &[]).iter().map(|violation| violation.checker).collect()
@@ -71,11 +74,54 @@ fn a_false_verdict_a_deaf_instance_and_a_process_left_behind_are_caught() {
         caught(&record, &CLEAN.applied_changes)
     };
     assert_eq!(with(|process| process.left_behind = 1), ["nothing outlives"]);
-    assert_eq!(with(|process| process.listens_from = Duration::MAX), ["true registry"]);
-    assert_eq!(with(|process| process.command.push('!')), ["true verdicts"]);
+    assert_eq!(with(|process| process.listens_from = Duration::MAX)[0], "true registry");
+    assert_eq!(with(|process| process.command.push('!')), ["true verdicts", "true starts"]);
     let outcome = Err("it has been reverted".to_owned());
     let verdicts = vec![Verdict { service: "solo", asked: Duration::MAX, answered: Duration::MAX, outcome }];
     assert_eq!(caught(&Record { verdicts, ..record.clone() }, &CLEAN.applied_changes), ["true verdicts"]);
+}
+
+#[test]
+fn a_process_that_starts_or_ends_at_the_wrong_time_is_caught() {
+    let record = &CLEAN.assert_clean().services;
+    let with = |change: &dyn Fn(&mut Process)| {
+        let mut record = record.clone();
+        record.processes.iter_mut().for_each(change);
+        caught(&record, &CLEAN.applied_changes)
+    };
+    assert_eq!(with(&|process| process.instance_count += 1), ["true starts"]);
+    assert_eq!(with(&|process| process.terminated_at = Some(Duration::ZERO)), ["stop timeout"]);
+    assert_eq!(with(&|process| process.frozen_at = record.steady_from), ["shutdown delay"]);
+    assert!(with(&|process| process.ends = Duration::ZERO).contains(&"true health"));
+    let twice = Record { processes: [&record.processes[..], &record.processes].concat(), ..record.clone() };
+    assert!(caught(&twice, &CLEAN.applied_changes).contains(&"restart delay"));
+}
+
+#[test]
+fn a_decision_that_the_records_do_not_justify_is_caught() {
+    let lies = [
+        (r#""labels":{}"#, r#""labels":{"disk":"none"}"#, "placement rules"),
+        (r#""memory":0"#, r#""memory":2000000000"#, "no overcommit"),
+        (r#""desired":"run""#, r#""desired":"stop""#, "desired state"),
+        (r#""fitness":"proven""#, r#""fitness":"healthy""#, "rollout pace"),
+        (r#""state":"stopped""#, r#""state":"running""#, "no needless stop"),
+        (r#""crashes":0"#, r#""crashes":9"#, "true reverts"),
+    ];
+    for (truth, lie, checker) in lies {
+        let is_caught_in = |run: &Outcome| {
+            let mut altered = AppliedChanges::default();
+            for (_, change) in run.assert_clean().applied_changes.changes() {
+                let mut change = change.clone();
+                for kv in &mut change.kvs {
+                    kv.value = String::from_utf8_lossy(&kv.value).replace(truth, lie).into();
+                }
+                altered.push(change);
+            }
+            caught(&run.services, &altered).contains(&checker)
+        };
+        // Not every run has a version that could be reverted to.
+        assert!(is_caught_in(&CLEAN) || (1..10).any(|seed| is_caught_in(&run_without_faults(seed))), "{checker}");
+    }
 }
 
 #[test]

@@ -6,7 +6,7 @@ use std::time::{Duration, Instant};
 use futures_util::stream::{self, BoxStream};
 use futures_util::{FutureExt, Stream, StreamExt};
 use quorate_host::runtime::Tokio;
-use quorate_sim::workload::{Answer, Call, Failure, Target};
+use quorate_sim::workload::{Answer, Call, Failure, Login, Target};
 use quorate_state::methods;
 use quorate_state::proto::etcd::{WatchRequest, WatchResponse};
 
@@ -29,7 +29,7 @@ impl Target for RealMembers {
         self.began.elapsed()
     }
 
-    async fn call(&self, member: usize, call: Call) -> Result<Answer, Failure> {
+    async fn call(&self, member: usize, _: &Login, call: Call) -> Result<Answer, Failure> {
         let member = &self.connections[member];
         let answer = match call {
             Call::Range(request) => member.call(methods::RANGE, request).await.map(Answer::Range),
@@ -41,13 +41,7 @@ impl Target for RealMembers {
             Call::Revoke(request) => member.call(methods::LEASE_REVOKE, request).await.map(Answer::Revoke),
             Call::Renew(request) => member.call(methods::LEASE_KEEP_ALIVE, request).await.map(Answer::Renew),
             Call::Hash(request) => member.call(methods::HASH_KV, request).await.map(Answer::Hash),
-            Call::Alarm(request) => member.call(methods::ALARM, request).await.map(Answer::Alarm),
-            Call::Add(request) => member.call(methods::MEMBER_ADD, request).await.map(Answer::Add),
-            Call::Remove(request) => member.call(methods::MEMBER_REMOVE, request).await.map(Answer::Remove),
-            Call::Update(request) => member.call(methods::MEMBER_UPDATE, request).await.map(Answer::Update),
-            Call::Promote(request) => member.call(methods::MEMBER_PROMOTE, request).await.map(Answer::Promote),
-            Call::Members(request) => member.call(methods::MEMBER_LIST, request).await.map(Answer::Members),
-            Call::MoveLeader(request) => member.call(methods::MOVE_LEADER, request).await.map(Answer::MoveLeader),
+            other => unreachable!("no client of this test makes the call {other:?}"),
         };
         answer.map_err(|status| Failure::from_status(status.code().into(), status.message().to_owned()))
     }
@@ -55,6 +49,7 @@ impl Target for RealMembers {
     fn watch(
         &self,
         member: usize,
+        _: &Login,
         requests: impl Stream<Item = WatchRequest> + Send + Unpin + 'static,
     ) -> BoxStream<'static, WatchResponse> {
         let member = self.connections[member].clone();

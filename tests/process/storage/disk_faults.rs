@@ -47,7 +47,6 @@ async fn a_full_disk_stops_the_member_and_loses_nothing() {
 async fn write_and_damage(member: &mut Member, extension: &str) -> (PathBuf, usize) {
     let client = member.client().await;
     put(&client, "marked", MARKER).await;
-    // Write more, since damage to the very last write would look like a torn write.
     for number in 0..20 {
         put(&client, "later", number.to_string()).await;
     }

@@ -2,6 +2,7 @@
 
 pub(crate) mod catch_up;
 pub(crate) mod crashes;
+mod damage_everywhere;
 pub(crate) mod deleted_files;
 pub(crate) mod disk_faults;
 pub(crate) mod formats;

@@ -30,10 +30,11 @@ impl<R: Runtime, M: StateMachine> Engine<R, M> {
         let shared = &self.shared;
         let (has_voted, last_contact) = (shared.storage.identity.record().vote.is_some(), *shared.last_contact.lock());
         let last_vote = Some(*shared.last_vote.lock()).filter(|at| has_voted || !at.is_zero());
+        let last = shared.storage.wal.log().last();
         ElectionFacts {
             is_leader: self.leading_term().is_some(),
             is_sole_voter: self.raft.voters() == [shared.id],
-            is_repairing: shared.is_repairing(),
+            is_repairing: !self.may_support(last),
             last_contact,
             last_vote,
         }

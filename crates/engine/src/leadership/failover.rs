@@ -28,7 +28,8 @@ impl<R: Runtime, M: StateMachine> Engine<R, M> {
                 // frames from it have arrived.
                 self.send_hello(leader.member(), false);
                 R::sleep(timing.heartbeat / 4).await;
-                if self.is_gone(leader) && !shared.is_repairing() {
+                let last = shared.storage.wal.log().last();
+                if self.is_gone(leader) && self.may_support(last) {
                     self.try_to_replace(leader).await;
                 }
             }

@@ -7,7 +7,7 @@ use std::time::Duration;
 
 use quorate_log::leadership::LeaderFacts;
 use quorate_log::proto::peer::Hello;
-use quorate_log::proto::raft::{LogId, MemberRecord, Membership, Repair};
+use quorate_log::proto::raft::{LogId, MemberRecord, Membership};
 use quorate_log::{LogIndex, MemberId, Term};
 use quorate_rt::task::within;
 use quorate_rt::{Event, Runtime};
@@ -27,10 +27,14 @@ impl<R: Runtime, M: StateMachine> Engine<R, M> {
 
     /// Copies each change in Raft's view of the term, the leader and the members to the status and the peers' URLs.
     pub(crate) async fn run_observer(self) -> Result<(), Fault> {
-        let mut changes = self.raft.role_changes();
+        let (mut changes, mut located) = (self.raft.role_changes(), None);
         loop {
-            let (membership, index) = changes.latest_membership();
-            self.locate(membership, index);
+            // Raft reports several changes for each write, and the members are seldom among them.
+            let versions = (changes.membership_id(), self.shared.storage.identity.record().membership_index());
+            if located.replace(versions) != Some(versions) {
+                let (membership, index) = changes.latest_membership();
+                self.locate(membership, index);
+            }
             self.refresh_status();
             if !changes.next().await {
                 return Err(self.raft.fault());
@@ -180,24 +184,6 @@ impl<R: Runtime, M: StateMachine> Engine<R, M> {
             }
             None => {}
         }
-    }
-
-    /// Records that the member has caught up, and ends any repair, once an entry proposed since its start is applied
-    /// and on its own disk. Reaching the commit index is not enough: an entry that it acknowledged and lost may lie
-    /// beyond.
-    pub(crate) async fn record_catching_up(self) -> Result<(), Fault> {
-        self.shared.status.wait_until(|status| status.ready).await;
-        let (applied, was_repairing) = (self.applied().last.unwrap_or_default().index(), self.shared.is_repairing());
-        self.shared.storage.wal.flush().await;
-        let caught_up =
-            |record: &mut MemberRecord| (record.repair, record.caught_up_at) = (Repair::None.into(), applied.0);
-        self.shared.storage.identity.update(caught_up).await?;
-        if was_repairing {
-            self.shared.peers.handle_repaired();
-            info!("repair finished: this member votes again");
-            R::observe(Event::RepairFinished);
-        }
-        Ok(())
     }
 
     /// If this member leads, transfers leadership to the follower that is furthest ahead, and waits

@@ -23,8 +23,10 @@ impl<R: Runtime, M: StateMachine> Shared<R, M> {
     pub fn are_quick(&self, entries: &[Entry]) -> bool {
         let is_quick = |entry: &Entry| match &entry.payload {
             Some(Payload::Batch(encoded)) if encoded.len() <= QUICK_BATCH_BYTES_MAX => {
-                let commands = Batch::decode(encoded.clone()).unwrap_or_default().commands;
-                self.machine.peek(|machine| commands.into_iter().all(|command| machine.is_quick(command))) == Some(true)
+                let Batch { commands, takes_snapshot, .. } = Batch::decode(encoded.clone()).unwrap_or_default();
+                !takes_snapshot
+                    && self.machine.peek(|machine| commands.into_iter().all(|command| machine.is_quick(command)))
+                        == Some(true)
             }
             _ => false,
         };
@@ -63,6 +65,9 @@ impl<R: Runtime, M: StateMachine> Shared<R, M> {
         })?;
         let term_before = self.progress.lock().advance(entry, commands, batch.profile);
         R::observe(Event::Applied(entry));
+        if batch.takes_snapshot {
+            self.snapshot_point.replace(Some(self.freeze()?));
+        }
         if own {
             // This entry was proposed after the member started, so it now has all that was committed before.
             self.status.update(|status| status.ready = true);
@@ -84,7 +89,7 @@ impl<R: Runtime, M: StateMachine> Shared<R, M> {
         time_out(in_doubt.unwrap_or_default());
         self.commit_watermark.raise(last.index());
         self.storage.wal.note_committed(last);
-        let replaced = self.machine.write(|machine| machine.restore(loaded));
+        let replaced = (self.snapshot_point.replace(None), self.machine.write(|machine| machine.restore(loaded)));
         *self.progress.lock() = Progress { meta, has_applied_commands: true, ..Progress::default() };
         self.enter_term(last);
         self.release_reads(LogIndex(last.index));

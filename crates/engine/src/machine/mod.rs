@@ -4,6 +4,7 @@ pub(crate) mod applying;
 pub mod embedded;
 pub(crate) mod lock;
 pub mod progress;
+pub(crate) mod snapshot_point;
 
 use bytes::Bytes;
 use quorate_log::storage::damage::Damage;

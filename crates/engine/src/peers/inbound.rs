@@ -122,8 +122,14 @@ impl<R: Runtime, M: StateMachine> Engine<R, M> {
         let answer = async |inbound| match inbound {
             Inbound::Proposal(proposal) => self.accept(proposal).await,
             Inbound::Request { from, call, request } => {
+                let is_bulky = matches!(request, request::Kind::FetchEntries(_) | request::Kind::FetchBlocks(_));
                 let reply = Reply { kind: self.answer(from, request).await };
-                self.shared.peers.send(from, Lane::Control, call, Body::Reply(reply));
+                self.shared.peers.send(
+                    from,
+                    if is_bulky { Lane::Snapshot } else { Lane::Control },
+                    call,
+                    Body::Reply(reply),
+                );
             }
         };
         requests.for_each_concurrent(REQUESTS_MAX, answer).await;
@@ -132,8 +138,12 @@ impl<R: Runtime, M: StateMachine> Engine<R, M> {
 
     async fn answer(&self, from: MemberId, request: request::Kind) -> Option<reply::Kind> {
         match request {
+            request::Kind::Append(_) | request::Kind::SnapshotChunk(_) if self.shared.rebuild.holds_off_leader() => {
+                None
+            }
             request::Kind::Append(append) => self.answer_append(append).await,
-            request::Kind::RequestVote(_) | request::Kind::TransferLeader(_) if self.shared.is_repairing() => None,
+            request::Kind::TransferLeader(_) if self.shared.is_repairing() => None,
+            request::Kind::RequestVote(vote_request) if !self.may_support(vote_request.last) => None,
             request::Kind::RequestVote(vote_request) if vote_request.leader_gone => {
                 self.answer_leader_gone(vote_request)
             }
@@ -147,6 +157,11 @@ impl<R: Runtime, M: StateMachine> Engine<R, M> {
             request::Kind::PeerQuery(query) => Box::pin(self.shared.peer_queries.answer(query)).await,
             request::Kind::SnapshotChunk(chunk) => Box::pin(self.receive_chunk(chunk)).await,
             request::Kind::SnapshotInstall(install) => Box::pin(self.install_received(install)).await,
+            request::Kind::ListHoldings(_) => Some(reply::Kind::Holdings(self.holdings())),
+            request::Kind::FetchEntries(fetch) => self.entries_for(fetch).map(reply::Kind::Entries),
+            request::Kind::FetchBlocks(fetch) => {
+                Some(reply::Kind::Blocks(Box::pin(self.blocks_for(fetch, false)).await))
+            }
         }
     }
 

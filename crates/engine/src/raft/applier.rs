@@ -97,7 +97,10 @@ impl<R: Runtime, M: StateMachine> RaftStateMachine<Types<R>> for Applier<R, M> {
     }
 
     async fn get_snapshot_builder(&mut self) -> Builder<R, M> {
-        Builder { shared: self.0.clone(), frozen: Mutex::new(self.0.freeze().map_err(|fault| self.0.fail(fault)).ok()) }
+        let shared = self.0.clone();
+        shared.snapshot_point.set_writing(true);
+        let frozen = shared.snapshot_point.replace(None).map_or_else(|| shared.freeze(), Ok);
+        Builder { frozen: Mutex::new(frozen.map_err(|fault| shared.fail(fault)).ok()), shared }
     }
 
     async fn install_snapshot(&mut self, _: &RaftSnapshotMeta, data: SnapshotData<M>) -> io::Result<()> {
@@ -128,12 +131,12 @@ impl<R: Runtime, M: StateMachine> Builder<R, M> {
                 // openraft requires a snapshot anyway, and ignores one that is no newer than its last.
                 return snapshots.current().map_or_else(empty_snapshot, Ok);
             };
-            let bytes = staged.file.bytes().len();
+            let (bytes, file) = (staged.file.bytes().len(), staged.file.clone());
             let owner = shared.clone();
             let rebase = move |file| owner.machine.write(|machine| machine.snapshot_written(frozen, file));
             snapshots.adopt::<R, _>(staged, rebase).await?;
             info!(index = index.0, bytes, took = ?R::now() - started, "wrote a snapshot");
-            R::observe(Event::SnapshotTaken);
+            R::observe(Event::SnapshotTaken(&file));
         }
         snapshots.current().ok_or_else(|| Fault::Raft("the state could not be frozen".to_owned()))
     }
@@ -150,6 +153,7 @@ impl<R: Runtime, M: StateMachine> RaftSnapshotBuilder<Types<R>> for Builder<R, M
 
     async fn build_snapshot(&mut self) -> io::Result<Snapshot<M>> {
         let built = self.build().await;
+        self.shared.snapshot_point.set_writing(false);
         built.map(|file| SnapshotData::Stored(file).with_meta()).map_err(|fault| self.shared.fail(fault))
     }
 }

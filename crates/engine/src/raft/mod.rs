@@ -208,9 +208,14 @@ impl<R: Runtime, M: StateMachine> Raft<R, M> {
 pub struct RoleChanges<R: Runtime>(WatchReceiverOf<Types<R>, RaftServerMetrics<Types<R>>>);
 
 impl<R: Runtime> RoleChanges<R> {
+    /// The id of the latest membership entry in the log. This marks the changes so far as seen.
+    pub fn membership_id(&mut self) -> Option<LogId> {
+        self.0.borrow_and_update().membership_config.log_id().map(LogId::from_raft)
+    }
+
     /// The latest membership in the log, with its index.
-    pub fn latest_membership(&mut self) -> (Membership, LogIndex) {
-        let stored = self.0.borrow_and_update().membership_config.clone();
+    pub fn latest_membership(&self) -> (Membership, LogIndex) {
+        let stored = self.0.borrow_watched().membership_config.clone();
         (
             Membership::from_raft(stored.membership().clone()),
             stored.log_id().map_or(LogIndex(0), |id| LogIndex(id.index)),

@@ -16,7 +16,12 @@ impl<R: Runtime, M: StateMachine> Engine<R, M> {
     pub(crate) fn check_histories(&self, frame: &Frame) -> Result<(), Fault> {
         self.check_folder_states(frame)?;
         match &frame.body {
-            Some(Body::Hello(Hello { progress: Some(progress), .. })) => self.compare_logs(frame.from(), progress),
+            Some(Body::Hello(Hello { progress: Some(progress), .. })) => {
+                if let Some((torn_tail, end)) = self.shared.torn_tail.lock().as_mut().zip(progress.end) {
+                    torn_tail.note_end(frame.from(), end);
+                }
+                self.compare_logs(frame.from(), progress)
+            }
             _ => Ok(()),
         }
     }

@@ -51,7 +51,7 @@ impl<R: Runtime, M: StateMachine> Engine<R, M> {
         let applied_checksum = applied.and_then(|id| storage.wal.log().checksum_of(id));
         let leads = self.leading_term().is_some();
         let peer_states = if leads { self.shared.peers.known_states.read().clone() } else { BTreeMap::new() };
-        Some(Progress { state, checked, applied, applied_checksum, peer_states })
+        Some(Progress { state, checked, applied, applied_checksum, peer_states, end: Some(storage.wal.log().end()) })
     }
 
     /// Fails if the frame shows this member's folder to be an older copy, and notes the sender's own state.
@@ -64,7 +64,8 @@ impl<R: Runtime, M: StateMachine> Engine<R, M> {
             let is_same_run = known.run_id == current.run_id;
             let is_older = {
                 let record = self.shared.storage.identity.record();
-                record.repair() == Repair::None && record.is_older_than(&known, &current)
+                (record.repair() == Repair::None || record.set_aside.is_some())
+                    && record.is_older_than(&known, &current)
             };
             // Once this member has caught up, a repair would have nothing left to do.
             if is_older && (is_same_run || !self.shared.status.borrow().ready) {

@@ -1,6 +1,6 @@
 //! How a member stops, and when it restarts to repair itself. The server and the simulator share this logic.
 
-use quorate_log::proto::raft::{Repair, RepairCause};
+use quorate_log::proto::raft::{MemberRecord, Repair, RepairCause};
 use quorate_rt::Runtime;
 use quorate_rt::task::unless;
 use tracing::{error, warn};
@@ -8,7 +8,7 @@ use tracing::{error, warn};
 use crate::Engine;
 use crate::fault::Fault;
 use crate::machine::StateMachine;
-use crate::storage::mark_for_repair;
+use crate::storage::{Folder, mark_for_repair, rebuilt};
 
 /// What the process that runs a member does when the member has stopped.
 #[derive(Debug)]
@@ -27,7 +27,9 @@ impl AfterStop {
             Ok(()) => Self::Exit,
             // A member that learns of its removal before it is ready was started by mistake, so that case is a failure.
             Err(Fault::Removed) if was_ready => Self::Exit,
-            Err(fault @ (Fault::Damaged(_) | Fault::OlderCopy(_) | Fault::Diverged(_))) => Self::Restart(fault),
+            Err(fault @ (Fault::Damaged(_) | Fault::OlderCopy(_) | Fault::Diverged(_) | Fault::Rebuilt { .. })) => {
+                Self::Restart(fault)
+            }
             Err(fault) => Self::Fail(fault),
         }
     }
@@ -81,7 +83,14 @@ impl<R: Runtime, M: StateMachine> Engine<R, M> {
                     Fault::OlderCopy(_) => (Repair::Refetch, RepairCause::OlderCopy),
                     _ => (Repair::SetAside, RepairCause::Divergence),
                 };
-                identity.update(|record| (record.repair, record.repair_cause) = (repair.into(), cause.into())).await?;
+                let mark = |record: &mut MemberRecord| {
+                    (record.repair, record.repair_cause, record.set_aside) = (repair.into(), cause.into(), None);
+                };
+                identity.update(mark).await?;
+            }
+            // Until Raft stopped, a leader may have sent a later log than the rebuilt one.
+            &Err(Fault::Rebuilt { snapshot, last }) if self.shared.storage.wal.log().last() < last => {
+                rebuilt::commit::<R>(&Folder(self.shared.storage.disk.clone()), identity, snapshot, last).await?;
             }
             Err(Fault::Wiped(peer)) => identity.update(|record| record.refused_by = *peer).await?,
             _ => {}

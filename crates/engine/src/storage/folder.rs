@@ -5,9 +5,17 @@ use std::ops::Range;
 use std::sync::Arc;
 
 use bytes::Bytes;
+use quorate_log::storage::{snapshot, wal};
 use quorate_rt::{Disk, Durability, File, Volume};
 
 use crate::fault::Fault;
+
+pub(super) const DATA_FOLDERS: [&str; 2] = [wal::FOLDER, snapshot::FOLDER];
+
+/// Whether a file is one of the member's. The WAL's folder may be the root of a file system, with other things in it.
+pub(super) fn is_data(name: &str) -> bool {
+    [".wal", ".snap", ".tmp"].iter().any(|suffix| name.ends_with(suffix))
+}
 
 #[derive(Clone)]
 pub struct Folder(pub Arc<dyn Disk>);
@@ -55,6 +63,12 @@ impl Folder {
 
     pub async fn remove(&self, path: &str) -> Result<(), Fault> {
         self.0.remove(path).await.map_err(failed_to("remove", path))
+    }
+
+    /// Whether a file exists. `path` has to be inside a subfolder.
+    pub async fn has(&self, path: &str) -> Result<bool, Fault> {
+        let (folder, name) = path.rsplit_once('/').unwrap_or_default();
+        Ok(self.list(folder).await?.iter().any(|found| found == name))
     }
 
     /// The disk space that is free or reserved on `volume`. A WAL without its own disk is on the data folder's.

@@ -2,8 +2,11 @@
 
 use std::time::Duration;
 
+use prost::Message;
 use quorate_log::LogIndex;
+use quorate_log::proto::raft::Batch;
 use quorate_log::storage::wal::SECTOR_BYTES;
+use quorate_log::versions::REBUILDS_SINCE;
 use quorate_rt::Runtime;
 
 use crate::Engine;
@@ -22,20 +25,13 @@ fn release_interval_bytes(log_bytes: u64) -> u64 {
 
 impl<R: Runtime, M: StateMachine> Engine<R, M> {
     pub(crate) async fn run_maintenance(self) -> Result<(), Fault> {
-        let mut released = (None, LogIndex(0));
+        let (mut released, mut due_since) = ((None, LogIndex(0)), None);
         loop {
             R::sleep(2 * self.shared.config.timing.heartbeat).await;
             let current = self.shared.storage.snapshots.current();
             let covered = current.as_ref().and_then(|file| file.meta().last).map(|last| last.index());
             let snapshot_bytes = current.map_or(0, |file| file.bytes().len() as u64);
-            // openraft ignores a snapshot request while it is building a snapshot, so asking again does no harm.
-            let wanted = self.read(M::wants_snapshot).await == Ok(true) || self.free_space.take_snapshot_request();
-            let space_plan = self.free_space.space_plan();
-            if space_plan.snapshot_fits
-                && self.snapshot_due(covered, snapshot_bytes, wanted || space_plan.snapshot_needed)
-            {
-                self.raft.take_snapshot().await;
-            }
+            self.take_snapshot_if_due(covered, snapshot_bytes, &mut due_since).await;
             if self.should_release_log_pages(released, covered) {
                 let (disk, last) = (self.shared.storage.disk.clone(), self.shared.progress.lock().meta.last);
                 released = (covered, last.map_or(LogIndex(0), |last| last.index()));
@@ -45,6 +41,39 @@ impl<R: Runtime, M: StateMachine> Engine<R, M> {
                 self.raft.purge_log(index).await;
             }
             self.discard_abandoned_snapshot().await?;
+        }
+    }
+
+    /// Members take their snapshots at an entry that the leader appends, so that their files are equal and can repair
+    /// each other. A member takes one alone only if its disk is short, or if no such entry comes.
+    async fn take_snapshot_if_due(
+        &self,
+        covered: Option<LogIndex>,
+        snapshot_bytes: u64,
+        due_since: &mut Option<Duration>,
+    ) {
+        let (point, space_plan) = (&self.shared.snapshot_point, self.free_space.space_plan());
+        let waiting_since = due_since.take();
+        if point.is_writing() {
+            return;
+        }
+        let is_urgent = self.free_space.take_snapshot_request() || space_plan.snapshot_needed;
+        if !space_plan.snapshot_fits {
+            return drop(point.replace(None));
+        }
+        let wanted = is_urgent || self.read(M::wants_snapshot).await == Ok(true);
+        if !point.is_waiting() && !self.snapshot_due(covered, snapshot_bytes, wanted) {
+            return;
+        }
+        let is_alone = self.cluster_version() < REBUILDS_SINCE || self.shared.peers.all().is_empty();
+        let is_overdue = waiting_since.is_some_and(|since| R::now() >= since + self.shared.config.timing.leaderless());
+        if point.is_waiting() || is_urgent || is_alone || is_overdue {
+            return self.raft.take_snapshot().await;
+        }
+        *due_since = waiting_since.or(Some(R::now()));
+        if let Some(term) = self.leading_term().filter(|_| waiting_since.is_none()) {
+            let batch = Batch { takes_snapshot: true, ..Batch::default() };
+            self.raft.append(term, batch.encode_to_vec().into(), drop).await;
         }
     }
 

@@ -1,28 +1,27 @@
-//! Opens a data folder: initializes it, recovers it, or moves its damaged files aside.
+//! Opens a data folder: initializes it or recovers it, and carries on with a repair.
 
 use std::collections::BTreeMap;
 use std::sync::Arc;
 
 use bytes::Bytes;
+use parking_lot::Mutex;
 use quorate_log::proto::raft::entry::Payload;
-use quorate_log::proto::raft::{Entry, MemberRecord, Repair, RepairCause, Vote};
+use quorate_log::proto::raft::{Entry, MemberRecord, Repair, Vote};
 use quorate_log::storage::damage::{Damage, Problem};
 use quorate_log::storage::{member_record, snapshot, wal};
 use quorate_log::versions::PROTOCOL;
 use quorate_rt::{Disk, Durability, Event, Runtime};
 use tracing::warn;
 
-use super::folder::Folder;
+use super::folder::{DATA_FOLDERS, Folder, is_data};
 use super::forced_cluster::{force_cluster, is_forced};
 use super::segments::{Segments, run_file_tasks};
-use super::{Identity, Snapshots, Wal};
+use super::set_aside::{DamagedFiles, mark_for_repair, set_aside};
+use super::{Identity, Snapshots, Wal, rebuilt};
 use crate::config::{Bootstrap, Config};
 use crate::fault::Fault;
 use crate::halt::Halt;
 use crate::machine::StateMachine;
-
-const DATA_FOLDERS: [&str; 2] = [wal::FOLDER, snapshot::FOLDER];
-pub const DIVERGED_PREFIX: &str = "diverged-";
 
 #[derive(Clone)]
 pub struct Storage {
@@ -30,6 +29,10 @@ pub struct Storage {
     pub identity: Identity,
     pub wal: Wal,
     pub snapshots: Snapshots,
+    /// What is left of the files that a repair has set aside, for as long as the member may rebuild them.
+    pub damaged: Arc<Mutex<Option<DamagedFiles>>>,
+    /// Whether recovery has cut off a torn write.
+    pub had_torn_tail: bool,
 }
 
 impl Storage {
@@ -62,6 +65,7 @@ impl Storage {
             folder.sync(wal::FOLDER).await?;
         }
 
+        rebuilt::put_in_place::<R>(&folder, &identity).await?;
         if identity.record().repair() != Repair::SetAside {
             match Self::recover::<R, M>(&folder, &identity, config, halt).await {
                 Err(Fault::Damaged(damage)) if forced => return Err(Fault::DamagedAlone(damage)),
@@ -70,7 +74,7 @@ impl Storage {
             }
         }
         R::observe(Event::RepairBegun);
-        set_aside(&folder, &identity).await?;
+        set_aside::<R>(&folder, &identity).await?;
         Self::recover::<R, M>(&folder, &identity, config, halt).await
     }
 
@@ -102,11 +106,11 @@ impl Storage {
         .await;
         let (loaded, recovered) = (loaded?, recovered?);
         let purged = recovered.log.purged().unwrap_or_default();
-        let log = Wal::new(recovered.log);
+        let (end, log) = (recovered.log.end(), Wal::new(recovered.log));
         log.align_with(covered).map_err(|problem| Damage::new(snapshot::path(purged.index()), 0, problem))?;
 
         let wal_end = recovered.tail.as_ref().map_or((0, 0), |tail| (tail.segment, tail.last_write.end as u64));
-        let mut previous_length = 0;
+        let (mut previous_length, had_torn_tail) = (0, recovered.tail.as_ref().is_some_and(|tail| tail.torn));
         if let (Some(tail), Some((file, bytes))) = (recovered.tail, last_file) {
             if tail.torn {
                 warn!(file = file.path, offset = tail.last_write.end, "cut off a write that was never finished");
@@ -121,7 +125,7 @@ impl Storage {
         // Begin the run before the WAL grows, or an older copy could seem to have advanced as far as its original.
         identity.update(|record| begin_run::<R>(record, wal_end, config.protocol)).await?;
         let (mut segments, file_tasks) =
-            Segments::begin(folder, identity, config.limits, recovered.segments, previous_length).await?;
+            Segments::begin(folder, identity, config.limits, recovered.segments, (previous_length, end)).await?;
         let forced = is_forced(config, &record);
         let is_founder =
             record.newest_segment == 0 && record.membership_index() == 0 && record.repair() == Repair::None;
@@ -136,10 +140,12 @@ impl Storage {
             (record.newest_segment, record.force_is_spent) = (segments.newest(), config.force_new_cluster);
         };
         identity.update(opened).await?;
+        let damaged = Arc::new(Mutex::new(DamagedFiles::read::<R>(folder, identity).await?));
 
         halt.spawn::<R>(log.clone().run_writer::<R>(segments));
         halt.spawn::<R>(run_file_tasks::<R>(folder.clone(), identity.clone(), file_tasks));
-        Ok((Self { disk: folder.0.clone(), identity: identity.clone(), wal: log, snapshots }, loaded))
+        let (disk, identity) = (folder.0.clone(), identity.clone());
+        Ok((Self { disk, identity, wal: log, snapshots, damaged, had_torn_tail }, loaded))
     }
 }
 
@@ -224,11 +230,6 @@ pub fn check_may_start(record: &MemberRecord) -> Result<(), Fault> {
     }
 }
 
-/// Whether a file is one of the member's. The WAL's folder may be the root of a file system, with other things in it.
-fn is_data(name: &str) -> bool {
-    [".wal", ".snap", ".tmp"].iter().any(|suffix| name.ends_with(suffix))
-}
-
 fn owner_mark(identity: &Identity) -> String {
     wal::owner_mark(identity.record().folder_id)
 }
@@ -248,46 +249,4 @@ async fn check_wal_is_not_anothers(folder: &Folder, own_mark: Option<&str>) -> R
         name.ends_with(wal::OWNER_SUFFIX) || (name.ends_with(".wal") && wal::segment_number(name).is_none())
     });
     if marks.iter().all(|mark| Some(mark.as_str()) == own_mark) { Ok(!marks.is_empty()) } else { Err(Fault::OtherWal) }
-}
-
-/// Marks the member record for repair, or fails if there is no other voter. Until the member has caught up it takes no
-/// part in elections: it may have lost entries that it acknowledged, and its vote could elect a leader without them.
-pub async fn mark_for_repair(identity: &Identity, damage: Damage) -> Result<(), Fault> {
-    let has_other_voters = {
-        let record = identity.record();
-        record.membership.iter().flat_map(|membership| membership.voters()).any(|voter| voter != record.member_id())
-    };
-    if !has_other_voters {
-        return Err(Fault::DamagedAlone(damage));
-    }
-    warn!("{damage}; this member will set its data aside and fetch it again from the leader");
-    let mark = |record: &mut MemberRecord| {
-        // Keep the cause of an older copy, which has lost its votes whatever other damage it has.
-        if !record.is_older_copy() {
-            record.set_repair_cause(RepairCause::Damage);
-        }
-        record.set_repair(Repair::SetAside);
-    };
-    identity.update(mark).await
-}
-
-async fn set_aside(folder: &Folder, identity: &Identity) -> Result<(), Fault> {
-    let prefix = if identity.record().repair_cause() == RepairCause::Divergence { DIVERGED_PREFIX } else { "damaged-" };
-    let aside = format!("{prefix}{}", identity.record().generation);
-    folder.create_folder(&aside).await?;
-    folder.sync("").await?;
-    for source in DATA_FOLDERS {
-        for name in folder.list(source).await?.iter().filter(|name| is_data(name)) {
-            folder.rename(&format!("{source}/{name}"), &format!("{aside}/{name}")).await?;
-        }
-        folder.sync(&aside).await?;
-        folder.sync(source).await?;
-    }
-    warn!("moved the log and the snapshot to {aside}, which can be deleted once this member is healthy");
-    let refetch = |record: &mut MemberRecord| {
-        record.set_repair(Repair::Refetch);
-        record.newest_segment = 0;
-        record.runs.clear();
-    };
-    identity.update(refetch).await
 }

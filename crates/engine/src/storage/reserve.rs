@@ -21,9 +21,14 @@ use super::snapshots::{INCOMING, OWN_SNAPSHOT_TMP};
 const SLACK_BYTES: u64 = 64 << 10;
 /// The most that the reserve grows in one step, since writes on a nearly full disk wait meanwhile.
 const GROWTH_BYTES_MAX: u64 = 64 << 20;
-const DAMAGED_PREFIX: &str = "damaged-";
+pub(super) const DAMAGED_PREFIX: &str = "damaged-";
 /// The suffix of a damaged segment that had to stay on the WAL's own disk.
 const DAMAGED_SUFFIX: &str = ".damaged";
+
+/// The suffix that a damaged segment gets if it cannot be moved from the WAL's own disk to `folder`.
+pub(super) fn suffix_in_place(folder: &str) -> String {
+    format!(".{folder}{DAMAGED_SUFFIX}")
+}
 
 #[derive(Clone)]
 pub struct ReservingDisk(Arc<Inner>);
@@ -196,11 +201,13 @@ impl Disk for ReservingDisk {
                 self.0.disk.rename(from, to).await?;
             } else {
                 // Only damaged segments leave the WAL's disk.
-                // They have to be copied, and stay there if they do not fit.
+                // They have to be copied, and stay there if they do not fit or cannot be read.
                 let length = self.0.disk.open(from).await?.1 as u64;
                 let fits = self.space(Volume::Data).await?.free_bytes >= length + 2 * SLACK_BYTES;
-                let in_place = format!("{from}{DAMAGED_SUFFIX}");
-                self.0.disk.rename(from, if fits { to } else { &in_place }).await?;
+                if !fits || self.0.disk.rename(from, to).await.is_err() {
+                    let folder = to.split('/').next().unwrap_or(to);
+                    self.0.disk.rename(from, &format!("{from}{}", suffix_in_place(folder))).await?;
+                }
             }
             let mut lengths = self.0.lengths.lock();
             if let Some(length) = lengths.remove(from) {

@@ -5,8 +5,8 @@ use std::collections::BTreeMap;
 
 use bytes::Bytes;
 use quorate_log::LogIndex;
-use quorate_log::proto::raft::SegmentStart;
 use quorate_log::proto::raft::wal_record::Record;
+use quorate_log::proto::raft::{LogEnd, SegmentStart};
 use quorate_log::storage::raft_log::Location;
 use quorate_log::storage::wal;
 use quorate_log::storage::wal::{Position, Write};
@@ -54,16 +54,17 @@ pub struct Segments {
 
 impl Segments {
     /// Begins a new segment after the recovered ones, so that sectors of a torn write cannot reappear among new writes.
+    /// `previous` is the valid length of the last recovered segment, and where the log ends in it.
     pub async fn begin(
         folder: &Folder,
         identity: &Identity,
         limits: Limits,
         mut highest: BTreeMap<u64, Option<LogIndex>>,
-        previous_length: usize,
+        previous: (usize, LogEnd),
     ) -> Result<(Self, mpsc::UnboundedReceiver<FileTask>), Fault> {
         let folder_id = identity.record().folder_id;
         let SpareSegment { file, capacity } = prepare(folder, limits.first_segment_bytes).await?;
-        let (number, file, length) = start(folder, folder_id, &mut highest, file, capacity, previous_length).await?;
+        let (number, file, length) = start(folder, folder_id, &mut highest, file, capacity, previous).await?;
         let (file_tasks, queue) = mpsc::unbounded_channel();
         let (folder, spare) = (folder.clone(), None);
         Ok((Self { folder, folder_id, limits, highest, file, number, length, capacity, spare, file_tasks }, queue))
@@ -74,10 +75,15 @@ impl Segments {
     }
 
     /// Writes and syncs. Returns the write's location, and a view of the written bytes.
-    pub async fn write(&mut self, write: &Write, highest: Option<LogIndex>) -> Result<(Location, Bytes), Fault> {
+    pub async fn write(
+        &mut self,
+        write: &Write,
+        end_before: LogEnd,
+        highest: Option<LogIndex>,
+    ) -> Result<(Location, Bytes), Fault> {
         // A write larger than a whole segment simply extends the new one.
         if self.length + write.length() > self.capacity {
-            self.roll(write.length()).await?;
+            self.roll(write.length(), end_before).await?;
         }
         let offset = self.length;
         let bytes = write.encode(Position { folder_id: self.folder_id, segment: self.number, offset });
@@ -110,13 +116,13 @@ impl Segments {
         })
     }
 
-    async fn roll(&mut self, at_least: usize) -> Result<(), Fault> {
+    async fn roll(&mut self, at_least: usize, end: LogEnd) -> Result<(), Fault> {
         let Ok(SpareSegment { file, capacity }) = self.order_spare(at_least).await else {
             // The background task has failed, and is halting the member with the cause.
             return std::future::pending().await;
         };
         (self.number, self.file, self.length) =
-            start(&self.folder, self.folder_id, &mut self.highest, file, capacity, self.length).await?;
+            start(&self.folder, self.folder_id, &mut self.highest, file, capacity, (self.length, end)).await?;
         (self.spare, self.capacity) = (None, capacity);
         self.file_tasks.send(FileTask::Note { newest: self.number }).ok();
         Ok(())
@@ -142,13 +148,17 @@ async fn start(
     highest: &mut BTreeMap<u64, Option<LogIndex>>,
     mut file: OpenFile,
     capacity: usize,
-    previous_length: usize,
+    (previous_length, end): (usize, LogEnd),
 ) -> Result<(u64, OpenFile, usize), Fault> {
     let number = highest.keys().next_back().map_or(1, |newest| newest + 1);
     let earlier_entries_end = highest.values().flatten().max().map_or(0, |index| index.0 + 1);
     let start =
         SegmentStart { previous_length: previous_length as u64, capacity: capacity as u64, earlier_entries_end };
-    let bytes = Write::new([Record::Start(start)]).encode(Position { folder_id, segment: number, offset: 0 });
+    let bytes = Write::new([Record::Start(start), Record::End(end)], end).encode(Position {
+        folder_id,
+        segment: number,
+        offset: 0,
+    });
     let length = bytes.len();
     file.write(0, bytes, Durability::Synced).await?;
     file.path = wal::segment_path(number);

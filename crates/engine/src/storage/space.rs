@@ -179,8 +179,8 @@ impl<R: Runtime, M: StateMachine> Engine<R, M> {
             let usage = self.measure(&mut memory, estimate).await?;
             let is_short = self.update_space_plan(&mut memory, &usage, estimate.is_some());
             // While there is a leader, the damaged files are not the last copy of anything.
-            if is_short && self.shared.status.get().leader.is_some() {
-                self.remove_damaged(std::mem::take(&mut memory.damaged)).await;
+            if is_short && self.shared.status.get().leader.is_some() && !self.shared.rebuild.holds_off_leader() {
+                self.remove_damaged(std::mem::take(&mut memory.damaged)).await?;
             }
             self.keep_reserves(&usage).await;
             within::<R, _>(2 * self.shared.config.timing.heartbeat, self.free_space.disk.space_changed().notified())
@@ -259,13 +259,17 @@ impl<R: Runtime, M: StateMachine> Engine<R, M> {
         is_short
     }
 
-    async fn remove_damaged(&self, files: Vec<(String, u64)>) {
+    async fn remove_damaged(&self, files: Vec<(String, u64)>) -> Result<(), Fault> {
+        if !files.is_empty() {
+            self.stop_rebuilding().await?;
+        }
         for (path, _) in files {
             match self.free_space.disk.remove(&path).await {
                 Ok(()) => warn!("deleted {path}, which a repair had set aside, since the disk is short of room"),
                 Err(error) => warn!("cannot delete {path}: {error}"),
             }
         }
+        Ok(())
     }
 
     /// Resizes the reserve on each disk. It holds no data, so a failure does not stop the member.

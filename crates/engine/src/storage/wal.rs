@@ -7,7 +7,7 @@ use std::time::Duration;
 use parking_lot::{Mutex, MutexGuard};
 use quorate_log::LogIndex;
 use quorate_log::proto::raft::wal_record::Record;
-use quorate_log::proto::raft::{Entry, LogId};
+use quorate_log::proto::raft::{Entry, LogEnd, LogId};
 use quorate_log::storage::damage::{Damage, Problem};
 use quorate_log::storage::raft_log::Log;
 use quorate_log::storage::wal;
@@ -47,6 +47,8 @@ struct State {
     /// The segment and the offset at which the last synced write ends.
     durable_end: (u64, u64),
     committed_as_written: Option<LogId>,
+    /// Where the log ends without the unwritten records.
+    end_as_written: LogEnd,
 }
 
 #[derive(Clone, Default)]
@@ -64,7 +66,10 @@ impl State {
 
 impl Wal {
     pub(super) fn new(log: Log) -> Self {
-        Self { state: Arc::new(Mutex::new(State { log, ..State::default() })), ..Self::default() }
+        Self {
+            state: Arc::new(Mutex::new(State { end_as_written: log.end(), log, ..State::default() })),
+            ..Self::default()
+        }
     }
 
     pub fn log(&self) -> impl Deref<Target = Log> {
@@ -97,15 +102,20 @@ impl Wal {
     }
 
     pub fn truncate(&self, from: LogIndex) {
-        self.change(|log, unwritten| unwritten.records.push(log.truncate(from)));
+        self.change(|log, unwritten| unwritten.records.extend([log.truncate(from), Record::End(log.end())]));
     }
 
     pub fn purge(&self, through: LogId) {
-        self.change(|log, unwritten| unwritten.records.push(log.purge(through)));
+        self.change(|log, unwritten| unwritten.records.extend([log.purge(through), Record::End(log.end())]));
     }
 
     pub(super) fn align_with(&self, snapshot: Option<LogId>) -> Result<(), Problem> {
-        self.change(|log, unwritten| log.align_with(snapshot).map(|records| unwritten.records.extend(records)))
+        self.change(|log, unwritten| {
+            let records = log.align_with(snapshot)?;
+            let end = (!records.is_empty()).then(|| Record::End(log.end()));
+            unwritten.records.extend(records.into_iter().chain(end));
+            Ok(())
+        })
     }
 
     /// Waits until every change so far is durable. It never returns if the disk fails, since the member then halts.
@@ -169,18 +179,20 @@ impl Wal {
 
     /// Writes and syncs all that is pending, and returns whether there was anything to write.
     pub(super) async fn write_once(&self, segments: &mut Segments) -> Result<bool, Fault> {
-        let (Unwritten { mut records, ids, on_durable_callbacks, seal, .. }, purged, committed) = {
+        let (Unwritten { mut records, ids, on_durable_callbacks, seal, .. }, purged, committed, ends) = {
             let mut state = self.state.lock();
             let committed = state.log.committed().filter(|&id| Some(id) != state.committed_as_written);
-            (std::mem::take(&mut state.unwritten), state.log.purged(), committed)
+            let after = state.log.end();
+            let before = std::mem::replace(&mut state.end_as_written, after);
+            (std::mem::take(&mut state.unwritten), state.log.purged(), committed, (before, after))
         };
         let due = seal || !records.is_empty();
         if due {
             let (unsealed, purges) =
                 (!records.is_empty(), records.iter().any(|record| matches!(record, Record::Purge(_))));
             records.extend(committed.map(Record::Committed));
-            let (location, written) =
-                segments.write(&Write::new(records), ids.iter().map(|id| id.index()).max()).await?;
+            let write = Write::new([Record::End(ends.0)].into_iter().chain(records), ends.1);
+            let (location, written) = segments.write(&write, ends.0, ids.iter().map(|id| id.index()).max()).await?;
             let records = wal::records_of(&written);
             let records = records.ok_or_else(|| {
                 Damage::new(wal::segment_path(location.segment), location.offset, Problem::Undecodable)

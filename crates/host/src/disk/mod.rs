@@ -1,6 +1,7 @@
 //! The data folder on a real file system.
 
 pub mod staging;
+mod unreadable;
 
 use std::fs::{self, DirBuilder, OpenOptions, TryLockError};
 use std::io::{self, ErrorKind};
@@ -15,7 +16,10 @@ use parking_lot::Mutex;
 use quorate_log::storage::wal;
 use quorate_rt::{Disk, Durability, File, Io, Runtime, Space, Volume};
 use rustix::fs::FallocateFlags;
+use tracing::warn;
 
+use self::unreadable::Watched;
+pub use self::unreadable::restart_on_unreadable_sector;
 use crate::runtime::Tokio;
 
 /// The name of the file that reserves disk space. It holds no data.
@@ -28,6 +32,7 @@ pub struct DataFolder {
     wal: Option<Locked>,
     has_separate_wal_volume: bool,
     log_mappings: Mappings,
+    watched: Watched,
 }
 
 type Mappings = Arc<Mutex<Vec<Weak<MmapRaw>>>>;
@@ -72,7 +77,8 @@ impl DataFolder {
     pub fn open(root: &Path) -> Result<Self, OpenError> {
         let root = Locked::take(root, "--data-dir")?;
         let has_separate_wal_volume = are_on_different_devices(&root.path, &root.path.join(wal::FOLDER));
-        Ok(Self { root, wal: None, has_separate_wal_volume, log_mappings: Arc::default() })
+        let watched = Watched::new(&root.path).map_err(|error| OpenError::Io("--data-dir", error))?;
+        Ok(Self { root, wal: None, has_separate_wal_volume, log_mappings: Arc::default(), watched })
     }
 
     pub fn with_wal_in(self, folder: &Path) -> Result<Self, OpenError> {
@@ -138,19 +144,24 @@ impl Disk for DataFolder {
         self.at(path, |path| {
             fs::remove_file(path)
                 .or_else(|error| if error.kind() == ErrorKind::NotFound { Ok(()) } else { Err(error) })?;
-            Ok(DiskFile::shared(
-                OpenOptions::new().read(true).write(true).create_new(true).mode(0o600).open(path)?,
-                noted_in,
-            ))
+            let file = OpenOptions::new().read(true).write(true).create_new(true).mode(0o600).open(path)?;
+            Ok(DiskFile::shared(file, noted_in, Vec::new()))
         })
     }
 
     fn open<'a>(&'a self, path: &'a str) -> Io<'a, (Arc<dyn File>, usize)> {
-        let noted_in = self.mappings_for(path);
-        self.at(path, |path| {
+        let (noted_in, probes) = (self.mappings_for(path), self.watched.was_marked);
+        self.at(path, move |path| {
             let file = OpenOptions::new().read(true).write(true).open(path)?;
             let length = file.metadata()?.len() as usize;
-            Ok((DiskFile::shared(file, noted_in), length))
+            let read = |buffer: &mut [u8], offset| file.read_exact_at(buffer, offset);
+            let unreadable_pages = if probes { unreadable::find_pages(length, read) } else { Vec::new() };
+            if let Some(first) = unreadable_pages.first() {
+                warn!("{} cannot be read at offset {first}; the disk may be failing", path.display());
+            }
+            // Releasing a mapping's pages would turn the filler into zeros.
+            let noted_in = noted_in.filter(|_| unreadable_pages.is_empty());
+            Ok((DiskFile::shared(file, noted_in, unreadable_pages), length))
         })
     }
 
@@ -215,15 +226,18 @@ struct DiskFile {
     /// The latest mapping, which covers the whole file at the length that it had then.
     mapping: Mutex<Option<Arc<MmapRaw>>>,
     noted_in: Option<Mappings>,
+    unreadable_pages: Vec<usize>,
 }
 
 impl DiskFile {
-    fn shared(file: fs::File, noted_in: Option<Mappings>) -> Arc<dyn File> {
-        Arc::new(Self { file: Arc::new(file), mapping: Mutex::new(None), noted_in })
+    fn shared(file: fs::File, noted_in: Option<Mappings>, unreadable_pages: Vec<usize>) -> Arc<dyn File> {
+        Arc::new(Self { file: Arc::new(file), mapping: Mutex::new(None), noted_in, unreadable_pages })
     }
 
     fn map(&self) -> io::Result<Arc<MmapRaw>> {
-        let mapping = Arc::new(MmapOptions::new().map_raw_read_only(&*self.file)?);
+        let mut mapping = MmapOptions::new().map_raw_read_only(&*self.file)?;
+        unreadable::fill_pages(&mut mapping, &self.unreadable_pages)?;
+        let mapping = Arc::new(mapping);
         if let Some(mut all) = self.noted_in.as_ref().map(|all| all.lock()) {
             all.retain(|other| other.strong_count() > 0);
             all.push(Arc::downgrade(&mapping));

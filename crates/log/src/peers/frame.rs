@@ -5,7 +5,7 @@ use std::time::Duration;
 
 use crate::proto::peer::frame::Body;
 use crate::proto::peer::{Append, Frame, Refusal, Request, refusal, reply, request};
-use crate::proto::raft::{LogId, Vote};
+use crate::proto::raft::{Entry, LogId, Vote};
 use crate::{LogIndex, Term, membership};
 
 /// The slowest link speed that the timeouts allow for.
@@ -39,7 +39,10 @@ fn vote_in(request: &request::Kind) -> Option<Vote> {
         request::Kind::ReadIndex(_)
         | request::Kind::TermCheck(_)
         | request::Kind::MemberChange(_)
-        | request::Kind::PeerQuery(_) => None,
+        | request::Kind::PeerQuery(_)
+        | request::Kind::ListHoldings(_)
+        | request::Kind::FetchEntries(_)
+        | request::Kind::FetchBlocks(_) => None,
     }
 }
 
@@ -58,6 +61,11 @@ impl Body {
                 Some(reply::Kind::RequestVoteReply(result)) => {
                     result.vote.is_some_and(|vote| could_hold_entry(&vote, result.last))
                 }
+                Some(reply::Kind::Holdings(holdings)) => {
+                    holdings.end.and_then(|end| end.last).is_none_or(|last| last.is_plausible())
+                        && holdings.snapshots.iter().all(|snapshot| snapshot.index() < LogIndex(LogId::COUNT_MAX))
+                }
+                Some(reply::Kind::Entries(run)) => are_consecutive(run.previous, &run.entries),
                 _ => true,
             },
             Body::Hello(hello) => {
@@ -82,7 +90,10 @@ fn request_is_well_formed(request: &request::Kind) -> bool {
         request::Kind::SnapshotChunk(chunk) => leads(chunk.vote).is_some(),
         request::Kind::SnapshotInstall(install) => leads(install.vote).is_some(),
         request::Kind::MemberChange(change) => change.base.is_some() && change.change.is_some(),
-        request::Kind::ReadIndex(_) | request::Kind::TermCheck(_) | request::Kind::PeerQuery(_) => true,
+        request::Kind::FetchEntries(fetch) => fetch.last.is_some_and(|last| last.is_plausible()),
+        request::Kind::FetchBlocks(fetch) => fetch.snapshot.is_some(),
+        request::Kind::ReadIndex(_) | request::Kind::TermCheck(_) => true,
+        request::Kind::PeerQuery(_) | request::Kind::ListHoldings(_) => true,
     }
 }
 
@@ -96,17 +107,16 @@ pub fn could_hold_entry(vote: &Vote, id: Option<LogId>) -> bool {
 }
 
 fn continues_a_log(append: &Append, vote: &Vote) -> bool {
-    let mut last = append.previous;
-    let mut in_order = append.entries.iter().map(|entry| (last.replace(entry.id()), entry));
     could_hold_entry(vote, append.previous)
         && could_hold_entry(vote, append.committed)
-        && in_order.all(|(before, entry)| {
-            entry.is_well_formed()
-                && entry.term() <= vote.term()
-                && before.map_or(entry.index() == LogIndex(0), |before| {
-                    entry.index() == before.index() + 1 && entry.term() >= before.term()
-                })
-        })
+        && could_hold_entry(vote, append.entries.last().map(Entry::id))
+        && are_consecutive(append.previous, &append.entries)
+}
+
+/// Whether the entries are well formed, and could follow `previous` in a log.
+fn are_consecutive(mut previous: Option<LogId>, entries: &[Entry]) -> bool {
+    previous.is_none_or(|id| id.is_plausible())
+        && entries.iter().all(|entry| entry.is_well_formed() && entry.id().may_follow(previous.replace(entry.id())))
 }
 
 #[cfg(test)]

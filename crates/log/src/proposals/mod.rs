@@ -118,7 +118,7 @@ impl<W> Proposals<W> {
     pub fn encode_untracked_batch(&mut self, command: Bytes) -> Bytes {
         self.next_sequence += 1;
         let sequence = self.next_sequence - 1;
-        Batch { session: self.session, sequence, commands: vec![command], profile: None }.encode_to_vec().into()
+        Batch { session: self.session, sequence, commands: vec![command], ..Batch::default() }.encode_to_vec().into()
     }
 
     /// The batches to send to the leader of `term`: new ones, those lost with an earlier term, and
@@ -200,7 +200,7 @@ impl<W> Proposals<W> {
         let queue = &mut self.queues[priority as usize].commands;
         let deadline = queue.front().map_or(deadline_if_empty, |oldest| oldest.deadline);
         let (sequence, profile) = (self.next_sequence, self.profile.take());
-        let mut batch = Batch { session: self.session, sequence, commands: Vec::new(), profile };
+        let mut batch = Batch { session: self.session, sequence, profile, ..Batch::default() };
         let (mut waiters, mut bytes) = (Vec::new(), 0);
         while bytes < self.limits.batch_bytes
             && let Some(queued) = queue.pop_front_if(|queued| queued.deadline <= deadline + AGE_SPREAD_MAX)

@@ -2,7 +2,6 @@
 
 pub mod damage;
 pub mod member_record;
-pub mod older_copy;
 pub mod raft_log;
 pub mod snapshot;
 pub mod space;

@@ -2,6 +2,7 @@
 //!
 //! Each change returns the WAL record that makes it durable, and [`Log::replay`] turns records back into a log.
 
+use std::cmp::Ordering;
 use std::collections::VecDeque;
 use std::ops::Range;
 
@@ -12,7 +13,7 @@ use super::damage::{Damage, Problem};
 use super::wal;
 use crate::proto::raft::entry::Payload;
 use crate::proto::raft::wal_record::Record;
-use crate::proto::raft::{Entry, LogId};
+use crate::proto::raft::{Entry, LogEnd, LogId};
 use crate::{LogIndex, Term, checksum, membership};
 
 /// The position of the WAL write that holds an entry.
@@ -81,6 +82,24 @@ impl LogId {
     pub fn is_plausible(&self) -> bool {
         self.term() < Term(Self::COUNT_MAX) && self.index() < LogIndex(Self::COUNT_MAX)
     }
+
+    /// Whether this entry can come straight after `previous` in a log.
+    pub fn may_follow(&self, previous: Option<Self>) -> bool {
+        previous.map_or(self.index() == 0, |before| self.index() == before.index() + 1 && self.term() >= before.term())
+    }
+}
+
+/// Raft's order of logs by their last entries: the greater is the more up to date.
+impl Ord for LogId {
+    fn cmp(&self, other: &Self) -> Ordering {
+        (self.term(), self.index()).cmp(&(other.term(), other.index()))
+    }
+}
+
+impl PartialOrd for LogId {
+    fn partial_cmp(&self, other: &Self) -> Option<Ordering> {
+        Some(self.cmp(other))
+    }
 }
 
 impl Log {
@@ -90,6 +109,17 @@ impl Log {
 
     pub fn last(&self) -> Option<LogId> {
         self.entries.back().map(|stored| stored.id).or(self.purged)
+    }
+
+    pub fn end(&self) -> LogEnd {
+        LogEnd { last: self.last() }
+    }
+
+    /// The entry `id` if the log holds it, with the id of the entry before it.
+    pub fn entry_and_previous(&self, id: LogId) -> Option<(StoredEntry, Option<LogId>)> {
+        let position = self.position(id.index());
+        let stored = self.entries.get(position).filter(|stored| stored.id == id)?;
+        Some((stored.clone(), position.checked_sub(1).map_or(self.purged, |before| Some(self.entries[before].id))))
     }
 
     pub fn first_index(&self) -> Option<LogIndex> {
@@ -165,7 +195,7 @@ impl Log {
             Record::Committed(id) => self.note_committed(id),
             Record::Purge(through) => drop(self.purge(through)),
             Record::Truncate(from) => drop(self.truncate(LogIndex(from))),
-            Record::Start(_) => {}
+            Record::Start(_) | Record::End(_) => {}
         }
         Ok(None)
     }

@@ -49,6 +49,8 @@ impl<R: Runtime> MaintenanceService<R> {
         };
         let mut errors = Vec::from_iter(status.leader.is_none().then(|| ApiError::NoLeader.to_string()));
         errors.extend(engine.is_repairing().then(|| "quorate: repairing damaged data, and not voting".to_owned()));
+        errors
+            .extend(engine.repair_obstacle().map(|obstacle| format!("quorate: cannot rebuild the files: {obstacle}")));
         errors.extend(
             alarms.iter().map(|alarm| format!("memberID:{} alarm:{} ", alarm.member_id, alarm.alarm().as_str_name())),
         );
@@ -96,16 +98,13 @@ impl<R: Runtime> MaintenanceService<R> {
         Ok(AlarmResponse { header: self.member.complete_header(header), alarms })
     }
 
-    /// Hashes the keys and, unlike HashKV, the znodes too.
+    /// Hashes every section of the state with its counters. HashKV covers only the keys.
     pub async fn hash(&self, caller: &Caller, _: HashRequest) -> Result<HashResponse, ApiError> {
         let requester = self.logins.admit_and_identify(caller).await?;
         self.member.catch_up(true).await?;
-        let both =
-            |store: &Store| (store.view().clone(), (store.znodes().zxid() > 0).then(|| store.znodes().tree().clone()));
-        let (view, tree) = self.logins.read_as(&requester.identity, Privilege::Root, both).await?;
-        let hashes = move || view.hash(Revision(0)).map(|keys| (keys, tree.map_or(0, |tree| tree.hash())));
-        let (keys, znodes) = self.member.run_bulk_read(hashes).await?;
-        Ok(HashResponse { header: self.member.complete_header(keys.header), hash: keys.hash ^ znodes })
+        let freeze = |store: &Store| (store.view().header(), store.hash_later());
+        let (header, hash) = self.logins.read_as(&requester.identity, Privilege::Root, freeze).await?;
+        Ok(HashResponse { header: self.member.complete_header(header), hash: self.member.run_bulk_read(hash).await? })
     }
 
     /// Does nothing beyond checking the caller, since compaction frees space by itself.

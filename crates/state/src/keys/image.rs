@@ -70,10 +70,14 @@ impl Image for KeysImage {
     }
 
     fn hash(self: Box<Self>) -> Result<u32, StoreError> {
-        let (view, Space { written_bytes, obsolete_bytes, freed_bytes }) = (self.view, self.space);
-        let counters = hash_of([written_bytes, obsolete_bytes, freed_bytes, view.history.end()]);
-        Ok(hash_of([hash_of([view.hash(Revision(0))?]), hash_of(view.skipped.iter().copied()), counters]))
+        Ok(hash_of([hash_of([self.view.hash(Revision(0))?]), hash_of_counters(&self.view, self.space)]))
     }
+}
+
+fn hash_of_counters(view: &View, Space { written_bytes, obsolete_bytes, freed_bytes }: Space) -> u32 {
+    let revisions = hash_of([view.revision.0, view.compacted.0]);
+    let counters = hash_of([written_bytes, obsolete_bytes, freed_bytes, view.history.end()]);
+    hash_of([revisions, counters, hash_of(view.skipped.iter().copied())])
 }
 
 impl KeysImage {
@@ -89,8 +93,18 @@ impl KeysImage {
     }
 
     fn write_change(&mut self, number: u64, out: &mut SnapshotWriter) -> Result<(), Damage> {
-        let offset = out.data_block(&self.view.history.get(number)?);
-        let link = self.view.history.link(number).expect("a change that was just read has a link");
+        let (history, change) = (&self.view.history, self.view.history.get(number)?);
+        let offset = out.data_block(&change);
+        let mut link = history.link(number).expect("a change that was just read has a link");
+        // Whether a new key links to its compacted deletion depends on when a member loaded its last snapshot. Leave
+        // that link out, so that all members write the same bytes.
+        let is_compacted_deletion = |previous| match history.link(previous) {
+            Some(link) => Ok::<_, Damage>(link.revision <= self.view.compacted && history.kv(previous)?.version == 0),
+            None => Ok(true),
+        };
+        if change.kv.is_some_and(|kv| kv.version == 1) && is_compacted_deletion(link.previous)? {
+            link.previous = 0;
+        }
         self.rows.push(ChangeRow { number, revision: link.revision.0, previous: link.previous, offset });
         Ok(())
     }
@@ -122,6 +136,11 @@ impl KeysImage {
 }
 
 impl Keys {
+    /// A checksum of all that this section holds beside the keys' history.
+    pub(crate) fn hash_of_counters(&self) -> u32 {
+        hash_of_counters(&self.view, self.space)
+    }
+
     /// The bytes that the keys take in a snapshot's index, beyond what they count against the quota.
     pub(crate) fn index_row_bytes(&self) -> u64 {
         let changes = self.view.history.since(self.view.compacted);

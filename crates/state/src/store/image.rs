@@ -45,9 +45,12 @@ impl ImageWriter {
     }
 }
 
-/// All sections but the keys, frozen at one point of the log for a comparison of members. Keys have history, so members
-/// can compare them at any revision.
-pub struct FrozenSections(Vec<FrozenSection>);
+/// All of the state but the keys' history, frozen at one point of the log for a comparison of members. Members can
+/// compare that history at any revision, and holding it would keep its files on the disk.
+pub struct FrozenSections {
+    key_counters: u32,
+    sections: Vec<FrozenSection>,
+}
 
 struct FrozenSection {
     since_version: u32,
@@ -57,8 +60,8 @@ struct FrozenSection {
 impl FrozenSections {
     /// A checksum of the sections that every member of a cluster at `cluster_version` has.
     pub fn hash(self, cluster_version: u32) -> Result<u32, StoreError> {
-        let shared = self.0.into_iter().filter(|section| section.since_version <= cluster_version);
-        hash_all(shared.map(|section| section.image))
+        let shared = self.sections.into_iter().filter(|section| section.since_version <= cluster_version);
+        Ok(hash_of([self.key_counters, hash_all(shared.map(|section| section.image))?]))
     }
 }
 
@@ -69,22 +72,26 @@ fn hash_all(images: impl IntoIterator<Item = Box<dyn Image>>) -> Result<u32, Sto
 impl Store {
     pub fn freeze(&self) -> ImageWriter {
         let (keys, others) =
-            (KeysImage::of(&self.keys), self.mark().0.into_iter().map(|section| section.image).collect());
+            (KeysImage::of(&self.keys), self.mark().sections.into_iter().map(|section| section.image).collect());
         ImageWriter { keys, has_more_keys: true, others, summary: Some(Summary::default()) }
     }
 
     pub fn mark(&self) -> FrozenSections {
         let [_keys, others @ ..] = self.sections();
-        FrozenSections(
-            others
-                .map(|section| FrozenSection { since_version: section.since_version(), image: section.freeze() })
-                .into(),
-        )
+        let sections =
+            others.map(|section| FrozenSection { since_version: section.since_version(), image: section.freeze() });
+        FrozenSections { key_counters: self.keys.hash_of_counters(), sections: sections.into() }
     }
 
     /// A checksum of every section. It reads all of the state.
     pub fn hash(&self) -> Result<u32, StoreError> {
-        hash_all(self.sections().map(|section| section.freeze()))
+        self.hash_later()()
+    }
+
+    /// Freezes every section. The result computes [`hash`](Self::hash) as of now, on any thread.
+    pub fn hash_later(&self) -> impl FnOnce() -> Result<u32, StoreError> + Send + use<> {
+        let images = self.sections().map(|section| section.freeze());
+        || hash_all(images)
     }
 
     /// Switches to serving values from a snapshot of this same store. Returns the old view, which can be slow to drop.
@@ -117,7 +124,9 @@ mod tests {
     fn a_section_of_a_later_release_is_compared_only_once_all_members_have_it() {
         let later_release = || {
             let mut frozen = Store::default().mark();
-            frozen.0.push(FrozenSection { since_version: PROTOCOL + 1, image: Box::new(Vec::<AlarmRow>::new()) });
+            frozen
+                .sections
+                .push(FrozenSection { since_version: PROTOCOL + 1, image: Box::new(Vec::<AlarmRow>::new()) });
             frozen
         };
         let own = Store::default().mark().hash(PROTOCOL);

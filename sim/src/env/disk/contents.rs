@@ -33,10 +33,11 @@ pub struct Inode {
     pub cached: Vec<u8>,
     pub stored: Vec<u8>,
     dirty_sectors: BTreeSet<usize>,
-    /// The offset of the last synced write, not counting writes that are all zeros.
-    pub last_synced_write: usize,
-    last_write: usize,
-    pub is_corrupt: bool,
+    /// The ranges of the synced writes, not counting writes that are all zeros.
+    pub synced_writes: Vec<Range<usize>>,
+    last_write: Option<Range<usize>>,
+    /// Each piece of damage: its offset, and the bytes that were there before.
+    pub damage: Vec<(usize, Vec<u8>)>,
     mappings: Vec<(usize, Weak<Mapping>)>,
 }
 
@@ -108,14 +109,14 @@ impl DiskContents {
         copy.names.retain(|path, _| parent(path).is_empty() || self.stored_names.contains_key(parent(path)));
         for name in copy.names.values_mut() {
             let Name::File(id) = name else { continue };
-            let Inode { stored, last_synced_write, is_corrupt, .. } = &self.inodes[*id];
+            let Inode { stored, synced_writes, damage, .. } = &self.inodes[*id];
             let (cached, stored) = (stored.clone(), stored.clone());
             *id = copy.inodes.len();
             copy.inodes.push(Inode {
                 cached,
                 stored,
-                last_synced_write: *last_synced_write,
-                is_corrupt: *is_corrupt,
+                synced_writes: synced_writes.clone(),
+                damage: damage.clone(),
                 ..Inode::default()
             });
         }
@@ -138,13 +139,14 @@ impl Inode {
         self.cached[offset..end].copy_from_slice(data);
         self.dirty_sectors.extend(offset / SECTOR_BYTES..end.div_ceil(SECTOR_BYTES));
         if data.iter().any(|&byte| byte != 0) {
-            self.last_write = offset;
+            self.last_write = Some(offset..end);
         }
     }
 
     pub fn sync(&mut self) {
         self.write_back(|| true);
-        self.last_synced_write = self.last_write;
+        let write = self.last_write.take().filter(|write| self.synced_writes.last() != Some(write));
+        self.synced_writes.extend(write);
     }
 
     /// Stores the dirty sectors that `lands` picks. The rest become clean too, as in Linux after a failed sync.
@@ -167,17 +169,37 @@ impl Inode {
         self.mappings.iter().any(|(_, mapping)| mapping.strong_count() > 0)
     }
 
-    /// Flips one bit of the file. Live mappings show the flip too, as they do once the kernel has reread the page.
-    pub fn flip_bit(&mut self, offset: usize, bit: u32) {
-        self.is_corrupt = true;
-        self.stored[offset] ^= 1 << bit;
-        self.cached[offset] ^= 1 << bit;
+    pub fn is_corrupt(&self) -> bool {
+        !self.damage.is_empty()
+    }
+
+    /// Damages stored bytes. Live mappings show that too, as they do once the kernel has reread the page.
+    pub fn corrupt(&mut self, offset: usize, bytes: &[u8]) {
+        self.damage.push((offset, self.stored[offset..offset + bytes.len()].to_vec()));
+        self.overwrite(offset, bytes);
+    }
+
+    /// Takes back the last damage. No member may have run since.
+    pub fn undo_corruption(&mut self) {
+        self.damage.pop().inspect(|(offset, bytes)| self.overwrite(*offset, bytes));
+    }
+
+    /// The stored bytes as they would be without damage.
+    pub fn undamaged(&self) -> Vec<u8> {
+        let mut bytes = self.stored.clone();
+        self.damage.iter().rev().for_each(|(offset, before)| bytes[*offset..][..before.len()].copy_from_slice(before));
+        bytes
+    }
+
+    fn overwrite(&mut self, offset: usize, bytes: &[u8]) {
+        self.stored[offset..][..bytes.len()].copy_from_slice(bytes);
+        self.cached[offset..][..bytes.len()].copy_from_slice(bytes);
         for (start, mapping) in self.mappings.iter().filter_map(|(start, weak)| Some((*start, weak.upgrade()?))) {
             // SAFETY: a simulation has one thread, and faults strike between the polls of members' tasks. The memory
             // stays allocated and in place; a member only finds another value there, just as with a real mapping.
-            let bytes = unsafe { &mut *mapping.0.get() };
-            if let Some(byte) = offset.checked_sub(start).and_then(|at| bytes.get_mut(at)) {
-                *byte ^= 1 << bit;
+            let mapped = unsafe { &mut *mapping.0.get() };
+            for (at, &byte) in (offset..).zip(bytes) {
+                at.checked_sub(start).and_then(|at| mapped.get_mut(at)).into_iter().for_each(|old| *old = byte);
             }
         }
     }
@@ -192,7 +214,7 @@ struct Mapped(Arc<Mapping>);
 
 impl AsRef<[u8]> for Mapped {
     fn as_ref(&self) -> &[u8] {
-        // SAFETY: the only writer is `flip_bit`, which does not run while a member does.
+        // SAFETY: the only writer is `overwrite`, which does not run while a member does.
         unsafe { &*self.0.0.get() }
     }
 }

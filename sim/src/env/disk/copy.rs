@@ -1,4 +1,4 @@
-//! What an operator does to a member's disk: copies it, puts a copy back, and removes snapshots.
+//! What an operator does to a member's disk: copies it, puts a copy back, and removes files.
 
 use quorate_log::storage::{snapshot, wal};
 
@@ -27,10 +27,18 @@ impl SimDisk {
     }
 
     pub fn remove_snapshots(&self) {
+        self.remove_files(snapshot::FOLDER, "");
+    }
+
+    pub fn remove_segments(&self) {
+        self.remove_files(wal::FOLDER, ".wal");
+    }
+
+    fn remove_files(&self, folder: &str, suffix: &str) {
         let contents = &mut self.state.lock().contents;
-        contents.sync_folder(snapshot::FOLDER);
+        contents.sync_folder(folder);
         for names in [&mut contents.names, &mut contents.stored_names] {
-            names.retain(|path, _| parent(path) != snapshot::FOLDER);
+            names.retain(|path, _| parent(path) != folder || !path.ends_with(suffix));
         }
     }
 }

@@ -2,6 +2,7 @@
 
 mod contents;
 mod copy;
+mod damage;
 
 use std::future::ready;
 use std::io::{self, ErrorKind};
@@ -18,17 +19,10 @@ use quorate_log::storage::{member_record, snapshot, wal};
 use quorate_rt::{Disk, Durability, File, Io, Space, Volume};
 
 use self::contents::{DiskContents, InodeId, Name, SECTOR_BYTES, parent};
+pub use self::damage::{FileKind, Harm, Pieces};
 use super::runtime::{dice, pause_for};
 
 const STALL_CHECK_INTERVAL: Duration = Duration::from_millis(20);
-
-/// The kinds of file that a corruption fault can target.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum FileKind {
-    Wal,
-    Snapshot,
-    MemberRecord,
-}
 
 /// A fault that strikes at a chosen disk operation, or step. A write and its sync are two steps.
 pub enum StepFault {
@@ -124,37 +118,7 @@ impl SimDisk {
             let mut names = contents.names.iter().chain(&contents.stored_names);
             names.any(|(path, name)| *name == Name::File(id) && [wal::FOLDER, snapshot::FOLDER].contains(&parent(path)))
         };
-        contents.inodes.iter().enumerate().any(|(id, inode)| inode.is_corrupt && (inode.is_mapped() || in_use(id)))
-    }
-
-    /// Flips one stored bit in a file of this kind, and returns where. It spares two places that are outside the fault
-    /// model: the very last WAL write, and the only intact copy of the member record.
-    pub fn corrupt(&self, kind: FileKind) -> Option<String> {
-        let contents = &mut self.state.lock().contents;
-        let is_kind = |path: &str| match kind {
-            FileKind::Wal => parent(path) == wal::FOLDER && path.ends_with(".wal"),
-            FileKind::Snapshot => parent(path) == snapshot::FOLDER && path.ends_with(".snap"),
-            FileKind::MemberRecord => member_record::COPIES.contains(&path),
-        };
-        let mut files = Vec::new();
-        for (path, &name) in contents.stored_names.iter().filter(|(path, _)| is_kind(path)) {
-            let Name::File(id) = name else { continue };
-            let stored = &contents.inodes[id].stored;
-            files.push((path.clone(), id, stored.iter().rposition(|&byte| byte != 0).map_or(0, |last| last + 1)));
-        }
-        let sound_files = files.iter().filter(|(_, id, _)| !contents.inodes[*id].is_corrupt).count();
-        match (kind, files.last_mut()) {
-            (FileKind::Wal, Some((_, id, length))) => *length = contents.inodes[*id].last_synced_write,
-            (FileKind::MemberRecord, _) if sound_files < 2 => return None,
-            _ => {}
-        }
-        files.retain(|&(.., length)| length > 0);
-        let (path, id, length) = (!files.is_empty()).then(|| dice(|dice| dice.pick(&files)))?;
-        // Prefer a nonzero byte: most of a WAL sector is padding, where corruption would test nothing.
-        let candidates = (0..8).map(|_| dice(|dice| dice.below(length))).collect::<Vec<_>>();
-        let offset = candidates.iter().find(|&&at| contents.inodes[id].stored[at] != 0).unwrap_or(&candidates[0]);
-        contents.inodes[id].flip_bit(*offset, dice(|dice| dice.below(8)) as u32);
-        Some(format!("{path} at {offset}"))
+        contents.inodes.iter().enumerate().any(|(id, inode)| inode.is_corrupt() && (inode.is_mapped() || in_use(id)))
     }
 
     async fn step(&self, latency: Duration) -> io::Result<()> {

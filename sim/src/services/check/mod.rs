@@ -1,5 +1,15 @@
-//! Checks the processes that ran on the hosts against their placements, the hosts' resources and the service lock.
+//! Checks the processes that ran on the hosts against their placements, the hosts' resources and the service lock, and
+//! runs the other checkers of services.
 
+mod decision;
+mod desired_state;
+mod history;
+mod pace;
+mod placing;
+mod reverts;
+mod signals;
+mod starts;
+mod stops;
 pub mod waits;
 
 use std::collections::{BTreeMap, BTreeSet};
@@ -10,6 +20,7 @@ use quorate_remote::services::agent::PERMIT_TIME;
 use quorate_state::proto::mvcc::KeyValue;
 use serde_json::Value;
 
+use self::history::History;
 use self::waits::Verdict;
 use crate::check::Violation;
 use crate::check::applied_changes::AppliedChanges;
@@ -26,6 +37,8 @@ pub struct Process {
     pub host: usize,
     /// Identifies one boot of one machine. It differs between a clone and its original, and from one boot to the next.
     pub boot: u64,
+    /// Counts the agents of that boot, up to the one that started the process.
+    pub agent: u32,
     /// The host's address as the process was told it. The same goes for `datacenter`.
     pub address: String,
     pub datacenter: String,
@@ -36,6 +49,7 @@ pub struct Process {
     pub others_hit: usize,
     pub service: String,
     pub id: i64,
+    pub instance_count: i64,
     pub token: i64,
     pub port: i64,
     pub command: String,
@@ -47,6 +61,10 @@ pub struct Process {
     /// When the process would end if it had no deadline.
     pub finishes: Duration,
     pub is_frozen: bool,
+    /// When it last got SIGSTOP.
+    pub frozen_at: Option<Duration>,
+    /// When it got SIGTERM.
+    pub terminated_at: Option<Duration>,
 }
 
 /// A service as the operator wants it to run.
@@ -64,12 +82,19 @@ pub struct Record {
     pub processes: Vec<Process>,
     /// A period during which every agent has had the chance to learn of the service lock.
     pub known_lock: Option<Range<Duration>>,
+    /// When the services first converged after the faults had ended.
+    pub steady_from: Option<Duration>,
     pub verdicts: Vec<Verdict>,
     pub converged: Option<(Vec<KeyValue>, Vec<Process>, Vec<ExpectedService>)>,
 }
 
 pub(crate) fn json(kv: &KeyValue) -> Value {
     serde_json::from_slice(&kv.value).unwrap_or_default()
+}
+
+/// Other programs register too, but only an agent's entries have `@` and a host name in their key.
+fn is_an_agents_entry(kv: &&KeyValue) -> bool {
+    kv.key.starts_with(b"/quorate/registry/") && kv.key.contains(&b'@')
 }
 
 /// Checks that exactly the wanted instances run, with ids from 0 and once each, and that the registry lists just those.
@@ -90,7 +115,7 @@ pub fn converged(state: &[KeyValue], running: &[Process], wanted: &[ExpectedServ
         let keys = Vec::from_iter(state.iter().map(|kv| &kv.key));
         return Err(format!("{found:?} run in place of {owed:?}: {causes:?}, with the keys {keys:?}"));
     }
-    let entries = state.iter().filter(|kv| kv.key.starts_with(b"/quorate/registry/"));
+    let entries = state.iter().filter(is_an_agents_entry);
     let listed = BTreeSet::from_iter(entries.map(|kv| format!("{} {}", kv.key.escape_ascii(), json(kv)["Addr"])));
     let entry = |Process { host, service, id, port, address, datacenter, .. }: &Process| {
         format!("/quorate/registry/{service}/{datacenter}/{id}@h{host} \"{address}:{port}\"")
@@ -104,10 +129,23 @@ pub fn converged(state: &[KeyValue], running: &[Process], wanted: &[ExpectedServ
 
 pub fn judge(record: &Record, applied_changes: &AppliedChanges, clock_jumps: &[Duration]) -> Vec<Violation> {
     let starts = || record.processes.iter().enumerate().map(|(at, new)| (new, &record.processes[..at]));
+    let history = &History::read(applied_changes);
+    let runs = history.runs(&record.processes);
+    let skips_shutdown_delay = |run| signals::skips_shutdown_delay(run, record.steady_from?, applied_changes);
     let verdicts = [
-        ("no overcommit", placements_fit(applied_changes).or_else(|| starts().find_map(overcommits))),
+        (
+            "no overcommit",
+            placements_fit(applied_changes)
+                .or_else(|| decision::find(history, placing::overfills))
+                .or_else(|| starts().find_map(overcommits)),
+        ),
         ("service lock", placed_under_lock(applied_changes).or_else(|| started_under_lock(record, applied_changes))),
-        ("at most one", starts().find_map(|start| runs_twice(start, clock_jumps))),
+        (
+            "at most one",
+            starts()
+                .find_map(|start| runs_twice(start, clock_jumps))
+                .or_else(|| earliest(runs.iter().map(signals::outlives_its_ttl))),
+        ),
         ("nothing outlives", record.processes.iter().find_map(outlives)),
         ("true registry", listed_without_listening(record, applied_changes)),
         ("replacements stay", left_its_datacenter(applied_changes)),
@@ -115,6 +153,17 @@ pub fn judge(record: &Record, applied_changes: &AppliedChanges, clock_jumps: &[D
             "true verdicts",
             record.verdicts.iter().find_map(|each| waits::judge(each, &record.processes, applied_changes)),
         ),
+        ("fencing tokens", placing::token_falls(history)),
+        ("placement rules", decision::find(history, placing::breaks_a_rule)),
+        ("desired state", decision::find(history, desired_state::is_ignored)),
+        ("rollout pace", decision::find(history, pace::is_too_fast)),
+        ("no needless stop", decision::find(history, stops::is_needless)),
+        ("true reverts", decision::find(history, |decision| reverts::is_wrong(decision, history, clock_jumps))),
+        ("true starts", earliest(runs.iter().map(starts::is_not_as_placed))),
+        ("restart delay", earliest(runs.iter().map(starts::restarts_too_soon))),
+        ("true health", earliest(runs.iter().map(starts::is_proven_too_soon))),
+        ("stop timeout", earliest(runs.iter().map(signals::ignores_stop_timeout))),
+        ("shutdown delay", earliest(runs.iter().map(skips_shutdown_delay))),
     ];
     let violation = |(checker, verdict): (_, Option<_>)| {
         verdict.map(|(at, message)| Violation { checker, message, at, operations: Vec::new() })
@@ -123,6 +172,10 @@ pub fn judge(record: &Record, applied_changes: &AppliedChanges, clock_jumps: &[D
 }
 
 pub(crate) type Problem = Option<(Duration, String)>;
+
+fn earliest(problems: impl Iterator<Item = Problem>) -> Problem {
+    problems.flatten().min()
+}
 
 fn outlives(process: &Process) -> Problem {
     (process.left_behind + process.others_hit > 0).then(|| (process.began, format!("{process:?} does not end cleanly")))
@@ -135,9 +188,7 @@ fn place_in<'a>(kv: &'a KeyValue, prefix: &str) -> Option<[&'a str; 4]> {
 
 fn listed_without_listening(record: &Record, applied_changes: &AppliedChanges) -> Problem {
     applied_changes.changes().find_map(|(_, change)| {
-        // Other programs register too, but only an agent's entries have `@` and a host name in their key.
-        let is_an_agents = |kv: &&KeyValue| kv.key.starts_with(b"/quorate/registry/") && kv.key.contains(&b'@');
-        let wrong = change.kvs.iter().filter(|kv| kv.version > 0).filter(is_an_agents).find(|entry| {
+        let wrong = change.kvs.iter().filter(|kv| kv.version > 0).filter(is_an_agents_entry).find(|entry| {
             !record.processes.iter().any(|Process { service, id, host, port, listens_from, ends, .. }| {
                 let key = str::from_utf8(&entry.key).unwrap_or_default();
                 *listens_from <= change.known_at.min(*ends)

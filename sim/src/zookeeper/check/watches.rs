@@ -2,77 +2,128 @@
 
 use std::collections::BTreeSet;
 
-use quorate_state::zookeeper::wire::{Event, EventKind, Read, SetWatches, watch};
+use quorate_state::proto::znode::{Acl, Principal};
+use quorate_state::zookeeper::wire::watch::{
+    KIND_ANY, KIND_CHILDREN, KIND_DATA, KIND_PERSISTENT, KIND_RECURSIVE, MODE_PERSISTENT,
+};
+use quorate_state::zookeeper::wire::{Event, EventKind, Read, Reply, SetWatches};
+use quorate_state::zookeeper::{Code, acl};
 
-use super::model::{Tree, is_readable};
+use super::permissions::allows;
+use super::tree::{Change, Node, Tree, is_below, or_root};
 
-/// The watches that the server should hold for one connection.
+/// The watches that the server should hold for one connection, each as its path and its kind.
 #[derive(Default)]
-pub struct ExpectedWatches {
-    data: BTreeSet<String>,
-    children: BTreeSet<String>,
-    persistent: BTreeSet<String>,
-    recursive: BTreeSet<String>,
+pub struct ExpectedWatches(BTreeSet<(String, i32)>);
+
+/// Whether a checkWatches or removeWatches for `path` and `kind` refers to this watch.
+fn is_meant((watched, own_kind): &(String, i32), path: &str, kind: i32) -> bool {
+    watched == path && (kind == KIND_ANY || kind == *own_kind)
 }
 
 impl ExpectedWatches {
-    /// Returns whether the connection must receive the event, and removes the one-shot watches that it fires.
-    pub fn fire(&mut self, Event { kind, path }: &Event) -> bool {
-        let is_about_children = *kind == EventKind::ChildrenChanged;
-        let by_data = !is_about_children && self.data.remove(path);
-        let by_children = (is_about_children || *kind == EventKind::Deleted) && self.children.remove(path);
-        let is_below = |top: &String| top == "/" || path == top || path.starts_with(&format!("{top}/"));
-        let is_watched = by_data
-            || by_children
-            || self.persistent.contains(path)
-            || (!is_about_children && self.recursive.iter().any(is_below));
-        is_watched && is_readable(path)
+    pub fn has(&self, path: &str, kind: i32) -> bool {
+        self.0.iter().any(|watch| is_meant(watch, path, kind))
     }
 
-    /// Sets the watches that `read` asks for. Returns the missed events that a setWatches must replay.
-    pub fn arm(&mut self, read: &Read, tree: &Tree) -> Vec<Event> {
-        match read {
-            Read::Exists(path, _) | Read::Data(path, _) | Read::Children { path, .. }
-                if tree.contains_key(path) && !is_readable(path) =>
-            {
-                false
+    /// Returns whether the event fires a watch. It removes the one-shot ones, even if an ACL withholds the event.
+    pub fn fire(&mut self, Event { kind, path }: &Event) -> bool {
+        let (is_about_children, mut is_watched) = (*kind == EventKind::ChildrenChanged, false);
+        self.0.retain(|(watched, watch_kind)| {
+            let fires = match *watch_kind {
+                KIND_DATA => watched == path && !is_about_children,
+                KIND_CHILDREN => watched == path && (is_about_children || *kind == EventKind::Deleted),
+                KIND_PERSISTENT => watched == path,
+                _ => !is_about_children && (watched == path || is_below(path, watched)),
+            };
+            is_watched |= fires;
+            !fires || [KIND_PERSISTENT, KIND_RECURSIVE].contains(watch_kind)
+        });
+        is_watched
+    }
+
+    /// Sets or removes the watches that `read` names. Returns the missed events that a setWatches must replay.
+    pub fn update(
+        &mut self,
+        read: &Read,
+        outcome: &Result<Reply, Code>,
+        tree: &Tree,
+        principals: &[Principal],
+    ) -> Vec<Change> {
+        match (read, outcome) {
+            (Read::Exists(path, true), Ok(_) | Err(Code::NO_NODE)) | (Read::Data(path, true), Ok(_)) => {
+                self.add(path, KIND_DATA)
             }
-            Read::Exists(path, true) => self.data.insert(path.clone()),
-            Read::Data(path, true) if tree.contains_key(path) => self.data.insert(path.clone()),
-            Read::Children { path, watch: true, .. } if tree.contains_key(path) => self.children.insert(path.clone()),
-            Read::AddWatch { path, mode: watch::MODE_PERSISTENT } => self.persistent.insert(path.clone()),
-            Read::AddWatch { path, .. } => self.recursive.insert(path.clone()),
-            Read::SetWatches(old) => return self.restore(old, tree),
-            _ => false,
-        };
+            (Read::Children { path, watch: true, .. }, Ok(_)) => self.add(path, KIND_CHILDREN),
+            (Read::AddWatch { path, mode: MODE_PERSISTENT }, Ok(_)) => self.add(path, KIND_PERSISTENT),
+            (Read::AddWatch { path, .. }, Ok(_)) => self.add(path, KIND_RECURSIVE),
+            (Read::RemoveWatches { path, kind }, Ok(_)) => self.0.retain(|watch| !is_meant(watch, path, *kind)),
+            (Read::SetWatches(old), _) => return self.restore(old, tree, principals),
+            _ => {}
+        }
         Vec::new()
     }
 
-    fn restore(&mut self, old: &SetWatches, tree: &Tree) -> Vec<Event> {
+    fn add(&mut self, path: &str, kind: i32) {
+        self.0.insert((path.to_owned(), kind));
+    }
+
+    fn restore(&mut self, old: &SetWatches, tree: &Tree, principals: &[Principal]) -> Vec<Change> {
         let mut missed = Vec::new();
-        let mut miss = |kind, path: &String| missed.push(Event { kind, path: path.clone() });
+        let is_unreadable = |node: &Node| !allows(&node.acl, acl::READ, principals);
+        // The ACLs are checked here, so none withholds a replayed event later.
+        let mut miss = |kind, path: &String| {
+            missed.push(Change { event: Event { kind, path: path.clone() }, acl: [Acl::for_anyone(acl::READ)].into() })
+        };
         for path in &old.data {
-            match tree.get(path) {
+            match tree.get(or_root(path)) {
                 None => miss(EventKind::Deleted, path),
+                Some(node) if is_unreadable(node) => self.add(path, KIND_DATA),
                 Some(node) if node.stat.mzxid > old.seen => miss(EventKind::DataChanged, path),
-                Some(_) => _ = self.data.insert(path.clone()),
+                Some(_) => self.add(path, KIND_DATA),
             }
         }
         for path in &old.exists {
-            match tree.get(path) {
-                None => _ = self.data.insert(path.clone()),
+            match tree.get(or_root(path)) {
+                None => self.add(path, KIND_DATA),
+                Some(node) if is_unreadable(node) => self.add(path, KIND_DATA),
                 Some(_) => miss(EventKind::Created, path),
             }
         }
         for path in &old.children {
-            match tree.get(path) {
+            match tree.get(or_root(path)) {
                 None => miss(EventKind::Deleted, path),
+                Some(node) if is_unreadable(node) => self.add(path, KIND_CHILDREN),
                 Some(node) if node.stat.pzxid > old.seen => miss(EventKind::ChildrenChanged, path),
-                Some(_) => _ = self.children.insert(path.clone()),
+                Some(_) => self.add(path, KIND_CHILDREN),
             }
         }
-        self.persistent.extend(old.persistent.iter().cloned());
-        self.recursive.extend(old.recursive.iter().cloned());
+        old.persistent.iter().for_each(|path| self.add(path, KIND_PERSISTENT));
+        old.recursive.iter().for_each(|path| self.add(path, KIND_RECURSIVE));
         missed
     }
+}
+
+/// Consecutive events that a connection received while it had the same principals.
+#[derive(Debug)]
+pub struct Received {
+    pub principals: Vec<Principal>,
+    pub events: Vec<Event>,
+}
+
+/// Whether the events received are exactly the `fired` ones that ACLs allow, or with `is_cut_short` a prefix of those.
+/// The reply to a login has no zxid, so the principals may have changed between any two of the fired events.
+pub fn accounts_for(fired: &[Change], received: &[Received], is_cut_short: bool) -> bool {
+    let Some((first, later)) = received.split_first() else { return is_cut_short || fired.is_empty() };
+    let mut unmatched = &first.events[..];
+    for (at, change) in fired.iter().enumerate() {
+        if unmatched.is_empty() && accounts_for(&fired[at..], later, is_cut_short) {
+            return true;
+        }
+        let is_readable = allows(&change.acl, acl::READ, &first.principals);
+        if is_readable && unmatched.split_off_first() != Some(&change.event) {
+            return false;
+        }
+    }
+    unmatched.is_empty() && accounts_for(&[], later, is_cut_short)
 }

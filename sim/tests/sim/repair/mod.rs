@@ -1,13 +1,15 @@
 //! A member that has lost data repairs itself, and does no harm meanwhile.
 
 pub(crate) mod older_copies;
+mod rebuilding;
 
 use std::time::Duration;
 
 use quorate_log::proto::peer::frame::Body;
+use quorate_log::proto::peer::{Frame, request};
 use quorate_sim::cluster;
 use quorate_sim::env::Host;
-use quorate_sim::env::disk::FileKind;
+use quorate_sim::env::disk::{FileKind, Harm};
 use quorate_sim::faults::kinds::{CrashKind, Cut, Kind};
 use quorate_sim::journal::{self, Path, TimelineEvent, reached};
 use quorate_sim::run::plan::Setup;
@@ -17,12 +19,19 @@ use crate::support::{TestCluster, inject, is_timeout, run_scenario, until, wait}
 /// Corrupts a file of this kind, with enough bit flips that one is sure to hit a record.
 async fn corrupt(host: Host, file: FileKind) {
     for _ in 0..9 {
-        inject(&[host], Kind::Corrupt { file, loses_data: true }).await;
+        inject(&[host], Kind::Corrupt { file, harm: Harm::FlippedBit, loses_data: true }).await;
     }
 }
 
-async fn lose_the_log(host: Host) {
-    corrupt(host, FileKind::Wal).await;
+/// Flips a bit of `marker` in a file of this kind, or fills its whole sector.
+fn damage(host: Host, file: FileKind, marker: &str, sector_filler: Option<u8>) {
+    cluster::disk(host).corrupt_at(file, marker.as_bytes(), sector_filler).expect("the marker is stored");
+    journal::with(|journal| journal.consensus.corrupted.insert(host));
+}
+
+/// Damages the entry that holds `marker`, and restarts the member.
+async fn lose_entry(host: Host, marker: &str) {
+    damage(host, FileKind::Wal, marker, None);
     cluster::kill(host, CrashKind::Killed, Duration::ZERO);
     until("it is in repair", || is_repairing(host)).await;
 }
@@ -43,7 +52,7 @@ fn the_only_witness_of_a_write_does_not_vote_once_it_has_lost_it() {
         inject(&[lagging], Kind::crash(CrashKind::PowerCut)).await;
         sim.put(sim.leader, "key", "acknowledged").await.unwrap();
         inject(&[sim.leader], Kind::crash(CrashKind::PowerCut)).await;
-        lose_the_log(witness).await;
+        lose_entry(witness, "acknowledged").await;
         cluster::heal(lagging);
         wait(15_000).await;
         assert_eq!(cluster::leader(), None);
@@ -60,11 +69,19 @@ fn the_only_witness_of_a_write_does_not_vote_once_it_has_lost_it() {
 fn reaching_the_commit_index_does_not_end_a_repair() {
     run_scenario(Setup::plain(5), async |sim| {
         let damaged = sim.followers[0];
+        sim.put(damaged, "key", "lost here").await.unwrap();
+        wait(2000).await;
+        // The member hears from no peer what it holds, and so cannot learn where its log ended.
+        let is_dropped = |frame: &Frame| match &frame.body {
+            Some(Body::Request(request)) => matches!(request.kind, Some(request::Kind::ListHoldings(_))),
+            body => matches!(body, Some(Body::Proposal(_))),
+        };
         cluster::with(|cluster| {
-            cluster.network.drops =
-                Some(Box::new(move |from, frame| from == damaged && matches!(frame.body, Some(Body::Proposal(_)))));
+            cluster.network.drops = Some(Box::new(move |from, frame| from == damaged && is_dropped(frame)))
         });
-        lose_the_log(damaged).await;
+        cluster::kill(damaged, CrashKind::Killed, Duration::ZERO);
+        cluster::disk(damaged).remove_segments();
+        journal::with(|journal| journal.consensus.corrupted.insert(damaged));
         wait(10_000).await;
         let applied = |host| cluster::node(host).unwrap().engine().applied().last;
         assert_eq!(applied(damaged), applied(sim.leader));
@@ -94,6 +111,7 @@ fn rot_in_a_leaders_snapshot_is_found_and_repaired_while_it_runs() {
         corrupt(sim.leader, FileKind::Snapshot).await;
         until("it is repaired", || reached(Path::RepairFinished) == 1).await;
         assert!(reached(Path::DamageWhileRunning) == 1 && was_noted(".snap is damaged at offset"));
+        sim.heal().await;
         sim.assert_everywhere("key", "kept").await;
     });
 }
@@ -132,12 +150,16 @@ fn the_vote_survives_rot_in_either_copy() {
         let before = vote();
         inject(&[member], Kind::Partition(Cut::Both)).await;
         for _ in 0..6 {
-            inject(&[member], Kind::Corrupt { file: FileKind::MemberRecord, loses_data: false }).await;
+            inject(
+                &[member],
+                Kind::Corrupt { file: FileKind::MemberRecord, harm: Harm::FlippedBit, loses_data: false },
+            )
+            .await;
             cluster::kill(member, CrashKind::PowerCut, Duration::ZERO);
             until("it is up", || cluster::node(member).is_some()).await;
             assert_eq!(vote(), before);
         }
-        assert!(was_noted("a bit flips in member."));
+        assert!(was_noted("FlippedBit in member."));
     });
 }
 

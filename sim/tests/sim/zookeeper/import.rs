@@ -10,6 +10,7 @@ use quorate_remote::zookeeper::import::Importer;
 use quorate_remote::{Client, Error, Settings, zookeeper};
 use quorate_rt::{Dial, Io, Runtime, Socket};
 use quorate_sim::Plan;
+use quorate_sim::cluster::direct_calls::rest;
 use quorate_sim::cluster::hosts;
 use quorate_sim::cluster::link::{SimLink, client_url};
 use quorate_sim::env::runtime::{Sim, dice};
@@ -20,7 +21,7 @@ use quorate_state::zookeeper::wire::{ConnectResponse, Read, Reply, Request, Stat
 use quorate_state::zookeeper::{Code, Zxid, acl, path};
 use tokio::io::{AsyncReadExt, AsyncWriteExt, DuplexStream, duplex};
 
-use crate::support::direct_calls::{rest, run_under_faults, seeds};
+use crate::support::direct_calls::{run_under_faults, seeds};
 
 const TOP: &str = "/app";
 const SOURCE_ZXID: Zxid = 7 << 32;
@@ -143,8 +144,7 @@ async fn look() -> Result<(Tree, Zxid), Error> {
 #[test]
 fn an_import_that_says_it_is_done_has_left_an_exact_copy() {
     let (failures, looks) = (Mutex::new(0), Mutex::new(0));
-    // Seeds without znodes may have a quota that the tree does not fit.
-    for seed in seeds(12).filter(|&seed| Plan::from_seed(seed).has_znodes) {
+    for seed in seeds(6) {
         let work = async || {
             let tree = draw_tree();
             rest(15_000).await;

@@ -18,7 +18,8 @@ use quorate_sim::zookeeper::check::{Record, judge};
 use quorate_sim::{Outcome, Plan};
 use quorate_state::proto::znode::SetData;
 use quorate_state::proto::znode::step::Kind;
-use quorate_state::zookeeper::wire::{Hello, Read, Reply, Request};
+use quorate_state::zookeeper::Code;
+use quorate_state::zookeeper::wire::{Hello, Malformed, Read, Reply, Request};
 
 use crate::support::{run_scenario, wait};
 
@@ -65,6 +66,27 @@ fn wrong_answers_are_caught() {
     });
     assert_caught("session order", |record| {
         last_answer(record, |request, _| matches!(request, Request::Step(_))).1.zxid = 1
+    });
+}
+
+#[test]
+fn wrong_permissions_are_caught() {
+    assert_caught("znode reads", |record| {
+        let is_granted = |_: &Request, answer: &Answer| matches!(answer.outcome, Ok(Reply::Acl(..)));
+        last_answer(record, is_granted).1.outcome = Err(Code::NO_AUTH);
+    });
+    assert_caught("sound replies", |record| {
+        last_answer(record, |request, _| matches!(request, Request::Auth { .. })).1.outcome = Err(Code::NO_AUTH);
+    });
+    assert_caught("session password", |record| {
+        record.resumed_without_password.push((record.connections[0].session, Duration::ZERO))
+    });
+}
+
+#[test]
+fn an_unreadable_reply_is_caught() {
+    assert_caught("sound replies", |record| {
+        record.connections[0].unreadable_frame = Some((Duration::ZERO, Malformed::Short))
     });
 }
 

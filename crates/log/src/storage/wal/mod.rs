@@ -4,6 +4,8 @@
 //! earlier one, and none is begun before the previous one is synced. Recovery relies on those two facts.
 
 mod recovery;
+mod scan;
+mod trailer;
 
 #[cfg(test)]
 mod tests;
@@ -12,8 +14,9 @@ use bytes::Bytes;
 use prost::Message;
 
 pub use self::recovery::{Recovered, Tail, recover};
+pub use self::scan::scan;
 use crate::proto::raft::wal_record::Record;
-use crate::proto::raft::{WalRecord, WalWrite};
+use crate::proto::raft::{LogEnd, WalRecord, WalWrite};
 use crate::{checksum, u32_at};
 
 pub const SECTOR_BYTES: usize = 512;
@@ -48,35 +51,44 @@ pub struct Position {
 }
 
 impl Position {
-    fn header_checksum(&self, fields: &[u8]) -> u32 {
+    fn checksum(&self, fields: &[u8]) -> u32 {
         let offset = self.offset as u64;
         checksum(&[&self.folder_id.to_le_bytes(), &self.segment.to_le_bytes(), &offset.to_le_bytes(), fields])
     }
 }
 
 /// The records that go to the disk together in one write.
-pub struct Write(WalWrite);
+pub struct Write {
+    payload: WalWrite,
+    end_after: LogEnd,
+}
 
 impl Write {
-    pub fn new(records: impl IntoIterator<Item = Record>) -> Self {
-        Self(WalWrite { records: records.into_iter().map(|record| WalRecord { record: Some(record) }).collect() })
+    /// `end_after` is where the log ends once the records are applied to it.
+    pub fn new(records: impl IntoIterator<Item = Record>, end_after: LogEnd) -> Self {
+        let records = records.into_iter().map(|record| WalRecord { record: Some(record) }).collect();
+        // The trailer depends on the write's position, so `encode` fills it in.
+        Self { payload: WalWrite { records, trailer: Bytes::from_static(&[0; trailer::BYTES]) }, end_after }
     }
 
     /// The bytes that the write takes in a segment, including its header and padding.
     pub fn length(&self) -> usize {
-        (HEADER_BYTES + self.0.encoded_len()).next_multiple_of(SECTOR_BYTES)
+        (HEADER_BYTES + self.payload.encoded_len()).next_multiple_of(SECTOR_BYTES)
     }
 
     pub fn encode(&self, position: Position) -> Bytes {
         let mut bytes = Vec::with_capacity(self.length());
         bytes.resize(HEADER_BYTES, 0);
-        self.0.encode(&mut bytes).expect("a vector grows as needed");
+        self.payload.encode(&mut bytes).expect("a vector grows as needed");
+        let payload_end = Position { offset: position.offset + bytes.len(), ..position };
+        bytes.truncate(bytes.len() - trailer::BYTES);
+        bytes.extend(trailer::encode(self.end_after, payload_end));
         let (header, payload) = bytes.split_at_mut(HEADER_BYTES);
         let length = u32::try_from(payload.len()).expect("the log's backlog is bounded far below 4 GiB");
         header[4..8].copy_from_slice(&HEADER_FORMAT.to_le_bytes());
         header[8..12].copy_from_slice(&length.to_le_bytes());
         header[12..].copy_from_slice(&checksum(&[payload]).to_le_bytes());
-        let header_checksum = position.header_checksum(&header[4..]);
+        let header_checksum = position.checksum(&header[4..]);
         header[..4].copy_from_slice(&header_checksum.to_le_bytes());
         bytes.resize(bytes.len().next_multiple_of(SECTOR_BYTES), 0);
         bytes.into()
@@ -96,16 +108,34 @@ fn decode(payload: Bytes) -> Option<impl Iterator<Item = Record> + use<>> {
 /// The header at `position`, if it is valid.
 fn header_at(segment: &[u8], position: Position) -> Option<&[u8]> {
     let header = segment.get(position.offset..position.offset + HEADER_BYTES)?;
-    let sound = u32_at(header, 4)? == HEADER_FORMAT && u32_at(header, 0)? == position.header_checksum(&header[4..]);
+    let sound = u32_at(header, 4)? == HEADER_FORMAT && u32_at(header, 0)? == position.checksum(&header[4..]);
     sound.then_some(header)
+}
+
+/// Where the payload of the write at `position` ends, if its header is valid. That may be beyond the segment's end.
+fn payload_end(segment: &[u8], position: Position) -> Option<usize> {
+    Some(position.offset + HEADER_BYTES + u32_at(header_at(segment, position)?, 8)? as usize)
+}
+
+/// Whether every sector of a write at `position` has reached the disk. If such a write is broken, it is damaged and not
+/// torn: segments are zeroed in advance, so a sector that a power cut kept from the disk reads as zeros.
+fn has_all_its_sectors(segment: &[u8], position: Position) -> bool {
+    let rest = segment.get(position.offset..).unwrap_or_default();
+    match payload_end(segment, position) {
+        // Without a header only the first sector is known to be the write's. Fewer bytes are a stray flip in the zeros.
+        None => rest.iter().take(SECTOR_BYTES).filter(|&&byte| byte != 0).count() > HEADER_BYTES,
+        Some(end) => {
+            end.next_multiple_of(SECTOR_BYTES) <= segment.len()
+                && segment[end - 1] != 0
+                && segment[position.offset..end].chunks(SECTOR_BYTES).all(|sector| sector.iter().any(|&byte| byte != 0))
+        }
+    }
 }
 
 /// The payload of the write at `position` and the offset of the next write, if the write is intact.
 fn write_at(segment: &Bytes, position: Position) -> Option<(Bytes, usize)> {
-    let header = header_at(segment, position)?;
-    let start = position.offset + HEADER_BYTES;
-    let end = start + u32_at(header, 8)? as usize;
+    let (start, end) = (position.offset + HEADER_BYTES, payload_end(segment, position)?);
     let next = end.next_multiple_of(SECTOR_BYTES);
-    let whole = next <= segment.len() && u32_at(header, 12)? == checksum(&[&segment[start..end]]);
+    let whole = next <= segment.len() && u32_at(segment, position.offset + 12)? == checksum(&[&segment[start..end]]);
     whole.then(|| (segment.slice(start..end), next))
 }

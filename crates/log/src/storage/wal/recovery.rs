@@ -1,21 +1,22 @@
 //! Rebuilds the log from the bytes of the WAL segments, or finds where they are damaged.
 //!
-//! | What is found                                           | Verdict                               |
-//! | ------------------------------------------------------- | ------------------------------------- |
-//! | Zeros after the last write of the last segment          | The log ends there                    |
-//! | A broken write there, and no sound header after it      | Torn, so never acknowledged: cut off  |
-//! | A broken write there, and a sound header after it       | Damage: the later write proves a sync |
-//! | A broken first write in any segment                     | Damage: it was synced before renaming |
-//! | A broken write before the length the next segment gives | Damage                                |
-//! | Anything beyond that length                             | Ignored: an earlier start cut it off  |
-//! | A segment missing, or shorter than it began             | Damage                                |
+//! | What is found                                            | Verdict                               |
+//! | -------------------------------------------------------- | ------------------------------------- |
+//! | Zeros after the last write of the last segment           | The log ends there                    |
+//! | A write there that lacks a sector, and no header follows | Torn, so never acknowledged: cut off  |
+//! | A broken write there that has all its sectors            | Damage: it may have been acknowledged |
+//! | A broken write there, and a sound header after it        | Damage: the later write proves a sync |
+//! | A broken first write in any segment                      | Damage: it was synced before renaming |
+//! | A broken write before the length the next segment gives  | Damage                                |
+//! | Anything beyond that length                              | Ignored: an earlier start cut it off  |
+//! | A segment missing, or shorter than it began              | Damage                                |
 
 use std::collections::BTreeMap;
 use std::ops::Range;
 
 use bytes::Bytes;
 
-use super::{Position, SECTOR_BYTES, decode, header_at, segment_path, write_at};
+use super::{Position, SECTOR_BYTES, decode, has_all_its_sectors, header_at, segment_path, write_at};
 use crate::LogIndex;
 use crate::proto::raft::wal_record::Record;
 use crate::proto::raft::{LogId, SegmentStart};
@@ -116,7 +117,8 @@ impl Segment<'_> {
 
     fn tail(&self, last_write: Range<usize>) -> Result<Tail, Damage> {
         let mut later_sectors = (last_write.end..self.bytes.len()).step_by(SECTOR_BYTES).skip(1);
-        if later_sectors.any(|offset| header_at(self.bytes, self.at(offset)).is_some()) {
+        let is_followed = later_sectors.any(|offset| header_at(self.bytes, self.at(offset)).is_some());
+        if is_followed || has_all_its_sectors(self.bytes, self.at(last_write.end)) {
             return Err(self.damage(last_write.end, Problem::Checksum));
         }
         let mut unused = self.bytes[last_write.end..].chunks(SECTOR_BYTES);

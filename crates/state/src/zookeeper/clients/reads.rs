@@ -133,7 +133,10 @@ impl<'a> Reader<'a> {
         for (paths, awaited) in one_shots.into_iter().chain([(&old.children, EventKind::ChildrenChanged)]) {
             let modes = if awaited == EventKind::ChildrenChanged { watches::CHILDREN } else { watches::DATA };
             for path in paths {
+                let is_unreadable = self.permitted(path, acl::READ).is_err_and(|code| code == Code::NO_AUTH);
                 let missed = match (self.znodes.tree().get(path), awaited) {
+                    // The client chooses `seen`, so an event would tell it when an unreadable znode last changed.
+                    _ if is_unreadable => None,
                     (None, EventKind::Created) => None,
                     (None, _) => Some(EventKind::Deleted),
                     (Some(node), EventKind::DataChanged) => {

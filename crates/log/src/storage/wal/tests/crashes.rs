@@ -3,8 +3,9 @@
 use proptest::collection::vec;
 use proptest::prelude::*;
 
-use super::folder::{CAPACITY, Change, Contents, Folder};
-use crate::storage::wal::{SECTOR_BYTES, Tail, segment_path};
+use super::folder::{CAPACITY, Change, Contents, FOLDER_ID, Folder};
+use crate::LogIndex;
+use crate::storage::wal::{SECTOR_BYTES, Tail, scan, segment_path};
 use crate::testing::cases;
 
 #[derive(Clone, Debug)]
@@ -89,13 +90,13 @@ proptest! {
     #![proptest_config(cases(100))]
 
     #[test]
-    fn any_subset_of_a_writes_sectors_may_be_lost_or_garbled(steps in steps()) {
+    fn any_subset_of_a_writes_sectors_may_be_lost(steps in steps()) {
         generate(steps, |before, after| {
             let range = after.last_write().range;
-            for (lost, filler) in (0..1 << (range.len() / SECTOR_BYTES)).flat_map(|lost| [(lost, 0), (lost, 0xa4)]) {
+            for lost in 0..1 << (range.len() / SECTOR_BYTES) {
                 assert_all_or_nothing(before, after, |file| {
                     let sectors = file[range.clone()].chunks_mut(SECTOR_BYTES).enumerate();
-                    sectors.filter(|(at, _)| lost >> at & 1 == 1).for_each(|(_, sector)| sector.fill(filler));
+                    sectors.filter(|(at, _)| lost >> at & 1 == 1).for_each(|(_, sector)| sector.fill(0));
                 });
             }
         });
@@ -137,6 +138,38 @@ proptest! {
                 }
             }
         }
+    }
+
+    #[test]
+    fn a_flipped_bit_hides_only_its_own_write_and_never_the_end_of_the_log(steps in steps(), bit in 0..1usize << 16) {
+        let mut folder = generate(steps, |_, _| {});
+        folder.write(&[Change::Append { bytes: bit % 1200 }]);
+        let (end, last) = (folder.contents.log_end(), folder.last_write());
+        let first_index = folder.contents.purged.map_or(LogIndex(0), |purged| purged.index() + 1);
+        let whole = scan(FOLDER_ID, &folder.files, last.segment);
+        assert_eq!(whole.trace(end.last, first_index, &mut Vec::new()), Ok(folder.contents.purged));
+        for write in &folder.writes {
+            let mut found = folder.clone();
+            found.edit(write.segment, |file| file[write.range.start + bit / 8 % write.used_bytes] ^= 1 << (bit % 8));
+            assert!(found.recover().is_err());
+            let mut salvage = scan(FOLDER_ID, &found.files, last.segment);
+            assert_eq!((salvage.end, salvage.wal_end), (Some(end), Some((last.segment, last.range.end as u64))));
+            let damaged = &folder.files[&write.segment][write.range.clone()];
+            for entry in &folder.contents.entries {
+                let encoded = prost::Message::encode_to_vec(entry);
+                let was_hit = damaged.windows(encoded.len()).any(|window| window == encoded);
+                assert!(was_hit || salvage.entry_and_previous(entry.id()).is_some_and(|(kept, _)| kept == *entry));
+            }
+        }
+    }
+
+    #[test]
+    fn the_end_is_unknown_once_the_last_write_or_segment_is_gone(steps in steps()) {
+        let mut folder = generate(steps, |_, _| {});
+        let last = folder.last_write();
+        assert_eq!(scan(FOLDER_ID, &folder.files, last.segment + 1).end, None);
+        folder.edit(last.segment, |file| file[last.range].fill(0xff));
+        assert_eq!(scan(FOLDER_ID, &folder.files, last.segment).end, None);
     }
 
     #[test]

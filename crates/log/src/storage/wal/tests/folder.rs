@@ -8,7 +8,7 @@ use prost::Message;
 
 use crate::proto::raft::entry::Payload;
 use crate::proto::raft::wal_record::Record;
-use crate::proto::raft::{Entry, LogId, SegmentStart};
+use crate::proto::raft::{Entry, LogEnd, LogId, SegmentStart};
 use crate::storage::damage::Damage;
 use crate::storage::wal::{HEADER_BYTES, Position, Recovered, SECTOR_BYTES, Write, recover};
 use crate::{LogIndex, u32_at};
@@ -40,6 +40,10 @@ impl Contents {
             purged: recovered.log.purged(),
             entries: stored_entries.iter().map(|stored| stored.entry().unwrap()).collect(),
         }
+    }
+
+    pub fn log_end(&self) -> LogEnd {
+        LogEnd { last: self.entries.last().map(Entry::id).or(self.purged) }
     }
 
     fn first_index(&self) -> LogIndex {
@@ -95,17 +99,22 @@ impl Folder {
         let earlier_entries_end = self.highest.values().flatten().map(|&index| index.0 + 1).max().unwrap_or(0);
         let start =
             SegmentStart { previous_length: previous_length as u64, capacity: CAPACITY as u64, earlier_entries_end };
+        let end = self.contents.log_end();
         self.files.insert(number, vec![0; CAPACITY].into());
         self.highest.insert(number, None);
-        self.write_at(number, 0, &Write::new([Record::Start(start)]));
+        self.write_at(number, 0, &Write::new([Record::Start(start), Record::End(end)], end));
     }
 
     /// Writes the changes. Returns the folder as it was just before, with a new segment if the write needed one.
     pub fn write(&mut self, changes: &[Change]) -> Self {
         let mut after = self.clone();
         let mut highest = None;
-        let records: Vec<_> = changes.iter().map(|change| after.change(change, &mut highest)).collect();
-        let write = Write::new(records);
+        let mut records = vec![Record::End(self.contents.log_end())];
+        for change in changes {
+            records.push(after.change(change, &mut highest));
+            records.extend((!matches!(change, Change::Append { .. })).then(|| Record::End(after.contents.log_end())));
+        }
+        let write = Write::new(records, after.contents.log_end());
         if self.last_write().range.end + write.length() > CAPACITY {
             self.begin_segment();
         }

@@ -5,7 +5,7 @@ use prost::Message;
 use super::folder::{CAPACITY, Change, Contents, FOLDER_ID, Folder};
 use crate::proto::raft::entry::Payload;
 use crate::proto::raft::wal_record::Record;
-use crate::proto::raft::{Entry, LogId, Membership, SegmentStart};
+use crate::proto::raft::{Entry, LogEnd, LogId, Membership, SegmentStart};
 use crate::storage::damage::{Damage, Problem};
 use crate::storage::wal::{Tail, Write, recover, segment_number, segment_path};
 
@@ -40,10 +40,20 @@ fn zeros_after_the_last_write_end_the_log() {
 }
 
 #[test]
-fn a_broken_last_write_is_cut_off() {
-    let recovered = flipped(segments(2), 2, 1600).recover().unwrap();
+fn a_last_write_that_lacks_a_sector_is_cut_off() {
+    let mut folder = segments(2);
+    folder.edit(2, |file| file[1536..2048].fill(0));
+    let recovered = folder.recover().unwrap();
     assert_eq!(Contents::of(&recovered).entries, segments(2).contents.entries[..3]);
     assert_eq!(recovered.tail, Some(Tail { segment: 2, last_write: 512..1024, torn: true }));
+}
+
+#[test]
+fn a_broken_last_write_with_all_its_sectors_is_damage() {
+    for offset in [1024, 1600] {
+        assert_damage(&flipped(segments(2), 2, offset), 2, 1024, Problem::Checksum);
+    }
+    assert_eq!(Contents::of(&flipped(segments(2), 2, 2048).recover().unwrap()), segments(2).contents);
 }
 
 #[test]
@@ -71,7 +81,7 @@ fn a_broken_write_within_a_sealed_length_is_damage() {
 #[test]
 fn anything_beyond_a_sealed_length_is_ignored() {
     let mut folder = segments(2);
-    folder.write_at(1, 2048, &Write::new([Record::Truncate(0)]));
+    folder.write_at(1, 2048, &Write::new([Record::Truncate(0)], LogEnd::default()));
     assert_eq!(Contents::of(&folder.recover().unwrap()), segments(2).contents);
 }
 
@@ -109,7 +119,7 @@ fn entry(term: u64, index: u64, payload: Option<Payload>) -> Record {
 
 fn followed_by(records: impl IntoIterator<Item = Record>) -> Folder {
     let mut folder = segments(1);
-    folder.write_at(1, 2048, &Write::new(records));
+    folder.write_at(1, 2048, &Write::new(records, LogEnd::default()));
     folder
 }
 
@@ -143,6 +153,6 @@ fn a_term_that_falls_is_damage() {
 fn a_segment_number_that_cannot_be_counted_on_from_is_damage() {
     let mut folder = Folder::default();
     folder.files.insert(u64::MAX, Default::default());
-    folder.write_at(u64::MAX, 0, &Write::new([Record::Start(SegmentStart::default())]));
+    folder.write_at(u64::MAX, 0, &Write::new([Record::Start(SegmentStart::default())], LogEnd::default()));
     assert_damage(&folder, u64::MAX, 0, Problem::Inconsistent);
 }

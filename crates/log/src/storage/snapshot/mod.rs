@@ -3,13 +3,17 @@
 //! Data blocks come first and are read on demand, by offset. Index blocks follow and are read at start.
 //! The last block is the footer, and the file ends with the footer's offset.
 
+mod assembly;
+
 use std::sync::Arc;
 
 use bytes::Bytes;
 use prost::Message;
 
+pub use self::assembly::{Assembly, intact_blocks};
 use super::damage::{Damage, Problem};
 use crate::proto::raft::{SnapshotFooter, SnapshotMeta};
+use crate::versions::REBUILDS_SINCE;
 use crate::{FORMAT_VERSION, LogIndex, checksum, membership, u32_at};
 
 pub const FOLDER: &str = "snap";
@@ -48,12 +52,23 @@ fn block_checksum(offset: usize, length_and_payload: &[u8]) -> u32 {
     checksum(&[&(offset as u64).to_le_bytes(), length_and_payload])
 }
 
+/// The block that `bytes` begin with, if it is intact and belongs at `offset`.
+fn first_block(bytes: &[u8], offset: usize) -> Option<&[u8]> {
+    let block = bytes.get(..BLOCK_HEADER_BYTES + u32_at(bytes, 4)? as usize)?;
+    (u32_at(block, 0)? == block_checksum(offset, &block[4..])).then_some(block)
+}
+
+fn preamble(format: u32) -> Vec<u8> {
+    [MAGIC.as_slice(), &format.to_le_bytes()].concat()
+}
+
 /// Encodes a snapshot. The caller drains it with [`take`](Self::take), so only a piece is ever in memory.
 pub struct SnapshotWriter {
     buffer: Vec<u8>,
     format: u32,
     taken: usize,
     index_offset: Option<usize>,
+    digest: Box<blake3::Hasher>,
 }
 
 impl Default for SnapshotWriter {
@@ -64,7 +79,7 @@ impl Default for SnapshotWriter {
 
 impl SnapshotWriter {
     pub fn new(format: u32) -> Self {
-        Self { buffer: [MAGIC.as_slice(), &format.to_le_bytes()].concat(), format, taken: 0, index_offset: None }
+        Self { buffer: preamble(format), format, taken: 0, index_offset: None, digest: Box::default() }
     }
 
     /// Appends a data block, and returns the offset by which to read it back.
@@ -80,7 +95,10 @@ impl SnapshotWriter {
 
     pub fn finish(&mut self, meta: SnapshotMeta) {
         let index_offset = self.index_offset.unwrap_or(self.taken + self.buffer.len()) as u64;
-        let footer_offset = self.block(&SnapshotFooter { meta: Some(meta), index_offset, format: self.format }) as u64;
+        let digest = (self.format >= REBUILDS_SINCE).then(|| Bytes::copy_from_slice(self.digest.finalize().as_bytes()));
+        let footer =
+            SnapshotFooter { meta: Some(meta), index_offset, format: self.format, digest: digest.unwrap_or_default() };
+        let footer_offset = self.block(&footer) as u64;
         self.buffer.extend(footer_offset.to_le_bytes());
     }
 
@@ -101,6 +119,7 @@ impl SnapshotWriter {
         message.encode(&mut self.buffer).expect("a vector grows as needed");
         let checksum = block_checksum(offset, &self.buffer[start + 4..]);
         self.buffer[start..start + 4].copy_from_slice(&checksum.to_le_bytes());
+        self.digest.update(&self.buffer[start..start + BLOCK_HEADER_BYTES]);
         offset
     }
 }
@@ -218,13 +237,9 @@ impl SnapshotFile {
     }
 
     fn payload(&self, offset: usize) -> Result<(&[u8], usize), Damage> {
-        let checked = || {
-            let rest = self.bytes.get(offset..)?;
-            let block = rest.get(..BLOCK_HEADER_BYTES + u32_at(rest, 4)? as usize)?;
-            let sound = u32_at(block, 0)? == block_checksum(offset, &block[4..]);
-            sound.then(|| (&block[BLOCK_HEADER_BYTES..], offset + block.len()))
-        };
-        checked().ok_or_else(|| self.damage(offset, Problem::Checksum))
+        let block = self.bytes.get(offset..).and_then(|rest| first_block(rest, offset));
+        let block = block.ok_or_else(|| self.damage(offset, Problem::Checksum))?;
+        Ok((&block[BLOCK_HEADER_BYTES..], offset + block.len()))
     }
 }
 

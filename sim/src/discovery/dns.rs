@@ -1,0 +1,114 @@
+//! A client that looks services up by DNS, and the checker of its answers.
+
+use std::collections::BTreeSet;
+use std::net::{IpAddr, Ipv4Addr, SocketAddr};
+use std::time::Duration;
+
+use hickory_proto::op::{Message, MessageType, OpCode, Query, ResponseCode};
+use hickory_proto::rr::{Name, RData, RecordType};
+use quorate_node::discovery::DnsConfig;
+use quorate_remote::OwnedTask;
+use quorate_rt::task::within;
+use quorate_state::discovery::dns::Protocol;
+use tokio::sync::oneshot;
+
+use crate::check::applied_changes::AppliedChanges;
+use crate::cluster::direct_calls::rest;
+use crate::env::Host;
+use crate::env::runtime::{Sim, dice, elapsed};
+use crate::journal::{self, Path};
+use crate::probes::should_serve;
+use crate::{Revision, cluster};
+
+pub const CHECKER: &str = "true DNS";
+const STALE_MAX: Duration = Duration::from_secs(2);
+const HERE: IpAddr = IpAddr::V4(Ipv4Addr::LOCALHOST);
+
+pub fn config() -> DnsConfig {
+    DnsConfig { address: SocketAddr::new(HERE, 53), domain: "sim".parse().expect("it is a name"), stale_max: STALE_MAX }
+}
+
+/// One answered query for a service's instances in one datacenter.
+#[derive(Clone, Debug)]
+pub struct Lookup {
+    pub service: &'static str,
+    pub datacenter: &'static str,
+    pub began: Duration,
+    pub ended: Duration,
+    /// The addresses of an A query, or the ports of an SRV query.
+    pub found: BTreeSet<String>,
+    pub is_srv: bool,
+}
+
+/// Starts the client. It stops when the task is dropped.
+pub fn start() -> OwnedTask {
+    OwnedTask::spawn::<Sim>(async {
+        loop {
+            rest(600).await;
+            look_up(dice(|dice| dice.below(cluster::hosts().len()))).await;
+        }
+    })
+}
+
+/// Checks that every member that should serve answers, now that faults have ended.
+pub async fn every_member_answers() {
+    for host in cluster::hosts().filter(|&host| should_serve(host)) {
+        if look_up(host).await.is_none() && look_up(host).await.is_none() && should_serve(host) {
+            journal::violate("liveness", format!("with no fault in force, member {host} does not answer DNS queries"));
+        }
+    }
+}
+
+async fn look_up(host: Host) -> Option<()> {
+    let (service, named, is_srv) = dice(|dice| {
+        (dice.pick(&["web", "web", "web2", "solo"]), dice.pick(&[None, Some("west"), Some("dc1")]), dice.percent(40))
+    });
+    let name =
+        format!("{service}.service.{}sim.", named.map(|datacenter| format!("{datacenter}.")).unwrap_or_default());
+    let mut query = Message::new(7, MessageType::Query, OpCode::Query);
+    query.add_query(Query::query(Name::from_ascii(name).ok()?, if is_srv { RecordType::SRV } else { RecordType::A }));
+    let (packet, began, (reply, replied)) = (query.to_vec().ok()?, elapsed(), oneshot::channel());
+    cluster::spawn_on(host, |node| async move {
+        let dns = node.dns.as_ref().expect("the plan has set DNS up");
+        reply.send(dns.answer(&packet, Protocol::Tcp, HERE).await).ok();
+    });
+    let packet = within::<Sim, _>(Duration::from_secs(3), replied).await?.ok()?;
+    let Some(answer) = packet.and_then(|packet| Message::from_vec(&packet).ok()) else {
+        journal::violate(CHECKER, format!("member {host} gave no sound reply"));
+        return None;
+    };
+    if answer.metadata.response_code == ResponseCode::ServFail {
+        journal::reach(Path::DnsFailed);
+        return None;
+    }
+    let text = |data: &RData| if let RData::SRV(srv) = data { srv.port.to_string() } else { data.to_string() };
+    let found = BTreeSet::from_iter(answer.answers.iter().map(|record| text(&record.data)));
+    found.first().inspect(|_| journal::reach(Path::DnsAnswered));
+    let datacenter = named.unwrap_or(cluster::datacenter(host));
+    journal::with(|journal| journal.dns.push(Lookup { service, datacenter, began, ended: elapsed(), found, is_srv }));
+    Some(())
+}
+
+/// Checks that an answer lists exactly the healthy instances of some moment, no longer ago than the member may be stale.
+/// `drift` is by how much its clock may be slow.
+pub fn judge(lookup: &Lookup, applied_changes: &AppliedChanges, drift: f64) -> Result<(), String> {
+    let since = lookup.began.saturating_sub(STALE_MAX.div_f64(1.0 - drift));
+    let prefix = format!("/quorate/registry/{}/{}", lookup.service, lookup.datacenter);
+    let listed_at = |revision| -> BTreeSet<String> {
+        let records = applied_changes.range(&format!("{prefix}/").into(), format!("{prefix}0").as_bytes(), revision);
+        let part = |record: serde_json::Value| {
+            let (ip, port) = record["address"].as_str().filter(|_| record["healthy"] == true)?.rsplit_once(':')?;
+            Some(if lookup.is_srv { port } else { ip }.to_owned())
+        };
+        records.iter().filter_map(|kv| part(serde_json::from_slice(&kv.value).ok()?)).collect()
+    };
+    let mut first: Revision = 1;
+    let mut changes = applied_changes.changes().take_while(|(_, change)| change.known_at <= lookup.ended);
+    let is_true = changes.any(|(revision, change)| {
+        first = if change.known_at < since { revision } else { first };
+        change.known_at >= since
+            && change.kvs.iter().any(|kv| kv.key.starts_with(prefix.as_bytes()))
+            && listed_at(revision) == lookup.found
+    });
+    if is_true || listed_at(first) == lookup.found { Ok(()) } else { Err(format!("the registry never had {lookup:?}")) }
+}

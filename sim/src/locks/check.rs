@@ -1,0 +1,84 @@
+//! Checks what the Lock and Election services told their clients against the true history of the keys.
+
+use std::time::Duration;
+
+use bytes::Bytes;
+use quorate_state::error::ApiError;
+use quorate_state::proto::election::LeaderKey;
+use quorate_state::proto::mvcc::KeyValue;
+
+use crate::Revision;
+use crate::check::applied_changes::AppliedChanges;
+
+pub const CHECKER: &str = "one holder";
+pub const NAME: &str = "mutex";
+
+#[derive(Clone, Debug)]
+pub struct Hold {
+    pub key: Bytes,
+    pub granted_at: Revision,
+    /// The time from the grant until the holder began to unlock. `None` if its lease was short enough to expire sooner.
+    pub held: Option<(Duration, Duration)>,
+    pub released_at: Option<Revision>,
+}
+
+#[derive(Clone, Debug)]
+pub struct Proclamation {
+    pub leader: LeaderKey,
+    pub value: Bytes,
+    pub outcome: Result<Revision, ApiError>,
+}
+
+/// Who a client was told leads the election.
+#[derive(Clone, Debug)]
+pub struct Sighting {
+    pub revision: Revision,
+    pub leader: Option<KeyValue>,
+}
+
+#[derive(Clone, Default)]
+pub struct Record {
+    pub holds: Vec<Hold>,
+    pub proclamations: Vec<Proclamation>,
+    pub sightings: Vec<Sighting>,
+}
+
+pub fn judge(record: &Record, applied_changes: &AppliedChanges) -> Result<(), String> {
+    let head_at = |revision| {
+        let queue = applied_changes.range(&format!("{NAME}/").into(), format!("{NAME}0").as_bytes(), revision);
+        queue.into_iter().min_by_key(|kv| kv.create_revision)
+    };
+    for hold in &record.holds {
+        if head_at(hold.granted_at).is_none_or(|head| head.key != hold.key) {
+            return Err(format!("out of turn: {hold:?}"));
+        } else if hold.released_at.is_some_and(|revision| applied_changes.get(&hold.key, revision).is_some()) {
+            return Err(format!("not released: {hold:?}"));
+        }
+    }
+    let mut held = Vec::from_iter(record.holds.iter().filter_map(|hold| Some((hold.held?, &hold.key))));
+    held.sort();
+    if let Some(pair) = held.windows(2).find(|pair| pair[1].0.0 < pair[0].0.1) {
+        return Err(format!("two holders: {pair:?}"));
+    }
+    let is_false = |Proclamation { leader, value, outcome }: &&Proclamation| {
+        let written = applied_changes.versions(&leader.key).iter().find(|kv| kv.value == value);
+        written.is_some_and(|kv| (kv.create_revision, kv.lease) != (leader.rev, leader.lease))
+            || match outcome {
+                Ok(revision) => written.is_none_or(|kv| kv.mod_revision != *revision),
+                Err(ApiError::NotElected) => {
+                    written.is_some()
+                        || applied_changes
+                            .get(&leader.key, Revision::MAX)
+                            .is_some_and(|kv| kv.create_revision == leader.rev)
+                }
+                Err(_) => false,
+            }
+    };
+    if let Some(proclamation) = record.proclamations.iter().find(is_false) {
+        return Err(format!("the keys contradict {proclamation:?}"));
+    }
+    match record.sightings.iter().find(|seen| head_at(seen.revision) != seen.leader) {
+        Some(seen) => Err(format!("{:?} led, not {seen:?}", head_at(seen.revision))),
+        None => Ok(()),
+    }
+}

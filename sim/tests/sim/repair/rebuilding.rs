@@ -1,0 +1,174 @@
+//! Members rebuild their files from each other's intact pieces, with no leader.
+
+use std::time::Duration;
+
+use quorate_log::storage::snapshot::BLOCK_BYTES_TARGET;
+use quorate_sim::cluster;
+use quorate_sim::env::disk::FileKind;
+use quorate_sim::faults::kinds::{CrashKind, Cut, Kind};
+use quorate_sim::journal::{self, Path, reached};
+use quorate_sim::run::plan::Setup;
+
+use super::{damage, fill_a_snapshot, is_repairing};
+use crate::support::{TestCluster, inject, run_scenario, until, wait};
+
+const KEYS: [(&str, &str); 3] = [("a", "first value"), ("b", "second value"), ("c", "third value")];
+
+async fn write_keys(sim: &TestCluster) {
+    for (key, value) in KEYS {
+        sim.put(sim.leader, key, value).await.unwrap();
+        wait(50).await;
+    }
+}
+
+async fn cut_power_everywhere() {
+    inject(&Vec::from_iter(cluster::hosts()), Kind::crash(CrashKind::PowerCut)).await;
+}
+
+async fn assert_nothing_is_lost(sim: &TestCluster) {
+    sim.heal().await;
+    for (key, value) in KEYS {
+        sim.assert_everywhere(key, value).await;
+    }
+}
+
+fn obstacle_of(host: usize) -> String {
+    cluster::node(host).and_then(|node| node.engine().repair_obstacle()).unwrap_or_default()
+}
+
+#[test]
+fn a_different_entry_is_damaged_on_every_member() {
+    run_scenario(Setup::plain(3), async |sim| {
+        write_keys(&sim).await;
+        cut_power_everywhere().await;
+        // The third member's is its very last write.
+        cluster::hosts().for_each(|host| damage(host, FileKind::Wal, KEYS[host].1, None));
+        assert_nothing_is_lost(&sim).await;
+        assert_eq!((reached(Path::FilesRebuilt), reached(Path::SnapshotInstall)), (3, 0));
+    });
+}
+
+#[test]
+fn each_entry_is_left_on_only_one_member() {
+    run_scenario(Setup::plain(3), async |sim| {
+        write_keys(&sim).await;
+        cut_power_everywhere().await;
+        for (host, (_, value)) in cluster::hosts().flat_map(|host| [1, 2].map(|step| (host, KEYS[(host + step) % 3]))) {
+            damage(host, FileKind::Wal, value, None);
+        }
+        assert_nothing_is_lost(&sim).await;
+    });
+}
+
+#[test]
+fn a_different_block_is_damaged_in_every_members_snapshot() {
+    let mut setup = Setup::plain(3);
+    (setup.limits.snapshot_commands, setup.limits.catch_up_entries) = (5, 0);
+    (setup.timing.scrub, setup.largest_item_bytes) = (Duration::from_secs(2), 2 * BLOCK_BYTES_TARGET);
+    run_scenario(setup, async |sim| {
+        for (key, value) in KEYS {
+            sim.put(sim.leader, key, value).await.unwrap();
+            sim.put(sim.leader, "filler", key.repeat(BLOCK_BYTES_TARGET)).await.unwrap();
+        }
+        fill_a_snapshot(&sim).await;
+        cut_power_everywhere().await;
+        cluster::hosts().for_each(|host| damage(host, FileKind::Snapshot, KEYS[host].1, None));
+        cluster::hosts().for_each(cluster::heal);
+        until("all have found and repaired the damage", || reached(Path::RepairFinished) == 3).await;
+        assert_nothing_is_lost(&sim).await;
+        assert_eq!((reached(Path::SnapshotsCombined), reached(Path::SnapshotInstall)), (3, 0));
+    });
+}
+
+#[test]
+fn an_entry_that_is_intact_nowhere_is_named_and_never_guessed() {
+    run_scenario(Setup::plain(3), async |sim| {
+        let lagging = sim.followers[1];
+        inject(&[lagging], Kind::crash(CrashKind::PowerCut)).await;
+        sim.put(sim.leader, "key", "acknowledged").await.unwrap();
+        let index = cluster::node(sim.leader).unwrap().engine().applied().last.unwrap().index;
+        cut_power_everywhere().await;
+        [sim.leader, sim.followers[0]].into_iter().for_each(|host| damage(host, FileKind::Wal, "acknowledged", None));
+        cluster::hosts().for_each(cluster::heal);
+        wait(30_000).await;
+        assert_eq!(cluster::leader(), None);
+        assert!(obstacle_of(sim.leader).contains(&format!("an intact copy of entry {index} of term")));
+    });
+}
+
+#[test]
+fn a_member_that_has_the_last_copy_is_waited_for() {
+    run_scenario(Setup::plain(3), async |sim| {
+        write_keys(&sim).await;
+        cut_power_everywhere().await;
+        for host in [0, 1] {
+            damage(host, FileKind::Wal, KEYS[1].1, None);
+            cluster::heal(host);
+        }
+        until("the silent member is named", || obstacle_of(0).contains("there is no answer from")).await;
+        assert_nothing_is_lost(&sim).await;
+    });
+}
+
+/// Two leaders in turn each log an entry that reaches nobody else. No copy of either is left, and none is needed.
+#[test]
+fn damaged_entries_that_were_never_committed_are_given_up() {
+    run_scenario(Setup::plain(3), async |sim| {
+        write_keys(&sim).await;
+        let mut damaged = Vec::new();
+        for value in ["never committed", "nor this"] {
+            until("another member leads", || cluster::leader().is_some_and(|leader| !damaged.contains(&leader))).await;
+            let leader = cluster::leader().unwrap();
+            wait(300).await;
+            inject(&[leader], Kind::Partition(Cut::Both)).await;
+            sim.put(leader, "lost", value).await.unwrap_err();
+            inject(&[leader], Kind::crash(CrashKind::PowerCut)).await;
+            damage(leader, FileKind::Wal, value, None);
+            damaged.push(leader);
+        }
+        assert_nothing_is_lost(&sim).await;
+    });
+}
+
+/// The witness's last write holds the only other copy of an acknowledged write. It must not take the damage for a tear,
+/// and elect the member that lacks the write.
+#[test]
+fn damage_to_the_last_write_does_not_pass_for_a_tear() {
+    for sector_filler in [None, Some(0xff)] {
+        run_scenario(Setup::plain(3), async |sim| {
+            let (witness, lagging) = (sim.followers[0], sim.followers[1]);
+            inject(&[lagging], Kind::crash(CrashKind::PowerCut)).await;
+            sim.put(sim.leader, "key", "acknowledged").await.unwrap();
+            cut_power_everywhere().await;
+            damage(witness, FileKind::Wal, "acknowledged", sector_filler);
+            [witness, lagging].into_iter().for_each(cluster::heal);
+            wait(15_000).await;
+            assert!(cluster::leader().is_none() && is_repairing(witness));
+            sim.heal().await;
+            sim.assert_everywhere("key", "acknowledged").await;
+        });
+    }
+}
+
+/// A zeroed sector does look like a tear. The old leader is up, and still must not be outvoted, though it is slower.
+#[test]
+fn a_member_with_a_torn_tail_votes_for_a_peer_that_has_more() {
+    run_scenario(Setup::plain(3), async |sim| {
+        let (witness, lagging) = (sim.followers[0], sim.followers[1]);
+        inject(&[lagging], Kind::crash(CrashKind::PowerCut)).await;
+        let value = format!("{}the middle{}", "_".repeat(700), "_".repeat(700));
+        sim.put(sim.leader, "key", value.clone()).await.unwrap();
+        cut_power_everywhere().await;
+        damage(witness, FileKind::Wal, "the middle", Some(0));
+        // The witness cannot know that it lacks a write, so it does vote. What counts here is whom it votes for.
+        journal::with(|journal| journal.consensus.acknowledged.clear());
+        [witness, lagging].into_iter().for_each(cluster::heal);
+        cluster::machine(sim.leader, |machine| {
+            machine.restart_at = quorate_sim::env::runtime::elapsed() + Duration::from_millis(1500)
+        });
+        wait(2000).await;
+        sim.heal().await;
+        assert_eq!(reached(Path::TornTail), 1);
+        assert_eq!(sim.read(lagging, "key", false).await, Ok(Some(value.into())));
+    });
+}
