@@ -27,6 +27,8 @@ pub struct LinkFaults {
     pub duplicate_percent: u64,
     /// Each frame is delayed independently by up to this much, so frames are reordered.
     pub jitter: Duration,
+    /// Frames to the hosts with odd numbers take this much longer, and stay in order.
+    pub lag: Duration,
 }
 
 /// Decides from a frame and its sender whether to drop the frame.
@@ -64,7 +66,7 @@ impl Network {
         self.blocked.entry((from, to)).and_modify(|faults| *faults = faults.saturating_sub(1));
     }
 
-    /// Unblocks the links whose two ends are both `healthy`, and ends all loss, duplication and jitter.
+    /// Unblocks the links whose two ends are both `healthy`, and ends all loss, duplication and delay.
     pub fn heal(&mut self, healthy: impl Fn(End) -> bool) {
         self.blocked.retain(|&(from, to), _| !(healthy(from) && healthy(to)));
         self.link_faults = LinkFaults::default();
@@ -84,13 +86,13 @@ impl Network {
 
     /// The delays of a frame and of its duplicate. Each is `None` if that copy does not arrive.
     pub fn frame_delays(&mut self, from: Host, to: Host, lane: Lane, bytes: usize) -> [Option<Duration>; 2] {
-        let LinkFaults { loss_percent, duplicate_percent, jitter } = self.link_faults;
+        let LinkFaults { loss_percent, duplicate_percent, jitter, lag } = self.link_faults;
         if !self.is_open(End::Member(from), End::Member(to)) || dice(|dice| dice.percent(loss_percent)) {
             return [None, None];
         }
         let (now, last) = (elapsed(), self.last_arrival.entry((from, to, lane)).or_default());
         dice(|dice| {
-            *last = (now + dice.around(self.latency)).max(*last + FRAME_SPACING)
+            *last = (now + dice.around(self.latency) + lag * (to % 2) as u32).max(*last + FRAME_SPACING)
                 + Duration::from_secs(bytes as u64) / self.bytes_per_second;
             let held = if dice.percent(50) { jitter * dice.within(0..100) as u32 / 100 } else { Duration::ZERO };
             let echo = dice.percent(duplicate_percent).then(|| dice.millis(0..3000));

@@ -115,11 +115,10 @@ impl Schedule<'_> {
 
     fn link_faults(&mut self) -> Kind {
         let (loss_percent, duplicate_percent) = (self.dice.pick(&[0, 5, 30]), self.dice.pick(&[0, 5, 30]));
-        Kind::LinkFaults(LinkFaults {
-            loss_percent,
-            duplicate_percent,
-            jitter: Duration::from_millis(self.dice.pick(&[0, 30, 800])),
-        })
+        let jitter = Duration::from_millis(self.dice.pick(&[0, 30, 800]));
+        // A fault that neither loses nor reorders frames has some members hear everything late.
+        let lag = Duration::from_millis(if loss_percent == 0 && jitter.is_zero() { 150 } else { 0 });
+        Kind::LinkFaults(LinkFaults { loss_percent, duplicate_percent, jitter, lag })
     }
 
     /// Adds a disk error, and often a later power cut, which reveals what a failed sync left only in the page cache.

@@ -108,7 +108,7 @@ async fn read_while_vulnerable(fault: &Fault, workload: &Workload<Clients>) {
     match (fault.kind, fault.victims) {
         _ if workload.mix.register_clients == 0 => std::future::pending().await,
         (Kind::Partition(_), Victims::FromLeader(bits)) if bits & 1 == 1 => races::read_from_old_leader(workload).await,
-        (Kind::LinkFaults(link), _) if !link.jitter.is_zero() => races::read_after_writes(workload).await,
+        (Kind::LinkFaults(link), _) if !(link.jitter + link.lag).is_zero() => races::read_after_writes(workload).await,
         _ => std::future::pending().await,
     }
 }

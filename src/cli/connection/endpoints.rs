@@ -11,8 +11,8 @@ use quorate::flags::{Failure, List, duration, switch};
 use super::srv::SrvFlags;
 use super::tls::ClientTlsFlags;
 
-pub const ADVICE: &str =
-    "start a cluster with `quorate dev`, or give --endpoints, with --cacert and --cert if they need TLS";
+pub const ADVICE: &str = "start a cluster with `quorate dev`, or give --endpoints, with --cacert and --cert if they need TLS; if the \
+     members run, they may have no leader: see `quorate status`";
 
 #[derive(Args)]
 #[command(next_help_heading = "Connection")]

@@ -2,8 +2,9 @@
 
 use std::fs::File;
 
-use quorate_state::methods::{RANGE, STATUS};
+use quorate_state::methods::{OVERVIEW, RANGE, STATUS};
 use quorate_state::proto::etcd::StatusRequest;
+use quorate_state::proto::own::OverviewRequest;
 
 use crate::assert_mentions;
 use crate::support::cluster::Cluster;
@@ -101,6 +102,8 @@ async fn members_name_an_entry_that_is_intact_nowhere_and_serve_nothing() {
     let client = cluster[0].connect().await;
     let status = client.call(STATUS, StatusRequest {}).await.unwrap();
     assert_mentions(&status.errors.join("\n"), &["cannot rebuild the files", "an intact copy of entry"]);
+    let overview = client.call(OVERVIEW, OverviewRequest::default()).await.unwrap();
+    assert_mentions(&format!("{:?}", overview.findings), &["restore a backup", "an intact copy of entry"]);
     assert!(client.call(RANGE, key(&MARKERS[0][4..9])).await.is_err());
 }
 

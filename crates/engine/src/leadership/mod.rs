@@ -175,12 +175,16 @@ impl<R: Runtime, M: StateMachine> Engine<R, M> {
                 warn!(
                     last_term = term,
                     last_index = index,
-                    "no leader: this member lost data and cannot vote, so a quorum of the others must be up and sound"
+                    "no leader: this member cannot vote until it has its lost data back, so start all the others"
                 );
             }
             None if after.leaderless && !before.leaderless => {
                 let LogId { term, index } = shared.storage.wal.log().last().unwrap_or_default();
-                warn!(last_term = term, last_index = index, "no leader: a quorum of members is not reachable");
+                warn!(
+                    last_term = term,
+                    last_index = index,
+                    "no leader: a quorum of members is not reachable, or is in repair"
+                );
             }
             None => {}
         }

@@ -79,7 +79,8 @@ impl<R: Runtime> Overview<R> {
         }
         // This member's state may predate auth being turned on, so reveal no more than the health checks do.
         findings.truncate(1);
-        findings.push(diagnosis::not_caught_up());
+        findings
+            .push(engine.repair_obstacle().as_deref().map_or_else(diagnosis::not_caught_up, diagnosis::cannot_rebuild));
         let OverviewResponse { header, first_term, .. } = overview;
         Ok(OverviewResponse { header, first_term, findings, ..OverviewResponse::default() })
     }

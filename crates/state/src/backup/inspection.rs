@@ -27,7 +27,9 @@ pub enum UnusableFolder {
     OtherFormat(u32),
     #[error("its own log is not where it is looked for; check --wal-dir")]
     NoLog,
-    #[error("it is in the middle of a repair, and lacks data; start it beside a quorum of the others")]
+    #[error(
+        "it is in the middle of a repair, and lacks data; start it beside the others, and its log says what it lacks"
+    )]
     Repairing,
     #[error("its log holds a command that this release does not know; run a later one")]
     UnknownCommand,

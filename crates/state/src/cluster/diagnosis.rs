@@ -134,7 +134,13 @@ pub fn combine(
 pub fn not_caught_up() -> Finding {
     let problem =
         "This member has not caught up with a leader since it started, so it shows no members and no figures.";
-    finding(Severity::Warning, problem.to_owned(), "That is no sign of lost data. Keep its folder.")
+    finding(Severity::Warning, problem.to_owned(), "That alone is no sign of lost data. Keep its folder.")
+}
+
+/// The finding for a member that reports nothing, because it cannot rebuild its damaged files.
+pub fn cannot_rebuild(obstacle: &str) -> Finding {
+    let problem = format!("This member cannot rebuild its damaged files: {obstacle}.");
+    finding(Severity::Critical, problem, "Keep its folder, which may hold the last copy of something else.")
 }
 
 fn corruption(overview: &OverviewResponse) -> Finding {
@@ -178,8 +184,12 @@ fn no_quorum(members: &[MemberOverview]) -> Finding {
         let problem = format!(
             "There is no quorum: {needed} of {count} voters are needed, {able} can vote, and {repairing} in repair cannot."
         );
-        let remedy = "Start any that is down. If that is not enough, use --force-new-cluster or `quorate snapshot save \
-                      --allow-stale` on one that is not in repair: those that are lack acknowledged writes.";
+        let remedy = if repairing == count {
+            "Each member's log says what it lacks. If no member has that, restore a backup."
+        } else {
+            "Start any member that is down. The log of a member in repair says what it lacks. If no member has that, \
+             use --force-new-cluster or `quorate snapshot save --allow-stale` on a member that is not in repair."
+        };
         return finding(Severity::Critical, problem, remedy);
     }
     let remedy = "Start or reconnect the others. If they are lost for good, start one survivor with \

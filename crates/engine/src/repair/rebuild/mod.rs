@@ -203,7 +203,8 @@ impl<R: Runtime, M: StateMachine> Engine<R, M> {
         if self.shared.rebuild.obstacle.lock().replace(text.clone()).as_ref() != Some(&text) {
             warn!(
                 "cannot rebuild this member's files: {text}; it will take everything from a leader if the others elect \
-                 one; otherwise start every member, or restore a backup"
+                 one; otherwise start every member; if all run, force a new cluster from one that is not in repair, \
+                 or restore a backup"
             );
         }
     }
