@@ -54,6 +54,7 @@ impl BootstrapService for FlakyService<'_> {
 async fn run_candidate(mut service: FlakyService<'_>, number: u64) -> Result<Members, String> {
     let own = Founder::new(MemberId(number), &format!("m{number}"), &[format!("http://m{number}:2380")]);
     let own = own.expect("the name is plain");
+    pause_for(dice(|dice| dice.millis(0..3000))).await;
     while elapsed() < FAULTS_END {
         if let Some(outcome) =
             within::<Sim, _>(dice(|dice| dice.millis(1..4000)), find_founders::<Sim>(&mut service, own.clone())).await

@@ -2,6 +2,8 @@
 
 use std::time::Duration;
 
+use quorate_log::proto::peer::frame::Body;
+use quorate_log::proto::peer::{Frame, Request, request};
 use quorate_log::storage::snapshot::BLOCK_BYTES_TARGET;
 use quorate_sim::cluster;
 use quorate_sim::env::disk::FileKind;
@@ -9,7 +11,7 @@ use quorate_sim::faults::kinds::{CrashKind, Cut, Kind};
 use quorate_sim::journal::{self, Path, reached};
 use quorate_sim::run::plan::Setup;
 
-use super::{damage, fill_a_snapshot, is_repairing};
+use super::{damage, fill_a_snapshot, is_repairing, lose_entry};
 use crate::support::{TestCluster, inject, run_scenario, until, wait};
 
 const KEYS: [(&str, &str); 3] = [("a", "first value"), ("b", "second value"), ("c", "third value")];
@@ -107,6 +109,22 @@ fn a_member_that_has_the_last_copy_is_waited_for() {
         }
         until("the silent member is named", || obstacle_of(0).contains("there is no answer from")).await;
         assert_nothing_is_lost(&sim).await;
+    });
+}
+
+#[test]
+fn an_outage_in_the_middle_of_a_fetch_delays_the_repair_by_little() {
+    run_scenario(Setup::plain(3), async |sim| {
+        write_keys(&sim).await;
+        let is_fetch = |_, frame: &Frame| {
+            matches!(&frame.body, Some(Body::Request(Request { kind: Some(request::Kind::FetchEntries(_)) })))
+        };
+        cluster::with(|cluster| cluster.network.drops = Some(Box::new(is_fetch)));
+        lose_entry(sim.followers[0], KEYS[1].1).await;
+        wait(2500).await;
+        cluster::with(|cluster| cluster.network.drops = None);
+        wait(3000).await;
+        assert_eq!((reached(Path::FilesRebuilt), reached(Path::RepairFinished)), (1, 1));
     });
 }
 

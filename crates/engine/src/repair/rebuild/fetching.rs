@@ -1,6 +1,8 @@
 //! One attempt to rebuild: traces the log back to a snapshot, fetches the gaps in both, and writes the new files.
 
 use bytes::Bytes;
+use futures_util::StreamExt;
+use futures_util::stream::FuturesUnordered;
 use prost::Message;
 use quorate_log::peers::frame::transmission_time;
 use quorate_log::proto::peer::{FetchBlocks, FetchEntries, reply, request};
@@ -22,8 +24,6 @@ use crate::storage::rebuilt::{self, RebuiltLog};
 const GAP_BYTES: usize = 4096;
 /// Fetched entries are held in memory, so beyond this much a leader gets the chance to send them.
 const FETCHED_BYTES_MAX: usize = 64 << 20;
-/// How often a request is sent to a peer that does not answer, since one lost frame would waste the whole attempt.
-const SENDS_MAX: usize = 3;
 
 impl<R: Runtime, M: StateMachine> Engine<R, M> {
     /// Writes a snapshot and a log that together are as good as the log that ends at `end`. Returns the last entry in
@@ -159,18 +159,27 @@ impl<R: Runtime, M: StateMachine> Engine<R, M> {
         if fits { Ok(()) } else { Err(Obstacle::NoSpace) }
     }
 
+    /// Asks a peer, and asks again after ever longer waits, since one lost frame would waste the whole attempt. Earlier
+    /// requests stay open for the sake of slow links. A peer that never answers is not asked again in this attempt.
     async fn fetch(&self, peer: MemberId, request: request::Kind) -> Option<reply::Kind> {
-        let (timing, limits) = (self.shared.config.timing, self.shared.config.limits);
-        let reply_bytes = limits.snapshot_piece_bytes.max(limits.append_bytes as usize);
-        for send in 1..=SENDS_MAX {
-            // Only the last send allows for a slow link, so that a lost frame costs little time.
-            let allowed =
-                if send < SENDS_MAX { timing.election / 2 } else { timing.election + transmission_time(reply_bytes) };
-            let call = self.shared.peers.call(peer, Lane::Snapshot, request.clone());
-            if let Some(reply) = within::<R, _>(allowed, call).await {
-                return reply.ok();
-            }
+        let (timing, limits, silence) =
+            (self.shared.config.timing, self.shared.config.limits, &self.shared.rebuild.silence);
+        if silence.lock().peers.contains(&peer) {
+            return None;
         }
+        let reply_bytes = limits.snapshot_piece_bytes.max(limits.append_bytes as usize);
+        let mut time_left = 2 * timing.election + transmission_time(reply_bytes);
+        let (mut calls, mut wait) = (FuturesUnordered::new(), timing.election / 2);
+        while !time_left.is_zero() {
+            calls.push(self.shared.peers.call(peer, Lane::Snapshot, request.clone()));
+            if let Some(reply) = within::<R, _>(wait, calls.next()).await {
+                return reply?.ok();
+            }
+            silence.lock().waited += wait;
+            time_left -= wait;
+            wait = time_left.min(2 * wait);
+        }
+        silence.lock().peers.insert(peer);
         None
     }
 }

@@ -6,9 +6,10 @@
 mod fetching;
 mod serving;
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::Relaxed;
+use std::time::Duration;
 
 use futures_util::future::join_all;
 use parking_lot::Mutex;
@@ -34,11 +35,23 @@ const REST_FACTOR: u32 = 2;
 pub struct Rebuild {
     holds_off_leader: AtomicBool,
     obstacle: Mutex<Option<String>>,
+    silence: Mutex<Silence>,
+}
+
+/// The peers that have stopped answering during the current attempt, and the time spent waiting for answers in vain.
+#[derive(Default)]
+struct Silence {
+    peers: BTreeSet<MemberId>,
+    waited: Duration,
 }
 
 impl Rebuild {
     pub fn new(storage: &Storage) -> Self {
-        Self { holds_off_leader: storage.damaged.lock().is_some().into(), obstacle: Mutex::default() }
+        Self {
+            holds_off_leader: storage.damaged.lock().is_some().into(),
+            obstacle: Mutex::default(),
+            silence: Mutex::default(),
+        }
     }
 
     /// Whether the member takes no entries or snapshot from a leader yet, since it may need only a few pieces.
@@ -124,7 +137,8 @@ impl<R: Runtime, M: StateMachine> Engine<R, M> {
                     }
                 }
                 rebuilt::discard(&self.folder()).await?;
-                rest = rest.max((R::now() - began).saturating_sub(4 * election) * REST_FACTOR);
+                let waited = std::mem::take(&mut *shared.rebuild.silence.lock()).waited;
+                rest = rest.max((R::now() - began).saturating_sub(waited + 4 * election) * REST_FACTOR);
             }
             R::sleep(rest).await;
         }
