@@ -52,7 +52,9 @@ impl Writer {
             _ => [self.previous_length, capacity as u64, 0],
         };
         let start = SegmentStart { previous_length: start[0], capacity: start[1], earlier_entries_end: start[2] };
-        let writes = input.list(4, |input| Write::new(input.list(4, |input| self.record(input)).into_iter().flatten(), LogEnd::default()));
+        let writes = input.list(4, |input| {
+            Write::new(input.list(4, |input| self.record(input)).into_iter().flatten(), LogEnd::default())
+        });
         let first = (input.byte() != 0xff).then(|| Write::new([Record::Start(start)], LogEnd::default()));
         let mut bytes = Vec::new();
         for write in first.into_iter().chain(writes) {
