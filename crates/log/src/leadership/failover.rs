@@ -20,8 +20,11 @@ pub struct LeaderLink {
 }
 
 impl LeaderLink {
+    /// Whether the member asks for, and agrees to, a fast failover. It stops after a while: each agreement puts off its
+    /// ordinary election, which may be the only kind that the other voters can join.
     pub fn is_gone(&self, now: Duration, timing: &Timing) -> bool {
-        self.is_cut_off && self.last_contact + timing.heartbeat * 3 / 2 <= now
+        let silence = now.saturating_sub(self.last_contact);
+        self.is_cut_off && (timing.heartbeat * 3 / 2..timing.election * 2).contains(&silence)
     }
 
     /// Whether to keep watching a connection that broke at `lost_at`. After an election timeout the ordinary election

@@ -69,6 +69,7 @@ fn a_follower_agrees_to_a_failover_only_if_it_has_lost_the_leader_too_and_is_not
     assert!(link.agrees_to(&vote_request, last(9), START + ms(150), &timing));
     assert!(!link.agrees_to(&vote_request, last(10), START + ms(150), &timing));
     assert!(!link.agrees_to(&vote_request, last(9), START + ms(149), &timing));
+    assert!(!link.agrees_to(&vote_request, last(9), START + ms(2000), &timing));
     assert!(!LeaderLink { is_cut_off: false, ..link }.agrees_to(&vote_request, last(9), START + ms(900), &timing));
 }
 

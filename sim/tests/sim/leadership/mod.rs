@@ -155,3 +155,19 @@ fn a_leader_that_a_quorum_hears_keeps_its_place_through_any_false_alarm() {
         });
     }
 }
+
+/// The two that knew the dead leader agree to a fast failover. The third never heard of that leader, so it cannot agree,
+/// and its log is too short to win an election of its own.
+#[test]
+fn a_failover_that_cannot_succeed_gives_way_to_an_ordinary_election() {
+    run_scenario(Setup::plain(5), async |sim| {
+        let lagging = sim.followers[0];
+        inject(&[lagging, sim.leader], Kind::crash(CrashKind::Killed)).await;
+        until("another member leads", || cluster::leader().is_some()).await;
+        let second = cluster::leader().unwrap();
+        sim.put(second, "key", "value").await.unwrap();
+        inject(&[second], Kind::crash(CrashKind::Killed)).await;
+        cluster::heal(lagging);
+        until("a third member leads", || cluster::leader().is_some()).await;
+    });
+}
