@@ -16,7 +16,9 @@ use crate::check::state_hash::Sample;
 use crate::env::Host;
 use crate::env::runtime::elapsed;
 use crate::faults::kinds::{Kind, RareEvent};
-use crate::run::usage::Usage;
+
+/// How often each field or error was used, by name.
+pub type Usage = std::collections::BTreeMap<&'static str, u64>;
 
 macro_rules! paths {
     ($($path:ident $name:literal,)*) => {
@@ -156,8 +158,8 @@ pub struct Journal {
     pub copies_left_among: Option<(Membership, usize)>,
     /// The faults that wait for a rare event.
     aimed: Vec<(RareEvent, oneshot::Sender<Host>)>,
-    pub backups: Vec<crate::backup::workload::Saved>,
-    pub dns: Vec<crate::discovery::dns::Lookup>,
+    pub backups: Vec<crate::backup::saved::Saved>,
+    pub dns: Vec<crate::discovery::dns::lookup::Lookup>,
     pub locks: crate::locks::check::Record,
     pub violations: Vec<Violation>,
     pub consensus: Consensus,

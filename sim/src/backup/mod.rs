@@ -2,6 +2,7 @@
 //! would report that loss, so the client here keeps no history, and only its revisions, zxids and terms are checked.
 
 pub mod check;
+pub mod saved;
 pub mod workload;
 
 use std::sync::Arc;
@@ -25,7 +26,7 @@ use quorate_state::proto::mvcc::KeyValue;
 use quorate_state::zookeeper::wire::{Hello, Request};
 
 use self::check::Numbers;
-use self::workload::Saved;
+use self::saved::Saved;
 use crate::cluster::direct_calls::root;
 use crate::cluster::link::client_url;
 use crate::cluster::member_hosts::peer_url;

@@ -12,20 +12,13 @@ use quorate_state::backup::seal::{DIGEST_BYTES, snapshot_in};
 use quorate_state::proto::etcd::{SnapshotRequest, SnapshotResponse};
 use quorate_state::proto::own::{StaleSnapshotRequest, StaleSnapshotResponse};
 
-use crate::Revision;
+use super::saved::Saved;
 use crate::check::state_hash::Sample;
 use crate::cluster::direct_calls::{ask, rest, root};
 use crate::env::runtime::{Sim, dice, elapsed};
 use crate::journal::{self, Path};
 
 pub const CHECKER: &str = "true backups";
-
-/// A backup that a quorum has confirmed to be current.
-#[derive(Clone)]
-pub struct Saved {
-    pub file: Bytes,
-    pub revision: Revision,
-}
 
 /// Starts the client. It stops when the task is dropped.
 pub fn start() -> OwnedTask {

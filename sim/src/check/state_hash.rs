@@ -5,19 +5,14 @@ use std::collections::BTreeMap;
 use std::ops::RangeInclusive;
 use std::time::Duration;
 
-use futures_util::FutureExt;
 use prost::Message;
 use quorate_log::LogIndex;
 use quorate_log::proto::raft::entry::Payload;
 use quorate_log::proto::raft::{Batch, Entry};
 use quorate_state::Store;
-use quorate_state::error::StoreError;
 use quorate_state::proto::store::Command;
 
 use super::Violation;
-use crate::env::Host;
-use crate::env::runtime::elapsed;
-use crate::{cluster, journal};
 
 pub const CHECKER: &str = "state hash";
 
@@ -29,26 +24,6 @@ pub struct Sample {
     /// The copy has to be the state after one of these entries.
     pub indexes: RangeInclusive<LogIndex>,
     pub hash: u32,
-}
-
-/// Hashes the whole state of the host's member. Returns false if it has none to show just now.
-pub fn sample(host: Host) -> bool {
-    let Some(node) = cluster::node(host) else { return false };
-    let read = node.engine().read(|state| state.store().hash()).now_or_never();
-    let (Some(Ok(hash)), Some(last)) = (read, node.engine().applied().last) else { return false };
-    match hash {
-        // A member that has halted may have stopped halfway through an entry.
-        _ if node.engine().halt().is_requested() => return false,
-        Ok(hash) => {
-            let (source, indexes) = (format!("member {host}"), last.index()..=last.index());
-            journal::with(|journal| {
-                journal.samples.push(Sample { checker: CHECKER, source, at: elapsed(), indexes, hash })
-            });
-        }
-        Err(StoreError::Damaged(_)) if journal::with(|journal| journal.consensus.corrupted.contains(&host)) => {}
-        Err(error) => journal::violate(CHECKER, format!("member {host} cannot hash its state: {error}")),
-    }
-    true
 }
 
 pub fn judge(samples: &[Sample], log: &[(Entry, Duration)]) -> Result<(), Violation> {

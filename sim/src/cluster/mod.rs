@@ -9,6 +9,7 @@ mod process;
 pub(crate) mod program_link;
 mod proxy;
 pub mod releases;
+pub mod state_sample;
 mod transport;
 
 use std::any::Any;
@@ -31,7 +32,6 @@ pub use self::clients::Clients;
 use self::member_hosts::peer_url;
 pub use self::process::{Launched, Launcher, MemberProcess, launch_member};
 use self::transport::SimTransport;
-use crate::check::state_hash;
 use crate::env::Host;
 use crate::env::disk::{SimDisk, StepFault};
 use crate::env::network::Network;
@@ -197,7 +197,7 @@ async fn supervise() {
             note_role(host);
             node(host).iter().for_each(|node| check_queues(host, node));
             if dice(|dice| dice.below(TICKS_PER_STATE_HASH) == 0) {
-                state_hash::sample(host);
+                state_sample::take(host);
             }
             if let Some(Some(Err(Unhealthy::Alarm(_)))) =
                 node(host).map(|node| node.health.check(Check::NoCorruption).now_or_never())

@@ -3,20 +3,13 @@
 use quorate_log::proto::raft::Membership;
 use quorate_log::versions::REBUILDS_SINCE;
 
+use super::kinds::HARMS;
 use crate::cluster::{self, member_hosts};
 use crate::env::Host;
 use crate::env::disk::{FileKind, Harm, Pieces};
 use crate::env::runtime::dice;
 use crate::journal::{self, Path};
 
-pub const HARMS: [Harm; 6] = [
-    Harm::FlippedBit,
-    Harm::FlippedBit,
-    Harm::FlippedBit,
-    Harm::UnreadableSector,
-    Harm::LostWrite,
-    Harm::MisdirectedWrite,
-];
 /// How many places are tried on each member, until one is found whose loss leaves a copy of everything.
 const TRIES: usize = 6;
 

@@ -131,3 +131,12 @@ impl Victims {
         Self::Hosts(1 << host)
     }
 }
+
+pub const HARMS: [Harm; 6] = [
+    Harm::FlippedBit,
+    Harm::FlippedBit,
+    Harm::FlippedBit,
+    Harm::UnreadableSector,
+    Harm::LostWrite,
+    Harm::MisdirectedWrite,
+];

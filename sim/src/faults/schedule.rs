@@ -2,8 +2,7 @@
 
 use std::time::Duration;
 
-use super::damage::HARMS;
-use super::kinds::{CrashKind, Cut, Fault, Kind, RareEvent, Victims};
+use super::kinds::{CrashKind, Cut, Fault, HARMS, Kind, RareEvent, Victims};
 use crate::dice::Dice;
 use crate::env::disk::FileKind;
 use crate::env::network::LinkFaults;

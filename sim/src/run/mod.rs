@@ -16,8 +16,7 @@ use quorate_state::keys::retention::Retention;
 
 use self::coverage::{count_client_paths, count_member_paths, count_znode_paths};
 use self::plan::Plan;
-use self::usage::Usage;
-use crate::backup::workload::Saved;
+use crate::backup::saved::Saved;
 use crate::check::applied_changes::AppliedChanges;
 use crate::check::model::Replay;
 use crate::check::responses::Responses;
@@ -26,7 +25,7 @@ use crate::cluster::{Clients, Launcher};
 use crate::discovery::dns;
 use crate::env::runtime::{self, elapsed, on_host, pause_for};
 use crate::faults::kinds::{CrashKind, Kind};
-use crate::journal::{self, Coverage, Journal, Moment, Path, TimelineEvent};
+use crate::journal::{self, Coverage, Journal, Moment, Path, TimelineEvent, Usage};
 use crate::leases::check::LeaseBounds;
 use crate::workload::{History, Workload};
 use crate::{auth, check, cluster, locks};
@@ -49,7 +48,7 @@ pub struct Outcome {
     pub applied_changes: AppliedChanges,
     pub replay: Replay,
     pub backups: Vec<Saved>,
-    pub dns: Vec<dns::Lookup>,
+    pub dns: Vec<dns::lookup::Lookup>,
     pub locks: locks::check::Record,
     pub discovery: crate::discovery::check::Record,
     pub services: crate::services::check::Record,

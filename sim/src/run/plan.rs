@@ -9,7 +9,7 @@ use quorate_state::watch;
 
 use crate::auth;
 use crate::dice::Dice;
-use crate::discovery::dns;
+use crate::discovery::dns::lookup;
 use crate::env::runtime::Clock;
 use crate::faults::kinds::Fault;
 use crate::faults::schedule;
@@ -123,7 +123,7 @@ impl Setup {
 fn short_sessions() -> quorate_node::zookeeper::Config {
     quorate_node::zookeeper::Config {
         timeout_min: Duration::from_secs(1),
-        super_digest: Some(crate::zookeeper::SUPER_DIGEST.to_owned()),
+        super_digest: Some(crate::zookeeper::identities::SUPER_DIGEST.to_owned()),
         ..quorate_node::zookeeper::Config::default()
     }
 }
@@ -211,7 +211,7 @@ impl Plan {
         };
         setup.node.retention = (mix.compacts && dice.percent(30)).then_some(Retention::Time(Duration::from_secs(2)));
         setup.node.retention_with_hosts = (mix.compacts && dice.percent(25)).then_some(Duration::from_secs(2));
-        setup.node.dns = (has_dns && (has_discovery || has_services)).then(dns::config);
+        setup.node.dns = (has_dns && (has_discovery || has_services)).then(lookup::config);
         if dice.percent(20) {
             setup.node.quota_bytes = dice.pick(&[12_000, 25_000, 60_000]);
         }

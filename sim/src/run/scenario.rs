@@ -10,8 +10,7 @@ use quorate_state::proto::etcd::{HashKvRequest, PutRequest, RangeRequest};
 
 use super::plan::{FAULT_PHASE_DURATION, Plan};
 use super::{Outcome, declare_faults_ended, simulate};
-use crate::check::state_hash;
-use crate::cluster::{Clients, member_hosts};
+use crate::cluster::{Clients, member_hosts, state_sample};
 use crate::discovery::{DiscoveryWorkload, dns};
 use crate::env::Host;
 use crate::env::network::End;
@@ -280,7 +279,7 @@ async fn read_all_keys_and_hash(workload: &Workload<Clients>, host: Host, revisi
     // The revision may have been compacted by now, and then the latest serves as well.
     while (client.call(Call::Hash(HashKvRequest { revision })).await.is_err()
         && client.call(Call::Hash(HashKvRequest::default())).await.is_err())
-        || !state_hash::sample(host)
+        || !state_sample::take(host)
     {
         pause_for(RETRY_PAUSE).await;
     }

@@ -6,9 +6,8 @@ use std::time::Duration;
 
 use parking_lot::Mutex;
 
-use super::scenario;
-use super::usage::{self, Usage};
-use crate::journal::{Coverage, Path};
+use super::{scenario, usage};
+use crate::journal::{Coverage, Path, Usage};
 use crate::{Outcome, Plan};
 
 /// The totals and the failures from running a range of seeds.

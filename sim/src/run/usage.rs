@@ -7,11 +7,9 @@ use quorate_state::proto::etcd::compare::TargetUnion;
 use quorate_state::proto::etcd::request_op::Request;
 use quorate_state::proto::etcd::*;
 
+use crate::journal::{self, Usage};
 use crate::workload::{Call, History};
-use crate::{journal, zookeeper};
-
-/// How often each field or error was used, by name.
-pub type Usage = std::collections::BTreeMap<&'static str, u64>;
+use crate::zookeeper::usage as znode_usage;
 
 fn count(usage: &mut Usage, name: &'static str) {
     *usage.entry(name).or_default() += 1;
@@ -134,7 +132,7 @@ pub fn never_used(usage: &Usage) -> Vec<&'static str> {
         .iter()
         .chain(&ALTERNATIVES)
         .chain(ERRORS)
-        .chain(zookeeper::usage::USED)
+        .chain(znode_usage::USED)
         .copied()
         .filter(|name| !usage.contains_key(name))
         .collect()

@@ -3,7 +3,7 @@
 pub mod check;
 mod client;
 mod grammar;
-mod identities;
+pub mod identities;
 mod session;
 mod socket;
 pub mod usage;
@@ -21,7 +21,6 @@ use quorate_state::zookeeper::ensemble::Ensemble;
 
 use self::check::Record;
 use self::client::{BUSY_REST_MS_MAX, Behavior};
-pub use self::identities::SUPER_DIGEST;
 use self::identities::{ALICE, BOB, SUBJECT};
 pub use self::socket::SimDial;
 use crate::cluster::hosts;

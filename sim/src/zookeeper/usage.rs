@@ -6,7 +6,7 @@ use quorate_state::zookeeper::Code;
 use quorate_state::zookeeper::wire::{EventKind, Read, Reply, Request, flags, op, watch};
 
 use super::check::Record;
-use crate::run::usage::Usage;
+use crate::journal::Usage;
 
 /// Defines `USED`, and for each group a function that counts a value under its name.
 macro_rules! names {

@@ -149,11 +149,20 @@ async fn log_without_data_never_fills_a_disk() {
     let (client, mut session) = (cluster[0].client().await, cluster[0].session().await);
     let taken = put_until_refused(&mut cluster[0], "a").await;
     let idle = TxnRequest { success: operations([delete(vec![1; VALUE_BYTES].into())]), ..TxnRequest::default() };
-    for _ in 0..50 {
-        assert_eq!(client.call(PUT, pair("b", vec![7; VALUE_BYTES])).await.unwrap_err().message(), NO_SPACE);
-        assert_eq!(session.ask(create("/b", vec![7; VALUE_BYTES])).await.unwrap_err(), Code::QUOTA_EXCEEDED);
+    let mut accepted = 0;
+    for number in 0..50 {
+        match client.call(PUT, pair("b", vec![7; VALUE_BYTES])).await {
+            Ok(_) => accepted += 1,
+            Err(status) => assert_eq!(status.message(), NO_SPACE),
+        }
+        match session.ask(create(&format!("/b{number}"), vec![7; VALUE_BYTES])).await {
+            Ok(_) => accepted += 1,
+            Err(code) => assert_eq!(code, Code::QUOTA_EXCEEDED),
+        }
         client.call(TXN, idle.clone()).await.unwrap();
     }
+    // The quota follows the free space, so it may rise a little once the log of the first puts has been deleted.
+    assert!(accepted <= 3, "{accepted} more values were accepted");
     assert_eq!(count(&client, "a").await, taken);
 }
 

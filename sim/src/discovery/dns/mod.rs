@@ -1,17 +1,18 @@
 //! A client that looks services up by DNS, and the checker of its answers.
 
+pub mod lookup;
+
 use std::collections::BTreeSet;
-use std::net::{IpAddr, Ipv4Addr, SocketAddr};
 use std::time::Duration;
 
 use hickory_proto::op::{Message, MessageType, OpCode, Query, ResponseCode};
 use hickory_proto::rr::{Name, RData, RecordType};
-use quorate_node::discovery::DnsConfig;
 use quorate_remote::OwnedTask;
 use quorate_rt::task::within;
 use quorate_state::discovery::dns::Protocol;
 use tokio::sync::oneshot;
 
+use self::lookup::{HERE, Lookup, STALE_MAX};
 use crate::check::applied_changes::AppliedChanges;
 use crate::cluster::direct_calls::rest;
 use crate::env::Host;
@@ -21,24 +22,6 @@ use crate::probes::should_serve;
 use crate::{Revision, cluster};
 
 pub const CHECKER: &str = "true DNS";
-const STALE_MAX: Duration = Duration::from_secs(2);
-const HERE: IpAddr = IpAddr::V4(Ipv4Addr::LOCALHOST);
-
-pub fn config() -> DnsConfig {
-    DnsConfig { address: SocketAddr::new(HERE, 53), domain: "sim".parse().expect("it is a name"), stale_max: STALE_MAX }
-}
-
-/// One answered query for a service's instances in one datacenter.
-#[derive(Clone, Debug)]
-pub struct Lookup {
-    pub service: &'static str,
-    pub datacenter: &'static str,
-    pub began: Duration,
-    pub ended: Duration,
-    /// The addresses of an A query, or the ports of an SRV query.
-    pub found: BTreeSet<String>,
-    pub is_srv: bool,
-}
 
 /// Starts the client. It stops when the task is dropped.
 pub fn start() -> OwnedTask {
