@@ -169,6 +169,14 @@ impl ServerPair<'_> {
             Role::NoWatches => {}
             _ => [old.data, old.exists, old.children] = [(); 3].map(|()| generator.some_paths()),
         }
+        // ZooKeeper replays events of znodes that the session may not read. That is a leak, which Quorate does not copy.
+        for paths in [&mut old.data, &mut old.exists, &mut old.children] {
+            for path in std::mem::take(paths) {
+                if !matches!(self.ask(pair, Read::Data(path.clone(), false)).await, Err(Code::NO_AUTH)) {
+                    paths.push(path);
+                }
+            }
+        }
         let (&theirs, &ours) = self.zxids.iter().nth_back(generator.0.below(self.zxids.len().min(20))).unwrap();
         let requests =
             [theirs, ours].map(|seen| [Read::SetWatches(Box::new(SetWatches { seen, ..old.clone() })).into()]);
