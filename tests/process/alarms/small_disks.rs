@@ -170,23 +170,25 @@ async fn log_without_data_never_fills_a_disk() {
 async fn a_log_on_a_small_disk_of_its_own_does_not_limit_the_data() {
     let disk = SmallDisk::of(24).await;
     let mut member = Member::start_sole(&[&format!("--wal-dir={}", disk.path.join("log").display())]).await;
-    let mut client = member.client().await;
+    let client = member.client().await;
     for number in 0..60 {
         put(&client, &format!("a{number}"), vec![7; VALUE_BYTES]).await;
     }
     let filler = disk.fill("filler");
-    eventually("a refusal", async || {
+    eventually("a refusal or a stop", async || {
         // The filler can take space that the member has just released from its reserve. That stops the member.
         if !member.is_running() {
             assert!(member.process().failure().await.contains("No space left on device"));
-            member.start();
-            client = member.client().await;
+            return Some(());
         }
         disk.fill("filler");
-        client.call(PUT, pair("b", vec![7; VALUE_BYTES])).await.err().filter(|status| status.message() == NO_SPACE)
+        let refusal = client.call(PUT, pair("b", vec![7; VALUE_BYTES])).await.err();
+        refusal.filter(|status| status.message() == NO_SPACE).map(drop)
     })
     .await;
-    member.kill().await;
+    if member.is_running() {
+        member.kill().await;
+    }
     fs::remove_file(filler).unwrap();
     member.start();
     let client = member.client().await;
