@@ -73,9 +73,12 @@ fn a_different_block_is_damaged_in_every_members_snapshot() {
             sim.put(sim.leader, "filler", key.repeat(BLOCK_BYTES_TARGET)).await.unwrap();
         }
         fill_a_snapshot(&sim).await;
-        // A power cut could bring back a deleted snapshot, which would take the damage in place of the current one.
-        inject(&Vec::from_iter(cluster::hosts()), Kind::crash(CrashKind::Killed)).await;
-        cluster::hosts().for_each(|host| damage(host, FileKind::Snapshot, KEYS[host].1, None));
+        cut_power_everywhere().await;
+        for host in cluster::hosts() {
+            damage(host, FileKind::Snapshot, KEYS[host].1, None);
+            // The power cut may have brought back an older snapshot, which must not be the only one that is damaged.
+            while cluster::disk(host).corrupt_at(FileKind::Snapshot, KEYS[host].1.as_bytes(), None).is_some() {}
+        }
         cluster::hosts().for_each(cluster::heal);
         until("all have found and repaired the damage", || reached(Path::RepairFinished) == 3).await;
         assert_nothing_is_lost(&sim).await;
