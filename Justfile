@@ -43,9 +43,9 @@ deb:
 packages *args:
     scripts/check-packages {{args}}
 
-# Run the simulator
-sim *args:
-    cargo run --release -p quorate-sim -- {{args}}
+# Run the simulator; `just sim coverage` lists the lines that a sweep never reaches
+sim command="help" *args:
+    {{ if command == "coverage" { "scripts/sim-coverage" } else { "cargo run --release -p quorate-sim -- " + command } }} {{args}}
 
 # Run fresh seeds until stopped, and keep each failure in target/soak
 soak *args:

@@ -17,6 +17,7 @@ use crate::workload::{Answer, Call, Client, Failure, Login, Phase, Target};
 
 /// The users other than root. At first each has a role of the same name.
 pub const USERS: [&str; 2] = ["ann", "bob"];
+const USER_WITHOUT_PASSWORD: &str = "cid";
 pub const BCRYPT_COST: u32 = 4;
 const PASSWORDS: [&str; 2] = ["sesame", "swordfish"];
 
@@ -42,6 +43,8 @@ pub(crate) async fn administer<T: Target>(mut client: Client<T>) {
             Call::GrantPermission(AuthRoleGrantPermissionRequest { name, perm }),
         ]);
     }
+    let (name, options) = (USER_WITHOUT_PASSWORD.to_owned(), Some(UserAddOptions { no_password: true }));
+    setup.push(Call::AddUser(AuthUserAddRequest { name, options, ..Default::default() }));
     for call in setup {
         while client.is_working() && !is_settled(&client.call_drawn(call.clone()).await.1) {
             client.rest(Duration::from_millis(200)).await;
@@ -100,7 +103,8 @@ fn draw_change(dice: &mut Dice) -> Call {
 }
 
 fn draw_read(dice: &mut Dice) -> Call {
-    match dice.below(7) {
+    match dice.below(8) {
+        7 => Call::Authenticate(AuthenticateRequest { name: USER_WITHOUT_PASSWORD.to_owned(), password: "any".into() }),
         0 => Call::AuthStatus(AuthStatusRequest {}),
         1 => Call::Users(AuthUserListRequest {}),
         2 => Call::Roles(AuthRoleListRequest {}),

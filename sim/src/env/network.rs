@@ -35,7 +35,7 @@ pub struct LinkFaults {
 pub type FrameFilter = Box<dyn Fn(Host, &Frame) -> bool>;
 
 pub struct Network {
-    latency: Duration,
+    pub latency: Duration,
     /// How many faults block each direction of a link. Blocked frames vanish, and the sender is not told.
     blocked: BTreeMap<(End, End), u32>,
     pub link_faults: LinkFaults,

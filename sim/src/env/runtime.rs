@@ -2,7 +2,7 @@
 
 use std::cell::{Cell, RefCell};
 use std::pin::Pin;
-use std::task::{Context, Poll, Waker};
+use std::task::{Context, Poll};
 use std::time::Duration;
 
 use futures_util::FutureExt;
@@ -10,6 +10,7 @@ use madsim::time::TimeHandle;
 use quorate_rt::{Event, Runtime};
 
 use super::Host;
+use super::timer::Timer;
 use crate::dice::Dice;
 
 /// A run that polls its tasks this many times is taken to be spinning without letting time pass.
@@ -89,13 +90,9 @@ pub fn set_clock_rate(host: Host, rate_ppm: u64) {
     });
 }
 
-/// Sleeps for `duration` of true time. Unlike madsim's own sleep, this may be shorter than a millisecond.
-pub fn pause_for(duration: Duration) -> madsim::time::Sleep {
-    with(|world| {
-        let mut sleep = world.time.sleep(duration);
-        Pin::new(&mut sleep).reset(world.time.now_instant() + duration);
-        sleep
-    })
+/// Sleeps for `duration` of true time.
+pub fn pause_for(duration: Duration) -> Timer {
+    Timer::at(elapsed() + duration)
 }
 
 /// Runs `task` as part of `host`, so that it sees that host's clock.
@@ -159,8 +156,7 @@ impl Runtime for Sim {
 /// A sleep until a deadline on the current host's clock.
 pub struct Sleep {
     deadline: Duration,
-    /// madsim adds a timer at every poll, so its sleep is polled only once for each waker.
-    timer: Option<(madsim::time::Sleep, Waker)>,
+    timer: Option<Timer>,
 }
 
 impl Future for Sleep {
@@ -170,11 +166,9 @@ impl Future for Sleep {
         let Some(left) = self.deadline.checked_sub(Sim::now()).filter(|left| !left.is_zero()) else {
             return Poll::Ready(());
         };
-        if self.timer.as_ref().is_none_or(|(timer, waker)| timer.is_elapsed() || !waker.will_wake(context.waker())) {
+        while self.timer.as_mut().is_none_or(|timer| timer.poll_unpin(context).is_ready()) {
             let true_nanos = left.as_nanos() * u128::from(MILLION) / u128::from(with(|world| world.clock().rate_ppm));
-            let mut timer = pause_for(Duration::from_nanos(true_nanos as u64 + 10));
-            assert!(timer.poll_unpin(context).is_pending(), "a timer in the future has not fired");
-            self.timer = Some((timer, context.waker().clone()));
+            self.timer = Some(pause_for(Duration::from_nanos(true_nanos as u64 + 10)));
         }
         Poll::Pending
     }

@@ -113,11 +113,12 @@ impl Schedule<'_> {
     }
 
     fn link_faults(&mut self) -> Kind {
+        if self.dice.percent(30) {
+            return Kind::LinkFaults(LinkFaults { lag: Duration::from_millis(150), ..LinkFaults::default() });
+        }
         let (loss_percent, duplicate_percent) = (self.dice.pick(&[0, 5, 30]), self.dice.pick(&[0, 5, 30]));
         let jitter = Duration::from_millis(self.dice.pick(&[0, 30, 800]));
-        // A fault that neither loses nor reorders frames has some members hear everything late.
-        let lag = Duration::from_millis(if loss_percent == 0 && jitter.is_zero() { 150 } else { 0 });
-        Kind::LinkFaults(LinkFaults { loss_percent, duplicate_percent, jitter, lag })
+        Kind::LinkFaults(LinkFaults { loss_percent, duplicate_percent, jitter, lag: Duration::ZERO })
     }
 
     /// Adds a disk error, and often a later power cut, which reveals what a failed sync left only in the page cache.

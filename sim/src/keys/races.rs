@@ -34,6 +34,7 @@ pub async fn read_after_writes(workload: &Workload<Clients>) {
     loop {
         let (reader, leader) = (dice(|dice| dice.pick(&member_hosts::voters())), cluster::leader().unwrap_or(0));
         let write_and_read = async {
+            pause_for(dice(|dice| dice.millis(0..100))).await;
             if write(workload, leader).await {
                 read(workload.clone(), reader).await;
             }

@@ -6,6 +6,8 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::Duration;
 
+use futures_util::FutureExt;
+use futures_util::future::{OptionFuture, join};
 use quorate_node::zookeeper::ClientInfo;
 use quorate_remote::zookeeper::{Connection, ConnectionError, Incoming};
 use quorate_rt::task::within;
@@ -21,7 +23,7 @@ use super::record;
 use super::session::Session;
 use super::socket::dial;
 use crate::cluster::program_link::FaultsEnded;
-use crate::cluster::{hosts, machine};
+use crate::cluster::{self, hosts, machine};
 use crate::env::Host;
 use crate::env::runtime::{Sim, dice, elapsed, pause_for};
 
@@ -55,15 +57,22 @@ struct Client {
 pub async fn run(number: usize, behavior: Behavior, faults_ended: FaultsEnded) {
     let (grammar, session) = (Grammar::new(number, behavior.write_percent), Session::default());
     let mut client = Client { behavior, grammar, session, has_misbehaved: Arc::default(), faults_ended };
+    let mut late_write = None;
     loop {
-        if let Some(connection) = client.connect().await {
+        let (connection, _) = join(client.connect(), OptionFuture::from(late_write.take())).await;
+        if let Some(mut connection) = connection {
             let (number, is_last) = (record(|record| record.connections.len() - 1), client.faults_ended.get());
-            let outcome = client.run_connection(connection, number).await;
+            let outcome = client.run_connection(&mut connection, number).await;
             record(|record| record.connections[number].ended = Some(elapsed()));
             match outcome {
                 Ok(()) if is_last => return,
                 Err(ConnectionError::Malformed(fault)) => {
                     record(|record| record.connections[number].unreadable_frame = Some((elapsed(), fault)))
+                }
+                Err(ConnectionError::Closed) if behavior.write_percent > 0 && dice(|dice| dice.percent(50)) => {
+                    let seen = client.session.hello.last_zxid_seen;
+                    let request = dice(|dice| client.grammar.request(dice, seen));
+                    late_write = (!is_malformed(&request)).then(|| send_late(connection, number, request));
                 }
                 _ => {}
             }
@@ -78,6 +87,17 @@ pub async fn run(number: usize, behavior: Behavior, faults_ended: FaultsEnded) {
         ))
         .await;
     }
+}
+
+/// Sends a request on a connection that the client has left, as if the network had held it back. It arrives about when
+/// the session is resumed elsewhere.
+async fn send_late(mut connection: Connection<Sim>, number: usize, request: Request) {
+    let latency = cluster::with(|cluster| cluster.network.latency);
+    pause_for(dice(|dice| dice.around(3 * latency))).await;
+    connection.send(&request);
+    record(|record| record.connections[number].sent.push((elapsed(), request)));
+    while let Some(Ok(_)) = connection.next().now_or_never() {}
+    record(|record| record.connections[number].ended = Some(elapsed()));
 }
 
 fn any_host() -> Host {
@@ -143,7 +163,7 @@ impl Client {
         requests
     }
 
-    async fn run_connection(&mut self, mut connection: Connection<Sim>, number: usize) -> Result<(), ConnectionError> {
+    async fn run_connection(&mut self, connection: &mut Connection<Sim>, number: usize) -> Result<(), ConnectionError> {
         let is_last = self.faults_ended.get();
         let (mut unanswered, mut burst) = (VecDeque::new(), self.first_requests(is_last));
         loop {

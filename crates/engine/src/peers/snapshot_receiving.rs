@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use quorate_log::peers::frame::could_hold_entry;
 use quorate_log::proto::peer::{Append, SnapshotChunk, SnapshotDamaged, SnapshotInstall, reply};
-use quorate_log::proto::raft::{LogId, Vote};
+use quorate_log::proto::raft::Vote;
 use quorate_rt::{Durability, Runtime};
 use tracing::warn;
 
@@ -146,22 +146,7 @@ impl<R: Runtime, M: StateMachine> Engine<R, M> {
                 _ => None,
             };
         }
-        self.truncate_later_terms(vote, meta.last?).await;
+        self.raft.truncate_later_terms(vote, meta.last?, &self.shared.storage.wal).await;
         self.raft.install_snapshot(vote, data).await.map(reply::Kind::Vote)
-    }
-
-    /// Cuts off entries that lie before `committed` and have a later term. They can never be committed, and openraft
-    /// asserts that a snapshot beyond the end of the log has a higher id than the last entry.
-    async fn truncate_later_terms(&self, vote: Vote, committed: LogId) {
-        let own_last = || self.shared.storage.wal.log().last();
-        while let Some(last) = own_last().filter(|last| last.term > committed.term && last.index < committed.index) {
-            // An append that fails Raft's consistency check removes the conflicting entry.
-            let previous = Some(LogId { term: committed.term, index: last.index });
-            let reply = self.raft.answer_append(Append { vote: Some(vote), previous, ..Append::default() }).await;
-            if !matches!(reply, Some(reply::Kind::Conflict(_))) {
-                return;
-            }
-            self.shared.storage.wal.flush().await;
-        }
     }
 }

@@ -8,13 +8,15 @@ mod tests;
 
 use openraft::raft::{TransferLeaderRequest, VoteRequest, VoteResponse};
 use quorate_log::leadership::Timing;
-use quorate_log::proto::raft::Vote;
+use quorate_log::proto::peer::{Append, reply};
+use quorate_log::proto::raft::{LogId, Vote};
 use quorate_log::{MemberId, Term};
 use quorate_rt::{Event, Runtime};
 
 use super::Raft;
 use super::types::{Convert, Types};
 use crate::machine::StateMachine;
+use crate::storage::Wal;
 
 /// No member has this id.
 const NOBODY: MemberId = MemberId(0);
@@ -57,6 +59,21 @@ impl<R: Runtime, M: StateMachine> Raft<R, M> {
     /// The other followers refuse any other election for an election timeout after they last heard from the leader.
     pub async fn campaign_at_once(&self, leader: Vote) {
         self.inner.handle_transfer_leader(TransferLeaderRequest::new(leader.to_raft(), self.id, None)).await.ok();
+    }
+
+    /// Cuts off entries that lie before `committed` and have a later term. They can never be committed, and openraft
+    /// asserts that a snapshot beyond the end of the log has a higher id than the last entry.
+    pub async fn truncate_later_terms(&self, leader: Vote, committed: LogId, wal: &Wal) {
+        let own_last = || wal.log().last();
+        while let Some(last) = own_last().filter(|last| last.term > committed.term && last.index < committed.index) {
+            // An append that fails Raft's consistency check removes the conflicting entry.
+            let previous = Some(LogId { term: committed.term, index: last.index });
+            let reply = self.answer_append(Append { vote: Some(leader), previous, ..Append::default() }).await;
+            if !matches!(reply, Some(reply::Kind::Conflict(_))) {
+                return;
+            }
+            wal.flush().await;
+        }
     }
 
     /// Handles a vote request while ignoring the leader's lease. openraft lifts the lease only for a transfer that

@@ -13,7 +13,7 @@ use quorate_log::membership::InitialCluster;
 use quorate_log::peers::keys::SecretKey;
 use quorate_log::proto::peer::frame::Body;
 use quorate_log::proto::peer::{Append, Done, Frame, Reply, RequestVote, RequestVoteReply, reply, request};
-use quorate_log::proto::raft::{MemberInfo, Vote};
+use quorate_log::proto::raft::{Entry, LogId, MemberInfo, Vote};
 use quorate_rt::{Lane, Transport};
 use tempfile::TempDir;
 use tokio::sync::mpsc;
@@ -176,4 +176,20 @@ async fn a_leader_that_restarts_does_not_resume_its_term() {
     assert_eq!(member.shared.storage.identity.record().vote, Some(won));
     member.raft = Raft::start(member.shared.clone()).await.unwrap();
     assert!(!member.vote_and_role().await.1);
+}
+
+#[tokio::test]
+async fn an_append_that_conflicts_cuts_off_only_the_entries_of_terms_after_a_snapshots() {
+    let member = Member::start().await;
+    let (wal, [deposed, leader]) = (&member.shared.storage.wal, member.peers.map(|peer| peer.0));
+    let ids = [(2, 1), (4, 2), (5, 3)].map(|(term, index)| LogId { term, index });
+    let entries = ids.map(|id| Entry { term: id.term, index: id.index, payload: None }).into();
+    let vote = Some(Vote { term: 5, member: deposed, won: true });
+    let previous = wal.log().last();
+    member.raft.answer_append(Append { vote, previous, entries, ..Append::default() }).await;
+    assert_eq!(wal.log().last(), Some(ids[2]));
+
+    let (leader, snapshot) = (Vote { term: 6, member: leader, won: true }, LogId { term: 3, index: 9 });
+    member.raft.truncate_later_terms(leader, snapshot, wal).await;
+    assert_eq!(wal.log().last(), Some(ids[0]));
 }
