@@ -55,6 +55,10 @@ soak *args:
 mutants *args:
     scripts/mutants {{args}}
 
+# Draw mechanical mutants, and report how many the sweep kills, how many other tests kill, and which survive
+mutation-score *args:
+    python3 -B scripts/mutation_score.py {{args}}
+
 # Install real etcd, ZooKeeper and their clients, and test against them; QUORATE_SEED picks the random requests
 interop *args:
     scripts/install-peers

@@ -111,6 +111,11 @@ paths! {
     MissedEventReplayed "setWatches replayed a missed event",
     ZnodeReaped "container or TTL znode deleted",
     MasterDetected "master detected",
+    CalledInNamespace "call made through a proxy's namespace",
+    FileLost "file deleted or cut short",
+    StatusWithoutQuorum "status reported no quorum",
+    DifferingMemberRepaired "member whose data differed was repaired",
+    ImportCompared "imported znodes compared",
     QuorumAloneServed "served by a bare quorum",
 }
 
@@ -160,6 +165,7 @@ pub struct Journal {
     aimed: Vec<(RareEvent, oneshot::Sender<Host>)>,
     pub backups: Vec<crate::backup::saved::Saved>,
     pub dns: Vec<crate::discovery::dns::lookup::Lookup>,
+    pub status_reports: Vec<crate::status::check::Report>,
     pub locks: crate::locks::check::Record,
     pub violations: Vec<Violation>,
     pub consensus: Consensus,

@@ -18,6 +18,7 @@ pub mod bootstrap;
 pub mod check;
 #[doc(hidden)]
 pub mod cluster;
+mod comparison;
 #[doc(hidden)]
 pub mod dice;
 #[doc(hidden)]
@@ -41,6 +42,8 @@ pub mod probes;
 pub mod run;
 #[doc(hidden)]
 pub mod services;
+#[doc(hidden)]
+pub mod status;
 #[doc(hidden)]
 pub mod watch;
 #[doc(hidden)]

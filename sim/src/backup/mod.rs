@@ -15,7 +15,6 @@ use quorate_log::storage::snapshot;
 use quorate_log::storage::snapshot::{Frozen, SnapshotWriter};
 use quorate_node::{Caller, Node};
 use quorate_remote::zookeeper::Connection;
-use quorate_rt::task::within;
 use quorate_rt::{Dial, Disk, Durability, Runtime};
 use quorate_state::backup::restore;
 use quorate_state::backup::restore::{Backup, Files};
@@ -27,7 +26,7 @@ use quorate_state::zookeeper::wire::{Hello, Request};
 
 use self::check::Numbers;
 use self::saved::Saved;
-use crate::cluster::direct_calls::root;
+use crate::cluster::direct_calls::{ask_until_served, persist, root};
 use crate::cluster::link::client_url;
 use crate::cluster::member_hosts::peer_url;
 use crate::env::Host;
@@ -45,7 +44,6 @@ const CHECKER: &str = "rising numbers";
 const MEMBERS: usize = 3;
 const KEY: &str = "key";
 const REST_OF_RUN: Duration = Duration::from_secs(3600);
-const RETRY_PAUSE: Duration = Duration::from_millis(20);
 
 /// Restores one backup twice. The second time, one member of the first restore is left running.
 pub fn restore_twice(seed: u64) -> Outcome {
@@ -75,7 +73,7 @@ pub fn restore_a_runs_backup(seed: u64, saved: &Saved, kvs: &[KeyValue], last_re
             let request = request.clone();
             async move { node.kv.range(&root(), request).await.ok() }
         };
-        let restored = ask(dice(|dice| dice.below(MEMBERS)), read).await?;
+        let restored = ask_until_served(dice(|dice| dice.below(MEMBERS)), read).await?;
         if restored.kvs != kvs {
             journal::violate(
                 workload::CHECKER,
@@ -161,7 +159,7 @@ fn start(host: Host) {
 
 async fn save(host: Host) -> Option<Bytes> {
     let frozen = async |node: Node<Sim>| node.engine().read(|state| state.store().freeze()).await.ok();
-    let (mut image, mut out) = (ask(host, frozen).await?, SnapshotWriter::default());
+    let (mut image, mut out) = (ask_until_served(host, frozen).await?, SnapshotWriter::default());
     while image.write_more(&mut out).expect("nothing is corrupt") {}
     out.finish(SnapshotMeta::default());
     Some(out.take())
@@ -204,41 +202,13 @@ async fn fill(host: Host, mut files: Files) -> std::io::Result<()> {
     disk.sync_folder("").await
 }
 
-async fn persist<T>(mut attempt: impl AsyncFnMut() -> Option<T>) -> Option<T> {
-    let attempts = async {
-        loop {
-            match attempt().await {
-                Some(outcome) => return outcome,
-                None => pause_for(RETRY_PAUSE).await,
-            }
-        }
-    };
-    within::<Sim, _>(RECOVERY_MAX, attempts).await
-}
-
-/// Runs `call` inside the member's process, and retries until it returns `Some` or `RECOVERY_MAX` has passed.
-async fn ask<T: Send + 'static, F>(host: Host, call: impl Fn(Node<Sim>) -> F) -> Option<T>
-where
-    F: Future<Output = Option<T>> + Send + 'static,
-{
-    persist(async || {
-        let (answer, answered) = tokio::sync::oneshot::channel();
-        cluster::spawn_on(host, |node| {
-            let called = call(node);
-            async move { drop(answer.send(called.await)) }
-        });
-        answered.await.ok()?
-    })
-    .await
-}
-
 async fn read(host: Host, revision: Revision) -> Option<Result<RangeResponse, ApiError>> {
     let read = move |node: Node<Sim>| async move {
         let request = RangeRequest { revision, serializable: true, ..requests::one_key(KEY.into()) };
         let outcome = node.kv.range(&Caller::default(), request).await;
         Some(outcome).filter(|outcome| !matches!(outcome, Err(ApiError::Timeout | ApiError::Stopped)))
     };
-    ask(host, read).await
+    ask_until_served(host, read).await
 }
 
 fn judge(verdict: Result<(), String>) {
@@ -254,7 +224,7 @@ impl Client {
         let put = async |node: Node<Sim>| {
             node.kv.put(&Caller::default(), PutRequest { key: KEY.into(), ..PutRequest::default() }).await.ok()?.header
         };
-        let header = ask(host, put).await?;
+        let header = ask_until_served(host, put).await?;
         judge(self.0.handle_given("revision", header.revision));
         judge(self.0.handle_shown("term", header.raft_term as i64));
 

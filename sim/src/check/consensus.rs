@@ -30,6 +30,10 @@ pub struct Consensus {
     pub corrupted: BTreeSet<Host>,
     /// The hosts whose data folder was replaced by an older copy, until their repair ends.
     pub older_copies: BTreeSet<Host>,
+    /// The hosts that have lost a file or the end of one, and have not finished a repair since.
+    pub lacking_files: BTreeSet<Host>,
+    /// The host whose state a scenario has made to differ from the others'.
+    pub altered: Option<Host>,
     pub members: Members,
     /// The last entry of each append that has yet to be answered, by its sender and call number.
     open_appends: BTreeMap<(MemberId, u64), LogId>,
@@ -50,7 +54,7 @@ impl Consensus {
             Event::Leading(_) if self.older_copies.contains(&host) => {
                 return Err(("abstention", format!("member {host} leads on an older copy of its folder")));
             }
-            Event::RepairFinished => _ = self.older_copies.remove(&host),
+            Event::RepairFinished => _ = (self.older_copies.remove(&host), self.lacking_files.remove(&host)),
             Event::Leading(term) => return self.check_leader(host, term),
             Event::SnapshotTaken(file) => {
                 let own = (host, quorate_log::checksum(&[file.bytes()]));

@@ -10,7 +10,7 @@ use quorate_state::error::ApiError;
 use quorate_state::proto::etcd::{WatchRequest, WatchResponse};
 use tokio::sync::{mpsc, oneshot};
 
-use super::{hosts, proxy, spawn_on, with};
+use super::{hosts, namespace, proxy, spawn_on, with};
 use crate::env::Host;
 use crate::env::network::End;
 use crate::env::runtime::{Sim, dice, elapsed, pause_for};
@@ -52,6 +52,11 @@ impl Target for Clients {
     }
 
     async fn call(&self, host: Host, login: &Login, call: Call) -> Result<Answer, Failure> {
+        // The proxy's own link to the members has root's certificate.
+        let may_use_proxy = *login == Login::ROOT && dice(|dice| dice.percent(25));
+        if let Some(request) = may_use_proxy.then(|| namespace::seen_from_inside(&call)).flatten() {
+            return Box::pin(namespace::call(host, request)).await;
+        }
         cross(End::Clients, End::Member(host)).await;
         let ((reply, replied), caller) = (oneshot::channel(), caller(login));
         if !spawn_on(host, |node| async move { _ = reply.send(serve(&node, &caller, call).await) }) {

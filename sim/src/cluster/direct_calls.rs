@@ -8,9 +8,13 @@ use quorate_state::error::ApiError;
 use tokio::sync::oneshot;
 
 use crate::cluster;
+use crate::env::Host;
 use crate::env::runtime::{Sim, dice, pause_for};
+use crate::probes::RECOVERY_MAX;
 use crate::run::usage;
 use crate::workload::Login;
+
+const RETRY_PAUSE: Duration = Duration::from_millis(20);
 
 pub fn root() -> Caller {
     Caller { common_name: Some(Login::ROOT.user().into()), ..Caller::default() }
@@ -42,6 +46,35 @@ where
         .and_then(Result::ok)
         .map(|result| result.inspect_err(usage::note_error))
         .unwrap_or(Err(ApiError::Timeout))
+}
+
+/// Retries until an attempt returns `Some`, or `RECOVERY_MAX` has passed.
+pub async fn persist<T>(mut attempt: impl AsyncFnMut() -> Option<T>) -> Option<T> {
+    let attempts = async {
+        loop {
+            match attempt().await {
+                Some(outcome) => return outcome,
+                None => pause_for(RETRY_PAUSE).await,
+            }
+        }
+    };
+    within::<Sim, _>(RECOVERY_MAX, attempts).await
+}
+
+/// Runs `call` inside the member's process, and retries until it returns `Some` or `RECOVERY_MAX` has passed.
+pub async fn ask_until_served<T: Send + 'static, F>(host: Host, call: impl Fn(Node<Sim>) -> F) -> Option<T>
+where
+    F: Future<Output = Option<T>> + Send + 'static,
+{
+    persist(async || {
+        let (answer, answered) = tokio::sync::oneshot::channel();
+        cluster::spawn_on(host, |node| {
+            let called = call(node);
+            async move { drop(answer.send(called.await)) }
+        });
+        answered.await.ok()?
+    })
+    .await
 }
 
 pub fn is_transient(error: &ApiError) -> bool {

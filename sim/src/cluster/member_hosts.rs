@@ -97,4 +97,5 @@ fn kill_and_wipe(host: Host) {
     disk(host).wipe();
     journal::with(|journal| journal.consensus.corrupted.remove(&host));
     journal::with(|journal| journal.consensus.older_copies.remove(&host));
+    journal::with(|journal| journal.consensus.lacking_files.remove(&host));
 }

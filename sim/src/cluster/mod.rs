@@ -5,6 +5,7 @@ pub mod copies;
 pub mod direct_calls;
 pub mod link;
 pub mod member_hosts;
+mod namespace;
 mod process;
 pub(crate) mod program_link;
 mod proxy;
@@ -120,6 +121,11 @@ pub fn member_process(host: Host) -> Option<Arc<dyn MemberProcess>> {
     machine(host, |machine| machine.process.as_ref()?.member_process.clone())
 }
 
+/// Which of the host's processes has ended, or `None` while one runs.
+pub fn down_since_incarnation(host: Host) -> Option<u64> {
+    machine(host, |machine| machine.process.is_none().then_some(machine.incarnation))
+}
+
 /// The host's running member process, if it is of type `T`.
 pub fn running<T: Clone + 'static>(host: Host) -> Option<T> {
     (member_process(host)? as Arc<dyn Any + Send + Sync>).downcast_ref().cloned()
@@ -138,7 +144,11 @@ pub fn leader() -> Option<Host> {
 pub fn is_damaged(host: Host) -> bool {
     let marked = disk(host).stored_record().is_some_and(|record| record.repair != 0);
     let is_older_copy = journal::with(|journal| journal.consensus.older_copies.contains(&host));
-    marked || is_older_copy || machine(host, |machine| machine.wiped || machine.disk.holds_corrupt_data())
+    let lacks_a_file = journal::with(|journal| journal.consensus.lacking_files.contains(&host));
+    marked
+        || is_older_copy
+        || lacks_a_file
+        || machine(host, |machine| machine.wiped || machine.disk.holds_corrupt_data())
 }
 
 pub(crate) fn install(setup: &Setup, launcher: Launcher) {
@@ -201,6 +211,7 @@ async fn supervise() {
             }
             if let Some(Some(Err(Unhealthy::Alarm(_)))) =
                 node(host).map(|node| node.health.check(Check::NoCorruption).now_or_never())
+                && journal::with(|journal| journal.consensus.altered.is_none())
             {
                 journal::violate("no false alarm", format!("member {host} has CORRUPT raised"));
             }
@@ -315,6 +326,7 @@ fn handle_exit(host: Host, after: AfterStop) {
             Fault::DamagedAlone(_) if corrupted => down_for *= 10,
             // The bit flip hit the snapshot's format version. Remove the snapshots, as the error message advises.
             Fault::LaterSnapshot { .. } if corrupted => disk(host).remove_snapshots(),
+            Fault::Diverged(_) if journal::with(|journal| journal.consensus.altered == Some(host)) => {}
             Fault::OlderCopy(_) if is_older_copy => journal::reach(Path::OlderCopyNoticed),
             // The member was rolled back while its last version announcement was still uncommitted. Upgrade it again,
             // as the error message advises.

@@ -16,6 +16,7 @@ pub fn take(host: Host) -> bool {
     match hash {
         // A member that has halted may have stopped halfway through an entry.
         _ if node.engine().halt().is_requested() => return false,
+        _ if journal::with(|journal| journal.consensus.altered == Some(host)) => return false,
         Ok(hash) => {
             let (source, indexes) = (format!("member {host}"), last.index()..=last.index());
             journal::with(|journal| {

@@ -22,6 +22,14 @@ pub fn corrupt(host: Host, file: FileKind, harm: Harm) {
     }
 }
 
+pub fn lose_file(host: Host, file: FileKind) {
+    if let Some(loss) = cluster::disk(host).lose_file(file) {
+        note(host, file, &loss);
+        journal::with(|journal| journal.consensus.lacking_files.insert(host));
+        journal::reach(Path::FileLost);
+    }
+}
+
 fn note(host: Host, file: FileKind, place: &str) {
     journal::with(|journal| journal.consensus.corrupted.extend((file != FileKind::MemberRecord).then_some(host)));
     journal::note(Some(host), place);

@@ -93,6 +93,8 @@ pub enum Kind {
     },
     /// These files are damaged on every voter, so that a copy of everything is left. The victims are then killed.
     CorruptEverywhere(&'static [FileKind]),
+    /// The power is cut, and a WAL segment or a snapshot is then deleted or cut short, as by `fsck` or an operator.
+    LoseFile(FileKind),
     Wipe,
     /// The data folder is copied as it is stored on disk, while the member runs.
     Copy,

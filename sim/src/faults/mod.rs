@@ -101,6 +101,10 @@ impl Fault {
             {
                 damage::corrupt(host, file, harm)
             }
+            Kind::LoseFile(file) if quorum_survives_damage_to(host) => {
+                cluster::kill(host, CrashKind::PowerCut, self.lasts);
+                damage::lose_file(host, file);
+            }
             Kind::Copy => copies::take(host),
             Kind::PutBack if quorum_survives_damage_to(host) => _ = copies::put_back(host, self.lasts),
             Kind::OtherRelease => releases::switch(host, self.lasts),

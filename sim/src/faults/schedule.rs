@@ -165,6 +165,9 @@ impl Schedule<'_> {
     fn corrupt(&mut self) {
         let victims = self.victims();
         let file = self.dice.pick(&[FileKind::Wal, FileKind::Wal, FileKind::Snapshot, FileKind::MemberRecord]);
+        if file != FileKind::MemberRecord && self.dice.percent(25) {
+            return self.add(victims, |_| Kind::LoseFile(file));
+        }
         self.add(victims, |d| Kind::Corrupt { file, harm: d.dice.pick(&HARMS), loses_data: d.loses_data });
         if self.dice.percent(60) {
             self.at += self.dice.millis(1..100);

@@ -1,5 +1,6 @@
 //! The key-value workload, and its checkers.
 
+pub mod bulk;
 pub(crate) mod check;
 pub mod linearizability;
 pub mod races;

@@ -28,7 +28,7 @@ use crate::faults::kinds::{CrashKind, Kind};
 use crate::journal::{self, Coverage, Journal, Moment, Path, TimelineEvent, Usage};
 use crate::leases::check::LeaseBounds;
 use crate::workload::{History, Workload};
-use crate::{auth, check, cluster, locks};
+use crate::{auth, check, cluster, locks, status};
 
 const STACK_BYTES: usize = 16 << 20;
 /// The limit on a run's simulated time. No scenario lasts this long unless it is stuck.
@@ -148,6 +148,7 @@ fn judge(plan: Plan, mut history: History, mut journal: Journal) -> Outcome {
     journal.violations.extend(responses.check().err());
     journal.violations.extend(auth::check::check_watches(&history, &replay).err());
     journal.violations.extend(state_hash::judge(&journal.samples, &journal.consensus.applied).err());
+    journal.violations.extend(status::check::judge(&journal.status_reports, &applied_changes, &replay).err());
     let violation = |checker, at, message| Violation { checker, message, at, operations: Vec::new() };
     let wrong_lookup = journal.dns.iter().find_map(|lookup| {
         dns::judge(lookup, &applied_changes, bounds.drift)

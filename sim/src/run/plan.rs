@@ -13,6 +13,7 @@ use crate::discovery::dns::lookup;
 use crate::env::runtime::Clock;
 use crate::faults::kinds::Fault;
 use crate::faults::schedule;
+use crate::keys::bulk;
 use crate::workload::{Mix, grammar};
 
 /// The length of the fault phase. The phases that follow add about half as much again.
@@ -110,6 +111,12 @@ impl Setup {
         setup
     }
 
+    /// In the smallest pieces, one revision or one snapshot of that many keys would take longer than a run.
+    fn make_room_for_many_keys(&mut self) {
+        (self.node.watch.response_bytes, self.node.range_piece_bytes) = (64 << 10, 8 << 10);
+        (self.limits.snapshot_piece_bytes, self.largest_item_bytes) = (256 << 10, bulk::ITEM_BYTES_MAX);
+    }
+
     /// Tiny appends, one at a time, to a slow and distant disk carry less than the clients write. A follower that is
     /// behind would never catch up, so such a setup gets more appends in flight.
     fn let_followers_outpace_clients(&mut self) {
@@ -166,6 +173,8 @@ pub struct Plan {
     pub has_locks: bool,
     /// Whether a client saves backups, of which the last is restored in the end.
     pub has_backups: bool,
+    /// Whether an operator asks for the cluster's status.
+    pub has_status: bool,
     /// The faults in order of time. Each has a number, which it keeps when other faults are left out.
     pub faults: Vec<(usize, Fault)>,
 }
@@ -182,6 +191,7 @@ impl Plan {
             has_znodes: false,
             has_locks: false,
             has_backups: false,
+            has_status: false,
             faults: Vec::new(),
         }
     }
@@ -194,8 +204,8 @@ impl Plan {
     pub fn with_spares(seed: u64, spares: usize) -> Self {
         let dice = &mut Dice::new(seed);
         let mut setup = Setup::draw(dice, spares);
-        let [has_discovery, has_services, has_znodes, has_locks, has_backups, has_auth, has_dns] =
-            [50, 50, 50, 25, 30, 30, 40].map(|chance| dice.percent(chance));
+        let [has_discovery, has_services, has_znodes, has_locks, has_backups, has_status, has_auth, has_dns] =
+            [50, 50, 50, 25, 30, 40, 30, 40].map(|chance| dice.percent(chance));
         let mix = Mix {
             register_clients: dice.pick(&[2, 3, 4, 6]),
             register_pairs: dice.pick(&[1, 2, 8]),
@@ -204,6 +214,7 @@ impl Plan {
             lease_clients: dice.below(3),
             drawing_clients: dice.pick(&[1, 1, 2]),
             has_auth,
+            has_many_keys: dice.percent(10),
             compacts: dice.percent(70),
             value_bytes_max: dice.pick(&[16, 600, 1500]),
             rest: Duration::from_millis(dice.pick(&[200, 400, 800])),
@@ -212,7 +223,9 @@ impl Plan {
         setup.node.retention = (mix.compacts && dice.percent(30)).then_some(Retention::Time(Duration::from_secs(2)));
         setup.node.retention_with_hosts = (mix.compacts && dice.percent(25)).then_some(Duration::from_secs(2));
         setup.node.dns = (has_dns && (has_discovery || has_services)).then(lookup::config);
-        if dice.percent(20) {
+        if mix.has_many_keys {
+            setup.make_room_for_many_keys();
+        } else if dice.percent(20) {
             setup.node.quota_bytes = dice.pick(&[12_000, 25_000, 60_000]);
         }
         if dice.percent(20) {
@@ -220,7 +233,7 @@ impl Plan {
         }
         let faults = schedule::draw(dice, setup.members, setup.old_releases != 0, FAULT_PHASE_DURATION);
         let faults = faults.into_iter().enumerate().collect();
-        Self { seed, setup, mix, has_discovery, has_services, has_znodes, has_locks, has_backups, faults }
+        Self { seed, setup, mix, has_discovery, has_services, has_znodes, has_locks, has_backups, has_status, faults }
     }
 
     pub fn keeping_faults(mut self, numbers: &[usize]) -> Self {

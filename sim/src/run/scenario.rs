@@ -25,27 +25,34 @@ use crate::probes::{RECOVERY_MAX, client_of, everything, should_serve};
 use crate::services::ServicesWorkload;
 use crate::workload::{Call, Failure, Workload};
 use crate::zookeeper::ZooKeeperClients;
-use crate::{Revision, backup, bootstrap, cluster, journal, locks};
+use crate::{Revision, backup, bootstrap, cluster, comparison, journal, locks, status, zookeeper};
 
 const RETRY_PAUSE: Duration = Duration::from_millis(100);
 
-/// Each restore or bootstrap scenario also runs in one seed out of this many, on a separate cluster.
+/// Scenarios that need a cluster of their own. Each also runs in one seed out of `EXTRA_SCENARIO_INTERVAL`.
+const EXTRA_SCENARIOS: [fn(u64) -> Outcome; 6] = [
+    backup::restore_twice,
+    backup::force_a_survivor,
+    backup::wipe_the_restored,
+    bootstrap::founders_agree,
+    comparison::alter_a_member,
+    zookeeper::import::import_under_faults,
+];
 const EXTRA_SCENARIO_INTERVAL: usize = 16;
+/// The paths that count from those scenarios. Any other has to be reached by the main one.
+const EXTRA_PATHS: [Path; 4] =
+    [Path::FoundersAgreed, Path::BackupRestored, Path::DifferingMemberRepaired, Path::ImportCompared];
 
 pub fn run(plan: Plan) -> Outcome {
-    let (seed, extra_scenarios) = (
-        plan.seed,
-        [backup::restore_twice, backup::force_a_survivor, backup::wipe_the_restored, bootstrap::founders_agree],
-    );
+    let seed = plan.seed;
     let mut outcome = run_phases(plan);
-    let extra = extra_scenarios.get(seed as usize % EXTRA_SCENARIO_INTERVAL).map(|scenario| scenario(seed));
+    let extra = EXTRA_SCENARIOS.get(seed as usize % EXTRA_SCENARIO_INTERVAL).map(|scenario| scenario(seed));
     let restored = outcome.backups.last().filter(|_| outcome.violations.is_empty()).map(|saved| {
         let kvs = outcome.applied_changes.range(&vec![0].into(), &[0], saved.revision);
         backup::restore_a_runs_backup(seed, saved, &kvs, outcome.applied_changes.revision())
     });
     for other in extra.into_iter().chain(restored) {
-        let is_its_own = |(path, _): &(Path, u64)| [Path::FoundersAgreed, Path::BackupRestored].contains(path);
-        outcome.coverage.extend(other.coverage.into_iter().filter(is_its_own));
+        outcome.coverage.extend(other.coverage.into_iter().filter(|(path, _)| EXTRA_PATHS.contains(path)));
         outcome.violations.extend(other.violations);
         outcome.simulated += other.simulated;
     }
@@ -62,6 +69,7 @@ fn run_phases(plan: Plan) -> Outcome {
         let others = (
             plan.has_locks.then(locks::start),
             plan.has_backups.then(backup::workload::start),
+            plan.has_status.then(status::workload::start),
             has_dns.then(dns::start),
         );
         let (mut operator, programs) = (Operator::default(), plan.has_discovery.then(DiscoveryWorkload::start));
@@ -91,6 +99,9 @@ fn run_phases(plan: Plan) -> Outcome {
         recovery_phase(&workload, plan.mix.lease_clients > 0, programs, services, zookeeper_clients).await;
         if has_dns {
             dns::every_member_answers().await;
+        }
+        if plan.has_status {
+            status::workload::await_clean_status().await;
         }
         if !has_sound_quorum {
             journal::reach(Path::ReturnedWithoutQuorum);

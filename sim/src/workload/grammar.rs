@@ -86,7 +86,7 @@ impl Grammar<'_> {
         match self.dice.below(8) {
             0..3 => (self.key(), Bytes::new()),
             3 => (self.key(), vec![0].into()),
-            4 => ("~".into(), "\x7f".into()),
+            4 => (self.dice.pick(&["~", "~a"]).into(), "\x7f".into()),
             5 => ("~b/".into(), "~b0".into()),
             _ => (self.key(), self.dice.pick(&KEYS).into()),
         }
@@ -114,7 +114,7 @@ impl Grammar<'_> {
         if self.seldom(times) { self.revision() } else { 0 }
     }
 
-    fn range(&mut self) -> RangeRequest {
+    pub fn range(&mut self) -> RangeRequest {
         let (key, range_end) = if self.seldom(12) { ("l/".into(), "s".into()) } else { self.span() };
         let is_sorted = self.seldom(2);
         RangeRequest {

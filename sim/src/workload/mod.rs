@@ -60,6 +60,8 @@ pub struct Mix {
     pub drawing_clients: usize,
     /// Whether an administrator keeps changing the rights of users who read, write and watch.
     pub has_auth: bool,
+    /// Whether a client works on more than a thousand keys at a time.
+    pub has_many_keys: bool,
     pub compacts: bool,
     pub value_bytes_max: usize,
     /// Clients work in bursts, with about this long between them.
@@ -76,6 +78,7 @@ impl Mix {
         lease_clients: 0,
         drawing_clients: 0,
         has_auth: false,
+        has_many_keys: false,
         compacts: false,
         value_bytes_max: 16,
         rest: Duration::from_millis(300),

@@ -18,6 +18,9 @@ impl<T: Target> Workload<T> {
         (0..mix.register_clients).for_each(|_| workload.spawn(keys::workload::run(workload.client(dice.roll()))));
         (0..mix.lease_clients).for_each(|_| workload.spawn(leases::workload::run(workload.client(dice.roll()))));
         (0..mix.drawing_clients).for_each(|_| workload.spawn(grammar::run(workload.client(dice.roll()))));
+        if mix.has_many_keys {
+            workload.spawn(keys::bulk::run(workload.client(dice.roll())));
+        }
         if mix.has_auth {
             workload.spawn(auth::workload::administer(workload.client(dice.roll())));
             for user in auth::workload::USERS {

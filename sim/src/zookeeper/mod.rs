@@ -4,6 +4,7 @@ pub mod check;
 mod client;
 mod grammar;
 pub mod identities;
+pub mod import;
 mod session;
 mod socket;
 pub mod usage;

@@ -63,25 +63,19 @@ fn writes_a_key_twice(branch: &[RequestOp]) -> bool {
     let is_nested = |at: usize| matches!(steps[at], Request::RequestTxn(_));
     let within =
         |at: usize| if let Request::RequestTxn(nested) = steps[at] { steps_of(nested) } else { vec![steps[at]] };
-    let puts = |at: usize| -> BTreeSet<&Bytes> {
-        let mut keys = BTreeSet::new();
-        for step in within(at) {
-            if let Request::RequestPut(put) = step {
-                keys.insert(&put.key);
-            }
+    let (mut puts, mut deletes) = (vec![BTreeSet::<&Bytes>::new(); steps.len()], vec![Vec::new(); steps.len()]);
+    for (at, step) in (0..steps.len()).flat_map(|at| std::iter::repeat(at).zip(within(at))) {
+        match step {
+            Request::RequestPut(put) => _ = puts[at].insert(&put.key),
+            Request::RequestDeleteRange(delete) if delete.range_end != [0][..] => deletes[at].push(delete),
+            _ => {}
         }
-        keys
-    };
-    let deletes = |at: usize, key: &[u8]| {
-        within(at).into_iter().any(|step| {
-            matches!(step, Request::RequestDeleteRange(delete)
-                if delete.range_end != [0][..] && covers(&delete.key, &delete.range_end, key))
-        })
-    };
+    }
     (0..steps.len()).any(|putter| {
         (0..steps.len()).filter(|&other| other != putter).any(|other| {
             let is_exempt = is_nested(putter) && is_nested(other) && other > putter;
-            puts(putter).iter().any(|key| puts(other).contains(key) || (!is_exempt && deletes(other, key)))
+            let is_deleted = |key| deletes[other].iter().any(|delete| covers(&delete.key, &delete.range_end, key));
+            puts[putter].iter().any(|key| puts[other].contains(key) || (!is_exempt && is_deleted(key)))
         })
     })
 }

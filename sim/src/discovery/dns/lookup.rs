@@ -20,7 +20,7 @@ pub struct Lookup {
     pub datacenter: &'static str,
     pub began: Duration,
     pub ended: Duration,
-    /// The addresses of an A query, or the ports of an SRV query.
+    /// The addresses, with their ports for an SRV query.
     pub found: BTreeSet<String>,
     pub is_srv: bool,
 }

@@ -9,7 +9,7 @@ use hickory_proto::op::{Message, MessageType, OpCode, Query, ResponseCode};
 use hickory_proto::rr::{Name, RData, RecordType};
 use quorate_remote::OwnedTask;
 use quorate_rt::task::within;
-use quorate_state::discovery::dns::Protocol;
+use quorate_state::discovery::dns::Protocol::{Tcp, Udp};
 use tokio::sync::oneshot;
 
 use self::lookup::{HERE, Lookup, STALE_MAX};
@@ -46,14 +46,16 @@ async fn look_up(host: Host) -> Option<()> {
     let (service, named, is_srv) = dice(|dice| {
         (dice.pick(&["web", "web", "web2", "solo"]), dice.pick(&[None, Some("west"), Some("dc1")]), dice.percent(40))
     });
-    let name =
-        format!("{service}.service.{}sim.", named.map(|datacenter| format!("{datacenter}.")).unwrap_or_default());
+    let (label, protocol) = dice(|dice| {
+        (dice.pick(&[service.to_owned(), service.to_uppercase(), format!("_{service}._tcp")]), dice.pick(&[Udp, Tcp]))
+    });
+    let name = format!("{label}.service.{}sim.", named.map(|datacenter| format!("{datacenter}.")).unwrap_or_default());
     let mut query = Message::new(7, MessageType::Query, OpCode::Query);
     query.add_query(Query::query(Name::from_ascii(name).ok()?, if is_srv { RecordType::SRV } else { RecordType::A }));
     let (packet, began, (reply, replied)) = (query.to_vec().ok()?, elapsed(), oneshot::channel());
     cluster::spawn_on(host, |node| async move {
         let dns = node.dns.as_ref().expect("the plan has set DNS up");
-        reply.send(dns.answer(&packet, Protocol::Tcp, HERE).await).ok();
+        reply.send(dns.answer(&packet, protocol, HERE).await).ok();
     });
     let packet = within::<Sim, _>(Duration::from_secs(3), replied).await?.ok()?;
     let Some(answer) = packet.and_then(|packet| Message::from_vec(&packet).ok()) else {
@@ -64,12 +66,30 @@ async fn look_up(host: Host) -> Option<()> {
         journal::reach(Path::DnsFailed);
         return None;
     }
-    let text = |data: &RData| if let RData::SRV(srv) = data { srv.port.to_string() } else { data.to_string() };
-    let found = BTreeSet::from_iter(answer.answers.iter().map(|record| text(&record.data)));
+    let found = addresses_in(&query, &answer)
+        .map_err(|problem| journal::violate(CHECKER, format!("the answer of member {host} {problem}: {answer}")))
+        .ok()?;
     found.first().inspect(|_| journal::reach(Path::DnsAnswered));
     let datacenter = named.unwrap_or(cluster::datacenter(host));
     journal::with(|journal| journal.dns.push(Lookup { service, datacenter, began, ended: elapsed(), found, is_srv }));
     Some(())
+}
+
+/// The addresses that an answer lists, with their ports if it has SRV records. Fails if its form is wrong.
+fn addresses_in(query: &Message, answer: &Message) -> Result<BTreeSet<String>, &'static str> {
+    let (head, is_empty) = (&answer.metadata, answer.answers.is_empty());
+    let has_soa = answer.authorities.iter().any(|record| record.record_type() == RecordType::SOA);
+    if head.id != query.metadata.id || answer.queries != query.queries || !head.authoritative || head.truncation {
+        return Err("has a wrong header");
+    } else if (head.response_code == ResponseCode::NXDomain, has_soa) != (is_empty, is_empty) {
+        return Err("is wrong about whether the name exists");
+    }
+    let address = |data: &RData| {
+        let RData::SRV(srv) = data else { return Ok(data.to_string()) };
+        let target = answer.additionals.iter().find(|record| record.name == srv.target);
+        target.map(|record| format!("{}:{}", record.data, srv.port)).ok_or("lacks the address of a target")
+    };
+    answer.answers.iter().map(|record| address(&record.data)).collect()
 }
 
 /// Checks that an answer lists exactly the healthy instances of some moment, no longer ago than the member may be stale.
@@ -80,8 +100,8 @@ pub fn judge(lookup: &Lookup, applied_changes: &AppliedChanges, drift: f64) -> R
     let listed_at = |revision| -> BTreeSet<String> {
         let records = applied_changes.range(&format!("{prefix}/").into(), format!("{prefix}0").as_bytes(), revision);
         let part = |record: serde_json::Value| {
-            let (ip, port) = record["address"].as_str().filter(|_| record["healthy"] == true)?.rsplit_once(':')?;
-            Some(if lookup.is_srv { port } else { ip }.to_owned())
+            let address = record["address"].as_str().filter(|_| record["healthy"] == true)?;
+            Some(if lookup.is_srv { address } else { address.rsplit_once(':')?.0 }.to_owned())
         };
         records.iter().filter_map(|kv| part(serde_json::from_slice(&kv.value).ok()?)).collect()
     };

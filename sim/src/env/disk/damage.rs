@@ -94,6 +94,29 @@ impl SimDisk {
         })
     }
 
+    /// Deletes a file of this kind or cuts it short, and says which. No member may be running. It spares a segment that
+    /// the member record does not name yet, whose loss no member could notice.
+    pub fn lose_file(&self, kind: FileKind) -> Option<String> {
+        let newest_segment = wal::segment_path(self.stored_record()?.newest_segment);
+        let contents = &mut self.state.lock().contents;
+        let mut files = contents.files_of(kind);
+        files.retain(|(path, id)| {
+            !contents.inodes[*id].is_corrupt() && (kind != FileKind::Wal || *path <= newest_segment)
+        });
+        let (path, id) = files.get(dice(|dice| dice.below(files.len().max(1))))?;
+        if dice(|dice| dice.percent(50)) {
+            contents.stored_names.remove(path);
+            contents.names.remove(path);
+            return Some(format!("{path} is deleted"));
+        }
+        let inode = &mut contents.inodes[*id];
+        let length = dice(|dice| dice.below(inode.stored.len().max(1)));
+        inode.stored.truncate(length);
+        inode.cached.truncate(length);
+        inode.synced_writes.retain(|write| write.end <= length);
+        Some(format!("{path} is cut short at {length}"))
+    }
+
     fn strike(&self, kind: FileKind, harm: Harm) -> Option<(InodeId, usize, String)> {
         let contents = &mut self.state.lock().contents;
         let files = contents.files_of(kind);

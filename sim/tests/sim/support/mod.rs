@@ -1,7 +1,5 @@
 //! Helpers for scripted scenarios.
 
-pub(crate) mod direct_calls;
-
 use std::time::Duration;
 
 use bytes::Bytes;

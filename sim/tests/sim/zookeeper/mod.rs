@@ -1,9 +1,7 @@
 //! The ZooKeeper checkers must fail on the record of a correct run that has been altered in one place.
 //! One scenario tests sessions.
 
-pub(crate) mod import;
-
-use std::sync::{Arc, LazyLock};
+pub(crate) use std::sync::{Arc, LazyLock};
 use std::time::Duration;
 
 use quorate_remote::zookeeper::{Answer, Connection, Incoming};

@@ -1,27 +1,31 @@
-//! Imports an ensemble's znodes over an older copy of them, and retries until the import reports success.
+//! A scenario that imports an ensemble's znodes over an older copy of them, while faults strike.
 
 use std::collections::BTreeMap;
-use std::sync::{Arc, Mutex};
+use std::sync::Arc;
 use std::time::Duration;
 
 use bytes::{Bytes, BytesMut};
+use futures_util::future::{join, join_all};
 use quorate_log::url::Url;
 use quorate_remote::zookeeper::import::Importer;
 use quorate_remote::{Client, Error, Settings, zookeeper};
+use quorate_rt::task::within;
 use quorate_rt::{Dial, Io, Runtime, Socket};
-use quorate_sim::Plan;
-use quorate_sim::cluster::direct_calls::rest;
-use quorate_sim::cluster::hosts;
-use quorate_sim::cluster::link::{SimLink, client_url};
-use quorate_sim::env::runtime::{Sim, dice};
-use quorate_sim::zookeeper::SimDial;
 use quorate_state::zookeeper::acl::Acl;
 use quorate_state::zookeeper::ensemble::Ensemble;
 use quorate_state::zookeeper::wire::{ConnectResponse, Read, Reply, Request, Stat, take_frame};
 use quorate_state::zookeeper::{Code, Zxid, acl, path};
 use tokio::io::{AsyncReadExt, AsyncWriteExt, DuplexStream, duplex};
 
-use crate::support::direct_calls::{run_under_faults, seeds};
+use super::SimDial;
+use crate::cluster::direct_calls::rest;
+use crate::cluster::hosts;
+use crate::cluster::link::{SimLink, client_url};
+use crate::env::runtime::{Sim, dice, elapsed, pause_for};
+use crate::journal::{self, Path};
+use crate::run::plan::FAULT_PHASE_DURATION;
+use crate::workload::Mix;
+use crate::{Outcome, Plan, simulate};
 
 const TOP: &str = "/app";
 const SOURCE_ZXID: Zxid = 7 << 32;
@@ -75,9 +79,9 @@ impl Source {
         let (mut input, mut is_greeted) = (BytesMut::new(), false);
         while socket.read_buf(&mut input).await? > 0 {
             let mut output = Vec::new();
-            while let Some(frame) = take_frame(&mut input, usize::MAX).unwrap() {
+            while let Some(frame) = take_frame(&mut input, usize::MAX).expect("the importer sends sound frames") {
                 if std::mem::replace(&mut is_greeted, true) {
-                    let (xid, request) = Request::decode(frame).unwrap();
+                    let (xid, request) = Request::decode(frame).expect("and sound requests");
                     Reply::encode(&self.answer(request), xid, SOURCE_ZXID, &mut output);
                 } else {
                     ConnectResponse { timeout_ms: 10_000, session: 1, ..ConnectResponse::default() }
@@ -109,19 +113,17 @@ fn client_over(dial: Arc<dyn Dial>) -> zookeeper::Client {
     zookeeper::Client { ensemble, dial, timeout: Duration::from_secs(6) }
 }
 
-/// Imports `tree`, and retries until that succeeds. Returns how many tries failed.
-async fn import(tree: &Tree) -> usize {
+/// Imports `tree`, and retries until that succeeds.
+async fn import(tree: &Tree) {
     let source = client_over(Arc::new(Source(tree.clone())));
     let settings = Settings { timeout: Duration::from_secs(1), ..Settings::default() };
-    let target = Client::<Sim>::new(Arc::new(SimLink), hosts().map(client_url).collect(), settings).unwrap();
+    let target =
+        Client::<Sim>::new(Arc::new(SimLink), hosts().map(client_url).collect(), settings).expect("there are hosts");
     let importer =
         Importer { source: &source, target: &target, overwrites: true, allows_stale: false, progress: &|_, _, _| {} };
-    let mut failures = 0;
     while importer.run().await.is_err() {
-        failures += 1;
         rest(200).await;
     }
-    failures
 }
 
 /// Reads the imported tree and the current zxid from the cluster, as a ZooKeeper client sees them.
@@ -141,28 +143,38 @@ async fn look() -> Result<(Tree, Zxid), Error> {
     Ok((tree, connection.call(&Request::CloseSession).await?.zxid))
 }
 
-#[test]
-fn an_import_that_says_it_is_done_has_left_an_exact_copy() {
-    let (failures, looks) = (Mutex::new(0), Mutex::new(0));
-    for seed in seeds(6) {
-        let work = async || {
-            let tree = draw_tree();
-            rest(15_000).await;
-            let failed = import(&tree).await;
-            *failures.lock().unwrap() += failed;
-            loop {
-                if let Ok((seen, zxid)) = look().await {
-                    let wrong = tree.keys().chain(seen.keys()).find(|&path| tree.get(path) != seen.get(path));
-                    assert!(wrong.is_none() && zxid > SOURCE_ZXID, "seed {seed}: {wrong:?} differs at {zxid:#x}");
-                    *looks.lock().unwrap() += 1;
-                }
-                rest(6000).await;
+/// Checks that an import which says that it is done has left an exact copy, and a zxid above the source's.
+async fn import_and_compare() {
+    let tree = draw_tree();
+    rest(15_000).await;
+    import(&tree).await;
+    loop {
+        if let Ok((seen, zxid)) = look().await {
+            let wrong = tree.keys().chain(seen.keys()).find(|&path| tree.get(path) != seen.get(path));
+            if wrong.is_some() || zxid <= SOURCE_ZXID {
+                journal::violate(
+                    "true import",
+                    format!("after the import the zxid is {zxid:#x}, and {wrong:?} differs"),
+                );
             }
-        };
-        let mut plan = Plan::from_seed(seed);
-        plan.setup.largest_item_bytes = 300 << 10;
-        run_under_faults(plan, async || _ = import(&draw_tree()).await, work, || {});
+            journal::reach(Path::ImportCompared);
+        }
+        rest(6000).await;
     }
-    let [failures, looks] = [failures, looks].map(|count| count.into_inner().unwrap());
-    assert!(failures > 0 && looks > 0, "{failures} tries failed, and the copy was seen {looks} times");
+}
+
+pub fn import_under_faults(seed: u64) -> Outcome {
+    let mut plan = Plan { mix: Mix::NONE, ..Plan::with_spares(seed, 0) };
+    let quorate_node::Config { quota_bytes, request_bytes_max, .. } = quorate_node::Config::default();
+    plan.setup.node = quorate_node::Config { quota_bytes, request_bytes_max, ..plan.setup.node };
+    plan.setup.largest_item_bytes = 300 << 10;
+    simulate(plan, |plan, _| async move {
+        import(&draw_tree()).await;
+        let start = elapsed();
+        let injections = plan.faults.iter().map(async |(_, fault)| {
+            pause_for((start + fault.at).saturating_sub(elapsed())).await;
+            fault.inject().await;
+        });
+        within::<Sim, _>(FAULT_PHASE_DURATION, join(join_all(injections), import_and_compare())).await;
+    })
 }
