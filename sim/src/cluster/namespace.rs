@@ -106,7 +106,7 @@ async fn pass<In: Message, Out: Message + Default>(
     match responses.next().await.expect("a call has a response or an error") {
         Ok(encoded) => Ok(Out::decode(encoded).expect("the proxy sends sound messages")),
         Err(link::Failure::Status { code, message }) => Err(Failure::from_status(code, message)),
-        Err(link::Failure::NotSent(reason)) => Err(Failure::Refused(reason)),
+        Err(link::Failure::NotSent(_)) => Err(Failure::Refused("connection refused".to_owned())),
         Err(link::Failure::Broken(reason)) => Err(Failure::Unknown(reason)),
     }
 }
