@@ -115,6 +115,8 @@ paths! {
     FileLost "file deleted or cut short",
     StatusWithoutQuorum "status reported no quorum",
     DifferingMemberRepaired "member whose data differed was repaired",
+    LeaderReplacedInTime "lost leader replaced in time",
+    SmallDiskRefilled "small disk filled twice",
     ImportCompared "imported znodes compared",
     QuorumAloneServed "served by a bare quorum",
 }

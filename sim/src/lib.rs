@@ -10,6 +10,7 @@ compile_error!(
 
 #[doc(hidden)]
 pub mod auth;
+mod availability;
 #[doc(hidden)]
 pub mod backup;
 #[doc(hidden)]
@@ -32,6 +33,7 @@ pub mod faults;
 pub mod journal;
 #[doc(hidden)]
 pub mod keys;
+mod leaks;
 #[doc(hidden)]
 pub mod leases;
 #[doc(hidden)]
@@ -42,6 +44,7 @@ pub mod probes;
 pub mod run;
 #[doc(hidden)]
 pub mod services;
+mod small_disks;
 #[doc(hidden)]
 pub mod status;
 #[doc(hidden)]

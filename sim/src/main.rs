@@ -14,8 +14,8 @@ use quorate_sim::env::runtime::{current_host, elapsed};
 use quorate_sim::faults::kinds::Fault;
 use quorate_sim::journal::Path;
 use quorate_sim::run::report::Report;
-use quorate_sim::run::scenario;
 use quorate_sim::run::sweep::{Sweep, shrink};
+use quorate_sim::run::{extra_scenarios, scenario};
 use quorate_sim::{Outcome, Plan};
 use tracing_subscriber::fmt::format::Writer;
 
@@ -57,6 +57,9 @@ struct Run {
     /// Keep only these of the seed's faults; give no number to keep none
     #[arg(long, value_name = "N,...", value_delimiter = ',', num_args = 0..=1, conflicts_with = "seeds")]
     faults: Option<Vec<usize>>,
+    /// Run only the extra scenario that a seed has on a separate cluster
+    #[arg(long, conflicts_with = "faults")]
+    extra_only: bool,
     /// Write the run, or a sweep's first failure, as an HTML timeline
     #[arg(long, value_name = "FILE")]
     report: Option<PathBuf>,
@@ -110,6 +113,10 @@ fn main() -> ExitCode {
 }
 
 impl Run {
+    fn scenario(&self) -> fn(Plan) -> Outcome {
+        if self.extra_only { extra_scenarios::run_alone } else { scenario::run }
+    }
+
     /// Runs one seed. Returns whether it passed, and the run to report.
     fn single(&self, seed: u64) -> (bool, Option<Outcome>) {
         if let Some(filter) = &self.log {
@@ -120,7 +127,7 @@ impl Run {
             tracing_subscriber::fmt().with_env_filter(filter).with_timer(stamp).with_ansi(false).init();
         }
         let plan = Plan::from_seed(seed);
-        let outcome = scenario::run(match &self.faults {
+        let outcome = self.scenario()(match &self.faults {
             Some(numbers) => plan.keeping_faults(numbers),
             None => plan,
         });
@@ -141,7 +148,7 @@ impl Run {
             ProgressStyle::with_template("{wide_bar} {pos}/{len} seeds, {eta} left").expect("the template is sound");
         let (total, started) = (seeds.end - seeds.start, (Instant::now(), cpu_time()));
         let progress = ProgressBar::new(total).with_style(style);
-        let sweep = Sweep::run(seeds, threads, self.failures as usize, |outcome| {
+        let sweep = Sweep::run(seeds, self.scenario(), threads, self.failures as usize, |outcome| {
             outcome.violations.retain(|violation| self.checker.as_ref().is_none_or(|only| only == violation.checker));
             progress.inc(1);
             if let Some(violation) = outcome.violations.first() {
@@ -167,7 +174,7 @@ impl Run {
              {speed:.0} simulated seconds per CPU second"
         );
         // A sweep of only a few seeds is not expected to reach every rare path.
-        let thin = failed == 0 && seeds_run >= 200 && !missed.is_empty();
+        let thin = failed == 0 && seeds_run >= 200 && !self.extra_only && !missed.is_empty();
         if thin {
             println!("FAILED: never reached {}", missed.join(", "));
         }
@@ -176,9 +183,9 @@ impl Run {
 
     /// Prints a failure and the command that replays it. Returns the failure, shrunk unless the flags forbid that.
     fn explain(&self, failure: Outcome) -> Outcome {
-        let keep_whole = self.no_shrink || self.log.is_some();
+        let keep_whole = self.no_shrink || self.extra_only || self.log.is_some();
         let failure = if keep_whole { failure } else { shrink(failure, scenario::run) };
-        print!("{}", describe(&failure, !keep_whole));
+        print!("{}", describe(&failure, !keep_whole, self.extra_only));
         failure
     }
 }
@@ -197,12 +204,13 @@ impl Soak {
                 if !outcome.violations.is_empty() {
                     let path = self.keep_in.join(format!("{}.txt", outcome.plan.seed));
                     println!("seed {} failed: see {}", outcome.plan.seed, path.display());
-                    std::fs::write(path, describe(outcome, false)).unwrap_or_else(|error| *kept.lock() = Err(error));
+                    std::fs::write(path, describe(outcome, false, false))
+                        .unwrap_or_else(|error| *kept.lock() = Err(error));
                 }
             };
             let seeds = next..next.saturating_add(SEEDS_PER_ROUND);
             next = seeds.end;
-            failed += Sweep::run(seeds, threads_or_all(self.threads), usize::MAX, keep).failures.len();
+            failed += Sweep::run(seeds, scenario::run, threads_or_all(self.threads), usize::MAX, keep).failures.len();
             kept.into_inner()?;
             println!("seeds {first}..{next}: {failed} failed");
         }
@@ -210,7 +218,7 @@ impl Soak {
 }
 
 /// The first violations of a run, with the faults that are left if it `is_shrunk`, and the command that replays it.
-fn describe(failure: &Outcome, is_shrunk: bool) -> String {
+fn describe(failure: &Outcome, is_shrunk: bool, is_extra_only: bool) -> String {
     let Plan { seed, faults, .. } = &failure.plan;
     let all = Plan::from_seed(*seed).faults.len();
     let mut lines =
@@ -222,7 +230,11 @@ fn describe(failure: &Outcome, is_shrunk: bool) -> String {
         }));
     }
     let numbers: Vec<_> = faults.iter().map(|(number, _)| number.to_string()).collect();
-    let only = if faults.len() < all { format!(" --faults {}", numbers.join(",")) } else { String::new() };
+    let only = match faults.len() < all {
+        _ if is_extra_only => " --extra-only".to_owned(),
+        true => format!(" --faults {}", numbers.join(",")),
+        false => String::new(),
+    };
     lines.push(format!("replay: cargo run --release -p quorate-sim -- run --seed {seed} --no-shrink{only}\n"));
     lines.join("\n")
 }

@@ -9,7 +9,7 @@ use quorate_state::proto::etcd::alarm_request::AlarmAction;
 use quorate_state::proto::etcd::{HashKvRequest, PutRequest, RangeRequest};
 
 use super::plan::{FAULT_PHASE_DURATION, Plan};
-use super::{Outcome, declare_faults_ended, simulate};
+use super::{Outcome, declare_faults_ended, extra_scenarios, simulate};
 use crate::cluster::{Clients, member_hosts, state_sample};
 use crate::discovery::{DiscoveryWorkload, dns};
 use crate::env::Host;
@@ -25,37 +25,14 @@ use crate::probes::{RECOVERY_MAX, client_of, everything, should_serve};
 use crate::services::ServicesWorkload;
 use crate::workload::{Call, Failure, Workload};
 use crate::zookeeper::ZooKeeperClients;
-use crate::{Revision, backup, bootstrap, cluster, comparison, journal, locks, status, zookeeper};
+use crate::{Revision, backup, cluster, journal, leaks, locks, status};
 
 const RETRY_PAUSE: Duration = Duration::from_millis(100);
 
-/// Scenarios that need a cluster of their own. Each also runs in one seed out of `EXTRA_SCENARIO_INTERVAL`.
-const EXTRA_SCENARIOS: [fn(u64) -> Outcome; 6] = [
-    backup::restore_twice,
-    backup::force_a_survivor,
-    backup::wipe_the_restored,
-    bootstrap::founders_agree,
-    comparison::alter_a_member,
-    zookeeper::import::import_under_faults,
-];
-const EXTRA_SCENARIO_INTERVAL: usize = 16;
-/// The paths that count from those scenarios. Any other has to be reached by the main one.
-const EXTRA_PATHS: [Path; 4] =
-    [Path::FoundersAgreed, Path::BackupRestored, Path::DifferingMemberRepaired, Path::ImportCompared];
-
+/// Runs the plan, and then the scenarios that its seed has on clusters of their own.
 pub fn run(plan: Plan) -> Outcome {
-    let seed = plan.seed;
     let mut outcome = run_phases(plan);
-    let extra = EXTRA_SCENARIOS.get(seed as usize % EXTRA_SCENARIO_INTERVAL).map(|scenario| scenario(seed));
-    let restored = outcome.backups.last().filter(|_| outcome.violations.is_empty()).map(|saved| {
-        let kvs = outcome.applied_changes.range(&vec![0].into(), &[0], saved.revision);
-        backup::restore_a_runs_backup(seed, saved, &kvs, outcome.applied_changes.revision())
-    });
-    for other in extra.into_iter().chain(restored) {
-        outcome.coverage.extend(other.coverage.into_iter().filter(|(path, _)| EXTRA_PATHS.contains(path)));
-        outcome.violations.extend(other.violations);
-        outcome.simulated += other.simulated;
-    }
+    extra_scenarios::add_to(&mut outcome);
     outcome
 }
 
@@ -96,13 +73,11 @@ fn run_phases(plan: Plan) -> Outcome {
             return safety_only_phase().await;
         }
         drop(others);
-        recovery_phase(&workload, plan.mix.lease_clients > 0, programs, services, zookeeper_clients).await;
+        recovery_phase(&workload, &plan, programs, services, zookeeper_clients).await;
         if has_dns {
             dns::every_member_answers().await;
         }
-        if plan.has_status {
-            status::workload::await_clean_status().await;
-        }
+        leaks::await_nothing_held().await;
         if !has_sound_quorum {
             journal::reach(Path::ReturnedWithoutQuorum);
         }
@@ -168,9 +143,9 @@ async fn minimal_quorum_phase(workload: &Workload<Clients>, quorum: &[Host]) {
 
 async fn recovery_phase(
     workload: &Workload<Clients>,
-    with_leases: bool,
+    plan: &Plan,
     programs: Option<DiscoveryWorkload>,
-    services: Option<ServicesWorkload>,
+    mut services: Option<ServicesWorkload>,
     zookeeper_clients: Option<ZooKeeperClients>,
 ) {
     journal::note(None, "all faults heal");
@@ -186,15 +161,18 @@ async fn recovery_phase(
     if let Some(zookeeper_clients) = &zookeeper_clients {
         zookeeper_clients.finish().await;
     }
-    if with_leases || zookeeper_clients.is_some() {
+    if plan.mix.lease_clients > 0 || zookeeper_clients.is_some() {
         pause_for((since + Duration::from_secs(TTL_SECONDS_MAX + 2)).saturating_sub(elapsed())).await;
     }
     members_settle().await;
     if let Some(programs) = programs {
         programs.converge(workload).await;
     }
-    if let Some(services) = services {
+    if let Some(services) = &mut services {
         services.converge(workload).await;
+    }
+    if plan.has_status {
+        status::workload::await_clean_status().await;
     }
     declare_faults_ended(since);
     workload.end_watches();

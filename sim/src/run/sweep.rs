@@ -6,7 +6,7 @@ use std::time::Duration;
 
 use parking_lot::Mutex;
 
-use super::{scenario, usage};
+use super::usage;
 use crate::journal::{Coverage, Path, Usage};
 use crate::{Outcome, Plan};
 
@@ -24,14 +24,20 @@ pub struct Sweep {
 
 impl Sweep {
     /// Runs the seeds, and starts no more once `failures_max` have failed. `on_seed` is called as each seed ends.
-    pub fn run(seeds: Range<u64>, threads: usize, failures_max: usize, on_seed: impl Fn(&mut Outcome) + Sync) -> Self {
+    pub fn run(
+        seeds: Range<u64>,
+        scenario: fn(Plan) -> Outcome,
+        threads: usize,
+        failures_max: usize,
+        on_seed: impl Fn(&mut Outcome) + Sync,
+    ) -> Self {
         let (next, sweep) = (AtomicU64::new(seeds.start), Mutex::new(Self::default()));
         let work = || {
             while sweep.lock().failures.len() < failures_max
                 && let seed = next.fetch_add(1, Ordering::Relaxed)
                 && seed < seeds.end
             {
-                let mut outcome = scenario::run(Plan::from_seed(seed));
+                let mut outcome = scenario(Plan::from_seed(seed));
                 on_seed(&mut outcome);
                 sweep.lock().add(outcome);
             }

@@ -57,7 +57,7 @@ impl ServicesWorkload {
         self.faults_ended.update(|have_ended| *have_ended = true);
     }
 
-    pub async fn converge(mut self, workload: &Workload<Clients>) {
+    pub async fn converge(&mut self, workload: &Workload<Clients>) {
         let (owner, mut complaint) =
             (ServiceOperator::new(&self.faults_ended), "the owner's calls did not get through".to_owned());
         let scenario = async {

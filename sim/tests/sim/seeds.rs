@@ -15,7 +15,7 @@ fn trace(seed: u64) -> u64 {
 #[test]
 fn a_fixed_set_of_seeds_is_clean_and_reaches_every_rare_path() {
     let threads = std::thread::available_parallelism().map_or(1, usize::from);
-    let sweep = Sweep::run(0..250, threads, 1, |_| {});
+    let sweep = Sweep::run(0..250, scenario::run, threads, 1, |_| {});
     sweep.failures.iter().for_each(|failure| _ = failure.assert_clean());
     assert_eq!((sweep.seeds_run, sweep.missed()), (250, vec![]));
 }

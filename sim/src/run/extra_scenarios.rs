@@ -1,0 +1,52 @@
+//! The scenarios that need a cluster of their own. Each runs in some seeds, after the main one.
+
+use super::plan::{Plan, Setup};
+use super::{Outcome, simulate};
+use crate::journal::Path;
+use crate::{availability, backup, bootstrap, comparison, small_disks, zookeeper};
+
+/// A seed runs the scenario at its remainder by `INTERVAL`, if there is one.
+const SCENARIOS: [fn(u64) -> Outcome; 10] = [
+    backup::restore_twice,
+    backup::force_a_survivor,
+    backup::wipe_the_restored,
+    bootstrap::founders_agree,
+    comparison::alter_a_member,
+    zookeeper::import::import_under_faults,
+    small_disks::fill_and_empty,
+    availability::serve_and_lose_the_leader,
+    availability::serve_and_lose_the_leader,
+    availability::serve_and_lose_the_leader,
+];
+const INTERVAL: usize = 16;
+/// The paths that count from these scenarios. Any other has to be reached by the main one.
+const OWN_PATHS: [Path; 6] = [
+    Path::FoundersAgreed,
+    Path::BackupRestored,
+    Path::DifferingMemberRepaired,
+    Path::ImportCompared,
+    Path::SmallDiskRefilled,
+    Path::LeaderReplacedInTime,
+];
+
+/// Runs the seed's scenario without the main one, so that its log and its timeline can be read.
+pub fn run_alone(plan: Plan) -> Outcome {
+    match SCENARIOS.get(plan.seed as usize % INTERVAL) {
+        Some(scenario) => scenario(plan.seed),
+        None => simulate(Plan::bare(plan.seed, Setup::plain(1)), async |_, _| {}),
+    }
+}
+
+pub(super) fn add_to(outcome: &mut Outcome) {
+    let seed = outcome.plan.seed;
+    let extra = SCENARIOS.get(seed as usize % INTERVAL).map(|scenario| scenario(seed));
+    let restored = outcome.backups.last().filter(|_| outcome.violations.is_empty()).map(|saved| {
+        let kvs = outcome.applied_changes.range(&vec![0].into(), &[0], saved.revision);
+        backup::restore_a_runs_backup(seed, saved, &kvs, outcome.applied_changes.revision())
+    });
+    for other in extra.into_iter().chain(restored) {
+        outcome.coverage.extend(other.coverage.into_iter().filter(|(path, _)| OWN_PATHS.contains(path)));
+        outcome.violations.extend(other.violations);
+        outcome.simulated += other.simulated;
+    }
+}
