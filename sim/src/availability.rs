@@ -26,8 +26,10 @@ use crate::workload::{Call, Failure, Mix, Operation, Workload};
 use crate::zookeeper::SimDial;
 
 const HEALTHY_TIME: Duration = Duration::from_secs(5);
-/// A call on a healthy cluster takes a few round trips and syncs. One that waits for a heartbeat takes longer than this.
-const CALL_TIME_MAX: Duration = Duration::from_millis(60);
+/// Most calls on a healthy cluster take a few round trips and syncs. One that waits for a heartbeat takes longer.
+const USUAL_CALL_TIME_MAX: Duration = Duration::from_millis(40);
+/// The simulator delays some work on other threads, and one call can meet several such delays.
+const CALL_TIME_MAX: Duration = Duration::from_millis(400);
 const REST_OF_RUN: Duration = Duration::from_secs(3600);
 /// The paths that only a fault should lead to.
 const FAULT_PATHS: [Path; 5] =
@@ -82,10 +84,12 @@ async fn stay_healthy(workload: &Workload<Clients>) -> Result<(), String> {
     if let Some(ended) = within::<Sim, _>(HEALTHY_TIME, hold_a_session()).await {
         return Err(format!("an idle ZooKeeper client lost its connection: {ended}"));
     }
-    if let Some(call) =
-        calls_since(workload, since).find(|call| has_failed(call) || call.ended > call.began + CALL_TIME_MAX)
-    {
+    let calls = Vec::from_iter(calls_since(workload, since));
+    let slow_calls = calls.iter().filter(|call| call.ended > call.began + USUAL_CALL_TIME_MAX).count();
+    if let Some(call) = calls.iter().find(|call| has_failed(call) || call.ended > call.began + CALL_TIME_MAX) {
         return Err(format!("a healthy cluster gave {call}"));
+    } else if slow_calls > calls.len() / 5 {
+        return Err(format!("on a healthy cluster, {slow_calls} of {} calls were slow", calls.len()));
     } else if let Some((path, _)) =
         FAULT_PATHS.iter().zip(counts).find(|&(&path, count)| journal::reached(path) > count)
     {

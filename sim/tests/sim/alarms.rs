@@ -57,6 +57,23 @@ fn the_smallest_disk_sets_the_quota_again_and_again() {
     });
 }
 
+/// Regression: a measurement of the disk in the middle of a snapshot's adoption lowered the quota, and raised NOSPACE.
+#[test]
+fn the_quota_does_not_dip_while_a_snapshot_is_adopted() {
+    const CAPACITY: u64 = 2200 << 10;
+    let setup = Setup { sync_latencies: [300, 2, 2].map(Duration::from_millis).into(), ..setup(256 << 10) };
+    run_scenario(setup, async |sim| {
+        cluster::disk(0).condition(|condition| condition.capacity = Some(CAPACITY));
+        for number in 0..245 {
+            sim.put(0, "key", value(0, number)).await.unwrap();
+            assert!(cluster::node(0).unwrap().engine().snapshot_bytes_max().get() > CAPACITY / 3);
+            if number == 120 {
+                delete_and_compact(&sim).await;
+            }
+        }
+    });
+}
+
 #[test]
 fn members_whose_disks_are_filled_by_others_start_and_make_room() {
     run_scenario(setup(256 << 10), async |sim| {

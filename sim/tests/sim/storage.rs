@@ -1,64 +1,90 @@
-//! Snapshots that arrive when they are no longer needed.
+//! Snapshots that meet a log which does not simply end before them. The scenarios send the leader's messages themselves.
 
 use prost::Message;
 use quorate_log::proto::peer::frame::Body;
 use quorate_log::proto::peer::{Append, Frame, Request, SnapshotChunk, SnapshotInstall, request};
-use quorate_log::proto::raft::{Entry, SnapshotMeta};
+use quorate_log::proto::raft::{Entry, LogId, SnapshotMeta, Vote};
 use quorate_log::storage::snapshot::{Frozen, SnapshotWriter};
 use quorate_log::versions::PROTOCOL;
 use quorate_sim::cluster;
 use quorate_sim::faults::kinds::{CrashKind, Kind};
-use quorate_sim::journal::{Path, reached};
+use quorate_sim::journal::{self, Path, reached};
 use quorate_sim::run::plan::Setup;
 use quorate_state::Store;
 
-use crate::support::{inject, run_scenario, wait};
+use crate::support::{TestCluster, inject, run_scenario, wait};
+
+fn applied(test: &TestCluster) -> SnapshotMeta {
+    cluster::node(test.followers[0]).unwrap().engine().applied()
+}
+
+/// Stops all but the first follower. Returns the leader's vote, and the last entry.
+async fn leave_one_follower(test: &TestCluster) -> (Vote, LogId) {
+    wait(500).await;
+    inject(&[test.leader, test.followers[1]], Kind::crash(CrashKind::PowerCut)).await;
+    (cluster::disk(test.leader).stored_record().unwrap().vote.unwrap(), applied(test).last.unwrap())
+}
+
+async fn send_as_leader(test: &TestCluster, kind: request::Kind) {
+    let (follower, leader) = (test.followers[0], cluster::disk(test.leader).stored_record().unwrap());
+    let frame = Frame {
+        protocol: PROTOCOL,
+        cluster_id: leader.cluster_id,
+        from: leader.member_id,
+        to: cluster::machine(follower, |machine| machine.member_id).0,
+        folder_id: leader.folder_id,
+        call: 1,
+        body: Some(Body::Request(Request { kind: Some(kind) })),
+        ..Frame::default()
+    };
+    let mut encoded = frame.encode_to_vec();
+    let [own, peer] = [test.leader, follower].map(|host| cluster::disk(host).stored_key().unwrap());
+    own.pair_with(peer.public()).unwrap().append_proof(&mut encoded);
+    cluster::spawn_on(follower, |node| async move { node.engine().receive(encoded.into()).await.unwrap() });
+    wait(200).await;
+}
+
+/// Sends two entries of the vote's term.
+async fn send_entries(test: &TestCluster, vote: Vote, previous: LogId) {
+    let entries = [1, 2].map(|step| Entry { term: vote.term, index: previous.index + step, payload: None }).into();
+    let append = Append { vote: Some(vote), previous: Some(previous), entries, ..Append::default() };
+    send_as_leader(test, request::Kind::Append(append)).await;
+}
+
+async fn send_empty_snapshot(test: &TestCluster, vote: Vote, last: LogId) {
+    let (mut frozen, mut writer) = (Store::default().freeze(), SnapshotWriter::default());
+    while frozen.write_more(&mut writer).unwrap() {}
+    writer.finish(SnapshotMeta { last: Some(last), ..applied(test) });
+    let (data, vote) = (writer.take(), Some(vote));
+    let length = data.len() as u64;
+    send_as_leader(test, request::Kind::SnapshotChunk(SnapshotChunk { transfer: 1, offset: 0, data, vote })).await;
+    send_as_leader(test, request::Kind::SnapshotInstall(SnapshotInstall { transfer: 1, length, vote })).await;
+}
 
 /// Regression: a follower's log reached beyond a snapshot, but its commit index did not. It installed the snapshot and
-/// tripped an assertion in Raft. The scenario sends the leader's messages itself.
+/// tripped an assertion in Raft.
 #[test]
 fn a_snapshot_that_the_log_already_covers_only_commits() {
     run_scenario(Setup::plain(3), async |test| {
-        wait(500).await;
-        let (follower, leader) = (test.followers[0], cluster::disk(test.leader).stored_record().unwrap());
-        inject(&[test.leader, test.followers[1]], Kind::crash(CrashKind::PowerCut)).await;
-        let applied = || cluster::node(follower).unwrap().engine().applied();
-        let (previous, vote) = (applied().last.unwrap(), leader.vote);
-        let entries = [1, 2].map(|step| Entry { term: previous.term, index: previous.index + step, payload: None });
-        let last = Some(entries[0].id());
+        let (vote, previous) = leave_one_follower(&test).await;
+        let last = LogId { index: previous.index + 1, ..previous };
+        send_entries(&test, vote, previous).await;
+        send_empty_snapshot(&test, vote, last).await;
+        assert_eq!((applied(&test).last, reached(Path::SnapshotInstall)), (Some(last), 0));
+    });
+}
 
-        let (mut frozen, mut writer) = (Store::default().freeze(), SnapshotWriter::default());
-        while frozen.write_more(&mut writer).unwrap() {}
-        writer.finish(SnapshotMeta { last, ..applied() });
-        let data = writer.take();
-        let length = data.len() as u64;
-        for kind in [
-            request::Kind::Append(Append {
-                vote,
-                previous: Some(previous),
-                entries: entries.into(),
-                ..Append::default()
-            }),
-            request::Kind::SnapshotChunk(SnapshotChunk { transfer: 1, offset: 0, data, vote }),
-            request::Kind::SnapshotInstall(SnapshotInstall { transfer: 1, length, vote }),
-        ] {
-            let frame = Frame {
-                protocol: PROTOCOL,
-                cluster_id: leader.cluster_id,
-                from: leader.member_id,
-                to: cluster::machine(follower, |machine| machine.member_id).0,
-                folder_id: leader.folder_id,
-                call: 1,
-                body: Some(Body::Request(Request { kind: Some(kind) })),
-                ..Frame::default()
-            };
-            let mut encoded = frame.encode_to_vec();
-            let [own, peer] = [test.leader, follower].map(|host| cluster::disk(host).stored_key().unwrap());
-            own.pair_with(peer.public()).unwrap().append_proof(&mut encoded);
-            let frame = encoded.into();
-            cluster::spawn_on(follower, |node| async move { node.engine().receive(frame).await.unwrap() });
-            wait(200).await;
-        }
-        assert_eq!((applied().last, reached(Path::SnapshotInstall)), (last, 0));
+/// Regression: a follower held uncommitted entries of a later term than a snapshot that reached beyond them. That
+/// tripped another assertion in Raft.
+#[test]
+fn a_snapshot_replaces_entries_of_a_later_term() {
+    run_scenario(Setup::plain(3), async |test| {
+        let (vote, previous) = leave_one_follower(&test).await;
+        // The snapshot is made up, so no log gives its state.
+        journal::with(|journal| journal.consensus.altered = Some(test.followers[0]));
+        let last = LogId { index: previous.index + 9, ..previous };
+        send_entries(&test, Vote { term: vote.term + 1, ..vote }, previous).await;
+        send_empty_snapshot(&test, Vote { term: vote.term + 2, ..vote }, last).await;
+        assert_eq!((applied(&test).last, reached(Path::SnapshotInstall)), (Some(last), 1));
     });
 }

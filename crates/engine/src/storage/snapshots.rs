@@ -66,6 +66,11 @@ impl Snapshots {
         self.current.lock().clone()
     }
 
+    /// Keeps the current snapshot from being replaced, until the guard is dropped.
+    pub async fn hold_current(&self) -> impl Send + use<'_> {
+        self.adopting.lock().await
+    }
+
     pub async fn available_bytes(&self, volume: Volume) -> Result<u64, Fault> {
         self.folder.available_bytes(volume).await
     }

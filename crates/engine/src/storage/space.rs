@@ -190,6 +190,8 @@ impl<R: Runtime, M: StateMachine> Engine<R, M> {
 
     async fn measure(&self, memory: &mut MeasurementHistory, estimate: Option<u64>) -> Result<Usage, Fault> {
         let (disk, storage) = (&self.free_space.disk, &self.shared.storage);
+        // A snapshot that is renamed but not yet current would count as neither, and make the disk look too small.
+        let _held = storage.snapshots.hold_current().await;
         // Count the files before the free space, so that a file removed meanwhile is not missing from both figures.
         let current = storage.snapshots.current();
         let covered = current.as_ref().and_then(|file| file.meta().last).map(|last| last.index());

@@ -122,9 +122,9 @@ fn are_consecutive(mut previous: Option<LogId>, entries: &[Entry]) -> bool {
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::proto::peer::{Reply, RequestVote, RequestVoteReply, SnapshotChunk, SnapshotInstall, TransferLeader};
+    use crate::proto::peer::*;
     use crate::proto::raft::entry::Payload;
-    use crate::proto::raft::{Entry, Membership};
+    use crate::proto::raft::{Entry, LogEnd, MemberInfo, Membership};
 
     const LEADER: Option<Vote> = Some(Vote { term: 5, member: 1, won: true });
     const CANDIDATE: Option<Vote> = Some(Vote { term: 5, member: 1, won: false });
@@ -220,5 +220,31 @@ mod tests {
         }
         assert!(!accepts_reply(reply::Kind::Vote(ENDLESS)));
         assert!(!accepts_reply(reply::Kind::RequestVoteReply(RequestVoteReply::default())));
+    }
+
+    #[test]
+    fn hellos_and_the_messages_of_a_repair_name_only_what_can_exist() {
+        let member = MemberInfo { id: 1, peer_urls: vec!["http://a:2380".into()], ..MemberInfo::default() };
+        let hello = |members, membership_index| {
+            Body::Hello(Hello { membership: Some(Membership { members }), membership_index, ..Hello::default() })
+        };
+        let reply = |kind| Body::Reply(Reply { kind: Some(kind) });
+        let holdings =
+            |last| reply(reply::Kind::Holdings(Holdings { end: Some(LogEnd { last }), ..Default::default() }));
+        let entries = vec![Entry { term: 3, index: 8, payload: None }];
+        let run = |previous| reply(reply::Kind::Entries(Entries { previous, entries: entries.clone() }));
+        let fetch = |last| {
+            Body::Request(Request { kind: Some(request::Kind::FetchEntries(FetchEntries { last, first_index: 0 })) })
+        };
+        for (sound, broken) in [
+            (hello(vec![member.clone()], 1), hello(Vec::new(), 1)),
+            (hello(vec![member.clone()], LogId::COUNT_MAX - 1), hello(vec![member], LogId::COUNT_MAX)),
+            (holdings(id(3, 7)), holdings(id(3, u64::MAX))),
+            (run(id(3, 7)), run(id(3, 6))),
+            (fetch(id(3, 7)), fetch(id(u64::MAX, 7))),
+            (fetch(id(3, 7)), fetch(None)),
+        ] {
+            assert!(sound.is_well_formed() && !broken.is_well_formed(), "{broken:?}");
+        }
     }
 }

@@ -220,3 +220,14 @@ fn a_batch_is_never_sent_in_a_term_that_is_already_past() {
     assert_eq!(proposals.poll_send(Term(1), Duration::ZERO, RESEND_AFTER), []);
     assert_eq!(proposals.poll_send(Term(2), Duration::ZERO, RESEND_AFTER).len(), 1);
 }
+
+/// A batch of an earlier term may yet be committed, so sending it to the next leader could apply it twice.
+#[test]
+fn an_unanswered_batch_is_sent_again_in_its_term_and_in_a_later_one_only_once_that_is_applied() {
+    let mut proposals = Proposals::new(7, SMALL);
+    proposals.push(Priority::Normal, "put".into(), 'p', Duration::MAX / 2).unwrap();
+    let mut sent = |term, turns: f64| proposals.poll_send(Term(term), RESEND_AFTER.mul_f64(turns), RESEND_AFTER).len();
+    assert_eq!([sent(1, 0.0), sent(1, 0.9), sent(1, 1.1), sent(2, 3.0)], [1, 0, 1, 0]);
+    proposals.handle_term_applied(Term(2));
+    assert_eq!(proposals.poll_send(Term(2), 3 * RESEND_AFTER, RESEND_AFTER).len(), 1);
+}

@@ -367,4 +367,10 @@ mod tests {
             assert!(contradicts(other.clone()), "{other:?}");
         }
     }
+
+    #[test]
+    fn only_a_log_that_continues_from_a_snapshot_has_entries_after_it() {
+        let count = |(term, index)| log().entries_after(Some(id(term, LogIndex(index)))).len();
+        assert_eq!([(2, 4), (2, 7), (2, 9), (1, 3), (3, 4), (3, 7)].map(count), [5, 2, 0, 0, 0, 0]);
+    }
 }

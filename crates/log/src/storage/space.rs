@@ -116,3 +116,93 @@ impl Usage {
         if self.log_available.is_none() { log_bytes } else { 0 }
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    const MB: u64 = 1_000_000;
+
+    /// A disk of 1,000 MB, with a snapshot of 100 MB and a state that has grown to 120 MB. Its margin is 125 MB.
+    fn with_log(log: u64) -> Usage {
+        let (snapshot, next_snapshot, reserve) = (100 * MB, 120 * MB, 8 * MB);
+        Usage {
+            available: 900 * MB - log,
+            snapshot,
+            next_snapshot,
+            reserve,
+            log,
+            uncovered_log: log,
+            ..Usage::default()
+        }
+    }
+
+    /// The same, with the log on a disk of its own.
+    fn with_log_disk(log: u64, available: u64) -> Usage {
+        Usage { available: 900 * MB, log_available: Some(available), ..with_log(log) }
+    }
+
+    #[test]
+    fn the_state_may_take_half_of_the_disk_less_a_margin_whatever_holds_the_space_now() {
+        let plain = with_log(100 * MB);
+        let available = plain.available - 50 * MB;
+        for usage in [
+            plain,
+            with_log_disk(100 * MB, MB),
+            Usage { available, unfinished: 50 * MB, ..plain },
+            Usage { available, incoming: 50 * MB, ..plain },
+            Usage { available, damaged: 50 * MB, ..plain },
+        ] {
+            assert_eq!(usage.snapshot_bytes_max(), 875 * MB / 2, "{usage:?}");
+        }
+        assert_eq!(Usage { reserve: 200 * MB, ..plain }.snapshot_bytes_max(), 400 * MB);
+        assert_eq!(Usage { available: 9800 * MB, ..plain }.snapshot_bytes_max(), (10_000 * MB - (256 << 20)) / 2);
+    }
+
+    #[test]
+    fn the_state_has_to_shrink_when_no_snapshot_fits_or_the_logs_disk_is_too_small() {
+        let fullest = 780 * MB - 2 * MIN_FREE_BYTES;
+        assert_eq!((with_log(fullest).snapshot_fits(), with_log(fullest).snapshot_bytes_max()), (true, 875 * MB / 2));
+        assert!(
+            !with_log(fullest + 1).snapshot_fits() && Usage { unfinished: 1, ..with_log(fullest + 1) }.snapshot_fits()
+        );
+        assert_eq!(with_log(fullest + 2).snapshot_bytes_max(), 60 * MB + MIN_FREE_BYTES - 1);
+        let freeable = Usage { uncovered_log: 830 * MB, unfinished: 4 * MB, damaged: 6 * MB, ..with_log(850 * MB) };
+        assert_eq!(freeable.snapshot_bytes_max(), 40 * MB);
+        let limits = [7 * MB - 1, 7 * MB].map(|available| with_log_disk(5 * MB, available).snapshot_bytes_max());
+        assert_eq!(limits, [0, 875 * MB / 2]);
+    }
+
+    #[test]
+    fn space_is_short_once_a_quarter_of_either_disks_margin_is_used() {
+        assert_eq!([686_250_000, 686_250_001].map(|log| with_log(log).is_short()), [false, true]);
+        assert_eq!([50 * MB, 50 * MB + 1].map(|log| with_log_disk(log, 80 * MB - log).is_short()), [false, true]);
+        let large = |next_snapshot| Usage { next_snapshot, ..with_log_disk(MB, 79 * MB) }.is_short();
+        assert_eq!([806_250_000, 806_250_001].map(large), [false, true]);
+    }
+
+    #[test]
+    fn a_snapshot_is_taken_for_space_only_when_that_is_short_and_it_frees_enough() {
+        assert_eq!([686_250_000, 686_250_001].map(|log| with_log(log).snapshot_frees_enough()), [false, true]);
+        // The state has grown by 20 MB, and an eighth of the margin has to be left beyond that.
+        let frees = |(uncovered_log, shrinkage)| {
+            Usage { uncovered_log, shrinkage, ..with_log(700 * MB) }.snapshot_frees_enough()
+        };
+        assert_eq!([(35_624_999, 0), (35_625_000, 0), (625_000, 35 * MB)].map(frees), [false, true, true]);
+        assert!(Usage { uncovered_log: 21 * MB, ..with_log(779 * MB) }.snapshot_frees_enough());
+        let frees = |uncovered_log| Usage { uncovered_log, ..with_log_disk(60 * MB, 20 * MB) }.snapshot_frees_enough();
+        assert_eq!([5 * MB - 1, 5 * MB].map(frees), [false, true]);
+    }
+
+    #[test]
+    fn entries_leave_room_for_the_next_snapshot() {
+        let allowances = |usage: Usage| {
+            [usage.entry_bytes_beside_snapshot(), usage.small_entry_bytes_beside_snapshot(), usage.entry_bytes_max()]
+        };
+        assert_eq!(allowances(with_log(580 * MB)), [68_750_000, 100 * MB - MIN_FREE_BYTES, 280 * MB - MIN_FREE_BYTES]);
+        let separate = with_log_disk(40 * MB, 40 * MB);
+        assert_eq!(allowances(separate), [10 * MB, 20 * MB - MIN_FREE_BYTES, 35 * MB - MIN_FREE_BYTES]);
+        assert_eq!([with_log(580 * MB), with_log(776 * MB)].map(|usage| usage.catch_up_bytes()), [7_812_500, MB]);
+        assert_eq!(Usage { unfinished: 20 * MB, ..with_log(0) }.reserve_wanted(), 115_500_000);
+    }
+}

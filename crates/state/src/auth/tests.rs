@@ -175,3 +175,10 @@ fn users_and_roles_are_bounded_and_deleting_makes_room() {
     change(&mut store, Change::DeleteRole(AuthRoleDeleteRequest { role: format!("{:0500}", 0) })).unwrap();
     assert_eq!(change(&mut store, add(refused)), Ok(()));
 }
+
+#[test]
+fn a_name_has_at_most_512_bytes() {
+    let add =
+        |bytes| change(&mut Store::default(), Change::AddRole(AuthRoleAddRequest { name: "r".repeat(bytes) })).is_ok();
+    assert_eq!([1, 512, 513, 5000].map(add), [true, true, false, false]);
+}

@@ -127,3 +127,48 @@ impl Listing {
         imports
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    /// A listing of persistent znodes, each with its sequence counter and the size of its data.
+    fn listing(znodes: &[(&str, i32, usize)]) -> Listing {
+        let mut listing = Listing::default();
+        for &(path, creations, bytes) in znodes {
+            listing.add(Znode { path: path.into(), creations, data: Some(vec![0; bytes].into()), ..Znode::default() });
+        }
+        listing
+    }
+
+    #[test]
+    fn system_znodes_and_ephemerals_are_left_out() {
+        let mut all = listing(&[("/zookeeper", 0, 0), ("/zookeeper/quota/a", 0, 0), ("/zookeepers", 0, 0)]);
+        all.add(Znode::seen("/own".into(), None, Vec::new(), Stat { owner: 7, ..Stat::default() }));
+        assert_eq!(Vec::from_iter(all.0.keys().map(Key::path)), ["/zookeepers"]);
+    }
+
+    #[test]
+    fn no_sequence_number_is_given_out_again() {
+        let source = || listing(&[("/ahead", 9, 0), ("/behind", 2, 0), ("/level", 5, 0)]);
+        let copy = listing(&[("/ahead", 5, 0), ("/behind", 5, 0), ("/level", 5, 0)]);
+        assert_eq!(source().counted_further_than(&copy), ["/ahead"]);
+        assert_eq!((source().first_not_in(&copy), source().first_difference(&copy)), (None, Some("/ahead")));
+        let mut merged = source();
+        merged.keep_counters_of(&copy);
+        merged.skip_sequence_numbers("/ahead");
+        assert_eq!(Vec::from_iter(merged.0.values().map(|znode| znode.creations)), [9 + SEQUENCE_GAP, 5, 5]);
+    }
+
+    #[test]
+    fn an_import_removes_children_first_writes_only_what_differs_and_is_split_by_size() {
+        let target = listing(&[("/a", 0, 0), ("/a/old", 0, 0), ("/a/old/x", 0, 0), ("/same", 0, 0)]);
+        let source = listing(&[("/a", 0, 0), ("/b", 0, 200 << 10), ("/c", 0, 300 << 10), ("/same", 0, 0)]);
+        assert_eq!(target.first_not_in(&source), Some("/a/old"));
+        let imports = source.imports(&target, 7);
+        let paths = |import: &Import| Vec::from_iter(import.znodes.iter().map(|znode| znode.path.clone())).join(" ");
+        assert_eq!(Vec::from_iter(imports.iter().map(paths)), ["/a /b", "/c"]);
+        assert_eq!(imports[0].removals, ["/a/old/x", "/a/old"]);
+        assert_eq!(listing(&[("/c", 0, 300 << 10)]).imports(&Listing::default(), 7).len(), 1);
+    }
+}

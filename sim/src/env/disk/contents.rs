@@ -55,6 +55,10 @@ pub fn parent(path: &str) -> &str {
     path.rsplit_once('/').map_or("", |(parent, _)| parent)
 }
 
+fn id_of(name: &Name) -> Option<InodeId> {
+    if let Name::File(id) = name { Some(*id) } else { None }
+}
+
 impl NameChange {
     fn apply(&self, names: &mut BTreeMap<String, Name>) {
         if let Some(from) = self.from.as_ref().filter(|from| names.get(*from) == Some(&self.name)) {
@@ -78,6 +82,18 @@ impl DiskContents {
         self.unsynced_changes.extract_if(.., touches).for_each(|change| change.apply(&mut self.stored_names));
     }
 
+    pub fn sync_all_names(&mut self) {
+        self.unsynced_changes.drain(..).for_each(|change| change.apply(&mut self.stored_names));
+    }
+
+    /// The size of the files that have no name and no mapping, and that a power cut could bring back.
+    pub fn bytes_being_removed(&self) -> u64 {
+        let earlier = self.stored_names.values().chain(self.unsynced_changes.iter().map(|change| &change.name));
+        let removed = earlier.filter(|name| !self.names.values().any(|current| current == *name));
+        let inodes = BTreeSet::from_iter(removed.filter_map(id_of)).into_iter().map(|id| &self.inodes[id]);
+        inodes.filter(|inode| !inode.is_mapped()).map(|inode| inode.cached.len() as u64).sum()
+    }
+
     /// Simulates a power cut: each unsynced sector and directory change is kept or lost independently.
     pub fn cut_power(&mut self, dice: &mut Dice) {
         let kept_percent = dice.pick(&[0, 30, 50, 80]);
@@ -97,7 +113,6 @@ impl DiskContents {
 
     /// The disk space in use. A file counts for as long as it has a name or a memory mapping.
     pub fn used_bytes(&self) -> u64 {
-        let id_of = |name: &Name| if let Name::File(id) = name { Some(*id) } else { None };
         let named: BTreeSet<InodeId> = self.names.values().filter_map(id_of).collect();
         let kept = self.inodes.iter().enumerate().filter(|(id, inode)| named.contains(id) || inode.is_mapped());
         self.reserved_bytes + kept.map(|(_, inode)| inode.cached.len() as u64).sum::<u64>()

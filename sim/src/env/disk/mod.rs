@@ -92,7 +92,13 @@ impl SimDisk {
     }
 
     pub fn cut_power(&self) {
-        dice(|dice| self.state.lock().contents.cut_power(dice));
+        let State { contents, condition, .. } = &mut *self.state.lock();
+        // A file system gives a removed file's space to others only once the removal is durable.
+        if condition.capacity.is_some_and(|capacity| contents.used_bytes() + contents.bytes_being_removed() > capacity)
+        {
+            contents.sync_all_names();
+        }
+        dice(|dice| contents.cut_power(dice));
     }
 
     pub fn wipe(&self) {

@@ -171,3 +171,19 @@ fn a_failover_that_cannot_succeed_gives_way_to_an_ordinary_election() {
         until("a third member leads", || cluster::leader().is_some()).await;
     });
 }
+
+/// A leader takes no writes during a transfer, so an operator who keeps asking must not keep it from stepping down.
+#[test]
+fn repeated_transfers_to_a_member_that_is_gone_do_not_hold_writes_up() {
+    run_scenario(Setup::plain(3), async |test| {
+        let (gone, term) = (cluster::machine(test.followers[0], |machine| machine.member_id), status(test.leader).term);
+        inject(&test.followers[..1], Kind::crash(CrashKind::PowerCut)).await;
+        for _ in 0..4 {
+            cluster::spawn_on(test.leader, |node| async move {
+                node.engine().transfer_leadership_to(gone, Duration::ZERO).await;
+            });
+            wait(900).await;
+        }
+        assert!(reached(Path::StepDown) == 1 && status(test.leader).term > term);
+    });
+}

@@ -3,13 +3,18 @@
 
 pub(crate) mod releases;
 
+use std::sync::Arc;
 use std::time::Duration;
 
+use bytes::Bytes;
+use quorate_engine::fault::Fault;
 use quorate_log::MemberId;
+use quorate_log::proto::raft::MemberInfo;
+use quorate_rt::{Lane, Transport};
 use quorate_sim::cluster::member_hosts;
 use quorate_sim::cluster::member_hosts::peer_url;
 use quorate_sim::env::Host;
-use quorate_sim::env::runtime::elapsed;
+use quorate_sim::env::runtime::{elapsed, on_host};
 use quorate_sim::faults::kinds::{CrashKind, Cut, Kind};
 use quorate_sim::journal::{Path, reached};
 use quorate_sim::run::plan::Setup;
@@ -245,4 +250,28 @@ fn a_leader_whose_successor_has_been_removed_serves_again() {
         assert_eq!(node.engine().transfer_leadership_to(successor, Duration::from_secs(1)).await, None);
         sim.put(sim.leader, "k", "after").await.unwrap();
     });
+}
+
+#[test]
+fn a_member_may_change_its_name_and_does_not_start_on_anothers_folder() {
+    run_scenario(Setup::plain(3), async |test| {
+        let (host, other) = (test.followers[0], test.followers[1]);
+        cluster::machine(host, |machine| machine.config.name = "renamed".to_owned());
+        cluster::kill(host, CrashKind::Killed, Duration::ZERO);
+        test.heal().await;
+
+        let (config, node_config) =
+            cluster::machine(host, |machine| (machine.config.clone(), machine.node_config.clone()));
+        let (disk, transport) = (Arc::new(cluster::disk(other).copy()), Arc::new(NoPeers));
+        let started = on_host(Some(host), cluster::launch_member(node_config, config, disk, transport)).await;
+        assert!(matches!(started, Err(Fault::OtherMember(name)) if name == format!("member{other}")));
+    });
+}
+
+struct NoPeers;
+
+impl Transport for NoPeers {
+    fn send(&self, _: &MemberInfo, _: Lane, _: Bytes) -> bool {
+        false
+    }
 }

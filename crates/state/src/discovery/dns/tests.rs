@@ -93,6 +93,9 @@ fn the_domain_names_its_servers() {
     assert_eq!(texts(&reply.additionals), ["10.0.0.8", "10.0.0.9"]);
     let reply = ask(&query("test.zone", RecordType::SOA), Protocol::Udp, &[]);
     assert_eq!(texts(&reply.answers), ["0a000009.addr.dc1.test.zone. hostmaster.test.zone. 1 3600 600 86400 0"]);
+    let count = |name, kind| ask(&query(name, kind), Protocol::Udp, &[]).answers.len();
+    let counts = [RecordType::ANY, RecordType::A, RecordType::TXT].map(|kind| count("test.zone", kind));
+    assert_eq!((counts, count("dc1.test.zone", RecordType::NS)), ([3, 0, 0], 0));
 }
 
 #[test]

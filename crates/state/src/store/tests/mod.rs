@@ -9,6 +9,7 @@ use crate::error::StoreError;
 use crate::keys::key_range::Key;
 use crate::proto::etcd::{HashKvResponse, RangeRequest, RangeResponse};
 use crate::proto::store::LeaseRow;
+use crate::testing::put;
 use crate::{LeaseId, Revision, Store};
 
 fn everything_at(revision: i64) -> RangeRequest {
@@ -37,4 +38,19 @@ impl Fingerprint {
             all_sections: store.hash()?,
         })
     }
+}
+
+/// A member refuses new data by this estimate, so it has to follow both the keys and their history.
+#[test]
+fn the_estimate_of_memory_grows_with_keys_and_with_changes() {
+    let bytes_for_each_put = |keys: u64| {
+        let mut store = Store::default();
+        (0..1000).for_each(|number| _ = store.apply(&put(format!("key {}", number % keys), "v"), false).unwrap());
+        store.memory_bytes() / 1000
+    };
+    let (for_change, for_new_key) = (bytes_for_each_put(1), bytes_for_each_put(1000));
+    assert!(
+        (20..100).contains(&for_change) && (100..200).contains(&(for_new_key - for_change)),
+        "{for_change} {for_new_key}"
+    );
 }

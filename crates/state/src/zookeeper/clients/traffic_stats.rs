@@ -43,3 +43,20 @@ impl TrafficStats {
         self.latency_min = Some(self.latency_min.unwrap_or(Duration::MAX).min(now.saturating_sub(last)));
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn replies_are_timed_from_their_requests_and_events_are_only_counted() {
+        let (mut stats, ms) = (TrafficStats::default(), Duration::from_millis);
+        for (asked_at, now) in [(&[Some(10), None, Some(17)][..], 20), (&[Some(25)], 30), (&[None], 90)] {
+            let mut unsent = Unsent::default();
+            asked_at.iter().for_each(|at| unsent.add(at.map(ms)));
+            stats.add(unsent, ms(now));
+        }
+        assert_eq!((stats.sent, stats.replies), (5, 3));
+        assert_eq!((stats.latency_min, stats.latency_max, stats.latency_sum), (Some(ms(3)), ms(10), ms(18)));
+    }
+}

@@ -117,3 +117,23 @@ impl Watches {
         all.filter(move |&(_, modes)| modes & wanted != 0).map(|(&id, _)| id)
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn one_connection_gets_a_quarter_of_the_memory_and_all_of_it_comes_back() {
+        let mut watches = Watches::new(8 * (OVERHEAD_BYTES + 2));
+        for _ in 0..3 {
+            let mut add = |session| {
+                ["/a", "/b", "/c"].into_iter().filter(|path| watches.add((session, 0), path, DATA).is_ok()).count()
+            };
+            assert_eq!([1, 2, 3, 4, 5].map(&mut add), [2, 2, 2, 2, 0]);
+            assert_eq!((watches.count(), watches.fire(EventKind::Deleted, "/a").len(), watches.count()), (8, 4, 4));
+            watches.remove((1, 0), "/b", DATA);
+            (2..5).for_each(|session| watches.remove_all((session, 0)));
+            assert_eq!((watches.count(), watches.bytes, watches.by_path.len()), (0, 0, 0));
+        }
+    }
+}

@@ -243,3 +243,36 @@ fn an_instance_that_a_rollout_waits_for_can_be_drained_and_a_new_policy_parts_th
     world.apply("instances = 2; placement.policy = 'require-separate'");
     assert_eq!(world.layout(), "h1 h0");
 }
+
+#[test]
+fn a_deleted_service_keeps_its_rollout_until_its_instances_have_gone_and_is_then_forgotten() {
+    let mut world = World::with_hosts(1);
+    world.apply("instances = 2");
+    assert_eq!(world.web().name, "web");
+    world.set(named(SERVICES, "web"), None);
+    world.schedule();
+    assert!(status::has_any(world.store.view(), ROLLOUTS).unwrap());
+    assert_eq!((&world.web().name[..], &world.web().state[..]), ("web", "removed"));
+    world.settle();
+    let reports = world.store.view().range(&with_prefix(REPORTS)).unwrap().kvs;
+    reports.into_iter().for_each(|kv| world.set(kv.key, None));
+    world.settle();
+    assert!(world.scheduler.services.is_empty());
+}
+
+#[test]
+fn a_rollout_with_impossible_values_is_written_back() {
+    let mut world = World::with_hosts(1);
+    world.apply("instances = 2");
+    let stored =
+        |world: &World| world.store.view().range(&one_key(named(ROLLOUTS, "web"))).unwrap().kvs.remove(0).value;
+    let sound = Rollout::decode(&stored(&world)).unwrap();
+    let mut without_command = sound.clone();
+    std::sync::Arc::make_mut(&mut without_command.target.spec).command.clear();
+    for broken in [Rollout { instances: u32::MAX, ..sound.clone() }, without_command] {
+        assert!(Rollout::decode(&broken.encode()).is_err());
+        world.set(named(ROLLOUTS, "web"), Some(broken.encode()));
+        world.settle();
+        assert_eq!(stored(&world), sound.encode());
+    }
+}
