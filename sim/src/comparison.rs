@@ -23,7 +23,7 @@ use crate::faults::kinds::CrashKind;
 use crate::journal::{self, Path};
 use crate::probes::everything;
 use crate::run::plan::{Plan, Setup};
-use crate::run::{Outcome, simulate};
+use crate::run::{Outcome, simulate, usage};
 
 const CHECKER: &str = "true alarm";
 const SNAPSHOT_COMMANDS: u64 = 5;
@@ -95,6 +95,7 @@ async fn victim_is_repaired(victim: Host) -> Verdict {
         (!node.engine().diverged_folders().await.is_empty() && !node.engine().is_repairing()).then_some(())
     };
     ask_until_served(victim, is_repaired).await.ok_or("the member that differs has not set its data aside")?;
+    expect_calls(victim, Err(ApiError::Unavailable("the alarm CORRUPT names this member, so use another"))).await?;
 
     let disarm =
         AlarmRequest { action: AlarmAction::Deactivate.into(), member_id: id, alarm: AlarmType::Corrupt.into() };
@@ -138,5 +139,5 @@ async fn put(host: Host) -> Option<Result<(), ApiError>> {
 }
 
 fn settled<T>(result: Result<T, ApiError>) -> Option<Result<(), ApiError>> {
-    Some(result.map(drop)).filter(|result| !result.as_ref().is_err_and(is_transient))
+    Some(result.map(drop).inspect_err(usage::note_error)).filter(|result| !result.as_ref().is_err_and(is_transient))
 }

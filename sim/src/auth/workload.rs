@@ -44,7 +44,12 @@ pub(crate) async fn administer<T: Target>(mut client: Client<T>) {
         ]);
     }
     let (name, options) = (USER_WITHOUT_PASSWORD.to_owned(), Some(UserAddOptions { no_password: true }));
-    setup.push(Call::AddUser(AuthUserAddRequest { name, options, ..Default::default() }));
+    // Drawn calls seldom come to these cases.
+    setup.extend([
+        Call::AddUser(AuthUserAddRequest { name, options, ..Default::default() }),
+        Call::AddUser(AuthUserAddRequest { name: "dot".into(), password: PASSWORDS[1].into(), ..Default::default() }),
+        Call::AddRole(AuthRoleAddRequest::default()),
+    ]);
     for call in setup {
         while client.is_working() && !is_settled(&client.call_drawn(call.clone()).await.1) {
             client.rest(Duration::from_millis(200)).await;
@@ -61,10 +66,8 @@ pub(crate) async fn administer<T: Target>(mut client: Client<T>) {
 
 /// Whether a change has been made or refused for good.
 fn is_settled(result: &Result<Answer, Failure>) -> bool {
-    result
-        .as_ref()
-        .err()
-        .is_none_or(|failure| matches!(failure, Failure::Refused(why) if why.contains("exist") || why.contains("root")))
+    let is_final = |why: &str| ["exist", "root", "role name is empty"].iter().any(|word| why.contains(word));
+    result.as_ref().err().is_none_or(|failure| matches!(failure, Failure::Refused(why) if is_final(why)))
 }
 
 fn draw_name(dice: &mut Dice) -> String {

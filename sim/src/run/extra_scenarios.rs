@@ -46,6 +46,7 @@ pub(super) fn add_to(outcome: &mut Outcome) {
     });
     for other in extra.into_iter().chain(restored) {
         outcome.coverage.extend(other.coverage.into_iter().filter(|(path, _)| OWN_PATHS.contains(path)));
+        other.usage.into_iter().for_each(|(name, count)| *outcome.usage.entry(name).or_default() += count);
         outcome.violations.extend(other.violations);
         outcome.simulated += other.simulated;
     }

@@ -60,8 +60,8 @@ pub async fn run(number: usize, behavior: Behavior, faults_ended: FaultsEnded) {
     let mut late_write = None;
     loop {
         let (connection, _) = join(client.connect(), OptionFuture::from(late_write.take())).await;
-        if let Some(mut connection) = connection {
-            let (number, is_last) = (record(|record| record.connections.len() - 1), client.faults_ended.get());
+        if let Some((mut connection, number)) = connection {
+            let is_last = client.faults_ended.get();
             let outcome = client.run_connection(&mut connection, number).await;
             record(|record| record.connections[number].ended = Some(elapsed()));
             match outcome {
@@ -115,7 +115,8 @@ impl Client {
         within::<Sim, _>(HANDSHAKE_TIMEOUT, async { Connection::open(dialing.await?, &hello).await }).await
     }
 
-    async fn connect(&mut self) -> Option<Connection<Sim>> {
+    /// Returns the connection, and the number of its record.
+    async fn connect(&mut self) -> Option<(Connection<Sim>, usize)> {
         let (host, began) = (any_host(), elapsed());
         self.session.hello.timeout_ms = self.behavior.timeout_ms;
         match self.open(host, self.session.hello.clone()).await? {
@@ -134,7 +135,7 @@ impl Client {
                     ..ConnectionRecord::default()
                 };
                 record(|record| record.connections.push(started));
-                Some(connection)
+                Some((connection, record(|record| record.connections.len() - 1)))
             }
             Err(ConnectionError::Refused(Code::SESSION_EXPIRED)) => {
                 record(|record| record.told_expired.push((self.session.hello.session, elapsed())));
