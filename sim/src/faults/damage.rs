@@ -12,6 +12,7 @@ use crate::journal::{self, Path};
 
 /// How many places are tried on each member, until one is found whose loss leaves a copy of everything.
 const TRIES: usize = 6;
+const FORMAT_1_PREAMBLE: &[u8] = b"QRTSNAPS\x01\0\0\0";
 
 pub fn corrupt(host: Host, file: FileKind, harm: Harm) {
     if let Some(place) = cluster::disk(host).corrupt(file, harm) {
@@ -80,9 +81,9 @@ fn all_has_a_copy(voters: &[Host]) -> bool {
     let all = Vec::from_iter(voters.iter().map(|&host| cluster::disk(host).pieces()));
     let snapshots = || all.iter().flat_map(|pieces| &pieces.snapshot);
     let whole = snapshots().filter(|(_, bytes, damaged)| {
-        damaged
-            .iter()
-            .all(|block| snapshots().any(|(_, twin, its_damaged)| twin == bytes && !its_damaged.contains(block)))
+        let has_copy = |block| snapshots().any(|(_, twin, its_damaged)| twin == bytes && !its_damaged.contains(block));
+        // Format 1 has no digest to show that blocks belong together.
+        damaged.is_empty() || (!bytes.starts_with(FORMAT_1_PREAMBLE) && damaged.iter().all(has_copy))
     });
     let covered = whole.map(|(index, ..)| *index).max();
     let has_copies = |pieces: &Pieces| {

@@ -5,6 +5,7 @@ use std::time::Duration;
 
 use quorate_log::MemberId;
 use quorate_log::proto::raft::MemberInfo;
+use quorate_remote::OwnedTask;
 use quorate_state::proto::etcd::alarm_request::AlarmAction;
 use quorate_state::proto::etcd::*;
 
@@ -13,7 +14,7 @@ use crate::cluster::member_hosts::{host_of, peer_url};
 use crate::cluster::{Clients, member_hosts};
 use crate::dice::Dice;
 use crate::env::Host;
-use crate::env::runtime::{dice, pause_for};
+use crate::env::runtime::{Sim, dice, pause_for};
 use crate::probes::client_of;
 use crate::workload::{Call, Workload};
 
@@ -32,6 +33,16 @@ pub fn alarm(action: AlarmAction) -> Call {
 
 pub fn alarm_request(action: AlarmAction) -> AlarmRequest {
     AlarmRequest { action: action.into(), member_id: 1, alarm: AlarmType::Nospace.into() }
+}
+
+/// Keeps disarming the operator's alarm, since a call to raise it can take effect long after its client has given up.
+pub fn keep_disarming(workload: Workload<Clients>) -> OwnedTask {
+    OwnedTask::spawn::<Sim>(async move {
+        loop {
+            pause_for(Duration::from_secs(1)).await;
+            client_of(&workload, cluster::leader().unwrap_or(0)).call(alarm(AlarmAction::Deactivate)).await.ok();
+        }
+    })
 }
 
 impl Operator {
@@ -54,6 +65,11 @@ impl Operator {
                 client_of(workload, asked).call(alarm(AlarmAction::Deactivate)).await.ok();
             }
         }
+    }
+
+    /// Whether a removal that was requested could still take effect.
+    pub fn may_yet_remove_a_member(&self) -> bool {
+        member_hosts::membership().members.iter().any(|member| self.asked_to_remove.contains(&member.id()))
     }
 
     /// Whether `hosts` hold a quorum of each membership that could still come into force.

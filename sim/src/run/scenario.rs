@@ -69,7 +69,7 @@ fn run_phases(plan: Plan) -> Outcome {
                 quorum.remove(0);
             }
             minimal_quorum_phase(&workload, &quorum).await;
-        } else if !damage::copies_are_left() {
+        } else if !damage::copies_are_left() || operator.may_yet_remove_a_member() {
             return safety_only_phase().await;
         }
         drop(others);
@@ -153,6 +153,7 @@ async fn recovery_phase(
     services.iter().for_each(ServicesWorkload::end_faults);
     zookeeper_clients.iter().for_each(ZooKeeperClients::end_faults);
     heal_everything();
+    let _disarming = (plan.setup.spares > 0).then(|| operator::keep_disarming(workload.clone()));
     let ((), revision) = futures_util::future::join(workload.finish_calls(), every_member_serves(workload)).await;
     let since = elapsed();
     if within::<Sim, _>(RECOVERY_MAX, workload.watches_reach(revision)).await.is_none() {

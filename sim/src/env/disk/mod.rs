@@ -60,6 +60,8 @@ struct State {
     condition: Condition,
     /// Counts the times that another program has taken all free space.
     times_filled: u64,
+    /// Counts the processes that have been killed at a disk operation.
+    crashes: u64,
 }
 
 impl State {
@@ -132,9 +134,14 @@ impl SimDisk {
     }
 
     async fn step_syncing(&self, latency: Duration, data_bytes: usize) -> io::Result<()> {
+        let crashes = self.state.lock().crashes;
         pause_for(dice(|dice| dice.around(latency))).await;
         while self.condition(|condition| condition.stalled > 0) {
             pause_for(STALL_CHECK_INTERVAL).await;
+        }
+        // A task that is killed at one operation is still being polled, and may have others under way.
+        if self.state.lock().crashes != crashes {
+            return std::future::pending().await;
         }
         let tripped = self.condition(|condition| {
             if condition.step_fault_awaits_large_write && data_bytes <= SECTOR_BYTES {
@@ -149,6 +156,7 @@ impl SimDisk {
             None => Ok(()),
             Some((_, StepFault::Error)) => Err(self.fail(io::Error::other("Input/output error"))),
             Some((_, StepFault::Crash(crash))) => {
+                self.state.lock().crashes += 1;
                 crash();
                 std::future::pending().await
             }

@@ -194,3 +194,23 @@ fn a_member_with_a_torn_tail_votes_for_a_peer_that_has_more() {
         assert_eq!(sim.read(lagging, "key", false).await, Ok(Some(value.into())));
     });
 }
+
+/// Regression: a member paused twice as long as its last attempt had taken, and refused the leader all that time.
+#[test]
+fn a_member_that_was_frozen_during_an_attempt_does_not_pause_for_hours() {
+    run_scenario(Setup::plain(3), async |sim| {
+        let host = sim.followers[0];
+        write_keys(&sim).await;
+        inject(&[host], Kind::crash(CrashKind::PowerCut)).await;
+        damage(host, FileKind::Wal, KEYS[0].1, None);
+        let is_fetch = |frame: &Frame| {
+            matches!(&frame.body, Some(Body::Request(Request { kind: Some(request::Kind::FetchEntries(_)) })))
+        };
+        cluster::with(|cluster| cluster.network.drops = Some(Box::new(move |_, frame| is_fetch(frame))));
+        cluster::heal(host);
+        until("its repair begins", || reached(Path::RepairBegun) == 1).await;
+        wait(1000).await;
+        inject(&[host], Kind::ClockJump(Duration::from_secs(3600))).await;
+        until("its repair ends", || reached(Path::RepairFinished) == 1).await;
+    });
+}

@@ -114,7 +114,7 @@ impl<R: Runtime, M: StateMachine> Engine<R, M> {
             if blocks.is_empty() {
                 return Err(Obstacle::Block { index, offset });
             }
-            self.check_space(Volume::Data, blocks.len() as u64).await?;
+            self.prepare_to_write(Volume::Data, blocks.len() as u64).await?;
             file.write(offset, blocks, Durability::Synced).await?;
         }
         for (offset, bytes) in assembly.finish(used.len() == 1).ok_or(Obstacle::MixedSnapshots(index))? {
@@ -147,11 +147,16 @@ impl<R: Runtime, M: StateMachine> Engine<R, M> {
             bytes += entry.encoded_len() as u64;
             entries.push(entry);
             if bytes >= self.shared.config.limits.append_bytes || Some(id) == ids.last() {
-                self.check_space(Volume::Log, std::mem::take(&mut bytes)).await?;
+                self.prepare_to_write(Volume::Log, std::mem::take(&mut bytes)).await?;
                 log.append(&std::mem::take(&mut entries)).await?;
             }
         }
         Ok(log.append(&[]).await?)
+    }
+
+    async fn prepare_to_write(&self, volume: Volume, bytes: u64) -> Result<(), Obstacle> {
+        self.shared.rebuild.attempt.lock().written_bytes += bytes;
+        self.check_space(volume, bytes).await
     }
 
     async fn check_space(&self, volume: Volume, bytes: u64) -> Result<(), Obstacle> {
@@ -162,9 +167,9 @@ impl<R: Runtime, M: StateMachine> Engine<R, M> {
     /// Asks a peer, and asks again after ever longer waits, since one lost frame would waste the whole attempt. Earlier
     /// requests stay open for the sake of slow links. A peer that never answers is not asked again in this attempt.
     async fn fetch(&self, peer: MemberId, request: request::Kind) -> Option<reply::Kind> {
-        let (timing, limits, silence) =
-            (self.shared.config.timing, self.shared.config.limits, &self.shared.rebuild.silence);
-        if silence.lock().peers.contains(&peer) {
+        let (timing, limits, attempt) =
+            (self.shared.config.timing, self.shared.config.limits, &self.shared.rebuild.attempt);
+        if attempt.lock().silent_peers.contains(&peer) {
             return None;
         }
         let reply_bytes = limits.snapshot_piece_bytes.max(limits.append_bytes as usize);
@@ -175,11 +180,10 @@ impl<R: Runtime, M: StateMachine> Engine<R, M> {
             if let Some(reply) = within::<R, _>(wait, calls.next()).await {
                 return reply?.ok();
             }
-            silence.lock().waited += wait;
             time_left -= wait;
             wait = time_left.min(2 * wait);
         }
-        silence.lock().peers.insert(peer);
+        attempt.lock().silent_peers.insert(peer);
         None
     }
 }

@@ -28,21 +28,22 @@ use crate::storage::{Folder, Storage, rebuilt};
 
 /// How many attempts fail before a leader may send the member everything. The first may come before peers are connected.
 const ATTEMPTS_BEFORE_LEADER: u32 = 2;
-/// The pause after an attempt is this many times as long as the attempt worked, since it may copy gigabytes in vain.
-const REST_FACTOR: u32 = 2;
+/// Attempts may copy gigabytes in vain, so the pauses between them keep their writes to this rate. The time that an
+/// attempt took is no measure of its work, since the member may have been frozen meanwhile.
+const WRITTEN_BYTES_PER_SECOND: u64 = 20 << 20;
 
 /// How a member's rebuilding stands.
 pub struct Rebuild {
     holds_off_leader: AtomicBool,
     obstacle: Mutex<Option<String>>,
-    silence: Mutex<Silence>,
+    attempt: Mutex<Attempt>,
 }
 
-/// The peers that have stopped answering during the current attempt, and the time spent waiting for answers in vain.
+/// What has happened in the current attempt.
 #[derive(Default)]
-struct Silence {
-    peers: BTreeSet<MemberId>,
-    waited: Duration,
+struct Attempt {
+    silent_peers: BTreeSet<MemberId>,
+    written_bytes: u64,
 }
 
 impl Rebuild {
@@ -50,7 +51,7 @@ impl Rebuild {
         Self {
             holds_off_leader: storage.damaged.lock().is_some().into(),
             obstacle: Mutex::default(),
-            silence: Mutex::default(),
+            attempt: Mutex::default(),
         }
     }
 
@@ -73,7 +74,7 @@ enum Obstacle {
         "no member that answered has an intact copy of the block at offset {offset} of the snapshot at entry {index}"
     )]
     Block { index: LogIndex, offset: usize },
-    #[error("the members' snapshots at entry {0} differ, so their blocks cannot be combined")]
+    #[error("the members' snapshots at entry {0} differ or are of format 1, so their blocks cannot be combined")]
     MixedSnapshots(LogIndex),
     #[error("the damage hides where this member's log ended, and the other members' answers do not settle that")]
     UnknownEnd,
@@ -124,7 +125,7 @@ impl<R: Runtime, M: StateMachine> Engine<R, M> {
             if own_end.is_some_and(|end| shared.storage.wal.log().last() >= end.last) {
                 return self.finish_repair().await;
             } else if shared.rebuild.holds_off_leader() || R::now() >= *shared.last_contact.lock() + election {
-                let (answers, began) = (self.ask_for_holdings().await, R::now());
+                let answers = self.ask_for_holdings().await;
                 match self.attempt(own_end, &answers).await {
                     Ok(()) => return self.finish_repair().await,
                     Err(Obstacle::Fault(fault)) => return Err(fault),
@@ -137,8 +138,8 @@ impl<R: Runtime, M: StateMachine> Engine<R, M> {
                     }
                 }
                 rebuilt::discard(&self.folder()).await?;
-                let waited = std::mem::take(&mut *shared.rebuild.silence.lock()).waited;
-                rest = rest.max((R::now() - began).saturating_sub(waited + 4 * election) * REST_FACTOR);
+                let Attempt { written_bytes, .. } = std::mem::take(&mut *shared.rebuild.attempt.lock());
+                rest = rest.max(Duration::from_secs(written_bytes / WRITTEN_BYTES_PER_SECOND));
             }
             R::sleep(rest).await;
         }
