@@ -20,7 +20,7 @@ use crate::faults::kinds::CrashKind;
 use crate::journal::{self, Path};
 use crate::probes::client_of;
 use crate::run::plan::{Plan, Setup};
-use crate::run::scenario::every_member_serves;
+use crate::run::recovery::every_member_serves;
 use crate::run::{Outcome, simulate};
 use crate::workload::{Call, Failure, Mix, Operation, Workload};
 use crate::zookeeper::SimDial;

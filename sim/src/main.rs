@@ -124,7 +124,12 @@ impl Run {
                 let host = current_host().map_or_else(|| "-".to_owned(), |host| host.to_string());
                 write!(out, "{:10.6} {host}", elapsed().as_secs_f64())
             };
-            tracing_subscriber::fmt().with_env_filter(filter).with_timer(stamp).with_ansi(false).init();
+            tracing_subscriber::fmt()
+                .with_env_filter(filter)
+                .with_timer(stamp)
+                .with_ansi(false)
+                .log_internal_errors(false)
+                .init();
         }
         let plan = Plan::from_seed(seed);
         let outcome = self.scenario()(match &self.faults {

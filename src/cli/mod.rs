@@ -99,7 +99,6 @@ enum Command {
 }
 
 pub fn main() -> ExitCode {
-    process::exit_on_panic();
     let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build();
     match runtime.map_err(Failure::from).and_then(|runtime| runtime.block_on(run())) {
         Ok(()) => ExitCode::SUCCESS,
@@ -121,6 +120,8 @@ fn parse(notes: &mut Notes) -> Result<Arguments, Failure> {
     if words.first().is_none_or(|first| first.as_encoded_bytes().starts_with(b"-")) {
         words = flags::gather(words, notes)?;
     }
+    // Not sooner, since a panic of the YAML parser is caught and reported as a fault in the file.
+    process::exit_on_panic();
     let mut command = help::with_examples(Arguments::command().mut_args(flags::allow_value));
     if Path::new(&program).file_name().is_some_and(|name| name == "etcd") {
         // Installers read the first line of `etcd --version`.

@@ -1,6 +1,7 @@
 //! YAML as etcd reads it: version 1.1 with merge keys, in which the last of two equal keys wins.
 
 use std::collections::{BTreeMap, BTreeSet};
+use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::rc::Rc;
 
 use libyaml_safer::{EventData, Parser, ScalarStyle};
@@ -50,7 +51,10 @@ fn keys_of(node: &Node) -> impl Iterator<Item = &String> {
 
 impl Loader<'_> {
     fn next(&mut self) -> Result<EventData, String> {
-        let event = self.parser.parse().map_err(|error| {
+        // The parser panics at a comma straight after a tag, as in `[!a, b]`.
+        let parsed = catch_unwind(AssertUnwindSafe(|| self.parser.parse()))
+            .map_err(|_| format!("line {} is not valid YAML: quote a value that begins with \"!\"", self.line))?;
+        let event = parsed.map_err(|error| {
             let line = error.problem_mark().map_or(self.line, |mark| mark.line + 1);
             format!("line {line} is not valid YAML: {}", error.problem())
         })?;

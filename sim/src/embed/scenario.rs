@@ -22,7 +22,7 @@ use crate::faults::damage;
 use crate::faults::kinds::CrashKind;
 use crate::probes::RECOVERY_MAX;
 use crate::run::plan::{FAULT_PHASE_DURATION, Plan};
-use crate::run::scenario::heal_everything;
+use crate::run::recovery::heal_everything;
 use crate::{cluster, journal};
 
 const CLIENTS: usize = 4;

@@ -6,11 +6,11 @@ use std::task::{Context, Poll};
 use std::time::Duration;
 
 use futures_util::FutureExt;
-use madsim::time::TimeHandle;
 use quorate_rt::{Event, Runtime};
 
 use super::Host;
-use super::timer::Timer;
+pub use super::timer::elapsed;
+use super::timer::{self, Timer};
 use crate::dice::Dice;
 
 /// A run that polls its tasks this many times is taken to be spinning without letting time pass.
@@ -34,7 +34,6 @@ impl Clock {
 }
 
 struct World {
-    time: TimeHandle,
     dice: Dice,
     clocks: Vec<Clock>,
     /// How far each host's wall clock has been set back.
@@ -56,12 +55,8 @@ fn with<T>(action: impl FnOnce(&mut World) -> T) -> T {
 
 pub(crate) fn install(seed: u64, clocks: Vec<Clock>, observe: fn(Host, Event)) {
     let wall_clocks_behind = vec![Duration::ZERO; clocks.len()];
-    WORLD.set(Some(World { time: TimeHandle::current(), dice: Dice::new(!seed), clocks, wall_clocks_behind, observe }));
-}
-
-/// The true time since the run began.
-pub fn elapsed() -> Duration {
-    WORLD.with_borrow(|world| world.as_ref().map_or(Duration::ZERO, |world| world.time.elapsed()))
+    timer::install();
+    WORLD.set(Some(World { dice: Dice::new(!seed), clocks, wall_clocks_behind, observe }));
 }
 
 pub fn dice<T>(throw: impl FnOnce(&mut Dice) -> T) -> T {
@@ -83,7 +78,7 @@ pub fn set_wall_clock_back(host: Host, by: Duration) {
 /// Changes the rate of the host's clock from now on, without making it jump.
 pub fn set_clock_rate(host: Host, rate_ppm: u64) {
     with(|world| {
-        let (clock, elapsed) = (&mut world.clocks[host], world.time.elapsed());
+        let (clock, elapsed) = (&mut world.clocks[host], elapsed());
         let reading = clock.read(elapsed);
         clock.rate_ppm = rate_ppm;
         clock.offset = clock.offset + reading - clock.read(elapsed);
@@ -122,7 +117,7 @@ impl Runtime for Sim {
     type Sleep = Sleep;
 
     fn now() -> Duration {
-        with(|world| world.clock().read(world.time.elapsed()))
+        with(|world| world.clock().read(elapsed()))
     }
 
     fn wall_clock() -> Duration {

@@ -2,6 +2,7 @@
 //!
 //! Most sleeps are timeouts that are dropped. Waking their tasks anyway would cost time, and hide a missing wake-up.
 
+use std::cell::OnceCell;
 use std::pin::Pin;
 use std::sync::Arc;
 use std::task::{Context, Poll, Wake, Waker};
@@ -11,7 +12,19 @@ use futures_util::FutureExt;
 use futures_util::task::AtomicWaker;
 use madsim::time::TimeHandle;
 
-use super::runtime::elapsed;
+thread_local! {
+    static TIME: OnceCell<TimeHandle> = const { OnceCell::new() };
+}
+
+/// Makes this thread's simulation the source of true time.
+pub(super) fn install() {
+    TIME.with(|time| time.set(TimeHandle::current()).ok()).expect("a thread runs one simulation");
+}
+
+/// The true time since the run began.
+pub fn elapsed() -> Duration {
+    TIME.with(|time| time.get().map_or(Duration::ZERO, TimeHandle::elapsed))
+}
 
 /// Resolves at a point in true time.
 pub struct Timer {

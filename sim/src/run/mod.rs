@@ -3,6 +3,7 @@
 pub(crate) mod coverage;
 pub mod extra_scenarios;
 pub mod plan;
+pub mod recovery;
 pub mod report;
 pub mod scenario;
 pub mod sweep;

@@ -5,12 +5,11 @@ use std::time::Duration;
 use futures_util::future::join_all;
 use quorate_log::proto::raft::{MemberInfo, MemberRecord};
 use quorate_rt::task::{unless, within};
-use quorate_state::proto::etcd::alarm_request::AlarmAction;
-use quorate_state::proto::etcd::{HashKvRequest, PutRequest, RangeRequest};
 
 use super::plan::{FAULT_PHASE_DURATION, Plan};
+use super::recovery::{RETRY_PAUSE, every_member_serves, heal_everything, serves};
 use super::{Outcome, declare_faults_ended, extra_scenarios, simulate};
-use crate::cluster::{Clients, member_hosts, state_sample};
+use crate::cluster::{Clients, member_hosts};
 use crate::discovery::{DiscoveryWorkload, dns};
 use crate::env::Host;
 use crate::env::network::End;
@@ -21,13 +20,11 @@ use crate::faults::{damage, operator};
 use crate::journal::Path;
 use crate::keys::races;
 use crate::leases::workload::TTL_SECONDS_MAX;
-use crate::probes::{RECOVERY_MAX, client_of, everything, should_serve};
+use crate::probes::RECOVERY_MAX;
 use crate::services::ServicesWorkload;
-use crate::workload::{Call, Failure, Workload};
+use crate::workload::Workload;
 use crate::zookeeper::ZooKeeperClients;
-use crate::{Revision, backup, cluster, journal, leaks, locks, status};
-
-const RETRY_PAUSE: Duration = Duration::from_millis(100);
+use crate::{backup, cluster, journal, leaks, locks, status};
 
 /// Runs the plan, and then the scenarios that its seed has on clusters of their own.
 pub fn run(plan: Plan) -> Outcome {
@@ -211,66 +208,4 @@ fn knows_a_member(record: &MemberRecord) -> bool {
             .is_some_and(|member| (member.id(), &member.peer_urls) == (known.id(), &known.peer_urls))
     };
     record.membership.iter().flat_map(|membership| &membership.members).any(is_there)
-}
-
-pub fn heal_everything() {
-    cluster::with(|cluster| cluster.network.heal(|_| true));
-    cluster::hosts().for_each(cluster::heal);
-}
-
-/// Has each member that still has its data folder accept a write, and show all its keys and the hash of its whole
-/// state to the checkers. Returns the revision of the last write.
-pub async fn every_member_serves(workload: &Workload<Clients>) -> Revision {
-    let hosts: Vec<Host> = cluster::hosts().filter(|&host| should_serve(host)).collect();
-    let all_served = within::<Sim, _>(RECOVERY_MAX, async {
-        let served = join_all(hosts.iter().map(|&host| unless(is_excused(host), serves(workload, host)))).await;
-        let revision = served.into_iter().flatten().max().unwrap_or(0);
-        join_all(hosts.iter().map(|&host| unless(is_excused(host), read_all_keys_and_hash(workload, host, revision))))
-            .await;
-        revision
-    });
-    all_served.await.unwrap_or_else(|| {
-        journal::violate("liveness", format!("with no fault in force, a member did not serve within {RECOVERY_MAX:?}"));
-        0
-    })
-}
-
-/// Resolves once the host no longer has to serve. That can happen at any time, since a removal can take effect late.
-async fn is_excused(host: Host) {
-    while should_serve(host) {
-        pause_for(RETRY_PAUSE).await;
-    }
-}
-
-/// Retries until a write and then a linearizable read succeed on `host`. Returns the write's revision.
-pub async fn serves(workload: &Workload<Clients>, host: Host) -> Revision {
-    let mut client = client_of(workload, host);
-    loop {
-        let put = PutRequest { key: "probe".into(), value: client.fresh_value(), ..PutRequest::default() };
-        let read = RangeRequest { key: put.key.clone(), ..RangeRequest::default() };
-        match client.call(Call::Put(put)).await {
-            Ok(written) if client.call(Call::Range(read)).await.is_ok() => return written.header().revision,
-            Err(Failure::Refused(reason)) if reason.ends_with("space exceeded") => {
-                client.call(operator::alarm(AlarmAction::Deactivate)).await.ok();
-            }
-            _ => {}
-        }
-        pause_for(RETRY_PAUSE).await;
-    }
-}
-
-async fn read_all_keys_and_hash(workload: &Workload<Clients>, host: Host, revision: Revision) {
-    let mut client = client_of(workload, host);
-    while client.call(Call::Range(everything())).await.is_err()
-        || cluster::node(host).is_none_or(|node| node.engine().is_repairing())
-    {
-        pause_for(RETRY_PAUSE).await;
-    }
-    // The revision may have been compacted by now, and then the latest serves as well.
-    while (client.call(Call::Hash(HashKvRequest { revision })).await.is_err()
-        && client.call(Call::Hash(HashKvRequest::default())).await.is_err())
-        || !state_sample::take(host)
-    {
-        pause_for(RETRY_PAUSE).await;
-    }
 }

@@ -6,13 +6,13 @@ use quorate_engine::config::Limits;
 use quorate_sim::faults::kinds::{CrashKind, Kind};
 use quorate_sim::journal::{Path, reached};
 use quorate_sim::run::plan::Setup;
+use quorate_sim::run::recovery::every_member_serves;
 use quorate_sim::run::scenario;
-use quorate_sim::run::scenario::every_member_serves;
 use quorate_sim::workload::{Call, Failure};
 use quorate_sim::{Plan, cluster, simulate};
 use quorate_state::proto::etcd::{CompactionRequest, DeleteRangeRequest};
 
-use crate::support::{TestCluster, inject, run_scenario, wait};
+use crate::support::{TestCluster, inject, is_timeout, run_scenario, wait};
 
 const VALUE_BYTES: usize = 6000;
 
@@ -65,7 +65,9 @@ fn the_quota_does_not_dip_while_a_snapshot_is_adopted() {
     run_scenario(setup, async |sim| {
         cluster::disk(0).condition(|condition| condition.capacity = Some(CAPACITY));
         for number in 0..245 {
-            sim.put(0, "key", value(0, number)).await.unwrap();
+            // So slow a disk can take longer to free space than a request may wait.
+            let written = sim.put(0, "key", value(0, number)).await;
+            assert!(written.is_ok() || is_timeout(&written), "{written:?}");
             assert!(cluster::node(0).unwrap().engine().snapshot_bytes_max().get() > CAPACITY / 3);
             if number == 120 {
                 delete_and_compact(&sim).await;
@@ -122,4 +124,30 @@ fn hosts_cost_history_only_near_the_quota() {
         assert!(size().await < 8 * VALUE_BYTES as u64);
     });
     outcome.assert_clean();
+}
+
+/// Regression: a member's own snapshot and the leader's each found room for their next piece, and both were written.
+#[test]
+fn two_snapshots_do_not_count_on_the_same_free_space() {
+    let mut setup = setup(256 << 10);
+    (setup.limits.snapshot_piece_bytes, setup.limits.catch_up_entries) = (256 << 10, 0);
+    setup.sync_latencies[0] = Duration::from_millis(60);
+    run_scenario(setup, async |sim| {
+        cluster::disk(0).condition(|condition| condition.capacity = Some(3 << 20));
+        wait(1000).await;
+        put_until_refused(&sim, 0).await;
+        inject(&[0], Kind::crash(CrashKind::Killed)).await;
+        wait(8000).await;
+        for number in 0..400 {
+            sim.put(1, "key", value(1, number)).await.unwrap();
+        }
+        [1, 2].into_iter().for_each(|host| cluster::node(host).unwrap().engine().request_snapshot());
+        wait(1000).await;
+        cluster::heal(0);
+        for _ in 0..200 {
+            cluster::node(0).inspect(|node| node.engine().request_snapshot());
+            wait(100).await;
+        }
+        assert_eq!(reached(Path::SnapshotInstall), 0);
+    });
 }

@@ -6,7 +6,7 @@ use quorate_sim::cluster::member_hosts;
 use quorate_sim::cluster::member_hosts::peer_url;
 use quorate_sim::faults::kinds::{CrashKind, Kind};
 use quorate_sim::run::plan::Setup;
-use quorate_sim::run::scenario::{every_member_serves, heal_everything, serves};
+use quorate_sim::run::recovery::{every_member_serves, heal_everything, serves};
 use quorate_sim::workload::Call;
 use quorate_sim::{Plan, cluster, simulate};
 use quorate_state::proto::etcd::{MemberAddRequest, MemberRemoveRequest};

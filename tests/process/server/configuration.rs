@@ -103,6 +103,7 @@ async fn a_file_never_drops_a_guard_in_silence() {
         ("", Some("--zk-super-digest=super:AAAAAAAAAAAAAAAAAAAAAAAAAAA="), "move it into the file"),
         ("auto-tls: perhaps", None, "neither true nor false"),
         ("name: a: b", None, "line 4 is not valid YAML"),
+        ("cors: [!a, b]", None, "line 4 is not valid YAML: quote a value"),
     ] {
         let mut member = Member::sole(&[]);
         let mut command = with_file(&member, &[line]);

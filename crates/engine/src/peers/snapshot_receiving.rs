@@ -5,7 +5,7 @@ use std::time::Duration;
 use quorate_log::peers::frame::could_hold_entry;
 use quorate_log::proto::peer::{Append, SnapshotChunk, SnapshotDamaged, SnapshotInstall, reply};
 use quorate_log::proto::raft::Vote;
-use quorate_rt::{Durability, Runtime};
+use quorate_rt::{Durability, Runtime, Volume};
 use tracing::warn;
 
 use crate::Engine;
@@ -61,7 +61,7 @@ impl<R: Runtime, M: StateMachine> Engine<R, M> {
             }
             Incoming::Arriving { transfer, .. } if *transfer == chunk.transfer => {}
             &Incoming::TooLarge { transfer, length }
-                if transfer == chunk.transfer && !snapshots.has_space_for(length).await? =>
+                if transfer == chunk.transfer && !snapshots.has_space_for(Volume::Data, length).await? =>
             {
                 self.free_space.note_refusal(R::now());
                 return Ok(None);
@@ -76,12 +76,12 @@ impl<R: Runtime, M: StateMachine> Engine<R, M> {
         *heard_at = R::now();
         if chunk.offset == *length as u64 {
             let size = chunk.data.len();
-            if !snapshots.has_space_for(size).await? {
+            let Some(_claim) = snapshots.claim_space(Volume::Data, size).await? else {
                 warn!("refused the leader's snapshot, since the disk has no room for it");
                 *incoming = Incoming::TooLarge { transfer: chunk.transfer, length: *length + size };
                 self.free_space.note_refusal(R::now());
                 return snapshots.discard_incoming().await.map(|()| None);
-            }
+            };
             file.write(*length, chunk.data, Durability::Synced).await?;
             *length += size;
         }

@@ -42,6 +42,7 @@ pub struct Snapshots {
     folder: Folder,
     current: Arc<Mutex<Option<SnapshotFile>>>,
     adopting: Arc<tokio::sync::Mutex<()>>,
+    writing: Arc<tokio::sync::Mutex<()>>,
     abandoned: Arc<AtomicBool>,
     pub piece_times: Arc<Histogram>,
 }
@@ -57,6 +58,7 @@ impl Snapshots {
             folder: folder.clone(),
             current: Arc::new(Mutex::new(current)),
             adopting: Arc::default(),
+            writing: Arc::default(),
             abandoned: Arc::default(),
             piece_times: Arc::default(),
         })
@@ -75,8 +77,15 @@ impl Snapshots {
         self.folder.available_bytes(volume).await
     }
 
-    pub async fn has_space_for(&self, bytes: usize) -> Result<bool, Fault> {
-        Ok(self.available_bytes(Volume::Data).await? >= bytes as u64 + 2 * MIN_FREE_BYTES)
+    pub async fn has_space_for(&self, volume: Volume, bytes: usize) -> Result<bool, Fault> {
+        Ok(self.available_bytes(volume).await? >= (bytes as u64).saturating_add(2 * MIN_FREE_BYTES))
+    }
+
+    /// Returns a guard to hold while writing `bytes`, or `None` if they would fill the disk. A member may write its own
+    /// snapshot, the leader's and a rebuilt one at once, and without the guard each would count on the same free space.
+    pub async fn claim_space(&self, volume: Volume, bytes: usize) -> Result<Option<impl Send + use<'_>>, Fault> {
+        let turn = self.writing.lock().await;
+        Ok(self.has_space_for(volume, bytes).await?.then_some(turn))
     }
 
     /// Whether a snapshot has been abandoned for lack of disk space since the last call.
@@ -130,12 +139,12 @@ impl Snapshots {
                 writer.finish(meta.clone());
             }
             let piece = writer.take();
-            if !self.has_space_for(piece.len()).await? {
+            let Some(_claim) = self.claim_space(Volume::Data, piece.len()).await? else {
                 self.folder.remove(OWN_SNAPSHOT_TMP).await?;
                 R::blocking(move || drop((file, frozen))).await;
                 self.abandoned.store(true, Relaxed);
                 return Ok(None);
-            }
+            };
             let offset = length;
             length += piece.len();
             let began = R::now();

@@ -18,7 +18,7 @@ use quorate_sim::env::runtime::{elapsed, on_host};
 use quorate_sim::faults::kinds::{CrashKind, Cut, Kind};
 use quorate_sim::journal::{Path, reached};
 use quorate_sim::run::plan::Setup;
-use quorate_sim::run::scenario::serves;
+use quorate_sim::run::recovery::serves;
 use quorate_sim::workload::{Answer, Call, Failure};
 use quorate_sim::{cluster, journal};
 use quorate_state::proto::etcd::{MemberAddRequest, MemberRemoveRequest, MemberUpdateRequest, MoveLeaderRequest};

@@ -198,7 +198,10 @@ fn a_member_with_a_torn_tail_votes_for_a_peer_that_has_more() {
 /// Regression: a member paused twice as long as its last attempt had taken, and refused the leader all that time.
 #[test]
 fn a_member_that_was_frozen_during_an_attempt_does_not_pause_for_hours() {
-    run_scenario(Setup::plain(3), async |sim| {
+    // A fetch of the largest pieces would be given longer than this scenario waits.
+    let mut setup = Setup::plain(3);
+    (setup.limits.snapshot_piece_bytes, setup.limits.append_bytes) = (8 << 10, 8 << 10);
+    run_scenario(setup, async |sim| {
         let host = sim.followers[0];
         write_keys(&sim).await;
         inject(&[host], Kind::crash(CrashKind::PowerCut)).await;

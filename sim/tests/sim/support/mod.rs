@@ -10,7 +10,7 @@ use quorate_sim::env::runtime::{Sim, elapsed, pause_for};
 use quorate_sim::faults::kinds::{Fault, Kind, Victims};
 use quorate_sim::probes::client_of;
 use quorate_sim::run::plan::Setup;
-use quorate_sim::run::scenario::{every_member_serves, heal_everything};
+use quorate_sim::run::recovery::{every_member_serves, heal_everything};
 use quorate_sim::workload::{Answer, Call, Failure, Workload};
 use quorate_sim::{Plan, cluster, simulate};
 use quorate_state::proto::etcd::{PutRequest, RangeRequest};

@@ -8,7 +8,6 @@ use quorate_log::peers::frame::transmission_time;
 use quorate_log::proto::peer::{FetchBlocks, FetchEntries, reply, request};
 use quorate_log::proto::raft::{Entry, LogEnd, LogId};
 use quorate_log::storage::snapshot::Assembly;
-use quorate_log::storage::space::MIN_FREE_BYTES;
 use quorate_log::{LogIndex, MemberId};
 use quorate_rt::task::within;
 use quorate_rt::{Durability, Event, Lane, Runtime, Volume};
@@ -90,7 +89,7 @@ impl<R: Runtime, M: StateMachine> Engine<R, M> {
     /// Writes the snapshot, each block from the first source that has it intact. Returns its last entry.
     async fn assemble_snapshot(&self, Base { snapshot, sources }: Base) -> Result<LogId, Obstacle> {
         let (index, length) = (snapshot.index(), snapshot.length as usize);
-        self.check_space(Volume::Data, snapshot.length).await?;
+        self.check_space(Volume::Data, length).await?;
         let (file, mut assembly) = (self.folder().create(rebuilt::SNAPSHOT).await?, Assembly::new(length));
         let (piece_bytes, mut used) = (self.shared.config.limits.snapshot_piece_bytes, Vec::new());
         let fetched_bytes = if sources.contains(&self.id()) { GAP_BYTES.min(piece_bytes) } else { piece_bytes };
@@ -114,7 +113,7 @@ impl<R: Runtime, M: StateMachine> Engine<R, M> {
             if blocks.is_empty() {
                 return Err(Obstacle::Block { index, offset });
             }
-            self.prepare_to_write(Volume::Data, blocks.len() as u64).await?;
+            let _claim = self.claim_space(Volume::Data, blocks.len()).await?;
             file.write(offset, blocks, Durability::Synced).await?;
         }
         for (offset, bytes) in assembly.finish(used.len() == 1).ok_or(Obstacle::MixedSnapshots(index))? {
@@ -144,23 +143,23 @@ impl<R: Runtime, M: StateMachine> Engine<R, M> {
         for id in ids {
             let found = self.with_damaged(|damaged| damaged.salvage.entry_and_previous(*id)).flatten();
             let (entry, _) = found.ok_or(Obstacle::Entry(*id))?;
-            bytes += entry.encoded_len() as u64;
+            bytes += entry.encoded_len();
             entries.push(entry);
-            if bytes >= self.shared.config.limits.append_bytes || Some(id) == ids.last() {
-                self.prepare_to_write(Volume::Log, std::mem::take(&mut bytes)).await?;
+            if bytes as u64 >= self.shared.config.limits.append_bytes || Some(id) == ids.last() {
+                let _claim = self.claim_space(Volume::Log, std::mem::take(&mut bytes)).await?;
                 log.append(&std::mem::take(&mut entries)).await?;
             }
         }
         Ok(log.append(&[]).await?)
     }
 
-    async fn prepare_to_write(&self, volume: Volume, bytes: u64) -> Result<(), Obstacle> {
-        self.shared.rebuild.attempt.lock().written_bytes += bytes;
-        self.check_space(volume, bytes).await
+    async fn claim_space(&self, volume: Volume, bytes: usize) -> Result<impl Send, Obstacle> {
+        self.shared.rebuild.attempt.lock().written_bytes += bytes as u64;
+        self.shared.storage.snapshots.claim_space(volume, bytes).await?.ok_or(Obstacle::NoSpace)
     }
 
-    async fn check_space(&self, volume: Volume, bytes: u64) -> Result<(), Obstacle> {
-        let fits = self.folder().available_bytes(volume).await? >= bytes.saturating_add(2 * MIN_FREE_BYTES);
+    async fn check_space(&self, volume: Volume, bytes: usize) -> Result<(), Obstacle> {
+        let fits = self.shared.storage.snapshots.has_space_for(volume, bytes).await?;
         if fits { Ok(()) } else { Err(Obstacle::NoSpace) }
     }
 

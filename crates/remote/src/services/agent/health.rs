@@ -1,6 +1,7 @@
 //! Checks whether a running instance is healthy, and whether it listens at its address.
 
 use std::collections::BTreeSet;
+use std::net::SocketAddr;
 use std::time::Duration;
 
 use quorate_rt::Runtime;
@@ -35,21 +36,34 @@ struct Observation {
 }
 
 impl<R: Runtime> Instance<R> {
+    /// Runs the health check once, and then sees who listens at the address.
+    async fn probe(&self, run: &InstanceRecord, address: SocketAddr) -> (Result<(), String>, Listener) {
+        let machine = &self.agent.shared.machine;
+        let mut outcome = Ok(());
+        if let Some(health) = &run.spec.health {
+            let probe = match health {
+                Health { http: Some(path), .. } => {
+                    Probe::Http(address, run.fill_in(path, &self.agent.shared.host.borrow()))
+                }
+                Health { command: Some(command), .. } => self.auxiliary_command(run, command),
+                _ => Probe::Tcp(address),
+            };
+            outcome = machine.probe(run, probe, health.timeout).await;
+        }
+        (outcome, machine.listener(&self.placement_id, address).await)
+    }
+
     async fn observe(&self, run: &InstanceRecord, has_to_listen: bool) -> Observation {
-        let (machine, address) = (&self.agent.shared.machine, self.address(run));
-        let probe = run.spec.health.as_ref().map(|health| match health {
-            Health { http: Some(path), .. } => {
-                Probe::Http(address, run.fill_in(path, &self.agent.shared.host.borrow()))
+        let address = self.address(run);
+        let asks_port =
+            run.spec.health.as_ref().is_some_and(|health| health.http.is_some() || health.command.is_none());
+        let (outcome, listener) = match self.probe(run, address).await {
+            (Ok(()), listener) if asks_port && !matches!(listener, Listener::Own | Listener::Foreign) => {
+                // The answer may have come from another program, which has left the port since.
+                self.probe(run, address).await
             }
-            Health { command: Some(command), .. } => self.auxiliary_command(run, command),
-            _ => Probe::Tcp(address),
-        });
-        let asks_port = matches!(probe, Some(Probe::Http(..) | Probe::Tcp(_)));
-        let outcome = match probe.zip(run.spec.health.as_ref()) {
-            Some((probe, health)) => machine.probe(run, probe, health.timeout).await,
-            None => Ok(()),
+            seen => seen,
         };
-        let listener = machine.listener(&self.placement_id, address).await;
         let absence = match listener {
             Listener::Own => None,
             Listener::Foreign => Some(port_taken(address)),
