@@ -101,7 +101,7 @@ libfuzzer_sys::fuzz_target!(|bytes: &[u8]| {
     let input = &mut Input(bytes);
     let snapshot = input.maybe(Input::log_id).filter(LogId::is_plausible);
     let segments = segments(input);
-    let salvage = wal::scan(FOLDER_ID, &segments, 0);
+    let salvage = wal::scan(FOLDER_ID, &segments, (0, 0));
     assert!(salvage.end.and_then(|end| end.last).is_none_or(|last| last.is_plausible()));
     match wal::recover(FOLDER_ID, &segments) {
         Err(damage) => assert!(damage.file.starts_with(wal::FOLDER)),

@@ -57,6 +57,7 @@ paths! {
     DnsAnswered "DNS listed instances",
     DnsFailed "DNS refused a stale answer",
     WatchLostRights "watch cancelled for lost rights",
+    OutsiderRefused "call refused for lack of a role or a live token",
     LockGranted "lock granted",
     LockHolderObserved "election observed",
     DamageWhileRunning "damage found while running",
@@ -165,6 +166,7 @@ pub struct Journal {
     pub copies_left_among: Option<(Membership, usize)>,
     /// The faults that wait for a rare event.
     aimed: Vec<(RareEvent, oneshot::Sender<Host>)>,
+    pub forbidden_calls: Vec<crate::auth::check::ForbiddenCall>,
     pub backups: Vec<crate::backup::saved::Saved>,
     pub dns: Vec<crate::discovery::dns::lookup::Lookup>,
     pub status_reports: Vec<crate::status::check::Report>,

@@ -96,9 +96,9 @@ impl<R: Runtime, M: StateMachine> Engine<R, M> {
         machine: M,
     ) -> Result<Self, Fault> {
         let halt = Halt::default();
-        let free_space = Arc::new(FreeSpace::new(ReservingDisk::new(disk)));
-        let disk = Arc::new(free_space.disk.clone());
-        let (storage, loaded) = Storage::open::<R, M>(disk, &config, &halt).await?;
+        let disk = ReservingDisk::new(disk);
+        let (storage, loaded) = Storage::open::<R, M>(Arc::new(disk.clone()), &config, &halt).await?;
+        let free_space = Arc::new(FreeSpace::new(disk, &storage));
         let secret = open_secret_key::<R>(&storage).await.inspect_err(|fault| halt.request(Err(fault.clone())))?;
         let shared = Arc::new(Shared::new(config, storage, secret, transport, machine, halt.clone()));
         if let (Some(file), Some(loaded)) = (shared.storage.snapshots.current(), loaded) {

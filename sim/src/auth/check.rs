@@ -146,3 +146,25 @@ pub fn check_watches(history: &History, replay: &Replay) -> Result<(), Violation
     }
     Ok(())
 }
+
+/// A call that has to be refused while auth is on, and was not.
+#[derive(Debug)]
+pub struct ForbiddenCall {
+    pub method: &'static str,
+    /// When the oldest state that the member may have gone by came into force.
+    pub since: Duration,
+    pub ended: Duration,
+    pub refusal: ApiError,
+    pub outcome: Result<(), ApiError>,
+}
+
+/// Checks that auth may have been off at each of the calls. A wall clock that is set back prolongs tokens.
+pub fn check_forbidden_calls(calls: &[ForbiddenCall], replay: &Replay, is_clock_back: bool) -> Result<(), Violation> {
+    let is_wrong = |call: &&ForbiddenCall| {
+        !(is_clock_back && call.refusal == ApiError::InvalidToken)
+            && replay.states_during(call.since, call.ended).iter().all(|state| state.rights.enabled)
+    };
+    calls.iter().find(is_wrong).map_or(Ok(()), |call| {
+        Err(Violation { checker: "permissions", message: format!("{call:?}"), at: call.ended, operations: Vec::new() })
+    })
+}

@@ -2,4 +2,5 @@
 
 pub mod check;
 pub mod model;
+pub mod outsiders;
 pub mod workload;

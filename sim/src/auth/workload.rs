@@ -13,13 +13,13 @@ use crate::check::applied_changes::covers;
 use crate::dice::Dice;
 use crate::watch;
 use crate::workload::grammar::{self, Grammar};
-use crate::workload::{Answer, Call, Client, Failure, Login, Phase, Target};
+use crate::workload::{Answer, Call, Client, Failure, Login, Phase, ProxyWatch, Target};
 
 /// The users other than root. At first each has a role of the same name.
 pub const USERS: [&str; 2] = ["ann", "bob"];
 const USER_WITHOUT_PASSWORD: &str = "cid";
 pub const BCRYPT_COST: u32 = 4;
-const PASSWORDS: [&str; 2] = ["sesame", "swordfish"];
+pub(super) const PASSWORDS: [&str; 2] = ["sesame", "swordfish"];
 
 /// The first password as a client that hashes it itself sends it. That saves members the hashing.
 static HASHED_PASSWORD: LazyLock<String> = LazyLock::new(|| {
@@ -153,7 +153,7 @@ pub(crate) async fn act_as<T: Target>(mut client: Client<T>, user: &'static str)
     }
 }
 
-pub(crate) async fn watch_as<T: Target>(mut client: Client<T>, user: &'static str) {
+pub(crate) async fn watch_as<T: Target>(mut client: Client<T>, user: &'static str, proxy: Option<ProxyWatch>) {
     while client.is_working() {
         if client.login == Login::ROOT || client.dice.percent(25) {
             log_in(&mut client, user).await;
@@ -161,12 +161,15 @@ pub(crate) async fn watch_as<T: Target>(mut client: Client<T>, user: &'static st
         let (key, range_end) = Grammar { dice: &mut client.dice, latest: 0 }.span();
         let start_revision = (client.latest_revision() - 20).max(1) * i64::from(client.dice.percent(30));
         let mut request = WatchCreateRequest { key, range_end, start_revision, ..WatchCreateRequest::default() };
-        if request.key.is_empty() || !covers(&request.key, &request.range_end, &request.key) {
+        // Users of a proxy often watch the same keys, which must not make them share their permissions.
+        let proxy = proxy.as_ref().filter(|_| client.login.token().is_some() && client.dice.percent(60));
+        let is_common = proxy.is_some() && client.dice.percent(70);
+        if is_common || request.key.is_empty() || !covers(&request.key, &request.range_end, &request.key) {
             (request.key, request.range_end) = ("~".into(), vec![0].into());
         }
         let shared = client.workload.shared.clone();
         let ended = shared.phase.wait_until(|&phase| phase > Phase::Working);
-        let watching = watch::workload::follow(&mut client, &mut request, false, None, None);
+        let watching = watch::workload::follow(&mut client, &mut request, false, None, proxy);
         within::<T::Runtime, _>(Duration::from_secs(8), unless(ended, watching)).await;
         client.rest(Duration::from_secs(1)).await;
         client.switch_member();

@@ -2,6 +2,7 @@
 //! would report that loss, so the client here keeps no history, and only its revisions, zxids and terms are checked.
 
 pub mod check;
+mod contents;
 pub mod saved;
 pub mod workload;
 
@@ -73,7 +74,10 @@ pub fn restore_a_runs_backup(seed: u64, saved: &Saved, kvs: &[KeyValue], last_re
             let request = request.clone();
             async move { node.kv.range(&root(), request).await.ok() }
         };
-        let restored = ask_until_served(dice(|dice| dice.below(MEMBERS)), read).await?;
+        let host = dice(|dice| dice.below(MEMBERS));
+        let restored = ask_until_served(host, read).await?;
+        let store = workload::load(&saved.file).expect("the backup was read when it was saved");
+        contents::compare(host, &store).await?.unwrap_or_else(|problem| journal::violate(workload::CHECKER, problem));
         if restored.kvs != kvs {
             journal::violate(
                 workload::CHECKER,

@@ -67,13 +67,16 @@ async fn save_stale() -> Option<()> {
 /// Checks that the pieces make a backup, and has the state in it compared with that at the entries `first` to `last`.
 fn check<'a>(pieces: impl Iterator<Item = &'a SnapshotResponse>, first: LogIndex, last: LogIndex) -> Option<Bytes> {
     let file = Bytes::from_iter(pieces.flat_map(|piece| piece.blob.iter().copied()));
-    let hash = Backup::read(file.clone(), false, drop).map_err(|error| error.to_string()).and_then(|_| {
-        let snapshot = snapshot_in(&file.slice(..file.len() - DIGEST_BYTES)).unwrap_or_default();
-        let store = SnapshotFile::open("backup", snapshot).and_then(|file| Store::load(&file));
-        store.map_err(|damage| damage.to_string())?.hash().map_err(|error| error.to_string())
-    });
+    let hash = load(&file).and_then(|store| store.hash().map_err(|error| error.to_string()));
     let hash = hash.map_err(|problem| journal::violate(CHECKER, format!("a backup cannot be read: {problem}"))).ok()?;
     let sample = Sample { checker: CHECKER, source: "a backup".to_owned(), at: elapsed(), indexes: first..=last, hash };
     journal::with(|journal| journal.samples.push(sample));
     Some(file)
+}
+
+/// The state in a backup, as it was saved.
+pub(super) fn load(file: &Bytes) -> Result<Store, String> {
+    Backup::read(file.clone(), false, drop).map_err(|error| error.to_string())?;
+    let snapshot = snapshot_in(&file.slice(..file.len() - DIGEST_BYTES)).unwrap_or_default();
+    SnapshotFile::open("backup", snapshot).and_then(|file| Store::load(&file)).map_err(|damage| damage.to_string())
 }

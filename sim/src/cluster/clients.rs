@@ -52,10 +52,10 @@ impl Target for Clients {
     }
 
     async fn call(&self, host: Host, login: &Login, call: Call) -> Result<Answer, Failure> {
-        // The proxy's own link to the members has root's certificate.
-        let may_use_proxy = *login == Login::ROOT && dice(|dice| dice.percent(25));
+        // The proxy's own link to the members has root's certificate, which a caller's token overrides.
+        let may_use_proxy = (*login == Login::ROOT || login.token().is_some()) && dice(|dice| dice.percent(25));
         if let Some(request) = may_use_proxy.then(|| namespace::seen_from_inside(&call)).flatten() {
-            return Box::pin(namespace::call(host, request)).await;
+            return Box::pin(namespace::call(host, login.token(), request)).await;
         }
         cross(End::Clients, End::Member(host)).await;
         let ((reply, replied), caller) = (oneshot::channel(), caller(login));

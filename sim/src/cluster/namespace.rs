@@ -47,7 +47,7 @@ fn strip_request(request: &mut Request) -> Option<()> {
     }
 }
 
-fn strip_span(key: &mut Bytes, range_end: &mut Bytes) -> Option<()> {
+pub(super) fn strip_span(key: &mut Bytes, range_end: &mut Bytes) -> Option<()> {
     match range_end[..] {
         [] => {}
         // Inside, a range to the end of the namespace is open-ended.
@@ -63,14 +63,14 @@ fn strip_key(key: &mut Bytes) -> Option<()> {
 }
 
 /// Makes the call through a new proxy in front of that one member.
-pub async fn call(host: Host, request: Request) -> Result<Answer, Failure> {
+pub async fn call(host: Host, token: Option<Arc<str>>, request: Request) -> Result<Answer, Failure> {
     let mut response = match request {
-        Request::RequestRange(range) => Response::ResponseRange(pass(host, methods::RANGE, range).await?),
-        Request::RequestPut(put) => Response::ResponsePut(pass(host, methods::PUT, put).await?),
+        Request::RequestRange(range) => Response::ResponseRange(pass(host, token, methods::RANGE, range).await?),
+        Request::RequestPut(put) => Response::ResponsePut(pass(host, token, methods::PUT, put).await?),
         Request::RequestDeleteRange(delete) => {
-            Response::ResponseDeleteRange(pass(host, methods::DELETE_RANGE, delete).await?)
+            Response::ResponseDeleteRange(pass(host, token, methods::DELETE_RANGE, delete).await?)
         }
-        Request::RequestTxn(txn) => Response::ResponseTxn(pass(host, methods::TXN, txn).await?),
+        Request::RequestTxn(txn) => Response::ResponseTxn(pass(host, token, methods::TXN, txn).await?),
     };
     journal::reach(Path::CalledInNamespace);
     add_prefix(&mut response);
@@ -82,25 +82,29 @@ pub async fn call(host: Host, request: Request) -> Result<Answer, Failure> {
     })
 }
 
+pub(super) fn add_prefix_to_key(kv: &mut KeyValue) {
+    kv.key = [DRAWN_PREFIX, &kv.key].concat().into();
+}
+
 fn add_prefix(response: &mut Response) {
-    let add = |kv: &mut KeyValue| kv.key = [DRAWN_PREFIX, &kv.key].concat().into();
     match response {
-        Response::ResponseRange(range) => range.kvs.iter_mut().for_each(add),
-        Response::ResponsePut(put) => put.prev_kv.iter_mut().for_each(add),
-        Response::ResponseDeleteRange(delete) => delete.prev_kvs.iter_mut().for_each(add),
+        Response::ResponseRange(range) => range.kvs.iter_mut().for_each(add_prefix_to_key),
+        Response::ResponsePut(put) => put.prev_kv.iter_mut().for_each(add_prefix_to_key),
+        Response::ResponseDeleteRange(delete) => delete.prev_kvs.iter_mut().for_each(add_prefix_to_key),
         Response::ResponseTxn(txn) => txn.responses.iter_mut().flat_map(|each| &mut each.response).for_each(add_prefix),
     }
 }
 
 async fn pass<In: Message, Out: Message + Default>(
     host: Host,
+    token: Option<Arc<str>>,
     method: Method<In, Out>,
     request: In,
 ) -> Result<Out, Failure> {
     let settings = Settings { learns_members: false, ..Settings::default() };
     let client = Client::<Sim>::new(Arc::new(SimLink), vec![client_url(host)], settings).expect("there is a host");
     let rewrite = Rewrite { namespace: DRAWN_PREFIX.into(), ..Rewrite::default() };
-    let head = CallMetadata { path: method.path, token: None, needs_leader: false };
+    let head = CallMetadata { path: method.path, token, needs_leader: false };
     let proxy = Proxy::new(client, Config { rewrite, ..Config::default() });
     let mut responses = proxy.call(head, stream::iter([request.encode_to_vec().into()]).boxed());
     match responses.next().await.expect("a call has a response or an error") {

@@ -13,6 +13,7 @@ use quorate_state::discovery::resolver::blame::CallOutcome;
 
 use super::Shared;
 use super::check::{DesiredInstance, SubscriberView};
+use super::dns::lookup::TAGS;
 use crate::cluster::program_link::{ProgramLink, rest};
 use crate::env::runtime::{Sim, dice, pause_for};
 use crate::journal::{self, Path};
@@ -31,7 +32,8 @@ pub async fn register(shared: Arc<Shared>, slot: usize) {
         let (program_link, address) = (ProgramLink::open(&shared.faults_ended), format!("10.0.{slot}.{life}:80"));
         let desired = |healthy| Some(DesiredInstance { service, datacenter, address: address.clone(), healthy });
         shared.desired_instances.lock()[slot] = desired(true);
-        let instance = Instance::new(service, &address).in_datacenter(datacenter);
+        let instance =
+            Instance::new(service, &address).in_datacenter(datacenter).with_tag(dice(|dice| dice.pick(&TAGS)));
         let registration = loop {
             match program_link.client.register(instance.clone(), Duration::from_secs(ttl)).await {
                 Ok(registration) => break registration,

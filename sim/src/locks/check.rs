@@ -17,6 +17,8 @@ pub const NAME: &str = "mutex";
 pub struct Hold {
     pub key: Bytes,
     pub granted_at: Revision,
+    /// The value that the contender gave, which is empty for a lock.
+    pub value: Bytes,
     /// The time from the grant until the holder began to unlock. `None` if its lease was short enough to expire sooner.
     pub held: Option<(Duration, Duration)>,
     pub released_at: Option<Revision>,
@@ -41,6 +43,8 @@ pub struct Record {
     pub holds: Vec<Hold>,
     pub proclamations: Vec<Proclamation>,
     pub sightings: Vec<Sighting>,
+    /// A leader, and the revision at which the resignation of its earlier term on the same lease was answered.
+    pub late_resignations: Vec<(LeaderKey, Revision)>,
 }
 
 pub fn judge(record: &Record, applied_changes: &AppliedChanges) -> Result<(), String> {
@@ -49,11 +53,15 @@ pub fn judge(record: &Record, applied_changes: &AppliedChanges) -> Result<(), St
         queue.into_iter().min_by_key(|kv| kv.create_revision)
     };
     for hold in &record.holds {
-        if head_at(hold.granted_at).is_none_or(|head| head.key != hold.key) {
+        if head_at(hold.granted_at).is_none_or(|head| (&head.key, &head.value) != (&hold.key, &hold.value)) {
             return Err(format!("out of turn: {hold:?}"));
         } else if hold.released_at.is_some_and(|revision| applied_changes.get(&hold.key, revision).is_some()) {
             return Err(format!("not released: {hold:?}"));
         }
+    }
+    let is_deposed = |(leader, at): &&(LeaderKey, Revision)| applied_changes.get(&leader.key, *at).is_none();
+    if let Some((leader, _)) = record.late_resignations.iter().find(is_deposed) {
+        return Err(format!("the resignation of an earlier term has deposed {leader:?}"));
     }
     let mut held = Vec::from_iter(record.holds.iter().filter_map(|hold| Some((hold.held?, &hold.key))));
     held.sort();

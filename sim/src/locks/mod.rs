@@ -43,7 +43,12 @@ async fn contend(contender: i64) {
         let ttl = dice(|dice| dice.pick(&[LONG_TTL, LONG_TTL, 2]));
         call_until_answered!(root(), leases.lease_grant(LeaseGrantRequest { id, ttl })).ok();
         match acquire(id).await {
-            Ok((leader, granted_at)) => hold(leader, granted_at, ttl == LONG_TTL).await,
+            Ok((leader, granted_at)) => {
+                let has_resigned = hold(leader.clone(), granted_at, ttl == LONG_TTL).await && leader.rev > 0;
+                if has_resigned && ttl == LONG_TTL && dice(|dice| dice.percent(40)) {
+                    lead_again(leader).await;
+                }
+            }
             Err(ApiError::SessionExpired | ApiError::LeaseNotFound | ApiError::NoSpace) => {}
             Err(error) => journal::violate(check::CHECKER, format!("a contender was refused: {error}")),
         }
@@ -52,17 +57,31 @@ async fn contend(contender: i64) {
     }
 }
 
+/// Wins a second term on the same lease, and then repeats the resignation of the first.
+async fn lead_again(earlier: LeaderKey) -> Option<()> {
+    let (leader, granted_at) = acquire(earlier.lease).await.ok()?;
+    if let Ok(response) = call!(root(), locks.resign(ResignRequest { leader: Some(earlier) })).await {
+        record(|record| record.late_resignations.push((leader.clone(), revision(response.header))));
+    }
+    hold(leader, granted_at, true).await.then_some(())
+}
+
+fn campaign_value(lease: LeaseId) -> Bytes {
+    format!("campaign {lease}").into()
+}
+
 async fn acquire(lease: LeaseId) -> Result<(LeaderKey, Revision), ApiError> {
     if lease % 2 == 0 {
         let response = call_until_answered!(root(), locks.lock(LockRequest { name: NAME.into(), lease }))?;
         return Ok((LeaderKey { key: response.key, ..LeaderKey::default() }, revision(response.header)));
     }
-    let request = || CampaignRequest { name: NAME.into(), lease, value: format!("campaign {lease}").into() };
+    let request = || CampaignRequest { name: NAME.into(), lease, value: campaign_value(lease) };
     let response = call_until_answered!(root(), locks.campaign(request()))?;
     Ok((response.leader.expect("a campaign that ends has won"), revision(response.header)))
 }
 
-async fn hold(leader: LeaderKey, granted_at: Revision, outlasts_the_run: bool) {
+/// Holds the lock for a while. Returns whether its release was confirmed.
+async fn hold(leader: LeaderKey, granted_at: Revision, outlasts_the_run: bool) -> bool {
     let (since, is_elected) = (elapsed(), leader.rev > 0);
     journal::reach(Path::LockGranted);
     rest(1200).await;
@@ -70,16 +89,19 @@ async fn hold(leader: LeaderKey, granted_at: Revision, outlasts_the_run: bool) {
         proclaim(dice(|dice| dice.percent(90)).then(|| leader.clone())).await;
     }
     let held = outlasts_the_run.then(|| (since, elapsed()));
-    let mut hold = Hold { key: leader.key.clone(), granted_at, held, released_at: None };
+    let value = if is_elected { campaign_value(leader.lease) } else { Bytes::new() };
+    let mut hold = Hold { key: leader.key.clone(), granted_at, value, held, released_at: None };
     let released = match is_elected {
         true => call!(root(), locks.resign(ResignRequest { leader: Some(leader.clone()) })).await.map(|it| it.header),
         false => call!(root(), locks.unlock(UnlockRequest { key: leader.key.clone() })).await.map(|it| it.header),
     };
     hold.released_at = released.ok().map(revision);
+    let is_released = hold.released_at.is_some();
     record(|record| record.holds.push(hold));
     if is_elected && dice(|dice| dice.percent(30)) {
         proclaim(Some(leader)).await;
     }
+    is_released
 }
 
 async fn proclaim(leader: Option<LeaderKey>) {

@@ -149,6 +149,13 @@ fn judge(plan: Plan, mut history: History, mut journal: Journal) -> Outcome {
         Responses { history: &history, applied_changes: &applied_changes, replay: &replay, setup: &plan.setup };
     journal.violations.extend(responses.check().err());
     journal.violations.extend(auth::check::check_watches(&history, &replay).err());
+    let is_clock_back = journal
+        .timeline
+        .iter()
+        .any(|moment| matches!(moment.event, TimelineEvent::Fault { kind: Kind::WallClockBack(_), .. }));
+    journal
+        .violations
+        .extend(auth::check::check_forbidden_calls(&journal.forbidden_calls, &replay, is_clock_back).err());
     journal.violations.extend(state_hash::judge(&journal.samples, &journal.consensus.applied).err());
     journal.violations.extend(status::check::judge(&journal.status_reports, &applied_changes, &replay).err());
     let violation = |checker, at, message| Violation { checker, message, at, operations: Vec::new() };

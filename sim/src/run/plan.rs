@@ -228,6 +228,9 @@ impl Plan {
         } else if dice.percent(20) {
             setup.node.quota_bytes = dice.pick(&[12_000, 25_000, 60_000]);
         }
+        if has_auth && dice.percent(40) {
+            setup.node.auth.token_ttl = auth::outsiders::SHORT_TOKEN_TTL;
+        }
         if dice.percent(20) {
             setup.old_releases = dice.within(1..1 << setup.members) as u8;
         }

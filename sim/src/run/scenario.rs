@@ -24,7 +24,7 @@ use crate::probes::RECOVERY_MAX;
 use crate::services::ServicesWorkload;
 use crate::workload::Workload;
 use crate::zookeeper::ZooKeeperClients;
-use crate::{backup, cluster, journal, leaks, locks, status};
+use crate::{auth, backup, cluster, journal, leaks, locks, status};
 
 /// Runs the plan, and then the scenarios that its seed has on clusters of their own.
 pub fn run(plan: Plan) -> Outcome {
@@ -45,6 +45,7 @@ fn run_phases(plan: Plan) -> Outcome {
             plan.has_backups.then(backup::workload::start),
             plan.has_status.then(status::workload::start),
             has_dns.then(dns::start),
+            plan.mix.has_auth.then(|| auth::outsiders::start(plan.setup.node.auth.token_ttl)),
         );
         let (mut operator, programs) = (Operator::default(), plan.has_discovery.then(DiscoveryWorkload::start));
         let (services, zookeeper_clients) =

@@ -223,6 +223,7 @@ impl Machine for FakeMachine {
             token: number("QUORATE_FENCING_TOKEN"),
             port: number("PORT"),
             command: launch.words[0].clone(),
+            stage: launch.variables.get("STAGE").cloned(),
             millicores: run.spec.resources.millicores,
             is_first: latest.is_none(),
             began,

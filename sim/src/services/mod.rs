@@ -79,6 +79,7 @@ impl ServicesWorkload {
                 5 => deploy_a_failure(&owner, &wanted[0], "late", LONG_DEADLINE_SECONDS, &mut complaint).await,
                 6 => deploy_a_failure(&owner, &wanted[0], "sick", SHORT_DEADLINE_SECONDS, &mut complaint).await,
                 7 => pause_and_resume(&owner, &wanted[0], &mut complaint).await,
+                8 => set_a_variable(&owner, &wanted[0], &mut complaint).await,
                 _ => return,
             }
             settle(workload, &wanted, &mut complaint).await;
@@ -109,7 +110,7 @@ async fn restart(owner: &ServiceOperator, complaint: &mut String) {
             )
         })
     };
-    let (before, service) = (layout(), dice(|dice| dice.pick(&SERVICES)));
+    let (before, service, asked) = (layout(), dice(|dice| dice.pick(&SERVICES)), elapsed());
     owner.control(service, "restart").await;
     *complaint = format!("the restart of {service} does not end");
     while owner.wait(service, RECOVERY_MAX).await != Some(true) {
@@ -117,6 +118,23 @@ async fn restart(owner: &ServiceOperator, complaint: &mut String) {
     }
     if layout() != before {
         journal::violate("replacements stay", format!("a restart has moved {before:?} to {:?}", layout()));
+    } else if is_any_running(service, |process| process.began < asked) {
+        journal::violate("true commands", format!("a process of {service} has outlived its restart"));
+    }
+}
+
+fn is_any_running(service: &str, is_such: impl Fn(&check::Process) -> bool) -> bool {
+    record(|record| record.processes.iter().any(|it| it.service == service && it.ends > elapsed() && is_such(it)))
+}
+
+async fn set_a_variable(owner: &ServiceOperator, wanted: &ExpectedService, complaint: &mut String) {
+    owner.declare(std::slice::from_ref(wanted), LONG_DEADLINE_SECONDS, "env.STAGE = 'next'").await;
+    *complaint = format!("a new variable of {} is not rolled out", wanted.service);
+    while owner.wait(wanted.service, RECOVERY_MAX).await != Some(true) {
+        pause_for(STEADY_TIME).await;
+    }
+    if is_any_running(wanted.service, |process| process.stage.as_deref() != Some("next")) {
+        journal::violate("true commands", complaint.clone());
     }
 }
 
@@ -137,7 +155,7 @@ async fn deploy_a_failure(
     deadline_seconds: u64,
     complaint: &mut String,
 ) {
-    owner.declare(&[ExpectedService { command: command.to_owned(), ..good.clone() }], deadline_seconds).await;
+    owner.declare(&[ExpectedService { command: command.to_owned(), ..good.clone() }], deadline_seconds, "").await;
     *complaint = format!("the version that runs {command:?} is not reverted");
     while owner.wait(good.service, RECOVERY_MAX).await != Some(false) {
         pause_for(STEADY_TIME).await;

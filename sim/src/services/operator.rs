@@ -12,8 +12,11 @@ use quorate_state::methods;
 use quorate_state::methods::Method;
 use quorate_state::proto::etcd::alarm_request::AlarmAction;
 use quorate_state::proto::etcd::{DeleteRangeRequest, LeaseRevokeRequest, PutRequest};
-use quorate_state::proto::own::{ApplyRequest, ControlRequest, DrainRequest, SetLockRequest, SpecFile, WaitRequest};
+use quorate_state::proto::own::{
+    ApplyRequest, ChangesResponse, ControlRequest, DrainRequest, SetLockRequest, SpecFile, WaitRequest,
+};
 
+use super::check::commands::{Command, DRY_RUN_COMMAND, Done};
 use super::check::waits::Verdict;
 use super::check::{ExpectedService, HOSTS};
 use super::record;
@@ -77,6 +80,12 @@ fn control(service: &str, action: &str) -> ControlRequest {
     ControlRequest { name: service.to_owned(), action: action.to_owned(), instances }
 }
 
+fn record_done(command: Command, response: &ChangesResponse) {
+    let revision = response.header.expect("every response has a header").revision;
+    let has_changed = response.changes.iter().any(|it| ["created", "updated", "removed"].contains(&&it.change[..]));
+    record(|record| record.commands.push(Done { command, revision, has_changed }));
+}
+
 impl ServiceOperator {
     pub fn new(faults_ended: &FaultsEnded) -> Self {
         Self { program_link: ProgramLink::open(faults_ended), faults_ended: faults_ended.clone() }
@@ -84,6 +93,24 @@ impl ServiceOperator {
 
     async fn attempt<In: Message, Out: Message + Default>(&self, method: Method<In, Out>, request: In) {
         self.program_link.client.write(method, request).await.ok();
+    }
+
+    /// Sends a command once, and records it if it succeeds.
+    async fn send(&self, command: Command) -> bool {
+        let client = &self.program_link.client;
+        let outcome = match command.clone() {
+            Command::Control(request) => client.write(methods::CONTROL, request).await,
+            Command::Drain(request) => client.write(methods::DRAIN, request).await,
+            Command::SetLock(request) => client.write(methods::SET_LOCK, request).await,
+            Command::Apply { .. } => unreachable!("specs are sent by `send_specs`"),
+        };
+        outcome.map(|response| record_done(command, &response)).is_ok()
+    }
+
+    async fn send_until_answered(&self, command: Command) {
+        while !self.send(command.clone()).await {
+            self.prepare_to_retry().await;
+        }
     }
 
     async fn call_until_answered<In: Message + Clone, Out: Message + Default>(
@@ -120,18 +147,18 @@ impl ServiceOperator {
                     let action = dice(|dice| {
                         dice.pick(&["start", "start", "start", "stop", "pause", "restart", "scale", "scale", "remove"])
                     });
-                    self.attempt(methods::CONTROL, control(service, action)).await;
+                    self.send(Command::Control(control(service, action))).await;
                 }
-                12..15 => self.attempt(methods::SET_LOCK, SetLockRequest { unlock: true }).await,
+                12..15 => _ = self.send(Command::SetLock(SetLockRequest { unlock: true })).await,
                 // Set the lock together with a scale, so that it lands while the scheduler is at work.
                 15 | 16 => {
                     let lock = async {
                         pause_for(dice(|dice| dice.millis(0..40))).await;
-                        self.attempt(methods::SET_LOCK, SetLockRequest { unlock: false }).await;
+                        self.send(Command::SetLock(SetLockRequest { unlock: false })).await;
                     };
-                    join(self.attempt(methods::CONTROL, control(service, "scale")), lock).await;
+                    join(self.send(Command::Control(control(service, "scale"))), lock).await;
                 }
-                17..20 => self.attempt(methods::DRAIN, DrainRequest { name: host, undrain: is_off }).await,
+                17..20 => _ = self.send(Command::Drain(DrainRequest { name: host, undrain: is_off })).await,
                 20 | 21 => self.revoke(&host).await,
                 22 => {
                     self.attempt(methods::PUT, PutRequest { key, value: "garbage".into(), ..Default::default() }).await
@@ -144,34 +171,43 @@ impl ServiceOperator {
     async fn apply(&self, service: &'static str, kind: &str) {
         let (command, instances) =
             dice(|dice| (format!("{kind}{}", dice.below(1000)), dice.within(1..if service == "solo" { 3 } else { 6 })));
+        let (prune, dry_run) = dice(|dice| (dice.percent(6), dice.percent(10)));
         let wanted = ExpectedService { service, command, instances: instances as i64 };
-        self.send_specs(&[wanted], SHORT_DEADLINE_SECONDS, &draw_demands(service)).await;
+        if dry_run {
+            let specs = vec![spec(&ExpectedService { command: DRY_RUN_COMMAND.to_owned(), ..wanted.clone() }, 9, "")];
+            self.attempt(methods::APPLY, ApplyRequest { specs, prune: true, dry_run }).await;
+        }
+        self.send_specs(&[wanted], SHORT_DEADLINE_SECONDS, &draw_demands(service), prune).await;
     }
 
-    async fn send_specs(&self, wanted: &[ExpectedService], deadline_seconds: u64, rest: &str) -> bool {
+    async fn send_specs(&self, wanted: &[ExpectedService], deadline_seconds: u64, rest: &str, prunes: bool) -> bool {
         for delay in [SHORT_DELAY, ""] {
             let specs = wanted.iter().map(|wanted| spec(wanted, deadline_seconds, &format!("{delay}{rest}"))).collect();
             match self
                 .program_link
                 .client
-                .write(methods::APPLY, ApplyRequest { specs, ..ApplyRequest::default() })
+                .write(methods::APPLY, ApplyRequest { specs, prune: prunes, dry_run: false })
                 .await
             {
                 Err(Error::Refused { .. }) => {}
-                outcome => return outcome.is_ok(),
+                outcome => {
+                    let command = Command::Apply { wanted: wanted.to_vec(), prunes };
+                    return outcome.map(|response| record_done(command, &response)).is_ok();
+                }
             }
         }
         false
     }
 
-    pub async fn declare(&self, wanted: &[ExpectedService], deadline_seconds: u64) {
-        while !self.send_specs(wanted, deadline_seconds, "stop_timeout = 2\nplacement.datacenter = 'dc1'").await {
+    pub async fn declare(&self, wanted: &[ExpectedService], deadline_seconds: u64, rest: &str) {
+        let rest = format!("stop_timeout = 2\nplacement.datacenter = 'dc1'\n{rest}");
+        while !self.send_specs(wanted, deadline_seconds, &rest, false).await {
             self.prepare_to_retry().await;
         }
     }
 
     pub async fn control(&self, service: &str, action: &str) {
-        self.call_until_answered(methods::CONTROL, control(service, action)).await;
+        self.send_until_answered(Command::Control(control(service, action))).await;
     }
 
     /// Runs `service wait`, records its result, and returns whether it succeeded. `None` if it gave no result.
@@ -209,7 +245,7 @@ impl ServiceOperator {
     }
 
     pub async fn set_lock(&self, is_on: bool) {
-        self.call_until_answered(methods::SET_LOCK, SetLockRequest { unlock: !is_on }).await;
+        self.send_until_answered(Command::SetLock(SetLockRequest { unlock: !is_on })).await;
     }
 
     /// Releases the service lock and all drains, then applies and starts the services that must run in the end.
@@ -224,7 +260,7 @@ impl ServiceOperator {
             instances: dice(|dice| dice.within(1..end)) as i64,
         });
         let wanted: Vec<_> = wanted.collect();
-        self.declare(&wanted, LONG_DEADLINE_SECONDS).await;
+        self.declare(&wanted, LONG_DEADLINE_SECONDS, "").await;
         for service in SERVICES {
             self.control(service, "start").await;
         }

@@ -73,7 +73,7 @@ pub(crate) async fn follow<T: Target>(
     send(RequestUnion::CreateRequest(request.clone()));
     let queued = futures_util::stream::poll_fn(move |context| queue.poll_recv(context));
     let (mut responses, silences_max) = match proxy {
-        Some(proxy) => (proxy(queued.boxed()), PROXY_SILENCES),
+        Some(proxy) => (proxy(client.login.token(), queued.boxed()), PROXY_SILENCES),
         None => (target.watch(client.member, &client.login, queued), 2),
     };
     let session = {

@@ -1,6 +1,7 @@
 //! The record of what clients asked and were told.
 
 use std::fmt;
+use std::sync::Arc;
 use std::time::Duration;
 
 use bytes::Bytes;
@@ -92,6 +93,10 @@ pub enum Login {
 impl Login {
     /// The login of every client that is not there to test permissions.
     pub const ROOT: Self = Self::Certificate("root");
+
+    pub fn token(&self) -> Option<Arc<str>> {
+        if let Self::Token { token, .. } = self { Some(token.as_str().into()) } else { None }
+    }
 
     pub fn user(&self) -> &'static str {
         match self {

@@ -44,8 +44,9 @@ pub trait Target: Clone + Send + Sync + 'static {
     }
 }
 
-/// A function that opens a watch stream on a proxy.
-pub type ProxyWatch = Arc<dyn Fn(BoxStream<'static, WatchRequest>) -> BoxStream<'static, WatchResponse> + Send + Sync>;
+/// A function that opens a watch stream on a proxy, with the caller's token if it has one.
+pub type ProxyWatch =
+    Arc<dyn Fn(Option<Arc<str>>, BoxStream<'static, WatchRequest>) -> BoxStream<'static, WatchResponse> + Send + Sync>;
 
 /// How many clients of each kind there are, and how they behave.
 #[derive(Clone, Debug)]

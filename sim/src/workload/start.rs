@@ -21,19 +21,19 @@ impl<T: Target> Workload<T> {
         if mix.has_many_keys {
             workload.spawn(keys::bulk::run(workload.client(dice.roll())));
         }
+        let proxy = (mix.has_auth || mix.proxied_watch_clients > 0).then(|| workload.target.proxy()).flatten();
         if mix.has_auth {
             workload.spawn(auth::workload::administer(workload.client(dice.roll())));
             for user in auth::workload::USERS {
                 workload.spawn(auth::workload::act_as(workload.client(dice.roll()), user));
-                workload.spawn(auth::workload::watch_as(workload.client(dice.roll()), user));
+                workload.spawn(auth::workload::watch_as(workload.client(dice.roll()), user, proxy.clone()));
             }
         }
         if mix.register_clients > 0 {
             workload.spawn(maintain(workload.client(dice.roll())));
         }
-        let proxy = (mix.proxied_watch_clients > 0).then(|| workload.target.proxy().expect("the target has a proxy"));
         for slot in 0..mix.watch_clients + mix.proxied_watch_clients {
-            let proxy = proxy.clone().filter(|_| slot >= mix.watch_clients);
+            let proxy = (slot >= mix.watch_clients).then(|| proxy.clone().expect("the target has a proxy"));
             let topic = watch::workload::topic(&mut Dice::new(if proxy.is_some() { seed } else { dice.roll() }));
             workload.shared.watched_through.update(|all| all.push(0));
             let (shared, watching) =

@@ -29,6 +29,7 @@ use crate::{Outcome, Plan, simulate};
 
 const TOP: &str = "/app";
 const SOURCE_ZXID: Zxid = 7 << 32;
+const HEALTHY_IMPORT_TIME_MAX: Duration = Duration::from_secs(200);
 
 type Tree = BTreeMap<String, (Option<Bytes>, Stat)>;
 
@@ -170,6 +171,10 @@ pub fn import_under_faults(seed: u64) -> Outcome {
     plan.setup.largest_item_bytes = 300 << 10;
     simulate(plan, |plan, _| async move {
         import(&draw_tree()).await;
+        // The importer checks its copy and is tried again, so a wrong copy may show only as an import without end.
+        if within::<Sim, _>(HEALTHY_IMPORT_TIME_MAX, import(&draw_tree())).await.is_none() {
+            return journal::violate("true import", "with no fault, an import over an older copy does not end".into());
+        }
         let start = elapsed();
         let injections = plan.faults.iter().map(async |(_, fault)| {
             pause_for((start + fault.at).saturating_sub(elapsed())).await;

@@ -151,3 +151,21 @@ fn two_snapshots_do_not_count_on_the_same_free_space() {
         assert_eq!(reached(Path::SnapshotInstall), 0);
     });
 }
+
+/// Regression: each measurement handed out the space again that entries on their way to the disk were about to take.
+#[test]
+fn a_follower_that_is_sent_more_log_than_its_disk_holds_does_not_stop() {
+    let mut setup = setup(256 << 10);
+    (setup.limits.append_bytes, setup.sync_latencies[0]) = (256 << 10, Duration::from_millis(150));
+    run_scenario(setup, async |sim| {
+        inject(&[0], Kind::crash(CrashKind::Killed)).await;
+        wait(8000).await;
+        for number in 0..400 {
+            sim.put(1, "key", value(0, number)).await.unwrap();
+        }
+        cluster::disk(0).condition(|condition| condition.capacity = Some(1 << 20));
+        cluster::heal(0);
+        wait(20_000).await;
+        assert!(cluster::node(0).is_some());
+    });
+}

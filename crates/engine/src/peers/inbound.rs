@@ -167,13 +167,16 @@ impl<R: Runtime, M: StateMachine> Engine<R, M> {
 
     pub(crate) async fn answer_append(&self, append: Append) -> Option<reply::Kind> {
         let bytes = append.entries.iter().map(Message::encoded_len).sum();
-        if bytes > 0 && !self.free_space.admit(bytes) {
-            Box::pin(within::<R, _>(self.shared.config.timing.election, self.free_space.wait_for(bytes))).await?;
+        let mut claim = if bytes > 0 { self.free_space.admit(bytes) } else { None };
+        if bytes > 0 && claim.is_none() {
+            let waiting = within::<R, _>(self.shared.config.timing.election, self.free_space.wait_for(bytes));
+            claim = Some(Box::pin(waiting).await?);
         }
         if !self.may_append(&append) {
             return None;
         }
         let reply = self.raft.answer_append(append).await?;
+        drop(claim);
         if !matches!(reply, reply::Kind::Vote(_)) {
             self.heard_from_leader();
         }

@@ -75,7 +75,9 @@ impl<R: Runtime, M: StateMachine> Engine<R, M> {
         self.raft.shut_down().await;
         let identity = &self.shared.storage.identity;
         match &outcome {
-            Err(Fault::Damaged(damage)) => mark_for_repair(identity, damage.clone()).await?,
+            Err(Fault::Damaged(damage)) => {
+                mark_for_repair(identity, damage.clone(), self.shared.storage.wal.durable_end()).await?
+            }
             Err(Fault::Displaced(cluster)) => identity.update(|record| record.displaced_by = *cluster).await?,
             Err(fault @ (Fault::OlderCopy(_) | Fault::Diverged(_))) => {
                 error!("{fault}");

@@ -14,6 +14,7 @@ use super::reply_sender::{ReplySender, answer_all};
 use crate::config::Config;
 use crate::fault::Fault;
 use crate::machine::StateMachine;
+use crate::storage::Claim;
 use crate::{Engine, Unavailable};
 
 impl<R: Runtime, M: StateMachine> Engine<R, M> {
@@ -88,14 +89,14 @@ impl<R: Runtime, M: StateMachine> Engine<R, M> {
                 accepted.lock().forget(Term(term), session, sequence);
             }
         };
-        if self.free_space.admit(batch.len()) {
-            return self.raft.append(Term(term), batch, forget_if_refused).await;
+        if let Some(claim) = self.free_space.admit(batch.len()) {
+            return self.raft.append(Term(term), batch, holding(claim, forget_if_refused)).await;
         }
         // Wait for disk space in a separate task, so that lease renewals can overtake this batch.
         let engine = self.clone();
         self.shared.halt.spawn::<R>(async move {
             match within::<R, _>(engine.shared.config.timing.request(), engine.free_space.wait_for(batch.len())).await {
-                Some(()) => engine.raft.append(Term(term), batch, forget_if_refused).await,
+                Some(claim) => engine.raft.append(Term(term), batch, holding(claim, forget_if_refused)).await,
                 None => forget_if_refused(false),
             }
             Ok(())
@@ -123,5 +124,13 @@ impl<R: Runtime, M: StateMachine> Engine<R, M> {
         if let Some(proposals) = self.shared.proposals.lock().as_mut() {
             proposals.announce(profile);
         }
+    }
+}
+
+/// Keeps an entry's disk space claimed until `done` is called.
+fn holding(claim: Claim, done: impl FnOnce(bool)) -> impl FnOnce(bool) {
+    move |applied| {
+        drop(claim);
+        done(applied);
     }
 }

@@ -1,5 +1,6 @@
 //! A member's data folder: its record, its WAL and its snapshots, and the order in which they reach the disk.
 
+mod claims;
 mod folder;
 mod forced_cluster;
 mod identity;
@@ -14,6 +15,7 @@ mod snapshots;
 pub(crate) mod space;
 mod wal;
 
+pub use self::claims::Claim;
 pub use self::folder::{Folder, OpenFile};
 pub use self::identity::Identity;
 pub use self::open::{Storage, check_may_start};

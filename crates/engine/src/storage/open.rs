@@ -69,7 +69,7 @@ impl Storage {
         if identity.record().repair() != Repair::SetAside {
             match Self::recover::<R, M>(&folder, &identity, config, halt).await {
                 Err(Fault::Damaged(damage)) if forced => return Err(Fault::DamagedAlone(damage)),
-                Err(Fault::Damaged(damage)) => mark_for_repair(&identity, damage).await?,
+                Err(Fault::Damaged(damage)) => mark_for_repair(&identity, damage, (0, 0)).await?,
                 opened => return opened,
             }
         }

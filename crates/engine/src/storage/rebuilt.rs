@@ -15,7 +15,7 @@ use super::{Folder, Identity, OpenFile};
 use crate::fault::Fault;
 
 pub const SNAPSHOT: &str = "snap/rebuilt.tmp";
-const SEGMENT: &str = "wal/rebuilt.tmp";
+pub const SEGMENT: &str = "wal/rebuilt.tmp";
 const SEGMENT_NUMBER: u64 = 1;
 
 /// Writes a whole WAL as one segment.

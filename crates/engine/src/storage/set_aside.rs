@@ -23,7 +23,8 @@ pub(super) const UNKNOWN_WAL_END: (u64, u64) = (u64::MAX, u64::MAX);
 
 /// Marks the member record for repair, or fails if there is no other voter. Until the repair ends the member takes no
 /// part in elections: it may have lost entries that it acknowledged, and its vote could elect a leader without them.
-pub async fn mark_for_repair(identity: &Identity, damage: Damage) -> Result<(), Fault> {
+/// `synced_end` is where its last synced write ends, or zeros if it has not yet written in this run.
+pub async fn mark_for_repair(identity: &Identity, damage: Damage, synced_end: (u64, u64)) -> Result<(), Fault> {
     let has_other_voters = {
         let record = identity.record();
         record.membership.iter().flat_map(|membership| membership.voters()).any(|voter| voter != record.member_id())
@@ -36,7 +37,8 @@ pub async fn mark_for_repair(identity: &Identity, damage: Damage) -> Result<(), 
         // Files that were written during a repair do not show all that the member has acknowledged.
         let can_rebuild = record.repair() == Repair::None && record.cluster_version >= REBUILDS_SINCE;
         let (folder, newest_segment) = (format!("{DAMAGED_PREFIX}{}", record.generation), record.newest_segment);
-        record.set_aside = can_rebuild.then_some(SetAside { folder, newest_segment });
+        let (synced_segment, synced_offset) = synced_end;
+        record.set_aside = can_rebuild.then_some(SetAside { folder, newest_segment, synced_segment, synced_offset });
         // Keep the cause of an older copy, which has lost its votes whatever other damage it has.
         if !record.is_older_copy() {
             record.set_repair_cause(RepairCause::Damage);
@@ -88,7 +90,9 @@ impl DamagedFiles {
     /// Reads the files that the member record names, if it names any.
     pub(super) async fn read<R: Runtime>(folder: &Folder, identity: &Identity) -> Result<Option<Self>, Fault> {
         let MemberRecord { set_aside, folder_id, .. } = identity.record().clone();
-        let Some(SetAside { folder: aside, newest_segment }) = set_aside else { return Ok(None) };
+        let Some(SetAside { folder: aside, newest_segment, synced_segment, synced_offset }) = set_aside else {
+            return Ok(None);
+        };
         let (mut segments, mut snapshots) = (BTreeMap::new(), BTreeMap::new());
         // A segment that stayed on the WAL's disk comes last, since a failed move may have left a part of it behind.
         for (place, suffix) in [(aside.as_str(), String::new()), (wal::FOLDER, suffix_in_place(&aside))] {
@@ -102,7 +106,8 @@ impl DamagedFiles {
             }
         }
         let newest_segment = segments.keys().copied().fold(newest_segment, u64::max);
-        let salvage = R::blocking(move || wal::scan(folder_id, &segments, newest_segment)).await;
+        let known_end = (newest_segment, 0).max((synced_segment, synced_offset));
+        let salvage = R::blocking(move || wal::scan(folder_id, &segments, known_end)).await;
         Ok(Some(Self { salvage, snapshots, newest_segment }))
     }
 }

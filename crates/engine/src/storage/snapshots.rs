@@ -13,6 +13,7 @@ use quorate_log::storage::space::MIN_FREE_BYTES;
 use quorate_log::versions::format_for;
 use quorate_rt::{Durability, Runtime, Volume};
 
+use super::claims::{Claim, Claims};
 use super::folder::{Folder, OpenFile};
 use crate::fault::Fault;
 use crate::machine::Frozen;
@@ -42,7 +43,9 @@ pub struct Snapshots {
     folder: Folder,
     current: Arc<Mutex<Option<SnapshotFile>>>,
     adopting: Arc<tokio::sync::Mutex<()>>,
-    writing: Arc<tokio::sync::Mutex<()>>,
+    data_claims: Arc<Claims>,
+    /// The same as `data_claims`, unless the WAL has its own disk.
+    pub log_claims: Arc<Claims>,
     abandoned: Arc<AtomicBool>,
     pub piece_times: Arc<Histogram>,
 }
@@ -54,11 +57,13 @@ impl Snapshots {
             Some(path) => Some(SnapshotFile::open(&path, folder.open(&path).await?.1)?),
             None => None,
         };
+        let data_claims = Arc::<Claims>::default();
         Ok(Self {
             folder: folder.clone(),
             current: Arc::new(Mutex::new(current)),
             adopting: Arc::default(),
-            writing: Arc::default(),
+            log_claims: if folder.0.has_separate_wal_volume() { Arc::default() } else { data_claims.clone() },
+            data_claims,
             abandoned: Arc::default(),
             piece_times: Arc::default(),
         })
@@ -81,11 +86,12 @@ impl Snapshots {
         Ok(self.available_bytes(volume).await? >= (bytes as u64).saturating_add(2 * MIN_FREE_BYTES))
     }
 
-    /// Returns a guard to hold while writing `bytes`, or `None` if they would fill the disk. A member may write its own
-    /// snapshot, the leader's and a rebuilt one at once, and without the guard each would count on the same free space.
-    pub async fn claim_space(&self, volume: Volume, bytes: usize) -> Result<Option<impl Send + use<'_>>, Fault> {
-        let turn = self.writing.lock().await;
-        Ok(self.has_space_for(volume, bytes).await?.then_some(turn))
+    /// Claims the space for writing `bytes`, or returns `None` if they would fill the disk.
+    pub async fn claim_space(&self, volume: Volume, bytes: usize) -> Result<Option<Claim>, Fault> {
+        let claims = if volume == Volume::Log { &self.log_claims } else { &self.data_claims };
+        let released = claims.released();
+        let usable = self.available_bytes(volume).await?.saturating_sub(2 * MIN_FREE_BYTES);
+        Ok(claims.claim(bytes as u64, released.saturating_add(usable)))
     }
 
     /// Whether a snapshot has been abandoned for lack of disk space since the last call.

@@ -1,6 +1,7 @@
 //! Measures disk space, maintains the reserve, and delays entries while space is being freed for them.
 
 use std::collections::VecDeque;
+use std::sync::Arc;
 use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::Relaxed;
 use std::time::Duration;
@@ -15,7 +16,8 @@ use quorate_rt::{Disk, Runtime, Volume};
 use tokio::sync::Notify;
 use tracing::{debug, warn};
 
-use super::{INCOMING, OWN_SNAPSHOT_TMP, ReservingDisk};
+use super::claims::{Claim, Claims};
+use super::{INCOMING, OWN_SNAPSHOT_TMP, ReservingDisk, Storage, rebuilt};
 use crate::Engine;
 use crate::fault::Fault;
 use crate::machine::StateMachine;
@@ -43,7 +45,8 @@ pub struct SpacePlan {
 struct Allowance {
     large: u64,
     small: u64,
-    max: u64,
+    /// The limit for the claims on the WAL's disk.
+    claims_limit: u64,
     /// One entry may exceed the allowance, unless space is being freed already. It may be the deletion that frees some.
     may_exceed: bool,
 }
@@ -51,6 +54,7 @@ struct Allowance {
 /// Admits entries to the log according to the last measurement of disk space.
 pub struct FreeSpace {
     pub disk: ReservingDisk,
+    claims: Arc<Claims>,
     space_plan: Mutex<SpacePlan>,
     allowance: Mutex<Allowance>,
     /// Held by the first of the entries that wait for disk space, so that they keep their order.
@@ -62,11 +66,22 @@ pub struct FreeSpace {
 }
 
 impl FreeSpace {
-    pub fn new(disk: ReservingDisk) -> Self {
+    pub fn new(disk: ReservingDisk, storage: &Storage) -> Self {
+        let claims = storage.snapshots.log_claims.clone();
         let (space_plan, queue, measured, snapshot_requested, refused_until) = Default::default();
-        let allowance = Mutex::new(Allowance { large: 0, small: 0, max: u64::MAX, may_exceed: true });
+        let allowance = Mutex::new(Allowance { large: 0, small: 0, claims_limit: u64::MAX, may_exceed: true });
         let snapshot_bytes_max = Signal::new(u64::MAX);
-        Self { disk, space_plan, allowance, queue, measured, snapshot_bytes_max, snapshot_requested, refused_until }
+        Self {
+            disk,
+            claims,
+            space_plan,
+            allowance,
+            queue,
+            measured,
+            snapshot_bytes_max,
+            snapshot_requested,
+            refused_until,
+        }
     }
 
     pub fn space_plan(&self) -> SpacePlan {
@@ -82,33 +97,37 @@ impl FreeSpace {
         *self.refused_until.lock() = now + REFUSAL_TIMEOUT;
     }
 
-    /// Whether entries of that size may be appended at once. Only small ones may overtake those that are waiting.
-    pub fn admit(&self, bytes: usize) -> bool {
-        (bytes as u64 <= SMALL_ENTRY_BYTES_MAX || self.queue.try_lock().is_ok()) && self.take(bytes as u64)
+    /// Claims the space for entries of that size, if they may be appended at once. Only small ones may overtake those
+    /// that are waiting.
+    pub fn admit(&self, bytes: usize) -> Option<Claim> {
+        let is_its_turn = bytes as u64 <= SMALL_ENTRY_BYTES_MAX || self.queue.try_lock().is_ok();
+        if is_its_turn { self.take(bytes as u64) } else { None }
     }
 
-    pub async fn wait_for(&self, bytes: usize) {
+    pub async fn wait_for(&self, bytes: usize) -> Claim {
         let _turn = self.queue.lock().await;
         loop {
             let measured = self.measured.notified();
-            if self.take(bytes as u64) {
-                return;
+            if let Some(claim) = self.take(bytes as u64) {
+                return claim;
             }
             measured.await;
         }
     }
 
-    fn take(&self, bytes: u64) -> bool {
-        let Allowance { large, small, max, may_exceed } = &mut *self.allowance.lock();
+    fn take(&self, bytes: u64) -> Option<Claim> {
+        let Allowance { large, small, claims_limit, may_exceed } = &mut *self.allowance.lock();
         let (left, cost) = (if bytes <= SMALL_ENTRY_BYTES_MAX { *small } else { *large }, bytes + SECTOR_BYTES as u64);
-        if cost > *max || (cost > left && !std::mem::take(may_exceed)) {
-            return false;
+        if cost > left && !*may_exceed {
+            return None;
         }
+        let claim = self.claims.claim(cost, *claims_limit)?;
         if cost > left {
+            *may_exceed = false;
             self.disk.space_changed().notify_one();
         }
-        [large, small, max].into_iter().for_each(|left| *left = left.saturating_sub(cost));
-        true
+        [large, small].into_iter().for_each(|left| *left = left.saturating_sub(cost));
+        Some(claim)
     }
 }
 
@@ -126,6 +145,8 @@ struct MeasurementHistory {
     damaged: Vec<(String, u64)>,
     damaged_due: Option<Duration>,
     snapshot_bytes_max: Option<u64>,
+    /// The total of the claims that had been released when the last measurement began.
+    released: u64,
 }
 
 impl MeasurementHistory {
@@ -167,7 +188,7 @@ impl<R: Runtime, M: StateMachine> Engine<R, M> {
     }
 
     pub(crate) async fn run_space(self) -> Result<(), Fault> {
-        let mut memory = MeasurementHistory::default();
+        let (mut memory, started) = (MeasurementHistory::default(), *self.shared.last_contact.lock());
         loop {
             // Count the damaged files again, since an operator may delete them.
             // A failure only makes the disk look smaller.
@@ -176,10 +197,13 @@ impl<R: Runtime, M: StateMachine> Engine<R, M> {
                 memory.damaged_due = Some(R::now() + DAMAGED_COUNT_INTERVAL);
             }
             let Ok(estimate) = self.read(M::snapshot_bytes).await else { return Ok(()) };
+            memory.released = self.free_space.claims.released();
             let usage = self.measure(&mut memory, estimate).await?;
             let is_short = self.update_space_plan(&mut memory, &usage, estimate.is_some());
-            // While there is a leader, the damaged files are not the last copy of anything.
-            if is_short && self.shared.status.get().leader.is_some() && !self.shared.rebuild.holds_off_leader() {
+            // While there is a leader, the damaged files are not the last copy of anything. After a start, the status
+            // names the leader of the stored vote although nothing has been heard from it.
+            let has_leader = self.shared.status.get().leader.is_some() && *self.shared.last_contact.lock() > started;
+            if is_short && has_leader && !self.shared.rebuild.holds_off_leader() {
                 self.remove_damaged(std::mem::take(&mut memory.damaged)).await?;
             }
             self.keep_reserves(&usage).await;
@@ -203,10 +227,11 @@ impl<R: Runtime, M: StateMachine> Engine<R, M> {
             let log = storage.wal.log();
             log.bytes_from(first) - log.bytes_from(end) + (end - first) * SECTOR_BYTES as u64
         };
+        let rebuilt_log = if disk.has_separate_wal_volume() { 0 } else { disk.length_of(rebuilt::SEGMENT) };
         let mut usage = Usage {
             snapshot,
             unfinished: disk.length_of(OWN_SNAPSHOT_TMP),
-            incoming: disk.length_of(INCOMING),
+            incoming: disk.length_of(INCOMING) + disk.length_of(rebuilt::SNAPSHOT) + rebuilt_log,
             log,
             uncovered_log: uncovered_log.min(log),
             damaged: memory.damaged.iter().map(|(_, bytes)| bytes).sum(),
@@ -239,14 +264,13 @@ impl<R: Runtime, M: StateMachine> Engine<R, M> {
             SpacePlan { snapshot_fits, snapshot_needed, catch_up_bytes: is_short.then(|| usage.catch_up_bytes()) };
 
         let is_freeing = snapshot_needed || usage.unfinished > 0 || (is_short && self.purgeable().is_some());
-        let unwritten = storage.wal.unwritten_bytes() as u64;
         let applied = self.shared.progress.lock().meta.last.map_or(LogIndex(0), |last| last.index() + 1);
         // Entries that are not applied yet are missing from the estimate of the snapshot's size.
         let unapplied = storage.wal.log().bytes_from(applied);
         *free_space.allowance.lock() = Allowance {
             large: usage.entry_bytes_beside_snapshot().saturating_sub(unapplied),
             small: usage.small_entry_bytes_beside_snapshot().saturating_sub(unapplied),
-            max: usage.entry_bytes_max().saturating_sub(unwritten),
+            claims_limit: usage.entry_bytes_max().saturating_add(memory.released),
             may_exceed: !is_freeing,
         };
         free_space.measured.notify_waiters();

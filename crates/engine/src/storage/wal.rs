@@ -137,11 +137,6 @@ impl Wal {
         }
     }
 
-    /// The size of the entries that wait for the next write.
-    pub fn unwritten_bytes(&self) -> usize {
-        self.state.lock().unwritten.bytes
-    }
-
     /// The segment and offset at which the last synced write ends. Both are zero until the first write since the start.
     pub fn durable_end(&self) -> (u64, u64) {
         self.state.lock().durable_end

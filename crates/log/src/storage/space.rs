@@ -15,8 +15,9 @@ pub struct Usage {
     /// The space that is free or reserved on the WAL's disk, if the WAL has its own.
     pub log_available: Option<u64>,
     pub snapshot: u64,
-    /// How much of this member's next snapshot is written. `incoming` is the same for a snapshot from the leader.
+    /// How much of this member's next snapshot is written.
     pub unfinished: u64,
+    /// How much is written of a snapshot from the leader, and of the files that a repair rebuilds.
     pub incoming: u64,
     /// The size of the WAL segments that are no longer written to.
     pub log: u64,

@@ -7,6 +7,7 @@ use std::time::Duration;
 use quorate_node::discovery::DnsConfig;
 
 pub(super) const STALE_MAX: Duration = Duration::from_secs(2);
+pub const TAGS: [&str; 2] = ["blue", "green"];
 pub(super) const HERE: IpAddr = IpAddr::V4(Ipv4Addr::LOCALHOST);
 
 pub fn config() -> DnsConfig {
@@ -18,6 +19,8 @@ pub fn config() -> DnsConfig {
 pub struct Lookup {
     pub service: &'static str,
     pub datacenter: &'static str,
+    /// The tag that the instances must have, if the query names one.
+    pub tag: Option<&'static str>,
     pub began: Duration,
     pub ended: Duration,
     /// The addresses, with their ports for an SRV query.

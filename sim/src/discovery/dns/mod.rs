@@ -12,7 +12,7 @@ use quorate_rt::task::within;
 use quorate_state::discovery::dns::Protocol::{Tcp, Udp};
 use tokio::sync::oneshot;
 
-use self::lookup::{HERE, Lookup, STALE_MAX};
+use self::lookup::{HERE, Lookup, STALE_MAX, TAGS};
 use crate::check::applied_changes::AppliedChanges;
 use crate::cluster::direct_calls::rest;
 use crate::env::Host;
@@ -49,6 +49,8 @@ async fn look_up(host: Host) -> Option<()> {
     let (label, protocol) = dice(|dice| {
         (dice.pick(&[service.to_owned(), service.to_uppercase(), format!("_{service}._tcp")]), dice.pick(&[Udp, Tcp]))
     });
+    let tag = dice(|dice| dice.percent(25).then(|| dice.pick(&TAGS)));
+    let label = tag.map_or(label, |tag| format!("{tag}.{service}"));
     let name = format!("{label}.service.{}sim.", named.map(|datacenter| format!("{datacenter}.")).unwrap_or_default());
     let mut query = Message::new(7, MessageType::Query, OpCode::Query);
     query.add_query(Query::query(Name::from_ascii(name).ok()?, if is_srv { RecordType::SRV } else { RecordType::A }));
@@ -71,7 +73,9 @@ async fn look_up(host: Host) -> Option<()> {
         .ok()?;
     found.first().inspect(|_| journal::reach(Path::DnsAnswered));
     let datacenter = named.unwrap_or(cluster::datacenter(host));
-    journal::with(|journal| journal.dns.push(Lookup { service, datacenter, began, ended: elapsed(), found, is_srv }));
+    journal::with(|journal| {
+        journal.dns.push(Lookup { service, datacenter, tag, began, ended: elapsed(), found, is_srv })
+    });
     Some(())
 }
 
@@ -100,7 +104,8 @@ pub fn judge(lookup: &Lookup, applied_changes: &AppliedChanges, drift: f64) -> R
     let listed_at = |revision| -> BTreeSet<String> {
         let records = applied_changes.range(&format!("{prefix}/").into(), format!("{prefix}0").as_bytes(), revision);
         let part = |record: serde_json::Value| {
-            let address = record["address"].as_str().filter(|_| record["healthy"] == true)?;
+            let has_tag = lookup.tag.is_none_or(|tag| record["tags"][0] == tag);
+            let address = record["address"].as_str().filter(|_| record["healthy"] == true && has_tag)?;
             Some(if lookup.is_srv { address } else { address.rsplit_once(':')?.0 }.to_owned())
         };
         records.iter().filter_map(|kv| part(serde_json::from_slice(&kv.value).ok()?)).collect()

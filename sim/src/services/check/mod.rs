@@ -1,6 +1,7 @@
 //! Checks the processes that ran on the hosts against their placements, the hosts' resources and the service lock, and
 //! runs the other checkers of services.
 
+pub mod commands;
 mod decision;
 mod desired_state;
 mod history;
@@ -53,6 +54,8 @@ pub struct Process {
     pub token: i64,
     pub port: i64,
     pub command: String,
+    /// The value of the variable `STAGE`, which only some specs set.
+    pub stage: Option<String>,
     pub millicores: u64,
     /// Whether this is the first process of its placement, rather than a restart.
     pub is_first: bool,
@@ -85,6 +88,7 @@ pub struct Record {
     /// When the services first converged after the faults had ended.
     pub steady_from: Option<Duration>,
     pub verdicts: Vec<Verdict>,
+    pub commands: Vec<commands::Done>,
     pub converged: Option<(Vec<KeyValue>, Vec<Process>, Vec<ExpectedService>)>,
 }
 
@@ -152,6 +156,14 @@ pub fn judge(record: &Record, applied_changes: &AppliedChanges, clock_jumps: &[D
         (
             "true verdicts",
             record.verdicts.iter().find_map(|each| waits::judge(each, &record.processes, applied_changes)),
+        ),
+        (
+            "true commands",
+            record
+                .commands
+                .iter()
+                .find_map(|done| commands::is_not_stored(done, history))
+                .or_else(|| commands::dry_run_is_stored(history)),
         ),
         ("fencing tokens", placing::token_falls(history)),
         ("placement rules", decision::find(history, placing::breaks_a_rule)),

@@ -217,3 +217,69 @@ fn a_member_that_was_frozen_during_an_attempt_does_not_pause_for_hours() {
         until("its repair ends", || reached(Path::RepairFinished) == 1).await;
     });
 }
+
+/// Regression: the member took the leader of its stored vote for a live one, and deleted the files to free space.
+#[test]
+fn a_member_that_is_short_of_space_keeps_its_damaged_files_until_it_hears_a_leader() {
+    run_scenario(Setup::plain(3), async |sim| {
+        let host = sim.followers[0];
+        write_keys(&sim).await;
+        cut_power_everywhere().await;
+        damage(host, FileKind::Wal, KEYS[0].1, None);
+        [sim.leader, sim.followers[1]].into_iter().for_each(|other| damage(other, FileKind::Wal, KEYS[1].1, None));
+        cluster::disk(host).fill_up();
+        cluster::machine(host, |machine| machine.config.limits.reserve_bytes *= 4);
+        cluster::heal(host);
+        wait(5000).await;
+        cluster::disk(host).condition(|condition| condition.capacity = None);
+        assert_nothing_is_lost(&sim).await;
+    });
+}
+
+/// Regression: the member took the write for a torn one, rebuilt its log without it, and voted.
+#[test]
+fn a_last_write_that_turns_to_zeros_while_the_member_runs_does_not_pass_for_torn() {
+    let mut setup = Setup::plain(3);
+    setup.timing.scrub = Duration::from_millis(100);
+    run_scenario(setup, async |sim| {
+        let (witness, lagging) = (sim.followers[0], sim.followers[1]);
+        inject(&[lagging], Kind::crash(CrashKind::PowerCut)).await;
+        sim.put(sim.leader, "key", "acknowledged").await.unwrap();
+        inject(&[sim.leader], Kind::crash(CrashKind::PowerCut)).await;
+        damage(witness, FileKind::Wal, "acknowledged", Some(0));
+        until("it finds the damage", || reached(Path::DamageWhileRunning) == 1).await;
+        cluster::heal(lagging);
+        wait(15_000).await;
+        assert_eq!(cluster::leader(), None);
+        sim.heal().await;
+        sim.assert_everywhere("key", "acknowledged").await;
+    });
+}
+
+/// Regression: the rebuilt files counted as another program's, so the quota of the whole cluster fell.
+#[test]
+fn rebuilding_does_not_lower_the_quota() {
+    const CAPACITY: u64 = 3500 << 10;
+    let (mut setup, host) = (Setup::plain(3), 0);
+    (setup.limits.reserve_bytes, setup.limits.snapshot_piece_bytes) = (256 << 10, 16 << 10);
+    (setup.limits.catch_up_entries, setup.sync_latencies[host]) = (0, Duration::from_millis(80));
+    run_scenario(setup, async |sim| {
+        for number in 0..150 {
+            sim.put(sim.leader, "key", format!("{:6000}", format!("value {number}."))).await.unwrap();
+        }
+        wait(3000).await;
+        cluster::hosts().filter_map(cluster::node).for_each(|node| node.engine().request_snapshot());
+        wait(8000).await;
+        inject(&[host], Kind::crash(CrashKind::Killed)).await;
+        cluster::disk(host).condition(|condition| condition.capacity = Some(CAPACITY));
+        damage(host, FileKind::Snapshot, "value 75.", None);
+        cluster::machine(host, |machine| machine.config.timing.scrub = Duration::from_secs(1));
+        cluster::heal(host);
+        let has_rebuilt = || {
+            let quota = cluster::node(host).map_or(u64::MAX, |node| node.engine().snapshot_bytes_max().get());
+            assert!(quota > CAPACITY * 2 / 5, "{quota}");
+            reached(Path::FilesRebuilt) == 1
+        };
+        until("it has rebuilt its files", has_rebuilt).await;
+    });
+}

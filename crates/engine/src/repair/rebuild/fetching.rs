@@ -16,8 +16,8 @@ use super::{Answers, Base, Obstacle};
 use crate::Engine;
 use crate::fault::Fault;
 use crate::machine::StateMachine;
-use crate::storage::Staged;
 use crate::storage::rebuilt::{self, RebuiltLog};
+use crate::storage::{Claim, Staged};
 
 /// How much is asked for at a gap in the member's own snapshot. Damage is seldom larger than a page.
 const GAP_BYTES: usize = 4096;
@@ -153,7 +153,7 @@ impl<R: Runtime, M: StateMachine> Engine<R, M> {
         Ok(log.append(&[]).await?)
     }
 
-    async fn claim_space(&self, volume: Volume, bytes: usize) -> Result<impl Send, Obstacle> {
+    async fn claim_space(&self, volume: Volume, bytes: usize) -> Result<Claim, Obstacle> {
         self.shared.rebuild.attempt.lock().written_bytes += bytes as u64;
         self.shared.storage.snapshots.claim_space(volume, bytes).await?.ok_or(Obstacle::NoSpace)
     }

@@ -10,15 +10,16 @@ use crate::proto::raft::wal_record::Record;
 use crate::proto::raft::{Entry, LogEnd};
 use crate::repair::Salvage;
 
-/// Salvages the segments of a WAL that had reached at least `newest_segment`.
-pub fn scan(folder_id: u64, segments: &BTreeMap<u64, Bytes>, newest_segment: u64) -> Salvage {
+/// Salvages the segments of a WAL that is known to have reached at least the segment and offset `known_end`.
+pub fn scan(folder_id: u64, segments: &BTreeMap<u64, Bytes>, known_end: (u64, u64)) -> Salvage {
     let mut scan = Scan::default();
     for (&segment, bytes) in segments {
         scan.read_segment(bytes, Position { folder_id, segment, offset: 0 });
     }
     let Scan { mut salvage, end, reached } = scan;
-    salvage.end = end.filter(|_| reached.0 >= newest_segment);
-    salvage.wal_end = salvage.end.map(|_| (reached.0, reached.1 as u64));
+    let reached = (reached.0, reached.1 as u64);
+    salvage.end = end.filter(|_| reached >= known_end);
+    salvage.wal_end = salvage.end.map(|_| reached);
     salvage
 }
 

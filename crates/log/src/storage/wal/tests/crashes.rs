@@ -146,13 +146,13 @@ proptest! {
         folder.write(&[Change::Append { bytes: bit % 1200 }]);
         let (end, last) = (folder.contents.log_end(), folder.last_write());
         let first_index = folder.contents.purged.map_or(LogIndex(0), |purged| purged.index() + 1);
-        let whole = scan(FOLDER_ID, &folder.files, last.segment);
+        let whole = scan(FOLDER_ID, &folder.files, (last.segment, 0));
         assert_eq!(whole.trace(end.last, first_index, &mut Vec::new()), Ok(folder.contents.purged));
         for write in &folder.writes {
             let mut found = folder.clone();
             found.edit(write.segment, |file| file[write.range.start + bit / 8 % write.used_bytes] ^= 1 << (bit % 8));
             assert!(found.recover().is_err());
-            let mut salvage = scan(FOLDER_ID, &found.files, last.segment);
+            let mut salvage = scan(FOLDER_ID, &found.files, (last.segment, last.range.end as u64));
             assert_eq!((salvage.end, salvage.wal_end), (Some(end), Some((last.segment, last.range.end as u64))));
             let damaged = &folder.files[&write.segment][write.range.clone()];
             for entry in &folder.contents.entries {
@@ -167,9 +167,12 @@ proptest! {
     fn the_end_is_unknown_once_the_last_write_or_segment_is_gone(steps in steps()) {
         let mut folder = generate(steps, |_, _| {});
         let last = folder.last_write();
-        assert_eq!(scan(FOLDER_ID, &folder.files, last.segment + 1).end, None);
+        assert_eq!(scan(FOLDER_ID, &folder.files, (last.segment + 1, 0)).end, None);
+        let mut zeroed = folder.clone();
+        zeroed.edit(last.segment, |file| file[last.range.clone()].fill(0));
+        assert_eq!(scan(FOLDER_ID, &zeroed.files, (last.segment, last.range.end as u64)).end, None);
         folder.edit(last.segment, |file| file[last.range].fill(0xff));
-        assert_eq!(scan(FOLDER_ID, &folder.files, last.segment).end, None);
+        assert_eq!(scan(FOLDER_ID, &folder.files, (last.segment, 0)).end, None);
     }
 
     #[test]
