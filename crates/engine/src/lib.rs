@@ -46,8 +46,7 @@ use self::raft::Raft;
 pub use self::repair::restart::AfterStop;
 use self::shared::Shared;
 pub use self::storage::check_may_start;
-use self::storage::space::FreeSpace;
-use self::storage::{ReservingDisk, Storage, open_secret_key};
+use self::storage::{FreeSpace, ReservingDisk, Storage, open_secret_key};
 
 /// A member's view of the term and the leader, and whether it is ready to serve.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]

@@ -71,6 +71,8 @@ pub struct Shared<R: Runtime, M: StateMachine> {
     /// For each member that is receiving a snapshot: the index after which it needs the log, and
     /// until when to keep that.
     pub log_holds: Mutex<BTreeMap<MemberId, (LogIndex, Duration)>>,
+    /// Where the log ends on a follower that has just said that it has no space for more.
+    pub full_follower_end: Mutex<Option<LogIndex>>,
     pub commit_watermark: CommitWatermark,
     /// The voters that answered the last round of reads.
     pub quickest: Mutex<Vec<MemberId>>,
@@ -129,6 +131,7 @@ impl<R: Runtime, M: StateMachine> Shared<R, M> {
             leading_since: Mutex::default(),
             transfer_began: Mutex::default(),
             log_holds: Mutex::default(),
+            full_follower_end: Mutex::default(),
             commit_watermark: CommitWatermark::default(),
             quickest: Mutex::default(),
             peer_queries: PeerQueries::default(),

@@ -169,3 +169,21 @@ fn a_follower_that_is_sent_more_log_than_its_disk_holds_does_not_stop() {
         assert!(cluster::node(0).is_some());
     });
 }
+
+/// Regression: the leader kept sending the log that it held for lagging followers, though its snapshot was tiny.
+#[test]
+fn a_follower_with_no_space_for_the_log_that_it_missed_gets_a_snapshot() {
+    run_scenario(setup(256 << 10), async |sim| {
+        let host = sim.followers[0];
+        inject(&[host], Kind::crash(CrashKind::Killed)).await;
+        for number in 0..400 {
+            sim.put(sim.leader, "key", value(0, number)).await.unwrap();
+        }
+        cluster::disk(host).condition(|condition| condition.capacity = Some(2 << 20));
+        cluster::heal(host);
+        wait(5000).await;
+        delete_and_compact(&sim).await;
+        sim.heal().await;
+        assert!(reached(Path::SnapshotInstall) > 0);
+    });
+}

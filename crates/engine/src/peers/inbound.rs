@@ -6,7 +6,7 @@ use prost::Message;
 use quorate_log::MemberId;
 use quorate_log::proto::peer::frame::Body;
 use quorate_log::proto::peer::refusal::Reason;
-use quorate_log::proto::peer::{Append, Frame, Proposal, Refusal, Reply, reply, request};
+use quorate_log::proto::peer::{Append, Done, Frame, Proposal, Refusal, Reply, reply, request};
 use quorate_log::versions::{PROTOCOL, PROTOCOL_MIN};
 use quorate_rt::task::within;
 use quorate_rt::{Lane, Runtime};
@@ -15,6 +15,7 @@ use tokio::sync::mpsc;
 use crate::Engine;
 use crate::fault::Fault;
 use crate::machine::StateMachine;
+use crate::storage::Demand;
 
 /// Beyond this many requests in progress, and as many waiting, peers are made to wait.
 pub const REQUESTS_MAX: usize = 256;
@@ -167,10 +168,15 @@ impl<R: Runtime, M: StateMachine> Engine<R, M> {
 
     pub(crate) async fn answer_append(&self, append: Append) -> Option<reply::Kind> {
         let bytes = append.entries.iter().map(Message::encoded_len).sum();
-        let mut claim = if bytes > 0 { self.free_space.admit(bytes) } else { None };
+        let is_committed = append.entries.last().map(|last| last.index) <= append.committed.map(|last| last.index);
+        let demand = Demand { bytes, is_committed };
+        let mut claim = if bytes > 0 { self.free_space.admit(demand) } else { None };
         if bytes > 0 && claim.is_none() {
-            let waiting = within::<R, _>(self.shared.config.timing.election, self.free_space.wait_for(bytes));
-            claim = Some(Box::pin(waiting).await?);
+            claim =
+                Box::pin(within::<R, _>(self.shared.config.timing.election, self.free_space.wait_for(demand))).await;
+            if claim.is_none() {
+                return (!self.free_space.space_plan().is_freeing).then_some(reply::Kind::NoSpace(Done {}));
+            }
         }
         if !self.may_append(&append) {
             return None;

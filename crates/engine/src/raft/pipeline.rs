@@ -10,9 +10,9 @@ use futures_util::{FutureExt, Stream, StreamExt};
 use openraft::errors::{NetworkError, RPCError};
 use openraft::raft::{AppendEntriesRequest, AppendError, AppendResult};
 use prost::Message;
-use quorate_log::MemberId;
 use quorate_log::peers::frame::transmission_time;
 use quorate_log::proto::peer::{Append, reply, request};
+use quorate_log::{LogIndex, MemberId};
 use quorate_rt::{Lane, Runtime};
 
 use super::types::{Convert, RaftLogId, Types};
@@ -194,6 +194,10 @@ where
             }
             (Ok(reply::Kind::Conflict(_)), Some(previous)) => {
                 Ok(Err(AppendError::Conflict { log_id: previous, hint: None }))
+            }
+            (Ok(reply::Kind::NoSpace(_)), previous) => {
+                *self.link.shared.full_follower_end.lock() = Some(LogIndex(previous.map_or(0, |last| last.index)));
+                Err(NoReply.into())
             }
             _ => Err(NoReply.into()),
         };

@@ -14,7 +14,7 @@ use super::reply_sender::{ReplySender, answer_all};
 use crate::config::Config;
 use crate::fault::Fault;
 use crate::machine::StateMachine;
-use crate::storage::Claim;
+use crate::storage::{Claim, Demand};
 use crate::{Engine, Unavailable};
 
 impl<R: Runtime, M: StateMachine> Engine<R, M> {
@@ -89,13 +89,14 @@ impl<R: Runtime, M: StateMachine> Engine<R, M> {
                 accepted.lock().forget(Term(term), session, sequence);
             }
         };
-        if let Some(claim) = self.free_space.admit(batch.len()) {
+        let demand = Demand { bytes: batch.len(), is_committed: false };
+        if let Some(claim) = self.free_space.admit(demand) {
             return self.raft.append(Term(term), batch, holding(claim, forget_if_refused)).await;
         }
         // Wait for disk space in a separate task, so that lease renewals can overtake this batch.
         let engine = self.clone();
         self.shared.halt.spawn::<R>(async move {
-            match within::<R, _>(engine.shared.config.timing.request(), engine.free_space.wait_for(batch.len())).await {
+            match within::<R, _>(engine.shared.config.timing.request(), engine.free_space.wait_for(demand)).await {
                 Some(claim) => engine.raft.append(Term(term), batch, holding(claim, forget_if_refused)).await,
                 None => forget_if_refused(false),
             }

@@ -37,10 +37,22 @@ impl<R: Runtime, M: StateMachine> Engine<R, M> {
                 released = (covered, last.map_or(LogIndex(0), |last| last.index()));
                 R::blocking(move || disk.release_log_pages()).await;
             }
-            if let Some(index) = self.purgeable() {
+            if let Some(index) = self.purgeable(self.free_space.space_plan().catch_up_bytes) {
                 self.raft.purge_log(index).await;
             }
+            self.switch_full_follower_to_snapshot(covered).await;
             self.discard_abandoned_snapshot().await?;
+        }
+    }
+
+    /// Raft sends a follower the log for as long as the leader has it. So if a follower has no space for the log, the
+    /// leader takes a later snapshot if need be, and purges all that it covers.
+    async fn switch_full_follower_to_snapshot(&self, covered: Option<LogIndex>) {
+        let Some(end) = self.shared.full_follower_end.lock().take() else { return };
+        match covered.filter(|&covered| covered > end) {
+            Some(covered) => self.raft.purge_log(covered).await,
+            None if self.shared.snapshot_point.is_writing() => {}
+            None => self.request_snapshot(),
         }
     }
 
@@ -106,9 +118,9 @@ impl<R: Runtime, M: StateMachine> Engine<R, M> {
     }
 
     /// The last index that neither a lagging follower nor one receiving a snapshot is likely to need, or `None` if it
-    /// is purged already. When disk space is short, less is kept for those followers.
-    pub(crate) fn purgeable(&self) -> Option<LogIndex> {
-        let (limits, affordable) = (&self.shared.config.limits, self.free_space.space_plan().catch_up_bytes);
+    /// is purged already. When disk space is short, only `affordable` bytes are kept for those followers.
+    pub(crate) fn purgeable(&self, affordable: Option<u64>) -> Option<LogIndex> {
+        let limits = &self.shared.config.limits;
         let covered = self.shared.storage.snapshots.current()?.meta().last?.index();
         let log = self.shared.storage.wal.log();
         let bytes_max = affordable.unwrap_or(u64::MAX);

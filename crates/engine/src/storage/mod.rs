@@ -3,6 +3,7 @@
 mod claims;
 mod folder;
 mod forced_cluster;
+mod free_space;
 mod identity;
 pub(crate) mod maintenance;
 mod open;
@@ -17,6 +18,7 @@ mod wal;
 
 pub use self::claims::Claim;
 pub use self::folder::{Folder, OpenFile};
+pub use self::free_space::{Demand, FreeSpace};
 pub use self::identity::Identity;
 pub use self::open::{Storage, check_may_start};
 pub use self::reserve::ReservingDisk;

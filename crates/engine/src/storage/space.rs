@@ -1,135 +1,29 @@
-//! Measures disk space, maintains the reserve, and delays entries while space is being freed for them.
+//! Measures disk space, decides from it what may be written and what has to be freed, and maintains the reserve.
 
 use std::collections::VecDeque;
-use std::sync::Arc;
-use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::Relaxed;
 use std::time::Duration;
 
-use parking_lot::Mutex;
 use quorate_log::LogIndex;
 use quorate_log::storage::space::{MIN_FREE_BYTES, Usage};
 use quorate_log::storage::wal::SECTOR_BYTES;
 use quorate_rt::signal::Signal;
 use quorate_rt::task::within;
 use quorate_rt::{Disk, Runtime, Volume};
-use tokio::sync::Notify;
 use tracing::{debug, warn};
 
-use super::claims::{Claim, Claims};
-use super::{INCOMING, OWN_SNAPSHOT_TMP, ReservingDisk, Storage, rebuilt};
+use super::free_space::{Allowance, SpacePlan};
+use super::{INCOMING, OWN_SNAPSHOT_TMP, rebuilt};
 use crate::Engine;
 use crate::fault::Fault;
 use crate::machine::StateMachine;
 
-const SMALL_ENTRY_BYTES_MAX: u64 = 4 << 10;
 /// How long a removed file's space may take to show as free.
 /// It must be unmapped first, and some file systems are slow after that.
 const FREEING_TIME: Duration = Duration::from_secs(2);
 /// After a snapshot has been abandoned, the next waits this long unless more disk space becomes available.
 const RETRY_INTERVAL: Duration = Duration::from_secs(60);
 const DAMAGED_COUNT_INTERVAL: Duration = Duration::from_secs(10);
-/// How long space counts as short after the leader's snapshot was refused. The leader offers it again within this time.
-const REFUSAL_TIMEOUT: Duration = Duration::from_secs(5);
-
-/// What the last measurement of disk space tells the maintenance task to do.
-#[derive(Clone, Copy, Default)]
-pub struct SpacePlan {
-    pub snapshot_fits: bool,
-    pub snapshot_needed: bool,
-    /// While disk space is short, the most log that may be kept behind the snapshot.
-    pub catch_up_bytes: Option<u64>,
-}
-
-/// How many bytes of entries may be appended before the next measurement.
-struct Allowance {
-    large: u64,
-    small: u64,
-    /// The limit for the claims on the WAL's disk.
-    claims_limit: u64,
-    /// One entry may exceed the allowance, unless space is being freed already. It may be the deletion that frees some.
-    may_exceed: bool,
-}
-
-/// Admits entries to the log according to the last measurement of disk space.
-pub struct FreeSpace {
-    pub disk: ReservingDisk,
-    claims: Arc<Claims>,
-    space_plan: Mutex<SpacePlan>,
-    allowance: Mutex<Allowance>,
-    /// Held by the first of the entries that wait for disk space, so that they keep their order.
-    queue: tokio::sync::Mutex<()>,
-    measured: Notify,
-    snapshot_bytes_max: Signal<u64>,
-    snapshot_requested: AtomicBool,
-    refused_until: Mutex<Duration>,
-}
-
-impl FreeSpace {
-    pub fn new(disk: ReservingDisk, storage: &Storage) -> Self {
-        let claims = storage.snapshots.log_claims.clone();
-        let (space_plan, queue, measured, snapshot_requested, refused_until) = Default::default();
-        let allowance = Mutex::new(Allowance { large: 0, small: 0, claims_limit: u64::MAX, may_exceed: true });
-        let snapshot_bytes_max = Signal::new(u64::MAX);
-        Self {
-            disk,
-            claims,
-            space_plan,
-            allowance,
-            queue,
-            measured,
-            snapshot_bytes_max,
-            snapshot_requested,
-            refused_until,
-        }
-    }
-
-    pub fn space_plan(&self) -> SpacePlan {
-        *self.space_plan.lock()
-    }
-
-    pub fn take_snapshot_request(&self) -> bool {
-        self.snapshot_requested.swap(false, Relaxed)
-    }
-
-    /// Notes that the leader's snapshot was refused because it did not fit on the disk.
-    pub fn note_refusal(&self, now: Duration) {
-        *self.refused_until.lock() = now + REFUSAL_TIMEOUT;
-    }
-
-    /// Claims the space for entries of that size, if they may be appended at once. Only small ones may overtake those
-    /// that are waiting.
-    pub fn admit(&self, bytes: usize) -> Option<Claim> {
-        let is_its_turn = bytes as u64 <= SMALL_ENTRY_BYTES_MAX || self.queue.try_lock().is_ok();
-        if is_its_turn { self.take(bytes as u64) } else { None }
-    }
-
-    pub async fn wait_for(&self, bytes: usize) -> Claim {
-        let _turn = self.queue.lock().await;
-        loop {
-            let measured = self.measured.notified();
-            if let Some(claim) = self.take(bytes as u64) {
-                return claim;
-            }
-            measured.await;
-        }
-    }
-
-    fn take(&self, bytes: u64) -> Option<Claim> {
-        let Allowance { large, small, claims_limit, may_exceed } = &mut *self.allowance.lock();
-        let (left, cost) = (if bytes <= SMALL_ENTRY_BYTES_MAX { *small } else { *large }, bytes + SECTOR_BYTES as u64);
-        if cost > left && !*may_exceed {
-            return None;
-        }
-        let claim = self.claims.claim(cost, *claims_limit)?;
-        if cost > left {
-            *may_exceed = false;
-            self.disk.space_changed().notify_one();
-        }
-        [large, small].into_iter().for_each(|left| *left = left.saturating_sub(cost));
-        Some(claim)
-    }
-}
 
 /// The state that is carried from one measurement of disk space to the next.
 #[derive(Default)]
@@ -260,10 +154,11 @@ impl<R: Runtime, M: StateMachine> Engine<R, M> {
         let has_excess = usage.uncovered_log + usage.snapshot > usage.next_snapshot + MIN_FREE_BYTES
             && usage.uncovered_log + usage.shrinkage > MIN_FREE_BYTES;
         let snapshot_needed = snapshot_fits && (usage.snapshot_frees_enough() || (is_refusing && has_excess));
-        *free_space.space_plan.lock() =
-            SpacePlan { snapshot_fits, snapshot_needed, catch_up_bytes: is_short.then(|| usage.catch_up_bytes()) };
+        let catch_up_bytes = is_short.then(|| usage.catch_up_bytes());
+        let is_purging = is_short && self.purgeable(catch_up_bytes).is_some();
+        let is_freeing = snapshot_needed || usage.unfinished > 0 || is_purging;
+        *free_space.space_plan.lock() = SpacePlan { snapshot_fits, snapshot_needed, is_freeing, catch_up_bytes };
 
-        let is_freeing = snapshot_needed || usage.unfinished > 0 || (is_short && self.purgeable().is_some());
         let applied = self.shared.progress.lock().meta.last.map_or(LogIndex(0), |last| last.index() + 1);
         // Entries that are not applied yet are missing from the estimate of the snapshot's size.
         let unapplied = storage.wal.log().bytes_from(applied);
