@@ -69,10 +69,14 @@ impl<R: Runtime, M: StateMachine> Engine<R, M> {
         if point.is_writing() {
             return;
         }
-        let is_urgent = self.free_space.take_snapshot_request() || space_plan.snapshot_needed;
         if !space_plan.snapshot_fits {
-            return drop(point.replace(None));
+            // The state machine counts a state as saved once it is frozen, and would not ask again.
+            if point.replace(None).is_some() {
+                self.request_snapshot();
+            }
+            return;
         }
+        let is_urgent = self.free_space.take_snapshot_request() || space_plan.snapshot_needed;
         let wanted = is_urgent || self.read(M::wants_snapshot).await == Ok(true);
         if !point.is_waiting() && !self.snapshot_due(covered, snapshot_bytes, wanted) {
             return;

@@ -76,7 +76,7 @@ impl<R: Runtime, M: StateMachine> Engine<R, M> {
         &self.free_space.snapshot_bytes_max
     }
 
-    /// Asks for a snapshot to be taken soon, if one fits on the disk.
+    /// Asks for a snapshot to be taken as soon as one fits on the disk.
     pub fn request_snapshot(&self) {
         self.free_space.snapshot_requested.store(true, Relaxed);
     }
@@ -146,6 +146,7 @@ impl<R: Runtime, M: StateMachine> Engine<R, M> {
         let (free_space, storage, now) = (&self.free_space, &self.shared.storage, R::now());
         if storage.snapshots.take_abandoned() {
             memory.abandoned = Some((now, usage.available, usage.next_snapshot));
+            self.request_snapshot();
         }
         let is_refusing = now < *free_space.refused_until.lock();
         let is_short = usage.is_short() || is_refusing;

@@ -168,6 +168,11 @@ proptest! {
         let mut folder = generate(steps, |_, _| {});
         let last = folder.last_write();
         assert_eq!(scan(FOLDER_ID, &folder.files, (last.segment + 1, 0)).end, None);
+        for length in (0..SECTOR_BYTES).step_by(37) {
+            let mut cut = folder.clone();
+            cut.edit(last.segment, |file| file.truncate(length));
+            assert_eq!(scan(FOLDER_ID, &cut.files, (last.segment, 0)).end, None, "cut at {length}");
+        }
         let mut zeroed = folder.clone();
         zeroed.edit(last.segment, |file| file[last.range.clone()].fill(0));
         assert_eq!(scan(FOLDER_ID, &zeroed.files, (last.segment, last.range.end as u64)).end, None);
