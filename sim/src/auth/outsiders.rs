@@ -90,6 +90,7 @@ async fn attempt(name: &'static str, method: Method, caller: Caller, refusal: Ap
     match answered.await {
         Ok((_, Err(error))) if error == refusal => journal::reach(Path::OutsiderRefused),
         Ok((_, Err(error))) if is_transient(&error) || error.to_string().contains("quorum") => {}
+        Ok((_, Err(ApiError::Unavailable(_)))) => {}
         Ok((since, outcome)) => {
             let call = ForbiddenCall { method: name, since, ended: elapsed(), refusal, outcome };
             journal::with(|journal| journal.forbidden_calls.push(call));

@@ -30,7 +30,7 @@ fn a_process_that_should_not_have_started_is_caught() {
     let twin = Process { host: 9, boot: 9, token: last.token + 1, ..last.clone() };
     assert_eq!(caught(&with(twin.clone()), &CLEAN.applied_changes), ["at most one"]);
     assert_eq!(
-        caught(&with(Process { began: Duration::MAX, token: 0, ..twin }), &CLEAN.applied_changes),
+        caught(&with(Process { began: Duration::from_secs(3600), token: 0, ..twin }), &CLEAN.applied_changes),
         ["at most one"]
     );
     for (port, millicores) in [(last.port, 0), (1, 2000)] {

@@ -17,7 +17,9 @@ impl<R: Runtime, M: StateMachine> Engine<R, M> {
         self.check_folder_states(frame)?;
         match &frame.body {
             Some(Body::Hello(Hello { progress: Some(progress), .. })) => {
-                if let Some((torn_tail, end)) = self.shared.torn_tail.lock().as_mut().zip(progress.end) {
+                // A peer that is in repair may get back a longer log than it has now.
+                let end = progress.end.filter(|_| !frame.repairing);
+                if let Some((torn_tail, end)) = self.shared.torn_tail.lock().as_mut().zip(end) {
                     torn_tail.note_end(frame.from(), end);
                 }
                 self.compare_logs(frame.from(), progress)

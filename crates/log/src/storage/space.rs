@@ -56,9 +56,11 @@ impl Usage {
     }
 
     /// Whether a snapshot would free enough disk space to be worth taking. The less is left, the less it has to free.
+    /// One that doubles the headroom is taken early, since fast writes could use up the margin while it is written.
     pub fn snapshot_frees_enough(&self) -> bool {
         let is_enough = |freed: u64, headroom: u64, margin: u64| {
-            headroom < margin / 4 * 3 && freed >= (margin / 8).min(headroom).max(MIN_FREE_BYTES)
+            let freed_min = if headroom < margin / 4 * 3 { (margin / 8).min(headroom) } else { headroom };
+            freed >= freed_min.max(MIN_FREE_BYTES)
         };
         let growth = self.next_snapshot.saturating_sub(self.snapshot);
         let freed = (self.shared(self.uncovered_log) + self.shrinkage).saturating_sub(growth);
@@ -79,6 +81,14 @@ impl Usage {
     /// The larger allowance for small entries such as lease renewals, which may use some of what large entries leave.
     pub fn small_entry_bytes_beside_snapshot(&self) -> u64 {
         self.log_headroom().saturating_sub(2 * MIN_FREE_BYTES) / 2
+    }
+
+    /// How many bytes of entries still leave a quarter of the disk for a snapshot from the leader.
+    pub fn backlog_bytes_max(&self) -> u64 {
+        match self.log_available {
+            Some(_) => u64::MAX,
+            None => self.available.saturating_sub(self.share() / 4),
+        }
     }
 
     /// How many bytes of entries fit on the disk at all, beside a segment that is zeroed in advance.
@@ -183,8 +193,10 @@ mod tests {
     }
 
     #[test]
-    fn a_snapshot_is_taken_for_space_only_when_that_is_short_and_it_frees_enough() {
-        assert_eq!([686_250_000, 686_250_001].map(|log| with_log(log).snapshot_frees_enough()), [false, true]);
+    fn a_snapshot_is_taken_for_space_if_it_doubles_the_headroom_or_space_is_short_and_it_frees_enough() {
+        assert_eq!([400 * MB - 1, 400 * MB].map(|log| with_log(log).snapshot_frees_enough()), [false, true]);
+        let frees_little = |log| Usage { uncovered_log: 40 * MB, ..with_log(log) }.snapshot_frees_enough();
+        assert_eq!([686_250_000, 686_250_001].map(frees_little), [false, true]);
         // The state has grown by 20 MB, and an eighth of the margin has to be left beyond that.
         let frees = |(uncovered_log, shrinkage)| {
             Usage { uncovered_log, shrinkage, ..with_log(700 * MB) }.snapshot_frees_enough()
@@ -193,6 +205,12 @@ mod tests {
         assert!(Usage { uncovered_log: 21 * MB, ..with_log(779 * MB) }.snapshot_frees_enough());
         let frees = |uncovered_log| Usage { uncovered_log, ..with_log_disk(60 * MB, 20 * MB) }.snapshot_frees_enough();
         assert_eq!([5 * MB - 1, 5 * MB].map(frees), [false, true]);
+    }
+
+    #[test]
+    fn a_backlog_leaves_a_quarter_of_the_disk_that_snapshots_are_on() {
+        assert_eq!([600 * MB, 700 * MB].map(|log| with_log(log).backlog_bytes_max()), [50 * MB, 0]);
+        assert_eq!(with_log_disk(79 * MB, MB).backlog_bytes_max(), u64::MAX);
     }
 
     #[test]
