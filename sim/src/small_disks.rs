@@ -106,7 +106,8 @@ async fn put_until_refused(
         value.resize(value_bytes, b'_');
         match client.call(Call::Put(PutRequest { key: KEY.into(), value: value.into(), ..PutRequest::default() })).await
         {
-            Ok(_) => {}
+            // A put can time out while a slow disk frees space, and is applied all the same.
+            Ok(_) | Err(Failure::Unknown(_)) => {}
             Err(Failure::Refused(reason)) if reason.ends_with("space exceeded") => return Ok(taken),
             Err(failure) => return Err(format!("after {taken} bytes, a put gave {failure:?}")),
         }

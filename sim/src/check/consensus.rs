@@ -30,6 +30,8 @@ pub struct Consensus {
     pub corrupted: BTreeSet<Host>,
     /// The hosts whose data folder was replaced by an older copy, until their repair ends.
     pub older_copies: BTreeSet<Host>,
+    /// The hosts that have rebuilt a damaged older copy, which is an older copy still.
+    pub rebuilt_older_copies: BTreeSet<Host>,
     /// The hosts that have lost a file or the end of one, and have not finished a repair since.
     pub lacking_files: BTreeSet<Host>,
     /// The host whose state a scenario has made to differ from the others'.

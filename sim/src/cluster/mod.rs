@@ -322,7 +322,11 @@ fn handle_exit(host: Host, after: AfterStop) {
         match fault {
             Fault::Io { .. } if disk_failed => journal::reach(Path::DiskFailureStop),
             Fault::Damaged(_) if corrupted => journal::reach(Path::DamageWhileRunning),
-            Fault::Rebuilt { .. } if corrupted => journal::reach(Path::FilesRebuilt),
+            Fault::Rebuilt { .. } if corrupted => {
+                journal::with(|journal| journal.consensus.rebuilt_older_copies.extend(is_older_copy.then_some(host)));
+                journal::reach(Path::FilesRebuilt);
+            }
+            Fault::OlderCopy(_) if journal::with(|journal| journal.consensus.rebuilt_older_copies.remove(&host)) => {}
             Fault::DamagedAlone(_) if corrupted => down_for *= 10,
             // The bit flip hit the snapshot's format version. Remove the snapshots, as the error message advises.
             Fault::LaterSnapshot { .. } if corrupted => disk(host).remove_snapshots(),

@@ -3,6 +3,7 @@
 use std::time::Duration;
 
 use quorate_engine::config::Limits;
+use quorate_rt::Disk;
 use quorate_sim::faults::kinds::{CrashKind, Kind};
 use quorate_sim::journal::{Path, reached};
 use quorate_sim::run::plan::Setup;
@@ -12,7 +13,7 @@ use quorate_sim::workload::{Call, Failure};
 use quorate_sim::{Plan, cluster, simulate};
 use quorate_state::proto::etcd::{CompactionRequest, DeleteRangeRequest};
 
-use crate::support::{TestCluster, inject, is_timeout, run_scenario, wait};
+use crate::support::{TestCluster, inject, is_timeout, run_scenario, until, wait};
 
 const VALUE_BYTES: usize = 6000;
 
@@ -185,5 +186,23 @@ fn a_follower_with_no_space_for_the_log_that_it_missed_gets_a_snapshot() {
         delete_and_compact(&sim).await;
         sim.heal().await;
         assert!(reached(Path::SnapshotInstall) > 0);
+    });
+}
+
+/// Regression: segments whose deletion a crash had interrupted stayed until the next purge, which a full disk prevented.
+#[test]
+fn purged_segments_that_a_crash_has_left_are_deleted_at_the_next_start() {
+    let mut setup = setup(256 << 10);
+    (setup.limits.catch_up_entries, setup.sync_latencies[0]) = (0, Duration::from_millis(30));
+    run_scenario(setup, async |sim| {
+        for number in 0..150 {
+            sim.put(0, "key", value(0, number)).await.unwrap();
+        }
+        cluster::node(0).unwrap().engine().request_snapshot();
+        until("the first segment is deleted", || reached(Path::SegmentDeleted) > 0).await;
+        cluster::kill(0, CrashKind::Killed, Duration::ZERO);
+        wait(3000).await;
+        let files = cluster::disk(0).list("wal").await.unwrap();
+        assert!(files.iter().filter(|name| name.ends_with(".wal")).count() <= 3, "{files:?}");
     });
 }

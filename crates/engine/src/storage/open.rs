@@ -6,7 +6,7 @@ use std::sync::Arc;
 use bytes::Bytes;
 use parking_lot::Mutex;
 use quorate_log::proto::raft::entry::Payload;
-use quorate_log::proto::raft::{Entry, MemberRecord, Repair, Vote};
+use quorate_log::proto::raft::{Entry, LogId, MemberRecord, Repair, Vote};
 use quorate_log::storage::damage::{Damage, Problem};
 use quorate_log::storage::{member_record, snapshot, wal};
 use quorate_log::versions::PROTOCOL;
@@ -124,6 +124,12 @@ impl Storage {
         snapshots.tidy().await?;
         // Begin the run before the WAL grows, or an older copy could seem to have advanced as far as its original.
         identity.update(|record| begin_run::<R>(record, wal_end, config.protocol)).await?;
+        // A crash may have kept purged segments from being deleted. They may hold the only record of that purge, so it
+        // is recorded again, which also has them deleted.
+        let is_stale =
+            |&purged: &LogId| recovered.segments.values().next().is_some_and(|&it| it <= Some(purged.index()));
+        let unfinished_purge = log.log().purged().filter(is_stale);
+        unfinished_purge.into_iter().for_each(|purged| log.purge(purged));
         let (mut segments, file_tasks) =
             Segments::begin(folder, identity, config.limits, recovered.segments, (previous_length, end)).await?;
         let forced = is_forced(config, &record);

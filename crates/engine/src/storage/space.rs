@@ -152,7 +152,7 @@ impl<R: Runtime, M: StateMachine> Engine<R, M> {
         let is_short = usage.is_short() || is_refusing;
         // A state of unknown size may have shrunk, and only trying a snapshot tells whether it fits.
         let snapshot_fits = (usage.snapshot_fits() || !is_estimated) && memory.may_try_again(now, usage);
-        let has_excess = usage.uncovered_log + usage.snapshot > usage.next_snapshot + MIN_FREE_BYTES
+        let has_excess = usage.log + usage.snapshot > usage.next_snapshot + MIN_FREE_BYTES
             && usage.uncovered_log + usage.shrinkage > MIN_FREE_BYTES;
         let snapshot_needed = snapshot_fits && (usage.snapshot_frees_enough() || (is_refusing && has_excess));
         let catch_up_bytes = is_short.then(|| usage.catch_up_bytes());

@@ -66,8 +66,10 @@ impl Scan {
             let used = bytes.iter().rposition(|&byte| byte != 0).map_or(0, |last| last + 1);
             (self.end, self.reached.1) = (trailer::decode(bytes, at(used)), used.next_multiple_of(SECTOR_BYTES));
         }
-        // The file has been cut short. If the cut is within the first write, that write's trailer may still be readable.
-        if bytes.len() < self.reached.1 || declared.is_some_and(|declared| (bytes.len() as u64) < declared.capacity) {
+        // The file has been cut short. Part of a sector shows that even if the first write, with the capacity, is broken.
+        if !bytes.len().is_multiple_of(SECTOR_BYTES)
+            || declared.is_some_and(|declared| (bytes.len() as u64) < declared.capacity)
+        {
             self.end = None;
         }
     }
