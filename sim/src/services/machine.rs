@@ -285,7 +285,7 @@ impl Machine for FakeMachine {
             !process.command.starts_with("sick") && !process.is_frozen && process.listens_from <= elapsed()
         };
         let is_well = self.is_taken(run.port) || self.with_live(&run.placement_id, answers) == Some(true);
-        if self.is_taken(run.port) && dice(|dice| dice.percent(3)) {
+        if self.is_taken(run.port) && dice(|dice| dice.percent(10)) {
             // The unrelated program answers, and exits before the agent can see whose the port is.
             self.set_port_occupied(false);
         }

@@ -118,8 +118,11 @@ impl<R: Runtime, M: StateMachine> Engine<R, M> {
         let first = covered.map_or(LogIndex(0), |index| index + 1);
         let end = self.shared.progress.lock().meta.last.map_or(LogIndex(0), |last| last.index() + 1).max(first);
         let uncovered_log = {
-            let log = storage.wal.log();
-            log.bytes_from(first) - log.bytes_from(end) + (end - first) * SECTOR_BYTES as u64
+            let entries = storage.wal.log();
+            let uncovered = entries.bytes_from(first) - entries.bytes_from(end);
+            // A segment's end stays unused if the next write does not fit there, which wastes up to half of a small one.
+            let percent = (100 * log / entries.bytes_from(LogIndex(0)).max(1)).min(200);
+            (uncovered + (end - first) * SECTOR_BYTES as u64).max(uncovered * percent / 100)
         };
         let rebuilt_log = if disk.has_separate_wal_volume() { 0 } else { disk.length_of(rebuilt::SEGMENT) };
         let mut usage = Usage {
