@@ -7,7 +7,7 @@ use quorate_log::MemberId;
 use quorate_log::proto::peer::frame::Body;
 use quorate_log::proto::peer::refusal::Reason;
 use quorate_log::proto::peer::{Append, Done, Frame, Proposal, Refusal, Reply, reply, request};
-use quorate_log::versions::{PROTOCOL, PROTOCOL_MIN};
+use quorate_log::versions::{PROTOCOL, PROTOCOL_MIN, REBUILDS_SINCE};
 use quorate_rt::task::within;
 use quorate_rt::{Lane, Runtime};
 use tokio::sync::mpsc;
@@ -169,7 +169,8 @@ impl<R: Runtime, M: StateMachine> Engine<R, M> {
     pub(crate) async fn answer_append(&self, append: Append) -> Option<reply::Kind> {
         let bytes = append.entries.iter().map(Message::encoded_len).sum();
         let is_committed = append.entries.last().map(|last| last.index) <= append.committed.map(|last| last.index);
-        let demand = Demand { bytes, is_committed };
+        // A leader of the previous release would not send a snapshot in place of the entries.
+        let demand = Demand { bytes, is_committed: is_committed && self.cluster_version() >= REBUILDS_SINCE };
         let mut claim = if bytes > 0 { self.free_space.admit(demand) } else { None };
         if bytes > 0 && claim.is_none() {
             claim =

@@ -46,10 +46,13 @@ impl<R: Runtime, M: StateMachine> Engine<R, M> {
     }
 
     /// Raft sends a follower the log for as long as the leader has it. So if a follower has no space for the log, the
-    /// leader takes a later snapshot if need be, and purges all that it covers.
+    /// leader takes a later snapshot if need be, and purges all that it covers. That waits while log is held for a member
+    /// that has been sent a snapshot, or one full follower could keep the others from catching up.
     async fn switch_full_follower_to_snapshot(&self, covered: Option<LogIndex>) {
         let Some(end) = self.shared.full_follower_end.lock().take() else { return };
+        let is_log_held = self.shared.log_holds.lock().values().any(|&(_, until)| until > R::now());
         match covered.filter(|&covered| covered > end) {
+            _ if is_log_held => {}
             Some(covered) => self.raft.purge_log(covered).await,
             None if self.shared.snapshot_point.is_writing() => {}
             None => self.request_snapshot(),

@@ -83,11 +83,11 @@ impl Usage {
         self.log_headroom().saturating_sub(2 * MIN_FREE_BYTES) / 2
     }
 
-    /// How many bytes of entries still leave a quarter of the disk for a snapshot from the leader.
+    /// How many bytes of entries still leave half the margin, for a snapshot from the leader once data is deleted.
     pub fn backlog_bytes_max(&self) -> u64 {
         match self.log_available {
             Some(_) => u64::MAX,
-            None => self.available.saturating_sub(self.share() / 4),
+            None => self.available.saturating_sub(self.margin() / 2),
         }
     }
 
@@ -208,8 +208,8 @@ mod tests {
     }
 
     #[test]
-    fn a_backlog_leaves_a_quarter_of_the_disk_that_snapshots_are_on() {
-        assert_eq!([600 * MB, 700 * MB].map(|log| with_log(log).backlog_bytes_max()), [50 * MB, 0]);
+    fn a_backlog_leaves_half_the_margin_on_the_disk_that_snapshots_are_on() {
+        assert_eq!([800 * MB, 850 * MB].map(|log| with_log(log).backlog_bytes_max()), [37_500_000, 0]);
         assert_eq!(with_log_disk(79 * MB, MB).backlog_bytes_max(), u64::MAX);
     }
 
