@@ -57,7 +57,7 @@ async fn late_and_empty_frames_leave_the_connection_open() {
 }
 
 /// A client sends each lease renewal in a separate frame. Regression: about 34,000 waiting renewals ended the
-/// connection with `too_many_data_frames`.
+/// connection with `too_many_data_frames`. In a proxy, renewals whose client did not read held up all other calls.
 #[tokio::test]
 async fn the_renewals_of_very_many_leases_wait_their_turn() {
     for server in &member_and_proxy(&[]).await {

@@ -25,13 +25,14 @@ use quorate_state::proxy::namespace;
 use quorate_state::proxy::registered_proxies::{RegisteredProxies, RegisteredProxy, keys_under};
 use quorate_state::proxy::rewrite::Rewrite;
 use quorate_state::watch::{Limits, ResponseJoiner};
+use tokio::sync::oneshot;
 use tracing::{info, warn};
 
 use self::watches::Relay;
 use crate::discovery::registration::LeasedKey;
 use crate::link::{CallMetadata, Failure, Responses};
 use crate::watch::mirror::Update;
-use crate::{Backoff, Client, FailureKind, RetryPolicy};
+use crate::{Backoff, Client, FailureKind, OwnedTask, RetryPolicy};
 
 /// How many lease renewals of one stream may be in flight at once.
 const RENEWALS_MAX: usize = 256;
@@ -87,8 +88,7 @@ impl<R: Runtime> Proxy<R> {
             return self.watch(head, requests).try_filter_map(join).boxed();
         }
         if head.path == methods::LEASE_KEEP_ALIVE.path {
-            let renew = move |request| proxy.clone().pass(head.clone(), request).and_then(TryStreamExt::try_collect);
-            let renewals = requests.map(renew).buffered(RENEWALS_MAX);
+            let renewals = requests.map(move |request| proxy.renew(head.clone(), request)).buffered(RENEWALS_MAX);
             let responses = renewals.map_ok(|responses: Vec<Bytes>| stream::iter(responses).map(Ok)).try_flatten();
             return self.until_stopped(responses.boxed());
         }
@@ -108,6 +108,18 @@ impl<R: Runtime> Proxy<R> {
         };
         let responses = responses.try_flatten_stream().boxed();
         if may_wait { self.until_stopped(responses) } else { responses }
+    }
+
+    /// Passes a renewal on in a task of its own. A stream is not polled while its client does not read, and a renewal
+    /// that stopped while it chose a member would hold up the calls of all other clients.
+    fn renew(&self, head: CallMetadata, request: Bytes) -> impl Future<Output = Result<Vec<Bytes>, Failure>> + use<R> {
+        let (renewal, (done, responses)) = (self.clone().pass(head, request), oneshot::channel());
+        let task =
+            OwnedTask::spawn::<R>(async move { _ = done.send(renewal.and_then(TryStreamExt::try_collect).await) });
+        async move {
+            let _task = task;
+            responses.await.unwrap_or(Err(ApiError::Stopped.into()))
+        }
     }
 
     async fn pass(self, head: CallMetadata, request: Bytes) -> Result<Responses, Failure> {
