@@ -30,7 +30,7 @@ pub fn append(criterion: &mut Criterion) {
         let mut log = Log::default();
         group.throughput(Throughput::Elements(entries)).bench_function(format!("{entries} a write"), |bencher| {
             bencher.iter(|| {
-                let bytes = write_of(&mut log, entries).encode(at(0));
+                let bytes = write_of(&mut log, entries).encode(at(0), 0);
                 log.purge(log.last().unwrap());
                 bytes
             });
@@ -39,10 +39,10 @@ pub fn append(criterion: &mut Criterion) {
 }
 
 pub fn replay(criterion: &mut Criterion) {
-    let mut segment = Write::new([Record::Start(SegmentStart::default())], LogEnd::default()).encode(at(0)).to_vec();
+    let mut segment = Write::new([Record::Start(SegmentStart::default())], LogEnd::default()).encode(at(0), 0).to_vec();
     let mut log = Log::default();
     while segment.len() < 16 << 20 {
-        segment.extend_from_slice(&write_of(&mut log, 64).encode(at(segment.len())));
+        segment.extend_from_slice(&write_of(&mut log, 64).encode(at(segment.len()), 0));
     }
     let (last, throughput) = (log.last(), Throughput::Bytes(segment.len() as u64));
     let segments = BTreeMap::from([(1, Bytes::from(segment))]);

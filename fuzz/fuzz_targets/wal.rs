@@ -58,7 +58,7 @@ impl Writer {
         let first = (input.byte() != 0xff).then(|| Write::new([Record::Start(start)], LogEnd::default()));
         let mut bytes = Vec::new();
         for write in first.into_iter().chain(writes) {
-            bytes.extend(write.encode(Position { folder_id: FOLDER_ID, segment, offset: bytes.len() }));
+            bytes.extend(write.encode(Position { folder_id: FOLDER_ID, segment, offset: bytes.len() }, 0));
         }
         self.previous_length = bytes.len() as u64;
         bytes.resize(bytes.len().max(capacity), 0);

@@ -249,7 +249,7 @@ async fn a_member_stops_at_a_command_that_it_does_not_know() {
     let folder_id = member_record::recover([Some(&fs::read(member.data_dir.join("member.0")).unwrap()), None]);
     let position = wal::Position { folder_id: folder_id.unwrap().unwrap().folder_id, segment: 1, offset: start };
     let records = wal::records_of(&bytes[start..].to_vec().into()).unwrap();
-    let write = wal::Write::new(records, Default::default()).encode(position);
+    let write = wal::Write::new(records, Default::default()).encode(position, bytes.len());
     bytes[start..start + write.len()].copy_from_slice(&write);
     fs::write(path, bytes).unwrap();
     assert!(member.start().failure().await.contains("a command that this release does not know"));

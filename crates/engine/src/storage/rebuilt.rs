@@ -18,7 +18,7 @@ pub const SNAPSHOT: &str = "snap/rebuilt.tmp";
 pub const SEGMENT: &str = "wal/rebuilt.tmp";
 const SEGMENT_NUMBER: u64 = 1;
 
-/// Writes a whole WAL as one segment.
+/// Writes a whole WAL as one segment. Its capacity is zero, since it grows with each write.
 pub struct RebuiltLog {
     file: OpenFile,
     position: Position,
@@ -44,7 +44,7 @@ impl RebuiltLog {
     }
 
     async fn write(&mut self, write: Write) -> Result<(), Fault> {
-        self.file.write(self.position.offset, write.encode(self.position), Durability::Synced).await?;
+        self.file.write(self.position.offset, write.encode(self.position, 0), Durability::Synced).await?;
         self.position.offset += write.length();
         Ok(())
     }

@@ -86,7 +86,7 @@ impl Segments {
             self.roll(write.length(), end_before).await?;
         }
         let offset = self.length;
-        let bytes = write.encode(Position { folder_id: self.folder_id, segment: self.number, offset });
+        let bytes = write.encode(Position { folder_id: self.folder_id, segment: self.number, offset }, self.capacity);
         self.length += bytes.len();
         self.file.write(offset, bytes, Durability::Synced).await?;
         self.highest.entry(self.number).and_modify(|so_far| *so_far = highest.max(*so_far));
@@ -154,11 +154,8 @@ async fn start(
     let earlier_entries_end = highest.values().flatten().max().map_or(0, |index| index.0 + 1);
     let start =
         SegmentStart { previous_length: previous_length as u64, capacity: capacity as u64, earlier_entries_end };
-    let bytes = Write::new([Record::Start(start), Record::End(end)], end).encode(Position {
-        folder_id,
-        segment: number,
-        offset: 0,
-    });
+    let position = Position { folder_id, segment: number, offset: 0 };
+    let bytes = Write::new([Record::Start(start), Record::End(end)], end).encode(position, capacity);
     let length = bytes.len();
     file.write(0, bytes, Durability::Synced).await?;
     file.path = wal::segment_path(number);

@@ -14,12 +14,11 @@ use std::sync::atomic::Ordering::SeqCst;
 use std::{fs, io, ptr};
 
 use memmap2::MmapRaw;
+use quorate_log::storage::damage::UNREADABLE_SECTOR;
 
 const MARK: &CStr = c"unreadable";
 const MESSAGE: &str =
     "quorate: a part of a data file cannot be read (SIGBUS); the next start looks for it, and repairs it\n";
-/// Not zero, since zeros at the end of the WAL would pass for space that was never written.
-const FILLER: u8 = 0xff;
 const PROBE_BYTES: usize = 1 << 20;
 const NO_FOLDER: c_int = -1;
 
@@ -124,6 +123,7 @@ pub(super) fn find_pages(length: usize, mut read: impl FnMut(&mut [u8], u64) -> 
 /// Maps the filler over those pages of a mapping that nothing has read yet.
 pub(super) fn fill_pages(mapping: &mut MmapRaw, pages: &[usize]) -> io::Result<()> {
     let page_bytes = rustix::param::page_size();
+    let filler = UNREADABLE_SECTOR.iter().cycle().take(page_bytes);
     for &offset in pages.iter().filter(|&&offset| offset < mapping.len()) {
         // SAFETY: the page is inside the mapping, which is borrowed exclusively and which unmaps it in the end.
         unsafe {
@@ -132,7 +132,7 @@ pub(super) fn fill_pages(mapping: &mut MmapRaw, pages: &[usize]) -> io::Result<(
             if libc::mmap(page.cast(), page_bytes, protection, flags, -1, 0) == libc::MAP_FAILED {
                 return Err(io::Error::last_os_error());
             }
-            page.write_bytes(FILLER, page_bytes);
+            filler.clone().enumerate().for_each(|(at, &byte)| page.add(at).write(byte));
         }
     }
     Ok(())
@@ -163,6 +163,7 @@ mod tests {
         // SAFETY: the mapping is that long, and nothing changes the file.
         let bytes = unsafe { std::slice::from_raw_parts(mapping.as_ptr(), length) };
         let is_bad = |at: usize| (page..2 * page).contains(&at) || at >= 2 * PROBE_BYTES;
-        assert!(bytes.iter().enumerate().all(|(at, &byte)| byte == if is_bad(at) { FILLER } else { 1 }));
+        let expected = |at: usize| if is_bad(at) { UNREADABLE_SECTOR[at % UNREADABLE_SECTOR.len()] } else { 1 };
+        assert!(bytes.iter().enumerate().all(|(at, &byte)| byte == expected(at)));
     }
 }

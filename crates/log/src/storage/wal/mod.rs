@@ -15,6 +15,8 @@ use prost::Message;
 
 pub use self::recovery::{Recovered, Tail, recover};
 pub use self::scan::scan;
+use self::trailer::Trailer;
+use super::damage::UNREADABLE_SECTOR;
 use crate::proto::raft::wal_record::Record;
 use crate::proto::raft::{LogEnd, WalRecord, WalWrite};
 use crate::{checksum, u32_at};
@@ -76,15 +78,18 @@ impl Write {
         (HEADER_BYTES + self.payload.encoded_len()).next_multiple_of(SECTOR_BYTES)
     }
 
-    pub fn encode(&self, position: Position) -> Bytes {
+    /// Encodes the write for its place in a segment that was created with `capacity` bytes.
+    pub fn encode(&self, position: Position, capacity: usize) -> Bytes {
         let mut bytes = Vec::with_capacity(self.length());
         bytes.resize(HEADER_BYTES, 0);
         self.payload.encode(&mut bytes).expect("a vector grows as needed");
         let payload_end = Position { offset: position.offset + bytes.len(), ..position };
+        let write_bytes = u32::try_from(bytes.len()).expect("the log's backlog is bounded far below 4 GiB");
+        let capacity = u32::try_from(capacity).unwrap_or(u32::MAX);
         bytes.truncate(bytes.len() - trailer::BYTES);
-        bytes.extend(trailer::encode(self.end_after, payload_end));
+        bytes.extend(Trailer { end: self.end_after, write_bytes, capacity }.encode(payload_end));
         let (header, payload) = bytes.split_at_mut(HEADER_BYTES);
-        let length = u32::try_from(payload.len()).expect("the log's backlog is bounded far below 4 GiB");
+        let length = write_bytes - HEADER_BYTES as u32;
         header[4..8].copy_from_slice(&HEADER_FORMAT.to_le_bytes());
         header[8..12].copy_from_slice(&length.to_le_bytes());
         header[12..].copy_from_slice(&checksum(&[payload]).to_le_bytes());
@@ -130,6 +135,28 @@ fn has_all_its_sectors(segment: &[u8], position: Position) -> bool {
                 && segment[position.offset..end].chunks(SECTOR_BYTES).all(|sector| sector.iter().any(|&byte| byte != 0))
         }
     }
+}
+
+/// Whether a later sector shows a write that began after the one at `position`, or cannot be read and so may hide one.
+/// No write begins before the previous one is synced, so a broken write at `position` is then damaged and not torn.
+fn may_be_followed(segment: &[u8], position: Position) -> bool {
+    let sectors = (0..).step_by(SECTOR_BYTES).zip(segment.chunks(SECTOR_BYTES));
+    sectors.filter(|&(offset, sector)| offset > position.offset && !is_zeroed(sector)).any(|(offset, sector)| {
+        let used = Position { offset: offset + used_bytes(sector), ..position };
+        let began_later = |trailer: Trailer| used.offset > position.offset + trailer.write_bytes as usize;
+        sector == UNREADABLE_SECTOR
+            || header_at(segment, Position { offset, ..position }).is_some()
+            || Trailer::decode(segment, used).is_some_and(began_later)
+    })
+}
+
+fn is_zeroed(sector: &[u8]) -> bool {
+    sector == &[0; SECTOR_BYTES][..sector.len()]
+}
+
+/// The length without the zeros at the end.
+fn used_bytes(bytes: &[u8]) -> usize {
+    bytes.iter().rposition(|&byte| byte != 0).map_or(0, |last| last + 1)
 }
 
 /// The payload of the write at `position` and the offset of the next write, if the write is intact.

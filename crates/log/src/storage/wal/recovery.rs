@@ -3,9 +3,10 @@
 //! | What is found                                            | Verdict                               |
 //! | -------------------------------------------------------- | ------------------------------------- |
 //! | Zeros after the last write of the last segment           | The log ends there                    |
-//! | A write there that lacks a sector, and no header follows | Torn, so never acknowledged: cut off  |
+//! | A write there that lacks a sector, and no write follows  | Torn, so never acknowledged: cut off  |
 //! | A broken write there that has all its sectors            | Damage: it may have been acknowledged |
-//! | A broken write there, and a sound header after it        | Damage: the later write proves a sync |
+//! | A broken write there, and a later header or trailer      | Damage: the later write proves a sync |
+//! | An unreadable sector after the last intact write there   | Damage: it may hide a later write     |
 //! | A broken first write in any segment                      | Damage: it was synced before renaming |
 //! | A broken write before the length the next segment gives  | Damage                                |
 //! | Anything beyond that length                              | Ignored: an earlier start cut it off  |
@@ -16,7 +17,7 @@ use std::ops::Range;
 
 use bytes::Bytes;
 
-use super::{Position, SECTOR_BYTES, decode, has_all_its_sectors, header_at, segment_path, write_at};
+use super::{Position, SECTOR_BYTES, decode, has_all_its_sectors, is_zeroed, may_be_followed, segment_path, write_at};
 use crate::LogIndex;
 use crate::proto::raft::wal_record::Record;
 use crate::proto::raft::{LogId, SegmentStart};
@@ -116,13 +117,11 @@ impl Segment<'_> {
     }
 
     fn tail(&self, last_write: Range<usize>) -> Result<Tail, Damage> {
-        let mut later_sectors = (last_write.end..self.bytes.len()).step_by(SECTOR_BYTES).skip(1);
-        let is_followed = later_sectors.any(|offset| header_at(self.bytes, self.at(offset)).is_some());
-        if is_followed || has_all_its_sectors(self.bytes, self.at(last_write.end)) {
+        let next = self.at(last_write.end);
+        if may_be_followed(self.bytes, next) || has_all_its_sectors(self.bytes, next) {
             return Err(self.damage(last_write.end, Problem::Checksum));
         }
-        let mut unused = self.bytes[last_write.end..].chunks(SECTOR_BYTES);
-        let torn = unused.any(|sector| sector != &[0; SECTOR_BYTES][..sector.len()]);
+        let torn = !self.bytes[last_write.end..].chunks(SECTOR_BYTES).all(is_zeroed);
         Ok(Tail { segment: self.number, last_write, torn })
     }
 }

@@ -5,7 +5,8 @@ use std::collections::BTreeMap;
 use bytes::Bytes;
 use prost::Message;
 
-use super::{Position, SECTOR_BYTES, decode, has_all_its_sectors, payload_end, trailer, write_at};
+use super::trailer::Trailer;
+use super::{Position, SECTOR_BYTES, decode, has_all_its_sectors, may_be_followed, payload_end, used_bytes, write_at};
 use crate::proto::raft::wal_record::Record;
 use crate::proto::raft::{Entry, LogEnd};
 use crate::repair::Salvage;
@@ -41,19 +42,24 @@ impl Scan {
             .is_some_and(|declared| (start.segment.wrapping_sub(1), declared.previous_length as usize) == self.reached);
         (self.end, self.reached) = (self.end.filter(|_| follows), (start.segment, 0));
 
-        let mut offset = 0;
+        let (mut offset, mut capacity) = (0, declared.map(|declared| declared.capacity));
+        let mut read_trailer = |payload_end| {
+            let trailer = Trailer::decode(bytes, at(payload_end))?;
+            capacity.get_or_insert(trailer.capacity.into());
+            Some(trailer.end)
+        };
         while offset < bytes.len() {
             let Some(payload_end) = payload_end(bytes, at(offset)) else {
                 offset += SECTOR_BYTES;
                 continue;
             };
             self.end = self.end.filter(|_| offset == self.reached.1);
-            let next = payload_end.next_multiple_of(SECTOR_BYTES);
+            let (next, end_in_trailer) = (payload_end.next_multiple_of(SECTOR_BYTES), read_trailer(payload_end));
             if let Some(records) = write_at(bytes, at(offset)).and_then(|(payload, _)| decode(payload)) {
                 records.for_each(|record| self.replay(record));
                 self.reached.1 = next;
             } else if offset == 0 || has_all_its_sectors(bytes, at(offset)) {
-                (self.end, self.reached.1) = (trailer::decode(bytes, at(payload_end)), next);
+                (self.end, self.reached.1) = (end_in_trailer, next);
             } else {
                 // A torn write does not count. If another follows, this one was damaged, and the gap shows that.
                 self.reached.1 = offset;
@@ -61,14 +67,14 @@ impl Scan {
             offset = next;
         }
 
-        if has_all_its_sectors(bytes, at(self.reached.1)) && payload_end(bytes, at(self.reached.1)).is_none() {
-            // The last write has lost its header, so its trailer ends where the zeros begin.
-            let used = bytes.iter().rposition(|&byte| byte != 0).map_or(0, |last| last + 1);
-            (self.end, self.reached.1) = (trailer::decode(bytes, at(used)), used.next_multiple_of(SECTOR_BYTES));
+        let rest = at(self.reached.1);
+        if may_be_followed(bytes, rest) || (has_all_its_sectors(bytes, rest) && payload_end(bytes, rest).is_none()) {
+            // The last write has no valid header, so its trailer ends where the zeros begin.
+            let used = used_bytes(bytes);
+            (self.end, self.reached.1) = (read_trailer(used), used.next_multiple_of(SECTOR_BYTES));
         }
-        // The file has been cut short. Part of a sector shows that even if the first write, with the capacity, is broken.
-        if !bytes.len().is_multiple_of(SECTOR_BYTES)
-            || declared.is_some_and(|declared| (bytes.len() as u64) < declared.capacity)
+        // The file has been cut short, or nothing is left to show that it has not.
+        if !bytes.len().is_multiple_of(SECTOR_BYTES) || capacity.is_none_or(|capacity| (bytes.len() as u64) < capacity)
         {
             self.end = None;
         }

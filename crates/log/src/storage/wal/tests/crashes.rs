@@ -24,7 +24,7 @@ fn changes() -> impl Strategy<Value = Vec<Change>> {
     let change = prop_oneof![
         6 => (0..100usize).prop_map(|bytes| Change::Append { bytes }),
         // Around the size that fills a sector exactly.
-        2 => (470..500usize).prop_map(|bytes| Change::Append { bytes }),
+        2 => (380..500usize).prop_map(|bytes| Change::Append { bytes }),
         2 => (500..1100usize).prop_map(|bytes| Change::Append { bytes }),
         1 => (0..4usize).prop_map(Change::Truncate),
         1 => (1..9u64).prop_map(Change::Purge),

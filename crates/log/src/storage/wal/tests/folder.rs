@@ -137,7 +137,7 @@ impl Folder {
     }
 
     pub fn write_at(&mut self, segment: u64, offset: usize, write: &Write) {
-        let bytes = write.encode(Position { folder_id: FOLDER_ID, segment, offset });
+        let bytes = write.encode(Position { folder_id: FOLDER_ID, segment, offset }, CAPACITY);
         let range = offset..offset + bytes.len();
         self.edit(segment, |file| {
             file.resize(file.len().max(range.end), 0);

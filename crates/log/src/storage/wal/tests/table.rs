@@ -6,8 +6,8 @@ use super::folder::{CAPACITY, Change, Contents, FOLDER_ID, Folder};
 use crate::proto::raft::entry::Payload;
 use crate::proto::raft::wal_record::Record;
 use crate::proto::raft::{Entry, LogEnd, LogId, Membership, SegmentStart};
-use crate::storage::damage::{Damage, Problem};
-use crate::storage::wal::{Tail, Write, recover, segment_number, segment_path};
+use crate::storage::damage::{Damage, Problem, UNREADABLE_SECTOR};
+use crate::storage::wal::{Tail, Write, recover, scan, segment_number, segment_path};
 
 /// A folder of `count` segments. Each has its start record, one entry at offset 512, and one from 1024 to 2048.
 fn segments(count: u64) -> Folder {
@@ -62,6 +62,37 @@ fn a_broken_write_before_a_sound_header_is_damage() {
     assert_damage(&folder, 2, 512, Problem::Checksum);
     // A later header proves the damage, even if that header's own write is torn.
     assert_damage(&flipped(folder, 2, 1600), 2, 512, Problem::Checksum);
+}
+
+#[test]
+fn a_lost_write_before_a_write_with_a_broken_header_is_damage() {
+    for lost in [512..1024, 512..1536] {
+        let mut folder = flipped(segments(2), 2, 1024);
+        folder.edit(2, |file| file[lost].fill(0));
+        assert_damage(&folder, 2, 512, Problem::Checksum);
+        assert_eq!(scan(FOLDER_ID, &folder.files, (2, 0)).end, Some(folder.contents.log_end()));
+    }
+}
+
+#[test]
+fn an_unreadable_sector_after_the_last_intact_write_is_damage_that_hides_the_end() {
+    let mut folder = segments(2);
+    folder.edit(2, |file| {
+        file[512..].fill(0);
+        file[1024..1536].copy_from_slice(&UNREADABLE_SECTOR);
+    });
+    assert_damage(&folder, 2, 512, Problem::Checksum);
+    assert_eq!(scan(FOLDER_ID, &folder.files, (2, 0)).end, None);
+}
+
+#[test]
+fn a_cut_between_two_writes_hides_the_end_even_if_the_first_write_is_broken() {
+    let mut folder = flipped(segments(2), 2, 18);
+    assert_eq!(scan(FOLDER_ID, &folder.files, (2, 0)).end, Some(folder.contents.log_end()));
+    for length in [1024, 512] {
+        folder.edit(2, |file| file.truncate(length));
+        assert_eq!(scan(FOLDER_ID, &folder.files, (2, 0)).end, None);
+    }
 }
 
 #[test]
