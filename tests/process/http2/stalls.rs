@@ -151,12 +151,14 @@ async fn slow_clients_and_silent_streams_live_on() {
 
     let over_grpc = servers.iter().map(async |server| {
         let (plain, client) = (server.client().await, Client::of(server).await);
-        let mut watch = WatchStream::of_prefix(&plain, "slow").await.unwrap();
+        // With one key for both servers, a watch could get both writes in one response.
+        let own_key = format!("slow/{}/", server.client_port.address());
+        let mut watch = WatchStream::of_prefix(&plain, &own_key).await.unwrap();
         let mut renewals = Duplex::open(&plain, LEASE_KEEP_ALIVE, LeaseKeepAliveRequest { id: 1 }).await.unwrap();
         renewals.next().await.unwrap();
         let mut range = client.call(RANGE.path, &[], framed(&RangeRequest { limit: 3, ..prefix("k/") })).await;
         let (response, mut requests) = client.open(PUT.path, &[]).await;
-        for byte in framed(&pair("slow", [0; STEPS])) {
+        for byte in framed(&pair(&own_key, [0; STEPS])) {
             requests.send_data(vec![byte].into(), false).unwrap();
             assert!(range.read_frame().await);
             step().await;
