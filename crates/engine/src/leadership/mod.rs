@@ -13,11 +13,11 @@ use quorate_rt::task::within;
 use quorate_rt::{Event, Runtime};
 use tracing::{info, warn};
 
-use crate::Engine;
 use crate::fault::Fault;
 use crate::machine::StateMachine;
 use crate::peers::merge_urls;
 use crate::requests::reply_sender::time_out;
+use crate::{Engine, Status};
 
 impl<R: Runtime, M: StateMachine> Engine<R, M> {
     pub fn leading_term(&self) -> Option<Term> {
@@ -141,6 +141,12 @@ impl<R: Runtime, M: StateMachine> Engine<R, M> {
         if self.shared.status.borrow().leaderless {
             self.refresh_status();
         }
+    }
+
+    /// The status as of now, which [`status`](Self::status) can trail by a heartbeat.
+    pub fn current_status(&self) -> Status {
+        self.refresh_status();
+        self.shared.status.get()
     }
 
     fn refresh_status(&self) {

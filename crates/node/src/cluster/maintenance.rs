@@ -41,7 +41,7 @@ impl<R: Runtime> MaintenanceService<R> {
         within::<R, _>(engine.config().timing.leaderless(), settled).await;
         let requester = self.logins.identify(caller).await?;
         self.logins.check_privilege_by_log(&requester.identity, Privilege::LoggedIn).await?;
-        let (status, applied) = (engine.status().get(), engine.applied());
+        let (status, applied) = (engine.current_status(), engine.applied());
         let (header, size, alarms) = {
             let summary = self.member.summary();
             summary.logins.check(&requester.identity)?;
