@@ -26,7 +26,17 @@ impl Pass<'_> {
         has_shrunk || is_crowded || selection::mismatch(host, wanted).is_some()
     }
 
+    /// A port that an instance now serves on is no longer taken, so its host may have the instance again.
+    fn clear_blocked_hosts(&mut self, id: u32) {
+        let service = &mut *self.service;
+        let proven = service.live(id).filter(|(placed, _)| service.fitness(placed) == InstanceHealth::Proven);
+        for host in Vec::from_iter(proven.map(|(placed, _)| placed.host.clone())) {
+            service.failed_hosts.retain(|failed, until| *failed != host || until.is_none());
+        }
+    }
+
     pub(super) fn count(&mut self, id: u32) {
+        self.clear_blocked_hosts(id);
         let failing = self.is_failing(id);
         let (service, placed) = (&*self.service, self.service.placements_of(id).count());
         let rollout = service.rollout.as_ref();

@@ -242,3 +242,15 @@ fn instances_that_have_no_host_cost_no_visits() {
     world.apply("instances = 1000000");
     assert_eq!((world.scheduler.visits, world.web().pending), (0, 1_000_000));
 }
+
+#[test]
+fn a_restart_keeps_an_instance_on_a_host_whose_port_was_taken_only_for_a_while() {
+    let mut world = World::with_hosts(1);
+    world.apply("port = 8080");
+    world.report(0, Report { state: State::Crashed, is_blocked: true, ..Report::default() });
+    world.report(0, Report { state: State::Running, fitness: InstanceHealth::Proven, ..Report::default() });
+    world.add_host("h1", 4);
+    world.control("restart", None);
+    world.settle();
+    assert_eq!(world.layout(), "h0");
+}
