@@ -15,7 +15,7 @@ mod rollout;
 mod selection;
 mod service;
 pub mod sorting;
-#[cfg(test)]
+#[cfg(all(test, feature = "member"))]
 mod tests;
 
 use std::collections::{BTreeMap, BTreeSet};
