@@ -1,7 +1,7 @@
 //! The scenarios that need a cluster of their own. Each runs in some seeds, after the main one.
 
 use super::plan::{Plan, Setup};
-use super::{Outcome, simulate};
+use super::{Outcome, direct, simulate};
 use crate::journal::Path;
 use crate::{availability, backup, bootstrap, comparison, small_disks, zookeeper};
 
@@ -29,12 +29,14 @@ const OWN_PATHS: [Path; 6] = [
     Path::LeaderReplacedInTime,
 ];
 
-/// Runs the seed's scenario without the main one, so that its log and its timeline can be read.
+/// Runs the seed's other scenarios without the main one, so that their log and timeline can be read.
 pub fn run_alone(plan: Plan) -> Outcome {
-    match SCENARIOS.get(plan.seed as usize % INTERVAL) {
+    let mut outcome = match SCENARIOS.get(plan.seed as usize % INTERVAL) {
         Some(scenario) => scenario(plan.seed),
         None => simulate(Plan::bare(plan.seed, Setup::plain(1)), async |_, _| {}),
-    }
+    };
+    outcome.violations.extend(direct::run_all(plan.seed));
+    outcome
 }
 
 pub(super) fn add_to(outcome: &mut Outcome) {
@@ -50,4 +52,5 @@ pub(super) fn add_to(outcome: &mut Outcome) {
         outcome.violations.extend(other.violations);
         outcome.simulated += other.simulated;
     }
+    outcome.violations.extend(direct::run_all(seed));
 }

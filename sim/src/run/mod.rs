@@ -1,6 +1,7 @@
 //! Runs one simulation on a fresh thread, and then runs the checkers on its records.
 
 pub(crate) mod coverage;
+mod direct;
 pub mod extra_scenarios;
 pub mod plan;
 pub mod recovery;
@@ -117,13 +118,18 @@ pub(crate) fn run_script(plan: &Plan, launcher: Launcher, script: impl Future<Ou
         cluster::hosts().for_each(|host| cluster::kill(host, CrashKind::Killed, TIME_LIMIT));
         pause_for(Duration::from_micros(1)).await;
     };
-    SIMULATING.set(true);
-    let panicked = std::panic::catch_unwind(AssertUnwindSafe(|| world.block_on(on_host(None, whole_run)))).is_err();
-    SIMULATING.set(false);
-    if panicked {
-        journal::violate("no panic", PANIC.take().unwrap_or_default());
+    if let Err(panic) = catch_panic(|| world.block_on(on_host(None, whole_run))) {
+        journal::violate("no panic", panic);
     }
     journal::with(std::mem::take)
+}
+
+/// Calls `run`, and returns the message if it panics.
+fn catch_panic<T>(run: impl FnOnce() -> T) -> Result<T, String> {
+    SIMULATING.set(true);
+    let outcome = std::panic::catch_unwind(AssertUnwindSafe(run));
+    SIMULATING.set(false);
+    outcome.map_err(|_| PANIC.take().unwrap_or_default())
 }
 
 fn judge(plan: Plan, mut history: History, mut journal: Journal) -> Outcome {
