@@ -169,6 +169,7 @@ impl Log {
     }
 
     pub fn truncate(&mut self, from: LogIndex) -> Record {
+        self.bytes_appended -= self.bytes_from(from);
         self.entries.truncate(self.position(from));
         Record::Truncate(from.0)
     }
