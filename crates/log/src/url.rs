@@ -118,3 +118,35 @@ impl Endpoint {
         Ok(Url { tls: self.url.tls || wants_tls, ..self.url.clone() })
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_url_gives_the_name_for_its_certificate_and_an_address_to_connect_to() {
+        for (text, host_name, reachable) in [
+            (" HTTPS://db.example:2379/ ", "db.example", "https://db.example:2379"),
+            ("http://0.0.0.0:1", "0.0.0.0", "http://localhost:1"),
+            ("https://[::]:1", "::", "https://localhost:1"),
+            ("unixs://db:1", "db", "unixs://db:1"),
+            ("unix:///run/a:b", "localhost", "unix:///run/a:b"),
+        ] {
+            let url: Url = text.parse().unwrap();
+            assert_eq!((url.host_name(), url.reachable().to_string().as_str()), (host_name, reachable));
+        }
+        for text in ["db:1", "ftp://db:1", "unix://", "http://db", "http://:1", "http://me@db:1", "http://db:1/v3"] {
+            assert!(text.parse::<Url>().is_err(), "{text}");
+        }
+    }
+
+    #[test]
+    fn tls_flags_apply_to_a_bare_endpoint_and_are_refused_with_a_plain_one() {
+        let url = |text: &str, wants_tls| text.parse::<Endpoint>().unwrap().url(wants_tls).ok().map(|url| url.tls);
+        assert_eq!(["db:1", "http://db:1", "https://db:1"].map(|text| url(text, true)), [Some(true), None, Some(true)]);
+        assert_eq!(
+            ["db:1", "http://db:1", "https://db:1"].map(|text| url(text, false)),
+            [false, false, true].map(Some)
+        );
+    }
+}

@@ -70,3 +70,25 @@ impl Budgets {
         self.part(8, usize::MAX)
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn all_of(memory_bytes: u64) -> [usize; 9] {
+        let it = Budgets { memory_bytes, ..Budgets::FULL };
+        let requests = [it.arriving_bytes(MIB), it.unsent_bytes(), it.txn_read_bytes()];
+        let queues = [it.backlog_bytes(), it.replication_bytes(), it.conversion_bytes(), it.proxy_reading_bytes()];
+        let in_mib = requests.into_iter().chain(queues).map(|bytes| bytes / MIB);
+        Vec::from_iter(in_mib.chain([it.waiting_reads(), it.connections()])).try_into().unwrap()
+    }
+
+    #[test]
+    fn each_budget_is_a_fraction_of_the_memory_up_to_its_maximum() {
+        assert_eq!(all_of(32 << 20), [4, 4, 2, 1, 1, 4, 4, 1024, 256]);
+        assert_eq!(all_of(1 << 30), [64, 128, 64, 32, 32, 128, 128, 32_768, 8192]);
+        assert_eq!(all_of(64 << 30), [256, 512, 256, 128, 64, 8192, 8192, 262_144, 524_288]);
+        let state = Budgets { memory_bytes: 100, address_space_bytes: 800 }.state();
+        assert_eq!((state.memory_bytes, state.mapped_bytes), (50, 100));
+    }
+}
