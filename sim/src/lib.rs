@@ -38,6 +38,7 @@ mod leaks;
 pub mod leases;
 #[doc(hidden)]
 pub mod locks;
+mod log;
 #[doc(hidden)]
 pub mod probes;
 #[doc(hidden)]

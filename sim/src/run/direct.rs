@@ -1,5 +1,6 @@
 //! The scenarios that drive sans-IO code directly, with no cluster. A step costs so little that every seed runs them all.
 
+use std::fmt::Debug;
 use std::time::Duration;
 
 use super::{catch_panic, on_fresh_thread};
@@ -10,6 +11,11 @@ type Scenario = fn(u64) -> Result<(), String>;
 
 /// Each scenario, with the name of its checker.
 const SCENARIOS: &[(&str, Scenario)] = &[
+    ("sound recovery", crate::log::damaged_wal::check),
+    ("sound snapshots", crate::log::snapshots::check),
+    ("true batches", crate::log::proposals::check),
+    ("election times", crate::log::elections::check),
+    // -
     // services
     // .
     // zk
@@ -30,4 +36,12 @@ pub(super) fn run_all(seed: u64) -> Vec<Violation> {
         Some(Violation { checker, message, at: Duration::ZERO, operations: Vec::new() })
     };
     on_fresh_thread(|| SCENARIOS.iter().filter_map(run).collect())
+}
+
+pub fn same<T: PartialEq + Debug>(what: &str, found: T, expected: T) -> Result<(), String> {
+    ensure(found == expected, || format!("{what}: expected {expected:?}, found {found:?}"))
+}
+
+pub fn ensure(holds: bool, problem: impl FnOnce() -> String) -> Result<(), String> {
+    if holds { Ok(()) } else { Err(problem()) }
 }
