@@ -10,7 +10,10 @@ type Scenario = fn(u64) -> Result<(), String>;
 
 /// Each scenario, with the name of its checker.
 const SCENARIOS: &[(&str, Scenario)] = &[
-    // services
+    ("exact schedule", crate::services::direct::scheduling::check),
+    ("spec files", crate::services::direct::spec_files::check),
+    ("supervision", crate::services::direct::supervision::check),
+    ("timers", crate::timers::check),
     // .
     // zk
     // ..

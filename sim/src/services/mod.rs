@@ -1,6 +1,7 @@
 //! The services workload: production agents on fake machines, and an operator who keeps changing the services.
 
 pub mod check;
+pub(crate) mod direct;
 mod hosts;
 mod machine;
 mod operator;
@@ -80,6 +81,7 @@ impl ServicesWorkload {
                 6 => deploy_a_failure(&owner, &wanted[0], "sick", SHORT_DEADLINE_SECONDS, &mut complaint).await,
                 7 => pause_and_resume(&owner, &wanted[0], &mut complaint).await,
                 8 => set_a_variable(&owner, &wanted[0], &mut complaint).await,
+                _ if wanted[0].instances < 3 => drain_a_host(&owner, wanted[0].service, &mut complaint).await,
                 _ => return,
             }
             settle(workload, &wanted, &mut complaint).await;
@@ -125,6 +127,17 @@ async fn restart(owner: &ServiceOperator, complaint: &mut String) {
 
 fn is_any_running(service: &str, is_such: impl Fn(&check::Process) -> bool) -> bool {
     record(|record| record.processes.iter().any(|it| it.service == service && it.ends > elapsed() && is_such(it)))
+}
+
+/// The two other hosts have room for one instance of `service` each.
+async fn drain_a_host(owner: &ServiceOperator, service: &str, complaint: &mut String) {
+    let Some(host) = (0..HOSTS).find(|&host| is_any_running(service, |process| process.host == host)) else { return };
+    owner.set_drain(host, true).await;
+    *complaint = format!("{service} does not leave the drained host h{host}");
+    while is_any_running(service, |process| process.host == host) {
+        pause_for(STEADY_TIME).await;
+    }
+    owner.set_drain(host, false).await;
 }
 
 async fn set_a_variable(owner: &ServiceOperator, wanted: &ExpectedService, complaint: &mut String) {

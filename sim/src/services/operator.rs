@@ -248,6 +248,10 @@ impl ServiceOperator {
         self.send_until_answered(Command::SetLock(SetLockRequest { unlock: !is_on })).await;
     }
 
+    pub async fn set_drain(&self, host: usize, is_on: bool) {
+        self.send_until_answered(Command::Drain(DrainRequest { name: format!("h{host}"), undrain: !is_on })).await;
+    }
+
     /// Releases the service lock and all drains, then applies and starts the services that must run in the end.
     pub async fn declare_final_state(&self) -> Vec<ExpectedService> {
         self.set_lock(false).await;

@@ -41,7 +41,8 @@ fn key_of_value(table: &DeTable, span: &Range<usize>) -> Option<String> {
     table.iter().find_map(|(key, value)| {
         let inner = value.get_ref().as_table();
         let is_at_key = key.span() == *span || inner.is_some_and(|inner| inner.keys().any(|key| key.span() == *span));
-        let is_within = value.span().start <= span.start && span.end <= value.span().end;
+        // A key that is missing from the file has an empty span at the file's start.
+        let is_within = !span.is_empty() && value.span().start <= span.start && span.end <= value.span().end;
         match inner.and_then(|inner| key_of_value(inner, span)) {
             Some(rest) => Some(format!("{}.{rest}", key.get_ref())),
             None => (is_within && !is_at_key).then(|| key.get_ref().to_string()),
@@ -140,6 +141,7 @@ mod tests {
             ("\"128MiB\"", "128", "w:6: resources.memory: it is under 1MiB"),
             ("\"web\"", "\"Web\"", "w:1: name: bad service name"),
             ("name = \"web\"", "", "w:1: the key `name` is missing"),
+            ("name = \"web\"", "update.parallel = 2", "w:1: the key `name` is missing"),
             ("${PORT}", "${PROT}", "w:2: command: there is no variable \"PROT\""),
             ("[\"serve\", \"${PORT}\"]", "\"serve\"", "w:2: command: invalid type: string \"serve\", expected a list"),
             ("[\"serve\", \"${PORT}\"]", "[]", "w:2: command: it needs a program"),

@@ -241,6 +241,21 @@ fn instances_that_have_no_host_cost_no_visits() {
     let mut world = World::default();
     world.apply("instances = 1000000");
     assert_eq!((world.scheduler.visits, world.web().pending), (0, 1_000_000));
+    assert_eq!(world.web().instances.len(), 1000);
+}
+
+#[test]
+fn a_host_takes_no_more_instances_than_it_has_ports_for() {
+    let mut world = World::with_hosts(1);
+    world.declare("instances = 10001");
+    while let Some(txn) = world.plan() {
+        assert!(world.commit(txn));
+    }
+    let status = world.web();
+    assert_eq!(
+        (status.pending, &status.notes[0][..]),
+        (1, "no host fits: 1 with as many instances as a host can have")
+    );
 }
 
 #[test]

@@ -1,0 +1,23 @@
+//! The scenarios that drive the sans-IO code of services directly, with no cluster.
+
+mod amounts;
+pub mod scheduling;
+pub mod spec_files;
+pub mod supervision;
+mod variables;
+
+use std::fmt::Debug;
+
+type Verdict = Result<(), String>;
+
+fn same<T: PartialEq + Debug>(what: impl Debug, found: T, expected: T) -> Verdict {
+    if found == expected { Ok(()) } else { Err(format!("{what:?} is {found:?}, and should be {expected:?}")) }
+}
+
+/// Checks that `outcome` is a refusal whose text has `cause`.
+fn refused<T>(what: impl Debug, outcome: Result<T, impl Debug>, cause: &str) -> Verdict {
+    match outcome.err().map(|error| format!("{error:?}")) {
+        Some(error) if error.contains(cause) => Ok(()),
+        error => Err(format!("{what:?} has the error {error:?}, and should be refused with {cause:?}")),
+    }
+}
