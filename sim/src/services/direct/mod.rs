@@ -1,10 +1,8 @@
 //! The scenarios that drive the sans-IO code of services directly, with no cluster.
 
-mod amounts;
 pub mod scheduling;
 pub mod spec_files;
 pub mod supervision;
-mod variables;
 
 use std::fmt::Debug;
 

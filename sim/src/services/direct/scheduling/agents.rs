@@ -7,17 +7,9 @@ use quorate_state::services::records::{Host, Placement, Record, Report, State, T
 use quorate_state::services::spec::Resources;
 
 use super::records::set;
-use super::world::World;
+use super::world::{Illness, World};
 
 pub const DATACENTERS: [&str; 3] = ["east", "west", "north"];
-
-#[derive(Clone, Copy)]
-pub enum Illness {
-    Hangs,
-    Crashes,
-    Lapses,
-    PortIsTaken,
-}
 
 pub const ILLNESSES: [Illness; 4] = [Illness::Hangs, Illness::Crashes, Illness::Lapses, Illness::PortIsTaken];
 

@@ -18,13 +18,20 @@ use quorate_state::services::scheduler::Scheduler;
 use quorate_state::{LeaseId, Revision, Store};
 
 use super::super::{Verdict, same};
-use super::agents::Illness;
 use super::model::{self, Memory, Moment, Plan};
 use super::records::{Records, Schedule, set};
 use crate::dice::Dice;
 
 /// No change takes the scheduler more transactions than this.
 const TRANSACTIONS_MAX: usize = 8;
+
+#[derive(Clone, Copy)]
+pub enum Illness {
+    Hangs,
+    Crashes,
+    Lapses,
+    PortIsTaken,
+}
 
 pub struct World {
     pub dice: Dice,

@@ -5,7 +5,7 @@ use std::time::Duration;
 
 use quorate_state::services::spec::{Constraints, Health, Policy, Resources, Spec, Update};
 
-use super::super::amounts;
+use super::amounts;
 use crate::dice::Dice;
 
 /// The spec of a file that has only a name and a program.

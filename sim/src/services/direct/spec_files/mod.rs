@@ -1,8 +1,10 @@
 //! Draws specs, and writes them as TOML in drawn ways. A sound file has to be read as its spec, and a file with a
 //! mistake has to be refused with the line, the key and the cause.
 
+mod amounts;
 mod draft;
 mod mistakes;
+mod variables;
 
 use std::time::Duration;
 
@@ -14,7 +16,7 @@ use quorate_state::services::spec::Spec;
 
 use self::draft::Draft;
 pub use self::draft::default_spec;
-use super::{Verdict, amounts, refused, same, variables};
+use super::{Verdict, refused, same};
 use crate::dice::Dice;
 
 const ROUNDS: usize = 6;

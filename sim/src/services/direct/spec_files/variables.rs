@@ -10,8 +10,8 @@ use quorate_state::services::spec::{Resources, Spec};
 use quorate_state::services::supervision::launch::{InstanceRecord, Launch};
 use quorate_state::{Revision, Store};
 
-use super::spec_files::default_spec;
-use super::{Verdict, same};
+use super::super::{Verdict, same};
+use super::default_spec;
 use crate::dice::Dice;
 
 type Variables = BTreeMap<String, String>;

@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use quorate_state::units;
 
-use super::{Verdict, same};
+use super::super::{Verdict, same};
 use crate::dice::Dice;
 
 /// A number of whole, half or quarter units, and its text.
