@@ -17,6 +17,10 @@ const SCENARIOS: &[(&str, Scenario)] = &[
     ("election times", crate::log::elections::check),
     // -
     // services
+    ("exact schedule", crate::services::direct::scheduling::check),
+    ("spec files", crate::services::direct::spec_files::check),
+    ("supervision", crate::services::direct::supervision::check),
+    ("timers", crate::timers::check),
     // .
     // zk
     // ..
