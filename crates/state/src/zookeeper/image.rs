@@ -36,8 +36,8 @@ impl Image for ZnodesImage {
         Ok(true)
     }
 
-    /// Hashes each deadline as the time left. A snapshot leaves out the clock of a tree that was never used, so
-    /// members' clocks can differ by a constant.
+    /// Hashes each deadline as the time left. An earlier release ran the clock of a tree that was never used, and left
+    /// it out of snapshots, so members' clocks can differ by a constant.
     fn hash(mut self: Box<Self>) -> Result<u32, StoreError> {
         let clock_ms = self.summary.as_mut().map_or(0, |summary| std::mem::take(&mut summary.clock_ms));
         let sessions = self.sessions.iter_mut().map(|session| &mut session.timer);

@@ -131,7 +131,8 @@ impl Section for Znodes {
 
     /// Expires timers, except while a CORRUPT alarm stops all members, since no session can be renewed then.
     fn pass_time(&mut self, step: &ClockStep, context: Context) {
-        if !context.is_corrupt {
+        // A snapshot leaves out a tree that was never used, so its clock must not run yet.
+        if !context.is_corrupt && self.zxid > 0 {
             self.expire(step.elapsed_ms, step.znode_renewals_seen);
         }
     }

@@ -11,7 +11,7 @@ use crate::error::StoreError;
 use crate::proto::etcd::{LeaseGrantRequest, PutRequest};
 use crate::proto::mvcc::KeyValue;
 use crate::proto::store::command::Action;
-use crate::proto::store::{Change, ChangeRow, IndexBlock, KeyRow, LeaseRow, Summary};
+use crate::proto::store::{Change, ChangeRow, ClockStep, Command, IndexBlock, KeyRow, LeaseRow, Summary};
 use crate::testing::{SNAPSHOT_NAME, command, compact, delete, put, reloaded, write_out};
 
 /// A store whose snapshot has blocks of every kind, and more than one of most.
@@ -161,4 +161,16 @@ fn an_index_that_describes_no_store_is_refused() {
 #[test]
 fn a_change_that_contradicts_its_row_is_refused() {
     assert_inconsistent(&[|parts| parts.change.kv.as_mut().unwrap().mod_revision = 1, |parts| parts.change.kv = None]);
+}
+
+/// A repair combines the intact blocks of several members' snapshots, which works only if those are equal.
+#[test]
+fn a_restart_before_the_first_use_of_znodes_leaves_later_snapshots_equal() {
+    let mut running = Store::default();
+    running.apply(&command(Action::ClockStep(ClockStep { elapsed_ms: 100, ..ClockStep::default() })), false).unwrap();
+    let [restarted, running] = [reloaded(&running), running].map(|mut store| {
+        store.apply(&Command::skip(1), false).unwrap();
+        write_out(&mut store.freeze()).bytes().clone()
+    });
+    assert_eq!(restarted, running);
 }
