@@ -177,6 +177,14 @@ fn users_and_roles_are_bounded_and_deleting_makes_room() {
 }
 
 #[test]
+fn an_import_beyond_the_size_limit_can_be_changed_but_not_grow() {
+    let mut store = store_with(&[vec![Permission { key: vec![1; SIZE_BYTES_MAX].into(), ..Permission::default() }]]);
+    let verdicts = ["same", "less", "x", "more"]
+        .map(|hash| change(&mut store, Change::SetPassword(NewPassword { user: "ann".into(), hash: hash.into() })));
+    assert_eq!(verdicts, [Ok(()), Ok(()), Ok(()), Err(ApiError::AuthFull.into())]);
+}
+
+#[test]
 fn a_name_has_at_most_512_bytes() {
     let add =
         |bytes| change(&mut Store::default(), Change::AddRole(AuthRoleAddRequest { name: "r".repeat(bytes) })).is_ok();

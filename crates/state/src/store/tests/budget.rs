@@ -7,7 +7,7 @@ use proptest::prelude::*;
 use crate::error::ApiError;
 use crate::keys::requests::write;
 use crate::keys::{KEYS_VISITED_MAX, READ_BYTES_MAX, ReadAllowance};
-use crate::proto::etcd::compare::CompareResult;
+use crate::proto::etcd::compare::{CompareResult, CompareTarget};
 use crate::proto::etcd::request_op::Request;
 use crate::proto::etcd::{Compare, PutRequest, RangeRequest, RequestOp, TxnRequest};
 use crate::proto::store::Command;
@@ -65,6 +65,19 @@ fn comparisons_and_filters_that_visit_too_many_keys_are_refused() {
     let success = vec![RequestOp { request: Some(Request::RequestRange(finds_none)) }; KEYS_VISITED_MAX / 128];
     let verdict = store.view().read_only_txn(&TxnRequest { success, ..TxnRequest::default() });
     assert_eq!(verdict, Err(ApiError::ResponseTooLarge.into()));
+}
+
+#[test]
+fn comparing_a_long_value_counts_as_visiting_many_keys() {
+    let mut store = Store::default();
+    store.apply(&put("k", vec![0; 64 * (KEYS_VISITED_MAX / 4 - 1)]), false).unwrap();
+    let (target, result) = (CompareTarget::Value.into(), CompareResult::NotEqual.into());
+    let is_not_empty = Compare { key: "k".into(), target, result, ..Compare::default() };
+    let verdicts = [4, 5].map(|count| {
+        let txn = TxnRequest { compare: vec![is_not_empty.clone(); count], ..TxnRequest::default() };
+        store.view().read_only_txn(&txn).map(|response| response.succeeded)
+    });
+    assert_eq!(verdicts, [Ok(true), Err(ApiError::ComparesTooMuch.into())]);
 }
 
 proptest! {
