@@ -47,6 +47,7 @@ pub mod services;
 mod small_disks;
 #[doc(hidden)]
 pub mod status;
+mod store;
 #[doc(hidden)]
 pub mod watch;
 #[doc(hidden)]

@@ -1,6 +1,7 @@
 //! A simple model of users, roles and permissions.
 
 use std::collections::{BTreeMap, BTreeSet};
+use std::ops::Range;
 
 use bytes::Bytes;
 use quorate_state::error::ApiError;
@@ -17,8 +18,14 @@ use crate::LeaseId;
 use crate::check::applied_changes::covers;
 
 const ROOT: &str = "root";
+/// The documented limits on one name, and on all users and roles together.
+pub const NAME_BYTES_MAX: usize = 512;
+pub const SIZE_BYTES_MAX: usize = 16 << 20;
+/// What each name and each permission counts beside its own bytes.
+const OVERHEAD_BYTES: usize = 16;
+const NAME_TOO_LONG: ApiError = ApiError::Invalid("the name of a user or a role has at most 512 bytes");
 
-#[derive(Clone)]
+#[derive(Clone, PartialEq)]
 pub struct User {
     /// `None` for a user who may log in only with a certificate.
     pub password_hash: Option<Bytes>,
@@ -27,12 +34,14 @@ pub struct User {
     since: u64,
 }
 
-#[derive(Clone, Default)]
+#[derive(Clone, Default, PartialEq)]
 pub struct Rights {
     pub enabled: bool,
     changes: u64,
     /// The auth revision at which auth was last disabled. Earlier tokens are void.
     since: u64,
+    /// The auth revisions that lost writes may have had. Their tokens are void.
+    pub skipped: Range<u64>,
     pub users: BTreeMap<String, User>,
     pub roles: BTreeMap<String, Vec<Permission>>,
 }
@@ -46,9 +55,33 @@ impl Rights {
         self.changes + 1
     }
 
+    fn next_revision(&self) -> u64 {
+        self.skipped.end.max(self.revision() + 1)
+    }
+
+    /// Gives the next change the revision that `after` makes of the one that it would have had.
+    pub fn skip(&mut self, after: impl Fn(u64) -> u64) {
+        let start = if self.skipped.is_empty() { self.revision() + 1 } else { self.skipped.start };
+        self.skipped = start..after(self.next_revision());
+    }
+
+    pub fn size_bytes(&self) -> usize {
+        let held = self.users.values().flat_map(|user| &user.roles);
+        let names = self.users.keys().chain(self.roles.keys()).chain(held).map(String::len);
+        let permissions = self.roles.values().flatten().map(|given| given.key.len() + given.range_end.len());
+        let hashes = self.users.values().flat_map(|user| &user.password_hash).map(Bytes::len);
+        names.chain(permissions).map(|bytes| bytes + OVERHEAD_BYTES).chain(hashes).sum()
+    }
+
     /// Makes a change, or leaves everything as it was and fails.
     pub fn change(&mut self, change: &Change) -> Result<(), ApiError> {
-        let next = self.revision() + 1;
+        let mut changed = self.clone();
+        changed.change_at_any_size(change)?;
+        require(changed.size_bytes() <= SIZE_BYTES_MAX, ApiError::AuthFull).map(|()| *self = changed)
+    }
+
+    fn change_at_any_size(&mut self, change: &Change) -> Result<(), ApiError> {
+        let next = self.next_revision();
         let removes_root = match change {
             Change::DeleteUser(request) => request.name == ROOT,
             Change::RevokeRole(request) => request.name == ROOT && request.role == ROOT,
@@ -70,6 +103,7 @@ impl Rights {
             Change::AddUser(user) => {
                 let name = String::from_utf8_lossy(&user.name).into_owned();
                 require(!name.is_empty(), ApiError::UserEmpty)?;
+                require(name.len() <= NAME_BYTES_MAX, NAME_TOO_LONG)?;
                 require(!self.users.contains_key(&name), ApiError::UserExists)?;
                 let password_hash = (!user.options.unwrap_or_default().no_password).then(|| user.password.clone());
                 self.users.insert(name, User { password_hash, roles: BTreeSet::new(), since: next }).is_none()
@@ -94,6 +128,7 @@ impl Rights {
             }
             Change::AddRole(request) => {
                 require(!request.name.is_empty(), ApiError::RoleEmpty)?;
+                require(request.name.len() <= NAME_BYTES_MAX, NAME_TOO_LONG)?;
                 require(!self.roles.contains_key(&request.name), ApiError::RoleExists)?;
                 self.roles.insert(request.name.clone(), Vec::new()).is_none()
             }
@@ -108,6 +143,7 @@ impl Rights {
                     !new.key.is_empty() && covers(&new.key, &new.range_end, &new.key),
                     ApiError::InvalidAuthChange,
                 )?;
+                require(new.perm_type <= 2, ApiError::Invalid("unknown permission type"))?;
                 let all = self.roles.get_mut(&request.name).ok_or(ApiError::RoleNotFound)?;
                 match all.iter_mut().find(|old| (&old.key, &old.range_end) == (&new.key, &new.range_end)) {
                     Some(old) => *old = new.clone(),
@@ -122,7 +158,9 @@ impl Rights {
                 true
             }
         };
-        self.changes += u64::from(counts);
+        if counts {
+            self.changes = next - 1;
+        }
         Ok(())
     }
 
@@ -142,7 +180,9 @@ impl Rights {
             proof => {
                 let is_valid =
                     |user: &User| proof == Proof::Token && caller.auth_revision >= user.since.max(self.since);
-                require(user.is_some_and(is_valid), ApiError::InvalidToken)?;
+                let may_be_lost =
+                    caller.auth_revision != self.revision() && self.skipped.contains(&caller.auth_revision);
+                require(user.is_some_and(is_valid) && !may_be_lost, ApiError::InvalidToken)?;
             }
         }
         Ok(Access { rights: self, user, is_root: user.is_some_and(|user| user.roles.contains(ROOT)) })

@@ -1,8 +1,11 @@
 //! Scenarios that lose acknowledged writes on purpose, by a restore or by `--force-new-cluster`. The other checkers
 //! would report that loss, so the client here keeps no history, and only its revisions, zxids and terms are checked.
 
+mod bbolt;
 pub mod check;
 mod contents;
+pub(crate) mod etcd_import;
+pub(crate) mod files;
 pub mod saved;
 pub mod workload;
 

@@ -8,6 +8,7 @@ pub mod consensus;
 pub mod members;
 pub mod model;
 pub mod responses;
+pub mod same;
 pub mod state_hash;
 pub mod verdict;
 

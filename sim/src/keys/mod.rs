@@ -4,4 +4,5 @@ pub mod bulk;
 pub(crate) mod check;
 pub mod linearizability;
 pub mod races;
+pub(crate) mod retention;
 pub mod workload;

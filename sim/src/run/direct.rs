@@ -16,7 +16,11 @@ const SCENARIOS: &[(&str, Scenario)] = &[
     // ..
     // discovery
     // ...
-    // keys
+    ("true store", crate::store::check),
+    ("true restore", crate::backup::files::check),
+    ("true etcd import", crate::backup::etcd_import::check),
+    ("retention", crate::keys::retention::check),
+    ("token expiry", crate::auth::tokens::check),
     // ....
     // engine
 ];

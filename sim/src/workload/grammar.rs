@@ -97,7 +97,7 @@ impl Grammar<'_> {
     }
 
     /// A lease's id. The other clients' leases have higher ones.
-    fn lease(&mut self) -> LeaseId {
+    pub fn lease(&mut self) -> LeaseId {
         self.dice.pick(&[-1, 0, 1, 1, 2, 2])
     }
 
@@ -134,7 +134,7 @@ impl Grammar<'_> {
         }
     }
 
-    fn put(&mut self) -> PutRequest {
+    pub fn put(&mut self) -> PutRequest {
         let (ignore_value, ignore_lease) = (self.seldom(8), self.seldom(8));
         let value = match self.dice.below(400) {
             0 => vec![b'x'; REQUEST_BYTES_MAX].into(),
@@ -145,7 +145,7 @@ impl Grammar<'_> {
         PutRequest { key: self.key(), value, lease, prev_kv: self.seldom(2), ignore_value, ignore_lease }
     }
 
-    fn delete(&mut self) -> DeleteRangeRequest {
+    pub fn delete(&mut self) -> DeleteRangeRequest {
         let (key, range_end) = if self.seldom(2) { self.span() } else { (self.key(), Bytes::new()) };
         DeleteRangeRequest { key, range_end, prev_kv: self.seldom(2) }
     }
@@ -164,7 +164,7 @@ impl Grammar<'_> {
         Compare { result: self.dice.below(4) as i32, target, key, range_end, target_union: Some(operand) }
     }
 
-    fn txn(&mut self, nesting: u32, writes: bool) -> TxnRequest {
+    pub fn txn(&mut self, nesting: u32, writes: bool) -> TxnRequest {
         let mut compare = Vec::from_iter((0..self.dice.below(3)).map(|_| self.compare()));
         if self.seldom(150) {
             compare.resize(TXN_OPERATIONS_MAX + 1 - self.dice.below(4), self.compare());

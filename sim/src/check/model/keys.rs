@@ -32,7 +32,7 @@ impl<'a> Draft<'a> {
         let mut kvs = match request.revision {
             ..=0 => self.current(&request.key, &request.range_end),
             future if future > self.state.revision => return Err(ApiError::FutureRevision),
-            lost if lost < self.state.compacted => return Err(ApiError::Compacted),
+            lost if self.state.is_compacted(lost) => return Err(ApiError::Compacted),
             past => self.history.range(&request.key, &request.range_end, past),
         };
         let (count, limit) = (kvs.len() as i64, usize::try_from(request.limit).ok().filter(|&limit| limit > 0));
@@ -134,12 +134,14 @@ impl<'a> Draft<'a> {
     }
 
     /// Whether a comparison holds for all its keys as they were before the transaction. An operand of another kind than
-    /// the target counts as zero, and so does a missing key, except that it has no value to compare.
+    /// the target counts as zero, and so does a missing key, except that it has no value to compare. As in etcd, an
+    /// unknown target is equal to anything, and an unknown result always holds.
     fn holds(&self, compare: &Compare) -> bool {
         use CompareTarget as Target;
         use TargetUnion as Operand;
         let holds_for = |kv: &KeyValue| {
             let order = match (compare.target(), &compare.target_union) {
+                _ if compare.target > 4 => Ordering::Equal,
                 (Target::Value, Some(Operand::Value(value))) => kv.value.cmp(value),
                 (Target::Version, Some(Operand::Version(number))) => kv.version.cmp(number),
                 (Target::Create, Some(Operand::CreateRevision(number))) => kv.create_revision.cmp(number),
@@ -150,6 +152,7 @@ impl<'a> Draft<'a> {
                     .cmp(&0),
             };
             match compare.result() {
+                _ if compare.result > 3 => true,
                 CompareResult::Equal => order == Ordering::Equal,
                 CompareResult::NotEqual => order != Ordering::Equal,
                 CompareResult::Greater => order == Ordering::Greater,

@@ -2,6 +2,7 @@
 //! outcome, and the rest of the state after each command.
 
 pub mod keys;
+mod state;
 pub mod validity;
 
 use std::collections::BTreeMap;
@@ -13,61 +14,28 @@ use prost::Message;
 use quorate_log::proto::raft::entry::Payload;
 use quorate_log::proto::raft::{Batch, Entry};
 use quorate_state::error::ApiError;
-use quorate_state::proto::etcd::alarm_request::AlarmAction;
 use quorate_state::proto::etcd::request_op::Request;
 use quorate_state::proto::etcd::*;
 use quorate_state::proto::mvcc::KeyValue;
 use quorate_state::proto::store::command::Action;
 use quorate_state::proto::store::{ClockStep, Command, Identity};
+use quorate_state::services::keys::{PLACEMENTS, SKIP};
+use quorate_state::services::records::mark;
 
 use self::keys::Draft;
+pub use self::state::{Lease, State};
 use super::applied_changes::{AppliedChanges, Change, LEASE_STEP_MAX};
-use crate::auth::model::Rights;
 use crate::workload::{Answer, steps_of};
 use crate::zookeeper::check;
 use crate::{LeaseId, Revision};
 
 /// The documented sizes: of an empty store, and of the overhead that each change or lease adds to its key and value.
-const EMPTY_BYTES: u64 = 4096;
-const OVERHEAD_BYTES: u64 = 64;
-const TTL_SECONDS_MAX: i64 = 9_000_000_000;
+pub const EMPTY_BYTES: u64 = 4096;
+pub const OVERHEAD_BYTES: u64 = 64;
+pub const TTL_SECONDS_MAX: i64 = 9_000_000_000;
 
-fn size_of(kv: &KeyValue) -> u64 {
+pub fn size_of(kv: &KeyValue) -> u64 {
     (kv.key.len() + kv.value.len()) as u64 + OVERHEAD_BYTES
-}
-
-#[derive(Clone)]
-pub struct Lease {
-    pub ttl_seconds: i64,
-    renewal: u64,
-    deadline_ms: Option<u64>,
-}
-
-/// All of the state but the keys and the znodes, at one point of the log.
-#[derive(Clone)]
-pub struct State {
-    /// When a member first applied that point.
-    pub at: Duration,
-    pub revision: Revision,
-    pub compacted: Revision,
-    pub size_bytes: u64,
-    pub leases: Arc<BTreeMap<LeaseId, Lease>>,
-    clock_ms: u64,
-    /// The NOSPACE alarms by member, each with whether a request raised it.
-    nospace: Arc<BTreeMap<u64, bool>>,
-    pub rights: Arc<Rights>,
-}
-
-impl State {
-    pub fn seconds_left(&self, lease: &Lease) -> i64 {
-        let left_ms = lease.deadline_ms.map_or(lease.ttl_seconds as u64 * 1000, |deadline| deadline - self.clock_ms);
-        (left_ms.saturating_sub(1) / 1000) as i64
-    }
-
-    pub fn alarms(&self, kind: AlarmType) -> Vec<AlarmMember> {
-        let members = self.nospace.keys().filter(|_| kind != AlarmType::Corrupt);
-        members.map(|&member_id| AlarmMember { member_id, alarm: AlarmType::Nospace.into() }).collect()
-    }
 }
 
 /// A command in the committed log, with what it should have returned.
@@ -101,29 +69,33 @@ impl Replay {
     }
 }
 
-struct Model {
-    state: State,
-    applied_changes: AppliedChanges,
+pub struct Model {
+    pub state: State,
+    pub applied_changes: AppliedChanges,
     znodes: check::model::Timeline,
-    keys: BTreeMap<Bytes, KeyValue>,
-    renewals: u64,
-    history_bytes: u64,
+    /// The live keys.
+    pub keys: BTreeMap<Bytes, KeyValue>,
+    pub renewals: u64,
+    pub history_bytes: u64,
+}
+
+impl Default for Model {
+    fn default() -> Self {
+        let state = State { revision: 1, compacted: -1, size_bytes: EMPTY_BYTES, ..State::default() };
+        let (applied_changes, znodes, keys) = Default::default();
+        Self { state, applied_changes, znodes, keys, renewals: 0, history_bytes: 0 }
+    }
 }
 
 pub fn truth_of(log: &[(Entry, Duration)]) -> (AppliedChanges, check::model::Timeline, Replay) {
-    let (leases, nospace, rights) = Default::default();
-    let (at, size_bytes) = (Duration::ZERO, EMPTY_BYTES);
-    let state = State { at, revision: 1, compacted: -1, size_bytes, leases, clock_ms: 0, nospace, rights };
-    let mut replay = Replay { states: vec![state.clone()], commands: Vec::new() };
-    let (applied_changes, znodes, keys) = Default::default();
-    let mut model = Model { state, applied_changes, znodes, keys, renewals: 0, history_bytes: 0 };
+    let mut model = Model::default();
+    let mut replay = Replay { states: vec![model.state.clone()], commands: Vec::new() };
     for (entry, at) in log {
         let Some(Payload::Batch(batch)) = &entry.payload else { continue };
         model.state.at = *at;
         for encoded in Batch::decode(batch.clone()).expect("members propose sound batches").commands {
             let (length, command) = (encoded.len() as u64, Command::decode(encoded).expect("and sound commands"));
-            let outcome = model.execute(&command, length);
-            (model.state.size_bytes, model.state.revision) = (model.size(), model.applied_changes.revision());
+            let outcome = model.run(&command, length);
             let (caller, action) = (command.caller.unwrap_or_default(), command.action.expect("with an action"));
             replay.commands.push(Logged { at: *at, caller, action, outcome, revision: model.state.revision });
             replay.states.push(model.state.clone());
@@ -133,12 +105,40 @@ pub fn truth_of(log: &[(Entry, Duration)]) -> (AppliedChanges, check::model::Tim
 }
 
 impl Model {
+    /// Applies a command that takes `length` bytes in the log.
+    pub fn run(&mut self, command: &Command, length: u64) -> Result<Option<Answer>, ApiError> {
+        let outcome = self.execute(command, length);
+        (self.state.size_bytes, self.state.revision) = (self.size(), self.applied_changes.revision());
+        outcome
+    }
+
+    /// Does what restoring a backup with `--bump-revision` does.
+    pub fn restore(&mut self, bump: u64) {
+        (self.state.nospace, self.state.corrupt) = Default::default();
+        if bump > 0 {
+            self.state.revision += bump as Revision;
+            self.applied_changes.skip_to(self.state.revision);
+            self.compact(self.state.revision).expect("the revision is new");
+            self.state.size_bytes = self.size();
+        }
+    }
+
+    pub fn keys_of(&self, lease: LeaseId) -> Vec<Bytes> {
+        self.keys.values().filter(|kv| kv.lease == lease).map(|kv| kv.key.clone()).collect()
+    }
+
     /// NOSPACE is raised when a command would exceed the quota that it carries, and cleared below four fifths of that:
     /// before a command that adds data, and after any command that succeeds.
     fn execute(&mut self, command: &Command, length: u64) -> Result<Option<Answer>, ApiError> {
         let action = command.action.as_ref().expect("a command has an action");
-        let keys_of = |lease| self.keys.values().filter(|kv| kv.lease == lease).map(|kv| kv.key.clone()).collect();
+        let keys_of = |lease| self.keys_of(lease);
         self.state.rights.of(&command.caller.clone().unwrap_or_default())?.check_action(action, &keys_of)?;
+        let changes_data =
+            matches!(action, Action::Put(_) | Action::DeleteRange(_) | Action::Txn(_) | Action::Compact(_))
+                || matches!(action, Action::LeaseGrant(_) | Action::LeaseRevoke(_) | Action::Znodes(_));
+        if changes_data && self.state.are_all_stopped() {
+            return Err(ApiError::Corrupt);
+        }
         let grows = match action {
             Action::Txn(txn) => steps_of(txn).into_iter().any(|step| matches!(step, Request::RequestPut(_))),
             Action::Znodes(command) => check::model::adds_data(command),
@@ -176,11 +176,13 @@ impl Model {
             }
             Action::Txn(txn) => return self.write(|draft| draft.txn(txn).map(Answer::Txn)).map(Some),
             Action::Compact(compaction) => self.compact(compaction.revision)?,
+            Action::LeaseGrant(grant) if grant.id == 0 => return Err(ApiError::LeaseNotFound),
             Action::LeaseGrant(grant) if grant.ttl > TTL_SECONDS_MAX => return Err(ApiError::LeaseTtlTooLarge),
             Action::LeaseGrant(grant) if self.state.leases.contains_key(&grant.id) => {
                 return Err(ApiError::LeaseExists);
             }
             &Action::LeaseGrant(LeaseGrantRequest { id, ttl }) => {
+                let ttl = ttl.max(1);
                 self.restart_lease(id, ttl);
                 return Ok(Some(Answer::Grant(LeaseGrantResponse { id, ttl, ..Default::default() })));
             }
@@ -191,19 +193,24 @@ impl Model {
             }
             Action::LeaseRevoke(revoke) => self.revoke(revoke.id).ok_or(ApiError::LeaseNotFound)?,
             Action::Alarm(request) => {
-                return Ok(Some(Answer::Alarm(AlarmResponse { header: None, alarms: self.alarm(request) })));
+                return Ok(Some(Answer::Alarm(AlarmResponse {
+                    header: None,
+                    alarms: self.state.handle_alarm(request),
+                })));
             }
             Action::Auth(auth) => {
                 Arc::make_mut(&mut self.state.rights).change(auth.change.as_ref().expect("a change is named"))?;
             }
-            // Simulated wall clocks are never behind the revision, so the clock alone decides where it skips to.
-            Action::Skip(skip) => self.applied_changes.skip_to(skip.wall_clock_ms as Revision * 1000),
+            Action::Skip(skip) => self.skip(skip.wall_clock_ms)?,
             Action::ClockStep(step) => {
                 self.step(*step);
                 self.znodes.step(*step, self.state.at);
             }
             Action::Znodes(command) => self.znodes.apply(command.clone(), self.state.nospace.is_empty(), self.state.at),
-            Action::Login(_) | Action::MemberDiffers(_) | Action::ComparisonMark(_) => {}
+            Action::MemberDiffers(differs) => {
+                _ = Arc::make_mut(&mut self.state.corrupt).entry(differs.member).or_default()
+            }
+            Action::Login(_) | Action::ComparisonMark(_) => {}
         }
         Ok(None)
     }
@@ -228,7 +235,7 @@ impl Model {
     }
 
     fn compact(&mut self, revision: Revision) -> Result<(), ApiError> {
-        if revision <= self.state.compacted {
+        if revision == self.state.compacted || self.state.is_compacted(revision) {
             return Err(ApiError::Compacted);
         } else if revision > self.applied_changes.revision() {
             return Err(ApiError::FutureRevision);
@@ -241,16 +248,19 @@ impl Model {
         Ok(())
     }
 
-    fn alarm(&mut self, request: &AlarmRequest) -> Vec<AlarmMember> {
-        match (request.action(), request.alarm()) {
-            (AlarmAction::Get, kind) => return self.state.alarms(kind),
-            (_, AlarmType::None) => return Vec::new(),
-            // No run raises CORRUPT by request, and any other cause is a violation.
-            (_, AlarmType::Corrupt) => {}
-            (AlarmAction::Activate, _) => _ = Arc::make_mut(&mut self.state.nospace).insert(request.member_id, true),
-            (AlarmAction::Deactivate, _) => _ = Arc::make_mut(&mut self.state.nospace).remove(&request.member_id),
+    /// Revisions skip to the clock's microseconds. If that is no step ahead, they skip by 2^32 and its milliseconds.
+    fn skip(&mut self, wall_clock_ms: u64) -> Result<(), ApiError> {
+        let clock_ms = wall_clock_ms.min((1 << 52) / 1000);
+        let after =
+            |current: u64| if clock_ms * 1000 > current { clock_ms * 1000 } else { current + (1 << 32) + clock_ms };
+        let skipped = self.state.revision + 1..after(self.state.revision as u64) as Revision;
+        self.applied_changes.skip_to(skipped.end);
+        Arc::make_mut(&mut self.state.skipped).push(skipped);
+        Arc::make_mut(&mut self.state.rights).skip(after);
+        if self.keys.keys().any(|key| key.starts_with(PLACEMENTS.as_bytes())) {
+            self.write(|draft| draft.put_alone(&PutRequest { key: SKIP.into(), value: mark(), ..Default::default() }))?;
         }
-        vec![AlarmMember { member_id: request.member_id, alarm: request.alarm }]
+        Ok(())
     }
 
     fn restart_lease(&mut self, id: LeaseId, ttl_seconds: i64) {
@@ -261,7 +271,7 @@ impl Model {
 
     fn revoke(&mut self, id: LeaseId) -> Option<()> {
         Arc::make_mut(&mut self.state.leases).remove(&id)?;
-        let keys = Vec::from_iter(self.keys.values().filter(|kv| kv.lease == id).map(|kv| kv.key.clone()));
+        let keys = self.keys_of(id);
         let delete_all = |draft: &mut Draft| {
             keys.into_iter().for_each(|key| draft.delete_key(key));
             Ok(())

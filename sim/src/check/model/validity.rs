@@ -10,6 +10,8 @@ use quorate_state::proto::etcd::*;
 use crate::check::applied_changes::covers;
 use crate::workload::{Call, steps_of};
 
+const TXN_DEPTH_MAX: usize = 32;
+
 /// Every error that the request deserves. A member may report any one of them.
 pub fn errors_in(call: &Call, operations_max: usize) -> Vec<ApiError> {
     let mut errors = Vec::new();
@@ -17,7 +19,7 @@ pub fn errors_in(call: &Call, operations_max: usize) -> Vec<ApiError> {
         Call::Range(range) => check_step(&Request::RequestRange(range.clone()), &mut errors),
         Call::Put(put) => check_step(&Request::RequestPut(put.clone()), &mut errors),
         Call::Delete(delete) => check_step(&Request::RequestDeleteRange(delete.clone()), &mut errors),
-        Call::Txn(txn) => check_txn(txn, operations_max, &mut errors),
+        Call::Txn(txn) => check_txn(txn, operations_max, 1, &mut errors),
         Call::Alarm(alarm) if alarm.action > 2 => errors.push(ApiError::Invalid("unknown alarm or action")),
         _ => {}
     }
@@ -27,7 +29,8 @@ pub fn errors_in(call: &Call, operations_max: usize) -> Vec<ApiError> {
 fn check_step(step: &Request, errors: &mut Vec<ApiError>) {
     let rules = match step {
         Request::RequestRange(range) => {
-            vec![(range.key.is_empty(), ApiError::EmptyKey), (range.sort_order > 2, ApiError::InvalidSortOption)]
+            let is_unknown = range.sort_order > 2 || range.sort_target > 4;
+            vec![(range.key.is_empty(), ApiError::EmptyKey), (is_unknown, ApiError::InvalidSortOption)]
         }
         Request::RequestPut(put) => vec![
             (put.key.is_empty(), ApiError::EmptyKey),
@@ -40,16 +43,18 @@ fn check_step(step: &Request, errors: &mut Vec<ApiError>) {
     errors.extend(rules.into_iter().filter_map(|(is_broken, error)| is_broken.then_some(error)));
 }
 
-fn check_txn(txn: &TxnRequest, operations_max: usize, errors: &mut Vec<ApiError>) {
+fn check_txn(txn: &TxnRequest, operations_max: usize, depth: usize, errors: &mut Vec<ApiError>) {
     let longest = [txn.compare.len(), txn.success.len(), txn.failure.len()].into_iter().fold(0, usize::max);
-    errors.extend((longest > operations_max).then_some(ApiError::TooManyOps));
+    errors.extend((longest > operations_max || depth > TXN_DEPTH_MAX).then_some(ApiError::TooManyOps));
     errors.extend(txn.compare.iter().any(|compare| compare.key.is_empty()).then_some(ApiError::EmptyKey));
     for branch in [&txn.success, &txn.failure] {
         errors.extend(writes_a_key_twice(branch).then_some(ApiError::DuplicateKey));
         for step in branch {
             match &step.request {
                 None => errors.push(ApiError::KeyNotFound),
-                Some(Request::RequestTxn(nested)) => check_txn(nested, operations_max.saturating_sub(longest), errors),
+                Some(Request::RequestTxn(nested)) => {
+                    check_txn(nested, operations_max.saturating_sub(longest), depth + 1, errors)
+                }
                 Some(single) => check_step(single, errors),
             }
         }
