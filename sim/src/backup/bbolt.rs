@@ -14,7 +14,7 @@ const META: u16 = 4;
 /// The length of a page's header, and of each element in the table after it.
 const ROW_BYTES: usize = 16;
 
-/// What makes a file unreadable. Flaws of pages are in the bucket `key`, which needs more than four records.
+/// What makes a file unreadable. Most flaws of pages are in the bucket `key`, which needs more than four records.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum Flaw {
     CutShort,
@@ -78,7 +78,12 @@ pub fn write(dice: &mut Dice, buckets: &Buckets, flaw: Option<Flaw>) -> Vec<u8> 
         entries.push((name.as_bytes(), [&root.to_le_bytes()[..], &[0; 8], &inline].concat()));
     }
     let entries = Vec::from_iter(entries.iter().map(|(name, value)| (*name, &value[..])));
-    let root = writer.append(leaf(&entries, (flaw != Some(Flaw::PlainValueAsBucket)).into()));
+    let mut root = leaf(&entries, (flaw != Some(Flaw::PlainValueAsBucket)).into());
+    if flaw == Some(Flaw::OverlappingRecords) {
+        // The first value grows into the next key. A bucket with a byte too many is otherwise sound.
+        root[ROW_BYTES + 12..2 * ROW_BYTES].copy_from_slice(&(entries[0].1.len() as u32 + 1).to_le_bytes());
+    }
+    let root = writer.append(root);
 
     let (newer, transaction) = (dice.below(2), dice.within(1..1000));
     writer.meta(newer, root, transaction + 1, flaw);
@@ -161,12 +166,7 @@ impl Writer {
         if self.takes(Flaw::KeysOutOfOrder) {
             records.insert(0, records[0]);
         }
-        let mut page = leaf(&records, self.takes(Flaw::NestedBucket).into());
-        if self.takes(Flaw::OverlappingRecords) {
-            // The first value grows into the next key.
-            let length = records[0].1.len() as u32 + 2;
-            page[ROW_BYTES + 12..2 * ROW_BYTES].copy_from_slice(&length.to_le_bytes());
-        }
+        let page = leaf(&records, self.takes(Flaw::NestedBucket).into());
         self.append(page)
     }
 

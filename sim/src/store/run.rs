@@ -75,7 +75,7 @@ impl Run {
         self.apply(&Command { action: Some(action), caller, quota_bytes: u64::MAX, ..Command::default() })
     }
 
-    /// Deletes most keys and compacts, so that the nodes of the index are merged.
+    /// Deletes most keys and compacts, so that nodes of the index are merged. A few keys come back meanwhile.
     pub(super) fn delete_most_keys(&mut self) -> Result<(), String> {
         let percent = self.commands.dice.pick(&[75, 90, 97]);
         let keys = Vec::from_iter(self.model.keys.keys().filter(|_| self.commands.dice.percent(percent)).cloned());
@@ -83,10 +83,17 @@ impl Run {
             let action = self.commands.write_all(keys, false, 0);
             self.apply_as_member(action)?;
         }
-        self.apply_as_member(Action::Compact(CompactionRequest {
-            revision: self.model.state.revision,
-            physical: false,
-        }))
+        let revision = self.model.state.revision;
+        let returning = Vec::from_iter(keys.into_iter().step_by(40));
+        let action = self.commands.write_all(&returning, true, 0);
+        self.apply_as_member(action)?;
+        self.apply_as_member(Action::Compact(CompactionRequest { revision, physical: false }))?;
+        while self.unswept > 0 {
+            self.apply_as_member(Action::ComparisonMark(0))?;
+        }
+        let (dice, view) = (&mut self.commands.dice, self.replicas[0].store.view());
+        let count = RangeRequest { revision, count_only: true, ..everything() };
+        reads::check_range(dice, view, &self.model, &count)
     }
 
     pub fn store(&self) -> &Store {
