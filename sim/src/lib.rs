@@ -49,6 +49,7 @@ mod small_disks;
 #[doc(hidden)]
 pub mod status;
 mod timers;
+mod store;
 #[doc(hidden)]
 pub mod watch;
 #[doc(hidden)]
