@@ -36,6 +36,8 @@ pub struct Proclamation {
 pub struct Sighting {
     pub revision: Revision,
     pub leader: Option<KeyValue>,
+    /// The revision of the stream's previous response, unless the stream may have skipped changes since.
+    pub since: Option<Revision>,
 }
 
 #[derive(Clone, Default)]
@@ -84,6 +86,17 @@ pub fn judge(record: &Record, applied_changes: &AppliedChanges) -> Result<(), St
     };
     if let Some(proclamation) = record.proclamations.iter().find(is_false) {
         return Err(format!("the keys contradict {proclamation:?}"));
+    }
+    for seen in &record.sightings {
+        let Some((since, earlier)) = seen.since.and_then(|since| Some((since, head_at(since)?))) else { continue };
+        let is_between = |kv: &&KeyValue| {
+            kv.create_revision == earlier.create_revision && (since + 1..seen.revision).contains(&kv.mod_revision)
+        };
+        if let Some(missed) = applied_changes.versions(&earlier.key).iter().find(is_between) {
+            return Err(format!("an observer missed {missed:?} before {seen:?}"));
+        } else if seen.leader.as_ref() == Some(&earlier) {
+            return Err(format!("an observer was told twice of {seen:?}"));
+        }
     }
     match record.sightings.iter().find(|seen| head_at(seen.revision) != seen.leader) {
         Some(seen) => Err(format!("{:?} led, not {seen:?}", head_at(seen.revision))),

@@ -2,11 +2,13 @@
 //! with the same lease, and let leases expire.
 
 pub mod check;
+pub mod direct;
 
 use bytes::Bytes;
 use futures_util::StreamExt;
 use futures_util::future::{join, join_all};
 use quorate_remote::OwnedTask;
+use quorate_state::Store;
 use quorate_state::error::ApiError;
 use quorate_state::proto::election::{CampaignRequest, LeaderKey, LeaderRequest, ProclaimRequest, ResignRequest};
 use quorate_state::proto::etcd::{LeaseGrantRequest, LeaseRevokeRequest, ResponseHeader};
@@ -113,22 +115,29 @@ async fn proclaim(leader: Option<LeaderKey>) {
 
 /// Asks who leads, or follows that for as long as the call lasts.
 async fn observe() {
-    let note = |header, kv: Option<_>| {
+    let note = |header, kv: Option<_>, since| {
         let leader = kv.as_ref().map(quorate_state::proto::mvcc::KeyValue::copied);
-        record(|record| record.sightings.push(Sighting { revision: revision(header), leader }));
+        record(|record| record.sightings.push(Sighting { revision: revision(header), leader, since }));
     };
     loop {
         rest(1500).await;
         let request = LeaderRequest { name: NAME.into() };
         if dice(|dice| dice.percent(50)) {
-            call!(root(), locks.leader(request)).await.map(|response| note(response.header, response.kv)).ok();
+            call!(root(), locks.leader(request)).await.map(|response| note(response.header, response.kv, None)).ok();
             continue;
         }
         let following = ask(move |node| async move {
             let mut responses = std::pin::pin!(node.locks.observe(&root(), request).await?);
+            let mut previous = None;
             while let Some(response) = responses.next().await.transpose()? {
                 journal::reach(Path::LockHolderObserved);
-                note(response.header, response.kv);
+                // A compaction or a change to auth may cancel the member's watch, which then skips to the present.
+                let may_skip = |store: &Store| {
+                    Some(store.view().compacted().0) > previous || store.auth().revision() > 1
+                };
+                let may_have_skipped = node.engine().read(|state| may_skip(state.store())).await?;
+                note(response.header, response.kv, previous.filter(|_| !may_have_skipped));
+                previous = Some(revision(response.header));
             }
             Ok(())
         });

@@ -12,7 +12,11 @@ type Scenario = fn(u64) -> Result<(), String>;
 const SCENARIOS: &[(&str, Scenario)] = &[
     // services
     // .
-    // zk
+    ("exact connections", crate::zookeeper::direct::check_connections),
+    ("znode bounds", crate::zookeeper::direct::check_bounds),
+    ("exact copies", crate::zookeeper::direct::check_copies),
+    ("znode formats", crate::zookeeper::direct::check_formats),
+    ("election queues", crate::locks::direct::check),
     // ..
     // discovery
     // ...

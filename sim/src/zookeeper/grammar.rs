@@ -6,8 +6,8 @@ use quorate_state::proto::znode::{Acl, Create, SetAcl, SetData, Versioned};
 use quorate_state::zookeeper::wire::{MultiStep, Read, Reply, Request, SetWatches, flags, op, watch};
 use quorate_state::zookeeper::{Zxid, acl};
 
-use super::ELECTION;
 use super::identities::{ALICE, BOB, LOGINS, Login, SUBJECT};
+use super::{ELECTION, FRAME_BYTES_MAX};
 use crate::dice::Dice;
 
 /// The znode whose ACL is seldom open.
@@ -229,12 +229,13 @@ fn create_in_election(suffix: &str, data: Option<Bytes>, flags: i32) -> Request 
 
 /// A request after which the member closes the connection, except that a client with a certificate may use `x509`.
 fn last_request(dice: &mut Dice, path: String) -> Request {
-    match dice.below(6) {
+    match dice.below(7) {
         0 => Request::Sasl,
         // A check is served only within a multi.
         1 => Request::Unknown(dice.pick(&[op::CHECK, 999])),
         2 => Request::Multi(vec![Kind::SetAcl(SetAcl { path, acl: Vec::new(), version: -1 }).into()]),
         3 => Read::Multi(vec![Read::Exists(path, false)]).into(),
+        4 => Request::Step(Kind::SetData(SetData { path, data: Some(vec![0; FRAME_BYTES_MAX].into()), version: -1 })),
         _ => Request::Auth { scheme: dice.pick(&["x509", "world"]).to_owned(), secret: Bytes::new() },
     }
 }

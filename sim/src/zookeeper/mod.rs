@@ -2,6 +2,7 @@
 
 pub mod check;
 mod client;
+pub mod direct;
 mod grammar;
 pub mod identities;
 pub mod import;
@@ -32,6 +33,8 @@ use crate::journal;
 use crate::probes::RECOVERY_MAX;
 
 pub const ELECTION: &str = "/masters";
+/// The members' limit on a frame.
+pub const FRAME_BYTES_MAX: usize = 16 << 10;
 const READER: Behavior = Behavior {
     timeout_ms: 1500,
     write_percent: 0,

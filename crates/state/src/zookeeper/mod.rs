@@ -224,15 +224,10 @@ impl Znodes {
         }
     }
 
-    /// Raises the zxid to at least `floor`. Returns false, and changes nothing, if `floor` exceeds `ZXID_RAISE_MAX`.
-    fn raise_zxid(&mut self, floor: Zxid) -> bool {
-        self.zxid = self.zxid.max(if floor <= ZXID_RAISE_MAX { floor } else { 0 });
-        floor <= ZXID_RAISE_MAX
-    }
-
     /// Jumps ahead to `zxid`, past the zxids that writes lost in a recovery may have had.
     fn skip_to(&mut self, zxid: Zxid) {
-        let start = if self.skipped.is_empty() { self.zxid + 1 } else { self.skipped.start };
+        // A bump by one leaves the range empty, so only its start tells whether there has been a skip.
+        let start = if self.skipped.start == 0 { self.zxid + 1 } else { self.skipped.start };
         (self.skipped, self.zxid) = (start..zxid, zxid);
     }
 
@@ -311,7 +306,7 @@ impl Znodes {
             return Err(ApiError::Invalid("that zxid is too high"));
         }
         let before = self.zxid;
-        self.raise_zxid(import.zxid_min);
+        self.zxid = before.max(import.zxid_min);
         let imported = self.edit(true, |edit| {
             for path in &import.removals {
                 let removed = if path::is_built_in(path) || path::check(path).is_err() {

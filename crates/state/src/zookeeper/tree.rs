@@ -5,7 +5,6 @@ use std::sync::Arc;
 
 use bytes::Bytes;
 use imbl::OrdMap;
-use prost::Message;
 
 use super::acl::Acl;
 use super::path::Key;
@@ -191,13 +190,6 @@ impl Tree {
         let prefix = path::level_prefix(path, depth);
         let nodes = self.after(prefix.as_str().max(&path::sort_key(after)));
         nodes.take_while(move |(key, _)| std::borrow::Borrow::<str>::borrow(*key).starts_with(&prefix))
-    }
-
-    /// A checksum of every znode in the tree.
-    pub fn hash(&self) -> u32 {
-        let mut hasher = crc32fast::Hasher::new();
-        self.after("").for_each(|(key, node)| hasher.update(&node.row(key.path()).encode_length_delimited_to_vec()));
-        hasher.finalize()
     }
 
     /// Inserts a znode. As with `remove`, the caller must update the parent's counts.

@@ -85,8 +85,7 @@ impl ConnectionModel<'_> {
             Request::Read(read) => {
                 let (tree, principals) = (&*moment.tree, &self.principals[..]);
                 let reply = Reader { tree, session, principals, watches: &self.watches }.reply(read);
-                fired.extend(self.watches.update(read, &reply, tree, principals));
-                Some(reply)
+                Some(self.watches.update(read, &reply, tree, principals, &mut fired).and(reply))
             }
             Request::Sync(path) => {
                 let is_stale = timeline.moments.get(zxid + 1).is_some_and(|next| next.at < *asked_at);

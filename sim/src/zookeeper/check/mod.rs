@@ -4,12 +4,12 @@ mod answers;
 mod draft;
 mod masters;
 pub mod model;
-mod permissions;
-mod reads;
+pub(super) mod permissions;
+pub(super) mod reads;
 pub(super) mod requests;
 mod sessions;
 pub mod tree;
-mod watches;
+pub(super) mod watches;
 
 use std::collections::BTreeMap;
 use std::time::Duration;

@@ -37,6 +37,7 @@ pub struct Moment {
     pub tree: Arc<Tree>,
     pub changes: Vec<Change>,
     pub write: Option<AppliedWrite>,
+    pub ended: Option<SessionId>,
 }
 
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]
@@ -72,7 +73,7 @@ pub struct Timeline {
     built_in_bytes: usize,
     sessions: BTreeMap<SessionId, Session>,
     timers: BTreeMap<Timed, Timer>,
-    renewals: u64,
+    pub renewals: u64,
     clock_ms: u64,
 }
 
@@ -121,6 +122,19 @@ impl Timeline {
     /// What the znodes and sessions count against the quota.
     pub fn size_bytes(&self) -> u64 {
         (bytes_of(self.tree()).saturating_sub(self.built_in_bytes) + self.sessions.len() * OVERHEAD_BYTES) as u64
+    }
+
+    pub fn session_count(&self) -> usize {
+        self.sessions.len()
+    }
+
+    /// The number of the session's latest connection, unless the session has ended.
+    pub fn epoch_of(&self, id: SessionId) -> Option<u64> {
+        self.sessions.get(&id).map(|session| session.epoch)
+    }
+
+    pub fn has_timers(&self) -> bool {
+        !self.timers.is_empty()
     }
 
     pub fn apply(&mut self, command: Command, accepts_data: bool, now: Duration) {
@@ -213,6 +227,7 @@ impl Timeline {
         self.timers.remove(&Timed::Session(id));
         self.ends.insert(id, (now, has_expired));
         self.commit(draft, now);
+        self.moments.last_mut().expect("one was just added").ended = Some(id);
     }
 
     fn start(&mut self, timed: Timed, duration_ms: u64) {
@@ -220,7 +235,7 @@ impl Timeline {
         self.timers.insert(timed, Timer { duration_ms, renewal: self.renewals, deadline_ms: None });
     }
 
-    fn tree(&self) -> &Tree {
+    pub fn tree(&self) -> &Tree {
         &self.moments.last().expect("there is a first").tree
     }
 
@@ -236,6 +251,6 @@ impl Timeline {
                 None => drop(self.timers.remove(&timed(&path))),
             }
         }
-        self.moments.push(Moment { at, tree: Arc::new(draft.tree), changes: draft.changes, write: None });
+        self.moments.push(Moment { at, tree: Arc::new(draft.tree), changes: draft.changes, write: None, ended: None });
     }
 }

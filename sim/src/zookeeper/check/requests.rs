@@ -6,6 +6,7 @@ use quorate_state::zookeeper::Code;
 use quorate_state::zookeeper::wire::{Read, Reply, Request, flags, op};
 
 use super::model::Verdict;
+use crate::zookeeper::FRAME_BYTES_MAX;
 
 pub fn write_of(request: &Request) -> Option<Write> {
     let steps = match request {
@@ -21,9 +22,10 @@ pub fn write_of(request: &Request) -> Option<Write> {
     })
 }
 
-/// Whether the request is a multi with a step that does not belong in one. The member closes without a reply.
+/// Whether the request is too long, or a multi with a step that does not belong. The member closes without a reply.
 pub fn is_malformed(request: &Request) -> bool {
     match request {
+        Request::Step(Kind::SetData(set)) => set.data.as_ref().is_some_and(|data| data.len() >= FRAME_BYTES_MAX),
         Request::Multi(steps) => steps.iter().any(|step| matches!(step.kind, Kind::SetAcl(_))),
         Request::Read(Read::Multi(reads)) => {
             !reads.iter().all(|read| matches!(read, Read::Data(..) | Read::Children { with_stat: false, .. }))

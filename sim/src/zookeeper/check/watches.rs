@@ -12,9 +12,17 @@ use quorate_state::zookeeper::{Code, acl};
 use super::permissions::allows;
 use super::tree::{Change, Node, Tree, is_below, or_root};
 
-/// The watches that the server should hold for one connection, each as its path and its kind.
+/// The documented memory that a watched path is charged, beyond its text.
+const OVERHEAD_BYTES: usize = 256;
+
+/// The watches that the server should hold for one connection.
 #[derive(Default)]
-pub struct ExpectedWatches(BTreeSet<(String, i32)>);
+pub struct ExpectedWatches {
+    /// The path and the kind of each.
+    all: BTreeSet<(String, i32)>,
+    /// Once the watches take this much memory, no further path can be watched.
+    pub bytes_max: Option<usize>,
+}
 
 /// Whether a checkWatches or removeWatches for `path` and `kind` refers to this watch.
 fn is_meant((watched, own_kind): &(String, i32), path: &str, kind: i32) -> bool {
@@ -22,14 +30,24 @@ fn is_meant((watched, own_kind): &(String, i32), path: &str, kind: i32) -> bool 
 }
 
 impl ExpectedWatches {
+    pub fn paths(&self) -> Vec<&str> {
+        let mut paths = Vec::from_iter(self.all.iter().map(|(path, _)| path.as_str()));
+        paths.dedup();
+        paths
+    }
+
+    pub fn bytes(&self) -> usize {
+        self.paths().iter().map(|path| path.len() + OVERHEAD_BYTES).sum()
+    }
+
     pub fn has(&self, path: &str, kind: i32) -> bool {
-        self.0.iter().any(|watch| is_meant(watch, path, kind))
+        self.all.iter().any(|watch| is_meant(watch, path, kind))
     }
 
     /// Returns whether the event fires a watch. It removes the one-shot ones, even if an ACL withholds the event.
     pub fn fire(&mut self, Event { kind, path }: &Event) -> bool {
         let (is_about_children, mut is_watched) = (*kind == EventKind::ChildrenChanged, false);
-        self.0.retain(|(watched, watch_kind)| {
+        self.all.retain(|(watched, watch_kind)| {
             let fires = match *watch_kind {
                 KIND_DATA => watched == path && !is_about_children,
                 KIND_CHILDREN => watched == path && (is_about_children || *kind == EventKind::Deleted),
@@ -42,14 +60,15 @@ impl ExpectedWatches {
         is_watched
     }
 
-    /// Sets or removes the watches that `read` names. Returns the missed events that a setWatches must replay.
+    /// Sets or removes the watches that `read` names. Adds the events that a setWatches must replay to `missed`.
     pub fn update(
         &mut self,
         read: &Read,
         outcome: &Result<Reply, Code>,
         tree: &Tree,
         principals: &[Principal],
-    ) -> Vec<Change> {
+        missed: &mut Vec<Change>,
+    ) -> Result<(), Code> {
         match (read, outcome) {
             (Read::Exists(path, true), Ok(_) | Err(Code::NO_NODE)) | (Read::Data(path, true), Ok(_)) => {
                 self.add(path, KIND_DATA)
@@ -57,19 +76,30 @@ impl ExpectedWatches {
             (Read::Children { path, watch: true, .. }, Ok(_)) => self.add(path, KIND_CHILDREN),
             (Read::AddWatch { path, mode: MODE_PERSISTENT }, Ok(_)) => self.add(path, KIND_PERSISTENT),
             (Read::AddWatch { path, .. }, Ok(_)) => self.add(path, KIND_RECURSIVE),
-            (Read::RemoveWatches { path, kind }, Ok(_)) => self.0.retain(|watch| !is_meant(watch, path, *kind)),
-            (Read::SetWatches(old), _) => return self.restore(old, tree, principals),
-            _ => {}
+            (Read::RemoveWatches { path, kind }, Ok(_)) => {
+                self.all.retain(|watch| !is_meant(watch, path, *kind));
+                Ok(())
+            }
+            (Read::SetWatches(old), _) => self.restore(old, tree, principals, missed),
+            _ => Ok(()),
         }
-        Vec::new()
     }
 
-    fn add(&mut self, path: &str, kind: i32) {
-        self.0.insert((path.to_owned(), kind));
+    fn add(&mut self, path: &str, kind: i32) -> Result<(), Code> {
+        if self.bytes_max.is_some_and(|bytes_max| self.bytes() >= bytes_max) && !self.has(path, KIND_ANY) {
+            return Err(Code::QUOTA_EXCEEDED);
+        }
+        self.all.insert((path.to_owned(), kind));
+        Ok(())
     }
 
-    fn restore(&mut self, old: &SetWatches, tree: &Tree, principals: &[Principal]) -> Vec<Change> {
-        let mut missed = Vec::new();
+    fn restore(
+        &mut self,
+        old: &SetWatches,
+        tree: &Tree,
+        principals: &[Principal],
+        missed: &mut Vec<Change>,
+    ) -> Result<(), Code> {
         let is_unreadable = |node: &Node| !allows(&node.acl, acl::READ, principals);
         // The ACLs are checked here, so none withholds a replayed event later.
         let mut miss = |kind, path: &String| {
@@ -78,29 +108,28 @@ impl ExpectedWatches {
         for path in &old.data {
             match tree.get(or_root(path)) {
                 None => miss(EventKind::Deleted, path),
-                Some(node) if is_unreadable(node) => self.add(path, KIND_DATA),
+                Some(node) if is_unreadable(node) => self.add(path, KIND_DATA)?,
                 Some(node) if node.stat.mzxid > old.seen => miss(EventKind::DataChanged, path),
-                Some(_) => self.add(path, KIND_DATA),
+                Some(_) => self.add(path, KIND_DATA)?,
             }
         }
         for path in &old.exists {
             match tree.get(or_root(path)) {
-                None => self.add(path, KIND_DATA),
-                Some(node) if is_unreadable(node) => self.add(path, KIND_DATA),
+                None => self.add(path, KIND_DATA)?,
+                Some(node) if is_unreadable(node) => self.add(path, KIND_DATA)?,
                 Some(_) => miss(EventKind::Created, path),
             }
         }
         for path in &old.children {
             match tree.get(or_root(path)) {
                 None => miss(EventKind::Deleted, path),
-                Some(node) if is_unreadable(node) => self.add(path, KIND_CHILDREN),
+                Some(node) if is_unreadable(node) => self.add(path, KIND_CHILDREN)?,
                 Some(node) if node.stat.pzxid > old.seen => miss(EventKind::ChildrenChanged, path),
-                Some(_) => self.add(path, KIND_CHILDREN),
+                Some(_) => self.add(path, KIND_CHILDREN)?,
             }
         }
-        old.persistent.iter().for_each(|path| self.add(path, KIND_PERSISTENT));
-        old.recursive.iter().for_each(|path| self.add(path, KIND_RECURSIVE));
-        missed
+        old.persistent.iter().try_for_each(|path| self.add(path, KIND_PERSISTENT))?;
+        old.recursive.iter().try_for_each(|path| self.add(path, KIND_RECURSIVE))
     }
 }
 

@@ -4,7 +4,8 @@ use bytes::{Bytes, BytesMut};
 use proptest::prelude::*;
 
 use crate::testing::cases;
-use crate::zookeeper::wire::{Event, Hello, Malformed, Reply, Request, take_frame};
+use crate::zookeeper::Code;
+use crate::zookeeper::wire::{Event, Hello, Malformed, Reply, Request, take_frame, xid};
 
 /// Random frame bodies, mostly of small numbers, which pass for lengths, flags and opcodes.
 fn words() -> impl Strategy<Value = Vec<u8>> {
@@ -41,4 +42,10 @@ fn a_frame_waits_for_all_its_bytes_and_claims_no_memory() {
     assert_eq!(take_frame(&mut buffer, 1 << 20), Ok(None));
     assert!(buffer.capacity() < 100);
     assert_eq!(take_frame(&mut buffer, 1000), Err(Malformed::Length(0xf_ffff)));
+}
+
+#[test]
+fn reserved_xids_are_zookeepers_and_a_code_shows_its_meaning() {
+    assert_eq!([xid::EVENT, xid::PING, xid::AUTH, xid::SET_WATCHES], [-1, -2, -4, -8]);
+    assert_eq!(format!("{:?}, {}", Code::NO_NODE, Code(-999)), "-101 (there is no such znode), error -999");
 }

@@ -8,7 +8,7 @@ use crate::proto::store::{ClockStep, IndexBlock};
 use crate::proto::znode as proto;
 use crate::proto::znode::command::Kind;
 use crate::proto::znode::*;
-use crate::section::Section;
+use crate::section::{Recovery, Section};
 use crate::testing::{command, write_out};
 use crate::zookeeper::acl::ALL;
 use crate::zookeeper::image::ZnodesImage;
@@ -74,9 +74,9 @@ fn gaps_repeats_and_old_epochs_are_refused() {
 fn an_ephemeral_a_ttl_znode_and_a_container_go_in_turn_across_snapshots() {
     let (mut znodes, mut ends) = (varied(), Vec::new());
     for step in 0..200 {
-        let (count, hash) = (znodes.tree().count(), znodes.tree().hash());
-        znodes = load(rows_of(&znodes)).unwrap();
-        assert_eq!(znodes.tree().hash(), hash);
+        let (count, rows) = (znodes.tree().count(), rows_of(&znodes));
+        znodes = load(rows.clone()).unwrap();
+        assert_eq!(rows_of(&znodes), rows);
         znodes.expire(500, u64::MAX);
         ends.extend((znodes.tree().count() < count).then_some(step * 500));
     }
@@ -157,5 +157,44 @@ fn no_session_ends_while_members_disagree() {
             .chain(vec![step; 200])
             .for_each(|action| drop(store.apply(&command(action), false).unwrap()));
         assert_eq!(store.znodes().sessions().len(), sessions_left);
+    }
+}
+
+/// The `auth` scheme turns each of these small steps into a megabyte.
+#[test]
+fn a_multi_may_grow_the_tree_by_only_so_much() {
+    let mut znodes = varied();
+    let overhead_bytes = "/plain/0000000000".len() + 2 * 64;
+    let principals = vec![Principal::new("x509", "x".repeat((1 << 20) - overhead_bytes))];
+    let acl = vec![Acl::new(ALL, "auth", "")];
+    let create = Create { path: "/plain/".into(), acl, flags: flags::SEQUENTIAL, ..Create::default() };
+    let writes = vec![Write { steps: vec![step::Kind::Create(create).into(); 130], closes_session: false }];
+    assert!(apply(&mut znodes, Kind::Writes(Writes { link: Some(LINK), sequence: 4, principals, writes, time_ms: 0 })));
+    let last = znodes.take_updates().last();
+    assert!(matches!(last, Some(Update::Answered { outcome: Err((128, Code::QUOTA_EXCEEDED)), .. })));
+}
+
+#[test]
+fn a_version_wraps_and_skips_the_one_that_matches_any() {
+    for (version, next) in [(i32::MAX, i32::MIN), (-2, 0)] {
+        let mut znodes = varied();
+        let row =
+            proto::Znode { path: "/plain".into(), acl: vec![Acl::for_anyone(ALL)], version, ..Default::default() };
+        assert!(apply(&mut znodes, Kind::Import(Import { znodes: vec![row], ..Import::default() })));
+        let set = step::Kind::SetData(SetData { path: "/plain".into(), data: None, version });
+        assert!(apply(&mut znodes, writes(LINK, 4, [set])));
+        assert_eq!(znodes.tree().get("/plain").unwrap().version, next);
+    }
+}
+
+/// Regression: after `--bump-revision 1`, a client that had seen just the first lost write kept its stale watches.
+#[test]
+fn the_first_lost_zxid_counts_as_skipped_after_any_bump() {
+    for bump in 0..3 {
+        let mut znodes = varied();
+        let kept = znodes.zxid();
+        znodes.recover(Recovery::Restore { bump }).unwrap();
+        znodes.recover(Recovery::Skip { wall_clock_ms: 1 << 40 }).unwrap();
+        assert_eq!([kept, kept + 1].map(|seen| znodes.may_have_missed(kept, seen)), [false, true], "bump {bump}");
     }
 }
