@@ -35,7 +35,7 @@ pub fn draw_burst(dice: &mut Dice, grammar: &mut Grammar, seen: Zxid) -> Vec<Req
             [vec![write.clone()], vec![read.into(); count], vec![write]].concat()
         }
         5..8 => {
-            let length = dice.pick(&[5000, SHARE_BYTES - EVENT_BYTES, SHARE_BYTES - EVENT_BYTES + 1]);
+            let length = dice.pick(&[SHARE_BYTES / 2, SHARE_BYTES / 2, SHARE_BYTES, SHARE_BYTES + 1]) - EVENT_BYTES;
             let path = "/".to_owned() + &"l".repeat(length - 1);
             vec![Request::Multi(vec![create(&path, flags::PERSISTENT, 0).into(), delete(&path).into()])]
         }
