@@ -132,9 +132,8 @@ async fn observe() {
             while let Some(response) = responses.next().await.transpose()? {
                 journal::reach(Path::LockHolderObserved);
                 // A compaction or a change to auth may cancel the member's watch, which then skips to the present.
-                let may_skip = |store: &Store| {
-                    Some(store.view().compacted().0) > previous || store.auth().revision() > 1
-                };
+                let may_skip =
+                    |store: &Store| Some(store.view().compacted().0) > previous || store.auth().revision() > 1;
                 let may_have_skipped = node.engine().read(|state| may_skip(state.store())).await?;
                 note(response.header, response.kv, previous.filter(|_| !may_have_skipped));
                 previous = Some(revision(response.header));

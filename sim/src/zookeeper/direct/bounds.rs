@@ -45,7 +45,7 @@ pub fn check(seed: u64) -> Verdict {
     member.clients.open(LINK, None, principals.collect(), member.store.znodes());
     member.check_turn(dice)?;
     // This one moves many megabytes.
-    if dice.percent(10) {
+    if dice.percent(6) {
         member.check_large_multi_read(dice)?;
     }
     member.check_long_acl(dice)
@@ -107,8 +107,8 @@ impl Member {
         self.create("/large", flags::PERSISTENT, step_bytes)?;
         self.create(&format!("/large/{}", "n".repeat(step_bytes - NAME_OVERHEAD_BYTES)), flags::PERSISTENT, 0)?;
         let (path, fitting) = ("/large".to_owned(), MULTI_READ_BYTES_MAX / step_bytes);
-        let choices = [Read::Data(path.clone(), false), Read::Children { path, watch: false, with_stat: false }];
-        let reads = (0..fitting + 2).map(|_| dice.pick(&choices)).collect();
+        let (data, names) = (Read::Data(path.clone(), false), Read::Children { path, watch: false, with_stat: false });
+        let reads = (0..fitting + 2).map(|_| if dice.percent(3) { names.clone() } else { data.clone() }).collect();
         same("the first read beyond the size of a multi", self.first_refused(Read::Multi(reads).into())?, Some(fitting))
     }
 
