@@ -22,7 +22,11 @@ const SCENARIOS: &[(&str, Scenario)] = &[
     ("supervision", crate::services::direct::supervision::check),
     ("timers", crate::timers::check),
     // .
-    // zk
+    ("exact connections", crate::zookeeper::direct::check_connections),
+    ("znode bounds", crate::zookeeper::direct::check_bounds),
+    ("exact copies", crate::zookeeper::direct::check_copies),
+    ("znode formats", crate::zookeeper::direct::check_formats),
+    ("election queues", crate::locks::direct::check),
     // ..
     // discovery
     // ...
