@@ -148,8 +148,9 @@ impl Stream {
                 Phase::Behind => self.behind.push_back(id),
                 Phase::Compacted => {}
             }
-            self.answer_progress_request(view);
         }
+        // The watch that held up the answer may have caught up just now, or have lost its permission since the last poll.
+        self.answer_progress_request(view);
         Ok(self.poll_large(view, limits, capacity)?.unwrap_or_else(|| match self.outbox.pop(limits.response_bytes) {
             Some(piece) => Polled::Response(piece),
             None if self.behind.is_empty() => Polled::Idle,

@@ -1,5 +1,7 @@
 //! Tests the interval tree against a plain list.
 
+use std::cell::Cell;
+use std::cmp::Ordering;
 use std::sync::Arc;
 
 use bytes::Bytes;
@@ -36,4 +38,28 @@ proptest! {
             assert_eq!(matcher.is_empty(), list.is_empty());
         }
     }
+}
+
+/// A watch that counts how often it is ordered against another.
+#[derive(Clone, Copy, PartialEq, Eq)]
+struct Counted<'a>(usize, &'a Cell<usize>);
+
+impl Ord for Counted<'_> {
+    fn cmp(&self, other: &Self) -> Ordering {
+        self.1.set(self.1.get() + 1);
+        self.0.cmp(&other.0)
+    }
+}
+
+impl PartialOrd for Counted<'_> {
+    fn partial_cmp(&self, other: &Self) -> Option<Ordering> {
+        Some(self.cmp(other))
+    }
+}
+
+#[test]
+fn the_tree_stays_shallow_when_watches_come_in_order() {
+    let (mut matcher, comparisons, range) = (Matcher::default(), Cell::new(0), Arc::new(OwnedRange::new(b"k", b"")));
+    (0..1000).chain((1000..2000).rev()).for_each(|id| matcher.insert(range.clone(), Counted(id, &comparisons)));
+    assert!(comparisons.get() < 2000 * 40, "{} comparisons", comparisons.get());
 }

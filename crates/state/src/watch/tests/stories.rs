@@ -1,5 +1,7 @@
 //! Scenario tests of what a watch client may count on beyond the order of its events.
 
+use quorate_log::memory::budgets::Budgets;
+
 use crate::Store;
 use crate::proto::etcd::watch_request::RequestUnion;
 use crate::proto::etcd::{
@@ -121,6 +123,29 @@ fn progress_waits_for_a_long_search_that_gives_way_to_writes() {
     let responses = member.drain();
     assert_eq!(revisions(&responses), [42]);
     assert_eq!(responses.last().map(|last| (last.watch_id, last.header.unwrap().revision)), Some((-1, 42)));
+}
+
+#[test]
+fn progress_stops_waiting_for_a_watch_that_loses_its_permission() {
+    let mut member = Member::after(puts("secret", 40));
+    member.watch("open", 0);
+    member.watch("secret", 1);
+    member.request(RequestUnion::ProgressRequest(WatchProgressRequest {}));
+    member.watches.cancel_unauthorized(member.stream, member.store.view(), |keys| {
+        if keys.contains(b"secret") { Err(crate::error::ApiError::PermissionDenied) } else { Ok(()) }
+    });
+    assert_eq!(member.drain().last().map(|last| (last.watch_id, last.header.unwrap().revision)), Some((-1, 41)));
+}
+
+#[test]
+fn the_limits_are_the_documented_parts_of_memory() {
+    let mebibytes = |limits: Limits| {
+        [limits.outbox_bytes, limits.all_outboxes_bytes, limits.all_watches_bytes].map(|bytes| bytes >> 20)
+    };
+    let small = Budgets { memory_bytes: 256 << 20, ..Budgets::FULL };
+    assert_eq!([small, Budgets::FULL].map(Limits::for_member).map(mebibytes), [[2, 8, 16], [32, 128, 2048]]);
+    assert_eq!(mebibytes(Limits::for_proxy(small)), [2, 64, 32]);
+    assert_eq!(Limits::for_proxy(Budgets::FULL).outbox_bytes, 8 << 20);
 }
 
 #[test]
