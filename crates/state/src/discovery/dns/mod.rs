@@ -18,6 +18,8 @@ use crate::random::RandomSource;
 
 pub const DEFAULT_DOMAIN: &str = "quorate";
 const HEADER_BYTES: usize = 12;
+/// The bit in the header's third byte that marks a reply as truncated.
+const TRUNCATED_FLAG: u8 = 2;
 /// The limit on a reply over UDP. Larger datagrams are fragmented on some network paths.
 const DATAGRAM_BYTES_MAX: u16 = 1232;
 /// The most instances in one answer. A service with more gets a random sample.
@@ -65,8 +67,8 @@ pub struct AnswerableQuery {
     domain: Name,
     /// The reply being built. It starts with the query's question section, and no answers.
     reply: Message,
-    reply_bytes_max: usize,
-    protocol: Protocol,
+    /// The limit on the reply's size, if it goes over UDP.
+    datagram_bytes_max: Option<usize>,
 }
 
 impl AnswerableQuery {
@@ -103,11 +105,10 @@ impl AnswerableQuery {
                 let own = question.name().iter().take(question.name().iter().len() - domain.0.iter().len());
                 let labels: Vec<_> = own.map(|label| String::from_utf8_lossy(label).to_ascii_lowercase()).collect();
                 let (subject, named) = subject::parse(&labels.iter().map(String::as_str).collect::<Vec<_>>());
-                let reply_bytes_max =
-                    if protocol == Protocol::Udp { query.max_payload().min(DATAGRAM_BYTES_MAX) } else { u16::MAX }
-                        .into();
+                let datagram_bytes_max =
+                    (protocol == Protocol::Udp).then(|| query.max_payload().min(DATAGRAM_BYTES_MAX).into());
                 let datacenter = named.unwrap_or(datacenter).to_owned();
-                return Ok(Self { subject, datacenter, domain: domain.0.clone(), reply, reply_bytes_max, protocol });
+                return Ok(Self { subject, datacenter, domain: domain.0.clone(), reply, datagram_bytes_max });
             }
         };
         reply.metadata.response_code = refusal;
@@ -232,19 +233,25 @@ impl AnswerableQuery {
     /// Encodes the reply within its size limit. Additional records are dropped silently. If answers are dropped too, a
     /// UDP reply is marked truncated, so that the client retries over TCP.
     fn encode_within_limit(mut self) -> Option<Vec<u8>> {
+        let Some(bytes_max) = self.datagram_bytes_max else {
+            // The encoder drops the records beyond 64 KiB by itself, and sets the flag. A client on TCP cannot retry.
+            let mut packet = self.reply.to_vec().ok()?;
+            packet[2] &= !TRUNCATED_FLAG;
+            return Some(packet);
+        };
         loop {
             let (packet, reply) = (self.reply.to_vec().ok()?, &mut self.reply);
-            if packet.len() <= self.reply_bytes_max {
+            if packet.len() <= bytes_max {
                 return Some(packet);
             } else if !std::mem::take(&mut reply.additionals).is_empty() {
                 continue;
             } else if reply.answers.is_empty() && reply.authorities.is_empty() {
                 return None;
             }
-            let fitting = reply.answers.len() * self.reply_bytes_max / packet.len();
+            let fitting = reply.answers.len() * bytes_max / packet.len();
             reply.answers.truncate(fitting);
             reply.authorities.clear();
-            reply.metadata.truncation = self.protocol == Protocol::Udp;
+            reply.metadata.truncation = true;
         }
     }
 }

@@ -124,6 +124,14 @@ fn an_answer_that_is_cut_says_so() {
     }
 }
 
+#[test]
+fn an_answer_over_tcp_is_never_marked_truncated() {
+    let instances: Vec<_> = (1..=512).map(|number| Instance::new("web", format!("[fd00::{number}]:80"))).collect();
+    let reply = ask(&query("web.service.test.zone", RecordType::SRV), Protocol::Tcp, &instances);
+    assert!(reply.additionals.len() < 512, "the addresses are meant not to fit");
+    assert_eq!((reply.answers.len(), reply.metadata.truncation), (512, false));
+}
+
 proptest! {
     #![proptest_config(crate::testing::cases(2000))]
 
