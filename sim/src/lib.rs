@@ -40,6 +40,7 @@ pub mod leases;
 pub mod locks;
 #[doc(hidden)]
 pub mod probes;
+mod proxy;
 #[doc(hidden)]
 pub mod run;
 #[doc(hidden)]

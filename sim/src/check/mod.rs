@@ -7,6 +7,7 @@ pub mod applied_changes;
 pub mod consensus;
 pub mod members;
 pub mod model;
+pub(crate) mod require;
 pub mod responses;
 pub mod state_hash;
 pub mod verdict;

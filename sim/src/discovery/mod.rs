@@ -2,6 +2,7 @@
 //! leader detectors, and a writer with its watcher.
 
 pub mod check;
+pub(crate) mod direct;
 pub mod dns;
 mod elections;
 mod keys;

@@ -14,7 +14,13 @@ const SCENARIOS: &[(&str, Scenario)] = &[
     // .
     // zk
     // ..
-    // discovery
+    ("watch streams", crate::watch::direct::check),
+    ("shared watches", crate::proxy::check_watches),
+    ("namespace", crate::proxy::namespace::check),
+    ("exact DNS", crate::discovery::direct::dns::check),
+    ("registry records", crate::discovery::direct::records::check),
+    ("server order", crate::discovery::direct::check_server_order),
+    ("exact findings", crate::status::direct::check),
     // ...
     // keys
     // ....
