@@ -86,6 +86,19 @@ impl Cluster {
         }
     }
 
+    pub fn lose(&mut self, id: FeedId, hub: &mut Hub) {
+        self.hang_up(id);
+        hub.handle_loss(id);
+    }
+
+    /// Compacts at `revision` if that can be done, and loses every call.
+    pub fn compact_and_restart(&mut self, revision: Revision, hub: &mut Hub) {
+        if (self.history.whole_since()..=self.history.revision).contains(&revision) {
+            self.history.compact(revision);
+            Vec::from_iter(self.feeds.keys().copied()).into_iter().for_each(|id| self.lose(id, hub));
+        }
+    }
+
     /// Opens the feed, or gives the hub its next response. Returns whether there was anything to do.
     pub fn serve(&mut self, id: FeedId, hub: &mut Hub) -> Result<bool, String> {
         let Some(feed) = self.feeds.get(&id) else { return Ok(false) };

@@ -67,9 +67,11 @@ impl Proxy {
             (56..58, _) => self.cluster.fire_progress_timers(),
             (58, _) => self.fail_to_reopen()?,
             (59, _) => self.settle()?,
-            (60..65, Some(feed)) => {
-                self.cluster.hang_up(feed);
-                self.hub.handle_loss(feed);
+            (60..64, Some(feed)) => self.cluster.lose(feed, &mut self.hub),
+            (64..66, _) => {
+                // A watch that starts just at the compaction point must outlive the others on its feed.
+                let starts = self.streams[at].client.active().map(|(_, watch)| watch.start);
+                self.cluster.compact_and_restart(starts.max().unwrap_or(0), &mut self.hub);
             }
             (_, Some(feed)) => (0..self.dice.pick(&[1, 1, 2, 6])).try_for_each(|_| self.serve(feed).map(drop))?,
             (_, None) => {}
@@ -250,8 +252,7 @@ impl Proxy {
         let Some((id, topic)) = self.cluster.feeds.iter().next().map(|(&id, feed)| (id, feed.topic.clone())) else {
             return Ok(());
         };
-        self.cluster.hang_up(id);
-        self.hub.handle_loss(id);
+        self.cluster.lose(id, &mut self.hub);
         let obstacle = self.dice.pick(&[Ok("denied"), Ok("restored"), Err(STALE_TOKEN), Err(ApiError::NoLeader)]);
         match obstacle {
             Ok("restored") => self.hub.handle_opened(id, ResponseHeader { cluster_id: 1, ..Default::default() }),

@@ -6,7 +6,7 @@ use quorate_state::error::ApiError;
 use quorate_state::keys::key_range::KeyRange;
 use quorate_state::proto::etcd::watch_request::RequestUnion;
 use quorate_state::proto::etcd::{WatchCancelRequest, WatchCreateRequest, WatchProgressRequest, WatchRequest};
-use quorate_state::watch::{Limits, Polled, Watches};
+use quorate_state::watch::{Limits, Polled, WatchId, Watches};
 
 use super::backlog::{self, REPLY_BYTES, Stream};
 use super::history::{History, KEYS, key};
@@ -44,7 +44,7 @@ impl Member {
             let at = self.dice.below(self.streams.len());
             match self.dice.below(100) {
                 0..27 => self.write(at)?,
-                27..55 => self.request(at)?,
+                27..55 => self.request(at, None)?,
                 55..73 => (0..self.dice.pick(&[1, 1, 2, 5, 12])).try_for_each(|_| self.poll(at).map(drop))?,
                 73..85 => self.drain(at)?,
                 85..93 => self.fire_timer(at)?,
@@ -60,6 +60,20 @@ impl Member {
             self.check_figures()?;
         }
         (0..self.streams.len()).try_for_each(|at| self.drain(at))
+    }
+
+    /// Opens streams one after another, and reads none. The first fill shares that shrink as the others open.
+    pub fn stall(&mut self) -> Result<(), String> {
+        self.streams.drain(..).for_each(|stream| self.watches.close(stream.id));
+        for at in 0..3 {
+            self.open();
+            let create = WatchCreateRequest { range_end: vec![0].into(), ..WatchCreateRequest::default() };
+            self.streams[at].client.create(&create, None, &self.history);
+            let request = WatchRequest { request_union: Some(RequestUnion::CreateRequest(create)) };
+            self.watches.handle_request(self.streams[at].id, request, self.history.store.view());
+            (0..7).try_for_each(|_| self.write(at).and_then(|()| self.check_figures()))?;
+        }
+        Ok(())
     }
 
     fn open(&mut self) {
@@ -114,17 +128,20 @@ impl Member {
         Ok(())
     }
 
-    fn request(&mut self, at: usize) -> Result<(), String> {
+    /// Sends a drawn request, or with `reused_id` one for a watch with that id.
+    fn request(&mut self, at: usize, reused_id: Option<WatchId>) -> Result<(), String> {
         while !self.watches.has_room(self.streams[at].id) {
             require!(self.poll(at)?, "a stream with no room for requests has nothing to send");
         }
         let (before, revision) = (self.waiting_bytes(at), self.history.revision);
         self.streams[at].client.is_asleep = false;
-        let (request, is_answered) = match self.dice.below(20) {
-            0..10 => (RequestUnion::CreateRequest(self.create(at)), true),
-            10..15 => {
+        let mut cancelled = None;
+        let (request, is_answered) = match reused_id.map_or(self.dice.below(20), |_| 0) {
+            0..8 => (RequestUnion::CreateRequest(self.create(at, reused_id)), true),
+            8..15 => {
                 let client = &mut self.streams[at].client;
                 let watch_id = self.dice.pick(&Vec::from_iter(client.held.keys().copied().chain([2])));
+                cancelled = Some(watch_id);
                 (RequestUnion::CancelRequest(WatchCancelRequest { watch_id }), client.cancel(watch_id, "", revision))
             }
             15..19 => {
@@ -142,11 +159,13 @@ impl Member {
         let added = self.waiting_bytes(at) - before;
         let is_right = added == usize::from(is_answered) * REPLY_BYTES;
         require!(is_right || self.streams[at].has_lagged, "a request queued {added} bytes of replies");
-        Ok(())
+        // Nothing that was prepared for a cancelled watch may go to the next one with its id.
+        if cancelled.is_some() && self.dice.percent(60) { self.request(at, cancelled) } else { Ok(()) }
     }
 
-    fn create(&mut self, at: usize) -> WatchCreateRequest {
+    fn create(&mut self, at: usize, id: Option<WatchId>) -> WatchCreateRequest {
         let mut request = requests::create(requests::topic(&mut self.dice), &self.history, &mut self.dice);
+        request.watch_id = id.unwrap_or(request.watch_id);
         let cost = |request: &WatchCreateRequest| requests::key_bytes(request) + 256;
         let used = |Stream { client, .. }: &Stream| -> usize {
             client.held.values().map(|&watch| cost(&client.watches[watch].request)).sum()

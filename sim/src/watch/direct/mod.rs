@@ -34,6 +34,7 @@ pub(crate) fn check(seed: u64) -> Result<(), String> {
         }
         let mut member = Member::new(Dice::new(dice.roll()), limits, History::new(value_sizes));
         let outcome = member.run(steps).and_then(|()| pace::check(&member.history, limits));
+        let outcome = outcome.and_then(|()| if has_large_values { member.stall() } else { Ok(()) });
         outcome.map_err(|problem| format!("{problem}, with {limits:?}"))?;
     }
     Ok(())
