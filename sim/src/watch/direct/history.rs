@@ -84,6 +84,13 @@ impl History {
         }
     }
 
+    /// Writes one key, whose size with its value is `bytes`.
+    pub fn put(&mut self, bytes: usize) {
+        let (key, value) = (key(0), self.filler.slice(key(0).len()..bytes));
+        self.record(key.clone(), Some(value.clone()));
+        self.write(vec![Request::RequestPut(PutRequest { key, value, ..PutRequest::default() })]);
+    }
+
     pub fn compact(&mut self, revision: Revision) {
         if revision > self.compacted {
             self.compacted = revision;

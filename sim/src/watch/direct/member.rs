@@ -71,7 +71,13 @@ impl Member {
             self.streams[at].client.create(&create, None, &self.history);
             let request = WatchRequest { request_union: Some(RequestUnion::CreateRequest(create)) };
             self.watches.handle_request(self.streams[at].id, request, self.history.store.view());
-            (0..7).try_for_each(|_| self.write(at).and_then(|()| self.check_figures()))?;
+            for _ in 0..20 {
+                let first = self.history.events.len();
+                self.history.put(1984);
+                let events = &self.history.events[first..];
+                backlog::publish(&mut self.watches, &mut self.streams, events, &self.limits, &self.history)?;
+                self.check_figures()?;
+            }
         }
         Ok(())
     }
