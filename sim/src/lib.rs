@@ -41,6 +41,7 @@ pub mod locks;
 mod log;
 #[doc(hidden)]
 pub mod probes;
+mod proxy;
 #[doc(hidden)]
 pub mod run;
 #[doc(hidden)]
