@@ -32,8 +32,8 @@ pub struct SpacePlan {
 pub(super) struct Allowance {
     pub(super) large: u64,
     pub(super) small: u64,
-    /// How far large entries that are committed already may exceed `large`.
-    pub(super) backlog: u64,
+    /// The lower limit for the claims of large, committed entries that exceed `large`. Several can be unwritten at once.
+    pub(super) backlog_limit: u64,
     /// The limit for the claims on the WAL's disk.
     pub(super) claims_limit: u64,
     /// One entry may exceed the allowance, unless space is being freed already. It may be the deletion that frees some.
@@ -68,7 +68,7 @@ impl FreeSpace {
         let claims = storage.snapshots.log_claims.clone();
         let (space_plan, queue, measured, snapshot_requested, refused_until) = Default::default();
         let allowance =
-            Mutex::new(Allowance { large: 0, small: 0, backlog: 0, claims_limit: u64::MAX, may_exceed: true });
+            Mutex::new(Allowance { large: 0, small: 0, backlog_limit: 0, claims_limit: u64::MAX, may_exceed: true });
         let snapshot_bytes_max = Signal::new(u64::MAX);
         Self {
             disk,
@@ -115,18 +115,20 @@ impl FreeSpace {
     }
 
     fn take(&self, Demand { bytes, is_committed }: Demand) -> Option<Claim> {
-        let Allowance { large, small, backlog, claims_limit, may_exceed } = &mut *self.allowance.lock();
+        let Allowance { large, small, backlog_limit, claims_limit, may_exceed } = &mut *self.allowance.lock();
         let (is_small, cost) = (bytes as u64 <= SMALL_ENTRY_BYTES_MAX, (bytes + SECTOR_BYTES) as u64);
         let left = if is_small { *small } else { *large };
-        if cost > left && (!*may_exceed || (is_committed && !is_small && cost > *backlog)) {
+        if cost > left && !*may_exceed {
             return None;
         }
-        let claim = self.claims.claim(cost, *claims_limit)?;
+        let is_backlog = cost > left && is_committed && !is_small;
+        let claim =
+            self.claims.claim(cost, if is_backlog { *claims_limit.min(backlog_limit) } else { *claims_limit })?;
         if cost > left {
             *may_exceed = false;
             self.disk.space_changed().notify_one();
         }
-        [large, small, backlog].into_iter().for_each(|left| *left = left.saturating_sub(cost));
+        [large, small].into_iter().for_each(|left| *left = left.saturating_sub(cost));
         Some(claim)
     }
 }

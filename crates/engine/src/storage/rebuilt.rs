@@ -93,6 +93,8 @@ pub(super) async fn put_in_place<R: Runtime>(folder: &Folder, identity: &Identit
             folder.rename(temporary, &path).await?;
         }
     }
+    // The attempt may have tried a snapshot, and then rebuilt a log that needs none.
+    discard(folder).await?;
     for place in DATA_FOLDERS {
         folder.sync(place).await?;
     }

@@ -169,7 +169,7 @@ impl<R: Runtime, M: StateMachine> Engine<R, M> {
         *free_space.allowance.lock() = Allowance {
             large: usage.entry_bytes_beside_snapshot().saturating_sub(unapplied),
             small: usage.small_entry_bytes_beside_snapshot().saturating_sub(unapplied),
-            backlog: usage.backlog_bytes_max(),
+            backlog_limit: usage.backlog_bytes_max().saturating_add(memory.released),
             claims_limit: usage.entry_bytes_max().saturating_add(memory.released),
             may_exceed: !is_freeing,
         };
