@@ -25,6 +25,7 @@ pub mod dice;
 #[doc(hidden)]
 pub mod discovery;
 mod embed;
+mod engine;
 #[doc(hidden)]
 pub mod env;
 #[doc(hidden)]

@@ -3,6 +3,7 @@
 mod clients;
 pub mod copies;
 pub mod direct_calls;
+mod leftovers;
 pub mod link;
 pub mod member_hosts;
 mod namespace;
@@ -157,8 +158,10 @@ pub(crate) fn install(setup: &Setup, launcher: Launcher) {
     let founders = founders.expect("hosts have URLs of their own");
     let machines = (0..setup.members).map(|host| {
         let member = founders.member(&name(host)).unwrap_or_default();
+        let disk = SimDisk::new(setup.sync_latencies[host]);
+        disk.condition(|condition| condition.has_log_volume = setup.log_volumes >> host & 1 == 1);
         Machine {
-            disk: SimDisk::new(setup.sync_latencies[host]),
+            disk,
             member_id: member.id(),
             config: Config {
                 name: name(host),
@@ -289,6 +292,7 @@ fn start(host: Host) {
         let transport = Arc::new(SimTransport { host, incarnation });
         let outcome = match launcher(node_config, config, Arc::new(disk), transport).await {
             Ok(member_process) => {
+                leftovers::check(host);
                 machine(host, |machine| {
                     machine.process.iter_mut().for_each(|process| process.member_process = Some(member_process.clone()))
                 });

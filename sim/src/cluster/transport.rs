@@ -5,16 +5,17 @@ use std::time::Duration;
 use bytes::Bytes;
 use madsim::runtime::NodeHandle;
 use prost::Message;
-use quorate_engine::config::Bootstrap;
+use quorate_engine::config::{Bootstrap, Limits};
 use quorate_engine::{JoinListener, Rejected};
-use quorate_log::proto::peer::Frame;
+use quorate_log::proto::peer::frame::Body;
+use quorate_log::proto::peer::{Frame, Reply, reply, request};
 use quorate_log::proto::raft::MemberInfo;
 use quorate_rt::{Lane, Transport};
 
 use super::{disk, machine, spawn_in, with};
 use crate::env::Host;
-use crate::env::network::End;
-use crate::env::runtime::{on_host, pause_for};
+use crate::env::network::{End, Sent, reply_in, request_in};
+use crate::env::runtime::{elapsed, on_host, pause_for};
 use crate::faults::outsider;
 use crate::journal;
 
@@ -37,6 +38,11 @@ impl Transport for SimTransport {
         let decoded = Frame::decode(frame.clone()).expect("members send sound frames");
         tracing::debug!(from, to, "{:?}", decoded.body);
         journal::consensus(|consensus| consensus.check_frame(from, &decoded, || disk(from).stored_record()));
+        if !fits_lane_and_limits(&decoded, lane, machine(from, |machine| machine.config.limits)) {
+            journal::violate("sound frames", format!("member {from} sent this on the lane {lane:?}: {decoded:?}"));
+        }
+        let sent = || Sent { at: elapsed(), from, to, lane, bytes: frame.len(), frame: decoded.clone() };
+        with(|cluster| cluster.network.sent.iter_mut().for_each(|all| all.push(sent())));
 
         if with(|cluster| cluster.network.drops.as_ref().is_some_and(|drops| drops(from, &decoded))) {
             return true;
@@ -57,6 +63,28 @@ impl Transport for SimTransport {
             }
         }
         true
+    }
+}
+
+/// Whether the frame is no larger than the limits allow, and cannot hold up heartbeats if it is large.
+fn fits_lane_and_limits(frame: &Frame, lane: Lane, limits: Limits) -> bool {
+    use request::Kind::*;
+    match (request_in(frame), reply_in(frame)) {
+        (Some(Append(append)), _) => match append.entries.split_last() {
+            Some((_, earlier)) => {
+                lane == Lane::Entries
+                    && earlier.iter().map(Message::encoded_len).sum::<usize>() < limits.append_bytes as usize
+            }
+            None => lane != Lane::Snapshot,
+        },
+        (Some(SnapshotChunk(chunk)), _) => lane == Lane::Snapshot && chunk.data.len() <= limits.snapshot_piece_bytes,
+        (Some(SnapshotInstall(_) | FetchEntries(_) | FetchBlocks(_)), _)
+        | (_, Some(reply::Kind::Entries(_) | reply::Kind::Blocks(_))) => lane == Lane::Snapshot,
+        _ => match frame.body {
+            Some(Body::Proposal(_)) => lane == Lane::Entries,
+            Some(Body::Reply(Reply { kind: None })) => lane != Lane::Entries,
+            _ => lane == Lane::Control,
+        },
     }
 }
 

@@ -3,7 +3,8 @@
 use std::collections::BTreeMap;
 use std::time::Duration;
 
-use quorate_log::proto::peer::Frame;
+use quorate_log::proto::peer::frame::Body;
+use quorate_log::proto::peer::{Append, Frame, Hello, reply, request};
 use quorate_rt::Lane;
 
 use super::Host;
@@ -34,6 +35,33 @@ pub struct LinkFaults {
 /// Decides from a frame and its sender whether to drop the frame.
 pub type FrameFilter = Box<dyn Fn(Host, &Frame) -> bool>;
 
+/// A frame that a member has sent, whether it arrives or not.
+#[derive(Clone, Debug)]
+pub struct Sent {
+    pub at: Duration,
+    pub from: Host,
+    pub to: Host,
+    pub lane: Lane,
+    pub bytes: usize,
+    pub frame: Frame,
+}
+
+pub fn request_in(frame: &Frame) -> Option<&request::Kind> {
+    if let Some(Body::Request(request)) = &frame.body { request.kind.as_ref() } else { None }
+}
+
+pub fn reply_in(frame: &Frame) -> Option<&reply::Kind> {
+    if let Some(Body::Reply(reply)) = &frame.body { reply.kind.as_ref() } else { None }
+}
+
+pub fn append_in(frame: &Frame) -> Option<&Append> {
+    if let Some(request::Kind::Append(append)) = request_in(frame) { Some(append) } else { None }
+}
+
+pub fn hello_in(frame: &Frame) -> Option<&Hello> {
+    if let Some(Body::Hello(hello)) = &frame.body { Some(hello) } else { None }
+}
+
 pub struct Network {
     pub latency: Duration,
     /// How many faults block each direction of a link. Blocked frames vanish, and the sender is not told.
@@ -43,6 +71,8 @@ pub struct Network {
     pub bytes_per_second: u32,
     /// A filter with which a scripted scenario drops chosen frames. It is given the sender and the frame.
     pub drops: Option<FrameFilter>,
+    /// All frames so far, if a scenario has asked for them.
+    pub sent: Option<Vec<Sent>>,
     last_arrival: BTreeMap<(Host, Host, Lane), Duration>,
 }
 
@@ -53,6 +83,7 @@ impl Network {
             blocked: BTreeMap::new(),
             link_faults: LinkFaults::default(),
             drops: None,
+            sent: None,
             bytes_per_second: 100 << 20,
             last_arrival: BTreeMap::new(),
         }

@@ -46,6 +46,7 @@ thread_local! {
     static WORLD: RefCell<Option<World>> = const { RefCell::new(None) };
     /// The host whose task is running. It is `None` for clients and faults, which use the true clock.
     static CURRENT: Cell<Option<Host>> = const { Cell::new(None) };
+    static IS_BLOCKING: Cell<bool> = const { Cell::new(false) };
     static POLLS: Cell<u64> = const { Cell::new(0) };
 }
 
@@ -65,6 +66,11 @@ pub fn dice<T>(throw: impl FnOnce(&mut Dice) -> T) -> T {
 
 pub fn current_host() -> Option<Host> {
     CURRENT.get()
+}
+
+/// Whether the caller runs inside `Runtime::blocking`, where a real member would hold up no other task.
+pub fn is_blocking() -> bool {
+    IS_BLOCKING.get()
 }
 
 pub fn jump_clock(host: Host, by: Duration) {
@@ -136,7 +142,10 @@ impl Runtime for Sim {
 
     async fn blocking<T: Send + 'static>(work: impl FnOnce() -> T + Send + 'static) -> T {
         pause_for(dice(|dice| if dice.percent(2) { dice.millis(5..50) } else { dice.millis(0..1) })).await;
-        work()
+        IS_BLOCKING.set(true);
+        let result = work();
+        IS_BLOCKING.set(false);
+        result
     }
 
     fn random() -> u64 {

@@ -125,7 +125,7 @@ impl Fault {
             Kind::Pause => cluster::resume(host),
             Kind::DiskStall => cluster::disk(host).condition(|condition| lift(&mut condition.stalled)),
             Kind::DiskFull => cluster::disk(host).condition(|condition| lift(&mut condition.full)),
-            Kind::DiskFilledByOthers => cluster::disk(host).condition(|condition| condition.capacity = None),
+            Kind::DiskFilledByOthers => cluster::disk(host).make_unlimited(),
             _ => {}
         }
     }

@@ -18,7 +18,7 @@ const SCENARIOS: &[(&str, Scenario)] = &[
     // ...
     // keys
     // ....
-    // engine
+    ("true histogram", crate::engine::histogram::check),
 ];
 
 pub(super) fn run_all(seed: u64) -> Vec<Violation> {

@@ -3,7 +3,7 @@
 use super::plan::{Plan, Setup};
 use super::{Outcome, direct, simulate};
 use crate::journal::Path;
-use crate::{availability, backup, bootstrap, comparison, small_disks, zookeeper};
+use crate::{availability, backup, bootstrap, comparison, engine, small_disks, zookeeper};
 
 /// A seed runs the scenario at its remainder by `INTERVAL`, if there is one.
 const SCENARIOS: [fn(u64) -> Outcome; 10] = [
@@ -35,6 +35,7 @@ pub fn run_alone(plan: Plan) -> Outcome {
         Some(scenario) => scenario(plan.seed),
         None => simulate(Plan::bare(plan.seed, Setup::plain(1)), async |_, _| {}),
     };
+    outcome.violations.extend(engine::run_some(plan.seed));
     outcome.violations.extend(direct::run_all(plan.seed));
     outcome
 }
@@ -52,5 +53,6 @@ pub(super) fn add_to(outcome: &mut Outcome) {
         outcome.violations.extend(other.violations);
         outcome.simulated += other.simulated;
     }
+    outcome.violations.extend(engine::run_some(seed));
     outcome.violations.extend(direct::run_all(seed));
 }

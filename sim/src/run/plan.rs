@@ -29,6 +29,8 @@ pub struct Setup {
     pub spares: usize,
     /// Host `n` begins on the previous release if bit `n` is set.
     pub old_releases: u8,
+    /// Host `n` has its WAL on a separate volume if bit `n` is set.
+    pub log_volumes: u8,
     pub timing: Timing,
     pub limits: Limits,
     pub node: quorate_node::Config,
@@ -49,6 +51,7 @@ impl Setup {
             members,
             spares: 0,
             old_releases: 0,
+            log_volumes: 0,
             timing: Timing::default(),
             limits: Limits { first_segment_bytes: 16 << 10, segment_bytes: 64 << 10, ..Limits::default() },
             node: quorate_node::Config { zookeeper: short_sessions(), ..quorate_node::Config::default() },
@@ -236,6 +239,7 @@ impl Plan {
         }
         let faults = schedule::draw(dice, setup.members, setup.old_releases != 0, FAULT_PHASE_DURATION);
         let faults = faults.into_iter().enumerate().collect();
+        setup.log_volumes = (dice.roll() & dice.roll()) as u8;
         Self { seed, setup, mix, has_discovery, has_services, has_znodes, has_locks, has_backups, has_status, faults }
     }
 

@@ -56,7 +56,7 @@ fn run_phases(plan: Plan) -> Outcome {
         within::<Sim, _>(FAULT_PHASE_DURATION, futures_util::future::join(join_all(injections), work)).await;
 
         // One voter without disk space blocks all writes, so a quorum cannot tolerate this fault. End it everywhere.
-        cluster::hosts().for_each(|host| cluster::disk(host).condition(|condition| condition.capacity = None));
+        cluster::hosts().for_each(|host| cluster::disk(host).make_unlimited());
         raise_quota();
         let is_sound = |&host: &Host| member_hosts::member_on(host).is_some() && !cluster::is_damaged(host);
         let mut quorum: Vec<Host> = cluster::hosts().filter(is_sound).collect();

@@ -6,6 +6,7 @@ use std::ops::Range;
 use std::sync::{Arc, Weak};
 
 use bytes::Bytes;
+use quorate_rt::Volume;
 
 use crate::dice::Dice;
 
@@ -30,6 +31,7 @@ struct NameChange {
 /// A file's contents, both in the page cache and as stored on disk.
 #[derive(Default)]
 pub struct Inode {
+    pub is_on_log_volume: bool,
     pub cached: Vec<u8>,
     pub stored: Vec<u8>,
     dirty_sectors: BTreeSet<usize>,
@@ -48,7 +50,8 @@ pub struct DiskContents {
     pub names: BTreeMap<String, Name>,
     pub stored_names: BTreeMap<String, Name>,
     unsynced_changes: Vec<NameChange>,
-    pub reserved_bytes: u64,
+    /// The size of the reserve on each `Volume`.
+    pub reserved_bytes: [u64; 2],
 }
 
 pub fn parent(path: &str) -> &str {
@@ -75,6 +78,12 @@ impl DiskContents {
         let change = NameChange { from: from.map(str::to_owned), to: to.map(str::to_owned), name };
         change.apply(&mut self.names);
         self.unsynced_changes.push(change);
+    }
+
+    pub fn create(&mut self, path: &str, is_on_log_volume: bool) -> InodeId {
+        self.inodes.push(Inode { is_on_log_volume, ..Inode::default() });
+        self.change_name(None, Some(path), Name::File(self.inodes.len() - 1));
+        self.inodes.len() - 1
     }
 
     pub fn sync_folder(&mut self, folder: &str) {
@@ -112,10 +121,11 @@ impl DiskContents {
     }
 
     /// The disk space in use. A file counts for as long as it has a name or a memory mapping.
-    pub fn used_bytes(&self) -> u64 {
+    pub fn used_bytes(&self, volume: Volume) -> u64 {
         let named: BTreeSet<InodeId> = self.names.values().filter_map(id_of).collect();
         let kept = self.inodes.iter().enumerate().filter(|(id, inode)| named.contains(id) || inode.is_mapped());
-        self.reserved_bytes + kept.map(|(_, inode)| inode.cached.len() as u64).sum::<u64>()
+        let kept = kept.filter(|(_, inode)| inode.volume() == volume);
+        self.reserved_bytes[volume as usize] + kept.map(|(_, inode)| inode.cached.len() as u64).sum::<u64>()
     }
 
     /// A copy of the stored data without the page cache, as an image of the whole disk would hold.
@@ -124,10 +134,11 @@ impl DiskContents {
         copy.names.retain(|path, _| parent(path).is_empty() || self.stored_names.contains_key(parent(path)));
         for name in copy.names.values_mut() {
             let Name::File(id) = name else { continue };
-            let Inode { stored, synced_writes, damage, .. } = &self.inodes[*id];
+            let Inode { is_on_log_volume, stored, synced_writes, damage, .. } = &self.inodes[*id];
             let (cached, stored) = (stored.clone(), stored.clone());
             *id = copy.inodes.len();
             copy.inodes.push(Inode {
+                is_on_log_volume: *is_on_log_volume,
                 cached,
                 stored,
                 synced_writes: synced_writes.clone(),
@@ -148,6 +159,10 @@ impl DiskContents {
 }
 
 impl Inode {
+    pub fn volume(&self) -> Volume {
+        if self.is_on_log_volume { Volume::Log } else { Volume::Data }
+    }
+
     pub fn write(&mut self, offset: usize, data: &[u8]) {
         let end = offset + data.len();
         self.cached.resize(self.cached.len().max(end), 0);

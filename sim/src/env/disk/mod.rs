@@ -3,6 +3,8 @@
 mod contents;
 mod copy;
 mod damage;
+mod files;
+mod space;
 
 use std::future::ready;
 use std::io::{self, ErrorKind};
@@ -39,6 +41,9 @@ pub struct Condition {
     pub full: u32,
     /// The disk space for the member's files and its reserve, in bytes. `None` means unlimited.
     pub capacity: Option<u64>,
+    /// Whether the WAL is on a volume of its own, whose size is `log_capacity`. Set it before the first start.
+    pub has_log_volume: bool,
+    pub log_capacity: Option<u64>,
     /// A pending fault, with the number of disk operations that pass before it strikes.
     pub step_fault: Option<(u32, StepFault)>,
     /// If set, `step_fault` waits for the sync of a multi-sector write, so that a power cut there can tear the write.
@@ -62,13 +67,7 @@ struct State {
     times_filled: u64,
     /// Counts the processes that have been killed at a disk operation.
     crashes: u64,
-}
-
-impl State {
-    fn free_bytes(&self) -> u64 {
-        let free = |capacity: u64| capacity.saturating_sub(self.contents.used_bytes());
-        self.condition.capacity.map_or(Space::PLENTY.free_bytes, free)
-    }
+    page_releases: usize,
 }
 
 #[derive(Clone)]
@@ -86,21 +85,13 @@ impl SimDisk {
         change(&mut self.state.lock().condition)
     }
 
-    /// Takes all free disk space, as another program might.
-    pub fn fill_up(&self) {
-        let state = &mut *self.state.lock();
-        state.condition.capacity = Some(state.contents.used_bytes());
-        state.times_filled += 1;
-    }
-
     pub fn cut_power(&self) {
-        let State { contents, condition, .. } = &mut *self.state.lock();
+        let state = &mut *self.state.lock();
         // A file system gives a removed file's space to others only once the removal is durable.
-        if condition.capacity.is_some_and(|capacity| contents.used_bytes() + contents.bytes_being_removed() > capacity)
-        {
-            contents.sync_all_names();
+        if state.free_bytes(Volume::Data).min(state.free_bytes(Volume::Log)) < state.contents.bytes_being_removed() {
+            state.contents.sync_all_names();
         }
-        dice(|dice| contents.cut_power(dice));
+        dice(|dice| state.contents.cut_power(dice));
     }
 
     pub fn wipe(&self) {
@@ -208,12 +199,10 @@ impl Disk for SimDisk {
     }
 
     fn create<'a>(&'a self, path: &'a str) -> Io<'a, Arc<dyn File>> {
+        let is_on_log_volume = self.volume_of(path) == Volume::Log;
         self.metadata_operation(move |contents| {
             find(contents, parent(path))?;
-            let inode = contents.inodes.len();
-            contents.inodes.push(Default::default());
-            contents.change_name(None, Some(path), Name::File(inode));
-            Ok(self.file(inode))
+            Ok(self.file(contents.create(path, is_on_log_volume)))
         })
     }
 
@@ -225,9 +214,15 @@ impl Disk for SimDisk {
     }
 
     fn rename<'a>(&'a self, from: &'a str, to: &'a str) -> Io<'a, ()> {
+        let leaves_log_volume = self.volume_of(from) != self.volume_of(to);
         self.metadata_operation(move |contents| {
             find(contents, parent(to))?;
-            find(contents, from).map(|name| contents.change_name(Some(from), Some(to), name))
+            let name = find(contents, from)?;
+            if let (Name::File(inode), true) = (name, leaves_log_volume) {
+                contents.inodes[inode].is_on_log_volume = false;
+            }
+            contents.change_name(Some(from), Some(to), name);
+            Ok(())
         })
     }
 
@@ -237,18 +232,20 @@ impl Disk for SimDisk {
         })
     }
 
-    fn space(&self, _: Volume) -> Io<'_, Space> {
-        let state = self.state.lock();
-        ready(Ok(Space { free_bytes: state.free_bytes(), reserved_bytes: state.contents.reserved_bytes })).boxed()
+    fn release_log_pages(&self) {
+        self.state.lock().page_releases += 1;
     }
 
-    fn reserve(&self, _: Volume, bytes: u64) -> Io<'_, ()> {
-        let state = &mut *self.state.lock();
-        if bytes > state.contents.reserved_bytes + state.free_bytes() {
-            return ready(Err(ErrorKind::StorageFull.into())).boxed();
-        }
-        state.contents.reserved_bytes = bytes;
-        ready(Ok(())).boxed()
+    fn has_separate_wal_volume(&self) -> bool {
+        self.condition(|condition| condition.has_log_volume)
+    }
+
+    fn space(&self, volume: Volume) -> Io<'_, Space> {
+        ready(Ok(self.space_on(volume))).boxed()
+    }
+
+    fn reserve(&self, volume: Volume, bytes: u64) -> Io<'_, ()> {
+        ready(self.resize_reserve(volume, bytes)).boxed()
     }
 }
 
@@ -258,19 +255,6 @@ struct SimFile {
 }
 
 impl SimFile {
-    /// Fails if the file cannot grow to `end`. A member can see the free disk space, so running out is a valid reason
-    /// to stop only if the space was taken during the write, or the member never got a reserve or has used it up.
-    fn check_disk_space(&self, end: usize, times_filled_before: u64) -> io::Result<()> {
-        let state = &mut *self.disk.state.lock();
-        let growth = end.saturating_sub(state.contents.inodes[self.inode].cached.len()) as u64;
-        if growth == 0 || growth <= state.free_bytes() {
-            return Ok(());
-        }
-        let is_filled_by_others = state.times_filled > 0 && state.contents.reserved_bytes == 0;
-        state.condition.failed |= is_filled_by_others || state.times_filled != times_filled_before;
-        Err(ErrorKind::StorageFull.into())
-    }
-
     fn inode<T>(&self, action: impl FnOnce(&mut contents::Inode) -> T) -> T {
         action(&mut self.disk.state.lock().contents.inodes[self.inode])
     }
@@ -282,9 +266,9 @@ impl File for SimFile {
             let grows = self.inode(|inode| offset + data.len() > inode.cached.len());
             let times_filled = self.disk.state.lock().times_filled;
             let mut written = self.disk.step(self.disk.sync_latency / 16).await;
-            written = written.and_then(|()| self.check_disk_space(offset + data.len(), times_filled));
+            written = written.and_then(|()| self.disk.check_space(self.inode, offset + data.len(), times_filled));
             if grows && self.disk.condition(|condition| condition.full > 0) {
-                written = Err(self.disk.fail(ErrorKind::StorageFull.into()));
+                written = Err(self.disk.fail(ErrorKind::QuotaExceeded.into()));
             }
             if written.is_err() {
                 let whole_sectors = dice(|dice| dice.below(data.len() / SECTOR_BYTES + 1));

@@ -1,0 +1,97 @@
+//! Scenarios for the engine alone, with a trivial state machine and one fault at a time.
+//!
+//! Under random faults, a retry or a timeout hides a broken fast path, and any delay has an excuse. Here each message,
+//! write and delay can be compared with what the docs promise.
+
+/// Returns the message as an error unless the condition holds.
+macro_rules! ensure {
+    ($holds:expr, $($message:tt)+) => {
+        match $holds {
+            true => {}
+            false => return Err(format!($($message)+)),
+        }
+    };
+}
+
+mod claims;
+mod control;
+mod disk_space;
+mod embedded;
+mod full_follower;
+pub mod histogram;
+mod leadership;
+mod lone_member;
+mod machine;
+mod member_changes;
+mod meters;
+mod reads;
+mod repair;
+mod segments;
+mod snapshot_chunks;
+mod snapshot_schedule;
+mod snapshot_transfer;
+mod starts;
+mod traffic;
+
+use std::fmt::Debug;
+use std::ops::RangeBounds;
+
+use crate::check::Violation;
+use crate::dice::Dice;
+use crate::run::plan::{Plan, Setup};
+use crate::run::{on_fresh_thread, run_script};
+use crate::{cluster, journal};
+
+type Verdict<T = ()> = Result<T, String>;
+type Scenario = fn(&mut Dice) -> Vec<Violation>;
+
+/// Each scenario, with the percentage of seeds that run it.
+const SCENARIOS: [(Scenario, u64); 11] = [
+    (traffic::run, 12),
+    (leadership::run, 22),
+    (member_changes::run, 12),
+    (snapshot_schedule::run, 22),
+    (snapshot_transfer::run, 20),
+    (disk_space::run, 20),
+    (full_follower::run, 8),
+    (repair::run, 20),
+    (starts::run, 20),
+    (claims::run, 20),
+    (embedded::run, 3),
+];
+
+pub fn run_some(seed: u64) -> Vec<Violation> {
+    // The main scenario draws from the seed itself.
+    let dice = &mut Dice::new(seed.rotate_left(32) ^ 1);
+    let chosen = Vec::from_iter(SCENARIOS.into_iter().filter(|&(_, share)| dice.percent(share)));
+    chosen.into_iter().flat_map(|(scenario, _)| scenario(dice)).collect()
+}
+
+/// Runs `script` on a new cluster of engines, once all of them are ready.
+fn run_on(
+    setup: Setup,
+    dice: &mut Dice,
+    checker: &'static str,
+    script: impl AsyncFnOnce(&mut Dice) -> Verdict + Send,
+) -> Vec<Violation> {
+    let plan = Plan::bare(dice.roll(), setup);
+    let whole_run = async || {
+        cluster::with(|cluster| cluster.network.sent = Some(Vec::new()));
+        let verdict = async {
+            control::await_all_caught_up().await?;
+            script(dice).await
+        };
+        verdict.await.unwrap_or_else(|problem| journal::violate(checker, problem));
+    };
+    on_fresh_thread(|| run_script(&plan, machine::launch, whole_run()).violations)
+}
+
+fn ensure_in<T: PartialOrd + Debug>(what: &str, value: T, bounds: impl RangeBounds<T> + Debug) -> Verdict {
+    ensure!(bounds.contains(&value), "{what}: {value:?} is not in {bounds:?}");
+    Ok(())
+}
+
+fn ensure_eq<T: PartialEq + Debug>(what: &str, value: T, expected: T) -> Verdict {
+    ensure!(value == expected, "{what}: {value:?} in place of {expected:?}");
+    Ok(())
+}
