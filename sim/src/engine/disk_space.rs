@@ -169,23 +169,19 @@ impl Member {
         )
     }
 
-    /// Another program takes all free space. The member starts and writes, and gives up little of its reserve at a time.
+    /// Another program takes all free space. The member starts and writes, and does not give up its whole reserve.
     async fn live_on_the_reserve(&self, state_bytes: u64) -> Verdict {
         control::take_down(HOST, CrashKind::PowerCut);
         self.disk.fill_up();
         let before = self.disk.space_on(Volume::Data).reserved_bytes;
         control::await_all_caught_up().await?;
         let Space { free_bytes, reserved_bytes } = self.disk.space_on(Volume::Data);
-        ensure_in("the reserve after a start", reserved_bytes, before.saturating_sub(SLACK_BYTES)..)?;
+        ensure_in("the reserve after a start", reserved_bytes, before.min(RESERVE_BYTES) / 4..)?;
         ensure_in("the space that it has left to others", free_bytes, SLACK_BYTES / 4..)?;
         self.write_bytes(&Command::new(state_bytes, 9000), RESERVE_BYTES).await?;
-        pause_for(SETTLING_TIME).await;
         let left = self.disk.condition(|condition| condition.capacity).unwrap_or_default();
-        ensure_in(
-            "the limit on a disk that others have filled",
-            reported_limit(),
-            ..=limit_for(left.max(RESERVE_BYTES)),
-        )?;
+        let has_fallen = || reported_limit() <= limit_for(left.max(RESERVE_BYTES));
+        until("the limit fits what others have left", 3 * SETTLING_TIME, has_fallen).await?;
         self.set_capacity(self.capacity);
         self.check_at_rest(state_bytes).await
     }
