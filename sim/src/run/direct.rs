@@ -42,7 +42,7 @@ const SCENARIOS: &[(&str, Scenario)] = &[
     ("retention", crate::keys::retention::check),
     ("token expiry", crate::auth::tokens::check),
     // ....
-    // engine
+    ("true histogram", crate::engine::histogram::check),
 ];
 
 pub(super) fn run_all(seed: u64) -> Vec<Violation> {
