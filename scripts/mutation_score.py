@@ -94,9 +94,15 @@ def build(copy: Copy, mutants: list[Mutant], *arguments: str) -> list[tuple[str,
     return [(each["executable"], Path(each["manifest_path"]).parent, each["profile"]["test"]) for each in artifacts]
 
 
-def seeds_of(copy: Copy, mutants: list[Mutant], count: int) -> list[Trial]:
+def seeds_of(copy: Copy, mutants: list[Mutant], count: int, whole_count: int) -> list[Trial]:
     [(sim, folder, _)] = build(copy, mutants, "build", "--profile=instrumented", "--package=quorate-sim")
-    return [Trial(f"seed {seed}", [sim, "run", "--no-shrink", f"--seed={seed}"], folder) for seed in range(count)]
+    # A part of a seed runs just as it does in the whole seed, and the cheap parts kill most mutants.
+    parts = [(["--direct-only"], count), (["--extra-only"], count), ([], whole_count)]
+    return [
+        Trial(" ".join([f"seed {seed}", *flags]), [sim, "run", "--no-shrink", f"--seed={seed}", *flags], folder)
+        for flags, seeds in parts
+        for seed in range(seeds)
+    ]
 
 
 def tests_of(copy: Copy, mutants: list[Mutant]) -> list[Trial]:
@@ -127,17 +133,17 @@ def main() -> None:
     parser = argparse.ArgumentParser(prog="just mutation-score", description=__doc__)
     parser.add_argument("--sample", type=int, default=160, help="how many mutants to draw (160)")
     parser.add_argument("--draw", type=int, default=random.randrange(10**6), help="repeats an earlier run's sample")
-    parser.add_argument("--seeds", type=int, default=200, help="how many seeds there are to choose from (200)")
-    parser.add_argument("--seeds-per-mutant", type=int, default=200, help="how many of them one mutant meets (200)")
+    parser.add_argument("--seeds", type=int, default=200, help="how many seeds a mutant meets (200)")
+    parser.add_argument("--whole-seeds", type=int, help="how many of them also run their main cluster (all)")
     parser.add_argument("--test-seconds", type=int, default=600, help="a mutant's time for tests; 0 runs none (600)")
     options, cores = parser.parse_args(), os.cpu_count() or 1
-    if min(options.sample, options.seeds, options.seeds_per_mutant) < 1:
+    if min(options.sample, options.seeds) < 1:
         parser.error("it takes at least one mutant and one seed")
     if not shutil.which("cargo-mutants"):
         raise SystemExit("this needs cargo-mutants: run 'cargo install --locked cargo-mutants'")
 
     def killing_seed(mutant: Mutant, seeds: list[Trial]) -> Trial | None:
-        return next((seed for seed in seeds[: options.seeds_per_mutant] if seed.kills(mutant)), None)
+        return next((seed for seed in seeds if seed.kills(mutant)), None)
 
     def killing_test(mutant: Mutant, tests: list[Trial]) -> Trial | None:
         deadline, words = time.monotonic() + options.test_seconds, set(Path(mutant.file).with_suffix("").parts)
@@ -148,7 +154,8 @@ def main() -> None:
 
     copy = Copy(Path(os.environ.get("CARGO_TARGET_DIR", ROOT / "target")).resolve() / "mutation-score")
     sample = draw_sample(copy, options.sample, options.draw)
-    alive = survivors_of(sample, seeds_of(copy, sample, options.seeds), cores, killing_seed)
+    seeds = seeds_of(copy, sample, options.seeds, options.whole_seeds or options.seeds)
+    alive = survivors_of(sample, seeds, cores, killing_seed)
     by_sweep = len(sample) - len(alive)
     print(f"the sweep kills {by_sweep} of {len(sample)}: {by_sweep / len(sample):.0%}", flush=True)
     if alive and options.test_seconds > 0:

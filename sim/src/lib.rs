@@ -50,8 +50,8 @@ pub mod services;
 mod small_disks;
 #[doc(hidden)]
 pub mod status;
-mod timers;
 mod store;
+mod timers;
 #[doc(hidden)]
 pub mod watch;
 #[doc(hidden)]

@@ -57,9 +57,12 @@ struct Run {
     /// Keep only these of the seed's faults; give no number to keep none
     #[arg(long, value_name = "N,...", value_delimiter = ',', num_args = 0..=1, conflicts_with = "seeds")]
     faults: Option<Vec<usize>>,
-    /// Run only the extra scenario that a seed has on a separate cluster
+    /// Run only a seed's extra scenario and its scenarios of the engine alone
     #[arg(long, conflicts_with = "faults")]
     extra_only: bool,
+    /// Run only a seed's direct scenarios, which need no cluster
+    #[arg(long, conflicts_with_all = ["faults", "extra_only"])]
+    direct_only: bool,
     /// Write the run, or a sweep's first failure, as an HTML timeline
     #[arg(long, value_name = "FILE")]
     report: Option<PathBuf>,
@@ -114,7 +117,16 @@ fn main() -> ExitCode {
 
 impl Run {
     fn scenario(&self) -> fn(Plan) -> Outcome {
-        if self.extra_only { extra_scenarios::run_alone } else { scenario::run }
+        match (self.extra_only, self.direct_only) {
+            (true, _) => extra_scenarios::run_alone,
+            (_, true) => extra_scenarios::run_direct,
+            _ => scenario::run,
+        }
+    }
+
+    /// The flag that chose a part of each seed, if one did.
+    fn part(&self) -> Option<&'static str> {
+        self.extra_only.then_some("--extra-only").or(self.direct_only.then_some("--direct-only"))
     }
 
     /// Runs one seed. Returns whether it passed, and the run to report.
@@ -179,7 +191,7 @@ impl Run {
              {speed:.0} simulated seconds per CPU second"
         );
         // A sweep of only a few seeds is not expected to reach every rare path.
-        let thin = failed == 0 && seeds_run >= 200 && !self.extra_only && !missed.is_empty();
+        let thin = failed == 0 && seeds_run >= 200 && self.part().is_none() && !missed.is_empty();
         if thin {
             println!("FAILED: never reached {}", missed.join(", "));
         }
@@ -188,9 +200,9 @@ impl Run {
 
     /// Prints a failure and the command that replays it. Returns the failure, shrunk unless the flags forbid that.
     fn explain(&self, failure: Outcome) -> Outcome {
-        let keep_whole = self.no_shrink || self.extra_only || self.log.is_some();
+        let keep_whole = self.no_shrink || self.part().is_some() || self.log.is_some();
         let failure = if keep_whole { failure } else { shrink(failure, scenario::run) };
-        print!("{}", describe(&failure, !keep_whole, self.extra_only));
+        print!("{}", describe(&failure, !keep_whole, self.part()));
         failure
     }
 }
@@ -209,7 +221,7 @@ impl Soak {
                 if !outcome.violations.is_empty() {
                     let path = self.keep_in.join(format!("{}.txt", outcome.plan.seed));
                     println!("seed {} failed: see {}", outcome.plan.seed, path.display());
-                    std::fs::write(path, describe(outcome, false, false))
+                    std::fs::write(path, describe(outcome, false, None))
                         .unwrap_or_else(|error| *kept.lock() = Err(error));
                 }
             };
@@ -223,7 +235,7 @@ impl Soak {
 }
 
 /// The first violations of a run, with the faults that are left if it `is_shrunk`, and the command that replays it.
-fn describe(failure: &Outcome, is_shrunk: bool, is_extra_only: bool) -> String {
+fn describe(failure: &Outcome, is_shrunk: bool, part: Option<&str>) -> String {
     let Plan { seed, faults, .. } = &failure.plan;
     let all = Plan::from_seed(*seed).faults.len();
     let mut lines =
@@ -235,10 +247,10 @@ fn describe(failure: &Outcome, is_shrunk: bool, is_extra_only: bool) -> String {
         }));
     }
     let numbers: Vec<_> = faults.iter().map(|(number, _)| number.to_string()).collect();
-    let only = match faults.len() < all {
-        _ if is_extra_only => " --extra-only".to_owned(),
-        true => format!(" --faults {}", numbers.join(",")),
-        false => String::new(),
+    let only = match part {
+        Some(flag) => format!(" {flag}"),
+        None if faults.len() < all => format!(" --faults {}", numbers.join(",")),
+        None => String::new(),
     };
     lines.push(format!("replay: cargo run --release -p quorate-sim -- run --seed {seed} --no-shrink{only}\n"));
     lines.join("\n")

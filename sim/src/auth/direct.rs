@@ -12,7 +12,7 @@ use quorate_state::proto::store::command::Action;
 use quorate_state::proto::store::{AuthChange, Command, Identity, NewPassword};
 
 use super::model::{NAME_BYTES_MAX, Rights, SIZE_BYTES_MAX};
-use crate::check::same::same;
+use crate::check::expect::same;
 use crate::dice::Dice;
 
 const USERS: [&str; 4] = ["root", "ann", "ann", "bob"];

@@ -6,7 +6,7 @@ use std::time::Duration;
 use quorate_state::auth::tokens::{TokenDigest, Tokens, digest};
 use quorate_state::proto::store::{Identity, Login};
 
-use crate::check::same::same;
+use crate::check::expect::same;
 use crate::dice::Dice;
 
 /// The documented limit. A login beyond it drops the least recently used quarter.

@@ -13,10 +13,10 @@ use sha2::{Digest, Sha256};
 use super::bbolt::{self, Buckets, FLAWS, Records};
 use crate::Revision;
 use crate::auth::model::Rights;
+use crate::check::expect::{brief, ensure, same};
 use crate::check::model::{Model, TTL_SECONDS_MAX};
-use crate::check::same::{brief, ensure, same};
 use crate::dice::Dice;
-use crate::store::census::{Census, is_retained};
+use crate::store::totals::{Totals, is_retained};
 use crate::store::{Run, contents, snapshots};
 
 /// The id of a lease that etcd has lost while keys were attached to it.
@@ -55,11 +55,11 @@ pub fn check(seed: u64) -> Result<(), String> {
     let imported = etcd_file::read(file.clone().into(), |bytes| progress += bytes).map_err(brief)?;
     ensure(progress > 0 || model.keys.is_empty(), "an import reports no progress")?;
     let loaded = Store::load(&snapshots::open(snapshots::write(&mut imported.freeze())?)?).map_err(brief)?;
-    let census = Census::of(&model);
+    let totals = Totals::of(&model);
     for (store, is_swept) in [(&imported, model.state.compacted < 2), (&loaded, true)] {
         same("the compaction point", store.view().compacted().0, model.state.compacted)?;
         contents::compare_data(dice, store, &model, &commands.keys)?;
-        census.compare_estimates(store, is_swept)?;
+        totals.compare_estimates(store, is_swept)?;
         compare_times_and_logins(store, &leases, &model.state.rights)?;
     }
     let sealed = Bytes::from([&file[..], &Sha256::digest(&file)].concat());

@@ -15,7 +15,7 @@ use quorate_state::backup::restore::{Backup, Files, Plan, Status, Unusable};
 use quorate_state::backup::seal::{BackupTrailer, DigestCheck};
 use sha2::{Digest, Sha256};
 
-use crate::check::same::{brief, ensure, same};
+use crate::check::expect::{brief, ensure, same};
 use crate::dice::Dice;
 use crate::store::{Run, contents, snapshots};
 

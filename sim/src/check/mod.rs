@@ -5,11 +5,10 @@
 
 pub mod applied_changes;
 pub mod consensus;
+pub(crate) mod expect;
 pub mod members;
 pub mod model;
-pub(crate) mod require;
 pub mod responses;
-pub mod same;
 pub mod state_hash;
 pub mod verdict;
 

@@ -18,8 +18,9 @@ use quorate_log::versions::PROTOCOL;
 use super::control::{self, id_of, ms, record_of, roles, sign, write};
 use super::lone_member::{LoneMember, config_of, edit_record, heading};
 use super::machine::Command;
-use super::{Verdict, ensure_eq, run_on, snapshot_chunks};
+use super::{Verdict, run_on, snapshot_chunks};
 use crate::check::Violation;
+use crate::check::expect::{require, same};
 use crate::dice::Dice;
 use crate::env::Host;
 use crate::env::disk::SimDisk;
@@ -97,11 +98,11 @@ async fn alter_headers(host: Host, peer: Host, dice: &mut Dice) -> Verdict {
             member.receive(if has_mac { sign(&frame, peer, host) } else { frame.encode_to_vec().into() }).await;
         let sent = member.take_sent();
         let refusals = sent.iter().filter(|sent| matches!(sent.body, Some(Body::Refusal(_)))).count();
-        ensure!(sent.iter().all(|sent| request_in(sent).is_none()), "{frame:?} was answered with {sent:?}");
+        require!(sent.iter().all(|sent| request_in(sent).is_none()), "{frame:?} was answered with {sent:?}");
         let is_wiped = matches!(expected, Err(Rejected::OtherFolder(_)));
-        ensure_eq(&format!("{frame:?}"), (outcome, refusals), (expected, usize::from(is_wiped)))?;
+        same(&format!("{frame:?}"), (outcome, refusals), (expected, usize::from(is_wiped)))?;
     }
-    ensure_eq("whether the member goes on", matches!(member.stop().await, AfterStop::Exit), true)
+    same("whether the member goes on", matches!(member.stop().await, AfterStop::Exit), true)
 }
 
 /// Stops the member, and checks that it has marked its log as diverged, or else has had no fault.
@@ -140,7 +141,7 @@ async fn append(host: Host, leader: Host, other: Host, dice: &mut Dice) -> Verdi
         _ => None,
     };
     let what = format!("the reply of a member with {own_vote:?} to {append:?}");
-    ensure_eq(&what, member.ask(from, request::Kind::Append(append)).await?, expected)?;
+    same(&what, member.ask(from, request::Kind::Append(append)).await?, expected)?;
     expect_divergence(member, &disk, flaw > 0 && !is_deposed && !is_rival).await
 }
 
@@ -175,7 +176,7 @@ async fn speak_of_another_cluster(host: Host, peer: Host, dice: &mut Dice) -> Ve
         .into_iter()
         .rfind(|sent| sent.to() == id_of(peer) && hello_in(sent).is_some())
         .ok_or("a member greets no peer")?;
-    ensure_eq("whether it says that it founds", hello_in(&asked).map(|hello| hello.is_founding), Some(is_new))?;
+    same("whether it says that it founds", hello_in(&asked).map(|hello| hello.is_founding), Some(is_new))?;
 
     let mut frame = heading(peer, host);
     if !is_same_cluster {
@@ -209,7 +210,7 @@ async fn speak_of_another_cluster(host: Host, peer: Host, dice: &mut Dice) -> Ve
     member.stop().await;
     let record = disk.stored_record().unwrap_or_default();
     let stops = is_new && is_believed;
-    ensure_eq(
+    same(
         &format!("whether a member (new: {is_new}) is wiped, is displaced and answers after {frame:?}"),
         (record.refused_by != 0, record.displaced_by != 0, has_answered),
         (stops && is_same_cluster, stops && !is_same_cluster, !is_new && is_founder_wiped),
@@ -241,5 +242,5 @@ async fn speak_of_another_restore(host: Host, peer: Host, dice: &mut Dice) -> Ve
     };
     let outcome = member.receive(sign(&frame, peer, host)).await;
     member.stop().await;
-    ensure_eq(&format!("{frame:?} to a member of first term {own} (met: {has_met})"), outcome, expected)
+    same(&format!("{frame:?} to a member of first term {own} (met: {has_met})"), outcome, expected)
 }

@@ -15,6 +15,7 @@ use quorate_log::proto::raft::{LogId, MemberRecord};
 
 use super::Verdict;
 use super::machine::{Command, SizedEngine, SizedState};
+use crate::check::expect::require;
 use crate::cluster::{self, member_hosts};
 use crate::env::Host;
 use crate::env::network::{End, Sent};
@@ -81,7 +82,7 @@ pub fn covered(host: Host) -> Option<LogId> {
 pub async fn until(what: &str, time_limit: Duration, mut holds: impl FnMut() -> bool) -> Verdict<Duration> {
     let began = elapsed();
     while !holds() {
-        ensure!(elapsed() < began + time_limit, "waited {time_limit:?} in vain until {what}");
+        require!(elapsed() < began + time_limit, "waited {time_limit:?} in vain until {what}");
         pause_for(POLL_INTERVAL).await;
     }
     Ok(elapsed() - began)

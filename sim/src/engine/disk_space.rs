@@ -8,8 +8,9 @@ use quorate_rt::{Disk, Space, Volume};
 
 use super::control::{self, covered, engine, ms, state, timing, until, write};
 use super::machine::{Command, estimate};
-use super::{Verdict, ensure_eq, ensure_in, run_on};
+use super::{Verdict, ensure_in, run_on};
 use crate::check::Violation;
+use crate::check::expect::{require, same};
 use crate::cluster;
 use crate::dice::Dice;
 use crate::env::Host;
@@ -37,7 +38,7 @@ pub fn run(dice: &mut Dice) -> Vec<Violation> {
         let member = Member { disk, capacity, log_capacity };
         member.restart_with_old_files().await?;
         member.check_at_rest(0).await?;
-        ensure!(member.disk.lengths().contains_key(DAMAGED), "damaged files are deleted while there is space");
+        require!(member.disk.lengths().contains_key(DAMAGED), "damaged files are deleted while there is space");
         if dice.percent(25) {
             return member.abandon_a_snapshot(dice).await;
         }
@@ -49,7 +50,7 @@ pub fn run(dice: &mut Dice) -> Vec<Violation> {
         member.write_more_than_fits(&Command::new(state_bytes, dice.pick(&[3500, 9000, 20_000]))).await?;
         member.check_at_rest(state_bytes).await?;
         let files = member.disk.lengths();
-        ensure!(
+        require!(
             files.contains_key(DIVERGED) && (percent < 92 || !files.contains_key(DAMAGED)),
             "a full member keeps {files:?}"
         );
@@ -106,7 +107,7 @@ impl Member {
     async fn check_at_rest(&self, state_bytes: u64) -> Verdict {
         pause_for(timing().election + ms(500)).await;
         until("the limit has settled", SETTLING_TIME, || reported_limit() == self.limit()).await.ok();
-        ensure_eq("the limit on the state", reported_limit(), self.limit())?;
+        same("the limit on the state", reported_limit(), self.limit())?;
         let for_snapshot = (Volume::Data, RESERVE_BYTES + estimate(state_bytes) * 17 / 16);
         for (volume, wanted) in
             [for_snapshot].into_iter().chain(self.log_capacity.map(|_| (Volume::Log, RESERVE_BYTES)))
@@ -117,7 +118,7 @@ impl Member {
         }
         let begun = state(HOST, |state| state.times_frozen)?;
         pause_for(5 * timing().heartbeat).await;
-        ensure_eq("the snapshots that an idle member has begun", state(HOST, |state| state.times_frozen)?, begun)
+        same("the snapshots that an idle member has begun", state(HOST, |state| state.times_frozen)?, begun)
     }
 
     /// Writes from three clients at once.
@@ -192,7 +193,7 @@ impl Member {
         drop(control::propose(&engine(HOST)?, &Command::new(0, 80_000)));
         until("the member stops", SETTLING_TIME, || engine(HOST).is_err()).await?;
         let mut volumes = [Volume::Data].into_iter().chain(self.log_capacity.map(|_| Volume::Log));
-        ensure!(volumes.any(|volume| self.disk.space_on(volume).reserved_bytes == 0), "it has kept its reserve");
+        require!(volumes.any(|volume| self.disk.space_on(volume).reserved_bytes == 0), "it has kept its reserve");
         Ok(())
     }
 
@@ -201,7 +202,7 @@ impl Member {
         let expect_tries = async |count| {
             pause_for(2 * timing().election).await;
             let has_partial_file = self.disk.lengths().contains_key("snap/own.tmp");
-            ensure_eq(
+            same(
                 "the tries, and what they have left",
                 (state(HOST, |state| state.times_frozen)?, has_partial_file, covered(HOST)),
                 (count, false, None),

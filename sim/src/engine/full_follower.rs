@@ -3,8 +3,9 @@
 use super::control::{self, engine, has_caught_up, limits, ms, roles, timing, until, write};
 use super::machine::Command;
 use super::snapshot_transfer::chunk_bytes_since;
-use super::{Verdict, ensure_eq, ensure_in, run_on};
+use super::{Verdict, ensure_in, run_on};
 use crate::check::Violation;
+use crate::check::expect::same;
 use crate::cluster;
 use crate::dice::Dice;
 use crate::env::Host;
@@ -39,7 +40,7 @@ async fn outgrow_with_log(leader: Host, follower: Host, capacity: u64, entry_byt
     write(leader, &Command::default()).await?;
     cluster::heal(follower);
     until("the follower has caught up", 20 * timing().election, || has_caught_up(follower)).await?;
-    ensure_eq("the snapshots installed", journal::reached(Path::SnapshotInstall), 1)
+    same("the snapshots installed", journal::reached(Path::SnapshotInstall), 1)
 }
 
 /// The follower refuses a snapshot that does not fit, and then each new offer of it at the first piece.

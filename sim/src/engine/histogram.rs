@@ -4,7 +4,8 @@ use std::time::Duration;
 
 use quorate_engine::meters::Histogram;
 
-use super::{Verdict, ensure_eq};
+use super::Verdict;
+use crate::check::expect::same;
 use crate::dice::Dice;
 
 /// The bounds that alerts on etcd's metrics may name: 1 ms, doubled up to 8.192 s.
@@ -21,10 +22,10 @@ pub fn check(seed: u64) -> Verdict {
     for (bound, count) in histogram.buckets() {
         counted += count as usize;
         let within = samples.iter().filter(|&&sample| bound.is_none_or(|bound| sample <= bound)).count();
-        ensure_eq(&format!("the samples up to {bound:?}"), counted, within)?;
+        same(&format!("the samples up to {bound:?}"), counted, within)?;
     }
     let lacking = etcd_bounds().find(|&wanted| histogram.buckets().all(|(bound, _)| bound != Some(wanted)));
-    ensure_eq(
+    same(
         "the count, the sum and the lacking bound",
         (counted, histogram.sum(), lacking),
         (samples.len(), samples.iter().sum(), None),

@@ -9,8 +9,9 @@ use quorate_log::proto::peer::{reply, request};
 
 use super::control::{self, drop_frames, engine, id_of, ms, roles, sent_since, shows, take_down, timing, until, write};
 use super::machine::Command;
-use super::{Verdict, ensure_eq, ensure_in, run_on};
+use super::{Verdict, ensure_in, run_on};
 use crate::check::Violation;
+use crate::check::expect::{require, same};
 use crate::cluster;
 use crate::dice::Dice;
 use crate::env::Host;
@@ -87,13 +88,13 @@ async fn kill(leader: Host, followers: Vec<Host>, does_first_lag: bool) -> Verdi
     let (since, successor, changes_before) = (elapsed(), followers[turn as usize], changes(followers[0])?);
     take_down(leader, CrashKind::Killed);
     until("a successor leads", heartbeat * (4 + turn) / 2 + SLACK, || cluster::leader().is_some()).await?;
-    ensure_eq("the successor and its term", (roles()?.0, term_of(successor)?), (successor, term + 1))?;
+    same("the successor and its term", (roles()?.0, term_of(successor)?), (successor, term + 1))?;
     let silence = silence_before_first_request(since)?;
     ensure_in("the silence before a failover", silence, heartbeat * 3 / 2 - ms(1)..heartbeat * 7 / 4 + ms(5))?;
     pause_for(2 * heartbeat).await;
     let is_bystander = |sent: &&Sent| !followers[..=turn as usize].contains(&sent.from);
-    ensure_eq("the requests of later turns", vote_requests(since, |_| true).iter().filter(is_bystander).count(), 0)?;
-    ensure_eq("the leader changes", changes(followers[0])?, changes_before + 1)
+    same("the requests of later turns", vote_requests(since, |_| true).iter().filter(is_bystander).count(), 0)?;
+    same("the leader changes", changes(followers[0])?, changes_before + 1)
 }
 
 /// A connection that breaks deposes no leader that a quorum hears, and a member soon stops asking about it.
@@ -101,7 +102,7 @@ async fn raise_false_alarms(leader: Host, follower: Host) -> Verdict {
     let (Timing { heartbeat, election, .. }, term, since) = (timing(), term_of(leader)?, elapsed());
     cluster::reset_connections(leader);
     pause_for(election).await;
-    ensure_eq("the vote requests after a reset", vote_requests(since, |_| true).len(), 0)?;
+    same("the vote requests after a reset", vote_requests(since, |_| true).len(), 0)?;
     let hellos =
         sent_since(since, |sent| (sent.from, sent.to) == (follower, leader) && hello_in(&sent.frame).is_some());
     ensure_in("the hellos after a reset", hellos.len(), 4..=15)?;
@@ -114,8 +115,8 @@ async fn raise_false_alarms(leader: Host, follower: Host) -> Verdict {
     pause_for(2 * election + heartbeat).await;
     let last = vote_requests(since, |is_fast| is_fast).pop().map(|sent| sent.at - since);
     ensure_in("the last request for a failover", last.unwrap_or_default(), heartbeat / 2..election + 2 * heartbeat)?;
-    ensure!(!engine(leader)?.recently_heard_peers().contains(&id_of(follower)), "a silent peer counts as heard");
-    ensure_eq("the leader and the follower's term", (roles()?.0, term_of(follower)?), (leader, term))
+    require!(!engine(leader)?.recently_heard_peers().contains(&id_of(follower)), "a silent peer counts as heard");
+    same("the leader and the follower's term", (roles()?.0, term_of(follower)?), (leader, term))
 }
 
 /// Leadership goes at once to a follower that is neither behind nor silent.
@@ -129,10 +130,10 @@ async fn transfer(leader: Host, followers: Vec<Host>, dice: &mut Dice) -> Verdic
     }
     let (since, successors) = (elapsed(), engine(leader)?.successors());
     let rank = successors.iter().position(|&id| id == id_of(unfit));
-    ensure_eq("the rank of an unfit successor", rank, (!is_silent).then_some(followers.len() - 1))?;
+    same("the rank of an unfit successor", rank, (!is_silent).then_some(followers.len() - 1))?;
     engine(leader)?.transfer_leadership().await;
     ensure_in("the time of a transfer", elapsed() - since, ..2 * SLACK)?;
-    ensure_eq("the new leader and term", (Some(&id_of(roles()?.0)), term_of(leader)?), (successors.first(), term + 1))
+    same("the new leader and term", (Some(&id_of(roles()?.0)), term_of(leader)?), (successors.first(), term + 1))
 }
 
 async fn cut_power(leader: Host) -> Verdict {
@@ -144,7 +145,7 @@ async fn cut_power(leader: Host) -> Verdict {
         silence_before_first_request(since)?,
         election - ms(1)..election * 4 / 3 + ms(1),
     )?;
-    ensure_eq("the requests for a failover", vote_requests(since, |is_fast| is_fast).len(), 0)
+    same("the requests for a failover", vote_requests(since, |is_fast| is_fast).len(), 0)
 }
 
 /// Checks that the leader steps down that long after `since`, give or take a heartbeat.
@@ -173,10 +174,10 @@ async fn isolate(leader: Host) -> Verdict {
     changes?;
     let time_limit = ms(5000) + 2 * election;
     for (outcome, taken) in [written, read] {
-        ensure_eq("a request to a member that is cut off", outcome, Err(Unavailable::Timeout))?;
+        same("a request to a member that is cut off", outcome, Err(Unavailable::Timeout))?;
         ensure_in("the time until a request fails", taken, time_limit..time_limit + heartbeat + SLACK)?;
     }
-    ensure_eq(
+    same(
         "its leader and failed proposals",
         (member.status().get().leader, member.meters().proposals_failed.get()),
         (None, 1),
@@ -193,7 +194,7 @@ async fn fail_to_transfer(leader: Host, successor: Host) -> Verdict {
         matches!(request_in(frame), Some(request::Kind::TransferLeader(_) | request::Kind::RequestVote(_)))
     });
     let taken_over = engine(leader)?.transfer_leadership_to(id_of(successor), heartbeat).await;
-    ensure_eq("the successor and the term after a lost transfer", (taken_over, term_of(leader)?), (None, term))?;
+    same("the successor and the term after a lost transfer", (taken_over, term_of(leader)?), (None, term))?;
     until("the term ends", 3 * election + SLACK, || term_of(leader).is_ok_and(|now| now > term)).await.map(drop)
 }
 

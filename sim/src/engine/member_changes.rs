@@ -18,8 +18,9 @@ use quorate_rt::task::within;
 
 use super::control::{self, drop_frames, engine, ms, record_of, roles, sent_since, timing, until};
 use super::lone_member::LoneMember;
-use super::{Verdict, ensure_eq, ensure_in, run_on};
+use super::{Verdict, ensure_in, run_on};
 use crate::check::Violation;
+use crate::check::expect::{require, same};
 use crate::cluster::{self, member_hosts};
 use crate::dice::Dice;
 use crate::env::Host;
@@ -61,7 +62,7 @@ async fn change(host: Host, change: Change, expected: Result<(), ChangeRefusal>,
     });
     let outcome = engine(host)?.change_members(change.clone()).await;
     drop_frames(|_| false);
-    ensure_eq(&format!("{change:x?}"), outcome, Ok(expected))?;
+    same(&format!("{change:x?}"), outcome, Ok(expected))?;
     let wait = if loses_request || loses_reply { 2 * timing().election } else { Duration::ZERO };
     ensure_in(&format!("the time of {change:x?}"), elapsed() - since, ..wait + CHANGE_TIME_MAX)
 }
@@ -79,10 +80,10 @@ async fn add(dice: &mut Dice) -> Verdict<Frame> {
         sent_since(Duration::ZERO, |sent| sent.to == SPARE && hello_in(&sent.frame).is_some_and(|hello| hello.leads));
     cluster::heal(SPARE);
     until("the new member has caught up", 4 * timing().election, || control::has_caught_up(SPARE)).await?;
-    ensure!(!record_of(SPARE).vouchers.is_empty(), "a learner has announced itself without a voucher");
+    require!(!record_of(SPARE).vouchers.is_empty(), "a learner has announced itself without a voucher");
     pause_for(2 * timing().heartbeat + CHANGE_TIME_MAX).await;
     let kind = (member_hosts::voters().contains(&SPARE), engine(SPARE)?.status().get().plain_learner);
-    ensure_eq("whether it votes, or is a plain learner", kind, (to_promote, !to_promote))?;
+    same("whether it votes, or is a plain learner", kind, (to_promote, !to_promote))?;
     if !to_promote {
         change(host, Change::Promote(NEW_ID), Ok(()), dice).await?;
     }
@@ -96,7 +97,7 @@ async fn remove(dice: &mut Dice) -> Verdict {
     let (leaver, other) = (dice.pick(&[leader, followers[0]]), followers[1]);
     let (id, since) = (control::id_of(leaver).0, elapsed());
     let outcome = engine(dice.pick(&[leaver, other]))?.change_members(Change::Remove(id)).await;
-    ensure_eq("a removal", outcome, Ok(Ok(())))?;
+    same("a removal", outcome, Ok(Ok(())))?;
     until("the removed member exits", timing().election, || cluster::machine(leaver, |machine| machine.vacant)).await?;
     ensure_in("the time of a removal", elapsed() - since, ..2 * CHANGE_TIME_MAX)?;
     pause_for(timing().election + CHANGE_TIME_MAX).await;
@@ -106,14 +107,14 @@ async fn remove(dice: &mut Dice) -> Verdict {
         record.peer_keys.contains_key(&id),
         record.peer_states.contains_key(&id),
     ];
-    ensure_eq("what is known of a removed member", (known, record.removed), ([false; 3], vec![id]))?;
+    same("what is known of a removed member", (known, record.removed), ([false; 3], vec![id]))?;
     let profiles = engine(other)?.applied().profiles;
-    ensure!(
+    require!(
         profiles.len() == SPARE && profiles.iter().all(|profile| profile.id != id),
         "the profiles are {profiles:x?}"
     );
     pause_for(timing().election).await;
-    ensure_eq("the frames to a removed member", sent_since(since, |sent| sent.to == leaver).len(), 0)
+    same("the frames to a removed member", sent_since(since, |sent| sent.to == leaver).len(), 0)
 }
 
 /// Offers a member with an empty folder an invitation that may have a flaw.
@@ -145,7 +146,7 @@ async fn invite(mut frame: Frame, dice: &mut Dice) -> Verdict {
         }
         (5, Err(Fault::Wiped(_))) | (6, Err(Fault::OtherMachine)) => {}
         (7.., Ok(member)) => {
-            ensure_eq(
+            same(
                 "the new member's ids",
                 (member.engine.id(), member.engine.cluster_id()),
                 (MemberId(NEW_ID), frame.cluster_id),
@@ -153,11 +154,11 @@ async fn invite(mut frame: Frame, dice: &mut Dice) -> Verdict {
             let record = disk.stored_record().unwrap_or_default();
             member.stop().await;
             let known = [record.peer_folders.len(), record.peer_keys.len(), record.peer_states.len() + 1];
-            ensure_eq("the peers that it knows", known, [SPARE; 3])?;
+            same("the peers that it knows", known, [SPARE; 3])?;
             let learnt = (record.membership, record.membership_index, record.cluster_version);
-            return ensure_eq("what it has learnt", learnt, (hello.membership, hello.membership_index, PROTOCOL));
+            return same("what it has learnt", learnt, (hello.membership, hello.membership_index, PROTOCOL));
         }
         (_, outcome) => return Err(format!("an invitation with flaw {flaw} gave {:?}", outcome.map(drop))),
     }
-    ensure_eq("the files of a member that was not admitted", disk.lengths().len(), 0)
+    same("the files of a member that was not admitted", disk.lengths().len(), 0)
 }

@@ -11,7 +11,8 @@ use quorate_rt::Lane;
 
 use super::control::{engine, id_of, last_applied, ms, roles, sent_since, timing, until};
 use super::traffic::{ROUND_TRIP_MAX, SYNC_TIME};
-use super::{Verdict, ensure_eq, ensure_in, segments};
+use super::{Verdict, ensure_in, segments};
+use crate::check::expect::same;
 use crate::env::Host;
 use crate::env::network::append_in;
 use crate::env::runtime::elapsed;
@@ -49,7 +50,7 @@ impl Readings {
     pub async fn compare_with_events(self) -> Verdict {
         let (later, member) = (Self::take(self.leader).await?, engine(self.leader)?);
         for ((name, counted, seen), (_, counted_later, seen_later)) in self.counters.into_iter().zip(later.counters) {
-            ensure_eq(name, counted_later - counted, (seen_later - seen) as u64)?;
+            same(name, counted_later - counted, (seen_later - seen) as u64)?;
         }
         member.note_send_failure(id_of(self.peer));
         let traffic = member.peer_traffic().remove(&id_of(self.peer)).unwrap_or_default();
@@ -59,15 +60,15 @@ impl Readings {
         ensure_in("the recent sync time", member.recent_sync_time(), SYNC_TIME * 2 / 3..SYNC_TIME * 3 / 2)?;
         let meters = member.meters();
         let counts = (traffic.send_failures, meters.proposals_pending(), meters.proposals_failed.get());
-        ensure_eq("the failed sends, and the pending and failed proposals", counts, (1, 0, 0))?;
+        same("the failed sends, and the pending and failed proposals", counts, (1, 0, 0))?;
         let appends = sent_since(Duration::ZERO, |_| true).into_iter().filter_map(|sent| append_in(&sent.frame)?.vote);
         let terms = BTreeSet::from_iter(appends.map(|vote| vote.term)).len() as u64;
         ensure_in("the leader changes", meters.leader_changes.get(), 1..=terms)?;
-        ensure_eq("the starts", member.starts_applied(), profiles_applied())?;
-        ensure_eq("the peers heard", member.recently_heard_peers(), roles()?.1.into_iter().map(id_of).collect())?;
+        same("the starts", member.starts_applied(), profiles_applied())?;
+        same("the peers heard", member.recently_heard_peers(), roles()?.1.into_iter().map(id_of).collect())?;
         let last = last_applied().unwrap_or_default().index();
         let matched = cluster::hosts().map(|host| (id_of(host), last)).collect();
-        ensure_eq("the committed and matched indexes", (member.committed(), member.matched()), (last, matched))
+        same("the committed and matched indexes", (member.committed(), member.matched()), (last, matched))
     }
 }
 

@@ -3,16 +3,6 @@
 //! Under random faults, a retry or a timeout hides a broken fast path, and any delay has an excuse. Here each message,
 //! write and delay can be compared with what the docs promise.
 
-/// Returns the message as an error unless the condition holds.
-macro_rules! ensure {
-    ($holds:expr, $($message:tt)+) => {
-        match $holds {
-            true => {}
-            false => return Err(format!($($message)+)),
-        }
-    };
-}
-
 mod claims;
 mod control;
 mod disk_space;
@@ -37,6 +27,7 @@ use std::fmt::Debug;
 use std::ops::RangeBounds;
 
 use crate::check::Violation;
+use crate::check::expect::require;
 use crate::dice::Dice;
 use crate::run::plan::{Plan, Setup};
 use crate::run::{on_fresh_thread, run_script};
@@ -87,11 +78,6 @@ fn run_on(
 }
 
 fn ensure_in<T: PartialOrd + Debug>(what: &str, value: T, bounds: impl RangeBounds<T> + Debug) -> Verdict {
-    ensure!(bounds.contains(&value), "{what}: {value:?} is not in {bounds:?}");
-    Ok(())
-}
-
-fn ensure_eq<T: PartialEq + Debug>(what: &str, value: T, expected: T) -> Verdict {
-    ensure!(value == expected, "{what}: {value:?} in place of {expected:?}");
+    require!(bounds.contains(&value), "{what}: {value:?} is not in {bounds:?}");
     Ok(())
 }

@@ -6,7 +6,8 @@ use quorate_log::proto::peer::request::Kind;
 
 use super::control::{cut_off, engine, roles, sent_since, timing};
 use super::traffic::ROUND_TRIP_MAX;
-use super::{Verdict, ensure_eq, ensure_in};
+use super::{Verdict, ensure_in};
+use crate::check::expect::same;
 use crate::cluster;
 use crate::env::Host;
 use crate::env::network::request_in;
@@ -25,12 +26,12 @@ pub async fn count_messages(host: Host) -> Verdict {
         let outcomes = join_all((0..count).map(|_| member.linearize())).await;
         let expected =
             (0..count).map(|number| if number < WAITING_MAX { Ok(()) } else { Err(Unavailable::Overloaded) });
-        ensure_eq("the outcomes of reads", outcomes, expected.collect())?;
+        same("the outcomes of reads", outcomes, expected.collect())?;
         ensure_in("the time of a read", elapsed() - since, ..ROUND_TRIP_MAX * (forwards + checks.min(1)) as u32)?;
         let sent = |test: fn(&Kind) -> bool| sent_since(since, |sent| request_in(&sent.frame).is_some_and(test)).len();
         let requests =
             (sent(|kind| matches!(kind, Kind::ReadIndex(_))), sent(|kind| matches!(kind, Kind::TermCheck(_))));
-        ensure_eq("the requests for a round of reads", requests, (forwards, checks))?;
+        same("the requests for a round of reads", requests, (forwards, checks))?;
     }
     Ok(())
 }

@@ -10,8 +10,9 @@ use super::control::{
 };
 use super::machine::{BLOCK_BYTES, Command, block_filler};
 use super::snapshot_transfer::{chunk_bytes_since, drop_first};
-use super::{Verdict, ensure_eq, ensure_in, run_on};
+use super::{Verdict, ensure_in, run_on};
 use crate::check::Violation;
+use crate::check::expect::{require, same};
 use crate::cluster;
 use crate::dice::Dice;
 use crate::env::Host;
@@ -70,7 +71,7 @@ pub fn run(dice: &mut Dice) -> Vec<Violation> {
                 drop_first(1, is_fetch);
                 rebuild(host, kind, timing().election / 2).await?;
                 let fetches = sent_since(since, |sent| is_fetch(&sent.frame));
-                ensure_eq("the peer that is asked again", fetches[1].to, fetches[0].to)?;
+                same("the peer that is asked again", fetches[1].to, fetches[0].to)?;
                 ensure_in(
                     "the wait until then",
                     fetches[1].at - fetches[0].at,
@@ -82,7 +83,7 @@ pub fn run(dice: &mut Dice) -> Vec<Violation> {
                 drop_frames(move |frame| is_fetch(frame) && Some(frame.to()) == silent);
                 rebuild(host, kind, 2 * timing().election + ms(200)).await?;
                 let fetches = sent_since(since, |sent| is_fetch(&sent.frame) && Some(sent.frame.to()) == silent);
-                ensure_eq("the requests to a silent peer, after ever longer waits", fetches.len(), 3)?;
+                same("the requests to a silent peer, after ever longer waits", fetches.len(), 3)?;
             }
             _ => rebuild(host, kind, Duration::ZERO).await?,
         }
@@ -90,15 +91,15 @@ pub fn run(dice: &mut Dice) -> Vec<Violation> {
         let is_left_in_place = is_filled && disk.condition(|condition| condition.has_log_volume);
         let kept =
             data_files(host, |path| path.starts_with("damaged-") || (is_left_in_place && path.ends_with(".damaged")));
-        ensure_eq("the files that are set aside", kept, files)?;
-        ensure_eq(
+        same("the files that are set aside", kept, files)?;
+        same(
             "whether a segment stays on the WAL's disk",
             disk.lengths().keys().any(|path| path.ends_with(".damaged")),
             is_left_in_place,
         )?;
         pause_for(2 * timing().heartbeat).await;
         let last = sent_since(since, |sent| sent.from == host).pop();
-        ensure!(
+        require!(
             last.is_some_and(|sent| !sent.frame.repairing) && engine(host)?.repair_obstacle().is_none(),
             "it still reports a repair"
         );
@@ -149,7 +150,7 @@ async fn rebuild(host: Host, kind: FileKind, delay: Duration) -> Verdict {
     let pieces = sent_since(since, |sent| is_piece(&sent.frame));
     let wanted = if kind == FileKind::Wal { 4 * ENTRY_BYTES } else { limits().snapshot_piece_bytes.min(4096) };
     ensure_in("the bytes fetched", pieces.iter().map(|sent| sent.bytes).sum(), ENTRY_BYTES..wanted + 1500)?;
-    ensure_eq(
+    same(
         "the rebuilds, and the snapshot bytes from the leader",
         (journal::reached(Path::FilesRebuilt), chunk_bytes_since(since)),
         (1, 0),
@@ -157,8 +158,8 @@ async fn rebuild(host: Host, kind: FileKind, delay: Duration) -> Verdict {
     let requests = sent_since(since, |sent| {
         sent.from == host && matches!(request_in(&sent.frame), Some(request::Kind::ListHoldings(_)))
     });
-    ensure!(requests.iter().all(|sent| sent.frame.repairing), "a member in repair does not say so");
-    ensure_eq("the requests for the peers' holdings", requests.len(), 2)
+    require!(requests.iter().all(|sent| sent.frame.repairing), "a member in repair does not say so");
+    same("the requests for the peers' holdings", requests.len(), 2)
 }
 
 /// No peer says what it has. After two attempts the member names the silent peers, and lets the leader send everything.
@@ -168,14 +169,14 @@ async fn take_all_from_the_leader(host: Host) -> Verdict {
     let since = await_discovery().await?;
     let has_obstacle = || shows(host, |member| member.repair_obstacle().is_some());
     until("the member names an obstacle", 2 * timing().election + REBUILD_TIME_MAX, has_obstacle).await?;
-    ensure_eq("the requests in two attempts", sent_since(since, |sent| is_listing(&sent.frame)).len(), 4)?;
+    same("the requests in two attempts", sent_since(since, |sent| is_listing(&sent.frame)).len(), 4)?;
     let obstacle = engine(host)?.repair_obstacle().unwrap_or_default();
     let is_named = |peer| obstacle.contains(&format!("{:x}", id_of(peer)));
-    ensure!(cluster::hosts().all(|peer| is_named(peer) == (peer != host)), "the obstacle is: {obstacle}");
-    ensure!(engine(host)?.has_lost_its_files(), "the member does not say that it has lost its files");
+    require!(cluster::hosts().all(|peer| is_named(peer) == (peer != host)), "the obstacle is: {obstacle}");
+    require!(engine(host)?.has_lost_its_files(), "the member does not say that it has lost its files");
     let leader = engine(roles()?.0)?;
-    ensure!(!leader.successors().contains(&id_of(host)), "a member in repair counts as a successor");
+    require!(!leader.successors().contains(&id_of(host)), "a member in repair counts as a successor");
     drop_frames(is_listing);
     until("the leader has sent everything", 6 * timing().election, || control::has_caught_up(host)).await?;
-    ensure_eq("the rebuilds and installs", [Path::FilesRebuilt, Path::SnapshotInstall].map(journal::reached), [0, 1])
+    same("the rebuilds and installs", [Path::FilesRebuilt, Path::SnapshotInstall].map(journal::reached), [0, 1])
 }

@@ -6,7 +6,8 @@ use quorate_log::proto::raft::{Entry, SegmentStart};
 use quorate_log::storage::wal;
 
 use super::control::{limits, record_of};
-use super::{Verdict, ensure_eq, ensure_in};
+use super::{Verdict, ensure_in};
+use crate::check::expect::{require, same};
 use crate::cluster;
 use crate::env::Host;
 
@@ -83,9 +84,12 @@ pub fn check(host: Host) -> Verdict {
     let (segments, bytes_max) = (read(host), limits().segment_bytes as u64);
     for segment in &segments {
         let (capacity, used) = (segment.start.capacity, segment.used_bytes());
-        ensure_eq("the length of a segment's file", segment.file_bytes, capacity.max(used))?;
-        ensure!(used <= capacity || segment.writes.len() == 2, "writes of {used} bytes are in a segment of {capacity}");
-        ensure!(
+        same("the length of a segment's file", segment.file_bytes, capacity.max(used))?;
+        require!(
+            used <= capacity || segment.writes.len() == 2,
+            "writes of {used} bytes are in a segment of {capacity}"
+        );
+        require!(
             segment.number > 1 || capacity == limits().first_segment_bytes as u64,
             "the first segment has {capacity} bytes"
         );
@@ -95,7 +99,7 @@ pub fn check(host: Host) -> Verdict {
         ensure_in("a segment with the write that did not fit", used + next, capacity + 1..)?;
         // A segment is prepared once the one before is half full. A write that comes sooner gets one of its own size.
         let basis = if used > capacity / 2 && previous.writes.len() > 1 { capacity } else { capacity.max(next) };
-        ensure_eq("the size of the next segment", segment.start.capacity, bytes_max.min(2 * basis))?;
+        same("the size of the next segment", segment.start.capacity, bytes_max.min(2 * basis))?;
         ensure_in(
             "the end of the earlier entries",
             segment.start.earlier_entries_end,
@@ -105,13 +109,13 @@ pub fn check(host: Host) -> Verdict {
     let (oldest, newest) = segments.first().zip(segments.last()).ok_or("the member has no segment")?;
     let is_needed =
         segments[1..].iter().filter_map(Segment::purged).max().is_none_or(|purged| oldest.last_index() > Some(purged));
-    ensure!(is_needed, "segment {} holds only purged entries", oldest.number);
+    require!(is_needed, "segment {} holds only purged entries", oldest.number);
     let has_spare = cluster::disk(host).lengths().contains_key("wal/spare.tmp");
-    ensure_eq("whether the next segment is prepared", has_spare, newest.used_bytes() > newest.start.capacity / 2)?;
-    ensure_eq("the newest segment in the record", record_of(host).newest_segment, newest.number)?;
+    same("whether the next segment is prepared", has_spare, newest.used_bytes() > newest.start.capacity / 2)?;
+    same("the newest segment in the record", record_of(host).newest_segment, newest.number)?;
     let committed = |record: &Record| if let Record::Committed(id) = record { Some(id.index) } else { None };
     let noted = Vec::from_iter(segments.iter().flat_map(Segment::records).filter_map(committed));
-    ensure!(
+    require!(
         !noted.is_empty() && noted.is_sorted_by(|earlier, later| earlier < later),
         "the commits noted are {noted:?}"
     );

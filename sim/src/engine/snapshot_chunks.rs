@@ -5,9 +5,10 @@ use std::time::Duration;
 use quorate_log::proto::peer::{SnapshotChunk, SnapshotDamaged, SnapshotInstall, reply, request};
 use quorate_log::proto::raft::Vote;
 
+use super::Verdict;
 use super::control::{ms, record_of};
 use super::lone_member::LoneMember;
-use super::{Verdict, ensure_eq};
+use crate::check::expect::same;
 use crate::cluster;
 use crate::dice::Dice;
 use crate::env::Host;
@@ -53,7 +54,7 @@ pub async fn send_in_any_order(host: Host, leader: Host, dice: &mut Dice) -> Ver
             if step > 0 && dice.percent(10) {
                 let deposed = SnapshotChunk { vote: Some(Vote { term: own_vote.term - 1, ..own_vote }), ..chunk };
                 let reply = member.ask(leader, request::Kind::SnapshotChunk(deposed)).await?;
-                ensure_eq("the reply to a deposed leader", reply, Some(reply::Kind::Vote(own_vote)))?;
+                same("the reply to a deposed leader", reply, Some(reply::Kind::Vote(own_vote)))?;
                 continue;
             }
             let next = match received {
@@ -69,17 +70,13 @@ pub async fn send_in_any_order(host: Host, leader: Host, dice: &mut Dice) -> Ver
         });
         latest = next.map(|next| (transfer, next)).or(latest);
         let what = format!("the reply to piece {piece} of transfer {transfer} (install: {is_install})");
-        ensure_eq(&what, member.ask(leader, request).await?, expected)?;
-        ensure_eq(
-            "whether a partial file is kept",
-            has_partial_file(),
-            matches!(latest, Some((_, Received::Pieces(_)))),
-        )?;
+        same(&what, member.ask(leader, request).await?, expected)?;
+        same("whether a partial file is kept", has_partial_file(), matches!(latest, Some((_, Received::Pieces(_)))))?;
     }
     for (jump, is_kept) in [(SILENCE_MAX - ms(2000), true), (ms(2000), false)] {
         jump_clock(host, jump);
         pause_for(ms(400)).await;
-        ensure_eq("whether an abandoned transfer is kept", has_partial_file(), is_kept)?;
+        same("whether an abandoned transfer is kept", has_partial_file(), is_kept)?;
     }
     member.stop().await;
     Ok(())

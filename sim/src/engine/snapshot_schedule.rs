@@ -10,8 +10,9 @@ use quorate_log::storage::wal::SECTOR_BYTES;
 
 use super::control::{self, covered, engine, last_applied, limits, ms, roles, timing, until, write};
 use super::machine::{BLOCK_BYTES, Command};
-use super::{Verdict, ensure_eq, ensure_in, meters, run_on, segments};
+use super::{Verdict, ensure_in, meters, run_on, segments};
 use crate::check::Violation;
+use crate::check::expect::same;
 use crate::dice::Dice;
 use crate::env::Host;
 use crate::env::runtime::pause_for;
@@ -44,7 +45,7 @@ pub fn run(dice: &mut Dice) -> Vec<Violation> {
             } else if model.is_due(2500) || dice.percent(10) {
                 // Members look whether a snapshot is due at every second heartbeat.
                 pause_for(2 * timing().heartbeat + ms(50)).await;
-                ensure_eq("the snapshots begun", control::state(leader, |state| state.times_frozen)?, model.snapshots)?;
+                same("the snapshots begun", control::state(leader, |state| state.times_frozen)?, model.snapshots)?;
                 segments::check(leader)?;
             }
         }
@@ -105,8 +106,8 @@ impl Model {
         let is_taken = || cluster::hosts().all(|host| covered(host).is_some_and(|last| last.index >= index));
         until("every member has taken the snapshot that is due", 4 * timing().heartbeat + ms(350), is_taken).await?;
         pause_for(2 * timing().heartbeat + ms(250)).await;
-        ensure_eq("the end of the log after a snapshot", log_end(), index + 1)?;
-        ensure_eq(
+        same("the end of the log after a snapshot", log_end(), index + 1)?;
+        same(
             "whether an entry asked for it",
             batch_in(&entries(index..index + 1)[0]).takes_snapshot,
             self.is_at_an_entry,
@@ -123,12 +124,12 @@ impl Model {
         ensure_in("the last piece", pieces.last().copied().unwrap_or(0), 1..piece_bytes + 2 * BLOCK_BYTES)?;
         (self.snapshots, self.pieces) = (self.snapshots + 1, self.pieces + pieces.len() as u64);
         (self.snapshot_bytes, self.first_uncovered) = (pieces.iter().sum(), index + 1);
-        ensure_eq("the pieces that are timed", meters::samples_in(engine(0)?.snapshot_write_times()), self.pieces)?;
+        same("the pieces that are timed", meters::samples_in(engine(0)?.snapshot_write_times()), self.pieces)?;
         for host in cluster::hosts() {
             let (disk, first_kept) = (cluster::disk(host), segments::purged(host).map_or(0, |purged| purged.0 + 1));
             let snapshots =
                 Vec::from_iter(disk.lengths().into_keys().filter(|path| path.starts_with(snapshot::FOLDER)));
-            ensure_eq(
+            same(
                 "the snapshot files and page releases",
                 (snapshots, disk.page_releases()),
                 (vec![path.clone()], self.snapshots),
@@ -186,9 +187,9 @@ async fn seal_the_wal(host: Host) -> Verdict {
     write(host, &Command { wants_snapshot: true, ..Command::default() }).await?;
     // That is time enough for the snapshot and its purge.
     pause_for(ms(900)).await;
-    ensure_eq("the empty writes before an election timeout", empty_writes(), 0)?;
+    same("the empty writes before an election timeout", empty_writes(), 0)?;
     pause_for(3 * timing().election).await;
-    ensure_eq("the empty writes of an idle member", empty_writes(), 1)?;
+    same("the empty writes of an idle member", empty_writes(), 1)?;
     if cluster::hosts().len() > 1 {
         // A successor's entries can arrive while the member stops.
         return Ok(());
@@ -196,5 +197,5 @@ async fn seal_the_wal(host: Host) -> Verdict {
     write(host, &Command::default()).await?;
     cluster::stop(host, 10 * timing().election);
     until("the member has stopped", 2 * timing().election, || engine(host).is_err()).await?;
-    ensure_eq("the empty writes at a clean stop", empty_writes(), 1)
+    same("the empty writes at a clean stop", empty_writes(), 1)
 }

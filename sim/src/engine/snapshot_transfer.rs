@@ -8,8 +8,9 @@ use quorate_log::proto::peer::{Frame, Request, SnapshotChunk, reply, request};
 
 use super::control::{self, covered, drop_frames, has_caught_up, limits, ms, roles, sent_since, timing, until, write};
 use super::machine::{Command, block_filler};
-use super::{Verdict, ensure_eq, ensure_in, run_on, segments};
+use super::{Verdict, ensure_in, run_on, segments};
 use crate::check::Violation;
+use crate::check::expect::same;
 use crate::cluster;
 use crate::dice::Dice;
 use crate::env::Host;
@@ -89,12 +90,12 @@ impl Transfer {
         // The first piece is also sent while the follower is still down, and to learn where to resume.
         let chunks = chunks_since(self.since);
         let later = chunks.iter().filter_map(|sent| chunk_in(&sent.frame)).filter(|chunk| chunk.offset > 0);
-        ensure_eq(
+        same(
             "the bytes sent after the first piece",
             later.map(|chunk| chunk.data.len()).sum(),
             self.bytes + repeated_bytes,
         )?;
-        ensure_eq("the snapshots installed", journal::reached(Path::SnapshotInstall), 1)
+        same("the snapshots installed", journal::reached(Path::SnapshotInstall), 1)
     }
 
     /// How long the leader waits for the reply to a piece: an election timeout, and a second for each 64 KiB.
@@ -156,7 +157,7 @@ impl Transfer {
             .ok_or("no such block")?;
         until("the leader finds the damage", TRANSFER_TIME_MAX, || journal::reached(Path::DamageWhileRunning) > 0)
             .await?;
-        ensure_eq("the snapshots installed", journal::reached(Path::SnapshotInstall), 0)?;
+        same("the snapshots installed", journal::reached(Path::SnapshotInstall), 0)?;
         control::await_all_caught_up().await
     }
 }

@@ -11,8 +11,9 @@ use quorate_rt::Runtime;
 
 use super::control::{self, ms};
 use super::lone_member::{LoneMember, config_of, edit_record};
-use super::{Verdict, ensure_eq, ensure_in, run_on};
+use super::{Verdict, ensure_in, run_on};
 use crate::check::Violation;
+use crate::check::expect::{require, same};
 use crate::dice::Dice;
 use crate::env::Host;
 use crate::env::disk::SimDisk;
@@ -54,7 +55,7 @@ async fn start_once(dice: &mut Dice) -> Verdict {
     let outcome = LoneMember::start(HOST, config.clone(), &disk).await;
     let fault = outcome.as_ref().err().map(|fault| format!("{fault:?}"));
     let name = fault.as_ref().and_then(|fault| fault.split(|letter: char| !letter.is_alphabetic()).next());
-    ensure_eq(&format!("a start on {:?}, forced: {}", files.keys(), config.force_new_cluster), name, expected)?;
+    same(&format!("a start on {:?}, forced: {}", files.keys(), config.force_new_cluster), name, expected)?;
     match (outcome, before) {
         (Ok(member), Some(before)) => {
             member.stop().await;
@@ -65,13 +66,11 @@ async fn start_once(dice: &mut Dice) -> Verdict {
             Ok(())
         }
         // These are found only after the record has been written again.
-        (Err(Fault::DamagedAlone(_) | Fault::IdentityLost(_)), Some(_)) => ensure_eq(
-            "the repair after a refusal",
-            disk.stored_record().map(|record| record.repair()),
-            Some(Repair::None),
-        ),
+        (Err(Fault::DamagedAlone(_) | Fault::IdentityLost(_)), Some(_)) => {
+            same("the repair after a refusal", disk.stored_record().map(|record| record.repair()), Some(Repair::None))
+        }
         (Err(fault), _) => {
-            ensure_eq(&format!("whether the files are untouched after {fault:?}"), disk.files() == files, true)
+            same(&format!("whether the files are untouched after {fault:?}"), disk.files() == files, true)
         }
     }
 }
@@ -154,22 +153,22 @@ async fn check_identity(disk: &SimDisk, config: &Config, before: &MemberRecord) 
     let (files, after) = (disk.files(), disk.stored_record().unwrap_or_default());
     let [record, record_copy] = RECORD_COPIES.map(|path| files.get(path));
     let key = cluster::disk(HOST).files().remove(KEY_COPIES[0]);
-    ensure!(record == record_copy && KEY_COPIES.iter().all(|&path| files.get(path) == key.as_ref()), "a copy differs");
-    ensure_eq("the folder id and name", (after.folder_id, &after.name), (before.folder_id, &config.name))?;
+    require!(record == record_copy && KEY_COPIES.iter().all(|&path| files.get(path) == key.as_ref()), "a copy differs");
+    same("the folder id and name", (after.folder_id, &after.name), (before.folder_id, &config.name))?;
     let has_new_id = config.force_new_cluster && cluster::hosts().len() > 1;
-    ensure_eq("whether the cluster has a new id", after.cluster_id != before.cluster_id, has_new_id)?;
+    same("whether the cluster has a new id", after.cluster_id != before.cluster_id, has_new_id)?;
     if !config.force_new_cluster {
         return Ok(());
     }
     let voters = Vec::from_iter(after.membership.iter().flat_map(|membership| membership.voters()));
     let left = (voters, after.peer_folders.len(), after.peer_keys.len(), after.repair());
-    ensure_eq("what a forced start leaves", left, (vec![after.member_id()], 0, 0, Repair::None))?;
+    same("what a forced start leaves", left, (vec![after.member_id()], 0, 0, Repair::None))?;
     let now_ms = Sim::wall_clock().as_millis() as u64;
     ensure_in("the forced term", after.vote.unwrap_or_default().term, now_ms - 1000..now_ms + 10)?;
     let again = Config { force_new_cluster: true, ..config.clone() };
     let member = LoneMember::start(HOST, again, disk).await.map_err(|fault| format!("a second start gave {fault}"))?;
     let last = member.engine.stored().2.unwrap_or_default();
     member.stop().await;
-    ensure_eq("the last entry after a second forced start", last.index, after.membership_index)?;
+    same("the last entry after a second forced start", last.index, after.membership_index)?;
     ensure_in("its term", last.term, now_ms - 1000..after.vote.unwrap_or_default().term)
 }

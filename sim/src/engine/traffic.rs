@@ -11,8 +11,9 @@ use quorate_rt::Lane;
 
 use super::control::{self, engine, last_applied, limits, ms, record_of, roles, sent_since, state, timing, write};
 use super::machine::Command;
-use super::{Verdict, ensure_eq, ensure_in, meters, reads, run_on, segments};
+use super::{Verdict, ensure_in, meters, reads, run_on, segments};
 use crate::check::Violation;
+use crate::check::expect::{require, same};
 use crate::dice::Dice;
 use crate::env::Host;
 use crate::env::network::{Sent, append_in, hello_in};
@@ -59,7 +60,7 @@ async fn stay_idle(leader: Host) -> Verdict {
         || Vec::from_iter(cluster::hosts().map(|host| (segments::count_writes(host), record_of(host).generation)));
     let (since, before) = (elapsed(), stored());
     pause_for(timing().election).await;
-    ensure_eq("the WAL writes and record generations of an idle cluster", stored(), before)?;
+    same("the WAL writes and record generations of an idle cluster", stored(), before)?;
     for (from, to) in cluster::hosts().flat_map(|from| cluster::hosts().map(move |to| (from, to))) {
         let frames = sent_since(since, |sent| (sent.from, sent.to) == (from, to));
         let hellos = frames.iter().filter(|sent| hello_in(&sent.frame).is_some()).count();
@@ -74,7 +75,7 @@ async fn stay_idle(leader: Host) -> Verdict {
 /// Checks that a frame tells the truth about its sender, and asks for nothing that the sender has.
 fn check_idle_frame(Sent { from, to, lane, frame, .. }: &Sent, leader: Host) -> Verdict {
     let (record, run_id) = (record_of(*from), record_of(*to).runs.last().map(|run| run.run_id));
-    ensure_eq(
+    same(
         "the header of an idle frame",
         (*lane, frame.protocol_min, frame.eager, frame.repairing, frame.known_state.map(|state| state.run_id)),
         (Lane::Control, PROTOCOL_MIN, false, false, run_id),
@@ -92,7 +93,7 @@ fn check_idle_frame(Sent { from, to, lane, frame, .. }: &Sent, leader: Host) -> 
         introduction.vouchers == record.vouchers && introduction.peer_keys == record.peer_keys,
         introduction.cluster_version == PROTOCOL && record.peer_keys.len() == cluster::hosts().len() - 1,
     ];
-    ensure!(!is_true.contains(&false), "{is_true:?} for this hello: {frame:?}");
+    require!(!is_true.contains(&false), "{is_true:?} for this hello: {frame:?}");
     Ok(())
 }
 
@@ -121,11 +122,11 @@ async fn write_one_at_a_time(host: Host, follower: Host, is_eager: bool) -> Verd
         pause_for(3 * ROUND_TRIP_MAX).await;
         let proposals = sent_since(since, |sent| matches!(sent.frame.body, Some(Body::Proposal(_))));
         let (appends, syncs) = (appends_since(since, follower), segments::count_writes(follower) - syncs);
-        ensure_eq("the proposals for a write", proposals.len(), forwards as usize)?;
+        same("the proposals for a write", proposals.len(), forwards as usize)?;
         ensure_in("the appends for a write and its commit", appends.len(), 1..=2)?;
         // The first write may meet the empty one that ends a pause.
         ensure_in("the syncs for a write", syncs, 1..=1 + usize::from(notice_delay == Duration::MAX))?;
-        ensure!(control::has_caught_up(follower), "a follower has not learnt of a commit");
+        require!(control::has_caught_up(follower), "a follower has not learnt of a commit");
         let committed_at = journal::with(|journal| journal.consensus.applied.last().map_or(since, |&(_, at)| at));
         notice_delay =
             appends.iter().skip(1).map(|sent| sent.at.saturating_sub(committed_at)).fold(notice_delay, Duration::min);
@@ -138,7 +139,7 @@ async fn write_one_at_a_time(host: Host, follower: Host, is_eager: bool) -> Verd
     )?;
     write(host, &Command { is_slow: true, ..Command::default() }).await?;
     write(host, &Command::new(0, LARGE_BYTES)).await?;
-    ensure_eq("the commands on the engine's thread", state(host, |state| state.applied_inline)? - inline_before, WRITES)
+    same("the commands on the engine's thread", state(host, |state| state.applied_inline)? - inline_before, WRITES)
 }
 
 /// Small commands share an entry. Entries share a sync, and are sent without waiting for each other.
@@ -148,12 +149,12 @@ async fn write_many_at_once(leader: Host, follower: Host) -> Verdict {
         let (since, first, syncs) = (elapsed(), last_applied(), segments::count_writes(leader));
         let (member, command) = (engine(leader)?, Command::new(0, bytes));
         let proposals = Vec::from_iter((0..count).map(|_| control::propose(&member, &command)));
-        ensure_eq("the pending proposals", member.meters().proposals_pending(), count as u64)?;
+        same("the pending proposals", member.meters().proposals_pending(), count as u64)?;
         ensure_in("the backlog", member.backlog_bytes(), count * bytes as usize..)?;
         try_join_all(proposals).await.map_err(|error| format!("one of many writes gave {error:?}"))?;
         pause_for(timing().heartbeat).await;
         let added = last_applied().unwrap_or_default().index - first.unwrap_or_default().index;
-        ensure_eq("the entries for many commands", added, entries as u64)?;
+        same("the entries for many commands", added, entries as u64)?;
         ensure_in("the leader's syncs for many commands", segments::count_writes(leader) - syncs, 1..=2)?;
         let (mut unanswered, mut most) = (BTreeSet::new(), 0);
         for Sent { to, lane, frame, .. } in sent_since(since, |sent| [sent.from, sent.to].contains(&follower)) {
@@ -164,7 +165,7 @@ async fn write_many_at_once(leader: Host, follower: Host) -> Verdict {
             }
             most = most.max(unanswered.len());
         }
-        ensure_eq("the appends in flight", most, entries.min(limits().appends_in_flight))?;
+        same("the appends in flight", most, entries.min(limits().appends_in_flight))?;
     }
     Ok(())
 }

@@ -5,7 +5,7 @@ use std::time::Duration;
 use quorate_state::Revision;
 use quorate_state::keys::retention::{Compactor, Retention};
 
-use crate::check::same::same;
+use crate::check::expect::same;
 use crate::dice::Dice;
 
 const SAMPLES: usize = 200;

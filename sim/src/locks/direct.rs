@@ -10,8 +10,9 @@ use quorate_state::proto::mvcc::KeyValue;
 use quorate_state::proto::store::command::Action;
 use quorate_state::{LeaseId, Revision, Store};
 
+use crate::check::expect::same;
 use crate::dice::Dice;
-use crate::zookeeper::direct::{apply, same};
+use crate::zookeeper::direct::apply;
 
 const STEPS: usize = 300;
 /// The documented number of changes by which a listener may fall behind.

@@ -6,13 +6,12 @@ use std::ops::Range;
 use bytes::Bytes;
 use quorate_log::proto::raft::wal_record::Record;
 use quorate_log::proto::raft::{LogEnd, SegmentStart};
-use quorate_log::storage::damage::UNREADABLE_SECTOR;
 use quorate_log::storage::raft_log::Log;
-use quorate_log::storage::wal::{self, Position, SECTOR_BYTES, Write};
+use quorate_log::storage::wal::{self, Position, SECTOR_BYTES, UNREADABLE_SECTOR, Write};
 
 use super::entries::Model;
+use crate::check::expect::{ensure, same};
 use crate::dice::Dice;
-use crate::run::direct::{ensure, same};
 
 const FOLDER_ID: u64 = 7;
 /// The documented sizes of a write's header, and of one copy of its trailer.
@@ -143,10 +142,10 @@ impl Wal {
                 let last = self.write_ending_at(found, tail.segment, tail.last_write.end)?;
                 let is_kept = |write: &&Written| (write.segment, write.end()) <= (last.segment, last.end());
                 let is_sound = self.writes.iter().filter(is_kept).all(|write| self.is_intact(found, write));
-                ensure(is_sound, || "recovery passed over a damaged write".to_owned())?;
+                ensure(is_sound, "recovery passed over a damaged write")?;
                 last.model.compare(&recovered.log, dice)?;
             }
-            Err(damage) => ensure(*found != self.segments, || format!("with no damage, {damage}"))?,
+            Err(damage) => ensure(*found != self.segments, format_args!("with no damage, {damage}"))?,
         }
 
         let mut salvage = wal::scan(FOLDER_ID, &files, (self.segments.len() as u64, 0));
@@ -154,7 +153,7 @@ impl Wal {
             let last = self.write_ending_at(found, segment, offset as usize)?;
             same("the end of the salvaged log", salvage.end, Some(LogEnd { last: last.model.last() }))?;
         }
-        ensure(salvage.end.is_some() || !must_know_end, || "the end of the log is unknown".to_owned())?;
+        ensure(salvage.end.is_some() || !must_know_end, "the end of the log is unknown")?;
         for write in self.writes.iter().filter(|write| self.is_intact(found, write)) {
             for entry in write.model.entries.iter().rev().take(write.added) {
                 let kept = salvage.entry_and_previous(entry.id()).map(|(kept, _)| kept);
@@ -183,7 +182,7 @@ impl Wal {
         };
         let is_unreadable = rest.chunks(SECTOR_BYTES).any(|sector| sector == UNREADABLE_SECTOR);
         let may_be_lost = next.segment == segment && looks_torn && !is_unreadable && !later.iter().any(shows);
-        ensure(may_be_lost, || format!("the synced write at {offset} of segment {segment} passed for a torn one"))?;
+        ensure(may_be_lost, format_args!("the synced write at {offset} of segment {segment} passed for a torn one"))?;
         Ok(&self.writes[at])
     }
 

@@ -7,8 +7,8 @@ use quorate_log::leadership::{ElectionFacts, ElectionStep, ElectionTimer, Failov
 use quorate_log::proto::peer::RequestVote;
 use quorate_log::proto::raft::{LogId, Vote};
 
+use crate::check::expect::{ensure, same};
 use crate::dice::Dice;
-use crate::run::direct::{ensure, same};
 
 const STARTED: Duration = Duration::from_secs(1000);
 
@@ -19,7 +19,7 @@ pub fn check(seed: u64) -> Result<(), String> {
     let silences = (0..100).map(|_| silence_before_campaign(timing, dice)).collect::<Result<Vec<_>, _>>()?;
     // Equal timeouts would split the vote.
     let spread = silences.iter().max().zip(silences.iter().min()).map(|(most, least)| *most - *least);
-    ensure(spread > Some(timing.election / 5), || format!("the election timeouts differ by only {spread:?}"))?;
+    ensure(spread > Some(timing.election / 5), format_args!("the election timeouts differ by only {spread:?}"))?;
     (0..100).try_for_each(|_| check_step_down(timing, dice).and(check_failover(timing, dice)))
 }
 
@@ -28,9 +28,10 @@ fn silence_before_campaign(timing: Timing, dice: &mut Dice) -> Result<Duration, 
     let (election, mut facts) = (timing.election, ElectionFacts { last_contact: STARTED, ..ElectionFacts::default() });
     let mut timer = ElectionTimer::new(timing, STARTED, STARTED, facts, &mut || dice.roll());
     let within = |what: &str, taken: Duration, least: Duration| {
-        ensure((least..=least + election / 3).contains(&taken), || {
-            format!("{what} comes after {taken:?}, with {timing:?}")
-        })
+        ensure(
+            (least..=least + election / 3).contains(&taken),
+            format_args!("{what} comes after {taken:?}, with {timing:?}"),
+        )
     };
     within("the first campaign", timer.due() - STARTED, election / 8)?;
     let mut last_activity = STARTED;
@@ -45,7 +46,7 @@ fn silence_before_campaign(timing: Timing, dice: &mut Dice) -> Result<Duration, 
             ElectionStep::Wait
         };
         same("a step", timer.handle_timeout(now, facts, &mut || dice.roll()), expected)?;
-        ensure(timer.due() > now, || "the timer spins".to_owned())?;
+        ensure(timer.due() > now, "the timer spins")?;
     }
     (facts.is_leader, facts.is_repairing) = (false, false);
     for _ in 0..2 {
@@ -76,7 +77,7 @@ fn check_step_down(timing: Timing, dice: &mut Dice) -> Result<(), String> {
     let is_due = facts.quorum_silence > quorum
         || facts.transferring_for > Some(transfer)
         || (facts.disk_stall > disk && !facts.is_sole_voter);
-    same(&format!("whether to step down with {facts:?}"), facts.reason_to_step_down(&timing).is_some(), is_due)
+    same(format_args!("whether to step down with {facts:?}"), facts.reason_to_step_down(&timing).is_some(), is_due)
 }
 
 fn check_failover(timing: Timing, dice: &mut Dice) -> Result<(), String> {
@@ -88,7 +89,11 @@ fn check_failover(timing: Timing, dice: &mut Dice) -> Result<(), String> {
     let term = dice.pick(&[5, 6, 6, 7]);
     let request = RequestVote { vote: Some(vote(term)), last: theirs, ..RequestVote::default() };
     let agrees = link.is_cut_off && (earliest..latest).contains(&silence) && term == 6 && theirs >= own;
-    same(&format!("agreement after {silence:?}"), link.agrees_to(&request, own, STARTED + silence, &timing), agrees)?;
+    same(
+        format_args!("agreement after {silence:?}"),
+        link.agrees_to(&request, own, STARTED + silence, &timing),
+        agrees,
+    )?;
 
     let (heard_for, waited) = (near(timing.heartbeat, dice), near(timing.election, dice));
     let is_in_doubt = link.is_in_doubt(STARTED - heard_for, STARTED - heard_for + waited, &timing);

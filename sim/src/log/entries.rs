@@ -7,8 +7,8 @@ use quorate_log::proto::raft::wal_record::Record;
 use quorate_log::proto::raft::{Entry, LogId};
 use quorate_log::storage::raft_log::{Log, StoredEntry};
 
+use crate::check::expect::{ensure, same};
 use crate::dice::Dice;
-use crate::run::direct::{ensure, same};
 
 #[derive(Clone, Default)]
 pub struct Model {
@@ -88,7 +88,7 @@ impl Model {
 
         same("a verdict on divergence", log.contradicts(id, checksum), at.is_none() && self.rules_out(id))?;
         let is_forged = |checksum: u32| id.term == 0 || log.contradicts(id, Some(!checksum));
-        ensure(checksum.is_none_or(is_forged), || format!("another entry passes for {id:?}"))
+        ensure(checksum.is_none_or(is_forged), format_args!("another entry passes for {id:?}"))
     }
 
     /// Whether no log with the committed entries can hold `id`, which this one does not hold.

@@ -11,8 +11,8 @@ use quorate_log::proposals::{Accepted, Limits, Priority, Proposals};
 use quorate_log::proto::peer::Proposal;
 use quorate_log::proto::raft::Batch;
 
+use crate::check::expect::{ensure, same};
 use crate::dice::Dice;
-use crate::run::direct::{ensure, same};
 
 const PRIORITIES: [Priority; 2] = [Priority::Urgent, Priority::Normal];
 const TIMEOUT: Duration = Duration::from_secs(3);
@@ -92,20 +92,20 @@ impl Scenario {
         for frame in self.proposals.poll_send(self.term, self.now, RESEND_AFTER) {
             let resend_at = self.now + RESEND_AFTER + transmission_time(frame.batch.len());
             match self.resend_at.insert(frame.sequence, resend_at) {
-                Some(due) => ensure(due <= self.now, || format!("batch {} is sent again too soon", frame.sequence))?,
+                Some(due) => ensure(due <= self.now, format_args!("batch {} is sent again too soon", frame.sequence))?,
                 None => self.check_new_batch(&frame)?,
             }
             same("a frame's floor", Some(&frame.floor), self.resend_at.keys().next())?;
             self.frames.push(frame);
         }
-        ensure(self.resend_at.values().all(|&due| due > self.now), || "a batch is not sent again".to_owned())?;
+        ensure(self.resend_at.values().all(|&due| due > self.now), "a batch is not sent again")?;
         PRIORITIES.into_iter().try_for_each(|priority| {
             let mut in_flight = Vec::from_iter(self.of(priority).filter_map(|command| command.sequence));
             in_flight.dedup();
             let is_queued = self.of(priority).any(|command| command.sequence.is_none());
             let least = if is_queued { self.limits.batches_in_flight } else { 0 };
             let is_right = (least..=self.limits.batches_in_flight).contains(&in_flight.len());
-            ensure(is_right, || format!("{priority:?} batches {in_flight:?} are in flight, with {:?}", self.limits))
+            ensure(is_right, format_args!("{priority:?} batches {in_flight:?} are in flight, with {:?}", self.limits))
         })
     }
 
@@ -130,12 +130,12 @@ impl Scenario {
         let recent = self.frames.iter().rev().nth(dice.below(6));
         let Some(frame) = recent.filter(|frame| frame.term() == self.term).cloned() else { return Ok(()) };
         if !self.accepted.admit(&frame) {
-            return ensure(!self.resend_at.contains_key(&frame.sequence), || "a batch is wrongly dropped".to_owned());
+            return ensure(!self.resend_at.contains_key(&frame.sequence), "a batch is wrongly dropped");
         } else if dice.percent(10) {
             self.accepted.forget(self.term, frame.session, frame.sequence);
             return Ok(());
         }
-        ensure(!self.appended.contains(&frame.sequence), || format!("batch {} is appended twice", frame.sequence))?;
+        ensure(!self.appended.contains(&frame.sequence), format_args!("batch {} is appended twice", frame.sequence))?;
         self.appended.push(frame.sequence);
         let answered = self.proposals.handle_applied(&decode(&frame)?);
         self.check_answers("an applied batch", answered, |command| command.sequence == Some(frame.sequence))
@@ -169,7 +169,11 @@ impl Scenario {
         let due = Vec::from_iter(self.waiting.extract_if(.., |_, command| is_due(command)));
         self.resend_at.retain(|&sequence, _| due.iter().all(|(_, command)| command.sequence != Some(sequence)));
         answered.sort_unstable();
-        same(&format!("the commands answered by {cause}"), answered, due.iter().map(|(number, _)| *number).collect())
+        same(
+            format_args!("the commands answered by {cause}"),
+            answered,
+            due.iter().map(|(number, _)| *number).collect(),
+        )
     }
 }
 

@@ -7,8 +7,8 @@ use quorate_log::proto::raft::{LogId, SnapshotMeta, StatePiece};
 use quorate_log::storage::damage::{Damage, Problem};
 use quorate_log::storage::snapshot::{Assembly, SnapshotFile, SnapshotWriter, intact_blocks};
 
+use crate::check::expect::{ensure, same};
 use crate::dice::Dice;
-use crate::run::direct::{ensure, same};
 
 /// The documented sizes of what comes before the first block, before a block's payload, and after the last block.
 const PREAMBLE_BYTES: usize = 12;
@@ -116,7 +116,7 @@ impl Snapshot {
             let mut offers = copies.iter().map(|copy| intact_blocks(copy, offset, bytes_max));
             let Some(blocks) = offers.find(|blocks| !blocks.is_empty()) else { return Ok(None) };
             let last_block = self.block_at(offset + blocks.len() - 1);
-            ensure(last_block.is_some_and(|start| start - offset < bytes_max), || "too many blocks came".to_owned())?;
+            ensure(last_block.is_some_and(|start| start - offset < bytes_max), "too many blocks came")?;
             same("the accepted blocks", &assembly.accept(&blocks), &blocks)?;
             whole[offset..][..blocks.len()].copy_from_slice(&blocks);
         }

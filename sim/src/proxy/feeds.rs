@@ -12,7 +12,7 @@ use quorate_state::proxy::hub::{FeedId, Hub};
 use quorate_state::watch::{Limits, Polled, StreamId, Watches};
 
 use crate::Revision;
-use crate::check::require::require;
+use crate::check::expect::require;
 use crate::dice::Dice;
 use crate::watch::direct::history::{History, revision_of};
 

@@ -10,7 +10,7 @@ use quorate_state::proxy::hub::{Effect, FeedId, Hub, STALE_TOKEN};
 use quorate_state::watch::{Limits, StreamId};
 
 use super::feeds::{CLUSTER_ID, Cluster, Feed, topic_of};
-use crate::check::require::require;
+use crate::check::expect::require;
 use crate::dice::Dice;
 use crate::watch::direct::client::Client;
 use crate::watch::direct::history::revision_of;

@@ -11,7 +11,7 @@ use quorate_state::proxy::hub::{Effect, FeedId, Hub, Stats};
 use quorate_state::watch::{Limits, StreamId};
 
 use crate::Revision;
-use crate::check::require::require;
+use crate::check::expect::require;
 use crate::dice::Dice;
 
 const STEPS: usize = 200;

@@ -13,7 +13,7 @@ use quorate_state::proto::mvcc::{Event, KeyValue};
 use quorate_state::proxy::namespace::{OUTSIDE, passes};
 use quorate_state::proxy::rewrite::Rewrite;
 
-use crate::check::require::require;
+use crate::check::expect::require;
 use crate::dice::Dice;
 
 /// Each namespace, with the end of the range that holds it.

@@ -1,6 +1,5 @@
 //! The scenarios that drive sans-IO code directly, with no cluster. A step costs so little that every seed runs them all.
 
-use std::fmt::Debug;
 use std::time::Duration;
 
 use super::{catch_panic, on_fresh_thread};
@@ -15,19 +14,15 @@ const SCENARIOS: &[(&str, Scenario)] = &[
     ("sound snapshots", crate::log::snapshots::check),
     ("true batches", crate::log::proposals::check),
     ("election times", crate::log::elections::check),
-    // -
-    // services
     ("exact schedule", crate::services::direct::scheduling::check),
     ("spec files", crate::services::direct::spec_files::check),
     ("supervision", crate::services::direct::supervision::check),
     ("timers", crate::timers::check),
-    // .
     ("exact connections", crate::zookeeper::direct::check_connections),
     ("znode bounds", crate::zookeeper::direct::check_bounds),
     ("exact copies", crate::zookeeper::direct::check_copies),
     ("znode formats", crate::zookeeper::direct::check_formats),
     ("election queues", crate::locks::direct::check),
-    // ..
     ("watch streams", crate::watch::direct::check),
     ("shared watches", crate::proxy::check_watches),
     ("namespace", crate::proxy::namespace::check),
@@ -35,13 +30,11 @@ const SCENARIOS: &[(&str, Scenario)] = &[
     ("registry records", crate::discovery::direct::records::check),
     ("server order", crate::discovery::direct::check_server_order),
     ("exact findings", crate::status::direct::check),
-    // ...
     ("true store", crate::store::check),
     ("true restore", crate::backup::files::check),
     ("true etcd import", crate::backup::etcd_import::check),
     ("retention", crate::keys::retention::check),
     ("token expiry", crate::auth::tokens::check),
-    // ....
     ("true histogram", crate::engine::histogram::check),
 ];
 
@@ -54,12 +47,4 @@ pub(super) fn run_all(seed: u64) -> Vec<Violation> {
         Some(Violation { checker, message, at: Duration::ZERO, operations: Vec::new() })
     };
     on_fresh_thread(|| SCENARIOS.iter().filter_map(run).collect())
-}
-
-pub fn same<T: PartialEq + Debug>(what: &str, found: T, expected: T) -> Result<(), String> {
-    ensure(found == expected, || format!("{what}: expected {expected:?}, found {found:?}"))
-}
-
-pub fn ensure(holds: bool, problem: impl FnOnce() -> String) -> Result<(), String> {
-    if holds { Ok(()) } else { Err(problem()) }
 }

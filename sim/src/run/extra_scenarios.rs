@@ -29,15 +29,20 @@ const OWN_PATHS: [Path; 6] = [
     Path::LeaderReplacedInTime,
 ];
 
-/// Runs the seed's other scenarios without the main one, so that their log and timeline can be read.
+/// Runs the seed's other clusters without the main one, so that their log and timeline can be read.
 pub fn run_alone(plan: Plan) -> Outcome {
-    let mut outcome = match SCENARIOS.get(plan.seed as usize % INTERVAL) {
-        Some(scenario) => scenario(plan.seed),
-        None => simulate(Plan::bare(plan.seed, Setup::plain(1)), async |_, _| {}),
-    };
+    let mut outcome = SCENARIOS.get(plan.seed as usize % INTERVAL).copied().unwrap_or(run_nothing)(plan.seed);
     outcome.violations.extend(engine::run_some(plan.seed));
-    outcome.violations.extend(direct::run_all(plan.seed));
     outcome
+}
+
+/// Runs only the seed's direct scenarios.
+pub fn run_direct(plan: Plan) -> Outcome {
+    Outcome { violations: direct::run_all(plan.seed), ..run_nothing(plan.seed) }
+}
+
+fn run_nothing(seed: u64) -> Outcome {
+    simulate(Plan::bare(seed, Setup::plain(1)), async |_, _| {})
 }
 
 pub(super) fn add_to(outcome: &mut Outcome) {

@@ -1,7 +1,7 @@
 //! Runs one simulation on a fresh thread, and then runs the checkers on its records.
 
 pub(crate) mod coverage;
-pub(crate) mod direct;
+mod direct;
 pub mod extra_scenarios;
 pub mod plan;
 pub mod recovery;

@@ -9,13 +9,13 @@ use quorate_state::proto::etcd::{AlarmType, RangeRequest};
 use quorate_state::section::StepNeeded;
 use quorate_state::{LeaseId, Revision, Store};
 
-use super::census::changes_from;
 use super::commands::draw_revision;
 use super::reads::check_range;
+use super::totals::changes_from;
 use crate::auth::direct::compare_users_and_roles;
 use crate::check::applied_changes::covers;
+use crate::check::expect::{brief, ensure, same};
 use crate::check::model::{Model, OVERHEAD_BYTES, State};
-use crate::check::same::{brief, ensure, same};
 use crate::dice::Dice;
 use crate::probes::everything;
 

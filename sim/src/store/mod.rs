@@ -1,11 +1,11 @@
 //! Applies drawn commands directly to the store and to the model, and writes and loads snapshots in between.
 
-pub mod census;
 pub mod commands;
 pub mod contents;
 mod reads;
 mod run;
 pub mod snapshots;
+pub mod totals;
 mod writes;
 
 pub use self::run::Run;

@@ -10,9 +10,9 @@ use quorate_state::proto::etcd::*;
 use quorate_state::proto::mvcc::KeyValue;
 
 use crate::check::applied_changes::covers;
+use crate::check::expect::{brief, ensure, same};
 use crate::check::model::keys::Draft;
 use crate::check::model::{Model, size_of};
-use crate::check::same::{brief, ensure, same};
 use crate::dice::Dice;
 use crate::workload::steps_of;
 

@@ -10,13 +10,13 @@ use quorate_state::proto::store::command::Action;
 use quorate_state::proto::store::{ChangeRow, Command, Identity};
 use quorate_state::{Revision, Store};
 
-use super::census::{Census, changes_from};
 use super::commands::{BULK_KEYS_MAX, Commands, draw_keys};
+use super::totals::{Totals, changes_from};
 use super::writes::{self, Unfinished};
 use super::{contents, reads, snapshots};
 use crate::auth::direct as auth;
+use crate::check::expect::{brief, ensure, same};
 use crate::check::model::{Model, validity};
-use crate::check::same::{brief, ensure, same};
 use crate::dice::Dice;
 use crate::probes::everything;
 use crate::workload::Call;
@@ -199,7 +199,7 @@ impl Run {
 
     /// Has both stores write a snapshot while commands may go on, and switch to it. Then compares all of one store.
     pub(super) fn take_snapshot(&mut self) -> Result<SnapshotFile, String> {
-        let (frozen, compacted) = (Census::of(&self.model), self.model.state.compacted);
+        let (frozen, compacted) = (Totals::of(&self.model), self.model.state.compacted);
         let images = self.replicas.each_ref().map(|replica| replica.store.freeze());
         let key_hash = self.store().view().hash(Revision(0)).map_err(brief)?;
         let steps = self.commands.dice.pick(&[0, 0, 4, 16]);
@@ -227,26 +227,26 @@ impl Run {
             let again = self.replicas[1].store.view().hash(Revision(key_hash.hash_revision));
             same("the hash of an earlier revision", again.map(|response| response.hash), Ok(key_hash.hash))?;
         }
-        let census = if steps == 0 { frozen } else { Census::of(&self.model) };
-        self.replicas.iter().try_for_each(|replica| self.compare_accounts(replica, &census))?;
+        let totals = if steps == 0 { frozen } else { Totals::of(&self.model) };
+        self.replicas.iter().try_for_each(|replica| self.compare_accounts(replica, &totals))?;
         let (Commands { dice, keys, .. }, store) = (&mut self.commands, &self.replicas[0].store);
-        if census.changes < 1000 {
+        if totals.changes < 1000 {
             contents::check_key_hashes(dice, store.view(), &self.model)?;
         }
         contents::compare_data(dice, store, &self.model, keys).map(|()| written.remove(0))
     }
 
-    fn compare_accounts(&self, Replica { store, loaded_at, .. }: &Replica, census: &Census) -> Result<(), String> {
-        census.compare_estimates(store, self.unswept == 0)?;
-        census.compare_freed_bytes(store)?;
+    fn compare_accounts(&self, Replica { store, loaded_at, .. }: &Replica, totals: &Totals) -> Result<(), String> {
+        totals.compare_estimates(store, self.unswept == 0)?;
+        totals.compare_freed_bytes(store)?;
         let reckoned = store.view().history().memory_bytes() / size_of::<ChangeRow>();
-        let held = census.changes - self.dropped_changes;
+        let held = totals.changes - self.dropped_changes;
         ensure(reckoned.abs_diff(held) < CHUNK_CHANGES, "the estimate of the history's memory is wrong")?;
         let (puts, deletes) = (store.keys().puts_applied as usize, store.keys().deletes_applied as usize);
         same(
             "the puts and changes since loading",
             (puts, puts + deletes),
-            (census.puts - loaded_at.0, census.changes - loaded_at.1),
+            (totals.puts - loaded_at.0, totals.changes - loaded_at.1),
         )
     }
 }

@@ -7,9 +7,9 @@ use quorate_state::Store;
 use quorate_state::proto::store::{IndexBlock, SkippedRevisions};
 use quorate_state::store::ImageWriter;
 
-use super::census::Census;
+use super::totals::Totals;
+use crate::check::expect::{brief, ensure, same};
 use crate::check::model::TTL_SECONDS_MAX;
-use crate::check::same::{brief, ensure, same};
 use crate::dice::Dice;
 
 /// A block of the index ends once it has this many rows, or keys of this many bytes.
@@ -35,10 +35,10 @@ fn blocks_of(file: &SnapshotFile) -> Result<Vec<IndexBlock>, String> {
 }
 
 /// Checks that a snapshot has nothing that compaction has dropped, in blocks of the right size.
-pub fn check_index(file: &SnapshotFile, census: &Census) -> Result<(), String> {
+pub fn check_index(file: &SnapshotFile, totals: &Totals) -> Result<(), String> {
     let blocks = blocks_of(file)?;
     let (changes, keys) = (blocks.iter().map(|it| it.changes.len()).sum(), blocks.iter().map(|it| it.keys.len()).sum());
-    same("the changes and keys in a snapshot", (changes, keys), (census.retained_changes, census.indexed_keys))?;
+    same("the changes and keys in a snapshot", (changes, keys), (totals.retained_changes, totals.indexed_keys))?;
     let mut key_blocks = blocks.iter().map(|block| &block.keys[..]).filter(|rows| !rows.is_empty()).peekable();
     while let Some(rows) = key_blocks.next() {
         let is_full =

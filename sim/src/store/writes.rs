@@ -12,8 +12,8 @@ use quorate_state::proto::store::command::Action;
 
 use super::reads::{bytes_of, read_by};
 use crate::Revision;
+use crate::check::expect::{ensure, same};
 use crate::check::model::State;
-use crate::check::same::{ensure, same};
 use crate::dice::Dice;
 use crate::workload::Answer;
 

@@ -14,7 +14,7 @@ use std::sync::atomic::Ordering::SeqCst;
 use std::{fs, io, ptr};
 
 use memmap2::MmapRaw;
-use quorate_log::storage::damage::UNREADABLE_SECTOR;
+use quorate_log::storage::wal::UNREADABLE_SECTOR;
 
 const MARK: &CStr = c"unreadable";
 const MESSAGE: &str =

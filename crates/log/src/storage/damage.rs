@@ -1,19 +1,5 @@
 //! Errors for stored bytes that differ from what was written.
 
-use super::wal::SECTOR_BYTES;
-
-/// What a member is given in place of a sector that cannot be read. It must pass neither for the zeros of unused space
-/// nor for part of a value, such as a run of `ff`.
-pub const UNREADABLE_SECTOR: [u8; SECTOR_BYTES] = {
-    const PATTERN: &[u8] = b"QRTUNRD\xff";
-    let (mut sector, mut at) = ([0; SECTOR_BYTES], 0);
-    while at < SECTOR_BYTES {
-        sector[at] = PATTERN[at % PATTERN.len()];
-        at += 1;
-    }
-    sector
-};
-
 /// Where stored data is corrupt, and how. It is never the result of a command: the member repairs itself or stops.
 #[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
 #[error("{file} is damaged at offset {offset}: {problem}")]

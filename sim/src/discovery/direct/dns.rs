@@ -9,7 +9,7 @@ use hickory_proto::rr::{DNSClass, Name, Record};
 use quorate_state::discovery::dns::{AnswerableQuery, Domain, Protocol, Subject};
 
 use super::dns_names::{self, HOST_NAME, Target, hex};
-use crate::check::require::require;
+use crate::check::expect::require;
 use crate::dice::Dice;
 
 const QUERIES: usize = 36;

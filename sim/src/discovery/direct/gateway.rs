@@ -5,7 +5,7 @@ use std::time::Duration;
 use quorate_log::url::Url;
 use quorate_state::gateway::{Endpoint, Endpoints};
 
-use crate::check::require::require;
+use crate::check::expect::require;
 use crate::dice::Dice;
 
 const RETRY_DELAY: Duration = Duration::from_secs(4);

@@ -4,7 +4,7 @@ use quorate_log::url::Url;
 use quorate_state::cluster::known_servers::KnownServers;
 use quorate_state::proto::etcd::{Member, MemberListResponse, ResponseHeader};
 
-use crate::check::require::require;
+use crate::check::expect::require;
 use crate::dice::Dice;
 
 const REMOTE: [&str; 4] = ["http://a:1", "http://10.0.0.1:1", "https://a:1", "https://b:1"];

@@ -10,7 +10,7 @@ use quorate_state::proto::own::Member;
 use quorate_state::proxy::registered_proxies::{self, RegisteredProxies, RegisteredProxy};
 
 use crate::check::applied_changes::covers;
-use crate::check::require::require;
+use crate::check::expect::require;
 use crate::dice::Dice;
 
 pub(crate) fn check(seed: u64) -> Result<(), String> {

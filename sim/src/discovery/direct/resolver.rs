@@ -7,7 +7,7 @@ use std::time::Duration;
 use quorate_state::discovery::registry::{Change, Instance};
 use quorate_state::discovery::resolver::{Directory, SubscriberId};
 
-use crate::check::require::require;
+use crate::check::expect::require;
 use crate::dice::Dice;
 
 const SERVICES: [&str; 3] = ["web", "web", "web2"];

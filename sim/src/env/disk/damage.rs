@@ -8,7 +8,6 @@ use prost::Message;
 use quorate_log::LogIndex;
 use quorate_log::proto::raft::wal_record::Record;
 use quorate_log::proto::raft::{Entry, LogId};
-use quorate_log::storage::damage::UNREADABLE_SECTOR;
 use quorate_log::storage::{member_record, snapshot, wal};
 
 use super::SimDisk;
@@ -147,7 +146,7 @@ impl SimDisk {
         let (sector, before) = (sector_of(inode, offset), inode.damage.len());
         match harm {
             Harm::FlippedBit => inode.corrupt(offset, &[inode.stored[offset] ^ 1 << dice(|dice| dice.below(8))]),
-            Harm::UnreadableSector => inode.corrupt(sector.start, &UNREADABLE_SECTOR[..sector.len()]),
+            Harm::UnreadableSector => inode.corrupt(sector.start, &wal::UNREADABLE_SECTOR[..sector.len()]),
             Harm::LostWrite => inode.corrupt(write.start, &vec![0; write.len()]),
             Harm::MisdirectedWrite => {
                 let stray = inode.stored[other.start..].iter().copied().chain(std::iter::repeat(0)).take(sector.len());

@@ -6,11 +6,9 @@ pub mod supervision;
 
 use std::fmt::Debug;
 
-type Verdict = Result<(), String>;
+use crate::check::expect::same;
 
-fn same<T: PartialEq + Debug>(what: impl Debug, found: T, expected: T) -> Verdict {
-    if found == expected { Ok(()) } else { Err(format!("{what:?} is {found:?}, and should be {expected:?}")) }
-}
+type Verdict = Result<(), String>;
 
 /// Checks that `outcome` is a refusal whose text has `cause`.
 fn refused<T>(what: impl Debug, outcome: Result<T, impl Debug>, cause: &str) -> Verdict {

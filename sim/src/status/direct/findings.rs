@@ -6,7 +6,7 @@ use quorate_state::proto::own::finding::Severity::{self, Critical, Warning};
 use quorate_state::proto::own::member_overview::Role;
 use quorate_state::proto::own::{Certificate, Finding, Member, OverviewResponse, Vitals};
 
-use crate::check::require::require;
+use crate::check::expect::require;
 use crate::dice::Dice;
 
 const DAY: i64 = 24 * 3600;

@@ -11,7 +11,7 @@ use quorate_state::proto::etcd::ResponseHeader;
 use quorate_state::proto::own::finding::Severity;
 use quorate_state::proto::own::{Finding, MemberOverview, OverviewResponse, Vitals};
 
-use crate::check::require::require;
+use crate::check::expect::require;
 use crate::dice::Dice;
 
 pub(crate) fn check(seed: u64) -> Result<(), String> {

@@ -10,7 +10,7 @@ use super::client::Client;
 use super::history::{History, revision_of};
 use super::requests::{is_in_range, size};
 use crate::Revision;
-use crate::check::require::require;
+use crate::check::expect::require;
 
 /// What a reply counts against an outbox.
 pub const REPLY_BYTES: usize = 128;

@@ -9,7 +9,7 @@ use quorate_state::watch::{ResponseJoiner, ResponsePiece, WatchId};
 use super::history::{History, revision_of};
 use super::requests::{flaw, is_filtered, is_in_range};
 use crate::Revision;
-use crate::check::require::require;
+use crate::check::expect::require;
 
 const PIECE_BYTES: usize = 16 << 10;
 

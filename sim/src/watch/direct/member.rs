@@ -13,7 +13,7 @@ use super::history::{History, KEYS, key};
 use super::requests;
 use crate::Revision;
 use crate::check::applied_changes::covers;
-use crate::check::require::require;
+use crate::check::expect::require;
 use crate::dice::Dice;
 
 const STREAMS_MAX: usize = 4;

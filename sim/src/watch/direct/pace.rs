@@ -5,7 +5,7 @@ use quorate_state::proto::etcd::{WatchCreateRequest, WatchRequest};
 use quorate_state::watch::{Limits, Polled, Watches};
 
 use super::history::{History, revision_of};
-use crate::check::require::require;
+use crate::check::expect::require;
 
 pub fn check(history: &History, limits: Limits) -> Result<(), String> {
     let (view, start_revision, step) = (history.store.view(), history.whole_since(), limits.catch_up_changes);

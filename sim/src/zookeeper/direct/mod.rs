@@ -12,8 +12,6 @@ mod renewals;
 mod snapshots;
 mod words;
 
-use std::fmt::Debug;
-
 use quorate_state::Store;
 use quorate_state::command::Response;
 use quorate_state::error::StoreError;
@@ -22,6 +20,7 @@ use quorate_state::proto::store::command::Action;
 
 pub use self::bounds::check as check_bounds;
 pub use self::copies::check as check_copies;
+use crate::check::expect::same;
 use crate::dice::Dice;
 
 type Verdict = Result<(), String>;
@@ -40,14 +39,6 @@ pub fn check_formats(seed: u64) -> Verdict {
     frames::check(dice)?;
     names::check(dice)?;
     masters::check(dice)
-}
-
-pub(crate) fn same<T: PartialEq + Debug>(what: &str, actual: T, expected: T) -> Verdict {
-    if actual == expected {
-        return Ok(());
-    }
-    let [actual, expected] = [actual, expected].map(|value| format!("{value:?}"));
-    Err(format!("{what}: {actual:.1500}, in place of {expected:.1500}"))
 }
 
 pub(crate) fn apply(store: &mut Store, action: impl Into<Action>, quota_bytes: u64) -> Result<Response, StoreError> {

@@ -16,12 +16,22 @@ use prost::Message;
 pub use self::recovery::{Recovered, Tail, recover};
 pub use self::scan::scan;
 use self::trailer::Trailer;
-use super::damage::UNREADABLE_SECTOR;
 use crate::proto::raft::wal_record::Record;
 use crate::proto::raft::{LogEnd, WalRecord, WalWrite};
 use crate::{checksum, u32_at};
 
 pub const SECTOR_BYTES: usize = 512;
+/// What a member is given in place of a sector that cannot be read. It must pass neither for the zeros of unused space
+/// nor for part of a value, such as a run of `ff`.
+pub const UNREADABLE_SECTOR: [u8; SECTOR_BYTES] = {
+    const PATTERN: &[u8] = b"QRTUNRD\xff";
+    let (mut sector, mut at) = ([0; SECTOR_BYTES], 0);
+    while at < SECTOR_BYTES {
+        sector[at] = PATTERN[at % PATTERN.len()];
+        at += 1;
+    }
+    sector
+};
 pub const FOLDER: &str = "wal";
 const HEADER_BYTES: usize = 16;
 /// The last format version that changed the layout of writes.

@@ -6,8 +6,8 @@ use super::folder::{CAPACITY, Change, Contents, FOLDER_ID, Folder};
 use crate::proto::raft::entry::Payload;
 use crate::proto::raft::wal_record::Record;
 use crate::proto::raft::{Entry, LogEnd, LogId, Membership, SegmentStart};
-use crate::storage::damage::{Damage, Problem, UNREADABLE_SECTOR};
-use crate::storage::wal::{Tail, Write, recover, scan, segment_number, segment_path};
+use crate::storage::damage::{Damage, Problem};
+use crate::storage::wal::{Tail, UNREADABLE_SECTOR, Write, recover, scan, segment_number, segment_path};
 
 /// A folder of `count` segments. Each has its start record, one entry at offset 512, and one from 1024 to 2048.
 fn segments(count: u64) -> Folder {

@@ -7,8 +7,8 @@ use quorate_state::proto::mvcc::KeyValue;
 
 use super::reads::bytes_of;
 use crate::Revision;
+use crate::check::expect::{ensure, same};
 use crate::check::model::{Model, OVERHEAD_BYTES};
-use crate::check::same::{ensure, same};
 
 /// What members reckon for the memory of a key beside its bytes and of a lease, and for a change's row in a snapshot.
 const KEY_MEMORY_BYTES: u64 = 104;
@@ -24,7 +24,7 @@ pub fn is_retained(model: &Model, kv: &KeyValue, compacted: Revision) -> bool {
     kv.mod_revision >= compacted || model.applied_changes.get(&kv.key, compacted) == Some(kv)
 }
 
-pub struct Census {
+pub struct Totals {
     pub changes: usize,
     pub puts: usize,
     pub retained_changes: usize,
@@ -35,7 +35,7 @@ pub struct Census {
     freed_bytes: u64,
 }
 
-impl Census {
+impl Totals {
     pub fn of(model: &Model) -> Self {
         let (state, all) = (&model.state, || changes_from(model, 0));
         let deletions = changes_from(model, state.compacted + 1).filter(|kv| kv.version == 0);
