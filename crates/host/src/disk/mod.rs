@@ -171,7 +171,8 @@ impl Disk for DataFolder {
             // Only damaged files leave the WAL's folder, and nothing relies on that move being atomic.
             Err(error) if error.kind() == ErrorKind::CrossesDevices => {
                 fs::copy(from, &to)?;
-                fs::File::open(to)?.sync_all()?;
+                // The copy and its name must both be durable before the original goes.
+                to.ancestors().take(2).try_for_each(|path| fs::File::open(path)?.sync_all())?;
                 fs::remove_file(from)
             }
             renamed => renamed,
