@@ -20,6 +20,8 @@ pub fn run(dice: &mut Dice) -> Vec<Violation> {
     let mut setup = Setup::plain(3);
     (setup.limits.reserve_bytes, setup.limits.snapshot_piece_bytes) = (RESERVE_BYTES, 32 << 10);
     (setup.limits.append_bytes, setup.limits.catch_up_entries, setup.timing.election) = (32 << 10, 0, ms(500));
+    // On a slow disk, several appends are admitted before the first is written.
+    setup.sync_latencies = vec![ms(dice.pick(&[2, 25])); 3];
     run_on(setup, dice, "disk space", async |dice| {
         let ((leader, followers), capacity) = (roles()?, dice.within(800 << 10..1000 << 10));
         control::take_down(followers[0], CrashKind::Killed);

@@ -55,9 +55,15 @@ pub fn judge(record: &Record, applied_changes: &AppliedChanges) -> Result<(), St
         queue.into_iter().min_by_key(|kv| kv.create_revision)
     };
     for hold in &record.holds {
+        // If a short lease has expired, late copies of the grant and the campaign may have begun another term.
+        let is_same_term = |kv: &KeyValue| hold.held.is_some() || kv.create_revision <= hold.granted_at;
         if head_at(hold.granted_at).is_none_or(|head| (&head.key, &head.value) != (&hold.key, &hold.value)) {
             return Err(format!("out of turn: {hold:?}"));
-        } else if hold.released_at.is_some_and(|revision| applied_changes.get(&hold.key, revision).is_some()) {
+        } else if hold
+            .released_at
+            .and_then(|revision| applied_changes.get(&hold.key, revision))
+            .is_some_and(is_same_term)
+        {
             return Err(format!("not released: {hold:?}"));
         }
     }
