@@ -154,7 +154,7 @@ def main() -> None:
 
     copy = Copy(Path(os.environ.get("CARGO_TARGET_DIR", ROOT / "target")).resolve() / "mutation-score")
     sample = draw_sample(copy, options.sample, options.draw)
-    seeds = seeds_of(copy, sample, options.seeds, options.whole_seeds or options.seeds)
+    seeds = seeds_of(copy, sample, options.seeds, options.seeds if options.whole_seeds is None else options.whole_seeds)
     alive = survivors_of(sample, seeds, cores, killing_seed)
     by_sweep = len(sample) - len(alive)
     print(f"the sweep kills {by_sweep} of {len(sample)}: {by_sweep / len(sample):.0%}", flush=True)

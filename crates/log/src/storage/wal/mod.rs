@@ -22,7 +22,7 @@ use crate::{checksum, u32_at};
 
 pub const SECTOR_BYTES: usize = 512;
 /// What a member is given in place of a sector that cannot be read. It must pass neither for the zeros of unused space
-/// nor for part of a value, such as a run of `ff`.
+/// nor, by accident, for part of a value such as a run of `ff`.
 pub const UNREADABLE_SECTOR: [u8; SECTOR_BYTES] = {
     const PATTERN: &[u8] = b"QRTUNRD\xff";
     let (mut sector, mut at) = ([0; SECTOR_BYTES], 0);

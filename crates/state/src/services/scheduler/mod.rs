@@ -15,7 +15,8 @@ mod rollout;
 mod selection;
 mod service;
 pub mod sorting;
-#[cfg(all(test, feature = "member"))]
+#[cfg(test)]
+#[cfg(feature = "member")]
 mod tests;
 
 use std::collections::{BTreeMap, BTreeSet};

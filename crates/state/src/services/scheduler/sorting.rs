@@ -29,7 +29,9 @@ impl Pass<'_> {
     /// A port that an instance now serves on is no longer taken, so its host may have the instance again.
     fn clear_blocked_hosts(&mut self, id: u32) {
         let service = &mut *self.service;
-        let proven = service.live(id).filter(|(placed, _)| service.fitness(placed) == InstanceHealth::Proven);
+        let port = service.rollout.as_ref().and_then(|rollout| rollout.target.spec.port);
+        let on_that_port = service.live(id).filter(|(_, placement)| placement.port == port);
+        let proven = on_that_port.filter(|(placed, _)| service.fitness(placed) == InstanceHealth::Proven);
         for host in Vec::from_iter(proven.map(|(placed, _)| placed.host.clone())) {
             service.failed_hosts.retain(|failed, until| *failed != host || until.is_none());
         }
