@@ -136,12 +136,12 @@ fn check_flaws(dice: &mut Dice, buckets: &Buckets, revision: Revision) -> Result
         let (flaw, mut flawed) = (dice.pick(&FLAWS), buckets.clone());
         if buckets["key"].len() > 4 {
             let outcome = etcd_file::read(bbolt::write(dice, buckets, Some(flaw)).into(), drop);
-            ensure(outcome.is_err(), &format!("a file with the flaw {flaw:?} is imported"))?;
+            ensure(outcome.is_err(), format!("a file with the flaw {flaw:?} is imported"))?;
         }
         let (bucket, key, value) = draw_bad_record(dice, revision + 1);
         flawed.entry(bucket).or_default().insert(key.clone(), value.clone());
         let outcome = etcd_file::read(bbolt::write(dice, &flawed, None).into(), drop);
-        ensure(outcome.is_err(), &format!("the record {key:?} = {value:?} in {bucket:?} is imported"))?;
+        ensure(outcome.is_err(), format!("the record {key:?} = {value:?} in {bucket:?} is imported"))?;
     }
     Ok(())
 }

@@ -100,7 +100,7 @@ async fn alter_headers(host: Host, peer: Host, dice: &mut Dice) -> Verdict {
         let refusals = sent.iter().filter(|sent| matches!(sent.body, Some(Body::Refusal(_)))).count();
         require!(sent.iter().all(|sent| request_in(sent).is_none()), "{frame:?} was answered with {sent:?}");
         let is_wiped = matches!(expected, Err(Rejected::OtherFolder(_)));
-        same(&format!("{frame:?}"), (outcome, refusals), (expected, usize::from(is_wiped)))?;
+        same(format!("{frame:?}"), (outcome, refusals), (expected, usize::from(is_wiped)))?;
     }
     same("whether the member goes on", matches!(member.stop().await, AfterStop::Exit), true)
 }
@@ -211,7 +211,7 @@ async fn speak_of_another_cluster(host: Host, peer: Host, dice: &mut Dice) -> Ve
     let record = disk.stored_record().unwrap_or_default();
     let stops = is_new && is_believed;
     same(
-        &format!("whether a member (new: {is_new}) is wiped, is displaced and answers after {frame:?}"),
+        format!("whether a member (new: {is_new}) is wiped, is displaced and answers after {frame:?}"),
         (record.refused_by != 0, record.displaced_by != 0, has_answered),
         (stops && is_same_cluster, stops && !is_same_cluster, !is_new && is_founder_wiped),
     )
@@ -242,5 +242,5 @@ async fn speak_of_another_restore(host: Host, peer: Host, dice: &mut Dice) -> Ve
     };
     let outcome = member.receive(sign(&frame, peer, host)).await;
     member.stop().await;
-    same(&format!("{frame:?} to a member of first term {own} (met: {has_met})"), outcome, expected)
+    same(format!("{frame:?} to a member of first term {own} (met: {has_met})"), outcome, expected)
 }

@@ -22,7 +22,7 @@ pub fn check(seed: u64) -> Verdict {
     for (bound, count) in histogram.buckets() {
         counted += count as usize;
         let within = samples.iter().filter(|&&sample| bound.is_none_or(|bound| sample <= bound)).count();
-        same(&format!("the samples up to {bound:?}"), counted, within)?;
+        same(format!("the samples up to {bound:?}"), counted, within)?;
     }
     let lacking = etcd_bounds().find(|&wanted| histogram.buckets().all(|(bound, _)| bound != Some(wanted)));
     same(

@@ -62,7 +62,7 @@ async fn change(host: Host, change: Change, expected: Result<(), ChangeRefusal>,
     });
     let outcome = engine(host)?.change_members(change.clone()).await;
     drop_frames(|_| false);
-    same(&format!("{change:x?}"), outcome, Ok(expected))?;
+    same(format!("{change:x?}"), outcome, Ok(expected))?;
     let wait = if loses_request || loses_reply { 2 * timing().election } else { Duration::ZERO };
     ensure_in(&format!("the time of {change:x?}"), elapsed() - since, ..wait + CHANGE_TIME_MAX)
 }

@@ -55,7 +55,7 @@ async fn start_once(dice: &mut Dice) -> Verdict {
     let outcome = LoneMember::start(HOST, config.clone(), &disk).await;
     let fault = outcome.as_ref().err().map(|fault| format!("{fault:?}"));
     let name = fault.as_ref().and_then(|fault| fault.split(|letter: char| !letter.is_alphabetic()).next());
-    same(&format!("a start on {:?}, forced: {}", files.keys(), config.force_new_cluster), name, expected)?;
+    same(format!("a start on {:?}, forced: {}", files.keys(), config.force_new_cluster), name, expected)?;
     match (outcome, before) {
         (Ok(member), Some(before)) => {
             member.stop().await;
@@ -70,7 +70,7 @@ async fn start_once(dice: &mut Dice) -> Verdict {
             same("the repair after a refusal", disk.stored_record().map(|record| record.repair()), Some(Repair::None))
         }
         (Err(fault), _) => {
-            same(&format!("whether the files are untouched after {fault:?}"), disk.files() == files, true)
+            same(format!("whether the files are untouched after {fault:?}"), disk.files() == files, true)
         }
     }
 }

@@ -63,7 +63,7 @@ pub fn check_inconsistent_index(dice: &mut Dice, file: &SnapshotFile) -> Result<
         if make_inconsistent(dice, &mut index, flaw).is_some() {
             out.index_block(&index);
             out.finish(SnapshotMeta::default());
-            ensure(Store::load(&open(out.take())?).is_err(), &format!("an index with flaw {flaw} is loaded"))?;
+            ensure(Store::load(&open(out.take())?).is_err(), format!("an index with flaw {flaw} is loaded"))?;
         }
     }
     Ok(())

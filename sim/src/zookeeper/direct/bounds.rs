@@ -99,7 +99,7 @@ impl Member {
         ]);
         let turns = [vec![read.clone().into(); per_turn + 2], Vec::new()].map(|requests| self.turn(requests));
         let turns = turns.map(|step| (split_frames(&step.output).len(), step.has_more));
-        same(&format!("the turns for {read:?}"), turns, [(per_turn, true), (2, false)])
+        same(format!("the turns for {read:?}"), turns, [(per_turn, true), (2, false)])
     }
 
     fn check_large_multi_read(&mut self, dice: &mut Dice) -> Verdict {
@@ -128,7 +128,7 @@ impl Member {
         ];
         for (length, acl) in acls {
             let refusal = (length > ACL_ENTRIES_MAX).then_some(Code::INVALID_ACL);
-            same(&format!("the refusal of an ACL of {length} entries"), self.call(set(acl)).err(), refusal)?;
+            same(format!("the refusal of an ACL of {length} entries"), self.call(set(acl)).err(), refusal)?;
         }
         let fitting = COMPARISONS_MAX.div_ceil(longest * self.logins);
         let check = Kind::Check(Versioned { path: "/p".to_owned(), version: -1 });

@@ -164,7 +164,7 @@ impl Member<'_> {
         if actual.output != expected.output {
             let [actual, expected] = [&actual, &expected].map(|step| split_frames(&step.output));
             let at = actual.iter().zip(&expected).take_while(|(actual, expected)| actual == expected).count();
-            return same(&format!("frame {at} for {id:?}"), actual.get(at), expected.get(at));
+            return same(format!("frame {at} for {id:?}"), actual.get(at), expected.get(at));
         }
         same("requests are put off with little output", actual.has_more && actual.output.len() < 256 << 10, false)?;
         same("the proposals", &actual.proposals, &expected.proposals)?;

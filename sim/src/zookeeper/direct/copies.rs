@@ -192,5 +192,5 @@ fn check_refusal(dice: &mut Dice, store: &mut Store) -> Verdict {
     import.znodes.push(last);
     let before = hash(store.znodes());
     let is_refused = apply(store, Kind::Import(import.clone()), quota_bytes).is_err();
-    same(&format!("refused, and the hash, for {import:?}"), (is_refused, hash(store.znodes())), (true, before))
+    same(format!("refused, and the hash, for {import:?}"), (is_refused, hash(store.znodes())), (true, before))
 }

@@ -25,7 +25,7 @@ pub fn check(dice: &mut Dice) -> Verdict {
 fn check_path(dice: &mut Dice) -> Verdict {
     let edge = dice.pick(&Vec::from_iter(EDGES.chars())).to_string();
     let text = String::from_iter((0..dice.below(5)).map(|_| dice.pick(&["/", "/a", "/a", "/.", ".", &edge])));
-    same(&format!("{text:?} is valid"), path::check(&text).is_ok(), is_valid(&text))?;
+    same(format!("{text:?} is valid"), path::check(&text).is_ok(), is_valid(&text))?;
     if is_valid(&text) {
         let child = path::child(&text, "c");
         let nearest_first = (0..child.len()).rev().filter(|&at| child.as_bytes()[at] == b'/');
@@ -52,7 +52,7 @@ fn check_network(dice: &mut Dice) -> Verdict {
     let own = [Principal::new("ip", address(bits ^ flipped, dice.pick(&[width, width, 32, 128])).to_string())];
     let acl = [Acl::new(acl::READ, "ip", &format!("{}/{prefix}", address(bits, width)))];
     same("the ACL stored", acl::resolve(&acl, &own), stored_acl(&acl, &own))?;
-    same(&format!("{acl:?} admits {own:?}"), acl::check(&acl, acl::READ, &own).is_ok(), allows(&acl, acl::READ, &own))
+    same(format!("{acl:?} admits {own:?}"), acl::check(&acl, acl::READ, &own).is_ok(), allows(&acl, acl::READ, &own))
 }
 
 /// An import must recognise a masked digest, or it would store an ACL that no login matches.
@@ -61,7 +61,7 @@ fn check_digest(dice: &mut Dice) -> Verdict {
     let entry = Acl::new(acl::READ, scheme, &format!("alice:{digest}"));
     let expected = [scheme == "digest" && digest == "x", scheme == "digest"];
     same(
-        &format!("{entry:?} is masked, before and after masking"),
+        format!("{entry:?} is masked, before and after masking"),
         [entry.is_masked(), entry.masked().is_masked()],
         expected,
     )
@@ -96,13 +96,13 @@ fn check_url(dice: &mut Dice) -> Verdict {
     fault.inspect(|&(at, text)| parts[at] = text.to_owned());
     let text = parts.concat();
     same(
-        &format!("{text} is meant for ZooKeeper"),
+        format!("{text} is meant for ZooKeeper"),
         Ensemble::is_meant_by(&text),
         parts[0] != "http" && parts[1] == "://",
     )?;
     match (text.parse::<Ensemble>(), fault) {
         (Err(error), Some(_)) => {
-            same(&format!("{error:?} shows a password"), error.to_string().contains("secret"), false)
+            same(format!("{error:?} shows a password"), error.to_string().contains("secret"), false)
         }
         (Ok(ensemble), None) => {
             let path = if path.len() > 1 { path.trim_end_matches('/') } else { "/" };

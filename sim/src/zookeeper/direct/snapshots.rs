@@ -70,7 +70,7 @@ pub fn check(dice: &mut Dice, znodes: &Znodes) -> Verdict {
     let rows = rows_of(znodes).ok_or("a snapshot lacks the znodes")?;
     for fault in [None, Some(dice.below(FORGERIES)), Some(dice.below(FORGERIES)), Some(dice.below(FORGERIES))] {
         let is_loaded = load(Some(forge(rows.clone(), fault))).is_some();
-        same(&format!("rows with the fault {fault:?} are loaded"), is_loaded, fault.is_none())?;
+        same(format!("rows with the fault {fault:?} are loaded"), is_loaded, fault.is_none())?;
     }
     check_shifted_clock(dice, znodes, rows.clone())?;
     check_restore(dice, load(Some(rows)).ok_or("sound rows are refused")?)
@@ -123,7 +123,7 @@ fn check_restore(dice: &mut Dice, mut znodes: Znodes) -> Verdict {
     for seen in [before - 1, before, before + 1, before + 2, after - 1, after] {
         let (missed, is_lost) =
             ([seen, seen + 1].map(|zxid| znodes.may_have_missed(zxid, seen)), before < seen && seen < after);
-        same(&format!("missed at {seen}, after a skip from {before} to {after}"), missed, [is_lost, true])?;
+        same(format!("missed at {seen}, after a skip from {before} to {after}"), missed, [is_lost, true])?;
     }
     Ok(())
 }
