@@ -10,7 +10,7 @@ use quorate_log::proto::raft::entry::Payload;
 use quorate_rt::Lane;
 
 use super::control::{engine, id_of, last_applied, ms, roles, sent_since, timing, until};
-use super::traffic::{ROUND_TRIP_MAX, SYNC_TIME};
+use super::latencies::{ROUND_TRIP_MAX, SYNC_TIME};
 use super::{Verdict, ensure_in, segments};
 use crate::check::expect::same;
 use crate::env::Host;

@@ -9,6 +9,7 @@ mod disk_space;
 mod embedded;
 mod full_follower;
 pub mod histogram;
+mod latencies;
 mod leadership;
 mod lone_member;
 mod machine;

@@ -5,7 +5,7 @@ use quorate_engine::Unavailable;
 use quorate_log::proto::peer::request::Kind;
 
 use super::control::{cut_off, engine, roles, sent_since, timing};
-use super::traffic::ROUND_TRIP_MAX;
+use super::latencies::ROUND_TRIP_MAX;
 use super::{Verdict, ensure_in};
 use crate::check::expect::same;
 use crate::cluster;

@@ -10,6 +10,7 @@ use quorate_log::versions::{PROTOCOL, PROTOCOL_MIN};
 use quorate_rt::Lane;
 
 use super::control::{self, engine, last_applied, limits, ms, record_of, roles, sent_since, state, timing, write};
+use super::latencies::{LATENCY, ROUND_TRIP_MAX, SYNC_TIME};
 use super::machine::Command;
 use super::{Verdict, ensure_in, meters, reads, run_on, segments};
 use crate::check::Violation;
@@ -21,10 +22,6 @@ use crate::env::runtime::{elapsed, pause_for};
 use crate::run::plan::Setup;
 use crate::{cluster, journal};
 
-const LATENCY: Duration = ms(2);
-/// The simulated network takes up to half as long again as its latency.
-pub const ROUND_TRIP_MAX: Duration = ms(6).saturating_add(Duration::from_micros(200));
-pub const SYNC_TIME: Duration = Duration::from_micros(400);
 const COMMIT_NOTICE_DELAY: Duration = ms(3);
 /// A command of this size fills a batch and an append, and is too large to be applied on the engine's thread.
 const LARGE_BYTES: u64 = 5000;

@@ -133,7 +133,7 @@ impl Setup {
 fn short_sessions() -> quorate_node::zookeeper::Config {
     quorate_node::zookeeper::Config {
         timeout_min: Duration::from_secs(1),
-        frame_bytes_max: crate::zookeeper::FRAME_BYTES_MAX,
+        frame_bytes_max: crate::zookeeper::limits::FRAME_BYTES_MAX,
         super_digest: Some(crate::zookeeper::identities::SUPER_DIGEST.to_owned()),
         ..quorate_node::zookeeper::Config::default()
     }

@@ -6,8 +6,9 @@ use quorate_state::proto::znode::{Acl, Create, SetAcl, SetData, Versioned};
 use quorate_state::zookeeper::wire::{MultiStep, Read, Reply, Request, SetWatches, flags, op, watch};
 use quorate_state::zookeeper::{Zxid, acl};
 
+use super::ELECTION;
 use super::identities::{ALICE, BOB, LOGINS, Login, SUBJECT};
-use super::{ELECTION, FRAME_BYTES_MAX};
+use super::limits::FRAME_BYTES_MAX;
 use crate::dice::Dice;
 
 /// The znode whose ACL is seldom open.

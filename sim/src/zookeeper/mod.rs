@@ -6,6 +6,7 @@ pub mod direct;
 mod grammar;
 pub mod identities;
 pub mod import;
+pub mod limits;
 mod session;
 mod socket;
 pub mod usage;
@@ -33,8 +34,6 @@ use crate::journal;
 use crate::probes::RECOVERY_MAX;
 
 pub const ELECTION: &str = "/masters";
-/// The members' limit on a frame.
-pub const FRAME_BYTES_MAX: usize = 16 << 10;
 const READER: Behavior = Behavior {
     timeout_ms: 1500,
     write_percent: 0,

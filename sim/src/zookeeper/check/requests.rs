@@ -6,7 +6,7 @@ use quorate_state::zookeeper::Code;
 use quorate_state::zookeeper::wire::{Read, Reply, Request, flags, op};
 
 use super::model::Verdict;
-use crate::zookeeper::FRAME_BYTES_MAX;
+use crate::zookeeper::limits::FRAME_BYTES_MAX;
 
 pub fn write_of(request: &Request) -> Option<Write> {
     let steps = match request {

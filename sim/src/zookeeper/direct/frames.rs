@@ -9,9 +9,9 @@ use quorate_state::zookeeper::wire::{
 
 use super::{Verdict, same};
 use crate::dice::Dice;
-use crate::zookeeper::FRAME_BYTES_MAX;
 use crate::zookeeper::check::requests::is_malformed;
 use crate::zookeeper::grammar::Grammar;
+use crate::zookeeper::limits::FRAME_BYTES_MAX;
 
 const REQUESTS: usize = 120;
 
