@@ -260,6 +260,7 @@ pub(crate) fn observe(host: Host, event: Event) {
         Event::DuplicateProposalDropped => return reach(Path::DuplicateProposal),
         Event::ProposalRetried => return reach(Path::ForwardedRetry),
         Event::EntriesFetched => return reach(Path::EntriesFetched),
+        Event::RepairEnding => return,
         Event::SnapshotsCombined => Path::SnapshotsCombined,
         Event::SteppedDown => Path::StepDown,
         Event::FastElection => Path::FastElection,

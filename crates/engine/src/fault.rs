@@ -41,8 +41,7 @@ pub enum Fault {
     )]
     OtherFormat(u32),
     #[error(
-        "{file} has format {format} and this build reads formats up to {FORMAT_VERSION}; run the Quorate that wrote it, \
-         or, if no later one has run here, move that file away and the member will fetch the data from its peers"
+        "{file} has format {format} and this build reads formats up to {FORMAT_VERSION}; run the Quorate that wrote it"
     )]
     LaterSnapshot { file: String, format: u32 },
     #[error("it belongs to the member {0:?}; start that member on it, or give this one its own --data-dir")]

@@ -72,6 +72,8 @@ pub enum Event<'a> {
     EntriesFetched,
     /// A member in repair has made a snapshot from the blocks of several members.
     SnapshotsCombined,
+    /// A member in repair holds all that it may have acknowledged. It may stop at any point while it records that.
+    RepairEnding,
     RepairFinished,
 }
 

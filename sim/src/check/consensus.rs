@@ -56,7 +56,7 @@ impl Consensus {
             Event::Leading(_) if self.older_copies.contains(&host) => {
                 return Err(("abstention", format!("member {host} leads on an older copy of its folder")));
             }
-            Event::RepairFinished => _ = (self.older_copies.remove(&host), self.lacking_files.remove(&host)),
+            Event::RepairEnding => _ = (self.older_copies.remove(&host), self.lacking_files.remove(&host)),
             Event::Leading(term) => return self.check_leader(host, term),
             Event::SnapshotTaken(file) => {
                 let own = (host, quorate_log::checksum(&[file.bytes()]));

@@ -332,8 +332,6 @@ fn handle_exit(host: Host, after: AfterStop) {
             }
             Fault::OlderCopy(_) if journal::with(|journal| journal.consensus.rebuilt_older_copies.remove(&host)) => {}
             Fault::DamagedAlone(_) if corrupted => down_for *= 10,
-            // The bit flip hit the snapshot's format version. Remove the snapshots, as the error message advises.
-            Fault::LaterSnapshot { .. } if corrupted => disk(host).remove_snapshots(),
             Fault::Diverged(_) if journal::with(|journal| journal.consensus.altered == Some(host)) => {}
             Fault::OlderCopy(_) if is_older_copy => journal::reach(Path::OlderCopyNoticed),
             // The member was rolled back while its last version announcement was still uncommitted. Upgrade it again,

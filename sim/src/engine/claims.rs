@@ -18,8 +18,7 @@ use quorate_log::versions::PROTOCOL;
 use super::control::{self, id_of, ms, record_of, roles, sign, write};
 use super::lone_member::{LoneMember, config_of, edit_record, heading};
 use super::machine::Command;
-use super::{Verdict, run_on, snapshot_chunks};
-use crate::check::Violation;
+use super::{Report, Verdict, run_on, snapshot_chunks};
 use crate::check::expect::{require, same};
 use crate::dice::Dice;
 use crate::env::Host;
@@ -32,7 +31,7 @@ use crate::{cluster, journal};
 
 const UNKNOWN: u64 = 0xbad;
 
-pub fn run(dice: &mut Dice) -> Vec<Violation> {
+pub fn run(dice: &mut Dice) -> Report {
     run_on(Setup::plain(dice.pick(&[3, 3, 4])), dice, "judged claims", async |dice| {
         let (leader, followers) = roles()?;
         write(leader, &Command::new(5000, 0)).await?;

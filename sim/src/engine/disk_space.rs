@@ -8,8 +8,7 @@ use quorate_rt::{Disk, Space, Volume};
 
 use super::control::{self, covered, engine, ms, state, timing, until, write};
 use super::machine::{Command, estimate};
-use super::{Verdict, ensure_in, run_on};
-use crate::check::Violation;
+use super::{Report, Verdict, ensure_in, run_on};
 use crate::check::expect::{require, same};
 use crate::cluster;
 use crate::dice::Dice;
@@ -28,7 +27,7 @@ const DIVERGED: &str = "diverged-1/0000000000000001.wal";
 /// A removed file counts as the member's for two seconds, and a rise of the limit takes two measurements.
 const SETTLING_TIME: Duration = ms(3000);
 
-pub fn run(dice: &mut Dice) -> Vec<Violation> {
+pub fn run(dice: &mut Dice) -> Report {
     let mut setup = Setup { log_volumes: u8::from(dice.percent(40)), ..Setup::plain(1) };
     (setup.limits.reserve_bytes, setup.limits.snapshot_piece_bytes) = (RESERVE_BYTES, 32 << 10);
     (setup.limits.catch_up_entries, setup.limits.segment_bytes) = (dice.pick(&[0, 5000]), 1 << 20);

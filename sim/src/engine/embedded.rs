@@ -5,7 +5,9 @@ use std::time::Duration;
 
 use quorate_engine::machine::embedded::StateMachine;
 
+use super::Report;
 use crate::check::Violation;
+use crate::run::plan::FAULT_PHASE_DURATION;
 use crate::{Dice, Simulation};
 
 /// All commands so far, joined.
@@ -31,10 +33,13 @@ impl StateMachine for Concatenation {
     }
 }
 
-pub fn run(dice: &mut Dice) -> Vec<Violation> {
+pub fn run(dice: &mut Dice) -> Report {
     let seed = dice.within(0..1 << 32);
     let failure = Simulation::<Concatenation>::new(|dice| dice.roll().to_le_bytes().into()).run(seed..seed + 1).err();
     let violation =
         |message| Violation { checker: "embedded machine", message, at: Duration::ZERO, operations: Vec::new() };
-    Vec::from_iter(failure.map(|failure| violation(failure.message)))
+    Report {
+        violations: Vec::from_iter(failure.map(|failure| violation(failure.message))),
+        simulated: FAULT_PHASE_DURATION,
+    }
 }

@@ -1,14 +1,16 @@
 //! Lets the state outgrow a follower's disk while it is down. It stays up, and catches up once the state has shrunk.
 
-use super::control::{self, engine, has_caught_up, limits, ms, roles, timing, until, write};
+use quorate_log::proto::peer::reply;
+
+use super::control::{self, engine, has_caught_up, limits, ms, roles, sent_since, timing, until, write};
 use super::machine::Command;
 use super::snapshot_transfer::chunk_bytes_since;
-use super::{Verdict, ensure_in, run_on};
-use crate::check::Violation;
+use super::{Report, Verdict, ensure_in, run_on};
 use crate::check::expect::same;
 use crate::cluster;
 use crate::dice::Dice;
 use crate::env::Host;
+use crate::env::network::reply_in;
 use crate::env::runtime::{elapsed, pause_for};
 use crate::faults::kinds::CrashKind;
 use crate::journal::{self, Path};
@@ -16,7 +18,7 @@ use crate::run::plan::Setup;
 
 const RESERVE_BYTES: u64 = 256 << 10;
 
-pub fn run(dice: &mut Dice) -> Vec<Violation> {
+pub fn run(dice: &mut Dice) -> Report {
     let mut setup = Setup::plain(3);
     (setup.limits.reserve_bytes, setup.limits.snapshot_piece_bytes) = (RESERVE_BYTES, 32 << 10);
     (setup.limits.append_bytes, setup.limits.catch_up_entries, setup.timing.election) = (32 << 10, 0, ms(500));
@@ -62,9 +64,11 @@ async fn outgrow_with_snapshot(leader: Host, follower: Host, capacity: u64) -> V
     until("the follower gives up the snapshot", 4 * timing().election, has_refused).await?;
     ensure_in("the limit while a snapshot arrives", least_limit, (capacity - RESERVE_BYTES) / 2 - (40 << 10)..)?;
     let piece_bytes = limits().snapshot_piece_bytes as u64;
+    // The first piece is offered again and again while the follower starts.
+    let accepted = sent_since(since, |sent| matches!(reply_in(&sent.frame), Some(reply::Kind::SnapshotLength(_))));
     ensure_in(
         "the bytes sent until then",
-        chunk_bytes_since(since) as u64,
+        piece_bytes + chunk_bytes_since(accepted.first().ok_or("no piece was accepted")?.at) as u64,
         capacity - (160 << 10)..capacity + 2 * piece_bytes,
     )?;
     let since = elapsed();

@@ -9,8 +9,7 @@ use quorate_log::proto::peer::{reply, request};
 
 use super::control::{self, drop_frames, engine, id_of, ms, roles, sent_since, shows, take_down, timing, until, write};
 use super::machine::Command;
-use super::{Verdict, ensure_in, run_on};
-use crate::check::Violation;
+use super::{Report, Verdict, ensure_in, run_on};
 use crate::check::expect::{require, same};
 use crate::cluster;
 use crate::dice::Dice;
@@ -24,7 +23,7 @@ use crate::run::plan::Setup;
 /// The time for a few messages and syncs, and for the scenario to notice.
 const SLACK: Duration = ms(30);
 
-pub fn run(dice: &mut Dice) -> Vec<Violation> {
+pub fn run(dice: &mut Dice) -> Report {
     let mut setup = Setup::plain(dice.pick(&[3, 3, 4, 5]));
     (setup.timing.heartbeat, setup.timing.election) = dice.pick(&[(ms(100), ms(500)), (ms(150), ms(1000))]);
     setup.sync_latencies.fill(ms(1));

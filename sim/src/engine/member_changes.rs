@@ -18,8 +18,7 @@ use quorate_rt::task::within;
 
 use super::control::{self, drop_frames, engine, ms, record_of, roles, sent_since, timing, until};
 use super::lone_member::LoneMember;
-use super::{Verdict, ensure_in, run_on};
-use crate::check::Violation;
+use super::{Report, Verdict, ensure_in, run_on};
 use crate::check::expect::{require, same};
 use crate::cluster::{self, member_hosts};
 use crate::dice::Dice;
@@ -35,7 +34,7 @@ const NEW_ID: u64 = 0x1234;
 /// The time for a few round trips and syncs, some of which the simulator delays.
 const CHANGE_TIME_MAX: Duration = ms(400);
 
-pub fn run(dice: &mut Dice) -> Vec<Violation> {
+pub fn run(dice: &mut Dice) -> Report {
     run_on(Setup { spares: 1, ..Setup::plain(SPARE + 1) }, dice, "prompt changes", async |dice| {
         pause_for(timing().election).await;
         let invitation = add(dice).await?;

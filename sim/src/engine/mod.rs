@@ -26,16 +26,23 @@ mod traffic;
 
 use std::fmt::Debug;
 use std::ops::RangeBounds;
+use std::time::Duration;
 
 use crate::check::Violation;
 use crate::check::expect::require;
 use crate::dice::Dice;
+use crate::env::runtime::elapsed;
 use crate::run::plan::{Plan, Setup};
-use crate::run::{on_fresh_thread, run_script};
+use crate::run::{Outcome, on_fresh_thread, run_script};
 use crate::{cluster, journal};
 
 type Verdict<T = ()> = Result<T, String>;
-type Scenario = fn(&mut Dice) -> Vec<Violation>;
+type Scenario = fn(&mut Dice) -> Report;
+
+pub struct Report {
+    violations: Vec<Violation>,
+    simulated: Duration,
+}
 
 /// Each scenario, with the percentage of seeds that run it.
 const SCENARIOS: [(Scenario, u64); 11] = [
@@ -52,11 +59,15 @@ const SCENARIOS: [(Scenario, u64); 11] = [
     (embedded::run, 3),
 ];
 
-pub fn run_some(seed: u64) -> Vec<Violation> {
+/// Runs the scenarios that the seed draws, and adds their results to `outcome`.
+pub fn run_some(seed: u64, outcome: &mut Outcome) {
     // The main scenario draws from the seed itself.
     let dice = &mut Dice::new(seed.rotate_left(32) ^ 1);
     let chosen = Vec::from_iter(SCENARIOS.into_iter().filter(|&(_, share)| dice.percent(share)));
-    chosen.into_iter().flat_map(|(scenario, _)| scenario(dice)).collect()
+    for report in chosen.into_iter().map(|(scenario, _)| scenario(dice)) {
+        outcome.violations.extend(report.violations);
+        outcome.simulated += report.simulated;
+    }
 }
 
 /// Runs `script` on a new cluster of engines, once all of them are ready.
@@ -65,7 +76,7 @@ fn run_on(
     dice: &mut Dice,
     checker: &'static str,
     script: impl AsyncFnOnce(&mut Dice) -> Verdict + Send,
-) -> Vec<Violation> {
+) -> Report {
     let plan = Plan::bare(dice.roll(), setup);
     let whole_run = async || {
         cluster::with(|cluster| cluster.network.sent = Some(Vec::new()));
@@ -75,7 +86,10 @@ fn run_on(
         };
         verdict.await.unwrap_or_else(|problem| journal::violate(checker, problem));
     };
-    on_fresh_thread(|| run_script(&plan, machine::launch, whole_run()).violations)
+    on_fresh_thread(|| Report {
+        violations: run_script(&plan, machine::launch, whole_run()).violations,
+        simulated: elapsed(),
+    })
 }
 
 fn ensure_in<T: PartialOrd + Debug>(what: &str, value: T, bounds: impl RangeBounds<T> + Debug) -> Verdict {

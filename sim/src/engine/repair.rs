@@ -10,8 +10,7 @@ use super::control::{
 };
 use super::machine::{BLOCK_BYTES, Command, block_filler};
 use super::snapshot_transfer::{chunk_bytes_since, drop_first};
-use super::{Verdict, ensure_in, run_on};
-use crate::check::Violation;
+use super::{Report, Verdict, ensure_in, run_on};
 use crate::check::expect::{require, same};
 use crate::cluster;
 use crate::dice::Dice;
@@ -31,7 +30,7 @@ const SCRUB_TIME_MAX: Duration = ms(3500);
 /// The time for two starts and a few fetches, some of which the simulator delays.
 const REBUILD_TIME_MAX: Duration = ms(900);
 
-pub fn run(dice: &mut Dice) -> Vec<Violation> {
+pub fn run(dice: &mut Dice) -> Report {
     let mut setup = Setup { log_volumes: dice.pick(&[0, u8::MAX]), ..Setup::plain(3) };
     (setup.timing.election, setup.timing.scrub) = (ms(500), ms(1000));
     (setup.limits.catch_up_entries, setup.limits.append_bytes) = (0, 4000);

@@ -10,8 +10,7 @@ use quorate_log::storage::wal::SECTOR_BYTES;
 
 use super::control::{self, covered, engine, last_applied, limits, ms, roles, timing, until, write};
 use super::machine::{BLOCK_BYTES, Command};
-use super::{Verdict, ensure_in, meters, run_on, segments};
-use crate::check::Violation;
+use super::{Report, Verdict, ensure_in, meters, run_on, segments};
 use crate::check::expect::same;
 use crate::dice::Dice;
 use crate::env::Host;
@@ -20,7 +19,7 @@ use crate::faults::kinds::CrashKind;
 use crate::run::plan::Setup;
 use crate::{cluster, journal};
 
-pub fn run(dice: &mut Dice) -> Vec<Violation> {
+pub fn run(dice: &mut Dice) -> Report {
     let mut setup = Setup::plain(dice.pick(&[1, 1, 2, 2, 3]));
     setup.old_releases = u8::from(dice.percent(20));
     let limits = &mut setup.limits;

@@ -8,8 +8,7 @@ use quorate_log::proto::peer::{Frame, Request, SnapshotChunk, reply, request};
 
 use super::control::{self, covered, drop_frames, has_caught_up, limits, ms, roles, sent_since, timing, until, write};
 use super::machine::{Command, block_filler};
-use super::{Verdict, ensure_in, run_on, segments};
-use crate::check::Violation;
+use super::{Report, Verdict, ensure_in, run_on, segments};
 use crate::check::expect::same;
 use crate::cluster;
 use crate::dice::Dice;
@@ -26,7 +25,7 @@ const TRANSFER_TIME_MAX: Duration = ms(1500);
 /// How often one piece is sent before the transfer starts over.
 const ATTEMPTS: usize = 4;
 
-pub fn run(dice: &mut Dice) -> Vec<Violation> {
+pub fn run(dice: &mut Dice) -> Report {
     let mut setup = Setup::plain(3);
     (setup.limits.catch_up_entries, setup.limits.snapshot_piece_bytes) = (0, dice.pick(&[2000, 5000]));
     setup.timing.election = ms(500);

@@ -11,8 +11,7 @@ use quorate_rt::Runtime;
 
 use super::control::{self, ms};
 use super::lone_member::{LoneMember, config_of, edit_record};
-use super::{Verdict, ensure_in, run_on};
-use crate::check::Violation;
+use super::{Report, Verdict, ensure_in, run_on};
 use crate::check::expect::{require, same};
 use crate::dice::Dice;
 use crate::env::Host;
@@ -28,7 +27,7 @@ const ETCD_SEGMENT: &str = "wal/0000000000000000-0000000000000000.wal";
 /// The name of the fault that has to refuse the start, if any.
 type Refusal = Option<&'static str>;
 
-pub fn run(dice: &mut Dice) -> Vec<Violation> {
+pub fn run(dice: &mut Dice) -> Report {
     let mut setup = Setup::plain(dice.pick(&[1, 2, 3]));
     setup.limits.first_segment_bytes = 8 << 10;
     run_on(setup, dice, "refused starts", async |dice| {

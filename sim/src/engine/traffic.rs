@@ -12,8 +12,7 @@ use quorate_rt::Lane;
 use super::control::{self, engine, last_applied, limits, ms, record_of, roles, sent_since, state, timing, write};
 use super::latencies::{LATENCY, ROUND_TRIP_MAX, SYNC_TIME};
 use super::machine::Command;
-use super::{Verdict, ensure_in, meters, reads, run_on, segments};
-use crate::check::Violation;
+use super::{Report, Verdict, ensure_in, meters, reads, run_on, segments};
 use crate::check::expect::{require, same};
 use crate::dice::Dice;
 use crate::env::Host;
@@ -28,7 +27,7 @@ const LARGE_BYTES: u64 = 5000;
 const BATCHES_IN_FLIGHT: usize = 6;
 const WRITES: usize = 8;
 
-pub fn run(dice: &mut Dice) -> Vec<Violation> {
+pub fn run(dice: &mut Dice) -> Report {
     let mut setup = Setup::plain(dice.pick(&[2, 3, 3, 4, 5]));
     (setup.latency, setup.sync_latencies) = (LATENCY, vec![SYNC_TIME; setup.members]);
     let limits = &mut setup.limits;

@@ -38,7 +38,17 @@ pub fn check(seed: u64) -> Result<(), String> {
             same("the assembled snapshot", assembled.as_deref(), expected.then_some(&snapshot.bytes[..]))?;
         }
     }
-    Ok(())
+    check_later_format(dice)
+}
+
+/// A later release may end its snapshots in any way.
+fn check_later_format(dice: &mut Dice) -> Result<(), String> {
+    let format = FORMAT_VERSION + dice.pick(&[1, 2, 1000]);
+    let mut writer = SnapshotWriter::new(format);
+    writer.finish(SnapshotMeta::default());
+    let file = Bytes::from([writer.take(), vec![7; dice.pick(&[0, 1, 20])].into()].concat());
+    let problem = SnapshotFile::open("", file).err().map(|damage| damage.problem);
+    same("what is said of a later format", problem, Some(Problem::LaterFormat(format)))
 }
 
 impl Snapshot {
@@ -104,9 +114,7 @@ impl Snapshot {
         let damage = scrubbed.err().ok_or_else(|| format!("a flipped bit at {at} goes unnoticed"))?;
         let part = if at < PREAMBLE_BYTES { 0 } else { self.bytes.len() - TRAILER_BYTES };
         same("the place of the damage", damage.offset as usize, self.block_at(at).unwrap_or(part))?;
-        let later = quorate_log::u32_at(copy, PREAMBLE_BYTES - 4).filter(|&format| format > FORMAT_VERSION);
-        let named = if let Problem::LaterFormat(format) = damage.problem { Some(format) } else { None };
-        same("the later format", named, later)
+        ensure(!matches!(damage.problem, Problem::LaterFormat(_)), "damage is taken for a later format")
     }
 
     fn assemble(&self, copies: &[Bytes], is_one_file: bool, dice: &mut Dice) -> Result<Option<Vec<u8>>, String> {

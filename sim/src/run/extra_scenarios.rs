@@ -32,7 +32,7 @@ const OWN_PATHS: [Path; 6] = [
 /// Runs the seed's other clusters without the main one, so that their log and timeline can be read.
 pub fn run_alone(plan: Plan) -> Outcome {
     let mut outcome = SCENARIOS.get(plan.seed as usize % INTERVAL).copied().unwrap_or(run_nothing)(plan.seed);
-    outcome.violations.extend(engine::run_some(plan.seed));
+    engine::run_some(plan.seed, &mut outcome);
     outcome
 }
 
@@ -58,6 +58,6 @@ pub(super) fn add_to(outcome: &mut Outcome) {
         outcome.violations.extend(other.violations);
         outcome.simulated += other.simulated;
     }
-    outcome.violations.extend(engine::run_some(seed));
+    engine::run_some(seed, outcome);
     outcome.violations.extend(direct::run_all(seed));
 }

@@ -5,6 +5,7 @@ use std::path::{Path, PathBuf};
 
 use prost::Message;
 use quorate_log::FORMAT_VERSION;
+use quorate_log::storage::snapshot::SnapshotWriter;
 use quorate_log::storage::{member_record, wal};
 use quorate_log::versions::PROTOCOL;
 use quorate_state::keys::requests::operations;
@@ -223,8 +224,10 @@ async fn a_folder_whose_cluster_has_moved_on_is_refused_untouched() {
 async fn a_snapshot_of_a_later_format_is_refused_and_left_in_place() {
     let mut member = Member::sole(&[]);
     files::copy(&fixture(1).join("data"), &member.data_dir);
-    let (name, mut bytes) = files::contents(&member.data_dir.join("snap")).pop_first().unwrap();
-    bytes[8] = FORMAT_VERSION as u8 + 1;
+    let (name, _) = files::contents(&member.data_dir.join("snap")).pop_first().unwrap();
+    let mut later = SnapshotWriter::new(FORMAT_VERSION + 1);
+    later.finish(Default::default());
+    let bytes = later.take();
     let path = member.data_dir.join("snap").join(name);
     fs::write(&path, &bytes).unwrap();
     let reason = member.start().failure().await;

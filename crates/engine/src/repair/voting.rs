@@ -39,6 +39,9 @@ impl<R: Runtime, M: StateMachine> Engine<R, M> {
         storage.wal.flush().await;
         let end_repair = |record: &mut MemberRecord| {
             was_repairing = record.repair() != Repair::None;
+            if was_repairing {
+                R::observe(Event::RepairEnding);
+            }
             (record.repair, record.set_aside) = (Repair::None.into(), None);
             change(record);
         };

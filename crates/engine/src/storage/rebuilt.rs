@@ -102,6 +102,7 @@ pub(super) async fn put_in_place<R: Runtime>(folder: &Folder, identity: &Identit
         (record.rebuilt, record.newest_segment) = (None, SEGMENT_NUMBER);
         record.set_repair(Repair::None);
     };
+    R::observe(Event::RepairEnding);
     identity.update(finish).await?;
     info!("repair finished: this member votes again");
     R::observe(Event::RepairFinished);

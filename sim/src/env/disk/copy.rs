@@ -1,6 +1,6 @@
-//! What an operator does to a member's disk: copies it, puts a copy back, and removes files.
+//! What an operator does to a member's disk: copies it, puts a copy back, and removes the WAL.
 
-use quorate_log::storage::{snapshot, wal};
+use quorate_log::storage::wal;
 
 use super::SimDisk;
 use super::contents::{SECTOR_BYTES, parent};
@@ -26,19 +26,11 @@ impl SimDisk {
         Some((last, (used.next_multiple_of(SECTOR_BYTES) + SECTOR_BYTES) as u64))
     }
 
-    pub fn remove_snapshots(&self) {
-        self.remove_files(snapshot::FOLDER, "");
-    }
-
     pub fn remove_segments(&self) {
-        self.remove_files(wal::FOLDER, ".wal");
-    }
-
-    fn remove_files(&self, folder: &str, suffix: &str) {
         let contents = &mut self.state.lock().contents;
-        contents.sync_folder(folder);
+        contents.sync_folder(wal::FOLDER);
         for names in [&mut contents.names, &mut contents.stored_names] {
-            names.retain(|path, _| parent(path) != folder || !path.ends_with(suffix));
+            names.retain(|path, _| parent(path) != wal::FOLDER || !path.ends_with(".wal"));
         }
     }
 }

@@ -86,6 +86,21 @@ fn a_different_block_is_damaged_in_every_members_snapshot() {
     });
 }
 
+/// Regression: the member took its snapshot for a later release's, and stopped.
+#[test]
+fn a_flipped_bit_in_a_snapshots_format_is_repaired() {
+    run_scenario(Setup::plain(3), async |sim| {
+        write_keys(&sim).await;
+        cluster::hosts().filter_map(cluster::node).for_each(|node| node.engine().request_snapshot());
+        wait(3000).await;
+        cut_power_everywhere().await;
+        let format = String::from_utf8(quorate_log::FORMAT_VERSION.to_le_bytes().into()).unwrap();
+        cluster::hosts().for_each(|host| damage(host, FileKind::Snapshot, &format, None));
+        assert_nothing_is_lost(&sim).await;
+        assert_eq!(reached(Path::FilesRebuilt), 3);
+    });
+}
+
 #[test]
 fn an_entry_that_is_intact_nowhere_is_named_and_never_guessed() {
     run_scenario(Setup::plain(3), async |sim| {

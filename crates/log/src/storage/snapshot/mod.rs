@@ -5,6 +5,7 @@
 
 mod assembly;
 
+use std::ops::Range;
 use std::sync::Arc;
 
 use bytes::Bytes;
@@ -140,21 +141,17 @@ impl SnapshotFile {
         let mut file = Self { name: name.into(), bytes, meta: Arc::default(), index_offset: 0, footer_offset: 0 };
         let (body, trailer) = file.bytes.split_last_chunk().ok_or_else(|| file.damage(0, Problem::CutShort))?;
         let format = u32_at(body, MAGIC.len()).filter(|_| body.starts_with(MAGIC));
-        if let Some(later) = format.filter(|&format| format > FORMAT_VERSION) {
-            return Err(file.damage(0, Problem::LaterFormat(later)));
-        }
         let format = format.ok_or_else(|| file.damage(0, Problem::Checksum))?;
         let footer_offset = u64::from_le_bytes(*trailer) as usize;
-        if !(PREAMBLE_BYTES..body.len()).contains(&footer_offset) {
-            return Err(file.damage(body.len(), Problem::CutShort));
-        }
-        if !file.payload(footer_offset).is_ok_and(|(_, end)| end == body.len()) {
-            return Err(file.first_damage());
-        }
-        let (footer, _) = file.decode::<SnapshotFooter>(footer_offset)?;
-        if format != footer.format.max(1) {
+        let footer = file.footer(footer_offset..body.len());
+        // No checksum covers the preamble, so an intact footer overrules it. A later format may have no such footer.
+        if footer.as_ref().is_ok_and(|footer| footer.format.max(1) != format) {
             return Err(file.damage(0, Problem::Checksum));
         }
+        if format > FORMAT_VERSION {
+            return Err(file.damage(0, Problem::LaterFormat(format)));
+        }
+        let footer = footer?;
         let (meta, index_offset) = (footer.meta.unwrap_or_default(), footer.index_offset as usize);
         let sound = (PREAMBLE_BYTES..=footer_offset).contains(&index_offset)
             && [meta.last, meta.membership_id].iter().flatten().all(|id| id.is_plausible())
@@ -202,16 +199,22 @@ impl SnapshotFile {
                 return Ok(Some(next));
             }
         }
-        match Self::open(&self.name, self.bytes.clone()) {
-            // The file had a known format when it was opened, so a later one now is corruption.
-            Err(Damage { problem: Problem::LaterFormat(_), .. }) => Err(self.damage(0, Problem::Checksum)),
-            reopened => reopened.map(|_| None),
-        }
+        Self::open(&self.name, self.bytes.clone()).map(|_| None)
     }
 
     /// The error for an index whose blocks pass their checksums, but do not describe a valid state.
     pub fn inconsistent(&self) -> Damage {
         self.damage(self.index_offset, Problem::Inconsistent)
+    }
+
+    fn footer(&self, place: Range<usize>) -> Result<SnapshotFooter, Damage> {
+        if !(PREAMBLE_BYTES..place.end).contains(&place.start) {
+            return Err(self.damage(place.end, Problem::CutShort));
+        }
+        if !self.payload(place.start).is_ok_and(|(_, end)| end == place.end) {
+            return Err(self.first_damage());
+        }
+        self.decode(place.start).map(|(footer, _)| footer)
     }
 
     /// Finds the first damaged block. When the trailer points to no footer, either may be at fault, and only a scan
