@@ -53,7 +53,8 @@ def list_mutants() -> list[Mutant]:
     command = ["cargo", "mutants", "--list", "--json", *(f"--package=quorate-{crate}" for crate in CRATES)]
     mutants: list[Mutant] = []
     for listed in json.loads(subprocess.run(command, cwd=ROOT, stdout=subprocess.PIPE, check=True).stdout):
-        if not listed["function"]:
+        # cargo-mutants takes a file of test helpers for product code.
+        if not listed["function"] or "tests" in Path(listed["file"]).with_suffix("").parts:
             continue
         lines = (ROOT / listed["file"]).read_text().splitlines(keepends=True)
         first, last = (listed["function"]["span"][side]["line"] - 1 for side in ("start", "end"))
