@@ -47,6 +47,10 @@ packages *args:
 sim command="help" *args:
     {{ if command == "coverage" { "scripts/sim-coverage" } else { "cargo run --release -p quorate-sim -- " + command } }} {{args}}
 
+# Run a range of seeds, such as 0..20000, in a profile-guided build that is twice as fast
+sweep seeds *args:
+    scripts/sim-sweep run --seeds {{seeds}} {{args}}
+
 # Run fresh seeds until stopped, and keep each failure in target/soak
 soak *args:
     cargo run --release -p quorate-sim -- soak {{args}}

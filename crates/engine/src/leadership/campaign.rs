@@ -11,6 +11,8 @@ use crate::machine::StateMachine;
 
 impl<R: Runtime, M: StateMachine> Engine<R, M> {
     pub(crate) async fn run_campaigns(self) -> Result<(), Fault> {
+        // A sole voter must know that it is one, or a wiped founder would not wait to be refused.
+        self.raft.await_first_metrics().await;
         let (timing, started) = (self.shared.config.timing, R::now());
         self.await_founders().await;
         let mut timer = ElectionTimer::new(timing, started, R::now(), self.election_facts(), &mut R::random);

@@ -46,6 +46,12 @@ pub(super) fn config(timing: &Timing) -> openraft::Config {
 }
 
 impl<R: Runtime, M: StateMachine> Raft<R, M> {
+    /// Resolves once [`voters`](Self::voters) has openraft's state. Its metrics are empty until its task has begun, and
+    /// that task fills them in before it takes any request.
+    pub async fn await_first_metrics(&self) {
+        self.inner.with_raft_state(|_| ()).await.ok();
+    }
+
     /// Ends `term` on this member, by a forged vote request for nobody in the next term: openraft has no call to step
     /// down. A successor is not disturbed, since its won vote in that term ranks higher.
     pub async fn step_down(&self, term: Term) {

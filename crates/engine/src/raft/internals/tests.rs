@@ -193,3 +193,11 @@ async fn an_append_that_conflicts_cuts_off_only_the_entries_of_terms_after_a_sna
     member.raft.truncate_later_terms(leader, snapshot, wal).await;
     assert_eq!(wal.log().last(), Some(ids[0]));
 }
+
+/// Regression: a sole founder that read its voters too early did not wait for a grown cluster to refuse it.
+#[tokio::test]
+async fn the_voters_are_known_once_a_request_has_been_answered() {
+    let member = Member::start().await;
+    member.raft.await_first_metrics().await;
+    assert_eq!(member.raft.voters().len(), 3);
+}
