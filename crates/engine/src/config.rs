@@ -128,3 +128,17 @@ impl Default for Limits {
         }
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn the_queues_shrink_to_fit_a_small_memory() {
+        let (full, mut fitted) = (Limits::default(), Limits::default());
+        fitted.fit(Budgets { memory_bytes: 64 << 20, ..Budgets::FULL });
+        assert!(fitted.proposals.backlog_bytes < full.proposals.backlog_bytes);
+        assert!(fitted.waiting_reads < full.waiting_reads);
+        assert!(fitted.unwritten_bytes < full.unwritten_bytes);
+    }
+}

@@ -128,3 +128,22 @@ impl From<Damage> for Fault {
         }
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_failed_disk_operation_names_a_remedy_for_its_cause() {
+        for (kind, remedy) in [
+            (io::ErrorKind::QuotaExceeded, "free some space"),
+            (io::ErrorKind::ReadOnlyFilesystem, "make the folder writable"),
+            (io::ErrorKind::OutOfMemory, "more memory"),
+            (io::ErrorKind::Other, "check the disk"),
+        ] {
+            let message =
+                Fault::Io { action: "write", path: "wal".to_owned(), error: Arc::new(kind.into()) }.to_string();
+            assert!(message.contains(remedy), "{message}");
+        }
+    }
+}

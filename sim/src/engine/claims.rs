@@ -2,23 +2,26 @@
 
 use std::collections::BTreeSet;
 
+use bytes::Bytes;
+use futures_util::FutureExt;
 use prost::Message;
 use quorate_engine::fault::Fault;
-use quorate_engine::{AfterStop, Rejected};
+use quorate_engine::{AfterStop, Rejected, Unavailable};
 use quorate_log::MemberId;
 use quorate_log::peers::keys::SecretKey;
 use quorate_log::proto::peer::frame::Body;
 use quorate_log::proto::peer::{
-    Append, Done, Frame, Hello, Introduction, Progress, Request, TermCheck, reply, request,
+    Append, Done, Frame, Hello, Introduction, Progress, SnapshotChunk, SnapshotInstall, reply, request,
 };
 use quorate_log::proto::raft::entry::Payload;
-use quorate_log::proto::raft::{Entry, Repair, RepairCause, Restored, Vote};
+use quorate_log::proto::raft::{Entry, LogId, Repair, RepairCause, Restored, Vote};
+use quorate_log::storage::damage::{Damage, Problem};
 use quorate_log::versions::PROTOCOL;
 
 use super::control::{self, id_of, ms, record_of, roles, sign, write};
-use super::lone_member::{LoneMember, config_of, edit_record, heading};
+use super::lone_member::{LoneMember, Outgoing, config_of, edit_record, founders_disk, heading, term_check};
 use super::machine::Command;
-use super::{Report, Verdict, run_on, snapshot_chunks};
+use super::{Report, Verdict, introductions, run_on, snapshot_chunks};
 use crate::check::expect::{require, same};
 use crate::dice::Dice;
 use crate::env::Host;
@@ -37,6 +40,8 @@ pub fn run(dice: &mut Dice) -> Report {
         write(leader, &Command::new(5000, 0)).await?;
         pause_for(ms(600)).await;
         control::take_snapshot(followers[0]).await?;
+        let snapshot = control::engine(followers[0])?.stored().0.ok_or("the member has no snapshot")?;
+        let snapshot = (Bytes::copy_from_slice(snapshot.bytes()), snapshot.meta().last.unwrap_or_default());
         cluster::hosts().for_each(|host| control::take_down(host, CrashKind::PowerCut));
         let (host, other) = (followers[0], followers[1]);
         for _ in 0..4 {
@@ -45,12 +50,22 @@ pub fn run(dice: &mut Dice) -> Report {
             speak_of_another_cluster(host, leader, dice).await?;
             speak_of_another_restore(host, leader, dice).await?;
         }
+        for _ in 0..30 {
+            introductions::introduce(host, leader, other, dice).await?;
+        }
+        introductions::greet(host, leader, dice).await?;
+        introductions::return_after_removal(host, leader, dice).await?;
+        if dice.percent(25) {
+            introductions::introduce_too_many(host, leader).await?;
+        }
+        replace_uncommitted_entries(host, leader, snapshot, dice).await?;
+        report_damage(host, leader, dice).await?;
         report_differing_logs(host, dice).await?;
         snapshot_chunks::send_in_any_order(host, leader, dice).await
     })
 }
 
-fn hello_from(host: Host) -> Hello {
+pub fn hello_from(host: Host) -> Hello {
     let record = record_of(host);
     Hello {
         membership: record.membership,
@@ -58,10 +73,6 @@ fn hello_from(host: Host) -> Hello {
         peer_urls: config_of(host).peer_urls,
         ..Hello::default()
     }
-}
-
-fn term_check() -> Option<Body> {
-    Some(Body::Request(Request { kind: Some(request::Kind::TermCheck(TermCheck {})) }))
 }
 
 fn last_entry() -> Entry {
@@ -144,6 +155,45 @@ async fn append(host: Host, leader: Host, other: Host, dice: &mut Dice) -> Verdi
     expect_divergence(member, &disk, flaw > 0 && !is_deposed && !is_rival).await
 }
 
+/// A snapshot replaces the entries of a leader that committed none, although their term is later than its own.
+async fn replace_uncommitted_entries(host: Host, leader: Host, snapshot: (Bytes, LogId), dice: &mut Dice) -> Verdict {
+    let (member, (data, covered)) = (LoneMember::start_on(host, &founders_disk(host, |_| {})).await?, snapshot);
+    let (term, length) = (covered.term + 1, data.len() as u64);
+    let won = |term| Some(Vote { term, member: id_of(leader).0, won: true });
+    let entries = (1..dice.within(2..covered.index + 3)).map(|index| Entry { term, index, payload: None }).collect();
+    let append = Append { vote: won(term), previous: Some(LogId::default()), entries, ..Append::default() };
+    let (transfer, vote) = (1, won(term + 1));
+    for (request, expected) in [
+        (request::Kind::Append(append), Some(reply::Kind::Done(Done {}))),
+        (
+            request::Kind::SnapshotChunk(SnapshotChunk { transfer, offset: 0, data, vote }),
+            Some(reply::Kind::SnapshotLength(length)),
+        ),
+        (request::Kind::SnapshotInstall(SnapshotInstall { transfer, length, vote }), vote.map(reply::Kind::Vote)),
+    ] {
+        same("a reply of a member with uncommitted entries", member.ask(leader, request).await?, expected)?;
+    }
+    let (applied, last) = (member.engine.applied().last, member.engine.stored().2);
+    member.stop().await;
+    same("its last applied and last stored entry", (applied, last), (Some(covered), Some(covered)))
+}
+
+/// A member with no leader is not ready. Damage that a read reports stops it, and only a later format needs no repair.
+async fn report_damage(host: Host, peer: Host, dice: &mut Dice) -> Verdict {
+    let (member, is_later) = (LoneMember::start_on(host, &cluster::disk(host).copy()).await?, dice.percent(50));
+    same("whether a member with no leader is ready", member.engine.ready().now_or_never(), None)?;
+    let problem = if is_later { Problem::LaterFormat(u32::MAX) } else { Problem::Checksum };
+    member.engine.report(Damage::new("snap/file", 0, problem));
+    let received = member.receive(sign(&Frame { body: term_check(), ..heading(peer, host) }, peer, host)).await;
+    let outcomes = (received, member.engine.ready().await);
+    same("a frame and a wait after the stop", outcomes, (Err(Rejected::Stopped), Err(Unavailable::Stopped)))?;
+    match member.stop().await {
+        AfterStop::Fail(Fault::LaterSnapshot { .. }) if is_later => Ok(()),
+        AfterStop::Restart(Fault::Damaged(_)) if !is_later => Ok(()),
+        after => Err(format!("reported damage (a later format: {is_later}) ends with {after:?}")),
+    }
+}
+
 /// The member gives up its log once the last hellos of a majority contradict it.
 async fn report_differing_logs(host: Host, dice: &mut Dice) -> Verdict {
     let (disk, last, mut differing) = (cluster::disk(host).copy(), last_entry(), BTreeSet::new());
@@ -189,7 +239,8 @@ async fn speak_of_another_cluster(host: Host, peer: Host, dice: &mut Dice) -> Ve
     let names_other_folder = dice.percent(50);
     let peer_urls = if is_at_peers_url { config_of(peer).peer_urls } else { vec!["http://elsewhere:2380".to_owned()] };
     let peer_folders = names_other_folder.then_some((frame.to, UNKNOWN)).into_iter().collect();
-    frame.body = Some(Body::Hello(Hello { is_founding, has_older_data, peer_urls, peer_folders, ..hello_from(peer) }));
+    let hello = Hello { is_founding, has_older_data, peer_urls: peer_urls.clone(), peer_folders, ..hello_from(peer) };
+    frame.body = Some(Body::Hello(hello));
     member.receive(frame.encode_to_vec()).await.ok();
 
     let is_shown_by_founder = has_peers_id && has_older_data && echoes;
@@ -200,12 +251,12 @@ async fn speak_of_another_cluster(host: Host, peer: Host, dice: &mut Dice) -> Ve
         is_shown_by_founder || (names_other_folder && concerns_member)
     };
     let is_founder_wiped = is_founding && is_at_peers_url && frame.folder_id != record_of(peer).folder_id;
-    let is_answer = |sent: &Frame| {
+    let is_answer = |Outgoing { to, frame: sent, .. }: &Outgoing| {
         let echo = sent.introduction.as_ref().map(|introduction| introduction.echo);
-        (sent.from, sent.folder_id, echo) == (frame.to, 0, Some(UNKNOWN))
+        (&to.peer_urls, sent.from, sent.folder_id, echo) == (&peer_urls, frame.to, 0, Some(UNKNOWN))
             && hello_in(sent).is_some_and(|hello| hello.has_older_data)
     };
-    let has_answered = member.take_sent().iter().any(is_answer);
+    let has_answered = member.take_outgoing().iter().any(is_answer);
     member.stop().await;
     let record = disk.stored_record().unwrap_or_default();
     let stops = is_new && is_believed;
@@ -240,6 +291,8 @@ async fn speak_of_another_restore(host: Host, peer: Host, dice: &mut Dice) -> Ve
         0 => Ok(()),
     };
     let outcome = member.receive(sign(&frame, peer, host)).await;
+    pause_for(ms(1)).await;
+    same("the first term that it names", member.take_sent().first().map(|sent| sent.first_term), Some(own))?;
     member.stop().await;
     same(format!("{frame:?} to a member of first term {own} (met: {has_met})"), outcome, expected)
 }

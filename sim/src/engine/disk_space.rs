@@ -14,7 +14,7 @@ use crate::cluster;
 use crate::dice::Dice;
 use crate::env::Host;
 use crate::env::disk::SimDisk;
-use crate::env::runtime::{jump_clock, pause_for};
+use crate::env::runtime::{jump_clock, on_host, pause_for};
 use crate::faults::kinds::CrashKind;
 use crate::run::plan::Setup;
 
@@ -39,12 +39,16 @@ pub fn run(dice: &mut Dice) -> Report {
         member.check_at_rest(0).await?;
         require!(member.disk.lengths().contains_key(DAMAGED), "damaged files are deleted while there is space");
         if dice.percent(25) {
-            return member.abandon_a_snapshot(dice).await;
+            // The member's clock jumps, so the deadlines of writes have to be by that clock.
+            return on_host(Some(HOST), member.abandon_a_snapshot(dice)).await;
         }
         let percent = dice.pick(&[2, 30, 60, 92]);
         let state_bytes = member.limit() * percent / 100;
         write(HOST, &Command::new(state_bytes, 0)).await?;
         control::take_snapshot(HOST).await?;
+        if (30..=60).contains(&percent) {
+            member.keep_a_snapshot_mapped(state_bytes).await?;
+        }
         member.check_at_rest(state_bytes).await?;
         member.write_more_than_fits(&Command::new(state_bytes, dice.pick(&[3500, 9000, 20_000]))).await?;
         member.check_at_rest(state_bytes).await?;
@@ -118,6 +122,17 @@ impl Member {
         let begun = state(HOST, |state| state.times_frozen)?;
         pause_for(5 * timing().heartbeat).await;
         same("the snapshots that an idle member has begun", state(HOST, |state| state.times_frozen)?, begun)
+    }
+
+    /// A removed file's space is not free while it is mapped. That lowers the limit only if it lasts.
+    async fn keep_a_snapshot_mapped(&self, state_bytes: u64) -> Verdict {
+        let file = engine(HOST)?.stored().0;
+        write(HOST, &Command::new(state_bytes, 0)).await?;
+        control::take_snapshot(HOST).await?;
+        let has_fallen = || reported_limit() < self.limit() - state_bytes / 4;
+        let waited = until("the limit falls", SETTLING_TIME, has_fallen).await?;
+        drop(file);
+        ensure_in("the wait for a removed file's space", waited, ms(1500)..)
     }
 
     /// Writes from three clients at once.
@@ -198,25 +213,35 @@ impl Member {
 
     /// A snapshot of unknown size is tried, and abandoned. The next try waits for a minute, or for much more space.
     async fn abandon_a_snapshot(&self, dice: &mut Dice) -> Verdict {
+        // An operator may delete the damaged files, which the member counts again every ten seconds.
+        self.disk.delete_file(DAMAGED);
+        jump_clock(HOST, ms(10_000));
+        self.check_at_rest(0).await?;
+        let earlier_bytes = dice.pick(&[0, self.capacity / 4]);
+        if earlier_bytes > 0 {
+            write(HOST, &Command::new(earlier_bytes, 0)).await?;
+            control::take_snapshot(HOST).await?;
+            pause_for(timing().election).await;
+        }
+        let (begun, earlier) = (state(HOST, |state| state.times_frozen)?, covered(HOST));
         let expect_tries = async |count| {
             pause_for(2 * timing().election).await;
             let has_partial_file = self.disk.lengths().contains_key("snap/own.tmp");
             same(
                 "the tries, and what they have left",
-                (state(HOST, |state| state.times_frozen)?, has_partial_file, covered(HOST)),
-                (count, false, None),
+                (state(HOST, |state| state.times_frozen)? - begun, has_partial_file, covered(HOST)),
+                (count, false, earlier),
             )
         };
-        self.disk.delete_file(DAMAGED);
         write(HOST, &Command { hides_size: true, ..Command::new(self.capacity + (100 << 10), 0) }).await?;
         engine(HOST)?.request_snapshot();
         expect_tries(1).await?;
-        self.set_capacity(self.capacity + dice.within(0..24 << 10));
+        self.set_capacity(self.capacity + (earlier_bytes / 10).max(dice.within(0..24 << 10)));
         jump_clock(HOST, ms(50_000));
         expect_tries(1).await?;
         jump_clock(HOST, ms(10_000));
         expect_tries(2).await?;
-        self.set_capacity(self.capacity + (400 << 10));
-        until("the snapshot is taken", 3 * timing().election, || covered(HOST).is_some()).await.map(drop)
+        self.set_capacity(self.capacity + earlier_bytes + (400 << 10));
+        until("the snapshot is taken", 3 * timing().election, || covered(HOST) > earlier).await.map(drop)
     }
 }

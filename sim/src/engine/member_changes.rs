@@ -18,13 +18,14 @@ use quorate_rt::task::within;
 
 use super::control::{self, drop_frames, engine, ms, record_of, roles, sent_since, timing, until};
 use super::lone_member::LoneMember;
+use super::machine::Command;
 use super::{Report, Verdict, ensure_in, run_on};
 use crate::check::expect::{require, same};
 use crate::cluster::{self, member_hosts};
 use crate::dice::Dice;
 use crate::env::Host;
 use crate::env::disk::SimDisk;
-use crate::env::network::{hello_in, request_in};
+use crate::env::network::{append_in, hello_in, request_in};
 use crate::env::runtime::{Sim, elapsed, pause_for};
 use crate::faults::kinds::CrashKind;
 use crate::run::plan::Setup;
@@ -72,21 +73,56 @@ async fn add(dice: &mut Dice) -> Verdict<Frame> {
     let member = MemberInfo { id: NEW_ID, peer_urls, learner: true, to_promote };
     control::take_down(SPARE, CrashKind::PowerCut);
     change(host, Change::Add(member.clone()), Ok(()), dice).await?;
-    change(host, Change::Add(MemberInfo { id: NEW_ID + 1, ..member }), Err(ChangeRefusal::UrlTaken), dice).await?;
+    let twin = MemberInfo { id: NEW_ID + 1, ..member.clone() };
+    change(host, Change::Add(twin), Err(ChangeRefusal::UrlTaken), dice).await?;
+    change(host, Change::Remove(NEW_ID + 1), Err(ChangeRefusal::NoSuchMember), dice).await?;
     change(host, Change::Promote(NEW_ID), Err(ChangeRefusal::LearnerBehind), dice).await?;
     pause_for(3 * timing().heartbeat).await;
     let invitation =
         sent_since(Duration::ZERO, |sent| sent.to == SPARE && hello_in(&sent.frame).is_some_and(|hello| hello.leads));
     cluster::heal(SPARE);
+    if dice.percent(40) {
+        withhold_vouchers().await?;
+    }
     until("the new member has caught up", 4 * timing().election, || control::has_caught_up(SPARE)).await?;
     require!(!record_of(SPARE).vouchers.is_empty(), "a learner has announced itself without a voucher");
     pause_for(2 * timing().heartbeat + CHANGE_TIME_MAX).await;
     let kind = (member_hosts::voters().contains(&SPARE), engine(SPARE)?.status().get().plain_learner);
     same("whether it votes, or is a plain learner", kind, (to_promote, !to_promote))?;
-    if !to_promote {
+    if !to_promote && dice.percent(60) {
+        promote_while_lagging(host, member).await?;
+    } else if !to_promote {
         change(host, Change::Promote(NEW_ID), Ok(()), dice).await?;
     }
     Ok(invitation.last().ok_or("no invitation was sent")?.frame.clone())
+}
+
+/// A learner follows the log without a voucher, but does not publish its profile.
+async fn withhold_vouchers() -> Verdict {
+    drop_frames(|frame| frame.introduction.as_ref().is_some_and(|introduction| introduction.voucher.is_some()));
+    let has_log = || control::shows(SPARE, |member| member.applied().last == control::last_applied());
+    until("the learner has the log", 4 * timing().election, has_log).await?;
+    pause_for(3 * timing().heartbeat).await;
+    drop_frames(|_| false);
+    same("the profiles while a learner has no voucher", engine(SPARE)?.applied().profiles.len(), SPARE)
+}
+
+/// A learner may lack a few commands when it is promoted, but no change of members.
+async fn promote_while_lagging(host: Host, learner: MemberInfo) -> Verdict {
+    for expected in [Err(ChangeRefusal::LearnerBehind), Ok(())] {
+        // The learner's last reply may be in flight.
+        pause_for(timing().heartbeat).await;
+        drop_frames(|frame| frame.to == NEW_ID && append_in(frame).is_some_and(|append| !append.entries.is_empty()));
+        control::write(host, &Command::default()).await?;
+        if expected.is_err() {
+            same("a move", engine(host)?.change_members(Change::Update(learner.clone())).await, Ok(Ok(())))?;
+        }
+        let outcome = engine(host)?.change_members(Change::Promote(NEW_ID)).await;
+        same("the promotion of a learner that lags", outcome, Ok(expected))?;
+        drop_frames(|_| false);
+        until("the learner has caught up", 4 * timing().election, || control::has_caught_up(SPARE)).await?;
+    }
+    Ok(())
 }
 
 /// Removes a member, which may lead, and may be the one that is asked. It exits, and the others forget it.
@@ -95,10 +131,20 @@ async fn remove(dice: &mut Dice) -> Verdict {
     let (leader, followers) = roles()?;
     let (leaver, other) = (dice.pick(&[leader, followers[0]]), followers[1]);
     let (id, since) = (control::id_of(leaver).0, elapsed());
-    let outcome = engine(dice.pick(&[leaver, other]))?.change_members(Change::Remove(id)).await;
-    same("a removal", outcome, Ok(Ok(())))?;
+    // A new leader first lets other changes through, while the caller keeps asking.
+    let (asker, is_new_leader) = (dice.pick(&[leaver, other, other]), leaver != leader && dice.percent(70));
+    let wait = if is_new_leader { 5 * timing().heartbeat } else { Duration::ZERO };
+    if is_new_leader {
+        engine(leader)?.transfer_leadership_to(MemberId(id), timing().election).await;
+    }
+    same("a removal", engine(asker)?.change_members(Change::Remove(id)).await, Ok(Ok(())))?;
+    if is_new_leader && asker == other {
+        let asks = |frame: &Frame| matches!(request_in(frame), Some(request::Kind::MemberChange(_)));
+        let requests = sent_since(since, |sent| sent.at < since + wait && asks(&sent.frame));
+        ensure_in("the requests to a new leader", requests.len(), 4..=10)?;
+    }
     until("the removed member exits", timing().election, || cluster::machine(leaver, |machine| machine.vacant)).await?;
-    ensure_in("the time of a removal", elapsed() - since, ..2 * CHANGE_TIME_MAX)?;
+    ensure_in("the time of a removal", elapsed() - since, wait..wait + 2 * CHANGE_TIME_MAX)?;
     pause_for(timing().election + CHANGE_TIME_MAX).await;
     let (record, since) = (record_of(other), elapsed());
     let known = [

@@ -5,14 +5,17 @@ use std::time::Duration;
 
 use prost::Message;
 use quorate_engine::meters::Histogram;
+use quorate_log::LogIndex;
 use quorate_log::proto::raft::Batch;
 use quorate_log::proto::raft::entry::Payload;
+use quorate_log::versions::PROTOCOL;
 use quorate_rt::Lane;
 
 use super::control::{engine, id_of, last_applied, ms, roles, sent_since, timing, until};
 use super::latencies::{ROUND_TRIP_MAX, SYNC_TIME};
 use super::{Verdict, ensure_in, segments};
 use crate::check::expect::same;
+use crate::cluster::member_hosts;
 use crate::env::Host;
 use crate::env::network::append_in;
 use crate::env::runtime::elapsed;
@@ -64,17 +67,33 @@ impl Readings {
         let appends = sent_since(Duration::ZERO, |_| true).into_iter().filter_map(|sent| append_in(&sent.frame)?.vote);
         let terms = BTreeSet::from_iter(appends.map(|vote| vote.term)).len() as u64;
         ensure_in("the leader changes", meters.leader_changes.get(), 1..=terms)?;
-        same("the starts", member.starts_applied(), profiles_applied())?;
+        same(
+            "the starts",
+            member.starts_applied(),
+            batches_from(0).iter().filter(|it| it.profile.is_some()).count() as u64,
+        )?;
         same("the peers heard", member.recently_heard_peers(), roles()?.1.into_iter().map(id_of).collect())?;
         let last = last_applied().unwrap_or_default().index();
+        let (logged, end) = member.logged_commands(LogIndex(last.0 / 2));
+        let commands = batches_from(last.0 / 2).into_iter().flat_map(|batch| batch.commands).collect();
+        same("the logged commands", (Vec::from_iter(logged.flatten()), end), (commands, last + 1))?;
+        same(
+            "the members, the version and whether files are lost",
+            (member.recorded_members(), member.cluster_version(), member.has_lost_its_files()),
+            (member_hosts::membership().members, PROTOCOL, false),
+        )?;
         let matched = cluster::hosts().map(|host| (id_of(host), last)).collect();
         same("the committed and matched indexes", (member.committed(), member.matched()), (last, matched))
     }
 }
 
-fn profiles_applied() -> u64 {
-    let has_profile = |payload: &Option<Payload>| matches!(payload, Some(Payload::Batch(batch)) if Batch::decode(&batch[..]).is_ok_and(|batch| batch.profile.is_some()));
+/// The batches that have been applied, from that index on.
+fn batches_from(index: u64) -> Vec<Batch> {
+    let decode = |payload| if let Some(Payload::Batch(batch)) = payload { Batch::decode(batch).ok() } else { None };
     journal::with(|journal| {
-        journal.consensus.applied.iter().filter(|(entry, _)| has_profile(&entry.payload)).count() as u64
+        journal.consensus.applied[index as usize..]
+            .iter()
+            .filter_map(|(entry, _)| decode(entry.payload.clone()))
+            .collect()
     })
 }

@@ -3,26 +3,34 @@
 //! Under random faults, a retry or a timeout hides a broken fast path, and any delay has an excuse. Here each message,
 //! write and delay can be compared with what the docs promise.
 
+mod applying;
 mod claims;
 mod control;
 mod disk_space;
 mod embedded;
+mod folder_states;
 mod full_follower;
 pub mod histogram;
+mod introductions;
 mod latencies;
 mod leadership;
+mod lone_follower;
 mod lone_member;
+mod lone_voter;
+mod lost_frames;
 mod machine;
 mod member_changes;
 mod meters;
 mod reads;
 mod repair;
 mod segments;
+mod short_space;
 mod snapshot_chunks;
 mod snapshot_schedule;
 mod snapshot_transfer;
 mod starts;
 mod traffic;
+mod warnings;
 
 use std::fmt::Debug;
 use std::ops::RangeBounds;
@@ -45,7 +53,7 @@ pub struct Report {
 }
 
 /// Each scenario, with the percentage of seeds that run it.
-const SCENARIOS: [(Scenario, u64); 11] = [
+const SCENARIOS: [(Scenario, u64); 14] = [
     (traffic::run, 12),
     (leadership::run, 22),
     (member_changes::run, 12),
@@ -53,7 +61,10 @@ const SCENARIOS: [(Scenario, u64); 11] = [
     (snapshot_transfer::run, 20),
     (disk_space::run, 20),
     (full_follower::run, 8),
-    (repair::run, 20),
+    (short_space::run, 25),
+    (applying::run, 12),
+    (folder_states::run, 12),
+    (repair::run, 25),
     (starts::run, 20),
     (claims::run, 20),
     (embedded::run, 3),

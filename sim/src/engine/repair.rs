@@ -1,9 +1,11 @@
 //! Damages one place on an idle follower. Its scrubber finds that, and it fetches little more than the damaged piece.
 
+use std::ops::Range;
 use std::time::Duration;
 
+use quorate_log::peers::frame::transmission_time;
 use quorate_log::proto::peer::{Frame, reply, request};
-use quorate_log::storage::member_record;
+use quorate_log::storage::{member_record, wal};
 
 use super::control::{
     self, covered, drop_frames, engine, id_of, limits, ms, roles, sent_since, shows, timing, until, write,
@@ -21,6 +23,7 @@ use crate::env::runtime::{elapsed, pause_for};
 use crate::faults::kinds::CrashKind;
 use crate::journal::{self, Path};
 use crate::run::plan::Setup;
+use crate::run::recovery::heal_everything;
 
 const BLOCKS: u64 = 24;
 const ENTRIES: u8 = 20;
@@ -39,8 +42,11 @@ pub fn run(dice: &mut Dice) -> Report {
         let (leader, followers) = roles()?;
         let host = dice.pick(&followers);
         fill(leader).await?;
-        if dice.percent(10) {
-            return damage_the_record(host).await;
+        match dice.below(10) {
+            0 => return damage_the_record(host).await,
+            1 => return cut_the_snapshot_short(host, dice).await,
+            2 => return damage_an_uncommitted_entry(leader).await,
+            _ => {}
         }
         let (disk, kind) = (cluster::disk(host), dice.pick(&[FileKind::Wal, FileKind::Snapshot]));
         let is_filled = dice.percent(30);
@@ -83,6 +89,10 @@ pub fn run(dice: &mut Dice) -> Report {
                 rebuild(host, kind, 2 * timing().election + ms(200)).await?;
                 let fetches = sent_since(since, |sent| is_fetch(&sent.frame) && Some(sent.frame.to()) == silent);
                 same("the requests to a silent peer, after ever longer waits", fetches.len(), 3)?;
+                let next = sent_since(since, |sent| is_fetch(&sent.frame) && Some(sent.frame.to()) != silent);
+                let reply_bytes = limits().snapshot_piece_bytes.max(limits().append_bytes as usize);
+                let allowed = 2 * timing().election + transmission_time(reply_bytes);
+                ensure_in("the wait for a silent peer", next[0].at - fetches[0].at, allowed..allowed + ms(10))?;
             }
             _ => rebuild(host, kind, Duration::ZERO).await?,
         }
@@ -118,7 +128,7 @@ async fn fill(leader: Host) -> Verdict {
         write(leader, &Command { padding: vec![entry_filler(number); ENTRY_BYTES], ..Command::default() }).await?;
     }
     pause_for(2 * timing().election).await;
-    Ok(())
+    ensure_in("the releases of a short log's pages", cluster::disk(leader).page_releases(), ..=1)
 }
 
 /// How many segments and snapshots there are among the paths that pass the test.
@@ -141,14 +151,61 @@ async fn damage_the_record(host: Host) -> Verdict {
     until("the scrubber has written both copies again", SCRUB_TIME_MAX, is_whole).await.map(drop)
 }
 
+/// The member keeps what is left of its snapshot, and fetches only the rest.
+async fn cut_the_snapshot_short(host: Host, dice: &mut Dice) -> Verdict {
+    let (disk, lost_bytes) = (cluster::disk(host), dice.within(BLOCK_BYTES..BLOCKS / 2 * BLOCK_BYTES) as usize);
+    control::take_down(host, CrashKind::PowerCut);
+    let (path, file) =
+        disk.files().into_iter().find(|(path, _)| path.ends_with(".snap")).ok_or("it has no snapshot")?;
+    disk.put_file(&path, &file[..file.len() - lost_bytes]);
+    restart_damaged(host, lost_bytes - 200..lost_bytes + 2500, 1).await
+}
+
+/// No copy of the entry is left, and none is needed. The member rebuilds the log that the others have instead.
+async fn damage_an_uncommitted_entry(leader: Host) -> Verdict {
+    let padding = vec![entry_filler(ENTRIES); ENTRY_BYTES];
+    control::cut_off(leader);
+    drop(control::propose(&engine(leader)?, &Command { padding: padding.clone(), ..Command::default() }));
+    pause_for(timing().heartbeat).await;
+    control::take_down(leader, CrashKind::PowerCut);
+    cluster::disk(leader).corrupt_at(FileKind::Wal, &padding, None).ok_or("the entry is not on the disk")?;
+    let have_moved_on = || cluster::hosts().all(|host| host == leader || control::has_caught_up(host));
+    until("the others have a leader", 20 * timing().election, have_moved_on).await?;
+    pause_for(timing().election).await;
+    restart_damaged(leader, 0..ENTRY_BYTES, 0).await
+}
+
+async fn restart_damaged(host: Host, fetched_bytes: Range<usize>, combined: u64) -> Verdict {
+    journal::with(|journal| journal.consensus.corrupted.insert(host));
+    let since = elapsed();
+    heal_everything();
+    expect_one_rebuild(host, since, ms(300), fetched_bytes, combined).await?;
+    control::await_all_caught_up().await
+}
+
 async fn rebuild(host: Host, kind: FileKind, delay: Duration) -> Verdict {
     let since = await_discovery().await?;
+    let wanted = if kind == FileKind::Wal { 4 * ENTRY_BYTES } else { limits().snapshot_piece_bytes.min(4096) };
+    expect_one_rebuild(host, since, delay, ENTRY_BYTES..wanted + 1500, u64::from(kind == FileKind::Snapshot)).await
+}
+
+/// `combined` is how many snapshots are made of the blocks of several members.
+async fn expect_one_rebuild(
+    host: Host,
+    since: Duration,
+    delay: Duration,
+    fetched_bytes: Range<usize>,
+    combined: u64,
+) -> Verdict {
     until("the member has rebuilt its files", REBUILD_TIME_MAX + delay, || journal::reached(Path::RepairFinished) > 0)
         .await?;
     let is_piece = |frame: &Frame| matches!(reply_in(frame), Some(reply::Kind::Entries(_) | reply::Kind::Blocks(_)));
     let pieces = sent_since(since, |sent| is_piece(&sent.frame));
-    let wanted = if kind == FileKind::Wal { 4 * ENTRY_BYTES } else { limits().snapshot_piece_bytes.min(4096) };
-    ensure_in("the bytes fetched", pieces.iter().map(|sent| sent.bytes).sum(), ENTRY_BYTES..wanted + 1500)?;
+    ensure_in("the bytes fetched", pieces.iter().map(|sent| sent.bytes).sum(), fetched_bytes)?;
+    same("the snapshots combined", journal::reached(Path::SnapshotsCombined), combined)?;
+    let largest = cluster::disk(host).writes_to(&wal::segment_path(1)).iter().map(|write| write.len() as u64).max();
+    let piece_bytes = limits().append_bytes;
+    ensure_in("the largest write of the rebuilt log", largest.unwrap_or(0), piece_bytes..piece_bytes + 2000)?;
     same(
         "the rebuilds, and the snapshot bytes from the leader",
         (journal::reached(Path::FilesRebuilt), chunk_bytes_since(since)),
@@ -175,6 +232,8 @@ async fn take_all_from_the_leader(host: Host) -> Verdict {
     require!(engine(host)?.has_lost_its_files(), "the member does not say that it has lost its files");
     let leader = engine(roles()?.0)?;
     require!(!leader.successors().contains(&id_of(host)), "a member in repair counts as a successor");
+    pause_for(2 * timing().election).await;
+    same("the requests while it hears a leader", sent_since(since, |sent| is_listing(&sent.frame)).len(), 4)?;
     drop_frames(is_listing);
     until("the leader has sent everything", 6 * timing().election, || control::has_caught_up(host)).await?;
     same("the rebuilds and installs", [Path::FilesRebuilt, Path::SnapshotInstall].map(journal::reached), [0, 1])

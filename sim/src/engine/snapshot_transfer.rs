@@ -40,11 +40,12 @@ pub fn run(dice: &mut Dice) -> Report {
             control::engine(leader)?.stored().0.map_or(0, |file| file.bytes().len() - limits().snapshot_piece_bytes);
         let transfer = Transfer { leader, follower, bytes, since: elapsed() };
         cluster::heal(follower);
-        match dice.below(8) {
+        match dice.below(9) {
             0 => transfer.expect(Duration::ZERO, 0).await,
             1..=3 => transfer.lose_a_piece(1 + dice.below(ATTEMPTS + 1), &command, dice).await,
             4 | 5 => transfer.lose_the_verdict(dice.pick(&[1, ATTEMPTS])).await,
             6 => transfer.damage_a_piece().await,
+            7 => transfer.install_slowly().await,
             _ => transfer.damage_the_source().await,
         }
     })
@@ -119,6 +120,10 @@ impl Transfer {
         self.expect(Self::reply_time() * losses as u32, losses * piece_bytes).await?;
         let wait = copies()[1].at - copies()[0].at;
         ensure_in("the wait for a reply", wait, Self::reply_time()..Self::reply_time() + ms(5))?;
+        let chunks = chunks_since(copies()[0].at);
+        let is_first = |sent: &Sent| chunk_in(&sent.frame).is_some_and(|chunk| chunk.offset == 0);
+        let restart = chunks.iter().position(is_first);
+        same("the tries before the transfer starts over", restart, starts_over.then_some(ATTEMPTS))?;
         if !starts_over {
             await_purge(self.leader, 11 * timing().election + ms(500)).await?;
         }
@@ -129,6 +134,25 @@ impl Transfer {
     async fn lose_the_verdict(&self, losses: usize) -> Verdict {
         drop_first(losses, |frame| matches!(reply_in(frame), Some(reply::Kind::Vote(_))));
         self.expect(Self::reply_time() * losses as u32, 0).await
+    }
+
+    /// Installing may take as long as the transfer did, so the leader asks that long before it starts over.
+    async fn install_slowly(&self) -> Verdict {
+        let (piece_bytes, copies) = (limits().snapshot_piece_bytes, Cell::new(0));
+        let is_install = |frame: &Frame| matches!(request_in(frame), Some(request::Kind::SnapshotInstall(_)));
+        let slow_offsets = 1..=3 * piece_bytes as u64;
+        drop_frames(move |frame| {
+            let is_slow = chunk_in(frame).is_some_and(|chunk| slow_offsets.contains(&chunk.offset));
+            is_install(frame) || (is_slow && copies.replace(copies.get() + 1) % ATTEMPTS < ATTEMPTS - 1)
+        });
+        let (delay, installs) = (9 * Self::reply_time(), || sent_since(self.since, |sent| is_install(&sent.frame)));
+        until("the leader asks for the install", TRANSFER_TIME_MAX + delay, || !installs().is_empty()).await?;
+        let asked = installs()[0].at;
+        until("the transfer starts over", 3 * delay, || !chunks_since(asked).is_empty()).await?;
+        ensure_in("the wait for the install", chunks_since(asked)[0].at - asked, delay..2 * delay)?;
+        let requests = installs().iter().filter(|sent| sent.at < chunks_since(asked)[0].at).count();
+        ensure_in("the requests meanwhile", requests, 8..=9)?;
+        control::await_all_caught_up().await
     }
 
     /// The follower refuses the snapshot. The leader finds its own file intact, and sends it again.

@@ -76,6 +76,13 @@ async fn start_once(dice: &mut Dice) -> Verdict {
 
 /// A member may change its name or its URL, and lose one copy of its record and of its key.
 fn make_harmless_changes(disk: &SimDisk, config: &mut Config, dice: &mut Dice) -> Refusal {
+    // A restore leaves a record that names no segment, and is often made without the member's flags.
+    let [is_restored, has_met_nobody, is_ahead] = [40, 30, 30].map(|chance| dice.percent(chance));
+    edit_record(disk, |record| {
+        record.newest_segment *= u64::from(!is_restored);
+        record.peer_folders.retain(|_, _| !has_met_nobody);
+        record.vote.iter_mut().filter(|_| is_ahead).for_each(|vote| vote.term += 1 << 50);
+    });
     for copies in [RECORD_COPIES, KEY_COPIES] {
         match dice.below(3) {
             0 => disk.delete_file(dice.pick(&copies)),
@@ -87,7 +94,8 @@ fn make_harmless_changes(disk: &SimDisk, config: &mut Config, dice: &mut Dice) -
     let (is_renamed, is_moved) = (dice.percent(60), dice.percent(60));
     config.name.extend(is_renamed.then_some('2'));
     config.peer_urls[0].extend(is_moved.then_some('2'));
-    (is_renamed && is_moved && !config.force_new_cluster).then_some("OtherMember")
+    let starts_afresh = config.force_new_cluster || (is_restored && cluster::hosts().len() == 1);
+    (is_renamed && is_moved && !starts_afresh).then_some("OtherMember")
 }
 
 fn empty_the_folder(disk: &SimDisk, config: &mut Config, dice: &mut Dice) -> Refusal {
@@ -162,12 +170,14 @@ async fn check_identity(disk: &SimDisk, config: &Config, before: &MemberRecord) 
     let voters = Vec::from_iter(after.membership.iter().flat_map(|membership| membership.voters()));
     let left = (voters, after.peer_folders.len(), after.peer_keys.len(), after.repair());
     same("what a forced start leaves", left, (vec![after.member_id()], 0, 0, Repair::None))?;
-    let now_ms = Sim::wall_clock().as_millis() as u64;
-    ensure_in("the forced term", after.vote.unwrap_or_default().term, now_ms - 1000..now_ms + 10)?;
+    // The lost members may have reached later terms, so the new one is the time, or beyond the member's last vote.
+    let (now_ms, next_term) = (Sim::wall_clock().as_millis() as u64, before.vote.unwrap_or_default().term + 1);
+    let least_term = next_term.max(now_ms - 1000);
+    ensure_in("the forced term", after.vote.unwrap_or_default().term, least_term..next_term.max(now_ms) + 10)?;
     let again = Config { force_new_cluster: true, ..config.clone() };
     let member = LoneMember::start(HOST, again, disk).await.map_err(|fault| format!("a second start gave {fault}"))?;
     let last = member.engine.stored().2.unwrap_or_default();
     member.stop().await;
     same("the last entry after a second forced start", last.index, after.membership_index)?;
-    ensure_in("its term", last.term, now_ms - 1000..after.vote.unwrap_or_default().term)
+    ensure_in("its term", last.term, least_term..after.vote.unwrap_or_default().term)
 }

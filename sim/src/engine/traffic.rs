@@ -4,7 +4,8 @@ use std::collections::BTreeSet;
 use std::sync::atomic::Ordering::Relaxed;
 use std::time::Duration;
 
-use futures_util::future::try_join_all;
+use futures_util::future::{join_all, try_join_all};
+use quorate_engine::Unavailable;
 use quorate_log::proto::peer::frame::Body;
 use quorate_log::versions::{PROTOCOL, PROTOCOL_MIN};
 use quorate_rt::Lane;
@@ -12,7 +13,7 @@ use quorate_rt::Lane;
 use super::control::{self, engine, last_applied, limits, ms, record_of, roles, sent_since, state, timing, write};
 use super::latencies::{LATENCY, ROUND_TRIP_MAX, SYNC_TIME};
 use super::machine::Command;
-use super::{Report, Verdict, ensure_in, meters, reads, run_on, segments};
+use super::{Report, Verdict, ensure_in, lost_frames, meters, reads, run_on, segments};
 use crate::check::expect::{require, same};
 use crate::dice::Dice;
 use crate::env::Host;
@@ -25,6 +26,7 @@ const COMMIT_NOTICE_DELAY: Duration = ms(3);
 /// A command of this size fills a batch and an append, and is too large to be applied on the engine's thread.
 const LARGE_BYTES: u64 = 5000;
 const BATCHES_IN_FLIGHT: usize = 6;
+const BACKLOG_BYTES: usize = 50_000;
 const WRITES: usize = 8;
 
 pub fn run(dice: &mut Dice) -> Report {
@@ -34,6 +36,7 @@ pub fn run(dice: &mut Dice) -> Report {
     (limits.first_segment_bytes, limits.waiting_reads) = (128 << 10, reads::WAITING_MAX);
     (limits.append_bytes, limits.appends_in_flight) = (LARGE_BYTES, 2 + dice.below(3));
     (limits.proposals.batch_bytes, limits.proposals.batches_in_flight) = (LARGE_BYTES as usize, BATCHES_IN_FLIGHT);
+    limits.proposals.backlog_bytes = BACKLOG_BYTES;
     run_on(setup, dice, "few messages", async |dice| {
         // By then the WAL is sealed, and the members have recorded that of each other.
         pause_for(3 * timing().election).await;
@@ -47,6 +50,8 @@ pub fn run(dice: &mut Dice) -> Report {
         write_one_at_a_time(follower, follower, true).await?;
         reads::count_messages(dice.pick(&[leader, follower])).await?;
         before.compare_with_events().await?;
+        lost_frames::lose_each_kind(leader, follower, dice).await?;
+        overload(dice.pick(&[leader, follower])).await?;
         reads::pass_over_a_silent_voter().await
     })
 }
@@ -161,8 +166,25 @@ async fn write_many_at_once(leader: Host, follower: Host) -> Verdict {
             }
             most = most.max(unanswered.len());
         }
+        let appends = appends_since(since, follower);
+        let sent = appends.iter().filter_map(|sent| append_in(&sent.frame)).map(|append| append.entries.len());
+        same("the entries that are sent", sent.sum(), entries)?;
         same("the appends in flight", most, entries.min(limits().appends_in_flight))?;
     }
+    Ok(())
+}
+
+/// The commands that find the backlog full are refused as overload, and the others are applied.
+async fn overload(host: Host) -> Verdict {
+    let (member, command) = (engine(host)?, Command::new(0, LARGE_BYTES));
+    let offer = |_| {
+        let expected = if member.backlog_bytes() < BACKLOG_BYTES { Ok(()) } else { Err(Unavailable::Overloaded) };
+        (control::propose(&member, &command), expected)
+    };
+    let (proposals, expected): (Vec<_>, _) = (0..=BACKLOG_BYTES / LARGE_BYTES as usize).map(offer).unzip();
+    same("the outcomes of too many writes", join_all(proposals).await, expected)?;
+    // The members may still be applying them.
+    pause_for(3 * timing().heartbeat).await;
     Ok(())
 }
 

@@ -62,6 +62,7 @@ pub fn check(seed: u64) -> Result<(), String> {
     for _ in 0..6 {
         let wal = Wal::draw(dice)?;
         wal.judge(&wal.segments, true, dice)?;
+        wal.check_stray_bytes(dice)?;
         for _ in 0..30 {
             let mut found = wal.segments.clone();
             let harms = Vec::from_iter((0..dice.within(1..4)).map(|_| wal.harm(&mut found, dice)));
@@ -82,6 +83,7 @@ impl Wal {
                 records.extend(model.change(&mut log, dice));
                 model.compare(&log, dice)?;
             }
+            model.check_alignment(dice).and(model.check_refusals(dice))?;
             let write = Write::new(records, log.end());
             if wal.writes.last().is_none_or(|last| last.end() + write.length() > capacity) {
                 wal.begin_segment(capacity, &before);
@@ -109,6 +111,20 @@ impl Wal {
         file[offset..][..bytes.len()].copy_from_slice(&bytes);
         let used = offset..offset + bytes.iter().rposition(|&byte| byte != 0).map_or(0, |last| last + 1);
         self.writes.push(Written { segment, used, model: model.clone(), added });
+    }
+
+    /// A few stray bytes in the unused space are cut off. More than a header's worth may have been a write.
+    fn check_stray_bytes(&self, dice: &mut Dice) -> Result<(), String> {
+        let (mut found, last) = (self.segments.clone(), &self.writes[self.writes.len() - 1]);
+        let Some(sector) = found.entry(last.segment).or_default()[last.end()..].first_chunk_mut::<SECTOR_BYTES>()
+        else {
+            return Ok(());
+        };
+        let count = dice.pick(&[0, 1, HEADER_BYTES, HEADER_BYTES + 1]);
+        sector[dice.below(SECTOR_BYTES - count)..][..count].fill(1);
+        let files = found.into_iter().map(|(number, bytes)| (number, Bytes::from(bytes))).collect();
+        let torn = wal::recover(FOLDER_ID, &files).ok().and_then(|recovered| recovered.tail).map(|tail| tail.torn);
+        same(("a tail is torn", count), torn, (count <= HEADER_BYTES).then_some(count > 0))
     }
 
     /// Damages one write, most often one of the last three.

@@ -20,6 +20,9 @@ pub fn check(seed: u64) -> Result<(), String> {
     // Equal timeouts would split the vote.
     let spread = silences.iter().max().zip(silences.iter().min()).map(|(most, least)| *most - *least);
     ensure(spread > Some(timing.election / 5), format_args!("the election timeouts differ by only {spread:?}"))?;
+    let waits = [timing.request() - Duration::from_secs(5), timing.reply(), timing.leaderless(), timing.invitation()];
+    same("the waits that follow from the election timeout", waits, [2, 2, 3, 20].map(|times| timing.election * times))?;
+    check_sole_voter(timing, dice)?;
     (0..100).try_for_each(|_| check_step_down(timing, dice).and(check_failover(timing, dice)))
 }
 
@@ -58,6 +61,16 @@ fn silence_before_campaign(timing: Timing, dice: &mut Dice) -> Result<Duration, 
         }
     }
     Err("a follower does not ask for pre-votes".to_owned())
+}
+
+/// A sole voter elects itself at once. At its first start it waits, since it may be a wiped founder.
+fn check_sole_voter(timing: Timing, dice: &mut Dice) -> Result<(), String> {
+    let last_vote = dice.percent(50).then_some(STARTED);
+    let facts = ElectionFacts { is_sole_voter: true, last_contact: STARTED, last_vote, ..ElectionFacts::default() };
+    let mut timer = ElectionTimer::new(timing, STARTED, STARTED, facts, &mut || dice.roll());
+    same("a sole voter's wait", timer.due() - STARTED, timing.heartbeat * if last_vote.is_some() { 0 } else { 4 })?;
+    let step = timer.handle_timeout(timer.due(), facts, &mut || dice.roll());
+    same("a sole voter's step", step, ElectionStep::Campaign { with_pre_vote: false })
 }
 
 /// A time at `limit`, just beside it, or far from it.

@@ -4,8 +4,9 @@ use prost::Message;
 use quorate_log::LogIndex;
 use quorate_log::proto::raft::entry::Payload;
 use quorate_log::proto::raft::wal_record::Record;
-use quorate_log::proto::raft::{Entry, LogId};
-use quorate_log::storage::raft_log::{Log, StoredEntry};
+use quorate_log::proto::raft::{Entry, LogId, Membership};
+use quorate_log::storage::damage::Problem;
+use quorate_log::storage::raft_log::{Location, Log, StoredEntry};
 
 use crate::check::expect::{ensure, same};
 use crate::dice::Dice;
@@ -89,6 +90,54 @@ impl Model {
         same("a verdict on divergence", log.contradicts(id, checksum), at.is_none() && self.rules_out(id))?;
         let is_forged = |checksum: u32| id.term == 0 || log.contradicts(id, Some(!checksum));
         ensure(checksum.is_none_or(is_forged), format_args!("another entry passes for {id:?}"))
+    }
+
+    /// A log with the purged entries and all but the first `skipped` of the others.
+    fn log_without(&self, skipped: usize) -> Log {
+        let mut log = Log::default();
+        self.purged.into_iter().for_each(|id| drop(log.purge(id)));
+        self.entries.iter().skip(skipped).for_each(|entry| drop(log.append(entry)));
+        log
+    }
+
+    /// A start keeps a log that continues from the snapshot, replaces one that does not, and notices a gap.
+    pub fn check_alignment(&self, dice: &mut Dice) -> Result<(), String> {
+        let other = LogId { term: dice.within(0..self.term + 2), index: dice.within(0..self.end() + 2) };
+        let held = self.entries.get(dice.below(self.entries.len() + 1)).map(Entry::id);
+        let snapshot = dice.pick(&[self.purged, held, Some(other)]);
+        let has_gap = self.entries.len() > 1 && dice.percent(20);
+        let goes_on = snapshot == self.purged || self.entries.iter().any(|entry| Some(entry.id()) == snapshot);
+        let expected = match (snapshot.map(|id| id.index) < self.purged.map(|id| id.index), has_gap, goes_on) {
+            (true, ..) => Err(Problem::Missing),
+            (_, true, _) => Err(Problem::Inconsistent),
+            (.., true) => Ok((true, self.purged, self.last())),
+            (.., false) => Ok((false, snapshot, snapshot)),
+        };
+        let mut log = self.log_without(usize::from(has_gap));
+        let aligned = log.align_with(snapshot).map(|records| (records.is_empty(), log.purged(), log.last()));
+        same(("the log after a start", snapshot), aligned, expected)
+    }
+
+    /// A record that Raft cannot have written is refused, and an entry whose bytes have changed is not served.
+    pub fn check_refusals(&self, dice: &mut Dice) -> Result<(), String> {
+        let Some(last) = self.entries.last() else { return Ok(()) };
+        let (mut log, next) = (self.log_without(0), Entry { term: last.term, index: last.index + 1, payload: None });
+        let record = |entry: Entry| Record::Entry(entry.encode_to_vec().into());
+        let endless = LogId { term: last.term, index: LogId::COUNT_MAX };
+        let flawed = match dice.below(6) {
+            0 => Record::Purge(endless),
+            1 => Record::Committed(endless),
+            2 => record(Entry { term: LogId::COUNT_MAX, ..next }),
+            3 => record(Entry { payload: Some(Payload::Membership(Membership::default())), ..next }),
+            4 if last.term > 0 => record(Entry { term: last.term - 1, ..next }),
+            _ => record(Entry { index: last.index + dice.pick(&[0, 2]), ..next }),
+        };
+        same(&flawed, log.replay(flawed.clone(), Location::default()), Err(Problem::Inconsistent))?;
+
+        let moved = Entry { term: last.term + dice.within(0..2), index: last.index, payload: None };
+        log.relocate(moved.id(), moved.encode_to_vec().into(), Location::default());
+        let served = decoded(log.entries_in(last.index()..LogIndex::MAX, 1)).ok();
+        same("an entry after a move", served, (moved.term != last.term).then(|| vec![last.clone()]))
     }
 
     /// Whether no log with the committed entries can hold `id`, which this one does not hold.

@@ -9,7 +9,7 @@ use quorate_log::Term;
 use quorate_log::peers::frame::transmission_time;
 use quorate_log::proposals::{Accepted, Limits, Priority, Proposals};
 use quorate_log::proto::peer::Proposal;
-use quorate_log::proto::raft::Batch;
+use quorate_log::proto::raft::{Batch, Profile};
 
 use crate::check::expect::{ensure, same};
 use crate::dice::Dice;
@@ -64,6 +64,37 @@ pub fn check(seed: u64) -> Result<(), String> {
         }
         let fullest = PRIORITIES.map(|priority| scenario.backlog(priority)).into_iter().max();
         same("the backlog", Some(scenario.proposals.backlog_bytes()), fullest)?;
+    }
+    check_own_batches(seed, dice)
+}
+
+/// The member's own batches share the numbers of its clients'. A profile is given up after four times the wait for
+/// a resend, and a term that has passed gets nothing.
+fn check_own_batches(session: u64, dice: &mut Dice) -> Result<(), String> {
+    let (mut proposals, mut accepted) = (Proposals::<u32>::new(session, Limits::default()), Accepted::default());
+    let (mut now, mut last_sequence) = (Duration::ZERO, 0);
+    for term in (2..12).map(Term) {
+        proposals.handle_term_applied(term);
+        let (encoded, commands) = if dice.percent(50) {
+            let command = Bytes::from(vec![1; dice.below(9)]);
+            (proposals.encode_untracked_batch(command.clone()), vec![command])
+        } else {
+            proposals.announce(Profile::default());
+            same("the frames for a past term", proposals.poll_send(term - 1, now, RESEND_AFTER), Vec::new())?;
+            let frame = proposals.poll_send(term, now, RESEND_AFTER).pop().ok_or("a profile is not sent")?;
+            let late = Proposal { term: frame.term - 1, sequence: frame.sequence + 1, ..frame.clone() };
+            same("a frame and a late one are admitted", [&frame, &late].map(|it| accepted.admit(it)), [true, false])?;
+            let waited = 4 * RESEND_AFTER - Duration::from_nanos(dice.within(0..2));
+            proposals.handle_timeout(now + waited);
+            let is_resent = !proposals.poll_send(term, now + waited, RESEND_AFTER).is_empty();
+            same(("a profile is sent again", waited), is_resent, waited < 4 * RESEND_AFTER)?;
+            proposals.handle_timeout(now + TIMEOUT);
+            (frame.batch, Vec::new())
+        };
+        let batch = Batch::decode(encoded).map_err(|error| error.to_string())?;
+        same("a batch's session and commands", (batch.session, batch.commands), (session, commands))?;
+        ensure(batch.sequence > last_sequence, format_args!("batch {} follows {last_sequence}", batch.sequence))?;
+        (now, last_sequence) = (now + TIMEOUT, batch.sequence);
     }
     Ok(())
 }

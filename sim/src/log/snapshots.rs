@@ -3,9 +3,9 @@
 use bytes::Bytes;
 use prost::Message;
 use quorate_log::FORMAT_VERSION;
-use quorate_log::proto::raft::{LogId, SnapshotMeta, StatePiece};
+use quorate_log::proto::raft::{LogId, Membership, SnapshotMeta, StatePiece};
 use quorate_log::storage::damage::{Damage, Problem};
-use quorate_log::storage::snapshot::{Assembly, SnapshotFile, SnapshotWriter, intact_blocks};
+use quorate_log::storage::snapshot::{Assembly, SnapshotFile, SnapshotWriter, intact_blocks, next_rows};
 
 use crate::check::expect::{ensure, same};
 use crate::dice::Dice;
@@ -38,7 +38,29 @@ pub fn check(seed: u64) -> Result<(), String> {
             same("the assembled snapshot", assembled.as_deref(), expected.then_some(&snapshot.bytes[..]))?;
         }
     }
-    check_later_format(dice)
+    check_later_format(dice).and(check_impossible_meta(dice)).and(check_rows(dice))
+}
+
+/// Valid checksums are not enough for a snapshot that Raft cannot work with.
+fn check_impossible_meta(dice: &mut Dice) -> Result<(), String> {
+    let (mut meta, endless) = (SnapshotMeta::default(), Some(LogId { term: 1, index: LogId::COUNT_MAX }));
+    match dice.below(3) {
+        0 => meta.last = endless,
+        1 => meta.membership_id = endless,
+        _ => meta.membership = Some(Membership::default()),
+    }
+    let mut writer = SnapshotWriter::default();
+    writer.finish(meta.clone());
+    same(meta, SnapshotFile::open("", writer.take()).err().map(|damage| damage.problem), Some(Problem::Inconsistent))
+}
+
+/// A block ends with its 4,096th row, or with the row that brings it to 1 MiB.
+fn check_rows(dice: &mut Dice) -> Result<(), String> {
+    // A large row takes four bytes more than its content.
+    let row = StatePiece { bytes: vec![0; dice.pick(&[1, (1 << 16) - 4, 100_000])].into() };
+    let expected = (1_usize << 20).div_ceil(row.encoded_len()).min(4096);
+    let mut rows = std::iter::repeat_n(row, 5000);
+    same("the rows in a block", next_rows(|| rows.next()).len(), expected)
 }
 
 /// A later release may end its snapshots in any way.

@@ -1,4 +1,7 @@
-//! Snapshots that meet a log which does not simply end before them. The scenarios send the leader's messages themselves.
+//! Snapshots that meet a log which does not simply end before them, or which has filled the disk.
+
+use std::cell::Cell;
+use std::time::Duration;
 
 use prost::Message;
 use quorate_log::proto::peer::frame::Body;
@@ -6,13 +9,16 @@ use quorate_log::proto::peer::{Append, Frame, Request, SnapshotChunk, SnapshotIn
 use quorate_log::proto::raft::{Entry, LogId, SnapshotMeta, Vote};
 use quorate_log::storage::snapshot::{Frozen, SnapshotWriter};
 use quorate_log::versions::PROTOCOL;
+use quorate_rt::Volume;
 use quorate_sim::cluster;
 use quorate_sim::faults::kinds::{CrashKind, Kind};
 use quorate_sim::journal::{self, Path, reached};
 use quorate_sim::run::plan::Setup;
+use quorate_sim::workload::Call;
 use quorate_state::Store;
+use quorate_state::proto::etcd::CompactionRequest;
 
-use crate::support::{TestCluster, inject, run_scenario, wait};
+use crate::support::{TestCluster, inject, run_scenario, until, wait};
 
 fn applied(test: &TestCluster) -> SnapshotMeta {
     cluster::node(test.followers[0]).unwrap().engine().applied()
@@ -86,5 +92,37 @@ fn a_snapshot_replaces_entries_of_a_later_term() {
         send_entries(&test, Vote { term: vote.term + 1, ..vote }, previous).await;
         send_empty_snapshot(&test, Vote { term: vote.term + 2, ..vote }, last).await;
         assert_eq!((applied(&test).last, reached(Path::SnapshotInstall)), (Some(last), 1));
+    });
+}
+
+/// Regression: a follower filled its disk with the log that it had missed, and had no room left for any snapshot.
+#[test]
+fn a_backlog_that_is_larger_than_the_disk_leaves_room_for_a_snapshot() {
+    const RESERVE_BYTES: u64 = 256 << 10;
+    const CAPACITY: u64 = 900 << 10;
+    let mut setup = Setup::plain(3);
+    (setup.limits.reserve_bytes, setup.limits.append_bytes) = (RESERVE_BYTES, 32 << 10);
+    // On a slow disk, several appends are admitted before the first is written.
+    (setup.sync_latencies, setup.largest_item_bytes) = (vec![Duration::from_millis(25); 3], 16 << 10);
+    run_scenario(setup, async |test| {
+        let (disk, least_available) = (cluster::disk(test.followers[0]), Cell::new(u64::MAX));
+        inject(&[test.followers[0]], Kind::crash(CrashKind::Killed)).await;
+        disk.condition(|condition| condition.capacity = Some(CAPACITY));
+        let mut revision = Default::default();
+        for number in 0..CAPACITY * 5 / 4 / 12_000 {
+            revision = test.put(test.leader, "key", format!("{number:12000}")).await.unwrap().header().revision;
+        }
+        test.call(test.leader, Call::Compact(CompactionRequest { revision, physical: false })).await.unwrap();
+        cluster::heal(test.followers[0]);
+        let has_installed = || {
+            let space = disk.space_on(Volume::Data);
+            if !disk.lengths().keys().any(|path| path.starts_with("snap/") && path.ends_with(".tmp")) {
+                least_available.set(least_available.get().min(space.free_bytes + space.reserved_bytes));
+            }
+            reached(Path::SnapshotInstall) == 1
+        };
+        until("it has installed the leader's snapshot", has_installed).await;
+        // Half the margin is kept, less a segment that is prepared. Without the limit, about 40 KiB would be left.
+        assert!((RESERVE_BYTES * 3 / 8..RESERVE_BYTES).contains(&least_available.get()), "{least_available:?}");
     });
 }

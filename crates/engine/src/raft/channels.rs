@@ -182,3 +182,31 @@ impl<T: Send + Sync> WatchReceiver<Channels, T> for Receiver<T> {
         value
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use std::time::Duration;
+
+    use super::*;
+
+    #[tokio::test]
+    async fn a_waiting_receiver_is_woken_when_the_last_sender_goes() {
+        let (sender, mut receiver) = <Channels as Watch>::channel(0);
+        let waiting = tokio::spawn(async move { receiver.changed().await.is_err() });
+        drop(sender.clone());
+        tokio::task::yield_now().await;
+        assert!(!waiting.is_finished());
+        drop(sender);
+        assert!(tokio::time::timeout(Duration::from_secs(10), waiting).await.unwrap().unwrap());
+    }
+
+    #[test]
+    fn a_value_is_sent_only_while_there_is_a_receiver() {
+        let (sender, mut receiver) = <Channels as Watch>::channel(0);
+        assert!(sender.send(1).is_ok());
+        assert_eq!(*receiver.borrow_and_update(), 1);
+        assert!(receiver.changed().now_or_never().is_none());
+        drop(receiver);
+        assert!(sender.send(2).is_err());
+    }
+}

@@ -167,3 +167,37 @@ impl<R> SubAssign<Duration> for RaftInstant<R> {
         self.0 = self.0.saturating_sub(duration);
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use openraft::Instant;
+    use quorate_host::runtime::Tokio;
+    use rand::TryRng;
+
+    use super::*;
+
+    #[test]
+    fn instants_add_and_subtract_as_durations_do() {
+        let [one, two, three] = [1, 2, 3].map(Duration::from_secs);
+        let mut instant = RaftInstant::<Tokio>::at(two);
+        assert_eq!(instant.checked_add(one), Some(RaftInstant::at(three)));
+        assert_eq!(instant.checked_sub(one), Some(RaftInstant::at(one)));
+        assert_eq!((instant.checked_add(Duration::MAX), instant.checked_sub(three)), (None, None));
+        instant += one;
+        assert_eq!(instant - RaftInstant::<Tokio>::at(one), two);
+        instant -= two;
+        assert_eq!(format!("{instant:?}"), "1s");
+    }
+
+    #[test]
+    fn random_numbers_vary() {
+        let mut rng = RaftRng::<Tokio>(PhantomData);
+        let mut draw = || {
+            let mut bytes = [0; 16];
+            rng.try_fill_bytes(&mut bytes).unwrap();
+            ([rng.try_next_u32(), rng.try_next_u32()], rng.try_next_u64(), bytes)
+        };
+        let (first, second) = (draw(), draw());
+        assert!(first.0 != second.0 && first.1 != second.1 && first.2 != second.2);
+    }
+}

@@ -169,3 +169,14 @@ pub fn snapshot_meta(meta: &SnapshotMeta) -> RaftSnapshotMeta {
     let last_membership = RaftStoredMembership::new(meta.membership_id.map(Convert::to_raft), membership);
     RaftSnapshotMeta { last_log_id: meta.last.map(Convert::to_raft), last_membership }
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_batch_prints_only_its_size() {
+        let batch = EncodedBatch("secret".into());
+        assert_eq!(format!("{batch}, {batch:?}"), "6 bytes, 6 bytes");
+    }
+}

@@ -15,6 +15,7 @@ use quorate_state::proto::znode::{Command, Connect, Link, Principal, Writes};
 use quorate_state::section::StepNeeded;
 use quorate_state::zookeeper::clients::{Clients, ConnectionId, Input, Limits, Output, ReceivedRequest, id_of};
 use quorate_state::zookeeper::wire::Request;
+use quorate_state::zookeeper::{Code, Update};
 
 use super::bursts::{draw_burst, draw_subject};
 use super::expected::{COMMAND_BYTES_ENOUGH, ExpectedClients, ExpectedConnection, Queued, REQUEST_OVERHEAD_BYTES};
@@ -52,6 +53,7 @@ pub fn check(dice: &mut Dice) -> Verdict {
     let (grammar, (store, proposals, woken, last_session, last_xid, now)) = (Grammar::new(0, 45), Default::default());
     let mut member = Member { dice, grammar, store, clients, expected, proposals, woken, last_session, last_xid, now };
     (0..STEPS).try_for_each(|step| member.step().map_err(|problem| format!("at step {step}, {problem}")))?;
+    member.check_answers_out_of_turn()?;
     snapshots::check(member.dice, member.store.znodes())
 }
 
@@ -85,6 +87,18 @@ impl Member<'_> {
         let mut all = self.expected.connections.iter();
         let asleep = all.find(|(id, it)| (it.is_closed || !it.output.is_empty()) && !self.woken.contains(id));
         same("the connection with news that is not woken", asleep.map(|(id, _)| id), None)
+    }
+
+    /// A connection that has missed an answer closes, or it would pair the next one with the wrong request.
+    fn check_answers_out_of_turn(&mut self) -> Verdict {
+        for (session, epoch) in Vec::from_iter(self.expected.connections.keys().copied()) {
+            let (link, outcome) = (Link { session, epoch }, Err((0, Code::NODE_EXISTS)));
+            let answer = Update::Answered { link, sequence: u64::MAX, zxid: self.store.znodes().zxid(), outcome };
+            self.clients.handle_updates([answer].into_iter(), self.store.znodes());
+            let is_closed = self.process(id_of(link), Vec::new(), false, false).is_closed;
+            same("a connection is closed after an answer out of turn", is_closed, true)?;
+        }
+        Ok(())
     }
 
     /// Opens or resumes a session. The id may be taken or unknown, and the password wrong.

@@ -298,3 +298,22 @@ fn rebuilding_does_not_lower_the_quota() {
         until("it has rebuilt its files", has_rebuilt).await;
     });
 }
+
+/// Regression: the part of the snapshot that the member had copied stayed on its disk for good.
+#[test]
+fn a_repair_that_needs_no_snapshot_after_all_leaves_none_behind() {
+    let mut setup = Setup::plain(3);
+    setup.timing.scrub = Duration::from_secs(1);
+    run_scenario(setup, async |sim| {
+        let (host, paths) = (sim.followers[0], || cluster::disk(sim.followers[0]).lengths().into_keys());
+        write_keys(&sim).await;
+        // No other member has a snapshot to mend this one from, and the log is still whole.
+        cluster::node(host).unwrap().engine().request_snapshot();
+        until("it has a snapshot", || cluster::node(host).unwrap().engine().stored().0.is_some()).await;
+        damage(host, FileKind::Snapshot, KEYS[1].1, None);
+        until("its repair ends", || reached(Path::RepairFinished) == 1).await;
+        let left = Vec::from_iter(paths().filter(|path| path.starts_with("snap/")));
+        assert_eq!((reached(Path::FilesRebuilt), left), (1, Vec::new()));
+        assert_nothing_is_lost(&sim).await;
+    });
+}
