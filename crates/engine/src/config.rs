@@ -82,7 +82,8 @@ pub struct Limits {
     /// The size of the first WAL segment after a start. Each later one doubles, up to `segment_bytes`.
     pub first_segment_bytes: usize,
     pub segment_bytes: usize,
-    /// Raft waits for the WAL while this many bytes of entries are not yet written.
+    /// Raft waits for the WAL while this many bytes of entries are not yet written. A repair fetches about as many
+    /// before it lets a leader send the rest.
     pub unwritten_bytes: usize,
     /// An append message to a follower ends with the entry that reaches this size.
     pub append_bytes: u64,

@@ -53,6 +53,12 @@ pub async fn lose_each_kind(leader: Host, follower: Host, dice: &mut Dice) -> Ve
         ensure_in("the wait for a heartbeat's lost reply", gap, election - heartbeat..election + 2 * heartbeat)?;
     }
 
+    // The long deadline of a large append must not delay the next one's.
+    if dice.percent(50) {
+        pause_for(2 * election + heartbeat).await;
+        write(leader, &Command::new(0, u64::from(BYTES_PER_SECOND) * (2 * election.as_secs() + 2))).await?;
+        control::await_all_caught_up().await?;
+    }
     let has_entries =
         move |frame: &Frame| frame.to() == id && append_in(frame).is_some_and(|it| !it.entries.is_empty());
     let (since, bytes) = (drop_next(has_entries), dice.within(10_000..40_000));

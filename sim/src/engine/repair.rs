@@ -38,14 +38,19 @@ pub fn run(dice: &mut Dice) -> Report {
     (setup.timing.election, setup.timing.scrub) = (ms(500), ms(1000));
     (setup.limits.catch_up_entries, setup.limits.append_bytes) = (0, 4000);
     setup.limits.snapshot_piece_bytes = dice.pick(&[3000, 12_000]);
+    let case = dice.below(11);
+    if case == 3 {
+        setup.limits.unwritten_bytes = ENTRY_BYTES;
+    }
     run_on(setup, dice, "piecewise repair", async |dice| {
         let (leader, followers) = roles()?;
         let host = dice.pick(&followers);
         fill(leader).await?;
-        match dice.below(10) {
+        match case {
             0 => return damage_the_record(host).await,
             1 => return cut_the_snapshot_short(host, dice).await,
             2 => return damage_an_uncommitted_entry(leader).await,
+            3 => return damage_more_than_fits_in_memory(host).await,
             _ => {}
         }
         let (disk, kind) = (cluster::disk(host), dice.pick(&[FileKind::Wal, FileKind::Snapshot]));
@@ -173,6 +178,20 @@ async fn damage_an_uncommitted_entry(leader: Host) -> Verdict {
     until("the others have a leader", 20 * timing().election, have_moved_on).await?;
     pause_for(timing().election).await;
     restart_damaged(leader, 0..ENTRY_BYTES, 0).await
+}
+
+/// The first gap uses up the budget for fetched entries, so the leader sends the rest.
+async fn damage_more_than_fits_in_memory(host: Host) -> Verdict {
+    control::take_down(host, CrashKind::PowerCut);
+    for number in [2, 9, 16] {
+        let filler = [entry_filler(number); 16];
+        cluster::disk(host).corrupt_at(FileKind::Wal, &filler, None).ok_or("the entry is not on the disk")?;
+    }
+    journal::with(|journal| journal.consensus.corrupted.insert(host));
+    let since = elapsed();
+    control::await_all_caught_up().await?;
+    let fetches = sent_since(since, |sent| matches!(request_in(&sent.frame), Some(request::Kind::FetchEntries(_))));
+    same("the fetches and rebuilds", (fetches.len(), journal::reached(Path::FilesRebuilt)), (1, 0))
 }
 
 async fn restart_damaged(host: Host, fetched_bytes: Range<usize>, combined: u64) -> Verdict {

@@ -114,21 +114,54 @@ impl FreeSpace {
         }
     }
 
-    fn take(&self, Demand { bytes, is_committed }: Demand) -> Option<Claim> {
-        let Allowance { large, small, backlog_limit, claims_limit, may_exceed } = &mut *self.allowance.lock();
-        let (is_small, cost) = (bytes as u64 <= SMALL_ENTRY_BYTES_MAX, (bytes + SECTOR_BYTES) as u64);
-        let left = if is_small { *small } else { *large };
-        if cost > left && !*may_exceed {
-            return None;
-        }
-        let is_backlog = cost > left && is_committed && !is_small;
-        let claim =
-            self.claims.claim(cost, if is_backlog { *claims_limit.min(backlog_limit) } else { *claims_limit })?;
-        if cost > left {
-            *may_exceed = false;
+    fn take(&self, demand: Demand) -> Option<Claim> {
+        let (claim, has_exceeded) = self.allowance.lock().spend(demand, &self.claims)?;
+        if has_exceeded {
             self.disk.space_changed().notify_one();
         }
-        [large, small].into_iter().for_each(|left| *left = left.saturating_sub(cost));
         Some(claim)
+    }
+}
+
+impl Allowance {
+    /// Claims the space for the entries. Also returns whether they exceed the allowance, so that it has to be renewed.
+    fn spend(&mut self, Demand { bytes, is_committed }: Demand, claims: &Arc<Claims>) -> Option<(Claim, bool)> {
+        let (is_small, cost) = (bytes as u64 <= SMALL_ENTRY_BYTES_MAX, (bytes + SECTOR_BYTES) as u64);
+        let exceeds = cost > if is_small { self.small } else { self.large };
+        if exceeds && !self.may_exceed {
+            return None;
+        }
+        let is_backlog = exceeds && is_committed && !is_small;
+        let limit = if is_backlog { self.claims_limit.min(self.backlog_limit) } else { self.claims_limit };
+        let claim = claims.claim(cost, limit)?;
+        self.may_exceed &= !exceeds;
+        (self.large, self.small) = (self.large.saturating_sub(cost), self.small.saturating_sub(cost));
+        Some((claim, exceeds))
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    /// Whether each demand, given by its cost, is admitted, and then whether it exceeds the allowance.
+    fn spend<const N: usize>(backlog_limit: u64, is_committed: bool, costs: [usize; N]) -> [Option<bool>; N] {
+        let mut allowance =
+            Allowance { large: 10_000, small: 22_000, backlog_limit, claims_limit: 30_000, may_exceed: true };
+        let claims = Arc::default();
+        costs.map(|cost| Some(allowance.spend(Demand { bytes: cost - SECTOR_BYTES, is_committed }, &claims)?.1))
+    }
+
+    #[test]
+    fn one_demand_may_exceed_the_allowance_and_small_ones_have_more() {
+        let admitted = spend(0, false, [10_000, 10_000, 5000, 2000, 2000]);
+        assert_eq!(admitted, [Some(false), Some(true), None, Some(false), None]);
+    }
+
+    #[test]
+    fn a_committed_backlog_has_a_lower_limit_than_the_disk() {
+        assert_eq!(spend(20_000, true, [20_001, 20_000]), [None, Some(true)]);
+        assert_eq!(spend(20_000, false, [30_001, 30_000]), [None, Some(true)]);
+        assert_eq!(spend(0, true, [10_000]), [Some(false)]);
     }
 }

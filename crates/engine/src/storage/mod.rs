@@ -14,6 +14,7 @@ mod segments;
 pub(crate) mod set_aside;
 mod snapshots;
 pub(crate) mod space;
+mod space_estimates;
 mod wal;
 
 pub use self::claims::Claim;

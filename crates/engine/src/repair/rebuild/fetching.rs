@@ -1,5 +1,7 @@
 //! One attempt to rebuild: traces the log back to a snapshot, fetches the gaps in both, and writes the new files.
 
+use std::sync::atomic::Ordering::Relaxed;
+
 use bytes::Bytes;
 use futures_util::StreamExt;
 use futures_util::stream::FuturesUnordered;
@@ -21,8 +23,6 @@ use crate::storage::{Claim, Staged};
 
 /// How much is asked for at a gap in the member's own snapshot. Damage is seldom larger than a page.
 const GAP_BYTES: usize = 4096;
-/// Fetched entries are held in memory, so beyond this much a leader gets the chance to send them.
-const FETCHED_BYTES_MAX: usize = 64 << 20;
 
 impl<R: Runtime, M: StateMachine> Engine<R, M> {
     /// Writes a snapshot and a log that together are as good as the log that ends at `end`. Returns the last entry in
@@ -55,7 +55,7 @@ impl<R: Runtime, M: StateMachine> Engine<R, M> {
         first_index: LogIndex,
         answers: &Answers,
     ) -> Result<(Vec<LogId>, Option<LogId>), Obstacle> {
-        let (mut ids, mut next, mut fetched_bytes) = (Vec::new(), end.last, 0);
+        let (rebuild, mut ids, mut next) = (&self.shared.rebuild, Vec::new(), end.last);
         loop {
             let traced = self.with_damaged(|damaged| {
                 let traced = damaged.salvage.trace(next, first_index, &mut ids);
@@ -65,7 +65,9 @@ impl<R: Runtime, M: StateMachine> Engine<R, M> {
                 Ok(before) => return Ok((ids, before)),
                 Err(gap) => gap,
             };
-            if fetched_bytes > FETCHED_BYTES_MAX && self.shared.rebuild.holds_off_leader() {
+            // Fetched entries are held in memory, so beyond the budget a leader gets the chance to send them.
+            let is_over_budget = rebuild.fetched_bytes.load(Relaxed) > self.shared.config.limits.unwritten_bytes;
+            if is_over_budget && rebuild.holds_off_leader() {
                 return Err(Obstacle::TooMuch);
             }
             let fetch = FetchEntries { last: Some(missing), first_index: gap_start.max(first_index).0 };
@@ -81,7 +83,8 @@ impl<R: Runtime, M: StateMachine> Engine<R, M> {
                 }
             }
             let run = found.ok_or(Obstacle::Entry(missing))?;
-            (next, fetched_bytes) = (Some(missing), fetched_bytes + run.encoded_len());
+            next = Some(missing);
+            rebuild.fetched_bytes.fetch_add(run.encoded_len(), Relaxed);
             self.with_damaged(|damaged| damaged.salvage.insert_run(run));
         }
     }

@@ -7,8 +7,8 @@ mod fetching;
 mod serving;
 
 use std::collections::{BTreeMap, BTreeSet};
-use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::Relaxed;
+use std::sync::atomic::{AtomicBool, AtomicUsize};
 use std::time::Duration;
 
 use futures_util::future::join_all;
@@ -37,6 +37,8 @@ pub struct Rebuild {
     holds_off_leader: AtomicBool,
     obstacle: Mutex<Option<String>>,
     attempt: Mutex<Attempt>,
+    /// The size of the entries that all attempts have fetched. Each attempt keeps them for the next.
+    fetched_bytes: AtomicUsize,
 }
 
 /// What has happened in the current attempt.
@@ -52,6 +54,7 @@ impl Rebuild {
             holds_off_leader: storage.damaged.lock().is_some().into(),
             obstacle: Mutex::default(),
             attempt: Mutex::default(),
+            fetched_bytes: AtomicUsize::new(0),
         }
     }
 
