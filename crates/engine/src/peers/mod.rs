@@ -7,6 +7,8 @@ pub(crate) mod keyring;
 pub(crate) mod queries;
 pub(crate) mod snapshot_receiving;
 pub(crate) mod snapshot_sending;
+#[cfg(test)]
+mod tests;
 
 use std::collections::BTreeMap;
 use std::pin::Pin;

@@ -27,7 +27,7 @@ use crate::shared::Shared;
 use crate::storage::Storage;
 
 /// A state machine with no state. The suite applies only blank and membership entries, which the engine handles itself.
-pub(super) struct Stateless;
+pub(crate) struct Stateless;
 
 impl StateMachine for Stateless {
     type Outcome = ();

@@ -5,11 +5,13 @@ use std::time::Duration;
 use prost::Message;
 use quorate_log::LogIndex;
 use quorate_log::proto::raft::Batch;
+use quorate_log::storage::raft_log::Log;
 use quorate_log::storage::wal::SECTOR_BYTES;
 use quorate_log::versions::REBUILDS_SINCE;
 use quorate_rt::Runtime;
 
 use crate::Engine;
+use crate::config::Limits;
 use crate::fault::Fault;
 use crate::machine::StateMachine;
 
@@ -21,6 +23,21 @@ const RELEASED_BYTES_MIN: u64 = 4 << 20;
 /// Values that clients read are paged in again after each release, so a long log is released less often.
 fn release_interval_bytes(log_bytes: u64) -> u64 {
     (log_bytes / 16).max(RELEASED_BYTES_MIN)
+}
+
+/// How many entries to keep behind the snapshot that ends at `covered`. Each takes at least a sector of the disk.
+fn entries_to_keep(log: &Log, covered: LogIndex, limits: &Limits, disk_bytes_max: u64) -> u64 {
+    let mut kept = limits.catch_up_entries.min(covered.0 + 1).min(disk_bytes_max / SECTOR_BYTES as u64);
+    let bytes_max = disk_bytes_max.min(limits.catch_up_bytes);
+    while kept > 0 && log.bytes_from(covered + 1 - kept) - log.bytes_from(covered + 1) > bytes_max {
+        kept -= kept.div_ceil(8);
+    }
+    kept
+}
+
+/// About how much of the WAL the entries from `first` to `last` take. On average, half a sector lies between two.
+fn padded_bytes(log: &Log, first: LogIndex, last: LogIndex) -> u64 {
+    log.bytes_from(first) - log.bytes_from(last + 1) + (last - first) * SECTOR_BYTES as u64 / 2
 }
 
 impl<R: Runtime, M: StateMachine> Engine<R, M> {
@@ -116,9 +133,7 @@ impl<R: Runtime, M: StateMachine> Engine<R, M> {
         let Some(applied) = progress.meta.last.map(|last| last.index()).filter(|&applied| applied >= first) else {
             return false;
         };
-        let log = self.shared.storage.wal.log();
-        let padding = (applied - first) * SECTOR_BYTES as u64 / 2;
-        let log_bytes = log.bytes_from(first) - log.bytes_from(applied + 1) + padding;
+        let log_bytes = padded_bytes(&self.shared.storage.wal.log(), first, applied);
         (progress.commands_since_snapshot >= limits.snapshot_commands && log_bytes >= snapshot_bytes / 2)
             || log_bytes > limits.snapshot_log_bytes.max(snapshot_bytes)
             || wanted
@@ -130,12 +145,7 @@ impl<R: Runtime, M: StateMachine> Engine<R, M> {
         let limits = &self.shared.config.limits;
         let covered = self.shared.storage.snapshots.current()?.meta().last?.index();
         let log = self.shared.storage.wal.log();
-        let bytes_max = affordable.unwrap_or(u64::MAX);
-        let mut kept = limits.catch_up_entries.min(covered.0 + 1).min(bytes_max / SECTOR_BYTES as u64);
-        let bytes_max = bytes_max.min(limits.catch_up_bytes);
-        while kept > 0 && log.bytes_from(covered + 1 - kept) - log.bytes_from(covered + 1) > bytes_max {
-            kept -= kept.div_ceil(8);
-        }
+        let kept = entries_to_keep(&log, covered, limits, affordable.unwrap_or(u64::MAX));
         let mut holds = self.shared.log_holds.lock();
         holds.retain(|_, &mut (_, until)| until > R::now());
         let held = holds.values().map(|&(index, _)| index).filter(|_| affordable.is_none());
@@ -184,5 +194,46 @@ impl<R: Runtime, M: StateMachine> Engine<R, M> {
             }
             R::sleep(SCRUB_PAUSE).await;
         }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use quorate_log::proto::raft::Entry;
+    use quorate_log::proto::raft::entry::Payload;
+
+    use super::*;
+
+    const SECTOR: u64 = SECTOR_BYTES as u64;
+
+    /// A log of 20 entries, and the size of each but the first.
+    fn log_of(payload_bytes: usize) -> (Log, u64) {
+        let (mut log, payload) = (Log::default(), Some(Payload::Batch(vec![0; payload_bytes].into())));
+        (0..20).for_each(|index| drop(log.append(&Entry { term: 1, index, payload: payload.clone() })));
+        let entry_bytes = log.bytes_from(LogIndex(19));
+        (log, entry_bytes)
+    }
+
+    #[test]
+    fn pages_are_released_after_a_sixteenth_of_the_log_or_4_mib() {
+        assert_eq!([1 << 20, 160 << 20].map(release_interval_bytes), [4 << 20, 10 << 20]);
+    }
+
+    #[test]
+    fn the_log_behind_a_snapshot_stays_within_each_limit() {
+        let kept = |log: &Log, catch_up_entries, catch_up_bytes, disk_bytes_max| {
+            let limits = Limits { catch_up_entries, catch_up_bytes, ..Limits::default() };
+            entries_to_keep(log, LogIndex(9), &limits, disk_bytes_max)
+        };
+        let ((large, each), (small, _)) = (log_of(2000), log_of(10));
+        assert_eq!([3, 50].map(|entries| kept(&large, entries, u64::MAX, u64::MAX)), [3, 10]);
+        assert_eq!([5 * each, 5 * each - 1, 0].map(|bytes| kept(&large, 50, bytes, u64::MAX)), [5, 4, 0]);
+        assert_eq!([&large, &small].map(|log| kept(log, 50, u64::MAX, 7 * SECTOR)), [1, 7]);
+    }
+
+    #[test]
+    fn entries_count_with_their_padding() {
+        let (log, each) = log_of(100);
+        assert_eq!(padded_bytes(&log, LogIndex(3), LogIndex(9)), 7 * each + 3 * SECTOR);
     }
 }

@@ -15,6 +15,8 @@ pub(crate) mod set_aside;
 mod snapshots;
 pub(crate) mod space;
 mod space_estimates;
+#[cfg(test)]
+mod tests;
 mod wal;
 
 pub use self::claims::Claim;

@@ -14,6 +14,7 @@ use quorate_log::storage::wal;
 use quorate_rt::{Disk, Durability, File, Io, Space, Volume};
 use tokio::sync::Notify;
 
+use super::rebuilt;
 use super::segments::SPARE;
 use super::snapshots::{INCOMING, OWN_SNAPSHOT_TMP};
 
@@ -66,6 +67,12 @@ impl ReservingDisk {
         let lengths = self.0.lengths.lock();
         let segments = lengths.iter().filter(|(path, _)| path.starts_with(wal::FOLDER) && path.ends_with(".wal"));
         segments.rev().skip(1).map(|(_, length)| length.load(Relaxed)).sum()
+    }
+
+    /// How much is written to the data folder's disk of the leader's snapshot, and of the files that a repair rebuilds.
+    pub fn incoming_bytes(&self) -> u64 {
+        let rebuilt_log = if self.has_separate_wal_volume() { 0 } else { self.length_of(rebuilt::SEGMENT) };
+        self.length_of(INCOMING) + self.length_of(rebuilt::SNAPSHOT) + rebuilt_log
     }
 
     /// The size of the files removed since the last call.

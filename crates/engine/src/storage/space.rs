@@ -4,15 +4,15 @@ use std::sync::atomic::Ordering::Relaxed;
 use std::time::Duration;
 
 use quorate_log::LogIndex;
-use quorate_log::storage::space::{MIN_FREE_BYTES, Usage};
+use quorate_log::storage::space::Usage;
 use quorate_rt::signal::Signal;
 use quorate_rt::task::within;
 use quorate_rt::{Disk, Runtime, Volume};
 use tracing::{debug, warn};
 
+use super::OWN_SNAPSHOT_TMP;
 use super::free_space::{Allowance, SpacePlan};
-use super::space_estimates::{MeasurementHistory, bytes_in_segments};
-use super::{INCOMING, OWN_SNAPSHOT_TMP, rebuilt};
+use super::space_estimates::{MeasurementHistory, bytes_in_segments, snapshot_frees_some};
 use crate::Engine;
 use crate::fault::Fault;
 use crate::machine::StateMachine;
@@ -78,11 +78,10 @@ impl<R: Runtime, M: StateMachine> Engine<R, M> {
             let uncovered = entries.bytes_from(first) - entries.bytes_from(end);
             bytes_in_segments(uncovered, end - first, log, entries.bytes_from(LogIndex(0)))
         };
-        let rebuilt_log = if disk.has_separate_wal_volume() { 0 } else { disk.length_of(rebuilt::SEGMENT) };
         let mut usage = Usage {
             snapshot,
             unfinished: disk.length_of(OWN_SNAPSHOT_TMP),
-            incoming: disk.length_of(INCOMING) + disk.length_of(rebuilt::SNAPSHOT) + rebuilt_log,
+            incoming: disk.incoming_bytes(),
             log,
             uncovered_log,
             damaged,
@@ -116,9 +115,8 @@ impl<R: Runtime, M: StateMachine> Engine<R, M> {
         let is_short = usage.is_short() || is_refusing;
         // A state of unknown size may have shrunk, and only trying a snapshot tells whether it fits.
         let snapshot_fits = (usage.snapshot_fits() || !is_estimated) && history.may_try_again(now, usage);
-        let has_excess = usage.log + usage.snapshot > usage.next_snapshot + MIN_FREE_BYTES
-            && usage.uncovered_log + usage.shrinkage > MIN_FREE_BYTES;
-        let snapshot_needed = snapshot_fits && (usage.snapshot_frees_enough() || (is_refusing && has_excess));
+        let snapshot_needed =
+            snapshot_fits && (usage.snapshot_frees_enough() || (is_refusing && snapshot_frees_some(usage)));
         let catch_up_bytes = is_short.then(|| usage.catch_up_bytes());
         let is_purging = is_short && self.purgeable(catch_up_bytes).is_some();
         let is_freeing = snapshot_needed || usage.unfinished > 0 || is_purging;

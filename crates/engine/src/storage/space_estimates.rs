@@ -20,6 +20,12 @@ pub fn bytes_in_segments(bytes: u64, count: u64, segment_bytes: u64, log_bytes: 
     (bytes + count * SECTOR_BYTES as u64).max(bytes * percent / 100).min(segment_bytes)
 }
 
+/// Whether a snapshot would free any space to speak of.
+pub fn snapshot_frees_some(usage: &Usage) -> bool {
+    usage.log + usage.snapshot > usage.next_snapshot + MIN_FREE_BYTES
+        && usage.uncovered_log + usage.shrinkage > MIN_FREE_BYTES
+}
+
 /// The state that is carried from one measurement of disk space to the next.
 #[derive(Default)]
 pub struct MeasurementHistory {
@@ -91,6 +97,16 @@ mod tests {
     }
 
     #[test]
+    fn a_snapshot_frees_space_if_it_is_smaller_than_the_files_and_not_just_the_same_again() {
+        let frees = |next_snapshot, shrinkage| {
+            let (log, snapshot, uncovered_log) = (MIB, 2 * MIB, MIN_FREE_BYTES - 100);
+            snapshot_frees_some(&Usage { log, snapshot, uncovered_log, next_snapshot, shrinkage, ..Usage::default() })
+        };
+        assert_eq!([99, 100, 101].map(|shrinkage| frees(MIB, shrinkage)), [false, false, true]);
+        assert_eq!([1, 0].map(|less| frees(3 * MIB - MIN_FREE_BYTES - less, MIB)), [true, false]);
+    }
+
+    #[test]
     fn only_a_fall_of_the_estimate_counts_as_shrinkage() {
         let mut history = MeasurementHistory::default();
         let mut shrinkage = |index, bytes, estimate| history.shrinkage(Some(LogIndex(index)), bytes, estimate);
@@ -108,7 +124,7 @@ mod tests {
         for tight in [Usage { available: 70 * MIB, ..roomy }, Usage { log_available: Some(10 * MIB), ..roomy }] {
             let (mut history, low) = (MeasurementHistory::default(), tight.snapshot_bytes_max());
             assert!(low < high);
-            assert_eq!(history.snapshot_bytes_max(at(5), &tight, 10 * MIB, u64::MAX), high);
+            assert_eq!(history.snapshot_bytes_max(at(5), &tight, 10 * MIB, high), high);
             assert_eq!(history.snapshot_bytes_max(at(6), &tight, 0, high), high);
             assert_eq!(history.snapshot_bytes_max(at(7), &tight, 0, high), low);
             assert_eq!(history.snapshot_bytes_max(at(8), &roomy, 0, low), low);
