@@ -1,6 +1,7 @@
 //! `quorate-sim`: runs one seed, sweeps a range of them, or runs fresh ones until it is stopped.
 
 use std::convert::Infallible;
+use std::io::{ErrorKind, Write};
 use std::num::NonZeroUsize;
 use std::ops::Range;
 use std::path::PathBuf;
@@ -155,7 +156,7 @@ impl Run {
             outcome.simulated, outcome.trace_hash
         );
         let outcome = if clean { outcome } else { self.explain(outcome) };
-        println!("{summary}");
+        print_line(&summary);
         (clean, Some(outcome))
     }
 
@@ -178,22 +179,24 @@ impl Run {
         let (took, speed) =
             (started.0.elapsed(), sweep.simulated.as_secs_f64() / (cpu_time() - started.1).as_secs_f64());
 
-        Path::ALL.iter().for_each(|path| println!("{:>10}  {}", sweep.coverage.get(path).unwrap_or(&0), path.name()));
+        for path in Path::ALL {
+            print_line(&format!("{:>10}  {}", sweep.coverage.get(path).unwrap_or(&0), path.name()));
+        }
         if self.usage {
-            sweep.usage.iter().for_each(|(name, count)| println!("{count:>10}  {name}"));
+            sweep.usage.iter().for_each(|(name, count)| print_line(&format!("{count:>10}  {name}")));
         }
         let missed = sweep.missed();
         let Sweep { seeds_run, simulated, operations, failures, .. } = sweep;
         let (failed, simulated) = (failures.len(), simulated.as_secs());
         let shown = failures.into_iter().map(|failure| self.explain(failure)).reduce(|first, _| first);
-        println!(
+        print_line(&format!(
             "{seeds_run} seeds, {failed} failed: {simulated} simulated seconds and {operations} operations in {took:.1?}, \
              {speed:.0} simulated seconds per CPU second"
-        );
+        ));
         // A sweep of only a few seeds is not expected to reach every rare path.
         let thin = failed == 0 && seeds_run >= 200 && self.part().is_none() && !missed.is_empty();
         if thin {
-            println!("FAILED: never reached {}", missed.join(", "));
+            print_line(&format!("FAILED: never reached {}", missed.join(", ")));
         }
         (failed == 0 && !thin, shown)
     }
@@ -202,7 +205,7 @@ impl Run {
     fn explain(&self, failure: Outcome) -> Outcome {
         let keep_whole = self.no_shrink || self.part().is_some() || self.log.is_some();
         let failure = if keep_whole { failure } else { shrink(failure, scenario::run) };
-        print!("{}", describe(&failure, !keep_whole, self.part()));
+        print_line(&describe(&failure, !keep_whole, self.part()));
         failure
     }
 }
@@ -220,16 +223,16 @@ impl Soak {
             let keep = |outcome: &mut Outcome| {
                 if !outcome.violations.is_empty() {
                     let path = self.keep_in.join(format!("{}.txt", outcome.plan.seed));
-                    println!("seed {} failed: see {}", outcome.plan.seed, path.display());
-                    std::fs::write(path, describe(outcome, false, None))
+                    std::fs::write(&path, describe(outcome, false, None) + "\n")
                         .unwrap_or_else(|error| *kept.lock() = Err(error));
+                    print_line(&format!("seed {} failed: see {}", outcome.plan.seed, path.display()));
                 }
             };
             let seeds = next..next.saturating_add(SEEDS_PER_ROUND);
             next = seeds.end;
             failed += Sweep::run(seeds, scenario::run, threads_or_all(self.threads), usize::MAX, keep).failures.len();
             kept.into_inner()?;
-            println!("seeds {first}..{next}: {failed} failed");
+            print_line(&format!("seeds {first}..{next}: {failed} failed"));
         }
     }
 }
@@ -252,8 +255,18 @@ fn describe(failure: &Outcome, is_shrunk: bool, part: Option<&str>) -> String {
         None if faults.len() < all => format!(" --faults {}", numbers.join(",")),
         None => String::new(),
     };
-    lines.push(format!("replay: cargo run --release -p quorate-sim -- run --seed {seed} --no-shrink{only}\n"));
+    lines.push(format!("replay: cargo run --release -p quorate-sim -- run --seed {seed} --no-shrink{only}"));
     lines.join("\n")
+}
+
+/// Ends the program when stdout fails, where `println!` would panic. A reader such as `head` may close it on purpose.
+fn print_line(line: &str) {
+    if let Err(error) = writeln!(std::io::stdout(), "{line}") {
+        if error.kind() != ErrorKind::BrokenPipe {
+            eprintln!("quorate-sim: cannot write to stdout: {error}");
+        }
+        std::process::exit(1);
+    }
 }
 
 fn threads_or_all(threads: Option<NonZeroUsize>) -> usize {

@@ -41,6 +41,18 @@ fn a_seed_gives_one_trace_in_one_process_on_parallel_threads_and_in_another_proc
 }
 
 #[test]
+fn a_closed_stdout_ends_the_program_without_a_panic() {
+    let (reader, writer) = std::io::pipe().unwrap();
+    drop(reader);
+    let output = Command::new(env!("CARGO_BIN_EXE_quorate-sim"))
+        .args(["run", "--seed", "0", "--direct-only"])
+        .stdout(writer)
+        .output()
+        .unwrap();
+    assert_eq!((output.status.code(), String::from_utf8(output.stderr).unwrap().as_str()), (Some(1), ""));
+}
+
+#[test]
 fn shrinking_finds_the_faults_that_matter_and_the_report_shows_the_failure_as_text() {
     // Simulates a bug that needs two particular faults together.
     let run = |plan: Plan| {
