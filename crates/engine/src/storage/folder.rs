@@ -11,6 +11,14 @@ use quorate_rt::{Disk, Durability, File, Volume};
 use crate::fault::Fault;
 
 pub(super) const DATA_FOLDERS: [&str; 2] = [wal::FOLDER, snapshot::FOLDER];
+pub(super) const DAMAGED_PREFIX: &str = "damaged-";
+/// The suffix of a damaged segment that had to stay on the WAL's own disk.
+pub(super) const DAMAGED_SUFFIX: &str = ".damaged";
+
+/// The suffix that a damaged segment gets if it cannot be moved from the WAL's own disk to `folder`.
+pub(super) fn suffix_in_place(folder: &str) -> String {
+    format!(".{folder}{DAMAGED_SUFFIX}")
+}
 
 /// Whether a file is one of the member's. The WAL's folder may be the root of a file system, with other things in it.
 pub(super) fn is_data(name: &str) -> bool {

@@ -14,6 +14,7 @@ use quorate_log::storage::wal;
 use quorate_rt::{Disk, Durability, File, Io, Space, Volume};
 use tokio::sync::Notify;
 
+use super::folder::{DAMAGED_PREFIX, DAMAGED_SUFFIX, suffix_in_place};
 use super::rebuilt;
 use super::segments::SPARE;
 use super::snapshots::{INCOMING, OWN_SNAPSHOT_TMP};
@@ -22,14 +23,6 @@ use super::snapshots::{INCOMING, OWN_SNAPSHOT_TMP};
 const SLACK_BYTES: u64 = 64 << 10;
 /// The most that the reserve grows in one step, since writes on a nearly full disk wait meanwhile.
 const GROWTH_BYTES_MAX: u64 = 64 << 20;
-pub(super) const DAMAGED_PREFIX: &str = "damaged-";
-/// The suffix of a damaged segment that had to stay on the WAL's own disk.
-const DAMAGED_SUFFIX: &str = ".damaged";
-
-/// The suffix that a damaged segment gets if it cannot be moved from the WAL's own disk to `folder`.
-pub(super) fn suffix_in_place(folder: &str) -> String {
-    format!(".{folder}{DAMAGED_SUFFIX}")
-}
 
 #[derive(Clone)]
 pub struct ReservingDisk(Arc<Inner>);

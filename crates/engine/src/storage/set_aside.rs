@@ -12,8 +12,7 @@ use quorate_log::versions::REBUILDS_SINCE;
 use quorate_rt::Runtime;
 use tracing::warn;
 
-use super::folder::{DATA_FOLDERS, is_data};
-use super::reserve::{DAMAGED_PREFIX, suffix_in_place};
+use super::folder::{DAMAGED_PREFIX, DATA_FOLDERS, is_data, suffix_in_place};
 use super::{Folder, Identity};
 use crate::fault::Fault;
 
