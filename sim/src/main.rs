@@ -145,6 +145,13 @@ impl Run {
                 .init();
         }
         let plan = Plan::from_seed(seed);
+        let count = plan.faults.len();
+        if let Some(unknown) =
+            self.faults.iter().flatten().find(|&&wanted| plan.faults.iter().all(|(number, _)| *number != wanted))
+        {
+            eprintln!("quorate-sim: none of the {count} faults of seed {seed} has the number {unknown}");
+            return (false, None);
+        }
         let outcome = self.scenario()(match &self.faults {
             Some(numbers) => plan.keeping_faults(numbers),
             None => plan,
@@ -167,7 +174,11 @@ impl Run {
         let (total, started) = (seeds.end - seeds.start, (Instant::now(), cpu_time()));
         let progress = ProgressBar::new(total).with_style(style);
         let sweep = Sweep::run(seeds, self.scenario(), threads, self.failures as usize, |outcome| {
+            let first_checker = outcome.violations.first().map(|violation| violation.checker);
             outcome.violations.retain(|violation| self.checker.as_ref().is_none_or(|only| only == violation.checker));
+            if let Some(other) = first_checker.filter(|_| outcome.violations.is_empty()) {
+                progress.suspend(|| eprintln!("seed {} is not counted, though it failed: {other}", outcome.plan.seed));
+            }
             progress.inc(1);
             if let Some(violation) = outcome.violations.first() {
                 progress.suspend(|| eprintln!("seed {} failed: {}", outcome.plan.seed, violation.checker));
@@ -217,6 +228,7 @@ impl Soak {
         let now = || SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default().as_micros() as u64;
         let (first, mut failed) = (self.from.unwrap_or_else(now), 0);
         let mut next = first;
+        print_line(&format!("running seeds from {first} on, with a line for every {SEEDS_PER_ROUND}; Ctrl-C stops"));
         loop {
             // Each failure is written at once, since the only way to end a soak is to kill it.
             let kept = Mutex::new(Ok(()));

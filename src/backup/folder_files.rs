@@ -7,6 +7,7 @@ use std::path::Path;
 
 use bytes::Bytes;
 use quorate_host::disk::staging;
+use quorate_log::peers::keys::file::COPIES as KEY_COPIES;
 use quorate_log::storage::member_record::COPIES;
 use quorate_log::storage::{snapshot, wal};
 
@@ -26,7 +27,8 @@ impl FolderFiles {
             }
             TryLockError::Error(error) => error,
         })?;
-        let mut paths: Vec<_> = COPIES.iter().map(|&name| (name.to_owned(), data_dir.join(name))).collect();
+        let mut paths: Vec<_> =
+            COPIES.iter().chain(&KEY_COPIES).map(|&name| (name.to_owned(), data_dir.join(name))).collect();
         let log = wal_dir
             .filter(|&folder| folder.canonicalize().ok() != data_dir.canonicalize().ok())
             .map_or_else(|| data_dir.join(wal::FOLDER), Path::to_owned);

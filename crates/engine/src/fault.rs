@@ -32,6 +32,11 @@ pub enum Fault {
     Rebuilt { snapshot: Option<LogId>, last: Option<LogId> },
     #[error("{0}; no other member has the data, so the files are left as they are: use `quorate snapshot restore`")]
     DamagedAlone(Damage),
+    #[error(
+        "{0}; no cluster was forced: start it without --force-new-cluster beside its peers, which may repair it, \
+         or force another member, or use `quorate snapshot restore`"
+    )]
+    DamagedWhenForced(Damage),
     #[error("{0}, and so is its other copy; this member's identity and vote are lost, so replace it with a new member")]
     IdentityLost(Damage),
     #[error("it is etcd's folder, and is left untouched; give Quorate an empty one with --data-dir")]
@@ -82,7 +87,8 @@ pub enum Fault {
     OtherWal,
     #[error(
         "its log is not where it is looked for: check --wal-dir; \
-         if the log is lost, create an empty file {0} there, and the member will fetch the data from its peers"
+         if the log is lost, create an empty file {0} in that folder, or in wal/ without that flag, \
+         and the member will fetch the data from its peers"
     )]
     WalElsewhere(String),
     #[error(

@@ -12,7 +12,7 @@ use quorate_log::proposals::{Accepted, Proposals};
 use quorate_log::proto::peer::{reply, request};
 use quorate_log::proto::raft::{Entry, MemberInfo, Repair};
 use quorate_log::reads::Reads;
-use quorate_log::repair::TornTail;
+use quorate_log::repair::RestartCaution;
 use quorate_log::storage::damage::{Damage, Problem};
 use quorate_log::versions::{PROOFS_SINCE, PROTOCOL_MIN};
 use quorate_log::{LogIndex, MemberId, Term};
@@ -79,8 +79,8 @@ pub struct Shared<R: Runtime, M: StateMachine> {
     pub peer_queries: PeerQueries,
     pub copy_check: CopyCheck,
     pub rebuild: Rebuild,
-    /// Set from a start that has cut off a torn write, until the member has caught up.
-    pub torn_tail: Mutex<Option<TornTail>>,
+    /// Set from a restart until the member has caught up.
+    pub restart_caution: Mutex<Option<RestartCaution>>,
     pub snapshot_point: SnapshotPoint<M>,
     pub new_run_known: Notify,
     /// The voters whose last hello message named an entry that contradicts this member's log.
@@ -107,7 +107,7 @@ impl<R: Runtime, M: StateMachine> Shared<R, M> {
             is_new_founder: record.vote.is_none() && record.membership_index() == 0,
             halt,
             rebuild: Rebuild::new(&storage),
-            torn_tail: Mutex::new(storage.had_torn_tail.then(|| TornTail::new(R::now(), &config.timing))),
+            restart_caution: Mutex::new(storage.is_restart.then(|| RestartCaution::new(R::now(), &config.timing))),
             snapshot_point: SnapshotPoint::default(),
             storage,
             peers: Peers::new(

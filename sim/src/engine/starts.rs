@@ -65,7 +65,7 @@ async fn start_once(dice: &mut Dice) -> Verdict {
             Ok(())
         }
         // These are found only after the record has been written again.
-        (Err(Fault::DamagedAlone(_) | Fault::IdentityLost(_)), Some(_)) => {
+        (Err(Fault::DamagedAlone(_) | Fault::DamagedWhenForced(_) | Fault::IdentityLost(_)), Some(_)) => {
             same("the repair after a refusal", disk.stored_record().map(|record| record.repair()), Some(Repair::None))
         }
         (Err(fault), _) => {
@@ -151,7 +151,8 @@ fn change_the_files(disk: &SimDisk, is_forced: bool, dice: &mut Dice) -> Refusal
         0..=2 => Some("IdentityLost"),
         3 | 4 => Some("OtherWal"),
         5 => Some("WalElsewhere"),
-        _ => (is_forced || cluster::hosts().len() == 1).then_some("DamagedAlone"),
+        _ if is_forced => Some("DamagedWhenForced"),
+        _ => (cluster::hosts().len() == 1).then_some("DamagedAlone"),
     }
 }
 

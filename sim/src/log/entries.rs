@@ -108,7 +108,7 @@ impl Model {
         let has_gap = self.entries.len() > 1 && dice.percent(20);
         let goes_on = snapshot == self.purged || self.entries.iter().any(|entry| Some(entry.id()) == snapshot);
         let expected = match (snapshot.map(|id| id.index) < self.purged.map(|id| id.index), has_gap, goes_on) {
-            (true, ..) => Err(Problem::Missing),
+            (true, ..) => Err(Problem::MissingSnapshot),
             (_, true, _) => Err(Problem::Inconsistent),
             (.., true) => Ok((true, self.purged, self.last())),
             (.., false) => Ok((false, snapshot, snapshot)),

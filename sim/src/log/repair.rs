@@ -8,7 +8,7 @@ use prost::Message;
 use quorate_log::leadership::Timing;
 use quorate_log::proto::peer::{Entries, Holdings};
 use quorate_log::proto::raft::{Entry, LogEnd, LogId, MemberInfo, MemberRecord, Membership};
-use quorate_log::repair::{Salvage, TornTail, least_safe_end, run_ending_with};
+use quorate_log::repair::{RestartCaution, Salvage, least_safe_end, run_ending_with};
 use quorate_log::{LogIndex, MemberId};
 
 use crate::check::expect::same;
@@ -16,7 +16,7 @@ use crate::dice::Dice;
 
 pub fn check(seed: u64) -> Result<(), String> {
     let dice = &mut Dice::new(seed);
-    (0..80).try_for_each(|_| check_safe_end(dice).and(check_salvage(dice)).and(check_torn_tail(dice)))
+    (0..80).try_for_each(|_| check_safe_end(dice).and(check_salvage(dice)).and(check_restart_caution(dice)))
 }
 
 fn draw_end(dice: &mut Dice) -> LogEnd {
@@ -88,21 +88,17 @@ fn check_salvage(dice: &mut Dice) -> Result<(), String> {
     same("the entries sent to a peer", sent, expected)
 }
 
-/// For three election timeouts after a torn write, a member supports only a log as up to date as every voter's.
-fn check_torn_tail(dice: &mut Dice) -> Result<(), String> {
-    let (timing, torn_at, last) = (Timing::default(), dice.millis(0..9000), draw_end(dice).last);
-    let (mut torn_tail, mut is_best) = (TornTail::new(torn_at, &timing), true);
+/// For three election timeouts after a restart, a member supports only a log as up to date as every voter's.
+fn check_restart_caution(dice: &mut Dice) -> Result<(), String> {
+    let (timing, started, last) = (Timing::default(), dice.millis(0..9000), draw_end(dice).last);
+    let (mut caution, mut is_best) = (RestartCaution::new(started, &timing), true);
     let voters = (1..dice.within(1..4)).map(MemberId);
     for voter in voters.clone() {
         let end = dice.percent(80).then(|| draw_end(dice));
-        end.into_iter().for_each(|end| torn_tail.note_end(voter, end));
+        end.into_iter().for_each(|end| caution.note_end(voter, end));
         is_best &= end.is_some_and(|end| last >= end.last);
     }
-    let caution = 3 * timing.election;
-    let waited = dice.pick(&[Duration::ZERO, caution - Duration::from_nanos(1), caution]);
-    same(
-        "support after a torn write",
-        torn_tail.may_support(last, voters, torn_at + waited),
-        is_best || waited == caution,
-    )
+    let lasts = 3 * timing.election;
+    let waited = dice.pick(&[Duration::ZERO, lasts - Duration::from_nanos(1), lasts]);
+    same("support after a restart", caution.may_support(last, voters, started + waited), is_best || waited == lasts)
 }

@@ -53,6 +53,14 @@ fn a_closed_stdout_ends_the_program_without_a_panic() {
 }
 
 #[test]
+fn a_fault_that_the_seed_lacks_is_refused() {
+    let arguments = ["run", "--seed", "0", "--faults", "999"];
+    let output = Command::new(env!("CARGO_BIN_EXE_quorate-sim")).args(arguments).output().unwrap();
+    assert_eq!(output.status.code(), Some(1));
+    assert!(String::from_utf8(output.stderr).unwrap().contains("has the number 999"));
+}
+
+#[test]
 fn shrinking_finds_the_faults_that_matter_and_the_report_shows_the_failure_as_text() {
     // Simulates a bug that needs two particular faults together.
     let run = |plan: Plan| {

@@ -6,6 +6,7 @@ use clap::Args;
 use quorate::backup::folder_files::FolderFiles;
 use quorate::flags::Failure;
 use quorate_engine::check_may_start;
+use quorate_engine::fault::Fault;
 use quorate_state::backup::inspection::{Inspection, UnusableFolder, inspect};
 use quorate_state::proto::etcd::AlarmType;
 use quorate_state::{Revision, Store};
@@ -49,7 +50,10 @@ impl Inspect {
             Value::Null => [name.replace('_', " "), "none".to_owned()],
             value => [name.replace('_', " "), text(value)],
         }));
-        let standing = check_may_start(&inspection.record);
+        let standing = match inspection.lost_key {
+            Some(damage) => Err(Fault::IdentityLost(damage)),
+            None => check_may_start(&inspection.record),
+        };
         let is_whole = standing.is_ok() && !inspection.record.is_older_copy();
         lines.extend(is_whole.then(|| "\nAll that the member needs is sound.".to_owned()));
         self.output.print(|| facts.into_iter().collect(), lines)?;

@@ -25,11 +25,15 @@ async fn it_verifies_a_stopped_members_files_and_changes_none() {
 
     member.stop().await;
     std::fs::write(folder.join("member.1"), "rot").unwrap();
+    std::fs::write(folder.join("key.0"), "rot").unwrap();
     let before = files::contents(&folder);
     let facts: Value = output_of(quorate().args(["inspect", "--json"]).arg(&folder)).await.parse().unwrap();
     assert_eq!([&facts["revision"], &facts["keys"], &facts["hash"]], [3, 2, hash].map(Value::from).each_ref());
     assert_mentions(facts["blemishes"][0].as_str().unwrap(), &["member.1"]);
+    assert_mentions(facts["blemishes"][1].as_str().unwrap(), &["key.0"]);
     assert_eq!(files::contents(&folder), before);
+    std::fs::write(folder.join("key.1"), "rot").unwrap();
+    assert_mentions(&failure(folder.clone()).await, &["key.0 is damaged", "and so is its other copy"]);
 
     let elsewhere =
         Process::spawn(quorate().arg("inspect").arg(&folder).arg("--wal-dir").arg(folder.join("snap"))).failure().await;

@@ -107,6 +107,21 @@ async fn members_name_an_entry_that_is_intact_nowhere_and_serve_nothing() {
     assert!(client.call(RANGE, key(&MARKERS[0][4..9])).await.is_err());
 }
 
+/// Regression: the member left its cluster before it found the damage, and its peers could no longer repair it.
+#[tokio::test]
+async fn no_cluster_is_forced_from_a_damaged_snapshot() {
+    let mut cluster = cluster_with_markers(SNAPSHOTS).await;
+    stop_with_snapshots(&mut cluster).await;
+    files::damage(&cluster[0].data_dir, "snap", MARKERS[0]);
+    cluster[0].flags.push("--force-new-cluster".to_owned());
+    assert_mentions(&cluster[0].start().failure().await, &[".snap is damaged", "no cluster was forced"]);
+
+    cluster[0].flags.pop();
+    cluster.start_all().await;
+    assert_markers_are_kept(&cluster).await;
+    cluster.assert_members_agree().await;
+}
+
 /// Reading a mapped page that its file no longer has raises the same signal as a sector that cannot be read.
 #[tokio::test]
 async fn a_mapped_page_that_cannot_be_read_starts_a_repair() {

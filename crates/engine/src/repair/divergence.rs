@@ -19,8 +19,8 @@ impl<R: Runtime, M: StateMachine> Engine<R, M> {
             Some(Body::Hello(Hello { progress: Some(progress), .. })) => {
                 // A peer that is in repair may get back a longer log than it has now.
                 let end = progress.end.filter(|_| !frame.repairing);
-                if let Some((torn_tail, end)) = self.shared.torn_tail.lock().as_mut().zip(end) {
-                    torn_tail.note_end(frame.from(), end);
+                if let Some((caution, end)) = self.shared.restart_caution.lock().as_mut().zip(end) {
+                    caution.note_end(frame.from(), end);
                 }
                 self.compare_logs(frame.from(), progress)
             }

@@ -15,8 +15,9 @@ impl<R: Runtime, M: StateMachine> Engine<R, M> {
             let members = self.recorded_members().into_iter();
             members.filter(|member| !member.learner).map(|member| member.id()).filter(|&id| id != self.id())
         };
-        let torn_tail = self.shared.torn_tail.lock();
-        !self.is_repairing() && torn_tail.as_ref().is_none_or(|torn| torn.may_support(last, other_voters(), R::now()))
+        let caution = self.shared.restart_caution.lock();
+        !self.is_repairing()
+            && caution.as_ref().is_none_or(|caution| caution.may_support(last, other_voters(), R::now()))
     }
 
     /// Records that the member has caught up, and ends any repair, once an entry proposed since its start is applied
@@ -25,7 +26,7 @@ impl<R: Runtime, M: StateMachine> Engine<R, M> {
     pub(crate) async fn record_catching_up(self) -> Result<(), Fault> {
         self.shared.status.wait_until(|status| status.ready).await;
         let applied = self.applied().last.unwrap_or_default().index();
-        self.shared.torn_tail.lock().take();
+        self.shared.restart_caution.lock().take();
         self.end_repair_with(|record| record.caught_up_at = applied.0).await
     }
 

@@ -31,8 +31,8 @@ pub struct Storage {
     pub snapshots: Snapshots,
     /// What is left of the files that a repair has set aside, for as long as the member may rebuild them.
     pub damaged: Arc<Mutex<Option<DamagedFiles>>>,
-    /// Whether recovery has cut off a torn write.
-    pub had_torn_tail: bool,
+    /// Whether the member has run on this folder before.
+    pub is_restart: bool,
 }
 
 impl Storage {
@@ -68,7 +68,7 @@ impl Storage {
         rebuilt::put_in_place::<R>(&folder, &identity).await?;
         if identity.record().repair() != Repair::SetAside {
             match Self::recover::<R, M>(&folder, &identity, config, halt).await {
-                Err(Fault::Damaged(damage)) if forced => return Err(Fault::DamagedAlone(damage)),
+                Err(Fault::Damaged(damage)) if forced => return Err(Fault::DamagedWhenForced(damage)),
                 Err(Fault::Damaged(damage)) => mark_for_repair(&identity, damage, (0, 0)).await?,
                 opened => return opened,
             }
@@ -89,6 +89,11 @@ impl Storage {
         let snapshots = Snapshots::open(folder).await?;
         let current = snapshots.current();
         let covered = current.as_ref().and_then(|file| file.meta().last);
+        let forced = is_forced(config, &record);
+        if let Some(file) = current.clone().filter(|_| forced) {
+            // Values are otherwise verified only when they are read, and by then no peer could repair them.
+            R::blocking(move || file.scrub(0, usize::MAX)).await?;
+        }
 
         let (mut views, mut last_file) = (BTreeMap::new(), None);
         for number in folder.list(wal::FOLDER).await?.iter().filter_map(|name| wal::segment_number(name)) {
@@ -105,12 +110,11 @@ impl Storage {
         )
         .await;
         let (loaded, recovered) = (loaded?, recovered?);
-        let purged = recovered.log.purged().unwrap_or_default();
         let (end, log) = (recovered.log.end(), Wal::new(recovered.log));
-        log.align_with(covered).map_err(|problem| Damage::new(snapshot::path(purged.index()), 0, problem))?;
+        log.align_with(covered).map_err(|problem| Damage::new(snapshot::FOLDER, 0, problem))?;
 
         let wal_end = recovered.tail.as_ref().map_or((0, 0), |tail| (tail.segment, tail.last_write.end as u64));
-        let (mut previous_length, had_torn_tail) = (0, recovered.tail.as_ref().is_some_and(|tail| tail.torn));
+        let (mut previous_length, is_restart) = (0, record.newest_segment > 0);
         if let (Some(tail), Some((file, bytes))) = (recovered.tail, last_file) {
             if tail.torn {
                 warn!(file = file.path, offset = tail.last_write.end, "cut off a write that was never finished");
@@ -132,7 +136,6 @@ impl Storage {
         unfinished_purge.into_iter().for_each(|purged| log.purge(purged));
         let (mut segments, file_tasks) =
             Segments::begin(folder, identity, config.limits, recovered.segments, (previous_length, end)).await?;
-        let forced = is_forced(config, &record);
         let is_founder =
             record.newest_segment == 0 && record.membership_index() == 0 && record.repair() == Repair::None;
         if is_founder && log.log().last().is_none() {
@@ -151,7 +154,7 @@ impl Storage {
         halt.spawn::<R>(log.clone().run_writer::<R>(segments));
         halt.spawn::<R>(run_file_tasks::<R>(folder.clone(), identity.clone(), file_tasks));
         let (disk, identity) = (folder.0.clone(), identity.clone());
-        Ok((Self { disk, identity, wal: log, snapshots, damaged, had_torn_tail }, loaded))
+        Ok((Self { disk, identity, wal: log, snapshots, damaged, is_restart }, loaded))
     }
 }
 

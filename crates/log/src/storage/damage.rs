@@ -19,6 +19,8 @@ pub enum Problem {
     CutShort,
     #[error("the file is missing")]
     Missing,
+    #[error("the snapshot that the log continues from is missing")]
+    MissingSnapshot,
     #[error("a record cannot be decoded")]
     Undecodable,
     #[error("a record contradicts the others")]

@@ -214,7 +214,7 @@ impl Log {
     pub fn align_with(&mut self, snapshot: Option<LogId>) -> Result<Vec<Record>, Problem> {
         let next = |id: Option<LogId>| id.map_or(LogIndex(0), |id| id.index() + 1);
         if next(self.purged) > next(snapshot) {
-            return Err(Problem::Missing);
+            return Err(Problem::MissingSnapshot);
         }
         let purged_term = self.purged.map_or(Term(0), |id| id.term());
         if self
@@ -311,8 +311,8 @@ mod tests {
 
     #[test]
     fn entries_that_are_in_neither_the_log_nor_the_snapshot_are_missed() {
-        assert_eq!(log().align_with(None), Err(Problem::Missing));
-        assert_eq!(log().align_with(Some(id(2, LogIndex(3)))), Err(Problem::Missing));
+        assert_eq!(log().align_with(None), Err(Problem::MissingSnapshot));
+        assert_eq!(log().align_with(Some(id(2, LogIndex(3)))), Err(Problem::MissingSnapshot));
         let mut headless = Log::default();
         headless.append(&entry(2, LogIndex(5)));
         assert_eq!(headless.align_with(None), Err(Problem::Inconsistent));

@@ -4,6 +4,7 @@ use std::collections::BTreeMap;
 
 use bytes::Bytes;
 use prost::Message;
+use quorate_log::peers::keys::file as key_file;
 use quorate_log::proto::raft::entry::Payload;
 use quorate_log::proto::raft::{Batch, LogId, MemberRecord};
 use quorate_log::storage::damage::{Damage, Problem};
@@ -48,6 +49,8 @@ pub struct Inspection {
     pub segments: usize,
     /// Descriptions of damage that the member's next start repairs by itself.
     pub minor_damage: Vec<String>,
+    /// Set if no copy of the member's key is intact. The member cannot start then, but its data can be saved.
+    pub lost_key: Option<Damage>,
     /// The store after the whole log, whose last entries may never have been committed. It is `None` for an embedder's
     /// own state machine, which is not read.
     pub store: Option<Store>,
@@ -57,6 +60,7 @@ pub struct Inspection {
 pub fn inspect(files: &BTreeMap<String, Bytes>) -> Result<Inspection, UnusableFolder> {
     let mut found = Inspection::default();
     found.record = read_record(files, &mut found.minor_damage)?;
+    found.lost_key = check_key(files, &mut found.minor_damage).err();
     if found.record.has_lost_its_files() {
         return Err(UnusableFolder::Repairing);
     }
@@ -87,8 +91,8 @@ pub fn inspect(files: &BTreeMap<String, Bytes>) -> Result<Inspection, UnusableFo
     found
         .minor_damage
         .extend(torn.map(|path| format!("{path} ends in a write that was never finished, which will be cut off")));
-    let (purged, covered) = (log.purged().unwrap_or_default(), found.snapshot.map(|(last, _)| last));
-    log.align_with(covered).map_err(|problem| Damage::new(snapshot::path(purged.index()), 0, problem))?;
+    let covered = found.snapshot.map(|(last, _)| last);
+    log.align_with(covered).map_err(|problem| Damage::new(snapshot::FOLDER, 0, problem))?;
     found.log = (log.first_index(), log.last());
 
     if found.record.machine.is_empty() {
@@ -120,7 +124,7 @@ fn read_record(
     let [first, second] = COPIES.map(|name| files.get(name).map(|bytes| &bytes[..]));
     for (name, alone) in COPIES.into_iter().zip([[first, None], [None, second]]) {
         if !matches!(member_record::recover(alone), Ok(Some(_))) {
-            minor_damage.push(format!("{name} is missing or damaged, and will be written again from its copy"));
+            minor_damage.push(will_be_rewritten(name));
         }
     }
     match member_record::recover([first, second]) {
@@ -128,6 +132,22 @@ fn read_record(
         Err(Unreadable::Damaged(damage)) => Err(damage.into()),
         Err(Unreadable::OtherFormat(format)) => Err(UnusableFolder::OtherFormat(format)),
     }
+}
+
+/// A folder with no key at all is sound, since the member makes one at its first start.
+fn check_key(files: &BTreeMap<String, Bytes>, minor_damage: &mut Vec<String>) -> Result<(), Damage> {
+    let Some(present) = key_file::COPIES.into_iter().find(|&name| files.contains_key(name)) else { return Ok(()) };
+    let is_unsound = |name: &&str| files.get(*name).and_then(|bytes| key_file::decode(bytes)).is_none();
+    match Vec::from_iter(key_file::COPIES.into_iter().filter(is_unsound))[..] {
+        [] => {}
+        [name] => minor_damage.push(will_be_rewritten(name)),
+        _ => return Err(Damage::new(present, 0, Problem::Checksum)),
+    }
+    Ok(())
+}
+
+fn will_be_rewritten(name: &str) -> String {
+    format!("{name} is missing or damaged, and will be written again from its copy")
 }
 
 fn replay_batch(batch: Bytes, store: &mut Store) -> Result<(), UnusableFolder> {

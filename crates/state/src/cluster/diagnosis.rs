@@ -15,6 +15,7 @@ const SYNC_MICROS_MAX: u64 = 100_000;
 const QUOTA_PERCENT_MAX: u64 = 80;
 const DAY_SECONDS: i64 = 24 * 3600;
 const CERTIFICATE_DAYS_MIN: i64 = 30;
+const CANNOT_REBUILD: &str = "This member cannot rebuild its damaged files";
 
 impl Member {
     /// The member's name for messages, or its id in hex if it has never started and so has no name.
@@ -113,7 +114,7 @@ pub fn combine(
         id(one) != id(other) || (one.first_term != other.first_term && one.first_term.min(other.first_term) > 0)
     };
     if !known().any(|(_, one)| known().any(|(_, other)| differ(one, other))) {
-        return Some(chosen);
+        return Some(with_stuck_repairs(chosen, answers));
     }
     let describe = |(endpoint, overview): &(String, OverviewResponse)| {
         let restore =
@@ -130,6 +131,20 @@ pub fn combine(
     Some(OverviewResponse { findings: vec![finding(Severity::Critical, problem, remedy)], ..chosen })
 }
 
+/// Adds each endpoint that cannot rebuild its files to the findings, since only that member knows the reason.
+fn with_stuck_repairs(mut chosen: OverviewResponse, answers: &[(String, OverviewResponse)]) -> OverviewResponse {
+    chosen.findings.retain(|each| !each.problem.starts_with(CANNOT_REBUILD));
+    for (endpoint, overview) in answers {
+        chosen.findings.extend(overview.findings.iter().filter_map(|each| {
+            let reason = each.problem.strip_prefix(CANNOT_REBUILD)?;
+            let problem = format!("The member at {endpoint} cannot rebuild its damaged files{reason}");
+            Some(Finding { problem, ..each.clone() })
+        }));
+    }
+    chosen.findings.sort_by_key(|finding| Reverse(finding.severity));
+    chosen
+}
+
 /// The finding for a member that reports nothing, because it has not heard from a leader since its start.
 pub fn not_caught_up() -> Finding {
     let problem =
@@ -139,7 +154,7 @@ pub fn not_caught_up() -> Finding {
 
 /// The finding for a member that reports nothing, because it cannot rebuild its damaged files.
 pub fn cannot_rebuild(obstacle: &str) -> Finding {
-    let problem = format!("This member cannot rebuild its damaged files: {obstacle}.");
+    let problem = format!("{CANNOT_REBUILD}: {obstacle}.");
     finding(Severity::Critical, problem, "Keep its folder, which may hold the last copy of something else.")
 }
 
@@ -229,7 +244,7 @@ fn findings_of(overview: &MemberOverview, has_quorum: bool) -> Vec<Finding> {
         ),
         (Role::Repairing, _) => warn(
             format!("Member {name} is in repair, and cannot vote until it has caught up with a leader."),
-            "Its log says why. Wait for it, and stop no other member meanwhile.",
+            "Its log says why, and names anything that it lacks. Stop no other member meanwhile.",
         ),
         (Role::Leaderless, Some(_)) => {
             warn(

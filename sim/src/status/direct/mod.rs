@@ -6,7 +6,7 @@ use std::collections::BTreeSet;
 
 use quorate_log::MemberId;
 use quorate_state::cluster::comparison::{Verdict, judge};
-use quorate_state::cluster::diagnosis::combine;
+use quorate_state::cluster::diagnosis::{cannot_rebuild, combine};
 use quorate_state::proto::etcd::ResponseHeader;
 use quorate_state::proto::own::finding::Severity;
 use quorate_state::proto::own::{Finding, MemberOverview, OverviewResponse, Vitals};
@@ -29,7 +29,7 @@ fn check_endpoints(dice: &mut Dice) -> Result<(), String> {
         let overview = OverviewResponse {
             header: Some(ResponseHeader { cluster_id, member_id: number, ..ResponseHeader::default() }),
             members: keys.map(member).into_iter().collect(),
-            findings: vec![Finding::default()],
+            findings: [Finding::default()].into_iter().chain(dice.percent(20).then(|| cannot_rebuild("why"))).collect(),
             has_quorum,
             first_term,
             ..OverviewResponse::default()
@@ -55,7 +55,14 @@ fn check_endpoints(dice: &mut Dice) -> Result<(), String> {
             matches!(&shown.findings[..], [only] if only.severity() == Severity::Critical && only.problem.ends_with(&problem))
                 && shown.header == expected.header
         }
-        _ => shown.as_ref() == expected,
+        _ => {
+            let named = answers.iter().filter_map(|(endpoint, overview)| {
+                let problem = format!("The member at {endpoint} cannot rebuild its damaged files: why.");
+                Some(Finding { problem, ..overview.findings.get(1)?.clone() })
+            });
+            let findings = named.chain([Finding::default()]).collect();
+            shown == expected.map(|expected| OverviewResponse { findings, ..expected.clone() })
+        }
     };
     require!(is_right, "{answers:?} and the failed {failed:?} are shown as {shown:?}");
     Ok(())

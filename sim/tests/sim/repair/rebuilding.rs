@@ -210,6 +210,25 @@ fn a_member_with_a_torn_tail_votes_for_a_peer_that_has_more() {
     });
 }
 
+/// Regression: a small write lies in one sector, so its loss leaves no trace, and the two outvoted the one that had it.
+#[test]
+fn members_that_have_lost_their_last_write_whole_vote_for_a_peer_that_has_it() {
+    run_scenario(Setup::plain(3), async |sim| {
+        sim.put(sim.leader, "key", "acknowledged").await.unwrap();
+        wait(20).await;
+        cut_power_everywhere().await;
+        journal::with(|journal| journal.consensus.acknowledged.clear());
+        for &host in &sim.followers {
+            damage(host, FileKind::Wal, "acknowledged", Some(0));
+            cluster::heal(host);
+        }
+        wait(1500).await;
+        assert_eq!((cluster::leader(), reached(Path::TornTail), reached(Path::RepairBegun)), (None, 0, 0));
+        sim.heal().await;
+        sim.assert_everywhere("key", "acknowledged").await;
+    });
+}
+
 /// Regression: a member paused twice as long as its last attempt had taken, and refused the leader all that time.
 #[test]
 fn a_member_that_was_frozen_during_an_attempt_does_not_pause_for_hours() {

@@ -1,8 +1,9 @@
-//! Caution in elections after recovery has cut off a torn write.
+//! Caution in elections after a restart.
 //!
-//! Damage that zeroes a sector of the last write looks just like a tear, though that write was acknowledged. A peer that
-//! has the write can make up for it, if it is not outvoted. So for a short time the member supports only a candidate
-//! whose log is as up to date as every voter's. After that it goes on, since tears are normal after a power cut.
+//! Damage that zeroes a sector of the last write looks like a torn write, or like none if that was its only sector, though
+//! the write was acknowledged. A peer that has the write can make up for it, if it is not outvoted. So for a short time
+//! after each restart, a member supports only a candidate whose log is as up to date as every voter's. After that it goes
+//! on, since a voter may be down for long.
 
 use std::collections::BTreeMap;
 use std::time::Duration;
@@ -11,12 +12,12 @@ use crate::MemberId;
 use crate::leadership::Timing;
 use crate::proto::raft::{LogEnd, LogId};
 
-pub struct TornTail {
+pub struct RestartCaution {
     until: Duration,
     peers_ends: BTreeMap<MemberId, LogEnd>,
 }
 
-impl TornTail {
+impl RestartCaution {
     pub fn new(now: Duration, timing: &Timing) -> Self {
         Self { until: now + timing.leaderless(), peers_ends: BTreeMap::new() }
     }
