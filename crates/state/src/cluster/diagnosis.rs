@@ -244,7 +244,11 @@ fn findings_of(overview: &MemberOverview, has_quorum: bool) -> Vec<Finding> {
         ),
         (Role::Repairing, _) => warn(
             format!("Member {name} is in repair, and cannot vote until it has caught up with a leader."),
-            "Its log says why, and names anything that it lacks. Stop no other member meanwhile.",
+            if has_quorum {
+                "Its log says why. Wait for it, and stop no other member meanwhile."
+            } else {
+                "Its log says what it lacks. Keep its folder."
+            },
         ),
         (Role::Leaderless, Some(_)) => {
             warn(

@@ -87,7 +87,10 @@ impl Cluster<'_> {
                 let remedy = if self.has_quorum { remedy } else { "peer URL. Keep its folder" };
                 self.expect(Warning, format!("Member {label} does not answer"), remedy);
             }
-            Role::Repairing => self.expect(Warning, format!("Member {label} is in repair"), "Wait"),
+            Role::Repairing => {
+                let remedy = if self.has_quorum { "Wait" } else { "what it lacks" };
+                self.expect(Warning, format!("Member {label} is in repair"), remedy)
+            }
             Role::Leaderless if is_lag_known => {
                 self.expect(Warning, format!("Member {label} does not hear"), "network")
             }
