@@ -3,6 +3,7 @@
 use std::time::Duration;
 
 use futures_util::future::try_join_all;
+use quorate_log::storage::space::MIN_FREE_BYTES;
 use quorate_rt::task::unless;
 use quorate_rt::{Disk, Space, Volume};
 
@@ -198,7 +199,13 @@ impl Member {
         let has_fallen = || reported_limit() <= limit_for(left.max(RESERVE_BYTES));
         until("the limit fits what others have left", 3 * SETTLING_TIME, has_fallen).await?;
         self.set_capacity(self.capacity);
-        self.check_at_rest(state_bytes).await
+        let Space { free_bytes, reserved_bytes } = self.disk.space_on(Volume::Data);
+        if free_bytes + reserved_bytes >= estimate(state_bytes) + 2 * MIN_FREE_BYTES {
+            return self.check_at_rest(state_bytes).await;
+        }
+        // The writes have ignored the limit, and left no room for a snapshot. Deleting data has to get the member out.
+        write(HOST, &Command::new(state_bytes / 2, 0)).await?;
+        self.check_at_rest(state_bytes / 2).await
     }
 
     /// A user's quota does not show as a lack of space, so the member gives up a reserve for its next start.

@@ -101,13 +101,13 @@ impl Disks {
     }
 
     /// Two snapshots of the largest state fit beside the margin, whatever files hold the space now. If no snapshot fits
-    /// even once all else is freed, two have to fit in the space that this gives.
+    /// even once all else is freed, and none is being written, two have to fit in the space that this gives.
     fn check_limit(&self, usage: &Usage) -> Result<(), String> {
         let [(_, margin), _] = self.rooms_and_margins();
-        let freed = Self { unfinished: 0, damaged: 0, covered_log: 0, ..*self };
+        let freed = Self { damaged: 0, covered_log: 0, ..*self };
         let bounds = [
             Some(self.capacity - margin),
-            (freed.room() < 2 * MIN_FREE).then(|| freed.free()),
+            (self.unfinished == 0 && freed.room() < 2 * MIN_FREE).then(|| freed.free()),
             self.log_capacity.filter(|&capacity| 2 * capacity < 3 * self.reserve).map(|_| 0),
         ];
         let for_two = bounds.into_iter().flatten().min().unwrap_or(0).max(0);

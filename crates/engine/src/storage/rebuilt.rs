@@ -17,11 +17,14 @@ use crate::fault::Fault;
 pub const SNAPSHOT: &str = "snap/rebuilt.tmp";
 pub const SEGMENT: &str = "wal/rebuilt.tmp";
 const SEGMENT_NUMBER: u64 = 1;
+/// The capacity in writes that are made before the length is known. It makes the file count as cut short.
+const UNKNOWN_CAPACITY: usize = usize::MAX;
 
-/// Writes a whole WAL as one segment. Its capacity is zero, since it grows with each write.
+/// Writes a whole WAL as one segment, which grows with each write.
 pub struct RebuiltLog {
     file: OpenFile,
     position: Position,
+    covered: Option<LogId>,
     end: LogEnd,
 }
 
@@ -29,13 +32,12 @@ impl RebuiltLog {
     /// Begins a log that continues from the snapshot whose last entry is `covered`.
     pub async fn create(folder: &Folder, folder_id: u64, covered: Option<LogId>) -> Result<Self, Fault> {
         let position = Position { folder_id, segment: SEGMENT_NUMBER, offset: 0 };
-        let mut log = Self { file: folder.create(SEGMENT).await?, position, end: LogEnd { last: covered } };
-        let start = [Record::Start(SegmentStart::default())].into_iter().chain(covered.map(Record::Purge));
-        log.write(Write::new(start.chain([Record::End(log.end)]), log.end)).await?;
+        let mut log = Self { file: folder.create(SEGMENT).await?, position, covered, end: LogEnd { last: covered } };
+        log.write(log.first_write(UNKNOWN_CAPACITY)).await?;
         Ok(log)
     }
 
-    /// Appends the entries in one write. With none, the write proves that the one before it was synced.
+    /// Appends the entries in one write.
     pub async fn append(&mut self, entries: &[Entry]) -> Result<(), Fault> {
         let before = Record::End(self.end);
         self.end.last = entries.last().map(Entry::id).or(self.end.last);
@@ -43,8 +45,26 @@ impl RebuiltLog {
         self.write(Write::new([before].into_iter().chain(records), self.end)).await
     }
 
+    /// Adds an empty write, which proves that the one before it was synced. Then puts the length in the first write, or
+    /// a file that was cut short later would pass for a shorter log.
+    pub async fn finish(mut self) -> Result<(), Fault> {
+        self.append(&[]).await?;
+        let length = self.position.offset;
+        let bytes = self.first_write(length).encode(Position { offset: 0, ..self.position }, length);
+        self.file.write(0, bytes, Durability::Synced).await
+    }
+
+    /// It takes one sector, whatever the capacity.
+    fn first_write(&self, capacity: usize) -> Write {
+        let start = Record::Start(SegmentStart { capacity: capacity as u64, ..SegmentStart::default() });
+        let end = LogEnd { last: self.covered };
+        Write::new([start].into_iter().chain(self.covered.map(Record::Purge)).chain([Record::End(end)]), end)
+    }
+
     async fn write(&mut self, write: Write) -> Result<(), Fault> {
-        self.file.write(self.position.offset, write.encode(self.position, 0), Durability::Synced).await?;
+        self.file
+            .write(self.position.offset, write.encode(self.position, UNKNOWN_CAPACITY), Durability::Synced)
+            .await?;
         self.position.offset += write.length();
         Ok(())
     }

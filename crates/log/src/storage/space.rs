@@ -37,11 +37,11 @@ impl Usage {
     /// The largest snapshot that the member has the space to keep replacing. The state should grow no further.
     pub fn snapshot_bytes_max(&self) -> u64 {
         let lasting = self.share().saturating_sub(self.margin()) / 2;
-        // If no snapshot fits, nothing can free the log, so no more may be added to it.
-        let at_once = self.available + self.unfinished + self.damaged + self.shared(self.log - self.uncovered_log);
+        // If no snapshot fits and none is being written, nothing can free the log, so no more may be added to it.
+        let at_once = self.available + self.damaged + self.shared(self.log - self.uncovered_log);
         match self.log_available {
             Some(available) if available + self.log < self.reserve / 2 * 3 => 0,
-            _ if at_once < self.next_snapshot + 2 * MIN_FREE_BYTES => lasting.min(at_once / 2),
+            _ if self.unfinished == 0 && at_once < self.next_snapshot + 2 * MIN_FREE_BYTES => lasting.min(at_once / 2),
             _ => lasting,
         }
     }
@@ -178,8 +178,10 @@ mod tests {
             !with_log(fullest + 1).snapshot_fits() && Usage { unfinished: 1, ..with_log(fullest + 1) }.snapshot_fits()
         );
         assert_eq!(with_log(fullest + 2).snapshot_bytes_max(), 60 * MB + MIN_FREE_BYTES - 1);
-        let freeable = Usage { uncovered_log: 830 * MB, unfinished: 4 * MB, damaged: 6 * MB, ..with_log(850 * MB) };
+        let freeable = Usage { uncovered_log: 830 * MB, damaged: 10 * MB, ..with_log(850 * MB) };
         assert_eq!(freeable.snapshot_bytes_max(), 40 * MB);
+        let is_being_freed = Usage { unfinished: 4 * MB, damaged: 0, available: 46 * MB, ..freeable };
+        assert_eq!(is_being_freed.snapshot_bytes_max(), 875 * MB / 2);
         let limits = [7 * MB - 1, 7 * MB].map(|available| with_log_disk(5 * MB, available).snapshot_bytes_max());
         assert_eq!(limits, [0, 875 * MB / 2]);
     }

@@ -5,10 +5,11 @@ use std::time::Duration;
 use quorate_log::proto::peer::frame::Body;
 use quorate_log::proto::peer::{Frame, Request, request};
 use quorate_log::storage::snapshot::BLOCK_BYTES_TARGET;
+use quorate_log::storage::wal;
 use quorate_sim::cluster;
 use quorate_sim::env::disk::FileKind;
 use quorate_sim::faults::kinds::{CrashKind, Cut, Kind};
-use quorate_sim::journal::{self, Path, reached};
+use quorate_sim::journal::{self, Path, RareEvent, reached};
 use quorate_sim::run::plan::Setup;
 
 use super::{damage, fill_a_snapshot, is_repairing, lose_entry};
@@ -226,6 +227,26 @@ fn members_that_have_lost_their_last_write_whole_vote_for_a_peer_that_has_it() {
         assert_eq!((cluster::leader(), reached(Path::TornTail), reached(Path::RepairBegun)), (None, 0, 0));
         sim.heal().await;
         sim.assert_everywhere("key", "acknowledged").await;
+    });
+}
+
+/// Regression: a rebuilt segment did not record its length, so the member voted with what was left of it.
+#[test]
+fn a_rebuilt_log_that_is_cut_short_counts_as_damaged() {
+    run_scenario(Setup::plain(3), async |sim| {
+        let host = sim.followers[0];
+        write_keys(&sim).await;
+        cut_power_everywhere().await;
+        damage(host, FileKind::Wal, KEYS[0].1, None);
+        cluster::hosts().for_each(cluster::heal);
+        journal::next_host_with(RareEvent::RepairFinished).await;
+        cut_power_everywhere().await;
+        let (disk, path) = (cluster::disk(host), wal::segment_path(1));
+        assert!(!disk.files().contains_key(&wal::segment_path(2)));
+        disk.put_file(&path, &disk.files()[&path][..wal::SECTOR_BYTES]);
+        journal::with(|journal| journal.consensus.corrupted.insert(host));
+        assert_nothing_is_lost(&sim).await;
+        assert_eq!(reached(Path::RepairBegun), 2);
     });
 }
 

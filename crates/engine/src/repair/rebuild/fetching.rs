@@ -153,7 +153,7 @@ impl<R: Runtime, M: StateMachine> Engine<R, M> {
                 log.append(&std::mem::take(&mut entries)).await?;
             }
         }
-        Ok(log.append(&[]).await?)
+        Ok(log.finish().await?)
     }
 
     async fn claim_space(&self, volume: Volume, bytes: usize) -> Result<Claim, Obstacle> {
