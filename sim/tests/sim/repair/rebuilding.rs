@@ -8,8 +8,8 @@ use quorate_log::storage::snapshot::BLOCK_BYTES_TARGET;
 use quorate_log::storage::wal;
 use quorate_sim::cluster;
 use quorate_sim::env::disk::FileKind;
-use quorate_sim::faults::kinds::{CrashKind, Cut, Kind};
-use quorate_sim::journal::{self, Path, RareEvent, reached};
+use quorate_sim::faults::kinds::{CrashKind, Cut, Kind, RareEvent};
+use quorate_sim::journal::{self, Path, reached};
 use quorate_sim::run::plan::Setup;
 
 use super::{damage, fill_a_snapshot, is_repairing, lose_entry};
