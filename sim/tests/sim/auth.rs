@@ -1,11 +1,14 @@
 //! Logins under load, and proof that the checker of permissions can fail.
 
 use std::pin::pin;
+use std::time::Duration;
 
 use futures_util::future::join_all;
+use quorate_node::Caller;
 use quorate_rt::task::unless;
 use quorate_sim::check::responses::Responses;
 use quorate_sim::cluster::direct_calls::root;
+use quorate_sim::faults::kinds::CrashKind;
 use quorate_sim::run::plan::Setup;
 use quorate_sim::run::scenario;
 use quorate_sim::workload::{Answer, Call, History, Login, Mix};
@@ -37,6 +40,39 @@ fn the_checker_sees_a_read_or_a_watch_without_the_right() {
         "permissions"
     );
     assert_eq!(auth::check::check_watches(&history, replay).unwrap_err().checker, "permissions");
+}
+
+/// Regression: a restarted member went by its whole log alone, and gave its data to anyone.
+#[test]
+fn turning_auth_off_opens_no_stale_backup_until_it_is_committed() {
+    let scenario = async |_, _| {
+        let user = || AuthUserAddRequest { name: "root".into(), password: "sesame".into(), ..Default::default() };
+        let role = || AuthUserGrantRoleRequest { user: "root".into(), role: "root".into() };
+        call_until_answered!(root(), auth.user_add(user())).ok();
+        call_until_answered!(root(), auth.user_grant_role(role())).unwrap();
+        call_until_answered!(root(), auth.auth_enable(AuthEnableRequest {})).unwrap();
+        wait(500).await;
+        let (leader, for_good) = (cluster::leader().unwrap(), Duration::from_secs(3600));
+        let node = cluster::node(leader).unwrap();
+        node.engine().request_snapshot();
+        wait(1000).await;
+        let last_entry = || cluster::node(leader).unwrap().engine().stored().2;
+        let before = last_entry();
+        for host in cluster::hosts().filter(|&host| host != leader) {
+            cluster::kill(host, CrashKind::PowerCut, for_good);
+        }
+        assert!(unless(wait(500), node.auth.auth_disable(&root(), AuthDisableRequest {})).await.is_none());
+        drop(node);
+        cluster::kill(leader, CrashKind::Killed, Duration::ZERO);
+        wait(1000).await;
+        assert!(last_entry() > before);
+
+        let node = cluster::node(leader).unwrap();
+        let save = async |caller| node.backup.stale_snapshot(&caller, Default::default()).await.map(drop);
+        let guest = Caller { common_name: Some("guest".into()), ..Caller::default() };
+        assert_eq!((save(guest).await, save(root()).await), (Err(ApiError::PermissionDenied), Ok(())));
+    };
+    simulate(Plan::bare(1, setup(3)), scenario).assert_clean();
 }
 
 #[test]

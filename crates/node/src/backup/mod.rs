@@ -153,7 +153,10 @@ impl<R: Runtime> BackupService<R> {
     }
 
     /// Streams a backup without a quorum. The member cannot tell which of its last entries were acknowledged, and has
-    /// applied none after a restart. So it replays the whole log into a new store, which also decides who is root.
+    /// applied none after a restart. So it replays the whole log into a new store.
+    ///
+    /// The caller has to be root in both states: the applied one may be old, and the log may end in a change of rights
+    /// that is never committed.
     pub async fn stale_snapshot(
         &self,
         caller: &Caller,
@@ -165,14 +168,10 @@ impl<R: Runtime> BackupService<R> {
             return Err(ApiError::AuthFailed);
         }
         let mut identity = self.logins.identify(caller).await?.identity;
-        // Replaying is expensive, so first refuse the callers that the applied state already rules out.
-        if engine.status().get().ready {
-            if let Some(login) = &request.login {
-                identity =
-                    self.log_in_to(self.member.read(|store| Ok(Password::of(store, login))).await?, login).await?;
-            }
-            self.logins.check_privilege(&identity, Privilege::Root).await?;
+        if let Some(login) = &request.login {
+            identity = self.log_in_to(self.member.read(|store| Ok(Password::of(store, login))).await?, login).await?;
         }
+        self.member.read(|store| Ok(store.access(&identity)?.check_privilege(Privilege::Root)?)).await?;
         let guard = self.replaying.clone().lock_owned().await;
         if engine.has_lost_its_files() {
             return Err(ApiError::Unavailable("this member is in the middle of a repair, and lacks data"));

@@ -27,7 +27,7 @@ use crate::watch::table::WatchTable;
 use crate::zookeeper::connection_table::ConnectionTable;
 
 /// Compaction must free at least this much to make a snapshot worthwhile.
-const FREED_BYTES_MIN: u64 = 1 << 20;
+const FREED_BYTES_MIN: u64 = 512 << 10;
 /// With more live watches than this, no write counts as quick to apply, since it might match them all.
 const QUICK_WATCHES_MAX: usize = 2048;
 
