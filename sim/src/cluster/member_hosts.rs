@@ -26,9 +26,12 @@ pub fn membership() -> Membership {
     journal::with(|journal| journal.consensus.members.current.clone())
 }
 
+/// The member that the host runs. The operator's slip of adding a URL that is taken succeeds if its member moves
+/// meanwhile, and the learner that this adds must not displace that member.
 pub fn member_on(host: Host) -> Option<MemberInfo> {
     journal::with(|journal| {
-        journal.consensus.members.current.members.iter().find(|member| host_of(member) == Some(host)).cloned()
+        let named = journal.consensus.members.current.members.iter().filter(|member| host_of(member) == Some(host));
+        named.min_by_key(|member| member.is_plain_learner()).cloned()
     })
 }
 
