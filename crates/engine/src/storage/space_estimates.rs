@@ -32,7 +32,7 @@ pub struct MeasurementHistory {
     /// The current snapshot's index, and the most that it can shrink by.
     /// An estimate that is too low must not look like shrinkage, or snapshots would follow each other without end.
     snapshot: Option<(Option<LogIndex>, u64)>,
-    /// The highest estimate of the next snapshot's size since the current one was taken.
+    /// The highest estimate of the next snapshot's size since one was last taken or abandoned.
     estimate_peak: u64,
     removed: VecDeque<(Duration, u64)>,
     /// When a snapshot was abandoned, with the available space and the estimated snapshot size at that time.
@@ -65,7 +65,9 @@ impl MeasurementHistory {
     }
 
     pub fn note_abandoned_snapshot(&mut self, now: Duration, usage: &Usage) {
-        self.abandoned = Some((now, usage.available, usage.next_snapshot));
+        // The state may have shrunk since that snapshot began, which has to count as a gain.
+        let estimate = std::mem::replace(&mut self.estimate_peak, usage.next_snapshot).max(usage.next_snapshot);
+        self.abandoned = Some((now, usage.available, estimate));
     }
 
     pub fn may_try_again(&mut self, now: Duration, usage: &Usage) -> bool {
@@ -132,6 +134,19 @@ mod tests {
         }
         let still_short = Usage { log_available: Some(10 * MIB), ..roomy };
         assert_eq!(MeasurementHistory::default().snapshot_bytes_max(at(0), &still_short, MIB, high), 0);
+    }
+
+    /// Regression: data was deleted while the snapshot was written, and the member kept its whole log for a minute.
+    #[test]
+    fn a_state_that_shrank_during_an_abandoned_snapshot_is_tried_once_more() {
+        let (mut history, usage) = (MeasurementHistory::default(), Usage { next_snapshot: MIB, ..Usage::default() });
+        history.shrinkage(None, 0, 8 * MIB);
+        let tries = [5, 6].map(|seconds| {
+            history.shrinkage(None, 0, MIB);
+            history.note_abandoned_snapshot(at(seconds), &usage);
+            history.may_try_again(at(seconds), &usage)
+        });
+        assert_eq!(tries, [true, false]);
     }
 
     #[test]
