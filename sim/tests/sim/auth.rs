@@ -24,6 +24,15 @@ fn setup(members: usize) -> Setup {
     setup
 }
 
+async fn enable_auth() {
+    let user = || AuthUserAddRequest { name: "root".into(), password: "sesame".into(), ..Default::default() };
+    let role = || AuthUserGrantRoleRequest { user: "root".into(), role: "root".into() };
+    // A retry fails if a try that timed out took effect.
+    call_until_answered!(root(), auth.user_add(user())).ok();
+    call_until_answered!(root(), auth.user_grant_role(role())).unwrap();
+    call_until_answered!(root(), auth.auth_enable(AuthEnableRequest {})).unwrap();
+}
+
 #[test]
 fn the_checker_sees_a_read_or_a_watch_without_the_right() {
     let mix = Mix { has_auth: true, drawing_clients: 2, ..Mix::NONE };
@@ -46,11 +55,7 @@ fn the_checker_sees_a_read_or_a_watch_without_the_right() {
 #[test]
 fn turning_auth_off_opens_no_stale_backup_until_it_is_committed() {
     let scenario = async |_, _| {
-        let user = || AuthUserAddRequest { name: "root".into(), password: "sesame".into(), ..Default::default() };
-        let role = || AuthUserGrantRoleRequest { user: "root".into(), role: "root".into() };
-        call_until_answered!(root(), auth.user_add(user())).ok();
-        call_until_answered!(root(), auth.user_grant_role(role())).unwrap();
-        call_until_answered!(root(), auth.auth_enable(AuthEnableRequest {})).unwrap();
+        enable_auth().await;
         wait(500).await;
         let (leader, for_good) = (cluster::leader().unwrap(), Duration::from_secs(3600));
         let node = cluster::node(leader).unwrap();
@@ -78,12 +83,7 @@ fn turning_auth_off_opens_no_stale_backup_until_it_is_committed() {
 #[test]
 fn a_flood_of_logins_is_cut_off_and_holds_up_no_write() {
     let scenario = async |_, _| {
-        let user = || AuthUserAddRequest { name: "root".into(), password: "sesame".into(), ..Default::default() };
-        let role = || AuthUserGrantRoleRequest { user: "root".into(), role: "root".into() };
-        // A retry fails if a try that timed out took effect.
-        call_until_answered!(root(), auth.user_add(user())).ok();
-        call_until_answered!(root(), auth.user_grant_role(role())).unwrap();
-        call_until_answered!(root(), auth.auth_enable(AuthEnableRequest {})).unwrap();
+        enable_auth().await;
         let (root, node) = (root(), cluster::node(0).unwrap());
         let guess =
             || node.auth.authenticate(&root, AuthenticateRequest { name: "root".into(), password: "guess".into() });
