@@ -2,8 +2,10 @@
 
 use std::time::Duration;
 
+use futures_util::future::try_join_all;
 use quorate_engine::config::Limits;
-use quorate_rt::Disk;
+use quorate_rt::{Disk, Volume};
+use quorate_sim::env::Host;
 use quorate_sim::faults::kinds::{CrashKind, Kind};
 use quorate_sim::journal::{Path, reached};
 use quorate_sim::run::plan::Setup;
@@ -204,5 +206,84 @@ fn purged_segments_that_a_crash_has_left_are_deleted_at_the_next_start() {
         wait(3000).await;
         let files = cluster::disk(0).list("wal").await.unwrap();
         assert!(files.iter().filter(|name| name.ends_with(".wal")).count() <= 3, "{files:?}");
+    });
+}
+
+fn bytes_in_files(host: Host, ending: &str) -> u64 {
+    cluster::disk(host).lengths().iter().filter(|(path, _)| path.ends_with(ending)).map(|(_, bytes)| bytes).sum()
+}
+
+fn unfinished_snapshot_bytes(host: Host) -> Option<u64> {
+    cluster::disk(host).lengths().get("snap/own.tmp").copied()
+}
+
+async fn put_at_once(sim: &TestCluster, round: usize, count: usize) {
+    try_join_all((0..count).map(|number| sim.put(1, "key", value(round, number)))).await.unwrap();
+}
+
+/// Has host 0 begin a snapshot, which its slow disk takes several seconds to finish.
+async fn begin_slow_snapshot() {
+    wait(3000).await;
+    cluster::node(0).unwrap().engine().request_snapshot();
+    until("the snapshot has begun", || unfinished_snapshot_bytes(0) > Some(0)).await;
+}
+
+fn slow_disk_setup() -> Setup {
+    Setup { sync_latencies: [200, 2, 2].map(Duration::from_millis).into(), ..setup(256 << 10) }
+}
+
+/// Shrinks host 0's disk until a snapshot of that size just fills it.
+fn leave_space_for(snapshot_bytes: u64) {
+    let disk = cluster::disk(0);
+    let files: u64 = disk.lengths().values().sum();
+    let capacity = files - unfinished_snapshot_bytes(0).unwrap() + snapshot_bytes;
+    disk.resize_reserve(Volume::Data, 0).unwrap();
+    disk.condition(|condition| condition.capacity = Some(capacity));
+}
+
+/// Regression: a snapshot of under 1 MiB outlived its data, and on a tiny disk left no space for the next one.
+#[test]
+fn a_small_snapshot_is_replaced_once_its_data_is_compacted() {
+    run_scenario(setup(256 << 10), async |sim| {
+        put_at_once(&sim, 0, 120).await;
+        cluster::node(0).unwrap().engine().request_snapshot();
+        until("the snapshot holds the data", || bytes_in_files(0, ".snap") > 100 * VALUE_BYTES as u64).await;
+        delete_and_compact(&sim).await;
+        assert!(bytes_in_files(0, ".snap") < VALUE_BYTES as u64);
+    });
+}
+
+/// Regression: the state grew during a snapshot that was about to free the log, and the quota fell to half the state.
+#[test]
+fn the_quota_holds_while_a_snapshot_frees_the_disk() {
+    run_scenario(slow_disk_setup(), async |sim| {
+        put_at_once(&sim, 0, 100).await;
+        // These take log, and add nothing to the state.
+        let delete = |number| Call::Delete(DeleteRangeRequest { key: value(1, number).into(), ..Default::default() });
+        try_join_all((0..250).map(|number| sim.call(1, delete(number)))).await.unwrap();
+        begin_slow_snapshot().await;
+        put_at_once(&sim, 2, 80).await;
+        until("the log is written", || bytes_in_files(0, ".wal") > 430 * VALUE_BYTES as u64).await;
+        wait(500).await;
+        leave_space_for(170 * VALUE_BYTES as u64);
+        while unfinished_snapshot_bytes(0).is_some() {
+            let limit = cluster::node(0).unwrap().engine().snapshot_bytes_max().get();
+            assert!(limit > 180 * VALUE_BYTES as u64, "the limit is {limit}, below the state's size");
+            wait(20).await;
+        }
+        assert!(bytes_in_files(0, ".snap") > 100 * VALUE_BYTES as u64);
+    });
+}
+
+/// Regression: a member gave up a snapshot of data that had been deleted meanwhile, and kept its whole log for a minute.
+#[test]
+fn an_abandoned_snapshot_is_tried_again_at_once_if_the_state_has_shrunk() {
+    run_scenario(slow_disk_setup(), async |sim| {
+        put_at_once(&sim, 0, 250).await;
+        begin_slow_snapshot().await;
+        delete_and_compact(&sim).await;
+        leave_space_for(130 * VALUE_BYTES as u64);
+        until("a later snapshot is written", || bytes_in_files(0, ".snap") > 0).await;
+        assert!(bytes_in_files(0, ".snap") < VALUE_BYTES as u64);
     });
 }

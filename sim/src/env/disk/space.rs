@@ -37,7 +37,7 @@ impl SimDisk {
         self.condition(|condition| (condition.capacity, condition.log_capacity) = (None, None));
     }
 
-    pub(super) fn resize_reserve(&self, volume: Volume, bytes: u64) -> io::Result<()> {
+    pub fn resize_reserve(&self, volume: Volume, bytes: u64) -> io::Result<()> {
         let Space { free_bytes, reserved_bytes } = self.space_on(volume);
         if bytes > reserved_bytes + free_bytes {
             return Err(ErrorKind::StorageFull.into());
