@@ -115,8 +115,7 @@ async fn proclaim(leader: Option<LeaderKey>) {
 
 /// Asks who leads, or follows that for as long as the call lasts.
 async fn observe() {
-    let note = |header, kv: Option<_>, since| {
-        let leader = kv.as_ref().map(quorate_state::proto::mvcc::KeyValue::copied);
+    let note = |header, leader, since| {
         record(|record| record.sightings.push(Sighting { revision: revision(header), leader, since }));
     };
     loop {

@@ -9,14 +9,17 @@ use quorate_log::proto::peer::{Append, Frame, Request, SnapshotChunk, SnapshotIn
 use quorate_log::proto::raft::{Entry, LogId, SnapshotMeta, Vote};
 use quorate_log::storage::snapshot::{Frozen, SnapshotWriter};
 use quorate_log::versions::PROTOCOL;
+use quorate_node::Caller;
 use quorate_rt::Volume;
 use quorate_sim::cluster;
+use quorate_sim::env::disk::FileKind;
+use quorate_sim::env::runtime::on_host;
 use quorate_sim::faults::kinds::{CrashKind, Kind};
 use quorate_sim::journal::{self, Path, reached};
 use quorate_sim::run::plan::Setup;
 use quorate_sim::workload::Call;
 use quorate_state::Store;
-use quorate_state::proto::etcd::CompactionRequest;
+use quorate_state::proto::etcd::{CompactionRequest, PutRequest, RangeRequest};
 
 use crate::support::{TestCluster, inject, run_scenario, until, wait};
 
@@ -124,5 +127,27 @@ fn a_backlog_that_is_larger_than_the_disk_leaves_room_for_a_snapshot() {
         until("it has installed the leader's snapshot", has_installed).await;
         // Half the margin is kept, less a segment that is prepared. Without the limit, about 40 KiB would be left.
         assert!((RESERVE_BYTES * 3 / 8..RESERVE_BYTES).contains(&least_available.get()), "{least_available:?}");
+    });
+}
+
+/// Regression: responses held views of the mapped log, and showed damage that struck after their checksums were verified.
+#[test]
+fn damage_does_not_change_a_response_that_is_on_its_way() {
+    run_scenario(Setup::plain(3), async |test| {
+        let host = test.followers[0];
+        test.put(test.leader, "key", "first value").await.unwrap();
+        wait(2000).await;
+        // A replay makes sure that the values are views of the log.
+        cluster::kill(host, CrashKind::Killed, Duration::ZERO);
+        test.heal().await;
+        let (node, caller) = (cluster::node(host).unwrap(), Caller::default());
+        let read = RangeRequest { key: "key".into(), ..RangeRequest::default() };
+        let put = PutRequest { key: "key".into(), value: "second".into(), prev_kv: true, ..PutRequest::default() };
+        let (read, put) = on_host(Some(host), async {
+            (node.kv.range(&caller, read).await.unwrap(), node.kv.put(&caller, put).await.unwrap())
+        })
+        .await;
+        cluster::disk(host).corrupt_at(FileKind::Wal, b"first value", None).unwrap();
+        assert_eq!([&read.kvs[0].value, &put.prev_kv.unwrap().value], ["first value"; 2]);
     });
 }

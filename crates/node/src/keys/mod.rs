@@ -71,7 +71,7 @@ impl<R: Runtime> KvService<R> {
             Ok(response) => response,
             Err(view) => {
                 let bytes_max = self.txn_read_bytes_max as u64;
-                let reading = self.member.run_bulk_read(move || view.read_only_txn_up_to(&request, bytes_max));
+                let reading = self.member.run_large_read(move || view.read_only_txn_up_to(&request, bytes_max));
                 reading.await?.ok_or(ApiError::ResponseTooLarge)?
             }
         };

@@ -50,7 +50,7 @@ impl<R: Runtime> Observer<R> {
 
     async fn look(&mut self) -> Result<(), ApiError> {
         let mut response = self.service.kv.range_as(&self.requester, self.queue.head()).await?;
-        self.note(response.header.unwrap_or_default().revision(), response.kvs.pop().map(|kv| kv.copied()));
+        self.note(response.header.unwrap_or_default().revision(), response.kvs.pop());
         Ok(())
     }
 

@@ -136,7 +136,7 @@ impl<R: Runtime> LockService<R> {
         let response = self.kv.txn_as(requester, joining(&queue, put)).await?;
         let own = found(&response, 1).ok_or(ApiError::SessionExpired)?;
         let granted = response.header.filter(|_| found(&response, 2) == Some(own));
-        Ok((QueueEntry::new(self, &queue, own.copied()), granted))
+        Ok((QueueEntry::new(self, &queue, own.clone()), granted))
     }
 
     /// Waits until one linearizable read finds the contender's key still there and no key ahead of it.
@@ -159,7 +159,7 @@ impl<R: Runtime> LockService<R> {
             if !response.succeeded {
                 return Err(ApiError::SessionExpired);
             }
-            let Some(ahead) = found(&response, 0).map(KeyValue::copied) else { return Ok(response.header) };
+            let Some(ahead) = found(&response, 0).cloned() else { return Ok(response.header) };
             let start_revision = response.header.unwrap_or_default().revision() + 1;
             // The wait can be long, and the response borrows from files that may be deleted meanwhile.
             drop(response);

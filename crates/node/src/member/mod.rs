@@ -158,9 +158,25 @@ impl<R: Runtime> Member<R> {
         &self,
         work: impl FnOnce() -> Result<T, E> + Send + 'static,
     ) -> impl Future<Output = Result<T, ApiError>> + Send {
+        self.run_with_permits(1, work)
+    }
+
+    /// Runs a long read whose result is held whole, and may take a large share of the memory. It counts as two.
+    pub fn run_large_read<T: Send + 'static, E: Into<StoreError> + Send + 'static>(
+        &self,
+        work: impl FnOnce() -> Result<T, E> + Send + 'static,
+    ) -> impl Future<Output = Result<T, ApiError>> + Send {
+        self.run_with_permits(2, work)
+    }
+
+    fn run_with_permits<T: Send + 'static, E: Into<StoreError> + Send + 'static>(
+        &self,
+        permits: u32,
+        work: impl FnOnce() -> Result<T, E> + Send + 'static,
+    ) -> impl Future<Output = Result<T, ApiError>> + Send {
         async move {
             // The closure holds the permit, because it keeps running even if the client leaves.
-            let permit = self.bulk_permits.clone().acquire_owned().await;
+            let permit = self.bulk_permits.clone().acquire_many_owned(permits).await;
             self.verdict(R::blocking(move || (work(), drop(permit)).0).await)
         }
         .boxed()

@@ -82,7 +82,7 @@ impl<R: Runtime> Proposer<R> {
                 (response, reads) => {
                     let is_txn = matches!(response, Response::Txn(_));
                     let bytes_max = if is_txn { read_limits.txn_bytes } else { read_limits.other_bytes };
-                    member.run_bulk_read(move || reads.complete(response, bytes_max as u64)).await
+                    member.run_large_read(move || reads.complete(response, bytes_max as u64)).await
                 }
             }
         }

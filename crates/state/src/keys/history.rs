@@ -121,6 +121,7 @@ impl History {
         if as_indexed { Ok(change) } else { Err(archive.file.inconsistent()) }
     }
 
+    /// The key and the value are views of a mapped file, so use or copy them at once.
     pub fn kv(&self, number: u64) -> Result<KeyValue, Damage> {
         Ok(self.get(number)?.kv.unwrap_or_default())
     }
@@ -190,8 +191,8 @@ impl Archive {
 }
 
 impl KeyValue {
-    /// A deep copy, for a caller that keeps it long. The original keeps a WAL segment or a snapshot on the disk.
-    pub fn copied(&self) -> Self {
+    /// A deep copy, for a response. The original would show damage that strikes its file after the checksum was verified.
+    pub(super) fn copied(&self) -> Self {
         Self { key: Bytes::copy_from_slice(&self.key), value: Bytes::copy_from_slice(&self.value), ..*self }
     }
 }

@@ -157,7 +157,7 @@ impl View {
         if request.keys_only {
             return Ok(version.with(Bytes::copy_from_slice(&entry.key), Bytes::new()));
         }
-        self.history.kv(version.change)
+        self.history.kv(version.change).map(|kv| kv.copied())
     }
 }
 
@@ -217,7 +217,7 @@ impl RangePieces {
                     let kv = self.view.history.kv(change)?;
                     let kv = if self.request.keys_only { KeyValue { value: Bytes::new(), ..kv } } else { kv };
                     bytes += super::size_of(&kv) as usize;
-                    piece.kvs.push(kv);
+                    piece.kvs.push(kv.copied());
                 }
                 self.rest = Rest::Sorted { changes, last };
             }

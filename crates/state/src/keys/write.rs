@@ -54,7 +54,7 @@ impl Keys {
         if put.ignore_value {
             self.view.history.note_value_kept();
         }
-        Ok(PutResponse { header: self.view.header(), prev_kv: old.filter(|_| put.prev_kv) })
+        Ok(PutResponse { header: self.view.header(), prev_kv: old.filter(|_| put.prev_kv).map(|old| old.copied()) })
     }
 
     pub(super) fn delete_range(
