@@ -8,13 +8,14 @@ use quorate_log::proto::raft::{LogId, Repair, Vote};
 
 use super::control::{id_of, ms, record_of, timing};
 use super::lone_member::{LoneMember, Outgoing, founders_disk};
-use super::{Verdict, ensure_in, warnings};
+use super::{Verdict, ensure_in};
 use crate::check::expect::{require, same};
 use crate::cluster;
 use crate::dice::Dice;
 use crate::env::Host;
 use crate::env::network::{hello_in, reply_in, request_in};
 use crate::env::runtime::{elapsed, pause_for};
+use crate::env::warnings;
 
 async fn start(host: Host, is_repairing: bool) -> Verdict<LoneMember> {
     let repair = if is_repairing { Repair::Refetch } else { Repair::None };

@@ -30,7 +30,6 @@ mod snapshot_schedule;
 mod snapshot_transfer;
 mod starts;
 mod traffic;
-mod warnings;
 
 use std::fmt::Debug;
 use std::ops::RangeBounds;

@@ -4,6 +4,7 @@ pub mod disk;
 pub mod network;
 pub mod runtime;
 pub mod timer;
+pub mod warnings;
 
 /// A simulated machine that runs one member, identified by its index in the cluster.
 pub type Host = usize;

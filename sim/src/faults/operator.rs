@@ -3,6 +3,7 @@
 use std::collections::BTreeSet;
 use std::time::Duration;
 
+use quorate_engine::config::Bootstrap;
 use quorate_log::MemberId;
 use quorate_log::proto::raft::MemberInfo;
 use quorate_remote::OwnedTask;
@@ -52,7 +53,7 @@ impl Operator {
         loop {
             pause_for(dice.around(rest)).await;
             let members = member_hosts::membership().members;
-            let call = draw(&mut dice, &members);
+            let call = sparing_last_founder(draw(&mut dice, &members), &members);
             let anyone = host_of(&dice.pick(&members)).unwrap_or(0);
             let asked = if matches!(call, Call::MoveLeader(_)) { cluster::leader().unwrap_or(anyone) } else { anyone };
             if let Call::Remove(request) = &call {
@@ -84,6 +85,26 @@ impl Operator {
             voters.iter().copied().filter(is_in).filter(|member| !self.asked_to_remove.contains(&member.id()));
         let outside = outside.count();
         outside == 0 || staying.count() > outside
+    }
+}
+
+/// Follows the manual: a founder that has never reached a peer is removed before the last founder that it could trust.
+fn sparing_last_founder(call: Call, members: &[MemberInfo]) -> Call {
+    let has_reached_a_peer = |member: &MemberInfo| {
+        let host = host_of(member)?;
+        let is_founder = cluster::machine(host, |machine| {
+            machine.member_id == member.id()
+                && !machine.wiped
+                && matches!(machine.config.bootstrap, Bootstrap::Found(_))
+        });
+        is_founder.then(|| cluster::disk(host).stored_record().is_some_and(|record| !record.peer_folders.is_empty()))
+    };
+    let founder = |reached| members.iter().find(|member| has_reached_a_peer(member) == Some(reached));
+    match (call, founder(true).zip(founder(false))) {
+        (Call::Remove(request), Some((spared, absent))) if request.id == spared.id => {
+            Call::Remove(MemberRemoveRequest { id: absent.id })
+        }
+        (call, _) => call,
     }
 }
 

@@ -184,6 +184,10 @@ impl<R: Runtime, M: StateMachine> Engine<R, M> {
                     "no leader: this member cannot vote until it has its lost data back, so start all the others"
                 );
             }
+            None if after.leaderless && !before.leaderless && self.has_met_no_peer() => warn!(
+                "no leader: this member has reached no other founder yet, so start them or check --initial-cluster; \
+                 if all of them have been removed, remove this member too, and add it again with an empty folder"
+            ),
             None if after.leaderless && !before.leaderless => {
                 let LogId { term, index } = shared.storage.wal.log().last().unwrap_or_default();
                 warn!(
@@ -194,6 +198,10 @@ impl<R: Runtime, M: StateMachine> Engine<R, M> {
             }
             None => {}
         }
+    }
+
+    fn has_met_no_peer(&self) -> bool {
+        self.shared.storage.identity.record().peer_folders.is_empty()
     }
 
     /// If this member leads, transfers leadership to the follower that is furthest ahead, and waits

@@ -15,15 +15,16 @@ use quorate_sim::cluster::member_hosts;
 use quorate_sim::cluster::member_hosts::peer_url;
 use quorate_sim::env::Host;
 use quorate_sim::env::runtime::{elapsed, on_host};
+use quorate_sim::env::warnings;
 use quorate_sim::faults::kinds::{CrashKind, Cut, Kind};
 use quorate_sim::journal::{Path, reached};
 use quorate_sim::run::plan::Setup;
 use quorate_sim::run::recovery::serves;
 use quorate_sim::workload::{Answer, Call, Failure};
-use quorate_sim::{cluster, journal};
+use quorate_sim::{Plan, cluster, journal, simulate};
 use quorate_state::proto::etcd::{MemberAddRequest, MemberRemoveRequest, MemberUpdateRequest, MoveLeaderRequest};
 
-use crate::support::{TestCluster, inject, is_timeout, run_scenario, until, wait};
+use crate::support::{REST_OF_RUN, TestCluster, inject, is_timeout, run_scenario, until, wait};
 
 const SPARE: Host = 3;
 
@@ -274,4 +275,25 @@ impl Transport for NoPeers {
     fn send(&self, _: &MemberInfo, _: Lane, _: Bytes) -> bool {
         false
     }
+}
+
+/// Regression: such a founder reported only that no quorum was reachable, while the cluster ran.
+#[test]
+fn a_founder_that_starts_after_all_others_were_removed_says_how_to_replace_it() {
+    let outcome = simulate(Plan::bare(0, Setup { spares: 2, ..Setup::plain(5) }), async |_, workload| {
+        cluster::kill(2, CrashKind::Killed, REST_OF_RUN);
+        serves(&workload, 0).await;
+        let sim = TestCluster { workload, leader: 0, followers: Vec::new() };
+        for (new, founder) in [(3, 0), (4, 1)] {
+            sim.add_voter(1, new).await;
+            sim.remove(new, founder).await.unwrap();
+        }
+        cluster::heal(2);
+        let ((), logged) = warnings::during(wait(5000)).await;
+        assert!(logged.contains("remove this member too, and add it again"), "{logged}");
+        sim.remove(3, 2).await.unwrap();
+        sim.add_voter(3, 2).await;
+        serves(&sim.workload, 2).await;
+    });
+    outcome.assert_clean();
 }
