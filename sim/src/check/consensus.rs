@@ -43,6 +43,15 @@ pub struct Consensus {
     pub acknowledged: BTreeMap<u64, LogId>,
     /// A checksum of the first snapshot that was taken at each entry, unless snapshots need not be equal.
     pub snapshots: Option<BTreeMap<Option<LogId>, (Host, u32)>>,
+    pub last_repair: RepairTimes,
+}
+
+/// When the last repair began and finished, and when a leader was first elected after its beginning.
+#[derive(Clone, Copy, Default)]
+pub struct RepairTimes {
+    pub began: Duration,
+    pub finished: Duration,
+    pub next_election: Option<Duration>,
 }
 
 impl Consensus {
@@ -51,6 +60,12 @@ impl Consensus {
     }
 
     pub fn observe(&mut self, host: Host, event: Event, now: Duration) -> Verdict {
+        match event {
+            Event::RepairBegun => self.last_repair = RepairTimes { began: now, ..RepairTimes::default() },
+            Event::RepairFinished => self.last_repair.finished = now,
+            Event::Leading(_) => _ = self.last_repair.next_election.get_or_insert(now),
+            _ => {}
+        }
         match event {
             Event::Applied(entry) => return self.check_applied(host, entry, now),
             Event::Leading(_) if self.older_copies.contains(&host) => {

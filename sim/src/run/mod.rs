@@ -21,6 +21,7 @@ use self::coverage::{count_client_paths, count_member_paths, count_znode_paths};
 use self::plan::Plan;
 use crate::backup::saved::Saved;
 use crate::check::applied_changes::AppliedChanges;
+use crate::check::consensus::RepairTimes;
 use crate::check::model::Replay;
 use crate::check::responses::Responses;
 use crate::check::{Violation, model, state_hash};
@@ -74,8 +75,11 @@ thread_local! {
     static FAULT_FREE_PERIOD: Cell<Option<(Duration, Duration)>> = const { Cell::new(None) };
 }
 
-/// Tells the lease checker that no fault was in force from `since` until now.
+/// Tells the lease checker that no fault was in force from `since` until now. Injected damage can be found later than
+/// that. It then stops its member, and has not ended until the repair and any election that it causes are over.
 pub fn declare_faults_ended(since: Duration) {
+    let RepairTimes { began, finished, next_election } = journal::with(|journal| journal.consensus.last_repair);
+    let since = if began > since { began.max(finished).max(next_election.unwrap_or_default()) } else { since };
     FAULT_FREE_PERIOD.set(Some((since, elapsed())));
 }
 
