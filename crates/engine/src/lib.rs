@@ -124,6 +124,7 @@ impl<R: Runtime, M: StateMachine> Engine<R, M> {
         halt.spawn::<R>(engine.clone().run_reader());
         halt.spawn::<R>(engine.clone().run_promotions());
         halt.spawn::<R>(engine.clone().run_maintenance());
+        halt.spawn::<R>(engine.clone().run_mapping());
         halt.spawn::<R>(engine.clone().run_space());
         halt.spawn::<R>(engine.clone().run_scrubber());
         halt.spawn::<R>(engine.clone().run_progress_reports());
@@ -245,10 +246,14 @@ impl<R: Runtime, M: StateMachine> Engine<R, M> {
         names.into_iter().filter(|name| name.starts_with(storage::DIVERGED_PREFIX)).collect()
     }
 
-    /// Drops the WAL's mapped pages, so that they do not count as this member's memory after a read of all the state.
-    pub async fn release_log_pages(&self) {
+    /// Drops all mapped pages, so that they do not count as this member's memory after a read of all the state.
+    pub async fn release_pages(&self) {
         let disk = self.shared.storage.disk.clone();
-        R::blocking(move || disk.release_log_pages()).await;
+        R::blocking(move || {
+            disk.release_log_pages();
+            disk.release_snapshot_pages();
+        })
+        .await;
     }
 
     /// The latest membership that this member has ever applied, from its member record.

@@ -67,6 +67,8 @@ pub enum Event<'a> {
     TornTailCut,
     SnapshotTaken(&'a SnapshotFile),
     SnapshotInstalled(LogIndex),
+    /// The state machine has moved some of its memory to a file.
+    Spilled,
     RepairBegun,
     /// A member in repair has got entries from a peer, to fill a gap in its log.
     EntriesFetched,
@@ -97,6 +99,8 @@ pub trait Disk: Send + Sync {
     fn remove<'a>(&'a self, path: &'a str) -> Io<'a, ()>;
     /// Drops the WAL's mapped pages, so that they no longer count as this process's memory. Views stay valid.
     fn release_log_pages(&self) {}
+    /// Does the same for the snapshots and the other files in their folder.
+    fn release_snapshot_pages(&self) {}
 
     /// Whether the WAL is on a different file system from the data folder. Only then is there a [`Volume::Log`].
     fn has_separate_wal_volume(&self) -> bool {

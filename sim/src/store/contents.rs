@@ -60,7 +60,7 @@ pub fn compare_data(dice: &mut Dice, store: &Store, model: &Model, keys: &[Bytes
         compare_revision(view, model, &range)?;
     }
     let history = view.history();
-    let retained = history.since(Revision(state.compacted + 1)).map(|number| history.kv(number));
+    let retained = history.since(Revision(state.compacted + 1)).map_err(brief)?.map(|number| history.kv(number));
     same("the history", retained.collect(), Ok(Vec::from_iter(changes_from(model, state.compacted + 1).cloned())))?;
     compare_leases(store, model)?;
     compare_users_and_roles(store, &state.rights)
@@ -82,12 +82,12 @@ fn compare_revision(view: &View, model: &Model, range: &RangeRequest) -> Result<
         let next = compacted_until(revision + 1).unwrap_or(revision + 1);
         same("the next revision", view.revision_after(Revision(revision)), Revision(next))?;
     }
-    let find = |keys_max| view.changes_in_revision(range.keys(), Revision(revision), keys_max);
-    let found = find(usize::MAX).map(|numbers| numbers.into_iter().map(|number| view.history().kv(number)).collect());
+    let find = |keys_max| view.changes_in_revision(range.keys(), Revision(revision), keys_max).map_err(brief);
+    let found = find(usize::MAX)?.map(|numbers| numbers.into_iter().map(|number| view.history().kv(number)).collect());
     let made = changes.change(revision).into_iter().flat_map(|change| &change.kvs);
     let made = Vec::from_iter(made.filter(|kv| covers(&range.key, &range.range_end, &kv.key)).cloned());
     let distinct = std::collections::BTreeSet::from_iter(made.iter().map(|kv| &kv.key)).len();
-    ensure(distinct == 0 || find(distinct - 1).is_none(), "a search for changes visits more keys than it may")?;
+    ensure(distinct == 0 || find(distinct - 1)?.is_none(), "a search for changes visits more keys than it may")?;
     same("the changes of a revision", found, (revision > state.compacted).then_some(Ok(made)))
 }
 

@@ -2,7 +2,7 @@
 
 use bytes::Bytes;
 use quorate_state::error::StoreError;
-use quorate_state::keys::{RangePieces, View};
+use quorate_state::keys::{EncodedRange, RangePieces, View};
 use quorate_state::proto::etcd::range_request::{SortOrder, SortTarget};
 use quorate_state::proto::etcd::request_op::Request;
 use quorate_state::proto::etcd::response_op::Response;
@@ -46,6 +46,8 @@ fn compare_range(dice: &mut Dice, view: &View, model: &Model, request: &RangeReq
                 let too_few = dice.pick(&[0, bytes / 2, bytes - 1]);
                 same("a range beyond its limit on bytes", view.range_up_to(request, too_few), Ok(None))?;
             }
+            let encoded = view.encoded_range_up_to(request, bytes).map(|found| found.map(EncodedRange::decode));
+            same("an encoded range", encoded, expected.clone().map(Some))?;
             same("a range at its limit on bytes", view.range_up_to(request, bytes), expected.map(Some))
         }
         _ => {

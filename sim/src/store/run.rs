@@ -2,12 +2,13 @@
 
 use bytes::Bytes;
 use prost::Message;
+use quorate_log::LogIndex;
 use quorate_log::storage::snapshot::SnapshotFile;
-use quorate_state::keys::validate;
+use quorate_state::keys::{LogEntry, validate};
 use quorate_state::proto::etcd::request_op::Request;
 use quorate_state::proto::etcd::{CompactionRequest, RangeRequest};
 use quorate_state::proto::store::command::Action;
-use quorate_state::proto::store::{ChangeRow, Command, Identity};
+use quorate_state::proto::store::{Command, Identity};
 use quorate_state::{Revision, Store};
 
 use super::commands::{BULK_KEYS_MAX, Commands, draw_keys};
@@ -23,8 +24,9 @@ use crate::workload::Call;
 
 /// Each command removes this many compacted deletions from the index.
 const SWEPT_PER_COMMAND: usize = 256;
-/// The estimate of the history's memory may be off by fewer changes than this.
-const CHUNK_CHANGES: usize = 128;
+/// The history keeps this many bytes in memory for each group of this many changes.
+const GROUP_BYTES: usize = 24;
+const GROUP_CHANGES: usize = 32;
 
 #[derive(Default)]
 struct Replica {
@@ -33,6 +35,27 @@ struct Replica {
     files: Vec<Bytes>,
     /// How many puts and how many changes there had been when the store was loaded.
     loaded_at: (usize, usize),
+    /// The applied entries that are not in the WAL yet.
+    unwritten: Vec<LogEntry>,
+    last_index: LogIndex,
+    /// The records that are being written to a spill file.
+    spilling: Vec<Bytes>,
+}
+
+impl Replica {
+    /// Does some of what the engine does between entries to move the history to files.
+    fn move_to_files(&mut self, dice: &mut Dice) {
+        if dice.percent(30) {
+            let written = self.unwritten.drain(..dice.below(self.unwritten.len() + 1));
+            let written = Vec::from_iter(written.map(|(index, entry)| (index, Bytes::copy_from_slice(&entry))));
+            self.store.relocate(&written);
+            self.files.extend(written.into_iter().map(|(_, entry)| entry));
+        }
+        if dice.percent(20) {
+            self.store.spill(&self.spilling, &self.spilling.concat().into());
+            self.spilling = self.store.view().history().spillable(dice.pick(&[1, 10_000]));
+        }
+    }
 }
 
 pub struct Run {
@@ -157,9 +180,14 @@ impl Run {
         let (action, after) = (command.action.as_ref().expect("it is drawn"), &self.model.state);
         let outcome = outcome.map(|answer| writes::response_to(action, answer, after.revision));
         // Decoding makes keys and values views of the entry, as they are on a member.
-        let mut replicas = self.replicas.each_mut().map(|Replica { store, files, .. }| {
+        let mut replicas = self.replicas.each_mut().map(|replica| {
+            replica.move_to_files(dice);
+            let Replica { store, files, unwritten, last_index, .. } = replica;
             let entry = Bytes::from(command.encode_to_vec());
+            *last_index = *last_index + 1;
             files.push(entry.clone());
+            unwritten.push((*last_index, entry.clone()));
+            store.set_entry(unwritten.last().cloned());
             (store, Command::decode(entry).expect("it was just encoded"))
         });
         dice.shuffle(&mut replicas);
@@ -179,6 +207,9 @@ impl Run {
         }
         let unfinished = writes::apply(dice, answering, &for_answering, outcome)?;
         std::mem::replace(&mut self.unfinished, unfinished).map_or(Ok(()), |earlier| earlier.finish(dice))?;
+
+        answering.set_entry(None);
+        silent.set_entry(None);
 
         self.unswept = self.unswept.saturating_sub(SWEPT_PER_COMMAND);
         if after.compacted != before.compacted {
@@ -203,7 +234,10 @@ impl Run {
         let images = self.replicas.each_ref().map(|replica| replica.store.freeze());
         let key_hash = self.store().view().hash(Revision(0)).map_err(brief)?;
         let steps = self.commands.dice.pick(&[0, 0, 4, 16]);
-        let covered = self.replicas.each_mut().map(|replica| std::mem::take(&mut replica.files));
+        let covered = self.replicas.each_mut().map(|replica| {
+            replica.unwritten.clear();
+            std::mem::take(&mut replica.files)
+        });
         self.play(steps)?;
         let mut written = Vec::new();
         for (replica, mut image) in self.replicas.iter_mut().zip(images) {
@@ -239,9 +273,8 @@ impl Run {
     fn compare_accounts(&self, Replica { store, loaded_at, .. }: &Replica, totals: &Totals) -> Result<(), String> {
         totals.compare_estimates(store, self.unswept == 0)?;
         totals.compare_freed_bytes(store)?;
-        let reckoned = store.view().history().memory_bytes() / size_of::<ChangeRow>();
-        let held = totals.changes - self.dropped_changes;
-        ensure(reckoned.abs_diff(held) < CHUNK_CHANGES, "the estimate of the history's memory is wrong")?;
+        let groups = (totals.changes - self.dropped_changes) / GROUP_CHANGES;
+        same("the estimate of the history's memory", store.view().history().memory_bytes(), groups * GROUP_BYTES)?;
         let (puts, deletes) = (store.keys().puts_applied as usize, store.keys().deletes_applied as usize);
         same(
             "the puts and changes since loading",

@@ -3,6 +3,7 @@
 use std::cell::Cell;
 use std::time::Duration;
 
+use futures_util::future::try_join_all;
 use prost::Message;
 use quorate_log::proto::peer::frame::Body;
 use quorate_log::proto::peer::{Append, Frame, Request, SnapshotChunk, SnapshotInstall, request};
@@ -17,8 +18,9 @@ use quorate_sim::env::runtime::on_host;
 use quorate_sim::faults::kinds::{CrashKind, Kind};
 use quorate_sim::journal::{self, Path, reached};
 use quorate_sim::run::plan::Setup;
-use quorate_sim::workload::Call;
+use quorate_sim::workload::{Answer, Call};
 use quorate_state::Store;
+use quorate_state::error::StoreError;
 use quorate_state::proto::etcd::{CompactionRequest, PutRequest, RangeRequest};
 
 use crate::support::{TestCluster, inject, run_scenario, until, wait};
@@ -149,5 +151,47 @@ fn damage_does_not_change_a_response_that_is_on_its_way() {
         .await;
         cluster::disk(host).corrupt_at(FileKind::Wal, b"first value", None).unwrap();
         assert_eq!([&read.kvs[0].value, &put.prev_kv.unwrap().value], ["first value"; 2]);
+    });
+}
+
+/// Under load a follower applies entries before its disk has them. Their values must not stay in memory.
+#[test]
+fn values_that_were_applied_before_they_were_written_are_then_read_from_the_wal() {
+    let setup = Setup { sync_latencies: [300, 2, 2].map(Duration::from_millis).into(), ..Setup::plain(3) };
+    run_scenario(setup, async |test| {
+        test.put(0, "key", "applied early").await.unwrap();
+        wait(3000).await;
+        let (node, read) = (cluster::node(0).unwrap(), RangeRequest { key: "key".into(), ..RangeRequest::default() });
+        cluster::disk(0).corrupt_at(FileKind::Wal, b"applied early", None).unwrap();
+        let found = node.engine().read(|state| state.store().view().range(&read)).await.unwrap();
+        assert!(matches!(found, Err(StoreError::Damaged(_))), "{found:?}");
+    });
+}
+
+#[test]
+fn spilled_history_serves_reads_and_takes_disk_space_only_until_the_next_snapshot() {
+    let mut setup = Setup::plain(1);
+    setup.limits.snapshot_piece_bytes = 2000;
+    run_scenario(setup, async |test| {
+        let (disk, capacity) = (cluster::disk(0), 100 << 20);
+        disk.condition(|condition| condition.capacity = Some(capacity));
+        let nameless_bytes = || {
+            let space = disk.space_on(Volume::Data);
+            capacity - space.free_bytes - space.reserved_bytes - disk.lengths().values().sum::<u64>()
+        };
+        let first = test.put(0, "key", "first").await.unwrap().header().revision;
+        let limit = || cluster::node(0).unwrap().engine().snapshot_bytes_max().get();
+        try_join_all((0..1000).map(|number| test.put(0, "key", number.to_string()))).await.unwrap();
+        wait(4000).await;
+        let (limit_with_files, spilled_bytes) = (limit(), nameless_bytes());
+        assert!(spilled_bytes > 15_000, "{spilled_bytes}");
+        let read = RangeRequest { key: "key".into(), revision: first, ..RangeRequest::default() };
+        let Ok(Answer::Range(found)) = test.call(0, Call::Range(read)).await else { panic!("the read failed") };
+        assert_eq!(found.kvs[0].value, "first");
+
+        cluster::node(0).unwrap().engine().request_snapshot();
+        wait(4000).await;
+        assert_eq!(nameless_bytes(), 0);
+        assert!(limit().abs_diff(limit_with_files) < spilled_bytes / 8, "spill files lower the quota");
     });
 }

@@ -110,7 +110,7 @@ pub(crate) trait Answer {
 impl<M: Message> Answer for M {
     /// Encodes the response. The request may have changed something, so a lack of memory must not read as a refusal.
     fn into_body(self, node: &Node<Tokio>, call: &OpenCall) -> Result<Body, ApiError> {
-        whole(&self, node, call).or(Err(ApiError::ResponseDropped))
+        whole(&self, &[], node, call).or(Err(ApiError::ResponseDropped))
     }
 }
 
@@ -120,7 +120,7 @@ pub(super) struct RangeAnswer(pub RangeResult);
 impl Answer for RangeAnswer {
     fn into_body(self, node: &Node<Tokio>, call: &OpenCall) -> Result<Body, ApiError> {
         let (encoded_bytes, pieces) = match self.0 {
-            RangeResult::Whole(response) => return whole(&response, node, call),
+            RangeResult::Whole(response) => return whole(&response.rest, &response.kvs, node, call),
             RangeResult::InPieces { encoded_bytes, pieces } => (encoded_bytes, pieces),
         };
         call.sent(PREFIX_BYTES + encoded_bytes);
@@ -133,11 +133,13 @@ impl Answer for RangeAnswer {
     }
 }
 
-fn whole(message: &impl Message, node: &Node<Tokio>, call: &OpenCall) -> Result<Body, ApiError> {
-    let length = message.encoded_len();
+/// The body for `message`, with `more_fields` of it that are encoded already.
+fn whole(message: &impl Message, more_fields: &[u8], node: &Node<Tokio>, call: &OpenCall) -> Result<Body, ApiError> {
+    let length = message.encoded_len() + more_fields.len();
     let reservation = (length > UNCOUNTED_BYTES).then(|| node.reserve_to_send(length)).transpose()?;
     call.sent(PREFIX_BYTES + length);
-    let bytes = framed_with_length(message, length);
+    let mut bytes = framed_with_length(message, length);
+    bytes.extend_from_slice(more_fields);
     let data = match reservation {
         Some(reservation) => reservation.around(bytes),
         None => bytes.into(),

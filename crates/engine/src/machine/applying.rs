@@ -58,6 +58,9 @@ impl<R: Runtime, M: StateMachine> Shared<R, M> {
         let skip = self.progress.lock().meta.skip_is_due().then(|| M::skip_command(entry.term)).flatten();
         self.machine.try_write(|machine| {
             skip.map(|skip| machine.apply(skip, false)).transpose()?;
+            if let Some(Payload::Batch(encoded)) = &entry.payload {
+                machine.begin_entry(entry.index(), encoded);
+            }
             for command in batch.commands {
                 outcomes.extend(Some(machine.apply(command, answered)?).filter(|_| answered));
             }

@@ -7,6 +7,7 @@ pub mod progress;
 pub(crate) mod snapshot_point;
 
 use bytes::Bytes;
+use quorate_log::LogIndex;
 use quorate_log::storage::damage::Damage;
 pub use quorate_log::storage::snapshot::Frozen;
 use quorate_log::storage::snapshot::SnapshotFile;
@@ -45,6 +46,20 @@ pub trait StateMachine: Send + Sync + 'static {
     fn is_watched(&self) -> bool {
         false
     }
+
+    /// Called before an entry's commands are applied. They are views of `batch`, which may be in memory or in the WAL.
+    fn begin_entry(&mut self, _index: LogIndex, _batch: &Bytes) {}
+
+    /// Offers the WAL's views of applied batches, in order, to a machine that keeps parts of them.
+    fn entries_written(&mut self, _batches: &[(LogIndex, Bytes)]) {}
+
+    /// At least `bytes_min` of immutable pieces that the machine could read from a file as well as from memory, or none.
+    fn spillable(&self, _bytes_min: usize) -> Vec<Bytes> {
+        Vec::new()
+    }
+
+    /// Offers a file that holds those pieces in a row. It is deleted already, and lasts until its last view is dropped.
+    fn spilled(&mut self, _pieces: &[Bytes], _file: &Bytes) {}
 
     /// Called after each batch of commands, before anyone can read the state.
     fn finish_applying(&mut self) -> Result<(), Damage> {

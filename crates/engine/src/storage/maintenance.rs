@@ -10,6 +10,7 @@ use quorate_log::storage::wal::SECTOR_BYTES;
 use quorate_log::versions::REBUILDS_SINCE;
 use quorate_rt::Runtime;
 
+use super::snapshots::next_release;
 use crate::Engine;
 use crate::config::Limits;
 use crate::fault::Fault;
@@ -51,8 +52,15 @@ impl<R: Runtime, M: StateMachine> Engine<R, M> {
             self.take_snapshot_if_due(covered, snapshot_bytes, &mut due_since).await;
             if self.should_release_log_pages(released, covered) {
                 let (disk, last) = (self.shared.storage.disk.clone(), self.shared.progress.lock().meta.last);
+                let is_new_snapshot = covered != released.0;
                 released = (covered, last.map_or(LogIndex(0), |last| last.index()));
-                R::blocking(move || disk.release_log_pages()).await;
+                R::blocking(move || {
+                    disk.release_log_pages();
+                    if is_new_snapshot {
+                        disk.release_snapshot_pages();
+                    }
+                })
+                .await;
             }
             if let Some(index) = self.purgeable(self.free_space.space_plan().catch_up_bytes) {
                 self.raft.purge_log(index).await;
@@ -160,9 +168,15 @@ impl<R: Runtime, M: StateMachine> Engine<R, M> {
         R::sleep(interval.min(Duration::from_secs(60))).await;
         loop {
             let mut next = storage.snapshots.current().map(|file| (file, 0));
+            let mut release_at = next_release(0);
             while let Some((file, offset)) = next {
                 next =
                     R::blocking(move || file.scrub(offset, piece_bytes).map(|more| more.map(|at| (file, at)))).await?;
+                if offset >= release_at {
+                    let disk = storage.disk.clone();
+                    R::blocking(move || disk.release_snapshot_pages()).await;
+                    release_at = next_release(offset);
+                }
                 // Stop scrubbing a snapshot that has been replaced, since holding it keeps its disk space in use.
                 next.take_if(|(file, _)| {
                     storage.snapshots.current().is_none_or(|current| current.name() != file.name())

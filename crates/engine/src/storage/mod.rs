@@ -6,6 +6,7 @@ mod forced_cluster;
 mod free_space;
 mod identity;
 pub(crate) mod maintenance;
+mod mapping;
 mod open;
 pub(crate) mod rebuilt;
 mod reserve;

@@ -3,9 +3,9 @@
 use std::collections::BTreeMap;
 use std::io::{self, ErrorKind};
 use std::ops::Range;
-use std::sync::Arc;
 use std::sync::atomic::AtomicU64;
 use std::sync::atomic::Ordering::Relaxed;
+use std::sync::{Arc, Weak};
 
 use bytes::Bytes;
 use futures_util::FutureExt;
@@ -17,7 +17,7 @@ use tokio::sync::Notify;
 use super::folder::{DAMAGED_PREFIX, DAMAGED_SUFFIX, suffix_in_place};
 use super::rebuilt;
 use super::segments::SPARE;
-use super::snapshots::{INCOMING, OWN_SNAPSHOT_TMP};
+use super::snapshots::{INCOMING, OWN_SNAPSHOT_TMP, SPILL};
 
 /// The space that is left free beyond every write, for the file system's own blocks.
 const SLACK_BYTES: u64 = 64 << 10;
@@ -33,6 +33,8 @@ struct Inner {
     /// By how much the writes under way will grow their files.
     pending_write_bytes: AtomicU64,
     removed_bytes: AtomicU64,
+    /// The size of the spill files, which have no name and take space for as long as they are mapped.
+    spilled_bytes: AtomicU64,
     /// The unfinished files that an earlier run may have left.
     leftovers: Mutex<Vec<&'static str>>,
     resizing: tokio::sync::Mutex<()>,
@@ -41,9 +43,18 @@ struct Inner {
 
 impl ReservingDisk {
     pub fn new(disk: Arc<dyn Disk>) -> Self {
-        let (lengths, pending_write_bytes, removed_bytes, resizing, space_changed) = Default::default();
-        let leftovers = Mutex::new(vec![SPARE, OWN_SNAPSHOT_TMP, INCOMING]);
-        Self(Arc::new(Inner { disk, lengths, pending_write_bytes, removed_bytes, leftovers, resizing, space_changed }))
+        let (lengths, pending_write_bytes, removed_bytes, spilled_bytes, resizing, space_changed) = Default::default();
+        let leftovers = Mutex::new(vec![SPARE, OWN_SNAPSHOT_TMP, INCOMING, SPILL]);
+        Self(Arc::new(Inner {
+            disk,
+            lengths,
+            pending_write_bytes,
+            removed_bytes,
+            spilled_bytes,
+            leftovers,
+            resizing,
+            space_changed,
+        }))
     }
 
     /// Notified when the disk space should be measured again.
@@ -62,10 +73,16 @@ impl ReservingDisk {
         segments.rev().skip(1).map(|(_, length)| length.load(Relaxed)).sum()
     }
 
-    /// How much is written to the data folder's disk of the leader's snapshot, and of the files that a repair rebuilds.
+    /// What the leader's snapshot, the files that a repair rebuilds and the spill files take of the data folder's disk.
     pub fn incoming_bytes(&self) -> u64 {
         let rebuilt_log = if self.has_separate_wal_volume() { 0 } else { self.length_of(rebuilt::SEGMENT) };
-        self.length_of(INCOMING) + self.length_of(rebuilt::SNAPSHOT) + rebuilt_log
+        self.length_of(INCOMING) + self.length_of(rebuilt::SNAPSHOT) + rebuilt_log + self.0.spilled_bytes.load(Relaxed)
+    }
+
+    /// Counts the file that `view` covers as a spill file, until the last part of the result is dropped.
+    pub fn count_while_mapped(&self, view: Bytes) -> Bytes {
+        self.0.spilled_bytes.fetch_add(view.len() as u64, Relaxed);
+        Bytes::from_owner(SpillFile { view, disk: Arc::downgrade(&self.0) })
     }
 
     /// The size of the files removed since the last call.
@@ -153,6 +170,26 @@ impl ReservingDisk {
     }
 }
 
+struct SpillFile {
+    view: Bytes,
+    disk: Weak<Inner>,
+}
+
+impl AsRef<[u8]> for SpillFile {
+    fn as_ref(&self) -> &[u8] {
+        &self.view
+    }
+}
+
+impl Drop for SpillFile {
+    fn drop(&mut self) {
+        if let Some(disk) = self.disk.upgrade() {
+            disk.removed_bytes.fetch_add(self.view.len() as u64, Relaxed);
+            disk.spilled_bytes.fetch_sub(self.view.len() as u64, Relaxed);
+        }
+    }
+}
+
 /// A guard that counts a write's bytes as pending until the write finishes or is cancelled.
 struct PendingWrite<'a>(&'a AtomicU64, u64);
 
@@ -226,6 +263,10 @@ impl Disk for ReservingDisk {
 
     fn release_log_pages(&self) {
         self.0.disk.release_log_pages();
+    }
+
+    fn release_snapshot_pages(&self) {
+        self.0.disk.release_snapshot_pages();
     }
 
     fn has_separate_wal_volume(&self) -> bool {

@@ -21,6 +21,14 @@ use crate::meters::Histogram;
 
 pub const OWN_SNAPSHOT_TMP: &str = "snap/own.tmp";
 pub const INCOMING: &str = "snap/received.tmp";
+pub const SPILL: &str = "snap/spill.tmp";
+const RELEASED_BYTES_MIN: usize = 4 << 20;
+
+/// Where a pass over all the state, which has come to `offset`, next releases the mapped pages that it has read.
+/// They count as the member's memory, but a release takes longer the larger the files are.
+pub(super) fn next_release(offset: usize) -> usize {
+    offset + (offset / 32).max(RELEASED_BYTES_MIN)
+}
 
 /// A complete, synced snapshot that still has a temporary name.
 pub struct Staged {
@@ -105,7 +113,7 @@ impl Snapshots {
         for name in self.folder.list(snapshot::FOLDER).await? {
             let path = format!("{}/{name}", snapshot::FOLDER);
             let superseded = snapshot::last_index(&name).is_some() && current.iter().all(|file| file.name() != path);
-            if superseded || path == OWN_SNAPSHOT_TMP || path == INCOMING {
+            if superseded || [OWN_SNAPSHOT_TMP, INCOMING, SPILL].contains(&&*path) {
                 self.folder.remove(&path).await?;
             }
         }
@@ -133,8 +141,15 @@ impl Snapshots {
     ) -> Result<Option<(F, Staged)>, Fault> {
         let file = self.create(OWN_SNAPSHOT_TMP).await?;
         let (mut writer, mut length, mut more) = (SnapshotWriter::new(format_for(meta.cluster_version)), 0, true);
+        let mut release_at = next_release(0);
         while more {
+            let releasing = (length >= release_at).then(|| self.folder.0.clone());
+            release_at = if releasing.is_some() { next_release(length) } else { release_at };
             (frozen, writer, more) = R::blocking(move || {
+                if let Some(disk) = releasing {
+                    disk.release_log_pages();
+                    disk.release_snapshot_pages();
+                }
                 while more && writer.buffered_bytes() < piece_bytes {
                     more = frozen.write_more(&mut writer)?;
                 }

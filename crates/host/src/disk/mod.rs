@@ -13,7 +13,7 @@ use std::sync::{Arc, Weak};
 use bytes::Bytes;
 use memmap2::{MmapOptions, MmapRaw, UncheckedAdvice};
 use parking_lot::Mutex;
-use quorate_log::storage::wal;
+use quorate_log::storage::{snapshot, wal};
 use quorate_rt::{Disk, Durability, File, Io, Runtime, Space, Volume};
 use rustix::fs::FallocateFlags;
 use tracing::warn;
@@ -32,6 +32,7 @@ pub struct DataFolder {
     wal: Option<Locked>,
     has_separate_wal_volume: bool,
     log_mappings: Mappings,
+    snapshot_mappings: Mappings,
     watched: Watched,
 }
 
@@ -73,12 +74,21 @@ fn are_on_different_devices(one: &Path, other: &Path) -> bool {
     matches!((one.metadata(), other.metadata()), (Ok(one), Ok(other)) if one.dev() != other.dev())
 }
 
+fn release_pages(mappings: &Mappings) {
+    let live: Vec<_> = mappings.lock().iter().filter_map(Weak::upgrade).collect();
+    for mapping in live {
+        // SAFETY: the mapping is shared and read-only, so the next read finds the same bytes in the file.
+        unsafe { mapping.unchecked_advise(UncheckedAdvice::DontNeed) }.ok();
+    }
+}
+
 impl DataFolder {
     pub fn open(root: &Path) -> Result<Self, OpenError> {
         let root = Locked::take(root, "--data-dir")?;
         let has_separate_wal_volume = are_on_different_devices(&root.path, &root.path.join(wal::FOLDER));
         let watched = Watched::new(&root.path).map_err(|error| OpenError::Io("--data-dir", error))?;
-        Ok(Self { root, wal: None, has_separate_wal_volume, log_mappings: Arc::default(), watched })
+        let (log_mappings, snapshot_mappings) = Default::default();
+        Ok(Self { root, wal: None, has_separate_wal_volume, log_mappings, snapshot_mappings, watched })
     }
 
     pub fn with_wal_in(self, folder: &Path) -> Result<Self, OpenError> {
@@ -110,7 +120,8 @@ impl DataFolder {
     }
 
     fn mappings_for(&self, path: &str) -> Option<Mappings> {
-        Path::new(path).starts_with(wal::FOLDER).then(|| self.log_mappings.clone())
+        let folders = [(wal::FOLDER, &self.log_mappings), (snapshot::FOLDER, &self.snapshot_mappings)];
+        folders.into_iter().find(|(folder, _)| Path::new(path).starts_with(folder)).map(|(_, all)| all.clone())
     }
 
     fn at<T: Send + 'static>(
@@ -184,11 +195,11 @@ impl Disk for DataFolder {
     }
 
     fn release_log_pages(&self) {
-        let live: Vec<_> = self.log_mappings.lock().iter().filter_map(Weak::upgrade).collect();
-        for mapping in live {
-            // SAFETY: the mapping is shared and read-only, so the next read finds the same bytes in the file.
-            unsafe { mapping.unchecked_advise(UncheckedAdvice::DontNeed) }.ok();
-        }
+        release_pages(&self.log_mappings);
+    }
+
+    fn release_snapshot_pages(&self) {
+        release_pages(&self.snapshot_mappings);
     }
 
     fn has_separate_wal_volume(&self) -> bool {

@@ -28,7 +28,7 @@ pub enum Problem {
     /// The file has a later format, and is not known to be damaged. The engine stops, and repairs nothing.
     #[error("it has format {0}, which only a later release reads")]
     LaterFormat(u32),
-    /// A value in the WAL fails its checksum. The store finds this, and does not know where in the WAL the value is.
+    /// A change since the last snapshot fails its checksum. The store finds this, and does not know in which file it is.
     #[error("a value no longer matches its checksum")]
     RecentValue,
 }

@@ -36,6 +36,24 @@ pub struct StoredEntry {
 }
 
 impl StoredEntry {
+    pub fn index(&self) -> LogIndex {
+        self.id.index()
+    }
+
+    /// Whether the entry is in the WAL, whose segments are numbered from 1.
+    pub fn is_written(&self) -> bool {
+        self.location.segment > 0
+    }
+
+    /// The entry's encoded batch, for a caller that has checksums of its own for what it reads there.
+    pub fn unverified_batch(&self) -> Option<Bytes> {
+        if let Some(Payload::Batch(batch)) = Entry::decode(self.encoded.clone()).ok()?.payload {
+            Some(batch)
+        } else {
+            None
+        }
+    }
+
     /// Decodes the entry. Its checksum is verified at every read, since a mapped file can become corrupt on disk.
     pub fn entry(&self) -> Result<Entry, Damage> {
         let sound = checksum(&[&self.encoded]) == self.checksum;

@@ -17,7 +17,7 @@ pub struct Usage {
     pub snapshot: u64,
     /// How much of this member's next snapshot is written.
     pub unfinished: u64,
-    /// How much is written of a snapshot from the leader, and of the files that a repair rebuilds.
+    /// How much is written of a snapshot from the leader, of the files that a repair rebuilds, and of spill files.
     pub incoming: u64,
     /// The size of the WAL segments that are no longer written to.
     pub log: u64,

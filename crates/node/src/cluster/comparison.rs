@@ -86,7 +86,7 @@ impl<R: Runtime> Comparison<R> {
         let marked = self.member.engine().read(|state| state.take_marked(query.mark)).await.ok()??;
         let (keys, marked_hash) =
             R::blocking(move || (view.hash(Revision(query.revision)), marked.hash(query.cluster_version))).await;
-        self.member.engine().release_log_pages().await;
+        self.member.engine().release_pages().await;
         let (key_hash, compacted) = match self.member.verdict(keys) {
             Ok(keys) => (keys.hash, keys.compact_revision),
             // This member has applied all that the leader had, so a missing revision means that its data differs.

@@ -6,7 +6,7 @@ use prost::Message;
 use quorate_rt::Runtime;
 use quorate_state::auth::Right;
 use quorate_state::error::{ApiError, StoreError};
-use quorate_state::keys::{RangePieces, View, validate};
+use quorate_state::keys::{EncodedRange, RangePieces, View, validate};
 use quorate_state::proto::etcd::{RangeRequest, RangeResponse, RangeStreamResponse, ResponseHeader};
 
 use super::KvService;
@@ -22,7 +22,7 @@ pub type Pieces = BoxStream<'static, Result<RangeResponse, ApiError>>;
 
 /// The response to a range request, whole or in pieces.
 pub enum RangeResult {
-    Whole(RangeResponse),
+    Whole(EncodedRange),
     /// A large response. The pieces' encodings, concatenated, are the encoding of the whole response.
     InPieces {
         encoded_bytes: usize,
@@ -37,7 +37,7 @@ impl RangeResult {
             std::future::ready(Ok(RangeResponse { kvs: whole.kvs, ..piece }))
         };
         match self {
-            Self::Whole(response) => Ok(response),
+            Self::Whole(response) => Ok(response.decode()),
             Self::InPieces { pieces, .. } => pieces.try_fold(RangeResponse::default(), join).await,
         }
     }
@@ -79,14 +79,14 @@ impl<R: Runtime> KvService<R> {
     async fn look_up(&self, requester: &Requester, request: RangeRequest) -> Result<RangeResult, ApiError> {
         let attempt = self.read_range(requester, &request, |view| {
             let is_quick = view.keys_visited(&request) <= INLINE_KEYS_MAX;
-            let whole = is_quick.then(|| view.range_up_to(&request, self.whole_bytes_max())).transpose()?;
+            let whole = is_quick.then(|| view.encoded_range_up_to(&request, self.whole_bytes_max())).transpose()?;
             Ok(whole.flatten().ok_or_else(|| view.clone()))
         });
         match attempt.await? {
-            Ok(response) => Ok(RangeResult::Whole(RangeResponse {
-                header: self.member.complete_header(response.header),
-                ..response
-            })),
+            Ok(mut response) => {
+                response.rest.header = self.member.complete_header(response.rest.header);
+                Ok(RangeResult::Whole(response))
+            }
             Err(view) => Box::pin(self.look_up_on_frozen_view(view, request, requester)).await,
         }
     }
@@ -100,8 +100,9 @@ impl<R: Runtime> KvService<R> {
         let (header, whole_bytes_max, piece_bytes) =
             (self.member.complete_header(view.header()), self.whole_bytes_max(), self.range_piece_bytes);
         let found = self.member.run_bulk_read(move || {
-            if let Some(response) = view.range_up_to(&request, whole_bytes_max)? {
-                return Ok(Ok(RangeResponse { header, ..response }));
+            if let Some(mut response) = view.encoded_range_up_to(&request, whole_bytes_max)? {
+                response.rest.header = header;
+                return Ok(Ok(response));
             }
             let pieces = RangePieces::new(view, request, piece_bytes)?;
             Ok::<_, StoreError>(Err((encoded_bytes(pieces.clone(), header)?, pieces)))

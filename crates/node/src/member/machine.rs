@@ -7,9 +7,9 @@ use parking_lot::{Mutex, MutexGuard};
 use prost::Message;
 use quorate_engine::fault::Fault;
 use quorate_engine::machine::StateMachine;
-use quorate_log::MemberId;
 use quorate_log::storage::damage::Damage;
 use quorate_log::storage::snapshot::SnapshotFile;
+use quorate_log::{LogIndex, MemberId};
 use quorate_rt::signal::Signal;
 use quorate_state::auth::tokens::Tokens;
 use quorate_state::command::Response;
@@ -167,7 +167,24 @@ impl StateMachine for MemberState {
                 .is_none_or(|connection_table| !connection_table.clients.connections().is_empty())
     }
 
+    fn begin_entry(&mut self, index: LogIndex, batch: &Bytes) {
+        self.store.set_entry(Some((index, batch.clone())));
+    }
+
+    fn entries_written(&mut self, batches: &[(LogIndex, Bytes)]) {
+        self.store.relocate(batches);
+    }
+
+    fn spillable(&self, bytes_min: usize) -> Vec<Bytes> {
+        self.store.view().history().spillable(bytes_min)
+    }
+
+    fn spilled(&mut self, pieces: &[Bytes], file: &Bytes) {
+        self.store.spill(pieces, file);
+    }
+
     fn finish_applying(&mut self) -> Result<(), Damage> {
+        self.store.set_entry(None);
         (*self.published.summary.lock(), self.read_allowance) = (Summary::of(&self.store), ReadAllowance::default());
         self.connection_table.get_mut().wake_due();
         self.watch_table.get_mut().publish(&self.store)

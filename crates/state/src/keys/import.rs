@@ -58,7 +58,7 @@ impl Keys {
             space.obsolete_bytes += size_of(&kv);
             deletions.push_back((Revision(mod_revision), key));
         }
-        view.history.push(kv, before.change, space.obsolete_bytes);
+        view.history.push(kv, before.change, space.obsolete_bytes, None);
         Ok(())
     }
 

@@ -6,6 +6,7 @@ mod import;
 mod index;
 mod key_prefixes;
 pub mod key_range;
+mod loader;
 mod postponed;
 mod range;
 pub mod requests;
@@ -22,16 +23,17 @@ mod tests;
 use std::collections::VecDeque;
 use std::sync::Arc;
 
+use bytes::Bytes;
 use quorate_log::proto::raft::LogId;
 
-pub use self::history::Archive;
+pub use self::history::{Archive, LogEntry, StoredChange};
 pub(crate) use self::image::KeysImage;
-use self::image::KeysLoader;
 pub use self::import::ImportError;
 use self::key_range::{Key, KeyRange};
+use self::loader::KeysLoader;
 use self::postponed::ReadPostponer;
 pub use self::postponed::{PostponedReads, ReadAllowance};
-pub use self::range::RangePieces;
+pub use self::range::{EncodedRange, RangePieces};
 use self::space::Space;
 #[cfg(test)]
 pub(crate) use self::txn::{KEYS_VISITED_MAX, READ_BYTES_MAX};
@@ -59,6 +61,10 @@ pub struct Keys {
     deletions: VecDeque<(Revision, Key)>,
     /// The read allowance and postponed reads of the command being applied. It is `None` between commands.
     postponing: Option<ReadPostponer>,
+    /// The log entry whose commands are being applied, if the member has named it.
+    pub(crate) entry: Option<LogEntry>,
+    /// How many changes were made before the compaction point.
+    compacted_changes: u64,
     /// The bytes that the live keys take in a snapshot's index.
     key_row_bytes: u64,
     /// Keys written since this section was loaded. It serves metrics, and is not replicated.
@@ -80,6 +86,14 @@ impl Keys {
     /// The total bytes that all compactions so far have freed.
     pub fn freed_bytes(&self) -> u64 {
         self.space.freed_bytes
+    }
+
+    pub(crate) fn relocate(&mut self, entries: &[LogEntry]) {
+        self.view.history.relocate(entries);
+    }
+
+    pub(crate) fn spill(&mut self, pieces: &[Bytes], file: &Bytes) {
+        self.view.history.spill(pieces, file);
     }
 
     /// After a load or an import, tells each lease which keys are attached to it.
@@ -172,6 +186,6 @@ impl Section for Keys {
     }
 
     fn loader(&mut self) -> Box<dyn Loader + '_> {
-        Box::new(KeysLoader { target: self, rows: Vec::new(), entries: Vec::new() })
+        Box::new(KeysLoader::new(self))
     }
 }

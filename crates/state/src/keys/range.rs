@@ -1,17 +1,17 @@
 //! Answers range requests, whole or in pieces.
 
 use bytes::Bytes;
+use prost::Message;
 use quorate_log::storage::damage::Damage;
 
-use super::CHANGE_OVERHEAD_BYTES;
 use super::index::{Entry, Version};
 use super::key_range::KeyRange;
 use super::view::View;
+use super::{CHANGE_OVERHEAD_BYTES, StoredChange};
 use crate::Revision;
 use crate::error::StoreError;
 use crate::proto::etcd::range_request::{SortOrder, SortTarget};
 use crate::proto::etcd::{RangeRequest, RangeResponse};
-use crate::proto::mvcc::KeyValue;
 
 impl RangeRequest {
     pub fn keys(&self) -> KeyRange<'_> {
@@ -36,6 +36,10 @@ impl RangeRequest {
             && within(version.create_revision, self.min_create_revision, self.max_create_revision)
     }
 
+    fn bytes_returned(&self, (entry, version): &(&Entry, Version)) -> usize {
+        entry.key.len() + if self.keys_only { 0 } else { version.value_bytes as usize }
+    }
+
     /// How many keys are collected before sorting. With no sort order and no filter, etcd sorts only the first keys,
     /// and clients can see the difference.
     fn candidates_max(&self) -> usize {
@@ -45,6 +49,26 @@ impl RangeRequest {
 }
 
 const SORTED_KEYS_MIN: usize = if cfg!(test) { 2 } else { 4096 };
+
+/// The field of `RangeResponse` that holds the keys.
+const KVS_FIELD: u32 = 2;
+/// About what a key's numbers take in a response.
+const ENCODED_OVERHEAD_BYTES: usize = 32;
+
+/// A range response whose keys are encoded already, which copies them out of their files only once.
+pub struct EncodedRange {
+    /// The encoding of a response that has the keys and nothing else.
+    pub kvs: Vec<u8>,
+    /// All other fields.
+    pub rest: RangeResponse,
+}
+
+impl EncodedRange {
+    pub fn decode(mut self) -> RangeResponse {
+        self.rest.merge(Bytes::from(self.kvs)).expect("the keys were just encoded");
+        self.rest
+    }
+}
 
 type Found<'a> = Vec<(&'a Entry, Version)>;
 
@@ -58,9 +82,24 @@ impl View {
         let Some((found, mut response)) = self.select(request, bytes_max)? else { return Ok(None) };
         response.kvs.reserve_exact(found.len());
         for (entry, version) in found {
-            response.kvs.push(self.fetch(request, entry, version)?);
+            response.kvs.push(self.fetch(request, entry, version)?.to_key_value());
         }
         Ok(Some(response))
+    }
+
+    /// Like [`range_up_to`](Self::range_up_to), for a response that is to be sent.
+    pub fn encoded_range_up_to(
+        &self,
+        request: &RangeRequest,
+        bytes_max: u64,
+    ) -> Result<Option<EncodedRange>, StoreError> {
+        let Some((found, rest)) = self.select(request, bytes_max)? else { return Ok(None) };
+        let bytes = found.iter().map(|found| request.bytes_returned(found) + ENCODED_OVERHEAD_BYTES);
+        let mut kvs = Vec::with_capacity(bytes.sum());
+        for (entry, version) in found {
+            self.fetch(request, entry, version)?.encode_key_value(KVS_FIELD, &mut kvs);
+        }
+        Ok(Some(EncodedRange { kvs, rest }))
     }
 
     /// Selects the keys to return, in order, and makes the rest of the response. `None` if they exceed `bytes_max`.
@@ -75,11 +114,7 @@ impl View {
             response.count = self.count(request.keys(), revision)?;
             return Ok(Some((Vec::new(), response)));
         }
-        let size = |(entry, version): &(&Entry, Version)| {
-            entry.key.len() as u64
-                + if request.keys_only { 0 } else { version.value_bytes.into() }
-                + CHANGE_OVERHEAD_BYTES
-        };
+        let size = |found: &(&Entry, Version)| request.bytes_returned(found) as u64 + CHANGE_OVERHEAD_BYTES;
         let (mut found, mut bytes) = (Vec::new(), 0);
         for candidate in self.matches(request, request.keys(), revision).take(request.candidates_max()) {
             if bytes > bytes_max && (request.in_key_order() || request.limit <= 0) {
@@ -104,7 +139,9 @@ impl View {
     pub fn keys_visited(&self, request: &RangeRequest) -> usize {
         // What has changed since the revision asked for has to be looked up in history.
         let past = (self.compacted.max(Revision(1))..self.revision).contains(&request.revision());
-        let changed_since = if past { self.history.since(request.revision() + 1).count() } else { 0 };
+        // Damage is left for the read itself to report.
+        let changed_since =
+            if past { self.history.since(request.revision() + 1).map_or(0, Iterator::count) } else { 0 };
         if request.count_only || request.range_end.is_empty() {
             return changed_since + 1;
         }
@@ -144,20 +181,26 @@ impl View {
             SortTarget::Create => found.sort_by(|a, b| directed(a.1.create_revision.cmp(&b.1.create_revision))),
             SortTarget::Mod => found.sort_by(|a, b| directed(a.1.mod_revision.cmp(&b.1.mod_revision))),
             SortTarget::Value => {
-                let valued = found.iter().map(|&item| Ok((self.history.kv(item.1.change)?.value, item)));
+                let valued = found.iter().map(|&item| Ok((self.history.get(item.1.change)?.value, item)));
                 let mut valued = valued.collect::<Result<Vec<_>, Damage>>()?;
-                valued.sort_by(|a, b| directed(a.0.cmp(&b.0)));
+                valued.sort_by(|a, b| directed(a.0.cmp(b.0)));
                 *found = valued.into_iter().map(|(_, item)| item).collect();
             }
         }
         Ok(())
     }
 
-    fn fetch(&self, request: &RangeRequest, entry: &Entry, version: Version) -> Result<KeyValue, Damage> {
-        if request.keys_only {
-            return Ok(version.with(Bytes::copy_from_slice(&entry.key), Bytes::new()));
+    fn fetch<'a>(
+        &'a self,
+        request: &RangeRequest,
+        entry: &'a Entry,
+        found: Version,
+    ) -> Result<StoredChange<'a>, Damage> {
+        if !request.keys_only {
+            return self.history.get(found.change);
         }
-        self.history.kv(version.change).map(|kv| kv.copied())
+        let Version { create_revision, mod_revision, count: version, lease, .. } = found;
+        Ok(StoredChange { key: &entry.key, create_revision, mod_revision, version, lease, ..StoredChange::default() })
     }
 }
 
@@ -214,10 +257,11 @@ impl RangePieces {
                     let Some(change) = changes.next() else {
                         return Ok(Some(RangeResponse { kvs: piece.kvs, ..last }));
                     };
-                    let kv = self.view.history.kv(change)?;
-                    let kv = if self.request.keys_only { KeyValue { value: Bytes::new(), ..kv } } else { kv };
+                    let change = self.view.history.get(change)?;
+                    let kv = if self.request.keys_only { StoredChange { value: &[], ..change } } else { change }
+                        .to_key_value();
                     bytes += super::size_of(&kv) as usize;
-                    piece.kvs.push(kv.copied());
+                    piece.kvs.push(kv);
                 }
                 self.rest = Rest::Sorted { changes, last };
             }
@@ -234,7 +278,7 @@ impl RangePieces {
                         self.rest = Rest::From { key, wanted: wanted - piece.kvs.len() };
                         return Ok(Some(piece));
                     }
-                    let kv = self.view.fetch(&self.request, entry, version)?;
+                    let kv = self.view.fetch(&self.request, entry, version)?.to_key_value();
                     bytes += super::size_of(&kv) as usize;
                     piece.kvs.push(kv);
                 }

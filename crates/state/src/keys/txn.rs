@@ -200,7 +200,7 @@ impl View {
         use CompareTarget as Target;
         use TargetUnion as Operand;
         let mut value = || {
-            let value = self.history.kv(version.change)?.value;
+            let value = self.history.get(version.change)?.value;
             *visited += value.len() / VALUE_BYTES_PER_VISIT;
             Ok::<_, Damage>(value)
         };
@@ -213,7 +213,7 @@ impl View {
             (Ok(Target::Mod), _) => version.mod_revision.0.cmp(&0),
             (Ok(Target::Lease), Some(Operand::Lease(operand))) => version.lease.0.cmp(operand),
             (Ok(Target::Lease), _) => version.lease.0.cmp(&0),
-            (Ok(Target::Value), Some(Operand::Value(operand))) => value()?.cmp(operand),
+            (Ok(Target::Value), Some(Operand::Value(operand))) => value()?.cmp(&operand[..]),
             (Ok(Target::Value), _) => value()?.len().cmp(&0),
             (Err(_), _) => Ordering::Equal,
         };

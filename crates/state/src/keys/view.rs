@@ -5,7 +5,7 @@ use std::sync::Arc;
 use bytes::Bytes;
 use quorate_log::storage::damage::Damage;
 
-use super::history::History;
+use super::history::{History, StoredChange};
 use super::index::{Entry, Index, Version};
 use super::key_range::KeyRange;
 use crate::error::{ApiError, StoreError};
@@ -111,36 +111,34 @@ impl View {
         if entry.latest.mod_revision <= revision {
             return Ok(Some(entry.latest).filter(Version::is_alive));
         }
-        let Some(change) = self.history.change_at_revision(entry.latest.change, revision) else { return Ok(None) };
-        let KeyValue { create_revision, mod_revision, version: count, lease, value, .. } = self.history.kv(change)?;
+        let Some(change) = self.history.change_at_revision(entry.latest.change, revision)? else { return Ok(None) };
+        let StoredChange { create_revision, mod_revision, version: count, lease, value, .. } =
+            self.history.get(change)?;
         let value_bytes = value.len() as u32;
-        Ok(Some(Version {
-            change,
-            create_revision: Revision(create_revision),
-            mod_revision: Revision(mod_revision),
-            count,
-            lease: LeaseId(lease),
-            value_bytes,
-        })
-        .filter(Version::is_alive))
+        Ok(Some(Version { change, create_revision, mod_revision, count, lease, value_bytes }).filter(Version::is_alive))
     }
 
     /// The numbers of the changes that `revision` made in `range`, in order, found through the index. Returns `None` if
     /// that would visit more than `keys_max` keys, or `revision` is not past the compaction point.
-    pub fn changes_in_revision(&self, range: KeyRange, revision: Revision, keys_max: usize) -> Option<Vec<u64>> {
+    pub fn changes_in_revision(
+        &self,
+        range: KeyRange,
+        revision: Revision,
+        keys_max: usize,
+    ) -> Result<Option<Vec<u64>>, Damage> {
         // The keys that were deleted at the compaction point may have left the index.
         if revision <= self.compacted || self.entries(range, revision - 1).nth(keys_max).is_some() {
-            return None;
+            return Ok(None);
         }
         let mut numbers = Vec::new();
         for entry in self.entries(range, revision - 1) {
-            let mut number = self.history.change_at_revision(entry.latest.change, revision).unwrap_or(0);
-            while let Some(link) = self.history.link(number).filter(|link| link.revision == revision) {
+            let mut number = self.history.change_at_revision(entry.latest.change, revision)?.unwrap_or(0);
+            while let Some(link) = self.history.link(number)?.filter(|link| link.revision == revision) {
                 numbers.push(std::mem::replace(&mut number, link.previous));
             }
         }
         numbers.sort_unstable();
-        Some(numbers)
+        Ok(Some(numbers))
     }
 
     /// The keys in `range` that are attached to the lease, or `None` if they come to more than `bytes_max`.
@@ -152,7 +150,7 @@ impl View {
 
     /// The numbers of the changes that a read or a watch can still reach, in order. Members agree on these, no matter
     /// when each last wrote a snapshot.
-    pub(super) fn retained_changes(&self) -> Result<impl Iterator<Item = u64> + Send + use<>, Damage> {
+    pub(super) fn retained_changes(&self) -> Result<impl Iterator<Item = u64> + Clone + Send + use<>, Damage> {
         let mut older = Vec::new();
         if self.compacted > 1 {
             for entry in self.index.scan(KeyRange::ALL, self.compacted) {
@@ -161,7 +159,7 @@ impl View {
             }
         }
         older.sort_unstable();
-        Ok(older.into_iter().chain(self.history.since(self.compacted)))
+        Ok(older.into_iter().chain(self.history.since(self.compacted)?))
     }
 
     /// A checksum of the retained history up to `revision`.
@@ -172,14 +170,14 @@ impl View {
         let hash_revision = self.check_readable(revision)?;
         let mut hasher = crc32fast::Hasher::new();
         for number in self.retained_changes()? {
-            let kv = self.history.kv(number)?;
-            if kv.mod_revision() > hash_revision {
+            let kv = self.history.get(number)?;
+            if kv.mod_revision > hash_revision {
                 break;
             }
-            let fields = [kv.key.len() as i64, kv.value.len() as i64, kv.create_revision, kv.mod_revision];
-            fields.iter().chain(&[kv.version, kv.lease]).for_each(|field| hasher.update(&field.to_le_bytes()));
-            hasher.update(&kv.key);
-            hasher.update(&kv.value);
+            let fields = [kv.key.len() as i64, kv.value.len() as i64, kv.create_revision.0, kv.mod_revision.0];
+            fields.iter().chain(&[kv.version, kv.lease.0]).for_each(|field| hasher.update(&field.to_le_bytes()));
+            hasher.update(kv.key);
+            hasher.update(kv.value);
         }
         let hash = hasher.finalize();
         Ok(HashKvResponse {

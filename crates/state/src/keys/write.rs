@@ -6,7 +6,7 @@ use quorate_log::storage::damage::Damage;
 use super::index::Version;
 use super::key_range::{Key, KeyRange};
 use super::space::key_row_bytes;
-use super::{CHANGE_OVERHEAD_BYTES, Keys, size_of};
+use super::{CHANGE_OVERHEAD_BYTES, Keys, StoredChange, size_of};
 use crate::Revision;
 use crate::error::{ApiError, StoreError};
 use crate::leases::Leases;
@@ -41,9 +41,10 @@ impl Keys {
     ) -> Result<PutResponse, Damage> {
         let wants_old = put.keeps_value_or_lease() || (put.prev_kv && has_waiting_client);
         let old = wants_old.then(|| self.view.alive(&put.key)).flatten();
-        let old = old.map(|old| self.view.history.kv(old.change)).transpose()?;
-        let value = old.as_ref().filter(|_| put.ignore_value).map_or(&put.value, |old| &old.value).clone();
-        let lease = old.as_ref().filter(|_| put.ignore_lease).map_or(put.lease(), |old| old.lease());
+        let old = old.map(|old| self.view.history.get(old.change)).transpose()?;
+        let value = old.filter(|_| put.ignore_value).map_or_else(|| put.value.clone(), StoredChange::shared_value);
+        let lease = old.filter(|_| put.ignore_lease).map_or(put.lease(), |old| old.lease);
+        let prev_kv = old.filter(|_| put.prev_kv).map(StoredChange::to_key_value);
         self.record(put.key.clone(), value, leases, |alive| Version {
             create_revision: alive.map_or(revision, |alive| alive.create_revision),
             mod_revision: revision,
@@ -54,7 +55,7 @@ impl Keys {
         if put.ignore_value {
             self.view.history.note_value_kept();
         }
-        Ok(PutResponse { header: self.view.header(), prev_kv: old.filter(|_| put.prev_kv).map(|old| old.copied()) })
+        Ok(PutResponse { header: self.view.header(), prev_kv })
     }
 
     pub(super) fn delete_range(
@@ -118,7 +119,7 @@ impl Keys {
         }
         *(if after.is_alive() { &mut self.puts_applied } else { &mut self.deletes_applied }) += 1;
         self.view.revision = after.mod_revision;
-        self.view.history.push(kv, before.change, self.space.obsolete_bytes);
+        self.view.history.push(kv, before.change, self.space.obsolete_bytes, self.entry.as_ref());
     }
 
     /// Moves the compaction point, and drops no data. The next snapshot leaves out what lies before that point.
@@ -129,11 +130,12 @@ impl Keys {
         if revision > self.view.revision {
             return Err(ApiError::FutureRevision.into());
         }
-        let last_passed = self.view.history.since(revision + 1).start - 1;
-        if self.view.history.link(last_passed).is_some() {
-            self.space.freed_bytes = self.view.history.get(last_passed)?.obsolete_bytes;
+        let history = &self.view.history;
+        let (first_kept, last_passed) = (history.since(revision)?.start, history.since(revision + 1)?.start - 1);
+        if history.link(last_passed)?.is_some() {
+            self.space.freed_bytes = history.get(last_passed)?.obsolete_bytes;
         }
-        self.view.compacted = revision;
+        (self.view.compacted, self.compacted_changes) = (revision, first_kept - 1);
         Ok(CompactionResponse { header: self.view.header() })
     }
 

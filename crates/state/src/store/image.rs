@@ -102,8 +102,8 @@ impl Store {
     pub fn load(file: &SnapshotFile) -> Result<Self, Damage> {
         let (mut store, mut summary) = (Self::default(), None);
         let mut loaders = store.sections_mut().map(|section| section.loader());
-        file.read_index(|mut block: IndexBlock| {
-            loaders.iter_mut().for_each(|loader| loader.read_block(&mut block));
+        file.read_index_with_offsets(|mut block: IndexBlock, offset| {
+            loaders.iter_mut().for_each(|loader| loader.read_block(&mut block, offset));
             summary = block.summary;
         })?;
         let summary = summary.ok_or_else(|| file.inconsistent())?;

@@ -2,6 +2,7 @@
 
 mod image;
 pub mod import;
+mod mapping;
 mod quota;
 mod recovery;
 

@@ -5,9 +5,9 @@ use std::sync::Arc;
 use quorate_log::storage::damage::Damage;
 
 use super::matcher::OwnedRange;
-use crate::keys::View;
+use crate::keys::{StoredChange, View};
+use crate::proto::mvcc::Event;
 use crate::proto::mvcc::event::EventType;
-use crate::proto::mvcc::{Event, KeyValue};
 
 /// The most bytes of values that one step of catching up reads. Each value's checksum is verified, whether or not it
 /// matches the watch.
@@ -24,17 +24,17 @@ pub(super) struct EventFilter {
 }
 
 impl EventFilter {
-    pub fn admits(&self, kv: &KeyValue) -> bool {
-        !if kv.version == 0 { self.skips_deletes } else { self.skips_puts }
+    pub fn admits(&self, change: &StoredChange) -> bool {
+        !if change.version == 0 { self.skips_deletes } else { self.skips_puts }
     }
 }
 
-/// Makes the event for change `number`. The previous value is the key's at the revision before, if history holds it.
-pub(super) fn event(view: &View, number: u64, kv: KeyValue, with_previous: bool) -> Result<Event, Damage> {
-    let replaces = with_previous && kv.create_revision() != kv.mod_revision();
-    let previous =
-        replaces.then(|| view.history().change_at_revision(number, kv.mod_revision().saturating_sub(1))).flatten();
-    let previous = previous.map(|number| view.history().kv(number)).transpose()?;
-    let kind = if kv.version == 0 { EventType::Delete } else { EventType::Put };
-    Ok(Event { r#type: kind.into(), kv: Some(kv), prev_kv: previous.filter(|previous| previous.version > 0) })
+/// Makes the event for a change. The previous value is the key's at the revision before, if history holds it.
+pub(super) fn event(view: &View, change: StoredChange, with_previous: bool) -> Result<Event, Damage> {
+    let (history, replaces) = (view.history(), with_previous && change.create_revision != change.mod_revision);
+    let before = change.mod_revision.saturating_sub(1);
+    let previous = if replaces { history.change_at_revision(change.previous, before)? } else { None };
+    let previous = previous.map(|number| history.kv(number)).transpose()?;
+    let kind = if change.version == 0 { EventType::Delete } else { EventType::Put };
+    Ok(Event { r#type: kind.into(), kv: Some(change.to_key_value()), prev_kv: previous.filter(|it| it.version > 0) })
 }

@@ -84,12 +84,12 @@ impl LargeRevision {
         place: u64,
         view: &View,
         limits: &Limits,
-    ) -> Self {
-        let all = view.history().since(revision).start..view.history().since(revision + 1).start;
+    ) -> Result<Self, Damage> {
+        let all = view.history().since(revision)?.start..view.history().since(revision + 1)?.start;
         // Look the changes up in the index if possible, or each of many narrow watches would search the whole revision.
         let keys_max = limits.catch_up_changes.min((all.end - all.start) as usize);
-        let chosen = view.changes_in_revision(interest.range.keys(), revision, keys_max);
-        Self {
+        let chosen = view.changes_in_revision(interest.range.keys(), revision, keys_max)?;
+        Ok(Self {
             watch_id,
             revision,
             interest: EventFilter { with_previous: interest.with_previous && revision > view.compacted(), ..interest },
@@ -106,7 +106,7 @@ impl LargeRevision {
             offset: 0,
             buffer: Vec::new(),
             taken: 0,
-        }
+        })
     }
 
     pub fn bytes(&self) -> usize {
@@ -193,17 +193,17 @@ impl LargeRevision {
     }
 
     fn event(&mut self, view: &View, number: u64, search_budget: &mut SearchBudget) -> Result<Option<Event>, Damage> {
-        self.is_lost |= view.history().link(number).is_none();
+        self.is_lost |= view.history().link(number)?.is_none();
         if self.is_lost {
             return Ok(None);
         }
-        let kv = view.history().kv(number)?;
+        let change = view.history().get(number)?;
         (search_budget.changes, search_budget.bytes) =
-            (search_budget.changes - 1, search_budget.bytes.saturating_sub(kv.value.len()));
-        if !self.interest.range.keys().contains(&kv.key) || !self.interest.admits(&kv) {
+            (search_budget.changes - 1, search_budget.bytes.saturating_sub(change.value.len()));
+        if !self.interest.range.keys().contains(change.key) || !self.interest.admits(&change) {
             return Ok(None);
         }
-        let event = event(view, number, kv, self.interest.with_previous)?;
+        let event = event(view, change, self.interest.with_previous)?;
         search_budget.bytes = search_budget.bytes.saturating_sub(outgoing::size_of(&event));
         Ok(Some(event))
     }

@@ -27,8 +27,8 @@ impl Watches {
             if self.live.is_empty() {
                 break;
             }
-            let kv = view.history().kv(number)?;
-            self.live.find(&kv.key, &mut matched);
+            let change = view.history().get(number)?;
+            self.live.find(change.key, &mut matched);
             // The event without the previous value, and with it. Each is made once, for all the watches that want it.
             let mut encoded_events: [Option<Arc<EventBatch>>; 2] = [None, None];
             for (stream_id, id) in matched.drain(..) {
@@ -36,15 +36,15 @@ impl Watches {
                 let watch = stream.watches.get_mut(&id).expect("a live watch exists");
                 let with_previous = watch.interest.with_previous;
                 let slot = &mut encoded_events[usize::from(with_previous)];
-                if slot.is_none() && watch.wants(&kv) {
-                    *slot = Some(Arc::new(EventBatch::new(&event(view, number, kv.clone(), with_previous)?)));
+                if slot.is_none() && watch.wants(&change) {
+                    *slot = Some(Arc::new(EventBatch::new(&event(view, change, with_previous)?)));
                 }
-                let batch = slot.as_ref().filter(|_| watch.wants(&kv));
+                let batch = slot.as_ref().filter(|_| watch.wants(&change));
                 let bytes = batch.map_or(UNWANTED_BYTES, |batch| batch.bytes);
                 let own_bytes = stream.outbox.bytes() + stream.pending_bytes;
                 if bytes > self.limits.capacity(own_bytes, self.event_bytes + pending_bytes) {
                     let first =
-                        std::mem::take(&mut watch.pending).first().map_or(kv.mod_revision(), |first| first.revision);
+                        std::mem::take(&mut watch.pending).first().map_or(change.mod_revision, |first| first.revision);
                     (watch.phase, watch.next) = (Phase::Behind, watch.next.max(first));
                     stream.behind.push_back(id);
                     self.live.remove(&watch.interest.range, (stream_id, id));

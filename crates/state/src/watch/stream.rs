@@ -10,10 +10,9 @@ use super::large::{LargeRevision, Step};
 use super::matcher::OwnedRange;
 use super::{Delivery, EventBatch, Limits, NO_WATCH, Outbox, Polled, ResponsePiece, WatchId, WatchIds, response};
 use crate::Revision;
-use crate::keys::View;
+use crate::keys::{StoredChange, View};
 use crate::proto::etcd::watch_create_request::FilterType;
 use crate::proto::etcd::{WatchCreateRequest, WatchResponse};
-use crate::proto::mvcc::KeyValue;
 
 const WATCH_OVERHEAD_BYTES: usize = 256;
 
@@ -142,7 +141,7 @@ impl Stream {
                 Phase::Live => goes_live(watch.interest.range.clone(), id),
                 Phase::Behind if is_large => {
                     let (interest, place) = (watch.interest.clone(), self.outbox.end());
-                    self.large = Some(Box::new(LargeRevision::new(id, watch.next, interest, place, view, limits)));
+                    self.large = Some(Box::new(LargeRevision::new(id, watch.next, interest, place, view, limits)?));
                     self.behind.push_front(id);
                 }
                 Phase::Behind => self.behind.push_back(id),
@@ -193,8 +192,8 @@ impl Watch {
         self.next <= view.revision() + 1
     }
 
-    pub fn wants(&self, kv: &KeyValue) -> bool {
-        kv.mod_revision() >= self.next && self.interest.admits(kv)
+    pub fn wants(&self, change: &StoredChange) -> bool {
+        change.mod_revision >= self.next && self.interest.admits(change)
     }
 
     /// The revision for the header of a reply. Some clients resume from it, so it precedes every event still owed.
@@ -223,23 +222,23 @@ impl Watch {
             return Ok(false);
         }
         let history = view.history();
-        let mut changes = history.since(self.next).enumerate();
+        let mut changes = history.since(self.next)?.enumerate();
         let (mut batches, mut bytes, mut whole) = (Vec::<Arc<EventBatch>>::new(), 0, 0);
         let (mut revision, mut searched_bytes, mut is_large) = (Revision(0), 0, false);
         let stopped_at = loop {
             let Some((searched, number)) = changes.next() else { break None };
-            let kv = history.kv(number)?;
-            if std::mem::replace(&mut revision, kv.mod_revision()) != kv.mod_revision() {
+            let change = history.get(number)?;
+            if std::mem::replace(&mut revision, change.mod_revision) != change.mod_revision {
                 whole = batches.len();
-                let far = history.link(number.saturating_add(limits.catch_up_changes as u64));
+                let far = history.link(number.saturating_add(limits.catch_up_changes as u64))?;
                 is_large = far.is_some_and(|far| far.revision == revision);
                 if is_large || searched_bytes >= SEARCHED_BYTES_MAX || searched >= limits.catch_up_changes {
                     break Some(revision);
                 }
             }
-            searched_bytes += kv.value.len();
-            if self.interest.range.keys().contains(&kv.key) && self.wants(&kv) {
-                let event = event(view, number, kv, self.interest.with_previous && revision > view.compacted().0)?;
+            searched_bytes += change.value.len();
+            if self.interest.range.keys().contains(change.key) && self.wants(&change) {
+                let event = event(view, change, self.interest.with_previous && revision > view.compacted().0)?;
                 bytes += super::outgoing::size_of(&event);
                 if bytes > capacity {
                     batches.truncate(whole);

@@ -111,7 +111,7 @@ fn is_count(count: u64) -> bool {
 }
 
 impl Loader for ZnodesLoader<'_> {
-    fn read_block(&mut self, block: &mut IndexBlock) {
+    fn read_block(&mut self, block: &mut IndexBlock, _: u64) {
         let Some(rows) = block.znodes.take() else { return };
         self.has_begun = true;
         self.is_unsound |= rows.znodes.iter().try_for_each(|row| self.take_znode(row)).is_none();

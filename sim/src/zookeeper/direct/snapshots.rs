@@ -57,7 +57,7 @@ fn rows_of(znodes: &Znodes) -> Option<Rows> {
 fn load(rows: Option<Rows>) -> Option<Znodes> {
     let mut znodes = Znodes::default();
     let mut loader = znodes.loader();
-    loader.read_block(&mut IndexBlock { znodes: rows, ..IndexBlock::default() });
+    loader.read_block(&mut IndexBlock { znodes: rows, ..IndexBlock::default() }, 0);
     loader.finish(&Summary::default(), &file_of(|_| false)).map(|()| znodes)
 }
 

@@ -85,13 +85,23 @@ impl SnapshotWriter {
 
     /// Appends a data block, and returns the offset by which to read it back.
     pub fn data_block(&mut self, message: &impl Message) -> u64 {
+        self.data_block_with(|out| message.encode_raw(out))
+    }
+
+    /// Appends a data block whose message `encode` writes.
+    pub fn data_block_with(&mut self, encode: impl FnOnce(&mut Vec<u8>)) -> u64 {
         assert!(self.index_offset.is_none(), "data blocks come before index blocks");
-        self.block(message) as u64
+        self.block(encode) as u64
     }
 
     pub fn index_block(&mut self, message: &impl Message) {
-        let offset = self.block(message);
+        let offset = self.block(|out| message.encode_raw(out));
         self.index_offset.get_or_insert(offset);
+    }
+
+    /// The offset in the file at which the next block's message will begin.
+    pub fn next_message_offset(&self) -> u64 {
+        (self.taken + self.buffer.len() + BLOCK_HEADER_BYTES) as u64
     }
 
     pub fn finish(&mut self, meta: SnapshotMeta) {
@@ -99,7 +109,7 @@ impl SnapshotWriter {
         let digest = (self.format >= REBUILDS_SINCE).then(|| Bytes::copy_from_slice(self.digest.finalize().as_bytes()));
         let footer =
             SnapshotFooter { meta: Some(meta), index_offset, format: self.format, digest: digest.unwrap_or_default() };
-        let footer_offset = self.block(&footer) as u64;
+        let footer_offset = self.block(|out| footer.encode_raw(out)) as u64;
         self.buffer.extend(footer_offset.to_le_bytes());
     }
 
@@ -112,12 +122,12 @@ impl SnapshotWriter {
         std::mem::take(&mut self.buffer).into()
     }
 
-    fn block(&mut self, message: &impl Message) -> usize {
+    fn block(&mut self, encode: impl FnOnce(&mut Vec<u8>)) -> usize {
         let (start, offset) = (self.buffer.len(), self.taken + self.buffer.len());
-        let length = u32::try_from(message.encoded_len()).expect("a block is smaller than 4 GiB");
-        self.buffer.extend([0; 4]);
-        self.buffer.extend(length.to_le_bytes());
-        message.encode(&mut self.buffer).expect("a vector grows as needed");
+        self.buffer.extend([0; BLOCK_HEADER_BYTES]);
+        encode(&mut self.buffer);
+        let length = u32::try_from(self.buffer.len() - start - BLOCK_HEADER_BYTES).expect("a block is under 4 GiB");
+        self.buffer[start + 4..start + BLOCK_HEADER_BYTES].copy_from_slice(&length.to_le_bytes());
         let checksum = block_checksum(offset, &self.buffer[start + 4..]);
         self.buffer[start..start + 4].copy_from_slice(&checksum.to_le_bytes());
         self.digest.update(&self.buffer[start..start + BLOCK_HEADER_BYTES]);
@@ -179,11 +189,27 @@ impl SnapshotFile {
         self.decode(offset as usize).map(|(message, _)| message)
     }
 
+    /// The encoded message of a data block.
+    pub fn data_bytes(&self, offset: u64) -> Result<&[u8], Damage> {
+        self.payload(offset as usize).map(|(payload, _)| payload)
+    }
+
+    /// A part of a block, for a reader that has kept a checksum of just that part.
+    pub fn verified(&self, offset: u64, length: usize, expected: u32) -> Result<&[u8], Damage> {
+        let part = self.bytes.get(offset as usize..).and_then(|rest| rest.get(..length));
+        part.filter(|part| checksum(&[part]) == expected).ok_or_else(|| self.damage(offset as usize, Problem::Checksum))
+    }
+
     pub fn read_index<M: Message + Default>(&self, mut visit: impl FnMut(M)) -> Result<(), Damage> {
+        self.read_index_with_offsets(|message, _| visit(message))
+    }
+
+    /// Gives `visit` each index block, with the offset in the file at which its message begins.
+    pub fn read_index_with_offsets<M: Message + Default>(&self, mut visit: impl FnMut(M, u64)) -> Result<(), Damage> {
         let mut offset = self.index_offset;
         while offset < self.footer_offset {
             let (message, next) = self.decode(offset)?;
-            visit(message);
+            visit(message, (offset + BLOCK_HEADER_BYTES) as u64);
             offset = next;
         }
         Ok(())

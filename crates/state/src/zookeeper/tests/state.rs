@@ -56,7 +56,7 @@ fn load(rows: Vec<Rows>) -> Option<Znodes> {
     let mut znodes = Znodes::default();
     let mut loader = znodes.loader();
     rows.into_iter()
-        .for_each(|rows| loader.read_block(&mut IndexBlock { znodes: Some(rows), ..IndexBlock::default() }));
+        .for_each(|rows| loader.read_block(&mut IndexBlock { znodes: Some(rows), ..IndexBlock::default() }, 0));
     loader.finish(&Default::default(), &write_out(&mut Store::default().freeze())).map(|()| znodes)
 }
 

@@ -97,7 +97,8 @@ impl World {
     /// Feeds the scheduler what has changed, and lets it plan.
     pub fn plan(&mut self) -> Option<TxnRequest> {
         let view = self.store.view();
-        let changes = view.history().since(self.fed + 1).map(|number| view.history().kv(number));
+        let changes =
+            view.history().since(self.fed + 1).expect("the store is intact").map(|number| view.history().kv(number));
         self.scheduler.handle_changes(&changes.collect::<Result<Vec<_>, _>>().expect("the store is intact"), self.now);
         (self.fed, self.scheduler.cluster_version) = (view.revision(), self.cluster_version);
         self.scheduler.plan(self.now)

@@ -98,7 +98,7 @@ impl World {
     fn plan(&mut self) -> Option<TxnRequest> {
         let view = self.store.view();
         let kvs: Vec<_> =
-            view.history().since(self.told + 1).map(|number| view.history().kv(number).unwrap()).collect();
+            view.history().since(self.told + 1).unwrap().map(|number| view.history().kv(number).unwrap()).collect();
         self.told = view.revision();
         self.scheduler.handle_changes(&kvs, self.now);
         self.scheduler.cluster_version = 2;
