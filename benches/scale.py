@@ -34,6 +34,17 @@ def growth(sizes: Sequence[tuple[int, int]]) -> None:
             row(f"{keys:,}", value_bytes, rate, anonymous, disk, member.restart_ms(), pages)
 
 
+def history() -> None:
+    heading("Changes to 100,000 keys", "Anonymous MiB", "Resident MiB", "Peak resident MiB", "Restart, ms")
+    with cluster(QUORATE, 1) as [member]:
+        for rounds in range(1, 51):
+            load([member], "fill --keys 100000 --value-bytes 8")
+            if rounds in (5, 50):
+                time.sleep(3)
+                memory = [member.memory_mib(kind) for kind in ("RssAnon", "VmRSS", "VmHWM")]
+                row(f"{rounds * 100_000:,}", *memory, member.restart_ms())
+
+
 def bystanders() -> None:
     heading("Beside the puts", "Puts per second")
     for name, flag in [("Nothing", ""), ("100,000 watchers", "--idle-watchers"), ("100,000 leases", "--idle-leases")]:
@@ -132,6 +143,7 @@ def overload() -> None:
 
 PARTS: dict[str, Callable[[], None]] = {
     "growth": lambda: growth([(20_000, 256), (200_000, 256), (2_000_000, 256)]),
+    "history": history,
     "bystanders": bystanders,
     "background": background,
     "overload": overload,

@@ -13,6 +13,8 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
+from relay import relay
+
 ROOT = Path(__file__).resolve().parent.parent
 QUORATE = ROOT / "target/release/quorate"
 MIB = 1 << 20
@@ -48,11 +50,8 @@ class Member:
         self.process.kill()
         self.process.wait()
 
-    def connect(self) -> http.client.HTTPConnection:
-        return http.client.HTTPConnection("127.0.0.1", self.port, timeout=PATIENCE_SECONDS)
-
-    def call(self, route: str, request: Json) -> Json:
-        with contextlib.closing(self.connect()) as connection:
+    def call(self, route: str, request: Json, seconds_max: float = PATIENCE_SECONDS) -> Json:
+        with contextlib.closing(http.client.HTTPConnection("127.0.0.1", self.port, timeout=seconds_max)) as connection:
             connection.request("POST", f"/v3/{route}", json.dumps(request))
             response = connection.getresponse()
             if response.status != 200:
@@ -94,15 +93,16 @@ class Member:
 
 @contextlib.contextmanager
 def cluster(
-    program: Path, size: int, flags: Sequence[str] = (), own_flags: Sequence[str] = ()
+    program: Path, size: int, flags: Sequence[str] = (), own_flags: Sequence[str] = (), delay_ms: float = 0
 ) -> Iterator[list[Member]]:
-    """The leader comes first. Each member gets one of `own_flags`.
+    """The leader comes first. Each member gets one of `own_flags`, and its peers are `delay_ms` away in each direction.
 
     The data lies under target/, since /tmp may be in memory, where a sync is free.
     """
-    ports = free_ports(2 * size)
+    ports = free_ports(3 * size)
     urls = [f"http://127.0.0.1:{port}" for port in ports]
-    founders = ",".join(f"m{number}={urls[size + number]}" for number in range(size))
+    advertised = urls[2 * size :] if delay_ms else urls[size : 2 * size]
+    founders = ",".join(f"m{number}={url}" for number, url in enumerate(advertised))
     with tempfile.TemporaryDirectory(prefix="bench-", dir=ROOT / "target") as home, contextlib.ExitStack() as running:
         members = []
         for number in range(size):
@@ -113,12 +113,14 @@ def cluster(
                 "listen-client-urls": urls[number],
                 "advertise-client-urls": urls[number],
                 "listen-peer-urls": urls[size + number],
-                "initial-advertise-peer-urls": urls[size + number],
+                "initial-advertise-peer-urls": advertised[number],
                 "initial-cluster": founders,
                 "quota-backend-bytes": 32 << 30,
             }
             command = [str(program), *(f"--{name}={value}" for name, value in settings.items()), *flags]
             command += own_flags[number : number + 1]
+            if delay_ms:
+                running.enter_context(relay(ports[2 * size + number], ports[size + number], delay_ms / 1000))
             members.append(Member(ports[number], folder, command))
             members[-1].start()
             running.callback(members[-1].kill)

@@ -1,26 +1,32 @@
 """Measures etcd and Quorate in turn, with the same flags and load, and prints the table."""
 
 import argparse
+import contextlib
 import html
+import itertools
 import random
+import signal
 import statistics
+import threading
 import time
 from collections.abc import Callable
 from pathlib import Path
 
-from servers import QUORATE, cluster, figures_of, load, start_load
+from servers import PATIENCE_SECONDS, QUORATE, cluster, figures_of, load, start_load
 
 Figures = dict[str, float]
+ONE_CLIENT = "put --connections 1 --in-flight 1"
+DEADLINE_SECONDS = 0.3
 FILL = "fill --keys 200000"
 
 
-def throughput(name: str, arguments: str, with_p99: bool = False) -> Callable[[Path], Figures]:
+def throughput(name: str, arguments: str, in_detail: bool = False, delay_ms: float = 0) -> Callable[[Path], Figures]:
     def measure(program: Path) -> Figures:
-        with cluster(program, 3) as members:
+        with cluster(program, 3, delay_ms=delay_ms) as members:
             run = load(members, arguments)
-        return {f"{name}, per second": run["per_second"]} | (
-            {f"{name}, p99 in ms": run["latency_ms"]["p99"]} if with_p99 else {}
-        )
+            peak = sum(member.memory_mib("VmHWM") for member in members)
+        details = {f"{name}, p99 in ms": run["latency_ms"]["p99"], f"{name}, peak memory in MiB": peak}
+        return {f"{name}, per second": run["per_second"]} | (details if in_detail else {})
 
     return measure
 
@@ -44,15 +50,33 @@ def failover(program: Path) -> Figures:
         return {"Failover, ms": figures_of(generator)["longest_gap_ms"]}
 
 
+def silent_leader(program: Path) -> Figures:
+    """A stopped process closes no connection and answers nothing, just like a host that has lost power."""
+    with cluster(program, 3, delay_ms=20) as [leader, *followers]:
+        follower, acknowledged = random.choice(followers), [time.monotonic()]
+        stop = threading.Timer(random.uniform(0.5, 0.6), leader.process.send_signal, [signal.SIGSTOP])
+        stop.start()
+        while acknowledged[-1] < acknowledged[0] + 1.5:
+            if time.monotonic() > acknowledged[0] + PATIENCE_SECONDS:
+                raise SystemExit(f"the leader is not replaced:\n{follower.log()[-2000:]}")
+            with contextlib.suppress(OSError):
+                follower.call("kv/put", {"key": "AA=="}, DEADLINE_SECONDS)
+                acknowledged.append(time.monotonic())
+        return {"Silent leader, ms": 1e3 * max(after - before for before, after in itertools.pairwise(acknowledged))}
+
+
 WORKLOADS = {
-    "put": throughput("Put", "put", with_p99=True),
+    "put": throughput("Put", "put", in_detail=True),
     "txn": throughput("Txn", "txn --keys 4096 --value-bytes 1024"),
     "get": throughput("Get", "get"),
     "list": throughput("List", "list"),
-    "put1": throughput("Put by one client", "put --connections 1 --in-flight 1"),
+    "put1": throughput("Put by one client", ONE_CLIENT),
+    "apart1": throughput("The same, 1 ms apart", ONE_CLIENT, delay_ms=1),
+    "apart20": throughput("The same, 20 ms apart", ONE_CLIENT, delay_ms=20),
     "watch": throughput("Watch events", "watch --connections 10"),
     "memory": memory_and_restart,
     "failover": failover,
+    "silent": silent_leader,
 }
 
 

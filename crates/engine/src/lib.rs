@@ -248,12 +248,8 @@ impl<R: Runtime, M: StateMachine> Engine<R, M> {
 
     /// Drops all mapped pages, so that they do not count as this member's memory after a read of all the state.
     pub async fn release_pages(&self) {
-        let disk = self.shared.storage.disk.clone();
-        R::blocking(move || {
-            disk.release_log_pages();
-            disk.release_snapshot_pages();
-        })
-        .await;
+        let folder = storage::Folder(self.shared.storage.disk.clone());
+        R::blocking(move || folder.release_pages()).await;
     }
 
     /// The latest membership that this member has ever applied, from its member record.

@@ -37,7 +37,7 @@ pub fn launch_member(
 /// What the simulated hosts and the faults need from a running member.
 pub trait MemberProcess: Any + Send + Sync {
     fn receive(&self, frame: Bytes) -> BoxFuture<'_, Result<(), Rejected>>;
-    fn handle_link_lost(&self, peer: MemberId);
+    fn handle_link_lost(&self, peer: MemberId, is_refused: bool);
     fn leading_term(&self) -> Option<Term>;
     fn is_removed(&self) -> bool;
 
@@ -82,7 +82,10 @@ impl<T: HasEngine> MemberProcess for T {
         self.engine().receive(frame).boxed()
     }
 
-    fn handle_link_lost(&self, peer: MemberId) {
+    fn handle_link_lost(&self, peer: MemberId, is_refused: bool) {
+        if is_refused {
+            self.engine().note_link_refused(peer);
+        }
         self.engine().handle_link_lost(peer);
     }
 

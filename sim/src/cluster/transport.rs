@@ -59,7 +59,7 @@ impl Transport for SimTransport {
                 }
             });
             if !listening && !offer_to_joiner(to, copy, delay) && !machine(to, |machine| machine.powered_off) {
-                report_closed(from, to);
+                report_lost(from, to, true);
             }
         }
         true
@@ -110,11 +110,15 @@ fn offer_to_joiner(host: Host, frame: Bytes, delay: Duration) -> bool {
 
 /// Tells `host` that its connection to `peer` has closed, unless the link from `peer` is blocked.
 pub(super) fn report_closed(host: Host, peer: Host) {
+    report_lost(host, peer, false);
+}
+
+fn report_lost(host: Host, peer: Host, is_refused: bool) {
     if with(|cluster| cluster.network.is_open(End::Member(peer), End::Member(host))) {
         let peer = machine(peer, |machine| machine.member_id);
         spawn_in(host, |member_process| async move {
             pause_for(Duration::from_millis(1)).await;
-            member_process.handle_link_lost(peer);
+            member_process.handle_link_lost(peer, is_refused);
         });
     }
 }

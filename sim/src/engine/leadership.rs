@@ -41,7 +41,7 @@ pub fn run(dice: &mut Dice) -> Report {
                 0 => kill(leader, followers, dice.percent(40)).await?,
                 1 => raise_false_alarms(leader, followers, dice).await?,
                 2 => transfer(leader, followers, dice).await?,
-                3 => cut_power(leader).await?,
+                3 => cut_power(leader, followers, dice.percent(40)).await?,
                 4 => depose_unawares(leader).await?,
                 5 => isolate(leader).await?,
                 6 => fail_to_transfer(leader, followers[0]).await?,
@@ -119,10 +119,10 @@ async fn kill(leader: Host, followers: Vec<Host>, does_first_lag: bool) -> Verdi
     }
     let (since, successor, changes_before) = (elapsed(), followers[turn as usize], changes(followers[0])?);
     take_down(leader, CrashKind::Killed);
-    until("a successor leads", heartbeat * (4 + turn) / 2 + SLACK, || cluster::leader().is_some()).await?;
+    until("a successor leads", heartbeat * (3 + 2 * turn) / 4 + SLACK, || cluster::leader().is_some()).await?;
     same("the successor and its term", (roles()?.0, term_of(successor)?), (successor, term + 1))?;
     let silence = silence_before_first_request(since)?;
-    ensure_in("the silence before a failover", silence, heartbeat * 3 / 2 - ms(1)..heartbeat * 7 / 4 + ms(5))?;
+    ensure_in("the silence before a failover", silence, heartbeat / 2 - ms(1)..heartbeat * 5 / 4 + ms(5))?;
     pause_for(2 * heartbeat).await;
     let reporters = Vec::from_iter(reports_of_leading(term + 1).into_iter().map(|(host, _)| host));
     same("who reports that it leads", reporters, vec![Some(successor)])?;
@@ -216,15 +216,20 @@ async fn depose_unawares(leader: Host) -> Verdict {
     until("it learns of the later term", SLACK, || member.status().get().term.0 > term).await.map(drop)
 }
 
-async fn cut_power(leader: Host) -> Verdict {
-    let (election, since) = (timing().election, elapsed());
+/// The followers of a silent leader take turns by id, so the first whose log is long enough wins one election.
+async fn cut_power(leader: Host, followers: Vec<Host>, does_first_lag: bool) -> Verdict {
+    let (election, term) = (timing().election, term_of(leader)?);
+    if does_first_lag {
+        leave_behind(leader, followers[0]).await?;
+    }
+    let (since, turn) = (elapsed(), usize::from(does_first_lag));
     take_down(leader, CrashKind::PowerCut);
     pause_for(election * 4 / 3 + SLACK).await;
-    ensure_in(
-        "the silence before an election",
-        silence_before_first_request(since)?,
-        election - ms(1)..election * 4 / 3 + ms(1),
-    )?;
+    let (silence, first_turn) = (silence_before_first_request(since)?, election + election / 9);
+    ensure_in("the silence before an election", silence, first_turn - ms(2)..first_turn + ms(2))?;
+    same("the successor and its term", (roles()?.0, term_of(followers[turn])?), (followers[turn], term + 1))?;
+    let is_bystander = |sent: &&Sent| !followers[..=turn].contains(&sent.from);
+    same("the requests of later turns", vote_requests(since, |_| true).iter().filter(is_bystander).count(), 0)?;
     same("the requests for a failover", vote_requests(since, |is_fast| is_fast).len(), 0)
 }
 

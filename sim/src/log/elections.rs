@@ -3,7 +3,9 @@
 use std::time::Duration;
 
 use quorate_log::MemberId;
-use quorate_log::leadership::{ElectionFacts, ElectionStep, ElectionTimer, Failover, LeaderFacts, LeaderLink, Timing};
+use quorate_log::leadership::{
+    ElectionFacts, ElectionStep, ElectionTimer, Failover, LeaderFacts, LeaderLink, Timing, Turn,
+};
 use quorate_log::proto::peer::RequestVote;
 use quorate_log::proto::raft::{LogId, Vote};
 
@@ -23,6 +25,7 @@ pub fn check(seed: u64) -> Result<(), String> {
     let waits = [timing.request() - Duration::from_secs(5), timing.reply(), timing.leaderless(), timing.invitation()];
     same("the waits that follow from the election timeout", waits, [2, 2, 3, 20].map(|times| timing.election * times))?;
     check_sole_voter(timing, dice)?;
+    (1..8).try_for_each(|survivors| check_turns(timing, survivors, dice))?;
     (0..100).try_for_each(|_| check_step_down(timing, dice).and(check_failover(timing, dice)))
 }
 
@@ -63,6 +66,28 @@ fn silence_before_campaign(timing: Timing, dice: &mut Dice) -> Result<Duration, 
     Err("a follower does not ask for pre-votes".to_owned())
 }
 
+/// The followers of a silent leader campaign one after another, evenly and no further apart than they need to be.
+fn check_turns(timing: Timing, survivors: u32, dice: &mut Dice) -> Result<(), String> {
+    let (election, last_contact) = (timing.election, STARTED + Duration::from_millis(1));
+    (0..survivors).try_for_each(|position| {
+        let facts =
+            ElectionFacts { last_contact, turn: Some(Turn { position, survivors }), ..ElectionFacts::default() };
+        let mut timer = ElectionTimer::new(timing, STARTED, STARTED, facts, &mut || dice.roll());
+        same(
+            "a step before a turn",
+            timer.handle_timeout(timer.due(), facts, &mut || dice.roll()),
+            ElectionStep::Wait,
+        )?;
+        let step = if survivors > 2 { 2.0 / 9.0 / f64::from(survivors - 1) } else { 1.0 / 6.0 };
+        let (silence, expected) =
+            (timer.due() - last_contact, election.mul_f64(10.0 / 9.0 + step * f64::from(position)));
+        ensure(
+            silence.abs_diff(expected) < Duration::from_micros(1),
+            format_args!("turn {position} is after {silence:?}"),
+        )
+    })
+}
+
 /// A sole voter elects itself at once. At its first start it waits, since it may be a wiped founder.
 fn check_sole_voter(timing: Timing, dice: &mut Dice) -> Result<(), String> {
     let last_vote = dice.percent(50).then_some(STARTED);
@@ -94,10 +119,12 @@ fn check_step_down(timing: Timing, dice: &mut Dice) -> Result<(), String> {
 }
 
 fn check_failover(timing: Timing, dice: &mut Dice) -> Result<(), String> {
-    let (earliest, latest) = (timing.heartbeat * 3 / 2, 2 * timing.election);
+    let is_refused = dice.percent(50);
+    let earliest = if is_refused { timing.heartbeat / 2 } else { timing.heartbeat * 3 / 2 };
+    let latest = 2 * timing.election;
     let silence = near(dice.pick(&[earliest, latest]), dice);
     let vote = |term| Vote { term, member: 1, won: false };
-    let link = LeaderLink { leader: vote(5), last_contact: STARTED, is_cut_off: dice.percent(80) };
+    let link = LeaderLink { leader: vote(5), last_contact: STARTED, is_cut_off: dice.percent(80), is_refused };
     let [own, theirs] = [(); 2].map(|()| Some(LogId { term: dice.within(4..6), index: dice.within(8..10) }));
     let term = dice.pick(&[5, 6, 6, 7]);
     let request = RequestVote { vote: Some(vote(term)), last: theirs, ..RequestVote::default() };

@@ -184,7 +184,7 @@ impl Run {
             replica.move_to_files(dice);
             let Replica { store, files, unwritten, last_index, .. } = replica;
             let entry = Bytes::from(command.encode_to_vec());
-            *last_index = *last_index + 1;
+            *last_index += 1;
             files.push(entry.clone());
             unwritten.push((*last_index, entry.clone()));
             store.set_entry(unwritten.last().cloned());

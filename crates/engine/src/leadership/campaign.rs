@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use quorate_log::leadership::{ElectionFacts, ElectionStep, ElectionTimer};
+use quorate_log::leadership::{ElectionFacts, ElectionStep, ElectionTimer, Turn};
 use quorate_rt::Runtime;
 
 use crate::Engine;
@@ -30,15 +30,16 @@ impl<R: Runtime, M: StateMachine> Engine<R, M> {
 
     fn election_facts(&self) -> ElectionFacts {
         let shared = &self.shared;
-        let (has_voted, last_contact) = (shared.storage.identity.record().vote.is_some(), *shared.last_contact.lock());
-        let last_vote = Some(*shared.last_vote.lock()).filter(|at| has_voted || !at.is_zero());
-        let last = shared.storage.wal.log().last();
+        let (vote, last_contact) = (shared.storage.identity.record().vote, *shared.last_contact.lock());
+        let last_vote = Some(*shared.last_vote.lock()).filter(|at| vote.is_some() || !at.is_zero());
+        let (last, voters) = (shared.storage.wal.log().last(), self.raft.voters());
         ElectionFacts {
             is_leader: self.leading_term().is_some(),
-            is_sole_voter: self.raft.voters() == [shared.id],
+            is_sole_voter: voters == [shared.id],
             is_repairing: !self.may_support(last),
             last_contact,
             last_vote,
+            turn: vote.filter(|vote| vote.won).and_then(|leader| Turn::of(shared.id, leader.member(), &voters)),
         }
     }
 }

@@ -40,8 +40,9 @@ impl<R: Runtime, M: StateMachine> Engine<R, M> {
     fn leader_link(&self) -> Option<LeaderLink> {
         let leader =
             self.shared.storage.identity.record().vote.filter(|vote| vote.won && vote.member() != self.id())?;
-        let is_cut_off = self.shared.peers.is_cut_off(leader.member());
-        Some(LeaderLink { leader, last_contact: *self.shared.last_contact.lock(), is_cut_off })
+        let (peers, last_contact) = (&self.shared.peers, *self.shared.last_contact.lock());
+        let (is_cut_off, is_refused) = (peers.is_cut_off(leader.member()), peers.is_refused(leader.member()));
+        Some(LeaderLink { leader, last_contact, is_cut_off, is_refused })
     }
 
     fn is_gone(&self, leader: Vote) -> bool {

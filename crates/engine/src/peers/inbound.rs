@@ -99,6 +99,11 @@ impl<R: Runtime, M: StateMachine> Engine<R, M> {
         self.shared.link_lost.notify_one();
     }
 
+    /// Reports, beside the loss of the link, that nothing listens at any of the peer's URLs.
+    pub fn note_link_refused(&self, peer: MemberId) {
+        self.shared.peers.note_refused(peer);
+    }
+
     /// Accepts a frame only if it is for this member, is well formed, and is from the member that it names.
     async fn admit(&self, frame: &Frame, encoded: &[u8]) -> Result<(), Rejected> {
         let shared = &self.shared;

@@ -55,6 +55,8 @@ struct Contact {
     /// When a frame last came from the peer, or `None` if none has since its link was lost.
     heard_at: Option<Duration>,
     lost_at: Option<Duration>,
+    /// Whether a connection to the peer has been refused since a frame last came from it.
+    is_refused: bool,
     repairing: bool,
     eager: bool,
 }
@@ -175,6 +177,7 @@ impl Peers {
     pub fn note_heard(&self, frame: &Frame, now: Duration) {
         if let Some(contact) = self.contacts.write().get_mut(&frame.from()) {
             (contact.heard_at, contact.repairing, contact.eager) = (Some(now), frame.repairing, frame.eager);
+            contact.is_refused = false;
         }
     }
 
@@ -194,6 +197,14 @@ impl Peers {
     /// Whether the link to the peer has broken, and nothing has come from it since.
     pub fn is_cut_off(&self, id: MemberId) -> bool {
         self.contacts.read().get(&id).is_some_and(|contact| contact.lost_at.is_some() && contact.heard_at.is_none())
+    }
+
+    pub fn is_refused(&self, id: MemberId) -> bool {
+        self.contacts.read().get(&id).is_some_and(|contact| contact.is_refused)
+    }
+
+    pub fn note_refused(&self, id: MemberId) {
+        self.contacts.write().entry(id).and_modify(|contact| contact.is_refused = true);
     }
 
     fn those(&self, test: impl Fn(&Contact) -> bool) -> Vec<MemberId> {

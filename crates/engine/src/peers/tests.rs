@@ -90,8 +90,10 @@ fn a_peer_is_responsive_silent_or_cut_off_by_its_last_frame() {
 
     peers.handle_link_lost(SECOND, at(8));
     assert_eq!([peers.is_cut_off(SECOND), peers.is_cut_off(THIRD)], [true, false]);
+    peers.note_refused(SECOND);
+    assert_eq!([peers.is_refused(SECOND), peers.is_refused(THIRD)], [true, false]);
     peers.note_heard(&Frame { from: SECOND.0, ..Frame::default() }, at(9));
-    assert!(!peers.is_cut_off(SECOND));
+    assert!(!peers.is_cut_off(SECOND) && !peers.is_refused(SECOND));
     assert_eq!([7, 8, 9].map(|since| peers.was_lost_since(SECOND, at(since))), [true, true, false]);
 }
 

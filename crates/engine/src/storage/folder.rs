@@ -73,6 +73,12 @@ impl Folder {
         self.0.remove(path).await.map_err(failed_to("remove", path))
     }
 
+    /// Drops all mapped pages. It blocks.
+    pub fn release_pages(&self) {
+        self.0.release_log_pages();
+        self.0.release_snapshot_pages();
+    }
+
     /// Whether a file exists. `path` has to be inside a subfolder.
     pub async fn has(&self, path: &str) -> Result<bool, Fault> {
         let (folder, name) = path.rsplit_once('/').unwrap_or_default();

@@ -113,7 +113,7 @@ impl Snapshots {
         for name in self.folder.list(snapshot::FOLDER).await? {
             let path = format!("{}/{name}", snapshot::FOLDER);
             let superseded = snapshot::last_index(&name).is_some() && current.iter().all(|file| file.name() != path);
-            if superseded || [OWN_SNAPSHOT_TMP, INCOMING, SPILL].contains(&&*path) {
+            if superseded || path == OWN_SNAPSHOT_TMP || path == INCOMING || path == SPILL {
                 self.folder.remove(&path).await?;
             }
         }
@@ -143,13 +143,10 @@ impl Snapshots {
         let (mut writer, mut length, mut more) = (SnapshotWriter::new(format_for(meta.cluster_version)), 0, true);
         let mut release_at = next_release(0);
         while more {
-            let releasing = (length >= release_at).then(|| self.folder.0.clone());
+            let releasing = (length >= release_at).then(|| self.folder.clone());
             release_at = if releasing.is_some() { next_release(length) } else { release_at };
             (frozen, writer, more) = R::blocking(move || {
-                if let Some(disk) = releasing {
-                    disk.release_log_pages();
-                    disk.release_snapshot_pages();
-                }
+                releasing.iter().for_each(Folder::release_pages);
                 while more && writer.buffered_bytes() < piece_bytes {
                     more = frozen.write_more(&mut writer)?;
                 }

@@ -3,6 +3,8 @@
 mod peer_server;
 
 use std::collections::BTreeMap;
+use std::error::Error;
+use std::io;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicUsize, Ordering};
 use std::time::Duration;
@@ -70,13 +72,19 @@ pub struct PeerStreams {
     runtime: tokio::runtime::Handle,
     dialing: PeerDialer,
     outgoing: Mutex<BTreeMap<(MemberId, Lane), Outgoing>>,
-    lost: mpsc::UnboundedSender<MemberId>,
+    lost: mpsc::UnboundedSender<LostLink>,
     /// The limit on each stream's queue. Further frames are dropped, and the engine sends them again.
     queue_bytes_max: usize,
 }
 
 /// Reports broken streams to the engine.
-pub struct LostLinks(mpsc::UnboundedReceiver<MemberId>);
+pub struct LostLinks(mpsc::UnboundedReceiver<LostLink>);
+
+struct LostLink {
+    peer: MemberId,
+    /// Whether each of the peer's URLs has refused the last connection to it.
+    is_refused: bool,
+}
 
 impl PeerStreams {
     pub fn new(dialing: PeerDialer) -> (Arc<Self>, LostLinks) {
@@ -105,7 +113,10 @@ impl PeerStreams {
 
 impl LostLinks {
     pub async fn report_to<M: StateMachine>(mut self, engine: Engine<Tokio, M>) {
-        while let Some(peer) = self.0.recv().await {
+        while let Some(LostLink { peer, is_refused }) = self.0.recv().await {
+            if is_refused {
+                engine.note_link_refused(peer);
+            }
             engine.note_send_failure(peer);
             engine.handle_link_lost(peer);
         }
@@ -159,15 +170,17 @@ async fn keep_streaming(
     member: MemberInfo,
     lane: Lane,
     queue: Queue,
-    lost: mpsc::UnboundedSender<MemberId>,
+    lost: mpsc::UnboundedSender<LostLink>,
 ) {
-    let mut last_complaint = String::new();
+    let (mut last_complaint, mut refusals) = (String::new(), 0);
     for url in member.peer_urls.iter().cycle() {
         let Some(first) = queue.clone().packets().next().await else { return };
         // Dropping `_current` stops this stream from reading the queue, in case its connection lingers.
         let (_current, superseded) = tokio::sync::oneshot::channel::<()>();
         let packets = futures_util::stream::iter([first]).chain(queue.clone().packets()).take_until(superseded);
-        if let Err(status) = stream_to(&dialing, url, packets).await {
+        let ended = stream_to(&dialing, url, packets).await;
+        refusals = if ended.as_ref().is_err_and(is_connection_refused) { refusals + 1 } else { 0 };
+        if let Err(status) = ended {
             let complaint = describe(&status);
             if lane == Lane::Control && complaint != last_complaint {
                 warn!("cannot reach member {:x} at {url}: {complaint}", member.id());
@@ -175,9 +188,14 @@ async fn keep_streaming(
             last_complaint = complaint;
         }
         queue.clear();
-        lost.send(member.id()).ok();
+        lost.send(LostLink { peer: member.id(), is_refused: refusals >= member.peer_urls.len() }).ok();
         tokio::time::sleep(RECONNECT_PAUSE).await;
     }
+}
+
+fn is_connection_refused(status: &Status) -> bool {
+    let mut causes = std::iter::successors(status.source(), |&cause| cause.source());
+    causes.any(|cause| cause.downcast_ref().is_some_and(|it: &io::Error| it.kind() == io::ErrorKind::ConnectionRefused))
 }
 
 async fn stream_to(

@@ -5,7 +5,7 @@
 
 use std::time::Duration;
 
-use super::Timing;
+use super::{Timing, Turn};
 
 pub struct ElectionTimer {
     timing: Timing,
@@ -26,6 +26,8 @@ pub struct ElectionFacts {
     pub last_contact: Duration,
     /// When the member last began or finished saving a vote, if it ever has.
     pub last_vote: Option<Duration>,
+    /// The member's turn to replace the leader that it follows. Once it has voted for another, it has none.
+    pub turn: Option<Turn>,
 }
 
 /// What a member does when its election timer fires.
@@ -77,12 +79,13 @@ impl ElectionTimer {
     ) -> ElectionStep {
         let election = self.timing.election;
         let last_activity = facts.last_contact.max(facts.last_vote.unwrap_or_default());
+        let timeout = facts.turn.map_or(self.timeout, |turn| self.timeout_in(turn));
         if facts.is_leader || facts.is_repairing {
             self.due = now + election;
             let is_cut_off = !facts.is_leader && now >= facts.last_contact + election;
             if is_cut_off { ElectionStep::SendHellos } else { ElectionStep::Wait }
-        } else if last_activity > self.started && now < last_activity + self.timeout {
-            self.due = last_activity + self.timeout;
+        } else if last_activity > self.started && now < last_activity + timeout {
+            self.due = last_activity + timeout;
             ElectionStep::Wait
         } else {
             // A pre-vote changes nothing, so one that fails is soon repeated.
@@ -90,5 +93,15 @@ impl ElectionTimer {
             self.timeout = election + jitter(self.timing, random);
             ElectionStep::Campaign { with_pre_vote: !facts.is_sole_voter }
         }
+    }
+
+    /// Random timeouts often fall within one round of votes of each other, and a split vote costs another timeout.
+    /// Turns are spread over the same range. The first comes when the sooner of two random timeouts does on average, so
+    /// a pause of the leader is no more likely to depose it.
+    fn timeout_in(&self, turn: Turn) -> Duration {
+        let election = self.timing.election;
+        let (first, last) = (election + election / 9, election + election / 3);
+        let step = (election / 6).min((last - first) / turn.survivors.saturating_sub(1).max(1));
+        first + step * turn.position
     }
 }

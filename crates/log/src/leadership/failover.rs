@@ -1,11 +1,12 @@
 //! Fast failover: followers hold an election at once when they see that the leader's process has died.
 //!
-//! A follower suspects that when its connection to the leader has broken and a heartbeat is overdue. It then asks the
-//! other voters whether they see the same. Asking changes nothing, so a leader that a quorum hears stays the leader.
+//! A follower suspects that when its connection to the leader has broken, and either a heartbeat is overdue or nothing
+//! listens at the leader's address. It then asks the other voters whether they see the same. Asking changes nothing, so
+//! a leader that a quorum hears stays the leader.
 
 use std::time::Duration;
 
-use super::Timing;
+use super::{Timing, Turn};
 use crate::MemberId;
 use crate::proto::peer::RequestVote;
 use crate::proto::raft::{LogId, Vote};
@@ -17,6 +18,8 @@ pub struct LeaderLink {
     pub last_contact: Duration,
     /// The connection has broken, and nothing has come from the leader since.
     pub is_cut_off: bool,
+    /// Since then, the leader's host has also refused a new connection.
+    pub is_refused: bool,
 }
 
 impl LeaderLink {
@@ -24,7 +27,8 @@ impl LeaderLink {
     /// ordinary election, which may be the only kind that the other voters can join.
     pub fn is_gone(&self, now: Duration, timing: &Timing) -> bool {
         let silence = now.saturating_sub(self.last_contact);
-        self.is_cut_off && (timing.heartbeat * 3 / 2..timing.election * 2).contains(&silence)
+        let silence_min = timing.heartbeat * if self.is_refused { 1 } else { 3 } / 2;
+        self.is_cut_off && (silence_min..timing.election * 2).contains(&silence)
     }
 
     /// Whether to keep watching a connection that broke at `lost_at`. After an election timeout the ordinary election
@@ -51,8 +55,7 @@ impl LeaderLink {
 /// One voter's plan for replacing a leader that has died.
 #[derive(Debug, PartialEq, Eq)]
 pub struct Failover {
-    /// How long this voter waits first.
-    /// All see the leader die at once and would split the vote, so they take turns by id.
+    /// How long this voter waits for its [turn](Turn).
     pub delay: Duration,
     pub peers_to_ask: Vec<MemberId>,
     /// How many peers must agree to make a quorum together with this voter.
@@ -62,11 +65,9 @@ pub struct Failover {
 impl Failover {
     /// The plan for the member `own`, or `None` if it is a learner. `voters` must be sorted by id.
     pub fn plan(own: MemberId, leader: MemberId, voters: &[MemberId], timing: &Timing) -> Option<Self> {
-        let survivors = || voters.iter().copied().filter(|&id| id != leader);
-        let turn = survivors().position(|id| id == own)?;
         Some(Self {
-            delay: timing.heartbeat / 2 * turn as u32,
-            peers_to_ask: survivors().filter(|&id| id != own).collect(),
+            delay: timing.heartbeat / 2 * Turn::of(own, leader, voters)?.position,
+            peers_to_ask: voters.iter().copied().filter(|&id| id != leader && id != own).collect(),
             agreements_needed: voters.len() / 2,
         })
     }

@@ -28,6 +28,20 @@ fn a_follower_campaigns_one_timeout_after_the_last_contact_or_vote() {
 }
 
 #[test]
+fn the_followers_of_a_silent_leader_take_turns_within_a_third_of_the_timeout() {
+    let silences = |survivors| {
+        Vec::from_iter((0..survivors).map(|position| {
+            let turn = Some(Turn { position, survivors });
+            let facts = ElectionFacts { last_contact: START + ms(100), turn, ..ElectionFacts::default() };
+            let mut timer = timer(facts);
+            timer.handle_timeout(timer.due(), facts, &mut || 0);
+            (timer.due() - facts.last_contact).as_millis()
+        }))
+    };
+    assert_eq!([1, 2, 4].map(silences), [vec![1111], vec![1111, 1277], vec![1111, 1185, 1259, 1333]]);
+}
+
+#[test]
 fn a_sole_voter_campaigns_at_once_unless_its_folder_is_new() {
     let new = ElectionFacts { is_sole_voter: true, ..ElectionFacts::default() };
     assert_eq!(timer(new).due(), START + ms(400));
@@ -63,13 +77,16 @@ fn a_leader_steps_down_only_past_each_limit() {
 #[test]
 fn a_follower_agrees_to_a_failover_only_if_it_has_lost_the_leader_too_and_is_not_ahead() {
     let (timing, last) = (Timing::default(), |index| Some(LogId { term: 3, index }));
-    let link = LeaderLink { leader: Vote { term: 3, member: 1, won: true }, last_contact: START, is_cut_off: true };
+    let leader = Vote { term: 3, member: 1, won: true };
+    let link = LeaderLink { leader, last_contact: START, is_cut_off: true, is_refused: false };
     let vote_request =
         RequestVote { vote: Some(Vote { term: 4, member: 2, won: false }), last: last(9), ..RequestVote::default() };
     assert!(link.agrees_to(&vote_request, last(9), START + ms(150), &timing));
     assert!(!link.agrees_to(&vote_request, last(10), START + ms(150), &timing));
     assert!(!link.agrees_to(&vote_request, last(9), START + ms(149), &timing));
     assert!(!link.agrees_to(&vote_request, last(9), START + ms(2000), &timing));
+    let refused = LeaderLink { is_refused: true, ..link };
+    assert_eq!([49, 50].map(|silence| refused.is_gone(START + ms(silence), &timing)), [false, true]);
     assert!(!LeaderLink { is_cut_off: false, ..link }.agrees_to(&vote_request, last(9), START + ms(900), &timing));
 }
 
