@@ -47,7 +47,8 @@ impl Replica {
     fn move_to_files(&mut self, dice: &mut Dice) {
         if dice.percent(30) {
             let written = self.unwritten.drain(..dice.below(self.unwritten.len() + 1));
-            let written = Vec::from_iter(written.map(|(index, entry)| (index, Bytes::copy_from_slice(&entry))));
+            let written =
+                Vec::from_iter(written.map(|(index, entry)| (index, Bytes::from([&b"head"[..], &entry].concat()))));
             self.store.relocate(&written);
             self.files.extend(written.into_iter().map(|(_, entry)| entry));
         }

@@ -15,6 +15,7 @@ use quorate_rt::Volume;
 use quorate_sim::cluster;
 use quorate_sim::env::disk::FileKind;
 use quorate_sim::env::runtime::on_host;
+use quorate_sim::env::warnings;
 use quorate_sim::faults::kinds::{CrashKind, Kind};
 use quorate_sim::journal::{self, Path, reached};
 use quorate_sim::run::plan::Setup;
@@ -193,5 +194,25 @@ fn spilled_history_serves_reads_and_takes_disk_space_only_until_the_next_snapsho
         wait(4000).await;
         assert_eq!(nameless_bytes(), 0);
         assert!(limit().abs_diff(limit_with_files) < spilled_bytes / 8, "spill files lower the quota");
+    });
+}
+
+#[test]
+fn an_ordinary_restart_of_a_sole_member_logs_no_warning() {
+    run_scenario(Setup::plain(1), async |test| {
+        wait(3000).await;
+        cluster::kill(0, CrashKind::Killed, Duration::ZERO);
+        assert_eq!(warnings::during(test.heal()).await.1, "");
+    });
+}
+
+#[test]
+fn an_idle_member_stops_reporting_the_time_of_old_syncs() {
+    run_scenario(Setup::plain(1), async |test| {
+        let reported = || cluster::node(0).unwrap().engine().recent_sync_time();
+        test.put(0, "key", "value").await.unwrap();
+        assert!(reported() > Duration::ZERO);
+        wait(75_000).await;
+        assert_eq!(reported(), Duration::ZERO);
     });
 }

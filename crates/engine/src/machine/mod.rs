@@ -50,8 +50,8 @@ pub trait StateMachine: Send + Sync + 'static {
     /// Called before an entry's commands are applied. They are views of `batch`, which may be in memory or in the WAL.
     fn begin_entry(&mut self, _index: LogIndex, _batch: &Bytes) {}
 
-    /// Offers the WAL's views of applied batches, in order, to a machine that keeps parts of them.
-    fn entries_written(&mut self, _batches: &[(LogIndex, Bytes)]) {}
+    /// Offers the WAL's views of applied entries, in order, to a machine that keeps parts of them. Each ends with its batch.
+    fn entries_written(&mut self, _entries: &[(LogIndex, Bytes)]) {}
 
     /// At least `bytes_min` of immutable pieces that the machine could read from a file as well as from memory, or none.
     fn spillable(&self, _bytes_min: usize) -> Vec<Bytes> {

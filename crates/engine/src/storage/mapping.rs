@@ -31,9 +31,8 @@ impl<R: Runtime, M: StateMachine> Engine<R, M> {
         let Some(last) = entries.last().map(StoredEntry::index) else { return first };
         let shared = self.shared.clone();
         R::blocking(move || {
-            let batches = entries.iter().filter_map(|entry| Some((entry.index(), entry.unverified_batch()?)));
-            let batches = Vec::from_iter(batches);
-            shared.machine.write(|machine| machine.entries_written(&batches));
+            let views = Vec::from_iter(entries.iter().map(|entry| (entry.index(), entry.unverified().clone())));
+            shared.machine.write(|machine| machine.entries_written(&views));
         })
         .await;
         last + 1

@@ -147,6 +147,7 @@ impl Snapshots {
             release_at = if releasing.is_some() { next_release(length) } else { release_at };
             (frozen, writer, more) = R::blocking(move || {
                 releasing.iter().for_each(Folder::release_pages);
+                writer.reserve(piece_bytes);
                 while more && writer.buffered_bytes() < piece_bytes {
                     more = frozen.write_more(&mut writer)?;
                 }

@@ -45,13 +45,9 @@ impl StoredEntry {
         self.location.segment > 0
     }
 
-    /// The entry's encoded batch, for a caller that has checksums of its own for what it reads there.
-    pub fn unverified_batch(&self) -> Option<Bytes> {
-        if let Some(Payload::Batch(batch)) = Entry::decode(self.encoded.clone()).ok()?.payload {
-            Some(batch)
-        } else {
-            None
-        }
+    /// The encoded entry, which ends with its payload. It is for a caller that has checksums of its own.
+    pub fn unverified(&self) -> &Bytes {
+        &self.encoded
     }
 
     /// Decodes the entry. Its checksum is verified at every read, since a mapped file can become corrupt on disk.

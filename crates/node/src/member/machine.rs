@@ -171,8 +171,8 @@ impl StateMachine for MemberState {
         self.store.set_entry(Some((index, batch.clone())));
     }
 
-    fn entries_written(&mut self, batches: &[(LogIndex, Bytes)]) {
-        self.store.relocate(batches);
+    fn entries_written(&mut self, entries: &[(LogIndex, Bytes)]) {
+        self.store.relocate(entries);
     }
 
     fn spillable(&self, bytes_min: usize) -> Vec<Bytes> {

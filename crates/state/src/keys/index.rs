@@ -400,12 +400,17 @@ impl<'a> Scan<'a> {
                     self.ancestors.push(children[at + 1..].iter());
                     node = &children[at].node;
                 }
-                Node::Leaf(entries) => {
-                    self.leaf = entries[entries.search(start).unwrap_or_else(|at| at)..].iter();
-                    return;
-                }
+                Node::Leaf(entries) => return self.enter(&entries[entries.search(start).unwrap_or_else(|at| at)..]),
             }
         }
+    }
+
+    /// Goes on with those of a leaf's entries that are in the range. Mostly one key shows that, which spares reading each.
+    fn enter(&mut self, entries: &'a [Entry]) {
+        let is_admitted = |entry: &Entry| self.end.admits(&entry.key);
+        let end =
+            if entries.last().is_none_or(is_admitted) { entries.len() } else { entries.partition_point(is_admitted) };
+        self.leaf = entries[..end].iter();
     }
 }
 
@@ -415,7 +420,7 @@ impl<'a> Iterator for Scan<'a> {
     fn next(&mut self) -> Option<&'a Entry> {
         loop {
             if let Some(entry) = self.leaf.next() {
-                return self.end.admits(&entry.key).then_some(entry);
+                return Some(entry);
             }
             let Some(subtree) = self.ancestors.last_mut()?.next() else {
                 self.ancestors.pop();
@@ -429,7 +434,7 @@ impl<'a> Iterator for Scan<'a> {
             match &*subtree.node {
                 _ if all_deleted => {}
                 Node::Branch(children) => self.ancestors.push(children.iter()),
-                Node::Leaf(entries) => self.leaf = entries.iter(),
+                Node::Leaf(entries) => self.enter(entries),
             }
         }
     }

@@ -113,6 +113,11 @@ impl SnapshotWriter {
         self.buffer.extend(footer_offset.to_le_bytes());
     }
 
+    /// Allocates the next piece at once. Growing it step by step leaves the allocator with megabytes on each thread.
+    pub fn reserve(&mut self, piece_bytes: usize) {
+        self.buffer.reserve_exact(piece_bytes + piece_bytes / 4);
+    }
+
     pub fn buffered_bytes(&self) -> usize {
         self.buffer.len()
     }

@@ -216,7 +216,7 @@ impl Recent {
         kept.find(|source| source.last_change == number).into_iter().for_each(|source| source.bytes = value.clone());
     }
 
-    /// Switches to other views of these entries, which are in order.
+    /// Switches to other views of these entries, which are in order. Each ends with the bytes that were applied.
     pub fn relocate(&mut self, entries: &[LogEntry]) {
         let Some(&(first, _)) = entries.first() else { return };
         for chunk in self.full.partition_point(|chunk| chunk.last_entry < first)..=self.full.len() {
@@ -224,7 +224,8 @@ impl Recent {
                 if let SourceKind::Entry(index) = source.kind
                     && let Ok(at) = entries.binary_search_by_key(&index, |&(index, _)| index)
                 {
-                    source.bytes = entries[at].1.clone();
+                    let entry = &entries[at].1;
+                    source.bytes = entry.slice(entry.len().saturating_sub(source.bytes.len())..);
                 }
             }
         }
