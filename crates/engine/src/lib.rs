@@ -252,6 +252,12 @@ impl<R: Runtime, M: StateMachine> Engine<R, M> {
         R::blocking(move || folder.release_pages()).await;
     }
 
+    /// A function to call, on a blocking thread, with the bytes read during such a read. It drops pages on the way.
+    pub fn page_releaser(&self) -> impl FnMut(usize) + Send + use<R, M> {
+        let mut releaser = storage::PageReleaser::new(storage::Folder(self.shared.storage.disk.clone()));
+        move |bytes| releaser.note_read(bytes)
+    }
+
     /// The latest membership that this member has ever applied, from its member record.
     /// Until the member is ready, that can be later than [`applied`](Self::applied).
     pub fn recorded_members(&self) -> Vec<MemberInfo> {

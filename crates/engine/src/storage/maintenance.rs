@@ -10,7 +10,7 @@ use quorate_log::storage::wal::SECTOR_BYTES;
 use quorate_log::versions::REBUILDS_SINCE;
 use quorate_rt::Runtime;
 
-use super::snapshots::next_release;
+use super::pages::next_release;
 use crate::Engine;
 use crate::config::Limits;
 use crate::fault::Fault;

@@ -15,6 +15,7 @@ use quorate_rt::{Durability, Runtime, Volume};
 
 use super::claims::{Claim, Claims};
 use super::folder::{Folder, OpenFile};
+use super::pages::next_release;
 use crate::fault::Fault;
 use crate::machine::Frozen;
 use crate::meters::Histogram;
@@ -22,13 +23,6 @@ use crate::meters::Histogram;
 pub const OWN_SNAPSHOT_TMP: &str = "snap/own.tmp";
 pub const INCOMING: &str = "snap/received.tmp";
 pub const SPILL: &str = "snap/spill.tmp";
-const RELEASED_BYTES_MIN: usize = 4 << 20;
-
-/// Where a pass over all the state, which has come to `offset`, next releases the mapped pages that it has read.
-/// They count as the member's memory, but a release takes longer the larger the files are.
-pub(super) fn next_release(offset: usize) -> usize {
-    offset + (offset / 32).max(RELEASED_BYTES_MIN)
-}
 
 /// A complete, synced snapshot that still has a temporary name.
 pub struct Staged {

@@ -84,8 +84,11 @@ impl<R: Runtime> Comparison<R> {
 
     async fn hash_of(&self, view: View, query: HashQuery) -> Option<HashAnswer> {
         let marked = self.member.engine().read(|state| state.take_marked(query.mark)).await.ok()??;
-        let (keys, marked_hash) =
-            R::blocking(move || (view.hash(Revision(query.revision)), marked.hash(query.cluster_version))).await;
+        let releaser = self.member.engine().page_releaser();
+        let (keys, marked_hash) = R::blocking(move || {
+            (view.hash_noting_reads(Revision(query.revision), releaser), marked.hash(query.cluster_version))
+        })
+        .await;
         self.member.engine().release_pages().await;
         let (key_hash, compacted) = match self.member.verdict(keys) {
             Ok(keys) => (keys.hash, keys.compact_revision),

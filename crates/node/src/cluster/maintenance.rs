@@ -76,7 +76,8 @@ impl<R: Runtime> MaintenanceService<R> {
         let requester = self.logins.admit_and_identify(caller).await?;
         self.member.catch_up(true).await?;
         let view = self.logins.read_as(&requester.identity, Privilege::Root, |store| store.view().clone()).await?;
-        let response = self.member.run_bulk_read(move || view.hash(Revision(request.revision))).await?;
+        let (revision, releaser) = (Revision(request.revision), self.member.engine().page_releaser());
+        let response = self.member.run_bulk_read(move || view.hash_noting_reads(revision, releaser)).await?;
         Ok(HashKvResponse { header: self.member.complete_header(response.header), ..response })
     }
 

@@ -164,6 +164,15 @@ impl View {
 
     /// A checksum of the retained history up to `revision`.
     pub fn hash(&self, revision: Revision) -> Result<HashKvResponse, StoreError> {
+        self.hash_noting_reads(revision, |_| {})
+    }
+
+    /// The same checksum. `note_read` is told about how many bytes of the files each change has taken.
+    pub fn hash_noting_reads(
+        &self,
+        revision: Revision,
+        mut note_read: impl FnMut(usize),
+    ) -> Result<HashKvResponse, StoreError> {
         if revision > 0 && revision == self.compacted && revision != self.revision {
             return Err(ApiError::Compacted.into());
         }
@@ -178,6 +187,7 @@ impl View {
             fields.iter().chain(&[kv.version, kv.lease.0]).for_each(|field| hasher.update(&field.to_le_bytes()));
             hasher.update(kv.key);
             hasher.update(kv.value);
+            note_read(kv.key.len() + kv.value.len() + super::CHANGE_OVERHEAD_BYTES as usize);
         }
         let hash = hasher.finalize();
         Ok(HashKvResponse {
