@@ -130,6 +130,8 @@ async fn patroni_outlives_a_member_and_switches_over() {
     one.sql("create table pets as select 1 as n").await.unwrap();
     let two = Patroni::start(&site, "two", &cluster);
     two.await_answer("select count(*) from pets", "1").await;
+    // That row came with the base backup. A switchover to a replica that does not stream yet would fork the timeline.
+    one.await_answer("select state from pg_stat_replication where application_name = 'two'", "streaming").await;
 
     let leader = cluster.leader().await;
     cluster[leader].kill().await;
