@@ -163,8 +163,10 @@ fn values_that_were_applied_before_they_were_written_are_then_read_from_the_wal(
         test.put(0, "key", "applied early").await.unwrap();
         wait(3000).await;
         let (node, read) = (cluster::node(0).unwrap(), RangeRequest { key: "key".into(), ..RangeRequest::default() });
+        let look_up = async || node.engine().read(|state| state.store().view().range(&read)).await.unwrap();
+        assert_eq!(look_up().await.unwrap().kvs[0].value, "applied early");
         cluster::disk(0).corrupt_at(FileKind::Wal, b"applied early", None).unwrap();
-        let found = node.engine().read(|state| state.store().view().range(&read)).await.unwrap();
+        let found = look_up().await;
         assert!(matches!(found, Err(StoreError::Damaged(_))), "{found:?}");
     });
 }

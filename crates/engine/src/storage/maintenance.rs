@@ -10,7 +10,8 @@ use quorate_log::storage::wal::SECTOR_BYTES;
 use quorate_log::versions::REBUILDS_SINCE;
 use quorate_rt::Runtime;
 
-use super::pages::next_release;
+use super::folder::Folder;
+use super::pages::PageReleaser;
 use crate::Engine;
 use crate::config::Limits;
 use crate::fault::Fault;
@@ -168,15 +169,14 @@ impl<R: Runtime, M: StateMachine> Engine<R, M> {
         R::sleep(interval.min(Duration::from_secs(60))).await;
         loop {
             let mut next = storage.snapshots.current().map(|file| (file, 0));
-            let mut release_at = next_release(0);
+            let mut releaser = PageReleaser::new(Folder(storage.disk.clone()));
             while let Some((file, offset)) = next {
-                next =
-                    R::blocking(move || file.scrub(offset, piece_bytes).map(|more| more.map(|at| (file, at)))).await?;
-                if offset >= release_at {
-                    let disk = storage.disk.clone();
-                    R::blocking(move || disk.release_snapshot_pages()).await;
-                    release_at = next_release(offset);
-                }
+                (next, releaser) = R::blocking(move || {
+                    let more = file.scrub(offset, piece_bytes);
+                    releaser.note_read(piece_bytes);
+                    more.map(|more| (more.map(|at| (file, at)), releaser))
+                })
+                .await?;
                 // Stop scrubbing a snapshot that has been replaced, since holding it keeps its disk space in use.
                 next.take_if(|(file, _)| {
                     storage.snapshots.current().is_none_or(|current| current.name() != file.name())

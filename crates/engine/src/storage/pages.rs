@@ -5,7 +5,7 @@ use super::folder::Folder;
 const RELEASED_BYTES_MIN: usize = 4 << 20;
 
 /// Where a pass that has come to `offset` next releases pages. A release takes longer the larger the files are.
-pub(super) fn next_release(offset: usize) -> usize {
+fn next_release(offset: usize) -> usize {
     offset + (offset / 32).max(RELEASED_BYTES_MIN)
 }
 

@@ -15,7 +15,7 @@ use quorate_rt::{Durability, Runtime, Volume};
 
 use super::claims::{Claim, Claims};
 use super::folder::{Folder, OpenFile};
-use super::pages::next_release;
+use super::pages::PageReleaser;
 use crate::fault::Fault;
 use crate::machine::Frozen;
 use crate::meters::Histogram;
@@ -135,17 +135,15 @@ impl Snapshots {
     ) -> Result<Option<(F, Staged)>, Fault> {
         let file = self.create(OWN_SNAPSHOT_TMP).await?;
         let (mut writer, mut length, mut more) = (SnapshotWriter::new(format_for(meta.cluster_version)), 0, true);
-        let mut release_at = next_release(0);
+        let mut releaser = PageReleaser::new(self.folder.clone());
         while more {
-            let releasing = (length >= release_at).then(|| self.folder.clone());
-            release_at = if releasing.is_some() { next_release(length) } else { release_at };
-            (frozen, writer, more) = R::blocking(move || {
-                releasing.iter().for_each(Folder::release_pages);
+            (frozen, writer, releaser, more) = R::blocking(move || {
                 writer.reserve(piece_bytes);
                 while more && writer.buffered_bytes() < piece_bytes {
                     more = frozen.write_more(&mut writer)?;
                 }
-                Ok::<_, Damage>((frozen, writer, more))
+                releaser.note_read(writer.buffered_bytes());
+                Ok::<_, Damage>((frozen, writer, releaser, more))
             })
             .await?;
             if !more {
