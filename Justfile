@@ -45,7 +45,7 @@ packages *args:
 
 # Run the simulator; `just sim coverage` lists the lines that a sweep never reaches
 sim command="help" *args:
-    {{ if command == "coverage" { "scripts/sim-coverage" } else { "cargo run --release -p quorate-sim -- " + command } }} {{args}}
+    {{ if command == "coverage" { "scripts/sim-coverage" } else { "cargo run --profile simulator -p quorate-sim -- " + command } }} {{args}}
 
 # Run a range of seeds, such as 0..20000, in a profile-guided build that is twice as fast
 sweep seeds *args:
@@ -53,7 +53,7 @@ sweep seeds *args:
 
 # Run fresh seeds until stopped, and keep each failure in target/soak
 soak *args:
-    cargo run --release -p quorate-sim -- soak {{args}}
+    cargo run --profile simulator -p quorate-sim -- soak {{args}}
 
 # Plant known bugs in a copy of the sources, and see the simulator catch each
 mutants *args:
@@ -79,7 +79,7 @@ bench *args:
 # Measure real etcd and Quorate in turn, and print the table
 bench-etcd *args:
     cargo build --release --bin quorate
-    python3 benches/versus.py --etcd "$(scripts/install-peers etcd)/etcd" {{args}}
+    python3 benches/versus.py --peers "$(scripts/install-peers etcd kubernetes)" {{args}}
 
 # Measure real ZooKeeper and Quorate in turn, and print the table
 bench-zookeeper *args:

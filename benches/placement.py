@@ -7,8 +7,8 @@ import time
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 
-from scale import heading, row
 from servers import PATIENCE_SECONDS, QUORATE, Json, Member, cluster
+from table import heading, row
 
 INSTANCES_PER_HOST = 20
 LOSSES = 9

@@ -1,37 +1,51 @@
 """Measures how Quorate's costs grow with its data, and what background work and overload do to it."""
 
 import argparse
+import os
 import signal
 import subprocess
 import time
 from collections.abc import Callable, Sequence
 
-from servers import MIB, QUORATE, Member, cluster, figures_of, load, start_load
-
-PUT = "put --duration 6s"
-
-
-def row(*cells: object) -> None:
-    print(f"| {' | '.join(f'{cell:,.0f}' if isinstance(cell, float) else str(cell) for cell in cells)} |", flush=True)
+import background
+import overload
+from servers import MIB, QUORATE, Member, cluster, free_ports, load
+from table import heading, row
 
 
-def heading(*names: str) -> None:
-    print()
-    row(*names)
-    row(*["---"] * len(names))
+def warm(member: Member) -> None:
+    """Reads the member's files into the page cache. Some machines drop what has not been read for a few seconds."""
+    for path in member.data_files():
+        with path.open("rb", buffering=0) as file:
+            while file.read(MIB):
+                pass
+
+
+def cold_restart_ms(member: Member) -> float:
+    member.kill()
+    for path in member.data_files():
+        with path.open("rb") as file:
+            os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
+    return member.restart_ms()
 
 
 def growth(sizes: Sequence[tuple[int, int]]) -> None:
-    heading("Keys", "Value, B", "Puts per second", "Anonymous MiB", "Disk MiB", "Restart, ms", "Pages per second")
+    """The restarts come straight after the last put, when the log is longest, and a snapshot may be half written."""
+    memory, restarts = ["Anonymous MiB", "Disk MiB"], ["Restart, ms", "Cold restart, ms"]
+    heading("Keys", "Value, B", "Puts per second", *memory, *restarts, "Pages per second")
     for keys, value_bytes in sizes:
         with cluster(QUORATE, 1) as [member]:
             data = f"--keys {keys} --value-bytes {value_bytes}"
             rate = load([member], f"fill {data}")["per_second"]
-            time.sleep(2)
+            member.process.send_signal(signal.SIGSTOP)
+            warm(member)
+            restart_ms = member.restart_ms(), cold_restart_ms(member)
+            background.settle([member])
             anonymous = member.memory_mib("RssAnon")
             disk = sum(path.stat().st_size for path in member.folder.rglob("*")) / MIB
+            warm(member)
             pages = load([member], f"page {data} --duration 3s")["per_second"]
-            row(f"{keys:,}", value_bytes, rate, anonymous, disk, member.restart_ms(), pages)
+            row(f"{keys:,}", value_bytes, rate, anonymous, disk, *restart_ms, pages)
 
 
 def history() -> None:
@@ -45,108 +59,34 @@ def history() -> None:
                 row(f"{rounds * 100_000:,}", *memory, member.restart_ms())
 
 
+def znodes() -> None:
+    heading("Znodes", "Data, B", "Anonymous MiB", "Resident MiB", "Peak resident MiB", "Restart, ms")
+    url = f"zk://127.0.0.1:{free_ports(4)[-1]}"
+    for data_bytes in (256, 1024):
+        with cluster(QUORATE, 1, [f"--listen-zk-urls={url}"]) as [member]:
+            fill = f"zk bench {url} --znodes=1000000 --value-bytes={data_bytes} --warm-up=0 --duration=1ms --keep"
+            subprocess.run([QUORATE, *fill.split()], check=True, capture_output=True)
+            background.settle([member])
+            memory = [member.memory_mib(kind) for kind in ("RssAnon", "VmRSS", "VmHWM")]
+            row("1,000,000", data_bytes, *memory, member.restart_ms())
+
+
 def bystanders() -> None:
     heading("Beside the puts", "Puts per second")
     for name, flag in [("Nothing", ""), ("100,000 watchers", "--idle-watchers"), ("100,000 leases", "--idle-leases")]:
         with cluster(QUORATE, 3) as members:
-            row(name, load(members, f"{PUT} {flag and flag + '=100000'}")["per_second"])
-
-
-def background() -> None:
-    heading("During the puts", "Puts per second", "p99, ms", "Snapshots written or installed")
-
-    def disturb(name: str, loaded: Sequence[Member], action: Callable[[], object]) -> None:
-        before = sum(member.log().count(" snapshot index") for member in members)
-        generator = start_load(loaded, "put --duration 3s --warm-up 0.5s")
-        time.sleep(0.6)
-        action()
-        run = figures_of(generator)
-        # One that began under the load can end after it.
-        time.sleep(5)
-        snapshots = sum(member.log().count(" snapshot index") for member in members) - before
-        row(name, run["per_second"], f"{run['latency_ms']['p99']:.1f}", snapshots)
-
-    def back_up() -> None:
-        command = [str(QUORATE), "snapshot", "save", str(leader.folder.with_suffix(".backup"))]
-        subprocess.run([*command, f"--endpoints=127.0.0.1:{leader.port}"], check=True, capture_output=True)
-
-    def compact() -> None:
-        leader.call("kv/compaction", {"revision": leader.status()["header"]["revision"]})
-
-    with cluster(QUORATE, 3) as members:
-        leader, _, last = members
-        for _ in range(3):
-            load(members, "fill --keys 500000")
-        time.sleep(10)
-        disturb("Nothing", members, lambda: None)
-        disturb("A backup of 1.5 million revisions", members, back_up)
-        last.kill()
-        load(members[:2], "fill --keys 200000")
-        last.start()
-        disturb("A member replays its log and catches up", members[:2], last.await_read)
-        disturb("A compaction of over a million revisions, and the snapshots that follow", members, compact)
-        last.kill()
-        for _ in range(2):
-            load(members[:2], "fill --keys 500000")
-        compact()
-        time.sleep(10)
-        last.start()
-        disturb("A member is sent a snapshot", members[:2], last.await_read)
-
-
-def overload() -> None:
-    heading("Overload", "Most anonymous MiB on a member", "Elections", "What clients saw")
-
-    def observe(name: str, clients: Sequence[subprocess.Popen[bytes]], outcome: Callable[[], str]) -> None:
-        term, peak = members[0].status()["raftTerm"], 0.0
-        while any(client.poll() is None for client in clients):
-            peak = max(peak, *(member.memory_mib("RssAnon") for member in members))
-            time.sleep(0.05)
-        row(name, peak, int(members[0].status()["raftTerm"]) - int(term), outcome())
-
-    def flood(name: str, arguments: str) -> None:
-        def outcome() -> str:
-            run = figures_of(generator)
-            refusals = f", {run['failures']:,} times `{run['first_failure']}`" if run["failures"] else ""
-            return f"{run['per_second']:,.0f} puts a second{refusals}"
-
-        generator = start_load(members, arguments)
-        observe(name, [generator], outcome)
-
-    with cluster(QUORATE, 3) as members:
-        load(members, "fill --keys 500000 --value-bytes 1024")
-        flood("None", PUT)
-        command = [
-            str(QUORATE),
-            "get",
-            "--prefix",
-            "/",
-            "--command-timeout=0",
-            f"--endpoints=127.0.0.1:{members[0].port}",
-        ]
-        readers = [subprocess.Popen(command, stdout=subprocess.DEVNULL) for _ in range(8)]
-        observe("8 ranges of 600 MB", readers, lambda: f"{sum(not each.returncode for each in readers)} succeeded")
-    with cluster(QUORATE, 3) as members:
-        stalled = start_load(members, "watch --connections 500 --watchers 5000 --duration 1h")
-        try:
-            time.sleep(3)
-            stalled.send_signal(signal.SIGSTOP)
-            flood("5,000 watchers on 500 streams that are never read", PUT)
-        finally:
-            stalled.kill()
-            stalled.wait()
-    with cluster(QUORATE, 3) as members:
-        flood("200,000 writers", f"{PUT} --in-flight 200000")
-    with cluster(QUORATE, 3) as members:
-        flood("2,000 writers of 1 MiB", f"{PUT} --in-flight 2000 --value-bytes {MIB}")
+            row(name, load(members, f"{overload.PUT} {flag and flag + '=100000'}")["per_second"])
 
 
 PARTS: dict[str, Callable[[], None]] = {
     "growth": lambda: growth([(20_000, 256), (200_000, 256), (2_000_000, 256)]),
     "history": history,
+    "znodes": znodes,
     "bystanders": bystanders,
-    "background": background,
-    "overload": overload,
+    "background": background.work,
+    "catching-up": background.catching_up,
+    "overload": overload.floods,
+    "large-writes": overload.large_writes,
     "ten-gib": lambda: growth([(262_144, 4096), (2_621_440, 4096)]),
 }
 

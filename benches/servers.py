@@ -16,11 +16,12 @@ from typing import Any
 from relay import relay
 
 ROOT = Path(__file__).resolve().parent.parent
-QUORATE = ROOT / "target/release/quorate"
+QUORATE = Path(os.environ.get("QUORATE_BINARY") or ROOT / "target/release/quorate")
 MIB = 1 << 20
 PATIENCE_SECONDS = 300
 
 Json = dict[str, Any]
+Figures = dict[str, float]
 
 
 def free_ports(count: int) -> list[int]:
@@ -81,6 +82,16 @@ class Member:
     def memory_mib(self, kind: str) -> float:
         lines = Path(f"/proc/{self.process.pid}/status").read_text().splitlines()
         return next(int(line.split()[1]) for line in lines if line.startswith(f"{kind}:")) / 1024
+
+    def cpu_seconds(self) -> float:
+        fields = Path(f"/proc/{self.process.pid}/stat").read_text().rpartition(")")[2].split()
+        return (int(fields[11]) + int(fields[12])) / os.sysconf("SC_CLK_TCK")
+
+    def is_writing_snapshot(self) -> bool:
+        return (self.folder / "snap/own.tmp").exists()
+
+    def data_files(self) -> list[Path]:
+        return [*self.folder.glob("snap/*.snap"), *self.folder.glob("wal/*.wal")]
 
     def restart_ms(self) -> float:
         """From kill -9 to the first linearizable read."""

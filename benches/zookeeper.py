@@ -11,8 +11,8 @@ import time
 from collections.abc import Iterator
 from pathlib import Path
 
-from servers import PATIENCE_SECONDS, QUORATE, ROOT, Member, cluster, free_ports
-from versus import Figures, row
+from servers import PATIENCE_SECONDS, QUORATE, ROOT, Figures, Member, cluster, free_ports
+from versus import row
 
 SIZE = 3
 # The share of writes in each load.

@@ -23,6 +23,7 @@ fn main() -> Result<(), Box<dyn Error>> {
     prost_build::Config::new()
         .bytes(["."])
         .btree_map(["."])
+        .type_attribute(".quorate.znode.Acl", "#[derive(PartialOrd, Ord)]")
         .skip_debug(SECRET_MESSAGES)
         .enable_type_names()
         .compile_fds(descriptors.clone())?;

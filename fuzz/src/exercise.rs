@@ -128,7 +128,7 @@ impl Exercise {
             None => self.frozen = Some(self.store.freeze()),
             Some(mut image) => {
                 let file = write_out(&mut image)?;
-                self.store.rebase(image.into_archive(file).0);
+                self.store.rebase(image, file);
             }
         }
         Ok(())

@@ -267,7 +267,7 @@ fn describe(failure: &Outcome, is_shrunk: bool, part: Option<&str>) -> String {
         None if faults.len() < all => format!(" --faults {}", numbers.join(",")),
         None => String::new(),
     };
-    lines.push(format!("replay: cargo run --release -p quorate-sim -- run --seed {seed} --no-shrink{only}"));
+    lines.push(format!("replay: cargo run --profile simulator -p quorate-sim -- run --seed {seed} --no-shrink{only}"));
     lines.join("\n")
 }
 

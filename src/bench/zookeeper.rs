@@ -25,10 +25,12 @@ pub struct Load {
     pub write_percent: usize,
     pub warm_up: Duration,
     pub duration: Duration,
+    /// Whether to leave the znodes afterwards.
+    pub keeps_znodes: bool,
 }
 
 impl Load {
-    /// Runs the load, and returns the requests answered per second. It uses its own path, and deletes that afterwards.
+    /// Runs the load, and returns the requests answered per second. It uses a path of its own.
     pub async fn run(self, client: &Client) -> Result<f64, Error> {
         let mut connections = Vec::new();
         for server in client.ensemble.servers.iter().cycle().take(self.connections) {
@@ -61,7 +63,9 @@ impl Load {
         let answered: u32 = counts.await?.iter().sum();
 
         let delete = |path: &String| Kind::Delete(Versioned { path: path.clone(), version: -1 });
-        self.on_each(&mut connections[0], paths.iter().chain([&home]).map(delete)).await?;
+        if !self.keeps_znodes {
+            self.on_each(&mut connections[0], paths.iter().chain([&home]).map(delete)).await?;
+        }
         Ok(f64::from(answered) / self.duration.as_secs_f64())
     }
 

@@ -86,6 +86,9 @@ pub struct Bench {
     /// How long it runs before it counts
     #[arg(long, value_name = "DURATION", default_value = "2s", value_parser = duration)]
     warm_up: Duration,
+    /// Leave the znodes afterwards
+    #[arg(long)]
+    keep: bool,
     /// How long it counts
     #[arg(long, value_name = "DURATION", default_value = "10s", value_parser = duration)]
     duration: Duration,
@@ -153,6 +156,7 @@ impl Bench {
             write_percent: self.writes.into(),
             warm_up: self.warm_up,
             duration: self.duration.max(Duration::from_millis(1)),
+            keeps_znodes: self.keep,
         };
         let rate = load.run(&self.source.client()?).await?;
         Ok(self.output.print(|| serde_json::json!({ "per_second": rate }), [format!("{rate:.0} requests a second")])?)

@@ -45,8 +45,8 @@ use self::peers::snapshot_receiving::Incoming;
 use self::raft::Raft;
 pub use self::repair::restart::AfterStop;
 use self::shared::Shared;
-pub use self::storage::check_may_start;
 use self::storage::{FreeSpace, ReservingDisk, Storage, open_secret_key};
+pub use self::storage::{Pace, check_may_start};
 
 /// A member's view of the term and the leader, and whether it is ready to serve.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
@@ -166,7 +166,7 @@ impl<R: Runtime, M: StateMachine> Engine<R, M> {
         self.shared.storage.identity.record().has_lost_its_files()
     }
 
-    /// The size of this member's proposals that are not yet applied, in the fuller of its two queues.
+    /// The size of this member's proposals that are not yet applied, in the fullest of its queues.
     pub fn backlog_bytes(&self) -> usize {
         self.shared.proposals.lock().as_ref().map_or(0, |proposals| proposals.backlog_bytes())
     }
@@ -256,6 +256,11 @@ impl<R: Runtime, M: StateMachine> Engine<R, M> {
     pub fn page_releaser(&self) -> impl FnMut(usize) + Send + use<R, M> {
         let mut releaser = storage::PageReleaser::new(storage::Folder(self.shared.storage.disk.clone()));
         move |bytes| releaser.note_read(bytes)
+    }
+
+    /// The pace for long work in the background that begins now.
+    pub fn pace(&self) -> Pace {
+        Pace::begin::<R>(&self.shared.storage.wal, self.shared.config.timing.heartbeat)
     }
 
     /// The latest membership that this member has ever applied, from its member record.

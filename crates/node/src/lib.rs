@@ -22,6 +22,7 @@ pub mod zookeeper;
 
 use std::ops::Deref;
 use std::sync::Arc;
+use std::time::Duration;
 
 use quorate_engine::Engine;
 use quorate_engine::fault::Fault;
@@ -29,6 +30,7 @@ use quorate_log::memory::admission::NoMemory;
 use quorate_rt::connection::Connection;
 use quorate_rt::reservation::{Direction, Reservation, Reservations, Usage};
 use quorate_rt::task::unless;
+use quorate_rt::uploads::{Turn, Upload, UploadError, UploadQueue};
 use quorate_rt::{Disk, Runtime, Transport};
 use tokio::sync::Semaphore;
 
@@ -90,6 +92,7 @@ pub struct Api<R: Runtime> {
     pub zookeeper: ZooKeeperService<R>,
     pub member: Arc<Member<R>>,
     reservations: Reservations,
+    uploads: UploadQueue,
     config: Config,
 }
 
@@ -141,6 +144,18 @@ impl<R: Runtime> Node<R> {
     /// Opens an empty reservation in the memory budget for `direction`.
     pub fn reservation(&self, direction: Direction) -> Reservation {
         self.reservations.open(direction, self.connection().map(|connection| &connection.usage))
+    }
+
+    /// Reads a large write when its turn comes. It waits for at most half of the client's `deadline`: if it waited for
+    /// all of it, every turn would go to a write that is about to be cancelled.
+    pub async fn receive_large_write<U: Upload>(
+        &self,
+        upload: &mut U,
+        bytes: usize,
+        deadline: Option<Duration>,
+    ) -> Result<Option<Turn>, UploadError<U::Error>> {
+        let patience = self.engine().config().timing.request().min(deadline.unwrap_or(Duration::MAX) / 2);
+        self.uploads.receive::<R, U>(upload, bytes, self.connection.as_deref(), patience).await
     }
 
     pub fn reserve_to_send(&self, bytes: usize) -> Result<Reservation, NoMemory> {
@@ -236,6 +251,7 @@ impl<R: Runtime> Api<R> {
             overview,
             watches,
             reservations,
+            uploads: UploadQueue::new(arriving_bytes_max),
             config,
         }
     }

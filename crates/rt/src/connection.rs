@@ -1,6 +1,8 @@
 //! What a listener knows about a client's connection.
 
-use std::sync::Arc;
+use std::sync::{Arc, OnceLock};
+
+use tokio::sync::Semaphore;
 
 use crate::reservation::Usage;
 
@@ -8,6 +10,8 @@ use crate::reservation::Usage;
 #[derive(Debug, Default)]
 pub struct Connection {
     pub usage: Usage,
+    /// The connection's share of the turns for large writes.
+    pub upload_turns: OnceLock<Arc<Semaphore>>,
     pub local_client: Option<Arc<dyn LocalClient>>,
 }
 

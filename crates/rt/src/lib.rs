@@ -7,6 +7,7 @@ pub mod connection;
 pub mod reservation;
 pub mod signal;
 pub mod task;
+pub mod uploads;
 
 use std::fmt::Debug;
 use std::io;

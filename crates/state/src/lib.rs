@@ -8,6 +8,7 @@
 pub mod alarms;
 pub mod auth;
 pub mod backup;
+pub mod btree;
 pub mod cluster;
 pub mod command;
 pub mod discovery;
@@ -16,6 +17,7 @@ pub mod gateway;
 pub mod keys;
 pub mod leases;
 pub mod locks;
+pub mod log_entry;
 pub mod methods;
 pub mod proto;
 pub mod proxy;
@@ -68,15 +70,15 @@ pub struct Store {
 // Never match a section with `_` here: that would leave it out of snapshots, hashes and the quota.
 #[deny(unused_variables)]
 impl Store {
-    /// All sections, in the order in which a snapshot has them. The keys come first.
+    /// All sections. The first two serve their values from files, which [`store`] sees to.
     fn sections(&self) -> [&dyn Section; 5] {
         let Self { keys, leases, auth, alarms, znodes } = self;
-        [keys, leases, auth, alarms, znodes]
+        [keys, znodes, leases, auth, alarms]
     }
 
     fn sections_mut(&mut self) -> [&mut dyn Section; 5] {
         let Self { keys, leases, auth, alarms, znodes } = self;
-        [keys, leases, auth, alarms, znodes]
+        [keys, znodes, leases, auth, alarms]
     }
 
     /// Hands a command that has passed the checks of rights, alarms and the quota to its section.

@@ -60,8 +60,8 @@ pub trait Image: Send {
 
 /// Fills a section from the blocks of a snapshot's index.
 pub trait Loader {
-    /// Takes the section's own rows out of one block of the snapshot's index. Its message begins at `offset` in the file.
-    fn read_block(&mut self, block: &mut IndexBlock, offset: u64);
+    /// Takes the section's own rows out of one block of the snapshot's index. Its message begins at `offset` in `file`.
+    fn read_block(&mut self, block: &mut IndexBlock, file: &SnapshotFile, offset: u64);
 
     /// Fills the section with the rows read. Returns `None` if they contradict each other, or using them could panic.
     fn finish(self: Box<Self>, summary: &Summary, file: &SnapshotFile) -> Option<()>;

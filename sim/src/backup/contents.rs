@@ -5,7 +5,7 @@ use std::time::Duration;
 use quorate_node::Node;
 use quorate_state::Store;
 use quorate_state::proto::etcd::AlarmType;
-use quorate_state::zookeeper::tree::{Lifetime, Znode};
+use quorate_state::zookeeper::tree::Lifetime;
 
 use crate::cluster::direct_calls::ask_until_served;
 use crate::env::Host;
@@ -28,9 +28,10 @@ fn lasting_contents(store: &Store) -> Vec<String> {
         .map(|name| format!("role {name} {:?}", auth.role(&name).map(|role| &role.permissions).ok()));
     let leases = store.leases().rows().filter(|lease| lease.ttl_seconds > LONG_TTL_SECONDS);
     let leases = leases.map(|lease| format!("lease {} of {} s", lease.id, lease.ttl_seconds));
-    let znodes = store.znodes().tree().after("").filter(|(_, znode)| znode.lifetime == Lifetime::Persistent);
-    let znodes = znodes.map(|(_, Znode { data, acl, czxid, mzxid, version, .. })| {
-        format!("znode {czxid} {mzxid} {version} {acl:?} {data:?}")
+    let tree = store.znodes().tree();
+    let znodes = tree.after("").filter(|(_, znode)| znode.lifetime == Lifetime::Persistent).map(|(_, znode)| {
+        let (acl, data) = (tree.acl(&znode), tree.data(&znode));
+        format!("znode {} {} {} {acl:?} {data:?}", znode.czxid, znode.mzxid, znode.version)
     });
     users.chain(roles).chain(leases).chain(znodes).chain([format!("auth on: {}", auth.is_enabled())]).collect()
 }

@@ -3,8 +3,11 @@
 
 use std::time::Duration;
 
+use bytes::Bytes;
 use prost::Message;
 use quorate_engine::fault::Fault;
+use quorate_log::proto::raft::Batch;
+use quorate_log::proto::raft::entry::Payload;
 use quorate_log::storage::damage::{Damage, Problem};
 
 use super::control::{limits, ms, timing, until};
@@ -27,27 +30,33 @@ pub fn run(dice: &mut Dice) -> Report {
         let pair = Pair::from_cluster().await?;
         let mut follower = pair.start().await?;
         follower.write(&[], true).await?;
-        apply_inline(&mut follower, dice).await?;
         if dice.percent(25) {
             release_pages(&mut follower, dice).await?;
         }
+        apply_inline(&mut follower, dice).await?;
         hold_unwritten(&mut follower, dice).await?;
         follower.stop().await?;
         find_late_damage(pair.start().await?, dice).await
     })
 }
 
-/// Only up to four entries of up to 4 KiB, all of quick commands, are applied on the engine's own thread.
+/// Only up to 256 commands of 256 KiB in all, all of them quick, are applied on the engine's own thread.
 async fn apply_inline(follower: &mut LoneFollower, dice: &mut Dice) -> Verdict {
-    for _ in 0..12 {
-        let count = 1 + dice.below(6);
-        let commands = Vec::from_iter((0..count).map(|_| Command {
-            is_slow: dice.percent(8),
-            ..Command::new(0, if dice.percent(10) { 4200 } else { dice.pick(&[0, 4000]) })
-        }));
-        let are_quick = count <= 4 && commands.iter().all(|command| !command.is_slow && command.padding.len() < 4096);
+    for _ in 0..8 {
+        let (entries, per_entry) = (1 + dice.below(4), dice.pick(&[1, 64, 65, 128]));
+        let entry_bytes = dice.pick(&[0, 0, 4000, 60_000, 100_000]);
+        let first_commands =
+            Vec::from_iter((0..entries).map(|_| Command { is_slow: dice.percent(8), ..Command::new(0, entry_bytes) }));
+        let (count, mut append) = (entries * per_entry, follower.append_of(&first_commands, true));
+        for (entry, first) in append.entries.iter_mut().zip(&first_commands) {
+            let mut commands = vec![Bytes::from(first.encode_to_vec())];
+            commands.resize(per_entry, Bytes::new());
+            entry.payload = Some(Payload::Batch(Batch { commands, ..Batch::default() }.encode_to_vec().into()));
+        }
+        let is_little = count <= 256 && entries as u64 * entry_bytes <= 256 << 10;
+        let are_quick = is_little && first_commands.iter().all(|command| !command.is_slow);
         let before = follower.state(|state| state.applied_inline);
-        follower.write(&commands, true).await?;
+        follower.take(append).await?;
         let inline = follower.state(|state| state.applied_inline) - before;
         same("the commands on the engine's thread", inline, if are_quick { count } else { 0 })?;
     }

@@ -106,7 +106,12 @@ impl LoneFollower {
 
     /// Has the commands synced, and applied too if they are committed.
     pub async fn write(&mut self, commands: &[Command], is_committed: bool) -> Verdict {
-        self.offer(self.append_of(commands, is_committed), ms(500)).await?;
+        self.take(self.append_of(commands, is_committed)).await
+    }
+
+    pub async fn take(&mut self, append: Append) -> Verdict {
+        let is_committed = append.committed.is_some();
+        self.offer(append, ms(500)).await?;
         let mut reply = None;
         let is_answered = || {
             reply = self.take_reply();

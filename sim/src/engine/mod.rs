@@ -21,6 +21,7 @@ mod lost_frames;
 mod machine;
 mod member_changes;
 mod meters;
+mod pace;
 mod reads;
 mod repair;
 mod segments;
@@ -30,6 +31,7 @@ mod snapshot_schedule;
 mod snapshot_transfer;
 mod starts;
 mod traffic;
+mod uploads;
 
 use std::fmt::Debug;
 use std::ops::RangeBounds;
@@ -52,7 +54,7 @@ pub struct Report {
 }
 
 /// Each scenario, with the percentage of seeds that run it.
-const SCENARIOS: [(Scenario, u64); 14] = [
+const SCENARIOS: [(Scenario, u64); 16] = [
     (traffic::run, 12),
     (leadership::run, 22),
     (member_changes::run, 12),
@@ -67,6 +69,8 @@ const SCENARIOS: [(Scenario, u64); 14] = [
     (starts::run, 20),
     (claims::run, 20),
     (embedded::run, 3),
+    (pace::run, 5),
+    (uploads::run, 8),
 ];
 
 /// Runs the scenarios that the seed draws, and adds their results to `outcome`.

@@ -140,7 +140,7 @@ async fn write_one_at_a_time(host: Host, follower: Host, is_eager: bool) -> Verd
     )?;
     write(host, &Command { is_slow: true, ..Command::default() }).await?;
     write(host, &Command::new(0, LARGE_BYTES)).await?;
-    same("the commands on the engine's thread", state(host, |state| state.applied_inline)? - inline_before, WRITES)
+    same("the commands on the engine's thread", state(host, |state| state.applied_inline)? - inline_before, WRITES + 1)
 }
 
 /// Small commands share an entry. Entries share a sync, and are sent without waiting for each other.

@@ -14,7 +14,7 @@ use quorate_log::proto::raft::{Batch, Profile};
 use crate::check::expect::{ensure, same};
 use crate::dice::Dice;
 
-const PRIORITIES: [Priority; 2] = [Priority::Urgent, Priority::Normal];
+const PRIORITIES: [Priority; 3] = [Priority::Urgent, Priority::Normal, Priority::Bulk];
 const TIMEOUT: Duration = Duration::from_secs(3);
 const RESEND_AFTER: Duration = Duration::from_millis(500);
 /// What a command is charged beside its own bytes, and how much older than a command its batch may be.

@@ -4,7 +4,8 @@ use bytes::Bytes;
 use prost::Message;
 use quorate_log::LogIndex;
 use quorate_log::storage::snapshot::SnapshotFile;
-use quorate_state::keys::{LogEntry, validate};
+use quorate_state::keys::validate;
+use quorate_state::log_entry::LogEntry;
 use quorate_state::proto::etcd::request_op::Request;
 use quorate_state::proto::etcd::{CompactionRequest, RangeRequest};
 use quorate_state::proto::store::command::Action;
@@ -247,7 +248,7 @@ impl Run {
                 replica.store = Store::load(&file).map_err(brief)?;
                 replica.loaded_at = (frozen.puts, frozen.changes);
             } else {
-                replica.store.rebase(image.into_archive(file.clone()).0);
+                replica.store.rebase(image, file.clone());
             }
             replica.files.push(file.bytes().clone());
             written.push(file);

@@ -10,8 +10,8 @@ use crate::Revision;
 use crate::check::expect::{ensure, same};
 use crate::check::model::{Model, OVERHEAD_BYTES};
 
-/// What members reckon for the memory of a key beside its bytes and of a lease, and for a change's row in a snapshot.
-const KEY_MEMORY_BYTES: u64 = 104;
+/// What members reckon for the memory of a key beside twice its bytes and of a lease, and for a change's row in a snapshot.
+const KEY_MEMORY_BYTES: u64 = 72;
 const LEASE_MEMORY_BYTES: u64 = 256;
 const CHANGE_ROW_BYTES: u64 = 20;
 
@@ -41,7 +41,7 @@ impl Totals {
         let deletions = changes_from(model, state.compacted + 1).filter(|kv| kv.version == 0);
         let deleted = BTreeSet::from_iter(deletions.map(|kv| &kv.key).filter(|&key| !model.keys.contains_key(key)));
         let index_bytes: u64 =
-            model.keys.keys().chain(deleted.iter().copied()).map(|key| key.len() as u64 + KEY_MEMORY_BYTES).sum();
+            model.keys.keys().chain(deleted.iter().copied()).map(|key| 2 * key.len() as u64 + KEY_MEMORY_BYTES).sum();
         let key_row_bytes: u64 = model.keys.keys().map(|key| key.len() as u64 + OVERHEAD_BYTES).sum();
         let change_row_bytes = changes_from(model, state.compacted).count() as u64 * CHANGE_ROW_BYTES;
         Self {

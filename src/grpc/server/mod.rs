@@ -12,6 +12,7 @@ pub(crate) mod limits;
 pub(crate) mod metering;
 pub(crate) mod options;
 pub(crate) mod unary;
+mod unary_request;
 pub(crate) mod watch;
 
 use std::sync::Arc;
@@ -34,6 +35,7 @@ use self::gzip::Gzip;
 use self::limits::message_bytes_max;
 use self::metering::OpenCall;
 use self::options::CallOptions;
+use self::unary_request::UnaryRequest;
 use crate::grpc::status_of;
 
 /// Serves a call, whether it came as gRPC or the JSON gateway made it.
@@ -72,14 +74,24 @@ type Handler = fn(Node<Tokio>, Request, OpenCall) -> BoxFuture<'static, Response
 
 macro_rules! handler {
     (unary kv.range_to_send) => {
-        handler!(unary kv.range_to_send, unary::RangeAnswer)
+        handler!(UnaryRequest::of, kv.range_to_send, unary::range_answer)
     };
-    (unary $service:ident.$function:ident $(, $answer:path)?) => {
+    (unary kv.put) => {
+        handler!(UnaryRequest::of_write, kv.put, unary::plain_answer)
+    };
+    (unary kv.txn) => {
+        handler!(UnaryRequest::of_write, kv.txn, unary::plain_answer)
+    };
+    (unary $service:ident.$function:ident) => {
+        handler!(UnaryRequest::of, $service.$function, unary::plain_answer)
+    };
+    (UnaryRequest::$begin:ident, $service:ident.$function:ident, $answer:path) => {
         |node, request, call| {
-            let (caller, body) = (caller_of(&request, node.connection()), request.into_body());
+            let answer = $answer(&request);
+            let (caller, request) = (caller_of(&request, node.connection()), UnaryRequest::$begin(request));
             Box::pin(async move {
-                let outcome = match unary::read(&node, body, &call).await {
-                    Ok((input, _reservation)) => node.$service.$function(&caller, input).await$(.map($answer))?.map_err(status_of),
+                let outcome = match request.read(&node, &call).await {
+                    Ok((input, _held)) => node.$service.$function(&caller, input).await.map(answer).map_err(status_of),
                     Err(status) => Err(status),
                 };
                 unary::respond(&node, outcome, call)

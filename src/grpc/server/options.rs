@@ -21,6 +21,10 @@ const GZIP: &str = "gzip";
 /// gets the code of its own release. A watch or a renewal still resumes only after `Unavailable`.
 const LEARNER_CODE_CHANGED: (usize, usize) = (3, 6);
 
+/// A request extension which says that the request came in gzip, so that its response may be compressed too.
+#[derive(Clone, Copy)]
+pub(crate) struct Gzipped;
+
 /// The changes to make to a call's response.
 pub(crate) struct CallOptions {
     gzip: Option<Gzip>,
@@ -51,6 +55,7 @@ impl CallOptions {
             _ => None,
         };
         if let Some(gzip) = gzip.clone() {
+            request.extensions_mut().insert(Gzipped);
             *request.body_mut() = gzip.inflating(std::mem::take(request.body_mut()));
         }
         Ok(Self {

@@ -5,6 +5,7 @@ mod frames;
 mod guards;
 mod gzip;
 mod stalls;
+mod uploads;
 mod versions;
 
 use bytes::Bytes;

@@ -131,7 +131,8 @@ async fn a_store_that_fills_the_memory_takes_no_more_until_it_is_emptied() {
             Err(refusal) => break refusal,
         }
     };
-    assert!(count > 16 && refusal.message().contains("fills this member's memory"), "after {count}: {refusal}");
+    // Each key counts twice, since deleting them all makes a copy of each.
+    assert!(count > 8 && refusal.message().contains("fills this member's memory"), "after {count}: {refusal}");
     let RangeRequest { key, range_end, .. } = prefix("k/");
     let deleted = client.call(DELETE_RANGE, DeleteRangeRequest { key, range_end, prev_kv: false }).await.unwrap();
     let revision = deleted.header.unwrap().revision;

@@ -15,22 +15,25 @@ use crate::requests::reply_sender::{answer_all, time_out};
 use crate::shared::Shared;
 use crate::storage::check_may_start;
 
-const QUICK_ENTRIES_MAX: usize = 4;
-const QUICK_BATCH_BYTES_MAX: usize = 4 << 10;
+/// The most that is applied on the engine's own thread at a time. That takes well under a millisecond.
+const QUICK_COMMANDS_MAX: usize = 256;
+const QUICK_BYTES_MAX: usize = 256 << 10;
 
 impl<R: Runtime, M: StateMachine> Shared<R, M> {
-    /// Whether applying these entries takes less time than passing them to another thread would.
+    /// Whether heartbeats can wait for these entries, which spares waking another thread and being woken by it.
     pub fn are_quick(&self, entries: &[Entry]) -> bool {
-        let is_quick = |entry: &Entry| match &entry.payload {
-            Some(Payload::Batch(encoded)) if encoded.len() <= QUICK_BATCH_BYTES_MAX => {
-                let Batch { commands, takes_snapshot, .. } = Batch::decode(encoded.clone()).unwrap_or_default();
-                !takes_snapshot
-                    && self.machine.peek(|machine| commands.into_iter().all(|command| machine.is_quick(command)))
-                        == Some(true)
+        let (mut commands_so_far, mut bytes_so_far) = (0, 0);
+        entries.iter().all(|entry| {
+            let Some(Payload::Batch(encoded)) = &entry.payload else { return false };
+            bytes_so_far += encoded.len();
+            if bytes_so_far > QUICK_BYTES_MAX {
+                return false;
             }
-            _ => false,
-        };
-        entries.len() <= QUICK_ENTRIES_MAX && entries.iter().all(is_quick)
+            let Batch { commands, takes_snapshot, .. } = Batch::decode(encoded.clone()).unwrap_or_default();
+            commands_so_far += commands.len();
+            let are_all_quick = |machine: &M| commands.into_iter().all(|command| machine.is_quick(command));
+            !takes_snapshot && commands_so_far <= QUICK_COMMANDS_MAX && self.machine.peek(are_all_quick) == Some(true)
+        })
     }
 
     /// Applies one entry, and returns whether it has a membership or a member's profile.

@@ -37,7 +37,7 @@ pub trait StateMachine: Send + Sync + 'static {
         None
     }
 
-    /// Whether a few dozen such commands are sure to take only milliseconds, so that heartbeats can wait for them.
+    /// Whether a few hundred such commands are sure to take only milliseconds, so that heartbeats can wait for them.
     fn is_quick(&self, _command: Bytes) -> bool {
         false
     }

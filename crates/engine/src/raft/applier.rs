@@ -17,7 +17,7 @@ use super::types::{
 use crate::fault::Fault;
 use crate::machine::StateMachine;
 use crate::shared::Shared;
-use crate::storage::{INCOMING, Staged};
+use crate::storage::{INCOMING, Pace, Staged};
 
 /// A long replay is applied this many entries at a time.
 const ENTRIES_PER_TURN: usize = 256;
@@ -125,7 +125,9 @@ impl<R: Runtime, M: StateMachine> Builder<R, M> {
         let snapshots = &shared.storage.snapshots;
         if let Some((frozen, meta)) = self.frozen.get_mut().take() {
             let index = meta.last.unwrap_or_default().index();
-            let written = snapshots.write::<R, _>(frozen, meta, shared.config.limits.snapshot_piece_bytes).await?;
+            let pace = Pace::begin::<R>(&shared.storage.wal, shared.config.timing.heartbeat);
+            let written =
+                snapshots.write::<R, _>(frozen, meta, shared.config.limits.snapshot_piece_bytes, pace).await?;
             let Some((frozen, staged)) = written else {
                 warn!("gave up a snapshot, since the disk has no room for it");
                 // openraft requires a snapshot anyway, and ignores one that is no newer than its last.

@@ -1,6 +1,7 @@
 //! A member's data folder: its record, its WAL and its snapshots, and the order in which they reach the disk.
 
 mod claims;
+mod file_tasks;
 mod folder;
 mod forced_cluster;
 mod free_space;
@@ -8,6 +9,7 @@ mod identity;
 pub(crate) mod maintenance;
 mod mapping;
 mod open;
+mod pace;
 mod pages;
 pub(crate) mod rebuilt;
 mod reserve;
@@ -26,6 +28,7 @@ pub use self::folder::{Folder, OpenFile};
 pub use self::free_space::{Demand, FreeSpace};
 pub use self::identity::Identity;
 pub use self::open::{Storage, check_may_start};
+pub use self::pace::Pace;
 pub use self::pages::PageReleaser;
 pub use self::reserve::ReservingDisk;
 pub use self::secret_key::open_secret_key;

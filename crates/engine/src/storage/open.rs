@@ -13,9 +13,10 @@ use quorate_log::versions::PROTOCOL;
 use quorate_rt::{Disk, Durability, Event, Runtime};
 use tracing::warn;
 
+use super::file_tasks::run_file_tasks;
 use super::folder::{DATA_FOLDERS, Folder, is_data};
 use super::forced_cluster::{force_cluster, is_forced};
-use super::segments::{Segments, run_file_tasks};
+use super::segments::Segments;
 use super::set_aside::{DamagedFiles, mark_for_repair, set_aside};
 use super::{Identity, Snapshots, Wal, rebuilt};
 use crate::config::{Bootstrap, Config};
@@ -125,7 +126,7 @@ impl Storage {
             file.write(tail.last_write.start, again, Durability::Synced).await?;
             previous_length = tail.last_write.end;
         }
-        snapshots.tidy().await?;
+        snapshots.tidy::<R>().await?;
         // Begin the run before the WAL grows, or an older copy could seem to have advanced as far as its original.
         identity.update(|record| begin_run::<R>(record, wal_end, config.protocol)).await?;
         // A crash may have kept purged segments from being deleted. They may hold the only record of that purge, so it
@@ -152,7 +153,13 @@ impl Storage {
         let damaged = Arc::new(Mutex::new(DamagedFiles::read::<R>(folder, identity).await?));
 
         halt.spawn::<R>(log.clone().run_writer::<R>(segments));
-        halt.spawn::<R>(run_file_tasks::<R>(folder.clone(), identity.clone(), file_tasks));
+        halt.spawn::<R>(run_file_tasks::<R>(
+            folder.clone(),
+            identity.clone(),
+            log.clone(),
+            config.timing.heartbeat,
+            file_tasks,
+        ));
         let (disk, identity) = (folder.0.clone(), identity.clone());
         Ok((Self { disk, identity, wal: log, snapshots, damaged, is_restart }, loaded))
     }

@@ -1,5 +1,4 @@
-//! The WAL's segment files. One task writes them, and another does the slow file work, so that it
-//! never delays an acknowledgement.
+//! The WAL's segment files. The task that writes them leaves slow file work to [another](super::file_tasks).
 
 use std::collections::BTreeMap;
 
@@ -10,7 +9,7 @@ use quorate_log::proto::raft::{LogEnd, SegmentStart};
 use quorate_log::storage::raft_log::Location;
 use quorate_log::storage::wal;
 use quorate_log::storage::wal::{Position, Write};
-use quorate_rt::{Durability, Event, Runtime, Volume};
+use quorate_rt::{Durability, Volume};
 use tokio::sync::{mpsc, oneshot};
 
 use super::folder::{Folder, OpenFile};
@@ -28,6 +27,7 @@ static ZEROS: [u8; 1 << 20] = [0; 1 << 20];
 pub struct SpareSegment {
     file: OpenFile,
     capacity: usize,
+    zeroed_bytes: usize,
 }
 
 /// Slow file work that the WAL's writer leaves to a background task.
@@ -63,7 +63,9 @@ impl Segments {
         previous: (usize, LogEnd),
     ) -> Result<(Self, mpsc::UnboundedReceiver<FileTask>), Fault> {
         let folder_id = identity.record().folder_id;
-        let SpareSegment { file, capacity } = prepare(folder, limits.first_segment_bytes).await?;
+        let mut first = SpareSegment::create(folder, limits.first_segment_bytes).await?;
+        while first.zero_more(usize::MAX).await? {}
+        let SpareSegment { file, capacity, .. } = first;
         let (number, file, length) = start(folder, folder_id, &mut highest, file, capacity, previous).await?;
         let (file_tasks, queue) = mpsc::unbounded_channel();
         let (folder, spare) = (folder.clone(), None);
@@ -117,7 +119,7 @@ impl Segments {
     }
 
     async fn roll(&mut self, at_least: usize, end: LogEnd) -> Result<(), Fault> {
-        let Ok(SpareSegment { file, capacity }) = self.order_spare(at_least).await else {
+        let Ok(SpareSegment { file, capacity, .. }) = self.order_spare(at_least).await else {
             // The background task has failed, and is halting the member with the cause.
             return std::future::pending().await;
         };
@@ -129,15 +131,24 @@ impl Segments {
     }
 }
 
-async fn prepare(folder: &Folder, capacity: usize) -> Result<SpareSegment, Fault> {
-    let file = folder.create(SPARE).await?;
-    let blocks = (folder.available_bytes(Volume::Log).await? / DISK_PARTS / BLOCK_BYTES).max(1);
-    let capacity = (capacity as u64).min(blocks * BLOCK_BYTES) as usize;
-    for offset in (0..capacity).step_by(ZEROS.len()) {
-        let zeros = Bytes::from_static(&ZEROS[..ZEROS.len().min(capacity - offset)]);
-        file.write(offset, zeros, Durability::Synced).await?;
+impl SpareSegment {
+    pub async fn create(folder: &Folder, capacity: usize) -> Result<Self, Fault> {
+        let file = folder.create(SPARE).await?;
+        let blocks = (folder.available_bytes(Volume::Log).await? / DISK_PARTS / BLOCK_BYTES).max(1);
+        Ok(Self { file, capacity: (capacity as u64).min(blocks * BLOCK_BYTES) as usize, zeroed_bytes: 0 })
     }
-    Ok(SpareSegment { file, capacity })
+
+    /// Writes up to `bytes_max` more zeros, and returns whether any are left to write. Each MiB is synced, since one
+    /// large sync would stall the WAL's.
+    pub async fn zero_more(&mut self, bytes_max: usize) -> Result<bool, Fault> {
+        let offset = self.zeroed_bytes;
+        let zeros = &ZEROS[..bytes_max.min(ZEROS.len() - offset % ZEROS.len()).min(self.capacity - offset)];
+        self.zeroed_bytes += zeros.len();
+        let has_more = self.zeroed_bytes < self.capacity;
+        let is_synced = !has_more || self.zeroed_bytes.is_multiple_of(ZEROS.len());
+        let durability = if is_synced { Durability::Synced } else { Durability::Cached };
+        self.file.write(offset, Bytes::from_static(zeros), durability).await.map(|()| has_more)
+    }
 }
 
 /// Starts the next segment in `file`. It gets its final name only once its first write is durable, so a broken first
@@ -163,24 +174,4 @@ async fn start(
     folder.sync(wal::FOLDER).await?;
     highest.insert(number, None);
     Ok((number, file, length))
-}
-
-pub async fn run_file_tasks<R: Runtime>(
-    folder: Folder,
-    identity: Identity,
-    mut queue: mpsc::UnboundedReceiver<FileTask>,
-) -> Result<(), Fault> {
-    while let Some(task) = queue.recv().await {
-        match task {
-            FileTask::Prepare { capacity, ready } => drop(ready.send(prepare(&folder, capacity).await?)),
-            FileTask::Note { newest } => identity.update(|record| record.newest_segment = newest).await?,
-            FileTask::Delete { number } => {
-                folder.remove(&wal::segment_path(number)).await?;
-                // Sync after each removal, or a power cut could undo them out of order and leave a gap.
-                folder.sync(wal::FOLDER).await?;
-                R::observe(Event::SegmentDeleted);
-            }
-        }
-    }
-    Ok(())
 }

@@ -15,6 +15,7 @@ use quorate_rt::{Durability, Runtime, Volume};
 
 use super::claims::{Claim, Claims};
 use super::folder::{Folder, OpenFile};
+use super::pace::{Pace, STEP_BYTES};
 use super::pages::PageReleaser;
 use crate::fault::Fault;
 use crate::machine::Frozen;
@@ -23,6 +24,8 @@ use crate::meters::Histogram;
 pub const OWN_SNAPSHOT_TMP: &str = "snap/own.tmp";
 pub const INCOMING: &str = "snap/received.tmp";
 pub const SPILL: &str = "snap/spill.tmp";
+/// With this much free space, a start does not wait for that of the files which it deletes.
+const PLENTY_BYTES: usize = 1 << 30;
 
 /// A complete, synced snapshot that still has a temporary name.
 pub struct Staged {
@@ -102,13 +105,17 @@ impl Snapshots {
     }
 
     /// Removes the superseded and unfinished snapshots that a crash left behind.
-    pub(super) async fn tidy(&self) -> Result<(), Fault> {
+    pub(super) async fn tidy<R: Runtime>(&self) -> Result<(), Fault> {
         let current = self.current();
         for name in self.folder.list(snapshot::FOLDER).await? {
             let path = format!("{}/{name}", snapshot::FOLDER);
             let superseded = snapshot::last_index(&name).is_some() && current.iter().all(|file| file.name() != path);
             if superseded || path == OWN_SNAPSHOT_TMP || path == INCOMING || path == SPILL {
+                // Freeing gigabytes takes seconds. While the file is open, that waits until it is closed.
+                let can_wait = self.has_space_for(Volume::Data, PLENTY_BYTES).await?;
+                let held = if can_wait { Some(self.folder.open(&path).await?) } else { None };
                 self.folder.remove(&path).await?;
+                R::spawn(R::blocking(move || drop(held)));
             }
         }
         Ok(())
@@ -132,14 +139,17 @@ impl Snapshots {
         mut frozen: F,
         meta: SnapshotMeta,
         piece_bytes: usize,
+        mut pace: Pace,
     ) -> Result<Option<(F, Staged)>, Fault> {
         let file = self.create(OWN_SNAPSHOT_TMP).await?;
         let (mut writer, mut length, mut more) = (SnapshotWriter::new(format_for(meta.cluster_version)), 0, true);
-        let mut releaser = PageReleaser::new(self.folder.clone());
+        let (mut releaser, mut synced_length) = (PageReleaser::new(self.folder.clone()), 0);
+        let step_bytes = piece_bytes.min(STEP_BYTES);
         while more {
+            let step_began = R::now();
             (frozen, writer, releaser, more) = R::blocking(move || {
-                writer.reserve(piece_bytes);
-                while more && writer.buffered_bytes() < piece_bytes {
+                writer.reserve(step_bytes);
+                while more && writer.buffered_bytes() < step_bytes {
                     more = frozen.write_more(&mut writer)?;
                 }
                 releaser.note_read(writer.buffered_bytes());
@@ -149,18 +159,26 @@ impl Snapshots {
             if !more {
                 writer.finish(meta.clone());
             }
-            let piece = writer.take();
-            let Some(_claim) = self.claim_space(Volume::Data, piece.len()).await? else {
+            let part = writer.take();
+            let Some(claim) = self.claim_space(Volume::Data, part.len()).await? else {
                 self.folder.remove(OWN_SNAPSHOT_TMP).await?;
                 R::blocking(move || drop((file, frozen))).await;
                 self.abandoned.store(true, Relaxed);
                 return Ok(None);
             };
-            let offset = length;
-            length += piece.len();
-            let began = R::now();
-            file.write(offset, piece, Durability::Synced).await?;
-            self.piece_times.record(R::now() - began);
+            let (offset, began) = (length, R::now());
+            length += part.len();
+            if more && length - synced_length < piece_bytes {
+                file.write(offset, part, Durability::Cached).await?;
+            } else {
+                file.write(offset, part, Durability::Synced).await?;
+                self.piece_times.record(R::now() - began);
+                synced_length = length;
+            }
+            drop(claim);
+            if more {
+                pace.pause_after_step::<R>(step_began, length - offset).await;
+            }
         }
         Ok(Some((frozen, Staged::new(&file, length)?)))
     }

@@ -12,14 +12,11 @@ pub fn prefix(length: u32) -> [u8; PREFIX_BYTES] {
 
 /// Encodes a message with its prefix. The message must be smaller than 4 GiB.
 pub fn framed(message: &impl Message) -> Bytes {
-    framed_with_length(message, message.encoded_len()).into()
-}
-
-pub fn framed_with_length(message: &impl Message, length: usize) -> Vec<u8> {
+    let length = message.encoded_len();
     let mut bytes = Vec::with_capacity(PREFIX_BYTES + length);
     bytes.put_slice(&prefix(length as u32));
     message.encode_raw(&mut bytes);
-    bytes
+    bytes.into()
 }
 
 /// Tracks where gRPC messages begin and end in a byte stream, however the stream is cut into chunks.

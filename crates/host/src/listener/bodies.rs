@@ -41,6 +41,8 @@ pub struct RequestBody {
 pub(super) enum Source {
     Http1(Incoming),
     Http2(Inbox),
+    /// A short HTTP/2 body that came with its headers, until it is read.
+    Whole(Option<Bytes>),
 }
 
 impl RequestBody {
@@ -59,8 +61,9 @@ impl Body for RequestBody {
                 .poll_frame(context)
                 .map_err(|error| Status::invalid_argument(format!("quorate: cannot read the body: {error}"))),
             Source::Http2(inbox) => inbox.poll_take(context).map_ok(Frame::data),
+            Source::Whole(bytes) => Poll::Ready(bytes.take().map(|bytes| Ok(Frame::data(bytes)))),
         };
-        if polled.is_ready() {
+        if polled.is_ready() || matches!(&self.source, Source::Http2(inbox) if inbox.is_paused()) {
             self.stall.note_progress();
             return polled;
         }
@@ -75,6 +78,7 @@ impl Body for RequestBody {
         match &self.source {
             Source::Http1(body) => body.is_end_stream(),
             Source::Http2(inbox) => inbox.is_finished(),
+            Source::Whole(bytes) => bytes.is_none(),
         }
     }
 }

@@ -34,6 +34,7 @@ use tracing::{debug, warn};
 pub use self::bodies::{OpenEnded, RequestBody, RequestStalled};
 use self::bodies::{Source, Unsent};
 pub use self::budget::{Budget, BudgetError, raise_descriptor_limit};
+pub use self::http2::inbox::BodyWindow;
 use self::opening::{Opened, PortProtocols};
 use self::port::{Accepted, Origin};
 pub use self::port::{ListenError, Port};

@@ -38,12 +38,14 @@ impl Default for Limits {
 /// The memory that a waiting command is charged for, beside its own bytes.
 const COMMAND_OVERHEAD_BYTES: usize = 1024;
 
-/// The priority of a command. Each priority has its own queue and limits, so that neither waits behind the other.
+/// The priority of a command. Each priority has its own queue and limits, so that none waits behind another.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Priority {
     /// Small commands with a deadline of their own, such as lease renewals.
     Urgent,
     Normal,
+    /// Large commands, which would keep small ones waiting.
+    Bulk,
 }
 
 struct Queue<W> {
@@ -72,7 +74,7 @@ struct Sent<W> {
 pub struct Proposals<W> {
     session: u64,
     limits: Limits,
-    queues: [Queue<W>; 2],
+    queues: [Queue<W>; 3],
     profile: Option<Profile>,
     sent: BTreeMap<u64, Sent<W>>,
     next_sequence: u64,
@@ -81,7 +83,7 @@ pub struct Proposals<W> {
 
 impl<W> Proposals<W> {
     pub fn new(session: u64, limits: Limits) -> Self {
-        let queues = [(); 2].map(|()| Queue { commands: VecDeque::new(), bytes: 0 });
+        let queues = [(); 3].map(|()| Queue { commands: VecDeque::new(), bytes: 0 });
         Self { session, limits, queues, profile: None, sent: BTreeMap::new(), next_sequence: 1, applied_term: Term(0) }
     }
 
@@ -89,9 +91,9 @@ impl<W> Proposals<W> {
         self.session
     }
 
-    /// The size of the fuller of the two queues, including its batches in flight.
+    /// The size of the fullest queue, including its batches in flight.
     pub fn backlog_bytes(&self) -> usize {
-        self.queues[0].bytes.max(self.queues[1].bytes)
+        self.queues.iter().map(|queue| queue.bytes).fold(0, usize::max)
     }
 
     pub fn can_send_batch(&self, priority: Priority) -> bool {
@@ -129,7 +131,7 @@ impl<W> Proposals<W> {
         if term < self.applied_term {
             return Vec::new();
         }
-        for priority in [Priority::Urgent, Priority::Normal] {
+        for priority in [Priority::Urgent, Priority::Normal, Priority::Bulk] {
             while self.can_send_batch(priority)
                 && (!self.queues[priority as usize].commands.is_empty() || self.profile.is_some())
             {

@@ -2,6 +2,7 @@
 
 pub mod damage;
 pub mod member_record;
+pub mod pace;
 pub mod raft_log;
 pub mod snapshot;
 pub mod space;

@@ -264,6 +264,11 @@ impl Log {
         if goes_on { self.entries_in(first..LogIndex::MAX, u64::MAX) } else { Vec::new() }
     }
 
+    /// A count that grows by the size of each entry that is appended.
+    pub fn bytes_appended(&self) -> u64 {
+        self.bytes_appended
+    }
+
     /// The size of the entries from `index` on.
     pub fn bytes_from(&self, index: LogIndex) -> u64 {
         self.entries.get(self.position(index)).map_or(0, |stored| self.bytes_appended - stored.bytes_before)

@@ -214,13 +214,22 @@ impl<R: Runtime> BackupService<R> {
         let bytes = (2 * self.request_bytes_max).min(self.reservations.unsent_bytes_max / 4);
         let usage = caller.connection.as_ref().map(|connection| &connection.usage);
         let reservation = self.reservations.reserve_to_send(bytes, usage)?;
+        let engine = self.member.engine();
         Ok(futures_util::stream::try_unfold(
-            (self.clone(), backup, reservation),
-            move |(service, mut backup, reservation)| async move {
-                let (blob, backup) = R::blocking(move || (backup.next_piece(), backup)).await;
+            (self.clone(), backup, engine.pace(), engine.page_releaser(), reservation),
+            move |(service, mut backup, mut pace, mut note_read, reservation)| async move {
+                let began = R::now();
+                let reading = R::blocking(move || {
+                    let blob = backup.next_piece();
+                    blob.iter().flatten().for_each(|blob| note_read(blob.len()));
+                    (blob, backup, note_read)
+                });
+                let (blob, backup, note_read) = reading.await;
                 let Some(blob) = service.member.verdict(blob)? else { return Ok(None) };
+                pace.pause_after_step::<R>(began, blob.len()).await;
                 let (remaining_bytes, version) = (backup.remaining_bytes(), ETCD_VERSION.to_owned());
-                Ok(Some((SnapshotResponse { header, remaining_bytes, blob, version }, (service, backup, reservation))))
+                let response = SnapshotResponse { header, remaining_bytes, blob, version };
+                Ok(Some((response, (service, backup, pace, note_read, reservation))))
             },
         ))
     }

@@ -205,8 +205,7 @@ impl StateMachine for MemberState {
     }
 
     fn snapshot_written(&mut self, frozen: ImageWriter, file: SnapshotFile) -> impl Send + 'static + use<> {
-        let (archive, frozen_view) = frozen.into_archive(file);
-        (self.store.rebase(archive), frozen_view)
+        self.store.rebase(frozen, file)
     }
 
     fn load(file: &SnapshotFile) -> Result<Store, Fault> {

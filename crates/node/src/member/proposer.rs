@@ -6,6 +6,7 @@ use prost::Message;
 use quorate_log::proposals::Priority;
 use quorate_log::{Term, Unavailable};
 use quorate_rt::Runtime;
+use quorate_rt::uploads::UNQUEUED_BYTES_MAX;
 use quorate_state::command::Response;
 use quorate_state::error::{ApiError, Code};
 use quorate_state::proto::store::command::Action;
@@ -44,15 +45,20 @@ impl<R: Runtime> Proposer<R> {
         self.propose(requester.identity, action).await
     }
 
-    /// Proposes a command. It is queued before the future is polled, so commands keep the order of the calls.
+    /// Proposes a command. It is queued before the future is polled, so small ones keep the order of the calls.
     pub fn propose(
         &self,
         identity: Identity,
         action: Action,
     ) -> impl Future<Output = Result<Response, ApiError>> + use<R> {
-        let too_large = action.encoded_len() > self.request_bytes_max;
-        // Renewals are urgent: behind a backlog of puts, one could come too late for a lease whose holder is alive.
-        let priority = if matches!(action, Action::LeaseRenew(_)) { Priority::Urgent } else { Priority::Normal };
+        let bytes = action.encoded_len();
+        let too_large = bytes > self.request_bytes_max;
+        let priority = match action {
+            // Behind a backlog of puts, a renewal could come too late for a lease whose holder is alive.
+            Action::LeaseRenew(_) => Priority::Urgent,
+            _ if bytes > UNQUEUED_BYTES_MAX => Priority::Bulk,
+            _ => Priority::Normal,
+        };
         let command =
             if too_large { Err(ApiError::RequestTooLarge) } else { self.check_allowed_while_corrupt(&action) };
         let command = command.and_then(|()| self.encode_command(identity, action));

@@ -1,6 +1,7 @@
 //! The Znodes service, with which root lists and imports znodes regardless of their ACLs.
 
 use prost::Message;
+use quorate_log::storage::damage::Damage;
 use quorate_rt::Runtime;
 use quorate_state::error::ApiError;
 use quorate_state::proto::own::{ImportZnodesResponse, ListZnodesRequest, ListZnodesResponse};
@@ -25,7 +26,8 @@ impl<R: Runtime> ZooKeeperService<R> {
         path::check(&request.path).map_err(|_| ApiError::Invalid("that is no path of a znode"))?;
         let (zxid, tree) =
             self.member.read_data(|store| Ok((store.znodes().zxid(), store.znodes().tree().clone()))).await?;
-        Ok(ListZnodesResponse { header: self.member.header_without_revision(), zxid, ..page(&tree, &request) })
+        let page = self.member.verdict(page(&tree, &request))?;
+        Ok(ListZnodesResponse { header: self.member.header_without_revision(), zxid, ..page })
     }
 
     pub async fn import_znodes(&self, caller: &Caller, import: Import) -> Result<ImportZnodesResponse, ApiError> {
@@ -37,11 +39,9 @@ impl<R: Runtime> ZooKeeperService<R> {
     }
 }
 
-fn page(tree: &Tree, request: &ListZnodesRequest) -> ListZnodesResponse {
+fn page(tree: &Tree, request: &ListZnodesRequest) -> Result<ListZnodesResponse, Damage> {
     let row = |path: &str, node: &Znode| {
-        let mut row = node.row(path);
-        row.data.take_if(|_| request.without_data);
-        row
+        if request.without_data { Ok(tree.row_without_data(path, node)) } else { tree.row(path, node) }
     };
     let limit = Some(request.limit as usize).filter(|limit| (1..PAGE_ZNODES_MAX).contains(limit));
     let is_wanted = |path: &str| request.recursive || path::depth(path) == path::depth(&request.path) + 1;
@@ -51,10 +51,10 @@ fn page(tree: &Tree, request: &ListZnodesRequest) -> ListZnodesResponse {
         && bytes < PAGE_BYTES_ENOUGH
         && let Some((key, node)) = rest.next()
     {
-        let row = row(key.path(), node);
+        let row = row(key.path(), &node)?;
         bytes += row.encoded_len();
         below.push(row);
     }
-    let znode = tree.get(&request.path).map(|node| node.row(&request.path));
-    ListZnodesResponse { znode, below, more: rest.next().is_some(), ..ListZnodesResponse::default() }
+    let znode = tree.get(&request.path).map(|node| tree.row(&request.path, &node)).transpose()?;
+    Ok(ListZnodesResponse { znode, below, more: rest.next().is_some(), ..ListZnodesResponse::default() })
 }

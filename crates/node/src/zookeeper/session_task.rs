@@ -163,7 +163,9 @@ impl<R: Runtime> SessionTask<'_, R> {
             };
             state.connection_table().clients.process(id_of(self.link), input, state.store().znodes())
         });
-        step.await.ok()
+        let mut step = step.await.ok()?;
+        step.damage.take().into_iter().for_each(|damage| service.member.engine().report(damage));
+        Some(step)
     }
 
     fn apply_output(&mut self, step: Output) -> Result<(), CloseReason> {

@@ -142,7 +142,7 @@ impl Image for Vec<AlarmRow> {
 }
 
 impl Loader for &mut Alarms {
-    fn read_block(&mut self, _: &mut IndexBlock, _: u64) {}
+    fn read_block(&mut self, _: &mut IndexBlock, _: &SnapshotFile, _: u64) {}
 
     fn finish(self: Box<Self>, summary: &Summary, _: &SnapshotFile) -> Option<()> {
         self.raised = summary.alarms.iter().map(|row| ((row.kind(), MemberId(row.member)), row.by_hand)).collect();

@@ -42,7 +42,7 @@ pub struct AuthLoader<'a> {
 }
 
 impl Loader for AuthLoader<'_> {
-    fn read_block(&mut self, block: &mut IndexBlock, _: u64) {
+    fn read_block(&mut self, block: &mut IndexBlock, _: &SnapshotFile, _: u64) {
         self.users.append(&mut block.users);
         self.roles.append(&mut block.roles);
     }

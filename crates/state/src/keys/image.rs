@@ -10,7 +10,7 @@ use quorate_log::storage::snapshot::{BLOCK_BYTES_TARGET, ROWS_PER_BLOCK, Snapsho
 use super::Keys;
 use super::history::{Archive, RowIndex};
 use super::index::Version;
-use super::key_range::{End, KeyRange};
+use super::key_range::End;
 use super::space::{CHANGE_ROW_BYTES, Space};
 use super::view::View;
 use crate::Revision;
@@ -109,12 +109,6 @@ impl KeysImage {
         Self { view: keys.view.clone(), space: keys.space, written, rows, stage: Stage::Plan }
     }
 
-    /// Returns the archive that lets the live store serve from the finished `file`. It also returns the frozen view,
-    /// since that can be slow to drop.
-    pub fn into_archive(self, file: SnapshotFile) -> (Archive, View) {
-        (Archive { file, rows: self.rows, last_change: self.view.history.end() - 1 }, self.view)
-    }
-
     fn write_change(&mut self, number: u64, out: &mut SnapshotWriter) -> Result<(), Damage> {
         let (history, change) = (&self.view.history, self.view.history.get(number)?);
         let offset = out.data_block_with(|out| change.encode(out));
@@ -142,15 +136,15 @@ impl KeysImage {
     /// Fills one index block with the keys from `from` on, and returns the key that begins the next block.
     fn key_rows(&self, from: &[u8], rows: &mut Vec<KeyRow>) -> Option<Bytes> {
         let compacted = self.view.compacted;
-        let entries = self.view.index.scan(KeyRange { start: from, end: End::Open }, compacted);
+        let entries = self.view.index.scan(from, End::Open, compacted);
         let mut key_bytes = 0;
-        for entry in entries.filter(|entry| entry.latest.is_alive() || entry.latest.mod_revision > compacted) {
-            let key = Bytes::copy_from_slice(&entry.key);
+        for entry in entries.filter(|entry| entry.value.is_alive() || entry.value.mod_revision > compacted) {
+            let key = Bytes::from(entry.key.to_vec());
             if rows.len() == ROWS_PER_BLOCK || key_bytes >= BLOCK_BYTES_TARGET {
                 return Some(key);
             }
             key_bytes += key.len();
-            let Version { change: number, create_revision, mod_revision, count, lease, value_bytes } = entry.latest;
+            let Version { change: number, create_revision, mod_revision, count, lease, value_bytes } = entry.value;
             rows.push(KeyRow {
                 key,
                 number,
@@ -176,10 +170,11 @@ impl Keys {
         self.key_row_bytes + (self.view.history.end() - 1 - self.compacted_changes) * CHANGE_ROW_BYTES
     }
 
-    /// Switches to serving values from a snapshot of this same store. Returns the old view, which can be slow to drop.
-    pub(crate) fn rebase(&mut self, archive: Archive) -> View {
-        let replaced = self.view.clone();
-        self.view.history.rebase(archive);
-        replaced
+    /// Switches to serving values from `file`, to which `image` of this same section has been written. Returns what is
+    /// no longer needed, which can be slow to drop.
+    pub(crate) fn rebase(&mut self, image: KeysImage, file: SnapshotFile) -> impl Send + use<> {
+        let replaced = self.view.history.clone();
+        self.view.history.rebase(Archive { file, rows: image.rows, last_change: image.view.history.end() - 1 });
+        (replaced, image.view)
     }
 }

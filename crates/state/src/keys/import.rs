@@ -39,7 +39,7 @@ impl Keys {
         let Self { view, space, deletions, .. } = self;
         let (change, value_bytes) = (view.history.end(), kv.value.len() as u32);
         let mut before = Version::default();
-        let key = view.index.update(&kv.key, |latest| {
+        view.index.update(&kv.key, |latest| {
             before = latest.unwrap_or_default();
             Version {
                 change,
@@ -52,11 +52,11 @@ impl Keys {
         });
         space.written_bytes += size_of(&kv);
         if before.is_alive() {
-            space.obsolete_bytes += key.len() as u64 + u64::from(before.value_bytes) + CHANGE_OVERHEAD_BYTES;
+            space.obsolete_bytes += kv.key.len() as u64 + u64::from(before.value_bytes) + CHANGE_OVERHEAD_BYTES;
         }
         if count == 0 {
             space.obsolete_bytes += size_of(&kv);
-            deletions.push_back((Revision(mod_revision), key));
+            deletions.push_back((Revision(mod_revision), kv.key[..].into()));
         }
         view.history.push(kv, before.change, space.obsolete_bytes, None);
         Ok(())
@@ -70,7 +70,7 @@ impl Keys {
             self.compact(compacted).map_err(|_| ImportError::Unstable)?;
         }
         self.key_row_bytes =
-            self.view.alive_in(KeyRange::ALL).map(|entry| super::space::key_row_bytes(&entry.key)).sum();
+            self.view.alive_in(KeyRange::ALL).map(|entry| super::space::key_row_bytes(entry.key.length())).sum();
         Ok(())
     }
 }

@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 use std::ops::Bound;
 
-/// A key as the index and the leases hold it.
+/// A key as the leases and the list of deletions hold it.
 pub type Key = std::sync::Arc<[u8]>;
 
 /// A range of keys, from `start` inclusive to `end`.

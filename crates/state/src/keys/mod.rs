@@ -4,7 +4,6 @@ mod history;
 mod image;
 mod import;
 mod index;
-mod key_prefixes;
 pub mod key_range;
 mod loader;
 mod postponed;
@@ -26,7 +25,7 @@ use std::sync::Arc;
 use bytes::Bytes;
 use quorate_log::proto::raft::LogId;
 
-pub use self::history::{Archive, LogEntry, StoredChange};
+pub use self::history::StoredChange;
 pub(crate) use self::image::KeysImage;
 pub use self::import::ImportError;
 use self::key_range::{Key, KeyRange};
@@ -41,6 +40,7 @@ pub use self::view::View;
 use crate::command::Response;
 use crate::error::{ApiError, StoreError};
 use crate::leases::Leases;
+use crate::log_entry::LogEntry;
 use crate::proto::etcd::{DeleteRangeRequest, PutRequest, TxnRequest};
 use crate::proto::mvcc::KeyValue;
 use crate::proto::store::{ClockStep, SkippedRevisions};
@@ -99,9 +99,8 @@ impl Keys {
     /// After a load or an import, tells each lease which keys are attached to it.
     pub(crate) fn attach_to(&self, leases: &mut Leases) {
         if !leases.is_empty() {
-            self.view
-                .alive_in(KeyRange::ALL)
-                .for_each(|entry| leases.move_key(&entry.key, LeaseId(0), entry.latest.lease));
+            let leased = self.view.alive_in(KeyRange::ALL).filter(|entry| entry.value.lease != LeaseId(0));
+            leased.for_each(|entry| leases.move_key(&entry.key.to_vec(), LeaseId(0), entry.value.lease));
         }
     }
 
@@ -157,7 +156,7 @@ impl Section for Keys {
     }
 
     fn memory_bytes(&self) -> u64 {
-        (self.view.index.bytes() + self.view.history.memory_bytes()) as u64
+        (index::memory_bytes(&self.view.index) + self.view.history.memory_bytes()) as u64
     }
 
     fn recover(&mut self, recovery: Recovery) -> Result<(), StoreError> {

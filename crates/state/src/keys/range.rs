@@ -9,6 +9,7 @@ use super::key_range::KeyRange;
 use super::view::View;
 use super::{CHANGE_OVERHEAD_BYTES, StoredChange};
 use crate::Revision;
+use crate::btree::StoredKey;
 use crate::error::StoreError;
 use crate::proto::etcd::range_request::{SortOrder, SortTarget};
 use crate::proto::etcd::{RangeRequest, RangeResponse};
@@ -36,8 +37,8 @@ impl RangeRequest {
             && within(version.create_revision, self.min_create_revision, self.max_create_revision)
     }
 
-    fn bytes_returned(&self, (entry, version): &(&Entry, Version)) -> usize {
-        entry.key.len() + if self.keys_only { 0 } else { version.value_bytes as usize }
+    fn bytes_returned(&self, (key, version): &(StoredKey, Version)) -> usize {
+        key.length() + if self.keys_only { 0 } else { version.value_bytes as usize }
     }
 
     /// How many keys are collected before sorting. With no sort order and no filter, etcd sorts only the first keys,
@@ -70,7 +71,7 @@ impl EncodedRange {
     }
 }
 
-type Found<'a> = Vec<(&'a Entry, Version)>;
+type Found<'a> = Vec<(StoredKey<'a>, Version)>;
 
 impl View {
     pub fn range(&self, request: &RangeRequest) -> Result<RangeResponse, StoreError> {
@@ -81,8 +82,8 @@ impl View {
     pub fn range_up_to(&self, request: &RangeRequest, bytes_max: u64) -> Result<Option<RangeResponse>, StoreError> {
         let Some((found, mut response)) = self.select(request, bytes_max)? else { return Ok(None) };
         response.kvs.reserve_exact(found.len());
-        for (entry, version) in found {
-            response.kvs.push(self.fetch(request, entry, version)?.to_key_value());
+        for found in found {
+            response.kvs.push(self.fetch(request, found, &mut Vec::new())?.to_key_value());
         }
         Ok(Some(response))
     }
@@ -95,9 +96,9 @@ impl View {
     ) -> Result<Option<EncodedRange>, StoreError> {
         let Some((found, rest)) = self.select(request, bytes_max)? else { return Ok(None) };
         let bytes = found.iter().map(|found| request.bytes_returned(found) + ENCODED_OVERHEAD_BYTES);
-        let mut kvs = Vec::with_capacity(bytes.sum());
-        for (entry, version) in found {
-            self.fetch(request, entry, version)?.encode_key_value(KVS_FIELD, &mut kvs);
+        let (mut kvs, mut key_buffer) = (Vec::with_capacity(bytes.sum()), Vec::new());
+        for found in found {
+            self.fetch(request, found, &mut key_buffer)?.encode_key_value(KVS_FIELD, &mut kvs);
         }
         Ok(Some(EncodedRange { kvs, rest }))
     }
@@ -114,7 +115,7 @@ impl View {
             response.count = self.count(request.keys(), revision)?;
             return Ok(Some((Vec::new(), response)));
         }
-        let size = |found: &(&Entry, Version)| request.bytes_returned(found) as u64 + CHANGE_OVERHEAD_BYTES;
+        let size = |found: &(StoredKey, Version)| request.bytes_returned(found) as u64 + CHANGE_OVERHEAD_BYTES;
         let (mut found, mut bytes) = (Vec::new(), 0);
         for candidate in self.matches(request, request.keys(), revision).take(request.candidates_max()) {
             if bytes > bytes_max && (request.in_key_order() || request.limit <= 0) {
@@ -154,7 +155,7 @@ impl View {
     }
 
     fn count(&self, keys: KeyRange, revision: Revision) -> Result<i64, Damage> {
-        let was_alive = |entry: &Entry| self.version_at(entry, revision).map(|version| version.is_some());
+        let was_alive = |entry: Entry| self.version_at(entry, revision).map(|version| version.is_some());
         self.index.count(keys, revision, &was_alive).map(|count| count as i64)
     }
 
@@ -163,9 +164,9 @@ impl View {
         request: &'a RangeRequest,
         keys: KeyRange<'a>,
         revision: Revision,
-    ) -> impl Iterator<Item = Result<(&'a Entry, Version), Damage>> {
+    ) -> impl Iterator<Item = Result<(StoredKey<'a>, Version), Damage>> {
         self.entries(keys, revision).filter_map(move |entry| match self.version_at(entry, revision) {
-            Ok(version) => version.filter(|version| request.admits(version)).map(|version| Ok((entry, version))),
+            Ok(version) => version.filter(|version| request.admits(version)).map(|version| Ok((entry.key, version))),
             Err(damage) => Some(Err(damage)),
         })
     }
@@ -175,7 +176,7 @@ impl View {
         let descending = request.sort_order() == SortOrder::Descend;
         let directed = |order: std::cmp::Ordering| if descending { order.reverse() } else { order };
         match request.sort_target() {
-            SortTarget::Key if descending => found.sort_by(|a, b| b.0.key.cmp(&a.0.key)),
+            SortTarget::Key if descending => found.sort_by(|a, b| b.0.bytes().cmp(a.0.bytes())),
             SortTarget::Key => {}
             SortTarget::Version => found.sort_by(|a, b| directed(a.1.count.cmp(&b.1.count))),
             SortTarget::Create => found.sort_by(|a, b| directed(a.1.create_revision.cmp(&b.1.create_revision))),
@@ -193,14 +194,16 @@ impl View {
     fn fetch<'a>(
         &'a self,
         request: &RangeRequest,
-        entry: &'a Entry,
-        found: Version,
+        (key, found): (StoredKey, Version),
+        key_buffer: &'a mut Vec<u8>,
     ) -> Result<StoredChange<'a>, Damage> {
         if !request.keys_only {
             return self.history.get(found.change);
         }
         let Version { create_revision, mod_revision, count: version, lease, .. } = found;
-        Ok(StoredChange { key: &entry.key, create_revision, mod_revision, version, lease, ..StoredChange::default() })
+        key_buffer.clear();
+        key.copy_to(0..key.length(), key_buffer);
+        Ok(StoredChange { key: key_buffer, create_revision, mod_revision, version, lease, ..StoredChange::default() })
     }
 }
 
@@ -268,17 +271,17 @@ impl RangePieces {
             Rest::From { key, wanted } => {
                 let keys = KeyRange { start: &key, end: self.request.keys().end };
                 for found in self.view.matches(&self.request, keys, self.revision) {
-                    let (entry, version) = found?;
+                    let found = found?;
                     piece.more = piece.kvs.len() == wanted;
                     if piece.more {
                         break;
                     }
                     if bytes >= self.piece_bytes {
-                        let key = Bytes::copy_from_slice(&entry.key);
+                        let key = Bytes::from(found.0.to_vec());
                         self.rest = Rest::From { key, wanted: wanted - piece.kvs.len() };
                         return Ok(Some(piece));
                     }
-                    let kv = self.view.fetch(&self.request, entry, version)?.to_key_value();
+                    let kv = self.view.fetch(&self.request, found, &mut Vec::new())?.to_key_value();
                     bytes += super::size_of(&kv) as usize;
                     piece.kvs.push(kv);
                 }

@@ -6,8 +6,8 @@ pub(super) const CHANGE_ROW_BYTES: u64 = 20;
 /// keeps the change that is in force.
 const KEY_ROW_OVERHEAD_BYTES: u64 = 44 + CHANGE_ROW_BYTES;
 
-pub(super) fn key_row_bytes(key: &[u8]) -> u64 {
-    key.len() as u64 + KEY_ROW_OVERHEAD_BYTES
+pub(super) fn key_row_bytes(key_bytes: usize) -> u64 {
+    key_bytes as u64 + KEY_ROW_OVERHEAD_BYTES
 }
 
 /// Running totals, which give the size after a compaction without visiting what it frees.

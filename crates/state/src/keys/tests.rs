@@ -7,9 +7,10 @@ use bytes::Bytes;
 use proptest::collection::vec;
 use proptest::prelude::*;
 
-use super::index::{Entry, Index, Version};
+use super::index::{Index, Version};
 use super::key_range::KeyRange;
 use crate::Revision;
+use crate::btree::Builder;
 use crate::testing::cases;
 use crate::testing::requests::{key, names, range_end};
 
@@ -26,6 +27,8 @@ enum Step {
 fn step() -> impl Strategy<Value = Step> {
     prop_oneof![
         40 => key().prop_map(Step::Put),
+        // Long keys split a node before it is full.
+        8 => (key(), key()).prop_map(|(start, end)| Step::Put([&start[..], &[7; 50], &end].concat().into())),
         4 => (key(), range_end()).prop_map(|(key, end)| Step::Delete(key, end)),
         4 => (key(), range_end()).prop_map(|(key, end)| Step::Forget(key, end)),
         1 => Just(Step::Rebuild),
@@ -64,11 +67,10 @@ impl Pair {
 
     fn set(&mut self, key: Bytes, version: Version) {
         let expected = self.latest(&key);
-        let stored = self.index.update(&key, |before| {
+        self.index.update(&key, |before| {
             assert_eq!(before, expected);
             version
         });
-        assert_eq!(*stored, *key);
         self.versions.entry(key).or_default().push(version);
     }
 
@@ -84,29 +86,38 @@ impl Pair {
             Step::Forget(start, end) => {
                 self.compacted = self.revision;
                 for key in self.keys(&start, &end, self.revision, false) {
-                    self.index.forget(&key);
+                    assert_eq!(self.index.remove(&key), self.latest(&key));
                     self.versions.remove(&key);
                 }
             }
             Step::Rebuild => {
-                let entry = |key: &Bytes| Entry { key: key[..].into(), latest: self.latest(key).unwrap() };
-                self.index = Index::from_sorted(self.versions.keys().map(entry).collect());
+                let mut builder = Builder::default();
+                for key in self.versions.keys() {
+                    assert!(builder.push(key, self.latest(key).unwrap()) && !builder.push(key, Version::default()));
+                }
+                self.index = builder.into();
             }
             Step::Query(start, end, back) => self.check(&start, &end, self.compacted.max(self.revision - back)),
         }
     }
 
     fn check(&self, start: &[u8], end: &[u8], revision: i64) {
-        assert_eq!(self.index.get(start).map(|entry| entry.latest), self.latest(start));
+        assert_eq!(self.index.get(start).map(|entry| entry.value), self.latest(start));
         let (range, expected) = (KeyRange::new(start, end), self.keys(start, end, revision, true));
-        let scanned = self.index.scan(range, Revision(revision)).filter(|entry| self.was_alive(&entry.key, revision));
+        let scanned = self
+            .index
+            .scan(range.start, range.end, Revision(revision))
+            .filter(|entry| self.was_alive(&entry.key.to_vec(), revision));
         assert_eq!(scanned.map(|entry| entry.key.to_vec()).collect::<Vec<_>>(), expected);
-        let count =
-            self.index.count(range, Revision(revision), &|entry| Ok::<_, ()>(self.was_alive(&entry.key, revision)));
+        let count = self
+            .index
+            .count(range, Revision(revision), &|entry| Ok::<_, ()>(self.was_alive(&entry.key.to_vec(), revision)));
         assert_eq!(count, Ok(expected.len() as u64));
     }
 
     fn check_everything(&self) {
+        let key_bytes = self.versions.keys().map(Bytes::len).sum();
+        assert_eq!((self.index.key_count(), self.index.key_bytes()), (self.versions.len(), key_bytes));
         (self.compacted..=self.revision).for_each(|revision| self.check(&[], &[0], revision));
         self.versions.keys().for_each(|key| self.check(key, &[], self.revision));
     }

@@ -187,7 +187,7 @@ impl View {
             *visited += 1;
             if *visited > KEYS_VISITED_MAX {
                 return Err(ApiError::ComparesTooMuch.into());
-            } else if !self.holds_for(compare, entry.latest, visited)? {
+            } else if !self.holds_for(compare, entry.value, visited)? {
                 return Ok(false);
             }
         }

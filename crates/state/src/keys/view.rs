@@ -7,7 +7,7 @@ use quorate_log::storage::damage::Damage;
 
 use super::history::{History, StoredChange};
 use super::index::{Entry, Index, Version};
-use super::key_range::KeyRange;
+use super::key_range::{End, KeyRange};
 use crate::error::{ApiError, StoreError};
 use crate::proto::etcd::{HashKvResponse, RangeRequest, ResponseHeader};
 use crate::proto::mvcc::KeyValue;
@@ -90,28 +90,33 @@ impl View {
     }
 
     pub(super) fn alive(&self, key: &[u8]) -> Option<Version> {
-        self.index.get(key).map(|entry| entry.latest).filter(Version::is_alive)
+        self.index.get(key).map(|entry| entry.value).filter(Version::is_alive)
     }
 
-    pub(super) fn alive_in<'a>(&'a self, range: KeyRange<'a>) -> impl Iterator<Item = &'a Entry> {
-        self.entries(range, self.revision).filter(|entry| entry.latest.is_alive())
+    pub(super) fn alive_in<'a>(&'a self, range: KeyRange<'a>) -> impl Iterator<Item = Entry<'a>> {
+        self.entries(range, self.revision).filter(|entry| entry.value.is_alive())
     }
 
     /// The keys in `range` that may have been alive at `revision`.
-    pub(super) fn entries<'a>(&'a self, range: KeyRange<'a>, revision: Revision) -> impl Iterator<Item = &'a Entry> {
+    pub(super) fn entries<'a>(&'a self, range: KeyRange<'a>, revision: Revision) -> impl Iterator<Item = Entry<'a>> {
         let (single, scan) = match range.single_key() {
             Some(key) => (self.index.get(key), None),
-            None => (None, Some(self.index.scan(range, revision))),
+            None => (None, Some(self.index.scan(range.start, range.end, revision))),
         };
         single.into_iter().chain(scan.into_iter().flatten())
     }
 
     /// The key as it was at `revision`, if it was alive then.
-    pub(super) fn version_at(&self, entry: &Entry, revision: Revision) -> Result<Option<Version>, Damage> {
-        if entry.latest.mod_revision <= revision {
-            return Ok(Some(entry.latest).filter(Version::is_alive));
+    #[inline]
+    pub(super) fn version_at(&self, entry: Entry, revision: Revision) -> Result<Option<Version>, Damage> {
+        if entry.value.mod_revision <= revision {
+            return Ok(Some(entry.value).filter(Version::is_alive));
         }
-        let Some(change) = self.history.change_at_revision(entry.latest.change, revision)? else { return Ok(None) };
+        self.version_before(entry.value.change, revision)
+    }
+
+    fn version_before(&self, latest_change: u64, revision: Revision) -> Result<Option<Version>, Damage> {
+        let Some(change) = self.history.change_at_revision(latest_change, revision)? else { return Ok(None) };
         let StoredChange { create_revision, mod_revision, version: count, lease, value, .. } =
             self.history.get(change)?;
         let value_bytes = value.len() as u32;
@@ -132,7 +137,7 @@ impl View {
         }
         let mut numbers = Vec::new();
         for entry in self.entries(range, revision - 1) {
-            let mut number = self.history.change_at_revision(entry.latest.change, revision)?.unwrap_or(0);
+            let mut number = self.history.change_at_revision(entry.value.change, revision)?.unwrap_or(0);
             while let Some(link) = self.history.link(number)?.filter(|link| link.revision == revision) {
                 numbers.push(std::mem::replace(&mut number, link.previous));
             }
@@ -143,9 +148,9 @@ impl View {
 
     /// The keys in `range` that are attached to the lease, or `None` if they come to more than `bytes_max`.
     pub fn keys_of_lease(&self, id: LeaseId, range: KeyRange, bytes_max: usize) -> Option<Vec<Bytes>> {
-        let keys = || self.alive_in(range).filter(|entry| entry.latest.lease == id).map(|entry| &entry.key);
-        let bytes: usize = keys().map(|key| key.len() + super::CHANGE_OVERHEAD_BYTES as usize).sum();
-        (bytes <= bytes_max).then(|| keys().cloned().map(Bytes::from_owner).collect())
+        let keys = || self.alive_in(range).filter(|entry| entry.value.lease == id).map(|entry| entry.key);
+        let bytes: usize = keys().map(|key| key.length() + super::CHANGE_OVERHEAD_BYTES as usize).sum();
+        (bytes <= bytes_max).then(|| keys().map(|key| key.to_vec().into()).collect())
     }
 
     /// The numbers of the changes that a read or a watch can still reach, in order. Members agree on these, no matter
@@ -153,7 +158,7 @@ impl View {
     pub(super) fn retained_changes(&self) -> Result<impl Iterator<Item = u64> + Clone + Send + use<>, Damage> {
         let mut older = Vec::new();
         if self.compacted > 1 {
-            for entry in self.index.scan(KeyRange::ALL, self.compacted) {
+            for entry in self.index.scan(&[], End::Open, self.compacted) {
                 let version = self.version_at(entry, self.compacted)?;
                 older.extend(version.filter(|old| old.mod_revision < self.compacted).map(|old| old.change));
             }

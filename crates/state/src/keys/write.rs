@@ -73,7 +73,7 @@ impl Keys {
             None => self.view.range(&previous())?.kvs,
         };
         let matching = self.view.alive_in(KeyRange::new(&delete.key, &delete.range_end));
-        let matching: Vec<_> = matching.map(|entry| entry.key.clone()).collect();
+        let matching: Vec<_> = matching.map(|entry| entry.key.to_vec().into()).collect();
         let deleted = matching.len() as i64;
         matching.into_iter().for_each(|key| self.delete(key, revision, leases));
         Ok(DeleteRangeResponse { header: self.view.header(), deleted, prev_kvs })
@@ -97,16 +97,16 @@ impl Keys {
         let change = self.view.history.end();
         let value_bytes = value.len() as u32;
         let (mut before, mut after) = Default::default();
-        let stored_key = self.view.index.update(&key, |latest| {
+        self.view.index.update(&key, |latest| {
             before = latest.unwrap_or_default();
             after = Version { change, value_bytes, ..next(latest.filter(Version::is_alive)) };
             after
         });
-        leases.move_key(&stored_key, before.lease, after.lease);
+        leases.move_key(&key, before.lease, after.lease);
 
         match (before.is_alive(), after.is_alive()) {
-            (false, true) => self.key_row_bytes += key_row_bytes(&key),
-            (true, false) => self.key_row_bytes -= key_row_bytes(&key),
+            (false, true) => self.key_row_bytes += key_row_bytes(key.len()),
+            (true, false) => self.key_row_bytes -= key_row_bytes(key.len()),
             _ => {}
         }
         let kv = after.with(key, value);
@@ -143,9 +143,9 @@ impl Keys {
         for _ in 0..SWEEP_KEYS_MAX {
             let compacted = self.view.compacted;
             let Some((revision, key)) = self.deletions.pop_front_if(|(at, _)| *at <= compacted) else { return };
-            let latest = self.view.index.get(&key).map(|entry| entry.latest);
+            let latest = self.view.index.get(&key).map(|entry| entry.value);
             if latest.is_some_and(|latest| !latest.is_alive() && latest.mod_revision == revision) {
-                self.view.index.forget(&key);
+                self.view.index.remove(&key);
             }
         }
     }

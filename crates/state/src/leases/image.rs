@@ -45,7 +45,7 @@ pub struct LeasesLoader<'a> {
 }
 
 impl Loader for LeasesLoader<'_> {
-    fn read_block(&mut self, block: &mut IndexBlock, _: u64) {
+    fn read_block(&mut self, block: &mut IndexBlock, _: &SnapshotFile, _: u64) {
         self.rows.append(&mut block.leases);
     }
 

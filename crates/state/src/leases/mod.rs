@@ -109,7 +109,7 @@ impl Leases {
         std::mem::take(&mut self.ended)
     }
 
-    pub(crate) fn move_key(&mut self, key: &Key, from: LeaseId, to: LeaseId) {
+    pub(crate) fn move_key(&mut self, key: &[u8], from: LeaseId, to: LeaseId) {
         if from == to {
             return;
         }
@@ -117,7 +117,7 @@ impl Leases {
             lease.keys.remove(key);
         }
         if let Some(lease) = self.by_id.get_mut(&to) {
-            lease.keys.insert(key.clone());
+            lease.keys.insert(key.into());
         }
     }
 }

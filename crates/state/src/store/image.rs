@@ -1,22 +1,22 @@
 //! The whole state in a snapshot: each section's blocks in turn, and then one summary that they share.
 
-use std::collections::VecDeque;
-
 use quorate_log::storage::damage::Damage;
 use quorate_log::storage::snapshot::{Frozen, SnapshotFile, SnapshotWriter};
 
 use crate::Store;
 use crate::error::StoreError;
-use crate::keys::{Archive, KeysImage, View};
+use crate::keys::KeysImage;
 use crate::proto::store::{IndexBlock, Summary};
-use crate::section::{Image, hash_of};
+use crate::section::{Image, Section, hash_of};
+use crate::zookeeper::ZnodesImage;
 
 /// Writes a frozen store, one block at a time.
 pub struct ImageWriter {
-    /// The keys' image. It is kept to the end, since the live store then serves values from the finished file.
+    /// The images of keys and znodes stay to the end, since the live store then serves values from the finished file.
     keys: KeysImage,
-    has_more_keys: bool,
-    others: VecDeque<Box<dyn Image>>,
+    znodes: ZnodesImage,
+    others: Vec<Box<dyn Image>>,
+    finished_images: usize,
     /// The summary that the sections add to, or `None` once it has been written.
     summary: Option<Summary>,
 }
@@ -24,24 +24,14 @@ pub struct ImageWriter {
 impl Frozen for ImageWriter {
     fn write_more(&mut self, out: &mut SnapshotWriter) -> Result<bool, Damage> {
         let Some(summary) = &mut self.summary else { return Ok(false) };
-        if self.has_more_keys {
-            self.has_more_keys = self.keys.save_more(out, summary)?;
-        } else if let Some(image) = self.others.front_mut() {
-            if !image.save_more(out, summary)? {
-                self.others.pop_front();
-            }
-        } else {
-            out.index_block(&IndexBlock { summary: self.summary.take(), ..IndexBlock::default() });
+        let others = self.others.iter_mut().map(|image| &mut **image as &mut dyn Image);
+        // The keys come first, since only they have data blocks.
+        let images = [&mut self.keys as &mut dyn Image].into_iter().chain(others);
+        match images.chain([&mut self.znodes as &mut dyn Image]).nth(self.finished_images) {
+            Some(image) => self.finished_images += usize::from(!image.save_more(out, summary)?),
+            None => out.index_block(&IndexBlock { summary: self.summary.take(), ..IndexBlock::default() }),
         }
         Ok(true)
-    }
-}
-
-impl ImageWriter {
-    /// Returns the archive that lets the live store serve from the finished `file`. It also returns the frozen view,
-    /// since that can be slow to drop.
-    pub fn into_archive(self, file: SnapshotFile) -> (Archive, View) {
-        self.keys.into_archive(file)
     }
 }
 
@@ -71,16 +61,22 @@ fn hash_all(images: impl IntoIterator<Item = Box<dyn Image>>) -> Result<u32, Sto
 
 impl Store {
     pub fn freeze(&self) -> ImageWriter {
-        let (keys, others) =
-            (KeysImage::of(&self.keys), self.mark().sections.into_iter().map(|section| section.image).collect());
-        ImageWriter { keys, has_more_keys: true, others, summary: Some(Summary::default()) }
+        let [_keys, _znodes, others @ ..] = self.sections();
+        ImageWriter {
+            keys: KeysImage::of(&self.keys),
+            znodes: ZnodesImage::of(&self.znodes),
+            others: others.map(Section::freeze).into(),
+            finished_images: 0,
+            summary: Some(Summary::default()),
+        }
     }
 
     pub fn mark(&self) -> FrozenSections {
-        let [_keys, others @ ..] = self.sections();
-        let sections =
-            others.map(|section| FrozenSection { since_version: section.since_version(), image: section.freeze() });
-        FrozenSections { key_counters: self.keys.hash_of_counters(), sections: sections.into() }
+        let [_keys, znodes, others @ ..] = self.sections();
+        let frozen = |section: &dyn Section, image| FrozenSection { since_version: section.since_version(), image };
+        let mut sections = Vec::from(others.map(|section| frozen(section, section.freeze())));
+        sections.push(frozen(znodes, Box::new(ZnodesImage::of(&self.znodes).without_files())));
+        FrozenSections { key_counters: self.keys.hash_of_counters(), sections }
     }
 
     /// A checksum of every section. It reads all of the state.
@@ -94,16 +90,17 @@ impl Store {
         || hash_all(images)
     }
 
-    /// Switches to serving values from a snapshot of this same store. Returns the old view, which can be slow to drop.
-    pub fn rebase(&mut self, archive: Archive) -> View {
-        self.keys.rebase(archive)
+    /// Switches to serving values from `file`, to which `image` of this same store has been written. Returns what is no
+    /// longer needed, which can be slow to drop.
+    pub fn rebase(&mut self, image: ImageWriter, file: SnapshotFile) -> impl Send + use<> {
+        (self.keys.rebase(image.keys, file.clone()), self.znodes.rebase(image.znodes, file), image.others)
     }
 
     pub fn load(file: &SnapshotFile) -> Result<Self, Damage> {
         let (mut store, mut summary) = (Self::default(), None);
         let mut loaders = store.sections_mut().map(|section| section.loader());
         file.read_index_with_offsets(|mut block: IndexBlock, offset| {
-            loaders.iter_mut().for_each(|loader| loader.read_block(&mut block, offset));
+            loaders.iter_mut().for_each(|loader| loader.read_block(&mut block, file, offset));
             summary = block.summary;
         })?;
         let summary = summary.ok_or_else(|| file.inconsistent())?;

@@ -3,17 +3,19 @@
 use bytes::Bytes;
 
 use crate::Store;
-use crate::keys::LogEntry;
+use crate::log_entry::LogEntry;
 
 impl Store {
     /// Names the log entry that the next commands are views of, or none once they are all applied.
     pub fn set_entry(&mut self, entry: Option<LogEntry>) {
+        self.znodes.set_entry(entry.clone());
         self.keys.entry = entry;
     }
 
     /// Switches to these views of applied entries, which are in order. An entry may be applied before it is in the WAL.
     pub fn relocate(&mut self, entries: &[LogEntry]) {
         self.keys.relocate(entries);
+        self.znodes.relocate(entries);
     }
 
     /// Switches to `file`, which holds in a row the `pieces` that the history has offered as spillable.

@@ -54,6 +54,6 @@ pub fn reloaded(store: &Store) -> Store {
 
 pub fn rebase(store: &mut Store, mut image: ImageWriter) -> SnapshotFile {
     let file = write_out(&mut image);
-    store.rebase(image.into_archive(file.clone()).0);
+    store.rebase(image, file.clone());
     file
 }

@@ -70,7 +70,9 @@ impl Listing {
 
     /// The path of the first znode that `other` lacks, or has with different content. An untouched root does not count.
     pub fn first_not_in(&self, other: &Self) -> Option<&str> {
-        let new_root = Tree::default().get(path::ROOT).map(|root| Znode { children: 0, ..root.row(path::ROOT) });
+        let new_tree = Tree::default();
+        let new_root = new_tree.get(path::ROOT).and_then(|root| new_tree.row(path::ROOT, &root).ok());
+        let new_root = new_root.map(|root| Znode { children: 0, ..root });
         let is_kept =
             |key: &Key, own: &Znode| other.0.get(key).into_iter().chain(&new_root).any(|it| own.has_content_of(it));
         self.0.iter().find(|(key, own)| !is_kept(key, own)).map(|(key, _)| key.path())

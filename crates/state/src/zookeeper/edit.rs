@@ -4,8 +4,6 @@
 use std::cell::Cell;
 use std::sync::Arc;
 
-use bytes::Bytes;
-
 use super::acl::{Acl, Principal};
 use super::path::Key;
 use super::tree::{Lifetime, Tree, Znode};
@@ -83,12 +81,6 @@ fn lifetime_of(create: &Create, session: SessionId) -> Result<Lifetime, Code> {
     }
 }
 
-impl Change {
-    fn of(kind: EventKind, key: &Key, node: &Znode) -> Self {
-        Self { kind, key: key.clone(), acl: node.acl.clone(), lifetime: node.lifetime, has_children: node.children > 0 }
-    }
-}
-
 impl Edit<'_> {
     pub fn step(&mut self, step: &Step, writer: &Writer) -> Result<Done, Code> {
         match step.kind.as_ref().ok_or(Code::UNIMPLEMENTED)? {
@@ -104,10 +96,16 @@ impl Edit<'_> {
         }
     }
 
-    fn permitted(&self, path: &str, wanted: i32, writer: &Writer) -> Result<(Key, &Znode), Code> {
+    fn permitted(&self, path: &str, wanted: i32, writer: &Writer) -> Result<(Key, Znode), Code> {
         let (key, node) = self.tree.entry(path).ok_or(Code::NO_NODE)?;
-        self.acl_cost.update(|cost| cost + acl::cost(&node.acl, writer.principals));
-        acl::check(&node.acl, wanted, writer.principals).map(|()| (key.clone(), node))
+        let acl = self.tree.acl(&node);
+        self.acl_cost.update(|cost| cost + acl::cost(acl, writer.principals));
+        acl::check(acl, wanted, writer.principals).map(|()| (key, node))
+    }
+
+    fn note(&mut self, kind: EventKind, key: &Key, node: &Znode) {
+        let (acl, has_children) = (self.tree.acl(node).clone(), node.children > 0);
+        self.changes.push(Change { kind, key: key.clone(), acl, lifetime: node.lifetime, has_children });
     }
 
     fn create(&mut self, create: &Create, writer: &Writer) -> Result<Done, Code> {
@@ -123,9 +121,7 @@ impl Edit<'_> {
             return Err(Code::EPHEMERAL_PARENT);
         }
         let (zxid, time_ms) = (self.zxid, writer.time_ms);
-        let node = Znode {
-            data: create.data.as_deref().map(Bytes::copy_from_slice),
-            acl: parent.share_acl(&acl),
+        let numbers = Znode {
             lifetime,
             czxid: zxid,
             mzxid: zxid,
@@ -134,21 +130,22 @@ impl Edit<'_> {
             mtime_ms: time_ms,
             ..Znode::default()
         };
-        let done = Done { key: Key::of(path), stat: node.stat() };
-        self.add(done.key.clone(), node, &parent_key, |parent| {
+        let key = Key::of(path);
+        let node = self.tree.insert(&key, numbers, create.data.as_deref(), &acl);
+        self.attach(&key, &node, &parent_key, |parent| {
             (parent.creations, parent.pzxid) = (parent.creations.wrapping_add(1), zxid);
         });
-        Ok(done)
+        Ok(Done { key, stat: node.stat() })
     }
 
-    fn add(&mut self, key: Key, node: Znode, parent_key: &Key, count: impl FnOnce(&mut Znode)) {
-        self.changes.push(Change::of(EventKind::Created, &key, &node));
-        self.tree.insert(key, node);
+    /// Makes a znode that was just inserted a child of its parent.
+    fn attach(&mut self, key: &Key, node: &Znode, parent_key: &Key, count: impl FnOnce(&mut Znode)) {
+        self.note(EventKind::Created, key, node);
         let parent = self.tree.update(parent_key, |parent| {
             parent.children += 1;
             count(parent);
         });
-        self.changes.push(Change::of(EventKind::ChildrenChanged, parent_key, parent));
+        self.note(EventKind::ChildrenChanged, parent_key, &parent);
     }
 
     fn delete(&mut self, delete: &Versioned, writer: &Writer) -> Result<Done, Code> {
@@ -158,20 +155,22 @@ impl Edit<'_> {
         self.permitted(parent_of(&delete.path)?, acl::DELETE, writer)?;
         let (key, node) = self.tree.entry(&delete.path).ok_or(Code::NO_NODE)?;
         check_version(delete.version, node.version)?;
-        let done = Done { key: key.clone(), stat: node.stat() };
+        let done = Done { key, stat: node.stat() };
         self.remove(&done.key).map(|()| done)
     }
 
     /// Deletes a childless znode without checking any ACL.
     pub fn remove(&mut self, key: &Key) -> Result<(), Code> {
-        if self.tree.get(key.path()).ok_or(Code::NO_NODE)?.children > 0 {
+        let node = self.tree.get(key.path()).ok_or(Code::NO_NODE)?;
+        if node.children > 0 {
             return Err(Code::NOT_EMPTY);
         }
-        let (parent_key, node) = (Key::of(parent_of(key.path())?), self.tree.remove(key));
+        let parent_key = Key::of(parent_of(key.path())?);
+        self.note(EventKind::Deleted, key, &node);
+        self.tree.remove(key);
         let parent =
             self.tree.update(&parent_key, |parent| (parent.children, parent.pzxid) = (parent.children - 1, self.zxid));
-        self.changes.push(Change::of(EventKind::Deleted, key, &node));
-        self.changes.push(Change::of(EventKind::ChildrenChanged, &parent_key, parent));
+        self.note(EventKind::ChildrenChanged, &parent_key, &parent);
         Ok(())
     }
 
@@ -179,11 +178,10 @@ impl Edit<'_> {
         check_path(&set.path)?;
         let (key, node) = self.permitted(&set.path, acl::WRITE, writer)?;
         check_version(set.version, node.version)?;
-        let node = self.tree.update(&key, |node| {
-            node.data = set.data.as_deref().map(Bytes::copy_from_slice);
+        let node = self.tree.set_data(&key, set.data.as_deref(), |node| {
             (node.version, node.mzxid, node.mtime_ms) = (next(node.version), self.zxid, writer.time_ms);
         });
-        self.changes.push(Change::of(EventKind::DataChanged, &key, node));
+        self.note(EventKind::DataChanged, &key, &node);
         Ok(Done { key, stat: node.stat() })
     }
 
@@ -192,7 +190,7 @@ impl Edit<'_> {
         let acl = acl::resolve(&set.acl, writer.principals)?;
         let (key, node) = self.permitted(&set.path, acl::ADMIN, writer)?;
         check_version(set.version, node.acl_version)?;
-        let node = self.tree.update(&key, |node| (node.acl, node.acl_version) = (acl.into(), next(node.acl_version)));
+        let node = self.tree.set_acl(&key, &acl, |node| node.acl_version = next(node.acl_version));
         Ok(Done { key, stat: node.stat() })
     }
 
@@ -204,16 +202,18 @@ impl Edit<'_> {
             return Err(Code::INVALID_ACL);
         }
         let (parent_key, parent) = self.tree.entry(parent_of(&row.path)?).ok_or(Code::NO_NODE)?;
-        let (parent_key, node) = (parent_key.clone(), Znode::from_row(row, parent.share_acl(&row.acl)));
-        match self.tree.entry(&row.path) {
+        let (key, numbers, data) = (Key::of(&row.path), Znode::from_row(row), row.data.as_deref());
+        match self.tree.get(&row.path) {
             _ if matches!(parent.lifetime, Lifetime::Ephemeral(_)) => return Err(Code::EPHEMERAL_PARENT),
-            Some((_, Znode { lifetime: Lifetime::Ephemeral(_), .. })) => return Err(Code::NODE_EXISTS),
-            Some((key, &Znode { lifetime, children, .. })) => {
-                let key = key.clone();
-                let node = self.tree.update(&key, |old| *old = Znode { lifetime, children, ..node });
-                self.changes.push(Change::of(EventKind::DataChanged, &key, node));
+            Some(Znode { lifetime: Lifetime::Ephemeral(_), .. }) => return Err(Code::NODE_EXISTS),
+            Some(Znode { lifetime, children, .. }) => {
+                let node = self.tree.insert(&key, Znode { lifetime, children, ..numbers }, data, &row.acl);
+                self.note(EventKind::DataChanged, &key, &node);
             }
-            None => self.add(Key::of(&row.path), node, &parent_key, |_| {}),
+            None => {
+                let node = self.tree.insert(&key, numbers, data, &row.acl);
+                self.attach(&key, &node, &parent_key, |_| {});
+            }
         }
         Ok(())
     }

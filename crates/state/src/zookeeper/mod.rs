@@ -8,6 +8,7 @@ pub mod copy;
 mod edit;
 pub mod ensemble;
 mod image;
+mod loader;
 pub mod master;
 pub mod mesos;
 pub mod path;
@@ -27,13 +28,15 @@ use bytes::Bytes;
 pub use self::code::Code;
 pub use self::edit::{Change, Done};
 use self::edit::{Edit, Writer};
-use self::image::{ZnodesImage, ZnodesLoader};
+pub(crate) use self::image::ZnodesImage;
+use self::loader::ZnodesLoader;
 use self::path::Key;
-use self::tree::{Lifetime, OVERHEAD_BYTES, Tree};
+use self::tree::{Lifetime, OVERHEAD_BYTES, Source, Tree};
 use self::wire::EventKind;
 use crate::command::Response;
 use crate::error;
 use crate::error::{ApiError, StoreError};
+use crate::log_entry::LogEntry;
 use crate::proto::store::ClockStep;
 use crate::proto::store::command::Action;
 use crate::proto::znode::command::Kind;
@@ -142,7 +145,7 @@ impl Section for Znodes {
     }
 
     fn memory_bytes(&self) -> u64 {
-        2 * self.size_bytes()
+        2 * self.size_bytes().saturating_sub(self.tree.data_bytes())
     }
 
     fn recover(&mut self, recovery: Recovery) -> Result<(), StoreError> {
@@ -173,6 +176,14 @@ const NOT_CURRENT: ApiError = ApiError::Unavailable("the session has ended, or h
 impl Znodes {
     pub fn tree(&self) -> &Tree {
         &self.tree
+    }
+
+    pub(crate) fn set_entry(&mut self, entry: Option<LogEntry>) {
+        self.tree.files.current = entry.map(|(index, commands)| Source::Entry(index, commands));
+    }
+
+    pub(crate) fn relocate(&mut self, entries: &[LogEntry]) {
+        self.tree.files.relocate(entries);
     }
 
     pub fn zxid(&self) -> Zxid {

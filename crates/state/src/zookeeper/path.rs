@@ -1,6 +1,5 @@
 //! The paths of znodes, and the order in which the tree keeps them.
 
-use std::borrow::Borrow;
 use std::sync::Arc;
 
 pub const ROOT: &str = "/";
@@ -20,16 +19,18 @@ impl Key {
         Self(sort_key(path).into())
     }
 
+    pub(super) fn from_bytes(bytes: &[u8]) -> Self {
+        Self(str::from_utf8(bytes).expect("a key is text").into())
+    }
+
+    pub(super) fn bytes(&self) -> &[u8] {
+        self.0.as_bytes()
+    }
+
     pub fn path(&self) -> &str {
         let mut characters = self.0.chars();
         characters.next();
         characters.as_str()
-    }
-}
-
-impl Borrow<str> for Key {
-    fn borrow(&self) -> &str {
-        &self.0
     }
 }
 

@@ -108,7 +108,7 @@ impl History {
         if is_loaded {
             self.store = Store::load(&file).expect("it has just been written");
         } else {
-            self.store.rebase(image.into_archive(file).0);
+            self.store.rebase(image, file);
         }
     }
 

@@ -76,7 +76,8 @@ impl Member<'_> {
             194..196 => self.connect()?,
             196 => self.remove(id),
             197 => self.pass_time_while_corrupt()?,
-            198 => self.store = snapshots::reloaded(&self.store, self.expected.timeline.tree())?,
+            198 if self.dice.percent(50) => snapshots::rebase(&mut self.store),
+            198 => self.store = snapshots::reloaded(self.dice, &self.store, self.expected.timeline.tree())?,
             _ if self.dice.percent(25) => {
                 self.clients.close_all();
                 self.expected.connections.values_mut().for_each(|connection| connection.is_closed = true);

@@ -94,7 +94,8 @@ fn list_source(dice: &mut Dice, source: &Rows) -> Listing {
 }
 
 fn all_rows(store: &Store) -> Vec<Znode> {
-    store.znodes().tree().after("").map(|(key, node)| node.row(key.path())).collect()
+    let tree = store.znodes().tree();
+    tree.after("").map(|(key, node)| tree.row(key.path(), &node).expect("nothing is corrupt")).collect()
 }
 
 fn copied_rows(all: &[Znode]) -> Rows {

@@ -1,5 +1,7 @@
 //! Saves and loads the znodes that a scenario has left: as they are, with forged rows, and across a restore.
 
+use bytes::Bytes;
+use prost::Message;
 use quorate_log::proto::raft::{LogId, SnapshotMeta};
 use quorate_log::storage::snapshot::{Frozen, SnapshotFile, SnapshotWriter};
 use quorate_state::Store;
@@ -7,6 +9,7 @@ use quorate_state::proto::store::{IndexBlock, Summary};
 use quorate_state::proto::znode::znode::Lifetime;
 use quorate_state::proto::znode::{ExpiryRow, Link, Rows, SessionRow, Timer, Znode};
 use quorate_state::section::{Recovery, Section};
+use quorate_state::store::ImageWriter;
 use quorate_state::zookeeper::{Znodes, Zxid};
 
 use super::{Verdict, same};
@@ -24,19 +27,47 @@ fn file_of(mut write_more: impl FnMut(&mut SnapshotWriter) -> bool) -> SnapshotF
     SnapshotFile::open("snapshot", out.take()).expect("nothing is corrupt")
 }
 
-/// The store as loaded from its own snapshot. It must hold the model's tree.
-pub fn reloaded(store: &Store, tree: &Tree) -> Result<Store, String> {
+fn write(store: &Store) -> (ImageWriter, SnapshotFile) {
     let mut image = store.freeze();
     let file = file_of(|out| image.write_more(out).expect("nothing is corrupt"));
-    let loaded = Store::load(&file).map_err(|damage| damage.to_string())?;
+    (image, file)
+}
+
+/// Has the store serve its data from a new snapshot.
+pub fn rebase(store: &mut Store) {
+    let (image, file) = write(store);
+    store.rebase(image, file);
+}
+
+/// The store as loaded from its own snapshot. It must hold the model's tree.
+pub fn reloaded(dice: &mut Dice, store: &Store, tree: &Tree) -> Result<Store, String> {
+    let file = write(store).1;
+    let load = || Store::load(&file).map_err(|damage| damage.to_string());
+    let loaded = load()?;
     same("the hash after a snapshot", loaded.hash(), store.hash())?;
-    let znodes = loaded.znodes();
-    same("the memory for znodes", znodes.memory_bytes(), 2 * store.znodes().size_bytes())?;
+    let data_bytes: usize = tree.values().filter_map(|node| node.data.as_ref()).map(Bytes::len).sum();
+    let memory_bytes = 2 * store.znodes().size_bytes().saturating_sub(data_bytes as u64);
+    same("the memory for znodes", [store, &loaded].map(|it| it.znodes().memory_bytes()), [memory_bytes; 2])?;
+    let held = loaded.znodes().tree();
     for (path, node) in tree {
-        let actual = znodes.tree().get(path).map(|it| (&it.data, &it.acl, it.stat()));
-        same(path, actual, Some((&node.data, &node.acl, node.stat)))?;
+        let actual = held.get(path).map(|it| (held.data(&it), held.acl(&it), it.stat()));
+        same(path, actual, Some((Ok(node.data.clone()), &node.acl, node.stat)))?;
     }
-    Ok(loaded)
+    check_damaged_data(dice, load()?, tree).map(|()| loaded)
+}
+
+/// Flips a bit of a znode's data in the file that the store serves from. No read may show it.
+fn check_damaged_data(dice: &mut Dice, mut store: Store, tree: &Tree) -> Verdict {
+    let with_data = Vec::from_iter(tree.iter().filter(|(_, node)| node.stat.data_bytes > 0));
+    let Some(&(path, node)) = with_data.get(dice.below(with_data.len().max(1))) else { return Ok(()) };
+    let (image, file) = write(&store);
+    let start = Znode { path: path.clone(), data: node.data.clone(), ..Znode::default() }.encode_to_vec();
+    let mut bytes = file.bytes().to_vec();
+    let at = bytes.windows(start.len()).position(|part| part == start).ok_or("a snapshot lacks a znode's data")?;
+    bytes[at + start.len() - 1] ^= 1;
+    store.rebase(image, SnapshotFile::open("snapshot", bytes.into()).map_err(|damage| damage.to_string())?);
+    let held = store.znodes().tree();
+    same("damaged data is read", held.get(path).map(|it| held.data(&it).is_ok()), Some(false))
 }
 
 /// The rows of a snapshot, as one block.
@@ -56,9 +87,9 @@ fn rows_of(znodes: &Znodes) -> Option<Rows> {
 
 fn load(rows: Option<Rows>) -> Option<Znodes> {
     let mut znodes = Znodes::default();
-    let mut loader = znodes.loader();
-    loader.read_block(&mut IndexBlock { znodes: rows, ..IndexBlock::default() }, 0);
-    loader.finish(&Summary::default(), &file_of(|_| false)).map(|()| znodes)
+    let (mut loader, file) = (znodes.loader(), file_of(|_| false));
+    loader.read_block(&mut IndexBlock { znodes: rows, ..IndexBlock::default() }, &file, 0);
+    loader.finish(&Summary::default(), &file).map(|()| znodes)
 }
 
 pub fn hash(znodes: &Znodes) -> u32 {

@@ -11,7 +11,8 @@ use crate::storage::{INCOMING, OWN_SNAPSHOT_TMP, Snapshots, Staged};
 
 async fn stage(snapshots: &Snapshots, index: u64) -> Option<Staged> {
     let meta = SnapshotMeta { last: Some(LogId { term: 1, index }), ..SnapshotMeta::default() };
-    snapshots.write::<Tokio, _>(Stateless, meta, 4096).await.unwrap().map(|(_, staged)| staged)
+    let pace = crate::Pace::begin::<Tokio>(&Default::default(), Default::default());
+    snapshots.write::<Tokio, _>(Stateless, meta, 4096, pace).await.unwrap().map(|(_, staged)| staged)
 }
 
 #[tokio::test]
@@ -71,7 +72,7 @@ async fn tidying_keeps_the_current_snapshot_and_files_that_are_not_ours() {
     snapshots.discard_incoming().await.unwrap();
     assert_eq!(others.map(|path| disk.has(path)), [true, true, false, true]);
     disk.put_file(INCOMING, 10);
-    snapshots.tidy().await.unwrap();
+    snapshots.tidy::<Tokio>().await.unwrap();
     assert_eq!(others.map(|path| disk.has(path)), [false, false, false, true]);
     assert!(disk.has(&path(LogIndex(5))));
 }

@@ -9,7 +9,8 @@ use tokio::sync::mpsc;
 
 use super::*;
 use crate::config::Limits;
-use crate::storage::segments::{FileTask, SPARE, Segments, run_file_tasks};
+use crate::storage::file_tasks::run_file_tasks;
+use crate::storage::segments::{FileTask, SPARE, Segments};
 use crate::storage::{Identity, Wal};
 
 const SECTOR: u64 = SECTOR_BYTES as u64;
@@ -45,7 +46,7 @@ impl Writer {
                     let (sender, queue) = mpsc::unbounded_channel();
                     sender.send(task).unwrap();
                     drop(sender);
-                    run_file_tasks::<Tokio>(self.disk.folder(), self.identity.clone(), queue).await.unwrap();
+                    run_file_tasks::<Tokio>(self.disk.folder(), self.identity.clone(), Wal::default(), Default::default(), queue).await.unwrap();
                 }
             }
         }

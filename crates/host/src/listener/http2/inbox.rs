@@ -11,6 +11,8 @@ use h2::RecvStream;
 use parking_lot::Mutex;
 use tonic::Status;
 
+use super::windows::Pauses;
+
 /// The most bytes given to the reader at once, since its own buffer grows to that size.
 const TAKE_BYTES_MAX: usize = 16 << 10;
 
@@ -20,6 +22,10 @@ pub struct Inbox(Arc<Mutex<Contents>>);
 /// The writing end of an inbox. The stream's task holds it, and fills the inbox whether or not the call reads.
 pub struct InboxWriter(Weak<Mutex<Contents>>);
 
+/// A request extension with which a call holds back the rest of its body.
+#[derive(Clone)]
+pub struct BodyWindow(Weak<Mutex<Contents>>);
+
 struct Contents {
     stream: RecvStream,
     /// The oldest unread bytes, kept apart from `newer` so that a body of one frame is never copied.
@@ -27,6 +33,9 @@ struct Contents {
     newer: BytesMut,
     end: Option<End>,
     reader: Option<Waker>,
+    pauses: Pauses,
+    /// While the body is paused: how much has been read without opening the window.
+    withheld_bytes: Option<usize>,
 }
 
 #[derive(PartialEq)]
@@ -36,11 +45,16 @@ enum End {
 }
 
 impl Inbox {
-    pub(super) fn of(stream: RecvStream) -> (Self, InboxWriter) {
-        let contents = Contents { stream, oldest: Bytes::new(), newer: BytesMut::new(), end: None, reader: None };
-        let contents = Arc::new(Mutex::new(contents));
-        let writer = InboxWriter(Arc::downgrade(&contents));
-        (Self(contents), writer)
+    /// `oldest` is what has been taken from the stream already.
+    pub(super) fn of(stream: RecvStream, oldest: Bytes, pauses: Pauses) -> (Self, InboxWriter, BodyWindow) {
+        let (newer, end, reader, withheld_bytes) = Default::default();
+        let contents = Arc::new(Mutex::new(Contents { stream, oldest, newer, end, reader, pauses, withheld_bytes }));
+        let (writer, window) = (InboxWriter(Arc::downgrade(&contents)), BodyWindow(Arc::downgrade(&contents)));
+        (Self(contents), writer, window)
+    }
+
+    pub fn is_paused(&self) -> bool {
+        self.0.lock().withheld_bytes.is_some()
     }
 
     pub fn poll_take(&self, context: &Context<'_>) -> Poll<Option<Result<Bytes, Status>>> {
@@ -56,7 +70,12 @@ impl Inbox {
                 Poll::Pending
             }
             (length, _) => {
-                contents.stream.flow_control().release_capacity(length).ok();
+                if let Some(withheld_bytes) = &mut contents.withheld_bytes {
+                    *withheld_bytes += length;
+                    contents.pauses.withhold(length);
+                } else {
+                    contents.stream.flow_control().release_capacity(length).ok();
+                }
                 Poll::Ready(Some(Ok(contents.oldest.split_to(length))))
             }
         }
@@ -65,6 +84,22 @@ impl Inbox {
     pub fn is_finished(&self) -> bool {
         let contents = self.0.lock();
         contents.end == Some(End::Whole) && contents.unread_bytes() == 0
+    }
+}
+
+impl BodyWindow {
+    /// Stops opening the stream's window as the body is read, and shrinks new streams' to at most `window_bytes`.
+    pub fn pause(&self, window_bytes: usize) {
+        let Some(contents) = self.0.upgrade() else { return };
+        let contents = &mut *contents.lock();
+        contents.withheld_bytes.get_or_insert_with(|| {
+            contents.pauses.begin(window_bytes);
+            0
+        });
+    }
+
+    pub fn resume(&self) {
+        self.0.upgrade().inspect(|contents| contents.lock().resume());
     }
 }
 
@@ -104,11 +139,19 @@ impl Contents {
     fn unread_bytes(&self) -> usize {
         self.oldest.len() + self.newer.len()
     }
+
+    fn resume(&mut self) {
+        if let Some(withheld_bytes) = self.withheld_bytes.take() {
+            self.stream.flow_control().release_capacity(withheld_bytes).ok();
+            self.pauses.end(withheld_bytes);
+        }
+    }
 }
 
 /// Returns the unread bytes to the flow-control window. Other streams need it, and this one's response may last long.
 impl Drop for Contents {
     fn drop(&mut self) {
+        self.resume();
         if let unread @ 1.. = self.unread_bytes() {
             self.stream.flow_control().release_capacity(unread).ok();
         }

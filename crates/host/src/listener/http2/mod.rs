@@ -5,28 +5,31 @@ mod authority;
 mod frames;
 pub(super) mod inbox;
 mod reply;
+mod windows;
 
 use std::pin::pin;
 use std::sync::Arc;
+use std::task::{Context, Poll, Waker};
 use std::time::Duration;
 
+use bytes::Bytes;
 use futures_util::FutureExt;
 use h2::server::{Builder, Connection};
-use h2::{Ping, PingPong, Reason};
+use h2::{Ping, PingPong, Reason, RecvStream};
+use quorate_rt::reservation::UNCOUNTED_BYTES;
 use quorate_rt::task::unless;
 use tokio::io::{AsyncRead, AsyncWrite};
 use tokio::sync::Semaphore;
 use tokio::time::{sleep, timeout};
 
 use self::frames::Filtered;
-use self::inbox::Inbox;
+use self::inbox::{Inbox, InboxWriter};
+use self::windows::{CONNECTION_WINDOW_BYTES, Pauses, STREAM_WINDOW_BYTES, Windows};
 use super::bodies::{Chunk, RequestBody, Source};
 use super::throttle::Throttle;
 use super::{Link, Request, Response};
 
 pub(super) const PREFACE: &[u8] = b"PRI * HTTP/2.0\r\n\r\nSM\r\n\r\n";
-const STREAM_WINDOW_BYTES: u32 = 4 << 20;
-const CONNECTION_WINDOW_BYTES: u32 = 16 << 20;
 const HEADERS_BYTES_MAX: u32 = 1 << 20;
 /// A request's header bytes beyond this count against its connection's limit while the call lasts.
 const USUAL_HEADERS_BYTES: usize = 16 << 10;
@@ -61,9 +64,16 @@ where
     };
     let header_budget = Arc::new(Semaphore::new(CONNECTION_HEADERS_BYTES_MAX));
     let serving = async move {
-        let mut draining = pin!(listeners.drain_begun().fuse());
+        let (mut draining, mut windows) = (pin!(listeners.drain_begun().fuse()), Windows::new());
         loop {
-            let Some(accepted) = unless(&mut draining, connection.accept()).await else {
+            let accepting = std::future::poll_fn(|context| {
+                let accepted = connection.poll_accept(context);
+                if accepted.is_pending() {
+                    windows.adjust(&mut connection, context);
+                }
+                accepted
+            });
+            let Some(accepted) = unless(&mut draining, accepting).await else {
                 connection.graceful_shutdown();
                 continue;
             };
@@ -75,15 +85,15 @@ where
                 responder.send_reset(Reason::REFUSED_STREAM);
                 continue;
             };
-            let (head, stream) = request.into_parts();
-            let ((inbox, writer), is_head) = (Inbox::of(stream), head.method == http::Method::HEAD);
-            let body = RequestBody::new(Source::Http2(inbox), tuning.stall_timeout);
+            let (mut head, stream) = request.into_parts();
+            let (source, writer) = open_body(stream, &windows.pauses, &mut head.extensions);
+            let (body, is_head) = (RequestBody::new(source, tuning.stall_timeout), head.method == http::Method::HEAD);
             let (response, link) = (handle(Request::from_parts(head, body)), link.clone());
             tokio::spawn(async move {
                 let (_reservation, mut replying) =
                     (reservation, pin!(reply::send(&link, response, responder, is_head)));
                 std::future::poll_fn(|context| {
-                    writer.fill(context);
+                    writer.iter().for_each(|writer| writer.fill(context));
                     replying.as_mut().poll(context)
                 })
                 .await
@@ -91,6 +101,25 @@ where
         }
     };
     unless(silence, serving).await.unwrap_or(Ok(()))
+}
+
+/// Most bodies are short and come with their headers, and need no inbox.
+fn open_body(
+    mut stream: RecvStream,
+    pauses: &Pauses,
+    extensions: &mut http::Extensions,
+) -> (Source, Option<InboxWriter>) {
+    let first = match stream.poll_data(&mut Context::from_waker(Waker::noop())) {
+        Poll::Ready(Some(Ok(data))) => data,
+        _ => Bytes::new(),
+    };
+    if (1..=UNCOUNTED_BYTES).contains(&first.len()) && stream.is_end_stream() {
+        stream.flow_control().release_capacity(first.len()).ok();
+        return (Source::Whole(Some(first)), None);
+    }
+    let (inbox, writer, window) = Inbox::of(stream, first, pauses.clone());
+    extensions.insert(window);
+    (Source::Http2(inbox), Some(writer))
 }
 
 fn headers_bytes<B>(request: &http::Request<B>) -> usize {

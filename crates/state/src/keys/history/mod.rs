@@ -20,9 +20,9 @@ use quorate_log::storage::damage::Damage;
 pub use self::archive::Archive;
 pub(super) use self::archive::RowIndex;
 pub use self::change::StoredChange;
-pub use self::recent::LogEntry;
 use self::recent::Recent;
 use crate::Revision;
+use crate::log_entry::LogEntry;
 use crate::proto::mvcc::KeyValue;
 
 /// A change's revision, and the number of the previous change to the same key, or zero.

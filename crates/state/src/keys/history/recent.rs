@@ -3,12 +3,12 @@
 use std::sync::Arc;
 
 use bytes::Bytes;
-use quorate_log::storage::damage::{Damage, Problem};
-use quorate_log::storage::wal;
+use quorate_log::storage::damage::Damage;
 use quorate_log::{LogIndex, checksum};
 
 use super::record::{Place, Record};
 use super::{Link, StoredChange};
+use crate::log_entry::{LogEntry, damage, offset_in, relocate};
 use crate::proto::mvcc::KeyValue;
 
 /// How many changes a chunk holds. A frozen view shares whole chunks, and a later write copies at most one.
@@ -18,9 +18,6 @@ const ENDS_BYTES: usize = 2 * CHUNK_CHANGES;
 /// A key or value outside the log entry is copied into its record up to this size, which keeps a chunk under 64 KiB.
 const INLINE_BYTES_MAX: usize = if cfg!(test) { 2 } else { 128 };
 const USUAL_RECORD_BYTES: usize = 48;
-
-/// The commands of one log entry, as they are encoded there.
-pub type LogEntry = (LogIndex, Bytes);
 
 #[derive(Clone, Default)]
 pub struct Recent {
@@ -57,16 +54,6 @@ enum SourceKind {
     KeptValue,
     /// One key or value that is in no log entry, such as a key that a range deletion has found.
     Single,
-}
-
-fn damage() -> Damage {
-    Damage::new(wal::FOLDER, 0, Problem::RecentValue)
-}
-
-/// Where `part` begins in `whole`, if it is a view of it.
-fn offset_in(whole: &[u8], part: &[u8]) -> Option<usize> {
-    let offset = part.as_ptr().addr().checked_sub(whole.as_ptr().addr())?;
-    (offset + part.len() <= whole.len()).then_some(offset)
 }
 
 impl Chunk<Vec<u8>> {
@@ -180,7 +167,9 @@ impl Recent {
         let end_of = |at: usize| usize::from(u16::from_le_bytes([records[2 * at], records[2 * at + 1]]));
         let at = position % CHUNK_CHANGES;
         let encoded = records.get(at.checked_sub(1).map_or(ENDS_BYTES, end_of)..end_of(at));
-        Ok((encoded.and_then(|encoded| Record::decode(number, encoded)).ok_or_else(damage)?, sources))
+        let encoded =
+            encoded.filter(|encoded| position / CHUNK_CHANGES >= self.spilled || Record::is_intact(number, encoded));
+        Ok((encoded.and_then(Record::decode).ok_or_else(damage)?, sources))
     }
 
     /// The sources of a chunk. The open chunk follows the full ones.
@@ -221,11 +210,8 @@ impl Recent {
         let Some(&(first, _)) = entries.first() else { return };
         for chunk in self.full.partition_point(|chunk| chunk.last_entry < first)..=self.full.len() {
             for source in self.sources_mut(chunk) {
-                if let SourceKind::Entry(index) = source.kind
-                    && let Ok(at) = entries.binary_search_by_key(&index, |&(index, _)| index)
-                {
-                    let entry = &entries[at].1;
-                    source.bytes = entry.slice(entry.len().saturating_sub(source.bytes.len())..);
+                if let SourceKind::Entry(index) = source.kind {
+                    relocate(&mut source.bytes, index, entries);
                 }
             }
         }

@@ -47,10 +47,13 @@ impl<'a> Record<'a> {
         out.extend(checksum_of(number, &out[start..]));
     }
 
-    /// Returns `None` if the record is damaged.
-    pub fn decode(number: u64, encoded: &'a [u8]) -> Option<Self> {
-        let (mut body, _) =
-            encoded.split_last_chunk().filter(|&(body, stored)| checksum_of(number, body) == *stored)?;
+    /// Whether a record that is read from a file is as it was written.
+    pub fn is_intact(number: u64, encoded: &[u8]) -> bool {
+        encoded.split_last_chunk().is_some_and(|(body, stored)| checksum_of(number, body) == *stored)
+    }
+
+    #[inline]
+    pub fn decode(mut body: &'a [u8]) -> Option<Self> {
         let mut next = || decode_varint(&mut body).ok();
         Some(Self {
             create_revision: Revision(next()? as i64),
@@ -80,6 +83,7 @@ impl<'a> Place<'a> {
         }
     }
 
+    #[inline]
     fn decode(body: &mut &'a [u8]) -> Option<Self> {
         let mut next = || usize::try_from(decode_varint(body).ok()?).ok();
         match (next()?, next()?.checked_sub(1)) {

@@ -6,8 +6,9 @@ use proptest::prelude::*;
 use prost::Message;
 use quorate_log::LogIndex;
 
-use super::{History, LogEntry, StoredChange};
+use super::{History, StoredChange};
 use crate::Revision;
+use crate::log_entry::LogEntry;
 use crate::proto::mvcc::KeyValue;
 use crate::proto::store::Change;
 use crate::testing::cases;

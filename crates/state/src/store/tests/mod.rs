@@ -50,7 +50,7 @@ fn the_estimate_of_memory_grows_with_keys_and_with_changes() {
     };
     let (for_change, for_new_key) = (bytes_for_each_put(1), bytes_for_each_put(1000));
     assert!(
-        (5..20).contains(&for_change) && (100..200).contains(&(for_new_key - for_change)),
+        (5..20).contains(&for_change) && (80..100).contains(&(for_new_key - for_change)),
         "{for_change} {for_new_key}"
     );
 }

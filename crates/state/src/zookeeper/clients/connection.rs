@@ -7,6 +7,8 @@ use std::collections::VecDeque;
 use std::net::SocketAddr;
 use std::time::Duration;
 
+use quorate_log::storage::damage::Damage;
+
 use super::reads::Reader;
 use super::traffic_stats::Unsent;
 use super::watches::Watches;
@@ -68,6 +70,7 @@ pub struct Connection {
     work: usize,
     unsent: Unsent,
     is_closed: bool,
+    damage: Option<Damage>,
 }
 
 fn may_take_long(read: &Read) -> bool {
@@ -95,6 +98,7 @@ impl Connection {
             work: 0,
             unsent: Unsent::default(),
             is_closed: false,
+            damage: None,
         }
     }
 
@@ -170,6 +174,7 @@ impl Connection {
         }
         (step.output, step.queued_bytes, step.is_closed) =
             (std::mem::take(&mut self.output), self.queued_bytes, self.is_closed);
+        step.damage = self.damage.take();
         (step, std::mem::take(&mut self.unsent))
     }
 
@@ -250,9 +255,11 @@ impl Connection {
             return;
         }
         let id = super::id_of(self.link);
-        let mut reader = Reader { id, principals: &self.principals, znodes, watches, events: Vec::new(), work: 0 };
+        let (principals, events) = (&self.principals, Vec::new());
+        let mut reader = Reader { id, principals, znodes, watches, events, work: 0, damage: None };
         let (outcome, missed) = (reader.read(read), reader.events);
         self.work += reader.work;
+        (self.is_closed, self.damage) = (reader.damage.is_some(), reader.damage);
         missed.iter().for_each(|event| self.send(None, |out| event.encode(out)));
         // Clients ignore the reply to setWatches, so close the connection,
         // or they would wait for ever on unset watches.

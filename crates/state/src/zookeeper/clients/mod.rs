@@ -15,6 +15,7 @@ use std::net::SocketAddr;
 use std::time::Duration;
 
 use quorate_log::memory::budgets::Budgets;
+use quorate_log::storage::damage::Damage;
 
 pub use self::connection::Connection;
 use self::connection::Context;
@@ -94,6 +95,8 @@ pub struct Output {
     pub queued_bytes: usize,
     /// Whether to close the connection after sending this output.
     pub is_closed: bool,
+    /// Damage that a read has found, for the member to repair. That read has closed the connection.
+    pub damage: Option<Damage>,
 }
 
 /// All of a member's ZooKeeper connections, and their watches.

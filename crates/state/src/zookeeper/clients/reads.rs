@@ -1,5 +1,7 @@
 //! Answers reads from the member's local copy of the tree.
 
+use quorate_log::storage::damage::Damage;
+
 use super::watches::{Modes, Watches};
 use super::{ConnectionId, watches};
 use crate::zookeeper::acl::Principal;
@@ -22,6 +24,8 @@ pub struct Reader<'a> {
     pub events: Vec<Event>,
     /// How many znodes and ACL entries the read has examined.
     pub work: usize,
+    /// Damage in a znode's data. The reply must then not be sent.
+    pub damage: Option<Damage>,
 }
 
 fn modes_of_kind(kind: i32) -> Result<Modes, Code> {
@@ -35,7 +39,7 @@ fn modes_of_kind(kind: i32) -> Result<Modes, Code> {
     }
 }
 
-impl<'a> Reader<'a> {
+impl Reader<'_> {
     pub fn read(&mut self, read: &Read) -> Result<Reply, Code> {
         let tree = self.znodes.tree();
         match read {
@@ -47,23 +51,25 @@ impl<'a> Reader<'a> {
             },
             Read::Data(path, watch) => {
                 let node = self.permitted(path, acl::READ)?;
-                self.watch_if(*watch, path, watches::DATA).map(|()| Reply::Data(node.data.clone(), node.stat()))
+                self.watch_if(*watch, path, watches::DATA)?;
+                let data = tree.data(&node).map_err(|damage| self.damage = Some(damage));
+                Ok(Reply::Data(data.unwrap_or_default(), node.stat()))
             }
             Read::Children { path, watch, with_stat } => {
                 let node = self.permitted(path, acl::READ)?;
                 self.watch_if(*watch, path, watches::CHILDREN)?;
-                let names = tree.children(path).map(|(key, _)| path::name(key.path()).to_owned()).collect();
+                let names = tree.child_names(path);
                 Ok(if *with_stat { Reply::Children(names, node.stat()) } else { Reply::Names(names) })
             }
             Read::Acl(path) => {
                 let node = self.permitted(path, acl::READ | acl::ADMIN)?;
-                let is_admin = acl::check(&node.acl, acl::ADMIN, self.principals).is_ok();
-                let shown = node.acl.iter().map(|entry| if is_admin { entry.clone() } else { entry.masked() });
+                let is_admin = acl::check(tree.acl(&node), acl::ADMIN, self.principals).is_ok();
+                let shown = tree.acl(&node).iter().map(|entry| if is_admin { entry.clone() } else { entry.masked() });
                 Ok(Reply::Acl(shown.collect(), node.stat()))
             }
             Read::CountDescendants(path) => {
                 self.permitted(path, acl::READ)?;
-                let count = if path == path::ROOT { tree.count() - 1 } else { tree.descendants(path, "").count() };
+                let count = if path == path::ROOT { tree.count() - 1 } else { tree.count_descendants(path) };
                 self.work += count;
                 Ok(Reply::Number(count as i32))
             }
@@ -98,10 +104,11 @@ impl<'a> Reader<'a> {
         }
     }
 
-    fn permitted(&mut self, path: &str, wanted: i32) -> Result<&'a Znode, Code> {
+    fn permitted(&mut self, path: &str, wanted: i32) -> Result<Znode, Code> {
         let node = self.znodes.tree().get(path).ok_or(Code::NO_NODE)?;
-        self.work += acl::cost(&node.acl, self.principals);
-        acl::check(&node.acl, wanted, self.principals).map(|()| node)
+        let acl = self.znodes.tree().acl(&node);
+        self.work += acl::cost(acl, self.principals);
+        acl::check(acl, wanted, self.principals).map(|()| node)
     }
 
     fn watch_if(&mut self, wanted: bool, path: &str, modes: Modes) -> Result<(), Code> {

@@ -12,6 +12,7 @@ use crate::section::{Recovery, Section};
 use crate::testing::{command, write_out};
 use crate::zookeeper::acl::ALL;
 use crate::zookeeper::image::ZnodesImage;
+use crate::zookeeper::tree::Tree;
 use crate::zookeeper::wire::flags;
 use crate::zookeeper::{CONTAINER_GRACE_MS, Code, Update, Znodes};
 
@@ -49,15 +50,15 @@ fn varied() -> Znodes {
 
 fn rows_of(znodes: &Znodes) -> Vec<Rows> {
     let mut image = ZnodesImage::of(znodes);
-    std::iter::from_fn(|| image.next_rows()).collect()
+    std::iter::from_fn(|| image.next_rows(Tree::data).unwrap()).collect()
 }
 
 fn load(rows: Vec<Rows>) -> Option<Znodes> {
     let mut znodes = Znodes::default();
-    let mut loader = znodes.loader();
+    let (mut loader, file) = (znodes.loader(), write_out(&mut Store::default().freeze()));
     rows.into_iter()
-        .for_each(|rows| loader.read_block(&mut IndexBlock { znodes: Some(rows), ..IndexBlock::default() }, 0));
-    loader.finish(&Default::default(), &write_out(&mut Store::default().freeze())).map(|()| znodes)
+        .for_each(|rows| loader.read_block(&mut IndexBlock { znodes: Some(rows), ..IndexBlock::default() }, &file, 0));
+    loader.finish(&Default::default(), &file).map(|()| znodes)
 }
 
 #[test]
